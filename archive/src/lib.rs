@@ -1,0 +1,21 @@
+//! Moves trees of files across a trust boundary, as tar streams. The daemon and the host both use it.
+//!
+//! A [`Packer`] writes a stream. [`Staged::unpack`] reads one, as hostile input, into a hidden folder, and
+//! [`Staged::commit`] moves it into place. Both block, and [`channel`] joins them to async code.
+
+pub mod channel;
+mod pack;
+mod remove;
+mod unpack;
+
+pub use pack::{Packer, item_name};
+pub use remove::remove_tree;
+pub use unpack::Staged;
+
+use std::{io, path::Path};
+
+/// Adds the path that an error is about.
+fn at(path: &Path, error: impl Into<io::Error>) -> io::Error {
+    let error = error.into();
+    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}

@@ -1,0 +1,106 @@
+//! Writes files, folders and links as a tar stream.
+
+use std::{
+    fs::{self, File, Metadata},
+    io::{self, Read, Write},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use rustix::fs::{Mode, OFlags};
+use tar::{EntryType, Header};
+
+use crate::at;
+
+/// The name that `path` travels under: its last part, or "." where it stands for the contents of a folder.
+pub fn item_name(path: &str) -> &str {
+    match path.trim_end_matches('/').rsplit('/').next() {
+        None | Some("" | "." | "..") => ".",
+        Some(name) => name,
+    }
+}
+
+/// Keeps permission bits and modification times. It sends no owner, and follows no link below what it is given.
+pub struct Packer<W: Write> {
+    builder: tar::Builder<W>,
+    skipped: u64,
+}
+
+impl<W: Write> Packer<W> {
+    pub fn new(output: W) -> Self {
+        Self { builder: tar::Builder::new(output), skipped: 0 }
+    }
+
+    /// Adds `source`, which may be a link to follow, and everything below it.
+    pub fn tree(&mut self, source: &Path, name: &Path) -> io::Result<()> {
+        let source = fs::canonicalize(source).map_err(|error| at(source, error))?;
+        let mut pending: Vec<(PathBuf, PathBuf)> = vec![(source, name.to_owned())];
+        while let Some((source, name)) = pending.pop() {
+            if self.entry(&source, &name)?.is_dir() {
+                for child in fs::read_dir(&source).map_err(|error| at(&source, error))? {
+                    let child = child?;
+                    pending.push((child.path(), name.join(child.file_name())));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds one file, link or empty folder, and says what it was.
+    pub fn entry(&mut self, source: &Path, name: &Path) -> io::Result<fs::FileType> {
+        self.append(source, name).map_err(|error| at(source, error))
+    }
+
+    /// Adds a file with other content than it has on disk.
+    pub fn rewritten(&mut self, source: &Path, name: &Path, content: &[u8]) -> io::Result<()> {
+        let mut header = header(&fs::metadata(source)?, EntryType::Regular, content.len() as u64);
+        self.builder.append_data(&mut header, name, content)
+    }
+
+    /// Ends the stream. Returns how many sockets, pipes and devices were left out.
+    pub fn finish(self) -> io::Result<u64> {
+        self.builder.into_inner()?.flush()?;
+        Ok(self.skipped)
+    }
+
+    fn append(&mut self, source: &Path, name: &Path) -> io::Result<fs::FileType> {
+        let metadata = fs::symlink_metadata(source)?;
+        if metadata.is_dir() {
+            self.builder.append_data(&mut header(&metadata, EntryType::Directory, 0), name, io::empty())?;
+        } else if metadata.is_symlink() {
+            self.link(&metadata, name, &fs::read_link(source)?)?;
+        } else if metadata.is_file() {
+            let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+            let file = File::from(rustix::fs::open(source, flags, Mode::empty())?);
+            let metadata = file.metadata()?;
+            let mut content = file.take(metadata.len());
+            self.builder.append_data(&mut header(&metadata, EntryType::Regular, metadata.len()), name, &mut content)?;
+            if content.limit() > 0 {
+                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it shrank while it was being copied"));
+            }
+        } else {
+            self.skipped += 1;
+        }
+        Ok(metadata.file_type())
+    }
+
+    fn link(&mut self, metadata: &Metadata, name: &Path, target: &Path) -> io::Result<()> {
+        let mut header = header(metadata, EntryType::Symlink, 0);
+        // `append_link` tidies a short target, dropping "./" and "//". The literal form keeps it as it is.
+        match header.set_link_name_literal(target.as_os_str().as_encoded_bytes()) {
+            Ok(()) => self.builder.append_data(&mut header, name, io::empty()),
+            Err(_) => self.builder.append_link(&mut header, name, target),
+        }
+    }
+}
+
+fn header(metadata: &Metadata, kind: EntryType, size: u64) -> Header {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_size(size);
+    header.set_mode(metadata.mode() & 0o777);
+    header.set_mtime(metadata.mtime().try_into().unwrap_or(0));
+    header.set_uid(0);
+    header.set_gid(0);
+    header
+}

@@ -1,0 +1,108 @@
+//! Deletes a tree that a sandbox built.
+
+use std::{
+    ffi::{CStr, CString},
+    io,
+    os::fd::{AsFd, OwnedFd},
+    path::Path,
+};
+
+use rustix::{
+    fs::{self, AtFlags, Dir, Mode, OFlags},
+    io::Errno,
+};
+
+pub(crate) const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+
+/// Deletes `path` and all below it, whatever the depth and the modes. It follows no link. A missing path is fine.
+///
+/// Folders are moved up to the top before they are emptied, so depth costs neither stack nor descriptors.
+pub fn remove_tree(path: &Path) -> io::Result<()> {
+    let top = match fs::open(path, FOLDER, Mode::empty()) {
+        Err(Errno::NOENT) => return Ok(()),
+        other => other?,
+    };
+    let mut pending = names(&top)?;
+    let mut moved = 0_u64;
+    while let Some(name) = pending.pop() {
+        if unlink(&top, &name)? {
+            continue;
+        }
+        let folder = unlock(&top, &name)?;
+        for child in names(&folder)? {
+            if unlink(&folder, &child)? {
+                continue;
+            }
+            unlock(&folder, &child)?;
+            pending.push(loop {
+                moved += 1;
+                let free = CString::new(format!(".removing-{moved}"))?;
+                if fs::statat(&top, &free, AtFlags::SYMLINK_NOFOLLOW).is_err() {
+                    fs::renameat(&folder, &child, &top, &free)?;
+                    break free;
+                }
+            });
+        }
+        fs::unlinkat(&top, &name, AtFlags::REMOVEDIR)?;
+    }
+    std::fs::remove_dir(path)
+}
+
+pub(crate) fn names(folder: impl AsFd) -> io::Result<Vec<CString>> {
+    let mut names = Vec::new();
+    for entry in Dir::read_from(folder)? {
+        let entry = entry?;
+        if entry.file_name() != c"." && entry.file_name() != c".." {
+            names.push(entry.file_name().to_owned());
+        }
+    }
+    Ok(names)
+}
+
+/// Returns false for a folder, which stays.
+fn unlink(folder: impl AsFd, name: &CStr) -> io::Result<bool> {
+    match fs::unlinkat(folder, name, AtFlags::empty()) {
+        Ok(()) | Err(Errno::NOENT) => Ok(true),
+        Err(Errno::ISDIR) => Ok(false),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Opens a folder and gives its owner every right to it.
+fn unlock(parent: &OwnedFd, name: &CStr) -> io::Result<OwnedFd> {
+    let folder = match fs::openat(parent, name, FOLDER, Mode::empty()) {
+        Err(Errno::ACCESS) => {
+            fs::chmodat(parent, name, Mode::RWXU, AtFlags::empty())?;
+            fs::openat(parent, name, FOLDER, Mode::empty())?
+        }
+        other => other?,
+    };
+    fs::fchmod(&folder, Mode::RWXU)?;
+    Ok(folder)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_deep_locked_tree_goes_and_what_its_links_name_stays() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (tree, kept) = (scratch.path().join("tree"), scratch.path().join("kept"));
+        std::fs::create_dir_all(tree.join(".removing-1/x")).unwrap();
+        std::fs::create_dir_all(kept.join("inner")).unwrap();
+        let mut folder = fs::open(&tree, FOLDER, Mode::empty()).unwrap();
+        for _ in 0..5000 {
+            fs::mkdirat(&folder, "deep", Mode::RWXU).unwrap();
+            let next = fs::openat(&folder, "deep", FOLDER, Mode::empty()).unwrap();
+            fs::symlinkat(&kept, &folder, "link").unwrap();
+            fs::fchmod(std::mem::replace(&mut folder, next), Mode::empty()).unwrap();
+        }
+        fs::chmod(&tree, Mode::RWXU).unwrap();
+
+        remove_tree(&tree).unwrap();
+
+        assert!(!tree.exists());
+        assert!(kept.join("inner").is_dir());
+    }
+}

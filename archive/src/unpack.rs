@@ -1,0 +1,218 @@
+//! Reads a tar stream that may be hostile.
+//!
+//! Every step goes through a folder descriptor and refuses links, so neither the archive nor someone who changes the
+//! destination meanwhile can lead a write elsewhere.
+
+use std::{
+    cell::Cell,
+    ffi::{CString, OsStr, OsString},
+    fs::File,
+    io::{self, ErrorKind, Read},
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    path::{Component, Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use rustix::{
+    fs::{self, AtFlags, FileType, Mode, OFlags},
+    io::Errno,
+};
+use tar::EntryType;
+
+use crate::{
+    at,
+    remove::{FOLDER, names, remove_tree},
+};
+
+/// The item's name inside the hidden folder.
+const ITEM: &str = "item";
+/// What the headers of one entry may take. The tar reader holds them in memory.
+const MAX_HEADERS: u64 = 64 * 1024;
+/// What each entry counts toward the limit besides its content.
+const ENTRY_COST: u64 = 4096;
+const MAX_DEPTH: usize = 256;
+
+/// An unpacked item that is not yet in place. Dropping it leaves the destination as it was.
+pub struct Staged {
+    hidden_path: PathBuf,
+    hidden: OwnedFd,
+    /// The folder that takes the item, and its name there. "." merges it into the folder itself.
+    folder: OwnedFd,
+    name: OsString,
+}
+
+impl Staged {
+    /// Unpacks entries that all start with `name`, up to `limit` bytes.
+    ///
+    /// An existing folder, or a `destination` that ends in "/", takes the item. Any other path becomes the item.
+    pub fn unpack(input: impl Read, name: &str, destination: &Path, limit: u64) -> io::Result<Self> {
+        if name.is_empty() || name == ".." || name.contains('/') {
+            return Err(invalid(format!("{name:?} is not the name of a file")));
+        }
+        let staged = Self::prepare(name, destination).map_err(|error| at(destination, error))?;
+        let allowance = Cell::new(MAX_HEADERS);
+        let mut archive = tar::Archive::new(Metered { input, allowance: &allowance });
+        let mut parent = Parent::default();
+        let mut total = 0_u64;
+        for entry in archive.entries()? {
+            let mut entry = entry?;
+            total = total.saturating_add(entry.size()).saturating_add(ENTRY_COST);
+            if total > limit {
+                return Err(io::Error::new(ErrorKind::FileTooLarge, format!("it is larger than {limit} bytes")));
+            }
+            allowance.set(entry.size() + MAX_HEADERS);
+            let path = entry.path()?.into_owned();
+            let place = place(&path, name).map_err(|error| at(&path, error))?;
+            parent.create(&staged.hidden, &place, &mut entry).map_err(|error| at(&path, error))?;
+            allowance.set(MAX_HEADERS);
+        }
+        // The stream must reach its own end, which is how a sender commits.
+        io::copy(&mut archive.into_inner(), &mut io::sink())?;
+        Ok(staged)
+    }
+
+    /// Moves the item into place. Folders merge and files replace. A clash of the two changes nothing.
+    pub fn commit(self) -> io::Result<()> {
+        let (item, name) = (CString::new(ITEM)?, CString::new(self.name.as_bytes())?);
+        for apply in [false, true] {
+            merge((&self.hidden, &item), (&self.folder, &name), Path::new(&self.name), apply)?;
+        }
+        Ok(())
+    }
+
+    fn prepare(name: &str, destination: &Path) -> io::Result<Self> {
+        if destination.as_os_str().as_bytes().ends_with(b"/") {
+            std::fs::create_dir_all(destination)?;
+        }
+        let (folder, name) = match (destination.parent(), destination.file_name()) {
+            (Some(parent), Some(own)) if !destination.is_dir() => (Path::new(".").join(parent), own),
+            _ => (destination.to_owned(), OsStr::new(name)),
+        };
+        let opened = fs::open(&folder, FOLDER.difference(OFlags::NOFOLLOW), Mode::empty())?;
+        let hidden_path = tempfile::Builder::new().prefix(".sandboxd-").tempdir_in(&folder)?.keep();
+        let hidden = fs::open(&hidden_path, FOLDER, Mode::empty())?;
+        Ok(Self { hidden_path, hidden, folder: opened, name: name.to_owned() })
+    }
+}
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        // The transfer's own outcome is the one to report.
+        let _ = remove_tree(&self.hidden_path);
+    }
+}
+
+/// Where an entry goes inside the hidden folder.
+fn place(path: &Path, name: &str) -> io::Result<PathBuf> {
+    let mut parts = path.components().filter(|part| *part != Component::CurDir);
+    if name != "." && parts.next() != Some(Component::Normal(name.as_ref())) {
+        return Err(invalid(format!("it is not part of {name}")));
+    }
+    let mut place = PathBuf::from(ITEM);
+    for (depth, part) in parts.enumerate() {
+        match part {
+            Component::Normal(_) if depth >= MAX_DEPTH => return Err(invalid("it is nested too deeply")),
+            Component::Normal(part) => place.push(part),
+            _ => return Err(invalid("it leads out of the destination")),
+        }
+    }
+    Ok(place)
+}
+
+/// The folder of the last entry, which the next one is likely to share.
+#[derive(Default)]
+struct Parent(Option<(PathBuf, OwnedFd)>);
+
+impl Parent {
+    fn create(&mut self, top: &OwnedFd, place: &Path, entry: &mut tar::Entry<'_, impl Read>) -> io::Result<()> {
+        let folder = self.open(top, place.parent().unwrap_or(place))?;
+        let name = place.file_name().unwrap_or_default();
+        let mode = Mode::from_raw_mode(entry.header().mode()? & 0o777);
+        match entry.header().entry_type() {
+            EntryType::Directory => Ok(fs::fchmod(enter(folder, name)?, mode | Mode::RWXU)?),
+            EntryType::Symlink => Ok(fs::symlinkat(entry.link_name()?.unwrap_or_default().as_ref(), folder, name)?),
+            EntryType::Regular => {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let mut file = File::from(fs::openat(folder, name, flags, Mode::RUSR | Mode::WUSR)?);
+                if io::copy(&mut io::BufReader::with_capacity(buffer_size(entry.size()), &mut *entry), &mut file)?
+                    != entry.size()
+                {
+                    return Err(io::Error::new(ErrorKind::UnexpectedEof, "the archive ends inside it"));
+                }
+                fs::fchmod(&file, mode)?;
+                let modified = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(entry.header().mtime()?));
+                modified.map_or(Ok(()), |time| file.set_modified(time))
+            }
+            _ => Err(invalid("it is not a file, a folder or a symbolic link")),
+        }
+    }
+
+    fn open(&mut self, top: &OwnedFd, path: &Path) -> io::Result<&OwnedFd> {
+        let opened = match self.0.take() {
+            Some(last) if last.0 == path => last,
+            _ => (path.to_owned(), path.iter().try_fold(top.try_clone()?, |folder, part| enter(&folder, part))?),
+        };
+        Ok(&self.0.insert(opened).1)
+    }
+}
+
+fn buffer_size(file_size: u64) -> usize {
+    file_size.clamp(1, 256 * 1024) as usize
+}
+
+/// Opens a folder, making it if need be.
+fn enter(parent: &OwnedFd, name: &OsStr) -> io::Result<OwnedFd> {
+    match fs::mkdirat(parent, name, Mode::from_raw_mode(0o755)) {
+        Ok(()) | Err(Errno::EXIST) => Ok(fs::openat(parent, name, FOLDER, Mode::empty())?),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Moves `from` onto `to`. Without `apply` it only checks that it could.
+fn merge(from: (&OwnedFd, &CString), to: (&OwnedFd, &CString), shown: &Path, apply: bool) -> io::Result<()> {
+    let is_folder = |(folder, name): (&OwnedFd, &CString)| {
+        fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW).map(|stat| FileType::from_raw_mode(stat.st_mode).is_dir())
+    };
+    let incoming = is_folder(from).map_err(|_| invalid("the archive is empty"))?;
+    match is_folder(to) {
+        Ok(true) if incoming => {
+            let source = fs::openat(from.0, from.1, FOLDER, Mode::empty())?;
+            let target = fs::openat(to.0, to.1, FOLDER, Mode::empty()).map_err(|error| at(shown, error))?;
+            names(&source)?.iter().try_for_each(|name| {
+                merge((&source, name), (&target, name), &shown.join(OsStr::from_bytes(name.as_bytes())), apply)
+            })
+        }
+        Ok(existing) if existing != incoming => {
+            let problem = if existing { "a folder is in the way" } else { "a file or link is in the way of a folder" };
+            Err(at(shown, io::Error::new(ErrorKind::AlreadyExists, problem)))
+        }
+        Ok(_) | Err(Errno::NOENT) if apply => fs::renameat(from.0, from.1, to.0, to.1).map_err(|e| at(shown, e)),
+        Ok(_) | Err(Errno::NOENT) => {
+            // `access` judges by the real user, which the daemon's file calls do not run as.
+            match fs::accessat(to.0, ".", fs::Access::WRITE_OK, AtFlags::EACCESS) {
+                Err(error @ (Errno::ACCESS | Errno::ROFS)) => Err(at(shown, error)),
+                _ => Ok(()),
+            }
+        }
+        Err(error) => Err(at(shown, error)),
+    }
+}
+
+/// Fails once more has been read than the current entry can account for.
+struct Metered<'a, R> {
+    input: R,
+    allowance: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Metered<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.input.read(buffer)?;
+        let left = self.allowance.get().checked_sub(length as u64);
+        self.allowance.set(left.ok_or_else(|| invalid("the archive has an oversized header or trailer"))?);
+        Ok(length)
+    }
+}
+
+fn invalid(message: impl Into<String>) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, message.into())
+}

@@ -1,0 +1,167 @@
+//! The one error type, and its form on the wire.
+
+use std::{collections::HashMap, fmt, io};
+
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
+
+pub type Result<T, E = Failure> = std::result::Result<T, E>;
+
+/// What went wrong and what to do next, in words for a person or a model.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    pub reason: Reason,
+    pub message: String,
+    pub hint: Option<String>,
+}
+
+macro_rules! reasons {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal, $code:ident;)*) => {
+        /// The kinds of failure that a caller treats differently.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Reason {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl Reason {
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+
+            pub fn from_name(name: &str) -> Option<Self> {
+                match name { $($name => Some(Self::$variant),)* _ => None }
+            }
+
+            fn code(self) -> Code {
+                match self { $(Self::$variant => Code::$code,)* }
+            }
+        }
+    };
+}
+
+reasons! {
+    NotFound = "not_found", NotFound;
+    AlreadyExists = "already_exists", AlreadyExists;
+    InvalidInput = "invalid_input", InvalidArgument;
+    AmbiguousMatch = "ambiguous_match", InvalidArgument;
+    /// The file is no longer what the caller saw.
+    StaleFile = "stale_file", Aborted;
+    /// The operating system refused.
+    PermissionDenied = "permission_denied", PermissionDenied;
+    /// Policy or an operator refused.
+    Denied = "denied", PermissionDenied;
+    CommandNotFound = "command_not_found", NotFound;
+    NotExecutable = "not_executable", FailedPrecondition;
+    /// The profile, the options or the machine cannot give what was asked for.
+    Setup = "setup", FailedPrecondition;
+    LimitExceeded = "limit_exceeded", ResourceExhausted;
+    Unavailable = "unavailable", Unavailable;
+    TimedOut = "timed_out", DeadlineExceeded;
+    Cancelled = "cancelled", Cancelled;
+    /// The call was cut off, and may or may not have taken effect.
+    OutcomeUnknown = "outcome_unknown", Unknown;
+    Internal = "internal", Internal;
+}
+
+impl Reason {
+    /// A failure for this reason.
+    pub fn because(self, message: impl Into<String>) -> Failure {
+        Failure { reason: self, message: message.into(), hint: None }
+    }
+
+    /// Whether the same call may work later.
+    pub fn retryable(self) -> bool {
+        matches!(self, Self::Unavailable | Self::TimedOut)
+    }
+}
+
+impl Failure {
+    #[must_use]
+    pub fn hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+
+    /// Words an error of the operating system. `action` completes "cannot ...".
+    pub fn io(action: impl fmt::Display, error: impl Into<io::Error>) -> Self {
+        use io::ErrorKind as Kind;
+        let error = error.into();
+        let reason = match error.kind() {
+            Kind::NotFound => Reason::NotFound,
+            Kind::AlreadyExists | Kind::DirectoryNotEmpty => Reason::AlreadyExists,
+            Kind::PermissionDenied | Kind::ReadOnlyFilesystem => Reason::PermissionDenied,
+            Kind::StorageFull | Kind::QuotaExceeded | Kind::FileTooLarge | Kind::OutOfMemory => Reason::LimitExceeded,
+            Kind::ArgumentListTooLong => Reason::LimitExceeded,
+            Kind::InvalidInput | Kind::InvalidData | Kind::InvalidFilename => Reason::InvalidInput,
+            Kind::IsADirectory | Kind::NotADirectory => Reason::InvalidInput,
+            Kind::TimedOut => Reason::TimedOut,
+            Kind::BrokenPipe | Kind::ConnectionRefused | Kind::ConnectionReset => Reason::Unavailable,
+            Kind::UnexpectedEof | Kind::WouldBlock => Reason::Unavailable,
+            _ => Reason::Internal,
+        };
+        let cause = error.to_string();
+        let cause = cause.split(" (os error").next().unwrap_or_default();
+        reason.because(format!("cannot {action}: {cause}"))
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "error: {}", self.message)?;
+        self.hint.iter().try_for_each(|hint| write!(out, "\nhint: {hint}"))
+    }
+}
+
+impl std::error::Error for Failure {}
+
+/// A status travels in HTTP/2 headers, where a long one would break the stream.
+const MAX_WIRE_TEXT: usize = 2000;
+
+fn clipped(text: &str) -> String {
+    match text.floor_char_boundary(MAX_WIRE_TEXT) {
+        end if end < text.len() => format!("{}…", &text[..end]),
+        _ => text.to_owned(),
+    }
+}
+
+impl From<Failure> for Status {
+    fn from(failure: Failure) -> Self {
+        let mut metadata = HashMap::from([("retryable".to_owned(), failure.reason.retryable().to_string())]);
+        metadata.extend(failure.hint.map(|hint| ("hint".to_owned(), clipped(&hint))));
+        let details = ErrorDetails::with_error_info(failure.reason.name(), "sandboxd", metadata);
+        Self::with_error_details(failure.reason.code(), clipped(&failure.message), details)
+    }
+}
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        let message = clipped(status.message());
+        if let Some(info) = status.get_details_error_info() {
+            let reason = Reason::from_name(&info.reason).unwrap_or(Reason::Internal);
+            return Self { reason, message, hint: info.metadata.get("hint").map(|hint| clipped(hint)) };
+        }
+        match status.code() {
+            Code::OutOfRange | Code::ResourceExhausted => Reason::LimitExceeded.because(message),
+            Code::Unimplemented => Reason::Setup
+                .because("the other end is of another version and does not know this call")
+                .hint("run `sandboxctl stop`, then try again"),
+            _ => Reason::Unavailable.because(format!("the connection was lost ({message})")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_crosses_the_wire_whole() {
+        let failure = Reason::StaleFile.because("café changed\nsince").hint("read it again");
+        assert_eq!(Failure::from(Status::from(failure.clone())), failure);
+    }
+
+    #[test]
+    fn a_long_message_is_cut_on_a_character() {
+        let status = Status::from(Reason::NotFound.because("€".repeat(5000)));
+        assert_eq!(status.message(), format!("{}…", "€".repeat(666)));
+    }
+}

@@ -1,0 +1,30 @@
+//! The contracts between the programs, and what both ends of a connection share.
+//!
+//! [`daemon`] is what `sandboxd` serves and [`controller`] is what `sandboxctl` serves. Either travels over any byte
+//! stream through [`transport`], and fails with a [`Failure`].
+
+mod failure;
+pub mod transport;
+
+pub use failure::{Failure, Reason, Result};
+pub use generated::{sandboxctl::v1 as controller, sandboxd::v1 as daemon};
+
+/// Rises with each change to [`daemon`] that an older peer cannot follow.
+pub const PROTOCOL_VERSION: u32 = 1;
+
+/// Every `.proto` file, encoded for gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+#[allow(clippy::large_enum_variant, reason = "generated")]
+mod generated {
+    pub(crate) mod sandboxd {
+        pub mod v1 {
+            tonic::include_proto!("sandboxd.v1");
+        }
+    }
+    pub(crate) mod sandboxctl {
+        pub mod v1 {
+            tonic::include_proto!("sandboxctl.v1");
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! gRPC over one byte stream that the caller already has, whichever side dialled.
+
+use std::{
+    future::Future,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use hyper::{body::Incoming, client::conn::http2 as client, server::conn::http2 as server};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo},
+    service::TowerToHyperService,
+};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tonic::{body::Body, codegen::Service, service::Routes};
+
+use crate::{Reason, Result};
+
+/// The size of the pieces that streams of bytes are sent in.
+pub const CHUNK: usize = 64 * 1024;
+
+/// How much of one stream may be in flight, and so how much memory a reader that stops can pin.
+const STREAM_WINDOW: u32 = 1 << 20;
+/// Far above the stream window, so that stalled streams never hold up the others.
+const CONNECTION_WINDOW: u32 = 1 << 30;
+const MAX_FRAME: u32 = 256 * 1024;
+const MAX_HEADERS: u32 = 64 * 1024;
+
+/// Serves `routes` until the peer goes away.
+pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, routes: Routes) {
+    // However the connection ends, the caller's next step is the same.
+    let _ = server::Builder::new(TokioExecutor::new())
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(MAX_FRAME)
+        .max_concurrent_streams(None)
+        .max_pending_accept_reset_streams(4096)
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes))
+        .await;
+}
+
+/// The client's end of a connection. Any generated client takes a clone of it. It never reconnects.
+#[derive(Clone)]
+pub struct Channel(client::SendRequest<Body>);
+
+impl Channel {
+    pub async fn open(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Self> {
+        let (sender, connection) = client::Builder::new(TokioExecutor::new())
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_frame_size(MAX_FRAME)
+            .max_header_list_size(MAX_HEADERS)
+            .handshake(TokioIo::new(stream))
+            .await
+            .map_err(|error| Reason::Unavailable.because(format!("cannot open a connection: {error}")))?;
+        tokio::spawn(connection);
+        Ok(Self(sender))
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.0.is_closed()
+    }
+}
+
+impl Service<http::Request<Body>> for Channel {
+    type Response = http::Response<Incoming>;
+    type Error = hyper::Error;
+    type Future = Pin<Box<dyn Future<Output = hyper::Result<Self::Response>> + Send>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<hyper::Result<()>> {
+        self.0.poll_ready(context)
+    }
+
+    fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
+        let mut uri = std::mem::take(request.uri_mut()).into_parts();
+        uri.scheme = Some(http::uri::Scheme::HTTP);
+        uri.authority = Some(http::uri::Authority::from_static("localhost"));
+        *request.uri_mut() = http::Uri::from_parts(uri).unwrap_or_default();
+        Box::pin(self.0.send_request(request))
+    }
+}
