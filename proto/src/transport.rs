@@ -19,6 +19,9 @@ use crate::{Reason, Result};
 /// The size of the pieces that streams of bytes are sent in.
 pub const CHUNK: usize = 64 * 1024;
 
+/// The largest request that a server takes: the largest arguments of a tool, with room to spare.
+pub const MAX_REQUEST: usize = 20 << 20;
+
 /// How much of one stream may be in flight, and so how much memory a reader that stops can pin.
 const STREAM_WINDOW: u32 = 1 << 20;
 /// Far above the stream window, so that stalled streams never hold up the others.

@@ -1,1 +1,49 @@
-fn main(){}
+//! The daemon that runs inside every sandbox, and the three helpers that share its binary.
+//!
+//! It returns data. It knows nothing of tools, policy or secrets, and needs nothing from the image around it.
+
+mod blocking;
+mod files;
+mod jail;
+mod options;
+mod process;
+mod relay;
+mod search;
+mod seccomp;
+mod serve;
+mod setup;
+mod users;
+
+use std::{env, process::ExitCode};
+
+use options::Options;
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>().as_slice() {
+        ["supervise"] => process::supervise(),
+        ["jail"] => jail::start(),
+        ["relay", socket] => relay::run(socket.as_ref()),
+        ["--version"] => {
+            println!("sandboxd {}", env!("CARGO_PKG_VERSION"));
+            Ok(())
+        }
+        [] | ["--help" | "-h"] => {
+            print!("{}", options::USAGE);
+            Ok(())
+        }
+        words => Options::parse(words).and_then(serve::run),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            eprintln!("{failure}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Locks a mutex. A panic costs one request, so what it poisoned stays in use.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,116 @@
+//! Runs blocking work off the thread that serves calls.
+//!
+//! At the process limit no thread can be started. So one worker is started early and stays, and more come and go as
+//! the load and the limit allow.
+
+use std::{
+    collections::VecDeque,
+    panic::{self, AssertUnwindSafe},
+    sync::{Condvar, Mutex, PoisonError},
+    thread,
+    time::Duration,
+};
+
+use sandboxd_proto::{Failure, Reason, Result};
+use tokio::sync::{mpsc, oneshot};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use crate::lock;
+
+const MAX_WORKERS: usize = 64;
+const LINGER: Duration = Duration::from_secs(2);
+
+struct Queue {
+    jobs: VecDeque<Box<dyn FnOnce() + Send>>,
+    idle: usize,
+    workers: usize,
+}
+
+static QUEUE: Mutex<Queue> = Mutex::new(Queue { jobs: VecDeque::new(), idle: 0, workers: 0 });
+static WAKE: Condvar = Condvar::new();
+
+/// Starts the worker that stays.
+pub(crate) fn start() {
+    add_worker(&mut lock(&QUEUE));
+}
+
+/// Starts `job` at once. The future gives its result.
+pub(crate) fn run<T: Send + 'static>(
+    job: impl FnOnce() -> Result<T> + Send + 'static,
+) -> impl Future<Output = Result<T>> {
+    let (sender, receiver) = oneshot::channel();
+    submit(move || drop(sender.send(guarded(job))));
+    async { receiver.await.map_err(|_| panicked())? }
+}
+
+pub(crate) type Stream<T> = ReceiverStream<Result<T, Status>>;
+
+/// The sending end of a response stream, for a blocking job.
+pub(crate) struct Replies<T>(mpsc::Sender<Result<T, Status>>);
+
+impl<T> Replies<T> {
+    /// Waits while the caller is behind, and fails once it has gone.
+    pub(crate) fn send(&self, reply: T) -> Result<()> {
+        self.0.blocking_send(Ok(reply)).or_else(|_| self.wanted())
+    }
+
+    pub(crate) fn wanted(&self) -> Result<()> {
+        if self.0.is_closed() { Err(Reason::Cancelled.because("the caller has gone")) } else { Ok(()) }
+    }
+}
+
+/// Runs a job that streams its replies. Its failure ends the stream.
+pub(crate) fn stream<T: Send + 'static>(job: impl FnOnce(&Replies<T>) -> Result<()> + Send + 'static) -> Stream<T> {
+    let (sender, receiver) = mpsc::channel(4);
+    submit(move || {
+        let replies = Replies(sender);
+        if let Err(failure) = guarded(|| job(&replies)) {
+            let _ = replies.0.blocking_send(Err(failure.into()));
+        }
+    });
+    ReceiverStream::new(receiver)
+}
+
+fn guarded<T>(job: impl FnOnce() -> Result<T>) -> Result<T> {
+    panic::catch_unwind(AssertUnwindSafe(job)).map_err(|_| panicked())?
+}
+
+fn panicked() -> Failure {
+    Reason::Internal.because("the sandbox's daemon hit a bug in this call")
+}
+
+fn submit(job: impl FnOnce() + Send + 'static) {
+    let mut queue = lock(&QUEUE);
+    queue.jobs.push_back(Box::new(job));
+    if queue.jobs.len() > queue.idle && queue.workers < MAX_WORKERS {
+        add_worker(&mut queue);
+    }
+    drop(queue);
+    WAKE.notify_one();
+}
+
+fn add_worker(queue: &mut Queue) {
+    queue.workers += usize::from(thread::Builder::new().spawn(work).is_ok());
+}
+
+fn work() {
+    let mut queue = lock(&QUEUE);
+    loop {
+        if let Some(job) = queue.jobs.pop_front() {
+            drop(queue);
+            job();
+            queue = lock(&QUEUE);
+            continue;
+        }
+        queue.idle += 1;
+        let patience = if queue.workers > 1 { LINGER } else { Duration::MAX };
+        let (woken, wait) = WAKE.wait_timeout(queue, patience).unwrap_or_else(PoisonError::into_inner);
+        queue = woken;
+        queue.idle -= 1;
+        if wait.timed_out() && queue.jobs.is_empty() && queue.workers > 1 {
+            queue.workers -= 1;
+            return;
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! The archive calls.
+
+use std::path::Path;
+
+use sandboxd_archive::{
+    Packer, Staged,
+    channel::{Piece, Writer},
+    item_name,
+};
+use sandboxd_proto::{
+    Failure,
+    daemon::{archive_service_server::ArchiveService, unpack_request::Step, *},
+    transport::CHUNK,
+};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{
+    Files,
+    service::{out_of_order, receive},
+};
+use crate::blocking::{self, Stream};
+
+#[tonic::async_trait]
+impl ArchiveService for Files {
+    type PackStream = Stream<PackResponse>;
+
+    async fn pack(&self, request: Request<PackRequest>) -> Result<Response<Self::PackStream>, Status> {
+        let given = request.into_inner().path;
+        let path = self.0.absolute(&given);
+        Ok(Response::new(blocking::stream(move |replies| {
+            let mut packer =
+                Packer::new(Writer::new(CHUNK, |data| replies.send(PackResponse { data, skipped: 0 }).is_ok()));
+            let packed = packer.tree(&path, Path::new(item_name(&given))).and_then(|()| packer.finish());
+            let skipped = packed.map_err(|error| Failure::io("copy from the sandbox", error))?;
+            replies.send(PackResponse { skipped, ..PackResponse::default() })
+        })))
+    }
+
+    async fn unpack(&self, request: Request<Streaming<UnpackRequest>>) -> Result<Response<UnpackResponse>, Status> {
+        let mut steps = request.into_inner();
+        let Some(UnpackRequest { step: Some(Step::Destination(destination)) }) = steps.message().await? else {
+            return Err(out_of_order().into());
+        };
+        let path = self.0.absolute(&destination.path);
+        let piece = |request: UnpackRequest| match request.step? {
+            Step::Data(data) => Some(Piece::Data(data)),
+            Step::Commit(true) => Some(Piece::End),
+            _ => None,
+        };
+        let unpack = move |archive| {
+            let staged = Staged::unpack(archive, &destination.name, &path, u64::MAX);
+            staged.and_then(Staged::commit).map_err(|error| Failure::io("copy into the sandbox", error))
+        };
+        receive(steps, piece, unpack).await?;
+        Ok(Response::new(UnpackResponse {}))
+    }
+}

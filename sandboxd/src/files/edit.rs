@@ -1,0 +1,142 @@
+//! Replaces text in a file, and leaves every other byte as it was.
+
+use std::{
+    borrow::Cow,
+    io::{Read, Write},
+    path::Path,
+};
+
+use encoding_rs::{Encoding, UTF_8, UTF_16LE};
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    daemon::{EditRequest, Edited, NoMatch, SeveralMatches, edit_response::Outcome},
+};
+use sha2::{Digest, Sha256};
+
+use super::{
+    MAX_EDITED, cannot,
+    excerpts::{self, Hunks},
+    open,
+    replace::{Draft, Locked, check_hash, locate},
+    splice::Search,
+};
+use crate::setup::Surroundings;
+
+const MAX_LISTED: usize = 20;
+
+pub(super) fn edit(request: &EditRequest, around: &Surroundings) -> Result<Outcome> {
+    if request.old_text.is_empty() {
+        return Err(Reason::InvalidInput.because("the text to replace is empty"));
+    }
+    let target = request.target.clone().unwrap_or_default();
+    let path = locate(&target, around)?;
+    let locked = Locked::take(&path);
+    let raw = load(&path)?;
+    check_hash(&target, || Ok(hex::encode(Sha256::digest(&raw))))?;
+    let file = Text::decode(&raw, &path)?;
+    let search = Search::new(&file.content, &request.old_text);
+    if let Some(outcome) = unmatched(&search, &file, request) {
+        return Ok(outcome);
+    }
+    let replacements = search.matches().count() as u64;
+    if let Some(expected) = request.expected_matches.filter(|expected| *expected != replacements) {
+        return Err(Reason::StaleFile
+            .because(format!(
+                "{} has changed: the text was there {expected} times, and now {replacements}",
+                path.display()
+            ))
+            .hint("read it again, and work from what it holds now"));
+    }
+    let (mut content, mut copied, mut hunks) = (Vec::with_capacity(file.content.len()), 0, Hunks::default());
+    for splice in search.splices(&request.new_text) {
+        if file.malformed && !splice.bytes.is_ascii() {
+            return Err(Reason::InvalidInput
+                .because(format!("{} is not UTF-8, so only ASCII text can be put in it", path.display()))
+                .hint("convert it first, as with `iconv -f latin1 -t utf-8`, or keep to ASCII"));
+        }
+        content.extend_from_slice(&file.content[copied..splice.range.start]);
+        content.extend_from_slice(&splice.bytes);
+        copied = splice.range.end;
+        if content.len() as u64 > 2 * MAX_EDITED {
+            return Err(too_large(&path, "would grow far beyond"));
+        }
+        hunks.add(&file.content, splice);
+    }
+    content.extend_from_slice(&file.content[copied..]);
+    let content = file.encode(content);
+    if !request.dry_run {
+        let mut draft = Draft::beside(&path)?;
+        draft.file.as_file_mut().write_all(&content).map_err(cannot("write", &path))?;
+        draft.commit(&locked)?;
+    }
+    let (sha256, not_shown) = (hex::encode(Sha256::digest(&content)), hunks.not_shown);
+    Ok(Outcome::Edited(Edited { replacements, sha256, hunks: hunks.finish(&file.content), not_shown }))
+}
+
+/// Why the edit cannot be made, if the text is missing or ambiguous.
+fn unmatched(search: &Search<'_>, file: &Text<'_>, request: &EditRequest) -> Option<Outcome> {
+    let mut starts: Vec<_> = search.matches().take(MAX_LISTED).collect();
+    match starts[..] {
+        [] => {
+            let closest = excerpts::closest(&file.content, &request.old_text);
+            return Some(Outcome::NoMatch(NoMatch { closest, malformed: file.malformed }));
+        }
+        _ if request.replace_all => return None,
+        [only] => starts.push(search.overlapping(only)?),
+        _ => {}
+    }
+    Some(Outcome::SeveralMatches(SeveralMatches {
+        count: search.matches().count().max(2) as u64,
+        matches: excerpts::lines_at(&file.content, starts.into_iter().map(|start| search.original(start))),
+    }))
+}
+
+fn load(path: &Path) -> Result<Vec<u8>> {
+    let file = open(path)?;
+    let size = file.metadata().map_err(cannot("read", path))?.len();
+    let mut raw = Vec::new();
+    if size <= MAX_EDITED {
+        raw.reserve_exact(size as usize + 1);
+        file.take(MAX_EDITED + 1).read_to_end(&mut raw).map_err(cannot("read", path))?;
+    }
+    if size.max(raw.len() as u64) > MAX_EDITED { Err(too_large(path, "is larger than")) } else { Ok(raw) }
+}
+
+fn too_large(path: &Path, relation: &str) -> Failure {
+    Reason::LimitExceeded
+        .because(format!("{} {relation} the {} MiB that an edit takes", path.display(), MAX_EDITED >> 20))
+        .hint("change it with a command that streams, such as sed")
+}
+
+/// A file's content without its byte-order mark. UTF-16 is turned into UTF-8, and any other bytes stay as they are.
+struct Text<'a> {
+    mark: &'a [u8],
+    encoding: &'static Encoding,
+    content: Cow<'a, [u8]>,
+    malformed: bool,
+}
+
+impl<'a> Text<'a> {
+    fn decode(raw: &'a [u8], path: &Path) -> Result<Self> {
+        let (encoding, length) = Encoding::for_bom(raw).unwrap_or((UTF_8, 0));
+        let (mark, body) = raw.split_at(length);
+        if encoding == UTF_8 {
+            return Ok(Self { mark, encoding, content: body.into(), malformed: str::from_utf8(body).is_err() });
+        }
+        let text = encoding.decode_without_bom_handling_and_without_replacement(body).ok_or_else(|| {
+            Reason::InvalidInput
+                .because(format!("{} starts as {} but is not valid in it", path.display(), encoding.name()))
+                .hint("convert it first, as with iconv")
+        })?;
+        Ok(Self { mark, encoding, content: text.into_owned().into_bytes().into(), malformed: false })
+    }
+
+    fn encode(&self, mut content: Vec<u8>) -> Vec<u8> {
+        if self.encoding != UTF_8 {
+            let order = if self.encoding == UTF_16LE { u16::to_le_bytes } else { u16::to_be_bytes };
+            content = String::from_utf8_lossy(&content).encode_utf16().flat_map(order).collect();
+        }
+        content.splice(..0, self.mark.iter().copied());
+        content
+    }
+}

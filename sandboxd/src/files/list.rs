@@ -1,0 +1,58 @@
+//! Describes what is at a path, and lists folders.
+
+use std::{fs, io, os::unix::fs::MetadataExt, path::Path};
+
+use sandboxd_proto::{
+    Result,
+    daemon::{Entry, EntryKind, ListResponse, StatResponse},
+    transport::CHUNK,
+};
+
+use super::{cannot, resolve::resolve};
+use crate::blocking::Replies;
+
+pub(super) fn stat(path: &Path) -> Result<StatResponse> {
+    let resolved = resolve(path).map_err(cannot("find", path))?;
+    let entry = match describe(&resolved) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+        entry => Some(entry.map_err(cannot("find", path))?),
+    };
+    Ok(StatResponse { resolved_path: resolved.to_string_lossy().into_owned(), entry })
+}
+
+pub(super) fn list(folder: &Path, replies: &Replies<ListResponse>) -> Result<()> {
+    let names = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
+    let mut names: Vec<_> = names.map_err(cannot("list", folder))?;
+    names.sort_unstable();
+    let (mut entries, mut bytes) = (Vec::new(), 0);
+    for name in names {
+        let entry = match describe(&folder.join(name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            entry => entry.map_err(cannot("list", folder))?,
+        };
+        bytes += entry.name.len() + entry.link_target.len() + 16;
+        entries.push(entry);
+        if bytes >= CHUNK {
+            replies.send(ListResponse { entries: std::mem::take(&mut entries) })?;
+            bytes = 0;
+        }
+    }
+    replies.send(ListResponse { entries })
+}
+
+fn describe(path: &Path) -> io::Result<Entry> {
+    let metadata = fs::symlink_metadata(path)?;
+    let (kind, link_target) = match metadata.file_type() {
+        kind if kind.is_symlink() => (EntryKind::Link, fs::read_link(path).unwrap_or_default()),
+        kind if kind.is_dir() => (EntryKind::Folder, Default::default()),
+        kind if kind.is_file() => (EntryKind::File, Default::default()),
+        _ => (EntryKind::Unspecified, Default::default()),
+    };
+    Ok(Entry {
+        name: path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+        kind: kind.into(),
+        size: metadata.len(),
+        mode: metadata.mode() & 0o7777,
+        link_target: link_target.to_string_lossy().into_owned(),
+    })
+}

@@ -1,0 +1,52 @@
+//! Reads and changes files.
+//!
+//! Every change goes through [`replace`], on a path that [`resolve`] has freed of links. An [`edit`] works out its new
+//! bytes with [`splice`], and describes them, or its failure, with [`excerpts`].
+
+mod archive;
+mod edit;
+mod excerpts;
+mod list;
+mod replace;
+mod resolve;
+mod service;
+mod splice;
+mod text;
+
+use std::{fs::File, io, path::Path, sync::Arc};
+
+use rustix::fs::{Mode, OFlags};
+use sandboxd_proto::{Failure, Reason, Result};
+
+pub(crate) use self::text::is_malformed;
+use crate::setup::Surroundings;
+
+/// The largest file that is edited, and so the largest that a read hashes.
+const MAX_EDITED: u64 = 256 << 20;
+
+pub(crate) struct Files(pub Arc<Surroundings>);
+
+/// Opens a regular file. A pipe or a device could block for ever, or never end.
+fn open(path: &Path) -> Result<File> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty()).map_err(cannot("read", path))?);
+    require_regular(path, &file.metadata().map_err(cannot("read", path))?)?;
+    Ok(file)
+}
+
+fn require_regular(path: &Path, metadata: &std::fs::Metadata) -> Result<()> {
+    let shown = path.display();
+    if metadata.is_dir() {
+        return Err(Reason::InvalidInput
+            .because(format!("{shown} is a folder"))
+            .hint("list it, and name a file in it"));
+    }
+    if !metadata.is_file() {
+        return Err(Reason::InvalidInput.because(format!("{shown} is a device, a pipe or a socket, not a file")));
+    }
+    Ok(())
+}
+
+fn cannot<E: Into<io::Error>>(verb: &str, path: &Path) -> impl Fn(E) -> Failure {
+    move |error| Failure::io(format_args!("{verb} {}", path.display()), error)
+}

@@ -1,0 +1,88 @@
+//! The file calls.
+
+use sandboxd_archive::channel::{self, Piece, Reader};
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    daemon::{file_service_server::FileService, write_request::Step, *},
+};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{Files, cannot, edit, list, open, replace, text};
+use crate::blocking::{self, Stream};
+
+#[tonic::async_trait]
+impl FileService for Files {
+    type ListStream = Stream<ListResponse>;
+    type ReadStream = Stream<ReadResponse>;
+    type ReadTextStream = Stream<ReadTextResponse>;
+
+    async fn stat(&self, request: Request<StatRequest>) -> Result<Response<StatResponse>, Status> {
+        let path = self.0.absolute(&request.get_ref().path);
+        Ok(Response::new(blocking::run(move || list::stat(&path)).await?))
+    }
+
+    async fn list(&self, request: Request<ListRequest>) -> Result<Response<Self::ListStream>, Status> {
+        let path = self.0.absolute(&request.get_ref().path);
+        Ok(Response::new(blocking::stream(move |replies| list::list(&path, replies))))
+    }
+
+    async fn read(&self, request: Request<ReadRequest>) -> Result<Response<Self::ReadStream>, Status> {
+        let path = self.0.absolute(&request.get_ref().path);
+        Ok(Response::new(blocking::stream(move |replies| {
+            let mut file = open(&path)?;
+            loop {
+                match text::next_chunk(&mut file).map_err(cannot("read", &path))? {
+                    data if data.is_empty() => return Ok(()),
+                    data => replies.send(ReadResponse { data: data.into() })?,
+                }
+            }
+        })))
+    }
+
+    async fn read_text(&self, request: Request<ReadTextRequest>) -> Result<Response<Self::ReadTextStream>, Status> {
+        let path = self.0.absolute(&request.get_ref().path);
+        Ok(Response::new(blocking::stream(move |replies| text::read(&path, request.get_ref(), replies))))
+    }
+
+    async fn write(&self, request: Request<Streaming<WriteRequest>>) -> Result<Response<WriteResponse>, Status> {
+        let (mut steps, around) = (request.into_inner(), self.0.clone());
+        let Some(WriteRequest { step: Some(Step::Target(target)) }) = steps.message().await? else {
+            return Err(out_of_order().into());
+        };
+        let piece = |request: WriteRequest| match request.step? {
+            Step::Data(data) => Some(Piece::Data(data)),
+            Step::Commit(true) => Some(Piece::End),
+            _ => None,
+        };
+        Ok(Response::new(receive(steps, piece, move |content| replace::write(&target, content, &around)).await?))
+    }
+
+    async fn edit(&self, request: Request<EditRequest>) -> Result<Response<EditResponse>, Status> {
+        let around = self.0.clone();
+        let outcome = blocking::run(move || edit::edit(request.get_ref(), &around)).await?;
+        Ok(Response::new(EditResponse { outcome: Some(outcome) }))
+    }
+}
+
+/// Feeds an upload to a blocking job. The job sees the end of its input only after a commit.
+pub(super) async fn receive<Message, T: Send + 'static>(
+    mut steps: Streaming<Message>,
+    piece: fn(Message) -> Option<Piece>,
+    job: impl FnOnce(Reader) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (pieces, reader) = channel::reader();
+    let outcome = blocking::run(move || job(reader));
+    while let Some(step) = steps.message().await? {
+        let piece = piece(step).ok_or_else(out_of_order)?;
+        let last = matches!(piece, Piece::End);
+        if pieces.send(piece).await.is_err() || last {
+            break;
+        }
+    }
+    drop(pieces);
+    outcome.await
+}
+
+pub(super) fn out_of_order() -> Failure {
+    Reason::InvalidInput.because("an upload is its destination, then data, then a commit")
+}

@@ -1,0 +1,156 @@
+//! Reads a range of lines. A file is UTF-8 unless a byte-order mark says otherwise.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
+
+use encoding_rs::{Decoder, Encoding, UTF_8};
+use sandboxd_proto::{
+    Result,
+    daemon::{ReadTextRequest, ReadTextResponse, TextSummary, read_text_response::Event},
+    transport::CHUNK,
+};
+use sha2::{Digest, Sha256};
+
+use super::{MAX_EDITED, cannot, open};
+use crate::blocking::Replies;
+
+pub(super) fn read(path: &Path, request: &ReadTextRequest, replies: &Replies<ReadTextResponse>) -> Result<()> {
+    let mut file = open(path)?;
+    let size = file.metadata().map_err(cannot("read", path))?.len();
+    let mut chunk = next_chunk(&mut file).map_err(cannot("read", path))?;
+    let encoding = Encoding::for_bom(&chunk).map_or(UTF_8, |(encoding, _)| encoding);
+    let image_type = image_type(&chunk);
+    let binary = image_type.is_some() || (encoding == UTF_8 && chunk.contains(&0));
+    let mut summary = TextSummary {
+        encoding: encoding.name().into(),
+        image_type: image_type.unwrap_or_default().into(),
+        binary,
+        size,
+        ..TextSummary::default()
+    };
+    let (mut hash, mut decoder, mut selection) = (Sha256::new(), UTF_8.new_decoder(), Selection::new(request));
+    let mut read = 0;
+    loop {
+        replies.wanted()?;
+        hash.update(&chunk);
+        read += chunk.len() as u64;
+        if !binary {
+            let text = decode(&mut decoder, &chunk, &mut summary.malformed);
+            let selected = selection.take(&text);
+            if !selected.is_empty() {
+                replies.send(ReadTextResponse { event: Some(Event::Text(selected.to_owned())) })?;
+            }
+        }
+        if chunk.is_empty() {
+            summary.sha256 = hex::encode(hash.finalize());
+            summary.total_lines = Some(selection.lines + u64::from(selection.inside_line));
+            break;
+        }
+        if size.max(read) > MAX_EDITED && (binary || selection.complete) {
+            break;
+        }
+        chunk = next_chunk(&mut file).map_err(cannot("read", path))?;
+    }
+    replies.send(ReadTextResponse { event: Some(Event::Summary(summary)) })
+}
+
+/// Whether a file holds bytes that are not valid in its encoding.
+pub(crate) fn is_malformed(path: &Path) -> io::Result<bool> {
+    let (mut file, mut decoder, mut malformed) = (File::open(path)?, UTF_8.new_decoder(), false);
+    loop {
+        let chunk = next_chunk(&mut file)?;
+        decode(&mut decoder, &chunk, &mut malformed);
+        if malformed || chunk.is_empty() {
+            return Ok(malformed);
+        }
+    }
+}
+
+pub(super) fn next_chunk(file: &mut File) -> io::Result<Vec<u8>> {
+    let mut chunk = Vec::with_capacity(CHUNK);
+    file.take(CHUNK as u64).read_to_end(&mut chunk)?;
+    Ok(chunk)
+}
+
+/// An empty chunk ends the text.
+fn decode(decoder: &mut Decoder, chunk: &[u8], malformed: &mut bool) -> String {
+    let mut text = String::with_capacity(decoder.max_utf8_buffer_length(chunk.len()).unwrap_or_default());
+    *malformed |= decoder.decode_to_string(chunk, &mut text, chunk.is_empty()).2;
+    text
+}
+
+/// The kinds of image that models take.
+fn image_type(start: &[u8]) -> Option<&'static str> {
+    match start {
+        [0x89, b'P', b'N', b'G', b'\r', b'\n', 0x1a, b'\n', ..] => Some("image/png"),
+        [0xff, 0xd8, 0xff, ..] => Some("image/jpeg"),
+        [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', rest @ ..] if rest.contains(&0) => Some("image/gif"),
+        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Some("image/webp"),
+        _ => None,
+    }
+}
+
+/// Picks the wanted lines out of text that arrives in pieces, and counts all of them.
+struct Selection<'a> {
+    request: &'a ReadTextRequest,
+    /// How many line ends have passed.
+    lines: u64,
+    inside_line: bool,
+    sent: u64,
+    complete: bool,
+}
+
+impl<'a> Selection<'a> {
+    fn new(request: &'a ReadTextRequest) -> Self {
+        Self { request, lines: 0, inside_line: false, sent: 0, complete: request.max_lines == 0 }
+    }
+
+    fn take<'t>(&mut self, text: &'t str) -> &'t str {
+        let ReadTextRequest { skip_lines, max_lines, max_bytes, .. } = *self.request;
+        let mut start = (self.lines >= skip_lines && !self.complete).then_some(0);
+        let mut end = text.len();
+        for after in memchr::memchr_iter(b'\n', text.as_bytes()).map(|index| index + 1) {
+            self.lines += 1;
+            match start {
+                _ if self.complete => {}
+                None => start = (self.lines == skip_lines).then_some(after),
+                Some(start) => {
+                    self.complete =
+                        self.lines - skip_lines >= max_lines || self.sent + (after - start) as u64 >= max_bytes;
+                    end = if self.complete { after } else { end };
+                }
+            }
+        }
+        self.inside_line = text.bytes().last().map_or(self.inside_line, |last| last != b'\n');
+        let selected = start.map_or("", |start| &text[start..end]);
+        self.sent += selected.len() as u64;
+        selected
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn the_lines_picked_do_not_depend_on_where_pieces_end(
+            pieces in prop::collection::vec("[aé\n]{0,6}", 0..6), skip_lines in 0..5_u64, max_lines in 0..5_u64,
+        ) {
+            let request = ReadTextRequest { skip_lines, max_lines, max_bytes: u64::MAX, path: String::new() };
+            let mut selection = Selection::new(&request);
+            let picked: String = pieces.iter().map(|piece| selection.take(piece)).collect();
+            let whole = pieces.concat();
+            let lines = whole.split_inclusive('\n');
+            prop_assert_eq!(selection.lines + u64::from(selection.inside_line), lines.clone().count() as u64);
+            prop_assert_eq!(picked, lines.skip(skip_lines as usize).take(max_lines as usize).collect::<String>());
+        }
+    }
+}

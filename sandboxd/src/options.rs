@@ -1,0 +1,59 @@
+//! The daemon's command line.
+
+use std::path::PathBuf;
+
+use sandboxd_proto::{Reason, Result};
+
+pub(crate) const USAGE: &str = "\
+sandboxd serves shell, file and search calls inside a sandbox. sandboxctl starts it.
+
+Usage: sandboxd --connect SOCKET [OPTIONS]
+
+  --connect SOCKET      The controller's Unix socket
+  --workspace DIR       The folder that holds the work [default: /workspace]
+  --workdir DIR         Where relative paths start [default: the workspace]
+  --user USER           NAME, UID, or either with :GROUP, for commands and file calls
+  --shell SHELL         What runs scripts [default: bash, else sh]
+  --keep-home           Leaves HOME as it is
+  --shared-workspace    Gives up root for good, and lets nothing make a setuid file
+  --exit-on-disconnect  Ends when the controller goes away
+";
+
+#[derive(Default)]
+pub(crate) struct Options {
+    pub connect: PathBuf,
+    pub workspace: PathBuf,
+    /// Relative to the workspace.
+    pub workdir: PathBuf,
+    pub user: Option<String>,
+    pub shell: Option<String>,
+    pub keep_home: bool,
+    pub shared_workspace: bool,
+    pub exit_on_disconnect: bool,
+}
+
+impl Options {
+    pub(crate) fn parse(words: &[&str]) -> Result<Self> {
+        let wrong = |problem: String| Reason::InvalidInput.because(problem).hint("see `sandboxd --help`");
+        let mut options = Self { workspace: "/workspace".into(), ..Self::default() };
+        let mut words = words.iter().copied();
+        while let Some(flag) = words.next() {
+            let mut value = || words.next().ok_or_else(|| wrong(format!("{flag} needs a value")));
+            match flag {
+                "--connect" => options.connect = value()?.into(),
+                "--workspace" => options.workspace = value()?.into(),
+                "--workdir" => options.workdir = value()?.into(),
+                "--user" => options.user = Some(value()?.into()),
+                "--shell" => options.shell = Some(value()?.into()),
+                "--keep-home" => options.keep_home = true,
+                "--shared-workspace" => options.shared_workspace = true,
+                "--exit-on-disconnect" => options.exit_on_disconnect = true,
+                _ => return Err(wrong(format!("unknown argument {flag:?}"))),
+            }
+        }
+        if options.connect.as_os_str().is_empty() {
+            return Err(wrong("--connect is missing".into()));
+        }
+        Ok(options)
+    }
+}

@@ -1,0 +1,281 @@
+//! Follows one command from its start until nothing of it is left.
+
+use std::{
+    future::pending,
+    os::unix::process::ExitStatusExt,
+    process::ExitStatus,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use nix::unistd::Pid;
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    daemon::{self, Exit, ReadOutputResponse, StartRequest, StartResponse, TerminalSize, start_response::Event},
+};
+use tokio::{
+    sync::{Notify, mpsc, watch},
+    time::{self, Instant},
+};
+use tonic::Status;
+
+use super::{
+    command::{Command, cannot_start},
+    memory,
+    pool::{self, Supervisor},
+    spool::Spool,
+    streams::{Input, Outputs, Streams},
+    wire::Report,
+};
+use crate::{lock, setup::Surroundings};
+
+/// Output that pauses this long is taken to be a whole answer.
+const QUIET: Duration = Duration::from_millis(200);
+const MAX_DESCRIPTION: usize = 200;
+
+pub(super) type Events = mpsc::Sender<Result<StartResponse, Status>>;
+
+/// What calls can see of a command and do to it.
+pub(super) struct Process {
+    pub id: String,
+    description: String,
+    leader: i32,
+    input: Mutex<Option<Input>>,
+    /// Keeps the bytes of two writes apart.
+    writing: tokio::sync::Mutex<()>,
+    kill: Notify,
+    state: watch::Sender<State>,
+}
+
+#[derive(Default)]
+struct State {
+    spool: Spool,
+    /// Where the last read ended.
+    cursor: u64,
+    /// Its output goes to the spool.
+    kept: bool,
+    exit: Option<Exit>,
+    gone: bool,
+}
+
+/// What drives a [`Process`].
+pub(super) struct Driver {
+    pub process: Arc<Process>,
+    supervisor: Supervisor,
+    outputs: Outputs,
+    deadline: Option<Instant>,
+    earlier_kills: u64,
+}
+
+impl Driver {
+    pub(super) async fn start(request: &StartRequest, around: &Surroundings) -> Result<Self> {
+        let mut command = Command::new(request, around)?;
+        let owner = command.launch.user.as_ref().map(|user| user.uid);
+        let Streams { mut theirs, input, outputs } = Streams::open(request, owner).map_err(cannot_start)?;
+        theirs.extend(command.script.take());
+        let mut id = [0; 4];
+        getrandom::fill(&mut id).map_err(|error| Reason::Internal.because(error.to_string()))?;
+        let earlier_kills = memory::kills();
+        let (supervisor, report) = pool::launch(&command.launch, &theirs).await.map_err(cannot_start)?;
+        let Report::Started(leader) = report else {
+            supervisor.release();
+            return Err(command.failure(report));
+        };
+        let process = Arc::new(Process {
+            id: format!("p{}", hex::encode(id)),
+            description: describe(request),
+            leader,
+            input: Mutex::new(input),
+            writing: tokio::sync::Mutex::new(()),
+            kill: Notify::new(),
+            state: watch::Sender::new(State { kept: request.background, ..State::default() }),
+        });
+        let timeout = Some(request.timeout_ms).filter(|timeout| *timeout > 0).map(Duration::from_millis);
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        Ok(Self { process, supervisor, outputs, deadline, earlier_kills })
+    }
+
+    /// Sends output and the exit to `caller`. Without a caller, and after the exit, output goes to the spool.
+    pub(super) async fn run(mut self, caller: Option<Events>) {
+        let timed_out = self.follow(caller.as_ref(), |supervisor| supervisor.status.is_some()).await;
+        let status = self.supervisor.status.map(ExitStatus::from_raw);
+        let exit = Exit {
+            code: status.and_then(|status| status.code()),
+            signal: status.map_or(Some(libc::SIGKILL), |status| status.signal()),
+            timed_out,
+            oom_killed: memory::kills() > self.earlier_kills,
+            left_children: !self.supervisor.empty,
+            supervisor_killed: self.supervisor.lost,
+        };
+        let mut last = self.outputs.drain();
+        if caller.is_some() {
+            self.deadline = None;
+        } else {
+            last.drain(..).for_each(|event| self.process.keep(event));
+        }
+        self.process
+            .state
+            .send_modify(|state| (state.exit, state.kept) = (Some(exit), state.kept || exit.left_children));
+        let tell_caller = async move {
+            let Some(caller) = caller else { return };
+            for event in last.into_iter().chain([Event::Exit(exit)]) {
+                let _ = caller.send(Ok(StartResponse { event: Some(event) })).await;
+            }
+        };
+        tokio::join!(self.finish(), tell_caller);
+    }
+
+    async fn finish(mut self) {
+        if !self.supervisor.empty {
+            while !self.supervisor.empty {
+                self.follow(None, |_| false).await;
+            }
+            self.outputs.drain().into_iter().for_each(|event| self.process.keep(event));
+        }
+        self.supervisor.release();
+        lock(&self.process.input).take();
+        self.process.state.send_modify(|state| state.gone = true);
+    }
+
+    /// Carries output until `done`, or until the tree has ended. Returns whether the deadline ended it.
+    async fn follow(&mut self, caller: Option<&Events>, done: fn(&Supervisor) -> bool) -> bool {
+        let Self { process, supervisor, outputs, deadline, .. } = self;
+        let watch = async {
+            while !done(supervisor) && !supervisor.empty {
+                let timed_out = tokio::select! {
+                    biased;
+                    () = supervisor.advance() => continue,
+                    () = or_never(deadline.map(time::sleep_until)) => true,
+                    () = or_never(caller.map(Events::closed)) => false,
+                    () = process.kill.notified() => false,
+                };
+                supervisor.end_tree().await;
+                return timed_out;
+            }
+            false
+        };
+        // A caller that stops reading holds up the command's output, and not its timeout.
+        let carry = async {
+            loop {
+                match or_none(caller.map(Events::reserve)).await {
+                    Some(Ok(room)) => room.send(Ok(StartResponse { event: Some(outputs.next().await) })),
+                    _ => {
+                        process.keep(outputs.next().await);
+                        tokio::task::yield_now().await;
+                    }
+                }
+            }
+        };
+        tokio::select! { biased; timed_out = watch => timed_out, never = carry => never }
+    }
+}
+
+async fn or_none<T>(future: Option<impl Future<Output = T>>) -> Option<T> {
+    Some(future?.await)
+}
+
+async fn or_never(future: Option<impl Future<Output = ()>>) {
+    if or_none(future).await.is_none() {
+        pending().await
+    }
+}
+
+fn describe(request: &StartRequest) -> String {
+    let words = || String::from_utf8_lossy(&request.argv.join(&b' ')).chars().take(MAX_DESCRIPTION).collect();
+    request.script.as_ref().map_or_else(words, |script| script.chars().take(MAX_DESCRIPTION).collect())
+}
+
+impl Process {
+    fn keep(&self, event: Event) {
+        if let Event::Stdout(data) | Event::Stderr(data) = event {
+            self.state.send_modify(|state| state.spool.push(&data));
+        }
+    }
+
+    pub(super) fn is_kept(&self) -> bool {
+        self.state.borrow().kept
+    }
+
+    pub(super) fn is_gone(&self) -> bool {
+        self.state.borrow().gone
+    }
+
+    async fn gone(&self) {
+        let _ = self.state.subscribe().wait_for(|state| state.gone).await;
+    }
+
+    pub(super) fn summary(&self) -> daemon::Process {
+        let state = self.state.borrow();
+        let (process_id, command) = (self.id.clone(), self.description.clone());
+        daemon::Process { process_id, command, running: !state.gone, exit: state.exit }
+    }
+
+    pub(super) async fn read(&self, cursor: Option<u64>, wait: Duration) -> ReadOutputResponse {
+        let cursor = cursor.unwrap_or_else(|| self.state.borrow().cursor);
+        let mut changes = self.state.subscribe();
+        let answered = async {
+            let _ = changes.wait_for(|state| state.gone || state.spool.total() > cursor).await;
+            while !self.is_gone() && time::timeout(QUIET, changes.changed()).await.is_ok() {}
+        };
+        if !wait.is_zero() {
+            let _ = time::timeout(wait, answered).await;
+        }
+        let mut output = ReadOutputResponse::default();
+        self.state.send_if_modified(|state| {
+            output = state.spool.read(cursor, !state.gone);
+            state.cursor = output.next_cursor;
+            false
+        });
+        ReadOutputResponse { process: Some(self.summary()), ..output }
+    }
+
+    pub(super) async fn write(&self, data: &[u8], close: bool) -> Result<()> {
+        let _turn = self.writing.lock().await;
+        let input = self.input()?;
+        // A terminal passes on an unfinished line at the first end-of-file character, and ends the input at the second.
+        let end: &[u8] = match (close && input.terminal, data.last()) {
+            (false, _) => b"",
+            (true, None | Some(b'\n' | b'\r')) => b"\x04",
+            (true, Some(_)) => b"\x04\x04",
+        };
+        let data = [data, end].concat();
+        tokio::select! {
+            biased;
+            written = input.write(&data) => written.map_err(|_| self.deaf())?,
+            () = self.gone() => return Err(self.deaf()),
+        }
+        if close && !input.terminal {
+            lock(&self.input).take();
+        }
+        Ok(())
+    }
+
+    pub(super) fn resize(&self, size: TerminalSize) -> Result<()> {
+        self.input()?.resize(size).map_err(|error| Failure::io("resize the terminal", error))
+    }
+
+    pub(super) fn signal(&self, number: i32) -> Result<()> {
+        let signal = nix::sys::signal::Signal::try_from(number)
+            .map_err(|_| Reason::InvalidInput.because(format!("{number} is not a signal")))?;
+        if self.leader > 0 && !self.is_gone() {
+            let _ = nix::sys::signal::killpg(Pid::from_raw(self.leader), signal);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn kill(&self) -> Result<()> {
+        self.kill.notify_one();
+        time::timeout(Duration::from_secs(10), self.gone()).await.map_err(|_| {
+            Reason::TimedOut.because(format!("process {} is stuck in the kernel and has not ended", self.id))
+        })
+    }
+
+    fn input(&self) -> Result<Input> {
+        lock(&self.input).clone().ok_or_else(|| self.deaf())
+    }
+
+    fn deaf(&self) -> Failure {
+        Reason::InvalidInput
+            .because(format!("process {} takes no input: it has ended, or its input is closed", self.id))
+    }
+}

@@ -1,0 +1,183 @@
+//! `sandboxd supervise`: starts one command at a time, and is the parent of all that the command leaves behind.
+#![allow(unsafe_code, reason = "spawning needs raw system calls")]
+
+use std::{
+    convert::Infallible,
+    ffi::{CString, c_char},
+    io::{self, IoSliceMut, Read, Write},
+    mem::MaybeUninit,
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    ptr,
+};
+
+use nix::{
+    errno::Errno,
+    sched::CloneFlags,
+    sys::{
+        prctl,
+        signal::{self, SigHandler, SigSet, Signal},
+    },
+};
+use prost::Message;
+use rustix::{
+    fs::{Mode, OFlags},
+    net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags},
+    process::{Gid, Uid, WaitOptions},
+};
+use sandboxd_proto::{Failure, Result};
+
+use super::wire::{Launch, MAX_DESCRIPTORS, Report};
+
+/// Makes this process the one that orphans fall to, and has the kernel reap them.
+pub(crate) fn become_init() -> Result<()> {
+    let outcome = prctl::set_child_subreaper(true).and_then(|()| set_disposition(Signal::SIGCHLD, SigHandler::SigIgn));
+    outcome.map_err(|error| Failure::io("adopt orphans", error))
+}
+
+pub(crate) fn supervise() -> Result<()> {
+    serve().map_err(|error| Failure::io("supervise", error))
+}
+
+fn serve() -> io::Result<()> {
+    SigSet::all().thread_block()?;
+    // An ignored signal stays ignored across `exec`, and commands must start with none.
+    for signal in Signal::iterator().filter(|signal| ![Signal::SIGKILL, Signal::SIGSTOP].contains(signal)) {
+        set_disposition(signal, SigHandler::SigDfl)?;
+    }
+    prctl::set_child_subreaper(true)?;
+    prctl::set_name(c"sandboxd")?;
+    // This takes descriptor 3, so those that arrive are all above the numbers that they are moved to.
+    let mut daemon = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut stack = vec![0; 64 * 1024];
+    while let Some((launch, descriptors)) = receive(&mut daemon)? {
+        let started = spawn(launch, descriptors, &mut stack);
+        if !matches!(started, Report::Started(_)) {
+            let _ = rustix::process::wait(WaitOptions::empty());
+        }
+        daemon.write_all(&started.encode())?;
+        if let Report::Started(leader) = started {
+            follow(leader, &mut daemon)?;
+        }
+    }
+    Ok(())
+}
+
+fn set_disposition(signal: Signal, disposition: SigHandler) -> nix::Result<()> {
+    // SAFETY: callers pass "default" or "ignore", so no handler will run.
+    unsafe { signal::signal(signal, disposition) }.map(drop)
+}
+
+fn receive(daemon: &mut UnixStream) -> io::Result<Option<(Launch, Vec<OwnedFd>)>> {
+    let mut length = [0; size_of::<usize>()];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::WAITALL;
+    if rustix::net::recvmsg(&*daemon, &mut [IoSliceMut::new(&mut length)], &mut control, flags)?.bytes == 0 {
+        return Ok(None);
+    }
+    let descriptors = match control.drain().next() {
+        Some(RecvAncillaryMessage::ScmRights(descriptors)) => descriptors.collect(),
+        _ => return Err(io::ErrorKind::InvalidData.into()),
+    };
+    let mut message = vec![0; usize::from_ne_bytes(length)];
+    daemon.read_exact(&mut message)?;
+    Ok(Some((Launch::decode(message.as_slice())?, descriptors)))
+}
+
+/// Reaps until no child is left, and reports the end of `leader` on the way.
+fn follow(leader: i32, daemon: &mut UnixStream) -> io::Result<()> {
+    let status = loop {
+        match rustix::process::wait(WaitOptions::empty())? {
+            Some((child, status)) if child.as_raw_pid() == leader => break status.as_raw(),
+            _ => {}
+        }
+    };
+    loop {
+        match rustix::process::wait(WaitOptions::NOHANG) {
+            Ok(Some(_)) => {}
+            Ok(None) => break,
+            Err(_) => return daemon.write_all(&Report::Exited(status).encode()),
+        }
+    }
+    daemon.write_all(&Report::ExitedLeavingChildren(status).encode())?;
+    while rustix::process::wait(WaitOptions::empty()).is_ok() {}
+    daemon.write_all(&Report::Empty.encode())
+}
+
+/// Strings in the form that `execve` takes.
+struct Strings {
+    _owned: Vec<CString>,
+    pointers: Vec<*const c_char>,
+}
+
+impl Strings {
+    /// The daemon has refused every NUL.
+    fn new(strings: Vec<Vec<u8>>) -> Self {
+        let owned: Vec<_> = strings.into_iter().map(|string| CString::new(string).unwrap_or_default()).collect();
+        Self { pointers: owned.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect(), _owned: owned }
+    }
+}
+
+/// The child borrows this process's memory until it calls `execve`, which saves copying the page tables.
+fn spawn(launch: Launch, descriptors: Vec<OwnedFd>, stack: &mut [u8]) -> Report {
+    let Launch { programs, argv, env, cwd, user, terminal } = launch;
+    let (programs, argv, env) = (Strings::new(programs), Strings::new(argv), Strings::new(env));
+    let cwd = CString::new(cwd).unwrap_or_default();
+    let user = user.map(|user| {
+        let groups: Vec<_> = user.groups.into_iter().map(Gid::from_raw).collect();
+        (Uid::from_raw(user.uid), Gid::from_raw(user.gid), groups)
+    });
+    let become_command = || -> Result<Infallible, Report> {
+        isolate(&descriptors, terminal, user.as_ref()).map_err(|error| Report::CannotStart(error.raw_os_error()))?;
+        rustix::process::chdir(&cwd).map_err(|error| Report::CannotEnter(error.raw_os_error()))?;
+        let _ = SigSet::empty().thread_set_mask();
+        let mut cause = Errno::ENOENT;
+        for program in programs.pointers.iter().take_while(|program| !program.is_null()) {
+            // SAFETY: all three point into `Strings`, whose lists end in null and outlive the call.
+            unsafe { libc::execve(*program, argv.pointers.as_ptr(), env.pointers.as_ptr()) };
+            match Errno::last() {
+                Errno::ENOENT | Errno::ENOTDIR => {}
+                Errno::EACCES => cause = Errno::EACCES,
+                other => return Err(Report::CannotExecute(other as i32)),
+            }
+        }
+        Err(Report::CannotExecute(cause as i32))
+    };
+    let mut failure = None;
+    let child = Box::new(|| {
+        failure = become_command().err();
+        127
+    });
+    // SAFETY: this process has one thread, which sleeps until the child has called `execve` or ended. The child only
+    // makes system calls, on a stack far larger than they need.
+    let pid =
+        unsafe { nix::sched::clone(child, stack, CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK, Some(libc::SIGCHLD)) };
+    match pid {
+        Ok(pid) => failure.unwrap_or(Report::Started(pid.as_raw())),
+        Err(error) => Report::CannotStart(error as i32),
+    }
+}
+
+/// Gives the child its own session, descriptors and user, and makes it the first to go when memory runs out.
+fn isolate(descriptors: &[OwnedFd], terminal: bool, user: Option<&(Uid, Gid, Vec<Gid>)>) -> rustix::io::Result<()> {
+    rustix::process::setsid()?;
+    if let Ok(score) = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty()) {
+        let _ = rustix::io::write(score, b"1000");
+    }
+    if let Some(input) = descriptors.first().filter(|_| terminal) {
+        rustix::process::ioctl_tiocsctty(input)?;
+    }
+    for (number, descriptor) in (0..).zip(descriptors) {
+        // SAFETY: the child has its own table of descriptors, and will use none of those that this replaces.
+        if unsafe { libc::dup2(descriptor.as_raw_fd(), number) } < 0 {
+            return Err(rustix::io::Errno::from_raw_os_error(Errno::last_raw()));
+        }
+    }
+    let Some((uid, gid, groups)) = user else { return Ok(()) };
+    rustix::thread::set_thread_groups(groups)?;
+    rustix::thread::set_thread_res_gid(*gid, *gid, *gid)?;
+    rustix::thread::set_thread_res_uid(*uid, *uid, *uid)
+}

@@ -1,0 +1,215 @@
+//! Searches the files of a walk, on ripgrep's libraries.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    panic::{self, AssertUnwindSafe},
+    path::{Path, PathBuf},
+    sync::Mutex,
+    thread,
+};
+
+use grep_matcher::{LineTerminator, Matcher};
+use grep_regex::{RegexMatcher, RegexMatcherBuilder};
+use grep_searcher::{BinaryDetection, Encoding, Searcher, SearcherBuilder, Sink, SinkContext, SinkMatch};
+use rustix::fs::{Mode, OFlags};
+use sandboxd_proto::{
+    Reason, Result,
+    daemon::{GrepRequest, GrepResponse, Line, Omissions, Omitted},
+};
+
+use super::{
+    omit,
+    ordered::{Ordered, Results},
+    scope::shown,
+    walk::Walk,
+};
+use crate::{blocking::Replies, files, lock, setup::Surroundings};
+
+const BATCH: usize = 16;
+const MAX_THREADS: usize = 8;
+/// The longest line, and for a multiline search the largest file.
+const MAX_HELD: usize = 64 << 20;
+/// How many bytes of a long line are shown, and how many of those come before the match.
+const WINDOW: usize = 500;
+const LEAD: usize = 200;
+
+type Omission = fn(&mut Omissions) -> &mut Option<Omitted>;
+
+struct Grep<'a> {
+    request: &'a GrepRequest,
+    around: &'a Surroundings,
+    /// The walk, and the number of its next batch.
+    walk: Mutex<(Walk<'a>, usize)>,
+    output: Ordered<'a>,
+}
+
+pub(super) fn grep(request: &GrepRequest, around: &Surroundings, replies: &Replies<GrepResponse>) -> Result<()> {
+    let matcher = matcher(request)?;
+    let wanted = || replies.wanted().is_ok();
+    let walk = Walk::new(&request.scope.clone().unwrap_or_default(), around, &wanted)?;
+    let grep = Grep { request, around, walk: Mutex::new((walk, 0)), output: Ordered::new(replies) };
+    thread::scope(|scope| {
+        for _ in 1..thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS) {
+            // At the process limit this thread does it all.
+            let _ = thread::Builder::new().spawn_scoped(scope, || grep.work(&matcher.clone()));
+        }
+        grep.work(&matcher);
+    });
+    let omissions = std::mem::take(&mut lock(&grep.walk).0.omissions);
+    replies.send(GrepResponse { files: grep.output.rest(), omissions: Some(omissions) })
+}
+
+fn matcher(request: &GrepRequest) -> Result<RegexMatcher> {
+    let mut builder = RegexMatcherBuilder::new();
+    builder
+        .case_insensitive(request.ignore_case)
+        .fixed_strings(request.literal)
+        .multi_line(true)
+        .crlf(!request.multiline);
+    builder.build(&request.pattern).map_err(|error| match error.kind() {
+        grep_regex::ErrorKind::NotAllowed(_) => Reason::InvalidInput
+            .because("the pattern holds a line break, and lines are searched one at a time")
+            .hint("set multiline to true"),
+        _ => Reason::InvalidInput
+            .because(format!("the pattern is not a valid regular expression: {error}"))
+            .hint("put a backslash before special characters, or set literal to true"),
+    })
+}
+
+impl Grep<'_> {
+    fn work(&self, matcher: &RegexMatcher) {
+        let mut searcher = self.searcher();
+        loop {
+            let (files, batch) = {
+                let (walk, next) = &mut *lock(&self.walk);
+                *next += 1;
+                (walk.take(BATCH).collect::<Vec<PathBuf>>(), *next - 1)
+            };
+            let mut results = Results::default();
+            for path in &files {
+                let shown = shown(path, self.around);
+                let mut sink = Collector {
+                    output: &self.output,
+                    files_only: self.request.files_only,
+                    matcher,
+                    batch,
+                    shown: &shown,
+                    results: &mut results,
+                    matched: false,
+                    binary: false,
+                };
+                let searched = panic::catch_unwind(AssertUnwindSafe(|| self.search(&mut searcher, path, &mut sink)));
+                if let Err(omission) = searched.unwrap_or(Err(|all| &mut all.unreadable)) {
+                    omit(omission(&mut lock(&self.walk).0.omissions), shown);
+                }
+            }
+            self.output.finish(batch, results);
+            if files.is_empty() {
+                return;
+            }
+        }
+    }
+
+    fn searcher(&self) -> Searcher {
+        let context = if self.request.files_only { 0 } else { self.request.context as usize };
+        let mut builder = SearcherBuilder::new();
+        builder.binary_detection(BinaryDetection::quit(0)).before_context(context).after_context(context);
+        builder.line_number(!self.request.files_only);
+        if self.request.multiline {
+            return builder.multi_line(true).build();
+        }
+        // A wildcard must match a byte that is not UTF-8, which takes decoding. A plain pattern needs none.
+        let has_wildcards = !self.request.literal && self.request.pattern.contains(['.', '[', '\\']);
+        builder.encoding(Encoding::new("utf-8").ok().filter(|_| has_wildcards));
+        builder.line_terminator(LineTerminator::crlf()).heap_limit(Some(MAX_HELD)).build()
+    }
+
+    fn search(&self, searcher: &mut Searcher, path: &Path, sink: &mut Collector<'_>) -> Result<(), Omission> {
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let searched = rustix::fs::open(path, flags, Mode::empty()).map_err(io::Error::from).and_then(|file| {
+            if self.request.multiline {
+                searcher.search_slice(sink.matcher, whole_text(file.into())?.as_bytes(), &mut *sink)
+            } else {
+                searcher.search_reader(sink.matcher, File::from(file), &mut *sink)
+            }
+        });
+        match searched {
+            Err(error) if error.raw_os_error().is_some() => Err(|all| &mut all.unreadable),
+            // The searcher's only error of its own is its limit.
+            Err(_) => Err(|all| &mut all.too_large),
+            Ok(()) if sink.binary => Err(|all| &mut all.binary),
+            Ok(())
+                if !sink.matched && !self.request.pattern.is_ascii() && files::is_malformed(path).unwrap_or(false) =>
+            {
+                Err(|all| &mut all.not_utf8)
+            }
+            Ok(()) => Ok(()),
+        }
+    }
+}
+
+/// With LF for every line ending, so that `\n` in a pattern matches in any file.
+fn whole_text(file: File) -> io::Result<String> {
+    let mut content = Vec::new();
+    if file.metadata()?.len() > MAX_HELD as u64 || file.take(MAX_HELD as u64 + 1).read_to_end(&mut content)? > MAX_HELD
+    {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    Ok(encoding_rs::UTF_8.decode(&content).0.replace("\r\n", "\n"))
+}
+
+/// Takes the lines of one file.
+struct Collector<'a> {
+    output: &'a Ordered<'a>,
+    files_only: bool,
+    matcher: &'a RegexMatcher,
+    batch: usize,
+    shown: &'a str,
+    results: &'a mut Results,
+    matched: bool,
+    binary: bool,
+}
+
+impl Collector<'_> {
+    /// Returns whether to go on.
+    fn add(&mut self, number: u64, bytes: &[u8], context: bool) -> bool {
+        let bytes = bytes.strip_suffix(b"\n").unwrap_or(bytes);
+        let text = String::from_utf8_lossy(bytes.strip_suffix(b"\r").unwrap_or(bytes));
+        let mut line = Line { number, context, ..Line::default() };
+        if text.len() <= WINDOW {
+            line.text = text.into_owned();
+        } else {
+            let found = self.matcher.find(text.as_bytes()).ok().flatten().map_or(0, |found| found.start());
+            let start = text.floor_char_boundary(found.saturating_sub(LEAD).min(text.len() - WINDOW));
+            let end = text.ceil_char_boundary(start + WINDOW);
+            line.characters_before = text[..start].chars().count() as u64;
+            line.characters_after = text[end..].chars().count() as u64;
+            line.text = text[start..end].to_owned();
+        }
+        self.results.add(self.shown, Some(line));
+        !self.results.is_full() || self.output.send_part(self.batch, self.results).is_ok()
+    }
+}
+
+impl Sink for Collector<'_> {
+    type Error = io::Error;
+
+    fn matched(&mut self, _: &Searcher, found: &SinkMatch<'_>) -> io::Result<bool> {
+        self.matched = true;
+        if self.files_only {
+            self.results.add(self.shown, None);
+            return Ok(false);
+        }
+        Ok((found.line_number().unwrap_or(1)..).zip(found.lines()).all(|(number, line)| self.add(number, line, false)))
+    }
+
+    fn context(&mut self, _: &Searcher, line: &SinkContext<'_>) -> io::Result<bool> {
+        Ok(self.add(line.line_number().unwrap_or(1), line.bytes(), true))
+    }
+
+    fn binary_data(&mut self, _: &Searcher, _: u64) -> io::Result<bool> {
+        self.binary = true;
+        Ok(false)
+    }
+}

@@ -1,0 +1,69 @@
+//! Finds files and lines, in process.
+//!
+//! A [`scope`] says where to start and which names count. A [`walk`] yields those files in a stable order, less what
+//! the ignore [`rules`] hide. [`grep`] searches them on all cores, and [`ordered`] puts its results back in that order.
+//! Whatever is passed over is counted, so that an empty result never stands for an unknown one.
+
+mod grep;
+mod ordered;
+mod rules;
+mod scope;
+mod walk;
+
+use std::sync::Arc;
+
+use sandboxd_proto::{
+    Result,
+    daemon::{search_service_server::SearchService, *},
+    transport::CHUNK,
+};
+use tonic::{Request, Response, Status};
+
+use self::walk::Walk;
+use crate::{
+    blocking::{self, Replies, Stream},
+    setup::Surroundings,
+};
+
+const MAX_EXAMPLES: usize = 5;
+
+pub(crate) struct Search(pub Arc<Surroundings>);
+
+#[tonic::async_trait]
+impl SearchService for Search {
+    type GlobStream = Stream<GlobResponse>;
+    type GrepStream = Stream<GrepResponse>;
+
+    async fn glob(&self, request: Request<GlobRequest>) -> Result<Response<Self::GlobStream>, Status> {
+        let (scope, around) = (request.into_inner().scope.unwrap_or_default(), self.0.clone());
+        Ok(Response::new(blocking::stream(move |replies| glob(&scope, &around, replies))))
+    }
+
+    async fn grep(&self, request: Request<GrepRequest>) -> Result<Response<Self::GrepStream>, Status> {
+        let around = self.0.clone();
+        Ok(Response::new(blocking::stream(move |replies| grep::grep(request.get_ref(), &around, replies))))
+    }
+}
+
+fn glob(scope: &Scope, around: &Surroundings, replies: &Replies<GlobResponse>) -> Result<()> {
+    let wanted = || replies.wanted().is_ok();
+    let mut walk = Walk::new(scope, around, &wanted)?.listing_links();
+    let (mut paths, mut bytes) = (Vec::new(), 0);
+    for path in &mut walk {
+        bytes += path.as_os_str().len();
+        paths.push(scope::shown(&path, around));
+        if bytes >= CHUNK {
+            replies.send(GlobResponse { paths: std::mem::take(&mut paths), omissions: None })?;
+            bytes = 0;
+        }
+    }
+    replies.send(GlobResponse { paths, omissions: Some(walk.omissions) })
+}
+
+/// Counts a path that was passed over, and keeps the first few by name, whichever thread met them first.
+fn omit(omitted: &mut Option<Omitted>, path: String) {
+    let omitted = omitted.get_or_insert_default();
+    omitted.count += 1;
+    omitted.examples.insert(omitted.examples.partition_point(|example| *example < path), path);
+    omitted.examples.truncate(MAX_EXAMPLES);
+}

@@ -1,0 +1,40 @@
+//! The ignore rules that hold in a folder. They hold outside a git repository too.
+
+use std::{fs, path::Path, sync::Arc};
+
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+/// Weakest first.
+const FILES: [(&str, &str); 3] = [(".git", ".git/info/exclude"), (".gitignore", ".gitignore"), (".ignore", ".ignore")];
+
+/// The rules of one folder, and through `outer` those of the folders around it.
+#[derive(Clone, Default)]
+pub(super) struct Rules(Option<Arc<(Gitignore, Rules)>>);
+
+impl Rules {
+    /// The rules inside `folder`, which holds the names for which `has` is true. A repository starts afresh.
+    pub(super) fn enter(&self, folder: &Path, has: impl Fn(&str) -> bool) -> Self {
+        let outer = if has(".git") { Self::default() } else { self.clone() };
+        let files = FILES.iter().filter(|(name, _)| has(name)).map(|(_, file)| folder.join(file));
+        let mut builder = None;
+        for content in files.filter(|file| file.is_file()).filter_map(|file| fs::read(file).ok()) {
+            let builder = builder.get_or_insert_with(|| GitignoreBuilder::new(folder));
+            for line in encoding_rs::UTF_8.decode(&content).0.lines() {
+                // Git passes over a line that is not a valid pattern.
+                let _ = builder.add_line(None, line);
+            }
+        }
+        match builder.and_then(|builder| builder.build().ok()) {
+            Some(own) if !own.is_empty() => Self(Some(Arc::new((own, outer)))),
+            _ => outer,
+        }
+    }
+
+    pub(super) fn hides(&self, path: &Path, is_folder: bool) -> bool {
+        let Some((own, outer)) = self.0.as_deref() else { return false };
+        match own.matched(path, is_folder) {
+            ignore::Match::None => outer.hides(path, is_folder),
+            found => found.is_ignore(),
+        }
+    }
+}

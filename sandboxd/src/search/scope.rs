@@ -1,0 +1,93 @@
+//! Reads a search's path and glob: where to start, how deep to go, and which files count.
+
+use std::path::{Path, PathBuf};
+
+use globset::{GlobBuilder, GlobMatcher};
+use sandboxd_proto::{Reason, Result};
+
+use crate::setup::Surroundings;
+
+pub(super) struct Filter {
+    /// The plain folders that the glob starts with. They are as good as a path that the caller named.
+    pub prefix: PathBuf,
+    /// How many levels below the prefix can hold a match.
+    pub depth: usize,
+    matcher: Option<GlobMatcher>,
+    by_name: bool,
+    inverted: bool,
+}
+
+impl Filter {
+    pub(super) fn new(glob: &str) -> Result<Self> {
+        let (inverted, pattern) = glob.strip_prefix('!').map_or((false, glob), |pattern| (true, pattern));
+        let by_name = !pattern.contains('/');
+        let plain = pattern.find(['*', '?', '[', '{', '}', '\\']).unwrap_or(pattern.len());
+        let split = if inverted { 0 } else { pattern[..plain].rfind('/').map_or(0, |slash| slash + 1) };
+        let (prefix, rest) = pattern.split_at(split);
+        let rest = rest.trim_start_matches("./");
+        // A glob that ends in a slash names folders, and so stands for all that is in them.
+        let rest =
+            if !by_name && (rest.is_empty() || rest.ends_with('/')) { format!("{rest}**") } else { rest.to_owned() };
+        let depth = if inverted || by_name || rest.contains("**") { usize::MAX } else { rest.split('/').count() };
+        let matcher = Some(&rest).filter(|rest| !rest.is_empty()).map(|rest| {
+            let built =
+                GlobBuilder::new(rest).literal_separator(true).backslash_escape(true).empty_alternates(true).build();
+            built.map(|glob| glob.compile_matcher()).map_err(|error| {
+                Reason::InvalidInput
+                    .because(format!("the glob {glob:?} is not valid: {}", error.kind()))
+                    .hint(r"put a backslash before any of * ? [ ] { } that is meant as itself")
+            })
+        });
+        Ok(Self { prefix: prefix.into(), depth, matcher: matcher.transpose()?, by_name, inverted })
+    }
+
+    /// `path` is relative to the prefix.
+    pub(super) fn accepts(&self, path: &Path) -> bool {
+        let Some(matcher) = &self.matcher else { return true };
+        let subject = if self.by_name { path.file_name().map_or(path, Path::new) } else { path };
+        matcher.is_match(subject) != self.inverted
+    }
+
+    /// Whether the glob excludes a whole folder, as `!vendor` does.
+    pub(super) fn excludes_folder(&self, path: &Path) -> bool {
+        self.inverted && !self.accepts(path)
+    }
+}
+
+/// A path as the caller can use it again: relative to the working directory where it is inside it.
+pub(super) fn shown(path: &Path, around: &Surroundings) -> String {
+    let inside = path.strip_prefix(&around.workdir).ok().filter(|inside| !inside.as_os_str().is_empty());
+    inside.unwrap_or(path).to_string_lossy().into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn accepts(glob: &str, path: &str) -> bool {
+        let filter = Filter::new(glob).unwrap();
+        let prefix = filter.prefix.strip_prefix(".").unwrap_or(&filter.prefix);
+        Path::new(path)
+            .strip_prefix(prefix)
+            .is_ok_and(|rest| rest.iter().count() <= filter.depth && filter.accepts(rest))
+    }
+
+    #[test]
+    fn a_slash_anchors_a_glob() {
+        for (glob, path, expected) in [
+            ("*.rs", "src/deep/a.rs", true),
+            ("./*.rs", "src/a.rs", false),
+            ("./*.rs", "a.rs", true),
+            ("src/*.rs", "src/deep/a.rs", false),
+            ("src/**/*.rs", "src/a.rs", true),
+            ("src/", "src/deep/a.rs", true),
+            ("{src/deep,lib}/*.{rs,c}", "lib/a.c", true),
+            ("{src/deep,lib}/*.{rs,c}", "src/deep/a.rs", true),
+            (r"\{a b\}.txt", "x/{a b}.txt", true),
+            ("!*.md", "docs/a.md", false),
+            ("!docs/**", "src/a.md", true),
+        ] {
+            assert_eq!(accepts(glob, path), expected, "{glob} on {path}");
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Dials the controller, serves it, and dials again when it goes away.
+
+use std::{fs, path::Path, sync::Arc, time::Duration};
+
+use sandboxd_proto::{
+    Failure, PROTOCOL_VERSION, Result,
+    daemon::{
+        HelloRequest, HelloResponse,
+        archive_service_server::ArchiveServiceServer,
+        daemon_service_server::{DaemonService, DaemonServiceServer},
+        file_service_server::FileServiceServer,
+        process_service_server::ProcessServiceServer,
+        search_service_server::SearchServiceServer,
+    },
+    transport::{self, MAX_REQUEST},
+};
+use tokio::{net::UnixStream, time};
+use tonic::{Request, Response, Status, service::Routes};
+
+use crate::{
+    blocking,
+    files::Files,
+    options::Options,
+    process::{self, Processes},
+    search::Search,
+    setup::Surroundings,
+};
+
+/// How long a daemon that must end with its controller waits for the first connection.
+const FIRST_CONNECTION: Duration = Duration::from_secs(60);
+
+pub(crate) fn run(options: Options) -> Result<()> {
+    process::become_init()?;
+    let surroundings = Surroundings::prepare(&options).map(Arc::new);
+    // Changing user resets this, so it comes after.
+    nix::sys::prctl::set_dumpable(false).map_err(|error| Failure::io("protect the daemon", error))?;
+    blocking::start();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    runtime.map_err(|error| Failure::io("start the daemon", error))?.block_on(async {
+        let routes = routes(surroundings);
+        if options.exit_on_disconnect {
+            if let Ok(Some(stream)) = time::timeout(FIRST_CONNECTION, dial(&options.connect)).await {
+                transport::serve(stream, routes).await;
+            }
+            return;
+        }
+        while let Some(stream) = dial(&options.connect).await {
+            // A controller that turns connections away is not dialled in a tight loop.
+            tokio::join!(transport::serve(stream, routes.clone()), time::sleep(Duration::from_millis(50)));
+        }
+    });
+    Ok(())
+}
+
+/// Gives up once the socket's folder is empty. It holds the daemon's own file until the sandbox's state is deleted.
+async fn dial(socket: &Path) -> Option<UnixStream> {
+    let mut pause = Duration::from_millis(1);
+    loop {
+        if let Ok(stream) = UnixStream::connect(socket).await {
+            return Some(stream);
+        }
+        if fs::read_dir(socket.parent()?).is_ok_and(|mut entries| entries.next().is_none()) {
+            return None;
+        }
+        time::sleep(pause).await;
+        pause = (pause * 5 / 4).min(Duration::from_millis(200));
+    }
+}
+
+fn routes(surroundings: Result<Arc<Surroundings>>) -> Routes {
+    let routes = Routes::new(DaemonServiceServer::new(Greeter(surroundings.clone())));
+    let Ok(around) = surroundings else { return routes.prepare() };
+    routes
+        .add_service(ProcessServiceServer::new(Processes::new(around.clone())).max_decoding_message_size(MAX_REQUEST))
+        .add_service(FileServiceServer::new(Files(around.clone())).max_decoding_message_size(MAX_REQUEST))
+        .add_service(ArchiveServiceServer::new(Files(around.clone())))
+        .add_service(SearchServiceServer::new(Search(around)))
+        .prepare()
+}
+
+/// A daemon that could not set itself up still connects, so that the controller can say why.
+struct Greeter(Result<Arc<Surroundings>>);
+
+#[tonic::async_trait]
+impl DaemonService for Greeter {
+    async fn hello(&self, _: Request<HelloRequest>) -> Result<Response<HelloResponse>, Status> {
+        let around = self.0.clone()?;
+        Ok(Response::new(HelloResponse {
+            protocol_version: PROTOCOL_VERSION,
+            user: around.user.label(),
+            workspace: around.workspace.to_string_lossy().into_owned(),
+            shell: around.shell.as_ref().map(|shell| shell.to_string_lossy().into_owned()).unwrap_or_default(),
+        }))
+    }
+}
