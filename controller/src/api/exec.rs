@@ -1,0 +1,90 @@
+//! The operator's own commands.
+
+use std::{sync::Arc, time::Duration};
+
+use sandboxd_proto::{
+    Reason, Result,
+    controller::{control_request::Action, exec_service_server::ExecService, *},
+    daemon::{StartRequest, start_response::Event},
+};
+use serde_json::json;
+use tokio::time::{self, Instant};
+use tonic::{Request, Response, Status};
+
+use super::{Api, Replies, Stream, respond};
+use crate::{builtin::workspace::describe_exit, sandbox::Sandbox, store::Entry};
+
+/// How long after its timeout the daemon has to report a command's end.
+const GRACE: Duration = Duration::from_secs(30);
+
+#[tonic::async_trait]
+impl ExecService for Api {
+    type ExecStream = Stream<ExecResponse>;
+
+    async fn exec(&self, request: Request<ExecRequest>) -> Result<Response<Self::ExecStream>, Status> {
+        let (store, request) = (self.0.store.clone(), request.into_inner());
+        let sandbox = self.0.sandboxes.find(&request.sandbox)?;
+        let command =
+            StartRequest { init: sandbox.spec.init.clone().unwrap_or_default(), ..request.command.unwrap_or_default() };
+        let argv: Vec<_> = command.argv.iter().map(|word| String::from_utf8_lossy(word)).collect();
+        // The values of variables stay out of the history.
+        let arguments = json!({"argv": argv, "script": command.script, "cwd": command.cwd, "user": command.user, "env": Vec::from_iter(command.env.keys())});
+        let entry = Entry::by_operator(
+            &sandbox.id,
+            "exec",
+            &command.script.clone().unwrap_or_else(|| argv.join(" ")),
+            &arguments,
+        )?;
+        // An operator must be able to clear a full disk, so a failure to record does not stop the command.
+        let _ = store.save(&entry);
+        respond(|replies| async move {
+            let ended = replies.while_wanted(forward(&sandbox, command, &replies)).await;
+            let ended = ended.map_err(|failure| if sandbox.removed.is_cancelled() { sandbox.gone() } else { failure });
+            store.conclude(entry, ended.as_ref().map(|(outcome, _)| outcome.as_str()));
+            replies.send(ended?.1).await
+        })
+    }
+
+    async fn control(&self, request: Request<ControlRequest>) -> Result<Response<ControlResponse>, Status> {
+        let request = request.into_inner();
+        let mut processes = self.0.sandboxes.find(&request.sandbox)?.daemon().await?.processes();
+        match request.action {
+            Some(Action::Input(input)) => drop(processes.write_input(input).await?),
+            Some(Action::Signal(signal)) => drop(processes.signal(signal).await?),
+            Some(Action::Resize(size)) => drop(processes.resize(size).await?),
+            None => return Err(Reason::InvalidInput.because("no action is given").into()),
+        }
+        Ok(Response::new(ControlResponse {}))
+    }
+}
+
+/// Returns how the command ended, and the last event, which is sent only once that is on record.
+async fn forward(
+    sandbox: &Arc<Sandbox>,
+    command: StartRequest,
+    replies: &Replies<ExecResponse>,
+) -> Result<(String, ExecResponse)> {
+    let (background, timeout) = (command.background, Some(command.timeout_ms).filter(|timeout| *timeout > 0));
+    // Only time spent waiting for the daemon counts, and not time spent waiting for a slow reader.
+    let mut patience = timeout.map_or(Duration::MAX, |timeout| Duration::from_millis(timeout) + GRACE);
+    let silent = |_| Reason::OutcomeUnknown.because("the sandbox stopped answering");
+    let mut events = time::timeout(patience, sandbox.daemon().await?.processes().start(command))
+        .await
+        .map_err(silent)??
+        .into_inner();
+    loop {
+        let asked = Instant::now();
+        let event = time::timeout(patience, events.message()).await.map_err(silent)??;
+        patience = patience.saturating_sub(asked.elapsed());
+        let outcome = match event.as_ref().and_then(|event| event.event.as_ref()) {
+            Some(Event::Exit(exit)) => describe_exit(exit),
+            Some(Event::Started(_)) if background => "started".to_owned(),
+            Some(_) => {
+                replies.send(ExecResponse { event }).await?;
+                continue;
+            }
+            None => return Err(Reason::OutcomeUnknown.because("the sandbox did not say how the command ended")),
+        };
+        return Ok((outcome, ExecResponse { event }));
+    }
+}

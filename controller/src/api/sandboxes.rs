@@ -1,0 +1,54 @@
+//! The life of sandboxes.
+
+use sandboxd_proto::{
+    Reason,
+    controller::{create_response::Event, sandbox_service_server::SandboxService, *},
+};
+use tonic::{Request, Response, Status};
+
+use super::{Api, Stream, respond};
+
+#[tonic::async_trait]
+impl SandboxService for Api {
+    type CreateStream = Stream<CreateResponse>;
+
+    async fn create(&self, request: Request<CreateRequest>) -> Result<Response<Self::CreateStream>, Status> {
+        let controller = self.0.clone();
+        respond(|replies| async move {
+            // Progress that the caller has no room for is skipped.
+            let progress =
+                |progress| drop(replies.0.try_send(Ok(CreateResponse { event: Some(Event::Pulling(progress)) })));
+            let sandbox = controller.sandboxes.create(request.into_inner(), &progress, replies.0.closed()).await?;
+            let told = replies.send(CreateResponse { event: Some(Event::Ready(sandbox.describe().await)) }).await;
+            if sandbox.spec.ephemeral {
+                sandbox.removed.run_until_cancelled(replies.0.closed()).await;
+            }
+            if sandbox.spec.ephemeral || told.is_err() {
+                controller.sandboxes.discard(&sandbox).await;
+            }
+            Ok(())
+        })
+    }
+
+    async fn list_sandboxes(
+        &self,
+        _: Request<ListSandboxesRequest>,
+    ) -> Result<Response<ListSandboxesResponse>, Status> {
+        let all = self.0.sandboxes.list();
+        let sandboxes = futures_util::future::join_all(all.iter().map(|sandbox| sandbox.describe())).await;
+        Ok(Response::new(ListSandboxesResponse { sandboxes }))
+    }
+
+    async fn inspect(&self, request: Request<InspectRequest>) -> Result<Response<InspectResponse>, Status> {
+        let sandbox = self.0.sandboxes.find(&request.get_ref().sandbox)?;
+        Ok(Response::new(InspectResponse { sandbox: Some(sandbox.describe().await) }))
+    }
+
+    async fn remove(&self, request: Request<RemoveRequest>) -> Result<Response<RemoveResponse>, Status> {
+        let (controller, sandbox) = (self.0.clone(), self.0.sandboxes.find(&request.get_ref().sandbox)?);
+        // A removal goes on to its end, whether or not the caller waits.
+        let removal = tokio::spawn(async move { controller.sandboxes.remove(&sandbox).await });
+        removal.await.map_err(|error| Reason::Internal.because(error.to_string()))??;
+        Ok(Response::new(RemoveResponse {}))
+    }
+}

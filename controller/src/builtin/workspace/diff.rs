@@ -1,0 +1,34 @@
+//! Shows a change as a unified diff.
+
+use std::time::Duration;
+
+use sandboxd_proto::daemon::{Excerpt, Hunk};
+use similar::TextDiff;
+
+pub(super) fn unified(path: &str, hunks: &[Hunk]) -> String {
+    let (path, nothing) = (super::listed(path), Excerpt::default());
+    let mut text = format!("--- {path}\n+++ {path}\n");
+    let give_up = std::time::Instant::now() + Duration::from_millis(200);
+    for hunk in hunks {
+        let (before, after) = (hunk.before.as_ref().unwrap_or(&nothing), hunk.after.as_ref().unwrap_or(&nothing));
+        let [old, new] = [before, after].map(|excerpt| excerpt.text.split_inclusive('\n').collect::<Vec<_>>());
+        let diff = TextDiff::configure().deadline(give_up).diff_slices(&old, &new);
+        for group in diff.grouped_ops(3) {
+            let (Some(first), Some(last)) = (group.first(), group.last()) else { continue };
+            let range =
+                |line: u64, start: usize, end: usize| format!("{},{}", line.saturating_add(start as u64), end - start);
+            let removed = range(before.line, first.old_range().start, last.old_range().end);
+            let added = range(after.line, first.new_range().start, last.new_range().end);
+            text += &format!("@@ -{removed} +{added} @@\n");
+            for change in group.iter().flat_map(|operation| diff.iter_changes(operation)) {
+                let line = change.value();
+                text += &format!(
+                    "{}{}\n",
+                    change.tag(),
+                    line.strip_suffix("\r\n").or(line.strip_suffix('\n')).unwrap_or(line)
+                );
+            }
+        }
+    }
+    text
+}

@@ -1,0 +1,134 @@
+//! `edit`.
+
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    daemon::{EditRequest, Edited, NoMatch, SeveralMatches, edit_response::Outcome},
+};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{diff, pin};
+use crate::{
+    policy::Permit,
+    tool::{Context, Done, Output, Prepared, Safety, Tool, count},
+};
+
+pub(crate) struct Edit;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Input {
+    /// The file: absolute, or relative to the working directory.
+    path: String,
+    /// The exact text to replace, with its indentation and without the line numbers that read shows.
+    old_string: String,
+    /// The text to put in its place. Empty to delete.
+    new_string: String,
+    /// Replaces every match. Otherwise old_string must be in the file exactly once.
+    #[serde(default)]
+    replace_all: bool,
+    /// Refuses the edit unless the file still has this hash, which read, write and edit return.
+    expected_sha256: Option<String>,
+}
+
+impl Tool for Edit {
+    const NAME: &str = "edit";
+    const DESCRIPTION: &str = "Replaces exact text in a file, and leaves all else as it was. Use it for any change to \
+        part of a file, once you have read that part. Include enough lines around the change to make old_string \
+        unique. Write line breaks as \"\\n\": the file keeps its own line endings and encoding. Returns the diff. If \
+        the text is missing or ambiguous nothing changes, and the result shows the closest match or lists the matches.";
+    const SAFETY: Safety = Safety::Write;
+
+    type Input = Input;
+    type Plan = EditRequest;
+
+    async fn prepare(&self, input: Input, context: &Context) -> Result<Prepared<EditRequest>> {
+        if input.old_string.is_empty() {
+            return Err(Reason::InvalidInput
+                .because("old_string is empty")
+                .hint("to make or replace a whole file, use write"));
+        }
+        if input.old_string == input.new_string {
+            return Err(Reason::InvalidInput
+                .because("old_string and new_string are the same")
+                .hint("put the changed text in new_string"));
+        }
+        let (target, effect) = pin(input.path, input.expected_sha256, context).await?;
+        let (summary, target) = (target.path.clone(), Some(target));
+        let (old_text, new_text, replace_all) = (input.old_string, input.new_string, input.replace_all);
+        Ok(Prepared {
+            plan: EditRequest { target, old_text, new_text, replace_all, ..Default::default() },
+            effect,
+            summary,
+        })
+    }
+
+    async fn preview(&self, plan: &mut EditRequest, context: &Context) -> Result<String> {
+        let edited = apply(EditRequest { dry_run: true, ..plan.clone() }, context).await?;
+        plan.expected_matches = Some(edited.replacements);
+        let mut shown = diff::unified(path(plan), &edited.hunks);
+        if edited.not_shown > 0 {
+            shown += &format!(
+                "# and in {} more, this:\n{}\n# becomes:\n{}\n",
+                count(edited.not_shown, "place", "places"),
+                plan.old_text,
+                plan.new_text
+            );
+        }
+        Ok(shown)
+    }
+
+    async fn run(&self, permit: Permit<EditRequest>, context: &Context, output: &mut Output) -> Result<Done> {
+        let request = permit.into_plan();
+        let path = path(&request).to_owned();
+        let Edited { replacements, sha256, hunks, not_shown } = apply(request, context).await?;
+        let made = count(replacements, "replacement", "replacements");
+        output.push(&diff::unified(&path, &hunks));
+        let hidden = if not_shown > 0 { format!(", {not_shown} not shown") } else { String::new() };
+        output.note(format!("[Made {made}{hidden}. sha256 {sha256}]"));
+        Ok(Done::new(made, json!({"path": path, "replacements": replacements, "sha256": sha256})))
+    }
+}
+
+fn path(request: &EditRequest) -> &str {
+    request.target.as_ref().map_or("", |target| &target.path)
+}
+
+async fn apply(request: EditRequest, context: &Context) -> Result<Edited> {
+    let path = path(&request).to_owned();
+    match context.daemon().await?.files().edit(request).await?.into_inner().outcome {
+        Some(Outcome::Edited(edited)) => Ok(edited),
+        Some(Outcome::NoMatch(missing)) => Err(no_match(&path, missing)),
+        Some(Outcome::SeveralMatches(several)) => Err(several_matches(&path, several)),
+        None => {
+            Err(Reason::OutcomeUnknown.because("the sandbox did not say what became of the edit").hint("read the file"))
+        }
+    }
+}
+
+fn no_match(path: &str, NoMatch { closest, malformed }: NoMatch) -> Failure {
+    let mut message = format!("old_string is not in {path}");
+    if let Some(closest) = &closest {
+        message += &format!(". The closest match is near line {}:", closest.line);
+        for (index, line) in closest.text.lines().take(200).enumerate() {
+            message += &format!("\n{:>6}\t{line}", closest.line.saturating_add(index as u64));
+        }
+    }
+    Reason::NotFound.because(message).hint(match closest {
+        _ if malformed => "the file is not UTF-8, so only its ASCII parts can be matched; copy one of those exactly",
+        Some(_) => "copy the text exactly, with its tabs and spaces",
+        None => "nothing in the file is like it; read the file again",
+    })
+}
+
+fn several_matches(path: &str, SeveralMatches { count, matches }: SeveralMatches) -> Failure {
+    let mut message = format!("old_string is in {path} {count} times:");
+    for found in matches.iter().take(20) {
+        message += &format!("\n  line {}: {}", found.line, &found.text[..found.text.floor_char_boundary(200)]);
+    }
+    if count > matches.len() as u64 {
+        message += &format!("\n  and {} more", count - matches.len() as u64);
+    }
+    Reason::AmbiguousMatch.because(message).hint("add lines around it to pick one, or set replace_all to true")
+}

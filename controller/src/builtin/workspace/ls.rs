@@ -1,0 +1,61 @@
+//! `ls`.
+
+use sandboxd_proto::{
+    Result,
+    daemon::{EntryKind, ListRequest},
+};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::listed;
+use crate::{
+    policy::{Effect, Permit},
+    tool::{Context, Done, Output, Prepared, Safety, Tool, count},
+};
+
+pub(crate) struct Ls;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Input {
+    /// The folder. By default, the working directory.
+    path: Option<String>,
+}
+
+impl Tool for Ls {
+    const NAME: &str = "ls";
+    const DESCRIPTION: &str = "Lists one folder in name order, hidden and ignored names included. Use it to see how a \
+        project is laid out; to find files at any depth, use glob. Returns a name on each line: a folder ends in \"/\", \
+        a file has its size, and a link its target.";
+    const SAFETY: Safety = Safety::Read;
+
+    type Input = Input;
+    type Plan = ListRequest;
+
+    async fn prepare(&self, input: Input, _: &Context) -> Result<Prepared<ListRequest>> {
+        let path = input.path.unwrap_or_else(|| ".".into());
+        Ok(Prepared { summary: path.clone(), effect: Effect::Read, plan: ListRequest { path } })
+    }
+
+    async fn run(&self, permit: Permit<ListRequest>, context: &Context, output: &mut Output) -> Result<Done> {
+        let (mut pages, mut entries) =
+            (context.daemon().await?.files().list(permit.into_plan()).await?.into_inner(), 0);
+        while let Some(page) = pages.message().await? {
+            for entry in &page.entries {
+                let name = listed(&entry.name);
+                output.push(&match entry.kind() {
+                    EntryKind::Folder => format!("{name}/\n"),
+                    EntryKind::File => format!("{name}  ({})\n", count(entry.size, "byte", "bytes")),
+                    EntryKind::Link => format!("{name} -> {}\n", listed(&entry.link_target)),
+                    EntryKind::Unspecified => format!("{name}  (device, pipe or socket)\n"),
+                });
+            }
+            entries += page.entries.len() as u64;
+        }
+        if entries == 0 {
+            output.note("The folder is empty.");
+        }
+        Ok(Done::new(count(entries, "entry", "entries"), json!({"entries": entries})))
+    }
+}

@@ -1,0 +1,94 @@
+//! `write`.
+
+use bytes::Bytes;
+use sandboxd_proto::{
+    Reason, Result,
+    daemon::{Excerpt, Hunk, ReadTextRequest, Target, WriteRequest, WriteResponse, write_request::Step},
+    transport::CHUNK,
+};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{diff, listed, pin, read::read_text};
+use crate::{
+    policy::Permit,
+    tool::{Context, Done, Output, Prepared, Safety, Tool, count},
+};
+
+/// A larger file is not compared with its new content.
+const MAX_COMPARED: usize = 1 << 20;
+
+pub(crate) struct Write;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Input {
+    /// The file: absolute, or relative to the working directory.
+    path: String,
+    /// All that the file is to hold. It is written exactly, as UTF-8.
+    content: String,
+    /// Refuses the write unless the file still has this hash, which read, write and edit return. "" means that there
+    /// must be no file yet.
+    expected_sha256: Option<String>,
+}
+
+pub(crate) struct Plan {
+    target: Target,
+    content: String,
+}
+
+impl Tool for Write {
+    const NAME: &str = "write";
+    const DESCRIPTION: &str = "Makes a file, with any folders that it needs, or replaces all of one. Use it for new \
+        files; to change part of a file, use edit. A file that is replaced keeps its mode and owner. Returns the size \
+        and the hash.";
+    const SAFETY: Safety = Safety::Write;
+
+    type Input = Input;
+    type Plan = Plan;
+
+    async fn prepare(&self, input: Input, context: &Context) -> Result<Prepared<Plan>> {
+        let (target, effect) = pin(input.path, input.expected_sha256, context).await?;
+        let summary = format!("{} ({})", target.path, count(input.content.len() as u64, "byte", "bytes"));
+        Ok(Prepared { plan: Plan { target, content: input.content }, effect, summary })
+    }
+
+    async fn preview(&self, plan: &mut Plan, context: &Context) -> Result<String> {
+        let (path, mut old) = (plan.target.path.clone(), String::new());
+        let request =
+            ReadTextRequest { path: path.clone(), skip_lines: 0, max_lines: u64::MAX, max_bytes: MAX_COMPARED as u64 };
+        let keep = |text: &str| old.push_str(if old.len() < MAX_COMPARED { text } else { "" });
+        let (heading, seen) = match read_text(&context.daemon().await?, request, keep).await {
+            Err(failure) if failure.reason == Reason::NotFound => {
+                (format!("# makes {}\n", listed(&path)), Some(String::new()))
+            }
+            Err(failure) => return Err(failure),
+            Ok(file) if file.binary || old.len() >= MAX_COMPARED => {
+                old.clear();
+                (
+                    format!("# replaces all {} bytes of {}\n", file.size, listed(&path)),
+                    Some(file.sha256).filter(|hash| !hash.is_empty()),
+                )
+            }
+            Ok(file) => (String::new(), Some(file.sha256)),
+        };
+        // The operator approves a change to what is there now, and to nothing else.
+        plan.target.expected_sha256 = plan.target.expected_sha256.take().or(seen);
+        let [before, after] = [old, plan.content.clone()].map(|text| Some(Excerpt { line: 1, text }));
+        Ok(heading + &diff::unified(&path, &[Hunk { before, after }]))
+    }
+
+    async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
+        let Plan { target, content } = permit.into_plan();
+        let (path, size, content) = (target.path.clone(), content.len(), Bytes::from(content));
+        let data = (0..size).step_by(CHUNK).map(|start| Step::Data(content.slice(start..size.min(start + CHUNK))));
+        let steps = [Step::Target(target)].into_iter().chain(data).chain([Step::Commit(true)]);
+        let steps: Vec<_> = steps.map(|step| WriteRequest { step: Some(step) }).collect();
+        let WriteResponse { sha256, created } =
+            context.daemon().await?.files().write(tokio_stream::iter(steps)).await?.into_inner();
+        let verb = if created { "Created" } else { "Replaced" };
+        output.note(format!("{verb} {path}: {}, sha256 {sha256}", count(size as u64, "byte", "bytes")));
+        Ok(Done::new(verb.to_lowercase(), json!({"path": path, "sha256": sha256, "created": created, "size": size})))
+    }
+}

@@ -1,0 +1,124 @@
+//! `approvals`, `approve` and `deny`, and the question on a terminal.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, IsTerminal, Write},
+};
+
+use rustix::termios::{QueueSelector, tcflush};
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    controller::{Approval, DecideRequest, GetApprovalRequest, ListApprovalsRequest},
+};
+use serde_json::{Value, json};
+
+use super::{args::Listing, client::Client, display};
+
+pub(super) async fn list(client: &Client, listing: Listing) -> Result<()> {
+    let (mut stream, mut waiting) =
+        (client.approvals().list_approvals(ListApprovalsRequest { watch: false }).await?.into_inner(), Vec::new());
+    while let Some(message) = stream.message().await? {
+        waiting.extend(message.approval);
+    }
+    if listing.json {
+        display::json(&waiting.iter().map(facts).collect());
+    } else {
+        display::table(
+            [["CALL", "SANDBOX", "TOOL", "SUMMARY"].map(str::to_owned)]
+                .into_iter()
+                .chain(waiting.into_iter().map(cells)),
+        );
+    }
+    Ok(())
+}
+
+pub(super) async fn watch(client: &Client, listing: Listing) -> Result<()> {
+    let mut stream = client.approvals().list_approvals(ListApprovalsRequest { watch: true }).await?.into_inner();
+    while let Some(approval) = stream.message().await?.and_then(|message| message.approval) {
+        if listing.json {
+            display::json(&facts(&approval));
+        } else if !(io::stdin().is_terminal() && io::stdout().is_terminal()) {
+            display::line(&display::row(&cells(approval), [0; 4]));
+        } else if let Ok(whole) = get(client, approval.call_id).await {
+            ask_or_announce(client, &whole).await;
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn show(client: &Client, call_id: String, listing: Listing) -> Result<()> {
+    let approval = get(client, call_id).await?;
+    if listing.json {
+        let mut object = facts(&approval);
+        object["detail"] = approval.detail.into();
+        display::json(&object);
+    } else {
+        display::line(&display::harmless(&question(&approval)));
+    }
+    Ok(())
+}
+
+pub(super) async fn decide(client: &Client, call_id: String, approve: bool, reason: Option<String>) -> Result<()> {
+    client.approvals().decide(DecideRequest { call_id, approve, reason }).await?;
+    Ok(())
+}
+
+/// Asks on the terminal, if this command runs on one. Otherwise it says where the call can be answered.
+pub(super) async fn ask_or_announce(client: &Client, approval: &Approval) {
+    let id = &approval.call_id;
+    let terminal = File::options().read(true).write(true).open("/dev/tty").ok().filter(is_ours);
+    let Some(terminal) = terminal else {
+        let how = format!("sandboxctl approvals {id}, then sandboxctl approve {id} or sandboxctl deny {id}");
+        return display::tell(&format!("Waiting for approval. In another terminal: {how}"));
+    };
+    let question = display::harmless(&question(approval)).into_owned();
+    let answer =
+        tokio::task::spawn_blocking(move || prompt(terminal, &question)).await.map_err(io::Error::other).flatten();
+    let decided = match answer {
+        Ok(approve) => decide(client, id.clone(), approve, None).await,
+        Err(error) => Err(Failure::io("ask on the terminal", error)),
+    };
+    match decided {
+        Err(failure) if failure.reason == Reason::NotFound => display::tell("That call is no longer waiting."),
+        Err(failure) => display::complain(&failure),
+        Ok(()) => {}
+    }
+}
+
+/// A program that runs this command through pipes, or a job in the background, must not take over the user's terminal.
+fn is_ours(terminal: &File) -> bool {
+    io::stderr().is_terminal() && rustix::termios::tcgetpgrp(terminal) == Ok(rustix::process::getpgrp())
+}
+
+fn prompt(mut terminal: File, question: &str) -> io::Result<bool> {
+    // Keys that were typed before the question are not an answer to it.
+    tcflush(&terminal, QueueSelector::IFlush)?;
+    write!(terminal, "{question}\n\nAllow? [y/N] ")?;
+    let mut answer = String::new();
+    BufReader::new(terminal).read_line(&mut answer)?;
+    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
+}
+
+/// Every line of the detail is marked, so that none can pass for the controller's own words. One that would scroll out
+/// of sight is counted at the end.
+fn question(approval: &Approval) -> String {
+    let Approval { call_id, sandbox, tool, detail, .. } = approval;
+    let lines: Vec<_> = detail.trim_end_matches('\n').split('\n').map(|line| format!("  | {line}")).collect();
+    let long = lines.len() > 20 || detail.len() > 1500;
+    let size =
+        if long { format!("\n({} lines and {} bytes in all)", lines.len(), detail.len()) } else { String::new() };
+    format!("{tool} in sandbox {sandbox} (call {call_id}):\n{}{size}", lines.join("\n"))
+}
+
+async fn get(client: &Client, call_id: String) -> Result<Approval> {
+    Ok(client.approvals().get_approval(GetApprovalRequest { call_id }).await?.into_inner().approval.unwrap_or_default())
+}
+
+fn cells(approval: Approval) -> [String; 4] {
+    [approval.call_id, approval.sandbox, approval.tool, approval.summary]
+}
+
+fn facts(approval: &Approval) -> Value {
+    let Approval { call_id, sandbox, tool, summary, .. } = approval;
+    json!({"call_id": call_id, "sandbox": sandbox, "tool": tool, "summary": summary, "asked": display::time(approval.asked_ms)})
+}

@@ -1,0 +1,281 @@
+//! The command line. The reference page is generated from it.
+
+use std::{ffi::OsString, path::PathBuf, time::Duration};
+
+use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
+
+use crate::config::Size;
+
+/// Gives AI agents real tools in a sandbox, and none of the keys
+#[derive(Parser)]
+#[command(
+    name = "sandboxctl",
+    version,
+    after_help = "Wherever an ID is asked for, a name or a unique prefix works too."
+)]
+pub(super) struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Run one command in a throwaway sandbox, and exit with its code
+    Run {
+        #[command(flatten)]
+        options: SandboxOptions,
+        /// Kill the command after this long, such as 30s or 5m
+        #[arg(long, value_parser = duration)]
+        timeout: Option<Duration>,
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        argv: Vec<OsString>,
+    },
+    /// Start a sandbox, and print its ID
+    Create {
+        #[command(flatten)]
+        options: SandboxOptions,
+    },
+    /// List the sandboxes
+    Ls(Listing),
+    /// Describe a sandbox
+    Inspect {
+        /// The sandbox
+        id: String,
+        #[command(flatten)]
+        listing: Listing,
+    },
+    /// Delete sandboxes with their processes and files. A mounted folder stays
+    Rm {
+        /// The sandboxes
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<String>,
+    },
+    /// Run your own command in a sandbox: recorded, and never asked about
+    Exec(Exec),
+    /// Open a terminal in a sandbox
+    Shell {
+        /// The sandbox
+        id: String,
+        /// NAME, UID, or either with :GROUP
+        #[arg(long, short)]
+        user: Option<String>,
+    },
+    /// Copy a file or folder into or out of a sandbox
+    Cp {
+        /// A host path, or ID:PATH. `DIR/.` stands for what is in DIR
+        source: String,
+        /// The other of the two. An existing folder, or a path that ends in `/`, takes the item
+        destination: String,
+    },
+    /// List the tools of a sandbox or a profile
+    Tools(Tools),
+    /// Make one tool call as an agent would, under policy
+    Call(Call),
+    /// Wait for a call to end, and print its result
+    Result {
+        /// The call
+        call_id: String,
+        #[command(flatten)]
+        listing: Listing,
+    },
+    /// List the calls that wait for approval, or show one whole
+    Approvals {
+        /// The call to show
+        #[arg(conflicts_with = "watch")]
+        call_id: Option<String>,
+        /// Keep going as calls arrive. On a terminal, ask about each
+        #[arg(long)]
+        watch: bool,
+        #[command(flatten)]
+        listing: Listing,
+    },
+    /// Let a waiting call run
+    Approve {
+        /// The call
+        call_id: String,
+    },
+    /// Refuse a waiting call
+    Deny {
+        /// The call
+        call_id: String,
+        /// What to tell the model
+        #[arg(long)]
+        reason: Option<String>,
+    },
+    /// Show the history of calls and decisions
+    Log {
+        /// One sandbox's, even a removed one's
+        id: Option<String>,
+        /// Keep going, with a line for each change
+        #[arg(long, short)]
+        follow: bool,
+        #[command(flatten)]
+        listing: Listing,
+    },
+    /// Show an agent's task list
+    Todos {
+        /// The sandbox
+        id: String,
+        #[command(flatten)]
+        listing: Listing,
+    },
+    /// Run the controller in the foreground. Other commands start one by themselves
+    Serve {
+        /// Another command started it, so it leaves when it is idle
+        #[arg(long, hide = true)]
+        auto: bool,
+    },
+    /// Describe the running controller. Exits with 1 if there is none
+    Status(Listing),
+    /// End the controller. Sandboxes keep running
+    Stop,
+    /// Say what works on this machine, and how to mend the rest
+    Doctor(Listing),
+    /// Print a completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+#[derive(Args, Clone, Copy)]
+pub(super) struct Listing {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args, Default)]
+pub(super) struct SandboxOptions {
+    /// The profile that the other options override [default: default]
+    #[arg(long, short)]
+    pub profile: Option<String>,
+    /// A name to call it by
+    #[arg(long)]
+    pub name: Option<String>,
+    /// What isolates it [default: docker with an image, else local]
+    #[arg(long, value_parser = ["local", "docker"])]
+    pub backend: Option<String>,
+    /// Run in this container image
+    #[arg(long)]
+    pub image: Option<String>,
+    /// Pull the image even if the engine has it
+    #[arg(long)]
+    pub pull: bool,
+    /// Make the image's files read-only
+    #[arg(long)]
+    pub read_only_root: bool,
+    /// What runs without asking
+    #[arg(long, value_parser = ["default", "accept_edits", "read_only", "allow_all"])]
+    pub mode: Option<String>,
+    /// Copy this folder in as the workspace, less what git ignores
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, conflicts_with = "mount")]
+    pub copy: Option<PathBuf>,
+    /// Share this folder as the workspace. Its .git is read-only
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub mount: Option<PathBuf>,
+    /// The working directory [default: the image's WORKDIR, else /workspace]
+    #[arg(long, short, value_name = "DIR")]
+    pub workdir: Option<String>,
+    /// NAME, UID, or either with :GROUP [default: the image's USER]
+    #[arg(long, short)]
+    pub user: Option<String>,
+    /// Set a variable for every command. May be repeated
+    #[arg(long, short, value_name = "NAME=VALUE", value_parser = assignment)]
+    pub env: Vec<(String, String)>,
+    /// The memory limit, such as 4GiB
+    #[arg(long, value_name = "SIZE")]
+    pub memory: Option<Size>,
+    /// How many cores it may keep busy
+    #[arg(long, value_name = "CORES")]
+    pub cpus: Option<f64>,
+    /// How many processes and threads it may have [default: 4096]
+    #[arg(long, value_name = "COUNT")]
+    pub pids: Option<u64>,
+}
+
+#[derive(Args, Default)]
+pub(super) struct Exec {
+    /// Pass standard input on
+    #[arg(long, short)]
+    pub interactive: bool,
+    /// Run on a terminal
+    #[arg(long, short)]
+    pub tty: bool,
+    /// The folder to run in
+    #[arg(long, value_name = "DIR")]
+    pub cwd: Option<String>,
+    /// Set a variable. May be repeated
+    #[arg(long, short, value_name = "NAME=VALUE", value_parser = assignment)]
+    pub env: Vec<(String, String)>,
+    /// NAME, UID, or either with :GROUP
+    #[arg(long, short)]
+    pub user: Option<String>,
+    /// Kill the command after this long, such as 30s or 5m
+    #[arg(long, value_parser = duration)]
+    pub timeout: Option<Duration>,
+    /// Print one object with the output and the way that the command ended
+    #[arg(long)]
+    pub json: bool,
+    /// The sandbox
+    pub id: String,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    pub argv: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub(super) struct Tools {
+    /// The sandbox
+    #[arg(conflicts_with = "profile")]
+    pub id: Option<String>,
+    /// The profile [default: default]
+    #[arg(long, short)]
+    pub profile: Option<String>,
+    /// Show only this tool, with its parameters
+    #[arg(long, value_name = "NAME")]
+    pub tool: Option<String>,
+    /// A table, or the JSON that an API takes
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    pub format: Format,
+    /// The same as --format mcp
+    #[arg(long, conflicts_with = "format")]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(super) enum Format {
+    Table,
+    Mcp,
+    Openai,
+    Anthropic,
+}
+
+#[derive(Args)]
+pub(super) struct Call {
+    /// Print the whole result as JSON
+    #[arg(long)]
+    pub json: bool,
+    /// If the call needs approval, exit with 3 and leave it waiting
+    #[arg(long)]
+    pub no_wait: bool,
+    /// The sandbox
+    pub id: String,
+    /// The tool
+    pub tool: String,
+    /// A JSON object, `-` to read one from standard input, or NAME=VALUE pairs
+    pub input: Vec<String>,
+}
+
+/// A name alone does not take the host's value, as it does in Docker: that is how keys get into sandboxes.
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("write it as NAME=VALUE")
+}
+
+/// A bare number is in seconds.
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let seconds = || Duration::try_from_secs_f64(text.parse().ok()?).ok();
+    let duration = seconds().or_else(|| humantime::parse_duration(text).ok());
+    duration.filter(|duration| duration.as_millis() > 0).ok_or("give a time such as 500ms, 30s or 5m")
+}

@@ -1,0 +1,144 @@
+//! `call` and `result`.
+
+use std::io::{self, Read};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    controller::{AwaitResultRequest, CallRequest, ListToolsRequest, ToolResult, call_response::Event},
+};
+use serde_json::{Map, Value, json};
+
+use super::{
+    approvals,
+    args::{Call, Listing},
+    client::Client,
+    display,
+};
+use crate::catalog::MAX_ARGUMENTS;
+
+pub(super) async fn call(client: &Client, call: Call) -> Result<u8> {
+    let arguments_json = arguments(client, &call).await?;
+    let request = CallRequest { sandbox: call.id, tool: call.tool, arguments_json, no_wait: call.no_wait };
+    let mut events = client.tools().call(request).await?.into_inner();
+    let mut next = async || {
+        let event = events.message().await.map_err(Failure::from).and_then(|message| {
+            message.and_then(|message| message.event).ok_or_else(|| Reason::Unavailable.because("it gave no result"))
+        });
+        event.map_err(|failure| {
+            let message = format!("the controller stopped during the call: {}", failure.message);
+            Reason::OutcomeUnknown.because(message).hint("`sandboxctl log` shows how far it came")
+        })
+    };
+    let mut event = next().await?;
+    loop {
+        event = match event {
+            Event::Result(result) => return Ok(print(result, Listing { json: call.json })),
+            Event::Asking(_) if call.no_wait => next().await?,
+            Event::Asking(approval) => {
+                // The answer may come from another terminal first.
+                let ask = async {
+                    approvals::ask_or_announce(client, &approval).await;
+                    std::future::pending().await
+                };
+                tokio::select! { event = next() => event?, never = ask => never }
+            }
+        };
+    }
+}
+
+pub(super) async fn result(client: &Client, call_id: String, listing: Listing) -> Result<u8> {
+    Ok(print(
+        client.tools().await_result(AwaitResultRequest { call_id }).await?.into_inner().result.unwrap_or_default(),
+        listing,
+    ))
+}
+
+async fn arguments(client: &Client, call: &Call) -> Result<String> {
+    match call.input.as_slice() {
+        [only] if only == "-" => return from_stdin(),
+        [only] if only.trim_start().starts_with(['{', '[']) => return Ok(only.clone()),
+        _ => {}
+    }
+    let (mut fields, mut schema) = (Map::new(), None);
+    for pair in &call.input {
+        let (name, text) = pair.split_once('=').ok_or_else(|| {
+            Reason::InvalidInput
+                .because(format!("{pair:?} is not NAME=VALUE"))
+                .hint("quote a value that holds spaces, as in command='ls -l'")
+        })?;
+        let mut value = Value::from(text);
+        // `limit=5` is a number and `pattern=5` is text. Only the tool's schema can tell.
+        if let Some(typed) = serde_json::from_str::<Value>(text).ok().filter(|typed| !typed.is_string()) {
+            if schema.is_none() {
+                schema = Some(input_schema(client, call).await?);
+            }
+            if schema.as_ref().is_some_and(|schema| schema["properties"][name]["type"] != "string") {
+                value = typed;
+            }
+        }
+        if fields.insert(name.to_owned(), value).is_some() {
+            return Err(Reason::InvalidInput.because(format!("{name} is given twice")).hint("give it once"));
+        }
+    }
+    Ok(Value::Object(fields).to_string())
+}
+
+async fn input_schema(client: &Client, call: &Call) -> Result<Value> {
+    let tools = client
+        .tools()
+        .list_tools(ListToolsRequest { sandbox: Some(call.id.clone()), profile: None })
+        .await?
+        .into_inner()
+        .tools;
+    let tool = tools.iter().find(|tool| tool.name == call.tool);
+    Ok(tool.and_then(|tool| serde_json::from_str(&tool.input_schema_json).ok()).unwrap_or_default())
+}
+
+/// Reads just past the limit at most. The controller then refuses the call, and records that.
+fn from_stdin() -> Result<String> {
+    let (mut bytes, most) = (Vec::new(), MAX_ARGUMENTS + 8);
+    io::stdin().take(most as u64).read_to_end(&mut bytes).map_err(|error| Failure::io("read standard input", error))?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        _ if bytes.len() == most => Ok(" ".repeat(most)),
+        (text, _, false) => Ok(text.into_owned()),
+        _ => Err(Reason::InvalidInput.because("standard input is not UTF-8").hint("convert it, as with iconv")),
+    }
+}
+
+/// Returns the exit code.
+fn print(result: ToolResult, listing: Listing) -> u8 {
+    if listing.json {
+        display::json(&to_json(&result));
+    } else {
+        display::untrusted(&result.text);
+    }
+    match result.status.as_str() {
+        "ok" => 0,
+        "pending" => 3,
+        _ => 1,
+    }
+}
+
+fn to_json(result: &ToolResult) -> Value {
+    let mut object = json!({
+        "call_id": result.call_id,
+        "tool": result.tool,
+        "status": result.status,
+        "text": result.text,
+        "truncated": result.truncated,
+        "data": serde_json::from_str::<Value>(&result.data_json).unwrap_or_default(),
+    });
+    if let Some(error) = &result.error {
+        object["error"] =
+            json!({"reason": error.reason, "message": error.message, "hint": error.hint, "retryable": error.retryable});
+    }
+    if !result.images.is_empty() {
+        let images = result
+            .images
+            .iter()
+            .map(|image| json!({"media_type": image.media_type, "data": BASE64_STANDARD.encode(&image.data)}));
+        object["images"] = images.collect();
+    }
+    object
+}

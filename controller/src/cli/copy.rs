@@ -1,0 +1,112 @@
+//! `cp`, and the upload that `--copy` shares with it. The host's files are read and written here, with the user's rights.
+
+use std::{
+    io::{self, Write},
+    path::Path,
+};
+
+use sandboxd_archive::{
+    Packer, Staged,
+    channel::{self, Piece, Writer},
+    item_name,
+};
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    controller::{DownloadRequest, UploadRequest},
+    daemon::{Destination, UnpackRequest, unpack_request::Step},
+    transport::CHUNK,
+};
+use tokio::{sync::mpsc, task::spawn_blocking};
+use tokio_stream::wrappers::ReceiverStream;
+
+use super::{client::Client, display};
+
+/// What one copy may bring to the host's disk.
+const MAX_DOWNLOAD: u64 = 32 << 30;
+
+pub(super) type Archive = Packer<Box<dyn Write>>;
+
+pub(super) async fn cp(client: &Client, source: &str, destination: &str) -> Result<()> {
+    match (in_sandbox(source), in_sandbox(destination)) {
+        (Some((sandbox, path)), None) => download(client, sandbox, path, destination).await,
+        (None, Some((sandbox, path))) => {
+            let (name, source) = (item_name(source), source.to_owned());
+            upload(client, sandbox, name, path, move |packer| packer.tree(source.as_ref(), item_name(&source).as_ref()))
+                .await
+        }
+        _ => Err(Reason::InvalidInput
+            .because("exactly one of the two paths must be in a sandbox")
+            .hint("write that one as ID:PATH, and a host path that holds a colon as ./NAME")),
+    }
+}
+
+fn in_sandbox(argument: &str) -> Option<(&str, &str)> {
+    argument.split_once(':').filter(|(sandbox, _)| !sandbox.contains('/'))
+}
+
+/// Sends what `pack` writes. Nothing lands unless all of it was read.
+pub(super) async fn upload(
+    client: &Client,
+    sandbox: &str,
+    name: &str,
+    path: &str,
+    pack: impl FnOnce(&mut Archive) -> io::Result<()> + Send + 'static,
+) -> Result<()> {
+    let (sender, steps) = mpsc::channel(8);
+    let request = |step| UploadRequest { sandbox: String::new(), step: Some(UnpackRequest { step: Some(step) }) };
+    let first = UploadRequest {
+        sandbox: sandbox.into(),
+        ..request(Step::Destination(Destination { path: path.into(), name: name.into() }))
+    };
+    let _ = sender.try_send(first);
+    let packing = spawn_blocking(move || {
+        let data = sender.clone();
+        let mut packer: Archive = Packer::new(Box::new(Writer::new(CHUNK, move |piece| {
+            data.blocking_send(request(Step::Data(piece))).is_ok()
+        })));
+        pack(&mut packer)?;
+        let skipped = packer.finish()?;
+        let _ = sender.blocking_send(request(Step::Commit(true)));
+        Ok(skipped)
+    });
+    let sent = client.transfers().upload(ReceiverStream::new(steps)).await;
+    match packing.await.map_err(io::Error::other).flatten() {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Failure::io("copy from the host", error)),
+        packed => sent.map(|_| report_skipped(packed.unwrap_or(0))).map_err(Into::into),
+    }
+}
+
+async fn download(client: &Client, sandbox: &str, path: &str, destination: &str) -> Result<()> {
+    let mut stream =
+        client.transfers().download(DownloadRequest { sandbox: sandbox.into(), path: path.into() }).await?.into_inner();
+    // A source that is missing must leave no folder behind, so the first piece comes before anything is made.
+    let mut next = stream.message().await?;
+    let ((pieces, archive), name, destination) =
+        (channel::reader(), item_name(path).to_owned(), Path::new(destination).to_owned());
+    let unpacking = spawn_blocking(move || Staged::unpack(archive, &name, &destination, MAX_DOWNLOAD)?.commit());
+    let receive = async move {
+        let mut skipped = 0;
+        while let Some(piece) = next.and_then(|message| message.piece) {
+            skipped = piece.skipped;
+            if pieces.send(Piece::Data(piece.data)).await.is_err() {
+                break;
+            }
+            next = stream.message().await?;
+        }
+        let _ = pieces.send(Piece::End).await;
+        Ok::<_, Failure>(skipped)
+    };
+    let received = tokio::select! {
+        received = receive => received,
+        _ = tokio::signal::ctrl_c() => Err(Reason::Cancelled.because("the copy was interrupted, and nothing was changed")),
+    };
+    let unpacked = unpacking.await.map_err(io::Error::other).flatten();
+    let skipped = received?;
+    unpacked.map(|()| report_skipped(skipped)).map_err(|error| Failure::io("copy to the host", error))
+}
+
+fn report_skipped(skipped: u64) {
+    if skipped > 0 {
+        display::tell(&format!("Left out {skipped} sockets, pipes or devices"));
+    }
+}

@@ -1,0 +1,75 @@
+//! `tools`.
+
+use sandboxd_proto::{
+    Reason, Result,
+    controller::{ListToolsRequest, Tool},
+};
+use serde_json::{Value, json};
+
+use super::{
+    args::{Format, Tools},
+    client::Client,
+    display,
+};
+
+pub(super) async fn list(client: &Client, options: Tools) -> Result<()> {
+    let request = ListToolsRequest { sandbox: options.id, profile: options.profile };
+    let mut tools = client.tools().list_tools(request).await?.into_inner().tools;
+    if let Some(name) = &options.tool {
+        let names: Vec<_> = tools.iter().map(|tool| tool.name.clone()).collect();
+        tools.retain(|tool| tool.name == *name);
+        if tools.is_empty() {
+            return Err(Reason::NotFound
+                .because(format!("there is no tool {name:?} here"))
+                .hint(format!("the tools are: {}", names.join(", "))));
+        }
+    }
+    match if options.json { Format::Mcp } else { options.format } {
+        Format::Table if options.tool.is_some() => tools.iter().for_each(describe),
+        Format::Table => overview(&tools),
+        format => display::json(&tools.iter().map(|tool| declaration(tool, format)).collect()),
+    }
+    Ok(())
+}
+
+fn declaration(tool: &Tool, format: Format) -> Value {
+    let with_schema = |key: &str| json!({"name": tool.name, "description": tool.description, key: schema(tool)});
+    match format {
+        Format::Openai => json!({"type": "function", "function": with_schema("parameters")}),
+        Format::Anthropic => with_schema("input_schema"),
+        Format::Mcp | Format::Table => with_schema("inputSchema"),
+    }
+}
+
+fn overview(tools: &[Tool]) {
+    let purpose = |tool: &Tool| tool.description.split_inclusive(". ").next().unwrap_or_default().to_owned();
+    let rows = tools.iter().map(|tool| [tool.name.clone(), tool.safety.clone(), purpose(tool)]);
+    display::table([["TOOL", "SAFETY", "PURPOSE"].map(str::to_owned)].into_iter().chain(rows));
+}
+
+fn describe(tool: &Tool) {
+    display::untrusted(&format!("{} ({})\n\n{}\n\n", tool.name, tool.safety, tool.description));
+    let schema = schema(tool);
+    let text = |value: &Value| {
+        value.as_str().map_or_else(|| if value.is_null() { String::new() } else { value.to_string() }, str::to_owned)
+    };
+    let row = |(name, field): (&String, &Value)| {
+        let required = schema["required"].as_array().is_some_and(|required| required.contains(&name.as_str().into()));
+        let choices: Vec<_> = field["enum"].as_array().into_iter().flatten().map(text).collect();
+        let required = if required { "yes" } else { "no" }.to_owned();
+        [
+            name.clone(),
+            text(&field["type"]),
+            required,
+            text(&field["default"]),
+            choices.join(", "),
+            text(&field["description"]),
+        ]
+    };
+    let heading = ["PARAMETER", "TYPE", "REQUIRED", "DEFAULT", "CHOICES", "DESCRIPTION"].map(str::to_owned);
+    display::table([heading].into_iter().chain(schema["properties"].as_object().into_iter().flatten().map(row)));
+}
+
+fn schema(tool: &Tool) -> Value {
+    serde_json::from_str(&tool.input_schema_json).unwrap_or_default()
+}

@@ -1,0 +1,192 @@
+//! Profiles, from the operator's `config.toml` and from nowhere else.
+
+mod values;
+
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use sandboxd_proto::{Failure, Reason, Result};
+use serde::Deserialize;
+use toml::de::{DeTable, DeValue};
+
+pub(crate) use self::values::{BackendName, Mode, Size, Toolchain, parse_choice};
+
+/// Names the defaults themselves, whatever the file makes of `default`.
+pub(crate) const BUILT_IN: &str = "(built in)";
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    profile: BTreeMap<String, Profile>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Profile {
+    /// Absent after `sandbox = false`.
+    #[serde(deserialize_with = "values::table_or_switch")]
+    pub sandbox: Option<SandboxSettings>,
+    pub permissions: Permissions,
+    #[serde(skip)]
+    pub origins: Origins,
+}
+
+impl Default for Profile {
+    fn default() -> Self {
+        Self {
+            sandbox: Some(SandboxSettings::default()),
+            permissions: Permissions::default(),
+            origins: Origins::default(),
+        }
+    }
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct SandboxSettings {
+    pub backend: Option<BackendName>,
+    pub image: Option<String>,
+    pub runtime: Option<String>,
+    pub read_only_root: bool,
+    pub working_directory: Option<String>,
+    pub user: Option<String>,
+    pub shell: Option<String>,
+    pub init: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub memory: Option<Size>,
+    pub cpus: Option<f64>,
+    pub pids: Option<u64>,
+    pub host_paths: Vec<PathBuf>,
+    pub toolchains: Vec<Toolchain>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Permissions {
+    pub mode: Mode,
+}
+
+/// The file and line of each key of a profile's `sandbox` table, and of `sandbox` itself.
+#[derive(Clone, Default)]
+pub(crate) struct Origins(BTreeMap<String, String>);
+
+impl Origins {
+    /// Makes a failure a setup error that points at `key`, if the profile set it.
+    pub(crate) fn blame(&self, key: &str, failure: Failure) -> Failure {
+        let place = self.0.get(key).map(|place| format!("\n  at {place}")).unwrap_or_default();
+        Failure { reason: Reason::Setup, message: failure.message + &place, hint: failure.hint }
+    }
+
+    /// An option has taken the place of the profile's value.
+    pub(crate) fn forget(&mut self, key: &str) {
+        self.0.remove(key);
+    }
+}
+
+/// Reads the file afresh. Without a file, or without a profile of that name in it, `default` is a `local` sandbox.
+pub(crate) fn load(path: &Path, name: &str) -> Result<Profile> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        bytes => bytes.map_err(|error| {
+            Reason::Setup.because(Failure::io(format_args!("read {}", path.display()), error).message)
+        })?,
+    };
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    let place = |offset: usize| {
+        format!("{}:{}", path.display(), 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count())
+    };
+    if let Some(offset) = text.find(['\u{fffd}', '\0']).filter(|_| malformed || text.contains('\0')) {
+        return Err(Reason::Setup
+            .because(format!("the configuration is not UTF-8\n  at {}", place(offset)))
+            .hint("save it as UTF-8"));
+    }
+    let mut file: File = toml::from_str(&text).map_err(|error| {
+        let (problem, hint) = explain(error.message().trim());
+        Reason::Setup.because(format!("{problem}\n  at {}", place(error.span().unwrap_or_default().start))).hint(hint)
+    })?;
+    let Some(mut profile) = file.profile.remove(name) else {
+        if name == "default" || name == BUILT_IN {
+            return Ok(Profile::default());
+        }
+        file.profile.entry("default".into()).or_default();
+        let known: Vec<_> = file.profile.into_keys().collect();
+        return Err(Reason::Setup
+            .because(format!("there is no profile {name:?} in {}", path.display()))
+            .hint(format!("add a [profile.{name}] table, or use one of: {}", known.join(", "))));
+    };
+    profile.origins = Origins(key_offsets(&text, name).into_iter().map(|(key, offset)| (key, place(offset))).collect());
+    Ok(profile)
+}
+
+/// Splits serde's complaint into the problem and its fix.
+fn explain(complaint: &str) -> (String, String) {
+    let Some((problem, expected)) = complaint.split_once(", expected ").filter(|_| complaint.starts_with("unknown "))
+    else {
+        return (complaint.to_owned(), "correct that line".to_owned());
+    };
+    let wrong = problem.split('`').nth(1).unwrap_or_default();
+    let fix = match closest(wrong, expected.split('`').skip(1).step_by(2)) {
+        Some(near) => format!("write `{near}`"),
+        None => format!("remove it, or write {expected}"),
+    };
+    (problem.replace("unknown field", "unknown key").replace("unknown variant", "unknown value"), fix)
+}
+
+/// The choice that `wrong` is most likely a slip for.
+pub(crate) fn closest<'a>(wrong: &str, choices: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let wrong = wrong.get(..wrong.floor_char_boundary(100))?.to_lowercase();
+    let scored = choices.map(|choice| (strsim::jaro_winkler(&wrong, choice), choice));
+    scored.filter(|(score, _)| *score > 0.85).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, choice)| choice)
+}
+
+fn key_offsets(text: &str, profile: &str) -> Vec<(String, usize)> {
+    let find = || {
+        let root = DeTable::parse(text).ok()?.into_inner();
+        let sandbox = root.get("profile")?.get_ref().get(profile)?.get_ref().get("sandbox")?;
+        let mut offsets = vec![("sandbox".to_owned(), sandbox.span().start)];
+        if let DeValue::Table(table) = sandbox.get_ref() {
+            offsets.extend(table.keys().map(|key| (key.get_ref().to_string(), key.span().start)));
+        }
+        Some(offsets)
+    };
+    find().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load_bytes(content: &[u8], name: &str) -> Result<Profile> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, content).unwrap();
+        load(file.path(), name)
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_line_and_its_fix() {
+        for (content, problem, line, fix) in [
+            ("[profile.a]\n\nsandbox = { memry = '1GiB' }", "unknown key `memry`", 3, "write `memory`"),
+            ("[profile.a.permissions]\nmode = 'yolo'", "unknown value `yolo`", 2, "`accept_edits`"),
+            ("[profile.a.sandbox]\nmemory = 'lots'", "\"lots\" is not a size", 2, "correct"),
+            ("[profile.a]\nsandbox = 3", "expected a table, or false", 2, "correct"),
+            ("[profiles.a]", "unknown key `profiles`", 1, "write `profile`"),
+        ] {
+            let failure = load_bytes(content.as_bytes(), "a").err().unwrap();
+            assert!(failure.message.contains(problem) && failure.message.ends_with(&format!(":{line}")), "{failure}");
+            assert!(failure.hint.unwrap().contains(fix), "{content}");
+        }
+    }
+
+    #[test]
+    fn a_file_reads_the_same_however_it_was_saved() {
+        let text = "\u{feff}[profile.a.sandbox]\r\nenv = { WHO = 'Zoë' }\r\n";
+        for content in [text.as_bytes().to_vec(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
+            assert_eq!(load_bytes(&content, "a").unwrap().sandbox.unwrap().env["WHO"], "Zoë");
+        }
+        let latin1 = load_bytes(b"[profile.a.sandbox]\nenv = { WHO = 'Zo\xeb' }", "a").err().unwrap();
+        assert!(latin1.message.contains("not UTF-8") && latin1.message.ends_with(":2"), "{latin1}");
+    }
+}

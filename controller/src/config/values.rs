@@ -1,0 +1,93 @@
+//! The values that profiles and options share.
+
+use std::{fmt, marker::PhantomData, str::FromStr};
+
+use sandboxd_proto::{Reason, Result};
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{self, DeserializeOwned, MapAccess, Visitor, value},
+};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Mode {
+    #[default]
+    Default,
+    AcceptEdits,
+    ReadOnly,
+    AllowAll,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(out)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum BackendName {
+    Local,
+    Docker,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Toolchain {
+    Rust,
+    Python,
+    Node,
+}
+
+/// Reads one of an enum's names.
+pub(crate) fn parse_choice<T: DeserializeOwned>(what: &str, name: &str) -> Result<T> {
+    T::deserialize(value::StrDeserializer::<value::Error>::new(name))
+        .map_err(|error| Reason::Setup.because(error.to_string().replace("variant", what)))
+}
+
+/// A number of bytes, written with its unit.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Size(pub u64);
+
+impl FromStr for Size {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let size = text.parse::<bytesize::ByteSize>();
+        size.map(|size| Self(size.0)).map_err(|_| format!("{text:?} is not a size such as \"512MiB\" or \"4GiB\""))
+    }
+}
+
+impl TryFrom<String> for Size {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+/// Reads an option that is a table of settings, `true` for its defaults, or `false`.
+pub(super) fn table_or_switch<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    struct Either<T>(PhantomData<T>);
+
+    impl<'de, T: Deserialize<'de> + Default> Visitor<'de> for Either<T> {
+        type Value = Option<T>;
+
+        fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+            out.write_str("a table, or false")
+        }
+
+        fn visit_bool<E: de::Error>(self, on: bool) -> Result<Option<T>, E> {
+            Ok(on.then(T::default))
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Option<T>, A::Error> {
+            T::deserialize(value::MapAccessDeserializer::new(table)).map(Some)
+        }
+    }
+
+    deserializer.deserialize_any(Either(PhantomData))
+}

@@ -1,0 +1,23 @@
+//! The controller: it runs on the host, holds everything worth stealing, and decides what may happen.
+//!
+//! Imports run downward only:
+//!
+//! `cli` → `api` → `controller` → `catalog` → `builtin`, `approvals` → `tool` → `sandbox`, `policy` → `config`, `store`
+
+mod api;
+mod approvals;
+mod builtin;
+mod catalog;
+pub mod cli;
+mod config;
+mod controller;
+mod home;
+mod policy;
+mod sandbox;
+mod store;
+mod tool;
+
+/// Locks a mutex. A panic costs one request, so what it poisoned stays in use.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,241 @@
+//! The `docker` backend: a daemon as the first process of a container, in any image.
+//!
+//! Where the engine shares this machine's files and kernel, the daemon and its socket arrive by a read-only mount.
+//! Otherwise the daemon is uploaded to a volume, and the [`relay`] carries its connection.
+
+mod container;
+mod engine;
+mod image;
+mod relay;
+
+use std::{fs, path::Path, time::Duration};
+
+use bollard::{
+    models::ContainerInspectResponse,
+    query_parameters::{CreateContainerOptions, LogsOptions, RemoveContainerOptions},
+};
+use futures_util::StreamExt;
+use sandboxd_proto::{Reason, Result, controller::PullProgress};
+use tokio::time;
+
+pub(super) use self::engine::Engines;
+pub(crate) use self::engine::probe;
+use self::engine::{Engine, status};
+use super::{
+    Backend, Daemon, Host, Sandbox, Spec,
+    lifecycle::{Observed, unwritable},
+    spec::{Container, Mount},
+    wanted::{DEFAULT_PIDS, Wanted},
+};
+
+const NOGROUP: u32 = 65534;
+
+pub(super) async fn settle(
+    wanted: &Wanted,
+    mut spec: Spec,
+    host: &Host,
+    progress: &(dyn Fn(PullProgress) + Sync),
+) -> Result<Spec> {
+    let settings = &wanted.settings;
+    let name = settings.image.clone().ok_or_else(|| {
+        wanted.refuse("backend", "the docker backend needs an image", "add --image, or `image` to the profile")
+    })?;
+    let address = engine::address(&wanted.host_env);
+    let engine = host.engines.get(&address).await?;
+    check_limits(wanted, &mut spec, &engine)?;
+    if let Some(runtime) = settings.runtime.as_ref().filter(|runtime| !engine.runtimes().contains(runtime)) {
+        let hint = format!("install it, or use one of: {}", engine.runtimes().join(", "));
+        return Err(wanted.refuse("runtime", format!("the engine has no runtime {runtime:?}"), hint));
+    }
+    let mount_user = spec.mount.as_ref().map(|mount| mount_user(mount, &engine)).transpose()?;
+    let image =
+        image::obtain(&engine, &name, wanted, progress).await.map_err(|failure| wanted.blame("image", failure))?;
+    if let Some(built_for) =
+        image.architecture.filter(|built_for| !built_for.is_empty() && built_for != host.binary.architecture)
+    {
+        let problem = format!("the image {name} is for {built_for}, and the daemon for {}", host.binary.architecture);
+        return Err(wanted.refuse(
+            "image",
+            problem,
+            "use a matching image, or set SANDBOXD_BINARY to a daemon built for it",
+        ));
+    }
+    let config = image.config.unwrap_or_default();
+    let workdir = config.working_dir.filter(|folder| folder.starts_with('/') && Path::new(folder).parent().is_some());
+    wanted.place(&mut spec, workdir.as_deref().unwrap_or("/workspace").as_ref(), |_| true);
+    spec.user = mount_user.or(spec.user).or(config.user.filter(|user| !user.is_empty()));
+    let image_home = config
+        .env
+        .iter()
+        .flatten()
+        .find_map(|variable| variable.strip_prefix("HOME="))
+        .filter(|_| spec.mount.is_none());
+    let home = spec.env.get("HOME").map(String::as_str).or(image_home).map(str::to_owned);
+    let (runtime, read_only_root) = (settings.runtime.clone(), settings.read_only_root);
+    spec.backend = Backend::Docker(Container { engine: address, image: name, runtime, read_only_root, home });
+    Ok(spec)
+}
+
+/// Refuses a limit that the engine would ignore. Where it can, a container gets half of its memory at most.
+fn check_limits(wanted: &Wanted, spec: &mut Spec, engine: &Engine) -> Result<()> {
+    let info = &engine.info;
+    let (memory, pids) = (info.memory_limit == Some(true), info.pids_limit == Some(true));
+    let limits = [
+        ("memory", spec.memory.is_some(), memory),
+        ("pids", spec.pids.is_some(), pids),
+        ("cpus", spec.cpus.is_some(), info.cpu_cfs_quota == Some(true)),
+    ];
+    if let Some((key, ..)) = limits.iter().find(|(_, wanted, enforced)| *wanted && !enforced) {
+        return Err(wanted.refuse(
+            key,
+            format!("this engine cannot enforce `{key}`"),
+            "give the engine that cgroup controller, or remove the limit",
+        ));
+    }
+    spec.memory = spec.memory.or(info.mem_total.filter(|_| memory).map(|total| total.unsigned_abs() / 2));
+    spec.pids = spec.pids.or(pids.then_some(DEFAULT_PIDS));
+    Ok(())
+}
+
+/// Who commands run as in order to be the folder's owner on the host.
+fn mount_user(mount: &Mount, engine: &Engine) -> Result<String> {
+    let refuse = |problem: &str| {
+        Err(Reason::Setup.because(format!("cannot mount {}: {problem}", mount.path.display())).hint("use --copy"))
+    };
+    let own = nix::unistd::geteuid().as_raw();
+    match mount.owner.uid {
+        _ if !engine.is_on_this_machine() => refuse("the engine may be on another machine"),
+        _ if engine.has_security_option("userns") => refuse("the engine remaps users, so none is the folder's owner"),
+        0 => refuse("it belongs to root, and commands never run as the host's root"),
+        uid if uid != own && own != 0 => refuse("it belongs to another user"),
+        _ if engine.has_security_option("rootless") => Ok("0:0".into()),
+        uid => Ok(format!("{uid}:{}", if mount.owner.gid == 0 { NOGROUP } else { mount.owner.gid })),
+    }
+}
+
+pub(super) fn container_name(sandbox: &Sandbox) -> String {
+    format!("sandboxctl-{}", sandbox.id)
+}
+
+/// A sandbox whose daemon is not in its folder has it in a volume.
+fn is_relayed(sandbox: &Sandbox) -> bool {
+    !sandbox.run_folder().join("hosts").exists()
+}
+
+pub(super) async fn create(sandbox: &Sandbox, settings: &Container) -> Result<()> {
+    let engine = sandbox.host.engines.get(&settings.engine).await?;
+    let create = async |relayed| {
+        let options = CreateContainerOptions { name: Some(container_name(sandbox)), ..Default::default() };
+        Ok::<_, sandboxd_proto::Failure>(
+            engine.client.create_container(Some(options), container::body(sandbox, settings, &engine, relayed)?).await,
+        )
+    };
+    let hosts = sandbox.run_folder().join("hosts");
+    if engine.shares_sockets(settings.runtime.as_deref()) {
+        container::write_hosts(sandbox, &hosts)
+            .and_then(|()| sandbox.host.binary.link_into(&sandbox.run_folder()))
+            .map_err(unwritable)?;
+        match create(false).await? {
+            // The controller is itself in a container, and the engine does not see its files.
+            Err(error) if error.to_string().contains("bind source path does not exist") => {
+                fs::remove_file(hosts).map_err(unwritable)?
+            }
+            created => return created.map(drop).map_err(|error| engine.failure("create the container", error)),
+        }
+    }
+    create(true).await?.map_err(|error| engine.failure("create the container", error))?;
+    relay::upload_daemon(&engine, sandbox).await
+}
+
+/// Waits for the daemon that runs, or starts the container.
+pub(super) async fn connect(sandbox: &Sandbox, settings: &Container) -> Result<Daemon> {
+    let (engine, name) = (sandbox.host.engines.get(&settings.engine).await?, container_name(sandbox));
+    sandbox.spec.mount.iter().try_for_each(|mount| mount.repository().map(drop))?;
+    let doorway = Some(sandbox).filter(|_| !is_relayed(sandbox)).map(Sandbox::listen).transpose()?;
+    let meet = async || match &doorway {
+        Some(doorway) => Daemon::greet(doorway.admit(is_first_in_its_namespace).await?).await,
+        None => Daemon::greet(relay::open(&engine, &name).await?).await,
+    };
+    // The engine learns of a daemon's death a moment after the controller does, so the first start may do nothing.
+    let mut starts = 0;
+    loop {
+        starts += 1;
+        engine.client.start_container(&name, None).await.map_err(|error| match status(&error) {
+            Some(404) => Reason::NotFound
+                .because(format!("the container {name} was deleted"))
+                .hint(format!("run `sandboxctl rm {}`", sandbox.name)),
+            _ => engine.failure("start the container", error),
+        })?;
+        let met = tokio::select! {
+            met = meet() => met,
+            () = stopped(&engine, &name) => Err(Reason::Unavailable.because(format!("the container stopped: {}", last_words(&engine, &name).await))),
+        };
+        match met {
+            Err(failure) if failure.reason == Reason::Unavailable && starts < 3 => {
+                let _ = time::timeout(Duration::from_secs(2), stopped(&engine, &name)).await;
+            }
+            met => return met,
+        }
+    }
+}
+
+/// A process that the controller cannot see gets the benefit of the doubt: only this sandbox has the socket.
+fn is_first_in_its_namespace(peer: i32) -> bool {
+    let Ok(status) = fs::read(format!("/proc/{peer}/status")) else { return true };
+    String::from_utf8_lossy(&status).lines().any(|line| line.starts_with("NSpid:") && line.ends_with("\t1"))
+}
+
+fn is_running(container: &ContainerInspectResponse) -> bool {
+    container.state.as_ref().is_some_and(|state| state.running == Some(true))
+}
+
+async fn stopped(engine: &Engine, name: &str) {
+    loop {
+        time::sleep(Duration::from_millis(100)).await;
+        if !engine.client.inspect_container(name, None).await.is_ok_and(|container| is_running(&container)) {
+            return;
+        }
+    }
+}
+
+async fn last_words(engine: &Engine, name: &str) -> String {
+    let options = LogsOptions { stdout: true, stderr: true, tail: "3".into(), ..Default::default() };
+    let lines: Vec<_> = engine.client.logs(name, Some(options)).take(3).collect().await;
+    let words: String = lines.iter().flatten().map(ToString::to_string).collect();
+    if words.is_empty() { "its daemon was killed".into() } else { words.trim().into() }
+}
+
+pub(super) async fn observe(sandbox: &Sandbox, settings: &Container) -> Observed {
+    let inspect = async {
+        let engine = sandbox.host.engines.get(&settings.engine).await.ok()?;
+        match engine.client.inspect_container(&container_name(sandbox), None).await {
+            Err(error) if status(&error) == Some(404) => Some(ContainerInspectResponse::default()),
+            found => found.ok(),
+        }
+    };
+    let (container, relayed) =
+        (time::timeout(Duration::from_secs(5), inspect).await.ok().flatten(), is_relayed(sandbox));
+    let pid = container.as_ref().and_then(|container| container.state.as_ref()?.pid?.try_into().ok());
+    Observed {
+        running: container.as_ref().map(is_running),
+        daemon_pid: pid.filter(|pid| *pid != 0 && !relayed),
+        relayed,
+    }
+}
+
+/// Deletes the container with its volumes.
+pub(super) async fn remove(sandbox: &Sandbox, settings: &Container) -> Result<()> {
+    let (engine, name) = (sandbox.host.engines.get(&settings.engine).await?, container_name(sandbox));
+    let give_up = time::Instant::now() + Duration::from_secs(60);
+    loop {
+        let options = RemoveContainerOptions { force: true, v: true, link: false };
+        match engine.client.remove_container(&name, Some(options)).await {
+            // The engine is already removing it.
+            Err(error) if status(&error) == Some(409) && time::Instant::now() < give_up => {
+                time::sleep(Duration::from_millis(20)).await
+            }
+            Err(error) if status(&error) != Some(404) => return Err(engine.failure("remove the container", error)),
+            _ => return Ok(()),
+        }
+    }
+}

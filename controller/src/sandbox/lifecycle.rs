@@ -1,0 +1,222 @@
+//! One sandbox: made once, started whenever it is needed and not running, and destroyed.
+
+use std::{
+    fs::{self, Permissions},
+    io,
+    os::unix::fs::PermissionsExt,
+    path::PathBuf,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use sandboxd_proto::{Failure, Reason, Result, controller};
+use tokio::net::{UnixListener, UnixStream};
+use tokio_util::sync::CancellationToken;
+
+use super::{Backend, Daemon, Host, Spec, docker, local};
+use crate::{home::Socket, lock, store::SandboxRow};
+
+const START: Duration = Duration::from_secs(60);
+
+pub(crate) struct Sandbox {
+    pub id: String,
+    pub name: String,
+    pub created_ms: i64,
+    pub spec: Spec,
+    /// Cancelled as its removal begins.
+    pub removed: CancellationToken,
+    pub(super) host: Arc<Host>,
+    /// Its own folder in the state.
+    pub(super) folder: PathBuf,
+    pub(super) removal: tokio::sync::Mutex<()>,
+    ready: AtomicBool,
+    daemon: Mutex<Option<Daemon>>,
+    /// Held while its daemon is started or ended.
+    changing: tokio::sync::Mutex<()>,
+}
+
+/// What a backend can tell without the daemon.
+#[derive(Default)]
+pub(super) struct Observed {
+    /// Absent if the backend does not answer.
+    pub running: Option<bool>,
+    pub daemon_pid: Option<u32>,
+    pub relayed: bool,
+}
+
+impl Sandbox {
+    pub(super) fn new(host: Arc<Host>, row: &SandboxRow) -> Result<Self> {
+        Ok(Self {
+            id: row.id.clone(),
+            name: row.name.clone(),
+            created_ms: row.created_ms,
+            spec: Spec::decode(&row.spec)?,
+            removed: CancellationToken::new(),
+            folder: host.home.state.join("sandboxes").join(&row.id),
+            host,
+            removal: tokio::sync::Mutex::new(()),
+            ready: AtomicBool::new(false),
+            daemon: Mutex::new(None),
+            changing: tokio::sync::Mutex::new(()),
+        })
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        self.ready.load(Ordering::Acquire)
+    }
+
+    pub(super) fn mark_ready(&self) {
+        self.ready.store(true, Ordering::Release);
+    }
+
+    /// False for a profile with `sandbox = false`.
+    pub(crate) fn has_files(&self) -> bool {
+        !matches!(self.spec.backend, Backend::None)
+    }
+
+    /// The folder that the sandbox sees, read-only, as `/.sandboxd`.
+    pub(super) fn run_folder(&self) -> PathBuf {
+        self.folder.join("run")
+    }
+
+    /// Makes the sandbox and starts it for the first time.
+    pub(super) async fn build(self: &Arc<Self>) -> Result<()> {
+        let make_folder = || {
+            fs::create_dir_all(self.run_folder())?;
+            fs::set_permissions(self.run_folder(), Permissions::from_mode(0o755))
+        };
+        match &self.spec.backend {
+            Backend::None => return Ok(()),
+            Backend::Local(settings) => {
+                make_folder().and_then(|()| local::create(self, settings)).map_err(unwritable)?
+            }
+            Backend::Docker(container) => {
+                make_folder().map_err(unwritable)?;
+                docker::create(self, container).await?;
+            }
+        }
+        self.daemon().await.map(drop)
+    }
+
+    /// The connection to its daemon. A sandbox that has stopped is started again, with its files.
+    pub(crate) async fn daemon(self: &Arc<Self>) -> Result<Daemon> {
+        if let Some(daemon) = self.connected() {
+            return Ok(daemon);
+        }
+        // A task of its own, so that a caller that gives up leaves no start half done.
+        let sandbox = self.clone();
+        tokio::spawn(async move { sandbox.connect().await })
+            .await
+            .map_err(|error| Reason::Internal.because(error.to_string()))?
+    }
+
+    fn connected(&self) -> Option<Daemon> {
+        lock(&self.daemon).clone().filter(Daemon::is_connected)
+    }
+
+    async fn connect(&self) -> Result<Daemon> {
+        let _sole = self.changing.lock().await;
+        if self.removed.is_cancelled() {
+            return Err(self.gone());
+        }
+        if let Some(daemon) = self.connected() {
+            return Ok(daemon);
+        }
+        let started = async {
+            match &self.spec.backend {
+                Backend::Local(settings) => local::connect(self, settings).await,
+                Backend::Docker(container) => docker::connect(self, container).await,
+                Backend::None => Err(Reason::Setup
+                    .because(format!("{} has no sandbox: its profile says `sandbox = false`", self.name))
+                    .hint("create one from another profile")),
+            }
+        };
+        let daemon = tokio::time::timeout(START, started).await.map_err(|_| {
+            Reason::TimedOut
+                .because(format!("the daemon of {} did not connect", self.name))
+                .hint("try again, or run `sandboxctl doctor`")
+        })??;
+        *lock(&self.daemon) = Some(daemon.clone());
+        Ok(daemon)
+    }
+
+    /// The socket exists only while a daemon is awaited, so a second connection can never displace a live one.
+    pub(super) fn listen(&self) -> Result<Doorway> {
+        Ok(Doorway(Socket(self.run_folder().join("controller.sock")).listen().map_err(unwritable)?))
+    }
+
+    pub(crate) fn gone(&self) -> Failure {
+        Reason::Cancelled.because(format!("the sandbox {} was removed", self.name))
+    }
+
+    /// Ends its processes and deletes its files. A mounted folder was never among them.
+    pub(super) async fn destroy(&self) -> Result<()> {
+        self.removed.cancel();
+        let _sole = self.changing.lock().await;
+        match &self.spec.backend {
+            Backend::None => {}
+            Backend::Local(_) => local::stop(self).await?,
+            Backend::Docker(container) => docker::remove(self, container).await?,
+        }
+        lock(&self.daemon).take();
+        let folder = self.folder.clone();
+        let removed = tokio::task::spawn_blocking(move || sandboxd_archive::remove_tree(&folder)).await;
+        removed
+            .map_err(io::Error::other)
+            .flatten()
+            .map_err(|error| Failure::io(format_args!("delete {}", self.folder.display()), error))
+    }
+
+    pub(crate) async fn describe(&self) -> controller::Sandbox {
+        let spec = &self.spec;
+        let observed = match &spec.backend {
+            Backend::None => Observed { running: Some(true), ..Observed::default() },
+            Backend::Local(_) => local::observe(self),
+            Backend::Docker(container) => docker::observe(self, container).await,
+        };
+        let has_files = self.has_files();
+        let shown = |path: &PathBuf| Some(path.to_string_lossy().into_owned()).filter(|_| has_files);
+        controller::Sandbox {
+            id: self.id.clone(),
+            name: self.name.clone(),
+            backend: spec.backend.name().into(),
+            state: observed.running.map_or("unknown", |running| if running { "running" } else { "stopped" }).into(),
+            profile: spec.profile.clone(),
+            mode: spec.mode.to_string(),
+            created_ms: self.created_ms,
+            image: spec.image().map(str::to_owned),
+            workspace: shown(&spec.workspace),
+            working_directory: shown(&spec.working_directory),
+            mount: spec.mount.as_ref().and_then(|mount| shown(&mount.path)),
+            user: spec.user.clone(),
+            memory: spec.memory,
+            cpus: spec.cpus,
+            pids: spec.pids,
+            container: spec.image().map(|_| docker::container_name(self)),
+            transport: has_files.then(|| if observed.relayed { "relay" } else { "socket" }.into()),
+            daemon_pid: observed.daemon_pid,
+        }
+    }
+}
+
+/// The listening socket of one sandbox.
+pub(super) struct Doorway(UnixListener);
+
+impl Doorway {
+    /// Turns away every process but the one that `is_daemon`. A process in another PID namespace's tree shows as 0.
+    pub(super) async fn admit(&self, is_daemon: impl Fn(i32) -> bool) -> Result<UnixStream> {
+        loop {
+            let (stream, _) = self.0.accept().await.map_err(|error| Failure::io("accept the daemon", error))?;
+            if stream.peer_cred().is_ok_and(|peer| is_daemon(peer.pid().unwrap_or(0))) {
+                return Ok(stream);
+            }
+        }
+    }
+}
+
+pub(super) fn unwritable(error: io::Error) -> Failure {
+    Failure::io("write the sandbox's state", error)
+}

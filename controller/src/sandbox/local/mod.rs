@@ -1,0 +1,147 @@
+//! The `local` backend: a daemon in namespaces of its own, with the host's programs and nothing else of the host.
+
+mod cgroup;
+mod plan;
+mod process;
+mod toolchains;
+
+use std::{
+    fs::{self, Permissions},
+    io,
+    os::unix::fs::{PermissionsExt, chown},
+    path::{Path, PathBuf},
+};
+
+use nix::unistd::{Gid, Uid};
+use sandboxd_proto::{Failure, Reason, Result};
+
+use self::process::DaemonProcess;
+pub(crate) use self::process::{apparmor_advice, restricted_by_apparmor};
+use super::{
+    Backend, Daemon, Host, Sandbox, Spec,
+    lifecycle::{Observed, unwritable},
+    shared,
+    spec::{Local, Owner, Share},
+    wanted::{DEFAULT_PIDS, Wanted},
+};
+
+/// Root gives each sandbox a host user from the 16 million that start here, far above any account or subordinate range.
+const HOST_USERS: u32 = 0x7000_0000;
+const NOBODY: u32 = 65534;
+
+pub(super) async fn settle(wanted: &Wanted, mut spec: Spec, id: &str, host: &Host) -> Result<Spec> {
+    if let Some(user) = spec.user.as_ref().filter(|user| !plan::NAMES_OF_THE_USER.contains(&user.as_str())) {
+        let problem = format!("a local sandbox has only the user sandbox, so nothing can run as {user}");
+        return Err(wanted.refuse("user", problem, "name no user, or use --image"));
+    }
+    for (key, controller) in cgroup::needed(&spec) {
+        cgroup::parent(controller).map_err(|failure| wanted.blame(key, failure))?;
+    }
+    wanted.place(&mut spec, "/workspace".as_ref(), |folder| !plan::is_reserved(folder));
+    let mut shares = Vec::new();
+    for given in &wanted.settings.host_paths {
+        let path = match (given.strip_prefix("~"), std::env::home_dir()) {
+            (Ok(inside), Some(home)) => home.join(inside),
+            _ => given.clone(),
+        };
+        let source = shared::shareable(&path, host).map_err(|failure| wanted.blame("host_paths", failure))?;
+        if spec.workspace.starts_with(&path) {
+            return Err(wanted.refuse(
+                "host_paths",
+                format!("{} would cover the workspace", path.display()),
+                "use --mount",
+            ));
+        }
+        shares.push(Share { source, path });
+    }
+    let mut tools = toolchains::Found::default();
+    for toolchain in &wanted.settings.toolchains {
+        tools.add(*toolchain, &wanted.host_env, host).await.map_err(|failure| wanted.blame("toolchains", failure))?;
+    }
+    shares.append(&mut tools.shares);
+    spec.env = tools.environment().into_iter().chain(spec.env).collect();
+    spec.pids = spec.pids.or(Some(DEFAULT_PIDS));
+    spec.backend = Backend::Local(Local { host_user: host_user(&spec, id)?, shares });
+    Ok(spec)
+}
+
+/// Never root. With a mounted folder it is the folder's owner, unless that is root, whose files are then ID-mapped.
+fn host_user(spec: &Spec, id: &str) -> Result<Owner> {
+    let own = Owner { uid: Uid::effective().as_raw(), gid: Gid::effective().as_raw() };
+    let owner = spec.mount.as_ref().map(|mount| mount.owner);
+    if own.uid != 0 {
+        let Some(mount) = spec.mount.as_ref().filter(|mount| mount.owner.uid != own.uid) else { return Ok(own) };
+        return Err(Reason::Setup
+            .because(format!("cannot mount {}: it belongs to another user", mount.path.display()))
+            .hint("use --copy"));
+    }
+    let spare = HOST_USERS + u32::from_str_radix(&id[..6], 16).unwrap_or(0);
+    let spare = [spare, NOBODY].into_iter().find(|uid| exists_here(*uid)).ok_or_else(|| {
+        Reason::Setup
+            .because("root is the only user in this user namespace, and a sandbox never runs as root")
+            .hint("run sandboxctl as an ordinary user, or use --image")
+    })?;
+    Ok(match owner.filter(|owner| owner.uid != 0) {
+        Some(Owner { uid, gid }) => Owner { uid, gid: if gid == 0 { spare } else { gid } },
+        None => Owner { uid: spare, gid: spare },
+    })
+}
+
+/// Inside a container, only some user IDs are mapped.
+fn exists_here(uid: u32) -> bool {
+    fs::read_to_string("/proc/self/uid_map").unwrap_or_default().lines().any(|line| {
+        let numbers: Vec<u64> = line.split_whitespace().flat_map(str::parse).collect();
+        matches!(numbers[..], [first, _, count] if (first..first + count).contains(&uid.into()))
+    })
+}
+
+pub(super) fn create(sandbox: &Sandbox, local: &Local) -> io::Result<()> {
+    for (name, mode) in [("workspace", 0o755), ("home", 0o700), ("tmp", 0o1777)] {
+        let folder = sandbox.folder.join(name);
+        fs::create_dir(&folder)?;
+        fs::set_permissions(&folder, Permissions::from_mode(mode))?;
+        chown(&folder, Some(local.host_user.uid), Some(local.host_user.gid))?;
+    }
+    Ok(())
+}
+
+/// Waits for the daemon that runs, or starts one.
+pub(super) async fn connect(sandbox: &Sandbox, local: &Local) -> Result<Daemon> {
+    let doorway = sandbox.listen()?;
+    let meet = async |process: &DaemonProcess| {
+        tokio::select! {
+            stream = doorway.admit(|peer| peer == process.pid()) => Some(stream),
+            () = process.ended() => None,
+        }
+    };
+    if let Some(process) = DaemonProcess::find(&record(sandbox))
+        && let Some(stream) = meet(&process).await
+    {
+        return Daemon::greet(stream?).await;
+    }
+    sandbox.host.binary.link_into(&sandbox.run_folder()).map_err(unwritable)?;
+    let cgroups = cgroup::renew(sandbox)?;
+    let process =
+        DaemonProcess::start(&sandbox.host.binary.path, &plan::jail(sandbox, local, &cgroups)?, &record(sandbox))
+            .await?;
+    let ended =
+        || Reason::Unavailable.because("the sandbox's daemon ended as it started").hint("run `sandboxctl doctor`");
+    Daemon::greet(meet(&process).await.ok_or_else(ended)??).await
+}
+
+pub(super) fn observe(sandbox: &Sandbox) -> Observed {
+    let daemon_pid = DaemonProcess::find(&record(sandbox)).map(|process| process.pid().unsigned_abs());
+    Observed { running: Some(daemon_pid.is_some()), daemon_pid, relayed: false }
+}
+
+/// The daemon is the first process of its namespace, so all the others end before it does.
+pub(super) async fn stop(sandbox: &Sandbox) -> Result<()> {
+    if let Some(process) = DaemonProcess::find(&record(sandbox)) {
+        process.kill().await?;
+    }
+    cgroup::remove(sandbox).map_err(|error| Failure::io("delete the sandbox's cgroup", error))
+}
+
+fn record(sandbox: &Sandbox) -> PathBuf {
+    Path::new(&sandbox.folder).join("process")
+}

@@ -1,0 +1,79 @@
+//! Which files of the host a sandbox may be shown.
+
+use std::{
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use sandboxd_proto::{Failure, Reason, Result};
+
+use super::{
+    Host,
+    spec::{Mount, Owner},
+};
+
+/// The host's sockets, devices and processes live below these. A read-only mount does not stop a connection.
+const LIVE: [&str; 4] = ["/dev", "/proc", "/run", "/sys"];
+/// Ordinary files live here, although it is below one of those.
+const REMOVABLE: &str = "/run/media";
+/// Every program leaves sockets and secrets directly in these.
+const PUBLIC: [&str; 3] = ["/tmp", "/var/tmp", "/etc"];
+
+/// Resolves a path, and refuses it if it would show a sandbox something private.
+pub(super) fn shareable(given: &Path, host: &Host) -> Result<PathBuf> {
+    let refuse = |problem: String, hint: &str| {
+        Reason::Setup.because(format!("cannot share {}: {problem}", given.display())).hint(hint)
+    };
+    if !given.is_absolute() {
+        return Err(refuse("it is a relative path".into(), "give the whole path"));
+    }
+    let path = fs::canonicalize(given).map_err(|error| {
+        Reason::Setup
+            .because(Failure::io(format_args!("share {}", given.display()), error).message)
+            .hint("check the path")
+    })?;
+    if let Some((_, name)) = host.private.iter().find(|(private, _)| private.starts_with(&path)) {
+        return Err(refuse(format!("it holds {name}"), "share a folder that holds only the work"));
+    }
+    if path.starts_with(&host.home.state) {
+        return Err(refuse("it is part of the controller's state".into(), "use `sandboxctl cp`"));
+    }
+    let live = LIVE.iter().any(|live| path.starts_with(live)) && !path.starts_with(REMOVABLE);
+    if live || PUBLIC.iter().any(|public| Path::new(public).starts_with(&path)) || !(path.is_dir() || path.is_file()) {
+        return Err(refuse(
+            "it is or holds the host's sockets, devices or keys".into(),
+            "share a folder that holds only the work",
+        ));
+    }
+    Ok(path)
+}
+
+/// Checks the folder of `--mount`.
+pub(super) fn mount(folder: &Path, host: &Host) -> Result<Mount> {
+    let path = shareable(folder, host)?;
+    let metadata = fs::metadata(&path).ok().filter(fs::Metadata::is_dir).ok_or_else(|| {
+        Reason::Setup
+            .because(format!("cannot mount {}: it is not a folder", folder.display()))
+            .hint("mount the folder that holds it")
+    })?;
+    let mount = Mount { path, owner: Owner { uid: metadata.uid(), gid: metadata.gid() } };
+    mount.repository().map(|_| mount)
+}
+
+impl Mount {
+    /// The `.git` to show read-only, if there is one. Call it at each start: another sandbox may share a folder above.
+    pub(super) fn repository(&self) -> Result<Option<PathBuf>> {
+        let refuse = |problem: &str| Reason::Setup.because(format!("cannot mount {}: {problem}", self.path.display()));
+        if fs::canonicalize(&self.path).ok().as_ref() != Some(&self.path) {
+            return Err(refuse("it has been moved or deleted").hint("put it back, or remove the sandbox"));
+        }
+        let git = self.path.join(".git");
+        match fs::symlink_metadata(&git) {
+            Ok(metadata) if metadata.is_symlink() => {
+                Err(refuse("its .git is a link, which cannot be made read-only").hint("use --copy"))
+            }
+            found => Ok(found.ok().map(|_| git)),
+        }
+    }
+}

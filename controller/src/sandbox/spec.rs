@@ -1,0 +1,123 @@
+//! All that is needed to start a sandbox again. It is stored as JSON, so a change here is a change of format.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use sandboxd_proto::{Reason, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::config::Mode;
+
+/// The folder inside a sandbox that holds the daemon and its socket.
+pub(super) const RUN: &str = "/.sandboxd";
+pub(super) const DAEMON: &str = "/.sandboxd/sandboxd";
+pub(super) const SOCKET: &str = "/.sandboxd/controller.sock";
+pub(super) const HOME: &str = "/home/sandbox";
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Spec {
+    pub profile: String,
+    pub mode: Mode,
+    /// It ends with the stream that made it.
+    pub ephemeral: bool,
+    pub backend: Backend,
+    pub workspace: PathBuf,
+    pub working_directory: PathBuf,
+    pub user: Option<String>,
+    pub shell: Option<String>,
+    pub init: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub mount: Option<Mount>,
+    pub memory: Option<u64>,
+    pub cpus: Option<f64>,
+    pub pids: Option<u64>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub(crate) enum Backend {
+    /// A profile with `sandbox = false`.
+    None,
+    Local(Local),
+    Docker(Container),
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Local {
+    /// Who its one user is on the host.
+    pub host_user: Owner,
+    pub shares: Vec<Share>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Container {
+    pub engine: EngineAddress,
+    pub image: String,
+    pub runtime: Option<String>,
+    pub read_only_root: bool,
+    /// The image or the profile sets HOME.
+    pub home: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+pub(crate) struct EngineAddress {
+    pub host: String,
+    /// The folder of `ca.pem`, `cert.pem` and `key.pem`, for TLS.
+    pub certificates: Option<PathBuf>,
+}
+
+/// A host folder that is the workspace.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Mount {
+    pub path: PathBuf,
+    pub owner: Owner,
+}
+
+/// Something of the host that is shown read-only.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub(crate) struct Share {
+    pub source: PathBuf,
+    pub path: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub(crate) struct Owner {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Backend {
+    pub(crate) fn name(&self) -> &'static str {
+        match self {
+            Self::None => "none",
+            Self::Local(_) => "local",
+            Self::Docker(_) => "docker",
+        }
+    }
+}
+
+impl Spec {
+    pub(super) fn encode(&self) -> Result<String> {
+        serde_json::to_string(self).map_err(|error| Reason::Setup.because(format!("cannot store the sandbox: {error}")))
+    }
+
+    pub(super) fn decode(json: &str) -> Result<Self> {
+        serde_json::from_str(json)
+            .map_err(|error| Reason::Internal.because(format!("a stored sandbox is damaged: {error}")))
+    }
+
+    pub(super) fn image(&self) -> Option<&str> {
+        match &self.backend {
+            Backend::Docker(container) => Some(&container.image),
+            _ => None,
+        }
+    }
+
+    /// The daemon's path and the arguments that every backend gives it.
+    pub(super) fn daemon_command(&self) -> Vec<String> {
+        let (workspace, workdir) = (self.workspace.to_string_lossy(), self.working_directory.to_string_lossy());
+        let mut words = vec![DAEMON, "--connect", SOCKET, "--workspace", &workspace, "--workdir", &workdir];
+        words.extend(self.shell.iter().flat_map(|shell| ["--shell", shell]));
+        words.extend(self.ephemeral.then_some("--exit-on-disconnect"));
+        words.into_iter().map(str::to_owned).collect()
+    }
+}

@@ -1,0 +1,148 @@
+//! What the controller remembers: sandboxes and calls in SQLite, and long output in a file for each call.
+//!
+//! A killed process loses nothing that was written. A power cut may lose the last moments, but never the store.
+
+mod calls;
+mod sandboxes;
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Mutex,
+    time::{Duration, SystemTime},
+};
+
+use rusqlite::Connection;
+use sandboxd_proto::{Failure, Reason, Result};
+use tokio::sync::watch;
+
+pub(crate) use self::{
+    calls::{Body, Entry, Status},
+    sandboxes::{Phase, SandboxRow},
+};
+use crate::lock;
+
+/// Step N takes a store from format N to format N + 1. A released step never changes.
+const MIGRATIONS: [&str; 1] = [include_str!("format-1.sql")];
+
+/// How long the history of a removed sandbox is kept.
+const RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
+
+pub(crate) struct Store {
+    database: Mutex<Connection>,
+    outputs: PathBuf,
+    /// Rises with each change to a call.
+    revision: watch::Sender<i64>,
+}
+
+impl Store {
+    pub(crate) fn open(state: &Path) -> Result<Self> {
+        let (path, outputs) = (state.join("state.db"), state.join("output"));
+        fs::create_dir_all(&outputs).map_err(|error| Failure::io(format_args!("make {}", outputs.display()), error))?;
+        let unusable = |error| {
+            Reason::Setup
+                .because(format!("cannot open {}: {error}", path.display()))
+                .hint("check its disk, or move the file aside to start afresh")
+        };
+        let mut database = Connection::open(&path).map_err(unusable)?;
+        let format: u32 = database.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(unusable)?;
+        if format as usize > MIGRATIONS.len() {
+            return Err(Reason::Setup
+                .because(format!("{} has format {format}, which a newer sandboxctl wrote", path.display()))
+                .hint("upgrade sandboxctl, or set SANDBOXCTL_HOME to another folder"));
+        }
+        let revision = migrate(&mut database, format).map_err(unusable)?;
+        Ok(Self { database: Mutex::new(database), outputs, revision: watch::Sender::new(revision) })
+    }
+
+    /// Where the output of a call goes if it is too long to show.
+    pub(crate) fn output_path(&self, call_id: &str) -> PathBuf {
+        self.outputs.join(call_id)
+    }
+
+    /// Forgets the sandboxes that were removed long enough before `now_ms`, with their calls and output.
+    pub(crate) fn prune(&self, now_ms: i64) -> Result<()> {
+        let before = now_ms - RETENTION.as_millis() as i64;
+        let calls: Vec<String> = self.with(|database| {
+            let old = "SELECT calls.id FROM sandboxes JOIN calls ON sandbox = sandboxes.id WHERE removed_ms < ?";
+            database.prepare(old)?.query_map([before], |row| row.get(0))?.collect()
+        })?;
+        for call in calls {
+            // Most calls have no file.
+            let _ = fs::remove_file(self.output_path(&call));
+        }
+        self.with(|database| database.execute("DELETE FROM sandboxes WHERE removed_ms < ?", [before]).map(drop))
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
+        work(&lock(&self.database)).map_err(|error| {
+            Reason::Internal
+                .because(format!("the controller's store failed: {error}"))
+                .hint("check that its disk has room")
+        })
+    }
+}
+
+/// Returns the latest revision.
+fn migrate(database: &mut Connection, format: u32) -> rusqlite::Result<i64> {
+    database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON")?;
+    for (next, step) in (1_u32..).zip(MIGRATIONS).skip(format as usize) {
+        let transaction = database.transaction()?;
+        transaction.execute_batch(step)?;
+        transaction.pragma_update(None, "user_version", next)?;
+        transaction.commit()?;
+    }
+    database.query_row("SELECT coalesce(max(revision), 0) FROM calls", [], |row| row.get(0))
+}
+
+pub(crate) fn now_ms() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64
+}
+
+/// `length` random bytes, in hex.
+pub(crate) fn new_id(length: usize) -> Result<String> {
+    let mut bytes = vec![0; length];
+    getrandom::fill(&mut bytes).map_err(|error| Reason::Internal.because(format!("cannot make an ID: {error}")))?;
+    Ok(hex::encode(bytes))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sandbox_with_output(store: &Store, id: &str) -> PathBuf {
+        let row = SandboxRow { id: id.into(), name: id.into(), phase: Phase::Ready, spec: "{}".into(), created_ms: 0 };
+        store.add_sandbox(&row).unwrap();
+        let entry = Entry::new(id, "bash", "{}".into()).unwrap();
+        store.save(&entry).unwrap();
+        fs::write(store.output_path(&entry.id), "output").unwrap();
+        store.output_path(&entry.id)
+    }
+
+    #[test]
+    fn only_the_history_of_sandboxes_removed_long_ago_is_pruned() {
+        let state = tempfile::tempdir().unwrap();
+        let store = Store::open(state.path()).unwrap();
+        let (kept, removed) = (sandbox_with_output(&store, "kept"), sandbox_with_output(&store, "removed"));
+        store.set_phase("removed", Phase::Removed).unwrap();
+        let day = 24 * 3600 * 1000;
+
+        store.prune(now_ms() + 29 * day).unwrap();
+        assert!(removed.exists());
+        store.prune(now_ms() + 31 * day).unwrap();
+
+        assert!(kept.exists() && !removed.exists());
+        let left: Vec<_> = store.history(None, 0).unwrap().into_iter().map(|(_, entry)| entry.sandbox).collect();
+        assert_eq!(left, ["kept"]);
+    }
+
+    #[test]
+    fn a_newer_format_is_refused_and_left_alone() {
+        let state = tempfile::tempdir().unwrap();
+        let path = state.path().join("state.db");
+        Connection::open(&path).unwrap().pragma_update(None, "user_version", 99).unwrap();
+        let before = fs::read(&path).unwrap();
+        assert!(Store::open(state.path()).err().unwrap().message.contains("newer sandboxctl"));
+        assert_eq!(fs::read(&path).unwrap(), before);
+    }
+}

@@ -1,0 +1,114 @@
+//! What a tool is.
+//!
+//! A [`Tool`] is declared once, and its schema, listings and reference page derive from that. It first prepares a plan,
+//! which pins what would happen. It runs that plan only on a permit, and writes what the model reads to an [`Output`].
+
+mod output;
+mod schema;
+mod terminal;
+
+use std::{sync::Arc, time::Duration};
+
+use sandboxd_proto::{Result, controller::Image};
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+pub(crate) use self::{
+    output::{MAX_SHOWN, Output, Shown},
+    schema::{input_schema, parse_input},
+    terminal::TerminalText,
+};
+use crate::{
+    policy::{Effect, Permit},
+    sandbox::{Daemon, Sandbox},
+    store::Store,
+};
+
+/// How long a step may take, unless the tool sets another time.
+pub(crate) const DEADLINE: Duration = Duration::from_secs(300);
+
+/// The most that any call of a tool can do.
+#[derive(Clone, Copy)]
+pub(crate) enum Safety {
+    Read,
+    Write,
+    Execute,
+}
+
+pub(crate) trait Tool: Send + Sync + 'static {
+    const NAME: &str;
+    /// For the model: the purpose, the result, and the right moment. The input's doc comments describe its fields.
+    const DESCRIPTION: &str;
+    const SAFETY: Safety;
+    /// How many bytes of text the model gets.
+    const SHOWN: usize = MAX_SHOWN;
+
+    type Input: DeserializeOwned + JsonSchema + Send;
+    type Plan: Send;
+
+    /// Checks the input and changes nothing.
+    fn prepare(
+        &self,
+        input: Self::Input,
+        context: &Context,
+    ) -> impl Future<Output = Result<Prepared<Self::Plan>>> + Send;
+
+    /// All that an operator needs in order to decide. It may pin more of the plan, to match what it shows.
+    fn preview(&self, _plan: &mut Self::Plan, _context: &Context) -> impl Future<Output = Result<String>> + Send {
+        async { Ok(String::new()) }
+    }
+
+    fn deadline(_plan: &Self::Plan) -> Duration {
+        DEADLINE
+    }
+
+    fn run(
+        &self,
+        permit: Permit<Self::Plan>,
+        context: &Context,
+        output: &mut Output,
+    ) -> impl Future<Output = Result<Done>> + Send;
+}
+
+pub(crate) struct Prepared<Plan> {
+    pub plan: Plan,
+    pub effect: Effect,
+    /// What the history and the list of approvals show.
+    pub summary: String,
+}
+
+/// The part of a result that is not text.
+#[derive(Default)]
+pub(crate) struct Done {
+    /// A JSON object of facts for programs.
+    pub data: Value,
+    /// How it ended, in a few words, for the history.
+    pub outcome: String,
+    pub images: Vec<Image>,
+    /// The tool stopped short of what was asked in order to fit, and its note says how to go on.
+    pub cut_short: bool,
+}
+
+impl Done {
+    pub(crate) fn new(outcome: impl Into<String>, data: Value) -> Self {
+        Self { data, outcome: outcome.into(), ..Self::default() }
+    }
+}
+
+/// What a call may use.
+pub(crate) struct Context {
+    pub sandbox: Arc<Sandbox>,
+    pub store: Arc<Store>,
+}
+
+impl Context {
+    pub(crate) async fn daemon(&self) -> Result<Daemon> {
+        self.sandbox.daemon().await
+    }
+}
+
+/// "1 file", "2 files".
+pub(crate) fn count(number: u64, one: &str, many: &str) -> String {
+    format!("{number} {}", if number == 1 { one } else { many })
+}

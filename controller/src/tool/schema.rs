@@ -1,0 +1,71 @@
+//! A tool's input: its JSON Schema, and the reading of arguments against it.
+
+use sandboxd_proto::{Reason, Result};
+use schemars::{JsonSchema, generate::SchemaSettings};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::config;
+
+/// A flat schema with no references and no unions, which is all that some model APIs take.
+pub(crate) fn input_schema<Input: JsonSchema>() -> Value {
+    let settings = SchemaSettings::draft2020_12()
+        .with(|settings| (settings.inline_subschemas, settings.meta_schema) = (true, None));
+    let mut schema = settings.into_generator().into_root_schema_for::<Input>().to_value();
+    simplify(&mut schema);
+    schema
+}
+
+fn simplify(schema: &mut Value) {
+    let Some(schema) = schema.as_object_mut() else { return };
+    schema.retain(|keyword, value| !["title", "format"].contains(&keyword.as_str()) && !value.is_null());
+    // An optional field is one that is not required. That it may be null goes without saying.
+    if let Some(Value::Array(types)) = schema.get("type") {
+        schema.insert("type".into(), types.iter().find(|name| *name != "null").cloned().unwrap_or_default());
+    }
+    if let Some(Value::String(description)) = schema.get_mut("description") {
+        *description = description.replace('\n', " ");
+    }
+    schema.get_mut("items").into_iter().for_each(simplify);
+    schema
+        .get_mut("properties")
+        .and_then(Value::as_object_mut)
+        .into_iter()
+        .flatten()
+        .for_each(|(_, field)| simplify(field));
+}
+
+/// Unknown fields are errors, and `null` counts as absent.
+pub(crate) fn parse_input<Input: DeserializeOwned + JsonSchema>(tool: &str, arguments: &str) -> Result<Input> {
+    let wrong = |problem: String| {
+        let schema = input_schema::<Input>();
+        let names = || schema["properties"].as_object().into_iter().flatten().map(|(name, _)| name.as_str());
+        let required =
+            |name: &str| schema["required"].as_array().is_some_and(|required| required.contains(&name.into()));
+        let fields: Vec<_> = names().map(|name| format!("{name}{}", if required(name) { "" } else { "?" })).collect();
+        let slip = problem
+            .split_once("unknown field `")
+            .and_then(|(_, rest)| config::closest(rest.split('`').next()?, names()));
+        let guess = slip.map(|name| format!("did you mean `{name}`? ")).unwrap_or_default();
+        let problem = &problem[..problem.floor_char_boundary(500)];
+        Reason::InvalidInput
+            .because(format!("the input of {tool} is wrong: {problem}"))
+            .hint(format!("{guess}{tool} takes: {}", fields.join(", ")))
+    };
+    let arguments = if arguments.trim().is_empty() { "{}" } else { arguments };
+    let mut value: Value =
+        serde_json::from_str(arguments).map_err(|error| wrong(format!("it is not JSON ({error})")))?;
+    value.as_object_mut().ok_or_else(|| wrong("it is not a JSON object".into()))?.retain(|_, field| !field.is_null());
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let problem = error
+            .inner()
+            .to_string()
+            .replace("u64", "a whole number, 0 or more")
+            .replace("u32", "a whole number, 0 or more");
+        wrong(if problem.starts_with("unknown field") || error.path().iter().next().is_none() {
+            problem
+        } else {
+            format!("`{}`: {problem}", error.path())
+        })
+    })
+}
