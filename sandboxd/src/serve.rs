@@ -1,6 +1,6 @@
 //! Dials the controller, serves it, and dials again when it goes away.
 
-use std::{fs, path::Path, sync::Arc, time::Duration};
+use std::{fs, io::ErrorKind, path::Path, sync::Arc, time::Duration};
 
 use sandboxd_proto::{
     Failure, PROTOCOL_VERSION, Result,
@@ -52,15 +52,17 @@ pub(crate) fn run(options: Options) -> Result<()> {
     Ok(())
 }
 
-/// Gives up once the socket's folder is empty. It holds the daemon's own file until the sandbox's state is deleted.
+/// Gives up once the socket's folder is empty or closed. It holds the daemon's own file until the state is deleted.
 async fn dial(socket: &Path) -> Option<UnixStream> {
     let mut pause = Duration::from_millis(1);
     loop {
         if let Ok(stream) = UnixStream::connect(socket).await {
             return Some(stream);
         }
-        if fs::read_dir(socket.parent()?).is_ok_and(|mut entries| entries.next().is_none()) {
-            return None;
+        match fs::read_dir(socket.parent()?).map(|mut entries| entries.next()) {
+            Ok(None) => return None,
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => return None,
+            _ => {}
         }
         time::sleep(pause).await;
         pause = (pause * 5 / 4).min(Duration::from_millis(200));

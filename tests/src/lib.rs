@@ -1,1 +1,19 @@
+//! The rig of the end-to-end tests and the benchmarks.
+//!
+//! A [`Rig`] is a home of its own for the real `sandboxctl`, run in a cleared environment. A [`Target`] picks the
+//! backend, the image and the user, and gives a [`Sandbox`]. Dropping the rig removes all that it made.
+#![allow(clippy::unwrap_used, reason = "a rig that fails has failed its test")]
 
+mod api;
+pub mod host;
+pub mod loopback;
+mod rig;
+mod sandbox;
+mod target;
+mod terminal;
+
+pub use api::Api;
+pub use rig::{Ran, Rig, eventually};
+pub use sandbox::Sandbox;
+pub use target::{Target, image};
+pub use terminal::Terminal;

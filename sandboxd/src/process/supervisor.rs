@@ -33,8 +33,9 @@ use super::wire::{Launch, MAX_DESCRIPTORS, Report};
 
 /// Makes this process the one that orphans fall to, and has the kernel reap them.
 pub(crate) fn become_init() -> Result<()> {
-    let outcome = prctl::set_child_subreaper(true).and_then(|()| set_disposition(Signal::SIGCHLD, SigHandler::SigIgn));
-    outcome.map_err(|error| Failure::io("adopt orphans", error))
+    // SAFETY: this installs no handler.
+    let ignored = unsafe { signal::signal(Signal::SIGCHLD, SigHandler::SigIgn) };
+    ignored.and_then(|_| prctl::set_child_subreaper(true)).map_err(|error| Failure::io("adopt orphans", error))
 }
 
 pub(crate) fn supervise() -> Result<()> {
@@ -44,8 +45,10 @@ pub(crate) fn supervise() -> Result<()> {
 fn serve() -> io::Result<()> {
     SigSet::all().thread_block()?;
     // An ignored signal stays ignored across `exec`, and commands must start with none.
-    for signal in Signal::iterator().filter(|signal| ![Signal::SIGKILL, Signal::SIGSTOP].contains(signal)) {
-        set_disposition(signal, SigHandler::SigDfl)?;
+    for signal in 1..=64 {
+        // SAFETY: an action of all zeros, which is no shorter than the kernel's, is the default one. The C library would
+        // refuse its own two signals, which `posix_spawn` leaves ignored.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &[0_usize; 4], 0_usize, 8_usize) };
     }
     prctl::set_child_subreaper(true)?;
     prctl::set_name(c"sandboxd")?;
@@ -63,11 +66,6 @@ fn serve() -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-fn set_disposition(signal: Signal, disposition: SigHandler) -> nix::Result<()> {
-    // SAFETY: callers pass "default" or "ignore", so no handler will run.
-    unsafe { signal::signal(signal, disposition) }.map(drop)
 }
 
 fn receive(daemon: &mut UnixStream) -> io::Result<Option<(Launch, Vec<OwnedFd>)>> {

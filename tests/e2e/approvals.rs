@@ -1,0 +1,163 @@
+//! The four modes, and the operator's answers.
+
+use std::io::{BufRead, BufReader};
+
+use sandboxd_tests::{Ran, Rig, Sandbox, Target, Terminal, eventually, host};
+use serde_json::{Value, json};
+
+fn sandbox(mode: &str) -> Sandbox {
+    let sandbox = Target::Local.sandbox_in(Rig::default(), &["--mode", mode]);
+    sandbox.sh("echo old >file; echo old >/tmp/outside; ln -s /tmp/outside link; ln -s /tmp folder");
+    sandbox
+}
+
+fn call_without_waiting(sandbox: &Sandbox, tool: &str, input: &Value) -> Ran {
+    sandbox.rig.run(&["call", "--json", "--no-wait", &sandbox.id, tool, &input.to_string()])
+}
+
+/// Returns the ID of a call that now waits.
+fn ask(sandbox: &Sandbox, tool: &str, input: Value) -> String {
+    let ran = call_without_waiting(sandbox, tool, &input);
+    assert_eq!((ran.code, &ran.json()["status"]), (3, &json!("pending")));
+    ran.json()["call_id"].as_str().unwrap().to_owned()
+}
+
+#[test]
+fn each_mode_runs_asks_or_denies() {
+    let write = |path: &str| ("write", json!({"path": path, "content": "new"}));
+    let calls = [
+        (("read", json!({"path": "/etc/passwd"})), ["ok", "ok", "ok", "ok"]),
+        (("todo_write", json!({"todos": []})), ["ok", "ok", "ok", "ok"]),
+        (("process", json!({"action": "list"})), ["ok", "ok", "ok", "ok"]),
+        (
+            ("edit", json!({"path": "file", "old_string": "old", "new_string": "new"})),
+            ["pending", "ok", "denied", "ok"],
+        ),
+        (write("new/file"), ["pending", "ok", "denied", "ok"]),
+        (write("../tmp/outside"), ["pending", "pending", "denied", "ok"]),
+        (write("link"), ["pending", "pending", "denied", "ok"]),
+        (write("folder/new"), ["pending", "pending", "denied", "ok"]),
+        (("bash", json!({"command": "true"})), ["pending", "pending", "denied", "ok"]),
+    ];
+    for (column, mode) in ["default", "accept_edits", "read_only", "allow_all"].into_iter().enumerate() {
+        let sandbox = sandbox(mode);
+        for ((tool, input), statuses) in &calls {
+            let ran = call_without_waiting(&sandbox, tool, input);
+            let code = [("ok", 0), ("denied", 1), ("pending", 3)]
+                .into_iter()
+                .find(|(status, _)| *status == statuses[column])
+                .unwrap()
+                .1;
+            assert_eq!((&ran.json()["status"], ran.code), (&json!(statuses[column]), code), "{mode}: {tool} {input}");
+        }
+        assert_eq!(sandbox.sh("cat /tmp/outside") == "new", mode == "allow_all");
+    }
+}
+
+#[test]
+fn a_call_is_answered_from_another_terminal() {
+    let sandbox = sandbox("default");
+    let rig = &sandbox.rig;
+    let mut watch = rig.command(&["approvals", "--watch", "--json"]).spawn().unwrap();
+    let call = rig.command(&["call", &sandbox.id, "bash", "command=echo ran\ntouch ran"]).spawn().unwrap();
+    let seen: Value =
+        serde_json::from_str(&BufReader::new(watch.stdout.take().unwrap()).lines().next().unwrap().unwrap()).unwrap();
+    watch.kill().and_then(|()| watch.wait()).unwrap();
+    let id = seen["call_id"].as_str().unwrap();
+    assert_eq!(rig.run(&["approvals", "--json"]).json(), json!([seen]));
+    assert_eq!(
+        (&seen["sandbox"], &seen["tool"], &seen["summary"]),
+        (&json!(sandbox.id), &json!("bash"), &json!("echo ran … [10 more characters]"))
+    );
+    assert!(rig.run(&["approvals", id]).ok().contains("  | echo ran\n  | touch ran"));
+    assert_eq!(sandbox.sh("ls"), "file\nfolder\nlink\n");
+
+    rig.run(&["approve", &id[..6]]).ok();
+
+    let ran = Ran::from(call.wait_with_output().unwrap());
+    assert!(ran.stderr.contains(&format!("sandboxctl approve {id}")));
+    assert_eq!((ran.ok(), rig.run(&["result", id]).ok()), ("ran\n".into(), "ran\n".into()));
+    rig.run(&["approve", id]).refused(1, &["is waiting for approval"]);
+    let log = rig.run(&["log", "--json"]).json();
+    let entry = log.as_array().unwrap().iter().find(|entry| entry["call_id"] == id).unwrap();
+    assert_eq!([&entry["decision"], &entry["decided_by"], &entry["status"]], ["ask", "operator", "ok"]);
+}
+
+#[test]
+fn a_denied_call_does_not_run_and_the_model_learns_why() {
+    let sandbox = sandbox("default");
+    let id = ask(&sandbox, "bash", json!({"command": "rm file"}));
+    let waiting = sandbox.rig.command(&["result", "--json", &id]).spawn().unwrap();
+    sandbox.rig.run(&["deny", &id, "--reason", "keep it"]).ok();
+    let ran = Ran::from(waiting.wait_with_output().unwrap());
+    assert_eq!((ran.code, &ran.json()["status"]), (1, &json!("denied")));
+    assert!(ran.json()["text"].as_str().unwrap().contains("keep it"));
+    assert_eq!(sandbox.get("file"), b"old\n");
+}
+
+#[test]
+fn on_a_terminal_the_question_comes_in_place_with_its_diff() {
+    let sandbox = sandbox("default");
+    for (answer, code, content) in [("\r", 1, "old\n"), ("y\r", 0, "new\x1b[2J\n")] {
+        let mut terminal = Terminal::run(
+            &sandbox.rig,
+            &["call", &sandbox.id, "edit", "path=file", "old_string=old", "new_string=new\x1b[2J"],
+        );
+        let question = terminal.expect("Allow? [y/N] ");
+        assert!(question.contains("  | -old\r\n  | +new\\u{1b}[2J\r\n") && !question.contains('\x1b'), "{question:?}");
+        terminal.send(answer);
+        assert_eq!((terminal.exit_code(), sandbox.get("file")), (code, content.into()));
+    }
+}
+
+#[test]
+fn what_was_approved_is_what_runs() {
+    let sandbox = sandbox("default");
+    let cases = [
+        ("write", json!({"path": "file", "content": "new"}), "echo changed >file"),
+        ("write", json!({"path": "fresh", "content": "new"}), "echo old >fresh"),
+        (
+            "edit",
+            json!({"path": "fresh", "old_string": "old", "new_string": "new", "replace_all": true}),
+            "echo old >>fresh",
+        ),
+        (
+            "edit",
+            json!({"path": "/tmp/outside", "old_string": "old", "new_string": "new"}),
+            "echo old >other; ln -sf $PWD/other /tmp/outside",
+        ),
+    ];
+    for (tool, input, meanwhile) in cases {
+        let id = ask(&sandbox, tool, input);
+        sandbox.sh(meanwhile);
+        sandbox.rig.run(&["approve", &id]).ok();
+        assert_eq!(sandbox.rig.run(&["result", "--json", &id]).json()["error"]["reason"], "stale_file", "{meanwhile}");
+    }
+    assert_eq!(sandbox.sh("cat file fresh other"), "changed\nold\nold\nold\n");
+}
+
+#[test]
+fn an_edit_that_cannot_be_made_asks_nobody() {
+    let sandbox = sandbox("default");
+    sandbox.failure("edit", json!({"path": "file", "old_string": "absent", "new_string": "new"}), "not_found");
+}
+
+#[test]
+fn a_question_ends_with_its_caller_its_sandbox_or_its_controller() {
+    let sandbox = sandbox("default");
+    let rig = &sandbox.rig;
+    let waiting = || rig.run(&["approvals", "--json"]).json().as_array().unwrap().len();
+    let mut call = rig.command(&["call", &sandbox.id, "bash", "command=true"]).spawn().unwrap();
+    eventually("it asks", || waiting() == 1);
+    call.kill().and_then(|()| call.wait()).unwrap();
+    eventually("it no longer asks", || waiting() == 0);
+
+    let id = ask(&sandbox, "bash", json!({"command": "true"}));
+    host::kill(rig.controller_pid());
+    rig.run(&["result", &id]).refused(1, &["did not run"]);
+
+    let id = ask(&sandbox, "bash", json!({"command": "true"}));
+    rig.run(&["rm", &sandbox.id]).ok();
+    rig.run(&["result", &id]).refused(1, &["was removed"]);
+    assert_eq!(waiting(), 0);
+}

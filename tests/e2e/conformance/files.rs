@@ -1,0 +1,236 @@
+//! The read, write, edit and ls tools, and `cp`. None of them needs a shell.
+
+use std::{
+    fs,
+    os::unix::fs::{PermissionsExt, symlink},
+    thread,
+};
+
+use sandboxd_tests::{Sandbox, Target};
+use serde_json::json;
+use sha2::{Digest, Sha256};
+
+everywhere!(
+    an_edit_changes_only_the_bytes_of_its_match,
+    every_encoding_with_a_mark_reads_as_text,
+    a_failed_edit_says_where_to_look,
+    an_edit_keeps_the_mode_and_goes_through_links,
+    reads_are_paged_by_lines_and_inside_a_huge_one,
+    what_is_not_text_is_an_image_or_a_clear_error,
+    large_files_cross_whole,
+    parallel_edits_all_land,
+    a_write_makes_folders_and_honours_a_hash,
+);
+
+with_a_shell!(a_huge_folder_is_listed_whole, an_edit_keeps_the_owner_and_obeys_permissions);
+
+fn utf16(text: &str) -> Vec<u8> {
+    text.encode_utf16().flat_map(u16::to_le_bytes).collect()
+}
+
+fn edit(sandbox: &Sandbox, path: &str, old: &str, new: &str) -> String {
+    sandbox.text("edit", json!({"path": path, "old_string": old, "new_string": new}))
+}
+
+fn an_edit_changes_only_the_bytes_of_its_match(target: Target) {
+    let sandbox = target.sandbox();
+    let latin1 = |word: &str| [word.as_bytes(), &b"\n".repeat(49), b"caf\xe9\n"].concat();
+    let cases: [(Vec<u8>, &str, &str, Vec<u8>); 7] = [
+        (b"a\r\nb\r\nc\r\n".into(), "a\nb", "x\ny\nz", b"x\r\ny\r\nz\r\nc\r\n".into()),
+        (b"a\nb\r\nc\r\nd\n".into(), "b\nc", "x\ny", b"a\nx\r\ny\r\nd\n".into()),
+        (latin1("old"), "old", "new", latin1("new")),
+        ("\u{feff}old é\n".into(), "old", "nëw", "\u{feff}nëw é\n".into()),
+        ("old é\n".into(), "old", "nëw", "nëw é\n".into()),
+        (utf16("\u{feff}old\r\n😀\r\n"), "old\n", "nëw\nline\n", utf16("\u{feff}nëw\r\nline\r\n😀\r\n")),
+        (b"\told\n\t\tlast".into(), "old", "$1 \\0", b"\t$1 \\0\n\t\tlast".into()),
+    ];
+    for (before, old, new, after) in cases {
+        sandbox.put(&[("file", before)]);
+        edit(&sandbox, "file", old, new);
+        assert_eq!(sandbox.get("file"), after, "{old:?}");
+    }
+    sandbox.put(&[("file", latin1("old"))]);
+    assert!(
+        sandbox
+            .failure("edit", json!({"path": "file", "old_string": "old", "new_string": "€"}), "invalid_input")
+            .contains("not UTF-8")
+    );
+    assert_eq!(sandbox.get("file"), latin1("old"));
+}
+
+fn every_encoding_with_a_mark_reads_as_text(target: Target) {
+    let sandbox = target.sandbox();
+    for content in ["é\nb".into(), "\u{feff}é\r\nb\r\n".into(), utf16("\u{feff}é\r\nb\r\n")] {
+        sandbox.put(&[("file", &content)]);
+        let result = sandbox.call("read", json!({"path": "file"}));
+        assert_eq!(result["text"], "     1\té\n     2\tb\n");
+        assert_eq!(result["data"]["sha256"], hex::encode(Sha256::digest(&content)));
+        assert_eq!(sandbox.text("grep", json!({"pattern": "^é$"})), "file:1:é\n");
+    }
+    sandbox.put(&[("file", b"caf\xe9 noir\n")]);
+    assert!(
+        sandbox
+            .text("read", json!({"path": "file"}))
+            .starts_with("     1\tcaf\u{fffd} noir\n[The file is not valid UTF-8")
+    );
+    assert_eq!(sandbox.text("grep", json!({"pattern": "caf. noir"})), "file:1:caf\u{fffd} noir\n");
+    assert!(sandbox.text("grep", json!({"pattern": "café"})).contains("not in UTF-8"));
+}
+
+fn a_failed_edit_says_where_to_look(target: Target) {
+    let sandbox = target.sandbox();
+    let content = "import os\n\n\n\ndef total(items):\n\treturn sum(items)\n\nx = 1\nx = 1\n";
+    sandbox.put(&[("a.py", content)]);
+    let missing = sandbox.failure(
+        "edit",
+        json!({"path": "a.py", "old_string": "    return sum(item)", "new_string": "y"}),
+        "not_found",
+    );
+    assert!(missing.contains("closest match") && missing.contains("     6\t\treturn sum(items)"), "{missing}");
+    let several =
+        sandbox.failure("edit", json!({"path": "a.py", "old_string": "x = 1", "new_string": "y"}), "ambiguous_match");
+    assert!(several.contains("2 times:\n  line 8: x = 1\n  line 9: x = 1"), "{several}");
+    sandbox.failure("edit", json!({"path": "b.py", "old_string": "x", "new_string": "y"}), "not_found");
+    sandbox.failure(
+        "edit",
+        json!({"path": "a.py", "old_string": "os", "new_string": "y", "expected_sha256": "0".repeat(64)}),
+        "stale_file",
+    );
+    assert_eq!(sandbox.get("a.py"), content.as_bytes());
+    let all = sandbox
+        .text("edit", json!({"path": "a.py", "old_string": "x = 1", "new_string": "x = 2", "replace_all": true}));
+    assert!(
+        all.contains("@@ -5,5 +5,5 @@") && all.contains("-x = 1\n-x = 1\n+x = 2\n+x = 2\n[Made 2 replacements"),
+        "{all}"
+    );
+}
+
+fn an_edit_keeps_the_mode_and_goes_through_links(target: Target) {
+    let sandbox = target.sandbox();
+    let folder = sandbox.rig.folder(&[("real/script", "one two\n"), ("real/inner/other", "")]);
+    fs::set_permissions(folder.join("real/script"), PermissionsExt::from_mode(0o750)).unwrap();
+    for (link, to) in [("link", "real/script"), ("short", "real/inner"), ("real/inner/up", "../script")] {
+        symlink(to, folder.join(link)).unwrap();
+    }
+    sandbox.put_folder(&folder);
+    assert!(edit(&sandbox, "link", "one", "1").contains("/real/script\n"));
+    edit(&sandbox, "short/up", "two", "2");
+    let copy = sandbox.fetch(".");
+    assert_eq!(fs::read(copy.join("real/script")).unwrap(), b"1 2\n");
+    assert_eq!(fs::metadata(copy.join("real/script")).unwrap().permissions().mode() & 0o777, 0o750);
+    assert!(copy.join("link").is_symlink() && copy.join("real/inner/up").is_symlink());
+    assert_eq!(sandbox.text("ls", json!({})), "link -> real/script\nreal/\nshort -> real/inner\n");
+    assert_eq!(sandbox.text("ls", json!({"path": "real"})), "inner/\nscript  (4 bytes)\n");
+}
+
+fn an_edit_keeps_the_owner_and_obeys_permissions(target: Target) {
+    let sandbox = target.sandbox();
+    sandbox.sh("echo old >script; chmod 750 script");
+    if sandbox.sh("id -u") == "0\n" {
+        sandbox.sh("chown 1234:2345 script");
+        edit(&sandbox, "script", "old", "new");
+        assert_eq!(sandbox.sh("stat -c '%a %u %g' script; cat script"), "750 1234 2345\nnew\n");
+        return;
+    }
+    sandbox.sh("chmod 444 script; mkdir closed; echo old >closed/open; chmod 555 closed");
+    sandbox.failure("edit", json!({"path": "script", "old_string": "old", "new_string": "new"}), "permission_denied");
+    sandbox.failure("write", json!({"path": "/etc/passwd", "content": ""}), "permission_denied");
+    edit(&sandbox, "closed/open", "old", "n");
+    assert_eq!(sandbox.sh("cat script closed/open; ls -A"), "old\nn\nclosed\nscript\n");
+}
+
+fn reads_are_paged_by_lines_and_inside_a_huge_one(target: Target) {
+    let sandbox = target.sandbox();
+    let lines: String = (1..=3000).map(|number| format!("this is line number {number}\n")).collect();
+    let huge = format!("{}needle at the end", "é ".repeat(1_700_000));
+    sandbox.put(&[("lines", &lines), ("huge", &huge), ("empty", &String::new())]);
+    let (mut joined, mut offset) = (String::new(), json!(1));
+    while !offset.is_null() {
+        let page = sandbox.call("read", json!({"path": "lines", "offset": offset}));
+        joined.extend(
+            page["text"].as_str().unwrap().split_inclusive('\n').filter_map(|line| Some(line.split_once('\t')?.1)),
+        );
+        offset = page["data"]["next_offset"].clone();
+    }
+    assert!(joined == lines);
+    let two = sandbox.text("read", json!({"path": "lines", "offset": 7, "limit": 1}));
+    assert_eq!(two, "     7\tthis is line number 7\n[Lines 7 to 7 of 3000. Read on with offset 8]");
+    assert!(sandbox.failure("read", json!({"path": "lines", "offset": 3001}), "invalid_input").contains("3000 lines"));
+    assert_eq!(sandbox.text("read", json!({"path": "empty"})), "[The file is empty]");
+
+    let found = sandbox.text("grep", json!({"pattern": "needle"}));
+    assert!(
+        found.len() < 1000 && found.starts_with("huge:1:[…3399") && found.ends_with("é needle at the end\n"),
+        "{found}"
+    );
+    let read = sandbox.call("read", json!({"path": "huge"}));
+    let page = sandbox.call("read_tool_result", json!({"call_id": read["call_id"], "offset": 7 + huge.len() - 20}));
+    assert_eq!((&read["truncated"], &page["data"]["content"]), (&json!(true), &json!("é needle at the end\n")));
+}
+
+fn what_is_not_text_is_an_image_or_a_clear_error(target: Target) {
+    let sandbox = target.sandbox();
+    sandbox.put(&[("picture", &b"\x89PNG\r\n\x1a\n\0"[..]), ("program", b"\x7fELF\0\0")]);
+    let image = sandbox.call("read", json!({"path": "picture"}));
+    assert_eq!(image["images"], json!([{"media_type": "image/png", "data": "iVBORw0KGgoA"}]));
+    for (path, reason, cause) in [
+        ("program", "invalid_input", "binary"),
+        (".", "invalid_input", "folder"),
+        ("/dev/zero", "invalid_input", "device"),
+        ("missing", "not_found", "/missing"),
+    ] {
+        assert!(sandbox.failure("read", json!({"path": path}), reason).contains(cause), "{path}");
+    }
+}
+
+fn large_files_cross_whole(target: Target) {
+    let sandbox = target.sandbox();
+    let large = (0..=250).collect::<Vec<u8>>().repeat((50 << 20) / 251 + 1);
+    sandbox.put(&[("large", &large)]);
+    assert!(sandbox.get("large") == large);
+    for size in [300 << 10, 6 << 20] {
+        sandbox.text("write", json!({"path": "text", "content": "y".repeat(size)}));
+        assert!(sandbox.get("text") == b"y".repeat(size));
+    }
+}
+
+fn a_huge_folder_is_listed_whole(target: Target) {
+    let sandbox = target.sandbox();
+    // In memory, where making and deleting that many takes no time.
+    sandbox.sh("cd /dev/shm; seq 1000001 1200000 | sed s/^/a-name-of-some-length-/ | xargs touch");
+    for (tool, input, count) in
+        [("ls", json!({"path": "/dev/shm"}), "entries"), ("glob", json!({"pattern": "/dev/shm/*"}), "files")]
+    {
+        let result = sandbox.call(tool, input);
+        assert_eq!(result["data"][count], 200_000, "{}", result["error"]);
+        assert!(result["text"].as_str().unwrap().lines().last().unwrap().contains("-1200000"));
+    }
+}
+
+fn parallel_edits_all_land(target: Target) {
+    let sandbox = &target.sandbox();
+    let content = |word: &str| (0..20).map(|number| format!("<{word} {number}>\n")).collect::<String>();
+    let folder = sandbox.rig.folder(&[("file", content("old"))]);
+    symlink("file", folder.join("link")).unwrap();
+    sandbox.put_folder(&folder);
+    thread::scope(|scope| {
+        for number in 0..20 {
+            scope.spawn(move || {
+                edit(sandbox, ["file", "link"][number % 2], &format!("<old {number}>"), &format!("<new {number}>"))
+            });
+        }
+    });
+    assert_eq!(sandbox.get("file"), content("new").as_bytes());
+}
+
+fn a_write_makes_folders_and_honours_a_hash(target: Target) {
+    let sandbox = target.sandbox();
+    let path = "new folder/$(odd) 'ñame'.txt";
+    let first = sandbox.call("write", json!({"path": path, "content": "one\r\n", "expected_sha256": ""}));
+    assert_eq!((&first["data"]["created"], sandbox.get(path)), (&json!(true), b"one\r\n".to_vec()));
+    let again = json!({"path": path, "content": "two", "expected_sha256": first["data"]["sha256"]});
+    sandbox.text("write", again.clone());
+    sandbox.failure("write", again, "stale_file");
+    sandbox.failure("write", json!({"path": "new folder", "content": ""}), "invalid_input");
+    assert_eq!(sandbox.text("ls", json!({"path": "new folder"})), "$(odd) 'ñame'.txt  (3 bytes)\n");
+}

@@ -1,0 +1,47 @@
+//! The daemon outlives what a command does with its memory and its processes.
+
+use sandboxd_tests::{Sandbox, Target, eventually, host};
+use serde_json::json;
+
+with_a_shell!(
+    memory_is_limited_and_named_as_the_cause_or_the_limit_is_refused,
+    at_the_process_limit_the_daemon_still_answers_and_kills
+);
+
+fn memory_is_limited_and_named_as_the_cause_or_the_limit_is_refused(target: Target) {
+    let rig = target.rig();
+    let created = target.run(&rig, "create", &["--mode", "allow_all", "--memory", "64MiB", "--cpus", "0.9"]);
+    if created.code != 0 && target.is_local() {
+        // `local::a_cgroup_holds_the_limits` shows that this is not every user's fate.
+        return created.refused(2, &["limit needs a cgroup", "hint:"]);
+    }
+    let sandbox = Sandbox { id: created.ok().trim().into(), rig, target };
+    let daemon = host::daemon_pid(&sandbox);
+    // Each worker is smaller than the daemon, which would be the kernel's choice if scores were equal.
+    let workers = "for n in $(seq 80); do sh -c 'held=$(head -c 1000000 /dev/zero | tr \"\\0\" x); sleep 3; echo ${#held}' & done; wait";
+    let result = sandbox.call("bash", json!({"command": workers}));
+    assert_eq!(result["data"]["oom_killed"], true, "{result}");
+    assert!(result["text"].as_str().unwrap().contains("out of memory"));
+    if let Some(workers) = result["data"]["process_id"].as_str() {
+        sandbox.text("process", json!({"action": "kill", "process_id": workers}));
+    }
+    assert_eq!(sandbox.call("bash", json!({"command": "true"}))["data"]["oom_killed"], false);
+    assert_eq!(host::daemon_pid(&sandbox), daemon);
+}
+
+fn at_the_process_limit_the_daemon_still_answers_and_kills(target: Target) {
+    let sandbox = target.sandbox_in(target.rig(), &["--mode", "allow_all", "--pids", "32"]);
+    sandbox.put(&[("file", "word\n")]);
+    let fill = "exec 2>/dev/null; for n in $(seq 100); do sleep 300 & done; wait";
+    let job = sandbox.call("bash", json!({"command": fill, "background": true}));
+    let mut jobs = vec![job];
+    eventually("nothing more can start", || {
+        jobs.push(sandbox.call("bash", json!({"command": "exec sleep 300", "background": true})));
+        jobs.last().unwrap()["error"]["reason"] == "limit_exceeded"
+    });
+    assert_eq!(sandbox.text("grep", json!({"pattern": "word"})), "file:1:word\n");
+    for id in jobs.iter().filter_map(|job| job["data"]["process_id"].as_str()) {
+        assert_eq!(sandbox.call("process", json!({"action": "kill", "process_id": id}))["data"]["running"], false);
+    }
+    assert!(!sandbox.processes().contains("sleep 300"));
+}

@@ -1,0 +1,140 @@
+//! `--copy` and `cp`.
+
+use std::{fs, os::unix::fs::PermissionsExt, path::Path};
+
+use sandboxd_tests::{Ran, Rig, Target};
+use serde_json::json;
+
+everywhere!(a_copy_is_the_project_less_what_git_ignores_and_its_credentials);
+
+pub(crate) fn git(rig: &Rig, folder: &Path, arguments: &[&str]) -> String {
+    let settings = [
+        "-c",
+        "user.name=Test",
+        "-c",
+        "user.email=test@example.com",
+        "-c",
+        "protocol.file.allow=always",
+        "-c",
+        "safe.directory=*",
+    ];
+    Ran::from(rig.program("git").current_dir(folder).args(settings).args(arguments).output().unwrap()).ok()
+}
+
+pub(crate) fn repository(rig: &Rig, files: &[(&str, &str)]) -> std::path::PathBuf {
+    let folder = rig.folder(files);
+    for command in [&["init", "--initial-branch=main"][..], &["add", "--force", "."], &["commit", "--message=first"]] {
+        git(rig, &folder, command);
+    }
+    folder
+}
+
+fn a_copy_is_the_project_less_what_git_ignores_and_its_credentials(target: Target) {
+    let rig = target.rig();
+    let project = repository(
+        &rig,
+        &[(".gitignore", "\u{feff}*.log\r\nbuild/\r\n"), ("src/main.rs", "fn main() {}\n"), ("build/tracked", "")],
+    );
+    git(&rig, &project, &["remote", "add", "origin", "https://user:made-up-token@git.example.com/a.git"]);
+    git(&rig, &project, &["config", "http.extraheader", "Authorization: made-up-token"]);
+    for name in ["debug.log", "build/out", ".git-credentials", ".git/FETCH_HEAD", ".git/hooks/pre-push"] {
+        fs::write(project.join(name), "https://made-up-token@git.example.com/a.git").unwrap();
+    }
+    fs::write(project.join("new"), "").unwrap();
+
+    let sandbox = target.sandbox_in(rig, &["--copy", project.to_str().unwrap(), "--mode", "accept_edits"]);
+
+    assert_eq!(
+        sandbox.text("grep", json!({"pattern": "fn main", "include_ignored": true})),
+        "src/main.rs:1:fn main() {}\n"
+    );
+    let copy = sandbox.fetch(".");
+    assert_eq!(sandbox.rig.program("grep").args(["-r", "made-up-token"]).arg(&copy).output().unwrap().stdout, b"");
+    assert_eq!(git(&sandbox.rig, &copy, &["status", "--short", "--ignored"]), "?? new\n");
+    assert_eq!(git(&sandbox.rig, &copy, &["remote", "get-url", "origin"]), "https://git.example.com/a.git\n");
+    sandbox.text("edit", json!({"path": "src/main.rs", "old_string": "main", "new_string": "other"}));
+    assert_eq!(fs::read(project.join("src/main.rs")).unwrap(), b"fn main() {}\n");
+}
+
+#[test]
+fn a_linked_worktree_and_a_submodule_arrive_as_repositories() {
+    let rig = Rig::default();
+    let (library, project) = (repository(&rig, &[("lib", "")]), repository(&rig, &[("app", "")]));
+    git(&rig, &project, &["submodule", "add", library.to_str().unwrap(), "vendor/library"]);
+    git(&rig, &project, &["commit", "--message=second"]);
+    git(
+        &rig,
+        &project.join("vendor/library"),
+        &["remote", "set-url", "origin", "https://made-up-token@git.example.com/l.git"],
+    );
+    let worktree = rig.root.join("worktree");
+    git(&rig, &project, &["worktree", "add", "-b", "side", worktree.to_str().unwrap()]);
+    let inside = |folder: &Path, script: &str| {
+        rig.run(&["run", "--copy", folder.to_str().unwrap(), "--", "sh", "-c", script]).ok()
+    };
+
+    assert_eq!(inside(&worktree, "git status --short --branch; git log --format=%s"), "## side\nsecond\nfirst\n");
+    assert_eq!(
+        inside(&project, "git status --short; git -C vendor/library log --format=%s; ! grep -r made-up-token ."),
+        "first\n"
+    );
+}
+
+#[test]
+fn a_git_file_cannot_pull_in_another_repository() {
+    let rig = Rig::default();
+    let other = repository(&rig, &[("private", "")]);
+    let pointer = rig.folder(&[(".git", format!("gitdir: {}/.git", other.display()))]);
+    let ran = rig.run(&["run", "--copy", pointer.to_str().unwrap(), "--", "ls", "-A"]);
+    assert!(ran.stderr.contains("Left out"));
+    assert_eq!(ran.ok(), "");
+}
+
+#[test]
+fn a_copy_leaves_out_the_controllers_files_and_refuses_a_home() {
+    let mut rig = Rig::default();
+    rig.run(&["create", "--copy", "user"]).refused(2, &["your home folder"]);
+    rig.run(&["create", "--copy", "missing"]).refused(2, &["cannot copy missing"]);
+    rig.run(&["stop"]).ok();
+    let project = rig.folder(&[("file", ""), ("own/config.toml", "")]);
+    rig.env.push(("SANDBOXCTL_HOME", project.join("own").into()));
+    assert_eq!(rig.run(&["run", "--copy", project.to_str().unwrap(), "--", "find", "-type", "f"]).ok(), "./file\n");
+}
+
+#[test]
+fn a_copy_that_fails_leaves_no_sandbox() {
+    let rig = Rig::ordinary();
+    let project = rig.folder(&[("closed", "")]);
+    fs::set_permissions(project.join("closed"), PermissionsExt::from_mode(0o0)).unwrap();
+    rig.run(&["create", "--copy", project.to_str().unwrap()]).refused(1, &["closed", "Permission denied"]);
+    assert_eq!(rig.run(&["ls", "--json"]).json(), json!([]));
+}
+
+#[test]
+fn cp_names_its_item_as_cp_does_and_trusts_nothing_that_comes_out() {
+    let sandbox = Target::Local.sandbox();
+    let (rig, host) = (&sandbox.rig, sandbox.rig.folder(&[("tree/a", "a"), ("outside/kept", "kept")]));
+    let cp = |from: &str, to: &str| {
+        let [from, to] = [from, to].map(|path| {
+            path.strip_prefix(':').map_or(format!("{}/{path}", host.display()), |path| format!("{}:{path}", sandbox.id))
+        });
+        rig.run(&["cp", &from, &to])
+    };
+    for (from, to) in
+        [("tree", ":"), ("tree", ":renamed"), ("tree/.", ":merged/"), ("tree/a", ":tree/b"), ("tree/a", ":new/folder/")]
+    {
+        cp(from, to).ok();
+    }
+    assert_eq!(sandbox.sh("find . -type f | sort"), "./merged/a\n./new/folder/a\n./renamed/a\n./tree/a\n./tree/b\n");
+    cp("missing", ":").refused(1, &["missing", "No such file"]);
+    cp(":missing", "made/").refused(1, &["missing", "No such file"]);
+    cp("tree", "other").refused(2, &["ID:PATH"]);
+    assert!(!host.join("made").exists());
+
+    sandbox.sh(&format!("chmod 4755 tree/b; mkfifo tree/pipe; ln -s {}/outside tree/link", host.display()));
+    assert!(cp(":tree", ".").stderr.contains("Left out 1"));
+    assert_eq!(fs::metadata(host.join("tree/b")).unwrap().permissions().mode() & 0o7777, 0o755);
+    sandbox.sh("rm tree/link; mkdir tree/link; echo changed >tree/link/kept");
+    cp(":tree", ".").refused(1, &["in the way"]);
+    assert_eq!(fs::read(host.join("outside/kept")).unwrap(), b"kept");
+}

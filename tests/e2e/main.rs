@@ -1,0 +1,47 @@
+//! The end-to-end tests. They drive the real binary.
+//!
+//! Those that need more than Rust, git and user namespaces are ignored, and `tests/run` runs them. It skips by name what
+//! a machine cannot run: `docker`, `as_root`, `cgroup` and `grpcurl`. The `slow` ones are for `tests/run full`.
+#![allow(clippy::unwrap_used, reason = "tests")]
+
+/// Runs each case, which takes a `Target`, on every target that has a shell.
+macro_rules! with_a_shell {
+    ($($case:ident),* $(,)?) => { $(on_targets!($case);)* };
+}
+
+/// Also on the image that has none.
+macro_rules! everywhere {
+    ($($case:ident),* $(,)?) => { $(on_targets!($case, docker_no_shell = NoShell);)* };
+}
+
+macro_rules! on_targets {
+    ($case:ident $(, $name:ident = $target:ident)*) => {
+        mod $case {
+            #[test]
+            fn local() {
+                super::$case(sandboxd_tests::Target::Local);
+            }
+            on_targets!(@ $case, local_user_as_root = LocalAsUser, docker_debian = Debian, docker_busybox = Busybox,
+                docker_read_only = ReadOnly, docker_relay = Relay $(, $name = $target)*);
+        }
+    };
+    (@ $case:ident $(, $name:ident = $target:ident)*) => {$(
+        #[test]
+        #[ignore = "run by tests/run"]
+        fn $name() {
+            super::$case(sandboxd_tests::Target::$target);
+        }
+    )*};
+}
+
+mod approvals;
+mod commands;
+mod conformance;
+mod controller;
+mod copy;
+mod docker;
+mod install;
+mod local;
+mod mount;
+mod profiles;
+mod reference;

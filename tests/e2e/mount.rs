@@ -1,0 +1,99 @@
+//! `--mount`.
+
+use std::{
+    fs,
+    os::unix::fs::{MetadataExt, symlink},
+    path::Path,
+};
+
+use sandboxd_tests::{Rig, Target, host};
+use serde_json::json;
+
+use crate::copy::repository;
+
+fn is_shared_safely(target: Target, owner: Option<&str>) {
+    let rig = target.rig();
+    let folder = repository(&rig, &[("file", "old")]);
+    if let Some(owner) = owner {
+        assert!(rig.program("chown").args(["-R", owner]).arg(&folder).status().unwrap().success());
+    }
+    let (owner, config) = (fs::metadata(&folder).unwrap().uid(), fs::read(folder.join(".git/config")).unwrap());
+    let sandbox = target.sandbox_in(rig, &["--mode", "allow_all", "--mount", folder.to_str().unwrap()]);
+
+    sandbox.text("edit", json!({"path": "file", "old_string": "old", "new_string": "new"}));
+    assert_eq!(sandbox.sh("cp /bin/true program; git log --format=%s; touch ~/writable"), "first\n");
+    assert_eq!(fs::read(folder.join("file")).unwrap(), b"new");
+    assert_eq!(["file", "program"].map(|name| fs::metadata(folder.join(name)).unwrap().uid()), [owner; 2]);
+    let status = fs::read_to_string(format!("/proc/{}/status", host::daemon_pid(&sandbox))).unwrap();
+    assert!(!status.contains("Uid:\t0\t") && !status.contains("Gid:\t0\t"), "{status}");
+    let create_setuid = "perl -e 'sysopen F, q(made), 65, 04755 or die'";
+    for attempt in [
+        "echo x >>.git/config",
+        "touch .git/hooks/new",
+        "mv .git aside",
+        "chmod u+s program",
+        "chmod g+s program",
+        create_setuid,
+    ] {
+        assert!(![0, 127].contains(&sandbox.exec(&[], &["sh", "-c", attempt]).code), "{attempt}");
+    }
+    sandbox.failure("write", json!({"path": ".git/config", "content": ""}), "permission_denied");
+    sandbox.exec(&["--user", "0"], &["true"]).refused(125, &["only the user"]);
+
+    sandbox.rig.run(&["rm", &sandbox.id]).ok();
+    assert_eq!(fs::read(folder.join(".git/config")).unwrap(), config);
+    assert_eq!(fs::metadata(folder.join("program")).unwrap().mode() & 0o6000, 0);
+}
+
+#[test]
+fn an_ordinary_users_folder_is_shared_safely() {
+    is_shared_safely(Target::LocalAsUser, None);
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn as_root_any_users_folder_is_shared_safely() {
+    is_shared_safely(Target::Local, Some("4321:4321"));
+    is_shared_safely(Target::Local, Some("0:0"));
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn as_root_a_docker_container_runs_as_the_owner_and_never_as_root() {
+    is_shared_safely(Target::Debian, Some("4321:0"));
+    for (target, cause) in [(Target::Debian, "belongs to root"), (Target::Relay, "another machine")] {
+        let rig = target.rig();
+        target
+            .run(&rig, "create", &["--mount", rig.folder(&[("a", "")]).to_str().unwrap()])
+            .refused(2, &[cause, "--copy"]);
+    }
+}
+
+#[test]
+fn a_folder_that_would_give_the_host_away_is_refused() {
+    let rig = Rig::ordinary();
+    let linked = rig.folder(&[("real/HEAD", "")]);
+    symlink("real", linked.join(".git")).unwrap();
+    symlink(rig.home(), rig.root.join("alias")).unwrap();
+    let cases = [
+        (Path::new("user"), "your home folder"),
+        (Path::new("alias"), "the controller's state"),
+        (&rig.home().join("state/output"), "the controller's state"),
+        (Path::new("/proc/self"), "sockets, devices"),
+        (Path::new("/usr/share"), "another user"),
+        (&linked, ".git is a link"),
+    ];
+    for (folder, cause) in cases {
+        rig.run(&["create", "--mount", folder.to_str().unwrap()]).refused(2, &[cause]);
+    }
+}
+
+#[test]
+fn a_folder_that_was_swapped_for_a_link_is_not_mounted_again() {
+    let rig = Rig::ordinary();
+    let folder = rig.folder(&[("a", "")]);
+    let sandbox = Target::LocalAsUser.sandbox_in(rig, &["--mount", folder.to_str().unwrap()]);
+    host::kill(host::daemon_pid(&sandbox));
+    fs::rename(&folder, sandbox.rig.root.join("aside")).and_then(|()| symlink("user", &folder)).unwrap();
+    sandbox.exec(&[], &["ls"]).refused(125, &["moved or deleted"]);
+}

@@ -1,0 +1,67 @@
+//! A gRPC client of a rig's controller, for where starting a process for each call would hide what is measured.
+
+use std::{fs::File, os::fd::AsRawFd};
+
+use sandboxd_proto::{
+    controller::{
+        CallRequest, CreateRequest, RemoveRequest, ToolResult, call_response, create_response,
+        sandbox_service_client::SandboxServiceClient, tool_service_client::ToolServiceClient,
+    },
+    transport::Channel,
+};
+use serde_json::Value;
+use tokio::{net::UnixStream, runtime::Runtime};
+
+use crate::Rig;
+
+pub struct Api {
+    runtime: Runtime,
+    channel: Channel,
+}
+
+impl Api {
+    /// The controller must be running.
+    pub fn connect(rig: &Rig) -> Self {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let state = File::open(rig.home().join("state")).unwrap();
+        let socket = format!("/proc/self/fd/{}/controller.sock", state.as_raw_fd());
+        let channel =
+            runtime.block_on(async { Channel::open(UnixStream::connect(socket).await.unwrap()).await.unwrap() });
+        Self { runtime, channel }
+    }
+
+    /// A `local` sandbox in which nothing asks.
+    pub fn create(&self) -> String {
+        self.runtime.block_on(async {
+            let request = CreateRequest { mode: Some("allow_all".into()), ..Default::default() };
+            let mut events =
+                SandboxServiceClient::new(self.channel.clone()).create(request).await.unwrap().into_inner();
+            match events.message().await.unwrap().unwrap().event {
+                Some(create_response::Event::Ready(sandbox)) => sandbox.id,
+                other => panic!("{other:?}"),
+            }
+        })
+    }
+
+    pub fn remove(&self, sandbox: String) {
+        self.runtime
+            .block_on(SandboxServiceClient::new(self.channel.clone()).remove(RemoveRequest { sandbox }))
+            .unwrap();
+    }
+
+    pub fn call(&self, sandbox: &str, tool: &str, input: &Value) -> ToolResult {
+        self.runtime.block_on(async {
+            let request = CallRequest {
+                sandbox: sandbox.into(),
+                tool: tool.into(),
+                arguments_json: input.to_string(),
+                no_wait: false,
+            };
+            let mut events = ToolServiceClient::new(self.channel.clone()).call(request).await.unwrap().into_inner();
+            match events.message().await.unwrap().unwrap().event {
+                Some(call_response::Event::Result(result)) => result,
+                other => panic!("{other:?}"),
+            }
+        })
+    }
+}

@@ -1,0 +1,54 @@
+//! Looks at the host's processes and at the engine.
+
+use std::{fs, process::Command};
+
+use nix::{
+    sys::signal::{self, Signal},
+    unistd::Pid,
+};
+
+use crate::{Ran, Sandbox, eventually};
+
+/// A figure of a process's memory, such as `VmHWM`, in KiB.
+pub fn memory_kib(pid: i32, field: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
+}
+
+/// The processes whose command line holds `marker`.
+pub fn processes_with(marker: &str) -> Vec<i32> {
+    let pids = fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let has_marker = |pid: &i32| {
+        fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| String::from_utf8_lossy(&line).contains(marker))
+    };
+    pids.filter(has_marker).collect()
+}
+
+pub fn signal(pid: i32, signal: Signal) {
+    signal::kill(Pid::from_raw(pid), signal).unwrap();
+}
+
+/// Kills a process that a rig started, and waits until it is dead.
+pub fn kill(pid: i32) {
+    signal(pid, Signal::SIGKILL);
+    eventually("the process is dead", || !is_alive(pid));
+}
+
+pub fn is_alive(pid: i32) -> bool {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"));
+    status.is_ok_and(|status| !(status.contains("(zombie)") && status.contains("Threads:\t1\n")))
+}
+
+pub fn docker(arguments: &[&str]) -> Ran {
+    Command::new("docker").args(arguments).output().unwrap().into()
+}
+
+/// The daemon's process on the host.
+pub fn daemon_pid(sandbox: &Sandbox) -> i32 {
+    let facts = sandbox.facts();
+    match facts["container"].as_str() {
+        Some(container) => docker(&["inspect", "--format", "{{.State.Pid}}", container]).ok().trim().parse().unwrap(),
+        None => facts["daemon_pid"].as_i64().unwrap() as i32,
+    }
+}

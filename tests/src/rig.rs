@@ -1,0 +1,191 @@
+//! Runs the real binary in a home of its own.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs::{self, Permissions},
+    io::Write,
+    os::unix::{
+        fs::{PermissionsExt, lchown},
+        process::CommandExt,
+    },
+    path::{Path, PathBuf},
+    process::{Command, Output, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+use serde_json::Value;
+
+/// The ordinary user that tests act as when root runs them. It has no account.
+const ORDINARY: u32 = 61_234;
+
+pub struct Rig {
+    /// Holds the home, the user's home, and whatever else the test puts on the host.
+    pub root: PathBuf,
+    pub binary: PathBuf,
+    /// Variables on top of the cleared environment.
+    pub env: Vec<(&'static str, OsString)>,
+    user: Option<u32>,
+}
+
+/// How a command ended.
+#[derive(Debug)]
+pub struct Ran {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+    pub bytes: Vec<u8>,
+}
+
+impl From<Output> for Ran {
+    fn from(output: Output) -> Self {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Self {
+            code: output.status.code().unwrap_or(-1),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+            bytes: output.stdout,
+        }
+    }
+}
+
+impl Ran {
+    /// Its output, which it must have ended well to have.
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.code, 0, "{}{}", self.stdout, self.stderr);
+        self.stdout
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {}{}", self.stdout, self.stderr))
+    }
+
+    /// Asserts that it failed with `code`, and said each of `words`.
+    #[track_caller]
+    pub fn refused(self, code: i32, words: &[&str]) {
+        let said = self.stdout + &self.stderr;
+        assert!(self.code == code && words.iter().all(|word| said.contains(word)), "exit {}: {said}", self.code);
+    }
+}
+
+impl Default for Rig {
+    fn default() -> Self {
+        let root = tempfile::Builder::new().prefix("rig-").tempdir().unwrap().keep().canonicalize().unwrap();
+        fs::set_permissions(&root, Permissions::from_mode(0o755)).unwrap();
+        // Longer than a socket's address can be, and with a space.
+        let home = root.join(format!("home of {}", "sandboxctl-".repeat(10)));
+        [&home, &root.join("user")].into_iter().try_for_each(fs::create_dir).unwrap();
+        let inherited = ["PATH", "DOCKER_HOST"].into_iter().filter_map(|name| Some((name, env::var_os(name)?)));
+        let env = inherited.chain([("SANDBOXCTL_HOME", home.into()), ("HOME", root.join("user").into())]).collect();
+        Self { root, binary: built_binary(), env, user: None }
+    }
+}
+
+/// Cargo puts it beside the benchmark, and one folder above a test.
+fn built_binary() -> PathBuf {
+    let beside = |own: PathBuf| {
+        own.ancestors().skip(1).take(2).map(|folder| folder.join("sandboxctl")).find(|file| file.is_file())
+    };
+    let binary = env::var_os("SANDBOXCTL_BINARY").map(PathBuf::from).or_else(|| beside(env::current_exe().ok()?));
+    binary.expect("sandboxctl is not built: run `cargo test` in the workspace's root")
+}
+
+impl Rig {
+    /// Runs everything as an ordinary user, even if root runs the tests.
+    pub fn ordinary() -> Self {
+        let mut rig = Self::default();
+        if nix::unistd::geteuid().is_root() {
+            // The build may lie where only root can go. Another process copies it, so that no thread here has it open.
+            let reachable = rig.root.join("sandboxctl");
+            if fs::hard_link(&rig.binary, &reachable).is_err() {
+                assert!(Command::new("cp").arg(&rig.binary).arg(&reachable).status().unwrap().success());
+            }
+            (rig.binary, rig.user) = (reachable, Some(ORDINARY));
+            [rig.root.clone(), rig.home(), rig.root.join("user")].iter().for_each(|folder| rig.give(folder));
+        }
+        rig
+    }
+
+    pub fn home(&self) -> PathBuf {
+        self.env.iter().rfind(|(name, _)| *name == "SANDBOXCTL_HOME").unwrap().1.clone().into()
+    }
+
+    pub fn configure(&self, toml: &str) {
+        fs::write(self.home().join("config.toml"), toml).unwrap();
+    }
+
+    /// Makes a new folder with these files in it, for the rig's user.
+    pub fn folder<Content: AsRef<[u8]>>(&self, files: &[(&str, Content)]) -> PathBuf {
+        let folder = tempfile::tempdir_in(&self.root).unwrap().keep();
+        fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
+        for (name, content) in files {
+            let path = folder.join(name);
+            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(&path, content)).unwrap();
+            path.ancestors().take_while(|path| *path != folder).for_each(|path| self.give(path));
+        }
+        self.give(&folder);
+        folder
+    }
+
+    fn give(&self, path: &Path) {
+        lchown(path, self.user, self.user).unwrap();
+    }
+
+    /// Any program, in the rig's environment and as its user.
+    pub fn program(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(program.as_ref());
+        command.env_clear().envs(self.env.iter().cloned()).current_dir(&self.root).stdin(Stdio::null());
+        if let Some(user) = self.user {
+            command.uid(user).gid(user);
+        }
+        command
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.program(&self.binary);
+        command.args(arguments).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    pub fn run(&self, arguments: &[&str]) -> Ran {
+        self.command(arguments).output().unwrap().into()
+    }
+
+    pub fn run_with_input(&self, arguments: &[&str], input: &[u8]) -> Ran {
+        let mut child = self.command(arguments).stdin(Stdio::piped()).spawn().unwrap();
+        let mut stdin = child.stdin.take().unwrap();
+        thread::scope(|scope| {
+            // A command may end without reading it all.
+            scope.spawn(move || stdin.write_all(input).is_ok());
+            child.wait_with_output().unwrap().into()
+        })
+    }
+
+    pub fn controller_pid(&self) -> i32 {
+        self.run(&["status", "--json"]).json()["pid"].as_i64().unwrap() as i32
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        let listed: Value = serde_json::from_str(&self.run(&["ls", "--json"]).stdout).unwrap_or_default();
+        for id in listed.as_array().into_iter().flatten().filter_map(|sandbox| sandbox["id"].as_str()) {
+            self.run(&["rm", id]);
+        }
+        self.run(&["stop"]);
+        let _ = sandboxd_archive::remove_tree(&self.root);
+    }
+}
+
+/// Waits for something that gives no signal of its own. The deadline only keeps a broken test from hanging.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let give_up = Instant::now() + Duration::from_secs(90);
+    while !holds() {
+        assert!(Instant::now() < give_up, "it never came true that {what}");
+        thread::sleep(Duration::from_millis(20));
+    }
+}

@@ -1,0 +1,99 @@
+//! One sandbox of a rig, driven through the command line.
+
+use std::{fs, path::Path};
+
+use serde_json::{Value, json};
+
+use crate::{Ran, Rig, Target};
+
+pub struct Sandbox {
+    pub rig: Rig,
+    pub id: String,
+    pub target: Target,
+}
+
+impl Sandbox {
+    /// The result of a tool call, whatever its status.
+    pub fn call(&self, tool: &str, input: Value) -> Value {
+        self.rig.run_with_input(&["call", "--json", &self.id, tool, "-"], input.to_string().as_bytes()).json()
+    }
+
+    /// The text of a call that must succeed.
+    #[track_caller]
+    pub fn text(&self, tool: &str, input: Value) -> String {
+        let result = self.call(tool, input);
+        assert_eq!(result["status"], "ok", "{result}");
+        let text = result["text"].as_str().unwrap();
+        let note = "[Ran with sh: the sandbox has no bash]";
+        if tool == "bash" && self.target == Target::Busybox {
+            return text.strip_suffix(note).unwrap_or_else(|| panic!("no word of sh: {text}")).to_owned();
+        }
+        text.to_owned()
+    }
+
+    /// The text of a call that must fail for `reason`.
+    #[track_caller]
+    pub fn failure(&self, tool: &str, input: Value, reason: &str) -> String {
+        let result = self.call(tool, input);
+        assert_eq!((&result["status"], &result["error"]["reason"]), (&"error".into(), &reason.into()), "{result}");
+        result["text"].as_str().unwrap().to_owned()
+    }
+
+    #[track_caller]
+    pub fn bash(&self, command: &str) -> String {
+        self.text("bash", json!({"command": command}))
+    }
+
+    pub fn exec(&self, options: &[&str], argv: &[&str]) -> Ran {
+        self.rig.run(&[&["exec"], options, &[&self.id, "--"], argv].concat())
+    }
+
+    /// The output of a script that must succeed.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.exec(&[], &["sh", "-c", script]).ok()
+    }
+
+    /// The command lines of its processes.
+    pub fn processes(&self) -> String {
+        self.sh("for p in /proc/[0-9]*; do tr '\\0' ' ' <$p/cmdline; echo; done 2>/dev/null")
+    }
+
+    pub fn facts(&self) -> Value {
+        self.rig.run(&["inspect", "--json", &self.id]).json()
+    }
+
+    /// Puts files in the working directory. It needs no shell.
+    pub fn put<Content: AsRef<[u8]>>(&self, files: &[(&str, Content)]) {
+        self.put_folder(&self.rig.folder(files));
+    }
+
+    pub fn put_folder(&self, folder: &Path) {
+        self.rig.run(&["cp", &format!("{}/.", folder.display()), &format!("{}:.", self.id)]).ok();
+    }
+
+    /// Copies a file or a folder out, and returns where it is.
+    pub fn fetch(&self, path: &str) -> std::path::PathBuf {
+        let copy = self.rig.folder::<&str>(&[]).join("copy");
+        self.rig.run(&["cp", &format!("{}:{path}", self.id), copy.to_str().unwrap()]).ok();
+        copy
+    }
+
+    pub fn get(&self, path: &str) -> Vec<u8> {
+        fs::read(self.fetch(path)).unwrap()
+    }
+
+    /// All that a call wrote, by paging through `read_tool_result`.
+    pub fn whole_output(&self, result: &Value) -> String {
+        let (mut whole, mut offset) = (String::new(), json!(0));
+        while !offset.is_null() {
+            let page = self
+                .call("read_tool_result", json!({"call_id": result["call_id"], "offset": offset, "length": 1 << 20}));
+            let content = page["data"]["content"].as_str().unwrap_or_else(|| panic!("{page}"));
+            assert!(content.len() <= 65_536);
+            whole += content;
+            offset = page["data"]["next_offset"].clone();
+        }
+        whole
+    }
+}

@@ -1,0 +1,64 @@
+//! The places where a sandbox can run.
+
+use crate::{Rig, Sandbox, loopback};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// As whoever runs the tests.
+    Local,
+    /// As an ordinary user, for when root runs them.
+    LocalAsUser,
+    /// Its entrypoint is a shell, and it has ENV and WORKDIR.
+    Debian,
+    Busybox,
+    NoShell,
+    /// Debian, with a USER that has no account, on a read-only root.
+    ReadOnly,
+    /// Debian, through a TCP proxy to the engine, as with an engine that shares no folder.
+    Relay,
+}
+
+/// An image that `tests/images` makes.
+pub fn image(name: &str) -> String {
+    format!("sandboxd-test/{name}:1")
+}
+
+impl Target {
+    pub fn is_local(self) -> bool {
+        matches!(self, Self::Local | Self::LocalAsUser)
+    }
+
+    pub fn rig(self) -> Rig {
+        let mut rig = if self == Self::LocalAsUser { Rig::ordinary() } else { Rig::default() };
+        if self == Self::Relay {
+            rig.env.push(("DOCKER_HOST", format!("tcp://{}", loopback::engine_proxy()).into()));
+        }
+        rig
+    }
+
+    /// What `create` and `run` take in order to run here.
+    pub fn options(self) -> Vec<String> {
+        match self {
+            Self::Local | Self::LocalAsUser => vec![],
+            Self::Debian | Self::Relay => vec!["--image".into(), image("debian")],
+            Self::Busybox => vec!["--image".into(), image("busybox")],
+            Self::NoShell => vec!["--image".into(), image("no-shell")],
+            Self::ReadOnly => vec!["--image".into(), image("non-root"), "--read-only-root".into()],
+        }
+    }
+
+    /// A sandbox in which nothing asks.
+    pub fn sandbox(self) -> Sandbox {
+        self.sandbox_in(self.rig(), &["--mode", "allow_all"])
+    }
+
+    #[track_caller]
+    pub fn sandbox_in(self, rig: Rig, options: &[&str]) -> Sandbox {
+        Sandbox { id: self.run(&rig, "create", options).ok().trim().to_owned(), rig, target: self }
+    }
+
+    /// Runs `create` or `run` for this target.
+    pub fn run(self, rig: &Rig, command: &str, rest: &[&str]) -> crate::Ran {
+        rig.command(&[command]).args(self.options()).args(rest).output().unwrap().into()
+    }
+}
