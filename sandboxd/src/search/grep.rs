@@ -12,7 +12,10 @@ use std::{
 use grep_matcher::{LineTerminator, Matcher};
 use grep_regex::{RegexMatcher, RegexMatcherBuilder};
 use grep_searcher::{BinaryDetection, Encoding, Searcher, SearcherBuilder, Sink, SinkContext, SinkMatch};
-use rustix::fs::{Mode, OFlags};
+use rustix::{
+    buffer::spare_capacity,
+    fs::{Mode, OFlags},
+};
 use sandboxd_proto::{
     Reason, Result,
     daemon::{GrepRequest, GrepResponse, Line, Omissions, Omitted},
@@ -28,6 +31,8 @@ use crate::{blocking::Replies, files, lock, setup::Surroundings};
 
 const BATCH: usize = 16;
 const MAX_THREADS: usize = 8;
+/// A larger file is searched as a stream.
+const MAX_WHOLE: usize = 1 << 20;
 /// The longest line, and for a multiline search the largest file.
 const MAX_HELD: usize = 64 << 20;
 /// How many bytes of a long line are shown, and how many of those come before the match.
@@ -79,7 +84,7 @@ fn matcher(request: &GrepRequest) -> Result<RegexMatcher> {
 
 impl Grep<'_> {
     fn work(&self, matcher: &RegexMatcher) {
-        let mut searcher = self.searcher();
+        let mut searcher = FileSearcher::new(self.request);
         loop {
             let (files, batch) = {
                 let (walk, next) = &mut *lock(&self.walk);
@@ -99,7 +104,7 @@ impl Grep<'_> {
                     matched: false,
                     binary: false,
                 };
-                let searched = panic::catch_unwind(AssertUnwindSafe(|| self.search(&mut searcher, path, &mut sink)));
+                let searched = panic::catch_unwind(AssertUnwindSafe(|| searcher.search(path, &mut sink)));
                 if let Err(omission) = searched.unwrap_or(Err(|all| &mut all.unreadable)) {
                     omit(omission(&mut lock(&self.walk).0.omissions), shown);
                 }
@@ -110,31 +115,38 @@ impl Grep<'_> {
             }
         }
     }
+}
 
-    fn searcher(&self) -> Searcher {
-        let context = if self.request.files_only { 0 } else { self.request.context as usize };
+/// One thread's means of searching a file. Text is decoded first, so that a wildcard matches a byte that is not UTF-8.
+struct FileSearcher<'a> {
+    request: &'a GrepRequest,
+    content: Vec<u8>,
+    whole: Searcher,
+    streamed: Searcher,
+}
+
+impl<'a> FileSearcher<'a> {
+    fn new(request: &'a GrepRequest) -> Self {
+        let context = if request.files_only { 0 } else { request.context as usize };
         let mut builder = SearcherBuilder::new();
-        builder.binary_detection(BinaryDetection::quit(0)).before_context(context).after_context(context);
-        builder.line_number(!self.request.files_only);
-        if self.request.multiline {
-            return builder.multi_line(true).build();
+        builder
+            .before_context(context)
+            .after_context(context)
+            .line_number(!request.files_only)
+            .multi_line(request.multiline);
+        if !request.multiline {
+            builder.line_terminator(LineTerminator::crlf());
         }
-        // A wildcard must match a byte that is not UTF-8, which takes decoding. A plain pattern needs none.
-        let has_wildcards = !self.request.literal && self.request.pattern.contains(['.', '[', '\\']);
-        builder.encoding(Encoding::new("utf-8").ok().filter(|_| has_wildcards));
-        builder.line_terminator(LineTerminator::crlf()).heap_limit(Some(MAX_HELD)).build()
+        let whole = builder.build();
+        builder
+            .binary_detection(BinaryDetection::quit(0))
+            .encoding(Encoding::new("utf-8").ok())
+            .heap_limit(Some(MAX_HELD));
+        Self { request, content: Vec::new(), whole, streamed: builder.build() }
     }
 
-    fn search(&self, searcher: &mut Searcher, path: &Path, sink: &mut Collector<'_>) -> Result<(), Omission> {
-        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let searched = rustix::fs::open(path, flags, Mode::empty()).map_err(io::Error::from).and_then(|file| {
-            if self.request.multiline {
-                searcher.search_slice(sink.matcher, whole_text(file.into())?.as_bytes(), &mut *sink)
-            } else {
-                searcher.search_reader(sink.matcher, File::from(file), &mut *sink)
-            }
-        });
-        match searched {
+    fn search(&mut self, path: &Path, sink: &mut Collector<'_>) -> Result<(), Omission> {
+        match self.read_and_search(path, sink) {
             Err(error) if error.raw_os_error().is_some() => Err(|all| &mut all.unreadable),
             // The searcher's only error of its own is its limit.
             Err(_) => Err(|all| &mut all.too_large),
@@ -147,16 +159,38 @@ impl Grep<'_> {
             Ok(()) => Ok(()),
         }
     }
-}
 
-/// With LF for every line ending, so that `\n` in a pattern matches in any file.
-fn whole_text(file: File) -> io::Result<String> {
-    let mut content = Vec::new();
-    if file.metadata()?.len() > MAX_HELD as u64 || file.take(MAX_HELD as u64 + 1).read_to_end(&mut content)? > MAX_HELD
-    {
-        return Err(io::ErrorKind::FileTooLarge.into());
+    /// Decoding a whole file that is UTF-8 already copies nothing, so only a large one is streamed.
+    fn read_and_search(&mut self, path: &Path, sink: &mut Collector<'_>) -> io::Result<()> {
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+        let most = if self.request.multiline { MAX_HELD } else { MAX_WHOLE };
+        self.content.clear();
+        while self.content.len() <= most {
+            self.content.reserve(MAX_WHOLE);
+            if rustix::io::read(&file, spare_capacity(&mut self.content))? == 0 {
+                return self.search_whole(sink);
+            }
+        }
+        if self.request.multiline {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.streamed.search_reader(sink.matcher, self.content.as_slice().chain(file), sink)
     }
-    Ok(encoding_rs::UTF_8.decode(&content).0.replace("\r\n", "\n"))
+
+    fn search_whole(&mut self, sink: &mut Collector<'_>) -> io::Result<()> {
+        sink.binary =
+            encoding_rs::Encoding::for_bom(&self.content).is_none() && memchr::memchr(0, &self.content).is_some();
+        if sink.binary {
+            return Ok(());
+        }
+        let mut text = encoding_rs::UTF_8.decode(&self.content).0;
+        if self.request.multiline {
+            // So that `\n` in a pattern matches in any file.
+            text = text.replace("\r\n", "\n").into();
+        }
+        self.whole.search_slice(sink.matcher, text.as_bytes(), sink)
+    }
 }
 
 /// Takes the lines of one file.
