@@ -56,7 +56,9 @@ impl Staged {
         let mut total = 0_u64;
         for entry in archive.entries()? {
             let mut entry = entry?;
-            total = total.saturating_add(entry.size()).saturating_add(ENTRY_COST);
+            total = total
+                .saturating_add(entry.size())
+                .saturating_add(ENTRY_COST * (1 + std::mem::take(&mut parent.implied)));
             if total > limit {
                 return Err(io::Error::new(ErrorKind::FileTooLarge, format!("it is larger than {limit} bytes")));
             }
@@ -69,6 +71,34 @@ impl Staged {
         // The stream must reach its own end, which is how a sender commits.
         io::copy(&mut archive.into_inner(), &mut io::sink())?;
         Ok(staged)
+    }
+
+    /// Drops every `.git` below the item whose place already holds one, and returns where they would have gone.
+    ///
+    /// Git runs what a repository's configuration and hooks name, so a sandbox's must not be merged into the user's.
+    pub fn spare_repositories(&self) -> io::Result<Vec<PathBuf>> {
+        let mut spared = Vec::new();
+        let open = |folder: &OwnedFd, name: &OsStr| fs::openat(folder, name, FOLDER, Mode::empty()).ok();
+        if let (Some(from), Some(to)) = (open(&self.hidden, ITEM.as_ref()), open(&self.folder, &self.name)) {
+            self.spare((&from, &to), Path::new(&self.name), &mut spared)?;
+        }
+        Ok(spared)
+    }
+
+    fn spare(&self, (from, to): (&OwnedFd, &OwnedFd), shown: &Path, spared: &mut Vec<PathBuf>) -> io::Result<()> {
+        for name in names(from)? {
+            let (shown, open) = (shown.join(OsStr::from_bytes(name.as_bytes())), |folder| {
+                fs::openat(folder, &name, FOLDER, Mode::empty())
+            });
+            if name.as_bytes().eq_ignore_ascii_case(b".git") && fs::statat(to, &name, AtFlags::SYMLINK_NOFOLLOW).is_ok()
+            {
+                fs::renameat(from, &name, &self.hidden, format!("spared-{}", spared.len()))?;
+                spared.push(shown);
+            } else if let (Ok(from), Ok(to)) = (open(from), open(to)) {
+                self.spare((&from, &to), &shown, spared)?;
+            }
+        }
+        Ok(())
     }
 
     /// Moves the item into place. Folders merge and files replace. A clash of the two changes nothing.
@@ -121,7 +151,11 @@ fn place(path: &Path, name: &str) -> io::Result<PathBuf> {
 
 /// The folder of the last entry, which the next one is likely to share.
 #[derive(Default)]
-struct Parent(Option<(PathBuf, OwnedFd)>);
+struct Parent {
+    last: Option<(PathBuf, OwnedFd)>,
+    /// How many folders were made that no entry named.
+    implied: u64,
+}
 
 impl Parent {
     fn create(&mut self, top: &OwnedFd, place: &Path, entry: &mut tar::Entry<'_, impl Read>) -> io::Result<()> {
@@ -148,11 +182,17 @@ impl Parent {
     }
 
     fn open(&mut self, top: &OwnedFd, path: &Path) -> io::Result<&OwnedFd> {
-        let opened = match self.0.take() {
+        let opened = match self.last.take() {
             Some(last) if last.0 == path => last,
-            _ => (path.to_owned(), path.iter().try_fold(top.try_clone()?, |folder, part| enter(&folder, part))?),
+            _ => (
+                path.to_owned(),
+                path.iter().try_fold(top.try_clone()?, |folder, part| {
+                    self.implied += u64::from(fs::statat(&folder, part, AtFlags::SYMLINK_NOFOLLOW).is_err());
+                    enter(&folder, part)
+                })?,
+            ),
         };
-        Ok(&self.0.insert(opened).1)
+        Ok(&self.last.insert(opened).1)
     }
 }
 

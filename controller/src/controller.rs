@@ -33,7 +33,10 @@ impl Controller {
         let home = home.prepare()?;
         let sole = take_lock(&home)?;
         let store = Arc::new(Store::open(&home.state)?);
-        store.end_open_calls(catalog::cut_off)?;
+        // On a full disk this fails, and the controller must still start so that `rm` can make room.
+        if let Err(failure) = store.end_open_calls(catalog::cut_off) {
+            tracing::error!("{}", failure.message);
+        }
         let (sandboxes, abandoned) = Sandboxes::open(home.clone(), store.clone())?;
         let (approvals, stopping) = Default::default();
         let controller =

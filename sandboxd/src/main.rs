@@ -5,6 +5,7 @@
 mod blocking;
 mod files;
 mod jail;
+mod memory;
 mod options;
 mod process;
 mod relay;

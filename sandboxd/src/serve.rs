@@ -37,8 +37,9 @@ pub(crate) fn run(options: Options) -> Result<()> {
     blocking::start();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     runtime.map_err(|error| Failure::io("start the daemon", error))?.block_on(async {
-        let routes = routes(surroundings);
-        if options.exit_on_disconnect {
+        // One that could not set itself up ends once it has said so, and the next one tries afresh.
+        let (once, routes) = (options.exit_on_disconnect || surroundings.is_err(), routes(surroundings));
+        if once {
             if let Ok(Some(stream)) = time::timeout(FIRST_CONNECTION, dial(&options.connect)).await {
                 transport::serve(stream, routes).await;
             }
@@ -85,11 +86,15 @@ struct Greeter(Result<Arc<Surroundings>>);
 
 #[tonic::async_trait]
 impl DaemonService for Greeter {
-    async fn hello(&self, _: Request<HelloRequest>) -> Result<Response<HelloResponse>, Status> {
+    async fn hello(&self, request: Request<HelloRequest>) -> Result<Response<HelloResponse>, Status> {
         let around = self.0.clone()?;
+        if let Some(flaw) = around.flaw.clone().filter(|_| request.get_ref().strict) {
+            return Err(flaw.into());
+        }
         Ok(Response::new(HelloResponse {
             protocol_version: PROTOCOL_VERSION,
             user: around.user.label(),
+            home: around.absolute("~").to_string_lossy().into_owned(),
             workspace: around.workspace.to_string_lossy().into_owned(),
             shell: around.shell.as_ref().map(|shell| shell.to_string_lossy().into_owned()).unwrap_or_default(),
         }))

@@ -26,6 +26,8 @@ pub(crate) struct Surroundings {
     pub workdir: PathBuf,
     pub env: BTreeMap<OsString, OsString>,
     pub shell: Option<PathBuf>,
+    /// Why the working directory or the shell cannot be used.
+    pub flaw: Option<Failure>,
 }
 
 impl Surroundings {
@@ -40,7 +42,8 @@ impl Surroundings {
             open_up_tmp();
             provide(&options.workspace, &user).map_err(|error| unusable(&options.workspace, error))?;
             if !options.shared_workspace {
-                provide(&workdir, &user).map_err(|error| unusable(&workdir, error))?;
+                // If this fails, so does the user's own attempt below.
+                let _ = provide(&workdir, &user);
             }
             if !options.keep_home {
                 env.insert("HOME".into(), home(&user).into());
@@ -50,13 +53,17 @@ impl Surroundings {
                 seccomp::forbid_setuid_files()?;
             }
         }
-        fs::create_dir_all(&workdir).map_err(|error| unusable(&workdir, error))?;
+
         let resolved = |path: &Path| fs::canonicalize(path).map_err(|error| unusable(path, error));
+        let usable =
+            fs::create_dir_all(&workdir).map_err(|error| unusable(&workdir, error)).and_then(|()| resolved(&workdir));
+        let shell = shell(options.shell.as_deref(), &env[&OsString::from("PATH")]);
         Ok(Self {
+            flaw: usable.as_ref().err().or(shell.as_ref().err()).cloned(),
             privileged: Uid::effective().is_root(),
             workspace: resolved(&options.workspace)?,
-            workdir: resolved(&workdir)?,
-            shell: shell(options.shell.as_deref(), &env[&OsString::from("PATH")])?,
+            workdir: usable.unwrap_or(workdir),
+            shell: shell.unwrap_or_default(),
             user,
             env,
         })

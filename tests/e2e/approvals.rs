@@ -123,6 +123,11 @@ fn what_was_approved_is_what_runs() {
         ),
         (
             "edit",
+            json!({"path": "file", "old_string": "changed", "new_string": "new"}),
+            "sed -i '1i [other section]' file",
+        ),
+        (
+            "edit",
             json!({"path": "/tmp/outside", "old_string": "old", "new_string": "new"}),
             "echo old >other; ln -sf $PWD/other /tmp/outside",
         ),
@@ -133,7 +138,7 @@ fn what_was_approved_is_what_runs() {
         sandbox.rig.run(&["approve", &id]).ok();
         assert_eq!(sandbox.rig.run(&["result", "--json", &id]).json()["error"]["reason"], "stale_file", "{meanwhile}");
     }
-    assert_eq!(sandbox.sh("cat file fresh other"), "changed\nold\nold\nold\n");
+    assert_eq!(sandbox.sh("cat file fresh other"), "[other section]\nchanged\nold\nold\nold\n");
 }
 
 #[test]

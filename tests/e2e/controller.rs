@@ -82,3 +82,13 @@ fn grpcurl_finds_the_services_and_makes_a_call() {
     assert_eq!(grpcurl("sandboxctl.v1.ToolService/Call", call).json()["result"]["text"], "hi\n");
     assert!(grpcurl("sandboxctl.v1.SandboxService/Inspect", json!({"sandbox": "missing"})).stderr.contains("NotFound"));
 }
+
+#[test]
+#[ignore = "run by tests/run full"]
+fn slow_a_daemon_that_hangs_is_replaced() {
+    let sandbox = Target::Local.sandbox();
+    sandbox.sh("echo kept >work");
+    host::signal(host::daemon_pid(&sandbox), nix::sys::signal::Signal::SIGSTOP);
+    sandbox.failure("bash", json!({"command": "true", "timeout_ms": 1}), "outcome_unknown");
+    assert_eq!(sandbox.bash("cat work"), "kept\n");
+}

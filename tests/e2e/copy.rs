@@ -138,3 +138,62 @@ fn cp_names_its_item_as_cp_does_and_trusts_nothing_that_comes_out() {
     cp(":tree", ".").refused(1, &["in the way"]);
     assert_eq!(fs::read(host.join("outside/kept")).unwrap(), b"kept");
 }
+
+#[test]
+fn a_git_folder_of_any_name_loses_its_credentials_unless_it_is_a_tracked_fixture() {
+    let rig = Rig::default();
+    let project = repository(
+        &rig,
+        &[("fixture/HEAD", ""), ("fixture/objects/a", ""), ("fixture/refs/a", ""), ("fixture/config", "[odd]")],
+    );
+    git(&rig, &project, &["clone", "--bare", ".", ".bare"]);
+    git(
+        &rig,
+        &project.join(".bare"),
+        &["remote", "set-url", "origin", "https://u:made-up-token@git.example.com/a.git"],
+    );
+    let inside = |folder: &Path, script: &str| {
+        rig.run(&[
+            "run",
+            "--copy",
+            folder.to_str().unwrap(),
+            "--",
+            "sh",
+            "-c",
+            &format!("{script}; ! grep -r made-up-token ."),
+        ])
+        .ok()
+    };
+    assert_eq!(inside(&project, "git status --short; git -C .bare log --format=%s"), "?? .bare/\nfirst\n");
+    assert_eq!(inside(&project.join(".bare"), "git log --format=%s"), "first\n");
+}
+
+#[test]
+fn copying_work_back_leaves_the_users_repository_alone() {
+    let rig = Rig::default();
+    let project = repository(&rig, &[("file", "old")]);
+    git(&rig, &project, &["config", "credential.helper", "mine"]);
+    let sandbox = Target::Local.sandbox_in(rig, &["--copy", project.to_str().unwrap()]);
+    sandbox.sh("echo new >file; mkdir .git/hooks; touch .git/hooks/planted");
+    assert!(
+        sandbox
+            .rig
+            .run(&["cp", &format!("{}:.", sandbox.id), project.to_str().unwrap()])
+            .stderr
+            .contains(".git as it is")
+    );
+    assert_eq!(git(&sandbox.rig, &project, &["status", "--short"]), " M file\n");
+    assert_eq!(git(&sandbox.rig, &project, &["config", "credential.helper"]), "mine\n");
+    assert!(!project.join(".git/hooks/planted").exists());
+}
+
+#[test]
+fn a_copy_that_is_interrupted_leaves_no_sandbox() {
+    let rig = Rig::default();
+    let project = rig.folder(&[("endless", "")]);
+    fs::File::create(project.join("endless")).unwrap().set_len(1 << 40).unwrap();
+    let mut create = rig.command(&["create", "--copy", project.to_str().unwrap()]).spawn().unwrap();
+    sandboxd_tests::eventually("the copy has begun", || rig.run(&["log"]).ok().contains(" cp "));
+    create.kill().and_then(|()| create.wait()).unwrap();
+    sandboxd_tests::eventually("it is gone", || rig.run(&["ls", "--json"]).json() == json!([]));
+}

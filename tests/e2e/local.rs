@@ -60,7 +60,10 @@ fn a_toolchain_comes_through_its_links_and_shims_without_its_credentials() {
     for program in [home.join("node/bin/node"), home.join("shims/node"), python.join("real/bin/python3")] {
         fs::set_permissions(program, PermissionsExt::from_mode(0o755)).unwrap();
     }
-    rig.env.push(("PATH", format!("{}/shims:{}/venv/bin", home.display(), python.display()).into()));
+    ["user/bin", "user/lib"].iter().for_each(|folder| fs::create_dir(rig.root.join(folder)).unwrap());
+    fs::write(rig.root.join("user/lib/key"), "made-up-token").unwrap();
+    symlink(python.join("venv/bin/python3"), rig.root.join("user/bin/python3")).unwrap();
+    rig.env.push(("PATH", format!("{}/shims:{}/user/bin", home.display(), rig.root.display()).into()));
     rig.configure(
         "profile.default.sandbox.toolchains = ['node', 'python']\nprofile.rust.sandbox.toolchains = ['rust']",
     );

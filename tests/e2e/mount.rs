@@ -82,6 +82,7 @@ fn a_folder_that_would_give_the_host_away_is_refused() {
         (Path::new("/proc/self"), "sockets, devices"),
         (Path::new("/usr/share"), "another user"),
         (&linked, ".git is a link"),
+        (&rig.folder(&[(".git", "gitdir: ./.bare"), (".bare/HEAD", "")]), "a folder inside it"),
     ];
     for (folder, cause) in cases {
         rig.run(&["create", "--mount", folder.to_str().unwrap()]).refused(2, &[cause]);

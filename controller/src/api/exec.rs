@@ -14,7 +14,7 @@ use tonic::{Request, Response, Status};
 use super::{Api, Replies, Stream, respond};
 use crate::{builtin::workspace::describe_exit, sandbox::Sandbox, store::Entry};
 
-/// How long after its timeout the daemon has to report a command's end.
+/// How long the daemon has to start or signal a command, and after its timeout to report its end.
 const GRACE: Duration = Duration::from_secs(30);
 
 #[tonic::async_trait]
@@ -47,11 +47,13 @@ impl ExecService for Api {
 
     async fn control(&self, request: Request<ControlRequest>) -> Result<Response<ControlResponse>, Status> {
         let request = request.into_inner();
-        let mut processes = self.0.sandboxes.find(&request.sandbox)?.daemon().await?.processes();
+        let sandbox = self.0.sandboxes.find(&request.sandbox)?;
+        let mut processes = sandbox.daemon().await?.processes();
         match request.action {
+            // A command may leave its input unread for as long as it likes.
             Some(Action::Input(input)) => drop(processes.write_input(input).await?),
-            Some(Action::Signal(signal)) => drop(processes.signal(signal).await?),
-            Some(Action::Resize(size)) => drop(processes.resize(size).await?),
+            Some(Action::Signal(signal)) => drop(answer(&sandbox, GRACE, processes.signal(signal)).await?),
+            Some(Action::Resize(size)) => drop(answer(&sandbox, GRACE, processes.resize(size)).await?),
             None => return Err(Reason::InvalidInput.because("no action is given").into()),
         }
         Ok(Response::new(ControlResponse {}))
@@ -67,14 +69,13 @@ async fn forward(
     let (background, timeout) = (command.background, Some(command.timeout_ms).filter(|timeout| *timeout > 0));
     // Only time spent waiting for the daemon counts, and not time spent waiting for a slow reader.
     let mut patience = timeout.map_or(Duration::MAX, |timeout| Duration::from_millis(timeout) + GRACE);
-    let silent = |_| Reason::OutcomeUnknown.because("the sandbox stopped answering");
-    let mut events = time::timeout(patience, sandbox.daemon().await?.processes().start(command))
-        .await
-        .map_err(silent)??
-        .into_inner();
+    let (daemon, mut started) = (sandbox.daemon().await?, false);
+    let mut events = answer(sandbox, GRACE, daemon.processes().start(command)).await?.into_inner();
     loop {
         let asked = Instant::now();
-        let event = time::timeout(patience, events.message()).await.map_err(silent)??;
+        let event =
+            answer(sandbox, if std::mem::replace(&mut started, true) { patience } else { GRACE }, events.message())
+                .await?;
         patience = patience.saturating_sub(asked.elapsed());
         let outcome = match event.as_ref().and_then(|event| event.event.as_ref()) {
             Some(Event::Exit(exit)) => describe_exit(exit),
@@ -87,4 +88,14 @@ async fn forward(
         };
         return Ok((outcome, ExecResponse { event }));
     }
+}
+
+async fn answer<T>(sandbox: &Sandbox, patience: Duration, call: impl Future<Output = Result<T, Status>>) -> Result<T> {
+    if let Ok(answer) = time::timeout(patience, call).await {
+        return Ok(answer?);
+    }
+    sandbox.end_if_hung().await;
+    Err(Reason::OutcomeUnknown
+        .because("the sandbox stopped answering")
+        .hint("it starts again with its files on its next use"))
 }

@@ -20,14 +20,23 @@ impl SandboxService for Api {
                 |progress| drop(replies.0.try_send(Ok(CreateResponse { event: Some(Event::Pulling(progress)) })));
             let sandbox = controller.sandboxes.create(request.into_inner(), &progress, replies.0.closed()).await?;
             let told = replies.send(CreateResponse { event: Some(Event::Ready(sandbox.describe().await)) }).await;
-            if sandbox.spec.ephemeral {
-                sandbox.removed.run_until_cancelled(replies.0.closed()).await;
+            tokio::select! {
+                biased;
+                () = sandbox.kept.cancelled(), if !sandbox.spec.ephemeral => {}
+                () = sandbox.removed.cancelled() => {}
+                () = replies.0.closed() => {}
             }
-            if sandbox.spec.ephemeral || told.is_err() {
+            if sandbox.spec.ephemeral || told.is_err() || !sandbox.kept.is_cancelled() {
                 controller.sandboxes.discard(&sandbox).await;
             }
             Ok(())
         })
+    }
+
+    async fn keep(&self, request: Request<KeepRequest>) -> Result<Response<KeepResponse>, Status> {
+        let sandbox = self.0.sandboxes.find(&request.get_ref().sandbox)?;
+        self.0.sandboxes.keep(&sandbox)?;
+        Ok(Response::new(KeepResponse {}))
     }
 
     async fn list_sandboxes(

@@ -61,6 +61,9 @@ impl<'a> Call<'a> {
             () = cancelled => Err(Reason::Cancelled.because("the caller cancelled this call")),
             outcome = steps => outcome,
         };
+        if outcome.as_ref().is_err_and(|failure| failure.reason == Reason::TimedOut) {
+            sandbox.end_if_hung().await;
+        }
         Ok(call.finish(outcome, output, shown))
     }
 

@@ -11,7 +11,7 @@ use crate::config::Size;
 #[command(
     name = "sandboxctl",
     version,
-    after_help = "Wherever an ID is asked for, a name or a unique prefix works too."
+    after_help = "Wherever an ID is asked for, a name or a unique prefix of the ID works too."
 )]
 pub(super) struct Cli {
     #[command(subcommand)]

@@ -83,7 +83,13 @@ async fn download(client: &Client, sandbox: &str, path: &str, destination: &str)
     let mut next = stream.message().await?;
     let ((pieces, archive), name, destination) =
         (channel::reader(), item_name(path).to_owned(), Path::new(destination).to_owned());
-    let unpacking = spawn_blocking(move || Staged::unpack(archive, &name, &destination, MAX_DOWNLOAD)?.commit());
+    let unpacking = spawn_blocking(move || {
+        let staged = Staged::unpack(archive, &name, &destination, MAX_DOWNLOAD)?;
+        for spared in staged.spare_repositories()? {
+            display::tell(&format!("Left your {} as it is", spared.display()));
+        }
+        staged.commit()
+    });
     let receive = async move {
         let mut skipped = 0;
         while let Some(piece) = next.and_then(|message| message.piece) {

@@ -9,7 +9,7 @@ use std::{
 
 use regex::bytes::Regex;
 
-use super::{copy::Archive, display};
+use super::{copy::Archive, display, git_index};
 
 /// What is copied as it is, besides the names that end in `_HEAD` or start with `sharedindex.`.
 const PLAIN: [&str; 12] = [
@@ -62,9 +62,33 @@ pub(super) fn pack(archive: &mut Archive, tree: &Path, name: &Path, root: &Path)
     };
     let common =
         pointed_to(&own.join("commondir"), "").filter(|_| own.join("gitdir").exists()).unwrap_or_else(|| own.clone());
-    let mut packing = Packing { archive, name: name.join(".git"), packed: HashSet::new() };
+    gather(Packing { archive, name: name.join(".git"), packed: HashSet::new() }, &own, &common, safe_settings)
+}
+
+/// Whether this is a git folder, whatever its name.
+pub(super) fn is_one(folder: &Path) -> bool {
+    folder.join("HEAD").is_file() && folder.join("objects").is_dir() && folder.join("refs").is_dir()
+}
+
+/// Packs a git folder that is no working tree's `.git`.
+pub(super) fn pack_bare(archive: &mut Archive, folder: &Path, name: &Path) -> io::Result<()> {
+    let bare = |config: &[u8]| [&safe_settings(config)[..], b"[core]\n\tbare = true\n"].concat();
+    gather(Packing { archive, name: name.to_owned(), packed: HashSet::new() }, folder, folder, bare)
+}
+
+/// The files that the repository of a working tree tracks.
+pub(super) fn tracked(tree: &Path) -> Vec<PathBuf> {
+    let git = tree.join(".git");
+    let own = pointed_to(&git, "gitdir:").unwrap_or(git);
+    let config = pointed_to(&own.join("commondir"), "").unwrap_or_else(|| own.clone()).join("config");
+    let settings = Some(config).filter(|config| config.is_file()).and_then(|config| fs::read_to_string(config).ok());
+    let hash_bytes = if settings.is_some_and(|settings| settings.contains("objectformat = sha256")) { 32 } else { 20 };
+    git_index::tracked(&own, hash_bytes).into_iter().map(|path| tree.join(path)).collect()
+}
+
+fn gather(mut packing: Packing<'_>, own: &Path, common: &Path, settings: Rewrite) -> io::Result<()> {
     // A worktree's own files come first, and stand in for the main one's.
-    for (folder, is_own) in [(&own, true), (&common, false)] {
+    for (folder, is_own) in [(own, true), (common, false)] {
         let loose = fs::read_dir(folder)?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
         let loose: Vec<_> =
             loose.filter(|name| name.starts_with("sharedindex.") || (is_own && name.ends_with("_HEAD"))).collect();
@@ -75,7 +99,7 @@ pub(super) fn pack(archive: &mut Archive, tree: &Path, name: &Path, root: &Path)
             packing.add(&folder.join(part), part.as_ref(), None)?;
         }
     }
-    packing.add(&common.join("config"), "config".as_ref(), Some(safe_settings))
+    packing.add(&common.join("config"), "config".as_ref(), Some(settings))
 }
 
 /// A `.git` that points elsewhere may have been written in a sandbox, so the repository must point back.
@@ -110,7 +134,8 @@ struct Packing<'a> {
 impl Packing<'_> {
     /// Adds a file or a folder, if it is there. It follows no link.
     fn add(&mut self, source: &Path, part: &Path, rewrite: Option<Rewrite>) -> io::Result<()> {
-        let Ok(metadata) = fs::symlink_metadata(source) else { return Ok(()) };
+        let behind_link = part.starts_with("lfs") && source.parent().is_some_and(Path::is_symlink);
+        let Some(metadata) = fs::symlink_metadata(source).ok().filter(|_| !behind_link) else { return Ok(()) };
         if part.ends_with("info/alternates") || part.ends_with("info/http-alternates") {
             display::tell(&format!(
                 "{} borrows objects, which are not copied. `git repack -a` makes them its own",
@@ -135,8 +160,8 @@ impl Packing<'_> {
 /// Takes the user, the password and the query out of every web address, and the password out of any other.
 fn without_credentials(text: &[u8]) -> Vec<u8> {
     static ADDRESS: LazyLock<Regex> = LazyLock::new(|| {
-        let web = r#"((?:https?|ftps?)://)(?:[^/\s:@]*:[^\s@]*@)?(?:[^/\s]*@)?([^\s?"']*)(?:\?[^\s"']*)?"#;
-        Regex::new(&format!(r"(?i-u){web}|(://[^/\s:@]*):[^\s@]*(@)")).expect("the pattern is fixed")
+        let web = r#"((?:https?|ftps?)://)(?:[^/\s:]*:\S*@)?(?:[^/\s]*@)?([^\s?"']*)(?:\?[^\s"']*)?"#;
+        Regex::new(&format!(r"(?i-u){web}|(://[^/\s:@]*):\S*(@)")).expect("the pattern is fixed")
     });
     ADDRESS.replace_all(text, &b"$1$2$3$4"[..]).into_owned()
 }
@@ -178,7 +203,7 @@ mod tests {
     #[test]
     fn no_form_of_credential_survives_in_the_configuration() {
         let config = "\u{feff}[core]\r\n\tfilemode = true # SECRET\r\n\tsshCommand = ssh -i SECRET\r\n\
-            [remote \"origin\"] url = https://user:SEC/RET@git.example.com/a.git?token=SECRET\n\
+            [remote \"origin\"] url = https://user:S@EC/RET@git.example.com/a.git?token=SECRET\n\
             \tpushurl = HTTPS://SEC\\\nRET@git.example.com:3000/a.git\n\tproxy = SECRET\n\
             [remote \"ssh\"]\n\turl = ssh://git:SECRET@git.example.com/a.git\n\tpushurl = git@git.example.com:a.git\n\
             [http]\n\textraheader = Authorization: SECRET\n[url \"https://SECRET@git.example.com/\"]\n\tinsteadOf = x\n\

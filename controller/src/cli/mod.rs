@@ -9,6 +9,7 @@ mod display;
 mod doctor;
 mod exec;
 mod git_folder;
+mod git_index;
 mod history;
 mod project;
 mod sandboxes;

@@ -1,12 +1,10 @@
 //! What `--copy` sends of a folder: all that git does not ignore, and its repositories without their credentials.
 
 use std::{
-    collections::HashSet,
-    ffi::OsStr,
+    collections::{BTreeSet, HashSet},
     fs, io,
-    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    sync::mpsc,
 };
 
 use ignore::WalkBuilder;
@@ -45,36 +43,51 @@ impl Project {
     }
 
     pub(super) fn pack(&self, archive: &mut Archive) -> io::Result<()> {
-        let in_repository = self.root.ancestors().any(|folder| folder.join(".git").exists());
+        if git_folder::is_one(&self.root) {
+            return git_folder::pack_bare(archive, &self.root, ".".as_ref());
+        }
+        let enclosing = self.root.ancestors().find(|folder| folder.join(".git").exists());
         let mut walk = WalkBuilder::new(&self.root);
-        walk.hidden(false).ignore(false).require_git(in_repository).parents(in_repository).current_dir(&self.root);
-        let (mut packed, mut repositories) = (HashSet::new(), Vec::from_iter(in_repository.then(|| self.root.clone())));
-        let private = self.private.clone();
-        for entry in walk
-            .filter_entry(move |entry| entry.file_name() != ".git" && !private.iter().any(|own| own == entry.path()))
-            .build()
-        {
+        walk.hidden(false)
+            .ignore(false)
+            .require_git(enclosing.is_some())
+            .parents(enclosing.is_some())
+            .current_dir(&self.root);
+        let (private, (found, bare)) = (self.private.clone(), mpsc::channel());
+        walk.filter_entry(move |entry| {
+            let wanted = entry.file_name() != ".git" && !private.iter().any(|own| own == entry.path());
+            let is_bare = || entry.file_type().is_some_and(|kind| kind.is_dir()) && git_folder::is_one(entry.path());
+            wanted && !(is_bare() && found.send(entry.path().to_owned()).is_ok())
+        });
+        let (mut packed, mut trees) = (HashSet::new(), BTreeSet::from_iter(enclosing.map(Path::to_owned)));
+        for entry in walk.build() {
             let path = entry
                 .map_err(|error| io::Error::new(error.io_error().map_or(io::ErrorKind::Other, io::Error::kind), error))?
                 .into_path();
             if self.add(archive, &path)? && fs::symlink_metadata(path.join(".git")).is_ok() {
                 git_folder::pack(archive, &path, &self.name(&path), &self.root)?;
-                repositories.extend(Some(path.clone()).filter(|path| *path != self.root));
+                trees.insert(path.clone());
             }
             packed.insert(path);
         }
-        for path in repositories.iter().flat_map(|repository| tracked_but_ignored(repository)) {
-            let in_place = path.starts_with(&self.root)
-                && path.parent().is_some_and(|parent| parent.canonicalize().is_ok_and(|real| real == parent));
-            if in_place
-                && path.symlink_metadata().is_ok()
-                && !self.private.iter().any(|own| path.starts_with(own))
-                && packed.insert(path.clone())
-            {
+        // Git does not ignore what it tracks.
+        for path in trees.iter().flat_map(|tree| git_folder::tracked(tree)) {
+            if !packed.contains(&path) && self.holds(&path) {
                 self.add(archive, &path)?;
+                packed.insert(path);
             }
         }
-        Ok(())
+        // One that is tracked, as a test's fixture may be, has just been packed as it is.
+        let untracked = bare.try_iter().filter(|folder| !packed.contains(&folder.join("HEAD")));
+        untracked.into_iter().try_for_each(|folder| git_folder::pack_bare(archive, &folder, &self.name(&folder)))
+    }
+
+    /// Whether a path from an index is really one of the project's files.
+    fn holds(&self, path: &Path) -> bool {
+        path.strip_prefix(&self.root).is_ok_and(|inside| inside.iter().all(|part| part != ".git" && part != ".."))
+            && path.parent().is_some_and(|parent| parent.canonicalize().is_ok_and(|real| real == parent))
+            && path.symlink_metadata().is_ok_and(|metadata| !metadata.is_dir())
+            && !self.private.iter().any(|own| path.starts_with(own))
     }
 
     /// Returns whether it is a folder.
@@ -89,20 +102,4 @@ impl Project {
     fn name(&self, path: &Path) -> PathBuf {
         Path::new(".").join(path.strip_prefix(&self.root).unwrap_or(path))
     }
-}
-
-/// Git does not ignore what it tracks, and only its index knows which files those are. Without git there are none.
-fn tracked_but_ignored(folder: &Path) -> Vec<PathBuf> {
-    let mut git = Command::new("git");
-    // The folder may have come from a sandbox, and this is the one setting through which `ls-files` runs a program.
-    git.args(["-c", "core.fsmonitor=false", "-c", "safe.directory=*", "-c", "protocol.allow=never"]);
-    git.args(["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"])
-        .env("GIT_NO_LAZY_FETCH", "1")
-        .env("GIT_ALLOW_PROTOCOL", "");
-    let listed = git.current_dir(folder).stdin(Stdio::null()).output().map(|output| output.stdout).unwrap_or_default();
-    listed
-        .split(|byte| *byte == 0)
-        .filter(|name| !name.is_empty())
-        .map(|name| folder.join(OsStr::from_bytes(name)))
-        .collect()
 }

@@ -44,20 +44,19 @@ pub(super) async fn create(client: &Client, options: SandboxOptions, ephemeral: 
         pids: options.pids,
         read_only_root: options.read_only_root,
         ephemeral,
+        provisional: project.is_some(),
         host_env: host_env(),
     };
     let mut stream = client.sandboxes().create(request).await?.into_inner();
     let sandbox = ready(&mut stream).await?;
     if let Some(project) = project {
-        let copy = copy::upload(client, &sandbox.id, ".", sandbox.workspace(), move |packer| project.pack(packer));
-        let copied = tokio::select! {
-            copied = copy => copied,
-            _ = tokio::signal::ctrl_c(), if !ephemeral => Err(Reason::Cancelled.because("the copy was interrupted")),
-        };
+        let copied =
+            copy::upload(client, &sandbox.id, ".", sandbox.workspace(), move |packer| project.pack(packer)).await;
         if let Err(failure) = copied {
             let _ = client.sandboxes().remove(RemoveRequest { sandbox: sandbox.id }).await;
             return Err(failure);
         }
+        client.sandboxes().keep(KeepRequest { sandbox: sandbox.id.clone() }).await?;
     }
     Ok(Created { id: sandbox.id, _stream: stream })
 }

@@ -13,7 +13,9 @@ use sandboxd_proto::{
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 
-const GREETING: Duration = Duration::from_secs(30);
+const GREETING: Duration = Duration::from_secs(15);
+/// A daemon sends search results in messages far smaller than this.
+const MAX_SEARCH_REPLY: usize = 512 * 1024;
 
 #[derive(Clone)]
 pub(crate) struct Daemon {
@@ -23,10 +25,8 @@ pub(crate) struct Daemon {
 
 impl Daemon {
     pub(super) async fn greet(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Self> {
-        let channel = Channel::open(stream).await?;
-        let mut client = DaemonServiceClient::new(channel.clone());
-        let silent = |_| Reason::TimedOut.because("the sandbox's daemon does not answer");
-        let facts = tokio::time::timeout(GREETING, client.hello(HelloRequest {})).await.map_err(silent)??.into_inner();
+        let unknown = Self { channel: Channel::open(stream).await?, facts: Arc::default() };
+        let facts = unknown.hello(false).await?;
         if facts.protocol_version != PROTOCOL_VERSION {
             let theirs = facts.protocol_version;
             return Err(Reason::Setup
@@ -35,7 +35,14 @@ impl Daemon {
                 ))
                 .hint("use a daemon and a controller of the same release"));
         }
-        Ok(Self { channel, facts: Arc::new(facts) })
+        Ok(Self { facts: Arc::new(facts), ..unknown })
+    }
+
+    /// With `strict`, a working directory or a shell that cannot be used is a failure.
+    pub(super) async fn hello(&self, strict: bool) -> Result<HelloResponse> {
+        let mut client = DaemonServiceClient::new(self.channel.clone());
+        let silent = |_| Reason::TimedOut.because("the sandbox's daemon does not answer");
+        Ok(tokio::time::timeout(GREETING, client.hello(HelloRequest { strict })).await.map_err(silent)??.into_inner())
     }
 
     pub(super) fn is_connected(&self) -> bool {
@@ -55,6 +62,6 @@ impl Daemon {
     }
 
     pub(crate) fn search(&self) -> SearchServiceClient<Channel> {
-        SearchServiceClient::new(self.channel.clone())
+        SearchServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_SEARCH_REPLY)
     }
 }

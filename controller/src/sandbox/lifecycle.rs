@@ -28,6 +28,8 @@ pub(crate) struct Sandbox {
     pub spec: Spec,
     /// Cancelled as its removal begins.
     pub removed: CancellationToken,
+    /// Cancelled once it is whole, and no longer provisional.
+    pub kept: CancellationToken,
     pub(super) host: Arc<Host>,
     /// Its own folder in the state.
     pub(super) folder: PathBuf,
@@ -55,6 +57,7 @@ impl Sandbox {
             created_ms: row.created_ms,
             spec: Spec::decode(&row.spec)?,
             removed: CancellationToken::new(),
+            kept: CancellationToken::new(),
             folder: host.home.state.join("sandboxes").join(&row.id),
             host,
             removal: tokio::sync::Mutex::new(()),
@@ -98,7 +101,7 @@ impl Sandbox {
                 docker::create(self, container).await?;
             }
         }
-        self.daemon().await.map(drop)
+        self.daemon().await?.hello(true).await.map(drop)
     }
 
     /// The connection to its daemon. A sandbox that has stopped is started again, with its files.
@@ -134,13 +137,40 @@ impl Sandbox {
                     .hint("create one from another profile")),
             }
         };
-        let daemon = tokio::time::timeout(START, started).await.map_err(|_| {
-            Reason::TimedOut
-                .because(format!("the daemon of {} did not connect", self.name))
-                .hint("try again, or run `sandboxctl doctor`")
-        })??;
+        let silent = || Reason::TimedOut.because(format!("the daemon of {} did not connect", self.name));
+        let daemon = match tokio::time::timeout(START, started).await.unwrap_or_else(|_| Err(silent())) {
+            Err(failure) if failure.reason == Reason::TimedOut => {
+                self.kill_daemon().await;
+                return Err(failure.hint("try again, or run `sandboxctl doctor`"));
+            }
+            daemon => daemon?,
+        };
         *lock(&self.daemon) = Some(daemon.clone());
         Ok(daemon)
+    }
+
+    /// For after a missed deadline. A daemon that no longer answers at all is killed, so that the next use starts another.
+    pub(crate) async fn end_if_hung(&self) {
+        if let Some(daemon) = self.connected()
+            && daemon.hello(false).await.is_err()
+        {
+            let _sole = self.changing.lock().await;
+            // Another call may have replaced it meanwhile.
+            if self.connected().is_some_and(|current| Arc::ptr_eq(&current.facts, &daemon.facts)) {
+                self.kill_daemon().await;
+            }
+        }
+    }
+
+    async fn kill_daemon(&self) {
+        lock(&self.daemon).take();
+        let killed = match &self.spec.backend {
+            Backend::Docker(container) => docker::kill(self, container).await,
+            _ => local::stop(self).await,
+        };
+        if let Err(failure) = killed {
+            tracing::warn!("the daemon of {} was not killed: {}", self.id, failure.message);
+        }
     }
 
     /// The socket exists only while a daemon is awaited, so a second connection can never displace a live one.

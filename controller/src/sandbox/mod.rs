@@ -80,7 +80,7 @@ impl Sandboxes {
         cancelled: impl Future<Output = ()>,
     ) -> Result<Arc<Sandbox>> {
         let id = store::new_id(6)?;
-        let name = request.name.clone().unwrap_or_else(|| id.clone());
+        let (name, provisional) = (request.name.clone().unwrap_or_else(|| id.clone()), request.provisional);
         check_name(&lock(&self.all), &name)?;
         let wanted = Wanted::new(request, &self.host.home)?;
         let spec = tokio::select! {
@@ -99,7 +99,7 @@ impl Sandboxes {
             self.store.add_sandbox(&row)?;
             all.insert(row.id.clone(), sandbox.clone());
         }
-        let made = sandbox.build().await.and_then(|()| self.store.set_phase(&row.id, Phase::Ready));
+        let made = sandbox.build().await.and_then(|()| if provisional { Ok(()) } else { self.keep(&sandbox) });
         self.store.conclude(entry, made.as_ref().map(|()| "ready"));
         if let Err(failure) = made {
             self.discard(&sandbox).await;
@@ -109,21 +109,27 @@ impl Sandboxes {
         Ok(sandbox)
     }
 
-    /// By ID, by name, or by a unique start of either.
+    /// By ID, by name, or by a unique start of an ID. The start of a name will not do: `rm web` must not find `web-2`.
     pub(crate) fn find(&self, wanted: &str) -> Result<Arc<Sandbox>> {
         let all = lock(&self.all);
         let ready = || all.values().filter(|sandbox| sandbox.is_ready());
         if let Some(sandbox) = all.get(wanted).or_else(|| ready().find(|sandbox| sandbox.name == wanted)) {
             return Some(sandbox).filter(|sandbox| sandbox.is_ready()).cloned().ok_or_else(|| unknown(wanted));
         }
-        let mut found = ready().filter(|sandbox| sandbox.id.starts_with(wanted) || sandbox.name.starts_with(wanted));
+        let mut found = ready().filter(|sandbox| sandbox.id.starts_with(wanted));
         match (found.next().filter(|_| !wanted.is_empty()), found.next()) {
             (None, _) => Err(unknown(wanted)),
+            _ if self.store.was_a_name(wanted)? => Err(unknown(wanted)),
             (Some(sandbox), None) => Ok(sandbox.clone()),
             (Some(one), Some(other)) => Err(Reason::AmbiguousMatch
-                .because(format!("{wanted:?} could be {} or {}", one.name, other.name))
-                .hint("give more of the ID or name")),
+                .because(format!("{wanted:?} could be {} or {}", one.id, other.id))
+                .hint("give more of the ID")),
         }
+    }
+
+    /// Until this, a sandbox counts as half made, and goes if its maker or the controller does.
+    pub(crate) fn keep(&self, sandbox: &Sandbox) -> Result<()> {
+        self.store.set_phase(&sandbox.id, Phase::Ready).map(|()| sandbox.kept.cancel())
     }
 
     /// Like `find`, but it also knows removed sandboxes, and gives only the ID.

@@ -62,6 +62,12 @@ pub(super) fn mount(folder: &Path, host: &Host) -> Result<Mount> {
 }
 
 impl Mount {
+    fn holds_its_own_git_folder(&self, pointer: &Path) -> bool {
+        let text = fs::read_to_string(pointer).unwrap_or_default();
+        let folder = self.path.join(text.trim_start_matches("gitdir:").trim());
+        fs::canonicalize(&folder).unwrap_or(folder).starts_with(&self.path)
+    }
+
     /// The `.git` to show read-only, if there is one. Call it at each start: another sandbox may share a folder above.
     pub(super) fn repository(&self) -> Result<Option<PathBuf>> {
         let refuse = |problem: &str| Reason::Setup.because(format!("cannot mount {}: {problem}", self.path.display()));
@@ -72,6 +78,10 @@ impl Mount {
         match fs::symlink_metadata(&git) {
             Ok(metadata) if metadata.is_symlink() => {
                 Err(refuse("its .git is a link, which cannot be made read-only").hint("use --copy"))
+            }
+            Ok(metadata) if metadata.is_file() && self.holds_its_own_git_folder(&git) => {
+                Err(refuse("its .git leads to a folder inside it, which cannot be made read-only")
+                    .hint("use --copy, or mount a worktree"))
             }
             found => Ok(found.ok().map(|_| git)),
         }

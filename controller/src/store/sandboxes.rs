@@ -73,6 +73,10 @@ impl Store {
         }
     }
 
+    pub(crate) fn was_a_name(&self, name: &str) -> Result<bool> {
+        self.with(|database| database.prepare_cached("SELECT 1 FROM sandboxes WHERE name = ?")?.exists([name]))
+    }
+
     pub(crate) fn set_todos(&self, id: &str, todos: &str) -> Result<()> {
         self.with(|database| database.execute("UPDATE sandboxes SET todos = ? WHERE id = ?", [todos, id]).map(drop))
     }

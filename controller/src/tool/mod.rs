@@ -112,3 +112,9 @@ impl Context {
 pub(crate) fn count(number: u64, one: &str, many: &str) -> String {
     format!("{number} {}", if number == 1 { one } else { many })
 }
+
+/// The next message from a daemon. However fast they come, a deadline or a cancellation gets its turn in between.
+pub(crate) async fn next<T>(stream: &mut tonic::Streaming<T>) -> Result<Option<T>> {
+    tokio::task::coop::consume_budget().await;
+    Ok(stream.message().await?)
+}

@@ -20,9 +20,11 @@ use super::{
     replace::{Draft, Locked, check_hash, locate},
     splice::Search,
 };
-use crate::setup::Surroundings;
+use crate::{memory, setup::Surroundings};
 
 const MAX_LISTED: usize = 20;
+/// How many times a file's size an edit can take in memory, with room to spare.
+const COPIES: u64 = 8;
 
 pub(super) fn edit(request: &EditRequest, around: &Surroundings) -> Result<Outcome> {
     if request.old_text.is_empty() {
@@ -39,14 +41,7 @@ pub(super) fn edit(request: &EditRequest, around: &Surroundings) -> Result<Outco
         return Ok(outcome);
     }
     let replacements = search.matches().count() as u64;
-    if let Some(expected) = request.expected_matches.filter(|expected| *expected != replacements) {
-        return Err(Reason::StaleFile
-            .because(format!(
-                "{} has changed: the text was there {expected} times, and now {replacements}",
-                path.display()
-            ))
-            .hint("read it again, and work from what it holds now"));
-    }
+    let most = (2 * MAX_EDITED).min(memory::limit() / 4);
     let (mut content, mut copied, mut hunks) = (Vec::with_capacity(file.content.len()), 0, Hunks::default());
     for splice in search.splices(&request.new_text) {
         if file.malformed && !splice.bytes.is_ascii() {
@@ -57,20 +52,33 @@ pub(super) fn edit(request: &EditRequest, around: &Surroundings) -> Result<Outco
         content.extend_from_slice(&file.content[copied..splice.range.start]);
         content.extend_from_slice(&splice.bytes);
         copied = splice.range.end;
-        if content.len() as u64 > 2 * MAX_EDITED {
-            return Err(too_large(&path, "would grow far beyond"));
+        if content.len() as u64 > most {
+            return Err(Reason::LimitExceeded
+                .because(format!("{} would grow too large to hold in memory", path.display()))
+                .hint("use a command that streams"));
         }
         hunks.add(&file.content, splice);
     }
     content.extend_from_slice(&file.content[copied..]);
-    let content = file.encode(content);
+    let (content, not_shown, hunks) = (file.encode(content), hunks.not_shown, hunks.finish(&file.content));
+    let shown = hunks.iter().flat_map(|hunk| &hunk.before);
+    let places = hex::encode(
+        shown
+            .fold(Sha256::new_with_prefix(replacements.to_le_bytes()), |hash, before| hash.chain_update(&before.text))
+            .finalize(),
+    );
+    if request.expected_places.as_ref().is_some_and(|expected| *expected != places) {
+        return Err(Reason::StaleFile
+            .because(format!("{} has changed around the text to replace since the edit was shown", path.display()))
+            .hint("read it again, and work from what it holds now"));
+    }
     if !request.dry_run {
         let mut draft = Draft::beside(&path)?;
         draft.file.as_file_mut().write_all(&content).map_err(cannot("write", &path))?;
         draft.commit(&locked)?;
     }
-    let (sha256, not_shown) = (hex::encode(Sha256::digest(&content)), hunks.not_shown);
-    Ok(Outcome::Edited(Edited { replacements, sha256, hunks: hunks.finish(&file.content), not_shown }))
+    let sha256 = hex::encode(Sha256::digest(&content));
+    Ok(Outcome::Edited(Edited { replacements, sha256, hunks, not_shown, places }))
 }
 
 /// Why the edit cannot be made, if the text is missing or ambiguous.
@@ -94,17 +102,22 @@ fn unmatched(search: &Search<'_>, file: &Text<'_>, request: &EditRequest) -> Opt
 fn load(path: &Path) -> Result<Vec<u8>> {
     let file = open(path)?;
     let size = file.metadata().map_err(cannot("read", path))?.len();
+    if size <= MAX_EDITED && size > memory::limit() / COPIES {
+        return Err(Reason::LimitExceeded
+            .because(format!("{} is too large to edit within the sandbox's memory limit", path.display()))
+            .hint("change it with a command that streams, such as sed"));
+    }
     let mut raw = Vec::new();
     if size <= MAX_EDITED {
         raw.reserve_exact(size as usize + 1);
         file.take(MAX_EDITED + 1).read_to_end(&mut raw).map_err(cannot("read", path))?;
     }
-    if size.max(raw.len() as u64) > MAX_EDITED { Err(too_large(path, "is larger than")) } else { Ok(raw) }
+    if size.max(raw.len() as u64) > MAX_EDITED { Err(too_large(path)) } else { Ok(raw) }
 }
 
-fn too_large(path: &Path, relation: &str) -> Failure {
+fn too_large(path: &Path) -> Failure {
     Reason::LimitExceeded
-        .because(format!("{} {relation} the {} MiB that an edit takes", path.display(), MAX_EDITED >> 20))
+        .because(format!("{} is larger than the {} MiB that an edit takes", path.display(), MAX_EDITED >> 20))
         .hint("change it with a command that streams, such as sed")
 }
 

@@ -3,7 +3,7 @@
 use std::{fs, io, os::unix::fs::MetadataExt, path::Path};
 
 use sandboxd_proto::{
-    Result,
+    Reason, Result,
     daemon::{Entry, EntryKind, ListResponse, StatResponse},
     transport::CHUNK,
 };
@@ -17,7 +17,12 @@ pub(super) fn stat(path: &Path) -> Result<StatResponse> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => None,
         entry => Some(entry.map_err(cannot("find", path))?),
     };
-    Ok(StatResponse { resolved_path: resolved.to_string_lossy().into_owned(), entry })
+    let resolved_path = resolved.into_os_string().into_string().map_err(|_| {
+        Reason::InvalidInput
+            .because(format!("{} leads to a name that is not UTF-8", path.display()))
+            .hint("rename that file")
+    })?;
+    Ok(StatResponse { resolved_path, entry })
 }
 
 pub(super) fn list(folder: &Path, replies: &Replies<ListResponse>) -> Result<()> {

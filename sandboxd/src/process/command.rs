@@ -156,8 +156,14 @@ fn arguments(request: &StartRequest, around: &Surroundings) -> Result<(Vec<Vec<u
         file if file.starts_with('/') && !file.contains(char::is_whitespace) => r#". "$SANDBOXD_INIT"; "#,
         _ => r#"eval "$SANDBOXD_INIT"; "#,
     };
-    let through_shell =
-        |text: &str| Ok::<_, Failure>(vec![shell()?, b"-c".to_vec(), format!("{init}{text}").into_bytes()]);
+    // A script that starts like an option would be taken for one.
+    let through_shell = |text: &str| {
+        Ok::<_, Failure>(vec![
+            shell()?,
+            b"-c".to_vec(),
+            format!("{init}{}{text}", if text.starts_with(['-', '+']) { " " } else { "" }).into_bytes(),
+        ])
+    };
     let argv = match (&request.script, request.argv.as_slice()) {
         (Some(script), []) if script.len() <= MAX_INLINE_SCRIPT => return Ok((through_shell(script)?, None)),
         (Some(script), []) => {

@@ -7,7 +7,7 @@
 //! Supervisors do all the waiting. The daemon waits for nothing, and has the kernel reap whatever falls to it.
 
 mod command;
-mod memory;
+
 mod pool;
 mod running;
 mod service;

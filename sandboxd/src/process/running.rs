@@ -21,13 +21,12 @@ use tonic::Status;
 
 use super::{
     command::{Command, cannot_start},
-    memory,
     pool::{self, Supervisor},
     spool::Spool,
     streams::{Input, Outputs, Streams},
     wire::Report,
 };
-use crate::{lock, setup::Surroundings};
+use crate::{lock, memory, setup::Surroundings};
 
 /// Output that pauses this long is taken to be a whole answer.
 const QUIET: Duration = Duration::from_millis(200);
@@ -73,6 +72,9 @@ impl Driver {
         let owner = command.launch.user.as_ref().map(|user| user.uid);
         let Streams { mut theirs, input, outputs } = Streams::open(request, owner).map_err(cannot_start)?;
         theirs.extend(command.script.take());
+        if let Some(terminal) = input.as_ref().filter(|_| !request.stdin) {
+            terminal.write(b"\x04").await.map_err(cannot_start)?;
+        }
         let mut id = [0; 4];
         getrandom::fill(&mut id).map_err(|error| Reason::Internal.because(error.to_string()))?;
         let earlier_kills = memory::kills();
@@ -128,7 +130,12 @@ impl Driver {
     async fn finish(mut self) {
         if !self.supervisor.empty {
             while !self.supervisor.empty {
-                self.follow(None, |_| false).await;
+                if self.follow(None, |_| false).await {
+                    self.deadline = None;
+                    self.process
+                        .state
+                        .send_modify(|state| state.exit.iter_mut().for_each(|exit| exit.timed_out = true));
+                }
             }
             self.outputs.drain().into_iter().for_each(|event| self.process.keep(event));
         }

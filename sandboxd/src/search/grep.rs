@@ -27,13 +27,13 @@ use super::{
     scope::shown,
     walk::Walk,
 };
-use crate::{blocking::Replies, files, lock, setup::Surroundings};
+use crate::{blocking::Replies, files, lock, memory, setup::Surroundings};
 
 const BATCH: usize = 16;
 const MAX_THREADS: usize = 8;
 /// A larger file is searched as a stream.
 const MAX_WHOLE: usize = 1 << 20;
-/// The longest line, and for a multiline search the largest file.
+/// The longest line, and for a multiline search the largest file. Under a memory limit it is less.
 const MAX_HELD: usize = 64 << 20;
 /// How many bytes of a long line are shown, and how many of those come before the match.
 const WINDOW: usize = 500;
@@ -121,6 +121,7 @@ impl Grep<'_> {
 struct FileSearcher<'a> {
     request: &'a GrepRequest,
     content: Vec<u8>,
+    most_held: usize,
     whole: Searcher,
     streamed: Searcher,
 }
@@ -137,12 +138,12 @@ impl<'a> FileSearcher<'a> {
         if !request.multiline {
             builder.line_terminator(LineTerminator::crlf());
         }
-        let whole = builder.build();
+        let (whole, most_held) = (builder.build(), MAX_HELD.min((memory::limit() / 32) as usize));
         builder
             .binary_detection(BinaryDetection::quit(0))
             .encoding(Encoding::new("utf-8").ok())
-            .heap_limit(Some(MAX_HELD));
-        Self { request, content: Vec::new(), whole, streamed: builder.build() }
+            .heap_limit(Some(most_held));
+        Self { request, content: Vec::new(), most_held, whole, streamed: builder.build() }
     }
 
     fn search(&mut self, path: &Path, sink: &mut Collector<'_>) -> Result<(), Omission> {
@@ -164,10 +165,10 @@ impl<'a> FileSearcher<'a> {
     fn read_and_search(&mut self, path: &Path, sink: &mut Collector<'_>) -> io::Result<()> {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
-        let most = if self.request.multiline { MAX_HELD } else { MAX_WHOLE };
+        let most = if self.request.multiline { self.most_held } else { MAX_WHOLE };
         self.content.clear();
         while self.content.len() <= most {
-            self.content.reserve(MAX_WHOLE);
+            self.content.reserve(MAX_WHOLE.min(most));
             if rustix::io::read(&file, spare_capacity(&mut self.content))? == 0 {
                 return self.search_whole(sink);
             }
@@ -185,8 +186,8 @@ impl<'a> FileSearcher<'a> {
             return Ok(());
         }
         let mut text = encoding_rs::UTF_8.decode(&self.content).0;
-        if self.request.multiline {
-            // So that `\n` in a pattern matches in any file.
+        if self.request.multiline && !self.request.pattern.contains('\r') && !self.request.pattern.contains(r"\r") {
+            // So that `\n` in a pattern matches in any file. A pattern that spells out CR gets the endings as they are.
             text = text.replace("\r\n", "\n").into();
         }
         self.whole.search_slice(sink.matcher, text.as_bytes(), sink)

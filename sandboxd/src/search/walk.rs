@@ -49,7 +49,11 @@ impl<'a> Walk<'a> {
         let (filter, named) = (Filter::new(&scope.glob)?, around.absolute(&scope.path));
         let cannot = |error| Failure::io(format_args!("search {}", named.display()), error);
         let is_folder = fs::metadata(&named).map_err(cannot)?.is_dir();
-        let root: PathBuf = named.join(&filter.prefix).components().collect();
+        let in_home = filter.prefix.starts_with("~").then(|| around.absolute(&filter.prefix.to_string_lossy()));
+        let mut root: PathBuf = in_home.unwrap_or_else(|| named.join(&filter.prefix)).components().collect();
+        if root.iter().any(|part| part == "..") {
+            root = fs::canonicalize(&root).unwrap_or(root);
+        }
         let (open, omissions) = Default::default();
         let mut walk = Self {
             around,

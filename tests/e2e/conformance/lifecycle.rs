@@ -4,7 +4,11 @@ use sandboxd_tests::{Target, eventually, host};
 use serde_json::json;
 
 everywhere!(a_sandbox_whose_daemon_died_starts_again_with_its_files);
-with_a_shell!(a_killed_controller_costs_only_its_throwaway_sandboxes, rm_leaves_nothing);
+with_a_shell!(
+    a_killed_controller_costs_only_its_throwaway_sandboxes,
+    rm_leaves_nothing,
+    a_sandbox_that_wrecked_its_setup_still_gives_up_its_files
+);
 
 fn a_sandbox_whose_daemon_died_starts_again_with_its_files(target: Target) {
     let sandbox = target.sandbox();
@@ -79,4 +83,12 @@ fn rm_leaves_nothing(target: Target) {
     }
     sandbox.rig.run(&["call", &sandbox.id, "ls"]).refused(2, &["there is no sandbox"]);
     assert!(sandbox.rig.run(&["log", &sandbox.id]).ok().contains("was removed"));
+}
+
+fn a_sandbox_that_wrecked_its_setup_still_gives_up_its_files(target: Target) {
+    let sandbox = target.sandbox_in(target.rig(), &["--workdir", "sub"]);
+    sandbox.sh("cd ..; echo kept >work; rmdir sub; touch sub; rm -f /.sandboxd/sandboxd 2>/dev/null || :");
+    host::kill(host::daemon_pid(&sandbox));
+    assert_eq!(sandbox.get(&format!("{}/work", sandbox.facts()["workspace"].as_str().unwrap())), b"kept\n");
+    sandbox.exec(&[], &["true"]).refused(125, &["cannot work in"]);
 }

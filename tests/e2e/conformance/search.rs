@@ -53,6 +53,8 @@ fn braces_alternate_and_can_be_escaped(target: Target) {
     assert_eq!(sandbox.text("glob", json!({"pattern": "*.{ts,tsx}"})), "a.ts\nb.tsx\n{d e}.ts\n");
     assert_eq!(sandbox.text("glob", json!({"pattern": r"\{d e\}.*"})), "{d e}.ts\n");
     assert_eq!(sandbox.text("glob", json!({"pattern": "missing/*"})), "No files match.");
+    sandbox.text("write", json!({"path": "~/d/note.txt", "content": ""}));
+    assert!(sandbox.text("glob", json!({"pattern": "~/d/*.txt"})).ends_with("/d/note.txt\n"));
     sandbox.failure("glob", json!({"pattern": "*.{ts"}), "invalid_input");
     sandbox.failure("glob", json!({"pattern": "*", "path": "missing"}), "not_found");
 }
@@ -64,6 +66,7 @@ fn a_match_can_span_lines(target: Target) {
         sandbox.text("grep", json!({"pattern": "one\\ntwo", "multiline": true})),
         "crlf:2:one\ncrlf:3:two\nlf:2:one\nlf:3:two\n"
     );
+    assert_eq!(sandbox.text("grep", json!({"pattern": "o\\r\\n", "multiline": true, "files_only": true})), "crlf\n");
     for input in [
         json!({"pattern": "one\ntwo"}),
         json!({"pattern": "one\\ntwo"}),

@@ -84,6 +84,8 @@ fn a_timeout_kills_the_whole_tree_and_no_other(target: Target) {
     );
     let text = result["text"].as_str().unwrap();
     assert!(text.starts_with("partial\n") && text.contains("timed out"), "{text}");
+    let job = sandbox.call("bash", json!({"command": "sleep 300 & echo hi", "background": true, "timeout_ms": 300}));
+    read_until(&sandbox, &job["data"]["process_id"], "hi\n[ended: timed out]");
     let left = sandbox.processes();
     assert!(left.contains("sleep 4321") && !left.contains("doomed"), "{left}");
 }
@@ -101,6 +103,7 @@ fn each_call_is_a_fresh_shell_that_gets_its_script_whole(target: Target) {
     assert!(sandbox.failure("bash", json!({"command": "echo a\0b"}), "invalid_input").contains("NUL"));
     assert!(sandbox.failure("bash", json!({"command": "true", "cwd": "missing"}), "not_found").contains("/missing"));
     assert_eq!(sandbox.text("bash", json!({"command": "pwd", "cwd": "/tmp"})), "/tmp\n");
+    assert!(sandbox.bash("-x; echo went on").contains("went on"));
 }
 
 fn nothing_waits_for_a_person(target: Target) {
@@ -138,7 +141,10 @@ fn a_background_process_takes_input_and_replays_output(target: Target) {
 
 fn a_terminal_keeps_its_state(target: Target) {
     let sandbox = target.sandbox();
-    assert_eq!(sandbox.text("bash", json!({"command": "[ -t 0 ] && stty size </dev/tty", "tty": true})), "50 200\n");
+    assert_eq!(
+        sandbox.text("bash", json!({"command": "[ -t 0 ] && cat && stty size </dev/tty", "tty": true})),
+        "50 200\n"
+    );
     let id = &sandbox.call("bash", json!({"command": "sh -i", "tty": true, "background": true}))["data"]["process_id"];
     let send = |keys: &str| process(&sandbox, id, json!({"action": "write", "input": keys, "wait_ms": 0}));
     send("kept=41; sleep 4321\n");

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::{
     policy::{Effect, Permit},
-    tool::{Context, DEADLINE, Done, Output, Prepared, Safety, TerminalText, Tool},
+    tool::{Context, DEADLINE, Done, Output, Prepared, Safety, TerminalText, Tool, next},
 };
 
 const DEFAULT_TIMEOUT_MS: u64 = 120_000;
@@ -91,7 +91,7 @@ impl Tool for Bash {
         let mut events = daemon.processes().start(request).await?.into_inner();
         let (mut text, mut process_id) = (TerminalText::default(), String::new());
         let ended = loop {
-            match events.message().await.map(|message| message?.event) {
+            match next(&mut events).await.map(|message| message?.event) {
                 Ok(Some(Event::Started(id))) => {
                     process_id = id.chars().take(32).collect();
                     if background {
@@ -103,7 +103,7 @@ impl Tool for Bash {
                 }
                 Ok(Some(Event::Exit(exit))) => break Ok(Some(exit)),
                 Ok(None) => break Err(Reason::Unavailable.because("the sandbox did not say how the command ended")),
-                Err(status) => break Err(status.into()),
+                Err(failure) => break Err(failure),
             }
         };
         text.finish(&mut |clean| output.push(clean));

@@ -12,6 +12,8 @@ pub(super) fn unified(path: &str, hunks: &[Hunk]) -> String {
     for hunk in hunks {
         let (before, after) = (hunk.before.as_ref().unwrap_or(&nothing), hunk.after.as_ref().unwrap_or(&nothing));
         let [old, new] = [before, after].map(|excerpt| excerpt.text.split_inclusive('\n').collect::<Vec<_>>());
+        // Line endings are shown only where they are what changes.
+        let same_endings = old.is_empty() || new.is_empty() || before.text.contains('\r') == after.text.contains('\r');
         let diff = TextDiff::configure().deadline(give_up).diff_slices(&old, &new);
         for group in diff.grouped_ops(3) {
             let (Some(first), Some(last)) = (group.first(), group.last()) else { continue };
@@ -25,7 +27,7 @@ pub(super) fn unified(path: &str, hunks: &[Hunk]) -> String {
                 text += &format!(
                     "{}{}\n",
                     change.tag(),
-                    line.strip_suffix("\r\n").or(line.strip_suffix('\n')).unwrap_or(line)
+                    line.strip_suffix("\r\n").filter(|_| same_endings).or(line.strip_suffix('\n')).unwrap_or(line)
                 );
             }
         }

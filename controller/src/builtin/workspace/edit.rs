@@ -66,7 +66,7 @@ impl Tool for Edit {
 
     async fn preview(&self, plan: &mut EditRequest, context: &Context) -> Result<String> {
         let edited = apply(EditRequest { dry_run: true, ..plan.clone() }, context).await?;
-        plan.expected_matches = Some(edited.replacements);
+        plan.expected_places = Some(edited.places);
         let mut shown = diff::unified(path(plan), &edited.hunks);
         if edited.not_shown > 0 {
             shown += &format!(
@@ -82,7 +82,7 @@ impl Tool for Edit {
     async fn run(&self, permit: Permit<EditRequest>, context: &Context, output: &mut Output) -> Result<Done> {
         let request = permit.into_plan();
         let path = path(&request).to_owned();
-        let Edited { replacements, sha256, hunks, not_shown } = apply(request, context).await?;
+        let Edited { replacements, sha256, hunks, not_shown, .. } = apply(request, context).await?;
         let made = count(replacements, "replacement", "replacements");
         output.push(&diff::unified(&path, &hunks));
         let hidden = if not_shown > 0 { format!(", {not_shown} not shown") } else { String::new() };

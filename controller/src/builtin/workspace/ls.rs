@@ -11,7 +11,7 @@ use serde_json::json;
 use super::listed;
 use crate::{
     policy::{Effect, Permit},
-    tool::{Context, Done, Output, Prepared, Safety, Tool, count},
+    tool::{Context, Done, Output, Prepared, Safety, Tool, count, next},
 };
 
 pub(crate) struct Ls;
@@ -41,7 +41,7 @@ impl Tool for Ls {
     async fn run(&self, permit: Permit<ListRequest>, context: &Context, output: &mut Output) -> Result<Done> {
         let (mut pages, mut entries) =
             (context.daemon().await?.files().list(permit.into_plan()).await?.into_inner(), 0);
-        while let Some(page) = pages.message().await? {
+        while let Some(page) = next(&mut pages).await? {
             for entry in &page.entries {
                 let name = listed(&entry.name);
                 output.push(&match entry.kind() {

@@ -20,6 +20,7 @@ use crate::{
     tool::{Context, DEADLINE, Done, Output, Prepared, Safety, TerminalText, Tool, count},
 };
 
+const MAX_LISTED: usize = 1000;
 const MAX_WAIT_MS: u64 = 600_000;
 const WAIT_AFTER_WRITE_MS: u64 = 1000;
 /// How long a process has to take its input.
@@ -154,7 +155,10 @@ impl Tool for Process {
 }
 
 async fn list(daemon: &Daemon, output: &mut Output) -> Result<Done> {
-    let processes = daemon.processes().list_processes(ListProcessesRequest {}).await?.into_inner().processes;
+    let mut processes = daemon.processes().list_processes(ListProcessesRequest {}).await?.into_inner().processes;
+    if processes.len() > MAX_LISTED {
+        output.note(format!("[The {} oldest are left out]", processes.drain(..processes.len() - MAX_LISTED).count()));
+    }
     for process in &processes {
         output.push(&format!("{}  {}  {}\n", process.process_id, state(process), listed(&process.command)));
     }

@@ -13,7 +13,7 @@ use super::check_path;
 use crate::{
     policy::{Effect, Permit},
     sandbox::Daemon,
-    tool::{Context, Done, MAX_SHOWN, Output, Prepared, Safety, Tool, count},
+    tool::{Context, Done, MAX_SHOWN, Output, Prepared, Safety, Tool, count, next},
 };
 
 /// What the lines of one read may take. The rest of what is shown is for its notes.
@@ -117,7 +117,7 @@ pub(super) async fn read_text(
 ) -> Result<TextSummary> {
     let mut events = daemon.files().read_text(request).await?.into_inner();
     loop {
-        match events.message().await?.and_then(|message| message.event) {
+        match next(&mut events).await?.and_then(|message| message.event) {
             Some(Event::Text(text)) => take(&text),
             Some(Event::Summary(summary)) => return Ok(summary),
             None => return Err(Reason::Unavailable.because("the sandbox did not finish the read")),
@@ -192,7 +192,7 @@ async fn image(daemon: &Daemon, path: String, summary: TextSummary, output: &mut
     };
     let (mut pieces, mut data) =
         (daemon.files().read(ReadRequest { path: path.clone() }).await?.into_inner(), Vec::new());
-    while let Some(piece) = pieces.message().await? {
+    while let Some(piece) = next(&mut pieces).await? {
         data.extend_from_slice(&piece.data);
         if data.len().max(size as usize) > MAX_IMAGE {
             return Err(too_large());

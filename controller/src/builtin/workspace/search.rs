@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::listed;
 use crate::{
     policy::{Effect, Permit},
-    tool::{Context, Done, Output, Prepared, Safety, Tool, count},
+    tool::{Context, Done, Output, Prepared, Safety, Tool, count, next},
 };
 
 const MAX_CONTEXT: u32 = 1000;
@@ -55,7 +55,7 @@ impl Tool for Glob {
     async fn run(&self, permit: Permit<GlobRequest>, context: &Context, output: &mut Output) -> Result<Done> {
         let (mut pages, mut files, mut omissions) =
             (context.daemon().await?.search().glob(permit.into_plan()).await?.into_inner(), 0, None);
-        while let Some(page) = pages.message().await? {
+        while let Some(page) = next(&mut pages).await? {
             page.paths.iter().for_each(|path| output.push(&format!("{}\n", listed(path))));
             (files, omissions) = (files + page.paths.len() as u64, page.omissions);
         }
@@ -127,7 +127,7 @@ impl Tool for Grep {
         let request = permit.into_plan();
         let mut printer = Printer { separates: request.context > 0, ..Printer::default() };
         let (mut pages, mut omissions) = (context.daemon().await?.search().grep(request).await?.into_inner(), None);
-        while let Some(page) = pages.message().await? {
+        while let Some(page) = next(&mut pages).await? {
             page.files.into_iter().for_each(|file| printer.print(file, output));
             omissions = page.omissions;
         }
@@ -152,7 +152,8 @@ struct Printer {
 
 impl Printer {
     fn print(&mut self, file: FileMatches, output: &mut Output) {
-        let (path, mut same_file, mut text) = (listed(&file.path), file.path == self.path, String::new());
+        let path = &file.path[..file.path.floor_char_boundary(super::MAX_PATH)];
+        let (path, mut same_file, mut text) = (listed(path), file.path == self.path, String::new());
         if file.lines.is_empty() {
             output.push(&format!("{path}\n"));
         }
@@ -193,7 +194,7 @@ fn with_omissions(mut data: Value, omissions: Option<Omissions>, output: &mut Ou
         ("binary", all.binary, "binary", ""),
         ("links", all.links, "symbolic links", "; name one as the path to follow it"),
         ("unreadable", all.unreadable, "unreadable", ""),
-        ("too_large", all.too_large, "with more than 64 MiB to hold at once", ""),
+        ("too_large", all.too_large, "with too much to hold in memory at once", ""),
         ("not_utf8", all.not_utf8, "not in UTF-8, where only an ASCII pattern can match", ""),
     ];
     data["omitted"] = json!({});

@@ -138,13 +138,17 @@ pub(super) async fn create(sandbox: &Sandbox, settings: &Container) -> Result<()
         match create(false).await? {
             // The controller is itself in a container, and the engine does not see its files.
             Err(error) if error.to_string().contains("bind source path does not exist") => {
-                fs::remove_file(hosts).map_err(unwritable)?
+                if sandbox.spec.mount.is_some() {
+                    return Err(Reason::Setup
+                        .because("cannot mount a folder: the engine does not see this machine's files")
+                        .hint("use --copy"));
+                }
+                fs::remove_file(hosts).map_err(unwritable)?;
             }
             created => return created.map(drop).map_err(|error| engine.failure("create the container", error)),
         }
     }
-    create(true).await?.map_err(|error| engine.failure("create the container", error))?;
-    relay::upload_daemon(&engine, sandbox).await
+    create(true).await?.map(drop).map_err(|error| engine.failure("create the container", error))
 }
 
 /// Waits for the daemon that runs, or starts the container.
@@ -160,6 +164,12 @@ pub(super) async fn connect(sandbox: &Sandbox, settings: &Container) -> Result<D
     let mut starts = 0;
     loop {
         starts += 1;
+        // Root in the container can have deleted the daemon, and a newer controller has a newer one.
+        if doorway.is_none()
+            && engine.client.inspect_container(&name, None).await.is_ok_and(|container| !is_running(&container))
+        {
+            relay::upload_daemon(&engine, sandbox).await?;
+        }
         engine.client.start_container(&name, None).await.map_err(|error| match status(&error) {
             Some(404) => Reason::NotFound
                 .because(format!("the container {name} was deleted"))
@@ -221,6 +231,15 @@ pub(super) async fn observe(sandbox: &Sandbox, settings: &Container) -> Observed
         daemon_pid: pid.filter(|pid| *pid != 0 && !relayed),
         relayed,
     }
+}
+
+pub(super) async fn kill(sandbox: &Sandbox, settings: &Container) -> Result<()> {
+    let engine = sandbox.host.engines.get(&settings.engine).await?;
+    engine
+        .client
+        .kill_container(&container_name(sandbox), None)
+        .await
+        .map_err(|error| engine.failure("kill the container", error))
 }
 
 /// Deletes the container with its volumes.

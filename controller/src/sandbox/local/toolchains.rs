@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// What is shown of an installation. Its `etc`, `share` and top-level files may hold tokens.
-const PARTS: [&str; 7] = ["bin", "include", "lib", "lib64", "libexec", "pyvenv.cfg", "ssl"];
+const PARTS: [&str; 8] = ["bin", "include", "lib", "lib64", "libexec", "pyvenv.cfg", "ssl/cacert.pem", "ssl/cert.pem"];
 
 type Variables = BTreeMap<String, String>;
 
@@ -54,7 +54,7 @@ impl Found {
             std::iter::successors(Some(program), |link| Some(link.parent()?.join(fs::read_link(link).ok()?))).take(40)
         {
             match step.parent() {
-                Some(bin) if bin.ends_with("bin") => {
+                Some(bin) if bin.ends_with("bin") && !is_personal(bin, host) => {
                     PARTS.iter().try_for_each(|part| self.share(bin.with_file_name(part), host))?;
                 }
                 _ => self.share(step, host)?,
@@ -87,6 +87,12 @@ impl Found {
         }
         self.variables
     }
+}
+
+/// `~/bin` and `~/.local/bin` belong to no installation, and nor does what lies beside them.
+fn is_personal(bin: &Path, host: &Host) -> bool {
+    let prefix = bin.parent().and_then(|prefix| fs::canonicalize(prefix).ok()).unwrap_or_default();
+    prefix.ends_with(".local") || host.private.iter().any(|(private, _)| private.starts_with(&prefix))
 }
 
 /// Asks a version manager's shim which program it stands for. It runs in `/`, where no project's files steer it.
