@@ -118,7 +118,18 @@ impl Staged {
             (Some(parent), Some(own)) if !destination.is_dir() => (Path::new(".").join(parent), own),
             _ => (destination.to_owned(), OsStr::new(name)),
         };
-        let opened = fs::open(&folder, FOLDER.difference(OFlags::NOFOLLOW), Mode::empty())?;
+        let opened =
+            fs::open(&folder, FOLDER.difference(OFlags::NOFOLLOW), Mode::empty()).map_err(|error| match error {
+                Errno::NOENT => {
+                    io::Error::new(ErrorKind::NotFound, "its folder is missing; a path that ends in / is made")
+                }
+                other => other.into(),
+            })?;
+        let existing =
+            fs::statat(&opened, name, AtFlags::SYMLINK_NOFOLLOW).map(|stat| FileType::from_raw_mode(stat.st_mode));
+        if existing.is_ok_and(|kind| !kind.is_file() && !kind.is_dir()) {
+            return Err(invalid("a link, a pipe or a device is there; name a file or a folder"));
+        }
         let hidden_path = tempfile::Builder::new().prefix(".sandboxd-").tempdir_in(&folder)?.keep();
         let hidden = fs::open(&hidden_path, FOLDER, Mode::empty())?;
         Ok(Self { hidden_path, hidden, folder: opened, name: name.to_owned() })
@@ -164,7 +175,10 @@ impl Parent {
         let mode = Mode::from_raw_mode(entry.header().mode()? & 0o777);
         match entry.header().entry_type() {
             EntryType::Directory => Ok(fs::fchmod(enter(folder, name)?, mode | Mode::RWXU)?),
-            EntryType::Symlink => Ok(fs::symlinkat(entry.link_name()?.unwrap_or_default().as_ref(), folder, name)?),
+            // The sender follows a link that it is given. One in the item's place would redirect the next copy.
+            EntryType::Symlink if place != Path::new(ITEM) => {
+                Ok(fs::symlinkat(entry.link_name()?.unwrap_or_default().as_ref(), folder, name)?)
+            }
             EntryType::Regular => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let mut file = File::from(fs::openat(folder, name, flags, Mode::RUSR | Mode::WUSR)?);
@@ -226,7 +240,9 @@ fn merge(from: (&OwnedFd, &CString), to: (&OwnedFd, &CString), shown: &Path, app
             let problem = if existing { "a folder is in the way" } else { "a file or link is in the way of a folder" };
             Err(at(shown, io::Error::new(ErrorKind::AlreadyExists, problem)))
         }
-        Ok(_) | Err(Errno::NOENT) if apply => fs::renameat(from.0, from.1, to.0, to.1).map_err(|e| at(shown, e)),
+        Ok(_) | Err(Errno::NOENT) if apply => {
+            keep_private(from, to).and_then(|()| fs::renameat(from.0, from.1, to.0, to.1)).map_err(|e| at(shown, e))
+        }
         Ok(_) | Err(Errno::NOENT) => {
             // `access` judges by the real user, which the daemon's file calls do not run as.
             match fs::accessat(to.0, ".", fs::Access::WRITE_OK, AtFlags::EACCESS) {
@@ -235,6 +251,22 @@ fn merge(from: (&OwnedFd, &CString), to: (&OwnedFd, &CString), shown: &Path, app
             }
         }
         Err(error) => Err(at(shown, error)),
+    }
+}
+
+/// A file that was closed to its group or to others stays so when it is replaced.
+fn keep_private(from: (&OwnedFd, &CString), to: (&OwnedFd, &CString)) -> rustix::io::Result<()> {
+    let mode = |(folder, name): (&OwnedFd, &CString)| {
+        let mode = fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW).ok()?.st_mode;
+        FileType::from_raw_mode(mode).is_file().then_some(mode & 0o777)
+    };
+    let Some((old, new)) = mode(to).and_then(|old| Some((old, mode(from)?))) else { return Ok(()) };
+    let closed: u32 = [0o070, 0o007].into_iter().filter(|class| old & class == 0).sum();
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    if new & closed == 0 {
+        Ok(())
+    } else {
+        fs::fchmod(fs::openat(from.0, from.1, flags, Mode::empty())?, Mode::from_raw_mode(new & !closed))
     }
 }
 

@@ -37,6 +37,7 @@ impl Approvals {
         let brief = |(approval, _): &(Approval, _)| Approval {
             call_id: approval.call_id.clone(),
             sandbox: approval.sandbox.clone(),
+            sandbox_name: approval.sandbox_name.clone(),
             tool: approval.tool.clone(),
             summary: approval.summary.clone(),
             detail: String::new(),
@@ -66,7 +67,7 @@ impl Approvals {
 fn position<T>(waiting: &[(Approval, T)], prefix: &str) -> Result<usize> {
     let mut found =
         (0..waiting.len()).filter(|index| !prefix.is_empty() && waiting[*index].0.call_id.starts_with(prefix));
-    let hint = "`sandboxctl approvals` lists the calls that wait";
+    let hint = "`sandboxctl approvals` lists the calls that wait, and `sandboxctl result` says how one ended";
     match (found.next(), found.next()) {
         (Some(index), None) => Ok(index),
         (None, _) => Err(Reason::NotFound.because(format!("no call {prefix:?} is waiting for approval")).hint(hint)),

@@ -37,7 +37,10 @@ fn a_copy_is_the_project_less_what_git_ignores_and_its_credentials(target: Targe
     );
     git(&rig, &project, &["remote", "add", "origin", "https://user:made-up-token@git.example.com/a.git"]);
     git(&rig, &project, &["config", "http.extraheader", "Authorization: made-up-token"]);
-    for name in ["debug.log", "build/out", ".git-credentials", ".git/FETCH_HEAD", ".git/hooks/pre-push"] {
+    fs::write(rig.root.join("user/ignored"), ".env").unwrap();
+    git(&rig, &project, &["config", "core.excludesFile", "~/ignored"]);
+    git(&rig, &project, &["config", "--global", "user.name", "Zoë \"Z\""]);
+    for name in [".env", "debug.log", "build/out", ".git-credentials", ".git/FETCH_HEAD", ".git/hooks/pre-push"] {
         fs::write(project.join(name), "https://made-up-token@git.example.com/a.git").unwrap();
     }
     fs::write(project.join("new"), "").unwrap();
@@ -52,6 +55,7 @@ fn a_copy_is_the_project_less_what_git_ignores_and_its_credentials(target: Targe
     assert_eq!(sandbox.rig.program("grep").args(["-r", "made-up-token"]).arg(&copy).output().unwrap().stdout, b"");
     assert_eq!(git(&sandbox.rig, &copy, &["status", "--short", "--ignored"]), "?? new\n");
     assert_eq!(git(&sandbox.rig, &copy, &["remote", "get-url", "origin"]), "https://git.example.com/a.git\n");
+    assert_eq!(git(&sandbox.rig, &copy, &["config", "--local", "user.name"]), "Zoë \"Z\"\n");
     sandbox.text("edit", json!({"path": "src/main.rs", "old_string": "main", "new_string": "other"}));
     assert_eq!(fs::read(project.join("src/main.rs")).unwrap(), b"fn main() {}\n");
 }
@@ -134,6 +138,12 @@ fn cp_names_its_item_as_cp_does_and_trusts_nothing_that_comes_out() {
     sandbox.sh(&format!("chmod 4755 tree/b; mkfifo tree/pipe; ln -s {}/outside tree/link", host.display()));
     assert!(cp(":tree", ".").stderr.contains("Left out 1"));
     assert_eq!(fs::metadata(host.join("tree/b")).unwrap().permissions().mode() & 0o7777, 0o755);
+    cp(":tree/a", "tree/link").ok();
+    std::os::unix::fs::symlink("b", host.join("tree/to-file")).unwrap();
+    cp(":tree/a", "tree/to-file").refused(2, &["a link, a pipe or a device is there"]);
+    fs::set_permissions(host.join("tree/b"), PermissionsExt::from_mode(0o600)).unwrap();
+    cp(":tree/b", "tree/b").ok();
+    assert_eq!(fs::metadata(host.join("tree/b")).unwrap().permissions().mode() & 0o7777, 0o700);
     sandbox.sh("rm tree/link; mkdir tree/link; echo changed >tree/link/kept");
     cp(":tree", ".").refused(1, &["in the way"]);
     assert_eq!(fs::read(host.join("outside/kept")).unwrap(), b"kept");

@@ -9,13 +9,17 @@ fn a_profile_shapes_every_command_and_options_override_it(target: Target) {
     let rig = target.rig();
     rig.configure(
         r#"[profile.coder]
-           sandbox = { working_directory = "sub", shell = "sh", env = { A = "profile", B = "profile" }, init = "export C=$A-init" }
+           sandbox = { working_directory = "sub", shell = "sh", env = { A = "profile", B = "profile" }, init = "cd .; export C=$A-init; [ $PWD != /tmp ] || { cd /; false; }" }
            permissions = { mode = "allow_all" }"#,
     );
     let sandbox = target.sandbox_in(rig, &["--profile", "coder", "--env", "B=option"]);
     let workspace = sandbox.facts()["workspace"].as_str().unwrap().to_owned();
     let result = sandbox.call("bash", json!({"command": "echo $A $B $C $PWD ${0##*/}"}));
     assert_eq!(result["text"], format!("profile option profile-init {workspace}/sub sh\n"));
+    assert_eq!(
+        sandbox.call("bash", json!({"command": "pwd", "cwd": "/tmp"}))["text"],
+        "[The profile's init ended with status 1]\n/tmp\n"
+    );
     assert_eq!(sandbox.exec(&[], &["sh", "-c", "echo \"$C $1\"", "-", "a $b"]).ok(), "profile-init a $b\n");
     assert_eq!(
         target.run(&sandbox.rig, "run", &["--workdir", "/srv/my app", "--", "sh", "-c", "touch a; pwd"]).ok(),

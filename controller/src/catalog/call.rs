@@ -100,6 +100,7 @@ impl<'a> Call<'a> {
             detail: within(DEADLINE, tool.preview(held.plan(), &self.context)).await?,
             call_id: self.entry.id.clone(),
             sandbox: self.entry.sandbox.clone(),
+            sandbox_name: self.context.sandbox.name.clone(),
             tool: self.entry.tool.clone(),
             summary: self.entry.summary().to_owned(),
             asked_ms: store::now_ms(),

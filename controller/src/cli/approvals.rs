@@ -75,7 +75,11 @@ pub(super) async fn ask_or_announce(client: &Client, approval: &Approval) {
     let answer =
         tokio::task::spawn_blocking(move || prompt(terminal, &question)).await.map_err(io::Error::other).flatten();
     let decided = match answer {
-        Ok(approve) => decide(client, id.clone(), approve, None).await,
+        Ok(answer) => match answer.to_lowercase().as_str() {
+            "y" | "yes" => decide(client, id.clone(), true, None).await,
+            "" | "n" | "no" => decide(client, id.clone(), false, None).await,
+            _ => decide(client, id.clone(), false, Some(answer)).await,
+        },
         Err(error) => Err(Failure::io("ask on the terminal", error)),
     };
     match decided {
@@ -90,19 +94,19 @@ fn is_ours(terminal: &File) -> bool {
     io::stderr().is_terminal() && rustix::termios::tcgetpgrp(terminal) == Ok(rustix::process::getpgrp())
 }
 
-fn prompt(mut terminal: File, question: &str) -> io::Result<bool> {
+fn prompt(mut terminal: File, question: &str) -> io::Result<String> {
     // Keys that were typed before the question are not an answer to it.
     tcflush(&terminal, QueueSelector::IFlush)?;
     write!(terminal, "{question}\n\nAllow? [y/N] ")?;
     let mut answer = String::new();
     BufReader::new(terminal).read_line(&mut answer)?;
-    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
+    Ok(answer.trim().to_owned())
 }
 
 /// Every line of the detail is marked, so that none can pass for the controller's own words. One that would scroll out
 /// of sight is counted at the end.
 fn question(approval: &Approval) -> String {
-    let Approval { call_id, sandbox, tool, detail, .. } = approval;
+    let Approval { call_id, sandbox_name: sandbox, tool, detail, .. } = approval;
     let lines: Vec<_> = detail.trim_end_matches('\n').split('\n').map(|line| format!("  | {line}")).collect();
     let long = lines.len() > 20 || detail.len() > 1500;
     let size =
@@ -115,10 +119,10 @@ async fn get(client: &Client, call_id: String) -> Result<Approval> {
 }
 
 fn cells(approval: Approval) -> [String; 4] {
-    [approval.call_id, approval.sandbox, approval.tool, approval.summary]
+    [approval.call_id, approval.sandbox_name, approval.tool, approval.summary]
 }
 
 fn facts(approval: &Approval) -> Value {
     let Approval { call_id, sandbox, tool, summary, .. } = approval;
-    json!({"call_id": call_id, "sandbox": sandbox, "tool": tool, "summary": summary, "asked": display::time(approval.asked_ms)})
+    json!({"call_id": call_id, "sandbox": sandbox, "sandbox_name": approval.sandbox_name, "tool": tool, "summary": summary, "asked": display::time(approval.asked_ms)})
 }

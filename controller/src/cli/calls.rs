@@ -22,12 +22,11 @@ pub(super) async fn call(client: &Client, call: Call) -> Result<u8> {
     let request = CallRequest { sandbox: call.id, tool: call.tool, arguments_json, no_wait: call.no_wait };
     let mut events = client.tools().call(request).await?.into_inner();
     let mut next = async || {
-        let event = events.message().await.map_err(Failure::from).and_then(|message| {
-            message.and_then(|message| message.event).ok_or_else(|| Reason::Unavailable.because("it gave no result"))
-        });
-        event.map_err(|failure| {
-            let message = format!("the controller stopped during the call: {}", failure.message);
-            Reason::OutcomeUnknown.because(message).hint("`sandboxctl log` shows how far it came")
+        let event = events.message().await.ok().flatten().and_then(|message| message.event);
+        event.ok_or_else(|| {
+            Reason::OutcomeUnknown
+                .because("the controller stopped during the call")
+                .hint("`sandboxctl log` shows how far it came")
         })
     };
     let mut event = next().await?;

@@ -28,6 +28,9 @@ pub(super) type Archive = Packer<Box<dyn Write>>;
 
 pub(super) async fn cp(client: &Client, source: &str, destination: &str) -> Result<()> {
     match (in_sandbox(source), in_sandbox(destination)) {
+        _ if source == "-" || destination == "-" => Err(Reason::InvalidInput
+            .because("cp takes files, and not standard input or output")
+            .hint("use `sandboxctl exec -i ID -- cat`")),
         (Some((sandbox, path)), None) => download(client, sandbox, path, destination).await,
         (None, Some((sandbox, path))) => {
             let (name, source) = (item_name(source), source.to_owned());
@@ -113,6 +116,6 @@ async fn download(client: &Client, sandbox: &str, path: &str, destination: &str)
 
 fn report_skipped(skipped: u64) {
     if skipped > 0 {
-        display::tell(&format!("Left out {skipped} sockets, pipes or devices"));
+        display::tell(&format!("Left out {skipped} that cannot be copied: sockets, pipes or devices"));
     }
 }

@@ -47,6 +47,10 @@ pub(super) fn json_text(value: &Value) -> String {
     escape(&value.to_string(), is_deceptive, units).into_owned()
 }
 
+pub(super) fn failure_json(Failure { reason, message, hint }: &Failure) -> Value {
+    serde_json::json!({"reason": reason.name(), "message": message, "hint": hint, "retryable": reason.retryable()})
+}
+
 /// To standard error.
 pub(super) fn tell(text: &str) {
     let _ = writeln!(io::stderr(), "{}", harmless(text));

@@ -32,11 +32,11 @@ pub(super) async fn run(
     timeout: Option<Duration>,
     argv: Vec<OsString>,
 ) -> Result<u8> {
-    let created = sandboxes::create(client, options, true).await?;
+    let (created, interactive) = (sandboxes::create(client, options, true).await?, !terminal::is_in_background());
     let options = Exec {
         id: created.id.clone(),
-        interactive: true,
-        tty: terminal::is_interactive(),
+        interactive,
+        tty: interactive && terminal::is_interactive(),
         timeout,
         argv,
         ..Exec::default()
@@ -214,9 +214,7 @@ impl Captured {
 
     fn print(&self, ended: &Result<Exit>) {
         let exit = ended.as_ref().copied().unwrap_or_default();
-        let error = ended.as_ref().err().map(|Failure { reason, message, hint }| {
-            json!({"reason": reason.name(), "message": message, "hint": hint, "retryable": reason.retryable()})
-        });
+        let error = ended.as_ref().err().map(display::failure_json);
         display::json(&json!({
             "stdout": String::from_utf8_lossy(&self.stdout),
             "stderr": String::from_utf8_lossy(&self.stderr),

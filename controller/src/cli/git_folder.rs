@@ -4,6 +4,7 @@ use std::{
     collections::HashSet,
     fs, io,
     path::{Path, PathBuf},
+    process::{Command, Stdio},
     sync::LazyLock,
 };
 
@@ -76,19 +77,31 @@ pub(super) fn pack_bare(archive: &mut Archive, folder: &Path, name: &Path) -> io
     gather(Packing { archive, name: name.to_owned(), packed: HashSet::new() }, folder, folder, bare)
 }
 
+fn own_folder(tree: &Path) -> PathBuf {
+    pointed_to(&tree.join(".git"), "gitdir:").unwrap_or_else(|| tree.join(".git"))
+}
+
+/// The last value of a key in the configuration of a working tree's repository, in whichever section.
+pub(super) fn setting(tree: &Path, key: &str) -> Option<String> {
+    let own = own_folder(tree);
+    let config = pointed_to(&own.join("commondir"), "").unwrap_or(own).join("config");
+    let config = fs::read(Some(config).filter(|config| config.is_file())?).ok()?;
+    String::from_utf8_lossy(&config).lines().rev().find_map(|line| {
+        let (name, value) = without_comment(line).split_once('=')?;
+        name.trim().eq_ignore_ascii_case(key).then(|| value.trim().trim_matches('"').to_owned())
+    })
+}
+
 /// The files that the repository of a working tree tracks.
 pub(super) fn tracked(tree: &Path) -> Vec<PathBuf> {
-    let git = tree.join(".git");
-    let own = pointed_to(&git, "gitdir:").unwrap_or(git);
-    let config = pointed_to(&own.join("commondir"), "").unwrap_or_else(|| own.clone()).join("config");
-    let settings = Some(config).filter(|config| config.is_file()).and_then(|config| fs::read_to_string(config).ok());
-    let hash_bytes = if settings.is_some_and(|settings| settings.contains("objectformat = sha256")) { 32 } else { 20 };
+    let own = own_folder(tree);
+    let hash_bytes = if setting(tree, "objectformat").as_deref() == Some("sha256") { 32 } else { 20 };
     git_index::tracked(&own, hash_bytes).into_iter().map(|path| tree.join(path)).collect()
 }
 
 fn gather(mut packing: Packing<'_>, own: &Path, common: &Path, settings: Rewrite) -> io::Result<()> {
     // A worktree's own files come first, and stand in for the main one's.
-    for (folder, is_own) in [(own, true), (common, false)] {
+    for (folder, is_own) in [(own, true), (common, false)].into_iter().take(1 + usize::from(own != common)) {
         let loose = fs::read_dir(folder)?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
         let loose: Vec<_> =
             loose.filter(|name| name.starts_with("sharedindex.") || (is_own && name.ends_with("_HEAD"))).collect();
@@ -99,7 +112,28 @@ fn gather(mut packing: Packing<'_>, own: &Path, common: &Path, settings: Rewrite
             packing.add(&folder.join(part), part.as_ref(), None)?;
         }
     }
-    packing.add(&common.join("config"), "config".as_ref(), Some(settings))
+    let read =
+        |file: PathBuf| file.symlink_metadata().is_ok_and(|kind| kind.is_file()).then(|| fs::read(file)).transpose();
+    let Some(shared) = read(common.join("config"))? else { return Ok(()) };
+    let config =
+        [identity(), settings(&shared), safe_settings(&read(own.join("config.worktree"))?.unwrap_or_default())]
+            .concat();
+    packing.archive.rewritten(&common.join("config"), &packing.name.join("config"), &config)
+}
+
+/// The user's own name and address, without which nothing can be committed. Git is asked outside any repository.
+fn identity() -> Vec<u8> {
+    let mut git = Command::new("git");
+    git.args(["config", "--global", "--includes", "--get-regexp", r"^user\.(name|email)$"])
+        .current_dir("/")
+        .stdin(Stdio::null());
+    let listed = git.output().map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
+    let pairs = listed.lines().filter_map(|line| line.strip_prefix("user.")?.split_once(' '));
+    pairs
+        .flat_map(|(key, value)| {
+            format!("[user]\n\t{key} = \"{}\"\n", value.replace('\\', r"\\").replace('"', "\\\"")).into_bytes()
+        })
+        .collect()
 }
 
 /// A `.git` that points elsewhere may have been written in a sandbox, so the repository must point back.

@@ -47,7 +47,14 @@ pub fn main() -> ExitCode {
         }
     };
     let is_call = matches!(command, Command::Call(_) | Command::Result { .. });
+    let wants_json = matches!(
+        &command,
+        Command::Call(args::Call { json: true, .. }) | Command::Result { listing: args::Listing { json: true }, .. }
+    );
     let code = execute(command).unwrap_or_else(|failure| {
+        if wants_json {
+            display::json(&serde_json::json!({"status": "error", "text": failure.to_string(), "error": display::failure_json(&failure)}));
+        }
         display::complain(&failure);
         match failure.reason {
             _ if passes_codes_on => exec::OUR_FAILURE,

@@ -53,6 +53,12 @@ impl Project {
             .require_git(enclosing.is_some())
             .parents(enclosing.is_some())
             .current_dir(&self.root);
+        if let Some((tree, file)) = enclosing.and_then(|tree| Some((tree, git_folder::setting(tree, "excludesfile")?)))
+        {
+            let in_home = file.strip_prefix("~/").and_then(|inside| Some(std::env::home_dir()?.join(inside)));
+            // Git passes over one that is missing.
+            walk.current_dir(tree).add_ignore(in_home.unwrap_or_else(|| tree.join(file)));
+        }
         let (private, (found, bare)) = (self.private.clone(), mpsc::channel());
         walk.filter_entry(move |entry| {
             let wanted = entry.file_name() != ".git" && !private.iter().any(|own| own == entry.path());

@@ -125,7 +125,9 @@ pub(crate) fn load(path: &Path, name: &str) -> Result<Profile> {
 fn explain(complaint: &str) -> (String, String) {
     let Some((problem, expected)) = complaint.split_once(", expected ").filter(|_| complaint.starts_with("unknown "))
     else {
-        return (complaint.to_owned(), "correct that line".to_owned());
+        let fix =
+            if complaint.ends_with("expected a string") { "put the value in quotes" } else { "correct that line" };
+        return (complaint.to_owned(), fix.to_owned());
     };
     let wrong = problem.split('`').nth(1).unwrap_or_default();
     let fix = match closest(wrong, expected.split('`').skip(1).step_by(2)) {

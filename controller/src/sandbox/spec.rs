@@ -112,6 +112,11 @@ impl Spec {
         }
     }
 
+    /// What /dev/shm may hold. No kill frees it, so it must leave room for the command that would.
+    pub(super) fn shared_memory(&self) -> Option<u64> {
+        self.memory.map(|bytes| bytes / 4)
+    }
+
     /// The daemon's path and the arguments that every backend gives it.
     pub(super) fn daemon_command(&self) -> Vec<String> {
         let (workspace, workdir) = (self.workspace.to_string_lossy(), self.working_directory.to_string_lossy());

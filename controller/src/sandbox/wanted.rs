@@ -58,16 +58,20 @@ impl Wanted {
         }
         // An image on the command line asks for a container, whatever the profile's backend.
         let backend = request.backend.as_deref().or(request.image.as_ref().map(|_| "docker"));
-        lay_over! {
-            backend = backend.map(|name| parse_choice::<BackendName>("backend", name)).transpose()?,
-            image = request.image,
-            read_only_root = request.read_only_root.then_some(true),
-            working_directory = request.working_directory,
-            user = request.user,
-            memory = request.memory.map(Size),
-            cpus = request.cpus,
-            pids = request.pids,
+        if request.image.is_some() {
+            // The image brings its own programs.
+            (settings.host_paths, settings.toolchains) = Default::default();
         }
+        lay_over! {
+        backend = backend.map(|name| parse_choice::<BackendName>("backend", name)).transpose()?,
+                   image = request.image,
+                   read_only_root = request.read_only_root.then_some(true),
+                   working_directory = request.working_directory,
+                   user = request.user,
+                   memory = request.memory.map(Size),
+                   cpus = request.cpus,
+                   pids = request.pids,
+               }
         settings.env.extend(request.env);
         if overridden && !has_sandbox {
             let failure =

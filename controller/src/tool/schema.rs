@@ -56,6 +56,13 @@ pub(crate) fn parse_input<Input: DeserializeOwned + JsonSchema>(tool: &str, argu
     let mut value: Value =
         serde_json::from_str(arguments).map_err(|error| wrong(format!("it is not JSON ({error})")))?;
     value.as_object_mut().ok_or_else(|| wrong("it is not a JSON object".into()))?.retain(|_, field| !field.is_null());
+    // To JSON Schema, 2.0 is an integer.
+    for field in value.as_object_mut().into_iter().flat_map(|fields| fields.values_mut()).filter(|field| field.is_f64())
+    {
+        if let Some(whole) = field.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < 1e15) {
+            *field = (whole as i64).into();
+        }
+    }
     serde_path_to_error::deserialize(value).map_err(|error| {
         let problem = error
             .inner()

@@ -40,6 +40,17 @@ pub(super) fn edit(request: &EditRequest, around: &Surroundings) -> Result<Outco
     if let Some(outcome) = unmatched(&search, &file, request) {
         return Ok(outcome);
     }
+    let follows_other_bytes =
+        |start| file.content[..search.original(start)].last().is_some_and(|byte| !byte.is_ascii());
+    if file.malformed && request.old_text.starts_with(|first| first >= '0') && search.matches().any(follows_other_bytes)
+    {
+        return Err(Reason::InvalidInput
+            .because(format!(
+                "{} is not UTF-8, and a match may start in the middle of one of its characters",
+                path.display()
+            ))
+            .hint("start the text earlier or later, or convert the file first, as with iconv"));
+    }
     let replacements = search.matches().count() as u64;
     let most = (2 * MAX_EDITED).min(memory::limit() / 4);
     let (mut content, mut copied, mut hunks) = (Vec::with_capacity(file.content.len()), 0, Hunks::default());

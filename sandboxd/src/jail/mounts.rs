@@ -4,6 +4,7 @@
 //! the mounts put in place. So a link that the sandbox left in its own folders can lead nowhere but into the sandbox.
 
 use std::{
+    ffi::CString,
     fs::{self, File},
     io,
     os::{fd::OwnedFd, unix::fs::symlink},
@@ -79,7 +80,7 @@ pub(super) fn build(jail: &Jail, sources: Sources) -> Result<()> {
     // The kernel gives out a new /proc only while the old one is in view.
     let proc = new_proc().step("mount /proc")?;
     replace_root().step("leave the host's root")?;
-    devices(&sources.devices).step("fill /dev")?;
+    devices(&sources.devices, jail.shared_memory).step("fill /dev")?;
     let mut covers = Vec::new();
     for (node, source) in jail.nodes.iter().zip(sources.nodes) {
         let path = Path::new(&node.path);
@@ -154,13 +155,15 @@ fn replace_root() -> io::Result<()> {
     Ok(rustix::process::chdir("/")?)
 }
 
-fn devices(sources: &[OwnedFd]) -> io::Result<()> {
+fn devices(sources: &[OwnedFd], shared_memory: Option<u64>) -> io::Result<()> {
     ["/dev", "/dev/pts", "/dev/shm"].into_iter().try_for_each(fs::create_dir)?;
     sources.iter().zip(DEVICES).try_for_each(|(source, path)| attach(source, path.as_ref()))?;
     LINKS.into_iter().try_for_each(|(path, target)| symlink(target, path))?;
     let terminals = c"newinstance,ptmxmode=0666,mode=620,max=256";
     mount::mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals)?;
-    Ok(mount::mount("shm", "/dev/shm", "tmpfs", PLAIN, c"mode=1777")?)
+    let options =
+        CString::new(shared_memory.map_or("mode=1777".to_owned(), |bytes| format!("mode=1777,size={bytes}")))?;
+    Ok(mount::mount("shm", "/dev/shm", "tmpfs", PLAIN, options.as_c_str())?)
 }
 
 /// It lists the keys of the host user that the sandbox runs as.

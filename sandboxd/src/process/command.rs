@@ -131,7 +131,7 @@ fn environment(
     env.extend(user.name.as_ref().map(|name| ("USER".into(), name.into())));
     env.insert("PWD".into(), cwd.into());
     if !request.init.is_empty() {
-        env.insert("SANDBOXD_INIT".into(), request.init.as_str().into());
+        env.extend([("SANDBOXD_INIT".into(), request.init.as_str().into()), ("SANDBOXD_CWD".into(), cwd.into())]);
     }
     for (name, value) in &request.env {
         if name.is_empty() || name.contains('=') {
@@ -151,11 +151,16 @@ fn arguments(request: &StartRequest, around: &Surroundings) -> Result<(Vec<Vec<u
         })
     };
     // It shares the script's first line, so that line numbers in the shell's messages stay true.
-    let init = match request.init.as_str() {
-        "" => "",
-        file if file.starts_with('/') && !file.contains(char::is_whitespace) => r#". "$SANDBOXD_INIT"; "#,
-        _ => r#"eval "$SANDBOXD_INIT"; "#,
+    let start = match request.init.as_str() {
+        "" => None,
+        file if file.starts_with('/') && !file.contains(char::is_whitespace) => Some("."),
+        _ => Some("eval"),
     };
+    let back = if request.cwd.is_empty() { "" } else { r#"cd "$SANDBOXD_CWD" || exit; "# };
+    let init = start.map(|start| {
+        format!(r#"{start} "$SANDBOXD_INIT" || echo "[The profile's init ended with status $?]" >&2; {back}"#)
+    });
+    let init = init.unwrap_or_default();
     // A script that starts like an option would be taken for one.
     let through_shell = |text: &str| {
         Ok::<_, Failure>(vec![

@@ -30,6 +30,7 @@ use crate::{lock, memory, setup::Surroundings};
 
 /// Output that pauses this long is taken to be a whole answer.
 const QUIET: Duration = Duration::from_millis(200);
+const MAX_LINGERING: usize = 512 * 1024;
 const MAX_DESCRIPTION: usize = 200;
 
 pub(super) type Events = mpsc::Sender<Result<StartResponse, Status>>;
@@ -40,8 +41,8 @@ pub(super) struct Process {
     description: String,
     leader: i32,
     input: Mutex<Option<Input>>,
-    /// Keeps the bytes of two writes apart.
-    writing: tokio::sync::Mutex<()>,
+    /// Keeps the bytes of two writes apart, and holds the last one written.
+    writing: tokio::sync::Mutex<Option<u8>>,
     kill: Notify,
     state: watch::Sender<State>,
 }
@@ -88,7 +89,7 @@ impl Driver {
             description: describe(request),
             leader,
             input: Mutex::new(input),
-            writing: tokio::sync::Mutex::new(()),
+            writing: tokio::sync::Mutex::new(None),
             kill: Notify::new(),
             state: watch::Sender::new(State { kept: request.background, ..State::default() }),
         });
@@ -100,6 +101,7 @@ impl Driver {
     /// Sends output and the exit to `caller`. Without a caller, and after the exit, output goes to the spool.
     pub(super) async fn run(mut self, caller: Option<Events>) {
         let timed_out = self.follow(caller.as_ref(), |supervisor| supervisor.status.is_some()).await;
+        let mut last = if caller.is_some() { self.linger().await } else { Vec::new() };
         let status = self.supervisor.status.map(ExitStatus::from_raw);
         let exit = Exit {
             code: status.and_then(|status| status.code()),
@@ -109,7 +111,7 @@ impl Driver {
             left_children: !self.supervisor.empty,
             supervisor_killed: self.supervisor.lost,
         };
-        let mut last = self.outputs.drain();
+        last.extend(self.outputs.drain());
         if caller.is_some() {
             self.deadline = None;
         } else {
@@ -125,6 +127,28 @@ impl Driver {
             }
         };
         tokio::join!(self.finish(), tell_caller);
+    }
+
+    /// Gives children that are about to end, such as the `tee` of `exec > >(tee log)`, a moment to do so.
+    async fn linger(&mut self) -> Vec<Event> {
+        if self.supervisor.empty {
+            return Vec::new();
+        }
+        let (mut events, mut bytes, until) = (self.outputs.drain(), 0, Instant::now() + QUIET);
+        while !self.supervisor.empty && bytes < MAX_LINGERING {
+            tokio::select! {
+                () = self.supervisor.advance() => {}
+                () = time::sleep_until(until) => break,
+                event = self.outputs.next() => {
+                    if let Event::Stdout(data) | Event::Stderr(data) = &event {
+                        // However little it holds, a piece takes room.
+                        bytes += data.len().max(1024);
+                    }
+                    events.push(event);
+                }
+            }
+        }
+        events
     }
 
     async fn finish(mut self) {
@@ -237,10 +261,11 @@ impl Process {
     }
 
     pub(super) async fn write(&self, data: &[u8], close: bool) -> Result<()> {
-        let _turn = self.writing.lock().await;
+        let mut last = self.writing.lock().await;
+        *last = data.last().copied().or(*last);
         let input = self.input()?;
         // A terminal passes on an unfinished line at the first end-of-file character, and ends the input at the second.
-        let end: &[u8] = match (close && input.terminal, data.last()) {
+        let end: &[u8] = match (close && input.terminal, *last) {
             (false, _) => b"",
             (true, None | Some(b'\n' | b'\r')) => b"\x04",
             (true, Some(_)) => b"\x04\x04",

@@ -1,6 +1,7 @@
 //! Searches the files of a walk, on ripgrep's libraries.
 
 use std::{
+    fmt::Display,
     fs::File,
     io::{self, Read},
     panic::{self, AssertUnwindSafe},
@@ -61,8 +62,12 @@ pub(super) fn grep(request: &GrepRequest, around: &Surroundings, replies: &Repli
         }
         grep.work(&matcher);
     });
-    let omissions = std::mem::take(&mut lock(&grep.walk).0.omissions);
-    replies.send(GrepResponse { files: grep.output.rest(), omissions: Some(omissions) })
+    let walk = &mut lock(&grep.walk).0;
+    replies.send(GrepResponse {
+        files: grep.output.rest(),
+        omissions: Some(std::mem::take(&mut walk.omissions)),
+        files_in_scope: walk.yielded,
+    })
 }
 
 fn matcher(request: &GrepRequest) -> Result<RegexMatcher> {
@@ -72,13 +77,20 @@ fn matcher(request: &GrepRequest) -> Result<RegexMatcher> {
         .fixed_strings(request.literal)
         .multi_line(true)
         .crlf(!request.multiline);
+    let invalid = |error: &dyn Display| {
+        Reason::InvalidInput
+            .because(format!("the pattern is not a valid regular expression: {error}"))
+            .hint("put a backslash before special characters, or set literal to true")
+    };
+    // The builder puts the pattern in brackets first, which makes `a)(b` valid and its messages puzzling.
+    if !request.literal {
+        regex_syntax::ast::parse::Parser::new().parse(&request.pattern).map_err(|error| invalid(&error))?;
+    }
     builder.build(&request.pattern).map_err(|error| match error.kind() {
         grep_regex::ErrorKind::NotAllowed(_) => Reason::InvalidInput
             .because("the pattern holds a line break, and lines are searched one at a time")
             .hint("set multiline to true"),
-        _ => Reason::InvalidInput
-            .because(format!("the pattern is not a valid regular expression: {error}"))
-            .hint("put a backslash before special characters, or set literal to true"),
+        _ => invalid(&error),
     })
 }
 

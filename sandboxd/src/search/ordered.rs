@@ -94,6 +94,6 @@ impl<'a> Ordered<'a> {
         if !state.outgoing.is_full() {
             return Ok(());
         }
-        self.replies.send(GrepResponse { files: mem::take(&mut state.outgoing).files, omissions: None })
+        self.replies.send(GrepResponse { files: mem::take(&mut state.outgoing).files, ..Default::default() })
     }
 }

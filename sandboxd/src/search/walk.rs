@@ -35,6 +35,7 @@ pub(super) struct Walk<'a> {
     single: Option<PathBuf>,
     open: Vec<Folder>,
     pub omissions: Omissions,
+    pub yielded: u64,
 }
 
 struct Folder {
@@ -65,9 +66,10 @@ impl<'a> Walk<'a> {
             single: None,
             open,
             omissions,
+            yielded: 0,
         };
         if !is_folder {
-            walk.single = Some(named);
+            (walk.single, walk.yielded) = (Some(named), 1);
             return Ok(walk);
         }
         let rules = if scope.include_ignored { None } else { rules_around(&walk.root, around) };
@@ -147,6 +149,7 @@ impl Iterator for Walk<'_> {
                 self.omit(|all| &mut all.links, &path, leads_on);
             }
             if accepted && (kind.is_file() || self.lists_links) {
+                self.yielded += 1;
                 return Some(path);
             }
         }

@@ -72,6 +72,7 @@ fn signals_reach_the_command(target: Target) {
 
 fn a_terminal_follows_the_users_own(target: Target) {
     let sandbox = target.sandbox();
+    assert_eq!(sandbox.rig.run_with_input(&["exec", "-it", &sandbox.id, "cat"], b"hi").ok(), "hihi");
     let mut terminal = Terminal::run(&sandbox.rig, &["shell", &sandbox.id]);
     terminal.send("echo size $(stty size)\r");
     terminal.expect("size 24 80");

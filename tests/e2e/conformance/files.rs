@@ -56,6 +56,13 @@ fn an_edit_changes_only_the_bytes_of_its_match(target: Target) {
             .contains("not UTF-8")
     );
     assert_eq!(sandbox.get("file"), latin1("old"));
+    // In Shift JIS, the second byte of this character is an "A".
+    sandbox.put(&[("file", b"\x83A A")]);
+    sandbox.failure(
+        "edit",
+        json!({"path": "file", "old_string": "A", "new_string": "B", "replace_all": true}),
+        "invalid_input",
+    );
 }
 
 fn every_encoding_with_a_mark_reads_as_text(target: Target) {

@@ -26,7 +26,8 @@ fn memory_is_limited_and_named_as_the_cause_or_the_limit_is_refused(target: Targ
         sandbox.text("process", json!({"action": "kill", "process_id": workers}));
     }
     assert_eq!(sandbox.call("bash", json!({"command": "true"}))["data"]["oom_killed"], false);
-    sandbox.sh("yes | head -c 40000000 >large");
+    sandbox.sh("! head -c 200000000 /dev/zero >/dev/shm/full");
+    sandbox.sh("rm /dev/shm/full; yes | head -c 40000000 >large");
     sandbox.failure("edit", json!({"path": "large", "old_string": "y", "new_string": "n"}), "limit_exceeded");
     assert!(sandbox.text("grep", json!({"pattern": "n", "multiline": true})).contains("too much to hold"));
     assert_eq!(host::daemon_pid(&sandbox), daemon);

@@ -87,7 +87,12 @@ fn grep_takes_its_options(target: Target) {
         "a.rs\nb.md\n[Not searched: 1 path, binary (c.bin)]"
     );
     assert_eq!(sandbox.text("grep", json!({"pattern": "absent", "glob": "!*.bin"})), "No matches.");
-    assert!(sandbox.failure("grep", json!({"pattern": "f("}), "invalid_input").contains("literal"));
+    assert!(
+        sandbox
+            .text("grep", json!({"pattern": "f", "glob": "*.rs,*.md"}))
+            .contains("pick no file. Put alternatives in braces")
+    );
+    assert!(sandbox.failure("grep", json!({"pattern": "f)(x"}), "invalid_input").contains("literal"));
 }
 
 fn results_come_in_name_order(target: Target) {

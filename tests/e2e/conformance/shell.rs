@@ -51,9 +51,16 @@ fn a_background_child_does_not_hold_up_the_call(target: Target) {
         }
         assert_eq!(process(&sandbox, id, json!({"action": "kill"}))["data"]["running"], false);
     }
+    if target != Target::Busybox {
+        let result = sandbox.call("bash", json!({"command": "exec > >(tee log); echo hi"}));
+        // Under load the `tee` may outlast the moment that it is given. Its output is then kept.
+        if result["text"] != "hi\n" && !sandbox.whole_output(&result).contains("hi") {
+            read_until(&sandbox, &result["data"]["process_id"], "hi\n");
+        }
+    }
     let result =
         sandbox.call("bash", json!({"command": "(n=0; while :; do n=$((n+1)); echo tick $n; sleep 0.1; done) &"}));
-    read_until(&sandbox, &result["data"]["process_id"], "tick 5\n");
+    read_until(&sandbox, &result["data"]["process_id"], "tick 9\n");
     assert_eq!(process(&sandbox, &result["data"]["process_id"], json!({"action": "read"}))["data"]["running"], true);
 }
 

@@ -34,7 +34,7 @@ pub(crate) struct GlobInput {
 
 impl Tool for Glob {
     const NAME: &str = "glob";
-    const DESCRIPTION: &str = "Finds files by name. Use it when you know part of a name or an extension; to search \
+    const DESCRIPTION: &str = "Finds files, and not folders, by name. Use it when you know part of a name or an extension; to search \
         inside files, use grep. Returns a path on each line, in name order. Hidden files are included. What .gitignore \
         excludes is left out unless you name its folder, and the result says when something was left out.";
     const SAFETY: Safety = Safety::Read;
@@ -53,14 +53,16 @@ impl Tool for Glob {
     }
 
     async fn run(&self, permit: Permit<GlobRequest>, context: &Context, output: &mut Output) -> Result<Done> {
+        let request = permit.into_plan();
+        let advice = glob_advice(request.scope.as_ref());
         let (mut pages, mut files, mut omissions) =
-            (context.daemon().await?.search().glob(permit.into_plan()).await?.into_inner(), 0, None);
+            (context.daemon().await?.search().glob(request).await?.into_inner(), 0, None);
         while let Some(page) = next(&mut pages).await? {
             page.paths.iter().for_each(|path| output.push(&format!("{}\n", listed(path))));
             (files, omissions) = (files + page.paths.len() as u64, page.omissions);
         }
         if files == 0 {
-            output.note("No files match.");
+            output.note(format!("No files match.{advice}"));
         }
         Ok(Done::new(count(files, "file", "files"), with_omissions(json!({"files": files}), omissions, output)?))
     }
@@ -125,15 +127,20 @@ impl Tool for Grep {
 
     async fn run(&self, permit: Permit<GrepRequest>, context: &Context, output: &mut Output) -> Result<Done> {
         let request = permit.into_plan();
+        let (advice, mut in_scope) = (glob_advice(request.scope.as_ref()), 0);
         let mut printer = Printer { separates: request.context > 0, ..Printer::default() };
         let (mut pages, mut omissions) = (context.daemon().await?.search().grep(request).await?.into_inner(), None);
         while let Some(page) = next(&mut pages).await? {
             page.files.into_iter().for_each(|file| printer.print(file, output));
-            omissions = page.omissions;
+            (omissions, in_scope) = (page.omissions, page.files_in_scope);
         }
         let Printer { files, matches, .. } = printer;
         if files == 0 {
-            output.note("No matches.");
+            output.note(if in_scope > 0 {
+                "No matches.".into()
+            } else {
+                format!("No matches: the path and the glob pick no file.{advice}")
+            });
         }
         let data = with_omissions(json!({"files": files, "matches": matches}), omissions, output)?;
         Ok(Done::new(format!("matches in {}", count(files, "file", "files")), data))
@@ -179,6 +186,22 @@ impl Printer {
         }
         self.files += u64::from(file.path != self.path);
         self.path = file.path;
+    }
+}
+
+/// For a glob that picked nothing, the slip that it most likely holds.
+fn glob_advice(scope: Option<&Scope>) -> &'static str {
+    match scope {
+        Some(Scope { glob, .. }) if glob.contains('[') => {
+            r" Brackets pick one character; for a name that holds them, write \[ and \]."
+        }
+        Some(Scope { glob, .. }) if glob.contains(',') && !glob.contains('{') => {
+            " Put alternatives in braces, as in *.{c,h}."
+        }
+        Some(Scope { glob, path, .. }) if glob.contains('/') && !path.is_empty() => {
+            " The glob is relative to the path."
+        }
+        _ => "",
     }
 }
 

@@ -45,6 +45,7 @@ pub(super) fn body(
         auto_remove: Some(spec.ephemeral),
         memory,
         memory_swap: memory.filter(|_| engine.info.swap_limit == Some(true)),
+        shm_size: spec.shared_memory().map(|bytes| bytes as i64),
         nano_cpus: spec.cpus.map(|cpus| (cpus * 1e9) as i64),
         pids_limit: spec.pids.map(|pids| pids as i64),
         log_config: Some(HostConfigLogConfig { typ: Some("json-file".into()), config: Some(small_log) }),

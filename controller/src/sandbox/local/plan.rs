@@ -24,14 +24,18 @@ pub(super) const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
 
 const SYSTEM: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 /// What programs need of `/etc`. None of it holds a key or names a person.
-const ETC: [&str; 16] = [
+const ETC: &[&str] = &[
     "alternatives",
     "ca-certificates",
     "crypto-policies",
     "fonts",
+    "groff",
     "inputrc",
     "ld.so.cache",
     "localtime",
+    "manpath.config",
+    "maven/logging",
+    "maven/m2.conf",
     "mime.types",
     "os-release",
     "pki/ca-trust",
@@ -107,6 +111,7 @@ pub(super) fn jail(sandbox: &Sandbox, local: &Local, cgroups: &[Cgroup]) -> Resu
         argv: spec.daemon_command(),
         env: defaults.into_iter().chain(spec.env.clone()).collect::<BTreeMap<_, _>>(),
         forbid_setuid_files: spec.mount.is_some(),
+        shared_memory: spec.shared_memory(),
     })
 }
 

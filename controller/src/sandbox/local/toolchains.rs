@@ -48,7 +48,8 @@ impl Found {
         if program.parent().is_some_and(|folder| folder.ends_with("shims")) && !own_path.is_empty() {
             program = behind_shim(&program, own_path, caller).await?;
         }
-        self.folders.extend(program.parent().map(Path::to_owned));
+        let is_new = |folder: &&Path| !env::split_paths(plan::PATH).any(|known| known == *folder);
+        self.folders.extend(program.parent().filter(is_new).map(Path::to_owned));
         // A virtual environment or a version manager leads through several installations.
         for step in
             std::iter::successors(Some(program), |link| Some(link.parent()?.join(fs::read_link(link).ok()?))).take(40)
