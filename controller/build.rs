@@ -41,7 +41,10 @@ fn build(out: &Path) -> Result<PathBuf, Box<dyn Error>> {
         .stdout(std::io::stderr())
         .status()?;
     if !status.success() {
-        return Err("cannot build the static daemon: it needs the static C library (libc6-dev or glibc-static)".into());
+        return Err(
+            "cannot build the daemon. If linking failed, install the static C library: libc6-dev or glibc-static"
+                .into(),
+        );
     }
     Ok(folder.join(target).join(profile).join("sandboxd"))
 }

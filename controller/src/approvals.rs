@@ -13,8 +13,14 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(3600);
 #[derive(Default)]
 pub(crate) struct Approvals {
     /// Oldest first.
-    waiting: Mutex<Vec<(Approval, oneshot::Sender<Answer>)>>,
+    waiting: Mutex<Vec<Waiting>>,
     added: watch::Sender<()>,
+}
+
+struct Waiting {
+    approval: Approval,
+    rules: Result<Vec<String>, String>,
+    sender: oneshot::Sender<Answer>,
 }
 
 /// One call's place in the list. Dropping it withdraws the question.
@@ -25,25 +31,23 @@ pub(crate) struct Question<'a> {
 }
 
 impl Approvals {
-    pub(crate) fn ask(&self, approval: Approval) -> Question<'_> {
+    /// `rules` are the narrowest that would allow the call, or why there are none.
+    pub(crate) fn ask(&self, approval: Approval, rules: Result<Vec<String>, String>) -> Question<'_> {
         let ((sender, answer), call_id) = (oneshot::channel(), approval.call_id.clone());
-        lock(&self.waiting).push((approval, sender));
+        lock(&self.waiting).push(Waiting { approval, rules, sender });
         self.added.send_replace(());
         Question { approvals: self, call_id, answer }
     }
 
     /// Without their details.
     pub(crate) fn list(&self) -> Vec<Approval> {
-        let brief = |(approval, _): &(Approval, _)| Approval {
-            call_id: approval.call_id.clone(),
-            sandbox: approval.sandbox.clone(),
-            sandbox_name: approval.sandbox_name.clone(),
-            tool: approval.tool.clone(),
-            summary: approval.summary.clone(),
-            detail: String::new(),
-            asked_ms: approval.asked_ms,
+        let brief = |waiting: &mut Waiting| {
+            let detail = std::mem::take(&mut waiting.approval.detail);
+            let brief = waiting.approval.clone();
+            waiting.approval.detail = detail;
+            brief
         };
-        lock(&self.waiting).iter().map(brief).collect()
+        lock(&self.waiting).iter_mut().map(brief).collect()
     }
 
     /// Changes whenever a call starts to wait.
@@ -51,22 +55,23 @@ impl Approvals {
         self.added.subscribe()
     }
 
-    pub(crate) fn get(&self, call_id: &str) -> Result<Approval> {
+    pub(crate) fn get(&self, call_id: &str) -> Result<(Approval, Result<Vec<String>, String>)> {
         let waiting = lock(&self.waiting);
-        Ok(waiting[position(&waiting, call_id)?].0.clone())
+        let Waiting { approval, rules, .. } = &waiting[position(&waiting, call_id)?];
+        Ok((approval.clone(), rules.clone()))
     }
 
     pub(crate) fn answer(&self, call_id: &str, answer: Answer) -> Result<()> {
         let mut waiting = lock(&self.waiting);
         let index = position(&waiting, call_id)?;
-        let _ = waiting.remove(index).1.send(answer);
+        let _ = waiting.remove(index).sender.send(answer);
         Ok(())
     }
 }
 
-fn position<T>(waiting: &[(Approval, T)], prefix: &str) -> Result<usize> {
+fn position(waiting: &[Waiting], prefix: &str) -> Result<usize> {
     let mut found =
-        (0..waiting.len()).filter(|index| !prefix.is_empty() && waiting[*index].0.call_id.starts_with(prefix));
+        (0..waiting.len()).filter(|index| !prefix.is_empty() && waiting[*index].approval.call_id.starts_with(prefix));
     let hint = "`sandboxctl approvals` lists the calls that wait, and `sandboxctl result` says how one ended";
     match (found.next(), found.next()) {
         (Some(index), None) => Ok(index),
@@ -83,7 +88,7 @@ impl Question<'_> {
 
 impl Drop for Question<'_> {
     fn drop(&mut self) {
-        lock(&self.approvals.waiting).retain(|(approval, _)| approval.call_id != self.call_id);
+        lock(&self.approvals.waiting).retain(|waiting| waiting.approval.call_id != self.call_id);
     }
 }
 
@@ -94,7 +99,7 @@ mod tests {
     #[tokio::test]
     async fn an_unanswered_call_expires_and_can_no_longer_be_approved() {
         let approvals = Approvals::default();
-        let question = approvals.ask(Approval { call_id: "abc".into(), ..Approval::default() });
+        let question = approvals.ask(Approval { call_id: "abc".into(), ..Approval::default() }, Ok(Vec::new()));
         assert_eq!(approvals.answer("", Answer::Approved).unwrap_err().reason, Reason::NotFound);
         assert_eq!(question.answer(Duration::from_millis(1)).await, Answer::Expired);
         assert_eq!(approvals.answer("abc", Answer::Approved).unwrap_err().reason, Reason::NotFound);

@@ -1,24 +1,39 @@
 //! The core that the front ends share: one for each state folder.
 
 use std::{
+    collections::BTreeSet,
     fs::{File, TryLockError},
     sync::Arc,
 };
 
-use sandboxd_proto::{Failure, Reason, Result};
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    controller::{CreateRequest, ListToolsRequest},
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     approvals::Approvals,
     catalog,
+    git::{
+        Forge, GitHost,
+        deliver::{Delivery, Order},
+        origin::Origin,
+    },
     home::Home,
-    sandbox::Sandboxes,
+    policy::Answer,
+    progress::Reporter,
+    sandbox::{Sandbox, Sandboxes, Spec},
+    secrets::Secrets,
     store::{self, Store},
+    tool::Context,
 };
 
 pub(crate) struct Controller {
     pub home: Home,
     pub store: Arc<Store>,
+    pub secrets: Arc<Secrets>,
+    pub git: Arc<GitHost>,
     pub sandboxes: Sandboxes,
     pub approvals: Approvals,
     pub started_ms: i64,
@@ -29,23 +44,109 @@ pub(crate) struct Controller {
 
 impl Controller {
     /// Fails with `AlreadyExists` while another controller has the state. It tidies up after one that was killed.
-    pub(crate) fn open(home: &Home) -> Result<Arc<Self>> {
+    pub(crate) fn open(home: &Home, secrets_from_environment: bool) -> Result<Arc<Self>> {
         let home = home.prepare()?;
         let sole = take_lock(&home)?;
-        let store = Arc::new(Store::open(&home.state)?);
+        let secrets = Arc::new(Secrets::open(&home.state, secrets_from_environment)?);
+        let store = Arc::new(Store::open(&home.state, secrets.clone())?);
         // On a full disk this fails, and the controller must still start so that `rm` can make room.
         if let Err(failure) = store.end_open_calls(catalog::cut_off) {
             tracing::error!("{}", failure.message);
         }
-        let (sandboxes, abandoned) = Sandboxes::open(home.clone(), store.clone())?;
+        let (sandboxes, abandoned) = Sandboxes::open(home.clone(), store.clone(), secrets.clone())?;
+        let git = Arc::new(GitHost::open(&home.state, secrets.clone())?);
         let (approvals, stopping) = Default::default();
-        let controller =
-            Arc::new(Self { home, store, sandboxes, approvals, started_ms: store::now_ms(), stopping, _sole: sole });
+        let controller = Arc::new(Self {
+            home,
+            store,
+            secrets,
+            git,
+            sandboxes,
+            approvals,
+            started_ms: store::now_ms(),
+            stopping,
+            _sole: sole,
+        });
         for sandbox in abandoned {
             let controller = controller.clone();
             tokio::spawn(async move { controller.sandboxes.discard(&sandbox).await });
         }
         Ok(controller)
+    }
+
+    /// What the calls of a sandbox may use.
+    pub(crate) fn context(&self, sandbox: Arc<Sandbox>, progress: Reporter) -> Context {
+        Context { sandbox, store: self.store.clone(), secrets: self.secrets.clone(), git: self.git.clone(), progress }
+    }
+
+    /// Makes a sandbox, with its repository if it is to have one.
+    pub(crate) async fn create<F: Future<Output = ()>>(
+        &self,
+        mut request: CreateRequest,
+        progress: &Reporter,
+        cancelled: impl Fn() -> F,
+    ) -> Result<Arc<Sandbox>> {
+        let Some(repo) = request.repo.clone() else {
+            return self.sandboxes.create(request, progress, cancelled()).await;
+        };
+        let forge = Spec::of_profile(request.profile.clone(), &self.home)?.git.as_ref().map(Forge::new).transpose()?;
+        let origin =
+            Origin::of_operator(&repo, forge).map_err(|failure| Failure { reason: Reason::Setup, ..failure })?;
+        request.provisional = true;
+        let sandbox = self.sandboxes.create(request, progress, cancelled()).await?;
+        let entry = self.store.operator_entry(&sandbox.id, "clone", &repo, &serde_json::json!({"repo": repo}))?;
+        let cloned = tokio::select! {
+            cloned = self.clone_into(&sandbox, origin, progress) => cloned.map_err(|failure| self.secrets.redactor().failure(failure)),
+            () = cancelled() => Err(Reason::Cancelled.because("the caller has gone")),
+        };
+        self.store.conclude(entry, cloned.as_ref().map(|()| "cloned"));
+        if cloned.is_err() {
+            self.sandboxes.discard(&sandbox).await;
+        }
+        cloned.map(|()| sandbox)
+    }
+
+    async fn clone_into(&self, sandbox: &Arc<Sandbox>, origin: Origin, progress: &Reporter) -> Result<()> {
+        let (daemon, spec) = (sandbox.daemon().await?, &sandbox.spec);
+        let order = Order { path: spec.workspace.to_string_lossy().into_owned(), ..Default::default() };
+        let author = spec.git.as_ref().map(|git| git.author.clone()).unwrap_or_default();
+        let arrived = Delivery { host: &self.git, daemon: &daemon, progress }
+            .clone_all(origin, order, &author, &|_| Ok(()))
+            .await
+            .map_err(|failure| {
+                if failure.reason == Reason::AlreadyExists {
+                    failure.hint("choose an empty workspace with an absolute --workdir")
+                } else {
+                    failure
+                }
+            })?;
+        if !arrived.missing.is_empty() {
+            let lines: Vec<_> =
+                arrived.missing.iter().take(50).map(|(what, why)| format!("Not fetched: {what}: {why}")).collect();
+            progress.announce(&self.secrets.redactor().text(&lines.join("\n")));
+        }
+        self.sandboxes.keep(sandbox)
+    }
+
+    /// A sandbox's settings as they are now, or a profile's as far as they are known without making a sandbox.
+    pub(crate) fn spec_of(&self, ListToolsRequest { sandbox, profile }: ListToolsRequest) -> Result<Spec> {
+        let Some(sandbox) = sandbox else { return Spec::of_profile(profile, &self.home) };
+        let sandbox = self.sandboxes.find(&sandbox)?;
+        Ok(Spec { permissions: sandbox.policy().permissions.clone(), ..sandbox.spec.clone() })
+    }
+
+    /// Approves a call, and adds the narrowest rules that allow it from now on. The inner error says why there are none.
+    pub(crate) fn approve_always(&self, call_id: &str) -> Result<Result<Vec<String>, String>> {
+        let (approval, rules) = self.approvals.get(call_id)?;
+        if let Ok(rules) = &rules {
+            let (sandbox, summary) =
+                (self.sandboxes.find(&approval.sandbox)?, format!("always allow {}", rules.join(", ")));
+            self.sandboxes.update(&sandbox, &summary, |permissions| {
+                let new: BTreeSet<_> = rules.iter().filter(|rule| !permissions.allow.contains(rule)).cloned().collect();
+                permissions.allow.extend(new);
+            })?;
+        }
+        self.approvals.answer(&approval.call_id, Answer::Approved).map(|()| rules)
     }
 
     /// Removes the throwaway sandboxes. The others keep running, for the next controller.

@@ -2,7 +2,7 @@
 //!
 //! Imports run downward only:
 //!
-//! `cli` → `api` → `controller` → `catalog` → `builtin`, `approvals` → `tool` → `sandbox`, `policy` → `config`, `store`
+//! `cli` → `api` → `controller` → `catalog` → `builtin`, `approvals` → `tool` → `git` → `sandbox`, `net`, `policy` → `config`, `store`, `secrets`
 
 mod api;
 mod approvals;
@@ -11,9 +11,13 @@ mod catalog;
 pub mod cli;
 mod config;
 mod controller;
+mod git;
 mod home;
+mod net;
 mod policy;
+mod progress;
 mod sandbox;
+mod secrets;
 mod store;
 mod tool;
 

@@ -50,6 +50,14 @@ reasons! {
     PermissionDenied = "permission_denied", PermissionDenied;
     /// Policy or an operator refused.
     Denied = "denied", PermissionDenied;
+    /// An outside service refused the credential.
+    Unauthorized = "unauthorized", Unauthenticated;
+    /// An outside service refused the request itself.
+    Rejected = "rejected", FailedPrecondition;
+    RateLimited = "rate_limited", ResourceExhausted;
+    /// What would have left holds one of the operator's secrets.
+    SecretFound = "secret_found", PermissionDenied;
+    BlockedAddress = "blocked_address", PermissionDenied;
     CommandNotFound = "command_not_found", NotFound;
     NotExecutable = "not_executable", FailedPrecondition;
     /// The profile, the options or the machine cannot give what was asked for.
@@ -71,7 +79,7 @@ impl Reason {
 
     /// Whether the same call may work later.
     pub fn retryable(self) -> bool {
-        matches!(self, Self::Unavailable | Self::TimedOut)
+        matches!(self, Self::Unavailable | Self::TimedOut | Self::RateLimited)
     }
 }
 

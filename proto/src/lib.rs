@@ -4,6 +4,8 @@
 //! stream through [`transport`], and fails with a [`Failure`].
 
 mod failure;
+pub mod lfs;
+pub mod packets;
 pub mod transport;
 
 pub use failure::{Failure, Reason, Result};

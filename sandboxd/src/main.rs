@@ -1,4 +1,4 @@
-//! The daemon that runs inside every sandbox, and the three helpers that share its binary.
+//! The daemon that runs inside every sandbox, and the helpers that share its binary.
 //!
 //! It returns data. It knows nothing of tools, policy or secrets, and needs nothing from the image around it.
 
@@ -9,6 +9,7 @@ mod memory;
 mod options;
 mod process;
 mod relay;
+mod repo;
 mod search;
 mod seccomp;
 mod serve;
@@ -23,6 +24,7 @@ fn main() -> ExitCode {
     let arguments: Vec<String> = env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>().as_slice() {
         ["supervise"] => process::supervise(),
+        ["lfs-filter"] => repo::filter(),
         ["jail"] => jail::start(),
         ["relay", socket] => relay::run(socket.as_ref()),
         ["--version"] => {

@@ -10,6 +10,7 @@ use sandboxd_proto::{
         daemon_service_server::{DaemonService, DaemonServiceServer},
         file_service_server::FileServiceServer,
         process_service_server::ProcessServiceServer,
+        repo_service_server::RepoServiceServer,
         search_service_server::SearchServiceServer,
     },
     transport::{self, MAX_REQUEST},
@@ -22,6 +23,7 @@ use crate::{
     files::Files,
     options::Options,
     process::{self, Processes},
+    repo::Repos,
     search::Search,
     setup::Surroundings,
 };
@@ -77,6 +79,7 @@ fn routes(surroundings: Result<Arc<Surroundings>>) -> Routes {
         .add_service(ProcessServiceServer::new(Processes::new(around.clone())).max_decoding_message_size(MAX_REQUEST))
         .add_service(FileServiceServer::new(Files(around.clone())).max_decoding_message_size(MAX_REQUEST))
         .add_service(ArchiveServiceServer::new(Files(around.clone())))
+        .add_service(RepoServiceServer::new(Repos(around.clone())).max_decoding_message_size(MAX_REQUEST))
         .add_service(SearchServiceServer::new(Search(around)))
         .prepare()
 }
@@ -94,6 +97,7 @@ impl DaemonService for Greeter {
         Ok(Response::new(HelloResponse {
             protocol_version: PROTOCOL_VERSION,
             user: around.user.label(),
+            workdir: around.workdir.to_string_lossy().into_owned(),
             home: around.absolute("~").to_string_lossy().into_owned(),
             workspace: around.workspace.to_string_lossy().into_owned(),
             shell: around.shell.as_ref().map(|shell| shell.to_string_lossy().into_owned()).unwrap_or_default(),

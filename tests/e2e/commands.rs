@@ -99,7 +99,7 @@ fn the_history_can_be_followed_and_the_task_list_read() {
     assert!(lines.nth(1).unwrap().contains("create"));
     let todos = json!([{"content": "plan\x1b[2J", "status": "completed"}, {"content": "do", "status": "in_progress"}]);
     sandbox.text("todo_write", json!({"todos": todos}));
-    assert!(lines.any(|line| line.ends_with("1 of 2 completed -> stored")));
+    assert!(lines.any(|line| line.ends_with("1 of 2 completed -> stored [mode allow_all]")));
     follow.kill().and_then(|()| follow.wait()).unwrap();
     sandbox.failure("todo_write", json!({"todos": [{"content": "do", "status": "soon"}]}), "invalid_input");
     sandbox.exec(&["--env", "KEY=made-up-value"], &["true"]).ok();

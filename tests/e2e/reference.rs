@@ -26,9 +26,16 @@ fn the_page_of_commands_is_current() {
         .skip_while(|line| *line != "Commands:")
         .skip(1)
         .map_while(|line| line.split_whitespace().next());
-    let section = |name| {
+    let of = |name: &str, rest: &[&str]| rest.iter().map(|last| format!("{name} {last}")).collect::<Vec<_>>();
+    let names = names.flat_map(|name| match name {
+        "help" => Vec::new(),
+        "policy" => of(name, &["check"]),
+        "secret" => of(name, &["set", "ls", "rm"]),
+        _ => vec![name.to_owned()],
+    });
+    let section = |name: String| {
         let help: Vec<_> = rig
-            .run(&[name, "-h"])
+            .run(&Vec::from_iter(name.split(' ').chain(["-h"])))
             .ok()
             .lines()
             .filter(|line| !line.contains("--help"))
@@ -36,14 +43,16 @@ fn the_page_of_commands_is_current() {
             .collect();
         format!("\n## {name}\n\n```text\n{}\n```\n", help.join("\n").trim_end_matches("Options:").trim_end())
     };
-    check("commands.md", &names.filter(|name| *name != "help").map(section).collect::<String>());
+    check("commands.md", &names.map(section).collect::<String>());
 }
 
 #[test]
 fn the_page_of_tools_is_current() {
     let mut page = String::new();
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    for tool in Rig::default().run(&["tools", "--json"]).json().as_array().unwrap() {
+    let rig = Rig::default();
+    rig.configure("profile.default.git.repos = ['a/b']");
+    for tool in rig.run(&["tools", "--json"]).json().as_array().unwrap() {
         page += &format!(
             "\n## {}\n\n{}\n\n| Input | Type | Default | Meaning |\n|---|---|---|---|\n",
             text(&tool["name"]),

@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used, reason = "a rig that fails has failed its test")]
 
 mod api;
+mod gitea;
 pub mod host;
 pub mod loopback;
 mod rig;
@@ -13,6 +14,7 @@ mod target;
 mod terminal;
 
 pub use api::Api;
+pub use gitea::Gitea;
 pub use rig::{Ran, Rig, eventually};
 pub use sandbox::Sandbox;
 pub use target::{Target, image};

@@ -23,27 +23,47 @@ fn listen(serve: impl Fn(TcpStream) + Send + Sync + 'static) -> SocketAddr {
 
 /// The real engine, behind an address that tells nothing of where it runs.
 pub fn engine_proxy() -> SocketAddr {
+    tapped_engine_proxy(|_| {})
+}
+
+/// `tap` sees every byte on its way to the engine.
+pub fn tapped_engine_proxy(tap: impl Fn(&[u8]) + Send + Sync + 'static) -> SocketAddr {
     let host = env::var("DOCKER_HOST").unwrap_or_else(|_| "unix:///var/run/docker.sock".into());
     listen(move |client| {
         let engine = UnixStream::connect(host.trim_start_matches("unix://")).unwrap();
         client.set_nodelay(true).unwrap();
         thread::scope(|scope| {
-            scope.spawn(|| carry(&client, &engine, || engine.shutdown(Shutdown::Write).is_ok()));
-            carry(&engine, &client, || client.shutdown(Shutdown::Write).is_ok());
+            scope.spawn(|| carry(&client, &engine, &tap, || engine.shutdown(Shutdown::Write).is_ok()));
+            carry(&engine, &client, |_| {}, || client.shutdown(Shutdown::Write).is_ok());
         });
     })
 }
 
-fn carry(mut from: impl Read, mut to: impl Write, close: impl FnOnce() -> bool) {
+fn carry(mut from: impl Read, mut to: impl Write, tap: impl Fn(&[u8]), close: impl FnOnce() -> bool) {
     let mut buffer = vec![0; 256 * 1024];
-    while from.read(&mut buffer).is_ok_and(|length| length > 0 && to.write_all(&buffer[..length]).is_ok()) {}
+    while from
+        .read(&mut buffer)
+        .inspect(|length| tap(&buffer[..*length]))
+        .is_ok_and(|length| length > 0 && to.write_all(&buffer[..length]).is_ok())
+    {}
     close();
 }
 
+#[derive(Clone)]
 pub struct Request {
+    pub method: String,
     pub path: String,
     /// One to a line.
     pub headers: String,
+    pub body: Vec<u8>,
+}
+
+impl Request {
+    /// Empty if there is none.
+    pub fn header(&self, name: &str) -> &str {
+        let mut headers = self.headers.lines().filter_map(|line| line.split_once(": "));
+        headers.find(|(own, _)| own.eq_ignore_ascii_case(name)).map_or("", |(_, value)| value)
+    }
 }
 
 pub struct Response {
@@ -59,7 +79,7 @@ impl Response {
     }
 }
 
-/// Answers requests that have no body.
+/// Answers requests whose body, if any, has a stated length.
 pub fn http(answer: impl Fn(&Request) -> Response + Send + Sync + 'static) -> SocketAddr {
     listen(move |mut stream| {
         let mut reader = BufReader::new(&stream);
@@ -67,11 +87,26 @@ pub fn http(answer: impl Fn(&Request) -> Response + Send + Sync + 'static) -> So
         if !reader.fill_buf().is_ok_and(|start| start.first().is_some_and(u8::is_ascii_uppercase)) {
             return;
         }
-        let lines: Vec<_> = reader.lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-        let path = lines[0].split(' ').nth(1).unwrap().to_owned();
-        let Response { status, headers, body } = answer(&Request { path, headers: lines[1..].join("\n") });
+        let lines: Vec<_> = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+        let [method, path] = [0, 1].map(|index| lines[0].split(' ').nth(index).unwrap().to_owned());
+        let mut request = Request { method, path, headers: lines[1..].join("\n"), body: Vec::new() };
+        reader.take(request.header("content-length").parse().unwrap_or(0)).read_to_end(&mut request.body).unwrap();
+        let Response { status, headers, body } = answer(&request);
         let head =
             format!("HTTP/1.1 {status} -\r\n{headers}Content-Length: {}\r\nConnection: close\r\n\r\n", body.len());
         let _ = stream.write_all(&[head.as_bytes(), if lines[0].starts_with("HEAD") { &[] } else { &body }].concat());
     })
+}
+
+/// Makes one request of a server on loopback, and returns the body of its answer.
+pub fn request(address: SocketAddr, method: &str, path: &str, headers: &str, body: &str) -> String {
+    let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
+    write!(
+        stream,
+        "{method} {path} HTTP/1.0\r\nHost: {address}\r\n{headers}Content-Length: {}\r\n\r\n{body}",
+        body.len()
+    )
+    .unwrap();
+    stream.read_to_string(&mut answer).unwrap();
+    answer.split_once("\r\n\r\n").unwrap().1.to_owned()
 }

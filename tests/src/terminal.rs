@@ -39,7 +39,14 @@ impl Terminal {
             .unwrap()
         };
         let mut command = rig.program("setsid");
-        command.args(["--ctty", "--wait"]).arg(&rig.binary).args(arguments).stdin(open()).stdout(open()).stderr(open());
+        command
+            .env("TERM", "xterm")
+            .args(["--ctty", "--wait"])
+            .arg(&rig.binary)
+            .args(arguments)
+            .stdin(open())
+            .stdout(open())
+            .stderr(open());
         let (child, keyboard) = (command.spawn().unwrap(), File::from(OwnedFd::from(master)));
         let ((sender, output), mut screen) = (mpsc::channel(), keyboard.try_clone().unwrap());
         thread::spawn(move || {

@@ -37,12 +37,19 @@ impl ApprovalService for Api {
         &self,
         request: Request<GetApprovalRequest>,
     ) -> Result<Response<GetApprovalResponse>, Status> {
-        Ok(Response::new(GetApprovalResponse { approval: Some(self.0.approvals.get(&request.get_ref().call_id)?) }))
+        Ok(Response::new(GetApprovalResponse { approval: Some(self.0.approvals.get(&request.get_ref().call_id)?.0) }))
     }
 
     async fn decide(&self, request: Request<DecideRequest>) -> Result<Response<DecideResponse>, Status> {
-        let DecideRequest { call_id, approve, reason } = request.into_inner();
+        let DecideRequest { call_id, approve, reason, always } = request.into_inner();
+        if approve && always {
+            let added = self.0.approve_always(&call_id)?;
+            return Ok(Response::new(DecideResponse {
+                no_rule: added.clone().err(),
+                rules: added.unwrap_or_default(),
+            }));
+        }
         self.0.approvals.answer(&call_id, if approve { Answer::Approved } else { Answer::Denied(reason) })?;
-        Ok(Response::new(DecideResponse {}))
+        Ok(Response::new(DecideResponse::default()))
     }
 }

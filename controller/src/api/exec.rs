@@ -12,7 +12,7 @@ use tokio::time::{self, Instant};
 use tonic::{Request, Response, Status};
 
 use super::{Api, Replies, Stream, respond};
-use crate::{builtin::workspace::describe_exit, sandbox::Sandbox, store::Entry};
+use crate::{builtin::workspace::describe_exit, sandbox::Sandbox};
 
 /// How long the daemon has to start or signal a command, and after its timeout to report its end.
 const GRACE: Duration = Duration::from_secs(30);
@@ -29,7 +29,7 @@ impl ExecService for Api {
         let argv: Vec<_> = command.argv.iter().map(|word| String::from_utf8_lossy(word)).collect();
         // The values of variables stay out of the history.
         let arguments = json!({"argv": argv, "script": command.script, "cwd": command.cwd, "user": command.user, "env": Vec::from_iter(command.env.keys())});
-        let entry = Entry::by_operator(
+        let entry = store.operator_entry(
             &sandbox.id,
             "exec",
             &command.script.clone().unwrap_or_else(|| argv.join(" ")),

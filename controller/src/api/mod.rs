@@ -3,7 +3,9 @@
 mod approvals;
 mod exec;
 mod history;
+mod repositories;
 mod sandboxes;
+mod secrets;
 mod tools;
 mod transfer;
 
@@ -16,7 +18,9 @@ use sandboxd_proto::{
         controller_service_server::{ControllerService, ControllerServiceServer},
         exec_service_server::ExecServiceServer,
         history_service_server::HistoryServiceServer,
+        repository_service_server::RepositoryServiceServer,
         sandbox_service_server::SandboxServiceServer,
+        secret_service_server::SecretServiceServer,
         tool_service_server::ToolServiceServer,
         transfer_service_server::TransferServiceServer,
         *,
@@ -32,7 +36,7 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, service::Routes};
 
-use crate::{controller::Controller, store};
+use crate::{controller::Controller, progress::Reporter, store};
 
 /// How long a controller that started by itself stays with no sandbox and no client.
 const IDLE: Duration = Duration::from_secs(60);
@@ -49,6 +53,19 @@ struct Replies<T>(mpsc::Sender<Result<T, Status>>);
 impl<T> Replies<T> {
     async fn send(&self, reply: T) -> Result<()> {
         self.0.send(Ok(reply)).await.map_err(|_| caller_gone())
+    }
+
+    /// Progress is skipped while the caller is behind, so that there is always room for what must be said.
+    fn reporter(&self, wrap: fn(Progress) -> T) -> Reporter
+    where
+        T: Send + 'static,
+    {
+        let sender = self.0.downgrade();
+        Reporter::new(move |progress| {
+            if let Some(sender) = sender.upgrade().filter(|sender| progress.announcement || sender.capacity() > 2) {
+                let _ = sender.try_send(Ok(wrap(progress)));
+            }
+        })
     }
 
     /// Runs `work` until it ends or the caller goes.
@@ -103,7 +120,8 @@ pub(crate) async fn serve(controller: Arc<Controller>, leave_when_idle: bool) ->
                 }
             }
             _ = prune.tick() => {
-                let store = controller.store.clone();
+                let (store, git) = (controller.store.clone(), controller.git.clone());
+                tokio::task::spawn_blocking(move || git.prune());
                 tokio::task::spawn_blocking(move || store.prune(store::now_ms()).map_err(|failure| tracing::error!("{failure}")));
             }
             () = controller.stopping.cancelled() => break,
@@ -133,6 +151,8 @@ fn routes(api: Api) -> Result<Routes> {
         .add_service(ApprovalServiceServer::new(api.clone()))
         .add_service(HistoryServiceServer::new(api.clone()))
         .add_service(ExecServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST))
+        .add_service(SecretServiceServer::new(api.clone()))
+        .add_service(RepositoryServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST))
         .add_service(TransferServiceServer::new(api))
         .add_service(tonic_health::server::health_reporter().1)
         .add_service(reflection)

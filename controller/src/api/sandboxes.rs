@@ -3,10 +3,12 @@
 use sandboxd_proto::{
     Reason,
     controller::{create_response::Event, sandbox_service_server::SandboxService, *},
+    daemon::MarkRequest,
 };
 use tonic::{Request, Response, Status};
 
-use super::{Api, Stream, respond};
+use super::{Api, Stream, respond, transfer::unstalled};
+use crate::config::parse_choice;
 
 #[tonic::async_trait]
 impl SandboxService for Api {
@@ -15,10 +17,8 @@ impl SandboxService for Api {
     async fn create(&self, request: Request<CreateRequest>) -> Result<Response<Self::CreateStream>, Status> {
         let controller = self.0.clone();
         respond(|replies| async move {
-            // Progress that the caller has no room for is skipped.
-            let progress =
-                |progress| drop(replies.0.try_send(Ok(CreateResponse { event: Some(Event::Pulling(progress)) })));
-            let sandbox = controller.sandboxes.create(request.into_inner(), &progress, replies.0.closed()).await?;
+            let progress = replies.reporter(|progress| CreateResponse { event: Some(Event::Progress(progress)) });
+            let sandbox = controller.create(request.into_inner(), &progress, || replies.0.closed()).await?;
             let told = replies.send(CreateResponse { event: Some(Event::Ready(sandbox.describe().await)) }).await;
             tokio::select! {
                 biased;
@@ -35,6 +35,11 @@ impl SandboxService for Api {
 
     async fn keep(&self, request: Request<KeepRequest>) -> Result<Response<KeepResponse>, Status> {
         let sandbox = self.0.sandboxes.find(&request.get_ref().sandbox)?;
+        if !sandbox.spec.ephemeral && !sandbox.kept.is_cancelled() {
+            // `diff` starts from here. Most failures mean that the workspace is no repository, and `diff` reports the rest.
+            let mark = MarkRequest { path: sandbox.spec.workspace.to_string_lossy().into_owned() };
+            let _ = unstalled(sandbox.daemon().await?.repos().mark(mark)).await;
+        }
         self.0.sandboxes.keep(&sandbox)?;
         Ok(Response::new(KeepResponse {}))
     }
@@ -51,6 +56,15 @@ impl SandboxService for Api {
     async fn inspect(&self, request: Request<InspectRequest>) -> Result<Response<InspectResponse>, Status> {
         let sandbox = self.0.sandboxes.find(&request.get_ref().sandbox)?;
         Ok(Response::new(InspectResponse { sandbox: Some(sandbox.describe().await) }))
+    }
+
+    async fn update(&self, request: Request<UpdateRequest>) -> Result<Response<UpdateResponse>, Status> {
+        let sandbox = self.0.sandboxes.find(&request.get_ref().sandbox)?;
+        if let Some(mode) = &request.get_ref().mode {
+            let mode = parse_choice("mode", mode)?;
+            self.0.sandboxes.update(&sandbox, &format!("mode {mode}"), |permissions| permissions.mode = mode)?;
+        }
+        Ok(Response::new(UpdateResponse {}))
     }
 
     async fn remove(&self, request: Request<RemoveRequest>) -> Result<Response<RemoveResponse>, Status> {

@@ -9,7 +9,6 @@ use super::{Api, Replies, Stream, respond};
 use crate::{
     catalog::{self, Call, Caller, Catalog},
     config,
-    tool::Context,
 };
 
 #[tonic::async_trait]
@@ -17,21 +16,36 @@ impl ToolService for Api {
     type CallStream = Stream<CallResponse>;
 
     async fn list_tools(&self, request: Request<ListToolsRequest>) -> Result<Response<ListToolsResponse>, Status> {
-        let ListToolsRequest { sandbox, profile } = request.into_inner();
-        let has_sandbox = match sandbox {
-            Some(sandbox) => self.0.sandboxes.find(&sandbox)?.has_files(),
-            None => config::load(&self.0.home.config, profile.as_deref().unwrap_or("default"))?.sandbox.is_some(),
-        };
-        Ok(Response::new(ListToolsResponse { tools: Catalog::new(has_sandbox).describe() }))
+        let spec = self.0.spec_of(request.into_inner())?;
+        Ok(Response::new(ListToolsResponse { tools: Catalog::new(&spec).describe(&spec, &self.0.secrets) }))
+    }
+
+    async fn check_policy(
+        &self,
+        request: Request<CheckPolicyRequest>,
+    ) -> Result<Response<CheckPolicyResponse>, Status> {
+        let CheckPolicyRequest { scope, mode, tool, arguments_json } = request.into_inner();
+        let mut spec = self.0.spec_of(scope.unwrap_or_default())?;
+        spec.permissions.mode = mode.map_or(Ok(spec.permissions.mode), |mode| config::parse_choice("mode", &mode))?;
+        let redactor = self.0.secrets.redactor();
+        let ruling =
+            Catalog::new(&spec).check(&spec, &tool, &arguments_json).map_err(|failure| redactor.failure(failure))?;
+        let (decision, mode) = (ruling.decision().name().into(), spec.permissions.mode.to_string());
+        Ok(Response::new(CheckPolicyResponse {
+            decision,
+            reason: redactor.text(&ruling.why).into(),
+            rules: ruling.rules,
+            mode,
+        }))
     }
 
     async fn call(&self, request: Request<CallRequest>) -> Result<Response<Self::CallStream>, Status> {
         let (controller, request) = (self.0.clone(), request.into_inner());
-        let context =
-            Context { sandbox: controller.sandboxes.find(&request.sandbox)?, store: controller.store.clone() };
+        let sandbox = controller.sandboxes.find(&request.sandbox)?;
         respond(|replies| async move {
+            let context = controller.context(sandbox, replies.reporter(|progress| reply(Event::Progress(progress))));
             let client = Client { replies, no_wait: request.no_wait, left: AtomicBool::new(false) };
-            let call = (request.tool.as_str(), request.arguments_json);
+            let call = (request.tool.as_str(), request.arguments_json.as_str());
             let result = Call::make(context, &controller.approvals, call, &client, client.cancelled()).await?;
             if client.left.load(Ordering::Acquire) {
                 Ok(())
@@ -79,7 +93,7 @@ impl Caller for Client {
             .no_wait
             .then(|| Event::Result(catalog::pending(Approval { detail: String::new(), ..approval.clone() })));
         for event in [Event::Asking(approval)].into_iter().chain(pending) {
-            // These are the first messages, so the channel has room.
+            // Progress leaves room for these two.
             let _ = self.replies.0.try_send(Ok(reply(event)));
         }
     }

@@ -13,7 +13,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Api, Replies, Stream, caller_gone, respond};
-use crate::{sandbox::Sandbox, store::Entry};
+use crate::sandbox::Sandbox;
 
 /// How long a sandbox may take over one piece, or over putting an upload in place.
 const STALL: Duration = Duration::from_secs(300);
@@ -30,7 +30,7 @@ impl TransferService for Api {
             return Err(Reason::InvalidInput.because("an upload starts with its destination").into());
         };
         let arguments = json!({"direction": "in", "name": destination.name, "path": destination.path});
-        let entry = Entry::by_operator(
+        let entry = store.operator_entry(
             &sandbox.id,
             "cp",
             &format!("{} into {}", destination.name, destination.path),
@@ -49,8 +49,12 @@ impl TransferService for Api {
     async fn download(&self, request: Request<DownloadRequest>) -> Result<Response<Self::DownloadStream>, Status> {
         let (store, DownloadRequest { sandbox, path }) = (self.0.store.clone(), request.into_inner());
         let sandbox = self.0.sandboxes.find(&sandbox)?;
-        let entry =
-            Entry::by_operator(&sandbox.id, "cp", &format!("{path} out"), &json!({"direction": "out", "path": path}))?;
+        let entry = store.operator_entry(
+            &sandbox.id,
+            "cp",
+            &format!("{path} out"),
+            &json!({"direction": "out", "path": path}),
+        )?;
         // An operator must be able to save work from a full disk, so a failure to record does not stop the copy.
         let _ = store.save(&entry);
         respond(|replies| async move {
@@ -89,7 +93,7 @@ async fn download(sandbox: &Arc<Sandbox>, path: String, replies: &Replies<Downlo
     Ok(())
 }
 
-async fn unstalled<T>(step: impl Future<Output = T>) -> Result<T> {
+pub(super) async fn unstalled<T>(step: impl Future<Output = T>) -> Result<T> {
     tokio::time::timeout(STALL, step)
         .await
         .map_err(|_| Reason::TimedOut.because("the copy has stalled in the sandbox").hint("try again"))

@@ -8,9 +8,10 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::{
-    policy::{Effect, Permit},
+    policy::{Effect, Intent, Permit, Subject},
+    sandbox::Spec,
     store::Body,
-    tool::{Context, Done, Output, Prepared, Safety, Tool},
+    tool::{Context, Done, Output, Safety, Tool},
 };
 
 const MAX_PAGE: u64 = 65_536;
@@ -48,11 +49,19 @@ impl Tool for ReadToolResult {
     type Input = Input;
     type Plan = Input;
 
-    async fn prepare(&self, input: Input, _: &Context) -> Result<Prepared<Input>> {
+    fn intent(input: &Input, _: &Spec) -> Result<Intent> {
         if input.length == 0 {
             return Err(Reason::InvalidInput.because("length is 0").hint("give 1 or more, or leave it out"));
         }
-        Ok(Prepared { summary: format!("{} from {}", input.call_id, input.offset), effect: Effect::Read, plan: input })
+        Ok(Intent {
+            summary: format!("{} from {}", input.call_id, input.offset),
+            effect: Effect::Read,
+            subject: Subject::None,
+        })
+    }
+
+    async fn prepare(&self, input: Input, _: &mut Intent, _: &Context) -> Result<Input> {
+        Ok(input)
     }
 
     async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {

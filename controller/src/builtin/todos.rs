@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::{
-    policy::{Effect, Permit},
-    tool::{Context, Done, Output, Prepared, Safety, Tool},
+    policy::{Effect, Intent, Permit, Subject},
+    sandbox::Spec,
+    tool::{Context, Done, Output, Safety, Tool},
 };
 
 pub(crate) struct TodoWrite;
@@ -45,18 +46,22 @@ impl Tool for TodoWrite {
     type Input = Input;
     type Plan = Vec<Todo>;
 
-    async fn prepare(&self, Input { todos }: Input, _: &Context) -> Result<Prepared<Vec<Todo>>> {
+    fn intent(Input { todos }: &Input, _: &Spec) -> Result<Intent> {
         if let Some(index) = todos.iter().position(|todo| todo.content.trim().is_empty()) {
             return Err(Reason::InvalidInput
                 .because(format!("todos[{index}] has no content"))
                 .hint("describe it, or leave it out"));
         }
-        Ok(Prepared { summary: progress(&todos), effect: Effect::Read, plan: todos })
+        Ok(Intent { summary: progress(todos), effect: Effect::Read, subject: Subject::None })
+    }
+
+    async fn prepare(&self, input: Input, _: &mut Intent, _: &Context) -> Result<Vec<Todo>> {
+        Ok(input.todos)
     }
 
     async fn run(&self, permit: Permit<Vec<Todo>>, context: &Context, output: &mut Output) -> Result<Done> {
         let todos = permit.into_plan();
-        context.store.set_todos(&context.sandbox.id, &json!(todos).to_string())?;
+        context.store.set_todos(&context.sandbox.id, json!(todos))?;
         for todo in &todos {
             output.push(&format!("[{}] {}\n", json!(todo.status).as_str().unwrap_or_default(), todo.content));
         }

@@ -1,4 +1,4 @@
-//! The path of every call: look up, validate, prepare, decide, wait for approval, run under limits, store, trim.
+//! The path of every call: look up, validate, decide, prepare, wait for approval, run, redact, store, trim.
 
 use std::{panic::AssertUnwindSafe, time::Duration};
 
@@ -6,14 +6,15 @@ use futures_util::FutureExt;
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{Approval, ToolResult},
+    daemon::StatRequest,
 };
 
 use super::{Catalog, result};
 use crate::{
     approvals::{self, Approvals},
-    policy::{self, Answer, Held, Permit, Verdict},
+    policy::{Answer, Decision, Effect, Held, Intent, Permit, Ruling, Subject, Verdict},
     store::{self, Entry, Status},
-    tool::{self, Context, DEADLINE, Done, MAX_SHOWN, Output, Prepared, Safety, Tool},
+    tool::{self, Context, DEADLINE, Done, MAX_SHOWN, Output, Safety, Tool},
 };
 
 pub(crate) const MAX_ARGUMENTS: usize = 16 << 20;
@@ -29,8 +30,12 @@ pub(crate) struct Call<'a> {
     approvals: &'a Approvals,
     caller: &'a dyn Caller,
     entry: Entry,
+    /// As they were given. The entry has them redacted.
+    arguments: &'a str,
     /// It has begun to run, and can change something.
     acting: bool,
+    /// It has begun to change something outside the sandbox.
+    publishing: bool,
 }
 
 impl<'a> Call<'a> {
@@ -38,15 +43,15 @@ impl<'a> Call<'a> {
     pub(crate) async fn make(
         context: Context,
         approvals: &'a Approvals,
-        (tool, arguments): (&str, String),
+        (tool, arguments): (&str, &'a str),
         caller: &'a dyn Caller,
         cancelled: impl Future<Output = ()>,
     ) -> Result<ToolResult> {
         let oversized = arguments.len() > MAX_ARGUMENTS;
-        let entry = Entry::new(&context.sandbox.id, tool, if oversized { String::new() } else { arguments })?;
-        let mut output = Output::new(&entry.id, context.store.output_path(&entry.id));
-        let (sandbox, found) = (context.sandbox.clone(), Catalog::new(context.sandbox.has_files()).find(&entry.tool));
-        let mut call = Self { context, approvals, caller, entry, acting: false };
+        let entry = context.store.entry(&context.sandbox.id, tool, if oversized { "" } else { arguments })?;
+        let mut output = Output::new(&entry.id, context.store.output_path(&entry.id), context.secrets.redactor());
+        let (sandbox, found) = (context.sandbox.clone(), Catalog::new(&context.sandbox.spec).find(&entry.tool));
+        let mut call = Self { context, approvals, caller, entry, arguments, acting: false, publishing: false };
         let shown = found.as_ref().map_or(MAX_SHOWN, |tool| tool.shown());
         let steps = async {
             if oversized {
@@ -68,36 +73,77 @@ impl<'a> Call<'a> {
     }
 
     pub(super) async fn steps<T: Tool>(&mut self, tool: &T, output: &mut Output) -> Result<Done> {
-        let input = tool::parse_input(T::NAME, &self.entry.arguments)?;
-        let Prepared { plan, effect, summary } = within(DEADLINE, tool.prepare(input, &self.context)).await?;
-        self.entry.summarize(&summary);
-        let (mode, deadline) = (self.context.sandbox.spec.mode, T::deadline(&plan));
-        self.entry.decided_by = Some(format!("mode {mode}"));
-        let permit = match policy::decide(mode, effect, plan) {
-            Verdict::Allow(permit) => {
-                self.entry.decision = Some("allow");
-                permit
+        let input = tool::parse_input(T::NAME, self.arguments)?;
+        let mut intent = T::intent(&input, &self.context.sandbox.spec).inspect_err(|failure| {
+            if failure.reason == Reason::Denied {
+                let entry = &mut self.entry;
+                (entry.status, entry.decision, entry.decided_by, entry.rule) =
+                    (Status::Denied, Some("deny"), Some("policy"), Some("profile".into()));
             }
+        })?;
+        self.entry.summarize(&intent.summary);
+        let ruling = within(DEADLINE, self.judge(T::NAME, &mut intent)).await?;
+        let verdict = ruling.on(within(T::PATIENCE, tool.prepare(input, &mut intent, &self.context))).await?;
+        self.entry.summarize(&intent.summary);
+        let permit = match verdict {
+            Verdict::Allow(permit) => permit,
+            Verdict::Ask(held) => self.ask(tool, held, ruling).await?,
             Verdict::Deny(failure) => {
-                (self.entry.decision, self.entry.status) = (Some("deny"), Status::Denied);
+                self.entry.status = Status::Denied;
                 return Err(failure);
             }
-            Verdict::Ask(held) => self.ask(tool, held).await?,
         };
         // Nothing runs that is not on record.
         self.entry.status = Status::Running;
         self.context.store.save(&self.entry)?;
-        if !matches!(T::SAFETY, Safety::Read) {
+        if matches!(T::SAFETY, Safety::Publish) {
+            self.context.store.sync()?;
+            self.publishing = true;
+        }
+        if matches!(intent.effect, Effect::Edit | Effect::Execute) {
             within(DEADLINE, self.context.daemon()).await?;
             self.acting = true;
         }
-        within(deadline, tool.run(permit, &self.context, output)).await
+        within(T::deadline(permit.plan()), tool.run(permit, &self.context, output)).await
     }
 
-    async fn ask<T: Tool>(&mut self, tool: &T, mut held: Held<T::Plan>) -> Result<Permit<T::Plan>> {
-        self.entry.decided_by = None;
+    /// A path is judged by the file that it would really touch.
+    async fn judge(&mut self, tool: &str, intent: &mut Intent) -> Result<Ruling> {
+        let (policy, mut places) = (self.context.sandbox.policy(), self.context.sandbox.spec.places());
+        if let Subject::Path(given, resolved) = &mut intent.subject
+            && (intent.effect == Effect::Edit || policy.has_path_rules())
+        {
+            let daemon = self.context.daemon().await?;
+            let real = daemon.files().stat(StatRequest { path: given.clone() }).await?.into_inner().resolved_path;
+            if real.len() >= libc::PATH_MAX as usize || !real.starts_with('/') {
+                return Err(Reason::InvalidInput.because(format!("{given} leads to no path that a file can have")));
+            }
+            (*resolved, places) = (Some(real.into()), daemon.places());
+        }
+        let ruling = policy.judge(tool, intent, &places);
+        self.entry.decision = Some(ruling.decision().name());
+        self.entry.decided_by = Some("policy").filter(|_| ruling.decision() != Decision::Ask);
+        self.entry.rule = Some(if ruling.rules.is_empty() {
+            format!("mode {}", policy.permissions.mode)
+        } else {
+            ruling.rules.join(", ")
+        });
+        Ok(ruling)
+    }
+
+    async fn ask<T: Tool>(&mut self, tool: &T, mut held: Held<T::Plan>, ruling: Ruling) -> Result<Permit<T::Plan>> {
+        let (detail, redactor) =
+            (within(T::PATIENCE, tool.preview(held.plan(), &self.context)).await?, self.context.secrets.redactor());
+        let rules = match ruling.narrowest {
+            Ok(rules) if rules.iter().any(|rule| redactor.finds(rule.as_bytes())) => {
+                Err("the rule would hold a secret".into())
+            }
+            rules => rules.map_err(|why| redactor.text(&why).into_owned()),
+        };
         let approval = Approval {
-            detail: within(DEADLINE, tool.preview(held.plan(), &self.context)).await?,
+            detail: redactor.text(if detail.is_empty() { self.arguments } else { &detail }).into_owned(),
+            reason: redactor.text(&ruling.why).into_owned(),
+            narrowest_rules: rules.clone().unwrap_or_default(),
             call_id: self.entry.id.clone(),
             sandbox: self.entry.sandbox.clone(),
             sandbox_name: self.context.sandbox.name.clone(),
@@ -105,17 +151,19 @@ impl<'a> Call<'a> {
             summary: self.entry.summary().to_owned(),
             asked_ms: store::now_ms(),
         };
-        (self.entry.decision, self.entry.status) = (Some("ask"), Status::Pending);
+        self.entry.status = Status::Pending;
         self.context.store.save(&self.entry)?;
-        let question = self.approvals.ask(approval.clone());
+        let question = self.approvals.ask(approval.clone(), rules);
         self.caller.asking(approval);
         let answer = question.answer(approvals::PATIENCE).await;
-        self.entry.decided_by = Some(if answer == Answer::Expired { "timeout" } else { "operator" }.into());
+        self.entry.decided_by = Some(if answer == Answer::Expired { "timeout" } else { "operator" });
         held.settle(answer).inspect_err(|_| self.entry.status = Status::Denied)
     }
 
     fn finish(mut self, outcome: Result<Done>, mut output: Output, limit: usize) -> ToolResult {
-        let outcome = outcome.map_err(|failure| self.qualify(failure));
+        let redactor = self.context.secrets.redactor();
+        let mut outcome = outcome.map_err(|failure| redactor.failure(self.qualify(failure)));
+        outcome.iter_mut().for_each(|done| redactor.json(&mut done.data));
         match &outcome {
             Ok(done) => self.entry.end(Status::Ok, &done.outcome),
             Err(failure) => {
@@ -128,7 +176,9 @@ impl<'a> Call<'a> {
         let body_bytes = shown.body_bytes;
         let result = result::ended(&self.entry, outcome, shown);
         self.entry.result = Some((result.clone(), body_bytes));
-        if let Err(failure) = self.context.store.save(&self.entry) {
+        let store = &self.context.store;
+        if let Err(failure) = store.save(&self.entry).and_then(|()| if self.publishing { store.sync() } else { Ok(()) })
+        {
             tracing::error!("the result of call {} was not recorded: {}", self.entry.id, failure.message);
         }
         result
@@ -138,6 +188,9 @@ impl<'a> Call<'a> {
     /// failure off as a decision.
     fn qualify(&self, failure: Failure) -> Failure {
         match failure.reason {
+            Reason::Cancelled | Reason::TimedOut if self.publishing => Reason::OutcomeUnknown
+                .because(format!("{}, and what it sent may have arrived", failure.message))
+                .hint("make the call again: it asks the forge first, and does nothing twice"),
             Reason::Unavailable | Reason::TimedOut if self.acting => Reason::OutcomeUnknown
                 .because(format!("the sandbox stopped answering during the call: {}", failure.message))
                 .hint(

@@ -11,8 +11,11 @@ pub(crate) use self::{
     result::{cut_off, pending},
 };
 use crate::{
-    builtin::{results, todos, workspace},
+    builtin::{git, results, todos, workspace},
     config,
+    policy::{Intent, Policy, Ruling},
+    sandbox::Spec,
+    secrets::Secrets,
     tool::{self, Done, Output, Safety, Tool},
 };
 
@@ -21,6 +24,8 @@ trait Listed: Send + Sync {
     fn name(&self) -> &'static str;
     fn shown(&self) -> usize;
     fn describe(&self) -> controller::Tool;
+    fn needs(&self, spec: &Spec, secrets: &Secrets) -> Result<()>;
+    fn intent(&self, arguments: &str, spec: &Spec) -> Result<Intent>;
     fn call<'a>(&'a self, call: &'a mut Call<'_>, output: &'a mut Output) -> BoxFuture<'a, Result<Done>>;
 }
 
@@ -38,13 +43,23 @@ impl<T: Tool> Listed for T {
             Safety::Read => "read",
             Safety::Write => "write",
             Safety::Execute => "execute",
+            Safety::Publish => "publish",
         };
         controller::Tool {
             name: T::NAME.into(),
             description: T::DESCRIPTION.into(),
             input_schema_json: tool::input_schema::<T::Input>().to_string(),
             safety: safety.into(),
+            configuration_needed: None,
         }
+    }
+
+    fn needs(&self, spec: &Spec, secrets: &Secrets) -> Result<()> {
+        T::needs(spec, secrets)
+    }
+
+    fn intent(&self, arguments: &str, spec: &Spec) -> Result<Intent> {
+        T::intent(&tool::parse_input(T::NAME, arguments)?, spec)
     }
 
     fn call<'a>(&'a self, call: &'a mut Call<'_>, output: &'a mut Output) -> BoxFuture<'a, Result<Done>> {
@@ -56,18 +71,31 @@ impl<T: Tool> Listed for T {
 pub(crate) struct Catalog(Vec<&'static dyn Listed>);
 
 impl Catalog {
-    pub(crate) fn new(has_sandbox: bool) -> Self {
+    pub(crate) fn new(spec: &Spec) -> Self {
         use workspace::{Bash, Edit, Glob, Grep, Ls, Process, Read, Write};
         let mut tools: Vec<&'static dyn Listed> = Vec::new();
-        if has_sandbox {
+        if spec.has_files() {
             tools.extend([&Bash as &dyn Listed, &Process, &Read, &Write, &Edit, &Ls, &Glob, &Grep]);
+        }
+        if spec.git.is_some() {
+            tools.extend([&git::GitClone as &dyn Listed, &git::GitFetch, &git::GitPush, &git::OpenPullRequest]);
         }
         tools.extend([&results::ReadToolResult as &dyn Listed, &todos::TodoWrite]);
         Self(tools)
     }
 
-    pub(crate) fn describe(&self) -> Vec<controller::Tool> {
-        self.0.iter().map(|tool| tool.describe()).collect()
+    pub(crate) fn describe(&self, spec: &Spec, secrets: &Secrets) -> Vec<controller::Tool> {
+        let needed = |tool: &dyn Listed| tool.needs(spec, secrets).err().map(|failure| failure.message);
+        self.0.iter().map(|tool| controller::Tool { configuration_needed: needed(*tool), ..tool.describe() }).collect()
+    }
+
+    /// What policy would make of a call, with its paths taken as they are written.
+    pub(crate) fn check(&self, spec: &Spec, tool: &str, arguments: &str) -> Result<Ruling> {
+        let intent = match self.find(tool)?.intent(arguments, spec) {
+            Err(failure) if failure.reason == Reason::Denied => return Ok(Ruling::refusal(failure.message)),
+            intent => intent?,
+        };
+        Ok(Policy::new(spec.permissions.clone(), &config::Origins::default())?.judge(tool, &intent, &spec.places()))
     }
 
     fn find(&self, name: &str) -> Result<&'static dyn Listed> {
@@ -86,9 +114,24 @@ mod tests {
 
     use super::*;
 
+    fn every_tool() -> Vec<controller::Tool> {
+        let folder = tempfile::tempdir().unwrap();
+        let home = crate::home::Home { config: folder.path().join("config.toml"), state: folder.path().into() };
+        std::fs::write(&home.config, "profile.default.git.repos = ['a/b']").unwrap();
+        Catalog::new(&Spec::of_profile(None, &home).unwrap()).0.iter().map(|tool| tool.describe()).collect()
+    }
+
+    #[test]
+    fn rules_can_name_every_tool_and_no_other() {
+        assert_eq!(
+            Vec::from_iter(every_tool().into_iter().map(|tool| tool.name)),
+            Vec::from_iter(crate::policy::TOOLS.iter().map(|tool| tool.0))
+        );
+    }
+
     #[test]
     fn every_schema_is_a_flat_closed_object_with_described_fields() {
-        for tool in Catalog::new(true).describe() {
+        for tool in every_tool() {
             let schema: Value = serde_json::from_str(&tool.input_schema_json).unwrap();
             assert_eq!(
                 (&schema["type"], &schema["additionalProperties"]),

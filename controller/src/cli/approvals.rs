@@ -8,7 +8,7 @@ use std::{
 use rustix::termios::{QueueSelector, tcflush};
 use sandboxd_proto::{
     Failure, Reason, Result,
-    controller::{Approval, DecideRequest, GetApprovalRequest, ListApprovalsRequest},
+    controller::{Approval, DecideRequest, DecideResponse, GetApprovalRequest, ListApprovalsRequest},
 };
 use serde_json::{Value, json};
 
@@ -58,8 +58,10 @@ pub(super) async fn show(client: &Client, call_id: String, listing: Listing) -> 
     Ok(())
 }
 
-pub(super) async fn decide(client: &Client, call_id: String, approve: bool, reason: Option<String>) -> Result<()> {
-    client.approvals().decide(DecideRequest { call_id, approve, reason }).await?;
+pub(super) async fn decide(client: &Client, request: DecideRequest) -> Result<()> {
+    let DecideResponse { rules, no_rule } = client.approvals().decide(request).await?.into_inner();
+    rules.iter().for_each(|rule| display::tell(&format!("This sandbox now allows {rule}")));
+    no_rule.iter().for_each(|why| display::tell(&format!("Approved this once. No rule was added: {why}")));
     Ok(())
 }
 
@@ -71,15 +73,31 @@ pub(super) async fn ask_or_announce(client: &Client, approval: &Approval) {
         let how = format!("sandboxctl approvals {id}, then sandboxctl approve {id} or sandboxctl deny {id}");
         return display::tell(&format!("Waiting for approval. In another terminal: {how}"));
     };
-    let question = display::harmless(&question(approval)).into_owned();
+    let rules = display::row(&[approval.narrowest_rules.join(", ")], [0]);
+    let offer = if rules.is_empty() || rules.len() > 300 {
+        String::new()
+    } else {
+        format!("\n`a` also allows from now on: {rules}")
+    };
+    let question = display::harmless(&question(approval)).into_owned() + &offer;
     let answer =
         tokio::task::spawn_blocking(move || prompt(terminal, &question)).await.map_err(io::Error::other).flatten();
     let decided = match answer {
-        Ok(answer) => match answer.to_lowercase().as_str() {
-            "y" | "yes" => decide(client, id.clone(), true, None).await,
-            "" | "n" | "no" => decide(client, id.clone(), false, None).await,
-            _ => decide(client, id.clone(), false, Some(answer)).await,
-        },
+        Ok(answer) => {
+            let is = |words: &[&str]| words.contains(&answer.to_lowercase().as_str());
+            let (always, bare_no) = (is(&["a", "always"]), is(&["", "n", "no"]));
+            let approve = always || is(&["y", "yes"]);
+            decide(
+                client,
+                DecideRequest {
+                    call_id: id.clone(),
+                    approve,
+                    always,
+                    reason: Some(answer).filter(|_| !approve && !bare_no),
+                },
+            )
+            .await
+        }
         Err(error) => Err(Failure::io("ask on the terminal", error)),
     };
     match decided {
@@ -111,7 +129,8 @@ fn question(approval: &Approval) -> String {
     let long = lines.len() > 20 || detail.len() > 1500;
     let size =
         if long { format!("\n({} lines and {} bytes in all)", lines.len(), detail.len()) } else { String::new() };
-    format!("{tool} in sandbox {sandbox} (call {call_id}):\n{}{size}", lines.join("\n"))
+    let reason = display::row(std::array::from_ref(&approval.reason), [0]);
+    format!("{tool} in sandbox {sandbox} (call {call_id}) asks because {reason}:\n{}{size}", lines.join("\n"))
 }
 
 async fn get(client: &Client, call_id: String) -> Result<Approval> {
@@ -124,5 +143,5 @@ fn cells(approval: Approval) -> [String; 4] {
 
 fn facts(approval: &Approval) -> Value {
     let Approval { call_id, sandbox, tool, summary, .. } = approval;
-    json!({"call_id": call_id, "sandbox": sandbox, "sandbox_name": approval.sandbox_name, "tool": tool, "summary": summary, "asked": display::time(approval.asked_ms)})
+    json!({"call_id": call_id, "sandbox": sandbox, "sandbox_name": approval.sandbox_name, "tool": tool, "summary": summary, "reason": approval.reason, "narrowest_rules": approval.narrowest_rules, "asked": display::time(approval.asked_ms)})
 }

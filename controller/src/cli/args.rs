@@ -6,6 +6,8 @@ use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
 
 use crate::config::Size;
 
+const MODES: [&str; 4] = ["default", "accept_edits", "read_only", "allow_all"];
+
 /// Gives AI agents real tools in a sandbox, and none of the keys
 #[derive(Parser)]
 #[command(
@@ -45,6 +47,14 @@ pub(super) enum Command {
         #[command(flatten)]
         listing: Listing,
     },
+    /// Change a running sandbox
+    Update {
+        /// The sandbox
+        id: String,
+        /// What runs without asking
+        #[arg(long, required = true, value_parser = MODES)]
+        mode: Option<String>,
+    },
     /// Delete sandboxes with their processes and files. A mounted folder stays
     Rm {
         /// The sandboxes
@@ -68,6 +78,10 @@ pub(super) enum Command {
         /// The other of the two. An existing folder, or a path that ends in `/`, takes the item
         destination: String,
     },
+    /// Print all that has changed since the repository arrived, as a patch. Uncommitted and new files count
+    Diff(Repository),
+    /// Bring a sandbox's branches into the current repository, as sandbox/NAME/BRANCH
+    Pull(Repository),
     /// List the tools of a sandbox or a profile
     Tools(Tools),
     /// Make one tool call as an agent would, under policy
@@ -94,6 +108,9 @@ pub(super) enum Command {
     Approve {
         /// The call
         call_id: String,
+        /// Also add the narrowest rule that allows it, for that sandbox
+        #[arg(long)]
+        always: bool,
     },
     /// Refuse a waiting call
     Deny {
@@ -103,6 +120,12 @@ pub(super) enum Command {
         #[arg(long)]
         reason: Option<String>,
     },
+    /// Ask what policy would make of a call
+    #[command(subcommand)]
+    Policy(Policy),
+    /// Keep secrets for profiles to name. Values are never printed
+    #[command(subcommand)]
+    Secret(Secret),
     /// Show the history of calls and decisions
     Log {
         /// One sandbox's, even a removed one's
@@ -167,11 +190,14 @@ pub(super) struct SandboxOptions {
     #[arg(long)]
     pub read_only_root: bool,
     /// What runs without asking
-    #[arg(long, value_parser = ["default", "accept_edits", "read_only", "allow_all"])]
+    #[arg(long, value_parser = MODES)]
     pub mode: Option<String>,
     /// Copy this folder in as the workspace, less what git ignores
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, conflicts_with = "mount")]
     pub copy: Option<PathBuf>,
+    /// Clone this repository as the workspace: a folder, an address, or OWNER/NAME on the profile's forge
+    #[arg(long, value_name = "PATH_OR_URL", conflicts_with_all = ["copy", "mount"])]
+    pub repo: Option<String>,
     /// Share this folder as the workspace. Its .git is read-only
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub mount: Option<PathBuf>,
@@ -266,6 +292,59 @@ pub(super) struct Call {
     pub tool: String,
     /// A JSON object, `-` to read one from standard input, or NAME=VALUE pairs
     pub input: Vec<String>,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Policy {
+    /// Say whether a call would run, ask or be denied, and why. Nothing is run, resolved or dialled
+    Check(Check),
+}
+
+#[derive(Args)]
+pub(super) struct Check {
+    /// The profile [default: default]
+    #[arg(long, short)]
+    pub profile: Option<String>,
+    /// Use this sandbox's mode and rules as they are now
+    #[arg(long, value_name = "ID", conflicts_with = "profile")]
+    pub sandbox: Option<String>,
+    /// Use this mode
+    #[arg(long, value_parser = MODES)]
+    pub mode: Option<String>,
+    #[command(flatten)]
+    pub listing: Listing,
+    /// The tool
+    pub tool: String,
+    /// A JSON object, `-` to read one from standard input, or NAME=VALUE pairs
+    pub input: Vec<String>,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Secret {
+    /// Store a secret, whose value is read from standard input
+    Set {
+        /// What profiles call it
+        name: String,
+        /// Refused, without being printed as an unexpected argument would be
+        #[arg(hide = true, allow_hyphen_values = true)]
+        value: Vec<OsString>,
+    },
+    /// List the names of the secrets
+    Ls(Listing),
+    /// Delete a secret
+    Rm {
+        /// Its name
+        name: String,
+    },
+}
+
+#[derive(Args)]
+pub(super) struct Repository {
+    /// The sandbox
+    pub id: String,
+    /// The repository's folder in the sandbox, where it has several
+    #[arg(long, value_name = "DIR")]
+    pub path: Option<String>,
 }
 
 /// A name alone does not take the host's value, as it does in Docker: that is how keys get into sandboxes.

@@ -1,24 +1,29 @@
-//! `call` and `result`.
+//! `call`, `result` and `policy check`.
 
 use std::io::{self, Read};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use sandboxd_proto::{
     Failure, Reason, Result,
-    controller::{AwaitResultRequest, CallRequest, ListToolsRequest, ToolResult, call_response::Event},
+    controller::{
+        AwaitResultRequest, CallRequest, CheckPolicyRequest, CheckPolicyResponse, ListToolsRequest, ToolResult,
+        call_response::Event,
+    },
 };
 use serde_json::{Map, Value, json};
 
 use super::{
     approvals,
-    args::{Call, Listing},
+    args::{Call, Check, Listing},
+    bar::Bar,
     client::Client,
     display,
 };
 use crate::catalog::MAX_ARGUMENTS;
 
 pub(super) async fn call(client: &Client, call: Call) -> Result<u8> {
-    let arguments_json = arguments(client, &call).await?;
+    let scope = ListToolsRequest { sandbox: Some(call.id.clone()), profile: None };
+    let arguments_json = arguments(client, &scope, &call.tool, &call.input).await?;
     let request = CallRequest { sandbox: call.id, tool: call.tool, arguments_json, no_wait: call.no_wait };
     let mut events = client.tools().call(request).await?.into_inner();
     let mut next = async || {
@@ -29,9 +34,14 @@ pub(super) async fn call(client: &Client, call: Call) -> Result<u8> {
                 .hint("`sandboxctl log` shows how far it came")
         })
     };
-    let mut event = next().await?;
+    let (mut event, mut bar) = (next().await?, None);
     loop {
+        bar.take_if(|_| !matches!(event, Event::Progress(_)));
         event = match event {
+            Event::Progress(progress) => {
+                bar.get_or_insert_with(Bar::default).show(progress);
+                next().await?
+            }
             Event::Result(result) => return Ok(print(result, Listing { json: call.json })),
             Event::Asking(_) if call.no_wait => next().await?,
             Event::Asking(approval) => {
@@ -53,14 +63,28 @@ pub(super) async fn result(client: &Client, call_id: String, listing: Listing) -
     ))
 }
 
-async fn arguments(client: &Client, call: &Call) -> Result<String> {
-    match call.input.as_slice() {
+pub(super) async fn check(client: &Client, check: Check) -> Result<()> {
+    let scope = ListToolsRequest { sandbox: check.sandbox, profile: check.profile };
+    let arguments_json = arguments(client, &scope, &check.tool, &check.input).await?;
+    let request = CheckPolicyRequest { scope: Some(scope), mode: check.mode, tool: check.tool, arguments_json };
+    let CheckPolicyResponse { decision, reason, rules, mode } =
+        client.tools().check_policy(request).await?.into_inner();
+    if check.listing.json {
+        display::json(&json!({"decision": decision, "reason": reason, "rules": rules, "mode": mode}));
+    } else {
+        display::untrusted(&format!("{decision}: {reason}"));
+    }
+    Ok(())
+}
+
+async fn arguments(client: &Client, scope: &ListToolsRequest, tool: &str, input: &[String]) -> Result<String> {
+    match input {
         [only] if only == "-" => return from_stdin(),
         [only] if only.trim_start().starts_with(['{', '[']) => return Ok(only.clone()),
         _ => {}
     }
     let (mut fields, mut schema) = (Map::new(), None);
-    for pair in &call.input {
+    for pair in input {
         let (name, text) = pair.split_once('=').ok_or_else(|| {
             Reason::InvalidInput
                 .because(format!("{pair:?} is not NAME=VALUE"))
@@ -70,7 +94,7 @@ async fn arguments(client: &Client, call: &Call) -> Result<String> {
         // `limit=5` is a number and `pattern=5` is text. Only the tool's schema can tell.
         if let Some(typed) = serde_json::from_str::<Value>(text).ok().filter(|typed| !typed.is_string()) {
             if schema.is_none() {
-                schema = Some(input_schema(client, call).await?);
+                schema = Some(input_schema(client, scope, tool).await?);
             }
             if schema.as_ref().is_some_and(|schema| schema["properties"][name]["type"] != "string") {
                 value = typed;
@@ -83,14 +107,9 @@ async fn arguments(client: &Client, call: &Call) -> Result<String> {
     Ok(Value::Object(fields).to_string())
 }
 
-async fn input_schema(client: &Client, call: &Call) -> Result<Value> {
-    let tools = client
-        .tools()
-        .list_tools(ListToolsRequest { sandbox: Some(call.id.clone()), profile: None })
-        .await?
-        .into_inner()
-        .tools;
-    let tool = tools.iter().find(|tool| tool.name == call.tool);
+async fn input_schema(client: &Client, scope: &ListToolsRequest, name: &str) -> Result<Value> {
+    let tools = client.tools().list_tools(scope.clone()).await?.into_inner().tools;
+    let tool = tools.iter().find(|tool| tool.name == name);
     Ok(tool.and_then(|tool| serde_json::from_str(&tool.input_schema_json).ok()).unwrap_or_default())
 }
 

@@ -14,7 +14,8 @@ use sandboxd_proto::{
     controller::{
         StatusRequest, StatusResponse, approval_service_client::ApprovalServiceClient,
         controller_service_client::ControllerServiceClient, exec_service_client::ExecServiceClient,
-        history_service_client::HistoryServiceClient, sandbox_service_client::SandboxServiceClient,
+        history_service_client::HistoryServiceClient, repository_service_client::RepositoryServiceClient,
+        sandbox_service_client::SandboxServiceClient, secret_service_client::SecretServiceClient,
         tool_service_client::ToolServiceClient, transfer_service_client::TransferServiceClient,
     },
     transport::Channel,
@@ -124,6 +125,14 @@ impl Client {
 
     pub(super) fn history(&self) -> HistoryServiceClient<Channel> {
         HistoryServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
+    }
+
+    pub(super) fn secrets(&self) -> SecretServiceClient<Channel> {
+        SecretServiceClient::new(self.channel.clone())
+    }
+
+    pub(super) fn repositories(&self) -> RepositoryServiceClient<Channel> {
+        RepositoryServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
     }
 
     pub(super) fn commands(&self) -> ExecServiceClient<Channel> {

@@ -91,7 +91,11 @@ pub(super) fn facts(object: &Value, listing: Listing) {
     if listing.json {
         return json(object);
     }
-    let fields = object.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+    let fields = object
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(_, value)| !value.is_null() && !value.as_array().is_some_and(Vec::is_empty));
     table(fields.map(|(name, value)| [name.clone(), value.as_str().map_or_else(|| value.to_string(), str::to_owned)]));
 }
 

@@ -5,12 +5,10 @@ use std::{
     fs, io,
     path::{Path, PathBuf},
     process::{Command, Stdio},
-    sync::LazyLock,
 };
 
-use regex::bytes::Regex;
-
 use super::{copy::Archive, display, git_index};
+use crate::git::without_credentials;
 
 /// What is copied as it is, besides the names that end in `_HEAD` or start with `sharedindex.`.
 const PLAIN: [&str; 12] = [
@@ -189,15 +187,6 @@ impl Packing<'_> {
         }
         Ok(())
     }
-}
-
-/// Takes the user, the password and the query out of every web address, and the password out of any other.
-fn without_credentials(text: &[u8]) -> Vec<u8> {
-    static ADDRESS: LazyLock<Regex> = LazyLock::new(|| {
-        let web = r#"((?:https?|ftps?)://)(?:[^/\s:]*:\S*@)?(?:[^/\s]*@)?([^\s?"']*)(?:\?[^\s"']*)?"#;
-        Regex::new(&format!(r"(?i-u){web}|(://[^/\s:@]*):\S*(@)")).expect("the pattern is fixed")
-    });
-    ADDRESS.replace_all(text, &b"$1$2$3$4"[..]).into_owned()
 }
 
 fn safe_settings(config: &[u8]) -> Vec<u8> {

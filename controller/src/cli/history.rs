@@ -48,6 +48,12 @@ pub(super) async fn todos(client: &Client, sandbox: String, listing: Listing) ->
 }
 
 fn cells(entry: HistoryEntry) -> [String; 7] {
+    let grounds = entry.rule.map(|rule| {
+        format!(
+            " [{rule}{}]",
+            entry.decided_by.filter(|by| by != "policy").map(|by| format!(", then {by}")).unwrap_or_default()
+        )
+    });
     let summary = entry.summary + &entry.outcome.map(|outcome| format!(" -> {outcome}")).unwrap_or_default();
     [
         display::time(entry.started_ms),
@@ -56,7 +62,7 @@ fn cells(entry: HistoryEntry) -> [String; 7] {
         entry.tool,
         entry.status,
         entry.decision.unwrap_or_default(),
-        summary,
+        summary + &grounds.unwrap_or_default(),
     ]
 }
 
@@ -68,7 +74,7 @@ fn facts(entry: HistoryEntry) -> Value {
         "summary": entry.summary,
         "status": entry.status,
         "decision": entry.decision,
-        "decided_by": entry.decided_by,
+        "decided_by": entry.decided_by, "rule": entry.rule,
         "started": display::time(entry.started_ms),
         "duration_ms": entry.ended_ms.map(|ended| ended - entry.started_ms),
         "outcome": entry.outcome,

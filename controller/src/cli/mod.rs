@@ -2,6 +2,7 @@
 
 mod approvals;
 mod args;
+mod bar;
 mod calls;
 mod client;
 mod copy;
@@ -12,7 +13,9 @@ mod git_folder;
 mod git_index;
 mod history;
 mod project;
+mod repository;
 mod sandboxes;
+mod secrets;
 mod server;
 mod terminal;
 mod tools;
@@ -20,7 +23,10 @@ mod tools;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use sandboxd_proto::{Failure, Reason, Result};
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    controller::{DecideRequest, UpdateRequest},
+};
 
 use self::{
     args::{Cli, Command},
@@ -99,8 +105,19 @@ async fn dispatch(command: Command) -> Result<u8> {
         }
         Command::Approvals { watch: true, listing, .. } => approvals::watch(&connect().await?, listing).await?,
         Command::Approvals { listing, .. } => approvals::list(&connect().await?, listing).await?,
-        Command::Approve { call_id } => approvals::decide(&connect().await?, call_id, true, None).await?,
-        Command::Deny { call_id, reason } => approvals::decide(&connect().await?, call_id, false, reason).await?,
+        Command::Approve { call_id, always } => {
+            approvals::decide(&connect().await?, DecideRequest { call_id, approve: true, reason: None, always }).await?
+        }
+        Command::Deny { call_id, reason } => {
+            approvals::decide(&connect().await?, DecideRequest { call_id, reason, ..Default::default() }).await?
+        }
+        Command::Diff(which) => repository::diff(&connect().await?, which).await?,
+        Command::Pull(which) => repository::pull(&connect().await?, which).await?,
+        Command::Update { id, mode } => {
+            drop(connect().await?.sandboxes().update(UpdateRequest { sandbox: id, mode }).await?)
+        }
+        Command::Policy(args::Policy::Check(check)) => calls::check(&connect().await?, check).await?,
+        Command::Secret(command) => secrets::secret(&connect().await?, command).await?,
         Command::Log { id, follow, listing } => history::log(&connect().await?, id, follow, listing).await?,
         Command::Todos { id, listing } => history::todos(&connect().await?, id, listing).await?,
         Command::Serve { auto } => server::serve(&Home::from_env()?, auto).await?,

@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeMap, env, path::Path};
 
-use indicatif::{ProgressBar, ProgressStyle};
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{create_response::Event, *},
@@ -12,6 +11,7 @@ use tonic::Streaming;
 
 use super::{
     args::{Listing, SandboxOptions},
+    bar::Bar,
     client::Client,
     copy, display,
     project::Project,
@@ -45,6 +45,7 @@ pub(super) async fn create(client: &Client, options: SandboxOptions, ephemeral: 
         read_only_root: options.read_only_root,
         ephemeral,
         provisional: project.is_some(),
+        repo: options.repo.map(repository).transpose()?,
         host_env: host_env(),
     };
     let mut stream = client.sandboxes().create(request).await?.into_inner();
@@ -70,6 +71,17 @@ pub(super) fn host_env() -> BTreeMap<String, String> {
     variables
 }
 
+/// A folder that exists is meant as a folder.
+fn repository(given: String) -> Result<String> {
+    match std::fs::canonicalize(given.strip_prefix("file://").unwrap_or(&given)) {
+        Ok(folder) => absolute(&folder),
+        Err(error) if given.starts_with(['.', '/']) => {
+            Err(Reason::Setup.because(Failure::io(format_args!("clone {given}"), error).message))
+        }
+        Err(_) => Ok(given),
+    }
+}
+
 fn absolute(folder: &Path) -> Result<String> {
     let path = std::path::absolute(folder).map_err(|error| Failure::io("find the folder", error))?;
     let not_text =
@@ -78,19 +90,11 @@ fn absolute(folder: &Path) -> Result<String> {
 }
 
 async fn ready(stream: &mut Streaming<CreateResponse>) -> Result<Sandbox> {
-    let mut bar: Option<ProgressBar> = None;
+    let bar = Bar::default();
     loop {
         match stream.message().await?.and_then(|message| message.event) {
             Some(Event::Ready(sandbox)) => return Ok(sandbox),
-            Some(Event::Pulling(progress)) => {
-                let bar = bar.get_or_insert_with(|| {
-                    display::tell(&format!("Pulling {}", progress.image));
-                    let style = ProgressStyle::with_template("{wide_bar} {bytes} of {total_bytes}");
-                    ProgressBar::no_length().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
-                });
-                bar.set_length(progress.total);
-                bar.set_position(progress.done);
-            }
+            Some(Event::Progress(progress)) => bar.show(progress),
             None => return Err(Reason::Unavailable.because("the controller stopped before the sandbox was ready")),
         }
     }
@@ -142,6 +146,6 @@ fn facts(sandbox: &Sandbox) -> Value {
         "pids": sandbox.pids,
         "container": sandbox.container,
         "transport": sandbox.transport,
-        "daemon_pid": sandbox.daemon_pid,
+        "daemon_pid": sandbox.daemon_pid, "allow": sandbox.allow, "ask": sandbox.ask, "deny": sandbox.deny,
     })
 }

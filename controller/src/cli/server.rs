@@ -30,7 +30,7 @@ pub(super) async fn serve(home: &Home, auto: bool) -> Result<()> {
     }
     let give_up = Instant::now() + HANDOVER;
     loop {
-        let taken = match Controller::open(home) {
+        let taken = match Controller::open(home, !auto) {
             Err(failure) if failure.reason == Reason::AlreadyExists => failure,
             opened => return api::serve(opened?, auto).await,
         };

@@ -42,7 +42,10 @@ fn declaration(tool: &Tool, format: Format) -> Value {
 }
 
 fn overview(tools: &[Tool]) {
-    let purpose = |tool: &Tool| tool.description.split_inclusive(". ").next().unwrap_or_default().to_owned();
+    let purpose = |tool: &Tool| match &tool.configuration_needed {
+        Some(what) => format!("configuration needed: {what}"),
+        None => tool.description.split_inclusive(". ").next().unwrap_or_default().to_owned(),
+    };
     let rows = tools.iter().map(|tool| [tool.name.clone(), tool.safety.clone(), purpose(tool)]);
     display::table([["TOOL", "SAFETY", "PURPOSE"].map(str::to_owned)].into_iter().chain(rows));
 }

@@ -1,5 +1,6 @@
 //! Profiles, from the operator's `config.toml` and from nowhere else.
 
+mod git;
 mod values;
 
 use std::{
@@ -9,10 +10,11 @@ use std::{
 };
 
 use sandboxd_proto::{Failure, Reason, Result};
-use serde::Deserialize;
-use toml::de::{DeTable, DeValue};
+use serde::{Deserialize, Serialize};
+use toml::de::DeTable;
 
-pub(crate) use self::values::{BackendName, Mode, Size, Toolchain, parse_choice};
+pub(crate) use self::git::{Author, ForgeKind, GitSettings, RepositoryPattern};
+pub(crate) use self::values::{BackendName, Mode, Size, Toolchain, is_repository_pattern, parse_choice};
 
 /// Names the defaults themselves, whatever the file makes of `default`.
 pub(crate) const BUILT_IN: &str = "(built in)";
@@ -29,6 +31,8 @@ pub(crate) struct Profile {
     /// Absent after `sandbox = false`.
     #[serde(deserialize_with = "values::table_or_switch")]
     pub sandbox: Option<SandboxSettings>,
+    #[serde(deserialize_with = "values::table_or_switch")]
+    pub git: Option<GitSettings>,
     pub permissions: Permissions,
     #[serde(skip)]
     pub origins: Origins,
@@ -38,6 +42,7 @@ impl Default for Profile {
     fn default() -> Self {
         Self {
             sandbox: Some(SandboxSettings::default()),
+            git: None,
             permissions: Permissions::default(),
             origins: Origins::default(),
         }
@@ -63,13 +68,16 @@ pub(crate) struct SandboxSettings {
     pub toolchains: Vec<Toolchain>,
 }
 
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Permissions {
     pub mode: Mode,
+    pub allow: Vec<String>,
+    pub ask: Vec<String>,
+    pub deny: Vec<String>,
 }
 
-/// The file and line of each key of a profile's `sandbox` table, and of `sandbox` itself.
+/// The file and line of each option of a profile, each key in those, and as `KEY.INDEX` each item of a list.
 #[derive(Clone, Default)]
 pub(crate) struct Origins(BTreeMap<String, String>);
 
@@ -147,10 +155,14 @@ pub(crate) fn closest<'a>(wrong: &str, choices: impl Iterator<Item = &'a str>) -
 fn key_offsets(text: &str, profile: &str) -> Vec<(String, usize)> {
     let find = || {
         let root = DeTable::parse(text).ok()?.into_inner();
-        let sandbox = root.get("profile")?.get_ref().get(profile)?.get_ref().get("sandbox")?;
-        let mut offsets = vec![("sandbox".to_owned(), sandbox.span().start)];
-        if let DeValue::Table(table) = sandbox.get_ref() {
-            offsets.extend(table.keys().map(|key| (key.get_ref().to_string(), key.span().start)));
+        let mut offsets = Vec::new();
+        for (option, settings) in root.get("profile")?.get_ref().get(profile)?.get_ref().as_table()? {
+            offsets.push((option.get_ref().to_string(), settings.span().start));
+            for (key, value) in settings.get_ref().as_table().into_iter().flatten() {
+                offsets.push((key.get_ref().to_string(), key.span().start));
+                let items = value.get_ref().as_array().into_iter().flatten().enumerate();
+                offsets.extend(items.map(|(index, item)| (format!("{}.{index}", key.get_ref()), item.span().start)));
+            }
         }
         Some(offsets)
     };

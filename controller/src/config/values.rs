@@ -91,3 +91,12 @@ pub(super) fn table_or_switch<'de, D: Deserializer<'de>, T: Deserialize<'de> + D
 
     deserializer.deserialize_any(Either(PhantomData))
 }
+
+/// `OWNER/NAME` with `*` in it as needed, or `*` alone.
+pub(crate) fn is_repository_pattern(pattern: &str) -> bool {
+    let is_part = |part: &str| {
+        !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.*".contains(&byte))
+    };
+    let open_inside = pattern.trim_end_matches("**").contains("**");
+    matches!(pattern, "*" | "**") || (pattern.contains('/') && pattern.split('/').all(is_part) && !open_inside)
+}

@@ -7,12 +7,17 @@ use sandboxd_proto::{
     daemon::{
         HelloRequest, HelloResponse, archive_service_client::ArchiveServiceClient,
         daemon_service_client::DaemonServiceClient, file_service_client::FileServiceClient,
-        process_service_client::ProcessServiceClient, search_service_client::SearchServiceClient,
+        process_service_client::ProcessServiceClient, repo_service_client::RepoServiceClient,
+        search_service_client::SearchServiceClient,
     },
     transport::Channel,
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use crate::policy::Places;
+
+/// Room for about 200,000 refs.
+const MAX_REFS: usize = 16 << 20;
 const GREETING: Duration = Duration::from_secs(15);
 /// A daemon sends search results in messages far smaller than this.
 const MAX_SEARCH_REPLY: usize = 512 * 1024;
@@ -49,6 +54,11 @@ impl Daemon {
         !self.channel.is_closed()
     }
 
+    pub(crate) fn places(&self) -> Places {
+        let HelloResponse { workspace, workdir, home, .. } = &*self.facts;
+        Places { workspace: workspace.into(), workdir: workdir.into(), home: home.into() }
+    }
+
     pub(crate) fn processes(&self) -> ProcessServiceClient<Channel> {
         ProcessServiceClient::new(self.channel.clone())
     }
@@ -59,6 +69,10 @@ impl Daemon {
 
     pub(crate) fn archives(&self) -> ArchiveServiceClient<Channel> {
         ArchiveServiceClient::new(self.channel.clone())
+    }
+
+    pub(crate) fn repos(&self) -> RepoServiceClient<Channel> {
+        RepoServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REFS)
     }
 
     pub(crate) fn search(&self) -> SearchServiceClient<Channel> {

@@ -17,7 +17,13 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio_util::sync::CancellationToken;
 
 use super::{Backend, Daemon, Host, Spec, docker, local};
-use crate::{home::Socket, lock, store::SandboxRow};
+use crate::{
+    config::{self, Origins},
+    home::Socket,
+    lock,
+    policy::Policy,
+    store::SandboxRow,
+};
 
 const START: Duration = Duration::from_secs(60);
 
@@ -34,6 +40,7 @@ pub(crate) struct Sandbox {
     /// Its own folder in the state.
     pub(super) folder: PathBuf,
     pub(super) removal: tokio::sync::Mutex<()>,
+    pub(super) policy: Mutex<Arc<Policy>>,
     ready: AtomicBool,
     daemon: Mutex<Option<Daemon>>,
     /// Held while its daemon is started or ended.
@@ -51,11 +58,13 @@ pub(super) struct Observed {
 
 impl Sandbox {
     pub(super) fn new(host: Arc<Host>, row: &SandboxRow) -> Result<Self> {
+        let spec = Spec::decode(&row.spec)?;
         Ok(Self {
+            policy: Mutex::new(Arc::new(Policy::new(spec.permissions.clone(), &Origins::default())?)),
             id: row.id.clone(),
             name: row.name.clone(),
             created_ms: row.created_ms,
-            spec: Spec::decode(&row.spec)?,
+            spec,
             removed: CancellationToken::new(),
             kept: CancellationToken::new(),
             folder: host.home.state.join("sandboxes").join(&row.id),
@@ -75,9 +84,8 @@ impl Sandbox {
         self.ready.store(true, Ordering::Release);
     }
 
-    /// False for a profile with `sandbox = false`.
-    pub(crate) fn has_files(&self) -> bool {
-        !matches!(self.spec.backend, Backend::None)
+    pub(crate) fn policy(&self) -> Arc<Policy> {
+        lock(&self.policy).clone()
     }
 
     /// The folder that the sandbox sees, read-only, as `/.sandboxd`.
@@ -207,7 +215,8 @@ impl Sandbox {
             Backend::Local(_) => local::observe(self),
             Backend::Docker(container) => docker::observe(self, container).await,
         };
-        let has_files = self.has_files();
+        let (has_files, config::Permissions { mode, allow, ask, deny }) =
+            (spec.has_files(), self.policy().permissions.clone());
         let shown = |path: &PathBuf| Some(path.to_string_lossy().into_owned()).filter(|_| has_files);
         controller::Sandbox {
             id: self.id.clone(),
@@ -215,7 +224,10 @@ impl Sandbox {
             backend: spec.backend.name().into(),
             state: observed.running.map_or("unknown", |running| if running { "running" } else { "stopped" }).into(),
             profile: spec.profile.clone(),
-            mode: spec.mode.to_string(),
+            mode: mode.to_string(),
+            allow,
+            ask,
+            deny,
             created_ms: self.created_ms,
             image: spec.image().map(str::to_owned),
             workspace: shown(&spec.workspace),

@@ -18,10 +18,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use sandboxd_proto::{
-    Failure, Reason, Result,
-    controller::{CreateRequest, PullProgress},
-};
+use sandboxd_proto::{Failure, Reason, Result, controller::CreateRequest};
 use serde_json::json;
 
 use self::{binary::Binary, wanted::Wanted};
@@ -33,9 +30,13 @@ pub(crate) use self::{
     spec::{Backend, Spec},
 };
 use crate::{
+    config::{Origins, Permissions},
     home::Home,
     lock,
-    store::{self, Entry, Phase, SandboxRow, Store},
+    policy::Policy,
+    progress::Reporter,
+    secrets::Secrets,
+    store::{self, Phase, SandboxRow, Store},
 };
 
 /// What the backends need of the host.
@@ -45,6 +46,7 @@ pub(crate) struct Host {
     private: Vec<(PathBuf, &'static str)>,
     binary: Binary,
     engines: docker::Engines,
+    secrets: Arc<Secrets>,
 }
 
 pub(crate) struct Sandboxes {
@@ -56,12 +58,17 @@ pub(crate) struct Sandboxes {
 
 impl Sandboxes {
     /// Takes over the stored sandboxes. Also returns those that an earlier controller would have removed.
-    pub(crate) fn open(home: Home, store: Arc<Store>) -> Result<(Self, Vec<Arc<Sandbox>>)> {
+    pub(crate) fn open(home: Home, store: Arc<Store>, secrets: Arc<Secrets>) -> Result<(Self, Vec<Arc<Sandbox>>)> {
         let binary = Binary::install(&home.state)?;
-        let host = Arc::new(Host { private: home.private(), home, binary, engines: docker::Engines::default() });
+        let host =
+            Arc::new(Host { private: home.private(), home, binary, engines: docker::Engines::default(), secrets });
         let (mut all, mut abandoned) = (BTreeMap::new(), Vec::new());
         for row in store.sandboxes()? {
             let sandbox = Arc::new(Sandbox::new(host.clone(), &row)?);
+            // A secret from the environment must be known to the redactor before any result is.
+            if let Some(credential) = sandbox.spec.git.as_ref().and_then(|git| git.credential.as_ref()) {
+                let _ = host.secrets.get(&credential.secret);
+            }
             if row.phase == Phase::Ready && !sandbox.spec.ephemeral {
                 sandbox.mark_ready();
             } else {
@@ -76,7 +83,7 @@ impl Sandboxes {
     pub(crate) async fn create(
         &self,
         request: CreateRequest,
-        progress: &(dyn Fn(PullProgress) + Sync),
+        progress: &Reporter,
         cancelled: impl Future<Output = ()>,
     ) -> Result<Arc<Sandbox>> {
         let id = store::new_id(6)?;
@@ -90,9 +97,8 @@ impl Sandboxes {
         let row = SandboxRow { id, name, phase: Phase::Creating, spec: spec.encode()?, created_ms: store::now_ms() };
         let sandbox = Arc::new(Sandbox::new(self.host.clone(), &row)?);
         let summary = format!("{} ({})", row.name, spec.image().unwrap_or(spec.backend.name()));
-        let arguments =
-            json!({"profile": spec.profile, "mode": spec.mode, "mount": spec.mount.as_ref().map(|mount| &mount.path)});
-        let entry = Entry::by_operator(&row.id, "create", &summary, &arguments)?;
+        let arguments = json!({"profile": spec.profile, "mode": spec.permissions.mode, "mount": spec.mount.as_ref().map(|mount| &mount.path)});
+        let entry = self.store.operator_entry(&row.id, "create", &summary, &arguments)?;
         {
             let mut all = lock(&self.all);
             check_name(&all, &row.name)?;
@@ -132,6 +138,19 @@ impl Sandboxes {
         self.store.set_phase(&sandbox.id, Phase::Ready).map(|()| sandbox.kept.cancel())
     }
 
+    /// Changes its permissions from its next call on, for good, and records that as `summary`.
+    pub(crate) fn update(&self, sandbox: &Sandbox, summary: &str, change: impl FnOnce(&mut Permissions)) -> Result<()> {
+        let mut policy = lock(&sandbox.policy);
+        let mut spec = Spec { permissions: policy.permissions.clone(), ..sandbox.spec.clone() };
+        change(&mut spec.permissions);
+        let changed = Policy::new(spec.permissions.clone(), &Origins::default())?;
+        let entry = self.store.operator_entry(&sandbox.id, "update", summary, &json!(spec.permissions))?;
+        self.store.set_spec(&sandbox.id, &spec.encode()?)?;
+        self.store.conclude(entry, Ok("changed"));
+        *policy = Arc::new(changed);
+        Ok(())
+    }
+
     /// Like `find`, but it also knows removed sandboxes, and gives only the ID.
     pub(crate) fn find_in_history(&self, wanted: &str) -> Result<String> {
         match self.find(wanted) {
@@ -155,7 +174,7 @@ impl Sandboxes {
         }
         // On a full disk nothing can be recorded until the files are gone, and that must not keep them there.
         let _ = self.store.set_phase(&sandbox.id, Phase::Removing);
-        let entry = Entry::by_operator(&sandbox.id, "rm", &sandbox.name, &json!({}))?;
+        let entry = self.store.operator_entry(&sandbox.id, "rm", &sandbox.name, &json!({}))?;
         let removed = sandbox.destroy().await.and_then(|()| self.store.set_phase(&sandbox.id, Phase::Removed));
         self.store.conclude(entry, removed.as_ref().map(|()| "removed"));
         match &removed {

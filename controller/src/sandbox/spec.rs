@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, path::PathBuf};
 use sandboxd_proto::{Reason, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::config::Mode;
+use crate::{
+    config::{GitSettings, Permissions},
+    policy::Places,
+};
 
 /// The folder inside a sandbox that holds the daemon and its socket.
 pub(super) const RUN: &str = "/.sandboxd";
@@ -16,7 +19,8 @@ pub(super) const HOME: &str = "/home/sandbox";
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Spec {
     pub profile: String,
-    pub mode: Mode,
+    /// As they were when the spec was read. A sandbox's policy has them as they are.
+    pub permissions: Permissions,
     /// It ends with the stream that made it.
     pub ephemeral: bool,
     pub backend: Backend,
@@ -30,6 +34,7 @@ pub(crate) struct Spec {
     pub memory: Option<u64>,
     pub cpus: Option<f64>,
     pub pids: Option<u64>,
+    pub git: Option<GitSettings>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -103,6 +108,17 @@ impl Spec {
     pub(super) fn decode(json: &str) -> Result<Self> {
         serde_json::from_str(json)
             .map_err(|error| Reason::Internal.because(format!("a stored sandbox is damaged: {error}")))
+    }
+
+    /// False for a profile with `sandbox = false`.
+    pub(crate) fn has_files(&self) -> bool {
+        !matches!(self.backend, Backend::None)
+    }
+
+    /// As far as they are known without asking the daemon.
+    pub(crate) fn places(&self) -> Places {
+        let home = self.env.get("HOME").map_or(HOME, String::as_str);
+        Places { workspace: self.workspace.clone(), workdir: self.working_directory.clone(), home: home.into() }
     }
 
     pub(super) fn image(&self) -> Option<&str> {

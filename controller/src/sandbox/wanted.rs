@@ -5,18 +5,17 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use sandboxd_proto::{
-    Failure, Reason, Result,
-    controller::{CreateRequest, PullProgress},
-};
+use sandboxd_proto::{Failure, Reason, Result, controller::CreateRequest};
 
 use super::{
     Host, docker, local, shared,
-    spec::{Backend, Spec},
+    spec::{Backend, Local, Owner, Spec},
 };
+use crate::progress::Reporter;
 use crate::{
-    config::{self, BackendName, Origins, SandboxSettings, Size, parse_choice},
+    config::{self, BackendName, ForgeKind, Origins, Permissions, SandboxSettings, Size, parse_choice},
     home::Home,
+    policy::Policy,
 };
 
 /// Below these the daemon itself would not run.
@@ -46,7 +45,8 @@ impl Wanted {
         let profile = config::load(&home.config, &name)?;
         let (has_sandbox, mut origins) = (profile.sandbox.is_some(), profile.origins);
         let mut settings = profile.sandbox.unwrap_or_default();
-        let mut overridden = request.pull || request.mount.is_some() || !request.env.is_empty();
+        let mut overridden =
+            request.pull || request.mount.is_some() || request.repo.is_some() || !request.env.is_empty();
         macro_rules! lay_over {
             ($($key:ident = $value:expr),* $(,)?) => {$(
                 if let Some(value) = $value {
@@ -79,9 +79,10 @@ impl Wanted {
             return Err(origins.blame("sandbox", failure.hint("remove `sandbox = false`, or leave the options out")));
         }
         let implied = if settings.image.is_some() { BackendName::Docker } else { BackendName::Local };
+        let mode = request.mode.map_or(Ok(profile.permissions.mode), |mode| parse_choice("mode", &mode))?;
         let spec = Spec {
             profile: name,
-            mode: request.mode.map_or(Ok(profile.permissions.mode), |mode| parse_choice("mode", &mode))?,
+            permissions: Policy::new(Permissions { mode, ..profile.permissions }, &origins)?.permissions,
             ephemeral: request.ephemeral,
             backend: Backend::None,
             workspace: "/workspace".into(),
@@ -94,6 +95,7 @@ impl Wanted {
             memory: settings.memory.map(|size| size.0),
             cpus: settings.cpus,
             pids: settings.pids,
+            git: profile.git,
         };
         let (backend, mount) =
             (has_sandbox.then(|| settings.backend.unwrap_or(implied)), request.mount.map(PathBuf::from));
@@ -103,9 +105,12 @@ impl Wanted {
     }
 
     /// Lets the backend check the rest and fill in its part. An image is pulled here.
-    pub(super) async fn settle(&self, id: &str, host: &Host, progress: &(dyn Fn(PullProgress) + Sync)) -> Result<Spec> {
+    pub(super) async fn settle(&self, id: &str, host: &Host, progress: &Reporter) -> Result<Spec> {
         let mount = self.mount.as_deref().map(|folder| shared::mount(folder, host)).transpose()?;
         let spec = Spec { mount, ..self.spec.clone() };
+        if let Some(credential) = spec.git.as_ref().and_then(|git| git.credential.as_ref()) {
+            host.secrets.get(&credential.secret).map_err(|failure| self.blame("credential", failure))?;
+        }
         match self.backend {
             None => Ok(spec),
             Some(BackendName::Local) => local::settle(self, spec, id, host).await,
@@ -142,6 +147,24 @@ impl Wanted {
 
     fn check(&self) -> Result<()> {
         let Self { settings, spec, .. } = self;
+        if let Some(git) = &spec.git {
+            let name = &spec.profile;
+            if self.backend.is_none() {
+                let hint = format!("remove `sandbox = false`, or remove the [profile.{name}.git] table");
+                return Err(self.refuse("git", format!("profile {name:?} turns on git, which needs a sandbox"), hint));
+            }
+            if git.repos.is_empty() {
+                return Err(self.refuse(
+                    "git",
+                    "git needs `repos`, the repositories that it may reach",
+                    r#"add one, as in repos = ["OWNER/*"]"#,
+                ));
+            }
+            // Without it, the credential would go to a public forge that it was not meant for.
+            if git.forge_url.is_none() && (git.forge == ForgeKind::Gitea || git.api_url.is_some()) {
+                return Err(self.refuse("git", "this forge needs `forge_url`", "add the address of its web pages"));
+            }
+        }
         if spec.memory.is_some_and(|memory| !(MIN_MEMORY..=i64::MAX as u64).contains(&memory)) {
             return Err(self.refuse(
                 "memory",
@@ -199,5 +222,16 @@ impl Wanted {
             )),
             None => Ok(()),
         }
+    }
+}
+
+impl Spec {
+    /// What a profile alone tells. Any backend stands for the real one, and an image's WORKDIR is not known.
+    pub(crate) fn of_profile(profile: Option<String>, home: &Home) -> Result<Self> {
+        let wanted = Wanted::new(CreateRequest { profile, ..Default::default() }, home)?;
+        let unsettled = Backend::Local(Local { host_user: Owner { uid: 0, gid: 0 }, shares: Vec::new() });
+        let mut spec = Self { backend: wanted.backend.map_or(Backend::None, |_| unsettled), ..wanted.spec.clone() };
+        wanted.place(&mut spec, "/workspace".as_ref(), |_| true);
+        Ok(spec)
     }
 }

@@ -1,6 +1,6 @@
 //! The rows of calls.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use prost::Message;
 use rusqlite::{Connection, OptionalExtension, Row, params};
@@ -11,6 +11,7 @@ use sandboxd_proto::{
 use tokio::sync::watch;
 
 use super::{Store, new_id, now_ms};
+use crate::secrets::Redactor;
 
 /// A page of history ends at whichever comes first.
 const PAGE_ENTRIES: usize = 500;
@@ -18,7 +19,7 @@ const PAGE_BYTES: usize = 4 << 20;
 const MAX_LINE: usize = 200;
 
 const COLUMNS: &str =
-    "id, sandbox, tool, summary, status, decision, decided_by, started_ms, ended_ms, outcome, arguments";
+    "id, sandbox, tool, summary, status, decision, decided_by, started_ms, ended_ms, outcome, arguments, rule";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Status {
@@ -46,57 +47,34 @@ pub(crate) struct Entry {
     pub id: String,
     pub sandbox: String,
     pub tool: String,
-    pub arguments: String,
+
     pub status: Status,
     /// `allow`, `ask` or `deny`.
     pub decision: Option<&'static str>,
-    pub decided_by: Option<String>,
+    /// `policy`, `operator` or `timeout`.
+    pub decided_by: Option<&'static str>,
+    pub rule: Option<String>,
     /// With how many bytes of its text are the output. Output that was trimmed is in a file.
     pub result: Option<(ToolResult, Option<usize>)>,
+    redactor: Arc<Redactor>,
+    arguments: String,
     summary: String,
     started_ms: i64,
     ended: Option<(i64, String)>,
 }
 
 impl Entry {
-    pub(crate) fn new(sandbox: &str, tool: &str, arguments: String) -> Result<Self> {
-        Ok(Self {
-            id: new_id(8)?,
-            sandbox: sandbox.to_owned(),
-            tool: one_line(tool),
-            arguments,
-            status: Status::Running,
-            decision: None,
-            decided_by: None,
-            result: None,
-            summary: String::new(),
-            started_ms: now_ms(),
-            ended: None,
-        })
-    }
-
-    /// Something that an operator does, which nobody is asked about.
-    pub(crate) fn by_operator(
-        sandbox: &str,
-        command: &str,
-        summary: &str,
-        arguments: &serde_json::Value,
-    ) -> Result<Self> {
-        let entry = Self::new(sandbox, command, arguments.to_string())?;
-        Ok(Self { decision: Some("allow"), decided_by: Some("operator".into()), summary: one_line(summary), ..entry })
-    }
-
     pub(crate) fn summary(&self) -> &str {
         &self.summary
     }
 
     pub(crate) fn summarize(&mut self, summary: &str) {
-        self.summary = one_line(summary);
+        self.summary = one_line(&self.redactor.text(summary));
     }
 
     /// `outcome` is a few words.
     pub(crate) fn end(&mut self, status: Status, outcome: &str) {
-        (self.status, self.ended) = (status, Some((now_ms(), one_line(outcome))));
+        (self.status, self.ended) = (status, Some((now_ms(), one_line(&self.redactor.text(outcome)))));
     }
 }
 
@@ -115,22 +93,59 @@ pub(crate) enum Body {
 }
 
 impl Store {
+    /// A call that is not yet saved. All text that it is given is redacted.
+    pub(crate) fn entry(&self, sandbox: &str, tool: &str, arguments: &str) -> Result<Entry> {
+        let redactor = self.secrets.redactor();
+        Ok(Entry {
+            id: new_id(8)?,
+            sandbox: sandbox.to_owned(),
+            tool: one_line(&redactor.text(tool)),
+            arguments: redactor.text(arguments).into_owned(),
+            status: Status::Running,
+            decision: None,
+            decided_by: None,
+            rule: None,
+            result: None,
+            summary: String::new(),
+            started_ms: now_ms(),
+            ended: None,
+            redactor,
+        })
+    }
+
+    /// Something that an operator does, which nobody is asked about.
+    pub(crate) fn operator_entry(
+        &self,
+        sandbox: &str,
+        command: &str,
+        summary: &str,
+        arguments: &serde_json::Value,
+    ) -> Result<Entry> {
+        let mut entry = Entry {
+            decision: Some("allow"),
+            decided_by: Some("operator"),
+            ..self.entry(sandbox, command, &arguments.to_string())?
+        };
+        entry.summarize(summary);
+        Ok(entry)
+    }
+
     pub(crate) fn save(&self, entry: &Entry) -> Result<()> {
         let upsert =
             "INSERT INTO calls (id, revision, sandbox, tool, summary, status, decision, decided_by, started_ms,
-                          ended_ms, outcome, body_bytes, result, arguments)
-                      VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14)
+                          ended_ms, outcome, body_bytes, result, arguments, rule)
+                      VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)
                       ON CONFLICT (id) DO UPDATE SET revision = ?2, summary = ?5, status = ?6, decision = ?7,
-                          decided_by = ?8, ended_ms = ?10, outcome = ?11, body_bytes = ?12, result = ?13";
+                          decided_by = ?8, ended_ms = ?10, outcome = ?11, body_bytes = ?12, result = ?13, rule = ?15";
         let (ended_ms, outcome) = entry.ended.as_ref().map(|(time, outcome)| (time, outcome)).unzip();
         let result = entry.result.as_ref().map(|(result, _)| result.encode_to_vec());
         let body_bytes = entry.result.as_ref().and_then(|(_, bytes)| bytes.map(|bytes| bytes as i64));
         self.change(|database, revision| {
             let Entry { id, sandbox, tool, summary, status, decision, decided_by, started_ms, arguments, .. } = entry;
-            let status = status.name();
+            let (status, rule) = (status.name(), entry.rule.as_ref().map(|rule| entry.redactor.text(rule)));
             database.prepare_cached(upsert)?.execute(params![
                 id, revision, sandbox, tool, summary, status, decision, decided_by, started_ms, ended_ms, outcome,
-                body_bytes, result, arguments
+                body_bytes, result, arguments, rule
             ])
         })
     }
@@ -264,6 +279,7 @@ fn history_entry(row: &Row<'_>) -> rusqlite::Result<HistoryEntry> {
         ended_ms: row.get(8)?,
         outcome: row.get(9)?,
         arguments_json: row.get(10)?,
+        rule: row.get(11)?,
     })
 }
 

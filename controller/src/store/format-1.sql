@@ -18,6 +18,7 @@ CREATE TABLE calls (
     status     TEXT NOT NULL,              -- pending, running, ok, error or denied
     decision   TEXT,
     decided_by TEXT,
+    rule       TEXT,
     started_ms INTEGER NOT NULL,
     ended_ms   INTEGER,
     outcome    TEXT,

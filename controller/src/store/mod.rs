@@ -8,7 +8,7 @@ mod sandboxes;
 use std::{
     fs,
     path::{Path, PathBuf},
-    sync::Mutex,
+    sync::{Arc, Mutex},
     time::{Duration, SystemTime},
 };
 
@@ -20,7 +20,7 @@ pub(crate) use self::{
     calls::{Body, Entry, Status},
     sandboxes::{Phase, SandboxRow},
 };
-use crate::lock;
+use crate::{lock, secrets::Secrets};
 
 /// Step N takes a store from format N to format N + 1. A released step never changes.
 const MIGRATIONS: [&str; 1] = [include_str!("format-1.sql")];
@@ -31,12 +31,14 @@ const RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 pub(crate) struct Store {
     database: Mutex<Connection>,
     outputs: PathBuf,
+    /// No secret is stored in the history.
+    secrets: Arc<Secrets>,
     /// Rises with each change to a call.
     revision: watch::Sender<i64>,
 }
 
 impl Store {
-    pub(crate) fn open(state: &Path) -> Result<Self> {
+    pub(crate) fn open(state: &Path, secrets: Arc<Secrets>) -> Result<Self> {
         let (path, outputs) = (state.join("state.db"), state.join("output"));
         fs::create_dir_all(&outputs).map_err(|error| Failure::io(format_args!("make {}", outputs.display()), error))?;
         let unusable = |error| {
@@ -52,12 +54,17 @@ impl Store {
                 .hint("upgrade sandboxctl, or set SANDBOXCTL_HOME to another folder"));
         }
         let revision = migrate(&mut database, format).map_err(unusable)?;
-        Ok(Self { database: Mutex::new(database), outputs, revision: watch::Sender::new(revision) })
+        Ok(Self { database: Mutex::new(database), outputs, secrets, revision: watch::Sender::new(revision) })
     }
 
     /// Where the output of a call goes if it is too long to show.
     pub(crate) fn output_path(&self, call_id: &str) -> PathBuf {
         self.outputs.join(call_id)
+    }
+
+    /// Makes all that is recorded so far outlast a power cut. For before and after an action outside the machine.
+    pub(crate) fn sync(&self) -> Result<()> {
+        self.with(|database| database.query_row("PRAGMA wal_checkpoint(FULL)", [], |_| Ok(())))
     }
 
     /// Forgets the sandboxes that were removed long enough before `now_ms`, with their calls and output.
@@ -110,10 +117,14 @@ pub(crate) fn new_id(length: usize) -> Result<String> {
 mod tests {
     use super::*;
 
+    fn open(state: &Path) -> Result<Store> {
+        Store::open(state, Arc::new(Secrets::open(state, false)?))
+    }
+
     fn sandbox_with_output(store: &Store, id: &str) -> PathBuf {
         let row = SandboxRow { id: id.into(), name: id.into(), phase: Phase::Ready, spec: "{}".into(), created_ms: 0 };
         store.add_sandbox(&row).unwrap();
-        let entry = Entry::new(id, "bash", "{}".into()).unwrap();
+        let entry = store.entry(id, "bash", "{}").unwrap();
         store.save(&entry).unwrap();
         fs::write(store.output_path(&entry.id), "output").unwrap();
         store.output_path(&entry.id)
@@ -122,7 +133,7 @@ mod tests {
     #[test]
     fn only_the_history_of_sandboxes_removed_long_ago_is_pruned() {
         let state = tempfile::tempdir().unwrap();
-        let store = Store::open(state.path()).unwrap();
+        let store = open(state.path()).unwrap();
         let (kept, removed) = (sandbox_with_output(&store, "kept"), sandbox_with_output(&store, "removed"));
         store.set_phase("removed", Phase::Removed).unwrap();
         let day = 24 * 3600 * 1000;
@@ -142,7 +153,7 @@ mod tests {
         let path = state.path().join("state.db");
         Connection::open(&path).unwrap().pragma_update(None, "user_version", 99).unwrap();
         let before = fs::read(&path).unwrap();
-        assert!(Store::open(state.path()).err().unwrap().message.contains("newer sandboxctl"));
+        assert!(open(state.path()).err().unwrap().message.contains("newer sandboxctl"));
         assert_eq!(fs::read(&path).unwrap(), before);
     }
 }

@@ -39,6 +39,10 @@ impl Store {
         self.with(|database| database.prepare_cached(insert)?.execute(values).map(drop))
     }
 
+    pub(crate) fn set_spec(&self, id: &str, spec: &str) -> Result<()> {
+        self.with(|database| database.execute("UPDATE sandboxes SET spec = ? WHERE id = ?", [spec, id]).map(drop))
+    }
+
     pub(crate) fn set_phase(&self, id: &str, phase: Phase) -> Result<()> {
         let values = params![phase.name(), (phase == Phase::Removed).then(now_ms), id];
         let update = "UPDATE sandboxes SET phase = ?, removed_ms = ? WHERE id = ?";
@@ -77,7 +81,9 @@ impl Store {
         self.with(|database| database.prepare_cached("SELECT 1 FROM sandboxes WHERE name = ?")?.exists([name]))
     }
 
-    pub(crate) fn set_todos(&self, id: &str, todos: &str) -> Result<()> {
+    pub(crate) fn set_todos(&self, id: &str, mut todos: serde_json::Value) -> Result<()> {
+        self.secrets.redactor().json(&mut todos);
+        let todos = &todos.to_string();
         self.with(|database| database.execute("UPDATE sandboxes SET todos = ? WHERE id = ?", [todos, id]).map(drop))
     }
 

@@ -1,7 +1,7 @@
 //! What a tool is.
 //!
-//! A [`Tool`] is declared once, and its schema, listings and reference page derive from that. It first prepares a plan,
-//! which pins what would happen. It runs that plan only on a permit, and writes what the model reads to an [`Output`].
+//! A [`Tool`] is declared once, and its schema, listings and reference page derive from that. It states its intent, and
+//! prepares a plan that pins what would happen. It runs that plan only on a permit, and writes what the model reads to an [`Output`].
 
 mod output;
 mod schema;
@@ -20,8 +20,11 @@ pub(crate) use self::{
     terminal::TerminalText,
 };
 use crate::{
-    policy::{Effect, Permit},
-    sandbox::{Daemon, Sandbox},
+    git::GitHost,
+    policy::{Intent, Permit},
+    progress::Reporter,
+    sandbox::{Daemon, Sandbox, Spec},
+    secrets::Secrets,
     store::Store,
 };
 
@@ -34,6 +37,8 @@ pub(crate) enum Safety {
     Read,
     Write,
     Execute,
+    /// Changes something outside the sandbox.
+    Publish,
 }
 
 pub(crate) trait Tool: Send + Sync + 'static {
@@ -44,15 +49,27 @@ pub(crate) trait Tool: Send + Sync + 'static {
     /// How many bytes of text the model gets.
     const SHOWN: usize = MAX_SHOWN;
 
+    /// How long each step may take.
+    const PATIENCE: Duration = DEADLINE;
+
     type Input: DeserializeOwned + JsonSchema + Send;
     type Plan: Send;
 
-    /// Checks the input and changes nothing.
+    /// Checks the input, and says what the call would do. It runs, resolves and dials nothing.
+    fn intent(input: &Self::Input, spec: &Spec) -> Result<Intent>;
+
+    /// Pins what would happen, and changes nothing. A path in `intent` is resolved where the ruling depends on that.
     fn prepare(
         &self,
         input: Self::Input,
+        intent: &mut Intent,
         context: &Context,
-    ) -> impl Future<Output = Result<Prepared<Self::Plan>>> + Send;
+    ) -> impl Future<Output = Result<Self::Plan>> + Send;
+
+    /// What must be set up before any call can work.
+    fn needs(_spec: &Spec, _secrets: &Secrets) -> Result<()> {
+        Ok(())
+    }
 
     /// All that an operator needs in order to decide. It may pin more of the plan, to match what it shows.
     fn preview(&self, _plan: &mut Self::Plan, _context: &Context) -> impl Future<Output = Result<String>> + Send {
@@ -60,7 +77,7 @@ pub(crate) trait Tool: Send + Sync + 'static {
     }
 
     fn deadline(_plan: &Self::Plan) -> Duration {
-        DEADLINE
+        Self::PATIENCE
     }
 
     fn run(
@@ -69,13 +86,6 @@ pub(crate) trait Tool: Send + Sync + 'static {
         context: &Context,
         output: &mut Output,
     ) -> impl Future<Output = Result<Done>> + Send;
-}
-
-pub(crate) struct Prepared<Plan> {
-    pub plan: Plan,
-    pub effect: Effect,
-    /// What the history and the list of approvals show.
-    pub summary: String,
 }
 
 /// The part of a result that is not text.
@@ -100,6 +110,9 @@ impl Done {
 pub(crate) struct Context {
     pub sandbox: Arc<Sandbox>,
     pub store: Arc<Store>,
+    pub secrets: Arc<Secrets>,
+    pub git: Arc<GitHost>,
+    pub progress: Reporter,
 }
 
 impl Context {

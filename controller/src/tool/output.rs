@@ -1,6 +1,8 @@
-//! The text of a result: stored whole, and shown as head and tail if it is long. It holds about a mebibyte at most.
+//! The text of a result: redacted, stored whole, and shown as head and tail if it is long. It holds about a mebibyte at most.
 
-use std::{fs::File, io::Write, path::PathBuf};
+use std::{fs::File, io::Write, path::PathBuf, sync::Arc};
+
+use crate::secrets::{Redacting, Redactor};
 
 /// How many bytes of text a model gets.
 pub(crate) const MAX_SHOWN: usize = 30_000;
@@ -16,6 +18,7 @@ pub(crate) struct Output {
     call_id: String,
     path: PathBuf,
     max_stored: u64,
+    redacting: Redacting,
     /// The start of the text, once it has left `recent`.
     head: String,
     recent: String,
@@ -35,12 +38,13 @@ pub(crate) struct Shown {
 
 impl Output {
     /// The file at `path` is made only if the text is too long to show.
-    pub(crate) fn new(call_id: &str, path: PathBuf) -> Self {
+    pub(crate) fn new(call_id: &str, path: PathBuf, redactor: Arc<Redactor>) -> Self {
         let (head, recent, notes) = Default::default();
         Self {
             call_id: call_id.into(),
             path,
             max_stored: MAX_STORED,
+            redacting: Redacting::new(redactor),
             head,
             recent,
             file: None,
@@ -51,19 +55,19 @@ impl Output {
     }
 
     pub(crate) fn push(&mut self, text: &str) {
-        self.recent.push_str(text);
+        self.redacting.push(text, &mut |clean| self.recent.push_str(clean));
         if self.recent.len() >= 4 * TAIL {
             self.store_all_but(TAIL);
         }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.recent.is_empty()
+        self.recent.is_empty() && self.redacting.is_empty()
     }
 
     /// Adds a line that follows the output. It is always shown, and is not part of what is stored.
     pub(crate) fn note(&mut self, note: impl AsRef<str>) {
-        let note = note.as_ref();
+        let note = self.redacting.redactor.text(note.as_ref());
         if !self.notes.is_empty() {
             self.notes.push('\n');
         }
@@ -72,6 +76,7 @@ impl Output {
 
     /// The text that the model gets, of `limit` bytes at most.
     pub(crate) fn finish(mut self, limit: usize) -> Shown {
+        self.redacting.finish(&mut |clean| self.recent.push_str(clean));
         let room = limit - self.notes.len() - usize::from(!self.notes.is_empty());
         let body_bytes = Some(self.recent.len()).filter(|length| self.head.is_empty() && *length <= room);
         let mut text = if body_bytes.is_some() { std::mem::take(&mut self.recent) } else { self.trim(room) };
@@ -135,7 +140,7 @@ mod tests {
 
     fn shown_and_stored(pieces: &[String], note: &str, max_stored: u64) -> (Shown, String) {
         let folder = tempfile::tempdir().unwrap();
-        let mut output = Output { max_stored, ..Output::new("id", folder.path().join("id")) };
+        let mut output = Output { max_stored, ..Output::new("id", folder.path().join("id"), Arc::default()) };
         pieces.iter().for_each(|piece| output.push(piece));
         output.note(note);
         let shown = output.finish(MAX_SHOWN);
@@ -155,7 +160,7 @@ mod tests {
 
     #[test]
     fn a_disk_that_takes_nothing_still_leaves_head_and_tail() {
-        let mut output = Output::new("id", "/dev/full".into());
+        let mut output = Output::new("id", "/dev/full".into(), Arc::default());
         output.push(&format!("first{}last", "-".repeat(2 << 20)));
         let text = output.finish(MAX_SHOWN).text;
         assert!(text.starts_with("first") && text.ends_with("last") && text.contains("disk is full"));

@@ -18,7 +18,7 @@ use std::{fs::File, io, path::Path, sync::Arc};
 use rustix::fs::{Mode, OFlags};
 use sandboxd_proto::{Failure, Reason, Result};
 
-pub(crate) use self::text::is_malformed;
+pub(crate) use self::{replace::copy_hashed, text::is_malformed};
 use crate::setup::Surroundings;
 
 /// The largest file that is edited, and so the largest that a read hashes.

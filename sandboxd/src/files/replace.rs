@@ -83,7 +83,8 @@ pub(super) fn write(target: &Target, content: impl Read, around: &Surroundings) 
     Ok(WriteResponse { sha256, created: draft.commit(&locked)? })
 }
 
-fn copy_hashed(mut from: impl Read, to: &mut impl Write) -> io::Result<String> {
+/// Returns the SHA-256 in hex.
+pub(crate) fn copy_hashed(mut from: impl Read, to: &mut impl Write) -> io::Result<String> {
     let (mut hash, mut buffer) = (Sha256::new(), vec![0; CHUNK]);
     loop {
         let length = from.read(&mut buffer)?;

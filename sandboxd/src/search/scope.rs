@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use globset::{GlobBuilder, GlobMatcher};
+use globset::{GlobBuilder, GlobMatcher, GlobSet};
 use sandboxd_proto::{Reason, Result};
 
 use crate::setup::Surroundings;
@@ -51,6 +51,31 @@ impl Filter {
     /// Whether the glob excludes a whole folder, as `!vendor` does.
     pub(super) fn excludes_folder(&self, path: &Path) -> bool {
         self.inverted && !self.accepts(path)
+    }
+}
+
+/// The files that the controller does not want opened.
+pub(super) struct Withheld {
+    globs: GlobSet,
+    /// Where the search really starts.
+    real_root: PathBuf,
+}
+
+impl Withheld {
+    pub(super) fn new(globs: &[String], root: &Path) -> Result<Self> {
+        let parsed =
+            globs.iter().map(|glob| GlobBuilder::new(glob).literal_separator(true).backslash_escape(true).build());
+        let globs = parsed
+            .collect::<Result<Vec<_>, _>>()
+            .and_then(GlobSet::new)
+            .map_err(|error| Reason::InvalidInput.because(error.to_string()))?;
+        Ok(Self { globs, real_root: root.canonicalize().unwrap_or_else(|_| root.to_owned()) })
+    }
+
+    /// `relative` is `path` from the root of the search.
+    pub(super) fn covers(&self, path: &Path, relative: &Path) -> bool {
+        !self.globs.is_empty()
+            && path.ancestors().chain(self.real_root.join(relative).ancestors()).any(|path| self.globs.is_match(path))
     }
 }
 

@@ -15,7 +15,7 @@ use sandboxd_proto::{
 use super::{
     omit,
     rules::Rules,
-    scope::{Filter, shown},
+    scope::{Filter, Withheld, shown},
 };
 use crate::setup::Surroundings;
 
@@ -29,6 +29,7 @@ pub(super) struct Walk<'a> {
     wanted: &'a (dyn Fn() -> bool + Sync),
     root: PathBuf,
     filter: Filter,
+    withheld: Withheld,
     obeys_rules: bool,
     lists_links: bool,
     /// The scope is this one file.
@@ -55,12 +56,13 @@ impl<'a> Walk<'a> {
         if root.iter().any(|part| part == "..") {
             root = fs::canonicalize(&root).unwrap_or(root);
         }
-        let (open, omissions) = Default::default();
+        let ((open, omissions), withheld) = (Default::default(), Withheld::new(&scope.withheld, &root)?);
         let mut walk = Self {
             around,
             wanted,
             root,
             filter,
+            withheld,
             obeys_rules: false,
             lists_links: false,
             single: None,
@@ -143,6 +145,10 @@ impl Iterator for Walk<'_> {
             }
             if rules.hides(&path, false) {
                 self.omit(|all| &mut all.ignored, &path, leads_on);
+                continue;
+            }
+            if self.withheld.covers(&path, relative) {
+                self.omit(|all| &mut all.withheld, &path, false);
                 continue;
             }
             if leads_on || (kind.is_symlink() && !self.lists_links) {

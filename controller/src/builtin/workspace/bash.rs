@@ -11,8 +11,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::{
-    policy::{Effect, Permit},
-    tool::{Context, DEADLINE, Done, Output, Prepared, Safety, TerminalText, Tool, next},
+    policy::{Effect, Intent, Permit, Subject},
+    sandbox::Spec,
+    tool::{Context, DEADLINE, Done, Output, Safety, TerminalText, Tool, next},
 };
 
 const DEFAULT_TIMEOUT_MS: u64 = 120_000;
@@ -52,7 +53,7 @@ impl Tool for Bash {
     type Input = Input;
     type Plan = StartRequest;
 
-    async fn prepare(&self, input: Input, context: &Context) -> Result<Prepared<StartRequest>> {
+    fn intent(input: &Input, _: &Spec) -> Result<Intent> {
         if input.timeout_ms.is_some_and(|timeout| !(1..=MAX_TIMEOUT_MS).contains(&timeout)) {
             return Err(Reason::InvalidInput
                 .because(format!("timeout_ms must be from 1 to {MAX_TIMEOUT_MS}"))
@@ -62,7 +63,11 @@ impl Tool for Bash {
             Some(cwd) => format!("(in {cwd}) {}", input.command),
             None => input.command.clone(),
         };
-        let plan = StartRequest {
+        Ok(Intent { effect: Effect::Execute, subject: Subject::Script(input.command.clone()), summary })
+    }
+
+    async fn prepare(&self, input: Input, _: &mut Intent, context: &Context) -> Result<StartRequest> {
+        Ok(StartRequest {
             script: Some(input.command),
             cwd: input.cwd.unwrap_or_default(),
             timeout_ms: input.timeout_ms.unwrap_or(if input.background { 0 } else { DEFAULT_TIMEOUT_MS }),
@@ -72,8 +77,7 @@ impl Tool for Bash {
             background: input.background,
             init: context.sandbox.spec.init.clone().unwrap_or_default(),
             ..StartRequest::default()
-        };
-        Ok(Prepared { plan, effect: Effect::Execute, summary })
+        })
     }
 
     async fn preview(&self, plan: &mut StartRequest, _: &Context) -> Result<String> {

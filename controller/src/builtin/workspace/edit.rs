@@ -2,16 +2,17 @@
 
 use sandboxd_proto::{
     Failure, Reason, Result,
-    daemon::{EditRequest, Edited, NoMatch, SeveralMatches, edit_response::Outcome},
+    daemon::{EditRequest, Edited, NoMatch, SeveralMatches, Target, edit_response::Outcome},
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{diff, pin};
+use super::{change_of, diff, judged_path};
 use crate::{
-    policy::Permit,
-    tool::{Context, Done, Output, Prepared, Safety, Tool, count},
+    policy::{Intent, Permit},
+    sandbox::Spec,
+    tool::{Context, Done, Output, Safety, Tool, count},
 };
 
 pub(crate) struct Edit;
@@ -43,7 +44,7 @@ impl Tool for Edit {
     type Input = Input;
     type Plan = EditRequest;
 
-    async fn prepare(&self, input: Input, context: &Context) -> Result<Prepared<EditRequest>> {
+    fn intent(input: &Input, _: &Spec) -> Result<Intent> {
         if input.old_string.is_empty() {
             return Err(Reason::InvalidInput
                 .because("old_string is empty")
@@ -54,14 +55,14 @@ impl Tool for Edit {
                 .because("old_string and new_string are the same")
                 .hint("put the changed text in new_string"));
         }
-        let (target, effect) = pin(input.path, input.expected_sha256, context).await?;
-        let (summary, target) = (target.path.clone(), Some(target));
-        let (old_text, new_text, replace_all) = (input.old_string, input.new_string, input.replace_all);
-        Ok(Prepared {
-            plan: EditRequest { target, old_text, new_text, replace_all, ..Default::default() },
-            effect,
-            summary,
-        })
+        change_of(&input.path, input.expected_sha256.as_deref())
+    }
+
+    async fn prepare(&self, input: Input, intent: &mut Intent, _: &Context) -> Result<EditRequest> {
+        let Input { old_string: old_text, new_string: new_text, replace_all, expected_sha256, .. } = input;
+        intent.summary = judged_path(intent);
+        let target = Some(Target { path: judged_path(intent), resolved: true, expected_sha256 });
+        Ok(EditRequest { target, old_text, new_text, replace_all, ..Default::default() })
     }
 
     async fn preview(&self, plan: &mut EditRequest, context: &Context) -> Result<String> {

@@ -8,10 +8,11 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::listed;
+use super::{judged_path, listed, on_path, or_here};
 use crate::{
-    policy::{Effect, Permit},
-    tool::{Context, Done, Output, Prepared, Safety, Tool, count, next},
+    policy::{Effect, Intent, Permit},
+    sandbox::Spec,
+    tool::{Context, Done, Output, Safety, Tool, count, next},
 };
 
 pub(crate) struct Ls;
@@ -33,9 +34,12 @@ impl Tool for Ls {
     type Input = Input;
     type Plan = ListRequest;
 
-    async fn prepare(&self, input: Input, _: &Context) -> Result<Prepared<ListRequest>> {
-        let path = input.path.unwrap_or_else(|| ".".into());
-        Ok(Prepared { summary: path.clone(), effect: Effect::Read, plan: ListRequest { path } })
+    fn intent(input: &Input, _: &Spec) -> Result<Intent> {
+        on_path(Effect::Read, or_here(&input.path))
+    }
+
+    async fn prepare(&self, _: Input, intent: &mut Intent, _: &Context) -> Result<ListRequest> {
+        Ok(ListRequest { path: judged_path(intent) })
     }
 
     async fn run(&self, permit: Permit<ListRequest>, context: &Context, output: &mut Output) -> Result<Done> {

@@ -9,12 +9,9 @@ mod read;
 mod search;
 mod write;
 
-use std::{borrow::Cow, path::Path};
+use std::borrow::Cow;
 
-use sandboxd_proto::{
-    Reason, Result,
-    daemon::{StatRequest, Target},
-};
+use sandboxd_proto::{Reason, Result};
 
 pub(crate) use self::{
     bash::{Bash, describe as describe_exit},
@@ -25,41 +22,46 @@ pub(crate) use self::{
     search::{Glob, Grep},
     write::Write,
 };
-use crate::{policy::Effect, tool::Context};
+use crate::policy::{Effect, Intent, Subject};
 
 /// The kernel's own limit.
 const MAX_PATH: usize = 4096;
 
-fn check_path(path: &str) -> Result<()> {
+fn on_path(effect: Effect, path: &str) -> Result<Intent> {
     let problem = match path {
         "" => "the path is empty",
         _ if path.contains('\0') => "the path holds a NUL byte",
         _ if path.len() >= MAX_PATH => "the path is longer than any file's",
-        _ => return Ok(()),
+        _ => return Ok(Intent { effect, subject: Subject::Path(path.to_owned(), None), summary: path.to_owned() }),
     };
     Err(Reason::InvalidInput.because(problem).hint("give one that is absolute, or relative to the working directory"))
 }
 
-/// Resolves the file that a change is for, so that policy and the operator judge the file that would really change.
-async fn pin(path: String, expected_sha256: Option<String>, context: &Context) -> Result<(Target, Effect)> {
-    check_path(&path)?;
+fn change_of(path: &str, expected_sha256: Option<&str>) -> Result<Intent> {
     if path.ends_with('/') {
         return Err(Reason::InvalidInput
             .because(format!("{path} names a folder"))
             .hint("name a file; its folders are made with it"));
     }
-    if expected_sha256.as_ref().is_some_and(|hash| !hash.is_empty() && (hash.len() != 64 || hex::decode(hash).is_err()))
-    {
+    if expected_sha256.is_some_and(|hash| !hash.is_empty() && (hash.len() != 64 || hex::decode(hash).is_err())) {
         return Err(Reason::InvalidInput
             .because("expected_sha256 is not 64 hex digits")
             .hint("copy it from the result of read, write or edit"));
     }
-    let daemon = context.daemon().await?;
-    let path = daemon.files().stat(StatRequest { path }).await?.into_inner().resolved_path;
-    check_path(&path)?;
-    let inside = Path::new(&path).starts_with(&daemon.facts.workspace);
-    let effect = if inside { Effect::EditInsideWorkspace } else { Effect::EditElsewhere };
-    Ok((Target { path, resolved: true, expected_sha256 }, effect))
+    on_path(Effect::Edit, path)
+}
+
+fn or_here(path: &Option<String>) -> &str {
+    path.as_deref().filter(|path| !path.is_empty()).unwrap_or(".")
+}
+
+/// The path that policy judged, which is the one to use.
+fn judged_path(intent: &Intent) -> String {
+    match &intent.subject {
+        Subject::Path(_, Some(resolved)) => resolved.to_string_lossy().into_owned(),
+        Subject::Path(given, None) => given.clone(),
+        _ => String::new(),
+    }
 }
 
 /// A name on a line of its own. One that holds a line break could pass for two, so it is quoted.

@@ -15,9 +15,9 @@ use super::{
     listed,
 };
 use crate::{
-    policy::{Effect, Permit},
-    sandbox::Daemon,
-    tool::{Context, DEADLINE, Done, Output, Prepared, Safety, TerminalText, Tool, count},
+    policy::{Effect, Intent, Permit, Subject},
+    sandbox::{Daemon, Spec},
+    tool::{Context, DEADLINE, Done, Output, Safety, TerminalText, Tool, count},
 };
 
 const MAX_LISTED: usize = 1000;
@@ -67,7 +67,7 @@ impl Tool for Process {
     type Input = Input;
     type Plan = Input;
 
-    async fn prepare(&self, input: Input, _: &Context) -> Result<Prepared<Input>> {
+    fn intent(input: &Input, _: &Spec) -> Result<Intent> {
         let wrong = |problem: &str, hint: &str| Err(Reason::InvalidInput.because(problem).hint(hint));
         let id = input.process_id.as_deref().unwrap_or_default();
         if input.action != Action::List && id.is_empty() {
@@ -82,15 +82,19 @@ impl Tool for Process {
         if input.wait_ms.is_some_and(|wait| wait > MAX_WAIT_MS) {
             return wrong("wait_ms is above 600000", "wait in several calls");
         }
-        let (effect, summary) = match input.action {
-            Action::List => (Effect::Read, "list".to_owned()),
-            Action::Read => (Effect::Read, format!("read {id}")),
-            Action::Write => {
-                (Effect::Execute, format!("write to {id}: {}", input.input.as_deref().unwrap_or("(end of input)")))
-            }
-            Action::Kill => (Effect::Execute, format!("kill {id}")),
+        let (effect, action) = match input.action {
+            Action::List => (Effect::Read, "list"),
+            Action::Read => (Effect::Read, "read"),
+            Action::Write => (Effect::Execute, "write"),
+            Action::Kill => (Effect::Execute, "kill"),
         };
-        Ok(Prepared { plan: input, effect, summary })
+        let words: Vec<_> = [action, id].into_iter().filter(|word| !word.is_empty()).map(str::to_owned).collect();
+        let summary = words.join(" ") + &input.input.as_ref().map(|text| format!(": {text}")).unwrap_or_default();
+        Ok(Intent { effect, subject: Subject::Words(words), summary })
+    }
+
+    async fn prepare(&self, input: Input, _: &mut Intent, _: &Context) -> Result<Input> {
+        Ok(input)
     }
 
     async fn preview(&self, plan: &mut Input, context: &Context) -> Result<String> {

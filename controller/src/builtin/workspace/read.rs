@@ -9,11 +9,11 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::check_path;
+use super::{judged_path, on_path};
 use crate::{
-    policy::{Effect, Permit},
-    sandbox::Daemon,
-    tool::{Context, Done, MAX_SHOWN, Output, Prepared, Safety, Tool, count, next},
+    policy::{Effect, Intent, Permit},
+    sandbox::{Daemon, Spec},
+    tool::{Context, Done, MAX_SHOWN, Output, Safety, Tool, count, next},
 };
 
 /// What the lines of one read may take. The rest of what is shown is for its notes.
@@ -57,12 +57,15 @@ impl Tool for Read {
     type Input = Input;
     type Plan = Input;
 
-    async fn prepare(&self, input: Input, _: &Context) -> Result<Prepared<Input>> {
-        check_path(&input.path)?;
+    fn intent(input: &Input, _: &Spec) -> Result<Intent> {
         if input.limit == 0 {
             return Err(Reason::InvalidInput.because("limit is 0").hint("give 1 or more, or leave it out"));
         }
-        Ok(Prepared { summary: input.path.clone(), effect: Effect::Read, plan: input })
+        on_path(Effect::Read, &input.path)
+    }
+
+    async fn prepare(&self, input: Input, intent: &mut Intent, _: &Context) -> Result<Input> {
+        Ok(Input { path: judged_path(intent), ..input })
     }
 
     async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {

@@ -10,10 +10,11 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::listed;
+use super::{listed, on_path, or_here};
 use crate::{
-    policy::{Effect, Permit},
-    tool::{Context, Done, Output, Prepared, Safety, Tool, count, next},
+    policy::{Effect, Intent, Permit},
+    sandbox::Spec,
+    tool::{Context, Done, Output, Safety, Tool, count, next},
 };
 
 const MAX_CONTEXT: u32 = 1000;
@@ -42,14 +43,18 @@ impl Tool for Glob {
     type Input = GlobInput;
     type Plan = GlobRequest;
 
-    async fn prepare(&self, input: GlobInput, _: &Context) -> Result<Prepared<GlobRequest>> {
+    fn intent(input: &GlobInput, _: &Spec) -> Result<Intent> {
         if input.pattern.is_empty() {
             return Err(Reason::InvalidInput.because("the pattern is empty").hint("`*` matches every file"));
         }
-        let summary = summary(&input.pattern, input.path.as_deref());
-        let scope =
-            Scope { path: input.path.unwrap_or_default(), glob: input.pattern, include_ignored: input.include_ignored };
-        Ok(Prepared { plan: GlobRequest { scope: Some(scope) }, effect: Effect::Read, summary })
+        search_of(&input.pattern, &input.path)
+    }
+
+    async fn prepare(&self, input: GlobInput, _: &mut Intent, _: &Context) -> Result<GlobRequest> {
+        let GlobInput { pattern: glob, path, include_ignored } = input;
+        Ok(GlobRequest {
+            scope: Some(Scope { path: path.unwrap_or_default(), glob, include_ignored, withheld: Vec::new() }),
+        })
     }
 
     async fn run(&self, permit: Permit<GlobRequest>, context: &Context, output: &mut Output) -> Result<Done> {
@@ -111,18 +116,22 @@ impl Tool for Grep {
     type Input = GrepInput;
     type Plan = GrepRequest;
 
-    async fn prepare(&self, input: GrepInput, _: &Context) -> Result<Prepared<GrepRequest>> {
-        let GrepInput { pattern, path, glob, ignore_case, literal, multiline, context, files_only, include_ignored } =
-            input;
-        if context > MAX_CONTEXT {
+    fn intent(input: &GrepInput, _: &Spec) -> Result<Intent> {
+        if input.context > MAX_CONTEXT {
             return Err(Reason::InvalidInput
                 .because(format!("context is above {MAX_CONTEXT}"))
                 .hint("use read to see more of a file"));
         }
-        let summary = summary(&pattern, path.as_deref());
-        let scope = Some(Scope { path: path.unwrap_or_default(), glob: glob.unwrap_or_default(), include_ignored });
-        let plan = GrepRequest { scope, pattern, ignore_case, literal, multiline, context, files_only };
-        Ok(Prepared { plan, effect: Effect::Read, summary })
+        search_of(&input.pattern, &input.path)
+    }
+
+    async fn prepare(&self, input: GrepInput, intent: &mut Intent, context: &Context) -> Result<GrepRequest> {
+        let withheld = context.sandbox.policy().withheld(&intent.subject, &context.daemon().await?.places());
+        let GrepInput { pattern, path, glob, ignore_case, literal, multiline, context, files_only, include_ignored } =
+            input;
+        let scope =
+            Some(Scope { path: path.unwrap_or_default(), glob: glob.unwrap_or_default(), include_ignored, withheld });
+        Ok(GrepRequest { scope, pattern, ignore_case, literal, multiline, context, files_only })
     }
 
     async fn run(&self, permit: Permit<GrepRequest>, context: &Context, output: &mut Output) -> Result<Done> {
@@ -205,8 +214,9 @@ fn glob_advice(scope: Option<&Scope>) -> &'static str {
     }
 }
 
-fn summary(pattern: &str, path: Option<&str>) -> String {
-    path.map_or_else(|| pattern.to_owned(), |path| format!("{pattern} in {path}"))
+fn search_of(pattern: &str, path: &Option<String>) -> Result<Intent> {
+    let summary = path.as_ref().map_or_else(|| pattern.to_owned(), |path| format!("{pattern} in {path}"));
+    Ok(Intent { summary, ..on_path(Effect::Read, or_here(path))? })
 }
 
 /// Says what a search left out, in the text and in `data`.
@@ -214,6 +224,7 @@ fn with_omissions(mut data: Value, omissions: Option<Omissions>, output: &mut Ou
     let all = omissions.ok_or_else(|| Reason::Unavailable.because("the sandbox did not finish the search"))?;
     let kinds = [
         ("ignored", all.ignored, "hidden by ignore rules", "; set include_ignored to true, or name the path"),
+        ("withheld", all.withheld, "withheld by a permission rule", ""),
         ("binary", all.binary, "binary", ""),
         ("links", all.links, "symbolic links", "; name one as the path to follow it"),
         ("unreadable", all.unreadable, "unreadable", ""),

@@ -10,10 +10,11 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{diff, listed, pin, read::read_text};
+use super::{change_of, diff, judged_path, listed, read::read_text};
 use crate::{
-    policy::Permit,
-    tool::{Context, Done, Output, Prepared, Safety, Tool, count},
+    policy::{Intent, Permit},
+    sandbox::Spec,
+    tool::{Context, Done, Output, Safety, Tool, count},
 };
 
 /// A larger file is not compared with its new content.
@@ -48,10 +49,14 @@ impl Tool for Write {
     type Input = Input;
     type Plan = Plan;
 
-    async fn prepare(&self, input: Input, context: &Context) -> Result<Prepared<Plan>> {
-        let (target, effect) = pin(input.path, input.expected_sha256, context).await?;
-        let summary = format!("{} ({})", target.path, count(input.content.len() as u64, "byte", "bytes"));
-        Ok(Prepared { plan: Plan { target, content: input.content }, effect, summary })
+    fn intent(input: &Input, _: &Spec) -> Result<Intent> {
+        change_of(&input.path, input.expected_sha256.as_deref())
+    }
+
+    async fn prepare(&self, input: Input, intent: &mut Intent, _: &Context) -> Result<Plan> {
+        let target = Target { path: judged_path(intent), resolved: true, expected_sha256: input.expected_sha256 };
+        intent.summary = format!("{} ({})", target.path, count(input.content.len() as u64, "byte", "bytes"));
+        Ok(Plan { target, content: input.content })
     }
 
     async fn preview(&self, plan: &mut Plan, context: &Context) -> Result<String> {

@@ -9,22 +9,18 @@ use bollard::{
 };
 use docker_credential::{CredentialRetrievalError, DockerCredential};
 use futures_util::StreamExt;
-use sandboxd_proto::{Reason, Result, controller::PullProgress};
+use sandboxd_proto::{Reason, Result};
 use tokio::time::timeout;
 
 use super::engine::{self, Engine, status};
+use crate::progress::Reporter;
 use crate::sandbox::wanted::Wanted;
 
 /// The key under which `docker login` files the default registry.
 const DEFAULT_REGISTRY: &str = "https://index.docker.io/v1/";
 const STALL: Duration = Duration::from_secs(600);
 
-pub(super) async fn obtain(
-    engine: &Engine,
-    name: &str,
-    wanted: &Wanted,
-    progress: &(dyn Fn(PullProgress) + Sync),
-) -> Result<ImageInspect> {
+pub(super) async fn obtain(engine: &Engine, name: &str, wanted: &Wanted, progress: &Reporter) -> Result<ImageInspect> {
     let well_formed = name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '[')
         && name.chars().all(|character| character.is_ascii_alphanumeric() || "_.-/:@[]".contains(character))
         && !name.contains("..");
@@ -47,12 +43,7 @@ pub(super) async fn obtain(
         .map_err(|error| engine.failure("find the image", error))
 }
 
-async fn pull(
-    engine: &Engine,
-    name: &str,
-    credentials: Option<DockerCredentials>,
-    progress: &(dyn Fn(PullProgress) + Sync),
-) -> Result<()> {
+async fn pull(engine: &Engine, name: &str, credentials: Option<DockerCredentials>, progress: &Reporter) -> Result<()> {
     // Without a tag the engine would pull every one.
     let tagged = name.rsplit('/').next().is_some_and(|last| last.contains([':', '@']));
     let options = CreateImageOptions {
@@ -60,12 +51,13 @@ async fn pull(
         tag: (!tagged).then(|| "latest".into()),
         ..Default::default()
     };
+    progress.announce(&format!("Pulling {name}"));
     let mut events = engine.client.create_image(Some(options), None, credentials);
     let mut layers: BTreeMap<String, (u64, u64)> = BTreeMap::new();
     let stalled = |_| Reason::TimedOut.because(format!("the pull of {name} has stalled")).hint("try again");
     loop {
         let (done, total) = layers.values().fold((0, 0), |sum, layer| (sum.0 + layer.0, sum.1 + layer.1));
-        progress(PullProgress { image: name.into(), done, total });
+        progress.bytes(name, done, total);
         let Some(event) = timeout(STALL, events.next()).await.map_err(stalled)? else { return Ok(()) };
         let event = event.map_err(|error| {
             engine

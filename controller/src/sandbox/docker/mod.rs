@@ -10,12 +10,13 @@ mod relay;
 
 use std::{fs, path::Path, time::Duration};
 
+use crate::progress::Reporter;
 use bollard::{
     models::ContainerInspectResponse,
     query_parameters::{CreateContainerOptions, LogsOptions, RemoveContainerOptions},
 };
 use futures_util::StreamExt;
-use sandboxd_proto::{Reason, Result, controller::PullProgress};
+use sandboxd_proto::{Reason, Result};
 use tokio::time;
 
 pub(super) use self::engine::Engines;
@@ -30,12 +31,7 @@ use super::{
 
 const NOGROUP: u32 = 65534;
 
-pub(super) async fn settle(
-    wanted: &Wanted,
-    mut spec: Spec,
-    host: &Host,
-    progress: &(dyn Fn(PullProgress) + Sync),
-) -> Result<Spec> {
+pub(super) async fn settle(wanted: &Wanted, mut spec: Spec, host: &Host, progress: &Reporter) -> Result<Spec> {
     let settings = &wanted.settings;
     let name = settings.image.clone().ok_or_else(|| {
         wanted.refuse("backend", "the docker backend needs an image", "add --image, or `image` to the profile")

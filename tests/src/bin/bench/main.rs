@@ -1,7 +1,9 @@
 //! Measures each figure beside its floor, in one run. The two take turns, so that both meet the same noise.
 //!
-//! It needs a release build of `sandboxctl` beside it, `bwrap`, `rg`, and the sources that cargo downloaded.
+//! It needs a release build of `sandboxctl` beside it, `bwrap`, `rg`, `gitea`, and the sources that cargo downloaded.
 #![allow(clippy::unwrap_used, reason = "a benchmark that fails has no figure to give")]
+
+mod git;
 
 use std::{
     env, fs,
@@ -15,13 +17,26 @@ use serde_json::json;
 
 fn main() {
     println!("| What | Measured | Floor | Ratio | Goal | Met |\n|---|---|---|---|---|---|");
-    let sandbox = Target::Local.sandbox();
-    let api = Api::connect(&sandbox.rig);
-    idle_memory(&sandbox, &api);
-    call(&sandbox, &api);
-    start(&sandbox.rig, &api);
-    grep();
-    flood(&sandbox, &api);
+    let wanted = |group: &str| env::args().len() == 1 || env::args().any(|word| word == group);
+    if wanted("tools") {
+        let sandbox = Target::Local.sandbox();
+        let api = Api::connect(&sandbox.rig);
+        idle_memory(&sandbox, &api);
+        call(&sandbox, &api);
+        start(&sandbox.rig, &api);
+        grep();
+        flood(&sandbox, &api);
+    }
+    if wanted("git") {
+        git::measure();
+    }
+}
+
+/// The sources that cargo downloaded.
+fn sources() -> PathBuf {
+    env::var_os("CARGO_HOME")
+        .map_or_else(|| env::home_dir().unwrap().join(".cargo"), PathBuf::from)
+        .join("registry/src")
 }
 
 fn timed(work: impl FnOnce()) -> Duration {
@@ -125,8 +140,7 @@ fn size(path: &Path) -> u64 {
 }
 
 fn grep() {
-    let cargo = env::var_os("CARGO_HOME").map_or_else(|| env::home_dir().unwrap().join(".cargo"), PathBuf::from);
-    let (rig, source) = (Rig::default(), cargo.join("registry/src"));
+    let (rig, source) = (Rig::default(), sources());
     let corpus = rig.root.join("corpus");
     // Some crates ship files that only their owner can read.
     assert!(Command::new("cp").arg("-r").arg(source).arg(&corpus).status().unwrap().success());

@@ -1,0 +1,172 @@
+//! `diff` and `pull`.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    io::{self, IsTerminal},
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use futures_util::{StreamExt, TryStreamExt};
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    controller::{ExportRequest, SurveyRequest, SurveyResponse},
+    daemon::{Patch, Range, SendRequest, SendResponse, send_request::Item},
+    lfs::object_path,
+};
+
+use super::{args::Repository, bar::Bar, client::Client, display};
+use crate::{
+    git::{ObjectId, Pieces, Quarantine, RefName, object_ids},
+    progress::Reporter,
+    secrets::Redactor,
+};
+
+pub(super) async fn diff(client: &Client, which: Repository) -> Result<()> {
+    let path = survey(client, &which).await?.repository.unwrap_or_default().path;
+    let (mut pieces, on_terminal) =
+        (export(client, &which.id, &path, Item::Patch(Patch::default())), io::stdout().is_terminal());
+    let mut decoder = encoding_rs::UTF_8.new_decoder_without_bom_handling();
+    while let Some(SendResponse { data, nested }) = pieces.next().await.transpose()? {
+        if on_terminal {
+            let mut text = String::with_capacity(decoder.max_utf8_buffer_length(data.len()).unwrap_or_default());
+            let _ = decoder.decode_to_string(&data, &mut text, false);
+            display::write(display::harmless(&text).as_bytes());
+        } else {
+            display::write(&data);
+        }
+        for inner in nested {
+            display::tell(&format!(
+                "{inner} is a repository of its own, and has changes that this patch leaves out. See --path {path}/{inner}"
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Only checked objects reach the user's repository, and only under `refs/remotes/sandbox`. No tag comes with them.
+pub(super) async fn pull(client: &Client, which: Repository) -> Result<()> {
+    let not_one = |_| {
+        Reason::Setup
+            .because("the current folder is not in a git repository")
+            .hint("run this in the repository that is to get the branches")
+    };
+    let own = PathBuf::from(
+        git(&["rev-parse", "--path-format=absolute", "--git-common-dir"]).map_err(not_one)?.trim_end_matches('\n'),
+    );
+    let SurveyResponse { repository, sandbox_name } = survey(client, &which).await?;
+    let (repository, prefix) =
+        (repository.unwrap_or_default(), format!("refs/remotes/sandbox/{}", ref_part(&sandbox_name)));
+    let mut branches = BTreeMap::new();
+    for (name, commit) in
+        repository.refs.iter().filter_map(|(name, commit)| Some((name.strip_prefix("refs/heads/")?, commit)))
+    {
+        match RefName::branch(name).ok().zip(ObjectId::new(commit)) {
+            Some((name, commit)) => drop(branches.insert(name, commit)),
+            None => display::tell(&format!("Left out the branch {name:?}, whose name is not a plain one")),
+        }
+    }
+    if branches.is_empty() {
+        return Err(Reason::NotFound
+            .because(format!("{} has no branch with a commit", repository.path))
+            .hint("`sandboxctl diff` shows what is not committed"));
+    }
+    let tips: Vec<_> = git(&["for-each-ref", "--format=%(objectname)"])?.lines().filter_map(ObjectId::new).collect();
+    let (mut quarantine, wants) =
+        (Quarantine::new(&own, &own, tips.iter())?, Vec::from_iter(branches.values().cloned()));
+    let known = quarantine.known(object_ids(repository.refs.values().chain(&repository.shallow))).await?;
+    let range = Range {
+        wants: wants.iter().map(ToString::to_string).collect(),
+        haves: known.iter().chain(&tips).map(ToString::to_string).collect(),
+    };
+    let take = |item| -> Pieces<'static> {
+        export(client, &which.id, &repository.path, item).map_ok(|piece| piece.data).boxed()
+    };
+    let receive = async {
+        let bar = Bar::default();
+        quarantine.take(take(Item::Pack(range)), &wants, &Reporter::new(move |progress| bar.show(progress))).await?;
+        for (pointer, path) in quarantine.scan(&wants, &Redactor::default()).await? {
+            let Some(place) = object_path(&own, &pointer.oid).filter(|place| !place.exists()) else { continue };
+            match quarantine
+                .take_large_file(&pointer, &path, take(Item::Lfs(pointer.oid.clone())), &Redactor::default())
+                .await
+            {
+                Err(failure) if failure.reason == Reason::NotFound => {
+                    display::tell(&format!("The sandbox has only a pointer for the LFS file {path}"))
+                }
+                taken => {
+                    let (taken, folder) = (taken?, place.parent().unwrap_or(&own));
+                    fs::create_dir_all(folder)
+                        .and_then(|()| fs::rename(taken, &place))
+                        .map_err(|error| Failure::io("store an LFS file", error))?;
+                }
+            }
+        }
+        Ok::<_, Failure>(())
+    };
+    tokio::select! {
+        received = receive => received?,
+        _ = tokio::signal::ctrl_c() => return Err(Reason::Cancelled.because("the pull was interrupted, and no ref was changed")),
+    }
+    let packed: String = branches.iter().map(|(name, commit)| format!("{commit} refs/heads/{name}\n")).collect();
+    fs::write(quarantine.path().join("packed-refs"), packed)
+        .map_err(|error| Failure::io("note the branches", error))?;
+    let options = [
+        "--quiet",
+        "--atomic",
+        "--no-tags",
+        "--no-prune",
+        "--no-recurse-submodules",
+        "--no-write-fetch-head",
+        "--no-auto-maintenance",
+    ];
+    let (from, refspec) = (quarantine.path().to_string_lossy(), format!("+refs/heads/*:{prefix}/*"));
+    git(&[&["-c", "protocol.file.allow=always", "fetch"], &options[..], &["--", &from, &refspec]].concat())?;
+    display::table(
+        branches
+            .iter()
+            .map(|(name, commit)| [commit.short().to_owned(), format!("{}/{name}", &prefix["refs/remotes/".len()..])]),
+    );
+    Ok(())
+}
+
+/// A sandbox's name can hold dots where a ref's cannot.
+fn ref_part(name: &str) -> String {
+    if RefName::new(name).is_ok() { name.to_owned() } else { name.replace('.', "-") }
+}
+
+async fn survey(client: &Client, which: &Repository) -> Result<SurveyResponse> {
+    Ok(client
+        .repositories()
+        .survey(SurveyRequest { sandbox: which.id.clone(), path: which.path.clone() })
+        .await?
+        .into_inner())
+}
+
+fn export(
+    client: &Client,
+    sandbox: &str,
+    path: &str,
+    item: Item,
+) -> futures_util::stream::BoxStream<'static, Result<SendResponse>> {
+    let (mut repositories, item) = (client.repositories(), Some(SendRequest { path: path.into(), item: Some(item) }));
+    let request = ExportRequest { sandbox: sandbox.into(), item };
+    let pieces =
+        futures_util::stream::once(async move { repositories.export(request).await.map(tonic::Response::into_inner) })
+            .try_flatten();
+    pieces.map(|piece| Ok(piece?.piece.unwrap_or_default())).boxed()
+}
+
+/// The user's own git, in the user's own repository.
+fn git(arguments: &[&str]) -> Result<String> {
+    let output = Command::new("git")
+        .args(arguments)
+        .stdin(Stdio::null())
+        .output()
+        .map_err(|error| Failure::io("run git", error))?;
+    if !output.status.success() {
+        return Err(Reason::Rejected.because(format!("git failed: {}", String::from_utf8_lossy(&output.stderr).trim())));
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}

@@ -1,0 +1,187 @@
+//! A forge as a profile sets it up: its addresses, its credential, and the repositories that the credential is for.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use reqwest::{Url, header::HeaderValue};
+use sandboxd_proto::{Reason, Result};
+use secrecy::{ExposeSecret, SecretString};
+
+use super::{RepoName, command::Remote};
+use crate::{
+    config::{ForgeKind, GitSettings, RepositoryPattern},
+    policy::repository_matches,
+    secrets::Secrets,
+};
+
+#[derive(Clone)]
+pub(crate) struct Forge {
+    pub(super) kind: ForgeKind,
+    pub(super) url: Url,
+    pub(super) api: Url,
+    repos: Vec<RepositoryPattern>,
+    secret: Option<String>,
+}
+
+impl Forge {
+    pub(crate) fn new(settings: &GitSettings) -> Result<Self> {
+        let kind = settings.forge;
+        let url = match (&settings.forge_url, kind) {
+            (Some(url), _) => url.0.clone(),
+            (None, ForgeKind::GitLab) => fixed("https://gitlab.com")?,
+            (None, _) => fixed("https://github.com")?,
+        };
+        let host = url.host_str().unwrap_or_default();
+        let api = match (&settings.api_url, kind) {
+            (Some(api), _) => api.0.clone(),
+            (None, ForgeKind::GitHub) if host == "github.com" || host.ends_with(".ghe.com") => {
+                fixed(&format!("https://api.{host}"))?
+            }
+            (None, ForgeKind::GitHub) => below(&url, ["api", "v3"]),
+            (None, ForgeKind::Gitea) => below(&url, ["api", "v1"]),
+            (None, ForgeKind::GitLab) => below(&url, ["api", "v4"]),
+        };
+        Ok(Self {
+            kind,
+            url,
+            api,
+            repos: settings.repos.clone(),
+            secret: settings.credential.as_ref().map(|name| name.secret.clone()),
+        })
+    }
+
+    /// Any repository of the server that `url` is on, with no credential.
+    pub(super) fn anonymous(url: &Url) -> Result<Self> {
+        let url = fixed(&url.origin().ascii_serialization())?;
+        Ok(Self {
+            kind: ForgeKind::GitHub,
+            api: url.clone(),
+            url,
+            repos: vec![RepositoryPattern("*".into())],
+            secret: None,
+        })
+    }
+
+    /// A repository that the profile allows, from its name or its address on this forge.
+    pub(crate) fn repository(&self, text: &str) -> Result<RepoName> {
+        let name = if text.contains(':') {
+            let hint = format!("this profile reaches only {}; write the repository as OWNER/NAME", self.url);
+            self.locate(text).ok_or_else(|| {
+                Reason::InvalidInput.because("that address is not a repository of this forge").hint(hint)
+            })?
+        } else {
+            RepoName::new(text)?
+        };
+        if self.repos.iter().any(|pattern| repository_matches(&pattern.0, name.as_str())) {
+            return Ok(name);
+        }
+        let repos: Vec<_> = self.repos.iter().map(|pattern| pattern.0.as_str()).collect();
+        Err(Reason::Denied
+            .because(format!("{name} is not among the profile's repos"))
+            .hint(format!("they are: {}", repos.join(", "))))
+    }
+
+    /// The repository that a web or ssh address stands for, if it is on this forge.
+    pub(super) fn locate(&self, address: &str) -> Option<RepoName> {
+        let scp = address
+            .split_once(':')
+            .filter(|(_, path)| !path.starts_with("//"))
+            .map(|(host, path)| format!("ssh://{host}/{}", path.trim_start_matches('/')));
+        let url = Url::parse(scp.as_deref().unwrap_or(address)).ok()?;
+        let path = match url.scheme() {
+            _ if !url.host_str()?.eq_ignore_ascii_case(self.url.host_str()?) => return None,
+            "ssh" | "git" => url.path(),
+            "http" | "https" if url.port() == self.url.port() => {
+                url.path().strip_prefix(self.url.path().trim_end_matches('/'))?
+            }
+            _ => return None,
+        };
+        RepoName::new(path.strip_prefix('/')?).ok()
+    }
+
+    pub(super) fn address(&self, name: &RepoName) -> Url {
+        below(&self.url, format!("{name}.git").split('/'))
+    }
+
+    pub(super) fn remote(&self, name: &RepoName, secrets: &Secrets) -> Result<Remote> {
+        let user = if self.kind == ForgeKind::GitLab { "oauth2" } else { "x-access-token" };
+        let basic = |token: SecretString| {
+            format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{}", token.expose_secret()))).into()
+        };
+        Ok(Remote { url: self.address(name).into(), authorization: self.token(secrets)?.map(basic) })
+    }
+
+    /// It is read at each use, so that a new value takes effect at once.
+    pub(crate) fn token(&self, secrets: &Secrets) -> Result<Option<SecretString>> {
+        self.secret.as_ref().map(|name| secrets.get(name)).transpose()
+    }
+}
+
+/// A header that no log of the HTTP client shows.
+pub(super) fn sensitive(value: &str) -> Result<HeaderValue> {
+    let mut header = HeaderValue::from_str(value).map_err(|_| {
+        Reason::Setup
+            .because("the credential holds a line break or another character that no header can")
+            .hint("set the secret again")
+    })?;
+    header.set_sensitive(true);
+    Ok(header)
+}
+
+/// Adds parts to a path, and encodes each.
+pub(super) fn below<'a>(base: &Url, parts: impl IntoIterator<Item = &'a str>) -> Url {
+    let mut url = base.clone();
+    if let Ok(mut path) = url.path_segments_mut() {
+        path.pop_if_empty().extend(parts);
+    }
+    url
+}
+
+fn fixed(url: &str) -> Result<Url> {
+    Url::parse(url).map_err(|error| Reason::Setup.because(format!("{url} is not an address: {error}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn forge(settings: &str) -> Forge {
+        Forge::new(&toml::from_str(&format!("repos = ['acme/*']\n{settings}")).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn the_api_follows_from_the_forge() {
+        for (settings, api) in [
+            ("", "https://api.github.com/"),
+            ("forge_url = 'https://git.example.com'", "https://git.example.com/api/v3"),
+            ("forge = 'gitea'\nforge_url = 'https://example.com/git/'", "https://example.com/git/api/v1"),
+            ("forge = 'gitlab'", "https://gitlab.com/api/v4"),
+        ] {
+            assert_eq!(forge(settings).api.as_str(), api);
+        }
+    }
+
+    #[test]
+    fn only_this_forges_allowed_repositories_are_reached() {
+        let forge = forge("forge_url = 'https://example.com/git'");
+        for text in [
+            "acme/app",
+            "https://example.com/git/acme/app.git",
+            "git@example.com:acme/app.git",
+            "ssh://git@EXAMPLE.com:22/acme/app",
+        ] {
+            assert_eq!(
+                forge.address(&forge.repository(text).unwrap()).as_str(),
+                "https://example.com/git/acme/app.git"
+            );
+        }
+        for text in [
+            "other/app",
+            "acme/group/app",
+            "https://example.org/git/acme/app",
+            "https://example.com:8443/git/acme/app",
+            "https://example.com/gitacme/app",
+            "ext::acme/app",
+        ] {
+            assert!(forge.repository(text).is_err(), "{text}");
+        }
+    }
+}

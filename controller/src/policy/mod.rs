@@ -1,0 +1,241 @@
+//! Decides whether a call may run. It does no I/O.
+//!
+//! A tool states its [`Intent`], and a [`Policy`] gives a [`Ruling`] on it: deny rules first, then ask rules, then allow
+//! rules, then the mode. A tool runs only on a [`Permit`], which owns what the tool prepared and which only a ruling can
+//! make. So a path that skips policy does not compile, and what was approved is what runs.
+
+mod commands;
+mod paths;
+mod permit;
+mod rule;
+mod shell;
+mod words;
+
+use std::path::PathBuf;
+
+use sandboxd_proto::{Reason, Result};
+
+pub(crate) use self::{
+    paths::Places,
+    permit::{Answer, Held, Permit, Verdict},
+    rule::repository_matches,
+};
+use self::{
+    rule::{Pattern, Rule},
+    shell::Script,
+};
+use crate::config::{Mode, Origins, Permissions};
+
+/// What kind of thing a call does, which is all that a mode looks at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Effect {
+    /// Changes nothing, or only the agent's own notes.
+    Read,
+    Edit,
+    /// Runs a command, or steers one.
+    Execute,
+    /// Acts outside the sandbox, with the operator's credential.
+    Remote,
+}
+
+/// What a rule's pattern is matched against.
+#[derive(Clone, Debug)]
+pub(crate) enum Subject {
+    None,
+    Script(String),
+    Words(Vec<String>),
+    /// As it was given, and once a sandbox has been asked, with its links resolved.
+    Path(String, Option<PathBuf>),
+    /// A repository, and perhaps a branch.
+    Repository(String, Option<String>),
+}
+
+/// What a call would do, as far as its input tells.
+pub(crate) struct Intent {
+    pub effect: Effect,
+    pub subject: Subject,
+    /// What the history and the list of approvals show.
+    pub summary: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Decision {
+    Allow,
+    Ask,
+    Deny,
+}
+
+impl Decision {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Allow => "allow",
+            Self::Ask => "ask",
+            Self::Deny => "deny",
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Ruling {
+    decision: Decision,
+    /// The rules that decided. None where the mode did.
+    pub rules: Vec<String>,
+    /// In a sentence.
+    pub why: String,
+    /// The narrowest rules that would allow the call from now on, or why there are none.
+    pub narrowest: Result<Vec<String>, String>,
+}
+
+pub(crate) struct Policy {
+    pub permissions: Permissions,
+    deny: Vec<Rule>,
+    ask: Vec<Rule>,
+    allow: Vec<Rule>,
+}
+
+impl Policy {
+    pub(crate) fn new(permissions: Permissions, origins: &Origins) -> Result<Self> {
+        let parse = |list: &str, rules: &[String]| {
+            let parse = |(index, text): (usize, &String)| {
+                Rule::parse(text, list != "allow").map_err(|(problem, hint)| {
+                    let failure = Reason::Setup.because(format!("the rule {text:?} {problem}")).hint(hint);
+                    origins.blame(&format!("{list}.{index}"), failure)
+                })
+            };
+            rules.iter().enumerate().map(parse).collect::<Result<Vec<_>>>()
+        };
+        let (deny, ask, allow) =
+            (parse("deny", &permissions.deny)?, parse("ask", &permissions.ask)?, parse("allow", &permissions.allow)?);
+        Ok(Self { permissions, deny, ask, allow })
+    }
+
+    /// Whether a path's links can change a ruling even for a call that only reads.
+    pub(crate) fn has_path_rules(&self) -> bool {
+        self.deny.iter().chain(&self.ask).chain(&self.allow).any(|rule| matches!(rule.pattern, Pattern::Path(_)))
+    }
+
+    /// Absolute globs of the files that a search of `subject` must not open. It cannot ask about each.
+    pub(crate) fn withheld(&self, subject: &Subject, places: &Places) -> Vec<String> {
+        let unanswered = self.ask.iter().filter(|rule| !rule.catches("grep", subject, None, places));
+        self.deny
+            .iter()
+            .chain(unanswered)
+            .filter_map(|rule| rule.path_for("grep"))
+            .map(|pattern| pattern.absolute(places))
+            .collect()
+    }
+
+    pub(crate) fn judge(&self, tool: &str, intent: &Intent, places: &Places) -> Ruling {
+        let Intent { subject, .. } = intent;
+        let guards = || self.deny.iter().chain(&self.ask).filter(|rule| rule.tool == tool);
+        let unguarded = self.permissions.mode == Mode::AllowAll && guards().next().is_none();
+        let script = match subject {
+            Subject::Script(text) if !unguarded => Some(Script::parse(text)),
+            _ => None,
+        };
+        for (decision, rules) in [(Decision::Deny, &self.deny), (Decision::Ask, &self.ask)] {
+            if let Some(rule) = rules.iter().find(|rule| rule.catches(tool, subject, script.as_ref(), places)) {
+                let why = format!("it matches the {} rule {}", decision.name(), rule.text);
+                return Ruling {
+                    decision,
+                    rules: vec![rule.text.clone()],
+                    narrowest: Err(format!("{why}, which comes first")),
+                    why,
+                };
+            }
+        }
+        let (decision, by_mode) = self.by_mode(intent, places);
+        match self.allowing(tool, subject, script.as_ref(), places) {
+            Ok(rules) => Ruling {
+                decision: Decision::Allow,
+                why: format!("it is allowed by {}", rules.join(", ")),
+                rules,
+                narrowest: Ok(Vec::new()),
+            },
+            // What the rules could not even look at must not slip past them.
+            Err((lack, narrowest))
+                if script.as_ref().is_some_and(|script| !script.read) && guards().next().is_some() =>
+            {
+                Ruling {
+                    decision: if decision == Decision::Deny { decision } else { Decision::Ask },
+                    rules: Vec::new(),
+                    why: lack,
+                    narrowest,
+                }
+            }
+            Err((lack, narrowest)) => {
+                let explains = decision != Decision::Allow && self.allow.iter().any(|rule| rule.tool == tool);
+                Ruling {
+                    decision,
+                    rules: Vec::new(),
+                    why: if explains { format!("{lack}, and {by_mode}") } else { by_mode },
+                    narrowest,
+                }
+            }
+        }
+    }
+
+    fn by_mode(&self, Intent { effect, subject, .. }: &Intent, places: &Places) -> (Decision, String) {
+        let mode = self.permissions.mode;
+        let inside = matches!(subject, Subject::Path(given, resolved) if places.real(given, resolved).starts_with(&places.workspace));
+        let (decision, what) = match (mode, effect) {
+            (Mode::AllowAll, _) => (Decision::Allow, "allows everything"),
+            (_, Effect::Read) => (Decision::Allow, "allows what only reads"),
+            (Mode::AcceptEdits, Effect::Edit) if inside => (Decision::Allow, "allows edits inside the workspace"),
+            (Mode::AcceptEdits, _) => (Decision::Ask, "asks for all but reading, and edits inside the workspace"),
+            (Mode::Default, _) => (Decision::Ask, "asks for all but reading"),
+            (Mode::ReadOnly, _) => (Decision::Deny, "denies all but reading"),
+        };
+        (decision, format!("mode {mode} {what}"))
+    }
+
+    /// The rules that together allow the call. Failing that, what is lacking, and the rules that would make up for it.
+    fn allowing(
+        &self,
+        tool: &str,
+        subject: &Subject,
+        script: Option<&Script>,
+        places: &Places,
+    ) -> Result<Vec<String>, Lack> {
+        if let Some(rule) = self.allow.iter().find(|rule| rule.allows(tool, subject, places)) {
+            return Ok(vec![rule.text.clone()]);
+        }
+        let Some(script) = script else {
+            return Err(("no allow rule matches".into(), Ok(vec![Rule::narrowest(tool, subject, places)])));
+        };
+        let never = |why: String| Err((why.clone(), Err(why)));
+        if let Some(obstacle) = &script.obstacle {
+            return never(format!("no rule can allow a script with {obstacle}"));
+        }
+        let (mut used, mut missing) = (Vec::new(), Vec::new());
+        for command in script.commands.iter().filter(|command| !command.inner) {
+            if let Some(rule) = self
+                .deny
+                .iter()
+                .chain(&self.ask)
+                .find(|rule| rule.command_for(tool).is_some_and(|pattern| pattern.resembles(command)))
+            {
+                return never(format!("`{command}` could be what {} is about", rule.text));
+            }
+            match self.allow.iter().find(|rule| rule.command_for(tool).is_some_and(|pattern| pattern.allows(command))) {
+                Some(rule) if used.contains(&rule.text) => {}
+                Some(rule) => used.push(rule.text.clone()),
+                None => missing.push(command),
+            }
+        }
+        let Some(first) = missing.first() else { return Ok(used) };
+        let exact = missing.iter().map(|command| {
+            let pattern = commands::exactly(command)
+                .ok_or_else(|| format!("what `{command}` stands for depends on the files that are there"))?;
+            Ok(format!("{tool}({pattern})"))
+        });
+        Err((format!("no allow rule matches `{first}`"), exact.collect()))
+    }
+}
+
+type Lack = (String, Result<Vec<String>, String>);
+
+#[cfg(test)]
+pub(crate) use self::rule::TOOLS;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,74 @@
+//! From a ruling to the right to run.
+
+use sandboxd_proto::{Failure, Reason, Result};
+
+use super::{Decision, Ruling};
+
+pub(crate) enum Verdict<Plan> {
+    Allow(Permit<Plan>),
+    Ask(Held<Plan>),
+    Deny(Failure),
+}
+
+/// The right to carry out one plan.
+pub(crate) struct Permit<Plan>(Plan);
+
+impl<Plan> Permit<Plan> {
+    pub(crate) fn plan(&self) -> &Plan {
+        &self.0
+    }
+
+    pub(crate) fn into_plan(self) -> Plan {
+        self.0
+    }
+}
+
+/// A plan that waits for an operator.
+pub(crate) struct Held<Plan>(Plan);
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Answer {
+    Approved,
+    Denied(Option<String>),
+    Expired,
+}
+
+impl<Plan> Held<Plan> {
+    /// For pinning what the operator is about to be shown.
+    pub(crate) fn plan(&mut self) -> &mut Plan {
+        &mut self.0
+    }
+
+    pub(crate) fn settle(self, answer: Answer) -> Result<Permit<Plan>> {
+        Err(denial(match answer {
+            Answer::Approved => return Ok(Permit(self.0)),
+            Answer::Denied(None) => "the operator denied this call".to_owned(),
+            Answer::Denied(Some(reason)) => format!("the operator denied this call: {reason}"),
+            Answer::Expired => "nobody approved this call in time".to_owned(),
+        }))
+    }
+}
+
+impl Ruling {
+    /// For a call that the profile itself rules out.
+    pub(crate) fn refusal(why: String) -> Self {
+        Self { decision: Decision::Deny, rules: Vec::new(), narrowest: Err(why.clone()), why }
+    }
+
+    pub(crate) fn decision(&self) -> Decision {
+        self.decision
+    }
+
+    /// A call that is denied is not even prepared, since preparing may use the operator's credential.
+    pub(crate) async fn on<Plan>(&self, prepare: impl Future<Output = Result<Plan>>) -> Result<Verdict<Plan>> {
+        Ok(match self.decision {
+            Decision::Allow => Verdict::Allow(Permit(prepare.await?)),
+            Decision::Ask => Verdict::Ask(Held(prepare.await?)),
+            Decision::Deny => Verdict::Deny(denial(format!("this call is denied: {}", self.why))),
+        })
+    }
+}
+
+fn denial(message: String) -> Failure {
+    Reason::Denied.because(message).hint("nothing was done; take another approach, or ask the user")
+}

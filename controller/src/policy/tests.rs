@@ -1,0 +1,296 @@
+use std::{fs, os::unix::fs::PermissionsExt, process::Stdio};
+
+use proptest::{prelude::*, strategy::ValueTree, test_runner::TestRunner};
+
+use super::{
+    Decision::{Allow, Ask, Deny},
+    *,
+};
+
+fn policy(allow: &[&str], ask: &[&str], deny: &[&str]) -> Policy {
+    let [allow, ask, deny] = [allow, ask, deny].map(|rules| rules.iter().map(|rule| rule.to_string()).collect());
+    Policy::new(Permissions { mode: Mode::Default, allow, ask, deny }, &Origins::default()).unwrap()
+}
+
+fn judge(policy: &Policy, tool: &str, subject: Subject) -> Ruling {
+    let effect = match tool {
+        "read" | "grep" => Effect::Read,
+        "edit" | "write" => Effect::Edit,
+        _ => Effect::Execute,
+    };
+    let places = Places { workspace: "/work".into(), workdir: "/work".into(), home: "/home/me".into() };
+    policy.judge(tool, &Intent { effect, subject, summary: String::new() }, &places)
+}
+
+fn bash(policy: &Policy, script: &str) -> Ruling {
+    judge(policy, "bash", Subject::Script(script.into()))
+}
+
+#[track_caller]
+fn expect(policy: &Policy, decision: Decision, scripts: &[&str]) {
+    for script in scripts {
+        let ruling = bash(policy, script);
+        assert_eq!(ruling.decision, decision, "{script:?}: {}", ruling.why);
+    }
+}
+
+#[test]
+fn every_command_of_a_compound_must_be_allowed() {
+    let (one, both) = (policy(&["bash(ls *)"], &[], &[]), policy(&["bash(ls *)", "bash(touch *)"], &[], &[]));
+    for separator in [";", " && ", "||", " | ", " & ", "\n", " |& ", " # note\n", " &&\n  ", "; (cd=1 ls); "] {
+        let script = format!("ls -l{separator}touch x");
+        expect(&one, Ask, &[&script]);
+        expect(&both, if separator.contains('=') { Ask } else { Allow }, &[&script]);
+    }
+    expect(
+        &one,
+        Allow,
+        &["ls", "ls 'a;b' \"c && d\" e\\;f *.rs", "(ls; ls) | ls", "ls \\\n  -l\n", "ls é HEAD~1 \"a$\""],
+    );
+    expect(&one, Ask, &["lsof", "l\\\ns", "ls\rtouch x", "", "./ls", "ls() (touch x); ls", "((ls))", "ls '"]);
+}
+
+#[test]
+fn substitutions_and_files_ask_but_the_null_device_and_descriptor_copies_pass() {
+    let policy = policy(&["bash(echo *)", "bash(printf *)"], &[], &[]);
+    expect(
+        &policy,
+        Allow,
+        &["echo a 2>/dev/null", "echo a >/dev/null 2>&1", "echo a >&2", "echo a &> /dev/null", "echo '$(a) >b'"],
+    );
+    expect(
+        &policy,
+        Ask,
+        &["echo a >f", "echo a >>f", "echo a 2>f", "echo <f", "echo >&f", "echo a >/dev/nullx", "echo &>/dev/null a"],
+    );
+    expect(
+        &policy,
+        Ask,
+        &["echo $(echo)", "echo `echo`", "echo \"$(echo)\"", "echo $A", "echo <(echo)", "echo <<E\n$(a)\nE"],
+    );
+    expect(&policy, Ask, &["printf -v PATH x; echo", "printf -v 'a[$(touch x)]' 1"]);
+}
+
+#[test]
+fn restrictions_look_past_every_variable_and_allowances_only_past_harmless_ones() {
+    let policy = policy(&["bash(make *)", "bash(DEBUG=1 run)", "bash(*-test)"], &["bash(curl *)"], &["bash(rm *)"]);
+    expect(&policy, Deny, &["A=1 rm x", "A=1 B=$(c) /bin/rm x"]);
+    assert_eq!(bash(&policy, "A=1 curl x").rules, ["bash(curl *)"]);
+    expect(&policy, Allow, &["RUST_BACKTRACE=1 LANG=C.UTF-8 make", "DEBUG=1 run"]);
+    expect(
+        &policy,
+        Ask,
+        &["LD_PRELOAD=x make", "PATH=. make", "LANG=../x make", "PATH=.; make", "A=a-test", "A=a-test touch"],
+    );
+}
+
+#[test]
+fn a_denied_command_is_never_allowed_behind_a_wrapper_or_an_option() {
+    let policy = policy(
+        &["bash(git *)", "bash(xargs *)", "bash(echo *)", "bash(./wrap *)", "bash(sh *)"],
+        &[],
+        &["bash(git push *)"],
+    );
+    expect(
+        &policy,
+        Deny,
+        &["git push", "git -C . push x", "xargs git push", "git 'pu'sh", "sudo -u a git --no-pager push"],
+    );
+    expect(&policy, Deny, &["sh -c 'echo; git push'", "echo $(git push)", "if a; then git push; fi", "eval git push"]);
+    expect(
+        &policy,
+        Ask,
+        &["echo push | xargs git", "./wrap git push", "git pu?h", "git {push,}", "git -c alias.p=push p"],
+    );
+    expect(&policy, Allow, &["git status", "git add *.rs", "git commit -m pushed"]);
+}
+
+#[test]
+fn the_order_is_deny_ask_allow_and_then_the_mode() {
+    let mut policy = policy(&["bash"], &["bash(b *)", "bash(c *)"], &["bash(c *)"]);
+    expect(&policy, Allow, &["a $(x) >y"]);
+    expect(&policy, Ask, &["a; b"]);
+    expect(&policy, Deny, &["b; c"]);
+    (policy.allow, policy.permissions.mode) = (Vec::new(), Mode::AllowAll);
+    expect(&policy, Ask, &["b", &"a;".repeat(2 << 20)]);
+    expect(&policy, Allow, &["a", &"(".repeat(20_000)]);
+}
+
+#[test]
+fn path_rules_cover_every_tool_that_could_touch_the_file() {
+    let policy = policy(
+        &["edit(src/**)", "write(*.md)"],
+        &["edit(.github/**)"],
+        &["read(**/.env)", "read(~/.ssh)", "edit(./top)"],
+    );
+    for (tool, path, decision) in [
+        ("write", "src/a/b.rs", Allow),
+        ("edit", "docs/a.md", Allow),
+        ("edit", "/tmp/a.md", Ask),
+        ("edit", "src/../other", Ask),
+        ("edit", "vendor/src/a", Ask),
+        ("write", "src/repo/.github/ci.yml", Ask),
+        ("read", ".env", Deny),
+        ("grep", "/srv/a/.env", Deny),
+        ("edit", "src/.env", Deny),
+        ("read", "/home/me/.ssh/key", Deny),
+        ("read", ".env.example", Allow),
+        ("write", "top/a.md", Deny),
+        ("write", "src/top", Allow),
+    ] {
+        assert_eq!(judge(&policy, tool, Subject::Path(path.into(), None)).decision, decision, "{tool} {path}");
+    }
+    for (given, resolved, decision) in
+        [("src/link", "/etc/a", Ask), ("link", "/work/.env", Deny), (".env", "/work/src/a", Deny)]
+    {
+        assert_eq!(
+            judge(&policy, "edit", Subject::Path(given.into(), Some(resolved.into()))).decision,
+            decision,
+            "{given}"
+        );
+    }
+}
+
+#[test]
+fn a_malformed_rule_is_refused() {
+    for rule in
+        ["bsh(ls)", "bash(ls", "bash()", "bash(ls; rm)", "bash(echo $A)", "read([)", "read(../a)", "todo_write(a)", ""]
+    {
+        assert!(Rule::parse(rule, false).is_err(), "{rule}");
+    }
+}
+
+#[test]
+fn the_narrowest_rule_allows_the_call_and_not_its_neighbours() {
+    let script = |text: &str| Subject::Script(text.into());
+    let path = |text: &str| Subject::Path(text.into(), None);
+    for (tool, call, others) in [
+        (
+            "bash",
+            script("A='x y' rm '*' \"it's\" && ls"),
+            vec![script("A='x y' rm * \"it's\""), script("ls -l"), script("rm '*' \"it's\"")],
+        ),
+        ("edit", path("a[1]*\\ "), vec![path("a1"), path("a[1]x\\ "), path("sub/a[1]*\\ ")]),
+        (
+            "process",
+            Subject::Words(vec!["kill".into(), "p1".into()]),
+            vec![Subject::Words(vec!["kill".into(), "p2".into()])],
+        ),
+    ] {
+        let rules = judge(&policy(&[], &[], &[]), tool, call.clone()).narrowest.unwrap();
+        let granted = policy(&rules.iter().map(String::as_str).collect::<Vec<_>>(), &[], &[]);
+        assert_eq!(judge(&granted, tool, call).decision, Allow, "{rules:?}");
+        assert!(others.into_iter().all(|other| judge(&granted, tool, other).decision == Ask), "{rules:?}");
+    }
+    for script in ["rm *", "echo $A", "a >b"] {
+        assert!(bash(&policy(&[], &[], &[]), script).narrowest.is_err());
+    }
+}
+
+/// Runs each generated script that the rules allow in the real shells, where every program only logs how it was called.
+#[test]
+fn no_script_runs_unasked_unless_the_shell_would_run_only_allowed_commands() {
+    let pieces = [
+        "ok",
+        "ok",
+        "ok ",
+        "ok a",
+        " ok",
+        "exact one",
+        "exact",
+        "one",
+        "bad",
+        " bad",
+        " ",
+        " ",
+        "\t",
+        "\n",
+        "\r",
+        ";",
+        "; ",
+        "&",
+        "&&",
+        "|",
+        "||",
+        "(",
+        ")",
+        "{",
+        "}",
+        "'",
+        "\"",
+        "\\",
+        "\\\n",
+        " \\\n",
+        "#",
+        " #",
+        "$",
+        "$(",
+        "`",
+        ">",
+        "<",
+        "2",
+        "&1",
+        ">/dev/null",
+        " 2>&1",
+        "&>",
+        "<<",
+        "=",
+        "A=",
+        "CI=1 ",
+        "*",
+        "[",
+        "]",
+        "!",
+        "~",
+        ",",
+        "\u{a0}",
+        "'bad'",
+        "\"a\"",
+        "-",
+    ];
+    let scripts = (
+        prop::sample::select(&["ok", "ok ", "exact one", "(ok", ""][..]),
+        prop::collection::vec(prop::sample::select(pieces.to_vec()), 1..8),
+    );
+    let (policy, folder) = (policy(&["bash(ok *)", "bash(exact one)"], &[], &[]), tempfile::tempdir().unwrap());
+    let (programs, work) = (folder.path().join("programs"), folder.path().join("work"));
+    [&programs, &work].into_iter().try_for_each(fs::create_dir).unwrap();
+    let logger = folder.path().join("logger");
+    fs::write(
+        &logger,
+        "#!/bin/sh\ncase ${0##*/}:$A:$#:$1 in ok::*|exact::1:one) ;; *) echo \"$0 $*\" >>\"$LOG\" ;; esac\n",
+    )
+    .unwrap();
+    // Another process makes the copies, so that no thread here has one open for writing when it is run.
+    for name in ["ok", "exact", "bad", "one", "a"] {
+        assert!(std::process::Command::new("cp").arg(&logger).arg(programs.join(name)).status().unwrap().success());
+        fs::set_permissions(programs.join(name), PermissionsExt::from_mode(0o755)).unwrap();
+    }
+    let (mut runner, mut allowed) = (TestRunner::deterministic(), std::collections::BTreeSet::new());
+    for _ in 0..20_000 {
+        let (start, rest) = scripts.new_tree(&mut runner).unwrap().current();
+        let script = format!("{start}{}", rest.concat());
+        if bash(&policy, &script).decision != Allow || !allowed.insert(script.clone()) {
+            continue;
+        }
+        for shell in ["/bin/bash", "/bin/sh"] {
+            let mut command = std::process::Command::new(shell);
+            command
+                .args(["-c", &script])
+                .current_dir(&work)
+                .env_clear()
+                .env("PATH", &programs)
+                .env("LOG", work.join("log"));
+            let complaints =
+                String::from_utf8_lossy(&command.stdin(Stdio::null()).output().unwrap().stderr).into_owned();
+            assert!(!complaints.contains("not found"), "{shell}: {script:?}: {complaints}");
+            assert_eq!(
+                work.read_dir().unwrap().count(),
+                0,
+                "{shell}: {script:?}: {:?}",
+                fs::read_to_string(work.join("log"))
+            );
+        }
+    }
+    assert!(allowed.len() > 500, "only {} scripts were allowed", allowed.len());
+}

@@ -1,0 +1,135 @@
+//! The operator's secrets: a file for each, readable by its owner alone, and a [`Redactor`] that knows them all.
+
+mod redactor;
+
+use std::{
+    env,
+    fs::{self, DirBuilder},
+    io::{self, Write},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+};
+
+use sandboxd_proto::{Failure, Reason, Result};
+use secrecy::{ExposeSecret, SecretString};
+
+pub(crate) use self::redactor::{Redacting, Redactor, Watch};
+use crate::lock;
+
+/// Redacting a shorter one would riddle ordinary text, and so give it away.
+const MIN_BYTES: usize = 4;
+pub(crate) const MAX_BYTES: usize = 8192;
+
+pub(crate) struct Secrets {
+    folder: PathBuf,
+    /// A secret that is not stored may be a variable of this process.
+    from_environment: bool,
+    /// Every value seen since the start. One that was replaced or removed may still be valid.
+    known: Mutex<(Vec<SecretString>, Arc<Redactor>)>,
+}
+
+impl Secrets {
+    pub(crate) fn open(state: &Path, from_environment: bool) -> Result<Self> {
+        let secrets = Self { folder: state.join("secrets"), from_environment, known: Mutex::default() };
+        DirBuilder::new().recursive(true).mode(0o700).create(&secrets.folder).map_err(cannot)?;
+        let values = secrets.list()?.into_iter().map(|(name, _)| secrets.stored(&name)).collect::<Result<Vec<_>>>()?;
+        secrets.learn(values.into_iter().flatten())?;
+        Ok(secrets)
+    }
+
+    pub(crate) fn set(&self, name: &str, value: SecretString) -> Result<()> {
+        let path = self.path(name)?;
+        self.learn([value.clone()])?;
+        let write = || {
+            let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
+            file.write_all(value.expose_secret().as_bytes())?;
+            file.as_file().sync_data()?;
+            file.persist(path).map(drop).map_err(io::Error::from)
+        };
+        write().map_err(cannot)
+    }
+
+    pub(crate) fn remove(&self, name: &str) -> Result<()> {
+        fs::remove_file(self.path(name)?).map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => {
+                Reason::NotFound.because(format!("there is no secret {name}")).hint("`sandboxctl secret ls` lists them")
+            }
+            _ => cannot(error),
+        })
+    }
+
+    /// Each name, in order, and when it was set, in milliseconds since 1970.
+    pub(crate) fn list(&self) -> Result<Vec<(String, i64)>> {
+        let describe = |entry: fs::DirEntry| {
+            let set = entry.metadata().ok()?.modified().ok()?.duration_since(std::time::UNIX_EPOCH).ok()?;
+            Some((entry.file_name().into_string().ok().filter(|name| is_name(name))?, set.as_millis() as i64))
+        };
+        let mut all: Vec<_> = fs::read_dir(&self.folder).map_err(cannot)?.flatten().filter_map(describe).collect();
+        all.sort();
+        Ok(all)
+    }
+
+    /// Looks in the store, and then in the environment.
+    pub(crate) fn get(&self, name: &str) -> Result<SecretString> {
+        let variable = || {
+            env::var(name)
+                .ok()
+                .filter(|value| self.from_environment && !value.is_empty())
+                .map(|value| value.trim().into())
+        };
+        let value = self.stored(name)?.or_else(variable).ok_or_else(|| {
+            Reason::Setup
+                .because(format!("the secret {name} is not set"))
+                .hint(format!("run `sandboxctl secret set {name}`"))
+        })?;
+        self.learn([value.clone()]).map(|()| value)
+    }
+
+    pub(crate) fn redactor(&self) -> Arc<Redactor> {
+        lock(&self.known).1.clone()
+    }
+
+    fn stored(&self, name: &str) -> Result<Option<SecretString>> {
+        match fs::read_to_string(self.path(name)?) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            value => Ok(Some(value.map_err(cannot)?.into())),
+        }
+    }
+
+    fn learn(&self, values: impl IntoIterator<Item = SecretString>) -> Result<()> {
+        let mut known = lock(&self.known);
+        let mut all = known.0.clone();
+        for value in values {
+            if !(MIN_BYTES..=MAX_BYTES).contains(&value.expose_secret().len()) {
+                return Err(Reason::InvalidInput
+                    .because(format!("a secret must have {MIN_BYTES} to {MAX_BYTES} bytes"))
+                    .hint("give its value on standard input"));
+            }
+            if !all.iter().any(|known| known.expose_secret() == value.expose_secret()) {
+                all.push(value);
+            }
+        }
+        if all.len() > known.0.len() {
+            *known = (all.clone(), Arc::new(Redactor::new(&all)?));
+        }
+        Ok(())
+    }
+
+    /// The name is not repeated in the error: what is wrong with it may be that it is the value.
+    fn path(&self, name: &str) -> Result<PathBuf> {
+        Some(self.folder.join(name)).filter(|_| is_name(name)).ok_or_else(|| {
+            Reason::InvalidInput
+                .because("that cannot be the name of a secret")
+                .hint("use up to 64 ASCII letters, digits, `_` and `-`")
+        })
+    }
+}
+
+fn is_name(name: &str) -> bool {
+    (1..=64).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
+}
+
+fn cannot(error: io::Error) -> Failure {
+    Failure::io("use the stored secrets", error)
+}

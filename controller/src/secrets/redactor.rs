@@ -1,0 +1,243 @@
+//! Finds secrets in text and in streams: as they are, URL-encoded, escaped for JSON, in hex, and in base64 at any offset.
+
+use std::{borrow::Cow, sync::Arc};
+
+use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
+use regex::bytes::{Regex, RegexBuilder};
+use sandboxd_proto::{Failure, Reason, Result};
+use secrecy::{ExposeSecret, SecretString};
+use serde_json::Value;
+
+const MARK: &str = "[redacted]";
+/// The base64 of anything shorter would turn up by chance.
+const MIN_ENCODED: usize = 6;
+/// A line this long of a secret of several lines is a secret by itself. `read` and `grep` put text between lines.
+const MIN_LINE: usize = 16;
+
+/// It has no `Debug`, because its pattern spells the secrets out.
+#[derive(Default)]
+pub(crate) struct Redactor {
+    pattern: Option<Regex>,
+    /// No match is longer.
+    reach: usize,
+}
+
+impl Redactor {
+    pub(super) fn new(secrets: &[SecretString]) -> Result<Self> {
+        let mut values: Vec<&str> = secrets.iter().map(ExposeSecret::expose_secret).collect();
+        // Where one secret starts with another, the longer must be tried first.
+        values.sort_by_key(|value| std::cmp::Reverse(value.len()));
+        let lines = values.iter().filter(|value| value.contains('\n')).flat_map(|value| value.lines().map(str::trim));
+        let lines = lines.filter(|line| line.len() >= MIN_LINE && !line.starts_with("-----")).map(spelt);
+        let forms: Vec<_> = values.iter().flat_map(|value| forms(value)).chain(lines).collect();
+        let built =
+            RegexBuilder::new(&forms.join("|")).unicode(false).size_limit(1 << 30).dfa_size_limit(16 << 20).build();
+        let pattern = built
+            .map_err(|_| Reason::LimitExceeded.because("the secrets are too many to watch for").hint("remove some"))?;
+        Ok(Self { pattern: Some(pattern), reach: values.first().map_or(0, |longest| 8 * longest.len()) })
+    }
+
+    pub(crate) fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        if !self.finds(text.as_bytes()) {
+            return text.into();
+        }
+        let mut clean = String::new();
+        self.emit_before(text, text.len(), &mut |piece| clean.push_str(piece));
+        clean.into()
+    }
+
+    pub(crate) fn json(&self, value: &mut Value) {
+        match value {
+            Value::String(text) if self.finds(text.as_bytes()) => *text = self.text(text).into_owned(),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.json(item)),
+            Value::Object(fields) => fields.values_mut().for_each(|field| self.json(field)),
+            _ => {}
+        }
+    }
+
+    pub(crate) fn failure(&self, Failure { reason, message, hint }: Failure) -> Failure {
+        Failure {
+            reason,
+            message: self.text(&message).into_owned(),
+            hint: hint.map(|hint| self.text(&hint).into_owned()),
+        }
+    }
+
+    pub(crate) fn finds(&self, bytes: &[u8]) -> bool {
+        self.pattern.as_ref().is_some_and(|pattern| pattern.is_match(bytes))
+    }
+
+    /// Emits `text` up to `end`, or up to the end of a match that starts before it. Returns how far that was.
+    fn emit_before(&self, text: &str, end: usize, emit: &mut impl FnMut(&str)) -> usize {
+        let mut done = 0;
+        for found in self
+            .pattern
+            .iter()
+            .flat_map(|pattern| pattern.find_iter(text.as_bytes()))
+            .take_while(|found| found.start() < end)
+        {
+            emit(&text[done..text.floor_char_boundary(found.start()).max(done)]);
+            emit(MARK);
+            done = text.ceil_char_boundary(found.end());
+        }
+        emit(&text[done..end.max(done)]);
+        end.max(done)
+    }
+}
+
+/// Redacts text that comes in pieces. It holds back what could be the start of a secret.
+pub(crate) struct Redacting {
+    pub redactor: Arc<Redactor>,
+    held: String,
+}
+
+impl Redacting {
+    pub(crate) fn new(redactor: Arc<Redactor>) -> Self {
+        Self { redactor, held: String::new() }
+    }
+
+    pub(crate) fn push(&mut self, text: &str, emit: &mut impl FnMut(&str)) {
+        if self.redactor.pattern.is_none() {
+            return emit(text);
+        }
+        self.held.push_str(text);
+        if self.held.len() >= 4 * self.redactor.reach {
+            let sure = self.held.floor_char_boundary(self.held.len() - self.redactor.reach);
+            let done = self.redactor.emit_before(&self.held, sure, emit);
+            self.held.drain(..done);
+        }
+    }
+
+    pub(crate) fn finish(&mut self, emit: &mut impl FnMut(&str)) {
+        let held = std::mem::take(&mut self.held);
+        self.redactor.emit_before(&held, held.len(), emit);
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.held.is_empty()
+    }
+}
+
+/// Looks for a secret in bytes that come in pieces.
+pub(crate) struct Watch<'a> {
+    redactor: &'a Redactor,
+    recent: Vec<u8>,
+}
+
+impl<'a> Watch<'a> {
+    pub(crate) fn new(redactor: &'a Redactor) -> Self {
+        Self { redactor, recent: Vec::new() }
+    }
+
+    pub(crate) fn finds(&mut self, piece: &[u8]) -> bool {
+        self.recent.drain(..self.recent.len().saturating_sub(self.redactor.reach));
+        self.recent.extend_from_slice(piece);
+        self.redactor.finds(&self.recent)
+    }
+}
+
+fn forms(secret: &str) -> Vec<String> {
+    let mut forms = vec![spelt(secret)];
+    if secret.len() >= MIN_ENCODED {
+        forms.extend((0..3).map(|offset| in_base64(secret, offset)));
+        forms.push(format!("(?i:{})", hex::encode(secret)));
+    }
+    forms
+}
+
+/// Each character as itself, or in any of its escapes. Encoders differ in which characters they escape.
+fn spelt(text: &str) -> String {
+    let character = |character: char| {
+        let bytes = character.to_string().into_bytes();
+        let each = |prefix: &str| bytes.iter().map(|byte| format!("{prefix}{byte:02x}")).collect::<String>();
+        let units: String = character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!(r"\\u{unit:04x}")).collect();
+        let other = match character {
+            ' ' => r"|\+".to_owned(),
+            '\n' => r"|\\n|\r\n".to_owned(),
+            '\r' => r"|\\r".to_owned(),
+            '\t' => r"|\\t".to_owned(),
+            _ if character.is_ascii_punctuation() => format!(r"|\\{}", each(r"\x")),
+            _ => String::new(),
+        };
+        let escaped = if character.is_ascii_alphanumeric() { each("%") } else { format!("{}|{units}", each("%")) };
+        format!("(?:(?i:{escaped}){other}|{})", each(r"\x"))
+    };
+    text.chars().map(character).collect()
+}
+
+/// The characters that depend on the secret alone when `offset` bytes come before it. Lines may be wrapped anywhere.
+fn in_base64(secret: &str, offset: usize) -> String {
+    let encoded = BASE64_STANDARD_NO_PAD.encode([&[0; 2][..offset], secret.as_bytes()].concat());
+    let own = &encoded[(offset * 4).div_ceil(3)..(offset + secret.len()) * 4 / 3];
+    let characters = own.chars().map(|character| match character {
+        '+' => "(?:[-+]|%2[bB])".to_owned(),
+        '/' => "(?:[_/]|%2[fF])".to_owned(),
+        plain => plain.to_string(),
+    });
+    characters.collect::<Vec<_>>().join(r"(?:\r?\n)?")
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE};
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    const SECRET: &str = "made-up/\"tökén\" ~~~?+1";
+
+    fn redactor() -> Arc<Redactor> {
+        Arc::new(
+            Redactor::new(&[
+                SECRET[..8].into(),
+                SECRET.into(),
+                "-----BEGIN KEY-----\n0123456789abcdefgh\n-----END KEY-----".into(),
+            ])
+            .unwrap(),
+        )
+    }
+
+    #[test]
+    fn each_form_is_found() {
+        let url = "made-up%2F%22t%C3%B6k%c3%a9n%22+~~%7E%3F%2B1";
+        for form in
+            [SECRET, url, r#"made-up\/\"t\u00f6k\u00E9n\" ~~~?+1"#, &hex::encode_upper(SECRET), "0123456789abcdefgh"]
+        {
+            assert_eq!(redactor().text(&format!("é {form} é")), "é [redacted] é");
+        }
+        for before in ["", "a", "x-access-token:", "oauth2:", "ab"] {
+            for mut form in
+                [BASE64_STANDARD, BASE64_URL_SAFE].map(|engine| engine.encode(format!("{before}{SECRET}\n")))
+            {
+                form.insert(24, '\n');
+                assert!(redactor().text(&form).replace(MARK, "").len() <= before.len() * 4 / 3 + 6, "{form}");
+            }
+        }
+        assert_eq!(redactor().text("made-up and -----END KEY-----"), "made-up and -----END KEY-----");
+    }
+
+    #[test]
+    fn the_longest_secret_that_may_be_set_can_be_watched_for() {
+        let secret: String =
+            (0..crate::secrets::MAX_BYTES).map(|index| char::from(b'!' + (index * index % 89) as u8)).collect();
+        assert_eq!(Redactor::new(&[secret.as_str().into()]).unwrap().text(&format!("<{secret}>")), "<[redacted]>");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_secret_is_found_wherever_pieces_end(gaps in prop::collection::vec(0..900_usize, 1..6), piece in 1..700_usize) {
+            let parts: Vec<_> = gaps.iter().map(|gap| "€".repeat(*gap)).collect();
+            let (text, redactor) = (parts.join(SECRET), redactor());
+            let (mut stream, mut clean) = (Redacting::new(redactor.clone()), String::new());
+            for characters in text.chars().collect::<Vec<_>>().chunks(piece) {
+                stream.push(&String::from_iter(characters), &mut |piece| clean.push_str(piece));
+            }
+            stream.finish(&mut |piece| clean.push_str(piece));
+            prop_assert_eq!(clean, parts.join(MARK));
+            let mut watch = Watch::new(&redactor);
+            prop_assert_eq!(text.as_bytes().chunks(piece).any(|piece| watch.finds(piece)), parts.len() > 1);
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Git LFS pointers, which both programs read.
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
+
+const VERSION: &str = "version https://git-lfs.github.com/spec/v1\n";
+
+/// What git holds in place of a large file.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Pointer {
+    /// A SHA-256 in lower-case hex.
+    pub oid: String,
+    pub size: u64,
+}
+
+impl Pointer {
+    /// No pointer is as long as this.
+    pub const MAX_BYTES: usize = 1024;
+
+    pub fn parse(content: &[u8]) -> Option<Self> {
+        let text = str::from_utf8(content).ok().filter(|text| text.len() < Self::MAX_BYTES)?.replace("\r\n", "\n");
+        let field = |name: &str| text.strip_prefix(VERSION)?.lines().find_map(|line| line.strip_prefix(name));
+        Some(Self {
+            oid: field("oid sha256:").filter(|oid| is_oid(oid))?.to_owned(),
+            size: field("size ")?.parse().ok()?,
+        })
+    }
+}
+
+impl fmt::Display for Pointer {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{VERSION}oid sha256:{}\nsize {}\n", self.oid, self.size)
+    }
+}
+
+fn is_oid(text: &str) -> bool {
+    text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// Where a git folder keeps an object. `None` if `oid` is not one.
+pub fn object_path(git_folder: &Path, oid: &str) -> Option<PathBuf> {
+    is_oid(oid).then(|| git_folder.join("lfs/objects").join(&oid[..2]).join(&oid[2..4]).join(oid))
+}

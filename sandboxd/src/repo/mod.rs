@@ -1,0 +1,181 @@
+//! Git repositories, through libgit2. History comes in by [`receive`] and goes out by [`send`], always as packs.
+//!
+//! It runs no hook and no program of the repository, and reaches no remote.
+
+mod lfs;
+mod patch;
+mod receive;
+mod send;
+mod steps;
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::{Arc, Once},
+};
+
+use git2::{ErrorCode, Oid, Repository, RepositoryOpenFlags};
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    daemon::{repo_service_server::RepoService, send_request::Item, *},
+};
+use tokio::sync::mpsc;
+use tonic::{Request, Response, Status, Streaming};
+
+pub(crate) use self::lfs::filter;
+use crate::{
+    blocking::{self, Stream},
+    setup::Surroundings,
+};
+
+pub(crate) struct Repos(pub Arc<Surroundings>);
+
+impl Repos {
+    fn ready(&self) -> &Arc<Surroundings> {
+        configure(&self.0.absolute("~"));
+        &self.0
+    }
+}
+
+#[tonic::async_trait]
+impl RepoService for Repos {
+    type SendStream = Stream<SendResponse>;
+
+    async fn survey(&self, request: Request<SurveyRequest>) -> Result<Response<SurveyResponse>, Status> {
+        let around = self.ready().clone();
+        Ok(Response::new(blocking::run(move || survey(&find(request.get_ref().path.as_deref(), &around)?)).await?))
+    }
+
+    async fn receive(&self, request: Request<Streaming<ReceiveRequest>>) -> Result<Response<ReceiveResponse>, Status> {
+        let (mut requests, around, (sender, queue)) = (request.into_inner(), self.ready().clone(), mpsc::channel(8));
+        let outcome = blocking::run(move || receive::receive(steps::Steps::new(queue), &around));
+        while let Some(step) = requests.message().await?.and_then(|request| request.step) {
+            if sender.send(step).await.is_err() {
+                break;
+            }
+        }
+        drop(sender);
+        Ok(Response::new(outcome.await?))
+    }
+
+    async fn send(&self, request: Request<SendRequest>) -> Result<Response<Self::SendStream>, Status> {
+        let SendRequest { path, item } = request.into_inner();
+        let path = self.ready().absolute(&path);
+        Ok(Response::new(blocking::stream(move |replies| match item {
+            Some(Item::Pack(range)) => send::pack(&open(&path)?, &range, replies),
+            Some(Item::Lfs(oid)) => send::lfs_object(&open(&path)?, &oid, replies),
+            Some(Item::Patch(how)) => patch::send(&open(&path)?, how, replies),
+            None => Err(Reason::InvalidInput.because("nothing is named to send")),
+        })))
+    }
+
+    async fn mark(&self, request: Request<MarkRequest>) -> Result<Response<MarkResponse>, Status> {
+        let path = self.ready().absolute(&request.get_ref().path);
+        blocking::run(move || patch::mark_work_tree(&open(&path)?)).await?;
+        Ok(Response::new(MarkResponse {}))
+    }
+}
+
+/// Call it before any other use of libgit2.
+#[allow(unsafe_code)]
+fn configure(home: &Path) {
+    static ONCE: Once = Once::new();
+    // SAFETY: these set libgit2's globals, and `Once` holds back every other user of the library until they are set.
+    ONCE.call_once(|| unsafe {
+        // In a container the daemon is root and acts as the user, whom libgit2 would take for a stranger.
+        let _ = git2::opts::set_verify_owner_validation(false);
+        // Nor is the daemon's own HOME the user's.
+        let _ = git2::opts::set_search_path(git2::ConfigLevel::Global, home);
+        let _ = git2::opts::set_search_path(git2::ConfigLevel::XDG, home.join(".config/git"));
+        // Mapped packs count as the daemon's memory.
+        let _ = git2::opts::set_mwindow_size(4 << 20);
+        let _ = git2::opts::set_mwindow_mapped_limit(24 << 20);
+        let _ = git2::opts::set_cache_max_size(16 << 20);
+        // A pack's checksum is checked as it arrives, and the host checks all that leaves.
+        git2::opts::strict_hash_verification(false);
+    });
+}
+
+fn open(path: &Path) -> Result<Repository> {
+    let repository =
+        Repository::open_ext(path, RepositoryOpenFlags::NO_SEARCH, [""; 0]).map_err(|error| match error.code() {
+            ErrorCode::NotFound => Reason::NotFound
+                .because(format!("{} is not the top folder of a git repository", path.display()))
+                .hint("give that folder as the path, or clone first"),
+            _ => failed(error),
+        })?;
+    if repository.object_format() != git2::ObjectFormat::Sha1 {
+        return Err(Reason::InvalidInput
+            .because(format!("{} is a SHA-256 repository, and only SHA-1 ones can cross", path.display())));
+    }
+    Ok(repository)
+}
+
+fn find(path: Option<&str>, around: &Surroundings) -> Result<PathBuf> {
+    let is_repository = |path: &PathBuf| path.join(".git").exists();
+    if let Some(path) = path {
+        return Ok(around.absolute(path).components().collect());
+    }
+    if let Some(own) = [&around.workdir, &around.workspace].into_iter().find(|path| is_repository(path)) {
+        return Ok(own.clone());
+    }
+    let mut inside: Vec<_> = fs::read_dir(&around.workdir)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(is_repository)
+        .collect();
+    if inside.len() > 1 {
+        let mut names: Vec<_> =
+            inside.iter().map(|path| path.file_name().unwrap_or_default().to_string_lossy()).collect();
+        names.sort();
+        return Err(Reason::AmbiguousMatch
+            .because(format!("there are several repositories: {}", names.join(", ")))
+            .hint("name one with --path"));
+    }
+    inside.pop().ok_or_else(|| {
+        Reason::NotFound
+            .because(format!("there is no git repository in {}", around.workdir.display()))
+            .hint("name its folder with --path")
+    })
+}
+
+fn survey(path: &Path) -> Result<SurveyResponse> {
+    let repository = open(path)?;
+    let mut survey = SurveyResponse {
+        path: path.to_string_lossy().into_owned(),
+        shallow: shallow(&repository),
+        ..Default::default()
+    };
+    for reference in repository.references().map_err(failed)?.flatten().chain(repository.find_reference("HEAD")) {
+        let name = reference.name().unwrap_or_default();
+        let wanted = ["HEAD", "refs/heads/", "refs/remotes/", "refs/tags/"].iter().any(|start| name.starts_with(start));
+        if let Some(commit) = wanted.then(|| reference.peel_to_commit().ok()).flatten() {
+            survey.refs.insert(name.to_owned(), commit.id().to_string());
+        }
+    }
+    for name in repository.remotes().map_err(failed)?.iter().flatten() {
+        let url = repository.find_remote(name).ok().and_then(|remote| remote.url().ok().map(str::to_owned));
+        survey.remotes.insert(name.to_owned(), url.unwrap_or_default());
+    }
+    Ok(survey)
+}
+
+fn shallow(repository: &Repository) -> Vec<String> {
+    fs::read_to_string(repository.commondir().join("shallow")).unwrap_or_default().lines().map(str::to_owned).collect()
+}
+
+fn id(hex: &str) -> Result<Oid> {
+    Oid::from_str(hex).map_err(failed)
+}
+
+fn failed(error: git2::Error) -> Failure {
+    let message = format!("git failed in the sandbox: {}", error.message());
+    match error.code() {
+        ErrorCode::Locked => {
+            Reason::Unavailable.because(message).hint("wait for the git that runs there, or delete its lock file")
+        }
+        _ => Reason::InvalidInput.because(message),
+    }
+}

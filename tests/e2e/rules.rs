@@ -1,0 +1,130 @@
+//! Rules, through the real binary. What each rule matches is tested beside the policy.
+
+use sandboxd_tests::{Rig, Sandbox, Target, Terminal};
+use serde_json::{Value, json};
+
+const PROFILE: &str = r#"
+[profile.default.git]
+repos = ["acme/*"]
+[profile.default.permissions]
+allow = ["bash(echo *)", "edit(src/**)", "git_push(acme/*:agent/*)"]
+ask = ["read(notes)"]
+deny = ["bash(rm *)", "read(**/.env)", "git_clone(acme/closed)"]
+"#;
+
+fn sandbox() -> Sandbox {
+    let rig = Rig::default();
+    rig.configure(PROFILE);
+    Target::Local.sandbox_in(rig, &[])
+}
+
+fn call(sandbox: &Sandbox, tool: &str, input: Value) -> Value {
+    sandbox.rig.run(&["call", "--json", "--no-wait", &sandbox.id, tool, &input.to_string()]).json()
+}
+
+#[test]
+fn policy_check_explains_and_runs_nothing() {
+    let rig = Rig::default();
+    rig.configure(PROFILE);
+    for (arguments, decision, why) in [
+        (&["bash", "command=echo a && echo b"][..], "allow", "allowed by bash(echo *)"),
+        (&["bash", "command=echo a; touch b"], "ask", "no allow rule matches `touch b`, and mode default asks"),
+        (&["bash", "command=echo a >b"], "ask", "a redirection to or from a file"),
+        (&["--mode", "allow_all", "bash", "command=A=1 rm b"], "deny", "the deny rule bash(rm *)"),
+        (&["--mode", "read_only", "write", "path=a", "content="], "deny", "mode read_only"),
+        (&["read", r#"{"path": "a/../.env"}"#], "deny", "read(**/.env)"),
+        (&["git_push", "repo=ACME/app.git", "branch=agent/a/b"], "allow", "git_push(acme/*:agent/*)"),
+        (&["git_push", "repo=acme/app", "branch=main"], "ask", "no allow rule matches"),
+        (&["git_fetch", "repo=Acme/Closed"], "deny", "git_clone(acme/closed)"),
+        (&["git_clone", "repo=other/app"], "deny", "not among the profile's repos"),
+    ] {
+        let answer = rig.run(&[&["policy", "check", "--json"], arguments].concat()).json();
+        assert!(
+            answer["decision"] == decision && answer["reason"].as_str().unwrap().contains(why),
+            "{arguments:?}: {answer}"
+        );
+    }
+    assert_eq!(rig.run(&["policy", "check", "ls"]).ok(), "allow: mode default allows what only reads\n");
+    assert_eq!(rig.run(&["log", "--json"]).json(), json!([]));
+}
+
+#[test]
+fn a_rule_that_is_malformed_or_names_no_tool_is_a_setup_error() {
+    let rig = Rig::default();
+    for (rule, problem) in [
+        ("Bash(ls)", "write `bash`"),
+        ("bash(ls", "does not end in `)`"),
+        ("bash(a && b)", "a rule for each command"),
+        ("git_push(main)", "OWNER/NAME"),
+    ] {
+        rig.configure(&format!("[profile.default.permissions]\ndeny = [\n  'ls',\n  '{rule}',\n]"));
+        for command in [&["create"][..], &["tools"], &["policy", "check", "ls"]] {
+            rig.run(command).refused(2, &[rule, problem, "config.toml:4\n"]);
+        }
+    }
+}
+
+#[test]
+fn a_file_that_may_not_be_read_cannot_be_reached_by_a_link_a_search_or_an_edit() {
+    let sandbox = sandbox();
+    sandbox.sh("mkdir -p src notes; echo word >src/.env; echo word >notes/a; echo word >open; ln -s src/.env alias; ln -s notes shortcut; ln -s /tmp/out src/out");
+    for (tool, input, status) in [
+        ("read", json!({"path": "alias"}), "denied"),
+        ("grep", json!({"pattern": "word", "path": "src/.env"}), "denied"),
+        ("edit", json!({"path": "src/.env", "old_string": "word", "new_string": "x"}), "denied"),
+        ("read", json!({"path": "shortcut/a"}), "pending"),
+        ("write", json!({"path": "src/out", "content": ""}), "pending"),
+        ("write", json!({"path": "src/new", "content": ""}), "ok"),
+    ] {
+        assert_eq!(call(&sandbox, tool, input.clone())["status"], status, "{tool} {input}");
+    }
+    let found = sandbox.text("grep", json!({"pattern": "word"}));
+    assert!(found.starts_with("open:1:word\n[Not searched: 2 paths, withheld by a permission rule"), "{found}");
+    assert!(!sandbox.text("grep", json!({"pattern": "word", "glob": "shortcut/*"})).contains(":word"));
+    let id =
+        call(&sandbox, "grep", json!({"pattern": "word", "path": "notes"}))["call_id"].as_str().unwrap().to_owned();
+    assert!(
+        sandbox
+            .rig
+            .run(&["approve", "--always", &id])
+            .stderr
+            .contains("No rule was added: it matches the ask rule read(notes)")
+    );
+    assert_eq!(sandbox.rig.run(&["result", &id]).ok(), "notes/a:1:word\n");
+}
+
+#[test]
+fn always_adds_the_narrowest_rule_to_one_sandbox_and_the_history_says_who_decided() {
+    let sandbox = sandbox();
+    let (rig, status) =
+        (&sandbox.rig, |command: &str| call(&sandbox, "bash", json!({"command": command}))["status"].clone());
+    let mut terminal = Terminal::run(rig, &["call", &sandbox.id, "bash", "command=echo a; touch 'b c'"]);
+    assert!(terminal.expect("Allow?").contains("from now on: bash(touch 'b c')"));
+    terminal.send("a\r");
+    assert_eq!(terminal.exit_code(), 0);
+    rig.run(&["stop"]).ok();
+
+    assert_eq!(["touch \"b c\"", "touch b c", "rm b"].map(status), ["ok", "pending", "denied"]);
+    let other = rig.run(&["create"]).ok();
+    assert!(
+        rig.run(&["policy", "check", "--sandbox", other.trim(), "bash", "command=touch 'b c'"]).ok().starts_with("ask")
+    );
+
+    rig.run(&["update", &sandbox.id, "--mode", "read_only"]).ok();
+    assert_eq!((status("touch d"), &sandbox.facts()["mode"]), (json!("denied"), &json!("read_only")));
+    let log = rig.run(&["log", "--json", &sandbox.id]).json();
+    let line = |entry: &Value| {
+        ["tool", "decision", "decided_by", "rule"].map(|key| entry[key].as_str().unwrap_or("-")).join(" ")
+    };
+    let expected = [
+        "create allow operator -",
+        "bash ask operator mode default",
+        "update allow operator -",
+        "bash allow policy bash(touch 'b c')",
+        "bash ask - mode default",
+        "bash deny policy bash(rm *)",
+        "update allow operator -",
+        "bash deny policy mode read_only",
+    ];
+    assert_eq!(log.as_array().unwrap().iter().map(line).collect::<Vec<_>>(), expected);
+}
