@@ -67,6 +67,25 @@ pub(super) async fn pull(client: &Client, which: Repository) -> Result<()> {
             None => display::tell(&format!("Left out the branch {name:?}, whose name is not a plain one")),
         }
     }
+    // A clone at a tag or a commit starts on no branch, and commits are made there all the same.
+    let head = repository.refs.get("HEAD").and_then(|head| ObjectId::new(head));
+    if let Some(head) = head.filter(|head| !branches.values().any(|commit| commit == head)) {
+        branches.entry(RefName::new("detached-head")?).or_insert(head);
+    }
+    let earlier = git(&["for-each-ref", "--format=%(refname)", &prefix])?;
+    branches.retain(|name, _| {
+        let own = format!("{prefix}/{name}");
+        let clash = earlier
+            .lines()
+            .find(|other| own.starts_with(&format!("{other}/")) || other.starts_with(&format!("{own}/")));
+        clash
+            .inspect(|other| {
+                display::tell(&format!(
+                    "Left out {name}: an earlier pull is in its way. `git update-ref -d {other}` deletes that"
+                ))
+            })
+            .is_none()
+    });
     if branches.is_empty() {
         return Err(Reason::NotFound
             .because(format!("{} has no branch with a commit", repository.path))

@@ -3,7 +3,7 @@
 use std::{env, ffi::OsStr, path::Path, process::Stdio, sync::LazyLock};
 
 use regex::Regex;
-use rustix::process::{Pid, Signal};
+use rustix::process::{Pid, Resource, Rlimit, Signal};
 use sandboxd_proto::{Failure, Reason, Result};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::{
@@ -31,6 +31,7 @@ pub(super) struct Git {
     command: Command,
     settings: usize,
     progress: Option<(Reporter, String)>,
+    memory: Option<u64>,
 }
 
 /// How a run ended.
@@ -66,7 +67,7 @@ impl Git {
         ];
         settings
             .into_iter()
-            .fold(Self { command, settings: 0, progress: None }, |git, (key, value)| git.set(key, value))
+            .fold(Self { command, settings: 0, progress: None, memory: None }, |git, (key, value)| git.set(key, value))
     }
 
     pub(super) fn at(git_folder: &Path) -> Self {
@@ -104,6 +105,11 @@ impl Git {
         }
     }
 
+    /// For hostile objects: a few small trees can stand for billions of files.
+    pub(super) fn within(self, bytes: u64) -> Self {
+        Self { memory: Some(bytes), ..self }
+    }
+
     /// Passes on the progress that it prints.
     pub(super) fn reporting(self, reporter: &Reporter, action: String) -> Self {
         Self { progress: Some((reporter.clone(), action)), ..self }
@@ -114,6 +120,14 @@ impl Git {
         let mut child = child.map_err(|error| {
             Reason::Setup.because(format!("cannot run git on the host: {error}")).hint("install git")
         })?;
+        if let Some((bytes, pid)) = self.memory.zip(child.id().and_then(|id| Pid::from_raw(id as i32))) {
+            // It fails only if git has ended, or has a lower limit already.
+            let _ = rustix::process::prlimit(
+                Some(pid),
+                Resource::Data,
+                Rlimit { current: Some(bytes), maximum: Some(bytes) },
+            );
+        }
         let (Some(output), Some(errors)) = (child.stdout.take(), child.stderr.take()) else {
             return Err(Reason::Internal.because("git has no pipes"));
         };
@@ -180,6 +194,11 @@ impl Drop for Running {
 
 impl Ran {
     pub(super) fn checked(self) -> Result<Vec<u8>> {
+        if !self.succeeded && self.complaint.to_lowercase().contains("out of memory") {
+            return Err(
+                Reason::LimitExceeded.because("the commits need more memory to check than git on the host may take")
+            );
+        }
         if self.succeeded {
             Ok(self.output)
         } else {

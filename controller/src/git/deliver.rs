@@ -304,7 +304,7 @@ impl Delivery<'_> {
         let absent: Vec<_> =
             contents.large_files.keys().filter(|pointer| stored(&pointer.oid).is_none()).cloned().collect();
         let failures: BTreeMap<_, _> = match &source.lease {
-            Some(lease) => Lfs { net: &self.host.net, remote: &lease.remote }
+            Some(lease) => Lfs { host: self.host, remote: &lease.remote }
                 .download(&source.folder, &absent, self.progress)
                 .await
                 .into_iter()

@@ -48,11 +48,11 @@ impl Forge {
         })
     }
 
-    /// Any repository of the server that `url` is on, with no credential.
+    /// Any repository of the server that `url` is on, with no credential and with a path of any length.
     pub(super) fn anonymous(url: &Url) -> Result<Self> {
         let url = fixed(&url.origin().ascii_serialization())?;
         Ok(Self {
-            kind: ForgeKind::GitHub,
+            kind: ForgeKind::GitLab,
             api: url.clone(),
             url,
             repos: vec![RepositoryPattern("*".into())],
@@ -70,6 +70,12 @@ impl Forge {
         } else {
             RepoName::new(text)?
         };
+        // On the others, a third part would be read as a route of the API.
+        if self.kind != ForgeKind::GitLab && name.as_str().matches('/').count() > 1 {
+            return Err(Reason::InvalidInput
+                .because("only GitLab has repositories of more than two parts")
+                .hint("write it as OWNER/NAME"));
+        }
         if self.repos.iter().any(|pattern| repository_matches(&pattern.0, name.as_str())) {
             return Ok(name);
         }

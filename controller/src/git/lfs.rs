@@ -19,11 +19,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::{cannot, command::Remote, forge::sensitive, pulls::refusal};
-use crate::{
-    net::{self, Net},
-    progress::Reporter,
-};
+use super::{GitHost, cannot, command::Remote, forge::sensitive, pulls::refusal};
+use crate::{net, progress::Reporter};
 
 const MEDIA_TYPE: &str = "application/vnd.git-lfs+json";
 const BATCH: usize = 100;
@@ -31,7 +28,7 @@ const AT_ONCE: usize = 4;
 const MAX_REDIRECTS: usize = 5;
 
 pub(super) struct Lfs<'a> {
-    pub net: &'a Net,
+    pub host: &'a GitHost,
     pub remote: &'a Remote,
 }
 
@@ -173,16 +170,18 @@ impl Lfs<'_> {
             return Err(Reason::BlockedAddress.because("the forge named an address without HTTPS"));
         }
         let mut headers = header::HeaderMap::new();
-        if let Some(value) = self.remote.authorization.as_ref().filter(|_| url.as_str().starts_with(&format!("{own}/")))
-        {
+        let (is_own, redactor) = (url.as_str().starts_with(&format!("{own}/")), self.host.secrets.redactor());
+        if let Some(value) = self.remote.authorization.as_ref().filter(|_| is_own) {
             headers.insert(header::AUTHORIZATION, sensitive(value.expose_secret())?);
         }
-        for (name, value) in
-            action.header.iter().flatten().filter(|(name, _)| !name.eq_ignore_ascii_case("transfer-encoding"))
-        {
+        // A forge may hand our own header back, to be sent with whatever address it names.
+        let may_go = |(name, value): &(&String, &String)| {
+            !name.eq_ignore_ascii_case("transfer-encoding") && (is_own || !redactor.finds(value.as_bytes()))
+        };
+        for (name, value) in action.header.iter().flatten().filter(may_go) {
             headers.extend(name.parse::<header::HeaderName>().ok().zip(sensitive(value).ok()));
         }
-        Ok(self.net.request(method, url, &[&own])?.headers(headers))
+        Ok(self.host.net.request(method, url, &[&own])?.headers(headers))
     }
 }
 

@@ -46,6 +46,7 @@ struct Locks {
 /// The use of one mirror.
 pub(super) struct Lease {
     pub remote: Remote,
+    scratch: PathBuf,
     locks: Arc<Locks>,
     _objects: OwnedRwLockReadGuard<()>,
 }
@@ -91,7 +92,7 @@ impl Mirrors {
             url: remote.url.clone(),
             refs,
             packs,
-            lease: Some(Lease { remote, locks, _objects: objects }),
+            lease: Some(Lease { remote, scratch: self.scratch.clone(), locks, _objects: objects }),
         })
     }
 
@@ -162,7 +163,11 @@ async fn update(git: impl Fn() -> Git, folder: &Path, remote: &Remote) -> Result
         "+refs/heads/*:refs/heads/*",
         "+refs/tags/*:refs/tags/*",
     ];
-    git().env("GIT_DIR", folder).args(fetch).attempt(Vec::new()).await?.answered(remote)?;
+    let fetched = git().env("GIT_DIR", folder).args(fetch).attempt(Vec::new()).await?;
+    if !fetched.succeeded {
+        Git::at(folder).args(["fsck", "--connectivity-only", "--no-dangling", "--no-progress"]).run().await?;
+    }
+    fetched.answered(remote)?;
     let after = Refs::of(folder).await?;
     let kept: std::collections::BTreeSet<_> = after.objects().collect();
     let moved: String =
@@ -208,11 +213,23 @@ impl Lease {
     }
 
     /// Fetches a commit or a ref that is on no branch or tag, such as a pull request's. No ref of the mirror keeps it.
-    pub(super) async fn fetch_other(&self, folder: &Path, wanted: &RefName) -> Result<ObjectId> {
-        let _updating = self.locks.updating.lock().await;
+    ///
+    /// Git does not ask for a commit that it has. So for one that is `present`, the forge is asked from an empty repository.
+    pub(super) async fn fetch_other(&self, folder: &Path, wanted: &RefName, present: bool) -> Result<ObjectId> {
+        let (_updating, empty) =
+            (self.locks.updating.lock().await, tempfile::tempdir_in(&self.scratch).map_err(cannot)?);
+        let (folder, options) =
+            if present { (empty.path(), &["--depth=1", "--filter=blob:none"][..]) } else { (folder, &[][..]) };
+        if present {
+            Git::at(folder).args(["init", "--bare", "--template="]).run().await?;
+        }
         let _ = fs::remove_file(folder.join(EXACT));
-        let git = Git::at(folder).reaching(&self.remote).set("fetch.unpackLimit", "1");
-        let ran = git.args(["fetch", "--no-tags", "--", &self.remote.url, wanted.as_str()]).attempt(Vec::new()).await?;
+        let git = Git::at(folder)
+            .reaching(&self.remote)
+            .set("fetch.unpackLimit", "1")
+            .args(["fetch", "--no-tags"])
+            .args(options);
+        let ran = git.args(["--", &self.remote.url, wanted.as_str()]).attempt(Vec::new()).await?;
         let missing = || Reason::NotFound.because(format!("the forge has no {wanted}"));
         if ["couldn't find remote ref", "not our ref", "unadvertised object"]
             .iter()

@@ -76,7 +76,7 @@ impl Api<'_> {
                 .and_then(|rest| rest.split_whitespace().next())
                 .is_some_and(|word| word.chars().all(|c| c.is_ascii_alphabetic() || c == '_'))
         };
-        if self.forge.kind == ForgeKind::GitLab && proposal.body.split(['\n', '\r']).any(is_action) {
+        if self.forge.kind == ForgeKind::GitLab && proposal.body.replace('\r', "").lines().any(is_action) {
             return Err(Reason::InvalidInput
                 .because("a line of the body starts like a GitLab quick action")
                 .hint("put it in backticks"));

@@ -26,7 +26,7 @@ pub(crate) struct Push {
     /// Where the forge has the branch. `None` for a new one.
     pub old: Option<ObjectId>,
     pub new: ObjectId,
-    /// How many commits the forge does not have.
+    /// How many commits the branch gains. A new one is measured against the default branch.
     pub commits: u64,
     pub large_files: Vec<Pointer>,
     quarantine: Quarantine,
@@ -77,7 +77,7 @@ impl Push {
                 taken => push.large_files.push(taken.map(|_| pointer.clone())?),
             }
         }
-        match (Lfs { net: &host.net, remote: &push.remote }).first_missing(&absent).await {
+        match (Lfs { host, remote: &push.remote }).first_missing(&absent).await {
             None => Ok(push),
             Some((pointer, failure)) => Err(Reason::NotFound
                 .because(format!(
@@ -116,7 +116,7 @@ impl Push {
         if self.commits > MAX_LISTED {
             text += &format!("and {} earlier commits\n", self.commits - MAX_LISTED);
         }
-        // A new branch is measured from where it leaves the history that the forge has.
+        // A new branch is measured from where it leaves the default one.
         let edge = self.list(&["rev-list", "--boundary", "--topo-order"]).await?;
         let edge = edge.lines().find_map(|line| line.strip_prefix('-')).unwrap_or(if self.commits == 0 {
             self.new.as_str()
@@ -135,9 +135,7 @@ impl Push {
 
     /// Returns what the forge said. LFS files go first, so that no pointer arrives without its content.
     pub(crate) async fn send(&self, host: &GitHost, progress: &Reporter) -> Result<String> {
-        Lfs { net: &host.net, remote: &self.remote }
-            .upload(self.quarantine.path(), &self.large_files, progress)
-            .await?;
+        Lfs { host, remote: &self.remote }.upload(self.quarantine.path(), &self.large_files, progress).await?;
         let target = format!("refs/heads/{}", self.branch);
         // This forces nothing: `new` descends from `old`, and the lease makes the forge refuse if the branch is anywhere
         // else. Without it, a branch that was rewound meanwhile would get back commits that nobody was shown.
@@ -185,12 +183,16 @@ impl Push {
         }
     }
 
+    /// Runs a command on the commits that the branch gains, whether or not the forge has them on another.
     async fn list(&self, arguments: &[&str]) -> Result<String> {
+        let refs = &self.source.refs;
+        let start = self.old.as_ref().or_else(|| refs.branches.get(refs.default_branch.as_ref()?));
         self.quarantine
             .git()
             .args(arguments)
-            .args(["--stdin"])
-            .run_with(self.quarantine.range(std::slice::from_ref(&self.new)))
+            .args([self.new.to_string()])
+            .args(start.map(|start| format!("^{start}")))
+            .run()
             .await
     }
 

@@ -22,6 +22,9 @@ use crate::{
 /// What one bundle, with its LFS files, may bring to the host's disk.
 const MAX_BYTES: u64 = 32 << 30;
 
+/// What each git process may take to check it.
+const MAX_MEMORY: u64 = 2 << 30;
+
 /// Bytes from a sandbox.
 pub(crate) type Pieces<'a> = BoxStream<'a, Result<Bytes>>;
 
@@ -68,13 +71,12 @@ impl Quarantine {
         self.folder.path()
     }
 
-    /// No object in it may make git take more memory than a large file would.
     pub(super) fn git(&self) -> Git {
-        Git::at(self.path()).env("GIT_ALLOC_LIMIT", "2g").set("core.bigFileThreshold", "16m")
+        Git::at(self.path()).within(MAX_MEMORY).set("pack.threads", "2").set("core.bigFileThreshold", "16m")
     }
 
     /// The input of `rev-list --stdin` for what `tips` add to the trusted history.
-    pub(super) fn range(&self, tips: &[ObjectId]) -> String {
+    fn range(&self, tips: &[ObjectId]) -> String {
         tips.iter().map(|tip| format!("{tip}\n")).collect::<String>() + &self.trusted
     }
 

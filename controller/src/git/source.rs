@@ -94,13 +94,22 @@ impl Source {
             .get(&short("refs/tags/")?)
             .map(ObjectId::as_str)
             .or(wanted.is_hex().then(|| wanted.as_str()));
-        if let Some(commit) = self.commit(local).await? {
-            return Ok(Target { branch: None, commit: Some(commit) });
+        let found = self.commit(local).await?;
+        if let Some(commit) = found.clone() {
+            // A mirror may still hold what the forge has dropped.
+            let beyond_the_refs =
+                self.git().args(["rev-list", "--max-count=1", commit.as_str(), "--not", "--branches", "--tags"]);
+            if self.lease.is_none() || beyond_the_refs.run().await?.is_empty() {
+                return Ok(Target { branch: None, commit: Some(commit) });
+            }
         }
         let is_elsewhere = ObjectId::new(wanted.as_str()).is_some() || wanted.as_str().starts_with("refs/");
         if let Some(lease) = self.lease.as_ref().filter(|_| is_elsewhere) {
             self.packs = None;
-            return Ok(Target { branch: None, commit: Some(lease.fetch_other(&self.folder, wanted).await?) });
+            return Ok(Target {
+                branch: None,
+                commit: Some(lease.fetch_other(&self.folder, wanted, found.is_some()).await?),
+            });
         }
         let branches: Vec<_> = self.refs.branches.keys().take(20).map(RefName::as_str).collect();
         let hint = if branches.is_empty() {

@@ -145,6 +145,14 @@ impl Policy {
             }
         }
         let (decision, by_mode) = self.by_mode(intent, places);
+        // What the rules could not even look at must not slip past them.
+        if script.as_ref().is_some_and(|script| !script.read) && guards().next().is_some() {
+            let why = "the script has more in it than the rules can be checked against".to_owned();
+            return Ruling {
+                decision: if decision == Decision::Deny { Decision::Deny } else { Decision::Ask },
+                ..Ruling::refusal(why)
+            };
+        }
         match self.allowing(tool, subject, script.as_ref(), places) {
             Ok(rules) => Ruling {
                 decision: Decision::Allow,
@@ -152,17 +160,6 @@ impl Policy {
                 rules,
                 narrowest: Ok(Vec::new()),
             },
-            // What the rules could not even look at must not slip past them.
-            Err((lack, narrowest))
-                if script.as_ref().is_some_and(|script| !script.read) && guards().next().is_some() =>
-            {
-                Ruling {
-                    decision: if decision == Decision::Deny { decision } else { Decision::Ask },
-                    rules: Vec::new(),
-                    why: lack,
-                    narrowest,
-                }
-            }
             Err((lack, narrowest)) => {
                 let explains = decision != Decision::Allow && self.allow.iter().any(|rule| rule.tool == tool);
                 Ruling {

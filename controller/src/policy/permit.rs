@@ -11,15 +11,23 @@ pub(crate) enum Verdict<Plan> {
 }
 
 /// The right to carry out one plan.
-pub(crate) struct Permit<Plan>(Plan);
+pub(crate) struct Permit<Plan> {
+    plan: Plan,
+    approved: bool,
+}
 
 impl<Plan> Permit<Plan> {
     pub(crate) fn plan(&self) -> &Plan {
-        &self.0
+        &self.plan
+    }
+
+    /// An operator said yes to it.
+    pub(crate) fn was_approved(&self) -> bool {
+        self.approved
     }
 
     pub(crate) fn into_plan(self) -> Plan {
-        self.0
+        self.plan
     }
 }
 
@@ -41,7 +49,7 @@ impl<Plan> Held<Plan> {
 
     pub(crate) fn settle(self, answer: Answer) -> Result<Permit<Plan>> {
         Err(denial(match answer {
-            Answer::Approved => return Ok(Permit(self.0)),
+            Answer::Approved => return Ok(Permit { plan: self.0, approved: true }),
             Answer::Denied(None) => "the operator denied this call".to_owned(),
             Answer::Denied(Some(reason)) => format!("the operator denied this call: {reason}"),
             Answer::Expired => "nobody approved this call in time".to_owned(),
@@ -62,7 +70,7 @@ impl Ruling {
     /// A call that is denied is not even prepared, since preparing may use the operator's credential.
     pub(crate) async fn on<Plan>(&self, prepare: impl Future<Output = Result<Plan>>) -> Result<Verdict<Plan>> {
         Ok(match self.decision {
-            Decision::Allow => Verdict::Allow(Permit(prepare.await?)),
+            Decision::Allow => Verdict::Allow(Permit { plan: prepare.await?, approved: false }),
             Decision::Ask => Verdict::Ask(Held(prepare.await?)),
             Decision::Deny => Verdict::Deny(denial(format!("this call is denied: {}", self.why))),
         })

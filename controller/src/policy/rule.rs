@@ -71,7 +71,7 @@ impl Rule {
             )
         })?;
         let pattern = match (kind, pattern) {
-            (_, None) | (Kind::Command | Kind::Repository, Some("*")) => Pattern::Any,
+            (_, None) | (Kind::Command, Some("*")) => Pattern::Any,
             (_, Some("")) => return Err(("has an empty pattern".into(), format!("write `{tool}` to mean every call"))),
             (Kind::Bare, Some(_)) => {
                 return Err(("has a pattern, and its tool takes none".into(), format!("write `{tool}`")));

@@ -4,7 +4,7 @@
 //! would run these commands and nothing else. So the script may hold only plain words and operators, and every word and
 //! every gap between them is checked against the text, in case the grammar and bash disagree.
 
-use std::{fmt, ops::ControlFlow, sync::LazyLock};
+use std::{collections::HashMap, fmt, ops::ControlFlow, sync::LazyLock};
 
 use regex::Regex;
 use tree_sitter::{Node, ParseOptions, ParseState, Parser, Tree};
@@ -48,12 +48,11 @@ impl Command {
         let mut rest = self.words.iter().skip_while(|word| !is_shell(word)).map(|word| word.text.as_str());
         match rest.next() {
             Some("eval") => vec![rest.collect::<Vec<_>>().join(" ")],
-            _ => rest
-                .skip_while(|word| !(word.starts_with('-') && word.ends_with('c')))
-                .nth(1)
-                .map(str::to_owned)
-                .into_iter()
-                .collect(),
+            _ => {
+                let after_option =
+                    rest.skip_while(|word| !(word.starts_with('-') && !word.starts_with("--") && word.contains('c')));
+                after_option.filter(|word| !word.starts_with('-')).take(2).map(str::to_owned).collect()
+            }
         }
     }
 }
@@ -74,7 +73,19 @@ impl Script {
         let Some(tree) = parse(source, reports) else {
             return Self { commands: Vec::new(), obstacle: Some("more in it than can be checked".into()), read: false };
         };
-        let commands: Vec<_> = nodes(&tree, |_| true).filter(is_command).map(|node| command(node, source)).collect();
+        // By where the redirected command ends.
+        let mut redirections = HashMap::new();
+        let commands: Vec<_> = nodes(&tree, |_| true)
+            .filter_map(|node| {
+                if let Some(body) =
+                    (node.kind() == "redirected_statement").then(|| node.child_by_field_name("body")).flatten()
+                {
+                    redirections.insert(body.end_byte(), Vec::from_iter(node.children(&mut node.walk())));
+                }
+                is_command(&node)
+                    .then(|| command(node, &redirections.remove(&node.end_byte()).unwrap_or_default(), source))
+            })
+            .collect();
         let obstacle = check(&tree, source).err().or_else(|| check_commands(&commands).err());
         let mut script = Self { obstacle, read: true, commands: Vec::new() };
         for inner in commands.iter().flat_map(Command::scripts).filter(|_| depth < MAX_NESTING) {
@@ -119,9 +130,15 @@ fn text<'a>(node: &Node<'_>, source: &'a str) -> &'a str {
     source.get(node.byte_range()).unwrap_or_default()
 }
 
-fn command(node: Node<'_>, source: &str) -> Command {
+fn command<'tree>(node: Node<'tree>, following: &[Node<'tree>], source: &str) -> Command {
     let mut command = Command::default();
-    for child in node.children(&mut node.walk()).filter(|child| !child.kind().ends_with("redirect")) {
+    let mut children: Vec<_> =
+        node.children(&mut node.walk()).filter(|child| !child.kind().ends_with("redirect")).collect();
+    // The grammar gives the words after a redirection to that, where bash gives them to the command.
+    for redirection in following.iter().filter(|sibling| sibling.kind() == "file_redirect") {
+        children.extend(redirection.children_by_field_name("destination", &mut redirection.walk()).skip(1));
+    }
+    for child in children {
         let word = match Word::read(text(&child, source)) {
             Ok((word, "")) => word,
             _ => Word { expands: true, ..Word::default() },
@@ -159,7 +176,9 @@ fn check(tree: &Tree, source: &str) -> Result<(), String> {
         let (fits, now) = match node.kind() {
             "command" => (check_words(node, source)? && (last != Last::Command || new_line), Last::Command),
             "file_redirect" if HARMLESS.is_match(own) => {
-                let joins_the_word = gap.is_empty() && own.starts_with(|first: char| first.is_ascii_digit());
+                // `{name}>` sets a variable, and evaluates its subscript.
+                let joins_the_word = gap.is_empty()
+                    && (own.starts_with(|first: char| first.is_ascii_digit()) || source[..end].ends_with('}'));
                 (matches!(last, Last::Command | Last::Operator(b')')) && !new_line && !joins_the_word, Last::Command)
             }
             "file_redirect" => return Err("a redirection to or from a file".into()),

@@ -68,7 +68,16 @@ fn substitutions_and_files_ask_but_the_null_device_and_descriptor_copies_pass() 
         Ask,
         &["echo $(echo)", "echo `echo`", "echo \"$(echo)\"", "echo $A", "echo <(echo)", "echo <<E\n$(a)\nE"],
     );
-    expect(&policy, Ask, &["printf -v PATH x; echo", "printf -v 'a[$(touch x)]' 1"]);
+    expect(
+        &policy,
+        Ask,
+        &[
+            "echo {a['$(touch x)']}>/dev/null",
+            "echo {PATH}>&2",
+            "printf -v PATH x; echo",
+            "printf -v 'a[$(touch x)]' 1",
+        ],
+    );
 }
 
 #[test]
@@ -96,7 +105,19 @@ fn a_denied_command_is_never_allowed_behind_a_wrapper_or_an_option() {
         Deny,
         &["git push", "git -C . push x", "xargs git push", "git 'pu'sh", "sudo -u a git --no-pager push"],
     );
-    expect(&policy, Deny, &["sh -c 'echo; git push'", "echo $(git push)", "if a; then git push; fi", "eval git push"]);
+    expect(
+        &policy,
+        Deny,
+        &[
+            "sh -c 'echo; git push'",
+            "echo $(git push)",
+            "if a; then git push; fi",
+            "eval git push",
+            "git 2>&1 push",
+            "bash -ce 'git push'",
+            "sh -c -- 'git push'",
+        ],
+    );
     expect(
         &policy,
         Ask,
@@ -109,10 +130,10 @@ fn a_denied_command_is_never_allowed_behind_a_wrapper_or_an_option() {
 fn the_order_is_deny_ask_allow_and_then_the_mode() {
     let mut policy = policy(&["bash"], &["bash(b *)", "bash(c *)"], &["bash(c *)"]);
     expect(&policy, Allow, &["a $(x) >y"]);
-    expect(&policy, Ask, &["a; b"]);
+    expect(&policy, Ask, &["a; b", &"a;".repeat(2 << 20)]);
     expect(&policy, Deny, &["b; c"]);
     (policy.allow, policy.permissions.mode) = (Vec::new(), Mode::AllowAll);
-    expect(&policy, Ask, &["b", &"a;".repeat(2 << 20)]);
+    expect(&policy, Ask, &["b"]);
     expect(&policy, Allow, &["a", &"(".repeat(20_000)]);
 }
 
@@ -245,6 +266,9 @@ fn no_script_runs_unasked_unless_the_shell_would_run_only_allowed_commands() {
         ",",
         "\u{a0}",
         "'bad'",
+        " {A}",
+        " {a['$(bad)']}",
+        ">&2",
         "\"a\"",
         "-",
     ];

@@ -14,10 +14,16 @@ const MIN_ENCODED: usize = 6;
 /// A line this long of a secret of several lines is a secret by itself. `read` and `grep` put text between lines.
 const MIN_LINE: usize = 16;
 
+/// How long a piece of a token must be, and a token may be, for pieces to be redacted.
+const PIECE: usize = 12;
+const MAX_TOKEN: usize = 512;
+
 /// It has no `Debug`, because its pattern spells the secrets out.
 #[derive(Default)]
 pub(crate) struct Redactor {
     pattern: Option<Regex>,
+    /// Also matches long pieces of tokens, which is what is left of one in a line that a tool has cut.
+    shown: Option<Regex>,
     /// No match is longer.
     reach: usize,
 }
@@ -30,15 +36,26 @@ impl Redactor {
         let lines = values.iter().filter(|value| value.contains('\n')).flat_map(|value| value.lines().map(str::trim));
         let lines = lines.filter(|line| line.len() >= MIN_LINE && !line.starts_with("-----")).map(spelt);
         let forms: Vec<_> = values.iter().flat_map(|value| forms(value)).chain(lines).collect();
-        let built =
-            RegexBuilder::new(&forms.join("|")).unicode(false).size_limit(1 << 30).dfa_size_limit(16 << 20).build();
-        let pattern = built
-            .map_err(|_| Reason::LimitExceeded.because("the secrets are too many to watch for").hint("remove some"))?;
-        Ok(Self { pattern: Some(pattern), reach: values.first().map_or(0, |longest| 8 * longest.len()) })
+        let is_token = |value: &&&str| {
+            value.len() <= MAX_TOKEN && value.bytes().all(|byte| byte.is_ascii_graphic()) && !value.contains("://")
+        };
+        let pieces = values
+            .iter()
+            .filter(is_token)
+            .flat_map(|token| (PIECE..token.len() + 1).map(|end| regex::escape(&token[end - PIECE..end])));
+        let build = |forms: &[String]| {
+            let built =
+                RegexBuilder::new(&forms.join("|")).unicode(false).size_limit(1 << 30).dfa_size_limit(16 << 20).build();
+            built
+                .map(Some)
+                .map_err(|_| Reason::LimitExceeded.because("the secrets are too many to watch for").hint("remove some"))
+        };
+        let (pattern, shown) = (build(&forms)?, build(&[forms, pieces.collect()].concat())?);
+        Ok(Self { pattern, shown, reach: values.first().map_or(0, |longest| 8 * longest.len()) })
     }
 
     pub(crate) fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        if !self.finds(text.as_bytes()) {
+        if !self.shown.as_ref().is_some_and(|shown| shown.is_match(text.as_bytes())) {
             return text.into();
         }
         let mut clean = String::new();
@@ -48,7 +65,11 @@ impl Redactor {
 
     pub(crate) fn json(&self, value: &mut Value) {
         match value {
-            Value::String(text) if self.finds(text.as_bytes()) => *text = self.text(text).into_owned(),
+            Value::String(text) => {
+                if let Cow::Owned(clean) = self.text(text) {
+                    *text = clean
+                }
+            }
             Value::Array(items) => items.iter_mut().for_each(|item| self.json(item)),
             Value::Object(fields) => fields.values_mut().for_each(|field| self.json(field)),
             _ => {}
@@ -69,16 +90,19 @@ impl Redactor {
 
     /// Emits `text` up to `end`, or up to the end of a match that starts before it. Returns how far that was.
     fn emit_before(&self, text: &str, end: usize, emit: &mut impl FnMut(&str)) -> usize {
-        let mut done = 0;
-        for found in self
-            .pattern
-            .iter()
-            .flat_map(|pattern| pattern.find_iter(text.as_bytes()))
-            .take_while(|found| found.start() < end)
+        let (mut done, mut from) = (0, 0);
+        // Matches that overlap make one mark.
+        while let Some(found) = self
+            .shown
+            .as_ref()
+            .and_then(|shown| shown.find_at(text.as_bytes(), from))
+            .filter(|found| found.start() < end.max(done))
         {
-            emit(&text[done..text.floor_char_boundary(found.start()).max(done)]);
-            emit(MARK);
-            done = text.ceil_char_boundary(found.end());
+            if found.start() >= done {
+                emit(&text[done..text.floor_char_boundary(found.start()).max(done)]);
+                emit(MARK);
+            }
+            (done, from) = (text.ceil_char_boundary(found.end()).max(done), found.start() + 1);
         }
         emit(&text[done..end.max(done)]);
         end.max(done)
@@ -214,6 +238,14 @@ mod tests {
             }
         }
         assert_eq!(redactor().text("made-up and -----END KEY-----"), "made-up and -----END KEY-----");
+    }
+
+    #[test]
+    fn what_a_cut_leaves_of_a_token_is_not_shown_but_does_not_stop_a_push() {
+        let redactor = Redactor::new(&["made-up-token-1234567890abcde".into()]).unwrap();
+        for piece in ["made-up-token-1234567890a", "1234567890abcde"] {
+            assert!(redactor.text(&format!("…{piece}…")) == "…[redacted]…" && !redactor.finds(piece.as_bytes()));
+        }
     }
 
     #[test]

@@ -44,12 +44,14 @@ pub(super) fn send(repository: &Repository, how: Patch, replies: &Replies<SendRe
             Some(DiffOptions::new().show_binary(true).id_abbrev(40)),
         )?;
         diff.find_similar(Some(git2::DiffFindOptions::new().renames(true).exact_match_only(true)))?;
-        diff.print(DiffFormat::Patch, |_, _, line| {
-            let sign = [line.origin() as u8];
-            output
-                .write_all(if b" +-".contains(&sign[0]) { &sign } else { &[] })
-                .and_then(|()| output.write_all(line.content()))
-                .is_ok()
+        // Where a file has become a link, `git apply` needs the deletion first.
+        [true, false].into_iter().try_for_each(|deletions| {
+            diff.print(DiffFormat::Patch, |delta, _, line| {
+                let sign = [line.origin() as u8];
+                let sign = if b" +-".contains(&sign[0]) { &sign[..] } else { &[] };
+                (delta.status() == Delta::Deleted) != deletions
+                    || output.write_all(sign).and_then(|()| output.write_all(line.content())).is_ok()
+            })
         })
     };
     print().map_err(failed)?;

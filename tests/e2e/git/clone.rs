@@ -188,6 +188,19 @@ fn allowed_submodules_arrive_and_the_others_are_listed_and_never_contacted() {
             .sh("cd app; git status --short; cat vendor/library/inner/file; git submodule status vendor | cut -c1"),
         "2\n \n"
     );
+    scene.sandbox.rig.configure(&format!(
+        "[profile.default]\ngit = {{ forge_url = '{}', credential.secret = 'TOKEN', repos = ['acme/*'] }}\npermissions.allow = ['git_clone(acme/app)']",
+        scene.url
+    ));
+    let narrow = scene.sandbox.rig.run(&["create"]).ok();
+    assert!(
+        scene
+            .sandbox
+            .rig
+            .run(&["call", narrow.trim(), "git_clone", "repo=acme/app"])
+            .ok()
+            .contains("submodule vendor/library: no allow rule matches")
+    );
     let asked_for = |name: &str| scene.requests.lock().unwrap().iter().any(|request| request.path.contains(name));
     assert!(Arc::strong_count(&contacted) == 1 && !asked_for("closed") && !asked_for("foreign"));
 }
@@ -221,6 +234,14 @@ fn a_mirror_is_shared_safely_and_served_only_to_a_credential_that_the_forge_take
     sandbox.text("git_clone", app(json!({})));
     assert_ne!(sandbox.exec(&[], &["git", "-C", "app", "cat-file", "-e", dropped.trim()]).code, 0);
 
+    scene.git(&work, &["push", "origin", "HEAD:refs/heads/brief"]);
+    sandbox.text("git_fetch", app(json!({"path": "0"})));
+    scene.git(&work, &["push", "origin", ":brief"]);
+    scene.git(&scene.served.join("acme/app.git"), &["gc", "--prune=now"]);
+    for commit in [&dropped[..6], dropped.trim()] {
+        sandbox.failure("git_clone", app(json!({"path": "purged", "ref": commit})), "not_found");
+    }
+
     sandbox.rig.run_with_input(&["secret", "set", "TOKEN"], b"another-made-up-token").ok();
     assert!(sandbox.failure("git_clone", app(json!({"path": "denied"})), "unauthorized").contains("credential"));
     assert_ne!(sandbox.exec(&[], &["test", "-e", "denied"]).code, 0);
@@ -229,7 +250,7 @@ fn a_mirror_is_shared_safely_and_served_only_to_a_credential_that_the_forge_take
 #[test]
 fn a_truncated_or_corrupt_pack_changes_nothing_and_the_mirror_mends_itself() {
     let scene = Scene::new();
-    let (_, sandbox) = (scene.publish("acme/app", 3), &scene.sandbox);
+    let (work, sandbox) = (scene.publish("acme/app", 3), &scene.sandbox);
     sandbox.text("git_clone", app(json!({"path": "first"})));
     let damages: [fn(&mut Vec<u8>); 2] = [|pack| pack.truncate(pack.len() / 2), |pack| pack[40] ^= 0xff];
     for (index, damage) in damages.into_iter().enumerate() {
@@ -249,6 +270,22 @@ fn a_truncated_or_corrupt_pack_changes_nothing_and_the_mirror_mends_itself() {
         assert_eq!(sandbox.sh("ls -A; ls -A new 2>/dev/null | grep -v '^0$' || :"), before);
         sandbox.text("git_clone", input);
     }
+    let truncate = "find . -name '*.pack' -exec chmod u+w {} + -exec truncate -s 99 {} +";
+    assert!(
+        sandbox
+            .rig
+            .program("sh")
+            .current_dir(sandbox.rig.home().join("state/git"))
+            .args(["-c", truncate])
+            .status()
+            .unwrap()
+            .success()
+    );
+    scene.commit(&work, "other", "");
+    scene.git(&work, &["push", "origin", "trunk"]);
+    // This call finds the damage, in its fetch or in its transfer.
+    sandbox.call("git_clone", app(json!({"path": "finder"})));
+    sandbox.text("git_clone", app(json!({})));
 }
 
 #[test]
@@ -256,7 +293,7 @@ fn the_token_goes_only_to_its_forge_and_shows_in_no_argument_error_or_record() {
     let scene = Scene::new();
     let (_, sandbox) = (scene.publish("acme/app", 1), &scene.sandbox);
     assert_eq!(sandbox.call("git_clone", json!({"repo": "other/app"}))["status"], "denied");
-    for repo in ["acme/../other/app", "http://example.com/acme/app", "--upload-pack=x/y"] {
+    for repo in ["acme/../other/app", "acme/app/contents/x", "http://example.com/acme/app", "--upload-pack=x/y"] {
         sandbox.failure("git_clone", json!({"repo": repo}), "invalid_input");
     }
     for (tool, field) in

@@ -50,6 +50,7 @@ fn a_patch_holds_all_that_changed_since_arrival_and_only_that() {
                 ("crlf", "a\r\nb\r\n"),
                 ("moved", "m\n"),
                 ("tool", ""),
+                ("turned", "t\n"),
             ],
         );
         if option == "--copy" {
@@ -59,7 +60,7 @@ fn a_patch_holds_all_that_changed_since_arrival_and_only_that() {
         }
         let sandbox = Target::Local.sandbox_in(rig, &[option, project.to_str().unwrap()]);
         let script = r"echo committed >>kept; git -c user.name=a -c user.email=a@example.com commit -qam one; git switch -qc other; rm gone; git mv moved here
-                       printf 'c\r\n' >>crlf; printf '\0\1\377' >binary; printf 'caf\351' >'new é'; touch empty a.log; chmod +x tool; ln -s kept link";
+                       printf 'c\r\n' >>crlf; printf '\0\1\377' >binary; printf 'caf\351' >'new é'; touch empty a.log; chmod +x tool; ln -s kept link; ln -sf kept turned";
         sandbox.sh(script);
         let status = sandbox.sh("git status --short; find .git -type f | sort");
 
@@ -122,6 +123,14 @@ fn pull_brings_branches_and_lfs_files_and_nothing_else() {
         .output()
         .unwrap();
     assert_eq!(stored.stdout, b"1\n2\n3\n4\n5\n6\n7\n8\n9\n");
+
+    sandbox.sh("git branch -m fix/one fix; git switch -q --detach; git commit -q --allow-empty -m loose");
+    assert!(pull(&sandbox, &project).stderr.contains("Left out fix: an earlier pull"));
+    let expected = expected.replace(
+        "refs/remotes/sandbox/box/fix",
+        "refs/remotes/sandbox/box/detached-head loose\nrefs/remotes/sandbox/box/fix",
+    );
+    assert_eq!(refs(), expected);
 
     // A tree that would write into .git on checkout.
     sandbox.sh("git branch odd $(git commit-tree -m odd $(printf '100644 blob %s\\t.git' $(git rev-parse HEAD:file) | git mktree))");

@@ -75,7 +75,7 @@ fn gitlab_opens_one_in_a_subgroup_and_then_returns_it() {
     }
     let fields = json!({"source_branch": "agent/a&b#c", "target_branch": "trunk", "title": "Draft: Mend \"it\"", "description": "Two\nlines"});
     assert_eq!(serde_json::from_slice::<Value>(&posted(&scene).body).unwrap(), fields);
-    let action = json!({"repo": "acme/group/app", "head": "x", "title": "t", "body": "Fine.\n/merge"});
+    let action = json!({"repo": "acme/group/app", "head": "x", "title": "t", "body": "Fine.\n/\rmerge"});
     assert!(scene.sandbox.failure("open_pull_request", action, "invalid_input").contains("quick action"));
     scene.sandbox.text("git_clone", json!({"repo": "acme/group/app"}));
     assert!(scene.requests.lock().unwrap().last().unwrap().header("authorization").starts_with("Basic b2F1dGgyO"));
@@ -150,7 +150,7 @@ fn lfs_files_that_are_wrong_missing_or_on_a_private_address_are_listed_as_not_fe
     let (counter, url) = (contacts.clone(), scene.url.clone());
     let private = loopback::http(move |_| Response::new(200, "", counter.fetch_add(1, Ordering::SeqCst).to_string()));
     scene.intercept(move |request, git| {
-        let at = |name: &str, href: String| json!({"oid": oid(name), "actions": {"download": {"href": href, "header": {"X-Signed": "yes"}}}});
+        let at = |name: &str, href: String| json!({"oid": oid(name), "actions": {"download": {"href": href, "header": {"X-Signed": "yes", "Authorization": request.header("authorization")}}}});
         let gone = json!({"oid": oid("gone"), "error": {"code": 404, "message": "Object does not exist"}});
         match request.path.as_str() {
             "/acme/app.git/info/lfs/objects/batch" => {

@@ -57,7 +57,7 @@ fn a_push_is_pinned_and_shown_before_it_is_approved() {
 
     rig.run(&["approve", "--always", &id]).ok();
 
-    assert!(rig.run(&["result", &id]).ok().starts_with("Pushed 2 new commits"));
+    assert!(rig.run(&["result", &id]).ok().starts_with("Pushed 2 commits"));
     assert_eq!(scene.refs("acme/app"), "trunk change \x1b[2Jfile\n");
     assert_eq!(scene.sandbox.sh("git -C app status -sb"), "## trunk...origin/trunk [ahead 1]\n");
     scene.sandbox.text("git_push", of("trunk"));
@@ -68,6 +68,18 @@ fn a_push_is_pinned_and_shown_before_it_is_approved() {
     assert_eq!(scene.sandbox.call("git_push", of("agent/a/b"))["data"]["commits"], 0);
     assert!(scene.sandbox.text("git_push", of("agent/a/b")).starts_with("Nothing to push"));
     assert_eq!(scene.refs("acme/app"), "agent/a/b slipped in\ntrunk slipped in\n");
+}
+
+#[test]
+fn commits_that_the_forge_has_on_another_branch_are_shown_all_the_same() {
+    let (scene, _) = cloned("");
+    commit(&scene, "agent/x", "touch a", "went up unasked");
+    scene.sandbox.text("git_push", of("agent/x"));
+    scene.sandbox.sh("cd app; git branch -f trunk; git branch release");
+    for branch in ["trunk", "release"] {
+        let shown = scene.sandbox.rig.run(&["approvals", &ask(&scene, branch)]).ok();
+        assert!(["push 1 commit", "went up unasked", " a | 0"].iter().all(|part| shown.contains(part)), "{shown}");
+    }
 }
 
 #[test]

@@ -124,15 +124,17 @@ impl Tool for GitClone {
     }
 
     async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
+        let approved = permit.was_approved();
         let (Plan { forge, name, order }, spec, policy) =
             (permit.into_plan(), &context.sandbox.spec, context.sandbox.policy());
-        // Nobody is asked about each submodule, so one that a rule would deny or ask about stays behind.
+        // Nobody is asked about each submodule. An operator's yes to the clone covers those that only the mode asks about.
         let admits = |submodule: &RepoName| match policy.judge(
             Self::NAME,
             &super::intent(submodule, None, String::new()),
             &spec.places(),
         ) {
-            ruling if ruling.decision() == Decision::Allow || ruling.rules.is_empty() => Ok(()),
+            ruling if ruling.decision() == Decision::Allow => Ok(()),
+            ruling if ruling.decision() == Decision::Ask && ruling.rules.is_empty() && approved => Ok(()),
             ruling => Err(Reason::Denied.because(ruling.why)),
         };
         let (path, delivery) = (

@@ -65,7 +65,7 @@ impl Tool for GitPush {
         let ((forge, name), branch) = (locate(&input.repo, &context.sandbox.spec)?, RefName::branch(&input.branch)?);
         let (survey, daemon) = (find_clone(input.path, &forge, &name, context).await?, context.daemon().await?);
         let push = Push::pin(&context.git, (&forge, &name), branch, (&daemon, &survey), &context.progress).await?;
-        intent.summary += &format!(" to {} ({})", push.new.short(), count(push.commits, "new commit", "new commits"));
+        intent.summary += &format!(" to {} ({})", push.new.short(), count(push.commits, "commit", "commits"));
         Ok(Plan { remote: remote_of(&survey, &forge, &name), path: survey.path, name, push })
     }
 
@@ -98,7 +98,7 @@ impl Tool for GitPush {
             let said = push.send(&context.git, &context.progress).await?;
             let pushed = format!(
                 "Pushed {} to {name}: {branch} is now at {}.",
-                count(push.commits, "new commit", "new commits"),
+                count(push.commits, "commit", "commits"),
                 push.new.short()
             );
             output.push(format!("{pushed}\n{said}").trim_end());
