@@ -77,11 +77,11 @@ fn silent() -> Failure {
     Reason::Unavailable.because("the server stopped answering").hint("try again")
 }
 
-/// It names only the host: the rest of an address may be a signature.
+/// It names only the origin: the rest of an address may be a signature.
 pub(crate) fn failure(error: reqwest::Error) -> Failure {
     let causes = std::iter::successors(error.source(), |cause| (*cause).source());
     causes.filter_map(|cause| cause.downcast_ref::<Failure>()).next().cloned().unwrap_or_else(|| {
-        let host = error.url().and_then(Url::host_str).unwrap_or("the server").to_owned();
+        let host = error.url().map_or("the server".to_owned(), |url| url.origin().ascii_serialization());
         Reason::Unavailable.because(format!("cannot reach {host}: {}", cause(&error.without_url()))).hint("try again")
     })
 }

@@ -114,7 +114,7 @@ async fn dispatch(command: Command) -> Result<u8> {
         Command::Diff(which) => repository::diff(&connect().await?, which).await?,
         Command::Pull(which) => repository::pull(&connect().await?, which).await?,
         Command::Update { id, mode } => {
-            drop(connect().await?.sandboxes().update(UpdateRequest { sandbox: id, mode }).await?)
+            sandboxes::update(&connect().await?, UpdateRequest { sandbox: id, mode }).await?
         }
         Command::Policy(args::Policy::Check(check)) => calls::check(&connect().await?, check).await?,
         Command::Secret(command) => secrets::secret(&connect().await?, command).await?,

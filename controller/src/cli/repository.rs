@@ -28,13 +28,19 @@ pub(super) async fn diff(client: &Client, which: Repository) -> Result<()> {
     let (mut pieces, on_terminal) =
         (export(client, &which.id, &path, Item::Patch(Patch::default())), io::stdout().is_terminal());
     let mut decoder = encoding_rs::UTF_8.new_decoder_without_bom_handling();
-    while let Some(SendResponse { data, nested }) = pieces.next().await.transpose()? {
+    while let Some(SendResponse { data, nested, pointers }) = pieces.next().await.transpose()? {
         if on_terminal {
             let mut text = String::with_capacity(decoder.max_utf8_buffer_length(data.len()).unwrap_or_default());
             let _ = decoder.decode_to_string(&data, &mut text, false);
             display::write(display::harmless(&text).as_bytes());
         } else {
             display::write(&data);
+        }
+        if let Some(first) = pointers.first() {
+            let count = pointers.len();
+            display::tell(&format!(
+                "This patch has only pointers for {count} of its files, such as {first}. Commit them and use `sandboxctl pull`"
+            ));
         }
         for inner in nested {
             display::tell(&format!(
@@ -72,12 +78,12 @@ pub(super) async fn pull(client: &Client, which: Repository) -> Result<()> {
     if let Some(head) = head.filter(|head| !branches.values().any(|commit| commit == head)) {
         branches.entry(RefName::new("detached-head")?).or_insert(head);
     }
-    let earlier = git(&["for-each-ref", "--format=%(refname)", &prefix])?;
+    let earlier = git(&["for-each-ref", "--format=%(refname) %(objectname)", &prefix])?;
+    let earlier: BTreeMap<_, _> = earlier.lines().filter_map(|line| line.split_once(' ')).collect();
     branches.retain(|name, _| {
         let own = format!("{prefix}/{name}");
-        let clash = earlier
-            .lines()
-            .find(|other| own.starts_with(&format!("{other}/")) || other.starts_with(&format!("{own}/")));
+        let clash =
+            earlier.keys().find(|other| own.starts_with(&format!("{other}/")) || other.starts_with(&format!("{own}/")));
         clash
             .inspect(|other| {
                 display::tell(&format!(
@@ -142,11 +148,15 @@ pub(super) async fn pull(client: &Client, which: Repository) -> Result<()> {
     ];
     let (from, refspec) = (quarantine.path().to_string_lossy(), format!("+refs/heads/*:{prefix}/*"));
     git(&[&["-c", "protocol.file.allow=always", "fetch"], &options[..], &["--", &from, &refspec]].concat())?;
-    display::table(
-        branches
-            .iter()
-            .map(|(name, commit)| [commit.short().to_owned(), format!("{}/{name}", &prefix["refs/remotes/".len()..])]),
-    );
+    let row = |(name, commit): (&RefName, &ObjectId)| {
+        let before = earlier.get(format!("{prefix}/{name}").as_str()).filter(|before| **before != commit.as_str());
+        [
+            commit.short().to_owned(),
+            format!("{}/{name}", &prefix["refs/remotes/".len()..]),
+            before.map(|before| format!("was {before:.12}")).unwrap_or_default(),
+        ]
+    };
+    display::table(branches.iter().map(row));
     Ok(())
 }
 

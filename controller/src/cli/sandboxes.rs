@@ -120,6 +120,23 @@ pub(super) async fn inspect(client: &Client, sandbox: String, listing: Listing) 
     Ok(())
 }
 
+pub(super) async fn update(client: &Client, request: UpdateRequest) -> Result<()> {
+    let (sandbox, is_brake) = (request.sandbox.clone(), request.mode() == "read_only");
+    client.sandboxes().update(request).await?;
+    if is_brake {
+        let allow = client
+            .sandboxes()
+            .inspect(InspectRequest { sandbox })
+            .await?
+            .into_inner()
+            .sandbox
+            .unwrap_or_default()
+            .allow;
+        allow.iter().for_each(|rule| display::tell(&format!("Rules come before the mode, so this still runs: {rule}")));
+    }
+    Ok(())
+}
+
 /// One that cannot be removed does not keep the others.
 pub(super) async fn remove(client: &Client, ids: Vec<String>) -> u8 {
     let removals = ids.into_iter().map(async |sandbox| client.sandboxes().remove(RemoveRequest { sandbox }).await);

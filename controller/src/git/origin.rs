@@ -94,6 +94,13 @@ async fn open_folder(top: &Path) -> Result<Source> {
     let folder = Some(top.join(".git")).filter(|git| git.exists()).unwrap_or_else(|| top.to_owned());
     let ran = Git::at(&folder).args(["rev-parse", "--absolute-git-dir"]).attempt(Vec::new()).await?;
     let folder = PathBuf::from(String::from_utf8_lossy(&ran.checked().map_err(|_| not_one())?).trim_end_matches('\n'));
+    let promisors =
+        Git::at(&folder).args(["config", "--get-regexp", r"^(remote\..*\.promisor|extensions\.partialclone)$"]);
+    if promisors.attempt(Vec::new()).await?.succeeded {
+        return Err(Reason::Setup
+            .because(format!("{} is a partial clone, which lacks some of its history", top.display()))
+            .hint("use --copy, or name its remote"));
+    }
     let url = Git::at(&folder).args(["config", "--get", "remote.origin.url"]).attempt(Vec::new()).await?.output;
     let url = Some(String::from_utf8_lossy(&without_credentials(&url)).trim().to_owned()).filter(|url| !url.is_empty());
     Ok(Source {

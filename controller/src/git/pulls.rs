@@ -245,9 +245,10 @@ pub(super) async fn refusal(response: Response) -> Failure {
             Reason::Unauthorized,
             "the operator must check that the profile's credential is valid and has this right".into(),
         ),
-        StatusCode::NOT_FOUND => {
-            (Reason::NotFound, "check the repository's name, and that the branch has been pushed".into())
-        }
+        StatusCode::NOT_FOUND => (
+            Reason::NotFound,
+            "check the repository's name, and that the head has been pushed and the base exists".into(),
+        ),
         _ if status.is_redirection() => {
             (Reason::NotFound, "a redirect is never followed; use the repository's current name".into())
         }

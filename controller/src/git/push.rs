@@ -1,5 +1,7 @@
 //! A push: pinned and checked before anyone approves it, and then sent exactly as it was shown.
 
+use std::collections::BTreeSet;
+
 use futures_util::{StreamExt, TryStreamExt};
 use sandboxd_proto::{
     Failure, Reason, Result,
@@ -62,6 +64,11 @@ impl Push {
         if let Some(old) = &push.old
             && !push.is_ancestor(old, &push.new).await?
         {
+            if push.is_ancestor(&push.new, old).await? {
+                return Err(Reason::Rejected
+                    .because(format!("{} is behind the remote's, and has nothing to push", push.branch))
+                    .hint("use git_fetch, and merge"));
+            }
             return Err(push.fetch_first());
         }
         push.commits = push.list(&["rev-list", "--count"]).await?.trim().parse().unwrap_or(0);
@@ -131,6 +138,14 @@ impl Push {
             "--stat-count=1000",
         ]);
         Ok(text + "\n" + &stat.args(options).args(range).run().await?)
+    }
+
+    /// The submodules that the push points at other commits. Those commits do not leave with it.
+    pub(crate) async fn moved_submodules(&self) -> Result<BTreeSet<String>> {
+        let changes =
+            self.list(&["log", "--max-count=1000", "--format=", "--raw", "--no-renames", "--diff-filter=M"]).await?;
+        let links = changes.lines().filter(|line| line.starts_with(":160000 160000 "));
+        Ok(links.filter_map(|line| Some(line.split_once('\t')?.1.to_owned())).take(20).collect())
     }
 
     /// Returns what the forge said. LFS files go first, so that no pointer arrives without its content.

@@ -150,7 +150,7 @@ impl Quarantine {
                 if watch.finds(&piece[..length]) {
                     return Err(holds_secret(&match kind {
                         "blob" => format!("the file {path}"),
-                        "commit" => format!("the message of commit {object}"),
+                        "commit" => format!("the message or the author of commit {object}"),
                         _ => "the name of a file".to_owned(),
                     }));
                 }

@@ -98,7 +98,9 @@ impl CommandPattern {
             return false;
         };
         let could_be = |word: &Word, expected: &Word| {
-            word.expands || word.covers(&expected.text) || word.text.split([' ', '=']).any(|part| expected.covers(part))
+            (word.expands && !word.text.starts_with('~'))
+                || word.covers(&expected.text)
+                || word.text.split([' ', '=']).any(|part| expected.covers(part))
         };
         let takes_more =
             command.words[..start].iter().any(|word| word.text.ends_with("xargs") || word.text.ends_with("parallel"));

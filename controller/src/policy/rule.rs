@@ -76,6 +76,19 @@ impl Rule {
             (Kind::Bare, Some(_)) => {
                 return Err(("has a pattern, and its tool takes none".into(), format!("write `{tool}`")));
             }
+            (Kind::Command, Some(pattern))
+                if tool == "process"
+                    && !["list", "read", "write", "kill", "*"]
+                        .contains(&pattern.split(' ').next().unwrap_or_default()) =>
+            {
+                return Err(("names no action".into(), "start it with list, read, write or kill".into()));
+            }
+            (Kind::Command, Some(pattern)) if pattern.ends_with(":*") && !pattern.contains(' ') => {
+                return Err((
+                    "would match no program".into(),
+                    format!("write `{tool}({} *)`", pattern.trim_end_matches(":*")),
+                ));
+            }
             (Kind::Command, Some(pattern)) => Pattern::Command(CommandPattern::parse(pattern)?),
             (Kind::Path, Some(pattern)) => Pattern::Path(PathPattern::parse(pattern, restricts)?),
             (Kind::Repository, Some(pattern)) => parse_repository(tool, pattern)?,
@@ -148,22 +161,23 @@ impl Rule {
 fn parse_repository(tool: &str, pattern: &str) -> Result<Pattern, Flaw> {
     let (repository, branch) =
         pattern.split_once(':').map_or((pattern, None), |(repository, branch)| (repository, Some(branch)));
-    if branch.is_some() && matches!(tool, "git_clone" | "git_fetch") {
+    if branch.is_some() && config::is_repository_pattern(repository) && matches!(tool, "git_clone" | "git_fetch") {
         return Err((
             "names a branch, and its tool is judged by repository".into(),
             format!("write `{tool}({repository})`"),
         ));
     }
-    let branch_is_wrong = branch.is_some_and(|branch| {
-        branch.is_empty() || branch.contains([' ', ':', '?', '[']) || branch.starts_with("refs/")
-    });
+    let branch_is_wrong = branch.is_some_and(|branch| branch.is_empty() || branch.contains([' ', ':', '?', '[']));
     if branch_is_wrong || !config::is_repository_pattern(repository) {
         return Err((
             "is not about a repository".into(),
             format!("write it as `{tool}(OWNER/NAME)`, with `*` and `:BRANCH` as needed"),
         ));
     }
-    Ok(Pattern::Repository(repository.to_owned(), branch.map(str::to_owned)))
+    Ok(Pattern::Repository(
+        repository.to_owned(),
+        branch.map(|branch| branch.trim_start_matches("refs/heads/").to_owned()),
+    ))
 }
 
 /// `*` stays within one part of the name, `**` at the end takes any parts, and `*` alone is every repository. Forges

@@ -123,7 +123,18 @@ fn a_denied_command_is_never_allowed_behind_a_wrapper_or_an_option() {
         Ask,
         &["echo push | xargs git", "./wrap git push", "git pu?h", "git {push,}", "git -c alias.p=push p"],
     );
-    expect(&policy, Allow, &["git status", "git add *.rs", "git commit -m pushed"]);
+    expect(
+        &policy,
+        Allow,
+        &[
+            "git status",
+            "git show stash@{0}",
+            "git log @{u}..",
+            "git -C ~/x status",
+            "git add *.rs",
+            "git commit -m pushed",
+        ],
+    );
 }
 
 #[test]
@@ -174,9 +185,19 @@ fn path_rules_cover_every_tool_that_could_touch_the_file() {
 
 #[test]
 fn a_malformed_rule_is_refused() {
-    for rule in
-        ["bsh(ls)", "bash(ls", "bash()", "bash(ls; rm)", "bash(echo $A)", "read([)", "read(../a)", "todo_write(a)", ""]
-    {
+    for rule in [
+        "bsh(ls)",
+        "bash(ls",
+        "bash()",
+        "bash(ls; rm)",
+        "bash(echo $A)",
+        "read([)",
+        "read(../a)",
+        "todo_write(a)",
+        "bash(git:*)",
+        "process(foo)",
+        "",
+    ] {
         assert!(Rule::parse(rule, false).is_err(), "{rule}");
     }
 }

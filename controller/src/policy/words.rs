@@ -54,7 +54,11 @@ impl Word {
                 }
                 (None, _) => {
                     word.stars.extend((character == '*').then_some(word.text.len()));
-                    word.expands |= "?[{".contains(character)
+                    // Braces expand only around a comma or `..`, which leaves `HEAD@{1}` as it is.
+                    let closes_a_list = character == '}'
+                        && word.text.split_once('{').is_some_and(|(_, list)| list.contains(',') || list.contains(".."));
+                    word.expands |= closes_a_list
+                        || "?[".contains(character)
                         || (character == '~' && (index == 0 || word.text.ends_with(['=', ':'])));
                     word.text.push(character);
                 }

@@ -12,7 +12,7 @@ const MARK: &str = "[redacted]";
 /// The base64 of anything shorter would turn up by chance.
 const MIN_ENCODED: usize = 6;
 /// A line this long of a secret of several lines is a secret by itself. `read` and `grep` put text between lines.
-const MIN_LINE: usize = 16;
+const MIN_LINE: usize = 8;
 
 /// How long a piece of a token must be, and a token may be, for pieces to be redacted.
 const PIECE: usize = 12;

@@ -148,7 +148,15 @@ fn serve(git_folder: &Path, git: &mut impl Read, answers: &mut impl Write) -> io
         // Git sends all of a file before it reads any answer. What it stored in place of a pointer passes through the store.
         let stored = clean(Section::of(git), |content| store(git_folder, content))?;
         let object = Pointer::parse(&stored).filter(|_| request.starts_with(b"command=smudge"));
-        match object.and_then(|pointer| File::open(object_path(git_folder, &pointer.oid)?).ok()) {
+        let content = object.as_ref().and_then(|pointer| File::open(object_path(git_folder, &pointer.oid)?).ok());
+        if object.is_some() && content.is_none() {
+            let request = String::from_utf8_lossy(&request);
+            let path = request.lines().find_map(|line| line.strip_prefix("pathname=")).unwrap_or_default();
+            eprintln!(
+                "{path} is only an LFS pointer. Use git_fetch with this ref, then delete the file and check it out again."
+            );
+        }
+        match content {
             Some(mut content) => section(&["status=success"], Some(&mut content))?,
             None => section(&["status=success"], Some(&mut stored.as_slice()))?,
         }

@@ -48,7 +48,11 @@ impl RepoService for Repos {
 
     async fn receive(&self, request: Request<Streaming<ReceiveRequest>>) -> Result<Response<ReceiveResponse>, Status> {
         let (mut requests, around, (sender, queue)) = (request.into_inner(), self.ready().clone(), mpsc::channel(8));
-        let outcome = blocking::run(move || receive::receive(steps::Steps::new(queue), &around));
+        // The job can tell from this whether the call has been dropped.
+        let waiting = Arc::new(());
+        let caller = Arc::downgrade(&waiting);
+        let outcome =
+            blocking::run(move || receive::receive(steps::Steps::new(queue), &around, || caller.strong_count() > 0));
         while let Some(step) = requests.message().await?.and_then(|request| request.step) {
             if sender.send(step).await.is_err() {
                 break;
@@ -176,6 +180,9 @@ fn failed(error: git2::Error) -> Failure {
         ErrorCode::Locked => {
             Reason::Unavailable.because(message).hint("wait for the git that runs there, or delete its lock file")
         }
+        _ if message.contains("mandatory extension") => Reason::InvalidInput
+            .because(message)
+            .hint("run `git update-index --no-split-index` there, or turn off its sparse index"),
         _ => Reason::InvalidInput.because(message),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use git2::{Delta, DiffFormat, DiffOptions, FileMode, Oid, Repository};
+use git2::{Delta, DiffFormat, DiffOptions, FileMode, IndexEntryExtendedFlag, Oid, Repository};
 use sandboxd_proto::{
     Failure, Result,
     daemon::{Patch, SendResponse},
@@ -29,7 +29,7 @@ pub(super) fn mark_work_tree(repository: &Repository) -> Result<()> {
 pub(super) fn send(repository: &Repository, how: Patch, replies: &Replies<SendResponse>) -> Result<()> {
     // The snapshot's objects go to a scratch repository: looking changes nothing, and `.git` may be read-only.
     let scratch = tempfile::tempdir_in("/tmp").map_err(|error| Failure::io("make a scratch folder", error))?;
-    let (mut output, mut nested) = (writer(replies), Vec::new());
+    let (mut output, mut nested, mut pointers) = (writer(replies), Vec::new(), Vec::new());
     let mut print = || {
         let store = Repository::init_bare(scratch.path())?;
         let objects = store.odb()?;
@@ -44,6 +44,17 @@ pub(super) fn send(repository: &Repository, how: Patch, replies: &Replies<SendRe
             Some(DiffOptions::new().show_binary(true).id_abbrev(40)),
         )?;
         diff.find_similar(Some(git2::DiffFindOptions::new().renames(true).exact_match_only(true)))?;
+        for (file, path) in diff
+            .deltas()
+            .filter_map(|delta| Some((delta.new_file(), delta.new_file().path()?)))
+            .filter(|(file, _)| file.exists())
+        {
+            match file.mode() {
+                FileMode::Commit => nested.push(path.to_string_lossy().into_owned()),
+                _ if lfs::is_tracked(repository, path) => pointers.push(path.to_string_lossy().into_owned()),
+                _ => {}
+            }
+        }
         // Where a file has become a link, `git apply` needs the deletion first.
         [true, false].into_iter().try_for_each(|deletions| {
             diff.print(DiffFormat::Patch, |delta, _, line| {
@@ -56,7 +67,9 @@ pub(super) fn send(repository: &Repository, how: Patch, replies: &Replies<SendRe
     };
     print().map_err(failed)?;
     output.flush().map_err(|error| Failure::io("send the patch", error))?;
-    replies.send(SendResponse { nested, ..Default::default() })
+    nested.sort();
+    nested.dedup();
+    replies.send(SendResponse { nested, pointers, ..Default::default() })
 }
 
 /// The tree that `git add --all` would give. The index on disk stays as it is.
@@ -65,7 +78,11 @@ fn snapshot(repository: &Repository, nested: &mut Vec<String>) -> Result<Oid, gi
     options.include_untracked(true).recurse_untracked_dirs(true).include_typechange(true);
     for delta in repository.diff_index_to_workdir(Some(&index), Some(&mut options))?.deltas() {
         let (file, Some(path)) = (delta.new_file(), delta.new_file().path()) else { continue };
+        let is_sparse = index
+            .get_path(path, 0)
+            .is_some_and(|entry| IndexEntryExtendedFlag::from_bits_truncate(entry.flags_extended).is_skip_worktree());
         match (delta.status(), file.mode()) {
+            (Delta::Deleted, _) if is_sparse => {}
             (Delta::Deleted, _) | (Delta::Conflicted, FileMode::Unreadable) => index.remove_path(path)?,
             (_, FileMode::Commit | FileMode::Tree) => {
                 nested.push(path.to_string_lossy().trim_end_matches('/').to_owned())

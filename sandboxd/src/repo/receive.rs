@@ -18,7 +18,7 @@ use sha1::{Digest, Sha1};
 use super::{failed, id, lfs, open, patch, shallow, steps::Steps};
 use crate::setup::Surroundings;
 
-pub(super) fn receive(mut steps: Steps, around: &Surroundings) -> Result<ReceiveResponse> {
+pub(super) fn receive(mut steps: Steps, around: &Surroundings, wanted: impl Fn() -> bool) -> Result<ReceiveResponse> {
     let Step::Arrival(arrival) = steps.next()? else { return Err(out_of_order()) };
     let path = around.absolute(&arrival.path);
     let Some(checkout) = &arrival.checkout else {
@@ -40,6 +40,9 @@ pub(super) fn receive(mut steps: Steps, around: &Surroundings) -> Result<Receive
     let response = move_refs(&repository, &arrival)?;
     // The shallow boundary is read only when a repository is opened.
     check_out(&open(&site.hidden)?, checkout, &large_files)?;
+    if !wanted() {
+        return Err(Reason::Cancelled.because("the caller has gone"));
+    }
     site.finish().map(|()| response)
 }
 
@@ -155,6 +158,7 @@ fn store_checked(folder: &Path, name: &str, steps: &mut Steps) -> io::Result<()>
 
 fn move_refs(repository: &Repository, arrival: &Arrival) -> Result<ReceiveResponse> {
     let (objects, prefix) = (repository.odb().map_err(failed)?, format!("refs/remotes/{}/", arrival.remote));
+    objects.refresh().map_err(failed)?;
     let commits = arrival
         .branches
         .values()

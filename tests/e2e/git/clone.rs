@@ -108,7 +108,8 @@ fn a_shallow_clone_fetches_pushes_and_deepens() {
     };
     assert_eq!(sandbox.call("git_clone", app(json!({"depth": 1})))["data"]["shallow"], true);
     scene.commit(&work, "file", "6\n");
-    scene.git(&work, &["push", "origin", "trunk", "HEAD~4:refs/heads/old"]);
+    scene.git(&work, &["tag", "--annotate", "--message=early", "v1", "HEAD~5"]);
+    scene.git(&work, &["push", "origin", "trunk", "HEAD~4:refs/heads/old", "v1"]);
     sandbox.text("git_fetch", app(json!({})));
     assert_eq!(commits(), "2\ntrue\n");
     sandbox.sh("cd app; git switch -qc mine; echo x >new; git add .; git commit -qm mine");
@@ -120,7 +121,18 @@ fn a_shallow_clone_fetches_pushes_and_deepens() {
     sandbox.text("git_fetch", app(json!({"depth": 4, "ref": "trunk"})));
     assert_eq!(commits(), "4\ntrue\n");
     assert_eq!(sandbox.call("git_fetch", app(json!({"depth": 100})))["data"]["shallow"], false);
-    assert_eq!(commits(), "6\nfalse\n");
+    sandbox.text("git_fetch", app(json!({"depth": 1})));
+    assert_eq!(commits() + &sandbox.sh("git -C app tag"), "6\nfalse\nv1\n");
+}
+
+#[test]
+fn leave_to_clone_is_not_leave_to_write_anywhere() {
+    let scene = Scene::with("", "allow = ['git_clone']\nask = ['edit(.github/**)']");
+    scene.publish("acme/app", 1);
+    for path in ["/tmp/app", "x/.github", ".github/workflows"] {
+        scene.sandbox.failure("git_clone", app(json!({"path": path})), "permission_denied");
+    }
+    scene.sandbox.text("git_clone", app(json!({})));
 }
 
 #[test]

@@ -85,6 +85,19 @@ fn a_patch_holds_all_that_changed_since_arrival_and_only_that() {
 }
 
 #[test]
+fn a_patch_deletes_nothing_for_a_sparse_checkout_and_says_what_it_holds_only_pointers_for() {
+    let rig = Rig::default();
+    let project = repository(&rig, &[("here/a", ""), ("away/b", ""), (".gitattributes", "*.bin filter=lfs\n")]);
+    let sandbox = Target::Local.sandbox_in(rig, &["--repo", project.to_str().unwrap()]);
+    sandbox.sh("git sparse-checkout set here; test ! -e away; echo data >here/c.bin");
+    let ran = sandbox.rig.run(&["diff", &sandbox.id]);
+    assert!(
+        ran.stderr.contains("such as here/c.bin") && ran.stdout.contains("+size 5") && !ran.stdout.contains("deleted"),
+        "{ran:?}"
+    );
+}
+
+#[test]
 fn a_mounted_repository_is_compared_with_its_head_and_an_unclear_one_is_asked_for() {
     let rig = Rig::ordinary();
     let project = repository(&rig, &[("file", "old\n")]);

@@ -130,7 +130,7 @@ fn a_push_that_holds_a_secret_anywhere_in_its_history_is_refused() {
     let cases = [
         ("cp ../token key; git add key; git commit -qm oops; git rm -q key", "the file key"),
         ("(seq 100000; cat ../token) | base64 >large", "the file large"),
-        ("git commit -q --allow-empty -F ../token; touch a", "the message of commit"),
+        ("git commit -q --allow-empty -F ../token; touch a", "the author of commit"),
         ("touch \"$(od -An -tx1 ../token | tr -d ' \\n')\"", "the name of a file"),
         ("echo '*.bin filter=lfs' >.gitattributes; cp ../token a.bin", "the LFS file a.bin"),
     ];

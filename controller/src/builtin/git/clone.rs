@@ -1,10 +1,10 @@
 //! `git_clone` and `git_fetch`.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 use sandboxd_proto::{
     Reason, Result,
-    daemon::{EntryKind, ListRequest, StatRequest, SurveyResponse},
+    daemon::{EntryKind, ListRequest, StatRequest},
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -17,7 +17,7 @@ use crate::{
         deliver::{Arrived, Delivery, Order},
         origin::Origin,
     },
-    policy::{Decision, Intent, Permit},
+    policy::{Decision, Effect, Intent, Permit, Subject},
     sandbox::Spec,
     secrets::Secrets,
     tool::{Context, Done, Output, Safety, Tool, next},
@@ -127,6 +127,20 @@ impl Tool for GitClone {
         let approved = permit.was_approved();
         let (Plan { forge, name, order }, spec, policy) =
             (permit.into_plan(), &context.sandbox.spec, context.sandbox.policy());
+        // A clone writes files. Leave to clone is not leave to write where a rule or the workspace's edge says no.
+        let places = context.daemon().await?.places();
+        let writing = Intent {
+            effect: Effect::Edit,
+            subject: Subject::Path(format!("{}/.git", order.path), None),
+            summary: String::new(),
+        };
+        let ruling = policy.judge("write", &writing, &places);
+        let is_guarded = !ruling.rules.is_empty() || !Path::new(&order.path).starts_with(&places.workspace);
+        if is_guarded && (ruling.decision() == Decision::Deny || (ruling.decision() == Decision::Ask && !approved)) {
+            return Err(Reason::PermissionDenied
+                .because(format!("cannot clone into {}: {}", order.path, ruling.why))
+                .hint("give another path"));
+        }
         // Nobody is asked about each submodule. An operator's yes to the clone covers those that only the mode asks about.
         let admits = |submodule: &RepoName| match policy.judge(
             Self::NAME,
@@ -191,8 +205,10 @@ impl Tool for GitFetch {
     }
 
     async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
-        let Plan { forge, name, order } = permit.into_plan();
-        let survey: SurveyResponse = find_clone(Some(order.path.clone()), &forge, &name, context).await?;
+        let Plan { forge, name, mut order } = permit.into_plan();
+        let survey = find_clone(Some(order.path.clone()), &forge, &name, context).await?;
+        // A fetch takes no history away.
+        order.depth = order.depth.filter(|_| !survey.shallow.is_empty());
         let delivery = Delivery { host: &context.git, daemon: &context.daemon().await?, progress: &context.progress };
         let arrived = delivery.fetch(&forge, &name, &order, &survey).await?;
         let outcome = if arrived.moved.is_empty() && arrived.bytes == 0 { "nothing new" } else { "fetched" };

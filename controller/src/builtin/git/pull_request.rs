@@ -72,7 +72,9 @@ impl Tool for OpenPullRequest {
         let (forge, name) = locate(&input.repo, spec)?;
         let ((_, head), _) = (input.head(&forge, &name)?, input.base.as_deref().map(RefName::branch).transpose()?);
         if input.title.trim().is_empty() || input.title.trim().contains(['\n', '\r']) {
-            return Err(Reason::InvalidInput.because("the title must be one line").hint("put the rest in body"));
+            return Err(Reason::InvalidInput
+                .because("the title is empty, or more than one line")
+                .hint("give one line, and put the rest in body"));
         }
         Ok(super::intent(&name, Some(&head), format!("{name}:{}: {}", input.head, input.title)))
     }

@@ -107,6 +107,11 @@ impl Tool for GitPush {
             output.push(&format!("Nothing to push: {name} already has {branch} at {}.", push.new.short()));
             "up to date".to_owned()
         };
+        for submodule in push.moved_submodules().await.unwrap_or_default().iter().filter(|_| changes) {
+            output.note(format!(
+                "[This moves the submodule {submodule}. If its commit is new, push that repository too]"
+            ));
+        }
         if let Some(remote) = remote {
             let arrival = Arrival {
                 path,

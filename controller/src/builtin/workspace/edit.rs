@@ -97,9 +97,11 @@ fn path(request: &EditRequest) -> &str {
 }
 
 async fn apply(request: EditRequest, context: &Context) -> Result<Edited> {
-    let path = path(&request).to_owned();
+    let (path, quotes_a_secret) = (path(&request).to_owned(), request.old_text.contains("[redacted]"));
     match context.daemon().await?.files().edit(request).await?.into_inner().outcome {
         Some(Outcome::Edited(edited)) => Ok(edited),
+        Some(Outcome::NoMatch(missing)) if quotes_a_secret => Err(no_match(&path, missing)
+            .hint("[redacted] stands for a secret, and is not in the file; match the text beside it")),
         Some(Outcome::NoMatch(missing)) => Err(no_match(&path, missing)),
         Some(Outcome::SeveralMatches(several)) => Err(several_matches(&path, several)),
         None => {
