@@ -16,7 +16,7 @@ use crate::{
     approvals::Approvals,
     catalog,
     git::{
-        Forge, GitHost,
+        Forge, GitStore,
         deliver::{Delivery, Order},
         origin::Origin,
     },
@@ -33,7 +33,7 @@ pub(crate) struct Controller {
     pub home: Home,
     pub store: Arc<Store>,
     pub secrets: Arc<Secrets>,
-    pub git: Arc<GitHost>,
+    pub git: Arc<GitStore>,
     pub sandboxes: Sandboxes,
     pub approvals: Approvals,
     pub started_ms: i64,
@@ -54,7 +54,7 @@ impl Controller {
             tracing::error!("{}", failure.message);
         }
         let (sandboxes, abandoned) = Sandboxes::open(home.clone(), store.clone(), secrets.clone())?;
-        let git = Arc::new(GitHost::open(&home.state, secrets.clone())?);
+        let git = Arc::new(GitStore::open(&home.state)?);
         let (approvals, stopping) = Default::default();
         let controller = Arc::new(Self {
             home,
@@ -71,6 +71,8 @@ impl Controller {
             let controller = controller.clone();
             tokio::spawn(async move { controller.sandboxes.discard(&sandbox).await });
         }
+        // Their background processes may be waiting for the network.
+        controller.sandboxes.list().into_iter().for_each(|sandbox| drop(tokio::spawn(sandbox.resume_network())));
         Ok(controller)
     }
 
@@ -108,9 +110,10 @@ impl Controller {
 
     async fn clone_into(&self, sandbox: &Arc<Sandbox>, origin: Origin, progress: &Reporter) -> Result<()> {
         let (daemon, spec) = (sandbox.daemon().await?, &sandbox.spec);
+        let host = self.context(sandbox.clone(), progress.clone()).git()?;
         let order = Order { path: spec.workspace.to_string_lossy().into_owned(), ..Default::default() };
         let author = spec.git.as_ref().map(|git| git.author.clone()).unwrap_or_default();
-        let arrived = Delivery { host: &self.git, daemon: &daemon, progress }
+        let arrived = Delivery { host: &host, daemon: &daemon, progress }
             .clone_all(origin, order, &author, &|_| Ok(()))
             .await
             .map_err(|failure| {
@@ -132,7 +135,7 @@ impl Controller {
     pub(crate) fn spec_of(&self, ListToolsRequest { sandbox, profile }: ListToolsRequest) -> Result<Spec> {
         let Some(sandbox) = sandbox else { return Spec::of_profile(profile, &self.home) };
         let sandbox = self.sandboxes.find(&sandbox)?;
-        Ok(Spec { permissions: sandbox.policy().permissions.clone(), ..sandbox.spec.clone() })
+        Ok(sandbox.current_spec())
     }
 
     /// Approves a call, and adds the narrowest rules that allow it from now on. The inner error says why there are none.
@@ -141,7 +144,7 @@ impl Controller {
         if let Ok(rules) = &rules {
             let (sandbox, summary) =
                 (self.sandboxes.find(&approval.sandbox)?, format!("always allow {}", rules.join(", ")));
-            self.sandboxes.update(&sandbox, &summary, |permissions| {
+            self.sandboxes.update(&sandbox, &summary, |Spec { permissions, .. }| {
                 let new: BTreeSet<_> = rules.iter().filter(|rule| !permissions.allow.contains(rule)).cloned().collect();
                 permissions.allow.extend(new);
             })?;

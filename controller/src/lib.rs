@@ -2,7 +2,7 @@
 //!
 //! Imports run downward only:
 //!
-//! `cli` → `api` → `controller` → `catalog` → `builtin`, `approvals` → `tool` → `git` → `sandbox`, `net`, `policy` → `config`, `store`, `secrets`
+//! `cli` → `api` → `controller` → `catalog` → `builtin`, `approvals` → `tool` → `git`, `web` → `sandbox`, `net`, `policy` → `config`, `store`, `secrets`
 
 mod api;
 mod approvals;
@@ -20,6 +20,7 @@ mod sandbox;
 mod secrets;
 mod store;
 mod tool;
+mod web;
 
 /// Locks a mutex. A panic costs one request, so what it poisoned stays in use.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -54,6 +54,8 @@ reasons! {
     Unauthorized = "unauthorized", Unauthenticated;
     /// An outside service refused the request itself.
     Rejected = "rejected", FailedPrecondition;
+    /// The account with an outside service is used up.
+    NoCredit = "no_credit", ResourceExhausted;
     RateLimited = "rate_limited", ResourceExhausted;
     /// What would have left holds one of the operator's secrets.
     SecretFound = "secret_found", PermissionDenied;

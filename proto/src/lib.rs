@@ -6,7 +6,9 @@
 mod failure;
 pub mod lfs;
 pub mod packets;
+pub mod pipe;
 pub mod transport;
+pub mod trust;
 
 pub use failure::{Failure, Reason, Result};
 pub use generated::{sandboxctl::v1 as controller, sandboxd::v1 as daemon};

@@ -14,6 +14,7 @@ mod search;
 mod seccomp;
 mod serve;
 mod setup;
+mod tunnel;
 mod users;
 
 use std::{env, process::ExitCode};

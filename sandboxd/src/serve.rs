@@ -12,6 +12,7 @@ use sandboxd_proto::{
         process_service_server::ProcessServiceServer,
         repo_service_server::RepoServiceServer,
         search_service_server::SearchServiceServer,
+        tunnel_service_server::TunnelServiceServer,
     },
     transport::{self, MAX_REQUEST},
 };
@@ -26,6 +27,7 @@ use crate::{
     repo::Repos,
     search::Search,
     setup::Surroundings,
+    tunnel::Tunnels,
 };
 
 /// How long a daemon that must end with its controller waits for the first connection.
@@ -80,6 +82,7 @@ fn routes(surroundings: Result<Arc<Surroundings>>) -> Routes {
         .add_service(FileServiceServer::new(Files(around.clone())).max_decoding_message_size(MAX_REQUEST))
         .add_service(ArchiveServiceServer::new(Files(around.clone())))
         .add_service(RepoServiceServer::new(Repos(around.clone())).max_decoding_message_size(MAX_REQUEST))
+        .add_service(TunnelServiceServer::new(Tunnels::new(around.clone())))
         .add_service(SearchServiceServer::new(Search(around)))
         .prepare()
 }

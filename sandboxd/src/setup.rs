@@ -7,6 +7,7 @@ use std::{
     fs, io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::Mutex,
 };
 
 use nix::unistd::{self, Gid, Uid};
@@ -25,6 +26,8 @@ pub(crate) struct Surroundings {
     pub workspace: PathBuf,
     pub workdir: PathBuf,
     pub env: BTreeMap<OsString, OsString>,
+    /// The addresses of the proxy and the routes. They win over `env`, whose own would lead nowhere.
+    pub network_env: Mutex<BTreeMap<String, String>>,
     pub shell: Option<PathBuf>,
     /// Why the working directory or the shell cannot be used.
     pub flaw: Option<Failure>,
@@ -66,6 +69,7 @@ impl Surroundings {
             shell: shell.unwrap_or_default(),
             user,
             env,
+            network_env: Mutex::default(),
         })
     }
 

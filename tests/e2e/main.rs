@@ -1,7 +1,8 @@
 //! The end-to-end tests. They drive the real binary.
 //!
-//! Those that need more than Rust, git and user namespaces are ignored, and `tests/run` runs them. It skips by name what
-//! a machine cannot run: `docker`, `as_root`, `cgroup`, `gitea` and `grpcurl`. The `slow` ones are for `tests/run full`.
+//! Those that need more than Rust, git, curl, python3 and user namespaces are ignored, and `tests/run` runs them. It
+//! skips by name what a machine cannot run: `docker`, `as_root`, `cgroup`, `gitea`, `grpcurl` and `network`. The `slow`
+//! ones are for `tests/run full`.
 #![allow(clippy::unwrap_used, reason = "tests")]
 
 /// Runs each case, which takes a `Target`, on every target that has a shell.
@@ -44,7 +45,9 @@ mod git;
 mod install;
 mod local;
 mod mount;
+mod network;
 mod profiles;
 mod reference;
 mod rules;
 mod secrets;
+mod web;

@@ -51,7 +51,7 @@ fn the_page_of_tools_is_current() {
     let mut page = String::new();
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     let rig = Rig::default();
-    rig.configure("profile.default.git.repos = ['a/b']");
+    rig.configure("[profile.default]\ngit.repos = ['a/b']\nweb = { fetch = true, search = true, feeds = true }");
     for tool in rig.run(&["tools", "--json"]).json().as_array().unwrap() {
         page += &format!(
             "\n## {}\n\n{}\n\n| Input | Type | Default | Meaning |\n|---|---|---|---|\n",

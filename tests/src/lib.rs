@@ -12,6 +12,7 @@ mod rig;
 mod sandbox;
 mod target;
 mod terminal;
+mod tls;
 
 pub use api::Api;
 pub use gitea::Gitea;
@@ -19,3 +20,4 @@ pub use rig::{Ran, Rig, eventually};
 pub use sandbox::Sandbox;
 pub use target::{Target, image};
 pub use terminal::Terminal;
+pub use tls::Authority;

@@ -2,14 +2,15 @@
 
 use std::{
     env,
-    io::{BufRead, BufReader, Read, Write},
+    io::{BufRead, BufReader, ErrorKind, Read, Write},
     net::{Shutdown, SocketAddr, TcpListener, TcpStream},
     os::unix::net::UnixStream,
     sync::Arc,
     thread,
 };
 
-fn listen(serve: impl Fn(TcpStream) + Send + Sync + 'static) -> SocketAddr {
+/// Serves each connection on a thread of its own.
+pub fn listen(serve: impl Fn(TcpStream) + Send + Sync + 'static) -> SocketAddr {
     let (listener, serve) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(serve));
     let address = listener.local_addr().unwrap();
     thread::spawn(move || {
@@ -77,25 +78,83 @@ impl Response {
     pub fn new(status: u16, media_type: &str, body: impl Into<Vec<u8>>) -> Self {
         Self { status, headers: format!("Content-Type: {media_type}\r\n"), body: body.into() }
     }
+
+    pub fn with(mut self, header: &str, value: &str) -> Self {
+        self.headers += &format!("{header}: {value}\r\n");
+        self
+    }
 }
 
 /// Answers requests whose body, if any, has a stated length.
 pub fn http(answer: impl Fn(&Request) -> Response + Send + Sync + 'static) -> SocketAddr {
-    listen(move |mut stream| {
-        let mut reader = BufReader::new(&stream);
-        // Docker tries TLS first.
-        if !reader.fill_buf().is_ok_and(|start| start.first().is_some_and(u8::is_ascii_uppercase)) {
-            return;
+    listen(move |mut stream| exchange(&mut stream, &answer))
+}
+
+pub(crate) fn exchange(stream: &mut (impl Read + Write), answer: impl Fn(&Request) -> Response) {
+    let Some(request) = read_request(stream) else { return };
+    let Response { status, headers, body } = answer(&request);
+    let head = format!("HTTP/1.1 {status} -\r\n{headers}Content-Length: {}\r\nConnection: close\r\n\r\n", body.len());
+    let _ = stream.write_all(&[head.as_bytes(), if request.method == "HEAD" { &[] } else { &body }].concat());
+}
+
+pub fn read_request(stream: &mut impl Read) -> Option<Request> {
+    let mut reader = BufReader::new(stream);
+    // Docker tries TLS first.
+    reader.fill_buf().ok()?.first().filter(|first| first.is_ascii_uppercase())?;
+    let lines: Vec<_> = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let [method, path] = [0, 1].map(|index| lines[0].split(' ').nth(index).unwrap().to_owned());
+    let mut request = Request { method, path, headers: lines[1..].join("\n"), body: Vec::new() };
+    reader.take(request.header("content-length").parse().unwrap_or(0)).read_to_end(&mut request.body).unwrap();
+    Some(request)
+}
+
+/// An HTTP proxy that takes every name for loopback. `refuse` sees each request, and may answer it itself.
+pub fn proxy(refuse: impl Fn(&Request) -> Option<Response> + Send + Sync + 'static) -> SocketAddr {
+    listen(move |mut client| {
+        let Some(request) = read_request(&mut client) else { return };
+        if let Some(Response { status, headers, body }) = refuse(&request) {
+            let head = format!("HTTP/1.1 {status} -\r\n{headers}Connection: close\r\n\r\n");
+            return drop(client.write_all(&[head.into_bytes(), body].concat()));
         }
-        let lines: Vec<_> = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-        let [method, path] = [0, 1].map(|index| lines[0].split(' ').nth(index).unwrap().to_owned());
-        let mut request = Request { method, path, headers: lines[1..].join("\n"), body: Vec::new() };
-        reader.take(request.header("content-length").parse().unwrap_or(0)).read_to_end(&mut request.body).unwrap();
-        let Response { status, headers, body } = answer(&request);
-        let head =
-            format!("HTTP/1.1 {status} -\r\n{headers}Content-Length: {}\r\nConnection: close\r\n\r\n", body.len());
-        let _ = stream.write_all(&[head.as_bytes(), if lines[0].starts_with("HEAD") { &[] } else { &body }].concat());
+        let target = request.path.trim_start_matches("http://");
+        let (authority, path) = target.split_at(target.find('/').unwrap_or(target.len()));
+        let port = authority.rsplit_once(':').unwrap().1.parse().unwrap();
+        let mut server = TcpStream::connect(("127.0.0.1", port)).unwrap();
+        if request.method == "CONNECT" {
+            client.write_all(b"HTTP/1.1 200 -\r\n\r\n").unwrap();
+        } else {
+            let headers = request.headers.lines().filter(|line| !line.to_lowercase().starts_with("proxy-"));
+            let headers: String = headers.map(|line| format!("{line}\r\n")).collect();
+            let head = format!("{} {path} HTTP/1.1\r\n{headers}\r\n", request.method);
+            server.write_all(&[head.into_bytes(), request.body].concat()).unwrap();
+        }
+        thread::scope(|scope| {
+            scope.spawn(|| carry(&client, &server, |_| {}, || server.shutdown(Shutdown::Write).is_ok()));
+            carry(&server, &client, |_| {}, || client.shutdown(Shutdown::Write).is_ok());
+        });
     })
+}
+
+/// A port that no connection may come to.
+pub struct Untouched(TcpListener);
+
+impl Default for Untouched {
+    fn default() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        Self(listener)
+    }
+}
+
+impl Untouched {
+    pub fn port(&self) -> u16 {
+        self.0.local_addr().unwrap().port()
+    }
+
+    #[track_caller]
+    pub fn check(&self) {
+        assert_eq!(self.0.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
+    }
 }
 
 /// Makes one request of a server on loopback, and returns the body of its answer.

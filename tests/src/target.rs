@@ -20,7 +20,7 @@ pub enum Target {
 
 /// An image that `tests/images` makes.
 pub fn image(name: &str) -> String {
-    format!("sandboxd-test/{name}:1")
+    format!("sandboxd-test/{name}:2")
 }
 
 impl Target {

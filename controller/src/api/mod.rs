@@ -2,6 +2,7 @@
 
 mod approvals;
 mod exec;
+mod forward;
 mod history;
 mod repositories;
 mod sandboxes;
@@ -17,6 +18,7 @@ use sandboxd_proto::{
         approval_service_server::ApprovalServiceServer,
         controller_service_server::{ControllerService, ControllerServiceServer},
         exec_service_server::ExecServiceServer,
+        forward_service_server::ForwardServiceServer,
         history_service_server::HistoryServiceServer,
         repository_service_server::RepositoryServiceServer,
         sandbox_service_server::SandboxServiceServer,
@@ -153,6 +155,7 @@ fn routes(api: Api) -> Result<Routes> {
         .add_service(ExecServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST))
         .add_service(SecretServiceServer::new(api.clone()))
         .add_service(RepositoryServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST))
+        .add_service(ForwardServiceServer::new(api.clone()))
         .add_service(TransferServiceServer::new(api))
         .add_service(tonic_health::server::health_reporter().1)
         .add_service(reflection)

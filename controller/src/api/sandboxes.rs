@@ -8,7 +8,7 @@ use sandboxd_proto::{
 use tonic::{Request, Response, Status};
 
 use super::{Api, Stream, respond, transfer::unstalled};
-use crate::config::parse_choice;
+use crate::{config::parse_choice, sandbox::parse_hosts};
 
 #[tonic::async_trait]
 impl SandboxService for Api {
@@ -60,9 +60,13 @@ impl SandboxService for Api {
 
     async fn update(&self, request: Request<UpdateRequest>) -> Result<Response<UpdateResponse>, Status> {
         let sandbox = self.0.sandboxes.find(&request.get_ref().sandbox)?;
+        let hosts = parse_hosts(&request.get_ref().allow_hosts)?;
         if let Some(mode) = &request.get_ref().mode {
             let mode = parse_choice("mode", mode)?;
-            self.0.sandboxes.update(&sandbox, &format!("mode {mode}"), |permissions| permissions.mode = mode)?;
+            self.0.sandboxes.update(&sandbox, &format!("mode {mode}"), |spec| spec.permissions.mode = mode)?;
+        }
+        if !hosts.is_empty() {
+            self.0.sandboxes.allow_hosts(&sandbox, hosts).await?;
         }
         Ok(Response::new(UpdateResponse {}))
     }

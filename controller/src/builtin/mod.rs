@@ -3,4 +3,5 @@
 pub(crate) mod git;
 pub(crate) mod results;
 pub(crate) mod todos;
+pub(crate) mod web;
 pub(crate) mod workspace;

@@ -11,7 +11,7 @@ use crate::{
     policy::{Effect, Intent, Permit, Subject},
     sandbox::Spec,
     store::Body,
-    tool::{Context, Done, Output, Safety, Tool},
+    tool::{Context, Done, Output, Safety, Tool, WRAPPER_BYTES, untrusted},
 };
 
 const MAX_PAGE: u64 = 65_536;
@@ -44,7 +44,7 @@ impl Tool for ReadToolResult {
         were left out, in place of running the call again. Returns one page, and the offset of the next. To find one \
         thing in a very long output, a narrower command or search is quicker than paging.";
     const SAFETY: Safety = Safety::Read;
-    const SHOWN: usize = MAX_PAGE as usize + 300;
+    const SHOWN: usize = MAX_PAGE as usize + WRAPPER_BYTES + 300;
 
     type Input = Input;
     type Plan = Input;
@@ -66,7 +66,7 @@ impl Tool for ReadToolResult {
 
     async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {
         let Input { call_id, offset, length } = permit.into_plan();
-        let body = context.store.body(&context.sandbox.id, &call_id)?.ok_or_else(|| {
+        let (tool, body) = context.store.body(&context.sandbox.id, &call_id)?.ok_or_else(|| {
             Reason::NotFound
                 .because(format!("no call {call_id:?} has ended in this sandbox"))
                 .hint("copy call_id from the trimmed result")
@@ -80,7 +80,8 @@ impl Tool for ReadToolResult {
         }
         let end = start + content.len() as u64;
         let next_offset = Some(end).filter(|end| *end < total);
-        output.push(&content);
+        // A page from the middle has neither end of the wrapper.
+        output.push(&if super::web::NAMES.contains(&tool.as_str()) { untrusted(&content)? } else { content.clone() });
         output.note(match next_offset {
             Some(_) => format!(
                 r#"[Bytes {start} to {end} of {total}. Read on with {{"call_id": "{call_id}", "offset": {end}}}]"#

@@ -11,7 +11,7 @@ pub(crate) use self::{
     result::{cut_off, pending},
 };
 use crate::{
-    builtin::{git, results, todos, workspace},
+    builtin::{git, results, todos, web, workspace},
     config,
     policy::{Intent, Policy, Ruling},
     sandbox::Spec,
@@ -80,6 +80,14 @@ impl Catalog {
         if spec.git.is_some() {
             tools.extend([&git::GitClone as &dyn Listed, &git::GitFetch, &git::GitPush, &git::OpenPullRequest]);
         }
+        if let Some(settings) = &spec.web {
+            let all = [
+                (settings.fetch, &web::WebFetch as &dyn Listed),
+                (settings.search.is_some(), &web::WebSearch),
+                (settings.feeds, &web::RssFeedReader),
+            ];
+            tools.extend(all.into_iter().filter(|(on, _)| *on).map(|(_, tool)| tool));
+        }
         tools.extend([&results::ReadToolResult as &dyn Listed, &todos::TodoWrite]);
         Self(tools)
     }
@@ -92,7 +100,9 @@ impl Catalog {
     /// What policy would make of a call, with its paths taken as they are written.
     pub(crate) fn check(&self, spec: &Spec, tool: &str, arguments: &str) -> Result<Ruling> {
         let intent = match self.find(tool)?.intent(arguments, spec) {
-            Err(failure) if failure.reason == Reason::Denied => return Ok(Ruling::refusal(failure.message)),
+            Err(failure) if matches!(failure.reason, Reason::Denied | Reason::BlockedAddress) => {
+                return Ok(Ruling::refusal(failure.message));
+            }
             intent => intent?,
         };
         Ok(Policy::new(spec.permissions.clone(), &config::Origins::default())?.judge(tool, &intent, &spec.places()))
@@ -117,7 +127,11 @@ mod tests {
     fn every_tool() -> Vec<controller::Tool> {
         let folder = tempfile::tempdir().unwrap();
         let home = crate::home::Home { config: folder.path().join("config.toml"), state: folder.path().into() };
-        std::fs::write(&home.config, "profile.default.git.repos = ['a/b']").unwrap();
+        std::fs::write(
+            &home.config,
+            "[profile.default]\ngit.repos = ['a/b']\nweb = { fetch = true, search = true, feeds = true }",
+        )
+        .unwrap();
         Catalog::new(&Spec::of_profile(None, &home).unwrap()).0.iter().map(|tool| tool.describe()).collect()
     }
 

@@ -52,8 +52,11 @@ pub(super) enum Command {
         /// The sandbox
         id: String,
         /// What runs without asking
-        #[arg(long, required = true, value_parser = MODES)]
+        #[arg(long, required_unless_present = "allow_host", value_parser = MODES)]
         mode: Option<String>,
+        /// Let it reach this host too. May be repeated
+        #[arg(long, value_name = "HOST")]
+        allow_host: Vec<String>,
     },
     /// Delete sandboxes with their processes and files. A mounted folder stays
     Rm {
@@ -82,6 +85,20 @@ pub(super) enum Command {
     Diff(Repository),
     /// Bring a sandbox's branches into the current repository, as sandbox/NAME/BRANCH
     Pull(Repository),
+    /// Bring a sandbox's port to this machine's loopback, until interrupted. Prints the address
+    Forward {
+        /// The sandbox
+        id: String,
+        /// The port in the sandbox
+        #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+        port: u16,
+        /// The port on this machine, or 0 for any [default: the same]
+        #[arg(long, value_name = "PORT")]
+        local_port: Option<u16>,
+    },
+    /// Turn a page on standard input into text, for the controller
+    #[command(hide = true)]
+    Extract,
     /// List the tools of a sandbox or a profile
     Tools(Tools),
     /// Make one tool call as an agent would, under policy
@@ -210,6 +227,9 @@ pub(super) struct SandboxOptions {
     /// Set a variable for every command. May be repeated
     #[arg(long, short, value_name = "NAME=VALUE", value_parser = assignment)]
     pub env: Vec<(String, String)>,
+    /// Let it reach this host, such as example.com, *.example.com or example.com:8080. May be repeated
+    #[arg(long, value_name = "HOST")]
+    pub allow_host: Vec<String>,
     /// The memory limit, such as 4GiB
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<Size>,

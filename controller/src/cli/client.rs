@@ -14,9 +14,10 @@ use sandboxd_proto::{
     controller::{
         StatusRequest, StatusResponse, approval_service_client::ApprovalServiceClient,
         controller_service_client::ControllerServiceClient, exec_service_client::ExecServiceClient,
-        history_service_client::HistoryServiceClient, repository_service_client::RepositoryServiceClient,
-        sandbox_service_client::SandboxServiceClient, secret_service_client::SecretServiceClient,
-        tool_service_client::ToolServiceClient, transfer_service_client::TransferServiceClient,
+        forward_service_client::ForwardServiceClient, history_service_client::HistoryServiceClient,
+        repository_service_client::RepositoryServiceClient, sandbox_service_client::SandboxServiceClient,
+        secret_service_client::SecretServiceClient, tool_service_client::ToolServiceClient,
+        transfer_service_client::TransferServiceClient,
     },
     transport::Channel,
 };
@@ -133,6 +134,14 @@ impl Client {
 
     pub(super) fn repositories(&self) -> RepositoryServiceClient<Channel> {
         RepositoryServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.channel.is_closed()
+    }
+
+    pub(super) fn forwards(&self) -> ForwardServiceClient<Channel> {
+        ForwardServiceClient::new(self.channel.clone())
     }
 
     pub(super) fn commands(&self) -> ExecServiceClient<Channel> {

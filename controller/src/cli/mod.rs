@@ -9,6 +9,7 @@ mod copy;
 mod display;
 mod doctor;
 mod exec;
+mod forward;
 mod git_folder;
 mod git_index;
 mod history;
@@ -113,8 +114,10 @@ async fn dispatch(command: Command) -> Result<u8> {
         }
         Command::Diff(which) => repository::diff(&connect().await?, which).await?,
         Command::Pull(which) => repository::pull(&connect().await?, which).await?,
-        Command::Update { id, mode } => {
-            sandboxes::update(&connect().await?, UpdateRequest { sandbox: id, mode }).await?
+        Command::Forward { id, port, local_port } => forward::forward(&connect().await?, id, port, local_port).await?,
+        Command::Extract => crate::web::extract::serve()?,
+        Command::Update { id, mode, allow_host: allow_hosts } => {
+            sandboxes::update(&connect().await?, UpdateRequest { sandbox: id, mode, allow_hosts }).await?
         }
         Command::Policy(args::Policy::Check(check)) => calls::check(&connect().await?, check).await?,
         Command::Secret(command) => secrets::secret(&connect().await?, command).await?,

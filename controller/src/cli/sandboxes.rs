@@ -45,6 +45,7 @@ pub(super) async fn create(client: &Client, options: SandboxOptions, ephemeral: 
         read_only_root: options.read_only_root,
         ephemeral,
         provisional: project.is_some(),
+        allow_hosts: options.allow_host,
         repo: options.repo.map(repository).transpose()?,
         host_env: host_env(),
     };
@@ -163,6 +164,6 @@ fn facts(sandbox: &Sandbox) -> Value {
         "pids": sandbox.pids,
         "container": sandbox.container,
         "transport": sandbox.transport,
-        "daemon_pid": sandbox.daemon_pid, "allow": sandbox.allow, "ask": sandbox.ask, "deny": sandbox.deny,
+        "daemon_pid": sandbox.daemon_pid, "allow_hosts": sandbox.allow_hosts, "allow": sandbox.allow, "ask": sandbox.ask, "deny": sandbox.deny,
     })
 }

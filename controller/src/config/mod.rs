@@ -1,6 +1,7 @@
 //! Profiles, from the operator's `config.toml` and from nowhere else.
 
 mod git;
+mod network;
 mod values;
 
 use std::{
@@ -13,8 +14,11 @@ use sandboxd_proto::{Failure, Reason, Result};
 use serde::{Deserialize, Serialize};
 use toml::de::DeTable;
 
-pub(crate) use self::git::{Author, ForgeKind, GitSettings, RepositoryPattern};
 pub(crate) use self::values::{BackendName, Mode, Size, Toolchain, is_repository_pattern, parse_choice};
+pub(crate) use self::{
+    git::{Author, ForgeKind, GitSettings, RepositoryPattern, SecretName, ServiceUrl},
+    network::{Engine, HeaderSetting, HostPattern, NetworkSettings, Route, SearchSettings, WebSettings},
+};
 
 /// Names the defaults themselves, whatever the file makes of `default`.
 pub(crate) const BUILT_IN: &str = "(built in)";
@@ -33,6 +37,10 @@ pub(crate) struct Profile {
     pub sandbox: Option<SandboxSettings>,
     #[serde(deserialize_with = "values::table_or_switch")]
     pub git: Option<GitSettings>,
+    #[serde(deserialize_with = "values::table_or_switch")]
+    pub web: Option<WebSettings>,
+    #[serde(deserialize_with = "values::table_or_switch")]
+    pub network: Option<NetworkSettings>,
     pub permissions: Permissions,
     #[serde(skip)]
     pub origins: Origins,
@@ -43,6 +51,8 @@ impl Default for Profile {
         Self {
             sandbox: Some(SandboxSettings::default()),
             git: None,
+            web: None,
+            network: None,
             permissions: Permissions::default(),
             origins: Origins::default(),
         }
@@ -77,7 +87,7 @@ pub(crate) struct Permissions {
     pub deny: Vec<String>,
 }
 
-/// The file and line of each option of a profile, each key in those, and as `KEY.INDEX` each item of a list.
+/// The file and line of each option of a profile, each key in those, and as `OPTION.KEY.INDEX` each item of a list.
 #[derive(Clone, Default)]
 pub(crate) struct Origins(BTreeMap<String, String>);
 
@@ -161,7 +171,9 @@ fn key_offsets(text: &str, profile: &str) -> Vec<(String, usize)> {
             for (key, value) in settings.get_ref().as_table().into_iter().flatten() {
                 offsets.push((key.get_ref().to_string(), key.span().start));
                 let items = value.get_ref().as_array().into_iter().flatten().enumerate();
-                offsets.extend(items.map(|(index, item)| (format!("{}.{index}", key.get_ref()), item.span().start)));
+                offsets.extend(items.map(|(index, item)| {
+                    (format!("{}.{}.{index}", option.get_ref(), key.get_ref()), item.span().start)
+                }));
             }
         }
         Some(offsets)

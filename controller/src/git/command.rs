@@ -25,6 +25,8 @@ pub(super) struct Remote {
     pub url: String,
     /// The value of an `Authorization` header.
     pub authorization: Option<SecretString>,
+    /// The way there: a proxy, and certificates.
+    pub settings: Vec<(&'static str, String)>,
 }
 
 pub(super) struct Git {
@@ -98,6 +100,7 @@ impl Git {
             self.env("GIT_ALLOW_PROTOCOL", remote.url.split(':').next().unwrap_or_default()).env("GIT_SMART_HTTP", "1");
         let git =
             git.set("http.followRedirects", "false").set("http.lowSpeedLimit", "1").set("http.lowSpeedTime", "300");
+        let git = remote.settings.iter().fold(git, |git, (key, value)| git.set(key, value));
         match &remote.authorization {
             Some(value) => git
                 .set(&format!("http.{}.extraHeader", remote.url), &format!("Authorization: {}", value.expose_secret())),

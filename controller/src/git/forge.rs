@@ -1,11 +1,11 @@
 //! A forge as a profile sets it up: its addresses, its credential, and the repositories that the credential is for.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use reqwest::{Url, header::HeaderValue};
+use reqwest::Url;
 use sandboxd_proto::{Reason, Result};
 use secrecy::{ExposeSecret, SecretString};
 
-use super::{RepoName, command::Remote};
+use super::{GitHost, RepoName, command::Remote};
 use crate::{
     config::{ForgeKind, GitSettings, RepositoryPattern},
     policy::repository_matches,
@@ -107,29 +107,19 @@ impl Forge {
         below(&self.url, format!("{name}.git").split('/'))
     }
 
-    pub(super) fn remote(&self, name: &RepoName, secrets: &Secrets) -> Result<Remote> {
+    pub(super) fn remote(&self, name: &RepoName, host: &GitHost) -> Result<Remote> {
         let user = if self.kind == ForgeKind::GitLab { "oauth2" } else { "x-access-token" };
         let basic = |token: SecretString| {
             format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{}", token.expose_secret()))).into()
         };
-        Ok(Remote { url: self.address(name).into(), authorization: self.token(secrets)?.map(basic) })
+        let (url, authorization) = (self.address(name), self.token(&host.secrets)?.map(basic));
+        Ok(Remote { settings: host.net.git_settings(&url)?, url: url.into(), authorization })
     }
 
     /// It is read at each use, so that a new value takes effect at once.
     pub(crate) fn token(&self, secrets: &Secrets) -> Result<Option<SecretString>> {
         self.secret.as_ref().map(|name| secrets.get(name)).transpose()
     }
-}
-
-/// A header that no log of the HTTP client shows.
-pub(super) fn sensitive(value: &str) -> Result<HeaderValue> {
-    let mut header = HeaderValue::from_str(value).map_err(|_| {
-        Reason::Setup
-            .because("the credential holds a line break or another character that no header can")
-            .hint("set the secret again")
-    })?;
-    header.set_sensitive(true);
-    Ok(header)
 }
 
 /// Adds parts to a path, and encodes each.

@@ -19,8 +19,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::{GitHost, cannot, command::Remote, forge::sensitive, pulls::refusal};
-use crate::{net, progress::Reporter};
+use super::{GitHost, cannot, command::Remote, pulls::refusal};
+use crate::{
+    net::{self, Encoding, Guard, sensitive},
+    progress::Reporter,
+};
 
 const MEDIA_TYPE: &str = "application/vnd.git-lfs+json";
 const BATCH: usize = 100;
@@ -181,7 +184,8 @@ impl Lfs<'_> {
         for (name, value) in action.header.iter().flatten().filter(may_go) {
             headers.extend(name.parse::<header::HeaderName>().ok().zip(sensitive(value).ok()));
         }
-        Ok(self.host.net.request(method, url, &[&own])?.headers(headers))
+        let guard = if url.origin() == own.origin() { Guard::TRUSTING } else { self.host.storage.clone() };
+        Ok(self.host.net.request(method, url, &guard, Encoding::Decoded)?.headers(headers))
     }
 }
 

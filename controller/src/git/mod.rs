@@ -32,26 +32,36 @@ pub(crate) use self::{
     origin::without_credentials,
     quarantine::{Pieces, Quarantine, object_ids},
 };
-use crate::{net::Net, secrets::Secrets};
+use crate::{
+    net::{Guard, Net},
+    secrets::Secrets,
+};
 
-/// What every git operation of a controller shares.
-pub(crate) struct GitHost {
+/// What the git operations of all sandboxes share.
+pub(crate) struct GitStore {
     mirrors: mirror::Mirrors,
     /// Holds the quarantines.
     scratch: PathBuf,
-    net: Net,
-    secrets: Arc<Secrets>,
 }
 
-impl GitHost {
-    pub(crate) fn open(state: &Path, secrets: Arc<Secrets>) -> Result<Self> {
+/// The host, as the git operations of one sandbox see it.
+pub(crate) struct GitHost {
+    pub shared: Arc<GitStore>,
+    pub net: Arc<Net>,
+    /// For the addresses that a forge names for its LFS files.
+    pub storage: Guard,
+    pub secrets: Arc<Secrets>,
+}
+
+impl GitStore {
+    pub(crate) fn open(state: &Path) -> Result<Self> {
         let (mirrors, scratch) = (state.join("git/mirrors"), state.join("git/scratch"));
         let prepare = || {
             sandboxd_archive::remove_tree(&scratch)?;
             [&mirrors, &scratch].into_iter().try_for_each(std::fs::create_dir_all)
         };
         prepare().map_err(cannot)?;
-        Ok(Self { mirrors: mirror::Mirrors::new(mirrors, scratch.clone()), scratch, net: Net::default(), secrets })
+        Ok(Self { mirrors: mirror::Mirrors::new(mirrors, scratch.clone()), scratch })
     }
 
     /// Deletes the mirrors that have long been unused.

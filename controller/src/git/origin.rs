@@ -55,7 +55,7 @@ impl Origin {
     /// `whole` says that every branch and tag is about to be cloned.
     pub(super) async fn open(&self, host: &GitHost, whole: bool, progress: &Reporter) -> Result<Source> {
         match self {
-            Self::Forge(forge, name) => host.mirrors.open(forge.remote(name, &host.secrets)?, whole, progress).await,
+            Self::Forge(forge, name) => host.shared.mirrors.open(forge.remote(name, host)?, whole, progress).await,
             Self::Folder(top) => open_folder(top).await,
         }
     }

@@ -5,12 +5,11 @@ use sandboxd_proto::{Failure, Reason, Result};
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 
-use super::{
-    Forge, GitHost, RefName, RepoName,
-    forge::{below, sensitive},
-    quarantine::holds_secret,
+use super::{Forge, GitHost, RefName, RepoName, forge::below, quarantine::holds_secret};
+use crate::{
+    config::ForgeKind,
+    net::{self, Encoding, Guard, sensitive},
 };
-use crate::{config::ForgeKind, net};
 
 const MAX_ANSWER: usize = 16 << 20;
 const MAX_PAGES: u32 = 100;
@@ -190,7 +189,7 @@ impl Api<'_> {
     }
 
     fn request(&self, method: Method, url: Url) -> Result<reqwest::RequestBuilder> {
-        let mut request = self.host.net.request(method, url, &[&self.forge.api])?;
+        let mut request = self.host.net.request(method, url, &Guard::TRUSTING, Encoding::Decoded)?;
         if let Some(token) = self.forge.token(&self.host.secrets)? {
             request = match self.forge.kind {
                 ForgeKind::GitLab => request.header("PRIVATE-TOKEN", sensitive(token.expose_secret())?),

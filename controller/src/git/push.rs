@@ -50,9 +50,9 @@ impl Push {
         if redactor.finds(branch.as_str().as_bytes()) {
             return Err(holds_secret("the name of the branch"));
         }
-        let remote = forge.remote(name, &host.secrets)?;
+        let remote = forge.remote(name, host)?;
         let source = Origin::Forge(forge.clone().into(), name.clone()).open(host, false, progress).await?;
-        let mut quarantine = Quarantine::new(&host.scratch, &source.folder, source.refs.objects())?;
+        let mut quarantine = Quarantine::new(&host.shared.scratch, &source.folder, source.refs.objects())?;
         let known = quarantine.known(object_ids(survey.refs.values().chain(&survey.shallow))).await?;
         if !known.contains(&new) {
             let haves = known.iter().chain(source.refs.branches.values()).map(ToString::to_string).collect();

@@ -34,7 +34,7 @@ pub(crate) enum Effect {
     Edit,
     /// Runs a command, or steers one.
     Execute,
-    /// Acts outside the sandbox, with the operator's credential.
+    /// Acts outside the sandbox.
     Remote,
 }
 
@@ -46,6 +46,8 @@ pub(crate) enum Subject {
     Words(Vec<String>),
     /// As it was given, and once a sandbox has been asked, with its links resolved.
     Path(String, Option<PathBuf>),
+    /// A host in its one spelling, and a port.
+    Host(String, u16),
     /// A repository, and perhaps a branch.
     Repository(String, Option<String>),
 }
@@ -99,7 +101,7 @@ impl Policy {
             let parse = |(index, text): (usize, &String)| {
                 Rule::parse(text, list != "allow").map_err(|(problem, hint)| {
                     let failure = Reason::Setup.because(format!("the rule {text:?} {problem}")).hint(hint);
-                    origins.blame(&format!("{list}.{index}"), failure)
+                    origins.blame(&format!("permissions.{list}.{index}"), failure)
                 })
             };
             rules.iter().enumerate().map(parse).collect::<Result<Vec<_>>>()

@@ -7,13 +7,14 @@ use super::{
     shell::{Command, Script},
     words::wildcard,
 };
-use crate::config;
+use crate::config::{self, HostPattern};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Kind {
     Bare,
     Command,
     Path,
+    Host,
     Repository,
 }
 
@@ -31,6 +32,9 @@ pub(crate) const TOOLS: &[(&str, Kind)] = &[
     ("git_fetch", Kind::Repository),
     ("git_push", Kind::Repository),
     ("open_pull_request", Kind::Repository),
+    ("web_fetch", Kind::Host),
+    ("web_search", Kind::Bare),
+    ("rss_feed_reader", Kind::Host),
     ("read_tool_result", Kind::Bare),
     ("todo_write", Kind::Bare),
 ];
@@ -47,6 +51,7 @@ pub(super) enum Pattern {
     Any,
     Command(CommandPattern),
     Path(PathPattern),
+    Host(HostPattern),
     Repository(String, Option<String>),
 }
 
@@ -91,6 +96,9 @@ impl Rule {
             }
             (Kind::Command, Some(pattern)) => Pattern::Command(CommandPattern::parse(pattern)?),
             (Kind::Path, Some(pattern)) => Pattern::Path(PathPattern::parse(pattern, restricts)?),
+            (Kind::Host, Some(pattern)) => {
+                Pattern::Host(pattern.parse().map_err(|form: &str| ("is not about a host".into(), form.into()))?)
+            }
             (Kind::Repository, Some(pattern)) => parse_repository(tool, pattern)?,
         };
         Ok(Self { text: text.trim().to_owned(), tool, pattern, restricts })
@@ -104,6 +112,7 @@ impl Rule {
             Subject::Path(given, resolved) => {
                 format!("{tool}({})", PathPattern::exactly(&places.real(given, resolved)))
             }
+            Subject::Host(host, port) => format!("{tool}({host}:{port})"),
             Subject::Repository(name, None) => format!("{tool}({name})"),
             Subject::Repository(name, Some(branch)) => format!("{tool}({name}:{branch})"),
         }
@@ -144,6 +153,12 @@ impl Rule {
                 if self.restricts && self.tool == "git_clone" =>
             {
                 repository_matches(repository, name)
+            }
+            // The feed reader can fetch what web_fetch would.
+            (Pattern::Host(pattern), Subject::Host(host, port))
+                if self.tool == tool || (self.restricts && self.tool == "web_fetch") =>
+            {
+                pattern.matches(host, *port)
             }
             _ if self.tool != tool => false,
             (Pattern::Any, _) => true,

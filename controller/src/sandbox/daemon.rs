@@ -2,25 +2,30 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::StreamExt;
 use sandboxd_proto::{
     PROTOCOL_VERSION, Reason, Result,
     daemon::{
-        HelloRequest, HelloResponse, archive_service_client::ArchiveServiceClient,
+        CarryRequest, HelloRequest, HelloResponse, archive_service_client::ArchiveServiceClient, carry_request::Step,
         daemon_service_client::DaemonServiceClient, file_service_client::FileServiceClient,
         process_service_client::ProcessServiceClient, repo_service_client::RepoServiceClient,
-        search_service_client::SearchServiceClient,
+        search_service_client::SearchServiceClient, tunnel_service_client::TunnelServiceClient,
     },
+    pipe::{self, Pipe},
     transport::Channel,
 };
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::OwnedSemaphorePermit,
+};
 
 use crate::policy::Places;
 
 /// Room for about 200,000 refs.
 const MAX_REFS: usize = 16 << 20;
 const GREETING: Duration = Duration::from_secs(15);
-/// A daemon sends search results in messages far smaller than this.
-const MAX_SEARCH_REPLY: usize = 512 * 1024;
+/// A daemon sends search results and tunnelled bytes in messages far smaller than this.
+const MAX_PIECE: usize = 512 * 1024;
 
 #[derive(Clone)]
 pub(crate) struct Daemon {
@@ -75,7 +80,27 @@ impl Daemon {
         RepoServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REFS)
     }
 
+    pub(super) fn tunnels(&self) -> TunnelServiceClient<Channel> {
+        TunnelServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_PIECE)
+    }
+
+    /// A connection on the sandbox's loopback. It holds `place` for as long as it holds any memory.
+    pub(crate) async fn carry(&self, target: Step, place: Option<OwnedSemaphorePermit>) -> Result<Pipe> {
+        let (sender, outgoing) = pipe::outgoing();
+        let steps = futures_util::stream::iter([target])
+            .chain(outgoing.map(Step::Data))
+            .map(|step| CarryRequest { step: Some(step) });
+        let replies = self.tunnels().carry(steps).await?.into_inner();
+        Ok(Pipe::of_client(
+            sender,
+            replies.map(move |reply| {
+                let _held = &place;
+                Some(reply.ok()?.data)
+            }),
+        ))
+    }
+
     pub(crate) fn search(&self) -> SearchServiceClient<Channel> {
-        SearchServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_SEARCH_REPLY)
+        SearchServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_PIECE)
     }
 }

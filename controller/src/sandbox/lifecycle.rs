@@ -16,7 +16,7 @@ use sandboxd_proto::{Failure, Reason, Result, controller};
 use tokio::net::{UnixListener, UnixStream};
 use tokio_util::sync::CancellationToken;
 
-use super::{Backend, Daemon, Host, Spec, docker, local};
+use super::{Backend, Daemon, Host, Spec, docker, gateway::Gateway, local};
 use crate::{
     config::{self, Origins},
     home::Socket,
@@ -40,7 +40,9 @@ pub(crate) struct Sandbox {
     /// Its own folder in the state.
     pub(super) folder: PathBuf,
     pub(super) removal: tokio::sync::Mutex<()>,
+    pub gateway: Arc<Gateway>,
     pub(super) policy: Mutex<Arc<Policy>>,
+    pub(super) updating: Mutex<()>,
     ready: AtomicBool,
     daemon: Mutex<Option<Daemon>>,
     /// Held while its daemon is started or ended.
@@ -61,6 +63,8 @@ impl Sandbox {
         let spec = Spec::decode(&row.spec)?;
         Ok(Self {
             policy: Mutex::new(Arc::new(Policy::new(spec.permissions.clone(), &Origins::default())?)),
+            gateway: Arc::new(Gateway::new(&row.id, host.clone(), spec.network.clone())),
+            updating: Mutex::default(),
             id: row.id.clone(),
             name: row.name.clone(),
             created_ms: row.created_ms,
@@ -82,6 +86,23 @@ impl Sandbox {
 
     pub(super) fn mark_ready(&self) {
         self.ready.store(true, Ordering::Release);
+    }
+
+    /// Its spec, with what has been changed since it was read.
+    pub(crate) fn current_spec(&self) -> Spec {
+        let mut spec = Spec { permissions: self.policy().permissions.clone(), ..self.spec.clone() };
+        spec.network.allow = lock(&self.gateway.allowed).clone();
+        spec
+    }
+
+    /// Connects to a sandbox that runs and has a way out. One that has stopped stays so.
+    pub(crate) async fn resume_network(self: Arc<Self>) {
+        if self.gateway.is_open()
+            && self.describe().await.state == "running"
+            && let Err(failure) = self.daemon().await
+        {
+            tracing::warn!("sandbox {} has no network until its next use: {}", self.id, failure.message);
+        }
     }
 
     pub(crate) fn policy(&self) -> Arc<Policy> {
@@ -153,6 +174,7 @@ impl Sandbox {
             }
             daemon => daemon?,
         };
+        self.gateway.open(&daemon).await?;
         *lock(&self.daemon) = Some(daemon.clone());
         Ok(daemon)
     }
@@ -193,6 +215,7 @@ impl Sandbox {
     /// Ends its processes and deletes its files. A mounted folder was never among them.
     pub(super) async fn destroy(&self) -> Result<()> {
         self.removed.cancel();
+        self.gateway.closed.cancel();
         let _sole = self.changing.lock().await;
         match &self.spec.backend {
             Backend::None => {}
@@ -225,6 +248,7 @@ impl Sandbox {
             state: observed.running.map_or("unknown", |running| if running { "running" } else { "stopped" }).into(),
             profile: spec.profile.clone(),
             mode: mode.to_string(),
+            allow_hosts: lock(&self.gateway.allowed).iter().map(ToString::to_string).collect(),
             allow,
             ask,
             deny,

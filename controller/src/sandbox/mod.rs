@@ -6,6 +6,7 @@
 mod binary;
 mod daemon;
 mod docker;
+mod gateway;
 mod lifecycle;
 mod local;
 mod shared;
@@ -28,9 +29,10 @@ pub(crate) use self::{
     lifecycle::Sandbox,
     local::{apparmor_advice, restricted_by_apparmor},
     spec::{Backend, Spec},
+    wanted::parse_hosts,
 };
 use crate::{
-    config::{Origins, Permissions},
+    config::{HostPattern, Origins},
     home::Home,
     lock,
     policy::Policy,
@@ -47,6 +49,9 @@ pub(crate) struct Host {
     binary: Binary,
     engines: docker::Engines,
     secrets: Arc<Secrets>,
+    store: Arc<Store>,
+    /// A folder that is emptied at each start.
+    scratch: PathBuf,
 }
 
 pub(crate) struct Sandboxes {
@@ -59,16 +64,24 @@ pub(crate) struct Sandboxes {
 impl Sandboxes {
     /// Takes over the stored sandboxes. Also returns those that an earlier controller would have removed.
     pub(crate) fn open(home: Home, store: Arc<Store>, secrets: Arc<Secrets>) -> Result<(Self, Vec<Arc<Sandbox>>)> {
-        let binary = Binary::install(&home.state)?;
-        let host =
-            Arc::new(Host { private: home.private(), home, binary, engines: docker::Engines::default(), secrets });
+        let (binary, scratch) = (Binary::install(&home.state)?, home.state.join("scratch"));
+        sandboxd_archive::remove_tree(&scratch)
+            .and_then(|()| std::fs::create_dir(&scratch))
+            .map_err(lifecycle::unwritable)?;
+        let host = Arc::new(Host {
+            private: home.private(),
+            home,
+            binary,
+            engines: docker::Engines::default(),
+            secrets,
+            store: store.clone(),
+            scratch,
+        });
         let (mut all, mut abandoned) = (BTreeMap::new(), Vec::new());
         for row in store.sandboxes()? {
             let sandbox = Arc::new(Sandbox::new(host.clone(), &row)?);
             // A secret from the environment must be known to the redactor before any result is.
-            if let Some(credential) = sandbox.spec.git.as_ref().and_then(|git| git.credential.as_ref()) {
-                let _ = host.secrets.get(&credential.secret);
-            }
+            sandbox.spec.secrets().into_iter().for_each(|(_, name)| drop(host.secrets.get(name)));
             if row.phase == Phase::Ready && !sandbox.spec.ephemeral {
                 sandbox.mark_ready();
             } else {
@@ -138,17 +151,29 @@ impl Sandboxes {
         self.store.set_phase(&sandbox.id, Phase::Ready).map(|()| sandbox.kept.cancel())
     }
 
-    /// Changes its permissions from its next call on, for good, and records that as `summary`.
-    pub(crate) fn update(&self, sandbox: &Sandbox, summary: &str, change: impl FnOnce(&mut Permissions)) -> Result<()> {
-        let mut policy = lock(&sandbox.policy);
-        let mut spec = Spec { permissions: policy.permissions.clone(), ..sandbox.spec.clone() };
-        change(&mut spec.permissions);
-        let changed = Policy::new(spec.permissions.clone(), &Origins::default())?;
-        let entry = self.store.operator_entry(&sandbox.id, "update", summary, &json!(spec.permissions))?;
+    /// Changes its permissions or its hosts, at once and for good, and records that as `summary`.
+    pub(crate) fn update(&self, sandbox: &Sandbox, summary: &str, change: impl FnOnce(&mut Spec)) -> Result<()> {
+        let (_sole, mut spec) = (lock(&sandbox.updating), sandbox.current_spec());
+        change(&mut spec);
+        let policy = Policy::new(spec.permissions.clone(), &Origins::default())?;
+        let arguments = json!({"permissions": spec.permissions, "allow_hosts": spec.network.allow});
+        let entry = self.store.operator_entry(&sandbox.id, "update", summary, &arguments)?;
         self.store.set_spec(&sandbox.id, &spec.encode()?)?;
         self.store.conclude(entry, Ok("changed"));
-        *policy = Arc::new(changed);
+        (*lock(&sandbox.policy), *lock(&sandbox.gateway.allowed)) = (Arc::new(policy), spec.network.allow);
         Ok(())
+    }
+
+    /// The first host also turns the sandbox's proxy on.
+    pub(crate) async fn allow_hosts(&self, sandbox: &Arc<Sandbox>, hosts: Vec<HostPattern>) -> Result<()> {
+        let (daemon, summary) =
+            (sandbox.daemon().await?, Vec::from_iter(hosts.iter().map(ToString::to_string)).join(", "));
+        let had_proxy = sandbox.gateway.has_proxy();
+        self.update(sandbox, &format!("allow {summary}"), |Spec { network, .. }| {
+            network.allow.retain(|host| !hosts.contains(host));
+            network.allow.extend(hosts);
+        })?;
+        if had_proxy { Ok(()) } else { sandbox.gateway.open(&daemon).await }
     }
 
     /// Like `find`, but it also knows removed sandboxes, and gives only the ID.

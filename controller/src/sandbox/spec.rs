@@ -6,7 +6,7 @@ use sandboxd_proto::{Reason, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    config::{GitSettings, Permissions},
+    config::{GitSettings, HeaderSetting, NetworkSettings, Permissions, WebSettings},
     policy::Places,
 };
 
@@ -35,6 +35,9 @@ pub(crate) struct Spec {
     pub cpus: Option<f64>,
     pub pids: Option<u64>,
     pub git: Option<GitSettings>,
+    pub web: Option<WebSettings>,
+    /// Its `allow` is as it was when the spec was read. The gateway has it as it is.
+    pub network: NetworkSettings,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -113,6 +116,24 @@ impl Spec {
     /// False for a profile with `sandbox = false`.
     pub(crate) fn has_files(&self) -> bool {
         !matches!(self.backend, Backend::None)
+    }
+
+    /// The names of the secrets that it needs, each with the key of the profile that names it.
+    pub(super) fn secrets(&self) -> Vec<(&'static str, &str)> {
+        let search = self
+            .web
+            .iter()
+            .flat_map(|web| &web.search)
+            .flat_map(|search| &search.of(search.first()).key)
+            .map(|name| ("search", name));
+        let named = self.git.iter().flat_map(|git| &git.credential).map(|name| ("credential", name)).chain(search);
+        let named = named.chain(self.network.upstream_proxy_auth.iter().map(|name| ("upstream_proxy_auth", name)));
+        let headers =
+            self.network.routes.values().flat_map(|route| route.headers.values()).filter_map(|header| match header {
+                HeaderSetting::Secret { secret, .. } => Some(("routes", secret.as_str())),
+                HeaderSetting::Text(_) => None,
+            });
+        named.map(|(key, name)| (key, name.secret.as_str())).chain(headers).collect()
     }
 
     /// As far as they are known without asking the daemon.

@@ -13,8 +13,11 @@ use super::{
 };
 use crate::progress::Reporter;
 use crate::{
-    config::{self, BackendName, ForgeKind, Origins, Permissions, SandboxSettings, Size, parse_choice},
+    config::{
+        self, BackendName, Engine, ForgeKind, HostPattern, Origins, Permissions, SandboxSettings, Size, parse_choice,
+    },
     home::Home,
+    net::Net,
     policy::Policy,
 };
 
@@ -80,6 +83,8 @@ impl Wanted {
         }
         let implied = if settings.image.is_some() { BackendName::Docker } else { BackendName::Local };
         let mode = request.mode.map_or(Ok(profile.permissions.mode), |mode| parse_choice("mode", &mode))?;
+        let mut network = profile.network.unwrap_or_default();
+        network.allow.extend(parse_hosts(&request.allow_hosts)?);
         let spec = Spec {
             profile: name,
             permissions: Policy::new(Permissions { mode, ..profile.permissions }, &origins)?.permissions,
@@ -96,11 +101,14 @@ impl Wanted {
             cpus: settings.cpus,
             pids: settings.pids,
             git: profile.git,
+            web: profile.web,
+            network,
         };
         let (backend, mount) =
             (has_sandbox.then(|| settings.backend.unwrap_or(implied)), request.mount.map(PathBuf::from));
         let wanted = Self { settings, pull: request.pull, host_env: request.host_env, backend, mount, origins, spec };
         wanted.check()?;
+        wanted.check_network()?;
         Ok(wanted)
     }
 
@@ -108,8 +116,12 @@ impl Wanted {
     pub(super) async fn settle(&self, id: &str, host: &Host, progress: &Reporter) -> Result<Spec> {
         let mount = self.mount.as_deref().map(|folder| shared::mount(folder, host)).transpose()?;
         let spec = Spec { mount, ..self.spec.clone() };
-        if let Some(credential) = spec.git.as_ref().and_then(|git| git.credential.as_ref()) {
-            host.secrets.get(&credential.secret).map_err(|failure| self.blame("credential", failure))?;
+        for (key, name) in spec.secrets() {
+            host.secrets.get(name).map_err(|failure| self.blame(key, failure))?;
+        }
+        if spec.network.ca_file.is_some() {
+            Net::new(&spec.network, host.secrets.clone(), &host.scratch)
+                .map_err(|failure| self.blame("ca_file", failure))?;
         }
         match self.backend {
             None => Ok(spec),
@@ -143,6 +155,73 @@ impl Wanted {
         let apart = !directory.starts_with(default) && directory.parent().is_some() && can_hold_work(&directory);
         spec.workspace = if apart { directory.clone() } else { default.components().collect() };
         spec.working_directory = directory;
+    }
+
+    fn check_network(&self) -> Result<()> {
+        let Spec { network, web, .. } = &self.spec;
+        if self.backend.is_none() && !(network.allow.is_empty() && network.routes.is_empty()) {
+            return Err(self.refuse(
+                "network",
+                "`allow` and `routes` are for a sandbox, and this profile has none",
+                "remove them, or `sandbox = false`",
+            ));
+        }
+        if network
+            .allow_private
+            .iter()
+            .chain(web.iter().flat_map(|web| &web.allow_private))
+            .any(|pattern| pattern.below)
+        {
+            return Err(self.refuse(
+                "allow_private",
+                "allow_private opens single addresses, and takes no `*`",
+                "name each, as in 10.0.0.5:8080",
+            ));
+        }
+        if network.upstream_proxy.as_ref().is_some_and(|proxy| proxy.0.scheme() != "http") {
+            return Err(self.refuse(
+                "upstream_proxy",
+                "the upstream proxy must be spoken to in plain HTTP",
+                "start its address with http://",
+            ));
+        }
+        if network.ca_file.as_ref().is_some_and(|file| file.is_relative()) {
+            return Err(self.refuse("ca_file", "ca_file is a relative path", "give the whole path"));
+        }
+        let mut variables = std::collections::BTreeSet::new();
+        for (name, route) in &network.routes {
+            let variable = route.variable(name);
+            let is_name =
+                !variable.is_empty() && variable.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+            if !is_name
+                || !variables.insert(variable)
+                || route.headers.keys().any(|header| http::HeaderName::try_from(header).is_err())
+            {
+                let problem = format!(
+                    "the route {name:?} has a variable or a header whose name is not valid, or shares its variable"
+                );
+                return Err(self.refuse(
+                    "routes",
+                    problem,
+                    "use letters, digits and `_` in `env`, and letters, digits and `-` in a header",
+                ));
+            }
+        }
+        if web.as_ref().is_some_and(|web| !web.fetch && !web.feeds && web.search.is_none()) {
+            return Err(self.refuse("web", "the web option turns on no tool", "set fetch, search or feeds to true"));
+        }
+        match web
+            .iter()
+            .flat_map(|web| &web.search)
+            .find(|search| search.first() != Engine::DuckDuckGo && search.of(search.first()).key.is_none())
+        {
+            Some(search) => Err(self.refuse(
+                "search",
+                format!("{} needs a key", search.backend),
+                format!(r#"add {} = {{ key = {{ secret = "NAME" }} }}"#, search.backend),
+            )),
+            None => Ok(()),
+        }
     }
 
     fn check(&self) -> Result<()> {
@@ -234,4 +313,11 @@ impl Spec {
         wanted.place(&mut spec, "/workspace".as_ref(), |_| true);
         Ok(spec)
     }
+}
+
+pub(crate) fn parse_hosts(hosts: &[String]) -> Result<Vec<HostPattern>> {
+    hosts
+        .iter()
+        .map(|host| host.parse().map_err(|form| Reason::Setup.because(format!("{host:?} is not a host")).hint(form)))
+        .collect()
 }

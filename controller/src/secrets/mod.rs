@@ -1,5 +1,6 @@
 //! The operator's secrets: a file for each, readable by its owner alone, and a [`Redactor`] that knows them all.
 
+mod masking;
 mod redactor;
 
 use std::{
@@ -14,7 +15,10 @@ use std::{
 use sandboxd_proto::{Failure, Reason, Result};
 use secrecy::{ExposeSecret, SecretString};
 
-pub(crate) use self::redactor::{Redacting, Redactor, Watch};
+pub(crate) use self::{
+    masking::Masking,
+    redactor::{Redacting, Redactor, Watch},
+};
 use crate::lock;
 
 /// Redacting a shorter one would riddle ordinary text, and so give it away.

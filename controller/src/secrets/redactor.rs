@@ -4,6 +4,7 @@ use std::{borrow::Cow, sync::Arc};
 
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use regex::bytes::{Regex, RegexBuilder};
+use regex_automata::{MatchKind, hybrid::dfa::DFA, nfa::thompson, util::syntax};
 use sandboxd_proto::{Failure, Reason, Result};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
@@ -21,11 +22,14 @@ const MAX_TOKEN: usize = 512;
 /// It has no `Debug`, because its pattern spells the secrets out.
 #[derive(Default)]
 pub(crate) struct Redactor {
-    pattern: Option<Regex>,
+    pub(super) pattern: Option<Regex>,
+    /// The same pattern, in a form that tells whether text is the start of a match.
+    pub(super) automaton: Option<DFA>,
     /// Also matches long pieces of tokens, which is what is left of one in a line that a tool has cut.
     shown: Option<Regex>,
+    lowered: Vec<String>,
     /// No match is longer.
-    reach: usize,
+    pub(super) reach: usize,
 }
 
 impl Redactor {
@@ -43,15 +47,27 @@ impl Redactor {
             .iter()
             .filter(is_token)
             .flat_map(|token| (PIECE..token.len() + 1).map(|end| regex::escape(&token[end - PIECE..end])));
+        let too_many = || Reason::LimitExceeded.because("the secrets are too many to watch for").hint("remove some");
         let build = |forms: &[String]| {
             let built =
                 RegexBuilder::new(&forms.join("|")).unicode(false).size_limit(1 << 30).dfa_size_limit(16 << 20).build();
-            built
-                .map(Some)
-                .map_err(|_| Reason::LimitExceeded.because("the secrets are too many to watch for").hint("remove some"))
+            built.map(Some).map_err(|_| too_many())
         };
+        let mut automaton = DFA::builder();
+        automaton
+            .configure(DFA::config().match_kind(MatchKind::All).skip_cache_capacity_check(true))
+            .syntax(syntax::Config::new().unicode(false).utf8(false));
+        let automaton = Some(
+            automaton.thompson(thompson::Config::new().utf8(false)).build(&forms.join("|")).map_err(|_| too_many())?,
+        );
         let (pattern, shown) = (build(&forms)?, build(&[forms, pieces.collect()].concat())?);
-        Ok(Self { pattern, shown, reach: values.first().map_or(0, |longest| 8 * longest.len()) })
+        Ok(Self {
+            pattern,
+            shown,
+            automaton,
+            lowered: values.iter().map(|value| value.to_lowercase()).collect(),
+            reach: values.first().map_or(0, |longest| 8 * longest.len()),
+        })
     }
 
     pub(crate) fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
@@ -86,6 +102,11 @@ impl Redactor {
 
     pub(crate) fn finds(&self, bytes: &[u8]) -> bool {
         self.pattern.as_ref().is_some_and(|pattern| pattern.is_match(bytes))
+    }
+
+    /// For text that has lost its case, such as the name of a header.
+    pub(crate) fn finds_in_any_case(&self, text: &str) -> bool {
+        self.lowered.iter().any(|secret| text.contains(secret))
     }
 
     /// Emits `text` up to `end`, or up to the end of a match that starts before it. Returns how far that was.

@@ -220,15 +220,15 @@ impl Store {
         }
     }
 
-    /// The output of a call that has ended, if it was made in this sandbox.
-    pub(crate) fn body(&self, sandbox: &str, id: &str) -> Result<Option<Body>> {
-        let select = "SELECT body_bytes, result FROM calls WHERE id = ? AND sandbox = ? AND result IS NOT NULL";
-        let read = |row: &Row<'_>| <(Option<u32>, Vec<u8>)>::try_from(row);
+    /// The tool and the output of a call that has ended, if it was made in this sandbox.
+    pub(crate) fn body(&self, sandbox: &str, id: &str) -> Result<Option<(String, Body)>> {
+        let select = "SELECT tool, body_bytes, result FROM calls WHERE id = ? AND sandbox = ? AND result IS NOT NULL";
+        let read = |row: &Row<'_>| <(String, Option<u32>, Vec<u8>)>::try_from(row);
         Ok(match self.with(|database| database.prepare_cached(select)?.query_row([id, sandbox], read).optional())? {
             None => None,
-            Some((None, _)) => Some(Body::File(self.output_path(id))),
-            Some((Some(bytes), result)) => {
-                Some(Body::Text(decode(&result)?.text.get(..bytes as usize).unwrap_or_default().to_owned()))
+            Some((tool, None, _)) => Some((tool, Body::File(self.output_path(id)))),
+            Some((tool, Some(bytes), result)) => {
+                Some((tool, Body::Text(decode(&result)?.text.get(..bytes as usize).unwrap_or_default().to_owned())))
             }
         })
     }

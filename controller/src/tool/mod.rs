@@ -6,6 +6,7 @@
 mod output;
 mod schema;
 mod terminal;
+mod untrusted;
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,9 +19,11 @@ pub(crate) use self::{
     output::{MAX_SHOWN, Output, Shown},
     schema::{input_schema, parse_input},
     terminal::TerminalText,
+    untrusted::{WRAPPER_BYTES, untrusted},
 };
 use crate::{
-    git::GitHost,
+    git::{GitHost, GitStore},
+    net::Guard,
     policy::{Intent, Permit},
     progress::Reporter,
     sandbox::{Daemon, Sandbox, Spec},
@@ -111,11 +114,21 @@ pub(crate) struct Context {
     pub sandbox: Arc<Sandbox>,
     pub store: Arc<Store>,
     pub secrets: Arc<Secrets>,
-    pub git: Arc<GitHost>,
+    pub git: Arc<GitStore>,
     pub progress: Reporter,
 }
 
 impl Context {
+    pub(crate) fn git(&self) -> Result<GitHost> {
+        let storage = Guard::new("network.allow_private", &self.sandbox.spec.network.allow_private);
+        Ok(GitHost {
+            shared: self.git.clone(),
+            net: self.sandbox.gateway.net()?,
+            storage,
+            secrets: self.secrets.clone(),
+        })
+    }
+
     pub(crate) async fn daemon(&self) -> Result<Daemon> {
         self.sandbox.daemon().await
     }

@@ -125,6 +125,7 @@ fn environment(
     let mut env: BTreeMap<OsString, OsString> =
         defaults.iter().map(|(name, value)| (name.into(), value.into())).collect();
     env.extend(around.env.clone());
+    env.extend(crate::lock(&around.network_env).iter().map(|(name, value)| (name.into(), value.into())));
     if user.uid != around.user.uid {
         env.insert("HOME".into(), user.home.as_deref().unwrap_or("/").into());
     }

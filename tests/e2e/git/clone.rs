@@ -378,3 +378,27 @@ fn git_is_set_up_by_the_profile_or_refused_with_the_line() {
     let plain: Sandbox = Target::Local.sandbox_in(rig, &[]);
     plain.failure("git_clone", app(json!({})), "not_found");
 }
+
+#[test]
+fn the_hosts_git_goes_through_a_companys_proxy_and_trusts_its_authority() {
+    let (scene, authority) = (Scene::new(), sandboxd_tests::Authority::default());
+    let (rig, served) = (&scene.sandbox.rig, scene.served.clone());
+    scene.publish("acme/app", 1);
+    let forge = authority.https(move |request| super::serve_git(&served, request));
+    // Only the proxy can find the forge by its name. The password is `made-up`.
+    let proxy = sandboxd_tests::loopback::proxy(|request| {
+        (request.header("proxy-authorization") != "Basic bWU6bWFkZS11cA==")
+            .then(|| Response::new(407, "text/plain", ""))
+    });
+    rig.run_with_input(&["secret", "set", "PROXY"], b"me:made-up").ok();
+    let clone = |trust: &str| {
+        rig.configure(&format!(
+            "[profile.default]\ngit = {{ forge_url = 'https://forge.example.com:{}', credential.secret = 'TOKEN', repos = ['acme/*'] }}\n\
+             network = {{ upstream_proxy = 'http://{proxy}', upstream_proxy_auth.secret = 'PROXY'{trust} }}",
+            forge.port()
+        ));
+        rig.run(&["call", rig.run(&["create", "--mode", "allow_all"]).ok().trim(), "git_clone", "repo=acme/app"])
+    };
+    clone("").refused(1, &["certificate"]);
+    clone(&format!(", ca_file = '{}'", authority.file(rig).display())).ok();
+}

@@ -124,6 +124,7 @@ impl Tool for GitClone {
     }
 
     async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
+        let host = context.git()?;
         let approved = permit.was_approved();
         let (Plan { forge, name, order }, spec, policy) =
             (permit.into_plan(), &context.sandbox.spec, context.sandbox.policy());
@@ -153,7 +154,7 @@ impl Tool for GitClone {
         };
         let (path, delivery) = (
             order.path.clone(),
-            Delivery { host: &context.git, daemon: &context.daemon().await?, progress: &context.progress },
+            Delivery { host: &host, daemon: &context.daemon().await?, progress: &context.progress },
         );
         let arrived = delivery
             .clone_all(Origin::Forge(forge.into(), name.clone()), order, &settings(spec)?.author, &admits)
@@ -205,11 +206,12 @@ impl Tool for GitFetch {
     }
 
     async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
+        let host = context.git()?;
         let Plan { forge, name, mut order } = permit.into_plan();
         let survey = find_clone(Some(order.path.clone()), &forge, &name, context).await?;
         // A fetch takes no history away.
         order.depth = order.depth.filter(|_| !survey.shallow.is_empty());
-        let delivery = Delivery { host: &context.git, daemon: &context.daemon().await?, progress: &context.progress };
+        let delivery = Delivery { host: &host, daemon: &context.daemon().await?, progress: &context.progress };
         let arrived = delivery.fetch(&forge, &name, &order, &survey).await?;
         let outcome = if arrived.moved.is_empty() && arrived.bytes == 0 { "nothing new" } else { "fetched" };
         output.push(&format!(

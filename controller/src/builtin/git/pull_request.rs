@@ -80,8 +80,9 @@ impl Tool for OpenPullRequest {
     }
 
     async fn prepare(&self, input: Input, _: &mut Intent, context: &Context) -> Result<Plan> {
+        let host = context.git()?;
         let (forge, name) = locate(&input.repo, &context.sandbox.spec)?;
-        let (api, (fork, head)) = (Api { host: &context.git, forge: &forge, name: &name }, input.head(&forge, &name)?);
+        let (api, (fork, head)) = (Api { host: &host, forge: &forge, name: &name }, input.head(&forge, &name)?);
         let base = match &input.base {
             Some(base) => RefName::branch(base)?,
             None => api.default_branch().await?,
@@ -108,9 +109,10 @@ impl Tool for OpenPullRequest {
     }
 
     async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
+        let host = context.git()?;
         let Plan { forge, name, proposal } = permit.into_plan();
         let PullRequest { number, url, existing } =
-            Api { host: &context.git, forge: &forge, name: &name }.open(&proposal).await?;
+            Api { host: &host, forge: &forge, name: &name }.open(&proposal).await?;
         output.push(&if existing {
             format!("Pull request {number} is already open, and was not changed: {url}")
         } else {

@@ -62,9 +62,10 @@ impl Tool for GitPush {
     }
 
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
+        let host = context.git()?;
         let ((forge, name), branch) = (locate(&input.repo, &context.sandbox.spec)?, RefName::branch(&input.branch)?);
         let (survey, daemon) = (find_clone(input.path, &forge, &name, context).await?, context.daemon().await?);
-        let push = Push::pin(&context.git, (&forge, &name), branch, (&daemon, &survey), &context.progress).await?;
+        let push = Push::pin(&host, (&forge, &name), branch, (&daemon, &survey), &context.progress).await?;
         intent.summary += &format!(" to {} ({})", push.new.short(), count(push.commits, "commit", "commits"));
         Ok(Plan { remote: remote_of(&survey, &forge, &name), path: survey.path, name, push })
     }
@@ -91,11 +92,12 @@ impl Tool for GitPush {
     }
 
     async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
+        let host = context.git()?;
         let Plan { name, push, path, remote } = permit.into_plan();
         let (branch, commit, changes) =
             (push.branch.to_string(), push.new.to_string(), push.old.as_ref() != Some(&push.new));
         let outcome = if changes {
-            let said = push.send(&context.git, &context.progress).await?;
+            let said = push.send(&host, &context.progress).await?;
             let pushed = format!(
                 "Pushed {} to {name}: {branch} is now at {}.",
                 count(push.commits, "commit", "commits"),

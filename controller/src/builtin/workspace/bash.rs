@@ -1,6 +1,6 @@
 //! `bash`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sandboxd_proto::{
     Reason, Result,
@@ -91,7 +91,7 @@ impl Tool for Bash {
 
     async fn run(&self, permit: Permit<StartRequest>, context: &Context, output: &mut Output) -> Result<Done> {
         let (request, daemon) = (permit.into_plan(), context.daemon().await?);
-        let (background, timeout_ms) = (request.background, request.timeout_ms);
+        let (background, timeout_ms, start) = (request.background, request.timeout_ms, Instant::now());
         let mut events = daemon.processes().start(request).await?.into_inner();
         let (mut text, mut process_id) = (TerminalText::default(), String::new());
         let ended = loop {
@@ -123,11 +123,17 @@ impl Tool for Bash {
                 )
             }
         };
+        note_refusals(context, start, output);
         if context.sandbox.spec.shell.is_none() && !daemon.facts.shell.ends_with("/bash") {
             output.note("[Ran with sh: the sandbox has no bash]");
         }
         Ok(done)
     }
+}
+
+/// Says what the sandbox's way out has refused, since programs seldom do.
+pub(super) fn note_refusals(context: &Context, since: Instant, output: &mut Output) {
+    context.sandbox.gateway.refused_since(since).iter().for_each(|words| output.note(format!("[Network: {words}]")));
 }
 
 fn report(exit: Exit, process_id: &str, timeout_ms: u64, output: &mut Output) -> Done {

@@ -1,6 +1,6 @@
 //! `process`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sandboxd_proto::{
     Reason, Result,
@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    bash::{describe, exit_code},
+    bash::{describe, exit_code, note_refusals},
     listed,
 };
 use crate::{
@@ -21,6 +21,8 @@ use crate::{
 };
 
 const MAX_LISTED: usize = 1000;
+/// How far back a read looks for what the network refused. It is not known which process asked.
+const LATELY: Duration = Duration::from_secs(60);
 const MAX_WAIT_MS: u64 = 600_000;
 const WAIT_AFTER_WRITE_MS: u64 = 1000;
 /// How long a process has to take its input.
@@ -152,6 +154,9 @@ impl Tool for Process {
             dropped => format!("{dropped} bytes of output were dropped; "),
         };
         output.note(format!("[{news}{}]", state(&process)));
+        if let Some(lately) = Instant::now().checked_sub(LATELY).filter(|_| !read.tail.is_empty()) {
+            note_refusals(context, lately, output);
+        }
         let mut data = facts(&process);
         (data["next_cursor"], data["dropped_bytes"]) = (read.next_cursor.into(), read.dropped.into());
         Ok(Done::new(state(&process), data))

@@ -1,9 +1,10 @@
 //! Measures each figure beside its floor, in one run. The two take turns, so that both meet the same noise.
 //!
-//! It needs a release build of `sandboxctl` beside it, `bwrap`, `rg`, `gitea`, and the sources that cargo downloaded.
+//! It needs a release build of `sandboxctl` beside it, `bwrap`, `curl`, `rg`, `gitea`, and the sources that cargo downloaded.
 #![allow(clippy::unwrap_used, reason = "a benchmark that fails has no figure to give")]
 
 mod git;
+mod network;
 
 use std::{
     env, fs,
@@ -29,6 +30,9 @@ fn main() {
     }
     if wanted("git") {
         git::measure();
+    }
+    if wanted("network") {
+        network::measure();
     }
 }
 

@@ -1,0 +1,50 @@
+//! `forward`.
+
+use std::net::Ipv4Addr;
+
+use futures_util::StreamExt;
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    controller::{ForwardRequest, InspectRequest},
+    pipe::{self, Pipe},
+};
+use tokio::net::{TcpListener, TcpStream};
+
+use super::{client::Client, display};
+
+/// Prints the address, and serves it until the sandbox or the controller is gone.
+pub(super) async fn forward(client: &Client, sandbox: String, port: u16, local_port: Option<u16>) -> Result<()> {
+    let sandbox =
+        client.sandboxes().inspect(InspectRequest { sandbox }).await?.into_inner().sandbox.unwrap_or_default().id;
+    let local_port = local_port.unwrap_or(port);
+    let cannot = |error| {
+        Failure::io(format_args!("listen on port {local_port}"), error)
+            .hint("choose another with --local-port, or 0 for any")
+    };
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local_port)).await.map_err(cannot)?;
+    display::line(&listener.local_addr().map_err(cannot)?.to_string());
+    let mut connections = tokio::task::JoinSet::new();
+    loop {
+        tokio::select! {
+            Ok((stream, _)) = listener.accept() => drop(connections.spawn(carry(client.clone(), sandbox.clone(), port, stream))),
+            Some(Ok(carried)) = connections.join_next() => match carried {
+                Err(failure) if failure.reason == Reason::NotFound || client.is_closed() => return Err(failure),
+                Err(failure) => display::complain(&failure),
+                Ok(()) => {}
+            },
+            else => tokio::time::sleep(std::time::Duration::from_millis(50)).await,
+        }
+    }
+}
+
+async fn carry(client: Client, sandbox: String, port: u16, stream: TcpStream) -> Result<()> {
+    let ((sender, outgoing), first) =
+        (pipe::outgoing(), ForwardRequest { sandbox, port: port.into(), ..Default::default() });
+    let requests =
+        futures_util::stream::iter([first]).chain(outgoing.map(|data| ForwardRequest { data, ..Default::default() }));
+    let replies = client.forwards().forward(requests).await?.into_inner();
+    let _ = stream.set_nodelay(true);
+    // Either end may hang up at any time.
+    let _ = pipe::join(stream, Pipe::of_client(sender, replies.map(|reply| Some(reply.ok()?.data)))).await;
+    Ok(())
+}

@@ -1,0 +1,75 @@
+//! The HTTP and CONNECT proxy.
+
+use http::{Method, Request, Response};
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use reqwest::{Body, Url};
+use sandboxd_proto::{Reason, Result, pipe};
+
+use super::{
+    Gateway, Record,
+    message::{end_to_end, masked},
+};
+use crate::{
+    config::HostPattern,
+    net::{self, Encoding, Guard},
+};
+
+impl Gateway {
+    pub(super) async fn proxy(&self, request: Request<Incoming>) -> Result<Response<Body>> {
+        let (uri, guard) = (request.uri(), Guard::new("network.allow_private", &self.settings.allow_private));
+        let wrong =
+            || Reason::InvalidInput.because("this is a proxy, and takes CONNECT HOST:PORT or a whole http:// address");
+        if request.method() != Method::CONNECT {
+            let url = Url::parse(&uri.to_string()).map_err(|_| wrong())?;
+            let (host, port) = net::endpoint(&url)?;
+            let mut record = self.admit(&format!("{} ", request.method()), &host, port)?;
+            let response = record.checked(self.pass_on(url, request, &guard).await)?;
+            record.done(response.status().as_str());
+            return Ok(response);
+        }
+        let (host, port) = uri.host().and_then(HostPattern::spelling).zip(uri.port_u16()).ok_or_else(wrong)?;
+        let mut record = self.admit("", &host, port)?;
+        let server = record.checked(async { self.net()?.connect(&host, port, &guard).await }.await)?;
+        self.spawn(async move {
+            let Ok(program) = hyper::upgrade::on(request).await else { return };
+            record.done(&match pipe::join(TokioIo::new(program), server).await {
+                Ok((sent, received)) => format!("{sent} bytes out, {received} in"),
+                Err(error) => format!("ended: {}", error.kind()),
+            });
+        });
+        Ok(Response::new(Body::default()))
+    }
+
+    async fn pass_on(&self, url: Url, request: Request<Incoming>, guard: &Guard) -> Result<Response<Body>> {
+        let (parts, body) = request.into_parts();
+        // An upstream proxy repeats the request, with its own password, in answer to TRACE and in some error pages.
+        if parts.method == Method::TRACE {
+            return Err(Reason::Denied.because("the proxy does not take TRACE"));
+        }
+        let request = self.net()?.request(parts.method, url, guard, Encoding::Untouched)?;
+        let answer =
+            request.headers(end_to_end(parts.headers)).body(Body::wrap(body)).send().await.map_err(net::failure)?;
+        if self.settings.upstream_proxy_auth.is_some() && !answer.status().is_success() {
+            return masked(answer, self.host.secrets.redactor());
+        }
+        let mut response = Response::from(answer);
+        *response.headers_mut() = end_to_end(std::mem::take(response.headers_mut()));
+        Ok(response)
+    }
+
+    /// A host that is not listed is not even looked up: the lookup itself could carry data out.
+    fn admit(&self, method: &str, host: &str, port: u16) -> Result<Record> {
+        let rule =
+            self.hosts().iter().find(|pattern| pattern.admits(host, port)).map(|pattern| format!("network {pattern}"));
+        let (listed, mut record) = (rule.is_some(), self.record("connect", &format!("{method}{host}:{port}"), rule)?);
+        let named =
+            HostPattern { host: host.into(), below: false, port: Some(port).filter(|port| ![80, 443].contains(port)) };
+        let hint = format!("the operator can allow it with `sandboxctl update {} --allow-host {named}`", self.sandbox);
+        let unlisted = || {
+            Guard::new("network.allow_private", &self.settings.allow_private).check_name(host, port)?;
+            Err(Reason::Denied.because(format!("{named} is not an allowed host")).hint(hint))
+        };
+        record.checked(if listed { Ok(()) } else { unlisted() }).map(|()| record)
+    }
+}

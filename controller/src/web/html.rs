@@ -1,0 +1,133 @@
+//! Reads HTML: the main content of a page as Markdown, and DuckDuckGo's results.
+
+use dom_query::Document;
+use dom_smoothie::{Config, Readability};
+use encoding_rs::Encoding;
+use htmd::{
+    HtmlToMarkdown,
+    element_handler::{Element, HandlerResult, Handlers},
+    options::Options,
+};
+use regex::bytes::Regex;
+use url::Url;
+
+use super::extract::{Extracted, Item};
+
+const NEVER_READ: &str =
+    "script, style, noscript, template, svg, iframe, button, select, dialog, [hidden], img[src^='data:']";
+const AROUND_THE_CONTENT: &str =
+    "nav, [role=navigation], [role=banner], [role=contentinfo], body > header, body > footer, body > aside";
+
+/// What a `meta` tag or an XML declaration near the start says.
+pub(super) fn declared_charset(body: &[u8]) -> Option<&'static Encoding> {
+    let declaration = Regex::new(r#"(?i-u)<(?:meta[^>]*charset|\?xml[^>]*encoding)\s*=\s*["']?\s*([\w-]+)"#).ok()?;
+    // A page that could be read as ASCII this far is not UTF-16, whatever it says.
+    Encoding::for_label(&declaration.captures(&body[..body.len().min(8192)])?[1]).map(Encoding::output_encoding)
+}
+
+pub(super) fn to_markdown(html: &str, url: &Url) -> Result<Extracted, &'static str> {
+    let page = Document::from(html);
+    let title = one_line(&page.select("head > title").text());
+    let base =
+        page.select("base[href]").attr("href").and_then(|base| url.join(&base).ok()).unwrap_or_else(|| url.clone());
+    page.select(NEVER_READ).remove();
+    page.select(AROUND_THE_CONTENT).remove();
+    // Code stays code, and a link within the page leads to nothing more.
+    page.select("pre a, code a, a[href^='#']").remove_attr("href");
+    page.select("a").iter().filter(|link| ["¶", "§", "#"].contains(&link.text().trim())).for_each(|link| link.remove());
+    for (selector, attribute) in [("a[href]", "href"), ("img[src]", "src")] {
+        for element in page.select(selector).iter() {
+            match element
+                .attr(attribute)
+                .and_then(|link| base.join(&link).ok())
+                .filter(|link| ["http", "https", "mailto"].contains(&link.scheme()))
+            {
+                Some(link) => element.set_attr(attribute, link.as_str()),
+                None => element.remove_attr(attribute),
+            }
+        }
+    }
+    let options = Options {
+        bare_pre_as_code_block: true,
+        pad_table_cells: false,
+        ul_bullet_spacing: 1,
+        ol_number_spacing: 1,
+        ..Default::default()
+    };
+    let converter =
+        HtmlToMarkdown::builder().options(options).add_handler(vec!["a", "img"], with_literal_address).build();
+    let text = converter.convert(main_content(&page));
+    Ok(Extracted { title, text: text.map_err(|_| "the page is nested too deeply to read")?, ..Default::default() })
+}
+
+/// A model copies an address as it stands, so one must not have Markdown's escapes.
+fn with_literal_address(handlers: &dyn Handlers, element: &Element<'_>) -> Option<HandlerResult> {
+    let mut converted = handlers.fallback(element)?;
+    if let Some(start) =
+        converted.content.rfind("](").filter(|_| element.node.attr("href").is_some() || element.tag == "img")
+    {
+        let address = converted.content[start..].replace(r"\&", "&").replace(r"\(", "(").replace(r"\)", ")");
+        converted.content.replace_range(start.., &address);
+    }
+    Some(converted)
+}
+
+/// What the page itself marks as its content. Failing that, what looks like an article, unless that would lose code or a
+/// table, which are often what the page is read for.
+fn main_content(page: &Document) -> String {
+    let marked = ["main", "[role=main]", "article"].into_iter().map(|selector| page.select(selector));
+    let everything = page.select("body");
+    let size = |text: &str| text.split_whitespace().count();
+    if let Some(main) =
+        marked.into_iter().find(|found| found.length() == 1 && size(&found.text()) * 10 >= size(&everything.text()))
+    {
+        return main.html().into();
+    }
+    let article = Readability::new(page.html(), None, Some(Config { keep_classes: true, ..Default::default() }));
+    let article = article.ok().filter(Readability::is_probably_readable).and_then(|mut article| article.parse().ok());
+    let keeps_all =
+        |content: &str| Document::from(content).select("pre, th").length() == everything.select("pre, th").length();
+    article
+        .map(|article| article.content)
+        .filter(|content| keeps_all(content))
+        .unwrap_or_else(|| everything.html())
+        .into()
+}
+
+/// The text of a piece of HTML, on one line.
+pub(super) fn plain(html: &str) -> String {
+    let fragment = Document::from(html);
+    fragment.select(NEVER_READ).remove();
+    one_line(&fragment.formatted_text())
+}
+
+pub(super) fn one_line(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// A page with no results is an answer only if it says that there are none.
+pub(super) fn search_results(html: &str, url: &Url) -> Result<Extracted, &'static str> {
+    let page = Document::from(html);
+    let hit = |result: dom_query::Selection<'_>| {
+        let link = result.select("a.result__a");
+        let mut target = url.join(&link.attr("href")?).ok()?;
+        if let Some((_, inner)) = target.query_pairs().find(|(name, _)| name == "uddg" && target.path() == "/l/") {
+            target = Url::parse(&inner).ok()?;
+        }
+        let summary = one_line(&result.select(".result__snippet").text());
+        (target.path() != "/y.js").then(|| Item {
+            title: one_line(&link.text()),
+            url: target.into(),
+            published: None,
+            summary,
+        })
+    };
+    let items: Vec<_> = page.select(".web-result:not(.result--ad)").iter().filter_map(hit).collect();
+    if page.select("form#challenge-form").exists() {
+        return Err("challenge");
+    }
+    if items.is_empty() && !one_line(&page.select("body").text()).contains("No results") {
+        return Err("its page has no results in a form that is known");
+    }
+    Ok(Extracted { items, ..Default::default() })
+}

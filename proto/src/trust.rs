@@ -1,0 +1,13 @@
+//! The certificate authorities that a Linux system trusts.
+
+const BUNDLES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+
+/// In PEM, ending in a line break, so that more can follow.
+pub fn system_bundle() -> String {
+    BUNDLES.into_iter().find_map(|path| std::fs::read_to_string(path).ok()).unwrap_or_default() + "\n"
+}

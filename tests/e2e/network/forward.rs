@@ -1,0 +1,39 @@
+//! `forward`.
+
+use std::{
+    io::{BufRead, BufReader, Read},
+    net::{SocketAddr, TcpStream},
+};
+
+use sandboxd_tests::{Target, eventually, loopback};
+use serde_json::json;
+
+use super::recorded;
+
+with_a_shell!(a_sandboxs_port_comes_to_the_hosts_loopback);
+
+fn a_sandboxs_port_comes_to_the_hosts_loopback(target: Target) {
+    let (sandbox, page) = (target.sandbox(), "a line of the page\n".repeat(200_000));
+    sandbox.put(&[("page", &page)]);
+    let mut forward = sandbox.rig.command(&["forward", &sandbox.id, "8000", "--local-port", "0"]).spawn().unwrap();
+    let first_line = |stream: &mut dyn Read| BufReader::new(stream).lines().next().unwrap().unwrap();
+    let address: SocketAddr = first_line(forward.stdout.as_mut().unwrap()).parse().unwrap();
+    assert!(address.ip().is_loopback());
+    let closes = || TcpStream::connect(address).unwrap().read(&mut [0]).unwrap_or(0) == 0;
+    assert!(closes() && first_line(forward.stderr.as_mut().unwrap()).contains("nothing listens on port 8000"));
+    sandbox.rig.run(&["forward", &sandbox.id, &address.port().to_string()]).refused(1, &["--local-port"]);
+
+    let (server, probe) = match target {
+        Target::Busybox => ("httpd -f -p 127.0.0.1:8000", "wget -q --spider"),
+        _ => ("python3 -m http.server --bind 127.0.0.1 8000", "curl -sI"),
+    };
+    sandbox.call("bash", json!({"command": server, "background": true}));
+    sandbox
+        .sh(&format!("for try in $(seq 900); do {probe} http://127.0.0.1:8000/page && exit; sleep 0.1; done; false"));
+    assert!(loopback::request(address, "GET", "/page", "", "") == page);
+    eventually("both are on record", || recorded(&sandbox, "forward") == ["port 8000 error", "port 8000 ok"]);
+
+    sandbox.rig.run(&["rm", &sandbox.id]).ok();
+    assert!(closes());
+    assert_eq!(forward.wait().unwrap().code(), Some(1));
+}
