@@ -5,17 +5,21 @@ use std::{
     io,
     pin::Pin,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::Bytes;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf},
+    net::TcpStream,
     sync::mpsc,
 };
 use tokio_stream::{Stream, StreamExt};
-use tokio_util::sync::PollSender;
+use tokio_util::sync::{CancellationToken, PollSender};
 
 const BUFFER: usize = 128 * 1024;
+/// How long one direction may be silent once the other has ended.
+const HALF_OPEN: Duration = Duration::from_secs(600);
 
 type Incoming = Pin<Box<dyn Stream<Item = Option<Bytes>> + Send>>;
 
@@ -35,6 +39,14 @@ pub fn outgoing() -> (mpsc::Sender<Bytes>, impl Stream<Item = Bytes> + Send + 's
 }
 
 impl Pipe {
+    /// Like [`join`], and resets `stream` if the connection was cut.
+    pub async fn join(self, mut stream: TcpStream) {
+        let _ = stream.set_nodelay(true);
+        if join(self, &mut stream).await.is_err() {
+            let _ = stream.set_zero_linger();
+        }
+    }
+
     /// The server's end. `incoming` gives `None` for a message that is not data.
     pub fn of_server(
         outgoing: mpsc::Sender<Bytes>,
@@ -68,11 +80,36 @@ impl Pipe {
 }
 
 /// Carries bytes both ways until both have ended. Returns how many went from the first, and how many to it.
-pub async fn join(
-    mut one: impl AsyncRead + AsyncWrite + Unpin,
-    mut other: impl AsyncRead + AsyncWrite + Unpin,
-) -> io::Result<(u64, u64)> {
-    tokio::io::copy_bidirectional_with_sizes(&mut one, &mut other, BUFFER, BUFFER).await
+///
+/// After a failure, reset a socket rather than close it, or a cut transfer looks whole.
+pub async fn join(one: impl AsyncRead + AsyncWrite, other: impl AsyncRead + AsyncWrite) -> io::Result<(u64, u64)> {
+    let ((from_one, to_one), (from_other, to_other)) = (tokio::io::split(one), tokio::io::split(other));
+    let half_ended = CancellationToken::new();
+    tokio::try_join!(carry(from_one, to_other, &half_ended), carry(from_other, to_one, &half_ended))
+}
+
+async fn carry(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    half_ended: &CancellationToken,
+) -> io::Result<u64> {
+    let (mut buffer, mut total, _ended) = (Vec::with_capacity(BUFFER), 0, half_ended.drop_guard_ref());
+    loop {
+        buffer.clear();
+        let length = tokio::select! {
+            biased;
+            length = from.read_buf(&mut buffer) => length?,
+            () = async { half_ended.cancelled().await; tokio::time::sleep(HALF_OPEN).await } => return Err(io::ErrorKind::TimedOut.into()),
+        };
+        match if length == 0 { to.shutdown().await } else { to.write_all(&buffer).await } {
+            Ok(()) if length > 0 => total += length as u64,
+            // An end that has closed may have sent more than has been read yet.
+            Err(error) if ![io::ErrorKind::BrokenPipe, io::ErrorKind::NotConnected].contains(&error.kind()) => {
+                return Err(error);
+            }
+            _ => return Ok(total),
+        }
+    }
 }
 
 impl AsyncRead for Pipe {

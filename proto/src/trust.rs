@@ -9,5 +9,10 @@ const BUNDLES: [&str; 4] = [
 
 /// In PEM, ending in a line break, so that more can follow.
 pub fn system_bundle() -> String {
-    BUNDLES.into_iter().find_map(|path| std::fs::read_to_string(path).ok()).unwrap_or_default() + "\n"
+    BUNDLES
+        .into_iter()
+        .filter(|path| std::path::Path::new(path).is_file())
+        .find_map(|path| std::fs::read_to_string(path).ok())
+        .unwrap_or_default()
+        + "\n"
 }

@@ -2,8 +2,10 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
+    fs::Permissions,
+    io::{self, Write},
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    os::unix::fs::PermissionsExt,
     pin::Pin,
     sync::{
         Arc, Mutex,
@@ -61,7 +63,7 @@ impl Tunnels {
         }
     }
 
-    async fn listener(&self, route: &str) -> std::io::Result<Arc<TcpListener>> {
+    async fn listener(&self, route: &str) -> io::Result<Arc<TcpListener>> {
         if let Some(listener) = lock(&self.listeners).get(route) {
             return Ok(listener.clone());
         }
@@ -126,9 +128,7 @@ impl TunnelService for Tunnels {
             self.announce(listener, route, events.clone());
         }
         // Where it cannot be written, commands must still run, and TLS says what it lacks.
-        if !certificates.is_empty()
-            && blocking::run(move || Ok(fs::write(BUNDLE, trust::system_bundle() + &certificates).is_ok())).await?
-        {
+        if !certificates.is_empty() && blocking::run(move || Ok(write_bundle(&certificates).is_ok())).await? {
             variables.extend(BUNDLE_VARIABLES.map(|name| (name.to_owned(), BUNDLE.to_owned())));
         }
         *lock(&self.around.network_env) = variables;
@@ -143,13 +143,20 @@ impl TunnelService for Tunnels {
             _ => None,
         };
         let stream = stream.ok_or_else(|| Reason::NotFound.because("no such connection waits"))?;
-        let _ = stream.set_nodelay(true);
+
         let (sender, outgoing) = pipe::outgoing();
         let incoming =
             steps.map(|request| if let Some(Step::Data(data)) = request.ok()?.step { Some(data) } else { None });
-        tokio::spawn(pipe::join(stream, Pipe::of_server(sender, incoming)));
+        tokio::spawn(Pipe::of_server(sender, incoming).join(stream));
         Ok(Response::new(Box::pin(outgoing.map(|data| Ok(CarryResponse { data })))))
     }
+}
+
+/// It replaces whatever a command has put there.
+fn write_bundle(certificates: &str) -> io::Result<()> {
+    let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(0o644)).tempfile_in("/tmp")?;
+    file.write_all((trust::system_bundle() + certificates).as_bytes())?;
+    Ok(file.persist(BUNDLE).map(drop)?)
 }
 
 /// A server that listens on `localhost` may have either address.

@@ -69,7 +69,7 @@ async fn forward(
     let (background, timeout) = (command.background, Some(command.timeout_ms).filter(|timeout| *timeout > 0));
     // Only time spent waiting for the daemon counts, and not time spent waiting for a slow reader.
     let mut patience = timeout.map_or(Duration::MAX, |timeout| Duration::from_millis(timeout) + GRACE);
-    let (daemon, mut started) = (sandbox.daemon().await?, false);
+    let (daemon, mut started, start) = (sandbox.daemon().await?, false, Instant::now());
     let mut events = answer(sandbox, GRACE, daemon.processes().start(command)).await?.into_inner();
     loop {
         let asked = Instant::now();
@@ -81,12 +81,12 @@ async fn forward(
             Some(Event::Exit(exit)) => describe_exit(exit),
             Some(Event::Started(_)) if background => "started".to_owned(),
             Some(_) => {
-                replies.send(ExecResponse { event }).await?;
+                replies.send(ExecResponse { event, refusals: Vec::new() }).await?;
                 continue;
             }
             None => return Err(Reason::OutcomeUnknown.because("the sandbox did not say how the command ended")),
         };
-        return Ok((outcome, ExecResponse { event }));
+        return Ok((outcome, ExecResponse { event, refusals: sandbox.gateway.refused_since(start.into_std()) }));
     }
 }
 

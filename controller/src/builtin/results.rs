@@ -80,6 +80,11 @@ impl Tool for ReadToolResult {
         }
         let end = start + content.len() as u64;
         let next_offset = Some(end).filter(|end| *end < total);
+        if tool == Self::NAME {
+            return Err(Reason::InvalidInput
+                .because(format!("{call_id} is itself a page of another call"))
+                .hint("give the call_id of that call"));
+        }
         // A page from the middle has neither end of the wrapper.
         output.push(&if super::web::NAMES.contains(&tool.as_str()) { untrusted(&content)? } else { content.clone() });
         output.note(match next_offset {

@@ -97,7 +97,7 @@ async fn attend(client: &Client, options: Exec, captured: Option<&mut Captured>)
     };
     let mut events =
         client.commands().exec(ExecRequest { sandbox: sandbox.clone(), command: Some(command) }).await?.into_inner();
-    let Event::Started(process_id) = next(&mut events).await? else {
+    let (Event::Started(process_id), _) = next(&mut events).await? else {
         return Err(Reason::OutcomeUnknown.because("the sandbox did not say that the command started"));
     };
     let remote = Remote { client, sandbox, process_id };
@@ -110,8 +110,9 @@ async fn attend(client: &Client, options: Exec, captured: Option<&mut Captured>)
     }
 }
 
-async fn next(events: &mut Streaming<ExecResponse>) -> Result<Event> {
-    let event = events.message().await?.and_then(|message| message.event?.event);
+/// With what the sandbox's way out has refused.
+async fn next(events: &mut Streaming<ExecResponse>) -> Result<(Event, Vec<String>)> {
+    let event = events.message().await?.and_then(|message| Some((message.event?.event?, message.refusals)));
     event.ok_or_else(|| Reason::OutcomeUnknown.because("the controller did not say how the command ended"))
 }
 
@@ -120,10 +121,18 @@ async fn receive(events: &mut Streaming<ExecResponse>, mut captured: Option<&mut
     let ended = loop {
         let piece = match tokio::select! { event = next(events) => event, () = printer.failed() => break Ok(Exit::default()) }
         {
-            Ok(Event::Stdout(data)) => Piece::Stdout(data),
-            Ok(Event::Stderr(data)) => Piece::Stderr(data),
-            Ok(Event::Started(_)) => continue,
-            Ok(Event::Exit(exit)) => break Ok(exit),
+            Ok((Event::Stdout(data), _)) => Piece::Stdout(data),
+            Ok((Event::Stderr(data), _)) => Piece::Stderr(data),
+            Ok((Event::Started(_), _)) => continue,
+            Ok((Event::Exit(exit), refusals)) => {
+                if captured.is_none() && exit.code != Some(0) {
+                    let note = |words| Piece::Stderr(format!("note: {words}\n").into());
+                    for words in refusals {
+                        printer.print(note(words)).await;
+                    }
+                }
+                break Ok(exit);
+            }
             Err(failure) => break Err(failure),
         };
         match &mut captured {

@@ -12,7 +12,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::{client::Client, display};
 
-/// Prints the address, and serves it until the sandbox or the controller is gone.
+/// Prints the address, and serves it until the sandbox is gone.
 pub(super) async fn forward(client: &Client, sandbox: String, port: u16, local_port: Option<u16>) -> Result<()> {
     let sandbox =
         client.sandboxes().inspect(InspectRequest { sandbox }).await?.into_inner().sandbox.unwrap_or_default().id;
@@ -28,7 +28,7 @@ pub(super) async fn forward(client: &Client, sandbox: String, port: u16, local_p
         tokio::select! {
             Ok((stream, _)) = listener.accept() => drop(connections.spawn(carry(client.clone(), sandbox.clone(), port, stream))),
             Some(Ok(carried)) = connections.join_next() => match carried {
-                Err(failure) if failure.reason == Reason::NotFound || client.is_closed() => return Err(failure),
+                Err(failure) if failure.reason == Reason::NotFound  => return Err(failure),
                 Err(failure) => display::complain(&failure),
                 Ok(()) => {}
             },
@@ -38,13 +38,12 @@ pub(super) async fn forward(client: &Client, sandbox: String, port: u16, local_p
 }
 
 async fn carry(client: Client, sandbox: String, port: u16, stream: TcpStream) -> Result<()> {
+    let client = if client.is_closed() { Client::connect(&client.home).await? } else { client };
     let ((sender, outgoing), first) =
         (pipe::outgoing(), ForwardRequest { sandbox, port: port.into(), ..Default::default() });
     let requests =
         futures_util::stream::iter([first]).chain(outgoing.map(|data| ForwardRequest { data, ..Default::default() }));
     let replies = client.forwards().forward(requests).await?.into_inner();
-    let _ = stream.set_nodelay(true);
-    // Either end may hang up at any time.
-    let _ = pipe::join(stream, Pipe::of_client(sender, replies.map(|reply| Some(reply.ok()?.data)))).await;
+    Pipe::of_client(sender, replies.map(|reply| Some(reply.ok()?.data))).join(stream).await;
     Ok(())
 }

@@ -33,6 +33,13 @@ pub(crate) struct Route {
 }
 
 impl Route {
+    pub(crate) fn secrets(&self) -> impl Iterator<Item = &str> {
+        self.headers.values().filter_map(|header| match header {
+            HeaderSetting::Secret { secret, .. } => Some(secret.as_str()),
+            HeaderSetting::Text(_) => None,
+        })
+    }
+
     pub(crate) fn variable(&self, name: &str) -> String {
         self.env.clone().unwrap_or_else(|| format!("SANDBOX_ROUTE_{}", name.to_uppercase().replace(['-', '.'], "_")))
     }
@@ -131,8 +138,9 @@ impl HostPattern {
     pub(crate) fn spelling(host: &str) -> Option<String> {
         let host = Host::parse(host).ok()?.to_string();
         let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:[]".contains(&byte);
-        Some(host.trim_end_matches('.').to_owned())
-            .filter(|host| (1..=253).contains(&host.len()) && host.bytes().all(plain))
+        // With an empty label, a number would pass for a name.
+        Some(host.strip_suffix('.').unwrap_or(&host).to_owned())
+            .filter(|host| host.len() <= 253 && host.bytes().all(plain) && !host.split('.').any(str::is_empty))
     }
 
     /// With no port named, it takes 80 and 443.
@@ -158,7 +166,8 @@ impl FromStr for HostPattern {
             Some((host, port)) => (host, Some(port.parse().ok().filter(|port| *port != 0).ok_or(FORM)?)),
             None => (text, None),
         };
-        let (below, name) = host.strip_prefix("*.").map_or((host == "*", host), |name| (true, name));
+        let (below, name) =
+            host.strip_prefix("*.").or(host.strip_prefix('.')).map_or((host == "*", host), |name| (true, name));
         Ok(Self { host: if host == "*" { String::new() } else { Self::spelling(name).ok_or(FORM)? }, below, port })
     }
 }
@@ -200,6 +209,7 @@ mod tests {
             ("example.com:8080", "example.com", 443, false),
             ("example.com", "a.example.com", 80, false),
             ("*.example.com", "a.b.example.com", 80, true),
+            (".example.com", "a.example.com", 80, true),
             ("*.example.com", "example.com", 80, false),
             ("*.example.com", "badexample.com", 80, false),
             ("bücher.example", "xn--bcher-kva.example", 80, true),
@@ -215,7 +225,16 @@ mod tests {
             );
             assert_eq!(pattern.to_string().parse(), Ok(pattern));
         }
-        for wrong in ["", "https://example.com", "example.com/a", "a*.example.com", "example.com:0", "a b", "a;b"] {
+        for wrong in [
+            "",
+            "https://example.com",
+            "example.com/a",
+            "a*.example.com",
+            "example.com:0",
+            "a b",
+            "a;b",
+            "2130706433..",
+        ] {
             assert!(wrong.parse::<HostPattern>().is_err(), "{wrong}");
         }
     }

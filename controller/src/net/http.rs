@@ -35,8 +35,33 @@ pub(crate) fn failure(error: reqwest::Error) -> Failure {
     let causes = std::iter::successors(error.source(), |cause| (*cause).source());
     causes.filter_map(|cause| cause.downcast_ref::<Failure>()).next().cloned().unwrap_or_else(|| {
         let host = error.url().map_or("the server".to_owned(), |url| url.origin().ascii_serialization());
-        Reason::Unavailable.because(format!("cannot reach {host}: {}", cause(&error.without_url()))).hint("try again")
+        let (reason, cause, hint) = match cause(&error.without_url()) {
+            cause if cause.ends_with("proxy authorization required") => return proxy_refusal(407),
+            cause if cause == "tunnel error: unsuccessful" => return proxy_refusal(403),
+            cause if cause.contains("UnknownIssuer") => (
+                Reason::Rejected,
+                "no known authority vouches for its certificate".into(),
+                "the operator can add one with network.ca_file",
+            ),
+            // The library's words would repeat the names in it, which are the server's to choose.
+            cause if cause.contains("invalid peer certificate") => {
+                (Reason::Rejected, "its certificate has expired, or is not for that name".into(), "check the address")
+            }
+            cause => (Reason::Unavailable, cause, "try again"),
+        };
+        reason.because(format!("cannot reach {host}: {cause}")).hint(hint)
     })
+}
+
+pub(crate) fn proxy_refusal(status: u16) -> Failure {
+    match status {
+        407 => Reason::Unauthorized
+            .because("the upstream proxy wants a valid password")
+            .hint("the operator can give one with network.upstream_proxy_auth"),
+        _ => Reason::Rejected
+            .because("the upstream proxy refused that host, or cannot reach it")
+            .hint("check the name, or ask whoever runs the proxy"),
+    }
 }
 
 pub(super) fn cause(error: &dyn Error) -> String {

@@ -10,7 +10,7 @@ mod upstream;
 use std::{
     collections::BTreeMap,
     io::Write,
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, SocketAddr, ToSocketAddrs},
     path::Path,
     sync::{Arc, Mutex},
     time::Duration,
@@ -24,12 +24,12 @@ use reqwest::{
 };
 use sandboxd_proto::{Failure, Reason, Result, trust};
 use tempfile::NamedTempFile;
-use tokio::net::TcpStream;
+use tokio::{net::TcpStream, sync::Semaphore};
 
 use self::upstream::Upstream;
 pub(crate) use self::{
     guard::Guard,
-    http::{body, failure, piece, send, sensitive},
+    http::{body, failure, piece, proxy_refusal, send, sensitive},
 };
 use crate::{
     config::{HostPattern, NetworkSettings},
@@ -40,6 +40,7 @@ use crate::{
 const CONNECT: Duration = Duration::from_secs(20);
 /// Each port has a client of its own, and a sandbox chooses the ports.
 const MAX_CLIENTS: usize = 32;
+const MAX_LOOKUPS: usize = 16;
 
 type Lookup = Arc<dyn Fn(String) -> BoxFuture<'static, std::io::Result<Vec<IpAddr>>> + Send + Sync>;
 
@@ -66,13 +67,17 @@ impl Net {
             .iter()
             .filter_map(|(name, address)| Some((HostPattern::spelling(name)?, *address)))
             .collect();
+        let lookups = Arc::new(Semaphore::new(MAX_LOOKUPS));
         let lookup: Lookup = Arc::new(move |name| {
-            let known = names.get(&name).copied();
+            let (known, lookups) = (names.get(&name).copied(), lookups.clone());
             Box::pin(async move {
-                match known {
-                    Some(address) => Ok(vec![address]),
-                    None => Ok(tokio::net::lookup_host((name, 0)).await?.map(|address| address.ip()).collect()),
+                if let Some(address) = known {
+                    return Ok(vec![address]);
                 }
+                // A lookup cannot be cancelled, so its thread keeps the turn.
+                let turn = lookups.acquire_owned().await;
+                let (found, _) = tokio::task::spawn_blocking(move || ((name, 0).to_socket_addrs(), turn)).await?;
+                Ok(found?.map(|address| address.ip()).collect())
             })
         });
         let bundle = |own: String| {
@@ -174,6 +179,8 @@ impl Net {
             let builder = builder
                 .redirect(redirect::Policy::none())
                 .connect_timeout(CONNECT)
+                // A sandbox chooses the hosts of what is passed on, and could leave a connection open to each.
+                .pool_max_idle_per_host(if decodes { 8 } else { 0 })
                 .gzip(decodes)
                 .deflate(decodes)
                 .brotli(decodes);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::Url;
-use sandboxd_proto::{Failure, Reason, Result};
+use sandboxd_proto::{Failure, Result};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -70,8 +70,10 @@ impl Upstream {
         }
         match String::from_utf8_lossy(&answer).split_whitespace().nth(1).and_then(|status| status.parse::<u16>().ok()) {
             Some(200..300) => Ok(stream),
-            status => Err(Reason::Unavailable
-                .because(format!("the upstream proxy refused {host}:{port} with status {}", status.unwrap_or(0)))),
+            status => {
+                let failure = super::proxy_refusal(status.unwrap_or(0));
+                Err(Failure { message: format!("{host}:{port}: {}", failure.message), ..failure })
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::StreamExt;
+use futures_util::{Stream, StreamExt};
 use sandboxd_proto::{
     PROTOCOL_VERSION, Reason, Result,
     daemon::{
@@ -86,18 +86,18 @@ impl Daemon {
 
     /// A connection on the sandbox's loopback. It holds `place` for as long as it holds any memory.
     pub(crate) async fn carry(&self, target: Step, place: Option<OwnedSemaphorePermit>) -> Result<Pipe> {
-        let (sender, outgoing) = pipe::outgoing();
+        /// Keeps `place` for as long as the stream lives.
+        fn holding<S: Stream, T>(stream: S, place: T) -> impl Stream<Item = S::Item> {
+            stream.inspect(move |_| {
+                let _held = &place;
+            })
+        }
+        let ((sender, outgoing), place) = (pipe::outgoing(), Arc::new(place));
         let steps = futures_util::stream::iter([target])
             .chain(outgoing.map(Step::Data))
             .map(|step| CarryRequest { step: Some(step) });
-        let replies = self.tunnels().carry(steps).await?.into_inner();
-        Ok(Pipe::of_client(
-            sender,
-            replies.map(move |reply| {
-                let _held = &place;
-                Some(reply.ok()?.data)
-            }),
-        ))
+        let replies = self.tunnels().carry(holding(steps, place.clone())).await?.into_inner();
+        Ok(Pipe::of_client(sender, holding(replies, place).map(|reply| Some(reply.ok()?.data))))
     }
 
     pub(crate) fn search(&self) -> SearchServiceClient<Channel> {

@@ -6,7 +6,7 @@ use sandboxd_proto::{Reason, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    config::{GitSettings, HeaderSetting, NetworkSettings, Permissions, WebSettings},
+    config::{GitSettings, NetworkSettings, Permissions, Route, WebSettings},
     policy::Places,
 };
 
@@ -128,11 +128,7 @@ impl Spec {
             .map(|name| ("search", name));
         let named = self.git.iter().flat_map(|git| &git.credential).map(|name| ("credential", name)).chain(search);
         let named = named.chain(self.network.upstream_proxy_auth.iter().map(|name| ("upstream_proxy_auth", name)));
-        let headers =
-            self.network.routes.values().flat_map(|route| route.headers.values()).filter_map(|header| match header {
-                HeaderSetting::Secret { secret, .. } => Some(("routes", secret.as_str())),
-                HeaderSetting::Text(_) => None,
-            });
+        let headers = self.network.routes.values().flat_map(Route::secrets).map(|name| ("routes", name));
         named.map(|(key, name)| (key, name.secret.as_str())).chain(headers).collect()
     }
 

@@ -188,13 +188,14 @@ impl Wanted {
         if network.ca_file.as_ref().is_some_and(|file| file.is_relative()) {
             return Err(self.refuse("ca_file", "ca_file is a relative path", "give the whole path"));
         }
-        let mut variables = std::collections::BTreeSet::new();
+        let mut variables =
+            std::collections::BTreeSet::from(["http_proxy", "https_proxy", "no_proxy"].map(str::to_owned));
         for (name, route) in &network.routes {
             let variable = route.variable(name);
             let is_name =
                 !variable.is_empty() && variable.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
             if !is_name
-                || !variables.insert(variable)
+                || !variables.insert(variable.to_lowercase())
                 || route.headers.keys().any(|header| http::HeaderName::try_from(header).is_err())
             {
                 let problem = format!(

@@ -4,6 +4,7 @@ mod masking;
 mod redactor;
 
 use std::{
+    collections::BTreeMap,
     env,
     fs::{self, DirBuilder},
     io::{self, Write},
@@ -30,12 +31,17 @@ pub(crate) struct Secrets {
     /// A secret that is not stored may be a variable of this process.
     from_environment: bool,
     /// Every value seen since the start. One that was replaced or removed may still be valid.
-    known: Mutex<(Vec<SecretString>, Arc<Redactor>)>,
+    known: Mutex<Known>,
+    /// For a few names each. They are made again when a value changes.
+    narrow: Mutex<BTreeMap<Vec<String>, Known>>,
 }
+
+type Known = (Vec<SecretString>, Arc<Redactor>);
 
 impl Secrets {
     pub(crate) fn open(state: &Path, from_environment: bool) -> Result<Self> {
-        let secrets = Self { folder: state.join("secrets"), from_environment, known: Mutex::default() };
+        let secrets =
+            Self { folder: state.join("secrets"), from_environment, known: Mutex::default(), narrow: Mutex::default() };
         DirBuilder::new().recursive(true).mode(0o700).create(&secrets.folder).map_err(cannot)?;
         let values = secrets.list()?.into_iter().map(|(name, _)| secrets.stored(&name)).collect::<Result<Vec<_>>>()?;
         secrets.learn(values.into_iter().flatten())?;
@@ -92,6 +98,17 @@ impl Secrets {
 
     pub(crate) fn redactor(&self) -> Arc<Redactor> {
         lock(&self.known).1.clone()
+    }
+
+    /// One that knows only these, so that it changes as little as it can.
+    pub(crate) fn redactor_of(&self, names: Vec<String>) -> Result<Arc<Redactor>> {
+        let values = names.iter().map(|name| self.get(name)).collect::<Result<Vec<_>>>()?;
+        let mut narrow = lock(&self.narrow);
+        let known = narrow.entry(names).or_default();
+        if !known.0.iter().map(ExposeSecret::expose_secret).eq(values.iter().map(ExposeSecret::expose_secret)) {
+            *known = (values.clone(), Arc::new(Redactor::new(&values)?));
+        }
+        Ok(known.1.clone())
     }
 
     fn stored(&self, name: &str) -> Result<Option<SecretString>> {

@@ -1,10 +1,11 @@
-//! Finds secrets in text and in streams: as they are, URL-encoded, escaped for JSON, in hex, and in base64 at any offset.
+//! Finds secrets in text and in streams: as they are, URL-encoded, escaped for JSON, in hex, in
+//! UTF-16, and in base64 at any offset.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, ops::Range, sync::Arc};
 
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use regex::bytes::{Regex, RegexBuilder};
-use regex_automata::{MatchKind, hybrid::dfa::DFA, nfa::thompson, util::syntax};
+
 use sandboxd_proto::{Failure, Reason, Result};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
@@ -15,17 +16,15 @@ const MIN_ENCODED: usize = 6;
 /// A line this long of a secret of several lines is a secret by itself. `read` and `grep` put text between lines.
 const MIN_LINE: usize = 8;
 
-/// How long a piece of a token must be, and a token may be, for pieces to be redacted.
+/// A token that was cut is known by two pieces of this length: the one after its middle, and its last. If any piece
+/// would do, one that starts with a known prefix would let an agent guess the rest a character at a time.
 const PIECE: usize = 12;
-const MAX_TOKEN: usize = 512;
 
 /// It has no `Debug`, because its pattern spells the secrets out.
 #[derive(Default)]
 pub(crate) struct Redactor {
-    pub(super) pattern: Option<Regex>,
-    /// The same pattern, in a form that tells whether text is the start of a match.
-    pub(super) automaton: Option<DFA>,
-    /// Also matches long pieces of tokens, which is what is left of one in a line that a tool has cut.
+    pattern: Option<Regex>,
+    /// Also matches the pieces of tokens.
     shown: Option<Regex>,
     lowered: Vec<String>,
     /// No match is longer.
@@ -41,30 +40,21 @@ impl Redactor {
         let lines = lines.filter(|line| line.len() >= MIN_LINE && !line.starts_with("-----")).map(spelt);
         let forms: Vec<_> = values.iter().flat_map(|value| forms(value)).chain(lines).collect();
         let is_token = |value: &&&str| {
-            value.len() <= MAX_TOKEN && value.bytes().all(|byte| byte.is_ascii_graphic()) && !value.contains("://")
+            value.len() >= 2 * PIECE && value.bytes().all(|byte| byte.is_ascii_graphic()) && !value.contains("://")
         };
-        let pieces = values
-            .iter()
-            .filter(is_token)
-            .flat_map(|token| (PIECE..token.len() + 1).map(|end| regex::escape(&token[end - PIECE..end])));
+        let pieces = values.iter().filter(is_token).flat_map(|token| {
+            [token.len() / 2, token.len() - PIECE].map(|start| regex::escape(&token[start..][..PIECE]))
+        });
         let too_many = || Reason::LimitExceeded.because("the secrets are too many to watch for").hint("remove some");
         let build = |forms: &[String]| {
             let built =
                 RegexBuilder::new(&forms.join("|")).unicode(false).size_limit(1 << 30).dfa_size_limit(16 << 20).build();
             built.map(Some).map_err(|_| too_many())
         };
-        let mut automaton = DFA::builder();
-        automaton
-            .configure(DFA::config().match_kind(MatchKind::All).skip_cache_capacity_check(true))
-            .syntax(syntax::Config::new().unicode(false).utf8(false));
-        let automaton = Some(
-            automaton.thompson(thompson::Config::new().utf8(false)).build(&forms.join("|")).map_err(|_| too_many())?,
-        );
         let (pattern, shown) = (build(&forms)?, build(&[forms, pieces.collect()].concat())?);
         Ok(Self {
             pattern,
             shown,
-            automaton,
             lowered: values.iter().map(|value| value.to_lowercase()).collect(),
             reach: values.first().map_or(0, |longest| 8 * longest.len()),
         })
@@ -109,21 +99,37 @@ impl Redactor {
         self.lowered.iter().any(|secret| text.contains(secret))
     }
 
+    /// What must be hidden, of all that starts before `end`. Matches that overlap make one place.
+    pub(super) fn places(&self, bytes: &[u8], end: usize) -> Vec<Range<usize>> {
+        let (mut places, mut from) = (Vec::<Range<usize>>::new(), 0);
+        while let Some(found) = self.shown.as_ref().and_then(|shown| shown.find_at(bytes, from)) {
+            let (mut place, done) = (found.range(), places.last().map_or(0, |last| last.end));
+            from = place.start + 1;
+            if place.end <= done {
+                continue;
+            }
+            if !self.finds(found.as_bytes()) {
+                // The word around a piece goes with it, whether or not the rest of that is right.
+                let in_word = |byte: &&u8| byte.is_ascii_alphanumeric() || b"_-+/.".contains(byte);
+                place.start -= bytes[..place.start].iter().rev().take(self.reach / 8).take_while(in_word).count();
+                place.end += bytes[place.end..].iter().take(self.reach / 8).take_while(in_word).count();
+            }
+            match places.last_mut() {
+                Some(last) if place.start < last.end => last.end = place.end,
+                _ if place.start < end => places.push(place),
+                _ => break,
+            }
+        }
+        places
+    }
+
     /// Emits `text` up to `end`, or up to the end of a match that starts before it. Returns how far that was.
     fn emit_before(&self, text: &str, end: usize, emit: &mut impl FnMut(&str)) -> usize {
-        let (mut done, mut from) = (0, 0);
-        // Matches that overlap make one mark.
-        while let Some(found) = self
-            .shown
-            .as_ref()
-            .and_then(|shown| shown.find_at(text.as_bytes(), from))
-            .filter(|found| found.start() < end.max(done))
-        {
-            if found.start() >= done {
-                emit(&text[done..text.floor_char_boundary(found.start()).max(done)]);
-                emit(MARK);
-            }
-            (done, from) = (text.ceil_char_boundary(found.end()).max(done), found.start() + 1);
+        let mut done = 0;
+        for place in self.places(text.as_bytes(), end) {
+            emit(&text[done..text.floor_char_boundary(place.start).max(done)]);
+            emit(MARK);
+            done = text.ceil_char_boundary(place.end);
         }
         emit(&text[done..end.max(done)]);
         end.max(done)
@@ -186,6 +192,8 @@ fn forms(secret: &str) -> Vec<String> {
     if secret.len() >= MIN_ENCODED {
         forms.extend((0..3).map(|offset| in_base64(secret, offset)));
         forms.push(format!("(?i:{})", hex::encode(secret)));
+        // ASCII in UTF-16 or UTF-32, in either order.
+        forms.push(Vec::from_iter(secret.bytes().map(|byte| format!(r"\x{byte:02x}"))).join(r"\x00{1,3}"));
     }
     forms
 }
@@ -264,9 +272,20 @@ mod tests {
     #[test]
     fn what_a_cut_leaves_of_a_token_is_not_shown_but_does_not_stop_a_push() {
         let redactor = Redactor::new(&["made-up-token-1234567890abcde".into()]).unwrap();
-        for piece in ["made-up-token-1234567890a", "1234567890abcde"] {
+        for piece in ["made-up-token-1234567890abc", "1234567890abcde"] {
             assert!(redactor.text(&format!("…{piece}…")) == "…[redacted]…" && !redactor.finds(piece.as_bytes()));
         }
+    }
+
+    #[test]
+    fn a_known_start_of_a_token_does_not_tell_a_right_guess_at_more_from_a_wrong_one() {
+        let token = "made_up_prefix_4kP9xQ2mZ7vB1nC8dF3gH6jL";
+        let redactor = Redactor::new(&[token.into()]).unwrap();
+        for end in 1..token.len() / 2 + PIECE {
+            assert_eq!(redactor.text(&token[..end]), &token[..end]);
+        }
+        let known = &token[..token.len() / 2 + PIECE];
+        assert_eq!([redactor.text(&token[..known.len() + 1]), redactor.text(&format!("{known}0"))], [MARK, MARK]);
     }
 
     #[test]

@@ -19,11 +19,15 @@ use tokio::{
 };
 use url::Url;
 
-use super::{feed, html};
+use super::{feed, html, pdf};
 
 const TIME: Duration = Duration::from_secs(30);
 const MAX_MEMORY: u64 = 2 << 30;
-const MAX_TEXT: u64 = 128 << 20;
+const MAX_TEXT: usize = 20 << 20;
+const MAX_ITEMS: usize = 100;
+const MAX_FIELD: usize = 8192;
+/// The largest text, with every character escaped.
+const MAX_ANSWER: u64 = 128 << 20;
 
 /// So many run at once, and more wait.
 static READERS: Semaphore = Semaphore::const_new(4);
@@ -50,6 +54,10 @@ pub(crate) struct Extracted {
     pub title: String,
     pub text: String,
     pub items: Vec<Item>,
+    /// How many items there were.
+    pub total: usize,
+    /// Some of the text could not be read, or was too much.
+    pub partial: bool,
     /// Some bytes were not valid in the charset.
     pub malformed: bool,
 }
@@ -84,7 +92,7 @@ pub(crate) async fn extract(
         let (mut answer, mut input) = (Vec::new(), child.stdin.take()?);
         input.write_all(format!("{job}\n").as_bytes()).await.and(input.write_all(&body).await).ok()?;
         drop((input, body));
-        child.stdout.take()?.take(MAX_TEXT).read_to_end(&mut answer).await.ok()?;
+        child.stdout.take()?.take(MAX_ANSWER).read_to_end(&mut answer).await.ok()?;
         serde_json::from_slice::<Result<Extracted, String>>(&answer).ok()
     };
     let answer = tokio::time::timeout(TIME, exchange).await.ok().flatten();
@@ -106,7 +114,9 @@ pub(crate) fn serve() -> Result<()> {
         let (mut line, mut body) = (String::new(), Vec::new());
         io::stdin().read_line(&mut line).and_then(|_| io::stdin().read_to_end(&mut body))?;
         let job: Job = serde_json::from_str(&line)?;
-        io::stdout().write_all(&serde_json::to_vec(&convert(&job, &body))?).and_then(|()| io::stdout().flush())
+        io::stdout()
+            .write_all(&serde_json::to_vec(&convert(&job, &body).map(Extracted::bounded))?)
+            .and_then(|()| io::stdout().flush())
     };
     run().map_err(|error| Failure::io("extract the text", error))
 }
@@ -124,14 +134,19 @@ fn convert(job: &Job, body: &[u8]) -> Result<Extracted, &'static str> {
         }
         Format::Results => html::search_results(&decoded().0, &url),
         Format::Feed => feed::read(&decoded().0, &url),
-        Format::Pdf => {
-            let pages =
-                pdf_extract::extract_text_from_mem_by_pages(body).map_err(|_| "the PDF is damaged or encrypted")?;
-            let pages = (1..).zip(&pages).filter(|(_, text)| !text.trim().is_empty());
-            Ok(Extracted {
-                text: pages.map(|(number, text)| format!("## Page {number}\n\n{}\n\n", text.trim())).collect(),
-                ..Default::default()
-            })
-        }
+        Format::Pdf => pdf::read(body),
+    }
+}
+
+impl Extracted {
+    /// A small file can stand for a great deal of text, and the controller holds all that it is given.
+    fn bounded(mut self) -> Self {
+        let cut = |text: &mut String, most| text.truncate(text.floor_char_boundary(most));
+        (self.partial, self.total) = (self.partial || self.text.len() > MAX_TEXT, self.items.len());
+        cut(&mut self.text, MAX_TEXT);
+        self.items.truncate(MAX_ITEMS);
+        let fields = self.items.iter_mut().flat_map(|item| [&mut item.title, &mut item.url, &mut item.summary]);
+        fields.chain([&mut self.title]).for_each(|field| cut(field, MAX_FIELD));
+        self
     }
 }

@@ -79,7 +79,8 @@ pub(crate) async fn get(net: &Net, mut url: Url, guard: &Guard, accept: &str) ->
             || (port != next_port && url.scheme() == next.scheme())
             || (port != next_port && next_port != 443)
         {
-            guard.check_name(&next_host, next_port)?;
+            let private = |_| Reason::BlockedAddress.because("the page redirects to an address that is not public");
+            guard.check_name(&next_host, next_port).map_err(private)?;
             return Ok(Fetched::Elsewhere(next));
         }
         url = next;
@@ -100,7 +101,7 @@ impl Page {
                 Ok(Ok(Some(piece))) => {
                     return ([&body, &piece[..MAX_BYTES - body.len()]].concat(), Some("it is larger than 20 MiB"));
                 }
-                Ok(Err(_)) => return (body, Some("the connection broke")),
+                Ok(Err(_)) => return (body, Some("the connection broke, or the compression is damaged")),
                 Err(_) => return (body, Some("it took more than 30 seconds")),
             }
         }
@@ -115,9 +116,8 @@ impl Page {
 fn refusal(status: StatusCode, retry_after: Option<String>) -> Failure {
     let (reason, hint) = match status.as_u16() {
         404 | 410 => (Reason::NotFound, "check the address".to_owned()),
-        401 | 403 | 407 => {
-            (Reason::Unauthorized, "it needs a login, or turns programs away; try another source".to_owned())
-        }
+        407 => return net::proxy_refusal(407),
+        401 | 403 => (Reason::Unauthorized, "it needs a login, or turns programs away; try another source".to_owned()),
         429 => (
             Reason::RateLimited,
             format!("try again in {} seconds", retry_after.and_then(|wait| wait.parse().ok()).unwrap_or(60_u32)),

@@ -4,5 +4,7 @@
 pub(crate) mod extract;
 mod feed;
 pub(crate) mod fetch;
-mod html;
+pub(crate) mod html;
+mod pdf;
 pub(crate) mod search;
+mod table;

@@ -187,20 +187,19 @@ fn hits(engine: Engine, answer: &Value) -> Option<Vec<Item>> {
             (listed, "name", &["/summary", "/snippet"], "datePublished")
         }
     };
+    // Brave escapes its text for HTML.
+    let escapes = [("&lt;", "<"), ("&gt;", ">"), ("&quot;", "\""), ("&#x27;", "'"), ("&amp;", "&")];
+    let text = |text: Option<&str>| {
+        let escapes = escapes.iter().filter(|_| engine == Engine::Brave);
+        escapes.fold(text.unwrap_or_default().to_owned(), |text, (escape, plain)| text.replace(escape, plain))
+    };
     let hit = |hit: &Value| {
         let summary = summaries.iter().find_map(|field| hit.pointer(field)?.as_str().filter(|text| !text.is_empty()));
-        let (title, published) = (
-            hit[title].as_str().unwrap_or_default().into(),
-            hit[date].as_str().map(|date| date.chars().take(40).collect()),
-        );
-        Some(Item {
-            title,
-            url: Url::parse(hit["url"].as_str()?).ok()?.into(),
-            published,
-            summary: summary.unwrap_or_default().into(),
-        })
+        let (title, published) =
+            (text(hit[title].as_str()), hit[date].as_str().map(|date| date.chars().take(40).collect()));
+        Some(Item { title, url: Url::parse(hit["url"].as_str()?).ok()?.into(), published, summary: text(summary) })
     };
-    Some(listed.iter().filter_map(hit).collect())
+    Some(listed.iter().filter_map(hit).collect::<Vec<_>>()).filter(|hits| hits.is_empty() == listed.is_empty())
 }
 
 fn classify(engine: Engine, status: u16, answer: &Value) -> Reason {

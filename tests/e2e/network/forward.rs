@@ -33,6 +33,8 @@ fn a_sandboxs_port_comes_to_the_hosts_loopback(target: Target) {
     assert!(loopback::request(address, "GET", "/page", "", "") == page);
     eventually("both are on record", || recorded(&sandbox, "forward") == ["port 8000 error", "port 8000 ok"]);
 
+    sandbox.rig.run(&["stop"]).ok();
+    assert!(loopback::request(address, "GET", "/page", "", "") == page);
     sandbox.rig.run(&["rm", &sandbox.id]).ok();
     assert!(closes());
     assert_eq!(forward.wait().unwrap().code(), Some(1));

@@ -113,6 +113,9 @@ fn a_listed_host_has_ports_80_and_443_and_never_opens_the_hosts_loopback() {
             assert!(fetch(host).contains("is not a public address"), "{host}");
         }
     }
+    sandbox
+        .exec(&[], &["curl", "-s", "https://other.example.com/"])
+        .refused(56, &["note: other.example.com is not an allowed host"]);
     blocked.check();
 }
 
@@ -191,14 +194,15 @@ fn a_program_that_hangs_up_ends_its_download() {
 
 #[test]
 fn a_download_that_breaks_is_not_taken_for_whole() {
+    // Only the end of the connection tells where this body ends. A socket that is closed unread is reset.
     let port = loopback::listen(|mut stream| {
-        loopback::read_request(&mut stream);
-        stream.write_all(b"HTTP/1.1 200 -\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nhalf\r\n").unwrap();
+        stream.read_exact(&mut [0]).and_then(|()| stream.write_all(b"HTTP/1.0 200 -\r\n\r\nhalf")).unwrap();
     })
     .port();
     let sandbox = sandbox(Target::Local, Rig::default(), &format!("allow_private = ['files.example.com:{port}']"));
-    for tunnel in ["--silent", "--proxytunnel"] {
-        assert_ne!(sandbox.exec(&[], &["curl", tunnel, &format!("http://files.example.com:{port}/")]).code, 0);
+    for way in ["--http1.1", "--http1.0", "--proxytunnel"] {
+        let ran = sandbox.exec(&[], &["curl", "--fail", way, &format!("http://files.example.com:{port}/")]);
+        assert_ne!(ran.code, 0, "{way}");
     }
 }
 
@@ -210,7 +214,7 @@ fn a_companys_proxy_carries_the_traffic_and_its_password_stays_on_the_host() {
     let proxy = loopback::proxy(|request| {
         let status = match request.header("proxy-authorization") {
             _ if request.path.contains("banned") => 403,
-            _ if request.method == "TRACE" => 200,
+            _ if request.method == "trace" => 200,
             given if given == format!("Basic {}", BASE64_STANDARD.encode(CREDENTIAL)) => return None,
             _ => 407,
         };
@@ -227,10 +231,10 @@ fn a_companys_proxy_carries_the_traffic_and_its_password_stays_on_the_host() {
     assert!(
         sandbox
             .bash(&format!("curl -s https://banned.example.com:{secure}"))
-            .contains("upstream proxy refused banned.example.com")
+            .contains(&format!("banned.example.com:{secure}: the upstream proxy refused"))
     );
     let script = format!(
-        "curl -si http://banned.example.com:{plain}; curl -siX TRACE http://far.example.com:{plain}; env; cat $SSL_CERT_FILE"
+        "curl -si http://banned.example.com:{plain}; curl -siX trace http://far.example.com:{plain}; env; cat $SSL_CERT_FILE"
     );
     sandbox.sh(&format!("({script}) >seen"));
     let seen = String::from_utf8(sandbox.get("seen")).unwrap();

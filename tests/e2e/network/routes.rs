@@ -74,6 +74,10 @@ fn a_route_leads_to_one_place_and_gives_its_key_back_in_no_form() {
                 Response::new(200, "text/plain", zipped.finish().unwrap()).with("Content-Encoding", "strange")
             }
             "/v1/moved" => Response::new(302, "text/plain", "").with("Location", "/v1/here"),
+            "/v1/out" => Response::new(302, "text/plain", "").with("Location", "/v2"),
+            "/v1/wide" => {
+                Response::new(200, "text/plain", echo.encode_utf16().flat_map(u16::to_be_bytes).collect::<Vec<_>>())
+            }
             "/v1/away" => Response::new(302, "text/plain", "").with("Location", &away),
             _ => Response::new(200, "text/plain", echo),
         }
@@ -96,6 +100,8 @@ fn a_route_leads_to_one_place_and_gives_its_key_back_in_no_form() {
     assert!(!sent.contains("mine") && !sent.contains("range"), "{sent}");
     assert!(!curl("", "/plain").contains("transfer-encoding"));
     assert!(curl("--compressed", "/zipped").contains("bearer ***"));
+    assert!(curl("", "/out").contains(&format!("location: http://{server}/v2")));
+    assert!(curl("", "/wide").replace('\0', "").contains("bearer ***"));
     assert!(curl("", "/strange").starts_with("http/1.1 502"));
     assert!(curl("--location", "/moved").contains("get /v1/here"));
     assert!(curl("", "/away").contains(&format!("location: {elsewhere}")));
@@ -121,7 +127,9 @@ fn a_route_hands_on_each_event_as_it_comes() {
     let sandbox = sandbox(
         Target::Local,
         rig,
-        &format!("allow = ['example.com']\nroutes.a = {{ url = 'http://{server}', env = 'MODEL_URL' }}"),
+        &format!(
+            "allow = ['example.com']\nroutes.a = {{ url = 'http://{server}', env = 'MODEL_URL', headers.Key.secret = 'KEY' }}"
+        ),
     );
     let started = sandbox.call("bash", json!({"command": "curl -sN $MODEL_URL", "background": true}));
     let read = || {

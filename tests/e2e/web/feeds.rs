@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use super::{Site, html, unwrapped};
 
 const RSS: &str = r#"<rss version="2.0"><channel><title>News</title>
-    <item><title>Old</title><link>/old</link><pubDate>Mon, 01 Jan 2024 10:00:00 GMT</pubDate></item>
-    <item><title>Café &amp; a &lt; b</title><link>https://example.com/new</link><pubDate>Tue, 02 Jan 2024 11:00:00 +0100</pubDate>
+    <item><title>Old</title><comments>/talk</comments><link>/old</link><pubDate>Mon, 01 Jan 2024 10:00:00 GMT</pubDate></item>
+    <item><title>Café &amp; a &lt; b</title><guid>https://example.com/new</guid><pubDate>Tue, 02 Jan 2024 11:00:00 +0100</pubDate>
     <description><![CDATA[<p>Some <b>news</b></p><script>track()</script>]]></description></item></channel></rss>"#;
 const ATOM: &str = r#"<feed xmlns="http://www.w3.org/2005/Atom"><title>News</title>
     <entry><title type="html">Café &amp;amp; a &amp;lt; b</title><link rel="edit" href="/edit"/><link href="https://example.com/new"/>

@@ -45,9 +45,9 @@ fn pdf(pages: &[&str]) -> Vec<u8> {
 
 #[test]
 fn a_page_is_its_main_content_as_markdown_with_links_tables_and_code() {
-    let content = r##"<h1>Install<a href="#install">¶</a></h1><p>See <a href="../api?a=1&amp;b=2">the API</a> and <code>a_b</code>.</p>
+    let content = r##"<h1>Install<a href="#install">¶</a></h1><p>See <a href="../api?a=1&amp;b=2" title=More>the API</a><a href=/run></a> and <code>a_b</code>.</p>
         <table><tr><th>Flag</th><th>Does</th></tr><tr><td>-v</td><td>says more</td></tr></table>
-        <pre><code class="language-rust">fn main() {
+        <pre><code class="language-rust"><b>fn</b> main() {
     <a href=/a>a</a> &lt; b;
 }</code></pre><script>track()</script>"##;
     let site = Site::new(move |request| {
@@ -67,6 +67,31 @@ fn a_page_is_its_main_content_as_markdown_with_links_tables_and_code() {
     );
     for path in ["/guide/marked", "/guide/plain"] {
         assert_eq!(unwrapped(&site.fetch(path)), format!("Source: {}{path}\nTitle: The guide\n\n{expected}", site.url));
+    }
+}
+
+#[test]
+fn no_cell_of_a_table_is_lost_or_moved_and_no_content_is_taken_for_clutter() {
+    let site = Site::new(|request| html(hex::decode(&request.path[1..]).unwrap()));
+    for (page, expected) in [
+        ("<table><tr><th>A<th>B<tr><th>a<td>1</table>", "| A | B |\n| - | - |\n| a | 1 |"),
+        ("<table><tr><th>a<td>1<tr><td>b<td>2</table>", "|   |   |\n| - | - |\n| a | 1 |\n| b | 2 |"),
+        (
+            "<table><thead><tr><th rowspan=2>A<th colspan=2>B<tr><th>x<th>y</thead><tr><td>a<td>1<td>2</table>",
+            "| A | B |   |\n| - | - | - |\n|   | x | y |\n| a | 1 | 2 |",
+        ),
+        ("<table><tr><th>Code<tr><td><pre>a\n b</pre></table>", "Code\n\n```\na\n b\n```"),
+        ("<table><tr><td>Around<td><table><tr><th>A<tr><td>a</table></table>", "Around\n\n| A |\n| - |\n| a |"),
+        ("2<sup>32</sup>, H<sub>2</sub>O, <del>old</del>", "2^32, H_2O, ~~old~~"),
+        ("<html xmlns='http://www.w3.org/1999/xhtml'><script src='a'/><p>Kept", "Kept"),
+        (
+            "<meta http-equiv=Refresh content='0; URL=http://example.com/'>Moved",
+            "Moved\n\nThis page forwards to http://example.com/",
+        ),
+        ("<p>Most of the page is here<article>A teaser</article>", "Most of the page is here\n\nA teaser"),
+        ("<h2><button>Why</button></h2><button>Copy</button><p hidden role=tabpanel>Tab<p hidden>No", "## Why\n\nTab"),
+    ] {
+        assert_eq!(site.content(&format!("/{}", hex::encode(page))), expected);
     }
 }
 
@@ -95,6 +120,7 @@ fn a_charset_comes_from_the_mark_then_the_header_then_the_page() {
             "mark-wins" => ("text/html; charset=shift_jis", format!("\u{feff}<p>{TEXT}").into()),
             "utf-16" => ("text/html", format!("\u{feff}<p>{TEXT}").encode_utf16().flat_map(u16::to_le_bytes).collect()),
             "text" => ("text/plain; charset=shift_jis", japanese(TEXT.into())),
+            "xml" => ("application/xml", japanese(format!("<?xml version='1.0' encoding='Shift_JIS'?>{TEXT}"))),
             "none" => ("text/html", format!("<p>{TEXT}").into()),
             _ => ("text/html", b"<p>caf\xe9".into()),
         };
@@ -103,6 +129,7 @@ fn a_charset_comes_from_the_mark_then_the_header_then_the_page() {
     for path in ["/header", "/meta", "/equiv", "/header-wins", "/mark-wins", "/utf-16", "/text", "/none"] {
         assert_eq!(site.content(path), TEXT, "{path}");
     }
+    assert!(site.content("/xml").ends_with(TEXT));
     assert!(site.fetch("/undeclared").contains("not valid in the page's charset"));
 }
 
@@ -132,6 +159,7 @@ fn a_pdf_gives_its_text_and_other_types_a_short_notice() {
     let site = Site::new(|request| match &request.path[1..] {
         "paper" => Response::new(200, "application/pdf", pdf(&["First page", r"Caf\351 on the second"])),
         "download" => Response::new(200, "application/octet-stream", pdf(&["Mislabelled"])),
+        "odd" => Response::new(200, "application/pdf", pdf(&["a) Tj /Absent 1 Tf (b", "Last"])),
         "scan" => Response::new(200, "application/pdf", pdf(&[""])),
         "damaged" => Response::new(200, "application/pdf", "%PDF-1.4\nnothing more"),
         "picture" => Response::new(200, "image/png", [137; 5000]),
@@ -141,8 +169,20 @@ fn a_pdf_gives_its_text_and_other_types_a_short_notice() {
     assert!(site.content("/download").ends_with("Mislabelled"));
     assert!(site.fetch("/scan").contains("[It holds no text."));
     assert!(site.failure("/damaged", "invalid_input").contains("damaged"));
-    assert_eq!(site.fetch("/picture"), "[This is not text, and cannot be shown: image/png, 5000 bytes]");
-    assert_eq!(site.fetch("/archive"), "[This is not text, and cannot be shown: application/zip, 7 bytes]");
+    for (path, facts) in
+        [("/picture", "Type: image/png\nSize: 5000 bytes"), ("/archive", "Type: application/zip\nSize: 7 bytes")]
+    {
+        let text = site.fetch(path);
+        assert!(
+            unwrapped(&text).ends_with(facts) && text.ends_with("[This is not text, and cannot be shown]"),
+            "{text}"
+        );
+    }
+    let text = site.fetch("/odd");
+    assert!(
+        text.contains("could not be read") && text.contains("Last") && text.contains("[Part of it could not"),
+        "{text}"
+    );
 }
 
 #[test]

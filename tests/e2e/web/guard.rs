@@ -80,8 +80,8 @@ fn https_is_verified_and_a_companys_authority_can_vouch() {
         .port();
     let (web, url) =
         (format!("fetch = true, allow_private = ['127.0.0.1:{port}']"), format!("https://docs.example.com:{port}"));
-    let text = agent(Rig::default(), &web, NAMES).failure("web_fetch", json!({"url": url}), "unavailable");
-    assert!(text.contains("certificate"), "{text}");
+    let text = agent(Rig::default(), &web, NAMES).failure("web_fetch", json!({"url": url}), "rejected");
+    assert!(text.contains("network.ca_file"), "{text}");
     let rig = Rig::default();
     let network = format!("{NAMES}, ca_file = '{}'", authority.file(&rig).display());
     let agent = agent(rig, &web, &network);
@@ -107,7 +107,7 @@ fn behind_a_proxy_names_are_its_to_resolve_and_addresses_are_still_judged() {
     rig.run_with_input(&["secret", "set", "PROXY"], b"me:made-up/p@ss:%41").ok();
     let (plain, secure) = (plain.port(), secure.port());
     let network = format!(
-        "upstream_proxy = 'http://{proxy}', upstream_proxy_auth = {{ secret = 'PROXY' }}, ca_file = '{}', no_proxy = ['near.example.com'], \
+        "upstream_proxy = 'http://{proxy}', upstream_proxy_auth = {{ secret = 'PROXY' }}, ca_file = '{}', no_proxy = ['.example.org', 'near.example.com'], \
          hosts = {{ 'near.example.com' = '127.0.0.1' }}",
         authority.file(&rig).display()
     );
@@ -144,6 +144,11 @@ fn a_setup_error_in_web_or_network_names_the_line_and_the_fix() {
             "secret set",
         ),
         ("network.routes.a = { url = 'https://example.com', env = 'A B' }", "not valid", "use letters"),
+        (
+            "network.routes.a = { url = 'https://example.com', env = 'http_proxy' }",
+            "shares its variable",
+            "use letters",
+        ),
         ("permissions.allow = ['web_fetch(https://example.com/)']", "no scheme", "example.com"),
     ] {
         rig.configure(&format!("# A comment\n[profile.default]\n{line}\n"));

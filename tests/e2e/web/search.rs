@@ -86,7 +86,7 @@ fn answer(request: &Request, urls: &[&str]) -> Response {
         }
         ("GET", "/brave/res/v1/web/search") if request.header("x-subscription-token") == KEY => {
             let results = hits(
-                |url| json!({"title": "A & B", "url": url, "description": "The excerpt", "page_age": "2024-01-02"}),
+                |url| json!({"title": "A &amp; B", "url": url, "description": "The excerpt", "page_age": "2024-01-02"}),
             );
             reply(
                 200,
@@ -144,7 +144,7 @@ fn each_backend_gives_its_hits_and_keeps_to_the_domain_filters() {
         );
         assert_eq!(urls(&search(json!({"query": "a", "num_results": 99}))), HITS, "{backend}");
         assert_eq!(urls(&search(json!({"query": "a", "allowed_domains": ["Example.com"]}))), HITS[..2]);
-        assert_eq!(urls(&search(json!({"query": "a", "blocked_domains": ["example.com"]}))), HITS[2..]);
+        assert_eq!(urls(&search(json!({"query": "a", "blocked_domains": [".example.com"]}))), HITS[2..]);
         let both =
             json!({"query": "a &b=\"", "allowed_domains": ["example.com"], "blocked_domains": ["docs.example.com"]});
         assert_eq!(urls(&search(both)), HITS[..1]);
@@ -202,7 +202,7 @@ fn a_bad_key_no_credit_and_throttling_differ_and_a_forced_backend_never_falls_ba
         let engines = Engines::new(backend, &KEYED);
         let unknown = [
             html("<h1>Sign in to the network</h1>"),
-            reply(200, json!({})),
+            reply(200, json!({"results": [{"link": "a"}]})),
             Response::new(502, "text/html", "<h1>Bad gateway"),
         ];
         for (response, reason) in cases.into_iter().chain(unknown.map(|response| (response, "unavailable"))) {

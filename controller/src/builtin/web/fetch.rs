@@ -16,6 +16,7 @@ use crate::{
     web::{
         extract::{Extracted, Format, extract},
         fetch::{self, Fetched, Page},
+        html,
     },
 };
 
@@ -66,12 +67,10 @@ impl Tool for WebFetch {
             Fetched::Page(page) => page,
         };
         let mut data = json!({"url": page.url.as_str(), "content_type": page.media_type});
-        let Some((Extracted { title, text, malformed, .. }, stopped)) = read(&mut page).await? else {
-            let size = page.length.map(|bytes| format!(", {bytes} bytes")).unwrap_or_default();
-            output.note(format!(
-                "[This is not text, and cannot be shown: {}{size}]",
-                if page.media_type.is_empty() { "unknown type" } else { &page.media_type }
-            ));
+        let Some((Extracted { title, text, malformed, partial, .. }, stopped)) = read(&mut page).await? else {
+            let size = page.length.map(|bytes| format!("\nSize: {bytes} bytes")).unwrap_or_default();
+            output.push(&untrusted(&format!("Source: {}\nType: {}{size}", page.url, page.media_type))?);
+            output.note("[This is not text, and cannot be shown]");
             data["size"] = page.length.into();
             return Ok(Done::new("not text", data));
         };
@@ -82,16 +81,16 @@ impl Tool for WebFetch {
         output.push(&untrusted(&format!("Source: {}\n{heading}\n{}", page.url, &text[..end]))?);
         let notes = [
             stopped.map(|why| format!("[The fetch was stopped before the end: {why}]")),
+            partial.then(|| "[Part of it could not be turned into text]".into()),
             (end < text.len()).then(|| format!("[Cut at max_length, of {} characters]", text.chars().count())),
             malformed.then(|| "[Some bytes were not valid in the page's charset, and show as \u{fffd}]".into()),
-            text.trim()
-                .is_empty()
+            (text.trim().is_empty() && stopped.is_none())
                 .then(|| "[It holds no text. A page may need scripts, and a PDF may be scanned]".into()),
         ];
         notes.iter().flatten().for_each(|note| output.note(note));
-        data["complete"] = stopped.is_none().into();
+        data["complete"] = (stopped.is_none() && !partial).into();
         Ok(Done {
-            cut_short: stopped.is_some() || end < text.len(),
+            cut_short: stopped.is_some() || partial || end < text.len(),
             ..Done::new(count(end as u64, "byte", "bytes"), data)
         })
     }
@@ -100,9 +99,12 @@ impl Tool for WebFetch {
 /// Its text, and why the fetch was stopped if it was. `None` for what is not text.
 async fn read(page: &mut Page) -> Result<Option<(Extracted, Option<&'static str>)>> {
     let kind = page.media_type.clone();
-    if (["image/", "audio/", "video/", "font/"].iter().any(|start| kind.starts_with(start)) && !kind.ends_with("+xml"))
-        || page.is_still_encoded()
-    {
+    if page.is_still_encoded() {
+        return Err(Reason::Rejected
+            .because("the server sent a compression that was not asked for")
+            .hint("try another source"));
+    }
+    if ["image/", "audio/", "video/", "font/"].iter().any(|start| kind.starts_with(start)) && !kind.ends_with("+xml") {
         return Ok(None);
     }
     let (body, stopped) = page.read().await;
@@ -113,7 +115,8 @@ async fn read(page: &mut Page) -> Result<Option<(Extracted, Option<&'static str>
         "text/html" | "application/xhtml+xml" => Format::Html,
         _ if looks_like_html => Format::Html,
         _ => {
-            let (text, _, malformed) = page.charset.unwrap_or(UTF_8).decode(&body);
+            let own = || html::declared_charset(start).filter(|_| start.starts_with(b"<?xml"));
+            let (text, _, malformed) = page.charset.or_else(own).unwrap_or(UTF_8).decode(&body);
             let is_declared = kind.starts_with("text/") || page.charset.is_some() || Encoding::for_bom(&body).is_some();
             page.length = page.length.or(stopped.is_none().then_some(body.len() as u64));
             let is_text =
@@ -188,8 +191,8 @@ impl Tool for RssFeedReader {
                 return Err(Reason::LimitExceeded.because(format!("the feed did not arrive whole: {why}")));
             }
         };
-        let Extracted { title, mut items, .. } = extract(Format::Feed, body, &page.url, page.charset).await?;
-        let total = items.len();
+        let Extracted { title, mut items, total, .. } = extract(Format::Feed, body, &page.url, page.charset).await?;
+
         items.truncate(limit.min(MAX_ENTRIES));
         output.push(&untrusted(&format!("Source: {}\nTitle: {title:.300}\n\n{}", page.url, list(&items)))?);
         let shown = format!("{} of {}", items.len(), count(total as u64, "entry", "entries"));

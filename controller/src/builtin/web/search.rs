@@ -46,15 +46,17 @@ fn default_count() -> usize {
 impl Input {
     fn query(&self) -> Result<Query> {
         let wrong = |problem: &str, hint: &str| Reason::InvalidInput.because(problem).hint(hint);
-        if self.query.trim().is_empty() || self.query.chars().count() > MAX_QUERY || self.num_results == 0 {
-            return Err(wrong(
-                "the query is empty or longer than 400 characters, or num_results is 0",
-                "give a few words",
-            ));
+        if self.query.trim().is_empty() || self.query.chars().count() > MAX_QUERY {
+            return Err(wrong("the query is empty, or longer than 400 characters", "give a few words"));
+        }
+        if self.num_results == 0 {
+            return Err(wrong("num_results is 0", "give 1 or more, or leave it out"));
         }
         let domains = |given: &[String]| {
-            let spelt: Option<Vec<_>> =
-                given.iter().map(|domain| HostPattern::spelling(domain.trim().trim_start_matches("*."))).collect();
+            let spelt: Option<Vec<_>> = given
+                .iter()
+                .map(|domain| HostPattern::spelling(domain.trim().trim_start_matches(['*', '.'])))
+                .collect();
             spelt.filter(|all| all.len() <= MAX_DOMAINS).ok_or_else(|| {
                 wrong(
                     "a domain filter is not valid",

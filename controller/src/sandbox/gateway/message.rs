@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{HeaderMap, Response, header};
+use http::{HeaderMap, Method, Response, header};
 use reqwest::Body;
 use sandboxd_proto::{Reason, Result};
 
@@ -33,8 +33,18 @@ pub(super) fn end_to_end(mut headers: HeaderMap) -> HeaderMap {
     headers
 }
 
+/// Its answer is the request, with every credential. Some servers take it in any case.
+pub(super) fn is_trace(method: &Method) -> bool {
+    method.as_str().eq_ignore_ascii_case("TRACE")
+}
+
 /// The answer as it streams, with each secret in its headers and its body blotted out.
 pub(super) fn masked(answer: reqwest::Response, redactor: Arc<Redactor>) -> Result<Response<Body>> {
+    if answer.headers().get_all(header::CONTENT_ENCODING).iter().any(|encoding| encoding != "identity") {
+        return Err(
+            Reason::Unavailable.because("the server answered in an encoding that cannot be checked for secrets")
+        );
+    }
     let mut response = Response::builder().status(answer.status());
     let headers = end_to_end(answer.headers().clone());
     for (name, value) in headers.iter().filter(|(name, _)| !redactor.finds_in_any_case(name.as_str())) {

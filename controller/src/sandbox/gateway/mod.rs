@@ -28,6 +28,7 @@ use crate::{
     config::{HostPattern, NetworkSettings},
     lock,
     net::Net,
+    secrets::Redactor,
     store::{Entry, Status},
 };
 
@@ -114,6 +115,12 @@ impl Gateway {
         };
         *lock(&self.listening) = Some(AbortOnDropHandle::new(tokio::spawn(accept)));
         Ok(())
+    }
+
+    /// For the answer to a request that carried these secrets, and perhaps the upstream proxy's.
+    fn redactor_for<'a>(&'a self, sent: impl IntoIterator<Item = &'a str>) -> Result<Arc<Redactor>> {
+        let password = self.settings.upstream_proxy_auth.iter().map(|name| name.secret.as_str());
+        self.host.secrets.redactor_of(sent.into_iter().chain(password).map(str::to_owned).collect())
     }
 
     fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {

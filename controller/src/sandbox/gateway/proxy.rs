@@ -1,6 +1,6 @@
 //! The HTTP and CONNECT proxy.
 
-use http::{Method, Request, Response};
+use http::{Method, Request, Response, header};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use reqwest::{Body, Url};
@@ -8,7 +8,7 @@ use sandboxd_proto::{Reason, Result, pipe};
 
 use super::{
     Gateway, Record,
-    message::{end_to_end, masked},
+    message::{end_to_end, is_trace, masked},
 };
 use crate::{
     config::HostPattern,
@@ -30,12 +30,15 @@ impl Gateway {
         }
         let (host, port) = uri.host().and_then(HostPattern::spelling).zip(uri.port_u16()).ok_or_else(wrong)?;
         let mut record = self.admit("", &host, port)?;
-        let server = record.checked(async { self.net()?.connect(&host, port, &guard).await }.await)?;
+        let mut server = record.checked(async { self.net()?.connect(&host, port, &guard).await }.await)?;
         self.spawn(async move {
             let Ok(program) = hyper::upgrade::on(request).await else { return };
-            record.done(&match pipe::join(TokioIo::new(program), server).await {
+            record.done(&match pipe::join(TokioIo::new(program), &mut server).await {
                 Ok((sent, received)) => format!("{sent} bytes out, {received} in"),
-                Err(error) => format!("ended: {}", error.kind()),
+                Err(error) => {
+                    let _ = server.set_zero_linger();
+                    format!("ended: {}", error.kind())
+                }
             });
         });
         Ok(Response::new(Body::default()))
@@ -43,15 +46,18 @@ impl Gateway {
 
     async fn pass_on(&self, url: Url, request: Request<Incoming>, guard: &Guard) -> Result<Response<Body>> {
         let (parts, body) = request.into_parts();
-        // An upstream proxy repeats the request, with its own password, in answer to TRACE and in some error pages.
-        if parts.method == Method::TRACE {
+        if is_trace(&parts.method) {
             return Err(Reason::Denied.because("the proxy does not take TRACE"));
         }
+        // An upstream proxy may repeat the request, with its own password, in an error page.
+        let (mut headers, has_password) = (end_to_end(parts.headers), self.settings.upstream_proxy_auth.is_some());
+        if has_password {
+            headers.remove(header::ACCEPT_ENCODING);
+        }
         let request = self.net()?.request(parts.method, url, guard, Encoding::Untouched)?;
-        let answer =
-            request.headers(end_to_end(parts.headers)).body(Body::wrap(body)).send().await.map_err(net::failure)?;
-        if self.settings.upstream_proxy_auth.is_some() && !answer.status().is_success() {
-            return masked(answer, self.host.secrets.redactor());
+        let answer = request.headers(headers).body(Body::wrap(body)).send().await.map_err(net::failure)?;
+        if has_password && !answer.status().is_success() {
+            return masked(answer, self.redactor_for([])?);
         }
         let mut response = Response::from(answer);
         *response.headers_mut() = end_to_end(std::mem::take(response.headers_mut()));

@@ -9,7 +9,7 @@ use secrecy::ExposeSecret;
 
 use super::{
     Gateway,
-    message::{end_to_end, masked},
+    message::{end_to_end, is_trace, masked},
 };
 use crate::{
     config::{HeaderSetting, Route},
@@ -35,9 +35,10 @@ impl Gateway {
 
     async fn exchange(&self, route: &Route, request: Request<Incoming>) -> Result<Response<Body>> {
         let (parts, body) = request.into_parts();
-        if [Method::CONNECT, Method::TRACE].contains(&parts.method) {
+        if parts.method == Method::CONNECT || is_trace(&parts.method) {
             return Err(Reason::Denied.because(format!("a route does not take {}", parts.method)));
         }
+        let redactor = self.redactor_for(route.secrets())?;
         let (url, mut headers) = (below(&route.url.0, &parts.uri)?, end_to_end(parts.headers));
         WITHHELD.iter().for_each(|name| drop(headers.remove(name)));
         // An answer that is compressed would come in bursts.
@@ -55,11 +56,7 @@ impl Gateway {
         }
         let request = self.net()?.request(parts.method, url.clone(), &Guard::TRUSTING, Encoding::Decoded)?;
         let answer = request.headers(headers).body(Body::wrap(body)).send().await.map_err(net::failure)?;
-        if answer.headers().get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
-            return Err(Reason::Unavailable
-                .because("the route's server answered in an encoding that cannot be checked for secrets"));
-        }
-        let mut response = masked(answer, self.host.secrets.redactor())?;
+        let mut response = masked(answer, redactor)?;
         // A redirect within the route comes back to the route.
         if let Some(location) = response.headers_mut().get_mut(header::LOCATION)
             && let Some(inside) = location.to_str().ok().and_then(|location| relocate(&route.url.0, &url, location))
@@ -84,13 +81,15 @@ fn below(base: &Url, asked: &http::Uri) -> Result<Url> {
     Ok(url)
 }
 
+/// A target outside the route gets its whole address, or a client would look for it inside.
 fn relocate(base: &Url, asked: &Url, location: &str) -> Option<HeaderValue> {
     let target = asked.join(location).ok()?;
-    target
-        .as_str()
-        .strip_prefix(base.as_str().trim_end_matches('/'))
-        .filter(|rest| rest.starts_with('/') && !rest.starts_with("//"))
-        .and_then(|rest| rest.parse().ok())
+    match target.as_str().strip_prefix(base.as_str().trim_end_matches('/')) {
+        Some(rest) if rest.starts_with('/') && !rest.starts_with("//") => rest.parse(),
+        Some(rest) if rest.is_empty() || rest.starts_with('?') => format!("/{rest}").parse(),
+        _ => target.as_str().parse(),
+    }
+    .ok()
 }
 
 #[cfg(test)]
