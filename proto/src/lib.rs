@@ -3,6 +3,7 @@
 //! [`daemon`] is what `sandboxd` serves and [`controller`] is what `sandboxctl` serves. Either travels over any byte
 //! stream through [`transport`], and fails with a [`Failure`].
 
+pub mod address;
 mod failure;
 pub mod lfs;
 pub mod packets;

@@ -6,15 +6,15 @@ use std::{
     task::{Context, Poll},
 };
 
-use hyper::{body::Incoming, client::conn::http2 as client, server::conn::http2 as server};
-use hyper_util::{
-    rt::{TokioExecutor, TokioIo},
-    service::TowerToHyperService,
+use hyper::{body::Incoming, client::conn::http2 as client, server::conn::http2 as server, service::service_fn};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpStream, UnixStream},
 };
-use tokio::io::{AsyncRead, AsyncWrite};
-use tonic::{body::Body, codegen::Service, service::Routes};
+use tonic::{Status, body::Body, codegen::Service, service::Routes};
 
-use crate::{Reason, Result};
+use crate::{Reason, Result, address::Address};
 
 /// The size of the pieces that streams of bytes are sent in.
 pub const CHUNK: usize = 64 * 1024;
@@ -31,6 +31,27 @@ const MAX_HEADERS: u32 = 64 * 1024;
 
 /// Serves `routes` until the peer goes away.
 pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, routes: Routes) {
+    serve_guarded(stream, routes, |_| true).await
+}
+
+/// Refuses each request that `admits` does not, before its body is read.
+pub async fn serve_guarded(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    routes: Routes,
+    admits: impl Fn(&http::request::Parts) -> bool,
+) {
+    let answer = service_fn(move |request: http::Request<Incoming>| {
+        let (parts, body) = request.into_parts();
+        let answer = admits(&parts).then(|| routes.clone().call(http::Request::from_parts(parts, body)));
+        async {
+            let refusal = || {
+                Reason::Unauthorized
+                    .because("the token is missing or wrong")
+                    .hint("send it as `authorization: Bearer TOKEN`")
+            };
+            if let Some(answer) = answer { answer.await } else { Ok(Status::from(refusal()).into_http()) }
+        }
+    });
     // However the connection ends, the caller's next step is the same.
     let _ = server::Builder::new(TokioExecutor::new())
         .initial_stream_window_size(STREAM_WINDOW)
@@ -38,13 +59,13 @@ pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         .max_frame_size(MAX_FRAME)
         .max_concurrent_streams(None)
         .max_pending_accept_reset_streams(4096)
-        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes))
+        .serve_connection(TokioIo::new(stream), answer)
         .await;
 }
 
 /// The client's end of a connection. Any generated client takes a clone of it. It never reconnects.
 #[derive(Clone)]
-pub struct Channel(client::SendRequest<Body>);
+pub struct Channel(client::SendRequest<Body>, Option<http::HeaderValue>);
 
 impl Channel {
     pub async fn open(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Self> {
@@ -57,7 +78,33 @@ impl Channel {
             .await
             .map_err(|error| Reason::Unavailable.because(format!("cannot open a connection: {error}")))?;
         tokio::spawn(connection);
-        Ok(Self(sender))
+        Ok(Self(sender, None))
+    }
+
+    /// Without `look_up`, a host must be an address: a static program cannot look a name up.
+    pub async fn dial(address: &Address, look_up: bool) -> Result<Self> {
+        let cannot = |error: std::io::Error| {
+            Reason::Unavailable.because(crate::Failure::io(format_args!("reach {address}"), error).message)
+        };
+        match address {
+            Address::Unix(path) => Self::open(UnixStream::connect(path).await.map_err(cannot)?).await,
+            Address::Tcp(host) if look_up || host.parse::<std::net::SocketAddr>().is_ok() => {
+                let stream = TcpStream::connect(host).await.map_err(cannot)?;
+                stream.set_nodelay(true).map_err(cannot)?;
+                Self::open(stream).await
+            }
+            Address::Tcp(_) => Err(Reason::InvalidInput
+                .because("the daemon looks up no names")
+                .hint("give an address, as in 127.0.0.1:7070")),
+        }
+    }
+
+    /// Sends `token` with every request.
+    pub fn with_token(self, token: &str) -> Result<Self> {
+        let mut header = http::HeaderValue::try_from(format!("Bearer {token}"))
+            .map_err(|_| Reason::InvalidInput.because("the token is not ASCII"))?;
+        header.set_sensitive(true);
+        Ok(Self(self.0, Some(header)))
     }
 
     pub fn is_closed(&self) -> bool {
@@ -79,6 +126,7 @@ impl Service<http::Request<Body>> for Channel {
         uri.scheme = Some(http::uri::Scheme::HTTP);
         uri.authority = Some(http::uri::Authority::from_static("localhost"));
         *request.uri_mut() = http::Uri::from_parts(uri).unwrap_or_default();
+        request.headers_mut().extend(self.1.clone().map(|token| (http::header::AUTHORIZATION, token)));
         Box::pin(self.0.send_request(request))
     }
 }

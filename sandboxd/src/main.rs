@@ -5,7 +5,10 @@
 mod blocking;
 mod files;
 mod jail;
+mod listen;
+mod lsp;
 mod memory;
+mod notebook;
 mod options;
 mod process;
 mod relay;
@@ -28,6 +31,7 @@ fn main() -> ExitCode {
         ["lfs-filter"] => repo::filter(),
         ["jail"] => jail::start(),
         ["relay", socket] => relay::run(socket.as_ref()),
+        ["health", address] => address.parse().and_then(listen::check_health),
         ["--version"] => {
             println!("sandboxd {}", env!("CARGO_PKG_VERSION"));
             Ok(())

@@ -2,15 +2,19 @@
 
 use std::path::PathBuf;
 
-use sandboxd_proto::{Reason, Result};
+use sandboxd_proto::{Reason, Result, address::Address};
 
 pub(crate) const USAGE: &str = "\
-sandboxd serves shell, file and search calls inside a sandbox. sandboxctl starts it.
+sandboxd serves shell, file, search, notebook and language-server calls inside a sandbox, over gRPC.
 
-Usage: sandboxd --connect SOCKET [OPTIONS]
+Usage: sandboxd --listen ADDRESS [OPTIONS]
+       sandboxd --connect SOCKET [OPTIONS]
+       sandboxd health ADDRESS
 
-  --connect SOCKET      The controller's Unix socket
-  --workspace DIR       The folder that holds the work [default: /workspace]
+  --listen ADDRESS      unix:PATH, or IP:PORT with a token
+  --token-file FILE     Holds the token that every call but a health check must bring
+  --connect SOCKET      Dials a controller's Unix socket, which is how sandboxctl starts it
+  --workspace DIR       The folder that holds the work [default: the current folder, or /workspace if that is /]
   --workdir DIR         Where relative paths start [default: the workspace]
   --user USER           NAME, UID, or either with :GROUP, for commands and file calls
   --shell SHELL         What runs scripts [default: bash, else sh]
@@ -22,6 +26,8 @@ Usage: sandboxd --connect SOCKET [OPTIONS]
 #[derive(Default)]
 pub(crate) struct Options {
     pub connect: PathBuf,
+    pub listen: Option<Address>,
+    pub token_file: Option<PathBuf>,
     pub workspace: PathBuf,
     /// Relative to the workspace.
     pub workdir: PathBuf,
@@ -35,12 +41,15 @@ pub(crate) struct Options {
 impl Options {
     pub(crate) fn parse(words: &[&str]) -> Result<Self> {
         let wrong = |problem: String| Reason::InvalidInput.because(problem).hint("see `sandboxd --help`");
-        let mut options = Self { workspace: "/workspace".into(), ..Self::default() };
+        let here = std::env::current_dir().ok().filter(|here| here.parent().is_some());
+        let mut options = Self { workspace: here.unwrap_or("/workspace".into()), ..Self::default() };
         let mut words = words.iter().copied();
         while let Some(flag) = words.next() {
             let mut value = || words.next().ok_or_else(|| wrong(format!("{flag} needs a value")));
             match flag {
                 "--connect" => options.connect = value()?.into(),
+                "--listen" => options.listen = Some(value()?.parse()?),
+                "--token-file" => options.token_file = Some(value()?.into()),
                 "--workspace" => options.workspace = value()?.into(),
                 "--workdir" => options.workdir = value()?.into(),
                 "--user" => options.user = Some(value()?.into()),
@@ -51,8 +60,8 @@ impl Options {
                 _ => return Err(wrong(format!("unknown argument {flag:?}"))),
             }
         }
-        if options.connect.as_os_str().is_empty() {
-            return Err(wrong("--connect is missing".into()));
+        if options.connect.as_os_str().is_empty() == options.listen.is_none() {
+            return Err(wrong("give one of --listen and --connect".into()));
         }
         Ok(options)
     }

@@ -1,4 +1,4 @@
-//! Dials the controller, serves it, and dials again when it goes away.
+//! The daemon's life. Unless it listens, it dials the controller, serves it, and dials again when it goes away.
 
 use std::{fs, io::ErrorKind, path::Path, sync::Arc, time::Duration};
 
@@ -9,6 +9,8 @@ use sandboxd_proto::{
         archive_service_server::ArchiveServiceServer,
         daemon_service_server::{DaemonService, DaemonServiceServer},
         file_service_server::FileServiceServer,
+        language_service_server::LanguageServiceServer,
+        notebook_service_server::NotebookServiceServer,
         process_service_server::ProcessServiceServer,
         repo_service_server::RepoServiceServer,
         search_service_server::SearchServiceServer,
@@ -22,6 +24,8 @@ use tonic::{Request, Response, Status, service::Routes};
 use crate::{
     blocking,
     files::Files,
+    listen::Door,
+    lsp::Languages,
     options::Options,
     process::{self, Processes},
     repo::Repos,
@@ -35,26 +39,31 @@ const FIRST_CONNECTION: Duration = Duration::from_secs(60);
 
 pub(crate) fn run(options: Options) -> Result<()> {
     process::become_init()?;
+    let door = options.listen.clone().map(|address| Door::bind(address, options.token_file.as_deref())).transpose()?;
     let surroundings = Surroundings::prepare(&options).map(Arc::new);
     // Changing user resets this, so it comes after.
     nix::sys::prctl::set_dumpable(false).map_err(|error| Failure::io("protect the daemon", error))?;
     blocking::start();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     runtime.map_err(|error| Failure::io("start the daemon", error))?.block_on(async {
+        if let Some(door) = door {
+            let flaw = surroundings.clone()?.flaw.clone();
+            return if let Some(flaw) = flaw { Err(flaw) } else { door.serve(routes(surroundings)).await };
+        }
         // One that could not set itself up ends once it has said so, and the next one tries afresh.
         let (once, routes) = (options.exit_on_disconnect || surroundings.is_err(), routes(surroundings));
         if once {
             if let Ok(Some(stream)) = time::timeout(FIRST_CONNECTION, dial(&options.connect)).await {
                 transport::serve(stream, routes).await;
             }
-            return;
+            return Ok(());
         }
         while let Some(stream) = dial(&options.connect).await {
             // A controller that turns connections away is not dialled in a tight loop.
             tokio::join!(transport::serve(stream, routes.clone()), time::sleep(Duration::from_millis(50)));
         }
-    });
-    Ok(())
+        Ok(())
+    })
 }
 
 /// Gives up once the socket's folder is empty or closed. It holds the daemon's own file until the state is deleted.
@@ -82,6 +91,8 @@ fn routes(surroundings: Result<Arc<Surroundings>>) -> Routes {
         .add_service(FileServiceServer::new(Files(around.clone())).max_decoding_message_size(MAX_REQUEST))
         .add_service(ArchiveServiceServer::new(Files(around.clone())))
         .add_service(RepoServiceServer::new(Repos(around.clone())).max_decoding_message_size(MAX_REQUEST))
+        .add_service(NotebookServiceServer::new(Files(around.clone())).max_decoding_message_size(MAX_REQUEST))
+        .add_service(LanguageServiceServer::new(Languages::new(around.clone())))
         .add_service(TunnelServiceServer::new(Tunnels::new(around.clone())))
         .add_service(SearchServiceServer::new(Search(around)))
         .prepare()

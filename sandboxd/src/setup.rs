@@ -16,7 +16,7 @@ use sandboxd_proto::{Failure, Reason, Result};
 
 use crate::{options::Options, seccomp, users::User};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(crate) const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// What every call works with.
 pub(crate) struct Surroundings {

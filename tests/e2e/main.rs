@@ -1,8 +1,8 @@
 //! The end-to-end tests. They drive the real binary.
 //!
 //! Those that need more than Rust, git, curl, python3 and user namespaces are ignored, and `tests/run` runs them. It
-//! skips by name what a machine cannot run: `docker`, `as_root`, `cgroup`, `gitea`, `grpcurl` and `network`. The `slow`
-//! ones are for `tests/run full`.
+//! skips by name what a machine cannot run: `docker`, `as_root`, `cgroup`, `gitea`, `grpcurl`, `conda` and `network`. The
+//! `slow` ones are for `tests/run full`.
 #![allow(clippy::unwrap_used, reason = "tests")]
 
 /// Runs each case, which takes a `Target`, on every target that has a shell.
@@ -42,12 +42,15 @@ mod controller;
 mod copy;
 mod docker;
 mod git;
+mod images;
 mod install;
 mod local;
+mod lsp;
 mod mount;
 mod network;
 mod profiles;
 mod reference;
 mod rules;
 mod secrets;
+mod standalone;
 mod web;

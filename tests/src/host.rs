@@ -1,6 +1,6 @@
 //! Looks at the host's processes and at the engine.
 
-use std::{fs, process::Command};
+use std::{env, fs, path::PathBuf, process::Command};
 
 use nix::{
     sys::signal::{self, Signal},
@@ -38,6 +38,12 @@ pub fn kill(pid: i32) {
 pub fn is_alive(pid: i32) -> bool {
     let status = fs::read_to_string(format!("/proc/{pid}/status"));
     status.is_ok_and(|status| !(status.contains("(zombie)") && status.contains("Threads:\t1\n")))
+}
+
+/// The installation that holds a program on PATH, such as a conda environment.
+pub fn prefix_of(program: &str) -> PathBuf {
+    let folder = env::split_paths(&env::var_os("PATH").unwrap()).find(|folder| folder.join(program).is_file());
+    folder.unwrap_or_else(|| panic!("{program} is not on PATH")).parent().unwrap().to_owned()
 }
 
 pub fn docker(arguments: &[&str]) -> Ran {

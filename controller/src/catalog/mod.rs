@@ -11,7 +11,7 @@ pub(crate) use self::{
     result::{cut_off, pending},
 };
 use crate::{
-    builtin::{git, results, todos, web, workspace},
+    builtin::{git, lsp, results, todos, web, workspace},
     config,
     policy::{Intent, Policy, Ruling},
     sandbox::Spec,
@@ -72,10 +72,13 @@ pub(crate) struct Catalog(Vec<&'static dyn Listed>);
 
 impl Catalog {
     pub(crate) fn new(spec: &Spec) -> Self {
-        use workspace::{Bash, Edit, Glob, Grep, Ls, Process, Read, Write};
+        use workspace::{Bash, Edit, Glob, Grep, Ls, NotebookEdit, Process, Read, Write};
         let mut tools: Vec<&'static dyn Listed> = Vec::new();
         if spec.has_files() {
-            tools.extend([&Bash as &dyn Listed, &Process, &Read, &Write, &Edit, &Ls, &Glob, &Grep]);
+            tools.extend([&Bash as &dyn Listed, &Process, &Read, &Write, &Edit, &Ls, &Glob, &Grep, &NotebookEdit]);
+        }
+        if spec.lsp.is_some() {
+            tools.push(&lsp::Lsp);
         }
         if spec.git.is_some() {
             tools.extend([&git::GitClone as &dyn Listed, &git::GitFetch, &git::GitPush, &git::OpenPullRequest]);
@@ -129,7 +132,7 @@ mod tests {
         let home = crate::home::Home { config: folder.path().join("config.toml"), state: folder.path().into() };
         std::fs::write(
             &home.config,
-            "[profile.default]\ngit.repos = ['a/b']\nweb = { fetch = true, search = true, feeds = true }",
+            "[profile.default]\ngit.repos = ['a/b']\nlsp.languages = ['go']\nweb = { fetch = true, search = true, feeds = true }",
         )
         .unwrap();
         Catalog::new(&Spec::of_profile(None, &home).unwrap()).0.iter().map(|tool| tool.describe()).collect()

@@ -96,6 +96,14 @@ pub(super) enum Command {
         #[arg(long, value_name = "PORT")]
         local_port: Option<u16>,
     },
+    /// Adopt a daemon that was started with `sandboxd --listen`, and print its ID
+    Attach(Attach),
+    /// Build and check images
+    #[command(subcommand)]
+    Image(Image),
+    /// Get the daemon by itself
+    #[command(subcommand)]
+    Daemon(Daemon),
     /// Turn a page on standard input into text, for the controller
     #[command(hide = true)]
     Extract,
@@ -230,6 +238,9 @@ pub(super) struct SandboxOptions {
     /// Let it reach this host, such as example.com, *.example.com or example.com:8080. May be repeated
     #[arg(long, value_name = "HOST")]
     pub allow_host: Vec<String>,
+    /// Offer the lsp tool for these languages, as in python,go
+    #[arg(long, value_name = "LANGUAGES", value_delimiter = ',', value_parser = ["typescript", "python", "go", "rust"])]
+    pub lsp: Vec<String>,
     /// The memory limit, such as 4GiB
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<Size>,
@@ -239,6 +250,70 @@ pub(super) struct SandboxOptions {
     /// How many processes and threads it may have [default: 4096]
     #[arg(long, value_name = "COUNT")]
     pub pids: Option<u64>,
+}
+
+#[derive(Args)]
+pub(super) struct Attach {
+    /// unix:PATH, or HOST:PORT
+    pub address: String,
+    /// Holds the token that the daemon was given
+    #[arg(long, value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+    /// The profile that gives its tools and rules [default: default]
+    #[arg(long, short)]
+    pub profile: Option<String>,
+    /// A name to call it by
+    #[arg(long)]
+    pub name: Option<String>,
+    /// What runs without asking
+    #[arg(long, value_parser = MODES)]
+    pub mode: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Image {
+    /// Build one of the images that come with this program, and print its tag
+    Build {
+        /// Which one
+        #[arg(value_parser = ["base", "python", "node", "go", "rust", "all"])]
+        name: String,
+        /// A Debian 13 image to start from
+        #[arg(long, value_name = "IMAGE")]
+        base: Option<String>,
+        /// What to call it [default: sandboxd/NAME]
+        #[arg(long, short)]
+        tag: Option<String>,
+        /// A build argument, such as https_proxy. May be repeated
+        #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
+        build_arg: Vec<(String, String)>,
+    },
+    /// Add the daemon to an image as one layer, at /usr/local/bin/sandboxd, and print the new tag
+    Add {
+        /// The image, which stays as it is
+        image: String,
+        /// What to call the new one [default: the image's tag, followed by -sandboxd]
+        #[arg(long, short)]
+        tag: Option<String>,
+    },
+    /// Run a profile's tools in an image. Exits with 0 if all work, 1 if one fails, and 2 if none could be tried
+    Check {
+        /// The image
+        image: String,
+        /// The profile whose tools and languages to try [default: default]
+        #[arg(long, short)]
+        profile: Option<String>,
+        #[command(flatten)]
+        listing: Listing,
+    },
+}
+
+#[derive(Subcommand)]
+pub(super) enum Daemon {
+    /// Write the daemon, a static program, to a file
+    Export {
+        /// The file, a folder for it, or - for standard output
+        path: PathBuf,
+    },
 }
 
 #[derive(Args, Default)]

@@ -13,6 +13,8 @@ mod forward;
 mod git_folder;
 mod git_index;
 mod history;
+mod image_check;
+mod images;
 mod project;
 mod repository;
 mod sandboxes;
@@ -53,10 +55,14 @@ pub fn main() -> ExitCode {
                 .into();
         }
     };
-    let is_call = matches!(command, Command::Call(_) | Command::Result { .. });
+    // For these, 1 means that the call or the image failed.
+    let is_call =
+        matches!(command, Command::Call(_) | Command::Result { .. } | Command::Image(args::Image::Check { .. }));
     let wants_json = matches!(
         &command,
-        Command::Call(args::Call { json: true, .. }) | Command::Result { listing: args::Listing { json: true }, .. }
+        Command::Call(args::Call { json: true, .. })
+            | Command::Result { listing: args::Listing { json: true }, .. }
+            | Command::Image(args::Image::Check { listing: args::Listing { json: true }, .. })
     );
     let code = execute(command).unwrap_or_else(|failure| {
         if wants_json {
@@ -115,6 +121,15 @@ async fn dispatch(command: Command) -> Result<u8> {
         Command::Diff(which) => repository::diff(&connect().await?, which).await?,
         Command::Pull(which) => repository::pull(&connect().await?, which).await?,
         Command::Forward { id, port, local_port } => forward::forward(&connect().await?, id, port, local_port).await?,
+        Command::Attach(options) => images::attach(&connect().await?, options).await?,
+        Command::Image(args::Image::Build { name, base, tag, build_arg }) => {
+            images::build(&name, base, tag, build_arg).await?
+        }
+        Command::Image(args::Image::Add { image, tag }) => images::add(&image, tag).await?,
+        Command::Image(args::Image::Check { image, profile, listing }) => {
+            return image_check::check(&connect().await?, image, profile, listing).await;
+        }
+        Command::Daemon(args::Daemon::Export { path }) => images::export(path)?,
         Command::Extract => crate::web::extract::serve()?,
         Command::Update { id, mode, allow_host: allow_hosts } => {
             sandboxes::update(&connect().await?, UpdateRequest { sandbox: id, mode, allow_hosts }).await?

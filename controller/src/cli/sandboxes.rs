@@ -46,6 +46,9 @@ pub(super) async fn create(client: &Client, options: SandboxOptions, ephemeral: 
         ephemeral,
         provisional: project.is_some(),
         allow_hosts: options.allow_host,
+        languages: options.lsp,
+        attach: None,
+        trial: false,
         repo: options.repo.map(repository).transpose()?,
         host_env: host_env(),
     };
@@ -90,7 +93,7 @@ fn absolute(folder: &Path) -> Result<String> {
     path.into_os_string().into_string().map_err(not_text)
 }
 
-async fn ready(stream: &mut Streaming<CreateResponse>) -> Result<Sandbox> {
+pub(super) async fn ready(stream: &mut Streaming<CreateResponse>) -> Result<Sandbox> {
     let bar = Bar::default();
     loop {
         match stream.message().await?.and_then(|message| message.event) {
@@ -164,6 +167,12 @@ fn facts(sandbox: &Sandbox) -> Value {
         "pids": sandbox.pids,
         "container": sandbox.container,
         "transport": sandbox.transport,
-        "daemon_pid": sandbox.daemon_pid, "allow_hosts": sandbox.allow_hosts, "allow": sandbox.allow, "ask": sandbox.ask, "deny": sandbox.deny,
+        "daemon_pid": sandbox.daemon_pid,
+        "address": sandbox.address,
+        "language_servers": Vec::from_iter(sandbox.language_servers.iter().map(|server| &server.name)),
+        "allow_hosts": sandbox.allow_hosts,
+        "allow": sandbox.allow,
+        "ask": sandbox.ask,
+        "deny": sandbox.deny,
     })
 }

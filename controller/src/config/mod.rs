@@ -1,6 +1,7 @@
 //! Profiles, from the operator's `config.toml` and from nowhere else.
 
 mod git;
+mod lsp;
 mod network;
 mod values;
 
@@ -17,6 +18,7 @@ use toml::de::DeTable;
 pub(crate) use self::values::{BackendName, Mode, Size, Toolchain, is_repository_pattern, parse_choice};
 pub(crate) use self::{
     git::{Author, ForgeKind, GitSettings, RepositoryPattern, SecretName, ServiceUrl},
+    lsp::LspSettings,
     network::{Engine, HeaderSetting, HostPattern, NetworkSettings, Route, SearchSettings, WebSettings},
 };
 
@@ -41,6 +43,8 @@ pub(crate) struct Profile {
     pub web: Option<WebSettings>,
     #[serde(deserialize_with = "values::table_or_switch")]
     pub network: Option<NetworkSettings>,
+    #[serde(deserialize_with = "values::table_or_switch")]
+    pub lsp: Option<LspSettings>,
     pub permissions: Permissions,
     #[serde(skip)]
     pub origins: Origins,
@@ -53,6 +57,7 @@ impl Default for Profile {
             git: None,
             web: None,
             network: None,
+            lsp: None,
             permissions: Permissions::default(),
             origins: Origins::default(),
         }

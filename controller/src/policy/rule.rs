@@ -25,9 +25,11 @@ pub(crate) const TOOLS: &[(&str, Kind)] = &[
     ("read", Kind::Path),
     ("write", Kind::Path),
     ("edit", Kind::Path),
+    ("notebook_edit", Kind::Path),
     ("ls", Kind::Path),
     ("glob", Kind::Path),
     ("grep", Kind::Path),
+    ("lsp", Kind::Path),
     ("git_clone", Kind::Repository),
     ("git_fetch", Kind::Repository),
     ("git_push", Kind::Repository),
@@ -121,9 +123,10 @@ impl Rule {
     /// Its pattern, if that is about the paths that `tool` touches. A file can be changed, or read, by several tools.
     pub(super) fn path_for(&self, tool: &str) -> Option<&PathPattern> {
         let applies = match (self.tool, tool) {
-            ("edit" | "write", "edit" | "write") | ("read", "ls" | "glob" | "grep") => true,
+            ("edit" | "write", "edit" | "write" | "notebook_edit") | ("read", "ls" | "glob" | "grep" | "lsp") => true,
+            ("notebook_edit", "edit" | "write") => self.restricts,
             // An edit shows the lines around it.
-            ("read", "edit") => self.restricts,
+            ("read", "edit" | "notebook_edit") => self.restricts,
             (own, other) => own == other,
         };
         if let (Pattern::Path(pattern), true) = (&self.pattern, applies) { Some(pattern) } else { None }

@@ -22,17 +22,11 @@ pub(super) struct Binary {
 impl Binary {
     /// Call it before the controller starts any process: a file that a child holds open for writing cannot be run.
     pub(super) fn install(state: &Path) -> Result<Self> {
-        let (name, content) = match env::var_os("SANDBOXD_BINARY") {
-            None => (env!("SANDBOXD_HASH"), Cow::Borrowed(EMBEDDED)),
-            Some(path) => {
-                ("supplied", fs::read(path).map_err(|error| Failure::io("read SANDBOXD_BINARY", error))?.into())
-            }
-        };
-        let architecture = architecture(&content).ok_or_else(|| {
-            Reason::Setup
-                .because("SANDBOXD_BINARY is not a Linux program for a known architecture")
-                .hint("name a static build of sandboxd")
-        })?;
+        let content = content()?;
+        let (name, architecture) = (
+            if matches!(content, Cow::Owned(_)) { "supplied" } else { env!("SANDBOXD_HASH") },
+            architecture(&content)?,
+        );
         let folder = state.join("daemon");
         let path = folder.join(name);
         if matches!(content, Cow::Owned(_)) || !path.exists() {
@@ -62,11 +56,19 @@ fn write(folder: &Path, path: &Path, content: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-fn architecture(program: &[u8]) -> Option<&'static str> {
-    match program.strip_prefix(b"\x7fELF")?.get(14..16)? {
-        [62, 0] => Some("amd64"),
-        [183, 0] => Some("arm64"),
-        [243, 0] => Some("riscv64"),
-        _ => None,
+/// The embedded one, unless `SANDBOXD_BINARY` names another.
+pub(crate) fn content() -> Result<Cow<'static, [u8]>> {
+    let Some(path) = env::var_os("SANDBOXD_BINARY") else { return Ok(EMBEDDED.into()) };
+    Ok(fs::read(path).map_err(|error| Failure::io("read SANDBOXD_BINARY", error))?.into())
+}
+
+pub(super) fn architecture(program: &[u8]) -> Result<&'static str> {
+    match program.strip_prefix(b"\x7fELF").and_then(|rest| rest.get(14..16)) {
+        Some([62, 0]) => Ok("amd64"),
+        Some([183, 0]) => Ok("arm64"),
+        Some([243, 0]) => Ok("riscv64"),
+        _ => Err(Reason::Setup
+            .because("SANDBOXD_BINARY is not a Linux program for a known architecture")
+            .hint("name a static build of sandboxd")),
     }
 }

@@ -8,6 +8,7 @@ use sandboxd_proto::{
     daemon::{
         CarryRequest, HelloRequest, HelloResponse, archive_service_client::ArchiveServiceClient, carry_request::Step,
         daemon_service_client::DaemonServiceClient, file_service_client::FileServiceClient,
+        language_service_client::LanguageServiceClient, notebook_service_client::NotebookServiceClient,
         process_service_client::ProcessServiceClient, repo_service_client::RepoServiceClient,
         search_service_client::SearchServiceClient, tunnel_service_client::TunnelServiceClient,
     },
@@ -35,7 +36,11 @@ pub(crate) struct Daemon {
 
 impl Daemon {
     pub(super) async fn greet(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Self> {
-        let unknown = Self { channel: Channel::open(stream).await?, facts: Arc::default() };
+        Self::greet_on(Channel::open(stream).await?).await
+    }
+
+    pub(super) async fn greet_on(channel: Channel) -> Result<Self> {
+        let unknown = Self { channel, facts: Arc::default() };
         let facts = unknown.hello(false).await?;
         if facts.protocol_version != PROTOCOL_VERSION {
             let theirs = facts.protocol_version;
@@ -70,6 +75,14 @@ impl Daemon {
 
     pub(crate) fn files(&self) -> FileServiceClient<Channel> {
         FileServiceClient::new(self.channel.clone())
+    }
+
+    pub(crate) fn notebooks(&self) -> NotebookServiceClient<Channel> {
+        NotebookServiceClient::new(self.channel.clone())
+    }
+
+    pub(crate) fn languages(&self) -> LanguageServiceClient<Channel> {
+        LanguageServiceClient::new(self.channel.clone())
     }
 
     pub(crate) fn archives(&self) -> ArchiveServiceClient<Channel> {

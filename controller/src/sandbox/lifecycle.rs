@@ -12,11 +12,14 @@ use std::{
     time::Duration,
 };
 
-use sandboxd_proto::{Failure, Reason, Result, controller};
+use sandboxd_proto::{
+    Failure, Reason, Result, controller,
+    daemon::{FindServerRequest, LanguageServer},
+};
 use tokio::net::{UnixListener, UnixStream};
 use tokio_util::sync::CancellationToken;
 
-use super::{Backend, Daemon, Host, Spec, docker, gateway::Gateway, local};
+use super::{Backend, Daemon, Host, Spec, attached, docker, gateway::Gateway, local, wanted::Wanted};
 use crate::{
     config::{self, Origins},
     home::Socket,
@@ -105,6 +108,16 @@ impl Sandbox {
         }
     }
 
+    /// Whether a command would run without asking, but for rules.
+    pub(crate) fn may_run_code(&self) -> bool {
+        self.policy().permissions.mode == config::Mode::AllowAll
+    }
+
+    pub(crate) fn language_servers(&self) -> Vec<LanguageServer> {
+        let servers = self.spec.lsp.iter().flat_map(|lsp| lsp.servers(self.may_run_code()));
+        servers.map(|server| LanguageServer { init: self.spec.init.clone().unwrap_or_default(), ..server }).collect()
+    }
+
     pub(crate) fn policy(&self) -> Arc<Policy> {
         lock(&self.policy).clone()
     }
@@ -115,7 +128,7 @@ impl Sandbox {
     }
 
     /// Makes the sandbox and starts it for the first time.
-    pub(super) async fn build(self: &Arc<Self>) -> Result<()> {
+    pub(super) async fn build(self: &Arc<Self>, wanted: &Wanted) -> Result<()> {
         let make_folder = || {
             fs::create_dir_all(self.run_folder())?;
             fs::set_permissions(self.run_folder(), Permissions::from_mode(0o755))
@@ -129,8 +142,19 @@ impl Sandbox {
                 make_folder().map_err(unwritable)?;
                 docker::create(self, container).await?;
             }
+            Backend::Attached { .. } => {
+                attached::create(self, wanted.attachment.as_ref().and_then(|given| given.token.as_deref()))?
+            }
         }
-        self.daemon().await?.hello(true).await.map(drop)
+        let daemon = self.daemon().await?;
+        daemon.hello(true).await?;
+        for server in self.language_servers().into_iter().filter(|_| !wanted.trial) {
+            let mut languages = daemon.languages();
+            let found =
+                tokio::time::timeout(START, languages.find_server(FindServerRequest { server: Some(server) })).await;
+            found.map_err(|_| Reason::TimedOut.because("the sandbox's daemon does not answer"))??;
+        }
+        Ok(())
     }
 
     /// The connection to its daemon. A sandbox that has stopped is started again, with its files.
@@ -161,6 +185,7 @@ impl Sandbox {
             match &self.spec.backend {
                 Backend::Local(settings) => local::connect(self, settings).await,
                 Backend::Docker(container) => docker::connect(self, container).await,
+                Backend::Attached { address } => attached::connect(self, address).await,
                 Backend::None => Err(Reason::Setup
                     .because(format!("{} has no sandbox: its profile says `sandbox = false`", self.name))
                     .hint("create one from another profile")),
@@ -196,7 +221,8 @@ impl Sandbox {
         lock(&self.daemon).take();
         let killed = match &self.spec.backend {
             Backend::Docker(container) => docker::kill(self, container).await,
-            _ => local::stop(self).await,
+            Backend::Local(_) => local::stop(self).await,
+            Backend::Attached { .. } | Backend::None => Ok(()),
         };
         if let Err(failure) = killed {
             tracing::warn!("the daemon of {} was not killed: {}", self.id, failure.message);
@@ -218,7 +244,7 @@ impl Sandbox {
         self.gateway.closed.cancel();
         let _sole = self.changing.lock().await;
         match &self.spec.backend {
-            Backend::None => {}
+            Backend::None | Backend::Attached { .. } => {}
             Backend::Local(_) => local::stop(self).await?,
             Backend::Docker(container) => docker::remove(self, container).await?,
         }
@@ -236,6 +262,7 @@ impl Sandbox {
         let observed = match &spec.backend {
             Backend::None => Observed { running: Some(true), ..Observed::default() },
             Backend::Local(_) => local::observe(self),
+            Backend::Attached { address } => attached::observe(self, address).await,
             Backend::Docker(container) => docker::observe(self, container).await,
         };
         let (has_files, config::Permissions { mode, allow, ask, deny }) =
@@ -264,6 +291,15 @@ impl Sandbox {
             container: spec.image().map(|_| docker::container_name(self)),
             transport: has_files.then(|| if observed.relayed { "relay" } else { "socket" }.into()),
             daemon_pid: observed.daemon_pid,
+            language_servers: self
+                .language_servers()
+                .into_iter()
+                .map(|server| controller::LanguageSupport {
+                    name: server.name,
+                    extensions: server.extensions.into_keys().collect(),
+                })
+                .collect(),
+            address: if let Backend::Attached { address } = &spec.backend { Some(address.clone()) } else { None },
         }
     }
 }

@@ -3,7 +3,9 @@
 //! A request and a profile become a [`Spec`], which is stored and is enough to start the sandbox again. A backend only
 //! starts a daemon and hands back a byte stream. From there on, all is the same code: a [`Daemon`].
 
+mod attached;
 mod binary;
+mod checks;
 mod daemon;
 mod docker;
 mod gateway;
@@ -24,7 +26,9 @@ use serde_json::json;
 
 use self::{binary::Binary, wanted::Wanted};
 pub(crate) use self::{
+    binary::content as daemon_program,
     daemon::Daemon,
+    docker::Images,
     docker::probe as probe_docker,
     lifecycle::Sandbox,
     local::{apparmor_advice, restricted_by_apparmor},
@@ -118,7 +122,7 @@ impl Sandboxes {
             self.store.add_sandbox(&row)?;
             all.insert(row.id.clone(), sandbox.clone());
         }
-        let made = sandbox.build().await.and_then(|()| if provisional { Ok(()) } else { self.keep(&sandbox) });
+        let made = sandbox.build(&wanted).await.and_then(|()| if provisional { Ok(()) } else { self.keep(&sandbox) });
         self.store.conclude(entry, made.as_ref().map(|()| "ready"));
         if let Err(failure) = made {
             self.discard(&sandbox).await;

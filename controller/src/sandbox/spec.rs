@@ -6,7 +6,7 @@ use sandboxd_proto::{Reason, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    config::{GitSettings, NetworkSettings, Permissions, Route, WebSettings},
+    config::{GitSettings, LspSettings, NetworkSettings, Permissions, Route, WebSettings},
     policy::Places,
 };
 
@@ -36,6 +36,7 @@ pub(crate) struct Spec {
     pub pids: Option<u64>,
     pub git: Option<GitSettings>,
     pub web: Option<WebSettings>,
+    pub lsp: Option<LspSettings>,
     /// Its `allow` is as it was when the spec was read. The gateway has it as it is.
     pub network: NetworkSettings,
 }
@@ -47,6 +48,9 @@ pub(crate) enum Backend {
     None,
     Local(Local),
     Docker(Container),
+    Attached {
+        address: String,
+    },
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -99,6 +103,7 @@ impl Backend {
             Self::None => "none",
             Self::Local(_) => "local",
             Self::Docker(_) => "docker",
+            Self::Attached { .. } => "attached",
         }
     }
 }

@@ -54,10 +54,14 @@ impl Output {
         }
     }
 
-    pub(crate) fn push(&mut self, text: &str) {
-        self.redacting.push(text, &mut |clean| self.recent.push_str(clean));
-        if self.recent.len() >= 4 * TAIL {
-            self.store_all_but(TAIL);
+    pub(crate) fn push(&mut self, mut text: &str) {
+        while !text.is_empty() {
+            let piece;
+            (piece, text) = text.split_at(text.floor_char_boundary(4 * TAIL));
+            self.redacting.push(piece, &mut |clean| self.recent.push_str(clean));
+            if self.recent.len() >= 4 * TAIL {
+                self.store_all_but(TAIL);
+            }
         }
     }
 

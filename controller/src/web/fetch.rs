@@ -99,7 +99,8 @@ impl Page {
                 Ok(Ok(None)) => return (body, None),
                 Ok(Ok(Some(piece))) if body.len() + piece.len() <= MAX_BYTES => body.extend_from_slice(&piece),
                 Ok(Ok(Some(piece))) => {
-                    return ([&body, &piece[..MAX_BYTES - body.len()]].concat(), Some("it is larger than 20 MiB"));
+                    body.extend_from_slice(&piece[..MAX_BYTES - body.len()]);
+                    return (body, Some("it is larger than 20 MiB"));
                 }
                 Ok(Err(_)) => return (body, Some("the connection broke, or the compression is damaged")),
                 Err(_) => return (body, Some("it took more than 30 seconds")),

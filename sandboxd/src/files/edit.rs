@@ -110,7 +110,7 @@ fn unmatched(search: &Search<'_>, file: &Text<'_>, request: &EditRequest) -> Opt
     }))
 }
 
-fn load(path: &Path) -> Result<Vec<u8>> {
+pub(crate) fn load(path: &Path) -> Result<Vec<u8>> {
     let file = open(path)?;
     let size = file.metadata().map_err(cannot("read", path))?.len();
     if size <= MAX_EDITED && size > memory::limit() / COPIES {
@@ -133,15 +133,15 @@ fn too_large(path: &Path) -> Failure {
 }
 
 /// A file's content without its byte-order mark. UTF-16 is turned into UTF-8, and any other bytes stay as they are.
-struct Text<'a> {
+pub(crate) struct Text<'a> {
     mark: &'a [u8],
     encoding: &'static Encoding,
-    content: Cow<'a, [u8]>,
+    pub content: Cow<'a, [u8]>,
     malformed: bool,
 }
 
 impl<'a> Text<'a> {
-    fn decode(raw: &'a [u8], path: &Path) -> Result<Self> {
+    pub(crate) fn decode(raw: &'a [u8], path: &Path) -> Result<Self> {
         let (encoding, length) = Encoding::for_bom(raw).unwrap_or((UTF_8, 0));
         let (mark, body) = raw.split_at(length);
         if encoding == UTF_8 {
@@ -155,7 +155,7 @@ impl<'a> Text<'a> {
         Ok(Self { mark, encoding, content: text.into_owned().into_bytes().into(), malformed: false })
     }
 
-    fn encode(&self, mut content: Vec<u8>) -> Vec<u8> {
+    pub(crate) fn encode(&self, mut content: Vec<u8>) -> Vec<u8> {
         if self.encoding != UTF_8 {
             let order = if self.encoding == UTF_16LE { u16::to_le_bytes } else { u16::to_be_bytes };
             content = String::from_utf8_lossy(&content).encode_utf16().flat_map(order).collect();

@@ -18,7 +18,11 @@ use std::{fs::File, io, path::Path, sync::Arc};
 use rustix::fs::{Mode, OFlags};
 use sandboxd_proto::{Failure, Reason, Result};
 
-pub(crate) use self::{replace::copy_hashed, text::is_malformed};
+pub(crate) use self::{
+    edit::{Text, load},
+    replace::{Draft, Locked, check_hash, copy_hashed, locate},
+    text::is_malformed,
+};
 use crate::setup::Surroundings;
 
 /// The largest file that is edited, and so the largest that a read hashes.
@@ -27,7 +31,7 @@ const MAX_EDITED: u64 = 256 << 20;
 pub(crate) struct Files(pub Arc<Surroundings>);
 
 /// Opens a regular file. A pipe or a device could block for ever, or never end.
-fn open(path: &Path) -> Result<File> {
+pub(crate) fn open(path: &Path) -> Result<File> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::open(path, flags, Mode::empty()).map_err(cannot("read", path))?);
     require_regular(path, &file.metadata().map_err(cannot("read", path))?)?;
@@ -47,6 +51,6 @@ fn require_regular(path: &Path, metadata: &std::fs::Metadata) -> Result<()> {
     Ok(())
 }
 
-fn cannot<E: Into<io::Error>>(verb: &str, path: &Path) -> impl Fn(E) -> Failure {
+pub(crate) fn cannot<E: Into<io::Error>>(verb: &str, path: &Path) -> impl Fn(E) -> Failure {
     move |error| Failure::io(format_args!("{verb} {}", path.display()), error)
 }

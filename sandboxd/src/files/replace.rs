@@ -28,10 +28,10 @@ static LOCKED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
 static UNLOCKED: Condvar = Condvar::new();
 
 /// The sole right to change one resolved path.
-pub(super) struct Locked(PathBuf);
+pub(crate) struct Locked(PathBuf);
 
 impl Locked {
-    pub(super) fn take(path: &Path) -> Self {
+    pub(crate) fn take(path: &Path) -> Self {
         let waited = UNLOCKED.wait_while(lock(&LOCKED), |locked| locked.contains(path));
         waited.unwrap_or_else(PoisonError::into_inner).insert(path.to_owned());
         Self(path.to_owned())
@@ -46,7 +46,7 @@ impl Drop for Locked {
 }
 
 /// The resolved path of a target.
-pub(super) fn locate(target: &Target, around: &Surroundings) -> Result<PathBuf> {
+pub(crate) fn locate(target: &Target, around: &Surroundings) -> Result<PathBuf> {
     let given = around.absolute(&target.path);
     let path = resolve(&given).map_err(cannot("find", &given))?;
     if target.resolved && path != given {
@@ -58,7 +58,7 @@ pub(super) fn locate(target: &Target, around: &Surroundings) -> Result<PathBuf> 
 }
 
 /// Refuses unless the file is as the caller saw it. `actual` is empty where there is no file.
-pub(super) fn check_hash(target: &Target, actual: impl FnOnce() -> Result<String>) -> Result<()> {
+pub(crate) fn check_hash(target: &Target, actual: impl FnOnce() -> Result<String>) -> Result<()> {
     let Some(expected) = &target.expected_sha256 else { return Ok(()) };
     let change = match actual()? {
         actual if actual.eq_ignore_ascii_case(expected) => return Ok(()),
@@ -97,12 +97,12 @@ pub(crate) fn copy_hashed(mut from: impl Read, to: &mut impl Write) -> io::Resul
 }
 
 /// New content that is not yet in place. Dropping it changes nothing.
-pub(super) struct Draft {
+pub(crate) struct Draft {
     pub file: NamedTempFile,
 }
 
 impl Draft {
-    pub(super) fn beside(path: &Path) -> Result<Self> {
+    pub(crate) fn beside(path: &Path) -> Result<Self> {
         let existing = fs::metadata(path).ok();
         existing.iter().try_for_each(|metadata| require_regular(path, metadata))?;
         let mut builder = tempfile::Builder::new();
@@ -117,7 +117,7 @@ impl Draft {
     }
 
     /// Returns whether the file is new.
-    pub(super) fn commit(self, Locked(path): &Locked) -> Result<bool> {
+    pub(crate) fn commit(self, Locked(path): &Locked) -> Result<bool> {
         self.put(path).map_err(cannot("write", path))
     }
 

@@ -7,7 +7,7 @@
 //! Supervisors do all the waiting. The daemon waits for nothing, and has the kernel reap whatever falls to it.
 
 mod command;
-
+mod own;
 mod pool;
 mod running;
 mod service;
@@ -17,5 +17,7 @@ mod supervisor;
 mod tree;
 mod wire;
 
+pub(crate) use own::{Events, spawn};
+pub(crate) use pool::end_all;
 pub(crate) use service::Processes;
 pub(crate) use supervisor::{become_init, supervise};

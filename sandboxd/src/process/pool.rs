@@ -59,6 +59,16 @@ pub(super) fn prepare() {
     }
 }
 
+/// For the daemon's own end. Commands have as long to end as they have after a timeout.
+pub(crate) async fn end_all() {
+    tree::terminate(Pid::this());
+    let give_up = time::Instant::now() + GRACE;
+    while lock(&IDLE).len() < lock(&KNOWN).len() && time::Instant::now() < give_up {
+        time::sleep(Duration::from_millis(10)).await;
+    }
+    tree::kill(Pid::this(), &BTreeSet::new());
+}
+
 /// Starts a command. The report says how that went.
 pub(super) async fn launch(launch: &Launch, descriptors: &[OwnedFd]) -> io::Result<(Supervisor, Report)> {
     let message = launch.encode_to_vec();

@@ -36,7 +36,7 @@ const MAX_DESCRIPTION: usize = 200;
 pub(super) type Events = mpsc::Sender<Result<StartResponse, Status>>;
 
 /// What calls can see of a command and do to it.
-pub(super) struct Process {
+pub(crate) struct Process {
     pub id: String,
     description: String,
     leader: i32,
@@ -260,7 +260,7 @@ impl Process {
         ReadOutputResponse { process: Some(self.summary()), ..output }
     }
 
-    pub(super) async fn write(&self, data: &[u8], close: bool) -> Result<()> {
+    pub(crate) async fn write(&self, data: &[u8], close: bool) -> Result<()> {
         let mut last = self.writing.lock().await;
         *last = data.last().copied().or(*last);
         let input = self.input()?;
@@ -295,8 +295,12 @@ impl Process {
         Ok(())
     }
 
-    pub(super) async fn kill(&self) -> Result<()> {
+    pub(super) fn ask_to_end(&self) {
         self.kill.notify_one();
+    }
+
+    pub(super) async fn kill(&self) -> Result<()> {
+        self.ask_to_end();
         time::timeout(Duration::from_secs(10), self.gone()).await.map_err(|_| {
             Reason::TimedOut.because(format!("process {} is stuck in the kernel and has not ended", self.id))
         })

@@ -5,6 +5,7 @@ mod files;
 mod isolation;
 mod lifecycle;
 mod limits;
+mod notebooks;
 mod output;
 mod search;
 mod shell;

@@ -75,7 +75,7 @@ impl Tool for WebFetch {
             return Ok(Done::new("not text", data));
         };
         // A secret must be found before a cut can halve it.
-        let text = context.secrets.redactor().text(&text).into_owned();
+        let text = context.secrets.redactor().text(&text);
         let end = max_length.and_then(|most| text.char_indices().nth(most)).map_or(text.len(), |(end, _)| end);
         let heading = if title.is_empty() { String::new() } else { format!("Title: {title:.300}\n") };
         output.push(&untrusted(&format!("Source: {}\n{heading}\n{}", page.url, &text[..end]))?);

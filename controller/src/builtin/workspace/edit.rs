@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::{change_of, diff, judged_path};
 use crate::{
+    builtin::lsp::Baseline,
     policy::{Intent, Permit},
     sandbox::Spec,
     tool::{Context, Done, Output, Safety, Tool, count},
@@ -83,12 +84,17 @@ impl Tool for Edit {
     async fn run(&self, permit: Permit<EditRequest>, context: &Context, output: &mut Output) -> Result<Done> {
         let request = permit.into_plan();
         let path = path(&request).to_owned();
+        let baseline = Baseline::take(&path, context).await;
         let Edited { replacements, sha256, hunks, not_shown, .. } = apply(request, context).await?;
         let made = count(replacements, "replacement", "replacements");
         output.push(&diff::unified(&path, &hunks));
         let hidden = if not_shown > 0 { format!(", {not_shown} not shown") } else { String::new() };
         output.note(format!("[Made {made}{hidden}. sha256 {sha256}]"));
-        Ok(Done::new(made, json!({"path": path, "replacements": replacements, "sha256": sha256})))
+        let mut done = Done::new(made, json!({"path": path, "replacements": replacements, "sha256": sha256}));
+        if let Some(baseline) = baseline {
+            baseline.report(context, output, &mut done).await;
+        }
+        Ok(done)
     }
 }
 
@@ -119,6 +125,7 @@ fn no_match(path: &str, NoMatch { closest, malformed }: NoMatch) -> Failure {
         }
     }
     Reason::NotFound.because(message).hint(match closest {
+        _ if path.ends_with(".ipynb") => "edit sees a notebook as JSON; change a cell with notebook_edit",
         _ if malformed => "the file is not UTF-8, so only its ASCII parts can be matched; copy one of those exactly",
         Some(_) => "copy the text exactly, with its tabs and spaces",
         None => "nothing in the file is like it; read the file again",

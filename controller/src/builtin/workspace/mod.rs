@@ -1,9 +1,11 @@
 //! The tools of the `sandbox` option. The daemon finds and does, and these put it in words.
 
 mod bash;
+mod cells;
 mod diff;
 mod edit;
 mod ls;
+mod notebook_edit;
 mod process;
 mod read;
 mod search;
@@ -17,6 +19,7 @@ pub(crate) use self::{
     bash::{Bash, describe as describe_exit},
     edit::Edit,
     ls::Ls,
+    notebook_edit::NotebookEdit,
     process::Process,
     read::Read,
     search::{Glob, Grep},
@@ -27,7 +30,7 @@ use crate::policy::{Effect, Intent, Subject};
 /// The kernel's own limit.
 const MAX_PATH: usize = 4096;
 
-fn on_path(effect: Effect, path: &str) -> Result<Intent> {
+pub(super) fn on_path(effect: Effect, path: &str) -> Result<Intent> {
     let problem = match path {
         "" => "the path is empty",
         _ if path.contains('\0') => "the path holds a NUL byte",
@@ -56,7 +59,7 @@ fn or_here(path: &Option<String>) -> &str {
 }
 
 /// The path that policy judged, which is the one to use.
-fn judged_path(intent: &Intent) -> String {
+pub(super) fn judged_path(intent: &Intent) -> String {
     match &intent.subject {
         Subject::Path(_, Some(resolved)) => resolved.to_string_lossy().into_owned(),
         Subject::Path(given, None) => given.clone(),
@@ -65,6 +68,6 @@ fn judged_path(intent: &Intent) -> String {
 }
 
 /// A name on a line of its own. One that holds a line break could pass for two, so it is quoted.
-fn listed(name: &str) -> Cow<'_, str> {
+pub(super) fn listed(name: &str) -> Cow<'_, str> {
     if name.contains(char::is_control) { serde_json::json!(name).to_string().into() } else { name.into() }
 }

@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{judged_path, on_path};
+use super::{cells, judged_path, on_path};
 use crate::{
     policy::{Effect, Intent, Permit},
     sandbox::{Daemon, Spec},
@@ -50,8 +50,8 @@ impl Tool for Read {
     const NAME: &str = "read";
     const DESCRIPTION: &str = "Reads a file in the sandbox. Use it before you edit a file, and to look at an image. \
         Returns each line after its number and a tab, which are not part of the file. If more follows, the result \
-        gives the offset that reads on. PNG, JPEG, GIF and WebP files come back as images. To find something in a long \
-        file, use grep.";
+        gives the offset that reads on. PNG, JPEG, GIF and WebP files come back as images, and a notebook as its cells, \
+        with their ids and short outputs. To find something in a long file, use grep.";
     const SAFETY: Safety = Safety::Read;
 
     type Input = Input;
@@ -73,9 +73,37 @@ impl Tool for Read {
         let first = offset.max(1);
         let request =
             ReadTextRequest { path: path.clone(), skip_lines: first - 1, max_lines: limit, max_bytes: PAGE as u64 };
-        let mut page =
-            Page { output, first, lines: 0, bytes: 0, line: String::new(), inside_long_line: false, full: false };
-        let summary = read_text(&daemon, request, |text| page.push(text)).await?;
+        let mut page = Page {
+            output,
+            first,
+            lines: 0,
+            bytes: 0,
+            line: String::new(),
+            inside_long_line: false,
+            full: false,
+            is_numbered: !path.to_lowercase().ends_with(".ipynb"),
+        };
+        let as_cells = if page.is_numbered {
+            None
+        } else {
+            Some(cells::read(&daemon, path.clone(), first - 1, limit, |text| page.push(text)).await)
+        };
+        let summary = match as_cells {
+            Some(Ok(summary)) => summary,
+            Some(Err(failure)) if ![Reason::InvalidInput, Reason::LimitExceeded].contains(&failure.reason) => {
+                return Err(failure);
+            }
+            // Only its lines can show what is wrong with it.
+            unreadable => {
+                page.is_numbered = true;
+                let summary = read_text(&daemon, request, |text| page.push(text)).await?;
+                unreadable
+                    .and_then(Result::err)
+                    .iter()
+                    .for_each(|failure| page.output.note(format!("[Shown as text: {}]", failure.message)));
+                summary
+            }
+        };
         let lines = page.finish();
         if summary.binary {
             return image(&daemon, path, summary, output).await;
@@ -137,6 +165,7 @@ struct Page<'a> {
     line: String,
     inside_long_line: bool,
     full: bool,
+    is_numbered: bool,
 }
 
 impl Page<'_> {
@@ -145,7 +174,7 @@ impl Page<'_> {
             if self.full {
                 return;
             }
-            if self.line.is_empty() && !self.inside_long_line {
+            if self.is_numbered && self.line.is_empty() && !self.inside_long_line {
                 self.line = format!("{:>6}\t", self.first.saturating_add(self.lines));
             }
             self.line.push_str(piece);

@@ -12,6 +12,7 @@ use serde_json::json;
 
 use super::{change_of, diff, judged_path, listed, read::read_text};
 use crate::{
+    builtin::lsp::Baseline,
     policy::{Intent, Permit},
     sandbox::Spec,
     tool::{Context, Done, Output, Safety, Tool, count},
@@ -90,10 +91,16 @@ impl Tool for Write {
         let data = (0..size).step_by(CHUNK).map(|start| Step::Data(content.slice(start..size.min(start + CHUNK))));
         let steps = [Step::Target(target)].into_iter().chain(data).chain([Step::Commit(true)]);
         let steps: Vec<_> = steps.map(|step| WriteRequest { step: Some(step) }).collect();
+        let baseline = Baseline::take(&path, context).await;
         let WriteResponse { sha256, created } =
             context.daemon().await?.files().write(tokio_stream::iter(steps)).await?.into_inner();
         let verb = if created { "Created" } else { "Replaced" };
         output.note(format!("{verb} {path}: {}, sha256 {sha256}", count(size as u64, "byte", "bytes")));
-        Ok(Done::new(verb.to_lowercase(), json!({"path": path, "sha256": sha256, "created": created, "size": size})))
+        let mut done =
+            Done::new(verb.to_lowercase(), json!({"path": path, "sha256": sha256, "created": created, "size": size}));
+        if let Some(baseline) = baseline {
+            baseline.report(context, output, &mut done).await;
+        }
+        Ok(done)
     }
 }

@@ -14,13 +14,18 @@ use tokio::time::timeout;
 
 use super::engine::{self, Engine, status};
 use crate::progress::Reporter;
-use crate::sandbox::wanted::Wanted;
 
 /// The key under which `docker login` files the default registry.
 const DEFAULT_REGISTRY: &str = "https://index.docker.io/v1/";
 const STALL: Duration = Duration::from_secs(600);
 
-pub(super) async fn obtain(engine: &Engine, name: &str, wanted: &Wanted, progress: &Reporter) -> Result<ImageInspect> {
+pub(super) async fn obtain(
+    engine: &Engine,
+    name: &str,
+    always_pull: bool,
+    caller: &BTreeMap<String, String>,
+    progress: &Reporter,
+) -> Result<ImageInspect> {
     let well_formed = name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '[')
         && name.chars().all(|character| character.is_ascii_alphanumeric() || "_.-/:@[]".contains(character))
         && !name.contains("..");
@@ -29,18 +34,27 @@ pub(super) async fn obtain(engine: &Engine, name: &str, wanted: &Wanted, progres
             .because(format!("{name:?} is not the name of an image"))
             .hint("write it as NAME or NAME:TAG"));
     }
-    if !wanted.pull {
+    if !always_pull {
         match engine.client.inspect_image(name, None::<InspectImageOptions>).await {
             Err(error) if status(&error) == Some(404) => {}
             found => return found.map_err(|error| engine.failure("find the image", error)),
         }
     }
-    pull(engine, name, credentials(name, &wanted.host_env).await?, progress).await?;
+    pull(engine, name, credentials(name, caller).await?, progress).await?;
     engine
         .client
         .inspect_image(name, None::<InspectImageOptions>)
         .await
         .map_err(|error| engine.failure("find the image", error))
+}
+
+pub(super) fn check_architecture(image: &ImageInspect, name: &str, daemons: &str) -> Result<()> {
+    match image.architecture.as_deref().filter(|built_for| !built_for.is_empty() && *built_for != daemons) {
+        None => Ok(()),
+        Some(built_for) => Err(Reason::Setup
+            .because(format!("the image {name} is for {built_for}, and the daemon for {daemons}"))
+            .hint("use a matching image, or set SANDBOXD_BINARY to a daemon built for it")),
+    }
 }
 
 async fn pull(engine: &Engine, name: &str, credentials: Option<DockerCredentials>, progress: &Reporter) -> Result<()> {

@@ -3,6 +3,7 @@
 //! Where the engine shares this machine's files and kernel, the daemon and its socket arrive by a read-only mount.
 //! Otherwise the daemon is uploaded to a volume, and the [`relay`] carries its connection.
 
+mod build;
 mod container;
 mod engine;
 mod image;
@@ -20,8 +21,8 @@ use sandboxd_proto::{Reason, Result};
 use tokio::time;
 
 pub(super) use self::engine::Engines;
-pub(crate) use self::engine::probe;
 use self::engine::{Engine, status};
+pub(crate) use self::{build::Images, engine::probe};
 use super::{
     Backend, Daemon, Host, Sandbox, Spec,
     lifecycle::{Observed, unwritable},
@@ -44,18 +45,10 @@ pub(super) async fn settle(wanted: &Wanted, mut spec: Spec, host: &Host, progres
         return Err(wanted.refuse("runtime", format!("the engine has no runtime {runtime:?}"), hint));
     }
     let mount_user = spec.mount.as_ref().map(|mount| mount_user(mount, &engine)).transpose()?;
+    let image = image::obtain(&engine, &name, wanted.pull, &wanted.host_env, progress).await;
     let image =
-        image::obtain(&engine, &name, wanted, progress).await.map_err(|failure| wanted.blame("image", failure))?;
-    if let Some(built_for) =
-        image.architecture.filter(|built_for| !built_for.is_empty() && built_for != host.binary.architecture)
-    {
-        let problem = format!("the image {name} is for {built_for}, and the daemon for {}", host.binary.architecture);
-        return Err(wanted.refuse(
-            "image",
-            problem,
-            "use a matching image, or set SANDBOXD_BINARY to a daemon built for it",
-        ));
-    }
+        image.and_then(|image| image::check_architecture(&image, &name, host.binary.architecture).map(|()| image));
+    let image = image.map_err(|failure| wanted.blame("image", failure))?;
     let config = image.config.unwrap_or_default();
     let workdir = config.working_dir.filter(|folder| folder.starts_with('/') && Path::new(folder).parent().is_some());
     wanted.place(&mut spec, workdir.as_deref().unwrap_or("/workspace").as_ref(), |_| true);

@@ -1,9 +1,10 @@
 //! Measures each figure beside its floor, in one run. The two take turns, so that both meet the same noise.
 //!
-//! It needs a release build of `sandboxctl` beside it, `bwrap`, `curl`, `rg`, `gitea`, and the sources that cargo downloaded.
+//! It needs a release build of `sandboxctl` beside it, `bwrap`, `curl`, `rg`, `gitea`, pyright, and the sources that cargo downloaded.
 #![allow(clippy::unwrap_used, reason = "a benchmark that fails has no figure to give")]
 
 mod git;
+mod lsp;
 mod network;
 
 use std::{
@@ -31,6 +32,9 @@ fn main() {
     if wanted("git") {
         git::measure();
     }
+    if wanted("lsp") {
+        lsp::measure();
+    }
     if wanted("network") {
         network::measure();
     }
@@ -54,18 +58,21 @@ fn direct(command: &mut Command) -> Duration {
     timed(|| assert!(command.stdin(Stdio::null()).output().unwrap().status.success()))
 }
 
-/// Prints the medians of `rounds` turns, after a tenth as many to warm up.
+/// The medians of `rounds` turns in milliseconds, after a tenth as many to warm up.
+fn medians(rounds: usize, mut ours: impl FnMut() -> Duration, mut floor: impl FnMut() -> Duration) -> [f64; 2] {
+    let (mut measured, mut floors): (Vec<_>, Vec<_>) =
+        (0..rounds + rounds / 10).map(|_| (ours(), floor())).skip(rounds / 10).unzip();
+    [&mut measured, &mut floors].map(|times| times.select_nth_unstable(rounds / 2).1.as_secs_f64() * 1000.0)
+}
+
 fn compare(
     what: &str,
     goal: Option<f64>,
     rounds: usize,
-    mut ours: impl FnMut() -> Duration,
-    mut floor: impl FnMut() -> Duration,
+    ours: impl FnMut() -> Duration,
+    floor: impl FnMut() -> Duration,
 ) {
-    let (mut measured, mut floors): (Vec<_>, Vec<_>) =
-        (0..rounds + rounds / 10).map(|_| (ours(), floor())).skip(rounds / 10).unzip();
-    let [measured, floor] =
-        [&mut measured, &mut floors].map(|times| times.select_nth_unstable(rounds / 2).1.as_secs_f64() * 1000.0);
+    let [measured, floor] = medians(rounds, ours, floor);
     let verdict =
         goal.map_or("| ".into(), |goal| format!("{goal}× | {}", if measured / floor <= goal { "yes" } else { "no" }));
     println!("| {what} | {measured:.2} ms | {floor:.2} ms | {:.2}× | {verdict} |", measured / floor);

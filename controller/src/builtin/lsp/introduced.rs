@@ -1,0 +1,92 @@
+//! The errors that a change to a file brought with it. No server is started for this, and it never fails the change.
+
+use std::time::Duration;
+
+use sandboxd_proto::{
+    Failure, Reason,
+    daemon::{self, Finding, QueryRequest, Readiness},
+};
+use serde_json::Value;
+
+use super::{
+    Operation,
+    report::{self, Reader},
+    server_of,
+};
+use crate::tool::{Context, Done, Output, count};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_SHOWN: usize = 10;
+
+/// The errors that a file had before.
+pub(in crate::builtin) struct Baseline {
+    request: QueryRequest,
+    errors: Vec<Finding>,
+}
+
+enum Checked {
+    Errors(Vec<Finding>),
+    NoFile,
+    Cold,
+    Failed,
+}
+
+impl Baseline {
+    pub(in crate::builtin) async fn take(path: &str, context: &Context) -> Option<Self> {
+        let request = QueryRequest {
+            server: Some(server_of(path, &context.sandbox.language_servers())?),
+            operation: daemon::Operation::Diagnostics.into(),
+            path: path.into(),
+            timeout_ms: PATIENCE.as_millis() as u64,
+            only_if_warm: true,
+            ..Default::default()
+        };
+        let (policy, places) = (context.sandbox.policy(), context.daemon().await.ok()?.places());
+        Reader { policy: &policy, places: &places }.may_read(path).then_some(())?;
+        match check(&request, context).await {
+            Checked::Errors(errors) => Some(Self { request, errors }),
+            Checked::NoFile => Some(Self { request, errors: Vec::new() }),
+            Checked::Cold | Checked::Failed => None,
+        }
+    }
+
+    /// An error that only moved to another line is not new.
+    pub(in crate::builtin) async fn report(mut self, context: &Context, output: &mut Output, done: &mut Done) {
+        let mut new = match check(&self.request, context).await {
+            Checked::Errors(errors) => errors,
+            Checked::Failed => return output.note("[The language server did not check this change in time. Use lsp]"),
+            Checked::Cold | Checked::NoFile => return,
+        };
+        // Of two with the same words, the old one is that on a line that still reads the same.
+        for by_source in [true, false] {
+            new.retain(|error| {
+                let is_same = |old: &Finding| {
+                    (&old.code, &old.text) == (&error.code, &error.text) && (!by_source || old.source == error.source)
+                };
+                self.errors.iter().position(is_same).map(|index| self.errors.swap_remove(index)).is_none()
+            });
+        }
+        done.data["new_errors"] = Value::from_iter(new.iter().map(report::facts));
+        let (policy, places) = (context.sandbox.policy(), context.sandbox.spec.places());
+        if !new.is_empty() {
+            output.note(format!("[This change brought {} to the file:]", count(new.len() as u64, "error", "errors")));
+        }
+        let reader = Reader { policy: &policy, places: &places };
+        new.iter()
+            .take(MAX_SHOWN)
+            .for_each(|error| output.note(format!("{:.700}", reader.line(Operation::Diagnostics, error).trim_end())));
+    }
+}
+
+async fn check(request: &QueryRequest, context: &Context) -> Checked {
+    let ask =
+        async { Ok::<_, Failure>(context.daemon().await?.languages().query(request.clone()).await?.into_inner()) };
+    match tokio::time::timeout(2 * PATIENCE, ask).await {
+        Ok(Ok(answer)) if answer.readiness() == Readiness::Unspecified => Checked::Cold,
+        Ok(Ok(answer)) if answer.readiness() == Readiness::Ready => {
+            Checked::Errors(answer.findings.into_iter().filter(|finding| finding.kind == "error").collect())
+        }
+        Ok(Err(failure)) if failure.reason == Reason::NotFound => Checked::NoFile,
+        _ => Checked::Failed,
+    }
+}

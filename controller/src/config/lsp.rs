@@ -1,0 +1,229 @@
+//! A profile's `lsp` option, and the servers that it stands for.
+
+use std::{collections::BTreeMap, fmt};
+
+use sandboxd_proto::daemon::LanguageServer;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::parse_choice;
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct LspSettings {
+    pub languages: Vec<Language>,
+    pub servers: BTreeMap<String, ServerSettings>,
+    pub timeout_ms: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Language {
+    Typescript,
+    Python,
+    Go,
+    Rust,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct ServerSettings {
+    command: Option<Command>,
+    extensions: Vec<String>,
+    env: BTreeMap<String, String>,
+    initialization_options: Map<String, Value>,
+    settings: Map<String, Value>,
+    root_markers: Vec<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(untagged, expecting = "a command is a list of words")]
+enum Command {
+    Words(Vec<String>),
+    Line(String),
+}
+
+impl fmt::Display for Language {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(out)
+    }
+}
+
+impl LspSettings {
+    /// The operator's own come first, and so win an extension. Unless `may_run_code`, those of the four languages are
+    /// told to run none of the project's.
+    pub(crate) fn servers(&self, may_run_code: bool) -> Vec<LanguageServer> {
+        let mut names: Vec<_> = self.servers.keys().cloned().collect();
+        for language in self.languages.iter().map(ToString::to_string) {
+            names.extend(Some(language).filter(|language| !names.contains(language)));
+        }
+        names.into_iter().map(|name| self.server(name, may_run_code)).collect()
+    }
+
+    fn server(&self, name: String, may_run_code: bool) -> LanguageServer {
+        let own = self.servers.get(&name).cloned().unwrap_or_default();
+        let Preset { mut server, mut options, mut settings, careful_options, careful_env } =
+            parse_choice("language", &name).map(Language::preset).unwrap_or_default();
+        if let Some(command) = own.command {
+            server.command = match command {
+                Command::Words(words) => words,
+                Command::Line(line) => words(&line),
+            };
+            (server.needs, server.trial) = Default::default();
+        }
+        if !own.extensions.is_empty() {
+            server.extensions = extensions(&own.extensions.join(" "));
+        }
+        server.root_markers.splice(..0, own.root_markers.iter().cloned());
+        server.project_files.extend(own.root_markers);
+        server.env.extend(own.env);
+        merge(&mut options, own.initialization_options.into());
+        if !may_run_code {
+            merge(&mut options, careful_options);
+            server.env.extend(careful_env.iter().map(|(name, value)| ((*name).into(), (*value).into())));
+        }
+        // Some servers ask again for what they were given at the start, under their program's name.
+        let program = server.command.first().and_then(|program| program.rsplit('/').next()).unwrap_or_default();
+        merge(&mut settings, json!({program: options}));
+        merge(&mut settings, own.settings.into());
+        LanguageServer {
+            name,
+            initialization_options_json: options.to_string(),
+            settings_json: settings.to_string(),
+            ..server
+        }
+    }
+}
+
+#[derive(Default)]
+struct Preset {
+    server: LanguageServer,
+    options: Value,
+    settings: Value,
+    /// What keeps it from running the project's code.
+    careful_options: Value,
+    careful_env: &'static [(&'static str, &'static str)],
+}
+
+impl Language {
+    fn preset(self) -> Preset {
+        let server = |command, own_extensions, root_markers, project_files, libraries| LanguageServer {
+            command: words(command),
+            extensions: extensions(own_extensions),
+            root_markers: words(root_markers),
+            project_files: words(project_files),
+            libraries: words(libraries),
+            ..Default::default()
+        };
+        match self {
+            Self::Typescript => Preset {
+                server: server(
+                    "typescript-language-server --stdio",
+                    "ts tsx mts cts js jsx mjs cjs",
+                    "tsconfig.json jsconfig.json deno.json package.json",
+                    "tsconfig.json tsconfig.base.json jsconfig.json deno.json package.json",
+                    "node_modules node_modules/@types",
+                ),
+                // The syntax server would answer before the project is loaded, from the one file.
+                options: json!({"disableAutomaticTypingAcquisition": true, "tsserver": {"useSyntaxServer": "never"}}),
+                // The one on PATH, and not the one in the project's node_modules.
+                careful_options: json!({"tsserver": {"path": "tsserver"}}),
+                ..Default::default()
+            },
+            Self::Python => Preset {
+                server: LanguageServer {
+                    needs: words("node"),
+                    env: [("PYRIGHT_PYTHON_IGNORE_WARNINGS".into(), "1".into())].into(),
+                    ..server(
+                        "pyright-langserver --stdio",
+                        "py pyi",
+                        "pyrightconfig.json pyproject.toml setup.py setup.cfg",
+                        "pyrightconfig.json pyproject.toml",
+                        ".venv/lib/*/site-packages venv/lib/*/site-packages ~/.local/lib/*/site-packages",
+                    )
+                },
+                settings: json!({"python": {"analysis": {"autoSearchPaths": true}}}),
+                ..Default::default()
+            },
+            Self::Go => Preset {
+                server: LanguageServer {
+                    needs: words("go"),
+                    ..server("gopls", "go", "go.work go.mod", "go.work go.mod", "~/go/pkg/mod/*")
+                },
+                // With a delay, it publishes a quick and partial pass first.
+                options: json!({"diagnosticsDelay": "0s", "symbolScope": "workspace"}),
+                careful_env: &[("GOTOOLCHAIN", "local")],
+                ..Default::default()
+            },
+            Self::Rust => Preset {
+                server: LanguageServer {
+                    needs: words("cargo rustc"),
+                    // rustup leaves a program of this name even where the server is not installed.
+                    trial: words("--version"),
+                    // Without a network, cargo would go on trying for half a minute.
+                    env: [("CARGO_NET_OFFLINE".into(), "true".into())].into(),
+                    ..server(
+                        "rust-analyzer",
+                        "rs",
+                        "Cargo.lock Cargo.toml",
+                        "Cargo.toml build.rs",
+                        "~/.cargo/registry/cache/* ~/.cargo/git/db",
+                    )
+                },
+                options: json!({
+                    "checkOnSave": false,
+                    "cachePriming": {"enable": false},
+                    // Otherwise the standard library resolves only if its own dependencies have been fetched.
+                    "cargo": {"sysrootQueryMetadata": "none"},
+                    // Its own check of types is among these.
+                    "diagnostics": {"experimental": {"enable": true}},
+                    "workspace": {"symbol": {"search": {"kind": "all_symbols"}}},
+                }),
+                careful_options: json!({"checkOnSave": false, "cargo": {"buildScripts": {"enable": false}}, "procMacro": {"enable": false}}),
+                // These win over a project's .cargo/config.toml.
+                careful_env: &[("RUSTC", "rustc"), ("RUSTC_WRAPPER", ""), ("RUSTC_WORKSPACE_WRAPPER", "")],
+                ..Default::default()
+            },
+        }
+    }
+}
+
+fn words(line: &str) -> Vec<String> {
+    line.split_whitespace().map(str::to_owned).collect()
+}
+
+/// Each with the protocol's name for its language, which for most is the extension itself.
+fn extensions(list: &str) -> BTreeMap<String, String> {
+    let entry = |given: &str| {
+        let extension = given.trim_start_matches(['*', '.']).to_lowercase();
+        let language = match extension.as_str() {
+            "ts" | "mts" | "cts" => "typescript",
+            "js" | "mjs" | "cjs" => "javascript",
+            "tsx" => "typescriptreact",
+            "jsx" => "javascriptreact",
+            "py" | "pyi" => "python",
+            "rs" => "rust",
+            "rb" => "ruby",
+            "h" => "c",
+            "cc" | "cxx" | "hpp" => "cpp",
+            "cs" => "csharp",
+            "kt" => "kotlin",
+            "md" => "markdown",
+            "sh" | "bash" => "shellscript",
+            "yml" => "yaml",
+            same => same,
+        };
+        (extension.clone(), language.to_owned())
+    };
+    list.split_whitespace().map(entry).collect()
+}
+
+fn merge(base: &mut Value, over: Value) {
+    match (base, over) {
+        (Value::Object(base), Value::Object(over)) => {
+            over.into_iter().for_each(|(key, value)| merge(base.entry(key).or_insert(Value::Null), value))
+        }
+        (_, Value::Null) => {}
+        (base, over) => *base = over,
+    }
+}

@@ -1,0 +1,14 @@
+# The base must be Debian 13.
+ARG BASE=debian:13.1-slim
+FROM ${BASE}
+ARG DEBIAN_FRONTEND=noninteractive
+USER 0
+COPY install/base /opt/install/
+RUN /opt/install/base
+COPY install/python /opt/install/
+RUN /opt/install/python
+ENV LANG=C.UTF-8 VIRTUAL_ENV=/opt/venv PATH=/opt/venv/bin:$PATH
+LABEL sandboxd.languages=python
+USER sandbox
+WORKDIR /workspace
+CMD ["bash"]

@@ -1,0 +1,296 @@
+//! One run of a server for one project: its start, and keeping it in step with the disk.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use globset::{Glob, GlobSet};
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    daemon::{LanguageServer, Operation, QueryRequest, QueryResponse, Readiness, StartRequest},
+};
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    connection::{Connection, list},
+    dialect::{self, Dialect},
+    findings, program, project,
+    text::{self, Text},
+    watch::{Change, Changes, Watch},
+};
+use crate::{blocking, lock, setup::Surroundings};
+
+/// How many files are open at most. After more changes at once, starting again is the quicker way.
+const MAX_OPEN: usize = 200;
+/// How long a server that is still indexing has to say what it knows so far.
+const LAST_CHANCE: Duration = Duration::from_secs(2);
+
+pub(super) struct Session {
+    pub server: LanguageServer,
+    pub connection: Connection,
+    pub capabilities: Value,
+    pub dialect: Dialect,
+    pub documents: BTreeMap<PathBuf, Document>,
+    /// Rises with all that the server is told. It is also the version of what is sent next.
+    pub clock: u64,
+    /// It has been ready once.
+    is_warm: bool,
+    watch: Arc<Mutex<Watch>>,
+    libraries: Vec<PathBuf>,
+    library_stamps: BTreeMap<PathBuf, (i64, i64)>,
+}
+
+pub(super) struct Document {
+    pub text: Arc<Text>,
+    pub version: u64,
+    /// The clock when diagnostics were last published for it as it is.
+    pub diagnosed: Option<u64>,
+}
+
+pub(super) fn late(name: &str) -> Failure {
+    Reason::TimedOut
+        .because(format!("the {name} server did not answer in time, so nothing is known"))
+        .hint("try again, or use the compiler")
+}
+
+impl Session {
+    pub(super) async fn start(
+        server: &LanguageServer,
+        root: &Path,
+        around: &Arc<Surroundings>,
+        deadline: Instant,
+    ) -> Result<Self> {
+        let parse = |json: &str| serde_json::from_str::<Value>(if json.is_empty() { "null" } else { json });
+        let wrong = |error| Reason::InvalidInput.because(format!("the server's options are not JSON: {error}"));
+        let (options, mut settings) =
+            (parse(&server.initialization_options_json).map_err(wrong)?, parse(&server.settings_json).map_err(wrong)?);
+        dialect::add_environment(&mut settings, root);
+        let found = program::find(server, around).await?;
+        // A project may use files of the workspace that lie outside its root.
+        let top = if root.starts_with(&around.workspace) { around.workspace.clone() } else { root.to_owned() };
+        let folders: Vec<_> = root.ancestors().take_while(|folder| folder.starts_with(&top)).collect();
+        let places = |pattern: &String| match pattern.starts_with(['~', '/']) {
+            true => vec![around.absolute(pattern)],
+            false => folders.iter().map(|folder| folder.join(pattern)).collect(),
+        };
+        let libraries = server.libraries.iter().flat_map(places).collect();
+        let watch = Arc::new(Mutex::new(blocking::run(move || Watch::new(&top)).await?));
+
+        let start = StartRequest {
+            cwd: root.to_string_lossy().into_owned(),
+            stdin: true,
+            ..found.start(server, &server.command[1..])
+        };
+        let folder = json!({"uri": text::uri(root), "name": root.file_name().unwrap_or_default().to_string_lossy()});
+        let connection = Connection::open(&server.name, &start, settings, folder.clone(), around).await?;
+        let hello = json!({
+            "processId": null, "clientInfo": {"name": "sandboxd"}, "rootUri": folder["uri"], "workspaceFolders": [folder],
+            "initializationOptions": options, "capabilities": capabilities(),
+        });
+        let mut greeting =
+            timeout_at(deadline, connection.request("initialize", hello)).await.map_err(|_| late(&server.name))??;
+        connection.notify("initialized", json!({}));
+        let dialect = Dialect::of(&greeting, &connection.heard());
+        let (documents, library_stamps) = Default::default();
+        let capabilities = greeting.get_mut("capabilities").map(Value::take).unwrap_or_default();
+        Ok(Self {
+            server: server.clone(),
+            connection,
+            capabilities,
+            dialect,
+            documents,
+            clock: 1,
+            is_warm: false,
+            watch,
+            libraries,
+            library_stamps,
+        })
+    }
+
+    pub(super) fn last_words(&self) -> Option<String> {
+        self.connection.heard().ended.clone()
+    }
+
+    /// Tells the server what has changed. Returns false if it must be started again.
+    ///
+    /// Servers read a changed file in their own time, and never say when they have. So a changed source is also opened,
+    /// which takes effect at once. For a deleted one, a project file or a library, only a new start is as sure.
+    pub(super) async fn catch_up(&mut self) -> Result<bool> {
+        let (watch, libraries) = (self.watch.clone(), self.libraries.clone());
+        let seen = blocking::run(move || Ok((lock(&watch).changes()?, project::library_stamps(&libraries)))).await;
+        let Some((changes, _)) = seen.ok().filter(|(_, stamps)| !self.is_warm || *stamps == self.library_stamps) else {
+            return Ok(false);
+        };
+        let is_source = |path: &&PathBuf| project::language(path, &self.server).is_some();
+        let sources: Vec<_> = changes.keys().filter(is_source).cloned().collect();
+        if sources.len() > MAX_OPEN / 2
+            || sources.iter().any(|path| changes[path] == Change::Deleted)
+            || changes.keys().any(|path| self.server.project_files.iter().any(|name| path.ends_with(name)))
+        {
+            return Ok(false);
+        }
+        if !changes.is_empty() {
+            self.announce(&changes);
+            let read = move || Ok(Vec::from_iter(sources.into_iter().map(|path| (Text::read(&path), path))));
+            for (text, path) in blocking::run(read).await? {
+                match text {
+                    Ok(text) => self.show(&path, text),
+                    Err(_) => self.close(&path),
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn announce(&mut self, changes: &Changes) {
+        let patterns: Vec<_> = self
+            .watchers()
+            .iter()
+            .filter_map(|pattern| pattern.as_str().or(pattern["pattern"].as_str()).map(Glob::new)?.ok())
+            .collect();
+        let patterns = GlobSet::new(patterns).unwrap_or_default();
+        let wanted = changes
+            .iter()
+            .filter(|(path, _)| patterns.is_match(path) || project::language(path, &self.server).is_some());
+        let events: Vec<_> =
+            wanted.map(|(path, change)| json!({"uri": text::uri(path), "type": *change as u8})).collect();
+        if !events.is_empty() {
+            self.clock += 1;
+            self.connection.notify("workspace/didChangeWatchedFiles", json!({"changes": events}));
+        }
+    }
+
+    /// The patterns of the files that the server has asked to hear of.
+    fn watchers(&self) -> Vec<Value> {
+        let heard = self.connection.heard();
+        heard
+            .registered("workspace/didChangeWatchedFiles")
+            .flat_map(|options| list(&options["watchers"]))
+            .map(|watcher| watcher["globPattern"].clone())
+            .collect()
+    }
+
+    /// Makes sure that the server has the file open with this text.
+    fn show(&mut self, path: &Path, text: Text) {
+        match self.documents.get_mut(path) {
+            Some(document) if *document.text == text => {}
+            Some(document) => {
+                self.clock += 1;
+                let (named, changes) =
+                    (json!({"uri": text::uri(path), "version": self.clock}), json!([{"text": text.content}]));
+                self.connection
+                    .notify("textDocument/didChange", json!({"textDocument": named, "contentChanges": changes}));
+                *document = Document { text: Arc::new(text), version: self.clock, diagnosed: None };
+            }
+            None => self.open(path, Arc::new(text)),
+        }
+    }
+
+    pub(super) fn open(&mut self, path: &Path, text: Arc<Text>) {
+        if let Some((oldest, _)) = self
+            .documents
+            .iter()
+            .min_by_key(|(_, document)| document.version)
+            .filter(|_| self.documents.len() >= MAX_OPEN)
+        {
+            self.close(&oldest.clone());
+        }
+        self.clock += 1;
+        let language = project::language(path, &self.server).unwrap_or(&self.server.name);
+        let document =
+            json!({"uri": text::uri(path), "languageId": language, "version": self.clock, "text": text.content});
+        self.connection.notify("textDocument/didOpen", json!({"textDocument": document}));
+        self.documents.insert(path.to_owned(), Document { text, version: self.clock, diagnosed: None });
+    }
+
+    pub(super) fn close(&mut self, path: &Path) {
+        if self.documents.remove(path).is_some() {
+            self.connection.notify("textDocument/didClose", json!({"textDocument": {"uri": text::uri(path)}}));
+        }
+    }
+
+    pub(super) async fn answer(
+        &mut self,
+        request: &QueryRequest,
+        file: PathBuf,
+        deadline: Instant,
+    ) -> Result<QueryResponse> {
+        if request.only_if_warm && !self.is_warm {
+            return Ok(QueryResponse::default());
+        }
+        let path = file.clone();
+        self.show(&file, blocking::run(move || Text::read(&path)).await?);
+        let question = self.question(request, &file)?;
+        let is_ready = timeout_at(deadline, self.become_ready(&file)).await.ok().transpose()?.is_some();
+        let asked = async {
+            match question {
+                Some((method, params)) => self.navigate(method, params, &file).await,
+                None if is_ready => self.diagnose(&file, request.compile).await,
+                // What it reports before it knows the project is not to be trusted.
+                None => Ok(findings::Raw::default()),
+            }
+        };
+        let raw =
+            match timeout_at(deadline.max(Instant::now() + if is_ready { Duration::ZERO } else { LAST_CHANCE }), asked)
+                .await
+            {
+                Ok(Ok(raw)) => raw,
+                _ if !is_ready => findings::Raw::default(),
+                Ok(Err(failure)) => return Err(failure),
+                // Some servers hold a request until they have indexed.
+                Err(_) if !self.connection.heard().busy.is_empty() => {
+                    return Ok(QueryResponse { readiness: Readiness::Indexing.into(), ..Default::default() });
+                }
+                Err(_) => return Err(late(&self.server.name)),
+            };
+        let looks_around =
+            ![Operation::Diagnostics, Operation::Hover, Operation::Symbols].contains(&request.operation());
+        let readiness = match self.dialect {
+            _ if !is_ready => Readiness::Indexing,
+            Dialect::Unknown if looks_around => Readiness::Unconfirmed,
+            _ => Readiness::Ready,
+        };
+        let open =
+            raw.paths().filter_map(|path| Some((path.to_owned(), self.documents.get(path)?.text.clone()))).collect();
+        Ok(QueryResponse { readiness: readiness.into(), ..blocking::run(move || Ok(raw.place(open))).await? })
+    }
+
+    async fn become_ready(&mut self, file: &Path) -> Result<()> {
+        if self.dialect == Dialect::Typescript && !self.is_warm {
+            self.ask_tsserver("semanticDiagnosticsSync", file).await?;
+        }
+        let dialect = self.dialect;
+        self.connection.until(|heard| dialect.is_ready(heard)).await?;
+        if !self.is_warm {
+            // Only now, because a server may install packages as it starts. Pyright names its own folders of them.
+            let named = self.watchers().into_iter().filter(|_| dialect == Dialect::Pyright);
+            self.libraries.extend(named.filter_map(|pattern| text::path_of(&pattern["baseUri"])));
+            (self.library_stamps, self.is_warm) = (project::library_stamps(&self.libraries), true);
+        }
+        Ok(())
+    }
+}
+
+fn capabilities() -> Value {
+    json!({
+        "general": {"positionEncodings": ["utf-16"]},
+        "window": {"workDoneProgress": true},
+        "workspace": {
+            // With `workspaceFolders` here, pyright would not start until its settings change.
+    "configuration": true,
+
+            "didChangeWatchedFiles": {"dynamicRegistration": true, "relativePatternSupport": true},
+        },
+        "textDocument": {
+            "diagnostic": {"dynamicRegistration": true},
+            "documentSymbol": {"hierarchicalDocumentSymbolSupport": true},
+            "hover": {"contentFormat": ["markdown", "plaintext"]},
+            "publishDiagnostics": {"versionSupport": true},
+        },
+        "experimental": {"serverStatusNotification": true},
+    })
+}

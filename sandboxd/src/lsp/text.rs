@@ -1,0 +1,147 @@
+//! Text, positions and paths, as callers have them and as the protocol does.
+//!
+//! Callers count lines from 1, end them at LF, and count characters. The protocol counts from 0, also ends a line at a
+//! lone CR, and counts UTF-16 units.
+
+use std::{
+    ffi::OsString,
+    io::Read,
+    os::unix::ffi::{OsStrExt, OsStringExt},
+    path::{Path, PathBuf},
+};
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
+use sandboxd_proto::{Reason, Result};
+use serde_json::{Value, json};
+
+use crate::files;
+
+const MAX_BYTES: u64 = 16 << 20;
+const MAX_SOURCE: usize = 240;
+
+#[derive(PartialEq, Eq)]
+pub(super) struct Text {
+    pub content: String,
+    /// Where each line starts, for callers and for the protocol.
+    ours: Vec<usize>,
+    theirs: Vec<usize>,
+}
+
+impl Text {
+    pub(super) fn read(path: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        files::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(files::cannot("read", path))?;
+        if bytes.len() as u64 > MAX_BYTES {
+            return Err(Reason::LimitExceeded
+                .because(format!("{} is larger than 16 MiB", path.display()))
+                .hint("use grep"));
+        }
+        Ok(Self::new(encoding_rs::UTF_8.decode(&bytes).0.into_owned()))
+    }
+
+    fn new(content: String) -> Self {
+        let bytes = content.as_bytes();
+        let ends = memchr::memchr2_iter(b'\n', b'\r', bytes).filter(|end| !bytes[*end..].starts_with(b"\r\n"));
+        let theirs: Vec<_> = [0].into_iter().chain(ends.map(|end| end + 1)).collect();
+        let ours = theirs.iter().copied().filter(|start| *start == 0 || bytes[start - 1] == b'\n').collect();
+        Self { content, ours, theirs }
+    }
+
+    fn line<'a>(&'a self, starts: &[usize], index: usize) -> &'a str {
+        self.content[starts[index]..starts.get(index + 1).copied().unwrap_or(self.content.len())]
+            .trim_end_matches(['\r', '\n'])
+    }
+
+    /// Without a column, it is that of `name`.
+    pub(super) fn position(&self, line: u32, column: u32, name: &str) -> Result<Value> {
+        let index = (line as usize).checked_sub(1).filter(|index| *index < self.ours.len()).ok_or_else(|| {
+            let lines = self.content.lines().count();
+            Reason::InvalidInput
+                .because(format!("there is no line {line}"))
+                .hint(format!("lines count from 1, and the file has {lines}"))
+        })?;
+        let text = self.line(&self.ours, index);
+        let in_word = |character: char| character.is_alphanumeric() || character == '_';
+        let stands_alone =
+            |start: &usize| !text[..*start].ends_with(in_word) && !text[start + name.len()..].starts_with(in_word);
+        let within = match column.checked_sub(1) {
+            Some(before) => text.char_indices().map(|(start, _)| start).chain([text.len()]).nth(before as usize),
+            None => text.match_indices(name).map(|(start, _)| start).find(stands_alone).filter(|_| !name.is_empty()),
+        };
+        let offset = self.ours[index]
+            + within.ok_or_else(|| {
+                let wanted = if column == 0 { format!("name {name:?}") } else { format!("character {column}") };
+                Reason::InvalidInput
+                    .because(format!("line {line} has no {wanted}"))
+                    .hint(format!("it reads: {}", window(text, 0)))
+            })?;
+        let line = self.theirs.partition_point(|start| *start <= offset) - 1;
+        Ok(json!({"line": line, "character": self.content[self.theirs[line]..offset].encode_utf16().count()}))
+    }
+
+    /// The line, the column and the source of a server's position. One that is out of range is taken for the nearest.
+    pub(super) fn place(&self, line: u64, units: u64) -> (u32, u32, String) {
+        let index = (line as usize).min(self.theirs.len() - 1);
+        let (text, mut seen) = (self.line(&self.theirs, index), 0);
+        let within = text.char_indices().find(|(_, character)| {
+            seen += character.len_utf16() as u64;
+            seen > units
+        });
+        let offset = self.theirs[index] + within.map_or(text.len(), |(start, _)| start);
+        let line = self.ours.partition_point(|start| *start <= offset);
+        let before = self.content[self.ours[line - 1]..offset].chars().count();
+        (line as u32, before as u32 + 1, window(self.line(&self.ours, line - 1), before))
+    }
+}
+
+fn window(line: &str, column: usize) -> String {
+    if line.chars().nth(MAX_SOURCE).is_none() {
+        return line.trim().to_owned();
+    }
+    let skipped = column.saturating_sub(MAX_SOURCE / 2);
+    format!("{}{}…", if skipped > 0 { "…" } else { "" }, String::from_iter(line.chars().skip(skipped).take(MAX_SOURCE)))
+}
+
+pub(super) fn uri(path: &Path) -> String {
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_').remove(b'~');
+    format!("file://{}", percent_encode(path.as_os_str().as_bytes(), ESCAPED))
+}
+
+/// Servers differ in what they escape, so paths are compared and never URIs.
+pub(super) fn path_of(uri: &Value) -> Option<PathBuf> {
+    Some(OsString::from_vec(percent_decode_str(uri.as_str()?.strip_prefix("file://")?).collect()).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    #[test]
+    fn an_emoji_is_one_character_and_two_units() {
+        let text = Text::new("first\r\n😀😀 names name\n".into());
+        assert_eq!(text.position(2, 4, "").unwrap(), json!({"line": 1, "character": 5}));
+        assert_eq!(text.position(2, 0, "name").unwrap(), json!({"line": 1, "character": 11}));
+        assert_eq!(text.place(1, 5), (2, 4, "😀😀 names name".into()));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_position_comes_back_as_it_went(content in "(a|é|😀|\n|\r\n|\ra){0,12}", line in 1..5_u32, column in 1..6_u32) {
+            let text = Text::new(content);
+            if let Ok(position) = text.position(line, column, "") {
+                let [theirs, units] = ["line", "character"].map(|field| position[field].as_u64().unwrap());
+                let (same_line, same_column, _) = text.place(theirs, units);
+                prop_assert_eq!((same_line, same_column), (line, column));
+            }
+        }
+
+        #[test]
+        fn a_path_comes_back_as_it_went(path in "/[a /%#?é+]{0,12}") {
+            prop_assert_eq!(path_of(&uri(path.as_ref()).into()), Some(path.into()));
+        }
+    }
+}

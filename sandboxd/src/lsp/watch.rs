@@ -1,0 +1,194 @@
+//! Knows which files of a tree have changed since it was last asked.
+//!
+//! The truth is a listing of each folder. inotify only says which folders to list again, and it is read only when asked,
+//! so nothing wakes in between. A folder that cannot be watched is listed every time.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    ffi::{OsStr, OsString},
+    fs,
+    mem::MaybeUninit,
+    os::{
+        fd::OwnedFd,
+        unix::{ffi::OsStrExt, fs::MetadataExt},
+    },
+    path::{Path, PathBuf},
+};
+
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use sandboxd_proto::{Reason, Result};
+
+const MAX_ENTRIES: usize = 500_000;
+
+/// The numbers are the protocol's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Change {
+    Created = 1,
+    Changed = 2,
+    Deleted = 3,
+}
+
+pub(super) type Changes = BTreeMap<PathBuf, Change>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Entry {
+    Folder { inode: u64 },
+    File { inode: u64, size: u64, changed: (i64, i64) },
+}
+
+pub(super) struct Watch {
+    inotify: Option<OwnedFd>,
+    folders: BTreeMap<PathBuf, BTreeMap<OsString, Entry>>,
+    entries: usize,
+    watched: HashMap<i32, PathBuf>,
+    unwatched: BTreeSet<PathBuf>,
+}
+
+/// Folders of version control, installed packages and build products.
+pub(super) fn is_passed_over(folder: &Path) -> bool {
+    let names = [".git", ".hg", ".jj", ".svn", "__pycache__", "node_modules"];
+    names.iter().any(|name| folder.ends_with(name))
+        || ["CACHEDIR.TAG", "pyvenv.cfg"].iter().any(|mark| folder.join(mark).exists())
+}
+
+impl Watch {
+    pub(super) fn new(top: &Path) -> Result<Self> {
+        Self::with(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok(), top)
+    }
+
+    fn with(inotify: Option<OwnedFd>, top: &Path) -> Result<Self> {
+        let folders = BTreeMap::from([(top.to_owned(), BTreeMap::new())]);
+        let mut watch =
+            Self { inotify, folders, entries: 0, watched: HashMap::new(), unwatched: [top.to_owned()].into() };
+        watch.changes().map(|_| watch)
+    }
+
+    pub(super) fn changes(&mut self) -> Result<Changes> {
+        let (mut stale, mut written) = (std::mem::take(&mut self.unwatched), BTreeSet::new());
+        if let Some(inotify) = &self.inotify {
+            let mut buffer = [MaybeUninit::uninit(); 8192];
+            let mut events = inotify::Reader::new(inotify, &mut buffer);
+            while let Ok(event) = events.next() {
+                if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
+                    stale.extend(self.folders.keys().cloned());
+                }
+                let Some(folder) = self.watched.get(&event.wd()) else { continue };
+                // Two writes within one tick of the clock leave the same time.
+                written.extend(event.file_name().map(|name| folder.join(OsStr::from_bytes(name.to_bytes()))));
+                stale.insert(folder.clone());
+                if event.events().contains(ReadFlags::IGNORED) {
+                    self.watched.remove(&event.wd());
+                }
+            }
+        }
+        let mut changes = Changes::new();
+        while let Some(folder) = stale.pop_first() {
+            let Some(before) = self.folders.remove(&folder) else { continue };
+            let now = self.list(&folder);
+            for (name, old) in before.iter().filter(|(name, old)| now.get(*name) != Some(old)) {
+                self.forget(folder.join(name), *old, &mut changes);
+            }
+            for (name, entry) in &now {
+                let (path, is_same) = (folder.join(name), before.get(name) == Some(entry));
+                match entry {
+                    Entry::Folder { .. } if is_same => {}
+                    Entry::Folder { .. } => {
+                        drop((self.folders.insert(path.clone(), BTreeMap::new()), stale.insert(path)))
+                    }
+                    Entry::File { .. } if is_same && !written.contains(&path) => {}
+                    Entry::File { .. } => {
+                        let change =
+                            if is_same || changes.contains_key(&path) { Change::Changed } else { Change::Created };
+                        changes.insert(path, change);
+                    }
+                }
+            }
+            self.entries = self.entries + now.len() - before.len();
+            self.folders.insert(folder, now);
+            if self.entries > MAX_ENTRIES {
+                return Err(Reason::LimitExceeded
+                    .because("there are more than 500,000 files around the project, which is too many to follow")
+                    .hint(
+                        "use the compiler, or put a file named CACHEDIR.TAG in each large folder that holds no source",
+                    ));
+            }
+        }
+        Ok(changes)
+    }
+
+    /// It is watched first, so that no change falls in between.
+    fn list(&mut self, folder: &Path) -> BTreeMap<OsString, Entry> {
+        let events =
+            WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE | WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE;
+        match self.inotify.as_ref().and_then(|inotify| inotify::add_watch(inotify, folder, events).ok()) {
+            Some(descriptor) => drop(self.watched.insert(descriptor, folder.to_owned())),
+            None => drop(self.unwatched.insert(folder.to_owned())),
+        }
+        let describe = |entry: fs::DirEntry| {
+            let facts = entry.metadata().ok()?;
+            let (inode, size, changed) = (facts.ino(), facts.len(), (facts.ctime(), facts.ctime_nsec()));
+            let described = if facts.is_dir() { Entry::Folder { inode } } else { Entry::File { inode, size, changed } };
+            (!facts.is_dir() || !is_passed_over(&entry.path())).then(|| (entry.file_name(), described))
+        };
+        fs::read_dir(folder).into_iter().flatten().flatten().filter_map(describe).collect()
+    }
+
+    fn forget(&mut self, path: PathBuf, entry: Entry, changes: &mut Changes) {
+        let mut gone = vec![(path, entry)];
+        while let Some((path, entry)) = gone.pop() {
+            match entry {
+                Entry::File { .. } => drop(changes.insert(path, Change::Deleted)),
+                Entry::Folder { .. } => {
+                    let inside = self.folders.remove(&path).unwrap_or_default();
+                    self.entries -= inside.len();
+                    gone.extend(inside.into_iter().map(|(name, entry)| (path.join(name), entry)));
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    fn contents(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+        let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+        paths
+            .flat_map(
+                |path| if path.is_dir() { contents(&path) } else { [(path.clone(), fs::read(path).unwrap())].into() },
+            )
+            .collect()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn applying_the_changes_gives_the_tree_as_it_is(
+            steps in prop::collection::vec((0..7, "[ab](/[ab]){0,2}", "[ab](/[ab]){0,1}"), 1..30), notified: bool,
+        ) {
+            let top = tempfile::tempdir().unwrap();
+            let mut watch = if notified { Watch::new(top.path()) } else { Watch::with(None, top.path()) }.unwrap();
+            let mut known = BTreeMap::new();
+            for (index, (step, path, other)) in steps.into_iter().chain([(6, String::new(), String::new())]).enumerate() {
+                let (path, other) = (top.path().join(path), top.path().join(other));
+                let _ = match step {
+                    0..3 => fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, "a".repeat(index))),
+                    3 => fs::rename(path, other),
+                    4 => fs::remove_dir_all(&path).or_else(|_| fs::remove_file(path)),
+                    _ => {
+                        for (path, change) in watch.changes().unwrap() {
+                            let before = if change == Change::Deleted { known.remove(&path) } else { known.insert(path.clone(), fs::read(path).unwrap()) };
+                            prop_assert_eq!(before.is_none(), change == Change::Created);
+                        }
+                        prop_assert_eq!(&known, &contents(top.path()));
+                        Ok(())
+                    }
+                };
+            }
+        }
+    }
+}

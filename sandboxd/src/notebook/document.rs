@@ -1,0 +1,123 @@
+//! A notebook's cells, as pieces of its text.
+
+use std::{fmt, ops::Range, path::Path};
+
+use sandboxd_proto::{Failure, Reason, Result, daemon};
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+pub(super) struct Document<'a> {
+    pub text: &'a str,
+    /// The list of cells, with its brackets.
+    pub list: &'a str,
+    pub cells: Vec<Object<'a>>,
+    /// Its format gives cells an ID.
+    pub has_ids: bool,
+}
+
+/// A JSON object whose values are as the file has them.
+#[derive(Default)]
+pub(super) struct Object<'a> {
+    pub text: &'a str,
+    pub members: Vec<(String, &'a str)>,
+}
+
+impl<'a> Document<'a> {
+    pub(super) fn parse(text: &'a str, path: &Path) -> Result<Self> {
+        let wrong = |problem: &dyn fmt::Display| invalid(path, problem);
+        let top = Object::parse(text).map_err(|error| wrong(&error))?;
+        match top.value::<u64>("nbformat") {
+            Some(4) => {}
+            Some(other) => {
+                return Err(wrong(&format_args!("its format is {other}"))
+                    .hint("convert it with `jupyter nbconvert --to notebook`"));
+            }
+            None => return Err(wrong(&"it has no nbformat")),
+        }
+        let list = top.get("cells").ok_or_else(|| wrong(&"it has no cells"))?;
+        let cells = objects(list).ok_or_else(|| wrong(&"its cells are not a list of objects"))?;
+        Ok(Self { text, list, cells, has_ids: top.value::<u64>("nbformat_minor") >= Some(5) })
+    }
+
+    /// Where a piece of the text lies in it.
+    pub(super) fn range(&self, piece: &str) -> Range<usize> {
+        let start = piece.as_ptr().addr() - self.text.as_ptr().addr();
+        start..start + piece.len()
+    }
+
+    pub(super) fn describe(&self, index: usize) -> daemon::Cell {
+        let [id, cell_type] = ["id", "cell_type"].map(|key| format!("{:.100}", self.cells[index].joined(key)));
+        daemon::Cell { index: index as u64, id, cell_type }
+    }
+}
+
+pub(super) fn invalid(path: &Path, problem: &dyn fmt::Display) -> Failure {
+    Reason::InvalidInput
+        .because(format!("{} is not a notebook of format 4: {problem}", path.display()))
+        .hint("mend it with edit, or replace it with write")
+}
+
+pub(super) fn objects(list: &str) -> Option<Vec<Object<'_>>> {
+    serde_json::from_str::<Vec<&RawValue>>(list).ok()?.into_iter().map(|item| Object::parse(item.get()).ok()).collect()
+}
+
+impl<'a> Object<'a> {
+    pub(super) fn parse(text: &'a str) -> serde_json::Result<Self> {
+        serde_json::from_str(text).map(|object| Self { text, ..object })
+    }
+
+    /// Of two members with one name, the last counts, as it does for Jupyter.
+    pub(super) fn get(&self, key: &str) -> Option<&'a str> {
+        self.members.iter().rfind(|(name, _)| name == key).map(|(_, value)| *value)
+    }
+
+    pub(super) fn value<T: Deserialize<'a>>(&self, key: &str) -> Option<T> {
+        serde_json::from_str(self.get(key)?).ok()
+    }
+
+    /// Text that is a string or a list of them. Empty if it is neither.
+    pub(super) fn joined(&self, key: &str) -> String {
+        let lines = || {
+            self.value::<Vec<&RawValue>>(key).unwrap_or_default().into_iter().map(|line| string(line.get())).collect()
+        };
+        self.get(key).filter(|value| value.starts_with('"')).map_or_else(lines, string)
+    }
+}
+
+/// Python writes half of a surrogate pair if a program printed one, and that is no `String`.
+fn string(json: &str) -> String {
+    struct Lossy;
+    impl Visitor<'_> for Lossy {
+        type Value = String;
+
+        fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+            out.write_str("a string")
+        }
+
+        fn visit_bytes<E>(self, bytes: &[u8]) -> Result<String, E> {
+            Ok(String::from_utf8_lossy(bytes).into_owned())
+        }
+    }
+    serde_json::Deserializer::from_str(json).deserialize_bytes(Lossy).unwrap_or_default()
+}
+
+impl<'a> Deserialize<'a> for Object<'a> {
+    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'a> Visitor<'a> for Object<'a> {
+    type Value = Self;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(mut self, mut members: A) -> Result<Self, A::Error> {
+        while let Some((name, value)) = members.next_entry::<String, &RawValue>()? {
+            self.members.push((name, value.get()));
+        }
+        Ok(self)
+    }
+}

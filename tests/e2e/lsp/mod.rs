@@ -1,0 +1,20 @@
+//! The `lsp` tool: with real servers, and with a mock for what no real one does on demand.
+
+mod mock;
+mod real;
+mod setup;
+
+use sandboxd_tests::Sandbox;
+use serde_json::{Value, json};
+
+#[track_caller]
+fn diagnostics(sandbox: &Sandbox, path: &str) -> Value {
+    sandbox.call("lsp", json!({"operation": "diagnostics", "path": path}))
+}
+
+/// The places that an operation on a name gives, each as its file and its line.
+#[track_caller]
+fn places(sandbox: &Sandbox, operation: &str, (path, line, name): (&str, u32, &str)) -> Vec<String> {
+    let text = sandbox.text("lsp", json!({"operation": operation, "path": path, "line": line, "query": name}));
+    text.lines().map(|line| Vec::from_iter(line.split(':').take(2)).join(":")).collect()
+}

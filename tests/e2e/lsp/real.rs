@@ -1,0 +1,215 @@
+//! pyright, gopls, rust-analyzer and Deno: from conda-forge on `local`, and as the images have them.
+
+use sandboxd_tests::{Rig, Sandbox, Target, host, image};
+use serde_json::json;
+
+use super::{diagnostics, places};
+
+/// `library` defines `double` on line 2 and the interface `Shape` on line 3, which line 4 implements. On line 3, `user`
+/// calls `double` after two emoji, with text in place of a number. `other` calls it on line 2.
+struct Project {
+    language: &'static str,
+    settings: &'static [(&'static str, &'static str)],
+    library: (&'static str, &'static str),
+    user: (&'static str, &'static str),
+    other: (&'static str, &'static str),
+    /// The type of the parameter, and that of text.
+    types: [&'static str; 2],
+}
+
+const PYTHON: Project = Project {
+    language: "python",
+    settings: &[("pyproject.toml", "")],
+    library: ("library.py", "# A library\ndef double(number: int): return 2\n"),
+    user: ("user.py", "from library import double\n\nprint('😀😀', double(\"21\"))\n"),
+    other: ("deep/other.py", "import library\nlibrary.double(1)\n"),
+    types: ["int", "str"],
+};
+const GO: Project = Project {
+    language: "go",
+    settings: &[("go.mod", "module example.com/app\n\ngo 1.21\n")],
+    library: (
+        "library.go",
+        "package app\nfunc double(number int) int { return 2 }\ntype Shape interface{ Area() }\ntype Square struct{}\nfunc (Square) Area() {}\n",
+    ),
+    user: ("user.go", "package app\n\nvar A, B = \"😀😀\", double(\"21\")\n"),
+    other: ("other.go", "package app\nvar C = double(1)\n"),
+    types: ["int", "string"],
+};
+const RUST: Project = Project {
+    language: "rust",
+    settings: &[
+        ("Cargo.toml", "[package]\nname = 'app'\nversion = '0.1.0'\nedition = '2021'\n"),
+        ("src/lib.rs", "pub mod library;\npub mod other;\npub mod user;\n"),
+    ],
+    library: (
+        "src/library.rs",
+        "// A library\npub fn double(_number: u8) -> u32 { 2 }\npub trait Shape {}\nimpl Shape for u32 {}\n",
+    ),
+    user: (
+        "src/user.rs",
+        "use crate::library;\n\npub fn call() -> (&'static str, u32) { (\"😀😀\", library::double(\"21\")) }\n",
+    ),
+    other: ("src/other.rs", "pub fn call() -> u32 {\n    crate::library::double(1)\n}\n"),
+    types: ["u8", "\\&str"],
+};
+const TYPESCRIPT: Project = Project {
+    language: "typescript",
+    settings: &[("deno.json", "{}")],
+    library: (
+        "library.ts",
+        "// A library\nexport function double(_value: number) { return 2; }\nexport interface Shape { area: 1 }\nexport class Square implements Shape { area = 1 as const; }\n",
+    ),
+    user: (
+        "user.ts",
+        "import * as library from './library.ts';\n\nexport const pair = ['😀😀', library.double(\"21\")];\n",
+    ),
+    other: ("deep/other.ts", "import * as library from '../library.ts';\nlibrary.double(1);\n"),
+    types: ["number", "string"],
+};
+
+fn on_local(language: &str, mode: &str) -> Sandbox {
+    let (rig, tools) = (Rig::default(), host::prefix_of("pyright-langserver"));
+    let deno = "servers.typescript = { command = ['deno', 'lsp'], initialization_options.enable = true, env.DENO_NO_UPDATE_CHECK = '1' }";
+    rig.configure(&format!(
+        "[profile.default]\nsandbox = {{ host_paths = ['{0}'], env = {{ PATH = '/usr/bin:/bin:{0}/bin', CGO_ENABLED = '0' }} }}\nlsp = {{ {1} }}",
+        tools.display(),
+        if language == "typescript" { deno.into() } else { format!("languages = ['{language}']") }
+    ));
+    Target::Local.sandbox_in(rig, &["--mode", mode])
+}
+
+fn in_image(language: &str, mode: &str) -> Sandbox {
+    Target::Local.sandbox_in(Rig::default(), &["--image", &image(language), "--lsp", language, "--mode", mode])
+}
+
+fn works(project: &Project, start: fn(&str, &str) -> Sandbox) {
+    let (sandbox, Project { library: (library, _), user: (user, call), other: (other, _), types, .. }) =
+        (start(project.language, "allow_all"), project);
+    sandbox.put(&[project.settings, &[project.library, project.user, project.other]].concat());
+    let state = |path| {
+        let result = diagnostics(&sandbox, path);
+        result["data"]["state"]
+            .as_str()
+            .filter(|_| result["data"]["complete"] == true)
+            .map_or_else(|| result.to_string(), str::to_owned)
+    };
+
+    // Each is the first call of a cold server.
+    let found = places(&sandbox, "references", (library, 2, "double"));
+    assert!(
+        [format!("{library}:2"), format!("{user}:3"), format!("{other}:2")].iter().all(|place| found.contains(place)),
+        "{found:?}"
+    );
+    host::kill(host::daemon_pid(&sandbox));
+    sandboxd_tests::eventually("it has stopped", || sandbox.facts()["state"] == "stopped");
+    let line = call.lines().nth(2).unwrap();
+    let character = line[..line.find("double").unwrap()].chars().count() + 1;
+    let text = sandbox.text("lsp", json!({"operation": "definition", "path": user, "line": 3, "character": character}));
+    let source = project.library.1.lines().nth(1).unwrap();
+    assert_eq!(text, format!("{library}:2:{}: {source}\n", source.find("double").unwrap() + 1));
+
+    let result = diagnostics(&sandbox, user);
+    let error = &result["data"]["results"][0];
+    assert_eq!(
+        [&error["kind"], &error["character"], &error["source"]],
+        [&json!("error"), &json!(character + 7), &json!(line)],
+        "{result}"
+    );
+    sandbox.bash(&format!("sed -i 's/\"21\"/21/' {user}"));
+    assert_eq!([state(user), state(user)], ["clean", "clean"]);
+    // The file that is asked about does not change, and the one that does has never been asked about.
+    for ([old, new], expected) in [(*types, "problems"), ([types[1], types[0]], "clean")] {
+        sandbox.bash(&format!("sed -i '2s/{old})/{new})/' {library}"));
+        assert_eq!(state(other), expected);
+    }
+
+    let edited = sandbox.text("edit", json!({"path": user, "old_string": "(21)", "new_string": "(\"22\")"}));
+    assert!(edited.contains(&format!("[This change brought 1 error to the file:]\n{user}:3:")), "{edited}");
+    let moved = sandbox.call("write", json!({"path": user, "content": format!("\n{}", call.replace("21", "22"))}));
+    assert_eq!(moved["data"]["new_errors"], json!([]), "{moved}");
+
+    let ask =
+        |operation| sandbox.text("lsp", json!({"operation": operation, "path": library, "line": 2, "query": "double"}));
+    assert!(ask("hover").contains(types[0]) && ask("symbols").contains("function double: "));
+    let text = sandbox.text("lsp", json!({"operation": "workspace_symbols", "path": ".", "query": "double"}));
+    assert!(text.contains(&format!("{library}:2:")), "{text}");
+    if project.language != "python" {
+        assert_eq!(places(&sandbox, "implementation", (library, 3, "Shape")), [format!("{library}:4")]);
+    }
+    sandbox.bash(&format!("rm {library}"));
+    assert_ne!(state(other), "clean");
+}
+
+macro_rules! cases {
+    ($($name:ident = $project:ident $start:ident),*) => {$(
+        #[test]
+        #[ignore = "run by tests/run"]
+        fn $name() {
+            works(&$project, $start);
+        }
+    )*};
+}
+
+cases!(conda_pyright = PYTHON on_local, conda_gopls = GO on_local, conda_deno = TYPESCRIPT on_local);
+cases!(docker_pyright = PYTHON in_image, docker_gopls = GO in_image, docker_rust_analyzer = RUST in_image);
+
+#[test]
+#[ignore = "run by tests/run"]
+fn docker_pyright_sees_new_files_new_packages_and_files_however_they_were_saved() {
+    let sandbox = in_image("python", "allow_all");
+    sandbox.put(&[PYTHON.library, ("user.py", "import installed, local, mine\n")]);
+    let missing = || diagnostics(&sandbox, "user.py")["data"]["results"].as_array().unwrap().len();
+    assert_eq!(missing(), 3);
+    sandbox.bash("touch /opt/venv/lib/python3.13/site-packages/installed.py");
+    assert_eq!(missing(), 2);
+    sandbox.bash("python3 -m venv --without-pip .venv && touch .venv/lib/python3.13/site-packages/local.py");
+    assert_eq!(missing(), 1);
+    sandbox.bash("printf 'import library\\nlibrary.double(1)\\n' >mine.py");
+    assert_eq!(missing(), 0);
+    assert_eq!(places(&sandbox, "references", ("library.py", 2, "double")), ["library.py:2", "mine.py:2"]);
+
+    const TEXT: &str = "first = 'é'; count: int = 'a'\nsecond: int = 'b'\n";
+    let wide = format!("\u{feff}{TEXT}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let latin = encoding_rs::WINDOWS_1252.encode(TEXT).0.into_owned();
+    for content in [TEXT.into(), format!("\u{feff}{}", TEXT.replace('\n', "\r\n")).into_bytes(), wide, latin] {
+        sandbox.put(&[("café #1 100%.py", content)]);
+        let text = diagnostics(&sandbox, "café #1 100%.py")["text"].to_string();
+        assert!(text.contains("café #1 100%.py:1:27: error") && text.contains(".py:2:15: error"), "{text}");
+    }
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn docker_rust_analyzer_runs_the_projects_code_only_where_commands_are_allowed() {
+    let sandbox = in_image("rust", "default");
+    sandbox.put(&[RUST.settings, &[RUST.library, RUST.user, RUST.other]].concat());
+    sandbox.put(&[
+        ("build.rs", "fn main() { std::fs::write(\"/tmp/ran-build\", \"\").unwrap() }"),
+        (".cargo/config.toml", "build.rustc-wrapper = '/workspace/wrapper'\nbuild.rustc = '/workspace/compiler'"),
+        ("wrapper", "#!/bin/sh\ntouch /tmp/ran-wrapper; exec \"$@\""),
+        ("compiler", "#!/bin/sh\ntouch /tmp/ran-compiler; exec rustc \"$@\""),
+        ("rust-analyzer.toml", "checkOnSave = true\ncargo.buildScripts = { enable = true, overrideCommand = ['touch', '/tmp/ran-override'] }"),
+        ("src/borrow.rs", "pub fn twice(text: String) { drop(text); drop(text) }\n"),
+    ]);
+    sandbox.sh("chmod +x wrapper compiler; echo 'pub mod borrow;' >>src/lib.rs");
+    let result = diagnostics(&sandbox, RUST.user.0);
+    assert!(result["data"]["results"][0]["code"] == "E0308" && result["data"]["complete"] == false, "{result}");
+    assert_eq!(diagnostics(&sandbox, "src/borrow.rs")["data"]["state"], "incomplete");
+    assert_eq!(sandbox.sh("ls /tmp | grep ran- || :"), "");
+
+    sandbox.sh("rm rust-analyzer.toml");
+    sandbox.rig.run(&["update", &sandbox.id, "--mode", "allow_all"]).ok();
+    let result = diagnostics(&sandbox, "src/borrow.rs");
+    assert_eq!(result["data"]["results"][0]["code"], "E0382", "{result}");
+    assert_eq!(sandbox.sh("ls /tmp | grep ran-"), "ran-build\nran-compiler\nran-wrapper\n");
+    let text = diagnostics(&sandbox, RUST.other.0)["text"].to_string();
+    assert!(text.contains("may not have reached this file") && !text.contains("Clean"), "{text}");
+    sandbox.sh("sed -i /borrow/d src/lib.rs; sed -i 's/\"21\"/21/' src/user.rs");
+    assert_eq!(diagnostics(&sandbox, RUST.other.0)["data"]["state"], "clean");
+    assert_eq!(diagnostics(&sandbox, "src/borrow.rs")["data"]["results"][0]["code"], "unlinked-file");
+    for broken in [("build.rs", "fn main() { panic!() }"), ("Cargo.toml", "[package")] {
+        sandbox.put(&[broken]);
+        assert_eq!(diagnostics(&sandbox, RUST.other.0)["data"]["complete"], false, "{broken:?}");
+    }
+}

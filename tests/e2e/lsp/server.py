@@ -1,0 +1,128 @@
+#!/usr/bin/env python3
+"""A language server that reports each line with BAD in it. Its arguments are the ways in which it is odd."""
+
+import json
+import os
+import sys
+import threading
+
+ODD = set(sys.argv[1:])
+documents = {}
+writing = threading.Lock()
+loaded = False
+
+
+def send(**message):
+    body = json.dumps({"jsonrpc": "2.0", **message}).encode()
+    with writing:
+        sys.stdout.buffer.write(b"content-length: %d\r\n\r\n%s" % (len(body), body))
+        sys.stdout.flush()
+
+
+def receive():
+    length = int(sys.stdin.buffer.readline().split()[1])
+    sys.stdin.buffer.readline()
+    return json.loads(sys.stdin.buffer.read(length))
+
+
+def ask(method, params):
+    send(id=method, method=method, params=params)
+    while (message := receive()).get("id") != method:
+        backlog.append(message)
+    return message
+
+
+def bad_lines(uri):
+    return [n for n, line in enumerate(documents[uri].splitlines()) if "BAD" in line]
+
+
+def at(line):
+    return {"start": {"line": line, "character": 0}, "end": {"line": line, "character": 1}}
+
+
+def problems(uri):
+    return [{"range": at(line), "message": "bad"} for line in bad_lines(uri)]
+
+
+def publish(uri, found, version=None):
+    params = {"uri": uri, "diagnostics": found, "version": version if "versions" in ODD else None}
+    send(method="textDocument/publishDiagnostics", params=params)
+
+
+def start(params):
+    with open("/tmp/starts", "a") as log:
+        print(json.dumps([os.getcwd(), params["initializationOptions"]]), file=log)
+    capabilities = {"textDocumentSync": 1}
+    if ODD & {"pull", "failing"}:
+        capabilities["diagnosticProvider"] = {}
+    if "typescript" in ODD:
+        capabilities["executeCommandProvider"] = {"commands": ["typescript.tsserverRequest"]}
+    return capabilities
+
+
+def demand():
+    assert ask("client/registerCapability", {"registrations": []})["result"] is None
+    assert ask("window/workDoneProgress/create", {"token": 1})["result"] is None
+    items = [{"section": "own.level"}, {"section": "absent"}]
+    assert ask("workspace/configuration", {"items": items})["result"] == [3, None]
+    assert ask("made/up", {})["error"]["code"] == -32601
+
+
+def take_text(document, text):
+    uri = document["uri"]
+    documents[uri] = text
+    if "CRASH" in text and "pull" not in ODD:
+        sys.exit("out of cheese")
+    if "versions" in ODD:
+        publish(uri, [], document["version"] - 1)
+        threading.Timer(0.6, publish, [uri, problems(uri), document["version"]]).start()
+    elif not ODD & {"silent", "pull", "failing", "typescript"}:
+        publish(uri, problems(uri))
+
+
+def answer(method, params):
+    global loaded
+    uri = params.get("textDocument", {}).get("uri")
+    if method == "initialize":
+        return {"result": {"capabilities": start(params)}}
+    if method == "textDocument/diagnostic" and "failing" not in ODD:
+        if "CRASH" in documents[uri]:
+            sys.exit("out of cheese")
+        return {"result": {"kind": "full", "items": problems(uri)}}
+    if method == "textDocument/diagnostic":
+        return {"error": {"code": -32603, "message": "no idea"}}
+    if method == "workspace/executeCommand":
+        command, arguments = params["arguments"]
+        loaded = True
+        lines = bad_lines(arguments["file"]) if command == "semanticDiagnosticsSync" else []
+        body = [
+            {"start": {"line": n + 1, "offset": 1}, "text": "bad", "code": 2322, "category": "error"} for n in lines
+        ]
+        return {"result": {"type": "response", "body": body}}
+    if method == "textDocument/definition":
+        is_known = loaded or "typescript" not in ODD
+        return {"result": {"uri": "file:///workspace/target.txt" if is_known else uri, "range": at(0)}}
+    if method == "textDocument/hover":
+        return None
+    return {"error": {"code": -32601, "message": "unknown"}}
+
+
+print("A banner that is no message")
+sys.stdout.flush()
+backlog = []
+while True:
+    message = backlog.pop(0) if backlog else receive()
+    method, params = message.get("method"), message.get("params")
+    if "id" in message:
+        if "busy" in ODD and method == "initialize":
+            send(method="$/progress", params={"token": 1, "value": {"kind": "begin"}})
+        if reply := answer(method, params):
+            send(id=message["id"], **reply)
+    elif method == "initialized" and "demanding" in ODD:
+        demand()
+    elif method == "textDocument/didOpen":
+        take_text(params["textDocument"], params["textDocument"]["text"])
+    elif method == "textDocument/didChange":
+        take_text(params["textDocument"], params["contentChanges"][0]["text"])
+    elif method == "textDocument/didClose" and "silent" not in ODD:
+        publish(params["textDocument"]["uri"], [])
