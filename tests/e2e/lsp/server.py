@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """A language server that reports each line with BAD in it. Its arguments are the ways in which it is odd."""
 
 import json
