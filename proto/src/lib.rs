@@ -8,6 +8,7 @@ mod failure;
 pub mod lfs;
 pub mod packets;
 pub mod pipe;
+pub mod strangers;
 pub mod transport;
 pub mod trust;
 

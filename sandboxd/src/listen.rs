@@ -12,6 +12,7 @@ use nix::sys::stat::{Mode, umask};
 use sandboxd_proto::{
     DESCRIPTORS, Failure, Reason, Result,
     address::{self, Address},
+    strangers::{Standing, Strangers},
     transport::{self, Channel},
 };
 use sha2::{Digest, Sha256};
@@ -23,9 +24,9 @@ use tokio::{
 use tonic::service::Routes;
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 
-use crate::process;
+use crate::{options::Options, process};
 
-const HEALTH: &str = "/grpc.health.v1.Health/";
+const HEALTH: &str = "/grpc.health.v1.Health/Check";
 
 /// An address that is bound. It is made before the daemon takes on the user's rights, so the user has no way in.
 pub(crate) struct Door {
@@ -41,8 +42,20 @@ enum Socket {
 }
 
 impl Door {
-    pub(crate) fn bind(address: Address, token_file: Option<&Path>) -> Result<Self> {
+    pub(crate) fn bind(address: Address, Options { token_file, workspace, .. }: &Options) -> Result<Self> {
+        if let (Some(Ok(file)), Ok(workspace)) =
+            (token_file.as_ref().map(fs::canonicalize), fs::canonicalize(workspace))
+            && file.starts_with(&workspace)
+        {
+            return Err(Reason::InvalidInput
+                .because(format!(
+                    "the token file lies in the workspace, {}, where any search would show it",
+                    workspace.display()
+                ))
+                .hint("move it out, or name another folder with --workspace"));
+        }
         let token = token_file
+            .as_deref()
             .map(address::read_token)
             .transpose()?
             .map(|token| Sha256::digest(format!("Bearer {token}")).into());
@@ -76,11 +89,17 @@ impl Door {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate()).map_err(cannot)?, signal(SignalKind::interrupt()).map_err(cannot)?);
         let routes = described(routes)?;
-        let admits = move |request: &http::request::Parts| {
-            let given =
-                request.headers.get(http::header::AUTHORIZATION).map(|value| Sha256::digest(value.as_bytes()).into());
-            token.is_none() || given == token || request.uri.path().starts_with(HEALTH)
+        let guard = |standing: Standing| {
+            move |request: &http::request::Parts| {
+                let given = request.headers.get(http::header::AUTHORIZATION);
+                let has_token = token.is_none() || given.map(|value| Sha256::digest(value.as_bytes()).into()) == token;
+                if has_token {
+                    standing.confirm();
+                }
+                has_token || request.uri.path() == HEALTH
+            }
         };
+        let mut strangers = Strangers::default();
         let (unix, tcp) = match socket {
             Socket::Unix(socket) => (
                 Some(socket.set_nonblocking(true).and_then(|()| UnixListener::from_std(socket)).map_err(cannot)?),
@@ -96,10 +115,10 @@ impl Door {
         loop {
             let accepted = tokio::select! {
                 Some(accepted) = async { Some(unix.as_ref()?.accept().await) } => {
-                    accepted.map(|(stream, _)| drop(tokio::spawn(transport::serve_guarded(stream, routes.clone(), admits))))
+                    accepted.map(|(stream, _)| drop(tokio::spawn(transport::serve_guarded(stream, routes.clone(), guard(Standing::default())))))
                 }
                 Some(accepted) = async { Some(tcp.as_ref()?.accept().await) } => accepted.and_then(|(stream, _)| {
-                    stream.set_nodelay(true).map(|()| drop(tokio::spawn(transport::serve_guarded(stream, routes.clone(), admits))))
+                    stream.set_nodelay(true).map(|()| strangers.admit(|standing| transport::serve_guarded(stream, routes.clone(), guard(standing))))
                 }),
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
@@ -146,7 +165,7 @@ fn described(routes: Routes) -> Result<Routes> {
     let broken = |error: tonic_reflection::server::Error| Reason::Internal.because(error.to_string());
     let (_, health) = tonic_health::server::health_reporter();
     Ok(routes
-        .add_service(health)
+        .add_service(health.max_decoding_message_size(1024))
         .add_service(reflection().build_v1().map_err(broken)?)
         .add_service(reflection().build_v1alpha().map_err(broken)?)
         .prepare())

@@ -39,7 +39,7 @@ const FIRST_CONNECTION: Duration = Duration::from_secs(60);
 
 pub(crate) fn run(options: Options) -> Result<()> {
     process::become_init()?;
-    let door = options.listen.clone().map(|address| Door::bind(address, options.token_file.as_deref())).transpose()?;
+    let door = options.listen.clone().map(|address| Door::bind(address, &options)).transpose()?;
     let surroundings = Surroundings::prepare(&options).map(Arc::new);
     // Changing user resets this, so it comes after.
     nix::sys::prctl::set_dumpable(false).map_err(|error| Failure::io("protect the daemon", error))?;

@@ -71,7 +71,19 @@ fn tools_are_listed_in_each_format() {
     let names: Vec<_> = mcp.as_array().unwrap().iter().map(|tool| tool["name"].as_str().unwrap()).collect();
     assert_eq!(
         names,
-        ["bash", "process", "read", "write", "edit", "ls", "glob", "grep", "read_tool_result", "todo_write"]
+        [
+            "bash",
+            "process",
+            "read",
+            "write",
+            "edit",
+            "ls",
+            "glob",
+            "grep",
+            "notebook_edit",
+            "read_tool_result",
+            "todo_write"
+        ]
     );
     let schema = &mcp[0]["inputSchema"];
     assert_eq!(

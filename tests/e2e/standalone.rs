@@ -2,13 +2,15 @@
 
 use std::{
     fs,
-    io::{BufRead, BufReader},
+    io::{BufRead, BufReader, Read},
+    net::TcpStream,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::{Child, Stdio},
 };
 
 use nix::sys::signal::Signal;
+use sandboxd_proto::strangers::MAX_STRANGERS;
 use sandboxd_tests::{Ran, Rig, Sandbox, Target, eventually, host, loopback};
 use serde_json::json;
 
@@ -101,7 +103,9 @@ fn over_tcp_it_is_attached_only_with_its_token_and_outlives_rm() {
         .and_then(|()| fs::write(rig.root.join("wrong"), TOKEN.repeat(2)))
         .unwrap();
     daemon(&rig, &["--listen", "127.0.0.1:0"]).refused(1, &["TCP needs a token"]);
-    daemon(&rig, &["--listen", "127.0.0.1:0", "--token-file", "short"]).refused(1, &["16 ASCII characters"]);
+    daemon(&rig, &["--listen", "127.0.0.1:0", "--token-file", "token"]).refused(1, &["lies in the workspace"]);
+    daemon(&rig, &["--listen", "127.0.0.1:0", "--token-file", "short", "--workspace", workspace.to_str().unwrap()])
+        .refused(1, &["16 ASCII characters"]);
     let standalone = Standalone::start(&rig, &workspace, &["--listen", "127.0.0.1:0", "--token-file", "token"]);
     let attach = |options: &[&str]| rig.run(&[&["attach", &standalone.address], options].concat());
     attach(&[]).refused(2, &["token is missing or wrong", "--token-file"]);
@@ -125,6 +129,15 @@ fn over_tcp_it_is_attached_only_with_its_token_and_outlives_rm() {
         ["attached", "running", workspace.to_str().unwrap()]
     );
     assert!(!(facts.to_string() + &sandbox.rig.run(&["log", "--json"]).ok() + &sandbox.sh("env")).contains(TOKEN));
+    sandbox.rig.run(&["update", "theirs", "--mode", "allow_all"]).ok();
+    assert_eq!(sandbox.bash(&format!("echo {TOKEN}")), "[redacted]\n");
+
+    // A crowd with no token displaces its own first member, and not the controller.
+    let crowd = Vec::from_iter((0..=MAX_STRANGERS).map(|_| TcpStream::connect(&standalone.address).unwrap()));
+    let _ = (&crowd[0]).read_to_end(&mut Vec::new());
+    crowd[MAX_STRANGERS].set_nonblocking(true).unwrap();
+    assert!((&crowd[MAX_STRANGERS]).read_to_end(&mut Vec::new()).is_err());
+    assert_eq!(sandbox.bash("cat file"), "changed\n");
     sandbox.rig.run(&["rm", "theirs"]).ok();
     assert_eq!(fs::read_to_string(workspace.join("file")).unwrap(), "changed\n");
     daemon(&sandbox.rig, &["health", &standalone.address]).ok();

@@ -73,7 +73,7 @@ pub(super) async fn check(client: &Client, image: String, profile: Option<String
             checker.rows.push(Row {
                 check: tool.name,
                 outcome: None,
-                detail: "it runs on the host, and needs nothing of an image".into(),
+                detail: "it needs an outside service, which a check does not call".into(),
             });
         }
     }

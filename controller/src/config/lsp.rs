@@ -62,7 +62,7 @@ impl LspSettings {
 
     fn server(&self, name: String, may_run_code: bool) -> LanguageServer {
         let own = self.servers.get(&name).cloned().unwrap_or_default();
-        let Preset { mut server, mut options, mut settings, careful_options, careful_env } =
+        let Preset { mut server, mut options, mut settings, careful_options, careful_env, hazards } =
             parse_choice("language", &name).map(Language::preset).unwrap_or_default();
         if let Some(command) = own.command {
             server.command = match command {
@@ -80,7 +80,9 @@ impl LspSettings {
         merge(&mut options, own.initialization_options.into());
         if !may_run_code {
             merge(&mut options, careful_options);
-            server.env.extend(careful_env.iter().map(|(name, value)| ((*name).into(), (*value).into())));
+            let owned = |(name, value): &(&str, &str)| ((*name).to_owned(), (*value).to_owned());
+            server.env.extend(careful_env.iter().map(owned));
+            server.hazards.extend(hazards.iter().map(owned));
         }
         // Some servers ask again for what they were given at the start, under their program's name.
         let program = server.command.first().and_then(|program| program.rsplit('/').next()).unwrap_or_default();
@@ -103,7 +105,13 @@ struct Preset {
     /// What keeps it from running the project's code.
     careful_options: Value,
     careful_env: &'static [(&'static str, &'static str)],
+    /// Settings in a project's files that nothing overrides.
+    hazards: &'static [(&'static str, &'static str)],
 }
+
+/// A backslash could spell any of the others.
+const CARGO_HAZARD: &str = r"\bPATH\b|\bLD_\w*|\bRUSTUP_\w*|codegen.backend|llvm.plugins|\binclude\b|\\[uUx]";
+const TOOLCHAIN_HAZARD: &str = r#"\bpath\b|(?m:^)\s*/|["']/|\\"#;
 
 impl Language {
     fn preset(self) -> Preset {
@@ -148,7 +156,13 @@ impl Language {
             Self::Go => Preset {
                 server: LanguageServer {
                     needs: words("go"),
-                    ..server("gopls", "go", "go.work go.mod", "go.work go.mod", "~/go/pkg/mod/*")
+                    ..server(
+                        "gopls",
+                        "go",
+                        "go.work go.mod",
+                        "go.work go.mod go.sum",
+                        "~/go/pkg/mod/* $GOPATH/pkg/mod/* $GOMODCACHE/*",
+                    )
                 },
                 // With a delay, it publishes a quick and partial pass first.
                 options: json!({"diagnosticsDelay": "0s", "symbolScope": "workspace"}),
@@ -166,8 +180,8 @@ impl Language {
                         "rust-analyzer",
                         "rs",
                         "Cargo.lock Cargo.toml",
-                        "Cargo.toml build.rs",
-                        "~/.cargo/registry/cache/* ~/.cargo/git/db",
+                        "Cargo.toml build.rs .cargo/config.toml rust-toolchain.toml",
+                        "~/.cargo/registry/cache/* ~/.cargo/git/db $CARGO_HOME/registry/cache/* $CARGO_HOME/git/db",
                     )
                 },
                 options: json!({
@@ -182,6 +196,12 @@ impl Language {
                 careful_options: json!({"checkOnSave": false, "cargo": {"buildScripts": {"enable": false}}, "procMacro": {"enable": false}}),
                 // These win over a project's .cargo/config.toml.
                 careful_env: &[("RUSTC", "rustc"), ("RUSTC_WRAPPER", ""), ("RUSTC_WORKSPACE_WRAPPER", "")],
+                hazards: &[
+                    (".cargo/config", CARGO_HAZARD),
+                    (".cargo/config.toml", CARGO_HAZARD),
+                    ("rust-toolchain", TOOLCHAIN_HAZARD),
+                    ("rust-toolchain.toml", TOOLCHAIN_HAZARD),
+                ],
                 ..Default::default()
             },
         }

@@ -57,7 +57,9 @@ pub(super) fn create(sandbox: &Sandbox, token: Option<&str>) -> Result<()> {
 }
 
 pub(super) async fn connect(sandbox: &Sandbox, address: &str) -> Result<Daemon> {
-    dial(&address.parse()?, fs::read_to_string(sandbox.folder.join("token")).ok().as_deref()).await
+    let token = fs::read_to_string(sandbox.folder.join("token")).ok();
+    token.iter().try_for_each(|token| sandbox.host.secrets.watch_for(token))?;
+    dial(&address.parse()?, token.as_deref()).await
 }
 
 pub(super) async fn observe(sandbox: &Sandbox, address: &str) -> Observed {

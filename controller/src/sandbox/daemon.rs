@@ -24,6 +24,8 @@ use crate::policy::Places;
 
 /// Room for about 200,000 refs.
 const MAX_REFS: usize = 16 << 20;
+/// Room for the longest answer of a language server. Empty findings take eighty times their size once decoded.
+const MAX_FINDINGS: usize = 2 << 20;
 const GREETING: Duration = Duration::from_secs(15);
 /// A daemon sends search results and tunnelled bytes in messages far smaller than this.
 const MAX_PIECE: usize = 512 * 1024;
@@ -82,7 +84,7 @@ impl Daemon {
     }
 
     pub(crate) fn languages(&self) -> LanguageServiceClient<Channel> {
-        LanguageServiceClient::new(self.channel.clone())
+        LanguageServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_FINDINGS)
     }
 
     pub(crate) fn archives(&self) -> ArchiveServiceClient<Channel> {

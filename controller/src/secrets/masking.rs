@@ -7,6 +7,9 @@ use std::sync::Arc;
 
 use super::Redactor;
 
+/// No encoder wraps its lines sooner.
+const MIN_WRAPPED: usize = 16;
+
 pub(crate) struct Masking {
     redactor: Arc<Redactor>,
     held: Vec<u8>,
@@ -17,11 +20,12 @@ impl Masking {
         Self { redactor, held: Vec::new() }
     }
 
-    /// Returns the bytes that are now sure. No secret in a header goes on past a line break.
+    /// Returns the bytes that are now sure. A secret in a header goes on past a line break only as wrapped base64.
     pub(crate) fn push(&mut self, piece: &[u8]) -> Vec<u8> {
         self.held.extend_from_slice(piece);
-        let open = self.held.iter().rev().take(self.redactor.reach).take_while(|byte| **byte != b'\n').count();
-        self.release(self.held.len() - open)
+        let least = self.held.len().saturating_sub(self.redactor.reach);
+        let ends_line = |end: &usize| self.held[..*end].strip_suffix(b"\n").is_some_and(|line| !may_be_wrapped(line));
+        self.release((least..=self.held.len()).rfind(ends_line).unwrap_or(least))
     }
 
     pub(crate) fn finish(mut self) -> Vec<u8> {
@@ -36,6 +40,11 @@ impl Masking {
         let rest = self.held.split_off(end);
         std::mem::replace(&mut self.held, rest)
     }
+}
+
+fn may_be_wrapped(line: &[u8]) -> bool {
+    let end = line.strip_suffix(b"\r").unwrap_or(line).last_chunk::<MIN_WRAPPED>();
+    end.is_some_and(|end| end.iter().all(|byte| byte.is_ascii_alphanumeric() || b"+/-_".contains(byte)))
 }
 
 #[cfg(test)]
@@ -55,6 +64,13 @@ mod tests {
             let expected = b"\xff ************************ made-u\n**************k= *******".repeat(5);
             assert_eq!([masked, masking.finish()].concat(), expected, "{size}");
         }
+    }
+
+    #[test]
+    fn wrapped_base64_is_masked_when_a_piece_ends_with_its_line() {
+        let mut masking = masking();
+        let pieces = [masking.push(b"QUFBQUFBQUFBQUFBbWFkZ\r\n"), masking.push(b"S11cC1rZXk=\n")];
+        assert_eq!([pieces.concat(), masking.finish()].concat(), b"QUFBQUFBQUFBQUFB****************k=\n");
     }
 
     #[test]

@@ -96,6 +96,11 @@ impl Secrets {
         self.learn([value.clone()]).map(|()| value)
     }
 
+    /// For a credential that is kept elsewhere.
+    pub(crate) fn watch_for(&self, value: &str) -> Result<()> {
+        self.learn([value.into()])
+    }
+
     pub(crate) fn redactor(&self) -> Arc<Redactor> {
         lock(&self.known).1.clone()
     }

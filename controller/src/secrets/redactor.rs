@@ -16,8 +16,8 @@ const MIN_ENCODED: usize = 6;
 /// A line this long of a secret of several lines is a secret by itself. `read` and `grep` put text between lines.
 const MIN_LINE: usize = 8;
 
-/// A token that was cut is known by two pieces of this length: the one after its middle, and its last. If any piece
-/// would do, one that starts with a known prefix would let an agent guess the rest a character at a time.
+/// A token that was cut is known by pieces of this length: the one after its middle, and its last unless the two overlap.
+/// If any piece would do, one that starts with known text would let an agent guess the rest a character at a time.
 const PIECE: usize = 12;
 
 /// It has no `Debug`, because its pattern spells the secrets out.
@@ -43,7 +43,8 @@ impl Redactor {
             value.len() >= 2 * PIECE && value.bytes().all(|byte| byte.is_ascii_graphic()) && !value.contains("://")
         };
         let pieces = values.iter().filter(is_token).flat_map(|token| {
-            [token.len() / 2, token.len() - PIECE].map(|start| regex::escape(&token[start..][..PIECE]))
+            let last = (token.len() >= 4 * PIECE).then(|| token.len() - PIECE);
+            [token.len() / 2].into_iter().chain(last).map(|start| regex::escape(&token[start..][..PIECE]))
         });
         let too_many = || Reason::LimitExceeded.because("the secrets are too many to watch for").hint("remove some");
         let build = |forms: &[String]| {

@@ -24,9 +24,10 @@ const HINT: u64 = 4;
 impl Session {
     pub(super) async fn diagnose(&mut self, file: &Path, compile: bool) -> Result<Raw> {
         let is_registered = self.connection.heard().registered("textDocument/diagnostic").next().is_some();
+        let pulls = is_registered || self.capabilities["diagnosticProvider"].is_object();
         let mut problems = match self.dialect {
             Dialect::Typescript => self.ask_typescript(file).await?,
-            _ if is_registered || self.capabilities["diagnosticProvider"].is_object() => self.pull(file).await?,
+            _ if pulls => self.pull(file).await?,
             _ => self.await_publication(file).await?,
         };
         let mut raw = Raw { complaint: self.dialect.complaint(&self.connection.heard()).into(), ..Default::default() };
@@ -49,6 +50,7 @@ impl Session {
                 Finding { kind: kind.into(), text, code: code.unwrap_or_default(), ..Default::default() },
             )
         };
+        raw.may_be_stale = problems.is_empty() && !pulls && !self.connection.heard().has_versions;
         raw.findings = problems.iter().map(found).collect();
         raw.findings.sort_by_key(|found| (found.finding.kind != "error", found.position));
         Ok(raw)

@@ -21,6 +21,8 @@ pub(super) struct Raw {
     pub findings: Vec<Unplaced>,
     pub text: String,
     pub uncompiled: bool,
+    /// Nothing ties an empty list to the content that was asked about.
+    pub may_be_stale: bool,
     pub complaint: String,
 }
 
@@ -56,9 +58,11 @@ impl Raw {
             });
             let as_given = || ((line as u32).saturating_add(1), (units as u32).saturating_add(1), String::new());
             let (line, column, source) = text.map_or_else(as_given, |text| text.place(line, units));
-            let path = path.map_or_else(|uri| uri, |path| path.to_string_lossy().into_owned());
+            // Rules about paths are about where a link leads.
+            let path =
+                path.map_or_else(|uri| uri, |path| path.canonicalize().unwrap_or(path).to_string_lossy().into_owned());
             Finding {
-                path: cut(&path, 4096),
+                path: cut(&path, 1024),
                 line,
                 column,
                 source,

@@ -150,8 +150,8 @@ impl State {
                 .hint("use the compiler or grep; it gets another chance in five minutes"));
         }
         Session::start(server, root, around, deadline).await.inspect_err(|failure| {
-            // What is missing may be installed at any time.
-            if failure.reason != Reason::Setup {
+            // What is missing or refused may be mended at any time.
+            if ![Reason::Setup, Reason::Denied].contains(&failure.reason) {
                 self.crashes.push((Instant::now(), failure.message.clone()));
             }
         })

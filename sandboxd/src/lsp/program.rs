@@ -64,7 +64,7 @@ pub(super) async fn find(server: &LanguageServer, around: &Surroundings) -> Resu
         let problem = match lacking {
             Some(needed) => format!("{} needs {needed:?}, which is missing", found.program),
             None if server.trial.is_empty() => return Ok(found),
-            None => match output(found.start(server, &server.trial), around).await? {
+            None => match trial(found.start(server, &server.trial), around).await? {
                 (true, _) => return Ok(found),
                 (false, said) => format!("{} fails: {}", found.program, said.lines().next().unwrap_or_default()),
             },
@@ -90,7 +90,7 @@ async fn own_path(server: &LanguageServer, around: &Surroundings) -> Result<Stri
         return Ok(server.env.get("PATH").cloned().or_else(inherited).unwrap_or_default());
     }
     let script = Some(r#"printf '\n%s' "$PATH""#.to_owned());
-    let (_, said) = output(
+    let (_, said) = trial(
         StartRequest { script, init: server.init.clone(), env: server.env.clone(), ..Default::default() },
         around,
     )
@@ -98,10 +98,13 @@ async fn own_path(server: &LanguageServer, around: &Surroundings) -> Result<Stri
     Ok(said.lines().last().unwrap_or_default().to_owned())
 }
 
+async fn trial(request: StartRequest, around: &Surroundings) -> Result<(bool, String)> {
+    output(StartRequest { timeout_ms: TRIAL_MS, ..request }, around).await
+}
+
 /// Whether a command succeeds, and the end of what it prints.
-async fn output(request: StartRequest, around: &Surroundings) -> Result<(bool, String)> {
-    let (_, mut events) =
-        process::spawn(&StartRequest { timeout_ms: TRIAL_MS, merge_output: true, ..request }, around).await?;
+pub(super) async fn output(request: StartRequest, around: &Surroundings) -> Result<(bool, String)> {
+    let (_, mut events) = process::spawn(&StartRequest { merge_output: true, ..request }, around).await?;
     let mut said = Vec::new();
     while let Some(event) = events.next().await {
         match event {

@@ -7,6 +7,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use grep_matcher::Matcher;
+use grep_regex::RegexMatcher;
 use sandboxd_proto::{Failure, Reason, Result, daemon::LanguageServer};
 
 use super::watch;
@@ -15,7 +17,6 @@ use crate::{files, setup::Surroundings};
 pub(super) struct Subject {
     /// With its links resolved.
     pub file: PathBuf,
-
     pub root: PathBuf,
 }
 
@@ -56,6 +57,30 @@ fn first_source(top: PathBuf, server: &LanguageServer) -> Option<PathBuf> {
         }
     }
     None
+}
+
+/// Looks among `files`, and in the folders `above`, which may be links or passed over.
+pub(super) fn refuse_hazards(
+    hazards: &BTreeMap<String, String>,
+    files: impl Iterator<Item = PathBuf>,
+    above: &[PathBuf],
+) -> Result<()> {
+    let near = above.iter().flat_map(|folder| hazards.keys().map(|name| folder.join(name)));
+    for file in near.chain(files.take_while(|_| !hazards.is_empty())) {
+        let Some((_, pattern)) = hazards.iter().find(|(name, _)| file.ends_with(name)) else { continue };
+        let matcher = RegexMatcher::new(pattern).map_err(|error| Reason::InvalidInput.because(error.to_string()))?;
+        let content = files::load(&file).unwrap_or_default();
+        if let Ok(Some(found)) = matcher.find(&content) {
+            let words = String::from_utf8_lossy(&content[found.start()..found.end()]);
+            return Err(Reason::Denied
+                .because(format!(
+                    "{} holds {words:?}, which could have the server run the project's code",
+                    file.display()
+                ))
+                .hint("use grep, or the compiler through bash; the server starts where the mode allows commands"));
+        }
+    }
+    Ok(())
 }
 
 /// When each folder of packages last gained or lost an entry. One part of a pattern may be `*`.

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use sandboxd_proto::Result;
+use sandboxd_proto::{Result, daemon::StartRequest};
 use serde_json::{Value, json};
 
 use super::{
@@ -10,6 +10,7 @@ use super::{
     diagnostics::BARRIER,
     dialect,
     findings::Raw,
+    program,
     session::Session,
 };
 
@@ -47,9 +48,26 @@ impl Session {
         let failure =
             if is_harmless { self.connection.heard().signs.check_failure.clone() } else { raw.complaint.clone() };
         raw.complaint = if compiled.iter().any(is_error) { String::new() } else { broken.map_or(failure, elsewhere) };
+        if raw.complaint.is_empty() && !compiled.iter().any(is_error) {
+            raw.complaint = self.failure_of_cargo().await?;
+        }
         problems.retain(|problem| !raw.complaint.is_empty() || is_unlinked(problem));
         problems.extend(compiled);
         Ok(())
+    }
+
+    /// The server passes on nothing when cargo fails with no place in the source, as it does for a build script. This
+    /// finds all fresh, and so only says how it ended.
+    async fn failure_of_cargo(&self) -> Result<String> {
+        let argv = "cargo check --workspace --all-targets --quiet --color=never --message-format=short";
+        let check =
+            StartRequest { argv: argv.split(' ').map(Into::into).collect(), stdin: false, ..self.started.clone() };
+        let (passed, said) = program::output(check, &self.around).await?;
+        Ok(if passed {
+            String::new()
+        } else {
+            format!("`cargo check` fails: {}", &said[said.find("error").unwrap_or(0)..])
+        })
     }
 
     /// Has rust-analyzer run `cargo check`, whose results it publishes. Returns the file's, and some file that has an error.

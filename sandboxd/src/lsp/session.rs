@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    ffi::OsStr,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::Duration,
@@ -28,15 +29,20 @@ use crate::{blocking, lock, setup::Surroundings};
 const MAX_OPEN: usize = 200;
 /// How long a server that is still indexing has to say what it knows so far.
 const LAST_CHANCE: Duration = Duration::from_secs(2);
+const MAX_SILENCES: u32 = 2;
 
 pub(super) struct Session {
     pub server: LanguageServer,
+    pub started: StartRequest,
+    pub around: Arc<Surroundings>,
     pub connection: Connection,
     pub capabilities: Value,
     pub dialect: Dialect,
     pub documents: BTreeMap<PathBuf, Document>,
     /// Rises with all that the server is told. It is also the version of what is sent next.
     pub clock: u64,
+    /// How many questions in a row it has left unanswered.
+    silences: u32,
     /// It has been ready once.
     is_warm: bool,
     watch: Arc<Mutex<Watch>>,
@@ -73,12 +79,21 @@ impl Session {
         // A project may use files of the workspace that lie outside its root.
         let top = if root.starts_with(&around.workspace) { around.workspace.clone() } else { root.to_owned() };
         let folders: Vec<_> = root.ancestors().take_while(|folder| folder.starts_with(&top)).collect();
-        let places = |pattern: &String| match pattern.starts_with(['~', '/']) {
-            true => vec![around.absolute(pattern)],
-            false => folders.iter().map(|folder| folder.join(pattern)).collect(),
+        let variable = |name: &str| {
+            server.env.get(name).map(PathBuf::from).or_else(|| around.env.get(OsStr::new(name)).map(PathBuf::from))
+        };
+        let places = |pattern: &String| match pattern.strip_prefix('$').and_then(|rest| rest.split_once('/')) {
+            Some((name, rest)) => Vec::from_iter(variable(name).map(|folder| folder.join(rest))),
+            None if pattern.starts_with(['~', '/']) => vec![around.absolute(pattern)],
+            None => folders.iter().map(|folder| folder.join(pattern)).collect(),
         };
         let libraries = server.libraries.iter().flat_map(places).collect();
-        let watch = Arc::new(Mutex::new(blocking::run(move || Watch::new(&top)).await?));
+        let (above, hazards) = (Vec::from_iter(folders.into_iter().map(Path::to_owned)), server.hazards.clone());
+        let survey = move || {
+            let watch = Watch::new(&top)?;
+            project::refuse_hazards(&hazards, watch.files(), &above).map(|()| watch)
+        };
+        let watch = Arc::new(Mutex::new(blocking::run(survey).await?));
 
         let start = StartRequest {
             cwd: root.to_string_lossy().into_owned(),
@@ -99,6 +114,9 @@ impl Session {
         let capabilities = greeting.get_mut("capabilities").map(Value::take).unwrap_or_default();
         Ok(Self {
             server: server.clone(),
+            started: start,
+            around: around.clone(),
+            silences: 0,
             connection,
             capabilities,
             dialect,
@@ -112,7 +130,8 @@ impl Session {
     }
 
     pub(super) fn last_words(&self) -> Option<String> {
-        self.connection.heard().ended.clone()
+        let hung = || (self.silences >= MAX_SILENCES).then(|| "stopped answering".into());
+        self.connection.heard().ended.clone().or_else(hung)
     }
 
     /// Tells the server what has changed. Returns false if it must be started again.
@@ -126,15 +145,18 @@ impl Session {
             return Ok(false);
         };
         let is_source = |path: &&PathBuf| project::language(path, &self.server).is_some();
-        let sources: Vec<_> = changes.keys().filter(is_source).cloned().collect();
+        let mut sources: Vec<_> = changes.keys().filter(is_source).cloned().collect();
         if sources.len() > MAX_OPEN / 2
             || sources.iter().any(|path| changes[path] == Change::Deleted)
-            || changes.keys().any(|path| self.server.project_files.iter().any(|name| path.ends_with(name)))
+            || changes.keys().any(|path| {
+                self.server.project_files.iter().chain(self.server.hazards.keys()).any(|name| path.ends_with(name))
+            })
         {
             return Ok(false);
         }
-        if !changes.is_empty() {
-            self.announce(&changes);
+        self.announce(&changes);
+        sources.extend(self.documents.keys().filter(|path| !lock(&self.watch).follows(path)).cloned());
+        if !sources.is_empty() {
             let read = move || Ok(Vec::from_iter(sources.into_iter().map(|path| (Text::read(&path), path))));
             for (text, path) in blocking::run(read).await? {
                 match text {
@@ -147,6 +169,9 @@ impl Session {
     }
 
     fn announce(&mut self, changes: &Changes) {
+        if changes.is_empty() {
+            return;
+        }
         let patterns: Vec<_> = self
             .watchers()
             .iter()
@@ -245,13 +270,18 @@ impl Session {
                 Err(_) if !self.connection.heard().busy.is_empty() => {
                     return Ok(QueryResponse { readiness: Readiness::Indexing.into(), ..Default::default() });
                 }
-                Err(_) => return Err(late(&self.server.name)),
+                Err(_) => {
+                    // The check after an edit gives it only a moment.
+                    self.silences += u32::from(!request.only_if_warm);
+                    return Err(late(&self.server.name));
+                }
             };
+        self.silences = 0;
         let looks_around =
             ![Operation::Diagnostics, Operation::Hover, Operation::Symbols].contains(&request.operation());
         let readiness = match self.dialect {
             _ if !is_ready => Readiness::Indexing,
-            Dialect::Unknown if looks_around => Readiness::Unconfirmed,
+            Dialect::Unknown if looks_around || raw.may_be_stale => Readiness::Unconfirmed,
             _ => Readiness::Ready,
         };
         let open =
@@ -281,8 +311,7 @@ fn capabilities() -> Value {
         "window": {"workDoneProgress": true},
         "workspace": {
             // With `workspaceFolders` here, pyright would not start until its settings change.
-    "configuration": true,
-
+            "configuration": true,
             "didChangeWatchedFiles": {"dynamicRegistration": true, "relativePatternSupport": true},
         },
         "textDocument": {

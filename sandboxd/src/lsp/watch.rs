@@ -63,6 +63,14 @@ impl Watch {
         watch.changes().map(|_| watch)
     }
 
+    pub(super) fn follows(&self, file: &Path) -> bool {
+        file.parent().is_some_and(|folder| self.folders.contains_key(folder))
+    }
+
+    pub(super) fn files(&self) -> impl Iterator<Item = PathBuf> {
+        self.folders.iter().flat_map(|(folder, entries)| entries.keys().map(|name| folder.join(name)))
+    }
+
     pub(super) fn changes(&mut self) -> Result<Changes> {
         let (mut stale, mut written) = (std::mem::take(&mut self.unwatched), BTreeSet::new());
         if let Some(inotify) = &self.inotify {

@@ -157,7 +157,10 @@ fn rewrite(
         members.set("outputs", "[]".into());
     }
     let cell = Some(Cell { index: index as u64, id, cell_type });
-    Ok((layout.cell(&members.0), EditNotebookResponse { cell, old_source, removed_outputs, ..Default::default() }))
+    Ok((
+        layout.cell(&members.0),
+        EditNotebookResponse { cell, old_source, old_cell_type: old_type, removed_outputs, ..Default::default() },
+    ))
 }
 
 struct Members(Vec<(String, String)>);

@@ -27,8 +27,10 @@ fn starts(sandbox: &Sandbox) -> usize {
 fn only_results_for_the_content_on_the_disk_count_however_a_server_gives_them() {
     for oddities in ["", "versions", "pull", "typescript", "demanding"] {
         let sandbox = with_server(oddities, "");
+        // An empty list with no version may be for older content.
+        let none = if ["", "demanding"].contains(&oddities) { "[Nothing was found, but" } else { "[Clean" };
         for (content, expected) in
-            [("fine\\nBAD", "a.txt:2:1: error"), ("fine", "[Clean"), ("good", "[Clean"), ("BAD", "a.txt:1:1: error")]
+            [("fine\\nBAD", "a.txt:2:1: error"), ("fine", none), ("good", none), ("BAD", "a.txt:1:1: error")]
         {
             sandbox.bash(&format!("printf '{content}' >a.txt"));
             let result = diagnostics(&sandbox, "a.txt");
@@ -80,6 +82,15 @@ fn a_crash_fails_at_once_with_its_words_and_restarts_are_bounded() {
 }
 
 #[test]
+fn a_server_that_stops_answering_is_started_again() {
+    let sandbox = with_server("pull", "lsp.timeout_ms = 3000");
+    for _ in 0..2 {
+        sandbox.failure("lsp", json!({"operation": "hover", "path": "a.txt", "line": 1, "character": 1}), "timed_out");
+    }
+    assert!(diagnostics(&sandbox, "a.txt")["data"]["state"] == "problems" && starts(&sandbox) == 2);
+}
+
+#[test]
 fn one_server_runs_for_each_root_from_its_first_use_and_edits_never_start_one() {
     let sandbox = with_server("pull", "");
     sandbox.put(&[("one/project", ""), ("one/deep/a.txt", ""), ("one/b.txt", "")]);
@@ -112,6 +123,11 @@ fn a_rule_that_withholds_a_file_withholds_its_lines() {
     let result =
         sandbox.call("lsp", json!({"operation": "definition", "path": "a.txt", "line": 1, "character": 1})).to_string();
     assert!(result.contains("1 more are withheld") && !result.contains("the target"), "{result}");
+
+    let sandbox = with_server("typescript", "permissions.deny = ['read(hidden)']");
+    sandbox.sh("mv target.txt hidden; ln -s hidden target.txt");
+    let result = sandbox.call("lsp", json!({"operation": "definition", "path": "a.txt", "line": 1, "character": 1}));
+    assert!(!result.to_string().contains("the target"), "{result}");
 }
 
 #[test]

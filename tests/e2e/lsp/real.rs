@@ -198,7 +198,16 @@ fn docker_rust_analyzer_runs_the_projects_code_only_where_commands_are_allowed()
     assert_eq!(diagnostics(&sandbox, "src/borrow.rs")["data"]["state"], "incomplete");
     assert_eq!(sandbox.sh("ls /tmp | grep ran- || :"), "");
 
-    sandbox.sh("rm rust-analyzer.toml");
+    sandbox.sh("rm rust-analyzer.toml; cp -r .cargo /tmp");
+    for hazard in [
+        ("rust-toolchain.toml", "toolchain.path = '/workspace'"),
+        (".cargo/config.toml", "env.PATH = { value = '.', force = true }"),
+    ] {
+        sandbox.put(&[hazard]);
+        let result = diagnostics(&sandbox, RUST.user.0);
+        assert!(result["text"].as_str().unwrap().contains(&format!("{} holds", hazard.0)), "{result}");
+        sandbox.sh("rm -f rust-toolchain.toml; cp -r /tmp/.cargo .");
+    }
     sandbox.rig.run(&["update", &sandbox.id, "--mode", "allow_all"]).ok();
     let result = diagnostics(&sandbox, "src/borrow.rs");
     assert_eq!(result["data"]["results"][0]["code"], "E0382", "{result}");
@@ -208,6 +217,11 @@ fn docker_rust_analyzer_runs_the_projects_code_only_where_commands_are_allowed()
     sandbox.sh("sed -i /borrow/d src/lib.rs; sed -i 's/\"21\"/21/' src/user.rs");
     assert_eq!(diagnostics(&sandbox, RUST.other.0)["data"]["state"], "clean");
     assert_eq!(diagnostics(&sandbox, "src/borrow.rs")["data"]["results"][0]["code"], "unlinked-file");
+    let needs_input = r#"fn main() { println!("cargo:rerun-if-changed=input"); std::fs::read("input").unwrap(); }"#;
+    sandbox.put(&[("build.rs", needs_input), ("input", "")]);
+    assert_eq!(diagnostics(&sandbox, RUST.other.0)["data"]["state"], "clean");
+    sandbox.sh("rm input");
+    assert_eq!(diagnostics(&sandbox, RUST.other.0)["data"]["state"], "incomplete");
     for broken in [("build.rs", "fn main() { panic!() }"), ("Cargo.toml", "[package")] {
         sandbox.put(&[broken]);
         assert_eq!(diagnostics(&sandbox, RUST.other.0)["data"]["complete"], false, "{broken:?}");

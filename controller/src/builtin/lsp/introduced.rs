@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sandboxd_proto::{
-    Failure, Reason,
+    Reason,
     daemon::{self, Finding, QueryRequest, Readiness},
 };
 use serde_json::Value;
@@ -79,11 +79,10 @@ impl Baseline {
 }
 
 async fn check(request: &QueryRequest, context: &Context) -> Checked {
-    let ask =
-        async { Ok::<_, Failure>(context.daemon().await?.languages().query(request.clone()).await?.into_inner()) };
+    let ask = async { super::ask(&context.daemon().await?, request.clone()).await };
     match tokio::time::timeout(2 * PATIENCE, ask).await {
         Ok(Ok(answer)) if answer.readiness() == Readiness::Unspecified => Checked::Cold,
-        Ok(Ok(answer)) if answer.readiness() == Readiness::Ready => {
+        Ok(Ok(answer)) if answer.readiness() != Readiness::Indexing => {
             Checked::Errors(answer.findings.into_iter().filter(|finding| finding.kind == "error").collect())
         }
         Ok(Err(failure)) if failure.reason == Reason::NotFound => Checked::NoFile,

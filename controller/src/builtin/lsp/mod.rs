@@ -7,7 +7,7 @@ use std::{path::Path, time::Duration};
 
 use sandboxd_proto::{
     Reason, Result,
-    daemon::{self, LanguageServer, QueryRequest},
+    daemon::{self, LanguageServer, QueryRequest, QueryResponse},
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -16,11 +16,13 @@ pub(super) use self::introduced::Baseline;
 use super::workspace::{judged_path, on_path};
 use crate::{
     policy::{Effect, Intent, Permit},
-    sandbox::Spec,
+    sandbox::{Daemon, Spec},
     tool::{Context, Done, Output, Safety, Tool},
 };
 
 const DEFAULT_TIMEOUT_MS: u32 = 60_000;
+/// A daemon sends no more, unless it is hostile.
+const MAX_FINDINGS: usize = 500;
 /// What the daemon may take on top of the server's time.
 const GRACE: Duration = Duration::from_secs(120);
 
@@ -133,7 +135,7 @@ impl Tool for Lsp {
 
     async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
         let (Plan { operation, requests }, daemon) = (permit.into_plan(), context.daemon().await?);
-        let ask = async |request| Ok(daemon.languages().query(request).await?.into_inner());
+        let ask = |request| ask(&daemon, request);
         let mut answers: Vec<Result<_>> = futures_util::future::join_all(requests.into_iter().map(ask)).await;
         // A folder need not hold a file of every language.
         if answers.iter().any(Result::is_ok) {
@@ -143,6 +145,14 @@ impl Tool for Lsp {
         let reader = report::Reader { policy: &policy, places: &places };
         Ok(reader.report(operation, answers.into_iter().collect::<Result<_>>()?, output))
     }
+}
+
+async fn ask(daemon: &Daemon, request: QueryRequest) -> Result<QueryResponse> {
+    let mut answer = daemon.languages().query(request).await?.into_inner();
+    answer.omitted = answer.omitted.saturating_add(answer.findings.len().saturating_sub(MAX_FINDINGS) as u64);
+    answer.findings.truncate(MAX_FINDINGS);
+    answer.findings.shrink_to_fit();
+    Ok(answer)
 }
 
 fn server_of(path: &str, servers: &[LanguageServer]) -> Option<LanguageServer> {

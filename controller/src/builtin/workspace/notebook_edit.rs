@@ -105,23 +105,21 @@ impl Tool for NotebookEdit {
         let verb = ["replaces", "inserts", "deletes"][plan.change() as usize];
         // A new cell gets its ID when it is really made.
         changed.cell.iter_mut().filter(|_| plan.change() == CellChange::Insert).for_each(|cell| cell.id.clear());
-        Ok(format!(
-            "# {verb} {}\n{}",
-            cells::name(&changed.cell.clone().unwrap_or_default()),
-            difference(plan, &changed)
-        ))
+        let cell = changed.cell.clone().unwrap_or_default();
+        let was = match changed.old_cell_type.as_str() {
+            old if old.is_empty() || old == cell.cell_type => String::new(),
+            old => format!(", which was {old:.20}"),
+        };
+        Ok(format!("# {verb} {}{was}{}\n{}", cells::name(&cell), loss(&changed, "removes"), difference(plan, &changed)))
     }
 
     async fn run(&self, permit: Permit<EditNotebookRequest>, context: &Context, output: &mut Output) -> Result<Done> {
         let request = permit.into_plan();
         let changed = apply(request.clone(), context).await?;
         output.push(&difference(&request, &changed));
+        let removed = loss(&changed, "removed");
         let (cell, summary) = (changed.cell.unwrap_or_default(), changed.summary.unwrap_or_default());
         let verb = ["Replaced", "Inserted", "Deleted"][request.change() as usize];
-        let removed = match changed.removed_outputs {
-            0 => String::new(),
-            some => format!(", and removed its {}", count(some, "output or attachment", "outputs and attachments")),
-        };
         output.note(format!(
             "[{verb} {}{removed}. The notebook has {}]",
             cells::name(&cell),
@@ -140,6 +138,13 @@ impl Tool for NotebookEdit {
 
 async fn apply(request: EditNotebookRequest, context: &Context) -> Result<EditNotebookResponse> {
     Ok(context.daemon().await?.notebooks().edit_notebook(request).await?.into_inner())
+}
+
+fn loss(changed: &EditNotebookResponse, verb: &str) -> String {
+    match changed.removed_outputs {
+        0 => String::new(),
+        some => format!(", and {verb} its {}", count(some, "output or attachment", "outputs and attachments")),
+    }
 }
 
 fn difference(request: &EditNotebookRequest, changed: &EditNotebookResponse) -> String {
