@@ -1,18 +1,25 @@
 //! Moves trees of files across a trust boundary, as tar streams. The daemon and the host both use it.
 //!
 //! A [`Packer`] writes a stream. [`Staged::unpack`] reads one, as hostile input, into a hidden folder, and
-//! [`Staged::commit`] moves it into place. Both block, and [`channel`] joins them to async code.
+//! [`Staged::commit`] moves it into place. Both block, and [`channel`] joins them to async code. [`copy_tree`] and
+//! [`remove_tree`] work on a sandbox's own folders from the host.
 
 pub mod channel;
+mod copy;
 mod pack;
 mod remove;
 mod unpack;
 
+pub use copy::copy_tree;
 pub use pack::{Packer, item_name};
 pub use remove::remove_tree;
 pub use unpack::Staged;
 
 use std::{io, path::Path};
+
+/// What each entry counts toward a limit besides its content.
+const ENTRY_COST: u64 = 4096;
+const MAX_DEPTH: usize = 256;
 
 /// Adds the path that an error is about.
 fn at(path: &Path, error: impl Into<io::Error>) -> io::Error {

@@ -20,7 +20,7 @@ use rustix::{
 use tar::EntryType;
 
 use crate::{
-    at,
+    ENTRY_COST, MAX_DEPTH, at,
     remove::{FOLDER, names, remove_tree},
 };
 
@@ -28,9 +28,6 @@ use crate::{
 const ITEM: &str = "item";
 /// What the headers of one entry may take. The tar reader holds them in memory.
 const MAX_HEADERS: u64 = 64 * 1024;
-/// What each entry counts toward the limit besides its content.
-const ENTRY_COST: u64 = 4096;
-const MAX_DEPTH: usize = 256;
 
 /// An unpacked item that is not yet in place. Dropping it leaves the destination as it was.
 pub struct Staged {

@@ -5,7 +5,7 @@ use std::{sync::Mutex, time::Duration};
 use sandboxd_proto::{Reason, Result, controller::Approval};
 use tokio::sync::{oneshot, watch};
 
-use crate::{lock, policy::Answer};
+use crate::{lock, policy::Answer, who::Who};
 
 /// An unanswered call is denied after this long.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(3600);
@@ -18,36 +18,37 @@ pub(crate) struct Approvals {
 }
 
 struct Waiting {
+    team: String,
     approval: Approval,
     rules: Result<Vec<String>, String>,
-    sender: oneshot::Sender<Answer>,
+    sender: oneshot::Sender<(Answer, String)>,
 }
 
 /// One call's place in the list. Dropping it withdraws the question.
 pub(crate) struct Question<'a> {
     approvals: &'a Approvals,
     call_id: String,
-    answer: oneshot::Receiver<Answer>,
+    answer: oneshot::Receiver<(Answer, String)>,
 }
 
 impl Approvals {
     /// `rules` are the narrowest that would allow the call, or why there are none.
-    pub(crate) fn ask(&self, approval: Approval, rules: Result<Vec<String>, String>) -> Question<'_> {
+    pub(crate) fn ask(&self, team: &str, approval: Approval, rules: Result<Vec<String>, String>) -> Question<'_> {
         let ((sender, answer), call_id) = (oneshot::channel(), approval.call_id.clone());
-        lock(&self.waiting).push(Waiting { approval, rules, sender });
+        lock(&self.waiting).push(Waiting { team: team.into(), approval, rules, sender });
         self.added.send_replace(());
         Question { approvals: self, call_id, answer }
     }
 
     /// Without their details.
-    pub(crate) fn list(&self) -> Vec<Approval> {
+    pub(crate) fn list(&self, who: &Who) -> Vec<Approval> {
         let brief = |waiting: &mut Waiting| {
             let detail = std::mem::take(&mut waiting.approval.detail);
             let brief = waiting.approval.clone();
             waiting.approval.detail = detail;
             brief
         };
-        lock(&self.waiting).iter_mut().map(brief).collect()
+        lock(&self.waiting).iter_mut().filter(|waiting| waiting.is_seen_by(who)).map(brief).collect()
     }
 
     /// Changes whenever a call starts to wait.
@@ -55,23 +56,30 @@ impl Approvals {
         self.added.subscribe()
     }
 
-    pub(crate) fn get(&self, call_id: &str) -> Result<(Approval, Result<Vec<String>, String>)> {
+    pub(crate) fn get(&self, who: &Who, call_id: &str) -> Result<(Approval, Result<Vec<String>, String>)> {
         let waiting = lock(&self.waiting);
-        let Waiting { approval, rules, .. } = &waiting[position(&waiting, call_id)?];
+        let Waiting { approval, rules, .. } = &waiting[position(&waiting, who, call_id)?];
         Ok((approval.clone(), rules.clone()))
     }
 
-    pub(crate) fn answer(&self, call_id: &str, answer: Answer) -> Result<()> {
+    pub(crate) fn answer(&self, who: &Who, call_id: &str, answer: Answer) -> Result<()> {
         let mut waiting = lock(&self.waiting);
-        let index = position(&waiting, call_id)?;
-        let _ = waiting.remove(index).sender.send(answer);
+        let index = position(&waiting, who, call_id)?;
+        let _ = waiting.remove(index).sender.send((answer, who.actor()));
         Ok(())
     }
 }
 
-fn position(waiting: &[Waiting], prefix: &str) -> Result<usize> {
-    let mut found =
-        (0..waiting.len()).filter(|index| !prefix.is_empty() && waiting[*index].approval.call_id.starts_with(prefix));
+impl Waiting {
+    fn is_seen_by(&self, who: &Who) -> bool {
+        who.sees(&self.team, &self.approval.sandbox)
+    }
+}
+
+fn position(waiting: &[Waiting], who: &Who, prefix: &str) -> Result<usize> {
+    let mut found = (0..waiting.len()).filter(|index| {
+        !prefix.is_empty() && waiting[*index].is_seen_by(who) && waiting[*index].approval.call_id.starts_with(prefix)
+    });
     let hint = "`sandboxctl approvals` lists the calls that wait, and `sandboxctl result` says how one ended";
     match (found.next(), found.next()) {
         (Some(index), None) => Ok(index),
@@ -81,8 +89,10 @@ fn position(waiting: &[Waiting], prefix: &str) -> Result<usize> {
 }
 
 impl Question<'_> {
-    pub(crate) async fn answer(mut self, patience: Duration) -> Answer {
-        tokio::time::timeout(patience, &mut self.answer).await.ok().and_then(Result::ok).unwrap_or(Answer::Expired)
+    /// With who gave it.
+    pub(crate) async fn answer(mut self, patience: Duration) -> (Answer, String) {
+        let answer = tokio::time::timeout(patience, &mut self.answer).await;
+        answer.ok().and_then(Result::ok).unwrap_or_else(|| (Answer::Expired, "timeout".into()))
     }
 }
 
@@ -99,9 +109,9 @@ mod tests {
     #[tokio::test]
     async fn an_unanswered_call_expires_and_can_no_longer_be_approved() {
         let approvals = Approvals::default();
-        let question = approvals.ask(Approval { call_id: "abc".into(), ..Approval::default() }, Ok(Vec::new()));
-        assert_eq!(approvals.answer("", Answer::Approved).unwrap_err().reason, Reason::NotFound);
-        assert_eq!(question.answer(Duration::from_millis(1)).await, Answer::Expired);
-        assert_eq!(approvals.answer("abc", Answer::Approved).unwrap_err().reason, Reason::NotFound);
+        let question = approvals.ask("a", Approval { call_id: "abc".into(), ..Approval::default() }, Ok(Vec::new()));
+        assert_eq!(approvals.answer(&Who::owner(), "", Answer::Approved).unwrap_err().reason, Reason::NotFound);
+        assert_eq!(question.answer(Duration::from_millis(1)).await.0, Answer::Expired);
+        assert_eq!(approvals.answer(&Who::owner(), "abc", Answer::Approved).unwrap_err().reason, Reason::NotFound);
     }
 }

@@ -2,25 +2,31 @@
 //!
 //! Imports run downward only:
 //!
-//! `cli` → `api` → `controller` → `catalog` → `builtin`, `approvals` → `tool` → `git`, `web` → `sandbox`, `net`, `policy` → `config`, `store`, `secrets`
+//! `cli` → `api` → `mcp` → `client`, and `api` → `controller` → `catalog`, `tokens`, `telemetry` → `builtin`, `approvals` →
+//! `tool` → `git`, `web` → `sandbox`, `net`, `policy` → `config`, `store`, `secrets` → `who`
 
 mod api;
 mod approvals;
 mod builtin;
 mod catalog;
 pub mod cli;
+mod client;
 mod config;
 mod controller;
 mod git;
 mod home;
+mod mcp;
 mod net;
 mod policy;
 mod progress;
 mod sandbox;
 mod secrets;
 mod store;
+mod telemetry;
+mod tokens;
 mod tool;
 mod web;
+mod who;
 
 /// Locks a mutex. A panic costs one request, so what it poisoned stays in use.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

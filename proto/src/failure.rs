@@ -50,7 +50,7 @@ reasons! {
     PermissionDenied = "permission_denied", PermissionDenied;
     /// Policy or an operator refused.
     Denied = "denied", PermissionDenied;
-    /// An outside service refused the credential.
+    /// The controller or an outside service refused the credential.
     Unauthorized = "unauthorized", Unauthenticated;
     /// An outside service refused the request itself.
     Rejected = "rejected", FailedPrecondition;
@@ -64,6 +64,8 @@ reasons! {
     NotExecutable = "not_executable", FailedPrecondition;
     /// The profile, the options or the machine cannot give what was asked for.
     Setup = "setup", FailedPrecondition;
+    /// The sandbox takes no calls until it is resumed.
+    Paused = "paused", FailedPrecondition;
     LimitExceeded = "limit_exceeded", ResourceExhausted;
     Unavailable = "unavailable", Unavailable;
     TimedOut = "timed_out", DeadlineExceeded;

@@ -21,6 +21,9 @@ pub const PROTOCOL_VERSION: u32 = 1;
 /// Every `.proto` file, encoded for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
+/// Those of the details of a failure.
+pub const ERROR_DESCRIPTORS: &[u8] = tonic_types::pb::FILE_DESCRIPTOR_SET;
+
 #[allow(clippy::large_enum_variant, reason = "generated")]
 mod generated {
     pub(crate) mod sandboxd {

@@ -3,6 +3,7 @@
 use std::{
     future::Future,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -23,11 +24,11 @@ pub const CHUNK: usize = 64 * 1024;
 pub const MAX_REQUEST: usize = 20 << 20;
 
 /// How much of one stream may be in flight, and so how much memory a reader that stops can pin.
-const STREAM_WINDOW: u32 = 1 << 20;
+pub const STREAM_WINDOW: u32 = 1 << 20;
 /// Far above the stream window, so that stalled streams never hold up the others.
-const CONNECTION_WINDOW: u32 = 1 << 30;
-const MAX_FRAME: u32 = 256 * 1024;
-const MAX_HEADERS: u32 = 64 * 1024;
+pub const CONNECTION_WINDOW: u32 = 1 << 30;
+pub const MAX_FRAME: u32 = 256 * 1024;
+pub const MAX_HEADERS: u32 = 64 * 1024;
 
 /// Serves `routes` until the peer goes away.
 pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, routes: Routes) {
@@ -65,7 +66,7 @@ pub async fn serve_guarded(
 
 /// The client's end of a connection. Any generated client takes a clone of it. It never reconnects.
 #[derive(Clone)]
-pub struct Channel(client::SendRequest<Body>, Option<http::HeaderValue>);
+pub struct Channel(client::SendRequest<Body>, Arc<Vec<(http::HeaderName, http::HeaderValue)>>);
 
 impl Channel {
     pub async fn open(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Self> {
@@ -78,7 +79,7 @@ impl Channel {
             .await
             .map_err(|error| Reason::Unavailable.because(format!("cannot open a connection: {error}")))?;
         tokio::spawn(connection);
-        Ok(Self(sender, None))
+        Ok(Self(sender, Arc::default()))
     }
 
     /// Without `look_up`, a host must be an address: a static program cannot look a name up.
@@ -101,10 +102,15 @@ impl Channel {
 
     /// Sends `token` with every request.
     pub fn with_token(self, token: &str) -> Result<Self> {
-        let mut header = http::HeaderValue::try_from(format!("Bearer {token}"))
-            .map_err(|_| Reason::InvalidInput.because("the token is not ASCII"))?;
-        header.set_sensitive(true);
-        Ok(Self(self.0, Some(header)))
+        self.with_header("authorization", &format!("Bearer {token}"))
+    }
+
+    pub fn with_header(mut self, name: &'static str, value: &str) -> Result<Self> {
+        let mut value = http::HeaderValue::try_from(value)
+            .map_err(|_| Reason::InvalidInput.because(format!("the {name} header holds a control character")))?;
+        value.set_sensitive(true);
+        Arc::make_mut(&mut self.1).push((http::HeaderName::from_static(name), value));
+        Ok(self)
     }
 
     pub fn is_closed(&self) -> bool {
@@ -126,7 +132,7 @@ impl Service<http::Request<Body>> for Channel {
         uri.scheme = Some(http::uri::Scheme::HTTP);
         uri.authority = Some(http::uri::Authority::from_static("localhost"));
         *request.uri_mut() = http::Uri::from_parts(uri).unwrap_or_default();
-        request.headers_mut().extend(self.1.clone().map(|token| (http::header::AUTHORIZATION, token)));
+        request.headers_mut().extend(self.1.iter().cloned());
         Box::pin(self.0.send_request(request))
     }
 }

@@ -158,6 +158,7 @@ fn described(routes: Routes) -> Result<Routes> {
     let reflection = || {
         let builder = tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(sandboxd_proto::ERROR_DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
             .with_service_name("grpc.health.v1.Health");
         served.iter().fold(builder, |builder, name| builder.with_service_name(format!("sandboxd.v1.{name}Service")))

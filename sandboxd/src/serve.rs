@@ -1,11 +1,20 @@
 //! The daemon's life. Unless it listens, it dials the controller, serves it, and dials again when it goes away.
 
-use std::{fs, io::ErrorKind, path::Path, sync::Arc, time::Duration};
+use std::{
+    fs,
+    io::ErrorKind,
+    path::Path,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
 
 use sandboxd_proto::{
     Failure, PROTOCOL_VERSION, Result,
     daemon::{
-        HelloRequest, HelloResponse,
+        FreezeRequest, FreezeResponse, HelloRequest, HelloResponse, SetDeadlineRequest, SetDeadlineResponse,
         archive_service_server::ArchiveServiceServer,
         daemon_service_server::{DaemonService, DaemonServiceServer},
         file_service_server::FileServiceServer,
@@ -25,6 +34,7 @@ use crate::{
     blocking,
     files::Files,
     listen::Door,
+    lock,
     lsp::Languages,
     options::Options,
     process::{self, Processes},
@@ -36,6 +46,10 @@ use crate::{
 
 /// How long a daemon that must end with its controller waits for the first connection.
 const FIRST_CONNECTION: Duration = Duration::from_secs(60);
+
+/// Once this has passed, a daemon with no controller ends.
+static DEADLINE: Mutex<Option<Instant>> = Mutex::new(None);
+static IS_FREEZE_BRIEF: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn run(options: Options) -> Result<()> {
     process::become_init()?;
@@ -61,12 +75,16 @@ pub(crate) fn run(options: Options) -> Result<()> {
         while let Some(stream) = dial(&options.connect).await {
             // A controller that turns connections away is not dialled in a tight loop.
             tokio::join!(transport::serve(stream, routes.clone()), time::sleep(Duration::from_millis(50)));
+            if IS_FREEZE_BRIEF.load(Ordering::Relaxed) {
+                process::thaw();
+            }
         }
         Ok(())
     })
 }
 
-/// Gives up once the socket's folder is empty or closed. It holds the daemon's own file until the state is deleted.
+/// Gives up at the deadline, or once the socket's folder is empty or closed. That holds the daemon's own file until the
+/// state is deleted.
 async fn dial(socket: &Path) -> Option<UnixStream> {
     let mut pause = Duration::from_millis(1);
     loop {
@@ -74,6 +92,7 @@ async fn dial(socket: &Path) -> Option<UnixStream> {
             return Some(stream);
         }
         match fs::read_dir(socket.parent()?).map(|mut entries| entries.next()) {
+            _ if lock(&DEADLINE).is_some_and(|deadline| deadline <= Instant::now()) => return None,
             Ok(None) => return None,
             Err(error) if error.kind() == ErrorKind::PermissionDenied => return None,
             _ => {}
@@ -116,5 +135,24 @@ impl DaemonService for Greeter {
             workspace: around.workspace.to_string_lossy().into_owned(),
             shell: around.shell.as_ref().map(|shell| shell.to_string_lossy().into_owned()).unwrap_or_default(),
         }))
+    }
+
+    async fn set_deadline(
+        &self,
+        request: Request<SetDeadlineRequest>,
+    ) -> Result<Response<SetDeadlineResponse>, Status> {
+        let after = request.get_ref().after_ms.map(Duration::from_millis);
+        *lock(&DEADLINE) = after.and_then(|after| Instant::now().checked_add(after));
+        Ok(Response::new(SetDeadlineResponse {}))
+    }
+
+    async fn freeze(&self, request: Request<FreezeRequest>) -> Result<Response<FreezeResponse>, Status> {
+        IS_FREEZE_BRIEF.store(request.get_ref().brief, Ordering::Relaxed);
+        if request.get_ref().frozen {
+            process::freeze().await
+        } else {
+            process::thaw()
+        }
+        Ok(Response::new(FreezeResponse {}))
     }
 }

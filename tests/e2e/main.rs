@@ -35,6 +35,7 @@ macro_rules! on_targets {
     )*};
 }
 
+mod api;
 mod approvals;
 mod commands;
 mod conformance;

@@ -31,7 +31,7 @@ fn a_secret_is_redacted_before_it_is_stored_or_trimmed(target: Target) {
 #[test]
 fn a_secret_is_the_owners_alone_and_is_never_printed() {
     let rig = Rig::default();
-    let stored = rig.home().join("state/secrets/KEY");
+    let stored = rig.home().join("state/secrets/default/KEY");
     let marked = format!("\u{feff}{SECRET}\r\n");
     for input in [
         format!("{SECRET}\n").into_bytes(),

@@ -55,7 +55,7 @@ impl Api {
                 sandbox: sandbox.into(),
                 tool: tool.into(),
                 arguments_json: input.to_string(),
-                no_wait: false,
+                ..Default::default()
             };
             let mut events = ToolServiceClient::new(self.channel.clone()).call(request).await.unwrap().into_inner();
             match events.message().await.unwrap().unwrap().event {

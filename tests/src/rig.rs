@@ -169,13 +169,27 @@ impl Rig {
     }
 }
 
+impl Rig {
+    /// Removes what its controller has, and stops that.
+    pub(crate) fn clear(&self) {
+        let ids = |listing: &[&str]| {
+            let listed: Value =
+                serde_json::from_str(&self.run(&[listing, &["--json"]].concat()).stdout).unwrap_or_default();
+            Vec::from_iter(
+                listed.as_array().into_iter().flatten().filter_map(|item| item["id"].as_str().map(str::to_owned)),
+            )
+        };
+        let _ = self.command(&["rm"]).args(ids(&["ls"])).output();
+        if self.home().join("state/snapshots").exists() {
+            let _ = self.command(&["snapshot", "rm"]).args(ids(&["snapshot", "ls"])).output();
+        }
+        self.run(&["stop", "--now"]);
+    }
+}
+
 impl Drop for Rig {
     fn drop(&mut self) {
-        let listed: Value = serde_json::from_str(&self.run(&["ls", "--json"]).stdout).unwrap_or_default();
-        for id in listed.as_array().into_iter().flatten().filter_map(|sandbox| sandbox["id"].as_str()) {
-            self.run(&["rm", id]);
-        }
-        self.run(&["stop"]);
+        self.clear();
         let _ = sandboxd_archive::remove_tree(&self.root);
     }
 }

@@ -29,6 +29,13 @@ impl Authority {
         rig.folder(&[("ca.pem", text)]).join("ca.pem")
     }
 
+    /// A folder with `chain.pem` and `key.pem` for a server on 127.0.0.1, saved on Windows.
+    pub fn issue(&self, rig: &Rig) -> PathBuf {
+        let (key, params) = (KeyPair::generate().unwrap(), CertificateParams::new(["127.0.0.1".into()]).unwrap());
+        let files = [("chain.pem", params.signed_by(&key, &self.0).unwrap().pem()), ("key.pem", key.serialize_pem())];
+        rig.folder(&files.map(|(name, text)| (name, format!("\u{feff}{text}").replace('\n', "\r\n"))))
+    }
+
     /// Like [`loopback::http`], for the names below example.com.
     pub fn https(&self, answer: impl Fn(&Request) -> Response + Send + Sync + 'static) -> SocketAddr {
         let (key, mut params) =

@@ -5,8 +5,7 @@ use std::collections::HashSet;
 use sandboxd_proto::controller::{approval_service_server::ApprovalService, *};
 use tonic::{Request, Response, Status};
 
-use super::{Api, Stream, respond};
-use crate::policy::Answer;
+use super::{Api, Stream, open, respond};
 
 #[tonic::async_trait]
 impl ApprovalService for Api {
@@ -16,15 +15,16 @@ impl ApprovalService for Api {
         &self,
         request: Request<ListApprovalsRequest>,
     ) -> Result<Response<Self::ListApprovalsStream>, Status> {
-        let controller = self.0.clone();
+        let (controller, (who, request)) = (self.controller.clone(), open(request));
         respond(|replies| async move {
+            controller.calls_are_taken_over().await;
             let (mut added, mut sent) = (controller.approvals.watch(), HashSet::new());
             loop {
-                let waiting = controller.approvals.list();
+                let waiting = controller.approvals.list(&who);
                 for approval in waiting.iter().filter(|approval| !sent.contains(&approval.call_id)) {
                     replies.send(ListApprovalsResponse { approval: Some(approval.clone()) }).await?;
                 }
-                if !request.get_ref().watch {
+                if !request.watch {
                     return Ok(());
                 }
                 sent = waiting.into_iter().map(|approval| approval.call_id).collect();
@@ -37,19 +37,13 @@ impl ApprovalService for Api {
         &self,
         request: Request<GetApprovalRequest>,
     ) -> Result<Response<GetApprovalResponse>, Status> {
-        Ok(Response::new(GetApprovalResponse { approval: Some(self.0.approvals.get(&request.get_ref().call_id)?.0) }))
+        let (who, GetApprovalRequest { call_id }) = open(request);
+        self.controller.calls_are_taken_over().await;
+        Ok(Response::new(GetApprovalResponse { approval: Some(self.controller.approvals.get(&who, &call_id)?.0) }))
     }
 
     async fn decide(&self, request: Request<DecideRequest>) -> Result<Response<DecideResponse>, Status> {
-        let DecideRequest { call_id, approve, reason, always } = request.into_inner();
-        if approve && always {
-            let added = self.0.approve_always(&call_id)?;
-            return Ok(Response::new(DecideResponse {
-                no_rule: added.clone().err(),
-                rules: added.unwrap_or_default(),
-            }));
-        }
-        self.0.approvals.answer(&call_id, if approve { Answer::Approved } else { Answer::Denied(reason) })?;
-        Ok(Response::new(DecideResponse::default()))
+        let (who, request) = open(request);
+        Ok(Response::new(self.controller.decide(&who, request).await?))
     }
 }

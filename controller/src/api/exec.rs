@@ -1,36 +1,40 @@
-//! The operator's own commands.
+//! The commands of an operator or an orchestrator.
 
 use std::{sync::Arc, time::Duration};
 
 use sandboxd_proto::{
     Reason, Result,
     controller::{control_request::Action, exec_service_server::ExecService, *},
-    daemon::{StartRequest, start_response::Event},
+    daemon::{self, StartRequest, start_response::Event},
 };
 use serde_json::json;
 use tokio::time::{self, Instant};
 use tonic::{Request, Response, Status};
 
-use super::{Api, Replies, Stream, respond};
-use crate::{builtin::workspace::describe_exit, sandbox::Sandbox};
+use super::{Api, Replies, Stream, open, respond};
+use crate::{builtin::workspace::describe_exit, sandbox::Sandbox, who::Role};
 
 /// How long the daemon has to start or signal a command, and after its timeout to report its end.
 const GRACE: Duration = Duration::from_secs(30);
+const MAX_WAIT_MS: u64 = 600_000;
 
 #[tonic::async_trait]
 impl ExecService for Api {
     type ExecStream = Stream<ExecResponse>;
 
     async fn exec(&self, request: Request<ExecRequest>) -> Result<Response<Self::ExecStream>, Status> {
-        let (store, request) = (self.0.store.clone(), request.into_inner());
-        let sandbox = self.0.sandboxes.find(&request.sandbox)?;
+        let (store, (who, request)) = (self.controller.store.clone(), open(request));
+        let sandbox = self.using(&who, &request.sandbox)?;
         let command =
             StartRequest { init: sandbox.spec.init.clone().unwrap_or_default(), ..request.command.unwrap_or_default() };
+        if !command.user.is_empty() {
+            who.must_be(Role::Operator, "choose the user")?;
+        }
         let argv: Vec<_> = command.argv.iter().map(|word| String::from_utf8_lossy(word)).collect();
         // The values of variables stay out of the history.
         let arguments = json!({"argv": argv, "script": command.script, "cwd": command.cwd, "user": command.user, "env": Vec::from_iter(command.env.keys())});
-        let entry = store.operator_entry(
-            &sandbox.id,
+        let entry = sandbox.ledger.command(
+            &who,
             "exec",
             &command.script.clone().unwrap_or_else(|| argv.join(" ")),
             &arguments,
@@ -46,17 +50,42 @@ impl ExecService for Api {
     }
 
     async fn control(&self, request: Request<ControlRequest>) -> Result<Response<ControlResponse>, Status> {
-        let request = request.into_inner();
-        let sandbox = self.0.sandboxes.find(&request.sandbox)?;
+        let (who, request) = open(request);
+        let sandbox = self.using(&who, &request.sandbox)?;
         let mut processes = sandbox.daemon().await?.processes();
         match request.action {
             // A command may leave its input unread for as long as it likes.
             Some(Action::Input(input)) => drop(processes.write_input(input).await?),
             Some(Action::Signal(signal)) => drop(answer(&sandbox, GRACE, processes.signal(signal)).await?),
             Some(Action::Resize(size)) => drop(answer(&sandbox, GRACE, processes.resize(size)).await?),
+            Some(Action::Kill(kill)) => drop(answer(&sandbox, GRACE, processes.kill(kill)).await?),
             None => return Err(Reason::InvalidInput.because("no action is given").into()),
         }
         Ok(Response::new(ControlResponse {}))
+    }
+
+    async fn read_process(
+        &self,
+        request: Request<ReadProcessRequest>,
+    ) -> Result<Response<ReadProcessResponse>, Status> {
+        let (who, ReadProcessRequest { sandbox, read }) = open(request);
+        let (sandbox, mut read) = (self.using(&who, &sandbox)?, read.unwrap_or_default());
+        read.wait_ms = read.wait_ms.min(MAX_WAIT_MS);
+        let (mut processes, patience) =
+            (sandbox.daemon().await?.processes(), GRACE + Duration::from_millis(read.wait_ms));
+        let output = answer(&sandbox, patience, processes.read_output(read)).await?.into_inner();
+        Ok(Response::new(ReadProcessResponse { output: Some(output) }))
+    }
+
+    async fn list_processes(
+        &self,
+        request: Request<ListProcessesRequest>,
+    ) -> Result<Response<ListProcessesResponse>, Status> {
+        let (who, request) = open(request);
+        let sandbox = self.using(&who, &request.sandbox)?;
+        let mut processes = sandbox.daemon_even_if_paused().await?.processes();
+        let listed = answer(&sandbox, GRACE, processes.list_processes(daemon::ListProcessesRequest {})).await?;
+        Ok(Response::new(ListProcessesResponse { processes: listed.into_inner().processes }))
     }
 }
 

@@ -9,7 +9,7 @@ use sandboxd_proto::{
 use serde_json::json;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, transfer::unstalled};
+use super::{Api, open, transfer::unstalled};
 
 #[tonic::async_trait]
 impl ForwardService for Api {
@@ -19,10 +19,10 @@ impl ForwardService for Api {
         &self,
         request: Request<Streaming<ForwardRequest>>,
     ) -> Result<Response<Self::ForwardStream>, Status> {
-        let (store, mut requests) = (self.0.store.clone(), request.into_inner());
+        let (store, (who, mut requests)) = (self.controller.store.clone(), open(request));
         let ForwardRequest { sandbox, port, .. } = requests.message().await?.unwrap_or_default();
-        let sandbox = self.0.sandboxes.find(&sandbox)?;
-        let entry = store.operator_entry(&sandbox.id, "forward", &format!("port {port}"), &json!({"port": port}))?;
+        let sandbox = self.using(&who, &sandbox)?;
+        let entry = sandbox.ledger.command(&who, "forward", &format!("port {port}"), &json!({"port": port}))?;
         let server = match async { unstalled(sandbox.daemon().await?.carry(Step::Port(port), None)).await? }.await {
             Ok(server) => server,
             Err(failure) => {
@@ -33,6 +33,7 @@ impl ForwardService for Api {
         store.save(&entry)?;
         let (sender, outgoing) = pipe::outgoing();
         tokio::spawn(async move {
+            let _in_use = sandbox;
             let carried =
                 pipe::join(Pipe::of_server(sender, requests.map(|request| Some(request.ok()?.data))), server).await;
             store.conclude(

@@ -1,51 +1,70 @@
-//! The controller's gRPC services, on its private socket. A handler decodes, calls and encodes.
+//! The controller's gRPC services. A handler decodes, calls and encodes.
+//!
+//! [`server`] takes connections, [`connection`] finds out who each request is from, and [`access`] says which role each
+//! call takes. Handlers then find only what that [`Who`] can see.
 
+mod access;
 mod approvals;
+mod connection;
 mod exec;
+mod files;
 mod forward;
 mod history;
+mod itself;
 mod repositories;
 mod sandboxes;
 mod secrets;
+mod server;
+mod snapshots;
+mod tokens;
 mod tools;
 mod transfer;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use sandboxd_proto::{
     DESCRIPTORS, Failure, Reason, Result,
     controller::{
-        approval_service_server::ApprovalServiceServer,
-        controller_service_server::{ControllerService, ControllerServiceServer},
-        exec_service_server::ExecServiceServer,
-        forward_service_server::ForwardServiceServer,
-        history_service_server::HistoryServiceServer,
-        repository_service_server::RepositoryServiceServer,
-        sandbox_service_server::SandboxServiceServer,
-        secret_service_server::SecretServiceServer,
-        tool_service_server::ToolServiceServer,
-        transfer_service_server::TransferServiceServer,
-        *,
+        approval_service_server::ApprovalServiceServer, controller_service_server::ControllerServiceServer,
+        exec_service_server::ExecServiceServer, file_service_server::FileServiceServer,
+        forward_service_server::ForwardServiceServer, history_service_server::HistoryServiceServer,
+        repository_service_server::RepositoryServiceServer, sandbox_service_server::SandboxServiceServer,
+        secret_service_server::SecretServiceServer, snapshot_service_server::SnapshotServiceServer,
+        token_service_server::TokenServiceServer, tool_service_server::ToolServiceServer,
+        transfer_service_server::TransferServiceServer, *,
     },
-    transport::{self, MAX_REQUEST},
+    transport::MAX_REQUEST,
 };
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    sync::mpsc,
-    task::JoinSet,
-    time::{self, Instant},
-};
+use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, service::Routes};
 
-use crate::{controller::Controller, progress::Reporter, store};
-
-/// How long a controller that started by itself stays with no sandbox and no client.
-const IDLE: Duration = Duration::from_secs(60);
-const PRUNE_EVERY: Duration = Duration::from_secs(3600);
+pub(crate) use self::server::{Port, serve};
+use crate::{controller::Controller, progress::Reporter, sandbox::InUse, who::Who};
 
 #[derive(Clone)]
-struct Api(Arc<Controller>);
+struct Api {
+    controller: Arc<Controller>,
+    /// Where it serves TCP.
+    url: Option<String>,
+}
+
+impl Api {
+    /// A caller need not name its own.
+    fn using(&self, who: &Who, sandbox: &str) -> Result<InUse> {
+        let own = who.sandbox.as_deref().filter(|_| sandbox.is_empty());
+        self.controller.sandboxes.find(who, own.unwrap_or(sandbox)).map(InUse::new)
+    }
+}
+
+fn open<T>(mut request: Request<T>) -> (Who, T) {
+    (request.extensions_mut().remove().unwrap_or_default(), request.into_inner())
+}
+
+/// Goes on to its end, whether or not the caller waits.
+async fn to_the_end<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+    tokio::spawn(work).await.map_err(|error| Reason::Internal.because(error.to_string()))?
+}
 
 type Stream<T> = ReceiverStream<Result<T, Status>>;
 
@@ -64,7 +83,7 @@ impl<T> Replies<T> {
     {
         let sender = self.0.downgrade();
         Reporter::new(move |progress| {
-            if let Some(sender) = sender.upgrade().filter(|sender| progress.announcement || sender.capacity() > 2) {
+            if let Some(sender) = sender.upgrade().filter(|sender| progress.announcement || sender.capacity() > 3) {
                 let _ = sender.try_send(Ok(wrap(progress)));
             }
         })
@@ -84,7 +103,7 @@ fn caller_gone() -> Failure {
 fn respond<T: Send + 'static, F: Future<Output = Result<()>> + Send + 'static>(
     fill: impl FnOnce(Replies<T>) -> F,
 ) -> Result<Response<Stream<T>>, Status> {
-    let (sender, receiver) = mpsc::channel(4);
+    let (sender, receiver) = mpsc::channel(6);
     let filled = fill(Replies(sender.clone()));
     tokio::spawn(async move {
         if let Err(failure) = filled.await {
@@ -94,56 +113,10 @@ fn respond<T: Send + 'static, F: Future<Output = Result<()>> + Send + 'static>(
     Ok(Response::new(receiver.into()))
 }
 
-/// Serves until the controller is stopped or signalled, or with `leave_when_idle` until it has had nothing to do.
-pub(crate) async fn serve(controller: Arc<Controller>, leave_when_idle: bool) -> Result<()> {
-    let socket = controller.home.socket();
-    let cannot = |error| Failure::io(format_args!("listen on {}", socket.0.display()), error);
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate()).map_err(cannot)?, signal(SignalKind::interrupt()).map_err(cannot)?);
-    let (routes, listener) = (routes(Api(controller.clone()))?, socket.listen().map_err(cannot)?);
-    tracing::info!("listening on {}", socket.0.display());
-    let (mut clients, mut busy) = (JoinSet::new(), Instant::now());
-    let (mut check, mut prune) = (time::interval(Duration::from_secs(5)), time::interval(PRUNE_EVERY));
-    loop {
-        tokio::select! {
-            accepted = listener.accept() => match accepted {
-                Ok((stream, _)) if is_operator(&stream) => drop(clients.spawn(transport::serve(stream, routes.clone()))),
-                Ok(_) => {}
-                // Out of descriptors, for now.
-                Err(_) => time::sleep(Duration::from_millis(50)).await,
-            },
-            Some(_) = clients.join_next() => busy = Instant::now(),
-            _ = check.tick() => {
-                if !clients.is_empty() || !controller.sandboxes.list().is_empty() {
-                    busy = Instant::now();
-                }
-                if !socket.0.exists() || (leave_when_idle && busy.elapsed() >= IDLE) {
-                    break;
-                }
-            }
-            _ = prune.tick() => {
-                let (store, git) = (controller.store.clone(), controller.git.clone());
-                tokio::task::spawn_blocking(move || git.prune());
-                tokio::task::spawn_blocking(move || store.prune(store::now_ms()).map_err(|failure| tracing::error!("{failure}")));
-            }
-            () = controller.stopping.cancelled() => break,
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
-        }
-    }
-    let _ = std::fs::remove_file(&socket.0);
-    drop(listener);
-    controller.close().await;
-    Ok(())
-}
-
-fn is_operator(stream: &tokio::net::UnixStream) -> bool {
-    stream.peer_cred().is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw() || peer.uid() == 0)
-}
-
 fn routes(api: Api) -> Result<Routes> {
     let reflection = tonic_reflection::server::Builder::configure()
         .register_encoded_file_descriptor_set(DESCRIPTORS)
+        .register_encoded_file_descriptor_set(sandboxd_proto::ERROR_DESCRIPTORS)
         .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         .build_v1()
         .map_err(|error| Reason::Internal.because(error.to_string()))?;
@@ -156,26 +129,11 @@ fn routes(api: Api) -> Result<Routes> {
         .add_service(SecretServiceServer::new(api.clone()))
         .add_service(RepositoryServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST))
         .add_service(ForwardServiceServer::new(api.clone()))
+        .add_service(FileServiceServer::new(api.clone()))
+        .add_service(SnapshotServiceServer::new(api.clone()))
+        .add_service(TokenServiceServer::new(api.clone()))
         .add_service(TransferServiceServer::new(api))
-        .add_service(tonic_health::server::health_reporter().1)
+        .add_service(tonic_health::server::health_reporter().1.max_decoding_message_size(1024))
         .add_service(reflection)
         .prepare())
-}
-
-#[tonic::async_trait]
-impl ControllerService for Api {
-    async fn status(&self, _: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
-        Ok(Response::new(StatusResponse {
-            pid: std::process::id(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            started_ms: self.0.started_ms,
-            sandboxes: self.0.sandboxes.list().len() as u64,
-            pending_approvals: self.0.approvals.list().len() as u64,
-        }))
-    }
-
-    async fn stop(&self, _: Request<StopRequest>) -> Result<Response<StopResponse>, Status> {
-        self.0.stopping.cancel();
-        Ok(Response::new(StopResponse {}))
-    }
 }

@@ -7,32 +7,35 @@ use sandboxd_proto::{
 use serde_json::json;
 use tonic::{Request, Response, Status};
 
-use super::{Api, Stream, respond, transfer::unstalled};
+use super::{Api, Stream, open, respond, transfer::unstalled};
 
 #[tonic::async_trait]
 impl RepositoryService for Api {
     type ExportStream = Stream<ExportResponse>;
 
     async fn survey(&self, request: Request<SurveyRequest>) -> Result<Response<SurveyResponse>, Status> {
-        let SurveyRequest { sandbox, path } = request.into_inner();
-        let sandbox = self.0.sandboxes.find(&sandbox)?;
+        let (who, SurveyRequest { sandbox, path }) = open(request);
+        let sandbox = self.using(&who, &sandbox)?;
         let repository =
-            unstalled(sandbox.daemon().await?.repos().survey(daemon::SurveyRequest { path })).await??.into_inner();
+            unstalled(sandbox.daemon_even_if_paused().await?.repos().survey(daemon::SurveyRequest { path }))
+                .await??
+                .into_inner();
         Ok(Response::new(SurveyResponse { repository: Some(repository), sandbox_name: sandbox.name.clone() }))
     }
 
     async fn export(&self, request: Request<ExportRequest>) -> Result<Response<Self::ExportStream>, Status> {
-        let (store, request) = (self.0.store.clone(), request.into_inner());
-        let (sandbox, mut item) = (self.0.sandboxes.find(&request.sandbox)?, request.item.unwrap_or_default());
+        let (store, (who, request)) = (self.controller.store.clone(), open(request));
+        let (sandbox, mut item) = (self.using(&who, &request.sandbox)?, request.item.unwrap_or_default());
         if let Some(Item::Patch(patch)) = &mut item.item {
             // The repository of a mounted folder is read-only, so its HEAD is where the sandbox started.
             patch.from_head = sandbox.spec.mount.is_some();
         }
         let command = if matches!(item.item, Some(Item::Patch(_))) { "diff" } else { "pull" };
-        let entry = store.operator_entry(&sandbox.id, command, &item.path, &json!({"path": item.path}))?;
+        let entry = sandbox.ledger.command(&who, command, &item.path, &json!({"path": item.path}))?;
         respond(|replies| async move {
             let forward = async {
-                let mut pieces = unstalled(sandbox.daemon().await?.repos().send(item)).await??.into_inner();
+                let mut pieces =
+                    unstalled(sandbox.daemon_even_if_paused().await?.repos().send(item)).await??.into_inner();
                 while let Some(piece) = unstalled(pieces.message()).await?? {
                     replies.send(ExportResponse { piece: Some(piece) }).await?;
                 }

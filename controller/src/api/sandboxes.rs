@@ -1,32 +1,47 @@
 //! The life of sandboxes.
 
+use futures_util::StreamExt;
 use sandboxd_proto::{
-    Reason,
     controller::{create_response::Event, sandbox_service_server::SandboxService, *},
     daemon::MarkRequest,
 };
 use tonic::{Request, Response, Status};
 
-use super::{Api, Stream, respond, transfer::unstalled};
-use crate::{config::parse_choice, sandbox::parse_hosts};
+use super::{Api, Stream, open, respond, to_the_end, transfer::unstalled};
+use crate::{
+    config::parse_choice,
+    sandbox::{Made, parse_hosts},
+    who::Role,
+};
+
+/// How many sandboxes' engines are asked about them at once.
+const AT_ONCE: usize = 32;
 
 #[tonic::async_trait]
 impl SandboxService for Api {
     type CreateStream = Stream<CreateResponse>;
 
     async fn create(&self, request: Request<CreateRequest>) -> Result<Response<Self::CreateStream>, Status> {
-        let controller = self.0.clone();
+        let (controller, (who, request)) = (self.controller.clone(), open(request));
         respond(|replies| async move {
-            let progress = replies.reporter(|progress| CreateResponse { event: Some(Event::Progress(progress)) });
-            let sandbox = controller.create(request.into_inner(), &progress, || replies.0.closed()).await?;
-            let told = replies.send(CreateResponse { event: Some(Event::Ready(sandbox.describe().await)) }).await;
+            let progress =
+                replies.reporter(|progress| CreateResponse { event: Some(Event::Progress(progress)), existed: false });
+            // A caller that has given a key may be about to come back.
+            let has_key = request.idempotency_key.is_some();
+            let gone = async || if has_key { std::future::pending().await } else { replies.0.closed().await };
+            let Made { sandbox, existed } = controller.create(&who, request, &progress, gone).await?;
+            let told =
+                replies.send(CreateResponse { event: Some(Event::Ready(sandbox.describe().await)), existed }).await;
+            if existed {
+                return told;
+            }
             tokio::select! {
                 biased;
                 () = sandbox.kept.cancelled(), if !sandbox.spec.ephemeral => {}
                 () = sandbox.removed.cancelled() => {}
                 () = replies.0.closed() => {}
             }
-            if sandbox.spec.ephemeral || told.is_err() || !sandbox.kept.is_cancelled() {
+            if sandbox.spec.ephemeral || told.is_err() && !has_key || !sandbox.kept.is_cancelled() {
                 controller.sandboxes.discard(&sandbox).await;
             }
             Ok(())
@@ -34,48 +49,84 @@ impl SandboxService for Api {
     }
 
     async fn keep(&self, request: Request<KeepRequest>) -> Result<Response<KeepResponse>, Status> {
-        let sandbox = self.0.sandboxes.find(&request.get_ref().sandbox)?;
+        let (who, request) = open(request);
+        let sandbox = self.using(&who, &request.sandbox)?;
         if !sandbox.spec.ephemeral && !sandbox.kept.is_cancelled() {
             // `diff` starts from here. Most failures mean that the workspace is no repository, and `diff` reports the rest.
             let mark = MarkRequest { path: sandbox.spec.workspace.to_string_lossy().into_owned() };
             let _ = unstalled(sandbox.daemon().await?.repos().mark(mark)).await;
         }
-        self.0.sandboxes.keep(&sandbox)?;
+        self.controller.sandboxes.keep(&sandbox)?;
         Ok(Response::new(KeepResponse {}))
     }
 
     async fn list_sandboxes(
         &self,
-        _: Request<ListSandboxesRequest>,
+        request: Request<ListSandboxesRequest>,
     ) -> Result<Response<ListSandboxesResponse>, Status> {
-        let all = self.0.sandboxes.list();
-        let sandboxes = futures_util::future::join_all(all.iter().map(|sandbox| sandbox.describe())).await;
-        Ok(Response::new(ListSandboxesResponse { sandboxes }))
+        let (who, ListSandboxesRequest { labels }) = open(request);
+        let mut all = self.controller.sandboxes.list(&who);
+        all.retain(|sandbox| labels.iter().all(|label| sandbox.has_label(label)));
+        let described = Vec::from_iter(all.iter().map(|sandbox| sandbox.describe()));
+        Ok(Response::new(ListSandboxesResponse {
+            sandboxes: futures_util::stream::iter(described).buffered(AT_ONCE).collect().await,
+        }))
     }
 
     async fn inspect(&self, request: Request<InspectRequest>) -> Result<Response<InspectResponse>, Status> {
-        let sandbox = self.0.sandboxes.find(&request.get_ref().sandbox)?;
+        let (who, request) = open(request);
+        let sandbox = self.controller.sandboxes.find(&who, &request.sandbox)?;
         Ok(Response::new(InspectResponse { sandbox: Some(sandbox.describe().await) }))
     }
 
     async fn update(&self, request: Request<UpdateRequest>) -> Result<Response<UpdateResponse>, Status> {
-        let sandbox = self.0.sandboxes.find(&request.get_ref().sandbox)?;
-        let hosts = parse_hosts(&request.get_ref().allow_hosts)?;
-        if let Some(mode) = &request.get_ref().mode {
+        let (sandboxes, (who, request)) = (&self.controller.sandboxes, open(request));
+        let (sandbox, hosts) = (self.using(&who, &request.sandbox)?, parse_hosts(&request.allow_hosts)?);
+        if request.mode.is_some() || !hosts.is_empty() {
+            who.must_be(Role::Operator, "set the mode or allow hosts")?;
+        }
+        if let Some(mode) = &request.mode {
             let mode = parse_choice("mode", mode)?;
-            self.0.sandboxes.update(&sandbox, &format!("mode {mode}"), |spec| spec.permissions.mode = mode)?;
+            sandboxes.update(&who, &sandbox, &format!("mode {mode}"), |spec| spec.permissions.mode = mode)?;
         }
         if !hosts.is_empty() {
-            self.0.sandboxes.allow_hosts(&sandbox, hosts).await?;
+            sandboxes.allow_hosts(&who, &sandbox, hosts).await?;
+        }
+        if let Some(lifetimes) = request.lifetimes.filter(|lifetimes| *lifetimes != Lifetimes::default()) {
+            sandbox.set_lifetimes(&who, lifetimes).await?;
         }
         Ok(Response::new(UpdateResponse {}))
     }
 
     async fn remove(&self, request: Request<RemoveRequest>) -> Result<Response<RemoveResponse>, Status> {
-        let (controller, sandbox) = (self.0.clone(), self.0.sandboxes.find(&request.get_ref().sandbox)?);
-        // A removal goes on to its end, whether or not the caller waits.
-        let removal = tokio::spawn(async move { controller.sandboxes.remove(&sandbox).await });
-        removal.await.map_err(|error| Reason::Internal.because(error.to_string()))??;
+        let (sandboxes, (who, request)) = (self.controller.sandboxes.clone(), open(request));
+        let sandbox = sandboxes.find(&who, &request.sandbox)?;
+        to_the_end(async move { sandboxes.remove(&who, &sandbox).await }).await?;
         Ok(Response::new(RemoveResponse {}))
+    }
+
+    async fn renew(&self, request: Request<RenewRequest>) -> Result<Response<RenewResponse>, Status> {
+        let ((who, request), mut missing) = (open(request), Vec::new());
+        for name in request.sandboxes {
+            match self.controller.sandboxes.find(&who, &name) {
+                Ok(sandbox) if !sandbox.removed.is_cancelled() => sandbox.renew()?,
+                _ => missing.push(name),
+            }
+        }
+        Ok(Response::new(RenewResponse { missing }))
+    }
+
+    async fn pause(&self, request: Request<PauseRequest>) -> Result<Response<PauseResponse>, Status> {
+        let (who, request) = open(request);
+        let sandbox = self.using(&who, &request.sandbox)?;
+        to_the_end(async move { sandbox.set_paused(&who, true).await }).await?;
+        Ok(Response::new(PauseResponse {}))
+    }
+
+    async fn resume(&self, request: Request<ResumeRequest>) -> Result<Response<ResumeResponse>, Status> {
+        let (who, request) = open(request);
+        let sandbox = self.using(&who, &request.sandbox)?;
+        to_the_end(async move { sandbox.set_paused(&who, false).await }).await?;
+        Ok(Response::new(ResumeResponse {}))
     }
 }

@@ -1,20 +1,31 @@
-//! The operator's secrets.
+//! A team's secrets.
 
 use sandboxd_proto::controller::{secret_service_server::SecretService, *};
 use tonic::{Request, Response, Status};
 
-use super::Api;
+use super::{Api, open};
 
 #[tonic::async_trait]
 impl SecretService for Api {
     async fn set_secret(&self, request: Request<SetSecretRequest>) -> Result<Response<SetSecretResponse>, Status> {
-        let SetSecretRequest { name, value } = request.into_inner();
-        self.0.secrets.set(&name, value.into())?;
+        let (who, SetSecretRequest { name, value }) = open(request);
+        self.controller.vault.of(who.own_team())?.set(&name, value.into())?;
         Ok(Response::new(SetSecretResponse {}))
     }
 
-    async fn list_secrets(&self, _: Request<ListSecretsRequest>) -> Result<Response<ListSecretsResponse>, Status> {
-        let secrets = self.0.secrets.list()?.into_iter().map(|(name, set_ms)| StoredSecret { name, set_ms }).collect();
+    async fn list_secrets(
+        &self,
+        request: Request<ListSecretsRequest>,
+    ) -> Result<Response<ListSecretsResponse>, Status> {
+        let (who, _) = open(request);
+        let secrets = self
+            .controller
+            .vault
+            .of(who.own_team())?
+            .list()?
+            .into_iter()
+            .map(|(name, set_ms)| StoredSecret { name, set_ms })
+            .collect();
         Ok(Response::new(ListSecretsResponse { secrets }))
     }
 
@@ -22,7 +33,8 @@ impl SecretService for Api {
         &self,
         request: Request<RemoveSecretRequest>,
     ) -> Result<Response<RemoveSecretResponse>, Status> {
-        self.0.secrets.remove(&request.get_ref().name)?;
+        let (who, RemoveSecretRequest { name }) = open(request);
+        self.controller.vault.of(who.own_team())?.remove(&name)?;
         Ok(Response::new(RemoveSecretResponse {}))
     }
 }

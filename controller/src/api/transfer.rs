@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, Replies, Stream, caller_gone, respond};
+use super::{Api, Replies, Stream, caller_gone, open, respond, to_the_end};
 use crate::sandbox::Sandbox;
 
 /// How long a sandbox may take over one piece, or over putting an upload in place.
@@ -23,38 +23,35 @@ impl TransferService for Api {
     type DownloadStream = Stream<DownloadResponse>;
 
     async fn upload(&self, request: Request<Streaming<UploadRequest>>) -> Result<Response<UploadResponse>, Status> {
-        let (store, mut steps) = (self.0.store.clone(), request.into_inner());
+        let (store, (who, mut steps)) = (self.controller.store.clone(), open(request));
         let first = steps.message().await?.unwrap_or_default();
-        let sandbox = self.0.sandboxes.find(&first.sandbox)?;
+        let sandbox = self.using(&who, &first.sandbox)?;
         let Some(UnpackRequest { step: Some(Step::Destination(destination)) }) = &first.step else {
             return Err(Reason::InvalidInput.because("an upload starts with its destination").into());
         };
         let arguments = json!({"direction": "in", "name": destination.name, "path": destination.path});
-        let entry = store.operator_entry(
-            &sandbox.id,
+        let entry = sandbox.ledger.command(
+            &who,
             "cp",
             &format!("{} into {}", destination.name, destination.path),
             &arguments,
         )?;
         store.save(&entry)?;
-        let upload = tokio::spawn(async move {
-            let sent = upload(&sandbox, first, steps).await;
-            store.conclude(entry, sent.as_ref().map(|()| "copied"));
+        to_the_end(async move {
+            let unpack = async |steps| Ok(sandbox.daemon().await?.archives().unpack(steps).await?);
+            let sent = pass_on(first, steps, |request| request.step, unpack).await;
+            store.conclude(entry, sent.as_ref().map(|_| "copied"));
             sent
-        });
-        upload.await.map_err(|error| Reason::Internal.because(error.to_string()))??;
+        })
+        .await?;
         Ok(Response::new(UploadResponse {}))
     }
 
     async fn download(&self, request: Request<DownloadRequest>) -> Result<Response<Self::DownloadStream>, Status> {
-        let (store, DownloadRequest { sandbox, path }) = (self.0.store.clone(), request.into_inner());
-        let sandbox = self.0.sandboxes.find(&sandbox)?;
-        let entry = store.operator_entry(
-            &sandbox.id,
-            "cp",
-            &format!("{path} out"),
-            &json!({"direction": "out", "path": path}),
-        )?;
+        let (store, (who, DownloadRequest { sandbox, path })) = (self.controller.store.clone(), open(request));
+        let sandbox = self.using(&who, &sandbox)?;
+        let entry =
+            sandbox.ledger.command(&who, "cp", &format!("{path} out"), &json!({"direction": "out", "path": path}))?;
         // An operator must be able to save work from a full disk, so a failure to record does not stop the copy.
         let _ = store.save(&entry);
         respond(|replies| async move {
@@ -65,28 +62,34 @@ impl TransferService for Api {
     }
 }
 
-async fn upload(sandbox: &Arc<Sandbox>, first: UploadRequest, mut steps: Streaming<UploadRequest>) -> Result<()> {
-    let ((sender, receiver), mut archives) = (mpsc::channel(4), sandbox.daemon().await?.archives());
-    let mut unpack = std::pin::pin!(archives.unpack(ReceiverStream::new(receiver)));
+/// Feeds the `step` of each of a client's messages to a `call` of the daemon.
+pub(super) async fn pass_on<Request, Step: Default, T, Call: Future<Output = Result<T>>>(
+    first: Request,
+    mut rest: Streaming<Request>,
+    step: fn(Request) -> Option<Step>,
+    call: impl FnOnce(ReceiverStream<Step>) -> Call,
+) -> Result<T> {
+    let (sender, receiver) = mpsc::channel(4);
+    let mut call = std::pin::pin!(call(ReceiverStream::new(receiver)));
     let feed = async move {
         let mut next = Some(first);
         while let Some(request) = next {
-            if unstalled(sender.send(request.step.unwrap_or_default())).await?.is_err() {
+            if unstalled(sender.send(step(request).unwrap_or_default())).await?.is_err() {
                 break;
             }
-            next = steps.message().await.map_err(|_| caller_gone())?;
+            next = rest.message().await.map_err(|_| caller_gone())?;
         }
         Ok::<_, sandboxd_proto::Failure>(())
     };
     tokio::select! {
-        unpacked = &mut unpack => drop(unpacked?),
-        fed = feed => drop(fed.map(|()| unstalled(unpack))?.await??),
+        done = &mut call => done,
+        fed = feed => fed.map(|()| unstalled(call))?.await?,
     }
-    Ok(())
 }
 
 async fn download(sandbox: &Arc<Sandbox>, path: String, replies: &Replies<DownloadResponse>) -> Result<()> {
-    let mut pieces = unstalled(sandbox.daemon().await?.archives().pack(PackRequest { path })).await??.into_inner();
+    let mut pieces =
+        unstalled(sandbox.daemon_even_if_paused().await?.archives().pack(PackRequest { path })).await??.into_inner();
     while let Some(piece) = unstalled(pieces.message()).await?? {
         replies.send(DownloadResponse { piece: Some(piece) }).await?;
     }

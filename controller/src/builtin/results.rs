@@ -1,6 +1,6 @@
 //! `read_tool_result`.
 
-use std::{fs::File, io, os::unix::fs::FileExt};
+use std::{fs::File, io, os::unix::fs::FileExt, time::Duration};
 
 use sandboxd_proto::{Failure, Reason, Result};
 use schemars::JsonSchema;
@@ -11,10 +11,12 @@ use crate::{
     policy::{Effect, Intent, Permit, Subject},
     sandbox::Spec,
     store::Body,
-    tool::{Context, Done, Output, Safety, Tool, WRAPPER_BYTES, untrusted},
+    tool::{Context, Done, MAX_SHOWN, Output, Safety, Tool, WRAPPER_BYTES, untrusted},
 };
 
 const MAX_PAGE: u64 = 65_536;
+/// For a call that has not ended. Many MCP clients give up on an answer after a minute.
+const PATIENCE: Duration = Duration::from_secs(45);
 /// The longest character has this many bytes after its first.
 const MARGIN: u64 = 3;
 
@@ -23,7 +25,7 @@ pub(crate) struct ReadToolResult;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// The call whose output to read, as the trimmed result names it.
+    /// The call whose output to read, as its result names it.
     call_id: String,
     /// Where to start, in bytes.
     #[serde(default)]
@@ -41,10 +43,10 @@ fn default_length() -> u64 {
 impl Tool for ReadToolResult {
     const NAME: &str = "read_tool_result";
     const DESCRIPTION: &str = "Reads part of the whole output of an earlier call. Use it when a result says that bytes \
-        were left out, in place of running the call again. Returns one page, and the offset of the next. To find one \
+        were left out, in place of running the call again, or to wait for a call that is pending. Returns one page, and the offset of the next. To find one \
         thing in a very long output, a narrower command or search is quicker than paging.";
     const SAFETY: Safety = Safety::Read;
-    const SHOWN: usize = MAX_PAGE as usize + WRAPPER_BYTES + 300;
+    const SHOWN: usize = MAX_PAGE as usize + WRAPPER_BYTES + MAX_SHOWN;
 
     type Input = Input;
     type Plan = Input;
@@ -66,11 +68,23 @@ impl Tool for ReadToolResult {
 
     async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {
         let Input { call_id, offset, length } = permit.into_plan();
-        let (tool, body) = context.store.body(&context.sandbox.id, &call_id)?.ok_or_else(|| {
-            Reason::NotFound
-                .because(format!("no call {call_id:?} has ended in this sandbox"))
-                .hint("copy call_id from the trimmed result")
-        })?;
+        let (store, sandbox) = (&context.store, &context.sandbox.id);
+        let standing = || {
+            store.standing(sandbox, &call_id)?.ok_or_else(|| {
+                Reason::NotFound
+                    .because(format!("there is no call {call_id:?} in this sandbox"))
+                    .hint("copy call_id from the result")
+            })
+        };
+        standing()?;
+        let Ok(result) = tokio::time::timeout(PATIENCE, store.await_result(&call_id)).await else {
+            let (status, _) = standing()?;
+            let state = if status == "pending" { "still waits for an operator's approval" } else { "is still running" };
+            output.note(format!("[Call {call_id} {state}. Call read_tool_result again to go on waiting]"));
+            return Ok(Done::new("not ended", json!({"status": status})));
+        };
+        let (result, (_, outcome)) = (result?, standing()?);
+        let (tool, body) = (&result.tool, store.body(&result)?);
         let (content, start, total) =
             page(&body, offset, length.min(MAX_PAGE)).map_err(|error| Failure::io("read the stored output", error))?;
         if offset > total {
@@ -93,8 +107,19 @@ impl Tool for ReadToolResult {
             ),
             None => format!("[Bytes {start} to {end}, which is the end]"),
         });
-        let data = json!({"content": content, "offset": start, "next_offset": next_offset, "total_bytes": total});
-        Ok(Done::new(format!("{} bytes", end - start), data))
+        // What followed the output, such as an exit code or an error, is no part of the pages.
+        let closing = match body {
+            Body::Text(text) => result.text.get(text.len()..).unwrap_or_default().trim().to_owned(),
+            Body::File(_) => format!("[The call's status is {}: {}]", result.status, outcome.unwrap_or_default()),
+        };
+        if next_offset.is_none() && !closing.is_empty() {
+            output.note(closing);
+        }
+        let data = json!({"content": content, "offset": start, "next_offset": next_offset, "total_bytes": total, "status": result.status});
+        Ok(Done {
+            images: if offset == 0 { result.images } else { Vec::new() },
+            ..Done::new(format!("{} bytes", end - start), data)
+        })
     }
 }
 

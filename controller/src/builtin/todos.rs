@@ -61,7 +61,9 @@ impl Tool for TodoWrite {
 
     async fn run(&self, permit: Permit<Vec<Todo>>, context: &Context, output: &mut Output) -> Result<Done> {
         let todos = permit.into_plan();
-        context.store.set_todos(&context.sandbox.id, json!(todos))?;
+        let mut stored = json!(todos);
+        context.secrets.redactor().json(&mut stored);
+        context.store.set_todos(&context.sandbox.id, &stored.to_string())?;
         for todo in &todos {
             output.push(&format!("[{}] {}\n", json!(todo.status).as_str().unwrap_or_default(), todo.content));
         }

@@ -1,6 +1,9 @@
 //! The path of every call: look up, validate, decide, prepare, wait for approval, run, redact, store, trim.
 
-use std::{panic::AssertUnwindSafe, time::Duration};
+use std::{
+    panic::AssertUnwindSafe,
+    time::{Duration, Instant},
+};
 
 use futures_util::FutureExt;
 use sandboxd_proto::{
@@ -8,11 +11,13 @@ use sandboxd_proto::{
     controller::{Approval, ToolResult},
     daemon::StatRequest,
 };
+use sha2::{Digest, Sha256};
 
 use super::{Catalog, result};
 use crate::{
     approvals::{self, Approvals},
-    policy::{Answer, Decision, Effect, Held, Intent, Permit, Ruling, Subject, Verdict},
+    builtin::results::ReadToolResult,
+    policy::{Decision, Effect, Held, Intent, Permit, Ruling, Subject, Verdict},
     store::{self, Entry, Status},
     tool::{self, Context, DEADLINE, Done, MAX_SHOWN, Output, Safety, Tool},
 };
@@ -21,6 +26,9 @@ pub(crate) const MAX_ARGUMENTS: usize = 16 << 20;
 
 /// Whoever waits for a call.
 pub(crate) trait Caller: Sync {
+    /// The call has this ID, and an idempotency key.
+    fn started(&self, _call_id: &str) {}
+
     /// The call has begun to wait for an operator.
     fn asking(&self, approval: Approval);
 }
@@ -39,16 +47,15 @@ pub(crate) struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    /// Makes one call and records it. It fails only if no ID can be made: any other failure is a result.
+    /// Makes one call and records it. Any failure is a result.
     pub(crate) async fn make(
         context: Context,
         approvals: &'a Approvals,
-        (tool, arguments): (&str, &'a str),
+        (entry, arguments): (Entry, &'a str),
         caller: &'a dyn Caller,
         cancelled: impl Future<Output = ()>,
-    ) -> Result<ToolResult> {
+    ) -> ToolResult {
         let oversized = arguments.len() > MAX_ARGUMENTS;
-        let entry = context.store.entry(&context.sandbox.id, tool, if oversized { "" } else { arguments })?;
         let mut output = Output::new(&entry.id, context.store.output_path(&entry.id), context.secrets.redactor());
         let (sandbox, found) = (context.sandbox.clone(), Catalog::new(&context.sandbox.spec).find(&entry.tool));
         let mut call = Self { context, approvals, caller, entry, arguments, acting: false, publishing: false };
@@ -69,7 +76,7 @@ impl<'a> Call<'a> {
         if outcome.as_ref().is_err_and(|failure| failure.reason == Reason::TimedOut) {
             sandbox.end_if_hung().await;
         }
-        Ok(call.finish(outcome, output, shown))
+        call.finish(outcome, output, shown)
     }
 
     pub(super) async fn steps<T: Tool>(&mut self, tool: &T, output: &mut Output) -> Result<Done> {
@@ -78,10 +85,14 @@ impl<'a> Call<'a> {
             if failure.reason == Reason::Denied {
                 let entry = &mut self.entry;
                 (entry.status, entry.decision, entry.decided_by, entry.rule) =
-                    (Status::Denied, Some("deny"), Some("policy"), Some("profile".into()));
+                    (Status::Denied, Some("deny"), Some("policy".into()), Some("profile".into()));
             }
         })?;
         self.entry.summarize(&intent.summary);
+        self.context
+            .sandbox
+            .refuse_if_paused()
+            .or_else(|failure| if T::NAME == ReadToolResult::NAME { Ok(()) } else { Err(failure) })?;
         let ruling = within(DEADLINE, self.judge(T::NAME, &mut intent)).await?;
         let verdict = ruling.on(within(T::PATIENCE, tool.prepare(input, &mut intent, &self.context))).await?;
         self.entry.summarize(&intent.summary);
@@ -96,10 +107,11 @@ impl<'a> Call<'a> {
         // Nothing runs that is not on record.
         self.entry.status = Status::Running;
         self.context.store.save(&self.entry)?;
-        if matches!(T::SAFETY, Safety::Publish) {
+        // After a power cut, one that is still on record as waiting would be asked about, and could run twice.
+        if matches!(T::SAFETY, Safety::Publish) || permit.was_approved() {
             self.context.store.sync()?;
-            self.publishing = true;
         }
+        self.publishing = matches!(T::SAFETY, Safety::Publish);
         if matches!(intent.effect, Effect::Edit | Effect::Execute) {
             within(DEADLINE, self.context.daemon()).await?;
             self.acting = true;
@@ -120,9 +132,12 @@ impl<'a> Call<'a> {
             }
             (*resolved, places) = (Some(real.into()), daemon.places());
         }
-        let ruling = policy.judge(tool, intent, &places);
+        let mut ruling = policy.judge(tool, intent, &places);
+        if self.entry.shown.is_some() {
+            ruling.keep_asking();
+        }
         self.entry.decision = Some(ruling.decision().name());
-        self.entry.decided_by = Some("policy").filter(|_| ruling.decision() != Decision::Ask);
+        self.entry.decided_by = Some("policy".into()).filter(|_| ruling.decision() != Decision::Ask);
         self.entry.rule = Some(if ruling.rules.is_empty() {
             format!("mode {}", policy.permissions.mode)
         } else {
@@ -149,14 +164,25 @@ impl<'a> Call<'a> {
             sandbox_name: self.context.sandbox.name.clone(),
             tool: self.entry.tool.clone(),
             summary: self.entry.summary().to_owned(),
-            asked_ms: store::now_ms(),
+            asked_ms: if self.entry.shown.is_some() { self.entry.started_ms } else { store::now_ms() },
+            client_may_decide: false,
         };
-        self.entry.status = Status::Pending;
+        let shown =
+            hex::encode(Sha256::new().chain_update(&approval.summary).chain_update(&approval.detail).finalize());
+        if self.entry.shown.as_ref().is_some_and(|earlier| *earlier != shown) {
+            return Err(Reason::StaleFile
+                .because("what this call would do has changed since it asked for approval, so it did not run")
+                .hint("make the call again"));
+        }
+        // The history has the arguments redacted, and those must not be run.
+        (self.entry.status, self.entry.shown) =
+            (Status::Pending, Some(shown).filter(|_| self.entry.arguments() == self.arguments));
         self.context.store.save(&self.entry)?;
-        let question = self.approvals.ask(approval.clone(), rules);
+        let waited = Duration::from_millis((store::now_ms() - approval.asked_ms).max(0) as u64);
+        let (question, asked) = (self.approvals.ask(&self.entry.team, approval.clone(), rules), Instant::now());
         self.caller.asking(approval);
-        let answer = question.answer(approvals::PATIENCE).await;
-        self.entry.decided_by = Some(if answer == Answer::Expired { "timeout" } else { "operator" });
+        let (answer, by) = question.answer(approvals::PATIENCE.saturating_sub(waited)).await;
+        (self.entry.decided_by, self.entry.waited) = (Some(by), asked.elapsed());
         held.settle(answer).inspect_err(|_| self.entry.status = Status::Denied)
     }
 

@@ -8,7 +8,7 @@ use sandboxd_proto::{Reason, Result, controller};
 
 pub(crate) use self::{
     call::{Call, Caller, MAX_ARGUMENTS},
-    result::{cut_off, pending},
+    result::{cut_off, pending, running},
 };
 use crate::{
     builtin::{git, lsp, results, todos, web, workspace},
@@ -51,6 +51,7 @@ impl<T: Tool> Listed for T {
             input_schema_json: tool::input_schema::<T::Input>().to_string(),
             safety: safety.into(),
             configuration_needed: None,
+            outward: T::OUTWARD || matches!(T::SAFETY, Safety::Execute | Safety::Publish),
         }
     }
 
@@ -135,7 +136,11 @@ mod tests {
             "[profile.default]\ngit.repos = ['a/b']\nlsp.languages = ['go']\nweb = { fetch = true, search = true, feeds = true }",
         )
         .unwrap();
-        Catalog::new(&Spec::of_profile(None, &home).unwrap()).0.iter().map(|tool| tool.describe()).collect()
+        Catalog::new(&Spec::of_profile(&crate::who::Who::owner(), None, &home).unwrap())
+            .0
+            .iter()
+            .map(|tool| tool.describe())
+            .collect()
     }
 
     #[test]

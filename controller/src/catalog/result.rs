@@ -33,7 +33,10 @@ pub(super) fn ended(entry: &Entry, outcome: Result<Done>, shown: Shown) -> ToolR
 
 /// For a caller that does not wait for the operator.
 pub(crate) fn pending(Approval { call_id, tool, .. }: Approval) -> ToolResult {
-    let text = format!("Call {call_id} waits for an operator's approval, and has not run yet.");
+    let text = format!(
+        "Call {call_id} is pending: it waits for an operator's approval, and has not run yet. The operator's command is `sandboxctl approve \
+         {call_id}`. Do not repeat the call: read_tool_result with this call_id waits for its outcome."
+    );
     ToolResult {
         call_id,
         tool,
@@ -42,6 +45,14 @@ pub(crate) fn pending(Approval { call_id, tool, .. }: Approval) -> ToolResult {
         data_json: "{}".into(),
         ..Default::default()
     }
+}
+
+/// For a caller that waits no longer.
+pub(crate) fn running(call_id: String) -> ToolResult {
+    let text = format!(
+        "Call {call_id} is pending: it is still running. Do not repeat it: read_tool_result with this call_id waits for its outcome."
+    );
+    ToolResult { call_id, status: Status::Pending.name().into(), text, data_json: "{}".into(), ..Default::default() }
 }
 
 /// For a call that was open when its controller ended.

@@ -12,7 +12,8 @@ use sandboxd_proto::{
 };
 use serde_json::{Value, json};
 
-use super::{args::Listing, client::Client, display};
+use super::{args::Listing, display};
+use crate::client::{Client, text::question};
 
 pub(super) async fn list(client: &Client, listing: Listing) -> Result<()> {
     let (mut stream, mut waiting) =
@@ -53,7 +54,7 @@ pub(super) async fn show(client: &Client, call_id: String, listing: Listing) -> 
         object["detail"] = approval.detail.into();
         display::json(&object);
     } else {
-        display::line(&display::harmless(&question(&approval)));
+        display::line(&question(&approval));
     }
     Ok(())
 }
@@ -68,7 +69,13 @@ pub(super) async fn decide(client: &Client, request: DecideRequest) -> Result<()
 /// Asks on the terminal, if this command runs on one. Otherwise it says where the call can be answered.
 pub(super) async fn ask_or_announce(client: &Client, approval: &Approval) {
     let id = &approval.call_id;
-    let terminal = File::options().read(true).write(true).open("/dev/tty").ok().filter(is_ours);
+    let terminal = File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/tty")
+        .ok()
+        .filter(is_ours)
+        .filter(|_| client.status.role == "operator");
     let Some(terminal) = terminal else {
         let how = format!("sandboxctl approvals {id}, then sandboxctl approve {id} or sandboxctl deny {id}");
         return display::tell(&format!("Waiting for approval. In another terminal: {how}"));
@@ -79,7 +86,7 @@ pub(super) async fn ask_or_announce(client: &Client, approval: &Approval) {
     } else {
         format!("\n`a` also allows from now on: {rules}")
     };
-    let question = display::harmless(&question(approval)).into_owned() + &offer;
+    let question = question(approval) + &offer;
     let answer =
         tokio::task::spawn_blocking(move || prompt(terminal, &question)).await.map_err(io::Error::other).flatten();
     let decided = match answer {
@@ -93,6 +100,7 @@ pub(super) async fn ask_or_announce(client: &Client, approval: &Approval) {
                     call_id: id.clone(),
                     approve,
                     always,
+                    by_client: false,
                     reason: Some(answer).filter(|_| !approve && !bare_no),
                 },
             )
@@ -119,18 +127,6 @@ fn prompt(mut terminal: File, question: &str) -> io::Result<String> {
     let mut answer = String::new();
     BufReader::new(terminal).read_line(&mut answer)?;
     Ok(answer.trim().to_owned())
-}
-
-/// Every line of the detail is marked, so that none can pass for the controller's own words. One that would scroll out
-/// of sight is counted at the end.
-fn question(approval: &Approval) -> String {
-    let Approval { call_id, sandbox_name: sandbox, tool, detail, .. } = approval;
-    let lines: Vec<_> = detail.trim_end_matches('\n').split('\n').map(|line| format!("  | {line}")).collect();
-    let long = lines.len() > 20 || detail.len() > 1500;
-    let size =
-        if long { format!("\n({} lines and {} bytes in all)", lines.len(), detail.len()) } else { String::new() };
-    let reason = display::row(std::array::from_ref(&approval.reason), [0]);
-    format!("{tool} in sandbox {sandbox} (call {call_id}) asks because {reason}:\n{}{size}", lines.join("\n"))
 }
 
 async fn get(client: &Client, call_id: String) -> Result<Approval> {

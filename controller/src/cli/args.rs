@@ -4,7 +4,7 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
 
-use crate::config::Size;
+use crate::config::{Size, Span};
 
 const MODES: [&str; 4] = ["default", "accept_edits", "read_only", "allow_all"];
 
@@ -18,6 +18,25 @@ const MODES: [&str; 4] = ["default", "accept_edits", "read_only", "allow_all"];
 pub(super) struct Cli {
     #[command(subcommand)]
     pub command: Command,
+    #[command(flatten)]
+    pub controller: ControllerOptions,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Controller")]
+pub(super) struct ControllerOptions {
+    /// A remote controller, such as https://sandboxes.example.com:7443 [or SANDBOXCTL_URL]
+    #[arg(long, global = true)]
+    pub url: Option<String>,
+    /// Holds the token for it, or for the daemon that `attach` names [or SANDBOXCTL_TOKEN_FILE]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+    /// The authority that signed its certificate [or SANDBOXCTL_CA_FILE]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub ca_file: Option<PathBuf>,
+    /// Act for this team [or SANDBOXCTL_TEAM]
+    #[arg(long, global = true)]
+    pub team: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -37,9 +56,21 @@ pub(super) enum Command {
     Create {
         #[command(flatten)]
         options: SandboxOptions,
+        /// If a sandbox has this --name, print its ID and make none
+        #[arg(long, requires = "name")]
+        if_absent: bool,
+        /// The same command with the same key makes one sandbox, however often it is run
+        #[arg(long, value_name = "KEY")]
+        idempotency_key: Option<String>,
     },
     /// List the sandboxes
-    Ls(Listing),
+    Ls {
+        /// Only those with this label. May be repeated
+        #[arg(long, short, value_name = "NAME[=VALUE]")]
+        label: Vec<String>,
+        #[command(flatten)]
+        listing: Listing,
+    },
     /// Describe a sandbox
     Inspect {
         /// The sandbox
@@ -52,18 +83,52 @@ pub(super) enum Command {
         /// The sandbox
         id: String,
         /// What runs without asking
-        #[arg(long, required_unless_present = "allow_host", value_parser = MODES)]
+        #[arg(long, required_unless_present_any = ["allow_host", "ttl", "idle", "lease"], value_parser = MODES)]
         mode: Option<String>,
         /// Let it reach this host too. May be repeated
         #[arg(long, value_name = "HOST")]
         allow_host: Vec<String>,
+        #[command(flatten)]
+        lifetimes: LifetimeOptions,
     },
     /// Delete sandboxes with their processes and files. A mounted folder stays
     Rm {
         /// The sandboxes
+        #[arg(required_unless_present = "label", conflicts_with = "label", value_name = "ID")]
+        ids: Vec<String>,
+        /// All that have this label. May be repeated, for those that have each
+        #[arg(long, short, value_name = "NAME[=VALUE]")]
+        label: Vec<String>,
+    },
+    /// Delete sandboxes that have expired or lost their container, and old history
+    Prune {
+        /// Forget the sandboxes that were removed this long ago [default: 30days]
+        #[arg(long, value_name = "TIME")]
+        older_than: Option<Span>,
+    },
+    /// Start the leases of sandboxes afresh
+    Renew {
+        /// The sandboxes
         #[arg(required = true, value_name = "ID")]
         ids: Vec<String>,
     },
+    /// Stop a sandbox's processes where they are, and refuse its calls
+    Pause {
+        /// The sandbox
+        id: String,
+    },
+    /// Let a paused sandbox go on
+    Resume {
+        /// The sandbox
+        id: String,
+    },
+    /// Keep copies of a sandbox's files, for `create --from`
+    #[command(subcommand)]
+    Snapshot(Snapshot),
+    /// Make a sandbox with the files and settings of another, and print its ID
+    Fork(Fork),
+    /// Serve a sandbox's tools to an MCP client, on standard input and output
+    Mcp(Mcp),
     /// Run your own command in a sandbox: recorded, and never asked about
     Exec(Exec),
     /// Open a terminal in a sandbox
@@ -118,6 +183,11 @@ pub(super) enum Command {
         #[command(flatten)]
         listing: Listing,
     },
+    /// Cancel a call that runs or waits
+    Cancel {
+        /// The call
+        call_id: String,
+    },
     /// List the calls that wait for approval, or show one whole
     Approvals {
         /// The call to show
@@ -169,15 +239,21 @@ pub(super) enum Command {
         listing: Listing,
     },
     /// Run the controller in the foreground. Other commands start one by themselves
-    Serve {
-        /// Another command started it, so it leaves when it is idle
-        #[arg(long, hide = true)]
-        auto: bool,
-    },
+    Serve(Serve),
+    /// Make, list and revoke the tokens that remote clients bring
+    #[command(subcommand)]
+    Token(Token),
     /// Describe the running controller. Exits with 1 if there is none
     Status(Listing),
-    /// End the controller. Sandboxes keep running
-    Stop,
+    /// End the controller, once running calls have had 20 seconds to end. Sandboxes keep running
+    Stop {
+        /// Wait for no call
+        #[arg(long)]
+        now: bool,
+    },
+    /// Write the manual's pages to a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
     /// Say what works on this machine, and how to mend the rest
     Doctor(Listing),
     /// Print a completion script
@@ -194,7 +270,7 @@ pub(super) struct Listing {
     pub json: bool,
 }
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Debug, Default)]
 pub(super) struct SandboxOptions {
     /// The profile that the other options override [default: default]
     #[arg(long, short)]
@@ -226,6 +302,9 @@ pub(super) struct SandboxOptions {
     /// Share this folder as the workspace. Its .git is read-only
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub mount: Option<PathBuf>,
+    /// Start with the files of this snapshot
+    #[arg(long, value_name = "SNAPSHOT", conflicts_with_all = ["copy", "mount", "repo", "image", "backend", "pull"])]
+    pub from: Option<String>,
     /// The working directory [default: the image's WORKDIR, else /workspace]
     #[arg(long, short, value_name = "DIR")]
     pub workdir: Option<String>,
@@ -250,15 +329,130 @@ pub(super) struct SandboxOptions {
     /// How many processes and threads it may have [default: 4096]
     #[arg(long, value_name = "COUNT")]
     pub pids: Option<u64>,
+    /// A label to find it by. May be repeated
+    #[arg(long, short, value_name = "NAME=VALUE", value_parser = assignment)]
+    pub label: Vec<(String, String)>,
+    #[command(flatten)]
+    pub lifetimes: LifetimeOptions,
+}
+
+#[derive(Args, Clone, Copy, Debug, Default)]
+pub(super) struct LifetimeOptions {
+    /// Delete it after this long, such as 90m. 0 for never
+    #[arg(long, value_name = "TIME")]
+    pub ttl: Option<Span>,
+    /// Stop it, and keep its files, when it has been unused for this long. 0 for never
+    #[arg(long, value_name = "TIME")]
+    pub idle: Option<Span>,
+    /// Delete it when it has not been renewed for this long. 0 for never
+    #[arg(long, value_name = "TIME")]
+    pub lease: Option<Span>,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Snapshot {
+    /// Take a snapshot of a sandbox, and print its ID
+    Create {
+        /// The sandbox
+        id: String,
+        /// A name to call it by
+        #[arg(long)]
+        name: Option<String>,
+    },
+    /// List the snapshots
+    Ls(Listing),
+    /// Delete snapshots. The sandboxes that were made from them stay
+    Rm {
+        /// Their IDs or names
+        #[arg(required = true, value_name = "SNAPSHOT")]
+        ids: Vec<String>,
+    },
+}
+
+#[derive(Args)]
+pub(super) struct Fork {
+    /// The sandbox
+    pub id: String,
+    /// How many to make
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    pub count: u32,
+    /// A name to call it by. Several get -1, -2 and so on added
+    #[arg(long)]
+    pub name: Option<String>,
+    /// A label on top of the original's. May be repeated
+    #[arg(long, short, value_name = "NAME=VALUE", value_parser = assignment)]
+    pub label: Vec<(String, String)>,
+    #[command(flatten)]
+    pub lifetimes: LifetimeOptions,
+}
+
+#[derive(Args)]
+pub(super) struct Mcp {
+    /// The sandbox [default: the one of these options and this folder, made on first use]
+    pub id: Option<String>,
+    /// Make a fresh sandbox in place of the one that an earlier run made
+    #[arg(long, conflicts_with = "id")]
+    pub new: bool,
+    /// A call that takes longer is answered with its ID, for read_tool_result to wait on
+    #[arg(long, value_name = "TIME", default_value = "50s", value_parser = duration)]
+    pub patience: Duration,
+    #[command(flatten)]
+    pub options: SandboxOptions,
+}
+
+#[derive(Args)]
+pub(super) struct Serve {
+    /// Also serve gRPC, /mcp and /metrics on this TCP address, to clients that bring a token
+    #[arg(long, value_name = "HOST:PORT")]
+    pub listen: Option<String>,
+    /// Its certificate chain, in PEM. Any address but loopback needs one
+    #[arg(long, value_name = "FILE", requires_all = ["tls_key", "listen"])]
+    pub tls_cert: Option<PathBuf>,
+    /// The key of that, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// How to log to standard error
+    #[arg(long, default_value = "text", value_parser = ["text", "json"])]
+    pub log_format: String,
+    /// Send traces to this collector, as OTLP over HTTP [or OTEL_EXPORTER_OTLP_ENDPOINT]
+    #[arg(long, value_name = "URL")]
+    pub otlp: Option<String>,
+    /// Another command started it, so it leaves when it is idle
+    #[arg(long, hide = true)]
+    pub auto: bool,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Token {
+    /// Make a token, and print it. It cannot be shown again
+    Create {
+        /// What it may do. An operator's is for every team, unless --team is given
+        #[arg(long, default_value = "orchestrator", value_parser = ["operator", "orchestrator", "caller"])]
+        role: String,
+        /// The sandbox of a caller
+        #[arg(long, value_name = "ID")]
+        sandbox: Option<String>,
+        /// What it is for
+        #[arg(long)]
+        name: Option<String>,
+        /// How long it lasts, such as 30days [default: until it is revoked]
+        #[arg(long, value_name = "TIME", value_parser = duration)]
+        ttl: Option<Duration>,
+    },
+    /// List the tokens
+    Ls(Listing),
+    /// End a token at once, with those that it made
+    Revoke {
+        /// Its ID or its name
+        token: String,
+    },
 }
 
 #[derive(Args)]
 pub(super) struct Attach {
     /// unix:PATH, or HOST:PORT
     pub address: String,
-    /// Holds the token that the daemon was given
-    #[arg(long, value_name = "FILE")]
-    pub token_file: Option<PathBuf>,
+
     /// The profile that gives its tools and rules [default: default]
     #[arg(long, short)]
     pub profile: Option<String>,
@@ -381,6 +575,9 @@ pub(super) struct Call {
     /// If the call needs approval, exit with 3 and leave it waiting
     #[arg(long)]
     pub no_wait: bool,
+    /// The same call with the same key runs once, however often it is made. Ending this command does not cancel it
+    #[arg(long, value_name = "KEY")]
+    pub idempotency_key: Option<String>,
     /// The sandbox
     pub id: String,
     /// The tool
@@ -447,9 +644,10 @@ fn assignment(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("write it as NAME=VALUE")
 }
 
-/// A bare number is in seconds.
 fn duration(text: &str) -> Result<Duration, &'static str> {
-    let seconds = || Duration::try_from_secs_f64(text.parse().ok()?).ok();
-    let duration = seconds().or_else(|| humantime::parse_duration(text).ok());
-    duration.filter(|duration| duration.as_millis() > 0).ok_or("give a time such as 500ms, 30s or 5m")
+    text.parse()
+        .ok()
+        .map(|Span(span)| span)
+        .filter(|span| !span.is_zero())
+        .ok_or("give a time such as 500ms, 30s or 5m")
 }

@@ -14,6 +14,12 @@ impl Default for Bar {
 }
 
 impl Bar {
+    /// Shows what it is given, until it is dropped.
+    pub(super) fn reporter() -> impl Fn(Progress) + Sync {
+        let bar = Self::default();
+        move |progress| bar.show(progress)
+    }
+
     pub(super) fn show(&self, Progress { action, done, total, in_bytes, announcement }: Progress) {
         if announcement {
             return display::tell(&action);

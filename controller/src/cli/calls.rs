@@ -16,18 +16,26 @@ use super::{
     approvals,
     args::{Call, Check, Listing},
     bar::Bar,
-    client::Client,
     display,
 };
-use crate::catalog::MAX_ARGUMENTS;
+use crate::{catalog::MAX_ARGUMENTS, client::Client};
 
 pub(super) async fn call(client: &Client, call: Call) -> Result<u8> {
     let scope = ListToolsRequest { sandbox: Some(call.id.clone()), profile: None };
     let arguments_json = arguments(client, &scope, &call.tool, &call.input).await?;
-    let request = CallRequest { sandbox: call.id, tool: call.tool, arguments_json, no_wait: call.no_wait };
+    let request = CallRequest {
+        sandbox: call.id,
+        tool: call.tool,
+        arguments_json,
+        no_wait: call.no_wait,
+        idempotency_key: call.idempotency_key,
+    };
     let mut events = client.tools().call(request).await?.into_inner();
     let mut next = async || {
-        let event = events.message().await.ok().flatten().and_then(|message| message.event);
+        let event = match events.message().await.map_err(Failure::from) {
+            Err(failure) if failure.reason != Reason::Unavailable => return Err(failure),
+            message => message.ok().flatten().and_then(|message| message.event),
+        };
         event.ok_or_else(|| {
             Reason::OutcomeUnknown
                 .because("the controller stopped during the call")
@@ -43,6 +51,7 @@ pub(super) async fn call(client: &Client, call: Call) -> Result<u8> {
                 next().await?
             }
             Event::Result(result) => return Ok(print(result, Listing { json: call.json })),
+            Event::Started(_) => next().await?,
             Event::Asking(_) if call.no_wait => next().await?,
             Event::Asking(approval) => {
                 // The answer may come from another terminal first.
@@ -50,7 +59,13 @@ pub(super) async fn call(client: &Client, call: Call) -> Result<u8> {
                     approvals::ask_or_announce(client, &approval).await;
                     std::future::pending().await
                 };
-                tokio::select! { event = next() => event?, never = ask => never }
+                let may_still_wait = |failure: Failure| {
+                    failure.hint(format!(
+                        "if it was not yet answered, it still waits: `sandboxctl result {}` has its outcome",
+                        approval.call_id
+                    ))
+                };
+                tokio::select! { event = next() => event.map_err(may_still_wait)?, never = ask => never }
             }
         };
     }
@@ -58,7 +73,13 @@ pub(super) async fn call(client: &Client, call: Call) -> Result<u8> {
 
 pub(super) async fn result(client: &Client, call_id: String, listing: Listing) -> Result<u8> {
     Ok(print(
-        client.tools().await_result(AwaitResultRequest { call_id }).await?.into_inner().result.unwrap_or_default(),
+        client
+            .tools()
+            .await_result(AwaitResultRequest { call_id, no_wait: false })
+            .await?
+            .into_inner()
+            .result
+            .unwrap_or_default(),
         listing,
     ))
 }

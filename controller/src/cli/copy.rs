@@ -19,7 +19,8 @@ use sandboxd_proto::{
 use tokio::{sync::mpsc, task::spawn_blocking};
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::{client::Client, display};
+use super::display;
+use crate::client::Client;
 
 /// What one copy may bring to the host's disk.
 const MAX_DOWNLOAD: u64 = 32 << 30;

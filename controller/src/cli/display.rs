@@ -1,15 +1,16 @@
 //! Printing. Text from a model or a sandbox stays text: it cannot move the cursor, recolour, or reorder what is shown.
 
 use std::{
-    borrow::Cow,
     io::{self, IsTerminal, Write},
     time::{Duration, SystemTime},
 };
 
 use sandboxd_proto::Failure;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::args::Listing;
+pub(super) use crate::client::text::harmless;
+use crate::client::text::{cell, escape, is_deceptive};
 
 /// As a program does that SIGPIPE ends.
 pub(super) const BROKEN_PIPE: u8 = 141;
@@ -48,7 +49,7 @@ pub(super) fn json_text(value: &Value) -> String {
 }
 
 pub(super) fn failure_json(Failure { reason, message, hint }: &Failure) -> Value {
-    serde_json::json!({"reason": reason.name(), "message": message, "hint": hint, "retryable": reason.retryable()})
+    json!({"reason": reason.name(), "message": message, "hint": hint, "retryable": reason.retryable()})
 }
 
 /// To standard error.
@@ -60,32 +61,6 @@ pub(super) fn complain(failure: &Failure) {
     tell(&failure.to_string());
 }
 
-/// Keeps line breaks and tabs.
-pub(super) fn harmless(text: &str) -> Cow<'_, str> {
-    escape(text, |character| is_deceptive(character) && !matches!(character, '\n' | '\t'), spell)
-}
-
-fn spell(character: char) -> String {
-    character.escape_default().to_string()
-}
-
-/// Controls, characters that turn the direction of text, and ones that take no room.
-fn is_deceptive(character: char) -> bool {
-    character.is_control()
-        || matches!(character, '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}' | '\u{e0000}'..='\u{e007f}')
-}
-
-fn escape(text: &str, picks: impl Fn(char) -> bool, spell: impl Fn(char) -> String) -> Cow<'_, str> {
-    if !text.contains(&picks) {
-        return text.into();
-    }
-    let mut escaped = String::with_capacity(text.len());
-    for character in text.chars() {
-        if picks(character) { escaped += &spell(character) } else { escaped.push(character) }
-    }
-    escaped.into()
-}
-
 /// An object, as JSON or with a line for each field that has a value.
 pub(super) fn facts(object: &Value, listing: Listing) {
     if listing.json {
@@ -95,8 +70,20 @@ pub(super) fn facts(object: &Value, listing: Listing) {
         .as_object()
         .into_iter()
         .flatten()
-        .filter(|(_, value)| !value.is_null() && !value.as_array().is_some_and(Vec::is_empty));
+        .filter(|(_, value)| !value.is_null() && ![json!([]), json!({})].contains(value));
     table(fields.map(|(name, value)| [name.clone(), value.as_str().map_or_else(|| value.to_string(), str::to_owned)]));
+}
+
+/// As a table, or as an array of objects with these `fields`.
+pub(super) fn records<const N: usize>(
+    fields: [&str; N],
+    rows: impl Iterator<Item = [Option<String>; N]>,
+    listing: Listing,
+) {
+    if listing.json {
+        return json(&rows.map(|cells| Value::from_iter(fields.into_iter().zip(cells))).collect());
+    }
+    table([fields.map(str::to_uppercase)].into_iter().chain(rows.map(|cells| cells.map(Option::unwrap_or_default))));
 }
 
 /// Each column is as wide as its widest cell.
@@ -113,10 +100,6 @@ pub(super) fn row<const N: usize>(cells: &[String; N], widths: [usize; N]) -> St
         format!("{text}{}", " ".repeat(width.saturating_sub(text.chars().count())))
     });
     padded.collect::<Vec<_>>().join("  ").trim_end().to_owned()
-}
-
-fn cell(text: &str) -> Cow<'_, str> {
-    escape(text, is_deceptive, spell)
 }
 
 /// In RFC 3339, in UTC.

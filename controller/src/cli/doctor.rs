@@ -8,8 +8,8 @@ use sandboxd_proto::{
 };
 use serde_json::json;
 
-use super::{args::Listing, client::Client, display, sandboxes};
-use crate::{config, git, home::Home, sandbox};
+use super::{args::Listing, display};
+use crate::{client::Client, config, git, home::Home, sandbox};
 
 struct Finding {
     check: &'static str,
@@ -49,7 +49,7 @@ pub(super) async fn doctor(home: &Home, listing: Listing) -> u8 {
             });
         }
     }
-    findings.push(Finding { check: "docker", outcome: sandbox::probe_docker(&sandboxes::host_env()).await });
+    findings.push(Finding { check: "docker", outcome: sandbox::probe_docker(&crate::sandbox::host_env()).await });
     findings.push(Finding { check: "git", outcome: git::check_installed().await });
     print(&findings, listing);
     u8::from(

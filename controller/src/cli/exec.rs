@@ -5,7 +5,7 @@ use std::{ffi::OsString, future::pending, io, os::unix::ffi::OsStringExt, time::
 use futures_util::StreamExt;
 use sandboxd_proto::{
     Failure, Reason, Result,
-    controller::{ControlRequest, ExecRequest, ExecResponse, RemoveRequest, control_request::Action},
+    controller::{ControlRequest, CreateRequest, ExecRequest, ExecResponse, RemoveRequest, control_request::Action},
     daemon::{Exit, ResizeRequest, SignalRequest, StartRequest, WriteInputRequest, start_response::Event},
 };
 use serde_json::json;
@@ -14,10 +14,11 @@ use tonic::Streaming;
 
 use super::{
     args::{Exec, SandboxOptions},
-    client::Client,
+    bar::Bar,
     display, sandboxes,
     terminal::{self, Piece, Printer, RawMode},
 };
+use crate::client::Client;
 
 const TIMED_OUT: u8 = 124;
 pub(super) const OUR_FAILURE: u8 = 125;
@@ -32,7 +33,11 @@ pub(super) async fn run(
     timeout: Option<Duration>,
     argv: Vec<OsString>,
 ) -> Result<u8> {
-    let (created, interactive) = (sandboxes::create(client, options, true).await?, !terminal::is_in_background());
+    let (created, interactive) = (
+        sandboxes::create(client, options, CreateRequest { ephemeral: true, ..Default::default() }, &Bar::reporter())
+            .await?,
+        !terminal::is_in_background(),
+    );
     let options = Exec {
         id: created.id.clone(),
         interactive,

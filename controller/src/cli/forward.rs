@@ -10,10 +10,12 @@ use sandboxd_proto::{
 };
 use tokio::net::{TcpListener, TcpStream};
 
-use super::{client::Client, display};
+use super::display;
+use crate::client::{Client, Target};
 
 /// Prints the address, and serves it until the sandbox is gone.
-pub(super) async fn forward(client: &Client, sandbox: String, port: u16, local_port: Option<u16>) -> Result<()> {
+pub(super) async fn forward(target: &Target, sandbox: String, port: u16, local_port: Option<u16>) -> Result<()> {
+    let client = target.connect().await?;
     let sandbox =
         client.sandboxes().inspect(InspectRequest { sandbox }).await?.into_inner().sandbox.unwrap_or_default().id;
     let local_port = local_port.unwrap_or(port);
@@ -26,7 +28,7 @@ pub(super) async fn forward(client: &Client, sandbox: String, port: u16, local_p
     let mut connections = tokio::task::JoinSet::new();
     loop {
         tokio::select! {
-            Ok((stream, _)) = listener.accept() => drop(connections.spawn(carry(client.clone(), sandbox.clone(), port, stream))),
+            Ok((stream, _)) = listener.accept() => drop(connections.spawn(carry(target.clone(), client.clone(), sandbox.clone(), port, stream))),
             Some(Ok(carried)) = connections.join_next() => match carried {
                 Err(failure) if failure.reason == Reason::NotFound  => return Err(failure),
                 Err(failure) => display::complain(&failure),
@@ -37,8 +39,8 @@ pub(super) async fn forward(client: &Client, sandbox: String, port: u16, local_p
     }
 }
 
-async fn carry(client: Client, sandbox: String, port: u16, stream: TcpStream) -> Result<()> {
-    let client = if client.is_closed() { Client::connect(&client.home).await? } else { client };
+async fn carry(target: Target, client: Client, sandbox: String, port: u16, stream: TcpStream) -> Result<()> {
+    let client = if client.is_closed() { target.connect().await? } else { client };
     let ((sender, outgoing), first) =
         (pipe::outgoing(), ForwardRequest { sandbox, port: port.into(), ..Default::default() });
     let requests =

@@ -6,7 +6,8 @@ use sandboxd_proto::{
 };
 use serde_json::{Value, json};
 
-use super::{args::Listing, client::Client, display};
+use super::{args::Listing, display};
+use crate::client::Client;
 
 /// The history may be long and may go on, so its columns cannot be measured first.
 const WIDTHS: [usize; 7] = [20, 16, 12, 10, 7, 8, 0];
@@ -75,6 +76,8 @@ fn facts(entry: HistoryEntry) -> Value {
         "status": entry.status,
         "decision": entry.decision,
         "decided_by": entry.decided_by, "rule": entry.rule,
+        "actor": entry.actor,
+        "team": entry.team,
         "started": display::time(entry.started_ms),
         "duration_ms": entry.ended_ms.map(|ended| ended - entry.started_ms),
         "outcome": entry.outcome,

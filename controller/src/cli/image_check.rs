@@ -6,7 +6,8 @@ use sandboxd_proto::{
 };
 use serde_json::{Value, json};
 
-use super::{args::Listing, client::Client, display, images, sandboxes};
+use super::{args::Listing, display, images, sandboxes};
+use crate::client::Client;
 
 /// It lies in the workspace, so that a workspace that cannot be written fails.
 const FOLDER: &str = "sandboxctl-check";
@@ -52,11 +53,11 @@ pub(super) async fn check(client: &Client, image: String, profile: Option<String
         languages,
         trial: true,
         ephemeral: true,
-        host_env: sandboxes::host_env(),
+        host_env: crate::sandbox::host_env(),
         ..Default::default()
     };
     let mut stream = client.sandboxes().create(request).await?.into_inner();
-    let sandbox = sandboxes::ready(&mut stream).await?;
+    let (sandbox, _) = sandboxes::ready(&mut stream, &super::bar::Bar::reporter()).await?;
     let tools = client
         .tools()
         .list_tools(ListToolsRequest { sandbox: Some(sandbox.id.clone()), profile: None })
@@ -124,14 +125,17 @@ impl Checker<'_> {
         }
         let started =
             self.call("bash", &json!({"command": "read line; echo got $line", "background": true, "tty": true})).await;
-        let id = started.as_ref().map_or(json!("none"), |result| data(result)["process_id"].take());
-        self.expect(
-            "process",
-            json!({"action": "write", "process_id": id, "input": "it\n", "wait_ms": 20_000}),
-            "got it",
-            SHELL_FIX,
-        )
-        .await;
+        match started {
+            Ok(started) => {
+                let input = json!({"action": "write", "process_id": data(&started)["process_id"], "input": "it\n", "wait_ms": 20_000});
+                self.expect("process", input, "got it", SHELL_FIX).await;
+            }
+            Err(failure) => self.rows.push(Row {
+                check: "process".into(),
+                outcome: Some(Err(failure.hint(SHELL_FIX))),
+                detail: String::new(),
+            }),
+        }
         self.expect(
             "todo_write",
             json!({"todos": [{"content": "check", "status": "completed"}]}),
@@ -200,7 +204,7 @@ impl Checker<'_> {
             sandbox: self.sandbox.clone(),
             tool: tool.into(),
             arguments_json: input.to_string(),
-            no_wait: false,
+            ..Default::default()
         };
         let mut events = self.client.tools().call(request).await?.into_inner();
         while let Some(message) = events.message().await? {

@@ -13,8 +13,9 @@ use sandboxd_proto::{
     controller::{Attachment, CreateRequest},
 };
 
-use super::{args::Attach, bar::Bar, client::Client, display, sandboxes};
+use super::{args::Attach, bar::Bar, display, sandboxes};
 use crate::{
+    client::Client,
     progress::Reporter,
     sandbox::{self, Images},
     tool::TerminalText,
@@ -31,7 +32,7 @@ pub(super) async fn engine() -> Result<Images> {
             bar.show(progress);
         }
     };
-    Images::open(sandboxes::host_env(), Reporter::new(show)).await
+    Images::open(crate::sandbox::host_env(), Reporter::new(show)).await
 }
 
 pub(super) async fn build(
@@ -76,12 +77,16 @@ pub(super) fn export(path: PathBuf) -> Result<()> {
     write().map_err(|error| Failure::io(format_args!("write {}", path.display()), error))
 }
 
-pub(super) async fn attach(client: &Client, Attach { address, token_file, profile, name, mode }: Attach) -> Result<()> {
+pub(super) async fn attach(
+    client: &Client,
+    Attach { address, profile, name, mode }: Attach,
+    token_file: Option<PathBuf>,
+) -> Result<()> {
     // A relative path is this program's, and not the controller's.
     let (address, token) =
         (address.parse::<Address>()?.to_string(), token_file.as_deref().map(read_token).transpose()?);
     let request =
         CreateRequest { profile, name, mode, attach: Some(Attachment { address, token }), ..Default::default() };
     let mut stream = client.sandboxes().create(request).await?.into_inner();
-    sandboxes::ready(&mut stream).await.map(|sandbox| display::line(&sandbox.id))
+    sandboxes::ready(&mut stream, &Bar::reporter()).await.map(|(sandbox, _)| display::line(&sandbox.id))
 }

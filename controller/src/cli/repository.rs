@@ -16,8 +16,9 @@ use sandboxd_proto::{
     lfs::object_path,
 };
 
-use super::{args::Repository, bar::Bar, client::Client, display};
+use super::{args::Repository, bar::Bar, display};
 use crate::{
+    client::Client,
     git::{ObjectId, Pieces, Quarantine, RefName, object_ids},
     progress::Reporter,
     secrets::Redactor,

@@ -1,6 +1,6 @@
-//! `create`, `ls`, `inspect` and `rm`.
+//! `create`, `ls`, `inspect`, `update`, `renew`, `rm` and `prune`.
 
-use std::{collections::BTreeMap, env, path::Path};
+use std::path::Path;
 
 use sandboxd_proto::{
     Failure, Reason, Result,
@@ -10,15 +10,11 @@ use serde_json::{Value, json};
 use tonic::Streaming;
 
 use super::{
-    args::{Listing, SandboxOptions},
-    bar::Bar,
-    client::Client,
+    args::{LifetimeOptions, Listing, SandboxOptions},
     copy, display,
     project::Project,
 };
-
-/// What locates the user's engine and toolchains. None of it enters a sandbox.
-const LOCATORS: [&str; 6] = ["DOCKER_CERT_PATH", "DOCKER_CONFIG", "DOCKER_TLS_VERIFY", "HOME", "PATH", "RUSTUP_HOME"];
+use crate::{client::Client, config::Span, home::Home, sandbox};
 
 pub(super) struct Created {
     pub id: String,
@@ -26,8 +22,26 @@ pub(super) struct Created {
     _stream: Streaming<CreateResponse>,
 }
 
-pub(super) async fn create(client: &Client, options: SandboxOptions, ephemeral: bool) -> Result<Created> {
-    let project = options.copy.as_deref().map(|folder| Project::open(folder, &client.home)).transpose()?;
+impl From<LifetimeOptions> for Lifetimes {
+    fn from(LifetimeOptions { ttl, idle, lease }: LifetimeOptions) -> Self {
+        Self { ttl_ms: ttl.map(Span::ms), idle_ms: idle.map(Span::ms), lease_ms: lease.map(Span::ms) }
+    }
+}
+
+/// `rest` has what the options do not say.
+pub(super) async fn create(
+    client: &Client,
+    options: SandboxOptions,
+    rest: CreateRequest,
+    show: &(dyn Fn(Progress) + Sync),
+) -> Result<Created> {
+    let project = options.copy.as_deref().map(|folder| Project::open(folder, &Home::from_env()?)).transpose()?;
+    let repo = options.repo.map(repository).transpose()?;
+    if !client.is_local && (options.mount.is_some() || repo.as_ref().is_some_and(|repo| repo.starts_with('/'))) {
+        return Err(Reason::InvalidInput
+            .because("a remote controller does not see this machine's folders")
+            .hint("use --copy"));
+    }
     let request = CreateRequest {
         profile: options.profile,
         name: options.name,
@@ -43,18 +57,19 @@ pub(super) async fn create(client: &Client, options: SandboxOptions, ephemeral: 
         cpus: options.cpus,
         pids: options.pids,
         read_only_root: options.read_only_root,
-        ephemeral,
         provisional: project.is_some(),
         allow_hosts: options.allow_host,
         languages: options.lsp,
-        attach: None,
-        trial: false,
-        repo: options.repo.map(repository).transpose()?,
-        host_env: host_env(),
+        repo,
+        host_env: client.is_local.then(sandbox::host_env).unwrap_or_default(),
+        labels: options.label.into_iter().collect(),
+        lifetimes: Some(options.lifetimes.into()),
+        snapshot: options.from,
+        ..rest
     };
     let mut stream = client.sandboxes().create(request).await?.into_inner();
-    let sandbox = ready(&mut stream).await?;
-    if let Some(project) = project {
+    let (sandbox, existed) = ready(&mut stream, show).await?;
+    if let Some(project) = project.filter(|_| !existed) {
         let copied =
             copy::upload(client, &sandbox.id, ".", sandbox.workspace(), move |packer| project.pack(packer)).await;
         if let Err(failure) = copied {
@@ -64,15 +79,6 @@ pub(super) async fn create(client: &Client, options: SandboxOptions, ephemeral: 
         client.sandboxes().keep(KeepRequest { sandbox: sandbox.id.clone() }).await?;
     }
     Ok(Created { id: sandbox.id, _stream: stream })
-}
-
-pub(super) fn host_env() -> BTreeMap<String, String> {
-    let set = |name: &str| Some((name.to_owned(), env::var(name).ok().filter(|value| !value.is_empty())?));
-    let mut variables: BTreeMap<_, _> = LOCATORS.into_iter().filter_map(set).collect();
-    // A context that cannot be read must fail where an engine is needed, and not fall to another engine.
-    let engine = bollard::context::resolve_host("").unwrap_or_else(|error| format!("({error})"));
-    variables.extend(Some(("DOCKER_HOST".to_owned(), engine)).filter(|(_, engine)| !engine.is_empty()));
-    variables
 }
 
 /// A folder that exists is meant as a folder.
@@ -93,26 +99,30 @@ fn absolute(folder: &Path) -> Result<String> {
     path.into_os_string().into_string().map_err(not_text)
 }
 
-pub(super) async fn ready(stream: &mut Streaming<CreateResponse>) -> Result<Sandbox> {
-    let bar = Bar::default();
+/// With whether it was there before.
+pub(super) async fn ready(
+    stream: &mut Streaming<CreateResponse>,
+    show: &(dyn Fn(Progress) + Sync),
+) -> Result<(Sandbox, bool)> {
     loop {
-        match stream.message().await?.and_then(|message| message.event) {
-            Some(Event::Ready(sandbox)) => return Ok(sandbox),
-            Some(Event::Progress(progress)) => bar.show(progress),
+        let CreateResponse { event, existed } = stream.message().await?.unwrap_or_default();
+        match event {
+            Some(Event::Ready(sandbox)) => return Ok((sandbox, existed)),
+            Some(Event::Progress(progress)) => show(progress),
             None => return Err(Reason::Unavailable.because("the controller stopped before the sandbox was ready")),
         }
     }
 }
 
-pub(super) async fn list(client: &Client, listing: Listing) -> Result<()> {
-    let sandboxes = client.sandboxes().list_sandboxes(ListSandboxesRequest {}).await?.into_inner().sandboxes;
+pub(super) async fn list(client: &Client, labels: Vec<String>, listing: Listing) -> Result<()> {
+    let sandboxes = client.sandboxes().list_sandboxes(ListSandboxesRequest { labels }).await?.into_inner().sandboxes;
     if listing.json {
         display::json(&sandboxes.iter().map(facts).collect());
         return Ok(());
     }
-    let heading = ["ID", "NAME", "BACKEND", "STATE", "MODE", "CREATED", "IMAGE"].map(str::to_owned);
+    let heading = ["ID", "NAME", "BACKEND", "STATE", "MODE", "TEAM", "CREATED", "IMAGE"].map(str::to_owned);
     let row = |s: Sandbox| {
-        [s.id, s.name, s.backend, s.state, s.mode, display::time(s.created_ms), s.image.unwrap_or_default()]
+        [s.id, s.name, s.backend, s.state, s.mode, s.team, display::time(s.created_ms), s.image.unwrap_or_default()]
     };
     display::table([heading].into_iter().chain(sandboxes.into_iter().map(row)));
     Ok(())
@@ -142,10 +152,31 @@ pub(super) async fn update(client: &Client, request: UpdateRequest) -> Result<()
 }
 
 /// One that cannot be removed does not keep the others.
-pub(super) async fn remove(client: &Client, ids: Vec<String>) -> u8 {
+pub(super) async fn remove(client: &Client, mut ids: Vec<String>, labels: Vec<String>) -> Result<u8> {
+    if !labels.is_empty() {
+        let labelled = client.sandboxes().list_sandboxes(ListSandboxesRequest { labels }).await?.into_inner().sandboxes;
+        ids.extend(labelled.into_iter().map(|sandbox| sandbox.id).inspect(|id| display::line(id)));
+    }
     let removals = ids.into_iter().map(async |sandbox| client.sandboxes().remove(RemoveRequest { sandbox }).await);
     let failures = futures_util::future::join_all(removals).await.into_iter().filter_map(Result::err);
-    u8::from(failures.map(|status| display::complain(&status.into())).count() > 0)
+    Ok(u8::from(failures.map(|status| display::complain(&status.into())).count() > 0))
+}
+
+pub(super) async fn renew(client: &Client, sandboxes: Vec<String>) -> Result<()> {
+    match client.sandboxes().renew(RenewRequest { sandboxes }).await?.into_inner().missing.first() {
+        Some(name) => {
+            Err(Reason::NotFound.because(format!("there is no sandbox {name:?}")).hint("its lease may have ended"))
+        }
+        None => Ok(()),
+    }
+}
+
+pub(super) async fn prune(client: &Client, older_than: Option<Span>) -> Result<()> {
+    let request = PruneRequest { older_than_ms: older_than.map(Span::ms) };
+    let PruneResponse { sandboxes, histories } = client.controller().prune(request).await?.into_inner();
+    sandboxes.iter().for_each(|id| display::line(id));
+    display::tell(&format!("Sandboxes removed: {}. Histories forgotten: {histories}.", sandboxes.len()));
+    Ok(())
 }
 
 fn facts(sandbox: &Sandbox) -> Value {
@@ -154,6 +185,11 @@ fn facts(sandbox: &Sandbox) -> Value {
         "name": sandbox.name,
         "backend": sandbox.backend,
         "state": sandbox.state,
+        "team": sandbox.team,
+        "labels": sandbox.labels,
+        "expires": sandbox.expires_ms.map(display::time),
+        "idle_ms": sandbox.idle_ms,
+        "lease_ms": sandbox.lease_ms,
         "profile": sandbox.profile,
         "mode": sandbox.mode,
         "created": display::time(sandbox.created_ms),

@@ -6,10 +6,9 @@ use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{ListSecretsRequest, RemoveSecretRequest, SetSecretRequest},
 };
-use serde_json::json;
 
-use super::{args::Secret, client::Client, display, terminal::RawMode};
-use crate::secrets::MAX_BYTES;
+use super::{args::Secret, display, terminal::RawMode};
+use crate::{client::Client, secrets::MAX_BYTES};
 
 pub(super) async fn secret(client: &Client, command: Secret) -> Result<()> {
     match command {
@@ -24,12 +23,8 @@ pub(super) async fn secret(client: &Client, command: Secret) -> Result<()> {
         Secret::Rm { name } => drop(client.secrets().remove_secret(RemoveSecretRequest { name }).await?),
         Secret::Ls(listing) => {
             let secrets = client.secrets().list_secrets(ListSecretsRequest {}).await?.into_inner().secrets;
-            let rows = secrets.into_iter().map(|secret| [secret.name, display::time(secret.set_ms)]);
-            if listing.json {
-                display::json(&rows.map(|[name, set]| json!({"name": name, "set": set})).collect());
-            } else {
-                display::table([["NAME", "SET"].map(str::to_owned)].into_iter().chain(rows));
-            }
+            let rows = secrets.into_iter().map(|secret| [secret.name, display::time(secret.set_ms)].map(Some));
+            display::records(["name", "set"], rows, listing);
         }
     }
     Ok(())

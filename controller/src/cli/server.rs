@@ -1,38 +1,60 @@
 //! `serve`, `status` and `stop`.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sandboxd_proto::{Reason, Result, controller::StopRequest};
 use serde_json::json;
 use tokio::time::{self, Instant};
+use tracing_subscriber::{layer::SubscriberExt, util::SubscriberInitExt};
 
-use super::{args::Listing, client::Client, display};
+use super::{
+    args::{Listing, Serve},
+    display,
+};
 use crate::{
-    api,
+    api::{self, Port},
+    client::{Client, Target},
     controller::{self, Controller},
     home::Home,
+    telemetry::{Collector, Telemetry},
 };
 
 /// How long a controller that is ending may keep its state locked.
-const HANDOVER: Duration = Duration::from_secs(25);
+const HANDOVER: Duration = Duration::from_secs(35);
 const POLL: Duration = Duration::from_millis(5);
 
-pub(super) async fn serve(home: &Home, auto: bool) -> Result<()> {
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .with_max_level(if auto { tracing::Level::WARN } else { tracing::Level::INFO })
-        .init();
+pub(super) async fn serve(home: &Home, options: Serve) -> Result<()> {
+    let Serve { listen, tls_cert, tls_key, log_format, otlp, auto } = options;
+    let level = if auto { tracing::Level::WARN } else { tracing::Level::INFO };
+    // Libraries log what clients send them.
+    let own = tracing_subscriber::filter::Targets::new().with_target("sandboxctl", level);
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).with_max_level(level);
+    if log_format == "json" {
+        log.json().flatten_event(true).finish().with(own).init()
+    } else {
+        log.finish().with(own).init()
+    }
+    let port = match listen {
+        Some(address) => Some(Port::new(&address, tls_cert.zip(tls_key)).await?),
+        None => None,
+    };
+    let telemetry = Arc::new(Telemetry::new(Collector::find(otlp)?));
     // Each sandbox takes a few descriptors, and its daemon three for each command.
     if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, most.min(65_536), most);
     }
     let give_up = Instant::now() + HANDOVER;
     loop {
-        let taken = match Controller::open(home, !auto) {
+        let taken = match Controller::open(home, !auto, telemetry.clone()) {
             Err(failure) if failure.reason == Reason::AlreadyExists => failure,
-            opened => return api::serve(opened?, auto).await,
+            opened => {
+                let controller = opened?;
+                if !auto {
+                    controller.sandboxes.fill_pools()?;
+                }
+                return api::serve(controller, port, auto).await;
+            }
         };
         match home.socket().connect().await {
             // Two commands started one each, and the other won.
@@ -43,8 +65,14 @@ pub(super) async fn serve(home: &Home, auto: bool) -> Result<()> {
     }
 }
 
-pub(super) async fn status(home: &Home, listing: Listing) -> Result<u8> {
-    let Some(Client { status, .. }) = Client::connect_if_running(home).await? else {
+/// Starts none.
+async fn running(target: &Target, home: &Home) -> Result<Option<Client>> {
+    if target.remote.is_some() { target.connect().await.map(Some) } else { Client::connect_if_running(home).await }
+}
+
+pub(super) async fn status(target: &Target, listing: Listing) -> Result<u8> {
+    let home = &Home::from_env()?;
+    let Some(Client { status, is_local, .. }) = running(target, home).await? else {
         if listing.json {
             display::json(&json!({"running": false, "pid": null}));
         } else {
@@ -59,18 +87,25 @@ pub(super) async fn status(home: &Home, listing: Listing) -> Result<u8> {
         "started": display::time(status.started_ms),
         "sandboxes": status.sandboxes,
         "pending_approvals": status.pending_approvals,
-        "socket": home.socket().0.to_string_lossy(),
-        "config": home.config.to_string_lossy(),
+        "warm": status.warm,
+        "url": status.url,
+        "role": status.role,
+        "team": status.team,
+        "socket": is_local.then(|| home.socket().0.to_string_lossy().into_owned()),
+        "config": is_local.then(|| home.config.to_string_lossy()),
     });
     display::facts(&facts, listing);
     Ok(0)
 }
 
 /// Returns once the controller has let go of its state.
-pub(super) async fn stop(home: &Home) -> Result<()> {
-    let Some(client) = Client::connect_if_running(home).await? else { return Ok(()) };
-    // It may end before it has answered.
-    let _ = client.controller().stop(StopRequest {}).await;
+pub(super) async fn stop(target: &Target, now: bool) -> Result<()> {
+    let home = &Home::from_env()?;
+    let Some(client) = running(target, home).await? else { return Ok(()) };
+    let answer = client.controller().stop(StopRequest { now }).await;
+    if !client.is_local {
+        return Ok(answer.map(drop)?);
+    }
     let give_up = Instant::now() + HANDOVER;
     while controller::take_lock(home).is_err() {
         if Client::connect_if_running(home).await?.is_some_and(|next| next.status.pid != client.status.pid) {

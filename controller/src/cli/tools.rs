@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 
 use super::{
     args::{Format, Tools},
-    client::Client,
     display,
 };
+use crate::client::Client;
 
 pub(super) async fn list(client: &Client, options: Tools) -> Result<()> {
     let request = ListToolsRequest { sandbox: options.id, profile: options.profile };

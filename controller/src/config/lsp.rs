@@ -109,6 +109,7 @@ struct Preset {
     hazards: &'static [(&'static str, &'static str)],
 }
 
+const NONSENSE: &str = "\n}{ )(\n";
 /// A backslash could spell any of the others.
 const CARGO_HAZARD: &str = r"\bPATH\b|\bLD_\w*|\bRUSTUP_\w*|codegen.backend|llvm.plugins|\binclude\b|\\[uUx]";
 const TOOLCHAIN_HAZARD: &str = r#"\bpath\b|(?m:^)\s*/|["']/|\\"#;
@@ -125,13 +126,16 @@ impl Language {
         };
         match self {
             Self::Typescript => Preset {
-                server: server(
-                    "typescript-language-server --stdio",
-                    "ts tsx mts cts js jsx mjs cjs",
-                    "tsconfig.json jsconfig.json deno.json package.json",
-                    "tsconfig.json tsconfig.base.json jsconfig.json deno.json package.json",
-                    "node_modules node_modules/@types",
-                ),
+                server: LanguageServer {
+                    canary: NONSENSE.into(),
+                    ..server(
+                        "typescript-language-server --stdio",
+                        "ts tsx mts cts js jsx mjs cjs",
+                        "tsconfig.json jsconfig.json deno.json package.json",
+                        "tsconfig.json tsconfig.base.json jsconfig.json deno.json package.json",
+                        "node_modules node_modules/@types",
+                    )
+                },
                 // The syntax server would answer before the project is loaded, from the one file.
                 options: json!({"disableAutomaticTypingAcquisition": true, "tsserver": {"useSyntaxServer": "never"}}),
                 // The one on PATH, and not the one in the project's node_modules.
@@ -141,6 +145,7 @@ impl Language {
             Self::Python => Preset {
                 server: LanguageServer {
                     needs: words("node"),
+                    canary: NONSENSE.into(),
                     env: [("PYRIGHT_PYTHON_IGNORE_WARNINGS".into(), "1".into())].into(),
                     ..server(
                         "pyright-langserver --stdio",
@@ -156,6 +161,8 @@ impl Language {
             Self::Go => Preset {
                 server: LanguageServer {
                     needs: words("go"),
+                    // It finds errors of syntax even where it cannot load the package.
+                    canary: "\nvar _ int = \"\"\n".into(),
                     ..server(
                         "gopls",
                         "go",

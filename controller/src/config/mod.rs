@@ -15,7 +15,9 @@ use sandboxd_proto::{Failure, Reason, Result};
 use serde::{Deserialize, Serialize};
 use toml::de::DeTable;
 
-pub(crate) use self::values::{BackendName, Mode, Size, Toolchain, is_repository_pattern, parse_choice};
+pub(crate) use self::values::{
+    Approver, BackendName, ImagePattern, Mode, Size, Span, Toolchain, is_repository_pattern, parse_choice,
+};
 pub(crate) use self::{
     git::{Author, ForgeKind, GitSettings, RepositoryPattern, SecretName, ServiceUrl},
     lsp::LspSettings,
@@ -24,10 +26,12 @@ pub(crate) use self::{
 
 /// Names the defaults themselves, whatever the file makes of `default`.
 pub(crate) const BUILT_IN: &str = "(built in)";
+const MAX_SANDBOXES: usize = 1000;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct File {
+    max_sandboxes: Option<usize>,
     profile: BTreeMap<String, Profile>,
 }
 
@@ -46,6 +50,11 @@ pub(crate) struct Profile {
     #[serde(deserialize_with = "values::table_or_switch")]
     pub lsp: Option<LspSettings>,
     pub permissions: Permissions,
+    /// Those that may use it. None for all.
+    pub teams: Option<Vec<String>>,
+    /// The file's, for all profiles together.
+    #[serde(skip)]
+    pub max_sandboxes: usize,
     #[serde(skip)]
     pub origins: Origins,
 }
@@ -59,6 +68,8 @@ impl Default for Profile {
             network: None,
             lsp: None,
             permissions: Permissions::default(),
+            teams: None,
+            max_sandboxes: MAX_SANDBOXES,
             origins: Origins::default(),
         }
     }
@@ -81,6 +92,11 @@ pub(crate) struct SandboxSettings {
     pub pids: Option<u64>,
     pub host_paths: Vec<PathBuf>,
     pub toolchains: Vec<Toolchain>,
+    /// What an orchestrator may pick.
+    pub images: Vec<ImagePattern>,
+    pub ttl: Option<Span>,
+    pub idle: Option<Span>,
+    pub pool: u16,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -90,6 +106,8 @@ pub(crate) struct Permissions {
     pub allow: Vec<String>,
     pub ask: Vec<String>,
     pub deny: Vec<String>,
+    /// Who answers when an MCP client makes the call. By default that depends on who started the server.
+    pub approver: Option<Approver>,
 }
 
 /// The file and line of each option of a profile, each key in those, and as `OPTION.KEY.INDEX` each item of a list.
@@ -111,28 +129,11 @@ impl Origins {
 
 /// Reads the file afresh. Without a file, or without a profile of that name in it, `default` is a `local` sandbox.
 pub(crate) fn load(path: &Path, name: &str) -> Result<Profile> {
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-        bytes => bytes.map_err(|error| {
-            Reason::Setup.because(Failure::io(format_args!("read {}", path.display()), error).message)
-        })?,
-    };
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    let place = |offset: usize| {
-        format!("{}:{}", path.display(), 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count())
-    };
-    if let Some(offset) = text.find(['\u{fffd}', '\0']).filter(|_| malformed || text.contains('\0')) {
-        return Err(Reason::Setup
-            .because(format!("the configuration is not UTF-8\n  at {}", place(offset)))
-            .hint("save it as UTF-8"));
-    }
-    let mut file: File = toml::from_str(&text).map_err(|error| {
-        let (problem, hint) = explain(error.message().trim());
-        Reason::Setup.because(format!("{problem}\n  at {}", place(error.span().unwrap_or_default().start))).hint(hint)
-    })?;
-    let Some(mut profile) = file.profile.remove(name) else {
+    let (mut file, text) = read(path)?;
+    let max_sandboxes = file.max_sandboxes.unwrap_or(MAX_SANDBOXES);
+    let Some(profile) = file.profile.remove(name) else {
         if name == "default" || name == BUILT_IN {
-            return Ok(Profile::default());
+            return Ok(Profile { max_sandboxes, ..Profile::default() });
         }
         file.profile.entry("default".into()).or_default();
         let known: Vec<_> = file.profile.into_keys().collect();
@@ -140,8 +141,39 @@ pub(crate) fn load(path: &Path, name: &str) -> Result<Profile> {
             .because(format!("there is no profile {name:?} in {}", path.display()))
             .hint(format!("add a [profile.{name}] table, or use one of: {}", known.join(", "))));
     };
-    profile.origins = Origins(key_offsets(&text, name).into_iter().map(|(key, offset)| (key, place(offset))).collect());
-    Ok(profile)
+    let origins = key_offsets(&text, name).into_iter().map(|(key, offset)| (key, place(path, &text, offset)));
+    Ok(Profile { max_sandboxes, origins: Origins(origins.collect()), ..profile })
+}
+
+/// The names of the profiles that have a pool.
+pub(crate) fn pooled(path: &Path) -> Result<Vec<String>> {
+    let has_pool = |profile: &Profile| profile.sandbox.as_ref().is_some_and(|sandbox| sandbox.pool > 0);
+    Ok(read(path)?.0.profile.into_iter().filter(|(_, profile)| has_pool(profile)).map(|(name, _)| name).collect())
+}
+
+fn place(path: &Path, text: &str, offset: usize) -> String {
+    format!("{}:{}", path.display(), 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count())
+}
+
+fn read(path: &Path) -> Result<(File, String)> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        bytes => bytes.map_err(|error| {
+            Reason::Setup.because(Failure::io(format_args!("read {}", path.display()), error).message)
+        })?,
+    };
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    let place = |offset| place(path, &text, offset);
+    if let Some(offset) = text.find(['\u{fffd}', '\0']).filter(|_| malformed || text.contains('\0')) {
+        return Err(Reason::Setup
+            .because(format!("the configuration is not UTF-8\n  at {}", place(offset)))
+            .hint("save it as UTF-8"));
+    }
+    let file = toml::from_str(&text).map_err(|error| {
+        let (problem, hint) = explain(error.message().trim());
+        Reason::Setup.because(format!("{problem}\n  at {}", place(error.span().unwrap_or_default().start))).hint(hint)
+    })?;
+    Ok((file, text.into_owned()))
 }
 
 /// Splits serde's complaint into the problem and its fix.

@@ -1,7 +1,8 @@
 //! The values that profiles and options share.
 
-use std::{fmt, marker::PhantomData, str::FromStr};
+use std::{fmt, marker::PhantomData, str::FromStr, time::Duration};
 
+use globset::{GlobBuilder, GlobMatcher};
 use sandboxd_proto::{Reason, Result};
 use serde::{
     Deserialize, Deserializer, Serialize,
@@ -39,6 +40,14 @@ pub(crate) enum Toolchain {
     Node,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Approver {
+    Operator,
+    /// The user of an MCP client too.
+    Client,
+}
+
 /// Reads one of an enum's names.
 pub(crate) fn parse_choice<T: DeserializeOwned>(what: &str, name: &str) -> Result<T> {
     T::deserialize(value::StrDeserializer::<value::Error>::new(name))
@@ -64,6 +73,50 @@ impl TryFrom<String> for Size {
 
     fn try_from(text: String) -> Result<Self, String> {
         text.parse()
+    }
+}
+
+/// A length of time. A bare number is in seconds.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Span(pub Duration);
+
+impl Span {
+    pub(crate) fn ms(self) -> u64 {
+        self.0.as_millis().try_into().unwrap_or(u64::MAX)
+    }
+}
+
+impl FromStr for Span {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let seconds = || Duration::try_from_secs_f64(text.parse().ok()?).ok();
+        let span = seconds().or_else(|| humantime::parse_duration(text).ok());
+        span.filter(|span| span.is_zero() || span.as_millis() > 0)
+            .map(Self)
+            .ok_or_else(|| "give a time such as 30s, 5m or 2h".into())
+    }
+}
+
+impl TryFrom<String> for Span {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+/// Names of images. `*` stops at a `/`, so that it cannot stand for another registry.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct ImagePattern(pub GlobMatcher);
+
+impl TryFrom<String> for ImagePattern {
+    type Error = globset::Error;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        GlobBuilder::new(&text).literal_separator(true).build().map(|glob| Self(glob.compile_matcher()))
     }
 }
 

@@ -59,34 +59,49 @@ pub(crate) struct Net {
     clients: Mutex<BTreeMap<String, Client>>,
 }
 
+fn lookup(settings: &NetworkSettings) -> Lookup {
+    let names: BTreeMap<_, _> =
+        settings.hosts.iter().filter_map(|(name, address)| Some((HostPattern::spelling(name)?, *address))).collect();
+    let lookups = Arc::new(Semaphore::new(MAX_LOOKUPS));
+    Arc::new(move |name| {
+        let (known, lookups) = (names.get(&name).copied(), lookups.clone());
+        Box::pin(async move {
+            if let Some(address) = known {
+                return Ok(vec![address]);
+            }
+            // A lookup cannot be cancelled, so its thread keeps the turn.
+            let turn = lookups.acquire_owned().await;
+            let (found, _) = tokio::task::spawn_blocking(move || ((name, 0).to_socket_addrs(), turn)).await?;
+            Ok(found?.map(|address| address.ip()).collect())
+        })
+    })
+}
+
 impl Net {
     /// `scratch` is a folder for its files.
     pub(crate) fn new(settings: &NetworkSettings, secrets: Arc<Secrets>, scratch: &Path) -> Result<Self> {
-        let names: BTreeMap<_, _> = settings
-            .hosts
-            .iter()
-            .filter_map(|(name, address)| Some((HostPattern::spelling(name)?, *address)))
-            .collect();
-        let lookups = Arc::new(Semaphore::new(MAX_LOOKUPS));
-        let lookup: Lookup = Arc::new(move |name| {
-            let (known, lookups) = (names.get(&name).copied(), lookups.clone());
-            Box::pin(async move {
-                if let Some(address) = known {
-                    return Ok(vec![address]);
-                }
-                // A lookup cannot be cancelled, so its thread keeps the turn.
-                let turn = lookups.acquire_owned().await;
-                let (found, _) = tokio::task::spawn_blocking(move || ((name, 0).to_socket_addrs(), turn)).await?;
-                Ok(found?.map(|address| address.ip()).collect())
-            })
-        });
         let bundle = |own: String| {
             let mut file = NamedTempFile::new_in(scratch)?;
             file.write_all((trust::system_bundle() + &own).as_bytes()).map(|()| (own, file))
         };
         let authorities = settings.ca_file.as_deref().map(certificates).transpose()?.map(bundle).transpose();
         let authorities = authorities.map_err(|error| Failure::io("store the certificates", error))?;
-        Ok(Self { lookup, upstream: Upstream::new(settings, secrets), authorities, clients: Mutex::default() })
+        Ok(Self {
+            lookup: lookup(settings),
+            upstream: Upstream::new(settings, secrets),
+            authorities,
+            clients: Mutex::default(),
+        })
+    }
+
+    /// With no profile's settings.
+    pub(crate) fn plain() -> Self {
+        Self {
+            lookup: lookup(&NetworkSettings::default()),
+            upstream: None,
+            authorities: None,
+            clients: Mutex::default(),
+        }
     }
 
     pub(crate) fn request(

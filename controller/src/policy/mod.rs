@@ -18,6 +18,7 @@ use sandboxd_proto::{Reason, Result};
 pub(crate) use self::{
     paths::Places,
     permit::{Answer, Held, Permit, Verdict},
+    rule::TOOLS,
     rule::repository_matches,
 };
 use self::{
@@ -234,7 +235,5 @@ impl Policy {
 
 type Lack = (String, Result<Vec<String>, String>);
 
-#[cfg(test)]
-pub(crate) use self::rule::TOOLS;
 #[cfg(test)]
 mod tests;

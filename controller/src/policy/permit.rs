@@ -63,6 +63,13 @@ impl Ruling {
         Self { decision: Decision::Deny, rules: Vec::new(), narrowest: Err(why.clone()), why }
     }
 
+    /// For a call that was waiting. A change of mode since then does not answer for the operator.
+    pub(crate) fn keep_asking(&mut self) {
+        if self.decision == Decision::Allow {
+            (self.decision, self.why) = (Decision::Ask, "it asked before the rules were changed".into());
+        }
+    }
+
     pub(crate) fn decision(&self) -> Decision {
         self.decision
     }

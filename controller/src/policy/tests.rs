@@ -9,7 +9,7 @@ use super::{
 
 fn policy(allow: &[&str], ask: &[&str], deny: &[&str]) -> Policy {
     let [allow, ask, deny] = [allow, ask, deny].map(|rules| rules.iter().map(|rule| rule.to_string()).collect());
-    Policy::new(Permissions { mode: Mode::Default, allow, ask, deny }, &Origins::default()).unwrap()
+    Policy::new(Permissions { mode: Mode::Default, allow, ask, deny, approver: None }, &Origins::default()).unwrap()
 }
 
 fn judge(policy: &Policy, tool: &str, subject: Subject) -> Ruling {

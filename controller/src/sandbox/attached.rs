@@ -4,11 +4,7 @@ use std::{fs, io::Write, os::unix::fs::OpenOptionsExt, time::Duration};
 
 use sandboxd_proto::{Failure, Reason, Result, address::Address, controller::Attachment, transport::Channel};
 
-use super::{
-    Backend, Daemon, Sandbox, Spec,
-    lifecycle::{Observed, unwritable},
-    wanted::Wanted,
-};
+use super::{Backend, Daemon, Sandbox, Spec, facts::Observed, lifecycle::unwritable, wanted::Wanted};
 
 const ANSWER: Duration = Duration::from_secs(10);
 
@@ -19,6 +15,7 @@ pub(super) async fn settle(wanted: &Wanted, spec: Spec, attachment: &Attachment)
         ("cpus", settings.cpus.is_some()),
         ("env", !settings.env.is_empty()),
         ("host_paths", !settings.host_paths.is_empty()),
+        ("idle", wanted.lifetimes.idle_ms.is_some_and(|idle| idle > 0)),
         ("image", settings.image.is_some()),
         ("memory", settings.memory.is_some()),
         ("pids", settings.pids.is_some()),
@@ -58,7 +55,7 @@ pub(super) fn create(sandbox: &Sandbox, token: Option<&str>) -> Result<()> {
 
 pub(super) async fn connect(sandbox: &Sandbox, address: &str) -> Result<Daemon> {
     let token = fs::read_to_string(sandbox.folder.join("token")).ok();
-    token.iter().try_for_each(|token| sandbox.host.secrets.watch_for(token))?;
+    token.iter().try_for_each(|token| sandbox.ledger.secrets.watch_for(token))?;
     dial(&address.parse()?, token.as_deref()).await
 }
 

@@ -6,11 +6,12 @@ use futures_util::{Stream, StreamExt};
 use sandboxd_proto::{
     PROTOCOL_VERSION, Reason, Result,
     daemon::{
-        CarryRequest, HelloRequest, HelloResponse, archive_service_client::ArchiveServiceClient, carry_request::Step,
-        daemon_service_client::DaemonServiceClient, file_service_client::FileServiceClient,
-        language_service_client::LanguageServiceClient, notebook_service_client::NotebookServiceClient,
-        process_service_client::ProcessServiceClient, repo_service_client::RepoServiceClient,
-        search_service_client::SearchServiceClient, tunnel_service_client::TunnelServiceClient,
+        CarryRequest, FreezeRequest, HelloRequest, HelloResponse, SetDeadlineRequest,
+        archive_service_client::ArchiveServiceClient, carry_request::Step, daemon_service_client::DaemonServiceClient,
+        file_service_client::FileServiceClient, language_service_client::LanguageServiceClient,
+        notebook_service_client::NotebookServiceClient, process_service_client::ProcessServiceClient,
+        repo_service_client::RepoServiceClient, search_service_client::SearchServiceClient,
+        tunnel_service_client::TunnelServiceClient,
     },
     pipe::{self, Pipe},
     transport::Channel,
@@ -57,9 +58,19 @@ impl Daemon {
 
     /// With `strict`, a working directory or a shell that cannot be used is a failure.
     pub(super) async fn hello(&self, strict: bool) -> Result<HelloResponse> {
-        let mut client = DaemonServiceClient::new(self.channel.clone());
-        let silent = |_| Reason::TimedOut.because("the sandbox's daemon does not answer");
-        Ok(tokio::time::timeout(GREETING, client.hello(HelloRequest { strict })).await.map_err(silent)??.into_inner())
+        promptly(self.itself().hello(HelloRequest { strict })).await
+    }
+
+    pub(super) async fn set_deadline(&self, after_ms: Option<u64>) -> Result<()> {
+        promptly(self.itself().set_deadline(SetDeadlineRequest { after_ms })).await.map(drop)
+    }
+
+    pub(super) async fn freeze(&self, request: FreezeRequest) -> Result<()> {
+        promptly(self.itself().freeze(request)).await.map(drop)
+    }
+
+    fn itself(&self) -> DaemonServiceClient<Channel> {
+        DaemonServiceClient::new(self.channel.clone())
     }
 
     pub(super) fn is_connected(&self) -> bool {
@@ -118,4 +129,9 @@ impl Daemon {
     pub(crate) fn search(&self) -> SearchServiceClient<Channel> {
         SearchServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_PIECE)
     }
+}
+
+async fn promptly<T>(call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>) -> Result<T> {
+    let silent = |_| Reason::TimedOut.because("the sandbox's daemon does not answer");
+    Ok(tokio::time::timeout(GREETING, call).await.map_err(silent)??.into_inner())
 }

@@ -1,6 +1,7 @@
 //! One sandbox: made once, started whenever it is needed and not running, and destroyed.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, Permissions},
     io,
     os::unix::fs::PermissionsExt,
@@ -13,28 +14,55 @@ use std::{
 };
 
 use sandboxd_proto::{
-    Failure, Reason, Result, controller,
+    Failure, Reason, Result,
     daemon::{FindServerRequest, LanguageServer},
 };
-use tokio::net::{UnixListener, UnixStream};
+use tokio::{
+    net::{UnixListener, UnixStream},
+    sync::watch,
+};
 use tokio_util::sync::CancellationToken;
 
-use super::{Backend, Daemon, Host, Spec, attached, docker, gateway::Gateway, local, wanted::Wanted};
+use super::{
+    Backend, Daemon, Host, Spec, attached, docker,
+    gateway::Gateway,
+    life::{Life, Usage},
+    local,
+    snapshots::Snapshot,
+    spec,
+};
 use crate::{
     config::{self, Origins},
     home::Socket,
     lock,
     policy::Policy,
-    store::SandboxRow,
+    store::{Key, Ledger, SandboxRow},
 };
 
 const START: Duration = Duration::from_secs(60);
+
+/// What a new sandbox starts as.
+pub(super) enum Origin<'a> {
+    Empty,
+    Snapshot(&'a Snapshot),
+    /// One that was warm in a pool, and whose place it takes.
+    Warm(Arc<Sandbox>),
+    /// With the daemon's token.
+    Attached(Option<&'a str>),
+}
 
 pub(crate) struct Sandbox {
     pub id: String,
     pub name: String,
     pub created_ms: i64,
     pub spec: Spec,
+    pub labels: BTreeMap<String, String>,
+    pub ledger: Ledger,
+    pub(super) key: Option<Key>,
+    pub(super) life: watch::Sender<Life>,
+    pub(super) usage: watch::Sender<Usage>,
+    /// Held for writing while it is being paused, resumed or copied. Calls wait for that.
+    pub(super) still: tokio::sync::RwLock<()>,
     /// Cancelled as its removal begins.
     pub removed: CancellationToken,
     /// Cancelled once it is whole, and no longer provisional.
@@ -47,26 +75,24 @@ pub(crate) struct Sandbox {
     pub(super) policy: Mutex<Arc<Policy>>,
     pub(super) updating: Mutex<()>,
     ready: AtomicBool,
-    daemon: Mutex<Option<Daemon>>,
+    pub(super) daemon: Mutex<Option<Daemon>>,
     /// Held while its daemon is started or ended.
-    changing: tokio::sync::Mutex<()>,
-}
-
-/// What a backend can tell without the daemon.
-#[derive(Default)]
-pub(super) struct Observed {
-    /// Absent if the backend does not answer.
-    pub running: Option<bool>,
-    pub daemon_pid: Option<u32>,
-    pub relayed: bool,
+    pub(super) changing: tokio::sync::Mutex<()>,
 }
 
 impl Sandbox {
     pub(super) fn new(host: Arc<Host>, row: &SandboxRow) -> Result<Self> {
-        let spec = Spec::decode(&row.spec)?;
+        let spec: Spec = spec::decode(&row.spec)?;
+        let ledger = Ledger { sandbox: row.id.clone(), team: row.team.clone(), secrets: host.vault.of(&row.team)? };
         Ok(Self {
             policy: Mutex::new(Arc::new(Policy::new(spec.permissions.clone(), &Origins::default())?)),
-            gateway: Arc::new(Gateway::new(&row.id, host.clone(), spec.network.clone())),
+            gateway: Arc::new(Gateway::new(ledger.clone(), host.clone(), spec.network.clone())),
+            ledger,
+            labels: spec::decode(&row.labels)?,
+            key: row.key.clone(),
+            life: watch::Sender::new(spec::decode(&row.life)?),
+            usage: watch::Sender::default(),
+            still: Default::default(),
             updating: Mutex::default(),
             id: row.id.clone(),
             name: row.name.clone(),
@@ -81,6 +107,10 @@ impl Sandbox {
             daemon: Mutex::new(None),
             changing: tokio::sync::Mutex::new(()),
         })
+    }
+
+    pub(crate) fn team(&self) -> &str {
+        &self.ledger.team
     }
 
     pub(super) fn is_ready(&self) -> bool {
@@ -98,14 +128,20 @@ impl Sandbox {
         spec
     }
 
-    /// Connects to a sandbox that runs and has a way out. One that has stopped stays so.
-    pub(crate) async fn resume_network(self: Arc<Self>) {
-        if self.gateway.is_open()
-            && self.describe().await.state == "running"
-            && let Err(failure) = self.daemon().await
+    /// Connects to a sandbox that cannot wait for its next use: one that has a way out, or a deadline to be told of.
+    pub(super) async fn adopt(self: Arc<Self>) {
+        let has_deadline = self.life.borrow().deadline().is_some();
+        if (self.gateway.is_open() || has_deadline)
+            && let Err(failure) = self.running_daemon().await
         {
-            tracing::warn!("sandbox {} has no network until its next use: {}", self.id, failure.message);
+            tracing::warn!("sandbox {} is not connected until its next use: {}", self.id, failure.message);
         }
+    }
+
+    /// One that has stopped stays so.
+    pub(super) async fn running_daemon(self: &Arc<Self>) -> Result<Option<Daemon>> {
+        let runs = self.connected().is_some() || self.spec.has_files() && self.observe().await.running == Some(true);
+        if runs { self.daemon_even_if_paused().await.map(Some) } else { Ok(None) }
     }
 
     /// Whether a command would run without asking, but for rules.
@@ -128,28 +164,41 @@ impl Sandbox {
     }
 
     /// Makes the sandbox and starts it for the first time.
-    pub(super) async fn build(self: &Arc<Self>, wanted: &Wanted) -> Result<()> {
+    pub(super) async fn build(self: &Arc<Self>, origin: Origin<'_>) -> Result<()> {
         let make_folder = || {
             fs::create_dir_all(self.run_folder())?;
             fs::set_permissions(self.run_folder(), Permissions::from_mode(0o755))
         };
-        match &self.spec.backend {
-            Backend::None => return Ok(()),
-            Backend::Local(settings) => {
-                make_folder().and_then(|()| local::create(self, settings)).map_err(unwritable)?
+        let saved = if let Origin::Snapshot(snapshot) = origin { Some(snapshot) } else { None };
+        match (&self.spec.backend, origin) {
+            (Backend::None, _) => return Ok(()),
+            (_, Origin::Warm(warm)) => {
+                if let Some(daemon) = warm.connected() {
+                    self.tell_deadline(&daemon).await?;
+                    return self.welcome(daemon).await.map(drop);
+                }
             }
-            Backend::Docker(container) => {
+            (_, Origin::Attached(token)) => attached::create(self, token)?,
+            (Backend::Attached { .. }, _) => {}
+            (Backend::Local(settings), _) => {
+                make_folder().map_err(unwritable)?;
+                local::create(self, settings, saved.map(|snapshot| snapshot.folder.as_path())).await?;
+            }
+            (Backend::Docker(container), _) => {
                 make_folder().map_err(unwritable)?;
                 docker::create(self, container).await?;
             }
-            Backend::Attached { .. } => {
-                attached::create(self, wanted.attachment.as_ref().and_then(|given| given.token.as_deref()))?
-            }
         }
         let daemon = self.daemon().await?;
-        daemon.hello(true).await?;
-        for server in self.language_servers().into_iter().filter(|_| !wanted.trial) {
-            let mut languages = daemon.languages();
+        if let (Backend::Docker(container), Some(snapshot)) = (&self.spec.backend, saved) {
+            docker::restore(self, container, &snapshot.folder).await?;
+        }
+        daemon.hello(true).await.map(drop)
+    }
+
+    pub(super) async fn check_language_servers(self: &Arc<Self>) -> Result<()> {
+        for server in self.language_servers() {
+            let mut languages = self.daemon().await?.languages();
             let found =
                 tokio::time::timeout(START, languages.find_server(FindServerRequest { server: Some(server) })).await;
             found.map_err(|_| Reason::TimedOut.because("the sandbox's daemon does not answer"))??;
@@ -159,6 +208,13 @@ impl Sandbox {
 
     /// The connection to its daemon. A sandbox that has stopped is started again, with its files.
     pub(crate) async fn daemon(self: &Arc<Self>) -> Result<Daemon> {
+        drop(self.still.read().await);
+        self.refuse_if_paused()?;
+        self.daemon_even_if_paused().await
+    }
+
+    /// For looking at its files.
+    pub(crate) async fn daemon_even_if_paused(self: &Arc<Self>) -> Result<Daemon> {
         if let Some(daemon) = self.connected() {
             return Ok(daemon);
         }
@@ -169,7 +225,7 @@ impl Sandbox {
             .map_err(|error| Reason::Internal.because(error.to_string()))?
     }
 
-    fn connected(&self) -> Option<Daemon> {
+    pub(super) fn connected(&self) -> Option<Daemon> {
         lock(&self.daemon).clone().filter(Daemon::is_connected)
     }
 
@@ -199,6 +255,13 @@ impl Sandbox {
             }
             daemon => daemon?,
         };
+        if self.life.borrow().has_had_deadline {
+            self.tell_deadline(&daemon).await?;
+        }
+        self.welcome(daemon).await
+    }
+
+    async fn welcome(&self, daemon: Daemon) -> Result<Daemon> {
         self.gateway.open(&daemon).await?;
         *lock(&self.daemon) = Some(daemon.clone());
         Ok(daemon)
@@ -217,7 +280,7 @@ impl Sandbox {
         }
     }
 
-    async fn kill_daemon(&self) {
+    pub(super) async fn kill_daemon(&self) {
         lock(&self.daemon).take();
         let killed = match &self.spec.backend {
             Backend::Docker(container) => docker::kill(self, container).await,
@@ -255,52 +318,6 @@ impl Sandbox {
             .map_err(io::Error::other)
             .flatten()
             .map_err(|error| Failure::io(format_args!("delete {}", self.folder.display()), error))
-    }
-
-    pub(crate) async fn describe(&self) -> controller::Sandbox {
-        let spec = &self.spec;
-        let observed = match &spec.backend {
-            Backend::None => Observed { running: Some(true), ..Observed::default() },
-            Backend::Local(_) => local::observe(self),
-            Backend::Attached { address } => attached::observe(self, address).await,
-            Backend::Docker(container) => docker::observe(self, container).await,
-        };
-        let (has_files, config::Permissions { mode, allow, ask, deny }) =
-            (spec.has_files(), self.policy().permissions.clone());
-        let shown = |path: &PathBuf| Some(path.to_string_lossy().into_owned()).filter(|_| has_files);
-        controller::Sandbox {
-            id: self.id.clone(),
-            name: self.name.clone(),
-            backend: spec.backend.name().into(),
-            state: observed.running.map_or("unknown", |running| if running { "running" } else { "stopped" }).into(),
-            profile: spec.profile.clone(),
-            mode: mode.to_string(),
-            allow_hosts: lock(&self.gateway.allowed).iter().map(ToString::to_string).collect(),
-            allow,
-            ask,
-            deny,
-            created_ms: self.created_ms,
-            image: spec.image().map(str::to_owned),
-            workspace: shown(&spec.workspace),
-            working_directory: shown(&spec.working_directory),
-            mount: spec.mount.as_ref().and_then(|mount| shown(&mount.path)),
-            user: spec.user.clone(),
-            memory: spec.memory,
-            cpus: spec.cpus,
-            pids: spec.pids,
-            container: spec.image().map(|_| docker::container_name(self)),
-            transport: has_files.then(|| if observed.relayed { "relay" } else { "socket" }.into()),
-            daemon_pid: observed.daemon_pid,
-            language_servers: self
-                .language_servers()
-                .into_iter()
-                .map(|server| controller::LanguageSupport {
-                    name: server.name,
-                    extensions: server.extensions.into_keys().collect(),
-                })
-                .collect(),
-            address: if let Backend::Attached { address } = &spec.backend { Some(address.clone()) } else { None },
-        }
     }
 }
 

@@ -6,12 +6,18 @@
 mod attached;
 mod binary;
 mod checks;
+mod create;
 mod daemon;
 mod docker;
+mod facts;
 mod gateway;
+mod life;
 mod lifecycle;
 mod local;
+mod pool;
+mod rights;
 mod shared;
+mod snapshots;
 mod spec;
 mod wanted;
 
@@ -21,28 +27,30 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use sandboxd_proto::{Failure, Reason, Result, controller::CreateRequest};
+use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::json;
 
-use self::{binary::Binary, wanted::Wanted};
+use self::{binary::Binary, pool::Pool, snapshots::Snapshots};
 pub(crate) use self::{
     binary::content as daemon_program,
+    create::Made,
     daemon::Daemon,
     docker::Images,
     docker::probe as probe_docker,
+    life::InUse,
     lifecycle::Sandbox,
     local::{apparmor_advice, restricted_by_apparmor},
     spec::{Backend, Spec},
-    wanted::parse_hosts,
+    wanted::{host_env, parse_hosts},
 };
 use crate::{
     config::{HostPattern, Origins},
     home::Home,
     lock,
     policy::Policy,
-    progress::Reporter,
-    secrets::Secrets,
-    store::{self, Phase, SandboxRow, Store},
+    secrets::Vault,
+    store::{Phase, Store},
+    who::Who,
 };
 
 /// What the backends need of the host.
@@ -52,160 +60,161 @@ pub(crate) struct Host {
     private: Vec<(PathBuf, &'static str)>,
     binary: Binary,
     engines: docker::Engines,
-    secrets: Arc<Secrets>,
+    vault: Arc<Vault>,
     store: Arc<Store>,
     /// A folder that is emptied at each start.
     scratch: PathBuf,
 }
 
 pub(crate) struct Sandboxes {
+    pub snapshots: Arc<Snapshots>,
     host: Arc<Host>,
     store: Arc<Store>,
     /// By ID. Those still being made are here too, to hold their names.
     all: Mutex<BTreeMap<String, Arc<Sandbox>>>,
+    pool: Pool,
 }
 
 impl Sandboxes {
-    /// Takes over the stored sandboxes. Also returns those that an earlier controller would have removed.
-    pub(crate) fn open(home: Home, store: Arc<Store>, secrets: Arc<Secrets>) -> Result<(Self, Vec<Arc<Sandbox>>)> {
+    /// Takes over the stored sandboxes, and removes those that an earlier controller would have.
+    pub(crate) fn open(home: Home, store: Arc<Store>, vault: Arc<Vault>) -> Result<Arc<Self>> {
         let (binary, scratch) = (Binary::install(&home.state)?, home.state.join("scratch"));
         sandboxd_archive::remove_tree(&scratch)
             .and_then(|()| std::fs::create_dir(&scratch))
             .map_err(lifecycle::unwritable)?;
-        let host = Arc::new(Host {
-            private: home.private(),
-            home,
-            binary,
-            engines: docker::Engines::default(),
-            secrets,
-            store: store.clone(),
-            scratch,
-        });
-        let (mut all, mut abandoned) = (BTreeMap::new(), Vec::new());
-        for row in store.sandboxes()? {
-            let sandbox = Arc::new(Sandbox::new(host.clone(), &row)?);
+        let (private, engines) = (home.private(), docker::Engines::default());
+        let host = Arc::new(Host { private, home, binary, engines, vault, store: store.clone(), scratch });
+        let (all, pool) = Default::default();
+        let sandboxes = Arc::new(Self { snapshots: Snapshots::open(host.clone())?, host, store, all, pool });
+        for row in sandboxes.store.sandboxes()? {
+            let (sandbox, sandboxes) = (Arc::new(Sandbox::new(sandboxes.host.clone(), &row)?), sandboxes.clone());
             // A secret from the environment must be known to the redactor before any result is.
-            sandbox.spec.secrets().into_iter().for_each(|(_, name)| drop(host.secrets.get(name)));
-            if row.phase == Phase::Ready && !sandbox.spec.ephemeral {
+            sandbox.spec.secrets().into_iter().for_each(|(_, name)| drop(sandbox.ledger.secrets.get(name)));
+            lock(&sandboxes.all).extend(Some((row.id, sandbox.clone())).filter(|_| row.team != pool::NO_TEAM));
+            if row.phase == Phase::Ready && !sandbox.spec.ephemeral && !sandbox.life.borrow().is_over() {
                 sandbox.mark_ready();
+                sandbox.kept.cancel();
+                tokio::spawn(sandbox.clone().adopt());
+                tokio::spawn(sandboxes.tend(sandbox));
             } else {
-                abandoned.push(sandbox.clone());
+                tokio::spawn(async move { sandboxes.discard(&sandbox).await });
             }
-            all.insert(row.id, sandbox);
         }
-        Ok((Self { host, store, all: Mutex::new(all) }, abandoned))
-    }
-
-    /// `cancelled` ends a pull. Once the sandbox is being made, it is made whole or not at all.
-    pub(crate) async fn create(
-        &self,
-        request: CreateRequest,
-        progress: &Reporter,
-        cancelled: impl Future<Output = ()>,
-    ) -> Result<Arc<Sandbox>> {
-        let id = store::new_id(6)?;
-        let (name, provisional) = (request.name.clone().unwrap_or_else(|| id.clone()), request.provisional);
-        check_name(&lock(&self.all), &name)?;
-        let wanted = Wanted::new(request, &self.host.home)?;
-        let spec = tokio::select! {
-            spec = wanted.settle(&id, &self.host, progress) => spec?,
-            () = cancelled => return Err(Reason::Cancelled.because("the caller has gone")),
-        };
-        let row = SandboxRow { id, name, phase: Phase::Creating, spec: spec.encode()?, created_ms: store::now_ms() };
-        let sandbox = Arc::new(Sandbox::new(self.host.clone(), &row)?);
-        let summary = format!("{} ({})", row.name, spec.image().unwrap_or(spec.backend.name()));
-        let arguments = json!({"profile": spec.profile, "mode": spec.permissions.mode, "mount": spec.mount.as_ref().map(|mount| &mount.path)});
-        let entry = self.store.operator_entry(&row.id, "create", &summary, &arguments)?;
-        {
-            let mut all = lock(&self.all);
-            check_name(&all, &row.name)?;
-            self.store.add_sandbox(&row)?;
-            all.insert(row.id.clone(), sandbox.clone());
-        }
-        let made = sandbox.build(&wanted).await.and_then(|()| if provisional { Ok(()) } else { self.keep(&sandbox) });
-        self.store.conclude(entry, made.as_ref().map(|()| "ready"));
-        if let Err(failure) = made {
-            self.discard(&sandbox).await;
-            return Err(wanted.blame_start(failure));
-        }
-        sandbox.mark_ready();
-        Ok(sandbox)
+        Ok(sandboxes)
     }
 
     /// By ID, by name, or by a unique start of an ID. The start of a name will not do: `rm web` must not find `web-2`.
-    pub(crate) fn find(&self, wanted: &str) -> Result<Arc<Sandbox>> {
+    ///
+    /// What they cannot see is not there. Of several teams' sandboxes with one name, that of their own team is meant.
+    pub(crate) fn find(&self, who: &Who, wanted: &str) -> Result<Arc<Sandbox>> {
         let all = lock(&self.all);
-        let ready = || all.values().filter(|sandbox| sandbox.is_ready());
-        if let Some(sandbox) = all.get(wanted).or_else(|| ready().find(|sandbox| sandbox.name == wanted)) {
-            return Some(sandbox).filter(|sandbox| sandbox.is_ready()).cloned().ok_or_else(|| unknown(wanted));
+        let is_seen = |sandbox: &&Arc<Sandbox>| sandbox.is_ready() && who.sees(sandbox.team(), &sandbox.id);
+        if let Some(sandbox) = all.get(wanted).filter(is_seen) {
+            return Ok(sandbox.clone());
         }
-        let mut found = ready().filter(|sandbox| sandbox.id.starts_with(wanted));
-        match (found.next().filter(|_| !wanted.is_empty()), found.next()) {
-            (None, _) => Err(unknown(wanted)),
-            _ if self.store.was_a_name(wanted)? => Err(unknown(wanted)),
-            (Some(sandbox), None) => Ok(sandbox.clone()),
-            (Some(one), Some(other)) => Err(Reason::AmbiguousMatch
+        let mut found = Vec::from_iter(all.values().filter(is_seen).filter(|sandbox| sandbox.name == wanted));
+        if let Some(own) = found.iter().find(|sandbox| sandbox.team() == who.own_team()) {
+            return Ok(Arc::clone(own));
+        }
+        if found.is_empty() && !wanted.is_empty() && !self.store.was_a_name(wanted, who.team.as_deref())? {
+            found.extend(all.values().filter(is_seen).filter(|sandbox| sandbox.id.starts_with(wanted)));
+        }
+        match found[..] {
+            [] => Err(unknown(wanted)),
+            [sandbox] => Ok(sandbox.clone()),
+            [one, other, ..] => Err(Reason::AmbiguousMatch
                 .because(format!("{wanted:?} could be {} or {}", one.id, other.id))
                 .hint("give more of the ID")),
         }
     }
 
-    /// Until this, a sandbox counts as half made, and goes if its maker or the controller does.
-    pub(crate) fn keep(&self, sandbox: &Sandbox) -> Result<()> {
-        self.store.set_phase(&sandbox.id, Phase::Ready).map(|()| sandbox.kept.cancel())
-    }
-
     /// Changes its permissions or its hosts, at once and for good, and records that as `summary`.
-    pub(crate) fn update(&self, sandbox: &Sandbox, summary: &str, change: impl FnOnce(&mut Spec)) -> Result<()> {
+    pub(crate) fn update(
+        &self,
+        who: &Who,
+        sandbox: &Sandbox,
+        summary: &str,
+        change: impl FnOnce(&mut Spec),
+    ) -> Result<()> {
         let (_sole, mut spec) = (lock(&sandbox.updating), sandbox.current_spec());
         change(&mut spec);
         let policy = Policy::new(spec.permissions.clone(), &Origins::default())?;
         let arguments = json!({"permissions": spec.permissions, "allow_hosts": spec.network.allow});
-        let entry = self.store.operator_entry(&sandbox.id, "update", summary, &arguments)?;
-        self.store.set_spec(&sandbox.id, &spec.encode()?)?;
+        let entry = sandbox.ledger.command(who, "update", summary, &arguments)?;
+        self.store.set_spec(&sandbox.id, &spec::encode(&spec)?)?;
         self.store.conclude(entry, Ok("changed"));
         (*lock(&sandbox.policy), *lock(&sandbox.gateway.allowed)) = (Arc::new(policy), spec.network.allow);
         Ok(())
     }
 
     /// The first host also turns the sandbox's proxy on.
-    pub(crate) async fn allow_hosts(&self, sandbox: &Arc<Sandbox>, hosts: Vec<HostPattern>) -> Result<()> {
-        let (daemon, summary) =
-            (sandbox.daemon().await?, Vec::from_iter(hosts.iter().map(ToString::to_string)).join(", "));
-        let had_proxy = sandbox.gateway.has_proxy();
-        self.update(sandbox, &format!("allow {summary}"), |Spec { network, .. }| {
+    pub(crate) async fn allow_hosts(&self, who: &Who, sandbox: &Arc<Sandbox>, hosts: Vec<HostPattern>) -> Result<()> {
+        let daemon = sandbox.daemon_even_if_paused().await?;
+        let (summary, had_proxy) =
+            (Vec::from_iter(hosts.iter().map(ToString::to_string)).join(", "), sandbox.gateway.has_proxy());
+        self.update(who, sandbox, &format!("allow {summary}"), |Spec { network, .. }| {
             network.allow.retain(|host| !hosts.contains(host));
             network.allow.extend(hosts);
         })?;
         if had_proxy { Ok(()) } else { sandbox.gateway.open(&daemon).await }
     }
 
-    /// Like `find`, but it also knows removed sandboxes, and gives only the ID.
-    pub(crate) fn find_in_history(&self, wanted: &str) -> Result<String> {
-        match self.find(wanted) {
-            Err(failure) if failure.reason == Reason::NotFound => self.store.removed_sandbox(wanted)?.ok_or(failure),
+    /// Like `find`, but it also knows removed sandboxes, and gives only the ID. It is not for callers.
+    pub(crate) fn find_in_history(&self, who: &Who, wanted: &str) -> Result<String> {
+        match self.find(who, wanted) {
+            Err(failure) if failure.reason == Reason::NotFound => {
+                self.store.removed_sandbox(wanted, who.team.as_deref())?.ok_or(failure)
+            }
             found => found.map(|sandbox| sandbox.id.clone()),
         }
     }
 
     /// Oldest first.
-    pub(crate) fn list(&self) -> Vec<Arc<Sandbox>> {
-        let mut ready: Vec<_> = lock(&self.all).values().filter(|sandbox| sandbox.is_ready()).cloned().collect();
+    pub(crate) fn list(&self, who: &Who) -> Vec<Arc<Sandbox>> {
+        let is_seen = |sandbox: &&Arc<Sandbox>| sandbox.is_ready() && who.sees(sandbox.team(), &sandbox.id);
+        let mut ready: Vec<_> = lock(&self.all).values().filter(is_seen).cloned().collect();
         ready.sort_by_key(|sandbox| sandbox.created_ms);
         ready
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        lock(&self.all).is_empty()
+    }
+
+    /// How many uses are under way, with each sandbox that is being made or removed.
+    pub(crate) fn count_work(&self) -> usize {
+        let is_changing = |sandbox: &Sandbox| !sandbox.is_ready() || sandbox.removal.try_lock().is_err();
+        lock(&self.all).values().map(|sandbox| sandbox.usage.borrow().users + usize::from(is_changing(sandbox))).sum()
+    }
+
+    /// Removes those that have expired, that an earlier removal failed for, or whose container is gone. Returns their IDs.
+    pub(crate) async fn prune(&self, who: &Who) -> Result<Vec<String>> {
+        let mut pruned = Vec::new();
+        for sandbox in self.list(who) {
+            let is_over = sandbox.kept.is_cancelled() && sandbox.life.borrow().is_over();
+            if is_over || sandbox.removed.is_cancelled() || sandbox.observe().await.lost {
+                self.remove(who, &sandbox).await?;
+                pruned.push(sandbox.id.clone());
+            }
+        }
+        Ok(pruned)
+    }
+
     /// If this fails, the sandbox is still listed and can be removed again.
-    pub(crate) async fn remove(&self, sandbox: &Sandbox) -> Result<()> {
+    pub(crate) async fn remove(&self, who: &Who, sandbox: &Sandbox) -> Result<()> {
+        if sandbox.team() == pool::NO_TEAM {
+            return self.forget(sandbox).await;
+        }
         let _sole = sandbox.removal.lock().await;
         if !lock(&self.all).contains_key(&sandbox.id) {
             return Ok(());
         }
         // On a full disk nothing can be recorded until the files are gone, and that must not keep them there.
         let _ = self.store.set_phase(&sandbox.id, Phase::Removing);
-        let entry = self.store.operator_entry(&sandbox.id, "rm", &sandbox.name, &json!({}))?;
+        let outcome = if sandbox.life.borrow().is_over() { "expired" } else { "removed" };
+        let entry = sandbox.ledger.command(who, "rm", &sandbox.name, &json!({}))?;
         let removed = sandbox.destroy().await.and_then(|()| self.store.set_phase(&sandbox.id, Phase::Removed));
-        self.store.conclude(entry, removed.as_ref().map(|()| "removed"));
+        self.store.conclude(entry, removed.as_ref().map(|()| outcome));
         match &removed {
             Ok(()) => drop(lock(&self.all).remove(&sandbox.id)),
             Err(_) => sandbox.mark_ready(),
@@ -215,7 +224,7 @@ impl Sandboxes {
 
     /// Removes a sandbox where there is nobody to tell of a failure.
     pub(crate) async fn discard(&self, sandbox: &Sandbox) {
-        if let Err(failure) = self.remove(sandbox).await {
+        if let Err(failure) = self.remove(&Who::controller(), sandbox).await {
             tracing::error!("sandbox {} was not removed: {}", sandbox.id, failure.message);
         }
     }
@@ -223,21 +232,4 @@ impl Sandboxes {
 
 fn unknown(wanted: &str) -> Failure {
     Reason::NotFound.because(format!("there is no sandbox {wanted:?}")).hint("`sandboxctl ls` lists them")
-}
-
-fn check_name(all: &BTreeMap<String, Arc<Sandbox>>, name: &str) -> Result<()> {
-    let well_formed = name.len() <= 63
-        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name.chars().all(|character| character.is_ascii_alphanumeric() || "_.-".contains(character));
-    if !well_formed {
-        return Err(Reason::InvalidInput
-            .because(format!("{name:?} cannot be the name of a sandbox"))
-            .hint("use up to 63 ASCII letters, digits, `_`, `.` and `-`, and start with a letter or digit"));
-    }
-    if all.values().any(|sandbox| sandbox.name == name || sandbox.id == name) {
-        return Err(Reason::AlreadyExists
-            .because(format!("there is already a sandbox named {name}"))
-            .hint(format!("choose another name, or run `sandboxctl rm {name}`")));
-    }
-    Ok(())
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use sandboxd_proto::{Reason, Result};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     config::{GitSettings, LspSettings, NetworkSettings, Permissions, Route, WebSettings},
@@ -63,11 +63,22 @@ pub(crate) struct Local {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Container {
     pub engine: EngineAddress,
+    /// As it was named. Under a snapshot, it is what the first sandbox of that line was made from.
     pub image: String,
+    pub image_id: String,
+    pub snapshot: Option<Saved>,
     pub runtime: Option<String>,
     pub read_only_root: bool,
     /// The image or the profile sets HOME.
     pub home: Option<String>,
+}
+
+/// What a snapshot holds of a container besides its image.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Saved {
+    pub id: String,
+    /// The folders that were no part of the image. The snapshot has an archive of each.
+    pub volumes: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
@@ -108,14 +119,24 @@ impl Backend {
     }
 }
 
-impl Spec {
-    pub(super) fn encode(&self) -> Result<String> {
-        serde_json::to_string(self).map_err(|error| Reason::Setup.because(format!("cannot store the sandbox: {error}")))
-    }
+pub(super) fn encode(part: &impl Serialize) -> Result<String> {
+    serde_json::to_string(part).map_err(|error| Reason::Setup.because(format!("cannot store the sandbox: {error}")))
+}
 
-    pub(super) fn decode(json: &str) -> Result<Self> {
-        serde_json::from_str(json)
-            .map_err(|error| Reason::Internal.because(format!("a stored sandbox is damaged: {error}")))
+pub(super) fn decode<T: DeserializeOwned>(json: &str) -> Result<T> {
+    serde_json::from_str(json)
+        .map_err(|error| Reason::Internal.because(format!("a stored sandbox is damaged: {error}")))
+}
+
+impl Spec {
+    /// All that is fixed once its daemon has started. Two sandboxes that agree in this can stand in for each other.
+    pub(super) fn machine(&self) -> Result<String> {
+        let Self { workspace, working_directory, user, shell, env, mount, memory, cpus, pids, .. } = self;
+        let backend = match &self.backend {
+            Backend::Local(local) => encode(&local.shares)?,
+            other => encode(other)?,
+        };
+        encode(&(backend, workspace, working_directory, user, shell, env, mount, memory, cpus, pids))
     }
 
     /// False for a profile with `sandbox = false`.

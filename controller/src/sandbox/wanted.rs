@@ -7,19 +7,21 @@ use std::{
 
 use sandboxd_proto::{
     Failure, Reason, Result,
-    controller::{Attachment, CreateRequest},
+    controller::{Attachment, CreateRequest, Lifetimes},
 };
 
 use super::{
-    Host, attached, docker, local, shared,
+    Host, attached, docker, local, rights, shared,
     spec::{Backend, Local, Owner, Spec},
 };
-use crate::progress::Reporter;
+
 use crate::{
-    config::{self, BackendName, HostPattern, Mode, Origins, Permissions, SandboxSettings, Size, parse_choice},
+    config::{self, BackendName, HostPattern, Mode, Origins, Permissions, SandboxSettings, Size, Span, parse_choice},
     home::Home,
     net::Net,
     policy::Policy,
+    progress::Reporter,
+    who::Who,
 };
 
 pub(super) const DEFAULT_PIDS: u64 = 4096;
@@ -34,17 +36,26 @@ pub(super) struct Wanted {
     /// See `CreateRequest`.
     pub trial: bool,
     pub mount: Option<PathBuf>,
+    /// The spec of the snapshot that it starts from.
+    pub from: Option<Spec>,
+    pub lifetimes: Lifetimes,
+    pub max_sandboxes: usize,
+    /// The profile has no limit on memory, so any is the request's.
+    pub limits_memory_itself: bool,
+    pub who: Who,
     origins: Origins,
     /// What every backend starts from.
     pub spec: Spec,
 }
 
 impl Wanted {
-    pub(super) fn new(request: CreateRequest, home: &Home) -> Result<Self> {
+    pub(super) fn new(who: &Who, request: CreateRequest, home: &Home) -> Result<Self> {
         let name = request.profile.clone().unwrap_or_else(|| "default".to_owned());
         let profile = config::load(&home.config, &name)?;
+        rights::check(who, &request, &profile)?;
         let (has_sandbox, mut origins) = (profile.sandbox.is_some(), profile.origins);
         let mut settings = profile.sandbox.unwrap_or_default();
+        let limits_memory_itself = settings.memory.is_none();
         let mut overridden = request.pull
             || request.mount.is_some()
             || request.repo.is_some()
@@ -66,15 +77,15 @@ impl Wanted {
             (settings.host_paths, settings.toolchains) = Default::default();
         }
         lay_over! {
-        backend = backend.map(|name| parse_choice::<BackendName>("backend", name)).transpose()?,
-                   image = request.image,
-                   read_only_root = request.read_only_root.then_some(true),
-                   working_directory = request.working_directory,
-                   user = request.user,
-                   memory = request.memory.map(Size),
-                   cpus = request.cpus,
-                   pids = request.pids,
-               }
+            backend = backend.map(|name| parse_choice::<BackendName>("backend", name)).transpose()?,
+            image = request.image,
+            read_only_root = request.read_only_root.then_some(true),
+            working_directory = request.working_directory,
+            user = request.user,
+            memory = request.memory.map(Size),
+            cpus = request.cpus,
+            pids = request.pids,
+        }
         settings.env.extend(request.env);
         if overridden && !has_sandbox {
             let failure =
@@ -117,23 +128,48 @@ impl Wanted {
         let (backend, mount) =
             (has_sandbox.then(|| settings.backend.unwrap_or(implied)), request.mount.map(PathBuf::from));
         let CreateRequest { pull, host_env, attach: attachment, trial, .. } = request;
-        let wanted = Self { settings, pull, host_env, attachment, trial, backend, mount, origins, spec };
+        let host_env = host_env_of(if who.owns_host { host_env } else { BTreeMap::new() });
+        let Lifetimes { ttl_ms, idle_ms, lease_ms } = request.lifetimes.unwrap_or_default();
+        let (ttl_ms, idle_ms) = (ttl_ms.or(settings.ttl.map(Span::ms)), idle_ms.or(settings.idle.map(Span::ms)));
+        let wanted = Self {
+            settings,
+            pull,
+            host_env,
+            attachment,
+            trial,
+            backend,
+            mount,
+            origins,
+            spec,
+            from: None,
+            limits_memory_itself,
+            lifetimes: Lifetimes { ttl_ms, idle_ms, lease_ms },
+            max_sandboxes: profile.max_sandboxes,
+            who: who.clone(),
+        };
         wanted.check()?;
         wanted.check_network()?;
         wanted.check_lsp()?;
         Ok(wanted)
     }
 
+    /// What the profile and the options leave open is as it was in a snapshot.
+    pub(super) fn start_from(&mut self, saved: &Spec) {
+        self.spec.env = saved.env.clone().into_iter().chain(std::mem::take(&mut self.spec.env)).collect();
+        self.spec.user = self.spec.user.take().or_else(|| saved.user.clone());
+        self.from = Some(saved.clone());
+    }
+
     /// Lets the backend check the rest and fill in its part. An image is pulled here.
     pub(super) async fn settle(&self, id: &str, host: &Host, progress: &Reporter) -> Result<Spec> {
         let mount = self.mount.as_deref().map(|folder| shared::mount(folder, host)).transpose()?;
         let spec = Spec { mount, ..self.spec.clone() };
+        let secrets = host.vault.of(self.who.own_team())?;
         for (key, name) in spec.secrets() {
-            host.secrets.get(name).map_err(|failure| self.blame(key, failure))?;
+            secrets.get(name).map_err(|failure| self.blame(key, failure))?;
         }
         if spec.network.ca_file.is_some() {
-            Net::new(&spec.network, host.secrets.clone(), &host.scratch)
-                .map_err(|failure| self.blame("ca_file", failure))?;
+            Net::new(&spec.network, secrets, &host.scratch).map_err(|failure| self.blame("ca_file", failure))?;
         }
         if let Some(attachment) = &self.attachment {
             return attached::settle(self, spec, attachment).await;
@@ -180,8 +216,8 @@ impl Wanted {
 
 impl Spec {
     /// What a profile alone tells. Any backend stands for the real one, and an image's WORKDIR is not known.
-    pub(crate) fn of_profile(profile: Option<String>, home: &Home) -> Result<Self> {
-        let wanted = Wanted::new(CreateRequest { profile, ..Default::default() }, home)?;
+    pub(crate) fn of_profile(who: &Who, profile: Option<String>, home: &Home) -> Result<Self> {
+        let wanted = Wanted::new(who, CreateRequest { profile, ..Default::default() }, home)?;
         let unsettled = Backend::Local(Local { host_user: Owner { uid: 0, gid: 0 }, shares: Vec::new() });
         let mut spec = Self { backend: wanted.backend.map_or(Backend::None, |_| unsettled), ..wanted.spec.clone() };
         wanted.place(&mut spec, "/workspace".as_ref(), |_| true);
@@ -194,4 +230,23 @@ pub(crate) fn parse_hosts(hosts: &[String]) -> Result<Vec<HostPattern>> {
         .iter()
         .map(|host| host.parse().map_err(|form| Reason::Setup.because(format!("{host:?} is not a host")).hint(form)))
         .collect()
+}
+
+/// What locates this process's engine and toolchains. None of it enters a sandbox.
+pub(crate) fn host_env() -> BTreeMap<String, String> {
+    let set = |name: &str| Some((name.to_owned(), std::env::var(name).ok().filter(|value| !value.is_empty())?));
+    let locators = ["DOCKER_CERT_PATH", "DOCKER_CONFIG", "DOCKER_TLS_VERIFY", "HOME", "PATH", "RUSTUP_HOME"];
+    let mut variables: BTreeMap<_, _> = locators.into_iter().filter_map(set).collect();
+    // A context that cannot be read must fail where an engine is needed, and not fall to another engine.
+    let engine = bollard::context::resolve_host("").unwrap_or_else(|error| format!("({error})"));
+    variables.extend(Some(("DOCKER_HOST".to_owned(), engine)).filter(|(_, engine)| !engine.is_empty()));
+    variables
+}
+
+/// The controller's own stand in for those that a caller does not give.
+fn host_env_of(mut given: BTreeMap<String, String>) -> BTreeMap<String, String> {
+    if !given.contains_key("DOCKER_HOST") {
+        given = host_env().into_iter().chain(given).collect();
+    }
+    given
 }

@@ -1,4 +1,6 @@
-//! The operator's secrets: a file for each, readable by its owner alone, and a [`Redactor`] that knows them all.
+//! Each team's secrets: a file for each, readable by its owner alone, and a [`Redactor`] that knows them all.
+//!
+//! A team's results are not redacted for another's secrets: that would confirm a guess at one.
 
 mod masking;
 mod redactor;
@@ -20,12 +22,35 @@ pub(crate) use self::{
     masking::Masking,
     redactor::{Redacting, Redactor, Watch},
 };
-use crate::lock;
+use crate::{lock, who::DEFAULT_TEAM};
 
 /// Redacting a shorter one would riddle ordinary text, and so give it away.
 const MIN_BYTES: usize = 4;
 pub(crate) const MAX_BYTES: usize = 8192;
 
+pub(crate) struct Vault {
+    folder: PathBuf,
+    /// The variables of this process are the default team's.
+    from_environment: bool,
+    teams: Mutex<BTreeMap<String, Arc<Secrets>>>,
+}
+
+impl Vault {
+    pub(crate) fn new(state: &Path, from_environment: bool) -> Self {
+        Self { folder: state.join("secrets"), from_environment, teams: Mutex::default() }
+    }
+
+    pub(crate) fn of(&self, team: &str) -> Result<Arc<Secrets>> {
+        let mut teams = lock(&self.teams);
+        if !teams.contains_key(team) {
+            let secrets = Secrets::open(self.folder.join(team), self.from_environment && team == DEFAULT_TEAM)?;
+            teams.insert(team.into(), Arc::new(secrets));
+        }
+        Ok(teams[team].clone())
+    }
+}
+
+/// Those of one team.
 pub(crate) struct Secrets {
     folder: PathBuf,
     /// A secret that is not stored may be a variable of this process.
@@ -39,10 +64,8 @@ pub(crate) struct Secrets {
 type Known = (Vec<SecretString>, Arc<Redactor>);
 
 impl Secrets {
-    pub(crate) fn open(state: &Path, from_environment: bool) -> Result<Self> {
-        let secrets =
-            Self { folder: state.join("secrets"), from_environment, known: Mutex::default(), narrow: Mutex::default() };
-        DirBuilder::new().recursive(true).mode(0o700).create(&secrets.folder).map_err(cannot)?;
+    fn open(folder: PathBuf, from_environment: bool) -> Result<Self> {
+        let secrets = Self { folder, from_environment, known: Mutex::default(), narrow: Mutex::default() };
         let values = secrets.list()?.into_iter().map(|(name, _)| secrets.stored(&name)).collect::<Result<Vec<_>>>()?;
         secrets.learn(values.into_iter().flatten())?;
         Ok(secrets)
@@ -52,6 +75,7 @@ impl Secrets {
         let path = self.path(name)?;
         self.learn([value.clone()])?;
         let write = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
             let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
             file.write_all(value.expose_secret().as_bytes())?;
             file.as_file().sync_data()?;
@@ -71,6 +95,9 @@ impl Secrets {
 
     /// Each name, in order, and when it was set, in milliseconds since 1970.
     pub(crate) fn list(&self) -> Result<Vec<(String, i64)>> {
+        if !self.folder.exists() {
+            return Ok(Vec::new());
+        }
         let describe = |entry: fs::DirEntry| {
             let set = entry.metadata().ok()?.modified().ok()?.duration_since(std::time::UNIX_EPOCH).ok()?;
             Some((entry.file_name().into_string().ok().filter(|name| is_name(name))?, set.as_millis() as i64))

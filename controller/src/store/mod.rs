@@ -3,12 +3,15 @@
 //! A killed process loses nothing that was written. A power cut may lose the last moments, but never the store.
 
 mod calls;
+mod entry;
 mod sandboxes;
+mod snapshots;
+mod tokens;
 
 use std::{
     fs,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::Mutex,
     time::{Duration, SystemTime},
 };
 
@@ -17,28 +20,31 @@ use sandboxd_proto::{Failure, Reason, Result};
 use tokio::sync::watch;
 
 pub(crate) use self::{
-    calls::{Body, Entry, Status},
+    calls::{Body, Scope},
+    entry::{Entry, Key, Ledger, Status},
     sandboxes::{Phase, SandboxRow},
+    snapshots::SnapshotRow,
+    tokens::TokenRow,
 };
-use crate::{lock, secrets::Secrets};
+use crate::lock;
 
 /// Step N takes a store from format N to format N + 1. A released step never changes.
 const MIGRATIONS: [&str; 1] = [include_str!("format-1.sql")];
 
 /// How long the history of a removed sandbox is kept.
-const RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
+pub(crate) const RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 
 pub(crate) struct Store {
     database: Mutex<Connection>,
     outputs: PathBuf,
-    /// No secret is stored in the history.
-    secrets: Arc<Secrets>,
+    /// Hears of each call as it ends.
+    observer: Box<dyn Fn(&Entry) + Send + Sync>,
     /// Rises with each change to a call.
     revision: watch::Sender<i64>,
 }
 
 impl Store {
-    pub(crate) fn open(state: &Path, secrets: Arc<Secrets>) -> Result<Self> {
+    pub(crate) fn open(state: &Path, observer: impl Fn(&Entry) + Send + Sync + 'static) -> Result<Self> {
         let (path, outputs) = (state.join("state.db"), state.join("output"));
         fs::create_dir_all(&outputs).map_err(|error| Failure::io(format_args!("make {}", outputs.display()), error))?;
         let unusable = |error| {
@@ -54,7 +60,9 @@ impl Store {
                 .hint("upgrade sandboxctl, or set SANDBOXCTL_HOME to another folder"));
         }
         let revision = migrate(&mut database, format).map_err(unusable)?;
-        Ok(Self { database: Mutex::new(database), outputs, secrets, revision: watch::Sender::new(revision) })
+        // Pruning or a power cut may have taken the latest revisions, and a client's cursor must not be ahead.
+        let revision = watch::Sender::new(revision.max(now_ms() * 1000));
+        Ok(Self { database: Mutex::new(database), outputs, observer: Box::new(observer), revision })
     }
 
     /// Where the output of a call goes if it is too long to show.
@@ -67,18 +75,18 @@ impl Store {
         self.with(|database| database.query_row("PRAGMA wal_checkpoint(FULL)", [], |_| Ok(())))
     }
 
-    /// Forgets the sandboxes that were removed long enough before `now_ms`, with their calls and output.
-    pub(crate) fn prune(&self, now_ms: i64) -> Result<()> {
-        let before = now_ms - RETENTION.as_millis() as i64;
+    /// Forgets the sandboxes that were removed by `until_ms`, with their calls and output. Returns how many.
+    pub(crate) fn prune(&self, until_ms: i64, team: Option<&str>) -> Result<usize> {
+        const OLD: &str = "FROM sandboxes WHERE removed_ms <= ?1 AND team = coalesce(?2, team)";
         let calls: Vec<String> = self.with(|database| {
-            let old = "SELECT calls.id FROM sandboxes JOIN calls ON sandbox = sandboxes.id WHERE removed_ms < ?";
-            database.prepare(old)?.query_map([before], |row| row.get(0))?.collect()
+            let old = format!("SELECT id FROM calls WHERE sandbox IN (SELECT id {OLD})");
+            database.prepare(&old)?.query_map((until_ms, team), |row| row.get(0))?.collect()
         })?;
         for call in calls {
             // Most calls have no file.
             let _ = fs::remove_file(self.output_path(&call));
         }
-        self.with(|database| database.execute("DELETE FROM sandboxes WHERE removed_ms < ?", [before]).map(drop))
+        self.with(|database| database.execute(&format!("DELETE {OLD}"), (until_ms, team)))
     }
 
     fn with<T>(&self, work: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
@@ -106,6 +114,11 @@ pub(crate) fn now_ms() -> i64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64
 }
 
+/// No time lies more than a century ahead, so every one can be shown and waited for.
+pub(crate) fn later(now_ms: i64, by_ms: u64) -> i64 {
+    now_ms + by_ms.min(100 * 365 * 24 * 3600 * 1000) as i64
+}
+
 /// `length` random bytes, in hex.
 pub(crate) fn new_id(length: usize) -> Result<String> {
     let mut bytes = vec![0; length];
@@ -116,15 +129,16 @@ pub(crate) fn new_id(length: usize) -> Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{secrets::Vault, who::Who};
 
     fn open(state: &Path) -> Result<Store> {
-        Store::open(state, Arc::new(Secrets::open(state, false)?))
+        Store::open(state, |_| {})
     }
 
     fn sandbox_with_output(store: &Store, id: &str) -> PathBuf {
-        let row = SandboxRow { id: id.into(), name: id.into(), phase: Phase::Ready, spec: "{}".into(), created_ms: 0 };
-        store.add_sandbox(&row).unwrap();
-        let entry = store.entry(id, "bash", "{}").unwrap();
+        store.put_sandbox(&SandboxRow { id: id.into(), ..Default::default() }).unwrap();
+        let secrets = Vault::new(&store.outputs, false).of("a").unwrap();
+        let entry = Ledger { sandbox: id.into(), team: "a".into(), secrets }.call(&Who::owner(), "bash", "{}").unwrap();
         store.save(&entry).unwrap();
         fs::write(store.output_path(&entry.id), "output").unwrap();
         store.output_path(&entry.id)
@@ -136,14 +150,13 @@ mod tests {
         let store = open(state.path()).unwrap();
         let (kept, removed) = (sandbox_with_output(&store, "kept"), sandbox_with_output(&store, "removed"));
         store.set_phase("removed", Phase::Removed).unwrap();
-        let day = 24 * 3600 * 1000;
 
-        store.prune(now_ms() + 29 * day).unwrap();
+        assert_eq!([store.prune(now_ms() - 60_000, None), store.prune(now_ms(), Some("other"))], [Ok(0), Ok(0)]);
         assert!(removed.exists());
-        store.prune(now_ms() + 31 * day).unwrap();
+        assert_eq!(store.prune(now_ms(), None), Ok(1));
 
         assert!(kept.exists() && !removed.exists());
-        let left: Vec<_> = store.history(None, 0).unwrap().into_iter().map(|(_, entry)| entry.sandbox).collect();
+        let left: Vec<_> = store.history(&Scope::All, 0).unwrap().into_iter().map(|(_, entry)| entry.sandbox).collect();
         assert_eq!(left, ["kept"]);
     }
 

@@ -1,12 +1,13 @@
 //! The rows of sandboxes.
 
-use rusqlite::{Row, params};
+use rusqlite::{OptionalExtension, Row, params};
 use sandboxd_proto::{Reason, Result};
 
-use super::{Store, now_ms};
+use super::{Key, Store, now_ms};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Phase {
+    #[default]
     Creating,
     Ready,
     Removing,
@@ -24,19 +25,52 @@ impl Phase {
     }
 }
 
+#[derive(Default)]
 pub(crate) struct SandboxRow {
     pub id: String,
     pub name: String,
+    pub team: String,
     pub phase: Phase,
     pub spec: String,
+    pub labels: String,
+    pub life: String,
+    pub key: Option<Key>,
     pub created_ms: i64,
 }
 
 impl Store {
-    pub(crate) fn add_sandbox(&self, row: &SandboxRow) -> Result<()> {
-        let insert = "INSERT INTO sandboxes (id, name, phase, spec, created_ms) VALUES (?, ?, ?, ?, ?)";
-        let values = params![row.id, row.name, row.phase.name(), row.spec, row.created_ms];
+    /// A sandbox that was warm in a pool has a row already. The key is stored only once the sandbox is kept.
+    pub(crate) fn put_sandbox(&self, row: &SandboxRow) -> Result<()> {
+        let insert = "REPLACE INTO sandboxes (id, name, team, phase, spec, labels, life, created_ms) VALUES (?, ?, ?, ?, ?, ?, ?, ?)";
+        let values =
+            params![row.id, row.name, row.team, row.phase.name(), row.spec, row.labels, row.life, row.created_ms];
         self.with(|database| database.prepare_cached(insert)?.execute(values).map(drop))
+    }
+
+    pub(crate) fn keep_sandbox(&self, id: &str, key: Option<&Key>) -> Result<()> {
+        let (key, digest) = key.map(|key| (&key.text, &key.digest)).unzip();
+        let update = "UPDATE sandboxes SET phase = 'ready', key = ?, digest = ? WHERE id = ? AND phase = 'creating'";
+        self.with(|database| database.prepare_cached(update)?.execute((key, digest, id)).map(drop))
+    }
+
+    /// For one that nobody ever had.
+    pub(crate) fn forget_sandbox(&self, id: &str) -> Result<()> {
+        self.with(|database| database.execute("DELETE FROM sandboxes WHERE id = ?", [id]).map(drop))
+    }
+
+    /// The ID of the sandbox that a key made, even if it is gone.
+    pub(crate) fn made_by(&self, team: &str, key: &Key) -> Result<Option<String>> {
+        let select = "SELECT id, digest FROM sandboxes WHERE team = ? AND key = ?";
+        let found: Option<(String, String)> = self.with(|database| {
+            database.prepare_cached(select)?.query_row([team, &key.text], |row| row.try_into()).optional()
+        })?;
+        found.map(|(id, digest)| key.check(&digest).map(|()| id)).transpose()
+    }
+
+    pub(crate) fn set_life(&self, id: &str, life: &str) -> Result<()> {
+        self.with(|database| {
+            database.prepare_cached("UPDATE sandboxes SET life = ? WHERE id = ?")?.execute([life, id]).map(drop)
+        })
     }
 
     pub(crate) fn set_spec(&self, id: &str, spec: &str) -> Result<()> {
@@ -55,19 +89,32 @@ impl Store {
             let name: String = row.get(2)?;
             let phase = [Phase::Creating, Phase::Removing].into_iter().find(|phase| phase.name() == name);
             let phase = phase.unwrap_or(Phase::Ready);
-            Ok(SandboxRow { id: row.get(0)?, name: row.get(1)?, phase, spec: row.get(3)?, created_ms: row.get(4)? })
+            let key = row.get::<_, Option<_>>(8)?.zip(row.get(9)?).map(|(text, digest)| Key { text, digest });
+            let [id, name, team, spec, labels, life] = [0, 1, 3, 4, 5, 6].map(|column| row.get(column));
+            Ok(SandboxRow {
+                id: id?,
+                name: name?,
+                team: team?,
+                phase,
+                spec: spec?,
+                labels: labels?,
+                life: life?,
+                key,
+                created_ms: row.get(7)?,
+            })
         };
-        let select = "SELECT id, name, phase, spec, created_ms FROM sandboxes WHERE phase != 'removed' ORDER BY rowid";
+        let select = "SELECT id, name, phase, team, spec, labels, life, created_ms, key, digest FROM sandboxes
+                      WHERE phase != 'removed' ORDER BY rowid";
         self.with(|database| database.prepare(select)?.query_map([], read)?.collect())
     }
 
     /// The ID of the removed sandbox that last had this name, or of the only one whose ID starts so.
-    pub(crate) fn removed_sandbox(&self, wanted: &str) -> Result<Option<String>> {
+    pub(crate) fn removed_sandbox(&self, wanted: &str, team: Option<&str>) -> Result<Option<String>> {
         let select = "SELECT id, name = ?1 AS named FROM sandboxes
-                      WHERE phase = 'removed' AND ?1 != '' AND (named OR instr(id, ?1) = 1)
+                      WHERE phase IN ('removing', 'removed') AND team = coalesce(?2, team) AND ?1 != '' AND (named OR instr(id, ?1) = 1)
                       ORDER BY named DESC, rowid DESC LIMIT 2";
         let found: Vec<(String, bool)> =
-            self.with(|database| database.prepare(select)?.query_map([wanted], |row| row.try_into())?.collect())?;
+            self.with(|database| database.prepare(select)?.query_map((wanted, team), |row| row.try_into())?.collect())?;
         match found.as_slice() {
             [] => Ok(None),
             [(id, _)] | [(id, true), ..] => Ok(Some(id.clone())),
@@ -77,13 +124,12 @@ impl Store {
         }
     }
 
-    pub(crate) fn was_a_name(&self, name: &str) -> Result<bool> {
-        self.with(|database| database.prepare_cached("SELECT 1 FROM sandboxes WHERE name = ?")?.exists([name]))
+    pub(crate) fn was_a_name(&self, name: &str, team: Option<&str>) -> Result<bool> {
+        let select = "SELECT 1 FROM sandboxes WHERE name = ?1 AND team = coalesce(?2, team)";
+        self.with(|database| database.prepare_cached(select)?.exists((name, team)))
     }
 
-    pub(crate) fn set_todos(&self, id: &str, mut todos: serde_json::Value) -> Result<()> {
-        self.secrets.redactor().json(&mut todos);
-        let todos = &todos.to_string();
+    pub(crate) fn set_todos(&self, id: &str, todos: &str) -> Result<()> {
         self.with(|database| database.execute("UPDATE sandboxes SET todos = ? WHERE id = ?", [todos, id]).map(drop))
     }
 

@@ -49,6 +49,8 @@ pub(crate) trait Tool: Send + Sync + 'static {
     /// For the model: the purpose, the result, and the right moment. The input's doc comments describe its fields.
     const DESCRIPTION: &str;
     const SAFETY: Safety;
+    /// It reaches an outside service, though it changes nothing there.
+    const OUTWARD: bool = false;
     /// How many bytes of text the model gets.
     const SHOWN: usize = MAX_SHOWN;
 

@@ -1,8 +1,11 @@
 //! Gets the problems of a file as it is now. An empty list is only ever one that the server gave for that content.
 
-use std::{path::Path, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
-use sandboxd_proto::{Reason, Result, daemon::Finding};
+use sandboxd_proto::{
+    Reason, Result,
+    daemon::{Finding, QueryRequest},
+};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
@@ -11,8 +14,8 @@ use super::{
     dialect::{self, Dialect},
     findings::{Raw, Unplaced},
     rust::is_unlinked,
-    session::Session,
-    text,
+    session::{Document, Session},
+    text::{self, Text},
 };
 
 /// How long a server may take over what it says at once, and the pause that ends a series of publications.
@@ -22,19 +25,16 @@ pub(super) const BARRIER: &str = "$/sandboxd/barrier";
 const HINT: u64 = 4;
 
 impl Session {
-    pub(super) async fn diagnose(&mut self, file: &Path, compile: bool) -> Result<Raw> {
-        let is_registered = self.connection.heard().registered("textDocument/diagnostic").next().is_some();
-        let pulls = is_registered || self.capabilities["diagnosticProvider"].is_object();
-        let mut problems = match self.dialect {
-            Dialect::Typescript => self.ask_typescript(file).await?,
-            _ if pulls => self.pull(file).await?,
-            _ => self.await_publication(file).await?,
-        };
+    pub(super) async fn diagnose(&mut self, file: &Path, request: &QueryRequest) -> Result<Raw> {
+        let mut problems = self.problems(file).await?;
         let mut raw = Raw { complaint: self.dialect.complaint(&self.connection.heard()).into(), ..Default::default() };
         if self.dialect == Dialect::RustAnalyzer {
-            self.weigh_rust(file, compile, &mut problems, &mut raw).await?;
+            self.weigh_rust(file, request.compile, &mut problems, &mut raw).await?;
         }
         problems.retain(|problem| problem["severity"] != HINT || is_unlinked(problem));
+        if problems.is_empty() && !request.only_if_warm && !self.checks(file).await? {
+            raw.complaint = self.why_unchecked();
+        }
         let found = |problem: &Value| {
             let kind = match problem["severity"].as_u64() {
                 Some(2 | HINT) => "warning",
@@ -50,10 +50,53 @@ impl Session {
                 Finding { kind: kind.into(), text, code: code.unwrap_or_default(), ..Default::default() },
             )
         };
-        raw.may_be_stale = problems.is_empty() && !pulls && !self.connection.heard().has_versions;
+        raw.may_be_stale = problems.is_empty() && !self.pulls() && !self.connection.heard().has_versions;
         raw.findings = problems.iter().map(found).collect();
         raw.findings.sort_by_key(|found| (found.finding.kind != "error", found.position));
         Ok(raw)
+    }
+
+    fn pulls(&self) -> bool {
+        self.capabilities["diagnosticProvider"].is_object()
+            || self.connection.heard().registered("textDocument/diagnostic").next().is_some()
+    }
+
+    async fn problems(&mut self, file: &Path) -> Result<Vec<Value>> {
+        match self.dialect {
+            Dialect::Typescript => self.ask_typescript(file).await,
+            _ if self.pulls() => self.pull(file).await,
+            _ => self.await_publication(file).await,
+        }
+    }
+
+    /// A server reports nothing for a file that it passes over, just as for a clean one. So it is shown the file with an
+    /// error added, which never reaches the disk.
+    async fn checks(&mut self, file: &Path) -> Result<bool> {
+        let Document { text, is_checked, .. } = &self.documents[file];
+        if *is_checked || self.server.canary.is_empty() {
+            return Ok(true);
+        }
+        let real = text.clone();
+        self.show(file, Arc::new(Text::new(real.content.clone() + &self.server.canary)));
+        let is_checked = self.problems(file).await?.iter().any(|problem| problem["severity"] != HINT);
+        self.show(file, real);
+        self.documents.entry(file.into()).and_modify(|document| document.is_checked = is_checked);
+        Ok(is_checked)
+    }
+
+    fn why_unchecked(&self) -> String {
+        let heard = self.connection.heard();
+        let of_project = heard
+            .published
+            .iter()
+            .filter(|(path, _)| self.server.project_files.iter().any(|name| path.ends_with(name)));
+        let said =
+            of_project.flat_map(|(_, news)| list(&news["diagnostics"])).find_map(|problem| problem["message"].as_str());
+        let cause = said.or(Some(self.dialect.complaint(&heard)).filter(|words| !words.is_empty()));
+        format!(
+            "it does not check this file: {}",
+            cause.unwrap_or("the project leaves it out, or cannot be loaded. Try the compiler")
+        )
     }
 
     async fn pull(&self, file: &Path) -> Result<Vec<Value>> {

@@ -1,10 +1,11 @@
 //! The client of language servers.
 //!
 //! Each server and project root has a slot here, which starts, reuses and restarts its [`session`]. A session speaks
-//! over a [`connection`], and before each question tells the server what its [`watch`] has seen change on the disk.
+//! over a [`connection`], and before each question tells the server the [`changes`] that its [`watch`] has seen.
 //! [`dialect`] and [`rust`] hold what is known of particular servers. [`diagnostics`] and [`navigation`] ask, and
 //! [`findings`] turns the answers into places with their source lines.
 
+mod changes;
 mod connection;
 mod diagnostics;
 mod dialect;
@@ -86,7 +87,7 @@ impl Languages {
 
         state.bury();
         if let Some(session) = &mut state.session
-            && !(session.server == server && session.catch_up().await?)
+            && !(session.server == server && session.catch_up(&subject.file).await?)
         {
             state.session = None;
         }

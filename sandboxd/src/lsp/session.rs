@@ -1,4 +1,4 @@
-//! One run of a server for one project: its start, and keeping it in step with the disk.
+//! One run of a server for one project: its start, and its answers.
 
 use std::{
     collections::BTreeMap,
@@ -8,7 +8,6 @@ use std::{
     time::Duration,
 };
 
-use globset::{Glob, GlobSet};
 use sandboxd_proto::{
     Failure, Reason, Result,
     daemon::{LanguageServer, Operation, QueryRequest, QueryResponse, Readiness, StartRequest},
@@ -17,16 +16,14 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    connection::{Connection, list},
+    connection::Connection,
     dialect::{self, Dialect},
     findings, program, project,
     text::{self, Text},
-    watch::{Change, Changes, Watch},
+    watch::Watch,
 };
-use crate::{blocking, lock, setup::Surroundings};
+use crate::{blocking, setup::Surroundings};
 
-/// How many files are open at most. After more changes at once, starting again is the quicker way.
-const MAX_OPEN: usize = 200;
 /// How long a server that is still indexing has to say what it knows so far.
 const LAST_CHANCE: Duration = Duration::from_secs(2);
 const MAX_SILENCES: u32 = 2;
@@ -44,10 +41,10 @@ pub(super) struct Session {
     /// How many questions in a row it has left unanswered.
     silences: u32,
     /// It has been ready once.
-    is_warm: bool,
-    watch: Arc<Mutex<Watch>>,
-    libraries: Vec<PathBuf>,
-    library_stamps: BTreeMap<PathBuf, (i64, i64)>,
+    pub is_warm: bool,
+    pub watch: Arc<Mutex<Watch>>,
+    pub libraries: Vec<PathBuf>,
+    pub library_stamps: BTreeMap<PathBuf, (i64, i64)>,
 }
 
 pub(super) struct Document {
@@ -55,6 +52,8 @@ pub(super) struct Document {
     pub version: u64,
     /// The clock when diagnostics were last published for it as it is.
     pub diagnosed: Option<u64>,
+    /// The server has shown that it would report an error in it.
+    pub is_checked: bool,
 }
 
 pub(super) fn late(name: &str) -> Failure {
@@ -134,110 +133,6 @@ impl Session {
         self.connection.heard().ended.clone().or_else(hung)
     }
 
-    /// Tells the server what has changed. Returns false if it must be started again.
-    ///
-    /// Servers read a changed file in their own time, and never say when they have. So a changed source is also opened,
-    /// which takes effect at once. For a deleted one, a project file or a library, only a new start is as sure.
-    pub(super) async fn catch_up(&mut self) -> Result<bool> {
-        let (watch, libraries) = (self.watch.clone(), self.libraries.clone());
-        let seen = blocking::run(move || Ok((lock(&watch).changes()?, project::library_stamps(&libraries)))).await;
-        let Some((changes, _)) = seen.ok().filter(|(_, stamps)| !self.is_warm || *stamps == self.library_stamps) else {
-            return Ok(false);
-        };
-        let is_source = |path: &&PathBuf| project::language(path, &self.server).is_some();
-        let mut sources: Vec<_> = changes.keys().filter(is_source).cloned().collect();
-        if sources.len() > MAX_OPEN / 2
-            || sources.iter().any(|path| changes[path] == Change::Deleted)
-            || changes.keys().any(|path| {
-                self.server.project_files.iter().chain(self.server.hazards.keys()).any(|name| path.ends_with(name))
-            })
-        {
-            return Ok(false);
-        }
-        self.announce(&changes);
-        sources.extend(self.documents.keys().filter(|path| !lock(&self.watch).follows(path)).cloned());
-        if !sources.is_empty() {
-            let read = move || Ok(Vec::from_iter(sources.into_iter().map(|path| (Text::read(&path), path))));
-            for (text, path) in blocking::run(read).await? {
-                match text {
-                    Ok(text) => self.show(&path, text),
-                    Err(_) => self.close(&path),
-                }
-            }
-        }
-        Ok(true)
-    }
-
-    fn announce(&mut self, changes: &Changes) {
-        if changes.is_empty() {
-            return;
-        }
-        let patterns: Vec<_> = self
-            .watchers()
-            .iter()
-            .filter_map(|pattern| pattern.as_str().or(pattern["pattern"].as_str()).map(Glob::new)?.ok())
-            .collect();
-        let patterns = GlobSet::new(patterns).unwrap_or_default();
-        let wanted = changes
-            .iter()
-            .filter(|(path, _)| patterns.is_match(path) || project::language(path, &self.server).is_some());
-        let events: Vec<_> =
-            wanted.map(|(path, change)| json!({"uri": text::uri(path), "type": *change as u8})).collect();
-        if !events.is_empty() {
-            self.clock += 1;
-            self.connection.notify("workspace/didChangeWatchedFiles", json!({"changes": events}));
-        }
-    }
-
-    /// The patterns of the files that the server has asked to hear of.
-    fn watchers(&self) -> Vec<Value> {
-        let heard = self.connection.heard();
-        heard
-            .registered("workspace/didChangeWatchedFiles")
-            .flat_map(|options| list(&options["watchers"]))
-            .map(|watcher| watcher["globPattern"].clone())
-            .collect()
-    }
-
-    /// Makes sure that the server has the file open with this text.
-    fn show(&mut self, path: &Path, text: Text) {
-        match self.documents.get_mut(path) {
-            Some(document) if *document.text == text => {}
-            Some(document) => {
-                self.clock += 1;
-                let (named, changes) =
-                    (json!({"uri": text::uri(path), "version": self.clock}), json!([{"text": text.content}]));
-                self.connection
-                    .notify("textDocument/didChange", json!({"textDocument": named, "contentChanges": changes}));
-                *document = Document { text: Arc::new(text), version: self.clock, diagnosed: None };
-            }
-            None => self.open(path, Arc::new(text)),
-        }
-    }
-
-    pub(super) fn open(&mut self, path: &Path, text: Arc<Text>) {
-        if let Some((oldest, _)) = self
-            .documents
-            .iter()
-            .min_by_key(|(_, document)| document.version)
-            .filter(|_| self.documents.len() >= MAX_OPEN)
-        {
-            self.close(&oldest.clone());
-        }
-        self.clock += 1;
-        let language = project::language(path, &self.server).unwrap_or(&self.server.name);
-        let document =
-            json!({"uri": text::uri(path), "languageId": language, "version": self.clock, "text": text.content});
-        self.connection.notify("textDocument/didOpen", json!({"textDocument": document}));
-        self.documents.insert(path.to_owned(), Document { text, version: self.clock, diagnosed: None });
-    }
-
-    pub(super) fn close(&mut self, path: &Path) {
-        if self.documents.remove(path).is_some() {
-            self.connection.notify("textDocument/didClose", json!({"textDocument": {"uri": text::uri(path)}}));
-        }
-    }
-
     pub(super) async fn answer(
         &mut self,
         request: &QueryRequest,
@@ -248,34 +143,36 @@ impl Session {
             return Ok(QueryResponse::default());
         }
         let path = file.clone();
-        self.show(&file, blocking::run(move || Text::read(&path)).await?);
+        let text = Arc::new(blocking::run(move || Text::read(&path)).await?);
+        self.show(&file, text.clone());
         let question = self.question(request, &file)?;
         let is_ready = timeout_at(deadline, self.become_ready(&file)).await.ok().transpose()?.is_some();
         let asked = async {
             match question {
                 Some((method, params)) => self.navigate(method, params, &file).await,
-                None if is_ready => self.diagnose(&file, request.compile).await,
+                None if is_ready => self.diagnose(&file, request).await,
                 // What it reports before it knows the project is not to be trusted.
                 None => Ok(findings::Raw::default()),
             }
         };
-        let raw =
-            match timeout_at(deadline.max(Instant::now() + if is_ready { Duration::ZERO } else { LAST_CHANCE }), asked)
-                .await
-            {
-                Ok(Ok(raw)) => raw,
-                _ if !is_ready => findings::Raw::default(),
-                Ok(Err(failure)) => return Err(failure),
-                // Some servers hold a request until they have indexed.
-                Err(_) if !self.connection.heard().busy.is_empty() => {
-                    return Ok(QueryResponse { readiness: Readiness::Indexing.into(), ..Default::default() });
-                }
-                Err(_) => {
-                    // The check after an edit gives it only a moment.
-                    self.silences += u32::from(!request.only_if_warm);
-                    return Err(late(&self.server.name));
-                }
-            };
+        let answered =
+            timeout_at(deadline.max(Instant::now() + if is_ready { Duration::ZERO } else { LAST_CHANCE }), asked).await;
+        // The time may have run out while it had the canary.
+        self.show(&file, text);
+        let raw = match answered {
+            Ok(Ok(raw)) => raw,
+            _ if !is_ready => findings::Raw::default(),
+            Ok(Err(failure)) => return Err(failure),
+            // Some servers hold a request until they have indexed.
+            Err(_) if !self.connection.heard().busy.is_empty() => {
+                return Ok(QueryResponse { readiness: Readiness::Indexing.into(), ..Default::default() });
+            }
+            Err(_) => {
+                // The check after an edit gives it only a moment.
+                self.silences += u32::from(!request.only_if_warm);
+                return Err(late(&self.server.name));
+            }
+        };
         self.silences = 0;
         let looks_around =
             ![Operation::Diagnostics, Operation::Hover, Operation::Symbols].contains(&request.operation());

@@ -39,7 +39,7 @@ impl Text {
         Ok(Self::new(encoding_rs::UTF_8.decode(&bytes).0.into_owned()))
     }
 
-    fn new(content: String) -> Self {
+    pub(super) fn new(content: String) -> Self {
         let bytes = content.as_bytes();
         let ends = memchr::memchr2_iter(b'\n', b'\r', bytes).filter(|end| !bytes[*end..].starts_with(b"\r\n"));
         let theirs: Vec<_> = [0].into_iter().chain(ends.map(|end| end + 1)).collect();
@@ -64,9 +64,15 @@ impl Text {
         let in_word = |character: char| character.is_alphanumeric() || character == '_';
         let stands_alone =
             |start: &usize| !text[..*start].ends_with(in_word) && !text[start + name.len()..].starts_with(in_word);
+        let is_quoted = |start: &usize| ['"', '\''].map(|quote| text[..*start].matches(quote).count() % 2);
         let within = match column.checked_sub(1) {
             Some(before) => text.char_indices().map(|(start, _)| start).chain([text.len()]).nth(before as usize),
-            None => text.match_indices(name).map(|(start, _)| start).find(stands_alone).filter(|_| !name.is_empty()),
+            None => text
+                .match_indices(name)
+                .map(|(start, _)| start)
+                .filter(stands_alone)
+                .min_by_key(is_quoted)
+                .filter(|_| !name.is_empty()),
         };
         let offset = self.ours[index]
             + within.ok_or_else(|| {
@@ -117,6 +123,12 @@ mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
+
+    #[test]
+    fn a_name_is_looked_for_outside_quotes_first() {
+        let text = Text::new(r#"print("parse", 'parse', parse(1))"#.into());
+        assert_eq!(text.position(1, 0, "parse").unwrap()["character"], 24);
+    }
 
     #[test]
     fn an_emoji_is_one_character_and_two_units() {

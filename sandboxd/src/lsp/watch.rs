@@ -33,7 +33,7 @@ pub(super) type Changes = BTreeMap<PathBuf, Change>;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Entry {
     Folder { inode: u64 },
-    File { inode: u64, size: u64, changed: (i64, i64) },
+    File { inode: u64, size: u64, changed: (i64, i64), is_link: bool },
 }
 
 pub(super) struct Watch {
@@ -65,6 +65,14 @@ impl Watch {
 
     pub(super) fn follows(&self, file: &Path) -> bool {
         file.parent().is_some_and(|folder| self.folders.contains_key(folder))
+    }
+
+    /// Where its links lead. A server may know a file there by the name of the link.
+    pub(super) fn linked(&self) -> Vec<PathBuf> {
+        let entries =
+            self.folders.iter().flat_map(|(folder, entries)| entries.iter().map(move |entry| (folder, entry)));
+        let links = entries.filter(|(_, (_, entry))| matches!(entry, Entry::File { is_link: true, .. }));
+        links.filter_map(|(folder, (name, _))| folder.join(name).canonicalize().ok()).collect()
     }
 
     pub(super) fn files(&self) -> impl Iterator<Item = PathBuf> {
@@ -135,7 +143,11 @@ impl Watch {
         let describe = |entry: fs::DirEntry| {
             let facts = entry.metadata().ok()?;
             let (inode, size, changed) = (facts.ino(), facts.len(), (facts.ctime(), facts.ctime_nsec()));
-            let described = if facts.is_dir() { Entry::Folder { inode } } else { Entry::File { inode, size, changed } };
+            let described = if facts.is_dir() {
+                Entry::Folder { inode }
+            } else {
+                Entry::File { inode, size, changed, is_link: facts.is_symlink() }
+            };
             (!facts.is_dir() || !is_passed_over(&entry.path())).then(|| (entry.file_name(), described))
         };
         fs::read_dir(folder).into_iter().flatten().flatten().filter_map(describe).collect()

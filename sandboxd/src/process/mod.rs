@@ -7,6 +7,7 @@
 //! Supervisors do all the waiting. The daemon waits for nothing, and has the kernel reap whatever falls to it.
 
 mod command;
+mod freeze;
 mod own;
 mod pool;
 mod running;
@@ -17,6 +18,7 @@ mod supervisor;
 mod tree;
 mod wire;
 
+pub(crate) use freeze::{freeze, thaw};
 pub(crate) use own::{Events, spawn};
 pub(crate) use pool::end_all;
 pub(crate) use service::Processes;

@@ -59,6 +59,10 @@ pub(super) fn prepare() {
     }
 }
 
+pub(super) fn supervisors() -> BTreeSet<Pid> {
+    lock(&KNOWN).clone()
+}
+
 /// For the daemon's own end. Commands have as long to end as they have after a timeout.
 pub(crate) async fn end_all() {
     tree::terminate(Pid::this());

@@ -69,6 +69,7 @@ pub(super) struct Driver {
 
 impl Driver {
     pub(super) async fn start(request: &StartRequest, around: &Surroundings) -> Result<Self> {
+        super::freeze::check()?;
         let mut command = Command::new(request, around)?;
         let owner = command.launch.user.as_ref().map(|user| user.uid);
         let Streams { mut theirs, input, outputs } = Streams::open(request, owner).map_err(cannot_start)?;

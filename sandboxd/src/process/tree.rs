@@ -38,7 +38,7 @@ pub(super) fn kill(root: Pid, spared: &BTreeSet<Pid>) {
 }
 
 /// Parents come before their children.
-fn descendants(root: Pid, spared: &BTreeSet<Pid>) -> Vec<Pid> {
+pub(super) fn descendants(root: Pid, spared: &BTreeSet<Pid>) -> Vec<Pid> {
     let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
     for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
         let Some(process) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
@@ -53,6 +53,15 @@ fn descendants(root: Pid, spared: &BTreeSet<Pid>) -> Vec<Pid> {
         next += 1;
     }
     found.split_off(1)
+}
+
+/// Whether any of its threads is neither stopped nor dead.
+pub(super) fn is_running(process: Pid) -> bool {
+    let state = |stat: Vec<u8>| stat.get(memchr::memrchr(b')', &stat)? + 2).copied();
+    let threads = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
+    threads
+        .filter_map(|thread| state(fs::read(thread.path().join("stat")).ok()?))
+        .any(|state| !b"TtZX".contains(&state))
 }
 
 /// The process chooses its own name, which stands in brackets before the state and the parent.

@@ -217,6 +217,14 @@ fn docker_rust_analyzer_runs_the_projects_code_only_where_commands_are_allowed()
     sandbox.sh("sed -i /borrow/d src/lib.rs; sed -i 's/\"21\"/21/' src/user.rs");
     assert_eq!(diagnostics(&sandbox, RUST.other.0)["data"]["state"], "clean");
     assert_eq!(diagnostics(&sandbox, "src/borrow.rs")["data"]["results"][0]["code"], "unlinked-file");
+    sandbox.put(&[("tests/new.rs", "")]);
+    assert_eq!(diagnostics(&sandbox, "tests/new.rs")["data"]["state"], "clean");
+    let moved = sandbox.text(
+        "write",
+        json!({"path": "tests/new.rs", "content": "pub fn twice(text: String) { drop(text); drop(text) }"}),
+    );
+    assert!(moved.ends_with("[The compiler has not checked this change]"), "{moved}");
+    sandbox.sh("rm -r tests");
     let needs_input = r#"fn main() { println!("cargo:rerun-if-changed=input"); std::fs::read("input").unwrap(); }"#;
     sandbox.put(&[("build.rs", needs_input), ("input", "")]);
     assert_eq!(diagnostics(&sandbox, RUST.other.0)["data"]["state"], "clean");
@@ -226,4 +234,59 @@ fn docker_rust_analyzer_runs_the_projects_code_only_where_commands_are_allowed()
         sandbox.put(&[broken]);
         assert_eq!(diagnostics(&sandbox, RUST.other.0)["data"]["complete"], false, "{broken:?}");
     }
+}
+
+/// Each case has files, the one to ask about, and a change that gives it an error or takes it out of the server's sight.
+fn never_stays_clean(language: &str, cases: &[(&str, &str, &str, &str)]) {
+    let sandbox = on_local(language, "allow_all");
+    for (index, (setup, file, change, expected)) in cases.iter().enumerate() {
+        sandbox.sh(&format!("mkdir {index}; cd {index}; {setup}"));
+        let ask = || diagnostics(&sandbox, &format!("{index}/{file}"));
+        assert_eq!(ask()["data"]["state"], "clean", "{setup}: {}", ask());
+        sandbox.sh(&format!("cd {index}; {change}"));
+        let result = ask();
+        assert_eq!(result["data"]["state"], *expected, "{change}: {result}");
+    }
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn conda_pyright_calls_clean_only_what_it_has_checked_as_it_is() {
+    const GOOD: &str = "echo 'def f() -> int: return 1' >lib/m.py";
+    const BAD: &str = "echo 'def f() -> str: return str()' >lib/m.py";
+    let beside = format!(
+        "mkdir app lib; {GOOD}; echo 'tool.pyright.extraPaths = [\"../lib\"]' >app/pyproject.toml; echo 'import m; x: int = m.f()' >app/a.py"
+    );
+    let linked = format!(
+        "mkdir lib; {GOOD}; ln -s lib link; touch pyproject.toml; echo 'from link.m import f; x: int = f()' >a.py"
+    );
+    let extended =
+        r#"echo '{"extends": "base.json"}' >pyrightconfig.json; echo {} >base.json; echo 'def f(a): return a' >a.py"#;
+    never_stays_clean(
+        "python",
+        &[
+            (&beside, "app/a.py", BAD, "problems"),
+            (&linked, "a.py", BAD, "problems"),
+            (extended, "a.py", r#"echo '{"typeCheckingMode": "strict"}' >base.json"#, "problems"),
+            (extended, "a.py", r#"echo '{"ignore": ["a.py"]}' >base.json"#, "incomplete"),
+        ],
+    );
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn conda_gopls_and_deno_call_clean_only_what_they_have_checked_as_it_is() {
+    let go = r#"printf 'module a\ngo 1.21\n' >go.mod; touch d.txt; printf 'package a\nimport _ "embed"\n//go:embed d.txt\nvar D string\n' >a.go"#;
+    never_stays_clean(
+        "go",
+        &[(go, "a.go", "echo garbage >go.mod", "incomplete"), (go, "a.go", "rm d.txt", "problems")],
+    );
+    let deno = r#"echo {} >deno.json; echo '{"a": 1}' >d.json; echo 'import d from "./d.json" with { type: "json" }; export const a: number = d.a;' >a.ts"#;
+    never_stays_clean(
+        "typescript",
+        &[
+            (deno, "a.ts", r#"echo '{"a": "text"}' >d.json"#, "problems"),
+            (deno, "a.ts", r#"echo '{"exclude": ["a.ts"]}' >deno.json"#, "incomplete"),
+        ],
+    );
 }

@@ -85,6 +85,7 @@ impl Tool for GitClone {
         commit in: use git in bash for all local work, and git_fetch and git_push to exchange commits. It never \
         overwrites a folder that has content. Returns the branch and the commit, and lists anything that did not arrive.";
     const SAFETY: Safety = Safety::Write;
+    const OUTWARD: bool = true;
     const PATIENCE: Duration = super::PATIENCE;
 
     type Input = Input;
@@ -181,6 +182,7 @@ impl Tool for GitFetch {
         such as origin/main, and the tags, and never touches your branches or files. With ref it fetches only that, as \
         FETCH_HEAD too, and brings its LFS files. A larger depth deepens a shallow clone. Returns what moved.";
     const SAFETY: Safety = Safety::Write;
+    const OUTWARD: bool = true;
     const PATIENCE: Duration = super::PATIENCE;
 
     type Input = Input;

@@ -25,7 +25,8 @@ pub(in crate::builtin) struct Baseline {
 }
 
 enum Checked {
-    Errors(Vec<Finding>),
+    /// With whether the server can find them all.
+    Errors(Vec<Finding>, bool),
     NoFile,
     Cold,
     Failed,
@@ -44,7 +45,7 @@ impl Baseline {
         let (policy, places) = (context.sandbox.policy(), context.daemon().await.ok()?.places());
         Reader { policy: &policy, places: &places }.may_read(path).then_some(())?;
         match check(&request, context).await {
-            Checked::Errors(errors) => Some(Self { request, errors }),
+            Checked::Errors(errors, _) => Some(Self { request, errors }),
             Checked::NoFile => Some(Self { request, errors: Vec::new() }),
             Checked::Cold | Checked::Failed => None,
         }
@@ -52,8 +53,8 @@ impl Baseline {
 
     /// An error that only moved to another line is not new.
     pub(in crate::builtin) async fn report(mut self, context: &Context, output: &mut Output, done: &mut Done) {
-        let mut new = match check(&self.request, context).await {
-            Checked::Errors(errors) => errors,
+        let (mut new, are_all) = match check(&self.request, context).await {
+            Checked::Errors(errors, are_all) => (errors, are_all),
             Checked::Failed => return output.note("[The language server did not check this change in time. Use lsp]"),
             Checked::Cold | Checked::NoFile => return,
         };
@@ -70,6 +71,8 @@ impl Baseline {
         let (policy, places) = (context.sandbox.policy(), context.sandbox.spec.places());
         if !new.is_empty() {
             output.note(format!("[This change brought {} to the file:]", count(new.len() as u64, "error", "errors")));
+        } else if !are_all {
+            output.note("[The compiler has not checked this change]");
         }
         let reader = Reader { policy: &policy, places: &places };
         new.iter()
@@ -82,9 +85,10 @@ async fn check(request: &QueryRequest, context: &Context) -> Checked {
     let ask = async { super::ask(&context.daemon().await?, request.clone()).await };
     match tokio::time::timeout(2 * PATIENCE, ask).await {
         Ok(Ok(answer)) if answer.readiness() == Readiness::Unspecified => Checked::Cold,
-        Ok(Ok(answer)) if answer.readiness() != Readiness::Indexing => {
-            Checked::Errors(answer.findings.into_iter().filter(|finding| finding.kind == "error").collect())
-        }
+        Ok(Ok(answer)) if answer.readiness() != Readiness::Indexing => Checked::Errors(
+            answer.findings.into_iter().filter(|finding| finding.kind == "error").collect(),
+            !answer.uncompiled,
+        ),
         Ok(Err(failure)) if failure.reason == Reason::NotFound => Checked::NoFile,
         _ => Checked::Failed,
     }

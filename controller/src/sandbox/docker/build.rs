@@ -56,11 +56,17 @@ impl Images {
         if let Some(base) = arguments.get("BASE") {
             self.obtain(base).await?;
         }
-        self.run(&format!("{name}.Dockerfile"), &DEFINITIONS, tag, arguments).await
+        let built = self.run(&format!("{name}.Dockerfile"), &DEFINITIONS, tag, arguments).await;
+        built.map_err(|failure| failure.hint("the base must be a Debian 13 that can reach its packages"))
     }
 
     /// Changes nothing else of the image: not its user, its entrypoint or its variables.
     pub(crate) async fn add_daemon(&self, name: &str, tag: &str) -> Result<()> {
+        if name.trim_end_matches(":latest") == tag.trim_end_matches(":latest") {
+            return Err(Reason::InvalidInput
+                .because(format!("the new image would take the tag of {name}"))
+                .hint("give another --tag"));
+        }
         let (image, daemon) = (self.obtain(name).await?, binary::content()?);
         image::check_architecture(&image, name, binary::architecture(&daemon)?)?;
         if image.config.and_then(|config| config.on_build).is_some_and(|steps| !steps.is_empty()) {

@@ -5,10 +5,12 @@ use std::{
     fs::{self, Permissions},
     io,
     os::unix::fs::PermissionsExt,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
-use bollard::models::{ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType};
+use bollard::models::{
+    ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType, MountVolumeOptions,
+};
 use sandboxd_proto::Result;
 
 use super::engine::Engine;
@@ -52,7 +54,7 @@ pub(super) fn body(
         ..Default::default()
     };
     Ok(ContainerCreateBody {
-        image: Some(settings.image.clone()),
+        image: Some(if settings.snapshot.is_some() { &settings.image_id } else { &settings.image }.clone()),
         hostname: Some(sandbox.id.clone()),
         cmd: Some(command.split_off(1)),
         entrypoint: Some(command),
@@ -101,7 +103,11 @@ fn mounts(sandbox: &Sandbox, settings: &Container, relayed: bool) -> Result<Vec<
         binds.push(bind(&mount.path, &spec.workspace, false));
         binds.extend(mount.repository()?.map(|git| bind(&git, &spec.workspace.join(".git"), true)));
     }
-    binds.extend(volumes.into_iter().map(|target| Mount {
+    // These start empty, so that a file of the image that had been deleted does not come back.
+    let saved = BTreeSet::from_iter(settings.snapshot.iter().flat_map(|saved| &saved.volumes).map(PathBuf::as_path));
+    binds.extend(volumes.union(&saved).map(|target| Mount {
+        volume_options:
+            saved.contains(target).then(|| MountVolumeOptions { no_copy: Some(true), ..Default::default() }),
         typ: Some(MountType::VOLUME),
         target: text(target),
         ..Default::default()

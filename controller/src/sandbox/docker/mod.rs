@@ -8,10 +8,10 @@ mod container;
 mod engine;
 mod image;
 mod relay;
+mod saved;
 
 use std::{fs, path::Path, time::Duration};
 
-use crate::progress::Reporter;
 use bollard::{
     models::ContainerInspectResponse,
     query_parameters::{CreateContainerOptions, LogsOptions, RemoveContainerOptions},
@@ -20,15 +20,20 @@ use futures_util::StreamExt;
 use sandboxd_proto::{Reason, Result};
 use tokio::time;
 
-pub(super) use self::engine::Engines;
 use self::engine::{Engine, status};
 pub(crate) use self::{build::Images, engine::probe};
+pub(super) use self::{
+    engine::Engines,
+    saved::{remove_saved, restore, save},
+};
 use super::{
     Backend, Daemon, Host, Sandbox, Spec,
-    lifecycle::{Observed, unwritable},
+    facts::Observed,
+    lifecycle::unwritable,
     spec::{Container, Mount},
     wanted::{DEFAULT_PIDS, Wanted},
 };
+use crate::{progress::Reporter, who::Role};
 
 const NOGROUP: u32 = 65534;
 
@@ -37,7 +42,11 @@ pub(super) async fn settle(wanted: &Wanted, mut spec: Spec, host: &Host, progres
     let name = settings.image.clone().ok_or_else(|| {
         wanted.refuse("backend", "the docker backend needs an image", "add --image, or `image` to the profile")
     })?;
-    let address = engine::address(&wanted.host_env);
+    let from = wanted
+        .from
+        .as_ref()
+        .and_then(|from| if let Backend::Docker(saved) = &from.backend { Some(saved) } else { None });
+    let address = from.map_or_else(|| engine::address(&wanted.host_env), |saved| saved.engine.clone());
     let engine = host.engines.get(&address).await?;
     check_limits(wanted, &mut spec, &engine)?;
     if let Some(runtime) = settings.runtime.as_ref().filter(|runtime| !engine.runtimes().contains(runtime)) {
@@ -45,11 +54,20 @@ pub(super) async fn settle(wanted: &Wanted, mut spec: Spec, host: &Host, progres
         return Err(wanted.refuse("runtime", format!("the engine has no runtime {runtime:?}"), hint));
     }
     let mount_user = spec.mount.as_ref().map(|mount| mount_user(mount, &engine)).transpose()?;
-    let image = image::obtain(&engine, &name, wanted.pull, &wanted.host_env, progress).await;
+    let image = match from {
+        Some(saved) => saved::image(&engine, saved).await,
+        None => image::obtain(&engine, &name, wanted.pull, &wanted.host_env, progress).await,
+    };
     let image =
         image.and_then(|image| image::check_architecture(&image, &name, host.binary.architecture).map(|()| image));
     let image = image.map_err(|failure| wanted.blame("image", failure))?;
-    let config = image.config.unwrap_or_default();
+    let mut config = image.config.unwrap_or_default();
+    match &wanted.from {
+        Some(from) => (config.working_dir, config.user) = (Some(from.workspace.to_string_lossy().into_owned()), None),
+        // It may be another team's.
+        None if saved::is_snapshot(&config) => wanted.who.must_own_host("name the image of a snapshot")?,
+        None => {}
+    }
     let workdir = config.working_dir.filter(|folder| folder.starts_with('/') && Path::new(folder).parent().is_some());
     wanted.place(&mut spec, workdir.as_deref().unwrap_or("/workspace").as_ref(), |_| true);
     spec.user = mount_user.or(spec.user).or(config.user.filter(|user| !user.is_empty()));
@@ -61,7 +79,15 @@ pub(super) async fn settle(wanted: &Wanted, mut spec: Spec, host: &Host, progres
         .filter(|_| spec.mount.is_none());
     let home = spec.env.get("HOME").map(String::as_str).or(image_home).map(str::to_owned);
     let (runtime, read_only_root) = (settings.runtime.clone(), settings.read_only_root);
-    spec.backend = Backend::Docker(Container { engine: address, image: name, runtime, read_only_root, home });
+    spec.backend = Backend::Docker(Container {
+        image_id: image.id.unwrap_or_default(),
+        snapshot: from.and_then(|saved| saved.snapshot.clone()),
+        engine: address,
+        image: name,
+        runtime,
+        read_only_root,
+        home,
+    });
     Ok(spec)
 }
 
@@ -81,7 +107,11 @@ fn check_limits(wanted: &Wanted, spec: &mut Spec, engine: &Engine) -> Result<()>
             "give the engine that cgroup controller, or remove the limit",
         ));
     }
-    spec.memory = spec.memory.or(info.mem_total.filter(|_| memory).map(|total| total.unsigned_abs() / 2));
+    let half = info.mem_total.filter(|_| memory).map(|total| total.unsigned_abs() / 2);
+    if spec.memory.zip(half).is_some_and(|(asked, half)| asked > half) && wanted.limits_memory_itself {
+        wanted.who.must_be(Role::Operator, "raise the memory limit")?;
+    }
+    spec.memory = spec.memory.or(half);
     spec.pids = spec.pids.or(pids.then_some(DEFAULT_PIDS));
     Ok(())
 }
@@ -219,6 +249,7 @@ pub(super) async fn observe(sandbox: &Sandbox, settings: &Container) -> Observed
         running: container.as_ref().map(is_running),
         daemon_pid: pid.filter(|pid| *pid != 0 && !relayed),
         relayed,
+        lost: container.is_some_and(|container| container.id.is_none()),
     }
 }
 
@@ -243,7 +274,14 @@ pub(super) async fn remove(sandbox: &Sandbox, settings: &Container) -> Result<()
                 time::sleep(Duration::from_millis(20)).await
             }
             Err(error) if status(&error) != Some(404) => return Err(engine.failure("remove the container", error)),
-            _ => return Ok(()),
+            _ => break,
         }
+    }
+    match &settings.snapshot {
+        // The last container that is made of it takes the image along.
+        Some(saved) if !sandbox.host.store.has_snapshot(&saved.id)? => {
+            remove_saved(&sandbox.host, settings, &saved.id).await
+        }
+        _ => Ok(()),
     }
 }

@@ -29,7 +29,8 @@ use crate::{
     lock,
     net::Net,
     secrets::Redactor,
-    store::{Entry, Status},
+    store::{Entry, Ledger, Status},
+    who::Who,
 };
 
 /// More wait until one ends.
@@ -38,7 +39,7 @@ const MAX_REMEMBERED: usize = 20;
 const ANSWER: Duration = Duration::from_secs(30);
 
 pub(crate) struct Gateway {
-    sandbox: String,
+    ledger: Ledger,
     host: Arc<Host>,
     /// `allow` is in `allowed`, where it can change.
     settings: NetworkSettings,
@@ -53,17 +54,17 @@ pub(crate) struct Gateway {
 }
 
 impl Gateway {
-    pub(super) fn new(sandbox: &str, host: Arc<Host>, settings: NetworkSettings) -> Self {
+    pub(super) fn new(ledger: Ledger, host: Arc<Host>, settings: NetworkSettings) -> Self {
         let (allowed, room) = (Mutex::new(settings.allow.clone()), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
         let (net, refused, listening, closed) = Default::default();
-        Self { sandbox: sandbox.into(), host, settings, allowed, net, refused, room, listening, closed }
+        Self { ledger, host, settings, allowed, net, refused, room, listening, closed }
     }
 
     /// The way to the network for this sandbox, and for the host's tools that work for it.
     pub(crate) fn net(&self) -> Result<Arc<Net>> {
         let mut net = lock(&self.net);
         let made = net.take().map_or_else(
-            || Net::new(&self.settings, self.host.secrets.clone(), &self.host.scratch).map(Arc::new),
+            || Net::new(&self.settings, self.ledger.secrets.clone(), &self.host.scratch).map(Arc::new),
             Ok,
         )?;
         Ok(net.insert(made).clone())
@@ -120,7 +121,7 @@ impl Gateway {
     /// For the answer to a request that carried these secrets, and perhaps the upstream proxy's.
     fn redactor_for<'a>(&'a self, sent: impl IntoIterator<Item = &'a str>) -> Result<Arc<Redactor>> {
         let password = self.settings.upstream_proxy_auth.iter().map(|name| name.secret.as_str());
-        self.host.secrets.redactor_of(sent.into_iter().chain(password).map(str::to_owned).collect())
+        self.ledger.secrets.redactor_of(sent.into_iter().chain(password).map(str::to_owned).collect())
     }
 
     fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
@@ -154,7 +155,7 @@ impl Gateway {
     }
 
     fn refusal(&self, failure: Failure) -> Response<Body> {
-        let failure = self.host.secrets.redactor().failure(failure);
+        let failure = self.ledger.secrets.redactor().failure(failure);
         let mut response = Response::new(format!("{failure}\n").into());
         *response.status_mut() = match failure.reason {
             Reason::Denied | Reason::BlockedAddress => StatusCode::FORBIDDEN,
@@ -174,10 +175,10 @@ impl Gateway {
 
     /// Nothing goes out that is not on record.
     fn record(&self, tool: &str, summary: &str, rule: Option<String>) -> Result<Record> {
-        let mut entry = self.host.store.entry(&self.sandbox, tool, "{}")?;
+        let mut entry = self.ledger.call(&Who { title: Some("sandbox"), ..Who::default() }, tool, "{}")?;
         entry.summarize(summary);
         (entry.decision, entry.decided_by, entry.rule) =
-            (Some(if rule.is_some() { "allow" } else { "deny" }), Some("policy"), rule);
+            (Some(if rule.is_some() { "allow" } else { "deny" }), Some("policy".into()), rule);
         self.host.store.save(&entry)?;
         Ok(Record { entry, host: self.host.clone() })
     }

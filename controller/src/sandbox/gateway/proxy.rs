@@ -71,7 +71,8 @@ impl Gateway {
         let (listed, mut record) = (rule.is_some(), self.record("connect", &format!("{method}{host}:{port}"), rule)?);
         let named =
             HostPattern { host: host.into(), below: false, port: Some(port).filter(|port| ![80, 443].contains(port)) };
-        let hint = format!("the operator can allow it with `sandboxctl update {} --allow-host {named}`", self.sandbox);
+        let hint =
+            format!("the operator can allow it with `sandboxctl update {} --allow-host {named}`", self.ledger.sandbox);
         let unlisted = || {
             Guard::new("network.allow_private", &self.settings.allow_private).check_name(host, port)?;
             Err(Reason::Denied.because(format!("{named} is not an allowed host")).hint(hint))

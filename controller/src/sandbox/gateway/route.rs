@@ -47,7 +47,7 @@ impl Gateway {
             let value = match setting {
                 HeaderSetting::Text(text) => text.clone(),
                 HeaderSetting::Secret { secret, prefix } => {
-                    format!("{prefix}{}", self.host.secrets.get(secret)?.expose_secret())
+                    format!("{prefix}{}", self.ledger.secrets.get(secret)?.expose_secret())
                 }
             };
             let name = HeaderName::try_from(name)

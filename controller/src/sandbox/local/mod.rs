@@ -7,27 +7,31 @@ mod toolchains;
 
 use std::{
     fs::{self, Permissions},
-    io,
     os::unix::fs::{PermissionsExt, chown},
     path::{Path, PathBuf},
 };
 
 use nix::unistd::{Gid, Uid};
+use sandboxd_archive::copy_tree;
 use sandboxd_proto::{Failure, Reason, Result};
 
 use self::process::DaemonProcess;
 pub(crate) use self::process::{apparmor_advice, restricted_by_apparmor};
 use super::{
     Backend, Daemon, Host, Sandbox, Spec,
-    lifecycle::{Observed, unwritable},
+    facts::Observed,
+    lifecycle::unwritable,
     shared,
-    spec::{Local, Owner, Share},
+    snapshots::{self, blocking},
+    spec::{Local, Mount, Owner, Share},
     wanted::{DEFAULT_PIDS, Wanted},
 };
 
 /// Root gives each sandbox a host user from the 16 million that start here, far above any account or subordinate range.
 const HOST_USERS: u32 = 0x7000_0000;
 const NOBODY: u32 = 65534;
+/// What is its own, with the mode of each.
+const FOLDERS: [(&str, u32); 3] = [("workspace", 0o755), ("home", 0o700), ("tmp", 0o1777)];
 
 pub(super) async fn settle(wanted: &Wanted, mut spec: Spec, id: &str, host: &Host) -> Result<Spec> {
     if let Some(user) = spec.user.as_ref().filter(|user| !plan::NAMES_OF_THE_USER.contains(&user.as_str())) {
@@ -61,16 +65,16 @@ pub(super) async fn settle(wanted: &Wanted, mut spec: Spec, id: &str, host: &Hos
     shares.append(&mut tools.shares);
     spec.env = tools.environment().into_iter().chain(spec.env).collect();
     spec.pids = spec.pids.or(Some(DEFAULT_PIDS));
-    spec.backend = Backend::Local(Local { host_user: host_user(&spec, id)?, shares });
+    spec.backend = Backend::Local(Local { host_user: host_user(spec.mount.as_ref(), id)?, shares });
     Ok(spec)
 }
 
 /// Never root. With a mounted folder it is the folder's owner, unless that is root, whose files are then ID-mapped.
-fn host_user(spec: &Spec, id: &str) -> Result<Owner> {
+pub(super) fn host_user(mount: Option<&Mount>, id: &str) -> Result<Owner> {
     let own = Owner { uid: Uid::effective().as_raw(), gid: Gid::effective().as_raw() };
-    let owner = spec.mount.as_ref().map(|mount| mount.owner);
+    let owner = mount.map(|mount| mount.owner);
     if own.uid != 0 {
-        let Some(mount) = spec.mount.as_ref().filter(|mount| mount.owner.uid != own.uid) else { return Ok(own) };
+        let Some(mount) = mount.filter(|mount| mount.owner.uid != own.uid) else { return Ok(own) };
         return Err(Reason::Setup
             .because(format!("cannot mount {}: it belongs to another user", mount.path.display()))
             .hint("use --copy"));
@@ -95,12 +99,29 @@ fn exists_here(uid: u32) -> bool {
     })
 }
 
-pub(super) fn create(sandbox: &Sandbox, local: &Local) -> io::Result<()> {
-    for (name, mode) in [("workspace", 0o755), ("home", 0o700), ("tmp", 0o1777)] {
+/// `saved` is the folder of a snapshot.
+pub(super) async fn create(sandbox: &Sandbox, local: &Local, saved: Option<&Path>) -> Result<()> {
+    let Owner { uid, gid } = local.host_user;
+    for (name, mode) in FOLDERS {
         let folder = sandbox.folder.join(name);
-        fs::create_dir(&folder)?;
-        fs::set_permissions(&folder, Permissions::from_mode(mode))?;
-        chown(&folder, Some(local.host_user.uid), Some(local.host_user.gid))?;
+        let made = match saved.map(|saved| saved.join(name)) {
+            Some(saved) => blocking(move || copy_tree(&saved, &folder, Some((uid, gid)), u64::MAX)).await,
+            None => fs::create_dir(&folder)
+                .and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(mode)))
+                .and_then(|()| chown(&folder, Some(uid), Some(gid))),
+        };
+        made.map_err(unwritable)?;
+    }
+    Ok(())
+}
+
+/// Copies its folders into that of a snapshot.
+pub(super) async fn save(sandbox: &Sandbox, into: &Path) -> Result<()> {
+    for (name, _) in FOLDERS {
+        let mounted = sandbox.spec.mount.as_ref().filter(|_| name == "workspace").map(|mount| mount.path.clone());
+        let (from, to) = (mounted.unwrap_or_else(|| sandbox.folder.join(name)), into.join(name));
+        let copied = blocking(move || copy_tree(&from, &to, None, snapshots::MAX_BYTES)).await;
+        copied.map_err(|error| Failure::io(format_args!("copy the sandbox's {name}"), error))?;
     }
     Ok(())
 }
@@ -131,7 +152,7 @@ pub(super) async fn connect(sandbox: &Sandbox, local: &Local) -> Result<Daemon> 
 
 pub(super) fn observe(sandbox: &Sandbox) -> Observed {
     let daemon_pid = DaemonProcess::find(&record(sandbox)).map(|process| process.pid().unsigned_abs());
-    Observed { running: Some(daemon_pid.is_some()), daemon_pid, relayed: false }
+    Observed { running: Some(daemon_pid.is_some()), daemon_pid, ..Observed::default() }
 }
 
 /// The daemon is the first process of its namespace, so all the others end before it does.

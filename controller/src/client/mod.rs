@@ -1,4 +1,7 @@
-//! The connection to the controller, which is started if none runs.
+//! The connection to a controller: a remote one, or this user's own, which is started if none runs.
+
+mod remote;
+pub(crate) mod text;
 
 use std::{
     env,
@@ -16,13 +19,15 @@ use sandboxd_proto::{
         controller_service_client::ControllerServiceClient, exec_service_client::ExecServiceClient,
         forward_service_client::ForwardServiceClient, history_service_client::HistoryServiceClient,
         repository_service_client::RepositoryServiceClient, sandbox_service_client::SandboxServiceClient,
-        secret_service_client::SecretServiceClient, tool_service_client::ToolServiceClient,
+        secret_service_client::SecretServiceClient, snapshot_service_client::SnapshotServiceClient,
+        token_service_client::TokenServiceClient, tool_service_client::ToolServiceClient,
         transfer_service_client::TransferServiceClient,
     },
     transport::Channel,
 };
 use tokio::time::{self, Instant};
 
+pub(crate) use self::remote::Remote;
 use crate::home::Home;
 
 /// All that a controller inherits: where its files are, and what Docker's helpers and ssh need. No secret is among it.
@@ -39,19 +44,52 @@ const INHERITED: [&str; 11] = [
     "XDG_RUNTIME_DIR",
     "XDG_STATE_HOME",
 ];
-const START: Duration = Duration::from_secs(30);
+/// The one before it may take a while to end.
+const START: Duration = Duration::from_secs(40);
 /// An approval holds a diff of the largest arguments, with their escapes.
 const MAX_REPLY: usize = 128 << 20;
 
 #[derive(Clone)]
-pub(super) struct Client {
+pub(crate) struct Client {
     channel: Channel,
-    pub home: Home,
     pub status: StatusResponse,
+    /// It is on this machine, and knows this user's paths.
+    pub is_local: bool,
+}
+
+/// Which controller, and as whom.
+#[derive(Clone, Default)]
+pub(crate) struct Target {
+    pub remote: Option<Remote>,
+    pub team: Option<String>,
+}
+
+impl Target {
+    pub(crate) async fn connect(&self) -> Result<Client> {
+        let client = match &self.remote {
+            Some(remote) => remote.connect().await?,
+            None => Client::connect(&Home::from_env()?).await?,
+        };
+        let Some(team) = &self.team else { return Ok(client) };
+        Ok(Client {
+            is_local: client.is_local,
+            ..Client::greet(client.channel.with_header("sandboxctl-team", team)?).await?
+        })
+    }
 }
 
 impl Client {
-    pub(super) async fn connect(home: &Home) -> Result<Self> {
+    pub(crate) async fn greet(channel: Channel) -> Result<Self> {
+        let status = ControllerServiceClient::new(channel.clone()).status(StatusRequest {}).await?.into_inner();
+        Ok(Self { channel, status, is_local: false })
+    }
+
+    /// Its calls are part of the caller's trace.
+    pub(crate) fn in_trace(self, traceparent: &str) -> Result<Self> {
+        Ok(Self { channel: self.channel.with_header("traceparent", traceparent)?, ..self })
+    }
+
+    pub(crate) async fn connect(home: &Home) -> Result<Self> {
         let client = match Self::connect_if_running(home).await? {
             Some(client) => client,
             None => Self::start(home).await?,
@@ -65,7 +103,7 @@ impl Client {
         Ok(client)
     }
 
-    pub(super) async fn connect_if_running(home: &Home) -> Result<Option<Self>> {
+    pub(crate) async fn connect_if_running(home: &Home) -> Result<Option<Self>> {
         let Ok(stream) = home.socket().connect().await else { return Ok(None) };
         let own = nix::unistd::geteuid().as_raw();
         if !stream.peer_cred().is_ok_and(|peer| peer.uid() == own) {
@@ -73,12 +111,8 @@ impl Client {
                 .because(format!("the controller on {} is another user's", home.state.display()))
                 .hint("run as that user, or set SANDBOXCTL_HOME to a folder of your own"));
         }
-        let greet = async {
-            let channel = Channel::open(stream).await.ok()?;
-            let status =
-                ControllerServiceClient::new(channel.clone()).status(StatusRequest {}).await.ok()?.into_inner();
-            Some(Self { channel, home: home.clone(), status })
-        };
+        let greet =
+            async { Some(Self { is_local: true, ..Self::greet(Channel::open(stream).await.ok()?).await.ok()? }) };
         time::timeout(START, greet).await.map_err(|_| {
             Reason::TimedOut
                 .because("the controller does not answer")
@@ -108,47 +142,55 @@ impl Client {
             .because(format!("the controller did not start: {}", said.trim().trim_start_matches("error: "))))
     }
 
-    pub(super) fn controller(&self) -> ControllerServiceClient<Channel> {
+    pub(crate) fn controller(&self) -> ControllerServiceClient<Channel> {
         ControllerServiceClient::new(self.channel.clone())
     }
 
-    pub(super) fn sandboxes(&self) -> SandboxServiceClient<Channel> {
+    pub(crate) fn sandboxes(&self) -> SandboxServiceClient<Channel> {
         SandboxServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
     }
 
-    pub(super) fn tools(&self) -> ToolServiceClient<Channel> {
+    pub(crate) fn tools(&self) -> ToolServiceClient<Channel> {
         ToolServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
     }
 
-    pub(super) fn approvals(&self) -> ApprovalServiceClient<Channel> {
+    pub(crate) fn approvals(&self) -> ApprovalServiceClient<Channel> {
         ApprovalServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
     }
 
-    pub(super) fn history(&self) -> HistoryServiceClient<Channel> {
+    pub(crate) fn history(&self) -> HistoryServiceClient<Channel> {
         HistoryServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
     }
 
-    pub(super) fn secrets(&self) -> SecretServiceClient<Channel> {
+    pub(crate) fn secrets(&self) -> SecretServiceClient<Channel> {
         SecretServiceClient::new(self.channel.clone())
     }
 
-    pub(super) fn repositories(&self) -> RepositoryServiceClient<Channel> {
+    pub(crate) fn repositories(&self) -> RepositoryServiceClient<Channel> {
         RepositoryServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
     }
 
-    pub(super) fn is_closed(&self) -> bool {
+    pub(crate) fn snapshots(&self) -> SnapshotServiceClient<Channel> {
+        SnapshotServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
+    }
+
+    pub(crate) fn tokens(&self) -> TokenServiceClient<Channel> {
+        TokenServiceClient::new(self.channel.clone())
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
         self.channel.is_closed()
     }
 
-    pub(super) fn forwards(&self) -> ForwardServiceClient<Channel> {
+    pub(crate) fn forwards(&self) -> ForwardServiceClient<Channel> {
         ForwardServiceClient::new(self.channel.clone())
     }
 
-    pub(super) fn commands(&self) -> ExecServiceClient<Channel> {
+    pub(crate) fn commands(&self) -> ExecServiceClient<Channel> {
         ExecServiceClient::new(self.channel.clone())
     }
 
-    pub(super) fn transfers(&self) -> TransferServiceClient<Channel> {
+    pub(crate) fn transfers(&self) -> TransferServiceClient<Channel> {
         TransferServiceClient::new(self.channel.clone())
     }
 }

@@ -1,0 +1,262 @@
+//! The core that the front ends share: one for each state folder.
+
+mod calls;
+
+use std::{
+    collections::BTreeSet,
+    fs::{File, TryLockError},
+    sync::Arc,
+    time::Duration,
+};
+
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    controller::{CreateRequest, DecideRequest, DecideResponse, ListToolsRequest, PruneResponse},
+};
+use tokio_util::sync::CancellationToken;
+
+use self::calls::OpenCalls;
+use crate::{
+    approvals::Approvals,
+    config::Approver,
+    git::{
+        Forge, GitStore,
+        deliver::{Delivery, Order},
+        origin::Origin,
+    },
+    home::Home,
+    policy::Answer,
+    progress::Reporter,
+    sandbox::{Made, Sandbox, Sandboxes, Spec},
+    secrets::Vault,
+    store::{self, Store},
+    telemetry::Telemetry,
+    tokens::Tokens,
+    tool::Context,
+    who::{Role, Who},
+};
+
+/// How long a controller that is ending waits for the calls that run.
+const DRAIN: Duration = Duration::from_secs(20);
+
+pub(crate) struct Controller {
+    pub home: Home,
+    pub store: Arc<Store>,
+    pub vault: Arc<Vault>,
+    pub tokens: Tokens,
+    pub telemetry: Arc<Telemetry>,
+    pub sandboxes: Arc<Sandboxes>,
+    pub approvals: Approvals,
+    pub started_ms: i64,
+    /// Cancelled to make the controller end.
+    pub stopping: CancellationToken,
+    /// Cancelled to make it wait for no call as it does.
+    pub hurried: CancellationToken,
+    git: Arc<GitStore>,
+    calls: OpenCalls,
+    _sole: File,
+}
+
+impl Controller {
+    /// Fails with `AlreadyExists` while another controller has the state. It tidies up after one that was killed.
+    pub(crate) fn open(home: &Home, secrets_from_environment: bool, telemetry: Arc<Telemetry>) -> Result<Arc<Self>> {
+        let home = home.prepare()?;
+        let sole = take_lock(&home)?;
+        let (vault, observer) = (Arc::new(Vault::new(&home.state, secrets_from_environment)), telemetry.clone());
+        let store = Arc::new(Store::open(&home.state, move |entry| observer.record(entry))?);
+        let left_open = store.open_calls()?;
+        let controller = Arc::new(Self {
+            tokens: Tokens::open(store.clone())?,
+            git: Arc::new(GitStore::open(&home.state)?),
+            sandboxes: Sandboxes::open(home.clone(), store.clone(), vault.clone())?,
+            home,
+            store,
+            vault,
+            telemetry,
+            approvals: Approvals::default(),
+            started_ms: store::now_ms(),
+            stopping: CancellationToken::new(),
+            hurried: CancellationToken::new(),
+            calls: OpenCalls::default(),
+            _sole: sole,
+        });
+        left_open.into_iter().for_each(|(entry, shown)| controller.take_over(entry, shown));
+        Ok(controller)
+    }
+
+    /// What the calls of a sandbox may use.
+    fn context(&self, sandbox: Arc<Sandbox>, progress: Reporter) -> Context {
+        Context {
+            secrets: sandbox.ledger.secrets.clone(),
+            sandbox,
+            store: self.store.clone(),
+            git: self.git.clone(),
+            progress,
+        }
+    }
+
+    /// Makes a sandbox, with its repository if it is to have one.
+    pub(crate) async fn create<F: Future<Output = ()>>(
+        &self,
+        who: &Who,
+        mut request: CreateRequest,
+        progress: &Reporter,
+        cancelled: impl Fn() -> F,
+    ) -> Result<Made> {
+        let Some(repo) = request.repo.clone() else {
+            return self.sandboxes.create(who, request, progress, cancelled()).await;
+        };
+        let forge =
+            Spec::of_profile(who, request.profile.clone(), &self.home)?.git.as_ref().map(Forge::new).transpose()?;
+        let origin =
+            Origin::of_operator(&repo, forge).map_err(|failure| Failure { reason: Reason::Setup, ..failure })?;
+        request.provisional = true;
+        let made = self.sandboxes.create(who, request, progress, cancelled()).await?;
+        let Made { sandbox, existed: false } = &made else { return Ok(made) };
+        let entry = sandbox.ledger.command(who, "clone", &repo, &serde_json::json!({"repo": repo}))?;
+        let cloned = tokio::select! {
+            cloned = self.clone_into(sandbox, origin, progress) => cloned.map_err(|failure| sandbox.ledger.secrets.redactor().failure(failure)),
+            () = cancelled() => Err(Reason::Cancelled.because("the caller has gone")),
+        };
+        self.store.conclude(entry, cloned.as_ref().map(|()| "cloned"));
+        if cloned.is_err() {
+            self.sandboxes.discard(sandbox).await;
+        }
+        cloned.map(|()| made)
+    }
+
+    async fn clone_into(&self, sandbox: &Arc<Sandbox>, origin: Origin, progress: &Reporter) -> Result<()> {
+        let (daemon, spec) = (sandbox.daemon().await?, &sandbox.spec);
+        let host = self.context(sandbox.clone(), progress.clone()).git()?;
+        let order = Order { path: spec.workspace.to_string_lossy().into_owned(), ..Default::default() };
+        let author = spec.git.as_ref().map(|git| git.author.clone()).unwrap_or_default();
+        let arrived = Delivery { host: &host, daemon: &daemon, progress }
+            .clone_all(origin, order, &author, &|_| Ok(()))
+            .await
+            .map_err(|failure| {
+                if failure.reason == Reason::AlreadyExists {
+                    failure.hint("choose an empty workspace with an absolute --workdir")
+                } else {
+                    failure
+                }
+            })?;
+        if !arrived.missing.is_empty() {
+            let lines: Vec<_> =
+                arrived.missing.iter().take(50).map(|(what, why)| format!("Not fetched: {what}: {why}")).collect();
+            progress.announce(&sandbox.ledger.secrets.redactor().text(&lines.join("\n")));
+        }
+        self.sandboxes.keep(sandbox)
+    }
+
+    /// A sandbox's settings as they are now, or a profile's as far as they are known without making a sandbox.
+    ///
+    /// With it comes the team whose secrets count. A caller need not name its sandbox.
+    pub(crate) fn spec_of(
+        &self,
+        who: &Who,
+        ListToolsRequest { sandbox, profile }: ListToolsRequest,
+    ) -> Result<(Spec, String)> {
+        let Some(sandbox) = sandbox.or_else(|| who.sandbox.clone().filter(|_| profile.is_none())) else {
+            who.must_be(Role::Orchestrator, "look at a profile")?;
+            return Ok((Spec::of_profile(who, profile, &self.home)?, who.own_team().into()));
+        };
+        let sandbox = self.sandboxes.find(who, &sandbox)?;
+        Ok((sandbox.current_spec(), sandbox.team().into()))
+    }
+
+    /// With `always`, it adds the narrowest rules that allow the call from now on, or says why there are none.
+    pub(crate) async fn decide(&self, who: &Who, request: DecideRequest) -> Result<DecideResponse> {
+        let DecideRequest { call_id, approve, reason, always, by_client } = request;
+        if !(who.relays_answers && by_client && !always) {
+            who.must_be(Role::Operator, "approve or deny a call")?;
+        }
+        self.calls_are_taken_over().await;
+        let (approval, rules) = self.approvals.get(who, &call_id)?;
+        let (sandbox, mut response) = (self.sandboxes.find(who, &approval.sandbox)?, DecideResponse::default());
+        if by_client && !client_may_decide(who, &sandbox) {
+            return Err(Reason::PermissionDenied
+                .because("the profile's approver is not `client`")
+                .hint("an operator must answer"));
+        }
+        match rules {
+            _ if !(approve && always) => {}
+            Err(why) => response.no_rule = Some(why),
+            Ok(rules) => {
+                self.sandboxes.update(
+                    who,
+                    &sandbox,
+                    &format!("always allow {}", rules.join(", ")),
+                    |Spec { permissions, .. }| {
+                        let new: BTreeSet<_> =
+                            rules.iter().filter(|rule| !permissions.allow.contains(rule)).cloned().collect();
+                        permissions.allow.extend(new);
+                    },
+                )?;
+                response.rules = rules;
+            }
+        }
+        let who = Who { title: by_client.then_some("client"), ..who.clone() };
+        self.approvals
+            .answer(&who, &approval.call_id, if approve { Answer::Approved } else { Answer::Denied(reason) })
+            .map(|()| response)
+    }
+
+    /// Deletes the sandboxes that are over, and with [`Self::forget`] old history.
+    pub(crate) async fn prune(self: &Arc<Self>, who: &Who, older_than: Duration) -> Result<PruneResponse> {
+        let sandboxes = self.sandboxes.prune(who).await?;
+        Ok(PruneResponse { sandboxes, histories: self.forget(who, older_than).await? as u64 })
+    }
+
+    /// Forgets the sandboxes that were removed `older_than` ago, dead tokens and unused mirrors. Returns how many sandboxes.
+    pub(crate) async fn forget(self: &Arc<Self>, who: &Who, older_than: Duration) -> Result<usize> {
+        let (controller, team) = (self.clone(), who.team.clone());
+        let forget = move || {
+            controller.git.prune();
+            controller.tokens.prune(|id| controller.sandboxes.find(&Who::controller(), id).is_ok())?;
+            let until = store::now_ms().saturating_sub(older_than.as_millis().try_into().unwrap_or(i64::MAX));
+            controller.store.prune(until, team.as_deref())
+        };
+        tokio::task::spawn_blocking(forget).await.map_err(|error| Reason::Internal.because(error.to_string()))?
+    }
+
+    /// Waits for what runs, but not for what waits for approval. Then it removes the throwaway sandboxes and the pools.
+    /// The others keep running, for the next controller.
+    pub(crate) async fn close(&self) {
+        let drained = async {
+            while self.sandboxes.count_work() > self.approvals.list(&Who::controller()).len() {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        };
+        let tidy = async {
+            let _ = tokio::time::timeout(DRAIN, self.hurried.run_until_cancelled(drained)).await;
+            let sandboxes = self.sandboxes.list(&Who::controller());
+            let throwaway = sandboxes.iter().filter(|sandbox| sandbox.spec.ephemeral);
+            futures_util::future::join_all(throwaway.map(|sandbox| self.sandboxes.discard(sandbox))).await;
+        };
+        let _ = tokio::join!(tidy, tokio::time::timeout(DRAIN, self.sandboxes.close_pools()));
+        self.telemetry.flush().await;
+    }
+}
+
+/// Whether the user of the MCP client that `who` serves may answer. On stdio an operator has started that server.
+pub(crate) fn client_may_decide(who: &Who, sandbox: &Sandbox) -> bool {
+    match sandbox.spec.permissions.approver {
+        None => who.role == Role::Operator,
+        Some(Approver::Client) => who.role == Role::Operator || who.relays_answers,
+        Some(Approver::Operator) => false,
+    }
+}
+
+/// The lock ends with the process, however that ends.
+pub(crate) fn take_lock(home: &Home) -> Result<File> {
+    let path = home.state.join("controller.lock");
+    let cannot = |error| Failure::io(format_args!("lock {}", path.display()), error);
+    let file = File::create(&path).map_err(cannot)?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::Error(error)) => Err(cannot(error)),
+        Err(TryLockError::WouldBlock) => Err(Reason::AlreadyExists
+            .because(format!("a controller is already running on {}", home.state.display()))
+            .hint("run `sandboxctl stop` first; sandboxes keep running")),
+    }
+}

@@ -1,0 +1,191 @@
+//! Follows one call for an MCP client.
+//!
+//! Each has an idempotency key, so it goes on without the request that began it. A client of the newer protocol repeats
+//! the request with its user's answer and that key, which finds the call again, and only with the same arguments.
+
+use std::{future::pending, time::Duration};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::{FutureExt, future::BoxFuture};
+use rmcp::{
+    ErrorData,
+    model::{
+        CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, ElicitRequest, ElicitResult,
+        InputRequest, InputRequiredResult, ProgressNotificationParam, ProtocolVersion,
+    },
+};
+use sandboxd_proto::{
+    Reason, Result,
+    controller::{AwaitResultRequest, CallRequest, CancelRequest, ToolResult, call_response::Event},
+};
+use serde_json::Value;
+use tokio::{
+    sync::watch,
+    time::{self, Instant},
+};
+
+use super::{Context, Server, consent};
+use crate::{client::Client, store};
+
+const HEARTBEAT: Duration = Duration::from_secs(2);
+/// The name of the one request for input.
+const APPROVAL: &str = "approval";
+
+enum End {
+    Result(ToolResult),
+    Ask(InputRequest),
+}
+
+pub(super) async fn follow(
+    server: &Server,
+    request: CallToolRequestParams,
+    context: &Context,
+) -> Result<CallToolResponse, ErrorData> {
+    let key = request.request_state.clone().map_or_else(|| store::new_id(16), Ok);
+    let key = key.map_err(|failure| ErrorData::internal_error(failure.message, None))?;
+    let (news, heard) = watch::channel("running".to_owned());
+    let end = tokio::select! { end = attend(server, request, &key, context, news) => end, never = beat(context, heard) => never };
+    Ok(match end {
+        Ok(End::Result(result))
+            if result.error.as_ref().is_some_and(|error| error.message.starts_with("there is no tool")) =>
+        {
+            return Err(ErrorData::invalid_params(result.text, None));
+        }
+        Ok(End::Result(ToolResult { text, images, error, .. })) => {
+            let images = images
+                .into_iter()
+                .map(|image| ContentBlock::image(BASE64_STANDARD.encode(image.data), image.media_type));
+            let content = [ContentBlock::text(text)].into_iter().chain(images).collect();
+            if error.is_some() { CallToolResult::error(content) } else { CallToolResult::success(content) }.into()
+        }
+        Ok(End::Ask(question)) => {
+            InputRequiredResult::new(Some([(APPROVAL.into(), question)].into()), Some(key)).into()
+        }
+        Err(failure) => CallToolResult::error(vec![ContentBlock::text(failure.to_string())]).into(),
+    })
+}
+
+async fn attend(
+    server: &Server,
+    request: CallToolRequestParams,
+    key: &str,
+    context: &Context,
+    news: watch::Sender<String>,
+) -> Result<End> {
+    let deadline =
+        Instant::now().checked_add(server.patience).unwrap_or_else(|| Instant::now() + Duration::from_secs(1 << 30));
+    let connect = async || {
+        let client = server.source.connect(context).await?;
+        context.meta.get_traceparent().into_iter().try_fold(client, Client::in_trace)
+    };
+    let client = connect().await?;
+    let sandbox = tokio::select! {
+        biased;
+        sandbox = server.source.sandbox(&client, news.clone()) => sandbox?,
+        () = context.ct.cancelled() => return Err(Reason::Cancelled.because("the client cancelled this call")),
+        () = time::sleep_until(deadline) => {
+            return Err(Reason::Unavailable
+                .because(format!("the sandbox is still being made ({}), so nothing has run", *news.borrow()))
+                .hint("make the call again"));
+        }
+    };
+    let answer = request.input_responses.and_then(|mut answers| serde_json::from_value(answers.remove(APPROVAL)?).ok());
+    let call = CallRequest {
+        sandbox,
+        arguments_json: Value::Object(request.arguments.unwrap_or_default()).to_string(),
+        tool: request.name.into(),
+        no_wait: false,
+        idempotency_key: Some(key.into()),
+    };
+    // It has a patience of its own, and its ID would be of no use.
+    let deadline = Some(deadline).filter(|_| call.tool != "read_tool_result");
+    let mut follower = Follower { call, context, news, deadline, has_asked: request.request_state.is_some(), answer };
+    match follower.run(&client).await {
+        // The next controller knows what became of it.
+        Err(failure) if failure.reason == Reason::Unavailable => follower.run(&connect().await?).await,
+        end => end,
+    }
+}
+
+struct Follower<'a> {
+    call: CallRequest,
+    context: &'a Context,
+    news: watch::Sender<String>,
+    deadline: Option<Instant>,
+    has_asked: bool,
+    /// What the user said, for when the call has been found again.
+    answer: Option<ElicitResult>,
+}
+
+impl Follower<'_> {
+    async fn run(&mut self, client: &Client) -> Result<End> {
+        let mut events = client.tools().call(self.call.clone()).await?.into_inner();
+        let (mut id, mut asking): (Option<String>, Option<BoxFuture<'_, Option<ElicitResult>>>) = (None, None);
+        loop {
+            let event = tokio::select! {
+                biased;
+                () = self.context.ct.cancelled(), if id.is_some() => {
+                    client.tools().cancel(CancelRequest { call_id: id.unwrap_or_default() }).await?;
+                    return Err(Reason::Cancelled.because("the client cancelled this call"));
+                }
+                event = events.message() => event?.and_then(|message| message.event),
+                answer = async { asking.as_mut()?.await }, if asking.is_some() => {
+                    (asking, self.answer) = (None, answer);
+                    self.pass_on_answer(client, id.clone()).await?;
+                    continue;
+                }
+                () = time::sleep_until(self.deadline.unwrap_or_else(Instant::now)), if self.deadline.is_some() && id.is_some() && asking.is_none() => {
+                    return later(client, id.unwrap_or_default()).await;
+                }
+            };
+            match event.ok_or_else(|| Reason::Unavailable.because("the controller stopped during the call"))? {
+                Event::Started(call_id) => id = Some(call_id),
+                Event::Progress(progress) => drop(self.news.send_replace(progress.action)),
+                Event::Result(result) => return Ok(End::Result(result)),
+                Event::Asking(approval) => {
+                    self.news.send_replace(format!("waiting for `sandboxctl approve {}`", approval.call_id));
+                    let is_first = !std::mem::replace(&mut self.has_asked, true);
+                    match consent::form(&approval, self.context).filter(|_| is_first) {
+                        None => self.pass_on_answer(client, id.clone()).await?,
+                        Some(form)
+                            if self
+                                .context
+                                .protocol_version()
+                                .is_some_and(|version| version >= ProtocolVersion::NO_INITIALIZE) =>
+                        {
+                            return Ok(End::Ask(InputRequest::Elicitation(ElicitRequest::new(form))));
+                        }
+                        Some(form) => asking = Some(self.context.peer.create_elicitation(form).map(Result::ok).boxed()),
+                    }
+                }
+            }
+        }
+    }
+
+    async fn pass_on_answer(&mut self, client: &Client, id: Option<String>) -> Result<()> {
+        let Some((id, answer)) = id.zip(self.answer.take()) else { return Ok(()) };
+        match consent::pass_on(client, id, answer).await {
+            // An operator was quicker.
+            Err(failure) if failure.reason == Reason::NotFound => Ok(()),
+            passed => passed,
+        }
+    }
+}
+
+async fn later(client: &Client, call_id: String) -> Result<End> {
+    let status = client.tools().await_result(AwaitResultRequest { call_id, no_wait: true }).await?;
+    Ok(End::Result(status.into_inner().result.unwrap_or_default()))
+}
+
+/// Progress must rise, and nothing here has a total, so it counts seconds.
+async fn beat(context: &Context, mut news: watch::Receiver<String>) -> Result<End> {
+    let (Some(token), start) = (context.meta.get_progress_token(), Instant::now()) else { return pending().await };
+    loop {
+        if time::timeout(HEARTBEAT, news.changed()).await.is_ok_and(|changed| changed.is_err()) {
+            return pending().await;
+        }
+        let progress = ProgressNotificationParam::new(token.clone(), start.elapsed().as_secs_f64());
+        let progress = progress.with_message(news.borrow_and_update().clone());
+        let _ = context.peer.notify_progress(progress).await;
+    }
+}

@@ -1,0 +1,90 @@
+//! What can be told of a sandbox without starting it.
+
+use std::path::PathBuf;
+
+use sandboxd_proto::controller;
+
+use super::{Backend, Sandbox, attached, docker, local};
+use crate::{config, lock};
+
+/// What a backend can tell without the daemon.
+#[derive(Default)]
+pub(super) struct Observed {
+    /// Absent if the backend does not answer.
+    pub running: Option<bool>,
+    pub daemon_pid: Option<u32>,
+    pub relayed: bool,
+    /// Someone has deleted its container, with all its files.
+    pub lost: bool,
+}
+
+impl Sandbox {
+    /// `label` is NAME=VALUE, or NAME for any value.
+    pub(crate) fn has_label(&self, label: &str) -> bool {
+        match label.split_once('=') {
+            Some((name, value)) => self.labels.get(name).is_some_and(|own| own == value),
+            None => self.labels.contains_key(label),
+        }
+    }
+
+    pub(super) async fn observe(&self) -> Observed {
+        match &self.spec.backend {
+            Backend::None => Observed { running: Some(true), ..Observed::default() },
+            Backend::Local(_) => local::observe(self),
+            Backend::Attached { address } => attached::observe(self, address).await,
+            Backend::Docker(container) => docker::observe(self, container).await,
+        }
+    }
+
+    pub(crate) async fn describe(&self) -> controller::Sandbox {
+        let (spec, observed) = (&self.spec, self.observe().await);
+        let life = *self.life.borrow();
+        let state = match observed.running {
+            _ if life.paused => "paused",
+            Some(true) => "running",
+            Some(false) => "stopped",
+            None => "unknown",
+        };
+        let (has_files, config::Permissions { mode, allow, ask, deny, .. }) =
+            (spec.has_files(), self.policy().permissions.clone());
+        let shown = |path: &PathBuf| Some(path.to_string_lossy().into_owned()).filter(|_| has_files);
+        controller::Sandbox {
+            id: self.id.clone(),
+            name: self.name.clone(),
+            backend: spec.backend.name().into(),
+            state: state.into(),
+            team: self.team().into(),
+            labels: self.labels.clone(),
+            expires_ms: life.deadline(),
+            idle_ms: life.idle_ms,
+            lease_ms: life.lease_ms,
+            profile: spec.profile.clone(),
+            mode: mode.to_string(),
+            allow_hosts: lock(&self.gateway.allowed).iter().map(ToString::to_string).collect(),
+            allow,
+            ask,
+            deny,
+            created_ms: self.created_ms,
+            image: spec.image().map(str::to_owned),
+            workspace: shown(&spec.workspace),
+            working_directory: shown(&spec.working_directory),
+            mount: spec.mount.as_ref().and_then(|mount| shown(&mount.path)),
+            user: spec.user.clone(),
+            memory: spec.memory,
+            cpus: spec.cpus,
+            pids: spec.pids,
+            container: spec.image().map(|_| docker::container_name(self)),
+            transport: has_files.then(|| if observed.relayed { "relay" } else { "socket" }.into()),
+            daemon_pid: observed.daemon_pid,
+            language_servers: self
+                .language_servers()
+                .into_iter()
+                .map(|server| controller::LanguageSupport {
+                    name: server.name,
+                    extensions: server.extensions.into_keys().collect(),
+                })
+                .collect(),
+            address: if let Backend::Attached { address } = &spec.backend { Some(address.clone()) } else { None },
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! When a sandbox ends, stops or stands still: its TTL, its lease, its idle time and its pause.
+
+use std::{ops::Deref, sync::Arc, time::Duration};
+
+use sandboxd_proto::{Reason, Result, controller::Lifetimes, daemon::FreezeRequest};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::time::{self, Instant};
+
+use super::{Backend, Daemon, Sandbox, Sandboxes, spec};
+use crate::{
+    lock,
+    store::{later, now_ms},
+    who::Who,
+};
+
+/// The clock may be set, or the machine may sleep. It is also how soon a removal that failed is tried again.
+const LOOK_AGAIN: Duration = Duration::from_secs(60);
+
+/// It is stored as JSON, so a change here is a change of format. Times are in milliseconds since 1970.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub(super) struct Life {
+    pub ttl_ends: Option<i64>,
+    pub lease_ends: Option<i64>,
+    pub lease_ms: Option<u64>,
+    pub idle_ms: Option<u64>,
+    pub paused: bool,
+    /// So its daemon may know one that is out of date.
+    pub has_had_deadline: bool,
+}
+
+impl Life {
+    pub(super) fn with(mut self, Lifetimes { ttl_ms, idle_ms, lease_ms }: Lifetimes) -> Self {
+        let limit = |ms: u64| Some(later(0, ms) as u64).filter(|ms| *ms > 0);
+        self.ttl_ends = ttl_ms.map_or(self.ttl_ends, |ttl| limit(ttl).map(|ttl| later(now_ms(), ttl)));
+        self.idle_ms = idle_ms.map_or(self.idle_ms, limit);
+        if let Some(lease) = lease_ms.map(limit) {
+            (self.lease_ms, self.lease_ends) = (lease, lease.map(|lease| later(now_ms(), lease)));
+        }
+        Self { has_had_deadline: self.has_had_deadline || self.deadline().is_some(), ..self }
+    }
+
+    pub(super) fn deadline(&self) -> Option<i64> {
+        self.ttl_ends.into_iter().chain(self.lease_ends).min()
+    }
+
+    pub(super) fn is_over(&self) -> bool {
+        self.left().is_some_and(|left| left.is_zero())
+    }
+
+    fn left(&self) -> Option<Duration> {
+        self.deadline().map(|end| Duration::from_millis((end - now_ms()).max(0) as u64))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Usage {
+    pub users: usize,
+    last: Instant,
+}
+
+impl Default for Usage {
+    fn default() -> Self {
+        Self { users: 0, last: Instant::now() }
+    }
+}
+
+/// A sandbox that is not idle for as long as this lasts.
+pub(crate) struct InUse(Arc<Sandbox>);
+
+impl InUse {
+    pub(crate) fn new(sandbox: Arc<Sandbox>) -> Self {
+        sandbox.usage.send_modify(|usage| usage.users += 1);
+        Self(sandbox)
+    }
+}
+
+impl Deref for InUse {
+    type Target = Arc<Sandbox>;
+
+    fn deref(&self) -> &Arc<Sandbox> {
+        &self.0
+    }
+}
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        self.0.usage.send_modify(|usage| *usage = Usage { users: usage.users - 1, last: Instant::now() });
+    }
+}
+
+impl Sandbox {
+    pub(crate) async fn set_lifetimes(self: &Arc<Self>, who: &Who, lifetimes: Lifetimes) -> Result<()> {
+        let Lifetimes { ttl_ms, idle_ms, lease_ms } = lifetimes;
+        if idle_ms.is_some_and(|idle| idle > 0) && matches!(self.spec.backend, Backend::Attached { .. }) {
+            return Err(Reason::Setup
+                .because("a daemon that someone else started cannot be stopped when idle")
+                .hint("set a TTL"));
+        }
+        let words = |(name, ms): (&str, Option<u64>)| {
+            Some(format!("{name} {}", humantime::format_duration(Duration::from_millis(ms?))))
+        };
+        let summary =
+            Vec::from_iter([("ttl", ttl_ms), ("idle", idle_ms), ("lease", lease_ms)].into_iter().filter_map(words));
+        let arguments = json!({"ttl_ms": ttl_ms, "idle_ms": idle_ms, "lease_ms": lease_ms});
+        let entry = self.ledger.command(who, "update", &summary.join(", "), &arguments)?;
+        self.change_life(|life| life.with(lifetimes))?;
+        self.host.store.conclude(entry, Ok("changed"));
+        let Some(daemon) = self.running_daemon().await? else { return Ok(()) };
+        self.tell_deadline(&daemon).await
+    }
+
+    /// It does not wait for the daemon, so that one that hangs holds up no other's lease.
+    pub(crate) fn renew(self: &Arc<Self>) -> Result<()> {
+        if self.life.borrow().lease_ms.is_none() {
+            return Ok(());
+        }
+        self.change_life(|life| life.with(Lifetimes { lease_ms: life.lease_ms, ..Default::default() }))?;
+        let sandbox = self.clone();
+        tokio::spawn(async move { sandbox.tell_deadline(&sandbox.connected()?).await.ok() });
+        Ok(())
+    }
+
+    pub(crate) async fn set_paused(self: &Arc<Self>, who: &Who, paused: bool) -> Result<()> {
+        let _sole = self.still.write().await;
+        let entry = self.ledger.command(who, if paused { "pause" } else { "resume" }, &self.name, &json!({}))?;
+        let change = async {
+            // Whichever step fails, no process stands still in a sandbox that is not marked as paused.
+            self.change_life(|life| Life { paused: life.paused || paused, ..life })?;
+            if let Some(daemon) = self.running_daemon().await? {
+                daemon.freeze(FreezeRequest { frozen: paused, brief: false }).await?;
+            }
+            self.change_life(|life| Life { paused, ..life })
+        };
+        let changed = change.await;
+        self.host.store.conclude(entry, changed.as_ref().map(|()| "done"));
+        changed
+    }
+
+    pub(crate) fn refuse_if_paused(&self) -> Result<()> {
+        if !self.life.borrow().paused {
+            return Ok(());
+        }
+        Err(Reason::Paused
+            .because(format!("the sandbox {} is paused", self.name))
+            .hint(format!("`sandboxctl resume {}` lets it go on", self.name)))
+    }
+
+    /// Does `work` while its processes stand still, and while calls wait.
+    pub(super) async fn holding_still<T>(self: &Arc<Self>, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let (_sole, _whole) = (self.still.write().await, self.removal.lock().await);
+        if self.removed.is_cancelled() {
+            return Err(self.gone());
+        }
+        let is_paused = self.life.borrow().paused;
+        let Some(daemon) = self.running_daemon().await?.filter(|_| !is_paused) else { return work.await };
+        let done = async {
+            daemon.freeze(FreezeRequest { frozen: true, brief: true }).await?;
+            work.await
+        };
+        let done = done.await;
+        // If this fails, the connection is gone, which does the same.
+        let _ = daemon.freeze(FreezeRequest::default()).await;
+        done
+    }
+
+    pub(super) async fn tell_deadline(&self, daemon: &Daemon) -> Result<()> {
+        let left = self.life.borrow().left().map(|left| left.as_millis() as u64);
+        daemon.set_deadline(if self.spec.ephemeral { Some(0) } else { left }).await
+    }
+
+    fn change_life(&self, change: impl FnOnce(Life) -> Life) -> Result<()> {
+        let _sole = lock(&self.updating);
+        let life = change(*self.life.borrow());
+        self.host.store.set_life(&self.id, &spec::encode(&life)?)?;
+        self.life.send_replace(life);
+        Ok(())
+    }
+
+    /// Stops it, unless it has been used after `since`.
+    async fn rest(&self, since: Instant) -> Result<()> {
+        let _sole = self.changing.lock().await;
+        if !self.spec.has_files() || self.observe().await.running != Some(true) {
+            return Ok(());
+        }
+        {
+            // A use that begins after this finds no daemon, and waits to start another.
+            let usage = self.usage.borrow();
+            if usage.users > 0 || usage.last != since {
+                return Ok(());
+            }
+            lock(&self.daemon).take();
+        }
+        let entry = self.ledger.command(&Who::controller(), "stop", "idle", &json!({}))?;
+        self.kill_daemon().await;
+        self.host.store.conclude(entry, Ok("stopped"));
+        Ok(())
+    }
+}
+
+impl Sandboxes {
+    /// Stops a sandbox whenever it is idle, and removes it at its deadline.
+    pub(super) async fn tend(self: Arc<Self>, sandbox: Arc<Sandbox>) {
+        let (mut lives, mut usages, mut rested) = (sandbox.life.subscribe(), sandbox.usage.subscribe(), None);
+        loop {
+            let (life, usage) = (*lives.borrow_and_update(), *usages.borrow_and_update());
+            if life.is_over() {
+                break;
+            }
+            let may_rest = usage.users == 0 && !life.paused && rested != Some(usage.last);
+            let idle = life.idle_ms.filter(|_| may_rest).map(Duration::from_millis);
+            tokio::select! {
+                () = sandbox.removed.cancelled() => return,
+                _ = lives.changed() => {}
+                _ = usages.changed(), if life.idle_ms.is_some() => {}
+                () = time::sleep(life.left().unwrap_or_default().min(LOOK_AGAIN)), if life.deadline().is_some() => {}
+                () = time::sleep_until(usage.last + idle.unwrap_or_default()), if idle.is_some() => {
+                    rested = Some(usage.last);
+                    let _ = sandbox.rest(usage.last).await.inspect_err(|failure| tracing::error!("{}", failure.message));
+                }
+            }
+        }
+        while let Err(failure) = self.remove(&Who::controller(), &sandbox).await {
+            tracing::error!("sandbox {} has expired, and was not removed: {}", sandbox.id, failure.message);
+            time::sleep(LOOK_AGAIN).await;
+        }
+    }
+}

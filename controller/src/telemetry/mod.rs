@@ -1,0 +1,46 @@
+//! Logs, metrics and traces. All three derive from the entries of the history as those end, and hold no text of a call.
+
+mod metrics;
+mod traces;
+
+pub(crate) use self::traces::Collector;
+use self::{metrics::Metrics, traces::Exporter};
+use crate::{policy::TOOLS, store::Entry};
+
+#[derive(Default)]
+pub(crate) struct Telemetry {
+    pub metrics: Metrics,
+    exporter: Option<Exporter>,
+}
+
+impl Telemetry {
+    pub(crate) fn new(collector: Option<Collector>) -> Self {
+        Self { metrics: Metrics::default(), exporter: collector.map(Exporter::start) }
+    }
+
+    pub(crate) fn record(&self, entry: &Entry) {
+        // A caller can name any tool, and each name would be a series.
+        let is_real = entry.decision.is_some() || TOOLS.iter().any(|(name, _)| *name == entry.tool);
+        let (tool, took) = (if is_real { &entry.tool } else { "unknown" }, entry.began.elapsed());
+        tracing::info!(
+            call_id = entry.id,
+            sandbox = entry.sandbox,
+            team = entry.team,
+            actor = entry.actor,
+            tool,
+            status = entry.status.name(),
+            decision = entry.decision,
+            duration_ms = took.as_millis() as u64,
+            trace_id = entry.trace.map(|parent| hex::encode(parent.trace)),
+            "call ended",
+        );
+        self.metrics.count(&entry.team, tool, entry.status.name(), took.saturating_sub(entry.waited));
+        self.exporter.iter().for_each(|exporter| exporter.add(entry, tool, took));
+    }
+
+    pub(crate) async fn flush(&self) {
+        if let Some(exporter) = &self.exporter {
+            exporter.flush().await;
+        }
+    }
+}

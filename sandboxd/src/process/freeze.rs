@@ -1,0 +1,54 @@
+//! Stops every command where it is. The daemon and its supervisors go on, so deadlines still hold.
+
+use std::{sync::Mutex, time::Duration};
+
+use nix::{
+    sys::signal::{self, Signal},
+    unistd::Pid,
+};
+use sandboxd_proto::{Reason, Result};
+
+use super::{pool, tree};
+use crate::lock;
+
+const POLL: Duration = Duration::from_millis(2);
+/// A process that is slower than this to stop sleeps in the kernel, and stops before it runs again.
+const MAX_POLLS: usize = 500;
+
+/// What was stopped here, parents first. What was stopped before stays so afterwards.
+static FROZEN: Mutex<Option<Vec<Pid>>> = Mutex::new(None);
+
+pub(super) fn check() -> Result<()> {
+    lock(&FROZEN).as_ref().map_or(Ok(()), |_| Err(Reason::Paused.because("the sandbox is paused").hint("resume it")))
+}
+
+pub(crate) async fn freeze() {
+    lock(&FROZEN).get_or_insert_default();
+    for _ in 0..MAX_POLLS {
+        if is_still() {
+            return;
+        }
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+/// Signals whatever still runs.
+fn is_still() -> bool {
+    let (supervisors, mut frozen) = (pool::supervisors(), lock(&FROZEN));
+    let Some(stopped) = frozen.as_mut() else { return true };
+    let mut running = tree::descendants(Pid::this(), &Default::default());
+    running.retain(|process| !supervisors.contains(process) && tree::is_running(*process));
+    for process in &running {
+        let _ = signal::kill(*process, Signal::SIGSTOP);
+    }
+    let (is_still, known) = (running.is_empty(), std::collections::BTreeSet::from_iter(stopped.iter().copied()));
+    stopped.extend(running.into_iter().filter(|process| !known.contains(process)));
+    is_still
+}
+
+/// Children go first, so that no shell finds its job stopped.
+pub(crate) fn thaw() {
+    for process in lock(&FROZEN).take().into_iter().flatten().rev() {
+        let _ = signal::kill(process, Signal::SIGCONT);
+    }
+}

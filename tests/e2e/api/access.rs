@@ -1,0 +1,289 @@
+//! Every call against every role, and against another team.
+
+use std::collections::BTreeSet;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use sandboxd_proto::{Reason, Result};
+use sandboxd_tests::{Rig, Rpc, Served, image, methods};
+use serde_json::{Value, json};
+
+const ROLES: [&str; 3] = ["caller", "orchestrator", "operator"];
+const CALLER: usize = 0;
+const ORCHESTRATOR: usize = 1;
+const OPERATOR: usize = 2;
+/// An operator of every team.
+const OWNER: usize = 3;
+
+/// One of each thing that a team can have.
+struct Things {
+    sandbox: String,
+    /// One that has ended, and one that waits for approval.
+    calls: [String; 2],
+    process: String,
+    snapshot: String,
+    /// The ID of a caller's token.
+    token: String,
+    /// A token of each role.
+    secrets: [String; 3],
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_else(|| panic!("{value}")).into()
+}
+
+impl Things {
+    fn make(owner: &Rpc) -> Self {
+        let sandbox = text(&owner.last("Create", json!({}))["ready"]["id"]);
+        let call = |tool, arguments: &str| {
+            text(
+                &owner.last(
+                    "Call",
+                    json!({"sandbox": sandbox, "tool": tool, "argumentsJson": arguments, "noWait": true}),
+                )["result"]["callId"],
+            )
+        };
+        let waits =
+            json!({"sandbox": sandbox, "tool": "bash", "argumentsJson": r#"{"command": "true"}"#, "noWait": true});
+        let asking = owner.open("Call", waits).unwrap().next().unwrap().unwrap();
+        owner.last("Exec", json!({"sandbox": sandbox, "command": {"script": "git init -q; touch file"}}));
+        owner.last("SetSecret", json!({"name": format!("KEY_{sandbox}"), "value": "made-up"}));
+        let job =
+            owner.last("Exec", json!({"sandbox": sandbox, "command": {"script": "sleep 600", "background": true}}));
+        let tokens = ROLES.map(|role| {
+            owner.last("CreateToken", json!({"role": role, "sandbox": (role == "caller").then_some(&sandbox)}))
+        });
+        Self {
+            calls: [call("ls", "{}"), text(&asking["asking"]["callId"])],
+            process: text(&job["event"]["started"]),
+            snapshot: text(&owner.last("CreateSnapshot", json!({"sandbox": sandbox}))["snapshot"]["id"]),
+            token: text(&tokens[CALLER]["token"]["id"]),
+            secrets: tokens.map(|token| text(&token["secret"])),
+            sandbox,
+        }
+    }
+
+    /// Each call with the least role that it takes, and a request that is about these things.
+    fn table(&self) -> Vec<(&'static str, usize, Value)> {
+        let Self { sandbox, calls: [ended, waiting], process, snapshot, token, .. } = self;
+        let (it, file) = (json!({"sandbox": sandbox}), json!({"sandbox": sandbox, "path": "file"}));
+        let mut archive = tar::Builder::new(Vec::new());
+        archive.append_path_with_name(concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml"), "new").unwrap();
+        let archive = BASE64_STANDARD.encode(archive.into_inner().unwrap());
+        let steps = |first, data: &str| json!([{"sandbox": sandbox, "step": first}, {"step": {"data": data}}, {"step": {"commit": true}}]);
+        let secret = format!("KEY_{sandbox}");
+        vec![
+            ("Status", CALLER, json!({})),
+            ("ListTools", CALLER, it.clone()),
+            ("Call", CALLER, json!({"sandbox": sandbox, "tool": "ls", "argumentsJson": "{}"})),
+            ("AwaitResult", CALLER, json!({"callId": ended})),
+            ("Cancel", CALLER, json!({"callId": waiting})),
+            ("Create", ORCHESTRATOR, json!({"snapshot": snapshot})),
+            ("Keep", ORCHESTRATOR, it.clone()),
+            ("ListSandboxes", ORCHESTRATOR, json!({})),
+            ("Inspect", ORCHESTRATOR, it.clone()),
+            ("Update", ORCHESTRATOR, json!({"sandbox": sandbox, "lifetimes": {"ttlMs": 3_600_000}})),
+            ("Update", OPERATOR, json!({"sandbox": sandbox, "mode": "allow_all"})),
+            ("Update", OPERATOR, json!({"sandbox": sandbox, "allowHosts": ["example.com"]})),
+            ("Remove", ORCHESTRATOR, it.clone()),
+            ("Renew", ORCHESTRATOR, json!({"sandboxes": [&sandbox[..10]]})),
+            ("Pause", ORCHESTRATOR, it.clone()),
+            ("Resume", ORCHESTRATOR, it.clone()),
+            ("CreateSnapshot", ORCHESTRATOR, it.clone()),
+            ("ListSnapshots", ORCHESTRATOR, json!({})),
+            ("RemoveSnapshot", ORCHESTRATOR, json!({"snapshot": snapshot})),
+            ("Fork", ORCHESTRATOR, it.clone()),
+            ("CheckPolicy", ORCHESTRATOR, json!({"scope": it, "tool": "ls", "argumentsJson": "{}"})),
+            ("Exec", ORCHESTRATOR, json!({"sandbox": sandbox, "command": {"script": "true"}})),
+            ("Exec", OPERATOR, json!({"sandbox": sandbox, "command": {"script": "true", "user": "sandbox"}})),
+            ("Control", ORCHESTRATOR, json!({"sandbox": sandbox, "kill": {"processId": process}})),
+            ("ReadProcess", ORCHESTRATOR, json!({"sandbox": sandbox, "read": {"processId": process}})),
+            ("ListProcesses", ORCHESTRATOR, it.clone()),
+            ("ReadFile", ORCHESTRATOR, file.clone()),
+            ("WriteFile", ORCHESTRATOR, steps(json!({"target": {"path": "new"}}), "")),
+            ("ListFiles", ORCHESTRATOR, it.clone()),
+            ("Upload", ORCHESTRATOR, steps(json!({"destination": {"path": ".", "name": "new"}}), &archive)),
+            ("Download", ORCHESTRATOR, file),
+            ("Forward", ORCHESTRATOR, json!({"sandbox": sandbox, "port": 1})),
+            ("Survey", ORCHESTRATOR, it.clone()),
+            ("Export", ORCHESTRATOR, json!({"sandbox": sandbox, "item": {"path": ".", "patch": {}}})),
+            ("Log", ORCHESTRATOR, json!({})),
+            ("Log", ORCHESTRATOR, it.clone()),
+            ("Watch", ORCHESTRATOR, json!({"after": 0})),
+            ("Watch", ORCHESTRATOR, json!({"after": 0, "sandbox": sandbox})),
+            ("ListTodos", ORCHESTRATOR, it.clone()),
+            ("ListApprovals", ORCHESTRATOR, json!({})),
+            ("GetApproval", ORCHESTRATOR, json!({"callId": waiting})),
+            ("CreateToken", ORCHESTRATOR, json!({"role": "caller", "sandbox": sandbox})),
+            ("CreateToken", OPERATOR, json!({"role": "orchestrator"})),
+            ("ListTokens", ORCHESTRATOR, json!({})),
+            ("RevokeToken", ORCHESTRATOR, json!({"token": token})),
+            ("Decide", OPERATOR, json!({"callId": waiting, "approve": true})),
+            ("Decide", OPERATOR, json!({"callId": waiting, "approve": true, "byClient": true})),
+            ("SetSecret", OPERATOR, json!({"name": "NEW", "value": "made-up"})),
+            ("ListSecrets", OPERATOR, json!({})),
+            ("RemoveSecret", OPERATOR, json!({"name": secret})),
+            ("Prune", OPERATOR, json!({"olderThanMs": 0})),
+            ("Stop", OWNER, json!({"now": true})),
+        ]
+    }
+}
+
+fn ask(rpc: &Rpc, method: &str, request: &Value) -> Result<String> {
+    // Its first message is only a cursor, and it has no last one.
+    let most = if method == "Watch" { 2 } else { usize::MAX };
+    rpc.open(method, request.clone())?.take(most).map(|reply| Ok(reply?.to_string())).collect()
+}
+
+#[test]
+fn each_call_takes_its_role_and_neither_shows_nor_changes_what_is_another_teams() {
+    let served = Served::start(Rig::default(), &[]);
+    let owner = served.token(&["--role", "operator"]);
+    let [red, blue] = ["red", "blue"].map(|team| served.rpc(&owner).with_header("sandboxctl-team", team));
+    let (target, other) = (Things::make(&red), Things::make(&blue));
+    let listed = BTreeSet::from_iter(target.table().into_iter().map(|row| row.0.to_owned()));
+    assert_eq!(listed, methods().iter().map(|method| method.name().to_owned()).collect());
+
+    let everything = || {
+        let lists = ["Log", "ListSandboxes", "ListSnapshots", "ListTokens", "ListSecrets", "ListApprovals"];
+        lists.map(|method| ask(&red, method, &json!({})).unwrap())
+    };
+    let before = everything();
+    for (method, least, request) in target.table() {
+        let refusal = |secret: &str| ask(&served.rpc(secret), method, &request).expect_err(method).reason;
+        assert_eq!([refusal(""), refusal(&owner[..owner.len() - 1])], [Reason::Unauthorized; 2], "{method}");
+        for (role, secret) in ROLES.iter().zip(&target.secrets).take(least) {
+            assert_eq!(refusal(secret), Reason::PermissionDenied, "{method} as {role}");
+        }
+        for secret in &other.secrets {
+            match ask(&served.rpc(secret), method, &request) {
+                Ok(said) => {
+                    let is_told =
+                        [&target.sandbox, &target.snapshot, &target.token].iter().any(|id| said.contains(*id));
+                    assert!(
+                        !is_told && (method == "Renew" || !request.to_string().contains(&target.sandbox)),
+                        "{method}: {said}"
+                    );
+                }
+                Err(failure) => assert!(
+                    [Reason::NotFound, Reason::PermissionDenied].contains(&failure.reason),
+                    "{method}: {failure}"
+                ),
+            }
+        }
+    }
+    assert_eq!(everything(), before);
+    // A caller has nothing of its team's other sandboxes either.
+    let neighbour = Things::make(&red);
+    for (method, _, request) in
+        target.table().into_iter().filter(|(method, least, _)| *least == CALLER && *method != "Status")
+    {
+        assert_eq!(
+            ask(&served.rpc(&neighbour.secrets[CALLER]), method, &request).unwrap_err().reason,
+            Reason::NotFound
+        );
+    }
+
+    for row in 0..target.table().len() {
+        for (role, name) in ROLES.iter().enumerate().skip(target.table()[row].1) {
+            let things = Things::make(&red);
+            let (method, _, request) = &things.table()[row];
+            match ask(&served.rpc(&things.secrets[role]), method, request) {
+                // Nothing listens on that port.
+                Err(failure) if *method == "Forward" && failure.reason == Reason::Unavailable => {}
+                said => assert!(
+                    !said.unwrap_or_else(|failure| panic!("{method} as {name}: {failure}")).contains(r#"{"missing"#)
+                ),
+            }
+            let _ = ask(&red, "Remove", &json!({"sandbox": things.sandbox}));
+        }
+    }
+    served.rpc(&owner).last("Stop", json!({"now": true}));
+}
+
+#[test]
+fn an_orchestrator_may_narrow_a_profile_and_never_widen_it() {
+    let rig = Rig::default();
+    rig.configure(
+        "profile.default.sandbox = { pids = 100, images = ['example.com/acme/*'] }\n\
+         profile.small.sandbox = { memory = '64MiB', cpus = 1 }\nprofile.theirs.teams = ['blue']",
+    );
+    let served = Served::start(rig, &[]);
+    let [orchestrator, operator] =
+        ["orchestrator", "operator"].map(|role| served.token(&["--role", role, "--team", "red"]));
+    let create = |token: &str, request| ask(&served.rpc(token), "Create", &request);
+    for request in [
+        json!({"mode": "allow_all"}),
+        json!({"trial": true}),
+        json!({"allowHosts": ["example.com"]}),
+        json!({"languages": ["go"]}),
+        json!({"user": "root"}),
+        json!({"pids": 101}),
+        json!({"profile": "small", "memory": 65 << 20}),
+        json!({"profile": "small", "cpus": 1.5}),
+        json!({"pull": true}),
+        json!({"backend": "docker"}),
+        json!({"image": "example.com/other/tools"}),
+        json!({"image": "example.com/acme/../other/tools"}),
+    ] {
+        assert_eq!(create(&orchestrator, request.clone()).unwrap_err().reason, Reason::PermissionDenied, "{request}");
+    }
+    for request in [
+        json!({"mount": served.rig.root}),
+        json!({"repo": served.rig.root}),
+        json!({"repo": format!("{}/a/b", served.url)}),
+        json!({"attach": {"address": "unix:absent"}}),
+        json!({"profile": "(built in)"}),
+        json!({"profile": "theirs"}),
+    ] {
+        assert_eq!(create(&operator, request.clone()).unwrap_err().reason, Reason::PermissionDenied, "{request}");
+    }
+    let options = ["--name", "a", "--label", "k=v", "--env", "K=v", "--workdir", "sub", "--ttl", "1h", "--pids", "99"];
+    served.run_as(&orchestrator, &[&["create"], &options[..]].concat()).ok();
+    served.run_as(&orchestrator, &["--team", "blue", "ls"]).refused(1, &["of the team red"]);
+
+    // What an operator gave one sandbox does not come back through a snapshot of it.
+    served.run_as(&operator, &["update", "a", "--mode", "allow_all", "--allow-host", "example.com"]).ok();
+    served.run_as(&orchestrator, &["snapshot", "create", "a", "--name", "wide"]).ok();
+    served.run_as(&orchestrator, &["create", "--from", "wide", "--name", "b"]).ok();
+    let facts = served.run_as(&orchestrator, &["inspect", "--json", "b"]).json();
+    assert_eq!([&facts["mode"], &facts["allow_hosts"], &facts["team"]], [&json!("default"), &json!([]), &json!("red")]);
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn docker_an_orchestrator_picks_a_listed_image_but_not_that_of_a_snapshot_nor_the_engine() {
+    let rig = Rig::default();
+    rig.configure("profile.default.sandbox.images = ['**']");
+    let served = Served::start(rig, &[]);
+    let [red, blue] = ["red", "blue"].map(|team| served.token(&["--team", team]));
+    let request = json!({"image": image("busybox"), "name": "a", "hostEnv": {"DOCKER_HOST": "unix:///absent"}});
+    served.rpc(&red).last("Create", request);
+    let snapshot = served.run_as(&red, &["snapshot", "create", "a"]).ok();
+    served.run_as(&red, &["create", "--from", snapshot.trim()]).ok();
+    served
+        .run_as(&blue, &["create", "--image", &format!("sandboxctl-snapshot:{}", snapshot.trim())])
+        .refused(1, &["image of a snapshot"]);
+    served
+        .run_as(&red, &["create", "--image", &image("busybox"), "--memory", "1000TB"])
+        .refused(1, &["raise the memory limit"]);
+}
+
+#[test]
+fn a_teams_secrets_and_names_are_its_own() {
+    let mut rig = Rig::default();
+    rig.env.push(("KEY", "value-of-the-environment".into()));
+    rig.configure("profile.default.permissions.mode = 'allow_all'\nprofile.git.git = { repos = ['a/b'], credential.secret = 'KEY' }");
+    let served = Served::start(rig, &[]);
+    let rig = &served.rig;
+    rig.run_with_input(&["secret", "set", "KEY", "--team", "red"], b"value-of-red").ok();
+    rig.run(&["create", "--profile", "git", "--team", "red"]).ok();
+    rig.run(&["create", "--profile", "git", "--team", "blue"]).refused(2, &["the secret KEY is not set"]);
+    rig.run(&["create", "--profile", "git"]).ok();
+    // To hide it from another team would tell that team that its guess is right.
+    for (team, shown) in [("red", "[redacted]\n"), ("blue", "value-of-red\n")] {
+        rig.run(&["create", "--name", "same", "--team", team]).ok();
+        assert_eq!(rig.run(&["call", "--team", team, "same", "bash", "command=echo value-of-red"]).ok(), shown);
+    }
+    rig.run(&["rm", "same"]).refused(1, &["could be"]);
+    rig.run(&["ls", "--team", "../red"]).refused(2, &["cannot be the name of a team"]);
+}

@@ -1,0 +1,6 @@
+//! The public API: who may do what, and what survives retries and restarts.
+
+mod access;
+mod once;
+mod remote;
+mod stopping;

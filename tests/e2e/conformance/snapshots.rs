@@ -1,0 +1,115 @@
+//! Snapshots and forks.
+
+use sandboxd_tests::{Rig, Target, eventually, host};
+use serde_json::json;
+
+with_a_shell!(a_snapshot_outlasts_its_sandbox_and_gives_each_new_one_the_same_files, forks_part_ways_and_leave_nothing);
+everywhere!(a_stopped_sandbox_can_be_forked);
+
+/// What a copy could lose or bring back.
+const FILL: &str = "mkdir -p sub/empty locked; echo é >'sub/a file'; ln 'sub/a file' twin; ln -s /etc/passwd link; mkfifo pipe
+    printf '#!/bin/sh' >tool; chmod 751 tool; touch -d '2001-02-03 04:05:06' tool; echo hid >locked/file; chmod 0 locked/file locked
+    dd of=holes bs=1 seek=2000000 count=0 2>/dev/null; echo home >~/note; echo tmp >/tmp/note";
+const DESCRIBE: &str =
+    "pwd; id -u; echo $KEY; cat ~/note /tmp/note twin; readlink link; stat -c '%n %a %u %F' . locked pipe sub/empty
+    stat -c '%n %a %u %s %Y' tool twin holes; ls -A";
+
+fn a_snapshot_outlasts_its_sandbox_and_gives_each_new_one_the_same_files(target: Target) {
+    let sandbox = target.sandbox_in(target.rig(), &["--env", "KEY=value", "--mode", "allow_all"]);
+    let rig = &sandbox.rig;
+    sandbox.sh(FILL);
+    let (before, job) = (sandbox.sh(DESCRIBE), sandbox.call("bash", json!({"command": "cat", "background": true})));
+
+    let id = rig.run(&["snapshot", "create", &sandbox.id, "--name", "ready"]).ok();
+
+    rig.run(&["snapshot", "create", &sandbox.id, "--name", "ready"]).refused(1, &["already a snapshot"]);
+    let input =
+        json!({"action": "write", "process_id": job["data"]["process_id"], "input": "alive\n", "wait_ms": 60_000});
+    assert!(sandbox.text("process", input).starts_with("alive") && sandbox.sh(DESCRIBE) == before);
+    rig.run(&["rm", &sandbox.id]).ok();
+    rig.run(&["stop"]).ok();
+    assert_eq!(rig.run(&["run", "--from", "ready", "sh", "-c", &format!("{DESCRIBE}; rm twin ~/note")]).ok(), before);
+    rig.run(&["create", "--from", id.trim(), "--name", "later"]).ok();
+    rig.run(&["snapshot", "rm", "ready"]).ok();
+    assert_eq!(rig.run(&["exec", "later", "sh", "-c", DESCRIBE]).ok(), before);
+    assert_eq!(rig.run(&["exec", "later", "sh", "-c", "chmod -R u+rwx locked; cat locked/file"]).ok(), "hid\n");
+    if target.is_local() {
+        assert_eq!(rig.run(&["exec", "later", "stat", "-c", "%h %b", "holes"]).ok(), "1 0\n");
+        assert_eq!(rig.run(&["exec", "later", "stat", "-c", "%h", "twin"]).ok(), "2\n");
+    }
+    rig.run(&["create", "--from", "ready"]).refused(1, &["there is no snapshot"]);
+    rig.run(&["rm", "later"]).ok();
+    assert_nothing_left(rig, target, &sandbox.id);
+}
+
+fn forks_part_ways_and_leave_nothing(target: Target) {
+    let sandbox = target.sandbox_in(target.rig(), &["--label", "run=1", "--lease", "1h"]);
+    let rig = &sandbox.rig;
+    sandbox.sh("echo first >file");
+    rig.run(&["update", &sandbox.id, "--mode", "accept_edits"]).ok();
+    assert_eq!(rig.run(&["fork", &sandbox.id, "--count", "2", "--name", "try"]).ok().lines().count(), 2);
+    rig.run(&["exec", "try-1", "sh", "-c", "echo second >>file"]).ok();
+    rig.run(&["fork", "try-1", "--name", "deeper"]).ok();
+    // It is all of them or none.
+    rig.run(&["rm", "try-1"]).ok();
+    rig.run(&["fork", "deeper", "--count", "2", "--name", "try"]).refused(1, &["already a sandbox named try-2"]);
+
+    let contents = [sandbox.id.as_str(), "try-2", "deeper"].map(|name| rig.run(&["exec", name, "cat", "file"]).ok());
+    assert_eq!(contents, ["first\n", "first\n", "first\nsecond\n"]);
+    let facts = rig.run(&["inspect", "--json", "deeper"]).json();
+    assert_eq!([&facts["mode"], &facts["expires"]], [&json!("accept_edits"), &json!(null)]);
+    let images = Vec::from_iter(["try-2", "deeper"].into_iter().filter(|_| !target.is_local()).map(|name| {
+        let container = rig.run(&["inspect", "--json", name]).json()["container"].take();
+        host::docker(&["inspect", "--format", "{{.Image}}", container.as_str().unwrap()]).ok()
+    }));
+    assert_eq!(rig.run(&["rm", "--label", "run=1"]).ok().lines().count(), 3);
+    images.iter().for_each(|image| host::docker(&["image", "inspect", image.trim()]).refused(1, &["o such"]));
+    assert_nothing_left(rig, target, &sandbox.id);
+}
+
+fn a_stopped_sandbox_can_be_forked(target: Target) {
+    let sandbox = target.sandbox();
+    sandbox.text("write", json!({"path": "file", "content": "kept"}));
+    host::kill(host::daemon_pid(&sandbox));
+    eventually("it has stopped", || sandbox.facts()["state"] == "stopped");
+    let fork = sandbox.rig.run(&["fork", &sandbox.id]).ok();
+    assert!(sandbox.rig.run(&["call", fork.trim(), "read", "path=file"]).ok().contains("kept"));
+}
+
+fn assert_nothing_left(rig: &Rig, target: Target, original: &str) {
+    for folder in ["state/snapshots", "state/sandboxes"] {
+        assert_eq!(rig.home().join(folder).read_dir().unwrap().count(), 0, "{folder}");
+    }
+    if !target.is_local() {
+        assert_eq!(
+            host::docker(&["images", "--all", "--quiet", "--filter", &format!("label=sandboxctl.sandbox={original}")])
+                .ok(),
+            ""
+        );
+    }
+}
+
+#[test]
+fn a_fork_has_a_copy_of_a_mounted_folder() {
+    forks_a_mount(Rig::ordinary(), Target::Local);
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn docker_as_root_a_fork_has_a_copy_of_a_mounted_folder() {
+    forks_a_mount(Rig::default(), Target::Debian);
+}
+
+fn forks_a_mount(rig: Rig, target: Target) {
+    let folder = rig.folder(&[("file", "host\n"), (".git/HEAD", "head\n")]);
+    if !target.is_local() {
+        assert!(rig.program("chown").args(["-R", "61234:61234"]).arg(&folder).status().unwrap().success());
+    }
+    let sandbox = target.sandbox_in(rig, &["--mount", folder.to_str().unwrap()]);
+    let fork = sandbox.rig.run(&["fork", &sandbox.id]).ok();
+    let said = sandbox
+        .rig
+        .run(&["exec", fork.trim(), "sh", "-c", "echo fork >>file; touch new .git/new; cat file .git/HEAD"])
+        .ok();
+    assert_eq!([said, sandbox.sh("cat file; ls")], ["host\nfork\nhead\n", "host\nfile\n"]);
+}
