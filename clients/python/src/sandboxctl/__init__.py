@@ -1,0 +1,30 @@
+"""The client of sandboxctl. `sandboxctl.aio` has the same for asyncio.
+
+with sandboxctl.connect().create(image="sandboxd/python") as box:
+    box.write_file("hello.py", "print('hello')")
+    print(box.exec(["python", "hello.py"], timeout=60).stdout)
+"""
+
+from ._sync.client import Client, connect
+from ._sync.process import Process
+from ._sync.sandbox import Sandbox
+from .errors import SandboxError
+from .results import Approval, Entry, Event, ExecResult, Exit, Info, Output, Progress, Snapshot, ToolResult
+
+__all__ = [
+    "Approval",
+    "Client",
+    "Entry",
+    "Event",
+    "ExecResult",
+    "Exit",
+    "Info",
+    "Output",
+    "Process",
+    "Progress",
+    "Sandbox",
+    "SandboxError",
+    "Snapshot",
+    "ToolResult",
+    "connect",
+]

@@ -1,0 +1,72 @@
+"""Files and folders as tar. An archive from a sandbox is hostile."""
+
+import os
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from .errors import AlreadyExists, InvalidInput, LimitExceeded
+
+MAX_BYTES = 32 << 30
+ENTRY_COST = 4096
+
+
+def pack(source: Path, name: str, into: IO[bytes]) -> None:
+    """It follows no link below `source`, and leaves out pipes, sockets and devices."""
+
+    def plain(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        if entry.islnk():
+            original = source / PurePosixPath(entry.name).relative_to(name)
+            entry.type, entry.linkname, entry.size = tarfile.REGTYPE, "", original.stat().st_size
+        return entry if entry.isfile() or entry.isdir() or entry.issym() else None
+
+    with tarfile.open(fileobj=into, mode="w", format=tarfile.GNU_FORMAT) as archive:
+        archive.add(source.resolve(strict=True), name, filter=plain)
+    into.seek(0)
+
+
+def unpack(archive: IO[bytes], destination: Path) -> None:
+    """Makes its one item `destination`. Only a file replaces a file, and nothing lands unless all does."""
+    archive.seek(0)
+    with tempfile.TemporaryDirectory(prefix=".sandboxctl-", dir=destination.parent) as hidden:
+        item = Path(hidden, "item")
+        try:
+            with tarfile.open(fileobj=archive, mode="r:") as entries:
+                _extract(entries, item)
+        except (tarfile.TarError, FileExistsError, ValueError, OverflowError) as error:
+            raise InvalidInput(f"the sandbox sent a damaged archive: {error}") from None
+        is_file = destination.is_file() and not destination.is_symlink()
+        if os.path.lexists(destination) and not (is_file and item.is_file()):
+            raise AlreadyExists(f"{destination} is in the way", "name a path that does not exist yet")
+        if is_file:
+            item.chmod(item.stat().st_mode & (destination.stat().st_mode | 0o700))
+        item.replace(destination)
+
+
+def _extract(entries: tarfile.TarFile, item: Path) -> None:
+    # An entry may lie only in a folder that was made here, so no link is ever followed.
+    folders, room, top = {item.parent}, MAX_BYTES, None
+    for entry in entries:
+        top = top or entry.name
+        parts = PurePosixPath(entry.name).relative_to(top).parts
+        place = item.joinpath(*parts)
+        if ".." in parts or place.parent not in folders:
+            raise ValueError(f"{entry.name!r} leads out of it")
+        if (room := room - entry.size - ENTRY_COST) < 0:
+            raise LimitExceeded("it is larger than 32 GiB", "download less at a time")
+        if entry.isdir():
+            place.mkdir(entry.mode & 0o777 | 0o700)
+            folders.add(place)
+        elif entry.issym() and place != item:
+            place.symlink_to(entry.linkname)
+        elif entry.type == tarfile.REGTYPE and (content := entries.extractfile(entry)):
+            with place.open("xb") as file:
+                shutil.copyfileobj(content, file)
+            place.chmod(entry.mode & 0o777)
+            os.utime(place, (entry.mtime, entry.mtime))
+        else:
+            raise ValueError(f"{entry.name!r} is not a file, a folder or a symbolic link")
+    if not item.exists():
+        raise ValueError("it is empty")

@@ -1,0 +1,96 @@
+"""The stubs, and the two shapes of call."""
+
+import time
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import grpc
+
+from .. import _io_async as io
+from .. import errors
+from .._leases import Leases
+from .._proto.sandboxctl.v1 import (
+    approval_pb2_grpc,
+    controller_pb2_grpc,
+    exec_pb2_grpc,
+    file_pb2_grpc,
+    history_pb2_grpc,
+    sandbox_pb2,
+    sandbox_pb2_grpc,
+    snapshot_pb2_grpc,
+    token_pb2_grpc,
+    tool_pb2_grpc,
+    transfer_pb2_grpc,
+)
+from .._target import Target
+
+PATIENCE = 45
+"""How many seconds a controller may be away, as it is while it restarts."""
+
+
+class Connection:
+    def __init__(self, target: Target):
+        self.target, self.leases, self.channel = target, Leases(target), io.open_channel(target)
+        self.approvals = approval_pb2_grpc.ApprovalServiceStub(self.channel)
+        self.commands = exec_pb2_grpc.ExecServiceStub(self.channel)
+        self.controller = controller_pb2_grpc.ControllerServiceStub(self.channel)
+        self.files = file_pb2_grpc.FileServiceStub(self.channel)
+        self.history = history_pb2_grpc.HistoryServiceStub(self.channel)
+        self.sandboxes = sandbox_pb2_grpc.SandboxServiceStub(self.channel)
+        self.snapshots = snapshot_pb2_grpc.SnapshotServiceStub(self.channel)
+        self.tokens = token_pb2_grpc.TokenServiceStub(self.channel)
+        self.tools = tool_pb2_grpc.ToolServiceStub(self.channel)
+        self.transfers = transfer_pb2_grpc.TransferServiceStub(self.channel)
+
+    async def once(self, method: Any, request: Any) -> Any:
+        """For a call that must not be made twice."""
+        try:
+            return await method(request, metadata=self.target.metadata())
+        except grpc.RpcError as error:
+            raise await self._failure(error) from None
+
+    async def ask(self, method: Any, request: Any) -> Any:
+        """For one that may be."""
+        give_up = time.monotonic() + PATIENCE
+        while True:
+            try:
+                return await self.once(method, request)
+            except errors.Disconnected:
+                if time.monotonic() > give_up:
+                    raise
+            await io.sleep(0.2)
+
+    async def stream(self, method: Any, request: Any, *, again: bool = False) -> AsyncGenerator[Any, None]:
+        """With `again`, `request` is sent anew, as it then is, whenever the connection is lost. Closing cancels."""
+        give_up = None
+        while True:
+            call = method(request, metadata=self.target.metadata())
+            try:
+                async for reply in call:
+                    give_up = None
+                    yield reply
+                return
+            except grpc.RpcError as error:
+                failure, give_up = await self._failure(error), give_up or time.monotonic() + PATIENCE
+                if not (again and isinstance(failure, errors.Disconnected) and time.monotonic() < give_up):
+                    raise failure from None
+            finally:
+                call.cancel()
+            await io.sleep(0.2)
+
+    async def _failure(self, error: grpc.RpcError) -> errors.SandboxError:
+        failure = errors.of_rpc(error)
+        if isinstance(failure, errors.Disconnected):
+            await io.blocking(self.target.revive)
+        return failure
+
+
+def milliseconds(seconds: float | None) -> int | None:
+    """Only zero stands for no limit, so no other time is rounded to it."""
+    if seconds is not None and seconds < 0:
+        raise errors.InvalidInput(f"{seconds} is a negative time", "give seconds from now")
+    return None if seconds is None else max(round(seconds * 1000), int(seconds > 0))
+
+
+def lifetimes(ttl: float | None, idle: float | None, lease: float | None) -> sandbox_pb2.Lifetimes:
+    return sandbox_pb2.Lifetimes(ttl_ms=milliseconds(ttl), idle_ms=milliseconds(idle), lease_ms=milliseconds(lease))

@@ -1,0 +1,224 @@
+"""The Python client. The blocking one is generated from the other, so most cases run on one of the two."""
+
+import asyncio
+import io
+import json
+import os
+import pickle
+import random
+import subprocess
+import sys
+import tarfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import sandboxctl
+import sandboxctl.aio
+from conftest import ctl, eventually, facts, kill_controller
+from sandboxctl import _archives, errors
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_commands_give_their_output_and_how_they_ended():
+    with sandboxctl.connect().create(env={"A": "é"}) as box:
+        result = box.exec("echo $A $B; printf '\\377' >&2; exit 3", env={"B": "b"})
+        assert (result.stdout, result.stderr_bytes, result.exit_code, result.ok) == ("é b\n", b"\xff", 3, False)
+        with pytest.raises(errors.CommandFailed, match="exited with 3"):
+            result.check()
+        assert box.exec(["echo", "$A; true"]).check().stdout == "$A; true\n"
+        assert box.exec(["sleep", "600"], timeout=0.0001).timed_out
+        data = random.Random(1).randbytes(5_000_000)
+        assert box.exec(["cat"], input=data).stdout_bytes == data
+        assert box.exec(["true"], input=data).ok
+        assert box.exec("head -c 67108874 /dev/zero").dropped_bytes == 10
+
+        events = box.stream("echo first; sleep 4321")
+        assert next(events) == sandboxctl.Output("stdout", b"first\n")
+        events.close()
+        eventually(lambda: "4321" not in box.exec("cat /proc/[0-9]*/cmdline").stdout)
+
+        job = box.start("read line; echo got $line")
+        job.write("it\n")
+        assert job.read(wait=60) == b"got it\n"
+        assert eventually(lambda: job.read(wait=1) or job.exit).ok
+    assert facts("ls") == []
+
+
+def test_files_and_folders_cross_byte_for_byte(tmp_path):
+    source = tmp_path / "source"
+    (source / "deep/empty").mkdir(parents=True)
+    (source / "café 1.txt").write_bytes(b"\xef\xbb\xbfa\r\n\xe9")
+    (source / "café 1.txt").chmod(0o750)
+    os.link(source / "café 1.txt", source / "deep/twin")
+    (source / "link").symlink_to("/etc/passwd")
+    os.mkfifo(source / "pipe")
+    with sandboxctl.connect().create() as box:
+        for place in ["made/here", "."]:
+            box.upload(source, place)
+            assert box.read_file(f"{place}/deep/twin") == b"\xef\xbb\xbfa\r\n\xe9"
+        box.upload(source / "café 1.txt", "renamed")
+        box.write_file("new/empty", "")
+        assert [entry.name for entry in box.list_files()] == ["café 1.txt", "deep", "link", "made", "new", "renamed"]
+
+        for place, copy in [("made/here", tmp_path / "one"), (".", tmp_path / "new/two")]:
+            box.download(place, copy)
+            assert (copy / "café 1.txt").stat().st_mode & 0o777 == 0o750
+            assert os.readlink(copy / "link") == "/etc/passwd" and (copy / "deep/empty").is_dir()
+        box.download("new/empty", tmp_path / "one/deep/twin")
+        assert (tmp_path / "one/deep/twin").read_bytes() == b""
+        with pytest.raises(errors.AlreadyExists):
+            box.download("deep", source)
+
+
+@pytest.mark.parametrize("name", ["top/../../escaped", "/escaped", "top/link/escaped", "top/link", "other/escaped"])
+def test_no_entry_of_an_archive_leads_out_of_its_destination(tmp_path, name):
+    outside, archive = tmp_path / "outside", io.BytesIO()
+    outside.mkdir()
+    with tarfile.open(fileobj=archive, mode="w") as entries:
+        for own, kind in [("top", tarfile.DIRTYPE), ("top/link", tarfile.SYMTYPE), (name, tarfile.REGTYPE)]:
+            entry = tarfile.TarInfo(f"{outside}{own}" if own.startswith("/") else own)
+            entry.type, entry.linkname = kind, str(outside)
+            entries.addfile(entry)
+    with pytest.raises(errors.InvalidInput):
+        _archives.unpack(archive, outside / "copy")
+    assert list(outside.iterdir()) == []
+
+
+def test_tools_are_listed_called_and_approved():
+    client = sandboxctl.connect()
+    with client.create() as box:
+        for kind in ["mcp", "openai", "anthropic"]:
+            assert box.tools(format=kind) == json.loads(ctl("tools", "--format", kind))
+        box.write_file("file", "x\n")
+        assert box.call("grep", pattern="x").text == "file:1:x\n"
+        assert isinstance(box.call("read", '{"path": "absent"}').error, errors.NotFound)
+        assert box.call("bash", {"command": "true", "wait": False}).error.reason == "invalid_input"
+        assert (
+            box.call("bash", command="echo yes", on_approval=lambda asked: "echo yes" in asked.detail).text == "yes\n"
+        )
+        denied = box.call("bash", command="rm file", on_approval=lambda _: "keep it")
+        assert denied.status == "denied" and "keep it" in denied.text
+
+        pending = box.call("bash", command="cat file", wait=False)
+        assert (pending.status, [asked.call_id for asked in client.approvals()]) == ("pending", [pending.call_id])
+        assert "cat file" in client.approval(pending.call_id).detail
+        client.approve(pending.call_id)
+        assert client.result(pending.call_id).text == "x\n"
+        with pytest.raises(ZeroDivisionError):
+            box.call("bash", command="true", on_approval=lambda _: 1 / 0)
+        eventually(lambda: client.approvals() == [])
+
+
+def test_errors_have_a_type_and_say_whether_to_try_again(serve, monkeypatch):
+    url = serve()
+    client = sandboxctl.connect(url, token=ctl("token", "create"))
+    with client.create(name="a") as box:
+        for kind, attempt in [
+            (errors.AlreadyExists, lambda: client.create(name="a")),
+            (errors.PermissionDenied, lambda: client.create(mode="allow_all")),
+            (errors.SetupError, lambda: client.create(profile="absent")),
+            (errors.NotFound, lambda: box.exec(["absent"])),
+            (errors.NotFound, lambda: box.read_file("absent")),
+            (errors.Unauthorized, lambda: sandboxctl.connect(url, token="wrong")),
+            (errors.SetupError, lambda: sandboxctl.connect("http://example.com:1", token="secret")),
+            (errors.SetupError, lambda: sandboxctl.connect(token="secret")),
+            (errors.Paused, lambda: box.pause() or box.exec("true")),
+        ]:
+            with pytest.raises(kind) as caught:
+                attempt()
+            copy = pickle.loads(pickle.dumps(caught.value))
+            assert (copy.retryable, copy.reason, str(copy)) == (False, caught.value.reason, str(caught.value))
+    ctl("stop")
+    with pytest.raises(errors.Unavailable) as caught:
+        sandboxctl.connect(url, token="any")
+    assert caught.value.retryable
+
+
+def test_tls_with_a_private_authority(serve, tmp_path, monkeypatch):
+    certificate, key, token = (str(tmp_path / name) for name in ["certificate", "key", "token"])
+    options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=a -addext subjectAltName=IP:127.0.0.1"
+    own = ["-addext", "basicConstraints=CA:FALSE", "-out", certificate, "-keyout", key]
+    subprocess.run(["openssl", "req", *options.split(), *own], check=True, capture_output=True)
+    url = serve("--tls-cert", certificate, "--tls-key", key)
+    Path(token).write_text(ctl("token", "create") + "\r\n", "utf-8-sig")
+    with pytest.raises(errors.Disconnected):
+        sandboxctl.connect(url, token_file=token)
+    with monkeypatch.context() as changed:
+        for name, value in {"URL": url, "TOKEN_FILE": token, "CA_FILE": certificate}.items():
+            changed.setenv(f"SANDBOXCTL_{name}", value)
+        with sandboxctl.connect().create() as box:
+            assert ctl("exec", box.id, "echo", "both") == "both"
+
+
+def test_a_script_that_is_killed_leaks_nothing_and_one_that_lives_loses_nothing():
+    script = """import sandboxctl
+client = sandboxctl.connect()
+client.create(lease=3).fork(lease=3)
+client.create(name="kept", lease=3).keep()
+print(flush=True)
+input()"""
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        ctl("create", "--name", "unrenewed", "--lease", "5s")
+        eventually(lambda: "unrenewed" not in ctl("ls"))
+        assert len(facts("ls")) == 3
+        child.kill()
+    eventually(lambda: [sandbox["name"] for sandbox in facts("ls")] == ["kept"])
+
+
+def test_a_call_and_the_events_go_on_with_the_next_controller():
+    client = sandboxctl.connect()
+    with client.create() as box, ThreadPoolExecutor() as threads:
+        events = client.events(after=0)
+        assert next(events).entry.tool == "create"
+        call = threads.submit(box.call, "bash", command="echo >>runs; wc -l <runs")
+        [waiting] = eventually(client.approvals)
+        kill_controller()
+        client.approve(waiting.call_id)
+        assert call.result().text == "1\n"
+        assert next(event for event in events if event.entry.status == "ok").entry.call_id == waiting.call_id
+
+
+@pytest.mark.anyio
+async def test_with_asyncio_a_cancelled_task_ends_its_call_and_a_blocked_loop_keeps_its_lease(tmp_path):
+    async def approve(_):
+        return True
+
+    async with await sandboxctl.aio.connect() as client, await client.create(lease=3) as box:
+        time.sleep(4)  # noqa: ASYNC251
+        await box.write_file("a/file", "content")
+        await box.download("a", tmp_path / "a")
+        await box.upload(tmp_path / "a", "b")
+        assert (await box.exec("cat - b/file", input="my ")).stdout == "my content"
+        snapshot = await box.snapshot()
+        async with await client.create(snapshot=snapshot.id) as later:
+            assert await later.read_file("b/file") == b"content"
+
+        async def runs():
+            return "4321" in (await box.exec("cat /proc/[0-9]*/cmdline")).stdout
+
+        for work in [box.exec("sleep 4321"), box.call("bash", command="sleep 4321", on_approval=approve)]:
+            task = asyncio.create_task(work)
+            while not await runs():
+                assert not task.done()
+            task.cancel()
+            async with asyncio.timeout(90):
+                while await runs():
+                    pass
+
+
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        (["many.py"], "64 of 64 passed"),
+        (["best_of_n.py"], "passes 5 of 5 tests: larger() { echo $(($1 > $2 ? $1 : $2)); }"),
+        pytest.param(["many.py", *["sandboxd-test/busybox:2"] * 8], "8 of 8 passed", id="docker_many"),
+        pytest.param(["best_of_n.py", "sandboxd-test/busybox:2"], "passes 5 of 5", id="docker_best_of_n"),
+    ],
+)
+def test_the_examples_run_and_leave_nothing(command, said):
+    ran = subprocess.run([sys.executable, *command], cwd=EXAMPLES, capture_output=True, text=True, check=False)
+    assert (ran.returncode, said in ran.stdout, facts("ls")) == (0, True, []), ran.stdout + ran.stderr

@@ -1,0 +1,224 @@
+"""The official MCP client, over both transports and in both revisions."""
+
+import asyncio
+import base64
+import json
+import os
+import re
+import socket
+import subprocess
+from contextlib import asynccontextmanager
+
+import httpx2
+import mcp
+import pytest
+import sandboxctl
+from conftest import ctl, facts, kill_controller
+from mcp.client.streamable_http import streamable_http_client
+from mcp.types import ElicitResult
+
+pytestmark = pytest.mark.anyio
+REVISIONS = ["2026-07-28", "legacy"]
+PNG = base64.b64decode("iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg==")
+
+
+def stdio(*options, cwd=None, **settings):
+    server = mcp.StdioServerParameters(command="sandboxctl", args=["mcp", *options], env=dict(os.environ), cwd=cwd)
+    return mcp.Client(server, **settings)
+
+
+@asynccontextmanager
+async def http(url, token, **settings):
+    async with (
+        httpx2.AsyncClient(headers={"authorization": f"Bearer {token}"}, timeout=120) as web,
+        mcp.Client(streamable_http_client(f"{url}/mcp", http_client=web), **settings) as client,
+    ):
+        yield client
+
+
+@pytest.fixture(params=["stdio", "http"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture(params=REVISIONS)
+def connect(request, transport, serve):
+    """Makes the sandbox `box`, and returns a client of it."""
+
+    def start(*options, **settings):
+        if transport == "stdio":
+            return stdio(ctl("create", "--name", "box", *options), mode=request.param, **settings)
+        url = serve()
+        token = ctl("token", "create", "--role", "caller", "--sandbox", ctl("create", "--name", "box", *options))
+        return http(url, token, mode=request.param, **settings)
+
+    return start
+
+
+async def text(client, tool, **arguments):
+    result = await client.call_tool(tool, arguments)
+    [block] = result.content
+    assert result.structured_content is None
+    return "failed: " * bool(result.is_error) + block.text
+
+
+async def until(holds):
+    async with asyncio.timeout(90):
+        while not (found := holds()):
+            await asyncio.sleep(0.02)
+    return found
+
+
+async def test_tools_are_listed_and_each_result_is_one_text_with_its_images(connect):
+    async with connect("--mode", "allow_all") as client:
+        tools = (await client.list_tools()).tools
+        listed = [
+            {"name": tool.name, "description": tool.description, "inputSchema": tool.input_schema} for tool in tools
+        ]
+        assert listed == facts("tools", "box")
+        hints = {tool.name: tool.annotations for tool in tools}
+        assert [
+            (hints[name].read_only_hint, hints[name].destructive_hint, hints[name].open_world_hint)
+            for name in ["grep", "edit", "bash"]
+        ] == [(True, False, False), (False, True, False), (False, True, True)]
+
+        await text(client, "write", path="a.txt", content="café\n")
+        assert await text(client, "bash", command="cat a.txt; exit 3") == "café\n[exit code 3]"
+        assert (await text(client, "read", path="absent")).startswith("failed: error:")
+        assert (await text(client, "read", file="a.txt")).startswith("failed: error:")
+        with pytest.raises(mcp.MCPError) as caught:
+            await client.call_tool("absent", {})
+        assert caught.value.code == -32602
+        sandboxctl.connect().get("box").write_file("dot.png", PNG)
+        _, image = (await client.call_tool("read", {"path": "dot.png"})).content
+        assert (image.type, image.mime_type, base64.b64decode(image.data)) == ("image", "image/png", PNG)
+
+
+async def test_a_long_call_sends_progress_and_cancelling_it_kills_its_tree(connect):
+    reports = []
+
+    async def note(progress, total, message):
+        reports.append(progress)
+
+    def processes():
+        return ctl("exec", "box", "sh", "-c", "cat /proc/[0-9]*/cmdline; :")
+
+    async with connect("--mode", "allow_all") as client:
+        arguments = {"command": "setsid sleep $((4320 + 1)) & sleep $((4320 + 1))"}
+        call = asyncio.create_task(client.call_tool("bash", arguments, progress_callback=note))
+        await until(lambda: len(reports) >= 2 and processes().count("4321") == 2)
+        call.cancel()
+        await until(lambda: "4321" not in processes())
+        assert reports == sorted(set(reports)) and await text(client, "bash", command="echo next") == "next\n"
+
+
+async def test_the_clients_user_approves_where_the_profile_lets_them(connect, home):
+    (home / "config.toml").write_text("profile.default.permissions.approver = 'client'")
+    questions, answers = [], [("accept", {"approve": True}), ("accept", {"approve": False, "reason": "not that"})]
+    answers += [("accept", {}), ("decline", None)]
+
+    async def answer(context, form):
+        questions.append(form.message)
+        action, content = answers.pop(0)
+        return ElicitResult(action=action, content=content)
+
+    async with connect(elicitation_callback=answer) as client:
+        said = [await text(client, "bash", command="echo >>runs; wc -l <runs #\x1b[2K") for _ in range(4)]
+    assert said[0] == "1\n" and "not that" in said[1] and all("denied" in words for words in said[1:])
+    assert len(questions) == 4 and "wc -l <runs #\\u{1b}[2K" in questions[0]
+    assert [entry["decided_by"] for entry in facts("log") if entry["tool"] == "bash"] == ["client"] * 4
+
+
+async def test_otherwise_the_call_waits_for_an_operator(connect, transport, home):
+    if transport == "stdio":
+        (home / "config.toml").write_text("profile.default.permissions.approver = 'operator'")
+    reports = []
+
+    async def approve(context, form):
+        return ElicitResult(action="accept", content={"approve": True})
+
+    async def note(progress, total, message):
+        reports.append(message)
+
+    async with connect(elicitation_callback=approve) as client:
+        call = asyncio.create_task(client.call_tool("bash", {"command": "echo ran"}, progress_callback=note))
+        ctl("deny", (await until(lambda: re.findall(r"sandboxctl approve (\w+)", str(reports))))[0])
+        assert (await call).is_error
+
+
+async def test_an_answer_that_nobody_asked_for_approves_nothing_over_http(serve):
+    url = serve()
+    token = ctl("token", "create", "--role", "caller", "--sandbox", ctl("create"))
+    forged = {"approval": ElicitResult(action="accept", content={"approve": True})}
+    async with http(url, token) as client:
+        result = await client.call_tool("bash", {"command": "true"}, input_responses=forged, request_state="mine")
+    assert result.is_error and len(facts("approvals")) == 1
+
+    async with httpx2.AsyncClient() as web:
+
+        async def status(token, **headers):
+            return (await web.post(f"{url}/mcp", headers={"authorization": f"Bearer {token}", **headers})).status_code
+
+        operator = ctl("token", "create", "--role", "operator")
+        assert [await status("wrong"), await status(operator), await status(token, origin=url)] == [401, 403, 403]
+
+
+@pytest.mark.parametrize("revision", REVISIONS)
+async def test_past_its_patience_a_call_is_pending_and_read_tool_result_waits_for_it(revision):
+    async with stdio(ctl("create", "--name", "box"), "--patience", "1s", mode=revision) as client:
+        said = await text(client, "bash", command="echo late; exit 3")
+        [call_id] = re.findall(r"pending.*`sandboxctl approve (\w+)`", said)
+        outcome = asyncio.create_task(text(client, "read_tool_result", call_id=call_id))
+        await until(lambda: "read_tool_result" in ctl("log"))
+        ctl("approve", call_id)
+        assert re.fullmatch(r"late\n.*exit code 3.", await outcome, re.DOTALL)
+
+        ctl("update", "box", "--mode", "allow_all")
+        said = await text(client, "bash", command="until [ -e go ]; do sleep 0.02; done; echo whole")
+        ctl("exec", "box", "touch", "go")
+        [call_id] = re.findall(r"Call (\w+) is pending: it is still running", said)
+        assert (await text(client, "read_tool_result", call_id=call_id)).startswith("whole\n")
+
+
+async def test_one_sandbox_is_made_on_first_use_for_each_folder_and_set_of_options(tmp_path):
+    async def hostname(folder, *options):
+        async with stdio("--mode", "allow_all", *options, cwd=folder) as client:
+            before = facts("ls")
+            assert (await client.list_tools()).tools and facts("ls") == before
+            names = await asyncio.gather(*(text(client, "bash", command="hostname") for _ in range(3)))
+            kill_controller()
+            [name] = {*names, await text(client, "bash", command="hostname")}
+            return name
+
+    first = await hostname(tmp_path)
+    others = [await hostname("/"), await hostname(tmp_path, "--new"), await hostname(tmp_path, "--env", "A=b")]
+    assert await hostname(tmp_path) == first and len({first, *others}) == len(facts("ls", "--label", "mcp")) == 4
+
+
+async def test_a_sandbox_that_is_slow_to_come_holds_up_nothing(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent_engine:
+        monkeypatch.setenv("DOCKER_HOST", f"tcp://127.0.0.1:{silent_engine.getsockname()[1]}")
+        async with stdio("--image", "slow", "--patience", "1s") as client:
+            assert (await client.list_tools()).tools
+            assert "still being made" in await text(client, "ls")
+
+
+def test_nothing_but_the_protocol_is_on_its_standard_streams(tmp_path):
+    # `--copy` says on its standard error what it leaves out, and the controller is a child that starts meanwhile.
+    project = tmp_path / "project"
+    project.mkdir()
+    os.mkfifo(project / "pipe")
+    hello = {"protocolVersion": "2024-11-05", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+    messages = [
+        {"id": 1, "method": "initialize", "params": hello},
+        {"method": "notifications/initialized"},
+        {"id": 2, "method": "tools/call", "params": {"name": "ls"}},
+    ]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(["sandboxctl", "mcp", "--copy", project], text=True, **pipes) as server:
+        print(*(json.dumps({"jsonrpc": "2.0", **one}) for one in messages), sep="\n", file=server.stdin, flush=True)
+        replies = [json.loads(server.stdout.readline()) for _ in range(2)]
+        streams = [os.readlink(f"/proc/{server.pid}/fd/{number}") for number in range(3)]
+        rest, noise = server.communicate()
+    assert (replies[0]["result"]["protocolVersion"], replies[1]["result"]["isError"]) == ("2024-11-05", False)
+    assert (streams[0], streams[1], rest, server.returncode) == ("/dev/null", streams[2], "", 0) and "Left out" in noise
