@@ -31,6 +31,10 @@ fn the_page_of_commands_is_current() {
         "help" => Vec::new(),
         "policy" => of(name, &["check"]),
         "secret" => of(name, &["set", "ls", "rm"]),
+        "snapshot" => of(name, &["create", "ls", "rm"]),
+        "token" => of(name, &["create", "ls", "revoke"]),
+        "image" => of(name, &["build", "add", "check"]),
+        "daemon" => of(name, &["export"]),
         _ => vec![name.to_owned()],
     });
     let section = |name: String| {
@@ -38,10 +42,11 @@ fn the_page_of_commands_is_current() {
             .run(&Vec::from_iter(name.split(' ').chain(["-h"])))
             .ok()
             .lines()
+            .take_while(|line| *line != "Controller:")
             .filter(|line| !line.contains("--help"))
             .map(|line| line.trim_end().to_owned())
             .collect();
-        format!("\n## {name}\n\n```text\n{}\n```\n", help.join("\n").trim_end_matches("Options:").trim_end())
+        format!("\n## {name}\n\n```text\n{}\n```\n", help.join("\n").trim_end().trim_end_matches("Options:").trim_end())
     };
     check("commands.md", &names.map(section).collect::<String>());
 }
@@ -51,7 +56,7 @@ fn the_page_of_tools_is_current() {
     let mut page = String::new();
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     let rig = Rig::default();
-    rig.configure("[profile.default]\ngit.repos = ['a/b']\nweb = { fetch = true, search = true, feeds = true }");
+    rig.configure("[profile.default]\ngit.repos = ['a/b']\nlsp.languages = ['go']\nweb = { fetch = true, search = true, feeds = true }");
     for tool in rig.run(&["tools", "--json"]).json().as_array().unwrap() {
         page += &format!(
             "\n## {}\n\n{}\n\n| Input | Type | Default | Meaning |\n|---|---|---|---|\n",

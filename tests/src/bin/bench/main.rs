@@ -1,8 +1,9 @@
 //! Measures each figure beside its floor, in one run. The two take turns, so that both meet the same noise.
 //!
-//! It needs a release build of `sandboxctl` beside it, `bwrap`, `curl`, `rg`, `gitea`, pyright, and the sources that cargo downloaded.
+//! It needs a release build of `sandboxctl` beside it, `bwrap`, `curl`, `rg`, `gitea`, pyright, the Docker images of the tests, and the sources that cargo downloaded.
 #![allow(clippy::unwrap_used, reason = "a benchmark that fails has no figure to give")]
 
+mod fleet;
 mod git;
 mod lsp;
 mod network;
@@ -28,6 +29,9 @@ fn main() {
         start(&sandbox.rig, &api);
         grep();
         flood(&sandbox, &api);
+    }
+    if wanted("fleet") {
+        fleet::measure();
     }
     if wanted("git") {
         git::measure();
@@ -75,7 +79,11 @@ fn compare(
     let [measured, floor] = medians(rounds, ours, floor);
     let verdict =
         goal.map_or("| ".into(), |goal| format!("{goal}× | {}", if measured / floor <= goal { "yes" } else { "no" }));
-    println!("| {what} | {measured:.2} ms | {floor:.2} ms | {:.2}× | {verdict} |", measured / floor);
+    println!(
+        "| {what} | {measured:.2} ms | {floor:.2} ms | {:.*}× | {verdict} |",
+        if measured < floor / 10.0 { 3 } else { 2 },
+        measured / floor
+    );
 }
 
 fn report_memory(what: &str, kib: u64, goal_mib: u64) {
