@@ -18,7 +18,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{AtFlags, CWD, FileType, Mode, OFlags, SeekFrom, Timespec, Timestamps},
+    fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, SeekFrom, Timespec, Timestamps},
     io::Errno,
 };
 
@@ -26,12 +26,13 @@ use crate::{ENTRY_COST, MAX_DEPTH, at, remove::names};
 
 const PIN: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
-/// Makes `to`, which nobody else may be able to reach, a copy of the folder `from`, with up to `limit` bytes.
+/// Makes `to`, which nobody else may be able to reach, a copy of the folder `from`, whose path holds no link, with up to `limit` bytes.
 ///
 /// It keeps modes, times, holes, hard links, symbolic links and pipes, and drops setuid bits, sockets and devices. With
 /// `owner`, that user and group get it all.
 pub fn copy_tree(from: &Path, to: &Path, owner: Option<(u32, u32)>, limit: u64) -> io::Result<()> {
-    let top = File::from(rustix::fs::open(from, PIN | OFlags::DIRECTORY, Mode::empty())?);
+    let top =
+        File::from(rustix::fs::openat2(CWD, from, PIN | OFlags::DIRECTORY, Mode::empty(), ResolveFlags::NO_SYMLINKS)?);
     let mut copier = Copier { top: to, owner, room: limit, linked: HashMap::new(), locked: Vec::new() };
     copier.item(&top, to, 0)?;
     copier.locked.into_iter().try_for_each(|(folder, mode)| set_mode(&folder, mode))

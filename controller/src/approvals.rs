@@ -10,6 +10,10 @@ use crate::{lock, policy::Answer, who::Who};
 /// An unanswered call is denied after this long.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(3600);
 
+/// Of one sandbox.
+const MAX_WAITING: usize = 128;
+const MAX_BYTES: usize = 64 << 20;
+
 #[derive(Default)]
 pub(crate) struct Approvals {
     /// Oldest first.
@@ -20,6 +24,7 @@ pub(crate) struct Approvals {
 struct Waiting {
     team: String,
     approval: Approval,
+    argument_bytes: usize,
     rules: Result<Vec<String>, String>,
     sender: oneshot::Sender<(Answer, String)>,
 }
@@ -32,10 +37,27 @@ pub(crate) struct Question<'a> {
 }
 
 impl Approvals {
+    pub(crate) fn has_room(&self, new: &Approval, argument_bytes: usize) -> Result<()> {
+        let waiting = lock(&self.waiting);
+        let own = || waiting.iter().filter(|other| other.approval.sandbox == new.sandbox);
+        let bytes: usize = own().map(|other| other.argument_bytes + other.approval.detail.len()).sum();
+        if own().count() < MAX_WAITING && (bytes == 0 || bytes + argument_bytes + new.detail.len() <= MAX_BYTES) {
+            return Ok(());
+        }
+        Err(Reason::LimitExceeded
+            .because("too much of this sandbox already waits for approval")
+            .hint("wait for those calls, or cancel them"))
+    }
+
     /// `rules` are the narrowest that would allow the call, or why there are none.
-    pub(crate) fn ask(&self, team: &str, approval: Approval, rules: Result<Vec<String>, String>) -> Question<'_> {
+    pub(crate) fn ask(
+        &self,
+        team: &str,
+        (approval, argument_bytes): (Approval, usize),
+        rules: Result<Vec<String>, String>,
+    ) -> Question<'_> {
         let ((sender, answer), call_id) = (oneshot::channel(), approval.call_id.clone());
-        lock(&self.waiting).push(Waiting { team: team.into(), approval, rules, sender });
+        lock(&self.waiting).push(Waiting { team: team.into(), approval, argument_bytes, rules, sender });
         self.added.send_replace(());
         Question { approvals: self, call_id, answer }
     }
@@ -109,7 +131,8 @@ mod tests {
     #[tokio::test]
     async fn an_unanswered_call_expires_and_can_no_longer_be_approved() {
         let approvals = Approvals::default();
-        let question = approvals.ask("a", Approval { call_id: "abc".into(), ..Approval::default() }, Ok(Vec::new()));
+        let question =
+            approvals.ask("a", (Approval { call_id: "abc".into(), ..Approval::default() }, 0), Ok(Vec::new()));
         assert_eq!(approvals.answer(&Who::owner(), "", Answer::Approved).unwrap_err().reason, Reason::NotFound);
         assert_eq!(question.answer(Duration::from_millis(1)).await.0, Answer::Expired);
         assert_eq!(approvals.answer(&Who::owner(), "abc", Answer::Approved).unwrap_err().reason, Reason::NotFound);

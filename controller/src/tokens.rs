@@ -48,7 +48,11 @@ impl Grant {
     }
 
     fn has_ended(&self) -> bool {
-        self.revoked.is_cancelled() || self.row.token.expires_ms.is_some_and(|end| end <= store::now_ms())
+        self.revoked.is_cancelled() || self.has_expired()
+    }
+
+    fn has_expired(&self) -> bool {
+        self.row.token.expires_ms.is_some_and(|end| end <= store::now_ms())
     }
 
     fn is_seen_by(&self, who: &Who) -> bool {
@@ -119,8 +123,16 @@ impl Tokens {
     }
 
     pub(crate) fn revoke(&self, who: &Who, wanted: &str) -> Result<()> {
-        let (all, hint) = (self.list(who), "`sandboxctl token ls` lists them with their IDs");
-        match Vec::from_iter(all.iter().filter(|token| token.id == wanted || token.name == wanted))[..] {
+        let hint = "`sandboxctl token ls` lists them with their IDs";
+        let all = Vec::from_iter(
+            lock(&self.grants)
+                .values()
+                .filter(|grant| grant.is_seen_by(who) && !grant.has_expired())
+                .map(|grant| grant.row.token.clone()),
+        );
+        // Whoever makes tokens can choose their names, and so must not be able to stand in the way of an ID.
+        let is_id = all.iter().any(|token| token.id == wanted);
+        match Vec::from_iter(all.iter().filter(|token| wanted == if is_id { &token.id } else { &token.name }))[..] {
             // What is wrong with it may be that it is the secret.
             [] => Err(Reason::NotFound.because("no token has that ID or name").hint(hint)),
             [token] => self.remove(|grant| grant.row.token.id == token.id).and_then(|()| self.store.sync()),
@@ -136,8 +148,10 @@ impl Tokens {
     fn remove(&self, picks: impl Fn(&Grant) -> bool) -> Result<()> {
         let mut grants = lock(&self.grants);
         for grant in grants.values().filter(|grant| picks(grant)) {
-            self.store.remove_token(&grant.row.token.id)?;
             grant.revoked.cancel();
+            self.store
+                .remove_token(&grant.row.token.id)
+                .map_err(|failure| failure.hint("it works again after a restart; revoke it again before that"))?;
         }
         grants.retain(|_, grant| !grant.revoked.is_cancelled());
         Ok(())

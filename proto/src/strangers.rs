@@ -4,15 +4,17 @@ use std::{
     collections::VecDeque,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU32, Ordering},
     },
     time::Duration,
 };
 
-use tokio::task::AbortHandle;
+use tokio::{sync::Notify, task::AbortHandle};
 
 /// Past this, the oldest is closed.
 pub const MAX_STRANGERS: usize = 256;
+/// Each may hold memory for as long as the connection lasts.
+const MAX_REQUESTS: u32 = 32;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
@@ -20,15 +22,29 @@ pub struct Strangers(VecDeque<(Standing, AbortHandle)>);
 
 /// Whether one connection has shown a token.
 #[derive(Clone, Default)]
-pub struct Standing(Arc<AtomicBool>);
+pub struct Standing(Arc<Record>);
+
+#[derive(Default)]
+struct Record {
+    is_confirmed: AtomicBool,
+    requests: AtomicU32,
+    too_many: Notify,
+}
 
 impl Standing {
-    pub fn confirm(&self) {
-        self.0.store(true, Ordering::Relaxed);
+    /// For each request. Returns false for those that are too many to look at.
+    pub fn note(&self, has_token: bool) -> bool {
+        if has_token {
+            self.0.is_confirmed.store(true, Ordering::Relaxed);
+        } else if !self.is_confirmed() && self.0.requests.fetch_add(1, Ordering::Relaxed) >= MAX_REQUESTS {
+            self.0.too_many.notify_one();
+            return false;
+        }
+        true
     }
 
     fn is_confirmed(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
+        self.0.is_confirmed.load(Ordering::Relaxed)
     }
 }
 
@@ -43,8 +59,9 @@ impl Strangers {
         let (serving, own) = (serve(standing.clone()), standing.clone());
         let task = tokio::spawn(async move {
             let mut serving = std::pin::pin!(serving);
-            if tokio::time::timeout(PATIENCE, &mut serving).await.is_err() && own.is_confirmed() {
-                serving.await;
+            tokio::select! {
+                () = &mut serving => {}
+                _ = tokio::time::timeout(PATIENCE, own.0.too_many.notified()) => if own.is_confirmed() { serving.await }
             }
         });
         self.0.push_back((standing, task.abort_handle()));

@@ -93,10 +93,7 @@ impl Door {
             move |request: &http::request::Parts| {
                 let given = request.headers.get(http::header::AUTHORIZATION);
                 let has_token = token.is_none() || given.map(|value| Sha256::digest(value.as_bytes()).into()) == token;
-                if has_token {
-                    standing.confirm();
-                }
-                has_token || request.uri.path() == HEALTH
+                standing.note(has_token) && (has_token || request.uri.path() == HEALTH)
             }
         };
         let mut strangers = Strangers::default();

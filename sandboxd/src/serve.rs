@@ -4,10 +4,7 @@ use std::{
     fs,
     io::ErrorKind,
     path::Path,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -49,7 +46,6 @@ const FIRST_CONNECTION: Duration = Duration::from_secs(60);
 
 /// Once this has passed, a daemon with no controller ends.
 static DEADLINE: Mutex<Option<Instant>> = Mutex::new(None);
-static IS_FREEZE_BRIEF: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn run(options: Options) -> Result<()> {
     process::become_init()?;
@@ -75,9 +71,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
         while let Some(stream) = dial(&options.connect).await {
             // A controller that turns connections away is not dialled in a tight loop.
             tokio::join!(transport::serve(stream, routes.clone()), time::sleep(Duration::from_millis(50)));
-            if IS_FREEZE_BRIEF.load(Ordering::Relaxed) {
-                process::thaw();
-            }
+            process::thaw_if_brief();
         }
         Ok(())
     })
@@ -147,9 +141,8 @@ impl DaemonService for Greeter {
     }
 
     async fn freeze(&self, request: Request<FreezeRequest>) -> Result<Response<FreezeResponse>, Status> {
-        IS_FREEZE_BRIEF.store(request.get_ref().brief, Ordering::Relaxed);
         if request.get_ref().frozen {
-            process::freeze().await
+            process::freeze(request.get_ref().brief).await
         } else {
             process::thaw()
         }

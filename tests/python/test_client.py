@@ -67,6 +67,9 @@ def test_files_and_folders_cross_byte_for_byte(tmp_path):
             box.download(place, copy)
             assert (copy / "café 1.txt").stat().st_mode & 0o777 == 0o750
             assert os.readlink(copy / "link") == "/etc/passwd" and (copy / "deep/empty").is_dir()
+        box.write_file(f"long/{'n' * 200}", "name")
+        box.download("long", tmp_path / "long")
+        assert (tmp_path / "long" / ("n" * 200)).read_text() == "name"
         box.download("new/empty", tmp_path / "one/deep/twin")
         assert (tmp_path / "one/deep/twin").read_bytes() == b""
         with pytest.raises(errors.AlreadyExists):
@@ -85,6 +88,15 @@ def test_no_entry_of_an_archive_leads_out_of_its_destination(tmp_path, name):
     with pytest.raises(errors.InvalidInput):
         _archives.unpack(archive, outside / "copy")
     assert list(outside.iterdir()) == []
+
+
+@pytest.mark.parametrize(("kind", "size"), [(b"5", -(1 << 60)), (b"L", 1 << 30), (b"x", 0), (b"S", 0), (b"1", 0)])
+def test_a_header_that_no_daemon_sends_is_refused_unread(tmp_path, kind, size):
+    top, entry = tarfile.TarInfo("top"), tarfile.TarInfo("top/odd")
+    top.type, entry.type, entry.size = tarfile.DIRTYPE, kind, size
+    archive = io.BytesIO(b"".join(one.tobuf(tarfile.GNU_FORMAT) for one in [top, entry]) + bytes(2048))
+    with pytest.raises(errors.InvalidInput):
+        _archives.unpack(archive, tmp_path / "copy")
 
 
 def test_tools_are_listed_called_and_approved():

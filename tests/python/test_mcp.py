@@ -159,6 +159,17 @@ async def test_an_answer_that_nobody_asked_for_approves_nothing_over_http(serve)
         async def status(token, **headers):
             return (await web.post(f"{url}/mcp", headers={"authorization": f"Bearer {token}", **headers})).status_code
 
+        hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+
+        async def send(token, method, headers, **params):
+            headers |= {"authorization": f"Bearer {token}", "accept": "application/json, text/event-stream"}
+            message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+            return await web.post(f"{url}/mcp", headers=headers, json=message)
+
+        session = {"mcp-session-id": (await send(token, "initialize", {}, **hello)).headers["mcp-session-id"]}
+        other = ctl("token", "create", "--role", "caller", "--sandbox", ctl("create"))
+        assert [(await send(own, "ping", session)).status_code for own in [token, other]] == [200, 404]
+
         operator = ctl("token", "create", "--role", "operator")
         assert [await status("wrong"), await status(operator), await status(token, origin=url)] == [401, 403, 403]
 

@@ -61,7 +61,7 @@ struct Connection {
 impl Site {
     pub(super) fn new(api: Api) -> Result<Arc<Self>> {
         let (closing, connections) = Default::default();
-        Ok(Arc::new(Self { routes: super::routes(api.clone())?, api, mcp: mcp::Http::new(), closing, connections }))
+        Ok(Arc::new(Self { routes: super::routes(api.clone())?, api, mcp: mcp::Http::new()?, closing, connections }))
     }
 
     /// Serves until the peer goes away, a token that it used ends, or the site closes.
@@ -128,9 +128,10 @@ impl Connection {
                 refusal(&Reason::PermissionDenied.because("requests from web pages are not served"))
             }
             "/mcp" if who.role == Role::Caller => {
+                let token = who.token.clone().unwrap_or_default();
                 let (dialler, who) = (site.clone(), Who { relays_answers: true, ..who });
                 parts.extensions.insert(mcp::Dial(Arc::new(move || dialler.clone().dial(who.clone()))));
-                site.mcp.answer(Request::from_parts(parts, body)).await
+                site.mcp.answer(&token, Request::from_parts(parts, body)).await
             }
             "/mcp" => refusal(
                 &Reason::PermissionDenied
@@ -145,14 +146,15 @@ impl Connection {
         let (path, controller) = (parts.uri.path(), &self.site.api.controller);
         let mut who = match &self.door {
             Door::Own(who) => who.clone(),
-            Door::Public(_) if path == access::HEALTH => Who::default(),
+            Door::Public(standing) if path == access::HEALTH && standing.note(false) => Who::default(),
             Door::Public(standing) => {
                 let given = text(parts, header::AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
                 let secret = given
                     .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
                     .map_or("", |(_, secret)| secret.trim());
-                let grant = controller.tokens.check(secret)?;
-                standing.confirm();
+                let grant = controller.tokens.check(secret);
+                standing.note(grant.is_ok());
+                let grant = grant?;
                 self.end_with(grant.clone());
                 grant.who.clone()
             }

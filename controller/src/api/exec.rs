@@ -52,7 +52,8 @@ impl ExecService for Api {
     async fn control(&self, request: Request<ControlRequest>) -> Result<Response<ControlResponse>, Status> {
         let (who, request) = open(request);
         let sandbox = self.using(&who, &request.sandbox)?;
-        let mut processes = sandbox.daemon().await?.processes();
+        // Input for a paused command waits in its pipe.
+        let mut processes = sandbox.daemon_even_if_paused().await?.processes();
         match request.action {
             // A command may leave its input unread for as long as it likes.
             Some(Action::Input(input)) => drop(processes.write_input(input).await?),

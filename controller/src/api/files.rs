@@ -50,6 +50,7 @@ impl FileService for Api {
         let entry = sandbox.ledger.command(&who, "write_file", &target.path, &json!({"path": target.path}))?;
         store.save(&entry)?;
         let written = to_the_end(async move {
+            let _writing = sandbox.writing().await;
             let write = async |steps| Ok(sandbox.daemon().await?.files().write(steps).await?.into_inner());
             let written = pass_on(first, steps, |request| request.step, write).await;
             store.conclude(entry, written.as_ref().map(|_| "written"));

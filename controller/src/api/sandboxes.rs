@@ -24,14 +24,16 @@ impl SandboxService for Api {
     async fn create(&self, request: Request<CreateRequest>) -> Result<Response<Self::CreateStream>, Status> {
         let (controller, (who, request)) = (self.controller.clone(), open(request));
         respond(|replies| async move {
-            let progress =
-                replies.reporter(|progress| CreateResponse { event: Some(Event::Progress(progress)), existed: false });
+            let progress = replies
+                .reporter(|progress| CreateResponse { event: Some(Event::Progress(progress)), ..Default::default() });
             // A caller that has given a key may be about to come back.
-            let has_key = request.idempotency_key.is_some();
+            let (key, if_absent) = (request.idempotency_key.clone(), request.if_absent);
+            let has_key = key.is_some();
             let gone = async || if has_key { std::future::pending().await } else { replies.0.closed().await };
             let Made { sandbox, existed } = controller.create(&who, request, &progress, gone).await?;
-            let told =
-                replies.send(CreateResponse { event: Some(Event::Ready(sandbox.describe().await)), existed }).await;
+            let (event, found_by_name) =
+                (Some(Event::Ready(sandbox.describe().await)), existed && !sandbox.has_key(key.as_deref()));
+            let told = replies.send(CreateResponse { event, existed, found_by_name }).await;
             if existed {
                 return told;
             }
@@ -41,7 +43,8 @@ impl SandboxService for Api {
                 () = sandbox.removed.cancelled() => {}
                 () = replies.0.closed() => {}
             }
-            if sandbox.spec.ephemeral || told.is_err() && !has_key || !sandbox.kept.is_cancelled() {
+            // One that can be found again may already have been.
+            if sandbox.spec.ephemeral || told.is_err() && !has_key && !if_absent || !sandbox.kept.is_cancelled() {
                 controller.sandboxes.discard(&sandbox).await;
             }
             Ok(())
@@ -109,7 +112,7 @@ impl SandboxService for Api {
         let ((who, request), mut missing) = (open(request), Vec::new());
         for name in request.sandboxes {
             match self.controller.sandboxes.find(&who, &name) {
-                Ok(sandbox) if !sandbox.removed.is_cancelled() => sandbox.renew()?,
+                Ok(sandbox) if !sandbox.removed.is_cancelled() => sandbox.renew(),
                 _ => missing.push(name),
             }
         }

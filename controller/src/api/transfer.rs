@@ -38,6 +38,7 @@ impl TransferService for Api {
         )?;
         store.save(&entry)?;
         to_the_end(async move {
+            let _writing = sandbox.writing().await;
             let unpack = async |steps| Ok(sandbox.daemon().await?.archives().unpack(steps).await?);
             let sent = pass_on(first, steps, |request| request.step, unpack).await;
             store.conclude(entry, sent.as_ref().map(|_| "copied"));

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::OptionFuture};
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{Approval, ToolResult},
@@ -116,6 +116,8 @@ impl<'a> Call<'a> {
             within(DEADLINE, self.context.daemon()).await?;
             self.acting = true;
         }
+        let _writing =
+            OptionFuture::from(matches!(T::SAFETY, Safety::Write).then(|| self.context.sandbox.writing())).await;
         within(T::deadline(permit.plan()), tool.run(permit, &self.context, output)).await
     }
 
@@ -177,9 +179,11 @@ impl<'a> Call<'a> {
         // The history has the arguments redacted, and those must not be run.
         (self.entry.status, self.entry.shown) =
             (Status::Pending, Some(shown).filter(|_| self.entry.arguments() == self.arguments));
+        self.approvals.has_room(&approval, self.arguments.len())?;
         self.context.store.save(&self.entry)?;
         let waited = Duration::from_millis((store::now_ms() - approval.asked_ms).max(0) as u64);
-        let (question, asked) = (self.approvals.ask(&self.entry.team, approval.clone(), rules), Instant::now());
+        let (question, asked) =
+            (self.approvals.ask(&self.entry.team, (approval.clone(), self.arguments.len()), rules), Instant::now());
         self.caller.asking(approval);
         let (answer, by) = question.answer(approvals::PATIENCE.saturating_sub(waited)).await;
         (self.entry.decided_by, self.entry.waited) = (Some(by), asked.elapsed());

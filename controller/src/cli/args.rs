@@ -417,6 +417,9 @@ pub(super) struct Serve {
     /// Send traces to this collector, as OTLP over HTTP [or OTEL_EXPORTER_OTLP_ENDPOINT]
     #[arg(long, value_name = "URL")]
     pub otlp: Option<String>,
+    /// Stop the controller that runs, and take its place
+    #[arg(long)]
+    pub replace: bool,
     /// Another command started it, so it leaves when it is idle
     #[arg(long, hide = true)]
     pub auto: bool,

@@ -105,7 +105,7 @@ pub(super) async fn ready(
     show: &(dyn Fn(Progress) + Sync),
 ) -> Result<(Sandbox, bool)> {
     loop {
-        let CreateResponse { event, existed } = stream.message().await?.unwrap_or_default();
+        let CreateResponse { event, existed, .. } = stream.message().await?.unwrap_or_default();
         match event {
             Some(Event::Ready(sandbox)) => return Ok((sandbox, existed)),
             Some(Event::Progress(progress)) => show(progress),

@@ -1,9 +1,9 @@
 //! `serve`, `status` and `stop`.
 
-use std::{sync::Arc, time::Duration};
+use std::{fs::File, sync::Arc, time::Duration};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use sandboxd_proto::{Reason, Result, controller::StopRequest};
+use sandboxd_proto::{Failure, Reason, Result, controller::StopRequest};
 use serde_json::json;
 use tokio::time::{self, Instant};
 use tracing_subscriber::{layer::SubscriberExt, util::SubscriberInitExt};
@@ -25,7 +25,7 @@ const HANDOVER: Duration = Duration::from_secs(35);
 const POLL: Duration = Duration::from_millis(5);
 
 pub(super) async fn serve(home: &Home, options: Serve) -> Result<()> {
-    let Serve { listen, tls_cert, tls_key, log_format, otlp, auto } = options;
+    let Serve { listen, tls_cert, tls_key, log_format, otlp, replace, auto } = options;
     let level = if auto { tracing::Level::WARN } else { tracing::Level::INFO };
     // Libraries log what clients send them.
     let own = tracing_subscriber::filter::Targets::new().with_target("sandboxctl", level);
@@ -44,23 +44,38 @@ pub(super) async fn serve(home: &Home, options: Serve) -> Result<()> {
     if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, most.min(65_536), most);
     }
+    let controller = take_state(home, (auto, replace), telemetry).await?;
+    let Some(controller) = controller else { return Ok(()) };
+    if !auto {
+        controller.sandboxes.fill_pools()?;
+    }
+    api::serve(controller, port, auto).await
+}
+
+/// `None` for one that started by itself and is not needed.
+async fn take_state(
+    home: &Home,
+    (auto, replace): (bool, bool),
+    telemetry: Arc<Telemetry>,
+) -> Result<Option<Arc<Controller>>> {
+    // While an operator's own waits for the state, one that a client has started must not slip in.
+    let turn =
+        File::create(home.prepare()?.state.join("turn.lock")).map_err(|error| Failure::io("lock the state", error))?;
+    let _ = (!auto).then(|| turn.lock_shared());
     let give_up = Instant::now() + HANDOVER;
     loop {
-        let taken = match Controller::open(home, !auto, telemetry.clone()) {
-            Err(failure) if failure.reason == Reason::AlreadyExists => failure,
-            opened => {
-                let controller = opened?;
-                if !auto {
-                    controller.sandboxes.fill_pools()?;
-                }
-                return api::serve(controller, port, auto).await;
-            }
+        let is_turn = !auto || turn.try_lock().is_ok_and(|()| turn.unlock().is_ok()) || Instant::now() > give_up;
+        let taken = match is_turn.then(|| Controller::open(home, !auto, telemetry.clone())) {
+            Some(Err(failure)) if failure.reason == Reason::AlreadyExists => Some(failure),
+            Some(opened) => return opened.map(Some),
+            None => None,
         };
-        match home.socket().connect().await {
+        match (Client::connect_if_running(home).await?, taken) {
             // Two commands started one each, and the other won.
-            Ok(_) if auto => return Ok(()),
-            Err(_) if Instant::now() < give_up => time::sleep(POLL).await,
-            _ => return Err(taken),
+            (Some(_), _) if auto => return Ok(None),
+            (Some(client), _) if replace => drop(client.controller().stop(StopRequest::default()).await),
+            (running, Some(failure)) if running.is_some() || Instant::now() > give_up => return Err(failure),
+            _ => time::sleep(POLL).await,
         }
     }
 }

@@ -133,7 +133,9 @@ pub(crate) fn load(path: &Path, name: &str) -> Result<Profile> {
     let max_sandboxes = file.max_sandboxes.unwrap_or(MAX_SANDBOXES);
     let Some(profile) = file.profile.remove(name) else {
         if name == "default" || name == BUILT_IN {
-            return Ok(Profile { max_sandboxes, ..Profile::default() });
+            // An operator who has written profiles has not offered teams one more.
+            let teams = (!file.profile.is_empty()).then(Vec::new);
+            return Ok(Profile { max_sandboxes, teams, ..Profile::default() });
         }
         file.profile.entry("default".into()).or_default();
         let known: Vec<_> = file.profile.into_keys().collect();

@@ -93,7 +93,7 @@ impl Controller {
     pub(super) fn take_over(self: &Arc<Self>, earlier: HistoryEntry, shown: Option<String>) {
         let reopen = || {
             let (shown, sandbox) = (shown?, self.sandboxes.find(&Who::controller(), &earlier.sandbox).ok()?);
-            Some((sandbox.ledger.reopen(earlier.clone(), shown).ok()?, InUse::new(sandbox)))
+            Some((sandbox.ledger.reopen(earlier.clone(), shown).ok()?, sandbox))
         };
         let Some((entry, sandbox)) = reopen() else {
             // On a full disk this fails, and the controller must still start so that `rm` can make room.
@@ -102,11 +102,12 @@ impl Controller {
                 .cut_off(&catalog::cut_off(&earlier))
                 .unwrap_or_else(|failure| tracing::error!("{}", failure.message));
         };
-        let (controller, caller) = (self.clone(), Absent(Mutex::new(Some(self.calls.silent.token()))));
+        let (controller, silent) =
+            (self.clone(), sandbox.refuse_if_paused().is_ok().then(|| self.calls.silent.token()));
         tokio::spawn(async move {
-            controller
-                .attend(sandbox, (entry, &earlier.arguments_json), (&caller, Reporter::new(|_| {})), pending())
-                .await
+            sandbox.until_resumed().await;
+            let absent = (&Absent(Mutex::new(silent)) as &dyn Caller, Reporter::new(|_| {}));
+            controller.attend(InUse::new(sandbox), (entry, &earlier.arguments_json), absent, pending()).await
         });
     }
 

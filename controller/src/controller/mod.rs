@@ -257,6 +257,6 @@ pub(crate) fn take_lock(home: &Home) -> Result<File> {
         Err(TryLockError::Error(error)) => Err(cannot(error)),
         Err(TryLockError::WouldBlock) => Err(Reason::AlreadyExists
             .because(format!("a controller is already running on {}", home.state.display()))
-            .hint("run `sandboxctl stop` first; sandboxes keep running")),
+            .hint("add --replace, or run `sandboxctl stop` first; sandboxes keep running")),
     }
 }

@@ -15,7 +15,7 @@ use rmcp::{
     },
 };
 use sandboxd_proto::{
-    Reason, Result,
+    Failure, Reason, Result,
     controller::{AwaitResultRequest, CallRequest, CancelRequest, ToolResult, call_response::Event},
 };
 use serde_json::Value;
@@ -28,6 +28,9 @@ use super::{Context, Server, consent};
 use crate::{client::Client, store};
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
+/// How long a controller that is away is waited for, and how often it is tried.
+const AWAY: Duration = Duration::from_secs(45);
+const RETRY: Duration = Duration::from_millis(200);
 /// The name of the one request for input.
 const APPROVAL: &str = "approval";
 
@@ -99,16 +102,29 @@ async fn attend(
     };
     // It has a patience of its own, and its ID would be of no use.
     let deadline = Some(deadline).filter(|_| call.tool != "read_tool_result");
-    let mut follower = Follower { call, context, news, deadline, has_asked: request.request_state.is_some(), answer };
-    match follower.run(&client).await {
-        // The next controller knows what became of it.
-        Err(failure) if failure.reason == Reason::Unavailable => follower.run(&connect().await?).await,
-        end => end,
+    let mut follower =
+        Follower { id: None, call, context, news, deadline, has_asked: request.request_state.is_some(), answer };
+    let mut end = follower.run(&client).await;
+    let give_up = deadline.unwrap_or_else(Instant::now).min(Instant::now() + AWAY);
+    // The next controller knows what became of it.
+    while let Err(failure @ Failure { reason: Reason::Unavailable, .. }) = &end {
+        if Instant::now() > give_up || context.ct.is_cancelled() {
+            let hint = follower
+                .id
+                .map_or("check what was done".into(), |id| format!("read_tool_result has the outcome of call {id}"));
+            return Err(Reason::OutcomeUnknown
+                .because(format!("the call may have run: {}", failure.message))
+                .hint(format!("do not repeat it yet; {hint}")));
+        }
+        time::sleep(RETRY).await;
+        end = async { follower.run(&connect().await?).await }.await;
     }
+    end
 }
 
 struct Follower<'a> {
     call: CallRequest,
+    id: Option<String>,
     context: &'a Context,
     news: watch::Sender<String>,
     deadline: Option<Instant>,
@@ -139,7 +155,7 @@ impl Follower<'_> {
                 }
             };
             match event.ok_or_else(|| Reason::Unavailable.because("the controller stopped during the call"))? {
-                Event::Started(call_id) => id = Some(call_id),
+                Event::Started(call_id) => (id, self.id) = (Some(call_id.clone()), Some(call_id)),
                 Event::Progress(progress) => drop(self.news.send_replace(progress.action)),
                 Event::Result(result) => return Ok(End::Result(result)),
                 Event::Asking(approval) => {

@@ -1,9 +1,9 @@
-//! Streamable HTTP. Each request acts as the caller whose token it brought, whatever session it names.
+//! Streamable HTTP. Each request acts as the caller whose token it brought, and finds only that token's sessions.
 
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use http::{Request, Response, request::Parts};
+use http::{HeaderMap, Request, Response, request::Parts};
 use hyper::body::Incoming;
 use rmcp::transport::streamable_http_server::{
     StreamableHttpServerConfig, StreamableHttpService, session::local::LocalSessionManager,
@@ -13,29 +13,53 @@ use sandboxd_proto::{
     controller::{ListToolsRequest, Tool},
     transport::MAX_REQUEST,
 };
+use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 use tonic::body::Body;
 
 use super::{Context, PATIENCE, Server, Source};
-use crate::client::Client;
+use crate::{client::Client, store};
 
 /// Among a request's extensions: connects as its caller.
 #[derive(Clone)]
 pub(crate) struct Dial(pub Arc<dyn Fn() -> BoxFuture<'static, Result<Client>> + Send + Sync>);
 
-pub(crate) struct Http(StreamableHttpService<Server, LocalSessionManager>);
+const SESSION: &str = "mcp-session-id";
+
+pub(crate) struct Http {
+    service: StreamableHttpService<Server, LocalSessionManager>,
+    /// Seals each session's ID to its token.
+    secret: String,
+}
 
 impl Http {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new() -> Result<Self> {
         let server = Server { source: Arc::new(ByToken), patience: PATIENCE, calls: Default::default() };
         // A name that was made to lead here brings no token.
         let config =
             StreamableHttpServerConfig::default().disable_allowed_hosts().with_max_request_body_bytes(MAX_REQUEST);
-        Self(StreamableHttpService::new(move || Ok(server.clone()), Arc::default(), config))
+        Ok(Self {
+            service: StreamableHttpService::new(move || Ok(server.clone()), Arc::default(), config),
+            secret: store::new_id(32)?,
+        })
     }
 
-    pub(crate) async fn answer(&self, request: Request<Incoming>) -> Response<Body> {
-        self.0.handle(request).await.map(Body::new)
+    pub(crate) async fn answer(&self, token: &str, mut request: Request<Incoming>) -> Response<Body> {
+        let seal =
+            |id: &str| format!("{id}.{}", hex::encode(&Sha256::digest(format!("{} {token} {id}", self.secret))[..16]));
+        // One that is not theirs becomes one that nobody has.
+        rewrite_session(request.headers_mut(), |given| {
+            given.split_once('.').filter(|(id, _)| seal(id) == given).map_or("none", |(id, _)| id).into()
+        });
+        let mut response = self.service.handle(request).await.map(Body::new);
+        rewrite_session(response.headers_mut(), seal);
+        response
+    }
+}
+
+fn rewrite_session(headers: &mut HeaderMap, rewrite: impl Fn(&str) -> String) {
+    if let Some(new) = headers.remove(SESSION).and_then(|old| rewrite(old.to_str().ok()?).parse().ok()) {
+        headers.insert(SESSION, new);
     }
 }
 

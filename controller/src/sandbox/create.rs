@@ -96,7 +96,7 @@ impl Sandboxes {
             cancelled.await;
             Reason::Cancelled.because("the caller has gone")
         });
-        let mut existing = async || tokio::select! { found = self.existing(&identity, &asked) => found, gone = &mut cancelled => Err(gone) };
+        let mut existing = async || tokio::select! { found = self.existing(who, &identity, &asked) => found, gone = &mut cancelled => Err(gone) };
         if let Some(sandbox) = existing().await? {
             return Ok(Made { sandbox, existed: true });
         }
@@ -114,7 +114,8 @@ impl Sandboxes {
         let id = store::new_id(6)?;
         let spec = tokio::select! { spec = wanted.settle(&id, &self.host, progress) => spec?, gone = &mut cancelled => return Err(gone) };
         let (sandbox, warm) = loop {
-            let (warm, life) = (self.pool.take(&spec)?, Life::default().with(wanted.lifetimes));
+            let (warm, life) =
+                (if saved.is_none() { self.pool.take(&spec)? } else { None }, Life::default().with(wanted.lifetimes));
             let row = match &warm {
                 Some(warm) => identity.row(
                     &warm.sandbox.id,
@@ -133,7 +134,7 @@ impl Sandboxes {
             {
                 return Err(failure);
             }
-            if let Some(sandbox) = self.existing(&identity, &asked).await? {
+            if let Some(sandbox) = self.existing(who, &identity, &asked).await? {
                 return Ok(Made { sandbox, existed: true });
             }
         };
@@ -204,7 +205,7 @@ impl Sandboxes {
     pub(crate) fn keep(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<()> {
         if !sandbox.kept.is_cancelled() {
             // Its maker could not renew it before.
-            sandbox.renew()?;
+            sandbox.renew();
             self.store.keep_sandbox(&sandbox.id, sandbox.key.as_ref())?;
             sandbox.kept.cancel();
             tokio::spawn(self.clone().tend(sandbox.clone()));
@@ -213,7 +214,7 @@ impl Sandboxes {
     }
 
     /// The sandbox that an earlier request with this key, or with `if_absent` this name, has made or is making.
-    async fn existing(&self, identity: &Identity, asked: &CreateRequest) -> Result<Option<Arc<Sandbox>>> {
+    async fn existing(&self, who: &Who, identity: &Identity, asked: &CreateRequest) -> Result<Option<Arc<Sandbox>>> {
         let is_same =
             |other: &&Arc<Sandbox>| identity.has_key_of(other) || asked.if_absent && identity.has_name_of(other);
         loop {
@@ -229,7 +230,9 @@ impl Sandboxes {
                 return own.check(&its.digest).map(|()| Some(other.clone()));
             }
             let differs = |asked: Option<&str>, its| asked.is_some() && asked != its;
-            if differs(asked.profile.as_deref(), Some(&other.spec.profile))
+            other.mark_ready();
+            if !other.is_seen_by(who)
+                || differs(asked.profile.as_deref(), Some(&other.spec.profile))
                 || differs(asked.image.as_deref(), other.spec.image())
             {
                 return Err(Reason::AlreadyExists
@@ -239,7 +242,7 @@ impl Sandboxes {
             return Ok(Some(other));
         }
         match identity.key.as_ref().map(|key| self.store.made_by(&identity.team, key)).transpose()?.flatten() {
-            Some(id) if lock(&self.all).contains_key(&id) => Box::pin(self.existing(identity, asked)).await,
+            Some(id) if lock(&self.all).contains_key(&id) => Box::pin(self.existing(who, identity, asked)).await,
             Some(id) => Err(Reason::NotFound
                 .because(format!("this idempotency key made the sandbox {id}, which has since been removed"))
                 .hint("use a new key")),

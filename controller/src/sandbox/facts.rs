@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use sandboxd_proto::controller;
 
 use super::{Backend, Sandbox, attached, docker, local};
-use crate::{config, lock};
+use crate::{
+    config, lock,
+    who::{DEFAULT_TEAM, Who},
+};
 
 /// What a backend can tell without the daemon.
 #[derive(Default)]
@@ -19,6 +22,17 @@ pub(super) struct Observed {
 }
 
 impl Sandbox {
+    /// A folder of the host is a team's to use only if the operator has named that team.
+    pub(super) fn is_seen_by(&self, who: &Who) -> bool {
+        let is_owners = self.spec.mount.is_some() && self.team() == DEFAULT_TEAM;
+        self.is_ready() && who.sees(self.team(), &self.id) && (!is_owners || who.owns_host || who.sandbox.is_some())
+    }
+
+    /// Whether a request with this key made it.
+    pub(crate) fn has_key(&self, key: Option<&str>) -> bool {
+        self.key.as_ref().is_some_and(|own| Some(&*own.text) == key)
+    }
+
     /// `label` is NAME=VALUE, or NAME for any value.
     pub(crate) fn has_label(&self, label: &str) -> bool {
         match label.split_once('=') {

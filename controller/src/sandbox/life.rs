@@ -5,7 +5,10 @@ use std::{ops::Deref, sync::Arc, time::Duration};
 use sandboxd_proto::{Reason, Result, controller::Lifetimes, daemon::FreezeRequest};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::time::{self, Instant};
+use tokio::{
+    sync::RwLockReadGuard,
+    time::{self, Instant},
+};
 
 use super::{Backend, Daemon, Sandbox, Sandboxes, spec};
 use crate::{
@@ -16,6 +19,7 @@ use crate::{
 
 /// The clock may be set, or the machine may sleep. It is also how soon a removal that failed is tried again.
 const LOOK_AGAIN: Duration = Duration::from_secs(60);
+const LONGEST_WRITE: Duration = Duration::from_secs(60);
 
 /// It is stored as JSON, so a change here is a change of format. Times are in milliseconds since 1970.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
@@ -103,6 +107,9 @@ impl Sandbox {
         let summary =
             Vec::from_iter([("ttl", ttl_ms), ("idle", idle_ms), ("lease", lease_ms)].into_iter().filter_map(words));
         let arguments = json!({"ttl_ms": ttl_ms, "idle_ms": idle_ms, "lease_ms": lease_ms});
+        if self.removed.is_cancelled() {
+            return Err(self.gone());
+        }
         let entry = self.ledger.command(who, "update", &summary.join(", "), &arguments)?;
         self.change_life(|life| life.with(lifetimes))?;
         self.host.store.conclude(entry, Ok("changed"));
@@ -111,14 +118,30 @@ impl Sandbox {
     }
 
     /// It does not wait for the daemon, so that one that hangs holds up no other's lease.
-    pub(crate) fn renew(self: &Arc<Self>) -> Result<()> {
+    pub(crate) fn renew(self: &Arc<Self>) {
         if self.life.borrow().lease_ms.is_none() {
-            return Ok(());
+            return;
         }
-        self.change_life(|life| life.with(Lifetimes { lease_ms: life.lease_ms, ..Default::default() }))?;
+        {
+            // A full disk must not cost a sandbox that is being renewed.
+            let _sole = lock(&self.updating);
+            self.life
+                .send_modify(|life| *life = life.with(Lifetimes { lease_ms: life.lease_ms, ..Default::default() }));
+        }
+        self.change_life(|life| life)
+            .unwrap_or_else(|failure| tracing::error!("a lease was not recorded: {}", failure.message));
         let sandbox = self.clone();
-        tokio::spawn(async move { sandbox.tell_deadline(&sandbox.connected()?).await.ok() });
-        Ok(())
+        tokio::spawn(async move { sandbox.tell_deadline(&sandbox.running_daemon().await.ok()??).await.ok() });
+    }
+
+    pub(crate) async fn until_resumed(&self) {
+        let mut life = self.life.subscribe();
+        self.removed.run_until_cancelled(async { drop(life.wait_for(|life| !life.paused).await) }).await;
+    }
+
+    /// For a change that the daemon itself makes to files, which freezing does not stop. A snapshot waits for it.
+    pub(crate) async fn writing(&self) -> RwLockReadGuard<'_, ()> {
+        self.writes.read().await
     }
 
     pub(crate) async fn set_paused(self: &Arc<Self>, who: &Who, paused: bool) -> Result<()> {
@@ -148,6 +171,11 @@ impl Sandbox {
 
     /// Does `work` while its processes stand still, and while calls wait.
     pub(super) async fn holding_still<T>(self: &Arc<Self>, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let _quiet = time::timeout(LONGEST_WRITE, self.writes.write()).await.map_err(|_| {
+            Reason::TimedOut
+                .because("a copy or a clone into the sandbox is still under way")
+                .hint("try again when it has ended")
+        })?;
         let (_sole, _whole) = (self.still.write().await, self.removal.lock().await);
         if self.removed.is_cancelled() {
             return Err(self.gone());
@@ -205,7 +233,16 @@ impl Sandboxes {
         loop {
             let (life, usage) = (*lives.borrow_and_update(), *usages.borrow_and_update());
             if life.is_over() {
-                break;
+                // It may have been given more time while a snapshot held its removal up.
+                match self.remove_if(&Who::controller(), &sandbox, || sandbox.life.borrow().is_over()).await {
+                    Ok(()) if sandbox.removed.is_cancelled() => return,
+                    Ok(()) => {}
+                    Err(failure) => {
+                        tracing::error!("sandbox {} has expired, and was not removed: {}", sandbox.id, failure.message);
+                        time::sleep(LOOK_AGAIN).await;
+                    }
+                }
+                continue;
             }
             let may_rest = usage.users == 0 && !life.paused && rested != Some(usage.last);
             let idle = life.idle_ms.filter(|_| may_rest).map(Duration::from_millis);
@@ -219,10 +256,6 @@ impl Sandboxes {
                     let _ = sandbox.rest(usage.last).await.inspect_err(|failure| tracing::error!("{}", failure.message));
                 }
             }
-        }
-        while let Err(failure) = self.remove(&Who::controller(), &sandbox).await {
-            tracing::error!("sandbox {} has expired, and was not removed: {}", sandbox.id, failure.message);
-            time::sleep(LOOK_AGAIN).await;
         }
     }
 }

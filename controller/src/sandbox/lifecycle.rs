@@ -63,6 +63,8 @@ pub(crate) struct Sandbox {
     pub(super) usage: watch::Sender<Usage>,
     /// Held for writing while it is being paused, resumed or copied. Calls wait for that.
     pub(super) still: tokio::sync::RwLock<()>,
+    /// Held for reading by each change that the daemon itself makes to files. It is taken before `still`.
+    pub(super) writes: tokio::sync::RwLock<()>,
     /// Cancelled as its removal begins.
     pub removed: CancellationToken,
     /// Cancelled once it is whole, and no longer provisional.
@@ -93,6 +95,7 @@ impl Sandbox {
             life: watch::Sender::new(spec::decode(&row.life)?),
             usage: watch::Sender::default(),
             still: Default::default(),
+            writes: Default::default(),
             updating: Mutex::default(),
             id: row.id.clone(),
             name: row.name.clone(),
@@ -140,7 +143,10 @@ impl Sandbox {
 
     /// One that has stopped stays so.
     pub(super) async fn running_daemon(self: &Arc<Self>) -> Result<Option<Daemon>> {
-        let runs = self.connected().is_some() || self.spec.has_files() && self.observe().await.running == Some(true);
+        let unknown =
+            || Reason::Unavailable.because(format!("whatever runs {} does not answer", self.name)).hint("try again");
+        let runs =
+            self.connected().is_some() || self.spec.has_files() && self.observe().await.running.ok_or_else(unknown)?;
         if runs { self.daemon_even_if_paused().await.map(Some) } else { Ok(None) }
     }
 
@@ -182,7 +188,7 @@ impl Sandbox {
             (Backend::Attached { .. }, _) => {}
             (Backend::Local(settings), _) => {
                 make_folder().map_err(unwritable)?;
-                local::create(self, settings, saved.map(|snapshot| snapshot.folder.as_path())).await?;
+                local::create(self, settings, saved).await?;
             }
             (Backend::Docker(container), _) => {
                 make_folder().map_err(unwritable)?;

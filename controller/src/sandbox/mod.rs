@@ -105,22 +105,26 @@ impl Sandboxes {
 
     /// By ID, by name, or by a unique start of an ID. The start of a name will not do: `rm web` must not find `web-2`.
     ///
-    /// What they cannot see is not there. Of several teams' sandboxes with one name, that of their own team is meant.
+    /// What they cannot see is not there. A name counts only in their own team, so that no other can capture it.
     pub(crate) fn find(&self, who: &Who, wanted: &str) -> Result<Arc<Sandbox>> {
         let all = lock(&self.all);
-        let is_seen = |sandbox: &&Arc<Sandbox>| sandbox.is_ready() && who.sees(sandbox.team(), &sandbox.id);
+        let is_seen = |sandbox: &&Arc<Sandbox>| sandbox.is_seen_by(who);
         if let Some(sandbox) = all.get(wanted).filter(is_seen) {
             return Ok(sandbox.clone());
         }
-        let mut found = Vec::from_iter(all.values().filter(is_seen).filter(|sandbox| sandbox.name == wanted));
-        if let Some(own) = found.iter().find(|sandbox| sandbox.team() == who.own_team()) {
-            return Ok(Arc::clone(own));
+        let seen = || all.values().filter(is_seen);
+        if let Some(own) = seen().find(|sandbox| sandbox.name == wanted && sandbox.team() == who.own_team()) {
+            return Ok(own.clone());
         }
-        if found.is_empty() && !wanted.is_empty() && !self.store.was_a_name(wanted, who.team.as_deref())? {
-            found.extend(all.values().filter(is_seen).filter(|sandbox| sandbox.id.starts_with(wanted)));
-        }
+        let is_prefix = !wanted.is_empty() && !self.store.was_a_name(wanted, who.own_team())?;
+        let found = Vec::from_iter(seen().filter(|sandbox| is_prefix && sandbox.id.starts_with(wanted)));
         match found[..] {
-            [] => Err(unknown(wanted)),
+            [] => Err(match seen().find(|sandbox| sandbox.name == wanted) {
+                Some(other) => {
+                    unknown(wanted).hint(format!("a team has one of that name; add --team {}", other.team()))
+                }
+                None => unknown(wanted),
+            }),
             [sandbox] => Ok(sandbox.clone()),
             [one, other, ..] => Err(Reason::AmbiguousMatch
                 .because(format!("{wanted:?} could be {} or {}", one.id, other.id))
@@ -163,7 +167,7 @@ impl Sandboxes {
     pub(crate) fn find_in_history(&self, who: &Who, wanted: &str) -> Result<String> {
         match self.find(who, wanted) {
             Err(failure) if failure.reason == Reason::NotFound => {
-                self.store.removed_sandbox(wanted, who.team.as_deref())?.ok_or(failure)
+                self.store.removed_sandbox(wanted, who.own_team(), who.team.is_none())?.ok_or(failure)
             }
             found => found.map(|sandbox| sandbox.id.clone()),
         }
@@ -171,7 +175,7 @@ impl Sandboxes {
 
     /// Oldest first.
     pub(crate) fn list(&self, who: &Who) -> Vec<Arc<Sandbox>> {
-        let is_seen = |sandbox: &&Arc<Sandbox>| sandbox.is_ready() && who.sees(sandbox.team(), &sandbox.id);
+        let is_seen = |sandbox: &&Arc<Sandbox>| sandbox.is_seen_by(who);
         let mut ready: Vec<_> = lock(&self.all).values().filter(is_seen).cloned().collect();
         ready.sort_by_key(|sandbox| sandbox.created_ms);
         ready
@@ -202,11 +206,15 @@ impl Sandboxes {
 
     /// If this fails, the sandbox is still listed and can be removed again.
     pub(crate) async fn remove(&self, who: &Who, sandbox: &Sandbox) -> Result<()> {
+        self.remove_if(who, sandbox, || true).await
+    }
+
+    async fn remove_if(&self, who: &Who, sandbox: &Sandbox, is_due: impl Fn() -> bool) -> Result<()> {
         if sandbox.team() == pool::NO_TEAM {
             return self.forget(sandbox).await;
         }
         let _sole = sandbox.removal.lock().await;
-        if !lock(&self.all).contains_key(&sandbox.id) {
+        if !lock(&self.all).contains_key(&sandbox.id) || !is_due() {
             return Ok(());
         }
         // On a full disk nothing can be recorded until the files are gone, and that must not keep them there.

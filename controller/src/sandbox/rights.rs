@@ -49,8 +49,12 @@ pub(super) fn check(who: &Who, request: &CreateRequest, profile: &Profile) -> Re
     of_host.into_iter().filter(|(_, is_asked)| *is_asked).try_for_each(|(action, _)| who.must_own_host(action))?;
     if !who.owns_host && profile.teams.as_ref().is_some_and(|teams| !teams.iter().any(|team| team == who.own_team())) {
         return Err(Reason::PermissionDenied
-            .because(format!("this profile is not for the team {}", who.own_team()))
-            .hint("the operator can add it to the profile's `teams`"));
+            .because(format!(
+                "the profile {} is not for the team {}",
+                name.as_deref().unwrap_or("default"),
+                who.own_team()
+            ))
+            .hint("name another, or have the operator write this one with that team in its `teams`"));
     }
 
     let own = profile.sandbox.clone().unwrap_or_default();

@@ -40,6 +40,8 @@ pub(crate) struct Snapshot {
     /// Held for reading while a sandbox is made from it.
     readers: Arc<RwLock<()>>,
     is_gone: AtomicBool,
+    /// Held to copy it by a user who must lend itself the right to read some of it.
+    pub(super) lending: tokio::sync::Mutex<()>,
 }
 
 impl Snapshot {
@@ -55,7 +57,14 @@ impl Snapshot {
             created_ms: row.created_ms,
         };
         let folder = host.home.state.join("snapshots").join(&row.id);
-        Ok(Self { facts, spec, folder, readers: Arc::default(), is_gone: AtomicBool::new(false) })
+        Ok(Self {
+            facts,
+            spec,
+            folder,
+            readers: Arc::default(),
+            is_gone: AtomicBool::new(false),
+            lending: Default::default(),
+        })
     }
 
     fn row(&self, kept: bool) -> Result<SnapshotRow> {
@@ -152,6 +161,8 @@ impl Snapshots {
         let entry = sandbox.ledger.command(who, "snapshot", &row.name, &json!({"snapshot": row.id}))?;
         self.host.store.put_snapshot(&row)?;
         let save = async {
+            // Another sandbox may have put a link in the place of a mounted folder.
+            sandbox.spec.mount.iter().try_for_each(|mount| mount.repository().map(drop))?;
             fs::create_dir_all(&snapshot.folder).map_err(unwritable)?;
             match &mut snapshot.spec.backend {
                 Backend::Docker(container) => docker::save(sandbox, container, &row.id, &snapshot.folder).await,

@@ -66,6 +66,8 @@ pub(crate) struct Container {
     /// As it was named. Under a snapshot, it is what the first sandbox of that line was made from.
     pub image: String,
     pub image_id: String,
+    /// That image's own.
+    pub image_user: Option<String>,
     pub snapshot: Option<Saved>,
     pub runtime: Option<String>,
     pub read_only_root: bool,

@@ -21,7 +21,7 @@ use crate::{
     net::Net,
     policy::Policy,
     progress::Reporter,
-    who::Who,
+    who::{Role, Who},
 };
 
 pub(super) const DEFAULT_PIDS: u64 = 4096;
@@ -156,7 +156,9 @@ impl Wanted {
     /// What the profile and the options leave open is as it was in a snapshot.
     pub(super) fn start_from(&mut self, saved: &Spec) {
         self.spec.env = saved.env.clone().into_iter().chain(std::mem::take(&mut self.spec.env)).collect();
-        self.spec.user = self.spec.user.take().or_else(|| saved.user.clone());
+        // To choose the user takes an operator, and another may have chosen it for the original.
+        self.spec.user =
+            self.spec.user.take().or_else(|| saved.user.clone().filter(|_| self.who.role == Role::Operator));
         self.from = Some(saved.clone());
     }
 

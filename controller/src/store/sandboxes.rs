@@ -109,12 +109,13 @@ impl Store {
     }
 
     /// The ID of the removed sandbox that last had this name, or of the only one whose ID starts so.
-    pub(crate) fn removed_sandbox(&self, wanted: &str, team: Option<&str>) -> Result<Option<String>> {
-        let select = "SELECT id, name = ?1 AS named FROM sandboxes
-                      WHERE phase IN ('removing', 'removed') AND team = coalesce(?2, team) AND ?1 != '' AND (named OR instr(id, ?1) = 1)
+    pub(crate) fn removed_sandbox(&self, wanted: &str, team: &str, id_of_any_team: bool) -> Result<Option<String>> {
+        let select = "SELECT id, name = ?1 AND team = ?2 AS named FROM sandboxes
+                      WHERE phase IN ('removing', 'removed') AND (team = ?2 OR ?3) AND ?1 != '' AND (named OR instr(id, ?1) = 1)
                       ORDER BY named DESC, rowid DESC LIMIT 2";
-        let found: Vec<(String, bool)> =
-            self.with(|database| database.prepare(select)?.query_map((wanted, team), |row| row.try_into())?.collect())?;
+        let found: Vec<(String, bool)> = self.with(|database| {
+            database.prepare(select)?.query_map((wanted, team, id_of_any_team), |row| row.try_into())?.collect()
+        })?;
         match found.as_slice() {
             [] => Ok(None),
             [(id, _)] | [(id, true), ..] => Ok(Some(id.clone())),
@@ -124,8 +125,8 @@ impl Store {
         }
     }
 
-    pub(crate) fn was_a_name(&self, name: &str, team: Option<&str>) -> Result<bool> {
-        let select = "SELECT 1 FROM sandboxes WHERE name = ?1 AND team = coalesce(?2, team)";
+    pub(crate) fn was_a_name(&self, name: &str, team: &str) -> Result<bool> {
+        let select = "SELECT 1 FROM sandboxes WHERE name = ? AND team = ?";
         self.with(|database| database.prepare_cached(select)?.exists((name, team)))
     }
 

@@ -1,6 +1,12 @@
 //! Stops every command where it is. The daemon and its supervisors go on, so deadlines still hold.
 
-use std::{sync::Mutex, time::Duration};
+use std::{
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use nix::{
     sys::signal::{self, Signal},
@@ -17,13 +23,27 @@ const MAX_POLLS: usize = 500;
 
 /// What was stopped here, parents first. What was stopped before stays so afterwards.
 static FROZEN: Mutex<Option<Vec<Pid>>> = Mutex::new(None);
+static IS_BRIEF: AtomicBool = AtomicBool::new(false);
 
-pub(super) fn check() -> Result<()> {
-    lock(&FROZEN).as_ref().map_or(Ok(()), |_| Err(Reason::Paused.because("the sandbox is paused").hint("resume it")))
+/// A command waits out a brief freeze, and is refused in any other.
+pub(super) async fn check() -> Result<()> {
+    while lock(&FROZEN).is_some() {
+        if !IS_BRIEF.load(Ordering::Relaxed) {
+            return Err(Reason::Paused.because("the sandbox is paused").hint("resume it"));
+        }
+        tokio::time::sleep(10 * POLL).await;
+    }
+    Ok(())
 }
 
-pub(crate) async fn freeze() {
+pub(crate) async fn freeze(is_brief: bool) {
+    IS_BRIEF.store(is_brief, Ordering::Relaxed);
     lock(&FROZEN).get_or_insert_default();
+    settle().await
+}
+
+/// Also for a command that was on its way as the freeze began.
+pub(super) async fn settle() {
     for _ in 0..MAX_POLLS {
         if is_still() {
             return;
@@ -34,8 +54,9 @@ pub(crate) async fn freeze() {
 
 /// Signals whatever still runs.
 fn is_still() -> bool {
-    let (supervisors, mut frozen) = (pool::supervisors(), lock(&FROZEN));
+    let mut frozen = lock(&FROZEN);
     let Some(stopped) = frozen.as_mut() else { return true };
+    let supervisors = pool::supervisors();
     let mut running = tree::descendants(Pid::this(), &Default::default());
     running.retain(|process| !supervisors.contains(process) && tree::is_running(*process));
     for process in &running {
@@ -50,5 +71,12 @@ fn is_still() -> bool {
 pub(crate) fn thaw() {
     for process in lock(&FROZEN).take().into_iter().flatten().rev() {
         let _ = signal::kill(process, Signal::SIGCONT);
+    }
+}
+
+/// For when the controller has gone.
+pub(crate) fn thaw_if_brief() {
+    if IS_BRIEF.load(Ordering::Relaxed) {
+        thaw();
     }
 }

@@ -18,7 +18,7 @@ mod supervisor;
 mod tree;
 mod wire;
 
-pub(crate) use freeze::{freeze, thaw};
+pub(crate) use freeze::{freeze, thaw, thaw_if_brief};
 pub(crate) use own::{Events, spawn};
 pub(crate) use pool::end_all;
 pub(crate) use service::Processes;

@@ -69,7 +69,7 @@ pub(super) struct Driver {
 
 impl Driver {
     pub(super) async fn start(request: &StartRequest, around: &Surroundings) -> Result<Self> {
-        super::freeze::check()?;
+        super::freeze::check().await?;
         let mut command = Command::new(request, around)?;
         let owner = command.launch.user.as_ref().map(|user| user.uid);
         let Streams { mut theirs, input, outputs } = Streams::open(request, owner).map_err(cannot_start)?;
@@ -81,6 +81,7 @@ impl Driver {
         getrandom::fill(&mut id).map_err(|error| Reason::Internal.because(error.to_string()))?;
         let earlier_kills = memory::kills();
         let (supervisor, report) = pool::launch(&command.launch, &theirs).await.map_err(cannot_start)?;
+        super::freeze::settle().await;
         let Report::Started(leader) = report else {
             supervisor.release();
             return Err(command.failure(report));

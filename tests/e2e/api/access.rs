@@ -85,7 +85,7 @@ impl Things {
             ("Update", OPERATOR, json!({"sandbox": sandbox, "mode": "allow_all"})),
             ("Update", OPERATOR, json!({"sandbox": sandbox, "allowHosts": ["example.com"]})),
             ("Remove", ORCHESTRATOR, it.clone()),
-            ("Renew", ORCHESTRATOR, json!({"sandboxes": [&sandbox[..10]]})),
+            ("Renew", ORCHESTRATOR, json!({"sandboxes": [sandbox]})),
             ("Pause", ORCHESTRATOR, it.clone()),
             ("Resume", ORCHESTRATOR, it.clone()),
             ("CreateSnapshot", ORCHESTRATOR, it.clone()),
@@ -156,11 +156,11 @@ fn each_call_takes_its_role_and_neither_shows_nor_changes_what_is_another_teams(
         }
         for secret in &other.secrets {
             match ask(&served.rpc(secret), method, &request) {
+                Ok(said) if method == "Renew" => assert!(said.contains("missing")),
                 Ok(said) => {
-                    let is_told =
-                        [&target.sandbox, &target.snapshot, &target.token].iter().any(|id| said.contains(*id));
+                    let ids = [&target.sandbox, &target.snapshot, &target.token, &target.calls[0], &target.calls[1]];
                     assert!(
-                        !is_told && (method == "Renew" || !request.to_string().contains(&target.sandbox)),
+                        !ids.iter().any(|id| said.contains(*id) || request.to_string().contains(*id)),
                         "{method}: {said}"
                     );
                 }
@@ -260,6 +260,10 @@ fn docker_an_orchestrator_picks_a_listed_image_but_not_that_of_a_snapshot_nor_th
     served.rpc(&red).last("Create", request);
     let snapshot = served.run_as(&red, &["snapshot", "create", "a"]).ok();
     served.run_as(&red, &["create", "--from", snapshot.trim()]).ok();
+    served.rig.run(&["create", "--team", "red", "--name", "rooted", "--image", &image("non-root"), "--user", "0"]).ok();
+    served.run_as(&red, &["snapshot", "create", "rooted", "--name", "rooted"]).ok();
+    assert_ne!(served.run_as(&red, &["run", "--from", "rooted", "id", "-u"]).ok(), "0\n");
+    assert_eq!(served.rig.run(&["run", "--team", "red", "--from", "rooted", "id", "-u"]).ok(), "0\n");
     served
         .run_as(&blue, &["create", "--image", &format!("sandboxctl-snapshot:{}", snapshot.trim())])
         .refused(1, &["image of a snapshot"]);
@@ -284,6 +288,14 @@ fn a_teams_secrets_and_names_are_its_own() {
         rig.run(&["create", "--name", "same", "--team", team]).ok();
         assert_eq!(rig.run(&["call", "--team", team, "same", "bash", "command=echo value-of-red"]).ok(), shown);
     }
-    rig.run(&["rm", "same"]).refused(1, &["could be"]);
+    rig.run(&["rm", "same"]).refused(1, &["add --team"]);
+    // The default team's tokens get neither the operator's own folders, nor a profile that nobody wrote.
+    let (token, folder) = (served.token(&[]), rig.folder(&[("file", "")]));
+    rig.run(&["create", "--name", "mine", "--mount", folder.to_str().unwrap()]).ok();
+    served.run_as(&token, &["exec", "mine", "true"]).refused(125, &["there is no sandbox"]);
+    served.run_as(&token, &["create", "--name", "mine", "--if-absent"]).refused(1, &["is there"]);
+    served.run_as(&served.token(&["--role", "caller", "--sandbox", "mine"]), &["call", "mine", "ls"]).ok();
+    rig.configure("profile.other = {}");
+    served.run_as(&token, &["create"]).refused(1, &["default is not for the team"]);
     rig.run(&["ls", "--team", "../red"]).refused(2, &["cannot be the name of a team"]);
 }

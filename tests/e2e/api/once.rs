@@ -82,6 +82,10 @@ fn a_call_that_waits_for_approval_outlasts_the_controller_unless_it_has_changed(
     rig.run(&["stop"]).ok();
     waiting.wait().unwrap();
     assert_eq!(rig.run(&["approvals", "--json"]).json().as_array().unwrap().len(), 2);
+    rig.run(&["pause", &sandbox.id]).ok();
+    host::kill(rig.controller_pid());
+    rig.run(&["resume", &sandbox.id]).ok();
+    eventually("they ask again", || rig.run(&["approvals", "--json"]).json().as_array().unwrap().len() == 2);
     host::kill(rig.controller_pid());
     rig.run(&["approve", &same]).ok();
 
@@ -89,4 +93,12 @@ fn a_call_that_waits_for_approval_outlasts_the_controller_unless_it_has_changed(
     rig.run(&["result", &changed]).refused(1, &["has changed since"]);
     rig.run(&["result", &redacted]).refused(1, &["did not run"]);
     assert_eq!(sandbox.sh("cat runs file"), "ran\nother\n");
+}
+
+#[test]
+fn only_so_many_calls_of_a_sandbox_wait_for_approval() {
+    let sandbox = Target::Local.sandbox_in(Rig::default(), &[]);
+    let ask = || sandbox.rig.run(&["call", "--no-wait", &sandbox.id, "bash", "command=true"]);
+    assert!((0..128).all(|_| ask().code == 3));
+    ask().refused(1, &["already waits for approval"]);
 }

@@ -50,7 +50,12 @@ fn a_token_is_stored_hashed_and_ends_with_its_streams_and_its_offspring() {
     let rpc = served.rpc(&token);
     let mut events = rpc.open("Watch", json!({})).unwrap();
     events.next().unwrap().unwrap();
-    served.rig.run(&["token", "revoke", "harness"]).ok();
+    let id = served.rig.run(&["token", "ls", "--json"]).json()[0]["id"].as_str().unwrap().to_owned();
+    served.run_as(&token, &["token", "create", "--role", "caller", "--sandbox", "box", "--name", &id]).ok();
+    served.rig.run(&["token", "revoke", &id]).ok();
+    let stranger = served.rpc("wrong");
+    let refusals = Vec::from_iter((0..40).map(|_| stranger.open("Status", json!({})).err().unwrap().reason));
+    assert_eq!([refusals[31], refusals[39]], [Reason::Unauthorized, Reason::Unavailable]);
     assert_eq!(events.next().unwrap().unwrap_err().reason, Reason::Unavailable);
     eventually("the brief one has expired", || served.run_as(&brief, &["status"]).code != 0);
     served.restart(Signal::SIGKILL);

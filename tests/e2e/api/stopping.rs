@@ -36,3 +36,17 @@ fn on_sigterm_it_takes_no_new_call_and_lets_a_running_one_end() {
     assert_eq!(Ran::from(call.wait_with_output().unwrap()).ok(), "whole\n");
     assert!(served.process.wait().unwrap().success());
 }
+
+#[test]
+fn with_replace_it_takes_the_place_of_a_controller_that_clients_keep_starting() {
+    let rig = Rig::default();
+    let id = rig.run(&["create"]).ok();
+    let mut own = rig.command(&["serve", "--replace"]).spawn().unwrap();
+    eventually("it has taken over", || {
+        rig.run(&["ls"]);
+        rig.run(&["status", "--json"]).json()["pid"] == own.id()
+    });
+    rig.run(&["exec", id.trim(), "true"]).ok();
+    rig.run(&["stop"]).ok();
+    assert!(own.wait().unwrap().success());
+}

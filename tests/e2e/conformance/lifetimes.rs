@@ -20,6 +20,7 @@ fn with_no_controller_a_daemon_ends_with_its_lease_and_the_next_controller_delet
     let (rig, leased) = (&sandbox.rig, host::daemon_pid(&sandbox));
     target.run(rig, "create", &["--name", "kept", "--ttl", "1h"]).ok();
     rig.run(&["exec", "kept", "sh", "-c", "sleep 4321 & echo"]).ok();
+    rig.run(&["update", "kept", "--ttl", "2s"]).ok();
     rig.run(&["update", "kept", "--ttl", "0"]).ok();
     let controller = rig.controller_pid();
     rig.run(&["update", &sandbox.id, "--lease", "2s"]).ok();
@@ -103,6 +104,12 @@ fn a_warm_sandbox_is_used_once_and_gets_the_rights_of_its_request(target: Target
             take(&["--team", "red", "--allow-host", "example.com"], "ls /tmp; touch /tmp/used; echo ${http_proxy%:*}");
         assert_eq!((vec![id], said.as_str()), (ready, "http://127.0.0.1\n"));
     }
+    let original = rig.run(&["create"]).ok();
+    rig.run(&["exec", original.trim(), "sh", "-c", "echo saved >file"]).ok();
+    let snapshot = rig.run(&["snapshot", "create", original.trim()]).ok();
+    rig.run(&["rm", original.trim()]).ok();
+    warm(1);
+    assert_eq!(take(&["--from", snapshot.trim()], "cat file").1, "saved\n");
     // One that differs from what is asked for is never handed out.
     let ready = warm(1);
     assert_eq!(take(&["--env", "EDITION=own"], "echo $EDITION").1, "own\n");

@@ -4,6 +4,7 @@ use sandboxd_tests::{Rig, Target, eventually, host};
 use serde_json::json;
 
 with_a_shell!(a_snapshot_outlasts_its_sandbox_and_gives_each_new_one_the_same_files, forks_part_ways_and_leave_nothing);
+with_a_shell!(a_fork_is_of_one_moment);
 everywhere!(a_stopped_sandbox_can_be_forked);
 
 /// What a copy could lose or bring back.
@@ -65,6 +66,38 @@ fn forks_part_ways_and_leave_nothing(target: Target) {
     assert_eq!(rig.run(&["rm", "--label", "run=1"]).ok().lines().count(), 3);
     images.iter().for_each(|image| host::docker(&["image", "inspect", image.trim()]).refused(1, &["o such"]));
     assert_nothing_left(rig, target, &sandbox.id);
+}
+
+fn a_fork_is_of_one_moment(target: Target) {
+    let sandbox = target.sandbox();
+    // The workspace and /tmp are copied one after the other, with much in between.
+    sandbox.bash(
+        "head -c 20000000 /dev/zero >~/large; (while :; do echo >>one; echo >>/tmp/other; done) >/dev/null 2>&1 &",
+    );
+    let fork = sandbox.rig.run(&["fork", &sandbox.id]).ok();
+    let lead =
+        sandbox.rig.run(&["exec", fork.trim(), "sh", "-c", "echo $(($(wc -c <one) - $(wc -c </tmp/other)))"]).ok();
+    assert!(["0\n", "1\n"].contains(&lead.as_str()), "{lead}");
+}
+
+#[test]
+fn an_ordinary_users_forks_keep_the_modes_of_what_it_cannot_read() {
+    let sandbox = Target::Local.sandbox_in(Rig::ordinary(), &[]);
+    sandbox.sh("mkdir locked; head -c 9000000 /dev/zero >locked/file; chmod 0 locked/file locked");
+    for fork in sandbox.rig.run(&["fork", &sandbox.id, "--count", "6"]).ok().lines() {
+        let modes = "stat -c %a locked; chmod 700 locked; stat -c %a locked/file";
+        assert_eq!(sandbox.rig.run(&["exec", fork, "sh", "-c", modes]).ok(), "0\n0\n");
+    }
+}
+
+#[test]
+fn a_link_in_the_place_of_a_mounted_folder_is_not_followed() {
+    let rig = Rig::default();
+    let (outer, private) = (rig.folder(&[("a/b/file", "")]), rig.folder(&[("b/key", "")]));
+    let sandbox = Target::Local.sandbox_in(rig, &["--mount", outer.join("a/b").to_str().unwrap()]);
+    std::fs::rename(outer.join("a"), outer.join("moved")).unwrap();
+    std::os::unix::fs::symlink(private, outer.join("a")).unwrap();
+    assert_ne!(sandbox.rig.run(&["fork", &sandbox.id]).code, 0);
 }
 
 fn a_stopped_sandbox_can_be_forked(target: Target) {

@@ -11,6 +11,18 @@ from .errors import AlreadyExists, InvalidInput, LimitExceeded
 
 MAX_BYTES = 32 << 30
 ENTRY_COST = 4096
+MAX_HEADER = 64 << 10
+
+
+class _Entry(tarfile.TarInfo):
+    """Refuses, before it is acted on, any header that a daemon would not send."""
+
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        most = {tarfile.REGTYPE: MAX_BYTES, tarfile.DIRTYPE: 0, tarfile.SYMTYPE: 0}
+        most |= dict.fromkeys([tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK], MAX_HEADER)
+        if not 0 <= self.size <= most.get(self.type, -1):
+            raise ValueError(f"{self.name!r} is not a file, a folder or a symbolic link of a possible size")
+        return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
 
 
 def pack(source: Path, name: str, into: IO[bytes]) -> None:
@@ -33,9 +45,9 @@ def unpack(archive: IO[bytes], destination: Path) -> None:
     with tempfile.TemporaryDirectory(prefix=".sandboxctl-", dir=destination.parent) as hidden:
         item = Path(hidden, "item")
         try:
-            with tarfile.open(fileobj=archive, mode="r:") as entries:
+            with tarfile.open(fileobj=archive, mode="r:", tarinfo=_Entry) as entries:
                 _extract(entries, item)
-        except (tarfile.TarError, FileExistsError, ValueError, OverflowError) as error:
+        except (tarfile.TarError, FileExistsError, ValueError, OverflowError, RecursionError) as error:
             raise InvalidInput(f"the sandbox sent a damaged archive: {error}") from None
         is_file = destination.is_file() and not destination.is_symlink()
         if os.path.lexists(destination) and not (is_file and item.is_file()):
@@ -48,8 +60,9 @@ def unpack(archive: IO[bytes], destination: Path) -> None:
 def _extract(entries: tarfile.TarFile, item: Path) -> None:
     # An entry may lie only in a folder that was made here, so no link is ever followed.
     folders, room, top = {item.parent}, MAX_BYTES, None
-    for entry in entries:
+    while entry := entries.next():
         top = top or entry.name
+        entries.members.clear()  # type: ignore[attr-defined]
         parts = PurePosixPath(entry.name).relative_to(top).parts
         place = item.joinpath(*parts)
         if ".." in parts or place.parent not in folders:

@@ -62,15 +62,27 @@ pub(super) async fn settle(wanted: &Wanted, mut spec: Spec, host: &Host, progres
         image.and_then(|image| image::check_architecture(&image, &name, host.binary.architecture).map(|()| image));
     let image = image.map_err(|failure| wanted.blame("image", failure))?;
     let mut config = image.config.unwrap_or_default();
-    match &wanted.from {
-        Some(from) => (config.working_dir, config.user) = (Some(from.workspace.to_string_lossy().into_owned()), None),
+    match wanted.from.as_ref().zip(from) {
+        // The form of its archives depends on this.
+        Some((_, saved)) if saved.read_only_root != settings.read_only_root => {
+            return Err(wanted.refuse(
+                "read_only_root",
+                "the snapshot is of a container whose root could be written",
+                "leave read_only_root out",
+            ));
+        }
+        Some((original, saved)) => {
+            (config.working_dir, config.user) =
+                (Some(original.workspace.to_string_lossy().into_owned()), saved.image_user.clone())
+        }
         // It may be another team's.
         None if saved::is_snapshot(&config) => wanted.who.must_own_host("name the image of a snapshot")?,
         None => {}
     }
     let workdir = config.working_dir.filter(|folder| folder.starts_with('/') && Path::new(folder).parent().is_some());
     wanted.place(&mut spec, workdir.as_deref().unwrap_or("/workspace").as_ref(), |_| true);
-    spec.user = mount_user.or(spec.user).or(config.user.filter(|user| !user.is_empty()));
+    let image_user = config.user.filter(|user| !user.is_empty());
+    spec.user = mount_user.or(spec.user).or(image_user.clone());
     let image_home = config
         .env
         .iter()
@@ -81,6 +93,7 @@ pub(super) async fn settle(wanted: &Wanted, mut spec: Spec, host: &Host, progres
     let (runtime, read_only_root) = (settings.runtime.clone(), settings.read_only_root);
     spec.backend = Backend::Docker(Container {
         image_id: image.id.unwrap_or_default(),
+        image_user,
         snapshot: from.and_then(|saved| saved.snapshot.clone()),
         engine: address,
         image: name,

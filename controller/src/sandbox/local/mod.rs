@@ -11,6 +11,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use futures_util::future::OptionFuture;
 use nix::unistd::{Gid, Uid};
 use sandboxd_archive::copy_tree;
 use sandboxd_proto::{Failure, Reason, Result};
@@ -22,7 +23,7 @@ use super::{
     facts::Observed,
     lifecycle::unwritable,
     shared,
-    snapshots::{self, blocking},
+    snapshots::{self, Snapshot, blocking},
     spec::{Local, Mount, Owner, Share},
     wanted::{DEFAULT_PIDS, Wanted},
 };
@@ -99,12 +100,13 @@ fn exists_here(uid: u32) -> bool {
     })
 }
 
-/// `saved` is the folder of a snapshot.
-pub(super) async fn create(sandbox: &Sandbox, local: &Local, saved: Option<&Path>) -> Result<()> {
+pub(super) async fn create(sandbox: &Sandbox, local: &Local, saved: Option<&Snapshot>) -> Result<()> {
+    let _sole =
+        OptionFuture::from(saved.filter(|_| !Uid::effective().is_root()).map(|saved| saved.lending.lock())).await;
     let Owner { uid, gid } = local.host_user;
     for (name, mode) in FOLDERS {
         let folder = sandbox.folder.join(name);
-        let made = match saved.map(|saved| saved.join(name)) {
+        let made = match saved.map(|saved| saved.folder.join(name)) {
             Some(saved) => blocking(move || copy_tree(&saved, &folder, Some((uid, gid)), u64::MAX)).await,
             None => fs::create_dir(&folder)
                 .and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(mode)))

@@ -110,7 +110,7 @@ class Client:
         if ready is None:
             raise errors.Disconnected("the controller stopped before the sandbox was ready", retryable=True)
         self._api.leases.hold(ready.ready)
-        return Sandbox(self._api, ready.ready, is_own=not (if_absent and ready.existed))
+        return Sandbox(self._api, ready.ready, is_own=not ready.found_by_name)
 
     async def get(self, sandbox: str) -> Sandbox:
         """By its ID or its name. Its lease is not renewed, and `with` does not remove it."""

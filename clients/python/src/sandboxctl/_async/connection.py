@@ -11,6 +11,7 @@ from .. import errors
 from .._leases import Leases
 from .._proto.sandboxctl.v1 import (
     approval_pb2_grpc,
+    controller_pb2,
     controller_pb2_grpc,
     exec_pb2_grpc,
     file_pb2_grpc,
@@ -31,6 +32,7 @@ PATIENCE = 45
 class Connection:
     def __init__(self, target: Target):
         self.target, self.leases, self.channel = target, Leases(target), io.open_channel(target)
+        self._trusted_until = 0.0
         self.approvals = approval_pb2_grpc.ApprovalServiceStub(self.channel)
         self.commands = exec_pb2_grpc.ExecServiceStub(self.channel)
         self.controller = controller_pb2_grpc.ControllerServiceStub(self.channel)
@@ -41,6 +43,12 @@ class Connection:
         self.tokens = token_pb2_grpc.TokenServiceStub(self.channel)
         self.tools = tool_pb2_grpc.ToolServiceStub(self.channel)
         self.transfers = transfer_pb2_grpc.TransferServiceStub(self.channel)
+
+    async def ready(self) -> None:
+        """Waits for a controller that may be away, before a call that cannot be made again."""
+        if time.monotonic() > self._trusted_until:
+            await self.ask(self.controller.Status, controller_pb2.StatusRequest())
+            self._trusted_until = time.monotonic() + 1
 
     async def once(self, method: Any, request: Any) -> Any:
         """For a call that must not be made twice."""
@@ -81,6 +89,7 @@ class Connection:
     async def _failure(self, error: grpc.RpcError) -> errors.SandboxError:
         failure = errors.of_rpc(error)
         if isinstance(failure, errors.Disconnected):
+            self._trusted_until = 0.0
             await io.blocking(self.target.revive)
         return failure
 

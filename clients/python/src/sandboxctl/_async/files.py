@@ -42,8 +42,14 @@ class Files:
         await self._api.once(self._api.files.WriteFile, io.requests(requests))
 
     async def list_files(self, path: str = ".") -> list[Entry]:
-        pages = self._api.stream(self._api.files.ListFiles, file_pb2.ListFilesRequest(sandbox=self.id, path=path))
-        return [entry async for page in pages for entry in page.entries]
+        entries: list[Entry] = []
+        request, size = file_pb2.ListFilesRequest(sandbox=self.id, path=path), 0
+        async with aclosing(self._api.stream(self._api.files.ListFiles, request)) as pages:
+            async for page in pages:
+                if (size := size + page.ByteSize() + 200 * len(page.entries)) > MAX_READ:
+                    raise errors.LimitExceeded(f"the listing of {path} would take more than 1 GiB", "use exec")
+                entries += page.entries
+        return entries
 
     async def upload(self, source: File, path: str) -> None:
         """Makes a file or folder `path`. A folder is merged into one that is there. All of it goes, `.git` too."""

@@ -79,6 +79,7 @@ class Sandbox(Files):
         """Like `exec`, but yields output as it comes, and then one `Exit`. Closing it kills the command."""
         request = self._request(command, timeout, cwd=cwd, env=env, user=user, stdin=input is not None)
         process, end = None, None
+        await self._api.ready()
 
         async def feed() -> None:
             # A command may end without reading it all.
@@ -90,15 +91,16 @@ class Sandbox(Files):
             async with aclosing(self._api.stream(self._api.commands.Exec, request)) as replies:
                 async for reply in replies:
                     kind = reply.event.WhichOneof("event")
-                    if kind == "started":
+                    if kind == "started" and process is None:
                         process = Process(self._api, self.id, reply.event.started)
                         _feeding = io.beside(feed) if input is not None else None
                     elif kind == "exit":
                         end = exit_of(reply.event.exit)
-                    else:
+                    elif kind in ("stdout", "stderr"):
                         yield Output(kind, getattr(reply.event, kind))
-        except errors.Unavailable:
-            if process is None:
+        except errors.Unavailable as error:
+            # A connection that is lost says nothing of whether the request arrived.
+            if process is None and not isinstance(error, errors.Disconnected):
                 raise
         if end is None:
             raise errors.OutcomeUnknown("the connection was lost during the command", "check what it has done")
@@ -118,8 +120,10 @@ class Sandbox(Files):
         terminal = process_pb2.TerminalSize(rows=24, columns=80) if tty else None
         request = self._request(command, timeout, cwd=cwd, env=env, user=user, terminal=terminal, stdin=True)
         request.command.background = request.command.merge_output = True
-        [reply] = [reply async for reply in self._api.stream(self._api.commands.Exec, request)]
-        return Process(self._api, self.id, reply.event.started)
+        async with aclosing(self._api.stream(self._api.commands.Exec, request)) as replies:
+            async for reply in replies:
+                return Process(self._api, self.id, reply.event.started)
+        raise errors.OutcomeUnknown("the sandbox did not say that the command started", "check what it has done")
 
     async def tools(self, format: Literal["mcp", "openai", "anthropic"] = "mcp") -> list[dict[str, Any]]:
         """As that API takes them."""
