@@ -14,7 +14,11 @@ fn a_sandbox_goes_by_its_id_its_name_or_a_unique_prefix() {
         assert_eq!(rig.run(&["inspect", "--json", name]).json()["id"], id.trim());
     }
     rig.run(&["rm", "web-o"]).refused(1, &["no sandbox"]);
-    rig.run(&["rm", ""]).refused(1, &["no sandbox"]);
+    rig.run(&["create", "--team", "other", "--name", &id[..7]]).ok();
+    for short in ["", &id[..1], &id[..5], &id[..7]] {
+        rig.run(&["rm", short]).refused(1, &["no sandbox"]);
+    }
+    rig.run(&["rm", "--team", "other", &id[..7]]).ok();
     rig.run(&["create", "--name", "web-one"]).refused(1, &["already a sandbox named web-one"]);
     rig.run(&["create", "--name", "../up"]).refused(2, &["cannot be the name"]);
     let listed = rig.run(&["ls", "--json"]).json();
@@ -147,5 +151,6 @@ fn the_completion_script_completes() {
     let rig = Rig::default();
     let script = rig.run(&["completions", "bash"]).ok()
         + "\nCOMP_WORDS=(sandboxctl appr); COMP_CWORD=1; _sandboxctl sandboxctl appr sandboxctl; echo ${COMPREPLY[@]}";
-    assert_eq!(rig.program("bash").args(["-c", &script]).output().unwrap().stdout, b"approvals approve\n");
+    let script = rig.folder(&[("script", &script)]).join("script");
+    assert_eq!(rig.program("bash").arg(script).output().unwrap().stdout, b"approvals approve\n");
 }

@@ -98,3 +98,23 @@ fn a_folder_that_was_swapped_for_a_link_is_not_mounted_again() {
     fs::rename(&folder, sandbox.rig.root.join("aside")).and_then(|()| symlink("user", &folder)).unwrap();
     sandbox.exec(&[], &["ls"]).refused(125, &["moved or deleted"]);
 }
+
+fn follows_a_folder_that_is_replaced(target: Target) {
+    let rig = target.rig();
+    let (folder, fresh, aside) = (rig.folder(&[("old", "")]), rig.folder(&[("new", "")]), rig.root.join("aside"));
+    let sandbox = target.sandbox_in(rig, &["--mount", folder.to_str().unwrap()]);
+    assert_eq!(sandbox.sh("ls"), "old\n");
+    fs::rename(&folder, &aside).unwrap();
+    sandbox.exec(&[], &["touch", "lost"]).refused(125, &["moved or deleted"]);
+    fs::rename(&fresh, &folder).unwrap();
+    assert_eq!(sandbox.sh("touch made; ls"), "made\nnew\n");
+    let daemon = host::daemon_pid(&sandbox);
+    sandbox.rig.run(&["stop"]).ok();
+    assert_eq!((sandbox.sh("ls"), host::daemon_pid(&sandbox)), ("made\nnew\n".into(), daemon));
+    assert!(folder.join("made").exists() && fs::read_dir(aside).unwrap().count() == 1);
+}
+
+#[test]
+fn a_folder_that_is_replaced_is_mounted_anew() {
+    follows_a_folder_that_is_replaced(Target::LocalAsUser);
+}

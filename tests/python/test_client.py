@@ -33,7 +33,8 @@ def test_commands_give_their_output_and_how_they_ended():
         data = random.Random(1).randbytes(5_000_000)
         assert box.exec(["cat"], input=data).stdout_bytes == data
         assert box.exec(["true"], input=data).ok
-        assert box.exec("head -c 67108874 /dev/zero").dropped_bytes == 10
+        long = box.exec("printf first; head -c 67108865 /dev/zero; printf last")
+        assert (long.dropped_bytes, long.stdout_bytes.replace(b"\0", b"")) == (10, b"firstlast")
 
         events = box.stream("echo first; sleep 4321")
         assert next(events) == sandboxctl.Output("stdout", b"first\n")
@@ -56,11 +57,17 @@ def test_files_and_folders_cross_byte_for_byte(tmp_path):
     (source / "link").symlink_to("/etc/passwd")
     os.mkfifo(source / "pipe")
     with sandboxctl.connect().create() as box:
-        for place in ["made/here", "."]:
+        for place in ["made/here", ".", "/workspace", "/tmp/"]:
             box.upload(source, place)
             assert box.read_file(f"{place}/deep/twin") == b"\xef\xbb\xbfa\r\n\xe9"
         box.upload(source / "café 1.txt", "renamed")
-        box.write_file("new/empty", "")
+        box.write_file(Path("new/empty"), "")
+        with pytest.raises(errors.InvalidInput):
+            box.upload(source / "café 1.txt", "folder/")
+        with pytest.raises(errors.SandboxError, match="folder"):
+            box.write_file("folder/", "text")
+        with pytest.raises(TypeError):
+            box.write_file("nothing", None)
         assert [entry.name for entry in box.list_files()] == ["café 1.txt", "deep", "link", "made", "new", "renamed"]
 
         for place, copy in [("made/here", tmp_path / "one"), (".", tmp_path / "new/two")]:
@@ -234,3 +241,15 @@ async def test_with_asyncio_a_cancelled_task_ends_its_call_and_a_blocked_loop_ke
 def test_the_examples_run_and_leave_nothing(command, said):
     ran = subprocess.run([sys.executable, *command], cwd=EXAMPLES, capture_output=True, text=True, check=False)
     assert (ran.returncode, said in ran.stdout, facts("ls")) == (0, True, []), ran.stdout + ran.stderr
+
+
+def test_calls_wait_for_a_controller_that_is_away_and_a_verdict_is_never_guessed():
+    with sandboxctl.connect() as client, client.create() as box:
+        box.write_file("a", "text")
+        for read, expected in [(lambda: box.read_file("a"), b"text"), (client.approvals, [])]:
+            kill_controller()
+            assert read() == expected
+        with pytest.raises(TypeError, match="not int"):
+            box.call("bash", command="touch b", on_approval=lambda _: 1)
+        with pytest.raises(errors.Cancelled, match="TTL"):
+            client.create(ttl=3).exec("sleep 4321")

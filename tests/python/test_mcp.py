@@ -13,7 +13,7 @@ import httpx2
 import mcp
 import pytest
 import sandboxctl
-from conftest import ctl, facts, kill_controller
+from conftest import ctl, eventually, facts, kill_controller
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import ElicitResult
 
@@ -233,3 +233,63 @@ def test_nothing_but_the_protocol_is_on_its_standard_streams(tmp_path):
         rest, noise = server.communicate()
     assert (replies[0]["result"]["protocolVersion"], replies[1]["result"]["isError"]) == ("2024-11-05", False)
     assert (streams[0], streams[1], rest, server.returncode) == ("/dev/null", streams[2], "", 0) and "Left out" in noise
+
+
+async def test_a_name_is_not_reused_with_other_options_and_their_spelling_makes_no_difference(tmp_path):
+    async def listing(*options):
+        async with stdio("--name", "mine", *options, cwd=tmp_path) as client:
+            return await text(client, "ls")
+
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/kept").touch()
+    assert "kept" in await listing("--copy", "project", "-e", "A=1", "-e", "B=2")
+    assert "kept" in await listing("-e", "B=2", "-e", "A=1", "--copy", "./project/") and "kept" in await listing()
+    assert re.match("failed: .*not made with the options", await listing("--mode", "read_only"))
+
+
+async def test_its_lease_is_renewed_and_a_sandbox_that_is_removed_is_replaced_with_a_word():
+    async with stdio("--mode", "allow_all", "--lease", "6s") as client:
+        await text(client, "write", path="old", content="")
+        [first] = facts("ls")
+        await until(lambda: facts("ls") != [first])
+        ctl("rm", first["id"])
+        assert (await client.list_tools()).tools
+        assert re.match("failed: .*has been removed", await text(client, "bash", command="touch early"))
+        assert await text(client, "bash", command="touch new; ls") == "new\n"
+
+
+@pytest.mark.parametrize("ending", ["terminate", "close"])
+def test_lines_that_cannot_be_read_are_answered_and_its_end_cancels_its_calls(ending):
+    def call(number, tool, arguments):
+        head = b'{"jsonrpc": "2.0", "method": "tools/call", "params": {"name": "%s", "arguments": %s}, "id": %d}'
+        return head % (tool, arguments, number)
+
+    def send(line):
+        server.stdin.write(line + b"\r\n")
+        server.stdin.flush()
+
+    box = ctl("create", "--mode", "allow_all")
+    hello = {"protocolVersion": "2024-11-05", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+    with subprocess.Popen(["sandboxctl", "mcp", box], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        send(json.dumps({"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": hello}).encode("utf-8-sig"))
+        assert "result" in json.loads(server.stdout.readline())
+        send(b'{"jsonrpc": "2.0", "method": "notifications/initialized"}\n')
+        for number, content, cause in [
+            (1, rb"\ud83d", "whole"),
+            (2, b"\xe9", "UTF-8"),
+            (3, b"a" * (21 << 20), "20 MiB"),
+        ]:
+            send(call(number, b"write", b'{"path": "a", "content": "%s"}' % content))
+            reply = json.loads(server.stdout.readline())
+            assert reply["id"] == number and cause in reply["error"]["message"]
+        send(b"garbage")
+        assert json.loads(server.stdout.readline())["id"] is None
+
+        def sleeps():
+            return "4321" in ctl("exec", box, "--", "sh", "-c", "cat /proc/[0-9]*/cmdline || true")
+
+        send(call(4, b"bash", b'{"command": "sleep 4321"}'))
+        eventually(sleeps)
+        server.terminate() if ending == "terminate" else server.stdin.close()
+        assert server.wait() == 0
+    eventually(lambda: not sleeps())

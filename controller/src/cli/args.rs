@@ -13,7 +13,7 @@ const MODES: [&str; 4] = ["default", "accept_edits", "read_only", "allow_all"];
 #[command(
     name = "sandboxctl",
     version,
-    after_help = "Wherever an ID is asked for, a name or a unique prefix of the ID works too."
+    after_help = "Wherever an ID is asked for, a name works too, or the first six characters of the ID."
 )]
 pub(super) struct Cli {
     #[command(subcommand)]

@@ -1,7 +1,8 @@
 //! `mcp`: which sandbox it serves, and its own descriptors.
 
 use std::{
-    fs::File,
+    collections::{BTreeMap, BTreeSet},
+    fs::{self, File},
     io,
     os::fd::AsFd,
     sync::{Arc, Mutex},
@@ -11,11 +12,16 @@ use std::{
 use rmcp::ServiceExt;
 use sandboxd_proto::{
     Failure, Reason, Result,
-    controller::{CreateRequest, ListToolsRequest, Progress, Tool},
+    controller::{CreateRequest, InspectRequest, ListToolsRequest, Progress, Tool},
 };
 use serde_json::json;
 use sha2::{Digest, Sha256};
-use tokio::sync::{OnceCell, watch};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::{OnceCell, watch},
+    time,
+};
+use tokio_util::sync::CancellationToken;
 
 use super::{
     args::{Mcp, SandboxOptions},
@@ -24,11 +30,15 @@ use super::{
 use crate::{
     client::{Client, Target},
     lock,
-    mcp::{Context, Server, Source},
+    mcp::{Context, Server, Source, Stdio},
 };
 
 /// How long the calls of a client that has gone have to be cancelled.
 const FAREWELL: Duration = Duration::from_secs(2);
+/// How long they may still take once the input has ended.
+const GRACE: Duration = Duration::from_secs(1);
+/// The label that holds a digest of the options.
+const OPTIONS: &str = "mcp-options";
 
 struct Own {
     target: Target,
@@ -36,7 +46,11 @@ struct Own {
     options: SandboxOptions,
     /// It takes the sandbox that has the name in `options`, if there is one.
     reuses: bool,
-    id: Arc<OnceCell<String>>,
+    /// The label of a sandbox that is made with these options, if any is given.
+    digest: Option<String>,
+    /// It serves this one and makes none.
+    given: Option<String>,
+    made: Mutex<Arc<OnceCell<String>>>,
 }
 
 pub(super) async fn serve(target: Target, Mcp { id, new, patience, mut options }: Mcp) -> Result<()> {
@@ -55,18 +69,46 @@ pub(super) async fn serve(target: Target, Mcp { id, new, patience, mut options }
     let folder = here.file_name().unwrap_or_default().to_string_lossy();
     options.label.insert(0, ("mcp".into(), format!("{folder:.60}")));
 
-    let pipes = take_standard_streams().map_err(|error| Failure::io("take standard input and output", error))?;
-    let own = Own { target, client: Mutex::default(), options, reuses: !new, id: Arc::new(OnceCell::new_with(id)) };
-    let server = Server { source: Arc::new(own), patience, calls: Default::default() };
+    let digest = Some(&shape)
+        .filter(|shape| !shape.is_empty())
+        .map(|shape| hex::encode(&Sha256::digest(json!(shape).to_string())[..8]));
+    options.label.extend(digest.clone().map(|digest| (OPTIONS.into(), digest)));
+
+    let (input, output) =
+        take_standard_streams().map_err(|error| Failure::io("take standard input and output", error))?;
+    let (ended, stop) = (CancellationToken::new(), CancellationToken::new());
+    for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
+        let (mut signal, stop) =
+            (signal(kind).map_err(|error| Failure::io("listen for signals", error))?, stop.clone());
+        tokio::spawn(async move { signal.recv().await.map(|()| stop.cancel()) });
+    }
+    let own = Arc::new(Own {
+        target,
+        client: Mutex::default(),
+        options,
+        reuses: !new,
+        digest,
+        given: id,
+        made: Mutex::default(),
+    });
+    tokio::spawn(own.clone().hold_lease());
+    let server = Server { source: own, patience, calls: Default::default() };
     let calls = server.calls.clone();
     let no_client = |error| {
         Reason::InvalidInput
             .because(format!("no MCP client has spoken: {error}"))
             .hint("name this command in an MCP client's settings")
     };
-    let _ = server.serve(pipes).await.map_err(no_client)?.waiting().await;
+    let serving =
+        server.serve_with_ct(Stdio::new(input, output, ended.clone()), stop.clone()).await.map_err(no_client)?;
+    tokio::spawn(async move {
+        ended.cancelled().await;
+        time::sleep(GRACE).await;
+        stop.cancel();
+    });
+    let _ = serving.waiting().await;
     calls.close();
-    let _ = tokio::time::timeout(FAREWELL, calls.wait()).await;
+    let _ = time::timeout(FAREWELL, calls.wait()).await;
     Ok(())
 }
 
@@ -88,39 +130,44 @@ fn shape(options: &SandboxOptions) -> Vec<(String, serde_json::Value)> {
         env,
         ..
     } = options;
-    let [copy, mount] = [copy, mount].map(|folder| folder.as_ref().map(|folder| folder.to_string_lossy()));
+    let [copy, mount] = [copy, mount].map(|folder| {
+        folder.as_ref().map(|folder| fs::canonicalize(folder).unwrap_or_else(|_| folder.clone()).display().to_string())
+    });
+    let env = BTreeMap::from_iter(env.iter().cloned());
+    let [hosts, languages] = [&options.allow_host, &options.lsp].map(BTreeSet::from_iter);
     let all = json!({
         "profile": profile.as_ref().filter(|name| *name != "default"), "backend": backend, "image": image, "mode": mode,
         "read_only_root": read_only_root, "copy": copy, "repo": repo, "mount": mount, "from": from, "workdir": workdir,
-        "user": user, "env": env, "allow_host": options.allow_host, "lsp": options.lsp, "cpus": options.cpus,
+        "user": user, "env": env, "allow_host": hosts, "lsp": languages, "cpus": options.cpus,
         "memory": options.memory.map(|size| size.0), "pids": options.pids,
     });
     let given = all
         .as_object()
         .into_iter()
         .flatten()
-        .filter(|(_, value)| ![json!(null), json!([]), json!(false)].contains(value));
+        .filter(|(_, value)| ![json!(null), json!([]), json!({}), json!(false)].contains(value));
     given.map(|(name, value)| (name.clone(), value.clone())).collect()
 }
 
 /// From here on, whatever this process or a child prints goes to standard error, and whatever reads gets nothing.
-fn take_standard_streams() -> io::Result<(tokio::fs::File, tokio::fs::File)> {
+fn take_standard_streams() -> io::Result<(File, File)> {
     let (input, output) = (io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
     nix::unistd::dup2_stdin(File::open("/dev/null")?)?;
     nix::unistd::dup2_stdout(io::stderr())?;
-    Ok((File::from(input).into(), File::from(output).into()))
+    Ok((input.into(), output.into()))
 }
 
 impl Own {
     /// A caller's token names it.
     fn known(&self, client: &Client) -> Option<String> {
-        self.id.get().cloned().or_else(|| client.status.sandbox.clone())
+        self.given.clone().or_else(|| client.status.sandbox.clone()).or_else(|| self.made())
     }
-}
 
-#[tonic::async_trait]
-impl Source for Own {
-    async fn connect(&self, _: &Context) -> Result<Client> {
+    fn made(&self) -> Option<String> {
+        lock(&self.made).get().cloned()
+    }
+
+    async fn client(&self) -> Result<Client> {
         if let Some(client) = lock(&self.client).clone().filter(|client| !client.is_closed()) {
             return Ok(client);
         }
@@ -128,19 +175,72 @@ impl Source for Own {
         Ok(lock(&self.client).insert(client).clone())
     }
 
+    async fn hold_lease(self: Arc<Self>) {
+        let Some(lease) = self.options.lifetimes.lease.map(|lease| lease.ms()).filter(|ms| *ms > 0) else { return };
+        loop {
+            time::sleep(Duration::from_millis(lease / 3)).await;
+            if let Some(id) = self.made() {
+                let _ = async { sandboxes::renew(&self.client().await?, vec![id]).await }.await;
+            }
+        }
+    }
+}
+
+/// Makes the sandbox, or takes the one that has its name if that was made with the options of `digest`.
+async fn obtain(
+    client: &Client,
+    options: SandboxOptions,
+    request: CreateRequest,
+    digest: Option<String>,
+    show: &(dyn Fn(Progress) + Sync),
+) -> Result<String> {
+    let id = sandboxes::create(client, options, request, show).await?.id;
+    let facts = client
+        .sandboxes()
+        .inspect(InspectRequest { sandbox: id.clone() })
+        .await?
+        .into_inner()
+        .sandbox
+        .unwrap_or_default();
+    if digest.is_some() && facts.labels.get(OPTIONS) != digest.as_ref() {
+        return Err(Reason::AlreadyExists
+            .because(format!("the sandbox {} was not made with the options of this `sandboxctl mcp`", facts.name))
+            .hint(format!("give another --name, or no options, or run `sandboxctl rm {}`", facts.name)));
+    }
+    sandboxes::renew(client, vec![id.clone()]).await.map(|()| id)
+}
+
+#[tonic::async_trait]
+impl Source for Own {
+    async fn connect(&self, _: &Context) -> Result<Client> {
+        self.client().await
+    }
+
+    fn replace(&self, sandbox: &str) -> bool {
+        let mut made = lock(&self.made);
+        let is_own = made.get().is_some_and(|id| id == sandbox);
+        if is_own {
+            *made = Arc::default();
+        }
+        is_own
+    }
+
     async fn tools(&self, client: &Client) -> Result<Vec<Tool>> {
         let list = async |sandbox, profile| {
             Ok(client.tools().list_tools(ListToolsRequest { sandbox, profile }).await?.into_inner().tools)
         };
         if let Some(id) = self.known(client) {
-            return list(Some(id), None).await;
+            let tools: Result<_> = list(Some(id), None).await;
+            if self.made().is_none() || !tools.as_ref().is_err_and(|failure| failure.reason == Reason::NotFound) {
+                return tools;
+            }
         }
         if self.reuses
             && let Ok(tools) = list(self.options.name.clone(), None).await
         {
             return Ok(tools);
         }
-        if self.options.lsp.is_empty() && self.options.from.is_none() {
+        if self.made().is_some() || self.options.lsp.is_empty() && self.options.from.is_none() {
             return list(None, self.options.profile.clone()).await;
         }
         list(Some(self.sandbox(client, watch::Sender::default()).await?), None).await
@@ -150,7 +250,8 @@ impl Source for Own {
         if let Some(id) = self.known(client) {
             return Ok(id);
         }
-        let (id, client, options) = (self.id.clone(), client.clone(), self.options.clone());
+        let (id, client, options, digest) =
+            (lock(&self.made).clone(), client.clone(), self.options.clone(), self.digest.clone());
         let request = CreateRequest { if_absent: self.reuses, ..Default::default() };
         let make = async move {
             news.send_replace("starting the sandbox".into());
@@ -158,10 +259,7 @@ impl Source for Own {
                 let share = done.saturating_mul(100).checked_div(total).map(|share| format!(": {share}%"));
                 news.send_replace(action + &share.unwrap_or_default());
             };
-            let made = id
-                .get_or_try_init(async || Ok(sandboxes::create(&client, options, request, &show).await?.id))
-                .await
-                .cloned();
+            let made = id.get_or_try_init(|| obtain(&client, options, request, digest, &show)).await.cloned();
             news.send_replace("running".into());
             made
         };

@@ -71,6 +71,7 @@ impl Target {
             None => Client::connect(&Home::from_env()?).await?,
         };
         let Some(team) = &self.team else { return Ok(client) };
+        crate::who::check_name("team", team)?;
         Ok(Client {
             is_local: client.is_local,
             ..Client::greet(client.channel.with_header("sandboxctl-team", team)?).await?

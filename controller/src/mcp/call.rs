@@ -105,6 +105,12 @@ async fn attend(
     let mut follower =
         Follower { id: None, call, context, news, deadline, has_asked: request.request_state.is_some(), answer };
     let mut end = follower.run(&client).await;
+    let is_unknown = follower.id.is_none() && end.as_ref().is_err_and(|failure| failure.reason == Reason::NotFound);
+    if is_unknown && server.source.replace(&follower.call.sandbox) {
+        return Err(Reason::NotFound
+            .because("the sandbox has been removed, with its processes and its own files, so nothing has run")
+            .hint("make the call again, which starts a new one"));
+    }
     let give_up = deadline.unwrap_or_else(Instant::now).min(Instant::now() + AWAY);
     // The next controller knows what became of it.
     while let Err(failure @ Failure { reason: Reason::Unavailable, .. }) = &end {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use http::{HeaderMap, Request, Response, request::Parts};
+use http::{HeaderMap, Method, Request, Response, StatusCode, request::Parts};
 use hyper::body::Incoming;
 use rmcp::transport::streamable_http_server::{
     StreamableHttpServerConfig, StreamableHttpService, session::local::LocalSessionManager,
@@ -51,7 +51,12 @@ impl Http {
         rewrite_session(request.headers_mut(), |given| {
             given.split_once('.').filter(|(id, _)| seal(id) == given).map_or("none", |(id, _)| id).into()
         });
+        let is_farewell = request.method() == Method::DELETE;
         let mut response = self.service.handle(request).await.map(Body::new);
+        // The official client takes the library's 202 for a failure.
+        if is_farewell && response.status().is_success() {
+            *response.status_mut() = StatusCode::NO_CONTENT;
+        }
         rewrite_session(response.headers_mut(), seal);
         response
     }

@@ -5,6 +5,7 @@
 mod call;
 mod consent;
 mod http;
+mod stdio;
 
 use std::{sync::Arc, time::Duration};
 
@@ -20,7 +21,10 @@ use sandboxd_proto::{Result, controller::Tool};
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use self::http::{Dial, Http};
+pub(crate) use self::{
+    http::{Dial, Http},
+    stdio::Stdio,
+};
 use crate::client::Client;
 
 /// Many clients give up on an answer after a minute, whatever progress they are sent.
@@ -39,6 +43,11 @@ pub(crate) trait Source: Send + Sync {
 
     /// What to call the sandbox, once it is there. It keeps `news` current meanwhile. Dropping this cancels nothing.
     async fn sandbox(&self, client: &Client, news: watch::Sender<String>) -> Result<String>;
+
+    /// Hears that this sandbox is gone, and says whether the next call will make another.
+    fn replace(&self, _sandbox: &str) -> bool {
+        false
+    }
 }
 
 #[derive(Clone)]

@@ -40,6 +40,8 @@ use crate::{
 };
 
 const START: Duration = Duration::from_secs(60);
+/// The file that says which folder the daemon was last started on.
+const MOUNTED: &str = "mounted";
 
 /// What a new sandbox starts as.
 pub(super) enum Origin<'a> {
@@ -221,7 +223,7 @@ impl Sandbox {
 
     /// For looking at its files.
     pub(crate) async fn daemon_even_if_paused(self: &Arc<Self>) -> Result<Daemon> {
-        if let Some(daemon) = self.connected() {
+        if let Some(daemon) = self.connected().filter(|_| matches!(self.mount_to_renew(), Ok(None))) {
             return Ok(daemon);
         }
         // A task of its own, so that a caller that gives up leaves no start half done.
@@ -235,10 +237,23 @@ impl Sandbox {
         lock(&self.daemon).clone().filter(Daemon::is_connected)
     }
 
+    /// A running sandbox holds on to the folder that it started with, even if another has taken its place.
+    fn mount_to_renew(&self) -> Result<Option<String>> {
+        let Some(mount) = &self.spec.mount else { return Ok(None) };
+        let mounted = fs::read_to_string(self.folder.join(MOUNTED)).ok();
+        Ok(Some(mount.identity()?).filter(|now| Some(now) != mounted.as_ref()))
+    }
+
     async fn connect(&self) -> Result<Daemon> {
         let _sole = self.changing.lock().await;
         if self.removed.is_cancelled() {
             return Err(self.gone());
+        }
+        if let Some(folder) = self.mount_to_renew()? {
+            if self.folder.join(MOUNTED).exists() {
+                self.kill_daemon().await;
+            }
+            fs::write(self.folder.join(MOUNTED), folder).map_err(unwritable)?;
         }
         if let Some(daemon) = self.connected() {
             return Ok(daemon);
@@ -304,7 +319,8 @@ impl Sandbox {
     }
 
     pub(crate) fn gone(&self) -> Failure {
-        Reason::Cancelled.because(format!("the sandbox {} was removed", self.name))
+        let cause = if self.life.borrow().is_over() { ", because its TTL or its lease ended" } else { "" };
+        Reason::Cancelled.because(format!("the sandbox {} was removed{cause}", self.name))
     }
 
     /// Ends its processes and deletes its files. A mounted folder was never among them.

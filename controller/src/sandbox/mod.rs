@@ -116,15 +116,14 @@ impl Sandboxes {
         if let Some(own) = seen().find(|sandbox| sandbox.name == wanted && sandbox.team() == who.own_team()) {
             return Ok(own.clone());
         }
-        let is_prefix = !wanted.is_empty() && !self.store.was_a_name(wanted, who.own_team())?;
+        if let Some(other) = seen().find(|sandbox| sandbox.name == wanted) {
+            return Err(unknown(wanted).hint(format!("a team has one of that name; add --team {}", other.team())));
+        }
+        // A short name that is mistyped or gone, such as a task's number, must not find another sandbox.
+        let is_prefix = wanted.len() >= 6 && !self.store.was_a_name(wanted, who.own_team())?;
         let found = Vec::from_iter(seen().filter(|sandbox| is_prefix && sandbox.id.starts_with(wanted)));
         match found[..] {
-            [] => Err(match seen().find(|sandbox| sandbox.name == wanted) {
-                Some(other) => {
-                    unknown(wanted).hint(format!("a team has one of that name; add --team {}", other.team()))
-                }
-                None => unknown(wanted),
-            }),
+            [] => Err(unknown(wanted)),
             [sandbox] => Ok(sandbox.clone()),
             [one, other, ..] => Err(Reason::AmbiguousMatch
                 .because(format!("{wanted:?} could be {} or {}", one.id, other.id))

@@ -68,11 +68,23 @@ impl Mount {
         fs::canonicalize(&folder).unwrap_or(folder).starts_with(&self.path)
     }
 
+    /// It tells the folder from any that takes its place while it is in use.
+    pub(super) fn identity(&self) -> Result<String> {
+        let folder = fs::symlink_metadata(&self.path).ok().filter(fs::Metadata::is_dir).ok_or_else(|| self.moved())?;
+        Ok(format!("{} {}", folder.dev(), folder.ino()))
+    }
+
+    fn moved(&self) -> Failure {
+        Reason::Setup
+            .because(format!("cannot mount {}: it has been moved or deleted", self.path.display()))
+            .hint("put it back, or remove the sandbox")
+    }
+
     /// The `.git` to show read-only, if there is one. Call it at each start: another sandbox may share a folder above.
     pub(super) fn repository(&self) -> Result<Option<PathBuf>> {
         let refuse = |problem: &str| Reason::Setup.because(format!("cannot mount {}: {problem}", self.path.display()));
         if fs::canonicalize(&self.path).ok().as_ref() != Some(&self.path) {
-            return Err(refuse("it has been moved or deleted").hint("put it back, or remove the sandbox"));
+            return Err(self.moved());
         }
         let git = self.path.join(".git");
         match fs::symlink_metadata(&git) {

@@ -228,7 +228,15 @@ impl Snapshots {
         let is_it = |snapshot: &Arc<Snapshot>| {
             snapshot.facts.id == wanted || snapshot.facts.name == wanted && snapshot.facts.team == who.own_team()
         };
-        self.list(who).into_iter().find(is_it).ok_or_else(|| unknown(wanted))
+        let seen = self.list(who);
+        seen.iter().find(|snapshot| is_it(snapshot)).cloned().ok_or_else(|| {
+            match seen.iter().find(|other| other.facts.name == wanted) {
+                Some(other) => {
+                    unknown(wanted).hint(format!("a team has one of that name; add --team {}", other.facts.team))
+                }
+                None => unknown(wanted),
+            }
+        })
     }
 }
 

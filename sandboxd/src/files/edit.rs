@@ -85,7 +85,7 @@ pub(super) fn edit(request: &EditRequest, around: &Surroundings) -> Result<Outco
     }
     if !request.dry_run {
         let mut draft = Draft::beside(&path)?;
-        draft.file.as_file_mut().write_all(&content).map_err(cannot("write", &path))?;
+        draft.file.write_all(&content).map_err(cannot("write", &path))?;
         draft.commit(&locked)?;
     }
     let sha256 = hex::encode(Sha256::digest(&content));

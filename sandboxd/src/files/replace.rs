@@ -4,13 +4,16 @@ use std::{
     collections::BTreeSet,
     fs::{self, File, Metadata},
     io::{self, ErrorKind, Read, Seek, Write},
-    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{MetadataExt, OpenOptionsExt},
+    },
     path::{Path, PathBuf},
     sync::{Condvar, Mutex, PoisonError},
 };
 
 use rustix::{
-    fs::{FallocateFlags, Mode, OFlags, XattrFlags},
+    fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags, XattrFlags},
     io::Errno,
 };
 use sandboxd_proto::{
@@ -19,10 +22,12 @@ use sandboxd_proto::{
     transport::CHUNK,
 };
 use sha2::{Digest, Sha256};
-use tempfile::NamedTempFile;
+use tempfile::TempPath;
 
 use super::{cannot, open, require_regular, resolve::resolve};
 use crate::{lock, setup::Surroundings};
+
+const PREFIX: &str = ".sandboxd-";
 
 static LOCKED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
 static UNLOCKED: Condvar = Condvar::new();
@@ -47,6 +52,9 @@ impl Drop for Locked {
 
 /// The resolved path of a target.
 pub(crate) fn locate(target: &Target, around: &Surroundings) -> Result<PathBuf> {
+    if target.path.ends_with('/') {
+        return Err(Reason::InvalidInput.because(format!("{} names a folder", target.path)).hint("name a file in it"));
+    }
     let given = around.absolute(&target.path);
     let path = resolve(&given).map_err(cannot("find", &given))?;
     if target.resolved && path != given {
@@ -98,22 +106,33 @@ pub(crate) fn copy_hashed(mut from: impl Read, to: &mut impl Write) -> io::Resul
 
 /// New content that is not yet in place. Dropping it changes nothing.
 pub(crate) struct Draft {
-    pub file: NamedTempFile,
+    pub file: File,
+    /// It has none where the file system allows that, so that a daemon that is killed leaves nothing behind.
+    name: Option<TempPath>,
 }
 
 impl Draft {
     pub(crate) fn beside(path: &Path) -> Result<Self> {
         let existing = fs::metadata(path).ok();
         existing.iter().try_for_each(|metadata| require_regular(path, metadata))?;
-        let mut builder = tempfile::Builder::new();
-        builder.prefix(".sandboxd-");
         let folder = path.ancestors().skip(1).find(|folder| folder.exists()).unwrap_or(path);
-        let file = match builder.make_in(folder, |name| create(name, existing.is_some())) {
+        match Self::inside(folder, if existing.is_some() { 0o600 } else { 0o666 }) {
             // A file may be writable in a folder that is not.
-            Err(error) if existing.is_some() => builder.tempfile_in("/tmp").map_err(|_| error),
+            Err(error) if existing.is_some() => Self::inside(Path::new("/tmp"), 0o600).map_err(|_| error),
             other => other,
-        };
-        Ok(Self { file: file.map_err(cannot("write", path))? })
+        }
+        .map_err(cannot("write", path))
+    }
+
+    fn inside(folder: &Path, mode: u32) -> io::Result<Self> {
+        let nameless = rustix::fs::open(folder, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::from(mode));
+        if let Some(file) = nameless.ok().map(File::from).filter(|file| handle(file).exists()) {
+            return Ok(Self { file, name: None });
+        }
+        // `tempfile` would put the draft's name in an error that is about the file.
+        let create = |name: &Path| File::options().read(true).write(true).create_new(true).mode(mode).open(name);
+        let (file, name) = tempfile::Builder::new().prefix(PREFIX).make_in(folder, create)?.into_parts();
+        Ok(Self { file, name: Some(name) })
     }
 
     /// Returns whether the file is new.
@@ -121,42 +140,50 @@ impl Draft {
         self.put(path).map_err(cannot("write", path))
     }
 
-    fn put(self, path: &Path) -> io::Result<bool> {
+    fn take_place_of(&mut self, path: &Path) -> io::Result<()> {
+        let link = |name: &Path| Ok(rustix::fs::linkat(CWD, handle(&self.file), CWD, name, AtFlags::SYMLINK_FOLLOW)?);
+        let name = match self.name.take() {
+            Some(name) => name,
+            None if link(path).is_ok() => return Ok(()),
+            None => {
+                tempfile::Builder::new().prefix(PREFIX).make_in(path.parent().unwrap_or(path), link)?.into_temp_path()
+            }
+        };
+        Ok(name.persist(path)?)
+    }
+
+    fn put(mut self, path: &Path) -> io::Result<bool> {
         // Renaming would get round a file's own permissions, so it must open for writing.
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let mut old = match rustix::fs::open(path, flags, Mode::empty()).map_err(io::Error::from) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 fs::create_dir_all(path.parent().unwrap_or(path))?;
-                self.file.as_file().sync_data()?;
-                self.file.persist(path)?;
-                return Ok(true);
+                self.file.sync_data()?;
+                return self.take_place_of(path).map(|()| true);
             }
             old => File::from(old?),
         };
-        let mut draft = self.file;
-        if copy_attributes(&old, &old.metadata()?, draft.as_file()).is_ok() {
-            draft.as_file().sync_data()?;
-            match draft.persist(path) {
-                Ok(_) => return Ok(false),
-                Err(refused) => draft = refused.file,
+        if copy_attributes(&old, &old.metadata()?, &self.file).is_ok() {
+            self.file.sync_data()?;
+            if self.take_place_of(path).is_ok() {
+                return Ok(false);
             }
         }
         // No new file can stand in for one that has another owner, or is a mount point. Room is claimed first, so that
         // a full disk does not leave half of each.
-        let length = draft.as_file().metadata()?.len();
+        let length = self.file.metadata()?.len();
         if let Err(error @ Errno::NOSPC) = rustix::fs::fallocate(&old, FallocateFlags::KEEP_SIZE, 0, length) {
             return Err(error.into());
         }
-        draft.rewind()?;
-        io::copy(draft.as_file_mut(), &mut old)?;
+        self.file.rewind()?;
+        io::copy(&mut self.file, &mut old)?;
         old.set_len(length)?;
         old.sync_data().map(|()| false)
     }
 }
 
-/// Opens the draft itself, because `tempfile` would put the draft's name in an error that is about the file.
-fn create(name: &Path, private: bool) -> io::Result<File> {
-    File::options().read(true).write(true).create_new(true).mode(if private { 0o600 } else { 0o666 }).open(name)
+fn handle(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 fn copy_attributes(old: &File, metadata: &Metadata, new: &File) -> io::Result<()> {

@@ -39,7 +39,7 @@ pub(super) fn edit(request: &EditNotebookRequest, around: &Surroundings) -> Resu
     let content = file.encode([&text[..range.start], &new, &text[range.end..]].concat().into_bytes());
     if !request.dry_run {
         let mut draft = Draft::beside(&path)?;
-        draft.file.as_file_mut().write_all(&content).map_err(files::cannot("write", &path))?;
+        draft.file.write_all(&content).map_err(files::cannot("write", &path))?;
         draft.commit(&locked)?;
     }
     let change = request.change();

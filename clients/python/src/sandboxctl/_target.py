@@ -37,6 +37,8 @@ class Target:
         self.is_local = url is None
         self.options: dict[str, int | str] = dict(OPTIONS)
         self.credentials: grpc.ChannelCredentials | None = None
+        if team and not (team.isascii() and team.isprintable()):
+            raise SetupError(f"{team!r} cannot be the name of a team", "use ASCII letters, digits, `_`, `.` and `-`")
         self._headers = {"sandboxctl-team": team} if team else {}
         self._starting = threading.Lock()
         has_tracing = find_spec("opentelemetry") and find_spec("opentelemetry.propagate")

@@ -48,7 +48,7 @@ class ExecResult(Exit):
     stdout_bytes: bytes
     stderr_bytes: bytes
     dropped_bytes: int
-    """Past the first 64 MiB of each stream."""
+    """From the middle of a stream that is longer than 64 MiB."""
 
     @property
     def stdout(self) -> str:

@@ -98,7 +98,9 @@ pub(in crate::sandbox) async fn restore(sandbox: &Sandbox, settings: &Container,
 
 /// An image that a container is made of stays, until that container is removed.
 pub(in crate::sandbox) async fn remove_saved(host: &Host, settings: &Container, id: &str) -> Result<()> {
-    let engine = host.engines.get(&settings.engine).await?;
+    // The engine fails the slower of two removals of one image with an error of no known kind.
+    static REMOVING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    let (engine, _sole) = (host.engines.get(&settings.engine).await?, REMOVING.lock().await);
     // One that a later snapshot builds on only loses its tag.
     let untagged = settings.snapshot.as_ref().filter(|saved| saved.id == id).map(|_| settings.image_id.clone());
     for name in [format!("{REPOSITORY}:{id}")].into_iter().chain(untagged) {

@@ -27,7 +27,7 @@ async def connect(
     With no url, it is this user's own controller, which is started if none runs.
     """
     connection = Connection(await io.blocking(Target, url, token, token_file, ca_file, team))
-    await connection.once(connection.controller.Status, controller_pb2.StatusRequest())
+    await connection.attempt(connection.controller.Status, controller_pb2.StatusRequest())
     return Client(connection)
 
 
@@ -79,6 +79,12 @@ class Client:
         """
         if mount and not self._api.target.is_local:
             raise errors.InvalidInput("a remote controller does not see this machine's folders", "use upload")
+        if isinstance(allow_hosts, str):
+            raise TypeError("allow_hosts is a list of hosts, not one string")
+        if isinstance(memory, str):
+            raise TypeError("memory is a number of bytes, such as 4 << 30")
+        if not all(isinstance(text, str) for pairs in (labels, env) for pair in (pairs or {}).items() for text in pair):
+            raise TypeError("the names and values of labels and env are strings")
         request = sandbox_pb2.CreateRequest(
             profile=profile,
             image=image,
@@ -130,7 +136,7 @@ class Client:
 
     async def approvals(self) -> list[Approval]:
         """The calls that wait, without their details."""
-        replies = self._api.stream(self._api.approvals.ListApprovals, approval_pb2.ListApprovalsRequest())
+        replies = self._api.stream(self._api.approvals.ListApprovals, approval_pb2.ListApprovalsRequest(), reads=True)
         return [reply.approval async for reply in replies]
 
     async def approval(self, call_id: str) -> Approval:

@@ -52,35 +52,47 @@ class Connection:
 
     async def once(self, method: Any, request: Any) -> Any:
         """For a call that must not be made twice."""
+        await self.ready()
+        return await self.attempt(method, request)
+
+    async def attempt(self, method: Any, request: Any) -> Any:
+        """Waits for no controller."""
         try:
             return await method(request, metadata=self.target.metadata())
         except grpc.RpcError as error:
             raise await self._failure(error) from None
 
     async def ask(self, method: Any, request: Any) -> Any:
-        """For one that may be."""
+        """For a call that is safe to repeat."""
         give_up = time.monotonic() + PATIENCE
         while True:
             try:
-                return await self.once(method, request)
+                return await self.attempt(method, request)
             except errors.Disconnected:
                 if time.monotonic() > give_up:
                     raise
             await io.sleep(0.2)
 
-    async def stream(self, method: Any, request: Any, *, again: bool = False) -> AsyncGenerator[Any, None]:
-        """With `again`, `request` is sent anew, as it then is, whenever the connection is lost. Closing cancels."""
+    async def stream(
+        self, method: Any, request: Any, *, again: bool = False, reads: bool = False
+    ) -> AsyncGenerator[Any, None]:
+        """With `again`, `request` is sent anew, as it then is, whenever the connection is lost. Closing cancels.
+
+        One that only `reads` is sent anew until it is first answered.
+        """
         give_up = None
+        if not again and not reads:
+            await self.ready()
         while True:
             call = method(request, metadata=self.target.metadata())
             try:
                 async for reply in call:
-                    give_up = None
+                    give_up, reads = None, False
                     yield reply
                 return
             except grpc.RpcError as error:
                 failure, give_up = await self._failure(error), give_up or time.monotonic() + PATIENCE
-                if not (again and isinstance(failure, errors.Disconnected) and time.monotonic() < give_up):
+                if not ((again or reads) and isinstance(failure, errors.Disconnected) and time.monotonic() < give_up):
                     raise failure from None
             finally:
                 call.cancel()

@@ -18,7 +18,8 @@ from .files import Files
 from .process import Process
 
 LEASE = 60
-MAX_CAPTURED = 64 << 20
+MAX_KEPT = 32 << 20
+"""Of each end of each stream."""
 
 Command = str | Sequence[str]
 """A script for the sandbox's shell, or a program and its arguments."""
@@ -54,16 +55,19 @@ class Sandbox(Files):
         input: str | bytes | None = None,
     ) -> ExecResult:
         """Runs your own command, which nobody is asked about. A timeout kills all that it started."""
-        kept, dropped = {"stdout": bytearray(), "stderr": bytearray()}, 0
+        kept, dropped = {stream: (bytearray(), bytearray()) for stream in ("stdout", "stderr")}, 0
         async with aclosing(self.stream(command, timeout=timeout, cwd=cwd, env=env, user=user, input=input)) as events:
             async for event in events:
                 if isinstance(event, Output):
-                    piece = event.data[: MAX_CAPTURED - len(kept[event.stream])]
-                    kept[event.stream] += piece
-                    dropped += len(event.data) - len(piece)
+                    head, tail = kept[event.stream]
+                    room = MAX_KEPT - len(head)
+                    head += event.data[:room]
+                    tail += event.data[room:]
+                    dropped += max(len(tail) - MAX_KEPT, 0)
+                    del tail[:-MAX_KEPT]
                 else:
                     end = event
-        stdout, stderr = map(bytes, kept.values())
+        stdout, stderr = map(b"".join, kept.values())
         return ExecResult(end.exit_code, end.signal, end.timed_out, end.oom_killed, stdout, stderr, dropped)
 
     async def stream(
@@ -173,7 +177,7 @@ class Sandbox(Files):
             # With a key of their own, the caller may mean to come back for it.
             if call_id and not idempotency_key:
                 with contextlib.suppress(errors.SandboxError):
-                    await self._api.once(self._api.tools.Cancel, tool_pb2.CancelRequest(call_id=call_id))
+                    await self._api.attempt(self._api.tools.Cancel, tool_pb2.CancelRequest(call_id=call_id))
             raise
         raise errors.OutcomeUnknown("the controller did not say how the call ended", "look at the history")
 
@@ -239,6 +243,8 @@ class Sandbox(Files):
         verdict: Verdict = await io.settled(judge(approval)) if judge else None
         if verdict is None:
             return False
+        if not isinstance(verdict, bool | str):
+            raise TypeError(f"on_approval must return True, False, a reason or None, not {type(verdict).__name__}")
         reason = verdict if isinstance(verdict, str) else None
         request = approval_pb2.DecideRequest(call_id=approval.call_id, approve=verdict is True, reason=reason)
         # An operator may have been quicker.
