@@ -23,14 +23,20 @@ impl Api {
     /// The controller must be running.
     pub fn connect(rig: &Rig) -> Self {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let state = File::open(rig.home().join("state")).unwrap();
-        let socket = format!("/proc/self/fd/{}/controller.sock", state.as_raw_fd());
-        let channel =
-            runtime.block_on(async { Channel::open(UnixStream::connect(socket).await.unwrap()).await.unwrap() });
-        Self { runtime, channel }
+        Self { channel: runtime.block_on(Self::channel(rig)), runtime }
     }
 
-    /// A `local` sandbox in which nothing asks.
+    pub async fn channel(rig: &Rig) -> Channel {
+        Self::try_channel(rig).await.unwrap()
+    }
+
+    pub async fn try_channel(rig: &Rig) -> Option<Channel> {
+        let state = File::open(rig.home().join("state")).ok()?;
+        let socket = format!("/proc/self/fd/{}/controller.sock", state.as_raw_fd());
+        Channel::open(UnixStream::connect(socket).await.ok()?).await.ok()
+    }
+
+    /// A sandbox of the default profile, in which nothing asks.
     pub fn create(&self) -> String {
         self.runtime.block_on(async {
             let request = CreateRequest { mode: Some("allow_all".into()), ..Default::default() };

@@ -16,6 +16,14 @@ pub fn memory_kib(pid: i32, field: &str) -> u64 {
     line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
+/// How often the threads of a process have gone to sleep.
+pub fn switches(pid: i32) -> u64 {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    threads
+        .map(|thread| memory_kib(thread.file_name().to_str().unwrap().parse().unwrap(), "voluntary_ctxt_switches"))
+        .sum()
+}
+
 /// The processes whose command line holds `marker`.
 pub fn processes_with(marker: &str) -> Vec<i32> {
     let pids = fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());

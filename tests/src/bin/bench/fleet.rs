@@ -10,6 +10,7 @@ const MANY: usize = 500;
 const AT_ONCE: usize = 50;
 
 pub(crate) fn measure() {
+    crate::figures::heading("Pools, and many sandboxes");
     pool();
     many();
 }
@@ -38,20 +39,14 @@ fn pool() {
         host::docker(&["rm", &name]).ok();
         took
     };
-    compare(
-        "Docker sandbox from a pool to first result over gRPC; `docker run true`",
-        Some(0.05),
-        40,
-        first_result,
-        docker,
-    );
+    compare("Docker sandbox from a pool to first result; `docker run true`", Some(0.05), 40, first_result, docker);
 }
 
 fn many() {
     let rig = Rig::default();
-    // So that the controller's own start counts.
-    let available = || kib("/proc/meminfo", "MemAvailable");
-    let before = available();
+    let in_kernel =
+        || ["Slab", "KernelStack", "PageTables", "Percpu"].map(|field| kib("/proc/meminfo", field)).iter().sum::<u64>();
+    let before = in_kernel();
     rig.run(&["ls"]).ok();
     let took = timed(|| {
         thread::scope(|scope| {
@@ -78,7 +73,7 @@ fn many() {
         took.as_secs_f64()
     );
     report_memory("Each of those, with its share of the controller", own / MANY as u64, 8);
-    report_memory("The same with the kernel's memory", before.saturating_sub(available()) / MANY as u64, 8);
+    report_memory("The same with the kernel's memory", (own + in_kernel().saturating_sub(before)) / MANY as u64, 8);
 }
 
 fn kib(file: &str, field: &str) -> u64 {

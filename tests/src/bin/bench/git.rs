@@ -8,6 +8,7 @@ use serde_json::json;
 use crate::{compare, direct, report_memory, size, sources};
 
 pub(crate) fn measure() {
+    crate::figures::heading("Git");
     let (gitea, rig) = (Gitea::shared(), Rig::default());
     let ((repo, address), work) = (gitea.repository(&rig, "large"), rig.root.join("work"));
     build(&rig, &work);

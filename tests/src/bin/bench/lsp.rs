@@ -8,7 +8,7 @@ use std::{
 use sandboxd_tests::{Api, Rig, Target, host};
 use serde_json::{Value, json};
 
-use crate::{medians, timed};
+use crate::figures::{timed, turns, verdict};
 
 const FILES: usize = 2000;
 const USER: &str = "from part0.module0 import double\ndouble(1)\n";
@@ -45,6 +45,7 @@ impl Direct {
 }
 
 pub(crate) fn measure() {
+    crate::figures::heading("Language servers");
     let (rig, tools) = (Rig::default(), host::prefix_of("pyright-langserver"));
     let names = Vec::from_iter((0..FILES).map(|index| format!("part{}/module{index}.py", index % 100)));
     let modules = names.iter().map(|name| (name.as_str(), "def double(number: int) -> int:\n    return 2 * number\n"));
@@ -68,17 +69,17 @@ pub(crate) fn measure() {
     let document = json!({"uri": format!("{root}/user.py"), "languageId": "python", "version": 1, "text": USER});
     direct.send(json!({"method": "textDocument/didOpen", "params": {"textDocument": document}}));
     let question = json!({"textDocument": {"uri": document["uri"]}, "position": {"line": 1, "character": 0}});
-    let floor = || {
+    let mut floor = || {
         timed(|| {
             assert!(direct.request("textDocument/definition", question.clone()).to_string().contains("module0.py"))
         })
     };
 
-    let [measured, floor] = medians(2000, ours, floor);
-    let verdict = if measured - floor <= 2.0 { "yes" } else { "no" };
+    let [measured, floor] = turns(2, 2000, |who| if who == 0 { ours() } else { floor() })[..] else { unreachable!() };
+    let more = measured.p50 - floor.p50;
     println!(
-        "| Warm `definition` among {FILES} files over gRPC; pyright alone | {measured:.2} ms | {floor:.2} ms | {:+.2} ms | +2 ms | {verdict} |",
-        measured - floor
+        "| Warm `definition` among {FILES} files; pyright alone | {measured} | {floor} | {more:+.2} ms | {} |",
+        verdict("+2 ms", more <= 2.0)
     );
     drop(direct.process.stdin.take());
     direct.process.wait().unwrap();

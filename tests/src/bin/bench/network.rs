@@ -1,15 +1,16 @@
 //! A large download through each way out of a sandbox, and calls beside it.
 
-use std::{io::Write, time::Duration};
+use std::io::Write;
 
 use sandboxd_tests::{Api, Rig, Target, host, loopback};
 use serde_json::json;
 
-use crate::{compare, direct, report_memory, succeed, timed};
+use crate::{compare, direct, figures::Times, report_memory, succeed, timed};
 
 const BYTES: usize = 1_000_000_000;
 
 pub(crate) fn measure() {
+    crate::figures::heading("Network");
     let server = loopback::listen(|mut stream| {
         loopback::read_request(&mut stream);
         let piece = "0123456789 a line of a large download..\n".repeat(6250);
@@ -48,23 +49,14 @@ pub(crate) fn measure() {
         );
     }
 
-    let calls = || {
-        let mut times: Vec<Duration> = (0..1000).map(|_| timed(|| succeed(&api, &sandbox.id, "true"))).collect();
-        times.sort();
-        [times[500], times[990]].map(|time| time.as_secs_f64() * 1000.0)
-    };
+    let calls = || Times::of((0..1000).map(|_| timed(|| succeed(&api, &sandbox.id, "true"))).collect());
     let quiet = calls();
     let forever =
         json!({"command": format!("while {}; do :; done", download(&format!("-p {url}"))), "background": true});
     let id = sandbox.call("bash", forever)["data"]["process_id"].clone();
     let busy = calls();
     assert_eq!(sandbox.call("process", json!({"action": "read", "process_id": id}))["data"]["running"], true);
-    for (which, (busy, quiet)) in ["Median", "99th percentile"].into_iter().zip(busy.into_iter().zip(quiet)) {
-        println!(
-            "| {which} of a `bash` call during a download; with none | {busy:.2} ms | {quiet:.2} ms | {:.2}× | | |",
-            busy / quiet
-        );
-    }
+    println!("| A `bash` call during a download; with none | {busy} | {quiet} | {:.2}× | | |", busy.p50 / quiet.p50);
     report_memory("Peak of the daemon, after the downloads", host::memory_kib(host::daemon_pid(&sandbox), "VmHWM"), 32);
     report_memory("Peak of the controller, after the downloads", host::memory_kib(rig.controller_pid(), "VmHWM"), 64);
 }
