@@ -43,3 +43,19 @@ fn is_oid(text: &str) -> bool {
 pub fn object_path(git_folder: &Path, oid: &str) -> Option<PathBuf> {
     is_oid(oid).then(|| git_folder.join("lfs/objects").join(&oid[..2]).join(&oid[2..4]).join(oid))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_pointers_name_only_an_object_and_read_back_the_same() {
+        let sample = Pointer { oid: "0a".repeat(32), size: 12 }.to_string();
+        sandboxd_fuzz::run(&[&sample, &sample.replace('\n', "\r\n")], |content| {
+            let Some(pointer) = Pointer::parse(content) else { return false };
+            assert_eq!(object_path("git".as_ref(), &pointer.oid).map(|path| path.components().count()), Some(6));
+            assert_eq!(Pointer::parse(pointer.to_string().as_bytes()), Some(pointer));
+            true
+        });
+    }
+}

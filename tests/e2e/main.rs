@@ -42,6 +42,7 @@ mod conformance;
 mod controller;
 mod copy;
 mod docker;
+mod faults;
 mod git;
 mod images;
 mod install;

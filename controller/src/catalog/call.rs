@@ -204,12 +204,15 @@ impl<'a> Call<'a> {
         }
         let shown = output.finish(limit);
         let body_bytes = shown.body_bytes;
-        let result = result::ended(&self.entry, outcome, shown);
+        let mut result = result::ended(&self.entry, outcome, shown);
         self.entry.result = Some((result.clone(), body_bytes));
         let store = &self.context.store;
         if let Err(failure) = store.save(&self.entry).and_then(|()| if self.publishing { store.sync() } else { Ok(()) })
         {
             tracing::error!("the result of call {} was not recorded: {}", self.entry.id, failure.message);
+            if result.error.as_ref().is_none_or(|error| error.message != failure.message) {
+                result.text += &format!("\n[The history lacks this result: {}]", failure.message);
+            }
         }
         result
     }

@@ -29,7 +29,12 @@ pub(super) async fn serve(home: &Home, options: Serve) -> Result<()> {
     let level = if auto { tracing::Level::WARN } else { tracing::Level::INFO };
     // Libraries log what clients send them.
     let own = tracing_subscriber::filter::Targets::new().with_target("sandboxctl", level);
-    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).with_max_level(level);
+    // It would complain of a full disk with `eprintln!`, which panics on one.
+    let log = tracing_subscriber::fmt()
+        .log_internal_errors(false)
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .with_max_level(level);
     if log_format == "json" {
         log.json().flatten_event(true).finish().with(own).init()
     } else {

@@ -139,8 +139,9 @@ impl Client {
         }
         let said = fs::read(&log).unwrap_or_default();
         let said = String::from_utf8_lossy(said.get(earlier..).unwrap_or_default());
-        Err(Reason::Setup
-            .because(format!("the controller did not start: {}", said.trim().trim_start_matches("error: "))))
+        let said = Some(said.trim().trim_start_matches("error: ")).filter(|said| !said.is_empty());
+        let silence = format!("{} has no word from it; check that its disk is not full", log.display());
+        Err(Reason::Setup.because(format!("the controller did not start: {}", said.unwrap_or(&silence))))
     }
 
     pub(crate) fn controller(&self) -> ControllerServiceClient<Channel> {

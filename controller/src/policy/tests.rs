@@ -339,3 +339,45 @@ fn no_script_runs_unasked_unless_the_shell_would_run_only_allowed_commands() {
     }
     assert!(allowed.len() > 500, "only {} scripts were allowed", allowed.len());
 }
+
+#[test]
+fn fuzzed_rules_are_refused_or_never_allow_what_they_deny() {
+    let rules = [
+        "bash(git push *)",
+        "bash(a 'b c')",
+        "edit(~/src/**/*.{rs,md})",
+        "read(/etc/[a-z]*)",
+        "web_fetch(*.example.com)",
+        "git_push(acme/*:main)",
+    ];
+    sandboxd_fuzz::run(&rules, |rule| {
+        let rule = vec![String::from_utf8_lossy(rule).into_owned()];
+        let with =
+            |deny| Policy::new(Permissions { allow: rule.clone(), deny, ..Default::default() }, &Origins::default());
+        let (Ok(allowing), Ok(both)) = (with(Vec::new()), with(rule.clone())) else { return false };
+        for script in ["git push origin", "a 'b c'", "git", "a b"] {
+            assert!(bash(&allowing, script).decision != Allow || bash(&both, script).decision == Deny, "{script}");
+        }
+        let edit =
+            |policy| judge(policy, "edit", Subject::Path("a".into(), Some("/home/me/src/a/b.rs".into()))).decision;
+        assert!(edit(&allowing) != Allow || edit(&both) == Deny);
+        true
+    });
+}
+
+#[test]
+fn fuzzed_scripts_are_allowed_by_their_own_narrowest_rules() {
+    let scripts = [
+        "make -j2 test && ls 'a b' | wc -l",
+        "A=b cargo \"x y\" 2>&1; (cd é\nrm \\* )",
+        "echo $(a) >b # c",
+        "sh -c 'rm a' <<E\nb\nE",
+    ];
+    let strict = policy(&[], &[], &[]);
+    sandboxd_fuzz::run(&scripts, |script| {
+        let script = String::from_utf8_lossy(script);
+        let Ruling { decision: Ask, narrowest: Ok(rules), .. } = bash(&strict, &script) else { return false };
+        expect(&policy(&Vec::from_iter(rules.iter().map(String::as_str)), &[], &[]), Allow, &[&script]);
+        true
+    });
+}

@@ -296,6 +296,28 @@ mod tests {
         assert_eq!(Redactor::new(&[secret.as_str().into()]).unwrap().text(&format!("<{secret}>")), "<[redacted]>");
     }
 
+    #[test]
+    fn fuzzed_text_keeps_no_secret_however_it_is_cut() {
+        let (redactor, encoded) = (redactor(), BASE64_STANDARD.encode(format!("a:{SECRET}")));
+        sandboxd_fuzz::run(
+            &[format!("a {SECRET}{SECRET} b"), format!("{encoded}\n"), format!("{SECRET:?}"), "made-up%2F%22t".into()],
+            |input| {
+                let text = String::from_utf8_lossy(input);
+                let (whole, mut stream, mut clean) =
+                    (redactor.text(&text), Redacting::new(redactor.clone()), String::new());
+                for characters in text.chars().collect::<Vec<_>>().chunks(1 + input.len() % 9) {
+                    stream.push(&String::from_iter(characters), &mut |piece| clean.push_str(piece));
+                }
+                stream.finish(&mut |piece| clean.push_str(piece));
+                assert!(
+                    clean == whole && !clean.contains(&SECRET[..8]) && !clean.contains(&encoded),
+                    "{clean:?} {whole:?}"
+                );
+                clean != text
+            },
+        );
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 

@@ -148,6 +148,19 @@ mod tests {
         }
     }
 
+    #[test]
+    fn fuzzed_output_keeps_no_escape_however_it_is_cut() {
+        sandboxd_fuzz::run(
+            &["\x1b[1;31mred\x1b[0m\r\n", "1%\r2%\x1b[2K\ré\x08€\n", "\x1b]0;title\x07a\x1bPq\x1b\\b\x1b(B\n"],
+            |written| {
+                let whole = clean(written, usize::MAX);
+                assert!(!whole.contains(['\x1b', '\r']));
+                assert_eq!([1, 3].map(|piece| clean(written, piece)), [&*whole; 2]);
+                !whole.is_empty()
+            },
+        );
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 

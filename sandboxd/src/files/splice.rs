@@ -132,6 +132,30 @@ mod tests {
         assert_eq!(Search::new(b"a", "a").overlapping(0), None);
     }
 
+    #[test]
+    fn fuzzed_edits_change_what_a_plain_replacement_would_but_for_line_endings() {
+        sandboxd_fuzz::run(
+            &["a\nb|x\ny\nz|a\r\nb\na\nb\r\n", "é\n|è\r\n|é\r\né\né", "\r\n|\n|a\r\r\nb\r"],
+            |input| {
+                let input = String::from_utf8_lossy(input);
+                let [old, new, content] = Vec::from_iter(input.splitn(3, '|'))[..] else { return false };
+                if old.is_empty() {
+                    return false;
+                }
+                let result = replace(content, old, new);
+                if old.contains('\r') || !content.contains('\r') {
+                    assert_eq!(result, content.replace(old, new));
+                } else {
+                    assert_eq!(
+                        result.replace('\r', ""),
+                        content.replace("\r\n", "\n").replace(old, new).replace('\r', "")
+                    );
+                }
+                result != content
+            },
+        );
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 

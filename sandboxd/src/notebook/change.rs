@@ -198,6 +198,34 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn fuzzed_notebooks_are_refused_or_changed_in_one_cell() {
+        let code = json!({"cell_type": "code", "id": "a", "source": ["1\n", "2"], "outputs": [{"text": "é"}], "execution_count": 1});
+        let notebook =
+            json!({"cells": [code, {"cell_type": "markdown", "source": "b"}, {}], "nbformat": 4, "nbformat_minor": 5});
+        sandboxd_fuzz::run(&[notebook.to_string(), format!("{notebook:#}")], |input| {
+            let text = String::from_utf8_lossy(input);
+            let Ok(document) = Document::parse(&text, "a".as_ref()) else { return false };
+            for (change, index) in (0..3).flat_map(|change| (0..3).map(move |index| (change, index))) {
+                let (cell, cell_type) = (Some(Named::Index(index as u64)), Some("code".into()));
+                let request =
+                    EditNotebookRequest { change, cell, cell_type, source: Some("new\n".into()), ..Default::default() };
+                let Ok((range, new, _)) = splice(&document, &request) else { continue };
+                let changed = [&text[..range.start], &new, &text[range.end..]].concat();
+                let mut cells = Document::parse(&changed, "a".as_ref()).unwrap().cells;
+                let mut others = Vec::from_iter(document.cells.iter().map(|cell| cell.text));
+                if request.change() != CellChange::Insert {
+                    others.remove(index);
+                }
+                if request.change() != CellChange::Delete {
+                    assert_eq!(cells.remove(index).joined("source"), "new\n");
+                }
+                assert_eq!(Vec::from_iter(cells.iter().map(|cell| cell.text)), others);
+            }
+            true
+        });
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 

@@ -93,7 +93,7 @@ impl Tool for Bash {
         let (request, daemon) = (permit.into_plan(), context.daemon().await?);
         let (background, timeout_ms, start) = (request.background, request.timeout_ms, Instant::now());
         let mut events = daemon.processes().start(request).await?.into_inner();
-        let (mut text, mut process_id) = (TerminalText::default(), String::new());
+        let (mut text, mut process_id, mut could_not_fork) = (TerminalText::default(), String::new(), false);
         let ended = loop {
             match next(&mut events).await.map(|message| message?.event) {
                 Ok(Some(Event::Started(id))) => {
@@ -103,6 +103,7 @@ impl Tool for Bash {
                     }
                 }
                 Ok(Some(Event::Stdout(data) | Event::Stderr(data))) => {
+                    could_not_fork = could_not_fork || says_it_cannot_fork(&data);
                     text.push(&data, &mut |clean| output.push(clean))
                 }
                 Ok(Some(Event::Exit(exit))) => break Ok(Some(exit)),
@@ -124,11 +125,22 @@ impl Tool for Bash {
             }
         };
         note_refusals(context, start, output);
+        if let Some(pids) = context.sandbox.spec.pids.filter(|_| could_not_fork) {
+            output.note(format!(
+                "[The sandbox may have {pids} processes and threads at once. The process tool lists and kills commands]"
+            ));
+        }
         if context.sandbox.spec.shell.is_none() && !daemon.facts.shell.ends_with("/bash") {
             output.note("[Ran with sh: the sandbox has no bash]");
         }
         Ok(done)
     }
+}
+
+/// In the words of bash, dash and BusyBox, none of which names the limit. Such a message comes in a short piece.
+fn says_it_cannot_fork(piece: &[u8]) -> bool {
+    let end = String::from_utf8_lossy(&piece[piece.len().saturating_sub(200)..]);
+    ["fork: retry: ", "fork: Resource temporarily", "Cannot fork"].iter().any(|words| end.contains(words))
 }
 
 /// Says what the sandbox's way out has refused, since programs seldom do.

@@ -1,0 +1,102 @@
+//! Disks that fill.
+
+use std::{
+    fs::{self, File},
+    io,
+    path::{Path, PathBuf},
+};
+
+use nix::{
+    mount::{MntFlags, MsFlags, mount, umount2},
+    sched::{CloneFlags, unshare},
+};
+use sandboxd_tests::{Rig, Sandbox, Target};
+use serde_json::json;
+
+/// A small disk that only this thread and what it starts can see.
+struct Disk(PathBuf);
+
+impl Disk {
+    fn at(folder: &Path, options: &str) -> Self {
+        unshare(CloneFlags::CLONE_NEWNS).unwrap();
+        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
+        mount(Some("tmpfs"), folder, Some("tmpfs"), MsFlags::empty(), Some(options)).unwrap();
+        Self(folder.into())
+    }
+
+    fn fill(&self) -> PathBuf {
+        let filler = self.0.join("filler");
+        let full = io::copy(&mut io::repeat(1), &mut File::create(&filler).unwrap()).unwrap_err();
+        assert_eq!(full.kind(), io::ErrorKind::StorageFull);
+        filler
+    }
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        let _ = umount2(&self.0, MntFlags::MNT_DETACH);
+        // The rig could not remove these two while it was mounted.
+        self.0.ancestors().take(2).for_each(|folder| drop(fs::remove_dir(folder)));
+    }
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn as_root_a_full_workspace_is_named_and_leaves_each_file_whole() {
+    let rig = Rig::default();
+    let folder = rig.folder::<&str>(&[]);
+    let _disk = Disk::at(&folder, "size=1m,mode=755,uid=61234,gid=61234");
+    let sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all", "--mount", folder.to_str().unwrap()]);
+    assert!(sandbox.bash("echo old >kept; cat /dev/zero >filler").contains("No space left"));
+    for (tool, input) in [
+        ("write", json!({"path": "kept", "content": "new"})),
+        ("write", json!({"path": "other", "content": "new"})),
+        ("edit", json!({"path": "kept", "old_string": "old", "new_string": "new"})),
+    ] {
+        let result = sandbox.call(tool, input);
+        assert!(result["status"] == "error" && result["text"].as_str().unwrap().contains("space"), "{result}");
+    }
+    assert_eq!(sandbox.rig.run(&["run", "--", "sh", "-c", "echo served >file; cat file"]).ok(), "served\n");
+    assert_eq!(sandbox.bash("rm filler; ls -A; cat kept"), "kept\nold\n");
+    sandbox.text("write", json!({"path": "kept", "content": "new"}));
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn as_root_with_the_state_on_a_full_disk_calls_fail_clearly_and_the_store_opens_afterwards() {
+    let rig = Rig::default();
+    let disk = Disk::at(&rig.home(), "size=96m,mode=700");
+    let sandbox: Sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all"]);
+    let spare = sandbox.rig.run(&["create"]).ok();
+    sandbox.rig.run(&["exec", spare.trim(), "--", "sh", "-c", "head -c 8000000 /dev/zero >large"]).ok();
+    let mut answered = vec![sandbox.call("bash", json!({"command": "echo before >kept"}))["call_id"].clone()];
+    let filler = disk.fill();
+
+    let names_the_disk = |said: String| assert!(said.contains("full") || said.contains("space"), "{said}");
+    let refusal = (0..10_000).find_map(|_| {
+        let ran = sandbox.rig.run(&["call", "--json", &sandbox.id, "bash", "command=true"]);
+        let is_recorded = ran.code == 0 && !ran.stdout.contains("The history lacks");
+        answered.extend(is_recorded.then(|| ran.json()["call_id"].clone()));
+        (!is_recorded).then(|| ran.stdout + &ran.stderr)
+    });
+    names_the_disk(refusal.unwrap());
+    names_the_disk(sandbox.rig.run(&["create"]).stderr);
+    sandbox.rig.run(&["ls"]).ok();
+    sandbox.rig.run(&["rm", spare.trim()]).ok();
+    assert_eq!(sandbox.bash("cat kept"), "before\n");
+
+    fs::remove_file(filler).unwrap();
+    disk.fill();
+    sandboxd_tests::host::kill(sandbox.rig.controller_pid());
+    let restarted = sandbox.rig.run(&["call", &sandbox.id, "bash", "command=true"]);
+    if restarted.code != 0 {
+        names_the_disk(restarted.stdout + &restarted.stderr);
+    }
+    fs::remove_file(disk.0.join("filler")).unwrap();
+    assert_eq!(sandbox.bash("cat kept"), "before\n");
+    let log = sandbox.rig.run(&["log", "--json", &sandbox.id]).json();
+    for id in &answered {
+        assert!(log.as_array().unwrap().iter().any(|entry| entry["call_id"] == *id && entry["status"] == "ok"), "{id}");
+    }
+    assert_eq!(sandbox.rig.run(&["ls", "--json"]).json().as_array().unwrap().len(), 1);
+}

@@ -1,0 +1,155 @@
+//! Mixed calls over many sandboxes, while the controller and the daemons are killed at random, and then in peace.
+//!
+//! The seed fixes each sandbox's calls and what is killed after how many. It cannot fix where in a call a kill lands.
+
+mod worker;
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    sync::atomic::{AtomicU64, Ordering},
+    thread,
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use sandboxd_fuzz::Random;
+use sandboxd_proto::controller::{LogRequest, history_service_client::HistoryServiceClient};
+
+use self::worker::Worker;
+use crate::{Api, Rig, eventually, host};
+
+pub struct Plan {
+    pub seed: u64,
+    pub calls: u64,
+    pub sandboxes: u64,
+    /// One kill for about this many calls, in the first half.
+    pub calls_per_kill: u64,
+}
+
+#[derive(Debug)]
+pub struct Report {
+    pub calls: u64,
+    pub controllers_killed: u64,
+    pub daemons_killed: u64,
+    /// Calls that a kill cut off.
+    pub cut_off: u64,
+    pub approved: usize,
+    /// After three quarters of the calls, and at the end.
+    pub usage: [Usage; 2],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    pub controller_kib: u64,
+    pub daemons_kib: u64,
+    pub descriptors: usize,
+}
+
+/// Panics at the first promise that is broken.
+pub fn run(plan: &Plan) -> Report {
+    let (rig, calls, mut random) = (Rig::default(), AtomicU64::new(0), Random(plan.seed));
+    rig.configure("[profile.default.permissions]\nmode = \"allow_all\"\nask = [\"bash(tee *)\"]\n");
+    let ids = Vec::from_iter((0..plan.sandboxes).map(|_| rig.run(&["create"]).ok().trim().to_owned()));
+    let mut workers =
+        Vec::from_iter(ids.iter().map(|id| Worker::new(&rig, id, Random(random.below(u64::MAX)), &calls)));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let mut work = |until, is_stormy| {
+        drop(runtime.block_on(join_all(workers.iter_mut().map(|worker| worker.work(until, is_stormy)))))
+    };
+
+    let (controllers_killed, daemons_killed) = thread::scope(|scope| {
+        let killer = scope.spawn(|| kill_at_random(&rig, &ids, plan, &mut random, &calls));
+        // A worker that panics must not leave the killer waiting.
+        let storm = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(plan.calls / 2, true)));
+        if let Err(panic) = storm {
+            calls.store(u64::MAX, Ordering::Relaxed);
+            std::panic::resume_unwind(panic);
+        }
+        killer.join().unwrap()
+    });
+    ids.iter().for_each(|id| drop(rig.run(&["exec", id, "true"]).ok()));
+    let usage = [plan.calls * 3 / 4, plan.calls].map(|until| {
+        work(until, false);
+        measure(&rig, &ids)
+    });
+    let [earlier, later] = usage;
+    let is_flat = |earlier: u64, later: u64| later < earlier + earlier / 5 + 4096;
+    assert!(
+        is_flat(earlier.controller_kib, later.controller_kib) && is_flat(earlier.daemons_kib, later.daemons_kib),
+        "{usage:?}"
+    );
+    assert!(later.descriptors <= earlier.descriptors + 8, "{usage:?}");
+
+    let history = runtime.block_on(history(&rig));
+    assert_eq!(history.iter().find(|(_, status)| ["running", "pending"].contains(&status.as_str())), None);
+    workers.iter().for_each(|worker| worker.audit(&history));
+    let daemons = Vec::from_iter(ids.iter().filter_map(|id| daemon(&rig, id)));
+    assert!(rig.command(&["rm"]).args(&ids).status().unwrap().success());
+    eventually("no daemon is left", || !daemons.iter().copied().any(host::is_alive));
+    assert_eq!(fs::read_dir(rig.home().join("state/sandboxes")).unwrap().count(), 0);
+    Report {
+        calls: calls.load(Ordering::Relaxed),
+        controllers_killed,
+        daemons_killed,
+        cut_off: workers.iter().map(|worker| worker.cut_off).sum(),
+        approved: workers.iter().map(|worker| worker.approved.len()).sum(),
+        usage,
+    }
+}
+
+/// Returns how many controllers and daemons it killed.
+fn kill_at_random(rig: &Rig, ids: &[String], plan: &Plan, random: &mut Random, calls: &AtomicU64) -> (u64, u64) {
+    let (mut due, mut controllers, mut daemons) = (0, 0, 0);
+    loop {
+        due += 1 + random.below(2 * plan.calls_per_kill);
+        let victim = Some(&ids[random.below(plan.sandboxes) as usize]).filter(|_| random.below(3) > 0);
+        while calls.load(Ordering::Relaxed) < due.min(plan.calls / 2) {
+            thread::sleep(Duration::from_millis(1));
+        }
+        if calls.load(Ordering::Relaxed) >= plan.calls / 2 {
+            return (controllers, daemons);
+        }
+        match victim.map(|id| daemon(rig, id)) {
+            None => {
+                host::kill(rig.controller_pid());
+                rig.run(&["ls"]).ok();
+                controllers += 1;
+            }
+            Some(Some(pid)) => daemons += u64::from(kill(Pid::from_raw(pid), Signal::SIGKILL).is_ok()),
+            Some(None) => {}
+        }
+    }
+}
+
+fn daemon(rig: &Rig, id: &str) -> Option<i32> {
+    rig.run(&["inspect", "--json", id]).json()["daemon_pid"].as_i64().map(|pid| pid as i32)
+}
+
+fn measure(rig: &Rig, ids: &[String]) -> Usage {
+    let (controller, daemons) = (rig.controller_pid(), Vec::from_iter(ids.iter().map(|id| daemon(rig, id).unwrap())));
+    Usage {
+        controller_kib: host::memory_kib(controller, "RssAnon"),
+        daemons_kib: daemons.iter().map(|pid| host::memory_kib(*pid, "RssAnon")).sum(),
+        descriptors: daemons
+            .iter()
+            .chain([&controller])
+            .map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).map_or(0, Iterator::count))
+            .sum(),
+    }
+}
+
+/// The status of each call, by its ID.
+async fn history(rig: &Rig) -> BTreeMap<String, String> {
+    let mut log =
+        HistoryServiceClient::new(Api::channel(rig).await).log(LogRequest::default()).await.unwrap().into_inner();
+    let mut statuses = BTreeMap::new();
+    while let Some(entry) = log.message().await.unwrap().and_then(|message| message.entry) {
+        statuses.insert(entry.call_id, entry.status);
+    }
+    statuses
+}
