@@ -148,7 +148,7 @@ fn an_edit_that_cannot_be_made_asks_nobody() {
 }
 
 #[test]
-fn a_question_ends_with_its_caller_its_sandbox_or_its_controller() {
+fn a_question_ends_with_its_caller_or_its_sandbox_but_not_with_its_controller() {
     let sandbox = sandbox("default");
     let rig = &sandbox.rig;
     let waiting = || rig.run(&["approvals", "--json"]).json().as_array().unwrap().len();
@@ -159,7 +159,9 @@ fn a_question_ends_with_its_caller_its_sandbox_or_its_controller() {
 
     let id = ask(&sandbox, "bash", json!({"command": "true"}));
     host::kill(rig.controller_pid());
-    rig.run(&["result", &id]).refused(1, &["did not run"]);
+    eventually("the next controller asks again", || waiting() == 1);
+    rig.run(&["cancel", &id]).ok();
+    rig.run(&["result", &id]).refused(1, &["cancelled"]);
 
     let id = ask(&sandbox, "bash", json!({"command": "true"}));
     rig.run(&["rm", &sandbox.id]).ok();

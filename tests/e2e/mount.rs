@@ -2,11 +2,11 @@
 
 use std::{
     fs,
-    os::unix::fs::{MetadataExt, symlink},
-    path::Path,
+    os::unix::fs::{MetadataExt, chown, symlink},
+    path::{Path, PathBuf},
 };
 
-use sandboxd_tests::{Rig, Target, host};
+use sandboxd_tests::{Rig, Sandbox, Target, host};
 use serde_json::json;
 
 use crate::copy::repository;
@@ -99,22 +99,45 @@ fn a_folder_that_was_swapped_for_a_link_is_not_mounted_again() {
     sandbox.exec(&[], &["ls"]).refused(125, &["moved or deleted"]);
 }
 
-fn follows_a_folder_that_is_replaced(target: Target) {
+fn follows_a_folder_that_is_replaced(target: Target, owner: Option<&str>) -> (Sandbox, PathBuf) {
     let rig = target.rig();
     let (folder, fresh, aside) = (rig.folder(&[("old", "")]), rig.folder(&[("new", "")]), rig.root.join("aside"));
-    let sandbox = target.sandbox_in(rig, &["--mount", folder.to_str().unwrap()]);
-    assert_eq!(sandbox.sh("ls"), "old\n");
+    if let Some(owner) = owner {
+        assert!(rig.program("chown").args(["-R", owner]).args([&folder, &fresh]).status().unwrap().success());
+    }
+    let sandbox = target.sandbox_in(rig, &["--lease", "1h", "--mount", folder.to_str().unwrap()]);
+    let first = host::daemon_pid(&sandbox);
     fs::rename(&folder, &aside).unwrap();
     sandbox.exec(&[], &["touch", "lost"]).refused(125, &["moved or deleted"]);
+    sandbox.rig.run(&["pause", &sandbox.id]).ok();
     fs::rename(&fresh, &folder).unwrap();
+    for command in ["renew", "resume"] {
+        sandbox.rig.run(&[command, &sandbox.id]).ok();
+    }
+    assert_eq!(host::daemon_pid(&sandbox), first);
+
     assert_eq!(sandbox.sh("touch made; ls"), "made\nnew\n");
-    let daemon = host::daemon_pid(&sandbox);
+    let second = host::daemon_pid(&sandbox);
     sandbox.rig.run(&["stop"]).ok();
-    assert_eq!((sandbox.sh("ls"), host::daemon_pid(&sandbox)), ("made\nnew\n".into(), daemon));
+    assert_eq!((sandbox.sh("ls"), host::daemon_pid(&sandbox)), ("made\nnew\n".into(), second));
     assert!(folder.join("made").exists() && fs::read_dir(aside).unwrap().count() == 1);
+    assert!(sandbox.rig.run(&["log"]).ok().contains("folder was replaced"));
+    (sandbox, folder)
 }
 
 #[test]
 fn a_folder_that_is_replaced_is_mounted_anew() {
-    follows_a_folder_that_is_replaced(Target::LocalAsUser);
+    follows_a_folder_that_is_replaced(Target::LocalAsUser, None);
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn as_root_a_docker_container_follows_its_folder_but_not_to_another_owner_or_an_unguarded_repository() {
+    let (sandbox, folder) = follows_a_folder_that_is_replaced(Target::Debian, Some("4321:4321"));
+    fs::rename(&folder, sandbox.rig.root.join("second"))
+        .and_then(|()| fs::create_dir_all(folder.join(".git")))
+        .unwrap();
+    sandbox.exec(&[], &["true"]).refused(125, &["another owner"]);
+    chown(&folder, Some(4321), None).unwrap();
+    sandbox.exec(&[], &["true"]).refused(125, &["only one of the two has a .git"]);
 }

@@ -252,4 +252,5 @@ def test_calls_wait_for_a_controller_that_is_away_and_a_verdict_is_never_guessed
         with pytest.raises(TypeError, match="not int"):
             box.call("bash", command="touch b", on_approval=lambda _: 1)
         with pytest.raises(errors.Cancelled, match="TTL"):
-            client.create(ttl=3).exec("sleep 4321")
+            for _ in box.stream("echo started; sleep 4321"):
+                ctl("update", box.id, "--ttl", "1s")

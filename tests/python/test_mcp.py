@@ -243,15 +243,16 @@ async def test_a_name_is_not_reused_with_other_options_and_their_spelling_makes_
     (tmp_path / "project").mkdir()
     (tmp_path / "project/kept").touch()
     assert "kept" in await listing("--copy", "project", "-e", "A=1", "-e", "B=2")
-    assert "kept" in await listing("-e", "B=2", "-e", "A=1", "--copy", "./project/") and "kept" in await listing()
-    assert re.match("failed: .*not made with the options", await listing("--mode", "read_only"))
+    assert "kept" in await listing("-e", "B=2", "-e", "A=1", "--copy", "./project/")
+    for options in [[], ["--mode", "read_only"]]:
+        assert re.match("failed: .*not made with the options", await listing(*options))
 
 
 async def test_its_lease_is_renewed_and_a_sandbox_that_is_removed_is_replaced_with_a_word():
-    async with stdio("--mode", "allow_all", "--lease", "6s") as client:
+    async with stdio("--mode", "allow_all", "--lease", "20s") as client:
         await text(client, "write", path="old", content="")
         [first] = facts("ls")
-        await until(lambda: facts("ls") != [first])
+        await until(lambda: facts("ls")[0] != first)
         ctl("rm", first["id"])
         assert (await client.list_tools()).tools
         assert re.match("failed: .*has been removed", await text(client, "bash", command="touch early"))

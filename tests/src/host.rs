@@ -16,6 +16,11 @@ pub fn memory_kib(pid: i32, field: &str) -> u64 {
     line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
+/// The most that a process has held, apart from its code, which is large in a debug build.
+pub fn peak_data_kib(pid: i32) -> u64 {
+    memory_kib(pid, "VmHWM").saturating_sub(memory_kib(pid, "RssFile"))
+}
+
 /// How often the threads of a process have gone to sleep.
 pub fn switches(pid: i32) -> u64 {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();

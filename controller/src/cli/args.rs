@@ -253,7 +253,10 @@ pub(super) enum Command {
     },
     /// Write the manual's pages to a folder
     #[command(hide = true)]
-    Manual { folder: PathBuf },
+    Manual {
+        /// It must exist
+        folder: PathBuf,
+    },
     /// Say what works on this machine, and how to mend the rest
     Doctor(Listing),
     /// Print a completion script

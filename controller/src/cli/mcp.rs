@@ -46,7 +46,7 @@ struct Own {
     options: SandboxOptions,
     /// It takes the sandbox that has the name in `options`, if there is one.
     reuses: bool,
-    /// The label of a sandbox that is made with these options, if any is given.
+    /// The label of a sandbox that is made with these options, if any is given with a name.
     digest: Option<String>,
     /// It serves this one and makes none.
     given: Option<String>,
@@ -65,6 +65,7 @@ pub(super) async fn serve(target: Target, Mcp { id, new, patience, mut options }
         .chain_update(here.as_os_str().as_encoded_bytes())
         .chain_update(json!(shape).to_string())
         .finalize();
+    let is_named = options.name.is_some();
     options.name = options.name.or_else(|| (!new).then(|| format!("mcp-{}", hex::encode(&hash[..5]))));
     let folder = here.file_name().unwrap_or_default().to_string_lossy();
     options.label.insert(0, ("mcp".into(), format!("{folder:.60}")));
@@ -72,6 +73,8 @@ pub(super) async fn serve(target: Target, Mcp { id, new, patience, mut options }
     let digest = Some(&shape)
         .filter(|shape| !shape.is_empty())
         .map(|shape| hex::encode(&Sha256::digest(json!(shape).to_string())[..8]));
+    // A name that was not given already stands for the options.
+    let digest = digest.filter(|_| is_named);
     options.label.extend(digest.clone().map(|digest| (OPTIONS.into(), digest)));
 
     let (input, output) =
@@ -178,10 +181,12 @@ impl Own {
     async fn hold_lease(self: Arc<Self>) {
         let Some(lease) = self.options.lifetimes.lease.map(|lease| lease.ms()).filter(|ms| *ms > 0) else { return };
         loop {
-            time::sleep(Duration::from_millis(lease / 3)).await;
-            if let Some(id) = self.made() {
+            if let Some(id) =
+                self.given.clone().or_else(|| self.made()).or_else(|| self.options.name.clone().filter(|_| self.reuses))
+            {
                 let _ = async { sandboxes::renew(&self.client().await?, vec![id]).await }.await;
             }
+            time::sleep(Duration::from_millis(lease / 3)).await;
         }
     }
 }
@@ -202,12 +207,12 @@ async fn obtain(
         .into_inner()
         .sandbox
         .unwrap_or_default();
-    if digest.is_some() && facts.labels.get(OPTIONS) != digest.as_ref() {
+    if facts.labels.get(OPTIONS) != digest.as_ref() {
         return Err(Reason::AlreadyExists
             .because(format!("the sandbox {} was not made with the options of this `sandboxctl mcp`", facts.name))
-            .hint(format!("give another --name, or no options, or run `sandboxctl rm {}`", facts.name)));
+            .hint(format!("give another --name, or serve it as it is with `sandboxctl mcp {}`", facts.name)));
     }
-    sandboxes::renew(client, vec![id.clone()]).await.map(|()| id)
+    Ok(id)
 }
 
 #[tonic::async_trait]

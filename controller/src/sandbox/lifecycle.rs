@@ -40,8 +40,6 @@ use crate::{
 };
 
 const START: Duration = Duration::from_secs(60);
-/// The file that says which folder the daemon was last started on.
-const MOUNTED: &str = "mounted";
 
 /// What a new sandbox starts as.
 pub(super) enum Origin<'a> {
@@ -216,14 +214,16 @@ impl Sandbox {
 
     /// The connection to its daemon. A sandbox that has stopped is started again, with its files.
     pub(crate) async fn daemon(self: &Arc<Self>) -> Result<Daemon> {
-        drop(self.still.read().await);
+        let still = self.still.read().await;
         self.refuse_if_paused()?;
+        self.follow_mount().await?;
+        drop(still);
         self.daemon_even_if_paused().await
     }
 
     /// For looking at its files.
     pub(crate) async fn daemon_even_if_paused(self: &Arc<Self>) -> Result<Daemon> {
-        if let Some(daemon) = self.connected().filter(|_| matches!(self.mount_to_renew(), Ok(None))) {
+        if let Some(daemon) = self.connected() {
             return Ok(daemon);
         }
         // A task of its own, so that a caller that gives up leaves no start half done.
@@ -237,24 +237,12 @@ impl Sandbox {
         lock(&self.daemon).clone().filter(Daemon::is_connected)
     }
 
-    /// A running sandbox holds on to the folder that it started with, even if another has taken its place.
-    fn mount_to_renew(&self) -> Result<Option<String>> {
-        let Some(mount) = &self.spec.mount else { return Ok(None) };
-        let mounted = fs::read_to_string(self.folder.join(MOUNTED)).ok();
-        Ok(Some(mount.identity()?).filter(|now| Some(now) != mounted.as_ref()))
-    }
-
     async fn connect(&self) -> Result<Daemon> {
         let _sole = self.changing.lock().await;
         if self.removed.is_cancelled() {
             return Err(self.gone());
         }
-        if let Some(folder) = self.mount_to_renew()? {
-            if self.folder.join(MOUNTED).exists() {
-                self.kill_daemon().await;
-            }
-            fs::write(self.folder.join(MOUNTED), folder).map_err(unwritable)?;
-        }
+        self.note_mount()?;
         if let Some(daemon) = self.connected() {
             return Ok(daemon);
         }

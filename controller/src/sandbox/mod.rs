@@ -15,6 +15,7 @@ mod life;
 mod lifecycle;
 mod local;
 mod pool;
+mod remount;
 mod rights;
 mod shared;
 mod snapshots;

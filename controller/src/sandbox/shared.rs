@@ -71,6 +71,11 @@ impl Mount {
     /// It tells the folder from any that takes its place while it is in use.
     pub(super) fn identity(&self) -> Result<String> {
         let folder = fs::symlink_metadata(&self.path).ok().filter(fs::Metadata::is_dir).ok_or_else(|| self.moved())?;
+        if folder.uid() != self.owner.uid {
+            return Err(Reason::Setup
+                .because(format!("cannot mount {}: it now has another owner", self.path.display()))
+                .hint("change that back, or remove the sandbox"));
+        }
         Ok(format!("{} {}", folder.dev(), folder.ino()))
     }
 

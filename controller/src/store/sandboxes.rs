@@ -111,7 +111,7 @@ impl Store {
     /// The ID of the removed sandbox that last had this name, or of the only one whose ID starts so.
     pub(crate) fn removed_sandbox(&self, wanted: &str, team: &str, id_of_any_team: bool) -> Result<Option<String>> {
         let select = "SELECT id, name = ?1 AND team = ?2 AS named FROM sandboxes
-                      WHERE phase IN ('removing', 'removed') AND (team = ?2 OR ?3) AND ?1 != '' AND (named OR instr(id, ?1) = 1)
+                      WHERE phase IN ('removing', 'removed') AND (team = ?2 OR ?3) AND (named OR length(?1) >= 6 AND instr(id, ?1) = 1)
                       ORDER BY named DESC, rowid DESC LIMIT 2";
         let found: Vec<(String, bool)> = self.with(|database| {
             database.prepare(select)?.query_map((wanted, team, id_of_any_team), |row| row.try_into())?.collect()

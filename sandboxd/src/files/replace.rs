@@ -133,7 +133,7 @@ pub(crate) fn copy_hashed(mut from: impl Read, to: &mut impl Write) -> io::Resul
 /// New content that is not yet in place. Dropping it changes nothing.
 pub(crate) struct Draft {
     pub file: File,
-    /// It has none where the file system allows that, so that a daemon that is killed leaves nothing behind.
+    /// It has none where the file system allows that, so that a daemon that is killed leaves no part of it behind.
     name: Option<TempPath>,
 }
 

@@ -74,7 +74,7 @@ mod two_gigabytes_keep_their_true_head_and_tail_in_flat_memory {
         let end = sandbox.call("read_tool_result", json!({"call_id": result["call_id"], "offset": stored - 9}));
         assert_eq!(end["data"]["content"], "789\nlast\n");
         for process in [sandbox.rig.controller_pid(), host::daemon_pid(&sandbox)] {
-            assert!(host::memory_kib(process, "VmHWM") < 64 * 1024);
+            assert!(host::peak_data_kib(process) < 48 * 1024);
         }
     }
 

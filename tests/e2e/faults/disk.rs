@@ -54,7 +54,10 @@ fn as_root_a_full_workspace_is_named_and_leaves_each_file_whole() {
         ("edit", json!({"path": "kept", "old_string": "old", "new_string": "new"})),
     ] {
         let result = sandbox.call(tool, input);
-        assert!(result["status"] == "error" && result["text"].as_str().unwrap().contains("space"), "{result}");
+        assert!(
+            result["status"] == "error" && result["text"].as_str().unwrap().to_lowercase().contains("no space left"),
+            "{result}"
+        );
     }
     assert_eq!(sandbox.rig.run(&["run", "--", "sh", "-c", "echo served >file; cat file"]).ok(), "served\n");
     assert_eq!(sandbox.bash("rm filler; ls -A; cat kept"), "kept\nold\n");
@@ -72,7 +75,14 @@ fn as_root_with_the_state_on_a_full_disk_calls_fail_clearly_and_the_store_opens_
     let mut answered = vec![sandbox.call("bash", json!({"command": "echo before >kept"}))["call_id"].clone()];
     let filler = disk.fill();
 
-    let names_the_disk = |said: String| assert!(said.contains("full") || said.contains("space"), "{said}");
+    let names_the_disk = |said: String| {
+        assert!(
+            ["disk is full", "disk is not full", "no space left"]
+                .iter()
+                .any(|words| said.to_lowercase().contains(words)),
+            "{said}"
+        )
+    };
     let refusal = (0..10_000).find_map(|_| {
         let ran = sandbox.rig.run(&["call", "--json", &sandbox.id, "bash", "command=true"]);
         let is_recorded = ran.code == 0 && !ran.stdout.contains("The history lacks");

@@ -142,7 +142,7 @@ impl Fake {
             host::memory_kib(self.controller, "RssAnon") < 48 << 10
                 && self.sandbox.rig.controller_pid() == self.controller
         );
-        let peak = host::memory_kib(self.controller, "VmHWM") - host::memory_kib(self.controller, "RssFile");
+        let peak = host::peak_data_kib(self.controller);
         assert!(peak < 80 << 10, "the controller took {peak} KiB");
     }
 }

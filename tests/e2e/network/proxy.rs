@@ -170,7 +170,7 @@ fn downloads_that_nobody_reads_cost_little_hold_up_no_call_and_end_with_the_sand
     eventually("all have begun", || open.load(Ordering::SeqCst) == 8);
     assert_eq!(sandbox.exec(&[], &["head", "-c", "100000000", "/dev/zero"]).bytes.len(), 100_000_000);
     assert!(host::memory_kib(host::daemon_pid(&sandbox), "VmHWM") < 48 * 1024);
-    assert!(host::memory_kib(sandbox.rig.controller_pid(), "VmHWM") < 96 * 1024);
+    assert!(host::peak_data_kib(sandbox.rig.controller_pid()) < 64 * 1024);
     sandbox.rig.run(&["rm", &sandbox.id]).ok();
     eventually("all have ended", || open.load(Ordering::SeqCst) == 0);
 }

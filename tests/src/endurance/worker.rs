@@ -185,7 +185,7 @@ impl<'a> Worker<'a> {
     /// Checks the history and the sandbox against all that it was told.
     pub(super) fn audit(&self, history: &BTreeMap<String, String>) {
         self.answered.iter().for_each(|(id, status)| assert_eq!(history.get(id), Some(status), "the row of {id}"));
-        let run = |script| self.rig.run(&["exec", self.id, "--", "sh", "-c", script]).ok();
+        let run = |script: &str| self.rig.run(&["exec", self.id, "--", "sh", "-c", script]).ok();
         self.assert_possible(run("cat data").as_bytes());
         let mut runs = BTreeMap::<u64, u32>::new();
         run("cat ran").lines().for_each(|line| *runs.entry(line.parse().unwrap()).or_default() += 1);
@@ -193,7 +193,17 @@ impl<'a> Worker<'a> {
             let times = runs.remove(step).unwrap_or(0);
             assert!(times == 1 || times == 0 && !has_run, "step {step} ran {times} times");
         }
-        assert_eq!((runs, run("ls -A")), (BTreeMap::new(), "data\nran\n".into()));
+        assert_eq!((runs, run("ls")), (BTreeMap::new(), "data\nran\n".into()));
+        // A kill between the two calls that name a finished draft and move it into place leaves it. None is ever partial.
+        for draft in run("ls -A").lines().filter(|name| name.starts_with('.')) {
+            let content = run(&format!("cat {draft}"));
+            let (mark, lines) = content.split_once('\n').unwrap();
+            assert!(
+                mark.ends_with('.')
+                    && (lines.is_empty() || lines.ends_with('\n') && lines.lines().count().is_power_of_two()),
+                "{draft}"
+            );
+        }
         assert_eq!(run("cat /proc/[0-9]*/comm | grep -cxE 'bash|tee' || :"), "0\n");
     }
 }

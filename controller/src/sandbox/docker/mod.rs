@@ -275,6 +275,31 @@ pub(super) async fn kill(sandbox: &Sandbox, settings: &Container) -> Result<()> 
         .map_err(|error| engine.failure("kill the container", error))
 }
 
+/// A container's mounts are fixed, so one that has none for `.git` would leave that writable.
+pub(super) async fn stop_for_remount(sandbox: &Sandbox, settings: &Container) -> Result<()> {
+    let (engine, name) = (sandbox.host.engines.get(&settings.engine).await?, container_name(sandbox));
+    let found = engine
+        .client
+        .inspect_container(&name, None)
+        .await
+        .map_err(|error| engine.failure("look at the container", error))?;
+    let git = sandbox.spec.workspace.join(".git");
+    let guards_git = found.mounts.iter().flatten().any(|mount| mount.destination.as_deref() == git.to_str());
+    if sandbox.spec.mount.as_ref().map(|mount| mount.repository()).transpose()?.flatten().is_some() != guards_git {
+        return Err(Reason::Setup
+            .because(format!(
+                "the folder that {} mounts was replaced, and only one of the two has a .git",
+                sandbox.name
+            ))
+            .hint("put the old one back, or remove the sandbox"));
+    }
+    if is_running(&found) {
+        kill(sandbox, settings).await?;
+        stopped(&engine, &name).await;
+    }
+    Ok(())
+}
+
 /// Deletes the container with its volumes.
 pub(super) async fn remove(sandbox: &Sandbox, settings: &Container) -> Result<()> {
     let (engine, name) = (sandbox.host.engines.get(&settings.engine).await?, container_name(sandbox));
