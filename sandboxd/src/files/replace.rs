@@ -4,7 +4,6 @@ use std::{
     collections::BTreeSet,
     fs::{self, File, Metadata},
     io::{self, ErrorKind, Read, Seek, Write},
-    num::NonZero,
     os::{
         fd::AsRawFd,
         unix::fs::{MetadataExt, OpenOptionsExt},
@@ -14,7 +13,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{Advice, AtFlags, CWD, FallocateFlags, Mode, OFlags, XattrFlags},
+    fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags, XattrFlags},
     io::Errno,
 };
 use sandboxd_proto::{
@@ -82,39 +81,14 @@ pub(crate) fn check_hash(target: &Target, actual: impl FnOnce() -> Result<String
 /// Writes all of `content` to a target.
 pub(super) fn write(target: &Target, content: impl Read, around: &Surroundings) -> Result<WriteResponse> {
     let path = locate(target, around)?;
-    let draft = Draft::beside(&path)?;
-    let sha256 =
-        copy_hashed(content, &mut Eager { file: &draft.file, sent: 0, written: 0 }).map_err(cannot("write", &path))?;
+    let mut draft = Draft::beside(&path)?;
+    let sha256 = copy_hashed(content, &mut draft.file).map_err(cannot("write", &path))?;
     let locked = Locked::take(&path);
     check_hash(target, || match open(&path) {
         Err(failure) if failure.reason == Reason::NotFound => Ok(String::new()),
         file => copy_hashed(file?, &mut io::sink()).map_err(cannot("read", &path)),
     })?;
     Ok(WriteResponse { sha256, created: draft.commit(&locked)? })
-}
-
-/// Has the disk take a large file while the rest arrives, so that the wait for it at the end is short.
-struct Eager<'a> {
-    file: &'a File,
-    sent: u64,
-    written: u64,
-}
-
-impl Write for Eager<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let length = self.file.write(bytes)?;
-        self.written += length as u64;
-        if self.written - self.sent >= 4 << 20 {
-            // This starts the write, and drops no page that is still being written.
-            let _ = rustix::fs::fadvise(self.file, self.sent, NonZero::new(self.written - self.sent), Advice::DontNeed);
-            self.sent = self.written;
-        }
-        Ok(length)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 /// Returns the SHA-256 in hex.
