@@ -47,11 +47,11 @@ pub(crate) fn direct(command: &mut Command) -> Duration {
 /// Has each of `count` take `rounds` turns, after a tenth as many to warm up. The order differs from round to round, so
 /// that none always meets what the same other one has left behind.
 pub(crate) fn turns(count: usize, rounds: usize, mut take: impl FnMut(usize) -> Duration) -> Vec<Times> {
-    let (mut all, mut order, mut state) = (vec![Vec::new(); count], Vec::from_iter(0..count), 1_u64);
+    let (mut all, mut order, mut random) =
+        (vec![Vec::new(); count], Vec::from_iter(0..count), sandboxd_fuzz::Random(1));
     for _ in 0..rounds + rounds / 10 {
         for last in 1..count {
-            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-            order.swap(last, (state >> 33) as usize % (last + 1));
+            order.swap(last, random.below(last as u64 + 1) as usize);
         }
         order.iter().for_each(|who| all[*who].push(take(*who)));
     }
