@@ -238,7 +238,12 @@ impl Heard {
                 .for_each(|one| drop(self.registrations.remove(&one["id"].to_string()))),
             "textDocument/publishDiagnostics" => {
                 self.has_versions |= params["version"].is_number();
-                self.published.extend(text::path_of(&params["uri"]).map(|path| (path, params)));
+                let Some(path) = text::path_of(&params["uri"]) else { return };
+                // A server that checks in parallel may finish with older content last.
+                let known = self.published.get(&path).and_then(|news| news["version"].as_i64());
+                if known.zip(params["version"].as_i64()).is_none_or(|(known, version)| known <= version) {
+                    self.published.insert(path, params);
+                }
             }
             _ => {}
         }

@@ -48,6 +48,11 @@ def publish(uri, found, version=None):
     send(method="textDocument/publishDiagnostics", params=params)
 
 
+def publish_out_of_order(uri, found, version):
+    publish(uri, found, version)
+    publish(uri, [], version - 1)
+
+
 def start(params):
     with open("/tmp/starts", "a") as log:
         print(json.dumps([os.getcwd(), params["initializationOptions"]]), file=log)
@@ -74,7 +79,7 @@ def take_text(document, text):
         sys.exit("out of cheese")
     if "versions" in ODD:
         publish(uri, [], document["version"] - 1)
-        threading.Timer(0.6, publish, [uri, problems(uri), document["version"]]).start()
+        threading.Timer(0.6, publish_out_of_order, [uri, problems(uri), document["version"]]).start()
     elif not ODD & {"silent", "pull", "failing", "typescript"}:
         publish(uri, problems(uri))
 
