@@ -285,3 +285,54 @@ impl<R: Read> Read for Metered<'_, R> {
 fn invalid(message: impl Into<String>) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, message.into())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    /// Each line is an entry: its kind, its name, and its content or target. An absolute path starts at `top`.
+    fn archive(lines: &[u8], top: &Path) -> Option<Vec<u8>> {
+        let within = |path: &[u8]| [if path.starts_with(b"/") { top.as_os_str().as_bytes() } else { b"" }, path].concat();
+        let mut builder = tar::Builder::new(Vec::new());
+        for line in lines.split(|byte| *byte == b'\n') {
+            let (mut words, mut header) = (line.split(|byte| *byte == b' '), tar::Header::new_gnu());
+            let (kind, name, rest) = (EntryType::new(*words.next()?.first()?), within(words.next()?), within(words.next()?));
+            header.as_old_mut().name.get_mut(..name.len())?.copy_from_slice(&name);
+            header.as_old_mut().linkname.get_mut(..rest.len())?.copy_from_slice(&rest);
+            let content = if kind.is_symlink() || kind.is_hard_link() || kind.is_dir() { &[] } else { &rest[..] };
+            header.set_entry_type(kind);
+            header.set_mode(0o755);
+            header.set_size(content.len() as u64);
+            header.set_cksum();
+            builder.append(&header, content).ok()?;
+        }
+        builder.into_inner().ok()
+    }
+
+    #[test]
+    fn fuzzed_archives_change_nothing_outside_their_item_and_nothing_at_all_if_refused() {
+        let samples = [
+            "5 item/d -\n0 item/d/a text\n2 item/l ../../away\n0 item/m x",
+            "2 item/l /away\n5 item/k/l -\n0 item/./b ..\nL - item/long\n0 item/c x",
+            "0 item/old new\n1 item/h /away\n0 item/planted/x y",
+        ];
+        let top = tempfile::tempdir().unwrap();
+        // Even an unpacker that is broken gets no higher than `top`.
+        let (away, middle) = (top.path().join("away"), top.path().join("a/a/a/a/a"));
+        let item = middle.join("item");
+        [&away, &middle].into_iter().try_for_each(std::fs::create_dir_all).unwrap();
+        let count = |folder: &Path| std::fs::read_dir(folder).unwrap().count();
+        sandboxd_fuzz::run(&samples, |lines| {
+            let climbs = lines.windows(2).filter(|pair| pair == b"..").count();
+            let Some(archive) = archive(lines, &middle).filter(|_| climbs < 5) else { return false };
+            remove_tree(&item).and_then(|()| std::fs::create_dir(&item)).unwrap();
+            symlink(&away, item.join("planted")).and_then(|()| std::fs::write(item.join("old"), "old")).unwrap();
+            let landed = Staged::unpack(&archive[..], "item", &middle, 1 << 20).and_then(Staged::commit);
+            assert!(middle.ancestors().take(5).all(|folder| count(folder) == 1) && count(top.path()) + count(&away) == 2);
+            assert!(landed.is_ok() || count(&item) == 2 && std::fs::read(item.join("old")).unwrap() == b"old");
+            landed.is_ok()
+        });
+    }
+}

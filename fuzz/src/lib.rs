@@ -1,7 +1,10 @@
-//! Feeds a check with damaged copies of samples. It is seeded, and not guided by coverage.
+//! Feeds a check with damaged copies of samples. It is seeded.
 //!
 //! By default each check gets the same few thousand inputs. `FUZZ_SECONDS` makes it go on for that long, and `FUZZ_SEED`
-//! gives other inputs.
+//! gives other inputs. Where `tests/fuzz` has built the code with [`coverage`], an input that reaches new code becomes a
+//! sample.
+
+mod coverage;
 
 use std::{
     env,
@@ -65,8 +68,8 @@ pub fn run<Sample: AsRef<[u8]>>(samples: &[Sample], mut check: impl FnMut(&[u8])
     let setting =
         |name| env::var(name).ok().map(|text| text.parse::<u64>().expect("FUZZ_SECONDS and FUZZ_SEED are numbers"));
     let (mut random, seconds) = (Random(setting("FUZZ_SEED").unwrap_or(1)), setting("FUZZ_SECONDS").unwrap_or(0));
-    let (samples, start) = (Vec::from_iter(samples.iter().map(Sample::as_ref)), Instant::now());
-    let (mut cases, mut accepted, mut input) = (0, 0, samples[0].to_vec());
+    let (mut samples, start) = (Vec::from_iter(samples.iter().map(|sample| sample.as_ref().to_vec())), Instant::now());
+    let (mut cases, mut accepted, mut input, mut edges) = (0, 0, samples[0].clone(), coverage::edges());
     while cases < CASES || start.elapsed().as_secs() < seconds {
         for _ in 0..=random.below(2) {
             damage(&mut input, &samples, &mut random);
@@ -74,18 +77,21 @@ pub fn run<Sample: AsRef<[u8]>>(samples: &[Sample], mut check: impl FnMut(&[u8])
         let Ok(is_accepted) = panic::catch_unwind(AssertUnwindSafe(|| check(&input))) else {
             panic!("input {cases} fails: b\"{}\"", input.escape_ascii());
         };
+        if std::mem::replace(&mut edges, coverage::edges()) < edges {
+            samples.push(input.clone());
+        }
         // One that is still accepted is mostly damaged further.
         if !is_accepted || random.below(16) == 0 {
-            input = samples[random.index(samples.len())].to_vec();
+            input = samples[random.index(samples.len())].clone();
         }
         (cases, accepted) = (cases + 1, accepted + u64::from(is_accepted));
     }
-    println!("{cases} inputs, {accepted} accepted");
+    println!("{cases} inputs, {accepted} accepted, {} samples", samples.len());
     assert!(accepted > cases / 100, "only {accepted} of {cases} inputs were accepted");
 }
 
-fn damage(input: &mut Vec<u8>, samples: &[&[u8]], random: &mut Random) {
-    let (place, other) = (random.part(input.len()), samples[random.index(samples.len())]);
+fn damage(input: &mut Vec<u8>, samples: &[Vec<u8>], random: &mut Random) {
+    let (place, other) = (random.part(input.len()), &samples[random.index(samples.len())]);
     let new = match random.below(6) {
         0 => Vec::new(),
         1 => vec![random.below(256) as u8],

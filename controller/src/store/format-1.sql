@@ -42,6 +42,7 @@ CREATE TABLE calls (
 
 CREATE INDEX calls_by_revision ON calls (revision);
 CREATE INDEX calls_by_sandbox ON calls (sandbox);
+CREATE INDEX open_calls ON calls (number) WHERE ended_ms IS NULL;
 CREATE UNIQUE INDEX calls_by_key ON calls (sandbox, key) WHERE key IS NOT NULL;
 
 CREATE TABLE snapshots (

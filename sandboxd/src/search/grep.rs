@@ -7,7 +7,6 @@ use std::{
     panic::{self, AssertUnwindSafe},
     path::{Path, PathBuf},
     sync::Mutex,
-    thread,
 };
 
 use grep_matcher::{LineTerminator, Matcher};
@@ -19,19 +18,19 @@ use rustix::{
 };
 use sandboxd_proto::{
     Reason, Result,
-    daemon::{GrepRequest, GrepResponse, Line, Omissions, Omitted},
+    daemon::{GrepRequest, GrepResponse, Line},
 };
 
 use super::{
-    omit,
+    Omission, omit,
     ordered::{Ordered, Results},
     scope::shown,
     walk::Walk,
+    with_helpers,
 };
 use crate::{blocking::Replies, files, lock, memory, setup::Surroundings};
 
 const BATCH: usize = 16;
-const MAX_THREADS: usize = 8;
 /// A larger file is searched as a stream.
 const MAX_WHOLE: usize = 1 << 20;
 /// The longest line, and for a multiline search the largest file. Under a memory limit it is less.
@@ -39,8 +38,6 @@ const MAX_HELD: usize = 64 << 20;
 /// How many bytes of a long line are shown, and how many of those come before the match.
 const WINDOW: usize = 500;
 const LEAD: usize = 200;
-
-type Omission = fn(&mut Omissions) -> &mut Option<Omitted>;
 
 struct Grep<'a> {
     request: &'a GrepRequest,
@@ -53,15 +50,9 @@ struct Grep<'a> {
 pub(super) fn grep(request: &GrepRequest, around: &Surroundings, replies: &Replies<GrepResponse>) -> Result<()> {
     let matcher = matcher(request)?;
     let wanted = || replies.wanted().is_ok();
-    let walk = Walk::new(&request.scope.clone().unwrap_or_default(), around, &wanted)?;
+    let walk = Walk::new(&request.scope.clone().unwrap_or_default(), false, around, &wanted)?;
     let grep = Grep { request, around, walk: Mutex::new((walk, 0)), output: Ordered::new(replies) };
-    thread::scope(|scope| {
-        for _ in 1..thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS) {
-            // At the process limit this thread does it all.
-            let _ = thread::Builder::new().spawn_scoped(scope, || grep.work(&matcher.clone()));
-        }
-        grep.work(&matcher);
-    });
+    with_helpers(&|| grep.work(&matcher.clone()), || grep.work(&matcher));
     let walk = &mut lock(&grep.walk).0;
     replies.send(GrepResponse {
         files: grep.output.rest(),

@@ -1,16 +1,19 @@
 //! Finds files and lines, in process.
 //!
-//! A [`scope`] says where to start and which names count. A [`walk`] yields those files in a stable order, less what
-//! the ignore [`rules`] hide. [`grep`] searches them on all cores, and [`ordered`] puts its results back in that order.
+//! A [`scope`] says where to start and which names count. A [`sieve`] applies that and the ignore [`rules`] to one folder.
+//! A [`walk`] yields the files in a stable order, while other cores may read [`ahead`] of it. [`grep`] searches them on all
+//! cores, and [`ordered`] puts its results back in that order.
 //! Whatever is passed over is counted, so that an empty result never stands for an unknown one.
 
+mod ahead;
 mod grep;
 mod ordered;
 mod rules;
 mod scope;
+mod sieve;
 mod walk;
 
-use std::sync::Arc;
+use std::{mem, sync::Arc, thread};
 
 use sandboxd_proto::{
     Result,
@@ -26,6 +29,9 @@ use crate::{
 };
 
 const MAX_EXAMPLES: usize = 5;
+const MAX_THREADS: usize = 8;
+
+type Omission = fn(&mut Omissions) -> &mut Option<Omitted>;
 
 pub(crate) struct Search(pub Arc<Surroundings>);
 
@@ -47,17 +53,30 @@ impl SearchService for Search {
 
 fn glob(scope: &Scope, around: &Surroundings, replies: &Replies<GlobResponse>) -> Result<()> {
     let wanted = || replies.wanted().is_ok();
-    let mut walk = Walk::new(scope, around, &wanted)?.listing_links();
-    let (mut paths, mut bytes) = (Vec::new(), 0);
-    for path in &mut walk {
-        bytes += path.as_os_str().len();
-        paths.push(scope::shown(&path, around));
-        if bytes >= CHUNK {
-            replies.send(GlobResponse { paths: std::mem::take(&mut paths), omissions: None })?;
-            bytes = 0;
+    let walk = Walk::new(scope, true, around, &wanted)?;
+    let ahead = walk.ahead.clone();
+    with_helpers(&|| ahead.help(), move || {
+        let (mut walk, mut paths, mut bytes) = (walk, Vec::new(), 0);
+        for path in &mut walk {
+            bytes += path.as_os_str().len();
+            paths.push(scope::shown(&path, around));
+            if bytes >= CHUNK {
+                replies.send(GlobResponse { paths: mem::take(&mut paths), omissions: None })?;
+                bytes = 0;
+            }
         }
-    }
-    replies.send(GlobResponse { paths, omissions: Some(walk.omissions) })
+        replies.send(GlobResponse { paths, omissions: Some(mem::take(&mut walk.omissions)) })
+    })
+}
+
+/// Runs `help` on each other core while this thread does its `own` part. At the process limit there is no help.
+fn with_helpers<T>(help: &(impl Fn() + Sync), own: impl FnOnce() -> T) -> T {
+    thread::scope(|scope| {
+        for _ in 1..thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS) {
+            let _ = thread::Builder::new().spawn_scoped(scope, help);
+        }
+        own()
+    })
 }
 
 /// Counts a path that was passed over, and keeps the first few by name, whichever thread met them first.

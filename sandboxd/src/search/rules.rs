@@ -4,6 +4,8 @@ use std::{fs, path::Path, sync::Arc};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
+use crate::setup::Surroundings;
+
 /// Weakest first.
 const FILES: [(&str, &str); 3] = [(".git", ".git/info/exclude"), (".gitignore", ".gitignore"), (".ignore", ".ignore")];
 
@@ -37,4 +39,22 @@ impl Rules {
             found => found.is_ignore(),
         }
     }
+}
+
+/// The rules that reach `root` from above. There are none to obey if the caller named a folder that they hide or empty.
+pub(super) fn rules_around(root: &Path, around: &Surroundings) -> Option<Rules> {
+    let enter = |rules: &Rules, folder: &Path| rules.enter(folder, |name| folder.join(name).exists());
+    let named = |folder: &Path| !around.workdir.starts_with(folder);
+    let mut folders: Vec<_> = root.ancestors().collect();
+    let top = folders.iter().position(|folder| *folder == around.workspace || folder.join(".git").exists());
+    folders.truncate(top.map_or(1, |top| top + 1));
+    let mut rules = Rules::default();
+    for pair in folders.windows(2).rev() {
+        rules = enter(&rules, pair[1]);
+        if named(pair[0]) && rules.hides(pair[0], true) {
+            return None;
+        }
+    }
+    let hides_any_name = named(root) && enter(&rules, root).hides(&root.join("\u{1}"), false);
+    (!hides_any_name).then_some(rules)
 }

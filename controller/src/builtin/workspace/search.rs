@@ -63,7 +63,7 @@ impl Tool for Glob {
         let (mut pages, mut files, mut omissions) =
             (context.daemon().await?.search().glob(request).await?.into_inner(), 0, None);
         while let Some(page) = next(&mut pages).await? {
-            page.paths.iter().for_each(|path| output.push(&format!("{}\n", listed(path))));
+            output.push(&page.paths.iter().fold(String::new(), |text, path| text + &listed(path) + "\n"));
             (files, omissions) = (files + page.paths.len() as u64, page.omissions);
         }
         if files == 0 {
