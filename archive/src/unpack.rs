@@ -294,11 +294,13 @@ mod tests {
 
     /// Each line is an entry: its kind, its name, and its content or target. An absolute path starts at `top`.
     fn archive(lines: &[u8], top: &Path) -> Option<Vec<u8>> {
-        let within = |path: &[u8]| [if path.starts_with(b"/") { top.as_os_str().as_bytes() } else { b"" }, path].concat();
+        let within =
+            |path: &[u8]| [if path.starts_with(b"/") { top.as_os_str().as_bytes() } else { b"" }, path].concat();
         let mut builder = tar::Builder::new(Vec::new());
         for line in lines.split(|byte| *byte == b'\n') {
             let (mut words, mut header) = (line.split(|byte| *byte == b' '), tar::Header::new_gnu());
-            let (kind, name, rest) = (EntryType::new(*words.next()?.first()?), within(words.next()?), within(words.next()?));
+            let (kind, name, rest) =
+                (EntryType::new(*words.next()?.first()?), within(words.next()?), within(words.next()?));
             header.as_old_mut().name.get_mut(..name.len())?.copy_from_slice(&name);
             header.as_old_mut().linkname.get_mut(..rest.len())?.copy_from_slice(&rest);
             let content = if kind.is_symlink() || kind.is_hard_link() || kind.is_dir() { &[] } else { &rest[..] };
@@ -330,7 +332,9 @@ mod tests {
             remove_tree(&item).and_then(|()| std::fs::create_dir(&item)).unwrap();
             symlink(&away, item.join("planted")).and_then(|()| std::fs::write(item.join("old"), "old")).unwrap();
             let landed = Staged::unpack(&archive[..], "item", &middle, 1 << 20).and_then(Staged::commit);
-            assert!(middle.ancestors().take(5).all(|folder| count(folder) == 1) && count(top.path()) + count(&away) == 2);
+            assert!(
+                middle.ancestors().take(5).all(|folder| count(folder) == 1) && count(top.path()) + count(&away) == 2
+            );
             assert!(landed.is_ok() || count(&item) == 2 && std::fs::read(item.join("old")).unwrap() == b"old");
             landed.is_ok()
         });

@@ -10,6 +10,7 @@ mod lsp;
 mod memory;
 mod notebook;
 mod options;
+mod pod;
 mod process;
 mod relay;
 mod repo;
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
         ["supervise"] => process::supervise(),
         ["lfs-filter"] => repo::filter(),
         ["jail"] => jail::start(),
+        ["pod", words @ ..] => pod::run(words),
         ["relay", socket] => relay::run(socket.as_ref()),
         ["health", address] => address.parse().and_then(listen::check_health),
         ["--version"] => {

@@ -17,8 +17,17 @@ pub(crate) struct User {
 impl User {
     /// Takes NAME, UID, or either with :GROUP, and reads them as Docker does.
     pub(crate) fn find(wanted: &str) -> Result<Self> {
-        let table = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
         Self::find_in(wanted, &table("/etc/passwd"), &table("/etc/group"))
+    }
+
+    /// Those that have an account, without their other groups.
+    pub(crate) fn all() -> Vec<Self> {
+        let passwd = table("/etc/passwd");
+        passwd
+            .lines()
+            .filter_map(|line| Self::find_in(line.split(':').next()?, line, "").ok())
+            .filter(|user| user.name.is_some())
+            .collect()
     }
 
     pub(crate) fn label(&self) -> String {
@@ -50,6 +59,10 @@ impl User {
             home: entry.map(|row| row[5].to_owned()),
         })
     }
+}
+
+fn table(path: &str) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
 
 fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {

@@ -2,19 +2,20 @@
 //!
 //! Those that need more than Rust, git, curl, python3 and user namespaces are ignored, and `tests/run` runs them. It
 //! skips by name what a machine cannot run: `docker`, `as_root`, `cgroup`, `gitea`, `grpcurl`, `conda` and `network`. The
-//! `slow` ones are for `tests/run full`.
+//! `kubernetes` ones run under `tests/cluster`, and the `slow` ones are for `tests/run full`.
 #![allow(clippy::unwrap_used, reason = "tests")]
 
 /// Runs each case, which takes a `Target`, on every target that has a shell.
 macro_rules! with_a_shell {
-    ($($case:ident),* $(,)?) => { $(on_targets!($case);)* };
+    ($($case:ident),* $(,)?) => { $(on_targets!($case, kubernetes = Kubernetes);)* };
 }
 
 /// Also on the image that has none.
 macro_rules! everywhere {
-    ($($case:ident),* $(,)?) => { $(on_targets!($case, docker_no_shell = NoShell);)* };
+    ($($case:ident),* $(,)?) => { $(on_targets!($case, docker_no_shell = NoShell, kubernetes = Kubernetes);)* };
 }
 
+/// Alone, it leaves out Kubernetes, for what a pod refuses.
 macro_rules! on_targets {
     ($case:ident $(, $name:ident = $target:ident)*) => {
         mod $case {
@@ -46,6 +47,7 @@ mod faults;
 mod git;
 mod images;
 mod install;
+mod kubernetes;
 mod local;
 mod lsp;
 mod mount;

@@ -42,9 +42,10 @@ impl Api {
             let request = CreateRequest { mode: Some("allow_all".into()), ..Default::default() };
             let mut events =
                 SandboxServiceClient::new(self.channel.clone()).create(request).await.unwrap().into_inner();
-            match events.message().await.unwrap().unwrap().event {
-                Some(create_response::Event::Ready(sandbox)) => sandbox.id,
-                other => panic!("{other:?}"),
+            loop {
+                if let Some(create_response::Event::Ready(sandbox)) = events.message().await.unwrap().unwrap().event {
+                    break sandbox.id;
+                }
             }
         })
     }

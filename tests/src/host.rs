@@ -1,6 +1,6 @@
 //! Looks at the host's processes and at the engine.
 
-use std::{env, fs, path::PathBuf, process::Command};
+use std::{env, fs, path::PathBuf, process::Command, time::Duration};
 
 use nix::{
     sys::signal::{self, Signal},
@@ -27,6 +27,13 @@ pub fn switches(pid: i32) -> u64 {
     threads
         .map(|thread| memory_kib(thread.file_name().to_str().unwrap().parse().unwrap(), "voluntary_ctxt_switches"))
         .sum()
+}
+
+/// Of the threads that a process has now.
+pub fn processor_time(pid: i32) -> Duration {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    let stats = threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
+    stats.map(|stat| Duration::from_nanos(stat.split(' ').next().unwrap().parse().unwrap())).sum()
 }
 
 /// The processes whose command line holds `marker`.
@@ -68,6 +75,7 @@ pub fn daemon_pid(sandbox: &Sandbox) -> i32 {
     let facts = sandbox.facts();
     match facts["container"].as_str() {
         Some(container) => docker(&["inspect", "--format", "{{.State.Pid}}", container]).ok().trim().parse().unwrap(),
+        None if facts["pod"].is_string() => crate::cluster::processes(sandbox, "--connect")[0],
         None => facts["daemon_pid"].as_i64().unwrap() as i32,
     }
 }

@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used, reason = "a rig that fails has failed its test")]
 
 mod api;
+pub mod cluster;
 pub mod endurance;
 mod gitea;
 pub mod host;

@@ -128,11 +128,20 @@ pub fn proxy(refuse: impl Fn(&Request) -> Option<Response> + Send + Sync + 'stat
             let head = format!("{} {path} HTTP/1.1\r\n{headers}\r\n", request.method);
             server.write_all(&[head.into_bytes(), request.body].concat()).unwrap();
         }
-        thread::scope(|scope| {
-            scope.spawn(|| carry(&client, &server, |_| {}, || server.shutdown(Shutdown::Write).is_ok()));
-            carry(&server, &client, |_| {}, || client.shutdown(Shutdown::Write).is_ok());
-        });
+        join(&client, &server);
     })
+}
+
+/// Passes each connection on to a server of the test's own.
+pub fn forward(to: SocketAddr) -> SocketAddr {
+    listen(move |client| join(&client, &TcpStream::connect(to).unwrap()))
+}
+
+fn join(client: &TcpStream, server: &TcpStream) {
+    thread::scope(|scope| {
+        scope.spawn(|| carry(client, server, |_| {}, || server.shutdown(Shutdown::Write).is_ok()));
+        carry(server, client, |_| {}, || client.shutdown(Shutdown::Write).is_ok());
+    });
 }
 
 /// A port that no connection may come to.

@@ -27,6 +27,8 @@ pub struct Rig {
     /// Variables on top of the cleared environment.
     pub env: Vec<(&'static str, OsString)>,
     user: Option<u32>,
+    /// Whatever it is configured with runs on Kubernetes.
+    pub(crate) in_cluster: bool,
 }
 
 /// How a command ended.
@@ -78,9 +80,10 @@ impl Default for Rig {
         // Longer than a socket's address can be, and with a space.
         let home = root.join(format!("home of {}", "sandboxctl-".repeat(10)));
         [&home, &root.join("user")].into_iter().try_for_each(fs::create_dir).unwrap();
-        let inherited = ["PATH", "DOCKER_HOST"].into_iter().filter_map(|name| Some((name, env::var_os(name)?)));
+        let inherited =
+            ["PATH", "DOCKER_HOST", "KUBECONFIG"].into_iter().filter_map(|name| Some((name, env::var_os(name)?)));
         let env = inherited.chain([("SANDBOXCTL_HOME", home.into()), ("HOME", root.join("user").into())]).collect();
-        Self { root, binary: built_binary(), env, user: None }
+        Self { root, binary: built_binary(), env, user: None, in_cluster: false }
     }
 }
 
@@ -114,6 +117,7 @@ impl Rig {
     }
 
     pub fn configure(&self, toml: &str) {
+        let toml = if self.in_cluster { crate::cluster::in_cluster(toml) } else { toml.into() };
         fs::write(self.home().join("config.toml"), toml).unwrap();
     }
 

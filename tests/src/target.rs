@@ -16,6 +16,8 @@ pub enum Target {
     ReadOnly,
     /// Debian, through a TCP proxy to the engine, as with an engine that shares no folder.
     Relay,
+    /// Debian, as a restricted pod with no claim.
+    Kubernetes,
 }
 
 /// An image that `tests/images` makes.
@@ -33,6 +35,10 @@ impl Target {
         if self == Self::Relay {
             rig.env.push(("DOCKER_HOST", format!("tcp://{}", loopback::engine_proxy()).into()));
         }
+        if self == Self::Kubernetes {
+            rig.in_cluster = true;
+            rig.configure("");
+        }
         rig
     }
 
@@ -40,7 +46,7 @@ impl Target {
     pub fn options(self) -> Vec<String> {
         match self {
             Self::Local | Self::LocalAsUser => vec![],
-            Self::Debian | Self::Relay => vec!["--image".into(), image("debian")],
+            Self::Debian | Self::Relay | Self::Kubernetes => vec!["--image".into(), image("debian")],
             Self::Busybox => vec!["--image".into(), image("busybox")],
             Self::NoShell => vec!["--image".into(), image("no-shell")],
             Self::ReadOnly => vec!["--image".into(), image("non-root"), "--read-only-root".into()],

@@ -43,7 +43,11 @@ impl ExecService for Api {
         let _ = store.save(&entry);
         respond(|replies| async move {
             let ended = replies.while_wanted(forward(&sandbox, command, &replies)).await;
-            let ended = ended.map_err(|failure| if sandbox.removed.is_cancelled() { sandbox.gone() } else { failure });
+            let ended = match ended {
+                Err(_) if sandbox.removed.is_cancelled() => Err(sandbox.gone()),
+                Err(failure) => Err(sandbox.explain(failure).await),
+                ended => ended,
+            };
             store.conclude(entry, ended.as_ref().map(|(outcome, _)| outcome.as_str()));
             replies.send(ended?.1).await
         })

@@ -18,6 +18,7 @@ use crate::{
     approvals::{self, Approvals},
     builtin::results::ReadToolResult,
     policy::{Decision, Effect, Held, Intent, Permit, Ruling, Subject, Verdict},
+    sandbox::Backend,
     store::{self, Entry, Status},
     tool::{self, Context, DEADLINE, Done, MAX_SHOWN, Output, Safety, Tool},
 };
@@ -76,6 +77,10 @@ impl<'a> Call<'a> {
         if outcome.as_ref().is_err_and(|failure| failure.reason == Reason::TimedOut) {
             sandbox.end_if_hung().await;
         }
+        let outcome = match outcome {
+            Err(failure) => Err(sandbox.explain(failure).await),
+            done => done,
+        };
         call.finish(outcome, output, shown)
     }
 
@@ -224,11 +229,14 @@ impl<'a> Call<'a> {
             Reason::Cancelled | Reason::TimedOut if self.publishing => Reason::OutcomeUnknown
                 .because(format!("{}, and what it sent may have arrived", failure.message))
                 .hint("make the call again: it asks the forge first, and does nothing twice"),
-            Reason::Unavailable | Reason::TimedOut if self.acting => Reason::OutcomeUnknown
-                .because(format!("the sandbox stopped answering during the call: {}", failure.message))
-                .hint(
-                    "it starts again with its files on the next call; check what was done before you repeat this one",
-                ),
+            Reason::Unavailable | Reason::TimedOut if self.acting => {
+                let of_pod =
+                    failure.hint.filter(|_| matches!(self.context.sandbox.spec.backend, Backend::Kubernetes(_)));
+                let next = of_pod.unwrap_or("it starts again with its files on the next call".into());
+                Reason::OutcomeUnknown
+                    .because(format!("the sandbox stopped answering during the call: {}", failure.message))
+                    .hint(format!("{next}; check what was done before you repeat this one"))
+            }
             Reason::Denied if self.entry.status != Status::Denied => {
                 Failure { reason: Reason::PermissionDenied, ..failure }
             }

@@ -282,7 +282,7 @@ pub(super) struct SandboxOptions {
     #[arg(long)]
     pub name: Option<String>,
     /// What isolates it [default: docker with an image, else local]
-    #[arg(long, value_parser = ["local", "docker"])]
+    #[arg(long, value_parser = ["local", "docker", "kubernetes"])]
     pub backend: Option<String>,
     /// Run in this container image
     #[arg(long)]
@@ -475,7 +475,7 @@ pub(super) enum Image {
     /// Build one of the images that come with this program, and print its tag
     Build {
         /// Which one
-        #[arg(value_parser = ["base", "python", "node", "go", "rust", "all"])]
+        #[arg(value_parser = ["base", "python", "node", "go", "rust", "all", "daemon", "controller"])]
         name: String,
         /// A Debian 13 image to start from
         #[arg(long, value_name = "IMAGE")]

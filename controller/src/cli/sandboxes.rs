@@ -67,8 +67,13 @@ pub(super) async fn create(
         snapshot: options.from,
         ..rest
     };
+    let is_kept = !request.ephemeral;
     let mut stream = client.sandboxes().create(request).await?.into_inner();
     let (sandbox, existed) = ready(&mut stream, show).await?;
+    if is_kept && ends_with_its_pod(&sandbox) {
+        let action = "note: the workspace ends with the pod; `kubernetes.storage_class` puts it on a claim".into();
+        show(Progress { action, announcement: true, ..Default::default() });
+    }
     if let Some(project) = project.filter(|_| !existed) {
         let copied =
             copy::upload(client, &sandbox.id, ".", sandbox.workspace(), move |packer| project.pack(packer)).await;
@@ -179,6 +184,10 @@ pub(super) async fn prune(client: &Client, older_than: Option<Span>) -> Result<(
     Ok(())
 }
 
+fn ends_with_its_pod(sandbox: &Sandbox) -> bool {
+    sandbox.pod.is_some() && sandbox.claim.is_none()
+}
+
 fn facts(sandbox: &Sandbox) -> Value {
     json!({
         "id": sandbox.id,
@@ -202,6 +211,9 @@ fn facts(sandbox: &Sandbox) -> Value {
         "cpus": sandbox.cpus,
         "pids": sandbox.pids,
         "container": sandbox.container,
+        "pod": sandbox.pod,
+        "claim": sandbox.claim,
+        "storage": ends_with_its_pod(sandbox).then_some("the workspace ends with the pod"),
         "transport": sandbox.transport,
         "daemon_pid": sandbox.daemon_pid,
         "address": sandbox.address,

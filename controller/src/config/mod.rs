@@ -1,6 +1,7 @@
 //! Profiles, from the operator's `config.toml` and from nowhere else.
 
 mod git;
+mod kubernetes;
 mod lsp;
 mod network;
 mod values;
@@ -20,6 +21,7 @@ pub(crate) use self::values::{
 };
 pub(crate) use self::{
     git::{Author, ForgeKind, GitSettings, RepositoryPattern, SecretName, ServiceUrl},
+    kubernetes::KubernetesSettings,
     lsp::LspSettings,
     network::{Engine, HeaderSetting, HostPattern, NetworkSettings, Route, SearchSettings, WebSettings},
 };
@@ -45,7 +47,7 @@ pub(crate) struct Profile {
     pub git: Option<GitSettings>,
     #[serde(deserialize_with = "values::table_or_switch")]
     pub web: Option<WebSettings>,
-    #[serde(deserialize_with = "values::table_or_switch")]
+    #[serde(deserialize_with = "network::table_or_cluster")]
     pub network: Option<NetworkSettings>,
     #[serde(deserialize_with = "values::table_or_switch")]
     pub lsp: Option<LspSettings>,
@@ -97,6 +99,13 @@ pub(crate) struct SandboxSettings {
     pub ttl: Option<Span>,
     pub idle: Option<Span>,
     pub pool: u16,
+    pub kubernetes: Option<KubernetesSettings>,
+}
+
+impl SandboxSettings {
+    pub(crate) fn backend_for_images(&self) -> &'static str {
+        if self.backend == Some(BackendName::Kubernetes) { "kubernetes" } else { "docker" }
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]

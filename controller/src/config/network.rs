@@ -10,6 +10,8 @@ use super::{SecretName, ServiceUrl, values};
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct NetworkSettings {
+    /// A pod keeps the network that its cluster gives it.
+    pub cluster: bool,
     pub allow: Vec<HostPattern>,
     pub allow_private: Vec<HostPattern>,
     pub routes: BTreeMap<String, Route>,
@@ -20,6 +22,13 @@ pub(crate) struct NetworkSettings {
     pub upstream_proxy_auth: Option<SecretName>,
     pub no_proxy: Vec<HostPattern>,
     pub ca_file: Option<PathBuf>,
+}
+
+/// `network = "cluster"` is short for `network.cluster = true`.
+pub(super) fn table_or_cluster<'de, D: serde::Deserializer<'de>>(
+    input: D,
+) -> Result<Option<NetworkSettings>, D::Error> {
+    super::values::table_or_word(input, Some(("cluster", NetworkSettings { cluster: true, ..Default::default() })))
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]

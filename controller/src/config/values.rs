@@ -1,6 +1,6 @@
 //! The values that profiles and options share.
 
-use std::{fmt, marker::PhantomData, str::FromStr, time::Duration};
+use std::{fmt, str::FromStr, time::Duration};
 
 use globset::{GlobBuilder, GlobMatcher};
 use sandboxd_proto::{Reason, Result};
@@ -30,6 +30,7 @@ impl fmt::Display for Mode {
 pub(crate) enum BackendName {
     Local,
     Docker,
+    Kubernetes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -124,17 +125,36 @@ impl TryFrom<String> for ImagePattern {
 pub(super) fn table_or_switch<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {
-    struct Either<T>(PhantomData<T>);
+    table_or_word(deserializer, None)
+}
+
+/// The same, or a word that stands for some settings.
+pub(super) fn table_or_word<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    deserializer: D,
+    word: Option<(&'static str, T)>,
+) -> Result<Option<T>, D::Error> {
+    struct Either<T>(Option<(&'static str, T)>);
 
     impl<'de, T: Deserialize<'de> + Default> Visitor<'de> for Either<T> {
         type Value = Option<T>;
 
         fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-            out.write_str("a table, or false")
+            write!(
+                out,
+                "a table, {}or false",
+                self.0.as_ref().map(|(word, _)| format!("{word:?}, ")).unwrap_or_default()
+            )
         }
 
         fn visit_bool<E: de::Error>(self, on: bool) -> Result<Option<T>, E> {
             Ok(on.then(T::default))
+        }
+
+        fn visit_str<E: de::Error>(self, text: &str) -> Result<Option<T>, E> {
+            match self.0 {
+                Some((word, settings)) if word == text => Ok(Some(settings)),
+                _ => Err(E::invalid_type(de::Unexpected::Str(text), &self)),
+            }
         }
 
         fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Option<T>, A::Error> {
@@ -142,7 +162,7 @@ pub(super) fn table_or_switch<'de, D: Deserializer<'de>, T: Deserialize<'de> + D
         }
     }
 
-    deserializer.deserialize_any(Either(PhantomData))
+    deserializer.deserialize_any(Either(word))
 }
 
 /// `OWNER/NAME` with `*` in it as needed, or `*` alone.

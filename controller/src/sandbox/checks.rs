@@ -160,22 +160,35 @@ impl Wanted {
                 "name no user, or use --copy",
             ));
         }
-        let (foreign, owner): (&[(&str, bool)], _) = match self.backend {
-            Some(BackendName::Docker) => (
-                &[("host_paths", !settings.host_paths.is_empty()), ("toolchains", !settings.toolchains.is_empty())],
-                "local",
-            ),
-            _ => (
-                &[("image", settings.image.is_some()), ("runtime", settings.runtime.is_some()), ("pull", self.pull)],
-                "docker",
-            ),
-        };
-        match foreign.iter().find(|(_, set)| *set) {
-            Some((key, _)) => Err(self.refuse(
-                key,
-                format!("`{key}` works only with the {owner} backend"),
-                "remove it, or use that backend",
-            )),
+        self.check_backend()
+    }
+
+    /// Refuses the settings of other backends.
+    fn check_backend(&self) -> Result<()> {
+        let settings = &self.settings;
+        let (is_pod, is_docker) =
+            (self.backend == Some(BackendName::Kubernetes), self.backend == Some(BackendName::Docker));
+        let (local, docker, kubernetes) =
+            (("local", !is_pod && !is_docker), ("docker", is_pod || is_docker), ("kubernetes", is_pod));
+        let keys = [
+            ("host_paths", !settings.host_paths.is_empty(), local),
+            ("toolchains", !settings.toolchains.is_empty(), local),
+            ("image", settings.image.is_some(), docker),
+            ("runtime", settings.runtime.is_some(), docker),
+            ("pull", self.pull, docker),
+            ("kubernetes", settings.kubernetes.is_some(), kubernetes),
+            ("network", self.spec.network.cluster, kubernetes),
+        ];
+        match keys.into_iter().find(|(_, is_set, (_, fits))| *is_set && !fits) {
+            Some((key, _, (owner, _))) => {
+                let what = if key == "network" { r#"network = "cluster""# } else { key };
+                let also = if owner == "docker" { ", or with kubernetes" } else { "" };
+                Err(self.refuse(
+                    key,
+                    format!("`{what}` works only with the {owner} backend{also}"),
+                    "remove it, or use that backend",
+                ))
+            }
             None => Ok(()),
         }
     }

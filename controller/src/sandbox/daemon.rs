@@ -20,6 +20,7 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     sync::OwnedSemaphorePermit,
 };
+use tokio_util::sync::CancellationToken;
 
 use crate::policy::Places;
 
@@ -35,6 +36,8 @@ const MAX_PIECE: usize = 512 * 1024;
 pub(crate) struct Daemon {
     channel: Channel,
     pub facts: Arc<HelloResponse>,
+    /// For a stream that can drop while the daemon lives. It is cancelled then.
+    pub(super) cut: Option<CancellationToken>,
 }
 
 impl Daemon {
@@ -43,7 +46,7 @@ impl Daemon {
     }
 
     pub(super) async fn greet_on(channel: Channel) -> Result<Self> {
-        let unknown = Self { channel, facts: Arc::default() };
+        let unknown = Self { channel, facts: Arc::default(), cut: None };
         let facts = unknown.hello(false).await?;
         if facts.protocol_version != PROTOCOL_VERSION {
             let theirs = facts.protocol_version;
@@ -54,6 +57,10 @@ impl Daemon {
                 .hint("use a daemon and a controller of the same release"));
         }
         Ok(Self { facts: Arc::new(facts), ..unknown })
+    }
+
+    pub(super) fn ending_with(self, cut: CancellationToken) -> Self {
+        Self { cut: Some(cut), ..self }
     }
 
     /// With `strict`, a working directory or a shell that cannot be used is a failure.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use sandboxd_proto::controller;
 
-use super::{Backend, Sandbox, attached, docker, local};
+use super::{Backend, Sandbox, attached, docker, kubernetes, local};
 use crate::{
     config, lock,
     who::{DEFAULT_TEAM, Who},
@@ -17,7 +17,7 @@ pub(super) struct Observed {
     pub running: Option<bool>,
     pub daemon_pid: Option<u32>,
     pub relayed: bool,
-    /// Someone has deleted its container, with all its files.
+    /// Its container or its pod is gone, with all its files.
     pub lost: bool,
 }
 
@@ -47,6 +47,7 @@ impl Sandbox {
             Backend::Local(_) => local::observe(self),
             Backend::Attached { address } => attached::observe(self, address).await,
             Backend::Docker(container) => docker::observe(self, container).await,
+            Backend::Kubernetes(pod) => kubernetes::observe(self, pod).await,
         }
     }
 
@@ -54,6 +55,7 @@ impl Sandbox {
         let (spec, observed) = (&self.spec, self.observe().await);
         let life = *self.life.borrow();
         let state = match observed.running {
+            _ if observed.lost => "lost",
             _ if life.paused => "paused",
             Some(true) => "running",
             Some(false) => "stopped",
@@ -62,6 +64,7 @@ impl Sandbox {
         let (has_files, config::Permissions { mode, allow, ask, deny, .. }) =
             (spec.has_files(), self.policy().permissions.clone());
         let shown = |path: &PathBuf| Some(path.to_string_lossy().into_owned()).filter(|_| has_files);
+        let pod = if let Backend::Kubernetes(pod) = &spec.backend { Some(pod) } else { None };
         controller::Sandbox {
             id: self.id.clone(),
             name: self.name.clone(),
@@ -87,7 +90,9 @@ impl Sandbox {
             memory: spec.memory,
             cpus: spec.cpus,
             pids: spec.pids,
-            container: spec.image().map(|_| docker::container_name(self)),
+            container: matches!(spec.backend, Backend::Docker(_)).then(|| docker::container_name(self)),
+            pod: pod.map(|pod| format!("{}/{}", pod.cluster.namespace, kubernetes::pod_name(self))),
+            claim: pod.and_then(|pod| pod.claim.as_ref()).map(|_| kubernetes::pod_name(self)),
             transport: has_files.then(|| if observed.relayed { "relay" } else { "socket" }.into()),
             daemon_pid: observed.daemon_pid,
             language_servers: self

@@ -10,7 +10,7 @@ use tokio::{
     time::{self, Instant},
 };
 
-use super::{Backend, Daemon, Sandbox, Sandboxes, spec};
+use super::{Backend, Daemon, Sandbox, Sandboxes, kubernetes, spec};
 use crate::{
     lock,
     store::{later, now_ms},
@@ -100,6 +100,10 @@ impl Sandbox {
             return Err(Reason::Setup
                 .because("a daemon that someone else started cannot be stopped when idle")
                 .hint("set a TTL"));
+        }
+        if let Backend::Kubernetes(pod) = &self.spec.backend {
+            let wanted = self.life.borrow().with(lifetimes);
+            kubernetes::check_life(self, pod, wanted).await?;
         }
         let words = |(name, ms): (&str, Option<u64>)| {
             Some(format!("{name} {}", humantime::format_duration(Duration::from_millis(ms?))))

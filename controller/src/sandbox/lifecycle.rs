@@ -13,6 +13,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::BoxFuture;
 use sandboxd_proto::{
     Failure, Reason, Result,
     daemon::{FindServerRequest, LanguageServer},
@@ -26,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Backend, Daemon, Host, Spec, attached, docker,
     gateway::Gateway,
+    kubernetes,
     life::{Life, Usage},
     local,
     snapshots::Snapshot,
@@ -178,7 +180,10 @@ impl Sandbox {
         let saved = if let Origin::Snapshot(snapshot) = origin { Some(snapshot) } else { None };
         match (&self.spec.backend, origin) {
             (Backend::None, _) => return Ok(()),
-            (_, Origin::Warm(warm)) => {
+            (backend, Origin::Warm(warm)) => {
+                if let Backend::Kubernetes(pod) = backend {
+                    kubernetes::hand_out(self, pod, warm.created_ms).await?;
+                }
                 if let Some(daemon) = warm.connected() {
                     self.tell_deadline(&daemon).await?;
                     return self.welcome(daemon).await.map(drop);
@@ -193,6 +198,10 @@ impl Sandbox {
             (Backend::Docker(container), _) => {
                 make_folder().map_err(unwritable)?;
                 docker::create(self, container).await?;
+            }
+            (Backend::Kubernetes(pod), _) => {
+                make_folder().map_err(unwritable)?;
+                kubernetes::create(self, pod).await?;
             }
         }
         let daemon = self.daemon().await?;
@@ -237,7 +246,7 @@ impl Sandbox {
         lock(&self.daemon).clone().filter(Daemon::is_connected)
     }
 
-    async fn connect(&self) -> Result<Daemon> {
+    async fn connect(self: &Arc<Self>) -> Result<Daemon> {
         let _sole = self.changing.lock().await;
         if self.removed.is_cancelled() {
             return Err(self.gone());
@@ -250,6 +259,10 @@ impl Sandbox {
             match &self.spec.backend {
                 Backend::Local(settings) => local::connect(self, settings).await,
                 Backend::Docker(container) => docker::connect(self, container).await,
+                Backend::Kubernetes(pod) => {
+                    let connected = self.removed.run_until_cancelled(kubernetes::connect(self, pod)).await;
+                    connected.unwrap_or_else(|| Err(self.gone()))
+                }
                 Backend::Attached { address } => attached::connect(self, address).await,
                 Backend::None => Err(Reason::Setup
                     .because(format!("{} has no sandbox: its profile says `sandbox = false`", self.name))
@@ -257,7 +270,9 @@ impl Sandbox {
             }
         };
         let silent = || Reason::TimedOut.because(format!("the daemon of {} did not connect", self.name));
-        let daemon = match tokio::time::timeout(START, started).await.unwrap_or_else(|_| Err(silent())) {
+        // A pod's own waits end sooner, with the cluster's words.
+        let patience = if matches!(self.spec.backend, Backend::Kubernetes(_)) { 3 * kubernetes::START } else { START };
+        let daemon = match tokio::time::timeout(patience, started).await.unwrap_or_else(|_| Err(silent())) {
             Err(failure) if failure.reason == Reason::TimedOut => {
                 self.kill_daemon().await;
                 return Err(failure.hint("try again, or run `sandboxctl doctor`"));
@@ -270,10 +285,41 @@ impl Sandbox {
         self.welcome(daemon).await
     }
 
-    async fn welcome(&self, daemon: Daemon) -> Result<Daemon> {
+    async fn welcome(self: &Arc<Self>, daemon: Daemon) -> Result<Daemon> {
         self.gateway.open(&daemon).await?;
         *lock(&self.daemon) = Some(daemon.clone());
+        if let Some(cut) = daemon.cut.clone() {
+            tokio::spawn(self.removed.clone().run_until_cancelled_owned(self.clone().reconnect(cut)));
+        }
         Ok(daemon)
+    }
+
+    /// Once a stream is `cut`, a sandbox's way out must come back without waiting for the next call.
+    fn reconnect(self: Arc<Self>, cut: CancellationToken) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            cut.cancelled().await;
+            for seconds in [1, 2, 5, 10].into_iter().chain(std::iter::repeat_n(30, 120)) {
+                tokio::time::sleep(Duration::from_secs(seconds)).await;
+                // One that was stopped on purpose has none.
+                let is_cut_off = lock(&self.daemon).as_ref().is_some_and(|daemon| !daemon.is_connected());
+                if !is_cut_off || !self.gateway.is_open() || self.running_daemon().await.is_ok() {
+                    return;
+                }
+            }
+        })
+    }
+
+    /// Adds the backend's reason to the failure of a call whose connection has dropped.
+    pub(crate) async fn explain(&self, failure: Failure) -> Failure {
+        match &self.spec.backend {
+            Backend::Kubernetes(pod)
+                if failure.reason == Reason::Unavailable && !failure.message.contains(&kubernetes::pod_name(self)) =>
+            {
+                let cause = if self.connected().is_some() { None } else { kubernetes::explain(self, pod).await };
+                cause.map_or(failure, |cause| Failure { reason: Reason::Unavailable, ..cause })
+            }
+            _ => failure,
+        }
     }
 
     /// For after a missed deadline. A daemon that no longer answers at all is killed, so that the next use starts another.
@@ -293,6 +339,7 @@ impl Sandbox {
         lock(&self.daemon).take();
         let killed = match &self.spec.backend {
             Backend::Docker(container) => docker::kill(self, container).await,
+            Backend::Kubernetes(pod) => kubernetes::stop(self, pod).await,
             Backend::Local(_) => local::stop(self).await,
             Backend::Attached { .. } | Backend::None => Ok(()),
         };
@@ -320,6 +367,7 @@ impl Sandbox {
             Backend::None | Backend::Attached { .. } => {}
             Backend::Local(_) => local::stop(self).await?,
             Backend::Docker(container) => docker::remove(self, container).await?,
+            Backend::Kubernetes(pod) => kubernetes::remove(self, pod).await?,
         }
         lock(&self.daemon).take();
         let folder = self.folder.clone();

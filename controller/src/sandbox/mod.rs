@@ -11,6 +11,7 @@ mod daemon;
 mod docker;
 mod facts;
 mod gateway;
+mod kubernetes;
 mod life;
 mod lifecycle;
 mod local;
@@ -61,6 +62,7 @@ pub(crate) struct Host {
     private: Vec<(PathBuf, &'static str)>,
     binary: Binary,
     engines: docker::Engines,
+    clusters: kubernetes::Clusters,
     vault: Arc<Vault>,
     store: Arc<Store>,
     /// A folder that is emptied at each start.
@@ -83,8 +85,9 @@ impl Sandboxes {
         sandboxd_archive::remove_tree(&scratch)
             .and_then(|()| std::fs::create_dir(&scratch))
             .map_err(lifecycle::unwritable)?;
-        let (private, engines) = (home.private(), docker::Engines::default());
-        let host = Arc::new(Host { private, home, binary, engines, vault, store: store.clone(), scratch });
+        let (private, engines, clusters) =
+            (home.private(), docker::Engines::default(), kubernetes::Clusters::new(&home.state));
+        let host = Arc::new(Host { private, home, binary, engines, clusters, vault, store: store.clone(), scratch });
         let (all, pool) = Default::default();
         let sandboxes = Arc::new(Self { snapshots: Snapshots::open(host.clone())?, host, store, all, pool });
         for row in sandboxes.store.sandboxes()? {
@@ -191,7 +194,7 @@ impl Sandboxes {
         lock(&self.all).values().map(|sandbox| sandbox.usage.borrow().users + usize::from(is_changing(sandbox))).sum()
     }
 
-    /// Removes those that have expired, that an earlier removal failed for, or whose container is gone. Returns their IDs.
+    /// Removes those that have expired, that an earlier removal failed for, or whose container or pod is lost. Returns their IDs.
     pub(crate) async fn prune(&self, who: &Who) -> Result<Vec<String>> {
         let mut pruned = Vec::new();
         for sandbox in self.list(who) {

@@ -10,7 +10,13 @@ use sandboxd_proto::{Result, controller::CreateRequest};
 use tokio_util::sync::CancellationToken;
 
 use super::{Sandbox, Sandboxes, Spec, create::Identity, life::Life, lifecycle::Origin, wanted::Wanted};
-use crate::{config, lock, progress::Reporter, store, who::Who};
+use crate::{
+    config::{self, NetworkSettings},
+    lock,
+    progress::Reporter,
+    store,
+    who::Who,
+};
 
 /// The team of a warm sandbox. No real one can have this name.
 pub(super) const NO_TEAM: &str = "(pool)";
@@ -90,7 +96,8 @@ impl Sandboxes {
     async fn fill(&self, profile: &str, host_env: BTreeMap<String, String>) -> Result<()> {
         let request = CreateRequest { profile: Some(profile.into()), host_env, ..Default::default() };
         let mut wanted = Wanted::new(&Who::controller(), request, &self.host.home)?;
-        wanted.spec = Spec { git: None, web: None, lsp: None, network: Default::default(), ..wanted.spec };
+        let network = NetworkSettings { cluster: wanted.spec.network.cluster, ..Default::default() };
+        wanted.spec = Spec { git: None, web: None, lsp: None, network, ..wanted.spec };
         let (size, unheard) = (usize::from(wanted.settings.pool), Reporter::new(|_| {}));
         while !self.pool.closed.is_cancelled() {
             let id = store::new_id(6)?;
@@ -129,6 +136,7 @@ impl Sandboxes {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
         self.drain_pool(|_| true).await;
+        self.host.clusters.close().await;
     }
 
     async fn drain_pool(&self, picks: impl FnMut(&mut Warm) -> bool) {

@@ -59,7 +59,7 @@ pub(super) fn check(who: &Who, request: &CreateRequest, profile: &Profile) -> Re
 
     let own = profile.sandbox.clone().unwrap_or_default();
     let is_local = own.backend.map_or(own.image.is_none(), |backend| backend == BackendName::Local);
-    let implied = if is_local && image.is_none() { "local" } else { "docker" };
+    let implied = if is_local && image.is_none() { "local" } else { own.backend_for_images() };
     let is_listed = |image: &String| {
         own.image.as_ref() == Some(image) || own.images.iter().any(|pattern| pattern.0.is_match(image))
     };

@@ -48,6 +48,7 @@ pub(crate) enum Backend {
     None,
     Local(Local),
     Docker(Container),
+    Kubernetes(Box<Pod>),
     Attached {
         address: String,
     },
@@ -90,6 +91,44 @@ pub(crate) struct EngineAddress {
     pub certificates: Option<PathBuf>,
 }
 
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Pod {
+    pub cluster: ClusterAddress,
+    pub image: String,
+    pub pull: bool,
+    pub daemon_image: Option<String>,
+    pub runtime: Option<String>,
+    pub read_only_root: bool,
+    pub template: serde_json::Value,
+    pub claim: Option<Claim>,
+    /// The cluster's.
+    pub has_network: bool,
+    /// How long it may wait for a node.
+    pub scheduling_ms: u64,
+    pub run_as: Owner,
+    /// Absent where the daemon picks one.
+    pub home: Option<String>,
+    /// Folders in which the image has files. A volume that covers one starts as a copy of it.
+    pub filled: Vec<String>,
+    /// The image's own /tmp cannot be written.
+    pub needs_tmp: bool,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Claim {
+    pub class: String,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+pub(crate) struct ClusterAddress {
+    /// None for the cluster that the controller runs in.
+    pub kubeconfig: Vec<PathBuf>,
+    pub context: Option<String>,
+    pub server: String,
+    pub namespace: String,
+}
+
 /// A host folder that is the workspace.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Mount {
@@ -116,6 +155,7 @@ impl Backend {
             Self::None => "none",
             Self::Local(_) => "local",
             Self::Docker(_) => "docker",
+            Self::Kubernetes(_) => "kubernetes",
             Self::Attached { .. } => "attached",
         }
     }
@@ -169,6 +209,7 @@ impl Spec {
     pub(super) fn image(&self) -> Option<&str> {
         match &self.backend {
             Backend::Docker(container) => Some(&container.image),
+            Backend::Kubernetes(pod) => Some(&pod.image),
             _ => None,
         }
     }

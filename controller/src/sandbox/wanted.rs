@@ -11,7 +11,7 @@ use sandboxd_proto::{
 };
 
 use super::{
-    Host, attached, docker, local, rights, shared,
+    Host, attached, docker, kubernetes, local, rights, shared,
     spec::{Backend, Local, Owner, Spec},
 };
 
@@ -70,8 +70,8 @@ impl Wanted {
                 }
             )*};
         }
-        // An image on the command line asks for a container, whatever the profile's backend.
-        let backend = request.backend.as_deref().or(request.image.as_ref().map(|_| "docker"));
+        // An image on the command line asks for a container, even if the profile's backend is `local`.
+        let backend = request.backend.as_deref().or(request.image.as_ref().map(|_| settings.backend_for_images()));
         if request.image.is_some() {
             // The image brings its own programs.
             (settings.host_paths, settings.toolchains) = Default::default();
@@ -180,6 +180,7 @@ impl Wanted {
             None => Ok(spec),
             Some(BackendName::Local) => local::settle(self, spec, id, host).await,
             Some(BackendName::Docker) => docker::settle(self, spec, host, progress).await,
+            Some(BackendName::Kubernetes) => kubernetes::settle(self, spec, host, progress).await,
         }
     }
 
@@ -234,11 +235,16 @@ pub(crate) fn parse_hosts(hosts: &[String]) -> Result<Vec<HostPattern>> {
         .collect()
 }
 
-/// What locates this process's engine and toolchains. None of it enters a sandbox.
+/// What locates this process's engine, cluster and toolchains. None of it enters a sandbox.
 pub(crate) fn host_env() -> BTreeMap<String, String> {
     let set = |name: &str| Some((name.to_owned(), std::env::var(name).ok().filter(|value| !value.is_empty())?));
-    let locators = ["DOCKER_CERT_PATH", "DOCKER_CONFIG", "DOCKER_TLS_VERIFY", "HOME", "PATH", "RUSTUP_HOME"];
+    let locators =
+        ["DOCKER_CERT_PATH", "DOCKER_CONFIG", "DOCKER_TLS_VERIFY", "HOME", "KUBECONFIG", "PATH", "RUSTUP_HOME"];
     let mut variables: BTreeMap<_, _> = locators.into_iter().filter_map(set).collect();
+    if let Some(paths) = variables.get_mut("KUBECONFIG") {
+        let whole = std::env::split_paths(paths).filter_map(|path| std::path::absolute(path).ok());
+        *paths = std::env::join_paths(whole).unwrap_or_default().to_string_lossy().into_owned();
+    }
     // A context that cannot be read must fail where an engine is needed, and not fall to another engine.
     let engine = bollard::context::resolve_host("").unwrap_or_else(|error| format!("({error})"));
     variables.extend(Some(("DOCKER_HOST".to_owned(), engine)).filter(|(_, engine)| !engine.is_empty()));

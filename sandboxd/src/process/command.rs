@@ -112,7 +112,7 @@ fn user(wanted: &str, around: &Surroundings) -> Result<User> {
     }
     Err(Reason::Setup
         .because(format!("this sandbox has only the user {}, so nothing can run as {wanted}", around.user.label()))
-        .hint("for more users, create a sandbox with --image and without --mount"))
+        .hint("for more users, use --image without --mount, or for a pod `kubernetes.allow_root`"))
 }
 
 fn environment(

@@ -65,7 +65,9 @@ impl Ahead {
             self.read(&other);
         }
         self.read(slot);
-        let State::Read(listing) = std::mem::replace(&mut *lock(&slot.state), State::Taken) else { return Ok(Vec::new()) };
+        let State::Read(listing) = std::mem::replace(&mut *lock(&slot.state), State::Taken) else {
+            return Ok(Vec::new());
+        };
         self.change(|queue| queue.waiting -= size(&listing));
         listing
     }

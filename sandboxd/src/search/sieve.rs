@@ -44,8 +44,8 @@ pub(super) enum Item<Inner> {
 impl Sieve {
     /// In name order. `keep` gets each folder that is to be entered.
     pub(super) fn read<Inner>(&self, folder: &Folder, keep: impl Fn(Folder) -> Inner) -> io::Result<Vec<Item<Inner>>> {
-        let entries =
-            fs::read_dir(&folder.path)?.map(|entry| entry.and_then(|entry| Ok((entry.file_name(), entry.file_type()?))));
+        let entries = fs::read_dir(&folder.path)?
+            .map(|entry| entry.and_then(|entry| Ok((entry.file_name(), entry.file_type()?))));
         let mut entries = entries.collect::<io::Result<Vec<_>>>()?;
         entries.sort_unstable_by(|a, b| a.0.cmp(&b.0));
         let has = |name: &str| entries.binary_search_by(|entry| entry.0.as_bytes().cmp(name.as_bytes())).is_ok();
@@ -73,7 +73,8 @@ impl Sieve {
                 }
                 continue;
             }
-            let (accepted, leads_on) = (self.filter.accepts(relative), kind.is_symlink() && may_descend && path.is_dir());
+            let (accepted, leads_on) =
+                (self.filter.accepts(relative), kind.is_symlink() && may_descend && path.is_dir());
             if !accepted && !leads_on {
                 continue;
             }

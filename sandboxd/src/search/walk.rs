@@ -22,6 +22,8 @@ use super::{
 };
 use crate::setup::Surroundings;
 
+type Items = vec::IntoIter<Item<Arc<Slot>>>;
+
 pub(super) struct Walk<'a> {
     around: &'a Surroundings,
     /// False once the caller has gone.
@@ -30,7 +32,7 @@ pub(super) struct Walk<'a> {
     pub ahead: Arc<Ahead>,
     /// The scope is this one file.
     single: Option<PathBuf>,
-    open: Vec<(Arc<Slot>, vec::IntoIter<Item<Arc<Slot>>>)>,
+    open: Vec<(Arc<Slot>, Items)>,
     pub omissions: Omissions,
     pub yielded: u64,
 }

@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 
 use nix::sys::signal::Signal;
-use sandboxd_tests::{Ran, Target, Terminal, host};
+use sandboxd_tests::{Ran, Target, Terminal, cluster, host};
 use serde_json::json;
 
 with_a_shell!(
@@ -29,7 +29,9 @@ fn run_streams_both_ways_and_leaves_nothing(target: Target) {
     assert_eq!(rig.run(&["ls", "--json"]).json(), json!([]));
     assert!(rig.run(&["log", ran.stderr.trim()]).ok().contains("exit code 5"));
     assert_eq!(rig.home().join("state/sandboxes").read_dir().unwrap().count(), 0);
-    if !target.is_local() {
+    if target == Target::Kubernetes {
+        cluster::kubectl(&["get", &format!("pod/sandboxctl-{}", ran.stderr.trim())]).refused(1, &["not found"]);
+    } else if !target.is_local() {
         assert_ne!(host::docker(&["inspect", &format!("sandboxctl-{}", ran.stderr.trim())]).code, 0);
     }
 }
@@ -89,6 +91,10 @@ fn another_user_is_given_or_refused(target: Target) {
         ran.refused(125, &["only the user sandbox"]);
         return target.run(&sandbox.rig, "create", &["--user", "root"]).refused(2, &["only the user sandbox"]);
     }
+    if target == Target::Kubernetes {
+        ran.refused(125, &["only the user 1000"]);
+        return target.run(&sandbox.rig, "create", &["--user", "root"]).refused(2, &["allow_root"]);
+    }
     assert_eq!(ran.ok(), "77 88\n");
     sandbox.exec(&["--user", "missing"], &["true"]).refused(125, &["no user \"missing\""]);
     target.run(&sandbox.rig, "create", &["--user", "missing"]).refused(2, &["no user \"missing\""]);
@@ -100,7 +106,7 @@ fn scratch_space_home_and_workspace_are_writable(target: Target) {
     sandbox.text("write", json!({"path": "by-tool", "content": ""}));
     let owners = sandbox.sh("touch by-shell ~/a /tmp/b; stat -c %u by-tool by-shell ~/a /tmp/b | uniq");
     let expected = match target {
-        Target::Local | Target::LocalAsUser => "1000\n",
+        Target::Local | Target::LocalAsUser | Target::Kubernetes => "1000\n",
         Target::ReadOnly => "4242\n",
         _ => "0\n",
     };

@@ -59,7 +59,9 @@ fn nothing_planted_on_the_host_is_in_reach(target: Target) {
     );
     assert!(!connects(&sandbox, listener.local_addr().unwrap().port()));
     assert_eq!(listener.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
-    assert_eq!(sandbox.sh("tail -n +2 /proc/net/route; grep -v ' lo$' /proc/net/if_inet6 2>/dev/null || :"), "");
+    // A pod has an address, and a policy stands in for the missing route.
+    let routes = sandbox.sh("tail -n +2 /proc/net/route; grep -v ' lo$' /proc/net/if_inet6 2>/dev/null || :");
+    assert_eq!(routes.is_empty(), target != Target::Kubernetes);
 
     process.kill().and_then(|()| process.wait()).unwrap();
     drop(sandbox);
@@ -90,7 +92,11 @@ fn a_command_has_no_way_to_more_privilege(target: Target) {
         "{status}"
     );
     assert!(
-        status.contains(if target.is_local() { "CapBnd:\t0000000000000000" } else { "CapBnd:\t00000000000004eb" }),
+        status.contains(if target.is_local() || target == Target::Kubernetes {
+            "CapBnd:\t0000000000000000"
+        } else {
+            "CapBnd:\t00000000000004eb"
+        }),
         "{status}"
     );
     for attempt in ["unshare -U true", "mount -t tmpfs none /tmp", "cat /proc/1/environ", "true </dev/tty"] {
@@ -98,6 +104,7 @@ fn a_command_has_no_way_to_more_privilege(target: Target) {
         assert!(ran.code != 0 && ran.code != 127, "{attempt}: {ran:?}");
     }
     if target != Target::Relay {
-        assert_ne!(sandbox.exec(&[], &["touch", "/.sandboxd/new"]).code, 0);
+        let beside_the_daemon = if target == Target::Kubernetes { "/.sandboxd/bin/new" } else { "/.sandboxd/new" };
+        assert_ne!(sandbox.exec(&[], &["touch", beside_the_daemon]).code, 0);
     }
 }

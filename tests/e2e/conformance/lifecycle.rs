@@ -17,7 +17,8 @@ fn a_sandbox_whose_daemon_died_starts_again_with_its_files(target: Target) {
     }
     for waits_until_it_shows in [true, false] {
         host::kill(host::daemon_pid(&sandbox));
-        if waits_until_it_shows {
+        // A node starts it again unasked.
+        if waits_until_it_shows && target != Target::Kubernetes {
             eventually("it is listed as stopped", || sandbox.facts()["state"] == "stopped");
         }
         for path in ["work", "~/notes"] {

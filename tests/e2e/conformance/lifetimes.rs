@@ -1,6 +1,6 @@
 //! TTLs, leases, idle times, pauses and pools.
 
-use sandboxd_tests::{Rig, Target, eventually, host};
+use sandboxd_tests::{Rig, Target, cluster, eventually, host};
 use serde_json::{Value, json};
 
 with_a_shell!(
@@ -18,7 +18,8 @@ fn names(rig: &Rig, options: &[&str]) -> Vec<String> {
 fn with_no_controller_a_daemon_ends_with_its_lease_and_the_next_controller_deletes_its_files(target: Target) {
     let sandbox = target.sandbox_in(target.rig(), &["--lease", "1h"]);
     let (rig, leased) = (&sandbox.rig, host::daemon_pid(&sandbox));
-    target.run(rig, "create", &["--name", "kept", "--ttl", "1h"]).ok();
+    // A pod's own deadline cannot be lifted.
+    target.run(rig, "create", &["--name", "kept", "--ttl", if target == Target::Kubernetes { "0" } else { "1h" }]).ok();
     rig.run(&["exec", "kept", "sh", "-c", "sleep 4321 & echo"]).ok();
     rig.run(&["update", "kept", "--ttl", "2s"]).ok();
     rig.run(&["update", "kept", "--ttl", "0"]).ok();
@@ -35,7 +36,13 @@ fn with_no_controller_a_daemon_ends_with_its_lease_and_the_next_controller_delet
 }
 
 fn an_idle_sandbox_stops_and_keeps_its_files(target: Target) {
-    let sandbox = target.sandbox_in(target.rig(), &["--idle", "300ms", "--mode", "allow_all"]);
+    let rig = target.rig();
+    if target == Target::Kubernetes {
+        target.run(&rig, "create", &["--idle", "1h"]).refused(2, &["no claim", "storage_class"]);
+        cluster::volume("idle", "idle");
+        rig.configure("profile.default.sandbox.kubernetes.storage_class = 'idle'");
+    }
+    let sandbox = target.sandbox_in(rig, &["--idle", "300ms", "--mode", "allow_all"]);
     for _ in 0..2 {
         // A call that runs is a use, however long it takes. Looking is none.
         assert_eq!(sandbox.bash("sleep 1; echo kept >>file; echo whole"), "whole\n");
@@ -59,7 +66,7 @@ fn a_paused_sandbox_stands_still_until_it_is_resumed(target: Target) {
     assert!(sandbox.facts()["state"] == "paused" && host::processes_with(&marker).iter().any(is_stopped));
     assert!(sandbox.failure("bash", json!({"command": "true"}), "paused").contains("sandboxctl resume"));
     sandbox.exec(&[], &["true"]).refused(125, &["is paused"]);
-    rig.run(&["fork", &sandbox.id]).ok();
+    assert_eq!(rig.run(&["fork", &sandbox.id]).code == 0, target != Target::Kubernetes);
     assert_eq!(sandbox.get("count").len(), counted);
     rig.run(&["resume", &sandbox.id]).ok();
     eventually("it counts on", || sandbox.sh("cat count").len() > counted);
@@ -104,12 +111,14 @@ fn a_warm_sandbox_is_used_once_and_gets_the_rights_of_its_request(target: Target
             take(&["--team", "red", "--allow-host", "example.com"], "ls /tmp; touch /tmp/used; echo ${http_proxy%:*}");
         assert_eq!((vec![id], said.as_str()), (ready, "http://127.0.0.1\n"));
     }
-    let original = rig.run(&["create"]).ok();
-    rig.run(&["exec", original.trim(), "sh", "-c", "echo saved >file"]).ok();
-    let snapshot = rig.run(&["snapshot", "create", original.trim()]).ok();
-    rig.run(&["rm", original.trim()]).ok();
-    warm(1);
-    assert_eq!(take(&["--from", snapshot.trim()], "cat file").1, "saved\n");
+    if target != Target::Kubernetes {
+        let original = rig.run(&["create"]).ok();
+        rig.run(&["exec", original.trim(), "sh", "-c", "echo saved >file"]).ok();
+        let snapshot = rig.run(&["snapshot", "create", original.trim()]).ok();
+        rig.run(&["rm", original.trim()]).ok();
+        warm(1);
+        assert_eq!(take(&["--from", snapshot.trim()], "cat file").1, "saved\n");
+    }
     // One that differs from what is asked for is never handed out.
     let ready = warm(1);
     assert_eq!(take(&["--env", "EDITION=own"], "echo $EDITION").1, "own\n");

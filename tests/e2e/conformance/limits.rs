@@ -3,10 +3,8 @@
 use sandboxd_tests::{Sandbox, Target, eventually, host};
 use serde_json::json;
 
-with_a_shell!(
-    memory_is_limited_and_named_as_the_cause_or_the_limit_is_refused,
-    at_the_process_limit_the_daemon_still_answers_and_kills
-);
+with_a_shell!(memory_is_limited_and_named_as_the_cause_or_the_limit_is_refused);
+on_targets!(at_the_process_limit_the_daemon_still_answers_and_kills);
 
 fn memory_is_limited_and_named_as_the_cause_or_the_limit_is_refused(target: Target) {
     let rig = target.rig();

@@ -94,6 +94,7 @@ mod two_gigabytes_keep_their_true_head_and_tail_in_flat_memory {
         docker_debian = Debian,
         docker_busybox = Busybox,
         docker_read_only = ReadOnly,
-        docker_relay = Relay
+        docker_relay = Relay,
+        kubernetes = Kubernetes
     );
 }

@@ -3,9 +3,10 @@
 use sandboxd_tests::{Rig, Target, eventually, host};
 use serde_json::json;
 
-with_a_shell!(a_snapshot_outlasts_its_sandbox_and_gives_each_new_one_the_same_files, forks_part_ways_and_leave_nothing);
-with_a_shell!(a_fork_is_of_one_moment);
-everywhere!(a_stopped_sandbox_can_be_forked);
+on_targets!(a_snapshot_outlasts_its_sandbox_and_gives_each_new_one_the_same_files);
+on_targets!(forks_part_ways_and_leave_nothing);
+on_targets!(a_fork_is_of_one_moment);
+on_targets!(a_stopped_sandbox_can_be_forked, docker_no_shell = NoShell);
 
 /// What a copy could lose or bring back.
 const FILL: &str = "mkdir -p sub/empty locked; echo é >'sub/a file'; ln 'sub/a file' twin; ln -s /etc/passwd link; mkfifo pipe

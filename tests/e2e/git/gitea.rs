@@ -51,7 +51,7 @@ fn reaches_a_pull_request_and_never_the_token(target: Target) {
     );
     sandbox.failure("open_pull_request", json!({"repo": repo, "head": "unpushed", "title": "t"}), "not_found");
 
-    let everything = "find / /dev/shm -path /dev -prune -o -path /proc -prune -o -path /sys -prune -o -path /usr -prune -o -path /.sandboxd/sandboxd -prune -o -type f -exec cat {} +
+    let everything = "find / /dev/shm -path /dev -prune -o -path /proc -prune -o -path /sys -prune -o -path /usr -prune -o -name sandboxd -prune -o -type f -exec cat {} +
                       cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline; env; git -C app cat-file --batch-all-objects --batch";
     let seen = sandbox.exec(&[], &["sh", "-c", everything]).bytes;
     let mut searched = vec![seen, state_without_secrets(&sandbox.rig)];
@@ -76,7 +76,8 @@ on!(
     local_user_as_root = LocalAsUser,
     docker_debian = Debian,
     docker_read_only = ReadOnly,
-    docker_relay = Relay
+    docker_relay = Relay,
+    kubernetes = Kubernetes
 );
 
 #[test]

@@ -45,7 +45,7 @@ fn only_listed_hosts_are_reached_and_only_through_the_proxy(target: Target) {
         let direct = format!("unset http_proxy HTTP_PROXY; {}", get(&sandbox, &format!("http://127.0.0.1:{port}/")));
         assert_ne!(sandbox.call("bash", json!({"command": direct}))["data"]["exit_code"], 0);
     }
-    assert_eq!(sandbox.sh("tail -n +2 /proc/net/route"), "");
+    assert_eq!(sandbox.sh("tail -n +2 /proc/net/route").is_empty(), target != Target::Kubernetes);
     blocked.check();
     let expected = [("files", port, "ok"), ("other", port, "denied"), ("files", closed, "denied")];
     assert_eq!(
@@ -63,7 +63,7 @@ fn the_way_out_comes_back_after_a_crash(target: Target) {
     assert!(sandbox.sh(&command).starts_with("hello"));
     assert_eq!(sandbox.sh("echo $http_proxy"), proxy);
     host::kill(host::daemon_pid(&sandbox));
-    eventually("it has stopped", || sandbox.facts()["state"] == "stopped");
+    eventually("it has stopped", || target == Target::Kubernetes || sandbox.facts()["state"] == "stopped");
     assert!(sandbox.sh(&command).starts_with("hello"));
 }
 

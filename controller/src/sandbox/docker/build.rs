@@ -20,9 +20,11 @@ macro_rules! files {
     ($($name:literal),* $(,)?) => { [$(($name, include_bytes!(concat!("../../../../images/", $name)) as &[u8])),*] };
 }
 
-const DEFINITIONS: [(&str, &[u8]); 11] = files![
+const DEFINITIONS: [(&str, &[u8]); 13] = files![
     "all.Dockerfile",
     "base.Dockerfile",
+    "controller.Dockerfile",
+    "daemon.Dockerfile",
     "go.Dockerfile",
     "node.Dockerfile",
     "python.Dockerfile",
@@ -56,7 +58,17 @@ impl Images {
         if let Some(base) = arguments.get("BASE") {
             self.obtain(base).await?;
         }
-        let built = self.run(&format!("{name}.Dockerfile"), &DEFINITIONS, tag, arguments).await;
+        let program = match name {
+            "daemon" => Some(("sandboxd", binary::content()?)),
+            "controller" => {
+                let own = std::fs::read("/proc/self/exe").map_err(|error| Failure::io("read this program", error))?;
+                Some(("sandboxctl", own.into()))
+            }
+            _ => None,
+        };
+        let files =
+            Vec::from_iter(DEFINITIONS.into_iter().chain(program.iter().map(|(name, content)| (*name, &**content))));
+        let built = self.run(&format!("{name}.Dockerfile"), &files, tag, arguments).await;
         built.map_err(|failure| failure.hint("the base must be a Debian 13 that can reach its packages"))
     }
 

@@ -7,6 +7,7 @@ mod figures;
 mod fleet;
 mod git;
 mod growth;
+mod kubernetes;
 mod lsp;
 mod network;
 mod peers;
@@ -23,6 +24,10 @@ use sandboxd_tests::Api;
 use serde_json::json;
 
 fn main() {
+    // It runs in the cluster's namespaces, where no other part can.
+    if env::args().nth(1).is_some_and(|word| word == "kubernetes") {
+        return kubernetes::measure();
+    }
     let groups: [(&str, fn()); 8] = [
         ("peers", peers::measure),
         ("start", start::measure),

@@ -1,0 +1,130 @@
+//! Pods that are lost, streams that break, and controllers that restart.
+
+use sandboxd_tests::{Sandbox, cluster, eventually, host, loopback};
+use serde_json::{Value, json};
+
+use super::{OPEN, create, rig};
+
+/// The result of a call that is running when `fault` happens.
+fn during(sandbox: &Sandbox, fault: impl FnOnce()) -> Value {
+    std::thread::scope(|scope| {
+        let call = scope.spawn(|| sandbox.call("bash", json!({"command": "sleep $((4320 + 1))"})));
+        eventually("it runs", || sandbox.processes().contains("sleep 4321"));
+        fault();
+        call.join().unwrap()
+    })
+}
+
+#[track_caller]
+fn assert_says(result: &Value, reason: &str, words: &str) {
+    assert!(result["error"]["reason"] == reason && result["text"].as_str().unwrap().contains(words), "{result}");
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn a_deleted_pod_is_reported_and_never_replaced_by_an_empty_one() {
+    let sandbox = create(rig("debian", OPEN), &[]);
+    let result = during(&sandbox, || drop(cluster::on_pod(&sandbox, "delete", &[]).ok()));
+    assert_says(&result, "outcome_unknown", "is lost: it was deleted");
+    for _ in 0..2 {
+        assert_says(&sandbox.call("ls", json!({})), "not_found", "its files ended with it");
+        assert_eq!(sandbox.facts()["state"], "lost");
+        sandbox.rig.run(&["stop"]).ok();
+    }
+    cluster::on_pod(&sandbox, "get", &[]).refused(1, &["not found"]);
+    assert_eq!(sandbox.rig.run(&["prune"]).ok().trim(), sandbox.id);
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn a_claim_outlasts_an_evicted_pod_and_goes_with_the_sandbox() {
+    cluster::volume("evicted", "evicted");
+    let sandbox = create(rig("debian", &format!("{OPEN}sandbox.kubernetes.storage_class = 'evicted'")), &[]);
+    let name = sandbox.facts()["claim"].as_str().unwrap().to_owned();
+    assert!(sandbox.facts()["storage"].is_null());
+    sandbox.sh("echo kept >file; chmod 600 file; echo home >~/file");
+    let evict = || {
+        let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
+        let file = sandbox.rig.folder(&[("eviction", eviction.to_string())]).join("eviction");
+        let address = format!("/api/v1/namespaces/sandboxes/pods/{name}/eviction");
+        cluster::kubectl(&["create", "--raw", &address, "--filename", file.to_str().unwrap()]).ok();
+    };
+    assert_says(&during(&sandbox, evict), "outcome_unknown", "EvictionByEvictionAPI");
+    assert_eq!(sandbox.sh("cat file ~/file; stat -c %a file"), "kept\nhome\n600\n");
+
+    cluster::on_pod(&sandbox, "delete", &[]).ok();
+    assert_says(&sandbox.call("ls", json!({})), "unavailable", "a new pod on its claim");
+    cluster::kubectl(&["delete", "pvc", &name]).ok();
+    assert_says(&sandbox.call("ls", json!({})), "not_found", "was deleted, with the sandbox's files");
+
+    cluster::volume("removed", "evicted");
+    let other = sandbox.rig.run(&["create"]).ok();
+    sandbox.rig.run(&["rm", other.trim()]).ok();
+    eventually("its claim is gone", || !cluster::kubectl(&["get", "pvc"]).ok().contains(other.trim()));
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn a_daemon_that_runs_out_of_memory_is_named_and_keeps_its_workspace() {
+    let volume = "volumes = [{ name = 'memory', emptyDir.medium = 'Memory' }]";
+    let mount = "containers = [{ name = 'sandbox', volumeMounts = [{ name = 'memory', mountPath = '/memory' }] }]";
+    let template = format!("{OPEN}sandbox.kubernetes.pod_template.spec = {{ {volume}, {mount} }}");
+    let sandbox = create(rig("debian", &template), &["--memory", "64MiB"]);
+    let (daemon, _) = (host::daemon_pid(&sandbox), sandbox.sh("echo kept >file; touch /memory/mounted"));
+    // Under cgroup v2 the kernel ends the whole container. Here the daemon is made its first choice.
+    std::fs::write(format!("/proc/{daemon}/oom_score_adj"), "1000").unwrap();
+    let hogs = "for n in $(seq 90); do (x=$(head -c 500000 /dev/zero | tr '\\0' x); sleep 300) & done; wait";
+    assert_says(&sandbox.call("bash", json!({"command": hogs})), "outcome_unknown", "OOMKilled");
+    assert_eq!(sandbox.sh("cat file"), "kept\n");
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn a_broken_stream_comes_back_by_itself_with_the_processes_and_the_way_out() {
+    let (sender, requests) = std::sync::mpsc::channel();
+    let server = loopback::http(move |_| {
+        let _ = sender.send(());
+        loopback::Response::new(200, "text/plain", "")
+    });
+    let network = format!(
+        "network = {{ cluster = true, allow_private = ['files.example.com:{}'], hosts.'files.example.com' = '127.0.0.1' }}",
+        server.port()
+    );
+    let sandbox = create(rig("debian", &network), &[]);
+    let script = format!(
+        "while [ -e /proc/$(cat /tmp/relay) ]; do sleep 0.1; done; until curl -fs http://files.example.com:{}/; do sleep 0.1; done",
+        server.port()
+    );
+    sandbox.sh("grep -la 'rela[y]' /proc/[0-9]*/cmdline | cut -d / -f 3 >/tmp/relay");
+    sandbox.call("bash", json!({"command": script, "background": true}));
+    let daemon = host::daemon_pid(&sandbox);
+
+    let result = during(&sandbox, || cluster::processes(&sandbox, "relay").into_iter().for_each(host::kill));
+
+    assert_says(&result, "outcome_unknown", "stopped answering");
+    eventually("the job has reached its server, with no call made", || requests.try_recv().is_ok());
+    assert_eq!((host::daemon_pid(&sandbox), sandbox.bash("echo again").as_str()), (daemon, "again\n"));
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn a_restarted_controller_adopts_its_own_pods_and_only_those() {
+    cluster::namespace("adopted", "restricted");
+    let profile = format!("{OPEN}sandbox.kubernetes.namespace = 'adopted'");
+    let [kept, others] = [(); 2].map(|()| create(rig("debian", &profile), &[]));
+    let (rig, taken) = (&kept.rig, kept.rig.run(&["create"]).ok());
+    let (taken, uid) = (taken.trim(), cluster::pod(&kept)["metadata"]["uid"].clone());
+    kept.bash("echo kept >file; sleep 4321 &");
+
+    host::kill(rig.controller_pid());
+    let pod = format!("pod/sandboxctl-{taken}");
+    cluster::kubectl(&["label", "--namespace=adopted", &pod, "--overwrite", "sandboxctl/controller=another"]).ok();
+
+    assert!(kept.sh("cat file") == "kept\n" && kept.processes().contains("sleep 4321"));
+    assert_eq!(cluster::pod(&kept)["metadata"]["uid"], uid);
+    rig.run(&["exec", taken, "true"]).refused(125, &["is lost"]);
+    assert_eq!(rig.run(&["prune"]).ok().trim(), taken);
+    rig.run(&["stop"]).ok();
+    cluster::kubectl(&["get", "--namespace=adopted", &pod]).ok();
+    assert_eq!(others.bash("echo untouched"), "untouched\n");
+}
