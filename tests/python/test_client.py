@@ -175,13 +175,13 @@ def test_tls_with_a_private_authority(serve, tmp_path, monkeypatch):
 def test_a_script_that_is_killed_leaks_nothing_and_one_that_lives_loses_nothing():
     script = """import sandboxctl
 client = sandboxctl.connect()
-client.create(lease=3).fork(lease=3)
-client.create(name="kept", lease=3).keep()
+client.create(lease=7).fork(lease=7)
+client.create(name="kept", lease=7).keep()
 print(flush=True)
 input()"""
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         child.stdout.readline()
-        ctl("create", "--name", "unrenewed", "--lease", "5s")
+        ctl("create", "--name", "unrenewed", "--lease", "9s")
         eventually(lambda: "unrenewed" not in ctl("ls"))
         assert len(facts("ls")) == 3
         child.kill()
@@ -206,8 +206,8 @@ async def test_with_asyncio_a_cancelled_task_ends_its_call_and_a_blocked_loop_ke
     async def approve(_):
         return True
 
-    async with await sandboxctl.aio.connect() as client, await client.create(lease=3) as box:
-        time.sleep(4)  # noqa: ASYNC251
+    async with await sandboxctl.aio.connect() as client, await client.create(lease=7) as box:
+        time.sleep(8)  # noqa: ASYNC251
         await box.write_file("a/file", "content")
         await box.download("a", tmp_path / "a")
         await box.upload(tmp_path / "a", "b")

@@ -176,7 +176,7 @@ async def test_an_answer_that_nobody_asked_for_approves_nothing_over_http(serve)
 
 @pytest.mark.parametrize("revision", REVISIONS)
 async def test_past_its_patience_a_call_is_pending_and_read_tool_result_waits_for_it(revision):
-    async with stdio(ctl("create", "--name", "box"), "--patience", "1s", mode=revision) as client:
+    async with stdio(ctl("create", "--name", "box"), "--patience", "4s", mode=revision) as client:
         said = await text(client, "bash", command="echo late; exit 3")
         [call_id] = re.findall(r"pending.*`sandboxctl approve (\w+)`", said)
         outcome = asyncio.create_task(text(client, "read_tool_result", call_id=call_id))

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use sandboxd_proto::{
     Reason, Result,
     controller::{control_request::Action, exec_service_server::ExecService, *},
-    daemon::{self, StartRequest, start_response::Event},
+    daemon::{StartRequest, start_response::Event},
 };
 use serde_json::json;
 use tokio::time::{self, Instant};
@@ -88,8 +88,7 @@ impl ExecService for Api {
     ) -> Result<Response<ListProcessesResponse>, Status> {
         let (who, request) = open(request);
         let sandbox = self.using(&who, &request.sandbox)?;
-        let mut processes = sandbox.daemon_even_if_paused().await?.processes();
-        let listed = answer(&sandbox, GRACE, processes.list_processes(daemon::ListProcessesRequest {})).await?;
+        let listed = answer(&sandbox, GRACE, sandbox.daemon_even_if_paused().await?.list_processes()).await?;
         Ok(Response::new(ListProcessesResponse { processes: listed.into_inner().processes }))
     }
 }

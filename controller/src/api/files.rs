@@ -3,14 +3,14 @@
 use sandboxd_proto::{
     Reason,
     controller::{file_service_server::FileService, *},
-    daemon::{ListRequest, ReadRequest, WriteRequest, write_request::Step},
+    daemon::{ReadRequest, WriteRequest, write_request::Step},
 };
 use serde_json::json;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
     Api, Stream, open, respond, to_the_end,
-    transfer::{pass_on, unstalled},
+    transfer::{pass_back, pass_on, unstalled},
 };
 
 #[tonic::async_trait]
@@ -25,11 +25,14 @@ impl FileService for Api {
         respond(|replies| async move {
             let forward = async {
                 let mut files = sandbox.daemon_even_if_paused().await?.files();
-                let mut pieces = unstalled(files.read(ReadRequest { path })).await??.into_inner();
-                while let Some(piece) = unstalled(pieces.message()).await?? {
-                    replies.send(ReadFileResponse { data: piece.data }).await?;
-                }
-                Ok(())
+                let pieces = unstalled(files.read(ReadRequest { path })).await??;
+                pass_back(
+                    pieces,
+                    &replies,
+                    |piece| (piece.data.len(), 0),
+                    |piece| ReadFileResponse { data: piece.data },
+                )
+                .await
             };
             let sent = replies.while_wanted(forward).await;
             store.conclude(entry, sent.as_ref().map(|()| "read"));
@@ -65,12 +68,14 @@ impl FileService for Api {
         let entry = sandbox.ledger.command(&who, "list_files", &path, &json!({"path": path}))?;
         respond(|replies| async move {
             let forward = async {
-                let mut files = sandbox.daemon_even_if_paused().await?.files();
-                let mut pages = unstalled(files.list(ListRequest { path })).await??.into_inner();
-                while let Some(page) = unstalled(pages.message()).await?? {
-                    replies.send(ListFilesResponse { entries: page.entries }).await?;
-                }
-                Ok(())
+                let pages = unstalled(sandbox.daemon_even_if_paused().await?.list(path)).await??;
+                pass_back(
+                    pages,
+                    &replies,
+                    |page| (0, page.entries.len()),
+                    |page| ListFilesResponse { entries: page.entries },
+                )
+                .await
             };
             let sent = replies.while_wanted(forward).await;
             store.conclude(entry, sent.as_ref().map(|()| "listed"));

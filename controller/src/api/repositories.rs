@@ -7,7 +7,10 @@ use sandboxd_proto::{
 use serde_json::json;
 use tonic::{Request, Response, Status};
 
-use super::{Api, Stream, open, respond, transfer::unstalled};
+use super::{
+    Api, Stream, open, respond,
+    transfer::{pass_back, unstalled},
+};
 
 #[tonic::async_trait]
 impl RepositoryService for Api {
@@ -34,12 +37,10 @@ impl RepositoryService for Api {
         let entry = sandbox.ledger.command(&who, command, &item.path, &json!({"path": item.path}))?;
         respond(|replies| async move {
             let forward = async {
-                let mut pieces =
-                    unstalled(sandbox.daemon_even_if_paused().await?.repos().send(item)).await??.into_inner();
-                while let Some(piece) = unstalled(pieces.message()).await?? {
-                    replies.send(ExportResponse { piece: Some(piece) }).await?;
-                }
-                Ok(())
+                let pieces = unstalled(sandbox.daemon_even_if_paused().await?.send(item)).await??;
+                let weigh =
+                    |piece: &daemon::SendResponse| (piece.data.len(), piece.nested.len() + piece.pointers.len());
+                pass_back(pieces, &replies, weigh, |piece| ExportResponse { piece: Some(piece) }).await
             };
             let sent = replies.while_wanted(forward).await;
             store.conclude(entry, sent.as_ref().map(|()| "sent"));

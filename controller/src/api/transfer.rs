@@ -17,6 +17,10 @@ use crate::sandbox::Sandbox;
 
 /// How long a sandbox may take over one piece, or over putting an upload in place.
 const STALL: Duration = Duration::from_secs(300);
+/// In one message. An empty item takes two bytes to send, and eighty to keep for a slow reader.
+const MAX_ITEMS: usize = 32_768;
+/// Such messages would keep a stream from ever stalling, or reaching a limit on its size.
+const MAX_EMPTY: usize = 16;
 
 #[tonic::async_trait]
 impl TransferService for Api {
@@ -89,10 +93,27 @@ pub(super) async fn pass_on<Request, Step: Default, T, Call: Future<Output = Res
 }
 
 async fn download(sandbox: &Arc<Sandbox>, path: String, replies: &Replies<DownloadResponse>) -> Result<()> {
-    let mut pieces =
-        unstalled(sandbox.daemon_even_if_paused().await?.archives().pack(PackRequest { path })).await??.into_inner();
+    let pieces = unstalled(sandbox.daemon_even_if_paused().await?.archives().pack(PackRequest { path })).await??;
+    pass_back(pieces, replies, |piece| (piece.data.len(), 0), |piece| DownloadResponse { piece: Some(piece) }).await
+}
+
+/// Sends a client each of a daemon's messages. `weigh` gives the bytes of data in one, and how many items it lists.
+pub(super) async fn pass_back<Piece, Reply>(
+    pieces: Response<Streaming<Piece>>,
+    replies: &Replies<Reply>,
+    weigh: fn(&Piece) -> (usize, usize),
+    wrap: fn(Piece) -> Reply,
+) -> Result<()> {
+    let (mut pieces, mut empty) = (pieces.into_inner(), 0);
     while let Some(piece) = unstalled(pieces.message()).await?? {
-        replies.send(DownloadResponse { piece: Some(piece) }).await?;
+        let (bytes, items) = weigh(&piece);
+        empty += usize::from(bytes + items == 0);
+        if items > MAX_ITEMS || empty > MAX_EMPTY {
+            return Err(
+                Reason::LimitExceeded.because("the sandbox sent too many items at once, or only empty messages")
+            );
+        }
+        replies.send(wrap(piece)).await?;
     }
     Ok(())
 }

@@ -242,8 +242,8 @@ fn tip(survey: &SurveyResponse, branch: &RefName) -> Result<ObjectId> {
 }
 
 fn take_out(daemon: &Daemon, survey: &SurveyResponse, item: Item) -> Pieces<'static> {
-    let (mut repos, request) = (daemon.repos(), SendRequest { path: survey.path.clone(), item: Some(item) });
-    let pieces = futures_util::stream::once(async move { repos.send(request).await.map(tonic::Response::into_inner) })
+    let (daemon, request) = (daemon.clone(), SendRequest { path: survey.path.clone(), item: Some(item) });
+    let pieces = futures_util::stream::once(async move { daemon.send(request).await.map(tonic::Response::into_inner) })
         .try_flatten();
     pieces.map(|piece| Ok(piece?.data)).boxed()
 }

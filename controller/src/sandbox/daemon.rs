@@ -6,7 +6,8 @@ use futures_util::{Stream, StreamExt};
 use sandboxd_proto::{
     PROTOCOL_VERSION, Reason, Result,
     daemon::{
-        CarryRequest, FreezeRequest, HelloRequest, HelloResponse, SetDeadlineRequest,
+        CarryRequest, FreezeRequest, HelloRequest, HelloResponse, ListProcessesRequest, ListProcessesResponse,
+        ListRequest, ListResponse, SendRequest, SendResponse, SetDeadlineRequest,
         archive_service_client::ArchiveServiceClient, carry_request::Step, daemon_service_client::DaemonServiceClient,
         file_service_client::FileServiceClient, language_service_client::LanguageServiceClient,
         notebook_service_client::NotebookServiceClient, process_service_client::ProcessServiceClient,
@@ -21,6 +22,7 @@ use tokio::{
     sync::OwnedSemaphorePermit,
 };
 use tokio_util::sync::CancellationToken;
+use tonic::{Response, Status, Streaming};
 
 use crate::policy::Places;
 
@@ -28,8 +30,10 @@ use crate::policy::Places;
 const MAX_REFS: usize = 16 << 20;
 /// Room for the longest answer of a language server. Empty findings take eighty times their size once decoded.
 const MAX_FINDINGS: usize = 2 << 20;
+/// Room for the processes of a sandbox, and for the paths that a patch leaves out.
+const MAX_LIST: usize = 1 << 20;
 const GREETING: Duration = Duration::from_secs(15);
-/// A daemon sends search results and tunnelled bytes in messages far smaller than this.
+/// A daemon sends listings, search results and tunnelled bytes in messages far smaller than this.
 const MAX_PIECE: usize = 512 * 1024;
 
 #[derive(Clone)]
@@ -97,6 +101,18 @@ impl Daemon {
         FileServiceClient::new(self.channel.clone())
     }
 
+    pub(crate) async fn list(&self, path: String) -> Result<Response<Streaming<ListResponse>>, Status> {
+        self.files().max_decoding_message_size(MAX_PIECE).list(ListRequest { path }).await
+    }
+
+    pub(crate) async fn list_processes(&self) -> Result<Response<ListProcessesResponse>, Status> {
+        self.processes().max_decoding_message_size(MAX_LIST).list_processes(ListProcessesRequest {}).await
+    }
+
+    pub(crate) async fn send(&self, request: SendRequest) -> Result<Response<Streaming<SendResponse>>, Status> {
+        self.repos().max_decoding_message_size(MAX_LIST).send(request).await
+    }
+
     pub(crate) fn notebooks(&self) -> NotebookServiceClient<Channel> {
         NotebookServiceClient::new(self.channel.clone())
     }
@@ -138,7 +154,7 @@ impl Daemon {
     }
 }
 
-async fn promptly<T>(call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>) -> Result<T> {
+async fn promptly<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
     let silent = |_| Reason::TimedOut.because("the sandbox's daemon does not answer");
     Ok(tokio::time::timeout(GREETING, call).await.map_err(silent)??.into_inner())
 }

@@ -117,8 +117,12 @@ impl Sandbox {
         let entry = self.ledger.command(who, "update", &summary.join(", "), &arguments)?;
         self.change_life(|life| life.with(lifetimes))?;
         self.host.store.conclude(entry, Ok("changed"));
-        let Some(daemon) = self.running_daemon().await? else { return Ok(()) };
-        self.tell_deadline(&daemon).await
+        let tell = async {
+            let Some(daemon) = self.running_daemon().await? else { return Ok(()) };
+            self.tell_deadline(&daemon).await
+        };
+        // A short one may have ended it already.
+        tell.await.or_else(|failure| if self.removed.is_cancelled() { Ok(()) } else { Err(failure) })
     }
 
     /// It does not wait for the daemon, so that one that hangs holds up no other's lease.

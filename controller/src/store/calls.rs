@@ -11,7 +11,10 @@ use sandboxd_proto::{
 use tokio::sync::watch;
 
 use super::{Entry, Status, Store, now_ms};
-use crate::who::{Role, Who};
+use crate::{
+    lock,
+    who::{Role, Who},
+};
 
 /// A page of history ends at whichever comes first.
 const PAGE_ENTRIES: usize = 500;
@@ -57,7 +60,15 @@ impl Store {
         if entry.ended.is_some() {
             (self.observer)(entry);
         }
-        self.change(|database, revision| upsert(database, revision, entry))
+        let save = |entry: &Entry| self.change(|database, revision| upsert(database, revision, entry));
+        let saved = save(entry);
+        if saved.is_ok() {
+            lock(&self.unsaved).retain(|earlier| save(earlier).is_err());
+        } else if entry.ended.is_some() && matches!(self.standing(&entry.sandbox, &entry.id), Ok(Some(_))) {
+            lock(&self.unsaved).push(entry.clone());
+            self.revision.send_modify(|_| {});
+        }
+        saved
     }
 
     /// Saves a new call, unless one with its key is on record. Returns the ID of that one.
@@ -155,6 +166,11 @@ impl Store {
 
     /// `None` until the call has ended.
     pub(crate) fn result(&self, id: &str) -> Result<Option<ToolResult>> {
+        if let Some((result, _)) =
+            lock(&self.unsaved).iter().find(|entry| entry.id == id).and_then(|entry| entry.result.as_ref())
+        {
+            return Ok(Some(result.clone()));
+        }
         let select = "SELECT ended_ms IS NOT NULL, result FROM calls WHERE id = ?";
         match self.with(|database| {
             database.prepare_cached(select)?.query_row([id], |row| <(bool, Option<Vec<u8>>)>::try_from(row))

@@ -130,6 +130,7 @@ impl Ledger {
 }
 
 /// [`Store::save`](super::Store::save) records it.
+#[derive(Clone)]
 pub(crate) struct Entry {
     pub id: String,
     pub sandbox: String,

@@ -41,6 +41,8 @@ pub(crate) struct Store {
     observer: Box<dyn Fn(&Entry) + Send + Sync>,
     /// Rises with each change to a call.
     revision: watch::Sender<i64>,
+    /// Calls that ended while the disk was full, and are still open on it.
+    unsaved: Mutex<Vec<Entry>>,
 }
 
 impl Store {
@@ -62,7 +64,13 @@ impl Store {
         let revision = migrate(&mut database, format).map_err(unusable)?;
         // Pruning or a power cut may have taken the latest revisions, and a client's cursor must not be ahead.
         let revision = watch::Sender::new(revision.max(now_ms() * 1000));
-        Ok(Self { database: Mutex::new(database), outputs, observer: Box::new(observer), revision })
+        Ok(Self {
+            database: Mutex::new(database),
+            outputs,
+            observer: Box::new(observer),
+            revision,
+            unsaved: Mutex::default(),
+        })
     }
 
     /// Where the output of a call goes if it is too long to show.
@@ -158,6 +166,31 @@ mod tests {
         assert!(kept.exists() && !removed.exists());
         let left: Vec<_> = store.history(&Scope::All, 0).unwrap().into_iter().map(|(_, entry)| entry.sandbox).collect();
         assert_eq!(left, ["kept"]);
+    }
+
+    #[test]
+    fn a_result_that_could_not_be_saved_is_given_all_the_same_and_saved_later() {
+        let state = tempfile::tempdir().unwrap();
+        let store = open(state.path()).unwrap();
+        sandbox_with_output(&store, "one");
+        let ledger = Ledger {
+            sandbox: "one".into(),
+            team: "a".into(),
+            secrets: Vault::new(state.path(), false).of("a").unwrap(),
+        };
+        let [mut first, second] = [(); 2].map(|()| ledger.call(&Who::owner(), "bash", "{}").unwrap());
+        let set_full =
+            |is_full: bool| store.with(|database| database.pragma_update(None, "query_only", is_full)).unwrap();
+        store.save(&first).unwrap();
+        first.end(Status::Ok, "done");
+        first.result = Some((Default::default(), Some(0)));
+
+        set_full(true);
+        assert!(store.save(&first).is_err() && store.result(&first.id).unwrap().is_some());
+        set_full(false);
+        store.save(&second).unwrap();
+
+        assert_eq!(store.standing("one", &first.id), Ok(Some(("ok".into(), Some("done".into())))));
     }
 
     #[test]

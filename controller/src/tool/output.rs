@@ -8,6 +8,8 @@ use crate::secrets::{Redacting, Redactor};
 pub(crate) const MAX_SHOWN: usize = 30_000;
 /// How many are stored. Beyond it the middle is dropped.
 const MAX_STORED: u64 = 1 << 30;
+/// Output leaves this much of the disk, or a twentieth of a small one, so that every sandbox's calls can still be recorded.
+const RESERVE: u64 = 256 << 20;
 /// How much of the end is always kept.
 const TAIL: usize = 256 * 1024;
 const MAX_NOTES: usize = 12_000;
@@ -132,7 +134,12 @@ impl Output {
             self.file = File::options().append(true).create(true).open(&self.path).ok();
         }
         let Some(file) = &mut self.file else { return false };
-        file.write_all(text.as_bytes()).inspect_err(|_| drop(file.set_len(self.stored))).is_ok()
+        let leaves_room = |disk: rustix::fs::StatVfs| {
+            let [free, all] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
+            all == 0 || free.saturating_sub(text.len() as u64) >= (all / 20).min(RESERVE)
+        };
+        rustix::fs::fstatvfs(&*file).ok().is_none_or(leaves_room)
+            && file.write_all(text.as_bytes()).inspect_err(|_| drop(file.set_len(self.stored))).is_ok()
     }
 }
 

@@ -163,23 +163,29 @@ impl Draft {
             }
             old => File::from(old?),
         };
-        if copy_attributes(&old, &old.metadata()?, &self.file).is_ok() {
-            self.file.sync_data()?;
-            if self.take_place_of(path).is_ok() {
-                return Ok(false);
-            }
+        let replaced = copy_attributes(&old, &old.metadata()?, &self.file);
+        match replaced.and_then(|()| self.file.sync_data()).and_then(|()| self.take_place_of(path)) {
+            Err(error) if !is_trouble(&error) => {}
+            replaced => return replaced.map(|()| false),
         }
         // No new file can stand in for one that has another owner, or is a mount point. Room is claimed first, so that
         // a full disk does not leave half of each.
         let length = self.file.metadata()?.len();
-        if let Err(error @ Errno::NOSPC) = rustix::fs::fallocate(&old, FallocateFlags::KEEP_SIZE, 0, length) {
-            return Err(error.into());
+        match rustix::fs::fallocate(&old, FallocateFlags::KEEP_SIZE, 0, length).map_err(io::Error::from) {
+            Err(error) if is_trouble(&error) => return Err(error),
+            _ => {}
         }
         self.file.rewind()?;
         io::copy(&mut self.file, &mut old)?;
         old.set_len(length)?;
         old.sync_data().map(|()| false)
     }
+}
+
+/// The disk is full or failing, so a write in place could stop halfway.
+fn is_trouble(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+        || Errno::from_io_error(error) == Some(Errno::IO)
 }
 
 fn handle(file: &File) -> PathBuf {

@@ -146,6 +146,14 @@ mod tests {
                 if old.contains('\r') || !content.contains('\r') {
                     assert_eq!(result, content.replace(old, new));
                 } else {
+                    // What lies before the first match and after the last is at least this long.
+                    let (plain, bytes) = (content.replace("\r\n", "\n"), content.as_bytes());
+                    let before = plain.find(old).unwrap_or(plain.len());
+                    let after = plain.rfind(old).map_or(plain.len(), |start| plain.len() - start - old.len());
+                    assert!(
+                        result.as_bytes().starts_with(&bytes[..before])
+                            && result.as_bytes().ends_with(&bytes[bytes.len() - after..])
+                    );
                     assert_eq!(
                         result.replace('\r', ""),
                         content.replace("\r\n", "\n").replace(old, new).replace('\r', "")

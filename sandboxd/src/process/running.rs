@@ -24,6 +24,7 @@ use super::{
     pool::{self, Supervisor},
     spool::Spool,
     streams::{Input, Outputs, Streams},
+    tree,
     wire::Report,
 };
 use crate::{lock, memory, setup::Surroundings};
@@ -65,6 +66,8 @@ pub(super) struct Driver {
     outputs: Outputs,
     deadline: Option<Instant>,
     earlier_kills: u64,
+    /// As it was about to be killed.
+    tasks: Option<u32>,
 }
 
 impl Driver {
@@ -97,12 +100,13 @@ impl Driver {
         });
         let timeout = Some(request.timeout_ms).filter(|timeout| *timeout > 0).map(Duration::from_millis);
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        Ok(Self { process, supervisor, outputs, deadline, earlier_kills })
+        Ok(Self { process, supervisor, outputs, deadline, earlier_kills, tasks: None })
     }
 
     /// Sends output and the exit to `caller`. Without a caller, and after the exit, output goes to the spool.
     pub(super) async fn run(mut self, caller: Option<Events>) {
         let timed_out = self.follow(caller.as_ref(), |supervisor| supervisor.status.is_some()).await;
+        let tasks = self.tasks.or_else(|| (self.supervisor.status != Some(0)).then(tree::count_tasks)).unwrap_or(0);
         let mut last = if caller.is_some() { self.linger().await } else { Vec::new() };
         let status = self.supervisor.status.map(ExitStatus::from_raw);
         let exit = Exit {
@@ -112,6 +116,7 @@ impl Driver {
             oom_killed: memory::kills() > self.earlier_kills,
             left_children: !self.supervisor.empty,
             supervisor_killed: self.supervisor.lost,
+            tasks,
         };
         last.extend(self.outputs.drain());
         if caller.is_some() {
@@ -172,7 +177,7 @@ impl Driver {
 
     /// Carries output until `done`, or until the tree has ended. Returns whether the deadline ended it.
     async fn follow(&mut self, caller: Option<&Events>, done: fn(&Supervisor) -> bool) -> bool {
-        let Self { process, supervisor, outputs, deadline, .. } = self;
+        let Self { process, supervisor, outputs, deadline, tasks, .. } = self;
         let watch = async {
             while !done(supervisor) && !supervisor.empty {
                 let timed_out = tokio::select! {
@@ -182,6 +187,7 @@ impl Driver {
                     () = or_never(caller.map(Events::closed)) => false,
                     () = process.kill.notified() => false,
                 };
+                *tasks = Some(tree::count_tasks());
                 supervisor.end_tree().await;
                 return timed_out;
             }

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeSet, HashMap},
     fs,
+    os::unix::fs::MetadataExt,
 };
 
 use nix::{
@@ -53,6 +54,17 @@ pub(super) fn descendants(root: Pid, spared: &BTreeSet<Pid>) -> Vec<Pid> {
         next += 1;
     }
     found.split_off(1)
+}
+
+/// The processes and threads of the sandbox. 0 where the daemon is not its first, and so shares the machine's.
+pub(super) fn count_tasks() -> u32 {
+    let all = Some("/proc").filter(|_| std::process::id() == 1).into_iter().flat_map(fs::read_dir).flatten().flatten();
+    let processes = all.filter(|entry| entry.file_name().as_encoded_bytes()[0].is_ascii_digit());
+    // Like any folder, it has two links and one for each folder in it.
+    processes
+        .filter_map(|entry| fs::metadata(entry.path().join("task")).ok())
+        .map(|threads| threads.nlink().saturating_sub(2) as u32)
+        .sum()
 }
 
 /// Whether any of its threads is neither stopped nor dead.

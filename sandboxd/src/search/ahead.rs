@@ -10,6 +10,8 @@ use crate::lock;
 
 /// Helpers rest once this many items wait for the walk, until half of them have gone.
 const MAX_WAITING: usize = 16_384;
+/// What a compiled ignore file counts for.
+const SIZE_OF_RULES: usize = 256;
 
 pub(super) type Listing = io::Result<Vec<Item<Arc<Slot>>>>;
 
@@ -21,7 +23,8 @@ pub(super) struct Slot {
 
 enum State {
     Unread,
-    Read(Listing),
+    /// With what it counts for.
+    Read(Listing, usize),
     Taken,
 }
 
@@ -65,10 +68,10 @@ impl Ahead {
             self.read(&other);
         }
         self.read(slot);
-        let State::Read(listing) = std::mem::replace(&mut *lock(&slot.state), State::Taken) else {
+        let State::Read(listing, size) = std::mem::replace(&mut *lock(&slot.state), State::Taken) else {
             return Ok(Vec::new());
         };
-        self.change(|queue| queue.waiting -= size(&listing));
+        self.change(|queue| queue.waiting -= size);
         listing
     }
 
@@ -99,11 +102,13 @@ impl Ahead {
             let listing = self.sieve.read(&slot.folder, Slot::new);
             let inner = listing.iter().flatten().rev();
             let inner = inner.filter_map(|item| if let Item::Folder(slot) = item { Some(slot.clone()) } else { None });
+            let keeps_rules = inner.clone().next().is_some_and(|first| !first.folder.rules.is(&slot.folder.rules));
+            let size = 1 + listing.as_ref().map_or(0, Vec::len) + if keeps_rules { SIZE_OF_RULES } else { 0 };
             self.change(|queue| {
                 queue.unread.extend(inner);
-                queue.waiting += size(&listing);
+                queue.waiting += size;
             });
-            *state = State::Read(listing);
+            *state = State::Read(listing, size);
         }
     }
 
@@ -114,8 +119,4 @@ impl Ahead {
             self.changed.notify_one();
         }
     }
-}
-
-fn size(listing: &Listing) -> usize {
-    1 + listing.as_ref().map_or(0, Vec::len)
 }

@@ -32,6 +32,10 @@ impl Rules {
         }
     }
 
+    pub(super) fn is(&self, other: &Self) -> bool {
+        self.0.as_ref().map(Arc::as_ptr) == other.0.as_ref().map(Arc::as_ptr)
+    }
+
     pub(super) fn hides(&self, path: &Path, is_folder: bool) -> bool {
         let Some((own, outer)) = self.0.as_deref() else { return false };
         match own.matched(path, is_folder) {

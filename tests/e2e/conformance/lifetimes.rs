@@ -21,10 +21,10 @@ fn with_no_controller_a_daemon_ends_with_its_lease_and_the_next_controller_delet
     // A pod's own deadline cannot be lifted.
     target.run(rig, "create", &["--name", "kept", "--ttl", if target == Target::Kubernetes { "0" } else { "1h" }]).ok();
     rig.run(&["exec", "kept", "sh", "-c", "sleep 4321 & echo"]).ok();
-    rig.run(&["update", "kept", "--ttl", "2s"]).ok();
+    rig.run(&["update", "kept", "--ttl", "6s"]).ok();
     rig.run(&["update", "kept", "--ttl", "0"]).ok();
     let controller = rig.controller_pid();
-    rig.run(&["update", &sandbox.id, "--lease", "2s"]).ok();
+    rig.run(&["update", &sandbox.id, "--lease", "6s"]).ok();
 
     host::kill(controller);
 

@@ -17,7 +17,14 @@ fn memory_is_limited_and_named_as_the_cause_or_the_limit_is_refused(target: Targ
     let daemon = host::daemon_pid(&sandbox);
     // Each worker is smaller than the daemon, which would be the kernel's choice if scores were equal.
     let workers = "for n in $(seq 80); do sh -c 'held=$(head -c 1000000 /dev/zero | tr \"\\0\" x); sleep 3; echo ${#held}' & done; wait";
-    let result = sandbox.call("bash", json!({"command": workers}));
+    let neighbour = target.run(&sandbox.rig, "create", &[]).ok();
+    let result = std::thread::scope(|scope| {
+        let hog = scope.spawn(|| sandbox.call("bash", json!({"command": workers})));
+        eventually("the hog has ended", || {
+            sandbox.rig.run(&["exec", neighbour.trim(), "echo"]).ok() == "\n" && hog.is_finished()
+        });
+        hog.join().unwrap()
+    });
     assert_eq!(result["data"]["oom_killed"], true, "{result}");
     assert!(result["text"].as_str().unwrap().contains("out of memory"));
     if let Some(workers) = result["data"]["process_id"].as_str() {

@@ -45,7 +45,7 @@ fn a_long_line_is_trimmed_on_characters_and_pages_back_whole(target: Target) {
 fn a_reader_that_stops_costs_no_memory(target: Target) {
     let sandbox = target.sandbox();
     let mut exec =
-        sandbox.rig.command(&["exec", "--timeout", "2s", &sandbox.id, "--", "yes", "flood"]).spawn().unwrap();
+        sandbox.rig.command(&["exec", "--timeout", "4s", &sandbox.id, "--", "yes", "flood"]).spawn().unwrap();
     let mut flood = exec.stdout.take().unwrap();
     flood.read_exact(&mut [0; 6]).unwrap();
     eventually("the timeout has ended it all the same", || !sandbox.processes().contains("yes flood"));

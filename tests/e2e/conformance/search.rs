@@ -110,3 +110,27 @@ fn results_come_in_name_order(target: Target) {
     assert!(sandbox.whole_output(&result) == lines.collect::<String>());
     assert_eq!(result["data"]["files"], 300);
 }
+
+#[test]
+fn a_tree_larger_than_what_is_read_ahead_comes_whole_and_in_order() {
+    let (sandbox, mut random, mut expected) = (Target::Local.sandbox(), sandboxd_fuzz::Random(1), Vec::new());
+    let mut files = vec![("7/.gitignore".to_owned(), "3/\n")];
+    for number in 0..25_000 {
+        let folders = Vec::from_iter((0..random.below(4)).map(|_| format!("{}/", random.below(10))));
+        let path = format!("{}f{number}.txt", folders.concat());
+        if !(path.starts_with("7/") && path.contains("/3/")) {
+            expected.push(path.clone() + "\n");
+        }
+        files.push((path, ""));
+    }
+    expected.sort();
+    sandbox.put(&Vec::from_iter(files.iter().map(|(path, content)| (path.as_str(), content))));
+    for _ in 0..3 {
+        let result = sandbox.call("glob", json!({"pattern": "*.txt"}));
+        assert!(sandbox.whole_output(&result) == expected.concat());
+        assert_eq!(
+            result["data"]["omitted"]["ignored"]["examples"],
+            json!(["7/0/3/", "7/1/3/", "7/2/3/", "7/3/", "7/4/3/"])
+        );
+    }
+}

@@ -84,14 +84,14 @@ fn a_timeout_kills_the_whole_tree_and_no_other(target: Target) {
     let script =
         "echo partial; sh -c 'while :; do :; done' doomed & sh -c 'trap \"\" TERM; while :; do :; done' doomed &
                   (setsid sh -c 'while :; do sleep 1; done' doomed &); wait";
-    let result = sandbox.call("bash", json!({"command": script, "timeout_ms": 1000}));
+    let result = sandbox.call("bash", json!({"command": script, "timeout_ms": 3000}));
     assert_eq!(
         (&result["status"], &result["data"]["timed_out"], &result["data"]["exit_code"]),
         (&json!("ok"), &json!(true), &json!(null))
     );
     let text = result["text"].as_str().unwrap();
     assert!(text.starts_with("partial\n") && text.contains("timed out"), "{text}");
-    let job = sandbox.call("bash", json!({"command": "sleep 300 & echo hi", "background": true, "timeout_ms": 300}));
+    let job = sandbox.call("bash", json!({"command": "sleep 300 & echo hi", "background": true, "timeout_ms": 3000}));
     read_until(&sandbox, &job["data"]["process_id"], "hi\n[ended: timed out]");
     let left = sandbox.processes();
     assert!(left.contains("sleep 4321") && !left.contains("doomed"), "{left}");

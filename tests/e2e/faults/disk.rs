@@ -110,3 +110,16 @@ fn as_root_with_the_state_on_a_full_disk_calls_fail_clearly_and_the_store_opens_
     }
     assert_eq!(sandbox.rig.run(&["ls", "--json"]).json().as_array().unwrap().len(), 1);
 }
+
+#[test]
+#[ignore = "run by tests/run"]
+fn as_root_output_that_would_fill_the_state_disk_leaves_room_for_the_neighbours() {
+    let rig = Rig::default();
+    let _disk = Disk::at(&rig.home(), "size=128m,mode=700");
+    let sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all"]);
+    for size in [150_000_000].into_iter().chain([400_000, 40_000].repeat(4)) {
+        let text = sandbox.bash(&format!("head -c {size} /dev/zero | tr '\\0' x; echo end"));
+        assert!(text.ends_with("xend\n"), "{}", &text[text.len() - 200..]);
+    }
+    assert_eq!(sandbox.rig.run(&["run", "--", "sh", "-c", "seq 100000 >file; tail -n 1 file"]).ok(), "100000\n");
+}

@@ -179,6 +179,24 @@ fn endless_streams_take_no_more_memory_than_short_ones() {
 }
 
 #[test]
+fn empty_messages_and_lists_of_empty_items_are_refused() {
+    let fake = Fake::attach();
+    let (rig, id) = (&fake.sandbox.rig, fake.sandbox.id.as_str());
+    fake.answers(|method| match method {
+        "Pack" => endless(PackResponse::default()),
+        "Survey" => once(SurveyResponse { path: "/w".into(), ..Default::default() }),
+        "Send" => endless(SendResponse { nested: vec![String::new(); 400_000], ..Default::default() }),
+        "List" => endless(ListResponse { entries: vec![Entry::default(); 2_000_000] }),
+        _ => once(ListProcessesResponse { processes: vec![Process::default(); 2_000_000] }),
+    });
+    rig.run(&["cp", &format!("{id}:a"), "copy"]).refused(1, &["only empty messages"]);
+    rig.run(&["diff", id]).refused(1, &["too many items"]);
+    fake.sandbox.failure("ls", json!({}), "limit_exceeded");
+    fake.sandbox.failure("process", json!({"action": "list"}), "limit_exceeded");
+    fake.assert_unharmed();
+}
+
+#[test]
 fn an_oversized_message_is_refused_before_it_is_read() {
     let fake = Fake::attach();
     fake.answers(|_| {

@@ -44,6 +44,12 @@ fn survives(target: Target) {
     eventually("the storm is over", || !sandbox.processes().contains("sleep 600"));
     has_recovered(&sandbox);
 
+    let said =
+        sandbox.call("bash", json!({"command": "perl -e 'while (defined($_ = fork)) { $_ or sleep 601 } exit 1'"}));
+    assert!(said["text"].as_str().unwrap().contains("may have 48 processes"), "{said}");
+    sandbox.text("process", json!({"action": "kill", "process_id": said["data"]["process_id"]}));
+    has_recovered(&sandbox);
+
     let said = sandbox.bash("kill -9 -1; sleep 600");
     assert!(said.contains("killed"), "{said}");
     has_recovered(&sandbox);

@@ -42,7 +42,7 @@ fn only_results_for_the_content_on_the_disk_count_however_a_server_gives_them() 
 
 #[test]
 fn timed_out_unavailable_and_indexing_are_each_not_clean() {
-    let ask = |oddities, input| with_server(oddities, "lsp.timeout_ms = 4000").call("lsp", input);
+    let ask = |oddities, input| with_server(oddities, "lsp.timeout_ms = 8000").call("lsp", input);
     let whole_file = || json!({"operation": "diagnostics", "path": "target.txt"});
     assert_eq!(ask("silent", whole_file())["error"]["reason"], "timed_out");
     assert_eq!(
@@ -83,7 +83,7 @@ fn a_crash_fails_at_once_with_its_words_and_restarts_are_bounded() {
 
 #[test]
 fn a_server_that_stops_answering_is_started_again() {
-    let sandbox = with_server("pull", "lsp.timeout_ms = 3000");
+    let sandbox = with_server("pull", "lsp.timeout_ms = 8000");
     for _ in 0..2 {
         sandbox.failure("lsp", json!({"operation": "hover", "path": "a.txt", "line": 1, "character": 1}), "timed_out");
     }

@@ -1,5 +1,6 @@
-//! Mixed calls over many sandboxes, while the controller and the daemons are killed at random, and then in peace.
+//! Mixed calls over many sandboxes, while the controller and the daemons are killed at random.
 //!
+//! So that a leak can show, the controller is spared in the second half, and every fourth daemon throughout.
 //! The seed fixes each sandbox's calls and what is killed after how many. It cannot fix where in a call a kill lands.
 
 mod worker;
@@ -23,11 +24,23 @@ use sandboxd_proto::controller::{LogRequest, history_service_client::HistoryServ
 use self::worker::Worker;
 use crate::{Api, Rig, eventually, host};
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Victims {
+    None,
+    Daemons,
+    All,
+}
+
+/// Each lasts until this many hundredths of the calls are made.
+const STAGES: [(u64, Victims); 5] =
+    [(5, Victims::None), (50, Victims::All), (60, Victims::Daemons), (80, Victims::Daemons), (100, Victims::Daemons)];
+const SPARED: usize = 4;
+
 pub struct Plan {
     pub seed: u64,
     pub calls: u64,
     pub sandboxes: u64,
-    /// One kill for about this many calls, in the first half.
+    /// One kill for about this many calls.
     pub calls_per_kill: u64,
 }
 
@@ -39,13 +52,14 @@ pub struct Report {
     /// Calls that a kill cut off.
     pub cut_off: u64,
     pub approved: usize,
-    /// After three quarters of the calls, and at the end.
-    pub usage: [Usage; 2],
+    /// After each of the `STAGES`.
+    pub usage: [Usage; 5],
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Usage {
     pub controller_kib: u64,
+    /// Of those that are spared.
     pub daemons_kib: u64,
     pub descriptors: usize,
 }
@@ -62,28 +76,31 @@ pub fn run(plan: &Plan) -> Report {
         drop(runtime.block_on(join_all(workers.iter_mut().map(|worker| worker.work(until, is_stormy)))))
     };
 
-    let (controllers_killed, daemons_killed) = thread::scope(|scope| {
-        let killer = scope.spawn(|| kill_at_random(&rig, &ids, plan, &mut random, &calls));
-        // A worker that panics must not leave the killer waiting.
-        let storm = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(plan.calls / 2, true)));
-        if let Err(panic) = storm {
-            calls.store(u64::MAX, Ordering::Relaxed);
-            std::panic::resume_unwind(panic);
-        }
-        killer.join().unwrap()
-    });
-    ids.iter().for_each(|id| drop(rig.run(&["exec", id, "true"]).ok()));
-    let usage = [plan.calls * 3 / 4, plan.calls].map(|until| {
-        work(until, false);
+    let (mut controllers_killed, mut daemons_killed) = (0, 0);
+    let usage = STAGES.map(|(share, victims)| {
+        let until = plan.calls * share / 100;
+        let (controllers, daemons) = thread::scope(|scope| {
+            let killer = scope.spawn(|| kill_at_random(&rig, &ids, (plan, until, victims), &mut random, &calls));
+            // A worker that panics must not leave the killer waiting.
+            let storm =
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(until, victims != Victims::None)));
+            if let Err(panic) = storm {
+                calls.store(u64::MAX, Ordering::Relaxed);
+                std::panic::resume_unwind(panic);
+            }
+            killer.join().unwrap()
+        });
+        (controllers_killed, daemons_killed) = (controllers_killed + controllers, daemons_killed + daemons);
+        ids.iter().for_each(|id| eventually("it runs again", || rig.run(&["exec", id, "true"]).code == 0));
         measure(&rig, &ids)
     });
-    let [earlier, later] = usage;
+    let [warm, halfway, last_controller, _, end] = usage;
     let is_flat = |earlier: u64, later: u64| later < earlier + earlier / 5 + 4096;
     assert!(
-        is_flat(earlier.controller_kib, later.controller_kib) && is_flat(earlier.daemons_kib, later.daemons_kib),
+        is_flat(last_controller.controller_kib, end.controller_kib) && is_flat(halfway.daemons_kib, end.daemons_kib),
         "{usage:?}"
     );
-    assert!(later.descriptors <= earlier.descriptors + 8, "{usage:?}");
+    assert!(end.descriptors <= warm.descriptors + 8, "{usage:?}");
 
     let history = runtime.block_on(history(&rig));
     assert_eq!(history.iter().find(|(_, status)| ["running", "pending"].contains(&status.as_str())), None);
@@ -103,15 +120,23 @@ pub fn run(plan: &Plan) -> Report {
 }
 
 /// Returns how many controllers and daemons it killed.
-fn kill_at_random(rig: &Rig, ids: &[String], plan: &Plan, random: &mut Random, calls: &AtomicU64) -> (u64, u64) {
-    let (mut due, mut controllers, mut daemons) = (0, 0, 0);
+fn kill_at_random(
+    rig: &Rig,
+    ids: &[String],
+    (plan, until, victims): (&Plan, u64, Victims),
+    random: &mut Random,
+    calls: &AtomicU64,
+) -> (u64, u64) {
+    let (mut due, mut controllers, mut daemons) = (calls.load(Ordering::Relaxed), 0, 0);
+    let exposed = Vec::from_iter(ids.iter().enumerate().filter(|(index, _)| index % SPARED != 0).map(|(_, id)| id));
     loop {
         due += 1 + random.below(2 * plan.calls_per_kill);
-        let victim = Some(&ids[random.below(plan.sandboxes) as usize]).filter(|_| random.below(3) > 0);
-        while calls.load(Ordering::Relaxed) < due.min(plan.calls / 2) {
+        let victim = exposed.get(random.below(exposed.len().max(1) as u64) as usize);
+        let victim = victim.filter(|_| random.below(3) > 0 || victims == Victims::Daemons);
+        while calls.load(Ordering::Relaxed) < due.min(until) {
             thread::sleep(Duration::from_millis(1));
         }
-        if calls.load(Ordering::Relaxed) >= plan.calls / 2 {
+        if calls.load(Ordering::Relaxed) >= until || victims == Victims::None {
             return (controllers, daemons);
         }
         match victim.map(|id| daemon(rig, id)) {
@@ -134,7 +159,7 @@ fn measure(rig: &Rig, ids: &[String]) -> Usage {
     let (controller, daemons) = (rig.controller_pid(), Vec::from_iter(ids.iter().map(|id| daemon(rig, id).unwrap())));
     Usage {
         controller_kib: host::memory_kib(controller, "RssAnon"),
-        daemons_kib: daemons.iter().map(|pid| host::memory_kib(*pid, "RssAnon")).sum(),
+        daemons_kib: daemons.iter().step_by(SPARED).map(|pid| host::memory_kib(*pid, "RssAnon")).sum(),
         descriptors: daemons
             .iter()
             .chain([&controller])

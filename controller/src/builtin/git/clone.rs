@@ -4,7 +4,7 @@ use std::{path::Path, time::Duration};
 
 use sandboxd_proto::{
     Reason, Result,
-    daemon::{EntryKind, ListRequest, StatRequest},
+    daemon::{EntryKind, StatRequest},
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -105,7 +105,7 @@ impl Tool for GitClone {
         let found = files.stat(StatRequest { path: plan.order.path.clone() }).await?.into_inner();
         let is_free = match found.entry.map(|entry| entry.kind()) {
             Some(EntryKind::Folder) => {
-                let mut listing = files.list(ListRequest { path: found.resolved_path.clone() }).await?.into_inner();
+                let mut listing = context.daemon().await?.list(found.resolved_path.clone()).await?.into_inner();
                 next(&mut listing).await?.is_none_or(|page| page.entries.is_empty())
             }
             other => other.is_none(),

@@ -112,7 +112,8 @@ impl Tool for Bash {
             }
         };
         text.finish(&mut |clean| output.push(clean));
-        let done = match ended? {
+        let ended = ended?;
+        let done = match ended {
             Some(exit) => report(exit, &process_id, timeout_ms, output),
             None => {
                 output.note(format!(
@@ -125,7 +126,9 @@ impl Tool for Bash {
             }
         };
         note_refusals(context, start, output);
-        if let Some(pids) = context.sandbox.spec.pids.filter(|_| could_not_fork) {
+        // The command itself, and any that failed with it, had ended before the count.
+        let is_near = |pids: &u64| ended.is_some_and(|exit| u64::from(exit.tasks) >= pids - pids / 8);
+        if let Some(pids) = context.sandbox.spec.pids.filter(|pids| could_not_fork || is_near(pids)) {
             output.note(format!(
                 "[The sandbox may have {pids} processes and threads at once. The process tool lists and kills commands]"
             ));

@@ -43,8 +43,7 @@ impl Tool for Ls {
     }
 
     async fn run(&self, permit: Permit<ListRequest>, context: &Context, output: &mut Output) -> Result<Done> {
-        let (mut pages, mut entries) =
-            (context.daemon().await?.files().list(permit.into_plan()).await?.into_inner(), 0);
+        let (mut pages, mut entries) = (context.daemon().await?.list(permit.into_plan().path).await?.into_inner(), 0);
         while let Some(page) = next(&mut pages).await? {
             for entry in &page.entries {
                 let name = listed(&entry.name);

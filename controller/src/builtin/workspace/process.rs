@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use sandboxd_proto::{
     Reason, Result,
-    daemon::{self, KillRequest, ListProcessesRequest, ReadOutputRequest, WriteInputRequest},
+    daemon::{self, KillRequest, ReadOutputRequest, WriteInputRequest},
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -100,8 +100,7 @@ impl Tool for Process {
     }
 
     async fn preview(&self, plan: &mut Input, context: &Context) -> Result<String> {
-        let all =
-            context.daemon().await?.processes().list_processes(ListProcessesRequest {}).await?.into_inner().processes;
+        let all = context.daemon().await?.list_processes().await?.into_inner().processes;
         let process =
             all.iter().find(|process| Some(&process.process_id) == plan.process_id.as_ref()).ok_or_else(|| {
                 Reason::NotFound
@@ -164,7 +163,7 @@ impl Tool for Process {
 }
 
 async fn list(daemon: &Daemon, output: &mut Output) -> Result<Done> {
-    let mut processes = daemon.processes().list_processes(ListProcessesRequest {}).await?.into_inner().processes;
+    let mut processes = daemon.list_processes().await?.into_inner().processes;
     if processes.len() > MAX_LISTED {
         output.note(format!("[The {} oldest are left out]", processes.drain(..processes.len() - MAX_LISTED).count()));
     }

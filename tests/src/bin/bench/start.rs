@@ -40,6 +40,16 @@ pub(crate) fn measure() {
     rig.configure(&format!("profile.default.sandbox.image = '{image}'"));
     let run = || direct(Command::new("docker").args(["run", "--rm", "--entrypoint=true", &image]));
     compare("Docker, cold, to first result; `docker run --rm true`", Some(0.5), 40, first_result, run);
+    let with_removal = || {
+        timed(|| {
+            let id = api.create();
+            succeed(&api, &id, "true");
+            api.remove(id);
+        })
+    };
+    let offline =
+        || direct(Command::new("docker").args(["run", "--rm", "--network=none", "--entrypoint=true", &image]));
+    compare("The same with its removal; the same with `--network none`", None, 20, with_removal, offline);
     cli(rig, &api.create());
     at_rest(&sandbox, &api);
 }

@@ -7,7 +7,7 @@ mod ours;
 use std::{env, fs, path::PathBuf, time::Instant};
 
 use bytes::Bytes;
-use sandboxd_tests::{Target, host};
+use sandboxd_tests::{Rig, Target, host};
 
 use self::{
     others::{Codex, Direct, SweRex},
@@ -41,8 +41,11 @@ struct Place {
 pub(crate) fn measure() {
     #[allow(deprecated, reason = "it is the only provider that is built")]
     rustls::crypto::ring::default_provider().install_default().unwrap();
-    let (runtime, sandbox) =
-        (tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(), Target::Local.sandbox());
+    let (runtime, rig) = (tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(), Rig::default());
+    // With these, each script is parsed, and all output is searched.
+    rig.configure("profile.default.permissions = { mode = 'allow_all', deny = ['bash(sudo *)'] }");
+    rig.run_with_input(&["secret", "set", "TOKEN"], b"a-secret-of-the-usual-length-4f9c1e7b2d").ok();
+    let sandbox = Target::Local.sandbox_in(rig, &[]);
     let env = sandbox.exec(&[], &["env"]).ok();
     let env = Vec::from_iter(
         env.lines().filter_map(|line| line.split_once('=')).map(|(name, value)| (name.into(), value.into())),

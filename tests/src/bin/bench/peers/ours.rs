@@ -7,8 +7,7 @@ use futures_util::{StreamExt, TryStreamExt, future::join_all, stream};
 use sandboxd_proto::{
     address::Address,
     controller::{
-        self, CallRequest, ExecRequest, ReadFileRequest, WriteFileRequest, call_response,
-        exec_service_client::ExecServiceClient, tool_service_client::ToolServiceClient,
+        self, CallRequest, ReadFileRequest, WriteFileRequest, call_response, tool_service_client::ToolServiceClient,
     },
     daemon::{
         ReadRequest, StartRequest, StartResponse, Target, WriteRequest, file_service_client::FileServiceClient,
@@ -89,9 +88,14 @@ impl Runner for Controller {
     }
 
     async fn output(&mut self, text: &str) -> usize {
-        let request = ExecRequest { sandbox: self.sandbox.clone(), command: Some(script(text)) };
-        sum(ExecServiceClient::new(self.channel.clone()).exec(request).await, |reply| printed(reply.event.unwrap()))
-            .await
+        let (sandbox, arguments_json) = (self.sandbox.clone(), serde_json::json!({"command": text}).to_string());
+        let request = CallRequest { sandbox, tool: "bash".into(), arguments_json, ..Default::default() };
+        let stored = |reply: controller::CallResponse| {
+            let Some(call_response::Event::Result(result)) = reply.event else { return 0 };
+            let (head, _) = result.text.split_once(" bytes are left out here. Read on").unwrap();
+            head.rsplit(' ').next().unwrap().parse().unwrap()
+        };
+        sum(ToolServiceClient::new(self.channel.clone()).call(request).await, stored).await
     }
 
     async fn read(&mut self, name: &str) -> usize {
