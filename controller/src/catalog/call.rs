@@ -17,6 +17,7 @@ use super::{Catalog, result};
 use crate::{
     approvals::{self, Approvals},
     builtin::results::ReadToolResult,
+    lock,
     policy::{Decision, Effect, Held, Intent, Permit, Ruling, Subject, Verdict},
     sandbox::Backend,
     store::{self, Entry, Status},
@@ -77,6 +78,7 @@ impl<'a> Call<'a> {
         if outcome.as_ref().is_err_and(|failure| failure.reason == Reason::TimedOut) {
             sandbox.end_if_hung().await;
         }
+        lock(&sandbox.news).take().into_iter().for_each(|news| output.note(format!("[Before this call, {news}]")));
         let outcome = match outcome {
             Err(failure) => Err(sandbox.explain(failure).await),
             done => done,

@@ -152,6 +152,17 @@ impl Sandboxes {
             }
             if asked.provisional { Ok(()) } else { self.keep(&sandbox) }
         };
+        // A pod can wait for a node or an image for minutes.
+        let abandon = async {
+            if matches!(spec.backend, Backend::Kubernetes(_)) && !asked.if_absent {
+                cancelled.await;
+                sandbox.removed.cancel();
+            }
+            std::future::pending().await
+        };
+        let built = async {
+            tokio::select! { built = built => built, never = abandon => never }
+        };
         self.finish(who, &sandbox, "create", built).await.map_err(|failure| wanted.blame_start(failure))?;
         Ok(Made { sandbox, existed: false })
     }

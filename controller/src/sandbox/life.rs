@@ -19,6 +19,7 @@ use crate::{
 
 /// The clock may be set, or the machine may sleep. It is also how soon a removal that failed is tried again.
 const LOOK_AGAIN: Duration = Duration::from_secs(60);
+const OUTAGE_MS: u64 = 3_600_000;
 const LONGEST_WRITE: Duration = Duration::from_secs(60);
 
 /// It is stored as JSON, so a change here is a change of format. Times are in milliseconds since 1970.
@@ -201,7 +202,12 @@ impl Sandbox {
     }
 
     pub(super) async fn tell_deadline(&self, daemon: &Daemon) -> Result<()> {
-        let left = self.life.borrow().left().map(|left| left.as_millis() as u64);
+        let mut life = *self.life.borrow();
+        // Its end would cost the files, and a lease that is being renewed looks no different while the cluster's API is down.
+        if matches!(&self.spec.backend, Backend::Kubernetes(pod) if pod.claim.is_none()) {
+            life.lease_ends = life.lease_ends.map(|end| later(end, OUTAGE_MS));
+        }
+        let left = life.left().map(|left| left.as_millis() as u64);
         daemon.set_deadline(if self.spec.ephemeral { Some(0) } else { left }).await
     }
 

@@ -78,6 +78,8 @@ pub(crate) struct Sandbox {
     pub gateway: Arc<Gateway>,
     pub(super) policy: Mutex<Arc<Policy>>,
     pub(super) updating: Mutex<()>,
+    /// What has befallen it between calls, for the next one to say.
+    pub news: Mutex<Option<String>>,
     ready: AtomicBool,
     pub(super) daemon: Mutex<Option<Daemon>>,
     /// Held while its daemon is started or ended.
@@ -99,6 +101,7 @@ impl Sandbox {
             still: Default::default(),
             writes: Default::default(),
             updating: Mutex::default(),
+            news: Mutex::default(),
             id: row.id.clone(),
             name: row.name.clone(),
             created_ms: row.created_ms,
@@ -330,6 +333,10 @@ impl Sandbox {
             let _sole = self.changing.lock().await;
             // Another call may have replaced it meanwhile.
             if self.connected().is_some_and(|current| Arc::ptr_eq(&current.facts, &daemon.facts)) {
+                if daemon.cut.is_some() {
+                    // The stream may be at fault. If a new one is silent too, the daemon is killed then.
+                    return drop(lock(&self.daemon).take());
+                }
                 self.kill_daemon().await;
             }
         }

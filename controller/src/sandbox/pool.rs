@@ -47,7 +47,9 @@ impl Pool {
         let machine = spec.machine()?;
         Ok(warm
             .iter()
-            .position(|one| one.sandbox.spec.profile == spec.profile && one.machine == machine)
+            .position(|one| {
+                one.sandbox.spec.profile == spec.profile && one.machine == machine && one.sandbox.connected().is_some()
+            })
             .map(|index| warm.remove(index)))
     }
 

@@ -108,8 +108,6 @@ pub(crate) struct Pod {
     pub run_as: Owner,
     /// Absent where the daemon picks one.
     pub home: Option<String>,
-    /// Folders in which the image has files. A volume that covers one starts as a copy of it.
-    pub filled: Vec<String>,
     /// The image's own /tmp cannot be written.
     pub needs_tmp: bool,
 }

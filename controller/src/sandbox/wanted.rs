@@ -42,6 +42,7 @@ pub(super) struct Wanted {
     pub max_sandboxes: usize,
     /// The profile has no limit on memory, so any is the request's.
     pub limits_memory_itself: bool,
+    pub limits_cpus_itself: bool,
     pub who: Who,
     origins: Origins,
     /// What every backend starts from.
@@ -55,7 +56,7 @@ impl Wanted {
         rights::check(who, &request, &profile)?;
         let (has_sandbox, mut origins) = (profile.sandbox.is_some(), profile.origins);
         let mut settings = profile.sandbox.unwrap_or_default();
-        let limits_memory_itself = settings.memory.is_none();
+        let (limits_memory_itself, limits_cpus_itself) = (settings.memory.is_none(), settings.cpus.is_none());
         let mut overridden = request.pull
             || request.mount.is_some()
             || request.repo.is_some()
@@ -143,6 +144,7 @@ impl Wanted {
             spec,
             from: None,
             limits_memory_itself,
+            limits_cpus_itself,
             lifetimes: Lifetimes { ttl_ms, idle_ms, lease_ms },
             max_sandboxes: profile.max_sandboxes,
             who: who.clone(),

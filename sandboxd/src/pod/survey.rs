@@ -1,6 +1,6 @@
 //! Describes the image that this runs in, as its container's termination message.
 
-use std::{env, fs, io::ErrorKind, path::Path};
+use std::{env, fs};
 
 use nix::unistd::{getegid, geteuid};
 use rustix::fs::Access;
@@ -12,13 +12,8 @@ use crate::users::User;
 /// A node keeps no more of a message.
 const MAX_MESSAGE: usize = 4000;
 
-pub(super) fn report(folders: &[&str]) -> Result<()> {
+pub(super) fn report() -> Result<()> {
     let (uid, workdir) = (geteuid().as_raw(), env::current_dir().unwrap_or_default().to_string_lossy().into_owned());
-    // One that cannot be read must fail when it is copied, and not pass for empty.
-    let is_filled = |folder: &&str| {
-        fs::read_dir(Path::new(folder))
-            .map_or_else(|error| error.kind() != ErrorKind::NotFound, |mut all| all.next().is_some())
-    };
     // Where the image sets none, the runtime does.
     let usual_home = User::find(&uid.to_string())?.home.unwrap_or("/".into());
     let mut report = json!({
@@ -26,7 +21,6 @@ pub(super) fn report(folders: &[&str]) -> Result<()> {
         "gid": getegid().as_raw(),
         "workdir": workdir,
         "home": env::var("HOME").ok().filter(|home| *home != usual_home),
-        "filled": Vec::from_iter(folders.iter().copied().chain([workdir.as_str()]).filter(is_filled)),
         "has_tmp": rustix::fs::access("/tmp", Access::WRITE_OK).is_ok(),
         "accounts": [],
     });

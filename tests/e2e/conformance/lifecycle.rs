@@ -22,7 +22,8 @@ fn a_sandbox_whose_daemon_died_starts_again_with_its_files(target: Target) {
             eventually("it is listed as stopped", || sandbox.facts()["state"] == "stopped");
         }
         for path in ["work", "~/notes"] {
-            assert_eq!(sandbox.text("read", json!({"path": path})), "     1\tkept\n");
+            let text = sandbox.text("read", json!({"path": path}));
+            assert_eq!(text.split("[Before this call, the daemon in the pod").next(), Some("     1\tkept\n"));
         }
         assert_eq!(sandbox.facts()["state"], "running");
     }

@@ -16,7 +16,13 @@ fn names(rig: &Rig, options: &[&str]) -> Vec<String> {
 }
 
 fn with_no_controller_a_daemon_ends_with_its_lease_and_the_next_controller_deletes_its_files(target: Target) {
-    let sandbox = target.sandbox_in(target.rig(), &["--lease", "1h"]);
+    let rig = target.rig();
+    // With no claim, a pod waits an hour longer.
+    if target == Target::Kubernetes {
+        ["leased", "kept"].into_iter().for_each(|name| cluster::volume(name, "leased"));
+        rig.configure("profile.default.sandbox.kubernetes.storage_class = 'leased'");
+    }
+    let sandbox = target.sandbox_in(rig, &["--lease", "1h"]);
     let (rig, leased) = (&sandbox.rig, host::daemon_pid(&sandbox));
     // A pod's own deadline cannot be lifted.
     target.run(rig, "create", &["--name", "kept", "--ttl", if target == Target::Kubernetes { "0" } else { "1h" }]).ok();

@@ -128,3 +128,19 @@ fn a_restarted_controller_adopts_its_own_pods_and_only_those() {
     cluster::kubectl(&["get", "--namespace=adopted", &pod]).ok();
     assert_eq!(others.bash("echo untouched"), "untouched\n");
 }
+
+#[test]
+#[ignore = "run by tests/run"]
+fn a_death_between_calls_is_told_once_and_a_volume_that_comes_back_empty_is_refused() {
+    cluster::volume("wiped", "wiped");
+    let sandbox = create(rig("busybox", &format!("{OPEN}sandbox.kubernetes.storage_class = 'wiped'")), &[]);
+    host::kill(host::daemon_pid(&sandbox));
+    eventually("it runs again", || cluster::pod(&sandbox)["status"]["containerStatuses"][0]["restartCount"] == 1);
+    let told = [(); 2].map(|()| sandbox.text("ls", json!({})).contains("died: Error, exit code 137"));
+    assert_eq!(told, [true, false]);
+
+    cluster::on_pod(&sandbox, "delete", &[]).ok();
+    std::fs::remove_dir_all(format!("{}/wiped/{}", std::env::var("CLUSTER").unwrap(), sandbox.id)).unwrap();
+    assert_says(&sandbox.call("ls", json!({})), "unavailable", "is lost");
+    assert_says(&sandbox.call("ls", json!({})), "not_found", "has lost the sandbox's files");
+}

@@ -79,7 +79,7 @@ fn a_policy_that_holds_only_one_way_is_refused() {
 
 #[test]
 #[ignore = "run by tests/run"]
-fn a_listener_that_nothing_can_reach_proves_nothing() {
+fn a_network_that_carries_nothing_proves_nothing() {
     let rig = in_namespace("broken");
     let spec =
         json!({"podSelector": {"matchLabels": {"sandboxctl/network": "probe"}}, "policyTypes": ["Ingress", "Egress"]});
@@ -116,4 +116,28 @@ fn a_fenced_pod_reaches_its_allowed_hosts_through_the_controller_and_no_other_po
         );
         sandbox.rig.run(&["create"]).refused(2, &[r#""allow-dns" would open a way"#]);
     });
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn a_warm_pod_and_a_pod_that_replaces_another_are_tested_too() {
+    let (rig, settings) =
+        (in_namespace("later"), "sandbox.kubernetes = { namespace = 'later', storage_class = 'later' }");
+    cluster::volume("later", "later");
+    cluster::apply(
+        "apiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata: { name: web, namespace: later }\n\
+         spec: { podSelector: { matchLabels: { label.sandboxctl/app: web } }, egress: [{ ports: [{ port: 80 }] }] }",
+    );
+    enforcing("later", &["--source", "--destination"], || {
+        configure(&rig, "busybox", settings);
+        rig.run(&["create", "--name", "claimed"]).ok();
+        configure(&rig, "busybox", "sandbox.pool = 1\nsandbox.kubernetes.namespace = 'later'");
+        rig.run(&["create"]).ok();
+        eventually("the pool is full", || rig.run(&["status", "--json"]).json()["warm"] == 1);
+        configure(&rig, "busybox", "sandbox.kubernetes.namespace = 'later'");
+        rig.run(&["create", "--label", "app=web"]).refused(2, &[r#""web" would open a way"#]);
+    });
+    rig.run(&["update", "claimed", "--idle", "1ms"]).ok();
+    eventually("it has stopped", || rig.run(&["log", "claimed"]).ok().contains("-> stopped"));
+    rig.run(&["exec", "claimed", "true"]).refused(125, &["does not enforce network policies"]);
 }

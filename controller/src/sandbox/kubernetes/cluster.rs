@@ -44,6 +44,7 @@ pub(in crate::sandbox) struct Clusters {
     /// Holds the ID that marks this controller's objects.
     id_file: PathBuf,
     open: Mutex<BTreeMap<ClusterAddress, Arc<Cluster>>>,
+    opening: Mutex<BTreeMap<ClusterAddress, Arc<tokio::sync::Mutex<()>>>>,
 }
 
 pub(super) struct Cluster {
@@ -54,13 +55,13 @@ pub(super) struct Cluster {
     pub streams: Client,
     pub watch: Watch,
     pub surveys: Surveys,
-    /// Held while the probes are started.
+    /// Held while a probe is started.
     pub probes: tokio::sync::Mutex<()>,
 }
 
 impl Clusters {
     pub(in crate::sandbox) fn new(state: &Path) -> Self {
-        Self { id_file: state.join("controller-id"), open: Mutex::default() }
+        Self { id_file: state.join("controller-id"), open: Mutex::default(), opening: Mutex::default() }
     }
 
     pub(super) async fn get(&self, address: &ClusterAddress) -> Result<Arc<Cluster>> {
@@ -68,22 +69,28 @@ impl Clusters {
         let is_valid = |cluster: &Arc<Cluster>| {
             cluster.client.valid_until().is_none_or(|end| end.as_millisecond() > store::now_ms())
         };
-        let known = lock(&self.open).get(address).cloned().filter(is_valid);
-        let cluster = match known {
-            Some(cluster) => cluster,
-            None => {
-                let config = load(&address.kubeconfig, address.context.clone()).await?.1;
-                let mut open = lock(&self.open);
-                let raced = open.get(address).cloned().filter(is_valid);
-                let cluster = raced.map_or_else(|| Cluster::new(address, config, self.id()?).map(Arc::new), Ok)?;
-                open.insert(address.clone(), cluster.clone());
-                cluster
+        let known = || lock(&self.open).get(address).cloned().filter(is_valid);
+        if let Some(cluster) = known() {
+            return Ok(cluster);
+        }
+        let turn = lock(&self.opening).entry(address.clone()).or_default().clone();
+        let _sole = time::timeout(3 * ANSWER, turn.lock()).await.map_err(|_| silence(&address.server))?;
+        if let Some(cluster) = known() {
+            return Ok(cluster);
+        }
+        let (config, id, own) =
+            (load(&address.kubeconfig, address.context.clone()).await?.1, self.id()?, address.clone());
+        // kube waits for a credential plugin without yielding.
+        let made = time::timeout(ANSWER, tokio::task::spawn_blocking(move || Cluster::new(&own, config, id))).await;
+        let cluster = Arc::new(made.ok().and_then(Result::ok).ok_or_else(no_credential)??);
+        cluster.watch.until_first_list().await?;
+        if lock(&self.open).insert(address.clone(), cluster.clone()).is_none() {
+            // They are an earlier controller's.
+            for (name, _) in cluster.watch.helpers() {
+                cluster.watch.forget(&name);
+                let cluster = cluster.clone();
+                tokio::spawn(async move { cluster.delete_pod(&name).await });
             }
-        };
-        if let Err(failure) = cluster.watch.until_first_list().await {
-            // The next try reads the kubeconfig again.
-            lock(&self.open).remove(address);
-            return Err(failure);
         }
         Ok(cluster)
     }
@@ -96,6 +103,7 @@ impl Clusters {
     }
 
     fn id(&self) -> Result<String> {
+        let _sole = lock(&self.opening);
         match fs::read_to_string(&self.id_file) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             id => return id.map_err(|error| Failure::io(format_args!("read {}", self.id_file.display()), error)),
@@ -230,7 +238,7 @@ impl Cluster {
     }
 
     async fn dismiss_helpers(&self) {
-        futures_util::future::join_all(self.watch.helpers().iter().map(|name| self.delete(Kind::Pod, name))).await;
+        futures_util::future::join_all(self.watch.helpers().iter().map(|(name, _)| self.delete(Kind::Pod, name))).await;
     }
 
     async fn send(
@@ -283,6 +291,12 @@ fn prompt_client(config: &Config) -> kube::Result<Client> {
     Ok(Client::new(layers.layer(config.extra_headers_layer()?).map_err(tower::BoxError::from).service(http), ""))
 }
 
+fn no_credential() -> Failure {
+    Reason::Setup
+        .because("the kubeconfig's user gave no credential that can be used")
+        .hint("run `kubectl get pods` where the controller runs, and log in if it asks")
+}
+
 pub(super) fn silence(server: &str) -> Failure {
     Reason::Unavailable.because(format!("the cluster at {server} does not answer")).hint("try `kubectl get pods`")
 }
@@ -290,11 +304,13 @@ pub(super) fn silence(server: &str) -> Failure {
 /// In the cluster's own words.
 pub(super) fn refusal(action: &str, error: &kube::Error) -> Failure {
     let kube::Error::Api(status) = error else {
-        let cause = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source()).last();
-        let cause = cause.map(ToString::to_string).unwrap_or_default();
-        // What follows may be the output of a credential plugin.
+        let causes = || std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+        // Its words quote what a credential plugin printed.
+        if causes().any(|cause| cause.is::<kube::client::AuthError>()) {
+            return no_credential();
+        }
         return Reason::Unavailable
-            .because(format!("cannot {action}: {}", cause.split("Output {").next().unwrap_or_default()))
+            .because(format!("cannot {action}: {}", causes().last().map(ToString::to_string).unwrap_or_default()))
             .hint("check that `kubectl get pods` works where the controller runs");
     };
     let (reason, hint) = match status.code {

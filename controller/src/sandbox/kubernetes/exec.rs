@@ -9,24 +9,29 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    cluster::{ANSWER, Cluster, refusal, silence},
-    manifest::MAIN,
-};
+use super::cluster::{ANSWER, Cluster, refusal, silence};
 
 impl Cluster {
     /// The token is cancelled once the stream has ended, whichever side ended it.
-    pub(super) async fn exec(&self, pod: &str, argv: &[&str]) -> Result<(DuplexStream, CancellationToken)> {
+    pub(super) async fn exec(
+        &self,
+        (pod, container): (&str, &str),
+        argv: &[&str],
+    ) -> Result<(DuplexStream, CancellationToken)> {
         let (pods, size) = (Api::<Pod>::namespaced(self.streams.clone(), &self.address.namespace), 4 * CHUNK);
-        let options = AttachParams::default().container(MAIN).stdin(true).stderr(false);
+        let options = AttachParams::default().container(container).stdin(true).stderr(false);
         let options = options.max_stdin_buf_size(size).max_stdout_buf_size(size);
         let started = time::timeout(ANSWER, pods.exec(pod, argv.iter().copied(), &options)).await;
         let mut process = started.map_err(|_| silence(&self.address.server))?.map_err(|error| {
             let failure = refusal(&format!("open an exec stream to the pod {pod}"), &error);
-            if !failure.message.contains("403") {
-                return failure;
+            match error {
+                kube::Error::Api(status) if status.code == 403 => failure.hint("grant `get` and `create` on pods/exec"),
+                // Its container may be about to start.
+                kube::Error::Api(status) if status.code != 401 => {
+                    Failure { reason: Reason::Unavailable, ..failure }.hint("try again")
+                }
+                _ => failure,
             }
-            Failure { reason: Reason::Setup, ..failure }.hint("grant `get` and `create` on pods/exec")
         })?;
         let (Some(mut input), Some(output)) = (process.stdin(), process.stdout()) else {
             return Err(Reason::Internal.because("the exec stream has no input or no output"));

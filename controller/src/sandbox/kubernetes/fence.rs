@@ -1,7 +1,8 @@
 //! Cuts a pod off from the network, and proves it.
 //!
-//! Any cluster takes a NetworkPolicy, but only some network plugins enforce one. So the pod tries to reach a probe of our
-//! own, and another probe tries to reach the pod. That the two probes reach each other shows that the test can fail.
+//! Any cluster takes a NetworkPolicy, but only some network plugins enforce one. So a pod starts under a policy that lets it
+//! and a probe of our own reach each other, and they must. Then it is labelled for the deny-all policy, and they must not.
+//! Until then its first container, which is of our own image, lets no other start.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -16,13 +17,14 @@ use tokio::{
 
 use super::{
     cluster::{ANSWER, Cluster, Kind},
-    manifest::{self, DAEMON, IN_ITS_IMAGE, MAIN, NETWORK},
-    status::{Stage, list},
+    manifest::{self, GATE, IN_ITS_IMAGE, MAIN, NETWORK, PROGRAM},
+    status::{Seen, Stage, list},
 };
-use crate::sandbox::spec::Pod;
+use crate::{sandbox::spec::Pod, store};
 
-/// How long a network plugin has to apply a policy to a new pod.
-const LAG: Duration = Duration::from_secs(10);
+/// How long a network plugin has to follow a pod's labels.
+const LAG: Duration = Duration::from_secs(15);
+const PROBE: &str = "sandboxctl-probe-";
 /// A probe ends by itself, in case its controller is killed.
 const PROBE_SECONDS: u64 = 24 * 3600;
 const LIFT: &str = r#"or set network = "cluster" in the profile to give sandboxes the cluster's network"#;
@@ -36,67 +38,96 @@ pub(super) async fn raise(cluster: &Cluster) -> Result<()> {
         json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": name}, "spec": spec})
     };
     let (all, ports) = (json!([{"podSelector": {}}]), json!([{"port": PROBE_PORT}]));
+    // Open to every pod, so that only a sandbox's own policy can keep it from the probe.
     let open = json!({"ingress": [{"from": all, "ports": ports}], "egress": [{"to": all, "ports": ports}]});
     cluster.apply(Kind::Policy, &policy("sandboxctl-deny-all", "none", json!({}))).await?;
     cluster.apply(Kind::Policy, &policy("sandboxctl-probes", "probe", open)).await
 }
 
-/// The names and addresses of the listener and the caller. They are started if need be.
-pub(super) async fn probes(cluster: &Cluster, settings: &Pod) -> Result<[(String, String); 2]> {
-    let _sole = cluster.probes.lock().await;
-    let start = async |role: &str| {
-        let name = format!("sandboxctl-{role}-{}", cluster.controller);
-        let uid = match cluster.watch.pod(&name).filter(|seen| seen.stage == Stage::Running) {
-            Some(seen) => seen.uid,
-            None => {
-                cluster.delete_pod(&name).await?;
-                let own = json!({"containers": [manifest::in_daemon_image(MAIN, settings, ["listen".into()])]});
-                cluster
-                    .create(
-                        Kind::Pod,
-                        &manifest::helper(settings, (&name, &cluster.controller), "probe", PROBE_SECONDS, own),
-                    )
-                    .await?
-            }
-        };
-        cluster.await_running(settings, (&name, &uid)).await.map(|seen| (name, seen.ip))
-    };
-    tokio::try_join!(start("listener"), start("caller")).map(Into::into)
-}
-
-pub(super) async fn prove(cluster: &Cluster, settings: &Pod, name: &str, ip: &str) -> Result<()> {
-    check_others(cluster, name).await?;
-    let [(_, listener), (caller, _)] = probes(cluster, settings).await?;
-    let (mut inside, mut outside) =
-        tokio::try_join!(Prober::start(cluster, name, DAEMON), Prober::start(cluster, &caller, IN_ITS_IMAGE))?;
-    let give_up = Instant::now() + LAG;
+/// Like [`Cluster::await_pod`], for a pod that may wait for its proof. It does so again if its node rebuilds its network.
+pub(super) async fn await_behind(
+    cluster: &Cluster,
+    settings: &Pod,
+    pod: (&str, &str),
+    is_done: impl Fn(&Seen) -> bool,
+) -> Result<Seen> {
+    let mut opened = None;
     loop {
-        // The probes must work both before the test and after it.
-        let worked = outside.reaches(&listener).await?;
-        let (gets_out, gets_in) = tokio::try_join!(inside.reaches(&listener), outside.reaches(ip))?;
-        let (problem, hint) = if gets_out || gets_in {
-            let what = if gets_out { "reached another pod" } else { "was reached by another pod" };
-            (
-                format!("this cluster does not enforce network policies: the sandbox {what} despite one"),
-                "install a network plugin that does",
-            )
-        } else if !worked || !outside.reaches(&listener).await? {
-            (
-                "cannot test the network policy: two pods that it lets through do not reach each other".into(),
-                "mend the cluster's network",
-            )
-        } else {
-            return Ok(());
-        };
-        if Instant::now() > give_up {
-            return Err(Reason::Setup.because(problem).hint(format!("{hint}, {LIFT}")));
+        let waits = |seen: &Seen| matches!(seen.stage, Stage::Gated(_)) && opened.as_ref() != Some(&seen.stage);
+        let seen = cluster.await_pod(settings, pod, |seen| is_done(seen) || waits(seen)).await?;
+        if !waits(&seen) {
+            return Ok(seen);
         }
-        time::sleep(Duration::from_millis(200)).await;
+        let give_up = Instant::now() + ANSWER;
+        while let Err(failure) = prove(cluster, settings, pod.0, &seen.ip).await {
+            let has_moved_on = cluster.watch.until(pod, Duration::from_secs(1), |now| now.stage != seen.stage);
+            if failure.reason != Reason::Unavailable || Instant::now() > give_up {
+                return Err(failure);
+            } else if has_moved_on.await.is_some() {
+                break;
+            }
+        }
+        opened = Some(seen.stage);
     }
 }
 
+/// The name and the address of a pod that listens. One is started if need be.
+async fn probe(cluster: &Cluster, settings: &Pod) -> Result<(String, String)> {
+    let _sole = cluster.probes.lock().await;
+    for (name, seen) in cluster.watch.helpers().into_iter().filter(|(name, _)| name.starts_with(PROBE)) {
+        if seen.stage == Stage::Running && seen.is_ready {
+            return Ok((name, seen.ip));
+        }
+        cluster.delete(Kind::Pod, &name).await?;
+        cluster.watch.forget(&name);
+    }
+    let (name, own) = (
+        format!("{PROBE}{}", store::new_id(6)?),
+        json!({"containers": [manifest::in_daemon_image(MAIN, settings, ["listen".into()])]}),
+    );
+    let uid = cluster
+        .create(Kind::Pod, &manifest::helper(settings, (&name, &cluster.controller), PROBE_SECONDS, own))
+        .await?;
+    let seen = cluster.await_pod(settings, (&name, &uid), |seen| seen.stage == Stage::Running && seen.is_ready).await?;
+    Ok((name, seen.ip))
+}
+
+async fn prove(cluster: &Cluster, settings: &Pod, name: &str, ip: &str) -> Result<()> {
+    let (probe, its_ip) = probe(cluster, settings).await?;
+    let (mut inside, mut outside) =
+        tokio::try_join!(Prober::start(cluster, (name, GATE)), Prober::start(cluster, (&probe, MAIN)))?;
+    let refuse = |problem: &str, hint| Err(Reason::Setup.because(problem).hint(format!("{hint}, {LIFT}")));
+    for (network, is_open) in [("probe", true), ("none", false)] {
+        cluster.patch(Kind::Pod, name, &json!({"metadata": {"labels": {NETWORK: network}}})).await?;
+        let give_up = Instant::now() + LAG;
+        loop {
+            let (gets_out, gets_in) = tokio::try_join!(inside.ask(&its_ip), outside.ask(ip))?;
+            if [gets_out, gets_in] == [is_open; 2] {
+                break;
+            } else if Instant::now() < give_up {
+                time::sleep(Duration::from_millis(100)).await;
+            } else if is_open {
+                return refuse(
+                    "cannot test the network policy: two pods that it lets through do not reach each other",
+                    "mend the cluster's network",
+                );
+            } else {
+                let what = if gets_out { "reached another pod" } else { "was reached by another pod" };
+                let problem = format!("this cluster does not enforce network policies: the sandbox {what} despite one");
+                return refuse(&problem, "install a network plugin that does");
+            }
+        }
+    }
+    check_others(cluster, name).await?;
+    // Neither has passed by ceasing to listen.
+    if !(outside.ask("127.0.0.1").await? && inside.ask("127.0.0.1").await?) {
+        return Err(broken());
+    }
+    inside.ask("open").await.map(drop)
+}
+
 /// Policies add up, so another that lets the pod reach only the outside would pass the test.
-async fn check_others(cluster: &Cluster, name: &str) -> Result<()> {
+pub(super) async fn check_others(cluster: &Cluster, name: &str) -> Result<()> {
     let (pod, policies) = tokio::try_join!(cluster.own(Kind::Pod, name), cluster.list(Kind::Policy))?;
     let labels: BTreeMap<String, String> =
         serde_json::from_value(pod.unwrap_or_default()["metadata"]["labels"].take()).unwrap_or_default();
@@ -120,13 +151,13 @@ async fn check_others(cluster: &Cluster, name: &str) -> Result<()> {
 struct Prober(DuplexStream);
 
 impl Prober {
-    async fn start(cluster: &Cluster, pod: &str, program: &str) -> Result<Self> {
-        let mut prober = Self(cluster.exec(pod, &[program, "pod", "probe"]).await?.0);
+    async fn start(cluster: &Cluster, container: (&str, &str)) -> Result<Self> {
+        let mut prober = Self(cluster.exec(container, &[IN_ITS_IMAGE, "pod", "probe", PROGRAM]).await?.0);
         prober.answer().await.map(|_| prober)
     }
 
-    async fn reaches(&mut self, ip: &str) -> Result<bool> {
-        self.0.write_all(format!("{ip}\n").as_bytes()).await.map_err(|_| broken())?;
+    async fn ask(&mut self, line: &str) -> Result<bool> {
+        self.0.write_all(format!("{line}\n").as_bytes()).await.map_err(|_| broken())?;
         self.answer().await
     }
 

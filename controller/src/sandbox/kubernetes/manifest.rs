@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use serde_json::{Value, json};
 
+use super::status::list;
 use crate::{
     sandbox::{
         Sandbox, Spec, pool,
@@ -14,19 +15,25 @@ use crate::{
 
 pub(super) const CONTROLLER: &str = "sandboxctl/controller";
 pub(super) const SANDBOX: &str = "sandboxctl/sandbox";
-/// `none`, `cluster`, or `probe`.
+/// `cluster`, `none`, or `probe` until the fence is tested.
 pub(super) const NETWORK: &str = "sandboxctl/network";
 pub(super) const TTL_ENDS: &str = "sandboxctl/ttl-ends";
 
 pub(super) const MAIN: &str = "sandbox";
+/// The first container. Behind a fence it holds the others back until that is proved.
+pub(super) const GATE: &str = "sandboxd-install";
+/// A template's container of this name gives the resources of the pods that are no sandboxes.
+const HELPER: &str = "helper";
 /// It is never pulled, since anyone could publish under this name.
 pub(super) const DAEMON_IMAGE: &str = "sandboxd/daemon";
 pub(super) const DAEMON: &str = "/.sandboxd/bin/sandboxd";
+/// Differs for each volume that the sandbox has had.
+pub(super) const VOLUME_ID: &str = "/.sandboxd/bin/volume-id";
 /// The daemon in its own image.
 pub(super) const IN_ITS_IMAGE: &str = "/sandboxd";
 pub(super) const DEFAULT_USER: Owner = Owner { uid: 1000, gid: 1000 };
 
-const PROGRAM: &str = "/.sandboxd/bin";
+pub(super) const PROGRAM: &str = "/.sandboxd/bin";
 /// Where init containers have the whole volume.
 const VOLUME: &str = "/.sandboxd/files";
 /// A pod outlasts its TTL by this many seconds, so that its controller can end it first.
@@ -102,6 +109,8 @@ pub(super) fn pod(sandbox: &Sandbox, settings: &Pod, controller: &str) -> Value 
     merge(&mut pod, json!({"spec": {"securityContext": security, "containers": [container(MAIN, user.uid == 0)]}}));
     merge(&mut pod, settings.template.clone());
     merge(&mut pod, identity(sandbox, settings, controller, now_ms()));
+    pod["metadata"]["labels"][NETWORK] = first_network(settings).into();
+    pod["spec"]["containers"].as_array_mut().into_iter().for_each(|all| all.retain(|one| one["name"] != HELPER));
 
     let files = match settings.claim {
         Some(_) => json!({"name": "sandboxd-files", "persistentVolumeClaim": {"claimName": name(sandbox)}}),
@@ -130,9 +139,10 @@ pub(super) fn pod(sandbox: &Sandbox, settings: &Pod, controller: &str) -> Value 
     let own = json!({"hostname": sandbox.id, "restartPolicy": "OnFailure", "volumes": volumes, "containers": [main]});
     merge(&mut pod, json!({"metadata": {"name": name(sandbox)}, "spec": own}));
     let resources = pod["spec"]["containers"][0]["resources"].clone();
-    let mut first = preparers(spec, settings, &folders);
+    let mut first = preparers(sandbox, settings, &folders).to_vec();
     first.iter_mut().for_each(|container| container["resources"] = resources.clone());
-    merge(&mut pod, json!({"spec": {"initContainers": first}}));
+    first.extend(list(&pod["spec"]["initContainers"]).cloned());
+    pod["spec"]["initContainers"] = first.into();
     pod
 }
 
@@ -162,27 +172,24 @@ fn main(spec: &Spec, settings: &Pod) -> Value {
 }
 
 /// The init containers. Each of `folders` is a place on the volume, and where the sandbox has it.
-fn preparers(spec: &Spec, settings: &Pod, folders: &[(String, String)]) -> Vec<Value> {
-    let (filled, empty): (Vec<_>, Vec<_>) = folders.iter().partition(|(_, at)| settings.filled.contains(at));
+fn preparers(sandbox: &Sandbox, settings: &Pod, folders: &[(String, String)]) -> [Value; 2] {
     let files = json!({"name": "sandboxd-files", "mountPath": VOLUME});
-    let mut install = installer(settings, empty.iter().map(|(own, _)| format!("{VOLUME}/{own}")));
+    let mut install = installer(settings, Some(format!("{VOLUME}/{}", sandbox.id)));
     merge(&mut install, json!({"volumeMounts": [{"name": "sandboxd-run", "mountPath": RUN}, files]}));
-    let mut command = [DAEMON, "pod", "seed", spec.user.as_deref().unwrap_or("0")].map(str::to_owned).to_vec();
-    command.extend(filled.iter().flat_map(|(own, at)| [at.clone(), format!("{VOLUME}/{own}")]));
+    let mut command = [DAEMON, "pod", "seed", sandbox.spec.user.as_deref().unwrap_or("0")].map(str::to_owned).to_vec();
+    command.extend(folders.iter().flat_map(|(own, at)| [at.clone(), format!("{VOLUME}/{own}")]));
     let mut seed = container("sandboxd-seed", settings.run_as.uid == 0);
     merge(&mut seed, in_image("sandboxd-seed", settings, &command));
     merge(&mut seed, json!({"workingDir": "/", "volumeMounts": [program(), files]}));
-    [install].into_iter().chain((!filled.is_empty()).then_some(seed)).collect()
+    [install, seed]
 }
 
-/// A short-lived pod that runs only the daemon's own program. It is placed as the template says.
-pub(super) fn helper(
-    settings: &Pod,
-    (name, controller): (&str, &str),
-    network: &str,
-    seconds: u64,
-    mut own: Value,
-) -> Value {
+fn first_network(settings: &Pod) -> &'static str {
+    if settings.has_network { "cluster" } else { "probe" }
+}
+
+/// A pod that is no sandbox. It is placed as the template says.
+pub(super) fn helper(settings: &Pod, (name, controller): (&str, &str), seconds: u64, mut own: Value) -> Value {
     let (mut pod, mut template) = (base(settings), settings.template.clone());
     if let Some(spec) = template.get_mut("spec").and_then(Value::as_object_mut) {
         spec.retain(|key, _| {
@@ -190,6 +197,8 @@ pub(super) fn helper(
         });
     }
     let small = json!({"requests": {"cpu": "10m", "memory": "16Mi"}, "limits": {"cpu": "250m", "memory": "128Mi"}});
+    let given = list(&settings.template["spec"]["containers"]).find(|one| one["name"] == HELPER);
+    let small = given.map_or(small, |helper| helper["resources"].clone());
     for kind in ["containers", "initContainers"] {
         own.get_mut(kind)
             .and_then(Value::as_array_mut)
@@ -197,7 +206,8 @@ pub(super) fn helper(
             .flatten()
             .for_each(|one| one["resources"] = small.clone());
     }
-    let labels = json!({"app.kubernetes.io/managed-by": "sandboxctl", CONTROLLER: controller, NETWORK: network});
+    let labels =
+        json!({"app.kubernetes.io/managed-by": "sandboxctl", CONTROLLER: controller, NETWORK: first_network(settings)});
     merge(&mut own, json!({"restartPolicy": "Never", "activeDeadlineSeconds": seconds}));
     merge(&mut pod, template);
     merge(&mut pod, json!({"metadata": {"name": name, "labels": labels}, "spec": own}));
@@ -241,10 +251,10 @@ pub(super) fn in_daemon_image(name: &str, settings: &Pod, arguments: impl IntoIt
     own
 }
 
-/// Copies the daemon to where the other containers run it from, and makes empty `folders`.
-pub(super) fn installer(settings: &Pod, folders: impl IntoIterator<Item = String>) -> Value {
-    let mut own =
-        in_daemon_image("sandboxd-install", settings, ["install".into(), PROGRAM.into()].into_iter().chain(folders));
+/// Copies the daemon to where the other containers run it from, with the ID of the sandbox's `folder` on its volume.
+pub(super) fn installer(settings: &Pod, folder: Option<String>) -> Value {
+    let step = if settings.has_network { "install" } else { "gate" };
+    let mut own = in_daemon_image(GATE, settings, [step.into(), PROGRAM.into()].into_iter().chain(folder));
     own["volumeMounts"] = json!([{"name": "sandboxd-program", "mountPath": PROGRAM}]);
     own
 }

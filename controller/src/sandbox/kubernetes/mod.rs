@@ -16,14 +16,14 @@ mod watch;
 
 use std::{fs, path::PathBuf, sync::Arc, time::Duration};
 
-use sandboxd_proto::{Failure, Reason, Result};
+use sandboxd_proto::{Failure, Reason, Result, daemon::ReadRequest};
 use serde_json::json;
 use tokio::time::{self, Instant};
 
 pub(super) use self::{cluster::Clusters, settle::settle, start::START};
 use self::{
     cluster::{ANSWER, Cluster, Kind},
-    manifest::{DAEMON, TTL_ENDS},
+    manifest::{DAEMON, MAIN, TTL_ENDS, VOLUME_ID},
     status::{Seen, Stage},
 };
 use super::{
@@ -33,7 +33,7 @@ use super::{
     lifecycle::unwritable,
     spec::{Pod, SOCKET},
 };
-use crate::who::Who;
+use crate::{lock, who::Who};
 
 /// How long a node takes to report a container's end.
 const NEWS: Duration = Duration::from_secs(4);
@@ -62,10 +62,12 @@ pub(super) async fn hand_out(sandbox: &Sandbox, settings: &Pod, warm_since_ms: i
     if settings.claim.is_some() {
         cluster.patch(Kind::Claim, &name, &json!({"metadata": identity["metadata"]})).await?;
     }
-    cluster.patch(Kind::Pod, &name, &identity).await
+    cluster.patch(Kind::Pod, &name, &identity).await?;
+    // Another policy may select its new labels.
+    if settings.has_network { Ok(()) } else { fence::check_others(&cluster, &name).await }
 }
 
-/// Holds the UID of the pod that was last connected to, and so has been tested, and how often it had restarted.
+/// Holds the UID of the pod that was last connected to, and how often it had restarted.
 fn record(sandbox: &Sandbox) -> PathBuf {
     sandbox.folder.join("pod")
 }
@@ -84,17 +86,23 @@ pub(super) async fn connect(sandbox: &Sandbox, settings: &Pod) -> Result<Daemon>
         (_, None) if settings.claim.is_some() => replace(sandbox, settings, &cluster).await?,
         _ => return Err(lose(sandbox, settings, cluster.watch.pod(&name))),
     };
-    let (mut is_proved, mut give_up) = (settings.has_network || met.is_some(), None);
+    let mut give_up = None;
     loop {
-        let seen = cluster.await_running(settings, (&name, &uid)).await?;
+        let seen = fence::await_behind(&cluster, settings, (&name, &uid), |seen| seen.stage == Stage::Running).await?;
         let meet = async {
-            if !is_proved {
-                fence::prove(&cluster, settings, &name, &seen.ip).await?;
-                is_proved = true;
+            let (stream, cut) = cluster.exec((&name, MAIN), &[DAEMON, "relay", SOCKET]).await?;
+            let daemon = Daemon::greet(stream).await?.ending_with(cut);
+            check_volume(sandbox, &daemon).await?;
+            // The exec stream can lead to a container of which the watch has yet to hear.
+            let seen = cluster.pod(&name).await?.unwrap_or(seen);
+            if let Some(failure) =
+                last_met(sandbox).filter(|(_, restarts)| seen.restarts > *restarts).and(death(sandbox, &seen))
+            {
+                *lock(&sandbox.news) =
+                    Some(failure.message + ". Its processes are gone, and so are files outside its workspace and home");
             }
             fs::write(record(sandbox), format!("{uid} {}", seen.restarts)).map_err(unwritable)?;
-            let (stream, cut) = cluster.exec(&name, &[DAEMON, "relay", SOCKET]).await?;
-            Ok::<_, Failure>(Daemon::greet(stream).await?.ending_with(cut))
+            Ok::<_, Failure>(daemon)
         };
         match meet.await {
             // The cluster learns of a container's end, and its node of its start, a moment late.
@@ -112,6 +120,26 @@ pub(super) async fn connect(sandbox: &Sandbox, settings: &Pod) -> Result<Daemon>
             }
             met => return met,
         }
+    }
+}
+
+/// A node that is rebuilt starts its pods again, with empty volumes.
+async fn check_volume(sandbox: &Sandbox, daemon: &Daemon) -> Result<()> {
+    let read =
+        async { daemon.files().read(ReadRequest { path: VOLUME_ID.into() }).await?.into_inner().message().await };
+    let id = time::timeout(ANSWER, read)
+        .await
+        .map_err(|_| Reason::TimedOut.because("the sandbox's daemon does not answer"))??;
+    let (id, file) = (id.unwrap_or_default().data, sandbox.folder.join("volume-id"));
+    match fs::read(&file).unwrap_or_default() {
+        known if known.is_empty() => fs::write(file, &id[..id.len().min(64)]).map_err(unwritable),
+        known if known == id => Ok(()),
+        _ => Err(Reason::NotFound
+            .because(format!(
+                "the volume of the pod {} has lost the sandbox's files, as when a node is rebuilt",
+                pod_name(sandbox)
+            ))
+            .hint(format!("run `sandboxctl rm {}`", sandbox.name))),
     }
 }
 
@@ -147,7 +175,16 @@ fn lose(sandbox: &Sandbox, settings: &Pod, seen: Option<Seen>) -> Failure {
         .because(problem)
         .hint("its processes are gone; the next call starts a new pod on its claim");
     let _ = fs::remove_file(record(sandbox));
-    if let Ok(entry) = sandbox.ledger.command(&Who::controller(), "stop", "lost", &json!({})) {
+    recorded(sandbox, failure)
+}
+
+fn death(sandbox: &Sandbox, seen: &Seen) -> Option<Failure> {
+    let problem = format!("the daemon in the pod {} died: {}", pod_name(sandbox), seen.death.as_ref()?);
+    Some(recorded(sandbox, Reason::Unavailable.because(problem).hint("it starts again with its workspace")))
+}
+
+fn recorded(sandbox: &Sandbox, failure: Failure) -> Failure {
+    if let Ok(entry) = sandbox.ledger.command(&Who::controller(), "stop", "by the cluster", &json!({})) {
         sandbox.host.store.conclude(entry, Err(&failure));
     }
     failure
@@ -161,8 +198,8 @@ pub(super) async fn explain(sandbox: &Sandbox, settings: &Pod) -> Option<Failure
     if seen.ending().is_some() {
         return Some(lose(sandbox, settings, Some(seen)));
     }
-    let problem = format!("the daemon in the pod {name} died: {}", seen.death?);
-    Some(Reason::Unavailable.because(problem).hint("it starts again with its workspace"))
+    // The next call need not be told again.
+    death(sandbox, &seen).inspect(|_| drop(fs::write(record(sandbox), format!("{uid} {}", restarts + 1))))
 }
 
 pub(super) async fn observe(sandbox: &Sandbox, settings: &Pod) -> Observed {

@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use super::{
     cluster::{self, Cluster, Kind},
     fence,
-    manifest::DEFAULT_USER,
+    manifest::{DEFAULT_USER, MAIN},
+    status::list,
     survey::Survey,
 };
 use crate::{
@@ -19,6 +20,7 @@ use crate::{
         spec::{Claim, HOME, Owner, Pod},
         wanted::Wanted,
     },
+    who::Role,
 };
 
 const DEFAULT_STORAGE: u64 = 10 << 30;
@@ -43,6 +45,19 @@ pub(in crate::sandbox) async fn settle(
     let blame =
         |failure: Failure| if failure.reason == Reason::Setup { wanted.blame("kubernetes", failure) } else { failure };
     let template = template(&own, &host.home.config).map_err(|failure| wanted.blame("kubernetes", failure))?;
+    if template["spec"]["hostNetwork"] == true && !spec.network.cluster {
+        let hint = r#"remove that, or set network = "cluster""#;
+        return Err(wanted.refuse("kubernetes", "the pod template sets hostNetwork, which no policy covers", hint));
+    }
+    let limits =
+        list(&template["spec"]["containers"]).find(|one| one["name"] == MAIN).map(|main| &main["resources"]["limits"]);
+    let asked = [
+        ("memory", spec.memory.is_some() && wanted.limits_memory_itself),
+        ("cpu", spec.cpus.is_some() && wanted.limits_cpus_itself),
+    ];
+    if asked.iter().any(|(key, is_asked)| *is_asked && limits.is_some_and(|limits| !limits[key].is_null())) {
+        wanted.who.must_be(Role::Operator, "change a limit of the pod template")?;
+    }
     let cluster =
         host.clusters.get(&cluster::locate(&own, &wanted.host_env).await.map_err(blame)?).await.map_err(blame)?;
     let claim = storage_class(&cluster, &own).await?;
@@ -62,24 +77,16 @@ pub(in crate::sandbox) async fn settle(
         scheduling_ms: own.scheduling_timeout.map_or(0, Span::ms),
         run_as: DEFAULT_USER,
         home: None,
-        filled: Vec::new(),
         needs_tmp: false,
     };
-    let fenced = async {
-        if !pod.has_network {
-            fence::raise(&cluster).await?;
-            fence::probes(&cluster, &pod).await?;
-        }
-        Ok(())
-    };
-    let folder = settings.working_directory.as_deref().map(Path::new).filter(|folder| folder.is_absolute());
-    let folder =
-        folder.map(|folder| folder.components().collect::<std::path::PathBuf>().to_string_lossy().into_owned());
-    let (survey, ()) = tokio::try_join!(cluster.survey(&pod, folder, progress), fenced)?;
+    if !pod.has_network {
+        fence::raise(&cluster).await?;
+    }
+    let survey = cluster.survey(&pod, progress).await?;
     let workdir = Some(Path::new(&survey.workdir)).filter(|folder| folder.is_absolute() && folder.parent().is_some());
     wanted.place(&mut spec, workdir.unwrap_or("/workspace".as_ref()), |_| true);
     (pod.run_as, pod.home) = choose_user(wanted, &own, &survey, &mut spec)?;
-    (pod.needs_tmp, pod.filled) = (!survey.has_tmp || pod.read_only_root, survey.filled);
+    pod.needs_tmp = !survey.has_tmp || pod.read_only_root;
     Ok(Spec { backend: Backend::Kubernetes(Box::new(pod)), ..spec })
 }
 

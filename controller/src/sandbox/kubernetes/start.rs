@@ -14,15 +14,15 @@ use crate::sandbox::spec::Pod;
 
 /// With the pull of its image.
 pub(in crate::sandbox) const START: Duration = Duration::from_secs(20 * 60);
+/// For what a node or a provisioner tries again.
+const SETBACK: Duration = Duration::from_secs(30);
+/// A volume may first have to leave another node.
+const ATTACHING: Duration = Duration::from_secs(7 * 60);
 const BINDING: Duration = Duration::from_secs(60);
 /// A node starts a container again at once, and then after 10, 20 and 40 seconds.
 const RESTART: Duration = Duration::from_secs(50);
 
 impl Cluster {
-    pub(super) async fn await_running(&self, settings: &Pod, pod: (&str, &str)) -> Result<Seen> {
-        self.await_pod(settings, pod, |seen| seen.stage == Stage::Running).await
-    }
-
     /// `pod` is a name and a UID.
     pub(super) async fn await_pod(
         &self,
@@ -32,8 +32,14 @@ impl Cluster {
     ) -> Result<Seen> {
         let (name, start, scheduling) = (pod.0, Instant::now(), Duration::from_millis(settings.scheduling_ms));
         let patience = |seen: &Seen| match &seen.stage {
-            _ if seen.warning.as_ref().is_some_and(|warning| warning.lasts) && seen.death.is_none() => Duration::ZERO,
-            Stage::Starting | Stage::Running => START,
+            Stage::Starting | Stage::Unschedulable(_) if seen.warning.is_some() => {
+                scheduling.max(if seen.warning.as_ref().is_some_and(|warning| warning.may_be_slow) {
+                    ATTACHING
+                } else {
+                    SETBACK
+                })
+            }
+            Stage::Starting | Stage::Gated(_) | Stage::Running => START,
             Stage::Unschedulable(words) if words.to_lowercase().contains("persistentvolumeclaim") => {
                 scheduling.max(BINDING)
             }
@@ -73,7 +79,9 @@ pub(super) fn not_started(settings: &Pod, name: &str, seen: Option<Seen>) -> Fai
             None => (Reason::Setup, words, describe),
         },
         Stage::Restarting(words) => (Reason::Unavailable, words, "its files are kept; try again".into()),
-        Stage::Starting | Stage::Running => (Reason::Unavailable, "it is still pending".into(), describe),
+        Stage::Starting | Stage::Gated(_) | Stage::Running => {
+            (Reason::Unavailable, "it is still pending".into(), describe)
+        }
     };
     let warning = warning.map(|warning| format!("; {}", warning.words)).unwrap_or_default();
     reason.because(format!("the pod {name} did not start: {words}{warning}")).hint(hint)

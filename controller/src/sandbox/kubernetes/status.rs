@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::manifest::{MAIN, SANDBOX};
+use super::manifest::{GATE, MAIN, NETWORK, SANDBOX};
 
 /// Why a container waits for what will not come by itself.
 const HOPELESS: [&str; 8] = [
@@ -15,9 +15,13 @@ const HOPELESS: [&str; 8] = [
     "InvalidImageName",
     "RunContainerError",
 ];
-/// What only events tell of, and how often each may happen before it is taken to last.
-const SETBACKS: [(&str, u64); 4] =
-    [("FailedAttachVolume", 4), ("FailedCreatePodSandBox", 2), ("FailedMount", 6), ("ProvisioningFailed", 2)];
+/// What only events tell of, before a pod has its address, and whether a healthy start can meet it for minutes.
+const SETBACKS: [(&str, bool); 4] = [
+    ("FailedAttachVolume", true),
+    ("FailedCreatePodSandBox", false),
+    ("FailedMount", true),
+    ("ProvisioningFailed", false),
+];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
@@ -25,6 +29,8 @@ pub(super) enum Stage {
     Unschedulable(String),
     /// It will not start.
     Stuck(String),
+    /// It waits for its fence to be proved. This is the ID of the container that does.
+    Gated(String),
     Running,
     /// Its daemon died, and the node will start it again.
     Restarting(String),
@@ -37,6 +43,8 @@ pub(super) struct Seen {
     pub stage: Stage,
     pub is_gone: bool,
     pub is_helper: bool,
+    /// Its node answers, and its containers run.
+    pub is_ready: bool,
     pub ip: String,
     pub restarts: u64,
     /// How its daemon last died.
@@ -49,14 +57,13 @@ pub(super) struct Seen {
 #[derive(Clone, Debug)]
 pub(super) struct Warning {
     pub words: String,
-    pub lasts: bool,
+    pub may_be_slow: bool,
 }
 
 impl Warning {
     pub(super) fn read(event: &Value) -> Option<Self> {
-        let (_, limit) = SETBACKS.iter().find(|(reason, _)| event["reason"] == *reason)?;
-        let count = event["count"].as_u64().max(event["series"]["count"].as_u64());
-        Some(Self { words: words(event), lasts: count >= Some(*limit) })
+        let (_, may_be_slow) = *SETBACKS.iter().find(|(reason, _)| event["reason"] == *reason)?;
+        Some(Self { words: words(event), may_be_slow })
     }
 }
 
@@ -75,6 +82,7 @@ impl Seen {
             stage: stage(pod, main, death.clone()),
             is_gone: false,
             is_helper,
+            is_ready: list(&status["conditions"]).any(|one| one["type"] == "Ready" && one["status"] == "True"),
             ip: text(&status["podIP"]),
             restarts: main["restartCount"].as_u64().unwrap_or(0),
             death,
@@ -110,6 +118,12 @@ fn stage(pod: &Value, main: &Value, death: Option<String>) -> Stage {
     }
     if main["state"]["running"].is_object() {
         return Stage::Running;
+    }
+    let gate =
+        list(&status["initContainerStatuses"]).find(|one| one["name"] == GATE && one["state"]["running"].is_object());
+    if let Some(gate) = gate.filter(|_| pod["metadata"]["labels"][NETWORK] != "cluster" && status["podIP"].is_string())
+    {
+        return Stage::Gated(gate["containerID"].to_string());
     }
     if let Some(death) = death {
         let wait = main["state"].get("waiting").map(|waiting| format!("; {}", words(waiting)));

@@ -1,4 +1,4 @@
-//! Learns an image's WORKDIR and USER, which no API of a cluster tells, from a short pod that runs none of its programs.
+//! Learns an image's WORKDIR and USER, which no API of a cluster tells, from a short pod.
 
 use std::{
     collections::HashMap,
@@ -13,6 +13,7 @@ use tokio::sync::OnceCell;
 
 use super::{
     cluster::{Cluster, Kind},
+    fence,
     manifest::{self, DAEMON, DEFAULT_USER},
     start::{START, not_started},
     status::{Seen, Stage},
@@ -20,7 +21,7 @@ use super::{
 use crate::{
     lock,
     progress::Reporter,
-    sandbox::spec::{HOME, Owner, Pod},
+    sandbox::spec::{Owner, Pod},
     store,
 };
 
@@ -36,8 +37,6 @@ pub(super) struct Survey {
     pub workdir: String,
     /// If the image sets it.
     pub home: Option<String>,
-    /// Those of the folders that were asked about, and the WORKDIR, that hold something.
-    pub filled: Vec<String>,
     pub has_tmp: bool,
     /// Name, user, group and home.
     pub accounts: Vec<(String, u32, u32, String)>,
@@ -63,27 +62,21 @@ impl Survey {
 }
 
 impl Cluster {
-    /// `folder` is one more that may become the workspace.
-    pub(super) async fn survey(
-        self: &Arc<Self>,
-        settings: &Pod,
-        folder: Option<String>,
-        progress: &Reporter,
-    ) -> Result<Survey> {
+    pub(super) async fn survey(self: &Arc<Self>, settings: &Pod, progress: &Reporter) -> Result<Survey> {
         let cell = {
-            let (mut all, key) = (lock(&self.surveys), json!([settings.image, folder, settings.template]).to_string());
+            let (mut all, key) =
+                (lock(&self.surveys), json!([settings.image, settings.template, settings.runtime]).to_string());
             all.retain(|other, (begun, _)| begun.elapsed() < KEPT_FOR && !(settings.pull && *other == key));
             all.entry(key).or_insert_with(|| (Instant::now(), Arc::default())).1.clone()
         };
         let survey = async || {
             progress.announce(&format!("Looking at {} in the cluster", settings.image));
             let name = format!("sandboxctl-survey-{}", store::new_id(6)?);
-            let pod =
-                manifest::helper(settings, (&name, &self.controller), "none", START.as_secs(), spec(settings, folder));
+            let pod = manifest::helper(settings, (&name, &self.controller), START.as_secs(), spec(settings));
             let _dismissed = Dismissal(self.clone(), name.clone());
             let uid = self.create(Kind::Pod, &pod).await?;
             // One of the two may be refused for its user, so that alone is no reason to give up.
-            self.await_pod(settings, (&name, &uid), |seen| !seen.outcomes.is_empty()).await?;
+            fence::await_behind(self, settings, (&name, &uid), |seen| !seen.outcomes.is_empty()).await?;
             let is_whole = |seen: &Seen| seen.outcomes.len() == 2 || seen.ending().is_some();
             let seen = self.watch.until((&name, &uid), START, is_whole).await;
             let seen = seen.ok_or_else(|| not_started(settings, &name, None))?;
@@ -94,9 +87,8 @@ impl Cluster {
 }
 
 /// One container looks around as our own user. The other is left to the image's, and is refused if that is no number or root.
-fn spec(settings: &Pod, folder: Option<String>) -> Value {
-    let command =
-        Vec::from_iter([DAEMON, "pod", "survey", "/workspace", HOME].map(str::to_owned).into_iter().chain(folder));
+fn spec(settings: &Pod) -> Value {
+    let command = [DAEMON, "pod", "survey"].map(str::to_owned);
     let [mut ours, theirs] = ["ours", "theirs"].map(|name| {
         let mut container = manifest::container(name, false);
         manifest::merge(&mut container, manifest::in_image(name, settings, &command));
@@ -106,7 +98,7 @@ fn spec(settings: &Pod, folder: Option<String>) -> Value {
     ours["securityContext"]["runAsUser"] = DEFAULT_USER.uid.into();
     json!({
         "volumes": [{"name": "sandboxd-program", "emptyDir": {}}],
-        "initContainers": [manifest::installer(settings, [])],
+        "initContainers": [manifest::installer(settings, None)],
         "containers": [ours, theirs],
     })
 }

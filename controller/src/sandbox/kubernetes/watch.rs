@@ -61,6 +61,9 @@ impl Watch {
                 let Ok(Event::Apply(DynamicObject { data, .. })) = event else { continue };
                 of_warnings.send_if_modified(|known| {
                     let pod = known.pods.get_mut(data["involvedObject"]["name"].as_str().unwrap_or_default());
+                    let about = &data["involvedObject"];
+                    let pod =
+                        pod.filter(|pod| pod.ip.is_empty() && (about["kind"] != "Pod" || about["uid"] == pod.uid));
                     pod.zip(Warning::read(&data)).map(|(pod, warning)| pod.warning = Some(warning)).is_some()
                 });
             }
@@ -82,9 +85,10 @@ impl Watch {
     }
 
     /// The pods that are no sandboxes.
-    pub(super) fn helpers(&self) -> Vec<String> {
+    pub(super) fn helpers(&self) -> Vec<(String, Seen)> {
         let known = self.known.borrow();
-        known.pods.iter().filter(|(_, pod)| pod.is_helper && !pod.is_gone).map(|(name, _)| name.clone()).collect()
+        let helpers = known.pods.iter().filter(|(_, pod)| pod.is_helper && !pod.is_gone);
+        helpers.map(|(name, pod)| (name.clone(), pod.clone())).collect()
     }
 
     /// The pod of that name and UID, once it `holds`.
@@ -121,7 +125,11 @@ impl Known {
             }
             Ok(Event::Apply(pod)) => {
                 let (name, mut seen) = read(pod);
-                seen.warning = self.pods.remove(&name).filter(|old| old.uid == seen.uid).and_then(|old| old.warning);
+                seen.warning = self
+                    .pods
+                    .remove(&name)
+                    .filter(|old| old.uid == seen.uid && seen.ip.is_empty())
+                    .and_then(|old| old.warning);
                 self.pods.insert(name, seen);
             }
             Ok(Event::Delete(pod)) => {
