@@ -55,6 +55,14 @@ pub fn kill(pid: i32) {
     eventually("the process is dead", || !is_alive(pid));
 }
 
+/// For a pod it also waits until the cluster knows, since a stream takes a moment to close.
+pub fn kill_daemon(sandbox: &Sandbox) {
+    let restarts = || crate::cluster::pod(sandbox)["status"]["containerStatuses"][0]["restartCount"].as_u64();
+    let before = sandbox.facts()["pod"].is_string().then(restarts);
+    kill(daemon_pid(sandbox));
+    eventually("its node has started it again", || before.is_none_or(|before| restarts() > before));
+}
+
 pub fn is_alive(pid: i32) -> bool {
     let status = fs::read_to_string(format!("/proc/{pid}/status"));
     status.is_ok_and(|status| !(status.contains("(zombie)") && status.contains("Threads:\t1\n")))

@@ -318,7 +318,9 @@ impl Sandbox {
             Backend::Kubernetes(pod)
                 if failure.reason == Reason::Unavailable && !failure.message.contains(&kubernetes::pod_name(self)) =>
             {
-                let cause = if self.connected().is_some() { None } else { kubernetes::explain(self, pod).await };
+                let cut = lock(&self.daemon).as_ref().and_then(|daemon| daemon.cut.clone()).unwrap_or_default();
+                let is_cut = tokio::time::timeout(Duration::from_millis(200), cut.cancelled()).await.is_ok();
+                let cause = if is_cut { kubernetes::explain(self, pod).await } else { None };
                 cause.map_or(failure, |cause| Failure { reason: Reason::Unavailable, ..cause })
             }
             _ => failure,

@@ -27,12 +27,13 @@ fn run_streams_both_ways_and_leaves_nothing(target: Target) {
     let ran = rig.run_with_input(&arguments, &input);
     assert!(ran.code == 5 && ran.bytes == input, "{}", ran.stderr);
     assert_eq!(rig.run(&["ls", "--json"]).json(), json!([]));
-    assert!(rig.run(&["log", ran.stderr.trim()]).ok().contains("exit code 5"));
+    let id = ran.stderr.lines().last().unwrap();
+    assert!(rig.run(&["log", id]).ok().contains("exit code 5"));
     assert_eq!(rig.home().join("state/sandboxes").read_dir().unwrap().count(), 0);
     if target == Target::Kubernetes {
-        cluster::kubectl(&["get", &format!("pod/sandboxctl-{}", ran.stderr.trim())]).refused(1, &["not found"]);
+        cluster::kubectl(&["get", &format!("pod/sandboxctl-{id}")]).refused(1, &["not found"]);
     } else if !target.is_local() {
-        assert_ne!(host::docker(&["inspect", &format!("sandboxctl-{}", ran.stderr.trim())]).code, 0);
+        assert_ne!(host::docker(&["inspect", &format!("sandboxctl-{id}")]).code, 0);
     }
 }
 

@@ -16,7 +16,7 @@ fn a_sandbox_whose_daemon_died_starts_again_with_its_files(target: Target) {
         sandbox.text("write", json!({"path": path, "content": "kept"}));
     }
     for waits_until_it_shows in [true, false] {
-        host::kill(host::daemon_pid(&sandbox));
+        host::kill_daemon(&sandbox);
         // A node starts it again unasked.
         if waits_until_it_shows && target != Target::Kubernetes {
             eventually("it is listed as stopped", || sandbox.facts()["state"] == "stopped");
@@ -90,7 +90,7 @@ fn rm_leaves_nothing(target: Target) {
 fn a_sandbox_that_wrecked_its_setup_still_gives_up_its_files(target: Target) {
     let sandbox = target.sandbox_in(target.rig(), &["--workdir", "sub"]);
     sandbox.sh("cd ..; echo kept >work; rmdir sub; touch sub; rm -f /.sandboxd/sandboxd 2>/dev/null || :");
-    host::kill(host::daemon_pid(&sandbox));
+    host::kill_daemon(&sandbox);
     assert_eq!(sandbox.get(&format!("{}/work", sandbox.facts()["workspace"].as_str().unwrap())), b"kept\n");
     sandbox.exec(&[], &["true"]).refused(125, &["cannot work in"]);
 }

@@ -66,15 +66,12 @@ fn a_claim_outlasts_an_evicted_pod_and_goes_with_the_sandbox() {
 #[test]
 #[ignore = "run by tests/run"]
 fn a_daemon_that_runs_out_of_memory_is_named_and_keeps_its_workspace() {
-    let volume = "volumes = [{ name = 'memory', emptyDir.medium = 'Memory' }]";
-    let mount = "containers = [{ name = 'sandbox', volumeMounts = [{ name = 'memory', mountPath = '/memory' }] }]";
-    let template = format!("{OPEN}sandbox.kubernetes.pod_template.spec = {{ {volume}, {mount} }}");
-    let sandbox = create(rig("debian", &template), &["--memory", "64MiB"]);
-    let (daemon, _) = (host::daemon_pid(&sandbox), sandbox.sh("echo kept >file; touch /memory/mounted"));
+    let sandbox = create(rig("debian", OPEN), &["--memory", "64MiB"]);
+    let (daemon, _) = (host::daemon_pid(&sandbox), sandbox.sh("echo kept >file"));
     // Under cgroup v2 the kernel ends the whole container. Here the daemon is made its first choice.
     std::fs::write(format!("/proc/{daemon}/oom_score_adj"), "1000").unwrap();
-    let hogs = "for n in $(seq 90); do (x=$(head -c 500000 /dev/zero | tr '\\0' x); sleep 300) & done; wait";
-    assert_says(&sandbox.call("bash", json!({"command": hogs})), "outcome_unknown", "OOMKilled");
+    let hog = "echo 0 >/proc/self/oom_score_adj; tail /dev/zero";
+    assert_says(&sandbox.call("bash", json!({"command": hog})), "outcome_unknown", "OOMKilled");
     assert_eq!(sandbox.sh("cat file"), "kept\n");
 }
 
@@ -134,8 +131,7 @@ fn a_restarted_controller_adopts_its_own_pods_and_only_those() {
 fn a_death_between_calls_is_told_once_and_a_volume_that_comes_back_empty_is_refused() {
     cluster::volume("wiped", "wiped");
     let sandbox = create(rig("busybox", &format!("{OPEN}sandbox.kubernetes.storage_class = 'wiped'")), &[]);
-    host::kill(host::daemon_pid(&sandbox));
-    eventually("it runs again", || cluster::pod(&sandbox)["status"]["containerStatuses"][0]["restartCount"] == 1);
+    host::kill_daemon(&sandbox);
     let told = [(); 2].map(|()| sandbox.text("ls", json!({})).contains("died: Error, exit code 137"));
     assert_eq!(told, [true, false]);
 

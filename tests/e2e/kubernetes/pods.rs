@@ -18,7 +18,7 @@ fn limits_labels_and_the_ttl_are_the_clusters_own_and_no_token_is_inside() {
     let sandbox = create(rig, &Vec::from_iter(options.split(' ')));
     let (pod, rig) = (cluster::pod(&sandbox), &sandbox.rig);
 
-    assert_eq!(pod["spec"]["containers"][0]["resources"]["limits"], json!({"cpu": "250m", "memory": "128Mi"}));
+    assert_eq!(pod["spec"]["containers"][0]["resources"]["limits"], json!({"cpu": "250m", "memory": "134217728"}));
     assert!((3600..=3660).contains(&pod["spec"]["activeDeadlineSeconds"].as_u64().unwrap()));
     let labels = &pod["metadata"]["labels"];
     assert_eq!(

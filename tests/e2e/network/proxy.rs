@@ -62,7 +62,7 @@ fn the_way_out_comes_back_after_a_crash(target: Target) {
     host::kill(sandbox.rig.controller_pid());
     assert!(sandbox.sh(&command).starts_with("hello"));
     assert_eq!(sandbox.sh("echo $http_proxy"), proxy);
-    host::kill(host::daemon_pid(&sandbox));
+    host::kill_daemon(&sandbox);
     eventually("it has stopped", || target == Target::Kubernetes || sandbox.facts()["state"] == "stopped");
     assert!(sandbox.sh(&command).starts_with("hello"));
 }

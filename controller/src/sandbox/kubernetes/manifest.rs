@@ -105,6 +105,8 @@ pub(super) fn pod(sandbox: &Sandbox, settings: &Pod, controller: &str) -> Value 
         "fsGroup": (user.uid != 0).then_some(user.gid),
         // Otherwise each start would change the mode of every file.
         "fsGroupChangePolicy": "OnRootMismatch",
+        // As on the other backends, servers may take port 80.
+        "sysctls": (settings.template["spec"]["hostNetwork"] != true).then(|| json!([{"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}])),
     });
     merge(&mut pod, json!({"spec": {"securityContext": security, "containers": [container(MAIN, user.uid == 0)]}}));
     merge(&mut pod, settings.template.clone());

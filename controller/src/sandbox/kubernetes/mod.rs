@@ -36,7 +36,7 @@ use super::{
 use crate::{lock, who::Who};
 
 /// How long a node takes to report a container's end.
-const NEWS: Duration = Duration::from_secs(4);
+const NEWS: Duration = Duration::from_secs(6);
 
 pub(super) fn pod_name(sandbox: &Sandbox) -> String {
     manifest::name(sandbox)

@@ -25,6 +25,7 @@ use crate::{
     store,
 };
 
+const QUIET: Duration = Duration::from_secs(10);
 /// A tag can move.
 const KEPT_FOR: Duration = Duration::from_secs(3600);
 
@@ -70,7 +71,6 @@ impl Cluster {
             all.entry(key).or_insert_with(|| (Instant::now(), Arc::default())).1.clone()
         };
         let survey = async || {
-            progress.announce(&format!("Looking at {} in the cluster", settings.image));
             let name = format!("sandboxctl-survey-{}", store::new_id(6)?);
             let pod = manifest::helper(settings, (&name, &self.controller), START.as_secs(), spec(settings));
             let _dismissed = Dismissal(self.clone(), name.clone());
@@ -82,7 +82,12 @@ impl Cluster {
             let seen = seen.ok_or_else(|| not_started(settings, &name, None))?;
             read(&seen).map_err(|words| not_started(settings, &name, Some(Seen { stage: Stage::Stuck(words), ..seen })))
         };
-        cell.get_or_try_init(survey).await.cloned()
+        let tell = async {
+            tokio::time::sleep(QUIET).await;
+            progress.announce(&format!("Waiting for the cluster to pull and start {}", settings.image));
+            std::future::pending().await
+        };
+        tokio::select! { survey = cell.get_or_try_init(survey) => survey.cloned(), never = tell => never }
     }
 }
 
