@@ -40,6 +40,7 @@ pub(super) struct ControllerOptions {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub(super) enum Command {
     /// Run one command in a throwaway sandbox, and exit with its code
     Run {

@@ -1,6 +1,12 @@
 //! New sandboxes, the command line, and a daemon at rest.
 
-use std::{fs, process::Command, thread, time::Duration};
+use std::{
+    fs,
+    io::Write,
+    process::{Command, Stdio},
+    thread,
+    time::Duration,
+};
 
 use sandboxd_tests::{Api, Rig, Sandbox, Target, host, image};
 
@@ -35,6 +41,7 @@ pub(crate) fn measure() {
         took
     };
     compare("`local` sandbox to first result; `bwrap true`", Some(1.5), 300, first_result, bwrap);
+    ahead_of_time();
 
     let image = image("debian");
     rig.configure(&format!("profile.default.sandbox.image = '{image}'"));
@@ -52,6 +59,28 @@ pub(crate) fn measure() {
     compare("The same with its removal; the same with `--network none`", None, 20, with_removal, offline);
     cli(rig, &api.create());
     at_rest(&sandbox, &api);
+}
+
+/// What the daemon could gain with a shell that waits for its script.
+fn ahead_of_time() {
+    let bash = |script: &str| {
+        let mut bash = Command::new("/bin/bash");
+        bash.args(["-c", script]).env_clear().env("LANG", "C.UTF-8").stdout(Stdio::piped());
+        bash
+    };
+    let waiting = || {
+        let mut shell = bash(r#"read -rd '' script; eval "$script""#).stdin(Stdio::piped()).spawn().unwrap();
+        thread::sleep(Duration::from_millis(10));
+        timed(|| {
+            shell.stdin.take().unwrap().write_all(b"true").unwrap();
+            assert!(shell.wait_with_output().unwrap().status.success());
+        })
+    };
+    let fresh = || {
+        thread::sleep(Duration::from_millis(10));
+        direct(&mut bash("true"))
+    };
+    compare("With no sandbox, a bash that waits for its script; `bash -c true`", None, 300, waiting, fresh);
 }
 
 fn cli(rig: &Rig, id: &str) {
