@@ -39,7 +39,8 @@ impl Api {
     /// A sandbox of the default profile, in which nothing asks.
     pub fn create(&self) -> String {
         self.runtime.block_on(async {
-            let request = CreateRequest { mode: Some("allow_all".into()), ..Default::default() };
+            let host_env = std::env::vars().filter(|(name, _)| name == "KUBECONFIG").collect();
+            let request = CreateRequest { mode: Some("allow_all".into()), host_env, ..Default::default() };
             let mut events =
                 SandboxServiceClient::new(self.channel.clone()).create(request).await.unwrap().into_inner();
             loop {

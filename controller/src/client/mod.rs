@@ -31,10 +31,11 @@ pub(crate) use self::remote::Remote;
 use crate::home::Home;
 
 /// All that a controller inherits: where its files are, and what Docker's helpers and ssh need. No secret is among it.
-const INHERITED: [&str; 11] = [
+const INHERITED: [&str; 12] = [
     "DBUS_SESSION_BUS_ADDRESS",
     "GNUPGHOME",
     "HOME",
+    "KUBECONFIG",
     "PASSWORD_STORE_DIR",
     "PATH",
     "SANDBOXD_BINARY",

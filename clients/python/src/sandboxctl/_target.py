@@ -18,7 +18,16 @@ from .errors import SetupError
 
 File = str | os.PathLike[str]
 
-LOCATORS = ("DOCKER_CERT_PATH", "DOCKER_CONFIG", "DOCKER_HOST", "DOCKER_TLS_VERIFY", "HOME", "PATH", "RUSTUP_HOME")
+LOCATORS = (
+    "DOCKER_CERT_PATH",
+    "DOCKER_CONFIG",
+    "DOCKER_HOST",
+    "DOCKER_TLS_VERIFY",
+    "HOME",
+    "KUBECONFIG",
+    "PATH",
+    "RUSTUP_HOME",
+)
 OPTIONS = {
     "grpc.max_receive_message_length": 128 << 20,
     "grpc.initial_reconnect_backoff_ms": 100,
