@@ -100,7 +100,8 @@ pub fn run(plan: &Plan) -> Report {
         is_flat(last_controller.controller_kib, end.controller_kib) && is_flat(halfway.daemons_kib, end.daemons_kib),
         "{usage:?}"
     );
-    assert!(end.descriptors <= warm.descriptors + 8, "{usage:?}");
+    // A daemon keeps one or two supervisors.
+    assert!(end.descriptors <= warm.descriptors + 8 + 2 * ids.len(), "{usage:?}");
 
     let history = runtime.block_on(history(&rig));
     assert_eq!(history.iter().find(|(_, status)| ["running", "pending"].contains(&status.as_str())), None);
