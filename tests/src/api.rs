@@ -53,7 +53,7 @@ impl Api {
 
     pub fn remove(&self, sandbox: String) {
         self.runtime
-            .block_on(SandboxServiceClient::new(self.channel.clone()).remove(RemoveRequest { sandbox }))
+            .block_on(SandboxServiceClient::new(self.channel.clone()).remove(RemoveRequest { sandbox, force: false }))
             .unwrap();
     }
 

@@ -104,6 +104,10 @@ impl SandboxService for Api {
     async fn remove(&self, request: Request<RemoveRequest>) -> Result<Response<RemoveResponse>, Status> {
         let (sandboxes, (who, request)) = (self.controller.sandboxes.clone(), open(request));
         let sandbox = sandboxes.find(&who, &request.sandbox)?;
+        if request.force {
+            who.must_be(Role::Operator, "force a removal")?;
+            sandbox.give_up_on();
+        }
         to_the_end(async move { sandboxes.remove(&who, &sandbox).await }).await?;
         Ok(Response::new(RemoveResponse {}))
     }

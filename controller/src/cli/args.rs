@@ -100,8 +100,11 @@ pub(super) enum Command {
         /// All that have this label. May be repeated, for those that have each
         #[arg(long, short, value_name = "NAME[=VALUE]")]
         label: Vec<String>,
+        /// Forget one even if its engine or cluster is out of reach. Its container or pod may then stay
+        #[arg(long)]
+        force: bool,
     },
-    /// Delete sandboxes that have expired or lost their container, and old history
+    /// Delete sandboxes that have expired or are lost, and old history
     Prune {
         /// Forget the sandboxes that were removed this long ago [default: 30days]
         #[arg(long, value_name = "TIME")]

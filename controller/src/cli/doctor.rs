@@ -3,13 +3,19 @@
 use std::{env, fs};
 
 use sandboxd_proto::{
-    Failure, Reason, Result,
-    controller::{CreateRequest, RemoveRequest, create_response::Event},
+    Failure, Result,
+    controller::{CreateRequest, RemoveRequest},
 };
 use serde_json::json;
 
 use super::{args::Listing, display};
-use crate::{client::Client, config, git, home::Home, sandbox};
+use crate::{
+    client::Client,
+    config::{self, BackendName, SandboxSettings},
+    git,
+    home::Home,
+    sandbox,
+};
 
 struct Finding {
     check: &'static str,
@@ -35,7 +41,7 @@ pub(super) async fn doctor(home: &Home, listing: Listing) -> u8 {
     ];
     let ready = findings.iter().all(|finding| finding.outcome.is_ok());
     if let Some(client) = client.ok().filter(|_| ready) {
-        let local = try_local(&client, CreateRequest::default()).await.map_err(mend_namespaces);
+        let local = try_profile(&client, config::BUILT_IN, CreateRequest::default()).await.map_err(mend_namespaces);
         let works = local.is_ok();
         findings.push(Finding { check: "local", outcome: local.map(|()| "sandboxes start".into()) });
         let limits = [
@@ -45,7 +51,20 @@ pub(super) async fn doctor(home: &Home, listing: Listing) -> u8 {
         for (check, request) in limits.into_iter().filter(|_| works) {
             findings.push(Finding {
                 check,
-                outcome: try_local(&client, request).await.map(|()| "a cgroup enforces it".into()),
+                outcome: try_profile(&client, config::BUILT_IN, request).await.map(|()| "a cgroup enforces it".into()),
+            });
+        }
+        let has_pods =
+            |sandbox: &SandboxSettings| sandbox.backend == Some(BackendName::Kubernetes) && sandbox.image.is_some();
+        for profile in config::names(&home.config, has_pods).unwrap_or_default() {
+            let outcome =
+                try_profile(&client, &profile, CreateRequest { host_env: sandbox::host_env(), ..Default::default() })
+                    .await;
+            let outcome = outcome
+                .map_err(|failure| Failure { message: format!("profile {profile}: {}", failure.message), ..failure });
+            findings.push(Finding {
+                check: "kubernetes",
+                outcome: outcome.map(|()| format!("pods of the profile {profile} start")),
             });
         }
     }
@@ -54,17 +73,17 @@ pub(super) async fn doctor(home: &Home, listing: Listing) -> u8 {
     print(&findings, listing);
     u8::from(
         !(ready
-            && findings.iter().any(|finding| ["local", "docker"].contains(&finding.check) && finding.outcome.is_ok())),
+            && findings
+                .iter()
+                .any(|finding| ["local", "docker", "kubernetes"].contains(&finding.check) && finding.outcome.is_ok())),
     )
 }
 
-async fn try_local(client: &Client, request: CreateRequest) -> Result<()> {
-    let request = CreateRequest { profile: Some(config::BUILT_IN.into()), ephemeral: true, ..request };
+async fn try_profile(client: &Client, profile: &str, request: CreateRequest) -> Result<()> {
+    let request = CreateRequest { profile: Some(profile.into()), ephemeral: true, ..request };
     let mut stream = client.sandboxes().create(request).await?.into_inner();
-    let Some(Event::Ready(sandbox)) = stream.message().await?.and_then(|message| message.event) else {
-        return Err(Reason::Unavailable.because("the controller stopped"));
-    };
-    client.sandboxes().remove(RemoveRequest { sandbox: sandbox.id }).await?;
+    let (sandbox, _) = super::sandboxes::ready(&mut stream, &|_| {}).await?;
+    client.sandboxes().remove(RemoveRequest { sandbox: sandbox.id, force: false }).await?;
     Ok(())
 }
 

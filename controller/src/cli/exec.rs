@@ -47,7 +47,7 @@ pub(super) async fn run(
         ..Exec::default()
     };
     let code = exec(Ok(client.clone()), options).await;
-    match client.sandboxes().remove(RemoveRequest { sandbox: created.id }).await.map_err(Failure::from) {
+    match client.sandboxes().remove(RemoveRequest { sandbox: created.id, force: false }).await.map_err(Failure::from) {
         Err(failure) if code != Ok(OUR_FAILURE) => display::complain(&failure),
         _ => {}
     }

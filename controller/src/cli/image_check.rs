@@ -78,7 +78,7 @@ pub(super) async fn check(client: &Client, image: String, profile: Option<String
             });
         }
     }
-    client.sandboxes().remove(RemoveRequest { sandbox: sandbox.id }).await?;
+    client.sandboxes().remove(RemoveRequest { sandbox: sandbox.id, force: false }).await?;
     let passed = !checker.rows.iter().any(|row| matches!(row.outcome, Some(Err(_))));
     print(&image, passed, checker.rows, listing);
     Ok(u8::from(!passed))

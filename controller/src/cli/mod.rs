@@ -126,7 +126,7 @@ async fn dispatch(command: Command, controller: ControllerOptions) -> Result<u8>
         Command::Shell { id, user } => return exec::shell(&connect().await?, id, user).await,
         Command::Call(call) => return calls::call(&connect().await?, call).await,
         Command::Result { call_id, listing } => return calls::result(&connect().await?, call_id, listing).await,
-        Command::Rm { ids, label } => return sandboxes::remove(&connect().await?, ids, label).await,
+        Command::Rm { ids, label, force } => return sandboxes::remove(&connect().await?, ids, label, force).await,
         Command::Prune { older_than } => sandboxes::prune(&connect().await?, older_than).await?,
         Command::Renew { ids } => sandboxes::renew(&connect().await?, ids).await?,
         Command::Pause { id } => drop(connect().await?.sandboxes().pause(PauseRequest { sandbox: id }).await?),

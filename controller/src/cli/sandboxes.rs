@@ -78,7 +78,7 @@ pub(super) async fn create(
         let copied =
             copy::upload(client, &sandbox.id, ".", sandbox.workspace(), move |packer| project.pack(packer)).await;
         if let Err(failure) = copied {
-            let _ = client.sandboxes().remove(RemoveRequest { sandbox: sandbox.id }).await;
+            let _ = client.sandboxes().remove(RemoveRequest { sandbox: sandbox.id, force: false }).await;
             return Err(failure);
         }
         client.sandboxes().keep(KeepRequest { sandbox: sandbox.id.clone() }).await?;
@@ -157,12 +157,13 @@ pub(super) async fn update(client: &Client, request: UpdateRequest) -> Result<()
 }
 
 /// One that cannot be removed does not keep the others.
-pub(super) async fn remove(client: &Client, mut ids: Vec<String>, labels: Vec<String>) -> Result<u8> {
+pub(super) async fn remove(client: &Client, mut ids: Vec<String>, labels: Vec<String>, force: bool) -> Result<u8> {
     if !labels.is_empty() {
         let labelled = client.sandboxes().list_sandboxes(ListSandboxesRequest { labels }).await?.into_inner().sandboxes;
         ids.extend(labelled.into_iter().map(|sandbox| sandbox.id).inspect(|id| display::line(id)));
     }
-    let removals = ids.into_iter().map(async |sandbox| client.sandboxes().remove(RemoveRequest { sandbox }).await);
+    let removals =
+        ids.into_iter().map(async |sandbox| client.sandboxes().remove(RemoveRequest { sandbox, force }).await);
     let failures = futures_util::future::join_all(removals).await.into_iter().filter_map(Result::err);
     Ok(u8::from(failures.map(|status| display::complain(&status.into())).count() > 0))
 }

@@ -156,10 +156,10 @@ pub(crate) fn load(path: &Path, name: &str) -> Result<Profile> {
     Ok(Profile { max_sandboxes, origins: Origins(origins.collect()), ..profile })
 }
 
-/// The names of the profiles that have a pool.
-pub(crate) fn pooled(path: &Path) -> Result<Vec<String>> {
-    let has_pool = |profile: &Profile| profile.sandbox.as_ref().is_some_and(|sandbox| sandbox.pool > 0);
-    Ok(read(path)?.0.profile.into_iter().filter(|(_, profile)| has_pool(profile)).map(|(name, _)| name).collect())
+/// The names of the profiles whose sandbox `is_picked`.
+pub(crate) fn names(path: &Path, is_picked: fn(&SandboxSettings) -> bool) -> Result<Vec<String>> {
+    let all = read(path)?.0.profile.into_iter();
+    Ok(all.filter(|(_, profile)| profile.sandbox.as_ref().is_some_and(is_picked)).map(|(name, _)| name).collect())
 }
 
 fn place(path: &Path, text: &str, offset: usize) -> String {

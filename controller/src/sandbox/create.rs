@@ -250,6 +250,11 @@ impl Sandboxes {
                     .because(format!("the sandbox {} is there, but of another profile or image", other.name))
                     .hint(format!("choose another name, or run `sandboxctl rm {}`", other.name)));
             }
+            if other.observe().await.lost {
+                return Err(Reason::AlreadyExists
+                    .because(format!("the sandbox {} is there, but it has lost its files", other.name))
+                    .hint(format!("run `sandboxctl rm {}`", other.name)));
+            }
             return Ok(Some(other));
         }
         match identity.key.as_ref().map(|key| self.store.made_by(&identity.team, key)).transpose()?.flatten() {

@@ -55,6 +55,7 @@ impl Sandbox {
         let (spec, observed) = (&self.spec, self.observe().await);
         let life = *self.life.borrow();
         let state = match observed.running {
+            _ if self.removed.is_cancelled() => "removing",
             _ if observed.lost => "lost",
             _ if life.paused => "paused",
             Some(true) => "running",

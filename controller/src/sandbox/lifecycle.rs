@@ -81,6 +81,7 @@ pub(crate) struct Sandbox {
     /// What has befallen it between calls, for the next one to say.
     pub news: Mutex<Option<String>>,
     ready: AtomicBool,
+    is_given_up: AtomicBool,
     pub(super) daemon: Mutex<Option<Daemon>>,
     /// Held while its daemon is started or ended.
     pub(super) changing: tokio::sync::Mutex<()>,
@@ -112,6 +113,7 @@ impl Sandbox {
             host,
             removal: tokio::sync::Mutex::new(()),
             ready: AtomicBool::new(false),
+            is_given_up: AtomicBool::new(false),
             daemon: Mutex::new(None),
             changing: tokio::sync::Mutex::new(()),
         })
@@ -367,16 +369,27 @@ impl Sandbox {
         Reason::Cancelled.because(format!("the sandbox {} was removed{cause}", self.name))
     }
 
+    /// Its removal is to succeed even if its engine or its cluster does not.
+    pub(crate) fn give_up_on(&self) {
+        self.is_given_up.store(true, Ordering::Release);
+    }
+
     /// Ends its processes and deletes its files. A mounted folder was never among them.
     pub(super) async fn destroy(&self) -> Result<()> {
         self.removed.cancel();
         self.gateway.closed.cancel();
         let _sole = self.changing.lock().await;
-        match &self.spec.backend {
-            Backend::None | Backend::Attached { .. } => {}
-            Backend::Local(_) => local::stop(self).await?,
-            Backend::Docker(container) => docker::remove(self, container).await?,
-            Backend::Kubernetes(pod) => kubernetes::remove(self, pod).await?,
+        let elsewhere = match &self.spec.backend {
+            Backend::None | Backend::Attached { .. } => Ok(()),
+            Backend::Local(_) => Ok(local::stop(self).await?),
+            Backend::Docker(container) => docker::remove(self, container).await,
+            Backend::Kubernetes(pod) => kubernetes::remove(self, pod).await,
+        };
+        if let Some(failure) = elsewhere.err().filter(|_| !self.is_given_up.load(Ordering::Acquire)) {
+            let first = failure.hint.clone().map(|hint| hint + ", and ").unwrap_or_default();
+            return Err(
+                failure.hint(format!("{first}remove it again; `sandboxctl rm --force {}` forgets it", self.name))
+            );
         }
         lock(&self.daemon).take();
         let folder = self.folder.clone();

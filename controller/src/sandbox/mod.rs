@@ -196,15 +196,16 @@ impl Sandboxes {
 
     /// Removes those that have expired, that an earlier removal failed for, or whose container or pod is lost. Returns their IDs.
     pub(crate) async fn prune(&self, who: &Who) -> Result<Vec<String>> {
-        let mut pruned = Vec::new();
+        let (mut pruned, mut outcome) = (Vec::new(), Ok(()));
         for sandbox in self.list(who) {
             let is_over = sandbox.kept.is_cancelled() && sandbox.life.borrow().is_over();
             if is_over || sandbox.removed.is_cancelled() || sandbox.observe().await.lost {
-                self.remove(who, &sandbox).await?;
+                // One that cannot be removed does not keep the others.
+                outcome = outcome.and(self.remove(who, &sandbox).await);
                 pruned.push(sandbox.id.clone());
             }
         }
-        Ok(pruned)
+        outcome.map(|()| pruned)
     }
 
     /// If this fails, the sandbox is still listed and can be removed again.

@@ -69,7 +69,9 @@ impl Sandboxes {
 
     /// For a controller that is to serve for long.
     pub(crate) fn fill_pools(self: &Arc<Self>) -> Result<()> {
-        config::pooled(&self.host.home.config)?.iter().for_each(|profile| self.refill(profile, 1, BTreeMap::new()));
+        config::names(&self.host.home.config, |sandbox| sandbox.pool > 0)?
+            .iter()
+            .for_each(|profile| self.refill(profile, 1, BTreeMap::new()));
         Ok(())
     }
 

@@ -32,6 +32,7 @@ fn a_deleted_pod_is_reported_and_never_replaced_by_an_empty_one() {
         sandbox.rig.run(&["stop"]).ok();
     }
     cluster::on_pod(&sandbox, "get", &[]).refused(1, &["not found"]);
+    sandbox.rig.run(&["create", "--if-absent", "--name", &sandbox.id]).refused(1, &["has lost its files"]);
     assert_eq!(sandbox.rig.run(&["prune"]).ok().trim(), sandbox.id);
 }
 
@@ -139,4 +140,24 @@ fn a_death_between_calls_is_told_once_and_a_volume_that_comes_back_empty_is_refu
     std::fs::remove_dir_all(format!("{}/wiped/{}", std::env::var("CLUSTER").unwrap(), sandbox.id)).unwrap();
     assert_says(&sandbox.call("ls", json!({})), "unavailable", "is lost");
     assert_says(&sandbox.call("ls", json!({})), "not_found", "has lost the sandbox's files");
+    assert_eq!(sandbox.facts()["state"], "lost");
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn a_sandbox_whose_cluster_is_out_of_reach_is_forgotten_only_by_force() {
+    let mut rig = rig("busybox", OPEN);
+    let kubeconfig = rig.root.join("kubeconfig");
+    std::fs::copy(std::env::var("KUBECONFIG").unwrap(), &kubeconfig).unwrap();
+    rig.env.push(("KUBECONFIG", kubeconfig.clone().into()));
+    let sandbox = create(rig, &[]);
+    sandbox.rig.run(&["stop"]).ok();
+    std::fs::remove_file(kubeconfig).unwrap();
+
+    sandbox.rig.run(&["rm", &sandbox.id]).refused(1, &["kubeconfig", "rm --force"]);
+    assert_eq!(sandbox.facts()["state"], "removing");
+    sandbox.rig.run(&["rm", "--force", &sandbox.id]).ok();
+
+    assert_eq!(sandbox.rig.run(&["ls", "--json"]).json(), json!([]));
+    cluster::kubectl(&["delete", &format!("pod/sandboxctl-{}", sandbox.id)]).ok();
 }

@@ -9,7 +9,7 @@ use super::{OPEN, configure, create, rig};
 #[ignore = "run by tests/run"]
 fn limits_labels_and_the_ttl_are_the_clusters_own_and_no_token_is_inside() {
     let template = "\u{feff}metadata: { labels: { owner: platform } }\r\nspec:\r\n  containers:\r\n    \
-                    - { name: sandbox, image: other, env: [{ name: WHO, value: Zoë }] }\r\n";
+                    - { name: sandbox, resources: { requests: { cpu: 5m } }, env: [{ name: WHO, value: Zoë }] }\r\n";
     cluster::apply("apiVersion: node.k8s.io/v1\nkind: RuntimeClass\nmetadata: { name: plain }\nhandler: runc");
     let rig = rig("debian", &format!("{OPEN}sandbox.runtime = 'plain'\nsandbox.kubernetes.pod_template = 'pod.yaml'"));
     std::fs::write(rig.home().join("pod.yaml"), template).unwrap();
@@ -19,6 +19,7 @@ fn limits_labels_and_the_ttl_are_the_clusters_own_and_no_token_is_inside() {
     let (pod, rig) = (cluster::pod(&sandbox), &sandbox.rig);
 
     assert_eq!(pod["spec"]["containers"][0]["resources"]["limits"], json!({"cpu": "250m", "memory": "134217728"}));
+    assert_eq!(pod["spec"]["containers"][0]["resources"]["requests"], json!({"cpu": "5m", "memory": "134217728"}));
     assert!((3600..=3660).contains(&pod["spec"]["activeDeadlineSeconds"].as_u64().unwrap()));
     let labels = &pod["metadata"]["labels"];
     assert_eq!(
@@ -103,12 +104,15 @@ fn what_keeps_a_pod_from_starting_comes_in_the_clusters_words_and_leaves_nothing
     refused("sandbox.kubernetes.storage_class = 'absent'", &[], 2, &["ProvisioningFailed", r#""absent" not found"#]);
     refused("sandbox.kubernetes.pod_template.spec.nodeSelectr = {}", &[], 2, &[r#"unknown field "spec.nodeSelectr""#]);
     refused("sandbox.kubernetes.pod_template.spec.hostPID = true", &[], 2, &["hostPID", "config.toml:"]);
+    refused("sandbox.kubernetes.pod_template.spec.containers = [{ name = 'main' }]", &[], 2, &["name it `sandbox`"]);
+    refused("sandbox.kubernetes.daemon_image = 'sandboxd-test/busybox:2'", &[], 2, &["`kubernetes.daemon_image`"]);
     refused("sandbox.kubernetes.context = 'absent'", &[], 2, &["kubeconfig", "absent"]);
     cluster::kubectl(&["create", "quota", "none", "--hard=pods=0", "--namespace=refusals"]).ok();
     eventually("the quota counts", || cluster::kubectl(&["get", "quota", "--namespace=refusals"]).ok().contains("/0"));
     refused("", &[], 1, &["exceeded quota: none"]);
     configure(&rig, "busybox", &format!("{OPEN}sandbox.kubernetes.namespace = 'kube-system'"));
     rig.run(&["create"]).refused(2, &["cannot list resource", "deploy/rbac.yaml"]);
+    assert!(rig.run(&["doctor"]).stdout.contains("no    kubernetes      profile default: cannot list pods"));
     eventually("nothing is left", || cluster::kubectl(&["get", "pods,pvc", "--namespace=refusals"]).ok().is_empty());
     assert_eq!(rig.run(&["ls", "--json"]).json(), json!([]));
 }

@@ -320,6 +320,9 @@ pub(super) fn refusal(action: &str, error: &kube::Error) -> Failure {
         403 if status.message.contains(" cannot ") => (Reason::Setup, "grant the role that deploy/rbac.yaml defines"),
         401 => (Reason::Setup, "renew the credentials of the kubeconfig, and run `sandboxctl stop`"),
         404 => (Reason::NotFound, "check the profile's `kubernetes.namespace`"),
+        400 | 422 if action == "create a pod" => {
+            (Reason::Setup, "check the profile and its `kubernetes.pod_template`, where sizes are written as 1Gi")
+        }
         400 | 403 | 422 => (Reason::Setup, "change the profile, or the namespace, to suit"),
         _ => (Reason::Unavailable, "try again"),
     };

@@ -23,7 +23,7 @@ pub(super) const MAIN: &str = "sandbox";
 /// The first container. Behind a fence it holds the others back until that is proved.
 pub(super) const GATE: &str = "sandboxd-install";
 /// A template's container of this name gives the resources of the pods that are no sandboxes.
-const HELPER: &str = "helper";
+pub(super) const HELPER: &str = "helper";
 /// It is never pulled, since anyone could publish under this name.
 pub(super) const DAEMON_IMAGE: &str = "sandboxd/daemon";
 pub(super) const DAEMON: &str = "/.sandboxd/bin/sandboxd";
@@ -160,11 +160,15 @@ fn main(spec: &Spec, settings: &Pod) -> Value {
         (spec.memory.map(|bytes| bytes.to_string()), spec.cpus.map(|cpus| format!("{:.0}m", cpus * 1000.0)));
     let limits =
         BTreeMap::from_iter([("memory", memory), ("cpu", cpu)].into_iter().filter(|(_, amount)| amount.is_some()));
+    // A template may ask for less than the limit.
+    let (mut requests, given) =
+        (limits.clone(), list(&settings.template["spec"]["containers"]).find(|one| one["name"] == MAIN));
+    requests.retain(|key, _| given.is_none_or(|main| main["resources"]["requests"][key].is_null()));
     let mut main = in_image(MAIN, settings, &command);
     let own = json!({
         "workingDir": "/",
         "env": Vec::from_iter(env.into_iter().map(|(name, value)| json!({"name": name, "value": literal(value)}))),
-        "resources": {"limits": limits, "requests": limits},
+        "resources": {"limits": limits, "requests": requests},
     });
     merge(&mut main, own);
     if settings.read_only_root {

@@ -133,14 +133,22 @@ async fn check_volume(sandbox: &Sandbox, daemon: &Daemon) -> Result<()> {
     let (id, file) = (id.unwrap_or_default().data, sandbox.folder.join("volume-id"));
     match fs::read(&file).unwrap_or_default() {
         known if known.is_empty() => fs::write(file, &id[..id.len().min(64)]).map_err(unwritable),
-        known if known == id => Ok(()),
-        _ => Err(Reason::NotFound
-            .because(format!(
+        // It may have been put back.
+        known if known == id => Ok(drop(fs::remove_file(sandbox.folder.join("lost")))),
+        _ => Err(without_files(
+            sandbox,
+            format!(
                 "the volume of the pod {} has lost the sandbox's files, as when a node is rebuilt",
                 pod_name(sandbox)
-            ))
-            .hint(format!("run `sandboxctl rm {}`", sandbox.name))),
+            ),
+        )),
     }
+}
+
+/// From now on it is listed as lost.
+fn without_files(sandbox: &Sandbox, problem: String) -> Failure {
+    let _ = fs::write(sandbox.folder.join("lost"), "");
+    Reason::NotFound.because(problem).hint(format!("run `sandboxctl rm {}`", sandbox.name))
 }
 
 /// Returns the new pod's UID.
@@ -152,9 +160,7 @@ async fn replace(sandbox: &Sandbox, settings: &Pod, cluster: &Cluster) -> Result
             .hint("try again once the cluster has deleted it"));
     }
     if cluster.own(Kind::Claim, &name).await?.is_none_or(|claim| !claim["metadata"]["deletionTimestamp"].is_null()) {
-        return Err(Reason::NotFound
-            .because(format!("the claim {name} was deleted, with the sandbox's files"))
-            .hint(format!("run `sandboxctl rm {}`", sandbox.name)));
+        return Err(without_files(sandbox, format!("the claim {name} was deleted, with the sandbox's files")));
     }
     if !settings.has_network {
         fence::raise(cluster).await?;
@@ -209,7 +215,8 @@ pub(super) async fn observe(sandbox: &Sandbox, settings: &Pod) -> Observed {
     let seen = cluster.watch.pod(&name).filter(|seen| last_met(sandbox).is_none_or(|(uid, _)| uid == seen.uid));
     Observed {
         running: Some(seen.as_ref().is_some_and(|seen| seen.stage == Stage::Running)),
-        lost: settings.claim.is_none() && seen.is_none_or(|seen| seen.ending().is_some()),
+        lost: sandbox.folder.join("lost").exists()
+            || settings.claim.is_none() && seen.is_none_or(|seen| seen.ending().is_some()),
         relayed: true,
         daemon_pid: None,
     }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{
     cluster::{self, Cluster, Kind},
     fence,
-    manifest::{DEFAULT_USER, MAIN},
+    manifest::{DEFAULT_USER, HELPER, MAIN},
     status::list,
     survey::Survey,
 };
@@ -184,6 +184,20 @@ fn template(own: &KubernetesSettings, config: &Path) -> Result<Value> {
         return Err(Reason::Setup
             .because("the pod template is not a pod")
             .hint("give it `metadata` and `spec`, with a name for each container and volume"));
+    }
+    for container in list(&template["spec"]["containers"]).filter(|one| one["name"] != HELPER) {
+        let fixed = ["image", "command", "args", "workingDir"].into_iter().find(|key| container.get(key).is_some());
+        let (problem, hint) = match fixed {
+            Some(key) if container["name"] == MAIN => {
+                (format!("sets the `{key}` of the sandbox's container"), "remove that; the profile decides it")
+            }
+            _ if container["name"] == MAIN || container["image"].is_string() => continue,
+            _ => (
+                format!("has no image for its container {}", container["name"]),
+                "to change the sandbox's own container, name it `sandbox`",
+            ),
+        };
+        return Err(Reason::Setup.because(format!("the pod template {problem}")).hint(hint));
     }
     match ["hostPID", "shareProcessNamespace"].into_iter().find(|key| template["spec"][key] == true) {
         Some(key) => Err(Reason::Setup

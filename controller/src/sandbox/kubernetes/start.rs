@@ -67,11 +67,11 @@ pub(super) fn not_started(settings: &Pod, name: &str, seen: Option<Seen>) -> Fai
         Stage::Unschedulable(words) if warning.is_none() => (
             Reason::LimitExceeded,
             words,
-            "ask for less, free some room, or set `kubernetes.scheduling_timeout` to wait for a node".into(),
+            "ask for less, free some room, or wait for a node with a longer `kubernetes.scheduling_timeout`".into(),
         ),
         Stage::Stuck(words) if settings.daemon_image.is_none() && words.contains(DAEMON_IMAGE) => (
             Reason::Setup,
-            words,
+            words.lines().next().unwrap_or_default().into(),
             "run `sandboxctl image build daemon --tag NAME`, push it, and set `kubernetes.daemon_image`".into(),
         ),
         Stage::Stuck(words) | Stage::Ended(words) | Stage::Unschedulable(words) => match words.split_once("\nhint: ") {

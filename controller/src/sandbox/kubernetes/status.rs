@@ -138,7 +138,11 @@ fn failure(container: &Value) -> Option<String> {
     let crashed = state.get("terminated").or(last.get("terminated").filter(|_| state["waiting"].is_object()));
     let hopeless = state.get("waiting").filter(|waiting| HOPELESS.iter().any(|reason| waiting["reason"] == *reason));
     // A node lets only so many pulls start in a second, and tries the rest again.
-    crashed.filter(|end| end["exitCode"] != 0).or(hopeless).map(words).filter(|words| !words.contains("pull QPS"))
+    let found =
+        crashed.filter(|end| end["exitCode"] != 0).or(hopeless).map(words).filter(|words| !words.contains("pull QPS"));
+    let is_ours = |words: &str| container["name"] == GATE && !words.contains("\nhint: ");
+    let hint = "\nhint: check that `kubernetes.daemon_image` is one that `sandboxctl image build daemon` made";
+    found.map(|words| if is_ours(&words) { words + hint } else { words })
 }
 
 /// A sandbox can write the message of its own container.
