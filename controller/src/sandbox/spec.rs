@@ -16,6 +16,10 @@ pub(super) const DAEMON: &str = "/.sandboxd/sandboxd";
 pub(super) const SOCKET: &str = "/.sandboxd/controller.sock";
 pub(super) const HOME: &str = "/home/sandbox";
 
+/// What a package manager needs in order to work as root, and the daemon in order to run commands as another user.
+pub(super) const CAPABILITIES: [&str; 7] =
+    ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID"];
+
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Spec {
     pub profile: String,

@@ -71,7 +71,7 @@ fn a_daemon_that_runs_out_of_memory_is_named_and_keeps_its_workspace() {
     let (daemon, _) = (host::daemon_pid(&sandbox), sandbox.sh("echo kept >file"));
     // Under cgroup v2 the kernel ends the whole container. Here the daemon is made its first choice.
     std::fs::write(format!("/proc/{daemon}/oom_score_adj"), "1000").unwrap();
-    let hog = "echo 0 >/proc/self/oom_score_adj; tail /dev/zero";
+    let hog = "echo 0 >/proc/self/oom_score_adj; held=$(yes | head -c 10000000); tail /dev/zero; :";
     assert_says(&sandbox.call("bash", json!({"command": hog})), "outcome_unknown", "OOMKilled");
     assert_eq!(sandbox.sh("cat file"), "kept\n");
 }

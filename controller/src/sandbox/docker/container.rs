@@ -16,11 +16,8 @@ use sandboxd_proto::Result;
 use super::engine::Engine;
 use crate::sandbox::{
     Sandbox,
-    spec::{Container, HOME, RUN},
+    spec::{CAPABILITIES, Container, HOME, RUN},
 };
-
-/// What a package manager needs in order to work as root, and the daemon in order to run commands as another user.
-const CAPABILITIES: [&str; 7] = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID"];
 
 pub(super) fn body(
     sandbox: &Sandbox,

@@ -8,7 +8,7 @@ use super::status::list;
 use crate::{
     sandbox::{
         Sandbox, Spec, pool,
-        spec::{Claim, HOME, Owner, Pod, RUN},
+        spec::{CAPABILITIES, Claim, HOME, Owner, Pod, RUN},
     },
     store::now_ms,
 };
@@ -38,8 +38,6 @@ pub(super) const PROGRAM: &str = "/.sandboxd/bin";
 const VOLUME: &str = "/.sandboxd/files";
 /// A pod outlasts its TTL by this many seconds, so that its controller can end it first.
 const GRACE: i64 = 60;
-/// What root needs for a package manager, and the daemon in order to run commands as another user.
-const CAPABILITIES: [&str; 7] = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID"];
 
 pub(super) fn name(sandbox: &Sandbox) -> String {
     format!("sandboxctl-{}", sandbox.id)

@@ -134,7 +134,7 @@ async fn check_volume(sandbox: &Sandbox, daemon: &Daemon) -> Result<()> {
     match fs::read(&file).unwrap_or_default() {
         known if known.is_empty() => fs::write(file, &id[..id.len().min(64)]).map_err(unwritable),
         // It may have been put back.
-        known if known == id => Ok(drop(fs::remove_file(sandbox.folder.join("lost")))),
+        known if known == id => fs::remove_file(sandbox.folder.join("lost")).or(Ok(())),
         _ => Err(without_files(
             sandbox,
             format!(
