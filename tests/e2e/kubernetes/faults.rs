@@ -133,8 +133,8 @@ fn a_death_between_calls_is_told_once_and_a_volume_that_comes_back_empty_is_refu
     cluster::volume("wiped", "wiped");
     let sandbox = create(rig("busybox", &format!("{OPEN}sandbox.kubernetes.storage_class = 'wiped'")), &[]);
     host::kill_daemon(&sandbox);
-    let told = [(); 2].map(|()| sandbox.text("ls", json!({})).contains("died: Error, exit code 137"));
-    assert_eq!(told, [true, false]);
+    let told = [(); 2].map(|()| sandbox.text("ls", json!({})));
+    assert!(told[0].contains(" died: ") && !told[1].contains("died"), "{told:?}");
 
     cluster::on_pod(&sandbox, "delete", &[]).ok();
     std::fs::remove_dir_all(format!("{}/wiped/{}", std::env::var("CLUSTER").unwrap(), sandbox.id)).unwrap();

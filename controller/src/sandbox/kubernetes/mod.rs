@@ -95,11 +95,11 @@ pub(super) async fn connect(sandbox: &Sandbox, settings: &Pod) -> Result<Daemon>
             check_volume(sandbox, &daemon).await?;
             // The exec stream can lead to a container of which the watch has yet to hear.
             let seen = cluster.pod(&name).await?.unwrap_or(seen);
-            if let Some(failure) =
-                last_met(sandbox).filter(|(_, restarts)| seen.restarts > *restarts).and(death(sandbox, &seen))
-            {
-                *lock(&sandbox.news) =
-                    Some(failure.message + ". Its processes are gone, and so are files outside its workspace and home");
+            if last_met(sandbox).is_some_and(|(_, restarts)| seen.restarts > restarts) {
+                *lock(&sandbox.news) = Some(
+                    death(sandbox, &seen).message
+                        + ". Its processes are gone, and so are files outside its workspace and home",
+                );
             }
             fs::write(record(sandbox), format!("{uid} {}", seen.restarts)).map_err(unwritable)?;
             Ok::<_, Failure>(daemon)
@@ -184,9 +184,10 @@ fn lose(sandbox: &Sandbox, settings: &Pod, seen: Option<Seen>) -> Failure {
     recorded(sandbox, failure)
 }
 
-fn death(sandbox: &Sandbox, seen: &Seen) -> Option<Failure> {
-    let problem = format!("the daemon in the pod {} died: {}", pod_name(sandbox), seen.death.as_ref()?);
-    Some(recorded(sandbox, Reason::Unavailable.because(problem).hint("it starts again with its workspace")))
+fn death(sandbox: &Sandbox, seen: &Seen) -> Failure {
+    let words = seen.death.as_deref().unwrap_or("its node no longer says why");
+    let problem = format!("the daemon in the pod {} died: {words}", pod_name(sandbox));
+    recorded(sandbox, Reason::Unavailable.because(problem).hint("it starts again with its workspace"))
 }
 
 fn recorded(sandbox: &Sandbox, failure: Failure) -> Failure {
@@ -205,7 +206,8 @@ pub(super) async fn explain(sandbox: &Sandbox, settings: &Pod) -> Option<Failure
         return Some(lose(sandbox, settings, Some(seen)));
     }
     // The next call need not be told again.
-    death(sandbox, &seen).inspect(|_| drop(fs::write(record(sandbox), format!("{uid} {}", restarts + 1))))
+    let _ = fs::write(record(sandbox), format!("{uid} {}", restarts + 1));
+    Some(death(sandbox, &seen))
 }
 
 pub(super) async fn observe(sandbox: &Sandbox, settings: &Pod) -> Observed {
