@@ -271,5 +271,5 @@ fn silence_holds_up_only_its_own_calls_and_they_can_be_cancelled() {
 #[test]
 #[ignore = "run by tests/run full"]
 fn slow_silence_ends_at_the_deadline_of_the_call() {
-    Fake::attach().sandbox.failure("bash", json!({"command": "true", "timeout_ms": 1}), "timed_out");
+    Fake::attach().sandbox.failure("bash", json!({"command": "true", "timeout_ms": 1}), "outcome_unknown");
 }
