@@ -84,6 +84,20 @@ impl Approvals {
         Ok((approval.clone(), rules.clone()))
     }
 
+    /// A call's own, and those of the calls that it waits on, but for the ones in `told`.
+    pub(crate) fn of_call(&self, call_id: &str, told: &[String]) -> Vec<Approval> {
+        let is_its =
+            |approval: &&Approval| approval.call_id == call_id || approval.parent_call_id.as_deref() == Some(call_id);
+        let waiting = lock(&self.waiting);
+        waiting
+            .iter()
+            .map(|waiting| &waiting.approval)
+            .filter(is_its)
+            .filter(|its| !told.contains(&its.call_id))
+            .cloned()
+            .collect()
+    }
+
     pub(crate) fn answer(&self, who: &Who, call_id: &str, answer: Answer) -> Result<()> {
         let mut waiting = lock(&self.waiting);
         let index = position(&waiting, who, call_id)?;

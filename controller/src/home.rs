@@ -57,6 +57,11 @@ impl Home {
         Ok(Self { state, config: self.config.clone() })
     }
 
+    /// A folder that is emptied at each start.
+    pub(crate) fn scratch(&self) -> PathBuf {
+        self.state.join("scratch")
+    }
+
     pub(crate) fn socket(&self) -> Socket {
         Socket(self.state.join("controller.sock"))
     }

@@ -1,24 +1,28 @@
-//! The controller: it runs on the host, holds everything worth stealing, and decides what may happen.
+//! Gives AI agents real tools in a sandbox, and none of the keys. This is the `sandboxctl` program's own core, in process.
 //!
-//! Imports run downward only:
-//!
-//! `cli` → `api` → `mcp` → `client`, and `api` → `controller` → `catalog`, `tokens`, `telemetry` → `builtin`, `approvals` →
-//! `tool` → `git`, `web` → `sandbox`, `net`, `policy` → `config`, `store`, `secrets` → `who`
+#![doc = include_str!("../../docs/library.md")]
+#![warn(missing_docs)]
 
+// Imports run downward only: see docs/architecture.md.
 mod api;
 mod approvals;
 mod builtin;
 mod catalog;
+#[doc(hidden)]
 pub mod cli;
 mod client;
 mod config;
 mod controller;
+mod declared;
 mod git;
 mod home;
+mod library;
 mod mcp;
+mod model;
 mod net;
 mod policy;
 mod progress;
+mod rank;
 mod sandbox;
 mod secrets;
 mod store;
@@ -27,6 +31,27 @@ mod tokens;
 mod tool;
 mod web;
 mod who;
+
+pub use sandboxctl_macros::tool;
+pub use sandboxd_proto::{Failure as Error, Reason, controller::Approval};
+/// For implementing [`DynamicToolProvider`] and [`CodeModeHost`].
+pub use tonic::async_trait;
+pub use {reqwest, schemars, serde, serde_json};
+
+pub use self::{
+    catalog::{ToolSource, ToolsBuildError, ToolsBuilder},
+    config::{Mode, SelectionMode, ToolExposure, ToolSafety},
+    library::{
+        CallOptions, DeclaredTools, ModelEndpoint, ToolDefinition, ToolOutput, Tools, WebSearch, WorkspaceTools,
+    },
+    tool::{CellProcess, CodeModeHost, CommandHost, DynamicToolProvider, FunctionTool},
+};
+
+/// What [`macro@tool`] runs a blocking function with.
+#[doc(hidden)]
+pub async fn unblocked<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(Box::new(error)))
+}
 
 /// Locks a mutex. A panic costs one request, so what it poisoned stays in use.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -54,6 +54,12 @@ reasons! {
     Unauthorized = "unauthorized", Unauthenticated;
     /// An outside service refused the request itself.
     Rejected = "rejected", FailedPrecondition;
+    /// A tool ran, and its answer is not what it declares.
+    InvalidOutput = "invalid_output", DataLoss;
+    /// A user's own tool reported that it failed.
+    ToolFailed = "tool_failed", Aborted;
+    /// The tool is there, but `search_tools` must bind it first.
+    NotBound = "not_bound", FailedPrecondition;
     /// The account with an outside service is used up.
     NoCredit = "no_credit", ResourceExhausted;
     RateLimited = "rate_limited", ResourceExhausted;

@@ -3,6 +3,7 @@
 //! It returns data. It knows nothing of tools, policy or secrets, and needs nothing from the image around it.
 
 mod blocking;
+mod cell;
 mod files;
 mod jail;
 mod listen;
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>().as_slice() {
         ["supervise"] => process::supervise(),
         ["lfs-filter"] => repo::filter(),
+        ["cell"] => cell::run(),
         ["jail"] => jail::start(),
         ["pod", words @ ..] => pod::run(words),
         ["relay", socket] => relay::run(socket.as_ref()),

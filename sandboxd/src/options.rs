@@ -10,6 +10,7 @@ sandboxd serves shell, file, search, notebook and language-server calls inside a
 Usage: sandboxd --listen ADDRESS [OPTIONS]
        sandboxd --connect SOCKET [OPTIONS]
        sandboxd health ADDRESS
+       sandboxd cell
 
   --listen ADDRESS      unix:PATH, or IP:PORT with a token
   --token-file FILE     Holds the token that every call but a health check must bring

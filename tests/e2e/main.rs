@@ -38,6 +38,7 @@ macro_rules! on_targets {
 
 mod api;
 mod approvals;
+mod catalog;
 mod commands;
 mod conformance;
 mod controller;
@@ -48,6 +49,7 @@ mod git;
 mod images;
 mod install;
 mod kubernetes;
+mod library;
 mod local;
 mod lsp;
 mod mount;

@@ -56,12 +56,12 @@ fn the_page_of_tools_is_current() {
     let mut page = String::new();
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     let rig = Rig::default();
-    rig.configure("[profile.default]\ngit.repos = ['a/b']\nlsp.languages = ['go']\nweb = { fetch = true, search = true, feeds = true }");
-    for tool in rig.run(&["tools", "--json"]).json().as_array().unwrap() {
+    rig.configure(include_str!("everything.toml"));
+    for tool in rig.run(&["tools", "--json", "--all"]).json().as_array().unwrap() {
         page += &format!(
             "\n## {}\n\n{}\n\n| Input | Type | Default | Meaning |\n|---|---|---|---|\n",
             text(&tool["name"]),
-            text(&tool["description"])
+            text(&tool["description"]).split("\n\n").next().unwrap()
         );
         let schema = &tool["inputSchema"];
         for (name, field) in schema["properties"].as_object().unwrap() {

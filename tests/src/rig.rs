@@ -168,6 +168,30 @@ impl Rig {
         })
     }
 
+    pub fn set_secret(&self, name: &str, value: &str) {
+        self.run_with_input(&["secret", "set", name], value.as_bytes()).ok();
+    }
+
+    /// Whether any file of the state holds this text.
+    pub fn has_stored(&self, text: &str) -> bool {
+        let mut grep = Command::new("grep");
+        grep.args(["-rqF", "--exclude-dir=secrets", "--", text])
+            .arg(self.home().join("state"))
+            .status()
+            .unwrap()
+            .success()
+    }
+
+    /// Waits until some call waits for approval, and returns the first.
+    pub fn next_approval(&self) -> Value {
+        let mut first = Value::Null;
+        eventually("a call asks", || {
+            first = self.run(&["approvals", "--json"]).json()[0].clone();
+            !first.is_null()
+        });
+        first
+    }
+
     pub fn controller_pid(&self) -> i32 {
         self.run(&["status", "--json"]).json()["pid"].as_i64().unwrap() as i32
     }

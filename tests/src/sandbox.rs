@@ -39,6 +39,24 @@ impl Sandbox {
         result["text"].as_str().unwrap().to_owned()
     }
 
+    /// The data of a call that must succeed.
+    #[track_caller]
+    pub fn data(&self, tool: &str, input: Value) -> Value {
+        let mut result = self.call(tool, input);
+        assert_eq!(result["status"], "ok", "{result}");
+        result["data"].take()
+    }
+
+    /// The names that `tools --json` lists with these options.
+    pub fn tools(&self, options: &[&str]) -> Vec<String> {
+        let listed = self.rig.run(&[&["tools", "--json", &self.id], options].concat()).json();
+        listed.as_array().unwrap().iter().map(|tool| tool["name"].as_str().unwrap().to_owned()).collect()
+    }
+
+    pub fn log(&self) -> Vec<Value> {
+        self.rig.run(&["log", "--json", &self.id]).json().as_array().unwrap().clone()
+    }
+
     #[track_caller]
     pub fn bash(&self, command: &str) -> String {
         self.text("bash", json!({"command": command}))

@@ -11,6 +11,8 @@ pub(super) fn least_role(path: &str) -> Role {
         }
         // It takes an operator, or an MCP client's user where the profile says so. Only its handler can tell.
         ("ApprovalService", "Decide") => Role::Caller,
+        // It gives a caller only what end users may see.
+        ("HistoryService", "Watch") => Role::Caller,
         ("", "mcp") => Role::Caller,
         ("", rest) if rest.starts_with("grpc.health.") || rest.starts_with("grpc.reflection.") => Role::Caller,
         ("", "metrics")
@@ -18,7 +20,7 @@ pub(super) fn least_role(path: &str) -> Role {
         | ("ExecService", "Exec" | "Control" | "ReadProcess" | "ListProcesses")
         | ("FileService", "ReadFile" | "WriteFile" | "ListFiles")
         | ("ForwardService", "Forward")
-        | ("HistoryService", "Log" | "Watch" | "ListTodos")
+        | ("HistoryService", "Log" | "ListTodos")
         | ("RepositoryService", "Survey" | "Export")
         | ("SandboxService", "Create" | "Keep" | "ListSandboxes" | "Inspect" | "Update" | "Remove")
         | ("SandboxService", "Renew" | "Pause" | "Resume")

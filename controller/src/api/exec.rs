@@ -12,7 +12,10 @@ use tokio::time::{self, Instant};
 use tonic::{Request, Response, Status};
 
 use super::{Api, Replies, Stream, open, respond};
-use crate::{builtin::workspace::describe_exit, sandbox::Sandbox, who::Role};
+use crate::{
+    sandbox::{Sandbox, describe_exit},
+    who::Role,
+};
 
 /// How long the daemon has to start or signal a command, and after its timeout to report its end.
 const GRACE: Duration = Duration::from_secs(30);

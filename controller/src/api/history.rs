@@ -10,7 +10,7 @@ use tonic::{Request, Response, Status};
 use super::{Api, Replies, Stream, open, respond};
 use crate::{
     store::{Scope, Store},
-    who::Who,
+    who::{Role, Who},
 };
 
 #[tonic::async_trait]
@@ -19,8 +19,11 @@ impl HistoryService for Api {
     type WatchStream = Stream<WatchResponse>;
 
     async fn log(&self, request: Request<LogRequest>) -> Result<Response<Self::LogStream>, Status> {
-        let (store, (who, LogRequest { sandbox, follow })) = (self.controller.store.clone(), open(request));
-        let (scope, reply) = (self.scope(&who, sandbox)?, |_, entry| LogResponse { entry: Some(entry) });
+        let (store, (who, LogRequest { sandbox, follow, for_end_user })) =
+            (self.controller.store.clone(), open(request));
+        let (scope, reply) = (self.scope(&who, sandbox)?, move |_, entry| {
+            Some(LogResponse { entry: Some(shown(entry, for_end_user)?) })
+        });
         respond(|replies| async move {
             let seen = *store.watch_revision().borrow();
             send_pages(&replies, reply, 0, |after| store.history(&scope, after)).await?;
@@ -29,12 +32,14 @@ impl HistoryService for Api {
     }
 
     async fn watch(&self, request: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
-        let (store, (who, WatchRequest { sandbox, after })) = (self.controller.store.clone(), open(request));
+        let (store, (who, WatchRequest { sandbox, after, for_end_user })) =
+            (self.controller.store.clone(), open(request));
         let (scope, cursor) = (self.scope(&who, sandbox)?, after.unwrap_or_else(|| *store.watch_revision().borrow()));
         respond(|replies| async move {
             replies.send(WatchResponse { cursor, entry: None }).await?;
-            send_changes(&replies, |cursor, entry| WatchResponse { cursor, entry: Some(entry) }, &store, &scope, cursor)
-                .await
+            let for_end_user = for_end_user || who.role == Role::Caller;
+            let reply = |cursor, entry| Some(WatchResponse { cursor, entry: Some(shown(entry, for_end_user)?) });
+            send_changes(&replies, reply, &store, &scope, cursor).await
         })
     }
 
@@ -50,15 +55,52 @@ impl HistoryService for Api {
 
 impl Api {
     fn scope(&self, who: &Who, sandbox: Option<String>) -> Result<Scope> {
-        let Some(sandbox) = sandbox else { return Ok(Scope::of(who)) };
+        let Some(sandbox) = sandbox.filter(|_| who.role > Role::Caller) else { return Ok(Scope::of(who)) };
         self.controller.sandboxes.find_in_history(who, &sandbox).map(Scope::Sandbox)
+    }
+}
+
+/// An end user sees what the tool's `activity` says, and never the rules or who decided.
+fn shown(entry: HistoryEntry, for_end_user: bool) -> Option<HistoryEntry> {
+    if !for_end_user {
+        return Some(entry);
+    }
+    let HistoryEntry {
+        call_id,
+        sandbox,
+        tool,
+        status,
+        started_ms,
+        ended_ms,
+        parent_call_id,
+        activity,
+        summary,
+        outcome,
+        arguments_json,
+        ..
+    } = entry;
+    let bare = HistoryEntry {
+        call_id,
+        sandbox,
+        tool,
+        status,
+        started_ms,
+        ended_ms,
+        parent_call_id,
+        activity,
+        ..Default::default()
+    };
+    match bare.activity.as_deref()? {
+        "status" => Some(bare),
+        "full" => Some(HistoryEntry { summary, outcome, arguments_json, ..bare }),
+        _ => None,
     }
 }
 
 /// Sends what changes after the revision `seen`, for as long as the caller listens.
 async fn send_changes<T>(
     replies: &Replies<T>,
-    reply: fn(i64, HistoryEntry) -> T,
+    reply: impl Fn(i64, HistoryEntry) -> Option<T> + Copy,
     store: &Store,
     scope: &Scope,
     mut seen: i64,
@@ -75,7 +117,7 @@ async fn send_changes<T>(
 /// Returns where the last page ended.
 async fn send_pages<T>(
     replies: &Replies<T>,
-    reply: fn(i64, HistoryEntry) -> T,
+    reply: impl Fn(i64, HistoryEntry) -> Option<T> + Copy,
     mut after: i64,
     page: impl Fn(i64) -> Result<Vec<(i64, HistoryEntry)>>,
 ) -> Result<i64> {
@@ -85,7 +127,9 @@ async fn send_pages<T>(
             return Ok(after);
         }
         for (position, entry) in entries {
-            replies.send(reply(position, entry)).await?;
+            if let Some(reply) = reply(position, entry) {
+                replies.send(reply).await?;
+            }
             after = position;
         }
     }

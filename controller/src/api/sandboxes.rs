@@ -30,7 +30,7 @@ impl SandboxService for Api {
             let (key, if_absent) = (request.idempotency_key.clone(), request.if_absent);
             let has_key = key.is_some();
             let gone = async || if has_key { std::future::pending().await } else { replies.0.closed().await };
-            let Made { sandbox, existed } = controller.create(&who, request, &progress, gone).await?;
+            let Made { sandbox, existed } = controller.create(&who, (request, None), &progress, gone).await?;
             let (event, found_by_name) =
                 (Some(Event::Ready(sandbox.describe().await)), existed && !sandbox.has_key(key.as_deref()));
             let told = replies.send(CreateResponse { event, existed, found_by_name }).await;

@@ -1,16 +1,23 @@
 //! The tools of an agent.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
 
 use sandboxd_proto::controller::{call_response::Event, tool_service_server::ToolService, *};
+use tokio::sync::mpsc::WeakSender;
 use tonic::{Request, Response, Status};
 
-use super::{Api, Replies, Stream, open, respond};
+use super::{Api, Stream, open, respond};
 use crate::{
-    catalog::{self, Caller, Catalog},
-    config,
-    controller::client_may_decide,
+    catalog::{self, Caller, Via},
+    config::{self, Permissions},
+    controller::{Asker, Outlook, client_may_decide},
+    policy::Policy,
+    secrets::Passing,
     store::Scope,
+    who::Role,
 };
 
 #[tonic::async_trait]
@@ -18,10 +25,12 @@ impl ToolService for Api {
     type CallStream = Stream<CallResponse>;
 
     async fn list_tools(&self, request: Request<ListToolsRequest>) -> Result<Response<ListToolsResponse>, Status> {
-        let (who, request) = open(request);
-        let (spec, team) = self.controller.spec_of(&who, request)?;
-        let secrets = self.controller.vault.of(&team)?;
-        Ok(Response::new(ListToolsResponse { tools: Catalog::new(&spec).describe(&spec, &secrets) }))
+        let (who, mut request) = open(request);
+        let (view, message) = (request.view(), request.message.take());
+        let Outlook { seat, means, .. } = self.controller.outlook(&who, request)?;
+        let mut list = seat.list(view, message.as_deref(), &means).await?;
+        list.tools.retain(|tool| who.role > Role::Caller || tool.exposure != "hidden");
+        Ok(Response::new(list))
     }
 
     async fn check_policy(
@@ -29,33 +38,47 @@ impl ToolService for Api {
         request: Request<CheckPolicyRequest>,
     ) -> Result<Response<CheckPolicyResponse>, Status> {
         let (who, CheckPolicyRequest { scope, mode, tool, arguments_json }) = open(request);
-        let (mut spec, team) = self.controller.spec_of(&who, scope.unwrap_or_default())?;
-        spec.permissions.mode = mode.map_or(Ok(spec.permissions.mode), |mode| config::parse_choice("mode", &mode))?;
-        let redactor = self.controller.vault.of(&team)?.redactor();
+        let Outlook { seat, means, policy } = self.controller.outlook(&who, scope.unwrap_or_default())?;
+        let mode = mode.map_or(Ok(policy.permissions.mode), |mode| config::parse_choice("mode", &mode))?;
+        let (policy, redactor) =
+            (Policy::new(Permissions { mode, ..policy.permissions.clone() })?, means.secrets.redactor());
         let ruling =
-            Catalog::new(&spec).check(&spec, &tool, &arguments_json).map_err(|failure| redactor.failure(failure))?;
-        let (decision, mode) = (ruling.decision().name().into(), spec.permissions.mode.to_string());
+            seat.check(&policy, &tool, &arguments_json, &means).await.map_err(|failure| redactor.failure(failure))?;
         Ok(Response::new(CheckPolicyResponse {
-            decision,
+            decision: ruling.decision().name().into(),
             reason: redactor.text(&ruling.why).into(),
             rules: ruling.rules,
-            mode,
+            mode: mode.to_string(),
         }))
     }
 
     async fn call(&self, request: Request<CallRequest>) -> Result<Response<Self::CallStream>, Status> {
         let (controller, (who, request)) = (self.controller.clone(), open(request));
-        let sandbox = self.using(&who, &request.sandbox)?;
+        let CallRequest { sandbox, tool, arguments_json, no_wait, idempotency_key, user_token, as_host } = request;
+        let mut asker = controller.asker(&who, &*self.using(&who, &sandbox)?)?;
+        if as_host {
+            who.must_be(Role::Orchestrator, "call as the host")?;
+            asker.via = Via::Host;
+        }
+        asker.user_token = user_token.as_deref().map(Passing::new).transpose()?;
         respond(|replies| async move {
-            let (progress, may_decide) =
-                (replies.reporter(|progress| reply(Event::Progress(progress))), client_may_decide(&who, &sandbox));
-            let client = Client { replies, no_wait: request.no_wait, may_decide, left: AtomicBool::new(false) };
-            let result = controller.call((&who, sandbox), &request, (&client, progress), client.cancelled()).await?;
-            if client.left.load(Ordering::Acquire) {
-                Ok(())
-            } else {
-                client.replies.send(reply(Event::Result(result))).await
-            }
+            let (progress, may_decide) = (
+                replies.reporter(|progress| reply(Event::Progress(progress))),
+                client_may_decide(&who, &asker.sandbox),
+            );
+            let client =
+                Arc::new(Client { replies: replies.0.downgrade(), no_wait, may_decide, left: AtomicBool::new(false) });
+            let has_left = || client.left.load(Ordering::Acquire);
+            let cancelled = async {
+                replies.0.closed().await;
+                if has_left() {
+                    std::future::pending().await
+                }
+            };
+            let asker = Asker { caller: client.clone(), progress, ..asker };
+            let result =
+                controller.call(asker, (&tool, &arguments_json, idempotency_key.as_deref()), cancelled).await?;
+            if has_left() { Ok(()) } else { replies.send(reply(Event::Result(result))).await }
         })
     }
 
@@ -67,9 +90,12 @@ impl ToolService for Api {
         let id = store.find_call(&Scope::of(&who), &request.call_id)?;
         let result = match store.result(&id)? {
             Some(result) => result,
-            None if request.no_wait => match self.controller.approvals.get(&who, &id) {
-                Ok((approval, _)) => catalog::pending(approval),
-                Err(_) => catalog::running(id),
+            None if request.no_wait => match self.controller.approvals.of_call(&id, &[]).into_iter().next() {
+                Some(approval) if approval.call_id == id => {
+                    catalog::pending(Approval { parent_call_id: None, ..approval })
+                }
+                Some(approval) => catalog::pending(approval),
+                None => catalog::running(id),
             },
             None => store.await_result(&id).await?,
         };
@@ -84,7 +110,7 @@ impl ToolService for Api {
 }
 
 struct Client {
-    replies: Replies<CallResponse>,
+    replies: WeakSender<Result<CallResponse, Status>>,
     no_wait: bool,
     may_decide: bool,
     /// It was told `pending`, and the call goes on without it.
@@ -92,29 +118,34 @@ struct Client {
 }
 
 impl Client {
-    async fn cancelled(&self) {
-        self.replies.0.closed().await;
-        if self.left.load(Ordering::Acquire) {
-            std::future::pending().await
+    /// Progress leaves room for a few. A cell can ask about more at once, and those then wait their turn.
+    fn tell(&self, events: Vec<Event>) {
+        let Some(replies) = self.replies.upgrade() else { return };
+        if let Ok(places) = replies.try_reserve_many(events.len()) {
+            return places.zip(events).for_each(|(place, event)| place.send(Ok(reply(event))));
         }
+        tokio::spawn(async move {
+            for event in events {
+                let _ = replies.send(Ok(reply(event))).await;
+            }
+        });
     }
 }
 
 impl Caller for Client {
     fn started(&self, call_id: &str) {
-        let _ = self.replies.0.try_send(Ok(reply(Event::Started(call_id.into()))));
+        self.tell(vec![Event::Started(call_id.into())]);
     }
 
     fn asking(&self, approval: Approval) {
+        if self.left.swap(self.no_wait, Ordering::AcqRel) {
+            return;
+        }
         let approval = Approval { client_may_decide: self.may_decide, ..approval };
-        self.left.store(self.no_wait, Ordering::Release);
         let pending = self
             .no_wait
             .then(|| Event::Result(catalog::pending(Approval { detail: String::new(), ..approval.clone() })));
-        for event in [Event::Asking(approval)].into_iter().chain(pending) {
-            // Progress leaves room for these two.
-            let _ = self.replies.0.try_send(Ok(reply(event)));
-        }
+        self.tell([Event::Asking(approval)].into_iter().chain(pending).collect());
     }
 }
 

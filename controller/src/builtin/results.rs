@@ -11,7 +11,7 @@ use crate::{
     policy::{Effect, Intent, Permit, Subject},
     sandbox::Spec,
     store::Body,
-    tool::{Context, Done, MAX_SHOWN, Output, Safety, Tool, WRAPPER_BYTES, untrusted},
+    tool::{Context, Done, MAX_SHOWN, Output, Safety, Tool, WRAPPER_BYTES, is_wrapped, untrusted},
 };
 
 const MAX_PAGE: u64 = 65_536;
@@ -100,7 +100,7 @@ impl Tool for ReadToolResult {
                 .hint("give the call_id of that call"));
         }
         // A page from the middle has neither end of the wrapper.
-        output.push(&if super::web::NAMES.contains(&tool.as_str()) { untrusted(&content)? } else { content.clone() });
+        output.push(&if is_wrapped(&result.text) { untrusted(&content)? } else { content.clone() });
         output.note(match next_offset {
             Some(_) => format!(
                 r#"[Bytes {start} to {end} of {total}. Read on with {{"call_id": "{call_id}", "offset": {end}}}]"#

@@ -13,7 +13,11 @@ use sandboxd_proto::{
 };
 use sha2::{Digest, Sha256};
 
-use super::{Catalog, result};
+use super::{
+    Seat, Via,
+    listed::{Conduct, Steps},
+    result,
+};
 use crate::{
     approvals::{self, Approvals},
     builtin::results::ReadToolResult,
@@ -21,13 +25,13 @@ use crate::{
     policy::{Decision, Effect, Held, Intent, Permit, Ruling, Subject, Verdict},
     sandbox::Backend,
     store::{self, Entry, Status},
-    tool::{self, Context, DEADLINE, Done, MAX_SHOWN, Output, Safety, Tool},
+    tool::{Context, DEADLINE, Done, MAX_SHOWN, Output, Safety, Tool},
 };
 
 pub(crate) const MAX_ARGUMENTS: usize = 16 << 20;
 
 /// Whoever waits for a call.
-pub(crate) trait Caller: Sync {
+pub(crate) trait Caller: Send + Sync {
     /// The call has this ID, and an idempotency key.
     fn started(&self, _call_id: &str) {}
 
@@ -44,29 +48,38 @@ pub(crate) struct Call<'a> {
     arguments: &'a str,
     /// It has begun to run, and can change something.
     acting: bool,
-    /// It has begun to change something outside the sandbox.
-    publishing: bool,
+    /// What it has begun to change outside the sandbox.
+    publishing: Option<Safety>,
+    /// The outermost call that waits on it.
+    root: Option<String>,
+    /// A later controller could take it over from its entry alone.
+    is_plain: bool,
 }
 
 impl<'a> Call<'a> {
     /// Makes one call and records it. Any failure is a result.
     pub(crate) async fn make(
         context: Context,
+        (seat, via, root): (&Seat, Via, Option<String>),
         approvals: &'a Approvals,
-        (entry, arguments): (Entry, &'a str),
+        (mut entry, arguments): (Entry, &'a str),
         caller: &'a dyn Caller,
         cancelled: impl Future<Output = ()>,
     ) -> ToolResult {
         let oversized = arguments.len() > MAX_ARGUMENTS;
         let mut output = Output::new(&entry.id, context.store.output_path(&entry.id), context.secrets.redactor());
-        let (sandbox, found) = (context.sandbox.clone(), Catalog::new(&context.sandbox.spec).find(&entry.tool));
-        let mut call = Self { context, approvals, caller, entry, arguments, acting: false, publishing: false };
-        let shown = found.as_ref().map_or(MAX_SHOWN, |tool| tool.shown());
+        let (sandbox, mut shown) = (context.sandbox.clone(), MAX_SHOWN);
+        let is_plain = via == Via::Model && seat.is_of_sandbox() && context.user_token.is_none();
+        (entry.by_host, entry.activity) = (via == Via::Host, Some(context.spec.options.activity));
+        let mut call =
+            Self { context, approvals, caller, entry, arguments, acting: false, publishing: None, root, is_plain };
         let steps = async {
             if oversized {
                 return Err(result::oversized());
             }
-            let outcome = AssertUnwindSafe(found?.call(&mut call, &mut output)).catch_unwind().await;
+            let tool = seat.find(&call.entry.tool, via, || call.context.means()).await?;
+            (shown, call.entry.activity) = (tool.conduct().shown, tool.conduct().activity.or(call.entry.activity));
+            let outcome = AssertUnwindSafe(tool.call(&mut call, &mut output)).catch_unwind().await;
             outcome.unwrap_or_else(|_| Err(Reason::Internal.because("the controller hit a bug in this call")))
         };
         let outcome = tokio::select! {
@@ -86,9 +99,9 @@ impl<'a> Call<'a> {
         call.finish(outcome, output, shown)
     }
 
-    pub(super) async fn steps<T: Tool>(&mut self, tool: &T, output: &mut Output) -> Result<Done> {
-        let input = tool::parse_input(T::NAME, self.arguments)?;
-        let mut intent = T::intent(&input, &self.context.sandbox.spec).inspect_err(|failure| {
+    pub(super) async fn steps<T: Steps>(&mut self, tool: &T, output: &mut Output) -> Result<Done> {
+        let conduct @ Conduct { safety, patience, .. } = tool.conduct();
+        let (input, mut intent) = tool.read(self.arguments, &self.context.spec).inspect_err(|failure| {
             if failure.reason == Reason::Denied {
                 let entry = &mut self.entry;
                 (entry.status, entry.decision, entry.decided_by, entry.rule) =
@@ -99,9 +112,9 @@ impl<'a> Call<'a> {
         self.context
             .sandbox
             .refuse_if_paused()
-            .or_else(|failure| if T::NAME == ReadToolResult::NAME { Ok(()) } else { Err(failure) })?;
-        let ruling = within(DEADLINE, self.judge(T::NAME, &mut intent)).await?;
-        let verdict = ruling.on(within(T::PATIENCE, tool.prepare(input, &mut intent, &self.context))).await?;
+            .or_else(|failure| if tool.name() == ReadToolResult::NAME { Ok(()) } else { Err(failure) })?;
+        let ruling = within(DEADLINE, self.judge(tool.name(), conduct, &mut intent)).await?;
+        let verdict = ruling.on(within(patience, tool.prepare(input, &mut intent, &self.context))).await?;
         self.entry.summarize(&intent.summary);
         let permit = match verdict {
             Verdict::Allow(permit) => permit,
@@ -115,22 +128,23 @@ impl<'a> Call<'a> {
         self.entry.status = Status::Running;
         self.context.store.save(&self.entry)?;
         // After a power cut, one that is still on record as waiting would be asked about, and could run twice.
-        if matches!(T::SAFETY, Safety::Publish) || permit.was_approved() {
+        let publishing = Some(safety)
+            .filter(|_| conduct.outward && matches!(safety, Safety::Publish | Safety::Change | Safety::Destroy));
+        if publishing.is_some() || permit.was_approved() {
             self.context.store.sync()?;
         }
-        self.publishing = matches!(T::SAFETY, Safety::Publish);
+        self.publishing = publishing;
         if matches!(intent.effect, Effect::Edit | Effect::Execute) {
             within(DEADLINE, self.context.daemon()).await?;
             self.acting = true;
         }
-        let _writing =
-            OptionFuture::from(matches!(T::SAFETY, Safety::Write).then(|| self.context.sandbox.writing())).await;
-        within(T::deadline(permit.plan()), tool.run(permit, &self.context, output)).await
+        let _writing = OptionFuture::from((safety == Safety::Write).then(|| self.context.sandbox.writing())).await;
+        within(tool.deadline(permit.plan()), tool.run(permit, &self.context, output)).await
     }
 
     /// A path is judged by the file that it would really touch.
-    async fn judge(&mut self, tool: &str, intent: &mut Intent) -> Result<Ruling> {
-        let (policy, mut places) = (self.context.sandbox.policy(), self.context.sandbox.spec.places());
+    async fn judge(&mut self, tool: &str, conduct: Conduct, intent: &mut Intent) -> Result<Ruling> {
+        let (policy, mut places) = (self.context.policy(), self.context.sandbox.spec.places());
         if let Subject::Path(given, resolved) = &mut intent.subject
             && (intent.effect == Effect::Edit || policy.has_path_rules())
         {
@@ -141,7 +155,7 @@ impl<'a> Call<'a> {
             }
             (*resolved, places) = (Some(real.into()), daemon.places());
         }
-        let mut ruling = policy.judge(tool, intent, &places);
+        let mut ruling = conduct.tighten(policy.judge(tool, intent, &places));
         if self.entry.shown.is_some() {
             ruling.keep_asking();
         }
@@ -155,9 +169,11 @@ impl<'a> Call<'a> {
         Ok(ruling)
     }
 
-    async fn ask<T: Tool>(&mut self, tool: &T, mut held: Held<T::Plan>, ruling: Ruling) -> Result<Permit<T::Plan>> {
-        let (detail, redactor) =
-            (within(T::PATIENCE, tool.preview(held.plan(), &self.context)).await?, self.context.secrets.redactor());
+    async fn ask<T: Steps>(&mut self, tool: &T, mut held: Held<T::Plan>, ruling: Ruling) -> Result<Permit<T::Plan>> {
+        let (detail, redactor) = (
+            within(tool.conduct().patience, tool.preview(held.plan(), &self.context)).await?,
+            self.context.secrets.redactor(),
+        );
         let rules = match ruling.narrowest {
             Ok(rules) if rules.iter().any(|rule| redactor.finds(rule.as_bytes())) => {
                 Err("the rule would hold a secret".into())
@@ -175,6 +191,7 @@ impl<'a> Call<'a> {
             summary: self.entry.summary().to_owned(),
             asked_ms: if self.entry.shown.is_some() { self.entry.started_ms } else { store::now_ms() },
             client_may_decide: false,
+            parent_call_id: self.root.clone(),
         };
         let shown =
             hex::encode(Sha256::new().chain_update(&approval.summary).chain_update(&approval.detail).finalize());
@@ -185,7 +202,7 @@ impl<'a> Call<'a> {
         }
         // The history has the arguments redacted, and those must not be run.
         (self.entry.status, self.entry.shown) =
-            (Status::Pending, Some(shown).filter(|_| self.entry.arguments() == self.arguments));
+            (Status::Pending, Some(shown).filter(|_| self.is_plain && self.entry.arguments() == self.arguments));
         self.approvals.has_room(&approval, self.arguments.len())?;
         self.context.store.save(&self.entry)?;
         let waited = Duration::from_millis((store::now_ms() - approval.asked_ms).max(0) as u64);
@@ -214,7 +231,8 @@ impl<'a> Call<'a> {
         let mut result = result::ended(&self.entry, outcome, shown);
         self.entry.result = Some((result.clone(), body_bytes));
         let store = &self.context.store;
-        if let Err(failure) = store.save(&self.entry).and_then(|()| if self.publishing { store.sync() } else { Ok(()) })
+        if let Err(failure) =
+            store.save(&self.entry).and_then(|()| if self.publishing.is_some() { store.sync() } else { Ok(()) })
         {
             tracing::error!("the result of call {} was not recorded: {}", self.entry.id, failure.message);
             if result.error.as_ref().is_none_or(|error| error.message != failure.message) {
@@ -228,9 +246,12 @@ impl<'a> Call<'a> {
     /// failure off as a decision.
     fn qualify(&self, failure: Failure) -> Failure {
         match failure.reason {
-            Reason::Cancelled | Reason::TimedOut if self.publishing => Reason::OutcomeUnknown
+            Reason::Cancelled | Reason::TimedOut if let Some(safety) = self.publishing => Reason::OutcomeUnknown
                 .because(format!("{}, and what it sent may have arrived", failure.message))
-                .hint("make the call again: it asks the forge first, and does nothing twice"),
+                .hint(match safety {
+                    Safety::Publish => "make the call again: it asks the forge first, and does nothing twice",
+                    _ => "check what was done before you repeat it",
+                }),
             Reason::Unavailable | Reason::TimedOut if self.acting => {
                 let of_pod =
                     failure.hint.filter(|_| matches!(self.context.sandbox.spec.backend, Backend::Kubernetes(_)));

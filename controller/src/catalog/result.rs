@@ -32,10 +32,14 @@ pub(super) fn ended(entry: &Entry, outcome: Result<Done>, shown: Shown) -> ToolR
 }
 
 /// For a caller that does not wait for the operator.
-pub(crate) fn pending(Approval { call_id, tool, .. }: Approval) -> ToolResult {
+pub(crate) fn pending(Approval { call_id: asking, parent_call_id, tool, .. }: Approval) -> ToolResult {
+    let (call_id, who, tool) = match parent_call_id {
+        Some(parent) => (parent, format!("its call of {tool}"), String::new()),
+        None => (asking.clone(), "it".into(), tool),
+    };
     let text = format!(
-        "Call {call_id} is pending: it waits for an operator's approval, and has not run yet. The operator's command is `sandboxctl approve \
-         {call_id}`. Do not repeat the call: read_tool_result with this call_id waits for its outcome."
+        "Call {call_id} is pending: {who} waits for an operator's approval, and has not run yet. The operator's command is `sandboxctl approve \
+         {asking}`. Do not repeat the call: read_tool_result with this call_id waits for its outcome."
     );
     ToolResult {
         call_id,

@@ -173,9 +173,6 @@ pub(super) enum Command {
     /// Get the daemon by itself
     #[command(subcommand)]
     Daemon(Daemon),
-    /// Turn a page on standard input into text, for the controller
-    #[command(hide = true)]
-    Extract,
     /// List the tools of a sandbox or a profile
     Tools(Tools),
     /// Make one tool call as an agent would, under policy
@@ -232,6 +229,9 @@ pub(super) enum Command {
         /// Keep going, with a line for each change
         #[arg(long, short)]
         follow: bool,
+        /// Show only what each tool's `activity` lets end users see
+        #[arg(long)]
+        end_user: bool,
         #[command(flatten)]
         listing: Listing,
     },
@@ -561,6 +561,12 @@ pub(super) struct Tools {
     /// Show only this tool, with its parameters
     #[arg(long, value_name = "NAME")]
     pub tool: Option<String>,
+    /// Under `selection`, list the tools that fit this message. In a sandbox that binds them
+    #[arg(long, value_name = "TEXT", conflicts_with = "tool")]
+    pub message: Option<String>,
+    /// In JSON, also list those that a model is not given now
+    #[arg(long, conflicts_with = "message")]
+    pub all: bool,
     /// A table, or the JSON that an API takes
     #[arg(long, value_enum, default_value_t = Format::Table)]
     pub format: Format,
@@ -588,6 +594,12 @@ pub(super) struct Call {
     /// The same call with the same key runs once, however often it is made. Ending this command does not cancel it
     #[arg(long, value_name = "KEY")]
     pub idempotency_key: Option<String>,
+    /// Holds an end user's token, for a tool whose auth is user_token
+    #[arg(long, value_name = "FILE")]
+    pub user_token_file: Option<PathBuf>,
+    /// Call as the host, which reaches hidden and unbound tools too. Policy still applies
+    #[arg(long)]
+    pub as_host: bool,
     /// The sandbox
     pub id: String,
     /// The tool

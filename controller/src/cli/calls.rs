@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{
-        AwaitResultRequest, CallRequest, CheckPolicyRequest, CheckPolicyResponse, ListToolsRequest, ToolResult,
+        AwaitResultRequest, CallRequest, CheckPolicyRequest, CheckPolicyResponse, ListToolsRequest, ToolResult, View,
         call_response::Event,
     },
 };
@@ -21,7 +21,7 @@ use super::{
 use crate::{catalog::MAX_ARGUMENTS, client::Client};
 
 pub(super) async fn call(client: &Client, call: Call) -> Result<u8> {
-    let scope = ListToolsRequest { sandbox: Some(call.id.clone()), profile: None };
+    let scope = ListToolsRequest { sandbox: Some(call.id.clone()), ..Default::default() };
     let arguments_json = arguments(client, &scope, &call.tool, &call.input).await?;
     let request = CallRequest {
         sandbox: call.id,
@@ -29,6 +29,8 @@ pub(super) async fn call(client: &Client, call: Call) -> Result<u8> {
         arguments_json,
         no_wait: call.no_wait,
         idempotency_key: call.idempotency_key,
+        user_token: call.user_token_file.as_deref().map(sandboxd_proto::address::read_token).transpose()?,
+        as_host: call.as_host,
     };
     let mut events = client.tools().call(request).await?.into_inner();
     let mut next = async || {
@@ -85,7 +87,7 @@ pub(super) async fn result(client: &Client, call_id: String, listing: Listing) -
 }
 
 pub(super) async fn check(client: &Client, check: Check) -> Result<()> {
-    let scope = ListToolsRequest { sandbox: check.sandbox, profile: check.profile };
+    let scope = ListToolsRequest { sandbox: check.sandbox, profile: check.profile, ..Default::default() };
     let arguments_json = arguments(client, &scope, &check.tool, &check.input).await?;
     let request = CheckPolicyRequest { scope: Some(scope), mode: check.mode, tool: check.tool, arguments_json };
     let CheckPolicyResponse { decision, reason, rules, mode } =
@@ -129,7 +131,12 @@ async fn arguments(client: &Client, scope: &ListToolsRequest, tool: &str, input:
 }
 
 async fn input_schema(client: &Client, scope: &ListToolsRequest, name: &str) -> Result<Value> {
-    let tools = client.tools().list_tools(scope.clone()).await?.into_inner().tools;
+    let tools = client
+        .tools()
+        .list_tools(ListToolsRequest { view: View::All.into(), ..scope.clone() })
+        .await?
+        .into_inner()
+        .tools;
     let tool = tools.iter().find(|tool| tool.name == name);
     Ok(tool.and_then(|tool| serde_json::from_str(&tool.input_schema_json).ok()).unwrap_or_default())
 }

@@ -12,8 +12,8 @@ use crate::client::Client;
 /// The history may be long and may go on, so its columns cannot be measured first.
 const WIDTHS: [usize; 7] = [20, 16, 12, 10, 7, 8, 0];
 
-pub(super) async fn log(client: &Client, sandbox: Option<String>, follow: bool, listing: Listing) -> Result<()> {
-    let mut stream = client.history().log(LogRequest { sandbox, follow }).await?.into_inner();
+pub(super) async fn log(client: &Client, request: LogRequest, listing: Listing) -> Result<()> {
+    let (follow, mut stream) = (request.follow, client.history().log(request).await?.into_inner());
     if !listing.json {
         display::line(&display::row(
             &["TIME", "CALL", "SANDBOX", "TOOL", "STATUS", "DECISION", "SUMMARY"].map(str::to_owned),
@@ -76,6 +76,7 @@ fn facts(entry: HistoryEntry) -> Value {
         "status": entry.status,
         "decision": entry.decision,
         "decided_by": entry.decided_by, "rule": entry.rule,
+        "parent_call_id": entry.parent_call_id,
         "actor": entry.actor,
         "team": entry.team,
         "started": display::time(entry.started_ms),

@@ -60,7 +60,11 @@ pub(super) async fn check(client: &Client, image: String, profile: Option<String
     let (sandbox, _) = sandboxes::ready(&mut stream, &super::bar::Bar::reporter()).await?;
     let tools = client
         .tools()
-        .list_tools(ListToolsRequest { sandbox: Some(sandbox.id.clone()), profile: None })
+        .list_tools(ListToolsRequest {
+            sandbox: Some(sandbox.id.clone()),
+            view: sandboxd_proto::controller::View::All.into(),
+            ..Default::default()
+        })
         .await?
         .into_inner()
         .tools;
@@ -201,6 +205,7 @@ impl Checker<'_> {
 
     async fn call(&self, tool: &str, input: &Value) -> Result<ToolResult> {
         let request = CallRequest {
+            as_host: true,
             sandbox: self.sandbox.clone(),
             tool: tool.into(),
             arguments_json: input.to_string(),

@@ -12,7 +12,7 @@ use std::{
 use rmcp::ServiceExt;
 use sandboxd_proto::{
     Failure, Reason, Result,
-    controller::{CreateRequest, InspectRequest, ListToolsRequest, Progress, Tool},
+    controller::{CreateRequest, InspectRequest, ListToolsRequest, ListToolsResponse, Progress, Tool, View},
 };
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -215,6 +215,12 @@ async fn obtain(
     Ok(id)
 }
 
+/// A client has no place for the notes, so they go to its log.
+fn noted(ListToolsResponse { tools, notes, .. }: ListToolsResponse) -> Vec<Tool> {
+    notes.iter().for_each(|note| super::display::tell(note));
+    tools
+}
+
 #[tonic::async_trait]
 impl Source for Own {
     async fn connect(&self, _: &Context) -> Result<Client> {
@@ -232,10 +238,14 @@ impl Source for Own {
 
     async fn tools(&self, client: &Client) -> Result<Vec<Tool>> {
         let list = async |sandbox, profile| {
-            Ok(client.tools().list_tools(ListToolsRequest { sandbox, profile }).await?.into_inner().tools)
+            Ok(client
+                .tools()
+                .list_tools(ListToolsRequest { sandbox, profile, view: View::Fixed.into(), message: None })
+                .await?
+                .into_inner())
         };
         if let Some(id) = self.known(client) {
-            let tools: Result<_> = list(Some(id), None).await;
+            let tools: Result<_> = list(Some(id), None).await.map(noted);
             if self.made().is_none() || !tools.as_ref().is_err_and(|failure| failure.reason == Reason::NotFound) {
                 return tools;
             }
@@ -243,12 +253,15 @@ impl Source for Own {
         if self.reuses
             && let Ok(tools) = list(self.options.name.clone(), None).await
         {
-            return Ok(tools);
+            return Ok(noted(tools));
         }
         if self.made().is_some() || self.options.lsp.is_empty() && self.options.from.is_none() {
-            return list(None, self.options.profile.clone()).await;
+            let tools = list(None, self.options.profile.clone()).await?;
+            if !tools.needs_sandbox || self.made().is_some() {
+                return Ok(noted(tools));
+            }
         }
-        list(Some(self.sandbox(client, watch::Sender::default()).await?), None).await
+        list(Some(self.sandbox(client, watch::Sender::default()).await?), None).await.map(noted)
     }
 
     async fn sandbox(&self, client: &Client, news: watch::Sender<String>) -> Result<String> {

@@ -30,7 +30,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use sandboxd_proto::{
     Failure, Reason, Result,
-    controller::{CancelRequest, CreateRequest, DecideRequest, PauseRequest, ResumeRequest, UpdateRequest},
+    controller::{CancelRequest, CreateRequest, DecideRequest, LogRequest, PauseRequest, ResumeRequest, UpdateRequest},
 };
 
 use self::{
@@ -173,7 +173,6 @@ async fn dispatch(command: Command, controller: ControllerOptions) -> Result<u8>
             return image_check::check(&connect().await?, image, profile, listing).await;
         }
         Command::Daemon(args::Daemon::Export { path }) => images::export(path)?,
-        Command::Extract => crate::web::extract::serve()?,
         Command::Update { id, mode, allow_host: allow_hosts, lifetimes } => {
             sandboxes::update(
                 &connect().await?,
@@ -183,7 +182,9 @@ async fn dispatch(command: Command, controller: ControllerOptions) -> Result<u8>
         }
         Command::Policy(args::Policy::Check(check)) => calls::check(&connect().await?, check).await?,
         Command::Secret(command) => secrets::secret(&connect().await?, command).await?,
-        Command::Log { id, follow, listing } => history::log(&connect().await?, id, follow, listing).await?,
+        Command::Log { id: sandbox, follow, end_user: for_end_user, listing } => {
+            history::log(&connect().await?, LogRequest { sandbox, follow, for_end_user }, listing).await?
+        }
         Command::Todos { id, listing } => history::todos(&connect().await?, id, listing).await?,
         Command::Serve(options) => server::serve(&Home::from_env()?, options).await?,
         Command::Stop { now } => server::stop(&target, now).await?,

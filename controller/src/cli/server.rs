@@ -70,7 +70,7 @@ async fn take_state(
     let give_up = Instant::now() + HANDOVER;
     loop {
         let is_turn = !auto || turn.try_lock().is_ok_and(|()| turn.unlock().is_ok()) || Instant::now() > give_up;
-        let taken = match is_turn.then(|| Controller::open(home, !auto, telemetry.clone())) {
+        let taken = match is_turn.then(|| Controller::open(home, !auto, telemetry.clone(), Default::default())) {
             Some(Err(failure)) if failure.reason == Reason::AlreadyExists => Some(failure),
             Some(opened) => return opened.map(Some),
             None => None,

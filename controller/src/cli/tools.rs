@@ -2,7 +2,7 @@
 
 use sandboxd_proto::{
     Reason, Result,
-    controller::{ListToolsRequest, Tool},
+    controller::{ListToolsRequest, ListToolsResponse, Tool, View},
 };
 use serde_json::{Value, json};
 
@@ -13,8 +13,12 @@ use super::{
 use crate::client::Client;
 
 pub(super) async fn list(client: &Client, options: Tools) -> Result<()> {
-    let request = ListToolsRequest { sandbox: options.id, profile: options.profile };
-    let mut tools = client.tools().list_tools(request).await?.into_inner().tools;
+    let format = if options.json { Format::Mcp } else { options.format };
+    let shows_all = options.all || options.tool.is_some() || format == Format::Table && options.message.is_none();
+    let view = if shows_all { View::All } else { View::Unspecified }.into();
+    let request = ListToolsRequest { sandbox: options.id, profile: options.profile, view, message: options.message };
+    let ListToolsResponse { mut tools, notes, .. } = client.tools().list_tools(request).await?.into_inner();
+    notes.iter().for_each(|note| display::tell(&format!("note: {note}")));
     if let Some(name) = &options.tool {
         let names: Vec<_> = tools.iter().map(|tool| tool.name.clone()).collect();
         tools.retain(|tool| tool.name == *name);
@@ -24,7 +28,7 @@ pub(super) async fn list(client: &Client, options: Tools) -> Result<()> {
                 .hint(format!("the tools are: {}", names.join(", "))));
         }
     }
-    match if options.json { Format::Mcp } else { options.format } {
+    match format {
         Format::Table if options.tool.is_some() => tools.iter().for_each(describe),
         Format::Table => overview(&tools),
         format => display::json(&tools.iter().map(|tool| declaration(tool, format)).collect()),
@@ -46,8 +50,15 @@ fn overview(tools: &[Tool]) {
         Some(what) => format!("configuration needed: {what}"),
         None => tool.description.split_inclusive(". ").next().unwrap_or_default().to_owned(),
     };
-    let rows = tools.iter().map(|tool| [tool.name.clone(), tool.safety.clone(), purpose(tool)]);
-    display::table([["TOOL", "SAFETY", "PURPOSE"].map(str::to_owned)].into_iter().chain(rows));
+    let rows = tools.iter().map(|tool| {
+        let state = if tool.bound || tool.exposure == "hidden" { "" } else { ", unbound" };
+        [tool.name.clone(), tool.safety.clone(), format!("{}{state}", tool.exposure), purpose(tool)]
+    });
+    let rows = [["TOOL", "SAFETY", "EXPOSURE", "PURPOSE"].map(str::to_owned)].into_iter().chain(rows);
+    if tools.iter().all(|tool| tool.bound && tool.exposure == "direct_only") {
+        return display::table(rows.map(|[name, safety, _, purpose]| [name, safety, purpose]));
+    }
+    display::table(rows);
 }
 
 fn describe(tool: &Tool) {

@@ -122,6 +122,16 @@ impl SearchSettings {
         }
     }
 
+    pub(crate) fn of_mut(&mut self, engine: Engine) -> &mut EngineSettings {
+        match engine {
+            Engine::Tavily => &mut self.tavily,
+            Engine::Bocha => &mut self.bocha,
+            Engine::Exa => &mut self.exa,
+            Engine::Brave => &mut self.brave,
+            Engine::DuckDuckGo | Engine::Auto => &mut self.duckduckgo,
+        }
+    }
+
     /// The one that is tried first.
     pub(crate) fn first(&self) -> Engine {
         let keyed = [Engine::Tavily, Engine::Bocha, Engine::Exa, Engine::Brave]

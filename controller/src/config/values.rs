@@ -9,13 +9,18 @@ use serde::{
     de::{self, DeserializeOwned, MapAccess, Visitor, value},
 };
 
+/// What runs without asking, where no rule decides.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Mode {
+pub enum Mode {
+    /// What only reads.
     #[default]
     Default,
+    /// That, and edits inside the workspace.
     AcceptEdits,
+    /// What only reads, and the rest is denied.
     ReadOnly,
+    /// Everything.
     AllowAll,
 }
 
@@ -79,8 +84,15 @@ impl TryFrom<String> for Size {
 
 /// A length of time. A bare number is in seconds.
 #[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(try_from = "String")]
+#[serde(try_from = "WrittenSpan")]
 pub(crate) struct Span(pub Duration);
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "give a time such as 30s, 5m or 2h")]
+enum WrittenSpan {
+    Text(String),
+    Seconds(f64),
+}
 
 impl Span {
     pub(crate) fn ms(self) -> u64 {
@@ -100,11 +112,14 @@ impl FromStr for Span {
     }
 }
 
-impl TryFrom<String> for Span {
+impl TryFrom<WrittenSpan> for Span {
     type Error = String;
 
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
+    fn try_from(written: WrittenSpan) -> Result<Self, String> {
+        match written {
+            WrittenSpan::Text(text) => text.parse(),
+            WrittenSpan::Seconds(seconds) => seconds.to_string().parse(),
+        }
     }
 }
 
@@ -172,4 +187,24 @@ pub(crate) fn is_repository_pattern(pattern: &str) -> bool {
     };
     let open_inside = pattern.trim_end_matches("**").contains("**");
     matches!(pattern, "*" | "**") || (pattern.contains('/') && pattern.split('/').all(is_part) && !open_inside)
+}
+
+/// Whether `text` is these parts in order, with anything between them.
+pub(crate) fn wildcard<'a>(parts: impl Iterator<Item = &'a str>, text: &str) -> bool {
+    let mut parts = parts.peekable();
+    let Some(mut rest) = text.strip_prefix(parts.next().unwrap_or_default()) else { return false };
+    while let Some(part) = parts.next() {
+        match rest.find(part) {
+            _ if parts.peek().is_none() => return rest.ends_with(part),
+            Some(start) => rest = &rest[start + part.len()..],
+            None => return false,
+        }
+    }
+    rest.is_empty()
+}
+
+/// Whether a name, with `*` in it as needed, stands for `tool`. A provider's stands for all of its tools.
+pub(crate) fn names_tool(pattern: &str, tool: &str) -> bool {
+    let provider = tool.split_once(super::JOINT).map(|(provider, _)| provider);
+    wildcard(pattern.split('*'), tool) || provider.is_some_and(|provider| wildcard(pattern.split('*'), provider))
 }

@@ -9,18 +9,17 @@ use std::{
 
 use sandboxd_proto::{
     Reason, Result,
-    controller::{Approval, CallRequest, HistoryEntry, ToolResult},
+    controller::{Approval, HistoryEntry, ToolResult},
 };
 use tokio_util::{
     sync::CancellationToken,
     task::{TaskTracker, task_tracker::TaskTrackerToken},
 };
 
-use super::Controller;
+use super::{Asker, Controller};
 use crate::{
-    catalog::{self, Call, Caller, MAX_ARGUMENTS},
+    catalog::{self, Call, Caller, MAX_ARGUMENTS, Via},
     lock,
-    progress::Reporter,
     sandbox::InUse,
     store::{Entry, Key, Scope},
     who::Who,
@@ -48,38 +47,45 @@ impl Caller for Absent {
 impl Controller {
     /// `gone` cancels it, unless it has a key: its caller may be about to come back.
     pub(crate) async fn call(
-        &self,
-        (who, sandbox): (&Who, InUse),
-        request: &CallRequest,
-        (caller, progress): (&dyn Caller, Reporter),
+        self: &Arc<Self>,
+        asker: Asker,
+        (tool, arguments, key): (&str, &str, Option<&str>),
         gone: impl Future<Output = ()>,
     ) -> Result<ToolResult> {
-        let CallRequest { tool, arguments_json: arguments, idempotency_key, .. } = request;
-        let mut entry = sandbox.ledger.call(who, tool, if arguments.len() > MAX_ARGUMENTS { "" } else { arguments })?;
-        let Some(key) = idempotency_key else {
-            return Ok(self.attend(sandbox, (entry, arguments), (caller, progress), gone).await);
-        };
-        entry.key = Some(Key::new(key.clone(), format!("{tool:?}{arguments}").as_bytes())?);
+        let (using, opened) = (InUse::new(asker.sandbox.clone()), asker.seat.open(tool, arguments));
+        let (tool, arguments) = opened.as_ref().map_or((tool, arguments), |(tool, arguments)| (tool, arguments));
+        let kept = if arguments.len() > MAX_ARGUMENTS { "" } else { arguments };
+        if asker.user_token.as_ref().is_some_and(|token| token.redactor.finds(kept.as_bytes())) {
+            return Err(Reason::SecretFound
+                .because("the arguments hold the end user's token")
+                .hint("give it only as user_token"));
+        }
+        let mut entry = asker.sandbox.ledger.call(&asker.who, tool, kept)?;
+        entry.parent = asker.lineage.last().cloned();
+        let Some(key) = key else { return Ok(self.attend(asker, (entry, arguments), gone).await) };
+        (entry.key, entry.by_host) =
+            (Some(Key::new(key.into(), format!("{tool:?}{arguments}").as_bytes())?), asker.via == Via::Host);
         let Some(earlier) = self.store.claim(&entry)? else {
-            return Ok(self.attend(sandbox, (entry, arguments), (caller, progress), pending()).await);
+            return Ok(self.attend(asker, (entry, arguments), pending()).await);
         };
-        drop(sandbox);
-        caller.started(&earlier);
-        let tell_of_question = async {
-            let mut added = self.approvals.watch();
+        drop(using);
+        self.store.find_call(&Scope::of(&asker.who), &earlier)?;
+        asker.caller.started(&earlier);
+        let tell_of_questions = async {
+            let (mut added, mut told) = (self.approvals.watch(), Vec::new());
             loop {
-                match self.approvals.get(who, &earlier) {
-                    Ok((approval, _)) => break caller.asking(approval),
-                    Err(_) => drop(added.changed().await),
+                for approval in self.approvals.of_call(&earlier, &told) {
+                    told.push(approval.call_id.clone());
+                    asker.caller.asking(approval);
                 }
+                let _ = added.changed().await;
             }
-            pending().await
         };
         tokio::select! {
             biased;
             result = self.store.await_result(&earlier) => result,
             () = gone => Err(Reason::Cancelled.because("the caller has gone")),
-            never = tell_of_question => never,
+            never = tell_of_questions => never,
         }
     }
 
@@ -93,9 +99,9 @@ impl Controller {
     pub(super) fn take_over(self: &Arc<Self>, earlier: HistoryEntry, shown: Option<String>) {
         let reopen = || {
             let (shown, sandbox) = (shown?, self.sandboxes.find(&Who::controller(), &earlier.sandbox).ok()?);
-            Some((sandbox.ledger.reopen(earlier.clone(), shown).ok()?, sandbox))
+            Some((sandbox.ledger.reopen(earlier.clone(), shown).ok()?, self.asker(&Who::controller(), &sandbox).ok()?))
         };
-        let Some((entry, sandbox)) = reopen() else {
+        let Some((entry, asker)) = reopen() else {
             // On a full disk this fails, and the controller must still start so that `rm` can make room.
             return self
                 .store
@@ -103,11 +109,12 @@ impl Controller {
                 .unwrap_or_else(|failure| tracing::error!("{}", failure.message));
         };
         let (controller, silent) =
-            (self.clone(), sandbox.refuse_if_paused().is_ok().then(|| self.calls.silent.token()));
+            (self.clone(), asker.sandbox.refuse_if_paused().is_ok().then(|| self.calls.silent.token()));
         tokio::spawn(async move {
-            sandbox.until_resumed().await;
-            let absent = (&Absent(Mutex::new(silent)) as &dyn Caller, Reporter::new(|_| {}));
-            controller.attend(InUse::new(sandbox), (entry, &earlier.arguments_json), absent, pending()).await
+            asker.sandbox.until_resumed().await;
+            let (_using, asker) =
+                (InUse::new(asker.sandbox.clone()), Asker { caller: Arc::new(Absent(Mutex::new(silent))), ..asker });
+            controller.attend(asker, (entry, &earlier.arguments_json), pending()).await
         });
     }
 
@@ -118,16 +125,15 @@ impl Controller {
     }
 
     async fn attend(
-        &self,
-        sandbox: InUse,
+        self: &Arc<Self>,
+        asker: Asker,
         (entry, arguments): (Entry, &str),
-        (caller, progress): (&dyn Caller, Reporter),
         gone: impl Future<Output = ()>,
     ) -> ToolResult {
         let (id, cancel) = (entry.id.clone(), CancellationToken::new());
         lock(&self.calls.cancels).insert(id.clone(), cancel.clone());
         if entry.key.is_some() {
-            caller.started(&id);
+            asker.caller.started(&id);
         }
         // When the controller closes its connections, what still waits for approval is left for the next one.
         let gone = async {
@@ -137,9 +143,8 @@ impl Controller {
             }
         };
         let cancelled = async { cancel.run_until_cancelled(gone).await.unwrap_or_default() };
-        let result =
-            Call::make(self.context(sandbox.clone(), progress), &self.approvals, (entry, arguments), caller, cancelled)
-                .await;
+        let (context, route) = (self.context(&asker, &id), (&*asker.seat, asker.via, asker.lineage.first().cloned()));
+        let result = Call::make(context, route, &self.approvals, (entry, arguments), &*asker.caller, cancelled).await;
         lock(&self.calls.cancels).remove(&id);
         result
     }

@@ -1,24 +1,29 @@
 //! The core that the front ends share: one for each state folder.
 
+mod asker;
 mod calls;
+mod catalogs;
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashMap},
     fs::{File, TryLockError},
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use sandboxd_proto::{
     Failure, Reason, Result,
-    controller::{CreateRequest, DecideRequest, DecideResponse, ListToolsRequest, PruneResponse},
+    controller::{CreateRequest, DecideRequest, DecideResponse, PruneResponse},
 };
 use tokio_util::sync::CancellationToken;
 
 use self::calls::OpenCalls;
+pub(crate) use self::{asker::Asker, catalogs::Outlook};
 use crate::{
     approvals::Approvals,
-    config::Approver,
+    catalog::{Seat, ToolsBuilder},
+    config::{Approver, Origins, Profile},
+    declared::Shelf,
     git::{
         Forge, GitStore,
         deliver::{Delivery, Order},
@@ -27,12 +32,11 @@ use crate::{
     home::Home,
     policy::Answer,
     progress::Reporter,
-    sandbox::{Made, Sandbox, Sandboxes, Spec},
+    sandbox::{Made, Recipe, Sandbox, Sandboxes, Spec},
     secrets::Vault,
     store::{self, Store},
     telemetry::Telemetry,
     tokens::Tokens,
-    tool::Context,
     who::{Role, Who},
 };
 
@@ -54,12 +58,22 @@ pub(crate) struct Controller {
     pub hurried: CancellationToken,
     git: Arc<GitStore>,
     calls: OpenCalls,
+    /// What every catalog starts from.
+    builder: ToolsBuilder,
+    shelf: Arc<Shelf>,
+    /// By the IDs of their sandboxes.
+    seats: Mutex<HashMap<String, Arc<Seat>>>,
     _sole: File,
 }
 
 impl Controller {
     /// Fails with `AlreadyExists` while another controller has the state. It tidies up after one that was killed.
-    pub(crate) fn open(home: &Home, secrets_from_environment: bool, telemetry: Arc<Telemetry>) -> Result<Arc<Self>> {
+    pub(crate) fn open(
+        home: &Home,
+        secrets_from_environment: bool,
+        telemetry: Arc<Telemetry>,
+        builder: ToolsBuilder,
+    ) -> Result<Arc<Self>> {
         let home = home.prepare()?;
         let sole = take_lock(&home)?;
         let (vault, observer) = (Arc::new(Vault::new(&home.state, secrets_from_environment)), telemetry.clone());
@@ -69,6 +83,9 @@ impl Controller {
             tokens: Tokens::open(store.clone())?,
             git: Arc::new(GitStore::open(&home.state)?),
             sandboxes: Sandboxes::open(home.clone(), store.clone(), vault.clone())?,
+            shelf: Shelf::of_file(home.config.clone()),
+            builder,
+            seats: Mutex::default(),
             home,
             store,
             vault,
@@ -84,34 +101,24 @@ impl Controller {
         Ok(controller)
     }
 
-    /// What the calls of a sandbox may use.
-    fn context(&self, sandbox: Arc<Sandbox>, progress: Reporter) -> Context {
-        Context {
-            secrets: sandbox.ledger.secrets.clone(),
-            sandbox,
-            store: self.store.clone(),
-            git: self.git.clone(),
-            progress,
-        }
-    }
-
     /// Makes a sandbox, with its repository if it is to have one.
     pub(crate) async fn create<F: Future<Output = ()>>(
-        &self,
+        self: &Arc<Self>,
         who: &Who,
-        mut request: CreateRequest,
+        (mut request, profile): (CreateRequest, Option<Profile>),
         progress: &Reporter,
         cancelled: impl Fn() -> F,
     ) -> Result<Made> {
+        let recipe = Recipe { profile, vet: &|spec: Spec, _: &Origins| self.vet(&spec, who.own_team()) };
         let Some(repo) = request.repo.clone() else {
-            return self.sandboxes.create(who, request, progress, cancelled()).await;
+            return self.sandboxes.create(who, (request, recipe), progress, cancelled()).await;
         };
         let forge =
             Spec::of_profile(who, request.profile.clone(), &self.home)?.git.as_ref().map(Forge::new).transpose()?;
         let origin =
             Origin::of_operator(&repo, forge).map_err(|failure| Failure { reason: Reason::Setup, ..failure })?;
         request.provisional = true;
-        let made = self.sandboxes.create(who, request, progress, cancelled()).await?;
+        let made = self.sandboxes.create(who, (request, recipe), progress, cancelled()).await?;
         let Made { sandbox, existed: false } = &made else { return Ok(made) };
         let entry = sandbox.ledger.command(who, "clone", &repo, &serde_json::json!({"repo": repo}))?;
         let cloned = tokio::select! {
@@ -125,9 +132,9 @@ impl Controller {
         cloned.map(|()| made)
     }
 
-    async fn clone_into(&self, sandbox: &Arc<Sandbox>, origin: Origin, progress: &Reporter) -> Result<()> {
+    async fn clone_into(self: &Arc<Self>, sandbox: &Arc<Sandbox>, origin: Origin, progress: &Reporter) -> Result<()> {
         let (daemon, spec) = (sandbox.daemon().await?, &sandbox.spec);
-        let host = self.context(sandbox.clone(), progress.clone()).git()?;
+        let host = self.context(&self.asker(&Who::controller(), sandbox)?, "").git()?;
         let order = Order { path: spec.workspace.to_string_lossy().into_owned(), ..Default::default() };
         let author = spec.git.as_ref().map(|git| git.author.clone()).unwrap_or_default();
         let arrived = Delivery { host: &host, daemon: &daemon, progress }
@@ -146,22 +153,6 @@ impl Controller {
             progress.announce(&sandbox.ledger.secrets.redactor().text(&lines.join("\n")));
         }
         self.sandboxes.keep(sandbox)
-    }
-
-    /// A sandbox's settings as they are now, or a profile's as far as they are known without making a sandbox.
-    ///
-    /// With it comes the team whose secrets count. A caller need not name its sandbox.
-    pub(crate) fn spec_of(
-        &self,
-        who: &Who,
-        ListToolsRequest { sandbox, profile }: ListToolsRequest,
-    ) -> Result<(Spec, String)> {
-        let Some(sandbox) = sandbox.or_else(|| who.sandbox.clone().filter(|_| profile.is_none())) else {
-            who.must_be(Role::Orchestrator, "look at a profile")?;
-            return Ok((Spec::of_profile(who, profile, &self.home)?, who.own_team().into()));
-        };
-        let sandbox = self.sandboxes.find(who, &sandbox)?;
-        Ok((sandbox.current_spec(), sandbox.team().into()))
     }
 
     /// With `always`, it adds the narrowest rules that allow the call from now on, or says why there are none.

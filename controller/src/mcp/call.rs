@@ -2,11 +2,12 @@
 //!
 //! Each has an idempotency key, so it goes on without the request that began it. A client of the newer protocol repeats
 //! the request with its user's answer and that key, which finds the call again, and only with the same arguments.
+//! The request's state is the key, and then the ID of each call that was asked about.
 
 use std::{future::pending, time::Duration};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use rmcp::{
     ErrorData,
     model::{
@@ -33,10 +34,13 @@ const AWAY: Duration = Duration::from_secs(45);
 const RETRY: Duration = Duration::from_millis(200);
 /// The name of the one request for input.
 const APPROVAL: &str = "approval";
+/// In a request's `_meta`.
+const USER_TOKEN: &str = "sandboxctl/user_token";
 
 enum End {
     Result(ToolResult),
-    Ask(InputRequest),
+    /// With the ID of the call that asks.
+    Ask(String, InputRequest),
 }
 
 pub(super) async fn follow(
@@ -44,10 +48,10 @@ pub(super) async fn follow(
     request: CallToolRequestParams,
     context: &Context,
 ) -> Result<CallToolResponse, ErrorData> {
-    let key = request.request_state.clone().map_or_else(|| store::new_id(16), Ok);
-    let key = key.map_err(|failure| ErrorData::internal_error(failure.message, None))?;
+    let state = request.request_state.clone().map_or_else(|| store::new_id(16), Ok);
+    let state = state.map_err(|failure| ErrorData::internal_error(failure.message, None))?;
     let (news, heard) = watch::channel("running".to_owned());
-    let end = tokio::select! { end = attend(server, request, &key, context, news) => end, never = beat(context, heard) => never };
+    let end = tokio::select! { end = attend(server, request, &state, context, news) => end, never = beat(context, heard) => never };
     Ok(match end {
         Ok(End::Result(result))
             if result.error.as_ref().is_some_and(|error| error.message.starts_with("there is no tool")) =>
@@ -61,8 +65,8 @@ pub(super) async fn follow(
             let content = [ContentBlock::text(text)].into_iter().chain(images).collect();
             if error.is_some() { CallToolResult::error(content) } else { CallToolResult::success(content) }.into()
         }
-        Ok(End::Ask(question)) => {
-            InputRequiredResult::new(Some([(APPROVAL.into(), question)].into()), Some(key)).into()
+        Ok(End::Ask(id, question)) => {
+            InputRequiredResult::new(Some([(APPROVAL.into(), question)].into()), Some(format!("{state} {id}"))).into()
         }
         Err(failure) => CallToolResult::error(vec![ContentBlock::text(failure.to_string())]).into(),
     })
@@ -71,7 +75,7 @@ pub(super) async fn follow(
 async fn attend(
     server: &Server,
     request: CallToolRequestParams,
-    key: &str,
+    state: &str,
     context: &Context,
     news: watch::Sender<String>,
 ) -> Result<End> {
@@ -92,18 +96,21 @@ async fn attend(
                 .hint("make the call again"));
         }
     };
+    let mut asked = Vec::from_iter(state.split(' ').map(str::to_owned));
     let answer = request.input_responses.and_then(|mut answers| serde_json::from_value(answers.remove(APPROVAL)?).ok());
+    let (key, answer) = (asked.remove(0), asked.last().cloned().zip(answer));
     let call = CallRequest {
         sandbox,
         arguments_json: Value::Object(request.arguments.unwrap_or_default()).to_string(),
         tool: request.name.into(),
         no_wait: false,
-        idempotency_key: Some(key.into()),
+        idempotency_key: Some(key),
+        user_token: context.meta.get(USER_TOKEN).and_then(Value::as_str).map(str::to_owned),
+        as_host: false,
     };
     // It has a patience of its own, and its ID would be of no use.
     let deadline = Some(deadline).filter(|_| call.tool != "read_tool_result");
-    let mut follower =
-        Follower { id: None, call, context, news, deadline, has_asked: request.request_state.is_some(), answer };
+    let mut follower = Follower { id: None, call, context, news, deadline, asked, answer };
     let mut end = follower.run(&client).await;
     let is_unknown = follower.id.is_none() && end.as_ref().is_err_and(|failure| failure.reason == Reason::NotFound);
     if is_unknown && server.source.replace(&follower.call.sandbox) {
@@ -134,15 +141,16 @@ struct Follower<'a> {
     context: &'a Context,
     news: watch::Sender<String>,
     deadline: Option<Instant>,
-    has_asked: bool,
-    /// What the user said, for when the call has been found again.
-    answer: Option<ElicitResult>,
+    /// The calls that the user has been asked about: this one, or those of its cell.
+    asked: Vec<String>,
+    /// What they said of the last, for when it has been found again.
+    answer: Option<(String, ElicitResult)>,
 }
 
 impl Follower<'_> {
     async fn run(&mut self, client: &Client) -> Result<End> {
         let mut events = client.tools().call(self.call.clone()).await?.into_inner();
-        let (mut id, mut asking): (Option<String>, Option<BoxFuture<'_, Option<ElicitResult>>>) = (None, None);
+        let (mut id, mut asking) = (None::<String>, FuturesUnordered::new());
         loop {
             let event = tokio::select! {
                 biased;
@@ -151,12 +159,11 @@ impl Follower<'_> {
                     return Err(Reason::Cancelled.because("the client cancelled this call"));
                 }
                 event = events.message() => event?.and_then(|message| message.event),
-                answer = async { asking.as_mut()?.await }, if asking.is_some() => {
-                    (asking, self.answer) = (None, answer);
-                    self.pass_on_answer(client, id.clone()).await?;
+                Some(answer) = asking.next() => {
+                    pass_on(client, answer).await?;
                     continue;
                 }
-                () = time::sleep_until(self.deadline.unwrap_or_else(Instant::now)), if self.deadline.is_some() && id.is_some() && asking.is_none() => {
+                () = time::sleep_until(self.deadline.unwrap_or_else(Instant::now)), if self.deadline.is_some() && id.is_some() && asking.is_empty() => {
                     return later(client, id.unwrap_or_default()).await;
                 }
             };
@@ -166,31 +173,33 @@ impl Follower<'_> {
                 Event::Result(result) => return Ok(End::Result(result)),
                 Event::Asking(approval) => {
                     self.news.send_replace(format!("waiting for `sandboxctl approve {}`", approval.call_id));
-                    let is_first = !std::mem::replace(&mut self.has_asked, true);
+                    let (own, is_first) = (approval.call_id.clone(), !self.asked.contains(&approval.call_id));
+                    self.asked.push(own.clone());
                     match consent::form(&approval, self.context).filter(|_| is_first) {
-                        None => self.pass_on_answer(client, id.clone()).await?,
+                        None => pass_on(client, self.answer.take_if(|(answered, _)| *answered == own)).await?,
                         Some(form)
                             if self
                                 .context
                                 .protocol_version()
                                 .is_some_and(|version| version >= ProtocolVersion::NO_INITIALIZE) =>
                         {
-                            return Ok(End::Ask(InputRequest::Elicitation(ElicitRequest::new(form))));
+                            return Ok(End::Ask(own, InputRequest::Elicitation(ElicitRequest::new(form))));
                         }
-                        Some(form) => asking = Some(self.context.peer.create_elicitation(form).map(Result::ok).boxed()),
+                        Some(form) => asking
+                            .push(self.context.peer.create_elicitation(form).map(|answer| Some((own, answer.ok()?)))),
                     }
                 }
             }
         }
     }
+}
 
-    async fn pass_on_answer(&mut self, client: &Client, id: Option<String>) -> Result<()> {
-        let Some((id, answer)) = id.zip(self.answer.take()) else { return Ok(()) };
-        match consent::pass_on(client, id, answer).await {
-            // An operator was quicker.
-            Err(failure) if failure.reason == Reason::NotFound => Ok(()),
-            passed => passed,
-        }
+async fn pass_on(client: &Client, answer: Option<(String, ElicitResult)>) -> Result<()> {
+    let Some((id, answer)) = answer else { return Ok(()) };
+    match consent::pass_on(client, id, answer).await {
+        // An operator was quicker.
+        Err(failure) if failure.reason == Reason::NotFound => Ok(()),
+        passed => passed,
     }
 }
 

@@ -10,7 +10,7 @@ use rmcp::transport::streamable_http_server::{
 };
 use sandboxd_proto::{
     Reason, Result,
-    controller::{ListToolsRequest, Tool},
+    controller::{ListToolsRequest, Tool, View},
     transport::MAX_REQUEST,
 };
 use sha2::{Digest, Sha256};
@@ -79,7 +79,12 @@ impl Source for ByToken {
     }
 
     async fn tools(&self, client: &Client) -> Result<Vec<Tool>> {
-        Ok(client.tools().list_tools(ListToolsRequest::default()).await?.into_inner().tools)
+        Ok(client
+            .tools()
+            .list_tools(ListToolsRequest { view: View::Fixed.into(), ..Default::default() })
+            .await?
+            .into_inner()
+            .tools)
     }
 
     async fn sandbox(&self, _: &Client, _: watch::Sender<String>) -> Result<String> {

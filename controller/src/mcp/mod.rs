@@ -91,5 +91,5 @@ fn declare(Tool { name, description, input_schema_json, safety, outward, .. }: T
     let hints = ToolAnnotations::new().read_only(reads).idempotent(reads).open_world(outward);
     // A push is never forced, and a pull request only adds.
     model::Tool::new(name, description, schema)
-        .with_annotations(hints.destructive(["write", "execute"].contains(&&*safety)))
+        .with_annotations(hints.destructive(["write", "execute", "destructive"].contains(&&*safety)))
 }

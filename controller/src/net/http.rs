@@ -26,6 +26,22 @@ pub(crate) async fn body(mut response: Response, limit: usize) -> Result<Vec<u8>
     Ok(body)
 }
 
+/// Refuses one that is longer than `limit`, a whole number of mebibytes.
+pub(crate) async fn whole_body(response: Response, limit: usize) -> Result<Vec<u8>> {
+    Some(body(response, limit + 1).await?).filter(|body| body.len() <= limit).ok_or_else(|| {
+        Reason::LimitExceeded.because(format!("the answer is larger than {} MiB", limit >> 20)).hint("ask for less")
+    })
+}
+
+/// How long the server asks to be left alone.
+pub(crate) fn retry_after(response: &Response) -> Option<Duration> {
+    let header = |name| response.headers().get(name)?.to_str().ok();
+    let number = |name, unit: f64| Duration::try_from_secs_f64(header(name)?.parse::<f64>().ok()? * unit).ok();
+    let date = || jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(header("retry-after")?).ok();
+    let until = || date()?.duration_since(jiff::Timestamp::now()).try_into().ok();
+    number("retry-after-ms", 0.001).or_else(|| number("retry-after", 1.0)).or_else(until)
+}
+
 fn silent() -> Failure {
     Reason::Unavailable.because("the server stopped answering").hint("try again")
 }
@@ -64,7 +80,7 @@ pub(crate) fn proxy_refusal(status: u16) -> Failure {
     }
 }
 
-pub(super) fn cause(error: &dyn Error) -> String {
+pub(crate) fn cause(error: &dyn Error) -> String {
     std::iter::successors(error.source(), |cause| (*cause).source())
         .last()
         .map_or_else(|| error.to_string(), ToString::to_string)

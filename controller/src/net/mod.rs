@@ -12,7 +12,7 @@ use std::{
     io::Write,
     net::{IpAddr, SocketAddr, ToSocketAddrs},
     path::Path,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
 
@@ -29,7 +29,7 @@ use tokio::{net::TcpStream, sync::Semaphore};
 use self::upstream::Upstream;
 pub(crate) use self::{
     guard::Guard,
-    http::{body, failure, piece, proxy_refusal, send, sensitive},
+    http::{body, cause, failure, piece, proxy_refusal, retry_after, send, sensitive, whole_body},
 };
 use crate::{
     config::{HostPattern, NetworkSettings},
@@ -57,6 +57,8 @@ pub(crate) struct Net {
     /// The operator's own authorities, in PEM, and a file of those and the system's.
     authorities: Option<(String, NamedTempFile)>,
     clients: Mutex<BTreeMap<String, Client>>,
+    /// The library user's own, for the services that they configured.
+    pub own_client: OnceLock<Client>,
 }
 
 fn lookup(settings: &NetworkSettings) -> Lookup {
@@ -91,6 +93,7 @@ impl Net {
             upstream: Upstream::new(settings, secrets),
             authorities,
             clients: Mutex::default(),
+            own_client: OnceLock::new(),
         })
     }
 
@@ -101,6 +104,7 @@ impl Net {
             upstream: None,
             authorities: None,
             clients: Mutex::default(),
+            own_client: OnceLock::new(),
         }
     }
 
@@ -113,6 +117,9 @@ impl Net {
     ) -> Result<RequestBuilder> {
         let (host, port) = endpoint(&url)?;
         guard.check_name(&host, port)?;
+        if let Some(own) = self.own_client.get().filter(|_| guard.opened.is_none() && encoding == Encoding::Decoded) {
+            return Ok(own.request(method, url));
+        }
         let proxy = self.upstream_for(&host, port).map(Upstream::url).transpose()?;
         // A client keeps connections open, so each must serve one guard only.
         let key = format!("{port} {encoding:?} {:?} {:?}", guard.opened, proxy.as_ref().map(Url::as_str));
@@ -312,7 +319,8 @@ mod tests {
             let last_parts = [&[1][..], &[2], &[2, 1]][lookups.fetch_add(1, Ordering::SeqCst) % 3];
             Box::pin(async move { Ok(last_parts.iter().map(|last| IpAddr::from([127, 0, 0, *last])).collect()) })
         });
-        let net = Net { lookup, upstream: None, authorities: None, clients: Mutex::default() };
+        let net =
+            Net { lookup, upstream: None, authorities: None, clients: Mutex::default(), own_client: OnceLock::new() };
         let (guard, expected) = (
             Guard::new("", &[format!("127.0.0.1:{port}").parse().unwrap()]),
             [None, Some(Reason::BlockedAddress), None],

@@ -18,8 +18,7 @@ use sandboxd_proto::{Reason, Result};
 pub(crate) use self::{
     paths::Places,
     permit::{Answer, Held, Permit, Verdict},
-    rule::TOOLS,
-    rule::repository_matches,
+    rule::{is_built_in, repository_matches},
 };
 use self::{
     rule::{Pattern, Rule},
@@ -97,10 +96,16 @@ pub(crate) struct Policy {
 }
 
 impl Policy {
-    pub(crate) fn new(permissions: Permissions, origins: &Origins) -> Result<Self> {
+    /// For permissions that have been through [`Self::checked`].
+    pub(crate) fn new(permissions: Permissions) -> Result<Self> {
+        Self::checked(permissions, &Origins::default(), &|_| true)
+    }
+
+    /// `is_own` says whether a name stands for any tool that is not built in.
+    pub(crate) fn checked(permissions: Permissions, origins: &Origins, is_own: &dyn Fn(&str) -> bool) -> Result<Self> {
         let parse = |list: &str, rules: &[String]| {
             let parse = |(index, text): (usize, &String)| {
-                Rule::parse(text, list != "allow").map_err(|(problem, hint)| {
+                Rule::parse(text, list != "allow", is_own).map_err(|(problem, hint)| {
                     let failure = Reason::Setup.because(format!("the rule {text:?} {problem}")).hint(hint);
                     origins.blame(&format!("permissions.{list}.{index}"), failure)
                 })
@@ -110,6 +115,11 @@ impl Policy {
         let (deny, ask, allow) =
             (parse("deny", &permissions.deny)?, parse("ask", &permissions.ask)?, parse("allow", &permissions.allow)?);
         Ok(Self { permissions, deny, ask, allow })
+    }
+
+    /// Whether a command would run without asking, but for rules.
+    pub(crate) fn may_run_code(&self) -> bool {
+        self.permissions.mode == Mode::AllowAll
     }
 
     /// Whether a path's links can change a ruling even for a call that only reads.
@@ -235,5 +245,7 @@ impl Policy {
 
 type Lack = (String, Result<Vec<String>, String>);
 
+#[cfg(test)]
+pub(crate) use self::rule::TOOLS;
 #[cfg(test)]
 mod tests;

@@ -70,6 +70,15 @@ impl Ruling {
         }
     }
 
+    /// For a tool that asks whatever the mode and the allow rules say.
+    pub(crate) fn insist(&mut self) {
+        let why = "the tool requires approval for every call".to_owned();
+        if self.decision == Decision::Allow {
+            (self.decision, self.rules, self.why) = (Decision::Ask, vec!["requires_approval".into()], why.clone());
+        }
+        self.narrowest = Err(why);
+    }
+
     pub(crate) fn decision(&self) -> Decision {
         self.decision
     }

@@ -5,9 +5,8 @@ use super::{
     commands::{self, CommandPattern},
     paths::{PathPattern, Places},
     shell::{Command, Script},
-    words::wildcard,
 };
-use crate::config::{self, HostPattern};
+use crate::config::{self, HostPattern, wildcard};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Kind {
@@ -18,7 +17,7 @@ pub(crate) enum Kind {
     Repository,
 }
 
-/// Every tool that a rule can name, and what its pattern is about.
+/// Every built-in tool, and what its pattern is about.
 pub(crate) const TOOLS: &[(&str, Kind)] = &[
     ("bash", Kind::Command),
     ("process", Kind::Command),
@@ -39,11 +38,20 @@ pub(crate) const TOOLS: &[(&str, Kind)] = &[
     ("rss_feed_reader", Kind::Host),
     ("read_tool_result", Kind::Bare),
     ("todo_write", Kind::Bare),
+    ("search_tools", Kind::Bare),
+    ("call_tool", Kind::Bare),
+    ("tool_history", Kind::Bare),
+    ("run_code", Kind::Bare),
 ];
+
+pub(crate) fn is_built_in(tool: &str) -> bool {
+    TOOLS.iter().any(|(name, _)| *name == tool)
+}
 
 pub(super) struct Rule {
     pub text: String,
-    pub tool: &'static str,
+    /// Where it is not built in, it may hold `*`.
+    pub tool: String,
     pub pattern: Pattern,
     /// It denies or asks. Such a rule reaches as far as it may be meant to, and one that allows no further than it must.
     restricts: bool,
@@ -61,7 +69,8 @@ pub(super) enum Pattern {
 pub(super) type Flaw = (String, String);
 
 impl Rule {
-    pub(super) fn parse(text: &str, restricts: bool) -> Result<Self, Flaw> {
+    /// `is_own` says whether a name stands for any tool that is not built in.
+    pub(super) fn parse(text: &str, restricts: bool, is_own: &dyn Fn(&str) -> bool) -> Result<Self, Flaw> {
         let (name, pattern) = match text.trim().split_once('(') {
             None => (text.trim(), None),
             Some((name, rest)) => {
@@ -70,8 +79,10 @@ impl Rule {
             }
         };
         let names = || TOOLS.iter().map(|(name, _)| *name);
-        let &(tool, kind) = TOOLS.iter().find(|(known, _)| *known == name).ok_or_else(|| {
-            let all = || format!("the tools are: {}", names().collect::<Vec<_>>().join(", "));
+        let own = || is_own(name).then_some((name, Kind::Bare));
+        let (tool, kind) = TOOLS.iter().copied().find(|(known, _)| *known == name).or_else(own).ok_or_else(|| {
+            let all =
+                || format!("name one of the profile's `tools`, or one of: {}", names().collect::<Vec<_>>().join(", "));
             (
                 "names no tool".to_owned(),
                 config::closest(name, names()).map_or_else(all, |near| format!("write `{near}`")),
@@ -103,7 +114,7 @@ impl Rule {
             }
             (Kind::Repository, Some(pattern)) => parse_repository(tool, pattern)?,
         };
-        Ok(Self { text: text.trim().to_owned(), tool, pattern, restricts })
+        Ok(Self { text: text.trim().to_owned(), tool: tool.into(), pattern, restricts })
     }
 
     /// A rule that allows this one call and as little else as can be.
@@ -122,7 +133,7 @@ impl Rule {
 
     /// Its pattern, if that is about the paths that `tool` touches. A file can be changed, or read, by several tools.
     pub(super) fn path_for(&self, tool: &str) -> Option<&PathPattern> {
-        let applies = match (self.tool, tool) {
+        let applies = match (self.tool.as_str(), tool) {
             ("edit" | "write", "edit" | "write" | "notebook_edit") | ("read", "ls" | "glob" | "grep" | "lsp") => true,
             ("notebook_edit", "edit" | "write") => self.restricts,
             // An edit shows the lines around it.
@@ -163,6 +174,7 @@ impl Rule {
             {
                 pattern.matches(host, *port)
             }
+            (Pattern::Any, _) if !is_built_in(tool) => config::names_tool(&self.tool, tool),
             _ if self.tool != tool => false,
             (Pattern::Any, _) => true,
             (Pattern::Command(pattern), Subject::Words(words)) => pattern.allows(&Command::of(words)),

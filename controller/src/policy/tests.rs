@@ -9,7 +9,7 @@ use super::{
 
 fn policy(allow: &[&str], ask: &[&str], deny: &[&str]) -> Policy {
     let [allow, ask, deny] = [allow, ask, deny].map(|rules| rules.iter().map(|rule| rule.to_string()).collect());
-    Policy::new(Permissions { mode: Mode::Default, allow, ask, deny, approver: None }, &Origins::default()).unwrap()
+    Policy::new(Permissions { mode: Mode::Default, allow, ask, deny, approver: None }).unwrap()
 }
 
 fn judge(policy: &Policy, tool: &str, subject: Subject) -> Ruling {
@@ -198,7 +198,7 @@ fn a_malformed_rule_is_refused() {
         "process(foo)",
         "",
     ] {
-        assert!(Rule::parse(rule, false).is_err(), "{rule}");
+        assert!(Rule::parse(rule, false, &|_| false).is_err(), "{rule}");
     }
 }
 
@@ -352,8 +352,7 @@ fn fuzzed_rules_are_refused_or_never_allow_what_they_deny() {
     ];
     sandboxd_fuzz::run(&rules, |rule| {
         let rule = vec![String::from_utf8_lossy(rule).into_owned()];
-        let with =
-            |deny| Policy::new(Permissions { allow: rule.clone(), deny, ..Default::default() }, &Origins::default());
+        let with = |deny| Policy::new(Permissions { allow: rule.clone(), deny, ..Default::default() });
         let (Ok(allowing), Ok(both)) = (with(Vec::new()), with(rule.clone())) else { return false };
         for script in ["git push origin", "a 'b c'", "git", "a b"] {
             assert!(bash(&allowing, script).decision != Allow || bash(&both, script).decision == Deny, "{script}");

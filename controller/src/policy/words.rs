@@ -1,5 +1,7 @@
 //! Reads one shell word: what it is once its quotes are gone, and whether the shell would make anything else of it.
 
+use crate::config::wildcard;
+
 #[derive(Clone, Debug, Default)]
 pub(super) struct Word {
     pub text: String,
@@ -75,18 +77,4 @@ impl Word {
         }
         format!("'{}'", self.text.replace('\'', r"'\''"))
     }
-}
-
-/// Whether `text` is these parts in order, with anything between them.
-pub(super) fn wildcard<'a>(parts: impl Iterator<Item = &'a str>, text: &str) -> bool {
-    let mut parts = parts.peekable();
-    let Some(mut rest) = text.strip_prefix(parts.next().unwrap_or_default()) else { return false };
-    while let Some(part) = parts.next() {
-        match rest.find(part) {
-            _ if parts.peek().is_none() => return rest.ends_with(part),
-            Some(start) => rest = &rest[start + part.len()..],
-            None => return false,
-        }
-    }
-    rest.is_empty()
 }

@@ -11,7 +11,8 @@ use serde_json::json;
 
 use super::{Backend, Sandbox, Sandboxes, Spec, life::Life, lifecycle::Origin, local, spec, wanted::Wanted};
 use crate::{
-    config, lock,
+    config::{self, Origins, Profile},
+    lock,
     progress::Reporter,
     store::{self, Key, SandboxRow},
     who::{self, Who},
@@ -24,6 +25,14 @@ pub(crate) struct Made {
     pub sandbox: Arc<Sandbox>,
     /// An earlier request made it.
     pub existed: bool,
+}
+
+/// What a sandbox is made from, besides the request.
+pub(crate) struct Recipe<'a> {
+    /// Takes the place of the one that the request names.
+    pub profile: Option<Profile>,
+    /// Refuses a spec whose tools cannot work, before anything is pulled or started.
+    pub vet: &'a (dyn Fn(Spec, &Origins) -> Result<()> + Sync),
 }
 
 /// What a new sandbox is to be known by.
@@ -78,7 +87,7 @@ impl Sandboxes {
     pub(crate) async fn create(
         self: &Arc<Self>,
         who: &Who,
-        mut request: CreateRequest,
+        (mut request, recipe): (CreateRequest, Recipe<'_>),
         progress: &Reporter,
         cancelled: impl Future<Output = ()>,
     ) -> Result<Made> {
@@ -106,13 +115,17 @@ impl Sandboxes {
             None => None,
         };
         saved.iter().try_for_each(|(snapshot, _)| snapshot.shape(&mut request))?;
-        let mut wanted = Wanted::new(who, request, &self.host.home)?;
+        let mut wanted = match recipe.profile {
+            Some(profile) => Wanted::of(who, request, profile)?,
+            None => Wanted::new(who, request, &self.host.home)?,
+        };
+        (recipe.vet)(wanted.unsettled(), &wanted.origins)?;
         saved.iter().for_each(|(snapshot, _)| wanted.start_from(&snapshot.spec));
         if !asked.if_absent && identity.key.is_none() {
             has_room(&lock(&self.all), &identity, wanted.max_sandboxes)?;
         }
         let id = store::new_id(6)?;
-        let spec = tokio::select! { spec = wanted.settle(&id, &self.host, progress) => spec?, gone = &mut cancelled => return Err(gone) };
+        let spec = tokio::select! { spec = Box::pin(wanted.settle(&id, &self.host, progress)) => spec?, gone = &mut cancelled => return Err(gone) };
         let (sandbox, warm) = loop {
             let (warm, life) =
                 (if saved.is_none() { self.pool.take(&spec)? } else { None }, Life::default().with(wanted.lifetimes));
@@ -146,7 +159,7 @@ impl Sandboxes {
             _ => Origin::Empty,
         };
         let built = async {
-            sandbox.build(origin).await?;
+            Box::pin(sandbox.build(origin)).await?;
             if !wanted.trial {
                 sandbox.check_language_servers().await?;
             }

@@ -2,20 +2,21 @@
 
 use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use sandboxd_proto::{
     PROTOCOL_VERSION, Reason, Result,
     daemon::{
         CarryRequest, FreezeRequest, HelloRequest, HelloResponse, ListProcessesRequest, ListProcessesResponse,
-        ListRequest, ListResponse, SendRequest, SendResponse, SetDeadlineRequest,
-        archive_service_client::ArchiveServiceClient, carry_request::Step, daemon_service_client::DaemonServiceClient,
-        file_service_client::FileServiceClient, language_service_client::LanguageServiceClient,
-        notebook_service_client::NotebookServiceClient, process_service_client::ProcessServiceClient,
-        repo_service_client::RepoServiceClient, search_service_client::SearchServiceClient,
-        tunnel_service_client::TunnelServiceClient,
+        ListRequest, ListResponse, ReadRequest, SendRequest, SendResponse, SetDeadlineRequest, Target, WriteRequest,
+        WriteResponse, archive_service_client::ArchiveServiceClient, carry_request::Step,
+        daemon_service_client::DaemonServiceClient, file_service_client::FileServiceClient,
+        language_service_client::LanguageServiceClient, notebook_service_client::NotebookServiceClient,
+        process_service_client::ProcessServiceClient, repo_service_client::RepoServiceClient,
+        search_service_client::SearchServiceClient, tunnel_service_client::TunnelServiceClient,
     },
     pipe::{self, Pipe},
-    transport::Channel,
+    transport::{CHUNK, Channel},
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -103,6 +104,29 @@ impl Daemon {
 
     pub(crate) async fn list(&self, path: String) -> Result<Response<Streaming<ListResponse>>, Status> {
         self.files().max_decoding_message_size(MAX_PIECE).list(ListRequest { path }).await
+    }
+
+    /// A whole file, of up to `limit` bytes.
+    pub(crate) async fn read_file(&self, path: &str, limit: usize) -> Result<Vec<u8>> {
+        let (mut pieces, mut content) =
+            (self.files().read(ReadRequest { path: path.into() }).await?.into_inner(), Vec::new());
+        while let Some(piece) = pieces.message().await? {
+            content.extend_from_slice(&piece.data);
+            if content.len() > limit {
+                return Err(Reason::LimitExceeded.because(format!("{path} is larger than {} MiB", limit >> 20)));
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+        Ok(content)
+    }
+
+    pub(crate) async fn write_file(&self, target: Target, content: Bytes) -> Result<WriteResponse> {
+        use sandboxd_proto::daemon::write_request::Step;
+        let size = content.len();
+        let data = (0..size).step_by(CHUNK).map(|start| Step::Data(content.slice(start..size.min(start + CHUNK))));
+        let steps = [Step::Target(target)].into_iter().chain(data).chain([Step::Commit(true)]);
+        let steps = Vec::from_iter(steps.map(|step| WriteRequest { step: Some(step) }));
+        Ok(self.files().write(tokio_stream::iter(steps)).await?.into_inner())
     }
 
     pub(crate) async fn list_processes(&self) -> Result<Response<ListProcessesResponse>, Status> {

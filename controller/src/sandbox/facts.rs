@@ -97,7 +97,8 @@ impl Sandbox {
             transport: has_files.then(|| if observed.relayed { "relay" } else { "socket" }.into()),
             daemon_pid: observed.daemon_pid,
             language_servers: self
-                .language_servers()
+                .spec
+                .language_servers(false)
                 .into_iter()
                 .map(|server| controller::LanguageSupport {
                     name: server.name,

@@ -14,10 +14,7 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use sandboxd_proto::{
-    Failure, Reason, Result,
-    daemon::{FindServerRequest, LanguageServer},
-};
+use sandboxd_proto::{Failure, Reason, Result, daemon::FindServerRequest};
 use tokio::{
     net::{UnixListener, UnixStream},
     sync::watch,
@@ -34,7 +31,6 @@ use super::{
     spec,
 };
 use crate::{
-    config::{self, Origins},
     home::Socket,
     lock,
     policy::Policy,
@@ -92,7 +88,7 @@ impl Sandbox {
         let spec: Spec = spec::decode(&row.spec)?;
         let ledger = Ledger { sandbox: row.id.clone(), team: row.team.clone(), secrets: host.vault.of(&row.team)? };
         Ok(Self {
-            policy: Mutex::new(Arc::new(Policy::new(spec.permissions.clone(), &Origins::default())?)),
+            policy: Mutex::new(Arc::new(Policy::new(spec.permissions.clone())?)),
             gateway: Arc::new(Gateway::new(ledger.clone(), host.clone(), spec.network.clone())),
             ledger,
             labels: spec::decode(&row.labels)?,
@@ -157,16 +153,6 @@ impl Sandbox {
         if runs { self.daemon_even_if_paused().await.map(Some) } else { Ok(None) }
     }
 
-    /// Whether a command would run without asking, but for rules.
-    pub(crate) fn may_run_code(&self) -> bool {
-        self.policy().permissions.mode == config::Mode::AllowAll
-    }
-
-    pub(crate) fn language_servers(&self) -> Vec<LanguageServer> {
-        let servers = self.spec.lsp.iter().flat_map(|lsp| lsp.servers(self.may_run_code()));
-        servers.map(|server| LanguageServer { init: self.spec.init.clone().unwrap_or_default(), ..server }).collect()
-    }
-
     pub(crate) fn policy(&self) -> Arc<Policy> {
         lock(&self.policy).clone()
     }
@@ -217,7 +203,7 @@ impl Sandbox {
     }
 
     pub(super) async fn check_language_servers(self: &Arc<Self>) -> Result<()> {
-        for server in self.language_servers() {
+        for server in self.spec.language_servers(self.policy().may_run_code()) {
             let mut languages = self.daemon().await?.languages();
             let found =
                 tokio::time::timeout(START, languages.find_server(FindServerRequest { server: Some(server) })).await;

@@ -6,6 +6,7 @@
 mod attached;
 mod binary;
 mod checks;
+mod checks_of_tools;
 mod create;
 mod daemon;
 mod docker;
@@ -16,6 +17,7 @@ mod life;
 mod lifecycle;
 mod local;
 mod pool;
+mod program;
 mod remount;
 mod rights;
 mod shared;
@@ -35,18 +37,19 @@ use serde_json::json;
 use self::{binary::Binary, pool::Pool, snapshots::Snapshots};
 pub(crate) use self::{
     binary::content as daemon_program,
-    create::Made,
+    create::{Made, Recipe},
     daemon::Daemon,
     docker::Images,
     docker::probe as probe_docker,
     life::InUse,
     lifecycle::Sandbox,
     local::{apparmor_advice, restricted_by_apparmor},
+    program::{Ran, Running, describe_exit},
     spec::{Backend, Spec},
     wanted::{host_env, parse_hosts},
 };
 use crate::{
-    config::{HostPattern, Origins},
+    config::HostPattern,
     home::Home,
     lock,
     policy::Policy,
@@ -81,7 +84,7 @@ pub(crate) struct Sandboxes {
 impl Sandboxes {
     /// Takes over the stored sandboxes, and removes those that an earlier controller would have.
     pub(crate) fn open(home: Home, store: Arc<Store>, vault: Arc<Vault>) -> Result<Arc<Self>> {
-        let (binary, scratch) = (Binary::install(&home.state)?, home.state.join("scratch"));
+        let (binary, scratch) = (Binary::install(&home.state)?, home.scratch());
         sandboxd_archive::remove_tree(&scratch)
             .and_then(|()| std::fs::create_dir(&scratch))
             .map_err(lifecycle::unwritable)?;
@@ -145,7 +148,7 @@ impl Sandboxes {
     ) -> Result<()> {
         let (_sole, mut spec) = (lock(&sandbox.updating), sandbox.current_spec());
         change(&mut spec);
-        let policy = Policy::new(spec.permissions.clone(), &Origins::default())?;
+        let policy = Policy::new(spec.permissions.clone())?;
         let arguments = json!({"permissions": spec.permissions, "allow_hosts": spec.network.allow});
         let entry = sandbox.ledger.command(who, "update", summary, &arguments)?;
         self.store.set_spec(&sandbox.id, &spec::encode(&spec)?)?;
@@ -225,7 +228,8 @@ impl Sandboxes {
         let _ = self.store.set_phase(&sandbox.id, Phase::Removing);
         let outcome = if sandbox.life.borrow().is_over() { "expired" } else { "removed" };
         let entry = sandbox.ledger.command(who, "rm", &sandbox.name, &json!({}))?;
-        let removed = sandbox.destroy().await.and_then(|()| self.store.set_phase(&sandbox.id, Phase::Removed));
+        let removed =
+            Box::pin(sandbox.destroy()).await.and_then(|()| self.store.set_phase(&sandbox.id, Phase::Removed));
         self.store.conclude(entry, removed.as_ref().map(|()| outcome));
         match &removed {
             Ok(()) => drop(lock(&self.all).remove(&sandbox.id)),

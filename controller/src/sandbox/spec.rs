@@ -2,11 +2,11 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use sandboxd_proto::{Reason, Result};
+use sandboxd_proto::{Reason, Result, daemon::LanguageServer};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    config::{GitSettings, LspSettings, NetworkSettings, Permissions, Route, WebSettings},
+    config::{GitSettings, LspSettings, NetworkSettings, Options, Permissions, Route, WebSettings},
     policy::Places,
 };
 
@@ -43,6 +43,8 @@ pub(crate) struct Spec {
     pub lsp: Option<LspSettings>,
     /// Its `allow` is as it was when the spec was read. The gateway has it as it is.
     pub network: NetworkSettings,
+    #[serde(default)]
+    pub options: Options,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -198,8 +200,15 @@ impl Spec {
             .map(|name| ("search", name));
         let named = self.git.iter().flat_map(|git| &git.credential).map(|name| ("credential", name)).chain(search);
         let named = named.chain(self.network.upstream_proxy_auth.iter().map(|name| ("upstream_proxy_auth", name)));
+        let named =
+            named.chain(self.options.endpoints().flat_map(|(key, endpoint)| Some((key, endpoint.key.as_ref()?))));
         let headers = self.network.routes.values().flat_map(Route::secrets).map(|name| ("routes", name));
         named.map(|(key, name)| (key, name.secret.as_str())).chain(headers).collect()
+    }
+
+    pub(crate) fn language_servers(&self, may_run_code: bool) -> Vec<LanguageServer> {
+        let servers = self.lsp.iter().flat_map(|lsp| lsp.servers(may_run_code));
+        servers.map(|server| LanguageServer { init: self.init.clone().unwrap_or_default(), ..server }).collect()
     }
 
     /// As far as they are known without asking the daemon.

@@ -11,15 +11,16 @@ use sandboxd_proto::{
 };
 
 use super::{
-    Host, attached, docker, kubernetes, local, rights, shared,
+    Host, attached, checks_of_tools, docker, kubernetes, local, rights, shared,
     spec::{Backend, Local, Owner, Spec},
 };
 
 use crate::{
-    config::{self, BackendName, HostPattern, Mode, Origins, Permissions, SandboxSettings, Size, Span, parse_choice},
+    config::{
+        self, BackendName, HostPattern, Mode, Origins, Permissions, Profile, SandboxSettings, Size, Span, parse_choice,
+    },
     home::Home,
     net::Net,
-    policy::Policy,
     progress::Reporter,
     who::{Role, Who},
 };
@@ -44,16 +45,23 @@ pub(super) struct Wanted {
     pub limits_memory_itself: bool,
     pub limits_cpus_itself: bool,
     pub who: Who,
-    origins: Origins,
+    pub origins: Origins,
     /// What every backend starts from.
     pub spec: Spec,
 }
 
 impl Wanted {
     pub(super) fn new(who: &Who, request: CreateRequest, home: &Home) -> Result<Self> {
+        let profile = config::load(&home.config, request.profile.as_deref().unwrap_or("default"))?;
+        Self::of(who, request, profile)
+    }
+
+    pub(super) fn of(who: &Who, request: CreateRequest, profile: Profile) -> Result<Self> {
         let name = request.profile.clone().unwrap_or_else(|| "default".to_owned());
-        let profile = config::load(&home.config, &name)?;
         rights::check(who, &request, &profile)?;
+        checks_of_tools::check(&profile)?;
+        let options = profile.options();
+        let runs_cells = options.code_mode && !profile.has_cell_host;
         let (has_sandbox, mut origins) = (profile.sandbox.is_some(), profile.origins);
         let mut settings = profile.sandbox.unwrap_or_default();
         let (limits_memory_itself, limits_cpus_itself) = (settings.memory.is_none(), settings.cpus.is_none());
@@ -101,7 +109,7 @@ impl Wanted {
         for language in &request.languages {
             lsp.get_or_insert_default().languages.push(parse_choice("language", language)?);
         }
-        let permissions = Policy::new(Permissions { mode, ..profile.permissions }, &origins)?.permissions;
+        let permissions = Permissions { mode, ..profile.permissions };
         let spec = Spec {
             profile: name,
             permissions: if request.trial {
@@ -125,6 +133,7 @@ impl Wanted {
             web: profile.web,
             lsp,
             network,
+            options,
         };
         let (backend, mount) =
             (has_sandbox.then(|| settings.backend.unwrap_or(implied)), request.mount.map(PathBuf::from));
@@ -132,7 +141,7 @@ impl Wanted {
         let host_env = host_env_of(if who.owns_host { host_env } else { BTreeMap::new() });
         let Lifetimes { ttl_ms, idle_ms, lease_ms } = request.lifetimes.unwrap_or_default();
         let (ttl_ms, idle_ms) = (ttl_ms.or(settings.ttl.map(Span::ms)), idle_ms.or(settings.idle.map(Span::ms)));
-        let wanted = Self {
+        let mut wanted = Self {
             settings,
             pull,
             host_env,
@@ -152,6 +161,8 @@ impl Wanted {
         wanted.check()?;
         wanted.check_network()?;
         wanted.check_lsp()?;
+        // Cells need a sandbox, if only an empty one.
+        wanted.backend = wanted.backend.or(runs_cells.then_some(BackendName::Local));
         Ok(wanted)
     }
 
@@ -184,6 +195,14 @@ impl Wanted {
             Some(BackendName::Docker) => docker::settle(self, spec, host, progress).await,
             Some(BackendName::Kubernetes) => kubernetes::settle(self, spec, host, progress).await,
         }
+    }
+
+    /// Any backend stands for the real one, and an image's WORKDIR is not known.
+    pub(super) fn unsettled(&self) -> Spec {
+        let any = Backend::Local(Local { host_user: Owner { uid: 0, gid: 0 }, shares: Vec::new() });
+        let mut spec = Spec { backend: self.backend.map_or(Backend::None, |_| any), ..self.spec.clone() };
+        self.place(&mut spec, "/workspace".as_ref(), |_| true);
+        spec
     }
 
     /// A setup error about one setting.
@@ -220,13 +239,14 @@ impl Wanted {
 }
 
 impl Spec {
-    /// What a profile alone tells. Any backend stands for the real one, and an image's WORKDIR is not known.
+    /// What a profile alone tells.
     pub(crate) fn of_profile(who: &Who, profile: Option<String>, home: &Home) -> Result<Self> {
-        let wanted = Wanted::new(who, CreateRequest { profile, ..Default::default() }, home)?;
-        let unsettled = Backend::Local(Local { host_user: Owner { uid: 0, gid: 0 }, shares: Vec::new() });
-        let mut spec = Self { backend: wanted.backend.map_or(Backend::None, |_| unsettled), ..wanted.spec.clone() };
-        wanted.place(&mut spec, "/workspace".as_ref(), |_| true);
-        Ok(spec)
+        Ok(Wanted::new(who, CreateRequest { profile, ..Default::default() }, home)?.unsettled())
+    }
+
+    /// The same, for one that is in no file.
+    pub(crate) fn of_settings(profile: Profile) -> Result<Self> {
+        Ok(Wanted::of(&Who::owner(), CreateRequest::default(), profile)?.unsettled())
     }
 }
 

@@ -28,6 +28,23 @@ use crate::{lock, who::DEFAULT_TEAM};
 const MIN_BYTES: usize = 4;
 pub(crate) const MAX_BYTES: usize = 8192;
 
+/// A credential that is in no store, such as an end user's token.
+pub(crate) struct Passing {
+    pub value: SecretString,
+    pub redactor: Arc<Redactor>,
+}
+
+impl Passing {
+    pub(crate) fn new(value: &str) -> Result<Arc<Self>> {
+        if !(MIN_BYTES..=MAX_BYTES).contains(&value.len()) || !value.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(Reason::InvalidInput
+                .because(format!("a token must be {MIN_BYTES} to {MAX_BYTES} ASCII characters, with no space"))
+                .hint("give the token alone, without `Bearer`"));
+        }
+        Ok(Arc::new(Self { value: value.into(), redactor: Arc::new(Redactor::new(&[value.into()])?) }))
+    }
+}
+
 pub(crate) struct Vault {
     folder: PathBuf,
     /// The variables of this process are the default team's.
@@ -55,6 +72,8 @@ pub(crate) struct Secrets {
     folder: PathBuf,
     /// A secret that is not stored may be a variable of this process.
     from_environment: bool,
+    /// Those that a library's user has given. They are never written.
+    lent: Mutex<BTreeMap<String, SecretString>>,
     /// Every value seen since the start. One that was replaced or removed may still be valid.
     known: Mutex<Known>,
     /// For a few names each. They are made again when a value changes.
@@ -65,7 +84,13 @@ type Known = (Vec<SecretString>, Arc<Redactor>);
 
 impl Secrets {
     fn open(folder: PathBuf, from_environment: bool) -> Result<Self> {
-        let secrets = Self { folder, from_environment, known: Mutex::default(), narrow: Mutex::default() };
+        let secrets = Self {
+            folder,
+            from_environment,
+            lent: Mutex::default(),
+            known: Mutex::default(),
+            narrow: Mutex::default(),
+        };
         let values = secrets.list()?.into_iter().map(|(name, _)| secrets.stored(&name)).collect::<Result<Vec<_>>>()?;
         secrets.learn(values.into_iter().flatten())?;
         Ok(secrets)
@@ -82,6 +107,12 @@ impl Secrets {
             file.persist(path).map(drop).map_err(io::Error::from)
         };
         write().map_err(cannot)
+    }
+
+    pub(crate) fn lend(&self, name: &str, value: SecretString) -> Result<()> {
+        self.path(name).and_then(|_| self.learn([value.clone()]))?;
+        lock(&self.lent).insert(name.into(), value);
+        Ok(())
     }
 
     pub(crate) fn remove(&self, name: &str) -> Result<()> {
@@ -115,11 +146,12 @@ impl Secrets {
                 .filter(|value| self.from_environment && !value.is_empty())
                 .map(|value| value.trim().into())
         };
-        let value = self.stored(name)?.or_else(variable).ok_or_else(|| {
-            Reason::Setup
-                .because(format!("the secret {name} is not set"))
-                .hint(format!("run `sandboxctl secret set {name}`"))
-        })?;
+        let value =
+            self.stored(name)?.or_else(|| lock(&self.lent).get(name).cloned()).or_else(variable).ok_or_else(|| {
+                Reason::Setup
+                    .because(format!("the secret {name} is not set"))
+                    .hint(format!("run `sandboxctl secret set {name}`"))
+            })?;
         self.learn([value.clone()]).map(|()| value)
     }
 

@@ -78,7 +78,13 @@ impl Redactor {
                 }
             }
             Value::Array(items) => items.iter_mut().for_each(|item| self.json(item)),
-            Value::Object(fields) => fields.values_mut().for_each(|field| self.json(field)),
+            Value::Object(fields) => {
+                if fields.keys().any(|name| matches!(self.text(name), Cow::Owned(_))) {
+                    let named = std::mem::take(fields).into_iter();
+                    *fields = named.map(|(name, field)| (self.text(&name).into_owned(), field)).collect();
+                }
+                fields.values_mut().for_each(|field| self.json(field))
+            }
             _ => {}
         }
     }

@@ -21,20 +21,22 @@ const PAGE_ENTRIES: usize = 500;
 const PAGE_BYTES: usize = 4 << 20;
 
 const COLUMNS: &str = "id, sandbox, tool, summary, status, decision, decided_by, started_ms, ended_ms, outcome, arguments, \
-                       rule, actor, team";
+                       rule, actor, team, parent, activity";
 
 /// Whose calls.
 pub(crate) enum Scope {
     All,
     Team(String),
     Sandbox(String),
+    /// Those of a sandbox that its model may see.
+    Model(String),
 }
 
 impl Scope {
     /// All that they can see.
     pub(crate) fn of(who: &Who) -> Self {
         match who.role {
-            Role::Caller => Self::Sandbox(who.sandbox.clone().unwrap_or_default()),
+            Role::Caller => Self::Model(who.sandbox.clone().unwrap_or_default()),
             _ => who.team.clone().map_or(Self::All, Self::Team),
         }
     }
@@ -45,6 +47,7 @@ impl Scope {
             Self::All => ("?2 IS NULL", None),
             Self::Team(team) => ("team = ?2", Some(team)),
             Self::Sandbox(id) => ("sandbox = ?2", Some(id)),
+            Self::Model(id) => ("sandbox = ?2 AND NOT by_host", Some(id)),
         }
     }
 }
@@ -126,6 +129,23 @@ impl Store {
     /// The next page of calls that changed after a revision, each with its own.
     pub(crate) fn changes(&self, scope: &Scope, after: i64) -> Result<Vec<(i64, HistoryEntry)>> {
         self.page("revision", scope, after)
+    }
+
+    /// A model's own calls that have ended, newest first, without their arguments.
+    pub(crate) fn past_calls(
+        &self,
+        sandbox: &str,
+        tool: Option<&str>,
+        skip: u64,
+        most: u64,
+    ) -> Result<Vec<HistoryEntry>> {
+        let select = format!(
+            "SELECT {} FROM calls WHERE sandbox = ?1 AND NOT by_host AND result IS NOT NULL AND tool = coalesce(?2, tool)
+             ORDER BY number DESC LIMIT ?3 OFFSET ?4",
+            COLUMNS.replace("arguments", "''")
+        );
+        let values = (sandbox, tool, most as i64, skip.min(1 << 62) as i64);
+        self.with(|database| database.prepare_cached(&select)?.query_map(values, history_entry)?.collect())
     }
 
     pub(crate) fn watch_revision(&self) -> watch::Receiver<i64> {
@@ -221,10 +241,11 @@ impl Store {
 
 fn upsert(database: &Connection, revision: i64, entry: &Entry) -> rusqlite::Result<usize> {
     let upsert = "INSERT INTO calls (id, revision, sandbox, tool, summary, status, decision, decided_by, started_ms, ended_ms,
-                      outcome, body_bytes, result, arguments, rule, shown, team, actor, key, digest)
-                  VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20)
+                      outcome, body_bytes, result, arguments, rule, shown, team, actor, key, digest, parent, activity, by_host)
+                  VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20,
+                      ?21, ?22, ?23)
                   ON CONFLICT (id) DO UPDATE SET revision = ?2, summary = ?5, status = ?6, decision = ?7, decided_by = ?8,
-                      ended_ms = ?10, outcome = ?11, body_bytes = ?12, result = ?13, rule = ?15, shown = ?16";
+                      ended_ms = ?10, outcome = ?11, body_bytes = ?12, result = ?13, rule = ?15, shown = ?16, activity = ?22";
     let (ended_ms, outcome) = entry.ended.as_ref().map(|(time, outcome)| (time, outcome)).unzip();
     let (key, digest) = entry.key.as_ref().map(|key| (&key.text, &key.digest)).unzip();
     let result = entry.result.as_ref().map(|(result, _)| result.encode_to_vec());
@@ -233,8 +254,29 @@ fn upsert(database: &Connection, revision: i64, entry: &Entry) -> rusqlite::Resu
         entry;
     let (status, rule) = (entry.status.name(), entry.rule.as_ref().map(|rule| entry.redactor.text(rule)));
     database.prepare_cached(upsert)?.execute(params![
-        id, revision, sandbox, tool, summary, status, decision, decided_by, started_ms, ended_ms, outcome, body_bytes,
-        result, arguments, rule, shown, team, actor, key, digest
+        id,
+        revision,
+        sandbox,
+        tool,
+        summary,
+        status,
+        decision,
+        decided_by,
+        started_ms,
+        ended_ms,
+        outcome,
+        body_bytes,
+        result,
+        arguments,
+        rule,
+        shown,
+        team,
+        actor,
+        key,
+        digest,
+        entry.parent,
+        entry.activity.map(|activity| activity.to_string()),
+        entry.by_host
     ])
 }
 
@@ -254,6 +296,8 @@ fn history_entry(row: &Row<'_>) -> rusqlite::Result<HistoryEntry> {
         rule: row.get(11)?,
         actor: row.get(12)?,
         team: row.get(13)?,
+        parent_call_id: row.get(14)?,
+        activity: row.get(15)?,
     })
 }
 

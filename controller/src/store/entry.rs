@@ -13,6 +13,7 @@ use sha2::{Digest, Sha256};
 
 use super::{new_id, now_ms};
 use crate::{
+    config::Activity,
     secrets::{Redactor, Secrets},
     who::{TraceParent, Who},
 };
@@ -94,6 +95,9 @@ impl Ledger {
             rule: None,
             key: None,
             shown: None,
+            parent: None,
+            activity: None,
+            by_host: false,
             result: None,
             summary: String::new(),
             started_ms: now_ms(),
@@ -147,6 +151,12 @@ pub(crate) struct Entry {
     pub key: Option<Key>,
     /// The hash of what its approval shows, if a later controller can ask again.
     pub shown: Option<String>,
+    /// The call that made it.
+    pub parent: Option<String>,
+    /// Absent for what end users never see.
+    pub activity: Option<Activity>,
+    /// No model may see it.
+    pub by_host: bool,
     /// With how many bytes of its text are the output. Output that was trimmed is in a file.
     pub result: Option<(ToolResult, Option<usize>)>,
     pub started_ms: i64,

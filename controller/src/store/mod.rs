@@ -3,6 +3,7 @@
 //! A killed process loses nothing that was written. A power cut may lose the last moments, but never the store.
 
 mod calls;
+mod embeddings;
 mod entry;
 mod sandboxes;
 mod snapshots;
@@ -29,7 +30,7 @@ pub(crate) use self::{
 use crate::lock;
 
 /// Step N takes a store from format N to format N + 1. A released step never changes.
-const MIGRATIONS: [&str; 1] = [include_str!("format-1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("format-1.sql"), include_str!("format-2.sql")];
 
 /// How long the history of a removed sandbox is kept.
 pub(crate) const RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -90,6 +91,7 @@ impl Store {
             let old = format!("SELECT id FROM calls WHERE sandbox IN (SELECT id {OLD})");
             database.prepare(&old)?.query_map((until_ms, team), |row| row.get(0))?.collect()
         })?;
+        self.forget_embeddings(now_ms() - RETENTION.as_millis() as i64)?;
         for call in calls {
             // Most calls have no file.
             let _ = fs::remove_file(self.output_path(&call));

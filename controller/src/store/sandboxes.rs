@@ -130,6 +130,15 @@ impl Store {
         self.with(|database| database.prepare_cached(select)?.exists((name, team)))
     }
 
+    pub(crate) fn set_bound(&self, id: &str, bound: &str) -> Result<()> {
+        let update = "UPDATE sandboxes SET bound = ? WHERE id = ?";
+        self.with(|database| database.prepare_cached(update)?.execute([bound, id]).map(drop))
+    }
+
+    pub(crate) fn bound(&self, id: &str) -> Result<String> {
+        self.with(|database| database.query_row("SELECT bound FROM sandboxes WHERE id = ?", [id], |row| row.get(0)))
+    }
+
     pub(crate) fn set_todos(&self, id: &str, todos: &str) -> Result<()> {
         self.with(|database| database.execute("UPDATE sandboxes SET todos = ? WHERE id = ?", [todos, id]).map(drop))
     }

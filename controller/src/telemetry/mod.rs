@@ -5,7 +5,7 @@ mod traces;
 
 pub(crate) use self::traces::Collector;
 use self::{metrics::Metrics, traces::Exporter};
-use crate::{policy::TOOLS, store::Entry};
+use crate::{config::JOINT, policy::is_built_in, store::Entry};
 
 #[derive(Default)]
 pub(crate) struct Telemetry {
@@ -19,9 +19,10 @@ impl Telemetry {
     }
 
     pub(crate) fn record(&self, entry: &Entry) {
-        // A caller can name any tool, and each name would be a series.
-        let is_real = entry.decision.is_some() || TOOLS.iter().any(|(name, _)| *name == entry.tool);
-        let (tool, took) = (if is_real { &entry.tool } else { "unknown" }, entry.began.elapsed());
+        // A caller can name any tool, and so can a provider. Each name would be a series.
+        let is_real = entry.decision.is_some() || is_built_in(&entry.tool);
+        let (tool, took) =
+            (entry.tool.split(JOINT).next().filter(|_| is_real).unwrap_or("unknown"), entry.began.elapsed());
         tracing::info!(
             call_id = entry.id,
             sandbox = entry.sandbox,

@@ -2,46 +2,95 @@
 //!
 //! A [`Tool`] is declared once, and its schema, listings and reference page derive from that. It states its intent, and
 //! prepares a plan that pins what would happen. It runs that plan only on a permit, and writes what the model reads to an [`Output`].
+//! A [`Custom`] tool is a user's own, whose declaration is known only at run time.
 
+mod cell_host;
+mod context;
+mod custom;
+mod function;
 mod output;
+mod pace;
 mod schema;
 mod terminal;
+mod typescript;
 mod untrusted;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    time::Duration,
+};
 
 use sandboxd_proto::{Result, controller::Image};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+pub use self::{
+    cell_host::{CellProcess, CodeModeHost, CommandHost},
+    function::{DynamicToolProvider, FunctionTool},
+};
 pub(crate) use self::{
+    context::{Context, Means, Offer, Toolbox},
+    custom::{Action, Answer, Custom, MAX_ANSWER, Mishap, Place, Provider, Supply, Terms},
+    function::Dynamic,
     output::{MAX_SHOWN, Output, Shown},
-    schema::{input_schema, parse_input},
+    pace::Pace,
+    schema::{Checker, input_schema, parse_input, parse_object},
     terminal::TerminalText,
-    untrusted::{WRAPPER_BYTES, untrusted},
+    typescript::signature,
+    untrusted::{WRAPPER_BYTES, is_wrapped, untrusted, without_hidden},
 };
 use crate::{
-    git::{GitHost, GitStore},
-    net::Guard,
     policy::{Intent, Permit},
-    progress::Reporter,
-    sandbox::{Daemon, Sandbox, Spec},
+    sandbox::Spec,
     secrets::Secrets,
-    store::Store,
 };
 
 /// How long a step may take, unless the tool sets another time.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(300);
 
 /// The most that any call of a tool can do.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Safety {
     Read,
     Write,
     Execute,
-    /// Changes something outside the sandbox.
+    /// Changes something on a forge, and does nothing twice if it is repeated.
     Publish,
+    /// Changes something that may lie anywhere.
+    Change,
+    /// The same, for good.
+    Destroy,
+}
+
+impl Safety {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Write | Self::Change => "write",
+            Self::Execute => "execute",
+            Self::Publish => "publish",
+            Self::Destroy => "destructive",
+        }
+    }
+}
+
+/// What a model is told of a tool.
+pub(crate) struct Declaration {
+    pub name: String,
+    pub description: String,
+    pub input: Value,
+    pub output: Option<Value>,
+    /// Of its name, its description and its input.
+    pub digest: u64,
+}
+
+impl Declaration {
+    pub(crate) fn new(name: String, description: String, input: Value, output: Option<Value>) -> Self {
+        let mut hasher = DefaultHasher::new();
+        (&name, &description, &input).hash(&mut hasher);
+        Self { name, description, input, output, digest: hasher.finish() }
+    }
 }
 
 pub(crate) trait Tool: Send + Sync + 'static {
@@ -70,6 +119,11 @@ pub(crate) trait Tool: Send + Sync + 'static {
         intent: &mut Intent,
         context: &Context,
     ) -> impl Future<Output = Result<Self::Plan>> + Send;
+
+    /// What follows the description, under these settings.
+    fn details(_spec: &Spec) -> String {
+        String::new()
+    }
 
     /// What must be set up before any call can work.
     fn needs(_spec: &Spec, _secrets: &Secrets) -> Result<()> {
@@ -111,29 +165,9 @@ impl Done {
     }
 }
 
-/// What a call may use.
-pub(crate) struct Context {
-    pub sandbox: Arc<Sandbox>,
-    pub store: Arc<Store>,
-    pub secrets: Arc<Secrets>,
-    pub git: Arc<GitStore>,
-    pub progress: Reporter,
-}
-
-impl Context {
-    pub(crate) fn git(&self) -> Result<GitHost> {
-        let storage = Guard::new("network.allow_private", &self.sandbox.spec.network.allow_private);
-        Ok(GitHost {
-            shared: self.git.clone(),
-            net: self.sandbox.gateway.net()?,
-            storage,
-            secrets: self.secrets.clone(),
-        })
-    }
-
-    pub(crate) async fn daemon(&self) -> Result<Daemon> {
-        self.sandbox.daemon().await
-    }
+/// What every model API takes as the name of a tool.
+pub(crate) fn is_name(name: &str) -> bool {
+    (1..=64).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }
 
 /// "1 file", "2 files".

@@ -1,6 +1,6 @@
 //! A tool's input: its JSON Schema, and the reading of arguments against it.
 
-use sandboxd_proto::{Reason, Result};
+use sandboxd_proto::{Failure, Reason, Result};
 use schemars::{JsonSchema, generate::SchemaSettings};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -37,32 +37,8 @@ fn simplify(schema: &mut Value) {
 
 /// Unknown fields are errors, and `null` counts as absent.
 pub(crate) fn parse_input<Input: DeserializeOwned + JsonSchema>(tool: &str, arguments: &str) -> Result<Input> {
-    let wrong = |problem: String| {
-        let schema = input_schema::<Input>();
-        let names = || schema["properties"].as_object().into_iter().flatten().map(|(name, _)| name.as_str());
-        let required =
-            |name: &str| schema["required"].as_array().is_some_and(|required| required.contains(&name.into()));
-        let fields: Vec<_> = names().map(|name| format!("{name}{}", if required(name) { "" } else { "?" })).collect();
-        let slip = problem
-            .split_once("unknown field `")
-            .and_then(|(_, rest)| config::closest(rest.split('`').next()?, names()));
-        let guess = slip.map(|name| format!("did you mean `{name}`? ")).unwrap_or_default();
-        let problem = &problem[..problem.floor_char_boundary(500)];
-        Reason::InvalidInput
-            .because(format!("the input of {tool} is wrong: {problem}"))
-            .hint(format!("{guess}{tool} takes: {}", fields.join(", ")))
-    };
-    let arguments = if arguments.trim().is_empty() { "{}" } else { arguments };
-    let mut value: Value =
-        serde_json::from_str(arguments).map_err(|error| wrong(format!("it is not JSON ({error})")))?;
-    value.as_object_mut().ok_or_else(|| wrong("it is not a JSON object".into()))?.retain(|_, field| !field.is_null());
-    // To JSON Schema, 2.0 is an integer.
-    for field in value.as_object_mut().into_iter().flat_map(|fields| fields.values_mut()).filter(|field| field.is_f64())
-    {
-        if let Some(whole) = field.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < 1e15) {
-            *field = (whole as i64).into();
-        }
-    }
+    let wrong = |problem: String| wrong_input(tool, &input_schema::<Input>(), &problem);
+    let value = parse_object(arguments).map_err(wrong)?;
     serde_path_to_error::deserialize(value).map_err(|error| {
         let problem = error
             .inner()
@@ -75,4 +51,62 @@ pub(crate) fn parse_input<Input: DeserializeOwned + JsonSchema>(tool: &str, argu
             format!("`{}`: {problem}", error.path())
         })
     })
+}
+
+/// Fails with what is wrong with it.
+pub(crate) fn parse_object(arguments: &str) -> Result<Value, String> {
+    let arguments = if arguments.trim().is_empty() { "{}" } else { arguments };
+    let mut value: Value = serde_json::from_str(arguments).map_err(|error| format!("it is not JSON ({error})"))?;
+    let fields = value.as_object_mut().ok_or("it is not a JSON object")?;
+    fields.retain(|_, field| !field.is_null());
+    // To JSON Schema, 2.0 is an integer.
+    for field in fields.values_mut().filter(|field| field.is_f64()) {
+        if let Some(whole) = field.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < 1e15) {
+            *field = (whole as i64).into();
+        }
+    }
+    Ok(value)
+}
+
+pub(super) fn wrong_input(tool: &str, schema: &Value, problem: &str) -> Failure {
+    let names = || schema["properties"].as_object().into_iter().flatten().map(|(name, _)| name.as_str());
+    let fields =
+        Vec::from_iter(names().map(|name| format!("{name}{}", if is_required(schema, name) { "" } else { "?" })));
+    let slip =
+        problem.split_once("unknown field `").and_then(|(_, rest)| config::closest(rest.split('`').next()?, names()));
+    let guess = slip.map(|name| format!("did you mean `{name}`? ")).unwrap_or_default();
+    let fields = if fields.is_empty() { "no field".into() } else { fields.join(", ") };
+    Reason::InvalidInput
+        .because(format!("the input of {tool} is wrong: {problem:.500}"))
+        .hint(format!("{guess}{tool} takes: {fields}"))
+}
+
+pub(super) fn is_required(schema: &Value, name: &str) -> bool {
+    schema["required"].as_array().is_some_and(|required| required.iter().any(|own| own == name))
+}
+
+/// A schema that an operator or a library's user wrote. It fetches nothing, and its patterns take linear time.
+pub(crate) struct Checker(jsonschema::Validator);
+
+impl Checker {
+    /// Fails with what is wrong with the schema.
+    pub(crate) fn new(schema: &Value) -> Result<Self, String> {
+        let options = jsonschema::options().offline().with_pattern_options(jsonschema::PatternOptions::regex());
+        options.build(schema).map(Self).map_err(|error| format!("{error} at {:?}", error.instance_path().as_str()))
+    }
+
+    /// The first thing that is wrong. It quotes no value, which may be long or from outside.
+    pub(super) fn problem(&self, value: &Value) -> Option<String> {
+        let error = self.0.validate(value).err()?;
+        let problem = match error.kind() {
+            jsonschema::error::ValidationErrorKind::AdditionalProperties { unexpected } => {
+                format!("unknown field `{:.80}`", unexpected.first().map_or("", String::as_str))
+            }
+            _ => error.masked_with("the value").to_string(),
+        };
+        Some(match error.instance_path().as_str() {
+            "" => problem,
+            path => format!("`{:.200}`: {problem}", &path[1..]),
+        })
+    }
 }

@@ -21,6 +21,8 @@ use url::Url;
 
 use super::{feed, html, pdf};
 
+/// The one variable of a reader.
+const MARK: &str = "SANDBOXCTL_READER_OF_PAGES";
 const TIME: Duration = Duration::from_secs(30);
 const MAX_MEMORY: u64 = 2 << 30;
 const MAX_TEXT: usize = 20 << 20;
@@ -81,8 +83,8 @@ pub(crate) async fn extract(
         serde_json::json!(Job { format, url: url.to_string(), charset: charset.map(|charset| charset.name().into()) });
     let (mut command, _turn) = (tokio::process::Command::new("/proc/self/exe"), READERS.acquire().await);
     command
-        .arg("extract")
         .env_clear()
+        .env(MARK, "1")
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
@@ -102,8 +104,21 @@ pub(crate) async fn extract(
     answer.map_err(|problem| Reason::InvalidInput.because(problem))
 }
 
-/// `sandboxctl extract`: a job on the first line of standard input, and then the file.
-pub(crate) fn serve() -> Result<()> {
+/// The program may be any that uses this library, so a reader takes its process over before `main`.
+#[used]
+#[allow(unsafe_code, reason = "the loader calls it once, with the C library ready, and it touches no other state")]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_MAIN: extern "C" fn() = {
+    extern "C" fn serve_if_asked() {
+        if std::env::var_os(MARK).is_some() {
+            std::process::exit(serve().is_err().into());
+        }
+    }
+    serve_if_asked
+};
+
+/// A job on the first line of standard input, and then the file.
+fn serve() -> Result<()> {
     let limits =
         [(Resource::RLIMIT_DATA, MAX_MEMORY), (Resource::RLIMIT_CPU, TIME.as_secs()), (Resource::RLIMIT_CORE, 0)];
     // Only a lower limit that is already there makes this fail.

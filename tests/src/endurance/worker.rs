@@ -127,6 +127,7 @@ impl<'a> Worker<'a> {
             arguments_json: input.to_string(),
             no_wait: false,
             idempotency_key: Some(self.step.to_string()),
+            ..Default::default()
         };
         let must_ask = input["command"].as_str().is_some_and(|command| command.contains("tee"));
         let was_asked = std::cell::Cell::new(false);

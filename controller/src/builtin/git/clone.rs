@@ -101,7 +101,7 @@ impl Tool for GitClone {
 
     /// The daemon checks the folder again. This check is so that nobody is asked, and nothing fetched, in vain.
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
-        let (mut plan, mut files) = (input.plan(&context.sandbox.spec)?, context.daemon().await?.files());
+        let (mut plan, mut files) = (input.plan(&context.spec)?, context.daemon().await?.files());
         let found = files.stat(StatRequest { path: plan.order.path.clone() }).await?.into_inner();
         let is_free = match found.entry.map(|entry| entry.kind()) {
             Some(EntryKind::Folder) => {
@@ -127,8 +127,7 @@ impl Tool for GitClone {
     async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
         let host = context.git()?;
         let approved = permit.was_approved();
-        let (Plan { forge, name, order }, spec, policy) =
-            (permit.into_plan(), &context.sandbox.spec, context.sandbox.policy());
+        let (Plan { forge, name, order }, spec, policy) = (permit.into_plan(), &context.spec, context.policy());
         // A clone writes files. Leave to clone is not leave to write where a rule or the workspace's edge says no.
         let places = context.daemon().await?.places();
         let writing = Intent {
@@ -197,7 +196,7 @@ impl Tool for GitFetch {
     }
 
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
-        let mut plan = input.plan(&context.sandbox.spec)?;
+        let mut plan = input.plan(&context.spec)?;
         plan.order.path = find_clone(input.path, &plan.forge, &plan.name, context).await?.path;
         intent.summary = plan.summary();
         Ok(plan)

@@ -81,7 +81,7 @@ impl Tool for OpenPullRequest {
 
     async fn prepare(&self, input: Input, _: &mut Intent, context: &Context) -> Result<Plan> {
         let host = context.git()?;
-        let (forge, name) = locate(&input.repo, &context.sandbox.spec)?;
+        let (forge, name) = locate(&input.repo, &context.spec)?;
         let (api, (fork, head)) = (Api { host: &host, forge: &forge, name: &name }, input.head(&forge, &name)?);
         let base = match &input.base {
             Some(base) => RefName::branch(base)?,

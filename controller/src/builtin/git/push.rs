@@ -63,7 +63,7 @@ impl Tool for GitPush {
 
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
         let host = context.git()?;
-        let ((forge, name), branch) = (locate(&input.repo, &context.sandbox.spec)?, RefName::branch(&input.branch)?);
+        let ((forge, name), branch) = (locate(&input.repo, &context.spec)?, RefName::branch(&input.branch)?);
         let (survey, daemon) = (find_clone(input.path, &forge, &name, context).await?, context.daemon().await?);
         let push = Push::pin(&host, (&forge, &name), branch, (&daemon, &survey), &context.progress).await?;
         intent.summary += &format!(" to {} ({})", push.new.short(), count(push.commits, "commit", "commits"));

@@ -35,14 +35,14 @@ enum Checked {
 impl Baseline {
     pub(in crate::builtin) async fn take(path: &str, context: &Context) -> Option<Self> {
         let request = QueryRequest {
-            server: Some(server_of(path, &context.sandbox.language_servers())?),
+            server: Some(server_of(path, &context.spec.language_servers(context.policy().may_run_code()))?),
             operation: daemon::Operation::Diagnostics.into(),
             path: path.into(),
             timeout_ms: PATIENCE.as_millis() as u64,
             only_if_warm: true,
             ..Default::default()
         };
-        let (policy, places) = (context.sandbox.policy(), context.daemon().await.ok()?.places());
+        let (policy, places) = (context.policy(), context.daemon().await.ok()?.places());
         Reader { policy: &policy, places: &places }.may_read(path).then_some(())?;
         match check(&request, context).await {
             Checked::Errors(errors, _) => Some(Self { request, errors }),
@@ -68,7 +68,7 @@ impl Baseline {
             });
         }
         done.data["new_errors"] = Value::from_iter(new.iter().map(report::facts));
-        let (policy, places) = (context.sandbox.policy(), context.sandbox.spec.places());
+        let (policy, places) = (context.policy(), context.sandbox.spec.places());
         if !new.is_empty() {
             output.note(format!("[This change brought {} to the file:]", count(new.len() as u64, "error", "errors")));
         } else if !are_all {

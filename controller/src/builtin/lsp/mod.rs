@@ -92,7 +92,7 @@ impl Tool for Lsp {
     }
 
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
-        let (path, all) = (judged_path(intent), context.sandbox.language_servers());
+        let (path, all) = (judged_path(intent), context.spec.language_servers(context.policy().may_run_code()));
         let servers = match server_of(&path, &all) {
             Some(server) => vec![server],
             None if input.operation == Operation::WorkspaceSymbols => all,
@@ -114,7 +114,7 @@ impl Tool for Lsp {
             Operation::WorkspaceSymbols => daemon::Operation::WorkspaceSymbols,
             Operation::Implementation => daemon::Operation::Implementation,
         };
-        let timeout_ms = context.sandbox.spec.lsp.as_ref().and_then(|lsp| lsp.timeout_ms).unwrap_or(DEFAULT_TIMEOUT_MS);
+        let timeout_ms = context.spec.lsp.as_ref().and_then(|lsp| lsp.timeout_ms).unwrap_or(DEFAULT_TIMEOUT_MS);
         let request = |server| QueryRequest {
             server: Some(server),
             operation: operation.into(),
@@ -124,7 +124,7 @@ impl Tool for Lsp {
             query: input.query.clone().unwrap_or_default(),
             timeout_ms: timeout_ms.into(),
             only_if_warm: false,
-            compile: context.sandbox.may_run_code(),
+            compile: context.policy().may_run_code(),
         };
         Ok(Plan { operation: input.operation, requests: servers.into_iter().map(request).collect() })
     }
@@ -141,7 +141,7 @@ impl Tool for Lsp {
         if answers.iter().any(Result::is_ok) {
             answers.retain(|answer| !answer.as_ref().is_err_and(|failure| failure.reason == Reason::NotFound));
         }
-        let (policy, places) = (context.sandbox.policy(), daemon.places());
+        let (policy, places) = (context.policy(), daemon.places());
         let reader = report::Reader { policy: &policy, places: &places };
         Ok(reader.report(operation, answers.into_iter().collect::<Result<_>>()?, output))
     }

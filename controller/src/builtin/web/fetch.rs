@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::json;
 use url::Url;
 
-use super::{list, refuse_secrets, settings};
+use super::{list, settings};
 use crate::{
     net::{self, Guard},
     policy::{Effect, Intent, Permit, Subject},
@@ -54,7 +54,7 @@ impl Tool for WebFetch {
     }
 
     async fn prepare(&self, input: FetchInput, _: &mut Intent, context: &Context) -> Result<FetchInput> {
-        refuse_secrets(&input.url, context).map(|()| input)
+        context.refuse_secrets(&input.url).map(|()| input)
     }
 
     async fn preview(&self, plan: &mut FetchInput, _: &Context) -> Result<String> {
@@ -171,7 +171,7 @@ impl Tool for RssFeedReader {
     }
 
     async fn prepare(&self, input: FeedInput, _: &mut Intent, context: &Context) -> Result<FeedInput> {
-        refuse_secrets(&input.url, context).map(|()| input)
+        context.refuse_secrets(&input.url).map(|()| input)
     }
 
     async fn preview(&self, plan: &mut FeedInput, _: &Context) -> Result<String> {
@@ -215,7 +215,7 @@ fn intent(url: &str, spec: &Spec) -> Result<Intent> {
 }
 
 async fn get(url: &str, accept: &str, context: &Context) -> Result<Fetched> {
-    fetch::get(&*context.sandbox.gateway.net()?, fetch::parse_url(url)?, &guard(&context.sandbox.spec)?, accept).await
+    fetch::get(&*context.sandbox.gateway.net()?, fetch::parse_url(url)?, &guard(&context.spec)?, accept).await
 }
 
 fn redirected(target: &Url, output: &mut Output) -> Result<Done> {

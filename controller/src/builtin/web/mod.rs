@@ -9,27 +9,10 @@ pub(crate) use self::{
     fetch::{RssFeedReader, WebFetch},
     search::WebSearch,
 };
-use crate::{
-    config::WebSettings,
-    sandbox::Spec,
-    tool::{Context, Tool},
-    web::extract::Item,
-};
-
-/// The tools whose stored output is outside text.
-pub(crate) const NAMES: [&str; 3] = [WebFetch::NAME, WebSearch::NAME, RssFeedReader::NAME];
+use crate::{config::WebSettings, sandbox::Spec, web::extract::Item};
 
 fn settings(spec: &Spec) -> Result<&WebSettings> {
     spec.web.as_ref().ok_or_else(|| Reason::Setup.because("the profile has no web option"))
-}
-
-fn refuse_secrets(text: &str, context: &Context) -> Result<()> {
-    if context.secrets.redactor().finds(text.as_bytes()) {
-        return Err(Reason::SecretFound
-            .because("the request holds one of the operator's secrets, so it was not sent")
-            .hint("leave it out"));
-    }
-    Ok(())
 }
 
 fn list(items: &[Item]) -> String {

@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{list, refuse_secrets, settings};
+use super::{list, settings};
 use crate::{
     config::{Engine, HostPattern, SearchSettings},
     policy::{Effect, Intent, Permit, Subject},
@@ -94,13 +94,12 @@ impl Tool for WebSearch {
     }
 
     async fn prepare(&self, input: Input, _: &mut Intent, context: &Context) -> Result<Query> {
-        refuse_secrets(&json!([input.query, input.allowed_domains, input.blocked_domains]).to_string(), context)?;
+        context.refuse_secrets(&json!([input.query, input.allowed_domains, input.blocked_domains]).to_string())?;
         input.query()
     }
 
     async fn run(&self, permit: Permit<Query>, context: &Context, output: &mut Output) -> Result<Done> {
-        let (query, settings, net) =
-            (permit.into_plan(), engines(&context.sandbox.spec)?, context.sandbox.gateway.net()?);
+        let (query, settings, net) = (permit.into_plan(), engines(&context.spec)?, context.sandbox.gateway.net()?);
         let (searcher, mut engine, mut fell_back) =
             (Searcher { net: &net, settings, secrets: &context.secrets }, settings.first(), None);
         let (hits, filtered) = match searcher.search(engine, &query).await {

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::{
     policy::{Effect, Intent, Permit, Subject},
-    sandbox::Spec,
+    sandbox::{Spec, describe_exit},
     tool::{Context, DEADLINE, Done, Output, Safety, TerminalText, Tool, next},
 };
 
@@ -152,7 +152,7 @@ pub(super) fn note_refusals(context: &Context, since: Instant, output: &mut Outp
 }
 
 fn report(exit: Exit, process_id: &str, timeout_ms: u64, output: &mut Output) -> Done {
-    let ending = describe(&exit);
+    let ending = describe_exit(&exit);
     if exit.timed_out {
         output.note(format!(
             "[The command timed out after {timeout_ms} ms and was killed. Raise timeout_ms, or set background to true]"
@@ -178,22 +178,4 @@ fn report(exit: Exit, process_id: &str, timeout_ms: u64, output: &mut Output) ->
 /// As a shell would report it. A command that timed out has none.
 pub(super) fn exit_code(exit: &Exit) -> Option<i32> {
     exit.code.or(exit.signal.map(|signal| signal.saturating_add(128))).filter(|_| !exit.timed_out)
-}
-
-/// How a command ended, in a few words.
-pub(crate) fn describe(exit: &Exit) -> String {
-    let ending = match (exit.code, exit.signal.unwrap_or_default()) {
-        _ if exit.timed_out => "timed out".to_owned(),
-        _ if exit.supervisor_killed => "killed, because its parent process was".to_owned(),
-        (Some(code), _) => format!("exit code {code}"),
-        (None, number) => match nix::sys::signal::Signal::try_from(number) {
-            Ok(signal) => format!("killed by {signal}"),
-            Err(_) => format!("killed by signal {number}"),
-        },
-    };
-    if exit.oom_killed {
-        format!("{ending}; the sandbox ran out of memory, and the kernel killed a process")
-    } else {
-        ending
-    }
 }

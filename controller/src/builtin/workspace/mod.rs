@@ -16,7 +16,7 @@ use std::borrow::Cow;
 use sandboxd_proto::{Reason, Result};
 
 pub(crate) use self::{
-    bash::{Bash, describe as describe_exit},
+    bash::Bash,
     edit::Edit,
     ls::Ls,
     notebook_edit::NotebookEdit,

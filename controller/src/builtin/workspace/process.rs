@@ -11,12 +11,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    bash::{describe, exit_code, note_refusals},
+    bash::{exit_code, note_refusals},
     listed,
 };
 use crate::{
     policy::{Effect, Intent, Permit, Subject},
-    sandbox::{Daemon, Spec},
+    sandbox::{Daemon, Spec, describe_exit},
     tool::{Context, DEADLINE, Done, Output, Safety, TerminalText, Tool, count},
 };
 
@@ -180,8 +180,8 @@ async fn list(daemon: &Daemon, output: &mut Output) -> Result<Done> {
 fn state(process: &daemon::Process) -> String {
     match (&process.exit, process.running) {
         (None, _) => "running".to_owned(),
-        (Some(exit), true) => format!("its children are running; its shell ended with {}", describe(exit)),
-        (Some(exit), false) => format!("ended: {}", describe(exit)),
+        (Some(exit), true) => format!("its children are running; its shell ended with {}", describe_exit(exit)),
+        (Some(exit), false) => format!("ended: {}", describe_exit(exit)),
     }
 }
 

@@ -126,7 +126,7 @@ impl Tool for Grep {
     }
 
     async fn prepare(&self, input: GrepInput, intent: &mut Intent, context: &Context) -> Result<GrepRequest> {
-        let withheld = context.sandbox.policy().withheld(&intent.subject, &context.daemon().await?.places());
+        let withheld = context.policy().withheld(&intent.subject, &context.daemon().await?.places());
         let GrepInput { pattern, path, glob, ignore_case, literal, multiline, context, files_only, include_ignored } =
             input;
         let scope =

@@ -3,8 +3,7 @@
 use bytes::Bytes;
 use sandboxd_proto::{
     Reason, Result,
-    daemon::{Excerpt, Hunk, ReadTextRequest, Target, WriteRequest, WriteResponse, write_request::Step},
-    transport::CHUNK,
+    daemon::{Excerpt, Hunk, ReadTextRequest, Target, WriteResponse},
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -88,12 +87,8 @@ impl Tool for Write {
     async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
         let Plan { target, content } = permit.into_plan();
         let (path, size, content) = (target.path.clone(), content.len(), Bytes::from(content));
-        let data = (0..size).step_by(CHUNK).map(|start| Step::Data(content.slice(start..size.min(start + CHUNK))));
-        let steps = [Step::Target(target)].into_iter().chain(data).chain([Step::Commit(true)]);
-        let steps: Vec<_> = steps.map(|step| WriteRequest { step: Some(step) }).collect();
         let baseline = Baseline::take(&path, context).await;
-        let WriteResponse { sha256, created } =
-            context.daemon().await?.files().write(tokio_stream::iter(steps)).await?.into_inner();
+        let WriteResponse { sha256, created } = context.daemon().await?.write_file(target, content).await?;
         let verb = if created { "Created" } else { "Replaced" };
         output.note(format!("{verb} {path}: {}, sha256 {sha256}", count(size as u64, "byte", "bytes")));
         let mut done =

@@ -24,7 +24,15 @@ impl DaemonProcess {
         let run = async {
             let mut command = Command::new(program);
             command.arg("jail").env_clear().stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-            let mut child = command.spawn()?;
+            let mut spawned = command.spawn();
+            // In a library's program, another thread's child may still hold the file as it was being written.
+            for _ in 0..500 {
+                if spawned.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::ExecutableFileBusy) {
+                    tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+                    spawned = command.spawn();
+                }
+            }
+            let mut child = spawned?;
             if let Some(mut input) = child.stdin.take() {
                 input.write_all(&jail.encode_to_vec()).await?;
             }

@@ -160,9 +160,12 @@ class Client:
     async def cancel(self, call_id: str) -> None:
         await self._api.ask(self._api.tools.Cancel, tool_pb2.CancelRequest(call_id=call_id))
 
-    async def events(self, *, after: int | None = None, sandbox: str | None = None) -> AsyncIterator[Event]:
-        """Each change to the history, across restarts. `after` is an event's `cursor`, or 0 for all that is kept."""
-        request = history_pb2.WatchRequest(after=after, sandbox=sandbox)
+    async def events(self, *, after: int | None = None, sandbox: str | None = None, for_end_user: bool = False) -> AsyncIterator[Event]:
+        """Each change to the history, across restarts. `after` is an event's `cursor`, or 0 for all that is kept.
+
+        `for_end_user` gives only what each tool's `activity` lets end users see.
+        """
+        request = history_pb2.WatchRequest(after=after, sandbox=sandbox, for_end_user=for_end_user)
         async with aclosing(self._api.stream(self._api.history.Watch, request, again=True)) as replies:
             async for reply in replies:
                 request.after = reply.cursor

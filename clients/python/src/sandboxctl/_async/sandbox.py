@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import uuid
+import warnings
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Literal
@@ -129,12 +130,17 @@ class Sandbox(Files):
                 return Process(self._api, self.id, reply.event.started)
         raise errors.OutcomeUnknown("the sandbox did not say that the command started", "check what it has done")
 
-    async def tools(self, format: Literal["mcp", "openai", "anthropic"] = "mcp") -> list[dict[str, Any]]:
-        """As that API takes them."""
+    async def tools(
+        self, format: Literal["mcp", "openai", "anthropic"] = "mcp", *, message: str | None = None
+    ) -> list[dict[str, Any]]:
+        """What a model is to be given now, as that API takes it. Under `selection`, `message` binds those that fit it."""
         keys = {"mcp": "inputSchema", "openai": "parameters", "anthropic": "input_schema"}
         if format not in keys:
             raise errors.InvalidInput(f"{format!r} is not a format", "give mcp, openai or anthropic")
-        reply = await self._api.ask(self._api.tools.ListTools, tool_pb2.ListToolsRequest(sandbox=self.id))
+        request = tool_pb2.ListToolsRequest(sandbox=self.id, message=message)
+        reply = await self._api.ask(self._api.tools.ListTools, request)
+        for note in reply.notes:
+            warnings.warn(note, stacklevel=2)
         tools = [
             {"name": tool.name, "description": tool.description, keys[format]: json.loads(tool.input_schema_json)}
             for tool in reply.tools
@@ -150,19 +156,22 @@ class Sandbox(Files):
         on_approval: Callable[[Approval], Verdict | Awaitable[Verdict]] | None = None,
         wait: bool = True,
         idempotency_key: str | None = None,
+        user_token: str | None = None,
+        as_host: bool = False,
         **fields: Any,
     ) -> ToolResult:
         """Makes one call as an agent would, under policy. It runs once, even if the connection is lost on the way.
 
         Give a model's input as `arguments`, a mapping or its JSON, so that it cannot pass for an option of this method.
         A call that needs approval goes to `on_approval`, which takes an operator. Otherwise it waits for one, or without
-        `wait` returns `pending`.
+        `wait` returns `pending`. `user_token` is an end user's, for a tool that forwards one. `as_host` reaches hidden
+        and unbound tools too.
         """
         if isinstance(arguments, str) and fields:
             raise errors.InvalidInput("the input is given both as JSON and by name", "give one or the other")
         text = arguments if isinstance(arguments, str) else json.dumps({**(arguments or {}), **fields})
         key = idempotency_key or str(uuid.uuid4())
-        request = tool_pb2.CallRequest(sandbox=self.id, tool=tool, arguments_json=text, idempotency_key=key)
+        request = tool_pb2.CallRequest(sandbox=self.id, tool=tool, arguments_json=text, idempotency_key=key, user_token=user_token, as_host=as_host)
         call_id = None
         try:
             async with aclosing(self._api.stream(self._api.tools.Call, request, again=True)) as replies:

@@ -1,0 +1,190 @@
+//! Puts a catalog together, for a profile as for the library.
+
+use std::{collections::HashSet, fmt, sync::Arc};
+
+use super::{Catalog, Listed, options};
+use crate::{
+    config::{JOINT, ToolExposure},
+    policy::is_built_in,
+    sandbox::Spec,
+    tool::{CodeModeHost, Custom, Dynamic, DynamicToolProvider, FunctionTool, Provider, is_name},
+};
+
+/// Chooses tools, and the sandbox and the rules that they run under. Start with [`Tools::builder`](crate::Tools::builder).
+#[derive(Clone, Default)]
+#[must_use]
+pub struct ToolsBuilder {
+    pub(crate) added: Vec<Addition>,
+    pub(crate) cell_host: Option<Arc<dyn CodeModeHost>>,
+    pub(crate) setup: super::Setup,
+    /// Of the declared tools that were added.
+    pub(crate) names_in_use: Vec<String>,
+    sources: Vec<String>,
+    /// The first one.
+    mistake: Option<ToolsBuildError>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Addition {
+    Tool(Arc<Custom>),
+    Provider(Arc<dyn Provider>),
+}
+
+/// What [`ToolsBuilder::add`] takes: one tool, or several that belong together.
+pub trait ToolSource {
+    /// Two sources with the same ID are a mistake.
+    fn id(&self) -> Option<String> {
+        None
+    }
+
+    /// Adds its tools.
+    fn install(self, builder: ToolsBuilder) -> ToolsBuilder;
+}
+
+impl ToolSource for FunctionTool {
+    fn install(self, builder: ToolsBuilder) -> ToolsBuilder {
+        builder.tool(self)
+    }
+}
+
+/// Why [`ToolsBuilder::build`] refused.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ToolsBuildError {
+    /// Two tools have this name.
+    DuplicateName(String),
+    /// A built-in tool has this name, whether or not it is on. Rules that name it would not mean yours.
+    BuiltInName(String),
+    /// The catalog keeps this name for itself, as it does `run_code`, and any with `__` in it for providers.
+    ReservedName(String),
+    /// A tool has no name.
+    EmptyName,
+    /// Model APIs would not take this name.
+    InvalidName(String),
+    /// A source with this ID was added twice.
+    DuplicateSource(String),
+    /// The working directory, or the folder to mount, is an empty path.
+    EmptyDirectory,
+    /// The shell is an empty string.
+    EmptyShell,
+    /// A schema, a rule or a setting is wrong.
+    Setup(sandboxd_proto::Failure),
+}
+
+impl fmt::Display for ToolsBuildError {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::DuplicateName(name) => write!(out, "two tools are named {name}; rename one"),
+            Self::BuiltInName(name) => write!(out, "{name} is the name of a built-in tool; choose another"),
+            Self::ReservedName(name) => write!(out, "the name {name} is reserved; choose another, without `{JOINT}`"),
+            Self::EmptyName => write!(out, "a tool has an empty name; give it one"),
+            Self::InvalidName(name) => {
+                write!(out, "{name:?} cannot name a tool; use up to 64 ASCII letters, digits, `_` and `-`")
+            }
+            Self::DuplicateSource(id) => write!(out, "the source {id} is added twice; add it once"),
+            Self::EmptyDirectory => write!(out, "a directory is given as an empty path; name one, such as \".\""),
+            Self::EmptyShell => write!(out, "the shell is an empty string; name one, or leave it out"),
+            Self::Setup(failure) => write!(out, "{}", failure.to_string().trim_start_matches("error: ")),
+        }
+    }
+}
+
+impl std::error::Error for ToolsBuildError {}
+
+impl ToolsBuilder {
+    /// Adds a tool, with the builder's [`exposure`](Self::exposure) unless it has its own.
+    pub fn tool(mut self, tool: FunctionTool) -> Self {
+        let name = tool.name().to_owned();
+        match tool.into_custom() {
+            Ok(tool) => self.added.push(Addition::Tool(tool)),
+            Err(problem) => {
+                let failure =
+                    sandboxd_proto::Reason::Setup.because(format!("the schema of {name} is wrong: {problem}"));
+                return self
+                    .refuse(ToolsBuildError::Setup(failure.hint("give a struct, or the JSON Schema of an object")));
+            }
+        }
+        self
+    }
+
+    /// Adds a tool with an exposure of its own.
+    pub fn tool_with_exposure(self, tool: FunctionTool, exposure: ToolExposure) -> Self {
+        self.tool(tool.exposure(exposure))
+    }
+
+    /// Adds a tool, or a source of several.
+    #[allow(clippy::should_implement_trait, reason = "it is no sum")]
+    pub fn add(mut self, source: impl ToolSource) -> Self {
+        match source.id() {
+            Some(id) if self.sources.contains(&id) => return self.refuse(ToolsBuildError::DuplicateSource(id)),
+            id => self.sources.extend(id),
+        }
+        source.install(self)
+    }
+
+    /// Adds tools that may come and go.
+    pub fn provider(self, provider: impl DynamicToolProvider) -> Self {
+        self.shared_provider(Arc::new(provider))
+    }
+
+    /// The same, for a provider that you keep, or that several catalogs use.
+    pub fn shared_provider(self, provider: Arc<dyn DynamicToolProvider>) -> Self {
+        self.supplier(Arc::new(Dynamic::new(provider)))
+    }
+
+    /// Runs the cells of `run_code` there, and not in the sandbox.
+    pub fn code_mode_host(mut self, host: impl CodeModeHost) -> Self {
+        self.cell_host = Some(Arc::new(host));
+        self
+    }
+
+    pub(crate) fn supplier(mut self, provider: Arc<dyn Provider>) -> Self {
+        self.added.push(Addition::Provider(provider));
+        self
+    }
+
+    pub(crate) fn refuse(mut self, mistake: ToolsBuildError) -> Self {
+        self.mistake.get_or_insert(mistake);
+        self
+    }
+
+    /// The built-in tools that `spec` turns on, and then those that were added.
+    pub(crate) fn assemble(&self, spec: Spec) -> Result<Catalog, ToolsBuildError> {
+        self.check()?;
+        let (mut fixed, mut providers) = (options::built_in(&spec), Vec::new());
+        for addition in self.added.iter().cloned() {
+            match addition {
+                Addition::Tool(tool) => fixed.push(tool),
+                Addition::Provider(provider) => providers.push(provider),
+            }
+        }
+        Ok(Catalog {
+            spec: Arc::new(spec),
+            cell_host: self.cell_host.clone(),
+            fixed,
+            providers,
+            index: Default::default(),
+        })
+    }
+
+    pub(crate) fn check(&self) -> Result<(), ToolsBuildError> {
+        self.mistake.clone().map_or(Ok(()), Err)?;
+        let mut taken = HashSet::new();
+        let own = self
+            .added
+            .iter()
+            .filter_map(|addition| if let Addition::Tool(tool) = addition { Some(tool.name()) } else { None });
+        for name in own.chain(self.names_in_use.iter().chain(&self.setup.profile.tools).map(String::as_str)) {
+            let mistake = match name {
+                name if name.trim().is_empty() => return Err(ToolsBuildError::EmptyName),
+                name if options::is_always_offered(name) || name.contains(JOINT) => ToolsBuildError::ReservedName,
+                name if is_built_in(name) => ToolsBuildError::BuiltInName,
+                name if !is_name(name) => ToolsBuildError::InvalidName,
+                name if !taken.insert(name) => ToolsBuildError::DuplicateName,
+                _ => continue,
+            };
+            return Err(mistake(name.into()));
+        }
+        Ok(())
+    }
+}

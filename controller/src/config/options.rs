@@ -1,0 +1,123 @@
+//! The options of a profile that shape its catalog. A sandbox stores them as they are.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{SecretName, ServiceUrl};
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub(crate) struct Options {
+    /// The names of the declared tools that are switched on.
+    pub tools: Vec<String>,
+    pub exposure: ToolExposure,
+    pub activity: Activity,
+    pub code_mode: bool,
+    /// Its sandbox is there only to run cells.
+    pub no_workspace: bool,
+    pub selection: Option<Selection>,
+    pub embeddings: Option<Endpoint>,
+}
+
+impl Options {
+    /// Each with its key in the profile.
+    pub(crate) fn endpoints(&self) -> impl Iterator<Item = (&'static str, &Endpoint)> {
+        [("embeddings", &self.embeddings)].into_iter().filter_map(|(key, endpoint)| Some((key, endpoint.as_ref()?)))
+    }
+}
+
+/// Who may call a tool.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ToolExposure {
+    /// A model calls it from a cell of `run_code`.
+    CodeModeOnly,
+    /// A model calls it either way.
+    DirectAndCodeMode,
+    /// A model calls it by name.
+    #[default]
+    DirectOnly,
+    /// The host may call it, and a model may not.
+    Hidden,
+}
+
+impl ToolExposure {
+    pub(crate) fn is_direct(self) -> bool {
+        matches!(self, Self::DirectOnly | Self::DirectAndCodeMode)
+    }
+
+    pub(crate) fn is_in_code(self) -> bool {
+        matches!(self, Self::CodeModeOnly | Self::DirectAndCodeMode)
+    }
+}
+
+impl fmt::Display for ToolExposure {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(out)
+    }
+}
+
+/// What end users see of a call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Activity {
+    Hidden,
+    #[default]
+    Status,
+    Full,
+}
+
+impl fmt::Display for Activity {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(out)
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Selection {
+    pub mode: SelectionMode,
+    /// How many tools a message selects.
+    pub max: usize,
+    /// Names, perhaps with `*`, or [`Self::BUILT_IN`].
+    pub pinned: Vec<String>,
+}
+
+impl Selection {
+    /// Stands for the built-in tools that the profile turns on.
+    pub(crate) const BUILT_IN: &str = "@built_in";
+}
+
+impl Default for Selection {
+    fn default() -> Self {
+        Self { mode: SelectionMode::Keyword, max: 5, pinned: vec![Self::BUILT_IN.into()] }
+    }
+}
+
+/// How tools are chosen for a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SelectionMode {
+    /// Every tool is offered.
+    All,
+    /// By the words that they share with it. This needs no model.
+    Keyword,
+    /// By embeddings.
+    Vector,
+    /// By both.
+    Hybrid,
+}
+
+/// A model behind an OpenAI-compatible API.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Endpoint {
+    pub base_url: ServiceUrl,
+    #[serde(alias = "model")]
+    pub name: String,
+    pub key: Option<SecretName>,
+    /// More fields for each request, such as `temperature` or `dimensions`.
+    #[serde(default)]
+    pub parameters: serde_json::Map<String, serde_json::Value>,
+}

@@ -1,0 +1,121 @@
+//! Who makes a call and from where, and how that call reaches the other tools.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    controller::{Approval, ToolResult},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::Controller;
+use crate::{
+    catalog::{Caller, Seat, Via},
+    policy::Policy,
+    progress::Reporter,
+    sandbox::Sandbox,
+    secrets::Passing,
+    tool::{CodeModeHost, Context, Means, Offer, Toolbox},
+    who::Who,
+};
+
+#[derive(Clone)]
+pub(crate) struct Asker {
+    pub who: Who,
+    pub sandbox: Arc<Sandbox>,
+    pub seat: Arc<Seat>,
+    pub via: Via,
+    pub user_token: Option<Arc<Passing>>,
+    pub caller: Arc<dyn Caller>,
+    pub progress: Reporter,
+    /// The calls that wait on this one, outermost first.
+    pub lineage: Vec<String>,
+}
+
+struct Nobody;
+
+impl Caller for Nobody {
+    fn asking(&self, _: Approval) {}
+}
+
+/// The toolbox of one call. Its asker is that of the calls which this one makes.
+struct Inner(Arc<Controller>, Asker);
+
+impl Controller {
+    /// A sandbox's own model, with nobody listening.
+    pub(crate) fn asker(self: &Arc<Self>, who: &Who, sandbox: &Arc<Sandbox>) -> Result<Asker> {
+        Ok(Asker {
+            who: who.clone(),
+            seat: self.seat(sandbox)?,
+            sandbox: sandbox.clone(),
+            via: Via::Model,
+            user_token: None,
+            caller: Arc::new(Nobody),
+            progress: Reporter::new(|_| {}),
+            lineage: Vec::new(),
+        })
+    }
+
+    pub(super) fn context(self: &Arc<Self>, asker: &Asker, call_id: &str) -> Context {
+        let mut inner = Asker { via: Via::Cell, ..asker.clone() };
+        inner.lineage.push(call_id.into());
+        Context {
+            call_id: call_id.into(),
+            sandbox: asker.sandbox.clone(),
+            spec: asker.seat.catalog.spec.clone(),
+            store: self.store.clone(),
+            secrets: asker.sandbox.ledger.secrets.clone(),
+            vault: self.vault.clone(),
+            git: self.git.clone(),
+            progress: asker.progress.clone(),
+            user_token: asker.user_token.clone(),
+            toolbox: Arc::new(Inner(self.clone(), inner)),
+        }
+    }
+
+    /// The call goes on in a task of its own, so that one whose future is dropped still ends on record.
+    pub(crate) fn call_apart(
+        self: &Arc<Self>,
+        asker: Asker,
+        tool: String,
+        arguments: String,
+    ) -> BoxFuture<'static, Result<ToolResult>> {
+        let (controller, dropped) = (self.clone(), CancellationToken::new());
+        Box::pin(async move {
+            let _guard = dropped.clone().drop_guard();
+            let call =
+                tokio::spawn(
+                    async move { controller.call(asker, (&tool, &arguments, None), dropped.cancelled()).await },
+                );
+            call.await.map_err(|error| Reason::Internal.because(error.to_string()))?
+        })
+    }
+}
+
+#[tonic::async_trait]
+impl Toolbox for Inner {
+    fn policy(&self) -> Arc<Policy> {
+        self.1.sandbox.policy()
+    }
+
+    async fn offers(&self, means: &Means) -> (Vec<Offer>, Vec<Failure>) {
+        self.1.seat.offers(means).await
+    }
+
+    async fn search(&self, query: &str, most: usize, means: &Means) -> Result<(Vec<String>, Option<Failure>)> {
+        self.1.seat.search(query, most, means).await
+    }
+
+    fn bind(&self, names: &[String]) -> Result<()> {
+        self.1.seat.bind(names)
+    }
+
+    fn call(&self, tool: String, arguments: String) -> BoxFuture<'static, Result<ToolResult>> {
+        self.0.call_apart(self.1.clone(), tool, arguments)
+    }
+
+    fn cell_host(&self) -> Option<Arc<dyn CodeModeHost>> {
+        self.1.seat.catalog.cell_host.clone()
+    }
+}

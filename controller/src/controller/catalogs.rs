@@ -1,0 +1,98 @@
+//! The catalog of each sandbox and each profile.
+
+use std::sync::Arc;
+
+use sandboxd_proto::{Reason, Result, controller::ListToolsRequest};
+
+use super::Controller;
+use crate::{
+    catalog::{Catalog, Seat, ToolsBuilder},
+    declared::Switched,
+    lock,
+    net::Net,
+    policy::Policy,
+    sandbox::{Sandbox, Spec},
+    tool::Means,
+    who::{Role, Who},
+};
+
+/// A sandbox's tools or a profile's, for listing them and for judging a call.
+pub(crate) struct Outlook {
+    pub seat: Arc<Seat>,
+    pub means: Means,
+    pub policy: Arc<Policy>,
+}
+
+impl Controller {
+    /// It is made at the sandbox's first use, and lasts as long as that does.
+    pub(super) fn seat(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<Arc<Seat>> {
+        let mut seats = lock(&self.seats);
+        if let Some(seat) = seats.get(&sandbox.id) {
+            return Ok(seat.clone());
+        }
+        let seat = Arc::new(Seat::of_sandbox(self.catalog(sandbox.spec.clone())?, &self.store, &sandbox.id)?);
+        seats.insert(sandbox.id.clone(), seat.clone());
+        let (controller, removed, id) = (Arc::downgrade(self), sandbox.removed.clone(), sandbox.id.clone());
+        tokio::spawn(async move {
+            removed.cancelled().await;
+            controller.upgrade().map(|controller| lock(&controller.seats).remove(&id))
+        });
+        Ok(seat)
+    }
+
+    pub(super) fn catalog(&self, spec: Spec) -> Result<Catalog> {
+        let mut builder: ToolsBuilder = self.builder.clone();
+        if !spec.options.tools.is_empty() {
+            builder = builder.supplier(Arc::new(self.declared(&spec)));
+        }
+        builder.assemble(spec).map_err(|mistake| Reason::Setup.because(mistake.to_string()))
+    }
+
+    fn declared(&self, spec: &Spec) -> Switched {
+        Switched::new(self.shelf.clone(), spec.options.tools.clone())
+    }
+
+    /// Refuses a spec whose tools cannot work for this team.
+    pub(super) fn vet(&self, spec: &Spec, team: &str) -> Result<()> {
+        if spec.options.tools.is_empty() {
+            return Ok(());
+        }
+        self.declared(spec).vet(
+            !spec.options.no_workspace,
+            team,
+            Some(&self.means(team, Arc::new(Net::plain()), None)?),
+        )
+    }
+
+    /// A caller need not name its sandbox.
+    pub(crate) fn outlook(
+        self: &Arc<Self>,
+        who: &Who,
+        ListToolsRequest { sandbox, profile, .. }: ListToolsRequest,
+    ) -> Result<Outlook> {
+        if let Some(sandbox) = sandbox.or_else(|| who.sandbox.clone().filter(|_| profile.is_none())) {
+            let sandbox = self.sandboxes.find(who, &sandbox)?;
+            return Ok(Outlook {
+                seat: self.seat(&sandbox)?,
+                means: self.means_in(&sandbox)?,
+                policy: sandbox.policy(),
+            });
+        }
+        who.must_be(Role::Orchestrator, "look at a profile")?;
+        let (spec, team) = (Spec::of_profile(who, profile, &self.home)?, who.own_team());
+        self.declared(&spec).vet(!spec.options.no_workspace, team, None)?;
+        let net = Net::new(&spec.network, self.vault.of(team)?, &self.home.scratch())?;
+        let (means, policy) =
+            (self.means(team, Arc::new(net), None)?, Arc::new(Policy::new(spec.permissions.clone())?));
+        Ok(Outlook { seat: Arc::new(Seat::new(Arc::new(self.catalog(spec)?))), means, policy })
+    }
+
+    pub(crate) fn means_in(&self, sandbox: &Arc<Sandbox>) -> Result<Means> {
+        self.means(sandbox.team(), sandbox.gateway.net()?, Some(sandbox.clone()))
+    }
+
+    fn means(&self, team: &str, net: Arc<Net>, sandbox: Option<Arc<Sandbox>>) -> Result<Means> {
+        let (secrets, vault, store) = (self.vault.of(team)?, self.vault.clone(), self.store.clone());
+        Ok(Means { team: team.into(), net, secrets, vault, store, sandbox, may_dial: true, user_token: None })
+    }
+}

@@ -1,0 +1,65 @@
+//! What the library gives back.
+
+use sandboxd_proto::{
+    Failure, Reason,
+    controller::{Tool, ToolResult},
+};
+use serde_json::{Value, json};
+
+/// A tool, as a model is told of it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ToolDefinition {
+    /// What a call names.
+    pub name: String,
+    /// For the model.
+    pub description: String,
+    /// A JSON Schema.
+    pub input_schema: Value,
+}
+
+impl ToolDefinition {
+    pub(super) fn new(Tool { name, description, input_schema_json, .. }: Tool) -> Self {
+        Self { name, description, input_schema: serde_json::from_str(&input_schema_json).unwrap_or_default() }
+    }
+
+    /// An item of `tools` in a request to an OpenAI-compatible chat API.
+    pub fn to_openai(&self) -> Value {
+        json!({"type": "function", "function": {"name": self.name, "description": self.description, "parameters": self.input_schema}})
+    }
+
+    /// An item of `tools` in a request to Anthropic's Messages API.
+    pub fn to_anthropic(&self) -> Value {
+        json!({"name": self.name, "description": self.description, "input_schema": self.input_schema})
+    }
+}
+
+/// The outcome of a call.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ToolOutput {
+    /// For `read_tool_result`.
+    pub call_id: String,
+    /// What the model reads. It is enough on its own.
+    pub text: String,
+    /// Part of the text was left out, and `read_tool_result` has it.
+    pub truncated: bool,
+    /// Facts for programs. What one of your own tools returned is its `result`.
+    pub data: Value,
+    /// Why it failed, or was denied.
+    pub error: Option<Failure>,
+    /// Each with its media type.
+    pub images: Vec<(String, Vec<u8>)>,
+}
+
+impl ToolOutput {
+    pub(super) fn new(ToolResult { call_id, text, truncated, data_json, error, images, .. }: ToolResult) -> Self {
+        let error = error.map(|error| Failure {
+            reason: Reason::from_name(&error.reason).unwrap_or(Reason::Internal),
+            message: error.message,
+            hint: error.hint,
+        });
+        let images = images.into_iter().map(|image| (image.media_type, image.data.into())).collect();
+        Self { call_id, text, truncated, data: serde_json::from_str(&data_json).unwrap_or_default(), error, images }
+    }
+}

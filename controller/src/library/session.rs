@@ -1,0 +1,113 @@
+//! A controller in process, its state, and its one sandbox.
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, Weak},
+};
+
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    controller::{Approval, CreateRequest},
+};
+
+use crate::{
+    catalog::{Caller, Judge, ToolsBuilder},
+    config::Profile,
+    controller::{Asker, Controller},
+    home::Home,
+    policy::Answer,
+    progress::Reporter,
+    sandbox::host_env,
+    who::{DEFAULT_TEAM, Who},
+};
+
+pub(super) struct Session {
+    pub controller: Arc<Controller>,
+    pub asker: Asker,
+    scratch: Option<Scratch>,
+    runtime: tokio::runtime::Handle,
+}
+
+/// A state folder that goes with its session.
+struct Scratch(PathBuf);
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = sandboxd_archive::remove_tree(&self.0);
+    }
+}
+
+impl Session {
+    pub(super) async fn start(builder: ToolsBuilder, profile: Profile) -> Result<Self> {
+        let setup = builder.setup.clone();
+        let (state, scratch) = match &setup.state {
+            Some(state) => {
+                (std::path::absolute(state).map_err(|error| Failure::io("find the state folder", error))?, None)
+            }
+            None => {
+                let made = tempfile::Builder::new().prefix("sandboxctl-").tempdir();
+                let folder = made.map_err(|error| Failure::io("make a state folder", error))?.keep();
+                (folder.clone(), Some(Scratch(folder)))
+            }
+        };
+        let (config, name) = setup.origin.unzip();
+        let home = Home { config: config.unwrap_or_else(|| state.join("config.toml")), state };
+        let open = tokio::task::spawn_blocking(move || Controller::open(&home, true, Arc::default(), builder));
+        let controller = open.await.map_err(|error| Reason::Internal.because(error.to_string()))??;
+        for (name, value) in setup.secrets {
+            controller.vault.of(DEFAULT_TEAM)?.lend(&name, value)?;
+        }
+        let mount = setup.mount.map(|folder| folder.to_string_lossy().into_owned());
+        let request =
+            CreateRequest { profile: name, mount, ephemeral: true, host_env: host_env(), ..Default::default() };
+        let (who, progress) = (Who::owner(), Reporter::new(|_| {}));
+        // Unoptimized, these futures would fill a small thread's stack.
+        let made = Box::pin(controller.create(&who, (request, Some(profile)), &progress, std::future::pending)).await?;
+        if let Some(client) = setup.client {
+            let _ = made.sandbox.gateway.net()?.own_client.set(client);
+        }
+        let caller = Arc::new(Callback(Arc::downgrade(&controller), setup.approver));
+        let asker = Asker { caller, ..controller.asker(&Who::owner(), &made.sandbox)? };
+        Ok(Self { controller, asker, scratch, runtime: tokio::runtime::Handle::current() })
+    }
+
+    pub(super) async fn close(&self) -> Result<()> {
+        self.controller.sandboxes.remove(&Who::owner(), &self.asker.sandbox).await
+    }
+}
+
+impl Drop for Session {
+    /// On a runtime that is ending, the task is dropped with all that it holds, and the daemon ends with its connection.
+    fn drop(&mut self) {
+        if !self.asker.sandbox.removed.is_cancelled() {
+            let (controller, sandbox, scratch) =
+                (self.controller.clone(), self.asker.sandbox.clone(), self.scratch.take());
+            self.runtime.spawn(async move {
+                controller.sandboxes.discard(&sandbox).await;
+                drop(scratch);
+            });
+        }
+    }
+}
+
+/// Stands in for the operator.
+struct Callback(Weak<Controller>, Option<Judge>);
+
+impl Caller for Callback {
+    fn asking(&self, approval: Approval) {
+        let (controller, judge, id) = (self.0.clone(), self.1.clone(), approval.call_id.clone());
+        tokio::spawn(async move {
+            let answer = match judge {
+                None => {
+                    Answer::Denied(Some(format!("it needs approval, and nobody is there to ask: {}", approval.reason)))
+                }
+                // One that panics has not said yes.
+                Some(judge) => match tokio::spawn(async move { judge(approval).await }).await {
+                    Ok(true) => Answer::Approved,
+                    _ => Answer::Denied(None),
+                },
+            };
+            controller.upgrade().map(|controller| controller.approvals.answer(&Who::owner(), &id, answer))
+        });
+    }
+}

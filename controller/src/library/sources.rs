@@ -1,0 +1,131 @@
+//! What a builder can be given, besides tools that are written in Rust.
+
+use std::{path::PathBuf, sync::Arc};
+
+use sandboxd_proto::{Failure, Reason, Result};
+
+use crate::{
+    catalog::{ToolSource, ToolsBuildError, ToolsBuilder},
+    config::{Declarations, Endpoint, Engine, EngineSettings, SearchSettings, SecretName, ServiceUrl},
+    declared::{Shelf, Switched},
+};
+
+/// The workspace tools, on a folder of this machine. It is mounted in a `local` sandbox, with its `.git` read-only.
+#[derive(Clone, Debug)]
+pub struct WorkspaceTools(PathBuf);
+
+impl WorkspaceTools {
+    /// A relative path is taken from the current directory.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self(folder.into())
+    }
+}
+
+impl ToolSource for WorkspaceTools {
+    fn id(&self) -> Option<String> {
+        Some("workspace".into())
+    }
+
+    fn install(self, mut builder: ToolsBuilder) -> ToolsBuilder {
+        let Ok(folder) = std::path::absolute(self.0) else { return builder.refuse(ToolsBuildError::EmptyDirectory) };
+        builder.setup.mount = Some(folder);
+        builder.workspace(true)
+    }
+}
+
+/// Tools and MCP servers that are declared as in `config.toml`, in `[tool.NAME]` tables. All are switched on.
+pub struct DeclaredTools(Declarations);
+
+impl DeclaredTools {
+    /// Reads TOML.
+    pub fn parse(text: &str) -> Result<Self> {
+        Declarations::parse("declared tools".as_ref(), text.trim_start_matches('\u{feff}')).map(Self)
+    }
+}
+
+impl ToolSource for DeclaredTools {
+    fn install(self, mut builder: ToolsBuilder) -> ToolsBuilder {
+        let names = Vec::from_iter(self.0.tools.keys().cloned());
+        builder.setup.needs_cells |=
+            self.0.tools.values().any(|tool| tool.exposure.is_some_and(|own| own.is_in_code()));
+        builder.names_in_use.extend(names.clone());
+        let tools = Switched::new(Shelf::of(self.0), names);
+        match tools.vet(true, crate::who::DEFAULT_TEAM, None) {
+            Ok(()) => builder.supplier(Arc::new(tools)),
+            Err(failure) => builder.refuse(ToolsBuildError::Setup(failure)),
+        }
+    }
+}
+
+/// The backend of `web_search`. `true` is DuckDuckGo, which needs no key, and `false` is none. A `key` is the name of a
+/// [secret](ToolsBuilder::secret).
+pub struct WebSearch(pub(super) Result<Option<SearchSettings>>);
+
+impl From<bool> for WebSearch {
+    fn from(is_on: bool) -> Self {
+        Self(Ok(is_on.then(SearchSettings::default)))
+    }
+}
+
+impl WebSearch {
+    /// Exa.
+    pub fn exa(key: &str) -> Self {
+        Self::of(Engine::Exa, key)
+    }
+
+    /// Brave.
+    pub fn brave(key: &str) -> Self {
+        Self::of(Engine::Brave, key)
+    }
+
+    /// Tavily.
+    pub fn tavily(key: &str) -> Self {
+        Self::of(Engine::Tavily, key)
+    }
+
+    /// Bocha.
+    pub fn bocha(key: &str) -> Self {
+        Self::of(Engine::Bocha, key)
+    }
+
+    /// Reaches the backend at another address.
+    #[must_use]
+    pub fn base_url(self, url: &str) -> Self {
+        let moved = |mut settings: SearchSettings| {
+            settings.of_mut(settings.first()).base_url = Some(service_url(url)?);
+            Ok(settings)
+        };
+        Self(self.0.and_then(|settings| settings.map(moved).transpose()))
+    }
+
+    fn of(backend: Engine, key: &str) -> Self {
+        let mut settings = SearchSettings { backend, ..Default::default() };
+        *settings.of_mut(backend) = EngineSettings { key: Some(SecretName { secret: key.into() }), base_url: None };
+        Self(Ok(Some(settings)))
+    }
+}
+
+/// A model behind an OpenAI-compatible API.
+pub struct ModelEndpoint(pub(super) Result<Endpoint>);
+
+impl ModelEndpoint {
+    /// `base_url` often ends in `/v1`.
+    pub fn new(base_url: &str, name: &str) -> Self {
+        Self(service_url(base_url).map(|base_url| Endpoint {
+            base_url,
+            name: name.into(),
+            key: None,
+            parameters: Default::default(),
+        }))
+    }
+
+    /// The name of the [secret](ToolsBuilder::secret) that holds its key.
+    #[must_use]
+    pub fn key(self, secret: &str) -> Self {
+        Self(self.0.map(|endpoint| Endpoint { key: Some(SecretName { secret: secret.into() }), ..endpoint }))
+    }
+}
+
+fn service_url(url: &str) -> Result<ServiceUrl, Failure> {
+    url.to_owned().try_into().map_err(|form: &str| Reason::Setup.because("a base_url is wrong").hint(form))
+}

@@ -1,0 +1,51 @@
+//! What makes the options of a profile's catalog a setup error, whatever the machine.
+
+use sandboxd_proto::{Reason, Result};
+
+use crate::{
+    config::{JOINT, Profile, Selection, SelectionMode, names_tool, wildcard},
+    policy::{Policy, is_built_in},
+};
+
+const MAX_SELECTED: usize = 128;
+
+pub(super) fn check(profile: &Profile) -> Result<()> {
+    let refuse = |key: &str, problem: String, hint: &str| {
+        Err(profile.origins.blame(key, Reason::Setup.because(problem).hint(hint)))
+    };
+    if let Some(name) = profile.declared.keys().find(|name| is_built_in(name)) {
+        let problem = format!("{name} is built in, so it cannot be declared, disabled or shared");
+        return refuse(
+            &format!("tool.{name}"),
+            problem,
+            "choose another name, or keep it from running with a deny rule",
+        );
+    }
+    // What a provider has is not known until it is asked.
+    let is_own = |pattern: &str| {
+        let of_provider = |name: &str| pattern.split_once(JOINT).is_some_and(|(own, _)| wildcard(own.split('*'), name));
+        let is_provider = |name: &String| profile.declared.get(name).is_some_and(|tool| tool.is_provider);
+        let is_named = |name: &String| names_tool(pattern, name) || is_provider(name) && of_provider(name);
+        profile.has_unknown_tools || profile.tools.iter().chain(&profile.added_tools).any(is_named)
+    };
+    Policy::checked(profile.permissions.clone(), &profile.origins, &is_own)?;
+    let options = profile.options();
+    if profile.code_mode == Some(false) && options.code_mode {
+        return refuse("code_mode", "a tool's exposure needs Code Mode".into(), "set code_mode = true");
+    }
+    if let Some(selection) = &options.selection {
+        if matches!(selection.mode, SelectionMode::Vector | SelectionMode::Hybrid) && options.embeddings.is_none() {
+            let hint = r#"add embeddings = { base_url = "...", name = "..." }, or use the mode "keyword""#;
+            return refuse("selection", "this mode of selection needs embeddings".into(), hint);
+        }
+        if !(1..=MAX_SELECTED).contains(&selection.max) {
+            return refuse("selection", "selection.max is out of range".into(), &format!("give 1 to {MAX_SELECTED}"));
+        }
+        let is_known = |name: &&String| *name == Selection::BUILT_IN || is_built_in(name) || is_own(name);
+        if let Some(name) = selection.pinned.iter().find(|name| !is_known(name)) {
+            let hint = r#"name a built-in tool, one of the profile's `tools`, or "@built_in""#;
+            return refuse("pinned", format!("the pinned tool {name:?} is not there"), hint);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,143 @@
+//! What a call may use.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use sandboxd_proto::{Failure, Reason, Result, controller::ToolResult, daemon::StatRequest};
+
+use super::{CodeModeHost, Declaration};
+use crate::{
+    config::{Endpoint, ToolExposure},
+    git::{GitHost, GitStore},
+    model::Model,
+    net::{Guard, Net},
+    policy::{Decision, Effect, Intent, Policy, Subject},
+    progress::Reporter,
+    sandbox::{Daemon, Sandbox, Spec},
+    secrets::{Passing, Secrets, Vault},
+    store::Store,
+};
+
+pub(crate) struct Context {
+    pub call_id: String,
+    pub sandbox: Arc<Sandbox>,
+    /// The settings of its tools.
+    pub spec: Arc<Spec>,
+    pub store: Arc<Store>,
+    pub secrets: Arc<Secrets>,
+    pub vault: Arc<Vault>,
+    pub git: Arc<GitStore>,
+    pub progress: Reporter,
+    pub user_token: Option<Arc<Passing>>,
+    pub toolbox: Arc<dyn Toolbox>,
+}
+
+/// The other tools, as one call sees them.
+#[tonic::async_trait]
+pub(crate) trait Toolbox: Send + Sync {
+    /// As it is now.
+    fn policy(&self) -> Arc<Policy>;
+
+    /// Those that a model may use, and why there may be more.
+    async fn offers(&self, means: &Means) -> (Vec<Offer>, Vec<Failure>);
+
+    /// The names of those that fit best, and what fell short in ranking them.
+    async fn search(&self, query: &str, most: usize, means: &Means) -> Result<(Vec<String>, Option<Failure>)>;
+
+    fn bind(&self, names: &[String]) -> Result<()>;
+
+    /// A cell's call, which is checked and recorded by itself. Dropping the future cancels it.
+    fn call(&self, tool: String, arguments: String) -> BoxFuture<'static, Result<ToolResult>>;
+
+    /// Where cells run, if not in the sandbox.
+    fn cell_host(&self) -> Option<Arc<dyn CodeModeHost>>;
+}
+
+pub(crate) struct Offer {
+    pub declaration: Arc<Declaration>,
+    pub exposure: ToolExposure,
+    pub is_bound: bool,
+}
+
+/// What it takes to ask a provider or a model. A profile has these too, but for the sandbox.
+#[derive(Clone)]
+pub(crate) struct Means {
+    pub team: String,
+    pub net: Arc<Net>,
+    pub secrets: Arc<Secrets>,
+    pub vault: Arc<Vault>,
+    pub store: Arc<Store>,
+    pub sandbox: Option<Arc<Sandbox>>,
+    /// Otherwise a provider's tools are taken to be there, and it is not asked.
+    pub may_dial: bool,
+    pub user_token: Option<Arc<Passing>>,
+}
+
+impl Means {
+    pub(crate) fn model<'a>(&'a self, endpoint: &'a Endpoint) -> Model<'a> {
+        Model { endpoint, net: &self.net, secrets: &self.secrets }
+    }
+
+    /// A tool that a team owns uses that team's, whoever calls it.
+    pub(crate) fn secrets_of(&self, owner: Option<&str>) -> Result<Arc<Secrets>> {
+        owner.map_or_else(|| Ok(self.secrets.clone()), |team| self.vault.of(team))
+    }
+}
+
+impl Context {
+    pub(crate) fn means(&self) -> Result<Means> {
+        Ok(Means {
+            team: self.sandbox.team().into(),
+            net: self.sandbox.gateway.net()?,
+            secrets: self.secrets.clone(),
+            vault: self.vault.clone(),
+            store: self.store.clone(),
+            sandbox: Some(self.sandbox.clone()),
+            may_dial: true,
+            user_token: self.user_token.clone(),
+        })
+    }
+
+    pub(crate) fn git(&self) -> Result<GitHost> {
+        let storage = Guard::new("network.allow_private", &self.sandbox.spec.network.allow_private);
+        Ok(GitHost {
+            shared: self.git.clone(),
+            net: self.sandbox.gateway.net()?,
+            storage,
+            secrets: self.secrets.clone(),
+        })
+    }
+
+    pub(crate) async fn daemon(&self) -> Result<Daemon> {
+        self.sandbox.daemon().await
+    }
+
+    pub(crate) fn policy(&self) -> Arc<Policy> {
+        self.toolbox.policy()
+    }
+
+    /// For what is about to leave the host.
+    pub(crate) fn refuse_secrets(&self, text: &str) -> Result<()> {
+        if self.secrets.redactor().finds(text.as_bytes()) {
+            return Err(Reason::SecretFound
+                .because("the request holds one of the operator's secrets, so it was not sent")
+                .hint("leave it out"));
+        }
+        Ok(())
+    }
+
+    /// Resolves a path for a tool that is not judged by paths. Leave to call it is no leave to do what a rule keeps
+    /// from `tool`, which is `read` or `write`.
+    pub(crate) async fn unguarded_path(&self, tool: &str, path: &str) -> Result<String> {
+        let daemon = self.daemon().await?;
+        let real = daemon.files().stat(StatRequest { path: path.into() }).await?.into_inner().resolved_path;
+        let subject = Subject::Path(path.into(), Some(real.clone().into()));
+        let intent = Intent { effect: Effect::Read, subject, summary: String::new() };
+        match self.policy().judge(tool, &intent, &daemon.places()) {
+            ruling if ruling.decision() == Decision::Allow => Ok(real),
+            ruling => Err(Reason::PermissionDenied
+                .because(format!("cannot {tool} {path}: {}", ruling.why))
+                .hint(format!("only the {tool} tool can ask about that file"))),
+        }
+    }
+}

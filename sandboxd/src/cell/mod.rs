@@ -1,0 +1,82 @@
+//! `sandboxd cell`: runs one cell of JavaScript, which can reach nothing but its own standard streams.
+//!
+//! Each line on those is a JSON object. The first that comes in is the [`Cell`], and each later one answers a call.
+
+use std::{
+    cell::Cell as Shared,
+    io::{self, Write},
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use rquickjs::{CatchResultExt, Context, Ctx, Function, Object, Runtime, Value, context::EvalOptions};
+use sandboxd_proto::{Failure, Reason, Result};
+use serde::Deserialize;
+use serde_json::json;
+
+#[derive(Deserialize)]
+struct Cell {
+    code: String,
+    /// The names that it may call.
+    tools: Vec<String>,
+    /// Waiting for a call does not count.
+    timeout_ms: u64,
+    memory_bytes: usize,
+}
+
+pub(crate) fn run() -> Result<()> {
+    let unreadable = |error: &dyn std::fmt::Display| Reason::InvalidInput.because(format!("that is no cell: {error}"));
+    let cell: Cell = serde_json::from_str(&receive().unwrap_or_default()).map_err(|error| unreadable(&error))?;
+    let broken = |error| Reason::Internal.because(format!("cannot start the engine: {error}"));
+    let runtime = Runtime::new().map_err(broken)?;
+    let context = Context::full(&runtime).map_err(broken)?;
+    let deadline = Rc::new(Shared::new(Instant::now() + Duration::from_millis(cell.timeout_ms.min(1 << 32))));
+    let watched = deadline.clone();
+    runtime.set_memory_limit(cell.memory_bytes);
+    runtime.set_interrupt_handler(Some(Box::new(move || Instant::now() >= watched.get())));
+    runtime.set_host_promise_rejection_tracker(Some(Box::new(|engine, promise, reason, is_handled| {
+        let track = engine.globals().get::<_, Function>("__rejected");
+        let _ = track.and_then(|track| track.call::<_, ()>((promise, reason, is_handled))).catch(&engine);
+    })));
+    let error = context
+        .with(|engine| drive(&engine, &cell, &deadline).catch(&engine).unwrap_or_else(|error| Some(error.to_string())));
+    let end = match error {
+        _ if Instant::now() >= deadline.get() => json!({"end": "timed_out"}),
+        // With no room for an error, the engine throws null.
+        Some(error) if error.contains("out of memory") || error == "null" => json!({"end": "out_of_memory"}),
+        Some(error) => json!({"end": "threw", "error": error}),
+        None => json!({"end": "done"}),
+    };
+    writeln!(io::stdout(), "{end}").map_err(|error| Failure::io("end the cell", error))?;
+    // To take the engine apart would only take time.
+    std::process::exit(0)
+}
+
+/// Returns what the cell threw.
+fn drive<'js>(engine: &Ctx<'js>, cell: &Cell, deadline: &Shared<Instant>) -> rquickjs::Result<Option<String>> {
+    let send = Function::new(engine.clone(), |line: String| writeln!(io::stdout(), "{line}").is_ok())?;
+    let prelude: Object = engine.eval::<Function, _>(include_str!("prelude.js"))?.call((send, cell.tools.clone()))?;
+    let step = |name: &str| prelude.get::<_, Function>(name);
+    let mut options = EvalOptions::default();
+    (options.filename, options.strict) = (Some("cell".into()), false);
+    // It shares the code's first line, so that line numbers stay true.
+    let source = format!("(async () => {{{}\n}})", cell.code.replace('\0', "\\0"));
+    step("start")?.call::<_, ()>((engine.eval_with_options::<Value, _>(source, options)?,))?;
+    loop {
+        if let Err(error) = engine.drain_jobs() {
+            return Ok(Some(error.to_string()));
+        }
+        let (is_waiting, error) = (step("isWaiting")?.call::<_, bool>(())?, step("error")?.call(())?);
+        if !is_waiting || Instant::now() >= deadline.get() {
+            return Ok(error);
+        }
+        let paused = Instant::now();
+        let Some(answer) = receive() else { return Ok(Some("the controller has gone".into())) };
+        deadline.set(deadline.get() + paused.elapsed());
+        step("answer")?.call::<_, ()>((answer,))?;
+    }
+}
+
+fn receive() -> Option<String> {
+    io::stdin().lines().next()?.ok()
+}

@@ -1,0 +1,28 @@
+//! Declared tools, selection and Code Mode. MCP providers are tested in `tests/python`.
+
+mod auth;
+mod code;
+mod http;
+mod sandboxed;
+mod selection;
+mod terms;
+
+use sandboxd_tests::{Rig, Sandbox, Target};
+
+/// A table for a tool that takes a string `id`.
+fn tool(name: &str, kind: &str, keys: &str) -> String {
+    format!(
+        "[tool.{name}]\ntype = '{kind}'\ndescription = 'Does {name}.'\ninput.properties.id.type = 'string'\n{keys}\n"
+    )
+}
+
+/// A profile that has every declared tool, with `more` in it.
+fn config(more: &str, tools: &str) -> String {
+    format!("[profile.default]\ntools = ['*']\n{more}\n{tools}")
+}
+
+/// Nothing asks in it.
+fn sandbox_with(rig: Rig, more: &str, tools: &str) -> Sandbox {
+    rig.configure(&config(more, tools));
+    Target::Local.sandbox_in(rig, &["--mode", "allow_all"])
+}
