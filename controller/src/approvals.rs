@@ -2,7 +2,10 @@
 
 use std::{sync::Mutex, time::Duration};
 
-use sandboxd_proto::{Reason, Result, controller::Approval};
+use sandboxd_proto::{
+    Reason, Result,
+    controller::{Approval, Question as Asked, Reply},
+};
 use tokio::sync::{oneshot, watch};
 
 use crate::{lock, policy::Answer, who::Who};
@@ -12,6 +15,7 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(3600);
 
 /// Of one sandbox.
 const MAX_WAITING: usize = 128;
+const MAX_REPLY: usize = 64 << 10;
 const MAX_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
@@ -106,6 +110,39 @@ impl Approvals {
     }
 }
 
+/// What is wrong with a reply, completing "that ...".
+pub(crate) fn misfit(Asked { choices, multiple, .. }: &Asked, Reply { values }: &Reply) -> Option<String> {
+    match &values[..] {
+        _ if values.iter().map(String::len).sum::<usize>() > MAX_REPLY => Some("is longer than 64 KiB".into()),
+        _ if !choices.is_empty() && !values.iter().all(|value| choices.contains(value)) => {
+            Some(format!("is none of: {}", choices.join(", ")))
+        }
+        [_] => None,
+        _ => (!multiple).then(|| "must be one value".into()),
+    }
+}
+
+/// Whether `replies` answer these `questions`, of which an approval has none.
+pub(crate) fn check_replies(call_id: &str, questions: &[Asked], replies: &[Reply]) -> Result<()> {
+    let problem = match (1..)
+        .zip(questions)
+        .zip(replies)
+        .find_map(|((number, question), reply)| Some((number, misfit(question, reply)?)))
+    {
+        _ if questions.is_empty() && !replies.is_empty() => {
+            return Err(Reason::InvalidInput.because("this call asks no question").hint("approve it, or deny it"));
+        }
+        _ if questions.len() != replies.len() => {
+            format!("this call needs one answer for each of its questions, of which it has {}", questions.len())
+        }
+        Some((number, problem)) => format!("answer {number} {problem}"),
+        None => return Ok(()),
+    };
+    Err(Reason::InvalidInput
+        .because(problem)
+        .hint(format!("it still waits: `sandboxctl answer {call_id} ANSWER...` answers it")))
+}
+
 impl Waiting {
     fn is_seen_by(&self, who: &Who) -> bool {
         who.sees(&self.team, &self.approval.sandbox)
@@ -147,8 +184,14 @@ mod tests {
         let approvals = Approvals::default();
         let question =
             approvals.ask("a", (Approval { call_id: "abc".into(), ..Approval::default() }, 0), Ok(Vec::new()));
-        assert_eq!(approvals.answer(&Who::owner(), "", Answer::Approved).unwrap_err().reason, Reason::NotFound);
+        assert_eq!(
+            approvals.answer(&Who::owner(), "", Answer::Approved(Vec::new())).unwrap_err().reason,
+            Reason::NotFound
+        );
         assert_eq!(question.answer(Duration::from_millis(1)).await.0, Answer::Expired);
-        assert_eq!(approvals.answer(&Who::owner(), "abc", Answer::Approved).unwrap_err().reason, Reason::NotFound);
+        assert_eq!(
+            approvals.answer(&Who::owner(), "abc", Answer::Approved(Vec::new())).unwrap_err().reason,
+            Reason::NotFound
+        );
     }
 }

@@ -4,6 +4,7 @@
 #![warn(missing_docs)]
 
 // Imports run downward only: see docs/architecture.md.
+mod apart;
 mod api;
 mod approvals;
 mod builtin;
@@ -13,6 +14,7 @@ pub mod cli;
 mod client;
 mod config;
 mod controller;
+mod corpus;
 mod declared;
 mod git;
 mod home;

@@ -4,6 +4,7 @@
 
 mod blocking;
 mod cell;
+mod desktop;
 mod files;
 mod jail;
 mod listen;
@@ -32,6 +33,7 @@ fn main() -> ExitCode {
         ["supervise"] => process::supervise(),
         ["lfs-filter"] => repo::filter(),
         ["cell"] => cell::run(),
+        ["desktop"] => return desktop::main(),
         ["jail"] => jail::start(),
         ["pod", words @ ..] => pod::run(words),
         ["relay", socket] => relay::run(socket.as_ref()),

@@ -38,6 +38,7 @@ macro_rules! on_targets {
 
 mod api;
 mod approvals;
+mod builtin;
 mod catalog;
 mod commands;
 mod conformance;
@@ -59,4 +60,5 @@ mod reference;
 mod rules;
 mod secrets;
 mod standalone;
+mod upgrade;
 mod web;

@@ -34,6 +34,7 @@ fn the_page_of_commands_is_current() {
         "snapshot" => of(name, &["create", "ls", "rm"]),
         "token" => of(name, &["create", "ls", "revoke"]),
         "image" => of(name, &["build", "add", "check"]),
+        "artifacts" => of(name, &["ls", "get", "rm"]),
         "daemon" => of(name, &["export"]),
         _ => vec![name.to_owned()],
     });

@@ -1,6 +1,7 @@
 """Measures how often selection finds the right tool among its five, with all-MiniLM-L6-v2 behind an embeddings API.
 
-The tools and the queries are model-labelled, and were written before any ranking. Only the `dev` ones were used in tuning.
+The tools and the messages are model-labelled, and were written before any ranking. Only the `dev` messages were used in
+tuning. Each `search` is what a model that saw the message, and none of the tools, would give to search_tools.
 """
 
 import json
@@ -18,7 +19,8 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
-LEAST_IN_HYBRID = 0.85
+# Below these, a change has made it worse.
+LEAST_IN_HYBRID = {"message": 0.65, "search": 0.9}
 
 
 def rows(name):
@@ -59,7 +61,7 @@ def configuration(port):
     return "\n".join(lines)
 
 
-def main(sandboxctl, splits):
+def main(sandboxctl):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Embeddings)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     with tempfile.TemporaryDirectory() as home:
@@ -68,16 +70,21 @@ def main(sandboxctl, splits):
         def ctl(*words):
             return subprocess.check_output([sandboxctl, *words], env=os.environ | {"SANDBOXCTL_HOME": home}, text=True)
 
-        print(f"| Recall at 5 | {' | '.join(splits)} |\n|---|{'---|' * len(splits)}")
+        print(
+            "| Recall at 5 | Messages, dev | Messages, test | Searches, dev | Searches, test |\n|---|---|---|---|---|"
+        )
         for mode in ("keyword", "vector", "hybrid"):
             ctl("create", "--profile", mode, "--name", mode)
-            found = {split: [] for split in splits}
-            for query in (query for query in rows("queries.jsonl") if query["split"] in splits):
+            found = {(kind, split): [] for kind in ("message", "search") for split in ("dev", "test")}
+            for query in rows("queries.jsonl"):
                 listed = json.loads(ctl("tools", "--json", mode, f"--message={query['query']}"))
-                found[query["split"]].append(query["tool"] in [tool["name"] for tool in listed])
-            print(f"| {mode} |", *(f"{numpy.mean(hits):.3f} ({sum(hits)} of {len(hits)}) |" for hits in found.values()))
+                found["message", query["split"]].append(query["tool"] in [tool["name"] for tool in listed])
+            for query in rows("queries.jsonl"):
+                listed = json.loads(ctl("call", mode, "search_tools", f"query={query['search']}"))["tools"]
+                found["search", query["split"]].append(query["tool"] in [tool["name"] for tool in listed])
+            print(f"| {mode} |", *(f"{numpy.mean(hits):.2f} |" for hits in found.values()))
         ctl("stop")
-    assert numpy.mean(found[splits[-1]]) >= LEAST_IN_HYBRID
+    assert all(numpy.mean(found[kind, "test"]) >= least for kind, least in LEAST_IN_HYBRID.items())
 
 
-main(sys.argv[1], sys.argv[2:] or ["dev", "test"])
+main(sys.argv[1])

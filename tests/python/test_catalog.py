@@ -49,7 +49,9 @@ def names(box):
 @pytest.mark.parametrize("transport", ["http", "stdio", "older stdio"])
 def test_a_providers_tools_take_the_call_path_and_its_list_is_followed(transport, request, home):
     script = f"{OLDER * (transport == 'older stdio')}exec python3 {PROVIDER}"
-    configure(home, request.getfixturevalue("http_provider") if transport == "http" else f"command = {json.dumps(script)}")
+    configure(
+        home, request.getfixturevalue("http_provider") if transport == "http" else f"command = {json.dumps(script)}"
+    )
     with sandboxctl.connect().create() as box:
         odd = names(box)[2]
         assert names(box)[:2] == ["shop__add", "shop__wipe"] and odd.startswith("shop__odd_name_")

@@ -17,6 +17,7 @@ pub(super) fn least_role(path: &str) -> Role {
         ("", rest) if rest.starts_with("grpc.health.") || rest.starts_with("grpc.reflection.") => Role::Caller,
         ("", "metrics")
         | ("ApprovalService", "ListApprovals" | "GetApproval")
+        | ("ArtifactService", "ListArtifacts" | "GetArtifact" | "RemoveArtifact")
         | ("ExecService", "Exec" | "Control" | "ReadProcess" | "ListProcesses")
         | ("FileService", "ReadFile" | "WriteFile" | "ListFiles")
         | ("ForwardService", "Forward")

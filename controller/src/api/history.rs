@@ -55,7 +55,7 @@ impl HistoryService for Api {
 
 impl Api {
     fn scope(&self, who: &Who, sandbox: Option<String>) -> Result<Scope> {
-        let Some(sandbox) = sandbox.filter(|_| who.role > Role::Caller) else { return Ok(Scope::of(who)) };
+        let Some(sandbox) = sandbox else { return Ok(Scope::of(who)) };
         self.controller.sandboxes.find_in_history(who, &sandbox).map(Scope::Sandbox)
     }
 }

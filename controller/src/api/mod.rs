@@ -5,6 +5,7 @@
 
 mod access;
 mod approvals;
+mod artifacts;
 mod connection;
 mod exec;
 mod files;
@@ -25,13 +26,13 @@ use std::sync::Arc;
 use sandboxd_proto::{
     DESCRIPTORS, Failure, Reason, Result,
     controller::{
-        approval_service_server::ApprovalServiceServer, controller_service_server::ControllerServiceServer,
-        exec_service_server::ExecServiceServer, file_service_server::FileServiceServer,
-        forward_service_server::ForwardServiceServer, history_service_server::HistoryServiceServer,
-        repository_service_server::RepositoryServiceServer, sandbox_service_server::SandboxServiceServer,
-        secret_service_server::SecretServiceServer, snapshot_service_server::SnapshotServiceServer,
-        token_service_server::TokenServiceServer, tool_service_server::ToolServiceServer,
-        transfer_service_server::TransferServiceServer, *,
+        approval_service_server::ApprovalServiceServer, artifact_service_server::ArtifactServiceServer,
+        controller_service_server::ControllerServiceServer, exec_service_server::ExecServiceServer,
+        file_service_server::FileServiceServer, forward_service_server::ForwardServiceServer,
+        history_service_server::HistoryServiceServer, repository_service_server::RepositoryServiceServer,
+        sandbox_service_server::SandboxServiceServer, secret_service_server::SecretServiceServer,
+        snapshot_service_server::SnapshotServiceServer, token_service_server::TokenServiceServer,
+        tool_service_server::ToolServiceServer, transfer_service_server::TransferServiceServer, *,
     },
     transport::MAX_REQUEST,
 };
@@ -124,6 +125,7 @@ fn routes(api: Api) -> Result<Routes> {
         .add_service(SandboxServiceServer::new(api.clone()))
         .add_service(ToolServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST))
         .add_service(ApprovalServiceServer::new(api.clone()))
+        .add_service(ArtifactServiceServer::new(api.clone()))
         .add_service(HistoryServiceServer::new(api.clone()))
         .add_service(ExecServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST))
         .add_service(SecretServiceServer::new(api.clone()))

@@ -11,12 +11,13 @@ use tonic::{Request, Response, Status};
 
 use super::{Api, Stream, open, respond};
 use crate::{
-    catalog::{self, Caller, Via},
+    catalog::{self, Caller},
     config::{self, Permissions},
     controller::{Asker, Outlook, client_may_decide},
     policy::Policy,
     secrets::Passing,
     store::Scope,
+    tool::Via,
     who::Role,
 };
 
@@ -27,7 +28,9 @@ impl ToolService for Api {
     async fn list_tools(&self, request: Request<ListToolsRequest>) -> Result<Response<ListToolsResponse>, Status> {
         let (who, mut request) = open(request);
         let (view, message) = (request.view(), request.message.take());
-        let Outlook { seat, means, .. } = self.controller.outlook(&who, request)?;
+        let user_token = request.user_token.take().as_deref().map(Passing::new).transpose()?;
+        let Outlook { seat, mut means, .. } = self.controller.outlook(&who, request)?;
+        (means.user_token, means.is_for_host) = (user_token, view == View::All && who.role > Role::Caller);
         let mut list = seat.list(view, message.as_deref(), &means).await?;
         list.tools.retain(|tool| who.role > Role::Caller || tool.exposure != "hidden");
         Ok(Response::new(list))
@@ -66,8 +69,13 @@ impl ToolService for Api {
                 replies.reporter(|progress| reply(Event::Progress(progress))),
                 client_may_decide(&who, &asker.sandbox),
             );
-            let client =
-                Arc::new(Client { replies: replies.0.downgrade(), no_wait, may_decide, left: AtomicBool::new(false) });
+            let client = Arc::new(Client {
+                replies: replies.0.downgrade(),
+                no_wait,
+                may_decide,
+                may_answer: who.role > Role::Caller || who.relays_answers,
+                left: AtomicBool::new(false),
+            });
             let has_left = || client.left.load(Ordering::Acquire);
             let cancelled = async {
                 replies.0.closed().await;
@@ -113,6 +121,7 @@ struct Client {
     replies: WeakSender<Result<CallResponse, Status>>,
     no_wait: bool,
     may_decide: bool,
+    may_answer: bool,
     /// It was told `pending`, and the call goes on without it.
     left: AtomicBool,
 }
@@ -141,7 +150,8 @@ impl Caller for Client {
         if self.left.swap(self.no_wait, Ordering::AcqRel) {
             return;
         }
-        let approval = Approval { client_may_decide: self.may_decide, ..approval };
+        let client_may_decide = if approval.questions.is_empty() { self.may_decide } else { self.may_answer };
+        let approval = Approval { client_may_decide, ..approval };
         let pending = self
             .no_wait
             .then(|| Event::Result(catalog::pending(Approval { detail: String::new(), ..approval.clone() })));

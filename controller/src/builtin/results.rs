@@ -10,8 +10,8 @@ use serde_json::json;
 use crate::{
     policy::{Effect, Intent, Permit, Subject},
     sandbox::Spec,
-    store::Body,
-    tool::{Context, Done, MAX_SHOWN, Output, Safety, Tool, WRAPPER_BYTES, is_wrapped, untrusted},
+    store::{Body, Scope},
+    tool::{Context, Done, MAX_SHOWN, Output, Safety, Tool, Via, WRAPPER_BYTES, is_wrapped, plan_is_input, untrusted},
 };
 
 const MAX_PAGE: u64 = 65_536;
@@ -49,7 +49,7 @@ impl Tool for ReadToolResult {
     const SHOWN: usize = MAX_PAGE as usize + WRAPPER_BYTES + MAX_SHOWN;
 
     type Input = Input;
-    type Plan = Input;
+    plan_is_input!();
 
     fn intent(input: &Input, _: &Spec) -> Result<Intent> {
         if input.length == 0 {
@@ -60,10 +60,6 @@ impl Tool for ReadToolResult {
             effect: Effect::Read,
             subject: Subject::None,
         })
-    }
-
-    async fn prepare(&self, input: Input, _: &mut Intent, _: &Context) -> Result<Input> {
-        Ok(input)
     }
 
     async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {
@@ -77,6 +73,9 @@ impl Tool for ReadToolResult {
             })
         };
         standing()?;
+        if context.via != Via::Host {
+            store.find_call(&Scope::Model(sandbox.clone()), &call_id)?;
+        }
         let Ok(result) = tokio::time::timeout(PATIENCE, store.await_result(&call_id)).await else {
             let (status, _) = standing()?;
             let state = if status == "pending" { "still waits for an operator's approval" } else { "is still running" };

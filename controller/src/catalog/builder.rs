@@ -4,10 +4,10 @@ use std::{collections::HashSet, fmt, sync::Arc};
 
 use super::{Catalog, Listed, options};
 use crate::{
-    config::{JOINT, ToolExposure},
+    config::{JOINT, ToolExposure, is_name},
     policy::is_built_in,
     sandbox::Spec,
-    tool::{CodeModeHost, Custom, Dynamic, DynamicToolProvider, FunctionTool, Provider, is_name},
+    tool::{CodeModeHost, Custom, Dynamic, DynamicToolProvider, FunctionTool, Provider},
 };
 
 /// Chooses tools, and the sandbox and the rules that they run under. Start with [`Tools::builder`](crate::Tools::builder).
@@ -128,7 +128,8 @@ impl ToolsBuilder {
     }
 
     /// The same, for a provider that you keep, or that several catalogs use.
-    pub fn shared_provider(self, provider: Arc<dyn DynamicToolProvider>) -> Self {
+    pub fn shared_provider(mut self, provider: Arc<dyn DynamicToolProvider>) -> Self {
+        self.setup.profile.has_unknown_tools = true;
         self.supplier(Arc::new(Dynamic::new(provider)))
     }
 

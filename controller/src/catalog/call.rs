@@ -14,7 +14,7 @@ use sandboxd_proto::{
 use sha2::{Digest, Sha256};
 
 use super::{
-    Seat, Via,
+    Seat,
     listed::{Conduct, Steps},
     result,
 };
@@ -25,7 +25,7 @@ use crate::{
     policy::{Decision, Effect, Held, Intent, Permit, Ruling, Subject, Verdict},
     sandbox::Backend,
     store::{self, Entry, Status},
-    tool::{Context, DEADLINE, Done, MAX_SHOWN, Output, Safety, Tool},
+    tool::{Context, DEADLINE, Done, MAX_SHOWN, Output, Safety, Tool, Via},
 };
 
 pub(crate) const MAX_ARGUMENTS: usize = 16 << 20;
@@ -60,25 +60,25 @@ impl<'a> Call<'a> {
     /// Makes one call and records it. Any failure is a result.
     pub(crate) async fn make(
         context: Context,
-        (seat, via, root): (&Seat, Via, Option<String>),
+        (seat, root): (&Seat, Option<String>),
         approvals: &'a Approvals,
-        (mut entry, arguments): (Entry, &'a str),
+        (entry, arguments): (Entry, &'a str),
         caller: &'a dyn Caller,
         cancelled: impl Future<Output = ()>,
     ) -> ToolResult {
         let oversized = arguments.len() > MAX_ARGUMENTS;
         let mut output = Output::new(&entry.id, context.store.output_path(&entry.id), context.secrets.redactor());
         let (sandbox, mut shown) = (context.sandbox.clone(), MAX_SHOWN);
-        let is_plain = via == Via::Model && seat.is_of_sandbox() && context.user_token.is_none();
-        (entry.by_host, entry.activity) = (via == Via::Host, Some(context.spec.options.activity));
+        let is_plain = context.via == Via::Model && seat.is_of_sandbox() && context.user_token.is_none();
         let mut call =
             Self { context, approvals, caller, entry, arguments, acting: false, publishing: None, root, is_plain };
         let steps = async {
             if oversized {
                 return Err(result::oversized());
             }
-            let tool = seat.find(&call.entry.tool, via, || call.context.means()).await?;
-            (shown, call.entry.activity) = (tool.conduct().shown, tool.conduct().activity.or(call.entry.activity));
+            let tool = seat.find(&call.entry.tool, call.context.via, || call.context.means()).await?;
+            (shown, call.entry.activity) =
+                (tool.conduct().shown, tool.conduct().activity.or(Some(call.context.spec.options.activity)));
             let outcome = AssertUnwindSafe(tool.call(&mut call, &mut output)).catch_unwind().await;
             outcome.unwrap_or_else(|_| Err(Reason::Internal.because("the controller hit a bug in this call")))
         };
@@ -191,6 +191,7 @@ impl<'a> Call<'a> {
             summary: self.entry.summary().to_owned(),
             asked_ms: if self.entry.shown.is_some() { self.entry.started_ms } else { store::now_ms() },
             client_may_decide: false,
+            questions: tool.questions(held.plan()),
             parent_call_id: self.root.clone(),
         };
         let shown =

@@ -7,7 +7,7 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use sandboxd_proto::Result;
+use sandboxd_proto::{Result, controller::Question};
 use serde_json::Value;
 
 use super::Call;
@@ -42,6 +42,9 @@ pub(super) trait Steps: Listed {
         context: &Context,
     ) -> impl Future<Output = Result<Self::Plan>> + Send;
     fn preview(&self, plan: &mut Self::Plan, context: &Context) -> impl Future<Output = Result<String>> + Send;
+    fn questions(&self, _plan: &Self::Plan) -> Vec<Question> {
+        Vec::new()
+    }
     fn deadline(&self, plan: &Self::Plan) -> Duration;
     fn run(
         &self,
@@ -87,7 +90,7 @@ impl<T: Tool> Listed for T {
             outward: T::OUTWARD || matches!(T::SAFETY, Safety::Execute | Safety::Publish),
             shown: T::SHOWN,
             patience: T::PATIENCE,
-            requires_approval: false,
+            requires_approval: T::ASKS,
             activity: None,
             exposure: None,
         }
@@ -137,6 +140,10 @@ impl<T: Tool> Steps for T {
 
     async fn preview(&self, plan: &mut T::Plan, context: &Context) -> Result<String> {
         Tool::preview(self, plan, context).await
+    }
+
+    fn questions(&self, plan: &T::Plan) -> Vec<Question> {
+        T::questions(plan)
     }
 
     fn deadline(&self, plan: &T::Plan) -> Duration {

@@ -22,15 +22,15 @@ pub(crate) use self::{
     builder::Addition,
     call::{Call, Caller, MAX_ARGUMENTS},
     result::{cut_off, pending, running},
-    seat::{Seat, Via},
+    seat::Seat,
     setup::Judge,
 };
 use self::{listed::Listed, selection::Index, setup::Setup};
 use crate::{
-    config::{Selection, SelectionMode, ToolExposure, names_tool},
+    config::{Selection, SelectionMode, ToolExposure, is_name, names_tool},
     policy::is_built_in,
     sandbox::Spec,
-    tool::{CodeModeHost, Means, Provider, Supply, is_name},
+    tool::{CodeModeHost, Means, Provider, Supply},
 };
 
 pub(crate) struct Catalog {
@@ -62,7 +62,12 @@ impl Catalog {
         let mut taken = HashSet::<&str>::from_iter(self.fixed.iter().map(|tool| tool.name()));
         for tool in &supplied {
             let name = &tool.declaration.name;
-            if is_name(name) && !is_built_in(name) && taken.insert(name) {
+            if !self.spec.options.code_mode && self.exposure(&**tool) == ToolExposure::CodeModeOnly {
+                gaps.push(
+                    Reason::Setup
+                        .because(format!("{name} is only for Code Mode, which was off when this sandbox was made")),
+                );
+            } else if is_name(name) && !is_built_in(name) && taken.insert(name) {
                 tools.push(tool.clone());
             } else {
                 gaps.push(

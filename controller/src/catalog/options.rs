@@ -5,12 +5,14 @@ use std::sync::Arc;
 use super::Listed;
 use crate::{
     builtin::{
+        artifacts,
         code::RunCode,
-        git, lsp,
+        computer, documents, git, knowledge, lsp, media, memory, questions,
         results::ReadToolResult,
         selection::{CallTool, SearchTools, ToolHistory},
+        skills,
         todos::TodoWrite,
-        web,
+        utilities, web,
         workspace::{Bash, Edit, Glob, Grep, Ls, NotebookEdit, Process, Read, Write},
     },
     config::ToolExposure,
@@ -35,6 +37,18 @@ pub(super) fn built_in(spec: &Spec) -> Vec<Arc<dyn Listed>> {
         web.fetch => web::WebFetch;
         web.search.is_some() => web::WebSearch;
         web.feeds => web::RssFeedReader;
+        options.utilities => utilities::GetCurrentTime, utilities::FormatDatetime, utilities::Calculate, utilities::UnitConvert;
+        options.memory.is_some() => memory::SearchMemory, memory::GetMemorySubgraph;
+        options.memory.as_ref().is_some_and(|memory| memory.auto_extract) =>
+            memory::SaveMemory, memory::ForgetMemory, memory::CreateMemoryEntity, memory::CreateMemoryRelation, memory::UpdateMemoryEntity;
+        options.knowledge.is_some() => knowledge::SearchKnowledge;
+        options.skills.is_some() => skills::LoadSkill;
+        options.documents => documents::Markitdown;
+        options.artifacts => artifacts::KeepArtifact;
+        options.ask_user => questions::AskUser;
+        options.computer => computer::Computer, computer::ComputerScreenshot;
+        options.image_generation.is_some() => media::GenerateImage;
+        options.video_generation.is_some() => media::GenerateVideo;
         true => ReadToolResult, TodoWrite;
         options.selection.is_some() => SearchTools, CallTool, ToolHistory;
         options.code_mode => RunCode;

@@ -32,13 +32,18 @@ pub(super) fn ended(entry: &Entry, outcome: Result<Done>, shown: Shown) -> ToolR
 }
 
 /// For a caller that does not wait for the operator.
-pub(crate) fn pending(Approval { call_id: asking, parent_call_id, tool, .. }: Approval) -> ToolResult {
+pub(crate) fn pending(Approval { call_id: asking, parent_call_id, tool, questions, .. }: Approval) -> ToolResult {
     let (call_id, who, tool) = match parent_call_id {
         Some(parent) => (parent, format!("its call of {tool}"), String::new()),
         None => (asking.clone(), "it".into(), tool),
     };
+    let (what, command) = if questions.is_empty() {
+        ("an operator's approval, and has not run yet", "approve")
+    } else {
+        ("the user's answers", "answer")
+    };
     let text = format!(
-        "Call {call_id} is pending: {who} waits for an operator's approval, and has not run yet. The operator's command is `sandboxctl approve \
+        "Call {call_id} is pending: {who} waits for {what}. The operator's command is `sandboxctl {command} \
          {asking}`. Do not repeat the call: read_tool_result with this call_id waits for its outcome."
     );
     ToolResult {

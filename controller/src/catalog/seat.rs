@@ -12,25 +12,17 @@ use serde_json::json;
 use super::{Catalog, Listed, Stock};
 use crate::{
     builtin::selection::CallTool,
-    config::{self, ToolExposure},
+    config::{self, JOINT, ToolExposure},
     lock,
     policy::{Policy, Ruling},
     store::Store,
-    tool::{Means, Offer, Tool},
+    tool::{Means, Offer, Tool, Via},
 };
 
 /// Older ones can still be called, but are no longer listed.
 const MAX_SEARCHED: usize = 20;
 /// How many names an error lists.
 const MAX_NAMED: usize = 50;
-
-/// How a call comes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Via {
-    Model,
-    Cell,
-    Host,
-}
 
 pub(crate) struct Seat {
     pub catalog: Arc<Catalog>,
@@ -159,8 +151,12 @@ impl Seat {
 
     async fn unknown(&self, name: &str, means: &Means) -> Failure {
         let tools = self.visible(means).await.tools;
-        let guess =
-            config::closest(name, tools.iter().map(|tool| tool.name())).map(|name| format!("did you mean {name}? "));
+        let guess = tools
+            .iter()
+            .map(|tool| tool.name())
+            .find(|own| own.split_once(JOINT).is_some_and(|(_, own)| own == name))
+            .or_else(|| config::closest(name, tools.iter().map(|tool| tool.name())))
+            .map(|name| format!("did you mean {name}? "));
         let bound = Vec::from_iter(tools.iter().map(|tool| tool.name()).filter(|name| self.is_bound(name)));
         let more = if tools.len() > MAX_NAMED.min(bound.len()) { ", and more" } else { "" };
         let hint = format!(
@@ -174,8 +170,10 @@ impl Seat {
     /// What `policy` would make of a call, with its paths taken as they are written.
     pub(crate) async fn check(&self, policy: &Policy, tool: &str, arguments: &str, means: &Means) -> Result<Ruling> {
         let (name, arguments) = self.open(tool, arguments).unwrap_or_else(|| (tool.into(), arguments.into()));
-        let (tool, spec) =
-            (self.find(&name, Via::Host, || Ok(Means { may_dial: false, ..means.clone() })).await?, &self.catalog.spec);
+        let (tool, spec) = (
+            self.find(&name, Via::Host, || Ok(Means { may_dial: false, is_for_host: true, ..means.clone() })).await?,
+            &self.catalog.spec,
+        );
         match tool.intent(&arguments, spec) {
             Err(failure) if matches!(failure.reason, Reason::Denied | Reason::BlockedAddress) => {
                 Ok(Ruling::refusal(failure.message))

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex, Weak},
 };
 
-use sandboxd_proto::{Failure, Reason, Result};
+use sandboxd_proto::{Failure, Result};
 use tokio::sync::OnceCell;
 
 use super::{Catalog, Listed, Seat, options};
@@ -61,16 +61,18 @@ impl Catalog {
         let (by_words, mut gap) = (index.keywords.scores(&message), None);
         let by_meaning = match endpoint.filter(|_| !message.trim().is_empty()) {
             None => None,
-            Some(endpoint) => match index.likeness(&tools, &message, endpoint, means).await {
-                Err(failure) if mode == SelectionMode::Hybrid => {
-                    gap = Some(Failure {
-                        message: format!("only keywords chose the tools: {}", failure.message),
-                        ..failure
-                    });
-                    None
+            Some(endpoint) => {
+                match means.model(endpoint).promptly(index.likeness(&tools, &message, endpoint, means)).await {
+                    Err(failure) if mode == SelectionMode::Hybrid => {
+                        gap = Some(Failure {
+                            message: format!("only keywords chose the tools: {}", failure.message),
+                            ..failure
+                        });
+                        None
+                    }
+                    scores => Some(scores?),
                 }
-                scores => Some(scores?),
-            },
+            }
         };
         let (scores, least) = match by_meaning {
             Some(by_meaning) if mode == SelectionMode::Hybrid => (rank::blend(&by_words, &by_meaning), f32::MIN),
@@ -88,12 +90,16 @@ impl Catalog {
         let digest = hasher.finish();
         let known = lock(&INDEXES).iter().filter_map(Weak::upgrade).find(|index| index.digest == digest);
         let index = known.unwrap_or_else(|| {
-            let keywords = Keywords::new(tools.iter().map(|tool| {
-                let fields = tool.input["properties"].as_object().into_iter().flatten();
-                let fields =
-                    fields.flat_map(|(name, field)| [name.as_str(), field["description"].as_str().unwrap_or_default()]);
-                [(tool.name.as_str(), 2.0), (&tool.description, 1.0)].into_iter().chain(fields.map(|text| (text, 0.5)))
-            }));
+            let mut keywords = Keywords::default();
+            for tool in tools {
+                let fields = fields(tool)
+                    .flat_map(|(name, field)| [name.as_str(), field["description"].as_str().unwrap_or_default()]);
+                keywords.add(
+                    [(tool.name.as_str(), 2.0), (&tool.description, 1.0)]
+                        .into_iter()
+                        .chain(fields.map(|text| (text, 0.5))),
+                );
+            }
             let (index, mut all) = (Arc::new(Index { digest, keywords, vectors: OnceCell::new() }), lock(&INDEXES));
             all.retain(|index| index.strong_count() > 0);
             all.push(Arc::downgrade(&index));
@@ -113,19 +119,22 @@ impl Index {
     ) -> Result<Vec<f32>> {
         let model = means.model(endpoint);
         let embed = async || {
-            let texts = Vec::from_iter(
-                tools.iter().map(|tool| format!("{}: {}", tool.name.replace(['_', '-'], " "), tool.description)),
-            );
+            let texts = Vec::from_iter(tools.iter().map(|tool| in_words(tool)));
             model.embed_once(&Vec::from_iter(texts.iter().map(String::as_str)), &means.store).await
         };
         let (vectors, asked) = (self.vectors.get_or_try_init(embed).await?, model.embed(&[message]).await?.concat());
-        if vectors.iter().any(|vector| vector.len() != asked.len()) {
-            return Err(Reason::Rejected
-                .because(format!("the model {} now gives embeddings of another size", endpoint.name))
-                .hint("give the new model a name of its own in the profile"));
-        }
-        Ok(vectors.iter().map(|vector| rank::likeness(vector, &asked)).collect())
+        model.compare(&asked, vectors)
     }
+}
+
+fn fields(tool: &Declaration) -> impl Iterator<Item = (&String, &serde_json::Value)> {
+    tool.input["properties"].as_object().into_iter().flatten()
+}
+
+/// What is embedded of a tool.
+fn in_words(tool: &Declaration) -> String {
+    let fields = Vec::from_iter(fields(tool).map(|(name, _)| name.as_str())).join(", ");
+    format!("{}: {} {fields}", tool.name, tool.description).replace('_', " ")
 }
 
 fn ends_of(message: &str, means: &Means) -> String {

@@ -2,17 +2,16 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, IsTerminal, Write},
+    io::{self, IsTerminal},
 };
 
-use rustix::termios::{QueueSelector, tcflush};
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{Approval, DecideRequest, DecideResponse, GetApprovalRequest, ListApprovalsRequest},
 };
 use serde_json::{Value, json};
 
-use super::{args::Listing, display};
+use super::{args::Listing, display, questions, terminal};
 use crate::client::{Client, text::question};
 
 pub(super) async fn list(client: &Client, listing: Listing) -> Result<()> {
@@ -68,44 +67,21 @@ pub(super) async fn decide(client: &Client, request: DecideRequest) -> Result<()
 
 /// Asks on the terminal, if this command runs on one. Otherwise it says where the call can be answered.
 pub(super) async fn ask_or_announce(client: &Client, approval: &Approval) {
-    let id = &approval.call_id;
-    let terminal = File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/tty")
-        .ok()
-        .filter(is_ours)
-        .filter(|_| client.status.role == "operator");
-    let Some(terminal) = terminal else {
-        let how = format!("sandboxctl approvals {id}, then sandboxctl approve {id} or sandboxctl deny {id}");
-        return display::tell(&format!("Waiting for approval. In another terminal: {how}"));
+    let (id, is_form) = (&approval.call_id, !approval.questions.is_empty());
+    let may_answer = client.status.role == "operator" || is_form && client.status.role == "orchestrator";
+    let Some(terminal) = terminal::own().filter(|_| may_answer) else {
+        let (what, how) = match is_form {
+            true => ("an answer", format!("sandboxctl answer {id} ANSWER...")),
+            false => ("approval", format!("sandboxctl approve {id} or sandboxctl deny {id}")),
+        };
+        return display::tell(&format!(
+            "Waiting for {what}. In another terminal: sandboxctl approvals {id}, then {how}"
+        ));
     };
-    let rules = display::row(&[approval.narrowest_rules.join(", ")], [0]);
-    let offer = if rules.is_empty() || rules.len() > 300 {
-        String::new()
-    } else {
-        format!("\n`a` also allows from now on: {rules}")
-    };
-    let question = question(approval) + &offer;
-    let answer =
-        tokio::task::spawn_blocking(move || prompt(terminal, &question)).await.map_err(io::Error::other).flatten();
-    let decided = match answer {
-        Ok(answer) => {
-            let is = |words: &[&str]| words.contains(&answer.to_lowercase().as_str());
-            let (always, bare_no) = (is(&["a", "always"]), is(&["", "n", "no"]));
-            let approve = always || is(&["y", "yes"]);
-            decide(
-                client,
-                DecideRequest {
-                    call_id: id.clone(),
-                    approve,
-                    always,
-                    by_client: false,
-                    reason: Some(answer).filter(|_| !approve && !bare_no),
-                },
-            )
-            .await
-        }
+    let approval = approval.clone();
+    let ask = move || if is_form { questions::fill_in(&terminal, &approval) } else { ask(&terminal, &approval) };
+    let decided = match tokio::task::spawn_blocking(ask).await.map_err(io::Error::other).flatten() {
+        Ok(request) => decide(client, request).await,
         Err(error) => Err(Failure::io("ask on the terminal", error)),
     };
     match decided {
@@ -115,21 +91,23 @@ pub(super) async fn ask_or_announce(client: &Client, approval: &Approval) {
     }
 }
 
-/// A program that runs this command through pipes, or a job in the background, must not take over the user's terminal.
-fn is_ours(terminal: &File) -> bool {
-    io::stderr().is_terminal() && rustix::termios::tcgetpgrp(terminal) == Ok(rustix::process::getpgrp())
+fn ask(terminal: &File, approval: &Approval) -> io::Result<DecideRequest> {
+    let rules = display::row(&[approval.narrowest_rules.join(", ")], [0]);
+    let offer = if rules.is_empty() || rules.len() > 300 {
+        String::new()
+    } else {
+        format!("\n`a` also allows from now on: {rules}")
+    };
+    let answer =
+        terminal::prompt(terminal, &format!("{}{offer}\n\nAllow? [y/N] ", question(approval)))?.unwrap_or_default();
+    let is = |words: &[&str]| words.contains(&answer.to_lowercase().as_str());
+    let (always, bare_no) = (is(&["a", "always"]), is(&["", "n", "no"]));
+    let approve = always || is(&["y", "yes"]);
+    let reason = Some(answer).filter(|_| !approve && !bare_no);
+    Ok(DecideRequest { call_id: approval.call_id.clone(), approve, always, reason, ..Default::default() })
 }
 
-fn prompt(mut terminal: File, question: &str) -> io::Result<String> {
-    // Keys that were typed before the question are not an answer to it.
-    tcflush(&terminal, QueueSelector::IFlush)?;
-    write!(terminal, "{question}\n\nAllow? [y/N] ")?;
-    let mut answer = String::new();
-    BufReader::new(terminal).read_line(&mut answer)?;
-    Ok(answer.trim().to_owned())
-}
-
-async fn get(client: &Client, call_id: String) -> Result<Approval> {
+pub(super) async fn get(client: &Client, call_id: String) -> Result<Approval> {
     Ok(client.approvals().get_approval(GetApprovalRequest { call_id }).await?.into_inner().approval.unwrap_or_default())
 }
 
@@ -139,5 +117,11 @@ fn cells(approval: Approval) -> [String; 4] {
 
 fn facts(approval: &Approval) -> Value {
     let Approval { call_id, sandbox, tool, summary, .. } = approval;
-    json!({"call_id": call_id, "sandbox": sandbox, "sandbox_name": approval.sandbox_name, "tool": tool, "summary": summary, "reason": approval.reason, "narrowest_rules": approval.narrowest_rules, "asked": display::time(approval.asked_ms)})
+    let questions = Value::from_iter(
+        approval
+            .questions
+            .iter()
+            .map(|one| json!({"question": one.text, "choices": one.choices, "multiple": one.multiple})),
+    );
+    json!({"call_id": call_id, "sandbox": sandbox, "sandbox_name": approval.sandbox_name, "tool": tool, "summary": summary, "reason": approval.reason, "narrowest_rules": approval.narrowest_rules, "asked": display::time(approval.asked_ms), "questions": questions})
 }

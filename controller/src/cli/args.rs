@@ -216,6 +216,17 @@ pub(super) enum Command {
         #[arg(long)]
         reason: Option<String>,
     },
+    /// Answer the questions of a waiting ask_user call
+    Answer {
+        /// The call
+        call_id: String,
+        /// One for each question: text, a choice or its number, or several of those with commas between
+        #[arg(required = true, value_name = "ANSWER", allow_negative_numbers = true)]
+        answers: Vec<String>,
+    },
+    /// List and get the files that agents have kept
+    #[command(subcommand)]
+    Artifacts(Artifacts),
     /// Ask what policy would make of a call
     #[command(subcommand)]
     Policy(Policy),
@@ -336,6 +347,9 @@ pub(super) struct SandboxOptions {
     /// How many processes and threads it may have [default: 4096]
     #[arg(long, value_name = "COUNT")]
     pub pids: Option<u64>,
+    /// Give it a part of the profile's memory to itself, such as one end user's
+    #[arg(long, value_name = "NAME")]
+    pub memory_scope: Option<String>,
     /// A label to find it by. May be repeated
     #[arg(long, short, value_name = "NAME=VALUE", value_parser = assignment)]
     pub label: Vec<(String, String)>,
@@ -373,6 +387,31 @@ pub(super) enum Snapshot {
         /// Their IDs or names
         #[arg(required = true, value_name = "SNAPSHOT")]
         ids: Vec<String>,
+    },
+}
+
+#[derive(Subcommand)]
+pub(super) enum Artifacts {
+    /// List the artifacts
+    Ls {
+        /// One sandbox's, even a removed one's
+        id: Option<String>,
+        #[command(flatten)]
+        listing: Listing,
+    },
+    /// Write an artifact to a file, and print its path
+    Get {
+        /// Its ID, or a name that no other has
+        artifact: String,
+        /// The file, or - for standard output. In a folder it takes its own name, and replaces nothing
+        #[arg(default_value = ".")]
+        path: PathBuf,
+    },
+    /// Delete artifacts
+    Rm {
+        /// Their IDs
+        #[arg(required = true, value_name = "ARTIFACT")]
+        artifacts: Vec<String>,
     },
 }
 
@@ -479,7 +518,7 @@ pub(super) enum Image {
     /// Build one of the images that come with this program, and print its tag
     Build {
         /// Which one
-        #[arg(value_parser = ["base", "python", "node", "go", "rust", "all", "daemon", "controller"])]
+        #[arg(value_parser = ["base", "python", "node", "go", "rust", "all", "documents", "desktop", "daemon", "controller"])]
         name: String,
         /// A Debian 13 image to start from
         #[arg(long, value_name = "IMAGE")]

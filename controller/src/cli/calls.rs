@@ -29,7 +29,7 @@ pub(super) async fn call(client: &Client, call: Call) -> Result<u8> {
         arguments_json,
         no_wait: call.no_wait,
         idempotency_key: call.idempotency_key,
-        user_token: call.user_token_file.as_deref().map(sandboxd_proto::address::read_token).transpose()?,
+        user_token: call.user_token_file.as_deref().map(user_token).transpose()?,
         as_host: call.as_host,
     };
     let mut events = client.tools().call(request).await?.into_inner();
@@ -150,6 +150,11 @@ fn from_stdin() -> Result<String> {
         (text, _, false) => Ok(text.into_owned()),
         _ => Err(Reason::InvalidInput.because("standard input is not UTF-8").hint("convert it, as with iconv")),
     }
+}
+
+fn user_token(file: &std::path::Path) -> Result<String> {
+    let bytes = std::fs::read(file).map_err(|error| Failure::io(format_args!("read {}", file.display()), error))?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.trim().into())
 }
 
 /// Returns the exit code.

@@ -73,12 +73,23 @@ pub(super) async fn check(client: &Client, image: String, profile: Option<String
     for server in &sandbox.language_servers {
         checker.language(&server.name, &server.extensions).await;
     }
+    let text = format!("{FOLDER}/file.txt");
+    for (tool, input, words, fix) in [
+        ("run_code", json!({"code": "console.log(6 * 7)"}), "42", "run `sandboxctl doctor`"),
+        ("markitdown", json!({"files_url": [text]}), "second é", "install markitdown"),
+        ("computer", json!({"action": "move", "x": 1, "y": 1}), "Done", "install Xvfb"),
+        ("computer_screenshot", json!({}), "pixels", "install Xvfb"),
+    ] {
+        if tools.iter().any(|own| own.name == tool) {
+            checker.expect(tool, input, words, fix).await;
+        }
+    }
     for tool in tools.into_iter().filter(|tool| tool.name != "lsp") {
         if checker.rows.iter().all(|row| row.check != tool.name) {
             checker.rows.push(Row {
                 check: tool.name,
                 outcome: None,
-                detail: "it needs an outside service, which a check does not call".into(),
+                detail: "it needs an outside service, or nothing of the image".into(),
             });
         }
     }

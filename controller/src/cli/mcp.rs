@@ -142,7 +142,7 @@ fn shape(options: &SandboxOptions) -> Vec<(String, serde_json::Value)> {
         "profile": profile.as_ref().filter(|name| *name != "default"), "backend": backend, "image": image, "mode": mode,
         "read_only_root": read_only_root, "copy": copy, "repo": repo, "mount": mount, "from": from, "workdir": workdir,
         "user": user, "env": env, "allow_host": hosts, "lsp": languages, "cpus": options.cpus,
-        "memory": options.memory.map(|size| size.0), "pids": options.pids,
+        "memory": options.memory.map(|size| size.0), "pids": options.pids, "memory_scope": options.memory_scope,
     });
     let given = all
         .as_object()
@@ -240,7 +240,7 @@ impl Source for Own {
         let list = async |sandbox, profile| {
             Ok(client
                 .tools()
-                .list_tools(ListToolsRequest { sandbox, profile, view: View::Fixed.into(), message: None })
+                .list_tools(ListToolsRequest { sandbox, profile, view: View::Fixed.into(), ..Default::default() })
                 .await?
                 .into_inner())
         };

@@ -2,6 +2,7 @@
 
 mod approvals;
 mod args;
+mod artifacts;
 mod bar;
 mod calls;
 mod copy;
@@ -16,6 +17,7 @@ mod image_check;
 mod images;
 mod mcp;
 mod project;
+mod questions;
 mod repository;
 mod sandboxes;
 mod secrets;
@@ -161,6 +163,8 @@ async fn dispatch(command: Command, controller: ControllerOptions) -> Result<u8>
         Command::Deny { call_id, reason } => {
             approvals::decide(&connect().await?, DecideRequest { call_id, reason, ..Default::default() }).await?
         }
+        Command::Answer { call_id, answers } => questions::answer(&connect().await?, call_id, &answers).await?,
+        Command::Artifacts(command) => artifacts::artifacts(&connect().await?, command).await?,
         Command::Diff(which) => repository::diff(&connect().await?, which).await?,
         Command::Pull(which) => repository::pull(&connect().await?, which).await?,
         Command::Forward { id, port, local_port } => forward::forward(&target, id, port, local_port).await?,

@@ -56,6 +56,7 @@ pub(super) async fn create(
         memory: options.memory.map(|size| size.0),
         cpus: options.cpus,
         pids: options.pids,
+        memory_scope: options.memory_scope,
         read_only_root: options.read_only_root,
         provisional: project.is_some(),
         allow_hosts: options.allow_host,

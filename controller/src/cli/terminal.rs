@@ -107,3 +107,19 @@ impl Printer {
         self.ended.await.map_err(io::Error::other)?
     }
 }
+
+/// A program that runs this command through pipes, or a job in the background, must not take over the user's terminal.
+pub(super) fn own() -> Option<std::fs::File> {
+    let terminal = std::fs::File::options().read(true).write(true).open("/dev/tty").ok()?;
+    let is_ours = rustix::termios::tcgetpgrp(&terminal) == Ok(rustix::process::getpgrp());
+    (is_ours && std::io::IsTerminal::is_terminal(&std::io::stderr())).then_some(terminal)
+}
+
+/// One line, or `None` at the end of input.
+pub(super) fn prompt(mut terminal: &std::fs::File, question: &str) -> std::io::Result<Option<String>> {
+    use std::io::{BufRead, Write};
+    // Keys that were typed before the question are not an answer to it.
+    rustix::termios::tcflush(terminal, rustix::termios::QueueSelector::IFlush)?;
+    write!(terminal, "{question}")?;
+    Ok(std::io::BufReader::new(terminal).lines().next().transpose()?.map(|line| line.trim().to_owned()))
+}

@@ -16,7 +16,13 @@ pub(super) async fn list(client: &Client, options: Tools) -> Result<()> {
     let format = if options.json { Format::Mcp } else { options.format };
     let shows_all = options.all || options.tool.is_some() || format == Format::Table && options.message.is_none();
     let view = if shows_all { View::All } else { View::Unspecified }.into();
-    let request = ListToolsRequest { sandbox: options.id, profile: options.profile, view, message: options.message };
+    let request = ListToolsRequest {
+        sandbox: options.id,
+        profile: options.profile,
+        view,
+        message: options.message,
+        user_token: None,
+    };
     let ListToolsResponse { mut tools, notes, .. } = client.tools().list_tools(request).await?.into_inner();
     notes.iter().for_each(|note| display::tell(&format!("note: {note}")));
     if let Some(name) = &options.tool {

@@ -2,12 +2,16 @@
 
 use std::borrow::Cow;
 
-use sandboxd_proto::controller::Approval;
+use sandboxd_proto::controller::{Approval, Question};
 
 /// Every line of the detail is marked, so that none can pass for the controller's own words. One that would scroll out
 /// of sight is counted at the end.
 pub(crate) fn question(approval: &Approval) -> String {
     let Approval { call_id, sandbox_name: sandbox, tool, detail, .. } = approval;
+    if !approval.questions.is_empty() {
+        let fields = Vec::from_iter(approval.questions.iter().map(form_field)).join("\n\n");
+        return format!("The agent in sandbox {sandbox} (call {call_id}) asks:\n{fields}");
+    }
     let lines: Vec<_> = detail.trim_end_matches('\n').split('\n').map(|line| format!("  | {line}")).collect();
     let long = lines.len() > 20 || detail.len() > 1500;
     let size =
@@ -18,6 +22,13 @@ pub(crate) fn question(approval: &Approval) -> String {
         lines.join("\n")
     ))
     .into_owned()
+}
+
+/// Its lines are marked too.
+pub(crate) fn form_field(Question { text, choices, .. }: &Question) -> String {
+    let choices = (1..).zip(choices).map(|(number, choice)| format!("  {number}. {}", cell(choice)));
+    Vec::from_iter(harmless(text).lines().map(str::to_owned).chain(choices).map(|line| format!("  | {line}")))
+        .join("\n")
 }
 
 /// On one line.

@@ -1,11 +1,11 @@
 //! The `[tool.NAME]` and `[connection.NAME]` tables, as they are written.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Activity, HeaderSetting, HostPattern, SecretName, ServiceUrl, Span, ToolExposure};
+use super::{Activity, HeaderSetting, HostPattern, Outline, SecretName, ServiceUrl, Span, ToolExposure};
 
 /// What stands between a provider's name and that of each of its tools.
 pub(crate) const JOINT: &str = "__";
@@ -51,6 +51,16 @@ pub(crate) struct Declared {
 
     pub path: Option<String>,
     pub content: Option<String>,
+
+    pub paths: Vec<PathBuf>,
+    pub top_k: Option<usize>,
+}
+
+impl Declared {
+    pub(crate) fn outline(&self) -> Outline {
+        let teams = self.team.as_ref().map(|owner| self.shared_with.iter().chain([owner]).cloned().collect());
+        Outline { kind: self.kind, exposure: self.exposure, teams, is_named: false }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -61,6 +71,8 @@ pub(crate) enum ToolType {
     Function,
     File,
     Mcp,
+    Retriever,
+    Browser,
 }
 
 /// The most that a call of one of your tools can do.
@@ -93,7 +105,12 @@ pub(crate) enum Program {
 }
 
 #[derive(Clone, Debug, Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
+#[serde(
+    tag = "type",
+    rename_all = "snake_case",
+    deny_unknown_fields,
+    expecting = r#"a table such as { type = "bearer", token = { secret = "NAME" } }"#
+)]
 pub(crate) enum Auth {
     None {},
     /// In `X-API-Key`, unless a header or a query parameter is named.

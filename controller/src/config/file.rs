@@ -6,7 +6,7 @@ use sandboxd_proto::{Failure, Reason, Result};
 use serde::Deserialize;
 use toml::de::DeTable;
 
-use super::{Auth, Declared, Outline, Profile, SandboxSettings, ToolType, profile::MAX_SANDBOXES, wildcard};
+use super::{Auth, Declared, JOINT, Outline, Profile, SandboxSettings, profile::MAX_SANDBOXES, wildcard};
 
 /// Names the defaults themselves, whatever the file makes of `default`.
 pub(crate) const BUILT_IN: &str = "(built in)";
@@ -87,8 +87,10 @@ pub(crate) fn load(path: &Path, name: &str) -> Result<Profile> {
     };
     let origins = Origins::of(path, &text, Some(name));
     let tools = switched_on(&profile.tools, &file.tool).map_err(|failure| origins.blame("tools", failure))?;
-    let outline = |tool: Declared| Outline { is_provider: tool.kind == Some(ToolType::Mcp), exposure: tool.exposure };
-    let declared = file.tool.into_iter().map(|(name, tool)| (name, outline(tool))).collect();
+    let outline = |(name, tool): (String, Declared)| {
+        (name.clone(), Outline { is_named: profile.tools.contains(&name), ..tool.outline() })
+    };
+    let declared = file.tool.into_iter().map(outline).collect();
     Ok(Profile { max_sandboxes, origins, tools, declared, ..profile })
 }
 
@@ -99,8 +101,15 @@ fn switched_on(patterns: &[String], declared: &BTreeMap<String, Declared>) -> Re
         let found = Vec::from_iter(declared.keys().filter(|name| wildcard(pattern.split('*'), name)));
         if found.is_empty() {
             let near = closest(pattern, declared.keys().map(String::as_str)).map(|near| format!("write {near:?}"));
-            let hint = format!("add a [tool.{pattern}] table; a built-in tool is turned on by its own option");
-            return Err(Reason::Setup.because(format!("no tool {pattern:?} is declared")).hint(near.unwrap_or(hint)));
+            let hint = match pattern.split_once(JOINT) {
+                Some((provider, _)) => {
+                    format!("name {provider:?} here, and pick among its tools with its own `include`")
+                }
+                None => "add a [tool.NAME] table for it; a built-in tool is turned on by its own option".into(),
+            };
+            return Err(Reason::Setup
+                .because(format!("no tool {pattern:?} is declared"))
+                .hint(near.filter(|_| !pattern.contains(JOINT)).unwrap_or(hint)));
         }
         names.extend(found.into_iter().filter(|name| seen.insert(*name)).cloned());
     }
@@ -134,20 +143,38 @@ fn text_of(path: &Path) -> Result<String> {
 }
 
 fn parse(path: &Path, text: &str) -> Result<File> {
-    toml::from_str(text).map_err(|error| {
+    let mut file: File = toml::from_str(text).map_err(|error| {
         let (problem, hint) = explain(error.message().trim());
         let place = place(path, text, error.span().unwrap_or_default().start);
         Reason::Setup.because(format!("{problem}\n  at {place}")).hint(hint)
-    })
+    })?;
+    let of_profiles =
+        file.profile.values_mut().flat_map(|profile| profile.knowledge.iter_mut().chain(&mut profile.skills));
+    for given in of_profiles
+        .map(|folders| &mut folders.paths)
+        .chain(file.tool.values_mut().map(|tool| &mut tool.paths))
+        .flatten()
+    {
+        let (start, rest) = match given.strip_prefix("~") {
+            Ok(rest) => (std::env::home_dir(), rest),
+            Err(_) => (path.parent().map(Path::to_owned), given.as_path()),
+        };
+        *given =
+            start.and_then(|start| fs::canonicalize(start).ok()).unwrap_or_default().join(rest).components().collect();
+    }
+    Ok(file)
 }
 
 /// Splits serde's complaint into the problem and its fix.
 fn explain(complaint: &str) -> (String, String) {
     let Some((problem, expected)) = complaint.split_once(", expected ").filter(|_| complaint.starts_with("unknown "))
     else {
-        let fix =
-            if complaint.ends_with("expected a string") { "put the value in quotes" } else { "correct that line" };
-        return (complaint.to_owned(), fix.to_owned());
+        let fix = if complaint.ends_with("expected a string") && !complaint.contains(": map") {
+            "put the value in quotes"
+        } else {
+            "correct that line"
+        };
+        return (complaint.replace("expected u8", "expected a small whole number"), fix.to_owned());
     };
     let wrong = problem.split('`').nth(1).unwrap_or_default();
     let fix = match closest(wrong, expected.split('`').skip(1).step_by(2)) {

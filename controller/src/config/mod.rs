@@ -24,10 +24,10 @@ pub(crate) use self::{
     network::{
         Engine, EngineSettings, HeaderSetting, HostPattern, NetworkSettings, Route, SearchSettings, WebSettings,
     },
-    options::{Activity, Endpoint, Options, Selection},
+    options::{Activity, Endpoint, Folders, MemorySettings, Options, Selection},
     profile::{Outline, Permissions, Profile, SandboxSettings},
     values::{
-        Approver, BackendName, ImagePattern, Size, Span, Toolchain, is_repository_pattern, names_tool, parse_choice,
-        wildcard,
+        Approver, BackendName, ImagePattern, Size, Span, Toolchain, is_name, is_repository_pattern, names_tool,
+        parse_choice, wildcard,
     },
 };

@@ -1,6 +1,6 @@
 //! The options of a profile that shape its catalog. A sandbox stores them as they are.
 
-use std::fmt;
+use std::{fmt, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,12 +18,54 @@ pub(crate) struct Options {
     pub no_workspace: bool,
     pub selection: Option<Selection>,
     pub embeddings: Option<Endpoint>,
+    pub utilities: bool,
+    pub memory: Option<MemorySettings>,
+    /// Divides the memory of one profile, as among end users.
+    pub memory_scope: Option<String>,
+    pub knowledge: Option<Folders>,
+    pub skills: Option<Folders>,
+    pub documents: bool,
+    pub artifacts: bool,
+    pub ask_user: bool,
+    pub computer: bool,
+    /// A declared tool needs Chromium.
+    pub browser: bool,
+    pub image_generation: Option<Endpoint>,
+    pub video_generation: Option<Endpoint>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct MemorySettings {
+    /// Profiles that name the same one share their memory. By default it is the profile's name.
+    pub scope: Option<String>,
+    /// The agent may write to it.
+    pub auto_extract: bool,
+}
+
+impl Default for MemorySettings {
+    fn default() -> Self {
+        Self { scope: None, auto_extract: true }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = r#"a table such as { paths = ["/srv/handbook"] }"#)]
+pub(crate) struct Folders {
+    /// On the host. Once they are loaded, they are absolute.
+    pub paths: Vec<PathBuf>,
 }
 
 impl Options {
     /// Each with its key in the profile.
     pub(crate) fn endpoints(&self) -> impl Iterator<Item = (&'static str, &Endpoint)> {
-        [("embeddings", &self.embeddings)].into_iter().filter_map(|(key, endpoint)| Some((key, endpoint.as_ref()?)))
+        [
+            ("embeddings", &self.embeddings),
+            ("image_generation", &self.image_generation),
+            ("video_generation", &self.video_generation),
+        ]
+        .into_iter()
+        .filter_map(|(key, endpoint)| Some((key, endpoint.as_ref()?)))
     }
 }
 
@@ -111,7 +153,7 @@ pub enum SelectionMode {
 
 /// A model behind an OpenAI-compatible API.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = r#"a table such as { base_url = "https://example.com/v1", name = "MODEL" }"#)]
 pub(crate) struct Endpoint {
     pub base_url: ServiceUrl,
     #[serde(alias = "model")]

@@ -5,8 +5,9 @@ use std::{collections::BTreeMap, path::PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Activity, Approver, BackendName, Endpoint, GitSettings, ImagePattern, KubernetesSettings, LspSettings, Mode,
-    NetworkSettings, Options, Origins, Selection, Size, Span, ToolExposure, Toolchain, WebSettings, network, values,
+    Activity, Approver, BackendName, Endpoint, Folders, GitSettings, ImagePattern, KubernetesSettings, LspSettings,
+    MemorySettings, Mode, NetworkSettings, Options, Origins, Selection, Size, Span, ToolExposure, ToolType, Toolchain,
+    WebSettings, network, values,
 };
 
 pub(super) const MAX_SANDBOXES: usize = 1000;
@@ -37,6 +38,17 @@ pub(crate) struct Profile {
     #[serde(deserialize_with = "values::table_or_switch")]
     pub selection: Option<Selection>,
     pub embeddings: Option<Endpoint>,
+    pub utilities: bool,
+    #[serde(deserialize_with = "values::table_or_switch")]
+    pub memory: Option<MemorySettings>,
+    pub knowledge: Option<Folders>,
+    pub skills: Option<Folders>,
+    pub documents: bool,
+    pub artifacts: bool,
+    pub ask_user: bool,
+    pub computer: bool,
+    pub image_generation: Option<Endpoint>,
+    pub video_generation: Option<Endpoint>,
 
     /// The file's, for all profiles together.
     #[serde(skip)]
@@ -50,6 +62,9 @@ pub(crate) struct Profile {
     /// The library has added a provider.
     #[serde(skip)]
     pub has_unknown_tools: bool,
+    /// A tool that the library has added needs cells.
+    #[serde(skip)]
+    pub needs_cells: bool,
     /// The library runs cells elsewhere.
     #[serde(skip)]
     pub has_cell_host: bool,
@@ -58,9 +73,13 @@ pub(crate) struct Profile {
 }
 
 /// What a profile must know of a declared tool.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Outline {
-    pub is_provider: bool,
+    /// Those that have it. None for all.
+    pub teams: Option<Vec<String>>,
+    /// The profile names it without `*`.
+    pub is_named: bool,
+    pub kind: Option<ToolType>,
     pub exposure: Option<ToolExposure>,
 }
 
@@ -74,9 +93,16 @@ impl Profile {
         Self { sandbox: local(), max_sandboxes: MAX_SANDBOXES, ..Self::default() }
     }
 
+    /// A pattern does not stand for the tools of other teams.
+    pub(crate) fn narrow_to(&mut self, team: &str) {
+        let is_theirs =
+            |tool: &Outline| tool.teams.as_ref().is_none_or(|teams| teams.iter().any(|own| own == team || own == "*"));
+        self.tools.retain(|name| self.declared.get(name).is_none_or(|tool| tool.is_named || is_theirs(tool)));
+    }
+
     /// Whether it turns on any tool that takes its `exposure`.
     pub(crate) fn has_tools_of_its_own(&self) -> bool {
-        self.sandbox.is_some() || self.web.is_some() || !self.tools.is_empty()
+        self.sandbox.is_some() || self.web.is_some() || self.image_generation.is_some() || !self.tools.is_empty()
     }
 
     pub(crate) fn options(&self) -> Options {
@@ -87,10 +113,27 @@ impl Profile {
             tools: self.tools.clone(),
             exposure,
             activity: self.activity,
-            code_mode: self.code_mode == Some(true) || own.chain([exposure]).any(ToolExposure::is_in_code),
+            code_mode: self.code_mode == Some(true)
+                || self.needs_cells
+                || own.chain([exposure]).any(ToolExposure::is_in_code),
             no_workspace: self.sandbox.is_none(),
             selection: self.selection.clone(),
             embeddings: self.embeddings.clone(),
+            utilities: self.utilities,
+            memory: self.memory.clone(),
+            memory_scope: None,
+            knowledge: self.knowledge.clone(),
+            skills: self.skills.clone(),
+            documents: self.documents,
+            artifacts: self.artifacts,
+            ask_user: self.ask_user,
+            computer: self.computer,
+            browser: self
+                .tools
+                .iter()
+                .any(|name| self.declared.get(name).is_some_and(|tool| tool.kind == Some(ToolType::Browser))),
+            image_generation: self.image_generation.clone(),
+            video_generation: self.video_generation.clone(),
         }
     }
 }

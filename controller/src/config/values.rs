@@ -208,3 +208,8 @@ pub(crate) fn names_tool(pattern: &str, tool: &str) -> bool {
     let provider = tool.split_once(super::JOINT).map(|(provider, _)| provider);
     wildcard(pattern.split('*'), tool) || provider.is_some_and(|provider| wildcard(pattern.split('*'), provider))
 }
+
+/// What every model API takes as the name of a tool.
+pub(crate) fn is_name(name: &str) -> bool {
+    (1..=64).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
+}

@@ -11,12 +11,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::Controller;
 use crate::{
-    catalog::{Caller, Seat, Via},
+    catalog::{Caller, Seat},
     policy::Policy,
     progress::Reporter,
     sandbox::Sandbox,
     secrets::Passing,
-    tool::{CodeModeHost, Context, Means, Offer, Toolbox},
+    tool::{CodeModeHost, Context, Means, Offer, Toolbox, Via},
     who::Who,
 };
 
@@ -26,6 +26,8 @@ pub(crate) struct Asker {
     pub sandbox: Arc<Sandbox>,
     pub seat: Arc<Seat>,
     pub via: Via,
+    /// A call of the host waits on it.
+    pub is_for_host: bool,
     pub user_token: Option<Arc<Passing>>,
     pub caller: Arc<dyn Caller>,
     pub progress: Reporter,
@@ -50,6 +52,7 @@ impl Controller {
             seat: self.seat(sandbox)?,
             sandbox: sandbox.clone(),
             via: Via::Model,
+            is_for_host: false,
             user_token: None,
             caller: Arc::new(Nobody),
             progress: Reporter::new(|_| {}),
@@ -58,7 +61,8 @@ impl Controller {
     }
 
     pub(super) fn context(self: &Arc<Self>, asker: &Asker, call_id: &str) -> Context {
-        let mut inner = Asker { via: Via::Cell, ..asker.clone() };
+        let mut inner =
+            Asker { via: Via::Cell, is_for_host: asker.is_for_host || asker.via == Via::Host, ..asker.clone() };
         inner.lineage.push(call_id.into());
         Context {
             call_id: call_id.into(),
@@ -68,6 +72,8 @@ impl Controller {
             secrets: asker.sandbox.ledger.secrets.clone(),
             vault: self.vault.clone(),
             git: self.git.clone(),
+            corpora: self.corpora.clone(),
+            via: asker.via,
             progress: asker.progress.clone(),
             user_token: asker.user_token.clone(),
             toolbox: Arc::new(Inner(self.clone(), inner)),

@@ -18,10 +18,11 @@ use tokio_util::{
 
 use super::{Asker, Controller};
 use crate::{
-    catalog::{self, Call, Caller, MAX_ARGUMENTS, Via},
+    catalog::{self, Call, Caller, MAX_ARGUMENTS},
     lock,
     sandbox::InUse,
     store::{Entry, Key, Scope},
+    tool::Via,
     who::Who,
 };
 
@@ -61,10 +62,9 @@ impl Controller {
                 .hint("give it only as user_token"));
         }
         let mut entry = asker.sandbox.ledger.call(&asker.who, tool, kept)?;
-        entry.parent = asker.lineage.last().cloned();
+        (entry.parent, entry.by_host) = (asker.lineage.last().cloned(), asker.is_for_host || asker.via == Via::Host);
         let Some(key) = key else { return Ok(self.attend(asker, (entry, arguments), gone).await) };
-        (entry.key, entry.by_host) =
-            (Some(Key::new(key.into(), format!("{tool:?}{arguments}").as_bytes())?), asker.via == Via::Host);
+        entry.key = Some(Key::new(key.into(), format!("{tool:?}{arguments}").as_bytes())?);
         let Some(earlier) = self.store.claim(&entry)? else {
             return Ok(self.attend(asker, (entry, arguments), pending()).await);
         };
@@ -143,7 +143,7 @@ impl Controller {
             }
         };
         let cancelled = async { cancel.run_until_cancelled(gone).await.unwrap_or_default() };
-        let (context, route) = (self.context(&asker, &id), (&*asker.seat, asker.via, asker.lineage.first().cloned()));
+        let (context, route) = (self.context(&asker, &id), (&*asker.seat, asker.lineage.first().cloned()));
         let result = Call::make(context, route, &self.approvals, (entry, arguments), &*asker.caller, cancelled).await;
         lock(&self.calls.cancels).remove(&id);
         result

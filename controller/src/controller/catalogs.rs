@@ -6,7 +6,9 @@ use sandboxd_proto::{Reason, Result, controller::ListToolsRequest};
 
 use super::Controller;
 use crate::{
-    catalog::{Catalog, Seat, ToolsBuilder},
+    catalog::{Addition, Catalog, Seat, ToolsBuilder},
+    config::Origins,
+    corpus::Skill,
     declared::Switched,
     lock,
     net::Net,
@@ -43,17 +45,27 @@ impl Controller {
     pub(super) fn catalog(&self, spec: Spec) -> Result<Catalog> {
         let mut builder: ToolsBuilder = self.builder.clone();
         if !spec.options.tools.is_empty() {
-            builder = builder.supplier(Arc::new(self.declared(&spec)));
+            // First, so that no other provider can take one of their names, and with it their rules.
+            builder.added.insert(0, Addition::Provider(Arc::new(self.declared(&spec))));
         }
         builder.assemble(spec).map_err(|mistake| Reason::Setup.because(mistake.to_string()))
     }
 
     fn declared(&self, spec: &Spec) -> Switched {
-        Switched::new(self.shelf.clone(), spec.options.tools.clone())
+        Switched::new(self.shelf.clone(), spec.options.tools.clone(), spec.options.exposure)
     }
 
     /// Refuses a spec whose tools cannot work for this team.
-    pub(super) fn vet(&self, spec: &Spec, team: &str) -> Result<()> {
+    pub(super) fn vet(&self, spec: &Spec, team: &str, origins: &Origins) -> Result<()> {
+        if let Some(knowledge) = &spec.options.knowledge {
+            self.corpora.check(&knowledge.paths).map_err(|failure| origins.blame("knowledge", failure))?;
+        }
+        if let Some(skills) = &spec.options.skills {
+            self.corpora
+                .check(&skills.paths)
+                .and_then(|()| Skill::check_all(&skills.paths))
+                .map_err(|failure| origins.blame("skills", failure))?;
+        }
         if spec.options.tools.is_empty() {
             return Ok(());
         }
@@ -93,6 +105,17 @@ impl Controller {
 
     fn means(&self, team: &str, net: Arc<Net>, sandbox: Option<Arc<Sandbox>>) -> Result<Means> {
         let (secrets, vault, store) = (self.vault.of(team)?, self.vault.clone(), self.store.clone());
-        Ok(Means { team: team.into(), net, secrets, vault, store, sandbox, may_dial: true, user_token: None })
+        Ok(Means {
+            team: team.into(),
+            net,
+            secrets,
+            vault,
+            store,
+            corpora: self.corpora.clone(),
+            sandbox,
+            may_dial: true,
+            is_for_host: false,
+            user_token: None,
+        })
     }
 }

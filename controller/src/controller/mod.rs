@@ -20,9 +20,10 @@ use tokio_util::sync::CancellationToken;
 use self::calls::OpenCalls;
 pub(crate) use self::{asker::Asker, catalogs::Outlook};
 use crate::{
-    approvals::Approvals,
+    approvals::{self, Approvals},
     catalog::{Seat, ToolsBuilder},
     config::{Approver, Origins, Profile},
+    corpus::Corpora,
     declared::Shelf,
     git::{
         Forge, GitStore,
@@ -61,6 +62,7 @@ pub(crate) struct Controller {
     /// What every catalog starts from.
     builder: ToolsBuilder,
     shelf: Arc<Shelf>,
+    corpora: Arc<Corpora>,
     /// By the IDs of their sandboxes.
     seats: Mutex<HashMap<String, Arc<Seat>>>,
     _sole: File,
@@ -84,6 +86,7 @@ impl Controller {
             git: Arc::new(GitStore::open(&home.state)?),
             sandboxes: Sandboxes::open(home.clone(), store.clone(), vault.clone())?,
             shelf: Shelf::of_file(home.config.clone()),
+            corpora: Arc::new(Corpora::new(&home)),
             builder,
             seats: Mutex::default(),
             home,
@@ -109,7 +112,7 @@ impl Controller {
         progress: &Reporter,
         cancelled: impl Fn() -> F,
     ) -> Result<Made> {
-        let recipe = Recipe { profile, vet: &|spec: Spec, _: &Origins| self.vet(&spec, who.own_team()) };
+        let recipe = Recipe { profile, vet: &|spec: Spec, origins: &Origins| self.vet(&spec, who.own_team(), origins) };
         let Some(repo) = request.repo.clone() else {
             return self.sandboxes.create(who, (request, recipe), progress, cancelled()).await;
         };
@@ -157,14 +160,22 @@ impl Controller {
 
     /// With `always`, it adds the narrowest rules that allow the call from now on, or says why there are none.
     pub(crate) async fn decide(&self, who: &Who, request: DecideRequest) -> Result<DecideResponse> {
-        let DecideRequest { call_id, approve, reason, always, by_client } = request;
-        if !(who.relays_answers && by_client && !always) {
-            who.must_be(Role::Operator, "approve or deny a call")?;
-        }
+        let DecideRequest { call_id, approve, reason, always, by_client, replies } = request;
         self.calls_are_taken_over().await;
-        let (approval, rules) = self.approvals.get(who, &call_id)?;
+        let found = self.approvals.get(who, &call_id);
+        // An answer gives no right, so whoever stands before the user may pass one on.
+        let is_form = found.as_ref().is_ok_and(|(approval, _)| !approval.questions.is_empty());
+        match (who.relays_answers && by_client && !always, is_form) {
+            (true, _) => {}
+            (false, true) => who.must_be(Role::Orchestrator, "answer for the user")?,
+            (false, false) => who.must_be(Role::Operator, "approve or deny a call")?,
+        }
+        let (approval, rules) = found?;
+        if approve {
+            approvals::check_replies(&approval.call_id, &approval.questions, &replies)?;
+        }
         let (sandbox, mut response) = (self.sandboxes.find(who, &approval.sandbox)?, DecideResponse::default());
-        if by_client && !client_may_decide(who, &sandbox) {
+        if by_client && !is_form && !client_may_decide(who, &sandbox) {
             return Err(Reason::PermissionDenied
                 .because("the profile's approver is not `client`")
                 .hint("an operator must answer"));
@@ -188,7 +199,7 @@ impl Controller {
         }
         let who = Who { title: by_client.then_some("client"), ..who.clone() };
         self.approvals
-            .answer(&who, &approval.call_id, if approve { Answer::Approved } else { Answer::Denied(reason) })
+            .answer(&who, &approval.call_id, if approve { Answer::Approved(replies) } else { Answer::Denied(reason) })
             .map(|()| response)
     }
 

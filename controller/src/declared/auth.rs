@@ -101,6 +101,16 @@ impl Access {
         self.parts.iter().any(|(_, source)| matches!(source, Source::EndUser))
     }
 
+    /// A list can do without their token, and a call cannot.
+    pub(super) fn has_end_user(&self, means: &Means) -> Result<()> {
+        if self.is_of_end_user() && means.user_token.is_none() {
+            return Err(Reason::Unauthorized
+                .because("this tool acts as an end user, and no token of theirs came with the call")
+                .hint("the host must pass one as user_token"));
+        }
+        Ok(())
+    }
+
     pub(super) fn is_in_query(&self) -> bool {
         self.parts.iter().any(|(slot, _)| matches!(slot, Slot::Query(_)))
     }
@@ -132,11 +142,8 @@ impl Access {
                     let token = self.grants.token(oauth, (team, &secrets), &means.net, refused).await?;
                     Some(credential.granted.insert(token).clone())
                 }
-                Source::EndUser => Some(means.user_token.clone().ok_or_else(|| {
-                    Reason::Unauthorized
-                        .because("this tool acts as an end user, and no token of theirs came with the call")
-                        .hint("the host must pass one as user_token")
-                })?),
+                Source::EndUser if means.user_token.is_none() => continue,
+                Source::EndUser => means.user_token.clone(),
             };
             let value = match source {
                 Source::Secret(name) => secrets.get(name)?,

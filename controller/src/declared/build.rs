@@ -5,10 +5,13 @@ use std::{sync::Arc, time::Duration};
 use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::{Value, json};
 
-use super::{file::File, function::Function, http::Http, mcp::Server, oauth::Grants, template::Template};
+use super::{
+    browser::Browser, file::File, function::Function, http::Http, mcp::Server, oauth::Grants, retriever::Retriever,
+    template::Template,
+};
 use crate::{
-    config::{Declarations, Declared, JOINT, ToolSafety, ToolType},
-    tool::{Action, Checker, Custom, Declaration, Means, Pace, Place, Terms, is_name},
+    config::{Declarations, Declared, JOINT, ToolSafety, ToolType, is_name},
+    tool::{Action, Checker, Custom, Declaration, Means, Pace, Terms},
 };
 
 const MAX_RETRIES: u8 = 10;
@@ -23,7 +26,7 @@ pub(super) enum Built {
 impl Built {
     pub(super) fn is_in_sandbox(&self) -> bool {
         match self {
-            Self::Tool(tool) => tool.action.place() == Place::Sandbox,
+            Self::Tool(tool) => tool.action.needs_sandbox(),
             Self::Server(server) => server.is_in_sandbox(),
         }
     }
@@ -60,12 +63,20 @@ impl Table<'_> {
 
     /// It may name only fields of the input.
     pub(super) fn template(&self, key: &str, text: &str) -> Result<Template> {
+        const OF_SECRET: &str = r#"a secret goes in `auth`, or in a header as { secret = "NAME", prefix = "Bearer " }"#;
         let template = Template::parse(text);
+        if ["url", "headers"].contains(&key) && template.has_stray_brace(key == "url") {
+            return Err(self.refuse(
+                key,
+                "has a `{` that starts no placeholder",
+                format!("write {{{{field}}}}, or %7B; {OF_SECRET}"),
+            ));
+        }
         match template.fields().find(|field| self.input["properties"].get(field).is_none()) {
             Some(field) => Err(self.refuse(
                 key,
                 format_args!("uses {{{{{field}}}}}, which its input lacks"),
-                "add it to input.properties",
+                format!("add it to input.properties; {OF_SECRET}"),
             )),
             None => Ok(template.clone()),
         }
@@ -77,17 +88,44 @@ impl Table<'_> {
             ToolType::Webhook => "input output url headers query body allowed_domains auth signing_key",
             ToolType::Function => "input output command env",
             ToolType::File => "input output path content",
+            ToolType::Retriever => "paths top_k",
+            ToolType::Browser if self.declared.url.is_some() => "input url query",
+            ToolType::Browser => "url",
             ToolType::Mcp if self.declared.url.is_some() => "url headers auth include read_only_tools",
             ToolType::Mcp => "command env include read_only_tools",
         };
         let all = "input output method url headers query body body_type allowed_domains auth signing_key command env \
-                   include read_only_tools path content";
+                   include read_only_tools path content paths top_k";
         let is_set = |key: &&str| self.file.origins.has(&format!("tool.{}.{key}", self.name));
         match all.split(' ').filter(is_set).find(|key| !own.split(' ').any(|own| own == *key)) {
             Some(key) => {
                 let hint = format!("remove it; its own keys are: {}", own.replace(' ', ", "));
                 Err(self.refuse(key, format_args!("has `{key}`, which is not for its type"), hint))
             }
+            None => Ok(()),
+        }
+    }
+
+    /// What JSON Schema lets pass, and no call could satisfy. `stray` is a field that stands among its keywords.
+    fn check_input(&self, stray: Option<String>) -> Result<()> {
+        let (fields, refuse) =
+            (&self.input["properties"], |problem: String, hint| Err(self.refuse("input", problem, hint)));
+        if let Some(name) = stray {
+            return refuse(format!("has {name:?} directly in its input"), "put it under input.properties");
+        }
+        let required = self.input["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        if let Some(name) =
+            required.filter(|_| self.input["additionalProperties"] == false).find(|name| fields.get(name).is_none())
+        {
+            return refuse(format!("requires {name:?}, which its input lacks"), "add it to input.properties");
+        }
+        let has_wrong_default = |field: &Value| {
+            field
+                .get("default")
+                .is_some_and(|default| Checker::new(field).is_ok_and(|own| own.problem(default).is_some()))
+        };
+        match fields.as_object().into_iter().flatten().find(|(_, field)| has_wrong_default(field)) {
+            Some((name, _)) => refuse(format!("has a default for {name:?} that does not fit it"), "correct it"),
             None => Ok(()),
         }
     }
@@ -139,22 +177,30 @@ pub(super) fn build(name: &str, file: &Declarations, grants: &Arc<Grants>) -> Re
     }
     let kind = *table.required("type", &declared.kind)?;
     table.check_keys(kind)?;
-    let terms = table.terms(kind == ToolType::File && declared.content.is_none())?;
+    let terms = table.terms(kind == ToolType::Retriever || kind == ToolType::File && declared.content.is_none())?;
     let schema = table.input.as_object_mut().filter(|schema| schema.get("type").is_none_or(|kind| kind == "object"));
     let Some(schema) = schema else {
         return Err(table.refuse("input", "has an input that is not an object", r#"write type = "object""#));
     };
     // Unknown fields are errors, as they are for the built-in tools.
     let is_composed = ["allOf", "anyOf", "oneOf", "$ref"].iter().any(|keyword| schema.contains_key(*keyword));
-    for (keyword, value) in
-        [("type", json!("object")), ("properties", json!({})), ("additionalProperties", json!(is_composed))]
-    {
+    let closing = if is_composed { "unevaluatedProperties" } else { "additionalProperties" };
+    let stray = schema.iter().find(|(key, value)| {
+        value["type"].is_string()
+            && !key.contains("roperties")
+            && !["not", "if", "then", "else"].contains(&key.as_str())
+    });
+    let stray = stray.map(|(key, _)| key.clone());
+    for (keyword, value) in [("type", json!("object")), ("properties", json!({})), (closing, json!(false))] {
         schema.entry(keyword).or_insert(value);
     }
+    table.check_input(stray)?;
     let action: Box<dyn Action> = match kind {
         ToolType::Mcp => return Ok(Built::Server(Arc::new(Server::new(&table, terms)?))),
         ToolType::Http | ToolType::Webhook => Box::new(Http::new(&table)?),
         ToolType::Function => Box::new(Function::new(&table)?),
+        ToolType::Retriever => Box::new(Retriever::new(&mut table)?),
+        ToolType::Browser => Box::new(Browser::new(&mut table)?),
         ToolType::File => Box::new(File::new(&table)?),
     };
     let checker = |key: &str, schema: &Value| {

@@ -51,8 +51,15 @@ impl Http {
         Ok(Self { form, access: Access::new(table)?, allowed })
     }
 
-    /// Follows redirects. Once one has left the origin, no header and no credential goes along.
-    async fn exchange(&self, input: &Value, credential: &Credential, context: &Context) -> Result<Response, Mishap> {
+    /// Follows redirects. Once one has left the origin, no header and no credential goes along. One that
+    /// answers a change may mean that the change is made, and sets `has_acted`.
+    async fn exchange(
+        &self,
+        input: &Value,
+        credential: &Credential,
+        context: &Context,
+        has_acted: &mut bool,
+    ) -> Result<Response, Mishap> {
         let net = context.sandbox.gateway.net().map_err(Mishap::harmless)?;
         let Request { mut method, mut url, mut headers, mut body } = self.form.fill(input).map_err(Mishap::harmless)?;
         headers.extend(credential.headers.clone());
@@ -75,19 +82,26 @@ impl Http {
             })?;
             let status = response.status().as_u16();
             let target = response.headers().get(LOCATION).and_then(|target| url.join(target.to_str().ok()?).ok());
-            let Some(target) = target.filter(|_| [301, 302, 303, 307, 308].contains(&status)) else {
+            let Some(mut target) = target.filter(|_| [301, 302, 303, 307, 308].contains(&status)) else {
                 return Ok(response);
             };
+            *has_acted |= [302, 303].contains(&status) && ![Method::GET, Method::HEAD].contains(&method);
+            if let Some((name, _)) = credential.query.as_ref().filter(|_| target.query().is_some()) {
+                let others = Vec::from_iter(target.query_pairs().into_owned().filter(|(own, _)| own != name));
+                target.query_pairs_mut().clear().extend_pairs(others);
+            }
             if status == 303 {
                 (method, body) = (Method::GET, None);
             }
             let ((host, port), is_read) = (net::endpoint(&target)?, [Method::GET, Method::HEAD].contains(&method));
             let leaves = guard.is_some() || target.origin() != self.form.origin.origin();
             let is_allowed = self.allowed.iter().any(|pattern| pattern.admits(&host, port)) && body.is_none();
-            if leaves && !(is_allowed && is_read) || status < 303 && !is_read {
+            if leaves && !(is_allowed && is_read && credential.hide_in_text(target.as_str()) == target.as_str())
+                || status < 303 && !is_read
+            {
                 let hint = "the operator can change the tool's url, or for a GET add that host to its allowed_domains";
                 let problem =
-                    credential.hide_in_text(&format!("the service redirects to {host}, which was not followed"));
+                    credential.hide_in_text(&format!("the service redirects to {host}:{port}, which was not followed"));
                 return Err(Reason::Rejected.because(problem).hint(hint).into());
             }
             if leaves {
@@ -120,17 +134,26 @@ impl Action for Http {
 
     async fn run(&self, input: &Value, context: &Context) -> Result<Answer, Mishap> {
         let means = context.means().map_err(Mishap::harmless)?;
-        let mut credential = self.access.credential(&means, None).await.map_err(Mishap::harmless)?;
-        let mut response = self.exchange(input, &credential, context).await?;
-        // A token can end before its time. A request that was turned away at the door was not carried out.
-        let is_first_hop = response.url().path() == self.form.fill(input)?.url.path();
-        if let Some(refused) =
-            credential.granted.clone().filter(|_| response.status() == StatusCode::UNAUTHORIZED && is_first_hop)
-        {
-            credential = self.access.credential(&means, Some(&refused)).await.map_err(Mishap::harmless)?;
-            response = self.exchange(input, &credential, context).await?;
-        }
-        read(response, &credential).await
+        self.access.has_end_user(&means).map_err(Mishap::harmless)?;
+        let (mut has_acted, mut refused) = (false, None);
+        let answer = loop {
+            let credential = self.access.credential(&means, refused.as_ref()).await.map_err(Mishap::harmless)?;
+            let response = match self.exchange(input, &credential, context, &mut has_acted).await {
+                Ok(response) => response,
+                Err(mishap) => break Err(mishap),
+            };
+            // A token can end before its time. A request that was turned away at the door was not carried out.
+            if response.status() != StatusCode::UNAUTHORIZED
+                || has_acted
+                || refused.is_some()
+                || credential.granted.is_none()
+            {
+                break read(response, &credential).await;
+            }
+            refused = credential.granted;
+        };
+        // Whether that matters depends on the tool's safety.
+        answer.map_err(|mishap| Mishap { may_have_acted: has_acted, ..mishap })
     }
 }
 
@@ -159,11 +182,12 @@ async fn read(response: Response, credential: &Credential) -> Result<Answer, Mis
         credential.hide_in_json(&mut value);
         return Ok(Answer { value, text: Some(text), http_status, images: Vec::new() });
     }
+    let wait = pause.map_or("try again later".into(), |pause| format!("try again in {} seconds", pause.as_secs()));
     let (reason, hint) = match status.as_u16() {
         401 | 403 => (Reason::Unauthorized, "its credential may not allow this; tell the user"),
         404 | 410 => (Reason::NotFound, "check the input"),
-        429 => (Reason::RateLimited, "try again later"),
-        408 | 500.. => (Reason::Unavailable, "try again later"),
+        429 => (Reason::RateLimited, wait.as_str()),
+        408 | 500.. => (Reason::Unavailable, wait.as_str()),
         _ => (Reason::Rejected, "check the input"),
     };
     Err(Mishap { pause, said: text, ..reason.because(format!("the service answered {status}")).hint(hint).into() })

@@ -4,6 +4,7 @@
 //! sandbox's view of it: the tools that its profile names, with its own connection to each MCP server.
 
 mod auth;
+mod browser;
 mod build;
 mod file;
 mod function;
@@ -11,6 +12,7 @@ mod http;
 mod mcp;
 mod oauth;
 mod request;
+mod retriever;
 mod template;
 
 use std::{
@@ -29,7 +31,7 @@ use self::{
     oauth::Grants,
 };
 use crate::{
-    config::{Declarations, Declared, JOINT},
+    config::{Declarations, Declared, JOINT, ToolExposure},
     lock,
     tool::{Means, Provider, Supply},
 };
@@ -99,12 +101,14 @@ impl Shelf {
 pub(crate) struct Switched {
     shelf: Arc<Shelf>,
     names: Vec<String>,
+    /// Of those that have none of their own.
+    exposure: ToolExposure,
     sessions: Mutex<HashMap<String, Arc<Session>>>,
 }
 
 impl Switched {
-    pub(crate) fn new(shelf: Arc<Shelf>, names: Vec<String>) -> Self {
-        Self { shelf, names, sessions: Mutex::default() }
+    pub(crate) fn new(shelf: Arc<Shelf>, names: Vec<String>, exposure: ToolExposure) -> Self {
+        Self { shelf, names, exposure, sessions: Mutex::default() }
     }
 
     /// Refuses what could never work, and with `means` also what lacks a secret. It dials nothing.
@@ -141,27 +145,32 @@ impl Provider for Switched {
         let file = match self.shelf.current() {
             Ok(file) => file,
             Err(_) if names.is_empty() => return,
+            Err(failure) if means.is_for_host => return supply.gaps.push(failure),
             // Its words may quote the file, and these go to a model.
             Err(_) => {
                 let failure =
                     Reason::Setup.because("the declared tools are off, because the configuration has a mistake");
-                return supply.gaps.push(failure.hint("the operator can see it with `sandboxctl tools`"));
+                return supply.gaps.push(failure.hint("the operator can see it with `sandboxctl tools ID`"));
             }
         };
-        let mut sessions = Vec::new();
+        let exposure = |name: &str| file.tools.get(name).and_then(|tool| tool.exposure).unwrap_or(self.exposure);
+        let (mut sessions, may_tell) =
+            (Vec::new(), |name: &str| means.is_for_host || exposure(name) != ToolExposure::Hidden);
         for name in names {
             match self.shelf.find(&file, name, &means.team) {
                 Ok(Some(Built::Tool(tool))) => supply.tools.push(tool),
                 Ok(Some(Built::Server(server))) if !means.may_dial => {
                     supply.tools.extend(wanted.and_then(|tool| server.presumed(tool)))
                 }
-                Ok(Some(Built::Server(server))) => sessions.push(self.session(name, server)),
+                Ok(Some(Built::Server(server))) => sessions.extend(may_tell(name).then(|| self.session(name, server))),
                 Ok(None) => {
                     lock(&self.sessions).remove(name);
                     let failure = Reason::NotFound.because(format!("the operator has disabled the tool {name}"));
-                    supply.gaps.extend(wanted.map(|_| failure.hint("take another approach")));
+                    supply
+                        .gaps
+                        .extend(wanted.filter(|_| may_tell(name)).map(|_| failure.hint("take another approach")));
                 }
-                Err(failure) => supply.gaps.push(failure),
+                Err(failure) => supply.gaps.extend(may_tell(name).then_some(failure)),
             }
         }
         let is_out_of_reach = |session: &Arc<Session>| session.server.is_in_sandbox() && means.sandbox.is_none();

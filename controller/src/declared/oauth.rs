@@ -74,6 +74,13 @@ fn digest(oauth: &OAuth, secrets: &Secrets) -> Result<[u8; 32]> {
 
 async fn ask(oauth: &OAuth, secrets: &Secrets, net: &Net) -> Result<Grant> {
     let (secret, refresh) = (value(&oauth.client_secret, secrets)?, value(&oauth.refresh_token, secrets)?);
+    if refresh.is_some() && !secrets.lasts() {
+        return Err(Reason::Setup
+            .because(
+                "the server may replace the refresh token, and the new one would be lost with this temporary state",
+            )
+            .hint("give the builder a state_directory"));
+    }
     let mut request = net.request(Method::POST, oauth.token_url.0.clone(), &Guard::TRUSTING, Encoding::Decoded)?;
     let mut form =
         vec![("grant_type", if refresh.is_some() { "refresh_token" } else { "client_credentials" }.to_owned())];
@@ -110,7 +117,7 @@ async fn ask(oauth: &OAuth, secrets: &Secrets, net: &Net) -> Result<Grant> {
     };
     let new = answer["refresh_token"].as_str().filter(|new| !new.is_empty() && refresh.as_deref() != Some(new));
     if let Some((name, new)) = oauth.refresh_token.as_ref().zip(new) {
-        secrets.set(&name.secret, new.into())?;
+        secrets.rotate(&name.secret, refresh.as_deref().unwrap_or_default(), new.into())?;
     }
     let seconds = answer["expires_in"].as_u64().or_else(|| answer["expires_in"].as_str()?.parse().ok());
     let life = seconds.map_or(USUAL_LIFE, |seconds| Duration::from_secs(seconds.min(1 << 24)));

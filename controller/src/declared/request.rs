@@ -95,24 +95,35 @@ impl Form {
             headers: headers.collect::<Result<_>>()?,
             body: declared.body.as_ref().map(|body| body_of(table, kind, body).map(|body| (kind, body))).transpose()?,
         };
-        if form.body.is_none() {
-            form.place_the_rest(table, kind);
-        }
-        Ok(form)
+        form.place_the_rest(table, kind).map(|()| form)
     }
 
     /// With no body declared, the fields that no template uses are the body, or for a method that has none the query.
-    fn place_the_rest(&mut self, table: &Table<'_>, kind: BodyType) {
+    fn place_the_rest(&mut self, table: &Table<'_>, kind: BodyType) -> Result<()> {
         let templates = self.query.iter().map(|(_, own)| own).chain(self.headers.iter().map(|(_, own)| own));
         let used = BTreeSet::from_iter(templates.chain(&self.path).flat_map(Template::fields).map(str::to_owned));
+        if let Some(body) = &table.declared.body {
+            let in_body = Template::parse(&body.to_string());
+            let mut names = table.input["properties"].as_object().into_iter().flat_map(Map::keys);
+            let unused = names.find(|name| !used.contains(*name) && !in_body.fields().any(|field| field == *name));
+            return unused.map_or(Ok(()), |name| {
+                Err(table.refuse(
+                    "body",
+                    format_args!("sends its field {name:?} nowhere"),
+                    "use it, or take it out of the input",
+                ))
+            });
+        }
         if [Method::POST, Method::PUT, Method::PATCH].contains(&self.method) {
-            return self.body = Some((kind, Json::Rest(used)));
+            self.body = Some((kind, Json::Rest(used)));
+            return Ok(());
         }
         for name in table.input["properties"].as_object().into_iter().flat_map(Map::keys) {
             if !used.contains(name) && !self.query.iter().any(|(own, _)| own == name) {
                 self.query.push((name.clone(), Template::of_field(name)));
             }
         }
+        Ok(())
     }
 
     pub(super) fn fill(&self, input: &Value) -> Result<Request> {
@@ -177,7 +188,9 @@ impl Json {
     fn fill(&self, input: &Value) -> Result<Option<Value>> {
         Ok(Some(match self {
             Self::Fixed(value) => value.clone(),
-            Self::Open(template) if let Some(path) = template.sole() => return Ok(template::find(input, path).cloned()),
+            Self::Open(template) if let Some(path) = template.sole() => {
+                return Ok(template::find(input, path).or(input.get(path)).cloned());
+            }
             Self::Text(template) if template.sole().is_some() && template.lacks(input) => return Ok(None),
             Self::Open(template) | Self::Text(template) => template.fill_plain(input)?.into(),
             Self::List(items) => {
@@ -259,7 +272,10 @@ mod tests {
 
     fn form(keys: &str) -> Form {
         let file = Declarations::parse("test".as_ref(), &format!("[tool.t]\n{keys}")).unwrap();
-        let input = json!({"properties": {"a": {}, "b": {}, "c": {}}});
+        let fields = ["a", "b", "c"].into_iter().filter(|name| {
+            !keys.contains("body =") || keys.contains(&format!("{name}}}}}")) || keys.contains(&format!("{name} }}}}"))
+        });
+        let input = json!({"properties": Value::from_iter(fields.map(|name| (name, json!({}))))});
         Form::new(&Table { name: "t", declared: &file.tools["t"], file: &file, grants: &Default::default(), input })
             .unwrap()
     }

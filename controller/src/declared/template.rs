@@ -32,6 +32,11 @@ impl Template {
         self.paths.iter().filter_map(|path| path.split('.').next())
     }
 
+    /// As in `${TOKEN}`, or with `any` also in `{id}`.
+    pub(super) fn has_stray_brace(&self, any: bool) -> bool {
+        self.texts.iter().any(|text| text.contains(if any { "{" } else { "${" }))
+    }
+
     pub(super) fn is_fixed(&self) -> bool {
         self.paths.is_empty()
     }

@@ -57,6 +57,15 @@ impl ToolsBuilder {
         }
     }
 
+    /// Adds `generate_image`, with this model. [`Tools::artifact`] gives what it makes.
+    pub fn image_generation(mut self, model: ModelEndpoint) -> Self {
+        match model.0 {
+            Ok(endpoint) => self.setup.profile.image_generation = Some(endpoint),
+            Err(failure) => return self.refuse(ToolsBuildError::Setup(failure)),
+        }
+        self
+    }
+
     /// Where commands and relative paths start, inside the sandbox. A relative one lies in the workspace.
     pub fn working_directory(mut self, directory: impl AsRef<Path>) -> Self {
         let directory = directory.as_ref().to_string_lossy().into_owned();
@@ -187,7 +196,7 @@ impl ToolsBuilder {
         let (mut takes_default, mut needs_cells) = (profile.has_tools_of_its_own(), setup.needs_cells);
         for addition in &self.added {
             match addition {
-                Addition::Provider(_) => (takes_default, profile.has_unknown_tools) = (true, true),
+                Addition::Provider(_) => takes_default = true,
                 Addition::Tool(tool) => {
                     takes_default |= tool.terms.exposure.is_none();
                     needs_cells |= tool.terms.exposure.is_some_and(ToolExposure::is_in_code);
@@ -196,8 +205,9 @@ impl ToolsBuilder {
             }
         }
         profile.exposure = setup.exposure.filter(|_| takes_default).or(profile.exposure);
-        (profile.code_mode, profile.has_cell_host) =
-            (needs_cells.then_some(true).or(profile.code_mode), self.cell_host.is_some());
+        profile.added_tools.extend_from_slice(&self.names_in_use);
+        (profile.needs_cells, profile.has_cell_host, profile.max_sandboxes) =
+            (needs_cells, self.cell_host.is_some(), usize::MAX);
         profile
     }
 }

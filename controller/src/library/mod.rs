@@ -15,10 +15,11 @@ pub use self::{
     sources::{DeclaredTools, ModelEndpoint, WebSearch, WorkspaceTools},
 };
 use crate::{
-    catalog::{ToolsBuilder, Via},
+    catalog::ToolsBuilder,
     config::{Profile, ToolExposure},
     controller::Asker,
     secrets::Passing,
+    tool::Via,
 };
 
 /// A set of tools, with the sandbox that they work in. That starts at the first use, on the Tokio runtime of that use, and
@@ -76,6 +77,13 @@ impl Tools {
         let asker = Asker { via, user_token: user_token.transpose()?, ..asker.clone() };
         let arguments = input.as_str().map_or_else(|| input.to_string(), str::to_owned);
         controller.call_apart(asker, tool.into(), arguments).await.map(ToolOutput::new)
+    }
+
+    /// The bytes of an artifact, by the ID in a call's `data`. It lasts as long as the [state](ToolsBuilder::state_directory).
+    pub async fn artifact(&self, id: &str) -> Result<Vec<u8>> {
+        let store = &self.session().await?.controller.store;
+        let path = store.artifact_path(&store.artifact((None, crate::who::DEFAULT_TEAM), id)?);
+        tokio::fs::read(path).await.map_err(|error| crate::Error::io("read the artifact", error))
     }
 
     /// Removes the sandbox, and waits for that. A mounted folder stays.

@@ -13,7 +13,7 @@ use sandboxd_proto::{
 use crate::{
     catalog::{Caller, Judge, ToolsBuilder},
     config::Profile,
-    controller::{Asker, Controller},
+    controller::{Asker, Controller, take_lock},
     home::Home,
     policy::Answer,
     progress::Reporter,
@@ -52,8 +52,18 @@ impl Session {
         };
         let (config, name) = setup.origin.unzip();
         let home = Home { config: config.unwrap_or_else(|| state.join("config.toml")), state };
-        let open = tokio::task::spawn_blocking(move || Controller::open(&home, true, Arc::default(), builder));
+        let open = tokio::task::spawn_blocking(move || {
+            // A `Tools` that was just dropped may still be removing its sandbox.
+            let is_taken = |home: &Home| take_lock(home).is_err_and(|failure| failure.reason == Reason::AlreadyExists);
+            (0..500)
+                .take_while(|_| is_taken(&home))
+                .for_each(|_| std::thread::sleep(std::time::Duration::from_millis(10)));
+            Controller::open(&home, true, Arc::default(), builder)
+        });
         let controller = open.await.map_err(|error| Reason::Internal.because(error.to_string()))??;
+        if scratch.is_some() {
+            controller.vault.of(DEFAULT_TEAM)?.mark_fleeting();
+        }
         for (name, value) in setup.secrets {
             controller.vault.of(DEFAULT_TEAM)?.lend(&name, value)?;
         }
@@ -97,13 +107,13 @@ impl Caller for Callback {
     fn asking(&self, approval: Approval) {
         let (controller, judge, id) = (self.0.clone(), self.1.clone(), approval.call_id.clone());
         tokio::spawn(async move {
-            let answer = match judge {
+            let answer = match judge.filter(|_| approval.questions.is_empty()) {
                 None => {
                     Answer::Denied(Some(format!("it needs approval, and nobody is there to ask: {}", approval.reason)))
                 }
                 // One that panics has not said yes.
                 Some(judge) => match tokio::spawn(async move { judge(approval).await }).await {
-                    Ok(true) => Answer::Approved,
+                    Ok(true) => Answer::Approved(Vec::new()),
                     _ => Answer::Denied(None),
                 },
             };

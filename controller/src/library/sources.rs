@@ -49,7 +49,9 @@ impl ToolSource for DeclaredTools {
         builder.setup.needs_cells |=
             self.0.tools.values().any(|tool| tool.exposure.is_some_and(|own| own.is_in_code()));
         builder.names_in_use.extend(names.clone());
-        let tools = Switched::new(Shelf::of(self.0), names);
+        let outlines = self.0.tools.iter().map(|(name, tool)| (name.clone(), tool.outline()));
+        builder.setup.profile.declared.extend(outlines);
+        let tools = Switched::new(Shelf::of(self.0), names, Default::default());
         match tools.vet(true, crate::who::DEFAULT_TEAM, None) {
             Ok(()) => builder.supplier(Arc::new(tools)),
             Err(failure) => builder.refuse(ToolsBuildError::Setup(failure)),

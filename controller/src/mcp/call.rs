@@ -17,7 +17,7 @@ use rmcp::{
 };
 use sandboxd_proto::{
     Failure, Reason, Result,
-    controller::{AwaitResultRequest, CallRequest, CancelRequest, ToolResult, call_response::Event},
+    controller::{Approval, AwaitResultRequest, CallRequest, CancelRequest, ToolResult, call_response::Event},
 };
 use serde_json::Value;
 use tokio::{
@@ -176,7 +176,10 @@ impl Follower<'_> {
                     let (own, is_first) = (approval.call_id.clone(), !self.asked.contains(&approval.call_id));
                     self.asked.push(own.clone());
                     match consent::form(&approval, self.context).filter(|_| is_first) {
-                        None => pass_on(client, self.answer.take_if(|(answered, _)| *answered == own)).await?,
+                        None => {
+                            let answer = self.answer.take_if(|(answered, _)| *answered == own);
+                            pass_on(client, answer.map(|(_, answer)| (approval, answer))).await?
+                        }
                         Some(form)
                             if self
                                 .context
@@ -185,8 +188,9 @@ impl Follower<'_> {
                         {
                             return Ok(End::Ask(own, InputRequest::Elicitation(ElicitRequest::new(form))));
                         }
-                        Some(form) => asking
-                            .push(self.context.peer.create_elicitation(form).map(|answer| Some((own, answer.ok()?)))),
+                        Some(form) => asking.push(
+                            self.context.peer.create_elicitation(form).map(|answer| Some((approval, answer.ok()?))),
+                        ),
                     }
                 }
             }
@@ -194,11 +198,11 @@ impl Follower<'_> {
     }
 }
 
-async fn pass_on(client: &Client, answer: Option<(String, ElicitResult)>) -> Result<()> {
-    let Some((id, answer)) = answer else { return Ok(()) };
-    match consent::pass_on(client, id, answer).await {
-        // An operator was quicker.
-        Err(failure) if failure.reason == Reason::NotFound => Ok(()),
+async fn pass_on(client: &Client, answer: Option<(Approval, ElicitResult)>) -> Result<()> {
+    let Some((approval, answer)) = answer else { return Ok(()) };
+    match consent::pass_on(client, approval, answer).await {
+        // An operator was quicker. Or the answers do not fit, and the call goes on waiting.
+        Err(Failure { reason: Reason::NotFound | Reason::InvalidInput, .. }) => Ok(()),
         passed => passed,
     }
 }

@@ -1,12 +1,12 @@
 //! Embeddings, each of length 1.
 
-use sandboxd_proto::Result;
+use sandboxd_proto::{Reason, Result};
 use serde::Deserialize;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::Model;
-use crate::store::Store;
+use crate::{rank, store::Store};
 
 /// Small servers refuse more at once.
 const BATCH: usize = 32;
@@ -31,6 +31,14 @@ impl Model<'_> {
         json!([self.endpoint.base_url, self.endpoint.name, self.endpoint.parameters]).to_string()
     }
 
+    /// Gives a step of a search a minute, so that it can go on by words.
+    pub(crate) async fn promptly<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
+        let late =
+            |_| Reason::TimedOut.because(format!("the embeddings of {} took more than a minute", self.endpoint.name));
+        let done = tokio::time::timeout(std::time::Duration::from_secs(60), step).await;
+        done.map_err(|elapsed| late(elapsed).hint("try again: those that have come are kept"))?
+    }
+
     /// One for each text, in order.
     pub(crate) async fn embed(&self, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
         let (mut vectors, redactor) = (Vec::with_capacity(texts.len()), self.secrets.redactor());
@@ -51,6 +59,16 @@ impl Model<'_> {
             }));
         }
         Ok(vectors)
+    }
+
+    /// How like `asked` each is. An empty one stands for no text.
+    pub(crate) fn compare(&self, asked: &[f32], vectors: &[Vec<f32>]) -> Result<Vec<f32>> {
+        if vectors.iter().any(|vector| ![0, asked.len()].contains(&vector.len())) {
+            return Err(Reason::Rejected
+                .because(format!("the model {} now gives embeddings of another size", self.endpoint.name))
+                .hint("give the new model a name of its own in the profile"));
+        }
+        Ok(vectors.iter().map(|vector| rank::likeness(vector, asked)).collect())
     }
 
     /// Asks only for those that the store lacks, and keeps each batch as it comes.

@@ -1,6 +1,7 @@
 //! Models behind an OpenAI-compatible API. Every request is made here on the host, where the key is.
 
 mod embeddings;
+mod media;
 
 use std::time::Duration;
 
@@ -41,12 +42,19 @@ impl Model<'_> {
         Ok(request.header(AUTHORIZATION, net::sensitive(&format!("Bearer {}", key.expose_secret()))?))
     }
 
-    /// Adds the model's name and its parameters. No secret goes along.
-    async fn post(&self, path: &[&str], mut fields: Value) -> Result<Response> {
+    /// Adds the model's name and its parameters. No secret goes along, and no field that is null.
+    fn with_parameters(&self, mut fields: Value) -> serde_json::Map<String, Value> {
         self.secrets.redactor().json(&mut fields);
-        let mut body = self.endpoint.parameters.clone();
-        body.extend(fields.as_object_mut().map(std::mem::take).unwrap_or_default());
-        body.insert("model".into(), self.endpoint.name.as_str().into());
+        let mut all = self.endpoint.parameters.clone();
+        all.extend(
+            fields.as_object_mut().map(std::mem::take).into_iter().flatten().filter(|(_, value)| !value.is_null()),
+        );
+        all.insert("model".into(), self.endpoint.name.as_str().into());
+        all
+    }
+
+    async fn post(&self, path: &[&str], fields: Value) -> Result<Response> {
+        let body = self.with_parameters(fields);
         self.send(|| Ok(self.request(Method::POST, path)?.json(&body))).await
     }
 
@@ -98,7 +106,9 @@ impl Model<'_> {
             _ if status.is_server_error() => (Reason::Unavailable, "try again"),
             _ => (Reason::Rejected, "change the request, or the profile's settings for this model"),
         };
-        reason.because(format!("the API of {} answered {status}: {:.500}", self.endpoint.name, words.trim())).hint(hint)
+        reason
+            .because(format!("the API of the model {} answered {status}: {:.500}", self.endpoint.name, words.trim()))
+            .hint(hint)
     }
 
     async fn read<T: serde::de::DeserializeOwned>(&self, response: Response) -> Result<T> {

@@ -60,6 +60,13 @@ pub(crate) struct Intent {
     pub summary: String,
 }
 
+impl Intent {
+    /// For a tool whose rules take no pattern.
+    pub(crate) fn bare(effect: Effect, summary: impl Into<String>) -> Self {
+        Self { effect, subject: Subject::None, summary: summary.into() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Decision {
     Allow,

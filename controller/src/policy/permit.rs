@@ -1,6 +1,6 @@
 //! From a ruling to the right to run.
 
-use sandboxd_proto::{Failure, Reason, Result};
+use sandboxd_proto::{Failure, Reason, Result, controller::Reply};
 
 use super::{Decision, Ruling};
 
@@ -13,7 +13,8 @@ pub(crate) enum Verdict<Plan> {
 /// The right to carry out one plan.
 pub(crate) struct Permit<Plan> {
     plan: Plan,
-    approved: bool,
+    /// Once someone has said yes: their answers to any questions.
+    replies: Option<Vec<Reply>>,
 }
 
 impl<Plan> Permit<Plan> {
@@ -23,7 +24,11 @@ impl<Plan> Permit<Plan> {
 
     /// An operator said yes to it.
     pub(crate) fn was_approved(&self) -> bool {
-        self.approved
+        self.replies.is_some()
+    }
+
+    pub(crate) fn replies(&self) -> &[Reply] {
+        self.replies.as_deref().unwrap_or_default()
     }
 
     pub(crate) fn into_plan(self) -> Plan {
@@ -34,9 +39,10 @@ impl<Plan> Permit<Plan> {
 /// A plan that waits for an operator.
 pub(crate) struct Held<Plan>(Plan);
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq)]
 pub(crate) enum Answer {
-    Approved,
+    /// With the answers to the call's questions, if it has any.
+    Approved(Vec<Reply>),
     Denied(Option<String>),
     Expired,
 }
@@ -49,7 +55,7 @@ impl<Plan> Held<Plan> {
 
     pub(crate) fn settle(self, answer: Answer) -> Result<Permit<Plan>> {
         Err(denial(match answer {
-            Answer::Approved => return Ok(Permit { plan: self.0, approved: true }),
+            Answer::Approved(replies) => return Ok(Permit { plan: self.0, replies: Some(replies) }),
             Answer::Denied(None) => "the operator denied this call".to_owned(),
             Answer::Denied(Some(reason)) => format!("the operator denied this call: {reason}"),
             Answer::Expired => "nobody approved this call in time".to_owned(),
@@ -86,7 +92,7 @@ impl Ruling {
     /// A call that is denied is not even prepared, since preparing may use the operator's credential.
     pub(crate) async fn on<Plan>(&self, prepare: impl Future<Output = Result<Plan>>) -> Result<Verdict<Plan>> {
         Ok(match self.decision {
-            Decision::Allow => Verdict::Allow(Permit { plan: prepare.await?, approved: false }),
+            Decision::Allow => Verdict::Allow(Permit { plan: prepare.await?, replies: None }),
             Decision::Ask => Verdict::Ask(Held(prepare.await?)),
             Decision::Deny => Verdict::Deny(denial(format!("this call is denied: {}", self.why))),
         })

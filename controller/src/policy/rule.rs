@@ -36,6 +36,26 @@ pub(crate) const TOOLS: &[(&str, Kind)] = &[
     ("web_fetch", Kind::Host),
     ("web_search", Kind::Bare),
     ("rss_feed_reader", Kind::Host),
+    ("get_current_time", Kind::Bare),
+    ("format_datetime", Kind::Bare),
+    ("calculate", Kind::Bare),
+    ("unit_convert", Kind::Bare),
+    ("search_memory", Kind::Bare),
+    ("get_memory_subgraph", Kind::Bare),
+    ("save_memory", Kind::Bare),
+    ("forget_memory", Kind::Bare),
+    ("create_memory_entity", Kind::Bare),
+    ("create_memory_relation", Kind::Bare),
+    ("update_memory_entity", Kind::Bare),
+    ("search_knowledge", Kind::Bare),
+    ("load_skill", Kind::Bare),
+    ("markitdown", Kind::Bare),
+    ("artifact", Kind::Bare),
+    ("ask_user", Kind::Bare),
+    ("computer", Kind::Bare),
+    ("computer_screenshot", Kind::Bare),
+    ("generate_image", Kind::Bare),
+    ("generate_video", Kind::Bare),
     ("read_tool_result", Kind::Bare),
     ("todo_write", Kind::Bare),
     ("search_tools", Kind::Bare),
@@ -50,7 +70,7 @@ pub(crate) fn is_built_in(tool: &str) -> bool {
 
 pub(super) struct Rule {
     pub text: String,
-    /// Where it is not built in, it may hold `*`.
+    /// It may hold `*`, which in a rule that allows stands for no built-in tool.
     pub tool: String,
     pub pattern: Pattern,
     /// It denies or asks. Such a rule reaches as far as it may be meant to, and one that allows no further than it must.
@@ -79,10 +99,19 @@ impl Rule {
             }
         };
         let names = || TOOLS.iter().map(|(name, _)| *name);
-        let own = || is_own(name).then_some((name, Kind::Bare));
+        if name == "call_tool" {
+            return Err(("names call_tool, which is judged as the tool that it calls".into(), "name that tool".into()));
+        }
+        let is_wide = restricts && names().any(|known| wildcard(name.split('*'), known));
+        let own =
+            || (config::is_name(&name.replace('*', "_")) && (is_wide || is_own(name))).then_some((name, Kind::Bare));
         let (tool, kind) = TOOLS.iter().copied().find(|(known, _)| *known == name).or_else(own).ok_or_else(|| {
-            let all =
-                || format!("name one of the profile's `tools`, or one of: {}", names().collect::<Vec<_>>().join(", "));
+            let all = || {
+                format!(
+                    "name a tool as `sandboxctl tools` lists it, such as one of: {}",
+                    names().collect::<Vec<_>>().join(", ")
+                )
+            };
             (
                 "names no tool".to_owned(),
                 config::closest(name, names()).map_or_else(all, |near| format!("write `{near}`")),
@@ -174,7 +203,7 @@ impl Rule {
             {
                 pattern.matches(host, *port)
             }
-            (Pattern::Any, _) if !is_built_in(tool) => config::names_tool(&self.tool, tool),
+            (Pattern::Any, _) if self.restricts || !is_built_in(tool) => config::names_tool(&self.tool, tool),
             _ if self.tool != tool => false,
             (Pattern::Any, _) => true,
             (Pattern::Command(pattern), Subject::Words(words)) => pattern.allows(&Command::of(words)),

@@ -6,10 +6,7 @@
 mod keywords;
 mod terms;
 
-pub(crate) use self::{
-    keywords::Keywords,
-    terms::{query_terms, terms},
-};
+pub(crate) use self::keywords::Keywords;
 
 /// The share of a blended score that embeddings decide.
 const MEANING: f32 = 0.8;

@@ -84,7 +84,9 @@ impl Wanted {
                 ));
             }
         }
-        if web.as_ref().is_some_and(|web| !web.fetch && !web.feeds && web.search.is_none()) {
+        if web.as_ref().is_some_and(|web| !web.fetch && !web.feeds && web.search.is_none())
+            && !self.spec.options.documents
+        {
             return Err(self.refuse("web", "the web option turns on no tool", "set fetch, search or feeds to true"));
         }
         match web

@@ -3,7 +3,7 @@
 use sandboxd_proto::{Reason, Result};
 
 use crate::{
-    config::{JOINT, Profile, Selection, SelectionMode, names_tool, wildcard},
+    config::{JOINT, Profile, Selection, SelectionMode, ToolType, names_tool, wildcard},
     policy::{Policy, is_built_in},
 };
 
@@ -24,7 +24,8 @@ pub(super) fn check(profile: &Profile) -> Result<()> {
     // What a provider has is not known until it is asked.
     let is_own = |pattern: &str| {
         let of_provider = |name: &str| pattern.split_once(JOINT).is_some_and(|(own, _)| wildcard(own.split('*'), name));
-        let is_provider = |name: &String| profile.declared.get(name).is_some_and(|tool| tool.is_provider);
+        let is_provider =
+            |name: &String| profile.declared.get(name).is_some_and(|tool| tool.kind == Some(ToolType::Mcp));
         let is_named = |name: &String| names_tool(pattern, name) || is_provider(name) && of_provider(name);
         profile.has_unknown_tools || profile.tools.iter().chain(&profile.added_tools).any(is_named)
     };
@@ -32,6 +33,19 @@ pub(super) fn check(profile: &Profile) -> Result<()> {
     let options = profile.options();
     if profile.code_mode == Some(false) && options.code_mode {
         return refuse("code_mode", "a tool's exposure needs Code Mode".into(), "set code_mode = true");
+    }
+    let in_sandbox = [
+        ("skills", options.skills.is_some()),
+        ("documents", options.documents),
+        ("artifacts", options.artifacts),
+        ("computer", options.computer),
+    ];
+    if let Some((key, _)) = in_sandbox.into_iter().find(|(_, is_on)| *is_on && options.no_workspace) {
+        return refuse(
+            key,
+            format!("{key} needs a sandbox, and this profile has none"),
+            &format!("remove `sandbox = false`, or `{key}`"),
+        );
     }
     if let Some(selection) = &options.selection {
         if matches!(selection.mode, SelectionMode::Vector | SelectionMode::Hybrid) && options.embeddings.is_none() {

@@ -161,7 +161,7 @@ impl Sandboxes {
         let built = async {
             Box::pin(sandbox.build(origin)).await?;
             if !wanted.trial {
-                sandbox.check_language_servers().await?;
+                sandbox.check_requirements().await?;
             }
             if asked.provisional { Ok(()) } else { self.keep(&sandbox) }
         };

@@ -14,7 +14,7 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use sandboxd_proto::{Failure, Reason, Result, daemon::FindServerRequest};
+use sandboxd_proto::{Failure, Reason, Result};
 use tokio::{
     net::{UnixListener, UnixStream},
     sync::watch,
@@ -202,16 +202,6 @@ impl Sandbox {
         daemon.hello(true).await.map(drop)
     }
 
-    pub(super) async fn check_language_servers(self: &Arc<Self>) -> Result<()> {
-        for server in self.spec.language_servers(self.policy().may_run_code()) {
-            let mut languages = self.daemon().await?.languages();
-            let found =
-                tokio::time::timeout(START, languages.find_server(FindServerRequest { server: Some(server) })).await;
-            found.map_err(|_| Reason::TimedOut.because("the sandbox's daemon does not answer"))??;
-        }
-        Ok(())
-    }
-
     /// The connection to its daemon. A sandbox that has stopped is started again, with its files.
     pub(crate) async fn daemon(self: &Arc<Self>) -> Result<Daemon> {
         let still = self.still.read().await;
@@ -278,6 +268,10 @@ impl Sandbox {
 
     async fn welcome(self: &Arc<Self>, daemon: Daemon) -> Result<Daemon> {
         self.gateway.open(&daemon).await?;
+        // Commands must find it there. A failure shows at `create`, and at each use of it.
+        if self.spec.options.computer && self.refuse_if_paused().is_ok() {
+            let _ = daemon.start_desktop().await;
+        }
         *lock(&self.daemon) = Some(daemon.clone());
         if let Some(cut) = daemon.cut.clone() {
             tokio::spawn(self.removed.clone().run_until_cancelled_owned(self.clone().reconnect(cut)));

@@ -9,6 +9,7 @@ mod checks;
 mod checks_of_tools;
 mod create;
 mod daemon;
+mod desktop;
 mod docker;
 mod facts;
 mod gateway;
@@ -19,6 +20,7 @@ mod local;
 mod pool;
 mod program;
 mod remount;
+mod requirements;
 mod rights;
 mod shared;
 mod snapshots;
@@ -44,7 +46,7 @@ pub(crate) use self::{
     life::InUse,
     lifecycle::Sandbox,
     local::{apparmor_advice, restricted_by_apparmor},
-    program::{Ran, Running, describe_exit},
+    program::{Ran, Running, describe_exit, own_program},
     spec::{Backend, Spec},
     wanted::{host_env, parse_hosts},
 };
@@ -55,7 +57,7 @@ use crate::{
     policy::Policy,
     secrets::Vault,
     store::{Phase, Store},
-    who::Who,
+    who::{Role, Who},
 };
 
 /// What the backends need of the host.
@@ -172,7 +174,7 @@ impl Sandboxes {
     /// Like `find`, but it also knows removed sandboxes, and gives only the ID. It is not for callers.
     pub(crate) fn find_in_history(&self, who: &Who, wanted: &str) -> Result<String> {
         match self.find(who, wanted) {
-            Err(failure) if failure.reason == Reason::NotFound => {
+            Err(failure) if failure.reason == Reason::NotFound && who.role > Role::Caller => {
                 self.store.removed_sandbox(wanted, who.own_team(), who.team.is_none())?.ok_or(failure)
             }
             found => found.map(|sandbox| sandbox.id.clone()),

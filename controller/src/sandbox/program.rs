@@ -117,3 +117,8 @@ pub(crate) fn describe_exit(exit: &Exit) -> String {
         ending
     }
 }
+
+/// One of the helpers that share the daemon's binary.
+pub(crate) fn own_program(name: &'static str) -> StartRequest {
+    StartRequest { argv: vec!["/proc/self/exe".into(), name.into()], cwd: "/".into(), ..Default::default() }
+}

@@ -13,6 +13,7 @@ pub(super) fn check(who: &Who, request: &CreateRequest, profile: &Profile) -> Re
     let CreateRequest {
         name: _,
         labels: _,
+        memory_scope: _,
         env: _,
         working_directory: _,
         lifetimes: _,

@@ -17,7 +17,8 @@ use super::{
 
 use crate::{
     config::{
-        self, BackendName, HostPattern, Mode, Origins, Permissions, Profile, SandboxSettings, Size, Span, parse_choice,
+        self, BackendName, HostPattern, Mode, Options, Origins, Permissions, Profile, SandboxSettings, Size, Span,
+        parse_choice,
     },
     home::Home,
     net::Net,
@@ -56,11 +57,21 @@ impl Wanted {
         Self::of(who, request, profile)
     }
 
-    pub(super) fn of(who: &Who, request: CreateRequest, profile: Profile) -> Result<Self> {
+    pub(super) fn of(who: &Who, request: CreateRequest, mut profile: Profile) -> Result<Self> {
         let name = request.profile.clone().unwrap_or_else(|| "default".to_owned());
         rights::check(who, &request, &profile)?;
         checks_of_tools::check(&profile)?;
-        let options = profile.options();
+        profile.narrow_to(who.own_team());
+        let options = Options { memory_scope: request.memory_scope.clone(), ..profile.options() };
+        if options
+            .memory_scope
+            .as_ref()
+            .is_some_and(|scope| options.memory.is_none() || !(1..=256).contains(&scope.len()))
+        {
+            return Err(Reason::Setup
+                .because("a memory scope is given, and it is empty or too long, or the profile has no memory")
+                .hint("give 1 to 256 bytes, with a profile that has `memory = true`"));
+        }
         let runs_cells = options.code_mode && !profile.has_cell_host;
         let (has_sandbox, mut origins) = (profile.sandbox.is_some(), profile.origins);
         let mut settings = profile.sandbox.unwrap_or_default();
@@ -161,6 +172,9 @@ impl Wanted {
         wanted.check()?;
         wanted.check_network()?;
         wanted.check_lsp()?;
+        if wanted.spec.options.computer {
+            wanted.spec.env.entry("DISPLAY".into()).or_insert(super::desktop::DISPLAY.into());
+        }
         // Cells need a sandbox, if only an empty one.
         wanted.backend = wanted.backend.or(runs_cells.then_some(BackendName::Local));
         Ok(wanted)
@@ -218,6 +232,9 @@ impl Wanted {
     pub(super) fn blame_start(&self, failure: Failure) -> Failure {
         let keys = [
             ("language server", "lsp"),
+            ("markitdown", "documents"),
+            ("desktop", "computer"),
+            ("chromium", "tools"),
             ("no user", "user"),
             ("no group", "user"),
             ("no shell", "shell"),

@@ -12,11 +12,15 @@ use std::{
     io::{self, Write},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use sandboxd_proto::{Failure, Reason, Result};
 use secrecy::{ExposeSecret, SecretString};
+use sha2::{Digest, Sha256};
 
 pub(crate) use self::{
     masking::Masking,
@@ -74,6 +78,8 @@ pub(crate) struct Secrets {
     from_environment: bool,
     /// Those that a library's user has given. They are never written.
     lent: Mutex<BTreeMap<String, SecretString>>,
+    /// Their folder will be deleted.
+    is_fleeting: AtomicBool,
     /// Every value seen since the start. One that was replaced or removed may still be valid.
     known: Mutex<Known>,
     /// For a few names each. They are made again when a value changes.
@@ -88,6 +94,7 @@ impl Secrets {
             folder,
             from_environment,
             lent: Mutex::default(),
+            is_fleeting: false.into(),
             known: Mutex::default(),
             narrow: Mutex::default(),
         };
@@ -111,8 +118,30 @@ impl Secrets {
 
     pub(crate) fn lend(&self, name: &str, value: SecretString) -> Result<()> {
         self.path(name).and_then(|_| self.learn([value.clone()]))?;
+        // What has taken the place of another value must not take that of this one.
+        let (origin, digest) = (self.folder.join(format!(".{name}")), Sha256::digest(value.expose_secret()));
+        if !self.is_fleeting.load(Ordering::Acquire) && fs::read(&origin).is_ok_and(|earlier| earlier != digest[..]) {
+            fs::remove_file(origin).map_err(cannot).and_then(|()| self.remove(name))?;
+        }
         lock(&self.lent).insert(name.into(), value);
         Ok(())
+    }
+
+    pub(crate) fn mark_fleeting(&self) {
+        self.is_fleeting.store(true, Ordering::Release);
+    }
+
+    /// Whether a value that is set will be there for the next process.
+    pub(crate) fn lasts(&self) -> bool {
+        !self.is_fleeting.load(Ordering::Acquire)
+    }
+
+    /// For a value that its issuer has replaced. The old one is no longer looked for, or they would pile up.
+    pub(crate) fn rotate(&self, name: &str, old: &str, new: SecretString) -> Result<()> {
+        lock(&self.known).0.retain(|known| known.expose_secret() != old);
+        self.set(name, new)?;
+        let lent = lock(&self.lent).get(name).map(|value| Sha256::digest(value.expose_secret()));
+        lent.into_iter().try_for_each(|digest| fs::write(self.folder.join(format!(".{name}")), digest)).map_err(cannot)
     }
 
     pub(crate) fn remove(&self, name: &str) -> Result<()> {

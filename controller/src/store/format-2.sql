@@ -9,3 +9,42 @@ CREATE TABLE embeddings (
     vector  BLOB NOT NULL,                 -- 32-bit floats, little-endian, of length 1
     used_ms INTEGER NOT NULL
 ) STRICT;
+
+CREATE TABLE memories (
+    id          TEXT PRIMARY KEY,
+    team        TEXT NOT NULL,
+    scope       TEXT NOT NULL,
+    name        TEXT,                      -- only an entity has one
+    identity    TEXT NOT NULL,             -- its name in lower case, or else a hash of its content
+    entity_type TEXT NOT NULL,
+    content     TEXT NOT NULL,
+    properties  TEXT NOT NULL,             -- JSON
+    created_ms  INTEGER NOT NULL,
+    updated_ms  INTEGER NOT NULL,
+    UNIQUE (team, scope, identity)
+) STRICT;
+
+CREATE INDEX memories_by_scope ON memories (team, scope);
+
+CREATE TABLE relations (
+    source        TEXT NOT NULL REFERENCES memories ON DELETE CASCADE,
+    target        TEXT NOT NULL REFERENCES memories ON DELETE CASCADE,
+    relation_type TEXT NOT NULL,
+    description   TEXT NOT NULL,
+    PRIMARY KEY (source, target, relation_type)
+) STRICT;
+
+CREATE INDEX relations_by_target ON relations (target);
+
+CREATE TABLE artifacts (
+    id         TEXT PRIMARY KEY,           -- also the name of its file
+    team       TEXT NOT NULL,
+    sandbox    TEXT NOT NULL,
+    name       TEXT NOT NULL,
+    media_type TEXT NOT NULL,
+    size       INTEGER NOT NULL,
+    sha256     TEXT NOT NULL,
+    created_ms INTEGER NOT NULL
+) STRICT;
+
+CREATE INDEX artifacts_by_team ON artifacts (team);

@@ -2,9 +2,11 @@
 //!
 //! A killed process loses nothing that was written. A power cut may lose the last moments, but never the store.
 
+mod artifacts;
 mod calls;
 mod embeddings;
 mod entry;
+mod memories;
 mod sandboxes;
 mod snapshots;
 mod tokens;
@@ -21,8 +23,10 @@ use sandboxd_proto::{Failure, Reason, Result};
 use tokio::sync::watch;
 
 pub(crate) use self::{
+    artifacts::Draft,
     calls::{Body, Scope},
     entry::{Entry, Key, Ledger, Status},
+    memories::{MemoryRow, MemoryScope, Relation},
     sandboxes::{Phase, SandboxRow},
     snapshots::SnapshotRow,
     tokens::TokenRow,
@@ -38,6 +42,7 @@ pub(crate) const RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 pub(crate) struct Store {
     database: Mutex<Connection>,
     outputs: PathBuf,
+    state: PathBuf,
     /// Hears of each call as it ends.
     observer: Box<dyn Fn(&Entry) + Send + Sync>,
     /// Rises with each change to a call.
@@ -68,6 +73,7 @@ impl Store {
         Ok(Self {
             database: Mutex::new(database),
             outputs,
+            state: state.into(),
             observer: Box::new(observer),
             revision,
             unsaved: Mutex::default(),
@@ -118,6 +124,14 @@ fn migrate(database: &mut Connection, format: u32) -> rusqlite::Result<i64> {
         transaction.commit()?;
     }
     database.query_row("SELECT coalesce(max(revision), 0) FROM calls", [], |row| row.get(0))
+}
+
+/// Whether more `bytes` leave 256 MiB of a file's disk, or a twentieth of a small one, so that calls can still be recorded.
+pub(crate) fn leaves_room(file: &fs::File, bytes: usize) -> bool {
+    rustix::fs::fstatvfs(file).ok().is_none_or(|disk| {
+        let [free, all] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
+        all == 0 || free.saturating_sub(bytes as u64) >= (all / 20).min(256 << 20)
+    })
 }
 
 pub(crate) fn now_ms() -> i64 {

@@ -1,6 +1,6 @@
 //! What a call may use.
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use futures_util::future::BoxFuture;
 use sandboxd_proto::{Failure, Reason, Result, controller::ToolResult, daemon::StatRequest};
@@ -8,6 +8,7 @@ use sandboxd_proto::{Failure, Reason, Result, controller::ToolResult, daemon::St
 use super::{CodeModeHost, Declaration};
 use crate::{
     config::{Endpoint, ToolExposure},
+    corpus::{Corpora, Found},
     git::{GitHost, GitStore},
     model::Model,
     net::{Guard, Net},
@@ -27,9 +28,19 @@ pub(crate) struct Context {
     pub secrets: Arc<Secrets>,
     pub vault: Arc<Vault>,
     pub git: Arc<GitStore>,
+    pub corpora: Arc<Corpora>,
+    pub via: Via,
     pub progress: Reporter,
     pub user_token: Option<Arc<Passing>>,
     pub toolbox: Arc<dyn Toolbox>,
+}
+
+/// How a call comes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Via {
+    Model,
+    Cell,
+    Host,
 }
 
 /// The other tools, as one call sees them.
@@ -67,9 +78,12 @@ pub(crate) struct Means {
     pub secrets: Arc<Secrets>,
     pub vault: Arc<Vault>,
     pub store: Arc<Store>,
+    pub corpora: Arc<Corpora>,
     pub sandbox: Option<Arc<Sandbox>>,
     /// Otherwise a provider's tools are taken to be there, and it is not asked.
     pub may_dial: bool,
+    /// No model will read the answer, so it may tell of hidden tools and of the configuration.
+    pub is_for_host: bool,
     pub user_token: Option<Arc<Passing>>,
 }
 
@@ -92,8 +106,10 @@ impl Context {
             secrets: self.secrets.clone(),
             vault: self.vault.clone(),
             store: self.store.clone(),
+            corpora: self.corpora.clone(),
             sandbox: Some(self.sandbox.clone()),
             may_dial: true,
+            is_for_host: self.via == Via::Host,
             user_token: self.user_token.clone(),
         })
     }
@@ -114,6 +130,16 @@ impl Context {
 
     pub(crate) fn policy(&self) -> Arc<Policy> {
         self.toolbox.policy()
+    }
+
+    /// By meaning too, where the profile has embeddings.
+    pub(crate) async fn search_files(&self, roots: &[PathBuf], query: &str, most: usize) -> Result<Found> {
+        if query.trim().is_empty() {
+            return Err(Reason::InvalidInput.because("the query is empty").hint("give a few words"));
+        }
+        let means = self.means()?;
+        let model = self.spec.options.embeddings.as_ref().map(|endpoint| (means.model(endpoint), &*self.store));
+        self.corpora.search(roots, query, most, model).await
     }
 
     /// For what is about to leave the host.

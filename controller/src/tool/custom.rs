@@ -60,6 +60,10 @@ pub(crate) enum Place {
 pub(crate) trait Action: Send + Sync {
     fn place(&self) -> Place;
 
+    fn needs_sandbox(&self) -> bool {
+        self.place() == Place::Sandbox
+    }
+
     /// What a call would do, if there is more to say than its input. It runs, resolves and dials nothing.
     fn describe(&self, _input: &Value) -> Result<Option<String>> {
         Ok(None)
@@ -92,6 +96,8 @@ pub(crate) struct Mishap {
     pub failure: Failure,
     /// It is certain that nothing was done.
     pub is_harmless: bool,
+    /// Whatever the failure is, the change may be made.
+    pub may_have_acted: bool,
     /// How long the service asks to be left alone.
     pub pause: Option<Duration>,
     /// The tool's own words.
@@ -106,7 +112,7 @@ impl Mishap {
 
 impl From<Failure> for Mishap {
     fn from(failure: Failure) -> Self {
-        Self { failure, is_harmless: false, pause: None, said: String::new() }
+        Self { failure, is_harmless: false, may_have_acted: false, pause: None, said: String::new() }
     }
 }
 
@@ -142,10 +148,12 @@ impl Custom {
         for (name, field) in schema["properties"].as_object().into_iter().flatten() {
             let allows_null = |kinds: &Vec<Value>| kinds.iter().any(|kind| kind == "null" || kind["type"] == "null");
             let is_nullable = field["type"].as_array().or(field["anyOf"].as_array()).is_some_and(allows_null);
-            // `null` counts as absent, and so the other way round for a field that must be there.
-            let null = (is_nullable && super::schema::is_required(schema, name)).then_some(&Value::Null);
+            // `null` counts as absent, unless the field takes it.
+            let was_null =
+                || serde_json::from_str::<Value>(arguments).is_ok_and(|given| given.get(name) == Some(&Value::Null));
+            let null = (is_nullable && input.get(name).is_none() && was_null()).then_some(&Value::Null);
             let default = field.get("default").filter(|default| !default.is_null() && self.input.is_some());
-            if let Some(default) = default.or(null).filter(|_| input.get(name).is_none()) {
+            if let Some(default) = null.or(default).filter(|_| input.get(name).is_none()) {
                 input[name] = default.clone();
             }
         }
@@ -193,7 +201,11 @@ impl Custom {
         }
         let outcome = http_status.map_or("done".into(), |status| format!("HTTP {status}"));
         if text.is_empty() {
-            output.note(format!("[no content; {outcome}]"));
+            output.note(if images.is_empty() {
+                format!("[no content; {outcome}]")
+            } else {
+                format!("[{}]", super::count(images.len() as u64, "image", "images"))
+            });
         }
         let mut data = json!({"result": value});
         if let Some(status) = http_status {
@@ -234,9 +246,10 @@ impl Custom {
     }
 
     /// A change that was cut off must not be reported as safe to try again.
-    fn qualify(&self, Mishap { failure, is_harmless, .. }: Mishap) -> Failure {
-        let may_have_acted = !is_harmless && self.terms.safety != ToolSafety::Read;
-        if may_have_acted && matches!(failure.reason, Reason::TimedOut | Reason::Unavailable | Reason::LimitExceeded) {
+    fn qualify(&self, Mishap { failure, is_harmless, may_have_acted, .. }: Mishap) -> Failure {
+        let was_cut_off =
+            !is_harmless && matches!(failure.reason, Reason::TimedOut | Reason::Unavailable | Reason::LimitExceeded);
+        if (may_have_acted || was_cut_off) && self.terms.safety != ToolSafety::Read {
             return Reason::OutcomeUnknown
                 .because(format!("{}, and the call may have taken effect", failure.message))
                 .hint("check what was done before you repeat it");

@@ -20,7 +20,10 @@ use std::{
     time::Duration,
 };
 
-use sandboxd_proto::{Result, controller::Image};
+use sandboxd_proto::{
+    Result,
+    controller::{Image, Question},
+};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -30,15 +33,15 @@ pub use self::{
     function::{DynamicToolProvider, FunctionTool},
 };
 pub(crate) use self::{
-    context::{Context, Means, Offer, Toolbox},
+    context::{Context, Means, Offer, Toolbox, Via},
     custom::{Action, Answer, Custom, MAX_ANSWER, Mishap, Place, Provider, Supply, Terms},
     function::Dynamic,
     output::{MAX_SHOWN, Output, Shown},
     pace::Pace,
-    schema::{Checker, input_schema, parse_input, parse_object},
+    schema::{Checker, input_schema, one_or_many, parse_input, parse_object},
     terminal::TerminalText,
     typescript::signature,
-    untrusted::{WRAPPER_BYTES, is_wrapped, untrusted, without_hidden},
+    untrusted::{WRAPPER_BYTES, is_wrapped, untrusted, unwrapped, without_hidden},
 };
 use crate::{
     policy::{Intent, Permit},
@@ -100,6 +103,8 @@ pub(crate) trait Tool: Send + Sync + 'static {
     const SAFETY: Safety;
     /// It reaches an outside service, though it changes nothing there.
     const OUTWARD: bool = false;
+    /// It waits for a user's answers to its `questions`, as others wait for approval.
+    const ASKS: bool = false;
     /// How many bytes of text the model gets.
     const SHOWN: usize = MAX_SHOWN;
 
@@ -135,6 +140,10 @@ pub(crate) trait Tool: Send + Sync + 'static {
         async { Ok(String::new()) }
     }
 
+    fn questions(_plan: &Self::Plan) -> Vec<Question> {
+        Vec::new()
+    }
+
     fn deadline(_plan: &Self::Plan) -> Duration {
         Self::PATIENCE
     }
@@ -146,6 +155,18 @@ pub(crate) trait Tool: Send + Sync + 'static {
         output: &mut Output,
     ) -> impl Future<Output = Result<Done>> + Send;
 }
+
+/// The `Plan` and the `prepare` of a tool that has nothing to pin.
+macro_rules! plan_is_input {
+    () => {
+        type Plan = Self::Input;
+
+        async fn prepare(&self, input: Self::Input, _: &mut Intent, _: &Context) -> Result<Self::Input> {
+            Ok(input)
+        }
+    };
+}
+pub(crate) use plan_is_input;
 
 /// The part of a result that is not text.
 #[derive(Default)]
@@ -163,11 +184,6 @@ impl Done {
     pub(crate) fn new(outcome: impl Into<String>, data: Value) -> Self {
         Self { data, outcome: outcome.into(), ..Self::default() }
     }
-}
-
-/// What every model API takes as the name of a tool.
-pub(crate) fn is_name(name: &str) -> bool {
-    (1..=64).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }
 
 /// "1 file", "2 files".

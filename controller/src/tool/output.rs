@@ -2,14 +2,15 @@
 
 use std::{fs::File, io::Write, path::PathBuf, sync::Arc};
 
-use crate::secrets::{Redacting, Redactor};
+use crate::{
+    secrets::{Redacting, Redactor},
+    store::leaves_room,
+};
 
 /// How many bytes of text a model gets.
 pub(crate) const MAX_SHOWN: usize = 30_000;
 /// How many are stored. Beyond it the middle is dropped.
 const MAX_STORED: u64 = 1 << 30;
-/// Output leaves this much of the disk, or a twentieth of a small one, so that every sandbox's calls can still be recorded.
-const RESERVE: u64 = 256 << 20;
 /// How much of the end is always kept.
 const TAIL: usize = 256 * 1024;
 const MAX_NOTES: usize = 12_000;
@@ -134,11 +135,7 @@ impl Output {
             self.file = File::options().append(true).create(true).open(&self.path).ok();
         }
         let Some(file) = &mut self.file else { return false };
-        let leaves_room = |disk: rustix::fs::StatVfs| {
-            let [free, all] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
-            all == 0 || free.saturating_sub(text.len() as u64) >= (all / 20).min(RESERVE)
-        };
-        rustix::fs::fstatvfs(&*file).ok().is_none_or(leaves_room)
+        leaves_room(file, text.len())
             && file.write_all(text.as_bytes()).inspect_err(|_| drop(file.set_len(self.stored))).is_ok()
     }
 }

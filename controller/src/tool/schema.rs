@@ -96,7 +96,7 @@ impl Checker {
     }
 
     /// The first thing that is wrong. It quotes no value, which may be long or from outside.
-    pub(super) fn problem(&self, value: &Value) -> Option<String> {
+    pub(crate) fn problem(&self, value: &Value) -> Option<String> {
         let error = self.0.validate(value).err()?;
         let problem = match error.kind() {
             jsonschema::error::ValidationErrorKind::AdditionalProperties { unexpected } => {
@@ -108,5 +108,13 @@ impl Checker {
             "" => problem,
             path => format!("`{:.200}`: {problem}", &path[1..]),
         })
+    }
+}
+
+/// For a list of strings that a model may give as one string.
+pub(crate) fn one_or_many<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    match <Value as serde::Deserialize>::deserialize(input)? {
+        Value::String(one) => Ok(vec![one]),
+        many => serde_json::from_value(many).map_err(serde::de::Error::custom),
     }
 }

@@ -8,10 +8,11 @@ use crate::policy::is_built_in;
 /// A provider's schema may refer to itself, or fan out without end. What lies beyond these is `any`.
 const MAX_DEPTH: usize = 8;
 const MAX_PARTS: usize = 400;
+const MAX_BYTES: usize = 16 << 10;
 
 /// A member of `tools`.
 pub(crate) fn signature(Declaration { name, description, input, output, .. }: &Declaration) -> String {
-    let of = |root| Writer { root, parts: 0 }.kind(root, 0);
+    let of = |root| Writer { root, parts: 0, bytes: 0 }.kind(root, 0);
     let optional = if input["required"].as_array().is_none_or(Vec::is_empty) { "?" } else { "" };
     let output = output.as_ref().map_or(if is_built_in(name) { "Result" } else { "any" }.into(), of);
     format!("{}\n{}(input{optional}: {}): Promise<{output}>;", comment(description), key(name), of(input))
@@ -20,12 +21,13 @@ pub(crate) fn signature(Declaration { name, description, input, output, .. }: &D
 struct Writer<'a> {
     root: &'a Value,
     parts: usize,
+    bytes: usize,
 }
 
 impl<'a> Writer<'a> {
     fn kind(&mut self, schema: &'a Value, depth: usize) -> String {
         self.parts += 1;
-        if depth > MAX_DEPTH || self.parts > MAX_PARTS {
+        if depth > MAX_DEPTH || self.parts > MAX_PARTS || self.bytes > MAX_BYTES {
             return "any".into();
         }
         if let Some(target) = schema["$ref"].as_str().and_then(|path| self.root.pointer(path.strip_prefix('#')?)) {
@@ -34,7 +36,10 @@ impl<'a> Writer<'a> {
         let choices = schema["enum"].as_array().map(Vec::as_slice).or(schema.get("const").map(std::slice::from_ref));
         let kinds = match (choices, schema["anyOf"].as_array().or(schema["oneOf"].as_array()), &schema["type"]) {
             (Some(choices), ..) if choices.len() <= MAX_PARTS - self.parts => {
-                self.parts += choices.len();
+                (self.parts, self.bytes) = (
+                    self.parts + choices.len(),
+                    self.bytes + choices.iter().map(|choice| choice.to_string().len()).sum::<usize>(),
+                );
                 Vec::from_iter(choices.iter().map(|choice| format!("{:.200}", choice.to_string())))
             }
             (_, Some(schemas), _) => schemas.iter().take(32).map(|schema| self.kind(schema, depth + 1)).collect(),
@@ -51,10 +56,12 @@ impl<'a> Writer<'a> {
             (Some("array"), _) => format!("Array<{}>", self.kind(&schema["items"], depth + 1)),
             (Some("object") | None, Some(fields)) => {
                 let room = MAX_PARTS.saturating_sub(self.parts);
-                let fields = fields.iter().take(room).map(|(name, field)| {
+                let fields = fields.iter().take(room).map_while(|(name, field)| {
                     let about = field["description"].as_str().map(|text| comment(text) + " ").unwrap_or_default();
                     let optional = if is_required(schema, name) { "" } else { "?" };
-                    format!("{about}{}{optional}: {}", key(name), self.kind(field, depth + 1))
+                    self.bytes += about.len() + name.len();
+                    (self.bytes <= MAX_BYTES)
+                        .then(|| format!("{about}{}{optional}: {}", key(name), self.kind(field, depth + 1)))
                 });
                 format!("{{ {} }}", Vec::from_iter(fields).join("; "))
             }

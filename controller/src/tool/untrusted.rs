@@ -30,3 +30,9 @@ pub(crate) fn untrusted(text: &str) -> Result<String> {
     let (text, mark) = (LOOKALIKE.replace_all(&text, "($1"), new_id(8)?);
     Ok(format!("{WARNING}\n<untrusted-{mark}>\n{}\n</untrusted-{mark}>\n", text.trim_end_matches('\n')))
 }
+
+/// For a program, which is to wrap anew what it passes on.
+pub(crate) fn unwrapped(text: &str) -> &str {
+    let inside = || Some(text.strip_prefix(WARNING)?.split_once(">\n")?.1.rsplit_once("\n</untrusted-")?.0);
+    inside().unwrap_or(text)
+}

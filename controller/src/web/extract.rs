@@ -1,38 +1,20 @@
-//! Turns a page, a PDF or a feed into text.
-//!
-//! A hostile file can make a parser recurse, loop or allocate without end. So each runs in a process of its own, with no
-//! environment and with limits, and costs only its own call.
-
-use std::{
-    io::{self, Read, Write},
-    process::Stdio,
-    time::Duration,
-};
+//! Turns a page, a PDF or a feed into text, in a process apart.
 
 use encoding_rs::{Encoding, UTF_8};
-use nix::sys::resource::{Resource, setrlimit};
-use sandboxd_proto::{Failure, Reason, Result};
+use sandboxd_proto::{Reason, Result};
 use serde::{Deserialize, Serialize};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    sync::Semaphore,
-};
 use url::Url;
 
 use super::{feed, html, pdf};
+use crate::apart::{Worker, enlist};
 
-/// The one variable of a reader.
-const MARK: &str = "SANDBOXCTL_READER_OF_PAGES";
-const TIME: Duration = Duration::from_secs(30);
-const MAX_MEMORY: u64 = 2 << 30;
 const MAX_TEXT: usize = 20 << 20;
 const MAX_ITEMS: usize = 100;
 const MAX_FIELD: usize = 8192;
-/// The largest text, with every character escaped.
-const MAX_ANSWER: u64 = 128 << 20;
 
-/// So many run at once, and more wait.
-static READERS: Semaphore = Semaphore::const_new(4);
+static READER: Worker<Job, Result<Extracted, String>> =
+    Worker { name: "reader of pages", cpu_seconds: 30, work: |job, body| Ok(convert(&job, body)?.bounded()) };
+enlist!(READER);
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub(crate) enum Format {
@@ -79,61 +61,11 @@ pub(crate) async fn extract(
     url: &Url,
     charset: Option<&'static Encoding>,
 ) -> Result<Extracted> {
-    let job =
-        serde_json::json!(Job { format, url: url.to_string(), charset: charset.map(|charset| charset.name().into()) });
-    let (mut command, _turn) = (tokio::process::Command::new("/proc/self/exe"), READERS.acquire().await);
-    command
-        .env_clear()
-        .env(MARK, "1")
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .kill_on_drop(true);
-    let mut child = command.spawn().map_err(|error| Failure::io("start the reader of pages", error))?;
-    let exchange = async {
-        let (mut answer, mut input) = (Vec::new(), child.stdin.take()?);
-        input.write_all(format!("{job}\n").as_bytes()).await.and(input.write_all(&body).await).ok()?;
-        drop((input, body));
-        child.stdout.take()?.take(MAX_ANSWER).read_to_end(&mut answer).await.ok()?;
-        serde_json::from_slice::<Result<Extracted, String>>(&answer).ok()
-    };
-    let answer = tokio::time::timeout(TIME, exchange).await.ok().flatten();
-    let answer = answer.ok_or_else(|| {
+    let job = Job { format, url: url.to_string(), charset: charset.map(|charset| charset.name().into()) };
+    let answer = READER.ask(job, body).await?.ok_or_else(|| {
         Reason::LimitExceeded.because("it is damaged, or too complex to read").hint("try another source")
     })?;
     answer.map_err(|problem| Reason::InvalidInput.because(problem))
-}
-
-/// The program may be any that uses this library, so a reader takes its process over before `main`.
-#[used]
-#[allow(unsafe_code, reason = "the loader calls it once, with the C library ready, and it touches no other state")]
-#[unsafe(link_section = ".init_array")]
-static BEFORE_MAIN: extern "C" fn() = {
-    extern "C" fn serve_if_asked() {
-        if std::env::var_os(MARK).is_some() {
-            std::process::exit(serve().is_err().into());
-        }
-    }
-    serve_if_asked
-};
-
-/// A job on the first line of standard input, and then the file.
-fn serve() -> Result<()> {
-    let limits =
-        [(Resource::RLIMIT_DATA, MAX_MEMORY), (Resource::RLIMIT_CPU, TIME.as_secs()), (Resource::RLIMIT_CORE, 0)];
-    // Only a lower limit that is already there makes this fail.
-    for (resource, most) in limits {
-        let _ = setrlimit(resource, most, most);
-    }
-    let run = || {
-        let (mut line, mut body) = (String::new(), Vec::new());
-        io::stdin().read_line(&mut line).and_then(|_| io::stdin().read_to_end(&mut body))?;
-        let job: Job = serde_json::from_str(&line)?;
-        io::stdout()
-            .write_all(&serde_json::to_vec(&convert(&job, &body).map(Extracted::bounded))?)
-            .and_then(|()| io::stdout().flush())
-    };
-    run().map_err(|error| Failure::io("extract the text", error))
 }
 
 /// Its errors are our own words, and hold nothing of the file.

@@ -14,6 +14,9 @@ use sandboxd_proto::{Failure, Reason, Result};
 use serde::Deserialize;
 use serde_json::json;
 
+/// It shares the code's first line, so that line numbers stay true.
+const OPENING: &str = "(async () => {";
+
 #[derive(Deserialize)]
 struct Cell {
     code: String,
@@ -43,8 +46,16 @@ pub(crate) fn run() -> Result<()> {
     let end = match error {
         _ if Instant::now() >= deadline.get() => json!({"end": "timed_out"}),
         // With no room for an error, the engine throws null.
-        Some(error) if error.contains("out of memory") || error == "null" => json!({"end": "out_of_memory"}),
-        Some(error) => json!({"end": "threw", "error": error}),
+        Some(error)
+            if error
+                .lines()
+                .next()
+                .is_some_and(|first| ["InternalError: out of memory", "Error: out of memory"].contains(&first))
+                || error == "null" =>
+        {
+            json!({"end": "out_of_memory"})
+        }
+        Some(error) => json!({"end": "threw", "error": with_true_columns(&error)}),
         None => json!({"end": "done"}),
     };
     writeln!(io::stdout(), "{end}").map_err(|error| Failure::io("end the cell", error))?;
@@ -59,8 +70,7 @@ fn drive<'js>(engine: &Ctx<'js>, cell: &Cell, deadline: &Shared<Instant>) -> rqu
     let step = |name: &str| prelude.get::<_, Function>(name);
     let mut options = EvalOptions::default();
     (options.filename, options.strict) = (Some("cell".into()), false);
-    // It shares the code's first line, so that line numbers stay true.
-    let source = format!("(async () => {{{}\n}})", cell.code.replace('\0', "\\0"));
+    let source = format!("{OPENING}{}\n}})", cell.code.replace('\0', "\\0"));
     step("start")?.call::<_, ()>((engine.eval_with_options::<Value, _>(source, options)?,))?;
     loop {
         if let Err(error) = engine.drain_jobs() {
@@ -75,6 +85,15 @@ fn drive<'js>(engine: &Ctx<'js>, cell: &Cell, deadline: &Shared<Instant>) -> rqu
         deadline.set(deadline.get() + paused.elapsed());
         step("answer")?.call::<_, ()>((answer,))?;
     }
+}
+
+fn with_true_columns(error: &str) -> String {
+    let mend = |(place, part): (usize, &str)| {
+        let (digits, rest) = part.split_at(part.find(|next: char| !next.is_ascii_digit()).unwrap_or(part.len()));
+        let column = digits.parse::<usize>().ok().filter(|_| place > 0);
+        column.map_or(part.into(), |column| format!("{}{rest}", column.saturating_sub(OPENING.len()).max(1)))
+    };
+    Vec::from_iter(error.split("cell:1:").enumerate().map(mend)).join("cell:1:")
 }
 
 fn receive() -> Option<String> {

@@ -21,6 +21,7 @@ struct Things {
     calls: [String; 2],
     process: String,
     snapshot: String,
+    artifact: String,
     /// The ID of a caller's token.
     token: String,
     /// A token of each role.
@@ -52,7 +53,9 @@ impl Things {
         let tokens = ROLES.map(|role| {
             owner.last("CreateToken", json!({"role": role, "sandbox": (role == "caller").then_some(&sandbox)}))
         });
+        call("artifact", r#"{"paths": "file"}"#);
         Self {
+            artifact: text(&owner.last("ListArtifacts", json!({"sandbox": sandbox}))["artifacts"][0]["id"]),
             calls: [call("ls", "{}"), text(&asking["asking"]["callId"])],
             process: text(&job["event"]["started"]),
             snapshot: text(&owner.last("CreateSnapshot", json!({"sandbox": sandbox}))["snapshot"]["id"]),
@@ -64,7 +67,7 @@ impl Things {
 
     /// Each call with the least role that it takes, and a request that is about these things.
     fn table(&self) -> Vec<(&'static str, usize, Value)> {
-        let Self { sandbox, calls: [ended, waiting], process, snapshot, token, .. } = self;
+        let Self { sandbox, calls: [ended, waiting], process, snapshot, artifact, token, .. } = self;
         let (it, file) = (json!({"sandbox": sandbox}), json!({"sandbox": sandbox, "path": "file"}));
         let mut archive = tar::Builder::new(Vec::new());
         archive.append_path_with_name(concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml"), "new").unwrap();
@@ -108,8 +111,12 @@ impl Things {
             ("Export", ORCHESTRATOR, json!({"sandbox": sandbox, "item": {"path": ".", "patch": {}}})),
             ("Log", ORCHESTRATOR, json!({})),
             ("Log", ORCHESTRATOR, it.clone()),
-            ("Watch", ORCHESTRATOR, json!({"after": 0})),
-            ("Watch", ORCHESTRATOR, json!({"after": 0, "sandbox": sandbox})),
+            ("Watch", CALLER, json!({"after": 0})),
+            ("Watch", CALLER, json!({"after": 0, "sandbox": sandbox})),
+            ("ListArtifacts", ORCHESTRATOR, json!({})),
+            ("ListArtifacts", ORCHESTRATOR, it.clone()),
+            ("GetArtifact", ORCHESTRATOR, json!({"artifact": artifact})),
+            ("RemoveArtifact", ORCHESTRATOR, json!({"artifact": artifact})),
             ("ListTodos", ORCHESTRATOR, it.clone()),
             ("ListApprovals", ORCHESTRATOR, json!({})),
             ("GetApproval", ORCHESTRATOR, json!({"callId": waiting})),
@@ -136,7 +143,9 @@ fn ask(rpc: &Rpc, method: &str, request: &Value) -> Result<String> {
 
 #[test]
 fn each_call_takes_its_role_and_neither_shows_nor_changes_what_is_another_teams() {
-    let served = Served::start(Rig::default(), &[]);
+    let rig = Rig::default();
+    rig.configure("profile.default = { artifacts = true, permissions.allow = ['artifact'] }");
+    let served = Served::start(rig, &[]);
     let owner = served.token(&["--role", "operator"]);
     let [red, blue] = ["red", "blue"].map(|team| served.rpc(&owner).with_header("sandboxctl-team", team));
     let (target, other) = (Things::make(&red), Things::make(&blue));
@@ -144,7 +153,8 @@ fn each_call_takes_its_role_and_neither_shows_nor_changes_what_is_another_teams(
     assert_eq!(listed, methods().iter().map(|method| method.name().to_owned()).collect());
 
     let everything = || {
-        let lists = ["Log", "ListSandboxes", "ListSnapshots", "ListTokens", "ListSecrets", "ListApprovals"];
+        let lists =
+            ["Log", "ListSandboxes", "ListSnapshots", "ListTokens", "ListSecrets", "ListApprovals", "ListArtifacts"];
         lists.map(|method| ask(&red, method, &json!({})).unwrap())
     };
     let before = everything();
@@ -158,7 +168,14 @@ fn each_call_takes_its_role_and_neither_shows_nor_changes_what_is_another_teams(
             match ask(&served.rpc(secret), method, &request) {
                 Ok(said) if method == "Renew" => assert!(said.contains("missing")),
                 Ok(said) => {
-                    let ids = [&target.sandbox, &target.snapshot, &target.token, &target.calls[0], &target.calls[1]];
+                    let ids = [
+                        &target.sandbox,
+                        &target.snapshot,
+                        &target.artifact,
+                        &target.token,
+                        &target.calls[0],
+                        &target.calls[1],
+                    ];
                     assert!(
                         !ids.iter().any(|id| said.contains(*id) || request.to_string().contains(*id)),
                         "{method}: {said}"
@@ -174,14 +191,18 @@ fn each_call_takes_its_role_and_neither_shows_nor_changes_what_is_another_teams(
     assert_eq!(everything(), before);
     // A caller has nothing of its team's other sandboxes either.
     let neighbour = Things::make(&red);
-    for (method, _, request) in
-        target.table().into_iter().filter(|(method, least, _)| *least == CALLER && *method != "Status")
-    {
+    for (method, _, request) in target.table().into_iter().filter(|(_, least, request)| {
+        *least == CALLER && ["sandbox", "callId"].iter().any(|name| request.get(name).is_some())
+    }) {
         assert_eq!(
             ask(&served.rpc(&neighbour.secrets[CALLER]), method, &request).unwrap_err().reason,
             Reason::NotFound
         );
     }
+
+    assert!(
+        !ask(&served.rpc(&neighbour.secrets[CALLER]), "Watch", &json!({"after": 0})).unwrap().contains(&target.sandbox)
+    );
 
     for row in 0..target.table().len() {
         for (role, name) in ROLES.iter().enumerate().skip(target.table()[row].1) {

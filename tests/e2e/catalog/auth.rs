@@ -126,6 +126,8 @@ fn a_shared_tool_uses_its_owners_secret_and_no_other_team_has_it() {
     let keys = format!("url = '{}'\nauth = {{ type = 'bearer', token.secret = 'KEY' }}\nteam = 'shop'", echo.url);
     rig.configure(&config("", &tool("t", "http", &format!("{keys}\nshared_with = ['help']"))));
     rig.run_with_input(&["--team", "shop", "secret", "set", "KEY"], KEY.as_bytes()).ok();
+    assert!(!rig.run(&["--team", "other", "tools"]).ok().contains("Does t"));
+    rig.configure(&config("", &tool("t", "http", &format!("{keys}\nshared_with = ['help']"))).replace("'*'", "'t'"));
     rig.run(&["--team", "other", "create"]).refused(1, &["not shared with the team other"]);
     rig.env.push(("SANDBOXCTL_TEAM", "help".into()));
     let sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all"]);

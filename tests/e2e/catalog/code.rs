@@ -25,7 +25,12 @@ fn a_cell_calls_tools_and_returns_what_it_prints(target: Target) {
 }
 
 fn cells(more: &str) -> Sandbox {
-    sandbox_with(Rig::default(), &format!("code_mode = true\n{more}"), &tool("same", "function", "command = ['cat']"))
+    sandbox_with(
+        Rig::default(),
+        &format!("code_mode = true\n{more}"),
+        &(tool("same", "function", "command = ['cat']")
+            + &tool("large", "function", "command = 'echo [9007199254740993,1]'")),
+    )
 }
 
 #[test]
@@ -98,6 +103,8 @@ fn a_cell_that_goes_wrong_says_how_and_keeps_what_it_printed() {
         ("let x: number = 1", 60_000, "tool_failed", "cell:1"),
         ("(async () => { throw new Error('lost') })()", 60_000, "tool_failed", "lost"),
         ("await new Promise(() => {})", 60_000, "tool_failed", "nothing will settle"),
+        ("throw new Error('the service is out of memory')", 60_000, "tool_failed", "cell:1:11"),
+        ("await tools.same({idd: 1})", 60_000, "tool_failed", "did you mean `id`"),
         ("await import('std')", 60_000, "tool_failed", "std"),
         ("const f = () => f(); f()", 60_000, "tool_failed", "stack"),
         ("for (;;) try { for (;;); } catch {}", 200, "limit_exceeded", "more than 200 ms"),
@@ -109,6 +116,13 @@ fn a_cell_that_goes_wrong_says_how_and_keeps_what_it_printed() {
         let text = sandbox.failure("run_code", json!({"code": code, "timeout_ms": timeout_ms}), reason);
         assert!(text.contains(words), "{code}: {text:.500}");
     }
+    let code = "```js\nawait tools.bash({command: 'seq 9000 >n; echo {} >j'});\nconst [n, j] = await Promise.all([...'nj'].map(path => tools.read({path})));\n\
+        const none = await tools.grep({pattern: 'zebra'}), error = await tools.same({idd: 1}).catch(error => error);\n\
+        console.log(n.text.trim().split('\\n').length, n.truncated, JSON.parse(j.text), [none.text, none.notes], error instanceof ToolError, await tools.large())\n```";
+    assert_eq!(
+        sandbox.text("run_code", json!({"code": code})),
+        "9000 false {} [\"\",\"No matches.\"] true [\"9007199254740993\",1]\n"
+    );
     assert!(sandbox.text("run_code", json!({"code": "1 + 1 // two"})).contains("printed nothing"));
     assert_eq!(
         sandbox.text("run_code", json!({"code": r"console.log('\ud800', (await tools.same({id: 'é'})).id)"})),

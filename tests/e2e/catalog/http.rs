@@ -83,6 +83,9 @@ fn a_mistake_in_a_declaration_names_its_line() {
         ("http", "safety = 'read'\nmethod = 'DELETE'\nurl = 'https://example.com'", "only to read"),
         ("http", "read_only = true\nsafety = 'write'", "disagree"),
         ("http", "output.type = 'thing'\nurl = 'https://example.com'", "no JSON Schema"),
+        ("http", "url = 'https://example.com/{id}'", "starts no placeholder"),
+        ("http", "headers.Authorization = 'Bearer ${KEY}'\nurl = 'https://example.com'", "a secret goes in"),
+        ("http", "body.a = 1\nurl = 'https://example.com'", "nowhere"),
         ("http", "rate_limit = 'often'", "10/min"),
         ("http", "retyr = 2", "write `retry`"),
         ("function", "url = 'https://example.com'", "not for its type"),
@@ -162,6 +165,40 @@ fn a_redirect_leaves_only_for_an_allowed_host_and_takes_no_credential() {
     assert!(sandbox.failure("get", json!({"id": "unlisted"}), "rejected").contains("other.example.com"));
     sandbox.failure("get", json!({"id": "loop"}), "rejected");
     untouched.check();
+}
+
+#[test]
+fn a_change_sends_what_its_schema_allows_and_is_never_said_to_have_failed_after_a_redirect() {
+    let service = Service::new(|request, _| match &*request.path {
+        "/moved" => Response::new(303, "", "").with("Location", "/gone"),
+        "/gone" => Response::new(404, "", ""),
+        _ => Response::new(204, "", ""),
+    });
+    let keys = "method = 'PATCH'\ninput.properties.due.type = ['string', 'null']\ninput.anyOf = [{ required = ['id'] }, { required = ['due'] }]";
+    let tools = ["stays", "moved"].map(|name| tool(name, "http", &format!("url = '{}/{name}'\n{keys}", service.url)));
+    let sandbox = sandbox_with(Rig::default(), "", &tools.concat());
+
+    sandbox.data("stays", json!({"id": null, "due": null}));
+    assert_eq!(service.last().json(), json!({"due": null}));
+    sandbox.failure("stays", json!({"id": "a", "is_admin": true}), "invalid_input");
+    sandbox.failure("moved", json!({"id": "a"}), "outcome_unknown");
+}
+
+#[test]
+fn a_key_in_the_query_does_not_follow_a_redirect() {
+    let (other, rig) = (Service::echo(), Rig::default());
+    let (elsewhere, host) = (other.url.clone(), other.url.trim_start_matches("http://"));
+    let service = Service::new(move |request, _| {
+        Response::new(301, "", "").with("Location", &format!("{elsewhere}{}", request.path))
+    });
+    rig.set_secret("KEY", "made-up-key");
+    let keys = format!(
+        "url = '{}'\nauth = {{ type = 'api_key', key.secret = 'KEY', query = 'key' }}\nallowed_domains = ['127.0.0.1', '{host}']",
+        service.url
+    );
+    sandbox_with(rig, &format!("network.allow_private = ['{host}']"), &tool("get", "http", &keys))
+        .data("get", json!({"id": "a"}));
+    assert_eq!(other.last().path, "/?id=a");
 }
 
 #[test]

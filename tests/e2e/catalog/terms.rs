@@ -36,6 +36,15 @@ fn safety_and_rules_decide_and_requires_approval_always_asks() {
 }
 
 #[test]
+fn a_star_denies_built_in_tools_too_and_allows_none_of_them() {
+    let rig = Rig::default();
+    for (rules, expected) in [("allow = ['*']", "ask"), ("deny = ['*']", "deny"), ("deny = ['ba*']", "deny")] {
+        rig.configure(&config(&format!("permissions.{rules}"), &tool("t", "function", "command = 'cat'")));
+        assert!(rig.run(&["policy", "check", "bash", "command=ls"]).ok().starts_with(expected), "{rules}");
+    }
+}
+
+#[test]
 fn an_approval_shows_the_request_and_outlasts_the_controller() {
     let (echo, rig) = (Service::echo(), Rig::default());
     let keys = format!("url = '{}/a'\nbody.order = '{{{{id}}}}'", echo.url);
@@ -124,6 +133,8 @@ fn a_hidden_tool_is_the_hosts_alone_and_activity_decides_what_end_users_see() {
     assert_eq!(by_host["status"], "ok");
     as_model(&["call", "--as-host", "box", "secret_one"]).refused(2, &["cannot call as the host"]);
     as_model(&["result", by_host["call_id"].as_str().unwrap()]).refused(2, &["there is no call"]);
+    as_model(&["call", "box", "read_tool_result", &json!({"call_id": by_host["call_id"]}).to_string()])
+        .refused(1, &["there is no call"]);
     for words in [
         &["tools", "--json", "--all", "box"][..],
         &["call", "box", "search_tools"],

@@ -9,10 +9,11 @@ from ._sync.client import Client, connect
 from ._sync.process import Process
 from ._sync.sandbox import Sandbox
 from .errors import SandboxError
-from .results import Approval, Entry, Event, ExecResult, Exit, Info, Output, Progress, Snapshot, ToolResult
+from .results import Approval, Artifact, Entry, Event, ExecResult, Exit, Info, Output, Progress, Snapshot, ToolResult
 
 __all__ = [
     "Approval",
+    "Artifact",
     "Client",
     "Entry",
     "Event",

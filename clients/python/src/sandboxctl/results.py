@@ -1,14 +1,23 @@
-"""What calls return. `Approval`, `Entry`, `Info`, `Progress` and `Snapshot` are the API's own messages."""
+"""What calls return. `Approval`, `Artifact`, `Entry`, `Info`, `Progress` and `Snapshot` are the API's own messages."""
 
 import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from . import errors
-from ._proto.sandboxctl.v1 import approval_pb2, history_pb2, progress_pb2, sandbox_pb2, snapshot_pb2, tool_pb2
+from ._proto.sandboxctl.v1 import (
+    approval_pb2,
+    artifact_pb2,
+    history_pb2,
+    progress_pb2,
+    sandbox_pb2,
+    snapshot_pb2,
+    tool_pb2,
+)
 from ._proto.sandboxd.v1 import file_pb2, process_pb2
 
 Approval = approval_pb2.Approval
+Artifact = artifact_pb2.Artifact
 Entry = file_pb2.Entry
 Event = history_pb2.WatchResponse
 Info = sandbox_pb2.Sandbox

@@ -15,10 +15,11 @@ use tokio_util::codec::{FramedRead, LinesCodec};
 use crate::{
     policy::is_built_in,
     store::Body,
-    tool::{CellProcess, Context, is_wrapped},
+    tool::{CellProcess, Context, is_wrapped, unwrapped},
 };
 
 const MAX_CALLS: usize = 1000;
+const MAX_NAMED: usize = 5;
 const AT_ONCE: usize = 16;
 /// For what it prints, for one of its lines, and for the text of one result.
 const MAX_TEXT: usize = 16 << 20;
@@ -45,13 +46,15 @@ pub(super) struct Cell<'a> {
     memory: u64,
     pub printed: String,
     pub calls: usize,
+    /// The IDs of the first few that did.
+    pub succeeded: Vec<String>,
     /// So what it prints may be outside text.
     pub has_read_outside: bool,
 }
 
 impl<'a> Cell<'a> {
     pub(super) fn new(context: &'a Context, time: Duration, memory: u64) -> Self {
-        Self { context, time, memory, printed: String::new(), calls: 0, has_read_outside: false }
+        Self { context, time, memory, printed: String::new(), calls: 0, succeeded: Vec::new(), has_read_outside: false }
     }
 
     /// The calls that are still open at its end are cancelled.
@@ -76,8 +79,11 @@ impl<'a> Cell<'a> {
                 () = &mut feed => None,
                 () = tokio::time::sleep(left), if is_alone => return Err(self.late()),
                 Some(answered) = open.next() => {
-                    let (line, is_outside): (String, bool) = answered?;
-                    (traffic, self.has_read_outside) = (traffic + line.len(), self.has_read_outside || is_outside);
+                    let (line, result): (String, ToolResult) = answered?;
+                    if result.error.is_none() && self.succeeded.len() < MAX_NAMED {
+                        self.succeeded.push(result.call_id);
+                    }
+                    (traffic, self.has_read_outside) = (traffic + line.len(), self.has_read_outside || is_wrapped(&result.text));
                     let _ = answers.send(line);
                     continue;
                 }
@@ -98,9 +104,14 @@ impl<'a> Cell<'a> {
                 }
                 (Some(_), _) => {
                     self.printed += &format!("Uncaught {error:.8000}\n");
-                    return Err(Reason::ToolFailed
-                        .because("the cell threw")
-                        .hint("correct the code, or catch the error"));
+                    let hint = match error.split(':').next() {
+                        Some("ToolError") => "follow the hint of the call that failed, or catch its error",
+                        Some("SyntaxError" | "Error") => {
+                            "correct the code, which is JavaScript with no types and no imports"
+                        }
+                        _ => "correct the code",
+                    };
+                    return Err(Reason::ToolFailed.because("the cell threw").hint(hint));
                 }
                 (None, Some(_)) if self.calls == MAX_CALLS => return Err(too_much("made more than 1,000 calls")),
                 (None, Some(id)) => {
@@ -135,41 +146,55 @@ fn too_much(what: &str) -> Failure {
     Reason::LimitExceeded.because(format!("the cell {what}")).hint("do the work in smaller parts")
 }
 
-/// The line for the engine, and whether it holds outside text.
+/// What the engine is told of a call.
 async fn answer(
     context: &Context,
     turns: &Semaphore,
     id: u64,
     (tool, input): (String, String),
-) -> Result<(String, bool)> {
+) -> Result<(String, ToolResult)> {
     let _turn = turns.acquire().await;
     let result = context.toolbox.call(tool, input).await?;
-    let (is_outside, mut data) =
-        (is_wrapped(&result.text), serde_json::from_str::<Value>(&result.data_json).unwrap_or_default());
+    let mut data = serde_json::from_str::<Value>(&result.data_json).unwrap_or_default();
     let line = match &result.error {
         Some(error) => {
-            let said = result.text.rsplit_once("error: ").map_or("", |(said, _)| said.trim());
-            let message = format!("{}: {}\n{said}", result.tool, error.message);
-            json!({"id": id, "error": {"message": message.trim(), "reason": error.reason, "hint": error.hint, "call_id": result.call_id}})
+            let (message, (body, ..)) = (format!("{}: {}", result.tool, error.message), output(context, &result).await);
+            json!({"id": id, "error": {"message": message, "reason": error.reason, "hint": error.hint, "body": body}})
         }
         None if is_built_in(&result.tool) => {
-            let (text, is_cut) = whole_text(context, &result).await?;
-            (data["text"], data["truncated"], data["call_id"]) =
-                (text.into(), is_cut.into(), result.call_id.as_str().into());
+            let (text, notes, is_cut) = output(context, &result).await;
+            let is_cut = is_cut || data["next_offset"].is_number() || data["complete"] == false;
+            (data["text"], data["notes"], data["truncated"], data["call_id"]) =
+                (text.into(), notes.into(), is_cut.into(), result.call_id.as_str().into());
             json!({"id": id, "value": data})
         }
-        None => json!({"id": id, "value": data["result"].take()}),
+        None => json!({"id": id, "value": exact(data["result"].take())}),
     };
-    Ok((line.to_string(), is_outside))
+    Ok((line.to_string(), result))
 }
 
-/// A cell can take far more than a model is shown.
-async fn whole_text(context: &Context, result: &ToolResult) -> Result<(String, bool)> {
-    if let Body::File(path) = context.store.body(result)?
-        && path.metadata().is_ok_and(|facts| facts.len() <= MAX_TEXT as u64)
-        && let Ok(text) = tokio::fs::read_to_string(path).await
-    {
-        return Ok((text, false));
+/// A call's own output, which for a cell may be far more than a model is shown; its notes; and whether it was cut.
+async fn output(context: &Context, result: &ToolResult) -> (String, String, bool) {
+    match context.store.body(result) {
+        Ok(Body::Text(text)) => (unwrapped(&text).into(), result.text[text.len()..].trim().into(), result.truncated),
+        Ok(Body::File(path))
+            if path.metadata().is_ok_and(|facts| facts.len() <= MAX_TEXT as u64)
+                && let Ok(text) = tokio::fs::read_to_string(&path).await =>
+        {
+            (unwrapped(&text).into(), String::new(), false)
+        }
+        _ => (result.text.clone(), String::new(), result.truncated),
     }
-    Ok((result.text.clone(), result.truncated))
+}
+
+/// JavaScript would round a large whole number, and so make one ID of another. It gets those as strings.
+fn exact(value: Value) -> Value {
+    match value {
+        Value::Number(number) if number.as_i128().is_some_and(|whole| whole.abs() >= 1 << 53) => {
+            number.to_string().into()
+        }
+        Value::Array(items) => items.into_iter().map(exact).collect(),
+        Value::Object(fields) => fields.into_iter().map(|(name, field)| (name, exact(field))).collect(),
+        other => other,
+    }
 }

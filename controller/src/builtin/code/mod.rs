@@ -4,7 +4,7 @@ mod cell;
 
 use std::time::Duration;
 
-use sandboxd_proto::{Failure, Reason, Result, daemon::StartRequest};
+use sandboxd_proto::{Failure, Reason, Result};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
@@ -12,11 +12,15 @@ use serde_json::json;
 use self::cell::Cell;
 use crate::{
     policy::{Effect, Intent, Permit, Subject},
-    sandbox::Spec,
-    tool::{CellProcess, Context, Declaration, Done, Output, Safety, Tool, count, signature, untrusted},
+    sandbox::{Spec, own_program},
+    tool::{CellProcess, Context, Declaration, Done, Output, Safety, Tool, count, plan_is_input, signature, untrusted},
 };
 
 const MAX_TIMEOUT_MS: u64 = 600_000;
+const MAX_SIGNATURES: usize = 1 << 20;
+const RESULT: &str = "/** `text` is only the tool's own output, whole: from read, the file as it is, with no line numbers; from \
+    ls, glob and grep, one item a line. `notes` is what it says besides. */\n\
+    type Result = { text: string; notes: string; truncated: boolean; exit_code?: number };";
 const MEMORY: u64 = 256 << 20;
 
 pub(crate) struct RunCode;
@@ -39,10 +43,15 @@ fn default_timeout() -> u64 {
 impl RunCode {
     /// What follows its description.
     pub(crate) fn signatures<'a>(tools: impl Iterator<Item = &'a Declaration>) -> String {
-        let members = Vec::from_iter(tools.map(signature)).join("\n");
-        format!(
-            "\n\n```ts\ntype Result = {{ text: string; [fact: string]: any }};\ndeclare const tools: {{\n{members}\n}};\n```"
-        )
+        let mut members = String::new();
+        for tool in tools {
+            if members.len() > MAX_SIGNATURES {
+                members += "// There are more than can be listed.\n";
+                break;
+            }
+            members += &(signature(tool) + "\n");
+        }
+        format!("\n\n```ts\n{RESULT}\ndeclare const tools: {{\n{members}}};\n```")
     }
 }
 
@@ -50,12 +59,12 @@ impl Tool for RunCode {
     const NAME: &str = "run_code";
     const DESCRIPTION: &str = "Runs a cell of JavaScript that calls tools, as in `const x = await tools.NAME({...})`. Use it \
         to chain calls, to make many at once with Promise.all, or to cut large results down. Returns only what it prints \
-        with console.log. A call that fails throws an Error with `reason` and `hint`. Each cell starts afresh, and has no \
-        imports, files, network or timers of its own.";
+        with console.log. A call that fails throws a ToolError with `reason`, `hint` and `body`. Each cell starts afresh. \
+        It is plain ECMAScript: no imports, fetch, timers, URL or Intl, and no locale formats.";
     const SAFETY: Safety = Safety::Execute;
 
     type Input = Input;
-    type Plan = Input;
+    plan_is_input!();
 
     /// By itself a cell can only compute. What it calls is judged call by call.
     fn intent(input: &Input, _: &Spec) -> Result<Intent> {
@@ -65,10 +74,6 @@ impl Tool for RunCode {
                 .hint("leave it out"));
         }
         Ok(Intent { effect: Effect::Read, subject: Subject::None, summary: input.code.clone() })
-    }
-
-    async fn prepare(&self, input: Input, _: &mut Intent, _: &Context) -> Result<Input> {
-        Ok(input)
     }
 
     async fn preview(&self, plan: &mut Input, _: &Context) -> Result<String> {
@@ -85,22 +90,28 @@ impl Tool for RunCode {
         let callable = offers.iter().filter(|offer| offer.is_bound && offer.exposure.is_in_code());
         let tools = Vec::from_iter(callable.map(|offer| &offer.declaration.name));
         let memory = context.sandbox.spec.memory.map_or(MEMORY, |limit| MEMORY.min(limit / 2));
-        let first = json!({"code": code, "tools": tools, "timeout_ms": timeout_ms, "memory_bytes": memory});
+        let fenced = code.trim().strip_prefix("```").and_then(|rest| rest.strip_suffix("```")?.split_once('\n'));
+        let first = json!({"code": fenced.map_or(code.as_str(), |(_, code)| code), "tools": tools, "timeout_ms": timeout_ms, "memory_bytes": memory});
         let mut cell = Cell::new(context, Duration::from_millis(timeout_ms), memory);
         let ended = cell.run(start(context).await?, &first).await;
         let is_outside = cell.has_read_outside && !cell.printed.is_empty();
         output.push(&if is_outside { untrusted(&cell.printed)? } else { std::mem::take(&mut cell.printed) });
         let calls = count(cell.calls as u64, "tool call", "tool calls");
+        let kept = if cell.succeeded.is_empty() {
+            String::new()
+        } else {
+            format!(". read_tool_result has what these gave: {}", cell.succeeded.join(", "))
+        };
         if let Err(failure) = ended {
             if cell.calls == 0 {
                 return Err(failure);
             }
-            output.note(format!("[The cell had made {calls}. What those did is not undone]"));
+            output.note(format!("[The cell had made {calls}, and none is undone{kept}]"));
             let reason = if failure.reason.retryable() { Reason::OutcomeUnknown } else { failure.reason };
             return Err(Failure { reason, ..failure });
         }
         if output.is_empty() {
-            output.note(format!("[The cell printed nothing, and made {calls}. Use console.log to see a value]"));
+            output.note(format!("[The cell printed nothing, and made {calls}{kept}. A value is shown only by console.log, and not by return]"));
         }
         Ok(Done::new(calls, json!({"calls": cell.calls})))
     }
@@ -110,9 +121,7 @@ async fn start(context: &Context) -> Result<CellProcess> {
     if let Some(host) = context.toolbox.cell_host() {
         return host.start().await.map_err(|error| Failure::io("start the host of cells", error));
     }
-    let request =
-        StartRequest { argv: vec!["/proc/self/exe".into(), "cell".into()], cwd: "/".into(), ..Default::default() };
-    let start = async { context.daemon().await?.start(request).await };
+    let start = async { context.daemon().await?.start(own_program("cell")).await };
     let silent = |_| Reason::TimedOut.because("the sandbox did not start the cell");
     let (stream, running) = tokio::time::timeout(crate::tool::DEADLINE, start).await.map_err(silent)??;
     let (output, input) = tokio::io::split(stream);

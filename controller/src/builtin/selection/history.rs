@@ -14,7 +14,7 @@ use crate::{
     policy::{Effect, Intent, Permit, Subject},
     sandbox::Spec,
     store::{Body, Scope},
-    tool::{Context, Done, MAX_SHOWN, Output, Safety, Tool, count, is_wrapped, untrusted},
+    tool::{Context, Done, MAX_SHOWN, Output, Safety, Tool, count, is_wrapped, plan_is_input, untrusted},
 };
 
 const MAX_CALLS: u64 = 100;
@@ -45,7 +45,7 @@ impl Tool for ToolHistory {
     const SHOWN: usize = 4 * MAX_CHARACTERS as usize + MAX_SHOWN;
 
     type Input = Input;
-    type Plan = Input;
+    plan_is_input!();
 
     fn intent(input: &Input, _: &Spec) -> Result<Intent> {
         if input.length == Some(0) {
@@ -56,10 +56,6 @@ impl Tool for ToolHistory {
             subject: Subject::None,
             summary: input.call_id.clone().unwrap_or("list".into()),
         })
-    }
-
-    async fn prepare(&self, input: Input, _: &mut Intent, _: &Context) -> Result<Input> {
-        Ok(input)
     }
 
     async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {

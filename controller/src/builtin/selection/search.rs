@@ -9,7 +9,7 @@ use crate::{
     config,
     policy::{Effect, Intent, Permit, Subject},
     sandbox::Spec,
-    tool::{Context, Done, Offer, Output, Safety, Tool, count, signature},
+    tool::{Context, Done, Offer, Output, Safety, Tool, count, plan_is_input, signature},
 };
 
 const MAX_BOUND: usize = 20;
@@ -48,7 +48,7 @@ impl Tool for SearchTools {
     const SHOWN: usize = 100_000;
 
     type Input = Input;
-    type Plan = Input;
+    plan_is_input!();
 
     fn intent(input: &Input, _: &Spec) -> Result<Intent> {
         if input.limit == 0 || input.names.len() > MAX_BOUND {
@@ -58,10 +58,6 @@ impl Tool for SearchTools {
         }
         let summary = Vec::from_iter(input.query.iter().chain(&input.names).cloned()).join(", ");
         Ok(Intent { effect: Effect::Read, subject: Subject::None, summary })
-    }
-
-    async fn prepare(&self, input: Input, _: &mut Intent, _: &Context) -> Result<Input> {
-        Ok(input)
     }
 
     async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {

@@ -13,11 +13,14 @@ use super::{cells, judged_path, on_path};
 use crate::{
     policy::{Effect, Intent, Permit},
     sandbox::{Daemon, Spec},
-    tool::{Context, Done, MAX_SHOWN, Output, Safety, Tool, count, next},
+    tool::{Context, Done, MAX_SHOWN, Output, Safety, Tool, Via, count, next},
 };
 
 /// What the lines of one read may take. The rest of what is shown is for its notes.
 const PAGE: usize = MAX_SHOWN - 600;
+const DEFAULT_LINES: u64 = 2000;
+/// A cell is no model, and takes the text as it is.
+const PAGE_OF_CELL: u64 = 15 << 20;
 /// The largest image that model APIs take.
 const MAX_IMAGE: usize = 5 << 20;
 
@@ -33,17 +36,12 @@ pub(crate) struct Input {
     #[schemars(range(min = 1))]
     offset: u64,
     /// How many lines to read at most.
-    #[serde(default = "default_limit")]
-    #[schemars(range(min = 1))]
-    limit: u64,
+    #[schemars(range(min = 1), extend("default" = DEFAULT_LINES))]
+    limit: Option<u64>,
 }
 
 fn first_line() -> u64 {
     1
-}
-
-fn default_limit() -> u64 {
-    2000
 }
 
 impl Tool for Read {
@@ -58,7 +56,7 @@ impl Tool for Read {
     type Plan = Input;
 
     fn intent(input: &Input, _: &Spec) -> Result<Intent> {
-        if input.limit == 0 {
+        if input.limit == Some(0) {
             return Err(Reason::InvalidInput.because("limit is 0").hint("give 1 or more, or leave it out"));
         }
         on_path(Effect::Read, &input.path)
@@ -70,9 +68,13 @@ impl Tool for Read {
 
     async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {
         let (Input { path, offset, limit }, daemon) = (permit.into_plan(), context.daemon().await?);
-        let first = offset.max(1);
-        let request =
-            ReadTextRequest { path: path.clone(), skip_lines: first - 1, max_lines: limit, max_bytes: PAGE as u64 };
+        let (first, is_for_cell) = (offset.max(1), context.via == Via::Cell);
+        let (limit, max_bytes) = if is_for_cell {
+            (limit.unwrap_or(u64::MAX), PAGE_OF_CELL)
+        } else {
+            (limit.unwrap_or(DEFAULT_LINES), PAGE as u64)
+        };
+        let request = ReadTextRequest { path: path.clone(), skip_lines: first - 1, max_lines: limit, max_bytes };
         let mut page = Page {
             output,
             first,
@@ -82,8 +84,9 @@ impl Tool for Read {
             inside_long_line: false,
             full: false,
             is_numbered: !path.to_lowercase().ends_with(".ipynb"),
+            is_for_cell,
         };
-        let as_cells = if page.is_numbered {
+        let as_cells = if page.is_numbered || is_for_cell {
             None
         } else {
             Some(cells::read(&daemon, path.clone(), first - 1, limit, |text| page.push(text)).await)
@@ -166,10 +169,16 @@ struct Page<'a> {
     inside_long_line: bool,
     full: bool,
     is_numbered: bool,
+    is_for_cell: bool,
 }
 
 impl Page<'_> {
     fn push(&mut self, text: &str) {
+        if self.is_for_cell && !text.is_empty() {
+            (self.lines, self.inside_long_line) =
+                (self.lines + text.matches('\n').count() as u64, !text.ends_with('\n'));
+            return self.output.push(text);
+        }
         for piece in text.split_inclusive('\n') {
             if self.full {
                 return;
@@ -201,6 +210,9 @@ impl Page<'_> {
 
     /// Returns how many lines went out.
     fn finish(mut self) -> u64 {
+        if self.is_for_cell {
+            return self.lines + u64::from(self.inside_long_line);
+        }
         if !self.full && (self.inside_long_line || !self.line.is_empty()) {
             self.end_line();
         }

@@ -15,7 +15,7 @@ use rmcp::{
         CallToolRequestParams, CallToolResponse, CallToolResult, ClientConfig, Implementation, PaginatedRequestParams,
         ProtocolVersion, SubscriptionFilter, Tool,
     },
-    service::{ClientInitializeError, ClientLifecycleMode, ClientServiceExt, NotificationContext, RunningService},
+    service::{ClientLifecycleMode, ClientServiceExt, NotificationContext, RunningService},
     transport::{
         StreamableHttpClientTransport, async_rw::AsyncRwTransport,
         streamable_http_client::StreamableHttpClientTransportConfig,
@@ -27,6 +27,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use url::Url;
 
+use super::{calm::Calm, trouble};
 use crate::{
     config::{HeaderSetting, ServiceUrl},
     declared::{
@@ -36,9 +37,8 @@ use crate::{
         request::header_name,
     },
     lock,
-    net::{self, Encoding, Guard},
+    net::{Encoding, Guard},
     sandbox::Running,
-    secrets::Passing,
     tool::{MAX_ANSWER, Means, Mishap},
 };
 
@@ -97,7 +97,6 @@ pub(super) struct Link {
     pub credential: Credential,
     service: RunningService<RoleClient, Listener>,
     listed: std::sync::Mutex<Instant>,
-    is_refused: AtomicBool,
     is_broken: AtomicBool,
     program: Option<Running>,
     _listening: Option<AbortOnDropHandle<()>>,
@@ -124,7 +123,10 @@ impl Link {
                     (config.max_sse_event_size, config.max_json_response_size) = (MAX_ANSWER, MAX_ANSWER);
                     listener
                         .clone()
-                        .serve_with_lifecycle(StreamableHttpClientTransport::with_client(client, config), eras)
+                        .serve_with_lifecycle(
+                            Calm::new(StreamableHttpClientTransport::with_client(client, config)),
+                            eras,
+                        )
                         .await
                 }
                 Address::Command(request) => {
@@ -135,13 +137,10 @@ impl Link {
                     let (stream, running) = sandbox.daemon().await?.start(request).await?;
                     let ((output, input), _) = (tokio::io::split(stream), program.insert(running));
                     let transport = AsyncRwTransport::new_client(output, input).with_max_line_length(MAX_ANSWER);
-                    listener.clone().serve_with_lifecycle(transport, eras).await
+                    listener.clone().serve_with_lifecycle(Calm::new(transport), eras).await
                 }
             };
-            let service = service.map_err(|error: ClientInitializeError| match error.is_authorization_required() {
-                true => refusal(),
-                false => trouble(&error, program.as_ref(), &credential),
-            })?;
+            let service = service.map_err(|error| trouble::of_start(&error, program.as_ref(), &credential).failure)?;
             let info = service.peer_info();
             let must_ask = info.is_some_and(|info| {
                 info.protocol_version >= ProtocolVersion::NO_INITIALIZE
@@ -159,16 +158,8 @@ impl Link {
                 }
             }))
         });
-        let (is_refused, is_broken) = Default::default();
-        Ok(Self {
-            credential,
-            service,
-            listed: Instant::now().into(),
-            is_refused,
-            is_broken,
-            program,
-            _listening: listening,
-        })
+        let is_broken = AtomicBool::new(false);
+        Ok(Self { credential, service, listed: Instant::now().into(), is_broken, program, _listening: listening })
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -178,10 +169,6 @@ impl Link {
     /// Whether the last list still holds.
     pub(super) fn is_current(&self) -> bool {
         self.is_open() && !self.service.service().0.load(Ordering::Acquire) && lock(&self.listed).elapsed() < LIST_LIFE
-    }
-
-    pub(super) fn refused_token(&self) -> Option<&Arc<Passing>> {
-        self.credential.granted.as_ref().filter(|_| self.is_refused.load(Ordering::Acquire))
     }
 
     pub(super) async fn list(&self) -> Result<Vec<Tool>> {
@@ -236,29 +223,13 @@ impl Link {
             return Mishap { said: self.credential.hide_in_text(&error.message), ..failure.into() };
         }
         self.is_broken.store(true, Ordering::Release);
-        if ["Auth required", "HTTP 401"].iter().any(|words| error.to_string().contains(words)) {
-            self.is_refused.store(true, Ordering::Release);
-            return Mishap::harmless(refusal());
+        match &error {
+            ServiceError::TransportSend(error) => {
+                trouble::of_transport(&*error.error, self.program.as_ref(), &self.credential)
+            }
+            other => trouble::of_transport(other, self.program.as_ref(), &self.credential),
         }
-        trouble(&error, self.program.as_ref(), &self.credential).into()
     }
-}
-
-fn trouble(error: &(dyn std::error::Error + 'static), program: Option<&Running>, credential: &Credential) -> Failure {
-    let said = program.map(Running::complaint).filter(|said| !said.is_empty());
-    let words = said.map_or_else(
-        || net::cause(error),
-        |said| format!("it ended, and said: {}", &said[said.ceil_char_boundary(said.len().saturating_sub(600))..]),
-    );
-    Reason::Unavailable
-        .because(format!("{:.700}", credential.hide_in_text(&words)))
-        .hint("the operator must check its url or its command")
-}
-
-fn refusal() -> Failure {
-    Reason::Unauthorized
-        .because("the server refused the credential")
-        .hint("the operator must check the provider's auth")
 }
 
 fn silence() -> Failure {

@@ -3,7 +3,9 @@
 //! A [`Server`] is its settings, and a [`Session`] one sandbox's use of it. All that a server says is untrusted: its
 //! annotations are not read, its schemas are not run, and its texts are bounded.
 
+mod calm;
 mod link;
+mod trouble;
 
 use std::{
     collections::HashSet,
@@ -18,10 +20,11 @@ use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 
 use self::link::{Address, Link};
-use super::build::Table;
+use super::{auth::Access, build::Table};
 use crate::{
-    config::{JOINT, ToolSafety, wildcard},
-    tool::{Action, Answer, Context, Custom, Declaration, Means, Mishap, Place, Terms, is_name, without_hidden},
+    config::{JOINT, ToolSafety, is_name, wildcard},
+    secrets::Passing,
+    tool::{Action, Answer, Context, Custom, Declaration, Means, Mishap, Place, Terms, without_hidden},
 };
 
 const MAX_DESCRIPTION: usize = 4000;
@@ -99,7 +102,10 @@ pub(super) struct Session {
 struct State {
     link: Option<Arc<Link>>,
     tools: Option<Vec<Arc<Custom>>>,
-    /// Why the last try to connect failed, and when. It stands for a while, so that a dead server holds up few lists.
+    /// The access token of the last connection, and one that the server has refused.
+    granted: Option<Arc<Passing>>,
+    refused: Option<Arc<Passing>>,
+    /// Why the last try to list failed, and when. It stands for a while, so that a dead server holds up few lists.
     failed: Option<(Failure, tokio::time::Instant)>,
 }
 
@@ -111,21 +117,40 @@ impl Session {
     /// It asks the server again when that has said that its list has changed, and after a new connection.
     pub(super) async fn tools(self: &Arc<Self>, means: &Means) -> Result<Vec<Arc<Custom>>> {
         let mut state = self.state.lock().await;
-        let list = async {
-            if let Some(tools) =
-                state.tools.clone().filter(|_| state.link.as_ref().is_some_and(|link| link.is_current()))
-            {
-                return Ok(tools);
-            }
-            let link = self.link(&mut state, means).await?;
-            state.tools = None;
-            let mut listed = link.list().await.inspect_err(|_| state.link = None)?;
-            let mut seen = HashSet::new();
-            listed.retain(|tool| self.server.includes(&tool.name) && seen.insert(tool.name.clone()));
-            let tools = listed.into_iter().map(|tool| self.adopt(tool, &link, means));
-            Ok(state.tools.insert(tools.collect()).clone())
-        };
-        list.await.map_err(|failure| self.server.blame(failure))
+        if let Some(tools) = state.tools.clone().filter(|_| state.link.as_ref().is_some_and(|link| link.is_current())) {
+            return Ok(tools);
+        }
+        if let Some((failure, _)) = state.failed.clone().filter(|(_, when)| when.elapsed() < link::PATIENCE) {
+            return Err(failure);
+        }
+        let mut tools = self.list(&mut state, means).await;
+        if tools.as_ref().is_err_and(|failure| failure.reason == Reason::Unauthorized) && state.refuse_token() {
+            tools = self.list(&mut state, means).await;
+        }
+        let tools = tools.map_err(|failure| self.server.blame(failure));
+        let silence = tools.as_ref().err().filter(|failure| failure.reason == Reason::TimedOut);
+        state.failed = silence.map(|failure| (failure.clone(), tokio::time::Instant::now()));
+        tools
+    }
+
+    async fn list(self: &Arc<Self>, state: &mut State, means: &Means) -> Result<Vec<Arc<Custom>>> {
+        let (is_personal, link) = (self.is_personal(means), self.link(state, means).await?);
+        let (mut listed, mut seen) = (link.list().await.inspect_err(|_| state.link = None)?, HashSet::new());
+        let were_any = !listed.is_empty();
+        listed.retain(|tool| self.server.includes(&tool.name) && seen.insert(tool.name.clone()));
+        if were_any && listed.is_empty() {
+            return Err(Reason::Setup
+                .because("its `include` matches none of its tools")
+                .hint("the operator must correct that"));
+        }
+        let tools = Vec::from_iter(listed.into_iter().map(|tool| self.adopt(tool, &link, means)));
+        state.tools = Some(tools.clone()).filter(|_| !is_personal);
+        Ok(tools)
+    }
+
+    /// An end user's token is for one call, so neither a connection that has it nor what that lists is kept.
+    fn is_personal(&self, means: &Means) -> bool {
+        means.user_token.is_some() && self.server.address.access().is_some_and(Access::is_of_end_user)
     }
 
     fn adopt(self: &Arc<Self>, tool: Tool, link: &Link, means: &Means) -> Arc<Custom> {
@@ -153,36 +178,40 @@ impl Session {
 
     /// The one that it keeps, unless that has ended or its credential has changed.
     async fn link(&self, state: &mut State, means: &Means) -> Result<Arc<Link>> {
-        // An end user's token is for one call, so the connection that is kept has none.
-        let credential = match self.server.address.access().filter(|access| !access.is_of_end_user()) {
-            Some(access) => access.credential(means, state.link.as_ref().and_then(|link| link.refused_token())).await?,
+        let credential = match self.server.address.access() {
+            Some(access) => access.credential(means, state.refused.take().as_ref()).await?,
             None => Default::default(),
         };
+        state.granted = credential.granted.clone();
         if let Some(link) =
             state.link.clone().filter(|link| link.is_open() && link.credential.headers == credential.headers)
         {
             return Ok(link);
         }
-        if let Some((failure, _)) = state.failed.clone().filter(|(_, when)| when.elapsed() < link::PATIENCE) {
-            return Err(failure);
+        let link = Arc::new(Link::open(&self.server.address, credential, means).await?);
+        if !self.is_personal(means) {
+            (state.tools, state.link) = (None, Some(link.clone()));
         }
-        let link = Link::open(&self.server.address, credential, means).await;
-        state.failed = link
-            .as_ref()
-            .err()
-            .filter(|failure| failure.reason == Reason::TimedOut)
-            .map(|failure| (failure.clone(), tokio::time::Instant::now()));
-        state.tools = None;
-        Ok(state.link.insert(Arc::new(link?)).clone())
+        Ok(link)
     }
 
-    async fn link_for_call(&self, means: &Means) -> Result<Arc<Link>> {
-        match self.server.address.access().filter(|access| access.is_of_end_user()) {
-            Some(access) => {
-                Link::open(&self.server.address, access.credential(means, None).await?, means).await.map(Arc::new)
-            }
-            None => self.link(&mut *self.state.lock().await, means).await,
-        }
+    async fn call(&self, tool: &str, input: &Value, means: &Means) -> Result<CallToolResult, Mishap> {
+        self.server
+            .address
+            .access()
+            .into_iter()
+            .try_for_each(|access| access.has_end_user(means))
+            .map_err(Mishap::harmless)?;
+        let link = self.link(&mut *self.state.lock().await, means).await;
+        link.map_err(|failure| Mishap::harmless(self.server.blame(failure)))?.call(tool, input).await
+    }
+}
+
+impl State {
+    /// Has the next connection get a new access token. Returns whether the last had one.
+    fn refuse_token(&mut self) -> bool {
+        self.refused = self.granted.take();
+        self.refused.is_some()
     }
 }
 
@@ -206,12 +235,12 @@ impl Action for Remote {
             )
         };
         let (session, means) = (self.session.upgrade().ok_or_else(changed)?, context.means()?);
-        let link = async || {
-            session.link_for_call(&means).await.map_err(|failure| Mishap::harmless(session.server.blame(failure)))
-        };
-        let first = link().await?;
-        match first.call(&self.name, input).await {
-            Err(_) if first.refused_token().is_some() => answer(link().await?.call(&self.name, input).await?),
+        match session.call(&self.name, input, &means).await {
+            Err(mishap)
+                if mishap.failure.reason == Reason::Unauthorized && session.state.lock().await.refuse_token() =>
+            {
+                answer(session.call(&self.name, input, &means).await?)
+            }
             result => answer(result?),
         }
     }

@@ -20,16 +20,20 @@ macro_rules! files {
     ($($name:literal),* $(,)?) => { [$(($name, include_bytes!(concat!("../../../../images/", $name)) as &[u8])),*] };
 }
 
-const DEFINITIONS: [(&str, &[u8]); 13] = files![
+const DEFINITIONS: [(&str, &[u8]); 17] = files![
     "all.Dockerfile",
     "base.Dockerfile",
     "controller.Dockerfile",
     "daemon.Dockerfile",
+    "desktop.Dockerfile",
+    "documents.Dockerfile",
     "go.Dockerfile",
     "node.Dockerfile",
     "python.Dockerfile",
     "rust.Dockerfile",
     "install/base",
+    "install/desktop",
+    "install/documents",
     "install/go",
     "install/node",
     "install/python",

@@ -7,9 +7,17 @@ from contextlib import aclosing
 
 from .. import _io_async as io
 from .. import errors
-from .._proto.sandboxctl.v1 import approval_pb2, controller_pb2, history_pb2, sandbox_pb2, snapshot_pb2, tool_pb2
+from .._proto.sandboxctl.v1 import (
+    approval_pb2,
+    artifact_pb2,
+    controller_pb2,
+    history_pb2,
+    sandbox_pb2,
+    snapshot_pb2,
+    tool_pb2,
+)
 from .._target import File, Target
-from ..results import Approval, Event, Info, Progress, Snapshot, ToolResult, result_of
+from ..results import Approval, Artifact, Event, Info, Progress, Snapshot, ToolResult, result_of
 from .connection import Connection, lifetimes
 from .sandbox import LEASE, Sandbox
 
@@ -64,6 +72,7 @@ class Client:
         ttl: float | None = None,
         idle: float | None = None,
         lease: float | None = LEASE,
+        memory_scope: str | None = None,
         if_absent: bool = False,
         idempotency_key: str | None = None,
         mode: str | None = None,
@@ -97,6 +106,7 @@ class Client:
             cpus=cpus,
             pids=pids,
             lifetimes=lifetimes(ttl, idle, lease),
+            memory_scope=memory_scope,
             if_absent=if_absent,
             idempotency_key=idempotency_key or str(uuid.uuid4()),
             mode=mode,
@@ -134,6 +144,19 @@ class Client:
     async def remove_snapshot(self, snapshot: str) -> None:
         await self._api.ask(self._api.snapshots.RemoveSnapshot, snapshot_pb2.RemoveSnapshotRequest(snapshot=snapshot))
 
+    async def artifacts(self, sandbox: str | None = None) -> list[Artifact]:
+        """The files that tools have kept. A model chose their names."""
+        request = artifact_pb2.ListArtifactsRequest(sandbox=sandbox)
+        return list((await self._api.ask(self._api.artifacts.ListArtifacts, request)).artifacts)
+
+    async def read_artifact(self, artifact: str) -> bytes:
+        request = artifact_pb2.GetArtifactRequest(artifact=artifact)
+        pieces = self._api.stream(self._api.artifacts.GetArtifact, request, reads=True)
+        return b"".join([piece.data async for piece in pieces])
+
+    async def remove_artifact(self, artifact: str) -> None:
+        await self._api.ask(self._api.artifacts.RemoveArtifact, artifact_pb2.RemoveArtifactRequest(artifact=artifact))
+
     async def approvals(self) -> list[Approval]:
         """The calls that wait, without their details."""
         replies = self._api.stream(self._api.approvals.ListApprovals, approval_pb2.ListApprovalsRequest(), reads=True)
@@ -149,6 +172,12 @@ class Client:
         request = approval_pb2.DecideRequest(call_id=call_id, approve=True, always=always)
         await self._api.ask(self._api.approvals.Decide, request)
 
+    async def answer(self, call_id: str, *answers: str | Sequence[str]) -> None:
+        """One for each of an approval's `questions`: a text or a choice, or a list of choices."""
+        replies = [approval_pb2.Reply(values=[given] if isinstance(given, str) else given) for given in answers]
+        request = approval_pb2.DecideRequest(call_id=call_id, approve=True, replies=replies)
+        await self._api.ask(self._api.approvals.Decide, request)
+
     async def deny(self, call_id: str, reason: str | None = None) -> None:
         await self._api.ask(self._api.approvals.Decide, approval_pb2.DecideRequest(call_id=call_id, reason=reason))
 
@@ -160,7 +189,9 @@ class Client:
     async def cancel(self, call_id: str) -> None:
         await self._api.ask(self._api.tools.Cancel, tool_pb2.CancelRequest(call_id=call_id))
 
-    async def events(self, *, after: int | None = None, sandbox: str | None = None, for_end_user: bool = False) -> AsyncIterator[Event]:
+    async def events(
+        self, *, after: int | None = None, sandbox: str | None = None, for_end_user: bool = False
+    ) -> AsyncIterator[Event]:
         """Each change to the history, across restarts. `after` is an event's `cursor`, or 0 for all that is kept.
 
         `for_end_user` gives only what each tool's `activity` lets end users see.

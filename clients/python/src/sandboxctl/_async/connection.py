@@ -11,6 +11,7 @@ from .. import errors
 from .._leases import Leases
 from .._proto.sandboxctl.v1 import (
     approval_pb2_grpc,
+    artifact_pb2_grpc,
     controller_pb2,
     controller_pb2_grpc,
     exec_pb2_grpc,
@@ -34,6 +35,7 @@ class Connection:
         self.target, self.leases, self.channel = target, Leases(target), io.open_channel(target)
         self._trusted_until = 0.0
         self.approvals = approval_pb2_grpc.ApprovalServiceStub(self.channel)
+        self.artifacts = artifact_pb2_grpc.ArtifactServiceStub(self.channel)
         self.commands = exec_pb2_grpc.ExecServiceStub(self.channel)
         self.controller = controller_pb2_grpc.ControllerServiceStub(self.channel)
         self.files = file_pb2_grpc.FileServiceStub(self.channel)

@@ -131,13 +131,17 @@ class Sandbox(Files):
         raise errors.OutcomeUnknown("the sandbox did not say that the command started", "check what it has done")
 
     async def tools(
-        self, format: Literal["mcp", "openai", "anthropic"] = "mcp", *, message: str | None = None
+        self,
+        format: Literal["mcp", "openai", "anthropic"] = "mcp",
+        *,
+        message: str | None = None,
+        user_token: str | None = None,
     ) -> list[dict[str, Any]]:
         """What a model is to be given now, as that API takes it. Under `selection`, `message` binds those that fit it."""
         keys = {"mcp": "inputSchema", "openai": "parameters", "anthropic": "input_schema"}
         if format not in keys:
             raise errors.InvalidInput(f"{format!r} is not a format", "give mcp, openai or anthropic")
-        request = tool_pb2.ListToolsRequest(sandbox=self.id, message=message)
+        request = tool_pb2.ListToolsRequest(sandbox=self.id, message=message, user_token=user_token)
         reply = await self._api.ask(self._api.tools.ListTools, request)
         for note in reply.notes:
             warnings.warn(note, stacklevel=2)
@@ -165,13 +169,15 @@ class Sandbox(Files):
         Give a model's input as `arguments`, a mapping or its JSON, so that it cannot pass for an option of this method.
         A call that needs approval goes to `on_approval`, which takes an operator. Otherwise it waits for one, or without
         `wait` returns `pending`. `user_token` is an end user's, for a tool that forwards one. `as_host` reaches hidden
-        and unbound tools too.
+        and unbound tools too. The questions of `ask_user` wait for `Client.answer`.
         """
         if isinstance(arguments, str) and fields:
             raise errors.InvalidInput("the input is given both as JSON and by name", "give one or the other")
         text = arguments if isinstance(arguments, str) else json.dumps({**(arguments or {}), **fields})
         key = idempotency_key or str(uuid.uuid4())
-        request = tool_pb2.CallRequest(sandbox=self.id, tool=tool, arguments_json=text, idempotency_key=key, user_token=user_token, as_host=as_host)
+        request = tool_pb2.CallRequest(
+            sandbox=self.id, tool=tool, arguments_json=text, idempotency_key=key, user_token=user_token, as_host=as_host
+        )
         call_id = None
         try:
             async with aclosing(self._api.stream(self._api.tools.Call, request, again=True)) as replies:
@@ -249,7 +255,7 @@ class Sandbox(Files):
     async def _decide(
         self, approval: Approval, judge: Callable[[Approval], Verdict | Awaitable[Verdict]] | None
     ) -> bool:
-        verdict: Verdict = await io.settled(judge(approval)) if judge else None
+        verdict: Verdict = await io.settled(judge(approval)) if judge and not approval.questions else None
         if verdict is None:
             return False
         if not isinstance(verdict, bool | str):

@@ -1,0 +1,9 @@
+//! The tools of the `utilities` option.
+
+mod sums;
+mod time;
+
+pub(crate) use self::{
+    sums::{Calculate, UnitConvert},
+    time::{FormatDatetime, GetCurrentTime},
+};

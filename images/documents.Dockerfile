@@ -1,0 +1,13 @@
+# The base must be Debian 13.
+ARG BASE=debian:13.1-slim
+FROM ${BASE}
+ARG DEBIAN_FRONTEND=noninteractive
+USER 0
+COPY install/base /opt/install/
+RUN /opt/install/base
+COPY install/documents /opt/install/
+RUN /opt/install/documents
+ENV LANG=C.UTF-8
+USER sandbox
+WORKDIR /workspace
+CMD ["bash"]

@@ -1,0 +1,66 @@
+//! `load_skill`.
+
+use std::{fs, os::unix::fs::symlink};
+
+use sandboxd_tests::{Rig, Target};
+use serde_json::json;
+
+use super::{as_saved, sandbox_with};
+
+const SKILL: &str = "---\ndescription: >\n  Writes a résumé,\n  in full.\n---\n\n# Steps\n\nRun scripts/go.\n";
+
+with_a_shell!(a_skill_is_listed_and_its_files_are_copied_in);
+
+fn a_skill_is_listed_and_its_files_are_copied_in(target: Target) {
+    let rig = target.rig();
+    let folder =
+        rig.folder(&[("cv/SKILL.md", SKILL), ("cv/scripts/go", "\u{feff}#!/bin/sh\r\necho ran\r\n"), ("cv/.env", "")]);
+    symlink(rig.folder(&[("private", "")]).join("private"), folder.join("cv/link")).unwrap();
+    let config = fs::read_to_string(rig.home().join("config.toml")).unwrap_or_default();
+    fs::write(rig.home().join("config.toml"), format!("{config}\n[profile.default.skills]\npaths = [{folder:?}]"))
+        .unwrap();
+    let sandbox = target.sandbox_in(rig, &[]);
+    assert!(sandbox.rig.run(&["tools", "--json", &sandbox.id]).ok().contains(r"\n- cv: Writes a résumé, in full."));
+    for _ in 0..2 {
+        let result = sandbox.call("load_skill", json!({"name": "cv"}));
+        let text = result["text"].as_str().unwrap();
+        assert!(text.starts_with("# Steps\n\nRun scripts/go.") && text.contains("link is left out"), "{text}");
+        let script = format!("cd '{}' && ls -A && scripts/go", result["data"]["path"].as_str().unwrap());
+        assert_eq!(sandbox.sh(&script), "SKILL.md\nscripts\nran\n");
+    }
+    for name in ["../cv", "/etc", "cv/scripts", ".", ""] {
+        sandbox.failure("load_skill", json!({"name": name}), "invalid_input");
+    }
+    assert!(sandbox.failure("load_skill", json!({"name": "other"}), "not_found").contains("the skills are: cv"));
+}
+
+#[test]
+fn a_skill_as_people_save_it_loads_the_same_or_names_its_flaw() {
+    let (rig, saved) = (Rig::default(), as_saved(SKILL));
+    let folder = rig.folder::<&str>(&[]);
+    let save = |name: &str, bytes: &[u8]| {
+        fs::create_dir_all(folder.join(name))
+            .and_then(|()| fs::write(folder.join(name).join("SKILL.md"), bytes))
+            .unwrap();
+    };
+    saved.iter().for_each(|(name, bytes)| save(name, bytes));
+    let sandbox = sandbox_with(rig, &format!("skills.paths = [{folder:?}]"));
+    assert_eq!(sandbox.rig.run(&["tools", "--json", &sandbox.id]).ok().matches("Writes a résumé, in full.").count(), 6);
+    for (name, _) in saved {
+        assert!(
+            sandbox.text("load_skill", json!({"name": name})).starts_with("# Steps\n\nRun scripts/go.\n"),
+            "{name}"
+        );
+    }
+    for (bytes, words) in [
+        (&*encoding_rs::WINDOWS_1252.encode(SKILL).0, "is not UTF-8"),
+        (b"# Steps", "has no front matter"),
+        (b"---\nname: x\n---\n", "description"),
+        (b"---\nname: ../x\ndescription: A\n---\n", "has the name \"../x\""),
+        (b"---\nname: plain\ndescription: A\n---\n", "has the name of the one in"),
+    ] {
+        save("wrong", bytes);
+        sandbox.rig.run(&["create"]).refused(2, &["wrong/SKILL.md", words]);
+        sandbox.data("load_skill", json!({"name": "plain"}));
+    }
+}
