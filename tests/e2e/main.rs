@@ -36,6 +36,7 @@ macro_rules! on_targets {
     )*};
 }
 
+mod agent;
 mod api;
 mod approvals;
 mod builtin;

@@ -4,7 +4,7 @@ use std::{fs::File, os::fd::AsRawFd};
 
 use sandboxd_proto::{
     controller::{
-        CallRequest, CreateRequest, RemoveRequest, ToolResult, call_response, create_response,
+        CallRequest, CreateRequest, ListToolsRequest, RemoveRequest, ToolResult, call_response, create_response,
         sandbox_service_client::SandboxServiceClient, tool_service_client::ToolServiceClient,
     },
     transport::Channel,
@@ -55,6 +55,17 @@ impl Api {
         self.runtime
             .block_on(SandboxServiceClient::new(self.channel.clone()).remove(RemoveRequest { sandbox, force: false }))
             .unwrap();
+    }
+
+    /// How many tools a model is given for a message.
+    pub fn select(&self, sandbox: &str, message: String) -> usize {
+        let request = ListToolsRequest { sandbox: Some(sandbox.into()), message: Some(message), ..Default::default() };
+        self.runtime
+            .block_on(ToolServiceClient::new(self.channel.clone()).list_tools(request))
+            .unwrap()
+            .into_inner()
+            .tools
+            .len()
     }
 
     pub fn call(&self, sandbox: &str, tool: &str, input: &Value) -> ToolResult {

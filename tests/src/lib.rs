@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used, reason = "a rig that fails has failed its test")]
 
 mod api;
+mod chat;
 pub mod cluster;
 pub mod endurance;
 mod gitea;
@@ -20,6 +21,7 @@ mod terminal;
 mod tls;
 
 pub use api::Api;
+pub use chat::Chat;
 pub use gitea::Gitea;
 pub use rig::{Ran, Rig, eventually};
 pub use rpc::{Replies, Rpc, methods};

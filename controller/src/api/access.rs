@@ -16,6 +16,7 @@ pub(super) fn least_role(path: &str) -> Role {
         ("", "mcp") => Role::Caller,
         ("", rest) if rest.starts_with("grpc.health.") || rest.starts_with("grpc.reflection.") => Role::Caller,
         ("", "metrics")
+        | ("AgentService", "RunAgent")
         | ("ApprovalService", "ListApprovals" | "GetApproval")
         | ("ArtifactService", "ListArtifacts" | "GetArtifact" | "RemoveArtifact")
         | ("ExecService", "Exec" | "Control" | "ReadProcess" | "ListProcesses")

@@ -9,7 +9,7 @@ use tonic::{Request, Response, Status};
 
 use super::{Api, Replies, Stream, open, respond};
 use crate::{
-    store::{Scope, Store},
+    store::{Notes, Scope, Store},
     who::{Role, Who},
 };
 
@@ -46,7 +46,8 @@ impl HistoryService for Api {
     async fn list_todos(&self, request: Request<ListTodosRequest>) -> Result<Response<ListTodosResponse>, Status> {
         let (who, request) = open(request);
         let id = self.controller.sandboxes.find_in_history(&who, &request.sandbox)?;
-        let stored: Vec<Value> = serde_json::from_str(&self.controller.store.todos(&id)?).unwrap_or_default();
+        let stored: Vec<Value> =
+            serde_json::from_str(&self.controller.store.notes(&id, Notes::Todos)?).unwrap_or_default();
         let text = |field: &Value| field.as_str().unwrap_or_default().to_owned();
         let todos = stored.iter().map(|todo| Todo { content: text(&todo["content"]), status: text(&todo["status"]) });
         Ok(Response::new(ListTodosResponse { todos: todos.collect() }))

@@ -4,6 +4,7 @@
 //! call takes. Handlers then find only what that [`Who`] can see.
 
 mod access;
+mod agent;
 mod approvals;
 mod artifacts;
 mod connection;
@@ -26,13 +27,14 @@ use std::sync::Arc;
 use sandboxd_proto::{
     DESCRIPTORS, Failure, Reason, Result,
     controller::{
-        approval_service_server::ApprovalServiceServer, artifact_service_server::ArtifactServiceServer,
-        controller_service_server::ControllerServiceServer, exec_service_server::ExecServiceServer,
-        file_service_server::FileServiceServer, forward_service_server::ForwardServiceServer,
-        history_service_server::HistoryServiceServer, repository_service_server::RepositoryServiceServer,
-        sandbox_service_server::SandboxServiceServer, secret_service_server::SecretServiceServer,
-        snapshot_service_server::SnapshotServiceServer, token_service_server::TokenServiceServer,
-        tool_service_server::ToolServiceServer, transfer_service_server::TransferServiceServer, *,
+        agent_service_server::AgentServiceServer, approval_service_server::ApprovalServiceServer,
+        artifact_service_server::ArtifactServiceServer, controller_service_server::ControllerServiceServer,
+        exec_service_server::ExecServiceServer, file_service_server::FileServiceServer,
+        forward_service_server::ForwardServiceServer, history_service_server::HistoryServiceServer,
+        repository_service_server::RepositoryServiceServer, sandbox_service_server::SandboxServiceServer,
+        secret_service_server::SecretServiceServer, snapshot_service_server::SnapshotServiceServer,
+        token_service_server::TokenServiceServer, tool_service_server::ToolServiceServer,
+        transfer_service_server::TransferServiceServer, *,
     },
     transport::MAX_REQUEST,
 };
@@ -124,6 +126,7 @@ fn routes(api: Api) -> Result<Routes> {
     Ok(Routes::new(ControllerServiceServer::new(api.clone()))
         .add_service(SandboxServiceServer::new(api.clone()))
         .add_service(ToolServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST))
+        .add_service(AgentServiceServer::new(api.clone()))
         .add_service(ApprovalServiceServer::new(api.clone()))
         .add_service(ArtifactServiceServer::new(api.clone()))
         .add_service(HistoryServiceServer::new(api.clone()))

@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use sandboxd_proto::{Failure, Reason, Result, controller::Image, daemon::Target};
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    controller::Image,
+    daemon::{StatRequest, Target},
+};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
@@ -11,7 +15,7 @@ use super::artifacts;
 use crate::{
     config::Endpoint,
     net::{self, Guard},
-    policy::{Effect, Intent, Permit},
+    policy::{Decision, Effect, Intent, Permit, Subject},
     sandbox::Spec,
     secrets::Secrets,
     tool::{Context, Done, Output, Safety, Tool, plan_is_input},
@@ -54,7 +58,7 @@ pub(crate) struct ImageInput {
     /// How many to make, up to 4. By default, one.
     #[schemars(range(min = 1, max = 4))]
     n: Option<u32>,
-    /// Also writes the first to this file in the sandbox.
+    /// Also writes the first to this new file in the workspace.
     path: Option<String>,
 }
 
@@ -80,17 +84,28 @@ impl Tool for GenerateImage {
         if input.path.is_some() && spec.options.no_workspace {
             return Err(Reason::InvalidInput.because("there is no sandbox to write to").hint("leave path out"));
         }
-        intent(&input.prompt)
+        let Intent { effect, summary, .. } = intent(&input.prompt)?;
+        Ok(Intent::bare(effect, input.path.as_ref().map(|path| format!("{path}: ")).unwrap_or_default() + &summary))
     }
 
     async fn prepare(&self, mut input: ImageInput, _: &mut Intent, context: &Context) -> Result<ImageInput> {
         if let Some(path) = &mut input.path {
             *path = context.unguarded_path("write", path).await?;
-            if !std::path::Path::new(path).starts_with(context.daemon().await?.places().workspace) {
-                return Err(Reason::PermissionDenied
-                    .because(format!("{path} lies outside the workspace"))
-                    .hint("give a path inside it"));
-            }
+            let (daemon, subject) = (context.daemon().await?, Subject::Path(path.clone(), Some(path.as_str().into())));
+            let (places, writing) = (daemon.places(), Intent { effect: Effect::Edit, subject, summary: String::new() });
+            let problem = match context.policy().judge("write", &writing, &places) {
+                ruling if ruling.decision() == Decision::Deny => ruling.why,
+                _ if !std::path::Path::new(path).starts_with(&places.workspace) => {
+                    "it lies outside the workspace".into()
+                }
+                _ if daemon.files().stat(StatRequest { path: path.clone() }).await?.into_inner().entry.is_some() => {
+                    "a file is there".into()
+                }
+                _ => return Ok(input),
+            };
+            return Err(Reason::PermissionDenied
+                .because(format!("cannot write {path}: {problem}"))
+                .hint("give another path, or none"));
         }
         Ok(input)
     }
@@ -113,8 +128,10 @@ impl Tool for GenerateImage {
         }
         let done = artifacts::keep(drafts, context, output).await?;
         if let Some((path, first)) = path.zip(images.first()) {
-            let (target, _writing) =
-                (Target { path: path.clone(), resolved: true, expected_sha256: None }, context.sandbox.writing().await);
+            let (target, _writing) = (
+                Target { path: path.clone(), resolved: true, expected_sha256: Some(String::new()) },
+                context.sandbox.writing().await,
+            );
             let written = async { context.daemon().await?.write_file(target, first.data.clone()).await }.await;
             output.note(written.map_or_else(
                 |Failure { message, .. }| format!("[It is not in the sandbox: {message}]"),

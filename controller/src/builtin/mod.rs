@@ -1,5 +1,6 @@
 //! The tools that come with the controller: one module for each profile option, and the two that are always there.
 
+pub(crate) mod agents;
 pub(crate) mod artifacts;
 pub(crate) mod code;
 pub(crate) mod computer;

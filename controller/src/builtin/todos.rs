@@ -8,6 +8,7 @@ use serde_json::json;
 use crate::{
     policy::{Effect, Intent, Permit, Subject},
     sandbox::Spec,
+    store::Notes,
     tool::{Context, Done, Output, Safety, Tool},
 };
 
@@ -63,7 +64,7 @@ impl Tool for TodoWrite {
         let todos = permit.into_plan();
         let mut stored = json!(todos);
         context.secrets.redactor().json(&mut stored);
-        context.store.set_todos(&context.sandbox.id, &stored.to_string())?;
+        context.store.set_notes(&context.sandbox.id, Notes::Todos, &stored.to_string())?;
         for todo in &todos {
             output.push(&format!("[{}] {}\n", json!(todo.status).as_str().unwrap_or_default(), todo.content));
         }

@@ -161,6 +161,7 @@ impl ToolsBuilder {
         }
         Ok(Catalog {
             spec: Arc::new(spec),
+            bounds: Vec::new(),
             cell_host: self.cell_host.clone(),
             fixed,
             providers,

@@ -2,6 +2,7 @@
 
 use std::{
     panic::AssertUnwindSafe,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -23,7 +24,7 @@ use crate::{
     builtin::results::ReadToolResult,
     lock,
     policy::{Decision, Effect, Held, Intent, Permit, Ruling, Subject, Verdict},
-    sandbox::Backend,
+    sandbox::{Backend, Spec},
     store::{self, Entry, Status},
     tool::{Context, DEADLINE, Done, MAX_SHOWN, Output, Safety, Tool, Via},
 };
@@ -46,6 +47,7 @@ pub(crate) struct Call<'a> {
     entry: Entry,
     /// As they were given. The entry has them redacted.
     arguments: &'a str,
+    bounds: &'a [Arc<Spec>],
     /// It has begun to run, and can change something.
     acting: bool,
     /// What it has begun to change outside the sandbox.
@@ -60,7 +62,7 @@ impl<'a> Call<'a> {
     /// Makes one call and records it. Any failure is a result.
     pub(crate) async fn make(
         context: Context,
-        (seat, root): (&Seat, Option<String>),
+        (seat, root): (&'a Seat, Option<String>),
         approvals: &'a Approvals,
         (entry, arguments): (Entry, &'a str),
         caller: &'a dyn Caller,
@@ -70,8 +72,18 @@ impl<'a> Call<'a> {
         let mut output = Output::new(&entry.id, context.store.output_path(&entry.id), context.secrets.redactor());
         let (sandbox, mut shown) = (context.sandbox.clone(), MAX_SHOWN);
         let is_plain = context.via == Via::Model && seat.is_of_sandbox() && context.user_token.is_none();
-        let mut call =
-            Self { context, approvals, caller, entry, arguments, acting: false, publishing: None, root, is_plain };
+        let mut call = Self {
+            context,
+            approvals,
+            caller,
+            entry,
+            arguments,
+            bounds: &seat.catalog.bounds,
+            acting: false,
+            publishing: None,
+            root,
+            is_plain,
+        };
         let steps = async {
             if oversized {
                 return Err(result::oversized());
@@ -101,13 +113,15 @@ impl<'a> Call<'a> {
 
     pub(super) async fn steps<T: Steps>(&mut self, tool: &T, output: &mut Output) -> Result<Done> {
         let conduct @ Conduct { safety, patience, .. } = tool.conduct();
-        let (input, mut intent) = tool.read(self.arguments, &self.context.spec).inspect_err(|failure| {
-            if failure.reason == Reason::Denied {
-                let entry = &mut self.entry;
-                (entry.status, entry.decision, entry.decided_by, entry.rule) =
-                    (Status::Denied, Some("deny"), Some("policy".into()), Some("profile".into()));
-            }
-        })?;
+        let in_bounds = self.bounds.iter().try_for_each(|spec| tool.intent(self.arguments, spec).map(drop));
+        let (input, mut intent) =
+            in_bounds.and_then(|()| tool.read(self.arguments, &self.context.spec)).inspect_err(|failure| {
+                if failure.reason == Reason::Denied {
+                    let entry = &mut self.entry;
+                    (entry.status, entry.decision, entry.decided_by, entry.rule) =
+                        (Status::Denied, Some("deny"), Some("policy".into()), Some("profile".into()));
+                }
+            })?;
         self.entry.summarize(&intent.summary);
         self.context
             .sandbox

@@ -35,6 +35,8 @@ use crate::{
 
 pub(crate) struct Catalog {
     pub spec: Arc<Spec>,
+    /// A sub-agent's call must also be one that these settings allow.
+    pub bounds: Vec<Arc<Spec>>,
     pub cell_host: Option<Arc<dyn CodeModeHost>>,
     /// Those that never change.
     fixed: Vec<Arc<dyn Listed>>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Listed;
 use crate::{
     builtin::{
-        artifacts,
+        agents, artifacts,
         code::RunCode,
         computer, documents, git, knowledge, lsp, media, memory, questions,
         results::ReadToolResult,
@@ -49,7 +49,12 @@ pub(super) fn built_in(spec: &Spec) -> Vec<Arc<dyn Listed>> {
         options.computer => computer::Computer, computer::ComputerScreenshot;
         options.image_generation.is_some() => media::GenerateImage;
         options.video_generation.is_some() => media::GenerateVideo;
-        true => ReadToolResult, TodoWrite;
+        !options.subagents.is_empty() => agents::SpawnAgent;
+        options.team => agents::SendMessage, agents::TeamTaskCreate, agents::TeamTaskClaim, agents::TeamTaskUpdate;
+        !options.handoffs.is_empty() => agents::Handoff;
+        true => ReadToolResult;
+        // A sandbox has one list, which is its own agent's.
+        !options.is_subagent => TodoWrite;
         options.selection.is_some() => SearchTools, CallTool, ToolHistory;
         options.code_mode => RunCode;
     }

@@ -15,7 +15,7 @@ use crate::{
     config::{self, JOINT, ToolExposure},
     lock,
     policy::{Policy, Ruling},
-    store::Store,
+    store::{Notes, Store},
     tool::{Means, Offer, Tool, Via},
 };
 
@@ -50,7 +50,11 @@ impl Seat {
     }
 
     pub(crate) fn of_sandbox(catalog: Catalog, store: &Arc<Store>, id: &str) -> Result<Self> {
-        let stored = if catalog.narrowing().is_some() { serde_json::from_str(&store.bound(id)?).ok() } else { None };
+        let stored = if catalog.narrowing().is_some() {
+            serde_json::from_str(&store.notes(id, Notes::Bound)?).ok()
+        } else {
+            None
+        };
         Ok(Self {
             catalog: Arc::new(catalog),
             bound: Mutex::new(stored.unwrap_or_default()),
@@ -78,7 +82,7 @@ impl Seat {
         change(&mut changed);
         changed.ever.extend(changed.selected.iter().chain(&changed.searched).cloned());
         if let Some((store, id)) = self.home.as_ref().filter(|_| changed != *bound) {
-            store.set_bound(id, &json!(changed).to_string())?;
+            store.set_notes(id, Notes::Bound, &json!(changed).to_string())?;
         }
         bound.clone_from(&changed);
         Ok(changed)
@@ -165,6 +169,13 @@ impl Seat {
             bound[..MAX_NAMED.min(bound.len())].join(", ")
         );
         Reason::NotFound.because(format!("there is no tool {name:?} here")).hint(hint)
+    }
+
+    /// What the history will say of a model's call. For one that cannot be made, its arguments.
+    pub(crate) async fn summary(&self, tool: &str, arguments: &str, means: &Means) -> String {
+        let tool = self.find(tool, Via::Model, || Ok(Means { may_dial: false, ..means.clone() })).await;
+        let intent = tool.and_then(|tool| tool.intent(arguments, &self.catalog.spec));
+        format!("{:.200}", means.secrets.redactor().text(intent.as_ref().map_or(arguments, |intent| &intent.summary)))
     }
 
     /// What `policy` would make of a call, with its paths taken as they are written.

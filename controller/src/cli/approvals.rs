@@ -1,8 +1,8 @@
 //! `approvals`, `approve` and `deny`, and the question on a terminal.
 
 use std::{
-    fs::File,
     io::{self, IsTerminal},
+    time::Duration,
 };
 
 use sandboxd_proto::{
@@ -11,7 +11,7 @@ use sandboxd_proto::{
 };
 use serde_json::{Value, json};
 
-use super::{args::Listing, display, questions, terminal};
+use super::{args::Listing, display, questions, terminal::Prompter};
 use crate::client::{Client, text::question};
 
 pub(super) async fn list(client: &Client, listing: Listing) -> Result<()> {
@@ -69,7 +69,7 @@ pub(super) async fn decide(client: &Client, request: DecideRequest) -> Result<()
 pub(super) async fn ask_or_announce(client: &Client, approval: &Approval) {
     let (id, is_form) = (&approval.call_id, !approval.questions.is_empty());
     let may_answer = client.status.role == "operator" || is_form && client.status.role == "orchestrator";
-    let Some(terminal) = terminal::own().filter(|_| may_answer) else {
+    let Some(terminal) = Prompter::open().filter(|_| may_answer) else {
         let (what, how) = match is_form {
             true => ("an answer", format!("sandboxctl answer {id} ANSWER...")),
             false => ("approval", format!("sandboxctl approve {id} or sandboxctl deny {id}")),
@@ -78,9 +78,22 @@ pub(super) async fn ask_or_announce(client: &Client, approval: &Approval) {
             "Waiting for {what}. In another terminal: sandboxctl approvals {id}, then {how}"
         ));
     };
-    let approval = approval.clone();
+    let is_over = async || get(client, id.clone()).await.is_err_and(|failure| failure.reason == Reason::NotFound);
+    if is_over().await {
+        return;
+    }
+    let (approval, _asking) = (approval.clone(), terminal.abandoned.clone().drop_guard());
     let ask = move || if is_form { questions::fill_in(&terminal, &approval) } else { ask(&terminal, &approval) };
-    let decided = match tokio::task::spawn_blocking(ask).await.map_err(io::Error::other).flatten() {
+    let settled_elsewhere = async {
+        while !is_over().await {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+    };
+    let answer = tokio::select! {
+        answer = tokio::task::spawn_blocking(ask) => answer,
+        () = settled_elsewhere => return display::tell("\nThat call is no longer waiting."),
+    };
+    let decided = match answer.map_err(io::Error::other).flatten() {
         Ok(request) => decide(client, request).await,
         Err(error) => Err(Failure::io("ask on the terminal", error)),
     };
@@ -91,15 +104,14 @@ pub(super) async fn ask_or_announce(client: &Client, approval: &Approval) {
     }
 }
 
-fn ask(terminal: &File, approval: &Approval) -> io::Result<DecideRequest> {
+fn ask(terminal: &Prompter, approval: &Approval) -> io::Result<DecideRequest> {
     let rules = display::row(&[approval.narrowest_rules.join(", ")], [0]);
     let offer = if rules.is_empty() || rules.len() > 300 {
         String::new()
     } else {
         format!("\n`a` also allows from now on: {rules}")
     };
-    let answer =
-        terminal::prompt(terminal, &format!("{}{offer}\n\nAllow? [y/N] ", question(approval)))?.unwrap_or_default();
+    let answer = terminal.prompt(&format!("{}{offer}\n\nAllow? [y/N] ", question(approval)))?.unwrap_or_default();
     let is = |words: &[&str]| words.contains(&answer.to_lowercase().as_str());
     let (always, bare_no) = (is(&["a", "always"]), is(&["", "n", "no"]));
     let approve = always || is(&["y", "yes"]);

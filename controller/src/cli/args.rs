@@ -131,6 +131,8 @@ pub(super) enum Command {
     Snapshot(Snapshot),
     /// Make a sandbox with the files and settings of another, and print its ID
     Fork(Fork),
+    /// Have the profile's model do a task in a sandbox, and print its answer
+    Agent(Agent),
     /// Serve a sandbox's tools to an MCP client, on standard input and output
     Mcp(Mcp),
     /// Run your own command in a sandbox: recorded, and never asked about
@@ -288,7 +290,7 @@ pub(super) struct Listing {
     pub json: bool,
 }
 
-#[derive(Args, Clone, Debug, Default)]
+#[derive(Args, Clone, Debug, Default, PartialEq)]
 pub(super) struct SandboxOptions {
     /// The profile that the other options override [default: default]
     #[arg(long, short)]
@@ -357,7 +359,7 @@ pub(super) struct SandboxOptions {
     pub lifetimes: LifetimeOptions,
 }
 
-#[derive(Args, Clone, Copy, Debug, Default)]
+#[derive(Args, Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct LifetimeOptions {
     /// Delete it after this long, such as 90m. 0 for never
     #[arg(long, value_name = "TIME")]
@@ -430,6 +432,29 @@ pub(super) struct Fork {
     pub label: Vec<(String, String)>,
     #[command(flatten)]
     pub lifetimes: LifetimeOptions,
+}
+
+#[derive(Args)]
+#[command(allow_missing_positional = true)]
+pub(super) struct Agent {
+    /// A sandbox, whose conversation goes on [default: a new one, which is kept]
+    pub id: Option<String>,
+    /// What is to be done, or - to read that from standard input
+    pub task: String,
+    /// Forget the sandbox's earlier tasks first
+    #[arg(long, requires = "id")]
+    pub fresh: bool,
+    /// How often the model may be asked [default: the profile's, or 50]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_iterations: Option<u32>,
+    /// Holds an end user's token, for a tool whose auth is user_token
+    #[arg(long, value_name = "FILE")]
+    pub user_token_file: Option<PathBuf>,
+    /// Print the answer, how it ended and the tokens as JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub options: SandboxOptions,
 }
 
 #[derive(Args)]

@@ -71,6 +71,14 @@ async fn get(client: &Client, artifact: String, path: PathBuf) -> Result<()> {
     }
     let path = if is_named_by_model { path.join(name) } else { path };
     let cannot = |error| Failure::io(format_args!("write {}", path.display()), error).hint("give another path");
+    // A pipe or a device must stay what it is.
+    if !is_named_by_model && path.metadata().is_ok_and(|facts| !facts.is_file()) {
+        let mut device = std::fs::File::options().write(true).open(&path).map_err(cannot)?;
+        while let Some(piece) = pieces.message().await? {
+            device.write_all(&piece.data).map_err(cannot)?;
+        }
+        return Ok(());
+    }
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
     let mut file =
         tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder).map_err(cannot)?;

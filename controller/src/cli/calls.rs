@@ -142,7 +142,7 @@ async fn input_schema(client: &Client, scope: &ListToolsRequest, name: &str) -> 
 }
 
 /// Reads just past the limit at most. The controller then refuses the call, and records that.
-fn from_stdin() -> Result<String> {
+pub(super) fn from_stdin() -> Result<String> {
     let (mut bytes, most) = (Vec::new(), MAX_ARGUMENTS + 8);
     io::stdin().take(most as u64).read_to_end(&mut bytes).map_err(|error| Failure::io("read standard input", error))?;
     match encoding_rs::UTF_8.decode(&bytes) {
@@ -152,7 +152,7 @@ fn from_stdin() -> Result<String> {
     }
 }
 
-fn user_token(file: &std::path::Path) -> Result<String> {
+pub(super) fn user_token(file: &std::path::Path) -> Result<String> {
     let bytes = std::fs::read(file).map_err(|error| Failure::io(format_args!("read {}", file.display()), error))?;
     Ok(encoding_rs::UTF_8.decode(&bytes).0.trim().into())
 }

@@ -56,9 +56,7 @@ struct Own {
 pub(super) async fn serve(target: Target, Mcp { id, new, patience, mut options }: Mcp) -> Result<()> {
     let shape = shape(&options);
     if id.is_some() && (!shape.is_empty() || options.name.is_some()) {
-        return Err(Reason::InvalidInput
-            .because("options are for a new sandbox, and an ID is given")
-            .hint("give one or the other"));
+        return Err(sandboxes::options_with_id());
     }
     let here = std::env::current_dir().map_err(|error| Failure::io("find the working directory", error))?;
     let hash = Sha256::new()

@@ -1,5 +1,6 @@
 //! The command line: a gRPC client of the controller, which it starts on first use. It makes no decisions.
 
+mod agent;
 mod approvals;
 mod args;
 mod artifacts;
@@ -68,6 +69,7 @@ pub fn main() -> ExitCode {
     let wants_json = matches!(
         &command,
         Command::Call(args::Call { json: true, .. })
+            | Command::Agent(args::Agent { json: true, .. })
             | Command::Result { listing: args::Listing { json: true }, .. }
             | Command::Image(args::Image::Check { listing: args::Listing { json: true }, .. })
     );
@@ -126,6 +128,7 @@ async fn dispatch(command: Command, controller: ControllerOptions) -> Result<u8>
         Command::Run { options, timeout, argv } => return exec::run(&connect().await?, options, timeout, argv).await,
         Command::Exec(options) => return exec::exec(connect().await, options).await,
         Command::Shell { id, user } => return exec::shell(&connect().await?, id, user).await,
+        Command::Agent(options) => return agent::agent(&connect().await?, options).await,
         Command::Call(call) => return calls::call(&connect().await?, call).await,
         Command::Result { call_id, listing } => return calls::result(&connect().await?, call_id, listing).await,
         Command::Rm { ids, label, force } => return sandboxes::remove(&connect().await?, ids, label, force).await,

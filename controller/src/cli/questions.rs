@@ -1,13 +1,13 @@
 //! `answer`, and the form of `ask_user` on a terminal.
 
-use std::{fs::File, io};
+use std::io;
 
 use sandboxd_proto::{
     Result,
     controller::{Approval, DecideRequest, Question, Reply},
 };
 
-use super::{approvals, terminal};
+use super::{approvals, terminal::Prompter};
 use crate::client::{Client, text};
 
 pub(super) async fn answer(client: &Client, call_id: String, answers: &[String]) -> Result<()> {
@@ -21,18 +21,20 @@ pub(super) async fn answer(client: &Client, call_id: String, answers: &[String])
 }
 
 /// The end of input declines.
-pub(super) fn fill_in(terminal: &File, approval: &Approval) -> io::Result<DecideRequest> {
+pub(super) fn fill_in(terminal: &Prompter, approval: &Approval) -> io::Result<DecideRequest> {
     let mut request = DecideRequest { call_id: approval.call_id.clone(), ..Default::default() };
     let mut heading = format!("The agent in sandbox {} asks:\n", approval.sandbox_name);
     for question in &approval.questions {
         let how = match (question.choices.is_empty(), question.multiple) {
             (true, _) => "Answer",
+            (_, true) if !text::is_numbered(question) => "Choices, with commas between",
+            (_, false) if !text::is_numbered(question) => "Choice",
             (_, true) => "Numbers, with commas between",
             (_, false) => "Number",
         };
         let mut prompt = format!("{}{}\n{how}: ", std::mem::take(&mut heading), text::form_field(question));
         request.replies.push(loop {
-            let Some(typed) = terminal::prompt(terminal, &prompt)? else {
+            let Some(typed) = terminal.prompt(&prompt)? else {
                 return Ok(DecideRequest { replies: Vec::new(), ..request });
             };
             let reply = reply(question, &typed);
@@ -50,7 +52,12 @@ fn reply(question: &Question, typed: &str) -> Reply {
     let named =
         |typed: &str| question.choices.iter().find(|choice| choice.to_lowercase() == typed.trim().to_lowercase());
     let numbered = |typed: &str| question.choices.get(typed.trim().parse::<usize>().ok()?.checked_sub(1)?);
-    let one = |typed: &str| named(typed).or_else(|| numbered(typed)).cloned().unwrap_or_else(|| typed.trim().into());
+    let one = |typed: &str| {
+        named(typed)
+            .or_else(|| numbered(typed).filter(|_| text::is_numbered(question)))
+            .cloned()
+            .unwrap_or_else(|| typed.trim().into())
+    };
     let is_list = question.multiple && named(typed).is_none();
     Reply {
         values: if is_list {

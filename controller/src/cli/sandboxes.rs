@@ -87,6 +87,10 @@ pub(super) async fn create(
     Ok(Created { id: sandbox.id, _stream: stream })
 }
 
+pub(super) fn options_with_id() -> Failure {
+    Reason::InvalidInput.because("options are for a new sandbox, and an ID is given").hint("give one or the other")
+}
+
 /// A folder that exists is meant as a folder.
 fn repository(given: String) -> Result<String> {
     match std::fs::canonicalize(given.strip_prefix("file://").unwrap_or(&given)) {

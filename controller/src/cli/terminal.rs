@@ -2,15 +2,20 @@
 
 use std::{
     fs::File,
-    io::{self, IsTerminal, Read, Write},
+    io::{self, BufRead, BufReader, IsTerminal, Read, Write},
     os::fd::AsFd,
     thread,
+    time::Duration,
 };
 
 use bytes::Bytes;
-use rustix::termios::{self, OptionalActions, Termios};
+use rustix::{
+    io::ioctl_fionbio,
+    termios::{self, OptionalActions, Termios},
+};
 use sandboxd_proto::{daemon::TerminalSize, transport::CHUNK};
 use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
 
 pub(super) fn is_interactive() -> bool {
     io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal()
@@ -108,18 +113,35 @@ impl Printer {
     }
 }
 
-/// A program that runs this command through pipes, or a job in the background, must not take over the user's terminal.
-pub(super) fn own() -> Option<std::fs::File> {
-    let terminal = std::fs::File::options().read(true).write(true).open("/dev/tty").ok()?;
-    let is_ours = rustix::termios::tcgetpgrp(&terminal) == Ok(rustix::process::getpgrp());
-    (is_ours && std::io::IsTerminal::is_terminal(&std::io::stderr())).then_some(terminal)
+/// Where this command's user can be asked.
+pub(super) struct Prompter {
+    terminal: File,
+    /// Cancelled once no answer is wanted.
+    pub abandoned: CancellationToken,
 }
 
-/// One line, or `None` at the end of input.
-pub(super) fn prompt(mut terminal: &std::fs::File, question: &str) -> std::io::Result<Option<String>> {
-    use std::io::{BufRead, Write};
-    // Keys that were typed before the question are not an answer to it.
-    rustix::termios::tcflush(terminal, rustix::termios::QueueSelector::IFlush)?;
-    write!(terminal, "{question}")?;
-    Ok(std::io::BufReader::new(terminal).lines().next().transpose()?.map(|line| line.trim().to_owned()))
+impl Prompter {
+    /// A program that runs this command through pipes, or a job in the background, must not take over the user's terminal.
+    pub(super) fn open() -> Option<Self> {
+        let terminal = File::options().read(true).write(true).open("/dev/tty").ok()?;
+        let is_ours = termios::tcgetpgrp(&terminal) == Ok(rustix::process::getpgrp());
+        (is_ours && io::stderr().is_terminal()).then(|| Self { terminal, abandoned: CancellationToken::new() })
+    }
+
+    /// One line, or `None` at the end of input.
+    pub(super) fn prompt(&self, question: &str) -> io::Result<Option<String>> {
+        let (mut reader, mut line) = (BufReader::new(&self.terminal), String::new());
+        // Keys that were typed before the question are not an answer to it.
+        termios::tcflush(&self.terminal, termios::QueueSelector::IFlush)?;
+        ioctl_fionbio(&self.terminal, false)?;
+        write!(&self.terminal, "{question}")?;
+        ioctl_fionbio(&self.terminal, true)?;
+        while !self.abandoned.is_cancelled() {
+            match reader.read_line(&mut line) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => thread::sleep(Duration::from_millis(20)),
+                length => return Ok((length? > 0).then(|| line.trim().to_owned())),
+            }
+        }
+        Err(io::ErrorKind::Interrupted.into())
+    }
 }

@@ -15,13 +15,14 @@ use std::{
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{
-        StatusRequest, StatusResponse, approval_service_client::ApprovalServiceClient,
-        artifact_service_client::ArtifactServiceClient, controller_service_client::ControllerServiceClient,
-        exec_service_client::ExecServiceClient, forward_service_client::ForwardServiceClient,
-        history_service_client::HistoryServiceClient, repository_service_client::RepositoryServiceClient,
-        sandbox_service_client::SandboxServiceClient, secret_service_client::SecretServiceClient,
-        snapshot_service_client::SnapshotServiceClient, token_service_client::TokenServiceClient,
-        tool_service_client::ToolServiceClient, transfer_service_client::TransferServiceClient,
+        StatusRequest, StatusResponse, agent_service_client::AgentServiceClient,
+        approval_service_client::ApprovalServiceClient, artifact_service_client::ArtifactServiceClient,
+        controller_service_client::ControllerServiceClient, exec_service_client::ExecServiceClient,
+        forward_service_client::ForwardServiceClient, history_service_client::HistoryServiceClient,
+        repository_service_client::RepositoryServiceClient, sandbox_service_client::SandboxServiceClient,
+        secret_service_client::SecretServiceClient, snapshot_service_client::SnapshotServiceClient,
+        token_service_client::TokenServiceClient, tool_service_client::ToolServiceClient,
+        transfer_service_client::TransferServiceClient,
     },
     transport::Channel,
 };
@@ -159,6 +160,10 @@ impl Client {
 
     pub(crate) fn approvals(&self) -> ApprovalServiceClient<Channel> {
         ApprovalServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
+    }
+
+    pub(crate) fn agents(&self) -> AgentServiceClient<Channel> {
+        AgentServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
     }
 
     pub(crate) fn artifacts(&self) -> ArtifactServiceClient<Channel> {

@@ -25,10 +25,16 @@ pub(crate) fn question(approval: &Approval) -> String {
 }
 
 /// Its lines are marked too.
-pub(crate) fn form_field(Question { text, choices, .. }: &Question) -> String {
-    let choices = (1..).zip(choices).map(|(number, choice)| format!("  {number}. {}", cell(choice)));
+pub(crate) fn form_field(question @ Question { text, choices, .. }: &Question) -> String {
+    let mark = |number| if is_numbered(question) { format!("{number}.") } else { "-".into() };
+    let choices = (1..).zip(choices).map(|(number, choice)| format!("  {} {}", mark(number), cell(choice)));
     Vec::from_iter(harmless(text).lines().map(str::to_owned).chain(choices).map(|line| format!("  | {line}")))
         .join("\n")
+}
+
+/// Choices that are numbers themselves get none.
+pub(crate) fn is_numbered(question: &Question) -> bool {
+    question.choices.iter().all(|choice| choice.parse::<usize>().is_err())
 }
 
 /// On one line.

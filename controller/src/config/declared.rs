@@ -54,6 +54,10 @@ pub(crate) struct Declared {
 
     pub paths: Vec<PathBuf>,
     pub top_k: Option<usize>,
+
+    pub profile: Option<String>,
+    pub task: Option<String>,
+    pub fork: bool,
 }
 
 impl Declared {
@@ -73,6 +77,7 @@ pub(crate) enum ToolType {
     Mcp,
     Retriever,
     Browser,
+    Agent,
 }
 
 /// The most that a call of one of your tools can do.

@@ -73,6 +73,7 @@ pub(crate) fn load(path: &Path, name: &str) -> Result<Profile> {
     let text = text_of(path)?;
     let mut file = parse(path, &text)?;
     let max_sandboxes = file.max_sandboxes.unwrap_or(MAX_SANDBOXES);
+    let descriptions = file.profile.iter().map(|(name, profile)| (name.clone(), profile.description.clone())).collect();
     let Some(profile) = file.profile.remove(name) else {
         if name == "default" || name == BUILT_IN {
             // An operator who has written profiles has not offered teams one more.
@@ -91,7 +92,7 @@ pub(crate) fn load(path: &Path, name: &str) -> Result<Profile> {
         (name.clone(), Outline { is_named: profile.tools.contains(&name), ..tool.outline() })
     };
     let declared = file.tool.into_iter().map(outline).collect();
-    Ok(Profile { max_sandboxes, origins, tools, declared, ..profile })
+    Ok(Profile { max_sandboxes, origins, tools, declared, descriptions, ..profile })
 }
 
 /// Each once, in the order of the patterns.

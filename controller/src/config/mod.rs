@@ -24,7 +24,7 @@ pub(crate) use self::{
     network::{
         Engine, EngineSettings, HeaderSetting, HostPattern, NetworkSettings, Route, SearchSettings, WebSettings,
     },
-    options::{Activity, Endpoint, Folders, MemorySettings, Options, Selection},
+    options::{Activity, Endpoint, Folders, MemorySettings, Options, Peer, Selection},
     profile::{Outline, Permissions, Profile, SandboxSettings},
     values::{
         Approver, BackendName, ImagePattern, Size, Span, Toolchain, is_name, is_repository_pattern, names_tool,

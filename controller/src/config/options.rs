@@ -32,6 +32,21 @@ pub(crate) struct Options {
     pub browser: bool,
     pub image_generation: Option<Endpoint>,
     pub video_generation: Option<Endpoint>,
+    pub model: Option<Endpoint>,
+    pub instructions: Option<String>,
+    pub max_iterations: Option<u32>,
+    pub subagents: Vec<Peer>,
+    pub handoffs: Vec<Peer>,
+    /// It has the tools for messages and tasks.
+    pub team: bool,
+    pub is_subagent: bool,
+}
+
+/// A profile that an agent may give work to.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Peer {
+    pub name: String,
+    pub description: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -60,6 +75,7 @@ impl Options {
     /// Each with its key in the profile.
     pub(crate) fn endpoints(&self) -> impl Iterator<Item = (&'static str, &Endpoint)> {
         [
+            ("model", &self.model),
             ("embeddings", &self.embeddings),
             ("image_generation", &self.image_generation),
             ("video_generation", &self.video_generation),

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Activity, Approver, BackendName, Endpoint, Folders, GitSettings, ImagePattern, KubernetesSettings, LspSettings,
-    MemorySettings, Mode, NetworkSettings, Options, Origins, Selection, Size, Span, ToolExposure, ToolType, Toolchain,
-    WebSettings, network, values,
+    MemorySettings, Mode, NetworkSettings, Options, Origins, Peer, Selection, Size, Span, ToolExposure, ToolType,
+    Toolchain, WebSettings, network, values,
 };
 
 pub(super) const MAX_SANDBOXES: usize = 1000;
@@ -50,6 +50,17 @@ pub(crate) struct Profile {
     pub image_generation: Option<Endpoint>,
     pub video_generation: Option<Endpoint>,
 
+    /// For the agents that may give it work.
+    pub description: Option<String>,
+    pub model: Option<Endpoint>,
+    pub instructions: Option<String>,
+    pub max_iterations: Option<u32>,
+    pub subagents: Vec<String>,
+    pub handoffs: Vec<String>,
+
+    /// The description of each profile of the file.
+    #[serde(skip)]
+    pub descriptions: BTreeMap<String, Option<String>>,
     /// The file's, for all profiles together.
     #[serde(skip)]
     pub max_sandboxes: usize,
@@ -109,6 +120,13 @@ impl Profile {
         let implied = if self.code_mode == Some(true) { ToolExposure::DirectAndCodeMode } else { Default::default() };
         let exposure = self.exposure.unwrap_or(implied);
         let own = self.tools.iter().filter_map(|name| self.declared.get(name)?.exposure);
+        let peers = |names: &[String]| {
+            let peer = |name: &String| Peer {
+                name: name.clone(),
+                description: self.descriptions.get(name).cloned().flatten(),
+            };
+            names.iter().map(peer).collect()
+        };
         Options {
             tools: self.tools.clone(),
             exposure,
@@ -134,6 +152,13 @@ impl Profile {
                 .any(|name| self.declared.get(name).is_some_and(|tool| tool.kind == Some(ToolType::Browser))),
             image_generation: self.image_generation.clone(),
             video_generation: self.video_generation.clone(),
+            model: self.model.clone(),
+            instructions: self.instructions.clone(),
+            max_iterations: self.max_iterations,
+            subagents: peers(&self.subagents),
+            handoffs: peers(&self.handoffs),
+            team: !self.subagents.is_empty(),
+            is_subagent: false,
         }
     }
 }

@@ -61,7 +61,7 @@ pub(crate) fn parse_choice<T: DeserializeOwned>(what: &str, name: &str) -> Resul
 }
 
 /// A number of bytes, written with its unit.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct Size(pub u64);
 
@@ -83,7 +83,7 @@ impl TryFrom<String> for Size {
 }
 
 /// A length of time. A bare number is in seconds.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "WrittenSpan")]
 pub(crate) struct Span(pub Duration);
 

@@ -9,7 +9,7 @@ use sandboxd_proto::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::Controller;
+use super::{Controller, agent::Agent};
 use crate::{
     catalog::{Caller, Seat},
     policy::Policy,
@@ -33,6 +33,15 @@ pub(crate) struct Asker {
     pub progress: Reporter,
     /// The calls that wait on this one, outermost first.
     pub lineage: Vec<String>,
+    /// Absent where the model is not this controller's to run.
+    pub agent: Option<Arc<Agent>>,
+}
+
+impl Asker {
+    /// As it is now.
+    pub(super) fn policy(&self) -> Arc<Policy> {
+        self.agent.as_ref().map_or_else(|| self.sandbox.policy(), |agent| agent.policy())
+    }
 }
 
 struct Nobody;
@@ -42,7 +51,7 @@ impl Caller for Nobody {
 }
 
 /// The toolbox of one call. Its asker is that of the calls which this one makes.
-struct Inner(Arc<Controller>, Asker);
+pub(super) struct Inner(pub Arc<Controller>, pub Asker);
 
 impl Controller {
     /// A sandbox's own model, with nobody listening.
@@ -57,6 +66,7 @@ impl Controller {
             caller: Arc::new(Nobody),
             progress: Reporter::new(|_| {}),
             lineage: Vec::new(),
+            agent: None,
         })
     }
 
@@ -102,7 +112,7 @@ impl Controller {
 #[tonic::async_trait]
 impl Toolbox for Inner {
     fn policy(&self) -> Arc<Policy> {
-        self.1.sandbox.policy()
+        self.1.policy()
     }
 
     async fn offers(&self, means: &Means) -> (Vec<Offer>, Vec<Failure>) {

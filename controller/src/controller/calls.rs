@@ -63,6 +63,9 @@ impl Controller {
         }
         let mut entry = asker.sandbox.ledger.call(&asker.who, tool, kept)?;
         (entry.parent, entry.by_host) = (asker.lineage.last().cloned(), asker.is_for_host || asker.via == Via::Host);
+        if let Some(agent) = &asker.agent {
+            entry.actor = format!("{} through {} ({})", entry.actor, agent.name, asker.seat.catalog.spec.profile);
+        }
         let Some(key) = key else { return Ok(self.attend(asker, (entry, arguments), gone).await) };
         entry.key = Some(Key::new(key.into(), format!("{tool:?}{arguments}").as_bytes())?);
         let Some(earlier) = self.store.claim(&entry)? else {

@@ -1,5 +1,6 @@
 //! The core that the front ends share: one for each state folder.
 
+mod agent;
 mod asker;
 mod calls;
 mod catalogs;
@@ -17,7 +18,7 @@ use sandboxd_proto::{
 };
 use tokio_util::sync::CancellationToken;
 
-use self::calls::OpenCalls;
+use self::{agent::Teams, calls::OpenCalls};
 pub(crate) use self::{asker::Asker, catalogs::Outlook};
 use crate::{
     approvals::{self, Approvals},
@@ -59,6 +60,7 @@ pub(crate) struct Controller {
     pub hurried: CancellationToken,
     git: Arc<GitStore>,
     calls: OpenCalls,
+    teams: Teams,
     /// What every catalog starts from.
     builder: ToolsBuilder,
     shelf: Arc<Shelf>,
@@ -98,6 +100,7 @@ impl Controller {
             stopping: CancellationToken::new(),
             hurried: CancellationToken::new(),
             calls: OpenCalls::default(),
+            teams: Teams::default(),
             _sole: sole,
         });
         left_open.into_iter().for_each(|(entry, shown)| controller.take_over(entry, shown));
@@ -112,7 +115,12 @@ impl Controller {
         progress: &Reporter,
         cancelled: impl Fn() -> F,
     ) -> Result<Made> {
-        let recipe = Recipe { profile, vet: &|spec: Spec, origins: &Origins| self.vet(&spec, who.own_team(), origins) };
+        let recipe = Recipe {
+            profile,
+            vet: &|spec: Spec, origins: &Origins| {
+                self.vet(&spec, who.own_team(), origins).and_then(|()| self.vet_peers(&spec, who, origins))
+            },
+        };
         let Some(repo) = request.repo.clone() else {
             return self.sandboxes.create(who, (request, recipe), progress, cancelled()).await;
         };

@@ -6,8 +6,8 @@ use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::{Value, json};
 
 use super::{
-    browser::Browser, file::File, function::Function, http::Http, mcp::Server, oauth::Grants, retriever::Retriever,
-    template::Template,
+    agent::Agent, browser::Browser, file::File, function::Function, http::Http, mcp::Server, oauth::Grants,
+    retriever::Retriever, template::Template,
 };
 use crate::{
     config::{Declarations, Declared, JOINT, ToolSafety, ToolType, is_name},
@@ -88,6 +88,8 @@ impl Table<'_> {
             ToolType::Webhook => "input output url headers query body allowed_domains auth signing_key",
             ToolType::Function => "input output command env",
             ToolType::File => "input output path content",
+            ToolType::Agent if self.declared.task.is_some() => "input profile task fork",
+            ToolType::Agent => "profile task fork",
             ToolType::Retriever => "paths top_k",
             ToolType::Browser if self.declared.url.is_some() => "input url query",
             ToolType::Browser => "url",
@@ -95,7 +97,7 @@ impl Table<'_> {
             ToolType::Mcp => "command env include read_only_tools",
         };
         let all = "input output method url headers query body body_type allowed_domains auth signing_key command env \
-                   include read_only_tools path content paths top_k";
+                   include read_only_tools path content paths top_k profile task fork";
         let is_set = |key: &&str| self.file.origins.has(&format!("tool.{}.{key}", self.name));
         match all.split(' ').filter(is_set).find(|key| !own.split(' ').any(|own| own == *key)) {
             Some(key) => {
@@ -177,7 +179,7 @@ pub(super) fn build(name: &str, file: &Declarations, grants: &Arc<Grants>) -> Re
     }
     let kind = *table.required("type", &declared.kind)?;
     table.check_keys(kind)?;
-    let terms = table.terms(kind == ToolType::Retriever || kind == ToolType::File && declared.content.is_none())?;
+    let mut terms = table.terms(kind == ToolType::Retriever || kind == ToolType::File && declared.content.is_none())?;
     let schema = table.input.as_object_mut().filter(|schema| schema.get("type").is_none_or(|kind| kind == "object"));
     let Some(schema) = schema else {
         return Err(table.refuse("input", "has an input that is not an object", r#"write type = "object""#));
@@ -201,6 +203,7 @@ pub(super) fn build(name: &str, file: &Declarations, grants: &Arc<Grants>) -> Re
         ToolType::Function => Box::new(Function::new(&table)?),
         ToolType::Retriever => Box::new(Retriever::new(&mut table)?),
         ToolType::Browser => Box::new(Browser::new(&mut table)?),
+        ToolType::Agent => Box::new(Agent::new(&mut table, &mut terms)?),
         ToolType::File => Box::new(File::new(&table)?),
     };
     let checker = |key: &str, schema: &Value| {

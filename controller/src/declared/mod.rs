@@ -3,6 +3,7 @@
 //! A [`Shelf`] holds those of one file for all sandboxes, and follows the file as it changes. [`Switched`] is one
 //! sandbox's view of it: the tools that its profile names, with its own connection to each MCP server.
 
+mod agent;
 mod auth;
 mod browser;
 mod build;

@@ -1,5 +1,6 @@
 //! Models behind an OpenAI-compatible API. Every request is made here on the host, where the key is.
 
+mod chat;
 mod embeddings;
 mod media;
 
@@ -10,6 +11,7 @@ use sandboxd_proto::{Failure, Reason, Result};
 use secrecy::ExposeSecret;
 use serde_json::Value;
 
+pub(crate) use self::chat::{Reply, ToolCall};
 use crate::{
     config::Endpoint,
     net::{self, Encoding, Guard, Net},

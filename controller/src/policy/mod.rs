@@ -11,7 +11,7 @@ mod rule;
 mod shell;
 mod words;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use sandboxd_proto::{Reason, Result};
 
@@ -67,7 +67,8 @@ impl Intent {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Each is stricter than the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Decision {
     Allow,
     Ask,
@@ -95,11 +96,16 @@ pub(crate) struct Ruling {
     pub narrowest: Result<Vec<String>, String>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Policy {
     pub permissions: Permissions,
-    deny: Vec<Rule>,
-    ask: Vec<Rule>,
-    allow: Vec<Rule>,
+    deny: Arc<[Rule]>,
+    ask: Arc<[Rule]>,
+    allow: Arc<[Rule]>,
+    /// A call must pass this one too.
+    outer: Option<Arc<Self>>,
+    /// It is not a sandbox's own, so no approval can add to it.
+    is_fixed: bool,
 }
 
 impl Policy {
@@ -117,28 +123,45 @@ impl Policy {
                     origins.blame(&format!("permissions.{list}.{index}"), failure)
                 })
             };
-            rules.iter().enumerate().map(parse).collect::<Result<Vec<_>>>()
+            rules.iter().enumerate().map(parse).collect::<Result<Arc<_>>>()
         };
         let (deny, ask, allow) =
             (parse("deny", &permissions.deny)?, parse("ask", &permissions.ask)?, parse("allow", &permissions.allow)?);
-        Ok(Self { permissions, deny, ask, allow })
+        Ok(Self { permissions, deny, ask, allow, outer: None, is_fixed: false })
+    }
+
+    /// For an agent of another profile. It allows no more than `outer` does.
+    pub(crate) fn within(&self, outer: Option<Arc<Self>>) -> Self {
+        Self { outer, is_fixed: true, ..self.clone() }
+    }
+
+    fn layers(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |policy| policy.outer.as_deref())
+    }
+
+    /// The rules that deny or ask.
+    fn guards(&self) -> impl Iterator<Item = &Rule> {
+        self.deny.iter().chain(&*self.ask)
     }
 
     /// Whether a command would run without asking, but for rules.
     pub(crate) fn may_run_code(&self) -> bool {
-        self.permissions.mode == Mode::AllowAll
+        self.layers().all(|policy| policy.permissions.mode == Mode::AllowAll)
     }
 
     /// Whether a path's links can change a ruling even for a call that only reads.
     pub(crate) fn has_path_rules(&self) -> bool {
-        self.deny.iter().chain(&self.ask).chain(&self.allow).any(|rule| matches!(rule.pattern, Pattern::Path(_)))
+        self.layers()
+            .flat_map(|policy| policy.guards().chain(&*policy.allow))
+            .any(|rule| matches!(rule.pattern, Pattern::Path(_)))
     }
 
     /// Absolute globs of the files that a search of `subject` must not open. It cannot ask about each.
     pub(crate) fn withheld(&self, subject: &Subject, places: &Places) -> Vec<String> {
-        let unanswered = self.ask.iter().filter(|rule| !rule.catches("grep", subject, None, places));
-        self.deny
-            .iter()
+        let unanswered =
+            self.layers().flat_map(|policy| &*policy.ask).filter(|rule| !rule.catches("grep", subject, None, places));
+        self.layers()
+            .flat_map(|policy| &*policy.deny)
             .chain(unanswered)
             .filter_map(|rule| rule.path_for("grep"))
             .map(|pattern| pattern.absolute(places))
@@ -146,8 +169,22 @@ impl Policy {
     }
 
     pub(crate) fn judge(&self, tool: &str, intent: &Intent, places: &Places) -> Ruling {
+        let own = self.judge_alone(tool, intent, places);
+        if !self.is_fixed {
+            return own;
+        }
+        let outer = self.outer.as_ref().map(|outer| (outer.judge(tool, intent, places), outer.permissions.mode));
+        let (mut ruling, mode) =
+            outer.filter(|(outer, _)| outer.decision > own.decision).unwrap_or((own, self.permissions.mode));
+        if ruling.rules.is_empty() {
+            ruling.rules.push(format!("mode {mode}"));
+        }
+        Ruling { narrowest: Err("an agent of another profile made this call".into()), ..ruling }
+    }
+
+    fn judge_alone(&self, tool: &str, intent: &Intent, places: &Places) -> Ruling {
         let Intent { subject, .. } = intent;
-        let guards = || self.deny.iter().chain(&self.ask).filter(|rule| rule.tool == tool);
+        let guards = || self.guards().filter(|rule| rule.tool == tool);
         let unguarded = self.permissions.mode == Mode::AllowAll && guards().next().is_none();
         let script = match subject {
             Subject::Script(text) if !unguarded => Some(Script::parse(text)),
@@ -226,11 +263,8 @@ impl Policy {
         }
         let (mut used, mut missing) = (Vec::new(), Vec::new());
         for command in script.commands.iter().filter(|command| !command.inner) {
-            if let Some(rule) = self
-                .deny
-                .iter()
-                .chain(&self.ask)
-                .find(|rule| rule.command_for(tool).is_some_and(|pattern| pattern.resembles(command)))
+            if let Some(rule) =
+                self.guards().find(|rule| rule.command_for(tool).is_some_and(|pattern| pattern.resembles(command)))
             {
                 return never(format!("`{command}` could be what {} is about", rule.text));
             }

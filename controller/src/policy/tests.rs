@@ -143,7 +143,7 @@ fn the_order_is_deny_ask_allow_and_then_the_mode() {
     expect(&policy, Allow, &["a $(x) >y"]);
     expect(&policy, Ask, &["a; b", &"a;".repeat(2 << 20)]);
     expect(&policy, Deny, &["b; c"]);
-    (policy.allow, policy.permissions.mode) = (Vec::new(), Mode::AllowAll);
+    (policy.allow, policy.permissions.mode) = (Default::default(), Mode::AllowAll);
     expect(&policy, Ask, &["b"]);
     expect(&policy, Allow, &["a", &"(".repeat(20_000)]);
 }

@@ -47,6 +47,17 @@ pub(super) fn check(profile: &Profile) -> Result<()> {
             &format!("remove `sandbox = false`, or `{key}`"),
         );
     }
+    for (key, names) in [("subagents", &profile.subagents), ("handoffs", &profile.handoffs)] {
+        if let Some(name) = names.iter().find(|name| !profile.descriptions.contains_key(*name)) {
+            return refuse(key, format!("there is no profile {name:?}"), &format!("add a [profile.{name}] table"));
+        }
+        if !names.is_empty() && profile.model.is_none() {
+            return refuse(key, format!("{key} needs a model"), r#"add model = { base_url = "...", name = "..." }"#);
+        }
+    }
+    if profile.max_iterations == Some(0) {
+        return refuse("max_iterations", "max_iterations is 0".into(), "give 1 or more");
+    }
     if let Some(selection) = &options.selection {
         if matches!(selection.mode, SelectionMode::Vector | SelectionMode::Hybrid) && options.embeddings.is_none() {
             let hint = r#"add embeddings = { base_url = "...", name = "..." }, or use the mode "keyword""#;

@@ -258,9 +258,14 @@ impl Sandboxes {
             if !other.is_seen_by(who)
                 || differs(asked.profile.as_deref(), Some(&other.spec.profile))
                 || differs(asked.image.as_deref(), other.spec.image())
+                || asked.memory_scope != other.spec.options.memory_scope && asked.snapshot.is_none()
+                || differs(asked.memory_scope.as_deref(), other.spec.options.memory_scope.as_deref())
             {
                 return Err(Reason::AlreadyExists
-                    .because(format!("the sandbox {} is there, but of another profile or image", other.name))
+                    .because(format!(
+                        "the sandbox {} is there, but of another profile, image or memory scope",
+                        other.name
+                    ))
                     .hint(format!("choose another name, or run `sandboxctl rm {}`", other.name)));
             }
             if other.observe().await.lost {

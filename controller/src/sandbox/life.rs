@@ -95,6 +95,11 @@ impl Drop for InUse {
 }
 
 impl Sandbox {
+    /// It goes when its maker does.
+    pub(crate) fn is_held(&self) -> bool {
+        self.spec.ephemeral || self.life.borrow().lease_ms.is_some()
+    }
+
     pub(crate) async fn set_lifetimes(self: &Arc<Self>, who: &Who, lifetimes: Lifetimes) -> Result<()> {
         let Lifetimes { ttl_ms, idle_ms, lease_ms } = lifetimes;
         if idle_ms.is_some_and(|idle| idle > 0) && matches!(self.spec.backend, Backend::Attached { .. }) {

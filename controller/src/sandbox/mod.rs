@@ -9,6 +9,7 @@ mod checks;
 mod checks_of_tools;
 mod create;
 mod daemon;
+mod delegation;
 mod desktop;
 mod docker;
 mod facts;

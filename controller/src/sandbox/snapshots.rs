@@ -83,7 +83,9 @@ impl Snapshot {
         }
         (request.backend, request.image) = (Some(self.facts.backend.clone()), self.spec.image().map(str::to_owned));
         request.read_only_root |= matches!(&self.spec.backend, Backend::Docker(container) if container.read_only_root);
-        request.profile.get_or_insert_with(|| self.spec.profile.clone());
+        if *request.profile.get_or_insert_with(|| self.spec.profile.clone()) == self.spec.profile {
+            request.memory_scope = request.memory_scope.take().or_else(|| self.spec.options.memory_scope.clone());
+        }
         request.working_directory.get_or_insert_with(|| self.spec.working_directory.to_string_lossy().into_owned());
         Ok(())
     }

@@ -191,7 +191,7 @@ impl Spec {
     }
 
     /// The names of the secrets that it needs, each with the key of the profile that names it.
-    pub(super) fn secrets(&self) -> Vec<(&'static str, &str)> {
+    pub(crate) fn secrets(&self) -> Vec<(&'static str, &str)> {
         let search = self
             .web
             .iter()

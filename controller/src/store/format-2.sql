@@ -1,4 +1,6 @@
 ALTER TABLE sandboxes ADD COLUMN bound TEXT NOT NULL DEFAULT '{}'; -- JSON: the tools that selection and search have bound
+ALTER TABLE sandboxes ADD COLUMN board TEXT NOT NULL DEFAULT '[]'; -- JSON: the tasks of its agents
+ALTER TABLE sandboxes ADD COLUMN conversation TEXT NOT NULL DEFAULT '{}'; -- JSON: what its own agent was asked, and said
 
 ALTER TABLE calls ADD COLUMN parent TEXT;                          -- the call that made it, such as a cell
 ALTER TABLE calls ADD COLUMN activity TEXT;                        -- what end users see: hidden, status or full

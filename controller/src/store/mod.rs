@@ -27,7 +27,7 @@ pub(crate) use self::{
     calls::{Body, Scope},
     entry::{Entry, Key, Ledger, Status},
     memories::{MemoryRow, MemoryScope, Relation},
-    sandboxes::{Phase, SandboxRow},
+    sandboxes::{Notes, Phase, SandboxRow},
     snapshots::SnapshotRow,
     tokens::TokenRow,
 };

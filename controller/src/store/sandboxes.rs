@@ -38,6 +38,26 @@ pub(crate) struct SandboxRow {
     pub created_ms: i64,
 }
 
+/// The JSON that a sandbox's agents keep with it.
+#[derive(Clone, Copy)]
+pub(crate) enum Notes {
+    Todos,
+    Bound,
+    Board,
+    Conversation,
+}
+
+impl Notes {
+    fn column(self) -> &'static str {
+        match self {
+            Self::Todos => "todos",
+            Self::Bound => "bound",
+            Self::Board => "board",
+            Self::Conversation => "conversation",
+        }
+    }
+}
+
 impl Store {
     /// A sandbox that was warm in a pool has a row already. The key is stored only once the sandbox is kept.
     pub(crate) fn put_sandbox(&self, row: &SandboxRow) -> Result<()> {
@@ -130,20 +150,13 @@ impl Store {
         self.with(|database| database.prepare_cached(select)?.exists((name, team)))
     }
 
-    pub(crate) fn set_bound(&self, id: &str, bound: &str) -> Result<()> {
-        let update = "UPDATE sandboxes SET bound = ? WHERE id = ?";
-        self.with(|database| database.prepare_cached(update)?.execute([bound, id]).map(drop))
+    pub(crate) fn set_notes(&self, id: &str, notes: Notes, json: &str) -> Result<()> {
+        let update = format!("UPDATE sandboxes SET {} = ? WHERE id = ?", notes.column());
+        self.with(|database| database.prepare_cached(&update)?.execute([json, id]).map(drop))
     }
 
-    pub(crate) fn bound(&self, id: &str) -> Result<String> {
-        self.with(|database| database.query_row("SELECT bound FROM sandboxes WHERE id = ?", [id], |row| row.get(0)))
-    }
-
-    pub(crate) fn set_todos(&self, id: &str, todos: &str) -> Result<()> {
-        self.with(|database| database.execute("UPDATE sandboxes SET todos = ? WHERE id = ?", [todos, id]).map(drop))
-    }
-
-    pub(crate) fn todos(&self, id: &str) -> Result<String> {
-        self.with(|database| database.query_row("SELECT todos FROM sandboxes WHERE id = ?", [id], |row| row.get(0)))
+    pub(crate) fn notes(&self, id: &str, notes: Notes) -> Result<String> {
+        let select = format!("SELECT {} FROM sandboxes WHERE id = ?", notes.column());
+        self.with(|database| database.query_row(&select, [id], |row| row.get(0)))
     }
 }

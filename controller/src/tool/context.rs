@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc};
 use futures_util::future::BoxFuture;
 use sandboxd_proto::{Failure, Reason, Result, controller::ToolResult, daemon::StatRequest};
 
-use super::{CodeModeHost, Declaration};
+use super::{CodeModeHost, Crew, Declaration};
 use crate::{
     config::{Endpoint, ToolExposure},
     corpus::{Corpora, Found},
@@ -45,7 +45,7 @@ pub(crate) enum Via {
 
 /// The other tools, as one call sees them.
 #[tonic::async_trait]
-pub(crate) trait Toolbox: Send + Sync {
+pub(crate) trait Toolbox: Crew {
     /// As it is now.
     fn policy(&self) -> Arc<Policy>;
 

@@ -6,6 +6,7 @@
 
 mod cell_host;
 mod context;
+mod crew;
 mod custom;
 mod function;
 mod output;
@@ -34,6 +35,7 @@ pub use self::{
 };
 pub(crate) use self::{
     context::{Context, Means, Offer, Toolbox, Via},
+    crew::{Crew, Errand, Report, WORKING_TIME},
     custom::{Action, Answer, Custom, MAX_ANSWER, Mishap, Place, Provider, Supply, Terms},
     function::Dynamic,
     output::{MAX_SHOWN, Output, Shown},

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use sandboxd_proto::{Reason, Result};
-use sandboxd_tests::{Rig, Rpc, Served, image, methods};
+use sandboxd_tests::{Rig, Rpc, Served, Service, image, methods};
 use serde_json::{Value, json};
 
 const ROLES: [&str; 3] = ["caller", "orchestrator", "operator"];
@@ -81,6 +81,7 @@ impl Things {
             ("AwaitResult", CALLER, json!({"callId": ended})),
             ("Cancel", CALLER, json!({"callId": waiting})),
             ("Create", ORCHESTRATOR, json!({"snapshot": snapshot})),
+            ("RunAgent", ORCHESTRATOR, json!({"sandbox": sandbox, "task": "Go"})),
             ("Keep", ORCHESTRATOR, it.clone()),
             ("ListSandboxes", ORCHESTRATOR, json!({})),
             ("Inspect", ORCHESTRATOR, it.clone()),
@@ -143,8 +144,11 @@ fn ask(rpc: &Rpc, method: &str, request: &Value) -> Result<String> {
 
 #[test]
 fn each_call_takes_its_role_and_neither_shows_nor_changes_what_is_another_teams() {
-    let rig = Rig::default();
-    rig.configure("profile.default = { artifacts = true, permissions.allow = ['artifact'] }");
+    let (rig, model) = (Rig::default(), Service::chat(|_| json!("done")));
+    rig.configure(&format!(
+        "[profile.default]\nartifacts = true\npermissions.allow = ['artifact']\n{}",
+        model.as_model()
+    ));
     let served = Served::start(rig, &[]);
     let owner = served.token(&["--role", "operator"]);
     let [red, blue] = ["red", "blue"].map(|team| served.rpc(&owner).with_header("sandboxctl-team", team));

@@ -41,6 +41,12 @@ fn files_are_kept_whole_past_the_sandbox_and_replace_nothing_when_got() {
     assert_eq!((fs::read_dir(&folder).unwrap().count(), fs::read(folder.join("empty")).unwrap()), (2, b"mine".into()));
     assert_eq!(rig.run(&["artifacts", "get", ".profile", "-"]).ok(), "x\n");
 
+    nix::unistd::mkfifo(&folder.join("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| get(".profile", "pipe").ok());
+        assert_eq!(fs::read(folder.join("pipe")).unwrap(), b"x\n");
+    });
+
     rig.run(&["artifacts", "rm", "empty", "résumé.bin"]).ok();
     get("empty", "other").refused(1, &["no artifact"]);
     assert_eq!((listed(&[]), fs::read_dir(rig.home().join("state/artifacts")).unwrap().count()), (1, 1));

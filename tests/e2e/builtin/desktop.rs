@@ -45,11 +45,11 @@ box.oninput = () => tell(`text ${box.value}`)
 fn slow_docker_clicks_and_keys_reach_a_real_window_and_the_screenshot_shows_them() {
     let site = Service::new(|_, _| Response::new(200, "text/html", PAGE));
     let address = site.url.trim_start_matches("http://").replace("127.0.0.1", "site.example.com");
-    let sandbox = desktop(&format!("computer = true\nnetwork = {{ allow_hosts = ['{address}'], {NAMES} }}"));
+    let sandbox = desktop(&format!("computer = true\nnetwork = {{ allow_private = ['{address}'], {NAMES} }}"));
     let act = |input| drop(sandbox.data("computer", input));
     let told = |words: &str| eventually(words, || site.seen().iter().any(|request| request.body == words.as_bytes()));
     const COLOURS: [[u8; 3]; 3] = [[255, 0, 0], [0, 255, 0], [0, 0, 255]];
-    sandbox.data("bash", json!({"command": format!("chromium --kiosk http://{address}/"), "run_in_background": true}));
+    sandbox.data("bash", json!({"command": format!("chromium --kiosk http://{address}/"), "background": true}));
     eventually("the page shows", || pixels(&sandbox, COLOURS)[0] > 300_000);
     assert_eq!(pixels(&sandbox, COLOURS)[1..], [0, 0]);
 
@@ -99,7 +99,7 @@ fn slow_docker_a_browser_runs_scripts_and_reaches_only_allowed_hosts() {
     let site = Service::new(move |_, _| Response::new(200, "text/html", page.clone()));
     let address = site.url.trim_start_matches("http://").replace("127.0.0.1", "site.example.com");
     let sandbox = desktop(&format!(
-        "tools = ['render']\nnetwork = {{ allow_hosts = ['{address}'], {NAMES} }}\n\
+        "tools = ['render']\nnetwork = {{ allow_private = ['{address}'], {NAMES} }}\n\
          [tool.render]\ntype = 'browser'\ndescription = 'Renders a page.'"
     ));
     let text = sandbox.text("render", json!({"url": format!("http://{address}/$(id)")}));

@@ -14,7 +14,7 @@ fn sandbox(option: &str, api: &Service) -> Sandbox {
     rig.set_secret("KEY", "made-up-key");
     let model =
         format!("base_url = '{}/v1', name = 'painter', key.secret = 'KEY', parameters.quality = 'low'", api.url);
-    super::sandbox_with(rig, &format!("{option} = {{ {model} }}"))
+    super::sandbox_with(rig, &format!("{option} = {{ {model} }}\npermissions.allow = ['generate_image']"))
 }
 
 fn bytes(sandbox: &Sandbox, id: &serde_json::Value) -> Vec<u8> {
@@ -63,6 +63,9 @@ fn an_image_becomes_an_artifact_and_the_key_goes_only_to_its_endpoint() {
     sandbox.failure("generate_image", json!({"prompt": " "}), "invalid_input");
     sandbox.failure("generate_image", json!({"prompt": "a cat", "n": 5}), "invalid_input");
     sandbox.failure("generate_image", json!({"prompt": "a cat", "path": "/tmp/cat.png"}), "permission_denied");
+    sandbox.failure("generate_image", json!({"prompt": "a cat", "path": "out/cat.png"}), "permission_denied");
+    sandbox.rig.run(&["update", &sandbox.id, "--mode", "read_only"]).ok();
+    sandbox.failure("generate_image", json!({"prompt": "a cat", "path": "new.png"}), "permission_denied");
     assert_eq!(api.seen().len(), asked);
     assert_eq!(sandbox.rig.run(&["artifacts", "ls", "--json"]).json().as_array().unwrap().len(), 2);
 }

@@ -43,6 +43,21 @@ fn a_memory_outlives_its_sandbox_and_stays_in_its_team_and_scope() {
 }
 
 #[test]
+fn a_scope_holds_through_a_snapshot_a_fork_and_a_name() {
+    let mut sandbox = sandbox_with(Rig::default(), "memory = true\npermissions.mode = 'allow_all'");
+    sandbox.rig.run(&["create", "--name", "one", "--memory-scope", "one"]).ok();
+    sandbox.rig.run(&["call", "one", "save_memory", "content=mine"]).ok();
+    sandbox.rig.run(&["snapshot", "create", "one", "--name", "saved"]).ok();
+    for command in [&["create", "--from", "saved"][..], &["fork", "one"]] {
+        sandbox.id = sandbox.rig.run(command).ok().trim().into();
+        assert_eq!(found(&sandbox, json!({"query": ""})), ["mine"]);
+    }
+    for scope in [&["--memory-scope", "two"][..], &[]] {
+        sandbox.rig.run(&[&["create", "--name", "one", "--if-absent"], scope].concat()).refused(1, &["memory scope"]);
+    }
+}
+
+#[test]
 fn a_search_is_clamped_and_narrowed_by_type_and_age() {
     let sandbox = sandbox_with(Rig::default(), "sandbox = false\nmemory = true");
     (0..12).for_each(|number| drop(sandbox.data("save_memory", json!({"content": format!("tea number {number}")}))));
@@ -82,6 +97,7 @@ fn the_graph_is_followed_each_way_and_loses_the_links_of_what_is_forgotten() {
     let change = json!({"name": "b", "description": "Builds kites", "properties": {"old": null, "new": [2]}});
     assert_eq!(sandbox.data("update_memory_entity", change)["properties"], json!({"new": [2]}));
     assert_eq!(found(&sandbox, json!({"query": "kite"})), ["B"]);
+    assert_eq!(sandbox.data("update_memory_entity", json!({"name": "B", "description": ""}))["content"], "");
     sandbox.data("forget_memory", json!({"id": "B"}));
     assert_eq!(around(3, "outgoing"), ("A".into(), 0));
 

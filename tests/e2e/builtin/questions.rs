@@ -34,7 +34,11 @@ fn a_form_waits_in_any_mode_until_it_is_answered_in_full() {
         rig.run(&["answer", id, "Dark, Green", "3,mon", "-1"]).ok();
         assert_eq!(answers(&call.join().unwrap()), json!(["dark, green", ["Wed", "Mon"], "-1"]));
 
-        let call = scope.spawn(|| sandbox.call("ask_user", form()));
+        let call =
+            scope.spawn(|| sandbox.call("ask_user", json!({"questions": [{"question": "?", "choices": ["2", "4"]}]})));
+        let id = rig.next_approval()["call_id"].as_str().unwrap().to_owned();
+        assert!(rig.run(&["approvals", &id]).ok().contains("- 4"));
+        rig.run(&["answer", &id, "1"]).refused(2, &["is none of"]);
         rig.run(&["deny", rig.next_approval()["call_id"].as_str().unwrap(), "--reason", "you decide"]).ok();
         let result = call.join().unwrap();
         assert!(result["status"] == "denied" && result["text"].as_str().unwrap().contains("you decide"), "{result}");

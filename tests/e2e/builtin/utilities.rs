@@ -53,15 +53,32 @@ fn arithmetic_is_exact_and_bounded() {
         ("sqrt(2)", "approx. 1.41421356237310"),
         ("floor(7 / 2)", "3"),
         ("sin(pi)", "0"),
+        ("floor(10^30 / 7)", "142857142857142857142857142857"),
+        ("floor(0.99999999999999999)", "0"),
+        ("2floor(2.5)^2", "8"),
+        ("round(sqrt(2) * 100) / 100", "1.41"),
+        ("sqrt(4)!", "2"),
+        ("round(sin(1)^2 + cos(1)^2)", "1"),
+        ("round(1000 * ln(2)^2)", "480"),
+        ("1/2sqrt(4)", "1"),
     ] {
         assert_eq!(sandbox.text("calculate", json!({"expression": expression})), result, "{expression}");
     }
     for expression in ["9^9^9", "10^20000", "100000000!"] {
         sandbox.failure("calculate", json!({"expression": expression}), "limit_exceeded");
     }
-    for expression in
-        ["", "1/0", "1,5 + 1", "log(100)", "7 // 2", "2 +", "__import__('os')", "nonsense(2)", "5 USD to EUR"]
-    {
+    for expression in [
+        "",
+        "1/0",
+        "1,5 + 1",
+        "log(100)",
+        "7 // 2",
+        "2 +",
+        "__import__('os')",
+        "nonsense(2)",
+        "5 USD to EUR",
+        "floor(pi * 10^30)",
+    ] {
         sandbox.failure("calculate", json!({"expression": expression}), "invalid_input");
     }
 }
@@ -93,6 +110,7 @@ fn units_convert_or_are_named_as_unknown() {
         ("smoots of doom", "m", "no unit \"smoots of doom\""),
         ("m", "hex", "no unit \"hex\""),
         ("m", "1) + (2", "no unit"),
+        ("mb", "bytes", "bits or bytes"),
         ("kg", "m", "cannot convert kg to m"),
         ("USD", "EUR", "USD"),
     ] {

@@ -9,9 +9,25 @@ from ._sync.client import Client, connect
 from ._sync.process import Process
 from ._sync.sandbox import Sandbox
 from .errors import SandboxError
-from .results import Approval, Artifact, Entry, Event, ExecResult, Exit, Info, Output, Progress, Snapshot, ToolResult
+from .results import (
+    AgentEnd,
+    AgentEvent,
+    Approval,
+    Artifact,
+    Entry,
+    Event,
+    ExecResult,
+    Exit,
+    Info,
+    Output,
+    Progress,
+    Snapshot,
+    ToolResult,
+)
 
 __all__ = [
+    "AgentEnd",
+    "AgentEvent",
     "Approval",
     "Artifact",
     "Client",

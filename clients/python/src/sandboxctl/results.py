@@ -1,4 +1,4 @@
-"""What calls return. `Approval`, `Artifact`, `Entry`, `Info`, `Progress` and `Snapshot` are the API's own messages."""
+"""What calls return. Those that are no dataclass are the API's own messages."""
 
 import json
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from . import errors
 from ._proto.sandboxctl.v1 import (
+    agent_pb2,
     approval_pb2,
     artifact_pb2,
     history_pb2,
@@ -16,6 +17,8 @@ from ._proto.sandboxctl.v1 import (
 )
 from ._proto.sandboxd.v1 import file_pb2, process_pb2
 
+AgentEnd = agent_pb2.AgentEnd
+AgentEvent = agent_pb2.RunAgentResponse
 Approval = approval_pb2.Approval
 Artifact = artifact_pb2.Artifact
 Entry = file_pb2.Entry

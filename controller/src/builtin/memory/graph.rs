@@ -70,8 +70,9 @@ fn changed(
     properties: Map<String, Value>,
     context: &Context,
 ) -> Result<MemoryRow> {
-    if let Some(description) = description.filter(|text| !text.trim().is_empty()) {
-        row.content = kept("description", &description, MAX_CONTENT, context)?;
+    if let Some(text) = description {
+        row.content =
+            if text.trim().is_empty() { String::new() } else { kept("description", &text, MAX_CONTENT, context)? };
     }
     let mut given = Value::Object(properties);
     context.secrets.redactor().json(&mut given);

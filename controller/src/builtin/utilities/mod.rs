@@ -1,5 +1,6 @@
 //! The tools of the `utilities` option.
 
+mod arithmetic;
 mod sums;
 mod time;
 

@@ -5,6 +5,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
+use super::arithmetic::{self, APPROXIMATE};
 use crate::{
     apart::{Worker, enlist},
     policy::{Effect, Intent, Permit},
@@ -14,16 +15,12 @@ use crate::{
 
 const MAX_EXPRESSION: usize = 2000;
 const MAX_RESULT: usize = 10_000;
-const APPROXIMATE: &str = "approx. ";
 
 /// Works out each of some expressions.
 static CALCULATOR: Worker<Vec<String>, Vec<Result<String, String>>> = Worker {
     name: "calculator",
     cpu_seconds: 1,
-    work: |expressions, _| {
-        let work_out = |expression: &String| fend_core::evaluate(expression, &mut fend_core::Context::new());
-        expressions.iter().map(|expression| Ok(work_out(expression)?.get_main_result().into())).collect()
-    },
+    work: |expressions, _| expressions.iter().map(|expression| arithmetic::evaluate(expression)).collect(),
 };
 enlist!(CALCULATOR);
 
@@ -173,6 +170,12 @@ fn unit(given: &str) -> Result<String> {
     let is_amount = given.trim().starts_with(|first: char| first.is_ascii_digit() || first == '-');
     if given.trim().is_empty() || given.len() > 60 || is_amount || !given.chars().all(is_plain) {
         return Err(unknown(given));
+    }
+    // The library would take `mb` for a millibit.
+    if ["kb", "mb", "gb", "tb", "pb"].contains(&given.split('/').next().unwrap_or_default().trim()) {
+        return Err(Reason::InvalidInput
+            .because(format!("{given} could be bits or bytes"))
+            .hint("write MB for megabytes, and Mb for megabits"));
     }
     let spelt = match given.trim() {
         "c" => "celsius",

@@ -11,6 +11,7 @@ mod kubernetes;
 mod lsp;
 mod network;
 mod peers;
+mod ranking;
 mod search;
 mod start;
 
@@ -28,7 +29,7 @@ fn main() {
     if env::args().nth(1).is_some_and(|word| word == "kubernetes") {
         return kubernetes::measure();
     }
-    let groups: [(&str, fn()); 8] = [
+    let groups: [(&str, fn()); 9] = [
         ("peers", peers::measure),
         ("start", start::measure),
         ("search", search::measure),
@@ -36,6 +37,7 @@ fn main() {
         ("git", git::measure),
         ("lsp", lsp::measure),
         ("network", network::measure),
+        ("ranking", ranking::measure),
         ("growth", growth::measure),
     ];
     let wanted = Vec::from_iter(env::args().skip(1));

@@ -10,6 +10,7 @@ from .. import _io_async as io
 from .. import errors
 from .._leases import Leases
 from .._proto.sandboxctl.v1 import (
+    agent_pb2_grpc,
     approval_pb2_grpc,
     artifact_pb2_grpc,
     controller_pb2,
@@ -34,6 +35,7 @@ class Connection:
     def __init__(self, target: Target):
         self.target, self.leases, self.channel = target, Leases(target), io.open_channel(target)
         self._trusted_until = 0.0
+        self.agents = agent_pb2_grpc.AgentServiceStub(self.channel)
         self.approvals = approval_pb2_grpc.ApprovalServiceStub(self.channel)
         self.artifacts = artifact_pb2_grpc.ArtifactServiceStub(self.channel)
         self.commands = exec_pb2_grpc.ExecServiceStub(self.channel)

@@ -11,9 +11,21 @@ from typing import Any, Literal
 
 from .. import _io_async as io
 from .. import errors
-from .._proto.sandboxctl.v1 import approval_pb2, exec_pb2, sandbox_pb2, snapshot_pb2, token_pb2, tool_pb2
+from .._proto.sandboxctl.v1 import agent_pb2, approval_pb2, exec_pb2, sandbox_pb2, snapshot_pb2, token_pb2, tool_pb2
 from .._proto.sandboxd.v1 import process_pb2
-from ..results import Approval, ExecResult, Exit, Info, Output, Snapshot, ToolResult, exit_of, result_of
+from ..results import (
+    AgentEnd,
+    AgentEvent,
+    Approval,
+    ExecResult,
+    Exit,
+    Info,
+    Output,
+    Snapshot,
+    ToolResult,
+    exit_of,
+    result_of,
+)
 from .connection import Connection, lifetimes, milliseconds
 from .files import Files
 from .process import Process
@@ -195,6 +207,34 @@ class Sandbox(Files):
                     await self._api.attempt(self._api.tools.Cancel, tool_pb2.CancelRequest(call_id=call_id))
             raise
         raise errors.OutcomeUnknown("the controller did not say how the call ended", "look at the history")
+
+    async def agent(
+        self,
+        task: str,
+        *,
+        on_event: Callable[[AgentEvent], None] | None = None,
+        on_approval: Callable[[Approval], Verdict | Awaitable[Verdict]] | None = None,
+        fresh: bool = False,
+        max_iterations: int | None = None,
+        user_token: str | None = None,
+    ) -> AgentEnd:
+        """Has the profile's model do a task. It remembers this sandbox's earlier ones, unless `fresh`.
+
+        Check the result's `reason` before you rely on its `answer`. Approvals are as for `call`.
+        """
+        request = agent_pb2.RunAgentRequest(
+            sandbox=self.id, task=task, fresh=fresh, max_iterations=max_iterations, user_token=user_token
+        )
+        async with aclosing(self._api.stream(self._api.agents.RunAgent, request)) as events:
+            async for event in events:
+                if event.HasField("end"):
+                    end: AgentEnd = event.end
+                    return end
+                if on_event:
+                    on_event(event)
+                if event.HasField("asking"):
+                    await self._decide(event.asking, on_approval)
+        raise errors.OutcomeUnknown("the controller did not say how the task ended", "look at the history")
 
     async def info(self) -> Info:
         reply = await self._api.ask(self._api.sandboxes.Inspect, sandbox_pb2.InspectRequest(sandbox=self.id))

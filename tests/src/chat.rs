@@ -1,0 +1,117 @@
+//! A stand-in for a chat completions API, which follows a script. It is as strict about a conversation as real ones are.
+
+use serde_json::{Value, json};
+
+use crate::{Service, loopback::Response};
+
+/// One request.
+pub struct Chat(pub Value);
+
+impl Chat {
+    pub fn messages(&self) -> &[Value] {
+        self.0["messages"].as_array().unwrap()
+    }
+
+    pub fn texts(&self, role: &str) -> Vec<&str> {
+        self.messages()
+            .iter()
+            .filter(|message| message["role"] == role)
+            .filter_map(|message| message["content"].as_str())
+            .collect()
+    }
+
+    pub fn system(&self) -> &str {
+        self.texts("system")[0]
+    }
+
+    /// What the user said last.
+    pub fn task(&self) -> &str {
+        self.texts("user").into_iter().rfind(|text| !text.starts_with('[')).unwrap()
+    }
+
+    /// How often the model has replied since then.
+    pub fn round(&self) -> usize {
+        let since = self.messages().iter().rev().take_while(|message| message["content"] != self.task());
+        since.filter(|message| message["role"] == "assistant").count()
+    }
+
+    /// Those of its last calls.
+    pub fn results(&self) -> Vec<&str> {
+        let start = self.messages().iter().rposition(|message| message["role"] == "assistant").unwrap_or_default();
+        self.messages()[start..]
+            .iter()
+            .filter(|message| message["role"] == "tool")
+            .filter_map(|message| message["content"].as_str())
+            .collect()
+    }
+
+    pub fn tools(&self) -> Vec<&str> {
+        self.0["tools"].as_array().unwrap().iter().map(|tool| tool["function"]["name"].as_str().unwrap()).collect()
+    }
+
+    fn is_well_formed(&self) -> bool {
+        let mut open = Vec::new();
+        for message in self.messages() {
+            if message["role"] == "tool" {
+                let Some(place) = open.iter().position(|id| *id == &message["tool_call_id"]) else { return false };
+                open.remove(place);
+            } else if !open.is_empty() {
+                return false;
+            }
+            for call in message["tool_calls"].as_array().into_iter().flatten() {
+                if !serde_json::from_str::<Value>(call["function"]["arguments"].as_str().unwrap())
+                    .is_ok_and(|given| given.is_object())
+                {
+                    return false;
+                }
+                open.push(&call["id"]);
+            }
+        }
+        open.is_empty()
+            && self.0["stream"] == true
+            && self.messages().last().is_some_and(|last| last["role"] != "assistant")
+    }
+
+    /// A reply is an answer, or a list of calls: each a name and its arguments, which as a string are sent as they are.
+    /// It costs 10 tokens in and 3 out.
+    pub fn stream(reply: &Value) -> Response {
+        let pieces = |text: &str| Vec::from_iter(Vec::from_iter(text.chars()).chunks(7).map(String::from_iter));
+        let mut deltas = vec![json!({"role": "assistant", "content": null})];
+        deltas.extend(pieces(reply.as_str().unwrap_or_default()).iter().map(|piece| json!({"content": piece})));
+        for (index, call) in reply.as_array().into_iter().flatten().enumerate() {
+            let arguments = call[1].as_str().map_or_else(|| call[1].to_string(), str::to_owned);
+            deltas.push(json!({"tool_calls": [{"index": index, "id": format!("call_{index}"), "function": {"name": call[0], "arguments": ""}}]}));
+            deltas.extend(
+                pieces(&arguments)
+                    .iter()
+                    .map(|piece| json!({"tool_calls": [{"index": index, "function": {"arguments": piece}}]})),
+            );
+        }
+        let ends = [
+            json!({"choices": [{"delta": {}, "finish_reason": if reply.is_array() { "tool_calls" } else { "stop" }}]}),
+            json!({"choices": [], "usage": {"prompt_tokens": 10, "completion_tokens": 3}}),
+        ];
+        let chunks =
+            deltas.into_iter().map(|delta| json!({"choices": [{"delta": delta, "finish_reason": null}]})).chain(ends);
+        let events: String = chunks.map(|chunk| format!("data: {chunk}\r\n\r\n")).collect();
+        Response::new(200, "text/event-stream", format!(": ping\n\n{events}data: [DONE]\n\n"))
+    }
+}
+
+impl Service {
+    pub fn chat(script: impl Fn(&Chat) -> Value + Send + Sync + 'static) -> Self {
+        Self::new(move |request, _| match Chat(request.json()) {
+            chat if request.path == "/v1/chat/completions" && chat.is_well_formed() => Chat::stream(&script(&chat)),
+            _ => Response::json(400, &json!({"error": {"message": "the request is malformed"}})),
+        })
+    }
+
+    pub fn chats(&self) -> Vec<Chat> {
+        self.seen().iter().map(|request| Chat(request.json())).collect()
+    }
+
+    /// The line of a profile that names this as its model.
+    pub fn as_model(&self) -> String {
+        format!("model = {{ base_url = '{}/v1', name = 'scripted' }}", self.url)
+    }
+}
