@@ -27,6 +27,7 @@ mod progress;
 mod rank;
 mod sandbox;
 mod secrets;
+mod stamp;
 mod store;
 mod telemetry;
 mod tokens;
@@ -43,16 +44,19 @@ pub use {reqwest, schemars, serde, serde_json};
 pub use self::{
     catalog::{ToolSource, ToolsBuildError, ToolsBuilder},
     config::{Mode, SelectionMode, ToolExposure, ToolSafety},
-    library::{
-        CallOptions, DeclaredTools, ModelEndpoint, ToolDefinition, ToolOutput, Tools, WebSearch, WorkspaceTools,
-    },
-    tool::{CellProcess, CodeModeHost, CommandHost, DynamicToolProvider, FunctionTool},
+    library::{CallOptions, DeclaredTools, ModelEndpoint, ToolOutput, Tools, WebSearch, WorkspaceTools},
+    tool::{CellProcess, CodeModeHost, CommandHost, DynamicToolProvider, FunctionTool, ToolDefinition},
 };
 
 /// What [`macro@tool`] runs a blocking function with.
 #[doc(hidden)]
 pub async fn unblocked<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(Box::new(error)))
+}
+
+/// Does work that blocks on a thread that may.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Reason::Internal.because(error.to_string()))?
 }
 
 /// Locks a mutex. A panic costs one request, so what it poisoned stays in use.

@@ -17,7 +17,8 @@ use crate::{
     config::parse_choice,
     lock,
     sandbox::Sandbox,
-    store::{self, Store, TokenRow},
+    stamp::{self},
+    store::{Store, TokenRow},
     who::{self, Role, Who},
 };
 
@@ -40,7 +41,7 @@ impl Grant {
     /// Until it is revoked or expires.
     pub(crate) async fn ended(&self) {
         while !self.has_ended() {
-            let left = self.row.token.expires_ms.map_or(i64::MAX, |end| end - store::now_ms());
+            let left = self.row.token.expires_ms.map_or(i64::MAX, |end| end - stamp::now_ms());
             // The clock may be set, or the machine may sleep.
             let _ = tokio::time::timeout(Duration::from_millis(left.clamp(1, 60_000) as u64), self.revoked.cancelled())
                 .await;
@@ -52,7 +53,7 @@ impl Grant {
     }
 
     fn has_expired(&self) -> bool {
-        self.row.token.expires_ms.is_some_and(|end| end <= store::now_ms())
+        self.row.token.expires_ms.is_some_and(|end| end <= stamp::now_ms())
     }
 
     fn is_seen_by(&self, who: &Who) -> bool {
@@ -99,12 +100,12 @@ impl Tokens {
                     .hint("name a sandbox for the role caller, and only for that"));
             }
         };
-        let (id, secret, now) = (store::new_id(6)?, format!("{PREFIX}{}", store::new_id(32)?), store::now_ms());
+        let (id, secret, now) = (stamp::new_id(6)?, format!("{PREFIX}{}", stamp::new_id(32)?), stamp::now_ms());
         let name = Some(request.name).filter(|name| !name.is_empty()).unwrap_or_else(|| id.clone());
         who::check_name("token", &name)?;
         let mut grants = lock(&self.grants);
         let parent = grants.values().find(|grant| grant.who.token == who.token);
-        let own_end = request.ttl_ms.map(|ttl| store::later(now, ttl));
+        let own_end = request.ttl_ms.map(|ttl| stamp::later(now, ttl));
         let expires_ms = own_end.into_iter().chain(parent.and_then(|parent| parent.row.token.expires_ms)).min();
         let sandbox = sandbox.map(|sandbox| sandbox.id.clone());
         let token = Token { id, name, role: role.to_string(), team, sandbox, created_ms: now, expires_ms };

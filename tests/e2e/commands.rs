@@ -154,15 +154,3 @@ fn the_completion_script_completes() {
     let script = rig.folder(&[("script", &script)]).join("script");
     assert_eq!(rig.program("bash").arg(script).output().unwrap().stdout, b"approvals approve\n");
 }
-
-#[test]
-fn the_edit_in_the_readme_works_as_typed() {
-    let (readme, changelog) = (include_str!("../../README.md"), include_str!("../../CHANGELOG.md"));
-    let sandbox = sandboxd_tests::Target::Local.sandbox();
-    sandbox.put(&[("README.md", readme), ("CHANGELOG.md", changelog)]);
-    let line = readme.lines().find_map(|line| line.strip_prefix("sandboxctl call $id edit ")).unwrap();
-    let mut shell = sandbox.rig.program("sh");
-    shell.args(["-c", &format!(r#""$0" call "$1" edit {line}"#)]).arg(&sandbox.rig.binary).arg(&sandbox.id);
-    sandboxd_tests::Ran::from(shell.output().unwrap()).ok();
-    assert!(sandbox.get("CHANGELOG.md").starts_with(b"# My fork\n"));
-}

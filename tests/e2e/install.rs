@@ -21,7 +21,7 @@ fn slow_installed_from_git_outside_the_checkout_it_runs_the_first_example() {
         "sandboxctl",
         "--root",
     ]);
-    // Cargo needs its own settings, and fetches only from the clone and the package cache that built this test.
+    // Cargo needs its own settings, and fetches only from the clone and the registry that it is set to use.
     Ran::from(
         install
             .arg(rig.root.join("installed"))

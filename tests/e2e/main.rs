@@ -46,6 +46,7 @@ mod conformance;
 mod controller;
 mod copy;
 mod docker;
+mod examples;
 mod faults;
 mod git;
 mod images;

@@ -1,4 +1,4 @@
-//! What an earlier release stored.
+//! What an earlier build stored.
 
 use std::{fs, process::Command};
 

@@ -80,7 +80,7 @@ def main(sandboxctl):
                 listed = json.loads(ctl("tools", "--json", mode, f"--message={query['query']}"))
                 found["message", query["split"]].append(query["tool"] in [tool["name"] for tool in listed])
             for query in rows("queries.jsonl"):
-                listed = json.loads(ctl("call", mode, "search_tools", f"query={query['search']}"))["tools"]
+                listed = json.loads(ctl("call", mode, "search_tools", f"query={query['search']}", "limit=5"))["tools"]
                 found["search", query["split"]].append(query["tool"] in [tool["name"] for tool in listed])
             print(f"| {mode} |", *(f"{numpy.mean(hits):.2f} |" for hits in found.values()))
         ctl("stop")

@@ -254,3 +254,17 @@ def test_calls_wait_for_a_controller_that_is_away_and_a_verdict_is_never_guessed
         with pytest.raises(errors.Cancelled, match="TTL"):
             for _ in box.stream("echo started; sleep 4321"):
                 ctl("update", box.id, "--ttl", "1s")
+
+
+def test_the_examples_of_the_page_run_as_typed(home, tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    first, approving = [part.split("```")[0] for part in page.split("```python\n")[1:]]
+    (home / "config.toml").write_text("profile.default.sandbox.toolchains = ['python']")
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/test_x.py").write_text("def test_x(): pass")
+    monkeypatch.chdir(tmp_path)
+    exec(first.replace('image="sandboxd/python"', ""), {"patch": ""})  # noqa: S102
+    printed = capsys.readouterr().out
+    assert printed.startswith("0 ") and "1 passed" in printed and "def test_x" in printed
+    with sandboxctl.connect().create() as box:
+        assert eval(approving, {"box": box}).status == "ok"

@@ -67,7 +67,12 @@ impl Chat {
                 open.push(&call["id"]);
             }
         }
-        open.is_empty()
+        let is_blank = |message: &Value| message["role"] == "assistant" && message["content"] == "";
+        let follows_tool =
+            |pair: &[Value]| pair[0]["role"] == "tool" && pair[1]["role"] == "user" && pair[1]["content"].is_string();
+        !self.messages().iter().any(is_blank)
+            && !self.messages().windows(2).any(follows_tool)
+            && open.is_empty()
             && self.0["stream"] == true
             && self.messages().last().is_some_and(|last| last["role"] != "assistant")
     }

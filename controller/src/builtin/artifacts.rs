@@ -70,9 +70,7 @@ pub(super) fn draft(name: &str, context: &Context) -> Result<Draft> {
 /// Keeps them all, and says so.
 pub(super) async fn keep(drafts: Vec<Draft>, context: &Context, output: &mut Output) -> Result<Done> {
     let store = context.store.clone();
-    let kept = tokio::task::spawn_blocking(move || store.keep_artifacts(drafts))
-        .await
-        .map_err(|error| Reason::Internal.because(error.to_string()))??;
+    let kept = crate::blocking(move || store.keep_artifacts(drafts)).await?;
     let facts = kept.iter().map(|Artifact { id, name, size, media_type, sha256, .. }| {
         output.note(format!(
             "Kept {name:?} ({}) as artifact {id}. The user gets it with `sandboxctl artifacts get {id}`",

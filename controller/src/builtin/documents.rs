@@ -8,8 +8,9 @@ use serde::Deserialize;
 use serde_json::json;
 use url::Url;
 
+use super::web::guard;
 use crate::{
-    net::{self, Guard},
+    net::{self},
     policy::{Decision, Effect, Intent, Permit, Subject},
     sandbox::{Ran, Spec, describe_exit},
     tool::{Context, Done, Output, Safety, Tool, count, one_or_many, untrusted},
@@ -43,10 +44,6 @@ pub(crate) enum Source {
 fn address(given: &str, spec: &Spec) -> Result<Option<Url>> {
     let Some(url) = given.contains("://").then(|| fetch::parse_url(given)).transpose()? else { return Ok(None) };
     net::endpoint(&url).and_then(|(host, port)| guard(spec).check_name(&host, port)).map(|()| Some(url))
-}
-
-fn guard(spec: &Spec) -> Guard {
-    Guard::new("web.allow_private", spec.web.as_ref().map_or(&[], |web| &web.allow_private))
 }
 
 impl Tool for Markitdown {

@@ -71,9 +71,8 @@ impl Tool for LoadSkill {
 
     async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {
         let (name, spec) = (permit.into_plan().name, context.spec.clone());
-        let load = tokio::task::spawn_blocking(move || find(&name, &spec).and_then(|skill| Ok((skill.pack()?, skill))));
-        let ((archive, files, gaps), skill) =
-            load.await.map_err(|error| Reason::Internal.because(error.to_string()))??;
+        let load = crate::blocking(move || find(&name, &spec).and_then(|skill| Ok((skill.pack()?, skill))));
+        let ((archive, files, gaps), skill) = load.await?;
         let (archive, daemon) = (Bytes::from(archive), context.daemon().await?);
         let folder = format!("{}/.skills/{}", daemon.facts.home.trim_end_matches('/'), skill.name);
         if context.secrets.redactor().finds(&archive) {

@@ -2,7 +2,6 @@
 
 use std::{
     panic::AssertUnwindSafe,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -24,8 +23,9 @@ use crate::{
     builtin::results::ReadToolResult,
     lock,
     policy::{Decision, Effect, Held, Intent, Permit, Ruling, Subject, Verdict},
-    sandbox::{Backend, Spec},
-    store::{self, Entry, Status},
+    sandbox::Backend,
+    stamp::{self},
+    store::{Entry, Status},
     tool::{Context, DEADLINE, Done, MAX_SHOWN, Output, Safety, Tool, Via},
 };
 
@@ -47,7 +47,6 @@ pub(crate) struct Call<'a> {
     entry: Entry,
     /// As they were given. The entry has them redacted.
     arguments: &'a str,
-    bounds: &'a [Arc<Spec>],
     /// It has begun to run, and can change something.
     acting: bool,
     /// What it has begun to change outside the sandbox.
@@ -62,7 +61,7 @@ impl<'a> Call<'a> {
     /// Makes one call and records it. Any failure is a result.
     pub(crate) async fn make(
         context: Context,
-        (seat, root): (&'a Seat, Option<String>),
+        (seat, root): (&Seat, Option<String>),
         approvals: &'a Approvals,
         (entry, arguments): (Entry, &'a str),
         caller: &'a dyn Caller,
@@ -72,18 +71,8 @@ impl<'a> Call<'a> {
         let mut output = Output::new(&entry.id, context.store.output_path(&entry.id), context.secrets.redactor());
         let (sandbox, mut shown) = (context.sandbox.clone(), MAX_SHOWN);
         let is_plain = context.via == Via::Model && seat.is_of_sandbox() && context.user_token.is_none();
-        let mut call = Self {
-            context,
-            approvals,
-            caller,
-            entry,
-            arguments,
-            bounds: &seat.catalog.bounds,
-            acting: false,
-            publishing: None,
-            root,
-            is_plain,
-        };
+        let mut call =
+            Self { context, approvals, caller, entry, arguments, acting: false, publishing: None, root, is_plain };
         let steps = async {
             if oversized {
                 return Err(result::oversized());
@@ -113,7 +102,7 @@ impl<'a> Call<'a> {
 
     pub(super) async fn steps<T: Steps>(&mut self, tool: &T, output: &mut Output) -> Result<Done> {
         let conduct @ Conduct { safety, patience, .. } = tool.conduct();
-        let in_bounds = self.bounds.iter().try_for_each(|spec| tool.intent(self.arguments, spec).map(drop));
+        let in_bounds = self.context.bounds.iter().try_for_each(|spec| tool.intent(self.arguments, spec).map(drop));
         let (input, mut intent) =
             in_bounds.and_then(|()| tool.read(self.arguments, &self.context.spec)).inspect_err(|failure| {
                 if failure.reason == Reason::Denied {
@@ -175,11 +164,8 @@ impl<'a> Call<'a> {
         }
         self.entry.decision = Some(ruling.decision().name());
         self.entry.decided_by = Some("policy".into()).filter(|_| ruling.decision() != Decision::Ask);
-        self.entry.rule = Some(if ruling.rules.is_empty() {
-            format!("mode {}", policy.permissions.mode)
-        } else {
-            ruling.rules.join(", ")
-        });
+        self.entry.rule =
+            Some(if ruling.rules.is_empty() { format!("mode {}", policy.mode()) } else { ruling.rules.join(", ") });
         Ok(ruling)
     }
 
@@ -203,7 +189,7 @@ impl<'a> Call<'a> {
             sandbox_name: self.context.sandbox.name.clone(),
             tool: self.entry.tool.clone(),
             summary: self.entry.summary().to_owned(),
-            asked_ms: if self.entry.shown.is_some() { self.entry.started_ms } else { store::now_ms() },
+            asked_ms: if self.entry.shown.is_some() { self.entry.started_ms } else { stamp::now_ms() },
             client_may_decide: false,
             questions: tool.questions(held.plan()),
             parent_call_id: self.root.clone(),
@@ -220,7 +206,7 @@ impl<'a> Call<'a> {
             (Status::Pending, Some(shown).filter(|_| self.is_plain && self.entry.arguments() == self.arguments));
         self.approvals.has_room(&approval, self.arguments.len())?;
         self.context.store.save(&self.entry)?;
-        let waited = Duration::from_millis((store::now_ms() - approval.asked_ms).max(0) as u64);
+        let waited = Duration::from_millis((stamp::now_ms() - approval.asked_ms).max(0) as u64);
         let (question, asked) =
             (self.approvals.ask(&self.entry.team, (approval.clone(), self.arguments.len()), rules), Instant::now());
         self.caller.asking(approval);

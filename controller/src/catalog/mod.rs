@@ -35,7 +35,7 @@ use crate::{
 
 pub(crate) struct Catalog {
     pub spec: Arc<Spec>,
-    /// A sub-agent's call must also be one that these settings allow.
+    /// See [`Context::bounds`](crate::tool::Context::bounds).
     pub bounds: Vec<Arc<Spec>>,
     pub cell_host: Option<Arc<dyn CodeModeHost>>,
     /// Those that never change.

@@ -55,7 +55,9 @@ pub(super) fn built_in(spec: &Spec) -> Vec<Arc<dyn Listed>> {
         true => ReadToolResult;
         // A sandbox has one list, which is its own agent's.
         !options.is_subagent => TodoWrite;
-        options.selection.is_some() => SearchTools, CallTool, ToolHistory;
+        options.selection.is_some() => SearchTools, CallTool;
+        // It would show a sub-agent what its own rules keep from it.
+        options.selection.is_some() && !options.is_subagent => ToolHistory;
         options.code_mode => RunCode;
     }
     tools

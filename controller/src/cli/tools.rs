@@ -43,11 +43,13 @@ pub(super) async fn list(client: &Client, options: Tools) -> Result<()> {
 }
 
 fn declaration(tool: &Tool, format: Format) -> Value {
-    let with_schema = |key: &str| json!({"name": tool.name, "description": tool.description, key: schema(tool)});
+    let tool = crate::ToolDefinition::new(tool.clone());
     match format {
-        Format::Openai => json!({"type": "function", "function": with_schema("parameters")}),
-        Format::Anthropic => with_schema("input_schema"),
-        Format::Mcp | Format::Table => with_schema("inputSchema"),
+        Format::Openai => tool.to_openai(),
+        Format::Anthropic => tool.to_anthropic(),
+        Format::Mcp | Format::Table => {
+            json!({"name": tool.name, "description": tool.description, "inputSchema": tool.input_schema})
+        }
     }
 }
 

@@ -9,6 +9,7 @@ mod network;
 mod options;
 mod profile;
 mod values;
+mod web;
 
 pub use self::{
     declared::ToolSafety,
@@ -21,13 +22,12 @@ pub(crate) use self::{
     git::{Author, ForgeKind, GitSettings, RepositoryPattern, SecretName, ServiceUrl},
     kubernetes::KubernetesSettings,
     lsp::LspSettings,
-    network::{
-        Engine, EngineSettings, HeaderSetting, HostPattern, NetworkSettings, Route, SearchSettings, WebSettings,
-    },
+    network::{HeaderSetting, HostPattern, NetworkSettings, Route},
     options::{Activity, Endpoint, Folders, MemorySettings, Options, Peer, Selection},
     profile::{Outline, Permissions, Profile, SandboxSettings},
     values::{
         Approver, BackendName, ImagePattern, Size, Span, Toolchain, is_name, is_repository_pattern, names_tool,
         parse_choice, wildcard,
     },
+    web::{Engine, EngineSettings, SearchSettings, WebSettings},
 };

@@ -4,7 +4,7 @@ use std::{fmt, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{SecretName, ServiceUrl};
+use super::{Mode, SecretName, ServiceUrl};
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
@@ -37,6 +37,8 @@ pub(crate) struct Options {
     pub max_iterations: Option<u32>,
     pub subagents: Vec<Peer>,
     pub handoffs: Vec<Peer>,
+    /// The profile's own, by which to tell one that an operator has given.
+    pub mode: Mode,
     /// It has the tools for messages and tasks.
     pub team: bool,
     pub is_subagent: bool,

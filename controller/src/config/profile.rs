@@ -157,6 +157,7 @@ impl Profile {
             max_iterations: self.max_iterations,
             subagents: peers(&self.subagents),
             handoffs: peers(&self.handoffs),
+            mode: self.permissions.mode,
             team: !self.subagents.is_empty(),
             is_subagent: false,
         }

@@ -209,7 +209,7 @@ pub(crate) fn names_tool(pattern: &str, tool: &str) -> bool {
     wildcard(pattern.split('*'), tool) || provider.is_some_and(|provider| wildcard(pattern.split('*'), provider))
 }
 
-/// What every model API takes as the name of a tool.
+/// What every model API takes as the name of a tool. It is safe as a file's name too.
 pub(crate) fn is_name(name: &str) -> bool {
     (1..=64).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }

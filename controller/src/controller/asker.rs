@@ -78,6 +78,7 @@ impl Controller {
             call_id: call_id.into(),
             sandbox: asker.sandbox.clone(),
             spec: asker.seat.catalog.spec.clone(),
+            bounds: asker.seat.catalog.bounds.clone(),
             store: self.store.clone(),
             secrets: asker.sandbox.ledger.secrets.clone(),
             vault: self.vault.clone(),

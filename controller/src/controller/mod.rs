@@ -4,9 +4,10 @@ mod agent;
 mod asker;
 mod calls;
 mod catalogs;
+mod decide;
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::HashMap,
     fs::{File, TryLockError},
     sync::{Arc, Mutex},
     time::Duration,
@@ -14,16 +15,16 @@ use std::{
 
 use sandboxd_proto::{
     Failure, Reason, Result,
-    controller::{CreateRequest, DecideRequest, DecideResponse, PruneResponse},
+    controller::{CreateRequest, PruneResponse},
 };
 use tokio_util::sync::CancellationToken;
 
 use self::{agent::Teams, calls::OpenCalls};
-pub(crate) use self::{asker::Asker, catalogs::Outlook};
+pub(crate) use self::{asker::Asker, catalogs::Outlook, decide::client_may_decide};
 use crate::{
-    approvals::{self, Approvals},
+    approvals::Approvals,
     catalog::{Seat, ToolsBuilder},
-    config::{Approver, Origins, Profile},
+    config::{Origins, Profile},
     corpus::Corpora,
     declared::Shelf,
     git::{
@@ -32,14 +33,14 @@ use crate::{
         origin::Origin,
     },
     home::Home,
-    policy::Answer,
     progress::Reporter,
     sandbox::{Made, Recipe, Sandbox, Sandboxes, Spec},
     secrets::Vault,
-    store::{self, Store},
+    stamp::{self},
+    store::Store,
     telemetry::Telemetry,
     tokens::Tokens,
-    who::{Role, Who},
+    who::Who,
 };
 
 /// How long a controller that is ending waits for the calls that run.
@@ -96,7 +97,7 @@ impl Controller {
             vault,
             telemetry,
             approvals: Approvals::default(),
-            started_ms: store::now_ms(),
+            started_ms: stamp::now_ms(),
             stopping: CancellationToken::new(),
             hurried: CancellationToken::new(),
             calls: OpenCalls::default(),
@@ -166,51 +167,6 @@ impl Controller {
         self.sandboxes.keep(sandbox)
     }
 
-    /// With `always`, it adds the narrowest rules that allow the call from now on, or says why there are none.
-    pub(crate) async fn decide(&self, who: &Who, request: DecideRequest) -> Result<DecideResponse> {
-        let DecideRequest { call_id, approve, reason, always, by_client, replies } = request;
-        self.calls_are_taken_over().await;
-        let found = self.approvals.get(who, &call_id);
-        // An answer gives no right, so whoever stands before the user may pass one on.
-        let is_form = found.as_ref().is_ok_and(|(approval, _)| !approval.questions.is_empty());
-        match (who.relays_answers && by_client && !always, is_form) {
-            (true, _) => {}
-            (false, true) => who.must_be(Role::Orchestrator, "answer for the user")?,
-            (false, false) => who.must_be(Role::Operator, "approve or deny a call")?,
-        }
-        let (approval, rules) = found?;
-        if approve {
-            approvals::check_replies(&approval.call_id, &approval.questions, &replies)?;
-        }
-        let (sandbox, mut response) = (self.sandboxes.find(who, &approval.sandbox)?, DecideResponse::default());
-        if by_client && !is_form && !client_may_decide(who, &sandbox) {
-            return Err(Reason::PermissionDenied
-                .because("the profile's approver is not `client`")
-                .hint("an operator must answer"));
-        }
-        match rules {
-            _ if !(approve && always) => {}
-            Err(why) => response.no_rule = Some(why),
-            Ok(rules) => {
-                self.sandboxes.update(
-                    who,
-                    &sandbox,
-                    &format!("always allow {}", rules.join(", ")),
-                    |Spec { permissions, .. }| {
-                        let new: BTreeSet<_> =
-                            rules.iter().filter(|rule| !permissions.allow.contains(rule)).cloned().collect();
-                        permissions.allow.extend(new);
-                    },
-                )?;
-                response.rules = rules;
-            }
-        }
-        let who = Who { title: by_client.then_some("client"), ..who.clone() };
-        self.approvals
-            .answer(&who, &approval.call_id, if approve { Answer::Approved(replies) } else { Answer::Denied(reason) })
-            .map(|()| response)
-    }
-
     /// Deletes the sandboxes that are over, and with [`Self::forget`] old history.
     pub(crate) async fn prune(self: &Arc<Self>, who: &Who, older_than: Duration) -> Result<PruneResponse> {
         let sandboxes = self.sandboxes.prune(who).await?;
@@ -223,10 +179,10 @@ impl Controller {
         let forget = move || {
             controller.git.prune();
             controller.tokens.prune(|id| controller.sandboxes.find(&Who::controller(), id).is_ok())?;
-            let until = store::now_ms().saturating_sub(older_than.as_millis().try_into().unwrap_or(i64::MAX));
+            let until = stamp::now_ms().saturating_sub(older_than.as_millis().try_into().unwrap_or(i64::MAX));
             controller.store.prune(until, team.as_deref())
         };
-        tokio::task::spawn_blocking(forget).await.map_err(|error| Reason::Internal.because(error.to_string()))?
+        crate::blocking(forget).await
     }
 
     /// Waits for what runs, but not for what waits for approval. Then it removes the throwaway sandboxes and the pools.
@@ -245,15 +201,6 @@ impl Controller {
         };
         let _ = tokio::join!(tidy, tokio::time::timeout(DRAIN, self.sandboxes.close_pools()));
         self.telemetry.flush().await;
-    }
-}
-
-/// Whether the user of the MCP client that `who` serves may answer. On stdio an operator has started that server.
-pub(crate) fn client_may_decide(who: &Who, sandbox: &Sandbox) -> bool {
-    match sandbox.spec.permissions.approver {
-        None => who.role == Role::Operator,
-        Some(Approver::Client) => who.role == Role::Operator || who.relays_answers,
-        Some(Approver::Operator) => false,
     }
 }
 

@@ -14,11 +14,16 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
-    Corpora, Corpus, Text, blocking, folders,
+    Corpora, Corpus, Text, folders,
     passages::{self, Passage},
     slot,
 };
-use crate::{model::Model, store::Store};
+use crate::{
+    blocking,
+    model::Model,
+    stamp::{self},
+    store::Store,
+};
 
 const MAX_FILE: u64 = 64 << 20;
 const MAX_TOTAL: usize = 512 << 20;
@@ -126,7 +131,7 @@ impl Knowledge {
             *self = Self::default();
         }
         self.round += 1;
-        let settled = crate::store::now_ms() - GRAIN_MS;
+        let settled = stamp::now_ms() - GRAIN_MS;
         let stamp = |facts: &Metadata| (facts.ino(), facts.len(), facts.ctime(), facts.ctime_nsec());
         for root in roots {
             for (path, facts) in folders::walk(root)? {

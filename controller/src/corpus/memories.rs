@@ -5,8 +5,9 @@ use std::{collections::HashMap, sync::Arc};
 use sandboxd_proto::Result;
 use tokio::sync::OwnedMutexGuard;
 
-use super::{Corpora, Corpus, Text, blocking, slot};
+use super::{Corpora, Corpus, Text, slot};
 use crate::{
+    blocking,
     model::Model,
     store::{MemoryRow, MemoryScope, Store},
 };

@@ -15,7 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sandboxd_proto::{Reason, Result};
+use sandboxd_proto::Result;
 
 pub(crate) use self::{knowledge::Found, memories::Memory, skills::Skill};
 use self::{knowledge::Knowledge, memories::Recall};
@@ -57,10 +57,6 @@ fn slot<Key: PartialEq, T: Default>(all: &Mutex<Vec<(Key, Slot<T>)>>, key: Key) 
     }
     all.push((key, slot.clone()));
     slot
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Reason::Internal.because(error.to_string()))?
 }
 
 trait Text {

@@ -25,7 +25,7 @@ impl Agent {
         let (profile, only_reads) =
             (table.required("profile", &declared.profile)?.clone(), terms.safety == ToolSafety::Read);
         Ok(Self {
-            errand: Errand { profile, fork: declared.fork, only_reads, ..Default::default() },
+            errand: Errand { profile, fork: declared.fork, only_reads, is_private: true, ..Default::default() },
             task: table.template("task", declared.task.as_deref().unwrap_or("{{task}}"))?,
         })
     }

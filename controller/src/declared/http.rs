@@ -19,7 +19,7 @@ use super::{
 use crate::{
     config::{HostPattern, ToolType},
     net::{self, Encoding, Guard},
-    store::now_ms,
+    stamp::now_ms,
     tool::{Action, Answer, Context, MAX_ANSWER, Means, Mishap, Place},
 };
 

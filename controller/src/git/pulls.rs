@@ -9,6 +9,7 @@ use super::{Forge, GitHost, RefName, RepoName, forge::below, quarantine::holds_s
 use crate::{
     config::ForgeKind,
     net::{self, Encoding, Guard, sensitive},
+    stamp::{self},
 };
 
 const MAX_ANSWER: usize = 16 << 20;
@@ -235,7 +236,7 @@ pub(super) async fn refusal(response: Response) -> Failure {
     let throttled = exhausted || number("retry-after").is_some() || words.to_lowercase().contains("rate limit");
     let wait = number("retry-after").or(number("x-ratelimit-reset")
         .filter(|_| exhausted)
-        .map(|reset| reset.saturating_sub(crate::store::now_ms() / 1000)));
+        .map(|reset| reset.saturating_sub(stamp::now_ms() / 1000)));
     let (reason, hint) = match status {
         _ if status == StatusCode::TOO_MANY_REQUESTS || (status == StatusCode::FORBIDDEN && throttled) => {
             (Reason::RateLimited, format!("try again in {} seconds", wait.unwrap_or(60).max(1)))

@@ -11,10 +11,11 @@ use tokio::sync::OnceCell;
 
 use self::session::Session;
 pub use self::{
-    output::{ToolDefinition, ToolOutput},
+    output::ToolOutput,
     sources::{DeclaredTools, ModelEndpoint, WebSearch, WorkspaceTools},
 };
 use crate::{
+    ToolDefinition,
     catalog::ToolsBuilder,
     config::{Profile, ToolExposure},
     controller::Asker,

@@ -1,38 +1,7 @@
 //! What the library gives back.
 
-use sandboxd_proto::{
-    Failure, Reason,
-    controller::{Tool, ToolResult},
-};
-use serde_json::{Value, json};
-
-/// A tool, as a model is told of it.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct ToolDefinition {
-    /// What a call names.
-    pub name: String,
-    /// For the model.
-    pub description: String,
-    /// A JSON Schema.
-    pub input_schema: Value,
-}
-
-impl ToolDefinition {
-    pub(super) fn new(Tool { name, description, input_schema_json, .. }: Tool) -> Self {
-        Self { name, description, input_schema: serde_json::from_str(&input_schema_json).unwrap_or_default() }
-    }
-
-    /// An item of `tools` in a request to an OpenAI-compatible chat API.
-    pub fn to_openai(&self) -> Value {
-        json!({"type": "function", "function": {"name": self.name, "description": self.description, "parameters": self.input_schema}})
-    }
-
-    /// An item of `tools` in a request to Anthropic's Messages API.
-    pub fn to_anthropic(&self) -> Value {
-        json!({"name": self.name, "description": self.description, "input_schema": self.input_schema})
-    }
-}
+use sandboxd_proto::{Failure, Reason, controller::ToolResult};
+use serde_json::Value;
 
 /// The outcome of a call.
 #[derive(Clone, Debug)]

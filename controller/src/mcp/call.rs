@@ -26,7 +26,10 @@ use tokio::{
 };
 
 use super::{Context, Server, consent};
-use crate::{client::Client, store};
+use crate::{
+    client::Client,
+    stamp::{self},
+};
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
 /// How long a controller that is away is waited for, and how often it is tried.
@@ -48,7 +51,7 @@ pub(super) async fn follow(
     request: CallToolRequestParams,
     context: &Context,
 ) -> Result<CallToolResponse, ErrorData> {
-    let state = request.request_state.clone().map_or_else(|| store::new_id(16), Ok);
+    let state = request.request_state.clone().map_or_else(|| stamp::new_id(16), Ok);
     let state = state.map_err(|failure| ErrorData::internal_error(failure.message, None))?;
     let (news, heard) = watch::channel("running".to_owned());
     let end = tokio::select! { end = attend(server, request, &state, context, news) => end, never = beat(context, heard) => never };

@@ -18,7 +18,10 @@ use tokio::sync::watch;
 use tonic::body::Body;
 
 use super::{Context, PATIENCE, Server, Source};
-use crate::{client::Client, store};
+use crate::{
+    client::Client,
+    stamp::{self},
+};
 
 /// Among a request's extensions: connects as its caller.
 #[derive(Clone)]
@@ -40,7 +43,7 @@ impl Http {
             StreamableHttpServerConfig::default().disable_allowed_hosts().with_max_request_body_bytes(MAX_REQUEST);
         Ok(Self {
             service: StreamableHttpService::new(move || Ok(server.clone()), Arc::default(), config),
-            secret: store::new_id(32)?,
+            secret: stamp::new_id(32)?,
         })
     }
 

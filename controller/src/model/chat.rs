@@ -92,6 +92,11 @@ impl Model<'_> {
         let Some(error) = chunk.get("error").filter(|error| !error.is_null()) else { return Ok(()) };
         let words = error["message"].as_str().map_or_else(|| error.to_string(), str::to_owned);
         let words = self.secrets.redactor().text(&words);
+        if [json!(400), json!(413), json!("context_length_exceeded")].contains(&error["code"]) {
+            return Err(Reason::Rejected
+                .because(format!("the model {} refused: {words:.500}", self.endpoint.name))
+                .hint("give a shorter task"));
+        }
         Err(Reason::Unavailable
             .because(format!("the model {} failed: {words:.500}", self.endpoint.name))
             .hint("try again"))

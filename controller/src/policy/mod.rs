@@ -146,7 +146,7 @@ impl Policy {
 
     /// Whether a command would run without asking, but for rules.
     pub(crate) fn may_run_code(&self) -> bool {
-        self.layers().all(|policy| policy.permissions.mode == Mode::AllowAll)
+        self.mode() == Mode::AllowAll
     }
 
     /// Whether a path's links can change a ruling even for a call that only reads.
@@ -173,13 +173,21 @@ impl Policy {
         if !self.is_fixed {
             return own;
         }
-        let outer = self.outer.as_ref().map(|outer| (outer.judge(tool, intent, places), outer.permissions.mode));
-        let (mut ruling, mode) =
-            outer.filter(|(outer, _)| outer.decision > own.decision).unwrap_or((own, self.permissions.mode));
-        if ruling.rules.is_empty() {
-            ruling.rules.push(format!("mode {mode}"));
-        }
+        let mut both =
+            Vec::from_iter([own].into_iter().chain(self.outer.as_ref().map(|outer| outer.judge(tool, intent, places))));
+        both.sort_by_key(|ruling| (ruling.decision, !ruling.rules.is_empty()));
+        let mut ruling = both.remove(both.len() - 1);
+        // Some tools pass over what only a mode objects to, and a rule must not hide behind that.
+        ruling
+            .rules
+            .extend(both.into_iter().filter(|other| other.decision != Decision::Allow).flat_map(|other| other.rules));
         Ruling { narrowest: Err("an agent of another profile made this call".into()), ..ruling }
+    }
+
+    /// The strictest of its layers'.
+    pub(crate) fn mode(&self) -> Mode {
+        let has = |mode: &Mode| self.layers().any(|policy| policy.permissions.mode == *mode);
+        [Mode::ReadOnly, Mode::Default, Mode::AcceptEdits].into_iter().find(has).unwrap_or(Mode::AllowAll)
     }
 
     fn judge_alone(&self, tool: &str, intent: &Intent, places: &Places) -> Ruling {

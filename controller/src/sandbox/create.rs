@@ -9,12 +9,13 @@ use sandboxd_proto::{
 };
 use serde_json::json;
 
-use super::{Backend, Sandbox, Sandboxes, Spec, life::Life, lifecycle::Origin, local, spec, wanted::Wanted};
+use super::{Backend, Sandbox, Sandboxes, Spec, lifecycle::Origin, lifetimes::Life, local, spec, wanted::Wanted};
 use crate::{
     config::{self, Origins, Profile},
     lock,
     progress::Reporter,
-    store::{self, Key, SandboxRow},
+    stamp::{self},
+    store::{Key, SandboxRow},
     who::{self, Who},
 };
 
@@ -67,7 +68,7 @@ impl Identity {
             labels: spec::encode(&self.labels)?,
             life: spec::encode(&life)?,
             key: self.key.clone(),
-            created_ms: store::now_ms(),
+            created_ms: stamp::now_ms(),
             ..Default::default()
         })
     }
@@ -124,7 +125,7 @@ impl Sandboxes {
         if !asked.if_absent && identity.key.is_none() {
             has_room(&lock(&self.all), &identity, wanted.max_sandboxes)?;
         }
-        let id = store::new_id(6)?;
+        let id = stamp::new_id(6)?;
         let spec = tokio::select! { spec = Box::pin(wanted.settle(&id, &self.host, progress)) => spec?, gone = &mut cancelled => return Err(gone) };
         let (sandbox, warm) = loop {
             let (warm, life) =
@@ -203,7 +204,7 @@ impl Sandboxes {
         let life = Life { paused: false, ..*original.life.borrow() }
             .with(Lifetimes { lease_ms: Some(0), ..Default::default() });
         let make = async |number| {
-            let (id, identity, mut spec) = (store::new_id(6)?, identity(number), snapshot.spec.clone());
+            let (id, identity, mut spec) = (stamp::new_id(6)?, identity(number), snapshot.spec.clone());
             if let Backend::Local(settings) = &mut spec.backend {
                 settings.host_user = local::host_user(None, &id)?;
             }

@@ -1,7 +1,7 @@
 //! The settings of another profile's agent, in a sandbox that is already there.
 
 use super::Spec;
-use crate::config::{Folders, MemorySettings, Options, ToolExposure, WebSettings};
+use crate::config::{Folders, MemorySettings, Options, Selection, SelectionMode, ToolExposure, WebSettings};
 
 impl Spec {
     /// This one's machine and network, with the tools and the rules of `next`.
@@ -34,8 +34,13 @@ impl Spec {
             activity: own.activity,
             code_mode,
             no_workspace: own.no_workspace || asked.no_workspace,
-            selection: own.selection.clone().and(asked.selection),
-            embeddings: own.embeddings.clone().or(asked.embeddings),
+            selection: own.selection.as_ref().and(asked.selection).map(|selection| match selection.mode {
+                SelectionMode::Vector | SelectionMode::Hybrid if own.embeddings.is_none() => {
+                    Selection { mode: SelectionMode::Keyword, ..selection }
+                }
+                _ => selection,
+            }),
+            embeddings: own.embeddings.clone(),
             utilities: own.utilities && asked.utilities,
             memory,
             memory_scope: own.memory_scope.clone(),
@@ -53,6 +58,7 @@ impl Spec {
             max_iterations: asked.max_iterations,
             subagents: if own.subagents.is_empty() { Vec::new() } else { asked.subagents },
             handoffs: Vec::new(),
+            mode: own.mode,
             team: own.team,
             is_subagent: true,
         };

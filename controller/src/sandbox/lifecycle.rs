@@ -25,7 +25,7 @@ use super::{
     Backend, Daemon, Host, Spec, attached, docker,
     gateway::Gateway,
     kubernetes,
-    life::{Life, Usage},
+    lifetimes::{Life, Usage},
     local,
     snapshots::Snapshot,
     spec,

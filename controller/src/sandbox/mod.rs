@@ -15,8 +15,8 @@ mod docker;
 mod facts;
 mod gateway;
 mod kubernetes;
-mod life;
 mod lifecycle;
+mod lifetimes;
 mod local;
 mod pool;
 mod program;
@@ -44,8 +44,8 @@ pub(crate) use self::{
     daemon::Daemon,
     docker::Images,
     docker::probe as probe_docker,
-    life::InUse,
     lifecycle::Sandbox,
+    lifetimes::InUse,
     local::{apparmor_advice, restricted_by_apparmor},
     program::{Ran, Running, describe_exit, own_program},
     spec::{Backend, Spec},

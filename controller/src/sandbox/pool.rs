@@ -9,12 +9,12 @@ use std::{
 use sandboxd_proto::{Result, controller::CreateRequest};
 use tokio_util::sync::CancellationToken;
 
-use super::{Sandbox, Sandboxes, Spec, create::Identity, life::Life, lifecycle::Origin, wanted::Wanted};
+use super::{Sandbox, Sandboxes, Spec, create::Identity, lifecycle::Origin, lifetimes::Life, wanted::Wanted};
 use crate::{
     config::{self, NetworkSettings},
     lock,
     progress::Reporter,
-    store,
+    stamp::{self},
     who::Who,
 };
 
@@ -104,7 +104,7 @@ impl Sandboxes {
         wanted.spec = Spec { git: None, web: None, lsp: None, network, ..wanted.spec };
         let (size, unheard) = (usize::from(wanted.settings.pool), Reporter::new(|_| {}));
         while !self.pool.closed.is_cancelled() {
-            let id = store::new_id(6)?;
+            let id = stamp::new_id(6)?;
             let settled = self.pool.closed.run_until_cancelled(wanted.settle(&id, &self.host, &unheard)).await;
             let Some(spec) = settled.transpose()? else { break };
             let (machine, mut good) = (spec.machine()?, 0);

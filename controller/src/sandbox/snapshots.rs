@@ -19,7 +19,8 @@ use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 use super::{Backend, Host, Sandbox, Spec, docker, lifecycle::unwritable, local, spec};
 use crate::{
     lock,
-    store::{self, SnapshotRow},
+    stamp::{self},
+    store::SnapshotRow,
     who::{self, Who},
 };
 
@@ -149,7 +150,7 @@ impl Snapshots {
                 .because(format!("the backend {} has no snapshots", sandbox.spec.backend.name()))
                 .hint("copy files out with `sandboxctl cp`"));
         }
-        let id = store::new_id(6)?;
+        let id = stamp::new_id(6)?;
         let row = SnapshotRow {
             name: name.unwrap_or_else(|| id.clone()),
             id,
@@ -157,7 +158,7 @@ impl Snapshots {
             sandbox: sandbox.id.clone(),
             spec: spec::encode(&Spec { mount: None, ephemeral: false, ..sandbox.current_spec() })?,
             kept: false,
-            created_ms: store::now_ms(),
+            created_ms: stamp::now_ms(),
         };
         let mut snapshot = Snapshot::new(&self.host, &row)?;
         let entry = sandbox.ledger.command(who, "snapshot", &row.name, &json!({"snapshot": row.id}))?;

@@ -18,6 +18,7 @@ use std::{
     },
 };
 
+use crate::config::is_name;
 use sandboxd_proto::{Failure, Reason, Result};
 use secrecy::{ExposeSecret, SecretString};
 use sha2::{Digest, Sha256};
@@ -238,10 +239,6 @@ impl Secrets {
                 .hint("use up to 64 ASCII letters, digits, `_` and `-`")
         })
     }
-}
-
-fn is_name(name: &str) -> bool {
-    (1..=64).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }
 
 fn cannot(error: io::Error) -> Failure {

@@ -7,7 +7,8 @@ use sandboxd_proto::{Failure, Reason, Result, controller::Artifact};
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
-use super::{Store, leaves_room, new_id, now_ms};
+use super::{Store, leaves_room};
+use crate::stamp::{new_id, now_ms};
 
 const MAX_BYTES: u64 = 1 << 30;
 const MAX_OF_TEAM: u64 = 32 << 30;

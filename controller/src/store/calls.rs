@@ -10,9 +10,10 @@ use sandboxd_proto::{
 };
 use tokio::sync::watch;
 
-use super::{Entry, Status, Store, now_ms};
+use super::{Entry, Status, Store};
 use crate::{
     lock,
+    stamp::now_ms,
     who::{Role, Who},
 };
 

@@ -3,7 +3,8 @@
 use rusqlite::OptionalExtension;
 use sandboxd_proto::Result;
 
-use super::{Store, now_ms};
+use super::Store;
+use crate::stamp::now_ms;
 
 const DAY_MS: i64 = 24 * 3600 * 1000;
 

@@ -11,10 +11,10 @@ use sandboxd_proto::{
 };
 use sha2::{Digest, Sha256};
 
-use super::{new_id, now_ms};
 use crate::{
     config::Activity,
     secrets::{Redactor, Secrets},
+    stamp::{new_id, now_ms},
     who::{TraceParent, Who},
 };
 

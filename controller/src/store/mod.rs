@@ -15,7 +15,7 @@ use std::{
     fs,
     path::{Path, PathBuf},
     sync::Mutex,
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use rusqlite::Connection;
@@ -31,7 +31,7 @@ pub(crate) use self::{
     snapshots::SnapshotRow,
     tokens::TokenRow,
 };
-use crate::lock;
+use crate::{lock, stamp::now_ms};
 
 /// Step N takes a store from format N to format N + 1. A released step never changes.
 const MIGRATIONS: [&str; 2] = [include_str!("format-1.sql"), include_str!("format-2.sql")];
@@ -132,22 +132,6 @@ pub(crate) fn leaves_room(file: &fs::File, bytes: usize) -> bool {
         let [free, all] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
         all == 0 || free.saturating_sub(bytes as u64) >= (all / 20).min(256 << 20)
     })
-}
-
-pub(crate) fn now_ms() -> i64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64
-}
-
-/// No time lies more than a century ahead, so every one can be shown and waited for.
-pub(crate) fn later(now_ms: i64, by_ms: u64) -> i64 {
-    now_ms + by_ms.min(100 * 365 * 24 * 3600 * 1000) as i64
-}
-
-/// `length` random bytes, in hex.
-pub(crate) fn new_id(length: usize) -> Result<String> {
-    let mut bytes = vec![0; length];
-    getrandom::fill(&mut bytes).map_err(|error| Reason::Internal.because(format!("cannot make an ID: {error}")))?;
-    Ok(hex::encode(bytes))
 }
 
 #[cfg(test)]

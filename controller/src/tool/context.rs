@@ -24,6 +24,8 @@ pub(crate) struct Context {
     pub sandbox: Arc<Sandbox>,
     /// The settings of its tools.
     pub spec: Arc<Spec>,
+    /// A sub-agent's call must also be one that these settings allow.
+    pub bounds: Vec<Arc<Spec>>,
     pub store: Arc<Store>,
     pub secrets: Arc<Secrets>,
     pub vault: Arc<Vault>,

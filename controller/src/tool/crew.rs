@@ -35,6 +35,8 @@ pub(crate) struct Errand {
     pub name: Option<String>,
     pub fork: bool,
     pub only_reads: bool,
+    /// No message reaches it. One that did would get round the terms of the tool that started it.
+    pub is_private: bool,
 }
 
 pub(crate) struct Report {

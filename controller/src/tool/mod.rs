@@ -8,6 +8,7 @@ mod cell_host;
 mod context;
 mod crew;
 mod custom;
+mod definition;
 mod function;
 mod output;
 mod pace;
@@ -31,6 +32,7 @@ use serde_json::Value;
 
 pub use self::{
     cell_host::{CellProcess, CodeModeHost, CommandHost},
+    definition::ToolDefinition,
     function::{DynamicToolProvider, FunctionTool},
 };
 pub(crate) use self::{

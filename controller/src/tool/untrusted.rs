@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 use sandboxd_proto::Result;
 
-use crate::store::new_id;
+use crate::stamp::new_id;
 
 /// What the wrapper adds at most.
 pub(crate) const WRAPPER_BYTES: usize = 300;

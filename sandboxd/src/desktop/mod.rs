@@ -56,7 +56,9 @@ impl Display {
         let (start, end) = (self.point(action.x, action.y)?, self.point(action.to_x, action.to_y)?);
         start.into_iter().try_for_each(|start| self.send(MOTION_NOTIFY_EVENT, 0, start))?;
         let click = |button, times| {
-            (0..times).try_for_each(|_| {
+            (0..times).try_for_each(|before| {
+                // Programs take two presses with the same time for one.
+                thread::sleep(if before == 0 { Duration::ZERO } else { MOMENT });
                 self.send(BUTTON_PRESS_EVENT, button, (0, 0))
                     .and_then(|()| self.send(BUTTON_RELEASE_EVENT, button, (0, 0)))
             })

@@ -55,7 +55,8 @@ fn gitea_an_agent_mends_a_failing_test_and_opens_a_pull_request() {
     });
     let calls = |text: &str| Vec::from_iter(text.lines().filter(|line| line.starts_with("> ")).map(str::to_owned));
     assert_eq!(calls(&ran.stderr), calls(&ours(page)));
-    assert!(ran.ok().contains(&format!("{}/{repo}/pulls/1", gitea.url)));
+    let answer = ran.ok();
+    assert!(answer.contains(&format!("{}/{repo}/pulls/1", gitea.url)), "{answer}");
     assert_eq!(gitea.api("GET", &format!("/repos/{repo}/pulls/1"), &Value::Null)["title"], "Mend the sum");
     git(&rig, &work, &["pull", &address, "agent/sum"]);
     assert!(rig.program("sh").arg("test.sh").current_dir(&work).status().unwrap().success());

@@ -47,6 +47,20 @@ fn a_mode_that_the_operator_gave_outlasts_it() {
 }
 
 #[test]
+fn a_later_change_to_the_first_profile_gives_the_second_no_wider_mode() {
+    let model = Service::chat(|chat| {
+        if chat.round() == 0 { json!([["bash", {"command": "true"}]]) } else { json!(chat.results()[0]) }
+    });
+    let keys = |mode| {
+        format!("handoffs = ['reader']\npermissions.mode = '{mode}'\n[profile.reader]\npermissions.mode = 'read_only'")
+    };
+    let rig = rig(&model, &keys("allow_all"));
+    rig.run(&["create", "--name", "box"]).ok();
+    rig.configure(&format!("[profile.default]\n{}\n{}", model.as_model(), keys("default")));
+    assert!(rig.run(&["call", "box", "handoff", "note=Go"]).ok().contains("mode read_only denies"));
+}
+
+#[test]
 fn for_an_outside_model_the_other_agent_starts_from_the_note() {
     let (rig, _, expert) = desk();
     rig.run(&["create", "--name", "box"]).ok();

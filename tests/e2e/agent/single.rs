@@ -119,6 +119,16 @@ fn a_model_that_fails_is_asked_again_only_where_that_can_help() {
                 200,
                 &json!({"choices": [{"message": {"content": "at once"}, "finish_reason": "length"}]}),
             ),
+            ("cut", 0) => Response::json(
+                200,
+                &json!({"choices": [{"message": {"tool_calls": [{"function": {"name": "ls"}}]}, "finish_reason": "length"}]}),
+            ),
+            ("cut", _) => Chat::stream(&json!(chat.results()[0])),
+            ("long", _) => Response::new(
+                200,
+                "text/event-stream",
+                "data: {\"error\": {\"code\": 400, \"message\": \"too long\"}}\n\n",
+            ),
             ("page", _) => Response::new(200, "text/html", "<html>"),
             (_, 0 | 1) => Chat::stream(&json!([["bash", {"command": "seq 5000"}]])),
             _ if chat.texts("tool").concat().len() > 30_000 => error(400, "context_length_exceeded"),
@@ -135,6 +145,8 @@ fn a_model_that_fails_is_asked_again_only_where_that_can_help() {
     let cut = rig.run(&["agent", "box", "whole"]);
     assert_eq!(cut.stdout, "at once\n");
     cut.refused(3, &["cut the answer short (length)", "tokens not reported"]);
+    assert!(rig.run(&["agent", "box", "cut"]).ok().starts_with("error: the input of ls is wrong"));
+    rig.run(&["agent", "--fresh", "box", "long"]).refused(1, &["refused: too long"]);
     rig.run(&["agent", "--fresh", "box", "page"]).refused(1, &["check its base_url"]);
 }
 

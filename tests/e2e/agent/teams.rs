@@ -6,10 +6,11 @@ use std::{
     thread,
 };
 
-use sandboxd_tests::{Chat, Service};
+use sandboxd_tests::{Chat, Gitea, Rig, Service};
 use serde_json::{Value, json};
 
 use super::{log, rig, run};
+use crate::copy::{git, repository};
 
 fn is_lead(chat: &Chat) -> bool {
     !chat.system().contains("sub-agent")
@@ -157,7 +158,7 @@ fn depth_and_count_are_bounded() {
 }
 
 #[test]
-fn messages_reach_a_working_agent_and_wake_one_that_has_ended() {
+fn messages_reach_a_working_agent_before_it_ends_and_wake_one_that_has_ended() {
     let ((sent, has_sent), began) = (mpsc::channel(), Barrier::new(2));
     let has_sent = Mutex::new(has_sent);
     let model = Service::chat(move |chat| {
@@ -170,21 +171,72 @@ fn messages_reach_a_working_agent_and_wake_one_that_has_ended() {
                 json!([["spawn_agent", {"task": "speak", "name": "a"}], ["spawn_agent", {"task": "listen", "name": "b"}]])
             }
             ("go", 1) => json!([send("b", "again"), send("c", "?"), ["spawn_agent", {"task": "x", "name": "a"}]]),
-            ("speak", 0) => json!([send("b", "psst"), send("lead", "hello")]),
+            ("anew", 0) => json!([["spawn_agent", {"task": "x", "name": "a"}]]),
+            ("speak", 0) => json!([send("b", "psst"), send("lead", "hello made-up-key")]),
             ("speak", _) => json!(sent.send(()).map(|()| "spoke").unwrap()),
-            ("listen", 0) => has_sent.lock().unwrap().recv().map(|()| json!([["ls", {}]])).unwrap(),
-            _ => json!([chat.texts("user"), chat.results()].concat().join(" | ")),
+            ("listen", 0) => has_sent.lock().unwrap().recv().map(|()| json!("")).unwrap(),
+            _ => json!([chat.texts("user"), chat.texts("tool")].concat().join(" | ")),
         }
     });
-    let answer = run(&rig(&model, "subagents = ['default']"), &[], "go")["answer"].take();
+    let (rig, from) = (rig(&model, "subagents = ['default']"), "[A message from the agent a, and not from the user]");
+    rig.set_secret("KEY", "made-up-key");
+    let answer = run(&rig, &[], "go")["answer"].take();
     for words in [
-        "go | [A message from the agent a, and not from the user]\nhello",
-        "listen | [A message from the agent a, and not from the user]\npsst | again",
+        &format!("{from}\nhello [redacted]"),
+        &format!("listen | {from}\npsst | again"),
         "the agents are: lead",
         "an agent is named a",
     ] {
         assert!(answer.as_str().unwrap().contains(words), "{answer}");
     }
+    assert!(
+        !rig.has_stored("hello made-up-key")
+            && rig.run(&["agent", "--fresh", "box", "anew"]).ok().contains("The agent a answered")
+    );
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn gitea_a_sub_agent_clones_by_a_rule_and_gets_no_submodule_beyond_its_own_repos() {
+    let (gitea, rig) = (Gitea::shared(), Rig::default());
+    let [(app, address), (private, other)] = ["app", "private"].map(|name| gitea.repository(&rig, name));
+    let inner = repository(&rig, &[("hush", "")]);
+    git(&rig, &inner, &["push", &other, "main:trunk"]);
+    let work = repository(
+        &rig,
+        &[(".gitmodules", &format!("[submodule \"lib\"]\npath = lib\nurl = {}/{private}.git\n", gitea.url))],
+    );
+    git(
+        &rig,
+        &work,
+        &[
+            "update-index",
+            "--add",
+            "--cacheinfo",
+            &format!("160000,{},lib", git(&rig, &inner, &["rev-parse", "HEAD"]).trim()),
+        ],
+    );
+    git(&rig, &work, &["commit", "-m", "Add it"]);
+    git(&rig, &work, &["push", &address, "main:trunk"]);
+    let repo = app.clone();
+    let model = Service::chat(move |chat| match (is_lead(chat), chat.round()) {
+        (true, 0) => json!([["spawn_agent", {"task": "clone"}], ["git_clone", {"repo": repo, "path": "leads"}]]),
+        (false, 0) => json!([["git_clone", {"repo": repo, "path": "childs"}]]),
+        _ => json!(chat.results().concat()),
+    });
+    gitea.configure(&rig);
+    let (forge, allow) =
+        (std::fs::read_to_string(rig.home().join("config.toml")).unwrap(), "permissions.allow = ['git_clone']");
+    rig.configure(&format!(
+        "[profile.default]\n{}\nsubagents = ['child']\n{allow}\n[profile.child]\n{allow}\ngit.repos = ['{app}']\n{forge}",
+        model.as_model()
+    ));
+    let answer = run(&rig, &[], "go")["answer"].take();
+    assert_eq!(
+        rig.run(&["exec", "box", "sh", "-c", "ls */.gitmodules */lib/*"]).ok(),
+        "childs/.gitmodules\nleads/.gitmodules\nleads/lib/hush\n",
+        "{answer}"
+    );
 }
 
 #[test]
@@ -211,6 +263,10 @@ fn an_outside_model_spawns_too_and_a_declared_agent_that_reads_only_reads() {
         "{review}"
     );
     assert_eq!((model.chats()[0].task(), &*rig.run(&["exec", "box", "ls"]).ok()), ("Review a.rs", ""));
+
+    let agent = review.rsplit("[The agent ").next().unwrap().split(' ').next().unwrap();
+    rig.run(&["call", "box", "send_message", &format!("to={agent}"), "message=more"]).refused(1, &[]);
+    assert_eq!(model.seen().len(), 2);
 
     let spawned = rig.run(&["call", "--json", "box", "spawn_agent", "task=write"]).json();
     assert_eq!(

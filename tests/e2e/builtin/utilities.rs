@@ -57,6 +57,7 @@ fn arithmetic_is_exact_and_bounded() {
         ("floor(0.99999999999999999)", "0"),
         ("2floor(2.5)^2", "8"),
         ("round(sqrt(2) * 100) / 100", "1.41"),
+        ("round(log10(1000)) + floor(-pi)", "-1"),
         ("sqrt(4)!", "2"),
         ("round(sin(1)^2 + cos(1)^2)", "1"),
         ("round(1000 * ln(2)^2)", "480"),
@@ -78,6 +79,9 @@ fn arithmetic_is_exact_and_bounded() {
         "nonsense(2)",
         "5 USD to EUR",
         "floor(pi * 10^30)",
+        "ceil(log10(1000))",
+        "ceil(sqrt(2)^2)",
+        "floor 2.5",
     ] {
         sandbox.failure("calculate", json!({"expression": expression}), "invalid_input");
     }

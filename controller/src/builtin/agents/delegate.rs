@@ -92,7 +92,7 @@ impl Tool for SpawnAgent {
     async fn run(&self, permit: Permit<SpawnInput>, context: &Context, output: &mut Output) -> Result<Done> {
         let SpawnInput { task, profile, name, fork } = permit.into_plan();
         let profile = chosen(&context.spec.options.subagents, &profile)?.into();
-        let report = context.toolbox.spawn(Errand { profile, task, name, fork, only_reads: false }).await?;
+        let report = context.toolbox.spawn(Errand { profile, task, name, fork, ..Default::default() }).await?;
         Ok(conclude(Some(report), "", context, output))
     }
 }

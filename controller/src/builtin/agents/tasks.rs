@@ -18,7 +18,7 @@ use crate::{
 const MAX_TASKS: usize = 200;
 const MAX_TEXT: usize = 4000;
 
-/// It is stored as JSON, so a change here is a change of format. Its ID is its place, from 1.
+/// It is stored as JSON, so a change here is a change of format.
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
 struct Task {
     id: usize,
@@ -73,7 +73,7 @@ fn on_board(
 }
 
 fn task(board: &mut [Task], id: usize) -> Result<&mut Task> {
-    board.get_mut(id.wrapping_sub(1)).ok_or_else(|| {
+    board.iter_mut().find(|task| task.id == id).ok_or_else(|| {
         Reason::NotFound.because(format!("there is no task {id}")).hint("team_task_update with no input lists them")
     })
 }
@@ -112,13 +112,21 @@ impl Tool for TeamTaskCreate {
     async fn run(&self, permit: Permit<CreateInput>, context: &Context, output: &mut Output) -> Result<Done> {
         let description = fit("description", &permit.plan().description, context)?;
         on_board(context, output, |board, creator| {
+            let id = board.last().map_or(1, |last| last.id + 1);
             if board.len() == MAX_TASKS {
-                return Err(Reason::LimitExceeded
-                    .because(format!("the board has {MAX_TASKS} tasks"))
-                    .hint("give the work out with spawn_agent"));
+                let full = || {
+                    Reason::LimitExceeded
+                        .because(format!("the board has {MAX_TASKS} unfinished tasks"))
+                        .hint("finish some first")
+                };
+                board.remove(
+                    board
+                        .iter()
+                        .position(|task| matches!(task.status, Status::Done | Status::Failed))
+                        .ok_or_else(full)?,
+                );
             }
-            let task =
-                Task { id: board.len() + 1, description, creator, owner: None, status: Status::Open, result: None };
+            let task = Task { id, description, creator, owner: None, status: Status::Open, result: None };
             Ok(vec![board.push_mut(task).clone()])
         })
     }

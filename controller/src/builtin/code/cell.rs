@@ -138,7 +138,7 @@ impl<'a> Cell<'a> {
     fn stopped(&self) -> Failure {
         Reason::Unavailable
             .because("the cell's engine stopped before the cell's end")
-            .hint("it may have been killed for its memory, or the sandbox's daemon may be of an older release")
+            .hint("it may have been killed for its memory; try again with less data")
     }
 }
 

@@ -148,6 +148,9 @@ impl Tool for GitClone {
             &super::intent(submodule, None, String::new()),
             &spec.places(),
         ) {
+            _ if !context.bounds.iter().all(|bound| super::locate(&submodule.to_string(), bound).is_ok()) => {
+                Err(Reason::Denied.because("it is not among the `repos` of the sub-agent's profile"))
+            }
             ruling if ruling.decision() == Decision::Allow => Ok(()),
             ruling if ruling.decision() == Decision::Ask && ruling.rules.is_empty() && approved => Ok(()),
             ruling => Err(Reason::Denied.because(ruling.why)),

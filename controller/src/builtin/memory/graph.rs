@@ -9,7 +9,8 @@ use super::{MAX_CONTENT, MAX_NAME, facts, find, kept, line, new_row, open, type_
 use crate::{
     policy::{Effect, Intent, Permit},
     sandbox::Spec,
-    store::{MemoryRow, Relation, now_ms},
+    stamp::now_ms,
+    store::{MemoryRow, Relation},
     tool::{Context, Done, Output, Safety, Tool, count, plan_is_input},
 };
 

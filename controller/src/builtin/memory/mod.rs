@@ -12,7 +12,8 @@ pub(crate) use self::{
 };
 use crate::{
     corpus::Memory,
-    store::{MemoryRow, MemoryScope, new_id, now_ms},
+    stamp::{new_id, now_ms},
+    store::{MemoryRow, MemoryScope},
     tool::Context,
 };
 

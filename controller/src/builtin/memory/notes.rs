@@ -9,7 +9,8 @@ use super::{MAX_CONTENT, facts, find, kept, line, new_row, open, type_name};
 use crate::{
     policy::{Effect, Intent, Permit},
     sandbox::Spec,
-    store::{MemoryRow, now_ms},
+    stamp::now_ms,
+    store::MemoryRow,
     tool::{Context, Done, Output, Safety, Tool, count, plan_is_input},
 };
 

@@ -10,8 +10,16 @@ pub(super) fn evaluate(expression: &str) -> Result<String, String> {
     Ok(fend_core::evaluate(&with_calls_closed(expression)?, &mut fend_core::Context::new())?.get_main_result().into())
 }
 
+fn is_function(word: &str) -> bool {
+    FUNCTIONS.split(' ').any(|name| name == word)
+}
+
 /// Puts each call of a function in brackets, and for one that rounds, its value.
 fn with_calls_closed(expression: &str) -> Result<String, String> {
+    let word = regex::Regex::new(r"([a-z][a-z0-9]*)\s*(\(?)").map_err(|error| error.to_string())?;
+    if let Some(bare) = word.captures_iter(expression).find(|found| is_function(&found[1]) && found[2].is_empty()) {
+        return Err(format!("{} needs brackets around what it takes", &bare[1]));
+    }
     // For each bracket that is open: where its function, if any, starts, and where the bracket is.
     let (mut text, mut open) = (String::new(), Vec::new());
     for sign in expression.chars() {
@@ -19,7 +27,7 @@ fn with_calls_closed(expression: &str) -> Result<String, String> {
             let before = text.trim_end();
             let word = before[before.trim_end_matches(|sign: char| sign.is_ascii_alphanumeric()).len()..]
                 .trim_start_matches(|sign: char| sign.is_ascii_digit());
-            open.push((FUNCTIONS.split(' ').any(|name| name == word).then(|| before.len() - word.len()), text.len()));
+            open.push((is_function(word).then(|| before.len() - word.len()), text.len()));
         }
         text.push(sign);
         if sign == ')'
@@ -45,10 +53,16 @@ fn rounded(how: &str, argument: &str) -> Result<BigInt, String> {
     let (above, below): (BigInt, BigInt) =
         above.parse().ok().zip(below.parse().ok()).ok_or(format!("{how} takes a plain number"))?;
     let (whole, rest) = (&above / &below, &above % &below);
-    if value.get_main_result().starts_with(APPROXIMATE) && whole.bits() > 44 {
-        return Err(format!("what {how} is given is not known to its last digit"));
-    }
     let step = i8::from(rest > BigInt::ZERO) - i8::from(rest < BigInt::ZERO);
+    // An approximation is good to 13 digits. In halves of `below`, this is how far it is from where the result changes.
+    let twice: BigInt = &rest * 2 * step;
+    let margin =
+        if how == "round" { (&twice - &below).max(&below - &twice) } else { (&below * 2u8 - &twice).min(twice) };
+    if value.get_main_result().starts_with(APPROXIMATE)
+        && margin * 10_u64.pow(13) <= (&above * step).max(below.clone()) * 2
+    {
+        return Err(format!("what {how} is given is approximate, and so near an edge that it could go either way"));
+    }
     Ok(whole
         + match how {
             "floor" => step.min(0),

@@ -7,9 +7,9 @@ use serde::Deserialize;
 use serde_json::json;
 use url::Url;
 
-use super::{list, settings};
+use super::list;
 use crate::{
-    net::{self, Guard},
+    net::{self},
     policy::{Effect, Intent, Permit, Subject},
     sandbox::Spec,
     tool::{Context, Done, Output, Safety, Tool, count, untrusted},
@@ -203,19 +203,15 @@ impl Tool for RssFeedReader {
     }
 }
 
-fn guard(spec: &Spec) -> Result<Guard> {
-    Ok(Guard::new("web.allow_private", &settings(spec)?.allow_private))
-}
-
 fn intent(url: &str, spec: &Spec) -> Result<Intent> {
     let url = fetch::parse_url(url)?;
     let (host, port) = net::endpoint(&url)?;
-    guard(spec)?.check_name(&host, port)?;
+    super::guard(spec).check_name(&host, port)?;
     Ok(Intent { effect: Effect::Remote, subject: Subject::Host(host, port), summary: url.into() })
 }
 
 async fn get(url: &str, accept: &str, context: &Context) -> Result<Fetched> {
-    fetch::get(&*context.sandbox.gateway.net()?, fetch::parse_url(url)?, &guard(&context.spec)?, accept).await
+    fetch::get(&*context.sandbox.gateway.net()?, fetch::parse_url(url)?, &super::guard(&context.spec), accept).await
 }
 
 fn redirected(target: &Url, output: &mut Output) -> Result<Done> {

@@ -9,10 +9,14 @@ pub(crate) use self::{
     fetch::{RssFeedReader, WebFetch},
     search::WebSearch,
 };
-use crate::{config::WebSettings, sandbox::Spec, web::extract::Item};
+use crate::{config::WebSettings, net::Guard, sandbox::Spec, web::extract::Item};
 
 fn settings(spec: &Spec) -> Result<&WebSettings> {
     spec.web.as_ref().ok_or_else(|| Reason::Setup.because("the profile has no web option"))
+}
+
+pub(super) fn guard(spec: &Spec) -> Guard {
+    Guard::new("web.allow_private", spec.web.as_ref().map_or(&[], |web| &web.allow_private))
 }
 
 fn list(items: &[Item]) -> String {

@@ -4,6 +4,8 @@ mod bash;
 mod cells;
 mod diff;
 mod edit;
+mod glob;
+mod grep;
 mod ls;
 mod notebook_edit;
 mod process;
@@ -16,13 +18,7 @@ use std::borrow::Cow;
 use sandboxd_proto::{Reason, Result};
 
 pub(crate) use self::{
-    bash::Bash,
-    edit::Edit,
-    ls::Ls,
-    notebook_edit::NotebookEdit,
-    process::Process,
-    read::Read,
-    search::{Glob, Grep},
+    bash::Bash, edit::Edit, glob::Glob, grep::Grep, ls::Ls, notebook_edit::NotebookEdit, process::Process, read::Read,
     write::Write,
 };
 use crate::policy::{Effect, Intent, Subject};

@@ -88,6 +88,15 @@ impl Conversation {
         }
     }
 
+    /// One model's API may refuse what another's wants back.
+    pub(super) fn hand_to(&mut self, profile: &str) {
+        self.handed_to = Some(profile.into());
+        for round in self.turns.iter_mut().flat_map(|turn| &mut turn.rounds) {
+            round.reasoning.clear();
+            round.pairs.iter_mut().for_each(|pair| pair.call.extra = None);
+        }
+    }
+
     pub(super) fn task(&self) -> &str {
         self.turns.last().map_or("", |turn| &turn.task)
     }
@@ -161,7 +170,7 @@ impl Conversation {
             messages.push(json!({"role": "user", "content": task}));
             rounds.iter().for_each(|round| round.show(&mut messages));
             // Some models take no two messages of the user in a row.
-            if place + 1 < self.turns.len() && rounds.last().is_none_or(|round| !round.pairs.is_empty()) {
+            if place + 1 < self.turns.len() && messages.last().is_some_and(|last| last["role"] != "assistant") {
                 messages.push(json!({"role": "assistant", "content": "[Stopped before an answer. Calls that are not shown may have run]"}));
             }
         }
@@ -176,12 +185,10 @@ impl Round {
             extra.iter().for_each(|extra| call["extra_content"] = extra.clone());
             call
         };
-        let reply = messages.push_mut(json!({"role": "assistant", "content": self.said}));
+        let said = Some(&*self.said).filter(|said| !said.is_empty()).or(self.pairs.is_empty().then_some("[No answer]"));
+        let reply = messages.push_mut(json!({"role": "assistant", "content": said}));
         if !self.pairs.is_empty() {
             reply["tool_calls"] = self.pairs.iter().map(call).collect();
-            if self.said.is_empty() {
-                reply["content"] = Value::Null;
-            }
             if !self.reasoning.is_empty() {
                 reply["reasoning_content"] = self.reasoning.as_str().into();
             }
@@ -189,6 +196,12 @@ impl Round {
         messages.extend(
             self.pairs.iter().map(|pair| json!({"role": "tool", "tool_call_id": pair.call.id, "content": pair.result})),
         );
+        // Some models take no message of the user right after a tool's.
+        match messages.last_mut().filter(|last| last["role"] == "tool").map(|last| &mut last["content"]) {
+            _ if self.heard.is_empty() => {}
+            Some(Value::String(result)) => *result += &format!("\n\n{}", self.heard.join("\n\n")),
+            _ => messages.push(json!({"role": "user", "content": self.heard.join("\n\n")})),
+        }
         // A tool's message can hold only text.
         let image = |Image { media_type, data }: &Image| json!({"type": "image_url", "image_url": {"url": format!("data:{media_type};base64,{}", BASE64_STANDARD.encode(data))}});
         let mut parts = Vec::from_iter(self.pairs.iter().flat_map(|pair| &pair.images).map(image));
@@ -199,7 +212,6 @@ impl Round {
             );
             messages.push(json!({"role": "user", "content": parts}));
         }
-        messages.extend((!self.heard.is_empty()).then(|| json!({"role": "user", "content": self.heard.join("\n\n")})));
     }
 }
 

@@ -12,11 +12,9 @@ use std::sync::{Arc, atomic::Ordering};
 use futures_util::future::join_all;
 use sandboxd_proto::{
     Reason, Result,
-    controller::{
-        AgentEnd, AgentStep, RunAgentRequest, RunAgentResponse, Tool, ToolResult, View, run_agent_response::Event,
-    },
+    controller::{AgentEnd, AgentStep, RunAgentRequest, RunAgentResponse, ToolResult, View, run_agent_response::Event},
 };
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::mpsc::UnboundedSender;
 
 use self::conversation::Conversation;
@@ -29,7 +27,7 @@ use crate::{
     sandbox::{InUse, Sandbox},
     secrets::Passing,
     store::Notes,
-    tool::Means,
+    tool::{Means, ToolDefinition},
     who::Who,
 };
 
@@ -54,6 +52,11 @@ impl Controller {
         let (agent, mut asker) =
             (Arc::new(Agent::lead(self.teams.of(sandbox), Some(events))), self.asker(who, sandbox)?);
         let _sole = agent.team.take_lead()?;
+        agent.team.take_messages(&agent.name);
+        if fresh {
+            agent.team.forget_those_that_have_ended();
+            self.store.set_notes(&sandbox.id, Notes::Board, "[]")?;
+        }
         // What this seat binds is not stored, and so no later controller takes over a call whose agent is gone.
         asker.seat = Arc::new(Seat::new(asker.seat.catalog.clone()));
         (asker.caller, asker.agent) = (agent.clone(), Some(agent.clone()));
@@ -107,8 +110,11 @@ impl Controller {
             agent.spend(tokens);
             (end.iterations, end.answer) =
                 (end.iterations + 1, means.secrets.redactor().text(text.trim()).into_owned());
-            // A call that is cut off goes back as malformed, so only an answer ends here.
-            if calls.is_empty() {
+            // A call that is cut off goes back as malformed. An answer waits until all messages are read.
+            for call in calls.iter_mut().filter(|call| call.arguments.trim().is_empty()) {
+                call.arguments = if finish_reason.as_deref() == Some("length") { "{" } else { "{}" }.into();
+            }
+            if calls.is_empty() && !agent.team.has_messages(&agent.name) {
                 end.reason = finish_reason
                     .filter(|why| ["length", "content_filter"].contains(&&**why))
                     .unwrap_or("answer".into());
@@ -126,8 +132,8 @@ impl Controller {
             if let Some((next, note)) = next {
                 let profile = &next.seat.catalog.spec.profile;
                 agent.tell(Event::HandedTo(profile.clone()));
-                (conversation.handed_to, message) =
-                    (Some(profile.clone()), Some(format!("{}\n{note}", conversation.task())));
+                conversation.hand_to(profile);
+                message = Some(format!("{}\n{note}", conversation.task()));
                 asker = Asker { lineage: asker.lineage, ..next };
             }
             keep(conversation)?;
@@ -144,7 +150,7 @@ impl Controller {
 
     /// Any failure is a result, for the model to read.
     async fn step(self: &Arc<Self>, asker: &Asker, agent: &Agent, call: &ToolCall, means: &Means) -> ToolResult {
-        let arguments = if call.arguments.trim().is_empty() { "{}" } else { &call.arguments };
+        let arguments = call.arguments.as_str();
         let (summary, redactor) = (asker.seat.summary(&call.name, arguments, means).await, means.secrets.redactor());
         let (number, tool) =
             (agent.job.steps.fetch_add(1, Ordering::Relaxed), format!("{:.80}", redactor.text(&call.name)));
@@ -172,10 +178,7 @@ async fn consult(
     let (spec, listed) =
         (&asker.seat.catalog.spec, asker.seat.list(View::Unspecified, message.as_deref(), means).await?);
     listed.notes.into_iter().filter(|_| message.is_some()).for_each(|note| agent.tell(Event::Note(note)));
-    let function = |Tool { name, description, input_schema_json, .. }| {
-        let parameters = serde_json::from_str::<Value>(&input_schema_json).unwrap_or_default();
-        json!({"type": "function", "function": {"name": name, "description": description, "parameters": parameters}})
-    };
+    let function = |tool| ToolDefinition::new(tool).to_openai();
     let (tools, model) =
         (Vec::from_iter(listed.tools.into_iter().map(function)), means.model(standing::model_of(spec)?));
     loop {

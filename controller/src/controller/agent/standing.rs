@@ -37,8 +37,8 @@ pub(crate) struct Agent {
     pub(super) job: Arc<Job>,
     /// The lead's first, and its own last.
     tallies: Vec<Tally>,
-    /// After a handoff: the rules in place of the sandbox's, and the mode of the sandbox's profile.
-    handed: Option<(Policy, Mode)>,
+    /// After a handoff: the rules in place of the sandbox's.
+    handed: Option<Policy>,
     /// What each sub-agent down to this one adds.
     narrowing: Vec<Policy>,
     /// Where a handoff leads once this round is over, with its note.
@@ -69,9 +69,9 @@ impl Agent {
     /// It follows the lead's sandbox, even from a fork. A mode that the operator gave that sandbox outlasts a handoff.
     pub(crate) fn policy(&self) -> Arc<Policy> {
         let mut policy = self.team.sandbox.policy();
-        if let Some((handed, usual)) = &self.handed {
+        if let Some(handed) = &self.handed {
             let mut handed = handed.within(None);
-            if policy.permissions.mode != *usual {
+            if policy.permissions.mode != self.team.sandbox.spec.options.mode {
                 handed.permissions.mode = policy.permissions.mode;
             }
             policy = Arc::new(handed);
@@ -177,8 +177,7 @@ impl Controller {
     pub(super) fn successor(&self, asker: &Asker, agent: &Agent, profile: &str) -> Result<Asker> {
         let sandbox = &asker.sandbox;
         let spec = asker.seat.catalog.spec.handed_to(self.peer(&asker.who, sandbox.team(), profile)?);
-        let usual = config::load(&self.home.config, &sandbox.spec.profile)?.permissions.mode;
-        let agent = Agent { handed: Some((Policy::new(spec.permissions.clone())?, usual)), ..agent.copy() };
+        let agent = Agent { handed: Some(Policy::new(spec.permissions.clone())?), ..agent.copy() };
         self.seated(asker, agent, spec, Vec::new())
     }
 
@@ -192,6 +191,8 @@ impl Controller {
                 .hint("do the work yourself"));
         }
         spec.options.subagents.retain(|_| agent.tallies.len() < MAX_DEPTH);
+        // No model may learn what the host gave it.
+        spec.options.team &= !parent.is_for_host;
         agent.tallies.push(new_tally());
         agent.narrowing.push(Policy::new(own.permissions.clone())?);
         if errand.only_reads {

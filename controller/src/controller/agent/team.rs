@@ -15,7 +15,7 @@ use crate::{
     controller::{Asker, asker::Inner},
     lock,
     sandbox::Sandbox,
-    store,
+    stamp::{self},
     tool::{Crew, Errand, Report},
 };
 
@@ -45,7 +45,8 @@ pub(super) struct Team {
 
 struct Member {
     name: String,
-    parent: String,
+    /// Its name and its profile.
+    parent: (String, String),
     errand: Errand,
     /// It is locked while the agent works.
     desk: Arc<tokio::sync::Mutex<Desk>>,
@@ -85,6 +86,16 @@ impl Team {
         lock(&self.unread).remove(name).unwrap_or_default()
     }
 
+    pub(super) fn has_messages(&self, name: &str) -> bool {
+        lock(&self.unread).contains_key(name)
+    }
+
+    pub(super) fn forget_those_that_have_ended(&self) {
+        lock(&self.members)
+            .extract_if(.., |member| member.desk.try_lock().is_ok())
+            .for_each(|member| drop(self.take_messages(&member.name)));
+    }
+
     /// To make room, it forgets the oldest that has ended.
     fn enrol(&self, member: Member) -> Result<()> {
         let mut members = lock(&self.members);
@@ -111,6 +122,10 @@ impl Inner {
     /// A model that is not this controller's to run leads the team of its sandbox.
     fn agent(&self) -> Arc<Agent> {
         self.1.agent.clone().unwrap_or_else(|| Arc::new(Agent::lead(self.0.teams.of(&self.1.sandbox), None)))
+    }
+
+    fn identity(&self, agent: &Agent) -> (String, String) {
+        (agent.name.clone(), self.1.seat.catalog.spec.profile.clone())
     }
 
     fn delegate(&self, above: &Agent, name: &str, errand: &Errand) -> Result<Asker> {
@@ -176,10 +191,11 @@ impl Crew for Inner {
     async fn spawn(&self, mut errand: Errand) -> Result<Report> {
         let (above, desk, task) =
             (self.agent(), Arc::<tokio::sync::Mutex<Desk>>::default(), std::mem::take(&mut errand.task));
-        let name = errand.name.clone().unwrap_or(format!("{}-{}", errand.profile, store::new_id(3)?));
+        errand.is_private |= self.1.is_for_host;
+        let name = errand.name.clone().unwrap_or(format!("{}-{}", errand.profile, stamp::new_id(3)?));
         let (asker, mut own, is_forked) =
             (self.delegate(&above, &name, &errand)?, desk.clone().lock_owned().await, errand.fork);
-        above.team.enrol(Member { name: name.clone(), parent: above.name.clone(), errand, desk })?;
+        above.team.enrol(Member { name: name.clone(), parent: self.identity(&above), errand, desk })?;
         if is_forked {
             own.fork = self
                 .fork(&above.team)
@@ -190,27 +206,32 @@ impl Crew for Inner {
     }
 
     async fn send(&self, to: &str, message: &str) -> Result<Option<Report>> {
-        let sender = self.agent();
+        let (sender, message) = (self.agent(), &*self.1.sandbox.ledger.secrets.redactor().text(message));
         let (team, letter) =
             (&sender.team, format!("[A message from the agent {}, and not from the user]\n{message}", sender.name));
         let ended = {
             let members = lock(&team.members);
-            let member = members.iter().find(|member| member.name == to);
+            let reachable = || members.iter().filter(|member| !member.errand.is_private);
+            let member = reachable().find(|member| member.name == to);
             if member.is_none() && to != LEAD {
-                let names = Vec::from_iter([LEAD].into_iter().chain(members.iter().map(|member| member.name.as_str())));
+                let names = Vec::from_iter([LEAD].into_iter().chain(reachable().map(|member| member.name.as_str())));
                 return Err(Reason::NotFound
                     .because(format!("there is no agent {to:.80}"))
                     .hint(format!("the agents are: {}", names.join(", "))));
             }
             member.and_then(|member| {
-                Some((member.desk.clone().try_lock_owned().ok()?, member.parent == sender.name, member.errand.clone()))
+                Some((
+                    member.desk.clone().try_lock_owned().ok()?,
+                    member.parent == self.identity(&sender),
+                    member.errand.clone(),
+                ))
             })
         };
         match ended {
             Some((desk, _, errand)) if errand.fork && desk.fork.is_none() => {
                 Err(Reason::NotFound.because(format!("the agent {to} never began")).hint("start another"))
             }
-            Some((mut desk, true, errand)) => {
+            Some((mut desk, true, errand)) if !self.1.is_for_host => {
                 self.work(self.delegate(&sender, to, &errand)?, to, &mut desk, message.into()).await.map(Some)
             }
             Some(_) => Err(Reason::PermissionDenied

@@ -25,7 +25,7 @@ use crate::{
     config::KubernetesSettings,
     lock,
     sandbox::{lifecycle::unwritable, spec::ClusterAddress},
-    store,
+    stamp::{self},
 };
 
 pub(super) const ANSWER: Duration = Duration::from_secs(30);
@@ -67,7 +67,7 @@ impl Clusters {
     pub(super) async fn get(&self, address: &ClusterAddress) -> Result<Arc<Cluster>> {
         // A credential plugin's certificate is read only once.
         let is_valid = |cluster: &Arc<Cluster>| {
-            cluster.client.valid_until().is_none_or(|end| end.as_millisecond() > store::now_ms())
+            cluster.client.valid_until().is_none_or(|end| end.as_millisecond() > stamp::now_ms())
         };
         let known = || lock(&self.open).get(address).cloned().filter(is_valid);
         if let Some(cluster) = known() {
@@ -108,7 +108,7 @@ impl Clusters {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             id => return id.map_err(|error| Failure::io(format_args!("read {}", self.id_file.display()), error)),
         }
-        let id = store::new_id(6)?;
+        let id = stamp::new_id(6)?;
         let keep = || {
             let folder = self.id_file.parent().unwrap_or(&self.id_file);
             let mut file = tempfile::NamedTempFile::new_in(folder)?;

@@ -20,7 +20,10 @@ use super::{
     manifest::{self, GATE, IN_ITS_IMAGE, MAIN, NETWORK, PROGRAM},
     status::{Seen, Stage, list},
 };
-use crate::{sandbox::spec::Pod, store};
+use crate::{
+    sandbox::spec::Pod,
+    stamp::{self},
+};
 
 /// How long a network plugin has to follow a pod's labels.
 const LAG: Duration = Duration::from_secs(15);
@@ -82,7 +85,7 @@ async fn probe(cluster: &Cluster, settings: &Pod) -> Result<(String, String)> {
         cluster.watch.forget(&name);
     }
     let (name, own) = (
-        format!("{PROBE}{}", store::new_id(6)?),
+        format!("{PROBE}{}", stamp::new_id(6)?),
         json!({"containers": [manifest::in_daemon_image(MAIN, settings, ["listen".into()])]}),
     );
     let uid = cluster

@@ -10,7 +10,7 @@ use crate::{
         Sandbox, Spec, pool,
         spec::{CAPABILITIES, Claim, HOME, Owner, Pod, RUN},
     },
-    store::now_ms,
+    stamp::now_ms,
 };
 
 pub(super) const CONTROLLER: &str = "sandboxctl/controller";

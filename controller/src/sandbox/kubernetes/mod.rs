@@ -29,8 +29,8 @@ use self::{
 use super::{
     Daemon, Sandbox,
     facts::Observed,
-    life::Life,
     lifecycle::unwritable,
+    lifetimes::Life,
     spec::{Pod, SOCKET},
 };
 use crate::{lock, who::Who};

@@ -22,7 +22,7 @@ use crate::{
     lock,
     progress::Reporter,
     sandbox::spec::{Owner, Pod},
-    store,
+    stamp::{self},
 };
 
 const QUIET: Duration = Duration::from_secs(10);
@@ -71,7 +71,7 @@ impl Cluster {
             all.entry(key).or_insert_with(|| (Instant::now(), Arc::default())).1.clone()
         };
         let survey = async || {
-            let name = format!("sandboxctl-survey-{}", store::new_id(6)?);
+            let name = format!("sandboxctl-survey-{}", stamp::new_id(6)?);
             let pod = manifest::helper(settings, (&name, &self.controller), START.as_secs(), spec(settings));
             let _dismissed = Dismissal(self.clone(), name.clone());
             let uid = self.create(Kind::Pod, &pod).await?;

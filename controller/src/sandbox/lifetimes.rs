@@ -13,7 +13,7 @@ use tokio::{
 use super::{Backend, Daemon, Sandbox, Sandboxes, kubernetes, spec};
 use crate::{
     lock,
-    store::{later, now_ms},
+    stamp::{later, now_ms},
     who::Who,
 };
 
