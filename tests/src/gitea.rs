@@ -93,6 +93,13 @@ impl Gitea {
         (format!("{OWNER}/{name}"), format!("http://{OWNER}:{}@{}/{OWNER}/{name}.git", self.token, self.address))
     }
 
+    /// Gitea notes a first push a moment after it, and until then has no pull requests there.
+    pub fn await_content(&self, repo: &str) {
+        crate::eventually("it is not empty", || {
+            self.api("GET", &format!("/repos/{repo}"), &Value::Null)["empty"] == false
+        });
+    }
+
     /// Gives a rig the token, and a default profile for this forge.
     pub fn configure(&self, rig: &Rig) {
         rig.run_with_input(&["secret", "set", "TOKEN"], self.token.as_bytes()).ok();

@@ -104,6 +104,9 @@ impl Tool for Markitdown {
             };
             let converted = convert(source, context).await;
             files.push(json!({"source": name, "error": converted.as_ref().err().map(|failure| &failure.message)}));
+            if converted.is_ok() && name.to_lowercase().contains(".xls") {
+                output.note("[markitdown shows an empty cell, or one that says NA, as NaN. Digits that are stored as text may lose leading zeros]");
+            }
             match converted {
                 Ok(text) if text.trim().is_empty() => {
                     output.note(format!("[{name} holds no text. It may be scanned, or damaged]"))
@@ -163,6 +166,7 @@ async fn convert(source: &Source, context: &Context) -> Result<String> {
             .because(format!("it is damaged, has a password, or is no {kind} file"))
             .hint("check the file"));
     }
+    let is_plain = matches!(extension.as_deref(), Some("csv" | "json" | "md" | "tsv" | "txt"));
     let mut words =
         Vec::from_iter(["markitdown".to_owned()].into_iter().chain(extension.map(|own| format!("--extension={own}"))));
     // Left to itself it guesses the encoding, and for a short text often wrongly.
@@ -172,6 +176,8 @@ async fn convert(source: &Source, context: &Context) -> Result<String> {
     {
         bytes = text.into_owned().into_bytes();
         words.push("--charset=utf-8".into());
+    } else if is_plain {
+        return Err(Reason::InvalidInput.because("it is not UTF-8").hint("convert it first, as with iconv"));
     }
     let request = StartRequest {
         argv: words.into_iter().map(Into::into).collect(),
@@ -186,7 +192,9 @@ async fn convert(source: &Source, context: &Context) -> Result<String> {
     }
     let last = complaint
         .lines()
-        .rfind(|line| line.contains("Exception") || line.contains("Error"))
+        .rfind(|line| {
+            (line.contains("Exception") || line.contains("Error") || line.contains(" threw ")) && !line.ends_with(':')
+        })
         .map(|line| line.trim_start_matches([' ', '-']).to_owned());
     Err(Reason::InvalidInput
         .because(format!("markitdown failed: {:.300}", last.unwrap_or_else(|| describe_exit(&exit))))

@@ -19,10 +19,16 @@ const INTERRUPTED: u8 = 130;
 
 pub(super) async fn agent(
     client: &Client,
-    Agent { id, task, fresh, max_iterations, user_token_file, json, options }: Agent,
+    Agent { mut words, fresh, max_iterations, user_token_file, json, options }: Agent,
 ) -> Result<u8> {
+    let (task, id) = (words.pop().unwrap_or_default(), words.pop());
+    if !words.is_empty() {
+        return Err(Reason::InvalidInput.because("the task is given as several words").hint("put it in quotes"));
+    }
     if id.is_some() && options != Default::default() {
-        return Err(sandboxes::options_with_id());
+        return Err(
+            sandboxes::options_with_id().hint("give one or the other, and put a task of several words in quotes")
+        );
     }
     let task = if task == "-" { calls::from_stdin()? } else { task };
     let (user_token, is_new) = (user_token_file.as_deref().map(calls::user_token).transpose()?, id.is_none());

@@ -435,14 +435,14 @@ pub(super) struct Fork {
 }
 
 #[derive(Args)]
-#[command(allow_missing_positional = true)]
+#[command(override_usage = "sandboxctl agent [OPTIONS] [ID] <TASK>")]
 pub(super) struct Agent {
-    /// A sandbox, whose conversation goes on [default: a new one, which is kept]
-    pub id: Option<String>,
-    /// What is to be done, or - to read that from standard input
-    pub task: String,
+    /// What is to be done, or - to read that from standard input. An ID before it names a sandbox, whose conversation goes on.
+    /// Otherwise a new one is made, and kept
+    #[arg(required = true, value_name = "TASK")]
+    pub words: Vec<String>,
     /// Forget the sandbox's earlier tasks first
-    #[arg(long, requires = "id")]
+    #[arg(long)]
     pub fresh: bool,
     /// How often the model may be asked [default: the profile's, or 50]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]

@@ -179,7 +179,7 @@ impl Knowledge {
             }
             Ok((text, malformed)) => (
                 text,
-                malformed.then(|| "is not UTF-8, so words with accents in it are not found. Save it as UTF-8".into()),
+                malformed.then(|| "is not UTF-8, so only its plain ASCII words are found. Save it as UTF-8".into()),
             ),
         };
         let (text, first) = (Arc::<str>::from(text), self.corpus.texts.len());

@@ -108,11 +108,9 @@ impl Skill {
             };
             // Linux cannot run a script that was saved with a byte-order mark or CRLF.
             let (text, malformed) = folders::text(&bytes);
-            let is_script = text.starts_with("#!") && !malformed;
-            if is_script
-                && !(bytes.starts_with(b"#!")
-                    && bytes.split(|byte| *byte == b'\n').next().is_some_and(|first| !first.contains(&b'\r')))
-            {
+            let is_script = (text.starts_with("#!") || name.extension().is_some_and(|end| end == "sh")) && !malformed;
+            let first = bytes.split(|byte| *byte == b'\n').next().unwrap_or_default();
+            if is_script && text.lines().next().unwrap_or_default().as_bytes() != first {
                 bytes = text.into_bytes();
             }
             let mut header = tar::Header::new_gnu();

@@ -25,7 +25,7 @@ impl Sandbox {
             (
                 options.documents,
                 "markitdown",
-                "use the image of `sandboxctl image build documents`, or install markitdown[pdf,docx,xlsx,pptx] with pip and add toolchains = [\"python\"]",
+                "use the image of `sandboxctl image build documents`, or install markitdown[pdf,docx,xlsx,pptx] with pip and add sandbox.toolchains = [\"python\"]",
             ),
             (options.browser, "chromium", "use the image of `sandboxctl image build desktop`"),
         ];

@@ -23,6 +23,9 @@ fn simplify(schema: &mut Value) {
     if let Some(Value::Array(types)) = schema.get("type") {
         schema.insert("type".into(), types.iter().find(|name| *name != "null").cloned().unwrap_or_default());
     }
+    if let Some(Value::Array(choices)) = schema.get_mut("enum") {
+        choices.retain(|choice| !choice.is_null());
+    }
     if let Some(Value::String(description)) = schema.get_mut("description") {
         *description = description.replace('\n', " ");
     }

@@ -14,6 +14,7 @@ fn gitea_an_agent_mends_a_failing_test_and_opens_a_pull_request() {
     let files = [("sum.sh", "echo $(($1 - $2))\n"), ("test.sh", "[ $(sh sum.sh 2 3) = 5 ]\n")];
     let ((repo, address), work) = (gitea.repository(&rig, "app"), repository(&rig, &files));
     git(&rig, &work, &["push", &address, "main:trunk"]);
+    gitea.await_content(&repo);
     let name = repo.clone();
     let model = Service::chat(move |chat| {
         let (test, last) = (json!([["bash", {"cwd": "app", "command": "sh test.sh"}]]), chat.results().concat());

@@ -49,7 +49,7 @@ fn it_stops_at_max_iterations_and_says_so() {
     let rig = rig(&model, "max_iterations = 3");
     rig.run(&["agent", "--name", "box", "Go"])
         .refused(3, &["Stopped at max_iterations after 3 iterations; 30 tokens in, 9 out"]);
-    let ran = rig.run(&["agent", "--json", "--max-iterations", "1", "box", "Go on"]);
+    let ran = rig.run(&["agent", "--json", "box", "--max-iterations", "1", "Go on"]);
     assert_eq!((ran.code, &ran.json()["reason"], model.seen().len()), (3, &json!("max_iterations"), 4));
 }
 
@@ -232,6 +232,7 @@ fn what_cannot_work_is_a_setup_error_and_leaves_no_sandbox() {
         rig.run(&["agent", "Go"]).refused(2, &[words]);
     }
     rig.configure(&format!("[profile.default]\n{model}"));
+    rig.run(&["agent", "mend", "the", "test"]).refused(2, &["put it in quotes"]);
     rig.run(&["agent", " "]).refused(2, &["the task is empty"]);
     rig.run(&["agent", "--image", "a", "box", "Go"]).refused(2, &["options are for a new sandbox"]);
     assert_eq!(rig.run(&["ls", "--json"]).json(), json!([]));

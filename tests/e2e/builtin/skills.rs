@@ -13,8 +13,12 @@ with_a_shell!(a_skill_is_listed_and_its_files_are_copied_in);
 
 fn a_skill_is_listed_and_its_files_are_copied_in(target: Target) {
     let rig = target.rig();
-    let folder =
-        rig.folder(&[("cv/SKILL.md", SKILL), ("cv/scripts/go", "\u{feff}#!/bin/sh\r\necho ran\r\n"), ("cv/.env", "")]);
+    let folder = rig.folder(&[
+        ("cv/SKILL.md", SKILL),
+        ("cv/scripts/go", "\u{feff}#!/bin/sh\r\necho ran\r\n"),
+        ("cv/.env", ""),
+        ("cv/scripts/plain.sh", "cd /tmp\r\necho too\r\n"),
+    ]);
     symlink(rig.folder(&[("private", "")]).join("private"), folder.join("cv/link")).unwrap();
     let config = fs::read_to_string(rig.home().join("config.toml")).unwrap_or_default();
     fs::write(rig.home().join("config.toml"), format!("{config}\n[profile.default.skills]\npaths = [{folder:?}]"))
@@ -25,8 +29,9 @@ fn a_skill_is_listed_and_its_files_are_copied_in(target: Target) {
         let result = sandbox.call("load_skill", json!({"name": "cv"}));
         let text = result["text"].as_str().unwrap();
         assert!(text.starts_with("# Steps\n\nRun scripts/go.") && text.contains("link is left out"), "{text}");
-        let script = format!("cd '{}' && ls -A && scripts/go", result["data"]["path"].as_str().unwrap());
-        assert_eq!(sandbox.sh(&script), "SKILL.md\nscripts\nran\n");
+        let script =
+            format!("cd '{}' && ls -A && scripts/go && sh scripts/plain.sh", result["data"]["path"].as_str().unwrap());
+        assert_eq!(sandbox.sh(&script), "SKILL.md\nscripts\nran\ntoo\n");
     }
     for name in ["../cv", "/etc", "cv/scripts", ".", ""] {
         sandbox.failure("load_skill", json!({"name": name}), "invalid_input");

@@ -23,6 +23,7 @@ fn reaches_a_pull_request_and_never_the_token(target: Target) {
     }
     let ((repo, address), work) = (gitea.repository(&rig, "app"), repository(&rig, &[("README.md", "old\n")]));
     git(&rig, &work, &["push", &address, "main:trunk", "main:same"]);
+    gitea.await_content(&repo);
     gitea.configure(&rig);
     let sandbox = target.sandbox_in(rig, &["--mode", "allow_all"]);
 

@@ -1,10 +1,13 @@
 //! The tools of the `utilities` option.
 
-mod arithmetic;
-mod sums;
+mod calculate;
+mod expression;
+mod number;
 mod time;
+mod units;
 
 pub(crate) use self::{
-    sums::{Calculate, UnitConvert},
+    calculate::Calculate,
     time::{FormatDatetime, GetCurrentTime},
+    units::UnitConvert,
 };

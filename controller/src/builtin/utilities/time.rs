@@ -123,9 +123,11 @@ fn zone(name: &str) -> Result<TimeZone> {
         let city = name.rsplit('/').next().unwrap_or_default().trim().replace(' ', "_");
         let near = config::closest(&city, all.iter().filter_map(|(own, _)| own.rsplit('/').next()));
         let near = near.and_then(|city| all.iter().find(|(own, _)| own.rsplit('/').next() == Some(city)));
-        let hint = near.map_or("give an IANA name, such as America/New_York or UTC".into(), |(_, own)| {
-            format!("did you mean {own}?")
-        });
+        let hint = near
+            .filter(|_| !name.contains(['+', '-']))
+            .map_or("give an IANA name, such as America/New_York or UTC".into(), |(_, own)| {
+                format!("did you mean {own}?")
+            });
         Reason::InvalidInput.because(format!("there is no time zone {:?}", format!("{name:.60}"))).hint(hint)
     })
 }

@@ -42,9 +42,9 @@ impl Controller {
         RunAgentRequest { task, fresh, max_iterations, user_token, .. }: RunAgentRequest,
         events: UnboundedSender<RunAgentResponse>,
     ) -> Result<AgentEnd> {
-        if task.trim().is_empty() || task.len() > MAX_TASK || max_iterations == Some(0) {
+        if task.trim().is_empty() || task.len() > MAX_TASK {
             return Err(Reason::InvalidInput
-                .because("the task is empty or longer than 1 MiB, or max_iterations is 0")
+                .because("the task is empty, or longer than 1 MiB")
                 .hint("say what is to be done, and put long texts in a file"));
         }
         standing::model_of(&sandbox.spec)?;
@@ -76,7 +76,7 @@ impl Controller {
         let keep = |conversation: &Conversation| {
             self.store.set_notes(&sandbox.id, Notes::Conversation, &conversation.stored())
         };
-        let end = self.converse(asker, &mut conversation, max_iterations, &keep).await;
+        let end = self.converse(asker, &mut conversation, max_iterations.filter(|most| *most > 0), &keep).await;
         let end = end.map_err(|failure| sandbox.ledger.secrets.redactor().failure(failure));
         record.1.take().into_iter().for_each(|entry| self.store.conclude(entry, end.as_ref().map(|end| &*end.reason)));
         end

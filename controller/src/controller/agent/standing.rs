@@ -121,9 +121,9 @@ impl Caller for Agent {
 
 pub(super) fn model_of(spec: &Spec) -> Result<&Endpoint> {
     spec.options.model.as_ref().ok_or_else(|| {
-        Reason::Setup.because(format!("the profile {} had no model when this sandbox was made", spec.profile)).hint(
+        Reason::Setup.because(format!("the sandbox's profile, {}, has no model", spec.profile)).hint(
             format!(
-                r#"add model = {{ base_url = "...", name = "..." }} to [profile.{}], and make a new sandbox"#,
+                r#"add model = {{ base_url = "...", name = "..." }} to [profile.{}] in config.toml; it holds for new sandboxes"#,
                 spec.profile
             ),
         )

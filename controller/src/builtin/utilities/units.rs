@@ -1,11 +1,10 @@
-//! `calculate` and `unit_convert`. An expression can loop or recurse, so it is worked out in a process apart.
+//! `unit_convert`. fend can be made to loop, so it runs in a process apart.
 
 use sandboxd_proto::{Failure, Reason, Result};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::arithmetic::{self, APPROXIMATE};
 use crate::{
     apart::{Worker, enlist},
     policy::{Effect, Intent, Permit},
@@ -13,93 +12,16 @@ use crate::{
     tool::{Context, Done, Output, Safety, Tool, plan_is_input},
 };
 
-const MAX_EXPRESSION: usize = 2000;
-const MAX_RESULT: usize = 10_000;
+const APPROXIMATE: &str = "approx. ";
 
-/// Works out each of some expressions.
-static CALCULATOR: Worker<Vec<String>, Vec<Result<String, String>>> = Worker {
-    name: "calculator",
+static CONVERTER: Worker<[String; 3], [Result<String, String>; 3]> = Worker {
+    name: "converter",
     cpu_seconds: 1,
-    work: |expressions, _| expressions.iter().map(|expression| arithmetic::evaluate(expression)).collect(),
+    work: |expressions, _| {
+        expressions.map(|one| Ok(fend_core::evaluate(&one, &mut fend_core::Context::new())?.get_main_result().into()))
+    },
 };
-enlist!(CALCULATOR);
-
-async fn work_out<const N: usize>(expressions: [String; N]) -> Result<[Result<String, String>; N]> {
-    let results = CALCULATOR
-        .ask(expressions.into(), Vec::new())
-        .await?
-        .filter(|all| all.iter().flatten().all(|one| one.len() <= MAX_RESULT));
-    results.and_then(|all| all.try_into().ok()).ok_or_else(too_large)
-}
-
-fn too_large() -> Failure {
-    Reason::LimitExceeded
-        .because("that takes more than a second, or its result has more than 10,000 digits")
-        .hint("use smaller numbers, or work with logarithms")
-}
-
-pub(crate) struct Calculate;
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct CalculateInput {
-    /// Such as (1.1 + 2/3) * 2^70, 15% of 80, 17 mod 5, 20!, or sqrt(2) * ln(10). It holds no comma.
-    expression: String,
-}
-
-impl Tool for Calculate {
-    const NAME: &str = "calculate";
-    const DESCRIPTION: &str = "Works out arithmetic exactly, with whole numbers and fractions of any size. Use it in place \
-        of doing sums yourself. It has + - * / ^ mod !, pi, e, and sqrt, abs, round, floor, ceil, exp, ln, log2, log10, sin, \
-        cos and tan, in radians. A result that had to be rounded starts with `approx.`.";
-    const SAFETY: Safety = Safety::Read;
-
-    type Input = CalculateInput;
-    plan_is_input!();
-
-    fn intent(CalculateInput { expression }: &CalculateInput, _: &Spec) -> Result<Intent> {
-        let is_log =
-            |(start, _): (usize, &str)| !expression[start + 3..].starts_with(|next: char| next.is_ascii_digit());
-        let (problem, hint) = match expression.trim() {
-            "" => ("is empty", "give one, such as 2^10"),
-            _ if expression.len() > MAX_EXPRESSION => ("is longer than 2,000 bytes", "work it out in parts"),
-            _ if expression.contains(',') => (
-                "holds a comma, which could be read in several ways",
-                "write 1234.5; a function takes one argument, so round to 2 places with round(x * 100) / 100",
-            ),
-            _ if expression.match_indices("log").any(is_log) => {
-                ("has log, whose base is unclear", "write ln, log10 or log2")
-            }
-            _ if expression.contains(['#', ';', '\n', '"', '\'', '@', '\\', ':']) || expression.contains("//") => {
-                ("holds a sign that is not arithmetic", "give one plain expression; for a // b write floor(a / b)")
-            }
-            _ => return Ok(Intent::bare(Effect::Read, expression)),
-        };
-        Err(Reason::InvalidInput.because(format!("the expression {problem}")).hint(hint))
-    }
-
-    async fn run(&self, permit: Permit<CalculateInput>, _: &Context, output: &mut Output) -> Result<Done> {
-        let expression = permit.into_plan().expression;
-        let [plain, exact, rounded] =
-            work_out([expression.clone(), format!("({expression}) to exact"), format!("({expression}) to 15 sf")])
-                .await?;
-        let plain = plain.map_err(|problem| match problem {
-            _ if problem.contains("too large") => too_large(),
-            _ => {
-                Reason::InvalidInput.because(format!("cannot work that out: {problem}")).hint("correct the expression")
-            }
-        })?;
-        let (result, exact) = match plain.starts_with(APPROXIMATE) {
-            true => (rounded.unwrap_or(plain), exact.ok().filter(|exact| !exact.starts_with(APPROXIMATE))),
-            false => (plain.clone(), Some(plain)),
-        };
-        output.push(&match exact.as_ref().filter(|exact| **exact != result) {
-            Some(exact) => format!("{result}, and exactly {exact}"),
-            None => result.clone(),
-        });
-        Ok(Done::new(&result, json!({"result": result.trim_start_matches(APPROXIMATE), "exact": exact})))
-    }
-}
+enlist!(CONVERTER);
 
 pub(crate) struct UnitConvert;
 
@@ -129,10 +51,15 @@ impl Tool for UnitConvert {
 
     async fn run(&self, permit: Permit<ConvertInput>, _: &Context, output: &mut Output) -> Result<Done> {
         let ConvertInput { value, from_unit, to_unit } = permit.into_plan();
-        let (from, to) = (unit(&from_unit)?, unit(&to_unit)?);
+        let mut both = [unit(&from_unit)?, unit(&to_unit)?];
+        // The library counts a turn as 2π, which is right beside radians and wrong beside hertz.
+        if both.iter().any(|unit| unit.ends_with("Hz") || unit.ends_with("hertz")) {
+            both = both.map(|unit| unit.replace("rpm", "minute^-1"));
+        }
+        let [from, to] = &both;
+        let asked = [format!("({value}) ({from}) to ({to}) to 15 sf"), format!("1 ({from})"), format!("1 ({to})")];
         let [converted, known_from, known_to] =
-            work_out([format!("({value}) ({from}) to ({to}) to 15 sf"), format!("1 ({from})"), format!("1 ({to})")])
-                .await?;
+            CONVERTER.ask(asked, Vec::new()).await?.ok_or_else(|| unknown(&from_unit))?;
         // A word such as `hex` or `pi` can follow `to`, and is no unit.
         let is_unit = |one: &Result<String, String>| {
             one.as_ref().is_ok_and(|text| {
@@ -182,6 +109,14 @@ fn unit(given: &str) -> Result<String> {
         "f" => "fahrenheit",
         "k" => "kelvin",
         "in" => "inch",
+        "Cal" => "kcal",
+        "mcg" => "microgram",
+        "ton" | "tons" => {
+            return Err(Reason::InvalidInput
+                .because("there are three kinds of ton")
+                .hint("write tonne, short ton or long ton"));
+        }
+        raised if raised.contains(['²', '³']) => return unit(&raised.replace('²', "^2").replace('³', "^3")),
         "m2" | "m3" | "cm2" | "cm3" | "km2" | "ft2" | "ft3" | "in2" | "in3" => {
             return unit(&given.replace('2', "^2").replace('3', "^3"));
         }
