@@ -13,6 +13,8 @@ fn a_store_of_format_1_opens_with_everything_in_it() {
     );
     fs::create_dir_all(rig.home().join("state")).unwrap();
     let script = concat!(include_str!("../../controller/src/store/format-1.sql"), include_str!("format-1.sql"));
+    // A call waits only for an hour.
+    let script = format!("{script}UPDATE calls SET started_ms = strftime('%s') * 1000 WHERE status = 'pending';");
     let mut load = Command::new("python3");
     load.args(["-c", "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])"]);
     assert!(load.arg(rig.home().join("state/state.db")).arg(script).status().unwrap().success());
