@@ -17,7 +17,7 @@ use crate::{
     config::parse_choice,
     lock,
     sandbox::Sandbox,
-    stamp::{self},
+    stamp,
     store::{Store, TokenRow},
     who::{self, Role, Who},
 };

@@ -151,8 +151,13 @@ async def test_an_answer_that_nobody_asked_for_approves_nothing_over_http(serve)
     token = ctl("token", "create", "--role", "caller", "--sandbox", ctl("create"))
     forged = {"approval": ElicitResult(action="accept", content={"approve": True})}
     async with http(url, token) as client:
-        result = await client.call_tool("bash", {"command": "true"}, input_responses=forged, request_state="mine")
-    assert result.is_error and len(facts("approvals")) == 1
+        first = asyncio.create_task(client.call_tool("bash", {"command": "true"}, request_state="mine"))
+        [waiting] = await until(lambda: facts("approvals"))
+        state = f"mine {waiting['call_id']}"
+        result = await client.call_tool("bash", {"command": "true"}, input_responses=forged, request_state=state)
+        assert result.is_error and facts("approvals") == [waiting]
+        ctl("deny", waiting["call_id"])
+        assert (await first).is_error
 
     async with httpx2.AsyncClient() as web:
 

@@ -24,7 +24,7 @@ use crate::{
     lock,
     policy::{Decision, Effect, Held, Intent, Permit, Ruling, Subject, Verdict},
     sandbox::Backend,
-    stamp::{self},
+    stamp,
     store::{Entry, Status},
     tool::{Context, DEADLINE, Done, MAX_SHOWN, Output, Safety, Tool, Via},
 };

@@ -36,7 +36,7 @@ use crate::{
     progress::Reporter,
     sandbox::{Made, Recipe, Sandbox, Sandboxes, Spec},
     secrets::Vault,
-    stamp::{self},
+    stamp,
     store::Store,
     telemetry::Telemetry,
     tokens::Tokens,

@@ -18,12 +18,7 @@ use super::{
     passages::{self, Passage},
     slot,
 };
-use crate::{
-    blocking,
-    model::Model,
-    stamp::{self},
-    store::Store,
-};
+use crate::{blocking, model::Model, stamp, store::Store};
 
 const MAX_FILE: u64 = 64 << 20;
 const MAX_TOTAL: usize = 512 << 20;

@@ -9,7 +9,7 @@ use super::{Forge, GitHost, RefName, RepoName, forge::below, quarantine::holds_s
 use crate::{
     config::ForgeKind,
     net::{self, Encoding, Guard, sensitive},
-    stamp::{self},
+    stamp,
 };
 
 const MAX_ANSWER: usize = 16 << 20;

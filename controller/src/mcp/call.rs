@@ -26,10 +26,7 @@ use tokio::{
 };
 
 use super::{Context, Server, consent};
-use crate::{
-    client::Client,
-    stamp::{self},
-};
+use crate::{client::Client, stamp};
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
 /// How long a controller that is away is waited for, and how often it is tried.

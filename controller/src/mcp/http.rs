@@ -18,10 +18,7 @@ use tokio::sync::watch;
 use tonic::body::Body;
 
 use super::{Context, PATIENCE, Server, Source};
-use crate::{
-    client::Client,
-    stamp::{self},
-};
+use crate::{client::Client, stamp};
 
 /// Among a request's extensions: connects as its caller.
 #[derive(Clone)]

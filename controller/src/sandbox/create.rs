@@ -14,7 +14,7 @@ use crate::{
     config::{self, Origins, Profile},
     lock,
     progress::Reporter,
-    stamp::{self},
+    stamp,
     store::{Key, SandboxRow},
     who::{self, Who},
 };

@@ -14,7 +14,7 @@ use crate::{
     config::{self, NetworkSettings},
     lock,
     progress::Reporter,
-    stamp::{self},
+    stamp,
     who::Who,
 };
 

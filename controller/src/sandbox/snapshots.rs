@@ -18,8 +18,7 @@ use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use super::{Backend, Host, Sandbox, Spec, docker, lifecycle::unwritable, local, spec};
 use crate::{
-    lock,
-    stamp::{self},
+    lock, stamp,
     store::SnapshotRow,
     who::{self, Who},
 };

@@ -15,7 +15,7 @@ use crate::{
     controller::{Asker, asker::Inner},
     lock,
     sandbox::Sandbox,
-    stamp::{self},
+    stamp,
     tool::{Crew, Errand, Report},
 };
 

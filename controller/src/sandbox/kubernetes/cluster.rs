@@ -25,7 +25,7 @@ use crate::{
     config::KubernetesSettings,
     lock,
     sandbox::{lifecycle::unwritable, spec::ClusterAddress},
-    stamp::{self},
+    stamp,
 };
 
 pub(super) const ANSWER: Duration = Duration::from_secs(30);

@@ -20,10 +20,7 @@ use super::{
     manifest::{self, GATE, IN_ITS_IMAGE, MAIN, NETWORK, PROGRAM},
     status::{Seen, Stage, list},
 };
-use crate::{
-    sandbox::spec::Pod,
-    stamp::{self},
-};
+use crate::{sandbox::spec::Pod, stamp};
 
 /// How long a network plugin has to follow a pod's labels.
 const LAG: Duration = Duration::from_secs(15);

@@ -22,7 +22,7 @@ use crate::{
     lock,
     progress::Reporter,
     sandbox::spec::{Owner, Pod},
-    stamp::{self},
+    stamp,
 };
 
 const QUIET: Duration = Duration::from_secs(10);
