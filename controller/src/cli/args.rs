@@ -153,7 +153,13 @@ pub(super) enum Command {
         destination: String,
     },
     /// Print all that has changed since the repository arrived, as a patch. Uncommitted and new files count
-    Diff(Repository),
+    Diff {
+        #[command(flatten)]
+        repository: Repository,
+        /// Compare with this commit, branch or tag instead
+        #[arg(long, value_name = "REF")]
+        base: Option<String>,
+    },
     /// Bring a sandbox's branches into the current repository, as sandbox/NAME/BRANCH
     Pull(Repository),
     /// Bring a sandbox's port to this machine's loopback, until interrupted. Prints the address
@@ -166,6 +172,9 @@ pub(super) enum Command {
         /// The port on this machine, or 0 for any [default: the same]
         #[arg(long, value_name = "PORT")]
         local_port: Option<u16>,
+        /// Accept connections from every user of this machine [default: only yours]
+        #[arg(long)]
+        any_user: bool,
     },
     /// Adopt a daemon that was started with `sandboxd --listen`, and print its ID
     Attach(Attach),

@@ -168,9 +168,11 @@ async fn dispatch(command: Command, controller: ControllerOptions) -> Result<u8>
         }
         Command::Answer { call_id, answers } => questions::answer(&connect().await?, call_id, &answers).await?,
         Command::Artifacts(command) => artifacts::artifacts(&connect().await?, command).await?,
-        Command::Diff(which) => repository::diff(&connect().await?, which).await?,
+        Command::Diff { repository, base } => repository::diff(&connect().await?, repository, base).await?,
         Command::Pull(which) => repository::pull(&connect().await?, which).await?,
-        Command::Forward { id, port, local_port } => forward::forward(&target, id, port, local_port).await?,
+        Command::Forward { id, port, local_port, any_user } => {
+            forward::forward(&target, id, port, local_port, any_user).await?
+        }
         Command::Attach(options) => images::attach(&connect().await?, options, controller.token_file).await?,
         Command::Image(args::Image::Build { name, base, tag, build_arg }) => {
             images::build(&name, base, tag, build_arg).await?

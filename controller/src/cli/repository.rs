@@ -24,7 +24,7 @@ use crate::{
     secrets::Redactor,
 };
 
-pub(super) async fn diff(client: &Client, which: Repository) -> Result<()> {
+pub(super) async fn diff(client: &Client, which: Repository, _base: Option<String>) -> Result<()> {
     let path = survey(client, &which).await?.repository.unwrap_or_default().path;
     let (mut pieces, on_terminal) =
         (export(client, &which.id, &path, Item::Patch(Patch::default())), io::stdout().is_terminal());
