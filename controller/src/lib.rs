@@ -16,6 +16,7 @@ mod config;
 mod controller;
 mod corpus;
 mod declared;
+mod folder;
 mod git;
 mod home;
 mod library;

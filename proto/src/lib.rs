@@ -5,6 +5,7 @@
 
 pub mod address;
 mod failure;
+pub mod host_files;
 pub mod lfs;
 pub mod packets;
 pub mod pipe;

@@ -6,6 +6,7 @@ mod blocking;
 mod cell;
 mod desktop;
 mod files;
+mod guard;
 mod jail;
 mod listen;
 mod lsp;
@@ -35,6 +36,8 @@ fn main() -> ExitCode {
         ["cell"] => cell::run(),
         ["desktop"] => return desktop::main(),
         ["jail"] => jail::start(),
+        ["protect"] => jail::protect(None),
+        ["protect", plan_file] => jail::protect(Some(plan_file)),
         ["pod", words @ ..] => pod::run(words),
         ["relay", socket] => relay::run(socket.as_ref()),
         ["health", address] => address.parse().and_then(listen::check_health),

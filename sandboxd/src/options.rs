@@ -16,6 +16,7 @@ Usage: sandboxd --listen ADDRESS [OPTIONS]
   --token-file FILE     Holds the token that every call but a health check must bring
   --connect SOCKET      Dials a controller's Unix socket, which is how sandboxctl starts it
   --workspace DIR       The folder that holds the work [default: the current folder, or /workspace if that is /]
+  --alias PATH          Replaces PATH with a symbolic link to the workspace
   --workdir DIR         Where relative paths start [default: the workspace]
   --user USER           NAME, UID, or either with :GROUP, for commands and file calls
   --shell SHELL         What runs scripts [default: bash, else sh]
@@ -30,6 +31,7 @@ pub(crate) struct Options {
     pub listen: Option<Address>,
     pub token_file: Option<PathBuf>,
     pub workspace: PathBuf,
+    pub alias: Option<PathBuf>,
     /// Relative to the workspace.
     pub workdir: PathBuf,
     pub user: Option<String>,
@@ -52,6 +54,7 @@ impl Options {
                 "--listen" => options.listen = Some(value()?.parse()?),
                 "--token-file" => options.token_file = Some(value()?.into()),
                 "--workspace" => options.workspace = value()?.into(),
+                "--alias" => options.alias = Some(value()?.into()),
                 "--workdir" => options.workdir = value()?.into(),
                 "--user" => options.user = Some(value()?.into()),
                 "--shell" => options.shell = Some(value()?.into()),

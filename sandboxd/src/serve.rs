@@ -15,6 +15,7 @@ use sandboxd_proto::{
         archive_service_server::ArchiveServiceServer,
         daemon_service_server::{DaemonService, DaemonServiceServer},
         file_service_server::FileServiceServer,
+        guard_service_server::GuardServiceServer,
         language_service_server::LanguageServiceServer,
         notebook_service_server::NotebookServiceServer,
         process_service_server::ProcessServiceServer,
@@ -30,6 +31,7 @@ use tonic::{Request, Response, Status, service::Routes};
 use crate::{
     blocking,
     files::Files,
+    guard::Guard,
     listen::Door,
     lock,
     lsp::Languages,
@@ -50,18 +52,29 @@ static DEADLINE: Mutex<Option<Instant>> = Mutex::new(None);
 pub(crate) fn run(options: Options) -> Result<()> {
     process::become_init()?;
     let door = options.listen.clone().map(|address| Door::bind(address, &options)).transpose()?;
-    let surroundings = Surroundings::prepare(&options).map(Arc::new);
+    let mut surroundings = Surroundings::prepare(&options).map(Arc::new);
     // Changing user resets this, so it comes after.
     nix::sys::prctl::set_dumpable(false).map_err(|error| Failure::io("protect the daemon", error))?;
+    let mut guard = None;
+    if let Ok(prepared) = &surroundings
+        && options.shared_workspace
+        && door.is_none()
+    {
+        match Guard::start(&prepared.workspace) {
+            Ok(started) => guard = Some(started),
+            Err(failure) => surroundings = Err(failure),
+        }
+    }
     blocking::start();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     runtime.map_err(|error| Failure::io("start the daemon", error))?.block_on(async {
         if let Some(door) = door {
             let flaw = surroundings.clone()?.flaw.clone();
-            return if let Some(flaw) = flaw { Err(flaw) } else { door.serve(routes(surroundings)).await };
+            return if let Some(flaw) = flaw { Err(flaw) } else { door.serve(routes(surroundings, None)).await };
         }
         // One that could not set itself up ends once it has said so, and the next one tries afresh.
-        let (once, routes) = (options.exit_on_disconnect || surroundings.is_err(), routes(surroundings));
+        let once = options.exit_on_disconnect || surroundings.is_err();
+        let routes = routes(surroundings, guard);
         if once {
             if let Ok(Some(stream)) = time::timeout(FIRST_CONNECTION, dial(&options.connect)).await {
                 transport::serve(stream, routes).await;
@@ -96,9 +109,13 @@ async fn dial(socket: &Path) -> Option<UnixStream> {
     }
 }
 
-fn routes(surroundings: Result<Arc<Surroundings>>) -> Routes {
-    let routes = Routes::new(DaemonServiceServer::new(Greeter(surroundings.clone())));
+fn routes(surroundings: Result<Arc<Surroundings>>, guard: Option<Arc<Guard>>) -> Routes {
+    let greeter = Greeter { surroundings: surroundings.clone(), guards_workspace: guard.is_some() };
+    let mut routes = Routes::new(DaemonServiceServer::new(greeter));
     let Ok(around) = surroundings else { return routes.prepare() };
+    if let Some(guard) = guard {
+        routes = routes.add_service(GuardServiceServer::from_arc(guard).max_decoding_message_size(MAX_REQUEST));
+    }
     routes
         .add_service(ProcessServiceServer::new(Processes::new(around.clone())).max_decoding_message_size(MAX_REQUEST))
         .add_service(FileServiceServer::new(Files(around.clone())).max_decoding_message_size(MAX_REQUEST))
@@ -112,17 +129,21 @@ fn routes(surroundings: Result<Arc<Surroundings>>) -> Routes {
 }
 
 /// A daemon that could not set itself up still connects, so that the controller can say why.
-struct Greeter(Result<Arc<Surroundings>>);
+struct Greeter {
+    surroundings: Result<Arc<Surroundings>>,
+    guards_workspace: bool,
+}
 
 #[tonic::async_trait]
 impl DaemonService for Greeter {
     async fn hello(&self, request: Request<HelloRequest>) -> Result<Response<HelloResponse>, Status> {
-        let around = self.0.clone()?;
+        let around = self.surroundings.clone()?;
         if let Some(flaw) = around.flaw.clone().filter(|_| request.get_ref().strict) {
             return Err(flaw.into());
         }
         Ok(Response::new(HelloResponse {
             protocol_version: PROTOCOL_VERSION,
+            guards_workspace: self.guards_workspace,
             user: around.user.label(),
             workdir: around.workdir.to_string_lossy().into_owned(),
             home: around.absolute("~").to_string_lossy().into_owned(),

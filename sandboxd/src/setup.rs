@@ -44,6 +44,9 @@ impl Surroundings {
         if own.is_root() {
             open_up_tmp();
             provide(&options.workspace, &user).map_err(|error| unusable(&options.workspace, error))?;
+            if let Some(alias) = &options.alias {
+                link_to_workspace(alias, &options.workspace).map_err(|error| unusable(alias, error))?;
+            }
             if !options.shared_workspace {
                 // If this fails, so does the user's own attempt below.
                 let _ = provide(&workdir, &user);
@@ -99,6 +102,24 @@ fn provide(folder: &Path, user: &User) -> io::Result<()> {
         std::os::unix::fs::fchown(opened, Some(user.uid), Some(user.gid))?;
     }
     Ok(())
+}
+
+/// Replaces the image's own folder at `alias`, as a mount there would have hidden it.
+fn link_to_workspace(alias: &Path, workspace: &Path) -> io::Result<()> {
+    let Some(parent) = alias.parent() else { return Err(io::ErrorKind::InvalidInput.into()) };
+    fs::create_dir_all(parent)?;
+    // Through a link in the image, the alias could be part of the mounted folder, which must never be deleted.
+    let alias = fs::canonicalize(parent)?.join(alias.file_name().unwrap_or_default());
+    let real_workspace = fs::canonicalize(workspace)?;
+    if alias.starts_with(&real_workspace) || real_workspace.starts_with(&alias) {
+        return Ok(());
+    }
+    match fs::symlink_metadata(&alias) {
+        Ok(metadata) if metadata.is_dir() => sandboxd_archive::remove_tree(&alias)?,
+        Ok(_) => fs::remove_file(&alias)?,
+        Err(_) => {}
+    }
+    std::os::unix::fs::symlink(workspace, alias)
 }
 
 /// An image may have no `/tmp`. Where none can be made, the commands that need one say so themselves.

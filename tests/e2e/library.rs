@@ -120,7 +120,7 @@ async fn a_folder_is_mounted_and_the_callback_decides() {
 
     assert_eq!(
         (&*output.text, &*fs::read_to_string(folder.join("sub/b.txt")).unwrap()),
-        ("[redacted]", "Zoë /workspace/sub sh\n")
+        ("[redacted]", &*format!("Zoë {}/sub sh\n", folder.display()))
     );
     assert_eq!(reason(&tools, "bash", json!({"command": "rm a.txt"})).await, Some(Reason::Denied));
     tools.close().await.unwrap();

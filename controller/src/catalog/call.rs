@@ -158,6 +158,7 @@ impl<'a> Call<'a> {
             }
             (*resolved, places) = (Some(real.into()), daemon.places());
         }
+        places.mount_rules = self.context.sandbox.mount_rules();
         let mut ruling = conduct.tighten(policy.judge(tool, intent, &places));
         if self.entry.shown.is_some() {
             ruling.keep_asking();

@@ -189,7 +189,11 @@ impl Seat {
             Err(failure) if matches!(failure.reason, Reason::Denied | Reason::BlockedAddress) => {
                 Ok(Ruling::refusal(failure.message))
             }
-            intent => Ok(tool.conduct().tighten(policy.judge(&name, &intent?, &spec.places()))),
+            intent => {
+                let mut places = spec.places();
+                places.mount_rules = means.sandbox.as_ref().and_then(|sandbox| sandbox.mount_rules());
+                Ok(tool.conduct().tighten(policy.judge(&name, &intent?, &places)))
+            }
         }
     }
 }

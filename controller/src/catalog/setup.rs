@@ -21,6 +21,8 @@ pub(crate) struct Setup {
     /// A declared tool has an exposure of its own that needs cells.
     pub needs_cells: bool,
     pub mount: Option<PathBuf>,
+    /// The files of that folder that are shared by name.
+    pub share: Vec<String>,
     pub state: Option<PathBuf>,
     pub secrets: Vec<(String, SecretString)>,
     pub client: Option<reqwest::Client>,

@@ -322,15 +322,18 @@ pub(super) struct SandboxOptions {
     /// What runs without asking
     #[arg(long, value_parser = MODES)]
     pub mode: Option<String>,
-    /// Copy this folder in as the workspace, less what git ignores
+    /// Copy this folder in as the workspace, less what git ignores and untracked credential files
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, conflicts_with = "mount")]
     pub copy: Option<PathBuf>,
     /// Clone this repository as the workspace: a folder, an address, or OWNER/NAME on the profile's forge
     #[arg(long, value_name = "PATH_OR_URL", conflicts_with_all = ["copy", "mount"])]
     pub repo: Option<String>,
-    /// Share this folder as the workspace. Its .git is read-only
+    /// Share this folder as the workspace. Untracked credential files are hidden, and files that the host runs are read-only
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub mount: Option<PathBuf>,
+    /// Give it this credential or settings file of the --mount or --copy folder, such as .env. May be repeated
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::AnyPath)]
+    pub share: Vec<String>,
     /// Start with the files of this snapshot
     #[arg(long, value_name = "SNAPSHOT", conflicts_with_all = ["copy", "mount", "repo", "image", "backend", "pull"])]
     pub from: Option<String>,

@@ -14,7 +14,13 @@ use super::display;
 use crate::client::{Client, Target};
 
 /// Prints the address, and serves it until the sandbox is gone.
-pub(super) async fn forward(target: &Target, sandbox: String, port: u16, local_port: Option<u16>, _any_user: bool) -> Result<()> {
+pub(super) async fn forward(
+    target: &Target,
+    sandbox: String,
+    port: u16,
+    local_port: Option<u16>,
+    _any_user: bool,
+) -> Result<()> {
     let client = target.connect().await?;
     let sandbox =
         client.sandboxes().inspect(InspectRequest { sandbox }).await?.into_inner().sandbox.unwrap_or_default().id;

@@ -7,8 +7,11 @@ use std::{
     process::{Command, Stdio},
 };
 
-use super::{copy::Archive, display, git_index};
-use crate::git::without_credentials;
+use super::{copy::Archive, display};
+use crate::{
+    folder::{repository, safe_settings},
+    git::without_credentials,
+};
 
 /// What is copied as it is, besides the names that end in `_HEAD` or start with `sharedindex.`.
 const PLAIN: [&str; 12] = [
@@ -27,29 +30,6 @@ const PLAIN: [&str; 12] = [
 ];
 /// What may quote the address of a remote.
 const QUOTING: [&str; 5] = ["FETCH_HEAD", "MERGE_MSG", "logs", "rebase-apply", "rebase-merge"];
-/// Each section of the configuration that is kept, and its keys.
-const SETTINGS: [(&str, &[&str]); 7] = [
-    ("branch", &["merge", "rebase", "remote"]),
-    (
-        "core",
-        &[
-            "autocrlf",
-            "eol",
-            "filemode",
-            "ignorecase",
-            "logallrefupdates",
-            "repositoryformatversion",
-            "sparsecheckout",
-            "sparsecheckoutcone",
-            "symlinks",
-        ],
-    ),
-    ("extensions", &["objectformat", "partialclone", "refstorage"]),
-    ("index", &["sparse"]),
-    ("remote", &["fetch", "partialclonefilter", "promisor", "push", "pushurl", "url"]),
-    ("submodule", &["active", "url"]),
-    ("user", &["email", "name"]),
-];
 
 /// Packs the repository of the working tree `tree`, which travels as `name`, as a `.git` folder of its own.
 ///
@@ -64,37 +44,10 @@ pub(super) fn pack(archive: &mut Archive, tree: &Path, name: &Path, root: &Path)
     gather(Packing { archive, name: name.join(".git"), packed: HashSet::new() }, &own, &common, safe_settings)
 }
 
-/// Whether this is a git folder, whatever its name.
-pub(super) fn is_one(folder: &Path) -> bool {
-    folder.join("HEAD").is_file() && folder.join("objects").is_dir() && folder.join("refs").is_dir()
-}
-
 /// Packs a git folder that is no working tree's `.git`.
 pub(super) fn pack_bare(archive: &mut Archive, folder: &Path, name: &Path) -> io::Result<()> {
     let bare = |config: &[u8]| [&safe_settings(config)[..], b"[core]\n\tbare = true\n"].concat();
     gather(Packing { archive, name: name.to_owned(), packed: HashSet::new() }, folder, folder, bare)
-}
-
-fn own_folder(tree: &Path) -> PathBuf {
-    pointed_to(&tree.join(".git"), "gitdir:").unwrap_or_else(|| tree.join(".git"))
-}
-
-/// The last value of a key in the configuration of a working tree's repository, in whichever section.
-pub(super) fn setting(tree: &Path, key: &str) -> Option<String> {
-    let own = own_folder(tree);
-    let config = pointed_to(&own.join("commondir"), "").unwrap_or(own).join("config");
-    let config = fs::read(Some(config).filter(|config| config.is_file())?).ok()?;
-    String::from_utf8_lossy(&config).lines().rev().find_map(|line| {
-        let (name, value) = without_comment(line).split_once('=')?;
-        name.trim().eq_ignore_ascii_case(key).then(|| value.trim().trim_matches('"').to_owned())
-    })
-}
-
-/// The files that the repository of a working tree tracks.
-pub(super) fn tracked(tree: &Path) -> Vec<PathBuf> {
-    let own = own_folder(tree);
-    let hash_bytes = if setting(tree, "objectformat").as_deref() == Some("sha256") { 32 } else { 20 };
-    git_index::tracked(&own, hash_bytes).into_iter().map(|path| tree.join(path)).collect()
 }
 
 fn gather(mut packing: Packing<'_>, own: &Path, common: &Path, settings: Rewrite) -> io::Result<()> {
@@ -151,8 +104,7 @@ fn locate(tree: &Path, root: &Path) -> Option<PathBuf> {
 
 /// The path that a file holds, which may be relative to its folder.
 fn pointed_to(file: &Path, prefix: &str) -> Option<PathBuf> {
-    let text = fs::read_to_string(Some(file).filter(|file| file.is_file())?).ok()?;
-    file.parent()?.join(text.strip_prefix(prefix)?.trim()).canonicalize().ok()
+    repository::named_in(file, prefix)?.canonicalize().ok()
 }
 
 type Rewrite = fn(&[u8]) -> Vec<u8>;
@@ -186,55 +138,5 @@ impl Packing<'_> {
             self.add(&child.path(), &part.join(child.file_name()), rewrite)?;
         }
         Ok(())
-    }
-}
-
-fn safe_settings(config: &[u8]) -> Vec<u8> {
-    let (config, mut kept, mut keys) = (encoding_rs::UTF_8.decode(config).0, String::new(), &[][..]);
-    let word = |text: &str| text.split(|c: char| !c.is_ascii_alphanumeric()).next().unwrap_or_default().to_lowercase();
-    for line in config.replace("\r\n", "\n").replace("\\\n", "").lines() {
-        let mut line = without_comment(line).trim();
-        if let Some(header) = line.strip_prefix('[') {
-            let end = header.find("\"]").map(|quote| quote + 1).or(header.find(']')).map_or(line.len(), |end| end + 2);
-            keys = SETTINGS.iter().find(|(section, _)| *section == word(header)).map_or(&[], |(_, keys)| keys);
-            if !keys.is_empty() {
-                kept += &format!("{}\n", &line[..end]);
-            }
-            line = line[end..].trim();
-        }
-        if keys.contains(&word(line).as_str()) {
-            kept += &format!("\t{line}\n");
-        }
-    }
-    without_credentials(kept.as_bytes())
-}
-
-fn without_comment(line: &str) -> &str {
-    let (mut quoted, mut escaped) = (false, false);
-    let starts_comment = |character| {
-        quoted ^= character == '"' && !escaped;
-        escaped = character == '\\' && !escaped;
-        !quoted && matches!(character, '#' | ';')
-    };
-    line.split(starts_comment).next().unwrap_or(line)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn no_form_of_credential_survives_in_the_configuration() {
-        let config = "\u{feff}[core]\r\n\tfilemode = true # SECRET\r\n\tsshCommand = ssh -i SECRET\r\n\
-            [remote \"origin\"] url = https://user:S@EC/RET@git.example.com/a.git?token=SECRET\n\
-            \tpushurl = HTTPS://SEC\\\nRET@git.example.com:3000/a.git\n\tproxy = SECRET\n\
-            [remote \"ssh\"]\n\turl = ssh://git:SECRET@git.example.com/a.git\n\tpushurl = git@git.example.com:a.git\n\
-            [http]\n\textraheader = Authorization: SECRET\n[url \"https://SECRET@git.example.com/\"]\n\tinsteadOf = x\n\
-            ;[remote \"old\"] url = SECRET\n[credential]\n\thelper = !echo SECRET\n[user]\n\tname = \"A # B\"\n";
-        let expected = "[core]\n\tfilemode = true\n\
-            [remote \"origin\"]\n\turl = https://git.example.com/a.git\n\tpushurl = HTTPS://git.example.com:3000/a.git\n\
-            [remote \"ssh\"]\n\turl = ssh://git@git.example.com/a.git\n\tpushurl = git@git.example.com:a.git\n\
-            [user]\n\tname = \"A # B\"\n";
-        assert_eq!(String::from_utf8(safe_settings(config.as_bytes())).unwrap(), expected);
     }
 }

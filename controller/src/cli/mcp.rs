@@ -141,6 +141,7 @@ fn shape(options: &SandboxOptions) -> Vec<(String, serde_json::Value)> {
         "read_only_root": read_only_root, "copy": copy, "repo": repo, "mount": mount, "from": from, "workdir": workdir,
         "user": user, "env": env, "allow_host": hosts, "lsp": languages, "cpus": options.cpus,
         "memory": options.memory.map(|size| size.0), "pids": options.pids, "memory_scope": options.memory_scope,
+        "share": BTreeSet::from_iter(&options.share),
     });
     let given = all
         .as_object()

@@ -12,7 +12,6 @@ mod doctor;
 mod exec;
 mod forward;
 mod git_folder;
-mod git_index;
 mod history;
 mod image_check;
 mod images;

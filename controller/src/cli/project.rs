@@ -1,4 +1,4 @@
-//! What `--copy` sends of a folder: all that git does not ignore, and its repositories without their credentials.
+//! What `--copy` sends of a folder: all that git does not ignore, less credential files and the credentials in `.git`.
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -10,20 +10,24 @@ use std::{
 use ignore::WalkBuilder;
 use sandboxd_proto::{Failure, Reason, Result};
 
-use super::{copy::Archive, display, git_folder};
-use crate::home::{self, Home};
-
-/// Where git's `store` helper keeps passwords.
-const CREDENTIAL_FILE: &str = ".git-credentials";
+use super::{copy::Archive, git_folder};
+use crate::{
+    folder::{self, Survey, repository},
+    home::{self, Home},
+};
 
 pub(super) struct Project {
     root: PathBuf,
     /// The controller's own files, which may lie inside the folder.
     private: Vec<PathBuf>,
+    /// The untracked credential files, which stay behind. They are relative to the folder.
+    pub withheld: BTreeSet<PathBuf>,
+    /// The files that the operator has shared by name. They are copied even if git ignores them.
+    shared: Vec<PathBuf>,
 }
 
 impl Project {
-    pub(super) fn open(folder: &Path, home: &Home) -> Result<Self> {
+    pub(super) fn open(folder: &Path, share: &[String], home: &Home) -> Result<Self> {
         let root = fs::canonicalize(folder).and_then(|root| fs::read_dir(&root).map(|_| root)).map_err(|error| {
             let message = Failure::io(format_args!("copy {}", folder.display()), error).message;
             Reason::Setup.because(message).hint("--copy takes a folder; `sandboxctl cp` copies single files")
@@ -39,21 +43,27 @@ impl Project {
                 .because(format!("cannot copy {}: it is part of the controller's state", root.display()))
                 .hint("use `sandboxctl cp`"));
         }
-        Ok(Self { root, private })
+        folder::refuse_credential_store(&root, "copy")?;
+        let shared = share.iter().map(|path| folder::shared_path(path.as_ref(), &root)).collect::<Result<Vec<_>>>()?;
+        let survey =
+            Survey::once(&root).map_err(|error| Failure::io(format_args!("copy {}", root.display()), error))?;
+        let mut withheld = folder::untracked_credentials(&survey.root, &survey.found(), &shared);
+        withheld.retain(|path| !private.iter().any(|own| root.join(path).starts_with(own)));
+        Ok(Self { root, private, withheld, shared })
     }
 
     pub(super) fn pack(&self, archive: &mut Archive) -> io::Result<()> {
-        if git_folder::is_one(&self.root) {
+        if repository::is_git_folder(&self.root) {
             return git_folder::pack_bare(archive, &self.root, ".".as_ref());
         }
-        let enclosing = self.root.ancestors().find(|folder| folder.join(".git").exists());
+        let enclosing = repository::enclosing_tree(&self.root);
         let mut walk = WalkBuilder::new(&self.root);
         walk.hidden(false)
             .ignore(false)
             .require_git(enclosing.is_some())
             .parents(enclosing.is_some())
             .current_dir(&self.root);
-        if let Some((tree, file)) = enclosing.and_then(|tree| Some((tree, git_folder::setting(tree, "excludesfile")?)))
+        if let Some((tree, file)) = enclosing.and_then(|tree| Some((tree, repository::setting(tree, "excludesfile")?)))
         {
             let in_home = file.strip_prefix("~/").and_then(|inside| Some(std::env::home_dir()?.join(inside)));
             // Git passes over one that is missing.
@@ -62,7 +72,8 @@ impl Project {
         let (private, (found, bare)) = (self.private.clone(), mpsc::channel());
         walk.filter_entry(move |entry| {
             let wanted = entry.file_name() != ".git" && !private.iter().any(|own| own == entry.path());
-            let is_bare = || entry.file_type().is_some_and(|kind| kind.is_dir()) && git_folder::is_one(entry.path());
+            let is_bare =
+                || entry.file_type().is_some_and(|kind| kind.is_dir()) && repository::is_git_folder(entry.path());
             wanted && !(is_bare() && found.send(entry.path().to_owned()).is_ok())
         });
         let (mut packed, mut trees) = (HashSet::new(), BTreeSet::from_iter(enclosing.map(Path::to_owned)));
@@ -76,8 +87,9 @@ impl Project {
             }
             packed.insert(path);
         }
-        // Git does not ignore what it tracks.
-        for path in trees.iter().flat_map(|tree| git_folder::tracked(tree)) {
+        // Ignore rules hold neither for what git tracks nor for what the operator shares.
+        let tracked = trees.iter().flat_map(|tree| repository::tracked(tree));
+        for path in tracked.chain(self.shared_files()) {
             if !packed.contains(&path) && self.holds(&path) {
                 self.add(archive, &path)?;
                 packed.insert(path);
@@ -86,6 +98,12 @@ impl Project {
         // One that is tracked, as a test's fixture may be, has just been packed as it is.
         let untracked = bare.try_iter().filter(|folder| !packed.contains(&folder.join("HEAD")));
         untracked.into_iter().try_for_each(|folder| git_folder::pack_bare(archive, &folder, &self.name(&folder)))
+    }
+
+    fn shared_files(&self) -> impl Iterator<Item = PathBuf> {
+        let walks =
+            self.shared.iter().map(|path| WalkBuilder::new(self.root.join(path)).standard_filters(false).build());
+        walks.flatten().flatten().map(ignore::DirEntry::into_path)
     }
 
     /// Whether a path from an index is really one of the project's files.
@@ -98,8 +116,7 @@ impl Project {
 
     /// Returns whether it is a folder.
     fn add(&self, archive: &mut Archive, path: &Path) -> io::Result<bool> {
-        if path.ends_with(CREDENTIAL_FILE) {
-            display::tell(&format!("Left out {}, which holds credentials", path.display()));
+        if path.strip_prefix(&self.root).is_ok_and(|relative| self.withheld.contains(relative)) {
             return Ok(false);
         }
         Ok(archive.entry(path, &self.name(path))?.is_dir())

@@ -1,10 +1,11 @@
 //! `create`, `ls`, `inspect`, `update`, `renew`, `rm` and `prune`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{create_response::Event, *},
+    host_files::names,
 };
 use serde_json::{Value, json};
 use tonic::Streaming;
@@ -35,7 +36,8 @@ pub(super) async fn create(
     rest: CreateRequest,
     show: &(dyn Fn(Progress) + Sync),
 ) -> Result<Created> {
-    let project = options.copy.as_deref().map(|folder| Project::open(folder, &Home::from_env()?)).transpose()?;
+    let open_project = |folder| Project::open(folder, &options.share, &Home::from_env()?);
+    let project = options.copy.as_deref().map(open_project).transpose()?;
     let repo = options.repo.map(repository).transpose()?;
     if !client.is_local && (options.mount.is_some() || repo.as_ref().is_some_and(|repo| repo.starts_with('/'))) {
         return Err(Reason::InvalidInput
@@ -50,6 +52,7 @@ pub(super) async fn create(
         pull: options.pull,
         mode: options.mode,
         mount: options.mount.as_deref().map(absolute).transpose()?,
+        share: if project.is_some() { Vec::new() } else { options.share },
         working_directory: options.workdir,
         user: options.user,
         env: options.env.into_iter().collect(),
@@ -75,7 +78,9 @@ pub(super) async fn create(
         let action = "note: the workspace ends with the pod; `kubernetes.storage_class` puts it on a claim".into();
         show(Progress { action, announcement: true, ..Default::default() });
     }
+    report_withheld(sandbox.withheld.iter().map(Path::new));
     if let Some(project) = project.filter(|_| !existed) {
+        report_withheld(project.withheld.iter().map(PathBuf::as_path));
         let copied =
             copy::upload(client, &sandbox.id, ".", sandbox.workspace(), move |packer| project.pack(packer)).await;
         if let Err(failure) = copied {
@@ -85,6 +90,24 @@ pub(super) async fn create(
         client.sandboxes().keep(KeepRequest { sandbox: sandbox.id.clone() }).await?;
     }
     Ok(Created { id: sandbox.id, _stream: stream })
+}
+
+/// Names the files of a shared folder that the sandbox does not get.
+fn report_withheld<'a>(paths: impl Iterator<Item = &'a Path>) {
+    const MAX_NAMED: usize = 20;
+    let list = |paths: &[&Path]| {
+        let names: Vec<_> = paths.iter().take(MAX_NAMED).map(|path| path.display().to_string()).collect();
+        let rest =
+            if paths.len() > MAX_NAMED { format!(" and {} more", paths.len() - MAX_NAMED) } else { String::new() };
+        names.join(", ") + &rest
+    };
+    let (in_git, files): (Vec<_>, Vec<_>) = paths.partition(|path| path.iter().any(names::is_dot_git));
+    if !files.is_empty() {
+        display::tell(&format!("Withheld from the sandbox: {}. To share one, add --share PATH.", list(&files)));
+    }
+    if !in_git.is_empty() {
+        display::tell(&format!("Withheld from the sandbox: anything that may be a credential in {}.", list(&in_git)));
+    }
 }
 
 pub(super) fn options_with_id() -> Failure {
@@ -212,6 +235,7 @@ fn facts(sandbox: &Sandbox) -> Value {
         "workspace": sandbox.workspace,
         "working_directory": sandbox.working_directory,
         "mount": sandbox.mount,
+        "withheld": sandbox.withheld,
         "user": sandbox.user,
         "memory": sandbox.memory,
         "cpus": sandbox.cpus,

@@ -68,8 +68,14 @@ impl Session {
             controller.vault.of(DEFAULT_TEAM)?.lend(&name, value)?;
         }
         let mount = setup.mount.map(|folder| folder.to_string_lossy().into_owned());
-        let request =
-            CreateRequest { profile: name, mount, ephemeral: true, host_env: host_env(), ..Default::default() };
+        let request = CreateRequest {
+            profile: name,
+            mount,
+            share: setup.share,
+            ephemeral: true,
+            host_env: host_env(),
+            ..Default::default()
+        };
         let (who, progress) = (Who::owner(), Reporter::new(|_| {}));
         // Unoptimized, these futures would fill a small thread's stack.
         let made = Box::pin(controller.create(&who, (request, Some(profile)), &progress, std::future::pending)).await?;

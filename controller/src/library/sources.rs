@@ -10,14 +10,25 @@ use crate::{
     declared::{Shelf, Switched},
 };
 
-/// The workspace tools, on a folder of this machine. It is mounted in a `local` sandbox, with its `.git` read-only.
+/// The workspace tools, on a folder of this machine. It is mounted in a `local` sandbox, as by `--mount`: untracked
+/// credential files are withheld, and files that the host runs are protected.
 #[derive(Clone, Debug)]
-pub struct WorkspaceTools(PathBuf);
+pub struct WorkspaceTools {
+    folder: PathBuf,
+    shared: Vec<String>,
+}
 
 impl WorkspaceTools {
     /// A relative path is taken from the current directory.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
-        Self(folder.into())
+        Self { folder: folder.into(), shared: Vec::new() }
+    }
+
+    /// Lets the tools read and change one credential or settings file, such as `.env`. The path is relative to the folder.
+    #[must_use]
+    pub fn share(mut self, path: impl Into<String>) -> Self {
+        self.shared.push(path.into());
+        self
     }
 }
 
@@ -27,8 +38,11 @@ impl ToolSource for WorkspaceTools {
     }
 
     fn install(self, mut builder: ToolsBuilder) -> ToolsBuilder {
-        let Ok(folder) = std::path::absolute(self.0) else { return builder.refuse(ToolsBuildError::EmptyDirectory) };
+        let Ok(folder) = std::path::absolute(self.folder) else {
+            return builder.refuse(ToolsBuildError::EmptyDirectory);
+        };
         builder.setup.mount = Some(folder);
+        builder.setup.share = self.shared;
         builder.workspace(true)
     }
 }

@@ -5,6 +5,7 @@
 //! make. So a path that skips policy does not compile, and what was approved is what runs.
 
 mod commands;
+mod mounted;
 mod paths;
 mod permit;
 mod rule;
@@ -158,18 +159,22 @@ impl Policy {
 
     /// Absolute globs of the files that a search of `subject` must not open. It cannot ask about each.
     pub(crate) fn withheld(&self, subject: &Subject, places: &Places) -> Vec<String> {
+        let start = match subject {
+            Subject::Path(given, resolved) => places.real(given, resolved),
+            _ => PathBuf::new(),
+        };
         let unanswered =
             self.layers().flat_map(|policy| &*policy.ask).filter(|rule| !rule.catches("grep", subject, None, places));
         self.layers()
             .flat_map(|policy| &*policy.deny)
             .chain(unanswered)
             .filter_map(|rule| rule.path_for("grep"))
-            .map(|pattern| pattern.absolute(places))
+            .flat_map(|pattern| pattern.absolute(&start, places))
             .collect()
     }
 
     pub(crate) fn judge(&self, tool: &str, intent: &Intent, places: &Places) -> Ruling {
-        let own = self.judge_alone(tool, intent, places);
+        let own = mounted::tighten(self.judge_alone(tool, intent, places), intent, places);
         if !self.is_fixed {
             return own;
         }

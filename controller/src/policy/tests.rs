@@ -18,7 +18,8 @@ fn judge(policy: &Policy, tool: &str, subject: Subject) -> Ruling {
         "edit" | "write" => Effect::Edit,
         _ => Effect::Execute,
     };
-    let places = Places { workspace: "/work".into(), workdir: "/work".into(), home: "/home/me".into() };
+    let places =
+        Places { workspace: "/work".into(), workdir: "/work".into(), home: "/home/me".into(), ..Places::default() };
     policy.judge(tool, &Intent { effect, subject, summary: String::new() }, &places)
 }
 

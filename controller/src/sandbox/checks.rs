@@ -162,6 +162,9 @@ impl Wanted {
                 "name no user, or use --copy",
             ));
         }
+        if self.mount.is_none() && !self.share.is_empty() {
+            return Err(self.refuse("share", "there is no folder to share a file of", "add --mount or --copy"));
+        }
         self.check_backend()
     }
 

@@ -1,16 +1,17 @@
 //! A connection to a sandbox's daemon. All that comes back on it is untrusted, and no call has a deadline of its own.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use sandboxd_proto::{
     PROTOCOL_VERSION, Reason, Result,
     daemon::{
-        CarryRequest, FreezeRequest, HelloRequest, HelloResponse, ListProcessesRequest, ListProcessesResponse,
-        ListRequest, ListResponse, ReadRequest, SendRequest, SendResponse, SetDeadlineRequest, Target, WriteRequest,
-        WriteResponse, archive_service_client::ArchiveServiceClient, carry_request::Step,
-        daemon_service_client::DaemonServiceClient, file_service_client::FileServiceClient,
+        CarryRequest, FreezeRequest, HelloRequest, HelloResponse, ListOwnFilesRequest, ListOwnFilesResponse,
+        ListProcessesRequest, ListProcessesResponse, ListRequest, ListResponse, ReadRequest, SendRequest, SendResponse,
+        SetDeadlineRequest, SetRulesRequest, Target, WriteRequest, WriteResponse,
+        archive_service_client::ArchiveServiceClient, carry_request::Step, daemon_service_client::DaemonServiceClient,
+        file_service_client::FileServiceClient, guard_service_client::GuardServiceClient,
         language_service_client::LanguageServiceClient, notebook_service_client::NotebookServiceClient,
         process_service_client::ProcessServiceClient, repo_service_client::RepoServiceClient,
         search_service_client::SearchServiceClient, tunnel_service_client::TunnelServiceClient,
@@ -43,6 +44,8 @@ pub(crate) struct Daemon {
     pub facts: Arc<HelloResponse>,
     /// For a stream that can drop while the daemon lives. It is cancelled then.
     pub(super) cut: Option<CancellationToken>,
+    /// The other spelling of the workspace, which path rules also match.
+    pub(super) workspace_alias: Option<Arc<Path>>,
 }
 
 impl Daemon {
@@ -51,7 +54,7 @@ impl Daemon {
     }
 
     pub(super) async fn greet_on(channel: Channel) -> Result<Self> {
-        let unknown = Self { channel, facts: Arc::default(), cut: None };
+        let unknown = Self { channel, facts: Arc::default(), cut: None, workspace_alias: None };
         let facts = unknown.hello(false).await?;
         if facts.protocol_version != PROTOCOL_VERSION {
             let theirs = facts.protocol_version;
@@ -81,6 +84,15 @@ impl Daemon {
         promptly(self.itself().freeze(request)).await.map(drop)
     }
 
+    pub(super) async fn set_guard_rules(&self, rules: SetRulesRequest) -> Result<()> {
+        promptly(GuardServiceClient::new(self.channel.clone()).set_rules(rules)).await.map(drop)
+    }
+
+    pub(super) async fn list_own_files(&self) -> Result<ListOwnFilesResponse> {
+        let mut guard = GuardServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_PIECE);
+        promptly(guard.list_own_files(ListOwnFilesRequest {})).await
+    }
+
     fn itself(&self) -> DaemonServiceClient<Channel> {
         DaemonServiceClient::new(self.channel.clone())
     }
@@ -91,7 +103,13 @@ impl Daemon {
 
     pub(crate) fn places(&self) -> Places {
         let HelloResponse { workspace, workdir, home, .. } = &*self.facts;
-        Places { workspace: workspace.into(), workdir: workdir.into(), home: home.into() }
+        Places {
+            workspace: workspace.into(),
+            workspace_alias: self.workspace_alias.as_deref().map(Path::to_owned),
+            workdir: workdir.into(),
+            home: home.into(),
+            mount_rules: None,
+        }
     }
 
     pub(crate) fn processes(&self) -> ProcessServiceClient<Channel> {

@@ -87,6 +87,7 @@ impl Sandbox {
             workspace: shown(&spec.workspace),
             working_directory: shown(&spec.working_directory),
             mount: spec.mount.as_ref().and_then(|mount| shown(&mount.path)),
+            withheld: self.withheld().keys().map(|path| path.to_string_lossy().into_owned()).collect(),
             user: spec.user.clone(),
             memory: spec.memory,
             cpus: spec.cpus,

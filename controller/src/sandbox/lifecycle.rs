@@ -27,6 +27,7 @@ use super::{
     kubernetes,
     lifetimes::{Life, Usage},
     local,
+    mounted::Protection,
     snapshots::Snapshot,
     spec,
 };
@@ -76,6 +77,7 @@ pub(crate) struct Sandbox {
     pub(super) updating: Mutex<()>,
     /// What has befallen it between calls, for the next one to say.
     pub news: Mutex<Option<String>>,
+    pub(super) protection: Protection,
     ready: AtomicBool,
     is_given_up: AtomicBool,
     pub(super) daemon: Mutex<Option<Daemon>>,
@@ -99,6 +101,7 @@ impl Sandbox {
             writes: Default::default(),
             updating: Mutex::default(),
             news: Mutex::default(),
+            protection: Protection::default(),
             id: row.id.clone(),
             name: row.name.clone(),
             created_ms: row.created_ms,
@@ -134,10 +137,11 @@ impl Sandbox {
         spec
     }
 
-    /// Connects to a sandbox that cannot wait for its next use: one that has a way out, or a deadline to be told of.
+    /// Connects to a sandbox that cannot wait for its next use: one that has a way out, a deadline to be told of, or a
+    /// mounted folder to watch.
     pub(super) async fn adopt(self: Arc<Self>) {
         let has_deadline = self.life.borrow().deadline().is_some();
-        if (self.gateway.is_open() || has_deadline)
+        if (self.gateway.is_open() || has_deadline || self.spec.mount.is_some())
             && let Err(failure) = self.running_daemon().await
         {
             tracing::warn!("sandbox {} is not connected until its next use: {}", self.id, failure.message);
@@ -214,6 +218,7 @@ impl Sandbox {
     /// For looking at its files.
     pub(crate) async fn daemon_even_if_paused(self: &Arc<Self>) -> Result<Daemon> {
         if let Some(daemon) = self.connected() {
+            self.protect_mount(&daemon).await?;
             return Ok(daemon);
         }
         // A task of its own, so that a caller that gives up leaves no start half done.
@@ -236,6 +241,20 @@ impl Sandbox {
         if let Some(daemon) = self.connected() {
             return Ok(daemon);
         }
+        let mut daemon = self.reach_daemon().await?;
+        // A daemon that an earlier release started has no guard, so it is replaced.
+        if self.spec.mount.is_some() && !daemon.facts.guards_workspace {
+            self.kill_daemon().await;
+            daemon = self.reach_daemon().await?;
+        }
+        if self.life.borrow().has_had_deadline {
+            self.tell_deadline(&daemon).await?;
+        }
+        self.welcome(daemon).await
+    }
+
+    /// Connects to the daemon that runs, or starts one.
+    async fn reach_daemon(self: &Arc<Self>) -> Result<Daemon> {
         let started = async {
             match &self.spec.backend {
                 Backend::Local(settings) => local::connect(self, settings).await,
@@ -253,20 +272,21 @@ impl Sandbox {
         let silent = || Reason::TimedOut.because(format!("the daemon of {} did not connect", self.name));
         // A pod's own waits end sooner, with the cluster's words.
         let patience = if matches!(self.spec.backend, Backend::Kubernetes(_)) { 3 * kubernetes::START } else { START };
-        let daemon = match tokio::time::timeout(patience, started).await.unwrap_or_else(|_| Err(silent())) {
+        match tokio::time::timeout(patience, started).await.unwrap_or_else(|_| Err(silent())) {
             Err(failure) if failure.reason == Reason::TimedOut => {
                 self.kill_daemon().await;
-                return Err(failure.hint("try again, or run `sandboxctl doctor`"));
+                Err(failure.hint("try again, or run `sandboxctl doctor`"))
             }
-            daemon => daemon?,
-        };
-        if self.life.borrow().has_had_deadline {
-            self.tell_deadline(&daemon).await?;
+            reached => reached,
         }
-        self.welcome(daemon).await
     }
 
-    async fn welcome(self: &Arc<Self>, daemon: Daemon) -> Result<Daemon> {
+    async fn welcome(self: &Arc<Self>, mut daemon: Daemon) -> Result<Daemon> {
+        daemon.workspace_alias = self.spec.workspace_alias.as_deref().map(Arc::from);
+        if let Err(failure) = self.protect_mount(&daemon).await {
+            self.kill_daemon().await;
+            return Err(failure);
+        }
         self.gateway.open(&daemon).await?;
         // Commands must find it there. A failure shows at `create`, and at each use of it.
         if self.spec.options.computer && self.refuse_if_paused().is_ok() {

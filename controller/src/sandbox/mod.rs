@@ -18,9 +18,9 @@ mod kubernetes;
 mod lifecycle;
 mod lifetimes;
 mod local;
+mod mounted;
 mod pool;
 mod program;
-mod remount;
 mod requirements;
 mod rights;
 mod shared;
@@ -47,6 +47,7 @@ pub(crate) use self::{
     lifecycle::Sandbox,
     lifetimes::InUse,
     local::{apparmor_advice, restricted_by_apparmor},
+    mounted::HostFile,
     program::{Ran, Running, describe_exit, own_program},
     spec::{Backend, Spec},
     wanted::{host_env, parse_hosts},

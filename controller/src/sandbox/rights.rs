@@ -30,6 +30,7 @@ pub(super) fn check(who: &Who, request: &CreateRequest, profile: &Profile) -> Re
         pull,
         mode,
         mount,
+        share,
         user,
         memory,
         cpus,
@@ -42,7 +43,7 @@ pub(super) fn check(who: &Who, request: &CreateRequest, profile: &Profile) -> Re
     } = request;
     let is_on_forge = |repo: &String| profile.git.is_some() && !repo.starts_with('/') && !repo.contains(':');
     let of_host = [
-        ("mount a folder", mount.is_some()),
+        ("mount a folder", mount.is_some() || !share.is_empty()),
         ("clone from anywhere but the profile's forge", repo.as_ref().is_some_and(|repo| !is_on_forge(repo))),
         ("attach a daemon", attach.is_some()),
         ("set the configuration aside", name.as_deref() == Some(config::BUILT_IN)),

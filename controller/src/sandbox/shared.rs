@@ -4,14 +4,20 @@ use std::{
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
-use sandboxd_proto::{Failure, Reason, Result};
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    daemon::SetRulesRequest,
+    host_files::{Rules, names},
+};
 
 use super::{
     Host,
     spec::{Mount, Owner},
 };
+use crate::folder;
 
 /// The host's sockets, devices and processes live below these. A read-only mount does not stop a connection.
 const LIVE: [&str; 4] = ["/dev", "/proc", "/run", "/sys"];
@@ -50,18 +56,31 @@ pub(super) fn shareable(given: &Path, host: &Host) -> Result<PathBuf> {
 }
 
 /// Checks the folder of `--mount`.
-pub(super) fn mount(folder: &Path, host: &Host) -> Result<Mount> {
+pub(super) fn mount(folder: &Path, share: &[String], host: &Host) -> Result<Mount> {
     let path = shareable(folder, host)?;
     let metadata = fs::metadata(&path).ok().filter(fs::Metadata::is_dir).ok_or_else(|| {
         Reason::Setup
             .because(format!("cannot mount {}: it is not a folder", folder.display()))
             .hint("mount the folder that holds it")
     })?;
-    let mount = Mount { path, owner: Owner { uid: metadata.uid(), gid: metadata.gid() } };
+    folder::refuse_credential_store(&path, "mount")?;
+    if path.iter().any(names::is_dot_git) || folder::repository::is_git_folder(&path) {
+        return Err(Reason::Setup
+            .because(format!("cannot mount {}: it holds git's configuration or hooks", path.display()))
+            .hint("mount a working tree, or use --copy"));
+    }
+    let shared = share.iter().map(|given| folder::shared_path(given.as_ref(), &path)).collect::<Result<_>>()?;
+    let mount = Mount { path, owner: Owner { uid: metadata.uid(), gid: metadata.gid() }, shared };
     mount.repository().map(|_| mount)
 }
 
 impl Mount {
+    /// The rules that hold before the folder has been scanned.
+    pub(super) fn rules_by_name(&self) -> Arc<Rules> {
+        let shared_paths = self.shared.iter().map(|path| path.as_os_str().as_encoded_bytes().to_vec().into()).collect();
+        Arc::new(Rules::new(&SetRulesRequest { shared_paths, ..Default::default() }))
+    }
+
     fn holds_its_own_git_folder(&self, pointer: &Path) -> bool {
         let text = fs::read_to_string(pointer).unwrap_or_default();
         let folder = self.path.join(text.trim_start_matches("gitdir:").trim());

@@ -29,6 +29,9 @@ pub(crate) struct Spec {
     pub ephemeral: bool,
     pub backend: Backend,
     pub workspace: PathBuf,
+    /// A symbolic link to the workspace, at its usual place, where a mounted folder is at its own path.
+    #[serde(default)]
+    pub workspace_alias: Option<PathBuf>,
     pub working_directory: PathBuf,
     pub user: Option<String>,
     pub shell: Option<String>,
@@ -138,6 +141,9 @@ pub(crate) struct ClusterAddress {
 pub(crate) struct Mount {
     pub path: PathBuf,
     pub owner: Owner,
+    /// The credential and settings files that the operator has shared, relative to the folder.
+    #[serde(default)]
+    pub shared: Vec<PathBuf>,
 }
 
 /// Something of the host that is shown read-only.
@@ -214,7 +220,13 @@ impl Spec {
     /// As far as they are known without asking the daemon.
     pub(crate) fn places(&self) -> Places {
         let home = self.env.get("HOME").map_or(HOME, String::as_str);
-        Places { workspace: self.workspace.clone(), workdir: self.working_directory.clone(), home: home.into() }
+        Places {
+            workspace: self.workspace.clone(),
+            workspace_alias: self.workspace_alias.clone(),
+            workdir: self.working_directory.clone(),
+            home: home.into(),
+            mount_rules: None,
+        }
     }
 
     pub(super) fn image(&self) -> Option<&str> {
@@ -235,6 +247,7 @@ impl Spec {
         let (workspace, workdir) = (self.workspace.to_string_lossy(), self.working_directory.to_string_lossy());
         let mut words = vec![DAEMON, "--connect", SOCKET, "--workspace", &workspace, "--workdir", &workdir];
         words.extend(self.shell.iter().flat_map(|shell| ["--shell", shell]));
+        words.extend(self.mount.as_ref().map(|_| "--shared-workspace"));
         words.extend(self.ephemeral.then_some("--exit-on-disconnect"));
         words.into_iter().map(str::to_owned).collect()
     }

@@ -38,6 +38,8 @@ pub(super) struct Wanted {
     /// See `CreateRequest`.
     pub trial: bool,
     pub mount: Option<PathBuf>,
+    /// The files of that folder that the operator shares by name.
+    pub share: Vec<String>,
     /// The spec of the snapshot that it starts from.
     pub from: Option<Spec>,
     pub lifetimes: Lifetimes,
@@ -131,6 +133,7 @@ impl Wanted {
             ephemeral: request.ephemeral,
             backend: Backend::None,
             workspace: "/workspace".into(),
+            workspace_alias: None,
             working_directory: "/workspace".into(),
             user: settings.user.clone(),
             shell: settings.shell.clone(),
@@ -148,7 +151,7 @@ impl Wanted {
         };
         let (backend, mount) =
             (has_sandbox.then(|| settings.backend.unwrap_or(implied)), request.mount.map(PathBuf::from));
-        let CreateRequest { pull, host_env, attach: attachment, trial, .. } = request;
+        let CreateRequest { pull, host_env, attach: attachment, trial, share, .. } = request;
         let host_env = host_env_of(if who.owns_host { host_env } else { BTreeMap::new() });
         let Lifetimes { ttl_ms, idle_ms, lease_ms } = request.lifetimes.unwrap_or_default();
         let (ttl_ms, idle_ms) = (ttl_ms.or(settings.ttl.map(Span::ms)), idle_ms.or(settings.idle.map(Span::ms)));
@@ -160,6 +163,7 @@ impl Wanted {
             trial,
             backend,
             mount,
+            share,
             origins,
             spec,
             from: None,
@@ -191,7 +195,7 @@ impl Wanted {
 
     /// Lets the backend check the rest and fill in its part. An image is pulled here.
     pub(super) async fn settle(&self, id: &str, host: &Host, progress: &Reporter) -> Result<Spec> {
-        let mount = self.mount.as_deref().map(|folder| shared::mount(folder, host)).transpose()?;
+        let mount = self.mount.as_deref().map(|folder| shared::mount(folder, &self.share, host)).transpose()?;
         let spec = Spec { mount, ..self.spec.clone() };
         let secrets = host.vault.of(self.who.own_team())?;
         for (key, name) in spec.secrets() {

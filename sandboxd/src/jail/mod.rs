@@ -7,6 +7,7 @@
 
 mod mounts;
 mod namespaces;
+mod protect;
 
 use std::{
     convert::Infallible,
@@ -29,6 +30,7 @@ use sandboxd_proto::{
 };
 
 use self::mounts::Sources;
+pub(crate) use self::protect::protect;
 use crate::seccomp;
 
 pub(crate) fn start() -> Result<()> {

@@ -88,6 +88,8 @@ pub(super) fn build(jail: &Jail, sources: Sources) -> Result<()> {
             fs::create_dir_all(path.parent().unwrap_or(path))?;
             match (&node.kind, &source) {
                 (_, Some(source)) => attach(source, path),
+                // A link in the sandbox's own /tmp or home is still there from its last start.
+                (Some(Kind::Link(_)), _) if path.symlink_metadata().is_ok() => Ok(()),
                 (Some(Kind::Link(target)), _) => symlink(target, path),
                 (Some(Kind::File(content)), _) => fs::write(path, content),
                 _ => {

@@ -75,6 +75,7 @@ impl Fake {
                     shell: text("/bash"),
                     home: text("/w"),
                     workdir: text("/w"),
+                    guards_workspace: false,
                 }),
                 method => own_script.lock().unwrap()(method),
             };

@@ -29,7 +29,7 @@ pub(super) fn body(
     let mut command = spec.daemon_command();
     command.extend(spec.user.iter().flat_map(|user| ["--user".to_owned(), user.clone()]));
     command.extend(settings.home.as_ref().map(|_| "--keep-home".to_owned()));
-    command.extend(spec.mount.as_ref().map(|_| "--shared-workspace".to_owned()));
+    command.extend(spec.workspace_alias.iter().flat_map(|alias| ["--alias".to_owned(), alias.display().to_string()]));
     let memory = spec.memory.map(|bytes| bytes as i64);
     let small_log = HashMap::from([("max-size".to_owned(), "1m".to_owned())]);
     let host_config = HostConfig {

@@ -7,6 +7,7 @@ mod build;
 mod container;
 mod engine;
 mod image;
+mod protect;
 mod relay;
 mod saved;
 mod settle;
@@ -25,6 +26,7 @@ use self::engine::{Engine, status};
 pub(crate) use self::{build::Images, engine::probe};
 pub(super) use self::{
     engine::Engines,
+    protect::protect,
     saved::{remove_saved, restore, save},
     settle::settle,
 };
@@ -62,7 +64,10 @@ pub(super) async fn create(sandbox: &Sandbox, settings: &Container) -> Result<()
                 }
                 fs::remove_file(hosts).map_err(unwritable)?;
             }
-            created => return created.map(drop).map_err(|error| engine.failure("create the container", error)),
+            created => {
+                created.map_err(|error| engine.failure("create the container", error))?;
+                return protect::require_own_daemon(&engine, sandbox).await;
+            }
         }
     }
     create(true).await?.map(drop).map_err(|error| engine.failure("create the container", error))
@@ -82,6 +87,9 @@ pub(super) async fn connect(sandbox: &Sandbox, settings: &Container) -> Result<D
     loop {
         starts += 1;
         // Root in the container can have deleted the daemon, and a newer controller has a newer one.
+        if doorway.is_some() && starts == 1 && sandbox.spec.mount.is_some() {
+            sandbox.host.binary.link_into(&sandbox.run_folder()).map_err(unwritable)?;
+        }
         if doorway.is_none()
             && engine.client.inspect_container(&name, None).await.is_ok_and(|container| !is_running(&container))
         {
@@ -160,7 +168,7 @@ pub(super) async fn kill(sandbox: &Sandbox, settings: &Container) -> Result<()> 
         .map_err(|error| engine.failure("kill the container", error))
 }
 
-/// A container's mounts are fixed, so one that has none for `.git` would leave that writable.
+/// A container that was made with a mount for `.git` cannot start without one.
 pub(super) async fn stop_for_remount(sandbox: &Sandbox, settings: &Container) -> Result<()> {
     let (engine, name) = (sandbox.host.engines.get(&settings.engine).await?, container_name(sandbox));
     let found = engine
@@ -170,12 +178,10 @@ pub(super) async fn stop_for_remount(sandbox: &Sandbox, settings: &Container) ->
         .map_err(|error| engine.failure("look at the container", error))?;
     let git = sandbox.spec.workspace.join(".git");
     let guards_git = found.mounts.iter().flatten().any(|mount| mount.destination.as_deref() == git.to_str());
-    if sandbox.spec.mount.as_ref().map(|mount| mount.repository()).transpose()?.flatten().is_some() != guards_git {
+    let has_git = sandbox.spec.mount.as_ref().map(|mount| mount.repository()).transpose()?.flatten().is_some();
+    if guards_git && !has_git {
         return Err(Reason::Setup
-            .because(format!(
-                "the folder that {} mounts was replaced, and only one of the two has a .git",
-                sandbox.name
-            ))
+            .because(format!("the folder that {} mounts was replaced by one that has no .git", sandbox.name))
             .hint("put the old one back, or remove the sandbox"));
     }
     if is_running(&found) {
@@ -188,6 +194,9 @@ pub(super) async fn stop_for_remount(sandbox: &Sandbox, settings: &Container) ->
 /// Deletes the container with its volumes.
 pub(super) async fn remove(sandbox: &Sandbox, settings: &Container) -> Result<()> {
     let (engine, name) = (sandbox.host.engines.get(&settings.engine).await?, container_name(sandbox));
+    if sandbox.spec.mount.is_some() {
+        protect::remove_helper(&engine, sandbox).await;
+    }
     let give_up = time::Instant::now() + Duration::from_secs(60);
     loop {
         let options = RemoveContainerOptions { force: true, v: true, link: false };

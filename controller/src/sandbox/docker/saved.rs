@@ -7,6 +7,7 @@ use std::{
     fs::File,
     io::{Read, Write},
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
@@ -28,6 +29,7 @@ use super::{
 use crate::sandbox::{
     Host, Sandbox,
     lifecycle::unwritable,
+    mounted,
     snapshots::MAX_BYTES,
     spec::{Container, RUN, Saved},
 };
@@ -37,7 +39,12 @@ const LABEL: &str = "sandboxctl.snapshot";
 const PATIENCE: Duration = Duration::from_secs(3600);
 
 /// Makes `settings` those of a container that starts from the snapshot.
-pub(in crate::sandbox) async fn save(sandbox: &Sandbox, settings: &mut Container, id: &str, into: &Path) -> Result<()> {
+pub(in crate::sandbox) async fn save(
+    sandbox: &Arc<Sandbox>,
+    settings: &mut Container,
+    id: &str,
+    into: &Path,
+) -> Result<()> {
     let (engine, name) = (sandbox.host.engines.get(&settings.engine).await?, container_name(sandbox));
     let (client, cannot) = (patient(&engine), |error| engine.failure("copy the container", error));
     let mounts = client.inspect_container(&name, None).await.map_err(cannot)?.mounts.unwrap_or_default();
@@ -58,6 +65,9 @@ pub(in crate::sandbox) async fn save(sandbox: &Sandbox, settings: &mut Container
                     .hint("delete some files"));
             }
             archive.write_all(&piece).map_err(unwritable)?;
+        }
+        if *volume == sandbox.spec.workspace {
+            mounted::snapshot::clean_archive(sandbox, archive_path(into, index)).await?;
         }
     }
     let options = CommitContainerOptions {

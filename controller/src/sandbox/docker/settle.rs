@@ -5,7 +5,7 @@ use super::{
     image, saved,
 };
 use crate::sandbox::{
-    Backend, Host, Spec,
+    Backend, Host, Spec, mounted,
     spec::{Container, Mount},
     wanted::{DEFAULT_PIDS, Wanted},
 };
@@ -64,6 +64,10 @@ pub(in crate::sandbox) async fn settle(
     }
     let workdir = config.working_dir.filter(|folder| folder.starts_with('/') && Path::new(folder).parent().is_some());
     wanted.place(&mut spec, workdir.as_deref().unwrap_or("/workspace").as_ref(), |_| true);
+    let volumes = config.volumes.unwrap_or_default();
+    let is_clear_of_volumes =
+        |path: &Path| !volumes.iter().map(Path::new).any(|volume| volume.starts_with(path) || path.starts_with(volume));
+    mounted::placement::use_own_path(wanted, &mut spec, |path| !settings.read_only_root && is_clear_of_volumes(path));
     let image_user = config.user.filter(|user| !user.is_empty());
     spec.user = mount_user.or(spec.user).or(image_user.clone());
     let image_home = config

@@ -4,25 +4,28 @@ mod cgroup;
 mod plan;
 mod process;
 mod toolchains;
+mod venv;
 
 use std::{
     fs::{self, Permissions},
     os::unix::fs::{PermissionsExt, chown},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use futures_util::future::OptionFuture;
 use nix::unistd::{Gid, Uid};
 use sandboxd_archive::copy_tree;
-use sandboxd_proto::{Failure, Reason, Result};
+use sandboxd_proto::{Failure, Reason, Result, daemon::ProtectPlan};
 
+pub(super) use self::plan::would_hide_system_files;
 use self::process::DaemonProcess;
 pub(crate) use self::process::{apparmor_advice, restricted_by_apparmor};
 use super::{
     Backend, Daemon, Host, Sandbox, Spec,
     facts::Observed,
     lifecycle::unwritable,
-    shared,
+    mounted, shared,
     snapshots::{self, Snapshot, blocking},
     spec::{Local, Mount, Owner, Share},
     wanted::{DEFAULT_PIDS, Wanted},
@@ -43,6 +46,7 @@ pub(super) async fn settle(wanted: &Wanted, mut spec: Spec, id: &str, host: &Hos
         cgroup::parent(controller).map_err(|failure| wanted.blame(key, failure))?;
     }
     wanted.place(&mut spec, "/workspace".as_ref(), |folder| !plan::is_reserved(folder));
+    mounted::placement::use_own_path(wanted, &mut spec, |_| true);
     let mut shares = Vec::new();
     for given in &wanted.settings.host_paths {
         let path = match (given.strip_prefix("~"), std::env::home_dir()) {
@@ -63,11 +67,22 @@ pub(super) async fn settle(wanted: &Wanted, mut spec: Spec, id: &str, host: &Hos
     for toolchain in &wanted.settings.toolchains {
         tools.add(*toolchain, &wanted.host_env, host).await.map_err(|failure| wanted.blame("toolchains", failure))?;
     }
+    if let Some(mount) = &spec.mount {
+        for interpreter in venv::interpreter_paths(&mount.path) {
+            tools.add_installation(interpreter, host)?;
+        }
+    }
+    // The project may lie in an installation's folder, or hold a toolchain itself. Its own mount must stay in view.
+    tools.shares.retain(|share| spec.mount.is_none() || !overlaps(&share.path, &spec.workspace));
     shares.append(&mut tools.shares);
     spec.env = tools.environment().into_iter().chain(spec.env).collect();
     spec.pids = spec.pids.or(Some(DEFAULT_PIDS));
     spec.backend = Backend::Local(Local { host_user: host_user(spec.mount.as_ref(), id)?, shares });
     Ok(spec)
+}
+
+fn overlaps(one: &Path, other: &Path) -> bool {
+    one.starts_with(other) || other.starts_with(one)
 }
 
 /// Never root. With a mounted folder it is the folder's owner, unless that is root, whose files are then ID-mapped.
@@ -118,14 +133,14 @@ pub(super) async fn create(sandbox: &Sandbox, local: &Local, saved: Option<&Snap
 }
 
 /// Copies its folders into that of a snapshot.
-pub(super) async fn save(sandbox: &Sandbox, into: &Path) -> Result<()> {
+pub(super) async fn save(sandbox: &Arc<Sandbox>, into: &Path) -> Result<()> {
     for (name, _) in FOLDERS {
         let mounted = sandbox.spec.mount.as_ref().filter(|_| name == "workspace").map(|mount| mount.path.clone());
         let (from, to) = (mounted.unwrap_or_else(|| sandbox.folder.join(name)), into.join(name));
         let copied = blocking(move || copy_tree(&from, &to, None, snapshots::MAX_BYTES)).await;
         copied.map_err(|error| Failure::io(format_args!("copy the sandbox's {name}"), error))?;
     }
-    Ok(())
+    mounted::snapshot::clean_copy(sandbox, into.join("workspace")).await
 }
 
 /// Waits for the daemon that runs, or starts one.
@@ -150,6 +165,19 @@ pub(super) async fn connect(sandbox: &Sandbox, local: &Local) -> Result<Daemon> 
     let ended =
         || Reason::Unavailable.because("the sandbox's daemon ended as it started").hint("run `sandboxctl doctor`");
     Daemon::greet(meet(&process).await.ok_or_else(ended)??).await
+}
+
+/// Adds mounts to the running sandbox.
+pub(super) async fn protect(sandbox: &Sandbox, plan: ProtectPlan) -> Result<()> {
+    let ended = || Reason::Unavailable.because("the sandbox's daemon has ended").hint("try again");
+    let daemon = DaemonProcess::find(&record(sandbox)).ok_or_else(ended)?;
+    let plan = ProtectPlan { daemon_pid: daemon.pid(), sandbox_user: Some(plan::USER.uid), ..plan };
+    let output = process::run_helper(&sandbox.host.binary.path, "protect", &plan).await?;
+    if output.status.success() {
+        return Ok(());
+    }
+    let cause = String::from_utf8_lossy(&output.stderr);
+    Err(Reason::Setup.because(cause.trim().trim_start_matches("error: ")).hint("use --copy"))
 }
 
 pub(super) fn observe(sandbox: &Sandbox) -> Observed {

@@ -18,7 +18,7 @@ use crate::sandbox::{
     wanted::DEFAULT_PIDS,
 };
 
-const USER: Ids = Ids { uid: 1000, gid: 1000 };
+pub(super) const USER: Ids = Ids { uid: 1000, gid: 1000 };
 pub(super) const NAMES_OF_THE_USER: [&str; 4] = ["sandbox", "sandbox:sandbox", "1000", "1000:1000"];
 pub(super) const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -60,6 +60,12 @@ pub(super) fn is_reserved(path: &Path) -> bool {
         || Path::new(HOME).starts_with(path)
 }
 
+/// Whether a host folder, mounted at its own path, would hide something that a sandbox needs.
+pub(in crate::sandbox) fn would_hide_system_files(path: &Path) -> bool {
+    let is_project_in_system = path.starts_with("/usr/src") || path.starts_with("/usr/local/src");
+    (is_reserved(path) && !is_project_in_system) || path == Path::new("/var")
+}
+
 pub(super) fn jail(sandbox: &Sandbox, local: &Local, cgroups: &[Cgroup]) -> Result<Jail> {
     let (spec, id) = (&sandbox.spec, &sandbox.id);
     let mut nodes = host_programs();
@@ -89,6 +95,7 @@ pub(super) fn jail(sandbox: &Sandbox, local: &Local, cgroups: &[Cgroup]) -> Resu
             nodes.extend(mount.repository()?.map(|git| bind(git, spec.workspace.join(".git"), false, mapped)));
         }
     }
+    nodes.extend(spec.workspace_alias.iter().map(|alias| node(alias, Kind::Link(text(&spec.workspace)))));
     for share in &local.shares {
         // Another sandbox may share a folder above it, and have put a link in its place.
         if fs::canonicalize(&share.source).ok().as_ref() != Some(&share.source) {

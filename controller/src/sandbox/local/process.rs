@@ -1,6 +1,13 @@
 //! The daemon of a `local` sandbox as a process of the host: starting it, finding it again, and ending it.
 
-use std::{fs, io, os::fd::OwnedFd, path::Path, process::Stdio, sync::Arc, time::Duration};
+use std::{
+    fs, io,
+    os::fd::OwnedFd,
+    path::Path,
+    process::{Output, Stdio},
+    sync::Arc,
+    time::Duration,
+};
 
 use prost::Message;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
@@ -21,29 +28,7 @@ pub(super) struct DaemonProcess {
 impl DaemonProcess {
     /// Builds the jail, and writes in `record` how to find its daemon again.
     pub(super) async fn start(program: &Path, jail: &Jail, record: &Path) -> Result<Self> {
-        let run = async {
-            let mut command = Command::new(program);
-            command.arg("jail").env_clear().stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-            let mut spawned = command.spawn();
-            // In a library's program, another thread's child may still hold the file as it was being written.
-            for _ in 0..500 {
-                if spawned.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::ExecutableFileBusy) {
-                    tokio::time::sleep(std::time::Duration::from_millis(10)).await;
-                    spawned = command.spawn();
-                }
-            }
-            let mut child = spawned?;
-            if let Some(mut input) = child.stdin.take() {
-                input.write_all(&jail.encode_to_vec()).await?;
-            }
-            child.wait_with_output().await
-        };
-        let output = run.await.map_err(|error| {
-            let message = Failure::io(format_args!("run {}", program.display()), error).message;
-            Reason::Setup
-                .because(message)
-                .hint("the state must be on a disk that lets programs run; see SANDBOXCTL_HOME")
-        })?;
+        let output = run_helper(program, "jail", jail).await?;
         let pid = String::from_utf8_lossy(&output.stdout).trim().parse().ok().and_then(Pid::from_raw);
         let process = pid.and_then(|pid| Self::open(pid).ok());
         let identity = pid.and_then(identity);
@@ -93,6 +78,31 @@ impl DaemonProcess {
                 .hint("try again when its disk answers")
         })
     }
+}
+
+/// Runs a subcommand of the daemon's program, with `plan` on its standard input.
+pub(super) async fn run_helper(program: &Path, subcommand: &str, plan: &impl Message) -> Result<Output> {
+    let run = async {
+        let mut command = Command::new(program);
+        command.arg(subcommand).env_clear().stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut spawned = command.spawn();
+        // In a library's program, another thread's child may still hold the file as it was being written.
+        for _ in 0..500 {
+            if spawned.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::ExecutableFileBusy) {
+                tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+                spawned = command.spawn();
+            }
+        }
+        let mut child = spawned?;
+        if let Some(mut input) = child.stdin.take() {
+            input.write_all(&plan.encode_to_vec()).await?;
+        }
+        child.wait_with_output().await
+    };
+    run.await.map_err(|error| {
+        let message = Failure::io(format_args!("run {}", program.display()), error).message;
+        Reason::Setup.because(message).hint("the state must be on a disk that lets programs run; see SANDBOXCTL_HOME")
+    })
 }
 
 /// A process ID can be given out again, but not with the same start time in the same boot. A dead process has none.

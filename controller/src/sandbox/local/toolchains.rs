@@ -54,12 +54,7 @@ impl Found {
         for step in
             std::iter::successors(Some(program), |link| Some(link.parent()?.join(fs::read_link(link).ok()?))).take(40)
         {
-            match step.parent() {
-                Some(bin) if bin.ends_with("bin") && !is_personal(bin, host) => {
-                    PARTS.iter().try_for_each(|part| self.share(bin.with_file_name(part), host))?;
-                }
-                _ => self.share(step, host)?,
-            }
+            self.add_installation(step, host)?;
         }
         let rustup = caller
             .get("RUSTUP_HOME")
@@ -71,6 +66,16 @@ impl Found {
             self.share(rustup, host)?;
         }
         Ok(())
+    }
+
+    /// Shares the installation that a program belongs to, or only the program if it belongs to none.
+    pub(super) fn add_installation(&mut self, program: PathBuf, host: &Host) -> Result<()> {
+        match program.parent() {
+            Some(bin) if bin.ends_with("bin") && !is_personal(bin, host) => {
+                PARTS.iter().try_for_each(|part| self.share(bin.with_file_name(part), host))
+            }
+            _ => self.share(program, host),
+        }
     }
 
     fn share(&mut self, path: PathBuf, host: &Host) -> Result<()> {

@@ -9,6 +9,7 @@ mod git;
 mod growth;
 mod kubernetes;
 mod lsp;
+mod mount;
 mod network;
 mod peers;
 mod ranking;
@@ -29,9 +30,10 @@ fn main() {
     if env::args().nth(1).is_some_and(|word| word == "kubernetes") {
         return kubernetes::measure();
     }
-    let groups: [(&str, fn()); 9] = [
+    let groups: [(&str, fn()); 10] = [
         ("peers", peers::measure),
         ("start", start::measure),
+        ("mount", mount::measure),
         ("search", search::measure),
         ("fleet", fleet::measure),
         ("git", git::measure),

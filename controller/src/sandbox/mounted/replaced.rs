@@ -5,8 +5,11 @@ use std::{fs, path::PathBuf};
 use sandboxd_proto::Result;
 use serde_json::json;
 
-use super::{Backend, Sandbox, docker, lifecycle::unwritable, local};
-use crate::{lock, who::Who};
+use crate::{
+    lock,
+    sandbox::{Backend, Sandbox, docker, lifecycle::unwritable, local},
+    who::Who,
+};
 
 impl Sandbox {
     /// It says which folder the daemon was started on.
@@ -15,7 +18,7 @@ impl Sandbox {
     }
 
     /// For before a daemon starts.
-    pub(super) fn note_mount(&self) -> Result<()> {
+    pub(in crate::sandbox) fn note_mount(&self) -> Result<()> {
         let Some(mount) = self.spec.mount.as_ref().filter(|_| !self.mount_record().exists()) else { return Ok(()) };
         fs::write(self.mount_record(), mount.identity()?).map_err(unwritable)
     }
@@ -27,7 +30,7 @@ impl Sandbox {
     }
 
     /// Stops it if its folder has been replaced, so that it starts again on the new one.
-    pub(super) async fn follow_mount(&self) -> Result<()> {
+    pub(in crate::sandbox) async fn follow_mount(&self) -> Result<()> {
         if !self.is_mount_stale()? {
             return Ok(());
         }

@@ -1,4 +1,4 @@
-//! `--mount`.
+//! Which folders can be mounted, who owns what is written there, and what happens when one is replaced.
 
 use std::{
     fs,
@@ -9,6 +9,7 @@ use std::{
 use sandboxd_tests::{Rig, Sandbox, Target, host};
 use serde_json::json;
 
+use super::Project;
 use crate::copy::repository;
 
 fn is_shared_safely(target: Target, owner: Option<&str>) {
@@ -37,7 +38,7 @@ fn is_shared_safely(target: Target, owner: Option<&str>) {
     ] {
         assert!(![0, 127].contains(&sandbox.exec(&[], &["sh", "-c", attempt]).code), "{attempt}");
     }
-    sandbox.failure("write", json!({"path": ".git/config", "content": ""}), "permission_denied");
+    assert_eq!(sandbox.call("write", json!({"path": ".git/config", "content": ""}))["status"], "denied");
     sandbox.exec(&["--user", "0"], &["true"]).refused(125, &["only the user"]);
 
     sandbox.rig.run(&["rm", &sandbox.id]).ok();
@@ -132,12 +133,28 @@ fn a_folder_that_is_replaced_is_mounted_anew() {
 
 #[test]
 #[ignore = "run by tests/run"]
-fn as_root_a_docker_container_follows_its_folder_but_not_to_another_owner_or_an_unguarded_repository() {
+fn as_root_a_docker_container_follows_its_folder_but_not_to_another_owner() {
     let (sandbox, folder) = follows_a_folder_that_is_replaced(Target::Debian, Some("4321:4321"));
     fs::rename(&folder, sandbox.rig.root.join("second"))
         .and_then(|()| fs::create_dir_all(folder.join(".git")))
         .unwrap();
     sandbox.exec(&[], &["true"]).refused(125, &["another owner"]);
     chown(&folder, Some(4321), None).unwrap();
-    sandbox.exec(&[], &["true"]).refused(125, &["only one of the two has a .git"]);
+    sandbox.exec(&[], &["rmdir", ".git"]).refused(1, &["busy"]);
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn as_root_a_docker_image_that_covers_the_daemon_gets_no_mount() {
+    let project = Project::new(Target::Debian, &[("file", "")]);
+    let rig = &project.rig;
+    let files = rig.folder(&[(".sandboxd/sandboxd", "another program"), ("deep/er/file", "")]);
+    symlink("/.sandboxd", files.join("deep/er/volume")).unwrap();
+    let archive = rig.root.join("image.tar");
+    assert!(rig.program("tar").arg("-C").arg(&files).arg("-cf").arg(&archive).arg(".").status().unwrap().success());
+    let image = host::docker(&["import", "--change", "VOLUME /deep/er/volume", archive.to_str().unwrap()]).ok();
+
+    let created = rig.run(&["create", "--image", image.trim(), "--mount", project.folder.to_str().unwrap()]);
+    host::docker(&["rmi", image.trim()]).ok();
+    created.refused(2, &["a volume of the image covers /.sandboxd"]);
 }

@@ -1,0 +1,214 @@
+//! The list of credential files, and of files that the host runs.
+//!
+//! Names are compared without regard to ASCII case, because a folder may lie on a file system that ignores case. In a
+//! pattern, `*` stands for any text.
+
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path};
+
+const CREDENTIAL_FILES: &[&str] = &[
+    ".env",
+    ".env.*",
+    ".env-*",
+    ".env_*",
+    "*.env",
+    ".envrc.*",
+    ".dev.vars",
+    ".authinfo",
+    ".boto",
+    ".dockercfg",
+    ".git-credentials",
+    ".htpasswd",
+    ".my.cnf",
+    ".netrc",
+    "_netrc",
+    ".npmrc",
+    ".pgpass",
+    ".pypirc",
+    ".s3cfg",
+    ".terraformrc",
+    ".vault-token",
+    ".yarnrc.yml",
+    "client_secret*.json",
+    ".credentials.json",
+    "credentials",
+    "credentials.json",
+    "credentials.toml",
+    "kubeconfig",
+    "*.kubeconfig",
+    "secrets.json",
+    "secrets.toml",
+    "secrets.yaml",
+    "secrets.yml",
+    "service-account*.json",
+    "service_account*.json",
+    "id_dsa*",
+    "id_ecdsa*",
+    "id_ed25519*",
+    "id_rsa*",
+    "*.jks",
+    "*.key",
+    "*.keystore",
+    "*.p12",
+    "*.p8",
+    "*.pem",
+    "*.pfx",
+    "*.ppk",
+    "*.tfstate",
+    "*.tfvars",
+];
+
+/// Names that match a credential pattern, and by convention hold no secret.
+const PUBLIC_FILES: &[&str] = &["*.dist", "*.example", "*.pub", "*.sample", "*.template", "example.env", "sample.env"];
+
+const BACKUP_SUFFIXES: &[&str] = &["~", "#", ".backup", ".bak", ".old", ".orig"];
+
+/// Every file below one of these folders is a credential.
+const CREDENTIAL_FOLDERS: &[&str] = &[".aws", ".azure", ".gnupg", ".kube", ".password-store", ".ssh"];
+
+/// Files and folders that a shell, a version control tool, an editor or an agent loads when it enters a project.
+const SETTINGS: &[&str] = &[
+    // Shells and their environment managers.
+    ".bash_login",
+    ".bash_profile",
+    ".bashrc",
+    ".direnv",
+    ".envrc",
+    ".mise.local.toml",
+    ".mise.toml",
+    ".profile",
+    ".zprofile",
+    ".zshenv",
+    ".zshrc",
+    "mise.local.toml",
+    "mise.toml",
+    // Hook managers, and version control tools other than git.
+    ".gitconfig",
+    ".githooks",
+    ".hg",
+    ".husky",
+    ".jj",
+    ".lefthook*",
+    ".pre-commit-config.yaml",
+    "lefthook*.toml",
+    "lefthook*.yaml",
+    "lefthook*.yml",
+    // Editors.
+    "*.code-workspace",
+    "*.sublime-project",
+    ".devcontainer",
+    ".devcontainer.json",
+    ".dir-locals*.el",
+    ".exrc",
+    ".helix",
+    ".idea",
+    ".lazy.lua",
+    ".nvim.lua",
+    ".nvimrc",
+    ".vimrc",
+    ".vscode",
+    ".zed",
+    // Agents.
+    ".aider.conf.yml",
+    ".amazonq",
+    ".claude",
+    ".codex",
+    ".continue",
+    ".cursor",
+    ".gemini",
+    ".kiro",
+    ".mcp.json",
+    ".opencode",
+    ".roo",
+    ".windsurf",
+    "opencode.json",
+    "opencode.jsonc",
+];
+
+/// Whether a file at this relative path is named like a credential. Git may still track it, which makes it shared.
+pub fn is_credential(path: &Path) -> bool {
+    let Some(name) = path.file_name() else { return false };
+    if is_credential_name(name) {
+        return true;
+    }
+    path.parent().is_some_and(|folder| folder.iter().any(is_credential_folder))
+}
+
+/// Like [`is_credential`], without looking at the folders above the file.
+pub fn is_credential_name(name: &OsStr) -> bool {
+    let name = without_backup_marks(name);
+    matches_any(CREDENTIAL_FILES, name) && !matches_any(PUBLIC_FILES, name)
+}
+
+pub fn is_credential_folder(name: &OsStr) -> bool {
+    matches_any(CREDENTIAL_FOLDERS, name)
+}
+
+/// Whether this is the name of an editor, shell or agent settings file or folder.
+pub fn is_settings(name: &OsStr) -> bool {
+    matches_any(SETTINGS, name)
+}
+
+pub fn is_dot_git(name: &OsStr) -> bool {
+    name.eq_ignore_ascii_case(".git")
+}
+
+/// Git takes a folder of any name for a repository, and obeys its configuration, if the folder holds this file.
+pub const GIT_HEAD: &str = "HEAD";
+
+/// The name of the file that an editor's or a person's backup copy was made from.
+fn without_backup_marks(name: &OsStr) -> &OsStr {
+    let name = name.as_bytes();
+    let name = name.strip_prefix(b"#").unwrap_or(name);
+    let original = BACKUP_SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix.as_bytes()));
+    OsStr::from_bytes(original.unwrap_or(name))
+}
+
+fn matches_any(patterns: &[&str], name: &OsStr) -> bool {
+    let name = name.as_bytes();
+    patterns.iter().any(|pattern| matches(pattern.as_bytes(), name))
+}
+
+/// A pattern has at most one `*`.
+fn matches(pattern: &[u8], name: &[u8]) -> bool {
+    // A scan compares every name with every pattern, and most comparisons end at this first check.
+    let differs = |expected: Option<&u8>, actual: Option<&u8>| {
+        expected != Some(&b'*') && expected.copied() != actual.map(u8::to_ascii_lowercase)
+    };
+    if differs(pattern.first(), name.first()) || differs(pattern.last(), name.last()) {
+        return false;
+    }
+    let Some(star) = pattern.iter().position(|byte| *byte == b'*') else { return pattern.eq_ignore_ascii_case(name) };
+    let prefix = &pattern[..star];
+    let suffix = &pattern[star + 1..];
+    name.len() >= prefix.len() + suffix.len()
+        && name[..prefix.len()].eq_ignore_ascii_case(prefix)
+        && name[name.len() - suffix.len()..].eq_ignore_ascii_case(suffix)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn credentials_are_told_from_their_templates_and_public_halves() {
+        for path in [".env", "api/.env.local", "prod.ENV", "id_rsa", "keys/id_ed25519_deploy", "a/.ssh/config"] {
+            assert!(is_credential(path.as_ref()), "{path}");
+        }
+        for backup in [".env~", "#.env#", ".npmrc.bak", "terraform.tfstate.backup"] {
+            assert!(is_credential(backup.as_ref()), "{backup}");
+        }
+        for path in [".env.example", "id_rsa.pub", "environment", "src/credentials.rs", ".envrc", "monkey", ".ssh"] {
+            assert!(!is_credential(path.as_ref()), "{path}");
+        }
+    }
+
+    #[test]
+    fn every_pattern_matches_its_own_example_in_either_case() {
+        for pattern in [CREDENTIAL_FILES, PUBLIC_FILES, CREDENTIAL_FOLDERS, SETTINGS].concat() {
+            let example = pattern.replacen('*', "x", 1);
+            assert!(!example.contains('*'), "{pattern} has two stars");
+            assert!(matches(pattern.as_bytes(), example.as_bytes()), "{pattern}");
+            assert!(matches(pattern.as_bytes(), example.to_uppercase().as_bytes()), "{pattern}");
+        }
+    }
+}

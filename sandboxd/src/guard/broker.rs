@@ -1,0 +1,342 @@
+//! Checks each intercepted call against the rules, and makes it on the caller's behalf.
+
+use std::{
+    collections::HashSet,
+    io,
+    os::fd::{AsFd, OwnedFd},
+    panic::{self, AssertUnwindSafe},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
+
+use rustix::{
+    fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Stat},
+    io::Errno,
+};
+use sandboxd_proto::host_files::{Protection, Rules, names};
+
+use super::{
+    Guard,
+    caller::Caller,
+    listener::Listener,
+    own_files,
+    request::{PathAt, Request},
+    resolve::{Entry, Resolved, Resolver, handle, real_path},
+};
+use crate::lock;
+
+/// How often the broker checks whether a named pipe has gained a reader.
+const PIPE_RETRY: Duration = Duration::from_millis(2);
+/// Past this many, a file that the sandbox links counts as linked by the host.
+const MAX_OWN_LINKS: usize = 100_000;
+
+pub(super) struct Broker {
+    guard: Arc<Guard>,
+    umask: Mode,
+    /// The device and inode of each file whose every hard link the sandbox made.
+    own_links: HashSet<(u64, u64)>,
+}
+
+enum Reply {
+    Done,
+    Opened {
+        file: OwnedFd,
+        flags: OFlags,
+    },
+    /// The call opens a named pipe for writing, and must wait for a reader without holding up other calls.
+    AwaitReader {
+        pipe: OwnedFd,
+        flags: OFlags,
+    },
+}
+
+impl Broker {
+    pub(super) fn new(guard: Arc<Guard>) -> io::Result<Self> {
+        let umask = Caller { thread_id: std::process::id() }.umask()?;
+        Ok(Self { guard, umask, own_links: HashSet::new() })
+    }
+
+    pub(super) fn serve(mut self, listener: &Listener) -> ! {
+        let mut waiting = Vec::new();
+        loop {
+            let mut outcomes = Vec::new();
+            if (waiting.is_empty() || listener.has_call_within(PIPE_RETRY))
+                && let Ok(call) = listener.receive()
+            {
+                let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.handle(&call)));
+                outcomes.push((call.id, outcome.unwrap_or(Err(Errno::IO))));
+            }
+            for (id, pipe, flags) in waiting.drain(..) {
+                if listener.is_waiting(id) {
+                    outcomes.push((id, open_pipe(pipe, flags)));
+                }
+            }
+            for (id, outcome) in outcomes {
+                match outcome {
+                    Ok(Reply::Done) => listener.answer(id, Ok(())),
+                    Ok(Reply::Opened { file, flags }) => {
+                        listener.answer_with_file(id, file.as_fd(), flags.contains(OFlags::CLOEXEC));
+                    }
+                    Ok(Reply::AwaitReader { pipe, flags }) => waiting.push((id, pipe, flags)),
+                    Err(errno) => listener.answer(id, Err(errno)),
+                }
+            }
+        }
+    }
+
+    fn handle(&mut self, notification: &libc::seccomp_notif) -> Result<Reply, Errno> {
+        let caller = Caller { thread_id: notification.pid };
+        let request = Request::decode(&notification.data, caller)?;
+        let rules = lock(&self.guard.rules);
+        let mut call = Call {
+            caller,
+            resolver: Resolver::new(caller),
+            workspace: &self.guard.workspace,
+            rules: &rules,
+            broker_umask: self.umask,
+            own_links: &mut self.own_links,
+        };
+        match request {
+            Request::Open { at, flags, mode } => return call.open(&at, flags, mode),
+            Request::Truncate { at, length } => call.truncate(&at, length)?,
+            Request::MakeFolder { at, mode } => call.make_folder(&at, mode)?,
+            Request::MakeNode { at, type_and_mode, device } => call.make_node(&at, type_and_mode, device)?,
+            Request::Symlink { target, at } => {
+                let entry = call.new_entry(&at, FileType::Symlink)?;
+                fs::symlinkat(target, &entry.folder, &entry.name)?;
+                call.record(&entry);
+            }
+            Request::Link { from, to, flags } => call.link(&from, &to, flags)?,
+            Request::Rename { from, to, flags } => call.rename(&from, &to, flags)?,
+        }
+        Ok(Reply::Done)
+    }
+}
+
+/// One call in progress.
+struct Call<'a> {
+    caller: Caller,
+    resolver: Resolver,
+    workspace: &'a Path,
+    rules: &'a Rules,
+    broker_umask: Mode,
+    own_links: &'a mut HashSet<(u64, u64)>,
+}
+
+impl Call<'_> {
+    fn open(&mut self, at: &PathAt, flags: OFlags, mode: Mode) -> Result<Reply, Errno> {
+        let is_exclusive = flags.contains(OFlags::CREATE | OFlags::EXCL);
+        let follow = !is_exclusive && !flags.contains(OFlags::NOFOLLOW);
+        let entry = self.resolver.entry(at)?;
+        match self.resolver.finish(entry, follow)? {
+            Resolved::Existing(_) if is_exclusive => Err(Errno::EXIST),
+            Resolved::Existing(file) => self.open_existing(file, flags, mode),
+            Resolved::Missing(entry) if flags.contains(OFlags::CREATE) => {
+                let path = entry.path()?;
+                self.check_new_name(&path, FileType::RegularFile)?;
+                let own_flags = flags | OFlags::NOFOLLOW | OFlags::NOCTTY | OFlags::CLOEXEC;
+                let file = self.create(&entry, mode, |mode| fs::openat(&entry.folder, &entry.name, own_flags, mode))?;
+                self.record_file(&path, || entry.pin());
+                Ok(Reply::Opened { file, flags })
+            }
+            Resolved::Missing(_) => Err(Errno::NOENT),
+        }
+    }
+
+    fn open_existing(&mut self, pinned: OwnedFd, flags: OFlags, mode: Mode) -> Result<Reply, Errno> {
+        let stat = fs::fstat(&pinned)?;
+        let file = match FileType::from_raw_mode(stat.st_mode) {
+            FileType::Symlink => return Err(Errno::LOOP),
+            FileType::Fifo => return open_pipe(pinned, flags),
+            FileType::CharacterDevice if stat.st_rdev == fs::makedev(5, 0) => {
+                reopen(&self.caller.terminal()?, flags, mode)?
+            }
+            // With `O_TMPFILE` this makes a file that has no name. Its name is checked when it is linked.
+            FileType::Directory => reopen(&handle(&pinned), flags, mode & !self.caller.umask()?)?,
+            FileType::RegularFile => {
+                self.resolver.refuse_daemon_internals(&pinned)?;
+                let path = real_path(&pinned)?;
+                self.check_change(&path)?;
+                self.check_hard_links(&path, &stat)?;
+                let file = reopen(&handle(&pinned), flags, mode)?;
+                self.record_file(&path, || Ok(pinned));
+                file
+            }
+            _ => reopen(&handle(&pinned), flags, mode)?,
+        };
+        Ok(Reply::Opened { file, flags })
+    }
+
+    fn truncate(&mut self, at: &PathAt, length: i64) -> Result<(), Errno> {
+        let length = u64::try_from(length).map_err(|_| Errno::INVAL)?;
+        match self.open(at, OFlags::WRONLY | OFlags::NONBLOCK, Mode::empty())? {
+            Reply::Opened { file, .. } => fs::ftruncate(file, length),
+            _ => Err(Errno::INVAL),
+        }
+    }
+
+    fn make_folder(&mut self, at: &PathAt, mode: Mode) -> Result<(), Errno> {
+        let entry = self.new_entry(at, FileType::Directory)?;
+        self.create(&entry, mode, |mode| fs::mkdirat(&entry.folder, &entry.name, mode))?;
+        self.record(&entry);
+        Ok(())
+    }
+
+    fn make_node(&mut self, at: &PathAt, type_and_mode: u32, device: u64) -> Result<(), Errno> {
+        let kind = match type_and_mode & libc::S_IFMT {
+            0 => FileType::RegularFile,
+            _ => FileType::from_raw_mode(type_and_mode),
+        };
+        let entry = self.new_entry(at, FileType::RegularFile)?;
+        let mode = Mode::from_raw_mode(type_and_mode);
+        self.create(&entry, mode, |mode| fs::mknodat(&entry.folder, &entry.name, kind, mode, device))
+    }
+
+    fn link(&mut self, from: &PathAt, to: &PathAt, flags: AtFlags) -> Result<(), Errno> {
+        let source = if from.path.is_empty() && flags.contains(AtFlags::EMPTY_PATH) {
+            self.caller.descriptor(from.folder)?
+        } else {
+            let entry = self.resolver.entry(from)?;
+            match self.resolver.finish(entry, flags.contains(AtFlags::SYMLINK_FOLLOW))? {
+                Resolved::Existing(file) => file,
+                Resolved::Missing(_) => return Err(Errno::NOENT),
+            }
+        };
+        let entry = self.new_entry(to, FileType::RegularFile)?;
+        self.check_change(&real_path(&source)?)?;
+        let before = fs::fstat(&source)?;
+        fs::linkat(CWD, handle(&source), &entry.folder, &entry.name, AtFlags::SYMLINK_FOLLOW)?;
+        if before.st_nlink == 1 && self.own_links.len() < MAX_OWN_LINKS {
+            self.own_links.insert((before.st_dev, before.st_ino));
+        }
+        self.record(&entry);
+        Ok(())
+    }
+
+    fn rename(&mut self, from: &PathAt, to: &PathAt, flags: RenameFlags) -> Result<(), Errno> {
+        let source = self.resolver.entry(from)?;
+        let destination = self.resolver.entry(to)?;
+        source.stat()?;
+        for entry in [&source, &destination] {
+            let path = entry.path()?;
+            self.check_change(&path)?;
+            self.check_not_pinned(&path)?;
+        }
+        fs::renameat_with(&source.folder, &source.name, &destination.folder, &destination.name, flags)?;
+        self.record(&destination);
+        Ok(())
+    }
+
+    /// Resolves and checks the name of a file that is to be made.
+    fn new_entry(&mut self, at: &PathAt, kind: FileType) -> Result<Entry, Errno> {
+        let entry = self.resolver.entry(at)?;
+        // `mkdir -p` relies on this error coming first.
+        if entry.stat().is_ok() {
+            return Err(Errno::EXIST);
+        }
+        self.check_new_name(&entry.path()?, kind)?;
+        Ok(entry)
+    }
+
+    /// Runs `make` so that the new file gets the mode that the caller's umask gives.
+    fn create<T>(&self, entry: &Entry, mode: Mode, make: impl Fn(Mode) -> Result<T, Errno>) -> Result<T, Errno> {
+        let umask = self.caller.umask()?;
+        if umask == self.broker_umask {
+            return make(mode);
+        }
+        // The broker shares its umask with the daemon's other threads, and so cannot change it.
+        let made = make(mode & !umask)?;
+        let masked_by_broker = mode & !umask & self.broker_umask;
+        if !masked_by_broker.is_empty() {
+            let file = entry.pin()?;
+            let actual = Mode::from_raw_mode(fs::fstat(&file)?.st_mode);
+            // A file system that has no modes refuses this, and has ignored the umask too.
+            let _ = fs::chmod(handle(&file), actual | masked_by_broker);
+        }
+        Ok(made)
+    }
+
+    fn check_new_name(&self, path: &Path, kind: FileType) -> Result<(), Errno> {
+        self.check_change(path)?;
+        // A new folder is empty, and each name in it is checked in turn. A link could lead to anything.
+        if kind.is_dir() { Ok(()) } else { self.check_not_pinned(path) }
+    }
+
+    fn check_change(&self, path: &Path) -> Result<(), Errno> {
+        let Ok(relative) = path.strip_prefix(self.workspace) else { return Ok(()) };
+        let Some(protection) = self.rules.protection(relative) else { return Ok(()) };
+        let next_step = match protection {
+            Protection::Settings => "Use the write or edit tool, which asks for approval",
+            Protection::Git => "Commit on the host, and keep new repositories outside the mounted folder",
+            Protection::Withheld => "An operator can share it with --share",
+        };
+        // Even `git status` tries to take a lock in `.git`, and goes on quietly without it.
+        if !relative.parent().is_some_and(|folder| folder.iter().any(names::is_dot_git)) {
+            self.caller.tell(&format!("{relative:?} {}. {next_step}.", protection.describe()));
+        }
+        Err(Errno::ROFS)
+    }
+
+    fn check_not_pinned(&self, path: &Path) -> Result<(), Errno> {
+        let is_pinned = match path.strip_prefix(self.workspace) {
+            Ok(relative) => self.rules.is_pinned(relative),
+            Err(_) => self.workspace.starts_with(path),
+        };
+        if !is_pinned {
+            return Ok(());
+        }
+        self.caller.tell(&format!("{path:?} cannot be renamed or replaced, because a protected file belongs in it."));
+        Err(Errno::BUSY)
+    }
+
+    /// A write through a hard link would also change the file's other names, such as those in a package manager's cache.
+    fn check_hard_links(&self, path: &Path, stat: &Stat) -> Result<(), Errno> {
+        if stat.st_nlink <= 1 || !path.starts_with(self.workspace) {
+            return Ok(());
+        }
+        // The daemon's file calls replace a file. They open the old one only to check that it is writable.
+        if self.own_links.contains(&(stat.st_dev, stat.st_ino)) || self.caller.is_daemon() {
+            return Ok(());
+        }
+        self.caller.tell(&format!(
+            "{path:?} has another hard link, which may lie outside the mounted folder. Replace the file instead of \
+             writing into it, as the edit tool and `sed -i` do."
+        ));
+        Err(Errno::PERM)
+    }
+
+    fn record(&self, entry: &Entry) {
+        if let Ok(path) = entry.path() {
+            self.record_file(&path, || entry.pin());
+        }
+    }
+
+    /// Remembers that the sandbox wrote a file whose name is on the list.
+    fn record_file(&self, path: &Path, pin: impl FnOnce() -> Result<OwnedFd, Errno>) {
+        let Ok(relative) = path.strip_prefix(self.workspace) else { return };
+        let is_listed = names::is_credential(relative) || relative.file_name().is_some_and(names::is_settings);
+        if is_listed && let Ok(file) = pin() {
+            own_files::record(file, self.caller.is_daemon());
+        }
+    }
+}
+
+/// Opens a file that has been resolved and checked.
+fn reopen(path: &str, flags: OFlags, mode: Mode) -> Result<OwnedFd, Errno> {
+    fs::open(path, (flags - OFlags::NOFOLLOW) | OFlags::NOCTTY | OFlags::CLOEXEC, mode)
+}
+
+fn open_pipe(pipe: OwnedFd, flags: OFlags) -> Result<Reply, Errno> {
+    let may_block = !flags.contains(OFlags::NONBLOCK);
+    match reopen(&handle(&pipe), flags | OFlags::NONBLOCK, Mode::empty()) {
+        Err(Errno::NXIO) if may_block => Ok(Reply::AwaitReader { pipe, flags }),
+        Err(errno) => Err(errno),
+        Ok(file) => {
+            if may_block {
+                fs::fcntl_setfl(&file, fs::fcntl_getfl(&file)? - OFlags::NONBLOCK)?;
+            }
+            Ok(Reply::Opened { file, flags })
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! The seccomp filter that suspends system calls, and the descriptor on which they are received and answered.
+#![allow(unsafe_code, reason = "seccomp notifications have no safe wrapper")]
+
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    time::Duration,
+};
+
+use libc::{c_long, seccomp_notif, sock_filter};
+use nix::poll::{PollFd, PollFlags, PollTimeout};
+use rustix::io::Errno;
+
+use super::request::{ALWAYS_INTERCEPTED, OPEN_CALLS};
+
+/// The flags with which `open` can change or create a file. `O_TRUNC` empties a file even with `O_RDONLY`.
+const WRITE_FLAGS: i32 = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
+/// Runs the broker on the caller's own core, from Linux 6.6. The `libc` crate does not have this flag.
+const SYNC_WAKE_UP: u64 = 1;
+
+pub(super) struct Listener(OwnedFd);
+
+impl Listener {
+    /// Installs the filter on the calling thread.
+    pub(super) fn install() -> io::Result<Self> {
+        nix::sys::prctl::set_no_new_privs()?;
+        let mut steps = program();
+        let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+        let install = |flags: libc::c_ulong| {
+            // SAFETY: `program` and its steps outlive the call, and the kernel copies them.
+            checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) })
+        };
+        // With the second flag, from Linux 5.19, a signal cannot restart a call that the broker has already made.
+        let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+        let descriptor = match install(flags) {
+            Err(Errno::INVAL) => install(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?,
+            installed => installed?,
+        };
+        // SAFETY: the kernel has just opened this descriptor, and nothing else owns it.
+        let listener = Self(unsafe { OwnedFd::from_raw_fd(descriptor as i32) });
+        // SAFETY: this request takes its flags by value. An older kernel refuses it, and is only slower.
+        unsafe { libc::ioctl(listener.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
+        Ok(listener)
+    }
+
+    /// Waits for the next call. This fails if its caller was killed or interrupted meanwhile.
+    pub(super) fn receive(&self) -> Result<seccomp_notif, Errno> {
+        let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
+        let mut notification = seccomp_notif { id: 0, pid: 0, flags: 0, data };
+        // SAFETY: this request fills in a zeroed `seccomp_notif`.
+        unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut notification) }?;
+        Ok(notification)
+    }
+
+    /// Whether a call arrives within `timeout`.
+    pub(super) fn has_call_within(&self, timeout: Duration) -> bool {
+        let mut descriptors = [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)];
+        nix::poll::poll(&mut descriptors, PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX)) == Ok(1)
+    }
+
+    /// Whether the caller still waits for its answer.
+    pub(super) fn is_waiting(&self, mut id: u64) -> bool {
+        // SAFETY: this request reads one `u64`.
+        unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &mut id) }.is_ok()
+    }
+
+    /// Ends a call with zero or with an error. A caller that has died needs no answer.
+    pub(super) fn answer(&self, id: u64, outcome: Result<(), Errno>) {
+        let error = outcome.err().map_or(0, |errno| -errno.raw_os_error());
+        let mut response = libc::seccomp_notif_resp { id, val: 0, error, flags: 0 };
+        // SAFETY: this request reads one `seccomp_notif_resp`.
+        let _ = unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
+    }
+
+    /// Ends a call to `open` by giving the caller a copy of `file`.
+    pub(super) fn answer_with_file(&self, id: u64, file: BorrowedFd<'_>, close_on_exec: bool) {
+        let mut request = libc::seccomp_notif_addfd {
+            id,
+            flags: libc::SECCOMP_ADDFD_FLAG_SEND as u32,
+            srcfd: file.as_raw_fd() as u32,
+            newfd: 0,
+            newfd_flags: if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 },
+        };
+        // SAFETY: this request reads one `seccomp_notif_addfd`.
+        if let Err(errno) = unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut request) } {
+            self.answer(id, Err(errno));
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `T` must be the type that `request` reads or writes.
+    unsafe fn ioctl<T>(&self, request: libc::Ioctl, argument: &mut T) -> Result<c_long, Errno> {
+        // SAFETY: the caller has matched the argument to the request.
+        checked(unsafe { libc::ioctl(self.0.as_raw_fd(), request, std::ptr::from_mut(argument)) }.into())
+    }
+}
+
+fn checked(result: c_long) -> Result<c_long, Errno> {
+    if result < 0 { Err(Errno::from_raw_os_error(nix::errno::Errno::last_raw())) } else { Ok(result) }
+}
+
+/// The filter. It relies on the one in [`crate::seccomp`] to refuse other architectures, `openat2` and io_uring.
+fn program() -> Vec<sock_filter> {
+    let notify = give(libc::SECCOMP_RET_USER_NOTIF);
+    let allow = give(libc::SECCOMP_RET_ALLOW);
+    let mut program = vec![load(std::mem::offset_of!(libc::seccomp_data, nr))];
+    for call in ALWAYS_INTERCEPTED {
+        program.extend(when_equal(*call, &[notify]));
+    }
+    for (call, flags_index) in OPEN_CALLS {
+        let steps = [
+            load_argument(*flags_index),
+            skip_unless(libc::BPF_JSET, libc::O_PATH as u32, 1),
+            allow,
+            skip_unless(libc::BPF_JSET, WRITE_FLAGS as u32, 1),
+            notify,
+            allow,
+        ];
+        program.extend(when_equal(*call, &steps));
+    }
+    // The broker cannot read the memory of a process that is not dumpable, such as ssh-agent. So that request is ignored.
+    let report_success = give(libc::SECCOMP_RET_ERRNO);
+    let steps = [load_argument(0), skip_unless(libc::BPF_JEQ, libc::PR_SET_DUMPABLE as u32, 1), report_success, allow];
+    program.extend(when_equal(libc::SYS_prctl, &steps));
+    program.push(allow);
+    program
+}
+
+/// Runs `steps`, which must end the filter, if the loaded value is `call`.
+fn when_equal(call: c_long, steps: &[sock_filter]) -> Vec<sock_filter> {
+    [&[skip_unless(libc::BPF_JEQ, call as u32, steps.len() as u8)], steps].concat()
+}
+
+fn skip_unless(test: u32, value: u32, steps: u8) -> sock_filter {
+    sock_filter { code: (libc::BPF_JMP | test | libc::BPF_K) as u16, jt: 0, jf: steps, k: value }
+}
+
+/// Loads the low half of an argument, on a little-endian machine.
+fn load_argument(index: usize) -> sock_filter {
+    load(std::mem::offset_of!(libc::seccomp_data, args) + index * size_of::<u64>())
+}
+
+fn load(offset: usize) -> sock_filter {
+    sock_filter { code: (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS) as u16, jt: 0, jf: 0, k: offset as u32 }
+}
+
+fn give(action: u32) -> sock_filter {
+    sock_filter { code: (libc::BPF_RET | libc::BPF_K) as u16, jt: 0, jf: 0, k: action }
+}

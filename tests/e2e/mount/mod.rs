@@ -1,0 +1,110 @@
+//! `--mount`.
+
+/// Runs each case on `local`, as root and as an ordinary user, and on Docker.
+macro_rules! with_a_mount {
+    ($($case:ident),* $(,)?) => {$(
+        mod $case {
+            #[test]
+            fn local() {
+                super::$case(sandboxd_tests::Target::Local);
+            }
+            on_targets!(@ $case, local_user_as_root = LocalAsUser, docker_as_root = Debian);
+        }
+    )*};
+}
+
+mod credentials;
+mod own_path;
+mod property;
+mod protected;
+mod sharing;
+mod system_calls;
+
+use std::{
+    fs,
+    os::unix::{fs::MetadataExt, process::CommandExt},
+    path::{Path, PathBuf},
+};
+
+use sandboxd_tests::{Ran, Rig, Sandbox, Target};
+
+use crate::copy::repository;
+
+/// Owns the folder in a container, whose commands never run as the host's root.
+const CONTAINER_USER: u32 = 4321;
+
+/// A repository on the host, and its user.
+struct Project {
+    rig: Rig,
+    target: Target,
+    folder: PathBuf,
+}
+
+/// A project that a sandbox has mounted.
+struct Mounted {
+    sandbox: Sandbox,
+    folder: PathBuf,
+    /// What `create` printed on standard error.
+    notes: String,
+}
+
+impl Project {
+    fn new(target: Target, tracked: &[(&str, &str)]) -> Self {
+        let rig = target.rig();
+        let folder = repository(&rig, tracked);
+        if !target.is_local() {
+            let owner = format!("{CONTAINER_USER}:{CONTAINER_USER}");
+            let mut chown = rig.program("chown");
+            assert!(chown.args(["-R", &owner]).arg(&folder).arg(rig.root.join("user")).status().unwrap().success());
+        }
+        Self { rig, target, folder }
+    }
+
+    #[track_caller]
+    fn on_host(&self, script: &str) -> String {
+        run_as_owner(&self.rig, &self.folder, script)
+    }
+
+    #[track_caller]
+    fn mount(self, options: &[&str]) -> Mounted {
+        let created =
+            self.target.run(&self.rig, "create", &[&["--mount", self.folder.to_str().unwrap()], options].concat());
+        let notes = created.stderr.clone();
+        let sandbox = Sandbox { id: created.ok().trim().to_owned(), rig: self.rig, target: self.target };
+        Mounted { sandbox, folder: self.folder, notes }
+    }
+}
+
+impl Mounted {
+    #[track_caller]
+    fn on_host(&self, script: &str) -> String {
+        run_as_owner(&self.sandbox.rig, &self.folder, script)
+    }
+
+    /// Runs a script in the sandbox that must fail, and not for lack of a program. Returns its error output.
+    #[track_caller]
+    fn refuses(&self, script: &str) -> String {
+        let ran = self.sandbox.exec(&[], &["sh", "-ec", script]);
+        assert!(![0, 125, 126, 127].contains(&ran.code), "{script}: exit {}: {}", ran.code, ran.stderr);
+        ran.stderr
+    }
+
+    /// Runs the host's real git, and checks that it ran nothing that would have made the marker file.
+    #[track_caller]
+    fn assert_host_git_is_safe(&self) {
+        self.on_host("git status --short; git add --all; git commit --quiet --allow-empty --message=next; git status");
+        assert!(!self.sandbox.rig.root.join("user/marker").exists(), "the host ran a planted command");
+    }
+}
+
+/// Runs a script in the folder, as the user who owns it.
+#[track_caller]
+fn run_as_owner(rig: &Rig, folder: &Path, script: &str) -> String {
+    let owner = fs::metadata(folder).unwrap();
+    let mut shell = rig.program("sh");
+    shell.uid(owner.uid()).gid(owner.gid());
+    for role in ["AUTHOR", "COMMITTER"] {
+        shell.env(format!("GIT_{role}_NAME"), "Test").env(format!("GIT_{role}_EMAIL"), "test@example.com");
+    }
+    Ran::from(shell.current_dir(folder).args(["-ec", script]).output().unwrap()).ok()
+}
