@@ -6,11 +6,13 @@
 
 pub mod channel;
 mod copy;
+mod merge;
 mod pack;
 mod remove;
 mod unpack;
 
 pub use copy::copy_tree;
+pub use merge::SplitLinks;
 pub use pack::{Packer, item_name};
 pub use remove::remove_tree;
 pub use unpack::Staged;

@@ -21,6 +21,7 @@ use tar::EntryType;
 
 use crate::{
     ENTRY_COST, MAX_DEPTH, at,
+    merge::{Place, SplitLinks, merge},
     remove::{FOLDER, names, remove_tree},
 };
 
@@ -98,13 +99,13 @@ impl Staged {
         Ok(())
     }
 
-    /// Moves the item into place. Folders merge and files replace. A clash of the two changes nothing.
-    pub fn commit(self) -> io::Result<()> {
-        let (item, name) = (CString::new(ITEM)?, CString::new(self.name.as_bytes())?);
-        for apply in [false, true] {
-            merge((&self.hidden, &item), (&self.folder, &name), Path::new(&self.name), apply)?;
-        }
-        Ok(())
+    /// Moves the item into place. Folders merge, and a file replaces a file and takes over its permissions.
+    ///
+    /// If a folder meets a file, or a read-only file would get other content, nothing changes.
+    pub fn commit(self) -> io::Result<SplitLinks> {
+        let source = Place { folder: &self.hidden, name: &CString::new(ITEM)? };
+        let target = Place { folder: &self.folder, name: &CString::new(self.name.as_bytes())? };
+        merge(source, target, Path::new(&self.name))
     }
 
     fn prepare(name: &str, destination: &Path) -> io::Result<Self> {
@@ -216,54 +217,6 @@ fn enter(parent: &OwnedFd, name: &OsStr) -> io::Result<OwnedFd> {
     match fs::mkdirat(parent, name, Mode::from_raw_mode(0o755)) {
         Ok(()) | Err(Errno::EXIST) => Ok(fs::openat(parent, name, FOLDER, Mode::empty())?),
         Err(error) => Err(error.into()),
-    }
-}
-
-/// Moves `from` onto `to`. Without `apply` it only checks that it could.
-fn merge(from: (&OwnedFd, &CString), to: (&OwnedFd, &CString), shown: &Path, apply: bool) -> io::Result<()> {
-    let is_folder = |(folder, name): (&OwnedFd, &CString)| {
-        fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW).map(|stat| FileType::from_raw_mode(stat.st_mode).is_dir())
-    };
-    let incoming = is_folder(from).map_err(|_| invalid("the archive is empty"))?;
-    match is_folder(to) {
-        Ok(true) if incoming => {
-            let source = fs::openat(from.0, from.1, FOLDER, Mode::empty())?;
-            let target = fs::openat(to.0, to.1, FOLDER, Mode::empty()).map_err(|error| at(shown, error))?;
-            names(&source)?.iter().try_for_each(|name| {
-                merge((&source, name), (&target, name), &shown.join(OsStr::from_bytes(name.as_bytes())), apply)
-            })
-        }
-        Ok(existing) if existing != incoming => {
-            let problem = if existing { "a folder is in the way" } else { "a file or link is in the way of a folder" };
-            Err(at(shown, io::Error::new(ErrorKind::AlreadyExists, problem)))
-        }
-        Ok(_) | Err(Errno::NOENT) if apply => {
-            keep_private(from, to).and_then(|()| fs::renameat(from.0, from.1, to.0, to.1)).map_err(|e| at(shown, e))
-        }
-        Ok(_) | Err(Errno::NOENT) => {
-            // `access` judges by the real user, which the daemon's file calls do not run as.
-            match fs::accessat(to.0, ".", fs::Access::WRITE_OK, AtFlags::EACCESS) {
-                Err(error @ (Errno::ACCESS | Errno::ROFS)) => Err(at(shown, error)),
-                _ => Ok(()),
-            }
-        }
-        Err(error) => Err(at(shown, error)),
-    }
-}
-
-/// A file that was closed to its group or to others stays so when it is replaced.
-fn keep_private(from: (&OwnedFd, &CString), to: (&OwnedFd, &CString)) -> rustix::io::Result<()> {
-    let mode = |(folder, name): (&OwnedFd, &CString)| {
-        let mode = fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW).ok()?.st_mode;
-        FileType::from_raw_mode(mode).is_file().then_some(mode & 0o777)
-    };
-    let Some((old, new)) = mode(to).and_then(|old| Some((old, mode(from)?))) else { return Ok(()) };
-    let closed: u32 = [0o070, 0o007].into_iter().filter(|class| old & class == 0).sum();
-    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    if new & closed == 0 {
-        Ok(())
-    } else {
-        fs::fchmod(fs::openat(from.0, from.1, flags, Mode::empty())?, Mode::from_raw_mode(new & !closed))
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use sandboxd_archive::{Packer, Staged, item_name};
+use sandboxd_archive::{Packer, SplitLinks, Staged, item_name};
 use tar::EntryType::{self, Directory, Fifo, GNULongName, Link, Regular, Symlink};
 
 /// Entries as (kind, name, content or link target), with none of the checks of a tar writer.
@@ -29,7 +29,7 @@ fn raw(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
     builder.into_inner().unwrap()
 }
 
-fn land(archive: &[u8], name: &str, destination: &Path) -> io::Result<()> {
+fn land(archive: &[u8], name: &str, destination: &Path) -> io::Result<SplitLinks> {
     Staged::unpack(archive, name, destination, 1 << 20)?.commit()
 }
 
@@ -118,6 +118,25 @@ fn setuid_bits_are_dropped() {
     for name in ["d", "d/tool"] {
         assert_eq!(fs::metadata(scratch.path().join(name)).unwrap().mode() & 0o7777, 0o755);
     }
+}
+
+#[test]
+fn a_read_only_file_refuses_the_whole_copy_unless_it_already_has_the_content() {
+    let scratch = tempfile::tempdir().unwrap();
+    let locked = scratch.path().join("locked");
+    fs::write(&locked, "old").unwrap();
+    fs::set_permissions(&locked, fs::Permissions::from_mode(0o444)).unwrap();
+
+    for clash in [(Regular, "locked", "new"), (Regular, "locked", "longer"), (Symlink, "locked", "a")] {
+        let error = land(&raw(&[(Regular, "a", "1"), clash, (Regular, "z", "2")]), ".", scratch.path()).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::PermissionDenied, "{error}");
+        assert_eq!(listing(scratch.path()), [locked.as_path()]);
+    }
+
+    land(&raw(&[(Regular, "a", "1"), (Regular, "locked", "old")]), ".", scratch.path()).unwrap();
+    assert_eq!(listing(scratch.path()).len(), 2);
+    assert_eq!(fs::read(&locked).unwrap(), b"old");
+    assert_eq!(fs::metadata(&locked).unwrap().mode() & 0o7777, 0o444);
 }
 
 #[test]

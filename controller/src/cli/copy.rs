@@ -6,7 +6,7 @@ use std::{
 };
 
 use sandboxd_archive::{
-    Packer, Staged,
+    Packer, SplitLinks, Staged,
     channel::{self, Piece, Writer},
     item_name,
 };
@@ -24,6 +24,9 @@ use crate::client::Client;
 
 /// What one copy may bring to the host's disk.
 const MAX_DOWNLOAD: u64 = 32 << 30;
+
+/// How many files with split hard links are named. The list may come from a sandbox.
+const MAX_NAMED: usize = 20;
 
 pub(super) type Archive = Packer<Box<dyn Write>>;
 
@@ -74,10 +77,16 @@ pub(super) async fn upload(
         Ok(skipped)
     });
     let sent = client.transfers().upload(ReceiverStream::new(steps)).await;
-    match packing.await.map_err(io::Error::other).flatten() {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Failure::io("copy from the host", error)),
-        packed => sent.map(|_| report_skipped(packed.unwrap_or(0))).map_err(Into::into),
-    }
+    let skipped = match packing.await.map_err(io::Error::other).flatten() {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            return Err(Failure::io("copy from the host", error));
+        }
+        packed => packed.unwrap_or(0),
+    };
+    let unpacked = sent?.into_inner().unpacked.unwrap_or_default();
+    report_skipped(skipped);
+    report_split_links(&SplitLinks { count: unpacked.split_count, paths: unpacked.split_paths });
+    Ok(())
 }
 
 async fn download(client: &Client, sandbox: &str, path: &str, destination: &str) -> Result<()> {
@@ -112,7 +121,21 @@ async fn download(client: &Client, sandbox: &str, path: &str, destination: &str)
     };
     let unpacked = unpacking.await.map_err(io::Error::other).flatten();
     let skipped = received?;
-    unpacked.map(|()| report_skipped(skipped)).map_err(|error| Failure::io("copy to the host", error))
+    let split_links = unpacked.map_err(|error| Failure::io("copy to the host", error))?;
+    report_skipped(skipped);
+    report_split_links(&split_links);
+    Ok(())
+}
+
+fn report_split_links(SplitLinks { count, paths }: &SplitLinks) {
+    let named = &paths[..paths.len().min(MAX_NAMED)];
+    for path in named {
+        display::tell(&format!("note: {path:?} was split from its other hard links, which keep the old content"));
+    }
+    let unnamed = count.saturating_sub(named.len() as u64);
+    if unnamed > 0 {
+        display::tell(&format!("note: the same goes for {unnamed} more"));
+    }
 }
 
 fn report_skipped(skipped: u64) {

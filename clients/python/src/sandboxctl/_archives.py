@@ -1,13 +1,17 @@
 """Files and folders as tar. An archive from a sandbox is hostile."""
 
+import filecmp
 import os
 import shutil
 import tarfile
 import tempfile
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from .errors import AlreadyExists, InvalidInput, LimitExceeded
+from .errors import AlreadyExists, InvalidInput, LimitExceeded, PermissionDenied
 
 MAX_BYTES = 32 << 30
 ENTRY_COST = 4096
@@ -53,8 +57,39 @@ def unpack(archive: IO[bytes], destination: Path) -> None:
         if os.path.lexists(destination) and not (is_file and item.is_file()):
             raise AlreadyExists(f"{destination} is in the way", "name a path that does not exist yet")
         if is_file:
-            item.chmod(item.stat().st_mode & (destination.stat().st_mode | 0o700))
-        item.replace(destination)
+            _replace_file(item, destination)
+        else:
+            item.replace(destination)
+
+
+def warn_of_split_links(count: int, paths: Sequence[str]) -> None:
+    """`count` files were replaced that had other hard links, and `paths` names the first few."""
+    if count > 0:
+        names = ", ".join(map(repr, paths[:20])) + (f" and {count - len(paths)} more" if count > len(paths) else "")
+        warnings.warn(f"split from other hard links, which keep the old content: {names}", stacklevel=2)
+
+
+def _replace_file(new: Path, destination: Path) -> None:
+    """Follows `sandboxctl cp`: a read-only file is refused, and any other keeps its owner and mode."""
+    old = destination.stat()
+    # A rename ignores the permissions of the file that it replaces, and `os.access` allows root everything.
+    if not old.st_mode & 0o222 or not os.access(destination, os.W_OK):
+        with suppress(PermissionError):
+            if filecmp.cmp(new, destination, shallow=False):
+                return
+        raise PermissionDenied(f"{destination} is read-only", "make it writable with `chmod u+w`, or remove it")
+    mode = old.st_mode & 0o777
+    if new.stat().st_mode & 0o100:
+        # An executable stays so for all who may read it.
+        mode |= (mode & 0o444) >> 2
+    new.chmod(mode)
+    # Only root may give a file away. Any other user keeps the group if they are in it.
+    for owner in (-1, old.st_uid):
+        with suppress(OSError):
+            os.chown(new, owner, old.st_gid)
+    new.replace(destination)
+    if old.st_nlink > 1:
+        warn_of_split_links(1, [str(destination)])
 
 
 def _extract(entries: tarfile.TarFile, item: Path) -> None:

@@ -43,7 +43,9 @@ class Files:
             for step in _steps({"target": daemon_pb2.Target(path=os.fspath(path))}, data)
         )
         requests = (file_pb2.WriteFileRequest(sandbox=self.id, step=step) for step in steps)
-        await self._api.once(self._api.files.WriteFile, io.requests(requests))
+        reply = await self._api.once(self._api.files.WriteFile, io.requests(requests))
+        if reply.written.split_links > 0:
+            _archives.warn_of_split_links(1, [os.fspath(path)])
 
     async def list_files(self, path: File = ".") -> list[Entry]:
         entries: list[Entry] = []
@@ -69,7 +71,8 @@ class Files:
             first = {"destination": archive_pb2.Destination(path=f"{folder}/", name=name)}
             steps = (archive_pb2.UnpackRequest(**step) for step in _steps(first, archive))
             requests = (transfer_pb2.UploadRequest(sandbox=self.id, step=step) for step in steps)
-            await self._api.once(self._api.transfers.Upload, io.requests(requests))
+            reply = await self._api.once(self._api.transfers.Upload, io.requests(requests))
+        _archives.warn_of_split_links(reply.unpacked.split_count, reply.unpacked.split_paths)
 
     async def download(self, path: File, destination: File) -> None:
         """Makes a file or folder `destination`. A file replaces a file, and a folder needs a path that is free."""

@@ -1,0 +1,205 @@
+//! Moves an unpacked tree onto what is already at its destination.
+//!
+//! A first pass finds every reason to refuse, and changes nothing at the destination. Only then does a second one move.
+
+use std::{
+    collections::HashSet,
+    ffi::{CStr, OsStr},
+    fs::File,
+    io::{self, BufRead, BufReader, ErrorKind, Read},
+    os::{
+        fd::OwnedFd,
+        unix::{ffi::OsStrExt, fs::fchown},
+    },
+    path::{Path, PathBuf},
+};
+
+use rustix::{
+    fs::{self, Access, AtFlags, FileType, Mode, OFlags, Stat},
+    io::Errno,
+};
+
+use crate::{
+    at,
+    remove::{FOLDER, names},
+};
+
+/// How many files [`SplitLinks`] names.
+const MAX_NAMED: usize = 20;
+
+/// The replaced files that had other hard links. Those links keep the old content.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct SplitLinks {
+    pub count: u64,
+    /// The first few, relative to the folder that took the item.
+    pub paths: Vec<String>,
+}
+
+/// A name in an open folder. No operation on it follows a link.
+#[derive(Clone, Copy)]
+pub(crate) struct Place<'a> {
+    pub folder: &'a OwnedFd,
+    pub name: &'a CStr,
+}
+
+impl Place<'_> {
+    fn stat(self) -> io::Result<Option<Stat>> {
+        match fs::statat(self.folder, self.name, AtFlags::SYMLINK_NOFOLLOW) {
+            Ok(stat) => Ok(Some(stat)),
+            Err(Errno::NOENT) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn open_file(self) -> io::Result<File> {
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        Ok(fs::openat(self.folder, self.name, flags, Mode::empty())?.into())
+    }
+
+    fn check_writable(self) -> io::Result<()> {
+        // Without `EACCESS` the kernel judges by the real user, which the daemon's file calls do not run as.
+        match fs::accessat(self.folder, self.name, Access::WRITE_OK, AtFlags::EACCESS) {
+            Err(error @ (Errno::ACCESS | Errno::ROFS)) => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Moves `source` onto `target`. Folders merge and files replace. `shown` is the target's name in errors.
+pub(crate) fn merge(source: Place<'_>, target: Place<'_>, shown: &Path) -> io::Result<SplitLinks> {
+    let mut split_links = SplitLinks::default();
+    let mut up_to_date = HashSet::<PathBuf>::new();
+    for_each_move(source, target, shown, &mut |source, target, shown| {
+        match prepare(source, target)? {
+            Move::Plain => {}
+            Move::Unnecessary => drop(up_to_date.insert(shown.to_owned())),
+            Move::SplitsLinks => {
+                split_links.count += 1;
+                if split_links.paths.len() < MAX_NAMED {
+                    split_links.paths.push(shown.strip_prefix(".").unwrap_or(shown).to_string_lossy().into_owned());
+                }
+            }
+        }
+        Ok(())
+    })?;
+    for_each_move(source, target, shown, &mut |source, target, shown| {
+        if !up_to_date.contains(shown) {
+            fs::renameat(source.folder, source.name, target.folder, target.name)?;
+        }
+        Ok(())
+    })?;
+    Ok(split_links)
+}
+
+/// Calls `visit` for each entry that moves as a whole: every one but a folder that meets a folder.
+fn for_each_move(
+    source: Place<'_>,
+    target: Place<'_>,
+    shown: &Path,
+    visit: &mut impl FnMut(Place<'_>, Place<'_>, &Path) -> io::Result<()>,
+) -> io::Result<()> {
+    let is_folder = |place: Place<'_>| match place.stat() {
+        Ok(stat) => Ok(stat.is_some_and(|stat| file_type(&stat).is_dir())),
+        Err(error) => Err(at(shown, error)),
+    };
+    if !(is_folder(source)? && is_folder(target)?) {
+        return visit(source, target, shown).map_err(|error| at(shown, error));
+    }
+    let open = |place: Place<'_>| {
+        fs::openat(place.folder, place.name, FOLDER, Mode::empty()).map_err(|error| at(shown, error))
+    };
+    let source_folder = open(source)?;
+    let target_folder = open(target)?;
+    for name in &names(&source_folder)? {
+        let source = Place { folder: &source_folder, name };
+        let target = Place { folder: &target_folder, name };
+        for_each_move(source, target, &shown.join(OsStr::from_bytes(name.to_bytes())), visit)?;
+    }
+    Ok(())
+}
+
+/// What it will mean to move one entry.
+enum Move {
+    Plain,
+    /// The target is read-only and already has the content, as the objects of a repository do on a second copy.
+    Unnecessary,
+    SplitsLinks,
+}
+
+/// Checks that `source` may take the place of `target`, and gives it the permissions of a file that it replaces.
+fn prepare(source: Place<'_>, target: Place<'_>) -> io::Result<Move> {
+    let new = source.stat()?.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "the archive is empty"))?;
+    let parent = Place { folder: target.folder, name: c"." };
+    let Some(old) = target.stat()? else {
+        parent.check_writable()?;
+        return Ok(Move::Plain);
+    };
+    if file_type(&old).is_dir() {
+        return Err(io::Error::new(ErrorKind::AlreadyExists, "a folder is in the way"));
+    }
+    if file_type(&new).is_dir() {
+        return Err(io::Error::new(ErrorKind::AlreadyExists, "a file or link is in the way of a folder"));
+    }
+    let are_files = file_type(&old).is_file() && file_type(&new).is_file();
+    // A rename ignores the permissions of the file that it replaces, so they are checked here.
+    if file_type(&old).is_file()
+        && let Err(refusal) = check_replaceable(target, &old)
+    {
+        if are_files && old.st_size == new.st_size && have_same_content(source, target).unwrap_or(false) {
+            return Ok(Move::Unnecessary);
+        }
+        return Err(refusal);
+    }
+    parent.check_writable()?;
+    if are_files {
+        inherit_permissions(&source.open_file()?, &new, &old)?;
+    }
+    Ok(if file_type(&old).is_file() && old.st_nlink > 1 { Move::SplitsLinks } else { Move::Plain })
+}
+
+/// The kernel lets root write any file. Most containers run as root, so a file with no write bit is refused for root too.
+fn check_replaceable(file: Place<'_>, stat: &Stat) -> io::Result<()> {
+    if stat.st_mode & 0o222 == 0 {
+        let problem = "it is read-only, so nothing was copied; make it writable with `chmod u+w`, or remove it";
+        return Err(io::Error::new(ErrorKind::PermissionDenied, problem));
+    }
+    file.check_writable()
+}
+
+/// For two files of the same size.
+fn have_same_content(one: Place<'_>, other: Place<'_>) -> io::Result<bool> {
+    let mut one = BufReader::with_capacity(64 * 1024, one.open_file()?);
+    let mut other = other.open_file()?;
+    let mut other_chunk = Vec::new();
+    loop {
+        let chunk = one.fill_buf()?;
+        if chunk.is_empty() {
+            return Ok(true);
+        }
+        other_chunk.resize(chunk.len(), 0);
+        other.read_exact(&mut other_chunk)?;
+        if chunk != other_chunk {
+            return Ok(false);
+        }
+        one.consume(other_chunk.len());
+    }
+}
+
+/// Gives a new file the owner and mode of the one that it replaces. An executable stays so for all who may read it.
+fn inherit_permissions(file: &File, new: &Stat, old: &Stat) -> io::Result<()> {
+    let mut mode = old.st_mode & 0o777;
+    if new.st_mode & 0o100 != 0 {
+        mode |= (mode & 0o444) >> 2;
+    }
+    fs::fchmod(file, Mode::from_raw_mode(mode))?;
+    // Only root may give a file away. Any other user keeps the group if they are in it, and else owns the copy.
+    if (new.st_uid, new.st_gid) != (old.st_uid, old.st_gid) && fchown(file, Some(old.st_uid), Some(old.st_gid)).is_err()
+    {
+        let _ = fchown(file, None, Some(old.st_gid));
+    }
+    Ok(())
+}
+
+fn file_type(stat: &Stat) -> FileType {
+    FileType::from_raw_mode(stat.st_mode)
+}
