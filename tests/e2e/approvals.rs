@@ -145,6 +145,37 @@ fn what_was_approved_is_what_runs() {
 fn an_edit_that_cannot_be_made_asks_nobody() {
     let sandbox = sandbox("default");
     sandbox.failure("edit", json!({"path": "file", "old_string": "absent", "new_string": "new"}), "not_found");
+    sandbox.put(&[("latin", b"caf\xe9\n")]);
+    sandbox.failure("write", json!({"path": "latin", "content": "caf\u{fffd}\n"}), "invalid_input");
+}
+
+#[test]
+fn a_change_of_format_shows_in_the_approval_and_in_the_result() {
+    let sandbox = sandbox("default");
+    let write = |content: &str| ("write", json!({"path": "file", "content": content}));
+    let edit = |old: &str, new: &str| ("edit", json!({"path": "file", "old_string": old, "new_string": new}));
+    let cases: [(&[u8], _, &[&str]); 7] = [
+        (b"a\r\nb\r\n", write("a\nc\n"), &["changes the line endings from CRLF to LF"]),
+        (b"a\r\nb\r\n", edit("a\r\nb\r\n", "a\nb\n"), &["changes the line endings from CRLF to LF"]),
+        (b"\xef\xbb\xbfa\n", write("a\n"), &["removes the byte-order mark"]),
+        (b"\xff\xfea\0", write("a"), &["changes the encoding from UTF-16LE to UTF-8", "removes the byte-order mark"]),
+        (b"caf\xe9\n", write("café\n"), &["changes the encoding from another one, such as Latin-1, to UTF-8"]),
+        (b"\xef\xbb\xbfa\r\n", write("\u{feff}b\r\n"), &[]),
+        (b"\xef\xbb\xbfa\r\n", edit("a\n", "a\nb\n"), &[]),
+    ];
+    for (old, (tool, input), changes) in cases {
+        sandbox.put(&[("file", old)]);
+        let id = ask(&sandbox, tool, input);
+        let approval = sandbox.rig.run(&["approvals", &id]).ok();
+        sandbox.rig.run(&["approve", &id]).ok();
+        let result = sandbox.rig.run(&["result", "--json", &id]).json();
+
+        assert_eq!(approval.matches("| # ").count(), changes.len(), "{approval}");
+        assert_eq!(result["data"]["format_changes"], if changes.is_empty() { Value::Null } else { json!(changes) });
+        for change in changes {
+            assert!(approval.contains(change) && result["text"].as_str().unwrap().contains(change), "{approval}");
+        }
+    }
 }
 
 #[test]

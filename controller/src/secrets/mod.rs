@@ -25,7 +25,7 @@ use sha2::{Digest, Sha256};
 
 pub(crate) use self::{
     masking::Masking,
-    redactor::{Redacting, Redactor, Watch},
+    redactor::{REDACTED, Redacting, Redactor, Watch},
 };
 use crate::{lock, who::DEFAULT_TEAM};
 

@@ -10,7 +10,8 @@ use sandboxd_proto::{Failure, Reason, Result};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
-const MARK: &str = "[redacted]";
+/// What is shown in place of a secret.
+pub(crate) const REDACTED: &str = "[redacted]";
 /// The base64 of anything shorter would turn up by chance.
 const MIN_ENCODED: usize = 6;
 /// A line this long of a secret of several lines is a secret by itself. `read` and `grep` put text between lines.
@@ -61,8 +62,13 @@ impl Redactor {
         })
     }
 
+    /// Whether [`text`](Self::text) would hide any part of `text`.
+    pub(crate) fn would_redact(&self, text: &str) -> bool {
+        self.shown.as_ref().is_some_and(|shown| shown.is_match(text.as_bytes()))
+    }
+
     pub(crate) fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        if !self.shown.as_ref().is_some_and(|shown| shown.is_match(text.as_bytes())) {
+        if !self.would_redact(text) {
             return text.into();
         }
         let mut clean = String::new();
@@ -135,7 +141,7 @@ impl Redactor {
         let mut done = 0;
         for place in self.places(text.as_bytes(), end) {
             emit(&text[done..text.floor_char_boundary(place.start).max(done)]);
-            emit(MARK);
+            emit(REDACTED);
             done = text.ceil_char_boundary(place.end);
         }
         emit(&text[done..end.max(done)]);
@@ -270,7 +276,7 @@ mod tests {
                 [BASE64_STANDARD, BASE64_URL_SAFE].map(|engine| engine.encode(format!("{before}{SECRET}\n")))
             {
                 form.insert(24, '\n');
-                assert!(redactor().text(&form).replace(MARK, "").len() <= before.len() * 4 / 3 + 6, "{form}");
+                assert!(redactor().text(&form).replace(REDACTED, "").len() <= before.len() * 4 / 3 + 6, "{form}");
             }
         }
         assert_eq!(redactor().text("made-up and -----END KEY-----"), "made-up and -----END KEY-----");
@@ -292,7 +298,10 @@ mod tests {
             assert_eq!(redactor.text(&token[..end]), &token[..end]);
         }
         let known = &token[..token.len() / 2 + PIECE];
-        assert_eq!([redactor.text(&token[..known.len() + 1]), redactor.text(&format!("{known}0"))], [MARK, MARK]);
+        assert_eq!(
+            [redactor.text(&token[..known.len() + 1]), redactor.text(&format!("{known}0"))],
+            [REDACTED, REDACTED]
+        );
     }
 
     #[test]
@@ -336,7 +345,7 @@ mod tests {
                 stream.push(&String::from_iter(characters), &mut |piece| clean.push_str(piece));
             }
             stream.finish(&mut |piece| clean.push_str(piece));
-            prop_assert_eq!(clean, parts.join(MARK));
+            prop_assert_eq!(clean, parts.join(REDACTED));
             let mut watch = Watch::new(&redactor);
             prop_assert_eq!(text.as_bytes().chunks(piece).any(|piece| watch.finds(piece)), parts.len() > 1);
         }

@@ -83,13 +83,14 @@ pub(super) fn edit(request: &EditRequest, around: &Surroundings) -> Result<Outco
             .because(format!("{} has changed around the text to replace since the edit was shown", path.display()))
             .hint("read it again, and work from what it holds now"));
     }
+    let mut split_links = 0;
     if !request.dry_run {
         let mut draft = Draft::beside(&path)?;
         draft.file.write_all(&content).map_err(cannot("write", &path))?;
-        draft.commit(&locked)?;
+        split_links = draft.commit(&locked)?.split_links;
     }
     let sha256 = hex::encode(Sha256::digest(&content));
-    Ok(Outcome::Edited(Edited { replacements, sha256, hunks, not_shown, places }))
+    Ok(Outcome::Edited(Edited { replacements, sha256, hunks, not_shown, places, split_links }))
 }
 
 /// Why the edit cannot be made, if the text is missing or ambiguous.

@@ -88,7 +88,8 @@ pub(super) fn write(target: &Target, content: impl Read, around: &Surroundings) 
         Err(failure) if failure.reason == Reason::NotFound => Ok(String::new()),
         file => copy_hashed(file?, &mut io::sink()).map_err(cannot("read", &path)),
     })?;
-    Ok(WriteResponse { sha256, created: draft.commit(&locked)? })
+    let Committed { created, split_links } = draft.commit(&locked)?;
+    Ok(WriteResponse { sha256, created, split_links })
 }
 
 /// Returns the SHA-256 in hex.
@@ -102,6 +103,15 @@ pub(crate) fn copy_hashed(mut from: impl Read, to: &mut impl Write) -> io::Resul
         hash.update(&buffer[..length]);
         to.write_all(&buffer[..length])?;
     }
+}
+
+/// What putting a [`Draft`] in place did.
+#[derive(Default)]
+pub(crate) struct Committed {
+    /// There was no file before.
+    pub created: bool,
+    /// How many other hard links the old file had. They keep the old content.
+    pub split_links: u64,
 }
 
 /// New content that is not yet in place. Dropping it changes nothing.
@@ -135,8 +145,7 @@ impl Draft {
         Ok(Self { file, name: Some(name) })
     }
 
-    /// Returns whether the file is new.
-    pub(crate) fn commit(self, Locked(path): &Locked) -> Result<bool> {
+    pub(crate) fn commit(self, Locked(path): &Locked) -> Result<Committed> {
         self.put(path).map_err(cannot("write", path))
     }
 
@@ -152,21 +161,24 @@ impl Draft {
         Ok(name.persist(path)?)
     }
 
-    fn put(mut self, path: &Path) -> io::Result<bool> {
+    fn put(mut self, path: &Path) -> io::Result<Committed> {
         // Renaming would get round a file's own permissions, so it must open for writing.
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let mut old = match rustix::fs::open(path, flags, Mode::empty()).map_err(io::Error::from) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 fs::create_dir_all(path.parent().unwrap_or(path))?;
                 self.file.sync_data()?;
-                return self.take_place_of(path).map(|()| true);
+                self.take_place_of(path)?;
+                return Ok(Committed { created: true, split_links: 0 });
             }
             old => File::from(old?),
         };
-        let replaced = copy_attributes(&old, &old.metadata()?, &self.file);
+        let metadata = old.metadata()?;
+        let replaced = copy_attributes(&old, &metadata, &self.file);
         match replaced.and_then(|()| self.file.sync_data()).and_then(|()| self.take_place_of(path)) {
-            Err(error) if !is_trouble(&error) => {}
-            replaced => return replaced.map(|()| false),
+            Ok(()) => return Ok(Committed { created: false, split_links: metadata.nlink().saturating_sub(1) }),
+            Err(error) if is_trouble(&error) => return Err(error),
+            Err(_) => {}
         }
         // No new file can stand in for one that has another owner, or is a mount point. Room is claimed first, so that
         // a full disk does not leave half of each.
@@ -178,7 +190,8 @@ impl Draft {
         self.file.rewind()?;
         io::copy(&mut self.file, &mut old)?;
         old.set_len(length)?;
-        old.sync_data().map(|()| false)
+        old.sync_data()?;
+        Ok(Committed::default())
     }
 }
 

@@ -27,6 +27,7 @@ pub(super) fn read(path: &Path, request: &ReadTextRequest, replies: &Replies<Rea
     let mut summary = TextSummary {
         encoding: encoding.name().into(),
         image_type: image_type.unwrap_or_default().into(),
+        byte_order_mark: Encoding::for_bom(&chunk).is_some(),
         binary,
         size,
         ..TextSummary::default()

@@ -40,7 +40,7 @@ pub(super) fn edit(request: &EditNotebookRequest, around: &Surroundings) -> Resu
     if !request.dry_run {
         let mut draft = Draft::beside(&path)?;
         draft.file.write_all(&content).map_err(files::cannot("write", &path))?;
-        draft.commit(&locked)?;
+        response.split_links = draft.commit(&locked)?.split_links;
     }
     let change = request.change();
     let cells = (document.cells.len() + usize::from(change == CellChange::Insert)

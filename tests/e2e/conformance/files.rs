@@ -3,6 +3,7 @@
 use std::{
     fs,
     os::unix::fs::{PermissionsExt, symlink},
+    path::Path,
     thread,
 };
 
@@ -20,9 +21,17 @@ everywhere!(
     large_files_cross_whole,
     parallel_edits_all_land,
     a_write_makes_folders_and_honours_a_hash,
+    no_placeholder_is_written_over_the_data_that_it_stands_for,
+    text_that_only_looks_like_a_placeholder_is_written,
+    cp_refuses_a_read_only_file_and_copies_nothing,
+    cp_keeps_the_mode_of_a_file_that_it_replaces,
 );
 
-with_a_shell!(a_huge_folder_is_listed_whole, an_edit_keeps_the_owner_and_obeys_permissions);
+with_a_shell!(
+    a_huge_folder_is_listed_whole,
+    an_edit_keeps_the_owner_and_obeys_permissions,
+    splitting_a_hard_link_is_reported
+);
 
 fn utf16(text: &str) -> Vec<u8> {
     text.encode_utf16().flat_map(u16::to_le_bytes).collect()
@@ -240,4 +249,136 @@ fn a_write_makes_folders_and_honours_a_hash(target: Target) {
     sandbox.failure("write", again, "stale_file");
     sandbox.failure("write", json!({"path": "new folder", "content": ""}), "invalid_input");
     assert_eq!(sandbox.text("ls", json!({"path": "new folder"})), "$(odd) 'ñame'.txt  (3 bytes)\n");
+}
+
+/// What a model would write back: the text of a `read`, without its line numbers.
+fn read_without_numbers(sandbox: &Sandbox, path: &str) -> String {
+    let shown = sandbox.text("read", json!({"path": path}));
+    shown.split_inclusive('\n').map(|line| line.split_once('\t').map_or(line, |(_, text)| text)).collect()
+}
+
+fn no_placeholder_is_written_over_the_data_that_it_stands_for(target: Target) {
+    let sandbox = target.sandbox();
+    sandbox.rig.set_secret("KEY", "made-up-secret");
+    let files: [(&str, Vec<u8>); 6] = [
+        ("secret", b"DEBUG=0\nKEY=made-up-secret\n".into()),
+        ("both", b"# [redacted]\nKEY=made-up-secret\n".into()),
+        ("wide", utf16("\u{feff}KEY=made-up-secret\r\n")),
+        ("latin", b"caf\xe9\n".into()),
+        ("paged", b"line\n".repeat(2500)),
+        ("long", [&b"a ".repeat(40_000)[..], b"needle\n"].concat()),
+    ];
+    sandbox.put(&files);
+    for (path, original) in &files {
+        let content = read_without_numbers(&sandbox, path);
+        for content in [content.clone(), content.replace('\n', "\r\n")] {
+            let refusal = sandbox.failure("write", json!({"path": path, "content": content}), "invalid_input");
+            assert!(refusal.contains("hint: use edit"), "{refusal}");
+        }
+        assert!(sandbox.get(path) == *original, "{path}");
+    }
+    let found = sandbox.text("grep", json!({"pattern": "needle"}));
+    sandbox.failure("write", json!({"path": "long", "content": found}), "invalid_input");
+    sandbox.failure("write", json!({"path": "both", "content": "KEY=[redacted]\n"}), "invalid_input");
+    for (path, old, new) in [("secret", "DEBUG=0", "COPY=[redacted]"), ("latin", "caf", "caf\u{fffd} caf")] {
+        sandbox.failure("edit", json!({"path": path, "old_string": old, "new_string": new}), "invalid_input");
+    }
+
+    edit(&sandbox, "secret", "DEBUG=0", "DEBUG=1");
+    assert_eq!(sandbox.get("secret"), b"DEBUG=1\nKEY=made-up-secret\n");
+    edit(&sandbox, "both", "# [redacted]", "## [redacted]");
+    assert_eq!(sandbox.get("both"), b"## [redacted]\nKEY=made-up-secret\n");
+}
+
+fn text_that_only_looks_like_a_placeholder_is_written(target: Target) {
+    let sandbox = target.sandbox();
+    sandbox.rig.set_secret("KEY", "made-up-secret");
+    let manual =
+        "[redacted] \u{fffd} […9 characters…]\n[Lines 1 to 2 of 3. Read on with offset 3]\n[9 bytes are left out]\n";
+    sandbox.put(&[("plain", "old\n")]);
+    for path in ["new", "plain"] {
+        for content in [manual.to_owned(), format!("{manual}More on [redacted] and \u{fffd}.\n")] {
+            sandbox.text("write", json!({"path": path, "content": content}));
+            assert_eq!(sandbox.get(path), content.as_bytes());
+        }
+        edit(&sandbox, path, "More on", "[redacted]\n[40000 of 70000 bytes are left out here. And so on]\n");
+    }
+}
+
+fn set_mode(path: &Path, mode: u32) {
+    fs::set_permissions(path, PermissionsExt::from_mode(mode)).unwrap();
+}
+
+fn mode(path: &Path) -> u32 {
+    fs::metadata(path).unwrap().permissions().mode() & 0o7777
+}
+
+fn cp_refuses_a_read_only_file_and_copies_nothing(target: Target) {
+    let sandbox = target.sandbox();
+    let rig = &sandbox.rig;
+    let old = rig.folder(&[("a", "old"), ("sub/locked", "old")]);
+    let new = rig.folder(&[("a", "new"), ("sub/locked", "new"), ("z", "new")]);
+    set_mode(&old.join("sub/locked"), 0o444);
+    let inside = |path: &str| format!("{}:{path}", sandbox.id);
+    let contents = |folder: &Path| format!("{}/.", folder.display());
+    // The second copy meets a read-only file that already has the content.
+    for (folder, name) in [(&old, "old/"), (&old, "old/"), (&new, "new/")] {
+        rig.run(&["cp", &contents(folder), &inside(name)]).ok();
+    }
+
+    rig.run(&["cp", &contents(&new), &inside("old")]).refused(1, &["sub/locked", "read-only"]);
+    rig.run(&["cp", &inside("new/."), &contents(&old)]).refused(1, &["sub/locked", "read-only"]);
+    rig.run(&["cp", &inside("new/a"), old.join("sub/locked").to_str().unwrap()]).refused(1, &["read-only"]);
+
+    for folder in [sandbox.fetch("old"), old] {
+        assert_eq!(folder.read_dir().unwrap().count(), 2);
+        assert_eq!(["a", "sub/locked"].map(|name| fs::read_to_string(folder.join(name)).unwrap()), ["old", "old"]);
+        assert_eq!(mode(&folder.join("sub/locked")), 0o444);
+    }
+}
+
+fn cp_keeps_the_mode_of_a_file_that_it_replaces(target: Target) {
+    let sandbox = target.sandbox();
+    let rig = &sandbox.rig;
+    for (old_mode, new_mode, result) in [(0o664, 0o600, 0o664), (0o755, 0o444, 0o755), (0o640, 0o777, 0o750)] {
+        let folder = rig.folder(&[("old", "old"), ("new", "new")]);
+        set_mode(&folder.join("old"), old_mode);
+        set_mode(&folder.join("new"), new_mode);
+        let inside = format!("{}:{old_mode}", sandbox.id);
+        rig.run(&["cp", folder.to_str().unwrap(), &inside]).ok();
+
+        rig.run(&["cp", folder.join("new").to_str().unwrap(), &format!("{inside}/old")]).ok();
+        rig.run(&["cp", &format!("{inside}/new"), folder.join("old").to_str().unwrap()]).ok();
+
+        for file in [sandbox.fetch(&format!("{old_mode}/old")), folder.join("old")] {
+            assert_eq!((fs::read_to_string(&file).unwrap().as_str(), mode(&file)), ("new", result));
+        }
+    }
+}
+
+fn splitting_a_hard_link_is_reported(target: Target) {
+    let sandbox = target.sandbox();
+    let notebook = r#"{"cells": [], "nbformat": 4, "nbformat_minor": 5}"#;
+    sandbox.put(&[("twin", notebook)]);
+    for (tool, input) in [
+        ("edit", json!({"path": "file", "old_string": "5", "new_string": "4"})),
+        ("write", json!({"path": "file", "content": "new"})),
+        ("notebook_edit", json!({"path": "file", "mode": "insert", "new_source": "1"})),
+    ] {
+        sandbox.sh("ln -f twin file");
+        let result = sandbox.call(tool, input);
+        assert!(result["text"].as_str().unwrap().contains("split from its 1 other hard link"), "{result}");
+        assert_eq!(result["data"]["split_links"], 1);
+    }
+    assert!(!sandbox.text("write", json!({"path": "file", "content": "alone"})).contains("hard link"));
+
+    sandbox.sh("ln -f twin file");
+    let folder = sandbox.rig.folder(&[("file", "host")]);
+    fs::hard_link(folder.join("file"), folder.join("twin")).unwrap();
+    let on_host = folder.join("file").display().to_string();
+    let inside = format!("{}:file", sandbox.id);
+    sandbox.rig.run(&["cp", &on_host, &inside]).refused(0, &["\"file\" was split"]);
+    sandbox.rig.run(&["cp", &inside, &on_host]).refused(0, &["\"file\" was split"]);
+    assert_eq!(sandbox.rig.run(&["cp", &inside, &on_host]).stderr, "");
+    assert_eq!(sandbox.get("twin"), notebook.as_bytes());
 }

@@ -3,7 +3,7 @@
 use sandboxd_tests::{Ran, Rig, Sandbox, Target, host};
 use serde_json::{Value, json};
 
-everywhere!(one_cell_changes_and_no_byte_outside_it);
+everywhere!(one_cell_changes_and_no_byte_outside_it, no_placeholder_replaces_a_cells_data);
 
 const NOTEBOOK: &str = r##"{
  "cells": [
@@ -204,4 +204,29 @@ for minor in range(6):
     let expected: String =
         (0..6).map(|minor| format!("{minor} {} raw markdown code code\n", if minor == 5 { 4 } else { 0 })).collect();
     assert_eq!(python(check, &sandbox.fetch(".")), expected);
+}
+
+fn no_placeholder_replaces_a_cells_data(target: Target) {
+    let sandbox = target.sandbox();
+    sandbox.rig.set_secret("KEY", "made-up-secret");
+    let sources = ["key = 'made-up-secret'", "half = 'SURROGATE'", "print('[redacted]')"];
+    let cells = sources.map(|source| json!({"cell_type": "code", "source": source}));
+    let notebook = json!({"cells": cells, "nbformat": 4, "nbformat_minor": 4}).to_string();
+    let notebook = notebook.replace("SURROGATE", r"\ud83d");
+    sandbox.put(&[("a.ipynb", &notebook)]);
+
+    for input in [
+        json!({"cell_index": 0, "new_source": "token = '[redacted]'"}),
+        json!({"mode": "insert", "new_source": "key = '[redacted]'"}),
+        json!({"cell_index": 1, "new_source": "part = '\u{fffd}'"}),
+    ] {
+        let result = edit(&sandbox, input);
+        assert!(result["text"].as_str().unwrap().contains("hint: use edit"), "{result}");
+    }
+    let outline = sandbox.text("read", json!({"path": "a.ipynb"}));
+    let refusal = sandbox.failure("write", json!({"path": "a.ipynb", "content": outline}), "invalid_input");
+    assert!(refusal.contains("notebook_edit"), "{refusal}");
+    assert_eq!(sandbox.get("a.ipynb"), notebook.as_bytes());
+
+    assert_eq!(edit(&sandbox, json!({"cell_index": 2, "new_source": "log('[redacted]')"}))["status"], "ok");
 }

@@ -15,6 +15,11 @@ pub(super) fn name(Cell { index, id, cell_type }: &Cell) -> String {
     format!("cell {index} ({}{id})", super::listed(cell_type))
 }
 
+/// Whether `text` starts as a notebook's outline does, which no notebook can.
+pub(super) fn is_outline(text: &str) -> bool {
+    text.trim_start().starts_with("[cell ")
+}
+
 /// Gives `take` the lines from `skip_lines` on. The summary is that of all the lines.
 pub(super) async fn read(
     daemon: &Daemon,

@@ -5,6 +5,8 @@ use std::time::Duration;
 use sandboxd_proto::daemon::{Excerpt, Hunk};
 use similar::TextDiff;
 
+use super::format::LineEndings;
+
 pub(super) fn unified(path: &str, hunks: &[Hunk]) -> String {
     let (path, nothing) = (super::listed(path), Excerpt::default());
     let mut text = format!("--- {path}\n+++ {path}\n");
@@ -13,7 +15,10 @@ pub(super) fn unified(path: &str, hunks: &[Hunk]) -> String {
         let (before, after) = (hunk.before.as_ref().unwrap_or(&nothing), hunk.after.as_ref().unwrap_or(&nothing));
         let [old, new] = [before, after].map(|excerpt| excerpt.text.split_inclusive('\n').collect::<Vec<_>>());
         // Line endings are shown only where they are what changes.
-        let same_endings = old.is_empty() || new.is_empty() || before.text.contains('\r') == after.text.contains('\r');
+        let same_endings = match (LineEndings::of(&before.text), LineEndings::of(&after.text)) {
+            (Some(old), Some(new)) => old == new && old != LineEndings::Mixed,
+            _ => true,
+        };
         let diff = TextDiff::configure().deadline(give_up).diff_slices(&old, &new);
         for group in diff.grouped_ops(3) {
             let (Some(first), Some(last)) = (group.first(), group.last()) else { continue };

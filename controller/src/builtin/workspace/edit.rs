@@ -8,11 +8,18 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{change_of, diff, judged_path};
+use super::{
+    change_of, diff,
+    existing::ExistingFile,
+    format, format_heading, judged_path,
+    placeholders::{self, Replacement},
+    report_format_changes, report_split_links,
+};
 use crate::{
     builtin::lsp::Baseline,
     policy::{Intent, Permit},
     sandbox::Spec,
+    secrets::REDACTED,
     tool::{Context, Done, Output, Safety, Tool, count},
 };
 
@@ -59,7 +66,8 @@ impl Tool for Edit {
         change_of(&input.path, input.expected_sha256.as_deref())
     }
 
-    async fn prepare(&self, input: Input, intent: &mut Intent, _: &Context) -> Result<EditRequest> {
+    async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<EditRequest> {
+        check_placeholders(&judged_path(intent), &input, context).await?;
         let Input { old_string: old_text, new_string: new_text, replace_all, expected_sha256, .. } = input;
         intent.summary = judged_path(intent);
         let target = Some(Target { path: judged_path(intent), resolved: true, expected_sha256 });
@@ -69,7 +77,8 @@ impl Tool for Edit {
     async fn preview(&self, plan: &mut EditRequest, context: &Context) -> Result<String> {
         let edited = apply(EditRequest { dry_run: true, ..plan.clone() }, context).await?;
         plan.expected_places = Some(edited.places);
-        let mut shown = diff::unified(path(plan), &edited.hunks);
+        let mut shown = format_heading(&format::changes_in_hunks(&edited.hunks));
+        shown += &diff::unified(path(plan), &edited.hunks);
         if edited.not_shown > 0 {
             shown += &format!(
                 "# and in {} more, this:\n{}\n# becomes:\n{}\n",
@@ -85,12 +94,14 @@ impl Tool for Edit {
         let request = permit.into_plan();
         let path = path(&request).to_owned();
         let baseline = Baseline::take(&path, context).await;
-        let Edited { replacements, sha256, hunks, not_shown, .. } = apply(request, context).await?;
+        let Edited { replacements, sha256, hunks, not_shown, split_links, .. } = apply(request, context).await?;
         let made = count(replacements, "replacement", "replacements");
         output.push(&diff::unified(&path, &hunks));
         let hidden = if not_shown > 0 { format!(", {not_shown} not shown") } else { String::new() };
         output.note(format!("[Made {made}{hidden}. sha256 {sha256}]"));
         let mut done = Done::new(made, json!({"path": path, "replacements": replacements, "sha256": sha256}));
+        report_format_changes(format::changes_in_hunks(&hunks), output, &mut done);
+        report_split_links(split_links, output, &mut done);
         if let Some(baseline) = baseline {
             baseline.report(context, output, &mut done).await;
         }
@@ -98,12 +109,29 @@ impl Tool for Edit {
     }
 }
 
+async fn check_placeholders(path: &str, input: &Input, context: &Context) -> Result<()> {
+    if !placeholders::appear_in(&input.new_string) {
+        return Ok(());
+    }
+    // The edit itself reports a missing file.
+    let Some(file) = ExistingFile::load(path, context).await? else { return Ok(()) };
+    let replacement = Replacement {
+        path,
+        file: &file,
+        old_text: &input.old_string,
+        argument: "new_string",
+        new_text: &input.new_string,
+    };
+    let hint = "edit only the text beside it; to move or copy what it stands for, use a command such as sed";
+    replacement.check(&context.secrets.redactor(), hint)
+}
+
 fn path(request: &EditRequest) -> &str {
     request.target.as_ref().map_or("", |target| &target.path)
 }
 
 async fn apply(request: EditRequest, context: &Context) -> Result<Edited> {
-    let (path, quotes_a_secret) = (path(&request).to_owned(), request.old_text.contains("[redacted]"));
+    let (path, quotes_a_secret) = (path(&request).to_owned(), request.old_text.contains(REDACTED));
     match context.daemon().await?.files().edit(request).await?.into_inner().outcome {
         Some(Outcome::Edited(edited)) => Ok(edited),
         Some(Outcome::NoMatch(missing)) if quotes_a_secret => Err(no_match(&path, missing)

@@ -4,10 +4,13 @@ mod bash;
 mod cells;
 mod diff;
 mod edit;
+mod existing;
+mod format;
 mod glob;
 mod grep;
 mod ls;
 mod notebook_edit;
+mod placeholders;
 mod process;
 mod read;
 mod search;
@@ -21,7 +24,10 @@ pub(crate) use self::{
     bash::Bash, edit::Edit, glob::Glob, grep::Grep, ls::Ls, notebook_edit::NotebookEdit, process::Process, read::Read,
     write::Write,
 };
-use crate::policy::{Effect, Intent, Subject};
+use crate::{
+    policy::{Effect, Intent, Subject},
+    tool::{Done, Output, count},
+};
 
 /// The kernel's own limit.
 const MAX_PATH: usize = 4096;
@@ -48,6 +54,34 @@ fn change_of(path: &str, expected_sha256: Option<&str>) -> Result<Intent> {
             .hint("copy it from the result of read, write or edit"));
     }
     on_path(Effect::Edit, path)
+}
+
+fn is_notebook(path: &str) -> bool {
+    path.to_lowercase().ends_with(".ipynb")
+}
+
+/// Says in a result that the file no longer shares its content with its other hard links.
+fn report_split_links(split_links: u64, output: &mut Output, done: &mut Done) {
+    if split_links > 0 {
+        let links = count(split_links, "other hard link, which keeps", "other hard links, which keep");
+        output.note(format!("[The file was split from its {links} the old content]"));
+        done.data["split_links"] = split_links.into();
+    }
+}
+
+/// Says in a result how the encoding, the byte-order mark or the line endings changed.
+fn report_format_changes(changes: Vec<String>, output: &mut Output, done: &mut Done) {
+    for change in &changes {
+        output.note(format!("[This {change}]"));
+    }
+    if !changes.is_empty() {
+        done.data["format_changes"] = changes.into();
+    }
+}
+
+/// The same for an approval, as lines above its diff.
+fn format_heading(changes: &[String]) -> String {
+    changes.iter().map(|change| format!("# {change}\n")).collect()
 }
 
 fn or_here(path: &Option<String>) -> &str {

@@ -10,7 +10,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{cells, change_of, diff, judged_path};
+use super::{
+    cells, change_of, diff,
+    existing::ExistingFile,
+    judged_path,
+    placeholders::{self, Replacement},
+    report_split_links,
+};
 use crate::{
     policy::{Intent, Permit},
     sandbox::Spec,
@@ -82,21 +88,23 @@ impl Tool for NotebookEdit {
         Err(Reason::InvalidInput.because(problem).hint(hint))
     }
 
-    async fn prepare(&self, input: Input, intent: &mut Intent, _: &Context) -> Result<EditNotebookRequest> {
+    async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<EditNotebookRequest> {
         intent.summary = judged_path(intent);
         let change = match input.mode {
             Mode::Replace => CellChange::Unspecified,
             Mode::Insert => CellChange::Insert,
             Mode::Delete => CellChange::Delete,
         };
-        Ok(EditNotebookRequest {
+        let mut request = EditNotebookRequest {
             target: Some(Target { path: judged_path(intent), resolved: true, expected_sha256: None }),
             change: change.into(),
             cell: input.cell_id.map(Cell::Id).or(input.cell_index.map(Cell::Index)),
             source: input.new_source,
             cell_type: input.cell_type.and_then(|kind| json!(kind).as_str().map(str::to_owned)),
             dry_run: false,
-        })
+        };
+        check_placeholders(&mut request, context).await?;
+        Ok(request)
     }
 
     async fn preview(&self, plan: &mut EditNotebookRequest, context: &Context) -> Result<String> {
@@ -132,8 +140,26 @@ impl Tool for NotebookEdit {
             "cells": summary.cells,
             "sha256": summary.sha256,
         });
-        Ok(Done::new(verb.to_lowercase(), data))
+        let mut done = Done::new(verb.to_lowercase(), data);
+        report_split_links(changed.split_links, output, &mut done);
+        Ok(done)
     }
+}
+
+/// If the new source needs checking, this also pins the request to the notebook that it was checked against.
+async fn check_placeholders(request: &mut EditNotebookRequest, context: &Context) -> Result<()> {
+    let (Some(target), Some(new_text)) = (&request.target, &request.source) else { return Ok(()) };
+    if !placeholders::appear_in(new_text) {
+        return Ok(());
+    }
+    let trial = apply(EditNotebookRequest { dry_run: true, ..request.clone() }, context).await?;
+    let file = ExistingFile::load(&target.path, context).await?.unwrap_or_default();
+    let replacement =
+        Replacement { path: &target.path, file: &file, old_text: &trial.old_source, argument: "new_source", new_text };
+    let hint = "use edit on the part of the cell that you want to change; it sees the notebook as JSON";
+    replacement.check(&context.secrets.redactor(), hint)?;
+    request.target.get_or_insert_default().expected_sha256 = Some(trial.old_sha256);
+    Ok(())
 }
 
 async fn apply(request: EditNotebookRequest, context: &Context) -> Result<EditNotebookResponse> {

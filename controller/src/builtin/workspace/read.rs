@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{cells, judged_path, on_path};
+use super::{cells, is_notebook, judged_path, on_path};
 use crate::{
     policy::{Effect, Intent, Permit},
     sandbox::{Daemon, Spec},
@@ -83,7 +83,7 @@ impl Tool for Read {
             line: String::new(),
             inside_long_line: false,
             full: false,
-            is_numbered: !path.to_lowercase().ends_with(".ipynb"),
+            is_numbered: !is_notebook(&path),
             is_for_cell,
         };
         let as_cells = if page.is_numbered || is_for_cell {

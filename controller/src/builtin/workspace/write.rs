@@ -3,13 +3,20 @@
 use bytes::Bytes;
 use sandboxd_proto::{
     Reason, Result,
-    daemon::{Excerpt, Hunk, ReadTextRequest, Target, WriteResponse},
+    daemon::{Excerpt, Hunk, Target, WriteResponse},
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{change_of, diff, judged_path, listed, read::read_text};
+use super::{
+    cells, change_of, diff,
+    existing::ExistingFile,
+    format::{LineEndings, TextFormat},
+    format_heading, is_notebook, judged_path, listed,
+    placeholders::{self, Replacement},
+    report_format_changes, report_split_links,
+};
 use crate::{
     builtin::lsp::Baseline,
     policy::{Intent, Permit},
@@ -37,6 +44,46 @@ pub(crate) struct Input {
 pub(crate) struct Plan {
     target: Target,
     content: String,
+    /// How the content's format differs from that of the file that it replaces.
+    format_changes: Vec<String>,
+}
+
+impl Plan {
+    /// Refuses content that would put a placeholder over the file's data, and notes how the format changes.
+    fn compare_with(&mut self, file: &ExistingFile, context: &Context) -> Result<()> {
+        let path = &self.target.path;
+        if is_notebook(path) && cells::is_outline(&self.content) {
+            return Err(Reason::InvalidInput
+                .because(format!("content is the outline that read shows of {path}, and not a notebook"))
+                .hint("change a cell with notebook_edit"));
+        }
+        if placeholders::appear_in(&self.content) {
+            let replacement =
+                Replacement { path, file, old_text: &file.text, argument: "content", new_text: &self.content };
+            let hint = "use edit on the parts that you want to change; it leaves the rest of the file as it is";
+            replacement.check(&context.secrets.redactor(), hint)?;
+            self.pin(file.sha256());
+        }
+        self.format_changes = TextFormat::of_file(file).changes_to(TextFormat::of_text(&self.content));
+        Ok(())
+    }
+
+    /// Makes the write fail if the file no longer has this hash. A hash that is already expected stays.
+    fn pin(&mut self, sha256: Option<String>) {
+        if self.target.expected_sha256.is_none() {
+            self.target.expected_sha256 = sha256;
+        }
+    }
+}
+
+/// The diff of a whole file. A new kind of line ending is left out, or it would bury the other changes.
+fn whole_file_diff(path: &str, old: &str, new: &str) -> String {
+    let endings_differ = LineEndings::of(old) != LineEndings::of(new);
+    let excerpt = |text: &str| {
+        let text = if endings_differ { text.replace("\r\n", "\n") } else { text.to_owned() };
+        Some(Excerpt { line: 1, text })
+    };
+    diff::unified(path, &[Hunk { before: excerpt(old), after: excerpt(new) }])
 }
 
 impl Tool for Write {
@@ -53,46 +100,50 @@ impl Tool for Write {
         change_of(&input.path, input.expected_sha256.as_deref())
     }
 
-    async fn prepare(&self, input: Input, intent: &mut Intent, _: &Context) -> Result<Plan> {
+    async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
         let target = Target { path: judged_path(intent), resolved: true, expected_sha256: input.expected_sha256 };
         intent.summary = format!("{} ({})", target.path, count(input.content.len() as u64, "byte", "bytes"));
-        Ok(Plan { target, content: input.content })
+        let mut plan = Plan { target, content: input.content, format_changes: Vec::new() };
+        match ExistingFile::load(&plan.target.path, context).await {
+            Ok(Some(file)) => plan.compare_with(&file, context)?,
+            Ok(None) => {}
+            // No placeholder came from a file that cannot be read, and the write itself reports a bad path.
+            Err(failure) if matches!(failure.reason, Reason::PermissionDenied | Reason::InvalidInput) => {}
+            Err(failure) => return Err(failure),
+        }
+        Ok(plan)
     }
 
     async fn preview(&self, plan: &mut Plan, context: &Context) -> Result<String> {
-        let (path, mut old) = (plan.target.path.clone(), String::new());
-        let request =
-            ReadTextRequest { path: path.clone(), skip_lines: 0, max_lines: u64::MAX, max_bytes: MAX_COMPARED as u64 };
-        let keep = |text: &str| old.push_str(if old.len() < MAX_COMPARED { text } else { "" });
-        let (heading, seen) = match read_text(&context.daemon().await?, request, keep).await {
-            Err(failure) if failure.reason == Reason::NotFound => {
-                (format!("# makes {}\n", listed(&path)), Some(String::new()))
-            }
-            Err(failure) => return Err(failure),
-            Ok(file) if file.binary || old.len() >= MAX_COMPARED => {
-                old.clear();
-                (
-                    format!("# replaces all {} bytes of {}\n", file.size, listed(&path)),
-                    Some(file.sha256).filter(|hash| !hash.is_empty()),
-                )
-            }
-            Ok(file) => (String::new(), Some(file.sha256)),
-        };
+        let path = plan.target.path.clone();
         // The operator approves a change to what is there now, and to nothing else.
-        plan.target.expected_sha256 = plan.target.expected_sha256.take().or(seen);
-        let [before, after] = [old, plan.content.clone()].map(|text| Some(Excerpt { line: 1, text }));
-        Ok(heading + &diff::unified(&path, &[Hunk { before, after }]))
+        let Some(file) = ExistingFile::load(&path, context).await? else {
+            plan.pin(Some(String::new()));
+            return Ok(format!("# makes {}\n{}", listed(&path), whole_file_diff(&path, "", &plan.content)));
+        };
+        plan.compare_with(&file, context)?;
+        plan.pin(file.sha256());
+        let mut heading = format_heading(&plan.format_changes);
+        let mut old = file.text.as_str();
+        if !file.is_complete || old.len() >= MAX_COMPARED {
+            heading.insert_str(0, &format!("# replaces all {} bytes of {}\n", file.summary.size, listed(&path)));
+            old = "";
+        }
+        Ok(heading + &whole_file_diff(&path, old, &plan.content))
     }
 
     async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
-        let Plan { target, content } = permit.into_plan();
+        let Plan { target, content, format_changes } = permit.into_plan();
         let (path, size, content) = (target.path.clone(), content.len(), Bytes::from(content));
         let baseline = Baseline::take(&path, context).await;
-        let WriteResponse { sha256, created } = context.daemon().await?.write_file(target, content).await?;
+        let WriteResponse { sha256, created, split_links } =
+            context.daemon().await?.write_file(target, content).await?;
         let verb = if created { "Created" } else { "Replaced" };
         output.note(format!("{verb} {path}: {}, sha256 {sha256}", count(size as u64, "byte", "bytes")));
         let mut done =
             Done::new(verb.to_lowercase(), json!({"path": path, "sha256": sha256, "created": created, "size": size}));
+        report_format_changes(format_changes, output, &mut done);
+        report_split_links(split_links, output, &mut done);
         if let Some(baseline) = baseline {
             baseline.report(context, output, &mut done).await;
         }
