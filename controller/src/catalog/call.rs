@@ -23,7 +23,7 @@ use crate::{
     builtin::results::ReadToolResult,
     lock,
     policy::{Decision, Effect, Held, Intent, Permit, Ruling, Subject, Verdict},
-    sandbox::Backend,
+    sandbox::{Backend, Sandbox},
     stamp,
     store::{Entry, Status},
     tool::{Context, DEADLINE, Done, MAX_SHOWN, Output, Safety, Tool, Via},
@@ -116,8 +116,9 @@ impl<'a> Call<'a> {
             .sandbox
             .refuse_if_paused()
             .or_else(|failure| if tool.name() == ReadToolResult::NAME { Ok(()) } else { Err(failure) })?;
-        let ruling = within(DEADLINE, self.judge(tool.name(), conduct, &mut intent)).await?;
-        let verdict = ruling.on(within(patience, tool.prepare(input, &mut intent, &self.context))).await?;
+        let sandbox = self.context.sandbox.clone();
+        let ruling = within(&sandbox, DEADLINE, self.judge(tool.name(), conduct, &mut intent)).await?;
+        let verdict = ruling.on(within(&sandbox, patience, tool.prepare(input, &mut intent, &self.context))).await?;
         self.entry.summarize(&intent.summary);
         let permit = match verdict {
             Verdict::Allow(permit) => permit,
@@ -138,11 +139,11 @@ impl<'a> Call<'a> {
         }
         self.publishing = publishing;
         if matches!(intent.effect, Effect::Edit | Effect::Execute) {
-            within(DEADLINE, self.context.daemon()).await?;
+            within(&sandbox, DEADLINE, self.context.daemon()).await?;
             self.acting = true;
         }
         let _writing = OptionFuture::from((safety == Safety::Write).then(|| self.context.sandbox.writing())).await;
-        within(tool.deadline(permit.plan()), tool.run(permit, &self.context, output)).await
+        within(&sandbox, tool.deadline(permit.plan()), tool.run(permit, &self.context, output)).await
     }
 
     /// A path is judged by the file that it would really touch.
@@ -172,7 +173,7 @@ impl<'a> Call<'a> {
 
     async fn ask<T: Steps>(&mut self, tool: &T, mut held: Held<T::Plan>, ruling: Ruling) -> Result<Permit<T::Plan>> {
         let (detail, redactor) = (
-            within(tool.conduct().patience, tool.preview(held.plan(), &self.context)).await?,
+            within(&self.context.sandbox, tool.conduct().patience, tool.preview(held.plan(), &self.context)).await?,
             self.context.secrets.redactor(),
         );
         let rules = match ruling.narrowest {
@@ -270,8 +271,9 @@ impl<'a> Call<'a> {
     }
 }
 
-async fn within<T>(deadline: Duration, step: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(deadline, step).await.map_err(|_| {
+/// Runs one step of a call. Time in which the sandbox is frozen does not count toward the deadline.
+async fn within<T>(sandbox: &Sandbox, deadline: Duration, step: impl Future<Output = Result<T>>) -> Result<T> {
+    sandbox.clock.timeout(deadline, step).await.ok_or_else(|| {
         Reason::TimedOut
             .because(format!("no answer came in {} seconds", deadline.as_secs()))
             .hint("try again with less to do")

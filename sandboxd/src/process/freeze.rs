@@ -1,8 +1,8 @@
-//! Stops every command where it is. The daemon and its supervisors go on, so deadlines still hold.
+//! Stops every command where it is. The daemon and its supervisors go on, but the commands' timeouts stand still.
 
 use std::{
     sync::{
-        Mutex,
+        LazyLock, Mutex,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
@@ -12,7 +12,7 @@ use nix::{
     sys::signal::{self, Signal},
     unistd::Pid,
 };
-use sandboxd_proto::{Reason, Result};
+use sandboxd_proto::{Reason, Result, clock::StoppableClock};
 
 use super::{pool, tree};
 use crate::lock;
@@ -24,6 +24,9 @@ const MAX_POLLS: usize = 500;
 /// What was stopped here, parents first. What was stopped before stays so afterwards.
 static FROZEN: Mutex<Option<Vec<Pid>>> = Mutex::new(None);
 static IS_BRIEF: AtomicBool = AtomicBool::new(false);
+
+/// Counts the time in which commands can run. Their timeouts are measured on it.
+pub(super) static CLOCK: LazyLock<StoppableClock> = LazyLock::new(StoppableClock::default);
 
 /// A command waits out a brief freeze, and is refused in any other.
 pub(super) async fn check() -> Result<()> {
@@ -39,6 +42,7 @@ pub(super) async fn check() -> Result<()> {
 pub(crate) async fn freeze(is_brief: bool) {
     IS_BRIEF.store(is_brief, Ordering::Relaxed);
     lock(&FROZEN).get_or_insert_default();
+    CLOCK.set_stopped(true);
     settle().await
 }
 
@@ -72,6 +76,7 @@ pub(crate) fn thaw() {
     for process in lock(&FROZEN).take().into_iter().flatten().rev() {
         let _ = signal::kill(process, Signal::SIGCONT);
     }
+    CLOCK.set_stopped(false);
 }
 
 /// For when the controller has gone.

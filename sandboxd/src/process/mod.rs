@@ -8,6 +8,7 @@
 
 mod command;
 mod freeze;
+mod long_lines;
 mod own;
 mod pool;
 mod running;

@@ -15,12 +15,14 @@ use sandboxd_proto::{
 };
 use tokio::{
     sync::{Notify, mpsc, watch},
-    time::{self, Instant},
+    time,
 };
 use tonic::Status;
 
 use super::{
     command::{Command, cannot_start},
+    freeze::CLOCK,
+    long_lines::LineSplitter,
     pool::{self, Supervisor},
     spool::Spool,
     streams::{Input, Outputs, Streams},
@@ -42,8 +44,8 @@ pub(crate) struct Process {
     description: String,
     leader: i32,
     input: Mutex<Option<Input>>,
-    /// Keeps the bytes of two writes apart, and holds the last one written.
-    writing: tokio::sync::Mutex<Option<u8>>,
+    /// Held during a write, to keep the bytes of two writes apart.
+    writing: tokio::sync::Mutex<LineSplitter>,
     kill: Notify,
     state: watch::Sender<State>,
 }
@@ -64,7 +66,8 @@ pub(super) struct Driver {
     pub process: Arc<Process>,
     supervisor: Supervisor,
     outputs: Outputs,
-    deadline: Option<Instant>,
+    /// When the command times out, on [`CLOCK`].
+    deadline: Option<Duration>,
     earlier_kills: u64,
     /// As it was about to be killed.
     tasks: Option<u32>,
@@ -94,12 +97,12 @@ impl Driver {
             description: describe(request),
             leader,
             input: Mutex::new(input),
-            writing: tokio::sync::Mutex::new(None),
+            writing: tokio::sync::Mutex::default(),
             kill: Notify::new(),
             state: watch::Sender::new(State { kept: request.background, ..State::default() }),
         });
         let timeout = Some(request.timeout_ms).filter(|timeout| *timeout > 0).map(Duration::from_millis);
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let deadline = timeout.and_then(|timeout| CLOCK.now().checked_add(timeout));
         Ok(Self { process, supervisor, outputs, deadline, earlier_kills, tasks: None })
     }
 
@@ -142,11 +145,13 @@ impl Driver {
         if self.supervisor.empty {
             return Vec::new();
         }
-        let (mut events, mut bytes, until) = (self.outputs.drain(), 0, Instant::now() + QUIET);
+        let mut events = self.outputs.drain();
+        let mut bytes = 0;
+        let until = CLOCK.now() + QUIET;
         while !self.supervisor.empty && bytes < MAX_LINGERING {
             tokio::select! {
                 () = self.supervisor.advance() => {}
-                () = time::sleep_until(until) => break,
+                () = CLOCK.sleep_until(until) => break,
                 event = self.outputs.next() => {
                     if let Event::Stdout(data) | Event::Stderr(data) = &event {
                         // However little it holds, a piece takes room.
@@ -184,7 +189,7 @@ impl Driver {
                 let timed_out = tokio::select! {
                     biased;
                     () = supervisor.advance() => continue,
-                    () = or_never(deadline.map(time::sleep_until)) => true,
+                    () = or_never(deadline.map(|deadline| CLOCK.sleep_until(deadline))) => true,
                     () = or_never(caller.map(Events::closed)) => false,
                     () = process.kill.notified() => false,
                 };
@@ -270,16 +275,9 @@ impl Process {
     }
 
     pub(crate) async fn write(&self, data: &[u8], close: bool) -> Result<()> {
-        let mut last = self.writing.lock().await;
-        *last = data.last().copied().or(*last);
+        let mut splitter = self.writing.lock().await;
         let input = self.input()?;
-        // A terminal passes on an unfinished line at the first end-of-file character, and ends the input at the second.
-        let end: &[u8] = match (close && input.terminal, *last) {
-            (false, _) => b"",
-            (true, None | Some(b'\n' | b'\r')) => b"\x04",
-            (true, Some(_)) => b"\x04\x04",
-        };
-        let data = [data, end].concat();
+        let data = if input.terminal { splitter.encode(data, input.buffers_lines(), close) } else { data.to_vec() };
         tokio::select! {
             biased;
             written = input.write(&data) => written.map_err(|_| self.deaf())?,

@@ -10,7 +10,13 @@ use std::{
 };
 
 use bytes::Bytes;
-use rustix::{buffer::spare_capacity, io::Errno, pipe::PipeFlags, pty::OpenptFlags, termios::Winsize};
+use rustix::{
+    buffer::spare_capacity,
+    io::Errno,
+    pipe::PipeFlags,
+    pty::OpenptFlags,
+    termios::{LocalModes, Winsize},
+};
 use sandboxd_proto::{
     daemon::{StartRequest, TerminalSize, start_response::Event},
     transport::CHUNK,
@@ -110,6 +116,11 @@ impl Input {
             }
         }
         Ok(())
+    }
+
+    /// Whether this is a terminal in canonical mode, which holds input back until the end of each line.
+    pub(super) fn buffers_lines(&self) -> bool {
+        rustix::termios::tcgetattr(&self.end).is_ok_and(|modes| modes.local_modes.contains(LocalModes::ICANON))
     }
 
     pub(super) fn resize(&self, size: TerminalSize) -> io::Result<()> {

@@ -11,6 +11,7 @@ with_a_shell!(
     exit_codes_tell_the_endings_apart,
     signals_reach_the_command,
     a_terminal_follows_the_users_own,
+    a_long_line_reaches_a_terminal_whole,
     another_user_is_given_or_refused,
     scratch_space_home_and_workspace_are_writable,
 );
@@ -83,6 +84,13 @@ fn a_terminal_follows_the_users_own(target: Target) {
     terminal.send("until [ \"$(stty size)\" = '31 99' ]; do sleep 0.05; done; echo now $((1 + 1)); exit 8\r");
     terminal.expect("now 2");
     assert_eq!(terminal.exit_code(), 8);
+}
+
+fn a_long_line_reaches_a_terminal_whole(target: Target) {
+    let sandbox = target.sandbox();
+    let input = ["é".repeat(10_000), "x".repeat(4000), String::new(), "y".repeat(8000)].join("\n");
+    sandbox.rig.run_with_input(&["exec", "-it", &sandbox.id, "sh", "-c", "cat >typed"], input.as_bytes()).ok();
+    assert!(sandbox.get("typed") == input.as_bytes());
 }
 
 fn another_user_is_given_or_refused(target: Target) {

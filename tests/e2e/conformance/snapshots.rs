@@ -1,11 +1,18 @@
 //! Snapshots and forks.
 
-use sandboxd_tests::{Rig, Target, eventually, host};
+use std::{
+    io::{BufRead, BufReader},
+    process::{Child, Stdio},
+};
+
+use nix::sys::signal::Signal;
+use sandboxd_tests::{Ran, Rig, Sandbox, Target, eventually, host};
 use serde_json::json;
 
 on_targets!(a_snapshot_outlasts_its_sandbox_and_gives_each_new_one_the_same_files);
 on_targets!(forks_part_ways_and_leave_nothing);
 on_targets!(a_fork_is_of_one_moment);
+on_targets!(time_frozen_for_a_fork_does_not_count_toward_a_timeout);
 on_targets!(a_stopped_sandbox_can_be_forked, docker_no_shell = NoShell);
 
 /// What a copy could lose or bring back.
@@ -146,4 +153,92 @@ fn forks_a_mount(rig: Rig, target: Target) {
         .run(&["exec", fork.trim(), "sh", "-c", "echo fork >>file; touch new .git/new; cat file .git/HEAD"])
         .ok();
     assert_eq!([said, sandbox.sh("cat file; ls")], ["host\nfork\nhead\n", "host\nfile\n"]);
+}
+
+/// Starts a command that has a timeout of 10 s, and that ends with its input.
+fn start_waiting_command(sandbox: &Sandbox, marker: &str) -> Child {
+    let script = "echo started; read line; true";
+    let mut exec = sandbox.rig.command(&["exec", "-i", "--timeout", "10s", &sandbox.id, "sh", "-c", script, marker]);
+    let mut exec = exec.stdin(Stdio::piped()).spawn().unwrap();
+    let mut first_line = String::new();
+    BufReader::new(exec.stdout.as_mut().unwrap()).read_line(&mut first_line).unwrap();
+    assert_eq!(first_line, "started\n");
+    exec
+}
+
+/// Returns once a command that is not frozen has timed out, under another controller.
+fn let_a_timeout_pass(timeout: &str) {
+    Rig::default().run(&["run", "--timeout", timeout, "--", "sleep", "600"]).refused(124, &["timed out"]);
+}
+
+fn time_frozen_for_a_fork_does_not_count_toward_a_timeout(target: Target) {
+    let sandbox = target.sandbox();
+    let marker = format!("frozen-{}", sandbox.id);
+    let controller = sandbox.rig.controller_pid();
+    // These keep the copy going for long enough to be caught.
+    sandbox.sh("mkdir many; cd many; seq 8000 | xargs touch");
+    let exec = start_waiting_command(&sandbox, &marker);
+    let processes = host::processes_with(&marker);
+    let is_frozen = |pid: &i32| {
+        std::fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|status| status.contains("(stopped)"))
+    };
+
+    let fork = sandbox.rig.command(&["fork", &sandbox.id]).spawn().unwrap();
+    eventually("the command is frozen", || processes.iter().any(is_frozen));
+    // The sandbox stays frozen for as long as the controller is stopped.
+    host::signal(controller, Signal::SIGSTOP);
+    let_a_timeout_pass("11s");
+    host::signal(controller, Signal::SIGCONT);
+
+    Ran::from(exec.wait_with_output().unwrap()).ok();
+    Ran::from(fork.wait_with_output().unwrap()).ok();
+}
+
+#[test]
+fn time_paused_does_not_count_toward_a_timeout() {
+    calls_outlast_a_pause_of("11s");
+}
+
+/// The controller gives up on a command 30 s after its timeout.
+#[test]
+#[ignore = "run by tests/run full"]
+fn slow_time_paused_does_not_count_toward_the_controllers_deadlines() {
+    calls_outlast_a_pause_of("42s");
+}
+
+fn calls_outlast_a_pause_of(pause: &str) {
+    let rig = Rig::default();
+    let script = |name: &str| format!("touch {name}; until [ -e go ]; do sleep 0.05; done; echo {{}}");
+    rig.configure(&format!(
+        "profile.default = {{ code_mode = true, tools = ['waits'] }}
+        tool.waits = {{ type = 'function', description = 'Waits.', command = '{}', timeout = '10s' }}",
+        script("declared")
+    ));
+    let sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all"]);
+    let rig = &sandbox.rig;
+    // The cell computes until it sees the time jump.
+    let code = "let last = Date.now(); await tools.write({path: 'cell', content: ''});
+        for (let now = Date.now(); now - last < 10000; now = Date.now()) last = now";
+    let calls = [
+        ("bash", json!({"command": script("bash"), "timeout_ms": 10_000})),
+        ("waits", json!({})),
+        ("run_code", json!({"code": code, "timeout_ms": 10_000})),
+    ];
+    let calls =
+        calls.map(|(tool, input)| rig.command(&["call", &sandbox.id, tool, &input.to_string()]).spawn().unwrap());
+    let exec = start_waiting_command(&sandbox, "ends");
+    let mut endless = start_waiting_command(&sandbox, "never-ends");
+    let _open_input = endless.stdin.take();
+    eventually("all have started", || sandbox.sh("ls") == "bash\ncell\ndeclared\n");
+
+    rig.run(&["pause", &sandbox.id]).ok();
+    let_a_timeout_pass(pause);
+    rig.run(&["resume", &sandbox.id]).ok();
+    sandbox.sh("touch go");
+
+    for call in [exec].into_iter().chain(calls) {
+        let output = Ran::from(call.wait_with_output().unwrap()).ok();
+        assert!(!output.contains("timed out"), "{output}");
+    }
+    Ran::from(endless.wait_with_output().unwrap()).refused(124, &["timed out"]);
 }

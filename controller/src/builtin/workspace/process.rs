@@ -129,7 +129,7 @@ impl Tool for Process {
                     data,
                     close: input.close_input,
                 });
-                tokio::time::timeout(WRITE, write).await.map_err(|_| {
+                context.sandbox.clock.timeout(WRITE, write).await.ok_or_else(|| {
                     Reason::OutcomeUnknown
                         .because("the process has stopped reading, and took only part of the input")
                         .hint("read its output")
