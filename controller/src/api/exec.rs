@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use sandboxd_proto::{
-    Reason, Result,
+    Failure, Reason, Result,
     controller::{control_request::Action, exec_service_server::ExecService, *},
     daemon::{StartRequest, start_response::Event},
 };
@@ -42,8 +42,7 @@ impl ExecService for Api {
             &command.script.clone().unwrap_or_else(|| argv.join(" ")),
             &arguments,
         )?;
-        // An operator must be able to clear a full disk, so a failure to record does not stop the command.
-        let _ = store.save(&entry);
+        store.begin(&entry);
         respond(|replies| async move {
             let ended = replies.while_wanted(forward(&sandbox, command, &replies)).await;
             let ended = match ended {
@@ -52,7 +51,8 @@ impl ExecService for Api {
                 ended => ended,
             };
             store.conclude(entry, ended.as_ref().map(|(outcome, _)| outcome.as_str()));
-            replies.send(ended?.1).await
+            let (_, last_event) = ended?;
+            replies.send(ExecResponse { history_warning: store.history_warning(), ..last_event }).await
         })
     }
 
@@ -103,35 +103,43 @@ async fn forward(
     replies: &Replies<ExecResponse>,
 ) -> Result<(String, ExecResponse)> {
     let (background, timeout) = (command.background, Some(command.timeout_ms).filter(|timeout| *timeout > 0));
-    // Only time spent waiting for the daemon counts, and not time spent waiting for a slow reader.
+    // Only time spent waiting for the daemon counts, and not time spent frozen or waiting for a slow reader.
     let mut patience = timeout.map_or(Duration::MAX, |timeout| Duration::from_millis(timeout) + GRACE);
     let (daemon, mut started, start) = (sandbox.daemon().await?, false, Instant::now());
     let mut events = answer(sandbox, GRACE, daemon.processes().start(command)).await?.into_inner();
     loop {
-        let asked = Instant::now();
-        let event =
-            answer(sandbox, if std::mem::replace(&mut started, true) { patience } else { GRACE }, events.message())
-                .await?;
-        patience = patience.saturating_sub(asked.elapsed());
+        let asked = sandbox.clock.now();
+        let event = match sandbox.clock.timeout(if started { patience } else { GRACE }, events.message()).await {
+            Some(event) => event?,
+            None => return Err(stopped_answering(sandbox).await),
+        };
+        started = true;
+        patience = patience.saturating_sub(sandbox.clock.now().saturating_sub(asked));
         let outcome = match event.as_ref().and_then(|event| event.event.as_ref()) {
             Some(Event::Exit(exit)) => describe_exit(exit),
             Some(Event::Started(_)) if background => "started".to_owned(),
             Some(_) => {
-                replies.send(ExecResponse { event, refusals: Vec::new() }).await?;
+                replies.send(ExecResponse { event, ..Default::default() }).await?;
                 continue;
             }
             None => return Err(Reason::OutcomeUnknown.because("the sandbox did not say how the command ended")),
         };
-        return Ok((outcome, ExecResponse { event, refusals: sandbox.gateway.refused_since(start.into_std()) }));
+        let refusals = sandbox.gateway.refused_since(start.into_std());
+        return Ok((outcome, ExecResponse { event, refusals, history_warning: None }));
     }
 }
 
+/// Waits for a call that the daemon answers even while the sandbox is frozen.
 async fn answer<T>(sandbox: &Sandbox, patience: Duration, call: impl Future<Output = Result<T, Status>>) -> Result<T> {
-    if let Ok(answer) = time::timeout(patience, call).await {
-        return Ok(answer?);
+    match time::timeout(patience, call).await {
+        Ok(answer) => Ok(answer?),
+        Err(_) => Err(stopped_answering(sandbox).await),
     }
+}
+
+async fn stopped_answering(sandbox: &Sandbox) -> Failure {
     sandbox.end_if_hung().await;
-    Err(Reason::OutcomeUnknown
+    Reason::OutcomeUnknown
         .because("the sandbox stopped answering")
-        .hint("it starts again with its files on its next use"))
+        .hint("it starts again with its files on its next use")
 }

@@ -22,6 +22,7 @@ impl FileService for Api {
         let (store, (who, ReadFileRequest { sandbox, path })) = (self.controller.store.clone(), open(request));
         let sandbox = self.using(&who, &sandbox)?;
         let entry = sandbox.ledger.command(&who, "read_file", &path, &json!({"path": path}))?;
+        store.begin(&entry);
         respond(|replies| async move {
             let forward = async {
                 let mut files = sandbox.daemon_even_if_paused().await?.files();
@@ -66,6 +67,7 @@ impl FileService for Api {
         let (store, (who, ListFilesRequest { sandbox, path })) = (self.controller.store.clone(), open(request));
         let sandbox = self.using(&who, &sandbox)?;
         let entry = sandbox.ledger.command(&who, "list_files", &path, &json!({"path": path}))?;
+        store.begin(&entry);
         respond(|replies| async move {
             let forward = async {
                 let pages = unstalled(sandbox.daemon_even_if_paused().await?.list(path)).await??;

@@ -18,7 +18,7 @@ use super::{
     display, sandboxes,
     terminal::{self, Piece, Printer, RawMode},
 };
-use crate::client::Client;
+use crate::client::{Client, warn_once};
 
 const TIMED_OUT: u8 = 124;
 pub(super) const OUR_FAILURE: u8 = 125;
@@ -115,24 +115,26 @@ async fn attend(client: &Client, options: Exec, captured: Option<&mut Captured>)
     }
 }
 
-/// With what the sandbox's way out has refused.
-async fn next(events: &mut Streaming<ExecResponse>) -> Result<(Event, Vec<String>)> {
-    let event = events.message().await?.and_then(|message| Some((message.event?.event?, message.refusals)));
+/// The next event, and the rest of the message that brought it.
+async fn next(events: &mut Streaming<ExecResponse>) -> Result<(Event, ExecResponse)> {
+    let event = events.message().await?.and_then(|mut message| Some((message.event.take()?.event?, message)));
     event.ok_or_else(|| Reason::OutcomeUnknown.because("the controller did not say how the command ended"))
 }
 
 async fn receive(events: &mut Streaming<ExecResponse>, mut captured: Option<&mut Captured>) -> Result<Exit> {
     let printer = Printer::start();
+    let mut history_warning = None;
     let ended = loop {
         let piece = match tokio::select! { event = next(events) => event, () = printer.failed() => break Ok(Exit::default()) }
         {
             Ok((Event::Stdout(data), _)) => Piece::Stdout(data),
             Ok((Event::Stderr(data), _)) => Piece::Stderr(data),
             Ok((Event::Started(_), _)) => continue,
-            Ok((Event::Exit(exit), refusals)) => {
+            Ok((Event::Exit(exit), message)) => {
+                history_warning = message.history_warning;
                 if captured.is_none() && exit.code != Some(0) {
                     let note = |words| Piece::Stderr(format!("note: {words}\n").into());
-                    for words in refusals {
+                    for words in message.refusals {
                         printer.print(note(words)).await;
                     }
                 }
@@ -145,7 +147,11 @@ async fn receive(events: &mut Streaming<ExecResponse>, mut captured: Option<&mut
             None => printer.print(piece).await,
         }
     };
-    match printer.finish().await {
+    let printed = printer.finish().await;
+    if let Some(warning) = history_warning {
+        warn_once(&warning);
+    }
+    match printed {
         Ok(()) => ended,
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
             Ok(Exit { signal: Some(libc::SIGPIPE), ..Exit::default() })

@@ -21,6 +21,10 @@ use crate::{
 const PAGE_ENTRIES: usize = 500;
 const PAGE_BYTES: usize = 4 << 20;
 
+/// What may wait in memory while the history cannot be written.
+const MAX_BACKLOG_ENTRIES: usize = 10_000;
+const MAX_BACKLOG_BYTES: usize = 64 << 20;
+
 const COLUMNS: &str = "id, sandbox, tool, summary, status, decision, decided_by, started_ms, ended_ms, outcome, arguments, \
                        rule, actor, team, parent, activity";
 
@@ -60,19 +64,76 @@ pub(crate) enum Body {
 }
 
 impl Store {
+    /// Records an entry. If that fails for the end of a call whose start is on record, the end goes to the backlog.
     pub(crate) fn save(&self, entry: &Entry) -> Result<()> {
+        self.write_entry(entry, || {
+            entry.ended.is_some() && matches!(self.standing(&entry.sandbox, &entry.id), Ok(Some(_)))
+        })
+    }
+
+    /// Records the start of a command that runs even if it cannot be recorded, so that an operator can clear a full
+    /// disk or save work from it. The entry then goes to the backlog, which [`history_warning`] reports.
+    ///
+    /// [`history_warning`]: Self::history_warning
+    pub(crate) fn begin(&self, entry: &Entry) {
+        self.save_or_defer(entry);
+    }
+
+    /// Tries to write the backlog. Returns a warning for the user if some of it is still not on record.
+    pub(crate) fn history_warning(&self) -> Option<String> {
+        let failure = self.write_backlog(&mut lock(&self.unsaved)).err()?;
+        Some(format!(
+            "the history cannot be written, so recent commands are missing from it ({}). Check that the controller's \
+             disk has room: they are added once it has, unless the controller stops first",
+            failure.message
+        ))
+    }
+
+    fn save_or_defer(&self, entry: &Entry) {
+        if let Err(failure) = self.write_entry(entry, || true) {
+            tracing::error!("call {} was not recorded: {}", entry.id, failure.message);
+        }
+    }
+
+    /// `may_defer` says whether an entry that cannot be written goes to the backlog.
+    fn write_entry(&self, entry: &Entry, may_defer: impl FnOnce() -> bool) -> Result<()> {
         if entry.ended.is_some() {
             (self.observer)(entry);
         }
-        let save = |entry: &Entry| self.change(|database, revision| upsert(database, revision, entry));
-        let saved = save(entry);
-        if saved.is_ok() {
-            lock(&self.unsaved).retain(|earlier| save(earlier).is_err());
-        } else if entry.ended.is_some() && matches!(self.standing(&entry.sandbox, &entry.id), Ok(Some(_))) {
-            lock(&self.unsaved).push(entry.clone());
+        // The lock is held throughout, so that an older state of this entry is never written over this one.
+        let mut backlog = lock(&self.unsaved);
+        // The backlog goes first, to keep the history in order. `history_warning` reports a failure of it.
+        let _ = self.write_backlog(&mut backlog);
+        let saved = self.change(|database, revision| upsert(database, revision, entry));
+        let older_state = backlog.iter().position(|waiting| waiting.id == entry.id);
+        match older_state {
+            Some(index) if saved.is_ok() => drop(backlog.remove(index)),
+            Some(index) => backlog[index] = entry.clone(),
+            None if saved.is_err() && has_room(&backlog, entry) && may_defer() => backlog.push(entry.clone()),
+            None => {}
+        }
+        if saved.is_err() {
+            // A caller that waits for this result finds it in the backlog.
             self.revision.send_modify(|_| {});
         }
         saved
+    }
+
+    /// Writes the entries that wait, oldest first, up to the first that fails.
+    fn write_backlog(&self, backlog: &mut Vec<Entry>) -> Result<()> {
+        while let Some(entry) = backlog.first() {
+            self.change(|database, revision| match upsert(database, revision, entry) {
+                // Its sandbox is not in the store, so it can never be written.
+                Err(rusqlite::Error::SqliteFailure(error, _))
+                    if error.extended_code.get() == rusqlite::ffi::SQLITE_CONSTRAINT_FOREIGNKEY =>
+                {
+                    Ok(0)
+                }
+                written => written,
+            })?;
+            backlog.remove(0);
+        }
+        Ok(())
     }
 
     /// Saves a new call, unless one with its key is on record. Returns the ID of that one.
@@ -88,15 +149,13 @@ impl Store {
         earlier.map(|(id, digest)| key.check(&digest).map(|()| id)).transpose()
     }
 
-    /// Ends the entry of a command. What it records has happened, so a failure to record it is only logged.
+    /// Ends the entry of a command. What it records has happened, so if it cannot be written it goes to the backlog.
     pub(crate) fn conclude(&self, mut entry: Entry, outcome: Result<&str, &Failure>) {
         match outcome {
             Ok(outcome) => entry.end(Status::Ok, outcome),
             Err(failure) => entry.end(Status::Error, &failure.message),
         }
-        if let Err(failure) = self.save(&entry) {
-            tracing::error!("call {} was not recorded: {}", entry.id, failure.message);
-        }
+        self.save_or_defer(&entry);
     }
 
     /// The calls that an earlier controller left open. One that can be asked about again has the hash of what was shown.
@@ -238,6 +297,12 @@ impl Store {
             Ok(page)
         })
     }
+}
+
+/// The result of a tool call always has room, since a caller may be waiting for it. No new call starts meanwhile.
+fn has_room(backlog: &[Entry], entry: &Entry) -> bool {
+    let bytes: usize = backlog.iter().map(|waiting| waiting.arguments.len()).sum();
+    entry.result.is_some() || (backlog.len() < MAX_BACKLOG_ENTRIES && bytes < MAX_BACKLOG_BYTES)
 }
 
 fn upsert(database: &Connection, revision: i64, entry: &Entry) -> rusqlite::Result<usize> {

@@ -92,6 +92,9 @@ fn as_root_with_the_state_on_a_full_disk_calls_fail_clearly_and_the_store_opens_
     names_the_disk(refusal.unwrap());
     names_the_disk(sandbox.rig.run(&["create"]).stderr);
     sandbox.rig.run(&["ls"]).ok();
+    // It is too long for any room that is left inside the store's files.
+    let unrecorded = sandbox.exec(&[], &["true", &"x".repeat(100_000)]);
+    unrecorded.refused(0, &["the history cannot be written", "disk is full"]);
     sandbox.rig.run(&["rm", spare.trim()]).ok();
     assert_eq!(sandbox.bash("cat kept"), "before\n");
 

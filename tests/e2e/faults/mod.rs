@@ -2,6 +2,7 @@
 
 mod disk;
 mod fake;
+mod history;
 mod neighbours;
 
 use sandboxd_tests::endurance::{self, Plan};
