@@ -4,6 +4,7 @@
 //! stream through [`transport`], and fails with a [`Failure`].
 
 pub mod address;
+pub mod clock;
 mod failure;
 pub mod host_files;
 pub mod lfs;

@@ -30,6 +30,9 @@ pub const CONNECTION_WINDOW: u32 = 1 << 30;
 pub const MAX_FRAME: u32 = 256 * 1024;
 pub const MAX_HEADERS: u32 = 64 * 1024;
 
+/// The response header in which the controller sends a warning for the user, whatever the call.
+pub const WARNING_HEADER: &str = "sandboxctl-warning";
+
 /// Serves `routes` until the peer goes away.
 pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, routes: Routes) {
     serve_guarded(stream, routes, |_| true).await
@@ -66,7 +69,12 @@ pub async fn serve_guarded(
 
 /// The client's end of a connection. Any generated client takes a clone of it. It never reconnects.
 #[derive(Clone)]
-pub struct Channel(client::SendRequest<Body>, Arc<Vec<(http::HeaderName, http::HeaderValue)>>);
+pub struct Channel {
+    sender: client::SendRequest<Body>,
+    /// Sent with every request.
+    headers: Arc<Vec<(http::HeaderName, http::HeaderValue)>>,
+    on_warning: fn(&str),
+}
 
 impl Channel {
     pub async fn open(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Self> {
@@ -79,7 +87,7 @@ impl Channel {
             .await
             .map_err(|error| Reason::Unavailable.because(format!("cannot open a connection: {error}")))?;
         tokio::spawn(connection);
-        Ok(Self(sender, Arc::default()))
+        Ok(Self { sender, headers: Arc::default(), on_warning: |_| {} })
     }
 
     /// Without `look_up`, a host must be an address: a static program cannot look a name up.
@@ -109,12 +117,18 @@ impl Channel {
         let mut value = http::HeaderValue::try_from(value)
             .map_err(|_| Reason::InvalidInput.because(format!("the {name} header holds a control character")))?;
         value.set_sensitive(true);
-        Arc::make_mut(&mut self.1).push((http::HeaderName::from_static(name), value));
+        Arc::make_mut(&mut self.headers).push((http::HeaderName::from_static(name), value));
         Ok(self)
     }
 
+    /// Calls `on_warning` with the [`WARNING_HEADER`] of each response that has one.
+    #[must_use]
+    pub fn with_warning_handler(self, on_warning: fn(&str)) -> Self {
+        Self { on_warning, ..self }
+    }
+
     pub fn is_closed(&self) -> bool {
-        self.0.is_closed()
+        self.sender.is_closed()
     }
 }
 
@@ -124,7 +138,7 @@ impl Service<http::Request<Body>> for Channel {
     type Future = Pin<Box<dyn Future<Output = hyper::Result<Self::Response>> + Send>>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<hyper::Result<()>> {
-        self.0.poll_ready(context)
+        self.sender.poll_ready(context)
     }
 
     fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
@@ -132,7 +146,15 @@ impl Service<http::Request<Body>> for Channel {
         uri.scheme = Some(http::uri::Scheme::HTTP);
         uri.authority = Some(http::uri::Authority::from_static("localhost"));
         *request.uri_mut() = http::Uri::from_parts(uri).unwrap_or_default();
-        request.headers_mut().extend(self.1.iter().cloned());
-        Box::pin(self.0.send_request(request))
+        request.headers_mut().extend(self.headers.iter().cloned());
+        let response = self.sender.send_request(request);
+        let on_warning = self.on_warning;
+        Box::pin(async move {
+            let response = response.await?;
+            if let Some(warning) = response.headers().get(WARNING_HEADER) {
+                on_warning(&String::from_utf8_lossy(warning.as_bytes()));
+            }
+            Ok(response)
+        })
     }
 }

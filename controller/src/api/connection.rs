@@ -115,8 +115,16 @@ impl Connection {
         };
         match parts.uri.path() {
             _ if is_grpc => {
+                // A caller's tool results say when the history lacks them.
+                let gets_warnings = who.role > Role::Caller;
                 parts.extensions.insert(who);
-                let Ok(response) = site.routes.clone().call(Request::from_parts(parts, body)).await;
+                let Ok(mut response) = site.routes.clone().call(Request::from_parts(parts, body)).await;
+                if gets_warnings
+                    && let Some(warning) = site.api.controller.store.history_warning()
+                    && let Ok(warning) = header::HeaderValue::try_from(warning)
+                {
+                    response.headers_mut().insert(transport::WARNING_HEADER, warning);
+                }
                 response
             }
             "/metrics" => {

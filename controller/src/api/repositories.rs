@@ -35,6 +35,7 @@ impl RepositoryService for Api {
         }
         let command = if matches!(item.item, Some(Item::Patch(_))) { "diff" } else { "pull" };
         let entry = sandbox.ledger.command(&who, command, &item.path, &json!({"path": item.path}))?;
+        store.begin(&entry);
         respond(|replies| async move {
             let forward = async {
                 let pieces = unstalled(sandbox.daemon_even_if_paused().await?.send(item)).await??;

@@ -41,7 +41,7 @@ impl TransferService for Api {
             &arguments,
         )?;
         store.save(&entry)?;
-        to_the_end(async move {
+        let unpacked = to_the_end(async move {
             let _writing = sandbox.writing().await;
             let unpack = async |steps| Ok(sandbox.daemon().await?.archives().unpack(steps).await?);
             let sent = pass_on(first, steps, |request| request.step, unpack).await;
@@ -49,7 +49,7 @@ impl TransferService for Api {
             sent
         })
         .await?;
-        Ok(Response::new(UploadResponse {}))
+        Ok(Response::new(UploadResponse { unpacked: Some(unpacked.into_inner()) }))
     }
 
     async fn download(&self, request: Request<DownloadRequest>) -> Result<Response<Self::DownloadStream>, Status> {
@@ -57,8 +57,7 @@ impl TransferService for Api {
         let sandbox = self.using(&who, &sandbox)?;
         let entry =
             sandbox.ledger.command(&who, "cp", &format!("{path} out"), &json!({"direction": "out", "path": path}))?;
-        // An operator must be able to save work from a full disk, so a failure to record does not stop the copy.
-        let _ = store.save(&entry);
+        store.begin(&entry);
         respond(|replies| async move {
             let sent = replies.while_wanted(download(&sandbox, path, &replies)).await;
             store.conclude(entry, sent.as_ref().map(|()| "copied"));

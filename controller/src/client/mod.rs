@@ -6,9 +6,10 @@ pub(crate) mod text;
 use std::{
     env,
     fs::{self, File},
-    io,
+    io::{self, Write},
     os::unix::process::CommandExt,
     process::{Child, Command, Stdio},
+    sync::Once,
     time::Duration,
 };
 
@@ -68,10 +69,11 @@ pub(crate) struct Target {
 
 impl Target {
     pub(crate) async fn connect(&self) -> Result<Client> {
-        let client = match &self.remote {
+        let mut client = match &self.remote {
             Some(remote) => remote.connect().await?,
             None => Client::connect(&Home::from_env()?).await?,
         };
+        client.channel = client.channel.with_warning_handler(warn_once);
         let Some(team) = &self.team else { return Ok(client) };
         crate::who::check_name("team", team)?;
         Ok(Client {
@@ -205,6 +207,14 @@ impl Client {
     pub(crate) fn transfers(&self) -> TransferServiceClient<Channel> {
         TransferServiceClient::new(self.channel.clone())
     }
+}
+
+/// Prints the controller's warning on standard error. Each response repeats it, so only the first is printed.
+pub(crate) fn warn_once(warning: &str) {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        let _ = writeln!(io::stderr(), "warning: {}", text::harmless(warning));
+    });
 }
 
 /// The controller outlives this command, so it keeps none of its terminal, folder, descriptors or secrets.

@@ -14,7 +14,7 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use sandboxd_proto::{Failure, Reason, Result};
+use sandboxd_proto::{Failure, Reason, Result, clock::StoppableClock};
 use tokio::{
     net::{UnixListener, UnixStream},
     sync::watch,
@@ -62,6 +62,8 @@ pub(crate) struct Sandbox {
     pub(super) usage: watch::Sender<Usage>,
     /// Held for writing while it is being paused, resumed or copied. Calls wait for that.
     pub(super) still: tokio::sync::RwLock<()>,
+    /// Stands still while the sandbox is paused or being copied. The deadlines of calls are measured on it.
+    pub clock: StoppableClock,
     /// Held for reading by each change that the daemon itself makes to files. It is taken before `still`.
     pub(super) writes: tokio::sync::RwLock<()>,
     /// Cancelled as its removal begins.
@@ -98,6 +100,7 @@ impl Sandbox {
             life: watch::Sender::new(spec::decode(&row.life)?),
             usage: watch::Sender::default(),
             still: Default::default(),
+            clock: StoppableClock::default(),
             writes: Default::default(),
             updating: Mutex::default(),
             news: Mutex::default(),

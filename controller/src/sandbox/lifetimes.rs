@@ -170,6 +170,7 @@ impl Sandbox {
             self.change_life(|life| Life { paused, ..life })
         };
         let changed = change.await;
+        self.clock.set_stopped(self.life.borrow().paused);
         self.host.store.conclude(entry, changed.as_ref().map(|()| "done"));
         changed
     }
@@ -194,6 +195,7 @@ impl Sandbox {
         if self.removed.is_cancelled() {
             return Err(self.gone());
         }
+        let _stopped_clock = self.clock.stop_briefly();
         let is_paused = self.life.borrow().paused;
         let Some(daemon) = self.running_daemon().await?.filter(|_| !is_paused) else { return work.await };
         let done = async {

@@ -47,7 +47,7 @@ pub(crate) struct Store {
     observer: Box<dyn Fn(&Entry) + Send + Sync>,
     /// Rises with each change to a call.
     revision: watch::Sender<i64>,
-    /// Calls that ended while the disk was full, and are still open on it.
+    /// The backlog: entries that could not be written, as on a full disk, oldest first.
     unsaved: Mutex<Vec<Entry>>,
 }
 

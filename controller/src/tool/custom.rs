@@ -220,15 +220,18 @@ impl Custom {
         admit().map_err(Mishap::harmless)?;
         let mut tries = 0;
         loop {
-            let late = |_| {
+            let late = || {
                 let failure = Reason::TimedOut
                     .because(format!("no answer came in {}", humantime::format_duration(self.timeout())));
                 Err(failure.hint("try again, or have the operator raise the tool's timeout").into())
             };
-            let mishap = match tokio::time::timeout(self.timeout(), self.action.run(input, context))
-                .await
-                .unwrap_or_else(late)
-            {
+            let attempt = self.action.run(input, context);
+            let outcome = if self.action.place() == Place::Sandbox {
+                context.sandbox.clock.timeout(self.timeout(), attempt).await
+            } else {
+                tokio::time::timeout(self.timeout(), attempt).await.ok()
+            };
+            let mishap = match outcome.unwrap_or_else(late) {
                 Ok(answer) => return Ok(answer),
                 Err(mishap) => mishap,
             };

@@ -3,12 +3,14 @@
 //! Each line on those is a JSON object. The first that comes in is the [`Cell`], and each later one answers a call.
 
 use std::{
-    cell::Cell as Shared,
     io::{self, Write},
-    rc::Rc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
+use nix::sys::{
+    resource::{UsageWho, getrusage},
+    time::TimeValLike,
+};
 use rquickjs::{CatchResultExt, Context, Ctx, Function, Object, Runtime, Value, context::EvalOptions};
 use sandboxd_proto::{Failure, Reason, Result};
 use serde::Deserialize;
@@ -22,7 +24,7 @@ struct Cell {
     code: String,
     /// The names that it may call.
     tools: Vec<String>,
-    /// Waiting for a call does not count.
+    /// Processor time, so neither waiting for a call nor being frozen counts.
     timeout_ms: u64,
     memory_bytes: usize,
 }
@@ -33,18 +35,17 @@ pub(crate) fn run() -> Result<()> {
     let broken = |error| Reason::Internal.because(format!("cannot start the engine: {error}"));
     let runtime = Runtime::new().map_err(broken)?;
     let context = Context::full(&runtime).map_err(broken)?;
-    let deadline = Rc::new(Shared::new(Instant::now() + Duration::from_millis(cell.timeout_ms.min(1 << 32))));
-    let watched = deadline.clone();
+    let deadline = processor_time() + Duration::from_millis(cell.timeout_ms.min(1 << 32));
     runtime.set_memory_limit(cell.memory_bytes);
-    runtime.set_interrupt_handler(Some(Box::new(move || Instant::now() >= watched.get())));
+    runtime.set_interrupt_handler(Some(Box::new(move || processor_time() >= deadline)));
     runtime.set_host_promise_rejection_tracker(Some(Box::new(|engine, promise, reason, is_handled| {
         let track = engine.globals().get::<_, Function>("__rejected");
         let _ = track.and_then(|track| track.call::<_, ()>((promise, reason, is_handled))).catch(&engine);
     })));
     let error = context
-        .with(|engine| drive(&engine, &cell, &deadline).catch(&engine).unwrap_or_else(|error| Some(error.to_string())));
+        .with(|engine| drive(&engine, &cell, deadline).catch(&engine).unwrap_or_else(|error| Some(error.to_string())));
     let end = match error {
-        _ if Instant::now() >= deadline.get() => json!({"end": "timed_out"}),
+        _ if processor_time() >= deadline => json!({"end": "timed_out"}),
         // With no room for an error, the engine throws null.
         Some(error)
             if error
@@ -64,7 +65,7 @@ pub(crate) fn run() -> Result<()> {
 }
 
 /// Returns what the cell threw.
-fn drive<'js>(engine: &Ctx<'js>, cell: &Cell, deadline: &Shared<Instant>) -> rquickjs::Result<Option<String>> {
+fn drive<'js>(engine: &Ctx<'js>, cell: &Cell, deadline: Duration) -> rquickjs::Result<Option<String>> {
     let send = Function::new(engine.clone(), |line: String| writeln!(io::stdout(), "{line}").is_ok())?;
     let prelude: Object = engine.eval::<Function, _>(include_str!("prelude.js"))?.call((send, cell.tools.clone()))?;
     let step = |name: &str| prelude.get::<_, Function>(name);
@@ -77,14 +78,18 @@ fn drive<'js>(engine: &Ctx<'js>, cell: &Cell, deadline: &Shared<Instant>) -> rqu
             return Ok(Some(error.to_string()));
         }
         let (is_waiting, error) = (step("isWaiting")?.call::<_, bool>(())?, step("error")?.call(())?);
-        if !is_waiting || Instant::now() >= deadline.get() {
+        if !is_waiting || processor_time() >= deadline {
             return Ok(error);
         }
-        let paused = Instant::now();
         let Some(answer) = receive() else { return Ok(Some("the controller has gone".into())) };
-        deadline.set(deadline.get() + paused.elapsed());
         step("answer")?.call::<_, ()>((answer,))?;
     }
+}
+
+/// How long this process has run for. If that is unknown, the controller's own deadline still ends the cell.
+fn processor_time() -> Duration {
+    let Ok(usage) = getrusage(UsageWho::RUSAGE_SELF) else { return Duration::ZERO };
+    Duration::from_micros((usage.user_time() + usage.system_time()).num_microseconds().unsigned_abs())
 }
 
 fn with_true_columns(error: &str) -> String {

@@ -51,7 +51,7 @@ impl ArchiveService for Files {
             let staged = Staged::unpack(archive, &destination.name, &path, u64::MAX);
             staged.and_then(Staged::commit).map_err(|error| Failure::io("copy into the sandbox", error))
         };
-        receive(steps, piece, unpack).await?;
-        Ok(Response::new(UnpackResponse {}))
+        let split_links = receive(steps, piece, unpack).await?;
+        Ok(Response::new(UnpackResponse { split_count: split_links.count, split_paths: split_links.paths }))
     }
 }

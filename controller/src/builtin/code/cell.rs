@@ -1,6 +1,6 @@
 //! The controller's side of one cell: it takes what the engine prints, and answers its calls.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use sandboxd_proto::{Failure, Reason, Result, controller::ToolResult};
@@ -73,11 +73,13 @@ impl<'a> Cell<'a> {
         let (mut lines, turns) =
             (FramedRead::new(output, LinesCodec::new_with_max_length(MAX_TEXT)), Semaphore::new(AT_ONCE));
         let (mut open, mut left, mut traffic) = (FuturesUnordered::new(), self.time + GRACE, 0);
+        let clock = &self.context.sandbox.clock;
         while traffic <= MAX_TRAFFIC {
-            let (since, is_alone) = (Instant::now(), open.is_empty());
+            let since = clock.now();
+            let is_alone = open.is_empty();
             let line = tokio::select! {
                 () = &mut feed => None,
-                () = tokio::time::sleep(left), if is_alone => return Err(self.late()),
+                () = clock.sleep_until(since + left), if is_alone => return Err(self.late()),
                 Some(answered) = open.next() => {
                     let (line, result): (String, ToolResult) = answered?;
                     if result.error.is_none() && self.succeeded.len() < MAX_NAMED {
@@ -89,7 +91,7 @@ impl<'a> Cell<'a> {
                 }
                 line = lines.next() => line,
             };
-            left = left.saturating_sub(if is_alone { since.elapsed() } else { Duration::ZERO });
+            left = left.saturating_sub(if is_alone { clock.now().saturating_sub(since) } else { Duration::ZERO });
             let line = line.ok_or_else(|| self.stopped())?.map_err(|_| too_much("gave one call more than 16 MiB"))?;
             let Line { print, call, tool, input, end, error } =
                 serde_json::from_str(&line).map_err(|_| self.stopped())?;

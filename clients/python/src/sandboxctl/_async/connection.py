@@ -1,6 +1,7 @@
 """The stubs, and the two shapes of call."""
 
 import time
+import warnings
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -93,6 +94,8 @@ class Connection:
                 async for reply in call:
                     give_up, reads = None, False
                     yield reply
+                if warning := dict(iter(await call.initial_metadata() or ())).get("sandboxctl-warning"):
+                    warnings.warn(warning, stacklevel=2)
                 return
             except grpc.RpcError as error:
                 failure, give_up = await self._failure(error), give_up or time.monotonic() + PATIENCE

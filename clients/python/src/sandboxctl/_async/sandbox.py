@@ -113,6 +113,8 @@ class Sandbox(Files):
                         _feeding = io.beside(feed) if input is not None else None
                     elif kind == "exit":
                         end = exit_of(reply.event.exit)
+                        if reply.history_warning:
+                            warnings.warn(reply.history_warning, stacklevel=2)
                     elif kind in ("stdout", "stderr"):
                         yield Output(kind, getattr(reply.event, kind))
         except errors.Unavailable as error:
