@@ -9,6 +9,7 @@ mod copy;
 mod merge;
 mod pack;
 mod remove;
+mod spare;
 mod unpack;
 
 pub use copy::copy_tree;

@@ -145,7 +145,7 @@ fn prepare(source: Place<'_>, target: Place<'_>) -> io::Result<Move> {
     if file_type(&old).is_file()
         && let Err(refusal) = check_replaceable(target, &old)
     {
-        if are_files && old.st_size == new.st_size && have_same_content(source, target).unwrap_or(false) {
+        if is_same_file(source, target) {
             return Ok(Move::Unnecessary);
         }
         return Err(refusal);
@@ -164,6 +164,19 @@ fn check_replaceable(file: Place<'_>, stat: &Stat) -> io::Result<()> {
         return Err(io::Error::new(ErrorKind::PermissionDenied, problem));
     }
     file.check_writable()
+}
+
+/// Whether two regular files have the same content, or two symbolic links the same target.
+pub(crate) fn is_same_file(one: Place<'_>, other: Place<'_>) -> bool {
+    let (Ok(Some(first)), Ok(Some(second))) = (one.stat(), other.stat()) else { return false };
+    let link_target = |place: Place<'_>| fs::readlinkat(place.folder, place.name, Vec::new());
+    match (file_type(&first), file_type(&second)) {
+        (FileType::RegularFile, FileType::RegularFile) => {
+            first.st_size == second.st_size && have_same_content(one, other).unwrap_or(false)
+        }
+        (FileType::Symlink, FileType::Symlink) => link_target(one) == link_target(other),
+        _ => false,
+    }
 }
 
 /// For two files of the same size.

@@ -22,7 +22,8 @@ use tar::EntryType;
 use crate::{
     ENTRY_COST, MAX_DEPTH, at,
     merge::{Place, SplitLinks, merge},
-    remove::{FOLDER, names, remove_tree},
+    remove::{FOLDER, remove_tree},
+    spare::Sparer,
 };
 
 /// The item's name inside the hidden folder.
@@ -71,32 +72,16 @@ impl Staged {
         Ok(staged)
     }
 
-    /// Drops every `.git` below the item whose place already holds one, and returns where they would have gone.
+    /// Drops each entry below the item that `is_protected`, and returns those that would have changed something.
     ///
-    /// Git runs what a repository's configuration and hooks name, so a sandbox's must not be merged into the user's.
-    pub fn spare_repositories(&self) -> io::Result<Vec<PathBuf>> {
-        let mut spared = Vec::new();
-        let open = |folder: &OwnedFd, name: &OsStr| fs::openat(folder, name, FOLDER, Mode::empty()).ok();
-        if let (Some(from), Some(to)) = (open(&self.hidden, ITEM.as_ref()), open(&self.folder, &self.name)) {
-            self.spare((&from, &to), Path::new(&self.name), &mut spared)?;
-        }
-        Ok(spared)
-    }
-
-    fn spare(&self, (from, to): (&OwnedFd, &OwnedFd), shown: &Path, spared: &mut Vec<PathBuf>) -> io::Result<()> {
-        for name in names(from)? {
-            let (shown, open) = (shown.join(OsStr::from_bytes(name.as_bytes())), |folder| {
-                fs::openat(folder, &name, FOLDER, Mode::empty())
-            });
-            if name.as_bytes().eq_ignore_ascii_case(b".git") && fs::statat(to, &name, AtFlags::SYMLINK_NOFOLLOW).is_ok()
-            {
-                fs::renameat(from, &name, &self.hidden, format!("spared-{}", spared.len()))?;
-                spared.push(shown);
-            } else if let (Ok(from), Ok(to)) = (open(from), open(to)) {
-                self.spare((&from, &to), &shown, spared)?;
-            }
-        }
-        Ok(())
+    /// `is_protected` takes a path relative to the item, and whether a folder arrives there.
+    pub fn spare(&self, is_protected: impl Fn(&Path, bool) -> bool) -> io::Result<Vec<PathBuf>> {
+        let Ok(source) = fs::openat(&self.hidden, ITEM, FOLDER, Mode::empty()) else { return Ok(Vec::new()) };
+        let target = fs::openat(&self.folder, &self.name, FOLDER, Mode::empty()).ok();
+        let mut sparer =
+            Sparer { is_protected: &is_protected, discarded: &self.hidden, discarded_count: 0, spared: Vec::new() };
+        sparer.walk(&source, target.as_ref(), Path::new(""))?;
+        Ok(sparer.spared)
     }
 
     /// Moves the item into place. Folders merge, and a file replaces a file and takes over its permissions.

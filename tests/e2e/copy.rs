@@ -198,6 +198,28 @@ fn copying_work_back_leaves_the_users_repository_alone() {
 }
 
 #[test]
+fn copying_work_back_changes_no_credential_and_no_file_that_the_host_runs() {
+    let rig = Rig::default();
+    let project = repository(&rig, &[("file", "old"), (".vscode/tasks.json", "old"), (".vscode/same.json", "same")]);
+    git(&rig, &project, &["config", "core.hooksPath", "tools/hooks"]);
+    fs::write(project.join(".env"), "mine").unwrap();
+    let sandbox = Target::Local.sandbox_in(rig, &["--copy", project.to_str().unwrap()]);
+    sandbox.sh("mkdir -p other/hooks; ln -s other tools; git init --quiet nested");
+    sandbox.sh("echo new | tee file .env .envrc .vscode/tasks.json other/hooks/pre-commit");
+    let cp = |source: &str| sandbox.rig.run(&["cp", &format!("{}:{source}", sandbox.id), project.to_str().unwrap()]);
+
+    let notes = cp(".").stderr;
+    for path in [".env", ".envrc", ".vscode/tasks.json", "tools", "nested/.git"] {
+        assert!(notes.contains(&format!("your {path} as it is")), "{path}: {notes}");
+    }
+    assert!(!notes.contains("same.json"), "{notes}");
+    assert_eq!(git(&sandbox.rig, &project, &["status", "--short"]), " M file\n?? .env\n?? other/\n");
+    assert_eq!(fs::read(project.join(".env")).unwrap(), b"mine");
+    cp(".envrc").ok();
+    assert_eq!(fs::read(project.join(".envrc")).unwrap(), b"new\n");
+}
+
+#[test]
 fn a_copy_that_is_interrupted_leaves_no_sandbox() {
     let rig = Rig::default();
     let project = rig.folder(&[("endless", "")]);

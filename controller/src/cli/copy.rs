@@ -1,8 +1,9 @@
 //! `cp`, and the upload that `--copy` shares with it. The host's files are read and written here, with the user's rights.
 
 use std::{
+    fs,
     io::{self, Write},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use sandboxd_archive::{
@@ -14,18 +15,22 @@ use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{DownloadRequest, UploadRequest},
     daemon::{Destination, UnpackRequest, unpack_request::Step},
+    host_files::Rules,
     transport::CHUNK,
 };
 use tokio::{sync::mpsc, task::spawn_blocking};
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::display;
-use crate::client::Client;
+use crate::{
+    client::Client,
+    folder::{Plan, Survey},
+};
 
 /// What one copy may bring to the host's disk.
 const MAX_DOWNLOAD: u64 = 32 << 30;
 
-/// How many files with split hard links are named. The list may come from a sandbox.
+/// How many files a note names. The list may come from a sandbox.
 const MAX_NAMED: usize = 20;
 
 pub(super) type Archive = Packer<Box<dyn Write>>;
@@ -97,9 +102,14 @@ async fn download(client: &Client, sandbox: &str, path: &str, destination: &str)
     let ((pieces, archive), name, destination) =
         (channel::reader(), item_name(path).to_owned(), Path::new(destination).to_owned());
     let unpacking = spawn_blocking(move || {
+        let rules = rules_of_existing_folder(&destination.join(&name))?;
         let staged = Staged::unpack(archive, &name, &destination, MAX_DOWNLOAD)?;
-        for spared in staged.spare_repositories()? {
-            display::tell(&format!("Left your {} as it is", spared.display()));
+        if let Some(rules) = rules {
+            // A link in the place of a folder could lead git to other hooks.
+            let is_protected = |path: &Path, is_folder: bool| {
+                rules.protection(path).is_some() || (!is_folder && rules.is_pinned(path))
+            };
+            report_spared(&staged.spare(is_protected)?);
         }
         staged.commit()
     });
@@ -125,6 +135,29 @@ async fn download(client: &Client, sandbox: &str, path: &str, destination: &str)
     report_skipped(skipped);
     report_split_links(&split_links);
     Ok(())
+}
+
+/// The rules of the folder that a copy will be merged into. A new or an empty folder has nothing to protect.
+fn rules_of_existing_folder(folder: &Path) -> io::Result<Option<Rules>> {
+    if !fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some()) {
+        return Ok(None);
+    }
+    let survey = Survey::once(&folder.canonicalize()?)?;
+    Ok(Some(Rules::new(&Plan::new(&survey.root, &survey.found(), &[]).rules(&[]))))
+}
+
+fn report_spared(paths: &[PathBuf]) {
+    for path in paths.iter().take(MAX_NAMED) {
+        display::tell(&format!("Left your {} as it is", path.display()));
+    }
+    if paths.len() > MAX_NAMED {
+        display::tell(&format!("Left {} more as they are", paths.len() - MAX_NAMED));
+    }
+    if !paths.is_empty() {
+        display::tell(
+            "A folder's copy never changes credentials or files that the host runs. To take one, name it as the source.",
+        );
+    }
 }
 
 fn report_split_links(SplitLinks { count, paths }: &SplitLinks) {

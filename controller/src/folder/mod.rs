@@ -20,7 +20,7 @@ use sandboxd_proto::{Reason, Result, host_files::names};
 
 pub(crate) use self::{
     git_config::safe_settings,
-    plan::{Cover, Plan, untracked_credentials},
+    plan::{Cover, Plan, path_bytes, untracked_credentials},
     root::Root,
     survey::{Found, Kind, Survey},
 };

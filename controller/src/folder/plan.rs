@@ -7,8 +7,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use bytes::Bytes;
 use rustix::fs::OFlags;
-use sandboxd_proto::host_files::names;
+use sandboxd_proto::{daemon::SetRulesRequest, host_files::names};
 
 use super::{
     Found, Kind, Root,
@@ -82,6 +83,28 @@ impl Plan {
         planner.plan.settings.retain(|path| !is_shared(path, shared));
         planner.plan
     }
+
+    /// The plan in the form that `Rules` are made from.
+    pub(crate) fn rules(&self, shared: &[PathBuf]) -> SetRulesRequest {
+        let mut request = SetRulesRequest {
+            git_paths: self.git.iter().map(path_bytes).collect(),
+            settings_paths: self.settings.iter().map(path_bytes).collect(),
+            withheld_paths: Vec::new(),
+            work_trees: self.work_trees.iter().map(path_bytes).collect(),
+            shared_paths: shared.iter().map(path_bytes).collect(),
+        };
+        for (path, cover) in &self.withheld {
+            match cover {
+                Cover::Hidden => request.withheld_paths.push(path_bytes(path)),
+                Cover::Replaced(_) => request.git_paths.push(path_bytes(path)),
+            }
+        }
+        request
+    }
+}
+
+pub(crate) fn path_bytes(path: impl AsRef<Path>) -> Bytes {
+    Bytes::copy_from_slice(path.as_ref().as_os_str().as_encoded_bytes())
 }
 
 /// The credential files that git does not track, and that the operator has not shared.

@@ -9,7 +9,6 @@ use std::{
 
 use sandboxd_proto::{
     Failure, Reason, Result,
-    daemon::SetRulesRequest,
     host_files::{Rules, names},
 };
 
@@ -77,8 +76,7 @@ pub(super) fn mount(folder: &Path, share: &[String], host: &Host) -> Result<Moun
 impl Mount {
     /// The rules that hold before the folder has been scanned.
     pub(super) fn rules_by_name(&self) -> Arc<Rules> {
-        let shared_paths = self.shared.iter().map(|path| path.as_os_str().as_encoded_bytes().to_vec().into()).collect();
-        Arc::new(Rules::new(&SetRulesRequest { shared_paths, ..Default::default() }))
+        Arc::new(Rules::new(&folder::Plan::default().rules(&self.shared)))
     }
 
     fn holds_its_own_git_folder(&self, pointer: &Path) -> bool {

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use futures_util::future::BoxFuture;
-use sandboxd_proto::{Failure, Reason, Result, controller::ToolResult, daemon::StatRequest};
+use sandboxd_proto::{Failure, Reason, Result, controller::ToolResult, daemon::StatRequest, host_files::Protection};
 
 use super::{CodeModeHost, Crew, Declaration};
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
     git::{GitHost, GitStore},
     model::Model,
     net::{Guard, Net},
-    policy::{Decision, Effect, Intent, Policy, Subject},
+    policy::{Decision, Effect, Intent, Places, Policy, Subject},
     progress::Reporter,
     sandbox::{Daemon, Sandbox, Spec},
     secrets::{Passing, Secrets, Vault},
@@ -161,7 +161,13 @@ impl Context {
         let real = daemon.files().stat(StatRequest { path: path.into() }).await?.into_inner().resolved_path;
         let subject = Subject::Path(path.into(), Some(real.clone().into()));
         let intent = Intent { effect: Effect::Read, subject, summary: String::new() };
-        match self.policy().judge(tool, &intent, &daemon.places()) {
+        let places = Places { mount_rules: self.sandbox.mount_rules(), ..daemon.places() };
+        if tool == "write" && self.sandbox.settings_file(&real).await?.is_some() {
+            return Err(Reason::PermissionDenied
+                .because(format!("cannot write {path}: it {}", Protection::Settings.describe()))
+                .hint("only the write and edit tools can ask about that file"));
+        }
+        match self.policy().judge(tool, &intent, &places) {
             ruling if ruling.decision() == Decision::Allow => Ok(real),
             ruling => Err(Reason::PermissionDenied
                 .because(format!("cannot {tool} {path}: {}", ruling.why))

@@ -90,7 +90,8 @@ pub(super) fn edit(request: &EditRequest, around: &Surroundings) -> Result<Outco
         split_links = draft.commit(&locked)?.split_links;
     }
     let sha256 = hex::encode(Sha256::digest(&content));
-    Ok(Outcome::Edited(Edited { replacements, sha256, hunks, not_shown, places, split_links }))
+    let content = if request.return_content { content.into() } else { Default::default() };
+    Ok(Outcome::Edited(Edited { replacements, sha256, hunks, not_shown, places, split_links, content }))
 }
 
 /// Why the edit cannot be made, if the text is missing or ambiguous.

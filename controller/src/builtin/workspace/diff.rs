@@ -7,6 +7,8 @@ use similar::TextDiff;
 
 use super::format::LineEndings;
 
+use super::format::LineEndings;
+
 pub(super) fn unified(path: &str, hunks: &[Hunk]) -> String {
     let (path, nothing) = (super::listed(path), Excerpt::default());
     let mut text = format!("--- {path}\n+++ {path}\n");
@@ -38,4 +40,14 @@ pub(super) fn unified(path: &str, hunks: &[Hunk]) -> String {
         }
     }
     text
+}
+
+/// The diff of a whole file. A new kind of line ending is left out, or it would bury the other changes.
+pub(super) fn whole_file(path: &str, old: &str, new: &str) -> String {
+    let endings_differ = LineEndings::of(old) != LineEndings::of(new);
+    let excerpt = |text: &str| {
+        let text = if endings_differ { text.replace("\r\n", "\n") } else { text.to_owned() };
+        Some(Excerpt { line: 1, text })
+    };
+    unified(path, &[Hunk { before: excerpt(old), after: excerpt(new) }])
 }

@@ -14,6 +14,7 @@ use super::{
     format, format_heading, judged_path,
     placeholders::{self, Replacement},
     report_format_changes, report_split_links,
+    settings::SettingsChange,
 };
 use crate::{
     builtin::lsp::Baseline,
@@ -41,6 +42,12 @@ pub(crate) struct Input {
     expected_sha256: Option<String>,
 }
 
+pub(crate) struct Plan {
+    request: EditRequest,
+    /// Set once a change to a settings file of the host has been shown for approval, with the daemon's account of it.
+    settings_change: Option<(SettingsChange, Edited)>,
+}
+
 impl Tool for Edit {
     const NAME: &str = "edit";
     const DESCRIPTION: &str = "Replaces exact text in a file, and leaves all else as it was. Use it for any change to \
@@ -50,7 +57,7 @@ impl Tool for Edit {
     const SAFETY: Safety = Safety::Write;
 
     type Input = Input;
-    type Plan = EditRequest;
+    type Plan = Plan;
 
     fn intent(input: &Input, _: &Spec) -> Result<Intent> {
         if input.old_string.is_empty() {
@@ -66,35 +73,48 @@ impl Tool for Edit {
         change_of(&input.path, input.expected_sha256.as_deref())
     }
 
-    async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<EditRequest> {
+    async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
         check_placeholders(&judged_path(intent), &input, context).await?;
         let Input { old_string: old_text, new_string: new_text, replace_all, expected_sha256, .. } = input;
         intent.summary = judged_path(intent);
         let target = Some(Target { path: judged_path(intent), resolved: true, expected_sha256 });
-        Ok(EditRequest { target, old_text, new_text, replace_all, ..Default::default() })
+        let request = EditRequest { target, old_text, new_text, replace_all, ..Default::default() };
+        Ok(Plan { request, settings_change: None })
     }
 
-    async fn preview(&self, plan: &mut EditRequest, context: &Context) -> Result<String> {
-        let edited = apply(EditRequest { dry_run: true, ..plan.clone() }, context).await?;
-        plan.expected_places = Some(edited.places);
+    async fn preview(&self, plan: &mut Plan, context: &Context) -> Result<String> {
+        let request = &mut plan.request;
+        if let Some(file) = context.sandbox.settings_file(path(request)).await? {
+            file.check_size(request.new_text.len())?;
+            let edited = apply(EditRequest { dry_run: true, return_content: true, ..request.clone() }, context).await?;
+            let change = SettingsChange::new(path(request), file, edited.content.to_vec(), None)?;
+            let shown = change.preview();
+            plan.settings_change = Some((change, edited));
+            return Ok(shown);
+        }
+        let edited = apply(EditRequest { dry_run: true, ..request.clone() }, context).await?;
+        request.expected_places = Some(edited.places);
         let mut shown = format_heading(&format::changes_in_hunks(&edited.hunks));
-        shown += &diff::unified(path(plan), &edited.hunks);
+        shown += &diff::unified(path(request), &edited.hunks);
         if edited.not_shown > 0 {
             shown += &format!(
                 "# and in {} more, this:\n{}\n# becomes:\n{}\n",
                 count(edited.not_shown, "place", "places"),
-                plan.old_text,
-                plan.new_text
+                request.old_text,
+                request.new_text
             );
         }
         Ok(shown)
     }
 
-    async fn run(&self, permit: Permit<EditRequest>, context: &Context, output: &mut Output) -> Result<Done> {
-        let request = permit.into_plan();
+    async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
+        let Plan { request, settings_change } = permit.into_plan();
         let path = path(&request).to_owned();
         let baseline = Baseline::take(&path, context).await;
-        let Edited { replacements, sha256, hunks, not_shown, split_links, .. } = apply(request, context).await?;
+        let Edited { replacements, sha256, hunks, not_shown, split_links, .. } = match settings_change {
+            Some((change, edited)) => Edited { sha256: change.write(context).await?.sha256, ..edited },
+            None => apply(request, context).await?,
+        };
         let made = count(replacements, "replacement", "replacements");
         output.push(&diff::unified(&path, &hunks));
         let hidden = if not_shown > 0 { format!(", {not_shown} not shown") } else { String::new() };

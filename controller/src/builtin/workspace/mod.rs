@@ -14,6 +14,7 @@ mod placeholders;
 mod process;
 mod read;
 mod search;
+mod settings;
 mod write;
 
 use std::borrow::Cow;

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use sandboxd_proto::{
     Reason, Result,
-    daemon::{Excerpt, Hunk, Target, WriteResponse},
+    daemon::{Target, WriteResponse},
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -12,10 +12,11 @@ use serde_json::json;
 use super::{
     cells, change_of, diff,
     existing::ExistingFile,
-    format::{LineEndings, TextFormat},
+    format::TextFormat,
     format_heading, is_notebook, judged_path, listed,
     placeholders::{self, Replacement},
     report_format_changes, report_split_links,
+    settings::SettingsChange,
 };
 use crate::{
     builtin::lsp::Baseline,
@@ -46,6 +47,8 @@ pub(crate) struct Plan {
     content: String,
     /// How the content's format differs from that of the file that it replaces.
     format_changes: Vec<String>,
+    /// Set once a change to a settings file of the host has been shown for approval.
+    settings_change: Option<SettingsChange>,
 }
 
 impl Plan {
@@ -76,16 +79,6 @@ impl Plan {
     }
 }
 
-/// The diff of a whole file. A new kind of line ending is left out, or it would bury the other changes.
-fn whole_file_diff(path: &str, old: &str, new: &str) -> String {
-    let endings_differ = LineEndings::of(old) != LineEndings::of(new);
-    let excerpt = |text: &str| {
-        let text = if endings_differ { text.replace("\r\n", "\n") } else { text.to_owned() };
-        Some(Excerpt { line: 1, text })
-    };
-    diff::unified(path, &[Hunk { before: excerpt(old), after: excerpt(new) }])
-}
-
 impl Tool for Write {
     const NAME: &str = "write";
     const DESCRIPTION: &str = "Makes a file, with any folders that it needs, or replaces all of one. Use it for new \
@@ -103,7 +96,7 @@ impl Tool for Write {
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
         let target = Target { path: judged_path(intent), resolved: true, expected_sha256: input.expected_sha256 };
         intent.summary = format!("{} ({})", target.path, count(input.content.len() as u64, "byte", "bytes"));
-        let mut plan = Plan { target, content: input.content, format_changes: Vec::new() };
+        let mut plan = Plan { target, content: input.content, format_changes: Vec::new(), settings_change: None };
         match ExistingFile::load(&plan.target.path, context).await {
             Ok(Some(file)) => plan.compare_with(&file, context)?,
             Ok(None) => {}
@@ -116,10 +109,15 @@ impl Tool for Write {
 
     async fn preview(&self, plan: &mut Plan, context: &Context) -> Result<String> {
         let path = plan.target.path.clone();
+        if let Some(file) = context.sandbox.settings_file(&path).await? {
+            let content = plan.content.clone().into_bytes();
+            let change = SettingsChange::new(&path, file, content, plan.target.expected_sha256.as_deref())?;
+            return Ok(format_heading(&plan.format_changes) + &plan.settings_change.insert(change).preview());
+        }
         // The operator approves a change to what is there now, and to nothing else.
         let Some(file) = ExistingFile::load(&path, context).await? else {
             plan.pin(Some(String::new()));
-            return Ok(format!("# makes {}\n{}", listed(&path), whole_file_diff(&path, "", &plan.content)));
+            return Ok(format!("# makes {}\n{}", listed(&path), diff::whole_file(&path, "", &plan.content)));
         };
         plan.compare_with(&file, context)?;
         plan.pin(file.sha256());
@@ -129,15 +127,17 @@ impl Tool for Write {
             heading.insert_str(0, &format!("# replaces all {} bytes of {}\n", file.summary.size, listed(&path)));
             old = "";
         }
-        Ok(heading + &whole_file_diff(&path, old, &plan.content))
+        Ok(heading + &diff::whole_file(&path, old, &plan.content))
     }
 
     async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
-        let Plan { target, content, format_changes } = permit.into_plan();
+        let Plan { target, content, format_changes, settings_change } = permit.into_plan();
         let (path, size, content) = (target.path.clone(), content.len(), Bytes::from(content));
         let baseline = Baseline::take(&path, context).await;
-        let WriteResponse { sha256, created, split_links } =
-            context.daemon().await?.write_file(target, content).await?;
+        let WriteResponse { sha256, created, split_links } = match settings_change {
+            Some(change) => change.write(context).await?,
+            None => context.daemon().await?.write_file(target, content).await?,
+        };
         let verb = if created { "Created" } else { "Replaced" };
         output.note(format!("{verb} {path}: {}, sha256 {sha256}", count(size as u64, "byte", "bytes")));
         let mut done =

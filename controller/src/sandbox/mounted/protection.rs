@@ -18,17 +18,16 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use bytes::Bytes;
 use sandboxd_proto::{
     Failure, Reason, Result,
-    daemon::{HelloResponse, ListOwnFilesResponse, ProtectPlan, ProtectedPath, SetRulesRequest, protected_path::Mount},
+    daemon::{HelloResponse, ListOwnFilesResponse, ProtectPlan, ProtectedPath, protected_path::Mount},
     host_files::{self, Rules},
 };
 use tokio::{io::Interest, io::unix::AsyncFd, sync::OwnedMutexGuard};
 
 use crate::{
     blocking,
-    folder::{Cover, Found, Kind, Plan, Survey},
+    folder::{Cover, Found, Kind, Plan, Survey, path_bytes},
     lock,
     sandbox::{Backend, Daemon, Sandbox, docker, local, spec},
 };
@@ -119,7 +118,7 @@ impl Sandbox {
         .await?;
         let Some(tracker) = slot.as_mut() else { return Ok(()) };
 
-        let request = rules_request(&tracker.plan, &mount.shared);
+        let request = tracker.plan.rules(&mount.shared);
         *lock(&self.protection.rules) = Some(Arc::new(Rules::new(&request)));
         daemon.set_guard_rules(request).await?;
         if !new_mounts.is_empty() {
@@ -251,7 +250,7 @@ impl Tracker {
             if identity.is_some() && self.mounted.get(path) == Some(&identity) {
                 still_mounted.insert(path.to_owned(), identity);
             } else {
-                new_mounts.push((ProtectedPath { path: bytes(path), mount: Some(mount) }, identity));
+                new_mounts.push((ProtectedPath { path: path_bytes(path), mount: Some(mount) }, identity));
             }
         }
         self.mounted = still_mounted;
@@ -289,27 +288,6 @@ fn is_unchanged_since(metadata: &Metadata, modified_ns: i64) -> bool {
     // The second case is a file that the command went on writing after `metadata` was taken.
     let changed_ns = metadata.ctime().wrapping_mul(1_000_000_000).wrapping_add(metadata.ctime_nsec());
     host_files::modified_ns(metadata) == Some(modified_ns) || changed_ns < modified_ns
-}
-
-fn rules_request(plan: &Plan, shared: &[PathBuf]) -> SetRulesRequest {
-    let mut request = SetRulesRequest {
-        git_paths: plan.git.iter().map(bytes).collect(),
-        settings_paths: plan.settings.iter().map(bytes).collect(),
-        withheld_paths: Vec::new(),
-        work_trees: plan.work_trees.iter().map(bytes).collect(),
-        shared_paths: shared.iter().map(bytes).collect(),
-    };
-    for (path, cover) in &plan.withheld {
-        match cover {
-            Cover::Hidden => request.withheld_paths.push(bytes(path)),
-            Cover::Replaced(_) => request.git_paths.push(bytes(path)),
-        }
-    }
-    request
-}
-
-fn bytes(path: impl AsRef<Path>) -> Bytes {
-    Bytes::copy_from_slice(path.as_ref().as_os_str().as_bytes())
 }
 
 #[allow(unsafe_code)]
