@@ -66,7 +66,6 @@ pub(super) async fn agent(
         display::untrusted(&answer);
     }
     let how = match reason.as_str() {
-        "answer" if answer.is_empty() => "Gave an empty answer".into(),
         "answer" => "Answered".into(),
         "max_iterations" => "Stopped at max_iterations".into(),
         other => format!("The model's API cut the answer short ({other})"),

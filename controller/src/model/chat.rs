@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sse_stream::SseStream;
 
-use super::{FIRST_PAUSE, MAX_ANSWER, Model, PATIENCE, RETRIES};
+use super::{FIRST_PAUSE, Finish, MAX_ANSWER, Model, PATIENCE, RETRIES};
 use crate::net;
 
 const MAX_CALLS: usize = 128;
@@ -18,7 +18,7 @@ pub(crate) struct Reply {
     /// Some APIs need it back along with the calls.
     pub reasoning: String,
     pub calls: Vec<ToolCall>,
-    pub finish_reason: Option<String>,
+    pub finish: Option<Finish>,
     /// Those that went in, and those that came out.
     pub tokens: Option<(u64, u64)>,
 }
@@ -36,20 +36,48 @@ pub(crate) struct ToolCall {
 }
 
 impl Model<'_> {
-    /// Nothing is done on half a reply, so one that breaks off is asked for again.
+    /// Nothing is done on half a reply, so one that breaks off, fails or is empty is asked for again.
     pub(crate) async fn chat(&self, messages: Vec<Value>, tools: &[Value]) -> Result<Reply> {
-        let (tools, mut tries) = (Some(tools).filter(|tools| !tools.is_empty()), 0);
+        let tools = Some(tools).filter(|tools| !tools.is_empty());
         let fields =
             json!({"messages": messages, "tools": tools, "stream": true, "stream_options": {"include_usage": true}});
+        // A reply that is thrown away is paid for all the same.
+        let mut wasted_tokens = (0, 0);
+        let mut retries = 0;
         loop {
-            match self.gather(self.post(&["chat", "completions"], fields.clone()).await?).await {
-                Err(failure) if failure.reason == Reason::Unavailable && tries < RETRIES => {
-                    tokio::time::sleep(FIRST_PAUSE * (1 << tries)).await
+            let response = self.post(&["chat", "completions"], fields.clone()).await?;
+            let failure = match self.gather(response).await {
+                Ok(reply) => {
+                    let tokens = reply.tokens.map(|tokens| add_tokens(tokens, wasted_tokens));
+                    let Err(failure) = self.check_usable(&reply) else { return Ok(Reply { tokens, ..reply }) };
+                    wasted_tokens = tokens.unwrap_or(wasted_tokens);
+                    failure
                 }
-                reply => return reply,
+                Err(failure) => failure,
+            };
+            if failure.reason != Reason::Unavailable || retries == RETRIES {
+                return Err(failure);
             }
-            tries += 1;
+            tokio::time::sleep(FIRST_PAUSE * (1 << retries)).await;
+            retries += 1;
         }
+    }
+
+    /// A reply that a limit or a filter cut short passes, even if it is empty: asking again would end the same way.
+    fn check_usable(&self, reply: &Reply) -> Result<()> {
+        let problem = match &reply.finish {
+            Some(Finish::Length | Finish::Filtered) => return Ok(()),
+            Some(Finish::Failed(reason)) => {
+                format!("ended its reply with {:.100}", self.secrets.redactor().text(reason))
+            }
+            _ if !reply.calls.is_empty() => return Ok(()),
+            Some(Finish::ToolCalls) => "announced tool calls and sent none".into(),
+            _ if reply.text.trim().is_empty() => "sent an empty reply".into(),
+            _ => return Ok(()),
+        };
+        Err(Reason::Unavailable
+            .because(format!("the model {} {problem}", self.endpoint.name))
+            .hint("try again, reword the task, or use another model"))
     }
 
     async fn gather(&self, response: Response) -> Result<Reply> {
@@ -84,12 +112,13 @@ impl Model<'_> {
                 }
             }
         }
-        if is_done || reply.finish_reason.is_some() { Ok(reply) } else { Err(broken(&"the connection was closed")) }
+        if is_done || reply.finish.is_some() { Ok(reply) } else { Err(broken(&"the connection was closed")) }
     }
 
     /// An API that has begun to answer can report a failure only there.
     fn check(&self, chunk: &Value) -> Result<(), Failure> {
-        let Some(error) = chunk.get("error").filter(|error| !error.is_null()) else { return Ok(()) };
+        let places = [&chunk["error"], &chunk["choices"][0]["error"]];
+        let Some(error) = places.into_iter().find(|error| !error.is_null()) else { return Ok(()) };
         let words = error["message"].as_str().map_or_else(|| error.to_string(), str::to_owned);
         let words = self.secrets.redactor().text(&words);
         if [json!(400), json!(413), json!("context_length_exceeded")].contains(&error["code"]) {
@@ -103,18 +132,55 @@ impl Model<'_> {
     }
 }
 
+fn add_tokens(one: (u64, u64), other: (u64, u64)) -> (u64, u64) {
+    (one.0.saturating_add(other.0), one.1.saturating_add(other.1))
+}
+
 impl Reply {
+    /// `content` is a string, a typed part, or a list of either.
+    fn add_content(&mut self, content: &Value) {
+        match content {
+            Value::String(text) => self.text += text,
+            Value::Array(parts) => {
+                for part in parts {
+                    self.add_content(part);
+                }
+            }
+            Value::Object(_) => match content["type"].as_str() {
+                None | Some("text" | "output_text") => self.add_content(&content["text"]),
+                Some("refusal") => self.add_refusal(&content["refusal"]),
+                // Such as the model's thinking, which is no part of its answer.
+                Some(_) => {}
+            },
+            _ => {}
+        }
+    }
+
+    fn add_refusal(&mut self, refusal: &Value) {
+        if let Some(text) = refusal.as_str().filter(|text| !text.is_empty()) {
+            self.text += text;
+            self.finish_with(Finish::Filtered);
+        }
+    }
+
+    /// A later `stop` does not undo an earlier failure.
+    fn finish_with(&mut self, finish: Finish) {
+        self.finish = self.finish.take().max(Some(finish));
+    }
+
     fn add(&mut self, chunk: &Value) -> Result<()> {
         let (choice, usage) = (&chunk["choices"][0], &chunk["usage"]);
-        let delta = choice.get("delta").unwrap_or(&choice["message"]);
+        let delta = if choice["delta"].is_object() { &choice["delta"] } else { &choice["message"] };
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         self.tokens = usage["prompt_tokens"].as_u64().zip(usage["completion_tokens"].as_u64()).or(self.tokens);
-        self.finish_reason = choice["finish_reason"]
-            .as_str()
-            .filter(|why| !why.is_empty())
-            .map(Into::into)
-            .or(self.finish_reason.take());
-        self.text += &(text(&delta["content"]) + &text(&delta["refusal"]));
+        // A gateway may say `stop`, and give the provider's own reason beside it.
+        for field in ["finish_reason", "native_finish_reason"] {
+            if let Some(reason) = choice[field].as_str().filter(|reason| !reason.is_empty()) {
+                self.finish_with(Finish::parse(reason));
+            }
+        }
+        self.add_content(&delta["content"]);
+        self.add_refusal(&delta["refusal"]);
         self.reasoning += &text(&delta["reasoning_content"]);
         for piece in delta["tool_calls"].as_array().into_iter().flatten() {
             let (index, id, function) = (piece["index"].as_u64(), text(&piece["id"]), &piece["function"]);

@@ -2,6 +2,7 @@
 
 mod chat;
 mod embeddings;
+mod finish;
 mod media;
 
 use std::time::Duration;
@@ -11,7 +12,10 @@ use sandboxd_proto::{Failure, Reason, Result};
 use secrecy::ExposeSecret;
 use serde_json::Value;
 
-pub(crate) use self::chat::{Reply, ToolCall};
+pub(crate) use self::{
+    chat::{Reply, ToolCall},
+    finish::Finish,
+};
 use crate::{
     config::Endpoint,
     net::{self, Encoding, Guard, Net},

@@ -2,6 +2,8 @@
 
 mod example;
 mod handoffs;
+mod order;
+mod replies;
 mod single;
 mod teams;
 

@@ -9,12 +9,11 @@ use serde_json::json;
 use super::{log, rig, run};
 
 #[test]
-fn calls_run_at_once_mistakes_go_back_and_only_the_answer_is_on_standard_output() {
+fn mistakes_go_back_and_only_the_answer_is_on_standard_output() {
     let model = Service::chat(|chat| match chat.round() {
-        // Neither can end unless the other runs.
         0 => json!([
-            ["bash", {"command": "touch a; until [ -e b ]; do sleep 0.01; done; echo first"}],
-            ["bash", {"command": "touch b; until [ -e a ]; do sleep 0.01; done; echo made-up-key"}],
+            ["bash", {"command": "echo first"}],
+            ["bash", {"command": "echo made-up-key"}],
             ["read", "{\"path\": "], ["no such\u{1b}[2J tool", {}], ["ls", ""],
         ]),
         _ => json!("Déjà fait"),
@@ -26,7 +25,7 @@ fn calls_run_at_once_mistakes_go_back_and_only_the_answer_is_on_standard_output(
     let ran = rig.run_with_input(&["agent", "-"], "\u{feff}Go, made-up-key".as_bytes());
 
     assert_eq!((ran.code, &*ran.stdout), (0, "Déjà fait\n"), "{}", ran.stderr);
-    for words in ["> bash touch a;", "! read: ", "Answered after 2 iterations; 20 tokens in, 6 out", "is kept"] {
+    for words in ["> bash echo first", "! read: ", "Answered after 2 iterations; 20 tokens in, 6 out", "is kept"] {
         assert!(ran.stderr.contains(words) && !ran.stderr.contains('\u{1b}'), "{}", ran.stderr);
     }
     let (chat, request) = (model.chats().remove(1), model.last());
@@ -188,8 +187,9 @@ fn approvals_come_in_place_one_after_another_and_may_be_given_elsewhere() {
 fn an_interrupt_cancels_running_and_waiting_calls_and_keeps_the_sandbox() {
     let model = Service::chat(|chat| match (chat.task(), chat.system().contains("sub-agent")) {
         ("again", _) => json!("here"),
+        ("write", _) => json!([["write", {"path": "a", "content": ""}]]),
         (_, true) => json!([["bash", {"command": "sleep 4321"}]]),
-        _ => json!([["spawn_agent", {"task": "sleep"}], ["write", {"path": "a", "content": ""}]]),
+        _ => json!([["spawn_agent", {"task": "sleep"}], ["spawn_agent", {"task": "write"}], ["ls", {}]]),
     });
     let rig = rig(&model, "permissions.allow = ['bash']\nsubagents = ['default']");
     let agent = rig.command(&["agent", "--name", "box", "Go"]).stderr(Stdio::piped()).spawn().unwrap();
@@ -209,6 +209,7 @@ fn an_interrupt_cancels_running_and_waiting_calls_and_keeps_the_sandbox() {
         (json!([]), "here\n".into())
     );
     assert_eq!(model.chats().pop().unwrap().texts("user"), ["Go", "again"]);
+    assert!(log(&rig, "ls").is_empty());
 }
 
 #[test]

@@ -174,7 +174,7 @@ fn messages_reach_a_working_agent_before_it_ends_and_wake_one_that_has_ended() {
             ("anew", 0) => json!([["spawn_agent", {"task": "x", "name": "a"}]]),
             ("speak", 0) => json!([send("b", "psst"), send("lead", "hello made-up-key")]),
             ("speak", _) => json!(sent.send(()).map(|()| "spoke").unwrap()),
-            ("listen", 0) => has_sent.lock().unwrap().recv().map(|()| json!("")).unwrap(),
+            ("listen", 0) => has_sent.lock().unwrap().recv().map(|()| json!("heard nothing")).unwrap(),
             _ => json!([chat.texts("user"), chat.texts("tool")].concat().join(" | ")),
         }
     });

@@ -1,9 +1,10 @@
 //! The agent loop: ask the model, make its calls, and again until it answers.
 //!
 //! Its calls take the path of every other. [`standing`] says under which rules, [`team`] starts sub-agents and carries
-//! their messages, and a [`Conversation`] is what a model is shown.
+//! their messages, a [`Schedule`] says which may overlap, and a [`Conversation`] is what a model is shown.
 
 mod conversation;
+mod schedule;
 mod standing;
 mod team;
 
@@ -12,18 +13,20 @@ use std::sync::{Arc, atomic::Ordering};
 use futures_util::future::join_all;
 use sandboxd_proto::{
     Reason, Result,
-    controller::{AgentEnd, AgentStep, RunAgentRequest, RunAgentResponse, ToolResult, View, run_agent_response::Event},
+    controller::{
+        AgentEnd, AgentStep, RunAgentRequest, RunAgentResponse, Tool, ToolResult, View, run_agent_response::Event,
+    },
 };
 use serde_json::json;
 use tokio::sync::mpsc::UnboundedSender;
 
-use self::conversation::Conversation;
+use self::{conversation::Conversation, schedule::Schedule};
 pub(super) use self::{standing::Agent, team::Teams};
 use super::{Asker, Controller};
 use crate::{
     catalog::Seat,
     lock,
-    model::{Reply, ToolCall},
+    model::{Finish, Reply, ToolCall},
     sandbox::{InUse, Sandbox},
     secrets::Passing,
     store::Notes,
@@ -101,7 +104,7 @@ impl Controller {
                 message = Some(message.unwrap_or_default() + "\n" + &letter);
                 conversation.hear(letter);
             }
-            let Reply { text, reasoning, mut calls, finish_reason, tokens } = tokio::select! {
+            let (Reply { text, reasoning, mut calls, finish, tokens }, offered) = tokio::select! {
                 biased;
                 () = self.stopping.cancelled() => Err(Reason::Unavailable.because("the controller is stopping").hint("give the task again to go on")),
                 () = asker.sandbox.removed.cancelled() => Err(asker.sandbox.gone()),
@@ -111,18 +114,24 @@ impl Controller {
             (end.iterations, end.answer) =
                 (end.iterations + 1, means.secrets.redactor().text(text.trim()).into_owned());
             // A call that is cut off goes back as malformed. An answer waits until all messages are read.
+            let is_cut_off = matches!(finish, Some(Finish::Length | Finish::Filtered));
             for call in calls.iter_mut().filter(|call| call.arguments.trim().is_empty()) {
-                call.arguments = if finish_reason.as_deref() == Some("length") { "{" } else { "{}" }.into();
+                call.arguments = if is_cut_off { "{" } else { "{}" }.into();
             }
             if calls.is_empty() && !agent.team.has_messages(&agent.name) {
-                end.reason = finish_reason
-                    .filter(|why| ["length", "content_filter"].contains(&&**why))
-                    .unwrap_or("answer".into());
+                end.reason = match finish {
+                    Some(Finish::Length) => "length".into(),
+                    Some(Finish::Filtered) => "content_filter".into(),
+                    _ => "answer".into(),
+                };
             } else if !end.answer.is_empty() {
                 agent.tell(Event::Said(end.answer.clone()));
             }
             conversation.name(&mut calls);
-            let results = join_all(calls.iter().map(|call| self.step(&asker, &agent, call, &means))).await;
+            let mut results = Vec::new();
+            for batch in Schedule::new(&offered, &self.home.config).batches(&calls) {
+                results.extend(join_all(batch.iter().map(|call| self.step(&asker, &agent, call, &means))).await);
+            }
             conversation.add(
                 (end.answer.clone(), reasoning),
                 calls.into_iter().zip(results),
@@ -168,24 +177,26 @@ impl Controller {
 }
 
 /// Offers the tools that fit a new `message`. A model that refuses the conversation is asked again with less of it.
+///
+/// Returns the reply, and the tools that were offered.
 async fn consult(
     asker: &Asker,
     agent: &Agent,
     conversation: &mut Conversation,
     message: Option<String>,
     means: &Means,
-) -> Result<Reply> {
+) -> Result<(Reply, Vec<Tool>)> {
     let (spec, listed) =
         (&asker.seat.catalog.spec, asker.seat.list(View::Unspecified, message.as_deref(), means).await?);
     listed.notes.into_iter().filter(|_| message.is_some()).for_each(|note| agent.tell(Event::Note(note)));
     let function = |tool| ToolDefinition::new(tool).to_openai();
     let (tools, model) =
-        (Vec::from_iter(listed.tools.into_iter().map(function)), means.model(standing::model_of(spec)?));
+        (Vec::from_iter(listed.tools.iter().cloned().map(function)), means.model(standing::model_of(spec)?));
     loop {
         match model.chat(conversation.messages(agent.instructions(spec)), &tools).await {
             Err(failure) if failure.reason == Reason::Rejected && conversation.shrink() => agent
                 .tell(Event::Note(format!("asking again with less of the conversation, since {}", failure.message))),
-            reply => return reply,
+            reply => return Ok((reply?, listed.tools)),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use sandboxd_proto::{
     Reason, Result,
-    controller::{ForkRequest, Lifetimes},
+    controller::{AgentEnd, ForkRequest, Lifetimes},
 };
 
 use super::{Agent, conversation::Conversation};
@@ -26,7 +26,7 @@ const MAX_FORKS: usize = 32;
 const MAX_UNREAD: usize = 32;
 /// A fork has the ID of the lead's sandbox under this label.
 const PARENT: &str = "parent";
-/// The forks of a sandbox that goes with its maker go after this long without use.
+/// If the lead's sandbox has a lease, its forks stop after this long without use. They keep their files.
 const FORK_IDLE_MS: u64 = 3_600_000;
 
 /// By the IDs of their sandboxes.
@@ -118,6 +118,16 @@ impl Team {
     }
 }
 
+/// A last reply that was cut off before its first word leaves the parent nothing to work with.
+fn require_answer(end: AgentEnd) -> Result<AgentEnd> {
+    if end.answer.is_empty() && end.reason != "max_iterations" {
+        return Err(Reason::Rejected
+            .because(format!("the model's API ended its reply before any text ({})", end.reason))
+            .hint("reword the task, or divide it"));
+    }
+    Ok(end)
+}
+
 impl Inner {
     /// A model that is not this controller's to run leads the team of its sandbox.
     fn agent(&self) -> Arc<Agent> {
@@ -146,7 +156,7 @@ impl Inner {
     ) -> Result<Report> {
         asker.sandbox = fork.clone().unwrap_or(asker.sandbox);
         conversation.begin(task);
-        let end = self.0.converse(asker, conversation, None, &|_| Ok(())).await;
+        let end = self.0.converse(asker, conversation, None, &|_| Ok(())).await.and_then(require_answer);
         let fork = fork.as_ref().map(|fork| fork.id.clone());
         let place = fork.as_ref().map(|id| format!(" in the sandbox {id}")).unwrap_or_default();
         let end = end.map_err(|failure| sandboxd_proto::Failure {
