@@ -64,7 +64,7 @@ def test_each_kind_of_document_is_converted_and_a_damaged_one_is_named(home, doc
     whole = {path.name: path.read_bytes() for path in documents.iterdir()}
     damaged = {"cut.docx": whole["a b.docx"][:900], "cut.pdf": whole["a.pdf"][:300], "page.xlsx": b"<html>Sign in"}
     with sandboxctl.connect().create() as box:
-        for name, data in (whole | damaged | {"private.txt": b"x", "old.csv": "crème".encode("cp1252")}).items():
+        for name, data in (whole | damaged | {"private.txt": b"x", "old.txt": "crème brûlée".encode("cp1252")}).items():
             box.write_file(name, data)
         result = box.call("markitdown", files_url=[*whole, "absent.pdf"])
         for words in [
@@ -80,7 +80,7 @@ def test_each_kind_of_document_is_converted_and_a_damaged_one_is_named(home, doc
         for name in damaged:
             result = box.call("markitdown", files_url=name)
             assert result.status == "error" and f"cannot convert {name}" in result.text and "damaged" in result.text
-        assert "is not UTF-8" in box.call("markitdown", files_url="old.csv").text
+        assert box.call("markitdown", files_url="old.txt").text.startswith("crème brûlée")
         assert box.call("markitdown", files_url="private.txt").error.reason == "permission_denied"
 
 

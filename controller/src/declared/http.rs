@@ -164,14 +164,13 @@ async fn read(response: Response, credential: &Credential) -> Result<Answer, Mis
     let media_type = declared.split(';').next().unwrap_or_default().trim();
     let charset =
         declared.split_once("charset=").and_then(|(_, label)| label.trim_matches('"').split([';', '"']).next());
-    let charset =
-        charset.and_then(|label| encoding_rs::Encoding::for_label(label.as_bytes())).unwrap_or(encoding_rs::UTF_8);
+    let charset = charset.and_then(|label| encoding_rs::Encoding::for_label(label.as_bytes()));
     let (body, http_status) = (net::whole_body(response, MAX_ANSWER).await?, Some(status.as_u16()));
     if status.is_success() && IMAGES.contains(&media_type) && body.len() <= 5 << 20 {
         let images = vec![Image { media_type: media_type.into(), data: body.into() }];
         return Ok(Answer { value: format!("An image of type {media_type}").into(), text: None, http_status, images });
     }
-    let text = match charset.decode(&body).0 {
+    let text = match crate::web::charset::decode(&body, charset).text {
         text if text.contains('\0') => format!("{} bytes that are not text", body.len()),
         text => credential.hide_in_text(&text),
     };

@@ -1,11 +1,11 @@
 //! Turns a page, a PDF or a feed into text, in a process apart.
 
-use encoding_rs::{Encoding, UTF_8};
+use encoding_rs::Encoding;
 use sandboxd_proto::{Reason, Result};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::{feed, html, pdf};
+use super::{charset, feed, html, pdf};
 use crate::apart::{Worker, enlist};
 
 const MAX_TEXT: usize = 20 << 20;
@@ -73,14 +73,14 @@ fn convert(job: &Job, body: &[u8]) -> Result<Extracted, &'static str> {
     let url = Url::parse(&job.url).map_err(|_| "the address is not valid")?;
     let declared = job.charset.as_ref().and_then(|name| Encoding::for_label(name.as_bytes()));
     // A byte-order mark wins over the header, and that over the page's own word.
-    let decoded = || declared.or_else(|| html::declared_charset(body)).unwrap_or(UTF_8).decode(body);
+    let decoded = || charset::decode(body, declared.or_else(|| html::declared_charset(body)));
     match job.format {
         Format::Html => {
-            let (text, _, malformed) = decoded();
-            Ok(Extracted { malformed, ..html::to_markdown(&text, &url)? })
+            let page = decoded();
+            Ok(Extracted { malformed: page.is_malformed, ..html::to_markdown(&page.text, &url)? })
         }
-        Format::Results => html::search_results(&decoded().0, &url),
-        Format::Feed => feed::read(&decoded().0, &url),
+        Format::Results => html::search_results(&decoded().text, &url),
+        Format::Feed => feed::read(&decoded().text, &url),
         Format::Pdf => pdf::read(body),
     }
 }

@@ -68,6 +68,9 @@ fn arithmetic_is_exact_and_bounded() {
         ("round(sqrt(2) * 100) / 100", "1.41"),
         ("round(log10(1000)) + floor(-pi)", "-1"),
         ("sqrt(4)!", "2"),
+        ("sin(pi)", "approx. 0"),
+        ("sqrt(2)^2 - 2", "approx. 0"),
+        ("1 - cos(0.0001)", "approx. 5e-9"),
         ("round(sin(1)^2 + cos(1)^2)", "1"),
         ("round(1000 * ln(2)^2)", "480"),
     ] {
@@ -95,6 +98,10 @@ fn arithmetic_is_exact_and_bounded() {
         "floor(pi * 10^30)",
         "ceil(sqrt(2)^2)",
         "floor 2.5",
+        "sqrt(10^20 + 1) - 10^10",
+        "(exp(1e-20) - 1) * 1e20",
+        "1 / sin(pi)",
+        "floor(sqrt(10^30 + 1) - 10^15)",
     ] {
         sandbox.failure("calculate", json!({"expression": expression}), "invalid_input");
     }
@@ -124,6 +131,10 @@ fn units_convert_or_are_named_as_unknown() {
         (1000.0, "mcg", "mg", 1.0),
         (1e-20, "km", "m", 1e-17),
         (1e25, "m", "km", 1e22),
+        (1.0, "mbps", "kbps", 1000.0),
+        (1.0, "mah", "Ah", 0.001),
+        (1.0, "Calorie", "kcal", 1.0),
+        (50.0, "Hz", "rad/s", 314.159265358979),
     ] {
         assert_eq!(sandbox.data("unit_convert", input(value, from, to))["result"], result, "{from} to {to}");
     }
@@ -131,11 +142,15 @@ fn units_convert_or_are_named_as_unknown() {
         ("smoots of doom", "m", "no unit \"smoots of doom\""),
         ("m", "hex", "no unit \"hex\""),
         ("m", "1) + (2", "no unit"),
-        ("mb", "bytes", "bits or bytes"),
+        ("mb", "bytes", "mb could be megabit or megabyte"),
+        ("gib", "GiB", "gib could be gibibit or gibibyte"),
         ("kg", "m", "cannot convert kg to m"),
         ("USD", "EUR", "USD"),
     ] {
         let text = sandbox.failure("unit_convert", input(1.0, from, to), "invalid_input");
         assert!(text.contains(words), "{text}");
     }
+    assert!(sandbox.failure("unit_convert", input(-500.0, "°C", "K"), "invalid_input").contains("below absolute zero"));
+    let cups = sandbox.text("unit_convert", input(1.0, "L", "cups"));
+    assert!(cups.starts_with("1 L ≈ 4.22675283773037 cups") && cups.contains("American"), "{cups}");
 }

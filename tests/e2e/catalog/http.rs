@@ -113,6 +113,7 @@ fn a_mistake_in_a_declaration_names_its_line() {
 fn an_answer_is_decoded_checked_paged_and_bounded() {
     let service = Service::new(|request, _| match request.path.as_str() {
         "/latin" => Response::new(200, "text/plain; charset=ISO-8859-1", *b"caf\xe9"),
+        "/undeclared" => Response::new(200, "text/plain", *b"caf\xe9 cr\xe8me"),
         "/bom" => Response::new(200, "application/json", "\u{feff}{\"n\": 1}"),
         "/wrong" => Response::json(200, &json!({"n": "one"})),
         "/long" => Response::new(200, "text/plain", "x".repeat(100_000) + "end"),
@@ -125,6 +126,7 @@ fn an_answer_is_decoded_checked_paged_and_bounded() {
     let sandbox = sandbox_with(Rig::default(), "", &tools);
 
     assert_eq!(sandbox.data("any", json!({"id": "latin"}))["result"], "café");
+    assert_eq!(sandbox.data("any", json!({"id": "undeclared"}))["result"], "café crème");
     assert_eq!(sandbox.data("typed", json!({"id": "bom"}))["result"], json!({"n": 1}));
     assert!(sandbox.failure("typed", json!({"id": "wrong"}), "invalid_output").contains("`n`"));
     assert!(sandbox.failure("any", json!({"id": "absent"}), "not_found").contains("no such order"));

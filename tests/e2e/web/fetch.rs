@@ -105,7 +105,7 @@ fn an_article_is_told_from_what_surrounds_it_without_marks() {
 }
 
 #[test]
-fn a_charset_comes_from_the_mark_then_the_header_then_the_page() {
+fn a_charset_comes_from_the_mark_then_the_header_then_the_page_and_is_otherwise_detected() {
     const TEXT: &str = "日本語のページ";
     let site = Site::new(|request| {
         let (japanese, meta) = (|text: String| encoding_rs::SHIFT_JIS.encode(&text).0.into_owned(), "<meta charset=");
@@ -122,15 +122,20 @@ fn a_charset_comes_from_the_mark_then_the_header_then_the_page() {
             "text" => ("text/plain; charset=shift_jis", japanese(TEXT.into())),
             "xml" => ("application/xml", japanese(format!("<?xml version='1.0' encoding='Shift_JIS'?>{TEXT}"))),
             "none" => ("text/html", format!("<p>{TEXT}").into()),
-            _ => ("text/html", b"<p>caf\xe9".into()),
+            "undeclared" => ("text/html", japanese(format!("<p>{TEXT}"))),
+            "undeclared-text" => ("text/plain", b"Caf\xe9 cr\xe8me".into()),
+            _ => ("text/html", [b"<p>\xff", TEXT.as_bytes()].concat()),
         };
         Response::new(200, kind, body)
     });
-    for path in ["/header", "/meta", "/equiv", "/header-wins", "/mark-wins", "/utf-16", "/text", "/none"] {
+    for path in ["/header", "/meta", "/equiv", "/header-wins", "/mark-wins", "/utf-16", "/text", "/none", "/undeclared"]
+    {
         assert_eq!(site.content(path), TEXT, "{path}");
     }
     assert!(site.content("/xml").ends_with(TEXT));
-    assert!(site.fetch("/undeclared").contains("not valid in the page's charset"));
+    assert_eq!(site.content("/undeclared-text"), "Café crème");
+    let damaged = site.fetch("/stray-byte");
+    assert!(damaged.contains(TEXT) && damaged.contains("not valid in the page's charset"), "{damaged}");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::{f64::consts, sync::LazyLock};
 
 use regex::Regex;
 
-use super::number::Number;
+use super::{estimate::Estimate, number::Number};
 
 const MAX_DEPTH: usize = 100;
 /// A `%` that touches its number and nothing after it is a percent sign.
@@ -94,8 +94,8 @@ impl<'a> Reader<'a> {
     fn atom(&mut self) -> Result<Number, String> {
         match self.tokens.pop().ok_or("the expression ends where a value must come; give one, such as 2^10")? {
             "(" => self.rest_of_brackets(),
-            "pi" | "π" => Ok(Number::Near(consts::PI)),
-            "e" => Ok(Number::Near(consts::E)),
+            "pi" | "π" => Ok(Number::Near(Estimate::rounded(consts::PI))),
+            "e" => Ok(Number::Near(Estimate::rounded(consts::E))),
             "log" => Err("the base of log is unclear; write ln, log10 or log2".into()),
             percent if percent.len() > 1 && percent.contains('%') => {
                 self.take(&["of"]).ok_or("a percentage could be of several things; write 15% of 80, or 80 * 0.15")?;

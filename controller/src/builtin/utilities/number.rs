@@ -7,8 +7,10 @@ use num_rational::BigRational;
 use num_traits::{One, Pow, Signed, ToPrimitive, Zero};
 
 use self::Number::{Exact, Near};
+use super::estimate::{Estimate, lost_to_rounding};
 
 pub(super) const TOO_LARGE: &str = "that takes more than a second, or a number in it is too long";
+const NOT_REAL: &str = "that has no value among the real numbers";
 const MAX_DIGITS: usize = 10_000;
 /// Of a step on the way.
 const MAX_BITS: u64 = 100_000;
@@ -16,14 +18,15 @@ const MAX_BITS: u64 = 100_000;
 #[derive(Clone)]
 pub(super) enum Number {
     Exact(BigRational),
-    Near(f64),
+    Near(Estimate),
 }
 
-fn near(value: f64) -> Result<Number, String> {
-    match value {
-        _ if value.is_nan() => Err("that has no value among the real numbers".into()),
-        _ if value.is_infinite() => Err(TOO_LARGE.into()),
-        _ => Ok(Near(value)),
+fn near(estimate: Estimate) -> Result<Number, String> {
+    match estimate.value {
+        value if value.is_nan() => Err(NOT_REAL.into()),
+        value if value.is_infinite() => Err(TOO_LARGE.into()),
+        _ if !estimate.error.is_finite() => Err(lost_to_rounding()),
+        _ => Ok(Near(estimate)),
     }
 }
 
@@ -52,20 +55,33 @@ impl Number {
     fn float(&self) -> f64 {
         match self {
             Exact(value) => value.to_f64().unwrap_or(f64::NAN),
-            Near(value) => *value,
+            Near(estimate) => estimate.value,
+        }
+    }
+
+    fn estimate(&self) -> Estimate {
+        match self {
+            Exact(value) if BigRational::from_float(self.float()).as_ref() == Some(value) => {
+                Estimate::exact(self.float())
+            }
+            Exact(_) => Estimate::rounded(self.float()),
+            Near(estimate) => *estimate,
         }
     }
 
     /// Good to a float's last digits, even near 1 and beyond a float's range.
-    fn ln(&self) -> f64 {
+    fn ln(&self) -> Estimate {
         match self {
-            Exact(value) if (0.5..2.0).contains(&self.float()) => Exact(value - BigInt::one()).float().ln_1p(),
+            Exact(value) if (0.5..2.0).contains(&self.float()) => {
+                Exact(value - BigInt::one()).estimate().map(f64::ln_1p)
+            }
             Exact(value) if value.is_positive() && !self.float().is_normal() => {
                 let shift = value.numer().bits() as i32 - value.denom().bits() as i32;
-                Exact(value / BigRational::from(BigInt::from(2)).pow(shift)).float().ln() + f64::from(shift) * LN_2
+                let scaled = Exact(value / BigRational::from(BigInt::from(2)).pow(shift));
+                scaled.estimate().map(|scaled| scaled.ln() + f64::from(shift) * LN_2)
             }
-            _ if self.float() > 0.0 => self.float().ln(),
-            _ => f64::NAN,
+            _ if self.float() > self.estimate().error => self.estimate().map(f64::ln),
+            _ => Estimate::exact(f64::NAN),
         }
     }
 
@@ -81,7 +97,9 @@ impl Number {
         }
         match (self, other) {
             (_, Exact(divisor)) if sign == "/" && divisor.is_zero() => Err("that divides by zero".into()),
-            (_, Near(0.0)) if sign == "/" => Err("that divides by zero".into()),
+            (_, Near(divisor)) if sign == "/" && divisor.may_be_zero() => {
+                Err("that divides by zero, or by a number that rounding cannot tell from it".into())
+            }
             (Exact(one), Exact(other)) if bits(&one) + bits(&other) > 2 * MAX_BITS => Err(TOO_LARGE.into()),
             (Exact(one), Exact(other)) => Ok(Exact(apply(one, sign, other))),
             (one, other)
@@ -91,7 +109,7 @@ impl Number {
             {
                 Err(TOO_LARGE.into())
             }
-            (one, other) => near(apply(one.float(), sign, other.float())),
+            (one, other) => near(one.estimate().combine(other.estimate(), |one, other| apply(one, sign, other))),
         }
     }
 
@@ -117,12 +135,15 @@ impl Number {
             }
         }
         match &exponent {
-            _ if self.float().is_sign_positive() && !self.ln().is_nan() => near((self.ln() * exponent.float()).exp()),
+            _ if matches!(self, Near(base) if base.may_be_zero()) && exponent.float() < 0.0 => Err(lost_to_rounding()),
+            _ if self.float().is_sign_positive() && !self.ln().value.is_nan() => {
+                near(self.ln().combine(exponent.estimate(), |ln, times| ln * times).map(f64::exp))
+            }
             Exact(times) if times.is_integer() && self.float().is_sign_negative() => {
                 let sign = if times.numer().bit(0) { -1.0 } else { 1.0 };
-                near(sign * self.apply("abs")?.power(exponent)?.float())
+                near(self.apply("abs")?.power(exponent)?.estimate().map(|size| sign * size))
             }
-            _ => near(self.float().powf(exponent.float())),
+            _ => near(self.estimate().combine(exponent.estimate(), f64::powf)),
         }
     }
 
@@ -138,7 +159,8 @@ impl Number {
     }
 
     pub(super) fn apply(self, function: &str) -> Result<Self, String> {
-        let float = self.float();
+        let estimate = self.estimate();
+        let float = estimate.value;
         match (function, &self) {
             ("abs", Exact(value)) => Ok(Exact(value.abs())),
             ("floor", Exact(value)) => Ok(Exact(value.floor())),
@@ -146,7 +168,7 @@ impl Number {
             ("round", Exact(value)) => Ok(Exact(value.round())),
             ("floor" | "ceil" | "round", _) => {
                 let shifted = float + if function == "round" { 0.5 } else { 0.0 };
-                if (shifted - shifted.round()).abs() <= float.abs().max(1.0) * 1e-12 {
+                if (shifted - shifted.round()).abs() <= (float.abs().max(1.0) * 1e-12).max(estimate.error) {
                     return Err(format!(
                         "what {function} is given is approximate, and so near an edge that it could go either way"
                     ));
@@ -155,39 +177,33 @@ impl Number {
             }
             ("sqrt", _) => self.power(Exact(BigRational::new(1.into(), 2.into()))),
             ("log2" | "log10", _) => {
-                let (base, value) = if function == "log2" { (2, self.ln() / LN_2) } else { (10, self.ln() / LN_10) };
-                let whole = Self::whole(value.round() as i32);
+                let (base, ln_base) = if function == "log2" { (2, LN_2) } else { (10, LN_10) };
+                let value = self.ln().map(|ln| ln / ln_base);
+                let whole = Self::whole(value.value.round() as i32);
                 let is_power = matches!((&self, Self::whole(base).power(whole.clone())), (Exact(own), Ok(Exact(power))) if *own == power);
                 if is_power { Ok(whole) } else { near(value) }
             }
             ("sin" | "cos" | "tan", _) if float.abs() > 1e4 => {
                 Err("the angle is too large to be known well; take whole turns off it".into())
             }
-            ("tan", _) if float.cos().abs() < 1e-12 => near(f64::NAN),
+            ("sin" | "cos" | "tan", _) if estimate.error > 0.1 => Err(lost_to_rounding()),
+            ("tan", _) if float.cos().abs() < estimate.error.max(1e-12) => Err(NOT_REAL.into()),
             ("ln", _) => near(self.ln()),
-            ("abs", _) => near(float.abs()),
-            ("exp", _) => near(float.exp()),
-            ("sin", _) => near(float.sin()),
-            ("cos", _) => near(float.cos()),
-            ("tan", _) => near(float.tan()),
-            ("asin", _) => near(float.asin()),
-            ("acos", _) => near(float.acos()),
-            ("atan", _) => near(float.atan()),
+            ("abs", _) => near(estimate.map(f64::abs)),
+            ("exp", _) => near(estimate.map(f64::exp)),
+            ("sin", _) => near(estimate.map(f64::sin)),
+            ("cos", _) => near(estimate.map(f64::cos)),
+            ("tan", _) => near(estimate.map(f64::tan)),
+            ("asin", _) => near(estimate.map(f64::asin)),
+            ("acos", _) => near(estimate.map(f64::acos)),
+            ("atan", _) => near(estimate.map(f64::atan)),
             _ => Err(format!("there is no function {function:.40}; the tool's description lists them")),
         }
     }
 
     /// In decimals, and exactly if that is known and is not too long. The two are equal where the decimals end.
     pub(super) fn spell(self) -> Result<(String, Option<String>), String> {
-        let rounded = |value: f64| {
-            let value: f64 = format!("{value:.11e}").parse().unwrap_or(value);
-            if value == 0.0 || (1e-6..1e12).contains(&value.abs()) {
-                (value + 0.0).to_string()
-            } else {
-                format!("{value:e}")
-            }
-        };
-        let Exact(value) = &self else { return Ok((rounded(self.float()), None)) };
+        let Exact(value) = &self else { return Ok((self.estimate().to_decimal()?, None)) };
         let places = value.denom().bits() as usize;
         let shifted = value.numer().abs() * BigInt::from(10).pow(places);
         let decimals = (&shifted % value.denom()).is_zero().then(|| {
@@ -201,7 +217,9 @@ impl Number {
         let fits = |text: &String| text.len() <= MAX_DIGITS;
         match decimals.filter(fits) {
             Some(decimals) => Ok((decimals.clone(), Some(decimals))),
-            None if self.float().is_normal() => Ok((rounded(self.float()), Some(value.to_string()).filter(fits))),
+            None if self.float().is_normal() => {
+                Ok((self.estimate().to_decimal()?, Some(value.to_string()).filter(fits)))
+            }
             None => Err(TOO_LARGE.into()),
         }
     }

@@ -1,6 +1,6 @@
 //! `web_fetch` and `rss_feed_reader`.
 
-use encoding_rs::{Encoding, UTF_8};
+use encoding_rs::Encoding;
 use sandboxd_proto::{Reason, Result};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -14,6 +14,7 @@ use crate::{
     sandbox::Spec,
     tool::{Context, Done, Output, Safety, Tool, count, untrusted},
     web::{
+        charset::{self, Decoded},
         extract::{Extracted, Format, extract},
         fetch::{self, Fetched, Page},
         html,
@@ -117,11 +118,12 @@ async fn read(page: &mut Page) -> Result<Option<(Extracted, Option<&'static str>
         _ if looks_like_html => Format::Html,
         _ => {
             let own = || html::declared_charset(start).filter(|_| start.starts_with(b"<?xml"));
-            let (text, _, malformed) = page.charset.or_else(own).unwrap_or(UTF_8).decode(&body);
+            let Decoded { text, guessed, is_malformed: malformed } = charset::decode(&body, page.charset.or_else(own));
+            let is_clean = !malformed && guessed.is_none();
             let is_declared = kind.starts_with("text/") || page.charset.is_some() || Encoding::for_bom(&body).is_some();
             page.length = page.length.or(stopped.is_none().then_some(body.len() as u64));
             let is_text =
-                !text.contains('\0') && (is_declared || kind.ends_with("json") || kind.ends_with("xml") || !malformed);
+                !text.contains('\0') && (is_declared || kind.ends_with("json") || kind.ends_with("xml") || is_clean);
             return Ok(
                 is_text.then(|| (Extracted { text: text.into_owned(), malformed, ..Default::default() }, stopped))
             );

@@ -1,20 +1,30 @@
 //! `markitdown`. The host downloads, and the program of that name converts, in the sandbox.
+//!
+//! That program shows cells as pandas infers them, so spreadsheets go to [`spreadsheet`] instead.
+
+mod spreadsheet;
 
 use std::time::Duration;
 
+use encoding_rs::Encoding;
 use sandboxd_proto::{Failure, Reason, Result, daemon::StartRequest};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 use url::Url;
 
+use self::spreadsheet::Kind;
 use super::web::guard;
 use crate::{
     net::{self},
     policy::{Decision, Effect, Intent, Permit, Subject},
     sandbox::{Ran, Spec, describe_exit},
     tool::{Context, Done, Output, Safety, Tool, count, one_or_many, untrusted},
-    web::fetch::{self, Fetched},
+    web::{
+        charset,
+        fetch::{self, Fetched},
+        html,
+    },
 };
 
 const MAX_FILES: usize = 10;
@@ -22,8 +32,9 @@ const MAX_DOCUMENT: usize = 100 << 20;
 const MAX_TEXT: usize = 20 << 20;
 const TIME: Duration = Duration::from_secs(120);
 /// How each kind of file starts. Given one that does not, markitdown prints its bytes as if they were its text.
-const SIGNATURES: [(&str, &[u8]); 5] =
-    [("pdf", b"%PDF-"), ("docx", b"PK"), ("xlsx", b"PK"), ("pptx", b"PK"), ("xls", b"\xd0\xcf")];
+const SIGNATURES: [(&str, &[u8]); 3] = [("pdf", b"%PDF-"), ("docx", b"PK"), ("pptx", b"PK")];
+const WORKBOOK_EXTENSIONS: [&str; 2] = ["xlsx", "xls"];
+const TEXT_EXTENSIONS: [&str; 6] = ["csv", "tsv", "html", "json", "md", "txt"];
 
 pub(crate) struct Markitdown;
 
@@ -102,11 +113,8 @@ impl Tool for Markitdown {
                 Source::Url(url) => url.as_str(),
                 Source::Path(given, _) => given,
             };
-            let converted = convert(source, context).await;
+            let converted = convert(source, name, context, output).await;
             files.push(json!({"source": name, "error": converted.as_ref().err().map(|failure| &failure.message)}));
-            if converted.is_ok() && name.to_lowercase().contains(".xls") {
-                output.note("[markitdown shows an empty cell, or one that says NA, as NaN. Digits that are stored as text may lose leading zeros]");
-            }
             match converted {
                 Ok(text) if text.trim().is_empty() => {
                     output.note(format!("[{name} holds no text. It may be scanned, or damaged]"))
@@ -130,55 +138,116 @@ impl Tool for Markitdown {
     }
 }
 
-async fn convert(source: &Source, context: &Context) -> Result<String> {
-    let (daemon, extension) = (context.daemon().await?, |path: &str| {
-        path.rsplit_once('.').map(|(_, end)| end.to_lowercase()).filter(|end| crate::config::is_name(end))
-    });
-    let (mut bytes, extension, charset) = match source {
-        Source::Path(_, path) => (daemon.read_file(path, MAX_DOCUMENT).await?, extension(path), None),
-        Source::Url(url) => {
-            let mut page =
-                match fetch::get(&*context.sandbox.gateway.net()?, url.clone(), &guard(&context.spec), "*/*").await? {
-                    Fetched::Page(page) => page,
-                    Fetched::Elsewhere(target) => {
-                        return Err(Reason::Rejected
-                            .because(format!("it redirects to {target}"))
-                            .hint("give that address if you want it"));
-                    }
-                };
-            let (bytes, stopped) = page.read().await;
-            stopped
-                .map_or(Ok(()), |why| Err(Reason::LimitExceeded.because(format!("the download was stopped: {why}"))))?;
-            let of_type = |own: &&str| mime_guess::from_ext(own).first_raw() == Some(&page.media_type);
-            let by_type =
-                SIGNATURES.iter().map(|(own, _)| *own).chain(["html", "csv", "json"]).find(of_type).map(str::to_owned);
-            (bytes, by_type.or_else(|| extension(page.url.path())), page.charset)
+struct Document {
+    bytes: Vec<u8>,
+    /// In lower case.
+    extension: Option<String>,
+    /// What a server declared.
+    charset: Option<&'static Encoding>,
+}
+
+fn extension_of(path: &str) -> Option<String> {
+    path.rsplit_once('.').map(|(_, end)| end.to_lowercase()).filter(|end| crate::config::is_name(end))
+}
+
+async fn load(source: &Source, context: &Context) -> Result<Document> {
+    let url = match source {
+        Source::Url(url) => url,
+        Source::Path(_, path) => {
+            let bytes = context.daemon().await?.read_file(path, MAX_DOCUMENT).await?;
+            return Ok(Document { bytes, extension: extension_of(path), charset: None });
         }
     };
+    let mut page = match fetch::get(&*context.sandbox.gateway.net()?, url.clone(), &guard(&context.spec), "*/*").await?
+    {
+        Fetched::Page(page) => page,
+        Fetched::Elsewhere(target) => {
+            return Err(Reason::Rejected
+                .because(format!("it redirects to {target}"))
+                .hint("give that address if you want it"));
+        }
+    };
+    let (bytes, stopped) = page.read().await;
+    if let Some(why) = stopped {
+        return Err(Reason::LimitExceeded.because(format!("the download was stopped: {why}")));
+    }
+    let by_path = extension_of(page.url.path());
+    let by_type = ["pdf", "docx", "pptx", "xlsx", "xls", "csv", "tsv", "html", "json"]
+        .into_iter()
+        .find(|extension| mime_guess::from_ext(extension).first_raw() == Some(&page.media_type));
+    let extension = match by_type {
+        // Servers often give CSV the type of Excel.
+        Some("xls") if !spreadsheet::may_be_workbook(&bytes) && by_path.as_deref() != Some("xls") => Some("csv".into()),
+        Some(extension) => Some(extension.into()),
+        None => by_path,
+    };
+    Ok(Document { bytes, extension, charset: page.charset })
+}
+
+/// Adds a note to `output` for whatever the reader of the text should know about it.
+async fn convert(source: &Source, name: &str, context: &Context, output: &mut Output) -> Result<String> {
+    let Document { bytes, extension, charset } = load(source, context).await?;
     if context.secrets.redactor().finds(&bytes) {
         return Err(Reason::SecretFound.because("it holds one of the operator's secrets"));
     }
-    let signature = SIGNATURES.iter().find(|(own, _)| Some(*own) == extension.as_deref());
-    if let Some((kind, _)) =
-        signature.filter(|(_, start)| memchr::memmem::find(&bytes[..bytes.len().min(1024)], start).is_none())
-    {
-        return Err(Reason::InvalidInput
+    let extension = extension.as_deref();
+    let is_not = |kind: &str| {
+        Reason::InvalidInput
             .because(format!("it is damaged, has a password, or is no {kind} file"))
-            .hint("check the file"));
+            .hint("check the file")
+    };
+    if let Some((kind, signature)) = SIGNATURES.into_iter().find(|(kind, _)| Some(*kind) == extension) {
+        if memchr::memmem::find(&bytes[..bytes.len().min(1024)], signature).is_none() {
+            return Err(is_not(kind));
+        }
+        return run_markitdown(&bytes, extension, &[], context).await;
     }
-    let is_plain = matches!(extension.as_deref(), Some("csv" | "json" | "md" | "tsv" | "txt"));
-    let mut words =
-        Vec::from_iter(["markitdown".to_owned()].into_iter().chain(extension.map(|own| format!("--extension={own}"))));
-    // Left to itself it guesses the encoding, and for a short text often wrongly.
-    if let (text, _, false) = charset.unwrap_or(encoding_rs::UTF_8).decode(&bytes)
-        && signature.is_none()
-        && !text.contains('\0')
+    if spreadsheet::may_be_workbook(&bytes)
+        && let Some(workbook) = spreadsheet::to_markdown(Kind::Workbook, bytes.clone()).await?
     {
-        bytes = text.into_owned().into_bytes();
-        words.push("--charset=utf-8".into());
-    } else if is_plain {
-        return Err(Reason::InvalidInput.because("it is not UTF-8").hint("convert it first, as with iconv"));
+        if workbook.uncalculated_formulas > 0 {
+            let formulas = count(workbook.uncalculated_formulas, "formula", "formulas");
+            output.note(format!("[{name} was saved without the result of {formulas}. Such a cell starts with =]"));
+        }
+        return Ok(workbook.markdown);
     }
+    if let Some(kind) = extension.filter(|extension| WORKBOOK_EXTENSIONS.contains(extension)) {
+        return Err(is_not(kind));
+    }
+
+    let is_text_file = extension.is_some_and(|extension| TEXT_EXTENSIONS.contains(&extension));
+    let own_charset = if extension == Some("html") { html::declared_charset(&bytes) } else { None };
+    let decoded = charset::decode(&bytes, charset.or(own_charset));
+    if decoded.is_malformed || decoded.text.contains('\0') || (decoded.guessed.is_some() && !is_text_file) {
+        if !is_text_file {
+            return run_markitdown(&bytes, extension, &[], context).await;
+        }
+        return Err(Reason::InvalidInput
+            .because("it is not text, or mixes encodings")
+            .hint("convert it to UTF-8 first, as with iconv"));
+    }
+    if let Some(encoding) = decoded.guessed {
+        output.note(format!("[{name} is not UTF-8, and was read as {}]", encoding.name()));
+    }
+    let kind = match extension {
+        Some("csv") => Kind::Csv,
+        Some("tsv") => Kind::Tsv,
+        _ => {
+            // With no extension, markitdown may take plain text for CSV and split it at its decimal commas.
+            let is_plain = !decoded.text.trim_start().starts_with(['<', '{', '[', '%']);
+            let extension = extension.or(is_plain.then_some("txt"));
+            // Left to itself it guesses the encoding, and for a short text often wrongly.
+            return run_markitdown(decoded.text.as_bytes(), extension, &["--charset=utf-8"], context).await;
+        }
+    };
+    let table = spreadsheet::to_markdown(kind, decoded.text.into_owned().into_bytes()).await?;
+    Ok(table.unwrap_or_default().markdown)
+}
+
+async fn run_markitdown(bytes: &[u8], extension: Option<&str>, options: &[&str], context: &Context) -> Result<String> {
+    let mut words = vec!["markitdown".to_owned()];
+    words.extend(extension.map(|extension| format!("--extension={extension}")));
+    words.extend(options.iter().map(ToString::to_string));
     let request = StartRequest {
         argv: words.into_iter().map(Into::into).collect(),
         env: [("PYTHONIOENCODING".into(), "utf-8".into()), ("PYTHONWARNINGS".into(), "ignore".into())].into(),
@@ -186,7 +255,7 @@ async fn convert(source: &Source, context: &Context) -> Result<String> {
         timeout_ms: TIME.as_millis() as u64,
         ..Default::default()
     };
-    let Ran { stdout, complaint, exit } = daemon.run(request, &bytes, MAX_TEXT).await?;
+    let Ran { stdout, complaint, exit } = context.daemon().await?.run(request, bytes, MAX_TEXT).await?;
     if exit.code == Some(0) {
         return Ok(String::from_utf8_lossy(&stdout).into_owned());
     }
