@@ -7,8 +7,6 @@ use similar::TextDiff;
 
 use super::format::LineEndings;
 
-use super::format::LineEndings;
-
 pub(super) fn unified(path: &str, hunks: &[Hunk]) -> String {
     let (path, nothing) = (super::listed(path), Excerpt::default());
     let mut text = format!("--- {path}\n+++ {path}\n");
