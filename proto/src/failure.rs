@@ -72,6 +72,8 @@ reasons! {
     Setup = "setup", FailedPrecondition;
     /// The sandbox takes no calls until it is resumed.
     Paused = "paused", FailedPrecondition;
+    /// The sandbox takes no calls until its lease is renewed. Nothing has run.
+    LeaseEnded = "lease_ended", FailedPrecondition;
     LimitExceeded = "limit_exceeded", ResourceExhausted;
     Unavailable = "unavailable", Unavailable;
     TimedOut = "timed_out", DeadlineExceeded;

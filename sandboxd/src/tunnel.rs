@@ -110,6 +110,8 @@ impl TunnelService for Tunnels {
         let (ListenRequest { proxy, direct, routes, certificates }, (events, stream)) =
             (request.into_inner(), mpsc::channel(4));
         let _ = events.try_send(Ok(ListenResponse::default()));
+        // Nobody would answer on a port that is no longer wanted, so connections to it must be refused.
+        lock(&self.listeners).retain(|route, _| if route.is_empty() { proxy } else { routes.contains(route) });
         let (mut variables, cannot) = (BTreeMap::new(), |error| Failure::io("listen on loopback", error));
         for route in routes.into_iter().chain(proxy.then(String::new)) {
             let listener = self.listener(&route).await.map_err(cannot)?;

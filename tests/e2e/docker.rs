@@ -3,12 +3,12 @@
 use std::{
     fs,
     os::unix::fs::PermissionsExt,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, mpsc},
 };
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use sandboxd_tests::{
-    Rig, Target, host, image,
+    Rig, Target, eventually, host, image,
     loopback::{self, Response},
 };
 use serde_json::json;
@@ -185,4 +185,80 @@ fn registry(password: &str, content: &str) -> String {
         }
     });
     address.to_string()
+}
+
+/// Kills the controller as it sends the engine a request that holds `marker`, during `command`. The engine never gets that
+/// request. Returns the sandbox, and the request's first line, once the next controller has tidied up.
+fn kill_controller_during(command: &[&str], marker: &'static str) -> (sandboxd_tests::Sandbox, String) {
+    let (sender, intercepted) = mpsc::channel();
+    let trap = Arc::new(Mutex::new(None::<mpsc::Sender<String>>));
+    let proxy_trap = trap.clone();
+    let proxy = loopback::tapped_engine_proxy(move |bytes| {
+        let request = String::from_utf8_lossy(bytes);
+        let Some(sender) = proxy_trap.lock().unwrap().take_if(|_| request.contains(marker)) else { return };
+        sender.send(request.lines().next().unwrap().to_owned()).unwrap();
+        loop {
+            std::thread::park();
+        }
+    });
+    let mut rig = Rig::default();
+    rig.env.push(("DOCKER_HOST", format!("tcp://{proxy}").into()));
+    let sandbox = Target::Busybox.sandbox_in(rig, &[]);
+    let rig = &sandbox.rig;
+    let controller = rig.controller_pid();
+    *trap.lock().unwrap() = Some(sender);
+    let mut client = rig.command(command).arg(&sandbox.id).spawn().unwrap();
+    let request = intercepted.recv().unwrap();
+
+    host::kill(controller);
+
+    assert!(!client.wait().unwrap().success());
+    eventually("the next controller has tidied up", || {
+        rig.run(&["snapshot", "ls"]).ok();
+        let count = |folder: &str| rig.home().join("state").join(folder).read_dir().unwrap().count();
+        count("snapshots") == 0 && count("sandboxes") == 1
+    });
+    (sandbox, request)
+}
+
+fn query_value<'a>(request: &'a str, name: &str) -> &'a str {
+    request.split(['?', '&', ' ']).find_map(|pair| pair.strip_prefix(name)?.strip_prefix('=')).unwrap()
+}
+
+fn has_images(sandbox: &sandboxd_tests::Sandbox) -> bool {
+    let filter = format!("label=sandboxctl.sandbox={}", sandbox.id);
+    !host::docker(&["images", "--all", "--quiet", "--filter", &filter]).ok().is_empty()
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn an_image_that_the_engine_finishes_after_the_controller_died_is_removed() {
+    for command in [&["snapshot", "create"][..], &["fork"]] {
+        let (sandbox, request) = kill_controller_during(command, "/commit?");
+        // The watch for the image must also outlast this controller.
+        sandbox.rig.run(&["stop", "--now"]).ok();
+
+        // The test makes the commit in the place of a slow engine.
+        let tag = query_value(&request, "tag");
+        let label = format!("--change=LABEL sandboxctl.snapshot={tag}");
+        host::docker(&["commit", &label, query_value(&request, "container"), &format!("sandboxctl-snapshot:{tag}")])
+            .ok();
+        assert!(has_images(&sandbox));
+
+        assert_eq!(sandbox.sh("echo alive"), "alive\n");
+        eventually("the image is removed", || !has_images(&sandbox));
+    }
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn a_half_made_fork_leaves_no_image_and_no_container_even_if_that_comes_late() {
+    let (sandbox, _) = kill_controller_during(&["fork"], "/start ");
+    eventually("the image is removed", || !has_images(&sandbox));
+
+    let (sandbox, request) = kill_controller_during(&["fork"], "/containers/create?");
+    let name = query_value(&request, "name");
+    host::docker(&["create", "--name", name, &image("busybox"), "true"]).ok();
+    eventually("the container is removed", || host::docker(&["inspect", name]).code != 0);
+    eventually("the image is removed", || !has_images(&sandbox));
 }

@@ -41,6 +41,45 @@ fn the_users_own_rust_builds_a_program() {
 }
 
 #[test]
+fn a_snapshot_brings_its_toolchains_whatever_the_path_of_the_shell() {
+    let mut rig = Rig::default();
+    let install = |program: &str, version: &str| {
+        let prefix = rig.folder(&[(&format!("bin/{program}"), format!("#!/bin/sh\necho {version}"))]);
+        fs::set_permissions(prefix.join("bin").join(program), PermissionsExt::from_mode(0o755)).unwrap();
+        prefix.join("bin")
+    };
+    let first_node = install("node", "first");
+    let second_node = install("node", "second");
+    let python = install("python3", "python");
+    let shared = rig.folder(&[("file", "")]).display().to_string();
+    rig.configure(&format!("profile.default.sandbox = {{ toolchains = ['node'], host_paths = ['{shared}'] }}"));
+    rig.env.push(("PATH", first_node.clone().into()));
+    let original = rig.run(&["create"]).ok();
+    rig.run(&["snapshot", "create", original.trim(), "--name", "ready"]).ok();
+    rig.configure(
+        "profile.default.sandbox.toolchains = ['node']\nprofile.plain = {}
+         profile.more.sandbox.toolchains = ['node', 'python']",
+    );
+    let from_snapshot = |path: &[&std::path::Path], profile: &str, script: &str| {
+        let mut run = rig.command(&["run", "--from", "ready", "--profile", profile, "sh", "-c", script]);
+        run.env("PATH", std::env::join_paths(path).unwrap());
+        sandboxd_tests::Ran::from(run.output().unwrap()).ok()
+    };
+    // `host_paths` are rights, and follow the profile.
+    let script = format!("node; test ! -e {shared}/file");
+
+    assert_eq!(from_snapshot(&[&second_node], "default", &script), "first\n");
+    assert_eq!(from_snapshot(&[], "default", &script), "first\n");
+    assert_eq!(from_snapshot(&[], "plain", &script), "first\n");
+    assert_eq!(from_snapshot(&[&second_node, &python], "more", "node; python3"), "first\npython\n");
+
+    crate::upgrade::store_as_first_release(&rig);
+    assert_eq!(from_snapshot(&[&second_node], "default", &script), "first\n");
+    fs::remove_dir_all(first_node).unwrap();
+    assert_eq!(from_snapshot(&[&second_node], "default", &script), "second\n");
+}
+
+#[test]
 fn a_toolchain_comes_through_its_links_and_shims_without_its_credentials() {
     let mut rig = Rig::default();
     let script = "#!/bin/sh\necho $(cat ${0%/*}/../lib/version)";

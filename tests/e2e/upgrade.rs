@@ -2,8 +2,52 @@
 
 use std::{fs, process::Command};
 
-use sandboxd_tests::Rig;
+use sandboxd_tests::{Rig, Target};
 use serde_json::{Value, json};
+
+fn run_sql(rig: &Rig, script: &str) {
+    let mut python = Command::new("python3");
+    python.args(["-c", "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])"]);
+    assert!(python.arg(rig.home().join("state/state.db")).arg(script).status().unwrap().success());
+}
+
+/// Stops the controller and runs `script` on its store. The next command starts another.
+pub(crate) fn change_store(rig: &Rig, script: &str) {
+    rig.run(&["stop", "--now"]).ok();
+    run_sql(rig, script);
+}
+
+/// Takes out the fields that the first release did not store.
+pub(crate) fn store_as_first_release(rig: &Rig) {
+    let spec = "spec = json_remove(spec, '$.provenance', '$.backend.toolchains')";
+    let life = "life = json_remove(life, '$.frozen_by_lease')";
+    change_store(rig, &format!("UPDATE sandboxes SET {spec}, {life}; UPDATE snapshots SET {spec};"));
+}
+
+on_targets!(a_sandbox_of_the_first_release_can_be_reloaded);
+
+fn a_sandbox_of_the_first_release_can_be_reloaded(target: Target) {
+    let rig = target.rig();
+    rig.configure("[profile.default]\nnetwork.allow = ['old.example.com']\nsandbox = { env.A = '1', pids = 500 }");
+    let sandbox = target.sandbox_in(rig, &["--mode", "allow_all", "--allow-host", "option.example.com"]);
+    let rig = &sandbox.rig;
+    sandbox.bash("echo work >file");
+    store_as_first_release(rig);
+    rig.configure(
+        "[profile.default]\nnetwork.allow = ['new.example.com']\npermissions.deny = ['bash(rm *)']
+         sandbox = { env.A = '1', pids = 600 }",
+    );
+
+    let reload = rig.run(&["update", &sandbox.id, "--reload"]);
+
+    assert!(reload.stderr.contains("need a new sandbox: sandbox.pids."), "{reload:?}");
+    assert!(reload.stderr.contains("host old.example.com, host option.example.com."), "{reload:?}");
+    assert_eq!(sandbox.facts()["allow_hosts"], json!(["new.example.com"]));
+    assert_eq!(sandbox.call("bash", json!({"command": "rm file"}))["status"], "denied");
+    assert_eq!(sandbox.bash("cat file"), "work\n");
+    let again = rig.run(&["update", &sandbox.id, "--reload"]);
+    assert!(again.stderr.contains("Changed: nothing") && again.stderr.contains("sandbox.pids."), "{again:?}");
+}
 
 #[test]
 fn a_store_of_format_1_opens_with_everything_in_it() {
@@ -15,9 +59,7 @@ fn a_store_of_format_1_opens_with_everything_in_it() {
     let script = concat!(include_str!("../../controller/src/store/format-1.sql"), include_str!("format-1.sql"));
     // A call waits only for an hour.
     let script = format!("{script}UPDATE calls SET started_ms = strftime('%s') * 1000 WHERE status = 'pending';");
-    let mut load = Command::new("python3");
-    load.args(["-c", "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])"]);
-    assert!(load.arg(rig.home().join("state/state.db")).arg(script).status().unwrap().success());
+    run_sql(&rig, &script);
 
     for _ in 0..2 {
         let column = |arguments: &[&str], field: &str| {
@@ -39,6 +81,12 @@ fn a_store_of_format_1_opens_with_everything_in_it() {
         );
         rig.run(&["stop", "--now"]).ok();
     }
+    rig.configure(
+        "profile.notes = { sandbox = false, utilities = true }\nprofile.new = { sandbox = false, memory = true }",
+    );
+    rig.run(&["update", "notes", "--reload"]).ok();
+    let tools = rig.run(&["tools", "notes"]).ok();
+    assert!(tools.contains("calculate") && !tools.contains("web_fetch"), "{tools}");
     let id = rig.run(&["create", "--profile", "new", "--mode", "allow_all"]).ok();
     rig.run(&["call", id.trim(), "save_memory", "content=new"]).ok();
 }

@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import random
+import signal
 import subprocess
 import sys
 import tarfile
@@ -182,10 +183,60 @@ input()"""
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         child.stdout.readline()
         ctl("create", "--name", "unrenewed", "--lease", "9s")
-        eventually(lambda: "unrenewed" not in ctl("ls"))
-        assert len(facts("ls")) == 3
+        eventually(lambda: facts("inspect", "unrenewed")["state"] == "stopped")
+        assert len(running()) == 3
         child.kill()
-    eventually(lambda: [sandbox["name"] for sandbox in facts("ls")] == ["kept"])
+    eventually(lambda: running() == ["kept"])
+
+
+def running():
+    return [sandbox["name"] for sandbox in facts("ls") if sandbox["state"] == "running"]
+
+
+@pytest.mark.parametrize("hindrance", ["suspended", "holds the GIL"])
+@pytest.mark.parametrize("next_step", ["box.exec('true').check()", "box.write_file('a', '')", "box.call('ls')"])
+def test_a_script_that_cannot_renew_its_lease_for_a_while_finds_its_files_again(hindrance, next_step):
+    # PyDLL keeps the GIL during a call. With so long an interval, the main thread then runs before the renewing one.
+    script = f"""import ctypes, sandboxctl, sys
+box = sandboxctl.connect().create(lease=3)
+box.write_file("file", "work")
+print(flush=True)
+sys.setswitchinterval(100)
+ctypes.{"CDLL" if hindrance == "suspended" else "PyDLL"}(None).getchar()
+{next_step}
+print(box.read_file("file").decode())"""
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        if hindrance == "suspended":
+            child.send_signal(signal.SIGSTOP)
+        eventually(lambda: not running())
+        child.send_signal(signal.SIGCONT)
+        assert child.communicate(b"\n")[0] == b"work\n"
+
+
+def test_the_ended_lease_of_another_is_named_and_can_be_taken_over(home):
+    (home / "config.toml").write_text("max_sandboxes = 1")
+    client = sandboxctl.connect()
+    box = client.get(ctl("create", "--lease", "2s"))
+    eventually(lambda: box.info().lease_ended)
+    for use in [lambda: box.exec("true"), lambda: box.call("ls"), lambda: box.read_file("a")]:
+        with pytest.raises(errors.LeaseEnded, match="lease"):
+            use()
+    with client.create(), pytest.raises(errors.LeaseEnded, match="max_sandboxes"):
+        box.renew()
+    box.renew()
+    first = box.info().expires_ms
+    eventually(lambda: box.info().expires_ms > first)
+    assert box.exec("echo back").stdout == "back\n"
+    client.close()
+
+
+def test_reload_applies_the_profile_and_warns_of_what_it_cannot(home):
+    with sandboxctl.connect().create(mode="allow_all") as box:
+        (home / "config.toml").write_text("[profile.default]\npermissions.deny = ['bash']\nsandbox.pids = 99")
+        with pytest.warns(match="sandbox.pids"):
+            assert box.reload().changed == ["permissions.deny"]
+        assert box.call("bash", command="true").status == "denied"
 
 
 def test_a_call_and_the_events_go_on_with_the_next_controller():

@@ -6,8 +6,11 @@ import json
 import os
 import re
 import socket
+import sqlite3
 import subprocess
-from contextlib import asynccontextmanager
+import tomllib
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
 
 import httpx2
 import mcp
@@ -251,6 +254,63 @@ async def test_a_name_is_not_reused_with_other_options_and_their_spelling_makes_
     assert "kept" in await listing("-e", "B=2", "-e", "A=1", "--copy", "./project/")
     for options in [[], ["--mode", "read_only"]]:
         assert re.match("failed: .*not made with the options", await listing(*options))
+
+
+@pytest.mark.parametrize("options_were_recorded", [True, False])
+async def test_a_reused_sandbox_follows_its_profile_as_it_is_now(home, options_were_recorded):
+    options = ["--mode", "allow_all", "--allow-host", "option.example.com"]
+    (home / "config.toml").write_text("[profile.default]\nnetwork.allow = ['old.example.com']\nweb.fetch = true")
+    async with stdio(*options) as client:
+        await text(client, "bash", command="echo work >file")
+    if not options_were_recorded:
+        ctl("stop")
+        with closing(sqlite3.connect(home / "state/state.db")) as store, store:
+            store.execute("UPDATE sandboxes SET spec = json_remove(spec, '$.provenance')")
+    (home / "config.toml").write_text("[profile.default]\npermissions.deny = ['bash(rm *)']\nsandbox.pids = 99")
+
+    async with stdio(*options) as client:
+        assert "web_fetch" not in [tool.name for tool in (await client.list_tools()).tools]
+        [sandbox] = facts("ls")
+        assert sandbox["allow_hosts"] == ["option.example.com"]
+        assert re.match("work\n.*need a new sandbox: sandbox.pids", await text(client, "bash", command="cat file"))
+        assert re.match(r"failed: .*bash\(rm \*\)", await text(client, "bash", command="rm file"))
+
+    (home / "config.toml").write_text("[profile.default]\npermissions.deny = [")
+    async with stdio(*options) as client:
+        assert re.match("(?s)failed: .*config.toml:2", await text(client, "bash", command="rm file"))
+
+
+@pytest.mark.parametrize("source", ["the page's setting for Codex", "--print-setting"])
+async def test_a_client_that_passes_on_few_variables_gets_the_users_configuration(home, tmp_path, monkeypatch, source):
+    (home / "config.toml").write_text("profile.default.permissions.deny = ['ls']")
+    page = (Path(__file__).parents[2] / "docs/mcp.md").read_text()
+    codex = tomllib.loads(re.search("(?s)```toml\n(.*?)```", page)[1])["mcp_servers"]["sandbox"]
+    with monkeypatch.context() as changed:
+        read_by_sandboxctl = (Path(__file__).parents[2] / "controller/src/cli/mcp_setting.rs").read_text()
+        for name in re.findall('"([A-Z_]+)",', read_by_sandboxctl):
+            assert name == "PATH" or name in codex["env_vars"]
+        changed.setenv("DOCKER_HOST", "unix:///made/up.sock")
+        printed = json.loads(ctl("mcp", "--print-setting", "--mount", "."))["mcpServers"]["sandbox"]
+        assert (printed["args"], printed["env"]["DOCKER_HOST"]) == (codex["args"], "unix:///made/up.sock")
+    forwarded = {name: os.environ[name] for name in codex["env_vars"] if name in os.environ}
+    project = tmp_path / "project"
+    project.mkdir()
+    # Like Codex, this client adds only HOME, PATH and a few more to `env`.
+    env = {"HOME": str(tmp_path / "user"), **(printed["env"] if source == "--print-setting" else forwarded)}
+    server = mcp.StdioServerParameters(command=codex["command"], args=codex["args"], env=env, cwd=project)
+    async with mcp.Client(server) as client:
+        assert (await text(client, "ls")).startswith("failed: ")
+    assert [sandbox["deny"] for sandbox in facts("ls")] == [["ls"]]
+
+
+async def test_a_call_revives_its_sandbox_after_the_lease_has_ended():
+    async with stdio("--mode", "allow_all", "--lease", "1h") as client:
+        await text(client, "write", path="file", content="work")
+        ctl("stop")
+        with closing(sqlite3.connect(Path(os.environ["SANDBOXCTL_HOME"], "state/state.db"))) as store, store:
+            store.execute("UPDATE sandboxes SET life = json_set(life, '$.lease_ends', strftime('%s') * 1000)")
+        assert facts("ls")[0]["lease_ended"]
+        assert await text(client, "bash", command="cat file") == "work"
 
 
 async def test_its_lease_is_renewed_and_a_sandbox_that_is_removed_is_replaced_with_a_word():

@@ -30,10 +30,15 @@ impl SandboxService for Api {
             let (key, if_absent) = (request.idempotency_key.clone(), request.if_absent);
             let has_key = key.is_some();
             let gone = async || if has_key { std::future::pending().await } else { replies.0.closed().await };
+            let reloading = request.reload.then(|| request.clone());
             let Made { sandbox, existed } = controller.create(&who, (request, None), &progress, gone).await?;
+            let reloaded = match reloading {
+                Some(request) if existed => Some(controller.reload(&who, &sandbox, Some(&request)).await?),
+                _ => None,
+            };
             let (event, found_by_name) =
                 (Some(Event::Ready(sandbox.describe().await)), existed && !sandbox.has_key(key.as_deref()));
-            let told = replies.send(CreateResponse { event, existed, found_by_name }).await;
+            let told = replies.send(CreateResponse { event, existed, found_by_name, reloaded }).await;
             if existed {
                 return told;
             }
@@ -88,9 +93,21 @@ impl SandboxService for Api {
         if request.mode.is_some() || !hosts.is_empty() {
             who.must_be(Role::Operator, "set the mode or allow hosts")?;
         }
-        if let Some(mode) = &request.mode {
-            let mode = parse_choice("mode", mode)?;
-            sandboxes.update(&who, &sandbox, &format!("mode {mode}"), |spec| spec.permissions.mode = mode)?;
+        let mode = request.mode.as_deref().map(|mode| parse_choice("mode", mode)).transpose()?;
+        let mut reloaded = None;
+        if request.reload {
+            who.must_be(Role::Operator, "reload a profile")?;
+            let controller = self.controller.clone();
+            let operator = who.clone();
+            let sandbox = sandbox.clone();
+            reloaded = Some(to_the_end(async move { controller.reload(&operator, &sandbox, None).await }).await?);
+        }
+        if request.lifetimes.is_some_and(|lifetimes| lifetimes.lease_ms.is_some()) {
+            // A sandbox whose lease has ended needs its place back before it is given another.
+            sandboxes.renew(&sandbox)?;
+        }
+        if let Some(mode) = mode {
+            sandboxes.update(&who, &sandbox, &format!("mode {mode}"), |spec| spec.override_mode(mode))?;
         }
         if !hosts.is_empty() {
             sandboxes.allow_hosts(&who, &sandbox, hosts).await?;
@@ -98,7 +115,7 @@ impl SandboxService for Api {
         if let Some(lifetimes) = request.lifetimes.filter(|lifetimes| *lifetimes != Lifetimes::default()) {
             sandbox.set_lifetimes(&who, lifetimes).await?;
         }
-        Ok(Response::new(UpdateResponse {}))
+        Ok(Response::new(UpdateResponse { reloaded }))
     }
 
     async fn remove(&self, request: Request<RemoveRequest>) -> Result<Response<RemoveResponse>, Status> {
@@ -113,14 +130,19 @@ impl SandboxService for Api {
     }
 
     async fn renew(&self, request: Request<RenewRequest>) -> Result<Response<RenewResponse>, Status> {
-        let ((who, request), mut missing) = (open(request), Vec::new());
+        let (who, request) = open(request);
+        let mut response = RenewResponse::default();
         for name in request.sandboxes {
             match self.controller.sandboxes.find(&who, &name) {
-                Ok(sandbox) if !sandbox.removed.is_cancelled() => sandbox.renew(),
-                _ => missing.push(name),
+                Ok(sandbox) if !sandbox.removed.is_cancelled() => {
+                    if let Err(failure) = self.controller.sandboxes.renew(&sandbox) {
+                        response.refused.insert(name, failure.message);
+                    }
+                }
+                _ => response.missing.push(name),
             }
         }
-        Ok(Response::new(RenewResponse { missing }))
+        Ok(Response::new(response))
     }
 
     async fn pause(&self, request: Request<PauseRequest>) -> Result<Response<PauseResponse>, Status> {

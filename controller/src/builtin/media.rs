@@ -112,7 +112,7 @@ impl Tool for GenerateImage {
 
     async fn run(&self, permit: Permit<ImageInput>, context: &Context, output: &mut Output) -> Result<Done> {
         let (ImageInput { prompt, size, n, path }, means) = (permit.into_plan(), context.means()?);
-        let guard = Guard::new("network.allow_private", &context.sandbox.spec.network.allow_private);
+        let guard = Guard::new("network.allow_private", &context.spec.network.allow_private);
         let model = means.model(configured(&context.spec.options.image_generation)?);
         let (mut drafts, mut images) = (Vec::new(), Vec::new());
         for (number, bytes) in (1..).zip(model.draw(json!({"prompt": prompt, "size": size, "n": n}), &guard).await?) {

@@ -66,8 +66,9 @@ impl Catalog {
             let name = &tool.declaration.name;
             if !self.spec.options.code_mode && self.exposure(&**tool) == ToolExposure::CodeModeOnly {
                 gaps.push(
-                    Reason::Setup
-                        .because(format!("{name} is only for Code Mode, which was off when this sandbox was made")),
+                    Reason::Setup.because(format!(
+                        "{name} is only for Code Mode, which was off when the profile was last loaded"
+                    )),
                 );
             } else if is_name(name) && !is_built_in(name) && taken.insert(name) {
                 tools.push(tool.clone());

@@ -84,11 +84,14 @@ pub(super) enum Command {
         /// The sandbox
         id: String,
         /// What runs without asking
-        #[arg(long, required_unless_present_any = ["allow_host", "ttl", "idle", "lease"], value_parser = MODES)]
+        #[arg(long, required_unless_present_any = ["reload", "allow_host", "ttl", "idle", "lease"], value_parser = MODES)]
         mode: Option<String>,
         /// Let it reach this host too. May be repeated
         #[arg(long, value_name = "HOST")]
         allow_host: Vec<String>,
+        /// Apply its profile as it is now: rules, mode, network and tools. Options still override it
+        #[arg(long)]
+        reload: bool,
         #[command(flatten)]
         lifetimes: LifetimeOptions,
     },
@@ -110,7 +113,7 @@ pub(super) enum Command {
         #[arg(long, value_name = "TIME")]
         older_than: Option<Span>,
     },
-    /// Start the leases of sandboxes afresh
+    /// Start the leases of sandboxes afresh, even if they have ended
     Renew {
         /// The sandboxes
         #[arg(required = true, value_name = "ID")]
@@ -379,7 +382,7 @@ pub(super) struct LifetimeOptions {
     /// Stop it, and keep its files, when it has been unused for this long. 0 for never
     #[arg(long, value_name = "TIME")]
     pub idle: Option<Span>,
-    /// Delete it when it has not been renewed for this long. 0 for never
+    /// Stop it when it has not been renewed for this long, and delete it a day later. 0 for never
     #[arg(long, value_name = "TIME")]
     pub lease: Option<Span>,
 }
@@ -479,6 +482,9 @@ pub(super) struct Mcp {
     /// A call that takes longer is answered with its ID, for read_tool_result to wait on
     #[arg(long, value_name = "TIME", default_value = "50s", value_parser = duration)]
     pub patience: Duration,
+    /// Print a client's JSON setting for this command, with the variables that it needs from this shell
+    #[arg(long)]
+    pub print_setting: bool,
     #[command(flatten)]
     pub options: SandboxOptions,
 }

@@ -12,7 +12,7 @@ use std::{
 use rmcp::ServiceExt;
 use sandboxd_proto::{
     Failure, Reason, Result,
-    controller::{CreateRequest, InspectRequest, ListToolsRequest, ListToolsResponse, Progress, Tool, View},
+    controller::{CreateRequest, InspectRequest, ListToolsRequest, ListToolsResponse, Progress, Sandbox, Tool, View},
 };
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -53,7 +53,7 @@ struct Own {
     made: Mutex<Arc<OnceCell<String>>>,
 }
 
-pub(super) async fn serve(target: Target, Mcp { id, new, patience, mut options }: Mcp) -> Result<()> {
+pub(super) async fn serve(target: Target, Mcp { id, new, patience, print_setting: _, mut options }: Mcp) -> Result<()> {
     let shape = shape(&options);
     if id.is_some() && (!shape.is_empty() || options.name.is_some()) {
         return Err(sandboxes::options_with_id());
@@ -177,8 +177,22 @@ impl Own {
         Ok(lock(&self.client).insert(client).clone())
     }
 
+    /// The sandbox that an earlier session made, if this one is to reuse it.
+    async fn earlier_sandbox(&self, client: &Client) -> Result<Option<Sandbox>> {
+        let Some(name) = self.options.name.as_ref().filter(|_| self.reuses) else { return Ok(None) };
+        match inspect(client, name).await {
+            Ok(sandbox) if sandbox.name == *name && sandbox.state != "removing" => Ok(Some(sandbox)),
+            Err(failure) if failure.reason != Reason::NotFound => Err(failure),
+            _ => Ok(None),
+        }
+    }
+
+    fn lease_ms(&self) -> Option<u64> {
+        self.options.lifetimes.lease.map(|lease| lease.ms()).filter(|ms| *ms > 0)
+    }
+
     async fn hold_lease(self: Arc<Self>) {
-        let Some(lease) = self.options.lifetimes.lease.map(|lease| lease.ms()).filter(|ms| *ms > 0) else { return };
+        let Some(lease) = self.lease_ms() else { return };
         loop {
             if let Some(id) =
                 self.given.clone().or_else(|| self.made()).or_else(|| self.options.name.clone().filter(|_| self.reuses))
@@ -199,19 +213,22 @@ async fn obtain(
     show: &(dyn Fn(Progress) + Sync),
 ) -> Result<String> {
     let id = sandboxes::create(client, options, request, show).await?.id;
-    let facts = client
-        .sandboxes()
-        .inspect(InspectRequest { sandbox: id.clone() })
-        .await?
-        .into_inner()
-        .sandbox
-        .unwrap_or_default();
-    if facts.labels.get(OPTIONS) != digest.as_ref() {
-        return Err(Reason::AlreadyExists
-            .because(format!("the sandbox {} was not made with the options of this `sandboxctl mcp`", facts.name))
-            .hint(format!("give another --name, or serve it as it is with `sandboxctl mcp {}`", facts.name)));
-    }
+    check_options(&inspect(client, &id).await?, digest.as_ref())?;
     Ok(id)
+}
+
+async fn inspect(client: &Client, sandbox: &str) -> Result<Sandbox> {
+    let response = client.sandboxes().inspect(InspectRequest { sandbox: sandbox.into() }).await?;
+    Ok(response.into_inner().sandbox.unwrap_or_default())
+}
+
+fn check_options(sandbox: &Sandbox, digest: Option<&String>) -> Result<()> {
+    if sandbox.labels.get(OPTIONS) == digest {
+        return Ok(());
+    }
+    Err(Reason::AlreadyExists
+        .because(format!("the sandbox {} was not made with the options of this `sandboxctl mcp`", sandbox.name))
+        .hint(format!("give another --name, or serve it as it is with `sandboxctl mcp {}`", sandbox.name)))
 }
 
 /// A client has no place for the notes, so they go to its log.
@@ -249,12 +266,9 @@ impl Source for Own {
                 return tools;
             }
         }
-        if self.reuses
-            && let Ok(tools) = list(self.options.name.clone(), None).await
-        {
-            return Ok(noted(tools));
-        }
-        if self.made().is_some() || self.options.lsp.is_empty() && self.options.from.is_none() {
+        // An earlier sandbox is taken over first, so that the list is that of its reloaded profile.
+        let profile_tells_tools = self.options.lsp.is_empty() && self.options.from.is_none();
+        if self.made().is_some() || profile_tells_tools && self.earlier_sandbox(client).await?.is_none() {
             let tools = list(None, self.options.profile.clone()).await?;
             if !tools.needs_sandbox || self.made().is_some() {
                 return Ok(noted(tools));
@@ -265,11 +279,19 @@ impl Source for Own {
 
     async fn sandbox(&self, client: &Client, news: watch::Sender<String>) -> Result<String> {
         if let Some(id) = self.known(client) {
+            if self.lease_ms().is_some() {
+                // The lease may have ended while the machine slept. If this fails, the call says why.
+                let _ = sandboxes::renew(client, vec![id.clone()]).await;
+            }
             return Ok(id);
+        }
+        // A sandbox that was made with other options must be refused before it is reloaded.
+        if let Some(earlier) = self.earlier_sandbox(client).await? {
+            check_options(&earlier, self.digest.as_ref())?;
         }
         let (id, client, options, digest) =
             (lock(&self.made).clone(), client.clone(), self.options.clone(), self.digest.clone());
-        let request = CreateRequest { if_absent: self.reuses, ..Default::default() };
+        let request = CreateRequest { if_absent: self.reuses, reload: self.reuses, ..Default::default() };
         let make = async move {
             news.send_replace("starting the sandbox".into());
             let show = |Progress { action, done, total, .. }| {

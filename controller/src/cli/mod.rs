@@ -16,6 +16,7 @@ mod history;
 mod image_check;
 mod images;
 mod mcp;
+mod mcp_setting;
 mod project;
 mod questions;
 mod repository;
@@ -139,6 +140,7 @@ async fn dispatch(command: Command, controller: ControllerOptions) -> Result<u8>
         Command::Snapshot(command) => snapshots::snapshot(&connect().await?, command).await?,
         Command::Fork(options) => snapshots::fork(&connect().await?, options).await?,
         Command::Token(command) => tokens::token(&connect().await?, command).await?,
+        Command::Mcp(options) if options.print_setting => mcp_setting::print()?,
         Command::Mcp(options) => mcp::serve(target.clone(), options).await?,
         Command::Manual { folder } => {
             clap_mangen::generate_to(self::command(), folder).map_err(|error| Failure::io("write the manual", error))?
@@ -181,10 +183,10 @@ async fn dispatch(command: Command, controller: ControllerOptions) -> Result<u8>
             return image_check::check(&connect().await?, image, profile, listing).await;
         }
         Command::Daemon(args::Daemon::Export { path }) => images::export(path)?,
-        Command::Update { id, mode, allow_host: allow_hosts, lifetimes } => {
+        Command::Update { id, mode, allow_host: allow_hosts, reload, lifetimes } => {
             sandboxes::update(
                 &connect().await?,
-                UpdateRequest { sandbox: id, mode, allow_hosts, lifetimes: Some(lifetimes.into()) },
+                UpdateRequest { sandbox: id, mode, allow_hosts, reload, lifetimes: Some(lifetimes.into()) },
             )
             .await?
         }

@@ -138,7 +138,10 @@ pub(super) async fn ready(
     show: &(dyn Fn(Progress) + Sync),
 ) -> Result<(Sandbox, bool)> {
     loop {
-        let CreateResponse { event, existed, .. } = stream.message().await?.unwrap_or_default();
+        let CreateResponse { event, existed, reloaded, .. } = stream.message().await?.unwrap_or_default();
+        if let Some(reloaded) = reloaded {
+            report_reload(&reloaded);
+        }
         match event {
             Some(Event::Ready(sandbox)) => return Ok((sandbox, existed)),
             Some(Event::Progress(progress)) => show(progress),
@@ -169,7 +172,9 @@ pub(super) async fn inspect(client: &Client, sandbox: String, listing: Listing) 
 
 pub(super) async fn update(client: &Client, request: UpdateRequest) -> Result<()> {
     let (sandbox, is_brake) = (request.sandbox.clone(), request.mode() == "read_only");
-    client.sandboxes().update(request).await?;
+    if let Some(reloaded) = client.sandboxes().update(request).await?.into_inner().reloaded {
+        report_reload(&reloaded);
+    }
     if is_brake {
         let allow = client
             .sandboxes()
@@ -182,6 +187,18 @@ pub(super) async fn update(client: &Client, request: UpdateRequest) -> Result<()
         allow.iter().for_each(|rule| display::tell(&format!("Rules come before the mode, so this still runs: {rule}")));
     }
     Ok(())
+}
+
+fn report_reload(reloaded: &Reloaded) {
+    let changed = if reloaded.changed.is_empty() { "nothing".into() } else { reloaded.changed.join(", ") };
+    display::tell(&format!("Reloaded the profile. Changed: {changed}."));
+    if !reloaded.needs_new_sandbox.is_empty() {
+        let settings = reloaded.needs_new_sandbox.join(", ");
+        display::tell(&format!("Not applied, because they need a new sandbox: {settings}."));
+    }
+    for note in &reloaded.notes {
+        display::tell(note);
+    }
 }
 
 /// One that cannot be removed does not keep the others.
@@ -197,10 +214,14 @@ pub(super) async fn remove(client: &Client, mut ids: Vec<String>, labels: Vec<St
 }
 
 pub(super) async fn renew(client: &Client, sandboxes: Vec<String>) -> Result<()> {
-    match client.sandboxes().renew(RenewRequest { sandboxes }).await?.into_inner().missing.first() {
-        Some(name) => {
-            Err(Reason::NotFound.because(format!("there is no sandbox {name:?}")).hint("its lease may have ended"))
-        }
+    let RenewResponse { missing, refused } = client.sandboxes().renew(RenewRequest { sandboxes }).await?.into_inner();
+    if let Some(name) = missing.first() {
+        return Err(Reason::NotFound
+            .because(format!("there is no sandbox {name:?}"))
+            .hint("one is deleted when its TTL ends, or a day after its lease does"));
+    }
+    match refused.into_values().next() {
+        Some(cause) => Err(Reason::LeaseEnded.because(cause).hint("remove another sandbox, or raise `max_sandboxes`")),
         None => Ok(()),
     }
 }
@@ -228,6 +249,8 @@ fn facts(sandbox: &Sandbox) -> Value {
         "expires": sandbox.expires_ms.map(display::time),
         "idle_ms": sandbox.idle_ms,
         "lease_ms": sandbox.lease_ms,
+        "lease_ended": sandbox.lease_ended.then_some(true),
+        "kept_until": sandbox.deletion_ms.map(display::time),
         "profile": sandbox.profile,
         "mode": sandbox.mode,
         "created": display::time(sandbox.created_ms),

@@ -53,6 +53,7 @@ impl Controller {
         (tool, arguments, key): (&str, &str, Option<&str>),
         gone: impl Future<Output = ()>,
     ) -> Result<ToolResult> {
+        asker.check_still_valid()?;
         let (using, opened) = (InUse::new(asker.sandbox.clone()), asker.seat.open(tool, arguments));
         let (tool, arguments) = opened.as_ref().map_or((tool, arguments), |(tool, arguments)| (tool, arguments));
         let kept = if arguments.len() > MAX_ARGUMENTS { "" } else { arguments };
@@ -145,7 +146,13 @@ impl Controller {
                 pending().await
             }
         };
-        let cancelled = async { cancel.run_until_cancelled(gone).await.unwrap_or_default() };
+        let cancelled = async {
+            tokio::select! {
+                () = cancel.cancelled() => {}
+                () = gone => {}
+                () = asker.sandbox.until_suspended() => {}
+            }
+        };
         let (context, route) = (self.context(&asker, &id), (&*asker.seat, asker.lineage.first().cloned()));
         let result = Call::make(context, route, &self.approvals, (entry, arguments), &*asker.caller, cancelled).await;
         lock(&self.calls.cancels).remove(&id);

@@ -26,14 +26,18 @@ pub(crate) struct Outlook {
 }
 
 impl Controller {
-    /// It is made at the sandbox's first use, and lasts as long as that does.
+    /// It is made at the sandbox's first use, and again after a reload has changed the tools.
     pub(super) fn seat(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<Arc<Seat>> {
         let mut seats = lock(&self.seats);
-        if let Some(seat) = seats.get(&sandbox.id) {
+        if let Some(seat) = seats.get(&sandbox.id)
+            && seat.catalog.spec.provenance.tools_revision == sandbox.tools_revision()
+        {
             return Ok(seat.clone());
         }
-        let seat = Arc::new(Seat::of_sandbox(self.catalog(sandbox.spec.clone())?, &self.store, &sandbox.id)?);
-        seats.insert(sandbox.id.clone(), seat.clone());
+        let seat = Arc::new(Seat::of_sandbox(self.catalog(sandbox.current_spec())?, &self.store, &sandbox.id)?);
+        if seats.insert(sandbox.id.clone(), seat.clone()).is_some() {
+            return Ok(seat);
+        }
         let (controller, removed, id) = (Arc::downgrade(self), sandbox.removed.clone(), sandbox.id.clone());
         tokio::spawn(async move {
             removed.cancelled().await;

@@ -5,14 +5,13 @@ use crate::{
     approvals::{self},
     config::Approver,
     policy::Answer,
-    sandbox::{Sandbox, Spec},
+    sandbox::Sandbox,
     who::{Role, Who},
 };
 use sandboxd_proto::{
     Reason, Result,
     controller::{DecideRequest, DecideResponse},
 };
-use std::collections::BTreeSet;
 
 impl Controller {
     /// With `always`, it adds the narrowest rules that allow the call from now on, or says why there are none.
@@ -41,16 +40,8 @@ impl Controller {
             _ if !(approve && always) => {}
             Err(why) => response.no_rule = Some(why),
             Ok(rules) => {
-                self.sandboxes.update(
-                    who,
-                    &sandbox,
-                    &format!("always allow {}", rules.join(", ")),
-                    |Spec { permissions, .. }| {
-                        let new: BTreeSet<_> =
-                            rules.iter().filter(|rule| !permissions.allow.contains(rule)).cloned().collect();
-                        permissions.allow.extend(new);
-                    },
-                )?;
+                let summary = format!("always allow {}", rules.join(", "));
+                self.sandboxes.update(who, &sandbox, &summary, |spec| spec.add_allow_rules(&rules))?;
                 response.rules = rules;
             }
         }
@@ -63,7 +54,7 @@ impl Controller {
 
 /// Whether the user of the MCP client that `who` serves may answer. On stdio an operator has started that server.
 pub(crate) fn client_may_decide(who: &Who, sandbox: &Sandbox) -> bool {
-    match sandbox.spec.permissions.approver {
+    match sandbox.policy().permissions.approver {
         None => who.role == Role::Operator,
         Some(Approver::Client) => who.role == Role::Operator || who.relays_answers,
         Some(Approver::Operator) => false,

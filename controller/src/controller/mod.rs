@@ -5,6 +5,7 @@ mod asker;
 mod calls;
 mod catalogs;
 mod decide;
+mod reload;
 
 use std::{
     collections::HashMap,

@@ -105,7 +105,7 @@ impl Http {
                 return Err(Reason::Rejected.because(problem).hint(hint).into());
             }
             if leaves {
-                guard = Some(Guard::new("network.allow_private", &context.sandbox.spec.network.allow_private));
+                guard = Some(Guard::new("network.allow_private", &context.spec.network.allow_private));
                 headers.clear();
             }
             url = target;

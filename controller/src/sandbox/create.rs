@@ -9,7 +9,10 @@ use sandboxd_proto::{
 };
 use serde_json::json;
 
-use super::{Backend, Sandbox, Sandboxes, Spec, lifecycle::Origin, lifetimes::Life, local, spec, wanted::Wanted};
+use super::{
+    Backend, Sandbox, Sandboxes, Spec, lease::count_active, lifecycle::Origin, lifetimes::Life, local, reuse, spec,
+    wanted::Wanted,
+};
 use crate::{
     config::{self, Origins, Profile},
     lock,
@@ -197,7 +200,7 @@ impl Sandboxes {
             key: None,
         };
         identity(count).check()?;
-        if lock(&self.all).len() + count as usize > most {
+        if count_active(&lock(&self.all)) + count as usize > most {
             return Err(full(most));
         }
         let snapshot = self.snapshots.take(who, original, None).await?;
@@ -252,7 +255,9 @@ impl Sandboxes {
             if let Some((own, its)) =
                 identity.key.as_ref().zip(other.key.as_ref()).filter(|_| identity.has_key_of(&other))
             {
-                return own.check(&its.digest).map(|()| Some(other.clone()));
+                own.check(&its.digest)?;
+                self.renew(&other)?;
+                return Ok(Some(other));
             }
             let differs = |asked: Option<&str>, its| asked.is_some() && asked != its;
             other.mark_ready();
@@ -274,6 +279,11 @@ impl Sandboxes {
                     .because(format!("the sandbox {} is there, but it has lost its files", other.name))
                     .hint(format!("run `sandboxctl rm {}`", other.name)));
             }
+            // A request that reloads takes the sandbox with whatever `update` has changed since.
+            if !asked.reload {
+                reuse::check_options(&other, asked)?;
+            }
+            self.renew(&other)?;
             return Ok(Some(other));
         }
         match identity.key.as_ref().map(|key| self.store.made_by(&identity.team, key)).transpose()?.flatten() {
@@ -322,10 +332,16 @@ impl Sandboxes {
 
 fn has_room(all: &BTreeMap<String, Arc<Sandbox>>, identity: &Identity, most: usize) -> Result<()> {
     match all.values().find(|other| identity.has_name_of(other) || identity.has_key_of(other)) {
+        Some(other) if other.lease_has_ended() => Err(Reason::AlreadyExists
+            .because(format!("the name {} is taken by a sandbox whose lease has ended", other.name))
+            .hint(format!(
+                "`sandboxctl renew {0}` revives it with its files, and `sandboxctl rm {0}` frees the name",
+                other.name
+            ))),
         Some(other) => Err(Reason::AlreadyExists
             .because(format!("there is already a sandbox named {}", other.name))
             .hint(format!("choose another name, or run `sandboxctl rm {}`", other.name))),
-        None if all.len() >= most => Err(full(most)),
+        None if count_active(all) >= most => Err(full(most)),
         None => Ok(()),
     }
 }

@@ -6,7 +6,7 @@ use sandboxd_proto::controller;
 
 use super::{Backend, Sandbox, attached, docker, kubernetes, local};
 use crate::{
-    config, lock,
+    config,
     who::{DEFAULT_TEAM, Who},
 };
 
@@ -52,12 +52,13 @@ impl Sandbox {
     }
 
     pub(crate) async fn describe(&self) -> controller::Sandbox {
-        let (spec, observed) = (&self.spec, self.observe().await);
+        let (spec, observed) = (&self.current_spec(), self.observe().await);
         let life = *self.life.borrow();
         let state = match observed.running {
             _ if self.removed.is_cancelled() => "removing",
             _ if observed.lost => "lost",
-            _ if life.paused => "paused",
+            _ if self.is_suspended_in_place() => "stopped",
+            _ if life.paused && !self.lease_has_ended() => "paused",
             Some(true) => "running",
             Some(false) => "stopped",
             None => "unknown",
@@ -76,9 +77,11 @@ impl Sandbox {
             expires_ms: life.deadline(),
             idle_ms: life.idle_ms,
             lease_ms: life.lease_ms,
+            lease_ended: self.lease_has_ended(),
+            deletion_ms: life.deletion_time(),
             profile: spec.profile.clone(),
             mode: mode.to_string(),
-            allow_hosts: lock(&self.gateway.allowed).iter().map(ToString::to_string).collect(),
+            allow_hosts: spec.network.allow.iter().map(ToString::to_string).collect(),
             allow,
             ask,
             deny,
@@ -97,8 +100,7 @@ impl Sandbox {
             claim: pod.and_then(|pod| pod.claim.as_ref()).map(|_| kubernetes::pod_name(self)),
             transport: has_files.then(|| if observed.relayed { "relay" } else { "socket" }.into()),
             daemon_pid: observed.daemon_pid,
-            language_servers: self
-                .spec
+            language_servers: spec
                 .language_servers(false)
                 .into_iter()
                 .map(|server| controller::LanguageSupport {

@@ -35,6 +35,7 @@ use crate::{
     home::Socket,
     lock,
     policy::Policy,
+    stamp::now_ms,
     store::{Key, Ledger, SandboxRow},
 };
 
@@ -54,11 +55,15 @@ pub(crate) struct Sandbox {
     pub id: String,
     pub name: String,
     pub created_ms: i64,
+    /// As it was at load time. Read rules, network settings and tool settings from [`Self::current_spec`].
     pub spec: Spec,
+    pub(super) updated_spec: Mutex<Spec>,
     pub labels: BTreeMap<String, String>,
     pub ledger: Ledger,
     pub(super) key: Option<Key>,
     pub(super) life: watch::Sender<Life>,
+    /// True from when it is stopped for its lease until that is renewed.
+    pub(super) suspended: watch::Sender<bool>,
     pub(super) usage: watch::Sender<Usage>,
     /// Held for writing while it is being paused, resumed or copied. Calls wait for that.
     pub(super) still: tokio::sync::RwLock<()>,
@@ -91,9 +96,12 @@ impl Sandbox {
     pub(super) fn new(host: Arc<Host>, row: &SandboxRow) -> Result<Self> {
         let spec: Spec = spec::decode(&row.spec)?;
         let ledger = Ledger { sandbox: row.id.clone(), team: row.team.clone(), secrets: host.vault.of(&row.team)? };
+        let suspended = watch::Sender::new(false);
         Ok(Self {
+            updated_spec: Mutex::new(spec.clone()),
             policy: Mutex::new(Arc::new(Policy::new(spec.permissions.clone())?)),
-            gateway: Arc::new(Gateway::new(ledger.clone(), host.clone(), spec.network.clone())),
+            gateway: Arc::new(Gateway::new(ledger.clone(), host.clone(), spec.network.clone(), suspended.subscribe())),
+            suspended,
             ledger,
             labels: spec::decode(&row.labels)?,
             key: row.key.clone(),
@@ -135,9 +143,11 @@ impl Sandbox {
 
     /// Its spec, with what has been changed since it was read.
     pub(crate) fn current_spec(&self) -> Spec {
-        let mut spec = Spec { permissions: self.policy().permissions.clone(), ..self.spec.clone() };
-        spec.network.allow = lock(&self.gateway.allowed).clone();
-        spec
+        lock(&self.updated_spec).clone()
+    }
+
+    pub(crate) fn tools_revision(&self) -> u32 {
+        lock(&self.updated_spec).provenance.tools_revision
     }
 
     /// Connects to a sandbox that cannot wait for its next use: one that has a way out, a deadline to be told of, or a
@@ -153,6 +163,9 @@ impl Sandbox {
 
     /// One that has stopped stays so.
     pub(super) async fn running_daemon(self: &Arc<Self>) -> Result<Option<Daemon>> {
+        if self.lease_has_ended() {
+            return Ok(None);
+        }
         let unknown =
             || Reason::Unavailable.because(format!("whatever runs {} does not answer", self.name)).hint("try again");
         let runs =
@@ -211,6 +224,7 @@ impl Sandbox {
 
     /// The connection to its daemon. A sandbox that has stopped is started again, with its files.
     pub(crate) async fn daemon(self: &Arc<Self>) -> Result<Daemon> {
+        self.refuse_if_lease_ended()?;
         let still = self.still.read().await;
         self.refuse_if_paused()?;
         self.follow_mount().await?;
@@ -220,6 +234,13 @@ impl Sandbox {
 
     /// For looking at its files.
     pub(crate) async fn daemon_even_if_paused(self: &Arc<Self>) -> Result<Daemon> {
+        self.refuse_if_lease_ended()?;
+        let daemon = self.connect_if_needed().await?;
+        self.thaw_after_renewal(&daemon).await?;
+        Ok(daemon)
+    }
+
+    async fn connect_if_needed(self: &Arc<Self>) -> Result<Daemon> {
         if let Some(daemon) = self.connected() {
             self.protect_mount(&daemon).await?;
             return Ok(daemon);
@@ -235,7 +256,7 @@ impl Sandbox {
         lock(&self.daemon).clone().filter(Daemon::is_connected)
     }
 
-    async fn connect(self: &Arc<Self>) -> Result<Daemon> {
+    pub(super) async fn connect(self: &Arc<Self>) -> Result<Daemon> {
         let _sole = self.changing.lock().await;
         if self.removed.is_cancelled() {
             return Err(self.gone());
@@ -243,6 +264,10 @@ impl Sandbox {
         self.note_mount()?;
         if let Some(daemon) = self.connected() {
             return Ok(daemon);
+        }
+        // Such a pod must be reached in order to be frozen, and connecting to it starts nothing.
+        if !self.files_end_with_pod() {
+            self.refuse_if_lease_ended()?;
         }
         let mut daemon = self.reach_daemon().await?;
         // A daemon that an earlier release started has no guard, so it is replaced.
@@ -292,7 +317,7 @@ impl Sandbox {
         }
         self.gateway.open(&daemon).await?;
         // Commands must find it there. A failure shows at `create`, and at each use of it.
-        if self.spec.options.computer && self.refuse_if_paused().is_ok() {
+        if self.current_spec().options.computer && self.refuse_if_paused().is_ok() {
             let _ = daemon.start_desktop().await;
         }
         *lock(&self.daemon) = Some(daemon.clone());
@@ -319,6 +344,9 @@ impl Sandbox {
 
     /// Adds the backend's reason to the failure of a call whose connection has dropped.
     pub(crate) async fn explain(&self, failure: Failure) -> Failure {
+        if self.lease_has_ended() {
+            return self.blame_lease(failure);
+        }
         match &self.spec.backend {
             Backend::Kubernetes(pod)
                 if failure.reason == Reason::Unavailable && !failure.message.contains(&kubernetes::pod_name(self)) =>
@@ -350,15 +378,18 @@ impl Sandbox {
     }
 
     pub(super) async fn kill_daemon(&self) {
+        if let Err(failure) = self.stop_daemon().await {
+            tracing::warn!("the daemon of {} was not killed: {}", self.id, failure.message);
+        }
+    }
+
+    pub(super) async fn stop_daemon(&self) -> Result<()> {
         lock(&self.daemon).take();
-        let killed = match &self.spec.backend {
+        match &self.spec.backend {
             Backend::Docker(container) => docker::kill(self, container).await,
             Backend::Kubernetes(pod) => kubernetes::stop(self, pod).await,
             Backend::Local(_) => local::stop(self).await,
             Backend::Attached { .. } | Backend::None => Ok(()),
-        };
-        if let Err(failure) = killed {
-            tracing::warn!("the daemon of {} was not killed: {}", self.id, failure.message);
         }
     }
 
@@ -368,7 +399,7 @@ impl Sandbox {
     }
 
     pub(crate) fn gone(&self) -> Failure {
-        let cause = if self.life.borrow().is_over() { ", because its TTL or its lease ended" } else { "" };
+        let cause = self.life.borrow().expiry_cause(now_ms()).map(|cause| format!(" {cause}")).unwrap_or_default();
         Reason::Cancelled.because(format!("the sandbox {} was removed{cause}", self.name))
     }
 

@@ -19,7 +19,6 @@ use crate::{
 
 /// The clock may be set, or the machine may sleep. It is also how soon a removal that failed is tried again.
 const LOOK_AGAIN: Duration = Duration::from_secs(60);
-const OUTAGE_MS: u64 = 3_600_000;
 const LONGEST_WRITE: Duration = Duration::from_secs(60);
 
 /// It is stored as JSON, so a change here is a change of format. Times are in milliseconds since 1970.
@@ -32,6 +31,9 @@ pub(super) struct Life {
     pub paused: bool,
     /// So its daemon may know one that is out of date.
     pub has_had_deadline: bool,
+    /// The end of its lease has frozen its processes, and they are yet to be thawed.
+    #[serde(default)]
+    pub frozen_by_lease: bool,
 }
 
 impl Life {
@@ -49,13 +51,14 @@ impl Life {
         self.ttl_ends.into_iter().chain(self.lease_ends).min()
     }
 
+    /// Whether it is due for deletion.
     pub(super) fn is_over(&self) -> bool {
-        self.left().is_some_and(|left| left.is_zero())
+        self.deletion_time().is_some_and(|time| time <= now_ms())
     }
+}
 
-    fn left(&self) -> Option<Duration> {
-        self.deadline().map(|end| Duration::from_millis((end - now_ms()).max(0) as u64))
-    }
+fn time_until(time_ms: i64) -> Duration {
+    Duration::from_millis((time_ms - now_ms()).max(0) as u64)
 }
 
 #[derive(Clone, Copy)]
@@ -128,11 +131,14 @@ impl Sandbox {
             self.tell_deadline(&daemon).await
         };
         // A short one may have ended it already.
-        tell.await.or_else(|failure| if self.removed.is_cancelled() { Ok(()) } else { Err(failure) })
+        match tell.await {
+            Err(_) if self.removed.is_cancelled() || self.lease_has_ended() => Ok(()),
+            told => told,
+        }
     }
 
     /// It does not wait for the daemon, so that one that hangs holds up no other's lease.
-    pub(crate) fn renew(self: &Arc<Self>) {
+    pub(super) fn renew(self: &Arc<Self>) {
         if self.life.borrow().lease_ms.is_none() {
             return;
         }
@@ -141,6 +147,7 @@ impl Sandbox {
             let _sole = lock(&self.updating);
             self.life
                 .send_modify(|life| *life = life.with(Lifetimes { lease_ms: life.lease_ms, ..Default::default() }));
+            self.suspended.send_replace(false);
         }
         self.change_life(|life| life)
             .unwrap_or_else(|failure| tracing::error!("a lease was not recorded: {}", failure.message));
@@ -209,20 +216,21 @@ impl Sandbox {
     }
 
     pub(super) async fn tell_deadline(&self, daemon: &Daemon) -> Result<()> {
-        let mut life = *self.life.borrow();
-        // Its end would cost the files, and a lease that is being renewed looks no different while the cluster's API is down.
-        if matches!(&self.spec.backend, Backend::Kubernetes(pod) if pod.claim.is_none()) {
-            life.lease_ends = life.lease_ends.map(|end| later(end, OUTAGE_MS));
-        }
-        let left = life.left().map(|left| left.as_millis() as u64);
+        let life = *self.life.borrow();
+        // A daemon with no controller exits at its deadline, and that must not cost files that are still to be kept.
+        let deadline = if self.files_end_with_pod() { life.deletion_time() } else { life.deadline() };
+        let left = deadline.map(|time| time_until(time).as_millis() as u64);
         daemon.set_deadline(if self.spec.ephemeral { Some(0) } else { left }).await
     }
 
-    fn change_life(&self, change: impl FnOnce(Life) -> Life) -> Result<()> {
+    pub(super) fn change_life(&self, change: impl FnOnce(Life) -> Life) -> Result<()> {
         let _sole = lock(&self.updating);
         let life = change(*self.life.borrow());
         self.host.store.set_life(&self.id, &spec::encode(&life)?)?;
         self.life.send_replace(life);
+        if !life.lease_has_ended() {
+            self.suspended.send_replace(false);
+        }
         Ok(())
     }
 
@@ -248,9 +256,11 @@ impl Sandbox {
 }
 
 impl Sandboxes {
-    /// Stops a sandbox whenever it is idle, and removes it at its deadline.
+    /// Stops a sandbox whenever it is idle or its lease ends, and removes it when it is due for deletion.
     pub(super) async fn tend(self: Arc<Self>, sandbox: Arc<Sandbox>) {
         let (mut lives, mut usages, mut rested) = (sandbox.life.subscribe(), sandbox.usage.subscribe(), None);
+        // The end of the lease for which the sandbox was last stopped.
+        let mut stopped_for = None;
         loop {
             let (life, usage) = (*lives.borrow_and_update(), *usages.borrow_and_update());
             if life.is_over() {
@@ -265,13 +275,23 @@ impl Sandboxes {
                 }
                 continue;
             }
-            let may_rest = usage.users == 0 && !life.paused && rested != Some(usage.last);
+            let lease_has_ended = life.lease_has_ended();
+            if lease_has_ended && stopped_for != life.lease_ends {
+                match sandbox.stop_for_lease().await {
+                    Ok(()) => stopped_for = life.lease_ends,
+                    Err(failure) => {
+                        tracing::error!("sandbox {} was not stopped for its lease: {}", sandbox.id, failure.message);
+                    }
+                }
+            }
+            let next_deadline = if lease_has_ended { life.deletion_time() } else { life.deadline() };
+            let may_rest = usage.users == 0 && !life.paused && !lease_has_ended && rested != Some(usage.last);
             let idle = life.idle_ms.filter(|_| may_rest).map(Duration::from_millis);
             tokio::select! {
                 () = sandbox.removed.cancelled() => return,
                 _ = lives.changed() => {}
                 _ = usages.changed(), if life.idle_ms.is_some() => {}
-                () = time::sleep(life.left().unwrap_or_default().min(LOOK_AGAIN)), if life.deadline().is_some() => {}
+                () = time::sleep(time_until(next_deadline.unwrap_or_default()).min(LOOK_AGAIN)), if next_deadline.is_some() => {}
                 () = time::sleep_until(usage.last + idle.unwrap_or_default()), if idle.is_some() => {
                     rested = Some(usage.last);
                     let _ = sandbox.rest(usage.last).await.inspect_err(|failure| tracing::error!("{}", failure.message));

@@ -13,15 +13,21 @@ mod delegation;
 mod desktop;
 mod docker;
 mod facts;
+mod fixed_settings;
 mod gateway;
 mod kubernetes;
+mod lease;
+mod leftovers;
 mod lifecycle;
 mod lifetimes;
 mod local;
 mod mounted;
 mod pool;
 mod program;
+mod provenance;
+mod reload;
 mod requirements;
+mod reuse;
 mod rights;
 mod shared;
 mod snapshots;
@@ -108,7 +114,12 @@ impl Sandboxes {
                 tokio::spawn(sandbox.clone().adopt());
                 tokio::spawn(sandboxes.tend(sandbox));
             } else {
-                tokio::spawn(async move { sandboxes.discard(&sandbox).await });
+                tokio::spawn(async move {
+                    sandboxes.discard(&sandbox).await;
+                    if row.phase == Phase::Creating {
+                        leftovers::remove_late_container(&sandbox).await;
+                    }
+                });
             }
         }
         Ok(sandboxes)
@@ -134,7 +145,7 @@ impl Sandboxes {
         let is_prefix = wanted.len() >= 6 && !self.store.was_a_name(wanted, who.own_team())?;
         let found = Vec::from_iter(seen().filter(|sandbox| is_prefix && sandbox.id.starts_with(wanted)));
         match found[..] {
-            [] => Err(unknown(wanted)),
+            [] => Err(self.not_found(who, wanted)),
             [sandbox] => Ok(sandbox.clone()),
             [one, other, ..] => Err(Reason::AmbiguousMatch
                 .because(format!("{wanted:?} could be {} or {}", one.id, other.id))
@@ -152,12 +163,19 @@ impl Sandboxes {
     ) -> Result<()> {
         let (_sole, mut spec) = (lock(&sandbox.updating), sandbox.current_spec());
         change(&mut spec);
+        self.apply_spec(who, sandbox, summary, spec)
+    }
+
+    /// Stores `spec` and puts it into force. The caller holds `sandbox.updating`.
+    fn apply_spec(&self, who: &Who, sandbox: &Sandbox, summary: &str, spec: Spec) -> Result<()> {
         let policy = Policy::new(spec.permissions.clone())?;
         let arguments = json!({"permissions": spec.permissions, "allow_hosts": spec.network.allow});
         let entry = sandbox.ledger.command(who, "update", summary, &arguments)?;
         self.store.set_spec(&sandbox.id, &spec::encode(&spec)?)?;
         self.store.conclude(entry, Ok("changed"));
-        (*lock(&sandbox.policy), *lock(&sandbox.gateway.allowed)) = (Arc::new(policy), spec.network.allow);
+        *lock(&sandbox.policy) = Arc::new(policy);
+        sandbox.gateway.set_settings(spec.network.clone());
+        *lock(&sandbox.updated_spec) = spec;
         Ok(())
     }
 
@@ -166,10 +184,7 @@ impl Sandboxes {
         let daemon = sandbox.daemon_even_if_paused().await?;
         let (summary, had_proxy) =
             (Vec::from_iter(hosts.iter().map(ToString::to_string)).join(", "), sandbox.gateway.has_proxy());
-        self.update(who, sandbox, &format!("allow {summary}"), |Spec { network, .. }| {
-            network.allow.retain(|host| !hosts.contains(host));
-            network.allow.extend(hosts);
-        })?;
+        self.update(who, sandbox, &format!("allow {summary}"), |spec| spec.add_allowed_hosts(&hosts))?;
         if had_proxy { Ok(()) } else { sandbox.gateway.open(&daemon).await }
     }
 
@@ -201,7 +216,7 @@ impl Sandboxes {
         lock(&self.all).values().map(|sandbox| sandbox.usage.borrow().users + usize::from(is_changing(sandbox))).sum()
     }
 
-    /// Removes those that have expired, that an earlier removal failed for, or whose container or pod is lost. Returns their IDs.
+    /// Removes those that are due for deletion, that an earlier removal failed for, or whose container or pod is lost. Returns their IDs.
     pub(crate) async fn prune(&self, who: &Who) -> Result<Vec<String>> {
         let (mut pruned, mut outcome) = (Vec::new(), Ok(()));
         for sandbox in self.list(who) {

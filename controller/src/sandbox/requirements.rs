@@ -13,9 +13,9 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 impl Sandbox {
     pub(super) async fn check_requirements(self: &Arc<Self>) -> Result<()> {
-        let (options, silent) =
-            (&self.spec.options, |_| Reason::TimedOut.because("the sandbox's daemon does not answer"));
-        for server in self.spec.language_servers(self.policy().may_run_code()) {
+        let spec = self.current_spec();
+        let (options, silent) = (&spec.options, |_| Reason::TimedOut.because("the sandbox's daemon does not answer"));
+        for server in spec.language_servers(self.policy().may_run_code()) {
             let mut languages = self.daemon().await?.languages();
             tokio::time::timeout(PATIENCE, languages.find_server(FindServerRequest { server: Some(server) }))
                 .await

@@ -18,6 +18,7 @@ pub(super) fn check(who: &Who, request: &CreateRequest, profile: &Profile) -> Re
         working_directory: _,
         lifetimes: _,
         if_absent: _,
+        reload: _,
         idempotency_key: _,
         snapshot: _,
         ephemeral: _,

@@ -16,7 +16,7 @@ use sandboxd_proto::{
 use serde_json::json;
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
-use super::{Backend, Host, Sandbox, Spec, docker, lifecycle::unwritable, local, spec};
+use super::{Backend, Host, Sandbox, Spec, docker, leftovers, lifecycle::unwritable, local, spec};
 use crate::{
     lock, stamp,
     store::SnapshotRow,
@@ -72,6 +72,12 @@ impl Snapshot {
         Ok(SnapshotRow { id, name, team, sandbox, spec: spec::encode(&self.spec)?, kept, created_ms })
     }
 
+    async fn delete_folder(&self) -> Result<()> {
+        let folder = self.folder.clone();
+        let deleted = blocking(move || sandboxd_archive::remove_tree(&folder)).await;
+        deleted.map_err(|error| Failure::io("delete the snapshot", error))
+    }
+
     /// Has a request ask for the backend and the image that this was taken on, so that it needs the right to those.
     pub(super) fn shape(&self, request: &mut CreateRequest) -> Result<()> {
         let CreateRequest { backend, image, mount, repo, .. } = &request;
@@ -100,7 +106,7 @@ impl Snapshots {
             if row.kept {
                 lock(&snapshots.kept).push(snapshot);
             } else {
-                tokio::spawn(async move { snapshots.discard(&snapshot).await });
+                tokio::spawn(async move { snapshots.discard_interrupted(&snapshot).await });
             }
         }
         Ok(snapshots)
@@ -172,9 +178,11 @@ impl Snapshots {
             }
         };
         let saved = sandbox.holding_still(save).await;
+        // The row now names the image, which tells a later controller that the engine is done with it.
+        let saved = saved.and_then(|()| self.host.store.put_snapshot(&snapshot.row(false)?));
         self.host.store.conclude(entry, saved.as_ref().map(|()| "taken"));
         if saved.is_err() {
-            self.discard(&snapshot).await;
+            self.discard_interrupted(&snapshot).await;
         }
         saved.map(|()| snapshot)
     }
@@ -214,15 +222,33 @@ impl Snapshots {
         }
     }
 
-    async fn delete(&self, Snapshot { facts, spec, folder, .. }: &Snapshot) -> Result<()> {
-        let folder = folder.clone();
-        blocking(move || sandboxd_archive::remove_tree(&folder))
-            .await
-            .map_err(|error| Failure::io("delete the snapshot", error))?;
-        if let Backend::Docker(container) = &spec.backend {
-            docker::remove_saved(&self.host, container, &facts.id).await?;
+    /// For a snapshot whose making or removal was cut off. An engine may still be writing its image.
+    async fn discard_interrupted(&self, snapshot: &Snapshot) {
+        let controller::Snapshot { id, created_ms, .. } = &snapshot.facts;
+        match &snapshot.spec.backend {
+            Backend::Docker(container) if container.snapshot.as_ref().is_none_or(|saved| saved.id != *id) => {
+                if let Err(failure) = snapshot.delete_folder().await {
+                    tracing::error!("snapshot {id} was not removed: {}", failure.message);
+                }
+                tokio::spawn(leftovers::remove_late_image(
+                    self.host.clone(),
+                    container.clone(),
+                    id.clone(),
+                    *created_ms,
+                ));
+            }
+            _ => self.discard(snapshot).await,
         }
-        self.host.store.forget_snapshot(&facts.id)
+    }
+
+    async fn delete(&self, snapshot: &Snapshot) -> Result<()> {
+        let id = &snapshot.facts.id;
+        snapshot.delete_folder().await?;
+        let Backend::Docker(container) = &snapshot.spec.backend else { return self.host.store.forget_snapshot(id) };
+        docker::remove_saved(&self.host, container, id).await?;
+        self.host.store.forget_snapshot(id)?;
+        // The last container of the image leaves it alone while the row exists, and may have gone just now.
+        docker::remove_saved(&self.host, container, id).await
     }
 
     /// A name is looked for in their own team only.

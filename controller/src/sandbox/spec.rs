@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use sandboxd_proto::{Reason, Result, daemon::LanguageServer};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+use super::{local::Toolchains, provenance::Provenance};
 use crate::{
     config::{GitSettings, LspSettings, NetworkSettings, Options, Permissions, Route, WebSettings},
     policy::Places,
@@ -23,7 +24,7 @@ pub(super) const CAPABILITIES: [&str; 7] =
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Spec {
     pub profile: String,
-    /// As they were when the spec was read. A sandbox's policy has them as they are.
+    /// In `Sandbox::spec`, this field and those from `git` on date from load time. See `Sandbox::current_spec`.
     pub permissions: Permissions,
     /// It ends with the stream that made it.
     pub ephemeral: bool,
@@ -44,10 +45,11 @@ pub(crate) struct Spec {
     pub git: Option<GitSettings>,
     pub web: Option<WebSettings>,
     pub lsp: Option<LspSettings>,
-    /// Its `allow` is as it was when the spec was read. The gateway has it as it is.
     pub network: NetworkSettings,
     #[serde(default)]
     pub options: Options,
+    #[serde(default)]
+    pub provenance: Provenance,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -68,6 +70,9 @@ pub(crate) struct Local {
     /// Who its one user is on the host.
     pub host_user: Owner,
     pub shares: Vec<Share>,
+    /// The part of `shares` and of the variables that toolchains brought. An earlier release did not record it.
+    #[serde(default)]
+    pub toolchains: Option<Toolchains>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]

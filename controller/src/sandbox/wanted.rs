@@ -11,7 +11,11 @@ use sandboxd_proto::{
 };
 
 use super::{
-    Host, attached, checks_of_tools, docker, kubernetes, local, rights, shared,
+    Host, attached, checks_of_tools, docker,
+    fixed_settings::FixedSettings,
+    kubernetes, local,
+    provenance::{Overrides, Provenance},
+    rights, shared,
     spec::{Backend, Local, Owner, Spec},
 };
 
@@ -63,6 +67,7 @@ impl Wanted {
         let name = request.profile.clone().unwrap_or_else(|| "default".to_owned());
         rights::check(who, &request, &profile)?;
         checks_of_tools::check(&profile)?;
+        let overrides = Overrides::from_request(&request);
         profile.narrow_to(who.own_team());
         let options = Options { memory_scope: request.memory_scope.clone(), ..profile.options() };
         if options
@@ -148,6 +153,7 @@ impl Wanted {
             lsp,
             network,
             options,
+            provenance: Provenance { overrides, ..Default::default() },
         };
         let (backend, mount) =
             (has_sandbox.then(|| settings.backend.unwrap_or(implied)), request.mount.map(PathBuf::from));
@@ -181,6 +187,7 @@ impl Wanted {
         }
         // Cells need a sandbox, if only an empty one.
         wanted.backend = wanted.backend.or(runs_cells.then_some(BackendName::Local));
+        wanted.spec.provenance.fixed = Some(FixedSettings::requested(&wanted));
         Ok(wanted)
     }
 
@@ -197,13 +204,7 @@ impl Wanted {
     pub(super) async fn settle(&self, id: &str, host: &Host, progress: &Reporter) -> Result<Spec> {
         let mount = self.mount.as_deref().map(|folder| shared::mount(folder, &self.share, host)).transpose()?;
         let spec = Spec { mount, ..self.spec.clone() };
-        let secrets = host.vault.of(self.who.own_team())?;
-        for (key, name) in spec.secrets() {
-            secrets.get(name).map_err(|failure| self.blame(key, failure))?;
-        }
-        if spec.network.ca_file.is_some() {
-            Net::new(&spec.network, secrets, &host.scratch).map_err(|failure| self.blame("ca_file", failure))?;
-        }
+        self.check_secrets(&spec, host)?;
         if let Some(attachment) = &self.attachment {
             return attached::settle(self, spec, attachment).await;
         }
@@ -215,9 +216,21 @@ impl Wanted {
         }
     }
 
+    /// Refuses a spec that names a secret or a `ca_file` that is missing.
+    pub(super) fn check_secrets(&self, spec: &Spec, host: &Host) -> Result<()> {
+        let secrets = host.vault.of(self.who.own_team())?;
+        for (key, name) in spec.secrets() {
+            secrets.get(name).map_err(|failure| self.blame(key, failure))?;
+        }
+        if spec.network.ca_file.is_some() {
+            Net::new(&spec.network, secrets, &host.scratch).map_err(|failure| self.blame("ca_file", failure))?;
+        }
+        Ok(())
+    }
+
     /// Any backend stands for the real one, and an image's WORKDIR is not known.
     pub(super) fn unsettled(&self) -> Spec {
-        let any = Backend::Local(Local { host_user: Owner { uid: 0, gid: 0 }, shares: Vec::new() });
+        let any = Backend::Local(Local { host_user: Owner { uid: 0, gid: 0 }, shares: Vec::new(), toolchains: None });
         let mut spec = Spec { backend: self.backend.map_or(Backend::None, |_| any), ..self.spec.clone() };
         self.place(&mut spec, "/workspace".as_ref(), |_| true);
         spec

@@ -145,6 +145,11 @@ impl Store {
         }
     }
 
+    pub(crate) fn life_and_removal_time(&self, id: &str) -> Result<(String, Option<i64>)> {
+        let select = "SELECT life, removed_ms FROM sandboxes WHERE id = ?";
+        self.with(|database| database.query_row(select, [id], |row| row.try_into()))
+    }
+
     pub(crate) fn was_a_name(&self, name: &str, team: &str) -> Result<bool> {
         let select = "SELECT 1 FROM sandboxes WHERE name = ? AND team = ?";
         self.with(|database| database.prepare_cached(select)?.exists((name, team)))

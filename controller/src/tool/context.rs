@@ -117,7 +117,7 @@ impl Context {
     }
 
     pub(crate) fn git(&self) -> Result<GitHost> {
-        let storage = Guard::new("network.allow_private", &self.sandbox.spec.network.allow_private);
+        let storage = Guard::new("network.allow_private", &self.spec.network.allow_private);
         Ok(GitHost {
             shared: self.git.clone(),
             net: self.sandbox.gateway.net()?,

@@ -87,6 +87,7 @@ impl Things {
             ("Inspect", ORCHESTRATOR, it.clone()),
             ("Update", ORCHESTRATOR, json!({"sandbox": sandbox, "lifetimes": {"ttlMs": 3_600_000}})),
             ("Update", OPERATOR, json!({"sandbox": sandbox, "mode": "allow_all"})),
+            ("Update", OPERATOR, json!({"sandbox": sandbox, "reload": true})),
             ("Update", OPERATOR, json!({"sandbox": sandbox, "allowHosts": ["example.com"]})),
             ("Remove", ORCHESTRATOR, it.clone()),
             ("Renew", ORCHESTRATOR, json!({"sandboxes": [sandbox]})),

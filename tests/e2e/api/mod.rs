@@ -2,5 +2,6 @@
 
 mod access;
 mod once;
+mod reload;
 mod remote;
 mod stopping;

@@ -6,6 +6,28 @@ use sandboxd_tests::{Rig, Target, eventually, host};
 use serde_json::json;
 
 #[test]
+fn if_absent_refuses_a_sandbox_that_lacks_what_its_options_ask_for() {
+    let rig = Rig::default();
+    let folder = rig.folder(&[("file", "")]).display().to_string();
+    let create = |options: &[&str]| rig.run(&[&["create", "--name", "one", "--if-absent"], options].concat());
+    let options = ["--mode", "allow_all", "--env", "A=1", "--workdir", "sub/", "--allow-host", "example.com"];
+    let id = create(&options).ok();
+
+    assert_eq!(create(&options).ok(), id);
+    assert_eq!(create(&[]).ok(), id);
+    for other in [
+        ["--mode", "read_only"],
+        ["--mount", &folder],
+        ["--env", "A=2"],
+        ["--workdir", "other"],
+        ["--pids", "100"],
+        ["--allow-host", "example.org"],
+    ] {
+        create(&other).refused(1, &[&format!("differs in {}", other[0])]);
+    }
+}
+
+#[test]
 fn creates_with_one_name_or_one_key_make_one_sandbox_even_at_once() {
     let rig = Rig::default();
     let project = rig.folder(&[("file", "first")]).display().to_string();

@@ -1,10 +1,13 @@
 //! TTLs, leases, idle times, pauses and pools.
 
-use sandboxd_tests::{Rig, Target, cluster, eventually, host};
+use sandboxd_tests::{Ran, Rig, Target, cluster, eventually, host};
 use serde_json::{Value, json};
 
+use crate::upgrade::change_store;
+
 with_a_shell!(
-    with_no_controller_a_daemon_ends_with_its_lease_and_the_next_controller_deletes_its_files,
+    with_no_controller_a_daemon_ends_with_its_lease_and_its_files_stay,
+    an_ended_lease_stops_a_sandbox_until_it_is_renewed,
     an_idle_sandbox_stops_and_keeps_its_files,
     a_paused_sandbox_stands_still_until_it_is_resumed,
     a_warm_sandbox_is_used_once_and_gets_the_rights_of_its_request
@@ -15,15 +18,16 @@ fn names(rig: &Rig, options: &[&str]) -> Vec<String> {
     all.as_array().unwrap().iter().map(|sandbox| sandbox["name"].as_str().unwrap().into()).collect()
 }
 
-fn with_no_controller_a_daemon_ends_with_its_lease_and_the_next_controller_deletes_its_files(target: Target) {
+fn with_no_controller_a_daemon_ends_with_its_lease_and_its_files_stay(target: Target) {
     let rig = target.rig();
-    // With no claim, a pod waits an hour longer.
+    // With no claim, a pod stays for as long as its files are kept.
     if target == Target::Kubernetes {
         ["leased", "kept"].into_iter().for_each(|name| cluster::volume(name, "leased"));
         rig.configure("profile.default.sandbox.kubernetes.storage_class = 'leased'");
     }
     let sandbox = target.sandbox_in(rig, &["--lease", "1h"]);
     let (rig, leased) = (&sandbox.rig, host::daemon_pid(&sandbox));
+    sandbox.sh("echo work >file");
     // A pod's own deadline cannot be lifted.
     target.run(rig, "create", &["--name", "kept", "--ttl", if target == Target::Kubernetes { "0" } else { "1h" }]).ok();
     rig.run(&["exec", "kept", "sh", "-c", "sleep 4321 & echo"]).ok();
@@ -35,10 +39,91 @@ fn with_no_controller_a_daemon_ends_with_its_lease_and_the_next_controller_delet
     host::kill(controller);
 
     eventually("its daemon has ended", || !host::is_alive(leased));
-    assert_eq!(names(rig, &[]), ["kept"]);
+    eventually("it is listed as stopped", || sandbox.facts()["state"] == "stopped");
+    sandbox.exec(&[], &["true"]).refused(125, &["lease", "sandboxctl renew"]);
+    rig.run(&["update", &sandbox.id, "--lease", "1h"]).ok();
+    assert_eq!(sandbox.sh("cat file"), "work\n");
+    assert!(rig.run(&["exec", "kept", "sh", "-c", "cat /proc/[0-9]*/cmdline; :"]).ok().contains("sleep\x004321"));
+}
+
+/// Ends a sandbox's lease now. A renewal then gives it an hour.
+fn end_lease(rig: &Rig, name: &str, hours_ago: i64) {
+    let change = format!(
+        "UPDATE sandboxes SET life = json_set(life, '$.lease_ms', 3600000, \
+         '$.lease_ends', (strftime('%s') - {hours_ago} * 3600) * 1000) WHERE name = '{name}'"
+    );
+    change_store(rig, &change);
+}
+
+fn an_ended_lease_stops_a_sandbox_until_it_is_renewed(target: Target) {
+    let sandbox = target.sandbox_in(target.rig(), &["--lease", "1h", "--mode", "allow_all"]);
+    let rig = &sandbox.rig;
+    let marker = format!("counter-{}", sandbox.id);
+    sandbox.bash(&format!("echo work >file; setsid sh -c 'while :; do echo >>count; sleep 0.1; done' {marker} &"));
+    let call = rig.command(&["call", &sandbox.id, "bash", "command=touch began; sleep 4321"]).spawn().unwrap();
+    eventually("the call runs", || sandbox.sh("ls").contains("began"));
+
+    rig.run(&["update", &sandbox.id, "--lease", "1ms"]).ok();
+
+    Ran::from(call.wait_with_output().unwrap()).refused(1, &["lease", "has ended"]);
+    eventually("it has stopped", || rig.run(&["log", &sandbox.id]).ok().contains("its lease ended"));
+    assert_eq!(sandbox.facts()["state"], "stopped");
+    assert_eq!(sandbox.facts()["lease_ended"], true);
+    // A pod with no claim holds the only copy of its files, so it is frozen and not ended.
+    assert_eq!(host::processes_with(&marker).is_empty(), target != Target::Kubernetes);
+    assert_eq!(sandbox.call("ls", json!({}))["error"]["reason"], "lease_ended");
+    sandbox.exec(&[], &["true"]).refused(125, &["lease", "kept for a day", "sandboxctl renew"]);
+    assert_eq!(rig.run(&["prune", "--older-than", "0"]).ok(), "");
+
+    end_lease(rig, &sandbox.id, 23);
+    assert_eq!(rig.run(&["prune"]).ok(), "");
+    rig.run(&["renew", &sandbox.id]).ok();
+    assert_eq!(sandbox.bash("cat file"), "work\n");
+    assert_eq!(sandbox.facts()["lease_ended"], Value::Null);
+
+    end_lease(rig, &sandbox.id, 25);
     eventually("its files are gone", || rig.run(&["log", &sandbox.id]).ok().contains("-> expired"));
     assert!(!rig.home().join("state/sandboxes").join(&sandbox.id).exists());
-    assert!(rig.run(&["exec", "kept", "sh", "-c", "cat /proc/[0-9]*/cmdline; :"]).ok().contains("sleep\x004321"));
+    sandbox.exec(&[], &["true"]).refused(125, &["removed a day after its lease ended"]);
+}
+
+#[test]
+fn a_sandbox_whose_lease_has_ended_has_no_place_under_the_limit_until_it_is_revived() {
+    let rig = Rig::default();
+    rig.configure("max_sandboxes = 1");
+    rig.run(&["create", "--name", "old", "--lease", "1h"]).ok();
+    rig.run(&["exec", "old", "touch", "file"]).ok();
+    end_lease(&rig, "old", 0);
+
+    rig.run(&["create", "--name", "old"]).refused(1, &["lease has ended", "sandboxctl renew old"]);
+    rig.run(&["fork", "old", "--name", "new"]).ok();
+
+    let revivals =
+        [&["renew", "old"][..], &["update", "old", "--lease", "0"], &["create", "--name", "old", "--if-absent"]];
+    for revival in revivals {
+        rig.run(revival).refused(1, &["lease", "max_sandboxes"]);
+    }
+    assert_eq!(rig.run(&["exec", "new", "ls"]).ok(), "file\n");
+    rig.run(&["rm", "new"]).ok();
+    for revival in revivals {
+        end_lease(&rig, "old", 0);
+        rig.run(revival).ok();
+        assert_eq!(rig.run(&["exec", "old", "ls"]).ok(), "file\n");
+        rig.run(&["create"]).refused(1, &["max_sandboxes"]);
+    }
+}
+
+#[test]
+fn the_end_of_a_lease_cancels_a_call_that_waits_for_approval() {
+    let sandbox = Target::Local.sandbox_in(Rig::default(), &["--lease", "1h"]);
+    let rig = &sandbox.rig;
+    let call = rig.command(&["call", &sandbox.id, "bash", "command=touch late"]).spawn().unwrap();
+    rig.next_approval();
+
+    rig.run(&["update", &sandbox.id, "--lease", "1ms"]).ok();
+
+    Ran::from(call.wait_with_output().unwrap()).refused(1, &["lease", "has ended"]);
+    assert_eq!(rig.run(&["approvals", "--json"]).json(), json!([]));
 }
 
 fn an_idle_sandbox_stops_and_keeps_its_files(target: Target) {
@@ -152,7 +237,9 @@ fn a_lease_lasts_while_it_is_renewed_and_a_ttl_does_not() {
     rig.run(&["create", "--name", "brief", "--profile", "brief", "--lease", "1h"]).ok();
     eventually("the brief one is gone", || rig.run(&["renew", "brief", "leased"]).code == 1);
     assert!(expires() > first);
-    rig.run(&["update", "leased", "--lease", "100ms"]).ok();
+    eventually("its TTL is named", || rig.run(&["inspect", "brief"]).stderr.contains("when its TTL ended"));
+    // A TTL also ends the day for which an ended lease keeps the files.
+    rig.run(&["update", "leased", "--lease", "1ms", "--ttl", "500ms"]).ok();
     eventually("the leased one is gone", || names(&rig, &[]).is_empty());
     assert!(rig.run(&["prune", "--older-than", "0"]).stderr.contains("Histories forgotten: 2"));
     assert_eq!(rig.run(&["log", "--json"]).json(), json!([]));

@@ -84,6 +84,17 @@ fn as_root_pytest_runs_from_a_virtual_environment_in_a_docker_container() {
 }
 
 #[test]
+fn a_shared_folder_that_holds_the_project_does_not_uncover_its_credentials() {
+    let mut project = Project::new(Target::Local, &[("file", "")]);
+    project.on_host("mkdir app; echo made-up-token >app/.env; echo beside >sibling");
+    project.rig.configure(&format!("profile.default.sandbox.host_paths = [{:?}]", project.folder));
+    project.folder.push("app");
+    let mounted = project.mount(&[]);
+    assert_eq!(mounted.sandbox.sh("touch new; cat ../sibling"), "beside\n");
+    mounted.refuses("cat ../app/.env");
+}
+
+#[test]
 fn a_virtual_environment_cannot_point_a_sandbox_at_other_files_of_the_host() {
     let project = Project::new(Target::Local, &[(".venv/pyvenv.cfg", "")]);
     project

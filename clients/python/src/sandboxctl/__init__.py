@@ -21,6 +21,7 @@ from .results import (
     Info,
     Output,
     Progress,
+    Reloaded,
     Snapshot,
     ToolResult,
 )
@@ -39,6 +40,7 @@ __all__ = [
     "Output",
     "Process",
     "Progress",
+    "Reloaded",
     "Sandbox",
     "SandboxError",
     "Snapshot",

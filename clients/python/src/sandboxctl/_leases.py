@@ -17,6 +17,7 @@ class Leases:
         self._target = target
         self._changed = threading.Condition()
         self._seconds: dict[str, float] = {}
+        self._renewed_at: dict[str, float] = {}
         self._is_running = False
 
     def hold(self, sandbox: sandbox_pb2.Sandbox) -> None:
@@ -24,6 +25,7 @@ class Leases:
             return
         with self._changed:
             self._seconds[sandbox.id] = sandbox.lease_ms / 1000
+            self._renewed_at[sandbox.id] = time.time()
             self._changed.notify()
             if not self._is_running:
                 self._is_running = True
@@ -32,11 +34,32 @@ class Leases:
     def release(self, *ids: str) -> None:
         with self._changed:
             self._seconds = {held: seconds for held, seconds in self._seconds.items() if held not in ids}
+            for sandbox in ids:
+                self._renewed_at.pop(sandbox, None)
             self._changed.notify()
 
     def release_all(self) -> None:
         with self._changed:
             self.release(*self._seconds)
+
+    def holds(self, sandbox: str) -> bool:
+        return sandbox in self._seconds
+
+    def overdue(self) -> list[str]:
+        """The leases that the thread has failed to renew in time, as when the process was suspended.
+
+        It goes by the wall clock, as the controller does, because the monotonic one stops while the machine sleeps.
+        """
+        now = time.time()
+        with self._changed:
+            return [held for held, seconds in self._seconds.items() if now - self._renewed_at[held] > seconds / 2]
+
+    def record(self, request: sandbox_pb2.RenewRequest, reply: sandbox_pb2.RenewResponse, sent_at: float) -> None:
+        with self._changed:
+            self.release(*reply.missing)
+            for sandbox in request.sandboxes:
+                if sandbox in self._seconds and sandbox not in reply.refused:
+                    self._renewed_at[sandbox] = sent_at
 
     def _run(self) -> None:
         with _io_sync.open_channel(self._target) as channel:
@@ -44,7 +67,9 @@ class Leases:
             while held := self._wait(share):
                 request, timeout = sandbox_pb2.RenewRequest(sandboxes=list(held)), max(min(held.values()) / 4, 1)
                 try:
-                    self.release(*stub.Renew(request, metadata=self._target.metadata(), timeout=timeout).missing)
+                    sent_at = time.time()
+                    reply = stub.Renew(request, metadata=self._target.metadata(), timeout=timeout)
+                    self.record(request, reply, sent_at)
                     share = 1 / 4
                 except grpc.RpcError:
                     share = 1 / 30

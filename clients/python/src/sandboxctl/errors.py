@@ -52,6 +52,12 @@ class Paused(SandboxError):
     REASONS = ("paused",)
 
 
+class LeaseEnded(SandboxError):
+    """The sandbox is stopped until its lease is renewed. Nothing has run."""
+
+    REASONS = ("lease_ended",)
+
+
 class Cancelled(SandboxError):
     REASONS = ("cancelled",)
 

@@ -25,6 +25,7 @@ Entry = file_pb2.Entry
 Event = history_pb2.WatchResponse
 Info = sandbox_pb2.Sandbox
 Progress = progress_pb2.Progress
+Reloaded = sandbox_pb2.Reloaded
 Snapshot = snapshot_pb2.Snapshot
 
 

@@ -50,7 +50,8 @@ impl Controller {
                 .because("the task is empty, or longer than 1 MiB")
                 .hint("say what is to be done, and put long texts in a file"));
         }
-        standing::model_of(&sandbox.spec)?;
+        standing::model_of(&sandbox.current_spec())?;
+        sandbox.refuse_if_lease_ended()?;
         sandbox.refuse_if_paused()?;
         let (agent, mut asker) =
             (Arc::new(Agent::lead(self.teams.of(sandbox), Some(events))), self.asker(who, sandbox)?);
@@ -98,6 +99,7 @@ impl Controller {
         keep(conversation)?;
         let (mut end, mut message) = (AgentEnd::default(), Some(conversation.task().to_owned()));
         loop {
+            asker.check_still_valid()?;
             let agent = asker.agent.clone().ok_or_else(|| Reason::Internal.because("no agent makes these calls"))?;
             let means = Means { user_token: asker.user_token.clone(), ..self.means_in(&asker.sandbox)? };
             for letter in agent.team.take_messages(&agent.name) {

@@ -71,7 +71,7 @@ impl Agent {
         let mut policy = self.team.sandbox.policy();
         if let Some(handed) = &self.handed {
             let mut handed = handed.within(None);
-            if policy.permissions.mode != self.team.sandbox.spec.options.mode {
+            if policy.permissions.mode != self.team.sandbox.current_spec().options.mode {
                 handed.permissions.mode = policy.permissions.mode;
             }
             policy = Arc::new(handed);
@@ -123,7 +123,7 @@ pub(super) fn model_of(spec: &Spec) -> Result<&Endpoint> {
     spec.options.model.as_ref().ok_or_else(|| {
         Reason::Setup.because(format!("the sandbox's profile, {}, has no model", spec.profile)).hint(
             format!(
-                r#"add model = {{ base_url = "...", name = "..." }} to [profile.{}] in config.toml; it holds for new sandboxes"#,
+                r#"add model = {{ base_url = "...", name = "..." }} to [profile.{}] in config.toml, and run `sandboxctl update ID --reload`"#,
                 spec.profile
             ),
         )

@@ -27,7 +27,7 @@ pub(crate) use self::{build::Images, engine::probe};
 pub(super) use self::{
     engine::Engines,
     protect::protect,
-    saved::{remove_saved, restore, save},
+    saved::{remove_saved, remove_unfinished, restore, save},
     settle::settle,
 };
 use super::{Daemon, Sandbox, facts::Observed, lifecycle::unwritable, spec::Container};

@@ -15,8 +15,8 @@ use bollard::{
     Docker,
     models::{ContainerConfig, ImageConfig, ImageInspect},
     query_parameters::{
-        CommitContainerOptions, DownloadFromContainerOptions, InspectImageOptions, RemoveImageOptions,
-        UploadToContainerOptions,
+        CommitContainerOptions, DownloadFromContainerOptions, InspectImageOptions, ListImagesOptions,
+        RemoveImageOptions, UploadToContainerOptions,
     },
 };
 use futures_util::StreamExt;
@@ -122,6 +122,22 @@ pub(in crate::sandbox) async fn remove_saved(host: &Host, settings: &Container, 
         }
     }
     Ok(())
+}
+
+/// Removes the image of a snapshot that was never finished, and returns whether there was one.
+///
+/// It goes by the label, because an engine that is interrupted may not have tagged the image.
+pub(in crate::sandbox) async fn remove_unfinished(host: &Host, settings: &Container, id: &str) -> Result<bool> {
+    let engine = host.engines.get(&settings.engine).await?;
+    let filters = HashMap::from([("label".to_owned(), vec![format!("{LABEL}={id}")])]);
+    let options = ListImagesOptions { all: true, filters: Some(filters), ..Default::default() };
+    let images =
+        engine.client.list_images(Some(options)).await.map_err(|error| engine.failure("list images", error))?;
+    for image in &images {
+        let removed = engine.client.remove_image(&image.id, None::<RemoveImageOptions>, None).await;
+        removed.map_err(|error| engine.failure("remove the image", error))?;
+    }
+    Ok(!images.is_empty())
 }
 
 pub(super) async fn image(engine: &Engine, saved: &Container) -> Result<ImageInspect> {

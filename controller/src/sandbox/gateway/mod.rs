@@ -1,6 +1,7 @@
 //! The host's side of a sandbox's one way out. The sandbox has no route: its daemon only hands over the connections that
 //! programs make to its loopback, and all HTTP is read here.
 
+mod grant;
 mod message;
 mod proxy;
 mod route;
@@ -20,12 +21,13 @@ use sandboxd_proto::{
     Failure, Reason, Result,
     daemon::{ListenRequest, ListenResponse, carry_request::Step},
 };
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
+use self::grant::{Grant, listed_hosts, transport};
 use super::{Daemon, Host};
 use crate::{
-    config::{HostPattern, NetworkSettings},
+    config::NetworkSettings,
     lock,
     net::Net,
     secrets::Redactor,
@@ -41,9 +43,10 @@ const ANSWER: Duration = Duration::from_secs(30);
 pub(crate) struct Gateway {
     ledger: Ledger,
     host: Arc<Host>,
-    /// `allow` is in `allowed`, where it can change.
-    settings: NetworkSettings,
-    pub(super) allowed: Mutex<Vec<HostPattern>>,
+    /// Each request is judged by the current settings, and each open connection watches them.
+    settings: watch::Sender<Arc<NetworkSettings>>,
+    /// While this is true, no connection lasts.
+    suspended: watch::Receiver<bool>,
     net: Mutex<Option<Arc<Net>>>,
     /// What was refused of late, in words for the model, and when.
     refused: Mutex<VecDeque<(Instant, String)>>,
@@ -54,17 +57,36 @@ pub(crate) struct Gateway {
 }
 
 impl Gateway {
-    pub(super) fn new(ledger: Ledger, host: Arc<Host>, settings: NetworkSettings) -> Self {
-        let (allowed, room) = (Mutex::new(settings.allow.clone()), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    pub(super) fn new(
+        ledger: Ledger,
+        host: Arc<Host>,
+        settings: NetworkSettings,
+        suspended: watch::Receiver<bool>,
+    ) -> Self {
+        let settings = watch::Sender::new(Arc::new(settings));
+        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         let (net, refused, listening, closed) = Default::default();
-        Self { ledger, host, settings, allowed, net, refused, room, listening, closed }
+        Self { ledger, host, settings, suspended, net, refused, room, listening, closed }
+    }
+
+    fn settings(&self) -> Arc<NetworkSettings> {
+        self.settings.borrow().clone()
+    }
+
+    /// Closes the connections that `settings` do not allow. The daemon's variables follow at the next [`Self::listen`].
+    pub(super) fn set_settings(&self, settings: NetworkSettings) {
+        let mut net = lock(&self.net);
+        if transport(&settings) != transport(&self.settings()) {
+            *net = None;
+        }
+        self.settings.send_replace(Arc::new(settings));
     }
 
     /// The way to the network for this sandbox, and for the host's tools that work for it.
     pub(crate) fn net(&self) -> Result<Arc<Net>> {
         let mut net = lock(&self.net);
         let made = net.take().map_or_else(
-            || Net::new(&self.settings, self.ledger.secrets.clone(), &self.host.scratch).map(Arc::new),
+            || Net::new(&self.settings(), self.ledger.secrets.clone(), &self.host.scratch).map(Arc::new),
             Ok,
         )?;
         Ok(net.insert(made).clone())
@@ -72,23 +94,27 @@ impl Gateway {
 
     /// Whether the sandbox has any way out.
     pub(super) fn is_open(&self) -> bool {
-        self.has_proxy() || !self.settings.routes.is_empty()
+        self.has_proxy() || !self.settings().routes.is_empty()
     }
 
     pub(super) fn has_proxy(&self) -> bool {
-        !self.hosts().is_empty()
+        listed_hosts(&self.settings()).next().is_some()
     }
 
     pub(crate) fn refused_since(&self, start: Instant) -> Vec<String> {
         lock(&self.refused).iter().filter(|(when, _)| *when >= start).map(|(_, words)| words.clone()).collect()
     }
 
-    /// Has the daemon listen, and serves what comes. Commands that start after this have the variables.
+    /// Listens, if the sandbox has any way out.
     pub(super) async fn open(self: &Arc<Self>, daemon: &Daemon) -> Result<()> {
-        if !self.is_open() {
-            return Ok(());
-        }
-        let hosts = self.hosts();
+        if self.is_open() { self.listen(daemon).await } else { Ok(()) }
+    }
+
+    /// Has the daemon listen, and serves what comes. Commands that start after this have the variables of the current
+    /// settings, and no others.
+    pub(super) async fn listen(self: &Arc<Self>, daemon: &Daemon) -> Result<()> {
+        let settings = self.settings();
+        let hosts = Vec::from_iter(listed_hosts(&settings));
         // Loopback is the sandbox's own, unless the operator has opened the host's under that name.
         let direct = ["127.0.0.1", "localhost", "::1"]
             .into_iter()
@@ -96,7 +122,7 @@ impl Gateway {
         let request = ListenRequest {
             proxy: !hosts.is_empty(),
             direct: direct.map(str::to_owned).collect(),
-            routes: self.settings.routes.iter().map(|(name, route)| route.variable(name)).collect(),
+            routes: settings.routes.iter().map(|(name, route)| route.variable(name)).collect(),
             // If the file is gone, each connection says so, and the sandbox must still start.
             certificates: self.net().map(|net| net.certificates().to_owned()).unwrap_or_default(),
         };
@@ -120,16 +146,21 @@ impl Gateway {
 
     /// For the answer to a request that carried these secrets, and perhaps the upstream proxy's.
     fn redactor_for<'a>(&'a self, sent: impl IntoIterator<Item = &'a str>) -> Result<Arc<Redactor>> {
-        let password = self.settings.upstream_proxy_auth.iter().map(|name| name.secret.as_str());
-        self.ledger.secrets.redactor_of(sent.into_iter().chain(password).map(str::to_owned).collect())
+        let settings = self.settings();
+        let password = settings.upstream_proxy_auth.iter().map(|name| name.secret.clone());
+        self.ledger.secrets.redactor_of(sent.into_iter().map(str::to_owned).chain(password).collect())
     }
 
     fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
-        tokio::spawn(self.closed.clone().run_until_cancelled_owned(work));
-    }
-
-    fn hosts(&self) -> Vec<HostPattern> {
-        [&lock(&self.allowed)[..], &self.settings.allow_private].concat()
+        let mut suspended = self.suspended.clone();
+        let until_suspended = async move {
+            tokio::select! {
+                biased;
+                _ = suspended.wait_for(|suspended| *suspended) => {}
+                () = work => {}
+            }
+        };
+        tokio::spawn(self.closed.clone().run_until_cancelled_owned(until_suspended));
     }
 
     async fn serve(self: Arc<Self>, daemon: Daemon, waiting: ListenResponse, place: OwnedSemaphorePermit) {
@@ -138,20 +169,32 @@ impl Gateway {
         else {
             return;
         };
-        let route = self.settings.routes.iter().find(|(name, route)| route.variable(name) == waiting.route);
+        // Subscribed before the first request, so that no change after its admission is missed.
+        let mut settings = self.settings.subscribe();
+        let latest_grant = Mutex::new(None::<Grant>);
         let answer = service_fn(|request| async {
-            let answered = match route {
-                Some((name, route)) => self.forward_route(name, route, request).await,
-                None => self.proxy(request).await,
+            let answered = match waiting.route.as_str() {
+                "" => self.proxy(request, &latest_grant).await,
+                variable => self.forward_route(variable, request, &latest_grant).await,
             };
             Ok::<_, Infallible>(answered.unwrap_or_else(|failure| self.refusal(failure)))
         });
+        let connection =
+            http1::Builder::new().max_buf_size(256 << 10).serve_connection(TokioIo::new(pipe), answer).with_upgrades();
+        let revoked = async {
+            while settings.changed().await.is_ok() {
+                let now = self.settings();
+                if lock(&latest_grant).as_ref().is_some_and(|grant| !grant.holds_under(&now)) {
+                    return;
+                }
+            }
+        };
         // However the connection ends, the program in the sandbox sees that, and the history has each request.
-        let _ = http1::Builder::new()
-            .max_buf_size(256 << 10)
-            .serve_connection(TokioIo::new(pipe), answer)
-            .with_upgrades()
-            .await;
+        tokio::select! {
+            biased;
+            () = revoked => {}
+            _ = connection => {}
+        }
     }
 
     fn refusal(&self, failure: Failure) -> Response<Body> {

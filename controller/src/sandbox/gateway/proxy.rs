@@ -1,5 +1,7 @@
 //! The HTTP and CONNECT proxy.
 
+use std::sync::Mutex;
+
 use http::{Method, Request, Response, header};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
@@ -8,32 +10,57 @@ use sandboxd_proto::{Reason, Result, pipe};
 
 use super::{
     Gateway, Record,
+    grant::{Destination, Grant, listed_hosts},
     message::{end_to_end, is_trace, masked},
 };
 use crate::{
-    config::HostPattern,
+    config::{HostPattern, NetworkSettings},
+    lock,
     net::{self, Encoding, Guard},
 };
 
 impl Gateway {
-    pub(super) async fn proxy(&self, request: Request<Incoming>) -> Result<Response<Body>> {
-        let (uri, guard) = (request.uri(), Guard::new("network.allow_private", &self.settings.allow_private));
+    /// Sets `latest_grant` to what lets this request out.
+    pub(super) async fn proxy(
+        &self,
+        request: Request<Incoming>,
+        latest_grant: &Mutex<Option<Grant>>,
+    ) -> Result<Response<Body>> {
+        let settings = self.settings();
+        let (uri, guard) = (request.uri(), Guard::new("network.allow_private", &settings.allow_private));
+        let grant_for = |host: &str, port| Grant {
+            settings: settings.clone(),
+            destination: Destination::Host { name: host.into(), port },
+        };
         let wrong =
             || Reason::InvalidInput.because("this is a proxy, and takes CONNECT HOST:PORT or a whole http:// address");
         if request.method() != Method::CONNECT {
             let url = Url::parse(&uri.to_string()).map_err(|_| wrong())?;
             let (host, port) = net::endpoint(&url)?;
-            let mut record = self.admit(&format!("{} ", request.method()), &host, port)?;
+            let mut record = self.admit(&settings, &format!("{} ", request.method()), &host, port)?;
+            *lock(latest_grant) = Some(grant_for(&host, port));
             let response = record.checked(self.pass_on(url, request, &guard).await)?;
             record.done(response.status().as_str());
             return Ok(response);
         }
         let (host, port) = uri.host().and_then(HostPattern::spelling).zip(uri.port_u16()).ok_or_else(wrong)?;
-        let mut record = self.admit("", &host, port)?;
+        let mut record = self.admit(&settings, "", &host, port)?;
+        let grant = grant_for(&host, port);
+        *lock(latest_grant) = Some(grant.clone());
         let mut server = record.checked(async { self.net()?.connect(&host, port, &guard).await }.await)?;
+        let mut later_settings = self.settings.subscribe();
         self.spawn(async move {
             let Ok(program) = hyper::upgrade::on(request).await else { return };
-            record.done(&match pipe::join(TokioIo::new(program), &mut server).await {
+            let joined = tokio::select! {
+                biased;
+                _ = later_settings.wait_for(|now| !grant.holds_under(now)) => None,
+                joined = pipe::join(TokioIo::new(program), &mut server) => Some(joined),
+            };
+            let Some(joined) = joined else {
+                let _ = server.set_zero_linger();
+                return record.done("closed: no longer allowed");
+            };
+            record.done(&match joined {
                 Ok((sent, received)) => format!("{sent} bytes out, {received} in"),
                 Err(error) => {
                     let _ = server.set_zero_linger();
@@ -50,7 +77,7 @@ impl Gateway {
             return Err(Reason::Denied.because("the proxy does not take TRACE"));
         }
         // An upstream proxy may repeat the request, with its own password, in an error page.
-        let (mut headers, has_password) = (end_to_end(parts.headers), self.settings.upstream_proxy_auth.is_some());
+        let (mut headers, has_password) = (end_to_end(parts.headers), self.settings().upstream_proxy_auth.is_some());
         if has_password {
             headers.remove(header::ACCEPT_ENCODING);
         }
@@ -65,16 +92,17 @@ impl Gateway {
     }
 
     /// A host that is not listed is not even looked up: the lookup itself could carry data out.
-    fn admit(&self, method: &str, host: &str, port: u16) -> Result<Record> {
-        let rule =
-            self.hosts().iter().find(|pattern| pattern.admits(host, port)).map(|pattern| format!("network {pattern}"));
+    fn admit(&self, settings: &NetworkSettings, method: &str, host: &str, port: u16) -> Result<Record> {
+        let rule = listed_hosts(settings)
+            .find(|pattern| pattern.admits(host, port))
+            .map(|pattern| format!("network {pattern}"));
         let (listed, mut record) = (rule.is_some(), self.record("connect", &format!("{method}{host}:{port}"), rule)?);
         let named =
             HostPattern { host: host.into(), below: false, port: Some(port).filter(|port| ![80, 443].contains(port)) };
         let hint =
             format!("the operator can allow it with `sandboxctl update {} --allow-host {named}`", self.ledger.sandbox);
         let unlisted = || {
-            Guard::new("network.allow_private", &self.settings.allow_private).check_name(host, port)?;
+            Guard::new("network.allow_private", &settings.allow_private).check_name(host, port)?;
             Err(Reason::Denied.because(format!("{named} is not an allowed host")).hint(hint))
         };
         record.checked(if listed { Ok(()) } else { unlisted() }).map(|()| record)

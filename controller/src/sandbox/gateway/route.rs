@@ -1,6 +1,8 @@
 //! Credential routes: a plain request from the sandbox goes to one origin with the operator's secret, and its answer
 //! comes back with no secret in it.
 
+use std::sync::Mutex;
+
 use http::{HeaderName, HeaderValue, Method, Request, Response, header};
 use hyper::body::Incoming;
 use reqwest::{Body, Url};
@@ -9,10 +11,12 @@ use secrecy::ExposeSecret;
 
 use super::{
     Gateway,
+    grant::{Destination, Grant},
     message::{end_to_end, is_trace, masked},
 };
 use crate::{
     config::{HeaderSetting, Route},
+    lock,
     net::{self, Encoding, Guard},
 };
 
@@ -20,12 +24,18 @@ use crate::{
 const WITHHELD: [HeaderName; 4] = [header::ACCEPT_CHARSET, header::ACCEPT_ENCODING, header::IF_RANGE, header::RANGE];
 
 impl Gateway {
+    /// Serves a request to the route whose address is in `variable`, and sets `latest_grant` to that route.
     pub(super) async fn forward_route(
         &self,
-        name: &str,
-        route: &Route,
+        variable: &str,
         request: Request<Incoming>,
+        latest_grant: &Mutex<Option<Grant>>,
     ) -> Result<Response<Body>> {
+        let settings = self.settings();
+        let Some((name, route)) = settings.routes.iter().find(|(name, route)| route.variable(name) == variable) else {
+            return Err(Reason::Denied.because("the profile no longer has this route"));
+        };
+        *lock(latest_grant) = Some(Grant { settings: settings.clone(), destination: Destination::Route(name.clone()) });
         let summary = format!("{name}: {} {}", request.method(), request.uri().path());
         let mut record = self.record("route", &summary, Some(format!("route {name}")))?;
         let response = record.checked(self.exchange(route, request).await)?;

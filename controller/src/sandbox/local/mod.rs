@@ -21,6 +21,7 @@ use sandboxd_proto::{Failure, Reason, Result, daemon::ProtectPlan};
 pub(super) use self::plan::would_hide_system_files;
 use self::process::DaemonProcess;
 pub(crate) use self::process::{apparmor_advice, restricted_by_apparmor};
+pub(super) use self::toolchains::{Toolchains, is_toolchain_part, toolchain_program};
 use super::{
     Backend, Daemon, Host, Sandbox, Spec,
     facts::Observed,
@@ -49,12 +50,9 @@ pub(super) async fn settle(wanted: &Wanted, mut spec: Spec, id: &str, host: &Hos
     mounted::placement::use_own_path(wanted, &mut spec, |_| true);
     let mut shares = Vec::new();
     for given in &wanted.settings.host_paths {
-        let path = match (given.strip_prefix("~"), std::env::home_dir()) {
-            (Ok(inside), Some(home)) => home.join(inside),
-            _ => given.clone(),
-        };
+        let path = expand_home(given);
         let source = shared::shareable(&path, host).map_err(|failure| wanted.blame("host_paths", failure))?;
-        if spec.workspace.starts_with(&path) {
+        if spec.workspace_alias.as_ref().unwrap_or(&spec.workspace).starts_with(&path) {
             return Err(wanted.refuse(
                 "host_paths",
                 format!("{} would cover the workspace", path.display()),
@@ -63,26 +61,23 @@ pub(super) async fn settle(wanted: &Wanted, mut spec: Spec, id: &str, host: &Hos
         }
         shares.push(Share { source, path });
     }
-    let mut tools = toolchains::Found::default();
-    for toolchain in &wanted.settings.toolchains {
-        tools.add(*toolchain, &wanted.host_env, host).await.map_err(|failure| wanted.blame("toolchains", failure))?;
-    }
-    if let Some(mount) = &spec.mount {
-        for interpreter in venv::interpreter_paths(&mount.path) {
-            tools.add_installation(interpreter, host)?;
+    let toolchains = Toolchains::resolve(wanted, spec.mount.as_ref(), &mut spec.env, host).await?;
+    for share in &toolchains.shares {
+        if !shares.contains(share) {
+            shares.push(share.clone());
         }
     }
-    // The project may lie in an installation's folder, or hold a toolchain itself. Its own mount must stay in view.
-    tools.shares.retain(|share| spec.mount.is_none() || !overlaps(&share.path, &spec.workspace));
-    shares.append(&mut tools.shares);
-    spec.env = tools.environment().into_iter().chain(spec.env).collect();
     spec.pids = spec.pids.or(Some(DEFAULT_PIDS));
-    spec.backend = Backend::Local(Local { host_user: host_user(spec.mount.as_ref(), id)?, shares });
+    spec.backend =
+        Backend::Local(Local { host_user: host_user(spec.mount.as_ref(), id)?, shares, toolchains: Some(toolchains) });
     Ok(spec)
 }
 
-fn overlaps(one: &Path, other: &Path) -> bool {
-    one.starts_with(other) || other.starts_with(one)
+pub(super) fn expand_home(path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(inside), Some(home)) => home.join(inside),
+        _ => path.to_owned(),
+    }
 }
 
 /// Never root. With a mounted folder it is the folder's owner, unless that is root, whose files are then ID-mapped.

@@ -14,7 +14,7 @@ use sandboxd_proto::{
 use super::cgroup::Cgroup;
 use crate::sandbox::{
     Sandbox,
-    spec::{HOME, Local, Owner, RUN},
+    spec::{HOME, Local, Owner, RUN, Share},
     wanted::DEFAULT_PIDS,
 };
 
@@ -87,6 +87,12 @@ pub(super) fn jail(sandbox: &Sandbox, local: &Local, cgroups: &[Cgroup]) -> Resu
     nodes.push(bind(sandbox.folder.join("tmp"), "/tmp", true, None));
     nodes.push(node("/var/tmp", Kind::Link("/tmp".into())));
     nodes.push(bind(sandbox.folder.join("home"), HOME, true, None));
+    // A shared folder may hold the mounted one, which must then lie on top of it.
+    let (outer_shares, other_shares): (Vec<_>, Vec<_>) =
+        local.shares.iter().partition(|share| spec.workspace.starts_with(&share.path));
+    for share in outer_shares {
+        nodes.push(bind_share(share)?);
+    }
     match &spec.mount {
         None => nodes.push(bind(sandbox.folder.join("workspace"), &spec.workspace, true, None)),
         Some(mount) => {
@@ -96,14 +102,8 @@ pub(super) fn jail(sandbox: &Sandbox, local: &Local, cgroups: &[Cgroup]) -> Resu
         }
     }
     nodes.extend(spec.workspace_alias.iter().map(|alias| node(alias, Kind::Link(text(&spec.workspace)))));
-    for share in &local.shares {
-        // Another sandbox may share a folder above it, and have put a link in its place.
-        if fs::canonicalize(&share.source).ok().as_ref() != Some(&share.source) {
-            return Err(Reason::Setup
-                .because(format!("{} has been moved or deleted", share.source.display()))
-                .hint("put it back"));
-        }
-        nodes.push(bind(&share.source, &share.path, false, None));
+    for share in other_shares {
+        nodes.push(bind_share(share)?);
     }
     nodes.extend(cgroups.iter().map(|cgroup| bind(&cgroup.folder, &cgroup.shown_at, false, None)));
     let defaults =
@@ -120,6 +120,16 @@ pub(super) fn jail(sandbox: &Sandbox, local: &Local, cgroups: &[Cgroup]) -> Resu
         forbid_setuid_files: spec.mount.is_some(),
         shared_memory: spec.shared_memory(),
     })
+}
+
+fn bind_share(share: &Share) -> Result<Node> {
+    // Another sandbox may share a folder above it, and have put a link in its place.
+    if fs::canonicalize(&share.source).ok().as_ref() != Some(&share.source) {
+        return Err(Reason::Setup
+            .because(format!("{} has been moved or deleted", share.source.display()))
+            .hint("put it back"));
+    }
+    Ok(bind(&share.source, &share.path, false, None))
 }
 
 fn host_programs() -> Vec<Node> {

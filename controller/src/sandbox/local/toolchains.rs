@@ -1,7 +1,7 @@
 //! Finds the user's own Rust, Python and Node, and the parts of them that hold no credentials.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     env, fs,
     path::{Path, PathBuf},
     process::Stdio,
@@ -9,13 +9,15 @@ use std::{
 };
 
 use sandboxd_proto::{Reason, Result};
+use serde::{Deserialize, Serialize};
 
-use super::plan;
+use super::{plan, venv};
 use crate::{
     config::Toolchain,
     sandbox::{
-        Host, shared,
-        spec::{HOME, Share},
+        Backend, Host, shared,
+        spec::{HOME, Mount, Share},
+        wanted::Wanted,
     },
 };
 
@@ -24,20 +26,90 @@ const PARTS: [&str; 8] = ["bin", "include", "lib", "lib64", "libexec", "pyvenv.c
 
 type Variables = BTreeMap<String, String>;
 
-#[derive(Default)]
-pub(super) struct Found {
+/// The installations that a sandbox is shown. They are stored with it, so that a snapshot can bring the same ones.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub(crate) struct Toolchains {
+    /// The [`toolchain_program`] of each.
+    programs: BTreeSet<String>,
     pub shares: Vec<Share>,
     folders: Vec<PathBuf>,
     variables: Variables,
 }
 
-impl Found {
+impl Toolchains {
+    /// Takes those of the snapshot, if there is one, and finds the profile's others on the caller's PATH. It adds the Python
+    /// behind each virtual environment of a mounted folder.
+    ///
+    /// Their variables are added to `env`, unless the profile or an option has set them.
+    pub(super) async fn resolve(
+        wanted: &Wanted,
+        mount: Option<&Mount>,
+        env: &mut Variables,
+        host: &Host,
+    ) -> Result<Self> {
+        let mut toolchains = Self::default();
+        if let Some(saved) = Self::of_snapshot(wanted) {
+            // These came with the snapshot's variables, and are worked out afresh below.
+            for (name, value) in saved.environment() {
+                if env.get(&name) == Some(&value) && !wanted.settings.env.contains_key(&name) {
+                    env.remove(&name);
+                }
+            }
+            if saved.may_be_kept(wanted, host) {
+                toolchains = saved;
+            }
+        }
+        for toolchain in &wanted.settings.toolchains {
+            if toolchains.programs.insert(toolchain_program(*toolchain).into()) {
+                let added = toolchains.add(*toolchain, &wanted.host_env, host).await;
+                added.map_err(|failure| wanted.blame("toolchains", failure))?;
+            }
+        }
+        if let Some(mount) = mount {
+            for interpreter in venv::interpreter_paths(&mount.path) {
+                toolchains.add_installation(interpreter, host)?;
+            }
+            // A toolchain inside the project, such as its active virtual environment, is in view already and stays writable.
+            toolchains.shares.retain(|share| !share.path.starts_with(&mount.path));
+        }
+        for (name, value) in toolchains.environment() {
+            env.entry(name).or_insert(value);
+        }
+        Ok(toolchains)
+    }
+
+    fn of_snapshot(wanted: &Wanted) -> Option<Self> {
+        let snapshot = wanted.from.as_ref()?;
+        let Backend::Local(local) = &snapshot.backend else { return None };
+        if local.toolchains.is_some() || wanted.settings.toolchains.is_empty() {
+            return local.toolchains.clone();
+        }
+        // The snapshot does not say which of its shares are toolchains, so they are told by their names.
+        let own_folders = snapshot.env.get("PATH").and_then(|path| path.strip_suffix(&format!(":{}", plan::PATH)));
+        let rust_variables =
+            snapshot.env.iter().filter(|(name, _)| ["CARGO_HOME", "RUSTUP_HOME"].contains(&name.as_str()));
+        Some(Self {
+            programs: programs_of_profile(wanted),
+            shares: local.shares.iter().filter(|share| is_toolchain_part(&share.path)).cloned().collect(),
+            folders: own_folders.into_iter().flat_map(env::split_paths).collect(),
+            variables: rust_variables.map(|(name, value)| (name.clone(), value.clone())).collect(),
+        })
+    }
+
+    /// A toolchain is part of the host, so only the host's owner keeps one that the profile does not grant.
+    fn may_be_kept(&self, wanted: &Wanted, host: &Host) -> bool {
+        let is_granted = wanted.who.owns_host || self.programs.is_subset(&programs_of_profile(wanted));
+        let is_installed = |share: &Share| shared::shareable(&share.source, host).is_ok_and(|now| now == share.source);
+        is_granted && self.shares.iter().all(is_installed)
+    }
+
     /// `caller` holds the PATH and HOME of whoever asked for the sandbox.
-    pub(super) async fn add(&mut self, toolchain: Toolchain, caller: &Variables, host: &Host) -> Result<()> {
-        let (name, own_path): (_, &[&str]) = match toolchain {
-            Toolchain::Rust => ("rustc", &[]),
-            Toolchain::Python => ("python3", &["-I", "-c", "import sys; print(sys.executable)"]),
-            Toolchain::Node => ("node", &["-p", "process.execPath"]),
+    async fn add(&mut self, toolchain: Toolchain, caller: &Variables, host: &Host) -> Result<()> {
+        let name = toolchain_program(toolchain);
+        let own_path: &[&str] = match toolchain {
+            Toolchain::Rust => &[],
+            Toolchain::Python => &["-I", "-c", "import sys; print(sys.executable)"],
+            Toolchain::Node => &["-p", "process.execPath"],
         };
         let folders = caller.get("PATH").into_iter().flat_map(env::split_paths).filter(|folder| folder.is_absolute());
         let mut program = folders.map(|folder| folder.join(name)).find(|file| file.is_file()).ok_or_else(|| {
@@ -69,7 +141,7 @@ impl Found {
     }
 
     /// Shares the installation that a program belongs to, or only the program if it belongs to none.
-    pub(super) fn add_installation(&mut self, program: PathBuf, host: &Host) -> Result<()> {
+    fn add_installation(&mut self, program: PathBuf, host: &Host) -> Result<()> {
         match program.parent() {
             Some(bin) if bin.ends_with("bin") && !is_personal(bin, host) => {
                 PARTS.iter().try_for_each(|part| self.share(bin.with_file_name(part), host))
@@ -86,13 +158,34 @@ impl Found {
         Ok(())
     }
 
-    pub(super) fn environment(mut self) -> Variables {
+    fn environment(&self) -> Variables {
+        let mut variables = self.variables.clone();
         if !self.folders.is_empty() {
             let folders: Vec<_> = self.folders.iter().map(|folder| folder.to_string_lossy()).collect();
-            self.variables.insert("PATH".into(), format!("{}:{}", folders.join(":"), plan::PATH));
+            variables.insert("PATH".into(), format!("{}:{}", folders.join(":"), plan::PATH));
         }
-        self.variables
+        variables
     }
+}
+
+/// The program by which a toolchain is found.
+pub(in crate::sandbox) fn toolchain_program(toolchain: Toolchain) -> &'static str {
+    match toolchain {
+        Toolchain::Rust => "rustc",
+        Toolchain::Python => "python3",
+        Toolchain::Node => "node",
+    }
+}
+
+fn programs_of_profile(wanted: &Wanted) -> BTreeSet<String> {
+    wanted.settings.toolchains.iter().map(|toolchain| toolchain_program(*toolchain).to_owned()).collect()
+}
+
+/// Whether a shared path has a name that a toolchain's would have.
+pub(in crate::sandbox) fn is_toolchain_part(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let is_program = ["rustc", "python3", "node"].iter().any(|program| name.starts_with(program)) && path.is_file();
+    is_program || name.ends_with("rustup") || PARTS.iter().any(|part| path.ends_with(part))
 }
 
 /// `~/bin` and `~/.local/bin` belong to no installation, and nor does what lies beside them.

@@ -80,16 +80,20 @@ class Client:
         allow_hosts: Sequence[str] = (),
         repo: str | None = None,
         mount: File | None = None,
+        share: Sequence[str] = (),
         on_progress: Callable[[Progress], None] | None = None,
     ) -> Sandbox:
-        """Starts a sandbox. It is deleted `lease` seconds after this process ends, unless that is None.
+        """Starts a sandbox. Unless `lease` is None, it stops that long after this process ends, and is deleted a day later.
 
-        `memory` is in bytes. `mode`, `user`, `allow_hosts`, `repo` and `mount` take an operator.
+        `memory` is in bytes. `mode`, `user`, `allow_hosts`, `repo` and `mount` take an operator. `share` names
+        the credential and settings files of the mounted folder that the sandbox may read and change.
         """
         if mount and not self._api.target.is_local:
             raise errors.InvalidInput("a remote controller does not see this machine's folders", "use upload")
         if isinstance(allow_hosts, str):
             raise TypeError("allow_hosts is a list of hosts, not one string")
+        if isinstance(share, str):
+            raise TypeError("share is a list of paths, not one string")
         if isinstance(memory, str):
             raise TypeError("memory is a number of bytes, such as 4 << 30")
         if not all(isinstance(text, str) for pairs in (labels, env) for pair in (pairs or {}).items() for text in pair):
@@ -114,6 +118,7 @@ class Client:
             allow_hosts=allow_hosts,
             repo=repo,
             mount=os.path.abspath(mount) if mount else None,
+            share=share,
             host_env=self._api.target.host_env(),
         )
         ready = None

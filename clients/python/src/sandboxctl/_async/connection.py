@@ -58,14 +58,39 @@ class Connection:
     async def once(self, method: Any, request: Any) -> Any:
         """For a call that must not be made twice."""
         await self.ready()
+        # The request may be a stream, which cannot be sent again after a refusal.
+        if overdue := self.leases.overdue():
+            await self.renew(overdue)
         return await self.attempt(method, request)
+
+    async def renew(self, sandboxes: list[str]) -> sandbox_pb2.RenewResponse:
+        request = sandbox_pb2.RenewRequest(sandboxes=sandboxes)
+        sent_at = time.time()
+        reply: sandbox_pb2.RenewResponse = await self.ask(self.sandboxes.Renew, request)
+        self.leases.record(request, reply, sent_at)
+        return reply
+
+    async def revive(self, sandbox: str) -> None:
+        """Renews one lease, and raises if the sandbox is gone or stays stopped."""
+        reply = await self.renew([sandbox])
+        if reply.missing:
+            hint = "one is deleted when its TTL ends, or a day after its lease does"
+            raise errors.NotFound(f"there is no sandbox {sandbox}", hint)
+        if reply.refused:
+            raise errors.LeaseEnded(reply.refused[sandbox], "remove another sandbox, or raise `max_sandboxes`")
 
     async def attempt(self, method: Any, request: Any) -> Any:
         """Waits for no controller."""
-        try:
-            return await method(request, metadata=self.target.metadata())
-        except grpc.RpcError as error:
-            raise await self._failure(error) from None
+        may_revive = True
+        while True:
+            try:
+                return await method(request, metadata=self.target.metadata())
+            except grpc.RpcError as error:
+                failure = await self._failure(error)
+                if not (may_revive and self._is_own_ended_lease(failure, request)):
+                    raise failure from None
+            await self.revive(request.sandbox)
+            may_revive = False
 
     async def ask(self, method: Any, request: Any) -> Any:
         """For a call that is safe to repeat."""
@@ -86,6 +111,7 @@ class Connection:
         One that only `reads` is sent anew until it is first answered.
         """
         give_up = None
+        may_revive = True
         if not again and not reads:
             await self.ready()
         while True:
@@ -93,17 +119,26 @@ class Connection:
             try:
                 async for reply in call:
                     give_up, reads = None, False
+                    may_revive = again
                     yield reply
                 if warning := dict(iter(await call.initial_metadata() or ())).get("sandboxctl-warning"):
                     warnings.warn(warning, stacklevel=2)
                 return
             except grpc.RpcError as error:
                 failure, give_up = await self._failure(error), give_up or time.monotonic() + PATIENCE
+                if may_revive and self._is_own_ended_lease(failure, request):
+                    await self.revive(request.sandbox)
+                    may_revive = False
+                    continue
                 if not ((again or reads) and isinstance(failure, errors.Disconnected) and time.monotonic() < give_up):
                     raise failure from None
             finally:
                 call.cancel()
             await io.sleep(0.2)
+
+    def _is_own_ended_lease(self, failure: errors.SandboxError, request: Any) -> bool:
+        """Whether a request was refused only because this client was late to renew a lease that it holds."""
+        return isinstance(failure, errors.LeaseEnded) and self.leases.holds(getattr(request, "sandbox", ""))
 
     async def _failure(self, error: grpc.RpcError) -> errors.SandboxError:
         failure = errors.of_rpc(error)

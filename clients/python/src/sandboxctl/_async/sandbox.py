@@ -21,6 +21,7 @@ from ..results import (
     Exit,
     Info,
     Output,
+    Reloaded,
     Snapshot,
     ToolResult,
     exit_of,
@@ -268,6 +269,20 @@ class Sandbox(Files):
         for fork in forks:
             self._api.leases.hold(fork)
         return [Sandbox(self._api, fork, is_own=True) for fork in forks]
+
+    async def reload(self) -> Reloaded:
+        """Applies its profile as it is now, and warns of settings that need a new sandbox. It takes an operator."""
+        request = sandbox_pb2.UpdateRequest(sandbox=self.id, reload=True)
+        reloaded: Reloaded = (await self._api.ask(self._api.sandboxes.Update, request)).reloaded
+        if reloaded.needs_new_sandbox:
+            settings = ", ".join(reloaded.needs_new_sandbox)
+            warnings.warn(f"not applied, because they need a new sandbox: {settings}", stacklevel=2)
+        return reloaded
+
+    async def renew(self) -> None:
+        """Revives it if its lease has ended. This client then keeps the lease renewed."""
+        await self._api.revive(self.id)
+        self._api.leases.hold(await self.info())
 
     async def keep(self, *, ttl: float | None = None) -> None:
         """Ends its lease, so that it outlasts this process and `with`."""
