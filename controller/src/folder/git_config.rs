@@ -53,8 +53,10 @@ const LOCAL_SETTINGS: &Keys = &[
 ];
 
 /// The last part of each key whose value is a command that git runs by itself.
-const COMMAND_KEYS: [&str; 12] = [
+const COMMAND_KEYS: [&str; 15] = [
+    "askpass",
     "clean",
+    "cmd",
     "command",
     "driver",
     "editor",
@@ -63,6 +65,7 @@ const COMMAND_KEYS: [&str; 12] = [
     "helper",
     "pager",
     "process",
+    "program",
     "smudge",
     "sshcommand",
     "textconv",

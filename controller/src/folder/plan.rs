@@ -15,7 +15,7 @@ use super::{
     Found, Kind, Root,
     git_config::{self, Reference},
     repository,
-    root::Route,
+    root::ResolvedPath,
 };
 
 /// How far below a hooks or settings folder a symbolic link is looked for.
@@ -62,26 +62,36 @@ pub(crate) struct Plan {
     pub withheld: BTreeMap<PathBuf, Cover>,
     /// The top folders of submodules and nested repositories.
     pub work_trees: BTreeSet<PathBuf>,
+    /// The withheld files that are credentials, each with the symbolic links that give it a credential's name.
+    pub credentials: BTreeMap<PathBuf, Vec<PathBuf>>,
+    /// The files with a credential's name that are shared because git tracks them.
+    pub tracked_credentials: BTreeSet<PathBuf>,
 }
 
 impl Plan {
     /// `shared` lists what the operator has shared by name.
     pub(crate) fn new(root: &Root, found: &[Found], shared: &[PathBuf]) -> Self {
-        let mut planner = Planner { root, plan: Self::default(), configs_read: HashSet::new() };
-        for path in untracked_credentials(root, found, shared) {
-            planner.plan.withheld.insert(path, Cover::Hidden);
-        }
+        let mut planner = Planner::new(root, shared);
         for item in found {
             if item.kind == Kind::DotGit || !is_shared(&item.path, shared) {
                 planner.add(item);
             }
         }
+        planner.add_nested_settings(Path::new(""));
         if let Some(enclosing) = root.path.parent().and_then(repository::enclosing_tree) {
             planner.add_repository(enclosing);
         }
         planner.add_user_files();
         planner.plan.settings.retain(|path| !is_shared(path, shared));
         planner.plan
+    }
+
+    /// Stops withholding a credential file.
+    pub(crate) fn release(&mut self, path: &Path) {
+        self.withheld.remove(path);
+        for link in self.credentials.remove(path).into_iter().flatten() {
+            self.settings.remove(&link);
+        }
     }
 
     /// The plan in the form that `Rules` are made from.
@@ -109,21 +119,11 @@ pub(crate) fn path_bytes(path: impl AsRef<Path>) -> Bytes {
 
 /// The credential files that git does not track, and that the operator has not shared.
 pub(crate) fn untracked_credentials(root: &Root, found: &[Found], shared: &[PathBuf]) -> BTreeSet<PathBuf> {
-    let mut tracked_by_tree = HashMap::new();
-    let mut credentials = BTreeSet::new();
+    let mut planner = Planner::new(root, shared);
     for item in found.iter().filter(|item| item.kind == Kind::Credential && !is_shared(&item.path, shared)) {
-        // For a symbolic link, the secret is in its target. A target outside the folder is out of the sandbox's reach.
-        let file = Route::of(&root.path.join(&item.path)).end;
-        let Some(path) = root.relative(&file).filter(|path| !is_shared(path, shared)) else { continue };
-        let is_tracked = file.parent().and_then(repository::enclosing_tree).is_some_and(|tree| {
-            let read_index = || HashSet::<PathBuf>::from_iter(repository::tracked(tree));
-            tracked_by_tree.entry(tree.to_owned()).or_insert_with(read_index).contains(&file)
-        });
-        if !is_tracked && may_hold_secret(root, &path) {
-            credentials.insert(path);
-        }
+        planner.add_credential(&root.path.join(&item.path));
     }
-    credentials
+    planner.plan.credentials.into_keys().collect()
 }
 
 fn is_shared(path: &Path, shared: &[PathBuf]) -> bool {
@@ -150,28 +150,69 @@ enum Class {
 
 struct Planner<'a> {
     root: &'a Root,
+    shared: &'a [PathBuf],
     plan: Plan,
     /// Each configuration file that has been read, with the working tree that it was read for.
     configs_read: HashSet<(PathBuf, PathBuf)>,
+    /// The absolute paths in the index of each working tree that has been looked at.
+    tracked: HashMap<PathBuf, HashSet<PathBuf>>,
 }
 
-impl Planner<'_> {
+impl<'a> Planner<'a> {
+    fn new(root: &'a Root, shared: &'a [PathBuf]) -> Self {
+        Self { root, shared, plan: Plan::default(), configs_read: HashSet::new(), tracked: HashMap::new() }
+    }
+
     fn add(&mut self, item: &Found) {
         let absolute = self.root.path.join(&item.path);
         match item.kind {
-            Kind::Credential => {}
+            Kind::Credential => {
+                self.add_credential(&absolute);
+                if absolute.file_name().is_some_and(names::is_settings) {
+                    self.protect(&absolute, Class::Settings, 0);
+                }
+            }
             Kind::Settings => self.protect(&absolute, Class::Settings, LINK_DEPTH),
             Kind::DotGit => {
-                self.plan.work_trees.extend(item.path.parent().map(Path::to_owned));
+                let tree = item.path.parent().unwrap_or(&item.path);
+                self.plan.work_trees.insert(tree.to_owned());
+                self.add_nested_settings(tree);
                 self.add_repository(absolute.parent().unwrap_or(&absolute));
             }
             Kind::BareRepository => self.add_git_folder(&absolute, &absolute),
-            Kind::GitConfig => self.sanitize(&item.path, git_config::without_private_settings),
-            Kind::GitLog => self.sanitize(&item.path, git_config::without_url_passwords),
+            Kind::GitConfig => self.sanitize(&absolute, git_config::without_private_settings),
+            Kind::GitLog => self.sanitize(&absolute, git_config::without_url_passwords),
             Kind::Socket if !self.is_bound(&item.path) => {}
             Kind::Socket | Kind::Unlistable => {
                 self.plan.withheld.insert(item.path.clone(), Cover::Hidden);
             }
+        }
+    }
+
+    /// For a symbolic link, the secret is in its target. A target outside the folder is out of the sandbox's reach.
+    fn add_credential(&mut self, absolute: &Path) {
+        let resolved = ResolvedPath::of(absolute);
+        let Some(path) = self.root.relative(&resolved.end).filter(|path| !is_shared(path, self.shared)) else { return };
+        if self.is_tracked(&resolved.end) {
+            self.plan.tracked_credentials.insert(path);
+        } else if may_hold_secret(self.root, &path) {
+            // Without its link, the target would look like any other file at the next start.
+            let links: Vec<_> = resolved.links.iter().filter_map(|link| self.root.relative(link)).collect();
+            self.plan.settings.extend(links.iter().cloned());
+            self.plan.credentials.entry(path.clone()).or_default().extend(links);
+            self.plan.withheld.insert(path, Cover::Hidden);
+        }
+    }
+
+    fn is_tracked(&mut self, absolute: &Path) -> bool {
+        let Some(tree) = absolute.parent().and_then(repository::enclosing_tree) else { return false };
+        let read_index = || repository::tracked(tree).into_iter().collect();
+        self.tracked.entry(tree.to_owned()).or_insert_with(read_index).contains(absolute)
+    }
+
+    fn add_nested_settings(&mut self, tree: &Path) {
+        for path in names::NESTED_SETTINGS {
+            self.protect(&self.root.path.join(tree).join(path), Class::Settings, LINK_DEPTH);
         }
     }
 
@@ -194,17 +235,24 @@ impl Planner<'_> {
     /// Protects a configuration file, and the files that it makes git load or run in the working tree `tree`.
     fn add_config(&mut self, config: &Path, tree: &Path) {
         self.protect(config, Class::Git, 0);
-        let real_path = Route::of(config).end;
+        let real_path = ResolvedPath::of(config).end;
         if !self.configs_read.insert((real_path, tree.to_owned())) {
             return;
         }
         for reference in git_config::references(config) {
             match reference {
-                Reference::Include(path) => self.add_config(&config.with_file_name("").join(path), tree),
+                Reference::Include(path) => {
+                    let included = config.with_file_name("").join(path);
+                    self.add_config(&included, tree);
+                    let included = ResolvedPath::of(&included).end;
+                    if included.starts_with(&self.root.path) && !self.is_tracked(&included) {
+                        self.sanitize(&included, git_config::without_private_settings);
+                    }
+                }
                 Reference::HooksPath(path) => {
                     let folder = tree.join(path);
                     self.protect(&folder, Class::Git, LINK_DEPTH);
-                    if Route::of(&folder).end == self.root.path {
+                    if ResolvedPath::of(&folder).end == self.root.path {
                         for hook in HOOKS {
                             self.protect(&folder.join(hook), Class::Git, 0);
                         }
@@ -233,19 +281,21 @@ impl Planner<'_> {
 
     /// Protects a path, each link on the way to it, and the targets of the links up to `depth` folders below it.
     fn protect(&mut self, absolute: &Path, class: Class, depth: usize) {
-        let route = Route::of(absolute);
+        let resolved = ResolvedPath::of(absolute);
         let paths = match class {
             Class::Git => &mut self.plan.git,
             Class::Settings => &mut self.plan.settings,
         };
-        paths.extend(route.links.iter().filter_map(|link| self.root.relative(link)));
+        paths.extend(resolved.links.iter().filter_map(|link| self.root.relative(link)));
         // A link to the project itself must not make all of it read-only.
-        if self.root.path.starts_with(&route.end) || route.links.iter().any(|link| link.starts_with(&route.end)) {
+        if self.root.path.starts_with(&resolved.end)
+            || resolved.links.iter().any(|link| link.starts_with(&resolved.end))
+        {
             return;
         }
-        paths.extend(self.root.relative(&route.end));
+        paths.extend(self.root.relative(&resolved.end));
         if depth > 0 {
-            self.protect_link_targets(&route.end, class, depth);
+            self.protect_link_targets(&resolved.end, class, depth);
         }
     }
 
@@ -260,8 +310,8 @@ impl Planner<'_> {
     }
 
     /// `clean` returns the file without its credentials, if it has any.
-    fn sanitize(&mut self, path: &Path, clean: fn(&[u8]) -> Option<Vec<u8>>) {
-        let Some(path) = self.root.relative(&Route::of(&self.root.path.join(path)).end) else { return };
+    fn sanitize(&mut self, absolute: &Path, clean: fn(&[u8]) -> Option<Vec<u8>>) {
+        let Some(path) = self.root.relative(&ResolvedPath::of(absolute).end) else { return };
         let cover = match self.root.read(&path, MAX_GIT_FILE) {
             Ok(content) => clean(&content).map(Cover::Replaced),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Some(Cover::Hidden),

@@ -54,18 +54,18 @@ impl Root {
 }
 
 /// The way from a path to the file that it stands for.
-pub(super) struct Route {
+pub(super) struct ResolvedPath {
     /// Each symbolic link on the way.
     pub links: Vec<PathBuf>,
     /// Where the way ends. No file need be there.
     pub end: PathBuf,
 }
 
-impl Route {
+impl ResolvedPath {
     pub(super) fn of(absolute: &Path) -> Self {
-        let mut route = Self { links: Vec::new(), end: PathBuf::new() };
-        route.follow(absolute);
-        route
+        let mut resolved = Self { links: Vec::new(), end: PathBuf::new() };
+        resolved.follow(absolute);
+        resolved
     }
 
     fn follow(&mut self, path: &Path) {

@@ -15,9 +15,12 @@ use std::{
 };
 
 use rustix::fs::{FileType, OFlags, RawDir};
-use sandboxd_proto::host_files::{Rules, names};
+use sandboxd_proto::host_files::names;
 
-use super::{Root, watcher::Watcher};
+use super::{
+    Root,
+    watcher::{Changes, Watcher},
+};
 
 /// Installed packages bring test keys and editor settings of their own, which are neither the user's nor run by the host.
 const PACKAGE_FOLDERS: [&str; 2] = ["node_modules", "site-packages"];
@@ -51,6 +54,8 @@ pub(crate) struct Survey {
     pub root: Root,
     found: BTreeMap<PathBuf, Kind>,
     watcher: Option<Watcher>,
+    /// A folder was closed when it was to be listed. It is tried again when the mode of any folder changes.
+    has_unwatched_folders: bool,
 }
 
 impl Survey {
@@ -61,11 +66,14 @@ impl Survey {
 
     /// Scans a folder and watches it. If inotify's limits do not allow that, each [`Self::update`] scans it again.
     pub(crate) fn watching(folder: &Path) -> io::Result<Self> {
-        Self::scan(folder, Watcher::new().ok())
+        let warn =
+            |error: &io::Error| tracing::warn!("{} is not watched, so each call scans it: {error}", folder.display());
+        Self::scan(folder, Watcher::new().inspect_err(warn).ok())
     }
 
     fn scan(folder: &Path, watcher: Option<Watcher>) -> io::Result<Self> {
-        let mut survey = Self { root: Root::open(folder)?, found: BTreeMap::new(), watcher };
+        let mut survey =
+            Self { root: Root::open(folder)?, found: BTreeMap::new(), watcher, has_unwatched_folders: false };
         survey.walk(PathBuf::new(), true)?;
         Ok(survey)
     }
@@ -79,11 +87,13 @@ impl Survey {
         self.watcher.as_ref().is_none_or(Watcher::has_changes)
     }
 
-    /// Takes in the changes since the last update. Returns whether any could change the plan that `rules` came from.
-    pub(crate) fn update(&mut self, rules: &Rules) -> io::Result<bool> {
-        let changes = self.watcher.as_mut().map_or_else(|| [PathBuf::new()].into(), Watcher::take_changes);
+    /// Takes in the changes since the last update. Returns whether any could change the plan.
+    ///
+    /// `is_relevant` says which paths the plan depends on, besides those with listed names.
+    pub(crate) fn update(&mut self, is_relevant: impl Fn(&Path) -> bool) -> io::Result<bool> {
+        let changes = self.watcher.as_mut().map_or_else(Changes::whole_folder, Watcher::take_changes);
         let mut affects_plan = false;
-        for mut path in changes {
+        for mut path in changes.paths {
             let is_in_git_folder = self.is_in_git_folder(&path);
             if path.ends_with(names::GIT_HEAD) && !is_in_git_folder {
                 path.pop();
@@ -91,7 +101,10 @@ impl Survey {
             let kind = match self.root.metadata(&path) {
                 Ok(metadata) => Some(FileType::from_raw_mode(metadata.mode())),
                 // The sandbox may have closed a folder above it. What was found there must stay protected.
-                Err(error) if error.kind() == ErrorKind::PermissionDenied => continue,
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                    self.has_unwatched_folders = true;
+                    continue;
+                }
                 Err(_) => None,
             };
             let is_whole_folder = path.as_os_str().is_empty();
@@ -100,10 +113,10 @@ impl Survey {
                 self.walk(path, true)?;
                 continue;
             }
-            // Git changes its own files all the time. A new link there may lead to a hook in the working tree.
+            // Git changes its own files all the time. A new link there may lead to a hook, and the index says what is tracked.
             affects_plan |= match is_in_git_folder {
-                true => kind == Some(FileType::Symlink),
-                false => rules.protection(&path).is_some() || rules.is_pinned(&path),
+                true => kind == Some(FileType::Symlink) || (path.ends_with("index") && self.has_credentials()),
+                false => is_relevant(&path),
             };
             let count_before = self.found.len();
             if kind.is_some_and(|kind| self.visit(&path, kind, is_in_git_folder)) {
@@ -111,7 +124,16 @@ impl Survey {
             }
             affects_plan |= self.found.len() > count_before;
         }
+        if changes.has_folder_mode && std::mem::take(&mut self.has_unwatched_folders) {
+            let count_before = self.found.len();
+            self.walk(PathBuf::new(), false)?;
+            affects_plan |= self.found.len() > count_before;
+        }
         Ok(affects_plan)
+    }
+
+    fn has_credentials(&self) -> bool {
+        self.found.values().any(|kind| *kind == Kind::Credential)
     }
 
     /// What has been found, with each file's metadata as it is now.
@@ -151,8 +173,12 @@ impl Survey {
                 Ok(entries) => entries,
                 Err(error) if folder.as_os_str().is_empty() => return Err(error),
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                    if is_full_scan && self.could_be_entered(&folder) {
-                        self.found.insert(folder, Kind::Unlistable);
+                    if self.could_be_entered(&folder) && self.found.get(&folder) != Some(&Kind::Unlistable) {
+                        if is_full_scan {
+                            self.found.insert(folder, Kind::Unlistable);
+                        } else {
+                            self.has_unwatched_folders = true;
+                        }
                     }
                     continue;
                 }
@@ -226,7 +252,10 @@ impl Survey {
             _ if is_in_git_folder && is_folder => None,
             b"FETCH_HEAD" | b"MERGE_MSG" if is_in_git_folder => Some(Kind::GitLog),
             _ if is_in_git_folder && self.is_reflog(path) => Some(Kind::GitLog),
-            b"config" | b"config.worktree" if is_in_git_folder => Some(Kind::GitConfig),
+            // Backups count too. The lock file lasts only for a moment.
+            bytes if is_in_git_folder && bytes.starts_with(b"config") && !bytes.ends_with(b".lock") => {
+                Some(Kind::GitConfig)
+            }
             _ if !is_folder && names::is_credential(path) => Some(Kind::Credential),
             _ if names::is_settings(name) => Some(Kind::Settings),
             _ => None,

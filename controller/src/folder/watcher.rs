@@ -25,6 +25,20 @@ pub(super) struct Watcher {
     folders: HashMap<i32, PathBuf>,
 }
 
+#[derive(Default)]
+pub(super) struct Changes {
+    /// The empty path stands for the whole folder.
+    pub paths: BTreeSet<PathBuf>,
+    /// The mode of some folder may have changed.
+    pub has_folder_mode: bool,
+}
+
+impl Changes {
+    pub(super) fn whole_folder() -> Self {
+        Self { paths: BTreeSet::from([PathBuf::new()]), has_folder_mode: false }
+    }
+}
+
 impl Watcher {
     pub(super) fn new() -> io::Result<Self> {
         let descriptor = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
@@ -32,7 +46,8 @@ impl Watcher {
     }
 
     pub(super) fn watch(&mut self, folder: &File, path: &Path) -> io::Result<()> {
-        let events = WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE | WatchFlags::CLOSE_WRITE;
+        let events =
+            WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE | WatchFlags::CLOSE_WRITE | WatchFlags::ATTRIB;
         let id = inotify::add_watch(&self.descriptor, format!("/proc/self/fd/{}", folder.as_raw_fd()), events)?;
         self.folders.insert(id, path.to_owned());
         Ok(())
@@ -42,25 +57,25 @@ impl Watcher {
         rustix::io::ioctl_fionread(&self.descriptor) != Ok(0)
     }
 
-    /// Returns the paths that have changed. If events were lost, that is the empty path, which is the whole folder.
-    pub(super) fn take_changes(&mut self) -> BTreeSet<PathBuf> {
-        let mut buffer = vec![MaybeUninit::uninit(); 64 * 1024];
+    /// Returns what has changed. If events were lost, that is the whole folder.
+    pub(super) fn take_changes(&mut self) -> Changes {
+        let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
         let mut reader = Reader::new(&self.descriptor, &mut buffer);
-        let mut changed = BTreeSet::new();
+        let mut changes = Changes::default();
         let mut has_lost_events = false;
-        while let Ok(event) = reader.next() {
-            has_lost_events |= event.events().contains(ReadFlags::QUEUE_OVERFLOW);
-            if event.events().contains(ReadFlags::IGNORED) {
+        while changes.paths.len() < MAX_CHANGES
+            && let Ok(event) = reader.next()
+        {
+            let flags = event.events();
+            has_lost_events |= flags.contains(ReadFlags::QUEUE_OVERFLOW);
+            if flags.contains(ReadFlags::IGNORED) {
                 self.folders.remove(&event.wd());
-            }
-            if let (Some(folder), Some(name)) = (self.folders.get(&event.wd()), event.file_name()) {
-                changed.insert(folder.join(OsStr::from_bytes(name.to_bytes())));
-            }
-            if changed.len() > MAX_CHANGES {
-                has_lost_events = true;
-                break;
+            } else if flags.contains(ReadFlags::ATTRIB) {
+                changes.has_folder_mode |= flags.contains(ReadFlags::ISDIR);
+            } else if let (Some(folder), Some(name)) = (self.folders.get(&event.wd()), event.file_name()) {
+                changes.paths.insert(folder.join(OsStr::from_bytes(name.to_bytes())));
             }
         }
-        if has_lost_events { BTreeSet::from([PathBuf::new()]) } else { changed }
+        if has_lost_events || changes.paths.len() >= MAX_CHANGES { Changes::whole_folder() } else { changes }
     }
 }

@@ -27,7 +27,7 @@ use super::{
     kubernetes,
     lifetimes::{Life, Usage},
     local,
-    mounted::Protection,
+    mounted::MountState,
     snapshots::Snapshot,
     spec,
 };
@@ -84,7 +84,7 @@ pub(crate) struct Sandbox {
     pub(super) updating: Mutex<()>,
     /// What has befallen it between calls, for the next one to say.
     pub news: Mutex<Option<String>>,
-    pub(super) protection: Protection,
+    pub(super) mount_state: MountState,
     ready: AtomicBool,
     is_given_up: AtomicBool,
     pub(super) daemon: Mutex<Option<Daemon>>,
@@ -112,7 +112,7 @@ impl Sandbox {
             writes: Default::default(),
             updating: Mutex::default(),
             news: Mutex::default(),
-            protection: Protection::default(),
+            mount_state: MountState::default(),
             id: row.id.clone(),
             name: row.name.clone(),
             created_ms: row.created_ms,

@@ -7,12 +7,18 @@
 pub mod names;
 mod rules;
 
-use std::{fs::Metadata, os::unix::fs::MetadataExt};
+use std::{fs::Metadata, time::UNIX_EPOCH};
 
 pub use rules::{Protection, Rules};
 
-/// The modification time by which the daemon and the controller recognise a file that the sandbox wrote. A folder has none.
-pub fn modified_ns(metadata: &Metadata) -> Option<i64> {
-    let nanoseconds = metadata.mtime().wrapping_mul(1_000_000_000).wrapping_add(metadata.mtime_nsec());
-    (!metadata.is_dir()).then_some(nanoseconds)
+/// What a sandbox reads in place of a withheld file. Most formats of credential files take it for a comment.
+pub const PLACEHOLDER: &str = "# sandboxd withholds this file of the host. An operator can share it with --share.\n";
+
+/// A larger credential file is withheld even if the sandbox wrote it.
+pub const MAX_OWN_CREDENTIAL_BYTES: u64 = 4 << 20;
+
+/// When a file was made, which tells it from an earlier one with the same inode number. Zero where that is not recorded.
+pub fn birth_ns(metadata: &Metadata) -> i64 {
+    let since_epoch = metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    since_epoch.map_or(0, |duration| duration.as_nanos() as i64)
 }

@@ -73,13 +73,15 @@ const SETTINGS: &[&str] = &[
     ".bashrc",
     ".direnv",
     ".envrc",
-    ".mise.local.toml",
-    ".mise.toml",
+    ".envrc.local",
+    ".envrc.private",
+    ".mise",
+    ".mise*.toml",
     ".profile",
     ".zprofile",
     ".zshenv",
     ".zshrc",
-    "mise.local.toml",
+    "mise.*.toml",
     "mise.toml",
     // Hook managers, and version control tools other than git.
     ".gitconfig",
@@ -123,6 +125,9 @@ const SETTINGS: &[&str] = &[
     "opencode.json",
     "opencode.jsonc",
 ];
+
+/// Settings that lie one folder below the top of a project.
+pub const NESTED_SETTINGS: [&str; 3] = [".config/mise", ".config/mise.toml", ".github/hooks"];
 
 /// Whether a file at this relative path is named like a credential. Git may still track it, which makes it shared.
 pub fn is_credential(path: &Path) -> bool {

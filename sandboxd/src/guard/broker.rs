@@ -1,11 +1,11 @@
 //! Checks each intercepted call against the rules, and makes it on the caller's behalf.
 
 use std::{
-    collections::HashSet,
+    collections::HashMap,
     io,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::OwnedFd,
     panic::{self, AssertUnwindSafe},
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
@@ -20,23 +20,27 @@ use super::{
     Guard,
     caller::Caller,
     listener::Listener,
-    own_files,
+    own_files::OwnFiles,
     request::{PathAt, Request},
-    resolve::{Entry, Resolved, Resolver, handle, real_path},
+    resolve::{Entry, Resolved, Resolver, file_type, proc_fd_path, real_path},
 };
 use crate::lock;
 
 /// How often the broker checks whether a named pipe has gained a reader.
 const PIPE_RETRY: Duration = Duration::from_millis(2);
+/// The kernel's own code for a call that a signal interrupted. It restarts the call or gives `EINTR`, as the handler asks.
+const ERESTARTSYS: Errno = Errno::from_raw_os_error(512);
 /// Past this many, a file that the sandbox links counts as linked by the host.
 const MAX_OWN_LINKS: usize = 100_000;
 
 pub(super) struct Broker {
     guard: Arc<Guard>,
     umask: Mode,
-    /// The device and inode of each file whose every hard link the sandbox made.
-    own_links: HashSet<(u64, u64)>,
+    own_links: OwnLinks,
 }
+
+/// The names of each file whose hard links the sandbox made, by device and inode.
+type OwnLinks = HashMap<(u64, u64), Vec<PathBuf>>;
 
 enum Reply {
     Done,
@@ -54,7 +58,7 @@ enum Reply {
 impl Broker {
     pub(super) fn new(guard: Arc<Guard>) -> io::Result<Self> {
         let umask = Caller { thread_id: std::process::id() }.umask()?;
-        Ok(Self { guard, umask, own_links: HashSet::new() })
+        Ok(Self { guard, umask, own_links: OwnLinks::new() })
     }
 
     pub(super) fn serve(mut self, listener: &Listener) -> ! {
@@ -65,21 +69,19 @@ impl Broker {
                 && let Ok(call) = listener.receive()
             {
                 let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.handle(&call)));
-                outcomes.push((call.id, outcome.unwrap_or(Err(Errno::IO))));
+                outcomes.push((call, outcome.unwrap_or(Err(Errno::IO))));
             }
-            for (id, pipe, flags) in waiting.drain(..) {
-                if listener.is_waiting(id) {
-                    outcomes.push((id, open_pipe(pipe, flags)));
-                }
+            for (call, pipe, flags) in waiting.drain(..) {
+                outcomes.push((call, retry_pipe(listener, &call, pipe, flags)));
             }
-            for (id, outcome) in outcomes {
+            for (call, outcome) in outcomes {
                 match outcome {
-                    Ok(Reply::Done) => listener.answer(id, Ok(())),
+                    Ok(Reply::Done) => listener.answer(call.id, Ok(0)),
                     Ok(Reply::Opened { file, flags }) => {
-                        listener.answer_with_file(id, file.as_fd(), flags.contains(OFlags::CLOEXEC));
+                        listener.answer_with_file(call.id, file, flags.contains(OFlags::CLOEXEC));
                     }
-                    Ok(Reply::AwaitReader { pipe, flags }) => waiting.push((id, pipe, flags)),
-                    Err(errno) => listener.answer(id, Err(errno)),
+                    Ok(Reply::AwaitReader { pipe, flags }) => waiting.push((call, pipe, flags)),
+                    Err(errno) => listener.answer(call.id, Err(errno)),
                 }
             }
         }
@@ -96,6 +98,7 @@ impl Broker {
             rules: &rules,
             broker_umask: self.umask,
             own_links: &mut self.own_links,
+            own_files: &self.guard.own_files,
         };
         match request {
             Request::Open { at, flags, mode } => return call.open(&at, flags, mode),
@@ -105,7 +108,7 @@ impl Broker {
             Request::Symlink { target, at } => {
                 let entry = call.new_entry(&at, FileType::Symlink)?;
                 fs::symlinkat(target, &entry.folder, &entry.name)?;
-                call.record(&entry);
+                call.record(entry);
             }
             Request::Link { from, to, flags } => call.link(&from, &to, flags)?,
             Request::Rename { from, to, flags } => call.rename(&from, &to, flags)?,
@@ -121,7 +124,8 @@ struct Call<'a> {
     workspace: &'a Path,
     rules: &'a Rules,
     broker_umask: Mode,
-    own_links: &'a mut HashSet<(u64, u64)>,
+    own_links: &'a mut OwnLinks,
+    own_files: &'a OwnFiles,
 }
 
 impl Call<'_> {
@@ -137,33 +141,34 @@ impl Call<'_> {
                 self.check_new_name(&path, FileType::RegularFile)?;
                 let own_flags = flags | OFlags::NOFOLLOW | OFlags::NOCTTY | OFlags::CLOEXEC;
                 let file = self.create(&entry, mode, |mode| fs::openat(&entry.folder, &entry.name, own_flags, mode))?;
-                self.record_file(&path, || entry.pin());
+                self.record_opened(&path, || entry.open_path());
+                self.record_settings(&path, &entry);
                 Ok(Reply::Opened { file, flags })
             }
             Resolved::Missing(_) => Err(Errno::NOENT),
         }
     }
 
-    fn open_existing(&mut self, pinned: OwnedFd, flags: OFlags, mode: Mode) -> Result<Reply, Errno> {
-        let stat = fs::fstat(&pinned)?;
+    fn open_existing(&mut self, existing: OwnedFd, flags: OFlags, mode: Mode) -> Result<Reply, Errno> {
+        let stat = fs::fstat(&existing)?;
         let file = match FileType::from_raw_mode(stat.st_mode) {
             FileType::Symlink => return Err(Errno::LOOP),
-            FileType::Fifo => return open_pipe(pinned, flags),
+            FileType::Fifo => return open_pipe(existing, flags),
             FileType::CharacterDevice if stat.st_rdev == fs::makedev(5, 0) => {
                 reopen(&self.caller.terminal()?, flags, mode)?
             }
             // With `O_TMPFILE` this makes a file that has no name. Its name is checked when it is linked.
-            FileType::Directory => reopen(&handle(&pinned), flags, mode & !self.caller.umask()?)?,
+            FileType::Directory => reopen(&proc_fd_path(&existing), flags, mode & !self.caller.umask()?)?,
             FileType::RegularFile => {
-                self.resolver.refuse_daemon_internals(&pinned)?;
-                let path = real_path(&pinned)?;
+                self.resolver.refuse_daemon_internals(&existing)?;
+                let path = real_path(&existing)?;
                 self.check_change(&path)?;
                 self.check_hard_links(&path, &stat)?;
-                let file = reopen(&handle(&pinned), flags, mode)?;
-                self.record_file(&path, || Ok(pinned));
+                let file = reopen(&proc_fd_path(&existing), flags, mode)?;
+                self.record_opened(&path, || Ok(existing));
                 file
             }
-            _ => reopen(&handle(&pinned), flags, mode)?,
+            _ => reopen(&proc_fd_path(&existing), flags, mode)?,
         };
         Ok(Reply::Opened { file, flags })
     }
@@ -179,7 +184,7 @@ impl Call<'_> {
     fn make_folder(&mut self, at: &PathAt, mode: Mode) -> Result<(), Errno> {
         let entry = self.new_entry(at, FileType::Directory)?;
         self.create(&entry, mode, |mode| fs::mkdirat(&entry.folder, &entry.name, mode))?;
-        self.record(&entry);
+        self.record(entry);
         Ok(())
     }
 
@@ -204,13 +209,19 @@ impl Call<'_> {
             }
         };
         let entry = self.new_entry(to, FileType::RegularFile)?;
-        self.check_change(&real_path(&source)?)?;
+        let source_path = real_path(&source)?;
+        self.check_change(&source_path)?;
         let before = fs::fstat(&source)?;
-        fs::linkat(CWD, handle(&source), &entry.folder, &entry.name, AtFlags::SYMLINK_FOLLOW)?;
+        fs::linkat(CWD, proc_fd_path(&source), &entry.folder, &entry.name, AtFlags::SYMLINK_FOLLOW)?;
         if before.st_nlink == 1 && self.own_links.len() < MAX_OWN_LINKS {
-            self.own_links.insert((before.st_dev, before.st_ino));
+            self.own_links.insert((before.st_dev, before.st_ino), vec![source_path]);
         }
-        self.record(&entry);
+        if let Some(names) = self.own_links.get_mut(&(before.st_dev, before.st_ino)) {
+            let new_name = entry.path()?;
+            names.retain(|name| *name != new_name);
+            names.push(new_name);
+        }
+        self.record(entry);
         Ok(())
     }
 
@@ -224,7 +235,7 @@ impl Call<'_> {
             self.check_not_pinned(&path)?;
         }
         fs::renameat_with(&source.folder, &source.name, &destination.folder, &destination.name, flags)?;
-        self.record(&destination);
+        self.record(destination);
         Ok(())
     }
 
@@ -249,31 +260,35 @@ impl Call<'_> {
         let made = make(mode & !umask)?;
         let masked_by_broker = mode & !umask & self.broker_umask;
         if !masked_by_broker.is_empty() {
-            let file = entry.pin()?;
+            let file = entry.open_path()?;
             let actual = Mode::from_raw_mode(fs::fstat(&file)?.st_mode);
             // A file system that has no modes refuses this, and has ignored the umask too.
-            let _ = fs::chmod(handle(&file), actual | masked_by_broker);
+            let _ = fs::chmod(proc_fd_path(&file), actual | masked_by_broker);
         }
         Ok(made)
     }
 
     fn check_new_name(&self, path: &Path, kind: FileType) -> Result<(), Errno> {
-        self.check_change(path)?;
-        // A new folder is empty, and each name in it is checked in turn. A link could lead to anything.
-        if kind.is_dir() { Ok(()) } else { self.check_not_pinned(path) }
+        match path.parent() {
+            // Only a file of this name makes a repository.
+            Some(parent) if kind.is_dir() && path.ends_with(names::GIT_HEAD) => self.check_change(parent),
+            // A new folder is empty, and each name in it is checked in turn. A link could lead to anything.
+            _ if kind.is_dir() => self.check_change(path),
+            _ => self.check_change(path).and_then(|()| self.check_not_pinned(path)),
+        }
     }
 
     fn check_change(&self, path: &Path) -> Result<(), Errno> {
         let Ok(relative) = path.strip_prefix(self.workspace) else { return Ok(()) };
         let Some(protection) = self.rules.protection(relative) else { return Ok(()) };
         let next_step = match protection {
-            Protection::Settings => "Use the write or edit tool, which asks for approval",
+            Protection::Settings => "The write and edit tools can ask for approval to make or change it",
             Protection::Git => "Commit on the host, and keep new repositories outside the mounted folder",
             Protection::Withheld => "An operator can share it with --share",
         };
         // Even `git status` tries to take a lock in `.git`, and goes on quietly without it.
         if !relative.parent().is_some_and(|folder| folder.iter().any(names::is_dot_git)) {
-            self.caller.tell(&format!("{relative:?} {}. {next_step}.", protection.describe()));
+            self.caller.write_to_stderr(&format!("{relative:?} {}. {next_step}.", protection.describe()));
         }
         Err(Errno::ROFS)
     }
@@ -286,7 +301,8 @@ impl Call<'_> {
         if !is_pinned {
             return Ok(());
         }
-        self.caller.tell(&format!("{path:?} cannot be renamed or replaced, because a protected file belongs in it."));
+        self.caller
+            .write_to_stderr(&format!("{path:?} cannot be renamed or replaced, because it contains a protected path."));
         Err(Errno::BUSY)
     }
 
@@ -296,29 +312,57 @@ impl Call<'_> {
             return Ok(());
         }
         // The daemon's file calls replace a file. They open the old one only to check that it is writable.
-        if self.own_links.contains(&(stat.st_dev, stat.st_ino)) || self.caller.is_daemon() {
+        if self.caller.is_daemon() || self.made_every_link(stat) {
             return Ok(());
         }
-        self.caller.tell(&format!(
+        self.caller.write_to_stderr(&format!(
             "{path:?} has another hard link, which may lie outside the mounted folder. Replace the file instead of \
              writing into it, as the edit tool and `sed -i` do."
         ));
         Err(Errno::PERM)
     }
 
-    fn record(&self, entry: &Entry) {
-        if let Ok(path) = entry.path() {
-            self.record_file(&path, || entry.pin());
+    fn made_every_link(&self, file: &Stat) -> bool {
+        let names = self.own_links.get(&(file.st_dev, file.st_ino)).into_iter().flatten();
+        let is_this_file =
+            |name: &&PathBuf| fs::lstat(*name).is_ok_and(|now| (now.st_dev, now.st_ino) == (file.st_dev, file.st_ino));
+        names.filter(is_this_file).count() == file.st_nlink as usize
+    }
+
+    /// Remembers that the sandbox has put a file at this name, if the name is on the list.
+    fn record(&mut self, entry: Entry) {
+        let Ok(path) = entry.path() else { return };
+        self.record_settings(&path, &entry);
+        // Behind a symbolic link, it is the target that would be withheld.
+        if self.is_credential(&path)
+            && let Ok(Resolved::Existing(file)) = self.resolver.finish(entry, true)
+            && file_type(&file).is_ok_and(FileType::is_file)
+            && real_path(&file).is_ok_and(|target| target.starts_with(self.workspace))
+        {
+            self.own_files.add_credential(&file);
         }
     }
 
-    /// Remembers that the sandbox wrote a file whose name is on the list.
-    fn record_file(&self, path: &Path, pin: impl FnOnce() -> Result<OwnedFd, Errno>) {
-        let Ok(relative) = path.strip_prefix(self.workspace) else { return };
-        let is_listed = names::is_credential(relative) || relative.file_name().is_some_and(names::is_settings);
-        if is_listed && let Ok(file) = pin() {
-            own_files::record(file, self.caller.is_daemon());
+    fn record_settings(&self, path: &Path, entry: &Entry) {
+        if path.starts_with(self.workspace)
+            && path.file_name().is_some_and(names::is_settings)
+            && let Ok(file) = entry.open_path()
+        {
+            self.own_files.add_settings(file);
         }
+    }
+
+    fn record_opened(&self, path: &Path, open_path: impl FnOnce() -> Result<OwnedFd, Errno>) {
+        if self.is_credential(path)
+            && let Ok(file) = open_path()
+        {
+            // A file that cannot be recorded is withheld, which is safe.
+            let _ = self.own_files.add_open_credential(file);
+        }
+    }
+
+    fn is_credential(&self, path: &Path) -> bool {
+        path.strip_prefix(self.workspace).is_ok_and(names::is_credential)
     }
 }
 
@@ -327,9 +371,19 @@ fn reopen(path: &str, flags: OFlags, mode: Mode) -> Result<OwnedFd, Errno> {
     fs::open(path, (flags - OFlags::NOFOLLOW) | OFlags::NOCTTY | OFlags::CLOEXEC, mode)
 }
 
+fn retry_pipe(listener: &Listener, call: &libc::seccomp_notif, pipe: OwnedFd, flags: OFlags) -> Result<Reply, Errno> {
+    if !listener.is_waiting(call.id) {
+        return Err(Errno::INTR);
+    }
+    if (Caller { thread_id: call.pid }).has_pending_signal() {
+        return Err(ERESTARTSYS);
+    }
+    open_pipe(pipe, flags)
+}
+
 fn open_pipe(pipe: OwnedFd, flags: OFlags) -> Result<Reply, Errno> {
     let may_block = !flags.contains(OFlags::NONBLOCK);
-    match reopen(&handle(&pipe), flags | OFlags::NONBLOCK, Mode::empty()) {
+    match reopen(&proc_fd_path(&pipe), flags | OFlags::NONBLOCK, Mode::empty()) {
         Err(Errno::NXIO) if may_block => Ok(Reply::AwaitReader { pipe, flags }),
         Err(errno) => Err(errno),
         Ok(file) => {

@@ -95,12 +95,23 @@ impl Caller {
         }
     }
 
+    /// Whether a signal waits for this thread to leave the kernel.
+    pub(super) fn has_pending_signal(self) -> bool {
+        let status = fs::read(format!("/proc/{}/status", self.thread_id)).unwrap_or_default();
+        let status = String::from_utf8_lossy(&status);
+        let field = |name: &str| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default().trim();
+        let signals = |name: &str| u64::from_str_radix(field(name), 16).unwrap_or(0);
+        // The kernel gives a signal for the whole process to the main thread, unless that blocks it.
+        let for_process = if field("Tgid:") == field("Pid:") { signals("ShdPnd:") } else { 0 };
+        (signals("SigPnd:") | for_process) & !signals("SigBlk:") != 0
+    }
+
     pub(super) fn is_daemon(self) -> bool {
         Path::new(&format!("/proc/self/task/{}", self.thread_id)).exists()
     }
 
     /// Explains a refusal on the caller's standard error, since an error number cannot say why.
-    pub(super) fn tell(self, message: &str) {
+    pub(super) fn write_to_stderr(self, message: &str) {
         let Ok(stderr) = self.descriptor(libc::STDERR_FILENO) else { return };
         let kind = rustix::fs::fstat(&stderr).map(|stat| FileType::from_raw_mode(stat.st_mode));
         // Opening a regular file again would write at the wrong offset.
@@ -108,7 +119,7 @@ impl Caller {
             return;
         }
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        if let Ok(stream) = rustix::fs::open(super::resolve::handle(&stderr), flags, Mode::empty()) {
+        if let Ok(stream) = rustix::fs::open(super::resolve::proc_fd_path(&stderr), flags, Mode::empty()) {
             let _ = rustix::io::write(stream, format!("sandboxd: {message}\n").as_bytes());
         }
     }

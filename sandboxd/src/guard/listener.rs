@@ -3,13 +3,13 @@
 
 use std::{
     io,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
     time::Duration,
 };
 
 use libc::{c_long, seccomp_notif, sock_filter};
 use nix::poll::{PollFd, PollFlags, PollTimeout};
-use rustix::io::Errno;
+use rustix::{fs::FileType, io::Errno};
 
 use super::request::{ALWAYS_INTERCEPTED, OPEN_CALLS};
 
@@ -18,7 +18,11 @@ const WRITE_FLAGS: i32 = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O
 /// Runs the broker on the caller's own core, from Linux 6.6. The `libc` crate does not have this flag.
 const SYNC_WAKE_UP: u64 = 1;
 
-pub(super) struct Listener(OwnedFd);
+pub(super) struct Listener {
+    descriptor: OwnedFd,
+    /// Once a call has been received, only a fatal signal interrupts it.
+    is_uninterruptible: bool,
+}
 
 impl Listener {
     /// Installs the filter on the calling thread.
@@ -32,15 +36,15 @@ impl Listener {
         };
         // With the second flag, from Linux 5.19, a signal cannot restart a call that the broker has already made.
         let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
-        let descriptor = match install(flags) {
-            Err(Errno::INVAL) => install(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?,
-            installed => installed?,
+        let (descriptor, is_uninterruptible) = match install(flags) {
+            Err(Errno::INVAL) => (install(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?, false),
+            installed => (installed?, true),
         };
         // SAFETY: the kernel has just opened this descriptor, and nothing else owns it.
-        let listener = Self(unsafe { OwnedFd::from_raw_fd(descriptor as i32) });
+        let descriptor = unsafe { OwnedFd::from_raw_fd(descriptor as i32) };
         // SAFETY: this request takes its flags by value. An older kernel refuses it, and is only slower.
-        unsafe { libc::ioctl(listener.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
-        Ok(listener)
+        unsafe { libc::ioctl(descriptor.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
+        Ok(Self { descriptor, is_uninterruptible })
     }
 
     /// Waits for the next call. This fails if its caller was killed or interrupted meanwhile.
@@ -54,7 +58,7 @@ impl Listener {
 
     /// Whether a call arrives within `timeout`.
     pub(super) fn has_call_within(&self, timeout: Duration) -> bool {
-        let mut descriptors = [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)];
+        let mut descriptors = [PollFd::new(self.descriptor.as_fd(), PollFlags::POLLIN)];
         nix::poll::poll(&mut descriptors, PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX)) == Ok(1)
     }
 
@@ -64,26 +68,32 @@ impl Listener {
         unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &mut id) }.is_ok()
     }
 
-    /// Ends a call with zero or with an error. A caller that has died needs no answer.
-    pub(super) fn answer(&self, id: u64, outcome: Result<(), Errno>) {
+    /// Ends a call with a result or with an error. A caller that has died needs no answer.
+    pub(super) fn answer(&self, id: u64, outcome: Result<c_long, Errno>) {
         let error = outcome.err().map_or(0, |errno| -errno.raw_os_error());
-        let mut response = libc::seccomp_notif_resp { id, val: 0, error, flags: 0 };
+        let mut response = libc::seccomp_notif_resp { id, val: outcome.unwrap_or(0), error, flags: 0 };
         // SAFETY: this request reads one `seccomp_notif_resp`.
         let _ = unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
     }
 
-    /// Ends a call to `open` by giving the caller a copy of `file`.
-    pub(super) fn answer_with_file(&self, id: u64, file: BorrowedFd<'_>, close_on_exec: bool) {
+    /// Ends a call to `open` by giving the caller `file`.
+    ///
+    /// The broker closes its own copy of a regular file before the caller goes on. Otherwise a caller that writes a program
+    /// and runs it at once would fail with `ETXTBSY`. That takes two steps, between which no signal may interrupt the call.
+    pub(super) fn answer_with_file(&self, id: u64, file: OwnedFd, close_on_exec: bool) {
+        let closes_first = self.is_uninterruptible && super::resolve::file_type(&file).is_ok_and(FileType::is_file);
         let mut request = libc::seccomp_notif_addfd {
             id,
-            flags: libc::SECCOMP_ADDFD_FLAG_SEND as u32,
+            flags: if closes_first { 0 } else { libc::SECCOMP_ADDFD_FLAG_SEND as u32 },
             srcfd: file.as_raw_fd() as u32,
             newfd: 0,
             newfd_flags: if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 },
         };
         // SAFETY: this request reads one `seccomp_notif_addfd`.
-        if let Err(errno) = unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut request) } {
-            self.answer(id, Err(errno));
+        let added = unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut request) };
+        drop(file);
+        if closes_first || added.is_err() {
+            self.answer(id, added);
         }
     }
 
@@ -92,7 +102,7 @@ impl Listener {
     /// `T` must be the type that `request` reads or writes.
     unsafe fn ioctl<T>(&self, request: libc::Ioctl, argument: &mut T) -> Result<c_long, Errno> {
         // SAFETY: the caller has matched the argument to the request.
-        checked(unsafe { libc::ioctl(self.0.as_raw_fd(), request, std::ptr::from_mut(argument)) }.into())
+        checked(unsafe { libc::ioctl(self.descriptor.as_raw_fd(), request, std::ptr::from_mut(argument)) }.into())
     }
 }
 

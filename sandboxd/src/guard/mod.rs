@@ -35,14 +35,14 @@ use sandboxd_proto::{
 };
 use tonic::{Request, Response, Status};
 
-pub(crate) use self::own_files::command_ended;
-use self::{broker::Broker, listener::Listener};
+use self::{broker::Broker, listener::Listener, own_files::OwnFiles};
 use crate::{blocking, lock};
 
 pub(crate) struct Guard {
     workspace: PathBuf,
     /// The broker holds this lock from a check until its call is made.
     rules: Mutex<Rules>,
+    own_files: OwnFiles,
 }
 
 impl Guard {
@@ -50,7 +50,8 @@ impl Guard {
     pub(crate) fn start(workspace: &Path) -> Result<Arc<Self>> {
         require_readable_callers()?;
         caller::open_daemon_memory().map_err(unsupported)?;
-        let guard = Arc::new(Self { workspace: workspace.to_owned(), rules: Mutex::default() });
+        let guard =
+            Arc::new(Self { workspace: workspace.to_owned(), rules: Mutex::default(), own_files: OwnFiles::default() });
         let broker = Broker::new(guard.clone()).map_err(unsupported)?;
         // The broker's thread starts before the filter is installed, so that its own calls are not sent to it.
         let (sender, receiver) = mpsc::channel();
@@ -96,6 +97,6 @@ impl GuardService for Guard {
         let workspace = self.workspace.clone();
         // If the kernel cannot list sockets, all of them count as the host's and are withheld.
         let socket_inodes = blocking::run(move || Ok(sockets::bound_on(&workspace).unwrap_or_default())).await?;
-        Ok(Response::new(ListOwnFilesResponse { files: own_files::list(), socket_inodes }))
+        Ok(Response::new(ListOwnFilesResponse { socket_inodes, ..self.own_files.list() }))
     }
 }

@@ -36,7 +36,7 @@ impl Entry {
         fs::statat(&self.folder, self.bare_name(), AtFlags::SYMLINK_NOFOLLOW)
     }
 
-    pub(super) fn pin(&self) -> Result<OwnedFd, Errno> {
+    pub(super) fn open_path(&self) -> Result<OwnedFd, Errno> {
         fs::openat(&self.folder, self.bare_name(), HANDLE | OFlags::NOFOLLOW, Mode::empty())
     }
 
@@ -75,9 +75,9 @@ impl Resolver {
     /// Resolves the last name too. With `follow`, a symbolic link there is followed.
     pub(super) fn finish(&mut self, entry: Entry, follow: bool) -> Result<Resolved, Errno> {
         let must_be_folder = entry.name.as_bytes().ends_with(b"/");
-        let file = match entry.pin() {
+        let file = match entry.open_path() {
             Err(Errno::NOENT) => return Ok(Resolved::Missing(entry)),
-            pinned => pinned?,
+            opened => opened?,
         };
         let resolved = if (follow || must_be_folder) && file_type(&file)?.is_symlink() {
             self.follow(entry)?
@@ -158,12 +158,12 @@ impl Resolver {
 }
 
 /// A path that leads to exactly this open file.
-pub(super) fn handle(file: &OwnedFd) -> String {
+pub(super) fn proc_fd_path(file: &OwnedFd) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
 pub(super) fn real_path(file: &OwnedFd) -> Result<PathBuf, Errno> {
-    Ok(OsString::from_vec(fs::readlink(handle(file), Vec::new())?.into_bytes()).into())
+    Ok(OsString::from_vec(fs::readlink(proc_fd_path(file), Vec::new())?.into_bytes()).into())
 }
 
 pub(super) fn file_type(file: impl AsFd) -> Result<FileType, Errno> {

@@ -1,8 +1,7 @@
 //! `sandboxd protect`: adds read-only and hiding mounts to the mounted folder of a running sandbox.
 //!
 //! It runs outside the sandbox, with the right to mount, and enters only the sandbox's mount namespace. The sandbox's
-//! commands may be running, so every path is opened below the folder with no symbolic link followed. Running it twice
-//! with one plan changes nothing.
+//! commands may be running, so every path is opened below the folder with no symbolic link followed.
 
 use std::{
     ffi::OsStr,
@@ -21,12 +20,13 @@ use prost::Message;
 use rustix::{
     fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags, StatxAttributes, StatxFlags},
     io::Errno,
-    mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags},
+    mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags},
     process::{Pid, PidfdFlags},
 };
 use sandboxd_proto::{
     Result,
-    daemon::{ProtectPlan, ProtectedPath, protected_path::Mount},
+    daemon::{ProtectPlan, protected_path::Mount},
+    host_files::PLACEHOLDER,
 };
 
 use super::{Step, namespaces};
@@ -46,9 +46,14 @@ pub(crate) fn protect(plan_file: Option<&str>) -> Result<()> {
     let daemon = enter(&plan).step("enter the sandbox's namespaces")?;
     let workspace = rustix::fs::openat2(CWD, &plan.workspace, OFlags::PATH, Mode::empty(), ResolveFlags::NO_SYMLINKS)
         .step("open the mounted folder")?;
+    let mut protector = Protector { workspace, daemon, placeholder: None };
     for protected in &plan.paths {
         let path = Path::new(OsStr::from_bytes(&protected.path));
-        apply(&workspace, protected, &daemon).step(format_args!("protect {}", path.display()))?;
+        match protector.apply(path, protected.mount.as_ref()) {
+            // The host has changed the path since the plan was made, and the controller will see that change.
+            Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)) => {}
+            applied => applied.step(format_args!("protect {}", path.display()))?,
+        }
     }
     Ok(())
 }
@@ -68,35 +73,72 @@ fn enter(plan: &ProtectPlan) -> io::Result<OwnedFd> {
     Ok(daemon)
 }
 
-fn apply(workspace: &OwnedFd, protected: &ProtectedPath, daemon: &OwnedFd) -> io::Result<()> {
-    let flags = OFlags::PATH | OFlags::NOFOLLOW;
-    let strictly_below = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-    let target = match rustix::fs::openat2(workspace, &protected.path[..], flags, Mode::empty(), strictly_below) {
-        // The host has changed the path since the plan was made, and the controller will see that change.
-        Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => return Ok(()),
-        opened => opened?,
-    };
-    let facts = rustix::fs::statx(&target, "", AtFlags::EMPTY_PATH, StatxFlags::TYPE)?;
-    let kind = FileType::from_raw_mode(facts.stx_mode.into());
-    let is_read_only = rustix::fs::fstatvfs(&target)?.f_flag.contains(StatVfsMountFlags::RDONLY);
-    let is_mount_point = facts.stx_attributes.contains(StatxAttributes::MOUNT_ROOT);
-    // A cover is on another file system than the folder, which a read-only view of the file itself is not.
-    let is_covered = is_mount_point && is_read_only && device(&target)? != device(workspace)?;
-    let source = match &protected.mount {
-        Some(Mount::ReadOnly(_)) if is_mount_point && is_read_only => return Ok(()),
-        Some(Mount::ReadOnly(_)) => clone_tree(&target, "")?,
-        _ if is_covered => return Ok(()),
-        Some(Mount::Replacement(content)) => prepare(daemon, |path| fs::write(path, content))?,
-        _ if kind.is_dir() => prepare(daemon, |path| fs::create_dir(path))?,
-        _ => clone_tree(CWD, "/dev/null")?,
-    };
-    // Without devices, /dev/null cannot be opened. So a write to a hidden file fails, and is not silently lost.
-    namespaces::restrict(&source, MOUNT_ATTR_RDONLY | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOSUID, None, true)?;
-    let by_descriptors = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    match mount::move_mount(&source, "", &target, "", by_descriptors) {
-        Ok(()) | Err(Errno::NOENT) => Ok(()),
-        Err(error) => Err(error.into()),
+struct Protector {
+    workspace: OwnedFd,
+    daemon: OwnedFd,
+    /// A mount of the placeholder that is already in place, and so can be cloned.
+    placeholder: Option<OwnedFd>,
+}
+
+impl Protector {
+    fn apply(&mut self, path: &Path, mount: Option<&Mount>) -> io::Result<()> {
+        let target = self.open(path)?;
+        match mount {
+            Some(Mount::ReadOnly(_)) if is_read_only_mount(&target)? => Ok(()),
+            Some(Mount::ReadOnly(_)) => attach(&clone_tree(&target, "")?, &target),
+            // It goes on top of an earlier one, since removing that first would uncover the file for a moment.
+            Some(Mount::Replacement(content)) => {
+                attach(&prepare(&self.daemon, |path| fs::write(path, content))?, &target)
+            }
+            Some(Mount::Uncover(_)) => self.uncover(path),
+            _ if self.is_cover(&target)? => Ok(()),
+            _ if FileType::from_raw_mode(rustix::fs::fstat(&target)?.st_mode).is_dir() => {
+                attach(&prepare(&self.daemon, |path| fs::create_dir(path))?, &target)
+            }
+            _ => self.cover_file(&target),
+        }
     }
+
+    fn open(&self, path: &Path) -> io::Result<OwnedFd> {
+        let strictly_below = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+        let flags = OFlags::PATH | OFlags::NOFOLLOW;
+        Ok(rustix::fs::openat2(&self.workspace, Path::new(".").join(path), flags, Mode::empty(), strictly_below)?)
+    }
+
+    /// A cover is on another file system than the folder, which a read-only view of the file itself is not.
+    fn is_cover(&self, file: &OwnedFd) -> io::Result<bool> {
+        Ok(is_read_only_mount(file)? && device(file)? != device(&self.workspace)?)
+    }
+
+    fn cover_file(&mut self, target: &OwnedFd) -> io::Result<()> {
+        let cover = match self.placeholder.as_ref().map(|placeholder| clone_tree(placeholder, "")) {
+            Some(Ok(clone)) => clone,
+            _ => prepare(&self.daemon, |path| fs::write(path, PLACEHOLDER))?,
+        };
+        attach(self.placeholder.insert(cover), target)
+    }
+
+    fn uncover(&self, path: &Path) -> io::Result<()> {
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(()) };
+        rustix::process::fchdir(self.open(parent)?)?;
+        while self.is_cover(&self.open(path)?)? {
+            mount::unmount(name, UnmountFlags::NOFOLLOW | UnmountFlags::DETACH)?;
+        }
+        Ok(())
+    }
+}
+
+fn is_read_only_mount(file: &OwnedFd) -> io::Result<bool> {
+    let attributes = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::TYPE)?.stx_attributes;
+    let is_read_only = rustix::fs::fstatvfs(file)?.f_flag.contains(StatVfsMountFlags::RDONLY);
+    Ok(is_read_only && attributes.contains(StatxAttributes::MOUNT_ROOT))
+}
+
+/// Mounts `source` on `target`, read-only.
+fn attach(source: &OwnedFd, target: &OwnedFd) -> io::Result<()> {
+    namespaces::restrict(source, MOUNT_ATTR_RDONLY | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOSUID, None, true)?;
+    let by_descriptors = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(mount::move_mount(source, "", target, "", by_descriptors)?)
 }
 
 /// Returns a detached mount of the file or folder that `make` creates.

@@ -121,7 +121,6 @@ impl Driver {
             supervisor_killed: self.supervisor.lost,
             tasks,
         };
-        crate::guard::command_ended();
         last.extend(self.outputs.drain());
         if caller.is_some() {
             self.deadline = None;

@@ -11,6 +11,7 @@ use crate::copy::repository;
 with_a_mount!(
     untracked_credentials_are_withheld_and_named,
     a_credential_that_the_user_adds_or_saves_is_withheld_but_not_one_that_the_sandbox_made,
+    a_file_is_uncovered_once_git_tracks_it,
     a_credential_cannot_be_moved_out_of_sight_before_a_restart,
     a_socket_of_the_host_is_unreachable_and_the_sandboxs_own_works,
 );
@@ -27,6 +28,7 @@ fn untracked_credentials_are_withheld_and_named(target: Target) {
          echo '-----BEGIN CERTIFICATE-----' >tls/ca.pem
          git remote add origin https://user:made-up-token@git.example.com/a.git
          git config http.extraheader 'Authorization: made-up-token'
+         cp .git/config .git/config.bak; git config include.path ../local.inc; cp .git/config.bak local.inc
          echo 'pull https://made-up-token@git.example.com/a.git' >>.git/logs/HEAD",
         SECRET_FILES.join(" ")
     ));
@@ -40,6 +42,7 @@ fn untracked_credentials_are_withheld_and_named(target: Target) {
     assert_eq!(sandbox.sh(SEARCH), "0\n");
     assert_eq!(sandbox.sh("cat .env.test .netrc tls/ca.pem | wc -l"), "3\n");
     assert_eq!(sandbox.sh("git remote get-url origin"), "https://git.example.com/a.git\n");
+    assert!(sandbox.sh("cp -a . /tmp/copy; . ./.env; cat .env").starts_with("# sandboxd withholds this file"));
     let denied = sandbox.call("read", json!({"path": ".env"}));
     assert!(denied["status"] == "denied" && denied["text"].as_str().unwrap().contains("--share .env"), "{denied}");
     assert!(!sandbox.text("grep", json!({"pattern": "made-up", "include_ignored": true})).contains("token"));
@@ -73,22 +76,51 @@ fn a_credential_that_the_user_adds_or_saves_is_withheld_but_not_one_that_the_san
     assert!(output.starts_with("0\n") && output.contains("were withheld"), "{output}");
     assert_eq!(sandbox.sh("cat test.key"), "own\n");
 
+    // Neither a reused inode, a time in the future, a link nor a command that still runs makes the user's file the sandbox's.
+    sandbox
+        .sh("mkdir credentials; rmdir credentials; touch -d 2099-01-01 future.env; touch plain; ln -s plain link.env");
+    sandbox.sh("echo own >running.env; sleep 600 >/dev/null 2>&1 &");
+    assert_eq!(sandbox.sh("cat running.env future.env link.env"), "own\n");
+    mounted.on_host("echo made-up-token | tee -a reused.env future.env link.env running.env");
+    assert_eq!(sandbox.sh(SEARCH), "0\n");
+
+    // A writer may outlast its command, and an archive may hold any number of keys.
+    sandbox.sh("mkfifo /tmp/go; (echo a; cat /tmp/go) >slow.env 2>/dev/null & until [ -s slow.env ]; do :; done");
+    sandbox.sh("echo b >/tmp/go; until grep -q b slow.env; do :; done; mkdir keys; for n in $(seq 200); do echo $n >keys/$n.key; done");
+    assert_eq!(sandbox.sh("cat slow.env keys/200.key; rm -r keys"), "a\nb\n200\n");
+
     // No call is needed. The host sees the sandbox's mounts in /proc.
     mounted.on_host("echo made-up-token >late.env");
     let mounts = format!("/proc/{}/mountinfo", host::daemon_pid(sandbox));
     eventually("the new file is covered", || fs::read_to_string(&mounts).unwrap().contains("/late.env"));
 }
 
+fn a_file_is_uncovered_once_git_tracks_it(target: Target) {
+    let project = Project::new(target, &[("file", "")]);
+    project.on_host("echo public >test.key");
+    let mounted = project.mount(&[]);
+    assert!(mounted.sandbox.sh("cat test.key").contains("withholds"));
+    mounted.on_host("git add test.key; git commit --quiet --message=key");
+    assert_eq!(mounted.sandbox.sh("cat test.key; git status --short"), "public\n");
+    assert_eq!(mounted.sandbox.facts()["withheld"], json!([]));
+
+    mounted.sandbox.sh("mkdir -m 300 closed");
+    mounted.sandbox.sh("chmod 755 closed");
+    mounted.on_host("git rm --quiet --cached test.key; echo made-up-token | tee -a test.key closed/.env");
+    assert_eq!(mounted.sandbox.sh(SEARCH), "0\n");
+}
+
 fn a_credential_cannot_be_moved_out_of_sight_before_a_restart(target: Target) {
     let project = Project::new(target, &[("fixtures/.env", "tracked")]);
-    project.on_host("mkdir api; echo made-up-token >api/.env");
+    project.on_host("mkdir api; echo made-up-token | tee api/.env unlisted; ln -s unlisted .npmrc");
     let mounted = project.mount(&[]);
 
     mounted.refuses("mv api node_modules");
     mounted.refuses("rm -r fixtures; mv api fixtures");
+    mounted.refuses("rm .npmrc");
     mounted.sandbox.sh("chmod 100 api");
     host::kill_daemon(&mounted.sandbox);
-    mounted.refuses("chmod 755 api || true; cat api/.env");
+    assert!(!mounted.sandbox.exec(&[], &["sh", "-c", "chmod 755 api; cat api/.env"]).stdout.contains("made-up-token"));
     mounted.on_host("chmod 755 api");
 }
 

@@ -91,7 +91,7 @@ fn a_shared_folder_that_holds_the_project_does_not_uncover_its_credentials() {
     project.folder.push("app");
     let mounted = project.mount(&[]);
     assert_eq!(mounted.sandbox.sh("touch new; cat ../sibling"), "beside\n");
-    mounted.refuses("cat ../app/.env");
+    assert!(mounted.sandbox.sh("cat ../app/.env").contains("withholds"));
 }
 
 #[test]

@@ -79,7 +79,7 @@ fn no_sequence_of_file_operations_changes_a_protected_file(target: Target) {
     let mounted = project.mount(&[]);
     // Every name, kind, mode, time, link target and content at the protected paths, and every repository's marker.
     let describe = format!(
-        "find {} -printf '%p %y %m %T@ %l\\n' -type f -exec cksum {{}} + 2>&1 | sort; find . -name .git -o -name HEAD | sort",
+        "find {} -printf '%p %y %m %T@ %l\\n' -type f -exec cksum {{}} + 2>&1 | sort; find . -name .git -o -name HEAD ! -type d | sort",
         PROTECTED.join(" ")
     );
     let describe = || mounted.on_host(&describe).replace("Not a directory", "No such file or directory");

@@ -74,6 +74,9 @@ fn no_git_configuration_or_hook_can_be_changed_or_added(target: Target) {
     assert_eq!(mounted.on_host("git status --short"), "?? tools/other\n");
     mounted.assert_host_git_is_safe();
 
+    mounted.on_host("rm -rf vendor/library/.git");
+    mounted.sandbox.sh("mv vendor renamed; mv renamed vendor; mkdir HEAD; rmdir HEAD");
+
     // The same configuration does run the command when the user writes it.
     mounted.on_host(&format!("echo '{PLANTED}' >>apps/nested/.git/config; git status; test -e ~/marker"));
 }
@@ -92,7 +95,7 @@ fn settings_cannot_be_changed_or_added_by_a_command(target: Target) {
         for path in &paths {
             let top = path.trim_end_matches("/tasks.json").trim_end_matches("/settings.json");
             let refusal = mounted.refuses(&format!("mkdir -p $(dirname {path}); echo new >{path}"));
-            assert!(refusal.contains("Use the write or edit tool"), "{refusal}");
+            assert!(refusal.contains("can ask for approval"), "{refusal}");
             mounted.refuses(&format!("echo new >draft; mv draft {path}"));
             mounted.refuses(&format!("ln -sfT file {top}"));
             mounted.refuses(&format!("ln -sf {path} link; echo new >link"));
@@ -179,4 +182,6 @@ fn a_hard_link_does_not_carry_a_write_out_of_the_folder(target: Target) {
     mounted.sandbox.text("edit", json!({"path": "package.py", "old_string": "cached", "new_string": "edited"}));
     assert_eq!(mounted.on_host("cat ~/cached package.py"), "cached\nedited\n");
     assert_eq!(mounted.sandbox.sh("echo a >one; ln one two; echo b >>two; cat one"), "a\nb\n");
+    mounted.on_host("rm two; ln one ~/outside");
+    mounted.refuses("echo c >>one");
 }

@@ -4,7 +4,9 @@ import ctypes
 import errno
 import fcntl
 import os
+import signal
 import stat
+import subprocess
 import threading
 from os import O_APPEND, O_CREAT, O_EXCL, O_NOFOLLOW, O_NONBLOCK, O_RDONLY, O_RDWR, O_TRUNC, O_WRONLY
 
@@ -88,6 +90,19 @@ writer.start()
 os.mkdir("while-the-writer-waits")
 print(os.read(os.open("pipe-0", O_RDONLY), 100))
 writer.join()
+
+# A signal interrupts the wait for a reader.
+signal.signal(signal.SIGALRM, lambda *_: None)
+signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+show(raw, "open", b"pipe-2", O_WRONLY)
+signal.setitimer(signal.ITIMER_REAL, 0)
+
+# A program can run as soon as its writer has closed it.
+for number in range(100):
+    with open("/tmp/program", "w") as program:
+        program.write(f"#!/bin/sh\nexit {number}")
+    os.chmod("/tmp/program", 0o755)
+    assert subprocess.call("/tmp/program") == number
 
 # As ssh-agent does. The guard must still be able to read this process's paths.
 libc.prctl(4, 0, 0, 0, 0)

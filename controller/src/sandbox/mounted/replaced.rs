@@ -12,12 +12,12 @@ use crate::{
 };
 
 impl Sandbox {
-    /// It says which folder the daemon was started on.
+    /// The file that records which folder the daemon was started on.
     fn mount_record(&self) -> PathBuf {
         self.folder.join("mounted")
     }
 
-    /// For before a daemon starts.
+    /// Records the folder, before a daemon starts on it.
     pub(in crate::sandbox) fn note_mount(&self) -> Result<()> {
         let Some(mount) = self.spec.mount.as_ref().filter(|_| !self.mount_record().exists()) else { return Ok(()) };
         fs::write(self.mount_record(), mount.identity()?).map_err(unwritable)
@@ -29,7 +29,7 @@ impl Sandbox {
         Ok(fs::read_to_string(self.mount_record()).is_ok_and(|then| then != now))
     }
 
-    /// Stops it if its folder has been replaced, so that it starts again on the new one.
+    /// Stops the sandbox if its folder has been replaced, so that it starts again on the new one.
     pub(in crate::sandbox) async fn follow_mount(&self) -> Result<()> {
         if !self.is_mount_stale()? {
             return Ok(());

@@ -11,7 +11,7 @@ use std::{
 use rustix::fs::OFlags;
 use sandboxd_proto::Result;
 
-use super::protection::unlistable;
+use super::tracker::unlistable;
 use crate::{
     blocking,
     folder::{Cover, Plan, Root, Survey},
