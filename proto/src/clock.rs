@@ -74,7 +74,11 @@ impl StoppableClock {
 
     /// Runs `work` for at most `timeout` of this clock's time. Returns `None` if that was not enough.
     pub async fn timeout<T>(&self, timeout: Duration, work: impl Future<Output = T>) -> Option<T> {
-        let deadline = self.now().saturating_add(timeout);
+        self.timeout_at(self.now().saturating_add(timeout), work).await
+    }
+
+    /// Runs `work` until [`now`](Self::now) has reached `deadline`. Returns `None` if that was not enough.
+    pub async fn timeout_at<T>(&self, deadline: Duration, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             biased;
             output = work => Some(output),

@@ -32,6 +32,7 @@ impl RepositoryService for Api {
         if let Some(Item::Patch(patch)) = &mut item.item {
             // The repository of a mounted folder is read-only, so its HEAD is where the sandbox started.
             patch.from_head = sandbox.spec.mount.is_some();
+            patch.sandbox_created_ms = sandbox.created_ms;
         }
         let command = if matches!(item.item, Some(Item::Patch(_))) { "diff" } else { "pull" };
         let entry = sandbox.ledger.command(&who, command, &item.path, &json!({"path": item.path}))?;
@@ -39,8 +40,6 @@ impl RepositoryService for Api {
         respond(|replies| async move {
             let forward = async {
                 let pieces = unstalled(sandbox.daemon_even_if_paused().await?.send(item)).await??;
-                let weigh =
-                    |piece: &daemon::SendResponse| (piece.data.len(), piece.nested.len() + piece.pointers.len());
                 pass_back(pieces, &replies, weigh, |piece| ExportResponse { piece: Some(piece) }).await
             };
             let sent = replies.while_wanted(forward).await;
@@ -48,4 +47,10 @@ impl RepositoryService for Api {
             sent
         })
     }
+}
+
+/// The bytes of data in a piece, and how many paths it lists.
+fn weigh(piece: &daemon::SendResponse) -> (usize, usize) {
+    let daemon::SendResponse { data, nested, pointers, unreadable, ignored, base: _ } = piece;
+    (data.len(), nested.len() + pointers.len() + unreadable.len() + ignored.len())
 }

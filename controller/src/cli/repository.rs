@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
+    fmt, fs,
     io::{self, IsTerminal},
     path::PathBuf,
     process::{Command, Stdio},
@@ -24,12 +24,22 @@ use crate::{
     secrets::Redactor,
 };
 
-pub(super) async fn diff(client: &Client, which: Repository, _base: Option<String>) -> Result<()> {
+/// How many paths of each kind `diff` names as left out. The rest are counted.
+const MAX_NAMED: usize = 50;
+
+pub(super) async fn diff(client: &Client, which: Repository, base: Option<String>) -> Result<()> {
     let path = survey(client, &which).await?.repository.unwrap_or_default().path;
-    let (mut pieces, on_terminal) =
-        (export(client, &which.id, &path, Item::Patch(Patch::default())), io::stdout().is_terminal());
+    let mut pieces = export(client, &which.id, &path, Item::Patch(Patch { base: base.clone(), ..Default::default() }));
+    let mut next = pieces.try_next().await?;
+    if base.is_some() && next.as_ref().is_none_or(|first| first.base != base) {
+        return Err(Reason::Setup
+            .because("the sandbox's daemon or its controller is too old for --base")
+            .hint("restart them with this release, or run `git diff` in the sandbox"));
+    }
+    let on_terminal = io::stdout().is_terminal();
     let mut decoder = encoding_rs::UTF_8.new_decoder_without_bom_handling();
-    while let Some(SendResponse { data, nested, pointers }) = pieces.next().await.transpose()? {
+    let mut left_out = LeftOut::default();
+    while let Some(SendResponse { data, nested, pointers, unreadable, ignored, base: _ }) = next {
         if on_terminal {
             let mut text = String::with_capacity(decoder.max_utf8_buffer_length(data.len()).unwrap_or_default());
             let _ = decoder.decode_to_string(&data, &mut text, false);
@@ -37,19 +47,68 @@ pub(super) async fn diff(client: &Client, which: Repository, _base: Option<Strin
         } else {
             display::write(&data);
         }
-        if let Some(first) = pointers.first() {
-            let count = pointers.len();
-            display::tell(&format!(
-                "This patch has only pointers for {count} of its files, such as {first}. Commit them and use `sandboxctl pull`"
-            ));
-        }
         for inner in nested {
             display::tell(&format!(
-                "{inner} is a repository of its own, and has changes that this patch leaves out. See --path {path}/{inner}"
+                "{inner} is a repository of its own, whose files this patch leaves out. See --path {path}/{inner}"
             ));
         }
+        left_out.pointers.extend(pointers);
+        left_out.unreadable.extend(unreadable);
+        left_out.ignored.extend(ignored);
+        next = pieces.try_next().await?;
     }
+    left_out.tell();
     Ok(())
+}
+
+/// The files whose content a patch does not hold.
+#[derive(Default)]
+struct LeftOut {
+    pointers: PathList,
+    unreadable: PathList,
+    ignored: PathList,
+}
+
+impl LeftOut {
+    fn tell(&self) {
+        if self.pointers.count > 0 {
+            display::tell(&format!(
+                "This patch has only LFS pointers for {} of its files, such as {}. Commit them and use `sandboxctl pull`",
+                self.pointers.count,
+                self.pointers.named.join(", ")
+            ));
+        }
+        if self.unreadable.count > 0 {
+            display::tell(&format!("Left out, because the sandbox cannot read them: {}", self.unreadable));
+        }
+        if self.ignored.count > 0 {
+            display::tell(&format!("Left out, because git ignores them: {}", self.ignored));
+        }
+    }
+}
+
+/// The first paths of a list, and the length of all of it.
+#[derive(Default)]
+struct PathList {
+    named: Vec<String>,
+    count: usize,
+}
+
+impl PathList {
+    fn extend(&mut self, paths: Vec<String>) {
+        self.count += paths.len();
+        self.named.extend(paths.into_iter().take(MAX_NAMED - self.named.len()));
+    }
+}
+
+impl fmt::Display for PathList {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}", self.named.join(", "))?;
+        if self.count > self.named.len() {
+            write!(out, " and {} more", self.count - self.named.len())?;
+        }
+        Ok(())
+    }
 }
 
 /// Only checked objects reach the user's repository, and only under `refs/remotes/sandbox`. No tag comes with them.

@@ -62,7 +62,7 @@ impl LspSettings {
 
     fn server(&self, name: String, may_run_code: bool) -> LanguageServer {
         let own = self.servers.get(&name).cloned().unwrap_or_default();
-        let Preset { mut server, mut options, mut settings, careful_options, careful_env, hazards } =
+        let Preset { mut server, mut options, mut settings, careful_options, careful_env, guarded_paths, hazards } =
             parse_choice("language", &name).map(Language::preset).unwrap_or_default();
         if let Some(command) = own.command {
             server.command = match command {
@@ -79,6 +79,16 @@ impl LspSettings {
         server.env.extend(own.env);
         merge(&mut options, own.initialization_options.into());
         if !may_run_code {
+            let is_deno = server.command.iter().any(|word| word.rsplit('/').next() == Some("deno"));
+            if name == "typescript" && is_deno {
+                for file in ["deno.json", "deno.jsonc"] {
+                    server.hazards.insert(file.into(), DENO_HAZARD.into());
+                }
+            } else if name == "typescript" {
+                server.tsservers.extend(options["tsserver"]["path"].as_str().map(str::to_owned));
+                server.tsservers.push("tsserver".into());
+            }
+            server.guarded_paths = words(guarded_paths);
             merge(&mut options, careful_options);
             let owned = |(name, value): &(&str, &str)| ((*name).to_owned(), (*value).to_owned());
             server.env.extend(careful_env.iter().map(owned));
@@ -105,13 +115,23 @@ struct Preset {
     /// What keeps it from running the project's code.
     careful_options: Value,
     careful_env: &'static [(&'static str, &'static str)],
+    /// Variables that must not lead it to code in the workspace.
+    guarded_paths: &'static str,
     /// Settings in a project's files that nothing overrides.
     hazards: &'static [(&'static str, &'static str)],
 }
 
 const NONSENSE: &str = "\n}{ )(\n";
 /// A backslash could spell any of the others.
-const CARGO_HAZARD: &str = r"\bPATH\b|\bLD_\w*|\bRUSTUP_\w*|codegen.backend|llvm.plugins|\binclude\b|\\[uUx]";
+const CARGO_HAZARD: &str = r#"\bPATH\b|\bLD_\w*|\bRUSTUP_\w*|codegen.backend|llvm.plugins|\binclude\b|["']@|\\[uUx]"#;
+/// rust-analyzer runs the `rustc` in the sysroot that a project names.
+const SYSROOT_HAZARD: &str = r#""sysroot"|\\u"#;
+/// asdf and mise run a tool from the folder that follows this.
+const ASDF_HAZARD: &str = r"\bpath:";
+/// Deno loads the lint plugins that a project names.
+const DENO_HAZARD: &str = r"\bplugins\b|\\[ux]";
+/// Python imports these modules as it starts, and an editable install puts the project on its path.
+const ANY_CODE: &str = r"(?-u:\w)+";
 const TOOLCHAIN_HAZARD: &str = r#"\bpath\b|(?m:^)\s*/|["']/|\\"#;
 
 impl Language {
@@ -138,8 +158,10 @@ impl Language {
                 },
                 // The syntax server would answer before the project is loaded, from the one file.
                 options: json!({"disableAutomaticTypingAcquisition": true, "tsserver": {"useSyntaxServer": "never"}}),
-                // The one on PATH, and not the one in the project's node_modules.
+                // The daemon replaces this with the path of a TypeScript from outside the workspace.
                 careful_options: json!({"tsserver": {"path": "tsserver"}}),
+                guarded_paths: "PATH",
+                hazards: &[(".tool-versions", ASDF_HAZARD)],
                 ..Default::default()
             },
             Self::Python => Preset {
@@ -156,6 +178,15 @@ impl Language {
                     )
                 },
                 settings: json!({"python": {"analysis": {"autoSearchPaths": true}}}),
+                // It runs `python` to learn where the packages are.
+                guarded_paths: "PATH PYTHONPATH",
+                hazards: &[
+                    (".tool-versions", ASDF_HAZARD),
+                    ("sitecustomize.py", ANY_CODE),
+                    ("usercustomize.py", ANY_CODE),
+                    ("sitecustomize/__init__.py", ANY_CODE),
+                    ("usercustomize/__init__.py", ANY_CODE),
+                ],
                 ..Default::default()
             },
             Self::Go => Preset {
@@ -174,6 +205,8 @@ impl Language {
                 // With a delay, it publishes a quick and partial pass first.
                 options: json!({"diagnosticsDelay": "0s", "symbolScope": "workspace"}),
                 careful_env: &[("GOTOOLCHAIN", "local")],
+                guarded_paths: "PATH",
+                hazards: &[(".tool-versions", ASDF_HAZARD)],
                 ..Default::default()
             },
             Self::Rust => Preset {
@@ -203,7 +236,11 @@ impl Language {
                 careful_options: json!({"checkOnSave": false, "cargo": {"buildScripts": {"enable": false}}, "procMacro": {"enable": false}}),
                 // These win over a project's .cargo/config.toml.
                 careful_env: &[("RUSTC", "rustc"), ("RUSTC_WRAPPER", ""), ("RUSTC_WORKSPACE_WRAPPER", "")],
+                guarded_paths: "PATH",
                 hazards: &[
+                    (".tool-versions", ASDF_HAZARD),
+                    ("rust-project.json", SYSROOT_HAZARD),
+                    (".rust-project.json", SYSROOT_HAZARD),
                     (".cargo/config", CARGO_HAZARD),
                     (".cargo/config.toml", CARGO_HAZARD),
                     ("rust-toolchain", TOOLCHAIN_HAZARD),

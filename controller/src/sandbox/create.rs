@@ -163,7 +163,9 @@ impl Sandboxes {
             _ => Origin::Empty,
         };
         let built = async {
+            let is_fresh = matches!(origin, Origin::Empty | Origin::Warm(_));
             Box::pin(sandbox.build(origin)).await?;
+            sandbox.mark_repositories(!is_fresh).await?;
             if !wanted.trial {
                 sandbox.check_requirements().await?;
             }
@@ -216,7 +218,11 @@ impl Sandboxes {
                 &identity,
                 most,
             )?;
-            self.finish(who, &fork, "fork", fork.build(Origin::Snapshot(&snapshot))).await.map(|()| fork)
+            let built = async {
+                fork.build(Origin::Snapshot(&snapshot)).await?;
+                fork.mark_repositories(true).await
+            };
+            self.finish(who, &fork, "fork", built).await.map(|()| fork)
         };
         let made = futures_util::future::join_all((1..=count).map(make)).await;
         self.snapshots.discard(&snapshot).await;

@@ -3,6 +3,7 @@
 //! A request and a profile become a [`Spec`], which is stored and is enough to start the sandbox again. A backend only
 //! starts a daemon and hands back a byte stream. From there on, all is the same code: a [`Daemon`].
 
+mod arrival;
 mod attached;
 mod binary;
 mod checks;

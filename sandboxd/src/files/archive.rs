@@ -18,7 +18,10 @@ use super::{
     Files,
     service::{out_of_order, receive},
 };
-use crate::blocking::{self, Stream};
+use crate::{
+    blocking::{self, Stream},
+    repo::Upload,
+};
 
 #[tonic::async_trait]
 impl ArchiveService for Files {
@@ -41,15 +44,18 @@ impl ArchiveService for Files {
         let Some(UnpackRequest { step: Some(Step::Destination(destination)) }) = steps.message().await? else {
             return Err(out_of_order().into());
         };
-        let path = self.0.absolute(&destination.path);
+        let around = self.0.clone();
+        let path = around.absolute(&destination.path);
         let piece = |request: UnpackRequest| match request.step? {
             Step::Data(data) => Some(Piece::Data(data)),
             Step::Commit(true) => Some(Piece::End),
             _ => None,
         };
         let unpack = move |archive| {
+            let upload = Upload::begin(&destination.name, &path, &around);
             let staged = Staged::unpack(archive, &destination.name, &path, u64::MAX);
-            staged.and_then(Staged::commit).map_err(|error| Failure::io("copy into the sandbox", error))
+            let committed = staged.and_then(|staged| upload.finish(|| staged.commit()));
+            committed.map_err(|error| Failure::io("copy into the sandbox", error))
         };
         let split_links = receive(steps, piece, unpack).await?;
         Ok(Response::new(UnpackResponse { split_count: split_links.count, split_paths: split_links.paths }))

@@ -29,16 +29,24 @@ const MAX_INPUTS: usize = 1000;
 
 impl Session {
     /// Tells the server what has changed, before a question about `subject`. Returns false if it must be started again.
-    pub(super) async fn catch_up(&mut self, subject: &Path) -> Result<bool> {
+    ///
+    /// With `quick`, as for the check around an edit, installed packages that cannot be watched are not listed.
+    pub(super) async fn catch_up(&mut self, subject: &Path, quick: bool) -> Result<bool> {
         let (watch, libraries) = (self.watch.clone(), self.libraries.clone());
+        let mut outside = self.outside.take();
         let look = move || {
             let changes = lock(&watch).changes()?;
             let linked = if changes.is_empty() { Vec::new() } else { lock(&watch).linked() };
-            Ok((changes, linked, project::library_stamps(&libraries)))
+            let links_changed = changes.iter().any(|(path, change)| *change == Change::Deleted || path.is_symlink());
+            let outside_changed = outside.as_mut().is_some_and(|outside| {
+                (!quick || outside.is_watched()) && outside.has_changed(&lock(&watch), links_changed)
+            });
+            Ok((changes, linked, outside, outside_changed, project::library_stamps(&libraries)))
         };
         let seen =
             blocking::run(look).await.ok().filter(|(.., stamps)| !self.is_warm || *stamps == self.library_stamps);
-        let Some((changes, linked, _)) = seen else { return Ok(false) };
+        let Some((changes, linked, outside, false, _)) = seen else { return Ok(false) };
+        self.outside = outside;
         let (mut sources, others): (Vec<_>, Vec<_>) =
             changes.keys().cloned().partition(|path| project::language(path, &self.server).is_some());
         let settings = || self.server.project_files.iter().chain(self.server.hazards.keys());

@@ -50,7 +50,7 @@ impl Session {
                 Finding { kind: kind.into(), text, code: code.unwrap_or_default(), ..Default::default() },
             )
         };
-        raw.may_be_stale = problems.is_empty() && !self.pulls() && !self.connection.heard().has_versions;
+        raw.unversioned = self.dialect == Dialect::Unknown && !self.pulls() && !self.connection.heard().has_versions;
         raw.findings = problems.iter().map(found).collect();
         raw.findings.sort_by_key(|found| (found.finding.kind != "error", found.position));
         Ok(raw)
@@ -100,8 +100,7 @@ impl Session {
     }
 
     async fn pull(&self, file: &Path) -> Result<Vec<Value>> {
-        let report =
-            self.connection.request("textDocument/diagnostic", json!({"textDocument": {"uri": text::uri(file)}})).await;
+        let report = self.ask("textDocument/diagnostic", json!({"textDocument": {"uri": text::uri(file)}})).await;
         let report = report.map_err(|failure| Reason::Unavailable.because(failure.message))?;
         report["items"]
             .as_array()
@@ -159,7 +158,7 @@ impl Session {
         self.connection.amend(forget);
     }
 
-    pub(super) fn published(&self, file: &Path) -> Vec<Value> {
+    fn published(&self, file: &Path) -> Vec<Value> {
         self.connection
             .heard()
             .published

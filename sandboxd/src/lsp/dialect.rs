@@ -1,6 +1,6 @@
 //! What is known of particular servers. The protocol has no way to say "I know the whole project now".
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
@@ -30,10 +30,8 @@ pub(super) struct Signs {
     is_pyright: bool,
     has_found_files: bool,
     pub status: Value,
-    /// How many runs of the compiler have begun.
-    pub checks: u64,
-    /// Why the compiler could not be run.
-    pub check_failure: String,
+    /// How many times rust-analyzer has said that it is loading the project.
+    pub loads: u64,
     /// The last error that it wanted the user to see.
     pub error: String,
 }
@@ -42,11 +40,10 @@ impl Signs {
     pub(super) fn note(&mut self, method: &str, params: &Value) {
         let message = params["message"].as_str().unwrap_or_default();
         match method {
-            "experimental/serverStatus" => self.status = params.clone(),
-            "$/progress" if params["value"]["kind"] == "begin" && is_check(&params["token"].to_string()) => {
-                self.checks += 1
+            "experimental/serverStatus" => {
+                self.loads += u64::from(params["quiescent"] != true);
+                self.status = params.clone();
             }
-            "window/showMessage" if message.starts_with("cargo check failed") => self.check_failure = message.into(),
             "window/showMessage" if params["type"] == 1 => self.error = message.into(),
             "window/logMessage" => {
                 self.is_pyright |= message.to_lowercase().contains("pyright language server");
@@ -56,11 +53,6 @@ impl Signs {
             _ => {}
         }
     }
-}
-
-/// Whether a token of progress is that of rust-analyzer's `cargo check`.
-pub(super) fn is_check(token: &str) -> bool {
-    token.contains("flycheck")
 }
 
 impl Dialect {
@@ -99,11 +91,12 @@ impl Dialect {
 }
 
 /// Shows pyright the packages of the project's virtual environment. To name its interpreter would have that run.
-pub(super) fn add_environment(settings: &mut Value, root: &Path) {
+/// `import_paths` are the folders that were taken out of `PYTHONPATH` for the same reason.
+pub(super) fn add_environment(settings: &mut Value, root: &Path, import_paths: &[PathBuf]) {
     let packages = project::library_stamps(&[".venv", "venv"].map(|name| root.join(name).join("lib/*/site-packages")));
     if let Some(analysis) = settings.pointer_mut("/python/analysis").and_then(Value::as_object_mut) {
-        analysis
-            .entry("extraPaths")
-            .or_insert(json!(Vec::from_iter(packages.keys().map(|folder| folder.to_string_lossy()))));
+        let folders = import_paths.iter().map(|folder| root.join(folder)).chain(packages.into_keys());
+        let folders = Vec::from_iter(folders.map(|folder| folder.to_string_lossy().into_owned()));
+        analysis.entry("extraPaths").or_insert(json!(folders));
     }
 }

@@ -21,8 +21,8 @@ pub(super) struct Raw {
     pub findings: Vec<Unplaced>,
     pub text: String,
     pub uncompiled: bool,
-    /// Nothing ties an empty list to the content that was asked about.
-    pub may_be_stale: bool,
+    /// Nothing ties the list of problems to the content that was asked about.
+    pub unversioned: bool,
     pub complaint: String,
 }
 
@@ -77,6 +77,7 @@ impl Raw {
             omitted,
             text: cut(&self.text, MAX_HOVER),
             uncompiled: self.uncompiled,
+            unversioned: self.unversioned,
             complaint: cut(self.complaint.trim(), MAX_MESSAGE),
             ..Default::default()
         }

@@ -2,20 +2,23 @@
 //!
 //! Each server and project root has a slot here, which starts, reuses and restarts its [`session`]. A session speaks
 //! over a [`connection`], and before each question tells the server the [`changes`] that its [`watch`] has seen.
-//! [`dialect`] and [`rust`] hold what is known of particular servers. [`diagnostics`] and [`navigation`] ask, and
-//! [`findings`] turns the answers into places with their source lines.
+//! [`dialect`], [`rust`], [`cargo`] and [`typescript`] hold what is known of particular servers. [`diagnostics`] and
+//! [`navigation`] ask, and [`findings`] turns the answers into places with their source lines.
 
+mod cargo;
 mod changes;
 mod connection;
 mod diagnostics;
 mod dialect;
 mod findings;
 mod navigation;
+mod outside;
 mod program;
 mod project;
 mod rust;
 mod session;
 mod text;
+mod typescript;
 mod watch;
 
 use std::{
@@ -29,11 +32,11 @@ use sandboxd_proto::{
     Reason, Result,
     daemon::{language_service_server::LanguageService, *},
 };
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 use tonic::{Request, Response, Status};
 
 use self::session::Session;
-use crate::{blocking, lock, setup::Surroundings};
+use crate::{blocking, lock, process::CLOCK, setup::Surroundings};
 
 /// Past this, the one that was used longest ago is ended.
 const MAX_SERVERS: usize = 8;
@@ -75,19 +78,19 @@ impl Languages {
         }
         let patience =
             Duration::from_millis(if request.timeout_ms == 0 { 60_000 } else { request.timeout_ms.min(1 << 32) });
-        let deadline = Instant::now() + patience;
+        let deadline = CLOCK.now() + patience;
         let (around, path, wanted) = (self.around.clone(), request.path.clone(), server.clone());
         let any_file = request.operation() == Operation::WorkspaceSymbols;
         let subject = blocking::run(move || project::subject(&path, any_file, &wanted, &around)).await?;
         let Some(slot) = self.slot(&server.name, &subject, !request.only_if_warm) else {
             return Ok(QueryResponse::default());
         };
-        let late = |_| session::late(&server.name);
-        let mut state = timeout_at(deadline, slot.state.lock()).await.map_err(late)?;
+        let late = || session::late(&server.name);
+        let mut state = CLOCK.timeout_at(deadline, slot.state.lock()).await.ok_or_else(late)?;
 
         state.bury();
         if let Some(session) = &mut state.session
-            && !(session.server == server && session.catch_up(&subject.file).await?)
+            && !(session.server == server && session.catch_up(&subject.file, request.only_if_warm).await?)
         {
             state.session = None;
         }
@@ -139,7 +142,7 @@ impl State {
         server: &LanguageServer,
         root: &Path,
         around: &Arc<Surroundings>,
-        deadline: Instant,
+        deadline: Duration,
     ) -> Result<Session> {
         self.crashes.retain(|(when, _)| when.elapsed() < CRASHES_COUNT_FOR);
         if let Some((_, words)) = self.crashes.last().filter(|_| self.crashes.len() >= MAX_CRASHES) {

@@ -41,7 +41,7 @@ impl Session {
     }
 
     pub(super) async fn navigate(&self, method: &str, params: Value, file: &Path) -> Result<Raw> {
-        let (answer, mut raw) = (self.connection.request(method, params).await?, Raw::default());
+        let (answer, mut raw) = (self.ask(method, params).await?, Raw::default());
         raw.complaint = self.dialect.complaint(&self.connection.heard()).into();
         if method.ends_with("hover") {
             let parts = one_or_many(&answer["contents"]).filter_map(|part| part.as_str().or(part["value"].as_str()));

@@ -1,6 +1,7 @@
 //! Finds a server's program, and checks that it can run.
 
 use std::{
+    collections::BTreeMap,
     env,
     ffi::OsStr,
     fs::File,
@@ -14,6 +15,7 @@ use sandboxd_proto::{
     daemon::{LanguageServer, StartRequest, start_response::Event},
 };
 
+use super::typescript;
 use crate::{
     process,
     setup::{DEFAULT_PATH, Surroundings},
@@ -21,26 +23,49 @@ use crate::{
 
 const TRIAL_MS: u64 = 20_000;
 
+#[derive(Default)]
 pub(super) struct Found {
     pub program: String,
-    /// The folders that were searched, as the server's PATH.
-    pub path: String,
+    /// The `tsserver.js` that the server must use.
+    pub tsserver: Option<PathBuf>,
+    /// The project's folders that were taken out of search paths other than PATH.
+    pub project_import_paths: Vec<PathBuf>,
+    /// PATH, as it was searched, and the server's other guarded paths.
+    search_paths: BTreeMap<String, String>,
 }
 
 pub(super) async fn find(server: &LanguageServer, around: &Surroundings) -> Result<Found> {
     let name = server.command.first().ok_or_else(|| Reason::InvalidInput.because("the server has no command"))?;
+    let guards_path = server.guarded_paths.iter().any(|variable| variable == "PATH");
     let mut folders = Vec::new();
-    for folder in env::split_paths(&own_path(server, around).await?).chain(env::split_paths(DEFAULT_PATH)) {
+    let mut skipped = Vec::new();
+    for folder in env::split_paths(&variable("PATH", server, around).await?).chain(env::split_paths(DEFAULT_PATH)) {
         // A relative one would find a program of the project's.
-        if folder.is_absolute() && !folders.contains(&folder) {
-            folders.push(folder);
+        if !folder.is_absolute() || folders.contains(&folder) {
+            continue;
+        }
+        if guards_path && is_in_project(&folder, around) { skipped.push(folder) } else { folders.push(folder) }
+    }
+    let path = join(&folders);
+    let mut found = Found { search_paths: [("PATH".to_owned(), path.clone())].into(), ..Default::default() };
+    for guarded in server.guarded_paths.iter().filter(|variable| *variable != "PATH") {
+        let value = variable(guarded, server, around).await?;
+        if !value.is_empty() {
+            let (inside, outside): (Vec<_>, Vec<_>) =
+                env::split_paths(&value).partition(|folder| is_in_project(folder, around));
+            found.project_import_paths.extend(inside);
+            found.search_paths.insert(guarded.clone(), join(&outside));
         }
     }
-    let path = Vec::from_iter(folders.iter().map(|folder| folder.to_string_lossy())).join(":");
+    let not_searched = if skipped.is_empty() {
+        String::new()
+    } else {
+        format!(". Only the mode allow_all searches the workspace's {}", join(&skipped).replace(':', ", "))
+    };
     let missing = |what: String| {
         Reason::Setup
             .because(format!(
-                "the {} language server cannot run: {what}. Searched {}",
+                "the {} language server cannot run: {what}. Searched {}{not_searched}",
                 server.name,
                 path.replace(':', ", ")
             ))
@@ -56,15 +81,24 @@ pub(super) async fn find(server: &LanguageServer, around: &Surroundings) -> Resu
             .filter(|file| file.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0))
             .collect()
     };
+    let mut tsservers = server
+        .tsservers
+        .iter()
+        .flat_map(|name| if name.contains('/') { vec![around.absolute(name)] } else { candidates(name) });
+    found.tsserver = tsservers.find_map(|program| typescript::tsserver_of(&program, &around.workspace));
     let mut flaw: Option<Failure> = None;
     for file in candidates(name) {
-        let found = Found { program: file.to_string_lossy().into_owned(), path: path.clone() };
+        found.program = file.to_string_lossy().into_owned();
         let lacking =
             interpreter(&file).into_iter().chain(server.needs.clone()).find(|needed| candidates(needed).is_empty());
         let problem = match lacking {
             Some(needed) => format!("{} needs {needed:?}, which is missing", found.program),
+            None if found.tsserver.is_none() && !server.tsservers.is_empty() => {
+                return Err(missing("there is no tsserver of a TypeScript package outside the workspace, and only the mode allow_all runs the project's own".into())
+                    .hint("run `npm install --global typescript` in the image, or name its lib/tsserver.js as `tsserver.path` in the server's initialization_options"));
+            }
             None if server.trial.is_empty() => return Ok(found),
-            None => match trial(found.start(server, &server.trial), around).await? {
+            None => match trial(found.start(server, &server.trial, around), around).await? {
                 (true, _) => return Ok(found),
                 (false, said) => format!("{} fails: {}", found.program, said.lines().next().unwrap_or_default()),
             },
@@ -75,27 +109,54 @@ pub(super) async fn find(server: &LanguageServer, around: &Surroundings) -> Resu
 }
 
 impl Found {
-    pub(super) fn start(&self, server: &LanguageServer, arguments: &[String]) -> StartRequest {
+    pub(super) fn start(&self, server: &LanguageServer, arguments: &[String], around: &Surroundings) -> StartRequest {
         let mut env = server.env.clone();
-        env.insert("PATH".into(), self.path.clone());
-        let argv = [&self.program].into_iter().chain(arguments).map(|word| word.clone().into()).collect();
+        env.extend(self.search_paths.clone());
+        let mut argv = Vec::new();
+        // `init` runs first, and would put the project's folders back.
+        if let Some(shell) = &around.shell
+            && !server.init.is_empty()
+            && !server.guarded_paths.is_empty()
+        {
+            let shell = shell.to_string_lossy().into_owned();
+            let script = r#"while [ "$1" != -- ]; do export "$1"; shift; done; shift; exec "$@""#;
+            argv.extend([shell.clone(), "-c".into(), script.into(), shell]);
+            argv.extend(self.search_paths.iter().map(|(name, value)| format!("{name}={value}")));
+            argv.push("--".into());
+        }
+        argv.push(self.program.clone());
+        argv.extend_from_slice(arguments);
+        let argv = argv.into_iter().map(Into::into).collect();
         StartRequest { argv, env, init: server.init.clone(), ..Default::default() }
     }
 }
 
-/// As a command would have it.
-async fn own_path(server: &LanguageServer, around: &Surroundings) -> Result<String> {
+/// A relative folder starts from the project's root, where the server runs.
+fn is_in_project(folder: &Path, around: &Surroundings) -> bool {
+    // The folder may be made later, below a link that is there now.
+    let resolved = folder.ancestors().find_map(|existing| existing.canonicalize().ok());
+    !folder.is_absolute()
+        || folder.starts_with(&around.workspace)
+        || resolved.is_some_and(|resolved| resolved.starts_with(&around.workspace))
+}
+
+fn join(folders: &[PathBuf]) -> String {
+    Vec::from_iter(folders.iter().map(|folder| folder.to_string_lossy())).join(":")
+}
+
+/// The value that a command would see.
+async fn variable(name: &str, server: &LanguageServer, around: &Surroundings) -> Result<String> {
     if server.init.is_empty() {
-        let inherited = || around.env.get(OsStr::new("PATH")).map(|path| path.to_string_lossy().into_owned());
-        return Ok(server.env.get("PATH").cloned().or_else(inherited).unwrap_or_default());
+        let inherited = || around.env.get(OsStr::new(name)).map(|value| value.to_string_lossy().into_owned());
+        return Ok(server.env.get(name).cloned().or_else(inherited).unwrap_or_default());
     }
-    let script = Some(r#"printf '\n%s' "$PATH""#.to_owned());
+    let script = Some(format!(r#"printf '\n%s' "${{{name}-}}""#));
     let (_, said) = trial(
         StartRequest { script, init: server.init.clone(), env: server.env.clone(), ..Default::default() },
         around,
     )
     .await?;
-    Ok(said.lines().last().unwrap_or_default().to_owned())
+    Ok(said.rsplit('\n').next().unwrap_or_default().to_owned())
 }
 
 async fn trial(request: StartRequest, around: &Surroundings) -> Result<(bool, String)> {

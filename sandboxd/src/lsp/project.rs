@@ -59,28 +59,34 @@ fn first_source(top: PathBuf, server: &LanguageServer) -> Option<PathBuf> {
     None
 }
 
-/// Looks among `files`, and in the folders `above`, which may be links or passed over.
+/// Looks among `files`, and in the folders `nearby`, which may be links or passed over.
 pub(super) fn refuse_hazards(
     hazards: &BTreeMap<String, String>,
     files: impl Iterator<Item = PathBuf>,
-    above: &[PathBuf],
+    nearby: &[PathBuf],
 ) -> Result<()> {
-    let near = above.iter().flat_map(|folder| hazards.keys().map(|name| folder.join(name)));
+    let near = nearby.iter().flat_map(|folder| hazards.keys().map(|name| folder.join(name)));
     for file in near.chain(files.take_while(|_| !hazards.is_empty())) {
         let Some((_, pattern)) = hazards.iter().find(|(name, _)| file.ends_with(name)) else { continue };
         let matcher = RegexMatcher::new(pattern).map_err(|error| Reason::InvalidInput.because(error.to_string()))?;
-        let content = files::load(&file).unwrap_or_default();
+        if !file.is_file() {
+            continue;
+        }
+        // A file that is too large to look at may hold anything.
+        let content = files::load(&file)
+            .map_err(|failure| refusal(format!("{} cannot be checked ({})", file.display(), failure.message)))?;
         if let Ok(Some(found)) = matcher.find(&content) {
             let words = String::from_utf8_lossy(&content[found.start()..found.end()]);
-            return Err(Reason::Denied
-                .because(format!(
-                    "{} holds {words:?}, which could have the server run the project's code",
-                    file.display()
-                ))
-                .hint("use grep, or the compiler through bash; the server starts where the mode allows commands"));
+            return Err(refusal(format!("{} holds {words:?}", file.display())));
         }
     }
     Ok(())
+}
+
+fn refusal(cause: String) -> Failure {
+    Reason::Denied
+        .because(format!("{cause}, which could have the server run the project's code"))
+        .hint("use grep, or the compiler through bash; the server starts where the mode allows commands")
 }
 
 /// When each folder of packages last gained or lost an entry. One part of a pattern may be `*`.

@@ -1,16 +1,14 @@
 //! rust-analyzer finds only some errors by itself, and where it sees only part of a project, some that are none.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use sandboxd_proto::{Result, daemon::StartRequest};
-use serde_json::{Value, json};
+use sandboxd_proto::{Reason, Result};
+use serde_json::Value;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    connection::{Heard, list},
-    diagnostics::BARRIER,
-    dialect,
+    cargo::{Check, Report},
     findings::Raw,
-    program,
     session::Session,
 };
 
@@ -23,7 +21,7 @@ impl Session {
     /// Keeps those of the server's own `problems` that can be trusted. With `compile`, the compiler is the judge wherever
     /// it got that far.
     pub(super) async fn weigh_rust(
-        &self,
+        &mut self,
         file: &Path,
         compile: bool,
         problems: &mut Vec<Value>,
@@ -40,51 +38,33 @@ impl Session {
         if !compile || self.connection.heard().signs.status["health"] == "error" {
             return Ok(());
         }
-        let (compiled, broken) = self.compile(file).await?;
-        let elsewhere =
-            |other: PathBuf| format!("{} has errors, so the compiler may not have reached this file", other.display());
+        let report = self.compile(file, options).await?;
         // Trouble with the source of the standard library is none for the compiler. A build script that fails is.
         let is_harmless = raw.complaint.matches("Failed to").count() <= raw.complaint.matches("for sysroot").count();
-        let failure =
-            if is_harmless { self.connection.heard().signs.check_failure.clone() } else { raw.complaint.clone() };
-        raw.complaint = if compiled.iter().any(is_error) { String::new() } else { broken.map_or(failure, elsewhere) };
-        if raw.complaint.is_empty() && !compiled.iter().any(is_error) {
-            raw.complaint = self.failure_of_cargo().await?;
+        if report.problems.iter().any(is_error) {
+            raw.complaint.clear();
+        } else if let Some(other) = report.broken_file {
+            raw.complaint = format!("{} has errors, so the compiler may not have reached this file", other.display());
+        } else if is_harmless {
+            raw.complaint = report.failure.map(|words| format!("`cargo check` fails: {words}")).unwrap_or_default();
         }
         problems.retain(|problem| !raw.complaint.is_empty() || is_unlinked(problem));
-        problems.extend(compiled);
+        problems.extend(report.problems);
         Ok(())
     }
 
-    /// The server passes on nothing when cargo fails with no place in the source, as it does for a build script. This
-    /// finds all fresh, and so only says how it ended.
-    async fn failure_of_cargo(&self) -> Result<String> {
-        let argv = "cargo check --workspace --all-targets --quiet --color=never --message-format=short";
-        let check =
-            StartRequest { argv: argv.split(' ').map(Into::into).collect(), stdin: false, ..self.started.clone() };
-        let (passed, said) = program::output(check, &self.around).await?;
-        Ok(if passed {
-            String::new()
-        } else {
-            format!("`cargo check` fails: {}", &said[said.find("error").unwrap_or(0)..])
-        })
-    }
-
-    /// Has rust-analyzer run `cargo check`, whose results it publishes. Returns the file's, and some file that has an error.
-    async fn compile(&self, file: &Path) -> Result<(Vec<Value>, Option<PathBuf>)> {
-        let earlier = self.connection.heard().signs.checks;
-        self.connection.amend(|heard| heard.signs.check_failure.clear());
-        self.connection.notify("rust-analyzer/runFlycheck", json!({"textDocument": null}));
-        let has_run =
-            |heard: &Heard| heard.signs.checks > earlier && !heard.busy.iter().any(|token| dialect::is_check(token));
-        self.connection.until(|heard| has_run(heard) || !heard.signs.check_failure.is_empty()).await?;
-        self.connection.exchange(BARRIER, &json!({})).await?;
-        let (heard, is_compilers) = (self.connection.heard(), |problem: &Value| problem["source"] != "rust-analyzer");
-        let is_broken =
-            |news: &Value| list(&news["diagnostics"]).any(|problem| is_compilers(problem) && is_error(problem));
-        let broken = heard.published.iter().filter(|(_, news)| is_broken(news)).map(|(path, _)| path.clone()).min();
-        drop(heard);
-        Ok((self.published(file).into_iter().filter(is_compilers).collect(), broken))
+    /// A check that outlasts its question goes on until the next one, which then finds more crates already built.
+    async fn compile(&mut self, file: &Path, options: Value) -> Result<Report> {
+        let check = Check {
+            server: self.started.clone(),
+            options,
+            file: file.to_owned(),
+            watch: self.watch.clone(),
+            around: self.around.clone(),
+        };
+        let finished = self.check.insert(AbortOnDropHandle::new(tokio::spawn(check.run()))).await;
+        self.check = None;
+        finished.map_err(|error| Reason::Internal.because(error.to_string()))?
     }
 }
 

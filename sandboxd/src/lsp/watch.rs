@@ -1,7 +1,8 @@
 //! Knows which files of a tree have changed since it was last asked.
 //!
 //! The truth is a listing of each folder. inotify only says which folders to list again, and it is read only when asked,
-//! so nothing wakes in between. A folder that cannot be watched is listed every time.
+//! so nothing wakes in between. A folder that cannot be watched is listed every time, and so is one that another machine or
+//! a virtual machine's host can change unannounced.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -19,6 +20,16 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use sandboxd_proto::{Reason, Result};
 
 const MAX_ENTRIES: usize = 500_000;
+pub(super) const EVENTS: WatchFlags = WatchFlags::CREATE
+    .union(WatchFlags::DELETE)
+    .union(WatchFlags::MOVE)
+    .union(WatchFlags::MODIFY)
+    .union(WatchFlags::CLOSE_WRITE)
+    .union(WatchFlags::DELETE_SELF)
+    .union(WatchFlags::MOVE_SELF);
+/// The magic numbers of NFS, CIFS, SMB2, Ceph, Lustre, AFS, FUSE (with virtiofs and sshfs) and 9p (with gVisor's mounts).
+const SHARED_FILE_SYSTEMS: [u32; 8] =
+    [0x6969, 0xFF53_4D42, 0xFE53_4D42, 0x00C3_6400, 0x0BD0_0BD0, 0x6B41_4653, 0x6573_5546, 0x0102_1997];
 
 /// The numbers are the protocol's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +62,11 @@ pub(super) fn is_passed_over(folder: &Path) -> bool {
         || ["CACHEDIR.TAG", "pyvenv.cfg"].iter().any(|mark| folder.join(mark).exists())
 }
 
+/// Whether the folder can change without this kernel taking part, so that inotify would not tell.
+pub(super) fn is_shared(folder: &Path) -> bool {
+    rustix::fs::statfs(folder).is_ok_and(|facts| SHARED_FILE_SYSTEMS.contains(&(facts.f_type as u32)))
+}
+
 impl Watch {
     pub(super) fn new(top: &Path) -> Result<Self> {
         Self::with(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok(), top)
@@ -64,7 +80,11 @@ impl Watch {
     }
 
     pub(super) fn follows(&self, file: &Path) -> bool {
-        file.parent().is_some_and(|folder| self.folders.contains_key(folder))
+        file.parent().is_some_and(|folder| self.follows_folder(folder))
+    }
+
+    pub(super) fn follows_folder(&self, folder: &Path) -> bool {
+        self.folders.contains_key(folder)
     }
 
     /// Where its links lead. A server may know a file there by the name of the link.
@@ -134,11 +154,12 @@ impl Watch {
 
     /// It is watched first, so that no change falls in between.
     fn list(&mut self, folder: &Path) -> BTreeMap<OsString, Entry> {
-        let events =
-            WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE | WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE;
-        match self.inotify.as_ref().and_then(|inotify| inotify::add_watch(inotify, folder, events).ok()) {
-            Some(descriptor) => drop(self.watched.insert(descriptor, folder.to_owned())),
-            None => drop(self.unwatched.insert(folder.to_owned())),
+        let descriptor = self.inotify.as_ref().and_then(|inotify| inotify::add_watch(inotify, folder, EVENTS).ok());
+        if let Some(descriptor) = descriptor {
+            self.watched.insert(descriptor, folder.to_owned());
+        }
+        if descriptor.is_none() || is_shared(folder) {
+            self.unwatched.insert(folder.to_owned());
         }
         let describe = |entry: fs::DirEntry| {
             let facts = entry.metadata().ok()?;

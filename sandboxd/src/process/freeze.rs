@@ -26,7 +26,7 @@ static FROZEN: Mutex<Option<Vec<Pid>>> = Mutex::new(None);
 static IS_BRIEF: AtomicBool = AtomicBool::new(false);
 
 /// Counts the time in which commands can run. Their timeouts are measured on it.
-pub(super) static CLOCK: LazyLock<StoppableClock> = LazyLock::new(StoppableClock::default);
+pub(crate) static CLOCK: LazyLock<StoppableClock> = LazyLock::new(StoppableClock::default);
 
 /// A command waits out a brief freeze, and is refused in any other.
 pub(super) async fn check() -> Result<()> {

@@ -19,7 +19,7 @@ mod supervisor;
 mod tree;
 mod wire;
 
-pub(crate) use freeze::{freeze, thaw, thaw_if_brief};
+pub(crate) use freeze::{CLOCK, freeze, thaw, thaw_if_brief};
 pub(crate) use own::{Events, spawn};
 pub(crate) use pool::end_all;
 pub(crate) use service::Processes;

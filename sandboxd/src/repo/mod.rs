@@ -1,12 +1,17 @@
 //! Git repositories, through libgit2. History comes in by [`receive`] and goes out by [`send`], always as packs.
+//! The [`arrival`] of a repository sets its [`mark`], and a [`patch`] compares its [`worktree`] with that.
 //!
 //! It runs no hook and no program of the repository, and reaches no remote.
 
+mod arrival;
+mod base;
 mod lfs;
+mod mark;
 mod patch;
 mod receive;
 mod send;
 mod steps;
+mod worktree;
 
 use std::{
     fs,
@@ -22,7 +27,7 @@ use sandboxd_proto::{
 use tokio::sync::mpsc;
 use tonic::{Request, Response, Status, Streaming};
 
-pub(crate) use self::lfs::filter;
+pub(crate) use self::{arrival::Upload, lfs::filter};
 use crate::{
     blocking::{self, Stream},
     setup::Surroundings,
@@ -64,19 +69,36 @@ impl RepoService for Repos {
 
     async fn send(&self, request: Request<SendRequest>) -> Result<Response<Self::SendStream>, Status> {
         let SendRequest { path, item } = request.into_inner();
-        let path = self.ready().absolute(&path);
+        let around = self.ready().clone();
+        let path = around.absolute(&path);
         Ok(Response::new(blocking::stream(move |replies| match item {
             Some(Item::Pack(range)) => send::pack(&open(&path)?, &range, replies),
             Some(Item::Lfs(oid)) => send::lfs_object(&open(&path)?, &oid, replies),
-            Some(Item::Patch(how)) => patch::send(&open(&path)?, how, replies),
+            Some(Item::Patch(patch)) => patch::send(&open(&path)?, &patch, &around, replies),
             None => Err(Reason::InvalidInput.because("nothing is named to send")),
         })))
     }
 
     async fn mark(&self, request: Request<MarkRequest>) -> Result<Response<MarkResponse>, Status> {
-        let path = self.ready().absolute(&request.get_ref().path);
-        blocking::run(move || patch::mark_work_tree(&open(&path)?)).await?;
+        let around = self.ready().clone();
+        let mark_copy = move || {
+            let repository = open(&around.absolute(&request.get_ref().path))?;
+            if repository.commondir().join("lfs").exists() {
+                lfs::install_filter(&repository).map_err(failed)?;
+            }
+            mark::set_to_work_tree(&repository, &around).map_err(failed)
+        };
+        blocking::run(mark_copy).await?;
         Ok(Response::new(MarkResponse {}))
+    }
+
+    async fn mark_all(&self, request: Request<MarkAllRequest>) -> Result<Response<MarkAllResponse>, Status> {
+        let around = self.ready().clone();
+        let mark_all = move || {
+            arrival::mark_all(&around, request.get_ref().keep_existing);
+            Ok(MarkAllResponse {})
+        };
+        Ok(Response::new(blocking::run(mark_all).await?))
     }
 }
 

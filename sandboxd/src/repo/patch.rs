@@ -1,96 +1,113 @@
-//! All that has changed since a repository arrived: the difference between a marked tree and the work tree as it is.
+//! Prints the difference between a [`base`] and the work tree as it is, and names what a patch cannot hold.
 
-use std::io::Write;
+use std::{
+    collections::BTreeSet,
+    fs,
+    io::Write,
+    path::{Path, PathBuf},
+};
 
-use git2::{Delta, DiffFormat, DiffOptions, FileMode, IndexEntryExtendedFlag, Oid, Repository};
+use git2::{Delta, Diff, DiffFindOptions, DiffFormat, DiffOptions, FileMode, Repository, Tree};
 use sandboxd_proto::{
     Failure, Result,
     daemon::{Patch, SendResponse},
 };
+use tempfile::TempDir;
 
-use super::{failed, lfs, send::writer};
-use crate::blocking::Replies;
+use super::{base, failed, lfs, mark, open, send::writer, worktree};
+use crate::{blocking::Replies, setup::Surroundings};
 
-/// It names a tree, so it shows in no log, and keeps that tree from being collected.
-const MARK: &str = "refs/sandboxd/arrived";
+/// How many paths one message lists, which keeps it within what the controller accepts.
+const PATHS_PER_MESSAGE: usize = 250;
 
-pub(super) fn mark(repository: &Repository, tree: Oid) -> Result<(), git2::Error> {
-    repository.reference(MARK, tree, true, "arrival").map(drop)
-}
+pub(super) fn send(
+    repository: &Repository,
+    patch: &Patch,
+    around: &Surroundings,
+    replies: &Replies<SendResponse>,
+) -> Result<()> {
+    let _scratch = write_to_scratch(repository)?;
+    let base = base::choose(repository, patch, around)?;
+    let snapshot = worktree::snapshot(repository, base.as_ref()).map_err(failed)?;
+    let current = repository.find_tree(snapshot.tree).map_err(failed)?;
+    let diff = compare(repository, base.as_ref(), &current).map_err(failed)?;
 
-/// For a repository that was copied in, and may have had changes already.
-pub(super) fn mark_work_tree(repository: &Repository) -> Result<()> {
-    if repository.commondir().join("lfs").exists() {
-        lfs::install_filter(repository).map_err(failed)?;
-    }
-    snapshot(repository, &mut Vec::new()).and_then(|tree| mark(repository, tree)).map_err(failed)
-}
-
-pub(super) fn send(repository: &Repository, how: Patch, replies: &Replies<SendResponse>) -> Result<()> {
-    // The snapshot's objects go to a scratch repository: looking changes nothing, and `.git` may be read-only.
-    let scratch = tempfile::tempdir_in("/tmp").map_err(|error| Failure::io("make a scratch folder", error))?;
-    let (mut output, mut nested, mut pointers) = (writer(replies), Vec::new(), Vec::new());
-    let mut print = || {
-        let store = Repository::init_bare(scratch.path())?;
-        let objects = store.odb()?;
-        objects.add_disk_alternate(&repository.commondir().join("objects").to_string_lossy())?;
-        repository.set_odb(&objects)?;
-        let start = repository.find_reference(MARK).ok().or_else(|| repository.head().ok().filter(|_| how.from_head));
-        let before = start.map(|start| start.peel_to_tree()).transpose()?;
-        let after = repository.find_tree(snapshot(repository, &mut nested)?)?;
-        let mut diff = repository.diff_tree_to_tree(
-            before.as_ref(),
-            Some(&after),
-            Some(DiffOptions::new().show_binary(true).id_abbrev(40)),
-        )?;
-        diff.find_similar(Some(git2::DiffFindOptions::new().renames(true).exact_match_only(true)))?;
-        for (file, path) in diff
-            .deltas()
-            .filter_map(|delta| Some((delta.new_file(), delta.new_file().path()?)))
-            .filter(|(file, _)| file.exists())
-        {
-            match file.mode() {
-                FileMode::Commit => nested.push(path.to_string_lossy().into_owned()),
-                _ if lfs::is_tracked(repository, path) => pointers.push(path.to_string_lossy().into_owned()),
-                _ => {}
-            }
-        }
-        // Where a file has become a link, `git apply` needs the deletion first.
-        [true, false].into_iter().try_for_each(|deletions| {
-            diff.print(DiffFormat::Patch, |delta, _, line| {
-                let sign = [line.origin() as u8];
-                let sign = if b" +-".contains(&sign[0]) { &sign[..] } else { &[] };
-                (delta.status() == Delta::Deleted) != deletions
-                    || output.write_all(sign).and_then(|()| output.write_all(line.content())).is_ok()
-            })
-        })
-    };
-    print().map_err(failed)?;
+    replies.send(SendResponse { base: patch.base.clone(), ..Default::default() })?;
+    let mut output = writer(replies);
+    print(&diff, &mut output).map_err(failed)?;
     output.flush().map_err(|error| Failure::io("send the patch", error))?;
-    nested.sort();
-    nested.dedup();
-    replies.send(SendResponse { nested, pointers, ..Default::default() })
-}
 
-/// The tree that `git add --all` would give. The index on disk stays as it is.
-fn snapshot(repository: &Repository, nested: &mut Vec<String>) -> Result<Oid, git2::Error> {
-    let (mut index, mut options) = (repository.index()?, DiffOptions::new());
-    options.include_untracked(true).recurse_untracked_dirs(true).include_typechange(true);
-    for delta in repository.diff_index_to_workdir(Some(&index), Some(&mut options))?.deltas() {
-        let (file, Some(path)) = (delta.new_file(), delta.new_file().path()) else { continue };
-        let is_sparse = index
-            .get_path(path, 0)
-            .is_some_and(|entry| IndexEntryExtendedFlag::from_bits_truncate(entry.flags_extended).is_skip_worktree());
-        match (delta.status(), file.mode()) {
-            (Delta::Deleted, _) if is_sparse => {}
-            (Delta::Deleted, _) | (Delta::Conflicted, FileMode::Unreadable) => index.remove_path(path)?,
-            (_, FileMode::Commit | FileMode::Tree) => {
-                nested.push(path.to_string_lossy().trim_end_matches('/').to_owned())
-            }
-            (_, FileMode::Link) => index.add_path(path)?,
-            _ if lfs::is_tracked(repository, path) => lfs::add_pointer(repository, &mut index, path, file.mode())?,
-            _ => index.add_path(path)?,
+    let mut nested = BTreeSet::from_iter(snapshot.nested);
+    let mut pointers = Vec::new();
+    for file in diff.deltas().map(|delta| delta.new_file()).filter(|file| file.exists()) {
+        let Some(path) = file.path() else { continue };
+        if file.mode() == FileMode::Commit {
+            nested.insert(path.to_owned());
+        } else if lfs::is_tracked(repository, path) {
+            pointers.push(path.to_owned());
         }
     }
-    index.write_tree()
+    for path in snapshot.submodules {
+        if !is_as_it_arrived(repository, &path, patch, around) {
+            nested.insert(path);
+        }
+    }
+    send_paths(replies, &Vec::from_iter(nested), |nested| SendResponse { nested, ..Default::default() })?;
+    send_paths(replies, &pointers, |pointers| SendResponse { pointers, ..Default::default() })?;
+    send_paths(replies, &snapshot.unreadable, |unreadable| SendResponse { unreadable, ..Default::default() })?;
+    send_paths(replies, &snapshot.ignored, |ignored| SendResponse { ignored, ..Default::default() })
+}
+
+/// Sends new objects to a folder that goes with the result: looking changes nothing, and `.git` may be read-only.
+fn write_to_scratch(repository: &Repository) -> Result<TempDir> {
+    let scratch = tempfile::tempdir_in("/tmp").map_err(|error| Failure::io("make a scratch folder", error))?;
+    mark::redirect_writes(repository, scratch.path()).map_err(failed)?;
+    Ok(scratch)
+}
+
+fn compare<'a>(repository: &'a Repository, base: Option<&Tree>, current: &Tree) -> Result<Diff<'a>, git2::Error> {
+    let mut options = DiffOptions::new();
+    // The repository's `diff.noprefix` would give a patch that applies to other paths.
+    options.show_binary(true).id_abbrev(40).old_prefix("a/")?.new_prefix("b/")?;
+    let mut diff = repository.diff_tree_to_tree(base, Some(current), Some(&mut options))?;
+    diff.find_similar(Some(DiffFindOptions::new().renames(true).exact_match_only(true)))?;
+    Ok(diff)
+}
+
+fn print(diff: &Diff, output: &mut impl Write) -> Result<(), git2::Error> {
+    // Where a file has become a link, `git apply` needs the deletion first.
+    for deletions in [true, false] {
+        diff.print(DiffFormat::Patch, |delta, _, line| {
+            if (delta.status() == Delta::Deleted) != deletions {
+                return true;
+            }
+            let sign = [line.origin() as u8];
+            let sign = if b" +-".contains(&sign[0]) { &sign[..] } else { &[] };
+            output.write_all(sign).and_then(|()| output.write_all(line.content())).is_ok()
+        })?;
+    }
+    Ok(())
+}
+
+/// Whether the submodule at `path` inside `outer` is known to be unchanged, along with those inside it.
+fn is_as_it_arrived(outer: &Repository, path: &Path, patch: &Patch, around: &Surroundings) -> bool {
+    let top = outer.workdir().unwrap_or(outer.path()).join(path);
+    let patch = &Patch { base: None, ..patch.clone() };
+    let compare_with_base = || {
+        let repository = open(&top).ok()?;
+        let _scratch = write_to_scratch(&repository).ok()?;
+        let base = base::choose(&repository, patch, around).ok()??;
+        let snapshot = worktree::snapshot(&repository, Some(&base)).ok()?;
+        let is_unchanged = |inner: &PathBuf| is_as_it_arrived(&repository, inner, patch, around);
+        Some(snapshot.tree == base.id() && snapshot.nested.is_empty() && snapshot.submodules.iter().all(is_unchanged))
+    };
+    let is_empty = fs::read_dir(&top).is_ok_and(|mut entries| entries.next().is_none());
+    is_empty || compare_with_base() == Some(true)
+}
+
+fn send_paths(replies: &Replies<SendResponse>, paths: &[PathBuf], wrap: fn(Vec<String>) -> SendResponse) -> Result<()> {
+    for chunk in paths.chunks(PATHS_PER_MESSAGE) {
+        replies.send(wrap(chunk.iter().map(|path| path.to_string_lossy().into_owned()).collect()))?;
+    }
+    Ok(())
 }

@@ -15,7 +15,7 @@ use sandboxd_proto::{
 };
 use sha1::{Digest, Sha1};
 
-use super::{failed, id, lfs, open, patch, shallow, steps::Steps};
+use super::{failed, id, lfs, mark, open, shallow, steps::Steps};
 use crate::setup::Surroundings;
 
 pub(super) fn receive(mut steps: Steps, around: &Surroundings, wanted: impl Fn() -> bool) -> Result<ReceiveResponse> {
@@ -43,7 +43,9 @@ pub(super) fn receive(mut steps: Steps, around: &Surroundings, wanted: impl Fn()
     if !wanted() {
         return Err(Reason::Cancelled.because("the caller has gone"));
     }
-    site.finish().map(|()| response)
+    site.finish()?;
+    mark::note_arrival_at(&path, around);
+    Ok(response)
 }
 
 /// The place of a new repository. It is built in a hidden folder there, and moved up when it is whole.
@@ -244,7 +246,7 @@ fn check_out(repository: &Repository, checkout: &Checkout, large_files: &[LfsObj
         repository.checkout_head(Some(CheckoutBuilder::new().force()))?;
         // One whose address is odd stays as it is, and the controller lists it.
         repository.submodules().into_iter().flatten().for_each(|mut submodule| drop(submodule.init(false)));
-        patch::mark(repository, commit.tree_id())
+        mark::set(repository, commit.tree_id())
     };
     steps().map_err(failed)?;
     lfs::put_in_work_tree(repository, large_files)

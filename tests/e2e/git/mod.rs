@@ -1,6 +1,7 @@
 //! The git tools. `gitea` runs against the real forge, and the rest against a stand-in with real git behind it.
 
 mod clone;
+mod diff;
 mod gitea;
 mod operator;
 mod pull_requests;

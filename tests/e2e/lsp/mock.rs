@@ -1,6 +1,8 @@
 //! Servers that are slow, silent, demanding or broken.
 
-use sandboxd_tests::{Rig, Sandbox, Target, eventually};
+use std::process::Command;
+
+use sandboxd_tests::{Ran, Rig, Sandbox, Target, eventually};
 use serde_json::json;
 
 use super::{diagnostics, places};
@@ -27,14 +29,16 @@ fn starts(sandbox: &Sandbox) -> usize {
 fn only_results_for_the_content_on_the_disk_count_however_a_server_gives_them() {
     for oddities in ["", "versions", "pull", "typescript", "demanding"] {
         let sandbox = with_server(oddities, "");
-        // An empty list with no version may be for older content.
-        let none = if ["", "demanding"].contains(&oddities) { "[Nothing was found, but" } else { "[Clean" };
+        // A list with no version may be for older content.
+        let is_unversioned = ["", "demanding"].contains(&oddities);
+        let none = if is_unversioned { "[Nothing was found, but" } else { "[Clean" };
         for (content, expected) in
             [("fine\\nBAD", "a.txt:2:1: error"), ("fine", none), ("good", none), ("BAD", "a.txt:1:1: error")]
         {
             sandbox.bash(&format!("printf '{content}' >a.txt"));
             let result = diagnostics(&sandbox, "a.txt");
             assert!(result["text"].as_str().unwrap().starts_with(expected), "{oddities}: {result}");
+            assert_eq!(result["data"]["complete"], !is_unversioned, "{oddities}: {result}");
         }
         assert_eq!(starts(&sandbox), 1);
     }
@@ -144,4 +148,64 @@ fn a_wrong_question_names_what_is_wrong() {
         let text = sandbox.failure("lsp", input, reason);
         assert!(text.contains(words), "{text}");
     }
+}
+
+/// The mock as rust-analyzer, with the real cargo that builds these tests.
+fn with_rust_analyzer(mode: &str) -> Sandbox {
+    let rig = Rig::default();
+    let folder = rig.folder(&[("server.py", include_str!("server.py"))]);
+    let sysroot = Ran::from(Command::new("rustc").args(["--print", "sysroot"]).output().unwrap()).ok();
+    rig.configure(&format!(
+        "[profile.default]\nsandbox = {{ host_paths = ['{0}', '{1}'], env.PATH = '{1}/bin:/usr/bin:/bin' }}\n\
+         lsp.servers.rust.command = 'python3 {0}/server.py rust pull'",
+        folder.display(),
+        sysroot.trim(),
+    ));
+    let sandbox = Target::Local.sandbox_in(rig, &["--mode", mode]);
+    sandbox.put(&[("Cargo.toml", "[package]\nname = 'app'\nversion = '0.1.0'\nedition = '2021'\n")]);
+    sandbox
+}
+
+#[test]
+fn rust_diagnostics_are_for_the_files_as_they_are_whatever_the_server_publishes() {
+    let sandbox = with_rust_analyzer("allow_all");
+    sandbox.sh(
+        "mkdir src; echo 'pub const A: u8 = \"\";' >/tmp/bad.rs; cp -r src /tmp/src; cp /tmp/bad.rs /tmp/src/lib.rs
+                touch -d 2001-01-01 /tmp/bad.rs /tmp/src/lib.rs; cp -a /tmp/src older",
+    );
+    let mend = "echo 'pub const A: u8 = 1;' >src/lib.rs";
+    for (change, state) in [
+        ("cp /tmp/bad.rs src/lib.rs", "problems"),
+        (mend, "clean"),
+        // Cargo would not notice these two, as the file is older than its last check.
+        ("cp -p /tmp/bad.rs src/lib.rs", "problems"),
+        (mend, "clean"),
+        ("rm -r src; mv older src", "problems"),
+    ] {
+        sandbox.sh(change);
+        let result = diagnostics(&sandbox, "src/lib.rs");
+        assert!(result["data"]["state"] == state && result["data"]["complete"] == true, "{change}: {result}");
+        let codes = Vec::from_iter(result["data"]["results"].as_array().unwrap().iter().map(|found| &found["code"]));
+        assert_eq!(codes, if state == "clean" { vec![] } else { vec!["E0308"] });
+    }
+}
+
+#[test]
+fn the_compilers_errors_are_placed_in_workspace_members_and_at_macro_calls() {
+    let sandbox = with_rust_analyzer("allow_all");
+    sandbox.put(&[
+        ("Cargo.toml", "[workspace]\nmembers = ['member']\nresolver = '2'\n"),
+        ("member/Cargo.toml", "[package]\nname = 'member'\nversion = '0.1.0'\nedition = '2021'\n"),
+        ("member/src/lib.rs", "macro_rules! wrong { () => { 1_u8 + \"\" } }\npub mod user;\n"),
+        ("member/src/user.rs", "\u{feff}// A user\r\npub fn call() { let _ = (\"😀\", wrong!()); }\r\n"),
+    ]);
+    let text = diagnostics(&sandbox, "member/src/user.rs")["text"].to_string();
+    assert!(text.starts_with("\"member/src/user.rs:2:31: error [E0277]"), "{text}");
+}
+
+#[test]
+fn an_answer_that_rust_analyzer_gives_while_it_reloads_is_not_taken() {
+    let sandbox = with_rust_analyzer("default");
+    sandbox.put(&[("src/lib.rs", "BAD")]);
+    assert_eq!(diagnostics(&sandbox, "src/lib.rs")["data"]["state"], "problems");
 }

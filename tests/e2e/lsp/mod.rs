@@ -1,6 +1,7 @@
 //! The `lsp` tool: with real servers, and with a mock for what no real one does on demand.
 
 mod mock;
+mod project_code;
 mod real;
 mod setup;
 

@@ -68,7 +68,7 @@ const TYPESCRIPT: Project = Project {
     types: ["number", "string"],
 };
 
-fn on_local(language: &str, mode: &str) -> Sandbox {
+pub(super) fn on_local(language: &str, mode: &str) -> Sandbox {
     let (rig, tools) = (Rig::default(), host::prefix_of("pyright-langserver"));
     let deno = "servers.typescript = { command = ['deno', 'lsp'], initialization_options.enable = true, env.DENO_NO_UPDATE_CHECK = '1' }";
     rig.configure(&format!(
@@ -201,12 +201,13 @@ fn docker_rust_analyzer_runs_the_projects_code_only_where_commands_are_allowed()
     sandbox.sh("rm rust-analyzer.toml; cp -r .cargo /tmp");
     for hazard in [
         ("rust-toolchain.toml", "toolchain.path = '/workspace'"),
+        ("rust-project.json", r#"{"sysroot": "/workspace", "crates": []}"#),
         (".cargo/config.toml", "env.PATH = { value = '.', force = true }"),
     ] {
         sandbox.put(&[hazard]);
         let result = diagnostics(&sandbox, RUST.user.0);
         assert!(result["text"].as_str().unwrap().contains(&format!("{} holds", hazard.0)), "{result}");
-        sandbox.sh("rm -f rust-toolchain.toml; cp -r /tmp/.cargo .");
+        sandbox.sh("rm -f rust-toolchain.toml rust-project.json; cp -r /tmp/.cargo .");
     }
     sandbox.rig.run(&["update", &sandbox.id, "--mode", "allow_all"]).ok();
     let result = diagnostics(&sandbox, "src/borrow.rs");
@@ -260,6 +261,12 @@ fn conda_pyright_calls_clean_only_what_it_has_checked_as_it_is() {
     let linked = format!(
         "mkdir lib; {GOOD}; ln -s lib link; touch pyproject.toml; echo 'from link.m import f; x: int = f()' >a.py"
     );
+    let installed = format!(
+        "touch pyproject.toml; mkdir -p .venv/lib/python3/site-packages/lib; touch .venv/pyvenv.cfg; echo 'from lib.m import f; x: int = f()' >a.py; cd .venv/lib/*/*; {GOOD}"
+    );
+    let outside = format!(
+        "mkdir /tmp/lib; ln -s /tmp/lib lib; {GOOD}; touch pyproject.toml; echo 'from lib.m import f; x: int = f()' >a.py"
+    );
     let extended =
         r#"echo '{"extends": "base.json"}' >pyrightconfig.json; echo {} >base.json; echo 'def f(a): return a' >a.py"#;
     never_stays_clean(
@@ -267,6 +274,8 @@ fn conda_pyright_calls_clean_only_what_it_has_checked_as_it_is() {
         &[
             (&beside, "app/a.py", BAD, "problems"),
             (&linked, "a.py", BAD, "problems"),
+            (&installed, "a.py", &format!("cd .venv/lib/*/*; {BAD}"), "problems"),
+            (&outside, "a.py", BAD, "problems"),
             (extended, "a.py", r#"echo '{"typeCheckingMode": "strict"}' >base.json"#, "problems"),
             (extended, "a.py", r#"echo '{"ignore": ["a.py"]}' >base.json"#, "incomplete"),
         ],

@@ -9,6 +9,7 @@ ODD = set(sys.argv[1:])
 documents = {}
 writing = threading.Lock()
 loaded = False
+reloaded = False
 
 
 def send(**message):
@@ -53,6 +54,18 @@ def publish_out_of_order(uri, found, version):
     publish(uri, [], version - 1)
 
 
+def report_status(quiescent):
+    send(method="experimental/serverStatus", params={"health": "ok", "quiescent": quiescent})
+
+
+def run_flycheck():
+    """Reports the end of a check while the error of an earlier one is still published, as a busy rust-analyzer does."""
+    for uri in documents:
+        publish(uri, [{"range": at(0), "severity": 1, "source": "rustc", "message": "of older content"}])
+    for kind in ("begin", "end"):
+        send(method="$/progress", params={"token": "rust-analyzer/flycheck/0", "value": {"kind": kind}})
+
+
 def start(params):
     with open("/tmp/starts", "a") as log:
         print(json.dumps([os.getcwd(), params["initializationOptions"]]), file=log)
@@ -85,10 +98,16 @@ def take_text(document, text):
 
 
 def answer(method, params):
-    global loaded
+    global loaded, reloaded
     uri = params.get("textDocument", {}).get("uri")
     if method == "initialize":
-        return {"result": {"capabilities": start(params)}}
+        name = "rust-analyzer" if "rust" in ODD else "mock"
+        return {"result": {"capabilities": start(params), "serverInfo": {"name": name}}}
+    if method == "textDocument/diagnostic" and "rust" in ODD and not reloaded:
+        reloaded = True
+        report_status(quiescent=False)
+        report_status(quiescent=True)
+        return {"result": {"kind": "full", "items": []}}
     if method == "textDocument/diagnostic" and "failing" not in ODD:
         if "CRASH" in documents[uri]:
             sys.exit("out of cheese")
@@ -124,6 +143,10 @@ while True:
             send(id=message["id"], **reply)
     elif method == "initialized" and "demanding" in ODD:
         demand()
+    elif method == "initialized" and "rust" in ODD:
+        report_status(quiescent=True)
+    elif method == "rust-analyzer/runFlycheck":
+        run_flycheck()
     elif method == "textDocument/didOpen":
         take_text(params["textDocument"], params["textDocument"]["text"])
     elif method == "textDocument/didChange":

@@ -99,7 +99,10 @@ impl Reader<'_> {
 fn caveats(answer: &QueryResponse) -> impl Iterator<Item = String> {
     [
         (answer.omitted > 0).then(|| format!("{} more are left out", answer.omitted)),
-        (answer.readiness() == Readiness::Unconfirmed)
+        answer.unversioned.then(|| {
+            "This server does not say which version of the file it has checked. Confirm this with the compiler".into()
+        }),
+        (answer.readiness() == Readiness::Unconfirmed && !answer.unversioned)
             .then(|| "This server never says when it knows the whole project, so there may be more".into()),
         answer.uncompiled.then(|| {
             "The mode does not allow commands, so the compiler and macros did not run. Only they can be sure".into()

@@ -1,0 +1,102 @@
+//! The mark: a ref to the work tree as it was when a repository arrived in the sandbox. Patches start from it.
+//!
+//! The ref names a tree, so it shows in no log, and keeps that tree from being collected. Where `.git` cannot be
+//! written, the ref and its objects go to a side store in the user's home.
+
+use std::{
+    fs,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use git2::{Oid, Repository};
+use sha1::{Digest, Sha1};
+
+use super::worktree;
+use crate::setup::Surroundings;
+
+const MARK: &str = "refs/sandboxd/arrived";
+
+/// Marks `tree`, which must be among the repository's own objects.
+pub(super) fn set(repository: &Repository, tree: Oid) -> Result<(), git2::Error> {
+    repository.reference(&ref_name(repository), tree, true, "arrival").map(drop)
+}
+
+/// Marks the work tree as it is now, with any uncommitted changes.
+pub(super) fn set_to_work_tree(repository: &Repository, around: &Surroundings) -> Result<(), git2::Error> {
+    if let Some(top) = repository.workdir() {
+        note_arrival_at(top, around);
+    }
+    let side_store = side_store(repository, around);
+    let _ = sandboxd_archive::remove_tree(&side_store);
+    if tempfile::tempfile_in(repository.commondir().join("objects")).is_ok() {
+        // If the snapshot fails, no mark may remain that the repository brought along from another sandbox.
+        if let Ok(mut earlier) = repository.find_reference(&ref_name(repository)) {
+            earlier.delete()?;
+        }
+        return set(repository, worktree::snapshot(repository, None)?.tree);
+    }
+    let store = redirect_writes(repository, &side_store)?;
+    set(&store, worktree::snapshot(repository, None)?.tree)
+}
+
+/// Returns the marked tree, and makes its objects readable through `repository`.
+pub(super) fn find(repository: &Repository, around: &Surroundings) -> Option<Oid> {
+    if let Ok(store) = Repository::open_bare(side_store(repository, around)) {
+        repository.odb().ok()?.add_disk_alternate(&store.path().join("objects").to_string_lossy()).ok()?;
+        return store.refname_to_id(MARK).ok();
+    }
+    // A work tree that was added later shares the mark of the main one.
+    repository.refname_to_id(&ref_name(repository)).or_else(|_| repository.refname_to_id(MARK)).ok()
+}
+
+/// Whether the mark was set at or after `time_ms`, in milliseconds since 1970.
+pub(super) fn was_set_since(repository: &Repository, time_ms: i64) -> bool {
+    repository
+        .commondir()
+        .join(ref_name(repository))
+        .metadata()
+        .is_ok_and(|metadata| metadata.mtime() * 1000 + metadata.mtime_nsec() / 1_000_000 >= time_ms)
+}
+
+/// Notes outside the repository that one arrived in `top`, so that the loss of its `.git` can be told later.
+pub(super) fn note_arrival_at(top: &Path, around: &Surroundings) {
+    let note = cache_entry(top, around);
+    if !note.starts_with(top) {
+        let _ = fs::create_dir_all(note);
+    }
+}
+
+pub(super) fn has_arrived_at(top: &Path, around: &Surroundings) -> bool {
+    cache_entry(top, around).exists()
+}
+
+/// Makes a bare repository in `folder`, which from now on takes the objects that `repository` writes.
+pub(super) fn redirect_writes(repository: &Repository, folder: &Path) -> Result<Repository, git2::Error> {
+    let store = Repository::init_bare(folder)?;
+    {
+        let objects = store.odb()?;
+        objects.add_disk_alternate(&repository.commondir().join("objects").to_string_lossy())?;
+        repository.set_odb(&objects)?;
+    }
+    Ok(store)
+}
+
+/// Linked work trees share their refs, so each needs a name of its own.
+fn ref_name(repository: &Repository) -> String {
+    match repository.path().file_name() {
+        Some(name) if repository.is_worktree() => format!("refs/sandboxd/worktrees/{}", name.to_string_lossy()),
+        _ => MARK.to_owned(),
+    }
+}
+
+fn side_store(repository: &Repository, around: &Surroundings) -> PathBuf {
+    cache_entry(repository.path(), around)
+}
+
+/// A place in the user's home that stands for `folder`.
+fn cache_entry(folder: &Path, around: &Surroundings) -> PathBuf {
+    let folder = folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
+    let name = hex::encode(Sha1::digest(folder.as_os_str().as_bytes()));
+    around.absolute("~/.cache/sandboxd/arrived").join(name)
+}

@@ -1,0 +1,212 @@
+//! What `diff` starts from, and what it says that it leaves out.
+
+use std::{fs, path::PathBuf};
+
+use sandboxd_tests::{Ran, Rig, Sandbox, Target, host::docker, image};
+use serde_json::json;
+
+use crate::copy::{git, repository};
+
+everywhere!(an_uploaded_repository_shows_only_later_changes);
+
+const COMMIT: &str = "git -c user.name=a -c user.email=a@example.com commit -q";
+
+/// A repository with an uncommitted change and an untracked file.
+fn dirty_project(rig: &Rig) -> PathBuf {
+    let project = repository(rig, &[("file", "old\n"), ("dirty", "committed\n"), ("deep/kept", "kept\n")]);
+    fs::write(project.join("dirty"), "arrived\n").unwrap();
+    fs::write(project.join("untracked"), "untracked\n").unwrap();
+    project
+}
+
+fn diff(sandbox: &Sandbox, options: &[&str]) -> Ran {
+    sandbox.rig.run(&[&["diff", &sandbox.id], options].concat())
+}
+
+/// The lines that a patch adds and removes.
+#[track_caller]
+fn changes(patch: Ran) -> Vec<String> {
+    let is_change = |line: &&str| line.starts_with(['+', '-']) && !line.starts_with("+++") && !line.starts_with("---");
+    patch.ok().lines().filter(is_change).map(str::to_owned).collect()
+}
+
+fn an_uploaded_repository_shows_only_later_changes(target: Target) {
+    let sandbox = target.sandbox();
+    let project = dirty_project(&sandbox.rig);
+    sandbox.rig.run(&["cp", project.to_str().unwrap(), &format!("{}:app", sandbox.id)]).ok();
+    assert_eq!(diff(&sandbox, &[]).ok(), "");
+
+    sandbox.text("edit", json!({"path": "app/file", "old_string": "old", "new_string": "new"}));
+    sandbox.put(&[("app/dirty", "uploaded later\n")]);
+
+    assert_eq!(changes(diff(&sandbox, &[])), ["-arrived", "+uploaded later", "-old", "+new"]);
+    assert_eq!(
+        changes(diff(&sandbox, &["--base", "main"])),
+        ["-committed", "+uploaded later", "-old", "+new", "+untracked"]
+    );
+    diff(&sandbox, &["--base", "absent"]).refused(1, &["\"absent\" is not in the sandbox's repository"]);
+}
+
+#[test]
+fn commits_restarts_and_forks_do_not_move_the_start() {
+    let mut sandbox = Target::Local.sandbox();
+    sandbox.put_folder(&dirty_project(&sandbox.rig));
+    sandbox.sh(&format!("echo new >file; git add .; {COMMIT} -m all; git gc -q --prune=now"));
+    assert_eq!(changes(diff(&sandbox, &[])), ["-old", "+new"]);
+    sandboxd_tests::host::kill_daemon(&sandbox);
+    assert_eq!(changes(diff(&sandbox, &[])), ["-old", "+new"]);
+    assert_eq!(diff(&sandbox, &["--base", "HEAD"]).ok(), "");
+    sandbox.id = sandbox.rig.run(&["fork", &sandbox.id]).ok().trim().to_owned();
+    assert_eq!(changes(diff(&sandbox, &[])), ["-old", "+new"]);
+}
+
+#[test]
+fn a_second_upload_keeps_the_changes_that_it_does_not_overwrite() {
+    let sandbox = Target::Local.sandbox();
+    let project = dirty_project(&sandbox.rig);
+    sandbox.put_folder(&project);
+    sandbox.sh("echo applied >file; echo mine >new");
+    fs::write(project.join("file"), "applied\n").unwrap();
+    fs::write(project.join("deep/kept"), "changed on the host\n").unwrap();
+    sandbox.put_folder(&project);
+    assert_eq!(changes(diff(&sandbox, &[])), ["+mine"]);
+}
+
+#[test]
+fn a_repository_from_another_sandbox_starts_afresh() {
+    let first = Target::Local.sandbox();
+    first.put_folder(&dirty_project(&first.rig));
+    first.sh(&format!("echo new >file; git add .; {COMMIT} -m all"));
+    let copied_out = first.fetch(".");
+
+    let second = Target::Local.sandbox();
+    second.put_folder(&copied_out);
+    assert_eq!(diff(&second, &[]).ok(), "");
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn docker_a_repository_in_the_image_shows_only_later_changes() {
+    struct Image(String);
+    impl Drop for Image {
+        fn drop(&mut self) {
+            docker(&["image", "rm", "--force", &self.0]);
+        }
+    }
+    // In the second image the user can change the files, but not `.git`.
+    for owned in ["/app", "/app/file"] {
+        let rig = Rig::default();
+        let project = dirty_project(&rig);
+        let recipe = format!(
+            "FROM {}\nUSER 0\nCOPY . /app\nRUN chown -R sandbox {owned}\nUSER sandbox\nWORKDIR /app\n",
+            image("base")
+        );
+        fs::write(project.join("Dockerfile"), recipe).unwrap();
+        let built = Image(format!("sandboxd-test/repository:{}-{}", std::process::id(), owned.len()));
+        docker(&["build", "--quiet", "--tag", &built.0, project.to_str().unwrap()]).ok();
+        let sandbox = Target::Local.sandbox_in(rig, &["--image", &built.0]);
+
+        assert_eq!(diff(&sandbox, &[]).ok(), "");
+        sandbox.sh("echo new >file");
+        if owned == "/app" {
+            sandbox.sh(&format!("git add .; {COMMIT} -m all"));
+        }
+        assert_eq!(changes(diff(&sandbox, &[])), ["-old", "+new"]);
+        sandbox.rig.run(&["rm", &sandbox.id]).ok();
+    }
+}
+
+#[test]
+fn a_repository_with_no_record_starts_where_it_began_in_the_sandbox_or_is_refused() {
+    let sandbox = Target::Local.sandbox();
+    sandbox.sh(&format!(
+        "git init -q made; cd made; echo one >file; git add .; {COMMIT} -m one; cd ..
+         git clone -q made cloned; cd cloned; echo two >>file; {COMMIT} -am two; cd ..
+         git init -q older; cd older; echo one >file; git add .; GIT_COMMITTER_DATE='2001-01-01 00:00' {COMMIT} -m one
+         echo two >>file; {COMMIT} -am two"
+    ));
+    assert_eq!(changes(diff(&sandbox, &["--path", "made"])), ["+one"]);
+    assert_eq!(changes(diff(&sandbox, &["--path", "cloned"])), ["+two"]);
+
+    let first = sandbox.sh("git -C older rev-parse --short=12 HEAD~");
+    let refused = diff(&sandbox, &["--path", "older"]);
+    assert_eq!(refused.stdout, "");
+    refused.refused(2, &["no record", &format!("--base {}", first.trim())]);
+    assert_eq!(changes(diff(&sandbox, &["--path", "older", "--base", first.trim()])), ["+two"]);
+}
+
+#[test]
+fn a_repository_that_was_made_anew_in_place_of_the_one_that_arrived_is_refused() {
+    let sandbox = Target::Local.sandbox();
+    sandbox.put_folder(&dirty_project(&sandbox.rig));
+    for script in ["rm -rf .git; git init -q", &format!("git add .; {COMMIT} -m all")] {
+        sandbox.sh(script);
+        diff(&sandbox, &[]).refused(2, &["replaced by a new one", "--base HEAD"]);
+    }
+}
+
+#[test]
+fn git_settings_neither_hide_a_change_nor_delete_a_file_that_exists() {
+    let sandbox = Target::Local.sandbox();
+    sandbox.put_folder(&dirty_project(&sandbox.rig));
+    sandbox.sh("git config diff.noprefix true; git update-index --assume-unchanged file; git update-index --skip-worktree deep/kept
+                echo new >file; echo edited >deep/kept; git rm -q --cached dirty; printf 'dirty\\nuntracked\\n' >.git/info/exclude");
+    let patch = diff(&sandbox, &[]);
+    assert!(patch.stdout.contains("--- a/file\n+++ b/file\n") && patch.stderr.is_empty(), "{patch:?}");
+    assert_eq!(changes(patch), ["-kept", "+edited", "-old", "+new"]);
+}
+
+#[test]
+fn ignored_and_unreadable_files_are_named_and_never_deleted() {
+    for target in [Target::Local, Target::LocalAsUser] {
+        let sandbox = target.sandbox();
+        sandbox.put_folder(&dirty_project(&sandbox.rig));
+        sandbox
+            .sh("echo new >file; printf '*.log\\nbuild\\n' >.git/info/exclude; mkdir build; touch a.log build/out .env
+                    mkfifo pipe; echo hidden >dirty; chmod 0 .env dirty");
+        let patch = diff(&sandbox, &[]);
+        assert_eq!(
+            patch.stderr,
+            "Left out, because the sandbox cannot read them: .env, dirty, pipe\n\
+             Left out, because git ignores them: a.log, build/\n"
+        );
+        assert!(!patch.stdout.contains(".env"));
+        assert_eq!(changes(patch), ["-old", "+new"]);
+
+        let is_closed = sandbox.sh("chmod 0 deep; ls deep 2>/dev/null || :").is_empty();
+        let patch = diff(&sandbox, &[]);
+        assert_eq!(patch.stderr.contains(".env, deep, dirty"), is_closed, "{patch:?}");
+        assert_eq!(changes(patch), ["-old", "+new"]);
+    }
+}
+
+#[test]
+fn a_mount_names_a_covered_file_and_is_never_marked() {
+    let rig = Rig::ordinary();
+    let project = repository(&rig, &[("file", "old\n")]);
+    git(&rig, &project, &["update-ref", "refs/sandboxd/arrived", "4b825dc642cb6eb9a060e54bf8d69288fbee4904"]);
+    git(&rig, &project, &["pack-refs", "--all"]);
+    fs::write(project.join(".env"), "KEY=made-up").unwrap();
+    let sandbox = Target::LocalAsUser.sandbox_in(rig, &["--mount", project.to_str().unwrap()]);
+    sandbox.sh("echo new >file");
+    let patch = diff(&sandbox, &[]);
+    assert!(patch.stderr.contains("cannot read them: .env") && !patch.stdout.contains(".env"), "{patch:?}");
+    assert_eq!(changes(patch), ["-old", "+new"]);
+    assert!(!project.join(".git/refs/sandboxd/arrived").exists());
+}
+
+#[test]
+fn a_submodule_is_named_only_once_it_has_changed() {
+    let sandbox = Target::Local.sandbox();
+    let library = repository(&sandbox.rig, &[("code", "one\n")]);
+    let project = repository(&sandbox.rig, &[("file", "")]);
+    git(&sandbox.rig, &project, &["submodule", "add", library.to_str().unwrap(), "library"]);
+    fs::write(project.join("library/code"), "arrived\n").unwrap();
+    sandbox.put_folder(&project);
+    let patch = diff(&sandbox, &[]);
+    assert_eq!((patch.stdout.as_str(), patch.stderr.as_str()), ("", ""));
+
+    sandbox.sh("echo two >library/code");
+    assert!(diff(&sandbox, &[]).stderr.contains("library is a repository of its own"));
+    assert_eq!(changes(diff(&sandbox, &["--path", "library"])), ["-arrived", "+two"]);
+}
