@@ -35,6 +35,10 @@ fn every_configuration_loads() {
             let declared =
                 if page == "docs/catalog.md" { blocks("docs/declared.md", "toml").remove(0) } else { String::new() };
             let table: toml::Table = block.parse().unwrap();
+            // This block is Codex's configuration.
+            if table.contains_key("mcp_servers") {
+                continue;
+            }
             let own = if table.contains_key("profile") { "" } else { "[profile.default]\ntools = ['*']" };
             rig.configure(&format!("{block}\n{declared}\n{own}"));
             for name in table
@@ -64,7 +68,7 @@ fn every_command_parses() {
                 continue;
             };
             let rest = if line.contains("$(sandboxctl") { rest.split(')').next().unwrap() } else { rest };
-            let rest = rest.split(" <").next().unwrap().split(" >").next().unwrap();
+            let rest = [" <", " >", " | git "].iter().fold(rest, |rest, end| rest.split(end).next().unwrap());
             let words = shell(&rig, &rig.root, &format!("id=ID; printf '%s\\0' sandboxctl {rest}"));
             let parsed = sandboxctl::cli::command().try_get_matches_from(words.split_terminator('\0'));
             assert!(parsed.is_ok(), "{page}: {line}: {}", parsed.unwrap_err());
@@ -125,7 +129,7 @@ fn those_of_rules_secrets_snapshots_and_options_run_as_typed() {
     assert!(run(&blocks("docs/configuration.md", "sh")[0]).contains("GITHUB_TOKEN"));
 
     rig.configure("profile.offline = {}");
-    assert_eq!(run(&format!("id=$(sandboxctl create)\n{}", blocks("docs/sandboxes.md", "sh")[0])).lines().count(), 10);
+    assert_eq!(run(&format!("id=$(sandboxctl create)\n{}", blocks("docs/sandboxes.md", "sh")[1])).lines().count(), 10);
 
     rig.configure(&blocks("docs/options.md", "toml")[0]);
     ["handbook", "skills/notes"].iter().for_each(|name| fs::create_dir_all(rig.home().join(name)).unwrap());

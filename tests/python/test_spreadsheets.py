@@ -28,7 +28,7 @@ CELLS = [
     (0.125, "0.0%", "12.5%"),
     (-1234.5, '#,##0.00 "€";(#,##0.00 "€")', "(1,234.50 €)"),
     (datetime.date(2024, 2, 29), "dd.mm.yyyy", "29.02.2024"),
-    (datetime.datetime(2024, 2, 29, 14, 30), "d mmm yy h:mm AM/PM", "29 Feb 24 2:30 PM"),
+    (datetime.datetime.fromisoformat("2024-02-29 14:30"), "d mmm yy h:mm AM/PM", "29 Feb 24 2:30 PM"),
     (1.5, "[h]:mm", "36:00"),
     (True, "General", "TRUE"),
 ]
