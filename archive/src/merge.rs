@@ -70,7 +70,7 @@ pub(crate) fn merge(source: Place<'_>, target: Place<'_>, shown: &Path) -> io::R
     let mut split_links = SplitLinks::default();
     let mut up_to_date = HashSet::<PathBuf>::new();
     for_each_move(source, target, shown, &mut |source, target, shown| {
-        match prepare(source, target)? {
+        match prepare(source, target, shown)? {
             Move::Plain => {}
             Move::Unnecessary => drop(up_to_date.insert(shown.to_owned())),
             Move::SplitsLinks => {
@@ -127,7 +127,7 @@ enum Move {
 }
 
 /// Checks that `source` may take the place of `target`, and gives it the permissions of a file that it replaces.
-fn prepare(source: Place<'_>, target: Place<'_>) -> io::Result<Move> {
+fn prepare(source: Place<'_>, target: Place<'_>, shown: &Path) -> io::Result<Move> {
     let new = source.stat()?.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "the archive is empty"))?;
     let parent = Place { folder: target.folder, name: c"." };
     let Some(old) = target.stat()? else {
@@ -142,13 +142,17 @@ fn prepare(source: Place<'_>, target: Place<'_>) -> io::Result<Move> {
     }
     let are_files = file_type(&old).is_file() && file_type(&new).is_file();
     // A rename ignores the permissions of the file that it replaces, so they are checked here.
+    // Git makes all of its object store read-only, and itself replaces the indexes there by renaming.
+    let is_git_object = shown.ancestors().any(|folder| folder.ends_with(".git/objects"));
     if file_type(&old).is_file()
         && let Err(refusal) = check_replaceable(target, &old)
     {
         if is_same_file(source, target) {
             return Ok(Move::Unnecessary);
         }
-        return Err(refusal);
+        if !is_git_object {
+            return Err(refusal);
+        }
     }
     parent.check_writable()?;
     if are_files {

@@ -24,19 +24,33 @@ pub fn item_name(path: &str) -> &str {
 pub struct Packer<W: Write> {
     builder: tar::Builder<W>,
     skipped: u64,
+    /// The content of the files that only stand in for others.
+    placeholder: Option<&'static [u8]>,
 }
 
 impl<W: Write> Packer<W> {
     pub fn new(output: W) -> Self {
-        Self { builder: tar::Builder::new(output), skipped: 0 }
+        Self { builder: tar::Builder::new(output), skipped: 0, placeholder: None }
+    }
+
+    /// Has [`Self::tree`] leave out each file with exactly this content, and refuse one as its source.
+    #[must_use]
+    pub fn without_placeholders(self, content: &'static [u8]) -> Self {
+        Self { placeholder: Some(content), ..self }
     }
 
     /// Adds `source`, which may be a link to follow, and everything below it.
     pub fn tree(&mut self, source: &Path, name: &Path) -> io::Result<()> {
         let source = fs::canonicalize(source).map_err(|error| at(source, error))?;
+        if self.is_placeholder(&source) {
+            let error = io::Error::new(io::ErrorKind::PermissionDenied, "it is withheld from the sandbox");
+            return Err(at(&source, error));
+        }
         let mut pending: Vec<(PathBuf, PathBuf)> = vec![(source, name.to_owned())];
         while let Some((source, name)) = pending.pop() {
-            if self.entry(&source, &name)?.is_dir() {
+            if self.is_placeholder(&source) {
+                self.skipped += 1;
+            } else if self.entry(&source, &name)?.is_dir() {
                 for child in fs::read_dir(&source).map_err(|error| at(&source, error))? {
                     let child = child?;
                     pending.push((child.path(), name.join(child.file_name())));
@@ -57,10 +71,16 @@ impl<W: Write> Packer<W> {
         self.builder.append_data(&mut header, name, content)
     }
 
-    /// Ends the stream. Returns how many sockets, pipes and devices were left out.
+    /// Ends the stream. Returns how many sockets, pipes, devices and placeholders were left out.
     pub fn finish(self) -> io::Result<u64> {
         self.builder.into_inner()?.flush()?;
         Ok(self.skipped)
+    }
+
+    fn is_placeholder(&self, path: &Path) -> bool {
+        let Some(content) = self.placeholder else { return false };
+        fs::symlink_metadata(path).is_ok_and(|metadata| metadata.is_file() && metadata.len() == content.len() as u64)
+            && fs::read(path).is_ok_and(|actual| actual == content)
     }
 
     fn append(&mut self, source: &Path, name: &Path) -> io::Result<fs::FileType> {

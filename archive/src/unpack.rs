@@ -72,6 +72,11 @@ impl Staged {
         Ok(staged)
     }
 
+    /// The folder that takes the item, and the item's name there.
+    pub fn destination(&self) -> (&Path, &OsStr) {
+        (self.hidden_path.parent().unwrap_or(&self.hidden_path), &self.name)
+    }
+
     /// Drops each entry below the item that `is_protected`, and returns those that would have changed something.
     ///
     /// `is_protected` takes a path relative to the item, and whether a folder arrives there.

@@ -190,7 +190,7 @@ fn copying_work_back_leaves_the_users_repository_alone() {
             .rig
             .run(&["cp", &format!("{}:.", sandbox.id), project.to_str().unwrap()])
             .stderr
-            .contains(".git as it is")
+            .contains("Not copied: .git")
     );
     assert_eq!(git(&sandbox.rig, &project, &["status", "--short"]), " M file\n");
     assert_eq!(git(&sandbox.rig, &project, &["config", "credential.helper"]), "mine\n");
@@ -210,11 +210,14 @@ fn copying_work_back_changes_no_credential_and_no_file_that_the_host_runs() {
 
     let notes = cp(".").stderr;
     for path in [".env", ".envrc", ".vscode/tasks.json", "tools", "nested/.git"] {
-        assert!(notes.contains(&format!("your {path} as it is")), "{path}: {notes}");
+        assert!(notes.contains(&format!("Not copied: {path}\n")), "{path}: {notes}");
     }
     assert!(!notes.contains("same.json"), "{notes}");
     assert_eq!(git(&sandbox.rig, &project, &["status", "--short"]), " M file\n?? .env\n?? other/\n");
     assert_eq!(fs::read(project.join(".env")).unwrap(), b"mine");
+    // A new folder inside the repository may be a submodule's, whose configuration the host's git reads.
+    fs::remove_dir(project.join("nested")).unwrap();
+    assert!(cp("nested").stderr.contains("Not copied: .git") && !project.join("nested/.git").exists());
     cp(".envrc").ok();
     assert_eq!(fs::read(project.join(".envrc")).unwrap(), b"new\n");
 }

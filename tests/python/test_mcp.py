@@ -303,6 +303,13 @@ async def test_a_client_that_passes_on_few_variables_gets_the_users_configuratio
     assert [sandbox["deny"] for sandbox in facts("ls")] == [["ls"]]
 
 
+async def test_a_session_renews_the_lease_that_an_earlier_one_gave_its_sandbox():
+    async with stdio("--mode", "allow_all", "--lease", "3s") as client:
+        await text(client, "write", path="file", content="work")
+    async with stdio("--mode", "allow_all") as client:
+        assert "work" in await text(client, "bash", command="sleep 5; cat file")
+
+
 async def test_a_call_revives_its_sandbox_after_the_lease_has_ended():
     async with stdio("--mode", "allow_all", "--lease", "1h") as client:
         await text(client, "write", path="file", content="work")

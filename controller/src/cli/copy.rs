@@ -24,7 +24,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::display;
 use crate::{
     client::Client,
-    folder::{Plan, Survey},
+    folder::{Plan, Root, Survey, repository},
 };
 
 /// What one copy may bring to the host's disk.
@@ -102,14 +102,17 @@ async fn download(client: &Client, sandbox: &str, path: &str, destination: &str)
     let ((pieces, archive), name, destination) =
         (channel::reader(), item_name(path).to_owned(), Path::new(destination).to_owned());
     let unpacking = spawn_blocking(move || {
-        let rules = rules_of_existing_folder(&destination.join(&name))?;
+        let inside = rules_of_existing_folder(&destination.join(&name))?;
         let staged = Staged::unpack(archive, &name, &destination, MAX_DOWNLOAD)?;
-        if let Some(rules) = rules {
-            // A link in the place of a folder could lead git to other hooks.
-            let is_protected = |path: &Path, is_folder: bool| {
-                rules.protection(path).is_some() || (!is_folder && rules.is_pinned(path))
-            };
-            report_spared(&staged.spare(is_protected)?);
+        let (parent, item) = staged.destination();
+        let item = if item == "." { Path::new("") } else { Path::new(item) };
+        // An item that is itself protected is what the user has asked for by name.
+        let around = rules_of_enclosing_repository(parent)?.filter(|rules| rules.protection(item).is_none());
+        if inside.is_some() || around.is_some() {
+            report_spared(&staged.spare(|path, is_folder| {
+                is_protected(inside.as_ref(), path, is_folder)
+                    || is_protected(around.as_ref(), &item.join(path), is_folder)
+            })?);
         }
         staged.commit()
     });
@@ -146,17 +149,29 @@ fn rules_of_existing_folder(folder: &Path) -> io::Result<Option<Rules>> {
     Ok(Some(Rules::new(&Plan::new(&survey.root, &survey.found(), &[]).rules(&[]))))
 }
 
+/// The rules that a repository at or above `folder` sets for what is put into it. Its git would obey a new submodule too.
+fn rules_of_enclosing_repository(folder: &Path) -> io::Result<Option<Rules>> {
+    let folder = folder.canonicalize()?;
+    if repository::enclosing_tree(&folder).is_none() {
+        return Ok(None);
+    }
+    Ok(Some(Rules::new(&Plan::new(&Root::open(&folder)?, &[], &[]).rules(&[]))))
+}
+
+/// A link in the place of a pinned folder could lead git to other hooks.
+fn is_protected(rules: Option<&Rules>, path: &Path, is_folder: bool) -> bool {
+    rules.is_some_and(|rules| rules.protection(path).is_some() || (!is_folder && rules.is_pinned(path)))
+}
+
 fn report_spared(paths: &[PathBuf]) {
     for path in paths.iter().take(MAX_NAMED) {
-        display::tell(&format!("Left your {} as it is", path.display()));
+        display::tell(&format!("Not copied: {}", path.display()));
     }
     if paths.len() > MAX_NAMED {
-        display::tell(&format!("Left {} more as they are", paths.len() - MAX_NAMED));
+        display::tell(&format!("Not copied: {} more", paths.len() - MAX_NAMED));
     }
     if !paths.is_empty() {
-        display::tell(
-            "A folder's copy never changes credentials or files that the host runs. To take one, name it as the source.",
-        );
+        display::tell("Those are credentials, or files that the host runs. To copy one, name it as the source.");
     }
 }
 
@@ -173,6 +188,6 @@ fn report_split_links(SplitLinks { count, paths }: &SplitLinks) {
 
 fn report_skipped(skipped: u64) {
     if skipped > 0 {
-        display::tell(&format!("Left out {skipped} that cannot be copied: sockets, pipes or devices"));
+        display::tell(&format!("Left out {skipped} of the files, which are sockets, pipes, devices or withheld"));
     }
 }

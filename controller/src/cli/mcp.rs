@@ -5,7 +5,7 @@ use std::{
     fs::{self, File},
     io,
     os::fd::AsFd,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
 
@@ -51,6 +51,8 @@ struct Own {
     /// It serves this one and makes none.
     given: Option<String>,
     made: Mutex<Arc<OnceCell<String>>>,
+    /// The lease that an earlier session gave the reused sandbox. This session must renew it too.
+    inherited_lease_ms: OnceLock<u64>,
 }
 
 pub(super) async fn serve(target: Target, Mcp { id, new, patience, print_setting: _, mut options }: Mcp) -> Result<()> {
@@ -91,6 +93,7 @@ pub(super) async fn serve(target: Target, Mcp { id, new, patience, print_setting
         digest,
         given: id,
         made: Mutex::default(),
+        inherited_lease_ms: OnceLock::new(),
     });
     tokio::spawn(own.clone().hold_lease());
     let server = Server { source: own, patience, calls: Default::default() };
@@ -188,10 +191,16 @@ impl Own {
     }
 
     fn lease_ms(&self) -> Option<u64> {
-        self.options.lifetimes.lease.map(|lease| lease.ms()).filter(|ms| *ms > 0)
+        let own = self.options.lifetimes.lease.map(|lease| lease.ms());
+        own.into_iter().chain(self.inherited_lease_ms.get().copied()).filter(|ms| *ms > 0).min()
     }
 
     async fn hold_lease(self: Arc<Self>) {
+        if self.given.is_none()
+            && let Ok(Some(earlier)) = async { self.earlier_sandbox(&self.client().await?).await }.await
+        {
+            let _ = self.inherited_lease_ms.set(earlier.lease_ms.unwrap_or(0));
+        }
         let Some(lease) = self.lease_ms() else { return };
         loop {
             if let Some(id) =

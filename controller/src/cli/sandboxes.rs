@@ -158,7 +158,8 @@ pub(super) async fn list(client: &Client, labels: Vec<String>, listing: Listing)
     }
     let heading = ["ID", "NAME", "BACKEND", "STATE", "MODE", "TEAM", "CREATED", "IMAGE"].map(str::to_owned);
     let row = |s: Sandbox| {
-        [s.id, s.name, s.backend, s.state, s.mode, s.team, display::time(s.created_ms), s.image.unwrap_or_default()]
+        let state = if s.lease_ended { format!("{} (lease ended)", s.state) } else { s.state };
+        [s.id, s.name, s.backend, state, s.mode, s.team, display::time(s.created_ms), s.image.unwrap_or_default()]
     };
     display::table([heading].into_iter().chain(sandboxes.into_iter().map(row)));
     Ok(())

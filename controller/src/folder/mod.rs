@@ -60,8 +60,7 @@ pub(crate) fn shared_path(given: &Path, folder: &Path) -> Result<PathBuf> {
     let refuse = |problem: &str, hint: &str| {
         Err(Reason::Setup.because(format!("cannot share {}: {problem}", given.display())).hint(hint))
     };
-    let relative = given.strip_prefix(folder).unwrap_or(given);
-    let path: PathBuf = relative.components().filter(|part| *part != Component::CurDir).collect();
+    let path = relative_to(given, folder);
     if path.as_os_str().is_empty() || !path.components().all(|part| matches!(part, Component::Normal(_))) {
         return refuse("it is not inside the shared folder", "give a path relative to that folder, such as .env");
     }
@@ -72,4 +71,10 @@ pub(crate) fn shared_path(given: &Path, folder: &Path) -> Result<PathBuf> {
         return refuse("there is no such file in the shared folder", "give a path relative to that folder");
     }
     Ok(path)
+}
+
+/// One spelling for a path that is given either in full or relative to `folder`.
+pub(crate) fn relative_to(given: &Path, folder: &Path) -> PathBuf {
+    let relative = given.strip_prefix(folder).unwrap_or(given);
+    relative.components().filter(|part| *part != Component::CurDir).collect()
 }

@@ -78,7 +78,7 @@ impl Plan {
             }
         }
         planner.add_nested_settings(Path::new(""));
-        if let Some(enclosing) = root.path.parent().and_then(repository::enclosing_tree) {
+        for enclosing in root.path.ancestors().filter(|folder| folder.join(".git").exists()) {
             planner.add_repository(enclosing);
         }
         planner.add_user_files();

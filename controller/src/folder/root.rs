@@ -48,7 +48,7 @@ impl Root {
     }
 
     /// The relative form of an absolute path, if it lies in this folder.
-    pub(super) fn relative(&self, path: &Path) -> Option<PathBuf> {
+    pub(crate) fn relative(&self, path: &Path) -> Option<PathBuf> {
         path.strip_prefix(&self.path).ok().map(Path::to_owned)
     }
 }

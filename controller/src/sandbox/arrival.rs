@@ -2,22 +2,30 @@
 
 use std::{sync::Arc, time::Duration};
 
-use sandboxd_proto::{Reason, Result, daemon::MarkAllRequest};
+use sandboxd_proto::{
+    Reason, Result,
+    daemon::{MarkAllRequest, Patch},
+};
 
-use super::{Backend, Sandbox};
+use super::{Backend, Sandbox, snapshots::Snapshot};
 
 /// The daemon reads every file of each repository once.
 const TIMEOUT: Duration = Duration::from_secs(600);
 
 impl Sandbox {
-    /// With `keep_existing`, a repository that already has a record keeps it, as one from a snapshot does.
-    pub(super) async fn mark_repositories(self: &Arc<Self>, keep_existing: bool) -> Result<()> {
+    /// A sandbox that is made from a snapshot starts its patches where the original did.
+    pub(super) async fn mark_repositories(self: &Arc<Self>, snapshot: Option<&Snapshot>) -> Result<()> {
         // A mounted repository is the user's own, and that of an attached daemon may be. Nothing is written there.
         if matches!(self.spec.backend, Backend::None | Backend::Attached { .. }) || self.spec.mount.is_some() {
             return Ok(());
         }
+        let original = snapshot.map(|snapshot| Patch {
+            from_head: snapshot.spec.original.was_mounted,
+            sandbox_created_ms: snapshot.spec.original.created_ms.unwrap_or(snapshot.facts.created_ms),
+            base: None,
+        });
         let mut repos = self.daemon().await?.repos();
-        match tokio::time::timeout(TIMEOUT, repos.mark_all(MarkAllRequest { keep_existing })).await {
+        match tokio::time::timeout(TIMEOUT, repos.mark_all(MarkAllRequest { original })).await {
             // A failure leaves repositories without a record, which `diff` reports.
             Ok(_) => Ok(()),
             Err(_) => Err(Reason::TimedOut

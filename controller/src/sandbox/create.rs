@@ -24,6 +24,8 @@ use crate::{
 
 const MAX_LABELS: usize = 64;
 const MAX_LABEL: usize = 256;
+/// How many sandboxes with an ended lease are kept for each place under `max_sandboxes`.
+const MAX_RETAINED_PER_PLACE: usize = 10;
 
 pub(crate) struct Made {
     pub sandbox: Arc<Sandbox>,
@@ -163,9 +165,8 @@ impl Sandboxes {
             _ => Origin::Empty,
         };
         let built = async {
-            let is_fresh = matches!(origin, Origin::Empty | Origin::Warm(_));
             Box::pin(sandbox.build(origin)).await?;
-            sandbox.mark_repositories(!is_fresh).await?;
+            sandbox.mark_repositories(saved.as_ref().map(|(snapshot, _)| &**snapshot)).await?;
             if !wanted.trial {
                 sandbox.check_requirements().await?;
             }
@@ -220,7 +221,7 @@ impl Sandboxes {
             )?;
             let built = async {
                 fork.build(Origin::Snapshot(&snapshot)).await?;
-                fork.mark_repositories(true).await
+                fork.mark_repositories(Some(&snapshot)).await
             };
             self.finish(who, &fork, "fork", built).await.map(|()| fork)
         };
@@ -285,10 +286,14 @@ impl Sandboxes {
                     .because(format!("the sandbox {} is there, but it has lost its files", other.name))
                     .hint(format!("run `sandboxctl rm {}`", other.name)));
             }
-            // A request that reloads takes the sandbox with whatever `update` has changed since.
-            if !asked.reload {
-                reuse::check_options(&other, asked)?;
+            let mut compared = asked.clone();
+            if asked.reload {
+                // Such a request takes the sandbox with whatever `update` has changed since.
+                compared.mode = None;
+                compared.allow_hosts.clear();
+                compared.languages.clear();
             }
+            reuse::check_options(&other, &compared)?;
             self.renew(&other)?;
             return Ok(Some(other));
         }
@@ -348,6 +353,11 @@ fn has_room(all: &BTreeMap<String, Arc<Sandbox>>, identity: &Identity, most: usi
             .because(format!("there is already a sandbox named {}", other.name))
             .hint(format!("choose another name, or run `sandboxctl rm {}`", other.name))),
         None if count_active(all) >= most => Err(full(most)),
+        None if all.len() - count_active(all) >= most.saturating_mul(MAX_RETAINED_PER_PLACE) => {
+            Err(Reason::LimitExceeded
+                .because(format!("{} sandboxes are kept after their leases ended", all.len() - count_active(all)))
+                .hint("remove some of those that `sandboxctl ls` shows, or raise `max_sandboxes`"))
+        }
         None => Ok(()),
     }
 }

@@ -55,8 +55,9 @@ impl Sandbox {
 
     fn lease_failure(&self, reason: Reason) -> Failure {
         let name = &self.name;
+        let effect = if reason == Reason::LeaseEnded { "" } else { "; the call may have run in part" };
         reason
-            .because(format!("the lease of the sandbox {name} has ended, so it was stopped"))
+            .because(format!("the lease of the sandbox {name} has ended, so it was stopped{effect}"))
             .hint(format!("its files are kept for a day from then; `sandboxctl renew {name}` revives it"))
     }
 

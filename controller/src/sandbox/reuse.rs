@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs, path::Path};
 use sandboxd_proto::{Reason, Result, controller::CreateRequest};
 
 use super::{Backend, Sandbox, Spec, parse_hosts};
-use crate::folder::shared_path;
+use crate::folder::relative_to;
 
 /// An option that the request leaves out matches any value.
 pub(super) fn check_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<()> {
@@ -49,8 +49,8 @@ fn is_working_directory(spec: &Spec, folder: &str) -> bool {
 /// A sandbox that shares more than is asked for would hand out a credential.
 fn shares_same_files(spec: &Spec, requested: &[String]) -> bool {
     let Some(mount) = &spec.mount else { return false };
-    let requested: Result<BTreeSet<_>> = requested.iter().map(|path| shared_path(path.as_ref(), &mount.path)).collect();
-    requested.is_ok_and(|paths| paths == mount.shared.iter().cloned().collect())
+    let requested: BTreeSet<_> = requested.iter().map(|path| relative_to(path.as_ref(), &mount.path)).collect();
+    requested == mount.shared.iter().cloned().collect()
 }
 
 fn has_read_only_root(spec: &Spec) -> bool {

@@ -156,12 +156,14 @@ impl Snapshots {
                 .hint("copy files out with `sandboxctl cp`"));
         }
         let id = stamp::new_id(6)?;
+        let original =
+            spec::Original { created_ms: Some(sandbox.created_ms), was_mounted: sandbox.spec.mount.is_some() };
         let row = SnapshotRow {
             name: name.unwrap_or_else(|| id.clone()),
             id,
             team: sandbox.team().into(),
             sandbox: sandbox.id.clone(),
-            spec: spec::encode(&Spec { mount: None, ephemeral: false, ..sandbox.current_spec() })?,
+            spec: spec::encode(&Spec { mount: None, original, ephemeral: false, ..sandbox.current_spec() })?,
             kept: false,
             created_ms: stamp::now_ms(),
         };

@@ -39,6 +39,9 @@ pub(crate) struct Spec {
     pub init: Option<String>,
     pub env: BTreeMap<String, String>,
     pub mount: Option<Mount>,
+    /// In a snapshot's spec: the sandbox that it was taken of.
+    #[serde(default)]
+    pub original: Original,
     pub memory: Option<u64>,
     pub cpus: Option<f64>,
     pub pids: Option<u64>,
@@ -139,6 +142,14 @@ pub(crate) struct ClusterAddress {
     pub context: Option<String>,
     pub server: String,
     pub namespace: String,
+}
+
+/// What `diff` needs to know of the sandbox that a snapshot was taken of.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub(crate) struct Original {
+    /// Absent in a snapshot from an earlier release.
+    pub created_ms: Option<i64>,
+    pub was_mounted: bool,
 }
 
 /// A host folder that is the workspace.

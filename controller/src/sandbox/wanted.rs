@@ -145,6 +145,7 @@ impl Wanted {
             init: settings.init.clone(),
             env: settings.env.clone(),
             mount: None,
+            original: Default::default(),
             memory: settings.memory.map(|size| size.0),
             cpus: settings.cpus,
             pids: settings.pids,

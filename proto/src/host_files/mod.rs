@@ -14,8 +14,8 @@ pub use rules::{Protection, Rules};
 /// What a sandbox reads in place of a withheld file. Most formats of credential files take it for a comment.
 pub const PLACEHOLDER: &str = "# sandboxd withholds this file of the host. An operator can share it with --share.\n";
 
-/// A larger credential file is withheld even if the sandbox wrote it.
-pub const MAX_OWN_CREDENTIAL_BYTES: u64 = 4 << 20;
+/// A larger file counts as the user's even if the sandbox wrote it.
+pub const MAX_OWN_FILE_BYTES: u64 = 4 << 20;
 
 /// When a file was made, which tells it from an earlier one with the same inode number. Zero where that is not recorded.
 pub fn birth_ns(metadata: &Metadata) -> i64 {

@@ -60,6 +60,8 @@ const CREDENTIAL_FILES: &[&str] = &[
 /// Names that match a credential pattern, and by convention hold no secret.
 const PUBLIC_FILES: &[&str] = &["*.dist", "*.example", "*.pub", "*.sample", "*.template", "example.env", "sample.env"];
 
+/// Vim's swap and undo files.
+const VIM_SUFFIXES: &[&str] = &[".swo", ".swp", ".un~"];
 const BACKUP_SUFFIXES: &[&str] = &["~", "#", ".backup", ".bak", ".old", ".orig"];
 
 /// Every file below one of these folders is a credential.
@@ -140,8 +142,12 @@ pub fn is_credential(path: &Path) -> bool {
 
 /// Like [`is_credential`], without looking at the folders above the file.
 pub fn is_credential_name(name: &OsStr) -> bool {
-    let name = without_backup_marks(name);
-    matches_any(CREDENTIAL_FILES, name) && !matches_any(PUBLIC_FILES, name)
+    let is_listed = |name: &OsStr| matches_any(CREDENTIAL_FILES, name) && !matches_any(PUBLIC_FILES, name);
+    // Vim's files start with a dot, which it adds unless the name has one already.
+    if let Some(edited) = VIM_SUFFIXES.iter().find_map(|suffix| name.as_bytes().strip_suffix(suffix.as_bytes())) {
+        return [edited, edited.strip_prefix(b".").unwrap_or(edited)].map(OsStr::from_bytes).into_iter().any(is_listed);
+    }
+    is_listed(without_backup_marks(name))
 }
 
 pub fn is_credential_folder(name: &OsStr) -> bool {
@@ -199,7 +205,7 @@ mod tests {
         for path in [".env", "api/.env.local", "prod.ENV", "id_rsa", "keys/id_ed25519_deploy", "a/.ssh/config"] {
             assert!(is_credential(path.as_ref()), "{path}");
         }
-        for backup in [".env~", "#.env#", ".npmrc.bak", "terraform.tfstate.backup"] {
+        for backup in [".env~", "#.env#", ".npmrc.bak", ".npmrc.swp", ".secrets.yaml.swp", "terraform.tfstate.backup"] {
             assert!(is_credential(backup.as_ref()), "{backup}");
         }
         for path in [".env.example", "id_rsa.pub", "environment", "src/credentials.rs", ".envrc", "monkey", ".ssh"] {

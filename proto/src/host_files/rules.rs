@@ -28,7 +28,7 @@ impl Protection {
     pub fn describe(self) -> &'static str {
         match self {
             Self::Settings => "is a settings file that the host's editor, shell or agent may run",
-            Self::Git => "is part of a git repository or its hooks, which the host's git would obey",
+            Self::Git => "is a git file or hook, and those are read-only in a mounted folder",
             Self::Withheld => "is withheld from the sandbox, because it may hold a credential",
         }
     }

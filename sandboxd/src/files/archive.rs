@@ -10,6 +10,7 @@ use sandboxd_archive::{
 use sandboxd_proto::{
     Failure,
     daemon::{archive_service_server::ArchiveService, unpack_request::Step, *},
+    host_files::PLACEHOLDER,
     transport::CHUNK,
 };
 use tonic::{Request, Response, Status, Streaming};
@@ -32,7 +33,8 @@ impl ArchiveService for Files {
         let path = self.0.absolute(&given);
         Ok(Response::new(blocking::stream(move |replies| {
             let mut packer =
-                Packer::new(Writer::new(CHUNK, |data| replies.send(PackResponse { data, skipped: 0 }).is_ok()));
+                Packer::new(Writer::new(CHUNK, |data| replies.send(PackResponse { data, skipped: 0 }).is_ok()))
+                    .without_placeholders(PLACEHOLDER.as_bytes());
             let packed = packer.tree(&path, Path::new(item_name(&given))).and_then(|()| packer.finish());
             let skipped = packed.map_err(|error| Failure::io("copy from the sandbox", error))?;
             replies.send(PackResponse { skipped, ..PackResponse::default() })

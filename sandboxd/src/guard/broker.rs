@@ -301,8 +301,9 @@ impl Call<'_> {
         if !is_pinned {
             return Ok(());
         }
-        self.caller
-            .write_to_stderr(&format!("{path:?} cannot be renamed or replaced, because it contains a protected path."));
+        self.caller.write_to_stderr(&format!(
+            "{path:?} cannot be renamed or replaced, because a path inside it is protected."
+        ));
         Err(Errno::BUSY)
     }
 
@@ -334,12 +335,12 @@ impl Call<'_> {
         let Ok(path) = entry.path() else { return };
         self.record_settings(&path, &entry);
         // Behind a symbolic link, it is the target that would be withheld.
-        if self.is_credential(&path)
+        if self.is_listed(&path)
             && let Ok(Resolved::Existing(file)) = self.resolver.finish(entry, true)
             && file_type(&file).is_ok_and(FileType::is_file)
             && real_path(&file).is_ok_and(|target| target.starts_with(self.workspace))
         {
-            self.own_files.add_credential(&file);
+            self.own_files.add_complete_file(&file);
         }
     }
 
@@ -353,16 +354,18 @@ impl Call<'_> {
     }
 
     fn record_opened(&self, path: &Path, open_path: impl FnOnce() -> Result<OwnedFd, Errno>) {
-        if self.is_credential(path)
+        if self.is_listed(path)
             && let Ok(file) = open_path()
         {
             // A file that cannot be recorded is withheld, which is safe.
-            let _ = self.own_files.add_open_credential(file);
+            let _ = self.own_files.add_open_file(file);
         }
     }
 
-    fn is_credential(&self, path: &Path) -> bool {
-        path.strip_prefix(self.workspace).is_ok_and(names::is_credential)
+    /// Whether a file is a credential or part of some settings.
+    fn is_listed(&self, path: &Path) -> bool {
+        let relative = path.strip_prefix(self.workspace);
+        relative.is_ok_and(|relative| names::is_credential(relative) || relative.iter().any(names::is_settings))
     }
 }
 

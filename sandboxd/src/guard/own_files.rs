@@ -1,11 +1,11 @@
 //! Remembers which files with listed names the sandbox made, such as a `.env` that it copied from a template.
 //!
-//! A credential file counts as the sandbox's own by its content: what the sandbox wrote is no secret from it. The content is
+//! A file counts as the sandbox's own by its content: what the sandbox wrote is no secret from it. The content is
 //! hashed as soon as the writer closes the file, so that a later edit by the user does not count.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
-    fs::File,
+    fs::{self, File},
     io::{self, Read},
     mem::MaybeUninit,
     os::{
@@ -20,7 +20,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, Reader, WatchFlags};
 use sandboxd_proto::{
     daemon::{ListOwnFilesResponse, OwnSettings},
-    host_files::{MAX_OWN_CREDENTIAL_BYTES, birth_ns},
+    host_files::{MAX_OWN_FILE_BYTES, birth_ns},
 };
 use sha2::{Digest, Sha256};
 
@@ -39,7 +39,7 @@ pub(super) struct OwnFiles(Arc<Mutex<State>>);
 struct State {
     /// Reports when a writer closes a file. It is made at its first use.
     inotify: Option<Arc<OwnedFd>>,
-    /// The credential files that are open for writing, by inotify watch.
+    /// The files that are open for writing, by inotify watch.
     open: BTreeMap<i32, File>,
     hashes: VecDeque<[u8; 32]>,
     /// The inode number and birth time of each settings file or folder.
@@ -56,13 +56,13 @@ impl OwnFiles {
         }
     }
 
-    /// Records a credential file whose content is complete.
-    pub(super) fn add_credential(&self, file: &OwnedFd) {
+    /// Records a file whose content is complete.
+    pub(super) fn add_complete_file(&self, file: &OwnedFd) {
         lock(&self.0).remember_content(file);
     }
 
-    /// Records a credential file that has just been opened for writing. If this fails, the file counts as the user's.
-    pub(super) fn add_open_credential(&self, file: OwnedFd) -> io::Result<()> {
+    /// Records a file that has just been opened for writing. If this fails, the file counts as the user's.
+    pub(super) fn add_open_file(&self, file: OwnedFd) -> io::Result<()> {
         let mut state = lock(&self.0);
         // An earlier writer's close must not be taken for this one's.
         state.finish_closed();
@@ -82,8 +82,8 @@ impl OwnFiles {
         let mut state = lock(&self.0);
         state.finish_closed();
         ListOwnFilesResponse {
-            credential_hashes: state.hashes.iter().map(|hash| hash.to_vec().into()).collect(),
-            open_credential_inodes: state.open.values().flat_map(File::metadata).map(|file| file.ino()).collect(),
+            content_hashes: state.hashes.iter().map(|hash| hash.to_vec().into()).collect(),
+            open_inodes: state.open.values().flat_map(File::metadata).map(|file| file.ino()).collect(),
             settings: state.settings.iter().map(|&(inode, birth_ns)| OwnSettings { inode, birth_ns }).collect(),
             socket_inodes: Vec::new(),
         }
@@ -112,15 +112,18 @@ impl State {
             if let Some(file) = self.open.remove(&event.wd())
                 && event.events().contains(ReadFlags::CLOSE_WRITE)
             {
-                self.remember_content(&file.into());
+                // If the sandbox still has it open, it was the user who closed it, and the content is not the sandbox's.
+                if !is_open_for_writing_in_a_command(&file) {
+                    self.remember_content(&file.into());
+                }
             }
         }
     }
 
     fn remember_content(&mut self, file: &OwnedFd) {
         let mut content = Vec::new();
-        let read = File::open(proc_fd_path(file))
-            .and_then(|file| file.take(MAX_OWN_CREDENTIAL_BYTES).read_to_end(&mut content));
+        let read =
+            File::open(proc_fd_path(file)).and_then(|file| file.take(MAX_OWN_FILE_BYTES).read_to_end(&mut content));
         let hash = Sha256::digest(&content).into();
         if read.is_ok() && !self.hashes.contains(&hash) {
             self.hashes.push_back(hash);
@@ -129,4 +132,24 @@ impl State {
             self.hashes.pop_front();
         }
     }
+}
+
+fn is_open_for_writing_in_a_command(file: &File) -> bool {
+    let Ok(wanted) = file.metadata() else { return false };
+    let daemon = std::process::id().to_string();
+    for process in fs::read_dir("/proc").into_iter().flatten().flatten() {
+        let name = process.file_name();
+        if name == *daemon || !name.as_encoded_bytes().iter().all(u8::is_ascii_digit) {
+            continue;
+        }
+        for descriptor in fs::read_dir(process.path().join("fd")).into_iter().flatten().flatten() {
+            // The mode of the link itself says how the file was opened.
+            let is_writable = descriptor.metadata().is_ok_and(|link| link.mode() & 0o200 != 0);
+            let is_this_file = |open: fs::Metadata| open.dev() == wanted.dev() && open.ino() == wanted.ino();
+            if is_writable && fs::metadata(descriptor.path()).is_ok_and(is_this_file) {
+                return true;
+            }
+        }
+    }
+    false
 }

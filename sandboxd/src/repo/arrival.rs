@@ -11,24 +11,36 @@ use std::{
 
 use git2::{Index, Oid, Repository};
 use rustix::fs::{MemfdFlags, memfd_create};
+use sandboxd_proto::daemon::Patch;
 
-use super::{configure, mark, open, worktree};
+use super::{base, configure, mark, open, worktree};
 use crate::setup::Surroundings;
 
 /// How many folders one search reads. It takes the shallow ones first.
 const MAX_FOLDERS: usize = 5000;
 
 /// Marks the repositories in the workspace and the working directory.
-pub(super) fn mark_all(around: &Surroundings, keep_existing: bool) {
+pub(super) fn mark_all(around: &Surroundings, original: Option<&Patch>) {
     let mut tops = repositories_in(&around.workspace);
     if !around.workdir.starts_with(&around.workspace) {
         tops.extend(repositories_in(&around.workdir));
     }
     for repository in tops.iter().filter_map(|top| open(top).ok()) {
-        if !keep_existing || mark::find(&repository, around).is_none() {
-            let _ = mark::set_to_work_tree(&repository, around);
-        }
+        let _ = match original {
+            Some(original) => mark_as_in_original(&repository, original, around),
+            None => mark::set_to_work_tree(&repository, around),
+        };
     }
+}
+
+/// The work that was done before the copy stays in the patch. Where the original's start is not known, no mark is set.
+fn mark_as_in_original(repository: &Repository, original: &Patch, around: &Surroundings) -> Result<(), git2::Error> {
+    let start = match base::choose(repository, original, around) {
+        Ok(Some(tree)) => tree.id(),
+        Ok(None) => repository.treebuilder(None)?.write()?,
+        Err(_) => return Ok(()),
+    };
+    if mark::find(repository, around) == Some(start) { Ok(()) } else { mark::set(repository, start) }
 }
 
 /// Marks the repositories that one upload brings. Files that are uploaded into a repository without its `.git` are
@@ -73,6 +85,8 @@ impl<'a> Upload<'a> {
             }
             let Some(repository) = self.open(&top) else { continue };
             let _ = match earlier.and_then(|earlier| earlier.mark) {
+                // The upload is this sandbox's own copy coming back, so the work in it has not been applied anywhere.
+                Some(earlier_mark) if mark::arrived_since(&repository, self.started) == Some(earlier_mark) => Ok(()),
                 Some(earlier_mark) => self.advance_mark(&repository, &top, earlier_mark),
                 None => mark::set_to_work_tree(&repository, self.around),
             };

@@ -59,6 +59,13 @@ pub(super) fn was_set_since(repository: &Repository, time_ms: i64) -> bool {
         .is_ok_and(|metadata| metadata.mtime() * 1000 + metadata.mtime_nsec() / 1_000_000 >= time_ms)
 }
 
+/// The mark, if its file was put in place at or after `time`, in seconds and nanoseconds.
+pub(super) fn arrived_since(repository: &Repository, time: (i64, i64)) -> Option<Oid> {
+    let name = ref_name(repository);
+    let metadata = repository.commondir().join(&name).metadata().ok()?;
+    if (metadata.ctime(), metadata.ctime_nsec()) >= time { repository.refname_to_id(&name).ok() } else { None }
+}
+
 /// Notes outside the repository that one arrived in `top`, so that the loss of its `.git` can be told later.
 pub(super) fn note_arrival_at(top: &Path, around: &Surroundings) {
     let note = cache_entry(top, around);

@@ -95,7 +95,7 @@ impl RepoService for Repos {
     async fn mark_all(&self, request: Request<MarkAllRequest>) -> Result<Response<MarkAllResponse>, Status> {
         let around = self.ready().clone();
         let mark_all = move || {
-            arrival::mark_all(&around, request.get_ref().keep_existing);
+            arrival::mark_all(&around, request.get_ref().original.as_ref());
             Ok(MarkAllResponse {})
         };
         Ok(Response::new(blocking::run(mark_all).await?))

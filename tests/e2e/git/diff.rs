@@ -73,6 +73,28 @@ fn a_second_upload_keeps_the_changes_that_it_does_not_overwrite() {
 }
 
 #[test]
+fn work_stays_in_the_patch_when_it_is_copied_out_and_back() {
+    let sandbox = Target::Local.sandbox();
+    sandbox.put_folder(&dirty_project(&sandbox.rig));
+    sandbox.sh("echo new >file");
+    sandbox.put_folder(&sandbox.fetch("."));
+    assert_eq!(changes(diff(&sandbox, &[])), ["-old", "+new"]);
+}
+
+#[test]
+fn a_fork_of_a_mounted_folder_shows_the_work_that_was_done_before_it() {
+    let rig = Rig::default();
+    let project = repository(&rig, &[("file", "old\n")]);
+    let mut sandbox = Target::Local.sandbox_in(rig, &["--mount", project.to_str().unwrap()]);
+    sandbox.sh("echo new >file");
+    let snapshot = sandbox.rig.run(&["snapshot", "create", &sandbox.id]).ok();
+    for command in [&["fork", &sandbox.id.clone()][..], &["create", "--from", snapshot.trim()]] {
+        sandbox.id = sandbox.rig.run(command).ok().trim().to_owned();
+        assert_eq!(changes(diff(&sandbox, &[])), ["-old", "+new"]);
+    }
+}
+
+#[test]
 fn a_repository_from_another_sandbox_starts_afresh() {
     let first = Target::Local.sandbox();
     first.put_folder(&dirty_project(&first.rig));

@@ -50,6 +50,11 @@ fn untracked_credentials_are_withheld_and_named(target: Target) {
         mounted.refuses(script);
     }
 
+    let out =
+        |path: &str| sandbox.rig.run(&["cp", &format!("{}:{path}", sandbox.id), mounted.folder.to_str().unwrap()]);
+    out(".env").refused(1, &["withheld"]);
+    assert!(!sandbox.fetch(".").join("id_rsa").exists());
+
     let fork = sandbox.rig.run(&["fork", &sandbox.id]).ok();
     let in_fork = |script| sandbox.rig.run(&["exec", fork.trim(), "--", "sh", "-c", script]).ok();
     assert_eq!(in_fork(SEARCH), "0\n");
@@ -79,7 +84,7 @@ fn a_credential_that_the_user_adds_or_saves_is_withheld_but_not_one_that_the_san
     // Neither a reused inode, a time in the future, a link nor a command that still runs makes the user's file the sandbox's.
     sandbox
         .sh("mkdir credentials; rmdir credentials; touch -d 2099-01-01 future.env; touch plain; ln -s plain link.env");
-    sandbox.sh("echo own >running.env; sleep 600 >/dev/null 2>&1 &");
+    sandbox.sh("echo own >running.env; exec 3>>running.env; sleep 600 >/dev/null 2>&1 &");
     assert_eq!(sandbox.sh("cat running.env future.env link.env"), "own\n");
     mounted.on_host("echo made-up-token | tee -a reused.env future.env link.env running.env");
     assert_eq!(sandbox.sh(SEARCH), "0\n");

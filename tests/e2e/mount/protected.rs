@@ -66,7 +66,7 @@ fn no_git_configuration_or_hook_can_be_changed_or_added(target: Target) {
     ] {
         mounted.refuses(script);
     }
-    assert!(mounted.refuses("mkdir fresh/.git").contains("which the host's git would obey"));
+    assert!(mounted.refuses("mkdir fresh/.git").contains("is a git file or hook"));
     assert_eq!(
         mounted.sandbox.sh("echo new >scripts/other; mv scripts/other tools/; git log --format=%s"),
         "second\nfirst\n"
@@ -105,6 +105,10 @@ fn settings_cannot_be_changed_or_added_by_a_command(target: Target) {
         // A generator may still give a new subproject its own editor settings.
         mounted.sandbox.sh("mkdir -p app/.vscode; echo {} >app/.vscode/extensions.json");
         mounted.sandbox.sh("echo [] >app/.vscode/extensions.json; rm -r app");
+        mounted.sandbox.sh("mkdir -p app/.vscode; echo own >app/.envrc");
+        mounted.on_host("echo mine | tee -a app/.envrc app/.vscode/settings.json");
+        mounted.refuses("echo planted >app/.envrc");
+        mounted.refuses("echo planted >app/.vscode/settings.json");
         mounted.assert_host_git_is_safe();
     }
 }

@@ -5,6 +5,7 @@
 use std::{
     fs::File,
     io::{self, ErrorKind, Write},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -42,7 +43,7 @@ impl Sandbox {
         let path = relative.to_owned();
         blocking(move || {
             let content =
-                read(&mount, &path).map_err(|error| Failure::io(format_args!("read {}", path.display()), error))?;
+                read(&mount, &path).map_err(|error| Failure::io(format_args!("change {}", path.display()), error))?;
             Ok(Some(HostFile { mount, path, content }))
         })
         .await
@@ -108,7 +109,12 @@ impl HostFile {
 }
 
 fn read(mount: &Mount, path: &Path) -> io::Result<Option<Vec<u8>>> {
-    match Root::open(&mount.path)?.read(path, MAX_BYTES as u64 + 1) {
+    let root = Root::open(&mount.path)?;
+    if root.metadata(path).is_ok_and(|metadata| metadata.is_file() && metadata.nlink() > 1) {
+        let problem = "it has another hard link, which would change too; ask the user to change it on the host";
+        return Err(io::Error::new(ErrorKind::PermissionDenied, problem));
+    }
+    match root.read(path, MAX_BYTES as u64 + 1) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         content => content.map(Some),
     }

@@ -176,20 +176,27 @@ impl Sandbox {
 /// Makes a plan that leaves the sandbox its own files.
 async fn replan(session: SessionLock, daemon: &Daemon, shared: Vec<PathBuf>) -> Result<(SessionLock, MountChanges)> {
     // The files are looked at before the daemon is asked, so that its answer covers all that were found.
-    let (session, found) = with_tracker(session, |tracker| Ok(tracker.survey.found())).await?;
+    let (session, observation) = with_tracker(session, |tracker| Ok(tracker.observe())).await?;
     let own = daemon.list_own_files().await?;
+    let find_settings =
+        move |tracker: &mut Tracker| Ok((tracker.find_own_settings(&observation, &own), observation, own));
+    let (session, (has_foreign_content, observation, own)) = with_tracker(session, find_settings).await?;
+    // Here and below, a command may have opened a file again since the daemon answered. So a mismatch is checked twice.
+    let own = if has_foreign_content { daemon.list_own_files().await? } else { own };
     let draft = move |tracker: &mut Tracker| {
-        let plan = tracker.draft(found, &own, &shared);
+        if has_foreign_content {
+            tracker.find_own_settings(&observation, &own);
+        }
+        let plan = tracker.draft(observation, &own, &shared);
         let candidates = tracker.newly_withheld(&plan).into_iter();
         let (own_credentials, others): (BTreeSet<_>, BTreeSet<_>) =
-            candidates.partition(|path| tracker.is_own_credential(path, &own));
+            candidates.partition(|path| tracker.is_own_file(path, &own));
         Ok((plan, own_credentials, others))
     };
     let (session, (plan, mut own_credentials, others)) = with_tracker(session, draft).await?;
-    // A command may have opened one of the others again since the daemon answered.
     let own = if others.is_empty() { Default::default() } else { daemon.list_own_files().await? };
     with_tracker(session, move |tracker| {
-        own_credentials.extend(others.into_iter().filter(|path| tracker.is_own_credential(path, &own)));
+        own_credentials.extend(others.into_iter().filter(|path| tracker.is_own_file(path, &own)));
         tracker.adopt(plan, own_credentials)
     })
     .await

@@ -7,10 +7,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use ignore::WalkBuilder;
 use sandboxd_proto::{
     Failure, Reason, Result,
     daemon::{ListOwnFilesResponse, OwnSettings, ProtectedPath, protected_path::Mount},
-    host_files::{MAX_OWN_CREDENTIAL_BYTES, Rules, birth_ns},
+    host_files::{MAX_OWN_FILE_BYTES, Rules, birth_ns},
 };
 use sha2::{Digest, Sha256};
 
@@ -19,6 +20,16 @@ use crate::folder::{Cover, Found, Kind, Plan, Survey, path_bytes};
 /// Each protected path takes a mount, and the kernel allows 100,000 in a namespace.
 const MAX_MOUNTS: usize = 10_000;
 
+/// A settings folder with this many entries counts as the user's.
+const MAX_OWN_SETTINGS_ENTRIES: usize = 256;
+
+/// The folder as it was just before the daemon was asked which files are the sandbox's own.
+pub(super) struct Observation {
+    found: Vec<Found>,
+    /// The regular files at or below each settings path that may be the sandbox's own.
+    settings_files: BTreeMap<PathBuf, Vec<PathBuf>>,
+}
+
 pub(super) struct Tracker {
     pub survey: Survey,
     pub plan: Plan,
@@ -26,6 +37,8 @@ pub(super) struct Tracker {
     pub is_pending: bool,
     /// The credential files that stay readable because the sandbox wrote them.
     own_credentials: BTreeSet<PathBuf>,
+    /// The settings that stay writable because the sandbox made them.
+    own_settings: BTreeSet<PathBuf>,
     mounted: Mounts,
 }
 
@@ -50,6 +63,7 @@ impl Tracker {
             plan: Plan::default(),
             is_pending: true,
             own_credentials: BTreeSet::new(),
+            own_settings: BTreeSet::new(),
             mounted: Mounts::new(),
         })
     }
@@ -58,7 +72,10 @@ impl Tracker {
     pub(super) fn update(&mut self, rules: &Rules) -> Result<()> {
         let was_pending = std::mem::replace(&mut self.is_pending, true);
         let is_relevant = |path: &Path| {
-            rules.protection(path).is_some() || rules.is_pinned(path) || self.own_credentials.contains(path)
+            rules.protection(path).is_some()
+                || rules.is_pinned(path)
+                || self.own_credentials.contains(path)
+                || path.ancestors().any(|item| self.own_settings.contains(item))
         };
         let affects_plan =
             self.survey.update(is_relevant).map_err(|error| unlistable(&self.survey.root.path, error))?;
@@ -66,9 +83,44 @@ impl Tracker {
         Ok(())
     }
 
+    /// Looks at what the survey has found, and at the files in each settings folder that is not protected yet.
+    pub(super) fn observe(&mut self) -> Observation {
+        self.own_settings.clear();
+        let found = self.survey.found();
+        let mut settings_files = BTreeMap::new();
+        for item in found.iter().filter(|item| item.kind == Kind::Settings && !self.mounted.contains_key(&item.path)) {
+            let walk = WalkBuilder::new(self.survey.root.path.join(&item.path)).standard_filters(false).build();
+            let entries: Vec<_> = walk.take(MAX_OWN_SETTINGS_ENTRIES).flatten().collect();
+            if entries.len() < MAX_OWN_SETTINGS_ENTRIES {
+                let files = entries.iter().filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file()));
+                let paths = files.filter_map(|entry| self.survey.root.relative(entry.path()));
+                settings_files.insert(item.path.clone(), paths.collect());
+            }
+        }
+        Observation { found, settings_files }
+    }
+
+    /// Notes which settings are the sandbox's own. Returns whether some that it made hold content that it did not write.
+    pub(super) fn find_own_settings(&mut self, observation: &Observation, own: &ListOwnFilesResponse) -> bool {
+        let mut has_foreign_content = false;
+        for item in observation.found.iter().filter(|item| was_made_by_sandbox(item, own)) {
+            let Some(files) = observation.settings_files.get(&item.path) else { continue };
+            if files.iter().all(|file| self.is_own_file(file, own) || self.identity(file).is_err()) {
+                self.own_settings.insert(item.path.clone());
+            } else {
+                has_foreign_content = true;
+            }
+        }
+        has_foreign_content
+    }
+
     /// Makes a plan that withholds the sandbox's own credential files too. [`Self::adopt`] takes those out again.
-    pub(super) fn draft(&self, mut found: Vec<Found>, own: &ListOwnFilesResponse, shared: &[PathBuf]) -> Plan {
-        found.retain(|item| self.mounted.contains_key(&item.path) || !is_own_settings_or_socket(item, own));
+    pub(super) fn draft(&self, observation: Observation, own: &ListOwnFilesResponse, shared: &[PathBuf]) -> Plan {
+        let mut found = observation.found;
+        found.retain(|item| match item.kind {
+            Kind::Socket => self.mounted.contains_key(&item.path) || !was_made_by_sandbox(item, own),
+            _ => !self.own_settings.contains(&item.path),
+        });
         let mut plan = Plan::new(&self.survey.root, &found, shared);
         // The sandbox could drop a hooks path from the plan by making the folder of its repository unreadable for a moment.
         let deleted_trees: Vec<_> = self.plan.work_trees.difference(&plan.work_trees).cloned().collect();
@@ -92,16 +144,16 @@ impl Tracker {
         plan.credentials.keys().filter(|path| !self.plan.withheld.contains_key(*path)).cloned().collect()
     }
 
-    /// Whether a credential file holds only what the sandbox wrote, or is being written by it.
-    pub(super) fn is_own_credential(&self, path: &Path, own: &ListOwnFilesResponse) -> bool {
+    /// Whether a file holds only what the sandbox wrote, or is being written by it.
+    pub(super) fn is_own_file(&self, path: &Path, own: &ListOwnFilesResponse) -> bool {
         let root = &self.survey.root;
-        if root.metadata(path).is_ok_and(|metadata| own.open_credential_inodes.contains(&metadata.ino())) {
+        if root.metadata(path).is_ok_and(|metadata| own.open_inodes.contains(&metadata.ino())) {
             return true;
         }
         // One byte more than the daemon hashes, so that a longer file never matches.
-        let Ok(content) = root.read(path, MAX_OWN_CREDENTIAL_BYTES + 1) else { return false };
+        let Ok(content) = root.read(path, MAX_OWN_FILE_BYTES + 1) else { return false };
         let hash = Sha256::digest(content);
-        own.credential_hashes.iter().any(|own_hash| own_hash[..] == hash[..])
+        own.content_hashes.iter().any(|own_hash| own_hash[..] == hash[..])
     }
 
     pub(super) fn adopt(&mut self, mut plan: Plan, own_credentials: BTreeSet<PathBuf>) -> Result<MountChanges> {
@@ -114,7 +166,7 @@ impl Tracker {
         if wanted.len() > MAX_MOUNTS {
             return Err(Reason::LimitExceeded
                 .because(format!("{} has more than {MAX_MOUNTS} files to protect", self.survey.root.path.display()))
-                .hint("mount a smaller folder, or use --copy"));
+                .hint("delete generated keys and the like on the host, mount a smaller folder, or use --copy"));
         }
         let step = |path: &Path, mount: &Mount| ProtectedPath { path: path_bytes(path), mount: Some(mount.clone()) };
         let mut steps = Vec::new();
@@ -174,7 +226,7 @@ impl Tracker {
     }
 }
 
-fn is_own_settings_or_socket(item: &Found, own: &ListOwnFilesResponse) -> bool {
+fn was_made_by_sandbox(item: &Found, own: &ListOwnFilesResponse) -> bool {
     let Some(metadata) = &item.metadata else { return false };
     match item.kind {
         Kind::Socket => own.socket_inodes.contains(&(metadata.ino() as u32)),

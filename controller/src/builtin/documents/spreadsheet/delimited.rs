@@ -45,12 +45,21 @@ fn detect_delimiter(text: &[u8]) -> u8 {
         let is_in_heading = records.first().is_some_and(|heading| heading.contains(&delimiter));
         // Commas are the rule, so they also count below a long preamble. Any other sign may be part of a few cells.
         let is_plausible = is_in_heading || delimiter == b',' || 2 * count > records.len();
-        if is_plausible && count > best_count {
+        let wins_tie = delimiter == b',' && best == b';' && count == best_count && is_prose_with_commas(&records);
+        if is_plausible && (count > best_count || wins_tie) {
             best = delimiter;
             best_count = count;
         }
     }
     if best == b',' && is_one_column_of_decimals(&records) { NO_DELIMITER } else { best }
+}
+
+/// Whether a space follows each semicolon, as in prose, while some comma is neither punctuation nor a decimal comma.
+fn is_prose_with_commas(records: &[Vec<u8>]) -> bool {
+    let triples = || records.iter().flat_map(|record| record.windows(3));
+    let separates = |before: u8, after: u8| after != b' ' && !(before.is_ascii_digit() && after.is_ascii_digit());
+    triples().all(|bytes| bytes[1] != b';' || bytes[2] == b' ')
+        && triples().any(|bytes| bytes[1] == b',' && separates(bytes[0], bytes[2]))
 }
 
 /// The first records that are not empty, with each quoted field reduced to one quote.
@@ -114,6 +123,7 @@ mod tests {
             ("a,\"x;y\"\nb,\"\"\"z\"\";\"", &["| a | x;y |", "| b | \"z\"; |"]),
             ("name,tags\nx,a;b;c\ny,d;e", &["| name | tags |", "| x | a;b;c |", "| y | d;e |"]),
             ("5\" nail;1,5\n6\" nail;2", &["| 5\" nail | 1,5 |", "| 6\" nail | 2 |"]),
+            ("1,Smith; J,NY\n2,Doe; J,LA", &["| 1 | Smith; J | NY |", "| 2 | Doe; J | LA |"]),
             ("a\tb\n1,5\t007", &["| a | b |", "| 1,5 | 007 |"]),
             ("a|b\n1|2", &["| a | b |", "| 1 | 2 |"]),
             ("note\nx|y\nz", &["| note |", "| x\\|y |", "| z |"]),

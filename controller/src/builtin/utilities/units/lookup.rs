@@ -38,7 +38,9 @@ pub(super) fn readings(word: &str, search: Search) -> Vec<Unit> {
         return units;
     }
     let mut recased = symbol_matches(word, str::eq_ignore_ascii_case);
-    recased.retain(|found| found.is_customary() && !found.definition.is_case_sensitive);
+    // The capital B of `MBPS` or `mBps` may have been meant as bytes.
+    let may_mean_bytes = |found: &Match| found.definition.symbols.starts_with('B') && word.contains('B');
+    recased.retain(|found| found.is_customary() && (!found.definition.is_case_sensitive || may_mean_bytes(found)));
     let has_upper_case = word.contains(char::is_uppercase);
     // Neither a capitalised word nor one all in capitals shows that its case was chosen. `mHz` does.
     let is_case_chosen = word.contains(char::is_lowercase) && word.chars().skip(1).any(char::is_uppercase);

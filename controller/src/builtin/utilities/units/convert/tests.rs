@@ -47,6 +47,8 @@ fn a_spelling_with_two_readings_is_refused_and_both_are_named() {
         (1.0, "gib", "GiB", "gib could be gibibit or gibibyte"),
         (1.0, "kb", "bytes", "kb could be kilobit or kilobyte"),
         (1.0, "mb/s", "kB/s", "megabit/second or megabyte/second"),
+        (1.0, "MBPS", "kbps", "megabit/second or megabyte/second"),
+        (1.0, "mBps", "kbps", "megabit/second or megabyte/second"),
         (1.0, "mw", "W", "megawatt or milliwatt"),
         (1.0, "mwh", "kWh", "megawatt hour or milliwatt hour"),
         (1.0, "ML", "L", "megaliter or milliliter"),
