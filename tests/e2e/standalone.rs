@@ -164,7 +164,9 @@ fn grpcurl_runs_a_command_with_the_token_and_is_refused_without() {
     let files = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../proto/sandboxd/v1")).unwrap();
     let defined =
         files.filter(|file| fs::read_to_string(file.as_ref().unwrap().path()).unwrap().contains("\nservice ")).count();
-    assert!(services.matches("sandboxd.v1.").count() == defined && !services.contains("sandboxctl"), "{services}");
+    // Only the daemon of a mounted folder has a guard.
+    assert_eq!(services.matches("sandboxd.v1.").count(), defined - 1, "{services}");
+    assert!(!services.contains("sandboxctl") && !services.contains("GuardService"), "{services}");
     grpcurl(&[], "list").refused(1, &["Unauthenticated"]);
     grpcurl(&["-reflect-header", &header, "-d", r#"{"script": "touch ran"}"#], start).refused(80, &["Unauthenticated"]);
     assert!(grpcurl(&["-reflect-header", &header], "grpc.health.v1.Health/Check").ok().contains("SERVING"));
