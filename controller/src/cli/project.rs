@@ -88,7 +88,7 @@ impl Project {
             packed.insert(path);
         }
         // Ignore rules hold neither for what git tracks nor for what the operator shares.
-        let tracked = trees.iter().flat_map(|tree| repository::tracked(tree));
+        let tracked = trees.iter().flat_map(|tree| repository::tracked(tree).into_iter().map(|path| tree.join(path)));
         for path in tracked.chain(self.shared_files()) {
             if !packed.contains(&path) && self.holds(&path) {
                 self.add(archive, &path)?;

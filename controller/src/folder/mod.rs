@@ -22,7 +22,7 @@ pub(crate) use self::{
     git_config::safe_settings,
     plan::{Cover, Plan, path_bytes, untracked_credentials},
     root::Root,
-    survey::{Found, Kind, Survey},
+    survey::{Backlog, Found, Kind, Survey},
 };
 
 /// Folders of the home that hold logins, besides those whose names say so anywhere.

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    ffi::OsString,
     fs, io,
     os::{fd::AsRawFd, unix::net::UnixDatagram},
     path::{Path, PathBuf},
@@ -154,8 +155,8 @@ struct Planner<'a> {
     plan: Plan,
     /// Each configuration file that has been read, with the working tree that it was read for.
     configs_read: HashSet<(PathBuf, PathBuf)>,
-    /// The absolute paths in the index of each working tree that has been looked at.
-    tracked: HashMap<PathBuf, HashSet<PathBuf>>,
+    /// The sorted paths in the index of each working tree that has been looked at.
+    tracked: HashMap<PathBuf, Vec<OsString>>,
 }
 
 impl<'a> Planner<'a> {
@@ -206,8 +207,12 @@ impl<'a> Planner<'a> {
 
     fn is_tracked(&mut self, absolute: &Path) -> bool {
         let Some(tree) = absolute.parent().and_then(repository::enclosing_tree) else { return false };
-        let read_index = || repository::tracked(tree).into_iter().collect();
-        self.tracked.entry(tree.to_owned()).or_insert_with(read_index).contains(absolute)
+        let tracked = self.tracked.entry(tree.to_owned()).or_insert_with(|| {
+            let mut paths: Vec<OsString> = repository::tracked(tree).into_iter().map(PathBuf::into_os_string).collect();
+            paths.sort_unstable();
+            paths
+        });
+        absolute.strip_prefix(tree).is_ok_and(|path| tracked.binary_search(&path.into()).is_ok())
     }
 
     fn add_nested_settings(&mut self, tree: &Path) {

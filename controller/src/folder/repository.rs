@@ -35,8 +35,8 @@ pub(crate) fn setting(tree: &Path, key: &str) -> Option<String> {
     git_config::last_value(&git_config::read(&common_folder(&git_folder(tree)).join("config"))?, key)
 }
 
-/// The absolute paths of the files that the repository of a working tree tracks.
+/// The files that the repository of a working tree tracks, relative to that tree.
 pub(crate) fn tracked(tree: &Path) -> Vec<PathBuf> {
     let hash_bytes = if setting(tree, "objectformat").as_deref() == Some("sha256") { 32 } else { 20 };
-    git_index::tracked(&git_folder(tree), hash_bytes).into_iter().map(|path| tree.join(path)).collect()
+    git_index::tracked(&git_folder(tree), hash_bytes)
 }

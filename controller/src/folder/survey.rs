@@ -24,6 +24,8 @@ use super::{
 
 /// Installed packages bring test keys and editor settings of their own, which are neither the user's nor run by the host.
 const PACKAGE_FOLDERS: [&str; 2] = ["node_modules", "site-packages"];
+/// Room for a few dozen events.
+const FEW_EVENT_BYTES: u64 = 2048;
 /// The large parts of a git folder, which hold no configuration.
 const GIT_DATA_FOLDERS: [&str; 4] = ["lfs", "objects", "refs", "rr-cache"];
 
@@ -43,6 +45,15 @@ pub(crate) enum Kind {
     Unlistable,
 }
 
+/// The changes that a survey has yet to take in.
+pub(crate) enum Backlog {
+    None,
+    /// A few files, each of which takes one lookup.
+    Small,
+    /// Many files, or folders to walk.
+    Large,
+}
+
 pub(crate) struct Found {
     pub path: PathBuf,
     pub kind: Kind,
@@ -54,6 +65,8 @@ pub(crate) struct Survey {
     pub root: Root,
     found: BTreeMap<PathBuf, Kind>,
     watcher: Option<Watcher>,
+    /// Changes that have been read from the watcher, and not yet taken in.
+    changes: Changes,
     /// A folder was closed when it was to be listed. It is tried again when the mode of any folder changes.
     has_unwatched_folders: bool,
 }
@@ -64,7 +77,7 @@ impl Survey {
         Self::scan(folder, None)
     }
 
-    /// Scans a folder and watches it. If inotify's limits do not allow that, each [`Self::update`] scans it again.
+    /// Scans a folder and watches it. If inotify's limits do not allow that, every backlog is the whole folder.
     pub(crate) fn watching(folder: &Path) -> io::Result<Self> {
         let warn =
             |error: &io::Error| tracing::warn!("{} is not watched, so each call scans it: {error}", folder.display());
@@ -72,8 +85,13 @@ impl Survey {
     }
 
     fn scan(folder: &Path, watcher: Option<Watcher>) -> io::Result<Self> {
-        let mut survey =
-            Self { root: Root::open(folder)?, found: BTreeMap::new(), watcher, has_unwatched_folders: false };
+        let mut survey = Self {
+            root: Root::open(folder)?,
+            found: BTreeMap::new(),
+            watcher,
+            changes: Changes::default(),
+            has_unwatched_folders: false,
+        };
         survey.walk(PathBuf::new(), true)?;
         Ok(survey)
     }
@@ -83,15 +101,36 @@ impl Survey {
         self.watcher.as_ref().map(|watcher| watcher.descriptor.clone())
     }
 
-    pub(crate) fn may_be_outdated(&self) -> bool {
-        self.watcher.as_ref().is_none_or(Watcher::has_changes)
+    /// Says how much work an update would be. This takes no time to speak of.
+    pub(crate) fn backlog(&mut self) -> Backlog {
+        let Some(watcher) = &mut self.watcher else { return Backlog::Large };
+        match watcher.waiting_bytes() {
+            0 => {}
+            1..=FEW_EVENT_BYTES => self.changes = watcher.add_changes(std::mem::take(&mut self.changes)),
+            _ => return Backlog::Large,
+        }
+        if self.changes.has_folder || self.changes.paths.iter().any(|path| path.ends_with(names::GIT_HEAD)) {
+            Backlog::Large
+        } else if self.changes.paths.is_empty() {
+            Backlog::None
+        } else {
+            Backlog::Small
+        }
     }
 
-    /// Takes in the changes since the last update. Returns whether any could change the plan.
+    /// Reads all waiting events, for a backlog that is large.
+    pub(crate) fn read_backlog(&mut self) {
+        self.changes = match &mut self.watcher {
+            Some(watcher) => watcher.add_changes(std::mem::take(&mut self.changes)),
+            None => Changes::whole_folder(),
+        };
+    }
+
+    /// Takes in the changes that have been read. Returns whether any could change the plan.
     ///
     /// `is_relevant` says which paths the plan depends on, besides those with listed names.
     pub(crate) fn update(&mut self, is_relevant: impl Fn(&Path) -> bool) -> io::Result<bool> {
-        let changes = self.watcher.as_mut().map_or_else(Changes::whole_folder, Watcher::take_changes);
+        let changes = std::mem::take(&mut self.changes);
         let mut affects_plan = false;
         for mut path in changes.paths {
             let is_in_git_folder = self.is_in_git_folder(&path);

@@ -31,11 +31,13 @@ pub(super) struct Changes {
     pub paths: BTreeSet<PathBuf>,
     /// The mode of some folder may have changed.
     pub has_folder_mode: bool,
+    /// Some path is or was a folder.
+    pub has_folder: bool,
 }
 
 impl Changes {
     pub(super) fn whole_folder() -> Self {
-        Self { paths: BTreeSet::from([PathBuf::new()]), has_folder_mode: false }
+        Self { paths: BTreeSet::from([PathBuf::new()]), has_folder_mode: false, has_folder: true }
     }
 }
 
@@ -53,20 +55,21 @@ impl Watcher {
         Ok(())
     }
 
-    pub(super) fn has_changes(&self) -> bool {
-        rustix::io::ioctl_fionread(&self.descriptor) != Ok(0)
+    /// The size of the events that wait to be read.
+    pub(super) fn waiting_bytes(&self) -> u64 {
+        rustix::io::ioctl_fionread(&self.descriptor).unwrap_or(u64::MAX)
     }
 
-    /// Returns what has changed. If events were lost, that is the whole folder.
-    pub(super) fn take_changes(&mut self) -> Changes {
+    /// Returns `changes` with what has changed since. If events were lost, that is the whole folder.
+    pub(super) fn add_changes(&mut self, mut changes: Changes) -> Changes {
         let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
         let mut reader = Reader::new(&self.descriptor, &mut buffer);
-        let mut changes = Changes::default();
         let mut has_lost_events = false;
         while changes.paths.len() < MAX_CHANGES
             && let Ok(event) = reader.next()
         {
             let flags = event.events();
+            changes.has_folder |= flags.contains(ReadFlags::ISDIR);
             has_lost_events |= flags.contains(ReadFlags::QUEUE_OVERFLOW);
             if flags.contains(ReadFlags::IGNORED) {
                 self.folders.remove(&event.wd());

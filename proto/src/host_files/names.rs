@@ -3,7 +3,7 @@
 //! Names are compared without regard to ASCII case, because a folder may lie on a file system that ignores case. In a
 //! pattern, `*` stands for any text.
 
-use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path};
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path, sync::LazyLock};
 
 const CREDENTIAL_FILES: &[&str] = &[
     ".env",
@@ -142,7 +142,7 @@ pub fn is_credential(path: &Path) -> bool {
 
 /// Like [`is_credential`], without looking at the folders above the file.
 pub fn is_credential_name(name: &OsStr) -> bool {
-    let is_listed = |name: &OsStr| matches_any(CREDENTIAL_FILES, name) && !matches_any(PUBLIC_FILES, name);
+    let is_listed = |name: &OsStr| INDEXED_CREDENTIAL_FILES.matches(name) && !matches_any(PUBLIC_FILES, name);
     // Vim's files start with a dot, which it adds unless the name has one already.
     if let Some(edited) = VIM_SUFFIXES.iter().find_map(|suffix| name.as_bytes().strip_suffix(suffix.as_bytes())) {
         return [edited, edited.strip_prefix(b".").unwrap_or(edited)].map(OsStr::from_bytes).into_iter().any(is_listed);
@@ -156,7 +156,7 @@ pub fn is_credential_folder(name: &OsStr) -> bool {
 
 /// Whether this is the name of an editor, shell or agent settings file or folder.
 pub fn is_settings(name: &OsStr) -> bool {
-    matches_any(SETTINGS, name)
+    INDEXED_SETTINGS.matches(name)
 }
 
 pub fn is_dot_git(name: &OsStr) -> bool {
@@ -174,6 +174,26 @@ fn without_backup_marks(name: &OsStr) -> &OsStr {
     OsStr::from_bytes(original.unwrap_or(name))
 }
 
+static INDEXED_CREDENTIAL_FILES: LazyLock<Index> = LazyLock::new(|| Index::new(CREDENTIAL_FILES));
+static INDEXED_SETTINGS: LazyLock<Index> = LazyLock::new(|| Index::new(SETTINGS));
+
+/// A long list of patterns, grouped by the last byte of the names that they can match. A scan looks up every name of a folder.
+struct Index(Vec<Vec<&'static str>>);
+
+impl Index {
+    fn new(patterns: &[&'static str]) -> Self {
+        let can_end_in = |last: u8| {
+            let fits = |pattern: &&str| pattern.ends_with('*') || pattern.as_bytes().ends_with(&[last]);
+            patterns.iter().copied().filter(fits).collect()
+        };
+        Self((0..=u8::MAX).map(can_end_in).collect())
+    }
+
+    fn matches(&self, name: &OsStr) -> bool {
+        name.as_bytes().last().is_some_and(|last| matches_any(&self.0[usize::from(last.to_ascii_lowercase())], name))
+    }
+}
+
 fn matches_any(patterns: &[&str], name: &OsStr) -> bool {
     let name = name.as_bytes();
     patterns.iter().any(|pattern| matches(pattern.as_bytes(), name))
@@ -181,13 +201,6 @@ fn matches_any(patterns: &[&str], name: &OsStr) -> bool {
 
 /// A pattern has at most one `*`.
 fn matches(pattern: &[u8], name: &[u8]) -> bool {
-    // A scan compares every name with every pattern, and most comparisons end at this first check.
-    let differs = |expected: Option<&u8>, actual: Option<&u8>| {
-        expected != Some(&b'*') && expected.copied() != actual.map(u8::to_ascii_lowercase)
-    };
-    if differs(pattern.first(), name.first()) || differs(pattern.last(), name.last()) {
-        return false;
-    }
     let Some(star) = pattern.iter().position(|byte| *byte == b'*') else { return pattern.eq_ignore_ascii_case(name) };
     let prefix = &pattern[..star];
     let suffix = &pattern[star + 1..];
@@ -218,8 +231,8 @@ mod tests {
         for pattern in [CREDENTIAL_FILES, PUBLIC_FILES, CREDENTIAL_FOLDERS, SETTINGS].concat() {
             let example = pattern.replacen('*', "x", 1);
             assert!(!example.contains('*'), "{pattern} has two stars");
-            assert!(matches(pattern.as_bytes(), example.as_bytes()), "{pattern}");
-            assert!(matches(pattern.as_bytes(), example.to_uppercase().as_bytes()), "{pattern}");
+            let index = Index::new(&[pattern]);
+            assert!(index.matches(example.as_ref()) && index.matches(example.to_uppercase().as_ref()), "{pattern}");
         }
     }
 }

@@ -149,11 +149,11 @@ impl Draft {
         self.put(path).map_err(cannot("write", path))
     }
 
-    fn take_place_of(&mut self, path: &Path) -> io::Result<()> {
+    fn take_place_of(&mut self, path: &Path, is_new: bool) -> io::Result<()> {
         let link = |name: &Path| Ok(rustix::fs::linkat(CWD, handle(&self.file), CWD, name, AtFlags::SYMLINK_FOLLOW)?);
         let name = match self.name.take() {
             Some(name) => name,
-            None if link(path).is_ok() => return Ok(()),
+            None if is_new && link(path).is_ok() => return Ok(()),
             None => {
                 tempfile::Builder::new().prefix(PREFIX).make_in(path.parent().unwrap_or(path), link)?.into_temp_path()
             }
@@ -168,14 +168,14 @@ impl Draft {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 fs::create_dir_all(path.parent().unwrap_or(path))?;
                 self.file.sync_data()?;
-                self.take_place_of(path)?;
+                self.take_place_of(path, true)?;
                 return Ok(Committed { created: true, split_links: 0 });
             }
             old => File::from(old?),
         };
         let metadata = old.metadata()?;
         let replaced = copy_attributes(&old, &metadata, &self.file);
-        match replaced.and_then(|()| self.file.sync_data()).and_then(|()| self.take_place_of(path)) {
+        match replaced.and_then(|()| self.file.sync_data()).and_then(|()| self.take_place_of(path, false)) {
             Ok(()) => return Ok(Committed { created: false, split_links: metadata.nlink().saturating_sub(1) }),
             Err(error) if is_trouble(&error) => return Err(error),
             Err(_) => {}

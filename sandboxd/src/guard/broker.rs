@@ -157,8 +157,6 @@ impl Call<'_> {
             FileType::CharacterDevice if stat.st_rdev == fs::makedev(5, 0) => {
                 reopen(&self.caller.terminal()?, flags, mode)?
             }
-            // With `O_TMPFILE` this makes a file that has no name. Its name is checked when it is linked.
-            FileType::Directory => reopen(&proc_fd_path(&existing), flags, mode & !self.caller.umask()?)?,
             FileType::RegularFile => {
                 self.resolver.refuse_daemon_internals(&existing)?;
                 let path = real_path(&existing)?;

@@ -15,6 +15,8 @@ use super::request::{ALWAYS_INTERCEPTED, OPEN_CALLS};
 
 /// The flags with which `open` can change or create a file. `O_TRUNC` empties a file even with `O_RDONLY`.
 const WRITE_FLAGS: i32 = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
+/// With these, `open` gives no access to a file, or makes one that has no name. That name is checked when it is linked.
+const HARMLESS_FLAGS: i32 = libc::O_PATH | (libc::O_TMPFILE & !libc::O_DIRECTORY);
 /// Runs the broker on the caller's own core, from Linux 6.6. The `libc` crate does not have this flag.
 const SYNC_WAKE_UP: u64 = 1;
 
@@ -121,7 +123,7 @@ fn program() -> Vec<sock_filter> {
     for (call, flags_index) in OPEN_CALLS {
         let steps = [
             load_argument(*flags_index),
-            skip_unless(libc::BPF_JSET, libc::O_PATH as u32, 1),
+            skip_unless(libc::BPF_JSET, HARMLESS_FLAGS as u32, 1),
             allow,
             skip_unless(libc::BPF_JSET, WRITE_FLAGS as u32, 1),
             notify,

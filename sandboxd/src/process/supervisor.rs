@@ -4,6 +4,7 @@
 use std::{
     convert::Infallible,
     ffi::{CString, c_char},
+    fs::{self, File},
     io::{self, IoSliceMut, Read, Write},
     mem::MaybeUninit,
     os::{
@@ -23,7 +24,6 @@ use nix::{
 };
 use prost::Message;
 use rustix::{
-    fs::{Mode, OFlags},
     net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags},
     process::{Gid, Uid, WaitOptions},
 };
@@ -55,8 +55,9 @@ fn serve() -> io::Result<()> {
     // This takes descriptor 3, so those that arrive are all above the numbers that they are moved to.
     let mut daemon = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut stack = vec![0; 64 * 1024];
+    let oom_score = OomScore::open();
     while let Some((launch, descriptors)) = receive(&mut daemon)? {
-        let started = spawn(launch, descriptors, &mut stack);
+        let started = oom_score.while_highest(|| spawn(launch, descriptors, &mut stack));
         if !matches!(started, Report::Started(_)) {
             let _ = rustix::process::wait(WaitOptions::empty());
         }
@@ -66,6 +67,27 @@ fn serve() -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// This process's adjustment of its OOM score, which a child inherits.
+///
+/// The file stays open, because under a mounted folder's guard each `open` for writing is a round trip to the daemon.
+struct OomScore(Option<(File, Vec<u8>)>);
+
+impl OomScore {
+    fn open() -> Self {
+        const PATH: &str = "/proc/self/oom_score_adj";
+        Self(File::options().write(true).open(PATH).ok().zip(fs::read(PATH).ok()))
+    }
+
+    /// A command that `start` starts is the first to be killed when memory runs out.
+    fn while_highest<T>(&self, start: impl FnOnce() -> T) -> T {
+        let Some((file, usual)) = &self.0 else { return start() };
+        let _ = rustix::io::write(file, b"1000");
+        let started = start();
+        let _ = rustix::io::write(file, usual);
+        started
+    }
 }
 
 fn receive(daemon: &mut UnixStream) -> io::Result<Option<(Launch, Vec<OwnedFd>)>> {
@@ -159,12 +181,9 @@ fn spawn(launch: Launch, descriptors: Vec<OwnedFd>, stack: &mut [u8]) -> Report 
     }
 }
 
-/// Gives the child its own session, descriptors and user, and makes it the first to go when memory runs out.
+/// Gives the child its own session, descriptors and user.
 fn isolate(descriptors: &[OwnedFd], terminal: bool, user: Option<&(Uid, Gid, Vec<Gid>)>) -> rustix::io::Result<()> {
     rustix::process::setsid()?;
-    if let Ok(score) = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty()) {
-        let _ = rustix::io::write(score, b"1000");
-    }
     if let Some(input) = descriptors.first().filter(|_| terminal) {
         rustix::process::ioctl_tiocsctty(input)?;
     }

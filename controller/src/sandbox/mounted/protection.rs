@@ -29,7 +29,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::tracker::{MountChanges, Tracker};
 use crate::{
     blocking,
-    folder::Cover,
+    folder::{Backlog, Cover},
     lock,
     sandbox::{Backend, Daemon, Sandbox, docker, local},
 };
@@ -89,9 +89,8 @@ impl Sandbox {
             }
             let connection = Arc::downgrade(&daemon.facts);
             *session = Some(Session { connection, tracker, _stop_following: stop.drop_guard() });
-        } else if session.as_ref().is_some_and(|session| session.tracker.survey.may_be_outdated()) {
-            let rules = self.mount_rules().unwrap_or_default();
-            (session, ()) = with_tracker(session, move |tracker| tracker.update(&rules)).await?;
+        } else {
+            session = self.take_in_changes(session).await?;
         }
         if !session.as_ref().is_some_and(|session| session.tracker.is_pending) {
             return Ok(());
@@ -102,6 +101,24 @@ impl Sandbox {
             *lock(&self.news) = Some(format!("these files of the host were withheld from the sandbox: {named:?}"));
         }
         Ok(())
+    }
+
+    /// A small backlog is handled in place, since moving to another thread would take longer than the work.
+    async fn take_in_changes(&self, mut session: SessionLock) -> Result<SessionLock> {
+        let Some(Session { tracker, .. }) = session.as_mut() else { return Ok(session) };
+        let rules = self.mount_rules().unwrap_or_default();
+        match tracker.survey.backlog() {
+            Backlog::None => {}
+            Backlog::Small => tracker.update(&rules)?,
+            Backlog::Large => {
+                let update = move |tracker: &mut Tracker| {
+                    tracker.survey.read_backlog();
+                    tracker.update(&rules)
+                };
+                (session, ()) = with_tracker(session, update).await?;
+            }
+        }
+        Ok(session)
     }
 
     /// Makes a new plan and enforces it. Returns the files that were not withheld before.
