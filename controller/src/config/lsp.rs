@@ -178,7 +178,7 @@ impl Language {
                     )
                 },
                 settings: json!({"python": {"analysis": {"autoSearchPaths": true}}}),
-                // It runs `python` to learn where the packages are.
+                // The server runs `python` to learn where the packages are.
                 guarded_paths: "PATH PYTHONPATH",
                 hazards: &[
                     (".tool-versions", ASDF_HAZARD),

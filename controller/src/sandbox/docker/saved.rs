@@ -126,7 +126,7 @@ pub(in crate::sandbox) async fn remove_saved(host: &Host, settings: &Container, 
 
 /// Removes the image of a snapshot that was never finished, and returns whether there was one.
 ///
-/// It goes by the label, because an engine that is interrupted may not have tagged the image.
+/// The image is found by its label, because an engine that is interrupted may not have tagged the image.
 pub(in crate::sandbox) async fn remove_unfinished(host: &Host, settings: &Container, id: &str) -> Result<bool> {
     let engine = host.engines.get(&settings.engine).await?;
     let filters = HashMap::from([("label".to_owned(), vec![format!("{LABEL}={id}")])]);

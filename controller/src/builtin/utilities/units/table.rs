@@ -81,7 +81,7 @@ pub(super) struct Definition {
     /// The prefixes that people use with it, and so may type in the wrong case.
     pub customary_prefixes: &'static str,
     takes_all_decimal_prefixes: bool,
-    /// Its symbol in another case is never taken for it, because that is a far more common unit.
+    /// The symbol must have exactly this case, because in another case it names a far more common unit.
     pub is_case_sensitive: bool,
     /// See [`Unit::zero`](super::unit::Unit::zero).
     pub zero: Option<&'static str>,

@@ -29,7 +29,7 @@ const BASES: usize = Base::Level as usize + 1;
 pub(super) struct Unit {
     /// A spelling that stands for nothing else, for errors.
     pub name: String,
-    /// Its size in base units.
+    /// The size of the unit in base units.
     pub factor: BigRational,
     /// The power of each base.
     pub dimension: [i32; BASES],
