@@ -210,7 +210,7 @@ fn an_endless_body_and_a_bomb_are_stopped_and_say_so() {
         assert!(result["truncated"] == true && result["data"]["complete"] == false, "{result}");
         assert!(result["text"].as_str().unwrap().ends_with("it is larger than 20 MiB]"));
     }
-    assert!(host::memory_kib(site.agent.rig.controller_pid(), "VmHWM") < 256 * 1024);
+    assert!(host::peak_data_kib(site.agent.rig.controller_pid()) < 256 * 1024);
 }
 
 #[test]
