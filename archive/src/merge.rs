@@ -142,16 +142,14 @@ fn prepare(source: Place<'_>, target: Place<'_>, shown: &Path) -> io::Result<Mov
     }
     let are_files = file_type(&old).is_file() && file_type(&new).is_file();
     // A rename ignores the permissions of the file that it replaces, so they are checked here.
-    // Git makes all of its object store read-only, and itself replaces the indexes there by renaming.
-    let is_git_object = shown.ancestors().any(|folder| folder.ends_with(".git/objects"));
     if file_type(&old).is_file()
         && let Err(refusal) = check_replaceable(target, &old)
     {
-        if is_same_file(source, target) {
-            return Ok(Move::Unnecessary);
-        }
-        if !is_git_object {
-            return Err(refusal);
+        match GitFile::at(shown) {
+            Some(GitFile::Index) => {}
+            Some(GitFile::Object) => return Ok(Move::Unnecessary),
+            None if is_same_file(source, target) => return Ok(Move::Unnecessary),
+            None => return Err(refusal),
         }
     }
     parent.check_writable()?;
@@ -159,6 +157,23 @@ fn prepare(source: Place<'_>, target: Place<'_>, shown: &Path) -> io::Result<Mov
         inherit_permissions(&source.open_file()?, &new, &old)?;
     }
     Ok(if file_type(&old).is_file() && old.st_nlink > 1 { Move::SplitsLinks } else { Move::Plain })
+}
+
+/// A file in git's object store, all of which git makes read-only.
+enum GitFile {
+    /// A loose object or a pack. Its name stands for its content, so the copy that is there can stay.
+    Object,
+    /// An index over the objects, which git itself replaces by renaming.
+    Index,
+}
+
+impl GitFile {
+    fn at(path: &Path) -> Option<Self> {
+        let objects = path.ancestors().find(|folder| folder.ends_with(".git/objects"))?;
+        let is_index =
+            path.starts_with(objects.join("info")) || path.file_name()?.as_bytes().starts_with(b"multi-pack-index");
+        Some(if is_index { Self::Index } else { Self::Object })
+    }
 }
 
 /// The kernel lets root write any file. Most containers run as root, so a file with no write bit is refused for root too.

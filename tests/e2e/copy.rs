@@ -220,6 +220,23 @@ fn copying_work_back_changes_no_credential_and_no_file_that_the_host_runs() {
     assert!(cp("nested").stderr.contains("Not copied: .git") && !project.join("nested/.git").exists());
     cp(".envrc").ok();
     assert_eq!(fs::read(project.join(".envrc")).unwrap(), b"new\n");
+
+    sandbox.sh("mkdir -p app/.vscode; touch app/main.py app/.envrc app/.env app/.vscode/tasks.json");
+    let notes = cp("app").stderr;
+    assert_eq!(fs::read_dir(project.join("app")).unwrap().count(), 1, "{notes}");
+    cp("app/.vscode").ok();
+    assert!(project.join(".vscode/tasks.json").exists());
+}
+
+#[test]
+fn copying_a_git_folder_back_keeps_the_hosts_objects_and_configuration() {
+    let rig = Rig::default();
+    let project = repository(&rig, &[("file", "old")]);
+    let sandbox = Target::Local.sandbox_in(rig, &["--copy", project.to_str().unwrap()]);
+    sandbox.sh("chmod -R u+w .git; truncate -s 1 .git/objects/??/*; echo elsewhere >.git/commondir");
+    let copied = sandbox.rig.run(&["cp", &format!("{}:.git", sandbox.id), project.to_str().unwrap()]);
+    assert!(copied.stderr.contains("Not copied: commondir"), "{}", copied.stderr);
+    assert_eq!(git(&sandbox.rig, &project, &["show", "HEAD:file"]), "old");
 }
 
 #[test]

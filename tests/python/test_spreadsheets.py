@@ -126,6 +126,8 @@ def test_formulas_rich_text_hidden_sheets_and_far_cells(convert):
     assert "without the result of 1 formula" in text
     assert "## Far (hidden)\n| first |" in text and "| last |" in text and len(text) < 2000
     assert "| 1 | =A1*2 |" in convert("b.xlsx", by_openpyxl([("=A1*2", "General", "")])).text
+    text = convert("c.xls", by_xlwt([(xlwt.Formula("A1*2"), "General", "")])).text
+    assert "| 1 | =? |" in text and "without the result of 1 formula" in text
 
 
 def test_csv_is_the_same_however_it_was_saved(convert):

@@ -33,6 +33,7 @@ impl RepositoryService for Api {
             // The repository of a mounted folder is read-only, so its HEAD is where the sandbox started.
             patch.from_head = sandbox.spec.mount.is_some();
             patch.sandbox_created_ms = sandbox.created_ms;
+            patch.ancestors = sandbox.spec.original.ancestors.clone();
         }
         let command = if matches!(item.item, Some(Item::Patch(_))) { "diff" } else { "pull" };
         let entry = sandbox.ledger.command(&who, command, &item.path, &json!({"path": item.path}))?;

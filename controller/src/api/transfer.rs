@@ -92,7 +92,14 @@ pub(super) async fn pass_on<Request, Step: Default, T, Call: Future<Output = Res
 }
 
 async fn download(sandbox: &Arc<Sandbox>, path: String, replies: &Replies<DownloadResponse>) -> Result<()> {
-    let pieces = unstalled(sandbox.daemon_even_if_paused().await?.archives().pack(PackRequest { path })).await??;
+    let daemon = sandbox.daemon_even_if_paused().await?;
+    // A copy of the stand-in could end up in the place of the real file.
+    if sandbox.is_withheld(&daemon.places().absolute(&path)) {
+        return Err(Reason::PermissionDenied
+            .because(format!("cannot copy {path}: it is withheld from the sandbox"))
+            .hint("take it from the mounted folder on the host"));
+    }
+    let pieces = unstalled(daemon.archives().pack(PackRequest { path })).await??;
     pass_back(pieces, replies, |piece| (piece.data.len(), 0), |piece| DownloadResponse { piece: Some(piece) }).await
 }
 

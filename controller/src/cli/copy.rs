@@ -15,7 +15,7 @@ use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{DownloadRequest, UploadRequest},
     daemon::{Destination, UnpackRequest, unpack_request::Step},
-    host_files::Rules,
+    host_files::{Rules, names},
     transport::CHUNK,
 };
 use tokio::{sync::mpsc, task::spawn_blocking};
@@ -24,7 +24,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::display;
 use crate::{
     client::Client,
-    folder::{Plan, Root, Survey, repository},
+    folder::{self, Plan, Root, Survey, repository},
 };
 
 /// What one copy may bring to the host's disk.
@@ -110,8 +110,10 @@ async fn download(client: &Client, sandbox: &str, path: &str, destination: &str)
         let around = rules_of_enclosing_repository(parent)?.filter(|rules| rules.protection(item).is_none());
         if inside.is_some() || around.is_some() {
             report_spared(&staged.spare(|path, is_folder| {
+                let is_new = parent.join(item).join(path).symlink_metadata().is_err();
                 is_protected(inside.as_ref(), path, is_folder)
                     || is_protected(around.as_ref(), &item.join(path), is_folder)
+                    || (is_new && is_settings_or_credential(path, is_folder))
             })?);
         }
         staged.commit()
@@ -161,6 +163,12 @@ fn rules_of_enclosing_repository(folder: &Path) -> io::Result<Option<Rules>> {
 /// A link in the place of a pinned folder could lead git to other hooks.
 fn is_protected(rules: Option<&Rules>, path: &Path, is_folder: bool) -> bool {
     rules.is_some_and(|rules| rules.protection(path).is_some() || (!is_folder && rules.is_pinned(path)))
+}
+
+/// Rules list the settings and credentials that exist, so one that a copy would add is known only by its name.
+fn is_settings_or_credential(path: &Path, is_folder: bool) -> bool {
+    !path.iter().any(folder::is_package_folder)
+        && (path.iter().any(names::is_settings) || (!is_folder && names::is_credential(path)))
 }
 
 fn report_spared(paths: &[PathBuf]) {

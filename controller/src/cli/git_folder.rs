@@ -7,9 +7,9 @@ use std::{
     process::{Command, Stdio},
 };
 
-use super::{copy::Archive, display};
+use super::{copy::Archive, display, project::Project};
 use crate::{
-    folder::{repository, safe_settings},
+    folder::{CredentialBlobs, PRIVATE_REFS, repository, safe_settings},
     git::without_credentials,
 };
 
@@ -33,21 +33,30 @@ const QUOTING: [&str; 5] = ["FETCH_HEAD", "MERGE_MSG", "logs", "rebase-apply", "
 
 /// Packs the repository of the working tree `tree`, which travels as `name`, as a `.git` folder of its own.
 ///
-/// That of a submodule or a linked worktree lies elsewhere, possibly outside `root`, and is gathered from there.
-pub(super) fn pack(archive: &mut Archive, tree: &Path, name: &Path, root: &Path) -> io::Result<()> {
-    let Some(own) = locate(tree, root) else {
+/// That of a submodule or a linked worktree lies elsewhere, possibly outside the project, and is gathered from there.
+pub(super) fn pack(archive: &mut Archive, tree: &Path, name: &Path, project: &Project) -> io::Result<()> {
+    let Some(own) = locate(tree, &project.root) else {
         display::tell(&format!("Left out {}/.git, which leads to no repository of that folder", tree.display()));
         return Ok(());
     };
     let common =
         pointed_to(&own.join("commondir"), "").filter(|_| own.join("gitdir").exists()).unwrap_or_else(|| own.clone());
-    gather(Packing { archive, name: name.join(".git"), packed: HashSet::new() }, &own, &common, safe_settings)
+    let mut packing = Packing::new(archive, name.join(".git"));
+    let credentials = project.credential_blobs(tree)?;
+    if !credentials.is_empty() {
+        display::tell(&format!(
+            "Left out the stash and the reflogs of {}, because git has stored a credential file outside the history.",
+            tree.display()
+        ));
+        packing.add_history_only(&credentials, &common)?;
+    }
+    gather(packing, &own, &common, safe_settings)
 }
 
 /// Packs a git folder that is no working tree's `.git`.
 pub(super) fn pack_bare(archive: &mut Archive, folder: &Path, name: &Path) -> io::Result<()> {
     let bare = |config: &[u8]| [&safe_settings(config)[..], b"[core]\n\tbare = true\n"].concat();
-    gather(Packing { archive, name: name.to_owned(), packed: HashSet::new() }, folder, folder, bare)
+    gather(Packing::new(archive, name.to_owned()), folder, folder, bare)
 }
 
 fn gather(mut packing: Packing<'_>, own: &Path, common: &Path, settings: Rewrite) -> io::Result<()> {
@@ -107,17 +116,45 @@ fn pointed_to(file: &Path, prefix: &str) -> Option<PathBuf> {
     repository::named_in(file, prefix)?.canonicalize().ok()
 }
 
+fn without_private_refs(packed_refs: &[u8]) -> Vec<u8> {
+    let is_private = |line: &[u8]| {
+        let name = line.split(|byte| *byte == b' ').nth(1).unwrap_or_default();
+        PRIVATE_REFS.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+    };
+    packed_refs.split_inclusive(|byte| *byte == b'\n').filter(|line| !is_private(line)).flatten().copied().collect()
+}
+
 type Rewrite = fn(&[u8]) -> Vec<u8>;
 
 struct Packing<'a> {
     archive: &'a mut Archive,
     name: PathBuf,
     packed: HashSet<PathBuf>,
+    /// The parts of the git folder that are not copied as they are.
+    skipped: Vec<&'static str>,
 }
 
-impl Packing<'_> {
+impl<'a> Packing<'a> {
+    fn new(archive: &'a mut Archive, name: PathBuf) -> Self {
+        Self { archive, name, packed: HashSet::new(), skipped: Vec::new() }
+    }
+
+    /// Adds the history as one new pack, in place of the object store. What could refer to other objects is left out.
+    fn add_history_only(&mut self, credentials: &CredentialBlobs, git_folder: &Path) -> io::Result<()> {
+        let scratch = tempfile::tempdir()?;
+        credentials.pack_history(&scratch.path().join("pack-history.pack")).map_err(io::Error::other)?;
+        self.add(scratch.path(), "objects/pack".as_ref(), None)?;
+        self.add(&git_folder.join("packed-refs"), "packed-refs".as_ref(), Some(without_private_refs))?;
+        self.skipped.extend(["objects", "logs"]);
+        self.skipped.extend(PRIVATE_REFS);
+        Ok(())
+    }
+
     /// Adds a file or a folder, if it is there. It follows no link.
     fn add(&mut self, source: &Path, part: &Path, rewrite: Option<Rewrite>) -> io::Result<()> {
+        if self.skipped.iter().any(|skipped| part.starts_with(skipped)) {
+            return Ok(());
+        }
         let behind_link = part.starts_with("lfs") && source.parent().is_some_and(Path::is_symlink);
         let Some(metadata) = fs::symlink_metadata(source).ok().filter(|_| !behind_link) else { return Ok(()) };
         if part.ends_with("info/alternates") || part.ends_with("info/http-alternates") {

@@ -12,12 +12,12 @@ use sandboxd_proto::{Failure, Reason, Result};
 
 use super::{copy::Archive, git_folder};
 use crate::{
-    folder::{self, Survey, repository},
+    folder::{self, CredentialBlobs, Root, Survey, repository},
     home::{self, Home},
 };
 
 pub(super) struct Project {
-    root: PathBuf,
+    pub root: PathBuf,
     /// The controller's own files, which may lie inside the folder.
     private: Vec<PathBuf>,
     /// The untracked credential files, which stay behind. They are relative to the folder.
@@ -82,7 +82,7 @@ impl Project {
                 .map_err(|error| io::Error::new(error.io_error().map_or(io::ErrorKind::Other, io::Error::kind), error))?
                 .into_path();
             if self.add(archive, &path)? && fs::symlink_metadata(path.join(".git")).is_ok() {
-                git_folder::pack(archive, &path, &self.name(&path), &self.root)?;
+                git_folder::pack(archive, &path, &self.name(&path), self)?;
                 trees.insert(path.clone());
             }
             packed.insert(path);
@@ -98,6 +98,13 @@ impl Project {
         // One that is tracked, as a test's fixture may be, has just been packed as it is.
         let untracked = bare.try_iter().filter(|folder| !packed.contains(&folder.join("HEAD")));
         untracked.into_iter().try_for_each(|folder| git_folder::pack_bare(archive, &folder, &self.name(&folder)))
+    }
+
+    /// The copies of credential files among the git objects of a working tree in the project.
+    pub(super) fn credential_blobs(&self, tree: &Path) -> io::Result<CredentialBlobs> {
+        let mut blobs = CredentialBlobs::new(tree);
+        blobs.update(&Root::open(&self.root)?, &self.withheld, &self.shared).map_err(io::Error::other)?;
+        Ok(blobs)
     }
 
     fn shared_files(&self) -> impl Iterator<Item = PathBuf> {

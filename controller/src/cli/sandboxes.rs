@@ -102,11 +102,18 @@ fn report_withheld<'a>(paths: impl Iterator<Item = &'a Path>) {
         names.join(", ") + &rest
     };
     let (in_git, files): (Vec<_>, Vec<_>) = paths.partition(|path| path.iter().any(names::is_dot_git));
+    let has_pack = in_git.iter().any(|path| path.extension() == Some("pack".as_ref()));
     if !files.is_empty() {
         display::tell(&format!("Withheld from the sandbox: {}. To share one, add --share PATH.", list(&files)));
     }
     if !in_git.is_empty() {
         display::tell(&format!("Withheld from the sandbox: anything that may be a credential in {}.", list(&in_git)));
+    }
+    if has_pack {
+        display::tell(
+            "That pack holds a copy of a credential file, so git in the sandbox cannot read the history in it. Use \
+             --copy, or drop any stash of the file and run `git gc --prune=now`.",
+        );
     }
 }
 

@@ -26,7 +26,7 @@ pub(crate) struct Outlook {
 }
 
 impl Controller {
-    /// It is made at the sandbox's first use, and again after a reload has changed the tools.
+    /// A catalog is built at the sandbox's first use, and again after a reload has changed the tools.
     pub(super) fn seat(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<Arc<Seat>> {
         let mut seats = lock(&self.seats);
         if let Some(seat) = seats.get(&sandbox.id)

@@ -4,10 +4,12 @@
 //! changes with inotify. A [`Plan`] turns what it found into files to withhold and paths to make read-only. For that it
 //! reads what git tracks, where git's configuration points, and where symbolic links lead.
 //!
-//! A sandbox may have written anything in the folder, so git is never run in it.
+//! A sandbox may have written anything in the folder, so no git command that obeys a repository's hooks or helpers is
+//! run in it.
 
 mod git_config;
 mod git_index;
+mod git_objects;
 mod plan;
 pub(crate) mod repository;
 mod root;
@@ -20,9 +22,10 @@ use sandboxd_proto::{Reason, Result, host_files::names};
 
 pub(crate) use self::{
     git_config::safe_settings,
+    git_objects::{CredentialBlobs, PRIVATE_REFS},
     plan::{Cover, Plan, path_bytes, untracked_credentials},
     root::Root,
-    survey::{Backlog, Found, Kind, Survey},
+    survey::{Backlog, Found, Kind, Survey, is_package_folder},
 };
 
 /// Folders of the home that hold logins, besides those whose names say so anywhere.

@@ -4,16 +4,20 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     ffi::OsString,
     fs, io,
-    os::{fd::AsRawFd, unix::net::UnixDatagram},
+    os::{
+        fd::AsRawFd,
+        unix::{fs::MetadataExt, net::UnixDatagram},
+    },
     path::{Path, PathBuf},
 };
 
 use bytes::Bytes;
+use ignore::WalkBuilder;
 use rustix::fs::OFlags;
-use sandboxd_proto::{daemon::SetRulesRequest, host_files::names};
+use sandboxd_proto::{Result, daemon::SetRulesRequest, host_files::names};
 
 use super::{
-    Found, Kind, Root,
+    CredentialBlobs, Found, Kind, Root,
     git_config::{self, Reference},
     repository,
     root::ResolvedPath,
@@ -65,7 +69,7 @@ pub(crate) struct Plan {
     pub work_trees: BTreeSet<PathBuf>,
     /// The withheld files that are credentials, each with the symbolic links that give it a credential's name.
     pub credentials: BTreeMap<PathBuf, Vec<PathBuf>>,
-    /// The files with a credential's name that are shared because git tracks them.
+    /// The files with a credential's name, and the git objects with its content, that are shared because git tracks them.
     pub tracked_credentials: BTreeSet<PathBuf>,
 }
 
@@ -78,6 +82,7 @@ impl Plan {
                 planner.add(item);
             }
         }
+        planner.add_hard_links();
         planner.add_nested_settings(Path::new(""));
         for enclosing in root.path.ancestors().filter(|folder| folder.join(".git").exists()) {
             planner.add_repository(enclosing);
@@ -85,6 +90,33 @@ impl Plan {
         planner.add_user_files();
         planner.plan.settings.retain(|path| !is_shared(path, shared));
         planner.plan
+    }
+
+    /// Withholds the git objects that hold a copy of a credential. `repositories` keeps what earlier plans have found.
+    ///
+    /// This blocks, and must be called from a blocking thread of the runtime.
+    pub(crate) fn withhold_git_objects(
+        &mut self,
+        root: &Root,
+        shared: &[PathBuf],
+        repositories: &mut BTreeMap<PathBuf, CredentialBlobs>,
+    ) -> Result<()> {
+        for tree in &self.work_trees {
+            let blobs = repositories.entry(tree.clone()).or_insert_with(|| CredentialBlobs::new(&root.path.join(tree)));
+            if !blobs.objects_folder().starts_with(&root.path) {
+                continue;
+            }
+            let files_before = blobs.files();
+            blobs.update(root, self.credentials.keys(), shared)?;
+            let files = blobs.files();
+            for released in files_before.iter().filter(|file| !files.contains(file)) {
+                self.tracked_credentials.extend(root.relative(released));
+            }
+            for path in files.iter().filter_map(|file| root.relative(file)) {
+                self.withheld.insert(path, Cover::Hidden);
+            }
+        }
+        Ok(())
     }
 
     /// Stops withholding a credential file.
@@ -124,6 +156,7 @@ pub(crate) fn untracked_credentials(root: &Root, found: &[Found], shared: &[Path
     for item in found.iter().filter(|item| item.kind == Kind::Credential && !is_shared(&item.path, shared)) {
         planner.add_credential(&root.path.join(&item.path));
     }
+    planner.add_hard_links();
     planner.plan.credentials.into_keys().collect()
 }
 
@@ -205,6 +238,26 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// Withholds the other names that a credential has in the folder. Few have any, so the walk is seldom needed.
+    fn add_hard_links(&mut self) {
+        let mut inodes = HashSet::new();
+        for path in self.plan.credentials.keys() {
+            if let Ok(metadata) = self.root.metadata(path)
+                && metadata.nlink() > 1
+            {
+                inodes.insert((metadata.dev(), metadata.ino()));
+            }
+        }
+        if inodes.is_empty() {
+            return;
+        }
+        for entry in WalkBuilder::new(&self.root.path).standard_filters(false).build().flatten() {
+            if entry.metadata().is_ok_and(|metadata| inodes.contains(&(metadata.dev(), metadata.ino()))) {
+                self.add_credential(entry.path());
+            }
+        }
+    }
+
     fn is_tracked(&mut self, absolute: &Path) -> bool {
         let Some(tree) = absolute.parent().and_then(repository::enclosing_tree) else { return false };
         let tracked = self.tracked.entry(tree.to_owned()).or_insert_with(|| {
@@ -231,6 +284,8 @@ impl<'a> Planner<'a> {
     fn add_git_folder(&mut self, folder: &Path, tree: &Path) {
         self.protect(folder, Class::Git, 0);
         self.protect(&folder.join("hooks"), Class::Git, LINK_DEPTH);
+        // This file names another git folder, whose configuration and hooks git then uses.
+        self.protect(&folder.join("commondir"), Class::Git, 0);
         let own_configs = ["config", "config.worktree"].map(|name| folder.join(name));
         for config in own_configs.into_iter().chain(git_config::user_files()) {
             self.add_config(&config, tree);

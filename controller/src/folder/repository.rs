@@ -37,6 +37,10 @@ pub(crate) fn setting(tree: &Path, key: &str) -> Option<String> {
 
 /// The files that the repository of a working tree tracks, relative to that tree.
 pub(crate) fn tracked(tree: &Path) -> Vec<PathBuf> {
-    let hash_bytes = if setting(tree, "objectformat").as_deref() == Some("sha256") { 32 } else { 20 };
+    let hash_bytes = if uses_sha256(tree) { 32 } else { 20 };
     git_index::tracked(&git_folder(tree), hash_bytes)
+}
+
+pub(super) fn uses_sha256(tree: &Path) -> bool {
+    setting(tree, "objectformat").as_deref() == Some("sha256")
 }

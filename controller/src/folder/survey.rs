@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     ffi::{OsStr, OsString},
-    fs::{File, Metadata},
+    fs::{self, File, Metadata},
     io::{self, ErrorKind},
     mem::MaybeUninit,
     os::{
@@ -138,7 +138,10 @@ impl Survey {
                 path.pop();
             }
             let kind = match self.root.metadata(&path) {
-                Ok(metadata) => Some(FileType::from_raw_mode(metadata.mode())),
+                Ok(metadata) => {
+                    affects_plan |= self.is_hard_link_to_credential(&metadata);
+                    Some(FileType::from_raw_mode(metadata.mode()))
+                }
                 // The sandbox may have closed a folder above it. What was found there must stay protected.
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                     self.has_unwatched_folders = true;
@@ -152,9 +155,11 @@ impl Survey {
                 self.walk(path, true)?;
                 continue;
             }
-            // Git changes its own files all the time. A new link there may lead to a hook, and the index says what is tracked.
+            // Git changes its own files all the time, and few changes matter: the index says what is tracked, a new link may
+            // lead to a hook, and a new pack may hold a stashed credential.
             affects_plan |= match is_in_git_folder {
-                true => kind == Some(FileType::Symlink) || (path.ends_with("index") && self.has_credentials()),
+                true if path.ends_with("index") => self.has_credentials(),
+                true => kind == Some(FileType::Symlink) || path.extension() == Some("idx".as_ref()),
                 false => is_relevant(&path),
             };
             let count_before = self.found.len();
@@ -173,6 +178,15 @@ impl Survey {
 
     fn has_credentials(&self) -> bool {
         self.found.values().any(|kind| *kind == Kind::Credential)
+    }
+
+    fn is_hard_link_to_credential(&self, file: &Metadata) -> bool {
+        if !file.is_file() || file.nlink() == 1 {
+            return false;
+        }
+        let mut credentials = self.found.iter().filter(|(_, kind)| **kind == Kind::Credential);
+        credentials
+            .any(|(path, _)| fs::metadata(self.root.path.join(path)).is_ok_and(|other| other.ino() == file.ino()))
     }
 
     /// What has been found, with each file's metadata as it is now.
@@ -240,6 +254,9 @@ impl Survey {
                 let path = folder.join(name);
                 if self.visit(&path, kind, is_git_folder) {
                     pending.push(path);
+                } else if is_git_folder && path.ends_with("objects") {
+                    // Packs are watched because `git gc` can move a withheld object into a new one.
+                    pending.push(path.join("pack"));
                 }
             }
         }
@@ -304,7 +321,7 @@ impl Survey {
         }
         let is_skipped = match is_in_git_folder {
             true => GIT_DATA_FOLDERS.iter().any(|data| name == *data) && self.is_beside_head(path),
-            false => PACKAGE_FOLDERS.iter().any(|packages| name == *packages),
+            false => is_package_folder(name),
         };
         is_folder && !is_skipped
     }
@@ -334,6 +351,10 @@ impl Survey {
             Err(error) => error.kind() == ErrorKind::PermissionDenied,
         }
     }
+}
+
+pub(crate) fn is_package_folder(name: &OsStr) -> bool {
+    PACKAGE_FOLDERS.iter().any(|packages| name == *packages)
 }
 
 fn is_listed(name: &OsStr) -> bool {

@@ -21,7 +21,7 @@ const MAX_COMPLAINT: usize = 4000;
 
 /// A repository on a forge.
 #[derive(Clone)]
-pub(super) struct Remote {
+pub(crate) struct Remote {
     pub url: String,
     /// The value of an `Authorization` header.
     pub authorization: Option<SecretString>,
@@ -29,7 +29,7 @@ pub(super) struct Remote {
     pub settings: Vec<(&'static str, String)>,
 }
 
-pub(super) struct Git {
+pub(crate) struct Git {
     command: Command,
     settings: usize,
     progress: Option<(Reporter, String)>,
@@ -37,7 +37,7 @@ pub(super) struct Git {
 }
 
 /// How a run ended.
-pub(super) struct Ran {
+pub(crate) struct Ran {
     pub succeeded: bool,
     pub output: Vec<u8>,
     /// The end of what it said, without its progress.
@@ -46,7 +46,7 @@ pub(super) struct Ran {
 
 impl Git {
     /// Outside any repository.
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let mut command = Command::new("git");
         command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path))).current_dir("/").process_group(0);
         command.envs([
@@ -72,21 +72,21 @@ impl Git {
             .fold(Self { command, settings: 0, progress: None, memory: None }, |git, (key, value)| git.set(key, value))
     }
 
-    pub(super) fn at(git_folder: &Path) -> Self {
+    pub(crate) fn at(git_folder: &Path) -> Self {
         Self::new().env("GIT_DIR", git_folder)
     }
 
-    pub(super) fn args(mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+    pub(crate) fn args(mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         self.command.args(arguments);
         self
     }
 
-    pub(super) fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+    pub(crate) fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.command.env(name, value);
         self
     }
 
-    pub(super) fn set(mut self, key: &str, value: &str) -> Self {
+    pub(crate) fn set(mut self, key: &str, value: &str) -> Self {
         let index = self.settings;
         self.settings += 1;
         self.env(&format!("GIT_CONFIG_KEY_{index}"), key)
@@ -95,7 +95,7 @@ impl Git {
     }
 
     /// Lets it reach one remote. The header is for that address alone, and a redirect would carry it elsewhere.
-    pub(super) fn reaching(self, remote: &Remote) -> Self {
+    pub(crate) fn reaching(self, remote: &Remote) -> Self {
         let git =
             self.env("GIT_ALLOW_PROTOCOL", remote.url.split(':').next().unwrap_or_default()).env("GIT_SMART_HTTP", "1");
         let git =
@@ -109,16 +109,16 @@ impl Git {
     }
 
     /// For hostile objects: a few small trees can stand for billions of files.
-    pub(super) fn within(self, bytes: u64) -> Self {
+    pub(crate) fn within(self, bytes: u64) -> Self {
         Self { memory: Some(bytes), ..self }
     }
 
     /// Passes on the progress that it prints.
-    pub(super) fn reporting(self, reporter: &Reporter, action: String) -> Self {
+    pub(crate) fn reporting(self, reporter: &Reporter, action: String) -> Self {
         Self { progress: Some((reporter.clone(), action)), ..self }
     }
 
-    pub(super) fn spawn(mut self, input: Stdio) -> Result<Running> {
+    pub(crate) fn spawn(mut self, input: Stdio) -> Result<Running> {
         let child = self.command.stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn();
         let mut child = child.map_err(|error| {
             Reason::Setup.because(format!("cannot run git on the host: {error}")).hint("install git")
@@ -140,24 +140,24 @@ impl Git {
     }
 
     /// Fails only if git cannot be run.
-    pub(super) async fn attempt(self, input: Vec<u8>) -> Result<Ran> {
+    pub(crate) async fn attempt(self, input: Vec<u8>) -> Result<Ran> {
         let mut running = self.spawn(Stdio::piped())?;
         running.feed(input);
         running.finish().await
     }
 
     /// Its output, if it succeeds.
-    pub(super) async fn run_with(self, input: impl Into<Vec<u8>>) -> Result<String> {
+    pub(crate) async fn run_with(self, input: impl Into<Vec<u8>>) -> Result<String> {
         Ok(String::from_utf8_lossy(&self.attempt(input.into()).await?.checked()?).into_owned())
     }
 
-    pub(super) async fn run(self) -> Result<String> {
+    pub(crate) async fn run(self) -> Result<String> {
         self.run_with([]).await
     }
 }
 
 /// Dropping it kills git and its helpers.
-pub(super) struct Running {
+pub(crate) struct Running {
     pub input: Option<ChildStdin>,
     pub output: BufReader<ChildStdout>,
     complaint: JoinHandle<String>,
@@ -166,14 +166,14 @@ pub(super) struct Running {
 
 impl Running {
     /// Writes all of its input, while its output is being read.
-    pub(super) fn feed(&mut self, input: Vec<u8>) {
+    pub(crate) fn feed(&mut self, input: Vec<u8>) {
         if let Some(mut pipe) = self.input.take() {
             // If git stops reading, how it ends says why.
             tokio::spawn(async move { pipe.write_all(&input).await });
         }
     }
 
-    pub(super) async fn finish(mut self) -> Result<Ran> {
+    pub(crate) async fn finish(mut self) -> Result<Ran> {
         let (mut output, cannot) = (Vec::new(), |error| Failure::io("read from git", error));
         self.input.take();
         if (&mut self.output).take(MAX_OUTPUT).read_to_end(&mut output).await.map_err(cannot)? as u64 == MAX_OUTPUT {
@@ -196,7 +196,7 @@ impl Drop for Running {
 }
 
 impl Ran {
-    pub(super) fn checked(self) -> Result<Vec<u8>> {
+    pub(crate) fn checked(self) -> Result<Vec<u8>> {
         if !self.succeeded && self.complaint.to_lowercase().contains("out of memory") {
             return Err(
                 Reason::LimitExceeded.because("the commits need more memory to check than git on the host may take")
@@ -210,7 +210,7 @@ impl Ran {
     }
 
     /// For a run that talked to a forge. The forge's own words are kept.
-    pub(super) fn answered(self, remote: &Remote) -> Result<Vec<u8>> {
+    pub(crate) fn answered(self, remote: &Remote) -> Result<Vec<u8>> {
         if self.succeeded {
             return Ok(self.output);
         }

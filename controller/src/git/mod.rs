@@ -4,7 +4,7 @@
 //! to [`deliver`] from. What comes out of a sandbox goes into a [`quarantine`], where it is checked, and from where it
 //! is [`push`]ed. It never enters a mirror. Host git opens no repository that a sandbox can write.
 
-mod command;
+pub(crate) mod command;
 mod contents;
 pub(crate) mod deliver;
 mod forge;

@@ -24,7 +24,7 @@ pub(crate) struct Places {
 
 impl Places {
     /// Works out `~`, `..` and the workspace's alias by the text alone.
-    pub(super) fn absolute(&self, given: &str) -> PathBuf {
+    pub(crate) fn absolute(&self, given: &str) -> PathBuf {
         let joined = Path::new(given)
             .strip_prefix("~")
             .map_or_else(|_| self.workdir.join(given), |inside| self.home.join(inside));

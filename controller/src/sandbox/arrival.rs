@@ -22,6 +22,7 @@ impl Sandbox {
         let original = snapshot.map(|snapshot| Patch {
             from_head: snapshot.spec.original.was_mounted,
             sandbox_created_ms: snapshot.spec.original.created_ms.unwrap_or(snapshot.facts.created_ms),
+            ancestors: snapshot.spec.original.ancestors.clone(),
             base: None,
         });
         let mut repos = self.daemon().await?.repos();

@@ -55,7 +55,7 @@ pub(crate) struct Sandbox {
     pub id: String,
     pub name: String,
     pub created_ms: i64,
-    /// As it was at load time. Read rules, network settings and tool settings from [`Self::current_spec`].
+    /// The spec as it was at load time. Read rules, network settings and tool settings from [`Self::current_spec`].
     pub spec: Spec,
     pub(super) updated_spec: Mutex<Spec>,
     pub labels: BTreeMap<String, String>,

@@ -156,8 +156,13 @@ impl Snapshots {
                 .hint("copy files out with `sandboxctl cp`"));
         }
         let id = stamp::new_id(6)?;
-        let original =
-            spec::Original { created_ms: Some(sandbox.created_ms), was_mounted: sandbox.spec.mount.is_some() };
+        let mut ancestors = sandbox.spec.original.ancestors.clone();
+        ancestors.push(sandbox.id.clone());
+        let original = spec::Original {
+            created_ms: Some(sandbox.created_ms),
+            was_mounted: sandbox.spec.mount.is_some(),
+            ancestors,
+        };
         let row = SnapshotRow {
             name: name.unwrap_or_else(|| id.clone()),
             id,

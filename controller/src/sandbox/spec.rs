@@ -145,11 +145,14 @@ pub(crate) struct ClusterAddress {
 }
 
 /// What `diff` needs to know of the sandbox that a snapshot was taken of.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(crate) struct Original {
     /// Absent in a snapshot from an earlier release.
     pub created_ms: Option<i64>,
     pub was_mounted: bool,
+    /// The IDs of that sandbox and of those that it descends from.
+    #[serde(default)]
+    pub ancestors: Vec<String>,
 }
 
 /// A host folder that is the workspace.

@@ -123,7 +123,7 @@ impl Store {
     fn write_backlog(&self, backlog: &mut Vec<Entry>) -> Result<()> {
         while let Some(entry) = backlog.first() {
             self.change(|database, revision| match upsert(database, revision, entry) {
-                // Its sandbox is not in the store, so it can never be written.
+                // The entry's sandbox is not in the store, so the entry can never be written.
                 Err(rusqlite::Error::SqliteFailure(error, _))
                     if error.extended_code.get() == rusqlite::ffi::SQLITE_CONSTRAINT_FOREIGNKEY =>
                 {

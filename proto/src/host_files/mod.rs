@@ -17,6 +17,9 @@ pub const PLACEHOLDER: &str = "# sandboxd withholds this file of the host. An op
 /// A larger file counts as the user's even if the sandbox wrote it.
 pub const MAX_OWN_FILE_BYTES: u64 = 4 << 20;
 
+/// A settings folder with this many entries counts as the user's.
+pub const MAX_OWN_SETTINGS_ENTRIES: usize = 256;
+
 /// When a file was made, which tells it from an earlier one with the same inode number. Zero where that is not recorded.
 pub fn birth_ns(metadata: &Metadata) -> i64 {
     let since_epoch = metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());

@@ -335,10 +335,14 @@ impl Call<'_> {
         // Behind a symbolic link, it is the target that would be withheld.
         if self.is_listed(&path)
             && let Ok(Resolved::Existing(file)) = self.resolver.finish(entry, true)
-            && file_type(&file).is_ok_and(FileType::is_file)
-            && real_path(&file).is_ok_and(|target| target.starts_with(self.workspace))
+            && let Ok(target) = real_path(&file)
+            && target.starts_with(self.workspace)
         {
-            self.own_files.add_complete_file(&file);
+            match file_type(&file) {
+                Ok(FileType::RegularFile) => self.own_files.add_complete_file(&file),
+                Ok(FileType::Directory) if target == path => self.own_files.add_complete_folder(&path),
+                _ => {}
+            }
         }
     }
 

@@ -12,19 +12,24 @@ use std::{
         fd::{AsFd, OwnedFd},
         unix::fs::MetadataExt,
     },
+    path::Path,
     sync::{Arc, Mutex},
     thread,
 };
 
+use ignore::WalkBuilder;
 use nix::poll::{PollFd, PollFlags, PollTimeout};
-use rustix::fs::inotify::{self, CreateFlags, ReadFlags, Reader, WatchFlags};
+use rustix::fs::{
+    FileType, Mode, OFlags,
+    inotify::{self, CreateFlags, ReadFlags, Reader, WatchFlags},
+};
 use sandboxd_proto::{
     daemon::{ListOwnFilesResponse, OwnSettings},
-    host_files::{MAX_OWN_FILE_BYTES, birth_ns},
+    host_files::{MAX_OWN_FILE_BYTES, MAX_OWN_SETTINGS_ENTRIES, birth_ns},
 };
 use sha2::{Digest, Sha256};
 
-use super::resolve::proc_fd_path;
+use super::resolve::{file_type, proc_fd_path};
 use crate::lock;
 
 /// Each file that is still open for writing holds a descriptor. Past this many, further files count as the user's.
@@ -40,10 +45,16 @@ struct State {
     /// Reports when a writer closes a file. It is made at its first use.
     inotify: Option<Arc<OwnedFd>>,
     /// The files that are open for writing, by inotify watch.
-    open: BTreeMap<i32, File>,
+    open: BTreeMap<i32, OpenFile>,
     hashes: VecDeque<[u8; 32]>,
     /// The inode number and birth time of each settings file or folder.
     settings: BTreeSet<(u64, i64)>,
+}
+
+struct OpenFile {
+    file: File,
+    /// How many times the sandbox has opened the file for writing, and not yet closed it.
+    writers: usize,
 }
 
 impl OwnFiles {
@@ -61,6 +72,19 @@ impl OwnFiles {
         lock(&self.0).remember_content(file);
     }
 
+    /// Records the files of a settings folder that the sandbox filled under another name.
+    pub(super) fn add_complete_folder(&self, folder: &Path) {
+        let walk = WalkBuilder::new(folder).standard_filters(false).build();
+        for entry in walk.take(MAX_OWN_SETTINGS_ENTRIES).flatten() {
+            if let Ok(file) =
+                rustix::fs::open(entry.path(), OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
+                && file_type(&file).is_ok_and(FileType::is_file)
+            {
+                self.add_complete_file(&file);
+            }
+        }
+    }
+
     /// Records a file that has just been opened for writing. If this fails, the file counts as the user's.
     pub(super) fn add_open_file(&self, file: OwnedFd) -> io::Result<()> {
         let mut state = lock(&self.0);
@@ -71,9 +95,8 @@ impl OwnFiles {
                 Some(inotify) => inotify.clone(),
                 None => state.inotify.insert(self.start_watching()?).clone(),
             };
-            let watch =
-                inotify::add_watch(inotify, proc_fd_path(&file), WatchFlags::CLOSE_WRITE | WatchFlags::ONESHOT)?;
-            state.open.insert(watch, file.into());
+            let watch = inotify::add_watch(inotify, proc_fd_path(&file), WatchFlags::CLOSE_WRITE)?;
+            state.open.entry(watch).or_insert(OpenFile { file: file.into(), writers: 0 }).writers += 1;
         }
         Ok(())
     }
@@ -83,7 +106,7 @@ impl OwnFiles {
         state.finish_closed();
         ListOwnFilesResponse {
             content_hashes: state.hashes.iter().map(|hash| hash.to_vec().into()).collect(),
-            open_inodes: state.open.values().flat_map(File::metadata).map(|file| file.ino()).collect(),
+            open_inodes: state.open.values().flat_map(|open| open.file.metadata()).map(|file| file.ino()).collect(),
             settings: state.settings.iter().map(|&(inode, birth_ns)| OwnSettings { inode, birth_ns }).collect(),
             socket_inodes: Vec::new(),
         }
@@ -107,15 +130,22 @@ impl State {
     fn finish_closed(&mut self) {
         let Some(inotify) = self.inotify.clone() else { return };
         let mut buffer = [MaybeUninit::uninit(); 1024];
-        let mut events = Reader::new(inotify, &mut buffer);
+        let mut events = Reader::new(&inotify, &mut buffer);
         while let Ok(event) = events.next() {
-            if let Some(file) = self.open.remove(&event.wd())
-                && event.events().contains(ReadFlags::CLOSE_WRITE)
-            {
-                // If the sandbox still has it open, it was the user who closed it, and the content is not the sandbox's.
-                if !is_open_for_writing_in_a_command(&file) {
-                    self.remember_content(&file.into());
-                }
+            let Some(mut open) = self.open.remove(&event.wd()) else { continue };
+            if !event.events().contains(ReadFlags::CLOSE_WRITE) {
+                continue;
+            }
+            open.writers -= 1;
+            let is_still_open = is_open_for_writing_in_a_command(&open.file);
+            if is_still_open && open.writers > 0 {
+                self.open.insert(event.wd(), open);
+                continue;
+            }
+            let _ = inotify::remove_watch(&inotify, event.wd());
+            // If the last writer still has the file open, it was the user who closed it, and the content is theirs.
+            if !is_still_open {
+                self.remember_content(&open.file.into());
             }
         }
     }

@@ -27,7 +27,7 @@ const FOLDER: OFlags = HANDLE.union(OFlags::DIRECTORY);
 /// A name in a folder. A file may or may not be there.
 pub(super) struct Entry {
     pub folder: OwnedFd,
-    /// It keeps the trailing slash of the path, so that the kernel gives the errors that go with one.
+    /// The name keeps the trailing slash of the path, so that the kernel gives the errors that go with one.
     pub name: OsString,
 }
 

@@ -86,7 +86,7 @@ impl Protector {
         match mount {
             Some(Mount::ReadOnly(_)) if is_read_only_mount(&target)? => Ok(()),
             Some(Mount::ReadOnly(_)) => attach(&clone_tree(&target, "")?, &target),
-            // It goes on top of an earlier one, since removing that first would uncover the file for a moment.
+            // A replacement is mounted over the earlier one, since removing that first would uncover the file for a moment.
             Some(Mount::Replacement(content)) => {
                 attach(&prepare(&self.daemon, |path| fs::write(path, content))?, &target)
             }

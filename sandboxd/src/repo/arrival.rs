@@ -40,7 +40,10 @@ fn mark_as_in_original(repository: &Repository, original: &Patch, around: &Surro
         Ok(None) => repository.treebuilder(None)?.write()?,
         Err(_) => return Ok(()),
     };
-    if mark::find(repository, around) == Some(start) { Ok(()) } else { mark::set(repository, start) }
+    if mark::find(repository, around) == Some(start) && !original.from_head {
+        return Ok(());
+    }
+    mark::set(repository, start)
 }
 
 /// Marks the repositories that one upload brings. Files that are uploaded into a repository without its `.git` are

@@ -25,6 +25,11 @@ pub(super) fn choose<'a>(repository: &'a Repository, patch: &Patch, around: &Sur
         });
     }
     let created = patch.sandbox_created_ms / 1000;
+    if !patch.from_head && mark::is_foreign(repository, &patch.ancestors, around) {
+        return Err(Reason::InvalidInput
+            .because("this repository was unpacked from another sandbox's copy, so its changes here are not known")
+            .hint("name a commit to compare with, as in `--base HEAD`; next time, bring it in with `sandboxctl cp`"));
+    }
     // Reflogs count whole seconds, and a mounted repository may have been made just before its sandbox.
     let beginning = beginning_since(repository, created + i64::from(patch.from_head));
     // A mounted folder outlives its sandboxes, and may hold the mark of an earlier one.

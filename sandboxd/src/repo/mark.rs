@@ -2,6 +2,9 @@
 //!
 //! The ref names a tree, so it shows in no log, and keeps that tree from being collected. Where `.git` cannot be
 //! written, the ref and its objects go to a side store in the user's home.
+//!
+//! A repository takes its refs along when it is copied. So a second ref names the host name of the sandbox that set the
+//! mark, which tells a sandbox's own marks from those of another.
 
 use std::{
     fs,
@@ -9,17 +12,32 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use git2::{Oid, Repository};
+use git2::{ObjectType, Oid, Repository};
 use sha1::{Digest, Sha1};
 
 use super::worktree;
 use crate::setup::Surroundings;
 
 const MARK: &str = "refs/sandboxd/arrived";
+const MARKED_BY: &str = "refs/sandboxd/marked-by";
 
 /// Marks `tree`, which must be among the repository's own objects.
 pub(super) fn set(repository: &Repository, tree: Oid) -> Result<(), git2::Error> {
-    repository.reference(&ref_name(repository), tree, true, "arrival").map(drop)
+    repository.reference(MARKED_BY, repository.blob(host_name().as_bytes())?, true, "arrival")?;
+    repository.reference(&ref_name(repository), tree, true, "arrival")?;
+    Ok(())
+}
+
+/// Whether the mark was set by a sandbox other than this one and its `ancestors`.
+pub(super) fn is_foreign(repository: &Repository, ancestors: &[String], around: &Surroundings) -> bool {
+    let Ok(marked_by) = repository.refname_to_id(MARKED_BY) else { return false };
+    let has_marked = |name: &String| Oid::hash_object(ObjectType::Blob, name.as_bytes()) == Ok(marked_by);
+    !has_marked(&host_name()) && !ancestors.iter().any(has_marked) && !side_store(repository, around).exists()
+}
+
+/// A sandbox's host name is its ID.
+fn host_name() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 /// Marks the work tree as it is now, with any uncommitted changes.

@@ -232,3 +232,25 @@ fn a_submodule_is_named_only_once_it_has_changed() {
     assert!(diff(&sandbox, &[]).stderr.contains("library is a repository of its own"));
     assert_eq!(changes(diff(&sandbox, &["--path", "library"])), ["-arrived", "+two"]);
 }
+
+#[test]
+fn a_repository_that_a_command_unpacks_from_another_sandbox_is_refused() {
+    let first = Target::Local.sandbox();
+    first.put_folder(&dirty_project(&first.rig));
+    first.sh("echo new >file; git gc -q; mkdir /tmp/out; tar -cf /tmp/out/project.tar .");
+
+    let mut second = Target::Local.sandbox();
+    second.put_folder(&first.fetch("/tmp/out/."));
+    second.sh("tar -xf project.tar; rm project.tar");
+    diff(&second, &[]).refused(2, &["another sandbox", "--base HEAD"]);
+    second.id = second.rig.run(&["fork", &second.id]).ok().trim().to_owned();
+    diff(&second, &[]).refused(2, &["another sandbox"]);
+
+    // A sandbox's own mark counts wherever the repository is moved, and in the forks of its forks.
+    let mut descendant = first;
+    descendant.sh("mkdir -p node_modules/app; tar -xf /tmp/out/project.tar -C node_modules/app");
+    for _ in 0..2 {
+        descendant.id = descendant.rig.run(&["fork", &descendant.id]).ok().trim().to_owned();
+    }
+    assert_eq!(changes(diff(&descendant, &["--path", "node_modules/app"])), ["-old", "+new"]);
+}

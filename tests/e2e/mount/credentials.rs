@@ -24,7 +24,7 @@ fn untracked_credentials_are_withheld_and_named(target: Target) {
     let project = Project::new(target, &[(".gitignore", ".env\n"), (".env.test", "TRACKED=1\n")]);
     project.on_host(&format!(
         "for p in {}; do mkdir -p $(dirname $p); echo made-up-token >$p; done
-         echo made-up-token >unlisted; ln -s unlisted .pypirc; echo shared >.netrc
+         echo made-up-token >unlisted; ln -s unlisted .pypirc; ln .env api/hard-link; echo shared >.netrc
          echo '-----BEGIN CERTIFICATE-----' >tls/ca.pem
          git remote add origin https://user:made-up-token@git.example.com/a.git
          git config http.extraheader 'Authorization: made-up-token'
@@ -53,6 +53,7 @@ fn untracked_credentials_are_withheld_and_named(target: Target) {
     let out =
         |path: &str| sandbox.rig.run(&["cp", &format!("{}:{path}", sandbox.id), mounted.folder.to_str().unwrap()]);
     out(".env").refused(1, &["withheld"]);
+    out(".git/config").refused(1, &["withheld"]);
     assert!(!sandbox.fetch(".").join("id_rsa").exists());
 
     let fork = sandbox.rig.run(&["fork", &sandbox.id]).ok();
@@ -93,6 +94,13 @@ fn a_credential_that_the_user_adds_or_saves_is_withheld_but_not_one_that_the_san
     sandbox.sh("mkfifo /tmp/go; (echo a; cat /tmp/go) >slow.env 2>/dev/null & until [ -s slow.env ]; do :; done");
     sandbox.sh("echo b >/tmp/go; until grep -q b slow.env; do :; done; mkdir keys; for n in $(seq 200); do echo $n >keys/$n.key; done");
     assert_eq!(sandbox.sh("cat slow.env keys/200.key; rm -r keys"), "a\nb\n200\n");
+
+    sandbox.sh("exec 3>>two.env; echo A=1 >>two.env; echo B=2 >>two.env; echo C=3 >&3");
+    sandbox.sh("mkdir -p app/draft; echo '{}' >app/draft/settings.json; mv app/draft app/.vscode");
+    assert_eq!(sandbox.sh("cat two.env; rm -r app two.env"), "A=1\nB=2\nC=3\n");
+
+    mounted.on_host("ln .env hard-link");
+    assert_eq!(sandbox.sh(SEARCH), "0\n");
 
     // No call is needed. The host sees the sandbox's mounts in /proc.
     mounted.on_host("echo made-up-token >late.env");
@@ -162,6 +170,7 @@ fn a_copy_leaves_out_untracked_credentials_unless_they_are_shared(target: Target
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, "made-up-token").unwrap();
     }
+    fs::hard_link(project.join("id_rsa"), project.join("hard-link")).unwrap();
     let created = target.run(&rig, "create", &["--copy", project.to_str().unwrap(), "--share", "./.netrc"]);
     assert!(SECRET_FILES.iter().all(|name| created.stderr.contains(name)), "{}", created.stderr);
     let sandbox = Sandbox { id: created.ok().trim().to_owned(), rig, target };

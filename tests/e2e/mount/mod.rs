@@ -14,6 +14,7 @@ macro_rules! with_a_mount {
 }
 
 mod credentials;
+mod git_objects;
 mod own_path;
 mod property;
 mod protected;

@@ -9,7 +9,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     io,
     os::fd::OwnedFd,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex, Weak},
     time::Duration,
 };
@@ -73,6 +73,12 @@ impl Sandbox {
     /// The files of the mounted folder that the sandbox cannot read, or reads only without their credentials.
     pub(in crate::sandbox) fn withheld(&self) -> BTreeMap<PathBuf, Cover> {
         lock(&self.mount_state.withheld).clone()
+    }
+
+    /// Whether the sandbox has only a stand-in for the file at this absolute path.
+    pub(crate) fn is_withheld(&self, path: &Path) -> bool {
+        let relative = path.strip_prefix(&self.spec.workspace);
+        relative.is_ok_and(|relative| lock(&self.mount_state.withheld).contains_key(relative))
     }
 
     /// Brings the protection up to date. No call may use `daemon` unless this has succeeded.
@@ -204,7 +210,7 @@ async fn replan(session: SessionLock, daemon: &Daemon, shared: Vec<PathBuf>) -> 
         if has_foreign_content {
             tracker.find_own_settings(&observation, &own);
         }
-        let plan = tracker.draft(observation, &own, &shared);
+        let plan = tracker.draft(observation, &own, &shared)?;
         let candidates = tracker.newly_withheld(&plan).into_iter();
         let (own_credentials, others): (BTreeSet<_>, BTreeSet<_>) =
             candidates.partition(|path| tracker.is_own_file(path, &own));

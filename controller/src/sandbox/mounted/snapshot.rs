@@ -46,7 +46,9 @@ async fn currently_withheld(sandbox: &Arc<Sandbox>) -> Result<Withheld> {
     }
     blocking(move || {
         let survey = Survey::once(&mount.path).map_err(|error| unlistable(&mount.path, error))?;
-        Ok(Plan::new(&survey.root, &survey.found(), &mount.shared).withheld)
+        let mut plan = Plan::new(&survey.root, &survey.found(), &mount.shared);
+        plan.withhold_git_objects(&survey.root, &mount.shared, &mut BTreeMap::new())?;
+        Ok(plan.withheld)
     })
     .await
 }

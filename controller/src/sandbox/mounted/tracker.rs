@@ -11,17 +11,14 @@ use ignore::WalkBuilder;
 use sandboxd_proto::{
     Failure, Reason, Result,
     daemon::{ListOwnFilesResponse, OwnSettings, ProtectedPath, protected_path::Mount},
-    host_files::{MAX_OWN_FILE_BYTES, Rules, birth_ns},
+    host_files::{MAX_OWN_FILE_BYTES, MAX_OWN_SETTINGS_ENTRIES, Rules, birth_ns},
 };
 use sha2::{Digest, Sha256};
 
-use crate::folder::{Cover, Found, Kind, Plan, Survey, path_bytes};
+use crate::folder::{Cover, CredentialBlobs, Found, Kind, Plan, Survey, path_bytes};
 
 /// Each protected path takes a mount, and the kernel allows 100,000 in a namespace.
 const MAX_MOUNTS: usize = 10_000;
-
-/// A settings folder with this many entries counts as the user's.
-const MAX_OWN_SETTINGS_ENTRIES: usize = 256;
 
 /// The folder as it was just before the daemon was asked which files are the sandbox's own.
 pub(super) struct Observation {
@@ -39,6 +36,8 @@ pub(super) struct Tracker {
     own_credentials: BTreeSet<PathBuf>,
     /// The settings that stay writable because the sandbox made them.
     own_settings: BTreeSet<PathBuf>,
+    /// The credentials among the git objects of each working tree.
+    credential_blobs: BTreeMap<PathBuf, CredentialBlobs>,
     mounted: Mounts,
 }
 
@@ -64,6 +63,7 @@ impl Tracker {
             is_pending: true,
             own_credentials: BTreeSet::new(),
             own_settings: BTreeSet::new(),
+            credential_blobs: BTreeMap::new(),
             mounted: Mounts::new(),
         })
     }
@@ -115,13 +115,19 @@ impl Tracker {
     }
 
     /// Makes a plan that withholds the sandbox's own credential files too. [`Self::adopt`] takes those out again.
-    pub(super) fn draft(&self, observation: Observation, own: &ListOwnFilesResponse, shared: &[PathBuf]) -> Plan {
+    pub(super) fn draft(
+        &mut self,
+        observation: Observation,
+        own: &ListOwnFilesResponse,
+        shared: &[PathBuf],
+    ) -> Result<Plan> {
         let mut found = observation.found;
         found.retain(|item| match item.kind {
             Kind::Socket => self.mounted.contains_key(&item.path) || !was_made_by_sandbox(item, own),
             _ => !self.own_settings.contains(&item.path),
         });
         let mut plan = Plan::new(&self.survey.root, &found, shared);
+        plan.withhold_git_objects(&self.survey.root, shared, &mut self.credential_blobs)?;
         // The sandbox could drop a hooks path from the plan by making the folder of its repository unreadable for a moment.
         let deleted_trees: Vec<_> = self.plan.work_trees.difference(&plan.work_trees).cloned().collect();
         let kept = self.plan.git.iter().filter(|path| !deleted_trees.iter().any(|tree| path.starts_with(tree)));
@@ -136,7 +142,7 @@ impl Tracker {
                 plan.withheld.entry(path.clone()).or_insert_with(|| cover.clone());
             }
         }
-        plan
+        Ok(plan)
     }
 
     /// The credential files that `plan` would cover anew. The daemon's word never uncovers one that is covered already.

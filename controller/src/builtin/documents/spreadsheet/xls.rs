@@ -58,8 +58,19 @@ pub(super) fn read(bytes: &[u8]) -> Result<Option<Converted>> {
 
     let globals = Globals::read(&stream)?;
     let mut converted = Converted::default();
+    let mut sheets = Vec::new();
     for sheet in &globals.sheets {
-        let table = globals.read_sheet(stream.get(sheet.offset..).ok_or(Damaged)?)?;
+        sheets.push(globals.read_sheet(stream.get(sheet.offset..).ok_or(Damaged)?)?);
+    }
+    // A writer that cannot calculate, such as xlwt, stores the empty text as the result of every formula.
+    let is_calculated = sheets.iter().any(|cells| cells.has_formula_result);
+    for (sheet, SheetCells { mut table, empty_formulas, .. }) in globals.sheets.iter().zip(sheets) {
+        if !is_calculated {
+            for position in empty_formulas {
+                table.set(position.row, position.column, "=?".into())?;
+                converted.uncalculated_formulas += 1;
+            }
+        }
         converted.add_sheet(&sheet.name, sheet.is_hidden, &table)?;
     }
     Ok(Some(converted))
@@ -70,6 +81,15 @@ struct Sheet {
     /// Where its records start in the stream.
     offset: usize,
     is_hidden: bool,
+}
+
+#[derive(Default)]
+struct SheetCells {
+    table: Table,
+    /// The formulas whose saved result is the empty text.
+    empty_formulas: Vec<Position>,
+    /// Some formula has any other result.
+    has_formula_result: bool,
 }
 
 /// What the records before the first sheet say.
@@ -132,8 +152,8 @@ impl Globals {
         Ok(Self { sheets, styles: Styles::new(format_ids, &format_codes, date_system), shared_strings, code_page })
     }
 
-    fn read_sheet(&self, mut stream: &[u8]) -> Result<Table> {
-        let mut table = Table::default();
+    fn read_sheet(&self, mut stream: &[u8]) -> Result<SheetCells> {
+        let mut cells = SheetCells::default();
         // A chart on the sheet has records of its own, between another BOF and EOF.
         let mut depth = 0_u32;
         // The text that a formula gave is in a later record.
@@ -142,12 +162,16 @@ impl Globals {
             let mut record = Record::take_from(&mut stream)?;
             match record.kind {
                 BOF => depth += 1,
-                EOF if depth <= 1 => return Ok(table),
+                EOF if depth <= 1 => return Ok(cells),
                 EOF => depth -= 1,
                 _ if depth != 1 => {}
                 STRING => {
                     if let Some(Position { row, column, style }) = awaiting_text.take() {
-                        table.set(row, column, self.styles.show_text(style, &record.counted_text(self.code_page)?))?;
+                        cells.table.set(
+                            row,
+                            column,
+                            self.styles.show_text(style, &record.counted_text(self.code_page)?),
+                        )?;
                     }
                 }
                 MUL_RK => {
@@ -156,7 +180,7 @@ impl Globals {
                     // Each cell takes six bytes, and the number of the last column ends the record.
                     while record.current.len() >= 6 {
                         let style = record.u16()?.into();
-                        table.set(row, column, self.styles.show_number(style, decode_rk(record.u32()?)))?;
+                        cells.table.set(row, column, self.styles.show_number(style, decode_rk(record.u32()?)))?;
                         column += 1;
                     }
                 }
@@ -166,8 +190,14 @@ impl Globals {
                         column: record.u16()?.into(),
                         style: record.u16()?.into(),
                     };
-                    match self.show_cell(&mut record, position.style)? {
-                        Some(text) => table.set(position.row, position.column, text)?,
+                    let text = self.show_cell(&mut record, position.style)?;
+                    if record.kind == FORMULA && text.as_deref() == Some("") {
+                        cells.empty_formulas.push(position);
+                        continue;
+                    }
+                    cells.has_formula_result |= record.kind == FORMULA;
+                    match text {
+                        Some(text) => cells.table.set(position.row, position.column, text)?,
                         None => awaiting_text = Some(position),
                     }
                 }

@@ -31,7 +31,7 @@ pub(crate) struct UnitConvert;
 pub(crate) struct ConvertInput {
     /// The amount.
     value: f64,
-    /// Its unit, such as km, lb, celsius, km/h, m^2, kWh or MiB. Case matters: MB is not Mb.
+    /// The unit of the value, such as km, lb, celsius, km/h, m^2, kWh or MiB. Case matters: MB is not Mb.
     from_unit: String,
     /// The unit to give it in.
     to_unit: String,
