@@ -5,6 +5,8 @@ use std::io::{BufRead, BufReader};
 use sandboxd_tests::{Ran, Rig, Sandbox, Target, Terminal, eventually, host};
 use serde_json::{Value, json};
 
+on_local_and_docker!(a_change_of_format_shows_in_the_approval_and_in_the_result);
+
 fn sandbox(mode: &str) -> Sandbox {
     let sandbox = Target::Local.sandbox_in(Rig::default(), &["--mode", mode]);
     sandbox.sh("echo old >file; echo old >/tmp/outside; ln -s /tmp/outside link; ln -s /tmp folder");
@@ -149,9 +151,8 @@ fn an_edit_that_cannot_be_made_asks_nobody() {
     sandbox.failure("write", json!({"path": "latin", "content": "caf\u{fffd}\n"}), "invalid_input");
 }
 
-#[test]
-fn a_change_of_format_shows_in_the_approval_and_in_the_result() {
-    let sandbox = sandbox("default");
+fn a_change_of_format_shows_in_the_approval_and_in_the_result(target: Target) {
+    let sandbox = target.sandbox_in(target.rig(), &["--mode", "default"]);
     let write = |content: &str| ("write", json!({"path": "file", "content": content}));
     let edit = |old: &str, new: &str| ("edit", json!({"path": "file", "old_string": old, "new_string": new}));
     let cases: [(&[u8], _, &[&str]); 7] = [

@@ -36,6 +36,32 @@ macro_rules! on_targets {
     )*};
 }
 
+/// Runs each case once on each of the two backends, for behaviour that does not depend on the image.
+macro_rules! on_local_and_docker {
+    ($($case:ident),* $(,)?) => {$(
+        mod $case {
+            #[test]
+            fn local() {
+                super::$case(sandboxd_tests::Target::Local);
+            }
+            on_targets!(@ $case, docker_debian = Debian);
+        }
+    )*};
+}
+
+/// Runs each case on `local`, as root and as an ordinary user, and on Docker.
+macro_rules! with_a_mount {
+    ($($case:ident),* $(,)?) => {$(
+        mod $case {
+            #[test]
+            fn local() {
+                super::$case(sandboxd_tests::Target::Local);
+            }
+            on_targets!(@ $case, local_user_as_root = LocalAsUser, docker_as_root = Debian);
+        }
+    )*};
+}
+
 mod agent;
 mod api;
 mod approvals;

@@ -2,7 +2,9 @@
 
 import datetime
 import io
+import os
 import random
+import subprocess
 import zipfile
 
 import openpyxl
@@ -81,10 +83,23 @@ def table(cells):
     return f"## Data\n{heading}| --- | --- |\n{''.join(rows)}"
 
 
-@pytest.fixture
-def convert(home):
+@pytest.fixture(scope="module")
+def docker_image():
+    """`create` looks for the markitdown program. No spreadsheet may reach it, so this image has one that fails."""
+    name = f"sandboxd-test/spreadsheets:{os.getpid()}"
+    recipe = (
+        "FROM sandboxd-test/busybox:2\nRUN printf '#!/bin/sh\\nexit 1' >/bin/markitdown && chmod +x /bin/markitdown"
+    )
+    subprocess.run(["docker", "build", "--quiet", "--tag", name, "-"], input=recipe, text=True, check=True)
+    yield name
+    subprocess.run(["docker", "image", "rm", "--force", name], check=True)
+
+
+@pytest.fixture(params=["local", "docker"])
+def convert(home, request):
+    image = request.getfixturevalue("docker_image") if request.param == "docker" else None
     (home / "config.toml").write_text(f"[profile.default]\n{DOCUMENTS}")
-    with sandboxctl.connect().create() as box:
+    with sandboxctl.connect().create(image=image) as box:
 
         def convert(name, data):
             box.write_file(name, data)
@@ -146,6 +161,10 @@ def test_csv_is_the_same_however_it_was_saved(convert):
         text = convert("a.csv", f"{word};b\r\n1,5;2\r\n".encode(encoding)).text
         assert text.startswith(f"| {word} | b |\n| --- | --- |\n| 1,5 | 2 |\n") and f"read as {name}" in text
     assert "as with iconv" in convert("a.csv", "a;b".encode("utf-32")).text
+
+
+@pytest.mark.parametrize("convert", ["local"], indirect=True)
+def test_text_with_no_extension_is_not_taken_for_csv(convert):
     assert convert("download", b"a;b\n1,5;2,5\n3,5;4,5\n").text.startswith("a;b\n1,5;2,5\n")
 
 

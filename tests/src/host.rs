@@ -1,6 +1,12 @@
 //! Looks at the host's processes and at the engine.
 
-use std::{env, fs, path::PathBuf, process::Command, time::Duration};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::atomic::{AtomicUsize, Ordering},
+    time::Duration,
+};
 
 use nix::{
     sys::signal::{self, Signal},
@@ -76,6 +82,28 @@ pub fn prefix_of(program: &str) -> PathBuf {
 
 pub fn docker(arguments: &[&str]) -> Ran {
     Command::new("docker").args(arguments).output().unwrap().into()
+}
+
+/// An image that one test builds. It is removed when dropped.
+pub struct BuiltImage {
+    pub name: String,
+}
+
+impl BuiltImage {
+    /// Writes `recipe` into the folder `context` as its Dockerfile, and builds that.
+    pub fn new(context: &Path, recipe: &str) -> Self {
+        static BUILT: AtomicUsize = AtomicUsize::new(0);
+        let name = format!("sandboxd-test/built:{}-{}", std::process::id(), BUILT.fetch_add(1, Ordering::Relaxed));
+        fs::write(context.join("Dockerfile"), recipe).unwrap();
+        docker(&["build", "--quiet", "--tag", &name, context.to_str().unwrap()]).ok();
+        Self { name }
+    }
+}
+
+impl Drop for BuiltImage {
+    fn drop(&mut self) {
+        docker(&["image", "rm", "--force", &self.name]);
+    }
 }
 
 /// The daemon's process on the host.

@@ -14,6 +14,7 @@ on_targets!(forks_part_ways_and_leave_nothing);
 on_targets!(a_fork_is_of_one_moment);
 on_targets!(time_frozen_for_a_fork_does_not_count_toward_a_timeout);
 on_targets!(a_stopped_sandbox_can_be_forked, docker_no_shell = NoShell);
+on_local_and_docker!(time_paused_does_not_count_toward_a_timeout);
 
 /// What a copy could lose or bring back.
 const FILL: &str = "mkdir -p sub/empty locked; echo é >'sub/a file'; ln 'sub/a file' twin; ln -s /etc/passwd link; mkfifo pipe
@@ -194,27 +195,26 @@ fn time_frozen_for_a_fork_does_not_count_toward_a_timeout(target: Target) {
     Ran::from(fork.wait_with_output().unwrap()).ok();
 }
 
-#[test]
-fn time_paused_does_not_count_toward_a_timeout() {
-    calls_outlast_a_pause_of("11s");
+fn time_paused_does_not_count_toward_a_timeout(target: Target) {
+    calls_outlast_a_pause_of(target, "11s");
 }
 
 /// The controller gives up on a command 30 s after its timeout.
 #[test]
 #[ignore = "run by tests/run full"]
 fn slow_time_paused_does_not_count_toward_the_controllers_deadlines() {
-    calls_outlast_a_pause_of("42s");
+    calls_outlast_a_pause_of(Target::Local, "42s");
 }
 
-fn calls_outlast_a_pause_of(pause: &str) {
-    let rig = Rig::default();
+fn calls_outlast_a_pause_of(target: Target, pause: &str) {
+    let rig = target.rig();
     let script = |name: &str| format!("touch {name}; until [ -e go ]; do sleep 0.05; done; echo {{}}");
     rig.configure(&format!(
         "profile.default = {{ code_mode = true, tools = ['waits'] }}
         tool.waits = {{ type = 'function', description = 'Waits.', command = '{}', timeout = '10s' }}",
         script("declared")
     ));
-    let sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all"]);
+    let sandbox = target.sandbox_in(rig, &["--mode", "allow_all"]);
     let rig = &sandbox.rig;
     // The cell computes until it sees the time jump.
     let code = "let last = Date.now(); await tools.write({path: 'cell', content: ''});

@@ -2,6 +2,11 @@
 
 use sandboxd_tests::{Ran, Rig, Sandbox, Target, eventually};
 
+on_local_and_docker!(
+    each_command_that_runs_unrecorded_says_so_and_is_recorded_later,
+    a_command_during_which_the_history_fails_says_so
+);
+
 const WARNING: &str = "warning: the history cannot be written";
 
 /// Makes the store refuse, or take again, every write of a call. Unlike a full disk, this needs no root.
@@ -21,9 +26,8 @@ fn recorded(sandbox: &Sandbox) -> Vec<String> {
     sandbox.log().iter().map(describe).collect()
 }
 
-#[test]
-fn each_command_that_runs_unrecorded_says_so_and_is_recorded_later() {
-    let sandbox = Target::Local.sandbox();
+fn each_command_that_runs_unrecorded_says_so_and_is_recorded_later(target: Target) {
+    let sandbox = target.sandbox();
     let rig = &sandbox.rig;
     let id = sandbox.id.as_str();
     sandbox.sh("git init -q; echo work >file");
@@ -52,9 +56,8 @@ fn each_command_that_runs_unrecorded_says_so_and_is_recorded_later() {
     }
 }
 
-#[test]
-fn a_command_during_which_the_history_fails_says_so() {
-    let sandbox = Target::Local.sandbox();
+fn a_command_during_which_the_history_fails_says_so(target: Target) {
+    let sandbox = target.sandbox();
     let mut exec = sandbox.rig.command(&["exec", "-i", &sandbox.id, "cat"]);
     let exec = exec.stdin(std::process::Stdio::piped()).spawn().unwrap();
     eventually("its start is on record", || recorded(&sandbox).contains(&"exec running".to_owned()));

@@ -2,12 +2,28 @@
 
 use std::{fs, path::PathBuf};
 
-use sandboxd_tests::{Ran, Rig, Sandbox, Target, host::docker, image};
+use sandboxd_tests::{Ran, Rig, Sandbox, Target, host::BuiltImage, image};
 use serde_json::json;
 
-use crate::copy::{git, repository};
+use crate::{
+    copy::{git, repository},
+    mount::{Mounted, Project},
+};
 
 everywhere!(an_uploaded_repository_shows_only_later_changes);
+on_local_and_docker!(
+    commits_restarts_and_forks_do_not_move_the_start,
+    a_second_upload_keeps_the_changes_that_it_does_not_overwrite,
+    work_stays_in_the_patch_when_it_is_copied_out_and_back,
+    a_repository_with_no_record_starts_where_it_began_in_the_sandbox_or_is_refused,
+    a_repository_that_was_made_anew_in_place_of_the_one_that_arrived_is_refused,
+    git_settings_neither_hide_a_change_nor_delete_a_file_that_exists,
+    a_submodule_is_named_only_once_it_has_changed
+);
+with_a_mount!(
+    a_fork_of_a_mounted_folder_shows_the_work_that_was_done_before_it,
+    a_mount_names_a_covered_file_and_is_never_marked
+);
 
 const COMMIT: &str = "git -c user.name=a -c user.email=a@example.com commit -q";
 
@@ -47,9 +63,8 @@ fn an_uploaded_repository_shows_only_later_changes(target: Target) {
     diff(&sandbox, &["--base", "absent"]).refused(1, &["\"absent\" is not in the sandbox's repository"]);
 }
 
-#[test]
-fn commits_restarts_and_forks_do_not_move_the_start() {
-    let mut sandbox = Target::Local.sandbox();
+fn commits_restarts_and_forks_do_not_move_the_start(target: Target) {
+    let mut sandbox = target.sandbox();
     sandbox.put_folder(&dirty_project(&sandbox.rig));
     sandbox.sh(&format!("echo new >file; git add .; {COMMIT} -m all; git gc -q --prune=now"));
     assert_eq!(changes(diff(&sandbox, &[])), ["-old", "+new"]);
@@ -60,9 +75,8 @@ fn commits_restarts_and_forks_do_not_move_the_start() {
     assert_eq!(changes(diff(&sandbox, &[])), ["-old", "+new"]);
 }
 
-#[test]
-fn a_second_upload_keeps_the_changes_that_it_does_not_overwrite() {
-    let sandbox = Target::Local.sandbox();
+fn a_second_upload_keeps_the_changes_that_it_does_not_overwrite(target: Target) {
+    let sandbox = target.sandbox();
     let project = dirty_project(&sandbox.rig);
     sandbox.put_folder(&project);
     sandbox.sh("echo applied >file; echo mine >new");
@@ -72,20 +86,16 @@ fn a_second_upload_keeps_the_changes_that_it_does_not_overwrite() {
     assert_eq!(changes(diff(&sandbox, &[])), ["+mine"]);
 }
 
-#[test]
-fn work_stays_in_the_patch_when_it_is_copied_out_and_back() {
-    let sandbox = Target::Local.sandbox();
+fn work_stays_in_the_patch_when_it_is_copied_out_and_back(target: Target) {
+    let sandbox = target.sandbox();
     sandbox.put_folder(&dirty_project(&sandbox.rig));
     sandbox.sh("echo new >file");
     sandbox.put_folder(&sandbox.fetch("."));
     assert_eq!(changes(diff(&sandbox, &[])), ["-old", "+new"]);
 }
 
-#[test]
-fn a_fork_of_a_mounted_folder_shows_the_work_that_was_done_before_it() {
-    let rig = Rig::default();
-    let project = repository(&rig, &[("file", "old\n")]);
-    let mut sandbox = Target::Local.sandbox_in(rig, &["--mount", project.to_str().unwrap()]);
+fn a_fork_of_a_mounted_folder_shows_the_work_that_was_done_before_it(target: Target) {
+    let mut sandbox = Project::new(target, &[("file", "old\n")]).mount(&[]).sandbox;
     sandbox.sh("echo new >file");
     let snapshot = sandbox.rig.run(&["snapshot", "create", &sandbox.id]).ok();
     for command in [&["fork", &sandbox.id.clone()][..], &["create", "--from", snapshot.trim()]] {
@@ -109,12 +119,6 @@ fn a_repository_from_another_sandbox_starts_afresh() {
 #[test]
 #[ignore = "run by tests/run"]
 fn docker_a_repository_in_the_image_shows_only_later_changes() {
-    struct Image(String);
-    impl Drop for Image {
-        fn drop(&mut self) {
-            docker(&["image", "rm", "--force", &self.0]);
-        }
-    }
     // In the second image the user can change the files, but not `.git`.
     for owned in ["/app", "/app/file"] {
         let rig = Rig::default();
@@ -123,10 +127,8 @@ fn docker_a_repository_in_the_image_shows_only_later_changes() {
             "FROM {}\nUSER 0\nCOPY . /app\nRUN chown -R sandbox {owned}\nUSER sandbox\nWORKDIR /app\n",
             image("base")
         );
-        fs::write(project.join("Dockerfile"), recipe).unwrap();
-        let built = Image(format!("sandboxd-test/repository:{}-{}", std::process::id(), owned.len()));
-        docker(&["build", "--quiet", "--tag", &built.0, project.to_str().unwrap()]).ok();
-        let sandbox = Target::Local.sandbox_in(rig, &["--image", &built.0]);
+        let built = BuiltImage::new(&project, &recipe);
+        let sandbox = Target::Local.sandbox_in(rig, &["--image", &built.name]);
 
         assert_eq!(diff(&sandbox, &[]).ok(), "");
         sandbox.sh("echo new >file");
@@ -138,9 +140,8 @@ fn docker_a_repository_in_the_image_shows_only_later_changes() {
     }
 }
 
-#[test]
-fn a_repository_with_no_record_starts_where_it_began_in_the_sandbox_or_is_refused() {
-    let sandbox = Target::Local.sandbox();
+fn a_repository_with_no_record_starts_where_it_began_in_the_sandbox_or_is_refused(target: Target) {
+    let sandbox = target.sandbox();
     sandbox.sh(&format!(
         "git init -q made; cd made; echo one >file; git add .; {COMMIT} -m one; cd ..
          git clone -q made cloned; cd cloned; echo two >>file; {COMMIT} -am two; cd ..
@@ -157,9 +158,8 @@ fn a_repository_with_no_record_starts_where_it_began_in_the_sandbox_or_is_refuse
     assert_eq!(changes(diff(&sandbox, &["--path", "older", "--base", first.trim()])), ["+two"]);
 }
 
-#[test]
-fn a_repository_that_was_made_anew_in_place_of_the_one_that_arrived_is_refused() {
-    let sandbox = Target::Local.sandbox();
+fn a_repository_that_was_made_anew_in_place_of_the_one_that_arrived_is_refused(target: Target) {
+    let sandbox = target.sandbox();
     sandbox.put_folder(&dirty_project(&sandbox.rig));
     for script in ["rm -rf .git; git init -q", &format!("git add .; {COMMIT} -m all")] {
         sandbox.sh(script);
@@ -167,9 +167,8 @@ fn a_repository_that_was_made_anew_in_place_of_the_one_that_arrived_is_refused()
     }
 }
 
-#[test]
-fn git_settings_neither_hide_a_change_nor_delete_a_file_that_exists() {
-    let sandbox = Target::Local.sandbox();
+fn git_settings_neither_hide_a_change_nor_delete_a_file_that_exists(target: Target) {
+    let sandbox = target.sandbox();
     sandbox.put_folder(&dirty_project(&sandbox.rig));
     sandbox.sh("git config diff.noprefix true; git update-index --assume-unchanged file; git update-index --skip-worktree deep/kept
                 echo new >file; echo edited >deep/kept; git rm -q --cached dirty; printf 'dirty\\nuntracked\\n' >.git/info/exclude");
@@ -178,48 +177,52 @@ fn git_settings_neither_hide_a_change_nor_delete_a_file_that_exists() {
     assert_eq!(changes(patch), ["-kept", "+edited", "-old", "+new"]);
 }
 
-#[test]
-fn ignored_and_unreadable_files_are_named_and_never_deleted() {
-    for target in [Target::Local, Target::LocalAsUser] {
-        let sandbox = target.sandbox();
-        sandbox.put_folder(&dirty_project(&sandbox.rig));
-        sandbox
-            .sh("echo new >file; printf '*.log\\nbuild\\n' >.git/info/exclude; mkdir build; touch a.log build/out .env
-                    mkfifo pipe; echo hidden >dirty; chmod 0 .env dirty");
-        let patch = diff(&sandbox, &[]);
-        assert_eq!(
-            patch.stderr,
-            "Left out, because the sandbox cannot read them: .env, dirty, pipe\n\
-             Left out, because git ignores them: a.log, build/\n"
-        );
-        assert!(!patch.stdout.contains(".env"));
-        assert_eq!(changes(patch), ["-old", "+new"]);
-
-        let is_closed = sandbox.sh("chmod 0 deep; ls deep 2>/dev/null || :").is_empty();
-        let patch = diff(&sandbox, &[]);
-        assert_eq!(patch.stderr.contains(".env, deep, dirty"), is_closed, "{patch:?}");
-        assert_eq!(changes(patch), ["-old", "+new"]);
+/// The Docker image has a user other than root, who could read every file.
+mod ignored_and_unreadable_files_are_named_and_never_deleted {
+    #[test]
+    fn local() {
+        super::ignored_and_unreadable_files_are_named_and_never_deleted(super::Target::Local);
     }
+    on_targets!(@ ignored_and_unreadable_files_are_named_and_never_deleted,
+        local_user_as_root = LocalAsUser, docker_read_only = ReadOnly);
 }
 
-#[test]
-fn a_mount_names_a_covered_file_and_is_never_marked() {
-    let rig = Rig::ordinary();
-    let project = repository(&rig, &[("file", "old\n")]);
-    git(&rig, &project, &["update-ref", "refs/sandboxd/arrived", "4b825dc642cb6eb9a060e54bf8d69288fbee4904"]);
-    git(&rig, &project, &["pack-refs", "--all"]);
-    fs::write(project.join(".env"), "KEY=made-up").unwrap();
-    let sandbox = Target::LocalAsUser.sandbox_in(rig, &["--mount", project.to_str().unwrap()]);
+fn ignored_and_unreadable_files_are_named_and_never_deleted(target: Target) {
+    let sandbox = target.sandbox();
+    sandbox.put_folder(&dirty_project(&sandbox.rig));
+    sandbox.sh("echo new >file; printf '*.log\\nbuild\\n' >.git/info/exclude; mkdir build; touch a.log build/out .env
+                    mkfifo pipe; echo hidden >dirty; chmod 0 .env dirty");
+    let patch = diff(&sandbox, &[]);
+    assert_eq!(
+        patch.stderr,
+        "Left out, because the sandbox cannot read them: .env, dirty, pipe\n\
+             Left out, because git ignores them: a.log, build/\n"
+    );
+    assert!(!patch.stdout.contains(".env"));
+    assert_eq!(changes(patch), ["-old", "+new"]);
+
+    let is_closed = sandbox.sh("chmod 0 deep; ls deep 2>/dev/null || :").is_empty();
+    let patch = diff(&sandbox, &[]);
+    assert_eq!(patch.stderr.contains(".env, deep, dirty"), is_closed, "{patch:?}");
+    assert_eq!(changes(patch), ["-old", "+new"]);
+}
+
+fn a_mount_names_a_covered_file_and_is_never_marked(target: Target) {
+    let project = Project::new(target, &[("file", "old\n")]);
+    project.on_host(
+        "git update-ref refs/sandboxd/arrived 4b825dc642cb6eb9a060e54bf8d69288fbee4904; git pack-refs --all
+         echo KEY=made-up >.env",
+    );
+    let Mounted { sandbox, folder, .. } = project.mount(&[]);
     sandbox.sh("echo new >file");
     let patch = diff(&sandbox, &[]);
     assert!(patch.stderr.contains("cannot read them: .env") && !patch.stdout.contains(".env"), "{patch:?}");
     assert_eq!(changes(patch), ["-old", "+new"]);
-    assert!(!project.join(".git/refs/sandboxd/arrived").exists());
+    assert!(!folder.join(".git/refs/sandboxd/arrived").exists());
 }
 
-#[test]
-fn a_submodule_is_named_only_once_it_has_changed() {
-    let sandbox = Target::Local.sandbox();
+fn a_submodule_is_named_only_once_it_has_changed(target: Target) {
+    let sandbox = target.sandbox();
     let library = repository(&sandbox.rig, &[("code", "one\n")]);
     let project = repository(&sandbox.rig, &[("file", "")]);
     git(&sandbox.rig, &project, &["submodule", "add", library.to_str().unwrap(), "library"]);

@@ -2,17 +2,22 @@
 
 use std::{fs, os::unix::fs::PermissionsExt, path::Path};
 
-use sandboxd_tests::{Rig, Sandbox, Target, host};
+use sandboxd_tests::{
+    Rig, Sandbox, Target,
+    host::{self, BuiltImage},
+    image,
+};
 use serde_json::{Value, json};
 
 use super::{diagnostics, real::on_local};
+
+on_local_and_docker!(typescript_comes_from_outside_the_workspace_or_is_a_setup_error);
 
 fn make_executable(file: &Path) {
     fs::set_permissions(file, PermissionsExt::from_mode(0o755)).unwrap();
 }
 
-#[test]
-fn typescript_comes_from_outside_the_workspace_or_is_a_setup_error() {
+fn typescript_comes_from_outside_the_workspace_or_is_a_setup_error(target: Target) {
     let rig = Rig::default();
     let tools = rig.folder(&[
         ("server.py", include_str!("server.py")),
@@ -25,10 +30,16 @@ fn typescript_comes_from_outside_the_workspace_or_is_a_setup_error() {
     for program in ["bin/typescript-language-server", "shims/tsserver", "typescript/bin/tsserver"] {
         make_executable(&tools.join(program));
     }
-    let tools = tools.to_str().unwrap();
+    // A container gets the tools from its image, and a local sandbox from the host.
+    let recipe = format!("FROM {}\nCOPY . /opt/lsp\nWORKDIR /workspace\n", image("debian"));
+    let built = (!target.is_local()).then(|| BuiltImage::new(&tools, &recipe));
+    let (tools, source) = match &built {
+        Some(built) => ("/opt/lsp", format!("image = '{}'", built.name)),
+        None => (tools.to_str().unwrap(), format!("host_paths = ['{}']", tools.display())),
+    };
     let configure = |rig: &Rig, path: &str, options: &str| {
         rig.configure(&format!(
-            "[profile.default]\nsandbox = {{ host_paths = ['{tools}'], env.PATH = '{tools}/bin:{path}' }}\n\
+            "[profile.default]\nsandbox = {{ {source}, env.PATH = '{tools}/bin:{path}' }}\n\
              lsp.servers.typescript.initialization_options = {{ {options} }}"
         ));
     };
@@ -41,9 +52,11 @@ fn typescript_comes_from_outside_the_workspace_or_is_a_setup_error() {
     let projects_own = "/workspace/node_modules/typescript/bin";
     let install_in_project = format!("mkdir node_modules; cp -r {tools}/typescript node_modules; echo BAD >a.ts");
 
-    let has_own_tsserver = ["/usr/local/bin/tsserver", "/usr/bin/tsserver"].iter().any(|file| Path::new(file).exists());
+    let has_own_tsserver = target.is_local()
+        && ["/usr/local/bin/tsserver", "/usr/bin/tsserver"].iter().any(|file| Path::new(file).exists());
     configure(&rig, &format!("{projects_own}:{tools}/shims:/usr/bin:/bin"), "");
-    let mut sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all"]);
+    let id = rig.run(&["create", "--mode", "allow_all"]).ok().trim().to_owned();
+    let mut sandbox = Sandbox { rig, id, target };
     sandbox.sh(&install_in_project);
     assert_eq!(given_tsserver(&sandbox), Value::Null);
     if !has_own_tsserver {

@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::net::UnixListener};
 
-use sandboxd_tests::{Rig, Sandbox, Target, eventually, host};
+use sandboxd_tests::{Sandbox, Target, eventually, host};
 use serde_json::json;
 
 use super::Project;
@@ -16,6 +16,7 @@ with_a_mount!(
     a_socket_of_the_host_is_unreachable_and_the_sandboxs_own_works,
 );
 everywhere!(a_copy_leaves_out_untracked_credentials_unless_they_are_shared);
+on_local_and_docker!(a_store_of_credentials_is_refused_and_so_is_a_share_that_names_nothing);
 
 const SECRET_FILES: [&str; 6] = [".env", "id_rsa", ".npmrc", "api/.env.local", "deploy/.ssh/config", "tls/server.pem"];
 const SEARCH: &str = "find . ! -type d -exec cat {} + 2>/dev/null | grep -ac made-up-token || true";
@@ -179,22 +180,23 @@ fn a_copy_leaves_out_untracked_credentials_unless_they_are_shared(target: Target
     assert_eq!(found, ".env.test:1:tracked\n.netrc:1:made-up-token\n");
 }
 
-#[test]
-fn a_store_of_credentials_is_refused_and_so_is_a_share_that_names_nothing() {
-    let rig = Rig::default();
+fn a_store_of_credentials_is_refused_and_so_is_a_share_that_names_nothing(target: Target) {
+    let rig = target.rig();
     for store in ["user/.ssh", "user/.aws/sso", "user/.config/gh"] {
         fs::create_dir_all(rig.root.join(store)).unwrap();
         for option in ["--mount", "--copy"] {
-            rig.run(&["create", option, store]).refused(2, &["it holds credentials"]);
+            target.run(&rig, "create", &[option, store]).refused(2, &["it holds credentials"]);
         }
     }
     let project = repository(&rig, &[("file", "")]);
-    rig.run(&["create", "--mount", project.join(".git/hooks").to_str().unwrap()]).refused(2, &["git's configuration"]);
+    target
+        .run(&rig, "create", &["--mount", project.join(".git/hooks").to_str().unwrap()])
+        .refused(2, &["git's configuration"]);
     for option in ["--mount", "--copy"] {
         for (path, cause) in [(".evn", "no such file"), ("../x", "not inside"), (".", "not inside"), (".git", "never")]
         {
-            rig.run(&["create", option, project.to_str().unwrap(), "--share", path]).refused(2, &[cause]);
+            target.run(&rig, "create", &[option, project.to_str().unwrap(), "--share", path]).refused(2, &[cause]);
         }
     }
-    rig.run(&["create", "--share", ".env"]).refused(2, &["--mount or --copy"]);
+    target.run(&rig, "create", &["--share", ".env"]).refused(2, &["--mount or --copy"]);
 }

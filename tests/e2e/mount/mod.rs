@@ -1,18 +1,5 @@
 //! `--mount`.
 
-/// Runs each case on `local`, as root and as an ordinary user, and on Docker.
-macro_rules! with_a_mount {
-    ($($case:ident),* $(,)?) => {$(
-        mod $case {
-            #[test]
-            fn local() {
-                super::$case(sandboxd_tests::Target::Local);
-            }
-            on_targets!(@ $case, local_user_as_root = LocalAsUser, docker_as_root = Debian);
-        }
-    )*};
-}
-
 mod credentials;
 mod git_objects;
 mod own_path;
@@ -35,22 +22,22 @@ use crate::copy::repository;
 const CONTAINER_USER: u32 = 4321;
 
 /// A repository on the host, and its user.
-struct Project {
+pub(crate) struct Project {
     rig: Rig,
     target: Target,
     folder: PathBuf,
 }
 
 /// A project that a sandbox has mounted.
-struct Mounted {
-    sandbox: Sandbox,
-    folder: PathBuf,
+pub(crate) struct Mounted {
+    pub sandbox: Sandbox,
+    pub folder: PathBuf,
     /// What `create` printed on standard error.
     notes: String,
 }
 
 impl Project {
-    fn new(target: Target, tracked: &[(&str, &str)]) -> Self {
+    pub(crate) fn new(target: Target, tracked: &[(&str, &str)]) -> Self {
         let rig = target.rig();
         let folder = repository(&rig, tracked);
         if !target.is_local() {
@@ -62,12 +49,12 @@ impl Project {
     }
 
     #[track_caller]
-    fn on_host(&self, script: &str) -> String {
+    pub(crate) fn on_host(&self, script: &str) -> String {
         run_as_owner(&self.rig, &self.folder, script)
     }
 
     #[track_caller]
-    fn mount(self, options: &[&str]) -> Mounted {
+    pub(crate) fn mount(self, options: &[&str]) -> Mounted {
         let created =
             self.target.run(&self.rig, "create", &[&["--mount", self.folder.to_str().unwrap()], options].concat());
         let notes = created.stderr.clone();

@@ -48,9 +48,19 @@ fn a_sandboxs_port_comes_to_the_hosts_loopback(target: Target) {
 #[test]
 #[ignore = "run by tests/run"]
 fn as_root_another_user_is_refused_unless_the_operator_opts_in() {
+    refuses_another_user(Target::Local);
+}
+
+#[test]
+#[ignore = "run by tests/run"]
+fn docker_as_root_another_user_is_refused_unless_the_operator_opts_in() {
+    refuses_another_user(Target::Debian);
+}
+
+fn refuses_another_user(target: Target) {
     // The rig of an ordinary user stands in for the other user of the host.
     let other_user = Rig::ordinary();
-    let sandbox = Target::Local.sandbox();
+    let sandbox = target.sandbox();
     sandbox.put(&[("page", "private")]);
     sandbox.call("bash", json!({"command": "python3 -m http.server --bind 127.0.0.1 8000", "background": true}));
     eventually("it serves", || sandbox.exec(&[], &["curl", "-sI", "http://127.0.0.1:8000/page"]).code == 0);
