@@ -163,6 +163,12 @@ def test_csv_is_the_same_however_it_was_saved(convert):
     assert "as with iconv" in convert("a.csv", "a;b".encode("utf-32")).text
 
 
+def test_a_quote_that_is_never_closed_is_named_and_swallows_no_row(convert):
+    text = convert("a.csv", b'a,b\n1,"x\n2,y\n').text
+    assert text.startswith('| a | b |\n| --- | --- |\n| 1 | "x |\n| 2 | y |\n')
+    assert "a.csv has a quote in row 2 that is never closed" in text
+
+
 @pytest.mark.parametrize("convert", ["local"], indirect=True)
 def test_text_with_no_extension_is_not_taken_for_csv(convert):
     assert convert("download", b"a;b\n1,5;2,5\n3,5;4,5\n").text.startswith("a;b\n1,5;2,5\n")

@@ -240,8 +240,18 @@ async fn convert(source: &Source, name: &str, context: &Context, output: &mut Ou
             return run_markitdown(decoded.text.as_bytes(), extension, &["--charset=utf-8"], context).await;
         }
     };
-    let table = spreadsheet::to_markdown(kind, decoded.text.into_owned().into_bytes()).await?;
-    Ok(table.unwrap_or_default().markdown)
+    let table = spreadsheet::to_markdown(kind, decoded.text.into_owned().into_bytes()).await?.unwrap_or_default();
+    if let Some(unclosed) = table.unclosed_quotes {
+        let row = unclosed.first_row;
+        let problem = match unclosed.count {
+            1 => format!("a quote in row {row} that is never closed"),
+            quotes => format!("{quotes} quotes that are never closed, the first in row {row}"),
+        };
+        output.note(format!(
+            "[{name} has {problem}. Such a quote is shown as text, so its cell may be split, or the file cut short]"
+        ));
+    }
+    Ok(table.markdown)
 }
 
 async fn run_markitdown(bytes: &[u8], extension: Option<&str>, options: &[&str], context: &Context) -> Result<String> {

@@ -6,7 +6,7 @@ use regex::bytes::Regex;
 
 use super::{
     table::Table,
-    workbook::{Converted, SpreadsheetError},
+    workbook::{Converted, SpreadsheetError, UnclosedQuotes},
 };
 
 /// In order of preference. A file with semicolons often has a decimal comma in every row too, and seldom the reverse.
@@ -19,10 +19,14 @@ const NO_DELIMITER: u8 = 0xff;
 pub(super) fn read(text: &[u8], delimiter: Option<u8>) -> Result<Converted, SpreadsheetError> {
     let (delimiter, text) = match text {
         // Excel reads such a first line as the name of the delimiter.
-        [b's', b'e', b'p', b'=', declared, b'\r' | b'\n', rest @ ..] => (*declared, rest),
+        [b's', b'e', b'p', b'=', declared, b'\r', b'\n', rest @ ..]
+        | [b's', b'e', b'p', b'=', declared, b'\r' | b'\n', rest @ ..] => (*declared, rest),
         _ => (delimiter.unwrap_or_else(|| detect_delimiter(text)), text),
     };
-    let mut reader = csv::ReaderBuilder::new().has_headers(false).flexible(true).delimiter(delimiter).from_reader(text);
+    let mut converted = Converted::default();
+    let text = escape_unclosed_quotes(text, delimiter, &mut converted.unclosed_quotes);
+    let mut reader =
+        csv::ReaderBuilder::new().has_headers(false).flexible(true).delimiter(delimiter).from_reader(text.as_slice());
     let mut table = Table::default();
     for (row, record) in (0..).zip(reader.records()) {
         let record = record.map_err(|_| SpreadsheetError::Damaged)?;
@@ -30,9 +34,69 @@ pub(super) fn read(text: &[u8], delimiter: Option<u8>) -> Result<Converted, Spre
             table.set(row, column, field.into())?;
         }
     }
-    let mut converted = Converted::default();
     table.write_markdown(&mut converted.markdown)?;
     Ok(converted)
+}
+
+/// Rewrites each field whose opening quote is never closed, so that the quote is read as text. The parser would
+/// otherwise take the rows below it for part of that field.
+fn escape_unclosed_quotes(text: &[u8], delimiter: u8, unclosed: &mut Option<UnclosedQuotes>) -> Vec<u8> {
+    let mut escaped = Vec::with_capacity(text.len());
+    let mut row = 1;
+    let mut rest = text;
+    while !rest.is_empty() {
+        let quoted = quoted_length(rest, &[delimiter]).unwrap_or(0);
+        let end = memchr::memchr3(delimiter, b'\r', b'\n', &rest[quoted..]).map_or(rest.len(), |end| quoted + end);
+        let field = &rest[..end];
+        if field.starts_with(b"\"") && quoted == 0 {
+            unclosed.get_or_insert(UnclosedQuotes { first_row: row, count: 0 }).count += 1;
+            write_quoted(field, &mut escaped);
+        } else {
+            escaped.extend_from_slice(field);
+        }
+        let separator = match &rest[end..] {
+            [b'\r', b'\n', ..] => b"\r\n",
+            after => &after[..after.len().min(1)],
+        };
+        if separator != [delimiter] {
+            row += 1;
+        }
+        escaped.extend_from_slice(separator);
+        rest = &rest[end + separator.len()..];
+    }
+    escaped
+}
+
+fn write_quoted(field: &[u8], text: &mut Vec<u8>) {
+    text.push(b'"');
+    for &byte in field {
+        if byte == b'"' {
+            text.push(b'"');
+        }
+        text.push(byte);
+    }
+    text.push(b'"');
+}
+
+/// The length of the quoted text at the start of `text`, with both quotes. `None` if no quote opens, or none closes.
+fn quoted_length(text: &[u8], delimiters: &[u8]) -> Option<usize> {
+    if !text.starts_with(b"\"") {
+        return None;
+    }
+    let mut end = 1;
+    loop {
+        end += memchr::memchr(b'"', &text[end..])? + 1;
+        if text.get(end) != Some(&b'"') {
+            break;
+        }
+        // A doubled quote stands for one.
+        end += 1;
+    }
+    // A quote on a later line that does not end a field belongs to another field, and most often opens that.
+    let spans_lines = memchr::memchr2(b'\r', b'\n', &text[..end]).is_some();
+    let next = text[end..].iter().find(|byte| **byte != b' ');
+    let ends_field = next.is_none_or(|next| delimiters.contains(next) || b"\r\n".contains(next));
+    if spans_lines && !ends_field { None } else { Some(end) }
 }
 
 /// Picks the delimiter that occurs in the most records.
@@ -66,17 +130,13 @@ fn is_prose_with_commas(records: &[Vec<u8>]) -> bool {
 fn unquoted_records(text: &[u8]) -> Vec<Vec<u8>> {
     let mut records = Vec::new();
     let mut record = Vec::new();
-    let mut is_quoted = false;
-    for &byte in text {
+    let mut position = 0;
+    while let Some(&byte) = text.get(position) {
         // A quote in the middle of a field, as in `5" nail`, opens nothing.
-        let may_open_quotes = record.last().is_none_or(|last| DELIMITERS.contains(last) || *last == b'"');
+        let may_open_quotes = record.last().is_none_or(|last| DELIMITERS.contains(last));
+        let quoted = if may_open_quotes { quoted_length(&text[position..], &DELIMITERS) } else { None };
+        position += quoted.unwrap_or(1);
         match byte {
-            b'"' if is_quoted => is_quoted = false,
-            _ if is_quoted => {}
-            b'"' if may_open_quotes => {
-                is_quoted = true;
-                record.push(byte);
-            }
             b'\r' | b'\n' if record.is_empty() => {}
             b'\r' | b'\n' => records.push(std::mem::take(&mut record)),
             _ => record.push(byte),
@@ -132,6 +192,29 @@ mod tests {
             ("", &[]),
         ] {
             assert_eq!(rows(text), expected, "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_quote_that_is_never_closed_is_text_and_its_row_is_named() {
+        for (text, expected, first_row, count) in [
+            ("a,b\n1,\"x\n2,y\n", &["| a | b |", "| 1 | \"x |", "| 2 | y |"][..], 2, 1),
+            ("\"a;b\r\n1,5;2", &["| \"a | b |", "| 1,5 | 2 |"], 1, 1),
+            ("a,b\n\"x \"\"y\"\",1\n2,\"\"", &["| a | b |", "| \"x \"\"y\"\" | 1 |", "| 2 |  |"], 2, 1),
+            ("a,b\n1,\"x\n2,\"y,z\"\n", &["| a | b |", "| 1 | \"x |", "| 2 | y,z |"], 2, 1),
+            ("a,\"b\r\nc\"\r\n\r\n1,\"x\r\n2,\"y", &["| a | b<br>c |", "| 1 | \"x |", "| 2 | \"y |"], 3, 2),
+            ("sep=,\r\na,\"", &["| a | \" |"], 1, 1),
+        ] {
+            assert_eq!(rows(text), expected, "{text:?}");
+            let unclosed = read(text.as_bytes(), None).unwrap().unclosed_quotes;
+            assert_eq!(unclosed, Some(UnclosedQuotes { first_row, count }), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_quote_that_is_closed_or_opens_nothing_is_not_reported() {
+        for text in ["a,\"b\nc\"", "a,\"b\nc\" \n", "5\" nail,1\n", "\"a\" b,\"\"\"\"\n"] {
+            assert_eq!(read(text.as_bytes(), None).unwrap().unclosed_quotes, None, "{text:?}");
         }
     }
 

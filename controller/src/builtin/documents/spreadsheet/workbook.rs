@@ -14,6 +14,15 @@ pub(crate) struct Converted {
     pub markdown: String,
     /// How many formulas are shown as written, because the file holds no result for them.
     pub uncalculated_formulas: u64,
+    pub unclosed_quotes: Option<UnclosedQuotes>,
+}
+
+/// The cells of a CSV or TSV file that start with a quote which is never closed.
+#[derive(Debug, PartialEq, Deserialize, Serialize)]
+pub(crate) struct UnclosedQuotes {
+    /// Counted from 1, with the heading and empty rows, as a spreadsheet numbers them.
+    pub first_row: u64,
+    pub count: u64,
 }
 
 impl Converted {
