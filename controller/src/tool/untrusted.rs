@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 use sandboxd_proto::Result;
 
+use super::Output;
 use crate::stamp::new_id;
 
 /// What the wrapper adds at most.
@@ -19,16 +20,44 @@ pub(crate) fn is_wrapped(text: &str) -> bool {
 }
 
 /// Tag characters show as nothing, and models read them as text. An escape would steer the operator's terminal.
+fn is_hidden(character: char) -> bool {
+    matches!(character, '\u{e0000}'..='\u{e007f}' | '\x1b' | '\u{80}'..='\u{9f}')
+}
+
 pub(crate) fn without_hidden(text: &str) -> String {
-    text.replace(|character| matches!(character, '\u{e0000}'..='\u{e007f}' | '\x1b' | '\u{80}'..='\u{9f}'), "")
+    text.replace(is_hidden, "")
 }
 
 pub(crate) fn untrusted(text: &str) -> Result<String> {
+    let mut wrapped = String::with_capacity(text.len() + WRAPPER_BYTES);
+    wrap(text.to_owned(), |piece| wrapped.push_str(piece))?;
+    Ok(wrapped)
+}
+
+impl Output {
+    /// Pushes what [`untrusted`] would return, without a copy of `text`.
+    pub(crate) fn push_untrusted(&mut self, text: String) -> Result<()> {
+        wrap(text, |piece| self.push(piece))
+    }
+}
+
+fn wrap(mut text: String, mut emit: impl FnMut(&str)) -> Result<()> {
     static LOOKALIKE: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"(?i)<([\s/\p{Cf}]*untrusted)").expect("the pattern is fixed"));
-    let text = without_hidden(text);
-    let (text, mark) = (LOOKALIKE.replace_all(&text, "($1"), new_id(8)?);
-    Ok(format!("{WARNING}\n<untrusted-{mark}>\n{}\n</untrusted-{mark}>\n", text.trim_end_matches('\n')))
+        LazyLock::new(|| Regex::new(r"(?i)<[\s/\p{Cf}]*untrusted").expect("the pattern is fixed"));
+    let mark = new_id(8)?;
+    text.retain(|character| !is_hidden(character));
+    let text = text.trim_end_matches('\n');
+
+    emit(&format!("{WARNING}\n<untrusted-{mark}>\n"));
+    let mut emitted = 0;
+    for tag in LOOKALIKE.find_iter(text) {
+        emit(&text[emitted..tag.start()]);
+        emit("(");
+        emitted = tag.start() + "<".len();
+    }
+    emit(&text[emitted..]);
+    emit(&format!("\n</untrusted-{mark}>\n"));
+    Ok(())
 }
 
 /// For a program, which is to wrap anew what it passes on.

@@ -26,6 +26,20 @@ pub(crate) fn decode<'a>(bytes: &'a [u8], declared: Option<&'static Encoding>) -
     Decoded { text, guessed, is_malformed }
 }
 
+/// Like [`decode`], but text that needs no conversion keeps the buffer of `bytes`.
+pub(crate) fn decode_owned(mut bytes: Vec<u8>, declared: Option<&'static Encoding>) -> Decoded<'static> {
+    let Decoded { text, guessed, is_malformed } = decode(&bytes, declared);
+    let text = match text {
+        Cow::Owned(converted) => converted,
+        Cow::Borrowed(unchanged) => {
+            let bom_length = bytes.len() - unchanged.len();
+            bytes.drain(..bom_length);
+            String::from_utf8(bytes).expect("the decoder borrows only valid UTF-8")
+        }
+    };
+    Decoded { text: text.into(), guessed, is_malformed }
+}
+
 /// One stray byte, or a cut in the last character, must not turn all the accents of a UTF-8 text into other letters.
 fn is_mostly_utf8(bytes: &[u8]) -> bool {
     if str::from_utf8(bytes).is_ok() {

@@ -191,6 +191,12 @@ fn a_pdf_gives_its_text_and_other_types_a_short_notice() {
 }
 
 #[test]
+fn plain_text_loses_its_byte_order_mark_and_nothing_else() {
+    let site = Site::new(|_| Response::new(200, "text/plain", "\u{feff}été"));
+    assert_eq!(site.content("/"), "été");
+}
+
+#[test]
 fn an_endless_body_and_a_bomb_are_stopped_and_say_so() {
     let port = loopback::listen(|mut stream| {
         let zipped = loopback::read_request(&mut stream).unwrap().path == "/bomb";
@@ -210,7 +216,9 @@ fn an_endless_body_and_a_bomb_are_stopped_and_say_so() {
         assert!(result["truncated"] == true && result["data"]["complete"] == false, "{result}");
         assert!(result["text"].as_str().unwrap().ends_with("it is larger than 20 MiB]"));
     }
-    assert!(host::peak_data_kib(site.agent.rig.controller_pid()) < 256 * 1024);
+    let peak_kib = host::peak_data_kib(site.agent.rig.controller_pid());
+    // The peak is 45 to 56 MiB. The margin allows for one more page, which the allocator may keep after the first call.
+    assert!(peak_kib < 80 * 1024, "{peak_kib} KiB");
 }
 
 #[test]

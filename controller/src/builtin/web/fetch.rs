@@ -1,5 +1,7 @@
 //! `web_fetch` and `rss_feed_reader`.
 
+use std::borrow::Cow;
+
 use encoding_rs::Encoding;
 use sandboxd_proto::{Reason, Result};
 use schemars::JsonSchema;
@@ -69,7 +71,7 @@ impl Tool for WebFetch {
             Fetched::Page(page) => page,
         };
         let mut data = json!({"url": page.url.as_str(), "content_type": page.media_type});
-        let Some((Extracted { title, text, malformed, partial, .. }, stopped)) = read(&mut page).await? else {
+        let Some((Extracted { title, mut text, malformed, partial, .. }, stopped)) = read(&mut page).await? else {
             let size = page.length.map(|bytes| format!("\nSize: {bytes} bytes")).unwrap_or_default();
             output.push(&untrusted(&format!("Source: {}\nType: {}{size}", page.url, page.media_type))?);
             output.note("[This is not text, and cannot be shown]");
@@ -77,22 +79,31 @@ impl Tool for WebFetch {
             return Ok(Done::new("not text", data));
         };
         // A secret must be found before a cut can halve it.
-        let text = context.secrets.redactor().text(&text);
+        if let Cow::Owned(redacted) = context.secrets.redactor().text(&text) {
+            text = redacted;
+        }
         let end = max_length.and_then(|most| text.char_indices().nth(most)).map_or(text.len(), |(end, _)| end);
-        let heading = if title.is_empty() { String::new() } else { format!("Title: {title:.300}\n") };
-        output.push(&untrusted(&format!("Source: {}\n{heading}\n{}", page.url, &text[..end]))?);
+        let is_cut = end < text.len();
         let notes = [
             stopped.map(|why| format!("[The fetch was stopped before the end: {why}]")),
             partial.then(|| "[Part of it could not be turned into text]".into()),
-            (end < text.len()).then(|| format!("[Cut at max_length, of {} characters]", text.chars().count())),
+            is_cut.then(|| format!("[Cut at max_length, of {} characters]", text.chars().count())),
             malformed.then(|| "[Some bytes were not valid in the page's charset, and show as \u{fffd}]".into()),
             (text.trim().is_empty() && stopped.is_none())
                 .then(|| "[It holds no text. A page may need scripts, and a PDF may be scanned]".into()),
         ];
-        notes.iter().flatten().for_each(|note| output.note(note));
+
+        // The text may take 20 MiB or more, so it is changed in place.
+        let heading = if title.is_empty() { String::new() } else { format!("Title: {title:.300}\n") };
+        text.truncate(end);
+        text.insert_str(0, &format!("Source: {}\n{heading}\n", page.url));
+        output.push_untrusted(text)?;
+        for note in notes.iter().flatten() {
+            output.note(note);
+        }
         data["complete"] = (stopped.is_none() && !partial).into();
         Ok(Done {
-            cut_short: stopped.is_some() || partial || end < text.len(),
+            cut_short: stopped.is_some() || partial || is_cut,
             ..Done::new(count(end as u64, "byte", "bytes"), data)
         })
     }
@@ -118,10 +129,11 @@ async fn read(page: &mut Page) -> Result<Option<(Extracted, Option<&'static str>
         _ if looks_like_html => Format::Html,
         _ => {
             let own = || html::declared_charset(start).filter(|_| start.starts_with(b"<?xml"));
-            let Decoded { text, guessed, is_malformed: malformed } = charset::decode(&body, page.charset.or_else(own));
-            let is_clean = !malformed && guessed.is_none();
+            let encoding = page.charset.or_else(own);
             let is_declared = kind.starts_with("text/") || page.charset.is_some() || Encoding::for_bom(&body).is_some();
             page.length = page.length.or(stopped.is_none().then_some(body.len() as u64));
+            let Decoded { text, guessed, is_malformed: malformed } = charset::decode_owned(body, encoding);
+            let is_clean = !malformed && guessed.is_none();
             let is_text =
                 !text.contains('\0') && (is_declared || kind.ends_with("json") || kind.ends_with("xml") || is_clean);
             return Ok(
