@@ -12,13 +12,13 @@ mod remove;
 mod spare;
 mod unpack;
 
+use std::{io, path::Path};
+
 pub use copy::copy_tree;
 pub use merge::SplitLinks;
 pub use pack::{Packer, item_name};
 pub use remove::remove_tree;
 pub use unpack::Staged;
-
-use std::{io, path::Path};
 
 /// What each entry counts toward a limit besides its content.
 const ENTRY_COST: u64 = 4096;

@@ -56,7 +56,8 @@ fn a_store_of_format_1_opens_with_everything_in_it() {
         "profile.notes = { sandbox = false, web.fetch = true }\nprofile.new = { sandbox = false, memory = true }",
     );
     fs::create_dir_all(rig.home().join("state")).unwrap();
-    let script = concat!(include_str!("../../controller/src/store/format-1.sql"), include_str!("format-1.sql"));
+    let script =
+        concat!(include_str!("../../controller/crates/host/src/store/format-1.sql"), include_str!("format-1.sql"));
     // A call waits only for an hour.
     let script = format!("{script}UPDATE calls SET started_ms = strftime('%s') * 1000 WHERE status = 'pending';");
     run_sql(&rig, &script);

@@ -1,213 +1,161 @@
-//! The part of [`ToolsBuilder`] that sets up a sandbox and its rules.
+//! The part of [`ToolsBuilder`] that adds tools and checks their names.
 
-use std::{
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{collections::HashSet, fmt, sync::Arc};
 
-use futures_util::FutureExt;
-use sandboxd_proto::{Failure, controller::Approval};
+use sandboxctl_config::{JOINT, ToolExposure, is_name};
+use sandboxctl_core::catalog::{Addition, CatalogBuilder, is_always_offered};
+use sandboxctl_policy::is_built_in;
+use sandboxctl_tools::tool::{CodeModeHost, Dynamic, DynamicToolProvider, FunctionTool, Provider};
 
-use super::{ModelEndpoint, Tools, WebSearch};
-use crate::{
-    catalog::{Addition, ToolsBuildError, ToolsBuilder},
-    config::{self, Mode, Profile, SandboxSettings, Selection, SelectionMode, ToolExposure},
-    sandbox::Spec,
-};
+/// Chooses tools, and the sandbox and the rules that they run under. Start with [`Tools::builder`](crate::Tools::builder).
+#[derive(Clone, Default)]
+#[must_use]
+pub struct ToolsBuilder {
+    pub(crate) catalog: CatalogBuilder,
+    pub(crate) setup: super::setup::Setup,
+    /// Of the declared tools that were added.
+    pub(crate) names_in_use: Vec<String>,
+    sources: Vec<String>,
+    /// The first one.
+    mistake: Option<ToolsBuildError>,
+}
+
+/// What [`ToolsBuilder::add`] takes: one tool, or several that belong together.
+pub trait ToolSource {
+    /// Two sources with the same ID are a mistake.
+    fn id(&self) -> Option<String> {
+        None
+    }
+
+    /// Adds its tools.
+    fn install(self, builder: ToolsBuilder) -> ToolsBuilder;
+}
+
+impl ToolSource for FunctionTool {
+    fn install(self, builder: ToolsBuilder) -> ToolsBuilder {
+        builder.tool(self)
+    }
+}
+
+/// Why [`ToolsBuilder::build`] refused.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ToolsBuildError {
+    /// Two tools have this name.
+    DuplicateName(String),
+    /// A built-in tool has this name, whether or not it is on. Rules that name it would not mean yours.
+    BuiltInName(String),
+    /// The catalog keeps this name for itself, as it does `run_code`, and any with `__` in it for providers.
+    ReservedName(String),
+    /// A tool has no name.
+    EmptyName,
+    /// Model APIs would not take this name.
+    InvalidName(String),
+    /// A source with this ID was added twice.
+    DuplicateSource(String),
+    /// The working directory, or the folder to mount, is an empty path.
+    EmptyDirectory,
+    /// The shell is an empty string.
+    EmptyShell,
+    /// A schema, a rule or a setting is wrong.
+    Setup(sandboxd_proto::Failure),
+}
+
+impl fmt::Display for ToolsBuildError {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::DuplicateName(name) => write!(out, "two tools are named {name}; rename one"),
+            Self::BuiltInName(name) => write!(out, "{name} is the name of a built-in tool; choose another"),
+            Self::ReservedName(name) => write!(out, "the name {name} is reserved; choose another, without `{JOINT}`"),
+            Self::EmptyName => write!(out, "a tool has an empty name; give it one"),
+            Self::InvalidName(name) => {
+                write!(out, "{name:?} cannot name a tool; use up to 64 ASCII letters, digits, `_` and `-`")
+            }
+            Self::DuplicateSource(id) => write!(out, "the source {id} is added twice; add it once"),
+            Self::EmptyDirectory => write!(out, "a directory is given as an empty path; name one, such as \".\""),
+            Self::EmptyShell => write!(out, "the shell is an empty string; name one, or leave it out"),
+            Self::Setup(failure) => write!(out, "{}", failure.to_string().trim_start_matches("error: ")),
+        }
+    }
+}
+
+impl std::error::Error for ToolsBuildError {}
 
 impl ToolsBuilder {
-    /// Starts from a profile of a `config.toml`, with its options, its rules and its declared tools, and nothing else.
-    pub fn from_profile(file: impl AsRef<Path>, name: &str) -> Result<Self, Failure> {
-        let file = std::fs::canonicalize(&file)
-            .map_err(|error| Failure::io(format_args!("read {}", file.as_ref().display()), error))?;
-        let mut builder = Self::default();
-        (builder.setup.profile, builder.setup.origin) = (config::load(&file, name)?, Some((file, name.into())));
-        builder.setup.workspace = Some(builder.setup.profile.sandbox.is_some());
-        Ok(builder)
-    }
-
-    /// Leaves out the workspace tools and web search, unless they are asked for by name.
-    pub fn without_defaults(mut self) -> Self {
-        self.setup.has_defaults = false;
-        self
-    }
-
-    /// Who may call the tools that have no exposure of their own, the built-in ones too.
-    pub fn exposure(mut self, exposure: ToolExposure) -> Self {
-        self.setup.exposure = Some(exposure);
-        self
-    }
-
-    /// Turns the workspace tools on or off. They work in an empty sandbox, unless [`WorkspaceTools`](crate::WorkspaceTools)
-    /// gives it a folder.
-    pub fn workspace(mut self, is_on: bool) -> Self {
-        self.setup.workspace = Some(is_on);
-        self
-    }
-
-    /// Turns `web_search` on or off, or chooses its backend.
-    pub fn web_search(mut self, search: impl Into<WebSearch>) -> Self {
-        match search.into().0 {
-            Ok(settings) => {
-                self.setup.web_search = Some(settings.is_some());
-                self.setup.profile.web.get_or_insert_default().search = settings;
-                self
-            }
-            Err(failure) => self.refuse(ToolsBuildError::Setup(failure)),
-        }
-    }
-
-    /// Adds `generate_image`, with this model. [`Tools::artifact`] gives what it makes.
-    pub fn image_generation(mut self, model: ModelEndpoint) -> Self {
-        match model.0 {
-            Ok(endpoint) => self.setup.profile.image_generation = Some(endpoint),
-            Err(failure) => return self.refuse(ToolsBuildError::Setup(failure)),
-        }
-        self
-    }
-
-    /// Where commands and relative paths start, inside the sandbox. A relative one lies in the workspace.
-    pub fn working_directory(mut self, directory: impl AsRef<Path>) -> Self {
-        let directory = directory.as_ref().to_string_lossy().into_owned();
-        if directory.trim().is_empty() {
-            return self.refuse(ToolsBuildError::EmptyDirectory);
-        }
-        self.sandbox().working_directory = Some(directory);
-        self
-    }
-
-    /// What runs scripts. By default bash, or else sh.
-    pub fn default_shell(mut self, shell: impl Into<String>) -> Self {
-        let shell = shell.into();
-        if shell.trim().is_empty() {
-            return self.refuse(ToolsBuildError::EmptyShell);
-        }
-        self.sandbox().shell = Some(shell);
-        self
-    }
-
-    /// Variables for every command. A model can read them, and none is inherited from your process.
-    pub fn process_environment(
-        mut self,
-        variables: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
-    ) -> Self {
-        self.sandbox().env.extend(variables.into_iter().map(|(name, value)| (name.into(), value.into())));
-        self
-    }
-
-    /// The client for the services that you have configured: declared tools, MCP servers, search and models. An address
-    /// that a model chooses never goes through it. Turn its redirects off, or it may take a credential to another host.
-    pub fn remote_http_client(mut self, client: reqwest::Client) -> Self {
-        self.setup.client = Some(client);
-        self
-    }
-
-    /// What runs without asking, where no rule decides.
-    pub fn mode(mut self, mode: Mode) -> Self {
-        self.setup.profile.permissions.mode = mode;
-        self
-    }
-
-    /// Adds a rule that allows, such as `bash(cargo test *)`.
-    pub fn allow(mut self, rule: impl Into<String>) -> Self {
-        self.setup.profile.permissions.allow.push(rule.into());
-        self
-    }
-
-    /// Adds a rule that asks. It comes before those that allow.
-    pub fn ask(mut self, rule: impl Into<String>) -> Self {
-        self.setup.profile.permissions.ask.push(rule.into());
-        self
-    }
-
-    /// Adds a rule that denies. It comes before all others.
-    pub fn deny(mut self, rule: impl Into<String>) -> Self {
-        self.setup.profile.permissions.deny.push(rule.into());
-        self
-    }
-
-    /// Says whether a call that asks may run. Without this, each is denied. A model wrote the texts of an [`Approval`], so
-    /// escape them before you show them.
-    pub fn on_approval<Answer: Future<Output = bool> + Send + 'static>(
-        mut self,
-        judge: impl Fn(Approval) -> Answer + Send + Sync + 'static,
-    ) -> Self {
-        self.setup.approver = Some(Arc::new(move |approval| judge(approval).boxed()));
-        self
-    }
-
-    /// Gives the value of a secret, which is kept in memory and redacted from every result. One that is named and not
-    /// given is looked for in your process's environment.
-    pub fn secret(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.setup.secrets.push((name.into(), value.into().into()));
-        self
-    }
-
-    /// Offers only the `max` tools that fit a message, the built-in ones, and those that are [pinned](Self::pin).
-    pub fn selection(mut self, mode: SelectionMode, max: usize) -> Self {
-        let selection = self.setup.profile.selection.get_or_insert_default();
-        (selection.mode, selection.max) = (mode, max);
-        self
-    }
-
-    /// Offers a tool whatever is selected. The name may hold `*`.
-    pub fn pin(mut self, name: impl Into<String>) -> Self {
-        self.setup.profile.selection.get_or_insert_with(Selection::default).pinned.push(name.into());
-        self
-    }
-
-    /// The model for [`SelectionMode::Vector`] and [`SelectionMode::Hybrid`].
-    pub fn embeddings(mut self, model: ModelEndpoint) -> Self {
-        match model.0 {
-            Ok(endpoint) => self.setup.profile.embeddings = Some(endpoint),
-            Err(failure) => return self.refuse(ToolsBuildError::Setup(failure)),
-        }
-        self
-    }
-
-    /// Keeps the history and the caches in this folder, which one `Tools` can use at a time. By default they are in a
-    /// temporary one. Its disk must let programs run.
-    pub fn state_directory(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.setup.state = Some(folder.into());
-        self
-    }
-
-    /// Checks the names, the rules and the settings. It starts nothing.
-    pub fn build(self) -> Result<Tools, ToolsBuildError> {
-        self.check()?;
-        let profile = self.profile();
-        Spec::of_settings(profile.clone()).map_err(ToolsBuildError::Setup)?;
-        Ok(Tools { builder: self, profile, session: Default::default() })
-    }
-
-    fn sandbox(&mut self) -> &mut SandboxSettings {
-        self.setup.profile.sandbox.get_or_insert_default()
-    }
-
-    /// The profile that says the same.
-    fn profile(&self) -> Profile {
-        let (setup, mut profile) = (&self.setup, self.setup.profile.clone());
-        if setup.has_defaults && setup.web_search.is_none() {
-            profile.web.get_or_insert_default().search = Some(Default::default());
-        }
-        profile.web.take_if(|web| !web.fetch && !web.feeds && web.search.is_none());
-        profile.sandbox =
-            setup.workspace.unwrap_or(setup.has_defaults).then(|| profile.sandbox.take().unwrap_or_default());
-        let (mut takes_default, mut needs_cells) = (profile.has_tools_of_its_own(), setup.needs_cells);
-        for addition in &self.added {
-            match addition {
-                Addition::Provider(_) => takes_default = true,
-                Addition::Tool(tool) => {
-                    takes_default |= tool.terms.exposure.is_none();
-                    needs_cells |= tool.terms.exposure.is_some_and(ToolExposure::is_in_code);
-                    profile.added_tools.push(tool.declaration.name.clone());
-                }
+    /// Adds a tool, with the builder's [`exposure`](Self::exposure) unless it has its own.
+    pub fn tool(mut self, tool: FunctionTool) -> Self {
+        let name = tool.name().to_owned();
+        match tool.into_custom() {
+            Ok(tool) => self.catalog.added.push(Addition::Tool(tool)),
+            Err(problem) => {
+                let failure =
+                    sandboxd_proto::Reason::Setup.because(format!("the schema of {name} is wrong: {problem}"));
+                return self
+                    .refuse(ToolsBuildError::Setup(failure.hint("give a struct, or the JSON Schema of an object")));
             }
         }
-        profile.exposure = setup.exposure.filter(|_| takes_default).or(profile.exposure);
-        profile.added_tools.extend_from_slice(&self.names_in_use);
-        (profile.needs_cells, profile.has_cell_host, profile.max_sandboxes) =
-            (needs_cells, self.cell_host.is_some(), usize::MAX);
-        profile
+        self
+    }
+
+    /// Adds a tool with an exposure of its own.
+    pub fn tool_with_exposure(self, tool: FunctionTool, exposure: ToolExposure) -> Self {
+        self.tool(tool.exposure(exposure))
+    }
+
+    /// Adds a tool, or a source of several.
+    #[allow(clippy::should_implement_trait, reason = "it is no sum")]
+    pub fn add(mut self, source: impl ToolSource) -> Self {
+        match source.id() {
+            Some(id) if self.sources.contains(&id) => return self.refuse(ToolsBuildError::DuplicateSource(id)),
+            id => self.sources.extend(id),
+        }
+        source.install(self)
+    }
+
+    /// Adds tools that may come and go.
+    pub fn provider(self, provider: impl DynamicToolProvider) -> Self {
+        self.shared_provider(Arc::new(provider))
+    }
+
+    /// The same, for a provider that you keep, or that several catalogs use.
+    pub fn shared_provider(mut self, provider: Arc<dyn DynamicToolProvider>) -> Self {
+        self.setup.profile.has_unknown_tools = true;
+        self.supplier(Arc::new(Dynamic::new(provider)))
+    }
+
+    /// Runs the cells of `run_code` there, and not in the sandbox.
+    pub fn code_mode_host(mut self, host: impl CodeModeHost) -> Self {
+        self.catalog.cell_host = Some(Arc::new(host));
+        self
+    }
+
+    pub(crate) fn supplier(mut self, provider: Arc<dyn Provider>) -> Self {
+        self.catalog.added.push(Addition::Provider(provider));
+        self
+    }
+
+    pub(crate) fn refuse(mut self, mistake: ToolsBuildError) -> Self {
+        self.mistake.get_or_insert(mistake);
+        self
+    }
+
+    pub(crate) fn check(&self) -> Result<(), ToolsBuildError> {
+        self.mistake.clone().map_or(Ok(()), Err)?;
+        let mut taken = HashSet::new();
+        let own = self.catalog.added.iter().filter_map(|addition| {
+            if let Addition::Tool(tool) = addition { Some(tool.declaration.name.as_str()) } else { None }
+        });
+        for name in own.chain(self.names_in_use.iter().chain(&self.setup.profile.tools).map(String::as_str)) {
+            let mistake = match name {
+                name if name.trim().is_empty() => return Err(ToolsBuildError::EmptyName),
+                name if is_always_offered(name) || name.contains(JOINT) => ToolsBuildError::ReservedName,
+                name if is_built_in(name) => ToolsBuildError::BuiltInName,
+                name if !is_name(name) => ToolsBuildError::InvalidName,
+                name if !taken.insert(name) => ToolsBuildError::DuplicateName,
+                _ => continue,
+            };
+            return Err(mistake(name.into()));
+        }
+        Ok(())
     }
 }

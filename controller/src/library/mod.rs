@@ -3,25 +3,25 @@
 mod builder;
 mod output;
 mod session;
+mod settings;
+mod setup;
 mod sources;
 
+use sandboxctl_config::{Profile, ToolExposure};
+use sandboxctl_core::controller::Asker;
+use sandboxctl_host::secrets::Passing;
+use sandboxctl_tools::tool::Via;
 use sandboxd_proto::{Result, controller::View};
 use serde_json::Value;
 use tokio::sync::OnceCell;
 
 use self::session::Session;
 pub use self::{
+    builder::{ToolSource, ToolsBuildError, ToolsBuilder},
     output::ToolOutput,
     sources::{DeclaredTools, ModelEndpoint, WebSearch, WorkspaceTools},
 };
-use crate::{
-    ToolDefinition,
-    catalog::ToolsBuilder,
-    config::{Profile, ToolExposure},
-    controller::Asker,
-    secrets::Passing,
-    tool::Via,
-};
+use crate::ToolDefinition;
 
 /// A set of tools, with the sandbox that they work in. That starts at the first use, on the Tokio runtime of that use, and
 /// is removed by [`close`](Self::close), by dropping this, or by the end of the process.
@@ -83,7 +83,7 @@ impl Tools {
     /// The bytes of an artifact, by the ID in a call's `data`. It lasts as long as the [state](ToolsBuilder::state_directory).
     pub async fn artifact(&self, id: &str) -> Result<Vec<u8>> {
         let store = &self.session().await?.controller.store;
-        let path = store.artifact_path(&store.artifact((None, crate::who::DEFAULT_TEAM), id)?);
+        let path = store.artifact_path(&store.artifact((None, sandboxctl_host::principal::DEFAULT_TEAM), id)?);
         tokio::fs::read(path).await.map_err(|error| crate::Error::io("read the artifact", error))
     }
 

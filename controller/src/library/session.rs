@@ -5,21 +5,24 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use sandboxctl_config::Profile;
+use sandboxctl_core::{
+    catalog::Caller,
+    controller::{Asker, Controller, take_lock},
+};
+use sandboxctl_host::{
+    home::Home,
+    principal::{DEFAULT_TEAM, Who},
+    progress::Reporter,
+};
+use sandboxctl_policy::Answer;
+use sandboxctl_sandbox::host_env;
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{Approval, CreateRequest},
 };
 
-use crate::{
-    catalog::{Caller, Judge, ToolsBuilder},
-    config::Profile,
-    controller::{Asker, Controller, take_lock},
-    home::Home,
-    policy::Answer,
-    progress::Reporter,
-    sandbox::host_env,
-    who::{DEFAULT_TEAM, Who},
-};
+use super::{ToolsBuilder, setup::Judge};
 
 pub(super) struct Session {
     pub controller: Arc<Controller>,
@@ -58,7 +61,7 @@ impl Session {
             (0..500)
                 .take_while(|_| is_taken(&home))
                 .for_each(|_| std::thread::sleep(std::time::Duration::from_millis(10)));
-            Controller::open(&home, true, Arc::default(), builder)
+            Controller::open(&home, true, Arc::default(), builder.catalog)
         });
         let controller = open.await.map_err(|error| Reason::Internal.because(error.to_string()))??;
         if scratch.is_some() {

@@ -2,13 +2,11 @@
 
 use std::{path::PathBuf, sync::Arc};
 
+use sandboxctl_config::{Declarations, Endpoint, Engine, EngineSettings, SearchSettings, SecretName, ServiceUrl};
+use sandboxctl_tools::declared::{Shelf, Switched};
 use sandboxd_proto::{Failure, Reason, Result};
 
-use crate::{
-    catalog::{ToolSource, ToolsBuildError, ToolsBuilder},
-    config::{Declarations, Endpoint, Engine, EngineSettings, SearchSettings, SecretName, ServiceUrl},
-    declared::{Shelf, Switched},
-};
+use super::{ToolSource, ToolsBuildError, ToolsBuilder};
 
 /// The workspace tools, on a folder of this machine. It is mounted in a `local` sandbox, as by `--mount`: untracked
 /// credential files are withheld, and files that the host runs are protected.
@@ -66,7 +64,7 @@ impl ToolSource for DeclaredTools {
         let outlines = self.0.tools.iter().map(|(name, tool)| (name.clone(), tool.outline()));
         builder.setup.profile.declared.extend(outlines);
         let tools = Switched::new(Shelf::of(self.0), names, Default::default());
-        match tools.vet(true, crate::who::DEFAULT_TEAM, None) {
+        match tools.vet(true, sandboxctl_host::principal::DEFAULT_TEAM, None) {
             Ok(()) => builder.supplier(Arc::new(tools)),
             Err(failure) => builder.refuse(ToolsBuildError::Setup(failure)),
         }

@@ -1,0 +1,20 @@
+//! `sandbox.kubernetes`.
+
+use serde::Deserialize;
+
+use super::{Size, Span};
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct KubernetesSettings {
+    pub context: Option<String>,
+    pub namespace: Option<String>,
+    pub daemon_image: Option<String>,
+    /// A table, or the name of a file.
+    pub pod_template: Option<serde_json::Value>,
+    /// Empty for no claim.
+    pub storage_class: Option<String>,
+    pub storage_size: Option<Size>,
+    pub allow_root: bool,
+    pub scheduling_timeout: Option<Span>,
+}

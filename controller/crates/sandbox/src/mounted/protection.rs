@@ -1,0 +1,246 @@
+//! Keeps the protection of a mounted folder in step with the folder.
+//!
+//! Two things enforce it. The daemon's guard gets rules, by which it refuses new names and renames. A helper process
+//! outside the sandbox adds a read-only or hiding mount for each file that exists. The kernel drops such a mount when the
+//! host replaces the file, as editors and git do. So the folder is watched, and both are brought up to date as soon as it
+//! changes, and in any case before each call.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use futures_util::future::BoxFuture;
+use sandboxctl_host::{
+    blocking,
+    folder::{Backlog, Cover},
+    lock,
+};
+use sandboxd_proto::{
+    Reason, Result,
+    daemon::{HelloResponse, ProtectPlan},
+    host_files::Rules,
+};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    sync::OwnedMutexGuard,
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::tracker::{MountChanges, Tracker};
+use crate::{Backend, Daemon, Sandbox, docker, local};
+
+/// The pause between updates while the folder keeps changing, so that a build's events are read in batches.
+const BATCH: Duration = Duration::from_millis(10);
+/// The time that the helper has to add its mounts.
+const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub(crate) struct MountState {
+    /// Absent until a daemon has connected.
+    session: Arc<tokio::sync::Mutex<Option<Session>>>,
+    rules: Mutex<Option<Arc<Rules>>>,
+    withheld: Mutex<BTreeMap<PathBuf, Cover>>,
+}
+
+/// The protection of the folder during one connection to a daemon.
+struct Session {
+    connection: Weak<HelloResponse>,
+    tracker: Tracker,
+    /// Ends the task that follows the folder's changes.
+    _stop_following: DropGuard,
+}
+
+impl Session {
+    fn is_for(&self, daemon: &Daemon) -> bool {
+        self.connection.as_ptr() == Arc::as_ptr(&daemon.facts)
+    }
+}
+
+type SessionLock = OwnedMutexGuard<Option<Session>>;
+
+impl Sandbox {
+    /// The rules of the sandbox's mounted folder, if it has one.
+    pub fn mount_rules(&self) -> Option<Arc<Rules>> {
+        let mount = self.spec.mount.as_ref()?;
+        Some(lock(&self.mount_state.rules).clone().unwrap_or_else(|| mount.rules_by_name()))
+    }
+
+    /// The files of the mounted folder that the sandbox cannot read, or reads only without their credentials.
+    pub(crate) fn withheld(&self) -> BTreeMap<PathBuf, Cover> {
+        lock(&self.mount_state.withheld).clone()
+    }
+
+    /// Whether the sandbox has only a stand-in for the file at this absolute path.
+    pub fn is_withheld(&self, path: &Path) -> bool {
+        let relative = path.strip_prefix(&self.spec.workspace);
+        relative.is_ok_and(|relative| lock(&self.mount_state.withheld).contains_key(relative))
+    }
+
+    /// Brings the protection up to date. No call may use `daemon` unless this has succeeded.
+    pub(crate) async fn protect_mount(self: &Arc<Self>, daemon: &Daemon) -> Result<()> {
+        let Some(mount) = &self.spec.mount else { return Ok(()) };
+        let mut session = self.mount_state.session.clone().lock_owned().await;
+        let is_first = !session.as_ref().is_some_and(|session| session.is_for(daemon));
+        if is_first {
+            let folder = mount.path.clone();
+            let tracker = blocking(move || Tracker::start(&folder)).await?;
+            let stop = self.removed.child_token();
+            if let Some(signal) = tracker.survey.change_signal() {
+                tokio::spawn(self.clone().follow_changes(signal, stop.clone()));
+            }
+            let connection = Arc::downgrade(&daemon.facts);
+            *session = Some(Session { connection, tracker, _stop_following: stop.drop_guard() });
+        } else {
+            session = self.take_in_changes(session).await?;
+        }
+        if !session.as_ref().is_some_and(|session| session.tracker.is_pending) {
+            return Ok(());
+        }
+        let newly_withheld = Box::pin(self.apply_changes(session, daemon, &mount.shared)).await?;
+        if !is_first && !newly_withheld.is_empty() {
+            let named = &newly_withheld[..newly_withheld.len().min(10)];
+            *lock(&self.news) = Some(format!("these files of the host were withheld from the sandbox: {named:?}"));
+        }
+        Ok(())
+    }
+
+    /// A small backlog is handled in place, since moving to another thread would take longer than the work.
+    async fn take_in_changes(&self, mut session: SessionLock) -> Result<SessionLock> {
+        let Some(Session { tracker, .. }) = session.as_mut() else { return Ok(session) };
+        let rules = self.mount_rules().unwrap_or_default();
+        match tracker.survey.backlog() {
+            Backlog::None => {}
+            Backlog::Small => tracker.update(&rules)?,
+            Backlog::Large => {
+                let update = move |tracker: &mut Tracker| {
+                    tracker.survey.read_backlog();
+                    tracker.update(&rules)
+                };
+                (session, ()) = with_tracker(session, update).await?;
+            }
+        }
+        Ok(session)
+    }
+
+    /// Makes a new plan and enforces it. Returns the files that were not withheld before.
+    async fn apply_changes(&self, session: SessionLock, daemon: &Daemon, shared: &[PathBuf]) -> Result<Vec<PathBuf>> {
+        let (mut session, changes) = replan(session, daemon, shared.to_vec()).await?;
+        let Some(Session { tracker, .. }) = session.as_mut() else { return Ok(Vec::new()) };
+        let request = tracker.plan.rules(shared);
+        *lock(&self.mount_state.rules) = Some(Arc::new(Rules::new(&request)));
+        daemon.set_guard_rules(request).await?;
+        if !changes.steps.is_empty() {
+            let workspace = daemon.facts.workspace.clone();
+            self.run_helper(ProtectPlan { workspace, paths: changes.steps.clone(), ..Default::default() }).await?;
+        }
+        tracker.commit(changes);
+        let before = std::mem::replace(&mut *lock(&self.mount_state.withheld), tracker.plan.withheld.clone());
+        Ok(tracker.plan.withheld.keys().filter(|path| !before.contains_key(*path)).cloned().collect())
+    }
+
+    async fn run_helper(&self, plan: ProtectPlan) -> Result<()> {
+        let run = async {
+            match &self.spec.backend {
+                Backend::Local(_) => local::protect(self, plan).await,
+                Backend::Docker(container) => docker::protect(self, container, plan).await,
+                other => Err(Reason::Internal.because(format!("the backend {} cannot mount", other.name()))),
+            }
+        };
+        let timed_out = || Reason::TimedOut.because("protecting the mounted folder took too long").hint("try again");
+        tokio::time::timeout(HELPER_TIMEOUT, run).await.unwrap_or_else(|_| Err(timed_out()))
+    }
+
+    /// Updates the protection whenever the folder changes, so that background processes are held to it between calls.
+    fn follow_changes(self: Arc<Self>, signal: Arc<OwnedFd>, stop: CancellationToken) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            let signal = match register(signal) {
+                Ok(signal) => signal,
+                Err(error) => return tracing::warn!("the mounted folder of {} is not watched: {error}", self.id),
+            };
+            while let Some(Ok(mut ready)) = stop.run_until_cancelled(signal.readable()).await {
+                ready.clear_ready();
+                // A daemon that is still starting is not yet in `connected`.
+                drop(self.changing.lock().await);
+                let Some(daemon) = self.connected() else { break };
+                if let Err(failure) = self.protect_mount(&daemon).await {
+                    tracing::warn!(
+                        "{} is stopped, since its mounted folder is not protected: {}",
+                        self.id,
+                        failure.message
+                    );
+                    self.stop_unprotected(&daemon).await;
+                    break;
+                }
+                tokio::time::sleep(BATCH).await;
+            }
+            let is_replaced = || stop.is_cancelled() && !self.removed.is_cancelled();
+            let session = self.mount_state.session.lock().await.take_if(|_| !is_replaced());
+            // Closing an inotify descriptor blocks for several milliseconds.
+            let descriptor = signal.into_inner();
+            tokio::task::spawn_blocking(move || drop((session, descriptor)));
+        })
+    }
+
+    async fn stop_unprotected(&self, daemon: &Daemon) {
+        let _sole = self.changing.lock().await;
+        if self.connected().is_some_and(|current| Arc::ptr_eq(&current.facts, &daemon.facts)) {
+            self.kill_daemon().await;
+            *lock(&self.news) =
+                Some("the sandbox was restarted, because its mounted folder could not be protected".into());
+        }
+    }
+}
+
+/// Makes a plan that leaves the sandbox its own files.
+async fn replan(session: SessionLock, daemon: &Daemon, shared: Vec<PathBuf>) -> Result<(SessionLock, MountChanges)> {
+    // The files are looked at before the daemon is asked, so that its answer covers all that were found.
+    let (session, observation) = with_tracker(session, |tracker| Ok(tracker.observe())).await?;
+    let own = daemon.list_own_files().await?;
+    let find_settings =
+        move |tracker: &mut Tracker| Ok((tracker.find_own_settings(&observation, &own), observation, own));
+    let (session, (has_foreign_content, observation, own)) = with_tracker(session, find_settings).await?;
+    // Here and below, a command may have opened a file again since the daemon answered. So a mismatch is checked twice.
+    let own = if has_foreign_content { daemon.list_own_files().await? } else { own };
+    let draft = move |tracker: &mut Tracker| {
+        if has_foreign_content {
+            tracker.find_own_settings(&observation, &own);
+        }
+        let plan = tracker.draft(observation, &own, &shared)?;
+        let candidates = tracker.newly_withheld(&plan).into_iter();
+        let (own_credentials, others): (BTreeSet<_>, BTreeSet<_>) =
+            candidates.partition(|path| tracker.is_own_file(path, &own));
+        Ok((plan, own_credentials, others))
+    };
+    let (session, (plan, mut own_credentials, others)) = with_tracker(session, draft).await?;
+    let own = if others.is_empty() { Default::default() } else { daemon.list_own_files().await? };
+    with_tracker(session, move |tracker| {
+        own_credentials.extend(others.into_iter().filter(|path| tracker.is_own_file(path, &own)));
+        tracker.adopt(plan, own_credentials)
+    })
+    .await
+}
+
+/// Runs blocking work on the tracker. The work keeps the lock, so it ends whole even if its caller gives up.
+async fn with_tracker<T: Send + 'static>(
+    mut session: SessionLock,
+    work: impl FnOnce(&mut Tracker) -> Result<T> + Send + 'static,
+) -> Result<(SessionLock, T)> {
+    blocking(move || {
+        let current =
+            session.as_mut().ok_or_else(|| Reason::Internal.because("the mounted folder has not been scanned"))?;
+        let outcome = work(&mut current.tracker)?;
+        Ok((session, outcome))
+    })
+    .await
+}
+
+#[allow(unsafe_code)]
+fn register(signal: Arc<OwnedFd>) -> io::Result<AsyncFd<Arc<OwnedFd>>> {
+    // SAFETY: an `OwnedFd` stays open and keeps its number for as long as the `AsyncFd` holds a reference to it.
+    Ok(unsafe { AsyncFd::register_with_interest(signal, Interest::READABLE) }?)
+}

@@ -1,0 +1,104 @@
+//! Keeps the withheld files of a mounted folder out of snapshots and forks, which copy the folder as the host sees it.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{self, BufReader, BufWriter, Write},
+    path::{Component, Path, PathBuf},
+    sync::Arc,
+};
+
+use rustix::fs::OFlags;
+use sandboxctl_host::{
+    blocking,
+    folder::{Cover, Plan, Root, Survey},
+};
+use sandboxd_proto::Result;
+
+use super::tracker::unlistable;
+use crate::{Sandbox, lifecycle::unwritable};
+
+type Withheld = BTreeMap<PathBuf, Cover>;
+
+/// Removes the withheld files from a copy of the mounted folder.
+pub(crate) async fn clean_copy(sandbox: &Arc<Sandbox>, copy: PathBuf) -> Result<()> {
+    let withheld = currently_withheld(sandbox).await?;
+    if withheld.is_empty() {
+        return Ok(());
+    }
+    blocking(move || remove_from_folder(&copy, &withheld).map_err(unwritable)).await
+}
+
+/// Removes the withheld files from a tar archive of the mounted folder.
+pub(crate) async fn clean_archive(sandbox: &Arc<Sandbox>, archive: PathBuf) -> Result<()> {
+    let withheld = currently_withheld(sandbox).await?;
+    if withheld.is_empty() {
+        return Ok(());
+    }
+    blocking(move || remove_from_archive(&archive, &withheld).map_err(unwritable)).await
+}
+
+async fn currently_withheld(sandbox: &Arc<Sandbox>) -> Result<Withheld> {
+    let Some(mount) = sandbox.spec.mount.clone() else { return Ok(Withheld::new()) };
+    if let Some(daemon) = sandbox.connected() {
+        sandbox.protect_mount(&daemon).await?;
+        return Ok(sandbox.withheld());
+    }
+    blocking(move || {
+        let survey = Survey::once(&mount.path).map_err(|error| unlistable(&mount.path, error))?;
+        let mut plan = Plan::new(&survey.root, &survey.found(), &mount.shared);
+        plan.withhold_git_objects(&survey.root, &mount.shared, &mut BTreeMap::new())?;
+        Ok(plan.withheld)
+    })
+    .await
+}
+
+fn remove_from_folder(copy: &Path, withheld: &Withheld) -> io::Result<()> {
+    let root = Root::open(copy)?;
+    for (path, cover) in withheld {
+        // This lookup follows no link, so nothing outside the copy is deleted. A socket was never copied.
+        match root.metadata(path) {
+            Ok(metadata) if metadata.is_dir() => sandboxd_archive::remove_tree(&copy.join(path))?,
+            Ok(_) => fs::remove_file(copy.join(path))?,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            Err(error) => return Err(error),
+        }
+        if let Cover::Replaced(content) = cover {
+            root.open_file(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?.write_all(content)?;
+        }
+    }
+    Ok(())
+}
+
+fn remove_from_archive(path: &Path, withheld: &Withheld) -> io::Result<()> {
+    let cleaned_path = path.with_extension("cleaned");
+    let mut original = tar::Archive::new(BufReader::new(File::open(path)?));
+    let mut cleaned = tar::Builder::new(BufWriter::new(File::create(&cleaned_path)?));
+    for entry in original.entries()? {
+        let entry = entry?;
+        let name = entry.path()?.into_owned();
+        let mut header = entry.header().clone();
+        match (cover_of(&name, withheld), entry.link_name()?.map(|target| target.into_owned())) {
+            (Some(Cover::Hidden), _) => {}
+            (Some(Cover::Replaced(content)), _) => {
+                header.set_entry_type(tar::EntryType::Regular);
+                header.set_size(content.len() as u64);
+                cleaned.append_data(&mut header, name, &content[..])?;
+            }
+            (None, Some(target)) if header.entry_type().is_hard_link() && cover_of(&target, withheld).is_some() => {}
+            (None, Some(target)) => cleaned.append_link(&mut header, name, target)?,
+            (None, None) => {
+                header.set_size(entry.size());
+                cleaned.append_data(&mut header, name, entry)?;
+            }
+        }
+    }
+    cleaned.into_inner()?.flush()?;
+    fs::rename(cleaned_path, path)
+}
+
+/// The first part of each name in the archive stands for the folder itself, and may be `.`.
+fn cover_of<'a>(name: &Path, withheld: &'a Withheld) -> Option<&'a Cover> {
+    let relative: PathBuf = name.components().skip(1).filter(|part| *part != Component::CurDir).collect();
+    relative.ancestors().find_map(|path| withheld.get(path))
+}

@@ -1,0 +1,246 @@
+//! What is known of a mounted folder, and which mounts a sandbox has for it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use ignore::WalkBuilder;
+use sandboxctl_host::folder::{Cover, CredentialBlobs, Found, Kind, Plan, Survey, path_bytes};
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    daemon::{ListOwnFilesResponse, OwnSettings, ProtectedPath, protected_path::Mount},
+    host_files::{MAX_OWN_FILE_BYTES, MAX_OWN_SETTINGS_ENTRIES, Rules, birth_ns},
+};
+use sha2::{Digest, Sha256};
+
+/// Each protected path takes a mount, and the kernel allows 100,000 in a namespace.
+const MAX_MOUNTS: usize = 10_000;
+
+/// The folder as it was just before the daemon was asked which files are the sandbox's own.
+pub(super) struct Observation {
+    found: Vec<Found>,
+    /// The regular files at or below each settings path that may be the sandbox's own.
+    settings_files: BTreeMap<PathBuf, Vec<PathBuf>>,
+}
+
+pub(super) struct Tracker {
+    pub survey: Survey,
+    pub plan: Plan,
+    /// The survey has changed, and the sandbox does not reflect that yet.
+    pub is_pending: bool,
+    /// The credential files that stay readable because the sandbox wrote them.
+    own_credentials: BTreeSet<PathBuf>,
+    /// The settings that stay writable because the sandbox made them.
+    own_settings: BTreeSet<PathBuf>,
+    /// The credentials among the git objects of each working tree.
+    credential_blobs: BTreeMap<PathBuf, CredentialBlobs>,
+    mounted: Mounts,
+}
+
+/// The mounts on each path, with the file that they were put on.
+type Mounts = BTreeMap<PathBuf, (Vec<Mount>, FileIdentity)>;
+
+/// The inode number and birth time of a file. Absent for one that the controller may not look at.
+type FileIdentity = Option<(u64, i64)>;
+
+/// What the helper must do for the sandbox to have the mounts of the plan.
+pub(super) struct MountChanges {
+    /// In the order to apply them.
+    pub steps: Vec<ProtectedPath>,
+    result: Mounts,
+}
+
+impl Tracker {
+    pub(super) fn start(folder: &Path) -> Result<Self> {
+        let survey = Survey::watching(folder).map_err(|error| unlistable(folder, error))?;
+        Ok(Self {
+            survey,
+            plan: Plan::default(),
+            is_pending: true,
+            own_credentials: BTreeSet::new(),
+            own_settings: BTreeSet::new(),
+            credential_blobs: BTreeMap::new(),
+            mounted: Mounts::new(),
+        })
+    }
+
+    /// Takes in the changes to the folder. `rules` are those of the current plan.
+    pub(super) fn update(&mut self, rules: &Rules) -> Result<()> {
+        let was_pending = std::mem::replace(&mut self.is_pending, true);
+        let is_relevant = |path: &Path| {
+            rules.protection(path).is_some()
+                || rules.is_pinned(path)
+                || self.own_credentials.contains(path)
+                || path.ancestors().any(|item| self.own_settings.contains(item))
+        };
+        let affects_plan =
+            self.survey.update(is_relevant).map_err(|error| unlistable(&self.survey.root.path, error))?;
+        self.is_pending = was_pending || affects_plan;
+        Ok(())
+    }
+
+    /// Looks at what the survey has found, and at the files in each settings folder that is not protected yet.
+    pub(super) fn observe(&mut self) -> Observation {
+        self.own_settings.clear();
+        let found = self.survey.found();
+        let mut settings_files = BTreeMap::new();
+        for item in found.iter().filter(|item| item.kind == Kind::Settings && !self.mounted.contains_key(&item.path)) {
+            let walk = WalkBuilder::new(self.survey.root.path.join(&item.path)).standard_filters(false).build();
+            let entries: Vec<_> = walk.take(MAX_OWN_SETTINGS_ENTRIES).flatten().collect();
+            if entries.len() < MAX_OWN_SETTINGS_ENTRIES {
+                let files = entries.iter().filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file()));
+                let paths = files.filter_map(|entry| self.survey.root.relative(entry.path()));
+                settings_files.insert(item.path.clone(), paths.collect());
+            }
+        }
+        Observation { found, settings_files }
+    }
+
+    /// Notes which settings are the sandbox's own. Returns whether some that it made hold content that it did not write.
+    pub(super) fn find_own_settings(&mut self, observation: &Observation, own: &ListOwnFilesResponse) -> bool {
+        let mut has_foreign_content = false;
+        for item in observation.found.iter().filter(|item| was_made_by_sandbox(item, own)) {
+            let Some(files) = observation.settings_files.get(&item.path) else { continue };
+            if files.iter().all(|file| self.is_own_file(file, own) || self.identity(file).is_err()) {
+                self.own_settings.insert(item.path.clone());
+            } else {
+                has_foreign_content = true;
+            }
+        }
+        has_foreign_content
+    }
+
+    /// Makes a plan that withholds the sandbox's own credential files too. [`Self::adopt`] takes those out again.
+    pub(super) fn draft(
+        &mut self,
+        observation: Observation,
+        own: &ListOwnFilesResponse,
+        shared: &[PathBuf],
+    ) -> Result<Plan> {
+        let mut found = observation.found;
+        found.retain(|item| match item.kind {
+            Kind::Socket => self.mounted.contains_key(&item.path) || !was_made_by_sandbox(item, own),
+            _ => !self.own_settings.contains(&item.path),
+        });
+        let mut plan = Plan::new(&self.survey.root, &found, shared);
+        plan.withhold_git_objects(&self.survey.root, shared, &mut self.credential_blobs)?;
+        // The sandbox could drop a hooks path from the plan by making the folder of its repository unreadable for a moment.
+        let deleted_trees: Vec<_> = self.plan.work_trees.difference(&plan.work_trees).cloned().collect();
+        let kept = self.plan.git.iter().filter(|path| !deleted_trees.iter().any(|tree| path.starts_with(tree)));
+        plan.git.extend(kept.cloned());
+        // A cover stays for as long as its file does, whatever the sandbox has done to hide that file from the survey.
+        for (path, cover) in &self.plan.withheld {
+            let is_same_file = match (self.identity(path), self.mounted.get(path)) {
+                (Ok(now), Some((_, then))) => now.is_none() || then.is_none() || now == *then,
+                _ => false,
+            };
+            if is_same_file && !plan.tracked_credentials.contains(path) {
+                plan.withheld.entry(path.clone()).or_insert_with(|| cover.clone());
+            }
+        }
+        Ok(plan)
+    }
+
+    /// The credential files that `plan` would cover anew. The daemon's word never uncovers one that is covered already.
+    pub(super) fn newly_withheld(&self, plan: &Plan) -> BTreeSet<PathBuf> {
+        plan.credentials.keys().filter(|path| !self.plan.withheld.contains_key(*path)).cloned().collect()
+    }
+
+    /// Whether a file holds only what the sandbox wrote, or is being written by it.
+    pub(super) fn is_own_file(&self, path: &Path, own: &ListOwnFilesResponse) -> bool {
+        let root = &self.survey.root;
+        if root.metadata(path).is_ok_and(|metadata| own.open_inodes.contains(&metadata.ino())) {
+            return true;
+        }
+        // One byte more than the daemon hashes, so that a longer file never matches.
+        let Ok(content) = root.read(path, MAX_OWN_FILE_BYTES + 1) else { return false };
+        let hash = Sha256::digest(content);
+        own.content_hashes.iter().any(|own_hash| own_hash[..] == hash[..])
+    }
+
+    pub(super) fn adopt(&mut self, mut plan: Plan, own_credentials: BTreeSet<PathBuf>) -> Result<MountChanges> {
+        for path in &own_credentials {
+            plan.release(path);
+        }
+        self.plan = plan;
+        self.own_credentials = own_credentials;
+        let wanted = self.wanted_mounts();
+        if wanted.len() > MAX_MOUNTS {
+            return Err(Reason::LimitExceeded
+                .because(format!("{} has more than {MAX_MOUNTS} files to protect", self.survey.root.path.display()))
+                .hint("delete generated keys and the like on the host, mount a smaller folder, or use --copy"));
+        }
+        let step = |path: &Path, mount: &Mount| ProtectedPath { path: path_bytes(path), mount: Some(mount.clone()) };
+        let mut steps = Vec::new();
+        // A file is uncovered once git tracks it, as during a checkout, which writes the index last.
+        for (path, (mounts, _)) in &self.mounted {
+            let was_covered = mounts.iter().any(|mount| !matches!(mount, Mount::ReadOnly(_)));
+            if was_covered && self.plan.tracked_credentials.contains(path) {
+                steps.push(step(path, &Mount::Uncover(true)));
+            }
+        }
+        for (path, entry) in &wanted {
+            let (mounts, identity) = entry;
+            if identity.is_none() || self.mounted.get(path) != Some(entry) {
+                steps.extend(mounts.iter().map(|mount| step(path, mount)));
+            }
+        }
+        Ok(MountChanges { steps, result: wanted })
+    }
+
+    /// Call this once the helper has made the changes.
+    pub(super) fn commit(&mut self, changes: MountChanges) {
+        self.mounted = changes.result;
+        self.is_pending = false;
+    }
+
+    /// The mounts for the files of the plan that exist. A folder sorts before what is in it, and so is mounted first.
+    fn wanted_mounts(&self) -> Mounts {
+        let read_only: BTreeSet<&PathBuf> = self.plan.git.union(&self.plan.settings).collect();
+        let mut by_path: BTreeMap<&PathBuf, Vec<Mount>> = BTreeMap::new();
+        for path in &read_only {
+            if !path.ancestors().skip(1).any(|above| read_only.contains(&above.to_owned())) {
+                by_path.entry(path).or_default().push(Mount::ReadOnly(true));
+            }
+        }
+        for (path, cover) in &self.plan.withheld {
+            by_path.entry(path).or_default().push(match cover {
+                Cover::Hidden => Mount::Hidden(true),
+                Cover::Replaced(content) => Mount::Replacement(content.clone().into()),
+            });
+        }
+        let mut wanted = Mounts::new();
+        for (path, mounts) in by_path {
+            if let Ok(identity) = self.identity(path) {
+                wanted.insert(path.clone(), (mounts, identity));
+            }
+        }
+        wanted
+    }
+
+    /// Fails if no file is there.
+    fn identity(&self, path: &Path) -> io::Result<FileIdentity> {
+        match self.survey.root.metadata(path) {
+            Ok(metadata) => Ok(Some((metadata.ino(), birth_ns(&metadata)))),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+fn was_made_by_sandbox(item: &Found, own: &ListOwnFilesResponse) -> bool {
+    let Some(metadata) = &item.metadata else { return false };
+    match item.kind {
+        Kind::Socket => own.socket_inodes.contains(&(metadata.ino() as u32)),
+        Kind::Settings => own.settings.contains(&OwnSettings { inode: metadata.ino(), birth_ns: birth_ns(metadata) }),
+        _ => false,
+    }
+}
+
+pub(super) fn unlistable(folder: &Path, error: io::Error) -> Failure {
+    let cause = Failure::io(format_args!("look for credentials in {}", folder.display()), error).message;
+    Reason::Setup.because(cause).hint("make the folder readable, or mount another")
+}

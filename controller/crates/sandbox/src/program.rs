@@ -1,0 +1,124 @@
+//! A program in a sandbox that the controller talks to on its standard streams.
+
+use std::sync::{Arc, Mutex};
+
+use bytes::BytesMut;
+use sandboxctl_host::lock;
+use sandboxd_proto::{
+    Reason, Result,
+    daemon::{Exit, StartRequest, WriteInputRequest, start_response::Event},
+    transport::CHUNK,
+};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Daemon;
+
+/// How much of the end of standard error is kept.
+const MAX_COMPLAINT: usize = 4000;
+
+/// Dropping it kills the program.
+pub struct Running {
+    exit: AbortOnDropHandle<Result<Exit>>,
+    complaint: Arc<Mutex<Vec<u8>>>,
+}
+
+impl Running {
+    /// The last of its standard error.
+    pub fn complaint(&self) -> String {
+        String::from_utf8_lossy(&lock(&self.complaint)).trim().into()
+    }
+}
+
+pub struct Ran {
+    pub stdout: Vec<u8>,
+    pub complaint: String,
+    pub exit: Exit,
+}
+
+impl Daemon {
+    /// The stream is its standard input and output.
+    pub async fn start(&self, request: StartRequest) -> Result<(DuplexStream, Running)> {
+        let mut processes = self.processes();
+        let mut events = processes.start(StartRequest { stdin: true, ..request }).await?.into_inner();
+        let silent = || Reason::Unavailable.because("the sandbox did not say what became of the program");
+        let Some(Event::Started(process_id)) = events.message().await?.and_then(|message| message.event) else {
+            return Err(silent());
+        };
+        let ((ours, theirs), complaint) = (tokio::io::duplex(CHUNK), Arc::new(Mutex::new(Vec::new())));
+        let ((mut input, mut output), said) = (tokio::io::split(ours), complaint.clone());
+        let feed = async move {
+            loop {
+                let mut data = BytesMut::with_capacity(CHUNK);
+                let close = !input.read_buf(&mut data).await.is_ok_and(|length| length > 0);
+                let request = WriteInputRequest { process_id: process_id.clone(), data: data.freeze(), close };
+                // A program may end without reading it all.
+                if processes.write_input(request).await.is_err() || close {
+                    return std::future::pending().await;
+                }
+            }
+        };
+        let drain = async move {
+            loop {
+                tokio::task::coop::consume_budget().await;
+                match events.message().await?.and_then(|message| message.event).ok_or_else(silent)? {
+                    Event::Stdout(data) => drop(output.write_all(&data).await),
+                    Event::Stderr(data) => {
+                        let mut said = lock(&said);
+                        said.extend_from_slice(&data);
+                        let excess = said.len().saturating_sub(MAX_COMPLAINT);
+                        said.drain(..excess);
+                    }
+                    Event::Exit(exit) => return Ok(exit),
+                    Event::Started(_) => {}
+                }
+            }
+        };
+        let exit = tokio::spawn(async {
+            tokio::select! { exit = drain => exit, never = feed => never }
+        });
+        Ok((theirs, Running { exit: AbortOnDropHandle::new(exit), complaint }))
+    }
+
+    /// Runs a program to its end. It fails if that prints more than `limit` bytes.
+    pub async fn run(&self, request: StartRequest, input: &[u8], limit: usize) -> Result<Ran> {
+        let (stream, mut running) = self.start(request).await?;
+        let ((output, mut stdin), mut stdout) = (tokio::io::split(stream), Vec::new());
+        let feed = async {
+            let _ = stdin.write_all(input).await.and(stdin.shutdown().await);
+            std::future::pending::<()>().await
+        };
+        let mut output = output.take(limit as u64 + 1);
+        tokio::select! { _ = output.read_to_end(&mut stdout) => {}, () = feed => {} }
+        if stdout.len() > limit {
+            return Err(Reason::LimitExceeded
+                .because(format!("the program printed more than {} MiB", limit >> 20))
+                .hint("ask for less"));
+        }
+        let exit = (&mut running.exit).await.map_err(|error| Reason::Internal.because(error.to_string()))??;
+        Ok(Ran { stdout, complaint: running.complaint(), exit })
+    }
+}
+
+/// How a command ended, in a few words.
+pub fn describe_exit(exit: &Exit) -> String {
+    let ending = match (exit.code, exit.signal.unwrap_or_default()) {
+        _ if exit.timed_out => "timed out".to_owned(),
+        _ if exit.supervisor_killed => "killed, because its parent process was".to_owned(),
+        (Some(code), _) => format!("exit code {code}"),
+        (None, number) => match nix::sys::signal::Signal::try_from(number) {
+            Ok(signal) => format!("killed by {signal}"),
+            Err(_) => format!("killed by signal {number}"),
+        },
+    };
+    if exit.oom_killed {
+        format!("{ending}; the sandbox ran out of memory, and the kernel killed a process")
+    } else {
+        ending
+    }
+}
+
+/// One of the helpers that share the daemon's binary.
+pub fn own_program(name: &'static str) -> StartRequest {
+    StartRequest { argv: vec!["/proc/self/exe".into(), name.into()], cwd: "/".into(), ..Default::default() }
+}

@@ -1,0 +1,130 @@
+//! What a sandbox owes to options and not to its profile, so that the profile can be reloaded underneath them.
+
+use std::collections::BTreeMap;
+
+use sandboxctl_config::{HostPattern, Mode};
+use sandboxd_proto::controller::{CreateRequest, Lifetimes};
+use serde::{Deserialize, Serialize};
+
+use super::{Spec, fixed_settings::FixedSettings};
+
+/// Part of the stored [`Spec`].
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Provenance {
+    pub(super) overrides: Overrides,
+    /// Absent for a sandbox from an earlier release, which recorded neither these settings nor its creation options.
+    pub(super) fixed: Option<FixedSettings>,
+    /// Rises each time a reload changes the tools. A catalog built at another revision is out of date.
+    pub tools_revision: u32,
+}
+
+/// The options of `create`, with what `update` and `approve --always` have added since.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub(super) struct Overrides {
+    pub mode: Option<String>,
+    pub allow_hosts: Vec<String>,
+    pub allow_rules: Vec<String>,
+    pub image: Option<String>,
+    languages: Vec<String>,
+    backend: Option<String>,
+    read_only_root: bool,
+    working_directory: Option<String>,
+    user: Option<String>,
+    env: BTreeMap<String, String>,
+    memory: Option<u64>,
+    cpus: Option<f64>,
+    pids: Option<u64>,
+    ttl_ms: Option<u64>,
+    idle_ms: Option<u64>,
+}
+
+impl Overrides {
+    pub(super) fn from_request(request: &CreateRequest) -> Self {
+        let lifetimes = request.lifetimes.unwrap_or_default();
+        Self {
+            mode: request.mode.clone(),
+            allow_hosts: request.allow_hosts.clone(),
+            allow_rules: Vec::new(),
+            image: request.image.clone(),
+            languages: request.languages.clone(),
+            backend: request.backend.clone(),
+            read_only_root: request.read_only_root,
+            working_directory: request.working_directory.clone(),
+            user: request.user.clone(),
+            env: request.env.clone(),
+            memory: request.memory,
+            cpus: request.cpus,
+            pids: request.pids,
+            ttl_ms: lifetimes.ttl_ms,
+            idle_ms: lifetimes.idle_ms,
+        }
+    }
+
+    /// The request that lays these options over `profile`. No request can carry `allow_rules`.
+    pub(super) fn to_request(&self, profile: &str) -> CreateRequest {
+        let Self {
+            mode,
+            allow_hosts,
+            allow_rules: _,
+            image,
+            languages,
+            backend,
+            read_only_root,
+            working_directory,
+            user,
+            env,
+            memory,
+            cpus,
+            pids,
+            ttl_ms,
+            idle_ms,
+        } = self.clone();
+        CreateRequest {
+            profile: Some(profile.into()),
+            mode,
+            allow_hosts,
+            image,
+            languages,
+            backend,
+            read_only_root,
+            working_directory,
+            user,
+            env,
+            memory,
+            cpus,
+            pids,
+            lifetimes: Some(Lifetimes { ttl_ms, idle_ms, lease_ms: None }),
+            ..Default::default()
+        }
+    }
+}
+
+/// An operator's changes to one sandbox. Each outlasts a reload.
+impl Spec {
+    pub fn override_mode(&mut self, mode: Mode) {
+        self.permissions.mode = mode;
+        self.provenance.overrides.mode = Some(mode.to_string());
+    }
+
+    pub(super) fn add_allowed_hosts(&mut self, hosts: &[HostPattern]) {
+        for host in hosts {
+            push_if_absent(&mut self.network.allow, host.clone());
+            push_if_absent(&mut self.provenance.overrides.allow_hosts, host.to_string());
+        }
+    }
+
+    pub fn add_allow_rules(&mut self, rules: &[String]) {
+        for rule in rules {
+            push_if_absent(&mut self.permissions.allow, rule.clone());
+            push_if_absent(&mut self.provenance.overrides.allow_rules, rule.clone());
+        }
+    }
+}
+
+fn push_if_absent<T: PartialEq>(list: &mut Vec<T>, item: T) {
+    if !list.contains(&item) {
+        list.push(item);
+    }
+}

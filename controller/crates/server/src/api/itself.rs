@@ -1,0 +1,57 @@
+//! The controller itself.
+
+use std::time::Duration;
+
+use sandboxctl_host::{principal::Who, store::RETENTION};
+use sandboxd_proto::controller::{controller_service_server::ControllerService, *};
+use tonic::{Request, Response, Status};
+
+use super::{Api, open, to_the_end};
+
+#[tonic::async_trait]
+impl ControllerService for Api {
+    async fn status(&self, request: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
+        let (who, _) = open(request);
+        let [(.., sandboxes), (.., pending_approvals), (.., warm)] = self.gauges(&who);
+        Ok(Response::new(StatusResponse {
+            pid: std::process::id(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            started_ms: self.controller.started_ms,
+            sandboxes: sandboxes as u64,
+            pending_approvals: pending_approvals as u64,
+            warm: warm as u64,
+            role: who.role.to_string(),
+            team: who.team,
+            sandbox: who.sandbox,
+            url: self.url.clone(),
+        }))
+    }
+
+    async fn stop(&self, request: Request<StopRequest>) -> Result<Response<StopResponse>, Status> {
+        let (who, StopRequest { now }) = open(request);
+        who.must_own_host("stop the controller")?;
+        if now {
+            self.controller.hurried.cancel();
+        }
+        self.controller.stopping.cancel();
+        Ok(Response::new(StopResponse {}))
+    }
+
+    async fn prune(&self, request: Request<PruneRequest>) -> Result<Response<PruneResponse>, Status> {
+        let ((who, request), controller) = (open(request), self.controller.clone());
+        let older_than = request.older_than_ms.map_or(RETENTION, Duration::from_millis);
+        Ok(Response::new(to_the_end(async move { controller.prune(&who, older_than).await }).await?))
+    }
+}
+
+impl Api {
+    /// Each has its name as a metric, what it means, and its value.
+    pub(super) fn gauges(&self, who: &Who) -> [(&'static str, &'static str, usize); 3] {
+        let (sandboxes, approvals) = (&self.controller.sandboxes, &self.controller.approvals);
+        [
+            ("sandboxes", "Sandboxes that exist.", sandboxes.list(who).len()),
+            ("pending_approvals", "Calls that wait for approval.", approvals.list(who).len()),
+            ("warm_sandboxes", "Sandboxes that wait in pools, which all teams share.", sandboxes.count_warm()),
+        ]
+    }
+}

@@ -1,0 +1,169 @@
+//! `spawn_agent`, `send_message` and `handoff`. Each call that another agent makes is judged by itself, so these ask nobody.
+
+use std::time::Duration;
+
+use sandboxctl_config::{Peer, is_name};
+use sandboxctl_policy::{Effect, Intent, Permit};
+use sandboxctl_sandbox::Spec;
+use sandboxd_proto::{Reason, Result};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::tool::{Context, Done, Errand, Output, Report, Safety, Tool, WORKING_TIME, plan_is_input};
+
+const MAX_TEXT: usize = 64 << 10;
+
+fn listed(peers: &[Peer]) -> String {
+    let line = |Peer { name, description }: &Peer| {
+        description.as_ref().map_or(format!("\n- {name}"), |about| format!("\n- {name}: {about}"))
+    };
+    format!("\n\nThe profiles are:{}", peers.iter().map(line).collect::<String>())
+}
+
+/// Where there is only one, it need not be named.
+fn chosen<'a>(peers: &'a [Peer], given: &Option<String>) -> Result<&'a str> {
+    let peer = peers.iter().find(|peer| given.as_ref().map_or(peers.len() == 1, |given| *given == peer.name));
+    peer.map(|peer| peer.name.as_str()).ok_or_else(|| {
+        let names = Vec::from_iter(peers.iter().map(|peer| peer.name.as_str()));
+        Reason::InvalidInput
+            .because("`profile` is none that you may use")
+            .hint(format!("give one of: {}", names.join(", ")))
+    })
+}
+
+fn intent(to: &str, field: &str, text: &str) -> Result<Intent> {
+    if text.trim().is_empty() || text.len() > MAX_TEXT {
+        return Err(Reason::InvalidInput
+            .because(format!("{field} is empty, or longer than 64 KiB"))
+            .hint("put long texts in a file, and name that"));
+    }
+    Ok(Intent::bare(Effect::Read, format!("{to}: {text}")))
+}
+
+/// Without a report, it says `otherwise`.
+fn conclude(report: Option<Report>, otherwise: &str, context: &Context, output: &mut Output) -> Done {
+    output.push(&report.as_ref().map_or(otherwise.into(), Report::text));
+    context.toolbox.take_messages().into_iter().for_each(|message| output.push(&format!("\n\n{message}")));
+    report.map_or_else(|| Done::new("done", json!({})), |report| Done::new(&report.end.reason, report.data()))
+}
+
+pub struct SpawnAgent;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SpawnInput {
+    /// All that it needs to know, and what to report. It sees nothing of your conversation.
+    task: String,
+    /// As this tool's description lists it. Where there is only one, leave it out.
+    profile: Option<String>,
+    /// For other agents to send it messages by.
+    name: Option<String>,
+    /// Gives it a copy of the sandbox, whose changes do not reach yours. By default it works in yours.
+    #[serde(default)]
+    fork: bool,
+}
+
+impl Tool for SpawnAgent {
+    const NAME: &str = "spawn_agent";
+    const DESCRIPTION: &str = "Starts another agent on a task, waits for it, and returns its answer. Use it for work that \
+        stands apart from yours. To run several at once, make the calls together. It has no tool or right that you lack.";
+    const SAFETY: Safety = Safety::Execute;
+    const PATIENCE: Duration = WORKING_TIME;
+
+    type Input = SpawnInput;
+    plan_is_input!();
+
+    fn details(spec: &Spec) -> String {
+        listed(&spec.options.subagents)
+    }
+
+    fn intent(input: &SpawnInput, spec: &Spec) -> Result<Intent> {
+        if input.name.as_ref().is_some_and(|name| !is_name(name)) {
+            return Err(Reason::InvalidInput
+                .because("an agent cannot have that name")
+                .hint("use up to 64 ASCII letters, digits, `_` and `-`"));
+        }
+        intent(chosen(&spec.options.subagents, &input.profile)?, "task", &input.task)
+    }
+
+    async fn run(&self, permit: Permit<SpawnInput>, context: &Context, output: &mut Output) -> Result<Done> {
+        let SpawnInput { task, profile, name, fork } = permit.into_plan();
+        let profile = chosen(&context.spec.options.subagents, &profile)?.into();
+        let report = context.toolbox.spawn(Errand { profile, task, name, fork, ..Default::default() }).await?;
+        Ok(conclude(Some(report), "", context, output))
+    }
+}
+
+pub struct SendMessage;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct MessageInput {
+    /// An agent's name. The one that the user talks to is `lead`.
+    to: String,
+    /// What to say.
+    message: String,
+}
+
+impl Tool for SendMessage {
+    const NAME: &str = "send_message";
+    const DESCRIPTION: &str = "Sends a message to another agent of your team, which reads it before its next step. An agent \
+        that you started and that has ended goes on with all that it knew, and then this returns its new answer.";
+    const SAFETY: Safety = Safety::Execute;
+    const PATIENCE: Duration = WORKING_TIME;
+
+    type Input = MessageInput;
+    plan_is_input!();
+
+    fn intent(input: &MessageInput, _: &Spec) -> Result<Intent> {
+        intent(&input.to, "message", &input.message)
+    }
+
+    async fn run(&self, permit: Permit<MessageInput>, context: &Context, output: &mut Output) -> Result<Done> {
+        let MessageInput { to, message } = permit.into_plan();
+        Ok(conclude(context.toolbox.send(&to, &message).await?, &format!("Sent to {to}"), context, output))
+    }
+}
+
+pub struct Handoff;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct HandoffInput {
+    /// What is done so far, and what the next agent is to do.
+    note: String,
+    /// As this tool's description lists it. Where there is only one, leave it out.
+    profile: Option<String>,
+}
+
+impl Tool for Handoff {
+    const NAME: &str = "handoff";
+    const DESCRIPTION: &str = "Passes the task and the sandbox to an agent that fits them better, which has its own \
+        instructions and tools. That agent answers the user in your place.";
+    const SAFETY: Safety = Safety::Execute;
+    const PATIENCE: Duration = WORKING_TIME;
+
+    type Input = HandoffInput;
+    plan_is_input!();
+
+    fn details(spec: &Spec) -> String {
+        listed(&spec.options.handoffs)
+    }
+
+    fn intent(input: &HandoffInput, spec: &Spec) -> Result<Intent> {
+        intent(chosen(&spec.options.handoffs, &input.profile)?, "note", &input.note)
+    }
+
+    async fn run(&self, permit: Permit<HandoffInput>, context: &Context, output: &mut Output) -> Result<Done> {
+        let HandoffInput { note, profile } = permit.into_plan();
+        let profile = chosen(&context.spec.options.handoffs, &profile)?;
+        let report = context.toolbox.hand_off(profile, &note).await?;
+        Ok(conclude(
+            report,
+            &format!("Handed off. You are now the agent of {profile}: go on with the task"),
+            context,
+            output,
+        ))
+    }
+}

@@ -1,0 +1,129 @@
+//! `run_code`. The engine is as hostile as the sandbox around it, so each of its calls takes the whole call path.
+
+mod cell;
+
+use std::time::Duration;
+
+use sandboxctl_policy::{Effect, Intent, Permit, Subject};
+use sandboxctl_sandbox::{Spec, own_program};
+use sandboxd_proto::{Failure, Reason, Result};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::json;
+
+use self::cell::Cell;
+use crate::tool::{
+    CellProcess, Context, Declaration, Done, Output, Safety, Tool, count, plan_is_input, signature, untrusted,
+};
+
+const MAX_TIMEOUT_MS: u64 = 600_000;
+const MAX_SIGNATURES: usize = 1 << 20;
+const RESULT: &str = "/** `text` is only the tool's own output, whole: from read, the file as it is, with no line numbers; from \
+    ls, glob and grep, one item a line. `notes` is what it says besides. */\n\
+    type Result = { text: string; notes: string; truncated: boolean; exit_code?: number };";
+const MEMORY: u64 = 256 << 20;
+
+pub struct RunCode;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Input {
+    /// JavaScript, without types. It may use await at its top level.
+    code: String,
+    /// How long the code itself may run. Waiting for tools does not count.
+    #[serde(default = "default_timeout")]
+    #[schemars(range(min = 1, max = 600_000))]
+    timeout_ms: u64,
+}
+
+fn default_timeout() -> u64 {
+    30_000
+}
+
+impl RunCode {
+    /// What follows its description.
+    pub fn signatures<'a>(tools: impl Iterator<Item = &'a Declaration>) -> String {
+        let mut members = String::new();
+        for tool in tools {
+            if members.len() > MAX_SIGNATURES {
+                members += "// There are more than can be listed.\n";
+                break;
+            }
+            members += &(signature(tool) + "\n");
+        }
+        format!("\n\n```ts\n{RESULT}\ndeclare const tools: {{\n{members}}};\n```")
+    }
+}
+
+impl Tool for RunCode {
+    const NAME: &str = "run_code";
+    const DESCRIPTION: &str = "Runs a cell of JavaScript that calls tools, as in `const x = await tools.NAME({...})`. Use it \
+        to chain calls, to make many at once with Promise.all, or to cut large results down. Returns only what it prints \
+        with console.log. A call that fails throws a ToolError with `reason`, `hint` and `body`. Each cell starts afresh. \
+        It is plain ECMAScript: no imports, fetch, timers, URL or Intl, and no locale formats.";
+    const SAFETY: Safety = Safety::Execute;
+
+    type Input = Input;
+    plan_is_input!();
+
+    /// By itself a cell can only compute. What it calls is judged call by call.
+    fn intent(input: &Input, _: &Spec) -> Result<Intent> {
+        if !(1..=MAX_TIMEOUT_MS).contains(&input.timeout_ms) {
+            return Err(Reason::InvalidInput
+                .because(format!("timeout_ms must be from 1 to {MAX_TIMEOUT_MS}"))
+                .hint("leave it out"));
+        }
+        Ok(Intent { effect: Effect::Read, subject: Subject::None, summary: input.code.clone() })
+    }
+
+    async fn preview(&self, plan: &mut Input, _: &Context) -> Result<String> {
+        Ok(plan.code.clone())
+    }
+
+    fn deadline(_: &Input) -> Duration {
+        Duration::from_secs(24 * 3600)
+    }
+
+    async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {
+        let (Input { code, timeout_ms }, (offers, _)) =
+            (permit.into_plan(), context.toolbox.offers(&context.means()?).await);
+        let callable = offers.iter().filter(|offer| offer.is_bound && offer.exposure.is_in_code());
+        let tools = Vec::from_iter(callable.map(|offer| &offer.declaration.name));
+        let memory = context.sandbox.spec.memory.map_or(MEMORY, |limit| MEMORY.min(limit / 2));
+        let fenced = code.trim().strip_prefix("```").and_then(|rest| rest.strip_suffix("```")?.split_once('\n'));
+        let first = json!({"code": fenced.map_or(code.as_str(), |(_, code)| code), "tools": tools, "timeout_ms": timeout_ms, "memory_bytes": memory});
+        let mut cell = Cell::new(context, Duration::from_millis(timeout_ms), memory);
+        let ended = cell.run(start(context).await?, &first).await;
+        let is_outside = cell.has_read_outside && !cell.printed.is_empty();
+        output.push(&if is_outside { untrusted(&cell.printed)? } else { std::mem::take(&mut cell.printed) });
+        let calls = count(cell.calls as u64, "tool call", "tool calls");
+        let kept = if cell.succeeded.is_empty() {
+            String::new()
+        } else {
+            format!(". read_tool_result has what these gave: {}", cell.succeeded.join(", "))
+        };
+        if let Err(failure) = ended {
+            if cell.calls == 0 {
+                return Err(failure);
+            }
+            output.note(format!("[The cell had made {calls}, and none is undone{kept}]"));
+            let reason = if failure.reason.retryable() { Reason::OutcomeUnknown } else { failure.reason };
+            return Err(Failure { reason, ..failure });
+        }
+        if output.is_empty() {
+            output.note(format!("[The cell printed nothing, and made {calls}{kept}. A value is shown only by console.log, and not by return]"));
+        }
+        Ok(Done::new(calls, json!({"calls": cell.calls})))
+    }
+}
+
+async fn start(context: &Context) -> Result<CellProcess> {
+    if let Some(host) = context.toolbox.cell_host() {
+        return host.start().await.map_err(|error| Failure::io("start the host of cells", error));
+    }
+    let start = async { context.daemon().await?.start(own_program("cell")).await };
+    let silent = |_| Reason::TimedOut.because("the sandbox did not start the cell");
+    let (stream, running) = tokio::time::timeout(crate::tool::DEADLINE, start).await.map_err(silent)??;
+    let (output, input) = tokio::io::split(stream);
+    Ok(CellProcess::new(input, output, running))
+}

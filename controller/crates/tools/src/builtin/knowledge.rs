@@ -1,0 +1,49 @@
+//! `search_knowledge`.
+
+use sandboxctl_policy::{Effect, Intent, Permit};
+use sandboxctl_sandbox::Spec;
+use sandboxd_proto::Result;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::tool::{Context, Done, Output, Safety, Tool, count, plan_is_input};
+
+pub struct SearchKnowledge;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Input {
+    /// A question, or words that the passage is likely to hold.
+    query: String,
+    /// How many passages to return, from 1 to 20.
+    #[serde(default = "default_count")]
+    top_k: i64,
+}
+
+fn default_count() -> i64 {
+    5
+}
+
+impl Tool for SearchKnowledge {
+    const NAME: &str = "search_knowledge";
+    const DESCRIPTION: &str = "Searches the documents that the operator has given you, which no other tool can open. Use it \
+        before you answer from memory about their product or their rules. Returns the passages that fit best, each with \
+        its file and line.";
+    const SAFETY: Safety = Safety::Read;
+
+    type Input = Input;
+    plan_is_input!();
+
+    fn intent(input: &Input, _: &Spec) -> Result<Intent> {
+        Ok(Intent::bare(Effect::Read, &input.query))
+    }
+
+    async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {
+        let (Input { query, top_k }, folders) = (permit.into_plan(), context.spec.options.knowledge.as_ref());
+        let found = context
+            .search_files(folders.map_or(&[], |folders| &folders.paths), &query, top_k.clamp(1, 20) as usize)
+            .await?;
+        output.push(&found.text());
+        Ok(Done::new(count(found.passages.len() as u64, "passage", "passages"), found.data()))
+    }
+}

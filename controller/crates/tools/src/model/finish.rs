@@ -1,0 +1,48 @@
+//! Why a model's reply ended. Each provider has words of its own for that.
+
+/// From the best ending to the worst.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub enum Finish {
+    Complete,
+    ToolCalls,
+    /// A limit on tokens cut the reply short.
+    Length,
+    /// A content filter cut the reply short, or the model refused.
+    Filtered,
+    /// Holds the provider's own word.
+    Failed(String),
+}
+
+const FAILED: [&str; 11] = [
+    "error",
+    "fail",
+    "malformed",
+    "invalid",
+    "unexpected",
+    "abort",
+    "cancel",
+    "timeout",
+    "insufficient",
+    "missing",
+    "too_many",
+];
+const FILTERED: [&str; 9] =
+    ["filter", "safety", "refusal", "recitation", "blocklist", "prohibited", "spii", "sensitive", "guardrail"];
+const LENGTH: [&str; 4] = ["length", "max_tokens", "max_output_tokens", "context_window"];
+
+impl Finish {
+    /// Looks for parts of words, since servers combine them, as in `function_call_filter: MALFORMED_FUNCTION_CALL`. Any
+    /// other reason is one of the many words for a normal end, such as `stop`, `end_turn` or `eos`.
+    pub(super) fn parse(reason: &str) -> Self {
+        let lower_case = reason.to_lowercase();
+        let has_any = |words: &[&str]| words.iter().any(|word| lower_case.contains(word));
+        match lower_case.as_str() {
+            "tool_calls" | "function_call" | "tool_use" => Self::ToolCalls,
+            "other" => Self::Failed(reason.into()),
+            _ if has_any(&FAILED) => Self::Failed(reason.into()),
+            _ if has_any(&FILTERED) => Self::Filtered,
+            _ if has_any(&LENGTH) => Self::Length,
+            _ => Self::Complete,
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Turns what a program wrote for a terminal into plain text: no escapes, and of a redrawn line only the last frame.
+
+use encoding_rs::{Decoder, UTF_8};
+
+/// A longer line is passed on before its end, and can no longer be redrawn.
+const MAX_HELD: usize = 64 * 1024;
+/// An escape sequence that goes on longer than this was not one.
+const MAX_SEQUENCE: usize = 4096;
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Text,
+    Escape,
+    /// After `ESC [`.
+    Control,
+    /// After `ESC ]` and its like, which run to a terminator.
+    Command,
+}
+
+pub struct TerminalText {
+    decoder: Decoder,
+    decoded: String,
+    state: State,
+    sequence_length: usize,
+    /// The line being written.
+    line: String,
+    /// Part of it was already passed on.
+    overflowed: bool,
+    /// A carriage return came, so the next text replaces the line.
+    returned: bool,
+}
+
+impl Default for TerminalText {
+    fn default() -> Self {
+        let (decoder, state) = (UTF_8.new_decoder_without_bom_handling(), State::Text);
+        Self {
+            decoder,
+            decoded: String::new(),
+            state,
+            sequence_length: 0,
+            line: String::new(),
+            overflowed: false,
+            returned: false,
+        }
+    }
+}
+
+impl TerminalText {
+    /// Pieces may end anywhere. Bytes that are not UTF-8 become U+FFFD.
+    pub fn push(&mut self, bytes: &[u8], emit: &mut impl FnMut(&str)) {
+        self.feed(bytes, false, emit);
+    }
+
+    pub fn finish(mut self, emit: &mut impl FnMut(&str)) {
+        self.feed(&[], true, emit);
+        emit(&self.line);
+    }
+
+    fn feed(&mut self, bytes: &[u8], last: bool, emit: &mut impl FnMut(&str)) {
+        let mut decoded = std::mem::take(&mut self.decoded);
+        decoded.clear();
+        decoded.reserve(self.decoder.max_utf8_buffer_length(bytes.len()).unwrap_or_default());
+        let _ = self.decoder.decode_to_string(bytes, &mut decoded, last);
+        let mut rest = decoded.as_str();
+        while let Some(&first) = rest.as_bytes().first() {
+            if self.state != State::Text {
+                let taken = self.continue_sequence(first);
+                rest = &rest[if taken { rest.ceil_char_boundary(1) } else { 0 }..];
+                continue;
+            }
+            let plain = memchr::memchr3(0x1b, b'\r', 0x08, rest.as_bytes()).unwrap_or(rest.len());
+            match first {
+                0x1b => (self.state, self.sequence_length) = (State::Escape, 0),
+                b'\r' => self.returned = true,
+                0x08 => drop(self.line.pop()),
+                _ => self.write(&rest[..plain], emit),
+            }
+            rest = &rest[plain.max(1)..];
+        }
+        self.decoded = decoded;
+    }
+
+    /// Returns whether the character that starts with `byte` belongs to the sequence.
+    fn continue_sequence(&mut self, byte: u8) -> bool {
+        self.sequence_length += 1;
+        let (state, taken) = match (self.state, byte) {
+            _ if byte == b'\n' || self.sequence_length > MAX_SEQUENCE => (State::Text, false),
+            (_, 0x1b) => (State::Escape, true),
+            (State::Escape, b'[') => (State::Control, true),
+            (State::Escape, b']' | b'P' | b'X' | b'^' | b'_') => (State::Command, true),
+            (State::Escape, 0x20..=0x2f) | (State::Control, 0x20..=0x3f) => (self.state, true),
+            (State::Escape | State::Control, 0x30..=0x7e) | (State::Command, 0x07) => (State::Text, true),
+            (State::Command, _) => (State::Command, true),
+            _ => (State::Text, false),
+        };
+        self.state = state;
+        taken
+    }
+
+    fn write(&mut self, text: &str, emit: &mut impl FnMut(&str)) {
+        if std::mem::take(&mut self.returned) && !text.starts_with('\n') {
+            if std::mem::take(&mut self.overflowed) {
+                emit(&self.line);
+                emit("\n");
+            }
+            self.line.clear();
+        }
+        let (whole, begun) = text.split_at(memchr::memrchr(b'\n', text.as_bytes()).map_or(0, |end| end + 1));
+        if !whole.is_empty() {
+            emit(&self.line);
+            emit(whole);
+            self.line.clear();
+            self.overflowed = false;
+        }
+        self.line.push_str(begun);
+        if self.line.len() > MAX_HELD {
+            emit(&self.line);
+            self.line.clear();
+            self.overflowed = true;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    fn clean(bytes: &[u8], piece: usize) -> String {
+        let (mut terminal, mut text) = (TerminalText::default(), String::new());
+        bytes.chunks(piece).for_each(|piece| terminal.push(piece, &mut |clean| text.push_str(clean)));
+        terminal.finish(&mut |clean| text.push_str(clean));
+        text
+    }
+
+    #[test]
+    fn only_what_a_reader_would_see_is_left() {
+        for (written, seen) in [
+            (&b"\x1b[31m1%\x1b[0m\r\x1b[K100%\r\ndone\r\n"[..], "100%\ndone\n"),
+            (b"last frame\r", "last frame"),
+            (b"\x1b]8;;https://example.com\x1b\\link\x1b]8;;\x07 \x1b(Bx", "link x"),
+            (b"\x1b]never ended\nnext", "\nnext"),
+            (b"a\xff\0\xfeb", "a\u{fffd}\0\u{fffd}b"),
+            (b"-\x08|\x08ok", "ok"),
+        ] {
+            assert_eq!(clean(written, 1000), seen);
+        }
+    }
+
+    #[test]
+    fn fuzzed_output_keeps_no_escape_however_it_is_cut() {
+        sandboxd_fuzz::run(
+            &["\x1b[1;31mred\x1b[0m\r\n", "1%\r2%\x1b[2K\ré\x08€\n", "\x1b]0;title\x07a\x1bPq\x1b\\b\x1b(B\n"],
+            |written| {
+                let whole = clean(written, usize::MAX);
+                assert!(!whole.contains(['\x1b', '\r']));
+                assert_eq!([1, 3].map(|piece| clean(written, piece)), [&*whole; 2]);
+                !whole.is_empty()
+            },
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn the_text_does_not_depend_on_where_pieces_end(written in "[\x1b\r\n\x08\x07\\[\\]m3€a]{0,24}", piece in 1..5_usize) {
+            let whole = clean(written.as_bytes(), 1000);
+            prop_assert!(!whole.contains(['\x1b', '\r']));
+            prop_assert_eq!(clean(written.as_bytes(), piece), whole);
+        }
+    }
+}
