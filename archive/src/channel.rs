@@ -20,7 +20,14 @@ pub struct Reader {
 
 pub fn reader() -> (mpsc::Sender<Piece>, Reader) {
     let (sender, pieces) = mpsc::channel(4);
-    (sender, Reader { pieces, current: Bytes::new(), ended: false })
+    (
+        sender,
+        Reader {
+            pieces,
+            current: Bytes::new(),
+            ended: false,
+        },
+    )
 }
 
 impl Read for Reader {
@@ -29,7 +36,12 @@ impl Read for Reader {
             match self.pieces.blocking_recv() {
                 Some(Piece::Data(data)) => self.current = data,
                 Some(Piece::End) => self.ended = true,
-                None => return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the transfer was cut short")),
+                None => {
+                    return Err(io::Error::new(
+                        io::ErrorKind::UnexpectedEof,
+                        "the transfer was cut short",
+                    ));
+                }
             }
         }
         let length = buffer.len().min(self.current.len());
@@ -47,7 +59,11 @@ pub struct Writer<F> {
 
 impl<F: FnMut(Bytes) -> bool> Writer<F> {
     pub fn new(chunk_size: usize, send: F) -> Self {
-        Self { send, chunk: Vec::new(), chunk_size }
+        Self {
+            send,
+            chunk: Vec::new(),
+            chunk_size,
+        }
     }
 }
 

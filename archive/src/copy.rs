@@ -31,11 +31,25 @@ const PIN: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 /// It keeps modes, times, holes, hard links, symbolic links and pipes, and drops setuid bits, sockets and devices. With
 /// `owner`, that user and group get it all.
 pub fn copy_tree(from: &Path, to: &Path, owner: Option<(u32, u32)>, limit: u64) -> io::Result<()> {
-    let top =
-        File::from(rustix::fs::openat2(CWD, from, PIN | OFlags::DIRECTORY, Mode::empty(), ResolveFlags::NO_SYMLINKS)?);
-    let mut copier = Copier { top: to, owner, room: limit, linked: HashMap::new(), locked: Vec::new() };
+    let top = File::from(rustix::fs::openat2(
+        CWD,
+        from,
+        PIN | OFlags::DIRECTORY,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    )?);
+    let mut copier = Copier {
+        top: to,
+        owner,
+        room: limit,
+        linked: HashMap::new(),
+        locked: Vec::new(),
+    };
     copier.item(&top, to, 0)?;
-    copier.locked.into_iter().try_for_each(|(folder, mode)| set_mode(&folder, mode))
+    copier
+        .locked
+        .into_iter()
+        .try_for_each(|(folder, mode)| set_mode(&folder, mode))
 }
 
 struct Copier<'a> {
@@ -56,14 +70,21 @@ impl Copier<'_> {
         self.spend(ENTRY_COST)?;
         if facts.is_dir() {
             if depth > MAX_DEPTH {
-                return Err(io::Error::new(ErrorKind::InvalidData, "its folders are nested too deeply"));
+                return Err(io::Error::new(
+                    ErrorKind::InvalidData,
+                    "its folders are nested too deeply",
+                ));
             }
             let source = Readable::open(pinned, &facts, 0o500).map_err(blame)?;
             fs::create_dir(to).map_err(blame)?;
             for name in names(&source.file)? {
                 match rustix::fs::openat(&source.file, &name, PIN, Mode::empty()) {
                     Err(Errno::NOENT) => {}
-                    child => self.item(&child?.into(), &to.join(OsStr::from_bytes(name.as_bytes())), depth + 1)?,
+                    child => self.item(
+                        &child?.into(),
+                        &to.join(OsStr::from_bytes(name.as_bytes())),
+                        depth + 1,
+                    )?,
                 }
             }
         } else if !self.leaf(pinned, &facts, to).map_err(blame)? {
@@ -75,7 +96,10 @@ impl Copier<'_> {
     /// Returns whether it made something new.
     fn leaf(&mut self, pinned: &File, facts: &Metadata, to: &Path) -> io::Result<bool> {
         if facts.is_symlink() {
-            symlink(OsStr::from_bytes(rustix::fs::readlinkat(pinned, c"", Vec::new())?.as_bytes()), to)?;
+            symlink(
+                OsStr::from_bytes(rustix::fs::readlinkat(pinned, c"", Vec::new())?.as_bytes()),
+                to,
+            )?;
         } else if facts.file_type().is_fifo() {
             rustix::fs::mknodat(CWD, to, FileType::Fifo, Mode::empty(), 0)?;
         } else if !facts.is_file() {
@@ -83,8 +107,13 @@ impl Copier<'_> {
         } else if let Some(first) = self.linked.get(&(facts.dev(), facts.ino())) {
             return fs::hard_link(first, to).map(|()| false);
         } else {
-            self.content(&Readable::open(pinned, facts, 0o400)?.file, facts.len(), File::create_new(to)?)?;
-            self.linked.extend((facts.nlink() > 1).then(|| ((facts.dev(), facts.ino()), to.to_owned())));
+            self.content(
+                &Readable::open(pinned, facts, 0o400)?.file,
+                facts.len(),
+                File::create_new(to)?,
+            )?;
+            self.linked
+                .extend((facts.nlink() > 1).then(|| ((facts.dev(), facts.ino()), to.to_owned())));
         }
         Ok(true)
     }
@@ -96,18 +125,30 @@ impl Copier<'_> {
                 Err(Errno::NXIO) => break,
                 start => start?.min(size),
             };
-            end = rustix::fs::seek(from, SeekFrom::Hole(start)).unwrap_or(size).max(start + 1).min(size);
+            end = rustix::fs::seek(from, SeekFrom::Hole(start))
+                .unwrap_or(size)
+                .max(start + 1)
+                .min(size);
             self.spend(end - start)?;
-            from.seek(io::SeekFrom::Start(start)).and(to.seek(io::SeekFrom::Start(start)))?;
+            from.seek(io::SeekFrom::Start(start))
+                .and(to.seek(io::SeekFrom::Start(start)))?;
             io::copy(&mut from.take(end - start), &mut to)?;
         }
         to.set_len(size)
     }
 
     fn describe(&mut self, copy: &Path, facts: &Metadata) -> io::Result<()> {
-        self.owner.into_iter().try_for_each(|(user, group)| lchown(copy, Some(user), Some(group)))?;
-        let time = Timespec { tv_sec: facts.mtime(), tv_nsec: facts.mtime_nsec() as _ };
-        let times = Timestamps { last_access: time, last_modification: time };
+        self.owner
+            .into_iter()
+            .try_for_each(|(user, group)| lchown(copy, Some(user), Some(group)))?;
+        let time = Timespec {
+            tv_sec: facts.mtime(),
+            tv_nsec: facts.mtime_nsec() as _,
+        };
+        let times = Timestamps {
+            last_access: time,
+            last_modification: time,
+        };
         rustix::fs::utimensat(CWD, copy, &times, AtFlags::SYMLINK_NOFOLLOW)?;
         let mode = facts.mode() & 0o1777;
         if facts.is_dir() && mode & 0o100 == 0 {
@@ -120,7 +161,10 @@ impl Copier<'_> {
 
     fn spend(&mut self, bytes: u64) -> io::Result<()> {
         let too_large = || io::Error::new(ErrorKind::FileTooLarge, "it is larger than the limit");
-        self.room.checked_sub(bytes).map(|room| self.room = room).ok_or_else(too_large)
+        self.room
+            .checked_sub(bytes)
+            .map(|room| self.room = room)
+            .ok_or_else(too_large)
     }
 }
 
@@ -135,14 +179,21 @@ impl Readable {
         let path = PathBuf::from(format!("/proc/self/fd/{}", pinned.as_raw_fd()));
         let lacks = facts.mode() & needed != needed && !rustix::process::geteuid().is_root();
         let own_mode = lacks.then_some(facts.mode() & 0o7777);
-        own_mode.into_iter().try_for_each(|mode| set_mode(&path, mode | needed))?;
-        Ok(Self { file: File::open(path)?, own_mode })
+        own_mode
+            .into_iter()
+            .try_for_each(|mode| set_mode(&path, mode | needed))?;
+        Ok(Self {
+            file: File::open(path)?,
+            own_mode,
+        })
     }
 }
 
 impl Drop for Readable {
     fn drop(&mut self) {
-        self.own_mode.into_iter().for_each(|mode| drop(self.file.set_permissions(fs::Permissions::from_mode(mode))));
+        self.own_mode
+            .into_iter()
+            .for_each(|mode| drop(self.file.set_permissions(fs::Permissions::from_mode(mode))));
     }
 }
 

@@ -76,7 +76,13 @@ pub(crate) fn merge(source: Place<'_>, target: Place<'_>, shown: &Path) -> io::R
             Move::SplitsLinks => {
                 split_links.count += 1;
                 if split_links.paths.len() < MAX_NAMED {
-                    split_links.paths.push(shown.strip_prefix(".").unwrap_or(shown).to_string_lossy().into_owned());
+                    split_links.paths.push(
+                        shown
+                            .strip_prefix(".")
+                            .unwrap_or(shown)
+                            .to_string_lossy()
+                            .into_owned(),
+                    );
                 }
             }
         }
@@ -106,14 +112,26 @@ fn for_each_move(
         return visit(source, target, shown).map_err(|error| at(shown, error));
     }
     let open = |place: Place<'_>| {
-        fs::openat(place.folder, place.name, FOLDER, Mode::empty()).map_err(|error| at(shown, error))
+        fs::openat(place.folder, place.name, FOLDER, Mode::empty())
+            .map_err(|error| at(shown, error))
     };
     let source_folder = open(source)?;
     let target_folder = open(target)?;
     for name in &names(&source_folder)? {
-        let source = Place { folder: &source_folder, name };
-        let target = Place { folder: &target_folder, name };
-        for_each_move(source, target, &shown.join(OsStr::from_bytes(name.to_bytes())), visit)?;
+        let source = Place {
+            folder: &source_folder,
+            name,
+        };
+        let target = Place {
+            folder: &target_folder,
+            name,
+        };
+        for_each_move(
+            source,
+            target,
+            &shown.join(OsStr::from_bytes(name.to_bytes())),
+            visit,
+        )?;
     }
     Ok(())
 }
@@ -128,17 +146,28 @@ enum Move {
 
 /// Checks that `source` may take the place of `target`, and gives it the permissions of a file that it replaces.
 fn prepare(source: Place<'_>, target: Place<'_>, shown: &Path) -> io::Result<Move> {
-    let new = source.stat()?.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "the archive is empty"))?;
-    let parent = Place { folder: target.folder, name: c"." };
+    let new = source
+        .stat()?
+        .ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "the archive is empty"))?;
+    let parent = Place {
+        folder: target.folder,
+        name: c".",
+    };
     let Some(old) = target.stat()? else {
         parent.check_writable()?;
         return Ok(Move::Plain);
     };
     if file_type(&old).is_dir() {
-        return Err(io::Error::new(ErrorKind::AlreadyExists, "a folder is in the way"));
+        return Err(io::Error::new(
+            ErrorKind::AlreadyExists,
+            "a folder is in the way",
+        ));
     }
     if file_type(&new).is_dir() {
-        return Err(io::Error::new(ErrorKind::AlreadyExists, "a file or link is in the way of a folder"));
+        return Err(io::Error::new(
+            ErrorKind::AlreadyExists,
+            "a file or link is in the way of a folder",
+        ));
     }
     let are_files = file_type(&old).is_file() && file_type(&new).is_file();
     // A rename ignores the permissions of the file that it replaces, so they are checked here.
@@ -156,7 +185,11 @@ fn prepare(source: Place<'_>, target: Place<'_>, shown: &Path) -> io::Result<Mov
     if are_files {
         inherit_permissions(&source.open_file()?, &new, &old)?;
     }
-    Ok(if file_type(&old).is_file() && old.st_nlink > 1 { Move::SplitsLinks } else { Move::Plain })
+    Ok(if file_type(&old).is_file() && old.st_nlink > 1 {
+        Move::SplitsLinks
+    } else {
+        Move::Plain
+    })
 }
 
 /// A file in git's object store, all of which git makes read-only.
@@ -169,9 +202,14 @@ enum GitFile {
 
 impl GitFile {
     fn at(path: &Path) -> Option<Self> {
-        let objects = path.ancestors().find(|folder| folder.ends_with(".git/objects"))?;
-        let is_index =
-            path.starts_with(objects.join("info")) || path.file_name()?.as_bytes().starts_with(b"multi-pack-index");
+        let objects = path
+            .ancestors()
+            .find(|folder| folder.ends_with(".git/objects"))?;
+        let is_index = path.starts_with(objects.join("info"))
+            || path
+                .file_name()?
+                .as_bytes()
+                .starts_with(b"multi-pack-index");
         Some(if is_index { Self::Index } else { Self::Object })
     }
 }
@@ -187,7 +225,9 @@ fn check_replaceable(file: Place<'_>, stat: &Stat) -> io::Result<()> {
 
 /// Whether two regular files have the same content, or two symbolic links the same target.
 pub(crate) fn is_same_file(one: Place<'_>, other: Place<'_>) -> bool {
-    let (Ok(Some(first)), Ok(Some(second))) = (one.stat(), other.stat()) else { return false };
+    let (Ok(Some(first)), Ok(Some(second))) = (one.stat(), other.stat()) else {
+        return false;
+    };
     let link_target = |place: Place<'_>| fs::readlinkat(place.folder, place.name, Vec::new());
     match (file_type(&first), file_type(&second)) {
         (FileType::RegularFile, FileType::RegularFile) => {
@@ -225,7 +265,8 @@ fn inherit_permissions(file: &File, new: &Stat, old: &Stat) -> io::Result<()> {
     }
     fs::fchmod(file, Mode::from_raw_mode(mode))?;
     // Only root may give a file away. Any other user keeps the group if they are in it, and else owns the copy.
-    if (new.st_uid, new.st_gid) != (old.st_uid, old.st_gid) && fchown(file, Some(old.st_uid), Some(old.st_gid)).is_err()
+    if (new.st_uid, new.st_gid) != (old.st_uid, old.st_gid)
+        && fchown(file, Some(old.st_uid), Some(old.st_gid)).is_err()
     {
         let _ = fchown(file, None, Some(old.st_gid));
     }

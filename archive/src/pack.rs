@@ -30,20 +30,30 @@ pub struct Packer<W: Write> {
 
 impl<W: Write> Packer<W> {
     pub fn new(output: W) -> Self {
-        Self { builder: tar::Builder::new(output), skipped: 0, placeholder: None }
+        Self {
+            builder: tar::Builder::new(output),
+            skipped: 0,
+            placeholder: None,
+        }
     }
 
     /// Has [`Self::tree`] leave out each file with exactly this content, and refuse one as its source.
     #[must_use]
     pub fn without_placeholders(self, content: &'static [u8]) -> Self {
-        Self { placeholder: Some(content), ..self }
+        Self {
+            placeholder: Some(content),
+            ..self
+        }
     }
 
     /// Adds `source`, which may be a link to follow, and everything below it.
     pub fn tree(&mut self, source: &Path, name: &Path) -> io::Result<()> {
         let source = fs::canonicalize(source).map_err(|error| at(source, error))?;
         if self.is_placeholder(&source) {
-            let error = io::Error::new(io::ErrorKind::PermissionDenied, "it is withheld from the sandbox");
+            let error = io::Error::new(
+                io::ErrorKind::PermissionDenied,
+                "it is withheld from the sandbox",
+            );
             return Err(at(&source, error));
         }
         let mut pending: Vec<(PathBuf, PathBuf)> = vec![(source, name.to_owned())];
@@ -67,7 +77,11 @@ impl<W: Write> Packer<W> {
 
     /// Adds a file with other content than it has on disk.
     pub fn rewritten(&mut self, source: &Path, name: &Path, content: &[u8]) -> io::Result<()> {
-        let mut header = header(&fs::metadata(source)?, EntryType::Regular, content.len() as u64);
+        let mut header = header(
+            &fs::metadata(source)?,
+            EntryType::Regular,
+            content.len() as u64,
+        );
         self.builder.append_data(&mut header, name, content)
     }
 
@@ -78,15 +92,22 @@ impl<W: Write> Packer<W> {
     }
 
     fn is_placeholder(&self, path: &Path) -> bool {
-        let Some(content) = self.placeholder else { return false };
-        fs::symlink_metadata(path).is_ok_and(|metadata| metadata.is_file() && metadata.len() == content.len() as u64)
+        let Some(content) = self.placeholder else {
+            return false;
+        };
+        fs::symlink_metadata(path)
+            .is_ok_and(|metadata| metadata.is_file() && metadata.len() == content.len() as u64)
             && fs::read(path).is_ok_and(|actual| actual == content)
     }
 
     fn append(&mut self, source: &Path, name: &Path) -> io::Result<fs::FileType> {
         let metadata = fs::symlink_metadata(source)?;
         if metadata.is_dir() {
-            self.builder.append_data(&mut header(&metadata, EntryType::Directory, 0), name, io::empty())?;
+            self.builder.append_data(
+                &mut header(&metadata, EntryType::Directory, 0),
+                name,
+                io::empty(),
+            )?;
         } else if metadata.is_symlink() {
             self.link(&metadata, name, &fs::read_link(source)?)?;
         } else if metadata.is_file() {
@@ -94,9 +115,16 @@ impl<W: Write> Packer<W> {
             let file = File::from(rustix::fs::open(source, flags, Mode::empty())?);
             let metadata = file.metadata()?;
             let mut content = file.take(metadata.len());
-            self.builder.append_data(&mut header(&metadata, EntryType::Regular, metadata.len()), name, &mut content)?;
+            self.builder.append_data(
+                &mut header(&metadata, EntryType::Regular, metadata.len()),
+                name,
+                &mut content,
+            )?;
             if content.limit() > 0 {
-                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it shrank while it was being copied"));
+                return Err(io::Error::new(
+                    io::ErrorKind::UnexpectedEof,
+                    "it shrank while it was being copied",
+                ));
             }
         } else {
             self.skipped += 1;

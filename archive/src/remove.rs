@@ -12,8 +12,10 @@ use rustix::{
     io::Errno,
 };
 
-pub(crate) const FOLDER: OFlags =
-    OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+pub(crate) const FOLDER: OFlags = OFlags::RDONLY
+    .union(OFlags::DIRECTORY)
+    .union(OFlags::NOFOLLOW)
+    .union(OFlags::CLOEXEC);
 
 /// Deletes `path` and all below it, whatever the depth and the modes. It follows no link. A missing path is fine.
 ///

@@ -26,7 +26,12 @@ pub(crate) struct Sparer<'a> {
 
 impl Sparer<'_> {
     /// `target` is the folder that `source` will be merged into, if there is one.
-    pub(crate) fn walk(&mut self, source: &OwnedFd, target: Option<&OwnedFd>, path: &Path) -> io::Result<()> {
+    pub(crate) fn walk(
+        &mut self,
+        source: &OwnedFd,
+        target: Option<&OwnedFd>,
+        path: &Path,
+    ) -> io::Result<()> {
         for name in &names(source)? {
             let path = path.join(OsStr::from_bytes(name.as_bytes()));
             let open_folder = |parent| fs::openat(parent, name, FOLDER, Mode::empty()).ok();
@@ -34,18 +39,27 @@ impl Sparer<'_> {
             let target_folder = target.and_then(open_folder);
             let is_protected = (self.is_protected)(&path, source_folder.is_some());
             // A protected folder is entered to name only the files that differ. In a repository that would be thousands.
-            let is_worth_entering = target_folder.is_some() && !name.as_bytes().eq_ignore_ascii_case(b".git");
+            let is_worth_entering =
+                target_folder.is_some() && !name.as_bytes().eq_ignore_ascii_case(b".git");
             if let Some(folder) = &source_folder
                 && (!is_protected || is_worth_entering)
             {
                 self.walk(folder, target_folder.as_ref(), &path)?;
             } else if is_protected {
-                let incoming = Place { folder: source, name };
+                let incoming = Place {
+                    folder: source,
+                    name,
+                };
                 if !target.is_some_and(|folder| is_same_file(incoming, Place { folder, name })) {
                     self.spared.push(path);
                 }
                 self.discarded_count += 1;
-                fs::renameat(source, name, self.discarded, format!("spared-{}", self.discarded_count))?;
+                fs::renameat(
+                    source,
+                    name,
+                    self.discarded,
+                    format!("spared-{}", self.discarded_count),
+                )?;
             }
         }
         Ok(())

@@ -44,13 +44,21 @@ impl Staged {
     /// Unpacks entries that all start with `name`, up to `limit` bytes.
     ///
     /// An existing folder, or a `destination` that ends in "/", takes the item. Any other path becomes the item.
-    pub fn unpack(input: impl Read, name: &str, destination: &Path, limit: u64) -> io::Result<Self> {
+    pub fn unpack(
+        input: impl Read,
+        name: &str,
+        destination: &Path,
+        limit: u64,
+    ) -> io::Result<Self> {
         if name.is_empty() || name == ".." || name.contains('/') {
             return Err(invalid(format!("{name:?} is not the name of a file")));
         }
         let staged = Self::prepare(name, destination).map_err(|error| at(destination, error))?;
         let allowance = Cell::new(MAX_HEADERS);
-        let mut archive = tar::Archive::new(Metered { input, allowance: &allowance });
+        let mut archive = tar::Archive::new(Metered {
+            input,
+            allowance: &allowance,
+        });
         let mut parent = Parent::default();
         let mut total = 0_u64;
         for entry in archive.entries()? {
@@ -59,12 +67,17 @@ impl Staged {
                 .saturating_add(entry.size())
                 .saturating_add(ENTRY_COST * (1 + std::mem::take(&mut parent.implied)));
             if total > limit {
-                return Err(io::Error::new(ErrorKind::FileTooLarge, format!("it is larger than {limit} bytes")));
+                return Err(io::Error::new(
+                    ErrorKind::FileTooLarge,
+                    format!("it is larger than {limit} bytes"),
+                ));
             }
             allowance.set(entry.size() + MAX_HEADERS);
             let path = entry.path()?.into_owned();
             let place = place(&path, name).map_err(|error| at(&path, error))?;
-            parent.create(&staged.hidden, &place, &mut entry).map_err(|error| at(&path, error))?;
+            parent
+                .create(&staged.hidden, &place, &mut entry)
+                .map_err(|error| at(&path, error))?;
             allowance.set(MAX_HEADERS);
         }
         // The stream must reach its own end, which is how a sender commits.
@@ -74,17 +87,26 @@ impl Staged {
 
     /// The folder that takes the item, and the item's name there.
     pub fn destination(&self) -> (&Path, &OsStr) {
-        (self.hidden_path.parent().unwrap_or(&self.hidden_path), &self.name)
+        (
+            self.hidden_path.parent().unwrap_or(&self.hidden_path),
+            &self.name,
+        )
     }
 
     /// Drops each entry below the item that `is_protected`, and returns those that would have changed something.
     ///
     /// `is_protected` takes a path relative to the item, and whether a folder arrives there.
     pub fn spare(&self, is_protected: impl Fn(&Path, bool) -> bool) -> io::Result<Vec<PathBuf>> {
-        let Ok(source) = fs::openat(&self.hidden, ITEM, FOLDER, Mode::empty()) else { return Ok(Vec::new()) };
+        let Ok(source) = fs::openat(&self.hidden, ITEM, FOLDER, Mode::empty()) else {
+            return Ok(Vec::new());
+        };
         let target = fs::openat(&self.folder, &self.name, FOLDER, Mode::empty()).ok();
-        let mut sparer =
-            Sparer { is_protected: &is_protected, discarded: &self.hidden, discarded_count: 0, spared: Vec::new() };
+        let mut sparer = Sparer {
+            is_protected: &is_protected,
+            discarded: &self.hidden,
+            discarded_count: 0,
+            spared: Vec::new(),
+        };
         sparer.walk(&source, target.as_ref(), Path::new(""))?;
         Ok(sparer.spared)
     }
@@ -93,8 +115,14 @@ impl Staged {
     ///
     /// If a folder meets a file, or a read-only file would get other content, nothing changes.
     pub fn commit(self) -> io::Result<SplitLinks> {
-        let source = Place { folder: &self.hidden, name: &CString::new(ITEM)? };
-        let target = Place { folder: &self.folder, name: &CString::new(self.name.as_bytes())? };
+        let source = Place {
+            folder: &self.hidden,
+            name: &CString::new(ITEM)?,
+        };
+        let target = Place {
+            folder: &self.folder,
+            name: &CString::new(self.name.as_bytes())?,
+        };
         merge(source, target, Path::new(&self.name))
     }
 
@@ -103,24 +131,37 @@ impl Staged {
             std::fs::create_dir_all(destination)?;
         }
         let (folder, name) = match (destination.parent(), destination.file_name()) {
-            (Some(parent), Some(own)) if !destination.is_dir() => (Path::new(".").join(parent), own),
+            (Some(parent), Some(own)) if !destination.is_dir() => {
+                (Path::new(".").join(parent), own)
+            }
             _ => (destination.to_owned(), OsStr::new(name)),
         };
-        let opened =
-            fs::open(&folder, FOLDER.difference(OFlags::NOFOLLOW), Mode::empty()).map_err(|error| match error {
-                Errno::NOENT => {
-                    io::Error::new(ErrorKind::NotFound, "its folder is missing; a path that ends in / is made")
-                }
+        let opened = fs::open(&folder, FOLDER.difference(OFlags::NOFOLLOW), Mode::empty())
+            .map_err(|error| match error {
+                Errno::NOENT => io::Error::new(
+                    ErrorKind::NotFound,
+                    "its folder is missing; a path that ends in / is made",
+                ),
                 other => other.into(),
             })?;
-        let existing =
-            fs::statat(&opened, name, AtFlags::SYMLINK_NOFOLLOW).map(|stat| FileType::from_raw_mode(stat.st_mode));
+        let existing = fs::statat(&opened, name, AtFlags::SYMLINK_NOFOLLOW)
+            .map(|stat| FileType::from_raw_mode(stat.st_mode));
         if existing.is_ok_and(|kind| !kind.is_file() && !kind.is_dir()) {
-            return Err(invalid("a link, a pipe or a device is there; name a file or a folder"));
+            return Err(invalid(
+                "a link, a pipe or a device is there; name a file or a folder",
+            ));
         }
-        let hidden_path = tempfile::Builder::new().prefix(".sandboxd-").tempdir_in(&folder)?.keep();
+        let hidden_path = tempfile::Builder::new()
+            .prefix(".sandboxd-")
+            .tempdir_in(&folder)?
+            .keep();
         let hidden = fs::open(&hidden_path, FOLDER, Mode::empty())?;
-        Ok(Self { hidden_path, hidden, folder: opened, name: name.to_owned() })
+        Ok(Self {
+            hidden_path,
+            hidden,
+            folder: opened,
+            name: name.to_owned(),
+        })
     }
 }
 
@@ -140,7 +181,9 @@ fn place(path: &Path, name: &str) -> io::Result<PathBuf> {
     let mut place = PathBuf::from(ITEM);
     for (depth, part) in parts.enumerate() {
         match part {
-            Component::Normal(_) if depth >= MAX_DEPTH => return Err(invalid("it is nested too deeply")),
+            Component::Normal(_) if depth >= MAX_DEPTH => {
+                return Err(invalid("it is nested too deeply"));
+            }
             Component::Normal(part) => place.push(part),
             _ => return Err(invalid("it leads out of the destination")),
         }
@@ -157,26 +200,40 @@ struct Parent {
 }
 
 impl Parent {
-    fn create(&mut self, top: &OwnedFd, place: &Path, entry: &mut tar::Entry<'_, impl Read>) -> io::Result<()> {
+    fn create(
+        &mut self,
+        top: &OwnedFd,
+        place: &Path,
+        entry: &mut tar::Entry<'_, impl Read>,
+    ) -> io::Result<()> {
         let folder = self.open(top, place.parent().unwrap_or(place))?;
         let name = place.file_name().unwrap_or_default();
         let mode = Mode::from_raw_mode(entry.header().mode()? & 0o777);
         match entry.header().entry_type() {
             EntryType::Directory => Ok(fs::fchmod(enter(folder, name)?, mode | Mode::RWXU)?),
             // The sender follows a link that it is given. One in the item's place would redirect the next copy.
-            EntryType::Symlink if place != Path::new(ITEM) => {
-                Ok(fs::symlinkat(entry.link_name()?.unwrap_or_default().as_ref(), folder, name)?)
-            }
+            EntryType::Symlink if place != Path::new(ITEM) => Ok(fs::symlinkat(
+                entry.link_name()?.unwrap_or_default().as_ref(),
+                folder,
+                name,
+            )?),
             EntryType::Regular => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let mut file = File::from(fs::openat(folder, name, flags, Mode::RUSR | Mode::WUSR)?);
-                if io::copy(&mut io::BufReader::with_capacity(buffer_size(entry.size()), &mut *entry), &mut file)?
-                    != entry.size()
+                let mut file =
+                    File::from(fs::openat(folder, name, flags, Mode::RUSR | Mode::WUSR)?);
+                if io::copy(
+                    &mut io::BufReader::with_capacity(buffer_size(entry.size()), &mut *entry),
+                    &mut file,
+                )? != entry.size()
                 {
-                    return Err(io::Error::new(ErrorKind::UnexpectedEof, "the archive ends inside it"));
+                    return Err(io::Error::new(
+                        ErrorKind::UnexpectedEof,
+                        "the archive ends inside it",
+                    ));
                 }
                 fs::fchmod(&file, mode)?;
-                let modified = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(entry.header().mtime()?));
+                let modified = SystemTime::UNIX_EPOCH
+                    .checked_add(Duration::from_secs(entry.header().mtime()?));
                 modified.map_or(Ok(()), |time| file.set_modified(time))
             }
             _ => Err(invalid("it is not a file, a folder or a symbolic link")),
@@ -189,7 +246,8 @@ impl Parent {
             _ => (
                 path.to_owned(),
                 path.iter().try_fold(top.try_clone()?, |folder, part| {
-                    self.implied += u64::from(fs::statat(&folder, part, AtFlags::SYMLINK_NOFOLLOW).is_err());
+                    self.implied +=
+                        u64::from(fs::statat(&folder, part, AtFlags::SYMLINK_NOFOLLOW).is_err());
                     enter(&folder, part)
                 })?,
             ),
@@ -220,7 +278,8 @@ impl<R: Read> Read for Metered<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.input.read(buffer)?;
         let left = self.allowance.get().checked_sub(length as u64);
-        self.allowance.set(left.ok_or_else(|| invalid("the archive has an oversized header or trailer"))?);
+        self.allowance
+            .set(left.ok_or_else(|| invalid("the archive has an oversized header or trailer"))?);
         Ok(length)
     }
 }
@@ -237,16 +296,41 @@ mod tests {
 
     /// Each line is an entry: its kind, its name, and its content or target. An absolute path starts at `top`.
     fn archive(lines: &[u8], top: &Path) -> Option<Vec<u8>> {
-        let within =
-            |path: &[u8]| [if path.starts_with(b"/") { top.as_os_str().as_bytes() } else { b"" }, path].concat();
+        let within = |path: &[u8]| {
+            [
+                if path.starts_with(b"/") {
+                    top.as_os_str().as_bytes()
+                } else {
+                    b""
+                },
+                path,
+            ]
+            .concat()
+        };
         let mut builder = tar::Builder::new(Vec::new());
         for line in lines.split(|byte| *byte == b'\n') {
-            let (mut words, mut header) = (line.split(|byte| *byte == b' '), tar::Header::new_gnu());
-            let (kind, name, rest) =
-                (EntryType::new(*words.next()?.first()?), within(words.next()?), within(words.next()?));
-            header.as_old_mut().name.get_mut(..name.len())?.copy_from_slice(&name);
-            header.as_old_mut().linkname.get_mut(..rest.len())?.copy_from_slice(&rest);
-            let content = if kind.is_symlink() || kind.is_hard_link() || kind.is_dir() { &[] } else { &rest[..] };
+            let (mut words, mut header) =
+                (line.split(|byte| *byte == b' '), tar::Header::new_gnu());
+            let (kind, name, rest) = (
+                EntryType::new(*words.next()?.first()?),
+                within(words.next()?),
+                within(words.next()?),
+            );
+            header
+                .as_old_mut()
+                .name
+                .get_mut(..name.len())?
+                .copy_from_slice(&name);
+            header
+                .as_old_mut()
+                .linkname
+                .get_mut(..rest.len())?
+                .copy_from_slice(&rest);
+            let content = if kind.is_symlink() || kind.is_hard_link() || kind.is_dir() {
+                &[]
+            } else {
+                &rest[..]
+            };
             header.set_entry_type(kind);
             header.set_mode(0o755);
             header.set_size(content.len() as u64);
@@ -267,18 +351,32 @@ mod tests {
         // Even an unpacker that is broken gets no higher than `top`.
         let (away, middle) = (top.path().join("away"), top.path().join("a/a/a/a/a"));
         let item = middle.join("item");
-        [&away, &middle].into_iter().try_for_each(std::fs::create_dir_all).unwrap();
+        [&away, &middle]
+            .into_iter()
+            .try_for_each(std::fs::create_dir_all)
+            .unwrap();
         let count = |folder: &Path| std::fs::read_dir(folder).unwrap().count();
         sandboxd_fuzz::run(&samples, |lines| {
             let climbs = lines.windows(2).filter(|pair| pair == b"..").count();
-            let Some(archive) = archive(lines, &middle).filter(|_| climbs < 5) else { return false };
-            remove_tree(&item).and_then(|()| std::fs::create_dir(&item)).unwrap();
-            symlink(&away, item.join("planted")).and_then(|()| std::fs::write(item.join("old"), "old")).unwrap();
-            let landed = Staged::unpack(&archive[..], "item", &middle, 1 << 20).and_then(Staged::commit);
+            let Some(archive) = archive(lines, &middle).filter(|_| climbs < 5) else {
+                return false;
+            };
+            remove_tree(&item)
+                .and_then(|()| std::fs::create_dir(&item))
+                .unwrap();
+            symlink(&away, item.join("planted"))
+                .and_then(|()| std::fs::write(item.join("old"), "old"))
+                .unwrap();
+            let landed =
+                Staged::unpack(&archive[..], "item", &middle, 1 << 20).and_then(Staged::commit);
             assert!(
-                middle.ancestors().take(5).all(|folder| count(folder) == 1) && count(top.path()) + count(&away) == 2
+                middle.ancestors().take(5).all(|folder| count(folder) == 1)
+                    && count(top.path()) + count(&away) == 2
             );
-            assert!(landed.is_ok() || count(&item) == 2 && std::fs::read(item.join("old")).unwrap() == b"old");
+            assert!(
+                landed.is_ok()
+                    || count(&item) == 2 && std::fs::read(item.join("old")).unwrap() == b"old"
+            );
             landed.is_ok()
         });
     }

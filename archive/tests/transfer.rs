@@ -18,7 +18,11 @@ fn raw(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
         header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
         header.set_entry_type(kind);
         header.set_mode(0o6755);
-        let content = if matches!(kind, Symlink | Link) { "" } else { text };
+        let content = if matches!(kind, Symlink | Link) {
+            ""
+        } else {
+            text
+        };
         if content != text {
             header.set_link_name(text).unwrap();
         }
@@ -53,7 +57,10 @@ fn a_tree_keeps_its_content_modes_times_and_links() {
     fs::create_dir_all(source.join("empty")).unwrap();
     fs::write(source.join(&long), b"\xff\0").unwrap();
     fs::set_permissions(source.join(&long), fs::Permissions::from_mode(0o4750)).unwrap();
-    fs::File::open(source.join(&long)).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    fs::File::open(source.join(&long))
+        .unwrap()
+        .set_modified(std::time::UNIX_EPOCH)
+        .unwrap();
     symlink(".//a/./b/", source.join("short")).unwrap();
     symlink(format!("/{long}"), source.join("long")).unwrap();
     let _socket = std::os::unix::net::UnixListener::bind(source.join("socket")).unwrap();
@@ -68,18 +75,30 @@ fn a_tree_keeps_its_content_modes_times_and_links() {
     assert_eq!(fs::read(copy.join(&long)).unwrap(), b"\xff\0");
     let metadata = fs::metadata(copy.join(&long)).unwrap();
     assert_eq!((metadata.mode() & 0o7777, metadata.mtime()), (0o750, 0));
-    assert_eq!(fs::read_link(copy.join("short")).unwrap().as_os_str(), ".//a/./b/");
-    assert_eq!(fs::read_link(copy.join("long")).unwrap(), Path::new("/").join(&long));
+    assert_eq!(
+        fs::read_link(copy.join("short")).unwrap().as_os_str(),
+        ".//a/./b/"
+    );
+    assert_eq!(
+        fs::read_link(copy.join("long")).unwrap(),
+        Path::new("/").join(&long)
+    );
     assert_eq!(listing(&copy).len(), 4);
 
     land(&archive, "src", &copy).unwrap();
-    assert!(copy.join("src/empty").is_dir(), "an existing folder takes the item");
+    assert!(
+        copy.join("src/empty").is_dir(),
+        "an existing folder takes the item"
+    );
 }
 
 #[test]
 fn a_hostile_archive_changes_nothing() {
     let scratch = tempfile::tempdir().unwrap();
-    let (inside, outside) = (scratch.path().join("inside"), scratch.path().join("outside"));
+    let (inside, outside) = (
+        scratch.path().join("inside"),
+        scratch.path().join("outside"),
+    );
     fs::create_dir_all(inside.join("item")).unwrap();
     fs::create_dir(&outside).unwrap();
     symlink(&outside, inside.join("item/planted")).unwrap();
@@ -91,17 +110,36 @@ fn a_hostile_archive_changes_nothing() {
     truncated.truncate(2000);
 
     for (archive, cause) in [
-        (raw(&[good, (Regular, "item/../../outside/x", "")]), "leads out"),
+        (
+            raw(&[good, (Regular, "item/../../outside/x", "")]),
+            "leads out",
+        ),
         (raw(&[good, (Regular, &absolute, "")]), "not part of item"),
         (raw(&[good, (Regular, ".bashrc", "")]), "not part of item"),
-        (raw(&[good, (Symlink, "item/l", away), (Regular, "item/l/x", "")]), "Not a directory"),
-        (raw(&[good, (Symlink, "item/l", &absolute), (Regular, "item/l", "")]), "File exists"),
-        (raw(&[good, (Symlink, "item/l", away), (Directory, "item/l", "")]), "Not a directory"),
+        (
+            raw(&[good, (Symlink, "item/l", away), (Regular, "item/l/x", "")]),
+            "Not a directory",
+        ),
+        (
+            raw(&[
+                good,
+                (Symlink, "item/l", &absolute),
+                (Regular, "item/l", ""),
+            ]),
+            "File exists",
+        ),
+        (
+            raw(&[good, (Symlink, "item/l", away), (Directory, "item/l", "")]),
+            "Not a directory",
+        ),
         (raw(&[good, (Regular, "item/planted/x", "")]), "in the way"),
         (raw(&[good, (Link, "item/l", &absolute)]), "not a file"),
         (raw(&[good, (Fifo, "item/f", "")]), "not a file"),
         (raw(&[good, (Regular, "item/big", &huge)]), "larger than"),
-        (raw(&[good, (GNULongName, "././@LongLink", &huge), good]), "oversized header"),
+        (
+            raw(&[good, (GNULongName, "././@LongLink", &huge), good]),
+            "oversized header",
+        ),
         (raw(&[]), "empty"),
         (truncated, "ends inside"),
     ] {
@@ -114,9 +152,17 @@ fn a_hostile_archive_changes_nothing() {
 #[test]
 fn setuid_bits_are_dropped() {
     let scratch = tempfile::tempdir().unwrap();
-    land(&raw(&[(Directory, "d", ""), (Regular, "d/tool", "x")]), ".", scratch.path()).unwrap();
+    land(
+        &raw(&[(Directory, "d", ""), (Regular, "d/tool", "x")]),
+        ".",
+        scratch.path(),
+    )
+    .unwrap();
     for name in ["d", "d/tool"] {
-        assert_eq!(fs::metadata(scratch.path().join(name)).unwrap().mode() & 0o7777, 0o755);
+        assert_eq!(
+            fs::metadata(scratch.path().join(name)).unwrap().mode() & 0o7777,
+            0o755
+        );
     }
 }
 
@@ -127,13 +173,27 @@ fn a_read_only_file_refuses_the_whole_copy_unless_it_already_has_the_content() {
     fs::write(&locked, "old").unwrap();
     fs::set_permissions(&locked, fs::Permissions::from_mode(0o444)).unwrap();
 
-    for clash in [(Regular, "locked", "new"), (Regular, "locked", "longer"), (Symlink, "locked", "a")] {
-        let error = land(&raw(&[(Regular, "a", "1"), clash, (Regular, "z", "2")]), ".", scratch.path()).unwrap_err();
+    for clash in [
+        (Regular, "locked", "new"),
+        (Regular, "locked", "longer"),
+        (Symlink, "locked", "a"),
+    ] {
+        let error = land(
+            &raw(&[(Regular, "a", "1"), clash, (Regular, "z", "2")]),
+            ".",
+            scratch.path(),
+        )
+        .unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::PermissionDenied, "{error}");
         assert_eq!(listing(scratch.path()), [locked.as_path()]);
     }
 
-    land(&raw(&[(Regular, "a", "1"), (Regular, "locked", "old")]), ".", scratch.path()).unwrap();
+    land(
+        &raw(&[(Regular, "a", "1"), (Regular, "locked", "old")]),
+        ".",
+        scratch.path(),
+    )
+    .unwrap();
     assert_eq!(listing(scratch.path()).len(), 2);
     assert_eq!(fs::read(&locked).unwrap(), b"old");
     assert_eq!(fs::metadata(&locked).unwrap().mode() & 0o7777, 0o444);
@@ -141,7 +201,15 @@ fn a_read_only_file_refuses_the_whole_copy_unless_it_already_has_the_content() {
 
 #[test]
 fn a_path_travels_under_its_last_part() {
-    for (path, name) in [("a/b", "b"), ("a/b/", "b"), ("a/.", "."), (".", "."), ("..", "."), ("/", "."), ("", ".")] {
+    for (path, name) in [
+        ("a/b", "b"),
+        ("a/b/", "b"),
+        ("a/.", "."),
+        (".", "."),
+        ("..", "."),
+        ("/", "."),
+        ("", "."),
+    ] {
         assert_eq!(item_name(path), name, "{path}");
     }
 }

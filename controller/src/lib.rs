@@ -21,12 +21,14 @@ pub use serde_json;
 pub use tonic::async_trait;
 
 pub use self::library::{
-    CallOptions, DeclaredTools, ModelEndpoint, ToolOutput, ToolSource, Tools, ToolsBuildError, ToolsBuilder, WebSearch,
-    WorkspaceTools,
+    CallOptions, DeclaredTools, ModelEndpoint, ToolOutput, ToolSource, Tools, ToolsBuildError,
+    ToolsBuilder, WebSearch, WorkspaceTools,
 };
 
 /// What [`macro@tool`] runs a blocking function with.
 #[doc(hidden)]
 pub async fn unblocked<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(Box::new(error)))
+    tokio::task::spawn_blocking(work)
+        .await
+        .unwrap_or_else(|error| std::panic::resume_unwind(Box::new(error)))
 }

@@ -65,11 +65,22 @@ impl Random {
 
 /// `check` panics at a wrong result, and returns whether the input was accepted. One that accepts next to none fails.
 pub fn run<Sample: AsRef<[u8]>>(samples: &[Sample], mut check: impl FnMut(&[u8]) -> bool) {
-    let setting =
-        |name| env::var(name).ok().map(|text| text.parse::<u64>().expect("FUZZ_SECONDS and FUZZ_SEED are numbers"));
-    let (mut random, seconds) = (Random(setting("FUZZ_SEED").unwrap_or(1)), setting("FUZZ_SECONDS").unwrap_or(0));
-    let (mut samples, start) = (Vec::from_iter(samples.iter().map(|sample| sample.as_ref().to_vec())), Instant::now());
-    let (mut cases, mut accepted, mut input, mut edges) = (0, 0, samples[0].clone(), coverage::edges());
+    let setting = |name| {
+        env::var(name).ok().map(|text| {
+            text.parse::<u64>()
+                .expect("FUZZ_SECONDS and FUZZ_SEED are numbers")
+        })
+    };
+    let (mut random, seconds) = (
+        Random(setting("FUZZ_SEED").unwrap_or(1)),
+        setting("FUZZ_SECONDS").unwrap_or(0),
+    );
+    let (mut samples, start) = (
+        Vec::from_iter(samples.iter().map(|sample| sample.as_ref().to_vec())),
+        Instant::now(),
+    );
+    let (mut cases, mut accepted, mut input, mut edges) =
+        (0, 0, samples[0].clone(), coverage::edges());
     while cases < CASES || start.elapsed().as_secs() < seconds {
         for _ in 0..=random.below(2) {
             damage(&mut input, &samples, &mut random);
@@ -86,12 +97,21 @@ pub fn run<Sample: AsRef<[u8]>>(samples: &[Sample], mut check: impl FnMut(&[u8])
         }
         (cases, accepted) = (cases + 1, accepted + u64::from(is_accepted));
     }
-    println!("{cases} inputs, {accepted} accepted, {} samples", samples.len());
-    assert!(accepted > cases / 100, "only {accepted} of {cases} inputs were accepted");
+    println!(
+        "{cases} inputs, {accepted} accepted, {} samples",
+        samples.len()
+    );
+    assert!(
+        accepted > cases / 100,
+        "only {accepted} of {cases} inputs were accepted"
+    );
 }
 
 fn damage(input: &mut Vec<u8>, samples: &[Vec<u8>], random: &mut Random) {
-    let (place, other) = (random.part(input.len()), &samples[random.index(samples.len())]);
+    let (place, other) = (
+        random.part(input.len()),
+        &samples[random.index(samples.len())],
+    );
     let new = match random.below(6) {
         0 => Vec::new(),
         1 => vec![random.below(256) as u8],
@@ -99,6 +119,13 @@ fn damage(input: &mut Vec<u8>, samples: &[Vec<u8>], random: &mut Random) {
         3 => input[place.clone()].repeat(2 + random.index(8)),
         _ => other[random.part(other.len())].to_vec(),
     };
-    input.splice(if random.below(2) == 0 { place } else { place.start..place.start }, new);
+    input.splice(
+        if random.below(2) == 0 {
+            place
+        } else {
+            place.start..place.start
+        },
+        new,
+    );
     input.truncate(MAX_INPUT);
 }

@@ -2,7 +2,9 @@
 
 use proc_macro::TokenStream;
 use quote::{format_ident, quote};
-use syn::{Attribute, Error, Expr, FnArg, ItemFn, Lit, LitStr, Meta, Pat, ReturnType, Type, ext::IdentExt};
+use syn::{
+    Attribute, Error, Expr, FnArg, ItemFn, Lit, LitStr, Meta, Pat, ReturnType, Type, ext::IdentExt,
+};
 
 /// Turns a function into one of the same name that takes nothing and returns a `FunctionTool`.
 ///
@@ -14,7 +16,9 @@ use syn::{Attribute, Error, Expr, FnArg, ItemFn, Lit, LitStr, Meta, Pat, ReturnT
 /// `requires_approval`.
 #[proc_macro_attribute]
 pub fn tool(options: TokenStream, function: TokenStream) -> TokenStream {
-    expand(options, function).unwrap_or_else(Error::into_compile_error).into()
+    expand(options, function)
+        .unwrap_or_else(Error::into_compile_error)
+        .into()
 }
 
 fn expand(options: TokenStream, function: TokenStream) -> syn::Result<proc_macro2::TokenStream> {
@@ -23,7 +27,8 @@ fn expand(options: TokenStream, function: TokenStream) -> syn::Result<proc_macro
     let (docs, others) = std::mem::take(&mut function.attrs)
         .into_iter()
         .partition::<Vec<_>, _>(|attribute| attribute.path().is_ident("doc"));
-    let (mut name, mut description, mut settings) = (own_name.unraw().to_string(), text_of(&docs), Vec::new());
+    let (mut name, mut description, mut settings) =
+        (own_name.unraw().to_string(), text_of(&docs), Vec::new());
     let read = syn::meta::parser(|option| {
         let text = || option.value()?.parse::<LitStr>().map(|text| text.value());
         match option.path.require_ident()?.to_string().as_str() {
@@ -36,16 +41,26 @@ fn expand(options: TokenStream, function: TokenStream) -> syn::Result<proc_macro
                 "destructive" => quote!(.safety(::sandboxctl::ToolSafety::Destructive)),
                 _ => return Err(option.error(r#"safety is "read", "write" or "destructive""#)),
             }),
-            _ => return Err(option.error("the options are name, description, safety and requires_approval")),
+            _ => {
+                return Err(
+                    option.error("the options are name, description, safety and requires_approval")
+                );
+            }
         }
         Ok(())
     });
     syn::parse::Parser::parse(read, options)?;
     if description.is_empty() {
-        return Err(Error::new_spanned(&own_name, "a tool needs a doc comment, which tells the model what it does"));
+        return Err(Error::new_spanned(
+            &own_name,
+            "a tool needs a doc comment, which tells the model what it does",
+        ));
     }
     if !function.sig.generics.params.is_empty() {
-        return Err(Error::new_spanned(&function.sig.generics, "a tool cannot be generic"));
+        return Err(Error::new_spanned(
+            &function.sig.generics,
+            "a tool cannot be generic",
+        ));
     }
 
     let (mut fields, mut names) = (Vec::new(), Vec::new());
@@ -56,13 +71,19 @@ fn expand(options: TokenStream, function: TokenStream) -> syn::Result<proc_macro
                 "a tool takes no self; for state, use FunctionTool::new with a closure",
             ));
         };
-        let (Pat::Ident(pattern), false) = (&*parameter.pat, matches!(*parameter.ty, Type::Reference(_))) else {
+        let (Pat::Ident(pattern), false) =
+            (&*parameter.pat, matches!(*parameter.ty, Type::Reference(_)))
+        else {
             return Err(Error::new_spanned(
                 parameter,
                 "a tool's parameter is a name with an owned type, such as `city: String`",
             ));
         };
-        let (attributes, field, kind) = (std::mem::take(&mut parameter.attrs), &pattern.ident, &parameter.ty);
+        let (attributes, field, kind) = (
+            std::mem::take(&mut parameter.attrs),
+            &pattern.ident,
+            &parameter.ty,
+        );
         fields.push(quote!(#(#attributes)* #field: #kind));
         names.push(field.clone());
     }
@@ -78,7 +99,8 @@ fn expand(options: TokenStream, function: TokenStream) -> syn::Result<proc_macro
         ReturnType::Type(_, kind) if is_result(kind) => call,
         _ => quote!(::core::result::Result::Ok::<_, ::core::convert::Infallible>(#call)),
     };
-    (function.sig.ident, function.vis, function.attrs) = (inner, syn::Visibility::Inherited, others);
+    (function.sig.ident, function.vis, function.attrs) =
+        (inner, syn::Visibility::Inherited, others);
     Ok(quote! {
         #(#docs)*
         #visibility fn #own_name() -> ::sandboxctl::FunctionTool {
@@ -97,10 +119,18 @@ fn expand(options: TokenStream, function: TokenStream) -> syn::Result<proc_macro
 
 fn text_of(docs: &[Attribute]) -> String {
     let line = |attribute: &Attribute| match &attribute.meta {
-        Meta::NameValue(pair) if let Expr::Lit(syn::ExprLit { lit: Lit::Str(text), .. }) = &pair.value => {
+        Meta::NameValue(pair)
+            if let Expr::Lit(syn::ExprLit {
+                lit: Lit::Str(text),
+                ..
+            }) = &pair.value =>
+        {
             Some(text.value().trim().to_owned())
         }
         _ => None,
     };
-    Vec::from_iter(docs.iter().filter_map(line)).join("\n").trim().into()
+    Vec::from_iter(docs.iter().filter_map(line))
+        .join("\n")
+        .trim()
+        .into()
 }

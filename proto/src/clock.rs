@@ -20,13 +20,19 @@ struct State {
 
 impl State {
     fn now(self) -> Duration {
-        self.counted + self.running_since.map_or(Duration::ZERO, |start| start.elapsed())
+        self.counted
+            + self
+                .running_since
+                .map_or(Duration::ZERO, |start| start.elapsed())
     }
 }
 
 impl Default for StoppableClock {
     fn default() -> Self {
-        Self(watch::Sender::new(State { counted: Duration::ZERO, running_since: Some(Instant::now()) }))
+        Self(watch::Sender::new(State {
+            counted: Duration::ZERO,
+            running_since: Some(Instant::now()),
+        }))
     }
 }
 
@@ -39,7 +45,11 @@ impl StoppableClock {
     pub fn set_stopped(&self, is_stopped: bool) {
         self.0.send_modify(|state| {
             state.counted = state.now();
-            state.running_since = if is_stopped { None } else { Some(Instant::now()) };
+            state.running_since = if is_stopped {
+                None
+            } else {
+                Some(Instant::now())
+            };
         });
     }
 
@@ -47,7 +57,10 @@ impl StoppableClock {
     pub fn stop_briefly(&self) -> StopGuard<'_> {
         let was_stopped = self.0.borrow().running_since.is_none();
         self.set_stopped(true);
-        StopGuard { clock: self, was_stopped }
+        StopGuard {
+            clock: self,
+            was_stopped,
+        }
     }
 
     /// Returns once [`now`](Self::now) has reached `deadline`.
@@ -74,11 +87,16 @@ impl StoppableClock {
 
     /// Runs `work` for at most `timeout` of this clock's time. Returns `None` if that was not enough.
     pub async fn timeout<T>(&self, timeout: Duration, work: impl Future<Output = T>) -> Option<T> {
-        self.timeout_at(self.now().saturating_add(timeout), work).await
+        self.timeout_at(self.now().saturating_add(timeout), work)
+            .await
     }
 
     /// Runs `work` until [`now`](Self::now) has reached `deadline`. Returns `None` if that was not enough.
-    pub async fn timeout_at<T>(&self, deadline: Duration, work: impl Future<Output = T>) -> Option<T> {
+    pub async fn timeout_at<T>(
+        &self,
+        deadline: Duration,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
         tokio::select! {
             biased;
             output = work => Some(output),
@@ -133,6 +151,9 @@ mod tests {
                 tokio::task::coop::consume_budget().await;
             }
         };
-        assert_eq!(StoppableClock::default().timeout::<()>(SHORT, busy).await, None);
+        assert_eq!(
+            StoppableClock::default().timeout::<()>(SHORT, busy).await,
+            None
+        );
     }
 }

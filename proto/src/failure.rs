@@ -86,7 +86,11 @@ reasons! {
 impl Reason {
     /// A failure for this reason.
     pub fn because(self, message: impl Into<String>) -> Failure {
-        Failure { reason: self, message: message.into(), hint: None }
+        Failure {
+            reason: self,
+            message: message.into(),
+            hint: None,
+        }
     }
 
     /// Whether the same call may work later.
@@ -98,7 +102,10 @@ impl Reason {
 impl Failure {
     #[must_use]
     pub fn hint(self, hint: impl Into<String>) -> Self {
-        Self { hint: Some(hint.into()), ..self }
+        Self {
+            hint: Some(hint.into()),
+            ..self
+        }
     }
 
     /// Words an error of the operating system. `action` completes "cannot ...".
@@ -109,12 +116,16 @@ impl Failure {
             Kind::NotFound => Reason::NotFound,
             Kind::AlreadyExists | Kind::DirectoryNotEmpty => Reason::AlreadyExists,
             Kind::PermissionDenied | Kind::ReadOnlyFilesystem => Reason::PermissionDenied,
-            Kind::StorageFull | Kind::QuotaExceeded | Kind::FileTooLarge | Kind::OutOfMemory => Reason::LimitExceeded,
+            Kind::StorageFull | Kind::QuotaExceeded | Kind::FileTooLarge | Kind::OutOfMemory => {
+                Reason::LimitExceeded
+            }
             Kind::ArgumentListTooLong => Reason::LimitExceeded,
             Kind::InvalidInput | Kind::InvalidData | Kind::InvalidFilename => Reason::InvalidInput,
             Kind::IsADirectory | Kind::NotADirectory => Reason::InvalidInput,
             Kind::TimedOut => Reason::TimedOut,
-            Kind::BrokenPipe | Kind::ConnectionRefused | Kind::ConnectionReset => Reason::Unavailable,
+            Kind::BrokenPipe | Kind::ConnectionRefused | Kind::ConnectionReset => {
+                Reason::Unavailable
+            }
             Kind::UnexpectedEof | Kind::WouldBlock => Reason::Unavailable,
             _ => Reason::Internal,
         };
@@ -127,7 +138,9 @@ impl Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "error: {}", self.message)?;
-        self.hint.iter().try_for_each(|hint| write!(out, "\nhint: {hint}"))
+        self.hint
+            .iter()
+            .try_for_each(|hint| write!(out, "\nhint: {hint}"))
     }
 }
 
@@ -145,7 +158,10 @@ fn clipped(text: &str) -> String {
 
 impl From<Failure> for Status {
     fn from(failure: Failure) -> Self {
-        let mut metadata = HashMap::from([("retryable".to_owned(), failure.reason.retryable().to_string())]);
+        let mut metadata = HashMap::from([(
+            "retryable".to_owned(),
+            failure.reason.retryable().to_string(),
+        )]);
         metadata.extend(failure.hint.map(|hint| ("hint".to_owned(), clipped(&hint))));
         let details = ErrorDetails::with_error_info(failure.reason.name(), "sandboxd", metadata);
         Self::with_error_details(failure.reason.code(), clipped(&failure.message), details)
@@ -157,7 +173,11 @@ impl From<Status> for Failure {
         let message = clipped(status.message());
         if let Some(info) = status.get_details_error_info() {
             let reason = Reason::from_name(&info.reason).unwrap_or(Reason::Internal);
-            return Self { reason, message, hint: info.metadata.get("hint").map(|hint| clipped(hint)) };
+            return Self {
+                reason,
+                message,
+                hint: info.metadata.get("hint").map(|hint| clipped(hint)),
+            };
         }
         match status.code() {
             Code::OutOfRange | Code::ResourceExhausted => Reason::LimitExceeded.because(message),
@@ -175,7 +195,9 @@ mod tests {
 
     #[test]
     fn a_failure_crosses_the_wire_whole() {
-        let failure = Reason::StaleFile.because("café changed\nsince").hint("read it again");
+        let failure = Reason::StaleFile
+            .because("café changed\nsince")
+            .hint("read it again");
         assert_eq!(Failure::from(Status::from(failure.clone())), failure);
     }
 

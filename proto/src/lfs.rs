@@ -20,8 +20,15 @@ impl Pointer {
     pub const MAX_BYTES: usize = 1024;
 
     pub fn parse(content: &[u8]) -> Option<Self> {
-        let text = str::from_utf8(content).ok().filter(|text| text.len() < Self::MAX_BYTES)?.replace("\r\n", "\n");
-        let field = |name: &str| text.strip_prefix(VERSION)?.lines().find_map(|line| line.strip_prefix(name));
+        let text = str::from_utf8(content)
+            .ok()
+            .filter(|text| text.len() < Self::MAX_BYTES)?
+            .replace("\r\n", "\n");
+        let field = |name: &str| {
+            text.strip_prefix(VERSION)?
+                .lines()
+                .find_map(|line| line.strip_prefix(name))
+        };
         Some(Self {
             oid: field("oid sha256:").filter(|oid| is_oid(oid))?.to_owned(),
             size: field("size ")?.parse().ok()?,
@@ -31,17 +38,30 @@ impl Pointer {
 
 impl fmt::Display for Pointer {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{VERSION}oid sha256:{}\nsize {}\n", self.oid, self.size)
+        write!(
+            out,
+            "{VERSION}oid sha256:{}\nsize {}\n",
+            self.oid, self.size
+        )
     }
 }
 
 fn is_oid(text: &str) -> bool {
-    text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    text.len() == 64
+        && text
+            .bytes()
+            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 /// Where a git folder keeps an object. `None` if `oid` is not one.
 pub fn object_path(git_folder: &Path, oid: &str) -> Option<PathBuf> {
-    is_oid(oid).then(|| git_folder.join("lfs/objects").join(&oid[..2]).join(&oid[2..4]).join(oid))
+    is_oid(oid).then(|| {
+        git_folder
+            .join("lfs/objects")
+            .join(&oid[..2])
+            .join(&oid[2..4])
+            .join(oid)
+    })
 }
 
 #[cfg(test)]
@@ -50,11 +70,23 @@ mod tests {
 
     #[test]
     fn fuzzed_pointers_name_only_an_object_and_read_back_the_same() {
-        let sample = Pointer { oid: "0a".repeat(32), size: 12 }.to_string();
+        let sample = Pointer {
+            oid: "0a".repeat(32),
+            size: 12,
+        }
+        .to_string();
         sandboxd_fuzz::run(&[&sample, &sample.replace('\n', "\r\n")], |content| {
-            let Some(pointer) = Pointer::parse(content) else { return false };
-            assert_eq!(object_path("git".as_ref(), &pointer.oid).map(|path| path.components().count()), Some(6));
-            assert_eq!(Pointer::parse(pointer.to_string().as_bytes()), Some(pointer));
+            let Some(pointer) = Pointer::parse(content) else {
+                return false;
+            };
+            assert_eq!(
+                object_path("git".as_ref(), &pointer.oid).map(|path| path.components().count()),
+                Some(6)
+            );
+            assert_eq!(
+                Pointer::parse(pointer.to_string().as_bytes()),
+                Some(pointer)
+            );
             true
         });
     }

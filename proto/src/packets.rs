@@ -17,7 +17,12 @@ pub fn length(header: [u8; 4]) -> io::Result<Option<usize>> {
         .filter(|digits| !digits.starts_with('+'))
         .and_then(|digits| usize::from_str_radix(digits, 16).ok());
     Ok(length
-        .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "git sent something that is not a packet"))?
+        .ok_or_else(|| {
+            io::Error::new(
+                io::ErrorKind::InvalidData,
+                "git sent something that is not a packet",
+            )
+        })?
         .checked_sub(4))
 }
 
@@ -28,9 +33,15 @@ mod tests {
     #[test]
     fn fuzzed_headers_are_four_hex_digits_or_refused() {
         sandboxd_fuzz::run(&["0000", "0001", "0004", "fff0", "+00a", "00A9"], |bytes| {
-            let Some(header) = bytes.first_chunk() else { return false };
-            let Ok(length) = length(*header) else { return false };
-            length.inspect(|length| assert_eq!(frame(&vec![0; *length])[..4], header.to_ascii_lowercase()));
+            let Some(header) = bytes.first_chunk() else {
+                return false;
+            };
+            let Ok(length) = length(*header) else {
+                return false;
+            };
+            length.inspect(|length| {
+                assert_eq!(frame(&vec![0; *length])[..4], header.to_ascii_lowercase())
+            });
             true
         });
     }

@@ -33,9 +33,15 @@ pub struct Pipe {
 }
 
 /// The sending half of a pipe that is yet to be joined, and the stream of what will be written to it.
-pub fn outgoing() -> (mpsc::Sender<Bytes>, impl Stream<Item = Bytes> + Send + 'static) {
+pub fn outgoing() -> (
+    mpsc::Sender<Bytes>,
+    impl Stream<Item = Bytes> + Send + 'static,
+) {
     let (sender, receiver) = mpsc::channel(2);
-    (sender, tokio_stream::wrappers::ReceiverStream::new(receiver))
+    (
+        sender,
+        tokio_stream::wrappers::ReceiverStream::new(receiver),
+    )
 }
 
 impl Pipe {
@@ -82,10 +88,17 @@ impl Pipe {
 /// Carries bytes both ways until both have ended. Returns how many went from the first, and how many to it.
 ///
 /// After a failure, reset a socket rather than close it, or a cut transfer looks whole.
-pub async fn join(one: impl AsyncRead + AsyncWrite, other: impl AsyncRead + AsyncWrite) -> io::Result<(u64, u64)> {
-    let ((from_one, to_one), (from_other, to_other)) = (tokio::io::split(one), tokio::io::split(other));
+pub async fn join(
+    one: impl AsyncRead + AsyncWrite,
+    other: impl AsyncRead + AsyncWrite,
+) -> io::Result<(u64, u64)> {
+    let ((from_one, to_one), (from_other, to_other)) =
+        (tokio::io::split(one), tokio::io::split(other));
     let half_ended = CancellationToken::new();
-    tokio::try_join!(carry(from_one, to_other, &half_ended), carry(from_other, to_one, &half_ended))
+    tokio::try_join!(
+        carry(from_one, to_other, &half_ended),
+        carry(from_other, to_one, &half_ended)
+    )
 }
 
 async fn carry(
@@ -93,7 +106,8 @@ async fn carry(
     mut to: impl AsyncWrite + Unpin,
     half_ended: &CancellationToken,
 ) -> io::Result<u64> {
-    let (mut buffer, mut total, _ended) = (Vec::with_capacity(BUFFER), 0, half_ended.drop_guard_ref());
+    let (mut buffer, mut total, _ended) =
+        (Vec::with_capacity(BUFFER), 0, half_ended.drop_guard_ref());
     loop {
         buffer.clear();
         let length = tokio::select! {
@@ -101,10 +115,17 @@ async fn carry(
             length = from.read_buf(&mut buffer) => length?,
             () = async { half_ended.cancelled().await; tokio::time::sleep(HALF_OPEN).await } => return Err(io::ErrorKind::TimedOut.into()),
         };
-        match if length == 0 { to.shutdown().await } else { to.write_all(&buffer).await } {
+        match if length == 0 {
+            to.shutdown().await
+        } else {
+            to.write_all(&buffer).await
+        } {
             Ok(()) if length > 0 => total += length as u64,
             // An end that has closed may have sent more than has been read yet.
-            Err(error) if ![io::ErrorKind::BrokenPipe, io::ErrorKind::NotConnected].contains(&error.kind()) => {
+            Err(error)
+                if ![io::ErrorKind::BrokenPipe, io::ErrorKind::NotConnected]
+                    .contains(&error.kind()) =>
+            {
                 return Err(error);
             }
             _ => return Ok(total),
@@ -119,8 +140,9 @@ impl AsyncRead for Pipe {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         if self.unread.is_empty() && !self.has_read_all {
-            self.unread =
-                ready!(self.incoming.as_mut().poll_next(context)).flatten().ok_or(io::ErrorKind::ConnectionReset)?;
+            self.unread = ready!(self.incoming.as_mut().poll_next(context))
+                .flatten()
+                .ok_or(io::ErrorKind::ConnectionReset)?;
             self.has_read_all = self.unread.is_empty();
         }
         let length = self.unread.len().min(buffer.remaining());
@@ -130,9 +152,17 @@ impl AsyncRead for Pipe {
 }
 
 impl AsyncWrite for Pipe {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
         let data = &data[..data.len().min(BUFFER)];
-        if data.is_empty() { Poll::Ready(Ok(0)) } else { self.poll_send(context, data).map_ok(|()| data.len()) }
+        if data.is_empty() {
+            Poll::Ready(Ok(0))
+        } else {
+            self.poll_send(context, data).map_ok(|()| data.len())
+        }
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -151,8 +181,12 @@ impl AsyncWrite for Pipe {
 impl Drop for Pipe {
     /// A client that drops its replies resets the whole stream, and so loses what it sent last.
     fn drop(&mut self) {
-        if let (true, Ok(runtime)) = (self.is_client && self.has_written_all, tokio::runtime::Handle::try_current()) {
-            let mut incoming = std::mem::replace(&mut self.incoming, Box::pin(tokio_stream::empty()));
+        if let (true, Ok(runtime)) = (
+            self.is_client && self.has_written_all,
+            tokio::runtime::Handle::try_current(),
+        ) {
+            let mut incoming =
+                std::mem::replace(&mut self.incoming, Box::pin(tokio_stream::empty()));
             runtime.spawn(async move { while incoming.next().await.flatten().is_some() {} });
         }
     }

@@ -18,7 +18,7 @@ const MAX_REQUESTS: u32 = 32;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct Strangers(VecDeque<(Standing, AbortHandle)>);
+pub struct UnauthenticatedConnections(VecDeque<(Standing, AbortHandle)>);
 
 /// Whether one connection has shown a token.
 #[derive(Clone, Default)]
@@ -36,7 +36,9 @@ impl Standing {
     pub fn note(&self, has_token: bool) -> bool {
         if has_token {
             self.0.is_confirmed.store(true, Ordering::Relaxed);
-        } else if !self.is_confirmed() && self.0.requests.fetch_add(1, Ordering::Relaxed) >= MAX_REQUESTS {
+        } else if !self.is_confirmed()
+            && self.0.requests.fetch_add(1, Ordering::Relaxed) >= MAX_REQUESTS
+        {
             self.0.too_many.notify_one();
             return false;
         }
@@ -48,12 +50,19 @@ impl Standing {
     }
 }
 
-impl Strangers {
+impl UnauthenticatedConnections {
     /// Serves a connection in a task of its own, for as long as its standing allows.
-    pub fn admit<F: Future<Output = ()> + Send + 'static>(&mut self, serve: impl FnOnce(Standing) -> F) {
-        self.0.retain(|(standing, task)| !standing.is_confirmed() && !task.is_finished());
+    pub fn admit<F: Future<Output = ()> + Send + 'static>(
+        &mut self,
+        serve: impl FnOnce(Standing) -> F,
+    ) {
+        self.0
+            .retain(|(standing, task)| !standing.is_confirmed() && !task.is_finished());
         if self.0.len() >= MAX_STRANGERS {
-            self.0.pop_front().into_iter().for_each(|(_, task)| task.abort());
+            self.0
+                .pop_front()
+                .into_iter()
+                .for_each(|(_, task)| task.abort());
         }
         let standing = Standing::default();
         let (serving, own) = (serve(standing.clone()), standing.clone());

@@ -7,7 +7,10 @@ use std::{
     task::{Context, Poll},
 };
 
-use hyper::{body::Incoming, client::conn::http2 as client, server::conn::http2 as server, service::service_fn};
+use hyper::{
+    body::Incoming, client::conn::http2 as client, server::conn::http2 as server,
+    service::service_fn,
+};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -46,14 +49,19 @@ pub async fn serve_guarded(
 ) {
     let answer = service_fn(move |request: http::Request<Incoming>| {
         let (parts, body) = request.into_parts();
-        let answer = admits(&parts).then(|| routes.clone().call(http::Request::from_parts(parts, body)));
+        let answer =
+            admits(&parts).then(|| routes.clone().call(http::Request::from_parts(parts, body)));
         async {
             let refusal = || {
                 Reason::Unauthorized
                     .because("the token is missing or wrong")
                     .hint("send it as `authorization: Bearer TOKEN`")
             };
-            if let Some(answer) = answer { answer.await } else { Ok(Status::from(refusal()).into_http()) }
+            if let Some(answer) = answer {
+                answer.await
+            } else {
+                Ok(Status::from(refusal()).into_http())
+            }
         }
     });
     // However the connection ends, the caller's next step is the same.
@@ -77,7 +85,9 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub async fn open(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Self> {
+    pub async fn open(
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    ) -> Result<Self> {
         let (sender, connection) = client::Builder::new(TokioExecutor::new())
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
@@ -85,18 +95,27 @@ impl Channel {
             .max_header_list_size(MAX_HEADERS)
             .handshake(TokioIo::new(stream))
             .await
-            .map_err(|error| Reason::Unavailable.because(format!("cannot open a connection: {error}")))?;
+            .map_err(|error| {
+                Reason::Unavailable.because(format!("cannot open a connection: {error}"))
+            })?;
         tokio::spawn(connection);
-        Ok(Self { sender, headers: Arc::default(), on_warning: |_| {} })
+        Ok(Self {
+            sender,
+            headers: Arc::default(),
+            on_warning: |_| {},
+        })
     }
 
     /// Without `look_up`, a host must be an address: a static program cannot look a name up.
     pub async fn dial(address: &Address, look_up: bool) -> Result<Self> {
         let cannot = |error: std::io::Error| {
-            Reason::Unavailable.because(crate::Failure::io(format_args!("reach {address}"), error).message)
+            Reason::Unavailable
+                .because(crate::Failure::io(format_args!("reach {address}"), error).message)
         };
         match address {
-            Address::Unix(path) => Self::open(UnixStream::connect(path).await.map_err(cannot)?).await,
+            Address::Unix(path) => {
+                Self::open(UnixStream::connect(path).await.map_err(cannot)?).await
+            }
             Address::Tcp(host) if look_up || host.parse::<std::net::SocketAddr>().is_ok() => {
                 let stream = TcpStream::connect(host).await.map_err(cannot)?;
                 stream.set_nodelay(true).map_err(cannot)?;
@@ -114,8 +133,9 @@ impl Channel {
     }
 
     pub fn with_header(mut self, name: &'static str, value: &str) -> Result<Self> {
-        let mut value = http::HeaderValue::try_from(value)
-            .map_err(|_| Reason::InvalidInput.because(format!("the {name} header holds a control character")))?;
+        let mut value = http::HeaderValue::try_from(value).map_err(|_| {
+            Reason::InvalidInput.because(format!("the {name} header holds a control character"))
+        })?;
         value.set_sensitive(true);
         Arc::make_mut(&mut self.headers).push((http::HeaderName::from_static(name), value));
         Ok(self)

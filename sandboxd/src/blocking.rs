@@ -27,7 +27,11 @@ struct Queue {
     workers: usize,
 }
 
-static QUEUE: Mutex<Queue> = Mutex::new(Queue { jobs: VecDeque::new(), idle: 0, workers: 0 });
+static QUEUE: Mutex<Queue> = Mutex::new(Queue {
+    jobs: VecDeque::new(),
+    idle: 0,
+    workers: 0,
+});
 static WAKE: Condvar = Condvar::new();
 
 /// Starts the worker that stays.
@@ -56,12 +60,18 @@ impl<T> Replies<T> {
     }
 
     pub(crate) fn wanted(&self) -> Result<()> {
-        if self.0.is_closed() { Err(Reason::Cancelled.because("the caller has gone")) } else { Ok(()) }
+        if self.0.is_closed() {
+            Err(Reason::Cancelled.because("the caller has gone"))
+        } else {
+            Ok(())
+        }
     }
 }
 
 /// Runs a job that streams its replies. Its failure ends the stream.
-pub(crate) fn stream<T: Send + 'static>(job: impl FnOnce(&Replies<T>) -> Result<()> + Send + 'static) -> Stream<T> {
+pub(crate) fn stream<T: Send + 'static>(
+    job: impl FnOnce(&Replies<T>) -> Result<()> + Send + 'static,
+) -> Stream<T> {
     let (sender, receiver) = mpsc::channel(4);
     submit(move || {
         let replies = Replies(sender);
@@ -104,8 +114,14 @@ fn work() {
             continue;
         }
         queue.idle += 1;
-        let patience = if queue.workers > 1 { LINGER } else { Duration::MAX };
-        let (woken, wait) = WAKE.wait_timeout(queue, patience).unwrap_or_else(PoisonError::into_inner);
+        let patience = if queue.workers > 1 {
+            LINGER
+        } else {
+            Duration::MAX
+        };
+        let (woken, wait) = WAKE
+            .wait_timeout(queue, patience)
+            .unwrap_or_else(PoisonError::into_inner);
         queue = woken;
         queue.idle -= 1;
         if wait.timed_out() && queue.jobs.is_empty() && queue.workers > 1 {

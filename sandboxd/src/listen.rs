@@ -12,7 +12,7 @@ use nix::sys::stat::{Mode, umask};
 use sandboxd_proto::{
     DESCRIPTORS, Failure, Reason, Result,
     address::{self, Address},
-    strangers::{Standing, Strangers},
+    strangers::{Standing, UnauthenticatedConnections},
     transport::{self, Channel},
 };
 use sha2::{Digest, Sha256};
@@ -22,7 +22,9 @@ use tokio::{
     time,
 };
 use tonic::service::Routes;
-use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
+use tonic_health::pb::{
+    HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
+};
 
 use crate::{options::Options, process};
 
@@ -42,10 +44,18 @@ enum Socket {
 }
 
 impl Door {
-    pub(crate) fn bind(address: Address, Options { token_file, workspace, .. }: &Options) -> Result<Self> {
-        if let (Some(Ok(file)), Ok(workspace)) =
-            (token_file.as_ref().map(fs::canonicalize), fs::canonicalize(workspace))
-            && file.starts_with(&workspace)
+    pub(crate) fn bind(
+        address: Address,
+        Options {
+            token_file,
+            workspace,
+            ..
+        }: &Options,
+    ) -> Result<Self> {
+        if let (Some(Ok(file)), Ok(workspace)) = (
+            token_file.as_ref().map(fs::canonicalize),
+            fs::canonicalize(workspace),
+        ) && file.starts_with(&workspace)
         {
             return Err(Reason::InvalidInput
                 .because(format!(
@@ -71,12 +81,14 @@ impl Door {
                         .because("the daemon looks up no names")
                         .hint("give an address, as in 127.0.0.1:7070")
                 };
-                std::net::TcpListener::bind(host.parse::<std::net::SocketAddr>().map_err(named)?).map(Socket::Tcp)
+                std::net::TcpListener::bind(host.parse::<std::net::SocketAddr>().map_err(named)?)
+                    .map(Socket::Tcp)
             }
             Address::Unix(path) => bind_private(path).map(Socket::Unix),
         };
         Ok(Self {
-            socket: socket.map_err(|error| Failure::io(format_args!("listen on {address}"), error))?,
+            socket: socket
+                .map_err(|error| Failure::io(format_args!("listen on {address}"), error))?,
             address,
             token,
         })
@@ -84,30 +96,50 @@ impl Door {
 
     /// Serves until SIGTERM or SIGINT, and then ends every command.
     pub(crate) async fn serve(self, routes: Routes) -> Result<()> {
-        let Self { address, socket, token } = self;
+        let Self {
+            address,
+            socket,
+            token,
+        } = self;
         let cannot = |error| Failure::io(format_args!("listen on {address}"), error);
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate()).map_err(cannot)?, signal(SignalKind::interrupt()).map_err(cannot)?);
+        let (mut terminate, mut interrupt) = (
+            signal(SignalKind::terminate()).map_err(cannot)?,
+            signal(SignalKind::interrupt()).map_err(cannot)?,
+        );
         let routes = described(routes)?;
         let guard = |standing: Standing| {
             move |request: &http::request::Parts| {
                 let given = request.headers.get(http::header::AUTHORIZATION);
-                let has_token = token.is_none() || given.map(|value| Sha256::digest(value.as_bytes()).into()) == token;
+                let has_token = token.is_none()
+                    || given.map(|value| Sha256::digest(value.as_bytes()).into()) == token;
                 standing.note(has_token) && (has_token || request.uri.path() == HEALTH)
             }
         };
-        let mut strangers = Strangers::default();
+        let mut strangers = UnauthenticatedConnections::default();
         let (unix, tcp) = match socket {
             Socket::Unix(socket) => (
-                Some(socket.set_nonblocking(true).and_then(|()| UnixListener::from_std(socket)).map_err(cannot)?),
+                Some(
+                    socket
+                        .set_nonblocking(true)
+                        .and_then(|()| UnixListener::from_std(socket))
+                        .map_err(cannot)?,
+                ),
                 None,
             ),
-            Socket::Tcp(socket) => {
-                (None, Some(socket.set_nonblocking(true).and_then(|()| TcpListener::from_std(socket)).map_err(cannot)?))
-            }
+            Socket::Tcp(socket) => (
+                None,
+                Some(
+                    socket
+                        .set_nonblocking(true)
+                        .and_then(|()| TcpListener::from_std(socket))
+                        .map_err(cannot)?,
+                ),
+            ),
         };
-        let bound =
-            tcp.as_ref().and_then(|tcp| tcp.local_addr().ok()).map_or(address.to_string(), |bound| bound.to_string());
+        let bound = tcp
+            .as_ref()
+            .and_then(|tcp| tcp.local_addr().ok())
+            .map_or(address.to_string(), |bound| bound.to_string());
         eprintln!("sandboxd is listening on {bound}");
         loop {
             let accepted = tokio::select! {
@@ -138,9 +170,14 @@ impl Door {
 /// Takes the place of a socket that a killed daemon left, and of nothing else.
 fn bind_private(path: &Path) -> io::Result<std::os::unix::net::UnixListener> {
     let is_dead = || {
-        std::os::unix::net::UnixStream::connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+        std::os::unix::net::UnixStream::connect(path)
+            .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
     };
-    if path.symlink_metadata().is_ok_and(|old| old.file_type().is_socket()) && is_dead() {
+    if path
+        .symlink_metadata()
+        .is_ok_and(|old| old.file_type().is_socket())
+        && is_dead()
+    {
         fs::remove_file(path)?;
     }
     let usual = umask(Mode::from_bits_truncate(0o177));
@@ -151,16 +188,21 @@ fn bind_private(path: &Path) -> io::Result<std::os::unix::net::UnixListener> {
 
 /// Adds health and reflection.
 fn described(routes: Routes) -> Result<Routes> {
-    let served = ["Archive", "Daemon", "File", "Language", "Notebook", "Process", "Repo", "Search", "Tunnel"];
+    let served = [
+        "Archive", "Daemon", "File", "Language", "Notebook", "Process", "Repo", "Search", "Tunnel",
+    ];
     let reflection = || {
         let builder = tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(sandboxd_proto::ERROR_DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
             .with_service_name("grpc.health.v1.Health");
-        served.iter().fold(builder, |builder, name| builder.with_service_name(format!("sandboxd.v1.{name}Service")))
+        served.iter().fold(builder, |builder, name| {
+            builder.with_service_name(format!("sandboxd.v1.{name}Service"))
+        })
     };
-    let broken = |error: tonic_reflection::server::Error| Reason::Internal.because(error.to_string());
+    let broken =
+        |error: tonic_reflection::server::Error| Reason::Internal.because(error.to_string());
     let (_, health) = tonic_health::server::health_reporter();
     Ok(routes
         .add_service(health.max_decoding_message_size(1024))
@@ -172,8 +214,9 @@ fn described(routes: Routes) -> Result<Routes> {
 /// `sandboxd health`.
 pub(crate) fn check_health(address: Address) -> Result<()> {
     let ask = async {
-        let answer =
-            HealthClient::new(Channel::dial(&address, false).await?).check(HealthCheckRequest::default()).await?;
+        let answer = HealthClient::new(Channel::dial(&address, false).await?)
+            .check(HealthCheckRequest::default())
+            .await?;
         (answer.get_ref().status() == ServingStatus::Serving)
             .then(|| println!("serving"))
             .ok_or_else(|| Reason::Unavailable.because("the daemon is not serving"))

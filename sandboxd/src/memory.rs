@@ -7,7 +7,10 @@ use std::{
 };
 
 static COUNTERS: LazyLock<Option<File>> = LazyLock::new(|| {
-    let paths = ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];
+    let paths = [
+        "/sys/fs/cgroup/memory.events",
+        "/sys/fs/cgroup/memory/memory.oom_control",
+    ];
     paths.into_iter().find_map(|path| File::open(path).ok())
 });
 
@@ -16,13 +19,22 @@ pub(crate) fn kills() -> u64 {
     let read = || {
         let mut text = [0; 512];
         let length = COUNTERS.as_ref()?.read_at(&mut text, 0).ok()?;
-        str::from_utf8(&text[..length]).ok()?.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+        str::from_utf8(&text[..length])
+            .ok()?
+            .lines()
+            .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
     };
     read().unwrap_or(0)
 }
 
 /// The sandbox's limit in bytes. The daemon counts toward it too.
 pub(crate) fn limit() -> u64 {
-    let paths = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    paths.into_iter().find_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok()).unwrap_or(u64::MAX)
+    let paths = [
+        "/sys/fs/cgroup/memory.max",
+        "/sys/fs/cgroup/memory/memory.limit_in_bytes",
+    ];
+    paths
+        .into_iter()
+        .find_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok())
+        .unwrap_or(u64::MAX)
 }

@@ -43,12 +43,25 @@ pub(crate) struct Options {
 
 impl Options {
     pub(crate) fn parse(words: &[&str]) -> Result<Self> {
-        let wrong = |problem: String| Reason::InvalidInput.because(problem).hint("see `sandboxd --help`");
-        let here = std::env::current_dir().ok().filter(|here| here.parent().is_some());
-        let mut options = Self { workspace: here.unwrap_or("/workspace".into()), ..Self::default() };
+        let wrong = |problem: String| {
+            Reason::InvalidInput
+                .because(problem)
+                .hint("see `sandboxd --help`")
+        };
+        let here = std::env::current_dir()
+            .ok()
+            .filter(|here| here.parent().is_some());
+        let mut options = Self {
+            workspace: here.unwrap_or("/workspace".into()),
+            ..Self::default()
+        };
         let mut words = words.iter().copied();
         while let Some(flag) = words.next() {
-            let mut value = || words.next().ok_or_else(|| wrong(format!("{flag} needs a value")));
+            let mut value = || {
+                words
+                    .next()
+                    .ok_or_else(|| wrong(format!("{flag} needs a value")))
+            };
             match flag {
                 "--connect" => options.connect = value()?.into(),
                 "--listen" => options.listen = Some(value()?.parse()?),

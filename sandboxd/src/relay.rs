@@ -36,14 +36,19 @@ fn relay(socket: &Path) -> io::Result<()> {
     })?;
     let mut daemon = accept_daemon(socket)?;
     let _ = connected.send(daemon.try_clone()?);
-    carry(&mut daemon, &mut File::from(io::stdout().as_fd().try_clone_to_owned()?))
+    carry(
+        &mut daemon,
+        &mut File::from(io::stdout().as_fd().try_clone_to_owned()?),
+    )
 }
 
 /// A controller starts a relay only when it has no connection, so an earlier relay leads nowhere. It can still be
 /// there after a network failure, and would keep the daemon from dialling.
 fn replace_earlier_relay(path: &Path) -> io::Result<File> {
     let lock = File::create(path)?;
-    if let Some(holder) = rustix::process::fcntl_getlk(&lock, &Flock::from(FlockType::WriteLock))?.and_then(|l| l.pid) {
+    if let Some(holder) =
+        rustix::process::fcntl_getlk(&lock, &Flock::from(FlockType::WriteLock))?.and_then(|l| l.pid)
+    {
         let _ = rustix::process::kill_process(holder, Signal::KILL);
     }
     rustix::fs::fcntl_lock(&lock, FlockOperation::LockExclusive)?;

@@ -11,7 +11,8 @@ use std::{
 use sandboxd_proto::{
     Failure, PROTOCOL_VERSION, Result,
     daemon::{
-        FreezeRequest, FreezeResponse, HelloRequest, HelloResponse, SetDeadlineRequest, SetDeadlineResponse,
+        FreezeRequest, FreezeResponse, HelloRequest, HelloResponse, SetDeadlineRequest,
+        SetDeadlineResponse,
         archive_service_server::ArchiveServiceServer,
         daemon_service_server::{DaemonService, DaemonServiceServer},
         file_service_server::FileServiceServer,
@@ -39,7 +40,7 @@ use crate::{
     process::{self, Processes},
     repo::Repos,
     search::Search,
-    setup::Surroundings,
+    setup::DaemonContext,
     tunnel::Tunnels,
 };
 
@@ -51,10 +52,15 @@ static DEADLINE: Mutex<Option<Instant>> = Mutex::new(None);
 
 pub(crate) fn run(options: Options) -> Result<()> {
     process::become_init()?;
-    let door = options.listen.clone().map(|address| Door::bind(address, &options)).transpose()?;
-    let mut surroundings = Surroundings::prepare(&options).map(Arc::new);
+    let door = options
+        .listen
+        .clone()
+        .map(|address| Door::bind(address, &options))
+        .transpose()?;
+    let mut surroundings = DaemonContext::prepare(&options).map(Arc::new);
     // Changing user resets this, so it comes after.
-    nix::sys::prctl::set_dumpable(false).map_err(|error| Failure::io("protect the daemon", error))?;
+    nix::sys::prctl::set_dumpable(false)
+        .map_err(|error| Failure::io("protect the daemon", error))?;
     let mut guard = None;
     if let Ok(prepared) = &surroundings
         && options.shared_workspace
@@ -66,28 +72,41 @@ pub(crate) fn run(options: Options) -> Result<()> {
         }
     }
     blocking::start();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    runtime.map_err(|error| Failure::io("start the daemon", error))?.block_on(async {
-        if let Some(door) = door {
-            let flaw = surroundings.clone()?.flaw.clone();
-            return if let Some(flaw) = flaw { Err(flaw) } else { door.serve(routes(surroundings, None)).await };
-        }
-        // One that could not set itself up ends once it has said so, and the next one tries afresh.
-        let once = options.exit_on_disconnect || surroundings.is_err();
-        let routes = routes(surroundings, guard);
-        if once {
-            if let Ok(Some(stream)) = time::timeout(FIRST_CONNECTION, dial(&options.connect)).await {
-                transport::serve(stream, routes).await;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
+    runtime
+        .map_err(|error| Failure::io("start the daemon", error))?
+        .block_on(async {
+            if let Some(door) = door {
+                let flaw = surroundings.clone()?.flaw.clone();
+                return if let Some(flaw) = flaw {
+                    Err(flaw)
+                } else {
+                    door.serve(routes(surroundings, None)).await
+                };
             }
-            return Ok(());
-        }
-        while let Some(stream) = dial(&options.connect).await {
-            // A controller that turns connections away is not dialled in a tight loop.
-            tokio::join!(transport::serve(stream, routes.clone()), time::sleep(Duration::from_millis(50)));
-            process::thaw_if_brief();
-        }
-        Ok(())
-    })
+            // One that could not set itself up ends once it has said so, and the next one tries afresh.
+            let once = options.exit_on_disconnect || surroundings.is_err();
+            let routes = routes(surroundings, guard);
+            if once {
+                if let Ok(Some(stream)) =
+                    time::timeout(FIRST_CONNECTION, dial(&options.connect)).await
+                {
+                    transport::serve(stream, routes).await;
+                }
+                return Ok(());
+            }
+            while let Some(stream) = dial(&options.connect).await {
+                // A controller that turns connections away is not dialled in a tight loop.
+                tokio::join!(
+                    transport::serve(stream, routes.clone()),
+                    time::sleep(Duration::from_millis(50))
+                );
+                process::thaw_if_brief();
+            }
+            Ok(())
+        })
 }
 
 /// Gives up at the deadline, or once the socket's folder is empty or closed. That holds the daemon's own file until the
@@ -109,46 +128,70 @@ async fn dial(socket: &Path) -> Option<UnixStream> {
     }
 }
 
-fn routes(surroundings: Result<Arc<Surroundings>>, guard: Option<Arc<Guard>>) -> Routes {
-    let greeter = Greeter { surroundings: surroundings.clone(), guards_workspace: guard.is_some() };
+fn routes(surroundings: Result<Arc<DaemonContext>>, guard: Option<Arc<Guard>>) -> Routes {
+    let greeter = Greeter {
+        surroundings: surroundings.clone(),
+        guards_workspace: guard.is_some(),
+    };
     let mut routes = Routes::new(DaemonServiceServer::new(greeter));
-    let Ok(around) = surroundings else { return routes.prepare() };
+    let Ok(context) = surroundings else {
+        return routes.prepare();
+    };
     if let Some(guard) = guard {
-        routes = routes.add_service(GuardServiceServer::from_arc(guard).max_decoding_message_size(MAX_REQUEST));
+        routes = routes.add_service(
+            GuardServiceServer::from_arc(guard).max_decoding_message_size(MAX_REQUEST),
+        );
     }
     routes
-        .add_service(ProcessServiceServer::new(Processes::new(around.clone())).max_decoding_message_size(MAX_REQUEST))
-        .add_service(FileServiceServer::new(Files(around.clone())).max_decoding_message_size(MAX_REQUEST))
-        .add_service(ArchiveServiceServer::new(Files(around.clone())))
-        .add_service(RepoServiceServer::new(Repos(around.clone())).max_decoding_message_size(MAX_REQUEST))
-        .add_service(NotebookServiceServer::new(Files(around.clone())).max_decoding_message_size(MAX_REQUEST))
-        .add_service(LanguageServiceServer::new(Languages::new(around.clone())))
-        .add_service(TunnelServiceServer::new(Tunnels::new(around.clone())))
-        .add_service(SearchServiceServer::new(Search(around)))
+        .add_service(
+            ProcessServiceServer::new(Processes::new(context.clone()))
+                .max_decoding_message_size(MAX_REQUEST),
+        )
+        .add_service(
+            FileServiceServer::new(Files(context.clone())).max_decoding_message_size(MAX_REQUEST),
+        )
+        .add_service(ArchiveServiceServer::new(Files(context.clone())))
+        .add_service(
+            RepoServiceServer::new(Repos(context.clone())).max_decoding_message_size(MAX_REQUEST),
+        )
+        .add_service(
+            NotebookServiceServer::new(Files(context.clone()))
+                .max_decoding_message_size(MAX_REQUEST),
+        )
+        .add_service(LanguageServiceServer::new(Languages::new(context.clone())))
+        .add_service(TunnelServiceServer::new(Tunnels::new(context.clone())))
+        .add_service(SearchServiceServer::new(Search(context)))
         .prepare()
 }
 
 /// A daemon that could not set itself up still connects, so that the controller can say why.
 struct Greeter {
-    surroundings: Result<Arc<Surroundings>>,
+    surroundings: Result<Arc<DaemonContext>>,
     guards_workspace: bool,
 }
 
 #[tonic::async_trait]
 impl DaemonService for Greeter {
-    async fn hello(&self, request: Request<HelloRequest>) -> Result<Response<HelloResponse>, Status> {
-        let around = self.surroundings.clone()?;
-        if let Some(flaw) = around.flaw.clone().filter(|_| request.get_ref().strict) {
+    async fn hello(
+        &self,
+        request: Request<HelloRequest>,
+    ) -> Result<Response<HelloResponse>, Status> {
+        let context = self.surroundings.clone()?;
+        if let Some(flaw) = context.flaw.clone().filter(|_| request.get_ref().strict) {
             return Err(flaw.into());
         }
         Ok(Response::new(HelloResponse {
             protocol_version: PROTOCOL_VERSION,
             guards_workspace: self.guards_workspace,
-            user: around.user.label(),
-            workdir: around.workdir.to_string_lossy().into_owned(),
-            home: around.absolute("~").to_string_lossy().into_owned(),
-            workspace: around.workspace.to_string_lossy().into_owned(),
-            shell: around.shell.as_ref().map(|shell| shell.to_string_lossy().into_owned()).unwrap_or_default(),
+            user: context.user.label(),
+            workdir: context.workdir.to_string_lossy().into_owned(),
+            home: context.absolute("~").to_string_lossy().into_owned(),
+            workspace: context.workspace.to_string_lossy().into_owned(),
+            shell: context
+                .shell
+                .as_ref()
+                .map(|shell| shell.to_string_lossy().into_owned())
+                .unwrap_or_default(),
         }))
     }
 
@@ -161,7 +204,10 @@ impl DaemonService for Greeter {
         Ok(Response::new(SetDeadlineResponse {}))
     }
 
-    async fn freeze(&self, request: Request<FreezeRequest>) -> Result<Response<FreezeResponse>, Status> {
+    async fn freeze(
+        &self,
+        request: Request<FreezeRequest>,
+    ) -> Result<Response<FreezeResponse>, Status> {
         if request.get_ref().frozen {
             process::freeze(request.get_ref().brief).await
         } else {

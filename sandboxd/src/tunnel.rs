@@ -27,7 +27,7 @@ use tokio::{
 use tokio_stream::{Stream, StreamExt};
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::{blocking, lock, setup::Surroundings};
+use crate::{blocking, lock, setup::DaemonContext};
 
 /// How many connections may be accepted and not yet taken. More wait in the kernel.
 const MAX_WAITING: usize = 64;
@@ -46,7 +46,7 @@ const BUNDLE_VARIABLES: [&str; 7] = [
 static NEXT_CONNECTION: AtomicU64 = AtomicU64::new(1);
 
 pub(crate) struct Tunnels {
-    around: Arc<Surroundings>,
+    context: Arc<DaemonContext>,
     /// By route. They outlast a controller, so that the variables of running commands stay true.
     listeners: Mutex<BTreeMap<String, Arc<TcpListener>>>,
     waiting: Arc<Mutex<BTreeMap<u64, (TcpStream, tokio::sync::OwnedSemaphorePermit)>>>,
@@ -54,9 +54,9 @@ pub(crate) struct Tunnels {
 }
 
 impl Tunnels {
-    pub(crate) fn new(around: Arc<Surroundings>) -> Self {
+    pub(crate) fn new(context: Arc<DaemonContext>) -> Self {
         Self {
-            around,
+            context,
             listeners: Mutex::default(),
             waiting: Arc::default(),
             room: Arc::new(Semaphore::new(MAX_WAITING)),
@@ -68,7 +68,10 @@ impl Tunnels {
             return Ok(listener.clone());
         }
         let listener = Arc::new(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?);
-        Ok(lock(&self.listeners).entry(route.to_owned()).or_insert(listener).clone())
+        Ok(lock(&self.listeners)
+            .entry(route.to_owned())
+            .or_insert(listener)
+            .clone())
     }
 
     /// Tells the controller of each connection, for as long as it listens.
@@ -92,7 +95,12 @@ impl Tunnels {
                     lock(&waiting).insert(connection, (stream, place));
                     announced.retain(|earlier| lock(&waiting).contains_key(earlier));
                     announced.push(connection);
-                    let _ = events.send(Ok(ListenResponse { connection, route: route.clone() })).await;
+                    let _ = events
+                        .send(Ok(ListenResponse {
+                            connection,
+                            route: route.clone(),
+                        }))
+                        .await;
                 }
             };
             tokio::select! { () = accept => {}, () = events.closed() => {} }
@@ -106,66 +114,112 @@ impl TunnelService for Tunnels {
     type CarryStream = Pin<Box<dyn Stream<Item = Result<CarryResponse, Status>> + Send>>;
     type ListenStream = blocking::Stream<ListenResponse>;
 
-    async fn listen(&self, request: Request<ListenRequest>) -> Result<Response<Self::ListenStream>, Status> {
-        let (ListenRequest { proxy, direct, routes, certificates }, (events, stream)) =
-            (request.into_inner(), mpsc::channel(4));
+    async fn listen(
+        &self,
+        request: Request<ListenRequest>,
+    ) -> Result<Response<Self::ListenStream>, Status> {
+        let (
+            ListenRequest {
+                proxy,
+                direct,
+                routes,
+                certificates,
+            },
+            (events, stream),
+        ) = (request.into_inner(), mpsc::channel(4));
         let _ = events.try_send(Ok(ListenResponse::default()));
         // Nobody would answer on a port that is no longer wanted, so connections to it must be refused.
-        lock(&self.listeners).retain(|route, _| if route.is_empty() { proxy } else { routes.contains(route) });
-        let (mut variables, cannot) = (BTreeMap::new(), |error| Failure::io("listen on loopback", error));
+        lock(&self.listeners).retain(|route, _| {
+            if route.is_empty() {
+                proxy
+            } else {
+                routes.contains(route)
+            }
+        });
+        let (mut variables, cannot) = (BTreeMap::new(), |error| {
+            Failure::io("listen on loopback", error)
+        });
         for route in routes.into_iter().chain(proxy.then(String::new)) {
             let listener = self.listener(&route).await.map_err(cannot)?;
             let url = |host: &str| {
-                listener.local_addr().map(|address| format!("http://{host}:{}", address.port())).map_err(cannot)
+                listener
+                    .local_addr()
+                    .map(|address| format!("http://{host}:{}", address.port()))
+                    .map_err(cannot)
             };
             if route.is_empty() {
                 let url = url("127.0.0.1")?;
                 variables.extend(PROXY_VARIABLES.map(|name| (name.to_owned(), url.clone())));
-                variables.extend(["no_proxy", "NO_PROXY"].map(|name| (name.to_owned(), direct.join(","))));
+                variables.extend(
+                    ["no_proxy", "NO_PROXY"].map(|name| (name.to_owned(), direct.join(","))),
+                );
                 // Node obeys those only if it is told to.
                 variables.insert("NODE_USE_ENV_PROXY".into(), "1".into());
             } else {
-                variables.insert(route.clone(), url(direct.first().map_or("127.0.0.1", String::as_str))?);
+                variables.insert(
+                    route.clone(),
+                    url(direct.first().map_or("127.0.0.1", String::as_str))?,
+                );
             }
             self.announce(listener, route, events.clone());
         }
         // Where it cannot be written, commands must still run, and TLS says what it lacks.
-        if !certificates.is_empty() && blocking::run(move || Ok(write_bundle(&certificates).is_ok())).await? {
+        if !certificates.is_empty()
+            && blocking::run(move || Ok(write_bundle(&certificates).is_ok())).await?
+        {
             variables.extend(BUNDLE_VARIABLES.map(|name| (name.to_owned(), BUNDLE.to_owned())));
         }
-        *lock(&self.around.network_env) = variables;
+        *lock(&self.context.network_env) = variables;
         Ok(Response::new(stream.into()))
     }
 
-    async fn carry(&self, request: Request<Streaming<CarryRequest>>) -> Result<Response<Self::CarryStream>, Status> {
+    async fn carry(
+        &self,
+        request: Request<Streaming<CarryRequest>>,
+    ) -> Result<Response<Self::CarryStream>, Status> {
         let mut steps = request.into_inner();
         let stream = match steps.message().await?.and_then(|first| first.step) {
-            Some(Step::Connection(connection)) => lock(&self.waiting).remove(&connection).map(|(stream, _)| stream),
+            Some(Step::Connection(connection)) => lock(&self.waiting)
+                .remove(&connection)
+                .map(|(stream, _)| stream),
             Some(Step::Port(port)) => Some(dial(port).await?),
             _ => None,
         };
         let stream = stream.ok_or_else(|| Reason::NotFound.because("no such connection waits"))?;
 
         let (sender, outgoing) = pipe::outgoing();
-        let incoming =
-            steps.map(|request| if let Some(Step::Data(data)) = request.ok()?.step { Some(data) } else { None });
+        let incoming = steps.map(|request| {
+            if let Some(Step::Data(data)) = request.ok()?.step {
+                Some(data)
+            } else {
+                None
+            }
+        });
         tokio::spawn(Pipe::of_server(sender, incoming).join(stream));
-        Ok(Response::new(Box::pin(outgoing.map(|data| Ok(CarryResponse { data })))))
+        Ok(Response::new(Box::pin(
+            outgoing.map(|data| Ok(CarryResponse { data })),
+        )))
     }
 }
 
 /// It replaces whatever a command has put there.
 fn write_bundle(certificates: &str) -> io::Result<()> {
-    let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(0o644)).tempfile_in("/tmp")?;
+    let mut file = tempfile::Builder::new()
+        .permissions(Permissions::from_mode(0o644))
+        .tempfile_in("/tmp")?;
     file.write_all((trust::system_bundle() + certificates).as_bytes())?;
     Ok(file.persist(BUNDLE).map(drop)?)
 }
 
 /// A server that listens on `localhost` may have either address.
 async fn dial(port: u32) -> Result<TcpStream> {
-    let port = u16::try_from(port).map_err(|_| Reason::InvalidInput.because(format!("{port} is not a port")))?;
-    let addresses = [SocketAddr::from((Ipv4Addr::LOCALHOST, port)), SocketAddr::from((Ipv6Addr::LOCALHOST, port))];
-    TcpStream::connect(&addresses[..])
-        .await
-        .map_err(|_| Reason::Unavailable.because(format!("nothing listens on port {port} in the sandbox")))
+    let port = u16::try_from(port)
+        .map_err(|_| Reason::InvalidInput.because(format!("{port} is not a port")))?;
+    let addresses = [
+        SocketAddr::from((Ipv4Addr::LOCALHOST, port)),
+        SocketAddr::from((Ipv6Addr::LOCALHOST, port)),
+    ];
+    TcpStream::connect(&addresses[..]).await.map_err(|_| {
+        Reason::Unavailable.because(format!("nothing listens on port {port} in the sandbox"))
+    })
 }

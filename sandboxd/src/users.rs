@@ -35,22 +35,32 @@ impl User {
     }
 
     fn find_in(wanted: &str, passwd: &str, groups: &str) -> Result<Self> {
-        let (user, group) = wanted.split_once(':').map_or((wanted, None), |(user, group)| (user, Some(group)));
+        let (user, group) = wanted
+            .split_once(':')
+            .map_or((wanted, None), |(user, group)| (user, Some(group)));
         let unknown = |kind: &str, name: &str, file: &str| {
             Reason::Setup
                 .because(format!("the sandbox has no {kind} {name:?}"))
                 .hint(format!("name one from its {file}, or give a number"))
         };
         let entry = rows(passwd).find(|row| row.len() >= 6 && (row[0] == user || row[2] == user));
-        let uid = id(entry.as_ref().map_or(user, |row| row[2])).ok_or_else(|| unknown("user", user, "/etc/passwd"))?;
+        let uid = id(entry.as_ref().map_or(user, |row| row[2]))
+            .ok_or_else(|| unknown("user", user, "/etc/passwd"))?;
         let name = entry.as_ref().map(|row| row[0]);
         let gid = match group {
-            Some(group) => id(rows(groups).find(|row| row[0] == group).map_or(group, |row| row[2]))
-                .ok_or_else(|| unknown("group", group, "/etc/group"))?,
+            Some(group) => id(rows(groups)
+                .find(|row| row[0] == group)
+                .map_or(group, |row| row[2]))
+            .ok_or_else(|| unknown("group", group, "/etc/group"))?,
             None => entry.as_ref().and_then(|row| id(row[3])).unwrap_or(0),
         };
-        let member = |row: &Vec<&str>| group.is_none() && row[3].split(',').any(|member| Some(member) == name);
-        let others = rows(groups).filter(member).filter_map(|row| id(row[2])).filter(|other| *other != gid);
+        let member = |row: &Vec<&str>| {
+            group.is_none() && row[3].split(',').any(|member| Some(member) == name)
+        };
+        let others = rows(groups)
+            .filter(member)
+            .filter_map(|row| id(row[2]))
+            .filter(|other| *other != gid);
         Ok(Self {
             uid,
             gid,
@@ -66,7 +76,10 @@ fn table(path: &str) -> String {
 }
 
 fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
-    table.lines().map(|line| line.split(':').collect::<Vec<_>>()).filter(|row| row.len() >= 4)
+    table
+        .lines()
+        .map(|line| line.split(':').collect::<Vec<_>>())
+        .filter(|row| row.len() >= 4)
 }
 
 /// The highest number tells the kernel "leave it as it is", which here would be root.
@@ -80,7 +93,8 @@ mod tests {
 
     fn find(wanted: &str) -> Result<(u32, u32, Vec<u32>)> {
         let passwd = "root:x:0:0::/root:/bin/sh\r\nbroken\napp:x:1000:100::/home/app:/bin/sh\n";
-        User::find_in(wanted, passwd, "users:x:100:\naudio:x:29:other,app\r\n").map(|u| (u.uid, u.gid, u.groups))
+        User::find_in(wanted, passwd, "users:x:100:\naudio:x:29:other,app\r\n")
+            .map(|u| (u.uid, u.gid, u.groups))
     }
 
     #[test]

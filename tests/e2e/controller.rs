@@ -13,35 +13,73 @@ fn commands_that_start_together_share_one_controller_which_keeps_nothing_of_thei
     thread::scope(|scope| (0..8).for_each(|_| drop(scope.spawn(|| rig.run(&["create"]).ok()))));
     assert_eq!(rig.run(&["status", "--json"]).json()["sandboxes"], 8);
     let pid = rig.controller_pid();
-    assert!(!fs::read_to_string(format!("/proc/{pid}/environ")).unwrap().contains("made-up-value"));
-    assert_eq!(fs::metadata(rig.home().join("state")).unwrap().permissions().mode() & 0o777, 0o700);
+    assert!(
+        !fs::read_to_string(format!("/proc/{pid}/environ"))
+            .unwrap()
+            .contains("made-up-value")
+    );
+    assert_eq!(
+        fs::metadata(rig.home().join("state"))
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o777,
+        0o700
+    );
     rig.run(&["serve"]).refused(1, &["already running"]);
 
     rig.run(&["stop"]).ok();
 
     eventually("it has ended", || !host::is_alive(pid));
     rig.run(&["stop"]).ok();
-    assert!(rig.run(&["ls", "--json"]).json().as_array().unwrap().iter().all(|sandbox| sandbox["state"] == "running"));
+    assert!(
+        rig.run(&["ls", "--json"])
+            .json()
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|sandbox| sandbox["state"] == "running")
+    );
 }
 
 #[test]
 fn without_a_home_of_its_own_it_uses_the_xdg_folders() {
     let rig = Rig::default();
-    let run = |arguments: &[&str]| Ran::from(rig.command(arguments).env_remove("SANDBOXCTL_HOME").output().unwrap());
+    let run = |arguments: &[&str]| {
+        Ran::from(
+            rig.command(arguments)
+                .env_remove("SANDBOXCTL_HOME")
+                .output()
+                .unwrap(),
+        )
+    };
     fs::create_dir_all(rig.root.join("user/.config/sandboxctl")).unwrap();
-    fs::write(rig.root.join("user/.config/sandboxctl/config.toml"), "profile.default.sandbox.env.FROM = 'xdg'")
-        .unwrap();
+    fs::write(
+        rig.root.join("user/.config/sandboxctl/config.toml"),
+        "profile.default.sandbox.env.FROM = 'xdg'",
+    )
+    .unwrap();
     let ran = run(&["run", "printenv", "FROM"]);
     run(&["stop"]).ok();
     assert_eq!(ran.ok(), "xdg\n");
-    assert!(rig.root.join("user/.local/state/sandboxctl/state.db").exists());
+    assert!(
+        rig.root
+            .join("user/.local/state/sandboxctl/state.db")
+            .exists()
+    );
 }
 
 #[test]
 fn a_controller_that_cannot_start_says_why() {
     let mut rig = Rig::default();
-    rig.env.push(("SANDBOXD_BINARY", rig.folder(&[("daemon", "not a program")]).join("daemon").into()));
-    rig.run(&["ls"]).refused(2, &["SANDBOXD_BINARY is not a Linux program", "hint:"]);
+    rig.env.push((
+        "SANDBOXD_BINARY",
+        rig.folder(&[("daemon", "not a program")])
+            .join("daemon")
+            .into(),
+    ));
+    rig.run(&["ls"])
+        .refused(2, &["SANDBOXD_BINARY is not a Linux program", "hint:"]);
 }
 
 #[test]
@@ -49,7 +87,9 @@ fn deleting_the_state_ends_the_controller_and_its_daemons() {
     let sandbox = Target::Local.sandbox();
     let processes = [sandbox.rig.controller_pid(), host::daemon_pid(&sandbox)];
     sandboxd_archive::remove_tree(&sandbox.rig.home().join("state")).unwrap();
-    eventually("both have ended", || !processes.into_iter().any(host::is_alive));
+    eventually("both have ended", || {
+        !processes.into_iter().any(host::is_alive)
+    });
 }
 
 #[test]
@@ -77,10 +117,23 @@ fn grpcurl_finds_the_services_and_makes_a_call() {
         ]);
         Ran::from(command.output().unwrap())
     };
-    assert_eq!(grpcurl("grpc.health.v1.Health/Check", json!({})).json()["status"], "SERVING");
+    assert_eq!(
+        grpcurl("grpc.health.v1.Health/Check", json!({})).json()["status"],
+        "SERVING"
+    );
     let call = json!({"sandbox": sandbox.id, "tool": "bash", "arguments_json": r#"{"command": "echo hi"}"#});
-    assert_eq!(grpcurl("sandboxctl.v1.ToolService/Call", call).json()["result"]["text"], "hi\n");
-    assert!(grpcurl("sandboxctl.v1.SandboxService/Inspect", json!({"sandbox": "missing"})).stderr.contains("NotFound"));
+    assert_eq!(
+        grpcurl("sandboxctl.v1.ToolService/Call", call).json()["result"]["text"],
+        "hi\n"
+    );
+    assert!(
+        grpcurl(
+            "sandboxctl.v1.SandboxService/Inspect",
+            json!({"sandbox": "missing"})
+        )
+        .stderr
+        .contains("NotFound")
+    );
 }
 
 #[test]
@@ -88,7 +141,14 @@ fn grpcurl_finds_the_services_and_makes_a_call() {
 fn slow_a_daemon_that_hangs_is_replaced() {
     let sandbox = Target::Local.sandbox();
     sandbox.sh("echo kept >work");
-    host::signal(host::daemon_pid(&sandbox), nix::sys::signal::Signal::SIGSTOP);
-    sandbox.failure("bash", json!({"command": "true", "timeout_ms": 1}), "outcome_unknown");
+    host::signal(
+        host::daemon_pid(&sandbox),
+        nix::sys::signal::Signal::SIGSTOP,
+    );
+    sandbox.failure(
+        "bash",
+        json!({"command": "true", "timeout_ms": 1}),
+        "outcome_unknown",
+    );
     assert_eq!(sandbox.bash("cat work"), "kept\n");
 }

@@ -18,12 +18,24 @@ pub(crate) fn git(rig: &Rig, folder: &Path, arguments: &[&str]) -> String {
         "-c",
         "safe.directory=*",
     ];
-    Ran::from(rig.program("git").current_dir(folder).args(settings).args(arguments).output().unwrap()).ok()
+    Ran::from(
+        rig.program("git")
+            .current_dir(folder)
+            .args(settings)
+            .args(arguments)
+            .output()
+            .unwrap(),
+    )
+    .ok()
 }
 
 pub(crate) fn repository(rig: &Rig, files: &[(&str, &str)]) -> std::path::PathBuf {
     let folder = rig.folder(files);
-    for command in [&["init", "--initial-branch=main"][..], &["add", "--force", "."], &["commit", "--message=first"]] {
+    for command in [
+        &["init", "--initial-branch=main"][..],
+        &["add", "--force", "."],
+        &["commit", "--message=first"],
+    ] {
         git(rig, &folder, command);
     }
     folder
@@ -33,53 +45,164 @@ fn a_copy_is_the_project_less_what_git_ignores_and_its_credentials(target: Targe
     let rig = target.rig();
     let project = repository(
         &rig,
-        &[(".gitignore", "\u{feff}*.log\r\nbuild/\r\n"), ("src/main.rs", "fn main() {}\n"), ("build/tracked", "")],
+        &[
+            (".gitignore", "\u{feff}*.log\r\nbuild/\r\n"),
+            ("src/main.rs", "fn main() {}\n"),
+            ("build/tracked", ""),
+        ],
     );
-    git(&rig, &project, &["remote", "add", "origin", "https://user:made-up-token@git.example.com/a.git"]);
-    git(&rig, &project, &["config", "http.extraheader", "Authorization: made-up-token"]);
+    git(
+        &rig,
+        &project,
+        &[
+            "remote",
+            "add",
+            "origin",
+            "https://user:made-up-token@git.example.com/a.git",
+        ],
+    );
+    git(
+        &rig,
+        &project,
+        &["config", "http.extraheader", "Authorization: made-up-token"],
+    );
     fs::write(rig.root.join("user/ignored"), ".env").unwrap();
-    git(&rig, &project, &["config", "core.excludesFile", "~/ignored"]);
-    git(&rig, &project, &["config", "--global", "user.name", "Zoë \"Z\""]);
-    for name in [".env", "debug.log", "build/out", ".git-credentials", ".git/FETCH_HEAD", ".git/hooks/pre-push"] {
-        fs::write(project.join(name), "https://made-up-token@git.example.com/a.git").unwrap();
+    git(
+        &rig,
+        &project,
+        &["config", "core.excludesFile", "~/ignored"],
+    );
+    git(
+        &rig,
+        &project,
+        &["config", "--global", "user.name", "Zoë \"Z\""],
+    );
+    for name in [
+        ".env",
+        "debug.log",
+        "build/out",
+        ".git-credentials",
+        ".git/FETCH_HEAD",
+        ".git/hooks/pre-push",
+    ] {
+        fs::write(
+            project.join(name),
+            "https://made-up-token@git.example.com/a.git",
+        )
+        .unwrap();
     }
     fs::write(project.join("new"), "").unwrap();
 
-    let sandbox = target.sandbox_in(rig, &["--copy", project.to_str().unwrap(), "--mode", "accept_edits"]);
+    let sandbox = target.sandbox_in(
+        rig,
+        &[
+            "--copy",
+            project.to_str().unwrap(),
+            "--mode",
+            "accept_edits",
+        ],
+    );
 
     assert_eq!(
-        sandbox.text("grep", json!({"pattern": "fn main", "include_ignored": true})),
+        sandbox.text(
+            "grep",
+            json!({"pattern": "fn main", "include_ignored": true})
+        ),
         "src/main.rs:1:fn main() {}\n"
     );
     let copy = sandbox.fetch(".");
-    assert_eq!(sandbox.rig.program("grep").args(["-r", "made-up-token"]).arg(&copy).output().unwrap().stdout, b"");
-    assert_eq!(git(&sandbox.rig, &copy, &["status", "--short", "--ignored"]), "?? new\n");
-    assert_eq!(git(&sandbox.rig, &copy, &["remote", "get-url", "origin"]), "https://git.example.com/a.git\n");
-    assert_eq!(git(&sandbox.rig, &copy, &["config", "--local", "user.name"]), "Zoë \"Z\"\n");
-    sandbox.text("edit", json!({"path": "src/main.rs", "old_string": "main", "new_string": "other"}));
-    assert_eq!(fs::read(project.join("src/main.rs")).unwrap(), b"fn main() {}\n");
+    assert_eq!(
+        sandbox
+            .rig
+            .program("grep")
+            .args(["-r", "made-up-token"])
+            .arg(&copy)
+            .output()
+            .unwrap()
+            .stdout,
+        b""
+    );
+    assert_eq!(
+        git(&sandbox.rig, &copy, &["status", "--short", "--ignored"]),
+        "?? new\n"
+    );
+    assert_eq!(
+        git(&sandbox.rig, &copy, &["remote", "get-url", "origin"]),
+        "https://git.example.com/a.git\n"
+    );
+    assert_eq!(
+        git(&sandbox.rig, &copy, &["config", "--local", "user.name"]),
+        "Zoë \"Z\"\n"
+    );
+    sandbox.text(
+        "edit",
+        json!({"path": "src/main.rs", "old_string": "main", "new_string": "other"}),
+    );
+    assert_eq!(
+        fs::read(project.join("src/main.rs")).unwrap(),
+        b"fn main() {}\n"
+    );
 }
 
 #[test]
 fn a_linked_worktree_and_a_submodule_arrive_as_repositories() {
     let rig = Rig::default();
-    let (library, project) = (repository(&rig, &[("lib", "")]), repository(&rig, &[("app", "")]));
-    git(&rig, &project, &["submodule", "add", library.to_str().unwrap(), "vendor/library"]);
+    let (library, project) = (
+        repository(&rig, &[("lib", "")]),
+        repository(&rig, &[("app", "")]),
+    );
+    git(
+        &rig,
+        &project,
+        &[
+            "submodule",
+            "add",
+            library.to_str().unwrap(),
+            "vendor/library",
+        ],
+    );
     git(&rig, &project, &["commit", "--message=second"]);
     git(
         &rig,
         &project.join("vendor/library"),
-        &["remote", "set-url", "origin", "https://made-up-token@git.example.com/l.git"],
+        &[
+            "remote",
+            "set-url",
+            "origin",
+            "https://made-up-token@git.example.com/l.git",
+        ],
     );
     let worktree = rig.root.join("worktree");
-    git(&rig, &project, &["worktree", "add", "-b", "side", worktree.to_str().unwrap()]);
+    git(
+        &rig,
+        &project,
+        &["worktree", "add", "-b", "side", worktree.to_str().unwrap()],
+    );
     let inside = |folder: &Path, script: &str| {
-        rig.run(&["run", "--copy", folder.to_str().unwrap(), "--", "sh", "-c", script]).ok()
+        rig.run(&[
+            "run",
+            "--copy",
+            folder.to_str().unwrap(),
+            "--",
+            "sh",
+            "-c",
+            script,
+        ])
+        .ok()
     };
 
-    assert_eq!(inside(&worktree, "git status --short --branch; git log --format=%s"), "## side\nsecond\nfirst\n");
     assert_eq!(
-        inside(&project, "git status --short; git -C vendor/library log --format=%s; ! grep -r made-up-token ."),
+        inside(
+            &worktree,
+            "git status --short --branch; git log --format=%s"
+        ),
+        "## side\nsecond\nfirst\n"
+    );
+    assert_eq!(
+        inside(
+            &project,
+            "git status --short; git -C vendor/library log --format=%s; ! grep -r made-up-token ."
+        ),
         "first\n"
     );
 }
@@ -97,12 +220,27 @@ fn a_git_file_cannot_pull_in_another_repository() {
 #[test]
 fn a_copy_leaves_out_the_controllers_files_and_refuses_a_home() {
     let mut rig = Rig::default();
-    rig.run(&["create", "--copy", "user"]).refused(2, &["your home folder"]);
-    rig.run(&["create", "--copy", "missing"]).refused(2, &["cannot copy missing"]);
+    rig.run(&["create", "--copy", "user"])
+        .refused(2, &["your home folder"]);
+    rig.run(&["create", "--copy", "missing"])
+        .refused(2, &["cannot copy missing"]);
     rig.run(&["stop"]).ok();
     let project = rig.folder(&[("file", ""), ("own/config.toml", "")]);
-    rig.env.push(("SANDBOXCTL_HOME", project.join("own").into()));
-    assert_eq!(rig.run(&["run", "--copy", project.to_str().unwrap(), "--", "find", "-type", "f"]).ok(), "./file\n");
+    rig.env
+        .push(("SANDBOXCTL_HOME", project.join("own").into()));
+    assert_eq!(
+        rig.run(&[
+            "run",
+            "--copy",
+            project.to_str().unwrap(),
+            "--",
+            "find",
+            "-type",
+            "f"
+        ])
+        .ok(),
+        "./file\n"
+    );
 }
 
 #[test]
@@ -110,40 +248,73 @@ fn a_copy_that_fails_leaves_no_sandbox() {
     let rig = Rig::ordinary();
     let project = rig.folder(&[("closed", "")]);
     fs::set_permissions(project.join("closed"), PermissionsExt::from_mode(0o0)).unwrap();
-    rig.run(&["create", "--copy", project.to_str().unwrap()]).refused(1, &["closed", "Permission denied"]);
+    rig.run(&["create", "--copy", project.to_str().unwrap()])
+        .refused(1, &["closed", "Permission denied"]);
     assert_eq!(rig.run(&["ls", "--json"]).json(), json!([]));
 }
 
 #[test]
 fn cp_names_its_item_as_cp_does_and_trusts_nothing_that_comes_out() {
     let sandbox = Target::Local.sandbox();
-    let (rig, host) = (&sandbox.rig, sandbox.rig.folder(&[("tree/a", "a"), ("outside/kept", "kept")]));
+    let (rig, host) = (
+        &sandbox.rig,
+        sandbox
+            .rig
+            .folder(&[("tree/a", "a"), ("outside/kept", "kept")]),
+    );
     let cp = |from: &str, to: &str| {
         let [from, to] = [from, to].map(|path| {
-            path.strip_prefix(':').map_or(format!("{}/{path}", host.display()), |path| format!("{}:{path}", sandbox.id))
+            path.strip_prefix(':')
+                .map_or(format!("{}/{path}", host.display()), |path| {
+                    format!("{}:{path}", sandbox.id)
+                })
         });
         rig.run(&["cp", &from, &to])
     };
-    for (from, to) in
-        [("tree", ":"), ("tree", ":renamed"), ("tree/.", ":merged/"), ("tree/a", ":tree/b"), ("tree/a", ":new/folder/")]
-    {
+    for (from, to) in [
+        ("tree", ":"),
+        ("tree", ":renamed"),
+        ("tree/.", ":merged/"),
+        ("tree/a", ":tree/b"),
+        ("tree/a", ":new/folder/"),
+    ] {
         cp(from, to).ok();
     }
-    assert_eq!(sandbox.sh("find . -type f | sort"), "./merged/a\n./new/folder/a\n./renamed/a\n./tree/a\n./tree/b\n");
+    assert_eq!(
+        sandbox.sh("find . -type f | sort"),
+        "./merged/a\n./new/folder/a\n./renamed/a\n./tree/a\n./tree/b\n"
+    );
     cp("missing", ":").refused(1, &["missing", "No such file"]);
     cp(":missing", "made/").refused(1, &["missing", "No such file"]);
     cp("tree", "other").refused(2, &["ID:PATH"]);
     assert!(!host.join("made").exists());
 
-    sandbox.sh(&format!("chmod 4755 tree/b; mkfifo tree/pipe; ln -s {}/outside tree/link", host.display()));
+    sandbox.sh(&format!(
+        "chmod 4755 tree/b; mkfifo tree/pipe; ln -s {}/outside tree/link",
+        host.display()
+    ));
     assert!(cp(":tree", ".").stderr.contains("Left out 1"));
-    assert_eq!(fs::metadata(host.join("tree/b")).unwrap().permissions().mode() & 0o7777, 0o755);
+    assert_eq!(
+        fs::metadata(host.join("tree/b"))
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o7777,
+        0o755
+    );
     cp(":tree/a", "tree/link").ok();
     std::os::unix::fs::symlink("b", host.join("tree/to-file")).unwrap();
     cp(":tree/a", "tree/to-file").refused(2, &["a link, a pipe or a device is there"]);
     fs::set_permissions(host.join("tree/b"), PermissionsExt::from_mode(0o600)).unwrap();
     cp(":tree/b", "tree/b").ok();
-    assert_eq!(fs::metadata(host.join("tree/b")).unwrap().permissions().mode() & 0o7777, 0o700);
+    assert_eq!(
+        fs::metadata(host.join("tree/b"))
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o7777,
+        0o700
+    );
     sandbox.sh("rm tree/link; mkdir tree/link; echo changed >tree/link/kept");
     cp(":tree", ".").refused(1, &["in the way"]);
     assert_eq!(fs::read(host.join("outside/kept")).unwrap(), b"kept");
@@ -154,13 +325,23 @@ fn a_git_folder_of_any_name_loses_its_credentials_unless_it_is_a_tracked_fixture
     let rig = Rig::default();
     let project = repository(
         &rig,
-        &[("fixture/HEAD", ""), ("fixture/objects/a", ""), ("fixture/refs/a", ""), ("fixture/config", "[odd]")],
+        &[
+            ("fixture/HEAD", ""),
+            ("fixture/objects/a", ""),
+            ("fixture/refs/a", ""),
+            ("fixture/config", "[odd]"),
+        ],
     );
     git(&rig, &project, &["clone", "--bare", ".", ".bare"]);
     git(
         &rig,
         &project.join(".bare"),
-        &["remote", "set-url", "origin", "https://u:made-up-token@git.example.com/a.git"],
+        &[
+            "remote",
+            "set-url",
+            "origin",
+            "https://u:made-up-token@git.example.com/a.git",
+        ],
     );
     let inside = |folder: &Path, script: &str| {
         rig.run(&[
@@ -174,8 +355,14 @@ fn a_git_folder_of_any_name_loses_its_credentials_unless_it_is_a_tracked_fixture
         ])
         .ok()
     };
-    assert_eq!(inside(&project, "git status --short; git -C .bare log --format=%s"), "?? .bare/\nfirst\n");
-    assert_eq!(inside(&project.join(".bare"), "git log --format=%s"), "first\n");
+    assert_eq!(
+        inside(&project, "git status --short; git -C .bare log --format=%s"),
+        "?? .bare/\nfirst\n"
+    );
+    assert_eq!(
+        inside(&project.join(".bare"), "git log --format=%s"),
+        "first\n"
+    );
 }
 
 #[test]
@@ -188,42 +375,84 @@ fn copying_work_back_leaves_the_users_repository_alone() {
     assert!(
         sandbox
             .rig
-            .run(&["cp", &format!("{}:.", sandbox.id), project.to_str().unwrap()])
+            .run(&[
+                "cp",
+                &format!("{}:.", sandbox.id),
+                project.to_str().unwrap()
+            ])
             .stderr
             .contains("Not copied: .git")
     );
-    assert_eq!(git(&sandbox.rig, &project, &["status", "--short"]), " M file\n");
-    assert_eq!(git(&sandbox.rig, &project, &["config", "credential.helper"]), "mine\n");
+    assert_eq!(
+        git(&sandbox.rig, &project, &["status", "--short"]),
+        " M file\n"
+    );
+    assert_eq!(
+        git(&sandbox.rig, &project, &["config", "credential.helper"]),
+        "mine\n"
+    );
     assert!(!project.join(".git/hooks/planted").exists());
 }
 
 #[test]
 fn copying_work_back_changes_no_credential_and_no_file_that_the_host_runs() {
     let rig = Rig::default();
-    let project = repository(&rig, &[("file", "old"), (".vscode/tasks.json", "old"), (".vscode/same.json", "same")]);
+    let project = repository(
+        &rig,
+        &[
+            ("file", "old"),
+            (".vscode/tasks.json", "old"),
+            (".vscode/same.json", "same"),
+        ],
+    );
     git(&rig, &project, &["config", "core.hooksPath", "tools/hooks"]);
     fs::write(project.join(".env"), "mine").unwrap();
     let sandbox = Target::Local.sandbox_in(rig, &["--copy", project.to_str().unwrap()]);
     sandbox.sh("mkdir -p other/hooks; ln -s other tools; git init --quiet nested");
     sandbox.sh("echo new | tee file .env .envrc .vscode/tasks.json other/hooks/pre-commit");
-    let cp = |source: &str| sandbox.rig.run(&["cp", &format!("{}:{source}", sandbox.id), project.to_str().unwrap()]);
+    let cp = |source: &str| {
+        sandbox.rig.run(&[
+            "cp",
+            &format!("{}:{source}", sandbox.id),
+            project.to_str().unwrap(),
+        ])
+    };
 
     let notes = cp(".").stderr;
-    for path in [".env", ".envrc", ".vscode/tasks.json", "tools", "nested/.git"] {
-        assert!(notes.contains(&format!("Not copied: {path}\n")), "{path}: {notes}");
+    for path in [
+        ".env",
+        ".envrc",
+        ".vscode/tasks.json",
+        "tools",
+        "nested/.git",
+    ] {
+        assert!(
+            notes.contains(&format!("Not copied: {path}\n")),
+            "{path}: {notes}"
+        );
     }
     assert!(!notes.contains("same.json"), "{notes}");
-    assert_eq!(git(&sandbox.rig, &project, &["status", "--short"]), " M file\n?? .env\n?? other/\n");
+    assert_eq!(
+        git(&sandbox.rig, &project, &["status", "--short"]),
+        " M file\n?? .env\n?? other/\n"
+    );
     assert_eq!(fs::read(project.join(".env")).unwrap(), b"mine");
     // A new folder inside the repository may be a submodule's, whose configuration the host's git reads.
     fs::remove_dir(project.join("nested")).unwrap();
-    assert!(cp("nested").stderr.contains("Not copied: .git") && !project.join("nested/.git").exists());
+    assert!(
+        cp("nested").stderr.contains("Not copied: .git") && !project.join("nested/.git").exists()
+    );
     cp(".envrc").ok();
     assert_eq!(fs::read(project.join(".envrc")).unwrap(), b"new\n");
 
-    sandbox.sh("mkdir -p app/.vscode; touch app/main.py app/.envrc app/.env app/.vscode/tasks.json");
+    sandbox
+        .sh("mkdir -p app/.vscode; touch app/main.py app/.envrc app/.env app/.vscode/tasks.json");
     let notes = cp("app").stderr;
-    assert_eq!(fs::read_dir(project.join("app")).unwrap().count(), 1, "{notes}");
+    assert_eq!(
+        fs::read_dir(project.join("app")).unwrap().count(),
+        1,
+        "{notes}"
+    );
     cp("app/.vscode").ok();
     assert!(project.join(".vscode/tasks.json").exists());
 }
@@ -233,9 +462,18 @@ fn copying_a_git_folder_back_keeps_the_hosts_objects_and_configuration() {
     let rig = Rig::default();
     let project = repository(&rig, &[("file", "old")]);
     let sandbox = Target::Local.sandbox_in(rig, &["--copy", project.to_str().unwrap()]);
-    sandbox.sh("chmod -R u+w .git; truncate -s 1 .git/objects/??/*; echo elsewhere >.git/commondir");
-    let copied = sandbox.rig.run(&["cp", &format!("{}:.git", sandbox.id), project.to_str().unwrap()]);
-    assert!(copied.stderr.contains("Not copied: commondir"), "{}", copied.stderr);
+    sandbox
+        .sh("chmod -R u+w .git; truncate -s 1 .git/objects/??/*; echo elsewhere >.git/commondir");
+    let copied = sandbox.rig.run(&[
+        "cp",
+        &format!("{}:.git", sandbox.id),
+        project.to_str().unwrap(),
+    ]);
+    assert!(
+        copied.stderr.contains("Not copied: commondir"),
+        "{}",
+        copied.stderr
+    );
     assert_eq!(git(&sandbox.rig, &project, &["show", "HEAD:file"]), "old");
 }
 
@@ -243,9 +481,19 @@ fn copying_a_git_folder_back_keeps_the_hosts_objects_and_configuration() {
 fn a_copy_that_is_interrupted_leaves_no_sandbox() {
     let rig = Rig::default();
     let project = rig.folder(&[("endless", "")]);
-    fs::File::create(project.join("endless")).unwrap().set_len(1 << 40).unwrap();
-    let mut create = rig.command(&["create", "--copy", project.to_str().unwrap()]).spawn().unwrap();
-    sandboxd_tests::eventually("the copy has begun", || rig.run(&["log"]).ok().contains(" cp "));
+    fs::File::create(project.join("endless"))
+        .unwrap()
+        .set_len(1 << 40)
+        .unwrap();
+    let mut create = rig
+        .command(&["create", "--copy", project.to_str().unwrap()])
+        .spawn()
+        .unwrap();
+    sandboxd_tests::eventually("the copy has begun", || {
+        rig.run(&["log"]).ok().contains(" cp ")
+    });
     create.kill().and_then(|()| create.wait()).unwrap();
-    sandboxd_tests::eventually("it is gone", || rig.run(&["ls", "--json"]).json() == json!([]));
+    sandboxd_tests::eventually("it is gone", || {
+        rig.run(&["ls", "--json"]).json() == json!([])
+    });
 }

@@ -13,39 +13,75 @@ fn pages() -> Vec<(String, String)> {
     let names = fs::read_dir(format!("{ROOT}/docs"))
         .unwrap()
         .map(|entry| format!("docs/{}", entry.unwrap().file_name().display()));
-    let names = names.filter(|name| name.ends_with(".md")).chain(["README.md".into()]);
-    names.map(|name| (name.clone(), fs::read_to_string(format!("{ROOT}/{name}")).unwrap())).collect()
+    let names = names
+        .filter(|name| name.ends_with(".md"))
+        .chain(["README.md".into()]);
+    names
+        .map(|name| {
+            (
+                name.clone(),
+                fs::read_to_string(format!("{ROOT}/{name}")).unwrap(),
+            )
+        })
+        .collect()
 }
 
 fn blocks(page: &str, language: &str) -> Vec<String> {
     let text = fs::read_to_string(format!("{ROOT}/{page}")).unwrap();
-    text.split(&format!("```{language}\n")).skip(1).map(|rest| rest.split("```").next().unwrap().into()).collect()
+    text.split(&format!("```{language}\n"))
+        .skip(1)
+        .map(|rest| rest.split("```").next().unwrap().into())
+        .collect()
 }
 
 fn shell(rig: &Rig, folder: &Path, script: &str) -> String {
     let script = format!("sandboxctl() {{ \"$0\" \"$@\"; }}\n{script}");
-    Ran::from(rig.program("sh").args(["-ec", &script]).arg(&rig.binary).current_dir(folder).output().unwrap()).ok()
+    Ran::from(
+        rig.program("sh")
+            .args(["-ec", &script])
+            .arg(&rig.binary)
+            .current_dir(folder)
+            .output()
+            .unwrap(),
+    )
+    .ok()
 }
 
 #[test]
 fn every_configuration_loads() {
     let (rig, mut profiles) = (Rig::default(), 0);
-    for (page, _) in pages().into_iter().filter(|(page, _)| page != "docs/library.md") {
+    for (page, _) in pages()
+        .into_iter()
+        .filter(|(page, _)| page != "docs/library.md")
+    {
         for block in blocks(&page, "toml") {
-            let declared =
-                if page == "docs/catalog.md" { blocks("docs/declared.md", "toml").remove(0) } else { String::new() };
+            let declared = if page == "docs/catalog.md" {
+                blocks("docs/declared.md", "toml").remove(0)
+            } else {
+                String::new()
+            };
             let table: toml::Table = block.parse().unwrap();
             // This block is Codex's configuration.
             if table.contains_key("mcp_servers") {
                 continue;
             }
-            let own = if table.contains_key("profile") { "" } else { "[profile.default]\ntools = ['*']" };
+            let own = if table.contains_key("profile") {
+                ""
+            } else {
+                "[profile.default]\ntools = ['*']"
+            };
             rig.configure(&format!("{block}\n{declared}\n{own}"));
-            for name in table
-                .get("profile")
-                .map_or(vec!["default"], |all| all.as_table().unwrap().keys().map(String::as_str).collect())
-            {
-                let ran = rig.run(&["policy", "check", "--profile", name, "todo_write", "todos=[]"]);
+            for name in table.get("profile").map_or(vec!["default"], |all| {
+                all.as_table().unwrap().keys().map(String::as_str).collect()
+            }) {
+                let ran = rig.run(&[
+                    "policy",
+                    "check",
+                    "--profile",
+                    name,
+                    "todo_write",
+                    "todos=[]",
+                ]);
                 assert_eq!(ran.code, 0, "{page}: {}", ran.stderr);
                 profiles += 1;
             }
@@ -58,7 +94,11 @@ fn every_configuration_loads() {
 fn every_command_parses() {
     let (rig, mut commands) = (Rig::default(), 0);
     for (page, _) in pages() {
-        for line in [blocks(&page, "sh"), blocks(&page, "console")].concat().concat().lines() {
+        for line in [blocks(&page, "sh"), blocks(&page, "console")]
+            .concat()
+            .concat()
+            .lines()
+        {
             // The innermost, without what the shell would do around it.
             let Some((_, rest)) = line.rsplit_once("sandboxctl ").filter(|(start, _)| {
                 ["", "$ ", "$(", "-- ", "sudo "]
@@ -67,10 +107,21 @@ fn every_command_parses() {
             }) else {
                 continue;
             };
-            let rest = if line.contains("$(sandboxctl") { rest.split(')').next().unwrap() } else { rest };
-            let rest = [" <", " >", " | git "].iter().fold(rest, |rest, end| rest.split(end).next().unwrap());
-            let words = shell(&rig, &rig.root, &format!("id=ID; printf '%s\\0' sandboxctl {rest}"));
-            let parsed = sandboxctl::cli::command().try_get_matches_from(words.split_terminator('\0'));
+            let rest = if line.contains("$(sandboxctl") {
+                rest.split(')').next().unwrap()
+            } else {
+                rest
+            };
+            let rest = [" <", " >", " | git "]
+                .iter()
+                .fold(rest, |rest, end| rest.split(end).next().unwrap());
+            let words = shell(
+                &rig,
+                &rig.root,
+                &format!("id=ID; printf '%s\\0' sandboxctl {rest}"),
+            );
+            let parsed =
+                sandboxctl::cli::command().try_get_matches_from(words.split_terminator('\0'));
             assert!(parsed.is_ok(), "{page}: {line}: {}", parsed.unwrap_err());
             commands += 1;
         }
@@ -84,12 +135,18 @@ fn every_link_leads_somewhere() {
         heading
             .trim_start_matches(['#', ' '])
             .to_lowercase()
-            .replace(|sign: char| !sign.is_alphanumeric() && !" -_".contains(sign), "")
+            .replace(
+                |sign: char| !sign.is_alphanumeric() && !" -_".contains(sign),
+                "",
+            )
             .replace(' ', "-")
     };
     for (page, text) in pages() {
-        for link in
-            text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap()).filter(|link| !link.contains("://"))
+        for link in text
+            .split("](")
+            .skip(1)
+            .map(|rest| rest.split(')').next().unwrap())
+            .filter(|link| !link.contains("://"))
         {
             let (file, part) = link.split_once('#').unwrap_or((link, ""));
             let path = if file.is_empty() {
@@ -97,9 +154,16 @@ fn every_link_leads_somewhere() {
             } else {
                 Path::new(ROOT).join(&page).with_file_name(file)
             };
-            let has_part =
-                || fs::read_to_string(&path).unwrap().lines().any(|line| line.starts_with('#') && anchor(line) == part);
-            assert!(path.exists() && (part.is_empty() || has_part()), "{page}: {link}");
+            let has_part = || {
+                fs::read_to_string(&path)
+                    .unwrap()
+                    .lines()
+                    .any(|line| line.starts_with('#') && anchor(line) == part)
+            };
+            assert!(
+                path.exists() && (part.is_empty() || has_part()),
+                "{page}: {link}"
+            );
         }
     }
 }
@@ -107,14 +171,23 @@ fn every_link_leads_somewhere() {
 #[test]
 fn the_readmes_session_runs_as_typed() {
     let (rig, script) = (Rig::default(), blocks("README.md", "sh").remove(1));
-    let project =
-        repository(&rig, &[("CHANGELOG.md", include_str!("../../CHANGELOG.md")), ("main.rs", "fn main() {}\n")]);
+    let project = repository(
+        &rig,
+        &[
+            ("CHANGELOG.md", include_str!("../../CHANGELOG.md")),
+            ("main.rs", "fn main() {}\n"),
+        ],
+    );
     let printed = thread::scope(|scope| {
         let session = scope.spawn(|| shell(&rig, &project, script.split_once("\n\n").unwrap().1));
-        rig.run(&["approve", rig.next_approval()["call_id"].as_str().unwrap()]).ok();
+        rig.run(&["approve", rig.next_approval()["call_id"].as_str().unwrap()])
+            .ok();
         session.join().unwrap()
     });
-    assert!(printed.contains("fn main() {}") && printed.contains("CHANGELOG.md | 2 +-"), "{printed}");
+    assert!(
+        printed.contains("fn main() {}") && printed.contains("CHANGELOG.md | 2 +-"),
+        "{printed}"
+    );
 }
 
 #[test]
@@ -129,11 +202,25 @@ fn those_of_rules_secrets_snapshots_and_options_run_as_typed() {
     assert!(run(&blocks("docs/configuration.md", "sh")[0]).contains("GITHUB_TOKEN"));
 
     rig.configure("profile.offline = {}");
-    assert_eq!(run(&format!("id=$(sandboxctl create)\n{}", blocks("docs/sandboxes.md", "sh")[1])).lines().count(), 10);
+    assert_eq!(
+        run(&format!(
+            "id=$(sandboxctl create)\n{}",
+            blocks("docs/sandboxes.md", "sh")[1]
+        ))
+        .lines()
+        .count(),
+        10
+    );
 
     rig.configure(&blocks("docs/options.md", "toml")[0]);
-    ["handbook", "skills/notes"].iter().for_each(|name| fs::create_dir_all(rig.home().join(name)).unwrap());
-    fs::write(rig.home().join("skills/notes/SKILL.md"), &blocks("docs/options.md", "markdown")[0]).unwrap();
+    ["handbook", "skills/notes"]
+        .iter()
+        .for_each(|name| fs::create_dir_all(rig.home().join(name)).unwrap());
+    fs::write(
+        rig.home().join("skills/notes/SKILL.md"),
+        &blocks("docs/options.md", "markdown")[0],
+    )
+    .unwrap();
     run("id=$(sandboxctl create --profile assistant --mode allow_all); sandboxctl call $id load_skill name=release-notes
          sandboxctl call $id write path=report.pdf content=made; sandboxctl call $id artifact paths=report.pdf");
     run(&blocks("docs/options.md", "sh")[0]);
@@ -144,7 +231,10 @@ fn those_of_rules_secrets_snapshots_and_options_run_as_typed() {
 fn the_cell_of_code_mode_runs_as_typed() {
     let shop = Service::new(|request, _| {
         let id = request.path.rsplit('/').next().unwrap();
-        Response::json(200, &serde_json::json!({"id": id, "state": if id == "2" { "late" } else { "sent" }}))
+        Response::json(
+            200,
+            &serde_json::json!({"id": id, "state": if id == "2" { "late" } else { "sent" }}),
+        )
     });
     let (rig, declared) = (Rig::default(), blocks("docs/declared.md", "toml").remove(0));
     rig.configure(&format!(
@@ -154,6 +244,9 @@ fn the_cell_of_code_mode_runs_as_typed() {
     rig.set_secret("SHOP_TOKEN", "made-up");
     let sandbox = sandboxd_tests::Target::Local.sandbox_in(rig, &[]);
     sandbox.put(&[("orders.txt", "1\n2\n3\n")]);
-    let printed = sandbox.text("run_code", serde_json::json!({"code": blocks("docs/catalog.md", "js")[0]}));
+    let printed = sandbox.text(
+        "run_code",
+        serde_json::json!({"code": blocks("docs/catalog.md", "js")[0]}),
+    );
     assert!(printed.contains("\n[\"2\"]\n"), "{printed}");
 }

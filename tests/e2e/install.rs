@@ -11,7 +11,11 @@ use crate::copy::git;
 fn slow_installed_from_git_outside_the_checkout_it_runs_the_first_example() {
     let (builder, mut rig) = (Rig::default(), Rig::ordinary());
     let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
-    git(&builder, &builder.root, &["clone", "--quiet", checkout.to_str().unwrap(), "clone"]);
+    git(
+        &builder,
+        &builder.root,
+        &["clone", "--quiet", checkout.to_str().unwrap(), "clone"],
+    );
     let mut install = Command::new(env!("CARGO"));
     install.args([
         "install",
@@ -34,7 +38,13 @@ fn slow_installed_from_git_outside_the_checkout_it_runs_the_first_example() {
     drop(builder);
 
     rig.binary = rig.root.join("installed/bin/sandboxctl");
-    let said = rig.run(&["run", "--", "sh", "-c", "echo hello from $(hostname)"]).ok();
+    let said = rig
+        .run(&["run", "--", "sh", "-c", "echo hello from $(hostname)"])
+        .ok();
 
-    assert!(rig.run(&["log", said.strip_prefix("hello from ").unwrap().trim()]).ok().contains("exit code 0"));
+    assert!(
+        rig.run(&["log", said.strip_prefix("hello from ").unwrap().trim()])
+            .ok()
+            .contains("exit code 0")
+    );
 }

@@ -19,7 +19,17 @@ fn sandbox() -> Sandbox {
 }
 
 fn call(sandbox: &Sandbox, tool: &str, input: Value) -> Value {
-    sandbox.rig.run(&["call", "--json", "--no-wait", &sandbox.id, tool, &input.to_string()]).json()
+    sandbox
+        .rig
+        .run(&[
+            "call",
+            "--json",
+            "--no-wait",
+            &sandbox.id,
+            tool,
+            &input.to_string(),
+        ])
+        .json()
 }
 
 #[test]
@@ -27,24 +37,69 @@ fn policy_check_explains_and_runs_nothing() {
     let rig = Rig::default();
     rig.configure(PROFILE);
     for (arguments, decision, why) in [
-        (&["bash", "command=echo a && echo b"][..], "allow", "allowed by bash(echo *)"),
-        (&["bash", "command=echo a; touch b"], "ask", "no allow rule matches `touch b`, and mode default asks"),
-        (&["bash", "command=echo a >b"], "ask", "a redirection to or from a file"),
-        (&["--mode", "allow_all", "bash", "command=A=1 rm b"], "deny", "the deny rule bash(rm *)"),
-        (&["--mode", "read_only", "write", "path=a", "content="], "deny", "mode read_only"),
-        (&["read", r#"{"path": "a/../.env"}"#], "deny", "read(**/.env)"),
-        (&["git_push", "repo=ACME/app.git", "branch=agent/a/b"], "allow", "git_push(acme/*:agent/*)"),
-        (&["git_push", "repo=acme/app", "branch=main"], "ask", "no allow rule matches"),
-        (&["git_fetch", "repo=Acme/Closed"], "deny", "git_clone(acme/closed)"),
-        (&["git_clone", "repo=other/app"], "deny", "not among the profile's repos"),
+        (
+            &["bash", "command=echo a && echo b"][..],
+            "allow",
+            "allowed by bash(echo *)",
+        ),
+        (
+            &["bash", "command=echo a; touch b"],
+            "ask",
+            "no allow rule matches `touch b`, and mode default asks",
+        ),
+        (
+            &["bash", "command=echo a >b"],
+            "ask",
+            "a redirection to or from a file",
+        ),
+        (
+            &["--mode", "allow_all", "bash", "command=A=1 rm b"],
+            "deny",
+            "the deny rule bash(rm *)",
+        ),
+        (
+            &["--mode", "read_only", "write", "path=a", "content="],
+            "deny",
+            "mode read_only",
+        ),
+        (
+            &["read", r#"{"path": "a/../.env"}"#],
+            "deny",
+            "read(**/.env)",
+        ),
+        (
+            &["git_push", "repo=ACME/app.git", "branch=agent/a/b"],
+            "allow",
+            "git_push(acme/*:agent/*)",
+        ),
+        (
+            &["git_push", "repo=acme/app", "branch=main"],
+            "ask",
+            "no allow rule matches",
+        ),
+        (
+            &["git_fetch", "repo=Acme/Closed"],
+            "deny",
+            "git_clone(acme/closed)",
+        ),
+        (
+            &["git_clone", "repo=other/app"],
+            "deny",
+            "not among the profile's repos",
+        ),
     ] {
-        let answer = rig.run(&[&["policy", "check", "--json"], arguments].concat()).json();
+        let answer = rig
+            .run(&[&["policy", "check", "--json"], arguments].concat())
+            .json();
         assert!(
             answer["decision"] == decision && answer["reason"].as_str().unwrap().contains(why),
             "{arguments:?}: {answer}"
         );
     }
-    assert_eq!(rig.run(&["policy", "check", "ls"]).ok(), "allow: mode default allows what only reads\n");
+    assert_eq!(
+        rig.run(&["policy", "check", "ls"]).ok(),
+        "allow: mode default allows what only reads\n"
+    );
     assert_eq!(rig.run(&["log", "--json"]).json(), json!([]));
 }
 
@@ -57,9 +112,12 @@ fn a_rule_that_is_malformed_or_names_no_tool_is_a_setup_error() {
         ("bash(a && b)", "a rule for each command"),
         ("git_push(main)", "OWNER/NAME"),
     ] {
-        rig.configure(&format!("[profile.default.permissions]\ndeny = [\n  'ls',\n  '{rule}',\n]"));
+        rig.configure(&format!(
+            "[profile.default.permissions]\ndeny = [\n  'ls',\n  '{rule}',\n]"
+        ));
         for command in [&["create"][..], &["tools"], &["policy", "check", "ls"]] {
-            rig.run(command).refused(2, &[rule, problem, "config.toml:4\n"]);
+            rig.run(command)
+                .refused(2, &[rule, problem, "config.toml:4\n"]);
         }
     }
 }
@@ -70,19 +128,48 @@ fn a_file_that_may_not_be_read_cannot_be_reached_by_a_link_a_search_or_an_edit()
     sandbox.sh("mkdir -p src notes; echo word >src/.env; echo word >notes/a; echo word >open; ln -s src/.env alias; ln -s notes shortcut; ln -s /tmp/out src/out");
     for (tool, input, status) in [
         ("read", json!({"path": "alias"}), "denied"),
-        ("grep", json!({"pattern": "word", "path": "src/.env"}), "denied"),
-        ("edit", json!({"path": "src/.env", "old_string": "word", "new_string": "x"}), "denied"),
+        (
+            "grep",
+            json!({"pattern": "word", "path": "src/.env"}),
+            "denied",
+        ),
+        (
+            "edit",
+            json!({"path": "src/.env", "old_string": "word", "new_string": "x"}),
+            "denied",
+        ),
         ("read", json!({"path": "shortcut/a"}), "pending"),
-        ("write", json!({"path": "src/out", "content": ""}), "pending"),
+        (
+            "write",
+            json!({"path": "src/out", "content": ""}),
+            "pending",
+        ),
         ("write", json!({"path": "src/new", "content": ""}), "ok"),
     ] {
-        assert_eq!(call(&sandbox, tool, input.clone())["status"], status, "{tool} {input}");
+        assert_eq!(
+            call(&sandbox, tool, input.clone())["status"],
+            status,
+            "{tool} {input}"
+        );
     }
     let found = sandbox.text("grep", json!({"pattern": "word"}));
-    assert!(found.starts_with("open:1:word\n[Not searched: 2 paths, withheld by a permission rule"), "{found}");
-    assert!(!sandbox.text("grep", json!({"pattern": "word", "glob": "shortcut/*"})).contains(":word"));
-    let id =
-        call(&sandbox, "grep", json!({"pattern": "word", "path": "notes"}))["call_id"].as_str().unwrap().to_owned();
+    assert!(
+        found.starts_with("open:1:word\n[Not searched: 2 paths, withheld by a permission rule"),
+        "{found}"
+    );
+    assert!(
+        !sandbox
+            .text("grep", json!({"pattern": "word", "glob": "shortcut/*"}))
+            .contains(":word")
+    );
+    let id = call(
+        &sandbox,
+        "grep",
+        json!({"pattern": "word", "path": "notes"}),
+    )["call_id"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     assert!(
         sandbox
             .rig
@@ -96,25 +183,51 @@ fn a_file_that_may_not_be_read_cannot_be_reached_by_a_link_a_search_or_an_edit()
 #[test]
 fn always_adds_the_narrowest_rule_to_one_sandbox_and_the_history_says_who_decided() {
     let sandbox = sandbox();
-    let (rig, status) =
-        (&sandbox.rig, |command: &str| call(&sandbox, "bash", json!({"command": command}))["status"].clone());
-    let mut terminal = Terminal::run(rig, &["call", &sandbox.id, "bash", "command=echo a; touch 'b c'"]);
-    assert!(terminal.expect("Allow?").contains("from now on: bash(touch 'b c')"));
+    let (rig, status) = (&sandbox.rig, |command: &str| {
+        call(&sandbox, "bash", json!({"command": command}))["status"].clone()
+    });
+    let mut terminal = Terminal::run(
+        rig,
+        &["call", &sandbox.id, "bash", "command=echo a; touch 'b c'"],
+    );
+    assert!(
+        terminal
+            .expect("Allow?")
+            .contains("from now on: bash(touch 'b c')")
+    );
     terminal.send("a\r");
     assert_eq!(terminal.exit_code(), 0);
     rig.run(&["stop"]).ok();
 
-    assert_eq!(["touch \"b c\"", "touch b c", "rm b"].map(status), ["ok", "pending", "denied"]);
+    assert_eq!(
+        ["touch \"b c\"", "touch b c", "rm b"].map(status),
+        ["ok", "pending", "denied"]
+    );
     let other = rig.run(&["create"]).ok();
     assert!(
-        rig.run(&["policy", "check", "--sandbox", other.trim(), "bash", "command=touch 'b c'"]).ok().starts_with("ask")
+        rig.run(&[
+            "policy",
+            "check",
+            "--sandbox",
+            other.trim(),
+            "bash",
+            "command=touch 'b c'"
+        ])
+        .ok()
+        .starts_with("ask")
     );
 
-    rig.run(&["update", &sandbox.id, "--mode", "read_only"]).ok();
-    assert_eq!((status("touch d"), &sandbox.facts()["mode"]), (json!("denied"), &json!("read_only")));
+    rig.run(&["update", &sandbox.id, "--mode", "read_only"])
+        .ok();
+    assert_eq!(
+        (status("touch d"), &sandbox.facts()["mode"]),
+        (json!("denied"), &json!("read_only"))
+    );
     let log = rig.run(&["log", "--json", &sandbox.id]).json();
     let line = |entry: &Value| {
-        ["tool", "decision", "decided_by", "rule"].map(|key| entry[key].as_str().unwrap_or("-")).join(" ")
+        ["tool", "decision", "decided_by", "rule"]
+            .map(|key| entry[key].as_str().unwrap_or("-"))
+            .join(" ")
     };
     let expected = [
         "create allow operator -",
@@ -126,5 +239,8 @@ fn always_adds_the_narrowest_rule_to_one_sandbox_and_the_history_says_who_decide
         "update allow operator -",
         "bash deny policy mode read_only",
     ];
-    assert_eq!(log.as_array().unwrap().iter().map(line).collect::<Vec<_>>(), expected);
+    assert_eq!(
+        log.as_array().unwrap().iter().map(line).collect::<Vec<_>>(),
+        expected
+    );
 }

@@ -29,7 +29,11 @@ fn prepare(rig: &Rig) -> PathBuf {
 }
 
 fn daemon(rig: &Rig, arguments: &[&str]) -> Ran {
-    rig.program(rig.root.join("sandboxd")).args(arguments).output().unwrap().into()
+    rig.program(rig.root.join("sandboxd"))
+        .args(arguments)
+        .output()
+        .unwrap()
+        .into()
 }
 
 impl Standalone {
@@ -42,9 +46,16 @@ impl Standalone {
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        let line = BufReader::new(process.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        let line = BufReader::new(process.stderr.as_mut().unwrap())
+            .lines()
+            .next()
+            .unwrap()
+            .unwrap();
         Self {
-            address: line.strip_prefix("sandboxd is listening on ").unwrap_or_else(|| panic!("{line}")).into(),
+            address: line
+                .strip_prefix("sandboxd is listening on ")
+                .unwrap_or_else(|| panic!("{line}"))
+                .into(),
             process,
         }
     }
@@ -69,18 +80,34 @@ fn it_serves_a_private_socket_and_ends_its_commands_when_it_is_told_to_end() {
     let workspace = prepare(&rig);
     daemon(&rig, &["health", "unix:socket"]).refused(1, &["cannot reach"]);
     let mut first = Standalone::start(&rig, &workspace, &["--listen", "unix:socket"]);
-    assert_eq!(fs::metadata(rig.root.join("socket")).unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(
+        fs::metadata(rig.root.join("socket"))
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o777,
+        0o600
+    );
     assert_eq!(daemon(&rig, &["health", "./socket"]).ok(), "serving\n");
     for taken in ["unix:socket", "unix:token"] {
         daemon(&rig, &["--listen", taken]).refused(1, &["in use"]);
     }
 
-    let id = rig.run(&["attach", "unix:socket", "--mode", "allow_all"]).ok().trim().into();
-    let sandbox = Sandbox { rig, id, target: Target::Local };
+    let id = rig
+        .run(&["attach", "unix:socket", "--mode", "allow_all"])
+        .ok()
+        .trim()
+        .into();
+    let sandbox = Sandbox {
+        rig,
+        id,
+        target: Target::Local,
+    };
     let marker = workspace.display().to_string();
     sandbox.bash(&format!("setsid sh -c 'trap \"\" TERM; while sleep 1; do :; done' {marker}/deaf & sh -c 'trap \"touch tidied; exit\" TERM; touch ready; sleep 600 & wait' {marker}/polite &"));
     eventually("both run", || {
-        workspace.join("ready").exists() && !host::processes_with(&format!("{marker}/deaf")).is_empty()
+        workspace.join("ready").exists()
+            && !host::processes_with(&format!("{marker}/deaf")).is_empty()
     });
     assert_eq!(first.terminate(), Some(0));
     eventually("they are gone", || host::processes_with(&marker).is_empty());
@@ -103,14 +130,30 @@ fn over_tcp_it_is_attached_only_with_its_token_and_outlives_rm() {
         .and_then(|()| fs::write(rig.root.join("wrong"), TOKEN.repeat(2)))
         .unwrap();
     daemon(&rig, &["--listen", "127.0.0.1:0"]).refused(1, &["TCP needs a token"]);
-    daemon(&rig, &["--listen", "127.0.0.1:0", "--token-file", "token"]).refused(1, &["lies in the workspace"]);
-    daemon(&rig, &["--listen", "127.0.0.1:0", "--token-file", "short", "--workspace", workspace.to_str().unwrap()])
-        .refused(1, &["16 ASCII characters"]);
-    let standalone = Standalone::start(&rig, &workspace, &["--listen", "127.0.0.1:0", "--token-file", "token"]);
+    daemon(&rig, &["--listen", "127.0.0.1:0", "--token-file", "token"])
+        .refused(1, &["lies in the workspace"]);
+    daemon(
+        &rig,
+        &[
+            "--listen",
+            "127.0.0.1:0",
+            "--token-file",
+            "short",
+            "--workspace",
+            workspace.to_str().unwrap(),
+        ],
+    )
+    .refused(1, &["16 ASCII characters"]);
+    let standalone = Standalone::start(
+        &rig,
+        &workspace,
+        &["--listen", "127.0.0.1:0", "--token-file", "token"],
+    );
     let attach = |options: &[&str]| rig.run(&[&["attach", &standalone.address], options].concat());
     attach(&[]).refused(2, &["token is missing or wrong", "--token-file"]);
     attach(&["--token-file", "wrong"]).refused(2, &["token is missing or wrong"]);
-    let port = loopback::http(|_| loopback::Response::new(200, "text/plain", "through the tunnel")).port();
+    let port =
+        loopback::http(|_| loopback::Response::new(200, "text/plain", "through the tunnel")).port();
     rig.configure(&format!(
         "profile.small.sandbox.memory = '1GiB'\n\
          profile.default.network = {{ hosts = {{ 'files.example.com' = '127.0.0.1' }}, allow_private = ['files.example.com:{port}'] }}"
@@ -118,28 +161,63 @@ fn over_tcp_it_is_attached_only_with_its_token_and_outlives_rm() {
     attach(&["--token-file", "token", "--profile", "small"])
         .refused(2, &["`memory` cannot be enforced", "config.toml:1"]);
 
-    let id = attach(&["--token-file", "token", "--mode", "accept_edits", "--name", "theirs"]).ok().trim().into();
-    let sandbox = Sandbox { rig, id, target: Target::Local };
+    let id = attach(&[
+        "--token-file",
+        "token",
+        "--mode",
+        "accept_edits",
+        "--name",
+        "theirs",
+    ])
+    .ok()
+    .trim()
+    .into();
+    let sandbox = Sandbox {
+        rig,
+        id,
+        target: Target::Local,
+    };
     sandbox.rig.run(&["stop"]).ok();
-    sandbox.text("edit", json!({"path": "file", "old_string": "content", "new_string": "changed"}));
-    assert_eq!(sandbox.sh(&format!("curl -s http://files.example.com:{port}/")), "through the tunnel");
+    sandbox.text(
+        "edit",
+        json!({"path": "file", "old_string": "content", "new_string": "changed"}),
+    );
+    assert_eq!(
+        sandbox.sh(&format!("curl -s http://files.example.com:{port}/")),
+        "through the tunnel"
+    );
     let facts = sandbox.facts();
     assert_eq!(
         [&facts["backend"], &facts["state"], &facts["workspace"]],
         ["attached", "running", workspace.to_str().unwrap()]
     );
-    assert!(!(facts.to_string() + &sandbox.rig.run(&["log", "--json"]).ok() + &sandbox.sh("env")).contains(TOKEN));
-    sandbox.rig.run(&["update", "theirs", "--mode", "allow_all"]).ok();
+    assert!(
+        !(facts.to_string() + &sandbox.rig.run(&["log", "--json"]).ok() + &sandbox.sh("env"))
+            .contains(TOKEN)
+    );
+    sandbox
+        .rig
+        .run(&["update", "theirs", "--mode", "allow_all"])
+        .ok();
     assert_eq!(sandbox.bash(&format!("echo {TOKEN}")), "[redacted]\n");
 
     // A crowd with no token displaces its own first member, and not the controller.
-    let crowd = Vec::from_iter((0..=MAX_STRANGERS).map(|_| TcpStream::connect(&standalone.address).unwrap()));
+    let crowd = Vec::from_iter(
+        (0..=MAX_STRANGERS).map(|_| TcpStream::connect(&standalone.address).unwrap()),
+    );
     let _ = (&crowd[0]).read_to_end(&mut Vec::new());
     crowd[MAX_STRANGERS].set_nonblocking(true).unwrap();
-    assert!((&crowd[MAX_STRANGERS]).read_to_end(&mut Vec::new()).is_err());
+    assert!(
+        (&crowd[MAX_STRANGERS])
+            .read_to_end(&mut Vec::new())
+            .is_err()
+    );
     assert_eq!(sandbox.bash("cat file"), "changed\n");
     sandbox.rig.run(&["rm", "theirs"]).ok();
-    assert_eq!(fs::read_to_string(workspace.join("file")).unwrap(), "changed\n");
+    assert_eq!(
+        fs::read_to_string(workspace.join("file")).unwrap(),
+        "changed\n"
+    );
     daemon(&sandbox.rig, &["health", &standalone.address]).ok();
 }
 
@@ -147,7 +225,11 @@ fn over_tcp_it_is_attached_only_with_its_token_and_outlives_rm() {
 #[ignore = "run by tests/run"]
 fn grpcurl_runs_a_command_with_the_token_and_is_refused_without() {
     let rig = Rig::default();
-    let standalone = Standalone::start(&rig, &prepare(&rig), &["--listen", "127.0.0.1:0", "--token-file", "token"]);
+    let standalone = Standalone::start(
+        &rig,
+        &prepare(&rig),
+        &["--listen", "127.0.0.1:0", "--token-file", "token"],
+    );
     let grpcurl = |options: &[&str], method: &str| {
         Ran::from(
             rig.program("grpcurl")
@@ -158,16 +240,48 @@ fn grpcurl_runs_a_command_with_the_token_and_is_refused_without() {
                 .unwrap(),
         )
     };
-    let (header, start) = (format!("authorization: Bearer {TOKEN}"), "sandboxd.v1.ProcessService/Start");
-    assert!(grpcurl(&["-H", &header, "-d", r#"{"script": "cat file"}"#], start).ok().contains("Y29udGVudAo="));
+    let (header, start) = (
+        format!("authorization: Bearer {TOKEN}"),
+        "sandboxd.v1.ProcessService/Start",
+    );
+    assert!(
+        grpcurl(&["-H", &header, "-d", r#"{"script": "cat file"}"#], start)
+            .ok()
+            .contains("Y29udGVudAo=")
+    );
     let services = grpcurl(&["-H", &header], "list").ok();
     let files = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../proto/sandboxd/v1")).unwrap();
-    let defined =
-        files.filter(|file| fs::read_to_string(file.as_ref().unwrap().path()).unwrap().contains("\nservice ")).count();
+    let defined = files
+        .filter(|file| {
+            fs::read_to_string(file.as_ref().unwrap().path())
+                .unwrap()
+                .contains("\nservice ")
+        })
+        .count();
     // Only the daemon of a mounted folder has a guard.
-    assert_eq!(services.matches("sandboxd.v1.").count(), defined - 1, "{services}");
-    assert!(!services.contains("sandboxctl") && !services.contains("GuardService"), "{services}");
+    assert_eq!(
+        services.matches("sandboxd.v1.").count(),
+        defined - 1,
+        "{services}"
+    );
+    assert!(
+        !services.contains("sandboxctl") && !services.contains("GuardService"),
+        "{services}"
+    );
     grpcurl(&[], "list").refused(1, &["Unauthenticated"]);
-    grpcurl(&["-reflect-header", &header, "-d", r#"{"script": "touch ran"}"#], start).refused(80, &["Unauthenticated"]);
-    assert!(grpcurl(&["-reflect-header", &header], "grpc.health.v1.Health/Check").ok().contains("SERVING"));
+    grpcurl(
+        &[
+            "-reflect-header",
+            &header,
+            "-d",
+            r#"{"script": "touch ran"}"#,
+        ],
+        start,
+    )
+    .refused(80, &["Unauthenticated"]);
+    assert!(
+        grpcurl(&["-reflect-header", &header], "grpc.health.v1.Health/Check")
+            .ok()
+            .contains("SERVING")
+    );
 }

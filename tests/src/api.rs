@@ -4,8 +4,9 @@ use std::{fs::File, os::fd::AsRawFd};
 
 use sandboxd_proto::{
     controller::{
-        CallRequest, CreateRequest, ListToolsRequest, RemoveRequest, ToolResult, call_response, create_response,
-        sandbox_service_client::SandboxServiceClient, tool_service_client::ToolServiceClient,
+        CallRequest, CreateRequest, ListToolsRequest, RemoveRequest, ToolResult, call_response,
+        create_response, sandbox_service_client::SandboxServiceClient,
+        tool_service_client::ToolServiceClient,
     },
     transport::Channel,
 };
@@ -22,8 +23,14 @@ pub struct Api {
 impl Api {
     /// The controller must be running.
     pub fn connect(rig: &Rig) -> Self {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        Self { channel: runtime.block_on(Self::channel(rig)), runtime }
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap();
+        Self {
+            channel: runtime.block_on(Self::channel(rig)),
+            runtime,
+        }
     }
 
     pub async fn channel(rig: &Rig) -> Channel {
@@ -33,18 +40,31 @@ impl Api {
     pub async fn try_channel(rig: &Rig) -> Option<Channel> {
         let state = File::open(rig.home().join("state")).ok()?;
         let socket = format!("/proc/self/fd/{}/controller.sock", state.as_raw_fd());
-        Channel::open(UnixStream::connect(socket).await.ok()?).await.ok()
+        Channel::open(UnixStream::connect(socket).await.ok()?)
+            .await
+            .ok()
     }
 
     /// A sandbox of the default profile, in which nothing asks.
     pub fn create(&self) -> String {
         self.runtime.block_on(async {
-            let host_env = std::env::vars().filter(|(name, _)| name == "KUBECONFIG").collect();
-            let request = CreateRequest { mode: Some("allow_all".into()), host_env, ..Default::default() };
-            let mut events =
-                SandboxServiceClient::new(self.channel.clone()).create(request).await.unwrap().into_inner();
+            let host_env = std::env::vars()
+                .filter(|(name, _)| name == "KUBECONFIG")
+                .collect();
+            let request = CreateRequest {
+                mode: Some("allow_all".into()),
+                host_env,
+                ..Default::default()
+            };
+            let mut events = SandboxServiceClient::new(self.channel.clone())
+                .create(request)
+                .await
+                .unwrap()
+                .into_inner();
             loop {
-                if let Some(create_response::Event::Ready(sandbox)) = events.message().await.unwrap().unwrap().event {
+                if let Some(create_response::Event::Ready(sandbox)) =
+                    events.message().await.unwrap().unwrap().event
+                {
                     break sandbox.id;
                 }
             }
@@ -53,13 +73,22 @@ impl Api {
 
     pub fn remove(&self, sandbox: String) {
         self.runtime
-            .block_on(SandboxServiceClient::new(self.channel.clone()).remove(RemoveRequest { sandbox, force: false }))
+            .block_on(
+                SandboxServiceClient::new(self.channel.clone()).remove(RemoveRequest {
+                    sandbox,
+                    force: false,
+                }),
+            )
             .unwrap();
     }
 
     /// How many tools a model is given for a message.
     pub fn select(&self, sandbox: &str, message: String) -> usize {
-        let request = ListToolsRequest { sandbox: Some(sandbox.into()), message: Some(message), ..Default::default() };
+        let request = ListToolsRequest {
+            sandbox: Some(sandbox.into()),
+            message: Some(message),
+            ..Default::default()
+        };
         self.runtime
             .block_on(ToolServiceClient::new(self.channel.clone()).list_tools(request))
             .unwrap()
@@ -76,7 +105,11 @@ impl Api {
                 arguments_json: input.to_string(),
                 ..Default::default()
             };
-            let mut events = ToolServiceClient::new(self.channel.clone()).call(request).await.unwrap().into_inner();
+            let mut events = ToolServiceClient::new(self.channel.clone())
+                .call(request)
+                .await
+                .unwrap()
+                .into_inner();
             match events.message().await.unwrap().unwrap().event {
                 Some(call_response::Event::Result(result)) => result,
                 other => panic!("{other:?}"),

@@ -26,18 +26,31 @@ impl Chat {
 
     /// What the user said last.
     pub fn task(&self) -> &str {
-        self.texts("user").into_iter().rfind(|text| !text.starts_with('[')).unwrap()
+        self.texts("user")
+            .into_iter()
+            .rfind(|text| !text.starts_with('['))
+            .unwrap()
     }
 
     /// How often the model has replied since then.
     pub fn round(&self) -> usize {
-        let since = self.messages().iter().rev().take_while(|message| message["content"] != self.task());
-        since.filter(|message| message["role"] == "assistant").count()
+        let since = self
+            .messages()
+            .iter()
+            .rev()
+            .take_while(|message| message["content"] != self.task());
+        since
+            .filter(|message| message["role"] == "assistant")
+            .count()
     }
 
     /// Those of its last calls.
     pub fn results(&self) -> Vec<&str> {
-        let start = self.messages().iter().rposition(|message| message["role"] == "assistant").unwrap_or_default();
+        let start = self
+            .messages()
+            .iter()
+            .rposition(|message| message["role"] == "assistant")
+            .unwrap_or_default();
         self.messages()[start..]
             .iter()
             .filter(|message| message["role"] == "tool")
@@ -46,14 +59,21 @@ impl Chat {
     }
 
     pub fn tools(&self) -> Vec<&str> {
-        self.0["tools"].as_array().unwrap().iter().map(|tool| tool["function"]["name"].as_str().unwrap()).collect()
+        self.0["tools"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|tool| tool["function"]["name"].as_str().unwrap())
+            .collect()
     }
 
     fn is_well_formed(&self) -> bool {
         let mut open = Vec::new();
         for message in self.messages() {
             if message["role"] == "tool" {
-                let Some(place) = open.iter().position(|id| *id == &message["tool_call_id"]) else { return false };
+                let Some(place) = open.iter().position(|id| *id == &message["tool_call_id"]) else {
+                    return false;
+                };
                 open.remove(place);
             } else if !open.is_empty() {
                 return false;
@@ -68,55 +88,88 @@ impl Chat {
             }
         }
         let is_blank = |message: &Value| message["role"] == "assistant" && message["content"] == "";
-        let follows_tool =
-            |pair: &[Value]| pair[0]["role"] == "tool" && pair[1]["role"] == "user" && pair[1]["content"].is_string();
+        let follows_tool = |pair: &[Value]| {
+            pair[0]["role"] == "tool" && pair[1]["role"] == "user" && pair[1]["content"].is_string()
+        };
         !self.messages().iter().any(is_blank)
             && !self.messages().windows(2).any(follows_tool)
             && open.is_empty()
             && self.0["stream"] == true
-            && self.messages().last().is_some_and(|last| last["role"] != "assistant")
+            && self
+                .messages()
+                .last()
+                .is_some_and(|last| last["role"] != "assistant")
     }
 
     /// A reply is an answer, or a list of calls: each a name and its arguments, which as a string are sent as they are.
     /// It costs 10 tokens in and 3 out.
     pub fn stream(reply: &Value) -> Response {
-        let pieces = |text: &str| Vec::from_iter(Vec::from_iter(text.chars()).chunks(7).map(String::from_iter));
+        let pieces = |text: &str| {
+            Vec::from_iter(
+                Vec::from_iter(text.chars())
+                    .chunks(7)
+                    .map(String::from_iter),
+            )
+        };
         let mut deltas = vec![json!({"role": "assistant", "content": null})];
-        deltas.extend(pieces(reply.as_str().unwrap_or_default()).iter().map(|piece| json!({"content": piece})));
+        deltas.extend(
+            pieces(reply.as_str().unwrap_or_default())
+                .iter()
+                .map(|piece| json!({"content": piece})),
+        );
         for (index, call) in reply.as_array().into_iter().flatten().enumerate() {
-            let arguments = call[1].as_str().map_or_else(|| call[1].to_string(), str::to_owned);
+            let arguments = call[1]
+                .as_str()
+                .map_or_else(|| call[1].to_string(), str::to_owned);
             deltas.push(json!({"tool_calls": [{"index": index, "id": format!("call_{index}"), "function": {"name": call[0], "arguments": ""}}]}));
-            deltas.extend(
-                pieces(&arguments)
-                    .iter()
-                    .map(|piece| json!({"tool_calls": [{"index": index, "function": {"arguments": piece}}]})),
-            );
+            deltas.extend(pieces(&arguments).iter().map(
+                |piece| json!({"tool_calls": [{"index": index, "function": {"arguments": piece}}]}),
+            ));
         }
         let ends = [
             json!({"choices": [{"delta": {}, "finish_reason": if reply.is_array() { "tool_calls" } else { "stop" }}]}),
             json!({"choices": [], "usage": {"prompt_tokens": 10, "completion_tokens": 3}}),
         ];
-        let chunks =
-            deltas.into_iter().map(|delta| json!({"choices": [{"delta": delta, "finish_reason": null}]})).chain(ends);
-        let events: String = chunks.map(|chunk| format!("data: {chunk}\r\n\r\n")).collect();
-        Response::new(200, "text/event-stream", format!(": ping\n\n{events}data: [DONE]\n\n"))
+        let chunks = deltas
+            .into_iter()
+            .map(|delta| json!({"choices": [{"delta": delta, "finish_reason": null}]}))
+            .chain(ends);
+        let events: String = chunks
+            .map(|chunk| format!("data: {chunk}\r\n\r\n"))
+            .collect();
+        Response::new(
+            200,
+            "text/event-stream",
+            format!(": ping\n\n{events}data: [DONE]\n\n"),
+        )
     }
 }
 
 impl Service {
     pub fn chat(script: impl Fn(&Chat) -> Value + Send + Sync + 'static) -> Self {
         Self::new(move |request, _| match Chat(request.json()) {
-            chat if request.path == "/v1/chat/completions" && chat.is_well_formed() => Chat::stream(&script(&chat)),
-            _ => Response::json(400, &json!({"error": {"message": "the request is malformed"}})),
+            chat if request.path == "/v1/chat/completions" && chat.is_well_formed() => {
+                Chat::stream(&script(&chat))
+            }
+            _ => Response::json(
+                400,
+                &json!({"error": {"message": "the request is malformed"}}),
+            ),
         })
     }
 
     pub fn chats(&self) -> Vec<Chat> {
-        self.seen().iter().map(|request| Chat(request.json())).collect()
+        self.seen()
+            .iter()
+            .map(|request| Chat(request.json()))
+            .collect()
     }
 
     /// The line of a profile that names this as its model.
     pub fn as_model(&self) -> String {
-        format!("model = {{ base_url = '{}/v1', name = 'scripted' }}", self.url)
+        format!(
+            "model = {{ base_url = '{}/v1', name = 'scripted' }}",
+            self.url
+        )
     }
 }

@@ -18,34 +18,61 @@ pub fn kubectl(arguments: &[&str]) -> Ran {
 
 fn command() -> Command {
     let mut command = Command::new("kubectl");
-    command.env("KUBECONFIG", env::var_os("KUBECONFIG_ADMIN").expect("this runs under tests/cluster"));
+    command.env(
+        "KUBECONFIG",
+        env::var_os("KUBECONFIG_ADMIN").expect("this runs under tests/cluster"),
+    );
     command
 }
 
 pub fn apply(manifest: &str) {
-    let mut kubectl =
-        command().args(["apply", "--filename=-"]).stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
-    kubectl.stdin.take().unwrap().write_all(manifest.as_bytes()).unwrap();
+    let mut kubectl = command()
+        .args(["apply", "--filename=-"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    kubectl
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(manifest.as_bytes())
+        .unwrap();
     assert!(kubectl.wait().unwrap().success());
 }
 
 pub fn shipped(file: &str) -> String {
-    fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy").join(file)).unwrap()
+    fs::read_to_string(
+        Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("../deploy")
+            .join(file),
+    )
+    .unwrap()
 }
 
 /// Makes a namespace in which the controller has the shipped role, at this Pod Security level.
 pub fn namespace(name: &str, level: &str) {
     let rbac = shipped("rbac.yaml");
-    let own = rbac.split("---\n").filter(|object| object.contains(": sandboxes"));
-    apply(&Vec::from_iter(own).join("---\n").replace(": sandboxes", &format!(": {name}")).replace("restricted", level));
-    eventually("it is ready", || kubectl(&["get", "serviceaccount/default", "--namespace", name]).code == 0);
+    let own = rbac
+        .split("---\n")
+        .filter(|object| object.contains(": sandboxes"));
+    apply(
+        &Vec::from_iter(own)
+            .join("---\n")
+            .replace(": sandboxes", &format!(": {name}"))
+            .replace("restricted", level),
+    );
+    eventually("it is ready", || {
+        kubectl(&["get", "serviceaccount/default", "--namespace", name]).code == 0
+    });
 }
 
 /// Makes a volume that one claim of this class can have.
 pub fn volume(name: &str, class: &str) {
     let folder = Path::new(&env::var("CLUSTER").unwrap()).join(name);
     fs::create_dir(&folder).unwrap();
-    let anywhere = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]});
+    let anywhere =
+        json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]});
     let spec = json!({
         "storageClassName": class,
         "accessModes": ["ReadWriteOnce"],
@@ -62,7 +89,13 @@ pub fn volume(name: &str, class: &str) {
 pub fn on_pod(sandbox: &Sandbox, verb: &str, rest: &[&str]) -> Ran {
     let facts = sandbox.facts();
     let (namespace, name) = facts["pod"].as_str().unwrap().split_once('/').unwrap();
-    kubectl(&[&[verb, "--namespace", namespace, &format!("pod/{name}")], rest].concat())
+    kubectl(
+        &[
+            &[verb, "--namespace", namespace, &format!("pod/{name}")],
+            rest,
+        ]
+        .concat(),
+    )
 }
 
 pub fn pod(sandbox: &Sandbox) -> Value {
@@ -72,9 +105,13 @@ pub fn pod(sandbox: &Sandbox) -> Value {
 /// The processes of a sandbox's pod whose first argument is this.
 pub fn processes(sandbox: &Sandbox, argument: &str) -> Vec<i32> {
     let uid = pod(sandbox)["metadata"]["uid"].as_str().unwrap().to_owned();
-    let is_its =
-        |pid: &i32| fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|groups| groups.contains(&uid));
-    crate::host::processes_with(&format!("sandboxd\0{argument}\0")).into_iter().filter(is_its).collect()
+    let is_its = |pid: &i32| {
+        fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|groups| groups.contains(&uid))
+    };
+    crate::host::processes_with(&format!("sandboxd\0{argument}\0"))
+        .into_iter()
+        .filter(is_its)
+        .collect()
 }
 
 /// Moves each profile to the cluster, with its network, since the cluster enforces no policy.
@@ -83,7 +120,8 @@ pub(crate) fn in_cluster(config: &str) -> String {
     let default = &mut file["profile"]["default"];
     *default = default.as_object().cloned().unwrap_or_default().into();
     for profile in file["profile"].as_object_mut().unwrap().values_mut() {
-        (profile["sandbox"]["backend"], profile["network"]["cluster"]) = ("kubernetes".into(), true.into());
+        (profile["sandbox"]["backend"], profile["network"]["cluster"]) =
+            ("kubernetes".into(), true.into());
     }
     toml::to_string(&file).unwrap()
 }

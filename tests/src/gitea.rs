@@ -34,7 +34,10 @@ impl Gitea {
     fn start() -> Self {
         // It refuses to run as root.
         let rig = Rig::ordinary();
-        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let address = TcpListener::bind("127.0.0.1:0")
+            .unwrap()
+            .local_addr()
+            .unwrap();
         let settings = format!(
             "RUN_USER = gitea\n[server]\nHTTP_ADDR = 127.0.0.1\nHTTP_PORT = {}\nROOT_URL = http://{address}/\nDISABLE_SSH = true\n\
              OFFLINE_MODE = true\nLFS_START_SERVER = true\n[database]\nDB_TYPE = sqlite3\nSQLITE_JOURNAL_MODE = WAL\n\
@@ -47,10 +50,19 @@ impl Gitea {
         let found = std::env::split_paths(&std::env::var_os("PATH").unwrap())
             .map(|path| path.join("gitea"))
             .find(|file| file.is_file());
-        let (found, program) =
-            (fs::canonicalize(found.expect("gitea is not installed")).unwrap(), folder.join("gitea"));
+        let (found, program) = (
+            fs::canonicalize(found.expect("gitea is not installed")).unwrap(),
+            folder.join("gitea"),
+        );
         if fs::hard_link(&found, &program).is_err() {
-            assert!(std::process::Command::new("cp").arg(found).arg(&program).status().unwrap().success());
+            assert!(
+                std::process::Command::new("cp")
+                    .arg(found)
+                    .arg(&program)
+                    .status()
+                    .unwrap()
+                    .success()
+            );
         }
         let gitea = |arguments: &str| {
             let mut command = rig.program(&program);
@@ -66,8 +78,14 @@ impl Gitea {
         run(&format!(
             "admin user create --username {OWNER} --random-password --email acme@example.com --must-change-password=false"
         ));
-        let token = run(&format!("admin user generate-access-token --username {OWNER} --scopes all --raw"));
-        let server = gitea("web").stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        let token = run(&format!(
+            "admin user generate-access-token --username {OWNER} --scopes all --raw"
+        ));
+        let server = gitea("web")
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
         eventually("Gitea listens", || TcpStream::connect(address).is_ok());
         Self {
             url: format!("http://{address}"),
@@ -79,18 +97,41 @@ impl Gitea {
     }
 
     pub fn api(&self, method: &str, path: &str, body: &Value) -> Value {
-        let headers = format!("Authorization: token {}\r\nContent-Type: application/json\r\n", self.token);
-        let body = if body.is_null() { String::new() } else { body.to_string() };
-        serde_json::from_str(&loopback::request(self.address, method, &format!("/api/v1{path}"), &headers, &body))
-            .unwrap()
+        let headers = format!(
+            "Authorization: token {}\r\nContent-Type: application/json\r\n",
+            self.token
+        );
+        let body = if body.is_null() {
+            String::new()
+        } else {
+            body.to_string()
+        };
+        serde_json::from_str(&loopback::request(
+            self.address,
+            method,
+            &format!("/api/v1{path}"),
+            &headers,
+            &body,
+        ))
+        .unwrap()
     }
 
     /// Makes an empty private repository. Returns its name, and an address with the token in it for the test's own git.
     pub fn repository(&self, rig: &Rig, name: &str) -> (String, String) {
         let name = format!("{name}-{}", rig.root.file_name().unwrap().display());
-        let made = self.api("POST", "/user/repos", &json!({"name": name, "private": true, "default_branch": "trunk"}));
+        let made = self.api(
+            "POST",
+            "/user/repos",
+            &json!({"name": name, "private": true, "default_branch": "trunk"}),
+        );
         assert_eq!(made["private"], true, "{made}");
-        (format!("{OWNER}/{name}"), format!("http://{OWNER}:{}@{}/{OWNER}/{name}.git", self.token, self.address))
+        (
+            format!("{OWNER}/{name}"),
+            format!(
+                "http://{OWNER}:{}@{}/{OWNER}/{name}.git",
+                self.token, self.address
+            ),
+        )
     }
 
     /// Gitea notes a first push a moment after it, and until then has no pull requests there.
@@ -102,7 +143,8 @@ impl Gitea {
 
     /// Gives a rig the token, and a default profile for this forge.
     pub fn configure(&self, rig: &Rig) {
-        rig.run_with_input(&["secret", "set", "TOKEN"], self.token.as_bytes()).ok();
+        rig.run_with_input(&["secret", "set", "TOKEN"], self.token.as_bytes())
+            .ok();
         rig.configure(&format!(
             "[profile.default.git]\nforge = 'gitea'\nforge_url = '{}'\ncredential = {{ secret = 'TOKEN' }}\nrepos = ['{OWNER}/*']\n\
              author = 'Test Agent <agent@example.com>'",

@@ -18,7 +18,10 @@ use crate::{Ran, Sandbox, eventually};
 /// A figure of a process's memory, such as `VmHWM`, in KiB.
 pub fn memory_kib(pid: i32, field: &str) -> u64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix(field))
+        .unwrap();
     line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
@@ -31,22 +34,34 @@ pub fn peak_data_kib(pid: i32) -> u64 {
 pub fn switches(pid: i32) -> u64 {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
     threads
-        .map(|thread| memory_kib(thread.file_name().to_str().unwrap().parse().unwrap(), "voluntary_ctxt_switches"))
+        .map(|thread| {
+            memory_kib(
+                thread.file_name().to_str().unwrap().parse().unwrap(),
+                "voluntary_ctxt_switches",
+            )
+        })
         .sum()
 }
 
 /// Of the threads that a process has now.
 pub fn processor_time(pid: i32) -> Duration {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-    let stats = threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
-    stats.map(|stat| Duration::from_nanos(stat.split(' ').next().unwrap().parse().unwrap())).sum()
+    let stats =
+        threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
+    stats
+        .map(|stat| Duration::from_nanos(stat.split(' ').next().unwrap().parse().unwrap()))
+        .sum()
 }
 
 /// The processes whose command line holds `marker`.
 pub fn processes_with(marker: &str) -> Vec<i32> {
-    let pids = fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let pids = fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let has_marker = |pid: &i32| {
-        fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| String::from_utf8_lossy(&line).contains(marker))
+        fs::read(format!("/proc/{pid}/cmdline"))
+            .is_ok_and(|line| String::from_utf8_lossy(&line).contains(marker))
     };
     pids.filter(has_marker).collect()
 }
@@ -63,10 +78,13 @@ pub fn kill(pid: i32) {
 
 /// For a pod it also waits until the cluster knows, since a stream takes a moment to close.
 pub fn kill_daemon(sandbox: &Sandbox) {
-    let restarts = || crate::cluster::pod(sandbox)["status"]["containerStatuses"][0]["restartCount"].as_u64();
+    let restarts =
+        || crate::cluster::pod(sandbox)["status"]["containerStatuses"][0]["restartCount"].as_u64();
     let before = sandbox.facts()["pod"].is_string().then(restarts);
     kill(daemon_pid(sandbox));
-    eventually("its node has started it again", || before.is_none_or(|before| restarts() > before));
+    eventually("its node has started it again", || {
+        before.is_none_or(|before| restarts() > before)
+    });
 }
 
 pub fn is_alive(pid: i32) -> bool {
@@ -76,12 +94,21 @@ pub fn is_alive(pid: i32) -> bool {
 
 /// The installation that holds a program on PATH, such as a conda environment.
 pub fn prefix_of(program: &str) -> PathBuf {
-    let folder = env::split_paths(&env::var_os("PATH").unwrap()).find(|folder| folder.join(program).is_file());
-    folder.unwrap_or_else(|| panic!("{program} is not on PATH")).parent().unwrap().to_owned()
+    let folder = env::split_paths(&env::var_os("PATH").unwrap())
+        .find(|folder| folder.join(program).is_file());
+    folder
+        .unwrap_or_else(|| panic!("{program} is not on PATH"))
+        .parent()
+        .unwrap()
+        .to_owned()
 }
 
 pub fn docker(arguments: &[&str]) -> Ran {
-    Command::new("docker").args(arguments).output().unwrap().into()
+    Command::new("docker")
+        .args(arguments)
+        .output()
+        .unwrap()
+        .into()
 }
 
 /// An image that one test builds. It is removed when dropped.
@@ -93,9 +120,20 @@ impl BuiltImage {
     /// Writes `recipe` into the folder `context` as its Dockerfile, and builds that.
     pub fn new(context: &Path, recipe: &str) -> Self {
         static BUILT: AtomicUsize = AtomicUsize::new(0);
-        let name = format!("sandboxd-test/built:{}-{}", std::process::id(), BUILT.fetch_add(1, Ordering::Relaxed));
+        let name = format!(
+            "sandboxd-test/built:{}-{}",
+            std::process::id(),
+            BUILT.fetch_add(1, Ordering::Relaxed)
+        );
         fs::write(context.join("Dockerfile"), recipe).unwrap();
-        docker(&["build", "--quiet", "--tag", &name, context.to_str().unwrap()]).ok();
+        docker(&[
+            "build",
+            "--quiet",
+            "--tag",
+            &name,
+            context.to_str().unwrap(),
+        ])
+        .ok();
         Self { name }
     }
 }
@@ -110,7 +148,11 @@ impl Drop for BuiltImage {
 pub fn daemon_pid(sandbox: &Sandbox) -> i32 {
     let facts = sandbox.facts();
     match facts["container"].as_str() {
-        Some(container) => docker(&["inspect", "--format", "{{.State.Pid}}", container]).ok().trim().parse().unwrap(),
+        Some(container) => docker(&["inspect", "--format", "{{.State.Pid}}", container])
+            .ok()
+            .trim()
+            .parse()
+            .unwrap(),
         None if facts["pod"].is_string() => crate::cluster::processes(sandbox, "--connect")[0],
         None => facts["daemon_pid"].as_i64().unwrap() as i32,
     }

@@ -34,13 +34,27 @@ pub fn tapped_engine_proxy(tap: impl Fn(&[u8]) + Send + Sync + 'static) -> Socke
         let engine = UnixStream::connect(host.trim_start_matches("unix://")).unwrap();
         client.set_nodelay(true).unwrap();
         thread::scope(|scope| {
-            scope.spawn(|| carry(&client, &engine, &tap, || engine.shutdown(Shutdown::Write).is_ok()));
-            carry(&engine, &client, |_| {}, || client.shutdown(Shutdown::Write).is_ok());
+            scope.spawn(|| {
+                carry(&client, &engine, &tap, || {
+                    engine.shutdown(Shutdown::Write).is_ok()
+                })
+            });
+            carry(
+                &engine,
+                &client,
+                |_| {},
+                || client.shutdown(Shutdown::Write).is_ok(),
+            );
         });
     })
 }
 
-fn carry(mut from: impl Read, mut to: impl Write, tap: impl Fn(&[u8]), close: impl FnOnce() -> bool) {
+fn carry(
+    mut from: impl Read,
+    mut to: impl Write,
+    tap: impl Fn(&[u8]),
+    close: impl FnOnce() -> bool,
+) {
     let mut buffer = vec![0; 256 * 1024];
     while from
         .read(&mut buffer)
@@ -62,8 +76,13 @@ pub struct Request {
 impl Request {
     /// Empty if there is none.
     pub fn header(&self, name: &str) -> &str {
-        let mut headers = self.headers.lines().filter_map(|line| line.split_once(": "));
-        headers.find(|(own, _)| own.eq_ignore_ascii_case(name)).map_or("", |(_, value)| value)
+        let mut headers = self
+            .headers
+            .lines()
+            .filter_map(|line| line.split_once(": "));
+        headers
+            .find(|(own, _)| own.eq_ignore_ascii_case(name))
+            .map_or("", |(_, value)| value)
     }
 }
 
@@ -76,7 +95,11 @@ pub struct Response {
 
 impl Response {
     pub fn new(status: u16, media_type: &str, body: impl Into<Vec<u8>>) -> Self {
-        Self { status, headers: format!("Content-Type: {media_type}\r\n"), body: body.into() }
+        Self {
+            status,
+            headers: format!("Content-Type: {media_type}\r\n"),
+            body: body.into(),
+        }
     }
 
     pub fn with(mut self, header: &str, value: &str) -> Self {
@@ -91,28 +114,67 @@ pub fn http(answer: impl Fn(&Request) -> Response + Send + Sync + 'static) -> So
 }
 
 pub(crate) fn exchange(stream: &mut (impl Read + Write), answer: impl Fn(&Request) -> Response) {
-    let Some(request) = read_request(stream) else { return };
-    let Response { status, headers, body } = answer(&request);
-    let head = format!("HTTP/1.1 {status} -\r\n{headers}Content-Length: {}\r\nConnection: close\r\n\r\n", body.len());
-    let _ = stream.write_all(&[head.as_bytes(), if request.method == "HEAD" { &[] } else { &body }].concat());
+    let Some(request) = read_request(stream) else {
+        return;
+    };
+    let Response {
+        status,
+        headers,
+        body,
+    } = answer(&request);
+    let head = format!(
+        "HTTP/1.1 {status} -\r\n{headers}Content-Length: {}\r\nConnection: close\r\n\r\n",
+        body.len()
+    );
+    let _ = stream.write_all(
+        &[
+            head.as_bytes(),
+            if request.method == "HEAD" { &[] } else { &body },
+        ]
+        .concat(),
+    );
 }
 
 pub fn read_request(stream: &mut impl Read) -> Option<Request> {
     let mut reader = BufReader::new(stream);
     // Docker tries TLS first.
-    reader.fill_buf().ok()?.first().filter(|first| first.is_ascii_uppercase())?;
-    let lines: Vec<_> = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    reader
+        .fill_buf()
+        .ok()?
+        .first()
+        .filter(|first| first.is_ascii_uppercase())?;
+    let lines: Vec<_> = reader
+        .by_ref()
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect();
     let [method, path] = [0, 1].map(|index| lines[0].split(' ').nth(index).unwrap().to_owned());
-    let mut request = Request { method, path, headers: lines[1..].join("\n"), body: Vec::new() };
-    reader.take(request.header("content-length").parse().unwrap_or(0)).read_to_end(&mut request.body).unwrap();
+    let mut request = Request {
+        method,
+        path,
+        headers: lines[1..].join("\n"),
+        body: Vec::new(),
+    };
+    reader
+        .take(request.header("content-length").parse().unwrap_or(0))
+        .read_to_end(&mut request.body)
+        .unwrap();
     Some(request)
 }
 
 /// An HTTP proxy that takes every name for loopback. `refuse` sees each request, and may answer it itself.
 pub fn proxy(refuse: impl Fn(&Request) -> Option<Response> + Send + Sync + 'static) -> SocketAddr {
     listen(move |mut client| {
-        let Some(request) = read_request(&mut client) else { return };
-        if let Some(Response { status, headers, body }) = refuse(&request) {
+        let Some(request) = read_request(&mut client) else {
+            return;
+        };
+        if let Some(Response {
+            status,
+            headers,
+            body,
+        }) = refuse(&request)
+        {
             let head = format!("HTTP/1.1 {status} -\r\n{headers}Connection: close\r\n\r\n");
             return drop(client.write_all(&[head.into_bytes(), body].concat()));
         }
@@ -123,10 +185,15 @@ pub fn proxy(refuse: impl Fn(&Request) -> Option<Response> + Send + Sync + 'stat
         if request.method == "CONNECT" {
             client.write_all(b"HTTP/1.1 200 -\r\n\r\n").unwrap();
         } else {
-            let headers = request.headers.lines().filter(|line| !line.to_lowercase().starts_with("proxy-"));
+            let headers = request
+                .headers
+                .lines()
+                .filter(|line| !line.to_lowercase().starts_with("proxy-"));
             let headers: String = headers.map(|line| format!("{line}\r\n")).collect();
             let head = format!("{} {path} HTTP/1.1\r\n{headers}\r\n", request.method);
-            server.write_all(&[head.into_bytes(), request.body].concat()).unwrap();
+            server
+                .write_all(&[head.into_bytes(), request.body].concat())
+                .unwrap();
         }
         join(&client, &server);
     })
@@ -139,8 +206,20 @@ pub fn forward(to: SocketAddr) -> SocketAddr {
 
 fn join(client: &TcpStream, server: &TcpStream) {
     thread::scope(|scope| {
-        scope.spawn(|| carry(client, server, |_| {}, || server.shutdown(Shutdown::Write).is_ok()));
-        carry(server, client, |_| {}, || client.shutdown(Shutdown::Write).is_ok());
+        scope.spawn(|| {
+            carry(
+                client,
+                server,
+                |_| {},
+                || server.shutdown(Shutdown::Write).is_ok(),
+            )
+        });
+        carry(
+            server,
+            client,
+            |_| {},
+            || client.shutdown(Shutdown::Write).is_ok(),
+        );
     });
 }
 

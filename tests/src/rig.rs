@@ -62,37 +62,69 @@ impl Ran {
 
     #[track_caller]
     pub fn json(&self) -> Value {
-        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {}{}", self.stdout, self.stderr))
+        serde_json::from_str(&self.stdout)
+            .unwrap_or_else(|error| panic!("{error}: {}{}", self.stdout, self.stderr))
     }
 
     /// Asserts that it failed with `code`, and said each of `words`.
     #[track_caller]
     pub fn refused(self, code: i32, words: &[&str]) {
         let said = self.stdout + &self.stderr;
-        assert!(self.code == code && words.iter().all(|word| said.contains(word)), "exit {}: {said}", self.code);
+        assert!(
+            self.code == code && words.iter().all(|word| said.contains(word)),
+            "exit {}: {said}",
+            self.code
+        );
     }
 }
 
 impl Default for Rig {
     fn default() -> Self {
-        let root = tempfile::Builder::new().prefix("rig-").tempdir().unwrap().keep().canonicalize().unwrap();
+        let root = tempfile::Builder::new()
+            .prefix("rig-")
+            .tempdir()
+            .unwrap()
+            .keep()
+            .canonicalize()
+            .unwrap();
         fs::set_permissions(&root, Permissions::from_mode(0o755)).unwrap();
         // Longer than a socket's address can be, and with a space.
         let home = root.join(format!("home of {}", "sandboxctl-".repeat(10)));
-        [&home, &root.join("user")].into_iter().try_for_each(fs::create_dir).unwrap();
-        let inherited =
-            ["PATH", "DOCKER_HOST", "KUBECONFIG"].into_iter().filter_map(|name| Some((name, env::var_os(name)?)));
-        let env = inherited.chain([("SANDBOXCTL_HOME", home.into()), ("HOME", root.join("user").into())]).collect();
-        Self { root, binary: built_binary(), env, user: None, in_cluster: false }
+        [&home, &root.join("user")]
+            .into_iter()
+            .try_for_each(fs::create_dir)
+            .unwrap();
+        let inherited = ["PATH", "DOCKER_HOST", "KUBECONFIG"]
+            .into_iter()
+            .filter_map(|name| Some((name, env::var_os(name)?)));
+        let env = inherited
+            .chain([
+                ("SANDBOXCTL_HOME", home.into()),
+                ("HOME", root.join("user").into()),
+            ])
+            .collect();
+        Self {
+            root,
+            binary: built_binary(),
+            env,
+            user: None,
+            in_cluster: false,
+        }
     }
 }
 
 /// Cargo puts it beside the benchmark, and one folder above a test.
 fn built_binary() -> PathBuf {
     let beside = |own: PathBuf| {
-        own.ancestors().skip(1).take(2).map(|folder| folder.join("sandboxctl")).find(|file| file.is_file())
+        own.ancestors()
+            .skip(1)
+            .take(2)
+            .map(|folder| folder.join("sandboxctl"))
+            .find(|file| file.is_file())
     };
-    let binary = env::var_os("SANDBOXCTL_BINARY").map(PathBuf::from).or_else(|| beside(env::current_exe().ok()?));
+    let binary = env::var_os("SANDBOXCTL_BINARY")
+        .map(PathBuf::from)
+        .or_else(|| beside(env::current_exe().ok()?));
     binary.expect("sandboxctl is not built: run `cargo test` in the workspace's root")
 }
 
@@ -104,20 +136,39 @@ impl Rig {
             // The build may lie where only root can go. Another process copies it, so that no thread here has it open.
             let reachable = rig.root.join("sandboxctl");
             if fs::hard_link(&rig.binary, &reachable).is_err() {
-                assert!(Command::new("cp").arg(&rig.binary).arg(&reachable).status().unwrap().success());
+                assert!(
+                    Command::new("cp")
+                        .arg(&rig.binary)
+                        .arg(&reachable)
+                        .status()
+                        .unwrap()
+                        .success()
+                );
             }
             (rig.binary, rig.user) = (reachable, Some(ORDINARY));
-            [rig.root.clone(), rig.home(), rig.root.join("user")].iter().for_each(|folder| rig.give(folder));
+            [rig.root.clone(), rig.home(), rig.root.join("user")]
+                .iter()
+                .for_each(|folder| rig.give(folder));
         }
         rig
     }
 
     pub fn home(&self) -> PathBuf {
-        self.env.iter().rfind(|(name, _)| *name == "SANDBOXCTL_HOME").unwrap().1.clone().into()
+        self.env
+            .iter()
+            .rfind(|(name, _)| *name == "SANDBOXCTL_HOME")
+            .unwrap()
+            .1
+            .clone()
+            .into()
     }
 
     pub fn configure(&self, toml: &str) {
-        let toml = if self.in_cluster { crate::cluster::in_cluster(toml) } else { toml.into() };
+        let toml = if self.in_cluster {
+            crate::cluster::in_cluster(toml)
+        } else {
+            toml.into()
+        };
         fs::write(self.home().join("config.toml"), toml).unwrap();
     }
 
@@ -127,8 +178,12 @@ impl Rig {
         fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
         for (name, content) in files {
             let path = folder.join(name);
-            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(&path, content)).unwrap();
-            path.ancestors().take_while(|path| *path != folder).for_each(|path| self.give(path));
+            fs::create_dir_all(path.parent().unwrap())
+                .and_then(|()| fs::write(&path, content))
+                .unwrap();
+            path.ancestors()
+                .take_while(|path| *path != folder)
+                .for_each(|path| self.give(path));
         }
         self.give(&folder);
         folder
@@ -141,7 +196,11 @@ impl Rig {
     /// Any program, in the rig's environment and as its user.
     pub fn program(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
-        command.env_clear().envs(self.env.iter().cloned()).current_dir(&self.root).stdin(Stdio::null());
+        command
+            .env_clear()
+            .envs(self.env.iter().cloned())
+            .current_dir(&self.root)
+            .stdin(Stdio::null());
         if let Some(user) = self.user {
             command.uid(user).gid(user);
         }
@@ -150,7 +209,10 @@ impl Rig {
 
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = self.program(&self.binary);
-        command.args(arguments).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .args(arguments)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         command
     }
 
@@ -159,7 +221,11 @@ impl Rig {
     }
 
     pub fn run_with_input(&self, arguments: &[&str], input: &[u8]) -> Ran {
-        let mut child = self.command(arguments).stdin(Stdio::piped()).spawn().unwrap();
+        let mut child = self
+            .command(arguments)
+            .stdin(Stdio::piped())
+            .spawn()
+            .unwrap();
         let mut stdin = child.stdin.take().unwrap();
         thread::scope(|scope| {
             // A command may end without reading it all.
@@ -169,7 +235,8 @@ impl Rig {
     }
 
     pub fn set_secret(&self, name: &str, value: &str) {
-        self.run_with_input(&["secret", "set", name], value.as_bytes()).ok();
+        self.run_with_input(&["secret", "set", name], value.as_bytes())
+            .ok();
     }
 
     /// Whether any file of the state holds this text.
@@ -193,7 +260,9 @@ impl Rig {
     }
 
     pub fn controller_pid(&self) -> i32 {
-        self.run(&["status", "--json"]).json()["pid"].as_i64().unwrap() as i32
+        self.run(&["status", "--json"]).json()["pid"]
+            .as_i64()
+            .unwrap() as i32
     }
 }
 
@@ -202,14 +271,22 @@ impl Rig {
     pub(crate) fn clear(&self) {
         let ids = |listing: &[&str]| {
             let listed: Value =
-                serde_json::from_str(&self.run(&[listing, &["--json"]].concat()).stdout).unwrap_or_default();
+                serde_json::from_str(&self.run(&[listing, &["--json"]].concat()).stdout)
+                    .unwrap_or_default();
             Vec::from_iter(
-                listed.as_array().into_iter().flatten().filter_map(|item| item["id"].as_str().map(str::to_owned)),
+                listed
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .filter_map(|item| item["id"].as_str().map(str::to_owned)),
             )
         };
         let _ = self.command(&["rm"]).args(ids(&["ls"])).output();
         if self.home().join("state/snapshots").exists() {
-            let _ = self.command(&["snapshot", "rm"]).args(ids(&["snapshot", "ls"])).output();
+            let _ = self
+                .command(&["snapshot", "rm"])
+                .args(ids(&["snapshot", "ls"]))
+                .output();
         }
         self.run(&["stop", "--now"]);
     }

@@ -21,40 +21,72 @@ pub struct Replies<'a>(&'a Runtime, Streaming<DynamicMessage>);
 pub fn methods() -> Vec<MethodDescriptor> {
     static POOL: std::sync::LazyLock<DescriptorPool> =
         std::sync::LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).unwrap());
-    let services = POOL.services().filter(|service| service.package_name() == "sandboxctl.v1");
-    services.flat_map(|service| Vec::from_iter(service.methods())).collect()
+    let services = POOL
+        .services()
+        .filter(|service| service.package_name() == "sandboxctl.v1");
+    services
+        .flat_map(|service| Vec::from_iter(service.methods()))
+        .collect()
 }
 
 impl Rpc {
     pub fn connect(address: &str, token: &str) -> Self {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let channel = runtime.block_on(Channel::dial(&Address::Tcp(address.into()), false)).unwrap();
-        Self { runtime, channel: channel.with_token(token).unwrap() }
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap();
+        let channel = runtime
+            .block_on(Channel::dial(&Address::Tcp(address.into()), false))
+            .unwrap();
+        Self {
+            runtime,
+            channel: channel.with_token(token).unwrap(),
+        }
     }
 
     pub fn with_header(self, name: &'static str, value: &str) -> Self {
-        Self { channel: self.channel.with_header(name, value).unwrap(), ..self }
+        Self {
+            channel: self.channel.with_header(name, value).unwrap(),
+            ..self
+        }
     }
 
     /// `request` is one message, or an array of them.
     pub fn open(&self, name: &str, request: Value) -> Result<Replies<'_>> {
-        let method = methods().into_iter().find(|method| method.name() == name).unwrap();
-        let requests = if let Value::Array(all) = request { all } else { vec![request] };
-        let requests =
-            Vec::from_iter(requests.into_iter().map(|one| DynamicMessage::deserialize(method.input(), one).unwrap()));
-        let (path, mut grpc) =
-            (format!("/{}/{name}", method.parent_service().full_name()), Grpc::new(self.channel.clone()));
+        let method = methods()
+            .into_iter()
+            .find(|method| method.name() == name)
+            .unwrap();
+        let requests = if let Value::Array(all) = request {
+            all
+        } else {
+            vec![request]
+        };
+        let requests = Vec::from_iter(
+            requests
+                .into_iter()
+                .map(|one| DynamicMessage::deserialize(method.input(), one).unwrap()),
+        );
+        let (path, mut grpc) = (
+            format!("/{}/{name}", method.parent_service().full_name()),
+            Grpc::new(self.channel.clone()),
+        );
         let request = tonic::Request::new(futures_util::stream::iter(requests));
-        let replies = self
-            .runtime
-            .block_on(async { grpc.streaming(request, path.parse().unwrap(), Dynamic(method.output())).await })?;
+        let replies = self.runtime.block_on(async {
+            grpc.streaming(request, path.parse().unwrap(), Dynamic(method.output()))
+                .await
+        })?;
         Ok(Replies(&self.runtime, replies.into_inner()))
     }
 
     /// The last reply of a call that must succeed.
     #[track_caller]
     pub fn last(&self, name: &str, request: Value) -> Value {
-        self.open(name, request).and_then(Iterator::collect::<Result<Vec<_>>>).unwrap().pop().unwrap_or_default()
+        self.open(name, request)
+            .and_then(Iterator::collect::<Result<Vec<_>>>)
+            .unwrap()
+            .pop()
+            .unwrap_or_default()
     }
 }
 
@@ -63,7 +95,11 @@ impl Iterator for Replies<'_> {
 
     fn next(&mut self) -> Option<Self::Item> {
         let reply = self.0.block_on(self.1.message()).transpose()?;
-        Some(reply.map(|reply| serde_json::to_value(reply).unwrap()).map_err(Into::into))
+        Some(
+            reply
+                .map(|reply| serde_json::to_value(reply).unwrap())
+                .map_err(Into::into),
+        )
     }
 }
 
@@ -91,7 +127,8 @@ impl Encoder for Dynamic {
     type Error = Status;
 
     fn encode(&mut self, item: DynamicMessage, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
-        item.encode(buffer).map_err(|error| Status::internal(error.to_string()))
+        item.encode(buffer)
+            .map_err(|error| Status::internal(error.to_string()))
     }
 }
 
@@ -100,6 +137,8 @@ impl Decoder for Dynamic {
     type Error = Status;
 
     fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<DynamicMessage>, Status> {
-        Ok(Some(DynamicMessage::decode(self.0.clone(), buffer).unwrap()))
+        Ok(Some(
+            DynamicMessage::decode(self.0.clone(), buffer).unwrap(),
+        ))
     }
 }

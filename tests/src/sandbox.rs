@@ -15,7 +15,12 @@ pub struct Sandbox {
 impl Sandbox {
     /// The result of a tool call, whatever its status.
     pub fn call(&self, tool: &str, input: Value) -> Value {
-        self.rig.run_with_input(&["call", "--json", &self.id, tool, "-"], input.to_string().as_bytes()).json()
+        self.rig
+            .run_with_input(
+                &["call", "--json", &self.id, tool, "-"],
+                input.to_string().as_bytes(),
+            )
+            .json()
     }
 
     /// The text of a call that must succeed.
@@ -26,7 +31,10 @@ impl Sandbox {
         let text = result["text"].as_str().unwrap();
         let note = "[Ran with sh: the sandbox has no bash]";
         if tool == "bash" && self.target == Target::Busybox {
-            return text.strip_suffix(note).unwrap_or_else(|| panic!("no word of sh: {text}")).to_owned();
+            return text
+                .strip_suffix(note)
+                .unwrap_or_else(|| panic!("no word of sh: {text}"))
+                .to_owned();
         }
         text.to_owned()
     }
@@ -35,7 +43,11 @@ impl Sandbox {
     #[track_caller]
     pub fn failure(&self, tool: &str, input: Value, reason: &str) -> String {
         let result = self.call(tool, input);
-        assert_eq!((&result["status"], &result["error"]["reason"]), (&"error".into(), &reason.into()), "{result}");
+        assert_eq!(
+            (&result["status"], &result["error"]["reason"]),
+            (&"error".into(), &reason.into()),
+            "{result}"
+        );
         result["text"].as_str().unwrap().to_owned()
     }
 
@@ -49,12 +61,25 @@ impl Sandbox {
 
     /// The names that `tools --json` lists with these options.
     pub fn tools(&self, options: &[&str]) -> Vec<String> {
-        let listed = self.rig.run(&[&["tools", "--json", &self.id], options].concat()).json();
-        listed.as_array().unwrap().iter().map(|tool| tool["name"].as_str().unwrap().to_owned()).collect()
+        let listed = self
+            .rig
+            .run(&[&["tools", "--json", &self.id], options].concat())
+            .json();
+        listed
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|tool| tool["name"].as_str().unwrap().to_owned())
+            .collect()
     }
 
     pub fn log(&self) -> Vec<Value> {
-        self.rig.run(&["log", "--json", &self.id]).json().as_array().unwrap().clone()
+        self.rig
+            .run(&["log", "--json", &self.id])
+            .json()
+            .as_array()
+            .unwrap()
+            .clone()
     }
 
     #[track_caller]
@@ -63,7 +88,8 @@ impl Sandbox {
     }
 
     pub fn exec(&self, options: &[&str], argv: &[&str]) -> Ran {
-        self.rig.run(&[&["exec"], options, &[&self.id, "--"], argv].concat())
+        self.rig
+            .run(&[&["exec"], options, &[&self.id, "--"], argv].concat())
     }
 
     /// The output of a script that must succeed.
@@ -87,13 +113,21 @@ impl Sandbox {
     }
 
     pub fn put_folder(&self, folder: &Path) {
-        self.rig.run(&["cp", &format!("{}/.", folder.display()), &format!("{}:.", self.id)]).ok();
+        self.rig
+            .run(&[
+                "cp",
+                &format!("{}/.", folder.display()),
+                &format!("{}:.", self.id),
+            ])
+            .ok();
     }
 
     /// Copies a file or a folder out, and returns where it is.
     pub fn fetch(&self, path: &str) -> std::path::PathBuf {
         let copy = self.rig.folder::<&str>(&[]).join("copy");
-        self.rig.run(&["cp", &format!("{}:{path}", self.id), copy.to_str().unwrap()]).ok();
+        self.rig
+            .run(&["cp", &format!("{}:{path}", self.id), copy.to_str().unwrap()])
+            .ok();
         copy
     }
 
@@ -105,9 +139,13 @@ impl Sandbox {
     pub fn whole_output(&self, result: &Value) -> String {
         let (mut whole, mut offset) = (String::new(), json!(0));
         while !offset.is_null() {
-            let page = self
-                .call("read_tool_result", json!({"call_id": result["call_id"], "offset": offset, "length": 1 << 20}));
-            let content = page["data"]["content"].as_str().unwrap_or_else(|| panic!("{page}"));
+            let page = self.call(
+                "read_tool_result",
+                json!({"call_id": result["call_id"], "offset": offset, "length": 1 << 20}),
+            );
+            let content = page["data"]["content"]
+                .as_str()
+                .unwrap_or_else(|| panic!("{page}"));
             assert!(content.len() <= 65_536);
             whole += content;
             offset = page["data"]["next_offset"].clone();

@@ -31,7 +31,11 @@ impl Served {
 
     /// `options` are those of `token create`.
     pub fn token(&self, options: &[&str]) -> String {
-        self.rig.run(&[&["token", "create"], options].concat()).ok().trim().into()
+        self.rig
+            .run(&[&["token", "create"], options].concat())
+            .ok()
+            .trim()
+            .into()
     }
 
     pub fn rpc(&self, token: &str) -> Rpc {
@@ -40,20 +44,45 @@ impl Served {
 
     /// Runs a command as a user on another machine would.
     pub fn run_as(&self, token: &str, arguments: &[&str]) -> Ran {
-        let folder = self.rig.folder(&[("token", format!("\u{feff}{token}\r\n"))]);
-        let mut command = self.rig.command(&["--url", &self.url, "--token-file", "token"]);
-        command.args(arguments).current_dir(&folder).env("SANDBOXCTL_HOME", &folder).output().unwrap().into()
+        let folder = self
+            .rig
+            .folder(&[("token", format!("\u{feff}{token}\r\n"))]);
+        let mut command = self
+            .rig
+            .command(&["--url", &self.url, "--token-file", "token"]);
+        command
+            .args(arguments)
+            .current_dir(&folder)
+            .env("SANDBOXCTL_HOME", &folder)
+            .output()
+            .unwrap()
+            .into()
     }
 }
 
 fn serve(rig: &Rig, options: &[&str]) -> (Child, String) {
     let log = fs::File::create(rig.root.join("serve.log")).unwrap();
-    let mut process = rig.command(&["serve", "--listen", "127.0.0.1:0"]).args(options).stderr(log).spawn().unwrap();
+    let mut process = rig
+        .command(&["serve", "--listen", "127.0.0.1:0"])
+        .args(options)
+        .stderr(log)
+        .spawn()
+        .unwrap();
     eventually("it serves", || {
-        assert!(process.try_wait().unwrap().is_none(), "{}", fs::read_to_string(rig.root.join("serve.log")).unwrap());
+        assert!(
+            process.try_wait().unwrap().is_none(),
+            "{}",
+            fs::read_to_string(rig.root.join("serve.log")).unwrap()
+        );
         rig.run(&["status"]).code == 0
     });
-    (process, rig.run(&["status", "--json"]).json()["url"].as_str().unwrap().into())
+    (
+        process,
+        rig.run(&["status", "--json"]).json()["url"]
+            .as_str()
+            .unwrap()
+            .into(),
+    )
 }
 
 impl Drop for Served {

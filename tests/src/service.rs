@@ -24,32 +24,43 @@ impl Service {
             drop(log);
             answer(request, number)
         });
-        Self { url: format!("http://{address}"), seen }
+        Self {
+            url: format!("http://{address}"),
+            seen,
+        }
     }
 
     /// Answers each request with itself, headers and all.
     pub fn echo() -> Self {
-        Self::new(|Request { method, path, headers, body }, _| {
-            Response::json(
-                200,
-                &serde_json::json!({"method": method, "path": path, "headers": headers, "body": String::from_utf8_lossy(body)}),
-            )
-        })
+        Self::new(
+            |Request {
+                 method,
+                 path,
+                 headers,
+                 body,
+             },
+             _| {
+                Response::json(
+                    200,
+                    &serde_json::json!({"method": method, "path": path, "headers": headers, "body": String::from_utf8_lossy(body)}),
+                )
+            },
+        )
     }
 
     /// A stand-in for an embeddings API, with one dimension for each group of words.
     pub fn embeddings(groups: &'static [&'static str]) -> Self {
         Self::new(move |request, _| {
             let embed = |text: &str| {
-                Vec::from_iter(
-                    groups
-                        .iter()
-                        .map(|group| group.split(' ').filter(|word| text.contains(word)).count() as f32 + 0.01),
-                )
+                Vec::from_iter(groups.iter().map(|group| {
+                    group.split(' ').filter(|word| text.contains(word)).count() as f32 + 0.01
+                }))
             };
             let (body, mut data) = (request.json(), Vec::new());
             for (index, text) in body["input"].as_array().unwrap().iter().enumerate().rev() {
-                data.push(serde_json::json!({"index": index, "embedding": embed(text.as_str().unwrap())}));
+                data.push(
+                    serde_json::json!({"index": index, "embedding": embed(text.as_str().unwrap())}),
+                );
             }
             Response::json(200, &serde_json::json!({"data": data}))
         })

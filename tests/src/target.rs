@@ -31,9 +31,16 @@ impl Target {
     }
 
     pub fn rig(self) -> Rig {
-        let mut rig = if self == Self::LocalAsUser { Rig::ordinary() } else { Rig::default() };
+        let mut rig = if self == Self::LocalAsUser {
+            Rig::ordinary()
+        } else {
+            Rig::default()
+        };
         if self == Self::Relay {
-            rig.env.push(("DOCKER_HOST", format!("tcp://{}", loopback::engine_proxy()).into()));
+            rig.env.push((
+                "DOCKER_HOST",
+                format!("tcp://{}", loopback::engine_proxy()).into(),
+            ));
         }
         if self == Self::Kubernetes {
             rig.in_cluster = true;
@@ -46,10 +53,16 @@ impl Target {
     pub fn options(self) -> Vec<String> {
         match self {
             Self::Local | Self::LocalAsUser => vec![],
-            Self::Debian | Self::Relay | Self::Kubernetes => vec!["--image".into(), image("debian")],
+            Self::Debian | Self::Relay | Self::Kubernetes => {
+                vec!["--image".into(), image("debian")]
+            }
             Self::Busybox => vec!["--image".into(), image("busybox")],
             Self::NoShell => vec!["--image".into(), image("no-shell")],
-            Self::ReadOnly => vec!["--image".into(), image("non-root"), "--read-only-root".into()],
+            Self::ReadOnly => vec![
+                "--image".into(),
+                image("non-root"),
+                "--read-only-root".into(),
+            ],
         }
     }
 
@@ -60,11 +73,20 @@ impl Target {
 
     #[track_caller]
     pub fn sandbox_in(self, rig: Rig, options: &[&str]) -> Sandbox {
-        Sandbox { id: self.run(&rig, "create", options).ok().trim().to_owned(), rig, target: self }
+        Sandbox {
+            id: self.run(&rig, "create", options).ok().trim().to_owned(),
+            rig,
+            target: self,
+        }
     }
 
     /// Runs `create` or `run` for this target.
     pub fn run(self, rig: &Rig, command: &str, rest: &[&str]) -> crate::Ran {
-        rig.command(&[command]).args(self.options()).args(rest).output().unwrap().into()
+        rig.command(&[command])
+            .args(self.options())
+            .args(rest)
+            .output()
+            .unwrap()
+            .into()
     }
 }

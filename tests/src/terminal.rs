@@ -27,7 +27,8 @@ pub struct Terminal {
 
 impl Terminal {
     pub fn run(rig: &Rig, arguments: &[&str]) -> Self {
-        let master: PtyMaster = posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC).unwrap();
+        let master: PtyMaster =
+            posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC).unwrap();
         grantpt(&master).and_then(|()| unlockpt(&master)).unwrap();
         let device = ptsname_r(&master).unwrap();
         let open = || {
@@ -54,21 +55,36 @@ impl Terminal {
             while screen
                 .read(&mut buffer)
                 .is_ok_and(|length| length > 0 && sender.send(buffer[..length].to_vec()).is_ok())
-            {}
+            {
+            }
         });
-        Self { child, keyboard, device, output, unread: Vec::new() }
+        Self {
+            child,
+            keyboard,
+            device,
+            output,
+            unread: Vec::new(),
+        }
     }
 
     /// Returns all that was shown up to the end of `text`.
     #[track_caller]
     pub fn expect(&mut self, text: &str) -> String {
         loop {
-            if let Some(start) = self.unread.windows(text.len()).position(|window| window == text.as_bytes()) {
-                return String::from_utf8_lossy(self.unread.drain(..start + text.len()).as_slice()).into_owned();
+            if let Some(start) = self
+                .unread
+                .windows(text.len())
+                .position(|window| window == text.as_bytes())
+            {
+                return String::from_utf8_lossy(self.unread.drain(..start + text.len()).as_slice())
+                    .into_owned();
             }
             match self.output.recv_timeout(Duration::from_secs(90)) {
                 Ok(piece) => self.unread.extend(piece),
-                Err(_) => panic!("{text:?} never came: {:?}", String::from_utf8_lossy(&self.unread)),
+                Err(_) => panic!(
+                    "{text:?} never came: {:?}",
+                    String::from_utf8_lossy(&self.unread)
+                ),
             }
         }
     }
@@ -79,7 +95,14 @@ impl Terminal {
 
     pub fn resize(&self, rows: u16, columns: u16) {
         let size = ["rows", &rows.to_string(), "cols", &columns.to_string()];
-        assert!(Command::new("stty").args(["-F", &self.device]).args(size).status().unwrap().success());
+        assert!(
+            Command::new("stty")
+                .args(["-F", &self.device])
+                .args(size)
+                .status()
+                .unwrap()
+                .success()
+        );
     }
 
     pub fn exit_code(mut self) -> i32 {

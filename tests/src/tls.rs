@@ -2,7 +2,9 @@
 
 use std::{io::Write, net::SocketAddr, path::PathBuf, sync::Arc};
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose,
+};
 use rustls::{ServerConfig, ServerConnection, StreamOwned, pki_types::PrivatePkcs8KeyDer};
 
 use crate::{
@@ -15,9 +17,13 @@ pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 impl Default for Authority {
     fn default() -> Self {
         let mut params = CertificateParams::default();
-        params.distinguished_name.push(DnType::CommonName, "Authority of a test");
-        (params.is_ca, params.key_usages) =
-            (IsCa::Ca(BasicConstraints::Unconstrained), vec![KeyUsagePurpose::KeyCertSign]);
+        params
+            .distinguished_name
+            .push(DnType::CommonName, "Authority of a test");
+        (params.is_ca, params.key_usages) = (
+            IsCa::Ca(BasicConstraints::Unconstrained),
+            vec![KeyUsagePurpose::KeyCertSign],
+        );
         Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
     }
 }
@@ -25,28 +31,48 @@ impl Default for Authority {
 impl Authority {
     /// Its certificate, saved on Windows and with its key in the same file.
     pub fn file(&self, rig: &Rig) -> PathBuf {
-        let text = format!("\u{feff}{}{}", self.0.key().serialize_pem(), self.0.pem()).replace('\n', "\r\n");
+        let text = format!("\u{feff}{}{}", self.0.key().serialize_pem(), self.0.pem())
+            .replace('\n', "\r\n");
         rig.folder(&[("ca.pem", text)]).join("ca.pem")
     }
 
     /// A folder with `chain.pem` and `key.pem` for a server on 127.0.0.1, saved on Windows.
     pub fn issue(&self, rig: &Rig) -> PathBuf {
-        let (key, params) = (KeyPair::generate().unwrap(), CertificateParams::new(["127.0.0.1".into()]).unwrap());
-        let files = [("chain.pem", params.signed_by(&key, &self.0).unwrap().pem()), ("key.pem", key.serialize_pem())];
-        rig.folder(&files.map(|(name, text)| (name, format!("\u{feff}{text}").replace('\n', "\r\n"))))
+        let (key, params) = (
+            KeyPair::generate().unwrap(),
+            CertificateParams::new(["127.0.0.1".into()]).unwrap(),
+        );
+        let files = [
+            ("chain.pem", params.signed_by(&key, &self.0).unwrap().pem()),
+            ("key.pem", key.serialize_pem()),
+        ];
+        rig.folder(
+            &files.map(|(name, text)| (name, format!("\u{feff}{text}").replace('\n', "\r\n"))),
+        )
     }
 
     /// Like [`loopback::http`], for the names below example.com.
-    pub fn https(&self, answer: impl Fn(&Request) -> Response + Send + Sync + 'static) -> SocketAddr {
-        let (key, mut params) =
-            (KeyPair::generate().unwrap(), CertificateParams::new(["*.example.com".into()]).unwrap());
+    pub fn https(
+        &self,
+        answer: impl Fn(&Request) -> Response + Send + Sync + 'static,
+    ) -> SocketAddr {
+        let (key, mut params) = (
+            KeyPair::generate().unwrap(),
+            CertificateParams::new(["*.example.com".into()]).unwrap(),
+        );
         params.use_authority_key_identifier_extension = true;
         let chain = vec![params.signed_by(&key, &self.0).unwrap().der().clone()];
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
         #[allow(deprecated, reason = "it is the provider that the controller has")]
-        let config = Arc::new(ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key).unwrap());
+        let config = Arc::new(
+            ServerConfig::builder()
+                .with_no_client_auth()
+                .with_single_cert(chain, key)
+                .unwrap(),
+        );
         loopback::listen(move |stream| {
-            let mut stream = StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), stream);
+            let mut stream =
+                StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), stream);
             loopback::exchange(&mut stream, &answer);
             stream.conn.send_close_notify();
             let _ = stream.flush();

@@ -16,11 +16,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     let daemon = match env::var("SANDBOXD_BINARY") {
         Ok(path) => {
             println!("cargo::rerun-if-changed={path}");
-            fs::read(&path).map_err(|error| format!("cannot read SANDBOXD_BINARY ({path}): {error}"))?
+            fs::read(&path)
+                .map_err(|error| format!("cannot read SANDBOXD_BINARY ({path}): {error}"))?
         }
         Err(_) => fs::read(build(&out)?)?,
     };
-    println!("cargo::rustc-env=SANDBOXD_HASH={}", hex::encode(&Sha256::digest(&daemon)[..8]));
+    println!(
+        "cargo::rustc-env=SANDBOXD_HASH={}",
+        hex::encode(&Sha256::digest(&daemon)[..8])
+    );
     Ok(fs::write(out.join("sandboxd"), daemon)?)
 }
 
@@ -29,13 +33,29 @@ fn build(out: &Path) -> Result<PathBuf, Box<dyn Error>> {
         println!("cargo::rerun-if-changed=../../../{source}");
     }
     let target = env::var("TARGET")?;
-    let profile = if env::var("PROFILE")? == "release" { "daemon" } else { "daemon-dev" };
+    let profile = if env::var("PROFILE")? == "release" {
+        "daemon"
+    } else {
+        "daemon-dev"
+    };
     // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. Builds, checks and tests have one each, and share this folder.
     let folder = out.ancestors().nth(4).unwrap_or(out).join("embedded");
     let status = Command::new(env::var("CARGO")?)
-        .args(["build", "--package", "sandboxd", "--profile", profile, "--target", &target, "--target-dir"])
+        .args([
+            "build",
+            "--package",
+            "sandboxd",
+            "--profile",
+            profile,
+            "--target",
+            &target,
+            "--target-dir",
+        ])
         .arg(&folder)
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static")
+        .env(
+            "CARGO_ENCODED_RUSTFLAGS",
+            "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static",
+        )
         .env("CARGO_BUILD_BUILD_DIR", &folder)
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .stdout(std::io::stderr())

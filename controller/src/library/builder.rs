@@ -65,16 +65,32 @@ impl fmt::Display for ToolsBuildError {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::DuplicateName(name) => write!(out, "two tools are named {name}; rename one"),
-            Self::BuiltInName(name) => write!(out, "{name} is the name of a built-in tool; choose another"),
-            Self::ReservedName(name) => write!(out, "the name {name} is reserved; choose another, without `{JOINT}`"),
+            Self::BuiltInName(name) => {
+                write!(out, "{name} is the name of a built-in tool; choose another")
+            }
+            Self::ReservedName(name) => write!(
+                out,
+                "the name {name} is reserved; choose another, without `{JOINT}`"
+            ),
             Self::EmptyName => write!(out, "a tool has an empty name; give it one"),
             Self::InvalidName(name) => {
-                write!(out, "{name:?} cannot name a tool; use up to 64 ASCII letters, digits, `_` and `-`")
+                write!(
+                    out,
+                    "{name:?} cannot name a tool; use up to 64 ASCII letters, digits, `_` and `-`"
+                )
             }
             Self::DuplicateSource(id) => write!(out, "the source {id} is added twice; add it once"),
-            Self::EmptyDirectory => write!(out, "a directory is given as an empty path; name one, such as \".\""),
-            Self::EmptyShell => write!(out, "the shell is an empty string; name one, or leave it out"),
-            Self::Setup(failure) => write!(out, "{}", failure.to_string().trim_start_matches("error: ")),
+            Self::EmptyDirectory => write!(
+                out,
+                "a directory is given as an empty path; name one, such as \".\""
+            ),
+            Self::EmptyShell => write!(
+                out,
+                "the shell is an empty string; name one, or leave it out"
+            ),
+            Self::Setup(failure) => {
+                write!(out, "{}", failure.to_string().trim_start_matches("error: "))
+            }
         }
     }
 }
@@ -88,10 +104,11 @@ impl ToolsBuilder {
         match tool.into_custom() {
             Ok(tool) => self.catalog.added.push(Addition::Tool(tool)),
             Err(problem) => {
-                let failure =
-                    sandboxd_proto::Reason::Setup.because(format!("the schema of {name} is wrong: {problem}"));
-                return self
-                    .refuse(ToolsBuildError::Setup(failure.hint("give a struct, or the JSON Schema of an object")));
+                let failure = sandboxd_proto::Reason::Setup
+                    .because(format!("the schema of {name} is wrong: {problem}"));
+                return self.refuse(ToolsBuildError::Setup(
+                    failure.hint("give a struct, or the JSON Schema of an object"),
+                ));
             }
         }
         self
@@ -106,7 +123,9 @@ impl ToolsBuilder {
     #[allow(clippy::should_implement_trait, reason = "it is no sum")]
     pub fn add(mut self, source: impl ToolSource) -> Self {
         match source.id() {
-            Some(id) if self.sources.contains(&id) => return self.refuse(ToolsBuildError::DuplicateSource(id)),
+            Some(id) if self.sources.contains(&id) => {
+                return self.refuse(ToolsBuildError::DuplicateSource(id));
+            }
             id => self.sources.extend(id),
         }
         source.install(self)
@@ -143,12 +162,23 @@ impl ToolsBuilder {
         self.mistake.clone().map_or(Ok(()), Err)?;
         let mut taken = HashSet::new();
         let own = self.catalog.added.iter().filter_map(|addition| {
-            if let Addition::Tool(tool) = addition { Some(tool.declaration.name.as_str()) } else { None }
+            if let Addition::Tool(tool) = addition {
+                Some(tool.declaration.name.as_str())
+            } else {
+                None
+            }
         });
-        for name in own.chain(self.names_in_use.iter().chain(&self.setup.profile.tools).map(String::as_str)) {
+        for name in own.chain(
+            self.names_in_use
+                .iter()
+                .chain(&self.setup.profile.tools)
+                .map(String::as_str),
+        ) {
             let mistake = match name {
                 name if name.trim().is_empty() => return Err(ToolsBuildError::EmptyName),
-                name if is_always_offered(name) || name.contains(JOINT) => ToolsBuildError::ReservedName,
+                name if is_always_offered(name) || name.contains(JOINT) => {
+                    ToolsBuildError::ReservedName
+                }
                 name if is_built_in(name) => ToolsBuildError::BuiltInName,
                 name if !is_name(name) => ToolsBuildError::InvalidName,
                 name if !taken.insert(name) => ToolsBuildError::DuplicateName,

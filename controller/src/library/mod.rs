@@ -8,8 +8,8 @@ mod setup;
 mod sources;
 
 use sandboxctl_config::{Profile, ToolExposure};
-use sandboxctl_core::controller::Asker;
-use sandboxctl_host::secrets::Passing;
+use sandboxctl_core::controller::CallOrigin;
+use sandboxctl_host::secrets::EphemeralSecret;
 use sandboxctl_tools::tool::Via;
 use sandboxd_proto::{Result, controller::View};
 use serde_json::Value;
@@ -71,20 +71,47 @@ impl Tools {
     }
 
     /// The same, with options.
-    pub async fn call_with(&self, tool: &str, input: Value, options: CallOptions) -> Result<ToolOutput> {
-        let Session { controller, asker, .. } = self.session().await?;
-        let (via, user_token) =
-            (if options.as_host { Via::Host } else { Via::Model }, options.user_token.as_deref().map(Passing::new));
-        let asker = Asker { via, user_token: user_token.transpose()?, ..asker.clone() };
-        let arguments = input.as_str().map_or_else(|| input.to_string(), str::to_owned);
-        controller.call_apart(asker, tool.into(), arguments).await.map(ToolOutput::new)
+    pub async fn call_with(
+        &self,
+        tool: &str,
+        input: Value,
+        options: CallOptions,
+    ) -> Result<ToolOutput> {
+        let Session {
+            controller,
+            call_origin,
+            ..
+        } = self.session().await?;
+        let (via, user_token) = (
+            if options.as_host {
+                Via::Host
+            } else {
+                Via::Model
+            },
+            options.user_token.as_deref().map(EphemeralSecret::new),
+        );
+        let call_origin = CallOrigin {
+            via,
+            user_token: user_token.transpose()?,
+            ..call_origin.clone()
+        };
+        let arguments = input
+            .as_str()
+            .map_or_else(|| input.to_string(), str::to_owned);
+        controller
+            .call_apart(call_origin, tool.into(), arguments)
+            .await
+            .map(ToolOutput::new)
     }
 
     /// The bytes of an artifact, by the ID in a call's `data`. It lasts as long as the [state](ToolsBuilder::state_directory).
     pub async fn artifact(&self, id: &str) -> Result<Vec<u8>> {
         let store = &self.session().await?.controller.store;
-        let path = store.artifact_path(&store.artifact((None, sandboxctl_host::principal::DEFAULT_TEAM), id)?);
-        tokio::fs::read(path).await.map_err(|error| crate::Error::io("read the artifact", error))
+        let path = store
+            .artifact_path(&store.artifact((None, sandboxctl_host::principal::DEFAULT_TEAM), id)?);
+        tokio::fs::read(path)
+            .await
+            .map_err(|error| crate::Error::io("read the artifact", error))
     }
 
     /// Removes the sandbox, and waits for that. A mounted folder stays.
@@ -96,19 +123,36 @@ impl Tools {
     }
 
     async fn list(&self, message: Option<&str>) -> Result<Vec<ToolDefinition>> {
-        let Session { controller, asker, .. } = self.session().await?;
-        let list = asker.seat.list(View::Unspecified, message, &controller.means_in(&asker.sandbox)?).await?;
+        let Session {
+            controller,
+            call_origin,
+            ..
+        } = self.session().await?;
+        let list = call_origin
+            .tool_session
+            .list(
+                View::Unspecified,
+                message,
+                &controller.means_in(&call_origin.sandbox)?,
+            )
+            .await?;
         list.notes.iter().for_each(|note| tracing::warn!("{note}"));
         Ok(list.tools.into_iter().map(ToolDefinition::new).collect())
     }
 
     async fn session(&self) -> Result<&Session> {
-        self.session.get_or_try_init(|| Box::pin(Session::start(self.builder.clone(), self.profile.clone()))).await
+        self.session
+            .get_or_try_init(|| {
+                Box::pin(Session::start(self.builder.clone(), self.profile.clone()))
+            })
+            .await
     }
 }
 
 impl std::fmt::Debug for Tools {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.debug_struct("Tools").field("is_started", &self.session.initialized()).finish_non_exhaustive()
+        out.debug_struct("Tools")
+            .field("is_started", &self.session.initialized())
+            .finish_non_exhaustive()
     }
 }

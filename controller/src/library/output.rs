@@ -22,13 +22,33 @@ pub struct ToolOutput {
 }
 
 impl ToolOutput {
-    pub(super) fn new(ToolResult { call_id, text, truncated, data_json, error, images, .. }: ToolResult) -> Self {
+    pub(super) fn new(
+        ToolResult {
+            call_id,
+            text,
+            truncated,
+            data_json,
+            error,
+            images,
+            ..
+        }: ToolResult,
+    ) -> Self {
         let error = error.map(|error| Failure {
             reason: Reason::from_name(&error.reason).unwrap_or(Reason::Internal),
             message: error.message,
             hint: error.hint,
         });
-        let images = images.into_iter().map(|image| (image.media_type, image.data.into())).collect();
-        Self { call_id, text, truncated, data: serde_json::from_str(&data_json).unwrap_or_default(), error, images }
+        let images = images
+            .into_iter()
+            .map(|image| (image.media_type, image.data.into()))
+            .collect();
+        Self {
+            call_id,
+            text,
+            truncated,
+            data: serde_json::from_str(&data_json).unwrap_or_default(),
+            error,
+            images,
+        }
     }
 }

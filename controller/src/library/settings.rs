@@ -17,10 +17,12 @@ use super::{ModelEndpoint, Tools, ToolsBuildError, ToolsBuilder, WebSearch};
 impl ToolsBuilder {
     /// Starts from a profile of a `config.toml`, with its options, its rules and its declared tools, and nothing else.
     pub fn from_profile(file: impl AsRef<Path>, name: &str) -> Result<Self, Failure> {
-        let file = std::fs::canonicalize(&file)
-            .map_err(|error| Failure::io(format_args!("read {}", file.as_ref().display()), error))?;
+        let file = std::fs::canonicalize(&file).map_err(|error| {
+            Failure::io(format_args!("read {}", file.as_ref().display()), error)
+        })?;
         let mut builder = Self::default();
-        (builder.setup.profile, builder.setup.origin) = (config::load(&file, name)?, Some((file, name.into())));
+        (builder.setup.profile, builder.setup.origin) =
+            (config::load(&file, name)?, Some((file, name.into())));
         builder.setup.workspace = Some(builder.setup.profile.sandbox.is_some());
         Ok(builder)
     }
@@ -90,7 +92,11 @@ impl ToolsBuilder {
         mut self,
         variables: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
     ) -> Self {
-        self.sandbox().env.extend(variables.into_iter().map(|(name, value)| (name.into(), value.into())));
+        self.sandbox().env.extend(
+            variables
+                .into_iter()
+                .map(|(name, value)| (name.into(), value.into())),
+        );
         self
     }
 
@@ -151,7 +157,12 @@ impl ToolsBuilder {
 
     /// Offers a tool whatever is selected. The name may hold `*`.
     pub fn pin(mut self, name: impl Into<String>) -> Self {
-        self.setup.profile.selection.get_or_insert_with(Selection::default).pinned.push(name.into());
+        self.setup
+            .profile
+            .selection
+            .get_or_insert_with(Selection::default)
+            .pinned
+            .push(name.into());
         self
     }
 
@@ -176,7 +187,11 @@ impl ToolsBuilder {
         self.check()?;
         let profile = self.profile();
         Spec::of_settings(profile.clone()).map_err(ToolsBuildError::Setup)?;
-        Ok(Tools { builder: self, profile, session: Default::default() })
+        Ok(Tools {
+            builder: self,
+            profile,
+            session: Default::default(),
+        })
     }
 
     fn sandbox(&mut self) -> &mut SandboxSettings {
@@ -189,10 +204,15 @@ impl ToolsBuilder {
         if setup.has_defaults && setup.web_search.is_none() {
             profile.web.get_or_insert_default().search = Some(Default::default());
         }
-        profile.web.take_if(|web| !web.fetch && !web.feeds && web.search.is_none());
-        profile.sandbox =
-            setup.workspace.unwrap_or(setup.has_defaults).then(|| profile.sandbox.take().unwrap_or_default());
-        let (mut takes_default, mut needs_cells) = (profile.has_tools_of_its_own(), setup.needs_cells);
+        profile
+            .web
+            .take_if(|web| !web.fetch && !web.feeds && web.search.is_none());
+        profile.sandbox = setup
+            .workspace
+            .unwrap_or(setup.has_defaults)
+            .then(|| profile.sandbox.take().unwrap_or_default());
+        let (mut takes_default, mut needs_cells) =
+            (profile.has_tools_of_its_own(), setup.needs_cells);
         for addition in &self.catalog.added {
             match addition {
                 Addition::Provider(_) => takes_default = true,
@@ -203,10 +223,16 @@ impl ToolsBuilder {
                 }
             }
         }
-        profile.exposure = setup.exposure.filter(|_| takes_default).or(profile.exposure);
+        profile.exposure = setup
+            .exposure
+            .filter(|_| takes_default)
+            .or(profile.exposure);
         profile.added_tools.extend_from_slice(&self.names_in_use);
-        (profile.needs_cells, profile.has_cell_host, profile.max_sandboxes) =
-            (needs_cells, self.catalog.cell_host.is_some(), usize::MAX);
+        (
+            profile.needs_cells,
+            profile.has_cell_host,
+            profile.max_sandboxes,
+        ) = (needs_cells, self.catalog.cell_host.is_some(), usize::MAX);
         profile
     }
 }

@@ -2,8 +2,10 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use sandboxctl_config::{Declarations, Endpoint, Engine, EngineSettings, SearchSettings, SecretName, ServiceUrl};
-use sandboxctl_tools::declared::{Shelf, Switched};
+use sandboxctl_config::{
+    Declarations, Endpoint, Engine, EngineSettings, SearchSettings, SecretName, ServiceUrl,
+};
+use sandboxctl_tools::declared::{DeclaredToolRegistry, EnabledTools};
 use sandboxd_proto::{Failure, Reason, Result};
 
 use super::{ToolSource, ToolsBuildError, ToolsBuilder};
@@ -19,7 +21,10 @@ pub struct WorkspaceTools {
 impl WorkspaceTools {
     /// A relative path is taken from the current directory.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: folder.into(), shared: Vec::new() }
+        Self {
+            folder: folder.into(),
+            shared: Vec::new(),
+        }
     }
 
     /// Lets the tools read and change one credential or settings file, such as `.env`. The path is relative to the folder.
@@ -51,19 +56,30 @@ pub struct DeclaredTools(Declarations);
 impl DeclaredTools {
     /// Reads TOML.
     pub fn parse(text: &str) -> Result<Self> {
-        Declarations::parse("declared tools".as_ref(), text.trim_start_matches('\u{feff}')).map(Self)
+        Declarations::parse(
+            "declared tools".as_ref(),
+            text.trim_start_matches('\u{feff}'),
+        )
+        .map(Self)
     }
 }
 
 impl ToolSource for DeclaredTools {
     fn install(self, mut builder: ToolsBuilder) -> ToolsBuilder {
         let names = Vec::from_iter(self.0.tools.keys().cloned());
-        builder.setup.needs_cells |=
-            self.0.tools.values().any(|tool| tool.exposure.is_some_and(|own| own.is_in_code()));
+        builder.setup.needs_cells |= self
+            .0
+            .tools
+            .values()
+            .any(|tool| tool.exposure.is_some_and(|own| own.is_in_code()));
         builder.names_in_use.extend(names.clone());
-        let outlines = self.0.tools.iter().map(|(name, tool)| (name.clone(), tool.outline()));
+        let outlines = self
+            .0
+            .tools
+            .iter()
+            .map(|(name, tool)| (name.clone(), tool.outline()));
         builder.setup.profile.declared.extend(outlines);
-        let tools = Switched::new(Shelf::of(self.0), names, Default::default());
+        let tools = EnabledTools::new(DeclaredToolRegistry::of(self.0), names, Default::default());
         match tools.vet(true, sandboxctl_host::principal::DEFAULT_TEAM, None) {
             Ok(()) => builder.supplier(Arc::new(tools)),
             Err(failure) => builder.refuse(ToolsBuildError::Setup(failure)),
@@ -113,8 +129,14 @@ impl WebSearch {
     }
 
     fn of(backend: Engine, key: &str) -> Self {
-        let mut settings = SearchSettings { backend, ..Default::default() };
-        *settings.of_mut(backend) = EngineSettings { key: Some(SecretName { secret: key.into() }), base_url: None };
+        let mut settings = SearchSettings {
+            backend,
+            ..Default::default()
+        };
+        *settings.of_mut(backend) = EngineSettings {
+            key: Some(SecretName { secret: key.into() }),
+            base_url: None,
+        };
         Self(Ok(Some(settings)))
     }
 }
@@ -136,10 +158,17 @@ impl ModelEndpoint {
     /// The name of the [secret](ToolsBuilder::secret) that holds its key.
     #[must_use]
     pub fn key(self, secret: &str) -> Self {
-        Self(self.0.map(|endpoint| Endpoint { key: Some(SecretName { secret: secret.into() }), ..endpoint }))
+        Self(self.0.map(|endpoint| Endpoint {
+            key: Some(SecretName {
+                secret: secret.into(),
+            }),
+            ..endpoint
+        }))
     }
 }
 
 fn service_url(url: &str) -> Result<ServiceUrl, Failure> {
-    url.to_owned().try_into().map_err(|form: &str| Reason::Setup.because("a base_url is wrong").hint(form))
+    url.to_owned()
+        .try_into()
+        .map_err(|form: &str| Reason::Setup.because("a base_url is wrong").hint(form))
 }

@@ -12,7 +12,8 @@ use std::{fs::Metadata, time::UNIX_EPOCH};
 pub use rules::{Protection, Rules};
 
 /// What a sandbox reads in place of a withheld file. Most formats of credential files take it for a comment.
-pub const PLACEHOLDER: &str = "# sandboxd withholds this file of the host. An operator can share it with --share.\n";
+pub const PLACEHOLDER: &str =
+    "# sandboxd withholds this file of the host. An operator can share it with --share.\n";
 
 /// A larger file counts as the user's even if the sandbox wrote it.
 pub const MAX_OWN_FILE_BYTES: u64 = 4 << 20;
@@ -22,6 +23,9 @@ pub const MAX_OWN_SETTINGS_ENTRIES: usize = 256;
 
 /// When a file was made, which tells it from an earlier one with the same inode number. Zero where that is not recorded.
 pub fn birth_ns(metadata: &Metadata) -> i64 {
-    let since_epoch = metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    let since_epoch = metadata
+        .created()
+        .ok()
+        .and_then(|time| time.duration_since(UNIX_EPOCH).ok());
     since_epoch.map_or(0, |duration| duration.as_nanos() as i64)
 }

@@ -58,14 +58,29 @@ const CREDENTIAL_FILES: &[&str] = &[
 ];
 
 /// Names that match a credential pattern, and by convention hold no secret.
-const PUBLIC_FILES: &[&str] = &["*.dist", "*.example", "*.pub", "*.sample", "*.template", "example.env", "sample.env"];
+const PUBLIC_FILES: &[&str] = &[
+    "*.dist",
+    "*.example",
+    "*.pub",
+    "*.sample",
+    "*.template",
+    "example.env",
+    "sample.env",
+];
 
 /// Vim's swap and undo files.
 const VIM_SUFFIXES: &[&str] = &[".swo", ".swp", ".un~"];
 const BACKUP_SUFFIXES: &[&str] = &["~", "#", ".backup", ".bak", ".old", ".orig"];
 
 /// Every file below one of these folders is a credential.
-const CREDENTIAL_FOLDERS: &[&str] = &[".aws", ".azure", ".gnupg", ".kube", ".password-store", ".ssh"];
+const CREDENTIAL_FOLDERS: &[&str] = &[
+    ".aws",
+    ".azure",
+    ".gnupg",
+    ".kube",
+    ".password-store",
+    ".ssh",
+];
 
 /// Files and folders that a shell, a version control tool, an editor or an agent loads when it enters a project.
 const SETTINGS: &[&str] = &[
@@ -133,19 +148,29 @@ pub const NESTED_SETTINGS: [&str; 3] = [".config/mise", ".config/mise.toml", ".g
 
 /// Whether a file at this relative path is named like a credential. Git may still track it, which makes it shared.
 pub fn is_credential(path: &Path) -> bool {
-    let Some(name) = path.file_name() else { return false };
+    let Some(name) = path.file_name() else {
+        return false;
+    };
     if is_credential_name(name) {
         return true;
     }
-    path.parent().is_some_and(|folder| folder.iter().any(is_credential_folder))
+    path.parent()
+        .is_some_and(|folder| folder.iter().any(is_credential_folder))
 }
 
 /// Like [`is_credential`], without looking at the folders above the file.
 pub fn is_credential_name(name: &OsStr) -> bool {
-    let is_listed = |name: &OsStr| INDEXED_CREDENTIAL_FILES.matches(name) && !matches_any(PUBLIC_FILES, name);
+    let is_listed =
+        |name: &OsStr| INDEXED_CREDENTIAL_FILES.matches(name) && !matches_any(PUBLIC_FILES, name);
     // Vim's files start with a dot, which it adds unless the name has one already.
-    if let Some(edited) = VIM_SUFFIXES.iter().find_map(|suffix| name.as_bytes().strip_suffix(suffix.as_bytes())) {
-        return [edited, edited.strip_prefix(b".").unwrap_or(edited)].map(OsStr::from_bytes).into_iter().any(is_listed);
+    if let Some(edited) = VIM_SUFFIXES
+        .iter()
+        .find_map(|suffix| name.as_bytes().strip_suffix(suffix.as_bytes()))
+    {
+        return [edited, edited.strip_prefix(b".").unwrap_or(edited)]
+            .map(OsStr::from_bytes)
+            .into_iter()
+            .any(is_listed);
     }
     is_listed(without_backup_marks(name))
 }
@@ -170,7 +195,9 @@ pub const GIT_HEAD: &str = "HEAD";
 fn without_backup_marks(name: &OsStr) -> &OsStr {
     let name = name.as_bytes();
     let name = name.strip_prefix(b"#").unwrap_or(name);
-    let original = BACKUP_SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix.as_bytes()));
+    let original = BACKUP_SUFFIXES
+        .iter()
+        .find_map(|suffix| name.strip_suffix(suffix.as_bytes()));
     OsStr::from_bytes(original.unwrap_or(name))
 }
 
@@ -183,25 +210,32 @@ struct Index(Vec<Vec<&'static str>>);
 impl Index {
     fn new(patterns: &[&'static str]) -> Self {
         let can_end_in = |last: u8| {
-            let fits = |pattern: &&str| pattern.ends_with('*') || pattern.as_bytes().ends_with(&[last]);
+            let fits =
+                |pattern: &&str| pattern.ends_with('*') || pattern.as_bytes().ends_with(&[last]);
             patterns.iter().copied().filter(fits).collect()
         };
         Self((0..=u8::MAX).map(can_end_in).collect())
     }
 
     fn matches(&self, name: &OsStr) -> bool {
-        name.as_bytes().last().is_some_and(|last| matches_any(&self.0[usize::from(last.to_ascii_lowercase())], name))
+        name.as_bytes()
+            .last()
+            .is_some_and(|last| matches_any(&self.0[usize::from(last.to_ascii_lowercase())], name))
     }
 }
 
 fn matches_any(patterns: &[&str], name: &OsStr) -> bool {
     let name = name.as_bytes();
-    patterns.iter().any(|pattern| matches(pattern.as_bytes(), name))
+    patterns
+        .iter()
+        .any(|pattern| matches(pattern.as_bytes(), name))
 }
 
 /// A pattern has at most one `*`.
 fn matches(pattern: &[u8], name: &[u8]) -> bool {
-    let Some(star) = pattern.iter().position(|byte| *byte == b'*') else { return pattern.eq_ignore_ascii_case(name) };
+    let Some(star) = pattern.iter().position(|byte| *byte == b'*') else {
+        return pattern.eq_ignore_ascii_case(name);
+    };
     let prefix = &pattern[..star];
     let suffix = &pattern[star + 1..];
     name.len() >= prefix.len() + suffix.len()
@@ -215,13 +249,35 @@ mod tests {
 
     #[test]
     fn credentials_are_told_from_their_templates_and_public_halves() {
-        for path in [".env", "api/.env.local", "prod.ENV", "id_rsa", "keys/id_ed25519_deploy", "a/.ssh/config"] {
+        for path in [
+            ".env",
+            "api/.env.local",
+            "prod.ENV",
+            "id_rsa",
+            "keys/id_ed25519_deploy",
+            "a/.ssh/config",
+        ] {
             assert!(is_credential(path.as_ref()), "{path}");
         }
-        for backup in [".env~", "#.env#", ".npmrc.bak", ".npmrc.swp", ".secrets.yaml.swp", "terraform.tfstate.backup"] {
+        for backup in [
+            ".env~",
+            "#.env#",
+            ".npmrc.bak",
+            ".npmrc.swp",
+            ".secrets.yaml.swp",
+            "terraform.tfstate.backup",
+        ] {
             assert!(is_credential(backup.as_ref()), "{backup}");
         }
-        for path in [".env.example", "id_rsa.pub", "environment", "src/credentials.rs", ".envrc", "monkey", ".ssh"] {
+        for path in [
+            ".env.example",
+            "id_rsa.pub",
+            "environment",
+            "src/credentials.rs",
+            ".envrc",
+            "monkey",
+            ".ssh",
+        ] {
             assert!(!is_credential(path.as_ref()), "{path}");
         }
     }
@@ -232,7 +288,10 @@ mod tests {
             let example = pattern.replacen('*', "x", 1);
             assert!(!example.contains('*'), "{pattern} has two stars");
             let index = Index::new(&[pattern]);
-            assert!(index.matches(example.as_ref()) && index.matches(example.to_uppercase().as_ref()), "{pattern}");
+            assert!(
+                index.matches(example.as_ref()) && index.matches(example.to_uppercase().as_ref()),
+                "{pattern}"
+            );
         }
     }
 }

@@ -48,7 +48,10 @@ pub struct Rules {
 
 impl Rules {
     pub fn new(found: &SetRulesRequest) -> Self {
-        let mut rules = Self { shared: paths(&found.shared_paths).map(Path::to_owned).collect(), ..Self::default() };
+        let mut rules = Self {
+            shared: paths(&found.shared_paths).map(Path::to_owned).collect(),
+            ..Self::default()
+        };
         for (set, list) in [
             (&mut rules.git, &found.git_paths),
             (&mut rules.settings, &found.settings_paths),
@@ -72,13 +75,17 @@ impl Rules {
         if self.withheld.covers(path) {
             return Some(Protection::Withheld);
         }
-        if path.iter().any(names::is_dot_git) || path.ends_with(names::GIT_HEAD) || self.git.covers(path) {
+        if path.iter().any(names::is_dot_git)
+            || path.ends_with(names::GIT_HEAD)
+            || self.git.covers(path)
+        {
             return Some(Protection::Git);
         }
         if self.is_shared(path) {
             return None;
         }
-        let is_settings = self.settings.covers(path) || path.ancestors().any(|item| self.is_project_settings(item));
+        let is_settings = self.settings.covers(path)
+            || path.ancestors().any(|item| self.is_project_settings(item));
         is_settings.then_some(Protection::Settings)
     }
 
@@ -101,7 +108,9 @@ impl Rules {
 
     /// New settings are refused only at the top of a project. Deeper down, package managers and generators make their own.
     fn is_project_settings(&self, path: &Path) -> bool {
-        let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else { return false };
+        let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else {
+            return false;
+        };
         let is_project_top = folder.as_os_str().is_empty() || self.work_trees.contains(folder);
         is_project_top && names::is_settings(name)
     }
@@ -117,11 +126,15 @@ struct PathSet(HashSet<Vec<u8>>);
 
 impl PathSet {
     fn insert(&mut self, path: &Path) {
-        self.0.insert(path.as_os_str().as_bytes().to_ascii_lowercase());
+        self.0
+            .insert(path.as_os_str().as_bytes().to_ascii_lowercase());
     }
 
     fn contains(&self, path: &Path) -> bool {
-        !self.0.is_empty() && self.0.contains(&path.as_os_str().as_bytes().to_ascii_lowercase())
+        !self.0.is_empty()
+            && self
+                .0
+                .contains(&path.as_os_str().as_bytes().to_ascii_lowercase())
     }
 
     /// Whether the set holds this path or a folder above it.
@@ -160,7 +173,11 @@ mod tests {
         ] {
             assert_eq!(rules.protection(path.as_ref()), expected, "{path}");
         }
-        assert!(["tools", "lib", "docs", "api"].iter().all(|folder| rules.is_pinned(folder.as_ref())));
+        assert!(
+            ["tools", "lib", "docs", "api"]
+                .iter()
+                .all(|folder| rules.is_pinned(folder.as_ref()))
+        );
         assert!(!rules.is_pinned("src".as_ref()));
     }
 }

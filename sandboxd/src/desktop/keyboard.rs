@@ -54,14 +54,25 @@ pub(super) struct Keyboard<'a> {
 
 impl<'a> Keyboard<'a> {
     pub(super) fn read(display: &'a Display) -> Result<Self> {
-        let (first, last) = (display.link.setup().min_keycode, display.link.setup().max_keycode);
-        let layout =
-            display.link.get_keyboard_mapping(first, last - first + 1).map_err(broken)?.reply().map_err(broken)?;
+        let (first, last) = (
+            display.link.setup().min_keycode,
+            display.link.setup().max_keycode,
+        );
+        let layout = display
+            .link
+            .get_keyboard_mapping(first, last - first + 1)
+            .map_err(broken)?
+            .reply()
+            .map_err(broken)?;
         let symbols = layout
             .keysyms
             .chunks(usize::from(layout.keysyms_per_keycode).max(1))
             .map(|all| [all[0], all.get(1).copied().unwrap_or(0)]);
-        Ok(Self { display, keys: (first..=last).zip(symbols).collect(), spare: Vec::new() })
+        Ok(Self {
+            display,
+            keys: (first..=last).zip(symbols).collect(),
+            spare: Vec::new(),
+        })
     }
 
     pub(super) fn write(mut self, text: &str) -> Result<()> {
@@ -71,7 +82,8 @@ impl<'a> Keyboard<'a> {
                 .because("the text holds a control character")
                 .hint("press such keys with the action key"));
         }
-        text.chars().try_for_each(|character| self.chord(&[symbol_of(character)]))
+        text.chars()
+            .try_for_each(|character| self.chord(&[symbol_of(character)]))
     }
 
     /// Such as `ctrl+shift+t`.
@@ -88,10 +100,22 @@ impl<'a> Keyboard<'a> {
                 .find(|(names, _)| names.split(' ').any(|own| own == name.replace('_', "")))
                 .map(|(_, symbol)| *symbol);
             let function = || {
-                Some(F1 + name.strip_prefix('f')?.parse::<u32>().ok().filter(|number| (1..=24).contains(number))? - 1)
+                Some(
+                    F1 + name
+                        .strip_prefix('f')?
+                        .parse::<u32>()
+                        .ok()
+                        .filter(|number| (1..=24).contains(number))?
+                        - 1,
+                )
             };
             // Ctrl+A is written with a capital, and is pressed without Shift.
-            let character = || if keys.contains('+') { &name } else { given }.parse().ok().map(symbol_of);
+            let character = || {
+                if keys.contains('+') { &name } else { given }
+                    .parse()
+                    .ok()
+                    .map(symbol_of)
+            };
             named.or_else(function).or_else(character).ok_or_else(|| {
                 Reason::InvalidInput
                     .because(format!("there is no key {given:?}"))
@@ -106,17 +130,30 @@ impl<'a> Keyboard<'a> {
         for symbol in symbols {
             let (code, is_shifted) = self.key_of(*symbol)?;
             codes.extend(
-                is_shifted.then(|| self.key_of(SHIFT)).transpose()?.map(|(shift, _)| shift).into_iter().chain([code]),
+                is_shifted
+                    .then(|| self.key_of(SHIFT))
+                    .transpose()?
+                    .map(|(shift, _)| shift)
+                    .into_iter()
+                    .chain([code]),
             );
         }
-        codes.iter().try_for_each(|code| self.display.send(KEY_PRESS_EVENT, *code, (0, 0)))?;
-        codes.iter().rev().try_for_each(|code| self.display.send(KEY_RELEASE_EVENT, *code, (0, 0)))
+        codes
+            .iter()
+            .try_for_each(|code| self.display.send(KEY_PRESS_EVENT, *code, (0, 0)))?;
+        codes
+            .iter()
+            .rev()
+            .try_for_each(|code| self.display.send(KEY_RELEASE_EVENT, *code, (0, 0)))
     }
 
     /// Its code, and whether it takes Shift.
     fn key_of(&mut self, symbol: u32) -> Result<(u8, bool)> {
         let level = |level: usize| {
-            self.keys.iter().position(|(_, symbols)| symbols[level] == symbol).map(|place| (place, level == 1))
+            self.keys
+                .iter()
+                .position(|(_, symbols)| symbols[level] == symbol)
+                .map(|place| (place, level == 1))
         };
         if let Some((place, is_shifted)) = level(0).or_else(|| level(1)) {
             self.spare.retain(|other| *other != place);
@@ -125,15 +162,25 @@ impl<'a> Keyboard<'a> {
         if self.spare.is_empty() {
             thread::sleep(SETTLING);
             let is_free = |[plain, shifted]: [u32; 2]| {
-                plain == shifted && (plain == 0 || (0xa0..0x100).contains(&plain) || plain >> 24 == 1)
+                plain == shifted
+                    && (plain == 0 || (0xa0..0x100).contains(&plain) || plain >> 24 == 1)
             };
             // The first code is one that some programs take for no key.
-            self.spare = (1..self.keys.len()).filter(|place| is_free(self.keys[*place].1)).collect();
+            self.spare = (1..self.keys.len())
+                .filter(|place| is_free(self.keys[*place].1))
+                .collect();
         }
-        let (code, symbols) =
-            &mut self.keys[self.spare.pop().ok_or_else(|| broken("its keyboard has no key to spare"))?];
+        let (code, symbols) = &mut self.keys[self
+            .spare
+            .pop()
+            .ok_or_else(|| broken("its keyboard has no key to spare"))?];
         *symbols = [symbol; 2];
-        self.display.link.change_keyboard_mapping(1, *code, 2, symbols).map_err(broken)?.check().map_err(broken)?;
+        self.display
+            .link
+            .change_keyboard_mapping(1, *code, 2, symbols)
+            .map_err(broken)?
+            .check()
+            .map_err(broken)?;
         thread::sleep(super::MOMENT);
         Ok((*code, false))
     }

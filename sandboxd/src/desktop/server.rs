@@ -33,8 +33,16 @@ pub(super) fn connect() -> Result<Display> {
         return Ok(display);
     }
     // An earlier server's lock names a process whose number another may have by now.
-    let number = name().trim_start_matches(':').split('.').next().unwrap_or_default().to_owned();
-    let _ = (fs::remove_file(format!("/tmp/.X{number}-lock")), fs::create_dir("/tmp/.X11-unix"));
+    let number = name()
+        .trim_start_matches(':')
+        .split('.')
+        .next()
+        .unwrap_or_default()
+        .to_owned();
+    let _ = (
+        fs::remove_file(format!("/tmp/.X{number}-lock")),
+        fs::create_dir("/tmp/.X11-unix"),
+    );
     let start = |program: &str, words: &[&str]| {
         Command::new(program)
             .args(words)
@@ -44,13 +52,24 @@ pub(super) fn connect() -> Result<Display> {
             .stderr(File::options().create(true).append(true).open(LOG)?)
             .spawn()
     };
-    let mut server = start("Xvfb", &[&format!(":{number}"), "-screen", "0", SCREEN, "-nolisten", "tcp", "-noreset"])
-        .map_err(|error| match error.kind() {
-            ErrorKind::NotFound => Reason::Setup
-                .because("the sandbox has no Xvfb, and so no desktop")
-                .hint("use the image of `sandboxctl image build desktop`, or install Xvfb"),
-            _ => cannot(error),
-        })?;
+    let mut server = start(
+        "Xvfb",
+        &[
+            &format!(":{number}"),
+            "-screen",
+            "0",
+            SCREEN,
+            "-nolisten",
+            "tcp",
+            "-noreset",
+        ],
+    )
+    .map_err(|error| match error.kind() {
+        ErrorKind::NotFound => Reason::Setup
+            .because("the sandbox has no Xvfb, and so no desktop")
+            .hint("use the image of `sandboxctl image build desktop`, or install Xvfb"),
+        _ => cannot(error),
+    })?;
     let give_up = Instant::now() + PATIENCE;
     while Instant::now() < give_up && server.try_wait().is_ok_and(|ended| ended.is_none()) {
         if let Some(display) = Display::open() {

@@ -28,38 +28,56 @@ use crate::{
 impl ArchiveService for Files {
     type PackStream = Stream<PackResponse>;
 
-    async fn pack(&self, request: Request<PackRequest>) -> Result<Response<Self::PackStream>, Status> {
+    async fn pack(
+        &self,
+        request: Request<PackRequest>,
+    ) -> Result<Response<Self::PackStream>, Status> {
         let given = request.into_inner().path;
         let path = self.0.absolute(&given);
         Ok(Response::new(blocking::stream(move |replies| {
-            let mut packer =
-                Packer::new(Writer::new(CHUNK, |data| replies.send(PackResponse { data, skipped: 0 }).is_ok()))
-                    .without_placeholders(PLACEHOLDER.as_bytes());
-            let packed = packer.tree(&path, Path::new(item_name(&given))).and_then(|()| packer.finish());
+            let mut packer = Packer::new(Writer::new(CHUNK, |data| {
+                replies.send(PackResponse { data, skipped: 0 }).is_ok()
+            }))
+            .without_placeholders(PLACEHOLDER.as_bytes());
+            let packed = packer
+                .tree(&path, Path::new(item_name(&given)))
+                .and_then(|()| packer.finish());
             let skipped = packed.map_err(|error| Failure::io("copy from the sandbox", error))?;
-            replies.send(PackResponse { skipped, ..PackResponse::default() })
+            replies.send(PackResponse {
+                skipped,
+                ..PackResponse::default()
+            })
         })))
     }
 
-    async fn unpack(&self, request: Request<Streaming<UnpackRequest>>) -> Result<Response<UnpackResponse>, Status> {
+    async fn unpack(
+        &self,
+        request: Request<Streaming<UnpackRequest>>,
+    ) -> Result<Response<UnpackResponse>, Status> {
         let mut steps = request.into_inner();
-        let Some(UnpackRequest { step: Some(Step::Destination(destination)) }) = steps.message().await? else {
+        let Some(UnpackRequest {
+            step: Some(Step::Destination(destination)),
+        }) = steps.message().await?
+        else {
             return Err(out_of_order().into());
         };
-        let around = self.0.clone();
-        let path = around.absolute(&destination.path);
+        let context = self.0.clone();
+        let path = context.absolute(&destination.path);
         let piece = |request: UnpackRequest| match request.step? {
             Step::Data(data) => Some(Piece::Data(data)),
             Step::Commit(true) => Some(Piece::End),
             _ => None,
         };
         let unpack = move |archive| {
-            let upload = Upload::begin(&destination.name, &path, &around);
+            let upload = Upload::begin(&destination.name, &path, &context);
             let staged = Staged::unpack(archive, &destination.name, &path, u64::MAX);
             let committed = staged.and_then(|staged| upload.finish(|| staged.commit()));
             committed.map_err(|error| Failure::io("copy into the sandbox", error))
         };
         let split_links = receive(steps, piece, unpack).await?;
-        Ok(Response::new(UnpackResponse { split_count: split_links.count, split_paths: split_links.paths }))
+        Ok(Response::new(UnpackResponse {
+            split_count: split_links.count,
+            split_paths: split_links.paths,
+        }))
     }
 }

@@ -20,18 +20,18 @@ use super::{
     replace::{Draft, Locked, check_hash, locate},
     splice::Search,
 };
-use crate::{memory, setup::Surroundings};
+use crate::{memory, setup::DaemonContext};
 
 const MAX_LISTED: usize = 20;
 /// How many times a file's size an edit can take in memory, with room to spare.
 const COPIES: u64 = 8;
 
-pub(super) fn edit(request: &EditRequest, around: &Surroundings) -> Result<Outcome> {
+pub(super) fn edit(request: &EditRequest, context: &DaemonContext) -> Result<Outcome> {
     if request.old_text.is_empty() {
         return Err(Reason::InvalidInput.because("the text to replace is empty"));
     }
     let target = request.target.clone().unwrap_or_default();
-    let path = locate(&target, around)?;
+    let path = locate(&target, context)?;
     let locked = Locked::take(&path);
     let raw = load(&path)?;
     check_hash(&target, || Ok(hex::encode(Sha256::digest(&raw))))?;
@@ -40,9 +40,14 @@ pub(super) fn edit(request: &EditRequest, around: &Surroundings) -> Result<Outco
     if let Some(outcome) = unmatched(&search, &file, request) {
         return Ok(outcome);
     }
-    let follows_other_bytes =
-        |start| file.content[..search.original(start)].last().is_some_and(|byte| !byte.is_ascii());
-    if file.malformed && request.old_text.starts_with(|first| first >= '0') && search.matches().any(follows_other_bytes)
+    let follows_other_bytes = |start| {
+        file.content[..search.original(start)]
+            .last()
+            .is_some_and(|byte| !byte.is_ascii())
+    };
+    if file.malformed
+        && request.old_text.starts_with(|first| first >= '0')
+        && search.matches().any(follows_other_bytes)
     {
         return Err(Reason::InvalidInput
             .because(format!(
@@ -53,11 +58,15 @@ pub(super) fn edit(request: &EditRequest, around: &Surroundings) -> Result<Outco
     }
     let replacements = search.matches().count() as u64;
     let most = (2 * MAX_EDITED).min(memory::limit() / 4);
-    let (mut content, mut copied, mut hunks) = (Vec::with_capacity(file.content.len()), 0, Hunks::default());
+    let (mut content, mut copied, mut hunks) =
+        (Vec::with_capacity(file.content.len()), 0, Hunks::default());
     for splice in search.splices(&request.new_text) {
         if file.malformed && !splice.bytes.is_ascii() {
             return Err(Reason::InvalidInput
-                .because(format!("{} is not UTF-8, so only ASCII text can be put in it", path.display()))
+                .because(format!(
+                    "{} is not UTF-8, so only ASCII text can be put in it",
+                    path.display()
+                ))
                 .hint("convert it first, as with `iconv -f latin1 -t utf-8`, or keep to ASCII"));
         }
         content.extend_from_slice(&file.content[copied..splice.range.start]);
@@ -65,33 +74,65 @@ pub(super) fn edit(request: &EditRequest, around: &Surroundings) -> Result<Outco
         copied = splice.range.end;
         if content.len() as u64 > most {
             return Err(Reason::LimitExceeded
-                .because(format!("{} would grow too large to hold in memory", path.display()))
+                .because(format!(
+                    "{} would grow too large to hold in memory",
+                    path.display()
+                ))
                 .hint("use a command that streams"));
         }
         hunks.add(&file.content, splice);
     }
     content.extend_from_slice(&file.content[copied..]);
-    let (content, not_shown, hunks) = (file.encode(content), hunks.not_shown, hunks.finish(&file.content));
+    let (content, not_shown, hunks) = (
+        file.encode(content),
+        hunks.not_shown,
+        hunks.finish(&file.content),
+    );
     let shown = hunks.iter().flat_map(|hunk| &hunk.before);
     let places = hex::encode(
         shown
-            .fold(Sha256::new_with_prefix(replacements.to_le_bytes()), |hash, before| hash.chain_update(&before.text))
+            .fold(
+                Sha256::new_with_prefix(replacements.to_le_bytes()),
+                |hash, before| hash.chain_update(&before.text),
+            )
             .finalize(),
     );
-    if request.expected_places.as_ref().is_some_and(|expected| *expected != places) {
+    if request
+        .expected_places
+        .as_ref()
+        .is_some_and(|expected| *expected != places)
+    {
         return Err(Reason::StaleFile
-            .because(format!("{} has changed around the text to replace since the edit was shown", path.display()))
+            .because(format!(
+                "{} has changed around the text to replace since the edit was shown",
+                path.display()
+            ))
             .hint("read it again, and work from what it holds now"));
     }
     let mut split_links = 0;
     if !request.dry_run {
         let mut draft = Draft::beside(&path)?;
-        draft.file.write_all(&content).map_err(cannot("write", &path))?;
+        draft
+            .file
+            .write_all(&content)
+            .map_err(cannot("write", &path))?;
         split_links = draft.commit(&locked)?.split_links;
     }
     let sha256 = hex::encode(Sha256::digest(&content));
-    let content = if request.return_content { content.into() } else { Default::default() };
-    Ok(Outcome::Edited(Edited { replacements, sha256, hunks, not_shown, places, split_links, content }))
+    let content = if request.return_content {
+        content.into()
+    } else {
+        Default::default()
+    };
+    Ok(Outcome::Edited(Edited {
+        replacements,
+        sha256,
+        hunks,
+        not_shown,
+        places,
+        split_links,
+        content,
+    }))
 }
 
 /// Why the edit cannot be made, if the text is missing or ambiguous.
@@ -100,7 +141,10 @@ fn unmatched(search: &Search<'_>, file: &Text<'_>, request: &EditRequest) -> Opt
     match starts[..] {
         [] => {
             let closest = excerpts::closest(&file.content, &request.old_text);
-            return Some(Outcome::NoMatch(NoMatch { closest, malformed: file.malformed }));
+            return Some(Outcome::NoMatch(NoMatch {
+                closest,
+                malformed: file.malformed,
+            }));
         }
         _ if request.replace_all => return None,
         [only] => starts.push(search.overlapping(only)?),
@@ -108,7 +152,10 @@ fn unmatched(search: &Search<'_>, file: &Text<'_>, request: &EditRequest) -> Opt
     }
     Some(Outcome::SeveralMatches(SeveralMatches {
         count: search.matches().count().max(2) as u64,
-        matches: excerpts::lines_at(&file.content, starts.into_iter().map(|start| search.original(start))),
+        matches: excerpts::lines_at(
+            &file.content,
+            starts.into_iter().map(|start| search.original(start)),
+        ),
     }))
 }
 
@@ -117,20 +164,33 @@ pub(crate) fn load(path: &Path) -> Result<Vec<u8>> {
     let size = file.metadata().map_err(cannot("read", path))?.len();
     if size <= MAX_EDITED && size > memory::limit() / COPIES {
         return Err(Reason::LimitExceeded
-            .because(format!("{} is too large to edit within the sandbox's memory limit", path.display()))
+            .because(format!(
+                "{} is too large to edit within the sandbox's memory limit",
+                path.display()
+            ))
             .hint("change it with a command that streams, such as sed"));
     }
     let mut raw = Vec::new();
     if size <= MAX_EDITED {
         raw.reserve_exact(size as usize + 1);
-        file.take(MAX_EDITED + 1).read_to_end(&mut raw).map_err(cannot("read", path))?;
+        file.take(MAX_EDITED + 1)
+            .read_to_end(&mut raw)
+            .map_err(cannot("read", path))?;
     }
-    if size.max(raw.len() as u64) > MAX_EDITED { Err(too_large(path)) } else { Ok(raw) }
+    if size.max(raw.len() as u64) > MAX_EDITED {
+        Err(too_large(path))
+    } else {
+        Ok(raw)
+    }
 }
 
 fn too_large(path: &Path) -> Failure {
     Reason::LimitExceeded
-        .because(format!("{} is larger than the {} MiB that an edit takes", path.display(), MAX_EDITED >> 20))
+        .because(format!(
+            "{} is larger than the {} MiB that an edit takes",
+            path.display(),
+            MAX_EDITED >> 20
+        ))
         .hint("change it with a command that streams, such as sed")
 }
 
@@ -147,20 +207,43 @@ impl<'a> Text<'a> {
         let (encoding, length) = Encoding::for_bom(raw).unwrap_or((UTF_8, 0));
         let (mark, body) = raw.split_at(length);
         if encoding == UTF_8 {
-            return Ok(Self { mark, encoding, content: body.into(), malformed: str::from_utf8(body).is_err() });
+            return Ok(Self {
+                mark,
+                encoding,
+                content: body.into(),
+                malformed: str::from_utf8(body).is_err(),
+            });
         }
-        let text = encoding.decode_without_bom_handling_and_without_replacement(body).ok_or_else(|| {
-            Reason::InvalidInput
-                .because(format!("{} starts as {} but is not valid in it", path.display(), encoding.name()))
-                .hint("convert it first, as with iconv")
-        })?;
-        Ok(Self { mark, encoding, content: text.into_owned().into_bytes().into(), malformed: false })
+        let text = encoding
+            .decode_without_bom_handling_and_without_replacement(body)
+            .ok_or_else(|| {
+                Reason::InvalidInput
+                    .because(format!(
+                        "{} starts as {} but is not valid in it",
+                        path.display(),
+                        encoding.name()
+                    ))
+                    .hint("convert it first, as with iconv")
+            })?;
+        Ok(Self {
+            mark,
+            encoding,
+            content: text.into_owned().into_bytes().into(),
+            malformed: false,
+        })
     }
 
     pub(crate) fn encode(&self, mut content: Vec<u8>) -> Vec<u8> {
         if self.encoding != UTF_8 {
-            let order = if self.encoding == UTF_16LE { u16::to_le_bytes } else { u16::to_be_bytes };
-            content = String::from_utf8_lossy(&content).encode_utf16().flat_map(order).collect();
+            let order = if self.encoding == UTF_16LE {
+                u16::to_le_bytes
+            } else {
+                u16::to_be_bytes
+            };
+            content = String::from_utf8_lossy(&content)
+                .encode_utf16()
+                .flat_map(order)
+                .collect();
         }
         content.splice(..0, self.mark.iter().copied());
         content

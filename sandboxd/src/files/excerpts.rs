@@ -25,15 +25,15 @@ pub(super) struct Hunks {
 impl Hunks {
     pub(super) fn add(&mut self, content: &[u8], splice: Splice) {
         if self.bytes <= MAX_HUNK_BYTES {
-            let around = widen(content, splice.range.clone(), CONTEXT_LINES);
-            self.bytes += 2 * around.len() + splice.bytes.len() + 32;
+            let context = widen(content, splice.range.clone(), CONTEXT_LINES);
+            self.bytes += 2 * context.len() + splice.bytes.len() + 32;
             if self.bytes <= MAX_HUNK_BYTES {
                 match self.groups.last_mut() {
-                    Some((range, splices)) if around.start <= range.end => {
-                        range.end = around.end;
+                    Some((range, splices)) if context.start <= range.end => {
+                        range.end = context.end;
                         splices.push(splice);
                     }
-                    _ => self.groups.push((around, vec![splice])),
+                    _ => self.groups.push((context, vec![splice])),
                 }
                 return;
             }
@@ -69,7 +69,10 @@ pub(super) fn lines_at(content: &[u8], starts: impl Iterator<Item = usize>) -> V
     let at = |start: usize| {
         line += line_ends(&content[counted..start]);
         counted = start;
-        excerpt(line, content[widen(content, start..start + 1, 0)].trim_ascii_end())
+        excerpt(
+            line,
+            content[widen(content, start..start + 1, 0)].trim_ascii_end(),
+        )
     };
     starts.map(at).collect()
 }
@@ -78,7 +81,9 @@ pub(super) fn lines_at(content: &[u8], starts: impl Iterator<Item = usize>) -> V
 pub(super) fn closest(content: &[u8], wanted: &str) -> Option<Excerpt> {
     // For each run, how many more of it the window could use.
     let mut missing = vec![0_i32; 1 << 16];
-    let size = trigrams(wanted.as_bytes()).inspect(|(run, _)| missing[*run] += 1).count();
+    let size = trigrams(wanted.as_bytes())
+        .inspect(|(run, _)| missing[*run] += 1)
+        .count();
     let mut window: VecDeque<(usize, Range<usize>)> = VecDeque::new();
     let (mut shared, mut best) = (0, (0, 0..0));
     for (run, place) in trigrams(content) {
@@ -99,32 +104,52 @@ pub(super) fn closest(content: &[u8], wanted: &str) -> Option<Excerpt> {
     if shared == 0 || shared * 2 < size {
         return None;
     }
-    let place = widen(content, place.start..place.end.min(place.start + MAX_CLOSEST_BYTES), 1);
-    Some(excerpt(1 + line_ends(&content[..place.start]), &content[place]))
+    let place = widen(
+        content,
+        place.start..place.end.min(place.start + MAX_CLOSEST_BYTES),
+        1,
+    );
+    Some(excerpt(
+        1 + line_ends(&content[..place.start]),
+        &content[place],
+    ))
 }
 
 /// A 16-bit hash of each run of three bytes that are not white space, and where the run lies.
 fn trigrams(text: &[u8]) -> impl Iterator<Item = (usize, Range<usize>)> {
     let (mut run, mut starts) = (0_u32, [0; 2]);
-    let visible = text.iter().enumerate().filter(|(_, byte)| !byte.is_ascii_whitespace());
+    let visible = text
+        .iter()
+        .enumerate()
+        .filter(|(_, byte)| !byte.is_ascii_whitespace());
     let runs = visible.map(move |(index, byte)| {
         run = (run << 8 | u32::from(byte.to_ascii_lowercase())) & 0x00ff_ffff;
         let start = starts[0];
         starts = [starts[1], index];
-        ((run.wrapping_mul(0x9e37_79b1) >> 16) as usize, start..index + 1)
+        (
+            (run.wrapping_mul(0x9e37_79b1) >> 16) as usize,
+            start..index + 1,
+        )
     });
     runs.skip(2)
 }
 
 /// Grows a range to whole lines, and by `lines` more on each side, as far as `CONTEXT_BYTES` allows.
 fn widen(content: &[u8], range: Range<usize>, lines: usize) -> Range<usize> {
-    let (low, high) = (range.start.saturating_sub(CONTEXT_BYTES), content.len().min(range.end + CONTEXT_BYTES));
+    let (low, high) = (
+        range.start.saturating_sub(CONTEXT_BYTES),
+        content.len().min(range.end + CONTEXT_BYTES),
+    );
     let last = range.end.saturating_sub(1).max(range.start).min(high);
     let before = memchr::memrchr_iter(b'\n', &content[low..range.start]).take(lines + 1);
     let after = memchr::memchr_iter(b'\n', &content[last..high]).take(lines + 1);
     let (before, after) = (before.enumerate().last(), after.enumerate().last());
-    let start = before.filter(|(count, _)| *count == lines || low > 0).map_or(low, |(_, at)| low + at + 1);
-    let end = after.filter(|(count, _)| *count == lines || high < content.len()).map_or(high, |(_, at)| last + at + 1);
+    let start = before
+        .filter(|(count, _)| *count == lines || low > 0)
+        .map_or(low, |(_, at)| low + at + 1);
+    let end = after
+        .filter(|(count, _)| *count == lines || high < content.len())
+        .map_or(high, |(_, at)| last + at + 1);
     start..end
 }
 
@@ -133,7 +158,10 @@ fn line_ends(text: &[u8]) -> u64 {
 }
 
 fn excerpt(line: u64, text: &[u8]) -> Excerpt {
-    Excerpt { line, text: String::from_utf8_lossy(text).into_owned() }
+    Excerpt {
+        line,
+        text: String::from_utf8_lossy(text).into_owned(),
+    }
 }
 
 #[cfg(test)]
@@ -144,7 +172,10 @@ mod tests {
     fn the_closest_place_is_found_despite_indentation_and_a_typo() {
         let content = "use a;\n\n\nfn first() {}\n\nfn second() {\n\tlet total = price * count;\n}\n\nfn third() {}\n";
         let found = closest(content.as_bytes(), "    let totl = price * count;").unwrap();
-        assert_eq!((found.line, found.text.as_str()), (6, "fn second() {\n\tlet total = price * count;\n}\n"));
+        assert_eq!(
+            (found.line, found.text.as_str()),
+            (6, "fn second() {\n\tlet total = price * count;\n}\n")
+        );
         assert_eq!(closest(content.as_bytes(), "nothing like it at all"), None);
         assert_eq!(closest(content.as_bytes(), "?"), None);
     }
@@ -154,7 +185,13 @@ mod tests {
         let content = format!("x\n{}x\n", "-\n".repeat(20));
         let mut hunks = Hunks::default();
         for (start, _) in content.match_indices('x') {
-            hunks.add(content.as_bytes(), Splice { range: start..start + 1, bytes: b"y\ny".to_vec() });
+            hunks.add(
+                content.as_bytes(),
+                Splice {
+                    range: start..start + 1,
+                    bytes: b"y\ny".to_vec(),
+                },
+            );
         }
         let last = hunks.finish(content.as_bytes()).remove(1);
         assert_eq!(last.before, Some(excerpt(19, b"-\n-\n-\nx\n")));

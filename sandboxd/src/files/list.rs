@@ -19,14 +19,21 @@ pub(super) fn stat(path: &Path) -> Result<StatResponse> {
     };
     let resolved_path = resolved.into_os_string().into_string().map_err(|_| {
         Reason::InvalidInput
-            .because(format!("{} leads to a name that is not UTF-8", path.display()))
+            .because(format!(
+                "{} leads to a name that is not UTF-8",
+                path.display()
+            ))
             .hint("rename that file")
     })?;
-    Ok(StatResponse { resolved_path, entry })
+    Ok(StatResponse {
+        resolved_path,
+        entry,
+    })
 }
 
 pub(super) fn list(folder: &Path, replies: &Replies<ListResponse>) -> Result<()> {
-    let names = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
+    let names = fs::read_dir(folder)
+        .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
     let mut names: Vec<_> = names.map_err(cannot("list", folder))?;
     names.sort_unstable();
     let (mut entries, mut bytes) = (Vec::new(), 0);
@@ -38,7 +45,9 @@ pub(super) fn list(folder: &Path, replies: &Replies<ListResponse>) -> Result<()>
         bytes += entry.name.len() + entry.link_target.len() + 16;
         entries.push(entry);
         if bytes >= CHUNK {
-            replies.send(ListResponse { entries: std::mem::take(&mut entries) })?;
+            replies.send(ListResponse {
+                entries: std::mem::take(&mut entries),
+            })?;
             bytes = 0;
         }
     }
@@ -54,7 +63,11 @@ fn describe(path: &Path) -> io::Result<Entry> {
         _ => (EntryKind::Unspecified, Default::default()),
     };
     Ok(Entry {
-        name: path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+        name: path
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned(),
         kind: kind.into(),
         size: metadata.len(),
         mode: metadata.mode() & 0o7777,

@@ -23,17 +23,18 @@ pub(crate) use self::{
     replace::{Draft, Locked, check_hash, copy_hashed, locate},
     text::is_malformed,
 };
-use crate::setup::Surroundings;
+use crate::setup::DaemonContext;
 
 /// The largest file that is edited, and so the largest that a read hashes.
 const MAX_EDITED: u64 = 256 << 20;
 
-pub(crate) struct Files(pub Arc<Surroundings>);
+pub(crate) struct Files(pub Arc<DaemonContext>);
 
 /// Opens a regular file. A pipe or a device could block for ever, or never end.
 pub(crate) fn open(path: &Path) -> Result<File> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::open(path, flags, Mode::empty()).map_err(cannot("read", path))?);
+    let file =
+        File::from(rustix::fs::open(path, flags, Mode::empty()).map_err(cannot("read", path))?);
     require_regular(path, &file.metadata().map_err(cannot("read", path))?)?;
     Ok(file)
 }
@@ -46,7 +47,9 @@ fn require_regular(path: &Path, metadata: &std::fs::Metadata) -> Result<()> {
             .hint("list it, and name a file in it"));
     }
     if !metadata.is_file() {
-        return Err(Reason::InvalidInput.because(format!("{shown} is a device, a pipe or a socket, not a file")));
+        return Err(Reason::InvalidInput.because(format!(
+            "{shown} is a device, a pipe or a socket, not a file"
+        )));
     }
     Ok(())
 }

@@ -25,7 +25,7 @@ use sha2::{Digest, Sha256};
 use tempfile::TempPath;
 
 use super::{cannot, open, require_regular, resolve::resolve};
-use crate::{lock, setup::Surroundings};
+use crate::{lock, setup::DaemonContext};
 
 const PREFIX: &str = ".sandboxd-";
 
@@ -38,7 +38,9 @@ pub(crate) struct Locked(PathBuf);
 impl Locked {
     pub(crate) fn take(path: &Path) -> Self {
         let waited = UNLOCKED.wait_while(lock(&LOCKED), |locked| locked.contains(path));
-        waited.unwrap_or_else(PoisonError::into_inner).insert(path.to_owned());
+        waited
+            .unwrap_or_else(PoisonError::into_inner)
+            .insert(path.to_owned());
         Self(path.to_owned())
     }
 }
@@ -51,15 +53,21 @@ impl Drop for Locked {
 }
 
 /// The resolved path of a target.
-pub(crate) fn locate(target: &Target, around: &Surroundings) -> Result<PathBuf> {
+pub(crate) fn locate(target: &Target, context: &DaemonContext) -> Result<PathBuf> {
     if target.path.ends_with('/') {
-        return Err(Reason::InvalidInput.because(format!("{} names a folder", target.path)).hint("name a file in it"));
+        return Err(Reason::InvalidInput
+            .because(format!("{} names a folder", target.path))
+            .hint("name a file in it"));
     }
-    let given = around.absolute(&target.path);
+    let given = context.absolute(&target.path);
     let path = resolve(&given).map_err(cannot("find", &given))?;
     if target.resolved && path != given {
         return Err(Reason::StaleFile
-            .because(format!("{} now leads through a link to {}", given.display(), path.display()))
+            .because(format!(
+                "{} now leads through a link to {}",
+                given.display(),
+                path.display()
+            ))
             .hint("make the call again if that file is the one you mean"));
     }
     Ok(path)
@@ -67,7 +75,9 @@ pub(crate) fn locate(target: &Target, around: &Surroundings) -> Result<PathBuf> 
 
 /// Refuses unless the file is as the caller saw it. `actual` is empty where there is no file.
 pub(crate) fn check_hash(target: &Target, actual: impl FnOnce() -> Result<String>) -> Result<()> {
-    let Some(expected) = &target.expected_sha256 else { return Ok(()) };
+    let Some(expected) = &target.expected_sha256 else {
+        return Ok(());
+    };
     let change = match actual()? {
         actual if actual.eq_ignore_ascii_case(expected) => return Ok(()),
         actual if actual.is_empty() => "does not exist".to_owned(),
@@ -79,8 +89,12 @@ pub(crate) fn check_hash(target: &Target, actual: impl FnOnce() -> Result<String
 }
 
 /// Writes all of `content` to a target.
-pub(super) fn write(target: &Target, content: impl Read, around: &Surroundings) -> Result<WriteResponse> {
-    let path = locate(target, around)?;
+pub(super) fn write(
+    target: &Target,
+    content: impl Read,
+    context: &DaemonContext,
+) -> Result<WriteResponse> {
+    let path = locate(target, context)?;
     let mut draft = Draft::beside(&path)?;
     let sha256 = copy_hashed(content, &mut draft.file).map_err(cannot("write", &path))?;
     let locked = Locked::take(&path);
@@ -88,8 +102,15 @@ pub(super) fn write(target: &Target, content: impl Read, around: &Surroundings) 
         Err(failure) if failure.reason == Reason::NotFound => Ok(String::new()),
         file => copy_hashed(file?, &mut io::sink()).map_err(cannot("read", &path)),
     })?;
-    let Committed { created, split_links } = draft.commit(&locked)?;
-    Ok(WriteResponse { sha256, created, split_links })
+    let Committed {
+        created,
+        split_links,
+    } = draft.commit(&locked)?;
+    Ok(WriteResponse {
+        sha256,
+        created,
+        split_links,
+    })
 }
 
 /// Returns the SHA-256 in hex.
@@ -124,25 +145,54 @@ pub(crate) struct Draft {
 impl Draft {
     pub(crate) fn beside(path: &Path) -> Result<Self> {
         let existing = fs::metadata(path).ok();
-        existing.iter().try_for_each(|metadata| require_regular(path, metadata))?;
-        let folder = path.ancestors().skip(1).find(|folder| folder.exists()).unwrap_or(path);
+        existing
+            .iter()
+            .try_for_each(|metadata| require_regular(path, metadata))?;
+        let folder = path
+            .ancestors()
+            .skip(1)
+            .find(|folder| folder.exists())
+            .unwrap_or(path);
         match Self::inside(folder, if existing.is_some() { 0o600 } else { 0o666 }) {
             // A file may be writable in a folder that is not.
-            Err(error) if existing.is_some() => Self::inside(Path::new("/tmp"), 0o600).map_err(|_| error),
+            Err(error) if existing.is_some() => {
+                Self::inside(Path::new("/tmp"), 0o600).map_err(|_| error)
+            }
             other => other,
         }
         .map_err(cannot("write", path))
     }
 
     fn inside(folder: &Path, mode: u32) -> io::Result<Self> {
-        let nameless = rustix::fs::open(folder, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::from(mode));
-        if let Some(file) = nameless.ok().map(File::from).filter(|file| handle(file).exists()) {
+        let nameless = rustix::fs::open(
+            folder,
+            OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC,
+            Mode::from(mode),
+        );
+        if let Some(file) = nameless
+            .ok()
+            .map(File::from)
+            .filter(|file| handle(file).exists())
+        {
             return Ok(Self { file, name: None });
         }
         // `tempfile` would put the draft's name in an error that is about the file.
-        let create = |name: &Path| File::options().read(true).write(true).create_new(true).mode(mode).open(name);
-        let (file, name) = tempfile::Builder::new().prefix(PREFIX).make_in(folder, create)?.into_parts();
-        Ok(Self { file, name: Some(name) })
+        let create = |name: &Path| {
+            File::options()
+                .read(true)
+                .write(true)
+                .create_new(true)
+                .mode(mode)
+                .open(name)
+        };
+        let (file, name) = tempfile::Builder::new()
+            .prefix(PREFIX)
+            .make_in(folder, create)?
+            .into_parts();
+        Ok(Self {
+            file,
+            name: Some(name),
+        })
     }
 
     pub(crate) fn commit(self, Locked(path): &Locked) -> Result<Committed> {
@@ -150,13 +200,22 @@ impl Draft {
     }
 
     fn take_place_of(&mut self, path: &Path, is_new: bool) -> io::Result<()> {
-        let link = |name: &Path| Ok(rustix::fs::linkat(CWD, handle(&self.file), CWD, name, AtFlags::SYMLINK_FOLLOW)?);
+        let link = |name: &Path| {
+            Ok(rustix::fs::linkat(
+                CWD,
+                handle(&self.file),
+                CWD,
+                name,
+                AtFlags::SYMLINK_FOLLOW,
+            )?)
+        };
         let name = match self.name.take() {
             Some(name) => name,
             None if is_new && link(path).is_ok() => return Ok(()),
-            None => {
-                tempfile::Builder::new().prefix(PREFIX).make_in(path.parent().unwrap_or(path), link)?.into_temp_path()
-            }
+            None => tempfile::Builder::new()
+                .prefix(PREFIX)
+                .make_in(path.parent().unwrap_or(path), link)?
+                .into_temp_path(),
         };
         Ok(name.persist(path)?)
     }
@@ -169,21 +228,34 @@ impl Draft {
                 fs::create_dir_all(path.parent().unwrap_or(path))?;
                 self.file.sync_data()?;
                 self.take_place_of(path, true)?;
-                return Ok(Committed { created: true, split_links: 0 });
+                return Ok(Committed {
+                    created: true,
+                    split_links: 0,
+                });
             }
             old => File::from(old?),
         };
         let metadata = old.metadata()?;
         let replaced = copy_attributes(&old, &metadata, &self.file);
-        match replaced.and_then(|()| self.file.sync_data()).and_then(|()| self.take_place_of(path, false)) {
-            Ok(()) => return Ok(Committed { created: false, split_links: metadata.nlink().saturating_sub(1) }),
+        match replaced
+            .and_then(|()| self.file.sync_data())
+            .and_then(|()| self.take_place_of(path, false))
+        {
+            Ok(()) => {
+                return Ok(Committed {
+                    created: false,
+                    split_links: metadata.nlink().saturating_sub(1),
+                });
+            }
             Err(error) if is_trouble(&error) => return Err(error),
             Err(_) => {}
         }
         // No new file can stand in for one that has another owner, or is a mount point. Room is claimed first, so that
         // a full disk does not leave half of each.
         let length = self.file.metadata()?.len();
-        match rustix::fs::fallocate(&old, FallocateFlags::KEEP_SIZE, 0, length).map_err(io::Error::from) {
+        match rustix::fs::fallocate(&old, FallocateFlags::KEEP_SIZE, 0, length)
+            .map_err(io::Error::from)
+        {
             Err(error) if is_trouble(&error) => return Err(error),
             _ => {}
         }
@@ -197,8 +269,10 @@ impl Draft {
 
 /// The disk is full or failing, so a write in place could stop halfway.
 fn is_trouble(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
-        || Errno::from_io_error(error) == Some(Errno::IO)
+    matches!(
+        error.kind(),
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+    ) || Errno::from_io_error(error) == Some(Errno::IO)
 }
 
 fn handle(file: &File) -> PathBuf {
@@ -214,8 +288,9 @@ fn copy_attributes(old: &File, metadata: &Metadata, new: &File) -> io::Result<()
     let (mut names, mut value) = (vec![0_u8; 64 * 1024], Vec::new());
     let length = rustix::fs::flistxattr(old, &mut names[..]).unwrap_or(0);
     // The kernel gives a new file its own security label.
-    for name in
-        names[..length].split(|byte| *byte == 0).filter(|name| !name.is_empty() && !name.starts_with(b"security."))
+    for name in names[..length]
+        .split(|byte| *byte == 0)
+        .filter(|name| !name.is_empty() && !name.starts_with(b"security."))
     {
         value.resize(64 * 1024, 0);
         let length = rustix::fs::fgetxattr(old, name, &mut value[..])?;

@@ -28,14 +28,19 @@ fn walk(resolved: &mut PathBuf, path: &Path, links: &mut u32) -> io::Result<()> 
         }
         match fs::read_link(&resolved) {
             Ok(_) if *links == MAX_LINKS => {
-                return Err(io::Error::new(ErrorKind::InvalidInput, "its links form a loop"));
+                return Err(io::Error::new(
+                    ErrorKind::InvalidInput,
+                    "its links form a loop",
+                ));
             }
             Ok(target) => {
                 *links += 1;
                 resolved.pop();
                 walk(resolved, &target, links)?;
             }
-            Err(error) if error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(libc::EINVAL) => {}
+            Err(error)
+                if error.kind() == ErrorKind::NotFound
+                    || error.raw_os_error() == Some(libc::EINVAL) => {}
             Err(error) => return Err(error),
         }
     }
@@ -57,8 +62,17 @@ mod tests {
         symlink("../new/file", root.join("real/inner/up")).unwrap();
         symlink("loop", root.join("loop")).unwrap();
 
-        assert_eq!(resolve(&root.join("short/up")).unwrap(), root.join("real/new/file"));
-        assert_eq!(resolve(&root.join("missing/../short/../x")).unwrap(), root.join("real/x"));
-        assert_eq!(resolve(&root.join("loop")).unwrap_err().kind(), ErrorKind::InvalidInput);
+        assert_eq!(
+            resolve(&root.join("short/up")).unwrap(),
+            root.join("real/new/file")
+        );
+        assert_eq!(
+            resolve(&root.join("missing/../short/../x")).unwrap(),
+            root.join("real/x")
+        );
+        assert_eq!(
+            resolve(&root.join("loop")).unwrap_err().kind(),
+            ErrorKind::InvalidInput
+        );
     }
 }

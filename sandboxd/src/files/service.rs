@@ -18,15 +18,25 @@ impl FileService for Files {
 
     async fn stat(&self, request: Request<StatRequest>) -> Result<Response<StatResponse>, Status> {
         let path = self.0.absolute(&request.get_ref().path);
-        Ok(Response::new(blocking::run(move || list::stat(&path)).await?))
+        Ok(Response::new(
+            blocking::run(move || list::stat(&path)).await?,
+        ))
     }
 
-    async fn list(&self, request: Request<ListRequest>) -> Result<Response<Self::ListStream>, Status> {
+    async fn list(
+        &self,
+        request: Request<ListRequest>,
+    ) -> Result<Response<Self::ListStream>, Status> {
         let path = self.0.absolute(&request.get_ref().path);
-        Ok(Response::new(blocking::stream(move |replies| list::list(&path, replies))))
+        Ok(Response::new(blocking::stream(move |replies| {
+            list::list(&path, replies)
+        })))
     }
 
-    async fn read(&self, request: Request<ReadRequest>) -> Result<Response<Self::ReadStream>, Status> {
+    async fn read(
+        &self,
+        request: Request<ReadRequest>,
+    ) -> Result<Response<Self::ReadStream>, Status> {
         let path = self.0.absolute(&request.get_ref().path);
         Ok(Response::new(blocking::stream(move |replies| {
             let mut file = open(&path)?;
@@ -39,14 +49,25 @@ impl FileService for Files {
         })))
     }
 
-    async fn read_text(&self, request: Request<ReadTextRequest>) -> Result<Response<Self::ReadTextStream>, Status> {
+    async fn read_text(
+        &self,
+        request: Request<ReadTextRequest>,
+    ) -> Result<Response<Self::ReadTextStream>, Status> {
         let path = self.0.absolute(&request.get_ref().path);
-        Ok(Response::new(blocking::stream(move |replies| text::read(&path, request.get_ref(), replies))))
+        Ok(Response::new(blocking::stream(move |replies| {
+            text::read(&path, request.get_ref(), replies)
+        })))
     }
 
-    async fn write(&self, request: Request<Streaming<WriteRequest>>) -> Result<Response<WriteResponse>, Status> {
-        let (mut steps, around) = (request.into_inner(), self.0.clone());
-        let Some(WriteRequest { step: Some(Step::Target(target)) }) = steps.message().await? else {
+    async fn write(
+        &self,
+        request: Request<Streaming<WriteRequest>>,
+    ) -> Result<Response<WriteResponse>, Status> {
+        let (mut steps, context) = (request.into_inner(), self.0.clone());
+        let Some(WriteRequest {
+            step: Some(Step::Target(target)),
+        }) = steps.message().await?
+        else {
             return Err(out_of_order().into());
         };
         let piece = |request: WriteRequest| match request.step? {
@@ -54,13 +75,20 @@ impl FileService for Files {
             Step::Commit(true) => Some(Piece::End),
             _ => None,
         };
-        Ok(Response::new(receive(steps, piece, move |content| replace::write(&target, content, &around)).await?))
+        Ok(Response::new(
+            receive(steps, piece, move |content| {
+                replace::write(&target, content, &context)
+            })
+            .await?,
+        ))
     }
 
     async fn edit(&self, request: Request<EditRequest>) -> Result<Response<EditResponse>, Status> {
-        let around = self.0.clone();
-        let outcome = blocking::run(move || edit::edit(request.get_ref(), &around)).await?;
-        Ok(Response::new(EditResponse { outcome: Some(outcome) }))
+        let context = self.0.clone();
+        let outcome = blocking::run(move || edit::edit(request.get_ref(), &context)).await?;
+        Ok(Response::new(EditResponse {
+            outcome: Some(outcome),
+        }))
     }
 }
 

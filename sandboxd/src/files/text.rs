@@ -17,7 +17,11 @@ use sha2::{Digest, Sha256};
 use super::{MAX_EDITED, cannot, open};
 use crate::blocking::Replies;
 
-pub(super) fn read(path: &Path, request: &ReadTextRequest, replies: &Replies<ReadTextResponse>) -> Result<()> {
+pub(super) fn read(
+    path: &Path,
+    request: &ReadTextRequest,
+    replies: &Replies<ReadTextResponse>,
+) -> Result<()> {
     let mut file = open(path)?;
     let size = file.metadata().map_err(cannot("read", path))?.len();
     let mut chunk = next_chunk(&mut file).map_err(cannot("read", path))?;
@@ -32,7 +36,8 @@ pub(super) fn read(path: &Path, request: &ReadTextRequest, replies: &Replies<Rea
         size,
         ..TextSummary::default()
     };
-    let (mut hash, mut decoder, mut selection) = (Sha256::new(), UTF_8.new_decoder(), Selection::new(request));
+    let (mut hash, mut decoder, mut selection) =
+        (Sha256::new(), UTF_8.new_decoder(), Selection::new(request));
     let mut read = 0;
     loop {
         replies.wanted()?;
@@ -42,7 +47,9 @@ pub(super) fn read(path: &Path, request: &ReadTextRequest, replies: &Replies<Rea
             let text = decode(&mut decoder, &chunk, &mut summary.malformed);
             let selected = selection.take(&text);
             if !selected.is_empty() {
-                replies.send(ReadTextResponse { event: Some(Event::Text(selected.to_owned())) })?;
+                replies.send(ReadTextResponse {
+                    event: Some(Event::Text(selected.to_owned())),
+                })?;
             }
         }
         if chunk.is_empty() {
@@ -55,7 +62,9 @@ pub(super) fn read(path: &Path, request: &ReadTextRequest, replies: &Replies<Rea
         }
         chunk = next_chunk(&mut file).map_err(cannot("read", path))?;
     }
-    replies.send(ReadTextResponse { event: Some(Event::Summary(summary)) })
+    replies.send(ReadTextResponse {
+        event: Some(Event::Summary(summary)),
+    })
 }
 
 /// Whether a file holds bytes that are not valid in its encoding.
@@ -78,8 +87,14 @@ pub(super) fn next_chunk(file: &mut File) -> io::Result<Vec<u8>> {
 
 /// An empty chunk ends the text.
 fn decode(decoder: &mut Decoder, chunk: &[u8], malformed: &mut bool) -> String {
-    let mut text = String::with_capacity(decoder.max_utf8_buffer_length(chunk.len()).unwrap_or_default());
-    *malformed |= decoder.decode_to_string(chunk, &mut text, chunk.is_empty()).2;
+    let mut text = String::with_capacity(
+        decoder
+            .max_utf8_buffer_length(chunk.len())
+            .unwrap_or_default(),
+    );
+    *malformed |= decoder
+        .decode_to_string(chunk, &mut text, chunk.is_empty())
+        .2;
     text
 }
 
@@ -88,8 +103,24 @@ fn image_type(start: &[u8]) -> Option<&'static str> {
     match start {
         [0x89, b'P', b'N', b'G', b'\r', b'\n', 0x1a, b'\n', ..] => Some("image/png"),
         [0xff, 0xd8, 0xff, ..] => Some("image/jpeg"),
-        [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', rest @ ..] if rest.contains(&0) => Some("image/gif"),
-        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Some("image/webp"),
+        [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', rest @ ..] if rest.contains(&0) => {
+            Some("image/gif")
+        }
+        [
+            b'R',
+            b'I',
+            b'F',
+            b'F',
+            _,
+            _,
+            _,
+            _,
+            b'W',
+            b'E',
+            b'B',
+            b'P',
+            ..,
+        ] => Some("image/webp"),
         _ => None,
     }
 }
@@ -106,11 +137,22 @@ struct Selection<'a> {
 
 impl<'a> Selection<'a> {
     fn new(request: &'a ReadTextRequest) -> Self {
-        Self { request, lines: 0, inside_line: false, sent: 0, complete: request.max_lines == 0 }
+        Self {
+            request,
+            lines: 0,
+            inside_line: false,
+            sent: 0,
+            complete: request.max_lines == 0,
+        }
     }
 
     fn take<'t>(&mut self, text: &'t str) -> &'t str {
-        let ReadTextRequest { skip_lines, max_lines, max_bytes, .. } = *self.request;
+        let ReadTextRequest {
+            skip_lines,
+            max_lines,
+            max_bytes,
+            ..
+        } = *self.request;
         let mut start = (self.lines >= skip_lines && !self.complete).then_some(0);
         let mut end = text.len();
         for after in memchr::memchr_iter(b'\n', text.as_bytes()).map(|index| index + 1) {
@@ -119,13 +161,16 @@ impl<'a> Selection<'a> {
                 _ if self.complete => {}
                 None => start = (self.lines == skip_lines).then_some(after),
                 Some(start) => {
-                    self.complete =
-                        self.lines - skip_lines >= max_lines || self.sent + (after - start) as u64 >= max_bytes;
+                    self.complete = self.lines - skip_lines >= max_lines
+                        || self.sent + (after - start) as u64 >= max_bytes;
                     end = if self.complete { after } else { end };
                 }
             }
         }
-        self.inside_line = text.bytes().last().map_or(self.inside_line, |last| last != b'\n');
+        self.inside_line = text
+            .bytes()
+            .last()
+            .map_or(self.inside_line, |last| last != b'\n');
         let selected = start.map_or("", |start| &text[start..end]);
         self.sent += selected.len() as u64;
         selected

@@ -57,8 +57,15 @@ enum Reply {
 
 impl Broker {
     pub(super) fn new(guard: Arc<Guard>) -> io::Result<Self> {
-        let umask = Caller { thread_id: std::process::id() }.umask()?;
-        Ok(Self { guard, umask, own_links: OwnLinks::new() })
+        let umask = Caller {
+            thread_id: std::process::id(),
+        }
+        .umask()?;
+        Ok(Self {
+            guard,
+            umask,
+            own_links: OwnLinks::new(),
+        })
     }
 
     pub(super) fn serve(mut self, listener: &Listener) -> ! {
@@ -88,7 +95,9 @@ impl Broker {
     }
 
     fn handle(&mut self, notification: &libc::seccomp_notif) -> Result<Reply, Errno> {
-        let caller = Caller { thread_id: notification.pid };
+        let caller = Caller {
+            thread_id: notification.pid,
+        };
         let request = Request::decode(&notification.data, caller)?;
         let rules = lock(&self.guard.rules);
         let mut call = Call {
@@ -104,7 +113,11 @@ impl Broker {
             Request::Open { at, flags, mode } => return call.open(&at, flags, mode),
             Request::Truncate { at, length } => call.truncate(&at, length)?,
             Request::MakeFolder { at, mode } => call.make_folder(&at, mode)?,
-            Request::MakeNode { at, type_and_mode, device } => call.make_node(&at, type_and_mode, device)?,
+            Request::MakeNode {
+                at,
+                type_and_mode,
+                device,
+            } => call.make_node(&at, type_and_mode, device)?,
             Request::Symlink { target, at } => {
                 let entry = call.new_entry(&at, FileType::Symlink)?;
                 fs::symlinkat(target, &entry.folder, &entry.name)?;
@@ -140,7 +153,9 @@ impl Call<'_> {
                 let path = entry.path()?;
                 self.check_new_name(&path, FileType::RegularFile)?;
                 let own_flags = flags | OFlags::NOFOLLOW | OFlags::NOCTTY | OFlags::CLOEXEC;
-                let file = self.create(&entry, mode, |mode| fs::openat(&entry.folder, &entry.name, own_flags, mode))?;
+                let file = self.create(&entry, mode, |mode| {
+                    fs::openat(&entry.folder, &entry.name, own_flags, mode)
+                })?;
                 self.record_opened(&path, || entry.open_path());
                 self.record_settings(&path, &entry);
                 Ok(Reply::Opened { file, flags })
@@ -149,7 +164,12 @@ impl Call<'_> {
         }
     }
 
-    fn open_existing(&mut self, existing: OwnedFd, flags: OFlags, mode: Mode) -> Result<Reply, Errno> {
+    fn open_existing(
+        &mut self,
+        existing: OwnedFd,
+        flags: OFlags,
+        mode: Mode,
+    ) -> Result<Reply, Errno> {
         let stat = fs::fstat(&existing)?;
         let file = match FileType::from_raw_mode(stat.st_mode) {
             FileType::Symlink => return Err(Errno::LOOP),
@@ -181,7 +201,9 @@ impl Call<'_> {
 
     fn make_folder(&mut self, at: &PathAt, mode: Mode) -> Result<(), Errno> {
         let entry = self.new_entry(at, FileType::Directory)?;
-        self.create(&entry, mode, |mode| fs::mkdirat(&entry.folder, &entry.name, mode))?;
+        self.create(&entry, mode, |mode| {
+            fs::mkdirat(&entry.folder, &entry.name, mode)
+        })?;
         self.record(entry);
         Ok(())
     }
@@ -193,7 +215,9 @@ impl Call<'_> {
         };
         let entry = self.new_entry(at, FileType::RegularFile)?;
         let mode = Mode::from_raw_mode(type_and_mode);
-        self.create(&entry, mode, |mode| fs::mknodat(&entry.folder, &entry.name, kind, mode, device))
+        self.create(&entry, mode, |mode| {
+            fs::mknodat(&entry.folder, &entry.name, kind, mode, device)
+        })
     }
 
     fn link(&mut self, from: &PathAt, to: &PathAt, flags: AtFlags) -> Result<(), Errno> {
@@ -201,7 +225,10 @@ impl Call<'_> {
             self.caller.descriptor(from.folder)?
         } else {
             let entry = self.resolver.entry(from)?;
-            match self.resolver.finish(entry, flags.contains(AtFlags::SYMLINK_FOLLOW))? {
+            match self
+                .resolver
+                .finish(entry, flags.contains(AtFlags::SYMLINK_FOLLOW))?
+            {
                 Resolved::Existing(file) => file,
                 Resolved::Missing(_) => return Err(Errno::NOENT),
             }
@@ -210,9 +237,16 @@ impl Call<'_> {
         let source_path = real_path(&source)?;
         self.check_change(&source_path)?;
         let before = fs::fstat(&source)?;
-        fs::linkat(CWD, proc_fd_path(&source), &entry.folder, &entry.name, AtFlags::SYMLINK_FOLLOW)?;
+        fs::linkat(
+            CWD,
+            proc_fd_path(&source),
+            &entry.folder,
+            &entry.name,
+            AtFlags::SYMLINK_FOLLOW,
+        )?;
         if before.st_nlink == 1 && self.own_links.len() < MAX_OWN_LINKS {
-            self.own_links.insert((before.st_dev, before.st_ino), vec![source_path]);
+            self.own_links
+                .insert((before.st_dev, before.st_ino), vec![source_path]);
         }
         if let Some(names) = self.own_links.get_mut(&(before.st_dev, before.st_ino)) {
             let new_name = entry.path()?;
@@ -232,7 +266,13 @@ impl Call<'_> {
             self.check_change(&path)?;
             self.check_not_pinned(&path)?;
         }
-        fs::renameat_with(&source.folder, &source.name, &destination.folder, &destination.name, flags)?;
+        fs::renameat_with(
+            &source.folder,
+            &source.name,
+            &destination.folder,
+            &destination.name,
+            flags,
+        )?;
         self.record(destination);
         Ok(())
     }
@@ -249,7 +289,12 @@ impl Call<'_> {
     }
 
     /// Runs `make` so that the new file gets the mode that the caller's umask gives.
-    fn create<T>(&self, entry: &Entry, mode: Mode, make: impl Fn(Mode) -> Result<T, Errno>) -> Result<T, Errno> {
+    fn create<T>(
+        &self,
+        entry: &Entry,
+        mode: Mode,
+        make: impl Fn(Mode) -> Result<T, Errno>,
+    ) -> Result<T, Errno> {
         let umask = self.caller.umask()?;
         if umask == self.broker_umask {
             return make(mode);
@@ -269,24 +314,42 @@ impl Call<'_> {
     fn check_new_name(&self, path: &Path, kind: FileType) -> Result<(), Errno> {
         match path.parent() {
             // Only a file of this name makes a repository.
-            Some(parent) if kind.is_dir() && path.ends_with(names::GIT_HEAD) => self.check_change(parent),
+            Some(parent) if kind.is_dir() && path.ends_with(names::GIT_HEAD) => {
+                self.check_change(parent)
+            }
             // A new folder is empty, and each name in it is checked in turn. A link could lead to anything.
             _ if kind.is_dir() => self.check_change(path),
-            _ => self.check_change(path).and_then(|()| self.check_not_pinned(path)),
+            _ => self
+                .check_change(path)
+                .and_then(|()| self.check_not_pinned(path)),
         }
     }
 
     fn check_change(&self, path: &Path) -> Result<(), Errno> {
-        let Ok(relative) = path.strip_prefix(self.workspace) else { return Ok(()) };
-        let Some(protection) = self.rules.protection(relative) else { return Ok(()) };
+        let Ok(relative) = path.strip_prefix(self.workspace) else {
+            return Ok(());
+        };
+        let Some(protection) = self.rules.protection(relative) else {
+            return Ok(());
+        };
         let next_step = match protection {
-            Protection::Settings => "The write and edit tools can ask for approval to make or change it",
-            Protection::Git => "Commit on the host, and keep new repositories outside the mounted folder",
+            Protection::Settings => {
+                "The write and edit tools can ask for approval to make or change it"
+            }
+            Protection::Git => {
+                "Commit on the host, and keep new repositories outside the mounted folder"
+            }
             Protection::Withheld => "An operator can share it with --share",
         };
         // Even `git status` tries to take a lock in `.git`, and goes on quietly without it.
-        if !relative.parent().is_some_and(|folder| folder.iter().any(names::is_dot_git)) {
-            self.caller.write_to_stderr(&format!("{relative:?} {}. {next_step}.", protection.describe()));
+        if !relative
+            .parent()
+            .is_some_and(|folder| folder.iter().any(names::is_dot_git))
+        {
+            self.caller.write_to_stderr(&format!(
+                "{relative:?} {}. {next_step}.",
+                protection.describe()
+            ));
         }
         Err(Errno::ROFS)
     }
@@ -322,9 +385,14 @@ impl Call<'_> {
     }
 
     fn made_every_link(&self, file: &Stat) -> bool {
-        let names = self.own_links.get(&(file.st_dev, file.st_ino)).into_iter().flatten();
-        let is_this_file =
-            |name: &&PathBuf| fs::lstat(*name).is_ok_and(|now| (now.st_dev, now.st_ino) == (file.st_dev, file.st_ino));
+        let names = self
+            .own_links
+            .get(&(file.st_dev, file.st_ino))
+            .into_iter()
+            .flatten();
+        let is_this_file = |name: &&PathBuf| {
+            fs::lstat(*name).is_ok_and(|now| (now.st_dev, now.st_ino) == (file.st_dev, file.st_ino))
+        };
         names.filter(is_this_file).count() == file.st_nlink as usize
     }
 
@@ -340,7 +408,9 @@ impl Call<'_> {
         {
             match file_type(&file) {
                 Ok(FileType::RegularFile) => self.own_files.add_complete_file(&file),
-                Ok(FileType::Directory) if target == path => self.own_files.add_complete_folder(&path),
+                Ok(FileType::Directory) if target == path => {
+                    self.own_files.add_complete_folder(&path)
+                }
                 _ => {}
             }
         }
@@ -367,20 +437,35 @@ impl Call<'_> {
     /// Whether a file is a credential or part of some settings.
     fn is_listed(&self, path: &Path) -> bool {
         let relative = path.strip_prefix(self.workspace);
-        relative.is_ok_and(|relative| names::is_credential(relative) || relative.iter().any(names::is_settings))
+        relative.is_ok_and(|relative| {
+            names::is_credential(relative) || relative.iter().any(names::is_settings)
+        })
     }
 }
 
 /// Opens a file that has been resolved and checked.
 fn reopen(path: &str, flags: OFlags, mode: Mode) -> Result<OwnedFd, Errno> {
-    fs::open(path, (flags - OFlags::NOFOLLOW) | OFlags::NOCTTY | OFlags::CLOEXEC, mode)
+    fs::open(
+        path,
+        (flags - OFlags::NOFOLLOW) | OFlags::NOCTTY | OFlags::CLOEXEC,
+        mode,
+    )
 }
 
-fn retry_pipe(listener: &Listener, call: &libc::seccomp_notif, pipe: OwnedFd, flags: OFlags) -> Result<Reply, Errno> {
+fn retry_pipe(
+    listener: &Listener,
+    call: &libc::seccomp_notif,
+    pipe: OwnedFd,
+    flags: OFlags,
+) -> Result<Reply, Errno> {
     if !listener.is_waiting(call.id) {
         return Err(Errno::INTR);
     }
-    if (Caller { thread_id: call.pid }).has_pending_signal() {
+    if (Caller {
+        thread_id: call.pid,
+    })
+    .has_pending_signal()
+    {
         return Err(ERESTARTSYS);
     }
     open_pipe(pipe, flags)
@@ -388,7 +473,11 @@ fn retry_pipe(listener: &Listener, call: &libc::seccomp_notif, pipe: OwnedFd, fl
 
 fn open_pipe(pipe: OwnedFd, flags: OFlags) -> Result<Reply, Errno> {
     let may_block = !flags.contains(OFlags::NONBLOCK);
-    match reopen(&proc_fd_path(&pipe), flags | OFlags::NONBLOCK, Mode::empty()) {
+    match reopen(
+        &proc_fd_path(&pipe),
+        flags | OFlags::NONBLOCK,
+        Mode::empty(),
+    ) {
         Err(Errno::NXIO) if may_block => Ok(Reply::AwaitReader { pipe, flags }),
         Err(errno) => Err(errno),
         Ok(file) => {

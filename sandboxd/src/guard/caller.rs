@@ -77,11 +77,17 @@ impl Caller {
     pub(super) fn umask(self) -> Result<Mode, Errno> {
         // The mask is on the second line.
         let mut start = [0; 256];
-        let mut status = File::open(format!("/proc/{}/status", self.thread_id)).map_err(|_| Errno::SRCH)?;
+        let mut status =
+            File::open(format!("/proc/{}/status", self.thread_id)).map_err(|_| Errno::SRCH)?;
         let length = status.read(&mut start).map_err(|_| Errno::SRCH)?;
         let text = String::from_utf8_lossy(&start[..length]);
-        let digits = text.lines().find_map(|line| line.strip_prefix("Umask:\t")).ok_or(Errno::SRCH)?;
-        u32::from_str_radix(digits, 8).map(Mode::from_raw_mode).map_err(|_| Errno::SRCH)
+        let digits = text
+            .lines()
+            .find_map(|line| line.strip_prefix("Umask:\t"))
+            .ok_or(Errno::SRCH)?;
+        u32::from_str_radix(digits, 8)
+            .map(Mode::from_raw_mode)
+            .map_err(|_| Errno::SRCH)
     }
 
     /// The path of the terminal that `/dev/tty` stands for in the caller.
@@ -89,7 +95,11 @@ impl Caller {
         let stat = fs::read(format!("/proc/{}/stat", self.thread_id)).map_err(|_| Errno::SRCH)?;
         let stat = String::from_utf8_lossy(&stat);
         let (_, after_name) = stat.rsplit_once(')').ok_or(Errno::SRCH)?;
-        match after_name.split_whitespace().nth(4).and_then(|number| number.parse().ok()) {
+        match after_name
+            .split_whitespace()
+            .nth(4)
+            .and_then(|number| number.parse().ok())
+        {
             None | Some(0) => Err(Errno::NXIO),
             Some(device) => Ok(format!("/dev/pts/{}", rustix::fs::minor(device))),
         }
@@ -99,10 +109,20 @@ impl Caller {
     pub(super) fn has_pending_signal(self) -> bool {
         let status = fs::read(format!("/proc/{}/status", self.thread_id)).unwrap_or_default();
         let status = String::from_utf8_lossy(&status);
-        let field = |name: &str| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default().trim();
+        let field = |name: &str| {
+            status
+                .lines()
+                .find_map(|line| line.strip_prefix(name))
+                .unwrap_or_default()
+                .trim()
+        };
         let signals = |name: &str| u64::from_str_radix(field(name), 16).unwrap_or(0);
         // The kernel gives a signal for the whole process to the main thread, unless that blocks it.
-        let for_process = if field("Tgid:") == field("Pid:") { signals("ShdPnd:") } else { 0 };
+        let for_process = if field("Tgid:") == field("Pid:") {
+            signals("ShdPnd:")
+        } else {
+            0
+        };
         (signals("SigPnd:") | for_process) & !signals("SigBlk:") != 0
     }
 
@@ -112,14 +132,18 @@ impl Caller {
 
     /// Explains a refusal on the caller's standard error, since an error number cannot say why.
     pub(super) fn write_to_stderr(self, message: &str) {
-        let Ok(stderr) = self.descriptor(libc::STDERR_FILENO) else { return };
+        let Ok(stderr) = self.descriptor(libc::STDERR_FILENO) else {
+            return;
+        };
         let kind = rustix::fs::fstat(&stderr).map(|stat| FileType::from_raw_mode(stat.st_mode));
         // Opening a regular file again would write at the wrong offset.
         if self.is_daemon() || !matches!(kind, Ok(FileType::Fifo | FileType::CharacterDevice)) {
             return;
         }
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        if let Ok(stream) = rustix::fs::open(super::resolve::proc_fd_path(&stderr), flags, Mode::empty()) {
+        if let Ok(stream) =
+            rustix::fs::open(super::resolve::proc_fd_path(&stderr), flags, Mode::empty())
+        {
             let _ = rustix::io::write(stream, format!("sandboxd: {message}\n").as_bytes());
         }
     }

@@ -31,13 +31,24 @@ impl Listener {
     pub(super) fn install() -> io::Result<Self> {
         nix::sys::prctl::set_no_new_privs()?;
         let mut steps = program();
-        let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+        let program = libc::sock_fprog {
+            len: steps.len() as u16,
+            filter: steps.as_mut_ptr(),
+        };
         let install = |flags: libc::c_ulong| {
             // SAFETY: `program` and its steps outlive the call, and the kernel copies them.
-            checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) })
+            checked(unsafe {
+                libc::syscall(
+                    libc::SYS_seccomp,
+                    libc::SECCOMP_SET_MODE_FILTER,
+                    flags,
+                    &program,
+                )
+            })
         };
         // With the second flag, from Linux 5.19, a signal cannot restart a call that the broker has already made.
-        let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+        let flags =
+            libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
         let (descriptor, is_uninterruptible) = match install(flags) {
             Err(Errno::INVAL) => (install(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?, false),
             installed => (installed?, true),
@@ -45,14 +56,33 @@ impl Listener {
         // SAFETY: the kernel has just opened this descriptor, and nothing else owns it.
         let descriptor = unsafe { OwnedFd::from_raw_fd(descriptor as i32) };
         // SAFETY: this request takes its flags by value. An older kernel refuses it, and is only slower.
-        unsafe { libc::ioctl(descriptor.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
-        Ok(Self { descriptor, is_uninterruptible })
+        unsafe {
+            libc::ioctl(
+                descriptor.as_raw_fd(),
+                libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS,
+                SYNC_WAKE_UP,
+            )
+        };
+        Ok(Self {
+            descriptor,
+            is_uninterruptible,
+        })
     }
 
     /// Waits for the next call. This fails if its caller was killed or interrupted meanwhile.
     pub(super) fn receive(&self) -> Result<seccomp_notif, Errno> {
-        let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
-        let mut notification = seccomp_notif { id: 0, pid: 0, flags: 0, data };
+        let data = libc::seccomp_data {
+            nr: 0,
+            arch: 0,
+            instruction_pointer: 0,
+            args: [0; 6],
+        };
+        let mut notification = seccomp_notif {
+            id: 0,
+            pid: 0,
+            flags: 0,
+            data,
+        };
         // SAFETY: this request fills in a zeroed `seccomp_notif`.
         unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut notification) }?;
         Ok(notification)
@@ -61,7 +91,10 @@ impl Listener {
     /// Whether a call arrives within `timeout`.
     pub(super) fn has_call_within(&self, timeout: Duration) -> bool {
         let mut descriptors = [PollFd::new(self.descriptor.as_fd(), PollFlags::POLLIN)];
-        nix::poll::poll(&mut descriptors, PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX)) == Ok(1)
+        nix::poll::poll(
+            &mut descriptors,
+            PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX),
+        ) == Ok(1)
     }
 
     /// Whether the caller still waits for its answer.
@@ -73,7 +106,12 @@ impl Listener {
     /// Ends a call with a result or with an error. A caller that has died needs no answer.
     pub(super) fn answer(&self, id: u64, outcome: Result<c_long, Errno>) {
         let error = outcome.err().map_or(0, |errno| -errno.raw_os_error());
-        let mut response = libc::seccomp_notif_resp { id, val: outcome.unwrap_or(0), error, flags: 0 };
+        let mut response = libc::seccomp_notif_resp {
+            id,
+            val: outcome.unwrap_or(0),
+            error,
+            flags: 0,
+        };
         // SAFETY: this request reads one `seccomp_notif_resp`.
         let _ = unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
     }
@@ -83,13 +121,22 @@ impl Listener {
     /// The broker closes its own copy of a regular file before the caller goes on. Otherwise a caller that writes a program
     /// and runs it at once would fail with `ETXTBSY`. That takes two steps, between which no signal may interrupt the call.
     pub(super) fn answer_with_file(&self, id: u64, file: OwnedFd, close_on_exec: bool) {
-        let closes_first = self.is_uninterruptible && super::resolve::file_type(&file).is_ok_and(FileType::is_file);
+        let closes_first = self.is_uninterruptible
+            && super::resolve::file_type(&file).is_ok_and(FileType::is_file);
         let mut request = libc::seccomp_notif_addfd {
             id,
-            flags: if closes_first { 0 } else { libc::SECCOMP_ADDFD_FLAG_SEND as u32 },
+            flags: if closes_first {
+                0
+            } else {
+                libc::SECCOMP_ADDFD_FLAG_SEND as u32
+            },
             srcfd: file.as_raw_fd() as u32,
             newfd: 0,
-            newfd_flags: if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 },
+            newfd_flags: if close_on_exec {
+                libc::O_CLOEXEC as u32
+            } else {
+                0
+            },
         };
         // SAFETY: this request reads one `seccomp_notif_addfd`.
         let added = unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut request) };
@@ -104,12 +151,25 @@ impl Listener {
     /// `T` must be the type that `request` reads or writes.
     unsafe fn ioctl<T>(&self, request: libc::Ioctl, argument: &mut T) -> Result<c_long, Errno> {
         // SAFETY: the caller has matched the argument to the request.
-        checked(unsafe { libc::ioctl(self.descriptor.as_raw_fd(), request, std::ptr::from_mut(argument)) }.into())
+        checked(
+            unsafe {
+                libc::ioctl(
+                    self.descriptor.as_raw_fd(),
+                    request,
+                    std::ptr::from_mut(argument),
+                )
+            }
+            .into(),
+        )
     }
 }
 
 fn checked(result: c_long) -> Result<c_long, Errno> {
-    if result < 0 { Err(Errno::from_raw_os_error(nix::errno::Errno::last_raw())) } else { Ok(result) }
+    if result < 0 {
+        Err(Errno::from_raw_os_error(nix::errno::Errno::last_raw()))
+    } else {
+        Ok(result)
+    }
 }
 
 /// The filter. It relies on the one in [`crate::seccomp`] to refuse other architectures, `openat2` and io_uring.
@@ -133,7 +193,12 @@ fn program() -> Vec<sock_filter> {
     }
     // The broker cannot read the memory of a process that is not dumpable, such as ssh-agent. So that request is ignored.
     let report_success = give(libc::SECCOMP_RET_ERRNO);
-    let steps = [load_argument(0), skip_unless(libc::BPF_JEQ, libc::PR_SET_DUMPABLE as u32, 1), report_success, allow];
+    let steps = [
+        load_argument(0),
+        skip_unless(libc::BPF_JEQ, libc::PR_SET_DUMPABLE as u32, 1),
+        report_success,
+        allow,
+    ];
     program.extend(when_equal(libc::SYS_prctl, &steps));
     program.push(allow);
     program
@@ -141,11 +206,20 @@ fn program() -> Vec<sock_filter> {
 
 /// Runs `steps`, which must end the filter, if the loaded value is `call`.
 fn when_equal(call: c_long, steps: &[sock_filter]) -> Vec<sock_filter> {
-    [&[skip_unless(libc::BPF_JEQ, call as u32, steps.len() as u8)], steps].concat()
+    [
+        &[skip_unless(libc::BPF_JEQ, call as u32, steps.len() as u8)],
+        steps,
+    ]
+    .concat()
 }
 
 fn skip_unless(test: u32, value: u32, steps: u8) -> sock_filter {
-    sock_filter { code: (libc::BPF_JMP | test | libc::BPF_K) as u16, jt: 0, jf: steps, k: value }
+    sock_filter {
+        code: (libc::BPF_JMP | test | libc::BPF_K) as u16,
+        jt: 0,
+        jf: steps,
+        k: value,
+    }
 }
 
 /// Loads the low half of an argument, on a little-endian machine.
@@ -154,9 +228,19 @@ fn load_argument(index: usize) -> sock_filter {
 }
 
 fn load(offset: usize) -> sock_filter {
-    sock_filter { code: (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS) as u16, jt: 0, jf: 0, k: offset as u32 }
+    sock_filter {
+        code: (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS) as u16,
+        jt: 0,
+        jf: 0,
+        k: offset as u32,
+    }
 }
 
 fn give(action: u32) -> sock_filter {
-    sock_filter { code: (libc::BPF_RET | libc::BPF_K) as u16, jt: 0, jf: 0, k: action }
+    sock_filter {
+        code: (libc::BPF_RET | libc::BPF_K) as u16,
+        jt: 0,
+        jf: 0,
+        k: action,
+    }
 }

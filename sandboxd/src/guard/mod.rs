@@ -50,8 +50,11 @@ impl Guard {
     pub(crate) fn start(workspace: &Path) -> Result<Arc<Self>> {
         require_readable_callers()?;
         caller::open_daemon_memory().map_err(unsupported)?;
-        let guard =
-            Arc::new(Self { workspace: workspace.to_owned(), rules: Mutex::default(), own_files: OwnFiles::default() });
+        let guard = Arc::new(Self {
+            workspace: workspace.to_owned(),
+            rules: Mutex::default(),
+            own_files: OwnFiles::default(),
+        });
         let broker = Broker::new(guard.clone()).map_err(unsupported)?;
         // The broker's thread starts before the filter is installed, so that its own calls are not sent to it.
         let (sender, receiver) = mpsc::channel();
@@ -62,7 +65,9 @@ impl Guard {
         };
         thread::Builder::new().spawn(serve).map_err(unsupported)?;
         let listener = Listener::install().map_err(unsupported)?;
-        sender.send(listener).map_err(|error| Reason::Internal.because(error.to_string()))?;
+        sender
+            .send(listener)
+            .map_err(|error| Reason::Internal.because(error.to_string()))?;
         Ok(guard)
     }
 }
@@ -72,7 +77,10 @@ fn require_readable_callers() -> Result<()> {
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     if matches!(scope.trim(), "2" | "3") {
         return Err(Reason::Setup
-            .because(format!("cannot guard a mounted folder: kernel.yama.ptrace_scope is {}", scope.trim()))
+            .because(format!(
+                "cannot guard a mounted folder: kernel.yama.ptrace_scope is {}",
+                scope.trim()
+            ))
             .hint("use --copy, or set kernel.yama.ptrace_scope to 1"));
     }
     Ok(())
@@ -80,23 +88,35 @@ fn require_readable_callers() -> Result<()> {
 
 fn unsupported(error: std::io::Error) -> Failure {
     let cause = Failure::io("guard a mounted folder with seccomp notifications", error).message;
-    Reason::Setup.because(cause).hint("use --copy; --mount needs Linux 5.14 or later, and does not work under gVisor")
+    Reason::Setup
+        .because(cause)
+        .hint("use --copy; --mount needs Linux 5.14 or later, and does not work under gVisor")
 }
 
 #[tonic::async_trait]
 impl GuardService for Guard {
-    async fn set_rules(&self, request: Request<SetRulesRequest>) -> Result<Response<SetRulesResponse>, Status> {
+    async fn set_rules(
+        &self,
+        request: Request<SetRulesRequest>,
+    ) -> Result<Response<SetRulesResponse>, Status> {
         let rules = Rules::new(request.get_ref());
         *lock(&self.rules) = rules;
         Ok(Response::new(SetRulesResponse {}))
     }
 
-    async fn list_own_files(&self, _: Request<ListOwnFilesRequest>) -> Result<Response<ListOwnFilesResponse>, Status> {
+    async fn list_own_files(
+        &self,
+        _: Request<ListOwnFilesRequest>,
+    ) -> Result<Response<ListOwnFilesResponse>, Status> {
         // The controller may have seen a file that the broker has made and not yet recorded. The lock waits for that.
         drop(lock(&self.rules));
         let workspace = self.workspace.clone();
         // If the kernel cannot list sockets, all of them count as the host's and are withheld.
-        let socket_inodes = blocking::run(move || Ok(sockets::bound_on(&workspace).unwrap_or_default())).await?;
-        Ok(Response::new(ListOwnFilesResponse { socket_inodes, ..self.own_files.list() }))
+        let socket_inodes =
+            blocking::run(move || Ok(sockets::bound_on(&workspace).unwrap_or_default())).await?;
+        Ok(Response::new(ListOwnFilesResponse {
+            socket_inodes,
+            ..self.own_files.list()
+        }))
     }
 }

@@ -76,9 +76,11 @@ impl OwnFiles {
     pub(super) fn add_complete_folder(&self, folder: &Path) {
         let walk = WalkBuilder::new(folder).standard_filters(false).build();
         for entry in walk.take(MAX_OWN_SETTINGS_ENTRIES).flatten() {
-            if let Ok(file) =
-                rustix::fs::open(entry.path(), OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
-                && file_type(&file).is_ok_and(FileType::is_file)
+            if let Ok(file) = rustix::fs::open(
+                entry.path(),
+                OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+                Mode::empty(),
+            ) && file_type(&file).is_ok_and(FileType::is_file)
             {
                 self.add_complete_file(&file);
             }
@@ -96,7 +98,14 @@ impl OwnFiles {
                 None => state.inotify.insert(self.start_watching()?).clone(),
             };
             let watch = inotify::add_watch(inotify, proc_fd_path(&file), WatchFlags::CLOSE_WRITE)?;
-            state.open.entry(watch).or_insert(OpenFile { file: file.into(), writers: 0 }).writers += 1;
+            state
+                .open
+                .entry(watch)
+                .or_insert(OpenFile {
+                    file: file.into(),
+                    writers: 0,
+                })
+                .writers += 1;
         }
         Ok(())
     }
@@ -105,9 +114,22 @@ impl OwnFiles {
         let mut state = lock(&self.0);
         state.finish_closed();
         ListOwnFilesResponse {
-            content_hashes: state.hashes.iter().map(|hash| hash.to_vec().into()).collect(),
-            open_inodes: state.open.values().flat_map(|open| open.file.metadata()).map(|file| file.ino()).collect(),
-            settings: state.settings.iter().map(|&(inode, birth_ns)| OwnSettings { inode, birth_ns }).collect(),
+            content_hashes: state
+                .hashes
+                .iter()
+                .map(|hash| hash.to_vec().into())
+                .collect(),
+            open_inodes: state
+                .open
+                .values()
+                .flat_map(|open| open.file.metadata())
+                .map(|file| file.ino())
+                .collect(),
+            settings: state
+                .settings
+                .iter()
+                .map(|&(inode, birth_ns)| OwnSettings { inode, birth_ns })
+                .collect(),
             socket_inodes: Vec::new(),
         }
     }
@@ -118,7 +140,10 @@ impl OwnFiles {
         let state = self.0.clone();
         thread::Builder::new().spawn(move || {
             loop {
-                let _ = nix::poll::poll(&mut [PollFd::new(watched.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+                let _ = nix::poll::poll(
+                    &mut [PollFd::new(watched.as_fd(), PollFlags::POLLIN)],
+                    PollTimeout::NONE,
+                );
                 lock(&state).finish_closed();
             }
         })?;
@@ -128,11 +153,15 @@ impl OwnFiles {
 
 impl State {
     fn finish_closed(&mut self) {
-        let Some(inotify) = self.inotify.clone() else { return };
+        let Some(inotify) = self.inotify.clone() else {
+            return;
+        };
         let mut buffer = [MaybeUninit::uninit(); 1024];
         let mut events = Reader::new(&inotify, &mut buffer);
         while let Ok(event) = events.next() {
-            let Some(mut open) = self.open.remove(&event.wd()) else { continue };
+            let Some(mut open) = self.open.remove(&event.wd()) else {
+                continue;
+            };
             if !event.events().contains(ReadFlags::CLOSE_WRITE) {
                 continue;
             }
@@ -152,8 +181,8 @@ impl State {
 
     fn remember_content(&mut self, file: &OwnedFd) {
         let mut content = Vec::new();
-        let read =
-            File::open(proc_fd_path(file)).and_then(|file| file.take(MAX_OWN_FILE_BYTES).read_to_end(&mut content));
+        let read = File::open(proc_fd_path(file))
+            .and_then(|file| file.take(MAX_OWN_FILE_BYTES).read_to_end(&mut content));
         let hash = Sha256::digest(&content).into();
         if read.is_ok() && !self.hashes.contains(&hash) {
             self.hashes.push_back(hash);
@@ -165,17 +194,26 @@ impl State {
 }
 
 fn is_open_for_writing_in_a_command(file: &File) -> bool {
-    let Ok(wanted) = file.metadata() else { return false };
+    let Ok(wanted) = file.metadata() else {
+        return false;
+    };
     let daemon = std::process::id().to_string();
     for process in fs::read_dir("/proc").into_iter().flatten().flatten() {
         let name = process.file_name();
         if name == *daemon || !name.as_encoded_bytes().iter().all(u8::is_ascii_digit) {
             continue;
         }
-        for descriptor in fs::read_dir(process.path().join("fd")).into_iter().flatten().flatten() {
+        for descriptor in fs::read_dir(process.path().join("fd"))
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
             // The mode of the link itself says how the file was opened.
-            let is_writable = descriptor.metadata().is_ok_and(|link| link.mode() & 0o200 != 0);
-            let is_this_file = |open: fs::Metadata| open.dev() == wanted.dev() && open.ino() == wanted.ino();
+            let is_writable = descriptor
+                .metadata()
+                .is_ok_and(|link| link.mode() & 0o200 != 0);
+            let is_this_file =
+                |open: fs::Metadata| open.dev() == wanted.dev() && open.ino() == wanted.ino();
             if is_writable && fs::metadata(descriptor.path()).is_ok_and(is_this_file) {
                 return true;
             }

@@ -43,7 +43,11 @@ pub(super) const OPEN_CALLS: &[(c_long, usize)] = &[
 
 /// The `libc` crate lacks this number on some ARM targets.
 #[cfg(not(target_arch = "riscv64"))]
-const SYS_RENAMEAT: c_long = if cfg!(target_arch = "x86_64") { 264 } else { 38 };
+const SYS_RENAMEAT: c_long = if cfg!(target_arch = "x86_64") {
+    264
+} else {
+    38
+};
 
 /// A path, and the caller's descriptor of the folder that it is relative to.
 pub(super) struct PathAt {
@@ -52,52 +56,136 @@ pub(super) struct PathAt {
 }
 
 pub(super) enum Request {
-    Open { at: PathAt, flags: OFlags, mode: Mode },
-    Truncate { at: PathAt, length: i64 },
-    MakeFolder { at: PathAt, mode: Mode },
-    MakeNode { at: PathAt, type_and_mode: u32, device: u64 },
-    Symlink { target: OsString, at: PathAt },
-    Link { from: PathAt, to: PathAt, flags: AtFlags },
-    Rename { from: PathAt, to: PathAt, flags: RenameFlags },
+    Open {
+        at: PathAt,
+        flags: OFlags,
+        mode: Mode,
+    },
+    Truncate {
+        at: PathAt,
+        length: i64,
+    },
+    MakeFolder {
+        at: PathAt,
+        mode: Mode,
+    },
+    MakeNode {
+        at: PathAt,
+        type_and_mode: u32,
+        device: u64,
+    },
+    Symlink {
+        target: OsString,
+        at: PathAt,
+    },
+    Link {
+        from: PathAt,
+        to: PathAt,
+        flags: AtFlags,
+    },
+    Rename {
+        from: PathAt,
+        to: PathAt,
+        flags: RenameFlags,
+    },
 }
 
 impl Request {
     pub(super) fn decode(call: &seccomp_data, caller: Caller) -> Result<Self, Errno> {
         let args = call.args;
-        let path = |index: usize| Ok::<_, Errno>(PathAt { folder: AT_FDCWD, path: caller.read_path(args[index])? });
-        let path_at = |index: usize| Ok::<_, Errno>(PathAt { folder: args[index] as i32, ..path(index + 1)? });
+        let path = |index: usize| {
+            Ok::<_, Errno>(PathAt {
+                folder: AT_FDCWD,
+                path: caller.read_path(args[index])?,
+            })
+        };
+        let path_at = |index: usize| {
+            Ok::<_, Errno>(PathAt {
+                folder: args[index] as i32,
+                ..path(index + 1)?
+            })
+        };
         let mode = |index: usize| Mode::from_raw_mode(args[index] as u32);
         let bits = |index: usize| args[index] as u32;
         Ok(match c_long::from(call.nr) {
-            libc::SYS_openat => Self::Open { at: path_at(0)?, flags: OFlags::from_bits_retain(bits(2)), mode: mode(3) },
-            libc::SYS_truncate => Self::Truncate { at: path(0)?, length: args[1] as i64 },
-            libc::SYS_mkdirat => Self::MakeFolder { at: path_at(0)?, mode: mode(2) },
-            libc::SYS_mknodat => Self::MakeNode { at: path_at(0)?, type_and_mode: bits(2), device: args[3] },
-            libc::SYS_symlinkat => Self::Symlink { target: path(0)?.path, at: path_at(1)? },
-            libc::SYS_linkat => {
-                Self::Link { from: path_at(0)?, to: path_at(2)?, flags: AtFlags::from_bits_retain(bits(4)) }
-            }
-            libc::SYS_renameat2 => {
-                Self::Rename { from: path_at(0)?, to: path_at(2)?, flags: RenameFlags::from_bits_retain(bits(4)) }
-            }
+            libc::SYS_openat => Self::Open {
+                at: path_at(0)?,
+                flags: OFlags::from_bits_retain(bits(2)),
+                mode: mode(3),
+            },
+            libc::SYS_truncate => Self::Truncate {
+                at: path(0)?,
+                length: args[1] as i64,
+            },
+            libc::SYS_mkdirat => Self::MakeFolder {
+                at: path_at(0)?,
+                mode: mode(2),
+            },
+            libc::SYS_mknodat => Self::MakeNode {
+                at: path_at(0)?,
+                type_and_mode: bits(2),
+                device: args[3],
+            },
+            libc::SYS_symlinkat => Self::Symlink {
+                target: path(0)?.path,
+                at: path_at(1)?,
+            },
+            libc::SYS_linkat => Self::Link {
+                from: path_at(0)?,
+                to: path_at(2)?,
+                flags: AtFlags::from_bits_retain(bits(4)),
+            },
+            libc::SYS_renameat2 => Self::Rename {
+                from: path_at(0)?,
+                to: path_at(2)?,
+                flags: RenameFlags::from_bits_retain(bits(4)),
+            },
             #[cfg(not(target_arch = "riscv64"))]
-            SYS_RENAMEAT => Self::Rename { from: path_at(0)?, to: path_at(2)?, flags: RenameFlags::empty() },
+            SYS_RENAMEAT => Self::Rename {
+                from: path_at(0)?,
+                to: path_at(2)?,
+                flags: RenameFlags::empty(),
+            },
             #[cfg(target_arch = "x86_64")]
-            libc::SYS_open => Self::Open { at: path(0)?, flags: OFlags::from_bits_retain(bits(1)), mode: mode(2) },
+            libc::SYS_open => Self::Open {
+                at: path(0)?,
+                flags: OFlags::from_bits_retain(bits(1)),
+                mode: mode(2),
+            },
             #[cfg(target_arch = "x86_64")]
-            libc::SYS_creat => {
-                Self::Open { at: path(0)?, flags: OFlags::CREATE | OFlags::WRONLY | OFlags::TRUNC, mode: mode(1) }
-            }
+            libc::SYS_creat => Self::Open {
+                at: path(0)?,
+                flags: OFlags::CREATE | OFlags::WRONLY | OFlags::TRUNC,
+                mode: mode(1),
+            },
             #[cfg(target_arch = "x86_64")]
-            libc::SYS_mkdir => Self::MakeFolder { at: path(0)?, mode: mode(1) },
+            libc::SYS_mkdir => Self::MakeFolder {
+                at: path(0)?,
+                mode: mode(1),
+            },
             #[cfg(target_arch = "x86_64")]
-            libc::SYS_mknod => Self::MakeNode { at: path(0)?, type_and_mode: bits(1), device: args[2] },
+            libc::SYS_mknod => Self::MakeNode {
+                at: path(0)?,
+                type_and_mode: bits(1),
+                device: args[2],
+            },
             #[cfg(target_arch = "x86_64")]
-            libc::SYS_symlink => Self::Symlink { target: path(0)?.path, at: path(1)? },
+            libc::SYS_symlink => Self::Symlink {
+                target: path(0)?.path,
+                at: path(1)?,
+            },
             #[cfg(target_arch = "x86_64")]
-            libc::SYS_link => Self::Link { from: path(0)?, to: path(1)?, flags: AtFlags::empty() },
+            libc::SYS_link => Self::Link {
+                from: path(0)?,
+                to: path(1)?,
+                flags: AtFlags::empty(),
+            },
             #[cfg(target_arch = "x86_64")]
-            libc::SYS_rename => Self::Rename { from: path(0)?, to: path(1)?, flags: RenameFlags::empty() },
+            libc::SYS_rename => Self::Rename {
+                from: path(0)?,
+                to: path(1)?,
+                flags: RenameFlags::empty(),
+            },
             _ => return Err(Errno::NOSYS),
         })
     }

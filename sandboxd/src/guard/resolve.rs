@@ -37,7 +37,12 @@ impl Entry {
     }
 
     pub(super) fn open_path(&self) -> Result<OwnedFd, Errno> {
-        fs::openat(&self.folder, self.bare_name(), HANDLE | OFlags::NOFOLLOW, Mode::empty())
+        fs::openat(
+            &self.folder,
+            self.bare_name(),
+            HANDLE | OFlags::NOFOLLOW,
+            Mode::empty(),
+        )
     }
 
     pub(super) fn path(&self) -> Result<PathBuf, Errno> {
@@ -45,7 +50,12 @@ impl Entry {
     }
 
     fn bare_name(&self) -> &OsStr {
-        OsStr::from_bytes(self.name.as_bytes().strip_suffix(b"/").unwrap_or(self.name.as_bytes()))
+        OsStr::from_bytes(
+            self.name
+                .as_bytes()
+                .strip_suffix(b"/")
+                .unwrap_or(self.name.as_bytes()),
+        )
     }
 }
 
@@ -62,13 +72,20 @@ pub(super) struct Resolver {
 
 impl Resolver {
     pub(super) fn new(caller: Caller) -> Self {
-        Self { caller, links_followed: 0 }
+        Self {
+            caller,
+            links_followed: 0,
+        }
     }
 
     /// Resolves all but the last name of a path.
     pub(super) fn entry(&mut self, at: &PathAt) -> Result<Entry, Errno> {
         let is_absolute = at.path.as_bytes().starts_with(b"/");
-        let start = if is_absolute { root()? } else { self.caller.descriptor(at.folder)? };
+        let start = if is_absolute {
+            root()?
+        } else {
+            self.caller.descriptor(at.folder)?
+        };
         self.walk(start, at.path.as_bytes())
     }
 
@@ -85,7 +102,9 @@ impl Resolver {
             Resolved::Existing(file)
         };
         match resolved {
-            Resolved::Existing(file) if must_be_folder && !file_type(&file)?.is_dir() => Err(Errno::NOTDIR),
+            Resolved::Existing(file) if must_be_folder && !file_type(&file)?.is_dir() => {
+                Err(Errno::NOTDIR)
+            }
             Resolved::Missing(_) if must_be_folder => Err(Errno::NOENT),
             resolved => Ok(resolved),
         }
@@ -97,9 +116,14 @@ impl Resolver {
             return Ok(());
         }
         let path = real_path(file)?;
-        let owner = path.iter().nth(2).and_then(|name| name.to_str()?.parse().ok());
+        let owner = path
+            .iter()
+            .nth(2)
+            .and_then(|name| name.to_str()?.parse().ok());
         match owner {
-            Some(thread_id) if (Caller { thread_id }).is_daemon() && !self.caller.is_daemon() => Err(Errno::ACCESS),
+            Some(thread_id) if (Caller { thread_id }).is_daemon() && !self.caller.is_daemon() => {
+                Err(Errno::ACCESS)
+            }
             _ => Ok(()),
         }
     }
@@ -108,7 +132,9 @@ impl Resolver {
         if path.is_empty() {
             return Err(Errno::NOENT);
         }
-        let mut names = path.split(|byte| *byte == b'/').filter(|name| !name.is_empty());
+        let mut names = path
+            .split(|byte| *byte == b'/')
+            .filter(|name| !name.is_empty());
         let mut last_name = names.next_back().unwrap_or(b".").to_vec();
         for name in names {
             folder = self.enter(folder, OsStr::from_bytes(name))?;
@@ -116,7 +142,10 @@ impl Resolver {
         if path.ends_with(b"/") {
             last_name.push(b'/');
         }
-        Ok(Entry { folder, name: OsString::from_vec(last_name) })
+        Ok(Entry {
+            folder,
+            name: OsString::from_vec(last_name),
+        })
     }
 
     fn enter(&mut self, folder: OwnedFd, name: &OsStr) -> Result<OwnedFd, Errno> {
@@ -142,7 +171,11 @@ impl Resolver {
             return self.follow_on_proc(&link).map(Resolved::Existing);
         }
         let target = fs::readlinkat(&link.folder, link.bare_name(), Vec::new())?;
-        let start = if target.as_bytes().starts_with(b"/") { root()? } else { link.folder };
+        let start = if target.as_bytes().starts_with(b"/") {
+            root()?
+        } else {
+            link.folder
+        };
         let entry = self.walk(start, target.as_bytes())?;
         self.finish(entry, true)
     }
@@ -151,7 +184,12 @@ impl Resolver {
     fn follow_on_proc(&self, link: &Entry) -> Result<OwnedFd, Errno> {
         self.refuse_daemon_internals(&link.folder)?;
         if matches!(link.bare_name().as_bytes(), b"self" | b"thread-self") {
-            return fs::openat(&link.folder, self.caller.thread_id.to_string(), FOLDER, Mode::empty());
+            return fs::openat(
+                &link.folder,
+                self.caller.thread_id.to_string(),
+                FOLDER,
+                Mode::empty(),
+            );
         }
         fs::openat(&link.folder, link.bare_name(), HANDLE, Mode::empty())
     }

@@ -21,8 +21,12 @@ const UNIX_DIAG_VFS: u16 = 1;
 /// The inode numbers of the sandbox's sockets on the file system of `folder`.
 pub(super) fn bound_on(folder: &Path) -> io::Result<Vec<u32>> {
     let wanted_device = kernel_device(folder)?;
-    let socket =
-        net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, Some(netlink::SOCK_DIAG))?;
+    let socket = net::socket_with(
+        AddressFamily::NETLINK,
+        SocketType::RAW,
+        SocketFlags::CLOEXEC,
+        Some(netlink::SOCK_DIAG),
+    )?;
     net::send(&socket, &request(), SendFlags::empty())?;
     let mut inodes = Vec::new();
     let mut buffer = vec![0; 64 * 1024];
@@ -35,8 +39,12 @@ pub(super) fn bound_on(folder: &Path) -> io::Result<Vec<u32>> {
             }
             let (message, rest) = messages.split_at(messages.len().min(message_length as usize));
             // Attributes come in a fixed order, and only those that were asked for come before this one.
-            let attribute = message.get(HEADER_BYTES + REPLY_BYTES..).unwrap_or_default();
-            if u16_at(attribute, 2) == Some(UNIX_DIAG_VFS) && u32_at(attribute, 8) == Some(wanted_device) {
+            let attribute = message
+                .get(HEADER_BYTES + REPLY_BYTES..)
+                .unwrap_or_default();
+            if u16_at(attribute, 2) == Some(UNIX_DIAG_VFS)
+                && u32_at(attribute, 8) == Some(wanted_device)
+            {
                 inodes.extend(u32_at(attribute, 4));
             }
             messages = rest;
@@ -66,7 +74,11 @@ fn kernel_device(folder: &Path) -> io::Result<u32> {
     let mounts = fs::read("/proc/self/mountinfo")?;
     let prefix = format!("{mount_id} ");
     let device = String::from_utf8_lossy(&mounts).lines().find_map(|line| {
-        let (major, minor) = line.strip_prefix(&prefix)?.split(' ').nth(1)?.split_once(':')?;
+        let (major, minor) = line
+            .strip_prefix(&prefix)?
+            .split(' ')
+            .nth(1)?
+            .split_once(':')?;
         Some((major.parse::<u32>().ok()? << 20) | minor.parse::<u32>().ok()?)
     });
     device.ok_or_else(|| io::ErrorKind::NotFound.into())

@@ -36,7 +36,9 @@ use crate::seccomp;
 pub(crate) fn start() -> Result<()> {
     let mut plan = Vec::new();
     io::stdin().read_to_end(&mut plan).step("read the plan")?;
-    let jail = Jail::decode(plan.as_slice()).map_err(io::Error::other).step("read the plan")?;
+    let jail = Jail::decode(plan.as_slice())
+        .map_err(io::Error::other)
+        .step("read the plan")?;
     let sources = Sources::open_as_root(&jail)?;
     let (mut wait, mut go) = io::pipe().step("make a pipe")?;
     let flags = CloneFlags::CLONE_PARENT
@@ -55,10 +57,15 @@ pub(crate) fn start() -> Result<()> {
         match enter(&jail, sources)? {}
     };
     println!("{daemon}");
-    namespaces::map_ids(daemon, jail.inside.unwrap_or_default(), jail.outside.unwrap_or_default())
-        .step("map the sandbox's user")?;
+    namespaces::map_ids(
+        daemon,
+        jail.inside.unwrap_or_default(),
+        jail.outside.unwrap_or_default(),
+    )
+    .step("map the sandbox's user")?;
     for cgroup in &jail.cgroups {
-        fs::write(Path::new(cgroup).join("cgroup.procs"), daemon.to_string()).step("join the sandbox's cgroup")?;
+        fs::write(Path::new(cgroup).join("cgroup.procs"), daemon.to_string())
+            .step("join the sandbox's cgroup")?;
     }
     go.write_all(&[1]).step("start the sandbox")
 }
@@ -70,10 +77,15 @@ fn enter(jail: &Jail, mut sources: Sources) -> Result<Infallible> {
     let ids = jail.inside.unwrap_or_default();
     let (uid, gid) = (Uid::from_raw(ids.uid), Gid::from_raw(ids.gid));
     // Only a jail that root made may give up its other groups. It is also the only one that has root's.
-    if fs::read("/proc/self/setgroups").step("read the group policy")?.starts_with(b"allow") {
+    if fs::read("/proc/self/setgroups")
+        .step("read the group policy")?
+        .starts_with(b"allow")
+    {
         unistd::setgroups(&[]).step("leave the host's groups")?;
     }
-    unistd::setresgid(gid, gid, gid).and_then(|()| unistd::setresuid(uid, uid, uid)).step("become the user")?;
+    unistd::setresgid(gid, gid, gid)
+        .and_then(|()| unistd::setresuid(uid, uid, uid))
+        .step("become the user")?;
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
     mounts::build(jail, sources)?;
     unistd::sethostname(&jail.hostname).step("set the host name")?;
@@ -91,12 +103,30 @@ fn enter(jail: &Jail, mut sources: Sources) -> Result<Infallible> {
 }
 
 fn run_daemon(jail: &Jail) -> Result<Infallible> {
-    let (program, arguments) = jail.argv.split_first().ok_or_else(|| Reason::Setup.because("no daemon is named"))?;
-    let null = || File::options().read(true).write(true).open("/dev/null").step("open /dev/null");
-    let complaints = io::stderr().as_fd().try_clone_to_owned().step("keep stderr")?;
+    let (program, arguments) = jail
+        .argv
+        .split_first()
+        .ok_or_else(|| Reason::Setup.because("no daemon is named"))?;
+    let null = || {
+        File::options()
+            .read(true)
+            .write(true)
+            .open("/dev/null")
+            .step("open /dev/null")
+    };
+    let complaints = io::stderr()
+        .as_fd()
+        .try_clone_to_owned()
+        .step("keep stderr")?;
     namespaces::close_inherited_on_exec().step("close the host's files")?;
     let mut command = Command::new(program);
-    command.args(arguments).env_clear().envs(&jail.env).stdin(null()?).stdout(null()?).stderr(null()?);
+    command
+        .args(arguments)
+        .env_clear()
+        .envs(&jail.env)
+        .stdin(null()?)
+        .stdout(null()?)
+        .stderr(null()?);
     let error = command.exec();
     unistd::dup2_stderr(complaints).step("restore stderr")?;
     Err(error).step("run the daemon")

@@ -16,8 +16,8 @@ use nix::unistd::Uid;
 use rustix::{
     fs::{CWD, FileType, Mode, OFlags},
     mount::{
-        self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags,
-        OpenTreeFlags, UnmountFlags,
+        self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags,
+        MoveMountFlags, OpenTreeFlags, UnmountFlags,
     },
 };
 use sandboxd_proto::{
@@ -27,7 +27,14 @@ use sandboxd_proto::{
 
 use super::{Step, binds, namespaces};
 
-const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+const DEVICES: [&str; 6] = [
+    "/dev/null",
+    "/dev/zero",
+    "/dev/full",
+    "/dev/random",
+    "/dev/urandom",
+    "/dev/tty",
+];
 const LINKS: [(&str, &str); 5] = [
     ("/dev/fd", "/proc/self/fd"),
     ("/dev/stdin", "/proc/self/fd/0"),
@@ -48,29 +55,48 @@ impl Sources {
     /// Takes what only the host's root can: ID-mapped folders, and folders below another user's closed one.
     pub(super) fn open_as_root(jail: &Jail) -> Result<Self> {
         let open = |bind: Option<&Bind>| {
-            let Some(bind) = bind.filter(|_| Uid::effective().is_root()) else { return Ok(None) };
-            let Some(owner) = bind.mapped_owner else { return Ok(detach_bind(bind, None).ok()) };
+            let Some(bind) = bind.filter(|_| Uid::effective().is_root()) else {
+                return Ok(None);
+            };
+            let Some(owner) = bind.mapped_owner else {
+                return Ok(detach_bind(bind, None).ok());
+            };
             let mapped = namespaces::mapping(owner, jail.outside.unwrap_or_default());
-            mapped.and_then(|mapping| detach_bind(bind, Some(&mapping))).map(Some).map_err(|error| {
-                Reason::Setup
-                    .because(format!("{} belongs to root, and cannot be ID-mapped here: {error}", bind.source))
-                    .hint("use --copy, or give the folder to another user")
-            })
+            mapped
+                .and_then(|mapping| detach_bind(bind, Some(&mapping)))
+                .map(Some)
+                .map_err(|error| {
+                    Reason::Setup
+                        .because(format!(
+                            "{} belongs to root, and cannot be ID-mapped here: {error}",
+                            bind.source
+                        ))
+                        .hint("use --copy, or give the folder to another user")
+                })
         };
-        Ok(Self { nodes: binds(jail).map(open).collect::<Result<_>>()?, devices: Vec::new() })
+        Ok(Self {
+            nodes: binds(jail).map(open).collect::<Result<_>>()?,
+            devices: Vec::new(),
+        })
     }
 
     /// Takes the rest, from inside the new mount namespace.
     pub(super) fn open_rest(&mut self, jail: &Jail) -> Result<()> {
-        mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-            .step("mount in a user namespace")?;
+        mount::mount_change(
+            "/",
+            MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+        )
+        .step("mount in a user namespace")?;
         for (bind, source) in binds(jail).zip(&mut self.nodes) {
             if let (Some(bind), None) = (bind, &source) {
-                *source = Some(detach_bind(bind, None).step(format_args!("share {}", bind.source))?);
+                *source =
+                    Some(detach_bind(bind, None).step(format_args!("share {}", bind.source))?);
             }
         }
-        let device =
-            |path| detach(path, MOUNT_ATTR_NOSUID | MOUNT_ATTR_RDONLY, None).step(format_args!("share {path}"));
+        let device = |path| {
+            detach(path, MOUNT_ATTR_NOSUID | MOUNT_ATTR_RDONLY, None)
+                .step(format_args!("share {path}"))
+        };
         self.devices = DEVICES.into_iter().map(device).collect::<Result<_>>()?;
         Ok(())
     }
@@ -101,7 +127,9 @@ pub(super) fn build(jail: &Jail, sources: Sources) -> Result<()> {
         };
         place().step(format_args!("place {}", node.path))?;
     }
-    attach(&proc, "/proc".as_ref()).and_then(|()| hide_keys()).step("mount /proc")?;
+    attach(&proc, "/proc".as_ref())
+        .and_then(|()| hide_keys())
+        .step("mount /proc")?;
     covers.push(open_folder("/".as_ref()).step("open the root")?);
     covers
         .iter()
@@ -111,7 +139,11 @@ pub(super) fn build(jail: &Jail, sources: Sources) -> Result<()> {
 
 fn detach_bind(bind: &Bind, mapping: Option<&OwnedFd>) -> io::Result<OwnedFd> {
     let access = if bind.writable { 0 } else { MOUNT_ATTR_RDONLY };
-    detach(&bind.source, MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | access, mapping)
+    detach(
+        &bind.source,
+        MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | access,
+        mapping,
+    )
 }
 
 /// The controller gives resolved paths. A link in the last place was put there since, and is not followed.
@@ -132,20 +164,35 @@ fn attach(source: &OwnedFd, path: &Path) -> io::Result<()> {
             _ => drop(File::create_new(path)?),
         }
     }
-    Ok(mount::move_mount(source, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+    Ok(mount::move_mount(
+        source,
+        "",
+        CWD,
+        path,
+        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
+    )?)
 }
 
 fn open_folder(path: &Path) -> io::Result<OwnedFd> {
-    Ok(rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+    Ok(rustix::fs::open(
+        path,
+        OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?)
 }
 
 fn new_proc() -> io::Result<OwnedFd> {
     let context = mount::fsopen("proc", FsOpenFlags::FSOPEN_CLOEXEC)?;
     mount::fsconfig_set_string(&context, "source", "proc")?;
     mount::fsconfig_create(&context)?;
-    let flags =
-        MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOEXEC;
-    Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)
+    let flags = MountAttrFlags::MOUNT_ATTR_NOSUID
+        | MountAttrFlags::MOUNT_ATTR_NODEV
+        | MountAttrFlags::MOUNT_ATTR_NOEXEC;
+    Ok(mount::fsmount(
+        &context,
+        FsMountFlags::FSMOUNT_CLOEXEC,
+        flags,
+    )?)
 }
 
 /// The new root needs some folder to start on. Every host has /dev, and what the jail needs of it is already taken.
@@ -158,14 +205,34 @@ fn replace_root() -> io::Result<()> {
 }
 
 fn devices(sources: &[OwnedFd], shared_memory: Option<u64>) -> io::Result<()> {
-    ["/dev", "/dev/pts", "/dev/shm"].into_iter().try_for_each(fs::create_dir)?;
-    sources.iter().zip(DEVICES).try_for_each(|(source, path)| attach(source, path.as_ref()))?;
-    LINKS.into_iter().try_for_each(|(path, target)| symlink(target, path))?;
+    ["/dev", "/dev/pts", "/dev/shm"]
+        .into_iter()
+        .try_for_each(fs::create_dir)?;
+    sources
+        .iter()
+        .zip(DEVICES)
+        .try_for_each(|(source, path)| attach(source, path.as_ref()))?;
+    LINKS
+        .into_iter()
+        .try_for_each(|(path, target)| symlink(target, path))?;
     let terminals = c"newinstance,ptmxmode=0666,mode=620,max=256";
-    mount::mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals)?;
-    let options =
-        CString::new(shared_memory.map_or("mode=1777".to_owned(), |bytes| format!("mode=1777,size={bytes}")))?;
-    Ok(mount::mount("shm", "/dev/shm", "tmpfs", PLAIN, options.as_c_str())?)
+    mount::mount(
+        "devpts",
+        "/dev/pts",
+        "devpts",
+        MountFlags::NOSUID | MountFlags::NOEXEC,
+        terminals,
+    )?;
+    let options = CString::new(shared_memory.map_or("mode=1777".to_owned(), |bytes| {
+        format!("mode=1777,size={bytes}")
+    }))?;
+    Ok(mount::mount(
+        "shm",
+        "/dev/shm",
+        "tmpfs",
+        PLAIN,
+        options.as_c_str(),
+    )?)
 }
 
 /// It lists the keys of the host user that the sandbox runs as.

@@ -27,8 +27,14 @@ pub(super) fn map_ids(process: Pid, inside: Ids, outside: Ids) -> io::Result<()>
     if !Uid::effective().is_root() {
         fs::write(format!("/proc/{process}/setgroups"), "deny")?;
     }
-    fs::write(format!("/proc/{process}/uid_map"), format!("{} {} 1", inside.uid, outside.uid))?;
-    fs::write(format!("/proc/{process}/gid_map"), format!("{} {} 1", inside.gid, outside.gid))
+    fs::write(
+        format!("/proc/{process}/uid_map"),
+        format!("{} {} 1", inside.uid, outside.uid),
+    )?;
+    fs::write(
+        format!("/proc/{process}/gid_map"),
+        format!("{} {} 1", inside.gid, outside.gid),
+    )
 }
 
 /// A user namespace for an ID-mapped mount, which shows the files of `owner` as those of `shown`.
@@ -39,14 +45,20 @@ pub(super) fn mapping(owner: Ids, shown: Ids) -> io::Result<OwnedFd> {
         let _ = wait.read(&mut [0]);
         std::process::exit(0);
     };
-    let namespace = map_ids(holder, owner, shown).and_then(|()| File::open(format!("/proc/{holder}/ns/user")));
+    let namespace =
+        map_ids(holder, owner, shown).and_then(|()| File::open(format!("/proc/{holder}/ns/user")));
     drop(done);
     nix::sys::wait::waitpid(holder, None)?;
     Ok(namespace?.into())
 }
 
 /// Sets attributes on a mount, and with `recursive` on all below it. It also cuts them off from the host's mount events.
-pub(super) fn restrict(mount: &OwnedFd, flags: u64, mapping: Option<&OwnedFd>, recursive: bool) -> nix::Result<()> {
+pub(super) fn restrict(
+    mount: &OwnedFd,
+    flags: u64,
+    mapping: Option<&OwnedFd>,
+    recursive: bool,
+) -> nix::Result<()> {
     let attributes = libc::mount_attr {
         attr_set: flags | mapping.map_or(0, |_| libc::MOUNT_ATTR_IDMAP),
         attr_clr: 0,
@@ -72,10 +84,19 @@ pub(super) fn raise_loopback() -> io::Result<()> {
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
     let mut name = [0; libc::IFNAMSIZ];
     name[..2].copy_from_slice(&[b'l' as libc::c_char, b'o' as libc::c_char]);
-    let flags = libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short };
+    let flags = libc::__c_anonymous_ifr_ifru {
+        ifru_flags: libc::IFF_UP as libc::c_short,
+    };
     // SAFETY: this request reads the name and the flags of an `ifreq`, and both are set.
     let outcome = unsafe {
-        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &libc::ifreq { ifr_name: name, ifr_ifru: flags })
+        libc::ioctl(
+            socket.as_raw_fd(),
+            libc::SIOCSIFFLAGS,
+            &libc::ifreq {
+                ifr_name: name,
+                ifr_ifru: flags,
+            },
+        )
     };
     Errno::result(outcome)?;
     // As in a container, servers may take port 80. A host that locks the setting leaves them the higher ports.
@@ -98,5 +119,13 @@ pub(super) fn drop_capabilities() -> nix::Result<()> {
 /// Whatever the controller's own parent left open must not reach the sandbox.
 pub(super) fn close_inherited_on_exec() -> nix::Result<()> {
     // SAFETY: with this flag the call closes nothing now, so no owner of a descriptor is left with a stale one.
-    Errno::result(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) }).map(drop)
+    Errno::result(unsafe {
+        libc::syscall(
+            libc::SYS_close_range,
+            3,
+            u32::MAX,
+            libc::CLOSE_RANGE_CLOEXEC,
+        )
+    })
+    .map(drop)
 }

@@ -18,7 +18,10 @@ use nix::{
 };
 use prost::Message;
 use rustix::{
-    fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags, StatxAttributes, StatxFlags},
+    fs::{
+        AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags, StatxAttributes,
+        StatxFlags,
+    },
     io::Errno,
     mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags},
     process::{Pid, PidfdFlags},
@@ -42,16 +45,32 @@ pub(crate) fn protect(plan_file: Option<&str>) -> Result<()> {
         None => io::stdin().read_to_end(&mut encoded),
     }
     .step("read the plan")?;
-    let plan = ProtectPlan::decode(encoded.as_slice()).map_err(io::Error::other).step("read the plan")?;
+    let plan = ProtectPlan::decode(encoded.as_slice())
+        .map_err(io::Error::other)
+        .step("read the plan")?;
     let daemon = enter(&plan).step("enter the sandbox's namespaces")?;
-    let workspace = rustix::fs::openat2(CWD, &plan.workspace, OFlags::PATH, Mode::empty(), ResolveFlags::NO_SYMLINKS)
-        .step("open the mounted folder")?;
-    let mut protector = Protector { workspace, daemon, placeholder: None };
+    let workspace = rustix::fs::openat2(
+        CWD,
+        &plan.workspace,
+        OFlags::PATH,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    )
+    .step("open the mounted folder")?;
+    let mut protector = Protector {
+        workspace,
+        daemon,
+        placeholder: None,
+    };
     for protected in &plan.paths {
         let path = Path::new(OsStr::from_bytes(&protected.path));
         match protector.apply(path, protected.mount.as_ref()) {
             // The host has changed the path since the plan was made, and the controller will see that change.
-            Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)) => {}
+            Err(error)
+                if matches!(
+                    Errno::from_io_error(&error),
+                    Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)
+                ) => {}
             applied => applied.step(format_args!("protect {}", path.display()))?,
         }
     }
@@ -87,14 +106,16 @@ impl Protector {
             Some(Mount::ReadOnly(_)) if is_read_only_mount(&target)? => Ok(()),
             Some(Mount::ReadOnly(_)) => attach(&clone_tree(&target, "")?, &target),
             // A replacement is mounted over the earlier one, since removing that first would uncover the file for a moment.
-            Some(Mount::Replacement(content)) => {
-                attach(&prepare(&self.daemon, |path| fs::write(path, content))?, &target)
-            }
+            Some(Mount::Replacement(content)) => attach(
+                &prepare(&self.daemon, |path| fs::write(path, content))?,
+                &target,
+            ),
             Some(Mount::Uncover(_)) => self.uncover(path),
             _ if self.is_cover(&target)? => Ok(()),
-            _ if FileType::from_raw_mode(rustix::fs::fstat(&target)?.st_mode).is_dir() => {
-                attach(&prepare(&self.daemon, |path| fs::create_dir(path))?, &target)
-            }
+            _ if FileType::from_raw_mode(rustix::fs::fstat(&target)?.st_mode).is_dir() => attach(
+                &prepare(&self.daemon, |path| fs::create_dir(path))?,
+                &target,
+            ),
             _ => self.cover_file(&target),
         }
     }
@@ -102,7 +123,13 @@ impl Protector {
     fn open(&self, path: &Path) -> io::Result<OwnedFd> {
         let strictly_below = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         let flags = OFlags::PATH | OFlags::NOFOLLOW;
-        Ok(rustix::fs::openat2(&self.workspace, Path::new(".").join(path), flags, Mode::empty(), strictly_below)?)
+        Ok(rustix::fs::openat2(
+            &self.workspace,
+            Path::new(".").join(path),
+            flags,
+            Mode::empty(),
+            strictly_below,
+        )?)
     }
 
     /// A cover is on another file system than the folder, which a read-only view of the file itself is not.
@@ -111,7 +138,11 @@ impl Protector {
     }
 
     fn cover_file(&mut self, target: &OwnedFd) -> io::Result<()> {
-        let cover = match self.placeholder.as_ref().map(|placeholder| clone_tree(placeholder, "")) {
+        let cover = match self
+            .placeholder
+            .as_ref()
+            .map(|placeholder| clone_tree(placeholder, ""))
+        {
             Some(Ok(clone)) => clone,
             _ => prepare(&self.daemon, |path| fs::write(path, PLACEHOLDER))?,
         };
@@ -119,7 +150,9 @@ impl Protector {
     }
 
     fn uncover(&self, path: &Path) -> io::Result<()> {
-        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(()) };
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
+            return Ok(());
+        };
         rustix::process::fchdir(self.open(parent)?)?;
         while self.is_cover(&self.open(path)?)? {
             mount::unmount(name, UnmountFlags::NOFOLLOW | UnmountFlags::DETACH)?;
@@ -129,15 +162,24 @@ impl Protector {
 }
 
 fn is_read_only_mount(file: &OwnedFd) -> io::Result<bool> {
-    let attributes = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::TYPE)?.stx_attributes;
-    let is_read_only = rustix::fs::fstatvfs(file)?.f_flag.contains(StatVfsMountFlags::RDONLY);
+    let attributes =
+        rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::TYPE)?.stx_attributes;
+    let is_read_only = rustix::fs::fstatvfs(file)?
+        .f_flag
+        .contains(StatVfsMountFlags::RDONLY);
     Ok(is_read_only && attributes.contains(StatxAttributes::MOUNT_ROOT))
 }
 
 /// Mounts `source` on `target`, read-only.
 fn attach(source: &OwnedFd, target: &OwnedFd) -> io::Result<()> {
-    namespaces::restrict(source, MOUNT_ATTR_RDONLY | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOSUID, None, true)?;
-    let by_descriptors = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    namespaces::restrict(
+        source,
+        MOUNT_ATTR_RDONLY | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOSUID,
+        None,
+        true,
+    )?;
+    let by_descriptors =
+        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(mount::move_mount(source, "", target, "", by_descriptors)?)
 }
 
@@ -147,7 +189,10 @@ fn attach(source: &OwnedFd, target: &OwnedFd) -> io::Result<()> {
 /// where the sandbox cannot see it.
 fn prepare(daemon: &OwnedFd, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<OwnedFd> {
     sched::unshare(CloneFlags::CLONE_NEWNS)?;
-    mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    mount::mount_change(
+        "/",
+        MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+    )?;
     mount::mount("tmpfs", SCRATCH, "tmpfs", MountFlags::empty(), None)?;
     let path = Path::new(SCRATCH).join("cover");
     rustix::process::umask(Mode::from_raw_mode(0o022));

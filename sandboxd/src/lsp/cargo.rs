@@ -17,7 +17,7 @@ use sandboxd_proto::{
 use serde_json::{Value, json};
 
 use super::{connection::list, program, watch::Watch};
-use crate::{blocking, lock, process, setup::Surroundings};
+use crate::{blocking, lock, process, setup::DaemonContext};
 
 const MAX_LINE: usize = 64 << 20;
 const MAX_PROBLEMS: usize = 10_000;
@@ -31,7 +31,7 @@ pub(super) struct Check {
     pub options: Value,
     pub file: PathBuf,
     pub watch: Arc<Mutex<Watch>>,
-    pub around: Arc<Surroundings>,
+    pub context: Arc<DaemonContext>,
 }
 
 #[derive(Default)]
@@ -61,7 +61,7 @@ impl Check {
     /// The folder that the paths in the compiler's messages start from.
     async fn workspace_root(&self) -> Result<PathBuf> {
         let command = words("cargo locate-project --workspace --quiet --message-format=plain");
-        let (found, output) = program::output(self.request(command), &self.around).await?;
+        let (found, output) = program::output(self.request(command), &self.context).await?;
         let manifest = Path::new(output.lines().last().unwrap_or_default());
         Ok(match manifest.parent() {
             Some(root) if found => root.to_owned(),
@@ -70,7 +70,8 @@ impl Check {
     }
 
     async fn run_once(&self, root: &Path) -> Result<Report> {
-        let (_, mut events) = process::spawn(&self.request(command(&self.options)), &self.around).await?;
+        let (_, mut events) =
+            process::spawn(&self.request(command(&self.options)), &self.context).await?;
         let mut report = Report::default();
         let mut stdout = Vec::new();
         let mut stderr = Vec::new();
@@ -109,8 +110,14 @@ impl Check {
         request.argv = command.into_iter().map(Into::into).collect();
         request.stdin = false;
         for section in ["cargo", "check"] {
-            for (name, value) in self.options[section]["extraEnv"].as_object().into_iter().flatten() {
-                request.env.extend(value.as_str().map(|value| (name.clone(), value.to_owned())));
+            for (name, value) in self.options[section]["extraEnv"]
+                .as_object()
+                .into_iter()
+                .flatten()
+            {
+                request
+                    .env
+                    .extend(value.as_str().map(|value| (name.clone(), value.to_owned())));
             }
         }
         request
@@ -127,8 +134,16 @@ fn command(options: &Value) -> Vec<String> {
         Value::Null => &options["cargo"][name],
         own => own,
     };
-    let mut command = vec!["cargo".to_owned(), options["check"]["command"].as_str().unwrap_or("check").to_owned()];
-    command.extend(words("--workspace --keep-going --quiet --color=never --message-format=json"));
+    let mut command = vec![
+        "cargo".to_owned(),
+        options["check"]["command"]
+            .as_str()
+            .unwrap_or("check")
+            .to_owned(),
+    ];
+    command.extend(words(
+        "--workspace --keep-going --quiet --color=never --message-format=json",
+    ));
     if setting("allTargets") != false {
         command.push("--all-targets".into());
     }
@@ -138,7 +153,11 @@ fn command(options: &Value) -> Vec<String> {
     if setting("features") == "all" {
         command.push("--all-features".into());
     } else {
-        command.extend(strings(setting("features")).iter().map(|feature| format!("--features={feature}")));
+        command.extend(
+            strings(setting("features"))
+                .iter()
+                .map(|feature| format!("--features={feature}")),
+        );
     }
     let mut targets = strings(&options["check"]["targets"]);
     if targets.is_empty() {
@@ -161,7 +180,11 @@ fn words(line: &str) -> Vec<String> {
 
 /// Reads a setting that is a string or a list of strings.
 fn strings(setting: &Value) -> Vec<String> {
-    list(setting).chain([setting]).filter_map(Value::as_str).map(str::to_owned).collect()
+    list(setting)
+        .chain([setting])
+        .filter_map(Value::as_str)
+        .map(str::to_owned)
+        .collect()
 }
 
 impl Report {
@@ -176,19 +199,27 @@ impl Report {
     }
 
     fn add_artifact(&mut self, artifact: &Value) {
-        let is_local = artifact["package_id"].as_str().is_some_and(|id| id.contains("path+file://"));
+        let is_local = artifact["package_id"]
+            .as_str()
+            .is_some_and(|id| id.contains("path+file://"));
         if artifact["fresh"] != true || !is_local {
             return;
         }
-        let outputs = strings(&artifact["filenames"]).into_iter().map(PathBuf::from);
+        let outputs = strings(&artifact["filenames"])
+            .into_iter()
+            .map(PathBuf::from);
         if artifact["target"]["kind"][0] != "custom-build" {
             return self.reused.extend(outputs);
         }
         // Cargo names only a second link to a build script, and would restore that from the first one beside it.
         for output in outputs {
-            let siblings = fs::read_dir(output.with_file_name("")).into_iter().flatten().flatten();
+            let siblings = fs::read_dir(output.with_file_name(""))
+                .into_iter()
+                .flatten()
+                .flatten();
             let inode = output.metadata().ok().map(|metadata| metadata.ino());
-            let links = siblings.filter(|entry| entry.metadata().ok().map(|metadata| metadata.ino()) == inode);
+            let links = siblings
+                .filter(|entry| entry.metadata().ok().map(|metadata| metadata.ino()) == inode);
             self.reused.extend(links.map(|entry| entry.path()));
         }
     }
@@ -199,11 +230,20 @@ impl Report {
             Some("warning") => 2,
             _ => return,
         };
-        let path_of = |span: &Value| root.join(span["file_name"].as_str().unwrap_or_default()).canonicalize().ok();
+        let path_of = |span: &Value| {
+            root.join(span["file_name"].as_str().unwrap_or_default())
+                .canonicalize()
+                .ok()
+        };
         for primary in list(&diagnostic["spans"]).filter(|span| span["is_primary"] == true) {
             // An error inside a macro also belongs to each place that calls the macro.
-            let spans = Vec::from_iter(std::iter::successors(Some(primary), |span| span["expansion"].get("span")));
-            match spans.iter().rfind(|span| path_of(span).as_deref() == Some(file)) {
+            let spans = Vec::from_iter(std::iter::successors(Some(primary), |span| {
+                span["expansion"].get("span")
+            }));
+            match spans
+                .iter()
+                .rfind(|span| path_of(span).as_deref() == Some(file))
+            {
                 Some(span) => {
                     let problem = json!({
                         "range": {"start": position(span)},
@@ -238,8 +278,11 @@ fn position(span: &Value) -> Value {
 
 /// The message, the label of its place, and the notes that have no place of their own.
 fn describe(diagnostic: &Value, span: &Value) -> String {
-    let notes = list(&diagnostic["children"]).filter(|child| list(&child["spans"]).next().is_none());
-    let parts = [&diagnostic["message"], &span["label"]].into_iter().chain(notes.map(|note| &note["message"]));
+    let notes =
+        list(&diagnostic["children"]).filter(|child| list(&child["spans"]).next().is_none());
+    let parts = [&diagnostic["message"], &span["label"]]
+        .into_iter()
+        .chain(notes.map(|note| &note["message"]));
     Vec::from_iter(parts.filter_map(Value::as_str)).join("\n")
 }
 
@@ -253,8 +296,14 @@ fn discard_outdated(reused: &[PathBuf], watch: &Mutex<Watch>) -> Result<bool> {
     }
     let mut backdated = Vec::new();
     for path in lock(watch).files() {
-        let Ok(own) = path.symlink_metadata() else { continue };
-        let content = if own.is_symlink() { path.metadata().unwrap_or_else(|_| own.clone()) } else { own.clone() };
+        let Ok(own) = path.symlink_metadata() else {
+            continue;
+        };
+        let content = if own.is_symlink() {
+            path.metadata().unwrap_or_else(|_| own.clone())
+        } else {
+            own.clone()
+        };
         let modified = (content.mtime(), content.mtime_nsec());
         let changed = (own.ctime(), own.ctime_nsec()).max((content.ctime(), content.ctime_nsec()));
         if modified < changed {
@@ -263,7 +312,9 @@ fn discard_outdated(reused: &[PathBuf], watch: &Mutex<Watch>) -> Result<bool> {
     }
     let mut discarded = false;
     for output in reused {
-        let Ok(metadata) = output.metadata() else { continue };
+        let Ok(metadata) = output.metadata() else {
+            continue;
+        };
         let built = (metadata.mtime(), metadata.mtime_nsec());
         if backdated.iter().any(|period| period.contains(&built)) {
             fs::remove_file(output).map_err(crate::files::cannot("delete the outdated", output))?;
@@ -287,7 +338,13 @@ mod tests {
         });
         let clippy = line(options);
         assert!(clippy.starts_with("cargo clippy --workspace"));
-        assert!(clippy.ends_with("json --features=a --features=b --target=wasm32-wasip1 -- -Dwarnings"), "{clippy}");
-        assert_eq!(line(json!({"check": {"overrideCommand": ["./x", "check"]}})), "./x check");
+        assert!(
+            clippy.ends_with("json --features=a --features=b --target=wasm32-wasip1 -- -Dwarnings"),
+            "{clippy}"
+        );
+        assert_eq!(
+            line(json!({"check": {"overrideCommand": ["./x", "check"]}})),
+            "./x check"
+        );
     }
 }

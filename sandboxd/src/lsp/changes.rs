@@ -36,33 +36,69 @@ impl Session {
         let mut outside = self.outside.take();
         let look = move || {
             let changes = lock(&watch).changes()?;
-            let linked = if changes.is_empty() { Vec::new() } else { lock(&watch).linked() };
-            let links_changed = changes.iter().any(|(path, change)| *change == Change::Deleted || path.is_symlink());
+            let linked = if changes.is_empty() {
+                Vec::new()
+            } else {
+                lock(&watch).linked()
+            };
+            let links_changed = changes
+                .iter()
+                .any(|(path, change)| *change == Change::Deleted || path.is_symlink());
             let outside_changed = outside.as_mut().is_some_and(|outside| {
-                (!quick || outside.is_watched()) && outside.has_changed(&lock(&watch), links_changed)
+                (!quick || outside.is_watched())
+                    && outside.has_changed(&lock(&watch), links_changed)
             });
-            Ok((changes, linked, outside, outside_changed, project::library_stamps(&libraries)))
+            Ok((
+                changes,
+                linked,
+                outside,
+                outside_changed,
+                project::library_stamps(&libraries),
+            ))
         };
-        let seen =
-            blocking::run(look).await.ok().filter(|(.., stamps)| !self.is_warm || *stamps == self.library_stamps);
-        let Some((changes, linked, outside, false, _)) = seen else { return Ok(false) };
+        let seen = blocking::run(look)
+            .await
+            .ok()
+            .filter(|(.., stamps)| !self.is_warm || *stamps == self.library_stamps);
+        let Some((changes, linked, outside, false, _)) = seen else {
+            return Ok(false);
+        };
         self.outside = outside;
-        let (mut sources, others): (Vec<_>, Vec<_>) =
-            changes.keys().cloned().partition(|path| project::language(path, &self.server).is_some());
-        let settings = || self.server.project_files.iter().chain(self.server.hazards.keys());
+        let (mut sources, others): (Vec<_>, Vec<_>) = changes
+            .keys()
+            .cloned()
+            .partition(|path| project::language(path, &self.server).is_some());
+        let settings = || {
+            self.server
+                .project_files
+                .iter()
+                .chain(self.server.hazards.keys())
+        };
         if sources.len() > MAX_OPEN / 2
             || sources.iter().any(|path| {
-                self.would_miss(path, changes[path]) || linked.iter().any(|target| path.starts_with(target))
+                self.would_miss(path, changes[path])
+                    || linked.iter().any(|target| path.starts_with(target))
             })
-            || changes.keys().any(|path| settings().any(|name| path.ends_with(name)))
+            || changes
+                .keys()
+                .any(|path| settings().any(|name| path.ends_with(name)))
             || self.names_any(others, subject).await?
         {
             return Ok(false);
         }
         self.announce(&changes);
-        sources.extend(self.documents.keys().filter(|path| !lock(&self.watch).follows(path)).cloned());
+        sources.extend(
+            self.documents
+                .keys()
+                .filter(|path| !lock(&self.watch).follows(path))
+                .cloned(),
+        );
         if !sources.is_empty() {
-            let read = move || Ok(Vec::from_iter(sources.into_iter().map(|path| (Text::read(&path), path))));
+            let read = move || {
+                Ok(Vec::from_iter(
+                    sources.into_iter().map(|path| (Text::read(&path), path)),
+                ))
+            };
             for (text, path) in blocking::run(read).await? {
                 match text {
                     Ok(text) => self.show(&path, Arc::new(text)),
@@ -77,13 +113,17 @@ impl Session {
     fn would_miss(&self, source: &Path, change: Change) -> bool {
         let within = source.strip_prefix(&self.started.cwd);
         let is_target = |part: &std::ffi::OsStr| {
-            ["lib.rs", "main.rs", "bin", "tests", "examples", "benches"].iter().any(|name| part == *name)
+            ["lib.rs", "main.rs", "bin", "tests", "examples", "benches"]
+                .iter()
+                .any(|name| part == *name)
         };
         match self.dialect {
             _ if change == Change::Deleted => true,
             // It would take the file for one of another project.
             Dialect::Pyright => within.is_err(),
-            Dialect::RustAnalyzer => change == Change::Created && within.unwrap_or(source).iter().any(is_target),
+            Dialect::RustAnalyzer => {
+                change == Change::Created && within.unwrap_or(source).iter().any(is_target)
+            }
             _ => false,
         }
     }
@@ -94,16 +134,28 @@ impl Session {
         if inputs.is_empty() || self.dialect == Dialect::RustAnalyzer {
             return Ok(false);
         }
-        let code =
-            self.documents.keys().map(PathBuf::as_path).chain([subject]).filter(|_| self.dialect != Dialect::Pyright);
-        let settings = self.server.project_files.iter().map(|name| Path::new(&self.started.cwd).join(name));
+        let code = self
+            .documents
+            .keys()
+            .map(PathBuf::as_path)
+            .chain([subject])
+            .filter(|_| self.dialect != Dialect::Pyright);
+        let settings = self
+            .server
+            .project_files
+            .iter()
+            .map(|name| Path::new(&self.started.cwd).join(name));
         let files = Vec::from_iter(code.map(Path::to_owned).chain(settings));
         blocking::run(move || {
             let names = Vec::from_iter(
-                inputs.iter().filter(|path| path.extension().is_some()).filter_map(|path| path.file_name()?.to_str()),
+                inputs
+                    .iter()
+                    .filter(|path| path.extension().is_some())
+                    .filter_map(|path| path.file_name()?.to_str()),
             );
             let mut texts = files.iter().filter_map(|file| Text::read(file).ok());
-            Ok(names.len() > MAX_INPUTS || texts.any(|text| names.iter().any(|name| text.content.contains(name))))
+            Ok(names.len() > MAX_INPUTS
+                || texts.any(|text| names.iter().any(|name| text.content.contains(name))))
         })
         .await
     }
@@ -115,17 +167,27 @@ impl Session {
         let patterns: Vec<_> = self
             .watchers()
             .iter()
-            .filter_map(|pattern| pattern.as_str().or(pattern["pattern"].as_str()).map(Glob::new)?.ok())
+            .filter_map(|pattern| {
+                pattern
+                    .as_str()
+                    .or(pattern["pattern"].as_str())
+                    .map(Glob::new)?
+                    .ok()
+            })
             .collect();
         let patterns = GlobSet::new(patterns).unwrap_or_default();
-        let wanted = changes
-            .iter()
-            .filter(|(path, _)| patterns.is_match(path) || project::language(path, &self.server).is_some());
-        let events: Vec<_> =
-            wanted.map(|(path, change)| json!({"uri": text::uri(path), "type": *change as u8})).collect();
+        let wanted = changes.iter().filter(|(path, _)| {
+            patterns.is_match(path) || project::language(path, &self.server).is_some()
+        });
+        let events: Vec<_> = wanted
+            .map(|(path, change)| json!({"uri": text::uri(path), "type": *change as u8}))
+            .collect();
         if !events.is_empty() {
             self.clock += 1;
-            self.connection.notify("workspace/didChangeWatchedFiles", json!({"changes": events}));
+            self.connection.notify(
+                "workspace/didChangeWatchedFiles",
+                json!({"changes": events}),
+            );
         }
     }
 
@@ -145,11 +207,20 @@ impl Session {
             Some(document) if document.text == text => {}
             Some(document) => {
                 self.clock += 1;
-                let (named, changes) =
-                    (json!({"uri": text::uri(path), "version": self.clock}), json!([{"text": text.content}]));
-                self.connection
-                    .notify("textDocument/didChange", json!({"textDocument": named, "contentChanges": changes}));
-                *document = Document { text, version: self.clock, diagnosed: None, is_checked: false };
+                let (named, changes) = (
+                    json!({"uri": text::uri(path), "version": self.clock}),
+                    json!([{"text": text.content}]),
+                );
+                self.connection.notify(
+                    "textDocument/didChange",
+                    json!({"textDocument": named, "contentChanges": changes}),
+                );
+                *document = Document {
+                    text,
+                    version: self.clock,
+                    diagnosed: None,
+                    is_checked: false,
+                };
             }
             None => self.open(path, text),
         }
@@ -166,16 +237,26 @@ impl Session {
         }
         self.clock += 1;
         let language = project::language(path, &self.server).unwrap_or(&self.server.name);
-        let document =
-            json!({"uri": text::uri(path), "languageId": language, "version": self.clock, "text": text.content});
-        self.connection.notify("textDocument/didOpen", json!({"textDocument": document}));
-        self.documents
-            .insert(path.to_owned(), Document { text, version: self.clock, diagnosed: None, is_checked: false });
+        let document = json!({"uri": text::uri(path), "languageId": language, "version": self.clock, "text": text.content});
+        self.connection
+            .notify("textDocument/didOpen", json!({"textDocument": document}));
+        self.documents.insert(
+            path.to_owned(),
+            Document {
+                text,
+                version: self.clock,
+                diagnosed: None,
+                is_checked: false,
+            },
+        );
     }
 
     pub(super) fn close(&mut self, path: &Path) {
         if self.documents.remove(path).is_some() {
-            self.connection.notify("textDocument/didClose", json!({"textDocument": {"uri": text::uri(path)}}));
+            self.connection.notify(
+                "textDocument/didClose",
+                json!({"textDocument": {"uri": text::uri(path)}}),
+            );
         }
     }
 }

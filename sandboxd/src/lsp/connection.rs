@@ -22,7 +22,7 @@ use super::{dialect, text};
 use crate::{
     lock,
     process::{self, Events},
-    setup::Surroundings,
+    setup::DaemonContext,
 };
 
 const MAX_MESSAGE: usize = 128 << 20;
@@ -68,26 +68,47 @@ impl Connection {
         start: &StartRequest,
         settings: Value,
         folder: Value,
-        around: &Surroundings,
+        context: &DaemonContext,
     ) -> Result<Self> {
-        let (process, events) = process::spawn(start, around).await?;
+        let (process, events) = process::spawn(start, context).await?;
         let (outgoing, mut queue) = mpsc::unbounded_channel::<Value>();
         let (waiting, heard) = Default::default();
-        let shared = Arc::new(Shared { name: name.into(), settings, folder, outgoing, waiting, heard });
+        let shared = Arc::new(Shared {
+            name: name.into(),
+            settings,
+            folder,
+            outgoing,
+            waiting,
+            heard,
+        });
         let write = async move {
             while let Some(mut message) = queue.recv().await {
                 message["jsonrpc"] = "2.0".into();
                 let body = message.to_string();
                 // A server that takes no input has ended, or will be found too slow.
-                let _ = process.write(format!("Content-Length: {}\r\n\r\n{body}", body.len()).as_bytes(), false).await;
+                let _ = process
+                    .write(
+                        format!("Content-Length: {}\r\n\r\n{body}", body.len()).as_bytes(),
+                        false,
+                    )
+                    .await;
             }
         };
-        let tasks = [tokio::spawn(write), tokio::spawn(shared.clone().listen(events))].map(AbortOnDropHandle::new);
-        Ok(Self { shared, last_id: AtomicU64::new(0), _tasks: tasks })
+        let tasks = [
+            tokio::spawn(write),
+            tokio::spawn(shared.clone().listen(events)),
+        ]
+        .map(AbortOnDropHandle::new);
+        Ok(Self {
+            shared,
+            last_id: AtomicU64::new(0),
+            _tasks: tasks,
+        })
     }
 
     pub(super) fn notify(&self, method: &str, params: Value) {
-        self.shared.send(json!({"method": method, "params": params}));
+        self.shared
+            .send(json!({"method": method, "params": params}));
     }
 
     /// It has no deadline of its own. Dropping it cancels the request.
@@ -98,13 +119,16 @@ impl Connection {
                 return Ok(reply["result"].take());
             };
             match error["code"].as_i64().unwrap_or_default() {
-                code if TRY_AGAIN.contains(&code) => tokio::time::sleep(std::time::Duration::from_millis(20)).await,
+                code if TRY_AGAIN.contains(&code) => {
+                    tokio::time::sleep(std::time::Duration::from_millis(20)).await
+                }
                 NO_SUCH_METHOD => return Err(self.unsupported(method)),
                 _ => {
                     let words = error["message"].as_str().unwrap_or_default();
-                    return Err(
-                        Reason::Unavailable.because(format!("the {} server failed: {words:.500}", self.shared.name))
-                    );
+                    return Err(Reason::Unavailable.because(format!(
+                        "the {} server failed: {words:.500}",
+                        self.shared.name
+                    )));
                 }
             }
         }
@@ -120,10 +144,14 @@ impl Connection {
                 }
             }
         }
-        let (id, (sender, reply)) = (self.last_id.fetch_add(1, Ordering::Relaxed) + 1, oneshot::channel());
+        let (id, (sender, reply)) = (
+            self.last_id.fetch_add(1, Ordering::Relaxed) + 1,
+            oneshot::channel(),
+        );
         lock(&self.shared.waiting).insert(id, sender);
         let _cancel = Cancel(self, id);
-        self.shared.send(json!({"id": id, "method": method, "params": params}));
+        self.shared
+            .send(json!({"id": id, "method": method, "params": params}));
         tokio::select! { biased; Ok(reply) = reply => Ok(reply), Err(gone) = self.until(|_| false) => Err(gone) }
     }
 
@@ -152,7 +180,10 @@ impl Connection {
 
     pub(super) fn unsupported(&self, method: &str) -> Failure {
         Reason::InvalidInput
-            .because(format!("the {} server does not offer {method}", self.shared.name))
+            .because(format!(
+                "the {} server does not offer {method}",
+                self.shared.name
+            ))
             .hint("try references, or grep")
     }
 }
@@ -171,8 +202,12 @@ impl Shared {
                     stderr.extend_from_slice(&data);
                     stderr.drain(..stderr.len().saturating_sub(KEPT_STDERR));
                 }
-                Some(Event::Exit(Exit { oom_killed: true, .. })) => break "ran out of memory".to_owned(),
-                Some(Event::Exit(Exit { code: Some(code), .. })) => break format!("exited with code {code}"),
+                Some(Event::Exit(Exit {
+                    oom_killed: true, ..
+                })) => break "ran out of memory".to_owned(),
+                Some(Event::Exit(Exit {
+                    code: Some(code), ..
+                })) => break format!("exited with code {code}"),
                 _ => break "was killed".to_owned(),
             }
             while let Some(body) = next_body(&mut input) {
@@ -186,26 +221,35 @@ impl Shared {
             }
         };
         let said = String::from_utf8_lossy(&stderr);
-        let words = if said.trim().is_empty() { ending } else { format!("{ending}: {}", said.trim()) };
+        let words = if said.trim().is_empty() {
+            ending
+        } else {
+            format!("{ending}: {}", said.trim())
+        };
         self.heard.send_modify(|heard| heard.ended = Some(words));
     }
 
     fn take(&self, mut message: Value) {
         let Some(method) = message["method"].as_str().map(str::to_owned) else {
-            let waiting = message["id"].as_u64().and_then(|id| lock(&self.waiting).remove(&id));
+            let waiting = message["id"]
+                .as_u64()
+                .and_then(|id| lock(&self.waiting).remove(&id));
             return drop(waiting.map(|waiting| waiting.send(message)));
         };
         let (id, params) = (message["id"].take(), message["params"].take());
         let result = match method.as_str() {
-            "workspace/configuration" => {
-                Some(list(&params["items"]).map(|item| self.section(&item["section"])).collect())
-            }
+            "workspace/configuration" => Some(
+                list(&params["items"])
+                    .map(|item| self.section(&item["section"]))
+                    .collect(),
+            ),
             "workspace/workspaceFolders" => Some(json!([self.folder])),
             "workspace/applyEdit" => Some(json!({"applied": false})),
-            "client/registerCapability" | "client/unregisterCapability" | "window/workDoneProgress/create" => {
-                Some(Value::Null)
-            }
-            other => (other == "window/showMessageRequest" || other.ends_with("/refresh")).then_some(Value::Null),
+            "client/registerCapability"
+            | "client/unregisterCapability"
+            | "window/workDoneProgress/create" => Some(Value::Null),
+            other => (other == "window/showMessageRequest" || other.ends_with("/refresh"))
+                .then_some(Value::Null),
         };
         match result {
             _ if id.is_null() => {}
@@ -218,8 +262,14 @@ impl Shared {
     }
 
     fn section(&self, name: &Value) -> Value {
-        let parts = name.as_str().unwrap_or_default().split('.').filter(|part| !part.is_empty());
-        parts.fold(&self.settings, |settings, part| &settings[part]).clone()
+        let parts = name
+            .as_str()
+            .unwrap_or_default()
+            .split('.')
+            .filter(|part| !part.is_empty());
+        parts
+            .fold(&self.settings, |settings, part| &settings[part])
+            .clone()
     }
 }
 
@@ -227,21 +277,34 @@ impl Heard {
     fn note(&mut self, method: &str, params: Value) {
         self.signs.note(method, &params);
         match method {
-            "$/progress" if params["value"]["kind"] == "begin" => drop(self.busy.insert(params["token"].to_string())),
-            "$/progress" if params["value"]["kind"] == "end" => drop(self.busy.remove(&params["token"].to_string())),
+            "$/progress" if params["value"]["kind"] == "begin" => {
+                self.busy.insert(params["token"].to_string());
+            }
+            "$/progress" if params["value"]["kind"] == "end" => {
+                self.busy.remove(&params["token"].to_string());
+            }
             "client/registerCapability" => {
-                self.registrations
-                    .extend(list(&params["registrations"]).map(|one| (one["id"].to_string(), one.clone())));
+                self.registrations.extend(
+                    list(&params["registrations"]).map(|one| (one["id"].to_string(), one.clone())),
+                );
             }
             // The protocol spells it so.
             "client/unregisterCapability" => list(&params["unregisterations"])
                 .for_each(|one| drop(self.registrations.remove(&one["id"].to_string()))),
             "textDocument/publishDiagnostics" => {
                 self.has_versions |= params["version"].is_number();
-                let Some(path) = text::path_of(&params["uri"]) else { return };
+                let Some(path) = text::path_of(&params["uri"]) else {
+                    return;
+                };
                 // A server that checks in parallel may finish with older content last.
-                let known = self.published.get(&path).and_then(|news| news["version"].as_i64());
-                if known.zip(params["version"].as_i64()).is_none_or(|(known, version)| known <= version) {
+                let known = self
+                    .published
+                    .get(&path)
+                    .and_then(|news| news["version"].as_i64());
+                if known
+                    .zip(params["version"].as_i64())
+                    .is_none_or(|(known, version)| known <= version)
+                {
                     self.published.insert(path, params);
                 }
             }
@@ -251,7 +314,10 @@ impl Heard {
 
     /// The options of each registration for `method`.
     pub(super) fn registered<'a>(&'a self, method: &'a str) -> impl Iterator<Item = &'a Value> {
-        self.registrations.values().filter(move |one| one["method"] == method).map(|one| &one["registerOptions"])
+        self.registrations
+            .values()
+            .filter(move |one| one["method"] == method)
+            .map(|one| &one["registerOptions"])
     }
 }
 
@@ -264,8 +330,9 @@ fn next_body(input: &mut BytesMut) -> Option<BytesMut> {
     loop {
         let start = memchr::memmem::find(input, b"\r\n\r\n")? + 4;
         let head = String::from_utf8_lossy(&input[..start]).to_ascii_lowercase();
-        let length =
-            head.rsplit_once("content-length:").and_then(|(_, rest)| rest.lines().next()?.trim().parse::<usize>().ok());
+        let length = head
+            .rsplit_once("content-length:")
+            .and_then(|(_, rest)| rest.lines().next()?.trim().parse::<usize>().ok());
         if length.is_some_and(|length| input.len() - start < length) {
             return None;
         }

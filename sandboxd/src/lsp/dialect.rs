@@ -93,9 +93,17 @@ impl Dialect {
 /// Shows pyright the packages of the project's virtual environment. To name its interpreter would have that run.
 /// `import_paths` are the folders that were taken out of `PYTHONPATH` for the same reason.
 pub(super) fn add_environment(settings: &mut Value, root: &Path, import_paths: &[PathBuf]) {
-    let packages = project::library_stamps(&[".venv", "venv"].map(|name| root.join(name).join("lib/*/site-packages")));
-    if let Some(analysis) = settings.pointer_mut("/python/analysis").and_then(Value::as_object_mut) {
-        let folders = import_paths.iter().map(|folder| root.join(folder)).chain(packages.into_keys());
+    let packages = project::library_stamps(
+        &[".venv", "venv"].map(|name| root.join(name).join("lib/*/site-packages")),
+    );
+    if let Some(analysis) = settings
+        .pointer_mut("/python/analysis")
+        .and_then(Value::as_object_mut)
+    {
+        let folders = import_paths
+            .iter()
+            .map(|folder| root.join(folder))
+            .chain(packages.into_keys());
         let folders = Vec::from_iter(folders.map(|folder| folder.to_string_lossy().into_owned()));
         analysis.entry("extraPaths").or_insert(json!(folders));
     }

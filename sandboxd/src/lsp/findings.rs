@@ -35,14 +35,22 @@ pub(super) struct Unplaced {
 
 impl Unplaced {
     pub(super) fn new(path: Result<PathBuf, String>, range: &Value, finding: Finding) -> Self {
-        let [line, units] = ["line", "character"].map(|field| range["start"][field].as_u64().unwrap_or(0));
-        Self { path, position: (line, units), finding }
+        let [line, units] =
+            ["line", "character"].map(|field| range["start"][field].as_u64().unwrap_or(0));
+        Self {
+            path,
+            position: (line, units),
+            finding,
+        }
     }
 }
 
 impl Raw {
     pub(super) fn paths(&self) -> impl Iterator<Item = &Path> {
-        self.findings.iter().take(MAX_FINDINGS).filter_map(|found| found.path.as_deref().ok())
+        self.findings
+            .iter()
+            .take(MAX_FINDINGS)
+            .filter_map(|found| found.path.as_deref().ok())
     }
 
     /// `open` has the files whose text the server got from us. The others are read.
@@ -50,17 +58,41 @@ impl Raw {
         let cut = |text: &str, most| text[..text.floor_char_boundary(most)].to_owned();
         let mut last: Option<(PathBuf, Option<Arc<Text>>)> = None;
         let omitted = self.findings.len().saturating_sub(MAX_FINDINGS) as u64;
-        let place = |Unplaced { path, position: (line, units), finding }: Unplaced| {
+        let place = |Unplaced {
+                         path,
+                         position: (line, units),
+                         finding,
+                     }: Unplaced| {
             let text = path.as_ref().ok().and_then(|path| {
-                let read = || (path.clone(), open.get(path).cloned().or_else(|| Text::read(path).ok().map(Arc::new)));
+                let read = || {
+                    (
+                        path.clone(),
+                        open.get(path)
+                            .cloned()
+                            .or_else(|| Text::read(path).ok().map(Arc::new)),
+                    )
+                };
                 let known = last.take().filter(|(same, _)| same == path);
                 last.insert(known.unwrap_or_else(read)).1.clone()
             });
-            let as_given = || ((line as u32).saturating_add(1), (units as u32).saturating_add(1), String::new());
+            let as_given = || {
+                (
+                    (line as u32).saturating_add(1),
+                    (units as u32).saturating_add(1),
+                    String::new(),
+                )
+            };
             let (line, column, source) = text.map_or_else(as_given, |text| text.place(line, units));
             // Rules about paths are about where a link leads.
-            let path =
-                path.map_or_else(|uri| uri, |path| path.canonicalize().unwrap_or(path).to_string_lossy().into_owned());
+            let path = path.map_or_else(
+                |uri| uri,
+                |path| {
+                    path.canonicalize()
+                        .unwrap_or(path)
+                        .to_string_lossy()
+                        .into_owned()
+                },
+            );
             Finding {
                 path: cut(&path, 1024),
                 line,
@@ -71,7 +103,12 @@ impl Raw {
                 ..finding
             }
         };
-        let findings = self.findings.into_iter().take(MAX_FINDINGS).map(place).collect();
+        let findings = self
+            .findings
+            .into_iter()
+            .take(MAX_FINDINGS)
+            .map(place)
+            .collect();
         QueryResponse {
             findings,
             omitted,

@@ -21,13 +21,21 @@ const KINDS: &str = "symbol file module namespace package class method property 
 
 impl Session {
     /// The method and its parameters. Diagnostics have none.
-    pub(super) fn question(&self, request: &QueryRequest, file: &Path) -> Result<Option<(&'static str, Value)>> {
+    pub(super) fn question(
+        &self,
+        request: &QueryRequest,
+        file: &Path,
+    ) -> Result<Option<(&'static str, Value)>> {
         let mut params = json!({"textDocument": {"uri": text::uri(file)}});
         let method = match request.operation() {
-            Operation::Unspecified => return Err(Reason::InvalidInput.because("no operation is given")),
+            Operation::Unspecified => {
+                return Err(Reason::InvalidInput.because("no operation is given"));
+            }
             Operation::Diagnostics => return Ok(None),
             Operation::Symbols => return Ok(Some(("textDocument/documentSymbol", params))),
-            Operation::WorkspaceSymbols => return Ok(Some(("workspace/symbol", json!({"query": request.query})))),
+            Operation::WorkspaceSymbols => {
+                return Ok(Some(("workspace/symbol", json!({"query": request.query}))));
+            }
             Operation::Definition => "textDocument/definition",
             Operation::Hover => "textDocument/hover",
             Operation::Implementation => "textDocument/implementation",
@@ -36,7 +44,10 @@ impl Session {
                 "textDocument/references"
             }
         };
-        params["position"] = self.documents[file].text.position(request.line, request.column, &request.query)?;
+        params["position"] =
+            self.documents[file]
+                .text
+                .position(request.line, request.column, &request.query)?;
         Ok(Some((method, params)))
     }
 
@@ -44,14 +55,20 @@ impl Session {
         let (answer, mut raw) = (self.ask(method, params).await?, Raw::default());
         raw.complaint = self.dialect.complaint(&self.connection.heard()).into();
         if method.ends_with("hover") {
-            let parts = one_or_many(&answer["contents"]).filter_map(|part| part.as_str().or(part["value"].as_str()));
-            raw.text = Vec::from_iter(parts.map(str::trim).filter(|part| !part.is_empty())).join("\n\n");
+            let parts = one_or_many(&answer["contents"])
+                .filter_map(|part| part.as_str().or(part["value"].as_str()));
+            raw.text =
+                Vec::from_iter(parts.map(str::trim).filter(|part| !part.is_empty())).join("\n\n");
         } else if method.ends_with("ymbol") {
             add_symbols(&answer, file, 0, &mut raw.findings);
         } else {
-            raw.findings.extend(one_or_many(&answer).map(|place| located(place, Finding::default())));
-            raw.findings.sort_by(|one, other| (&one.path, one.position).cmp(&(&other.path, other.position)));
-            raw.findings.dedup_by(|one, other| (&one.path, one.position) == (&other.path, other.position));
+            raw.findings
+                .extend(one_or_many(&answer).map(|place| located(place, Finding::default())));
+            raw.findings.sort_by(|one, other| {
+                (&one.path, one.position).cmp(&(&other.path, other.position))
+            });
+            raw.findings
+                .dedup_by(|one, other| (&one.path, one.position) == (&other.path, other.position));
         }
         Ok(raw)
     }
@@ -67,7 +84,8 @@ fn located(place: &Value, finding: Finding) -> Unplaced {
         Some(uri) => (uri, &place["targetSelectionRange"]),
         None => (&place["uri"], &place["range"]),
     };
-    let path: Result<PathBuf, String> = text::path_of(uri).ok_or_else(|| uri.as_str().unwrap_or_default().into());
+    let path: Result<PathBuf, String> =
+        text::path_of(uri).ok_or_else(|| uri.as_str().unwrap_or_default().into());
     Unplaced::new(path, range, finding)
 }
 
@@ -76,7 +94,10 @@ fn add_symbols(symbols: &Value, file: &Path, depth: u32, all: &mut Vec<Unplaced>
     let mut symbols: Vec<_> = list(symbols).collect();
     symbols.sort_by_key(|symbol| symbol["range"]["start"]["line"].as_u64());
     for symbol in symbols {
-        let kind = KINDS.split(' ').nth(symbol["kind"].as_u64().unwrap_or(0) as usize).unwrap_or("symbol");
+        let kind = KINDS
+            .split(' ')
+            .nth(symbol["kind"].as_u64().unwrap_or(0) as usize)
+            .unwrap_or("symbol");
         let finding = Finding {
             kind: kind.into(),
             text: symbol["name"].as_str().unwrap_or_default().into(),

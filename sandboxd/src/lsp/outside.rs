@@ -37,7 +37,13 @@ pub(super) struct Outside {
 impl Outside {
     pub(super) fn scan(libraries: Vec<PathBuf>, server: LanguageServer, watch: &Watch) -> Self {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
-        let mut outside = Self { libraries, server, fingerprint: 0, inotify, watches: 0 };
+        let mut outside = Self {
+            libraries,
+            server,
+            fingerprint: 0,
+            inotify,
+            watches: 0,
+        };
         outside.fingerprint = outside.take_fingerprint(watch);
         outside
     }
@@ -65,8 +71,13 @@ impl Outside {
         let mut entries = 0;
         self.watches = 0;
         while let Some(path) = pending.pop() {
-            let Ok(metadata) = path.metadata() else { continue };
-            if metadata.is_file() && project::language(&path, &self.server).is_some() && !watch.follows(&path) {
+            let Ok(metadata) = path.metadata() else {
+                continue;
+            };
+            if metadata.is_file()
+                && project::language(&path, &self.server).is_some()
+                && !watch.follows(&path)
+            {
                 self.watch(&path);
                 fingerprint = fingerprint.wrapping_add(hash_file(&path));
             }
@@ -107,14 +118,21 @@ impl Outside {
 }
 
 fn is_build_output(folder: &Path) -> bool {
-    folder.ends_with("__pycache__") || folder.join("CACHEDIR.TAG").exists() && !folder.join("pyvenv.cfg").exists()
+    folder.ends_with("__pycache__")
+        || folder.join("CACHEDIR.TAG").exists() && !folder.join("pyvenv.cfg").exists()
 }
 
 fn hash_file(file: &Path) -> u64 {
     let mut hasher = DefaultHasher::new();
     file.hash(&mut hasher);
     if let Ok(metadata) = file.metadata() {
-        (metadata.ino(), metadata.len(), metadata.ctime(), metadata.ctime_nsec()).hash(&mut hasher);
+        (
+            metadata.ino(),
+            metadata.len(),
+            metadata.ctime(),
+            metadata.ctime_nsec(),
+        )
+            .hash(&mut hasher);
     }
     hasher.finish()
 }
@@ -130,8 +148,10 @@ mod tests {
             let package = top.path().join("node_modules/package");
             fs::create_dir_all(&package).unwrap();
             fs::write(package.join("index.ts"), "one").unwrap();
-            let server =
-                LanguageServer { extensions: [("ts".into(), "typescript".into())].into(), ..Default::default() };
+            let server = LanguageServer {
+                extensions: [("ts".into(), "typescript".into())].into(),
+                ..Default::default()
+            };
             let watch = Watch::new(top.path()).unwrap();
             let mut outside = Outside::scan(vec![top.path().join("node_modules")], server, &watch);
             if !is_watched {

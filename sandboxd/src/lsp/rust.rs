@@ -15,7 +15,15 @@ use super::{
 /// What it reports of code that a macro would have made.
 const WITHOUT_MACROS: [&str; 2] = ["E0599", "macro-error"];
 /// And of a crate that it could not load.
-const WITHOUT_CRATES: [&str; 7] = ["E0277", "E0412", "E0425", "E0432", "E0433", "E0609", "unresolved-macro-call"];
+const WITHOUT_CRATES: [&str; 7] = [
+    "E0277",
+    "E0412",
+    "E0425",
+    "E0432",
+    "E0433",
+    "E0609",
+    "unresolved-macro-call",
+];
 
 impl Session {
     /// Keeps those of the server's own `problems` that can be trusted. With `compile`, the compiler is the judge wherever
@@ -27,8 +35,12 @@ impl Session {
         problems: &mut Vec<Value>,
         raw: &mut Raw,
     ) -> Result<()> {
-        let options: Value = serde_json::from_str(&self.server.initialization_options_json).unwrap_or_default();
-        let (lacks_crates, lacks_macros) = (!raw.complaint.is_empty(), options["procMacro"]["enable"] == false);
+        let options: Value =
+            serde_json::from_str(&self.server.initialization_options_json).unwrap_or_default();
+        let (lacks_crates, lacks_macros) = (
+            !raw.complaint.is_empty(),
+            options["procMacro"]["enable"] == false,
+        );
         problems.retain(|problem| {
             let code = problem["code"].as_str().unwrap_or_default();
             !((lacks_crates || lacks_macros) && WITHOUT_MACROS.contains(&code)
@@ -40,13 +52,20 @@ impl Session {
         }
         let report = self.compile(file, options).await?;
         // Trouble with the source of the standard library is none for the compiler. A build script that fails is.
-        let is_harmless = raw.complaint.matches("Failed to").count() <= raw.complaint.matches("for sysroot").count();
+        let is_harmless = raw.complaint.matches("Failed to").count()
+            <= raw.complaint.matches("for sysroot").count();
         if report.problems.iter().any(is_error) {
             raw.complaint.clear();
         } else if let Some(other) = report.broken_file {
-            raw.complaint = format!("{} has errors, so the compiler may not have reached this file", other.display());
+            raw.complaint = format!(
+                "{} has errors, so the compiler may not have reached this file",
+                other.display()
+            );
         } else if is_harmless {
-            raw.complaint = report.failure.map(|words| format!("`cargo check` fails: {words}")).unwrap_or_default();
+            raw.complaint = report
+                .failure
+                .map(|words| format!("`cargo check` fails: {words}"))
+                .unwrap_or_default();
         }
         problems.retain(|problem| !raw.complaint.is_empty() || is_unlinked(problem));
         problems.extend(report.problems);
@@ -60,9 +79,12 @@ impl Session {
             options,
             file: file.to_owned(),
             watch: self.watch.clone(),
-            around: self.around.clone(),
+            context: self.context.clone(),
         };
-        let finished = self.check.insert(AbortOnDropHandle::new(tokio::spawn(check.run()))).await;
+        let finished = self
+            .check
+            .insert(AbortOnDropHandle::new(tokio::spawn(check.run())))
+            .await;
         self.check = None;
         finished.map_err(|error| Reason::Internal.because(error.to_string()))?
     }

@@ -30,7 +30,10 @@ pub(super) struct Text {
 impl Text {
     pub(super) fn read(path: &Path) -> Result<Self> {
         let mut bytes = Vec::new();
-        files::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(files::cannot("read", path))?;
+        files::open(path)?
+            .take(MAX_BYTES + 1)
+            .read_to_end(&mut bytes)
+            .map_err(files::cannot("read", path))?;
         if bytes.len() as u64 > MAX_BYTES {
             return Err(Reason::LimitExceeded
                 .because(format!("{} is larger than 16 MiB", path.display()))
@@ -41,10 +44,19 @@ impl Text {
 
     pub(super) fn new(content: String) -> Self {
         let bytes = content.as_bytes();
-        let ends = memchr::memchr2_iter(b'\n', b'\r', bytes).filter(|end| !bytes[*end..].starts_with(b"\r\n"));
+        let ends = memchr::memchr2_iter(b'\n', b'\r', bytes)
+            .filter(|end| !bytes[*end..].starts_with(b"\r\n"));
         let theirs: Vec<_> = [0].into_iter().chain(ends.map(|end| end + 1)).collect();
-        let ours = theirs.iter().copied().filter(|start| *start == 0 || bytes[start - 1] == b'\n').collect();
-        Self { content, ours, theirs }
+        let ours = theirs
+            .iter()
+            .copied()
+            .filter(|start| *start == 0 || bytes[start - 1] == b'\n')
+            .collect();
+        Self {
+            content,
+            ours,
+            theirs,
+        }
     }
 
     fn line<'a>(&'a self, starts: &[usize], index: usize) -> &'a str {
@@ -54,19 +66,28 @@ impl Text {
 
     /// Without a column, it is that of `name`.
     pub(super) fn position(&self, line: u32, column: u32, name: &str) -> Result<Value> {
-        let index = (line as usize).checked_sub(1).filter(|index| *index < self.ours.len()).ok_or_else(|| {
-            let lines = self.content.lines().count();
-            Reason::InvalidInput
-                .because(format!("there is no line {line}"))
-                .hint(format!("lines count from 1, and the file has {lines}"))
-        })?;
+        let index = (line as usize)
+            .checked_sub(1)
+            .filter(|index| *index < self.ours.len())
+            .ok_or_else(|| {
+                let lines = self.content.lines().count();
+                Reason::InvalidInput
+                    .because(format!("there is no line {line}"))
+                    .hint(format!("lines count from 1, and the file has {lines}"))
+            })?;
         let text = self.line(&self.ours, index);
         let in_word = |character: char| character.is_alphanumeric() || character == '_';
-        let stands_alone =
-            |start: &usize| !text[..*start].ends_with(in_word) && !text[start + name.len()..].starts_with(in_word);
-        let is_quoted = |start: &usize| ['"', '\''].map(|quote| text[..*start].matches(quote).count() % 2);
+        let stands_alone = |start: &usize| {
+            !text[..*start].ends_with(in_word) && !text[start + name.len()..].starts_with(in_word)
+        };
+        let is_quoted =
+            |start: &usize| ['"', '\''].map(|quote| text[..*start].matches(quote).count() % 2);
         let within = match column.checked_sub(1) {
-            Some(before) => text.char_indices().map(|(start, _)| start).chain([text.len()]).nth(before as usize),
+            Some(before) => text
+                .char_indices()
+                .map(|(start, _)| start)
+                .chain([text.len()])
+                .nth(before as usize),
             None => text
                 .match_indices(name)
                 .map(|(start, _)| start)
@@ -76,13 +97,19 @@ impl Text {
         };
         let offset = self.ours[index]
             + within.ok_or_else(|| {
-                let wanted = if column == 0 { format!("name {name:?}") } else { format!("character {column}") };
+                let wanted = if column == 0 {
+                    format!("name {name:?}")
+                } else {
+                    format!("character {column}")
+                };
                 Reason::InvalidInput
                     .because(format!("line {line} has no {wanted}"))
                     .hint(format!("it reads: {}", window(text, 0)))
             })?;
         let line = self.theirs.partition_point(|start| *start <= offset) - 1;
-        Ok(json!({"line": line, "character": self.content[self.theirs[line]..offset].encode_utf16().count()}))
+        Ok(
+            json!({"line": line, "character": self.content[self.theirs[line]..offset].encode_utf16().count()}),
+        )
     }
 
     /// The line, the column and the source of a server's position. One that is out of range is taken for the nearest.
@@ -96,7 +123,11 @@ impl Text {
         let offset = self.theirs[index] + within.map_or(text.len(), |(start, _)| start);
         let line = self.ours.partition_point(|start| *start <= offset);
         let before = self.content[self.ours[line - 1]..offset].chars().count();
-        (line as u32, before as u32 + 1, window(self.line(&self.ours, line - 1), before))
+        (
+            line as u32,
+            before as u32 + 1,
+            window(self.line(&self.ours, line - 1), before),
+        )
     }
 }
 
@@ -105,17 +136,32 @@ fn window(line: &str, column: usize) -> String {
         return line.trim().to_owned();
     }
     let skipped = column.saturating_sub(MAX_SOURCE / 2);
-    format!("{}{}…", if skipped > 0 { "…" } else { "" }, String::from_iter(line.chars().skip(skipped).take(MAX_SOURCE)))
+    format!(
+        "{}{}…",
+        if skipped > 0 { "…" } else { "" },
+        String::from_iter(line.chars().skip(skipped).take(MAX_SOURCE))
+    )
 }
 
 pub(super) fn uri(path: &Path) -> String {
-    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_').remove(b'~');
-    format!("file://{}", percent_encode(path.as_os_str().as_bytes(), ESCAPED))
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+        .remove(b'/')
+        .remove(b'.')
+        .remove(b'-')
+        .remove(b'_')
+        .remove(b'~');
+    format!(
+        "file://{}",
+        percent_encode(path.as_os_str().as_bytes(), ESCAPED)
+    )
 }
 
 /// Servers differ in what they escape, so paths are compared and never URIs.
 pub(super) fn path_of(uri: &Value) -> Option<PathBuf> {
-    Some(OsString::from_vec(percent_decode_str(uri.as_str()?.strip_prefix("file://")?).collect()).into())
+    Some(
+        OsString::from_vec(percent_decode_str(uri.as_str()?.strip_prefix("file://")?).collect())
+            .into(),
+    )
 }
 
 #[cfg(test)]
@@ -133,8 +179,14 @@ mod tests {
     #[test]
     fn an_emoji_is_one_character_and_two_units() {
         let text = Text::new("first\r\n😀😀 names name\n".into());
-        assert_eq!(text.position(2, 4, "").unwrap(), json!({"line": 1, "character": 5}));
-        assert_eq!(text.position(2, 0, "name").unwrap(), json!({"line": 1, "character": 11}));
+        assert_eq!(
+            text.position(2, 4, "").unwrap(),
+            json!({"line": 1, "character": 5})
+        );
+        assert_eq!(
+            text.position(2, 0, "name").unwrap(),
+            json!({"line": 1, "character": 11})
+        );
         assert_eq!(text.place(1, 5), (2, 4, "😀😀 names name".into()));
     }
 

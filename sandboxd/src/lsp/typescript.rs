@@ -13,10 +13,17 @@ use serde_json::Value;
 /// The `tsserver.js` of the package that holds `program`. A version manager's shim has none.
 pub(super) fn tsserver_of(program: &Path, workspace: &Path) -> Option<PathBuf> {
     let program = program.canonicalize().ok()?;
-    let package = program.ancestors().find(|folder| folder.join("package.json").is_file())?;
-    let manifest: Value = serde_json::from_slice(&fs::read(package.join("package.json")).ok()?).ok()?;
-    let has_version = manifest["version"].as_str().is_some_and(|version| !version.is_empty());
+    let package = program
+        .ancestors()
+        .find(|folder| folder.join("package.json").is_file())?;
+    let manifest: Value =
+        serde_json::from_slice(&fs::read(package.join("package.json")).ok()?).ok()?;
+    let has_version = manifest["version"]
+        .as_str()
+        .is_some_and(|version| !version.is_empty());
     let tsserver = package.join("lib/tsserver.js");
-    let is_outside = tsserver.canonicalize().is_ok_and(|real| real.is_file() && !real.starts_with(workspace));
+    let is_outside = tsserver
+        .canonicalize()
+        .is_ok_and(|real| real.is_file() && !real.starts_with(workspace));
     (has_version && is_outside && !tsserver.is_symlink()).then_some(tsserver)
 }

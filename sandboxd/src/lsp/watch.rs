@@ -28,8 +28,16 @@ pub(super) const EVENTS: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::DELETE_SELF)
     .union(WatchFlags::MOVE_SELF);
 /// The magic numbers of NFS, CIFS, SMB2, Ceph, Lustre, AFS, FUSE (with virtiofs and sshfs) and 9p (with gVisor's mounts).
-const SHARED_FILE_SYSTEMS: [u32; 8] =
-    [0x6969, 0xFF53_4D42, 0xFE53_4D42, 0x00C3_6400, 0x0BD0_0BD0, 0x6B41_4653, 0x6573_5546, 0x0102_1997];
+const SHARED_FILE_SYSTEMS: [u32; 8] = [
+    0x6969,
+    0xFF53_4D42,
+    0xFE53_4D42,
+    0x00C3_6400,
+    0x0BD0_0BD0,
+    0x6B41_4653,
+    0x6573_5546,
+    0x0102_1997,
+];
 
 /// The numbers are the protocol's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,8 +51,15 @@ pub(super) type Changes = BTreeMap<PathBuf, Change>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Entry {
-    Folder { inode: u64 },
-    File { inode: u64, size: u64, changed: (i64, i64), is_link: bool },
+    Folder {
+        inode: u64,
+    },
+    File {
+        inode: u64,
+        size: u64,
+        changed: (i64, i64),
+        is_link: bool,
+    },
 }
 
 pub(super) struct Watch {
@@ -59,28 +74,40 @@ pub(super) struct Watch {
 pub(super) fn is_passed_over(folder: &Path) -> bool {
     let names = [".git", ".hg", ".jj", ".svn", "__pycache__", "node_modules"];
     names.iter().any(|name| folder.ends_with(name))
-        || ["CACHEDIR.TAG", "pyvenv.cfg"].iter().any(|mark| folder.join(mark).exists())
+        || ["CACHEDIR.TAG", "pyvenv.cfg"]
+            .iter()
+            .any(|mark| folder.join(mark).exists())
 }
 
 /// Whether the folder can change without this kernel taking part, so that inotify would not tell.
 pub(super) fn is_shared(folder: &Path) -> bool {
-    rustix::fs::statfs(folder).is_ok_and(|facts| SHARED_FILE_SYSTEMS.contains(&(facts.f_type as u32)))
+    rustix::fs::statfs(folder)
+        .is_ok_and(|facts| SHARED_FILE_SYSTEMS.contains(&(facts.f_type as u32)))
 }
 
 impl Watch {
     pub(super) fn new(top: &Path) -> Result<Self> {
-        Self::with(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok(), top)
+        Self::with(
+            inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok(),
+            top,
+        )
     }
 
     fn with(inotify: Option<OwnedFd>, top: &Path) -> Result<Self> {
         let folders = BTreeMap::from([(top.to_owned(), BTreeMap::new())]);
-        let mut watch =
-            Self { inotify, folders, entries: 0, watched: HashMap::new(), unwatched: [top.to_owned()].into() };
+        let mut watch = Self {
+            inotify,
+            folders,
+            entries: 0,
+            watched: HashMap::new(),
+            unwatched: [top.to_owned()].into(),
+        };
         watch.changes().map(|_| watch)
     }
 
     pub(super) fn follows(&self, file: &Path) -> bool {
-        file.parent().is_some_and(|folder| self.follows_folder(folder))
+        file.parent()
+            .is_some_and(|folder| self.follows_folder(folder))
     }
 
     pub(super) fn follows_folder(&self, folder: &Path) -> bool {
@@ -89,14 +116,21 @@ impl Watch {
 
     /// Where its links lead. A server may know a file there by the name of the link.
     pub(super) fn linked(&self) -> Vec<PathBuf> {
-        let entries =
-            self.folders.iter().flat_map(|(folder, entries)| entries.iter().map(move |entry| (folder, entry)));
-        let links = entries.filter(|(_, (_, entry))| matches!(entry, Entry::File { is_link: true, .. }));
-        links.filter_map(|(folder, (name, _))| folder.join(name).canonicalize().ok()).collect()
+        let entries = self
+            .folders
+            .iter()
+            .flat_map(|(folder, entries)| entries.iter().map(move |entry| (folder, entry)));
+        let links =
+            entries.filter(|(_, (_, entry))| matches!(entry, Entry::File { is_link: true, .. }));
+        links
+            .filter_map(|(folder, (name, _))| folder.join(name).canonicalize().ok())
+            .collect()
     }
 
     pub(super) fn files(&self) -> impl Iterator<Item = PathBuf> {
-        self.folders.iter().flat_map(|(folder, entries)| entries.keys().map(|name| folder.join(name)))
+        self.folders
+            .iter()
+            .flat_map(|(folder, entries)| entries.keys().map(|name| folder.join(name)))
     }
 
     pub(super) fn changes(&mut self) -> Result<Changes> {
@@ -108,9 +142,15 @@ impl Watch {
                 if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
                     stale.extend(self.folders.keys().cloned());
                 }
-                let Some(folder) = self.watched.get(&event.wd()) else { continue };
+                let Some(folder) = self.watched.get(&event.wd()) else {
+                    continue;
+                };
                 // Two writes within one tick of the clock leave the same time.
-                written.extend(event.file_name().map(|name| folder.join(OsStr::from_bytes(name.to_bytes()))));
+                written.extend(
+                    event
+                        .file_name()
+                        .map(|name| folder.join(OsStr::from_bytes(name.to_bytes()))),
+                );
                 stale.insert(folder.clone());
                 if event.events().contains(ReadFlags::IGNORED) {
                     self.watched.remove(&event.wd());
@@ -119,22 +159,31 @@ impl Watch {
         }
         let mut changes = Changes::new();
         while let Some(folder) = stale.pop_first() {
-            let Some(before) = self.folders.remove(&folder) else { continue };
+            let Some(before) = self.folders.remove(&folder) else {
+                continue;
+            };
             let now = self.list(&folder);
-            for (name, old) in before.iter().filter(|(name, old)| now.get(*name) != Some(old)) {
+            for (name, old) in before
+                .iter()
+                .filter(|(name, old)| now.get(*name) != Some(old))
+            {
                 self.forget(folder.join(name), *old, &mut changes);
             }
             for (name, entry) in &now {
                 let (path, is_same) = (folder.join(name), before.get(name) == Some(entry));
                 match entry {
                     Entry::Folder { .. } if is_same => {}
-                    Entry::Folder { .. } => {
-                        drop((self.folders.insert(path.clone(), BTreeMap::new()), stale.insert(path)))
-                    }
+                    Entry::Folder { .. } => drop((
+                        self.folders.insert(path.clone(), BTreeMap::new()),
+                        stale.insert(path),
+                    )),
                     Entry::File { .. } if is_same && !written.contains(&path) => {}
                     Entry::File { .. } => {
-                        let change =
-                            if is_same || changes.contains_key(&path) { Change::Changed } else { Change::Created };
+                        let change = if is_same || changes.contains_key(&path) {
+                            Change::Changed
+                        } else {
+                            Change::Created
+                        };
                         changes.insert(path, change);
                     }
                 }
@@ -154,7 +203,10 @@ impl Watch {
 
     /// It is watched first, so that no change falls in between.
     fn list(&mut self, folder: &Path) -> BTreeMap<OsString, Entry> {
-        let descriptor = self.inotify.as_ref().and_then(|inotify| inotify::add_watch(inotify, folder, EVENTS).ok());
+        let descriptor = self
+            .inotify
+            .as_ref()
+            .and_then(|inotify| inotify::add_watch(inotify, folder, EVENTS).ok());
         if let Some(descriptor) = descriptor {
             self.watched.insert(descriptor, folder.to_owned());
         }
@@ -163,15 +215,30 @@ impl Watch {
         }
         let describe = |entry: fs::DirEntry| {
             let facts = entry.metadata().ok()?;
-            let (inode, size, changed) = (facts.ino(), facts.len(), (facts.ctime(), facts.ctime_nsec()));
+            let (inode, size, changed) = (
+                facts.ino(),
+                facts.len(),
+                (facts.ctime(), facts.ctime_nsec()),
+            );
             let described = if facts.is_dir() {
                 Entry::Folder { inode }
             } else {
-                Entry::File { inode, size, changed, is_link: facts.is_symlink() }
+                Entry::File {
+                    inode,
+                    size,
+                    changed,
+                    is_link: facts.is_symlink(),
+                }
             };
-            (!facts.is_dir() || !is_passed_over(&entry.path())).then(|| (entry.file_name(), described))
+            (!facts.is_dir() || !is_passed_over(&entry.path()))
+                .then(|| (entry.file_name(), described))
         };
-        fs::read_dir(folder).into_iter().flatten().flatten().filter_map(describe).collect()
+        fs::read_dir(folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(describe)
+            .collect()
     }
 
     fn forget(&mut self, path: PathBuf, entry: Entry, changes: &mut Changes) {
@@ -182,7 +249,11 @@ impl Watch {
                 Entry::Folder { .. } => {
                     let inside = self.folders.remove(&path).unwrap_or_default();
                     self.entries -= inside.len();
-                    gone.extend(inside.into_iter().map(|(name, entry)| (path.join(name), entry)));
+                    gone.extend(
+                        inside
+                            .into_iter()
+                            .map(|(name, entry)| (path.join(name), entry)),
+                    );
                 }
             }
         }
@@ -196,11 +267,17 @@ mod tests {
     use super::*;
 
     fn contents(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
-        let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+        let paths = fs::read_dir(folder)
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
         paths
-            .flat_map(
-                |path| if path.is_dir() { contents(&path) } else { [(path.clone(), fs::read(path).unwrap())].into() },
-            )
+            .flat_map(|path| {
+                if path.is_dir() {
+                    contents(&path)
+                } else {
+                    [(path.clone(), fs::read(path).unwrap())].into()
+                }
+            })
             .collect()
     }
 

@@ -18,37 +18,56 @@ use super::{
 };
 use crate::{
     files::{self, Draft, Locked, Text},
-    setup::Surroundings,
+    setup::DaemonContext,
 };
 
 const MAX_OLD_SOURCE: usize = 1 << 20;
 const MAX_LISTED: usize = 20;
 
-pub(super) fn edit(request: &EditNotebookRequest, around: &Surroundings) -> Result<EditNotebookResponse> {
+pub(super) fn edit(
+    request: &EditNotebookRequest,
+    context: &DaemonContext,
+) -> Result<EditNotebookResponse> {
     let target = request.target.clone().unwrap_or_default();
-    let path = files::locate(&target, around)?;
+    let path = files::locate(&target, context)?;
     let locked = Locked::take(&path);
     let raw = files::load(&path)?;
     let old_sha256 = hex::encode(Sha256::digest(&raw));
     files::check_hash(&target, || Ok(old_sha256.clone()))?;
     let file = Text::decode(&raw, &path)?;
-    let text = str::from_utf8(&file.content)
-        .map_err(|_| document::invalid(&path, &"it is not UTF-8").hint("convert it, as with iconv"))?;
+    let text = str::from_utf8(&file.content).map_err(|_| {
+        document::invalid(&path, &"it is not UTF-8").hint("convert it, as with iconv")
+    })?;
     let document = Document::parse(text, &path)?;
     let (range, new, mut response) = splice(&document, request)?;
-    let content = file.encode([&text[..range.start], &new, &text[range.end..]].concat().into_bytes());
+    let content = file.encode(
+        [&text[..range.start], &new, &text[range.end..]]
+            .concat()
+            .into_bytes(),
+    );
     if !request.dry_run {
         let mut draft = Draft::beside(&path)?;
-        draft.file.write_all(&content).map_err(files::cannot("write", &path))?;
+        draft
+            .file
+            .write_all(&content)
+            .map_err(files::cannot("write", &path))?;
         response.split_links = draft.commit(&locked)?.split_links;
     }
     let change = request.change();
     let cells = (document.cells.len() + usize::from(change == CellChange::Insert)
         - usize::from(change == CellChange::Delete)) as u64;
-    response.summary =
-        Some(NotebookSummary { sha256: hex::encode(Sha256::digest(&content)), size: content.len() as u64, cells });
-    response.old_source.truncate(response.old_source.floor_char_boundary(MAX_OLD_SOURCE));
-    Ok(EditNotebookResponse { old_sha256, ..response })
+    response.summary = Some(NotebookSummary {
+        sha256: hex::encode(Sha256::digest(&content)),
+        size: content.len() as u64,
+        cells,
+    });
+    response
+        .old_source
+        .truncate(response.old_source.floor_char_boundary(MAX_OLD_SOURCE));
+    Ok(EditNotebookResponse {
+        old_sha256,
+        ..response
+    })
 }
 
 /// The part of the text to take out, and what to put there.
@@ -56,21 +75,36 @@ fn splice(
     document: &Document<'_>,
     request: &EditNotebookRequest,
 ) -> Result<(Range<usize>, String, EditNotebookResponse)> {
-    let (index, layout, cells) = (find(document, request)?, Layout::of(document.text), &document.cells);
+    let (index, layout, cells) = (
+        find(document, request)?,
+        Layout::of(document.text),
+        &document.cells,
+    );
     let range = |index: usize| document.range(cells[index].text);
     if request.change() == CellChange::Insert {
         let (cell, response) = rewrite(document, &Object::default(), index, request)?;
         return Ok(match index.checked_sub(1).map(range) {
-            Some(before) => (before.end..before.end, layout.separator(CELL) + &cell, response),
-            None if cells.is_empty() => {
-                (document.range(document.list), layout.enclose(['[', ']'], &[cell], CELL - 1), response)
-            }
-            None => (range(0).start..range(0).start, cell + &layout.separator(CELL), response),
+            Some(before) => (
+                before.end..before.end,
+                layout.separator(CELL) + &cell,
+                response,
+            ),
+            None if cells.is_empty() => (
+                document.range(document.list),
+                layout.enclose(['[', ']'], &[cell], CELL - 1),
+                response,
+            ),
+            None => (
+                range(0).start..range(0).start,
+                cell + &layout.separator(CELL),
+                response,
+            ),
         });
     }
     let old = &cells[index];
     if request.change() == CellChange::Unspecified {
-        return rewrite(document, old, index, request).map(|(cell, response)| (range(index), cell, response));
+        return rewrite(document, old, index, request)
+            .map(|(cell, response)| (range(index), cell, response));
     }
     let removed_outputs = count(old, "outputs") + count(old, "attachments");
     let response = EditNotebookResponse {
@@ -82,7 +116,11 @@ fn splice(
     Ok(match index {
         _ if cells.len() == 1 => (document.range(document.list), "[]".into(), response),
         0 => (range(0).start..range(1).start, String::new(), response),
-        _ => (range(index - 1).end..range(index).end, String::new(), response),
+        _ => (
+            range(index - 1).end..range(index).end,
+            String::new(),
+            response,
+        ),
     })
 }
 
@@ -91,24 +129,39 @@ fn find(document: &Document<'_>, request: &EditNotebookRequest) -> Result<usize>
     let (total, inserts) = (document.cells.len(), request.change() == CellChange::Insert);
     match &request.cell {
         None if inserts => Ok(total),
-        None => Err(Reason::InvalidInput.because("no cell is named").hint("give its id or its index")),
-        Some(Named::Index(index)) if *index < (total + usize::from(inserts)) as u64 => Ok(*index as usize),
+        None => Err(Reason::InvalidInput
+            .because("no cell is named")
+            .hint("give its id or its index")),
+        Some(Named::Index(index)) if *index < (total + usize::from(inserts)) as u64 => {
+            Ok(*index as usize)
+        }
         Some(Named::Index(index)) => Err(Reason::NotFound
             .because(format!("there is no cell {index}"))
             .hint(format!("cells count from 0, and the notebook has {total}"))),
         Some(Named::Id(wanted)) => {
-            let ids: Vec<_> = document.cells.iter().map(|cell| cell.joined("id")).collect();
-            match Vec::from_iter((0..total).filter(|index| ids[*index] == *wanted && !wanted.is_empty()))[..] {
+            let ids: Vec<_> = document
+                .cells
+                .iter()
+                .map(|cell| cell.joined("id"))
+                .collect();
+            match Vec::from_iter(
+                (0..total).filter(|index| ids[*index] == *wanted && !wanted.is_empty()),
+            )[..]
+            {
                 [only] => Ok(only + usize::from(inserts)),
                 [one, other, ..] => Err(Reason::AmbiguousMatch
                     .because(format!("cells {one} and {other} both have that id"))
                     .hint("name the cell by its index")),
-                [] => Err(Reason::NotFound.because(format!("no cell has the id {wanted:?}")).hint(
-                    match ids.iter().all(String::is_empty) {
-                        true => "this notebook's cells have no ids; name the cell by its index".to_owned(),
-                        false => format!("the first ids are {}", ids[..total.min(MAX_LISTED)].join(", ")),
-                    },
-                )),
+                [] => Err(Reason::NotFound
+                    .because(format!("no cell has the id {wanted:?}"))
+                    .hint(match ids.iter().all(String::is_empty) {
+                        true => "this notebook's cells have no ids; name the cell by its index"
+                            .to_owned(),
+                        false => format!(
+                            "the first ids are {}",
+                            ids[..total.min(MAX_LISTED)].join(", ")
+                        ),
+                    })),
             }
         }
     }
@@ -121,16 +174,30 @@ fn rewrite(
     index: usize,
     request: &EditNotebookRequest,
 ) -> Result<(String, EditNotebookResponse)> {
-    let (layout, old_type, old_source) = (Layout::of(document.text), old.joined("cell_type"), old.joined("source"));
-    let cell_type =
-        request.cell_type.clone().unwrap_or_else(|| if old_type.is_empty() { "code".into() } else { old_type.clone() });
+    let (layout, old_type, old_source) = (
+        Layout::of(document.text),
+        old.joined("cell_type"),
+        old.joined("source"),
+    );
+    let cell_type = request.cell_type.clone().unwrap_or_else(|| {
+        if old_type.is_empty() {
+            "code".into()
+        } else {
+            old_type.clone()
+        }
+    });
     if cell_type != old_type && !["code", "markdown", "raw"].contains(&cell_type.as_str()) {
         return Err(Reason::InvalidInput
             .because(format!("{cell_type:?} is not a type of cell"))
             .hint("give code, markdown or raw"));
     }
     let source = request.source.as_ref().unwrap_or(&old_source);
-    let mut members = Members(old.members.iter().map(|(name, value)| (name.clone(), (*value).to_owned())).collect());
+    let mut members = Members(
+        old.members
+            .iter()
+            .map(|(name, value)| (name.clone(), (*value).to_owned()))
+            .collect(),
+    );
     members.set("cell_type", Value::from(cell_type.as_str()).to_string());
     if old.get("metadata").is_none() {
         members.set("metadata", "{}".into());
@@ -141,14 +208,25 @@ fn rewrite(
         members.set("id", format!("\"{id}\""));
     }
     if *source != old_source || old.get("source").is_none() {
-        let model = old.get("source").or_else(|| document.cells.first()?.get("source"));
+        let model = old
+            .get("source")
+            .or_else(|| document.cells.first()?.get("source"));
         let as_string = model.is_some_and(|model| model.starts_with('"'));
-        members.set("source", if as_string { Value::from(source.as_str()).to_string() } else { layout.lines(source) });
+        members.set(
+            "source",
+            if as_string {
+                Value::from(source.as_str()).to_string()
+            } else {
+                layout.lines(source)
+            },
+        );
     }
     let mut removed_outputs = 0;
     if cell_type != "code" {
         removed_outputs = count(old, "outputs");
-        members.0.retain(|(name, _)| name != "outputs" && name != "execution_count");
+        members
+            .0
+            .retain(|(name, _)| name != "outputs" && name != "execution_count");
     } else if old_type != "code" || *source != old_source {
         // They would pass for what the new code gives.
         removed_outputs = count(old, "outputs") + count(old, "attachments");
@@ -156,10 +234,20 @@ fn rewrite(
         members.set("execution_count", "null".into());
         members.set("outputs", "[]".into());
     }
-    let cell = Some(Cell { index: index as u64, id, cell_type });
+    let cell = Some(Cell {
+        index: index as u64,
+        id,
+        cell_type,
+    });
     Ok((
         layout.cell(&members.0),
-        EditNotebookResponse { cell, old_source, old_cell_type: old_type, removed_outputs, ..Default::default() },
+        EditNotebookResponse {
+            cell,
+            old_source,
+            old_cell_type: old_type,
+            removed_outputs,
+            ..Default::default()
+        },
     ))
 }
 
@@ -170,21 +258,30 @@ impl Members {
     fn set(&mut self, key: &str, value: String) {
         match self.0.iter_mut().rfind(|(name, _)| name == key) {
             Some((_, old)) => *old = value,
-            None => {
-                self.0.insert(self.0.iter().take_while(|(name, _)| name.as_str() < key).count(), (key.into(), value))
-            }
+            None => self.0.insert(
+                self.0
+                    .iter()
+                    .take_while(|(name, _)| name.as_str() < key)
+                    .count(),
+                (key.into(), value),
+            ),
         }
     }
 }
 
 fn count(cell: &Object<'_>, key: &str) -> u64 {
     let items = cell.value::<Vec<&RawValue>>(key).map(|items| items.len());
-    items.or_else(|| Some(cell.value::<Object<'_>>(key)?.members.len())).unwrap_or(0) as u64
+    items
+        .or_else(|| Some(cell.value::<Object<'_>>(key)?.members.len()))
+        .unwrap_or(0) as u64
 }
 
 fn new_id(document: &Document<'_>) -> Result<String> {
     loop {
-        let id = format!("{:08x}", getrandom::u32().map_err(|error| Reason::Internal.because(error.to_string()))?);
+        let id = format!(
+            "{:08x}",
+            getrandom::u32().map_err(|error| Reason::Internal.because(error.to_string()))?
+        );
         if document.cells.iter().all(|cell| cell.joined("id") != id) {
             return Ok(id);
         }
@@ -201,16 +298,26 @@ mod tests {
     #[test]
     fn fuzzed_notebooks_are_refused_or_changed_in_one_cell() {
         let code = json!({"cell_type": "code", "id": "a", "source": ["1\n", "2"], "outputs": [{"text": "é"}], "execution_count": 1});
-        let notebook =
-            json!({"cells": [code, {"cell_type": "markdown", "source": "b"}, {}], "nbformat": 4, "nbformat_minor": 5});
+        let notebook = json!({"cells": [code, {"cell_type": "markdown", "source": "b"}, {}], "nbformat": 4, "nbformat_minor": 5});
         sandboxd_fuzz::run(&[notebook.to_string(), format!("{notebook:#}")], |input| {
             let text = String::from_utf8_lossy(input);
-            let Ok(document) = Document::parse(&text, "a".as_ref()) else { return false };
-            for (change, index) in (0..3).flat_map(|change| (0..3).map(move |index| (change, index))) {
+            let Ok(document) = Document::parse(&text, "a".as_ref()) else {
+                return false;
+            };
+            for (change, index) in
+                (0..3).flat_map(|change| (0..3).map(move |index| (change, index)))
+            {
                 let (cell, cell_type) = (Some(Named::Index(index as u64)), Some("code".into()));
-                let request =
-                    EditNotebookRequest { change, cell, cell_type, source: Some("new\n".into()), ..Default::default() };
-                let Ok((range, new, _)) = splice(&document, &request) else { continue };
+                let request = EditNotebookRequest {
+                    change,
+                    cell,
+                    cell_type,
+                    source: Some("new\n".into()),
+                    ..Default::default()
+                };
+                let Ok((range, new, _)) = splice(&document, &request) else {
+                    continue;
+                };
                 let changed = [&text[..range.start], &new, &text[range.end..]].concat();
                 let mut cells = Document::parse(&changed, "a".as_ref()).unwrap().cells;
                 let mut others = Vec::from_iter(document.cells.iter().map(|cell| cell.text));

@@ -36,7 +36,12 @@ impl<'a> Document<'a> {
         }
         let list = top.get("cells").ok_or_else(|| wrong(&"it has no cells"))?;
         let cells = objects(list).ok_or_else(|| wrong(&"its cells are not a list of objects"))?;
-        Ok(Self { text, list, cells, has_ids: top.value::<u64>("nbformat_minor") >= Some(5) })
+        Ok(Self {
+            text,
+            list,
+            cells,
+            has_ids: top.value::<u64>("nbformat_minor") >= Some(5),
+        })
     }
 
     /// Where a piece of the text lies in it.
@@ -46,19 +51,31 @@ impl<'a> Document<'a> {
     }
 
     pub(super) fn describe(&self, index: usize) -> daemon::Cell {
-        let [id, cell_type] = ["id", "cell_type"].map(|key| format!("{:.100}", self.cells[index].joined(key)));
-        daemon::Cell { index: index as u64, id, cell_type }
+        let [id, cell_type] =
+            ["id", "cell_type"].map(|key| format!("{:.100}", self.cells[index].joined(key)));
+        daemon::Cell {
+            index: index as u64,
+            id,
+            cell_type,
+        }
     }
 }
 
 pub(super) fn invalid(path: &Path, problem: &dyn fmt::Display) -> Failure {
     Reason::InvalidInput
-        .because(format!("{} is not a notebook of format 4: {problem}", path.display()))
+        .because(format!(
+            "{} is not a notebook of format 4: {problem}",
+            path.display()
+        ))
         .hint("mend it with edit, or replace it with write")
 }
 
 pub(super) fn objects(list: &str) -> Option<Vec<Object<'_>>> {
-    serde_json::from_str::<Vec<&RawValue>>(list).ok()?.into_iter().map(|item| Object::parse(item.get()).ok()).collect()
+    serde_json::from_str::<Vec<&RawValue>>(list)
+        .ok()?
+        .into_iter()
+        .map(|item| Object::parse(item.get()).ok())
+        .collect()
 }
 
 impl<'a> Object<'a> {
@@ -68,7 +85,10 @@ impl<'a> Object<'a> {
 
     /// Of two members with one name, the last counts, as it does for Jupyter.
     pub(super) fn get(&self, key: &str) -> Option<&'a str> {
-        self.members.iter().rfind(|(name, _)| name == key).map(|(_, value)| *value)
+        self.members
+            .iter()
+            .rfind(|(name, _)| name == key)
+            .map(|(_, value)| *value)
     }
 
     pub(super) fn value<T: Deserialize<'a>>(&self, key: &str) -> Option<T> {
@@ -78,9 +98,15 @@ impl<'a> Object<'a> {
     /// Text that is a string or a list of them. Empty if it is neither.
     pub(super) fn joined(&self, key: &str) -> String {
         let lines = || {
-            self.value::<Vec<&RawValue>>(key).unwrap_or_default().into_iter().map(|line| string(line.get())).collect()
+            self.value::<Vec<&RawValue>>(key)
+                .unwrap_or_default()
+                .into_iter()
+                .map(|line| string(line.get()))
+                .collect()
         };
-        self.get(key).filter(|value| value.starts_with('"')).map_or_else(lines, string)
+        self.get(key)
+            .filter(|value| value.starts_with('"'))
+            .map_or_else(lines, string)
     }
 }
 
@@ -98,7 +124,9 @@ fn string(json: &str) -> String {
             Ok(String::from_utf8_lossy(bytes).into_owned())
         }
     }
-    serde_json::Deserializer::from_str(json).deserialize_bytes(Lossy).unwrap_or_default()
+    serde_json::Deserializer::from_str(json)
+        .deserialize_bytes(Lossy)
+        .unwrap_or_default()
 }
 
 impl<'a> Deserialize<'a> for Object<'a> {

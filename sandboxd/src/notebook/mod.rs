@@ -25,14 +25,18 @@ impl NotebookService for Files {
         request: Request<ReadNotebookRequest>,
     ) -> Result<Response<Self::ReadNotebookStream>, Status> {
         let path = self.0.absolute(&request.get_ref().path);
-        Ok(Response::new(blocking::stream(move |replies| outline::send(&path, replies))))
+        Ok(Response::new(blocking::stream(move |replies| {
+            outline::send(&path, replies)
+        })))
     }
 
     async fn edit_notebook(
         &self,
         request: Request<EditNotebookRequest>,
     ) -> Result<Response<EditNotebookResponse>, Status> {
-        let around = self.0.clone();
-        Ok(Response::new(blocking::run(move || change::edit(request.get_ref(), &around)).await?))
+        let context = self.0.clone();
+        Ok(Response::new(
+            blocking::run(move || change::edit(request.get_ref(), &context)).await?,
+        ))
     }
 }

@@ -21,7 +21,8 @@ const END: usize = 400;
 pub(super) fn send(path: &Path, replies: &Replies<ReadNotebookResponse>) -> Result<()> {
     let raw = files::load(path)?;
     let file = Text::decode(&raw, path)?;
-    let text = str::from_utf8(&file.content).map_err(|_| document::invalid(path, &"it is not UTF-8"))?;
+    let text =
+        str::from_utf8(&file.content).map_err(|_| document::invalid(path, &"it is not UTF-8"))?;
     let document = Document::parse(text, path)?;
     let send = |event| replies.send(ReadNotebookResponse { event: Some(event) });
     for (index, cell) in document.cells.iter().enumerate() {
@@ -49,15 +50,24 @@ pub(super) fn send(path: &Path, replies: &Replies<ReadNotebookResponse>) -> Resu
 fn gist(output: &Object<'_>) -> CellOutput {
     let (kind, text) = match output.joined("output_type").as_str() {
         "stream" => (output.joined("name"), output.joined("text")),
-        "error" => ("error".into(), format!("{}: {}", output.joined("ename"), output.joined("evalue"))),
+        "error" => (
+            "error".into(),
+            format!("{}: {}", output.joined("ename"), output.joined("evalue")),
+        ),
         _ => {
             let data = output.value::<Object<'_>>("data").unwrap_or_default();
-            (Vec::from_iter(data.members.iter().map(|(name, _)| name.as_str())).join(", "), data.joined("text/plain"))
+            (
+                Vec::from_iter(data.members.iter().map(|(name, _)| name.as_str())).join(", "),
+                data.joined("text/plain"),
+            )
         }
     };
     let (head, tail) = match text.len() {
         length if length <= 3 * END => (text.as_str(), ""),
-        length => (&text[..text.floor_char_boundary(END)], &text[text.ceil_char_boundary(length - END)..]),
+        length => (
+            &text[..text.floor_char_boundary(END)],
+            &text[text.ceil_char_boundary(length - END)..],
+        ),
     };
     CellOutput {
         kind: format!("{kind:.200}"),

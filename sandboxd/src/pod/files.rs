@@ -14,10 +14,13 @@ use crate::users::User;
 
 /// Copies this program into a folder, with the ID of the sandbox's own `folder`. A new folder gets a new ID.
 pub(super) fn install(into: &Path, folder: Option<&&str>) -> Result<()> {
-    fs::copy("/proc/self/exe", into.join("sandboxd")).map_err(|error| Failure::io("copy the daemon", error))?;
+    fs::copy("/proc/self/exe", into.join("sandboxd"))
+        .map_err(|error| Failure::io("copy the daemon", error))?;
     // It will hold the socket of a daemon that is root, and only then can this succeed.
     let _ = into.parent().map(set_plain_mode);
-    let Some(folder) = folder.map(Path::new) else { return Ok(()) };
+    let Some(folder) = folder.map(Path::new) else {
+        return Ok(());
+    };
     let (file, mut id) = (folder.join("id"), [0; 8]);
     getrandom::fill(&mut id).map_err(|error| Reason::Internal.because(error.to_string()))?;
     let mark = || {
@@ -35,12 +38,17 @@ pub(super) fn seed(user: &str, from: &Path, to: &Path) -> Result<()> {
     if to.exists() {
         return Ok(());
     }
-    let owner =
-        nix::unistd::geteuid().is_root().then(|| User::find(user)).transpose()?.map(|user| (user.uid, user.gid));
+    let owner = nix::unistd::geteuid()
+        .is_root()
+        .then(|| User::find(user))
+        .transpose()?
+        .map(|user| (user.uid, user.gid));
     let draft = to.with_extension("draft");
     remove_tree(&draft).map_err(unwritable)?;
     let filled = match fs::read_dir(from).map(|mut all| all.next().is_some()) {
-        Ok(true) => fs::canonicalize(from).and_then(|from| copy_tree(&from, &draft, owner, u64::MAX)),
+        Ok(true) => {
+            fs::canonicalize(from).and_then(|from| copy_tree(&from, &draft, owner, u64::MAX))
+        }
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
         _ => fs::create_dir(&draft).and_then(|()| set_plain_mode(&draft)),
     };

@@ -9,12 +9,13 @@ use sandboxd_proto::{Reason, Result};
 pub(crate) fn run(words: &[&str]) -> Result<()> {
     match words {
         ["install", program, folder @ ..] => files::install(program.as_ref(), folder.first()),
-        ["gate", program, folder @ ..] => {
-            files::install(program.as_ref(), folder.first()).and_then(|()| probe::gate(program.as_ref()))
-        }
-        ["seed", user, pairs @ ..] => {
-            pairs.as_chunks().0.iter().try_for_each(|[from, to]| files::seed(user, from.as_ref(), to.as_ref()))
-        }
+        ["gate", program, folder @ ..] => files::install(program.as_ref(), folder.first())
+            .and_then(|()| probe::gate(program.as_ref())),
+        ["seed", user, pairs @ ..] => pairs
+            .as_chunks()
+            .0
+            .iter()
+            .try_for_each(|[from, to]| files::seed(user, from.as_ref(), to.as_ref())),
         ["survey"] => survey::report(),
         ["listen"] => probe::listen(),
         ["probe", program] => probe::answer(program.as_ref()),

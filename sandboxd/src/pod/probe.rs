@@ -15,7 +15,9 @@ use sandboxd_proto::{Failure, PROBE_PORT, Result};
 const PATIENCE: Duration = Duration::from_millis(500);
 
 pub(super) fn listen() -> Result<()> {
-    bind().map(|listener| listener.incoming().for_each(drop)).map_err(|error| Failure::io("listen", error))
+    bind()
+        .map(|listener| listener.incoming().for_each(drop))
+        .map_err(|error| Failure::io("listen", error))
 }
 
 /// Listens, and returns once [`answer`] has put a file in `folder`.
@@ -31,7 +33,11 @@ pub(super) fn gate(folder: &Path) -> Result<()> {
 
 /// Says `y`. Then for each line with an address it says whether that can be reached: `y` or `n`. The line `open` ends a [`gate`].
 pub(super) fn answer(folder: &Path) -> Result<()> {
-    let say = |is_so: bool| io::stdout().write_all(if is_so { b"y" } else { b"n" }).and_then(|()| io::stdout().flush());
+    let say = |is_so: bool| {
+        io::stdout()
+            .write_all(if is_so { b"y" } else { b"n" })
+            .and_then(|()| io::stdout().flush())
+    };
     let answer = || {
         say(true)?;
         io::stdin().lines().try_for_each(|line| {
@@ -48,6 +54,11 @@ pub(super) fn answer(folder: &Path) -> Result<()> {
 }
 
 fn bind() -> io::Result<TcpListener> {
-    let anywhere = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()];
-    TcpListener::bind(&anywhere.map(|address| (address, PROBE_PORT).into())[..] as &[std::net::SocketAddr])
+    let anywhere = [
+        IpAddr::from(Ipv6Addr::UNSPECIFIED),
+        Ipv4Addr::UNSPECIFIED.into(),
+    ];
+    TcpListener::bind(
+        &anywhere.map(|address| (address, PROBE_PORT).into())[..] as &[std::net::SocketAddr],
+    )
 }

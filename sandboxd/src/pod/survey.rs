@@ -13,7 +13,13 @@ use crate::users::User;
 const MAX_MESSAGE: usize = 4000;
 
 pub(super) fn report() -> Result<()> {
-    let (uid, workdir) = (geteuid().as_raw(), env::current_dir().unwrap_or_default().to_string_lossy().into_owned());
+    let (uid, workdir) = (
+        geteuid().as_raw(),
+        env::current_dir()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned(),
+    );
     // Where the image sets none, the runtime does.
     let usual_home = User::find(&uid.to_string())?.home.unwrap_or("/".into());
     let mut report = json!({
@@ -24,14 +30,20 @@ pub(super) fn report() -> Result<()> {
         "has_tmp": rustix::fs::access("/tmp", Access::WRITE_OK).is_ok(),
         "accounts": [],
     });
-    let (mut room, mut accounts) = (MAX_MESSAGE.saturating_sub(report.to_string().len()), Vec::new());
+    let (mut room, mut accounts) = (
+        MAX_MESSAGE.saturating_sub(report.to_string().len()),
+        Vec::new(),
+    );
     // An image's own users come last.
     for user in User::all().into_iter().rev() {
         let account = json!([user.name, user.uid, user.gid, user.home]);
-        let Some(left) = room.checked_sub(account.to_string().len() + 1) else { break };
+        let Some(left) = room.checked_sub(account.to_string().len() + 1) else {
+            break;
+        };
         room = left;
         accounts.insert(0, account);
     }
     report["accounts"] = accounts.into();
-    fs::write("/dev/termination-log", report.to_string()).map_err(|error| Failure::io("report", error))
+    fs::write("/dev/termination-log", report.to_string())
+        .map_err(|error| Failure::io("report", error))
 }

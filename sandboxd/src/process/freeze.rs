@@ -32,7 +32,9 @@ pub(crate) static CLOCK: LazyLock<StoppableClock> = LazyLock::new(StoppableClock
 pub(super) async fn check() -> Result<()> {
     while lock(&FROZEN).is_some() {
         if !IS_BRIEF.load(Ordering::Relaxed) {
-            return Err(Reason::Paused.because("the sandbox is paused").hint("resume it"));
+            return Err(Reason::Paused
+                .because("the sandbox is paused")
+                .hint("resume it"));
         }
         tokio::time::sleep(10 * POLL).await;
     }
@@ -59,15 +61,24 @@ pub(super) async fn settle() {
 /// Signals whatever still runs.
 fn is_still() -> bool {
     let mut frozen = lock(&FROZEN);
-    let Some(stopped) = frozen.as_mut() else { return true };
+    let Some(stopped) = frozen.as_mut() else {
+        return true;
+    };
     let supervisors = pool::supervisors();
     let mut running = tree::descendants(Pid::this(), &Default::default());
     running.retain(|process| !supervisors.contains(process) && tree::is_running(*process));
     for process in &running {
         let _ = signal::kill(*process, Signal::SIGSTOP);
     }
-    let (is_still, known) = (running.is_empty(), std::collections::BTreeSet::from_iter(stopped.iter().copied()));
-    stopped.extend(running.into_iter().filter(|process| !known.contains(process)));
+    let (is_still, known) = (
+        running.is_empty(),
+        std::collections::BTreeSet::from_iter(stopped.iter().copied()),
+    );
+    stopped.extend(
+        running
+            .into_iter()
+            .filter(|process| !known.contains(process)),
+    );
     is_still
 }
 

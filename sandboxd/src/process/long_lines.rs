@@ -21,7 +21,11 @@ impl LineSplitter {
         let mut encoded = Vec::with_capacity(data.len() + 2);
         for &byte in data {
             encoded.push(byte);
-            self.pending = if matches!(byte, b'\n' | b'\r' | END_OF_FILE) { 0 } else { self.pending + 1 };
+            self.pending = if matches!(byte, b'\n' | b'\r' | END_OF_FILE) {
+                0
+            } else {
+                self.pending + 1
+            };
             // A control character may have erased the line, and the end-of-file character would then end the input.
             let is_text = byte == b'\t' || !byte.is_ascii_control();
             if is_canonical && is_text && self.pending >= MAX_PIECE {

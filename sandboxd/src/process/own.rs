@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use tonic::Status;
 
 use super::running::{Driver, Process};
-use crate::setup::Surroundings;
+use crate::setup::DaemonContext;
 
 /// A command's output, and then its exit. Dropping this ends all that is left of the command.
 pub(crate) struct Events(mpsc::Receiver<Result<StartResponse, Status>>, Arc<Process>);
@@ -27,8 +27,11 @@ impl Drop for Events {
     }
 }
 
-pub(crate) async fn spawn(request: &StartRequest, around: &Surroundings) -> Result<(Arc<Process>, Events)> {
-    let (driver, (sender, receiver)) = (Driver::start(request, around).await?, mpsc::channel(4));
+pub(crate) async fn spawn(
+    request: &StartRequest,
+    context: &DaemonContext,
+) -> Result<(Arc<Process>, Events)> {
+    let (driver, (sender, receiver)) = (Driver::start(request, context).await?, mpsc::channel(4));
     let process = driver.process.clone();
     tokio::spawn(driver.run(Some(sender)));
     Ok((process.clone(), Events(receiver, process)))

@@ -74,7 +74,10 @@ pub(crate) async fn end_all() {
 }
 
 /// Starts a command. The report says how that went.
-pub(super) async fn launch(launch: &Launch, descriptors: &[OwnedFd]) -> io::Result<(Supervisor, Report)> {
+pub(super) async fn launch(
+    launch: &Launch,
+    descriptors: &[OwnedFd],
+) -> io::Result<(Supervisor, Report)> {
     let message = launch.encode_to_vec();
     loop {
         let spare = lock(&IDLE).pop();
@@ -98,10 +101,21 @@ impl Supervisor {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("sandboxd").arg("supervise").env_clear().stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+        command
+            .arg0("sandboxd")
+            .arg("supervise")
+            .env_clear()
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null());
         let pid = Pid::from_raw(command.spawn()?.id() as i32);
         lock(&KNOWN).insert(pid);
-        Ok(Self { pid, socket: UnixStream::from_std(ours)?, status: None, empty: false, lost: false })
+        Ok(Self {
+            pid,
+            socket: UnixStream::from_std(ours)?,
+            status: None,
+            empty: false,
+            lost: false,
+        })
     }
 
     async fn send(&mut self, message: &[u8], descriptors: &[OwnedFd]) -> io::Result<()> {
@@ -109,14 +123,22 @@ impl Supervisor {
         let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
         let length = message.len().to_ne_bytes();
         let first_part = || {
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+            let mut space =
+                [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
             let mut control = SendAncillaryBuffer::new(&mut space);
             control.push(SendAncillaryMessage::ScmRights(&descriptors));
             let parts = [IoSlice::new(&length), IoSlice::new(message)];
-            Ok(rustix::net::sendmsg(&self.socket, &parts, &mut control, SendFlags::NOSIGNAL)?)
+            Ok(rustix::net::sendmsg(
+                &self.socket,
+                &parts,
+                &mut control,
+                SendFlags::NOSIGNAL,
+            )?)
         };
         let sent = self.socket.async_io(Interest::WRITABLE, first_part).await?;
-        self.socket.write_all(&message[sent.saturating_sub(length.len())..]).await
+        self.socket
+            .write_all(&message[sent.saturating_sub(length.len())..])
+            .await
     }
 
     /// A report is written in one piece, so it is read in one, and dropping this future loses none.
@@ -124,7 +146,9 @@ impl Supervisor {
         let mut report = [0; 5];
         loop {
             match time::timeout(Duration::from_secs(1), self.socket.read(&mut report)).await {
-                Ok(length) => return (length.ok()? == report.len()).then(|| Report::decode(report)),
+                Ok(length) => {
+                    return (length.ok()? == report.len()).then(|| Report::decode(report));
+                }
                 Err(_) => self.wake(),
             }
         }

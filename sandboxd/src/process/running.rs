@@ -11,7 +11,10 @@ use std::{
 use nix::unistd::Pid;
 use sandboxd_proto::{
     Failure, Reason, Result,
-    daemon::{self, Exit, ReadOutputResponse, StartRequest, StartResponse, TerminalSize, start_response::Event},
+    daemon::{
+        self, Exit, ReadOutputResponse, StartRequest, StartResponse, TerminalSize,
+        start_response::Event,
+    },
 };
 use tokio::{
     sync::{Notify, mpsc, watch},
@@ -29,7 +32,7 @@ use super::{
     tree,
     wire::Report,
 };
-use crate::{lock, memory, setup::Surroundings};
+use crate::{lock, memory, setup::DaemonContext};
 
 /// Output that pauses this long is taken to be a whole answer.
 const QUIET: Duration = Duration::from_millis(200);
@@ -74,11 +77,15 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    pub(super) async fn start(request: &StartRequest, around: &Surroundings) -> Result<Self> {
+    pub(super) async fn start(request: &StartRequest, context: &DaemonContext) -> Result<Self> {
         super::freeze::check().await?;
-        let mut command = Command::new(request, around)?;
+        let mut command = Command::new(request, context)?;
         let owner = command.launch.user.as_ref().map(|user| user.uid);
-        let Streams { mut theirs, input, outputs } = Streams::open(request, owner).map_err(cannot_start)?;
+        let Streams {
+            mut theirs,
+            input,
+            outputs,
+        } = Streams::open(request, owner).map_err(cannot_start)?;
         theirs.extend(command.script.take());
         if let Some(terminal) = input.as_ref().filter(|_| !request.stdin) {
             terminal.write(b"\x04").await.map_err(cannot_start)?;
@@ -86,7 +93,9 @@ impl Driver {
         let mut id = [0; 4];
         getrandom::fill(&mut id).map_err(|error| Reason::Internal.because(error.to_string()))?;
         let earlier_kills = memory::kills();
-        let (supervisor, report) = pool::launch(&command.launch, &theirs).await.map_err(cannot_start)?;
+        let (supervisor, report) = pool::launch(&command.launch, &theirs)
+            .await
+            .map_err(cannot_start)?;
         super::freeze::settle().await;
         let Report::Started(leader) = report else {
             supervisor.release();
@@ -99,18 +108,39 @@ impl Driver {
             input: Mutex::new(input),
             writing: tokio::sync::Mutex::default(),
             kill: Notify::new(),
-            state: watch::Sender::new(State { kept: request.background, ..State::default() }),
+            state: watch::Sender::new(State {
+                kept: request.background,
+                ..State::default()
+            }),
         });
-        let timeout = Some(request.timeout_ms).filter(|timeout| *timeout > 0).map(Duration::from_millis);
+        let timeout = Some(request.timeout_ms)
+            .filter(|timeout| *timeout > 0)
+            .map(Duration::from_millis);
         let deadline = timeout.and_then(|timeout| CLOCK.now().checked_add(timeout));
-        Ok(Self { process, supervisor, outputs, deadline, earlier_kills, tasks: None })
+        Ok(Self {
+            process,
+            supervisor,
+            outputs,
+            deadline,
+            earlier_kills,
+            tasks: None,
+        })
     }
 
     /// Sends output and the exit to `caller`. Without a caller, and after the exit, output goes to the spool.
     pub(super) async fn run(mut self, caller: Option<Events>) {
-        let timed_out = self.follow(caller.as_ref(), |supervisor| supervisor.status.is_some()).await;
-        let tasks = self.tasks.or_else(|| (self.supervisor.status != Some(0)).then(tree::count_tasks)).unwrap_or(0);
-        let mut last = if caller.is_some() { self.linger().await } else { Vec::new() };
+        let timed_out = self
+            .follow(caller.as_ref(), |supervisor| supervisor.status.is_some())
+            .await;
+        let tasks = self
+            .tasks
+            .or_else(|| (self.supervisor.status != Some(0)).then(tree::count_tasks))
+            .unwrap_or(0);
+        let mut last = if caller.is_some() {
+            self.linger().await
+        } else {
+            Vec::new()
+        };
         let status = self.supervisor.status.map(ExitStatus::from_raw);
         let exit = Exit {
             code: status.and_then(|status| status.code()),
@@ -127,9 +157,9 @@ impl Driver {
         } else {
             last.drain(..).for_each(|event| self.process.keep(event));
         }
-        self.process
-            .state
-            .send_modify(|state| (state.exit, state.kept) = (Some(exit), state.kept || exit.left_children));
+        self.process.state.send_modify(|state| {
+            (state.exit, state.kept) = (Some(exit), state.kept || exit.left_children)
+        });
         let tell_caller = async move {
             let Some(caller) = caller else { return };
             for event in last.into_iter().chain([Event::Exit(exit)]) {
@@ -168,12 +198,15 @@ impl Driver {
             while !self.supervisor.empty {
                 if self.follow(None, |_| false).await {
                     self.deadline = None;
-                    self.process
-                        .state
-                        .send_modify(|state| state.exit.iter_mut().for_each(|exit| exit.timed_out = true));
+                    self.process.state.send_modify(|state| {
+                        state.exit.iter_mut().for_each(|exit| exit.timed_out = true)
+                    });
                 }
             }
-            self.outputs.drain().into_iter().for_each(|event| self.process.keep(event));
+            self.outputs
+                .drain()
+                .into_iter()
+                .for_each(|event| self.process.keep(event));
         }
         self.supervisor.release();
         lock(&self.process.input).take();
@@ -182,7 +215,14 @@ impl Driver {
 
     /// Carries output until `done`, or until the tree has ended. Returns whether the deadline ended it.
     async fn follow(&mut self, caller: Option<&Events>, done: fn(&Supervisor) -> bool) -> bool {
-        let Self { process, supervisor, outputs, deadline, tasks, .. } = self;
+        let Self {
+            process,
+            supervisor,
+            outputs,
+            deadline,
+            tasks,
+            ..
+        } = self;
         let watch = async {
             while !done(supervisor) && !supervisor.empty {
                 let timed_out = tokio::select! {
@@ -202,7 +242,9 @@ impl Driver {
         let carry = async {
             loop {
                 match or_none(caller.map(Events::reserve)).await {
-                    Some(Ok(room)) => room.send(Ok(StartResponse { event: Some(outputs.next().await) })),
+                    Some(Ok(room)) => room.send(Ok(StartResponse {
+                        event: Some(outputs.next().await),
+                    })),
                     _ => {
                         process.keep(outputs.next().await);
                         tokio::task::yield_now().await;
@@ -225,8 +267,15 @@ async fn or_never(future: Option<impl Future<Output = ()>>) {
 }
 
 fn describe(request: &StartRequest) -> String {
-    let words = || String::from_utf8_lossy(&request.argv.join(&b' ')).chars().take(MAX_DESCRIPTION).collect();
-    request.script.as_ref().map_or_else(words, |script| script.chars().take(MAX_DESCRIPTION).collect())
+    let words = || {
+        String::from_utf8_lossy(&request.argv.join(&b' '))
+            .chars()
+            .take(MAX_DESCRIPTION)
+            .collect()
+    };
+    request.script.as_ref().map_or_else(words, |script| {
+        script.chars().take(MAX_DESCRIPTION).collect()
+    })
 }
 
 impl Process {
@@ -251,14 +300,21 @@ impl Process {
     pub(super) fn summary(&self) -> daemon::Process {
         let state = self.state.borrow();
         let (process_id, command) = (self.id.clone(), self.description.clone());
-        daemon::Process { process_id, command, running: !state.gone, exit: state.exit }
+        daemon::Process {
+            process_id,
+            command,
+            running: !state.gone,
+            exit: state.exit,
+        }
     }
 
     pub(super) async fn read(&self, cursor: Option<u64>, wait: Duration) -> ReadOutputResponse {
         let cursor = cursor.unwrap_or_else(|| self.state.borrow().cursor);
         let mut changes = self.state.subscribe();
         let answered = async {
-            let _ = changes.wait_for(|state| state.gone || state.spool.total() > cursor).await;
+            let _ = changes
+                .wait_for(|state| state.gone || state.spool.total() > cursor)
+                .await;
             while !self.is_gone() && time::timeout(QUIET, changes.changed()).await.is_ok() {}
         };
         if !wait.is_zero() {
@@ -270,13 +326,20 @@ impl Process {
             state.cursor = output.next_cursor;
             false
         });
-        ReadOutputResponse { process: Some(self.summary()), ..output }
+        ReadOutputResponse {
+            process: Some(self.summary()),
+            ..output
+        }
     }
 
     pub(crate) async fn write(&self, data: &[u8], close: bool) -> Result<()> {
         let mut splitter = self.writing.lock().await;
         let input = self.input()?;
-        let data = if input.terminal { splitter.encode(data, input.buffers_lines(), close) } else { data.to_vec() };
+        let data = if input.terminal {
+            splitter.encode(data, input.buffers_lines(), close)
+        } else {
+            data.to_vec()
+        };
         tokio::select! {
             biased;
             written = input.write(&data) => written.map_err(|_| self.deaf())?,
@@ -289,7 +352,9 @@ impl Process {
     }
 
     pub(super) fn resize(&self, size: TerminalSize) -> Result<()> {
-        self.input()?.resize(size).map_err(|error| Failure::io("resize the terminal", error))
+        self.input()?
+            .resize(size)
+            .map_err(|error| Failure::io("resize the terminal", error))
     }
 
     pub(super) fn signal(&self, number: i32) -> Result<()> {
@@ -307,9 +372,14 @@ impl Process {
 
     pub(super) async fn kill(&self) -> Result<()> {
         self.ask_to_end();
-        time::timeout(Duration::from_secs(10), self.gone()).await.map_err(|_| {
-            Reason::TimedOut.because(format!("process {} is stuck in the kernel and has not ended", self.id))
-        })
+        time::timeout(Duration::from_secs(10), self.gone())
+            .await
+            .map_err(|_| {
+                Reason::TimedOut.because(format!(
+                    "process {} is stuck in the kernel and has not ended",
+                    self.id
+                ))
+            })
     }
 
     fn input(&self) -> Result<Input> {
@@ -317,7 +387,9 @@ impl Process {
     }
 
     fn deaf(&self) -> Failure {
-        Reason::InvalidInput
-            .because(format!("process {} takes no input: it has ended, or its input is closed", self.id))
+        Reason::InvalidInput.because(format!(
+            "process {} takes no input: it has ended, or its input is closed",
+            self.id
+        ))
     }
 }

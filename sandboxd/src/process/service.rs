@@ -16,35 +16,46 @@ use super::{
     pool,
     running::{Driver, Process},
 };
-use crate::{blocking::Stream, lock, setup::Surroundings};
+use crate::{blocking::Stream, lock, setup::DaemonContext};
 
 /// How many ended processes keep their output.
 const MAX_ENDED: usize = 64;
 
 pub(crate) struct Processes {
-    around: Arc<Surroundings>,
+    context: Arc<DaemonContext>,
     /// Oldest first.
     table: Arc<Mutex<Vec<Arc<Process>>>>,
 }
 
 impl Processes {
-    pub(crate) fn new(around: Arc<Surroundings>) -> Self {
+    pub(crate) fn new(context: Arc<DaemonContext>) -> Self {
         pool::prepare();
-        Self { around, table: Arc::default() }
+        Self {
+            context,
+            table: Arc::default(),
+        }
     }
 
     fn find(&self, id: &str) -> Result<Arc<Process>> {
-        lock(&self.table).iter().find(|process| process.id == id).cloned().ok_or_else(|| {
-            Reason::NotFound
-                .because(format!("there is no process {id:?}"))
-                .hint("list the processes; none outlives a restart of the sandbox")
-        })
+        lock(&self.table)
+            .iter()
+            .find(|process| process.id == id)
+            .cloned()
+            .ok_or_else(|| {
+                Reason::NotFound
+                    .because(format!("there is no process {id:?}"))
+                    .hint("list the processes; none outlives a restart of the sandbox")
+            })
     }
 }
 
 fn forget_ended(table: &mut Vec<Arc<Process>>) {
     table.retain(|process| process.is_kept() || !process.is_gone());
-    let mut surplus = table.iter().filter(|process| process.is_gone()).count().saturating_sub(MAX_ENDED);
+    let mut surplus = table
+        .iter()
+        .filter(|process| process.is_gone())
+        .count()
+        .saturating_sub(MAX_ENDED);
     table.retain(|process| {
         let forget = surplus > 0 && process.is_gone();
         surplus -= usize::from(forget);
@@ -56,17 +67,26 @@ fn forget_ended(table: &mut Vec<Arc<Process>>) {
 impl ProcessService for Processes {
     type StartStream = Stream<StartResponse>;
 
-    async fn start(&self, request: Request<StartRequest>) -> Result<Response<Self::StartStream>, Status> {
-        let (request, around, table) = (request.into_inner(), self.around.clone(), self.table.clone());
+    async fn start(
+        &self,
+        request: Request<StartRequest>,
+    ) -> Result<Response<Self::StartStream>, Status> {
+        let (request, context, table) = (
+            request.into_inner(),
+            self.context.clone(),
+            self.table.clone(),
+        );
         let (events, stream) = mpsc::channel(4);
         // A task of its own, so that a call that is dropped midway leaves no command unattended.
         tokio::spawn(async move {
-            let driver = match Driver::start(&request, &around).await {
+            let driver = match Driver::start(&request, &context).await {
                 Ok(driver) => driver,
                 Err(failure) => return drop(events.send(Err(failure.into())).await),
             };
             lock(&table).push(driver.process.clone());
-            let _ = events.try_send(Ok(StartResponse { event: Some(Event::Started(driver.process.id.clone())) }));
+            let _ = events.try_send(Ok(StartResponse {
+                event: Some(Event::Started(driver.process.id.clone())),
+            }));
             let caller = Some(events).filter(|_| !request.background);
             drop(request);
             driver.run(caller).await;
@@ -75,26 +95,44 @@ impl ProcessService for Processes {
         Ok(Response::new(stream.into()))
     }
 
-    async fn write_input(&self, request: Request<WriteInputRequest>) -> Result<Response<WriteInputResponse>, Status> {
+    async fn write_input(
+        &self,
+        request: Request<WriteInputRequest>,
+    ) -> Result<Response<WriteInputResponse>, Status> {
         let request = request.into_inner();
-        self.find(&request.process_id)?.write(&request.data, request.close).await?;
+        self.find(&request.process_id)?
+            .write(&request.data, request.close)
+            .await?;
         Ok(Response::new(WriteInputResponse {}))
     }
 
-    async fn read_output(&self, request: Request<ReadOutputRequest>) -> Result<Response<ReadOutputResponse>, Status> {
+    async fn read_output(
+        &self,
+        request: Request<ReadOutputRequest>,
+    ) -> Result<Response<ReadOutputResponse>, Status> {
         let request = request.into_inner();
         Ok(Response::new(
-            self.find(&request.process_id)?.read(request.cursor, Duration::from_millis(request.wait_ms)).await,
+            self.find(&request.process_id)?
+                .read(request.cursor, Duration::from_millis(request.wait_ms))
+                .await,
         ))
     }
 
-    async fn signal(&self, request: Request<SignalRequest>) -> Result<Response<SignalResponse>, Status> {
-        self.find(&request.get_ref().process_id)?.signal(request.get_ref().signal)?;
+    async fn signal(
+        &self,
+        request: Request<SignalRequest>,
+    ) -> Result<Response<SignalResponse>, Status> {
+        self.find(&request.get_ref().process_id)?
+            .signal(request.get_ref().signal)?;
         Ok(Response::new(SignalResponse {}))
     }
 
-    async fn resize(&self, request: Request<ResizeRequest>) -> Result<Response<ResizeResponse>, Status> {
-        self.find(&request.get_ref().process_id)?.resize(request.get_ref().size.unwrap_or_default())?;
+    async fn resize(
+        &self,
+        request: Request<ResizeRequest>,
+    ) -> Result<Response<ResizeResponse>, Status> {
+        self.find(&request.get_ref().process_id)?
+            .resize(request.get_ref().size.unwrap_or_default())?;
         Ok(Response::new(ResizeResponse {}))
     }
 
@@ -107,8 +145,11 @@ impl ProcessService for Processes {
         &self,
         _: Request<ListProcessesRequest>,
     ) -> Result<Response<ListProcessesResponse>, Status> {
-        let processes =
-            lock(&self.table).iter().filter(|process| process.is_kept()).map(|process| process.summary()).collect();
+        let processes = lock(&self.table)
+            .iter()
+            .filter(|process| process.is_kept())
+            .map(|process| process.summary())
+            .collect();
         Ok(Response::new(ListProcessesResponse { processes }))
     }
 }

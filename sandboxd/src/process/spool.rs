@@ -24,7 +24,8 @@ impl Spool {
         let (head, rest) = data.split_at(data.len().min(HEAD - self.head.len()));
         self.head.extend_from_slice(head);
         let rest = &rest[rest.len().saturating_sub(TAIL)..];
-        self.tail.drain(..(self.tail.len() + rest.len()).saturating_sub(TAIL));
+        self.tail
+            .drain(..(self.tail.len() + rest.len()).saturating_sub(TAIL));
         self.tail.extend(rest);
     }
 
@@ -32,21 +33,42 @@ impl Spool {
     pub(super) fn read(&self, cursor: u64, more: bool) -> ReadOutputResponse {
         let cursor = cursor.min(self.total);
         let tail_start = self.total - self.tail.len() as u64;
-        let mut head = self.head.get(cursor as usize..).unwrap_or_default().to_vec();
+        let mut head = self
+            .head
+            .get(cursor as usize..)
+            .unwrap_or_default()
+            .to_vec();
         let dropped = tail_start.saturating_sub(cursor + head.len() as u64);
-        let mut tail = if dropped == 0 { std::mem::take(&mut head) } else { Vec::new() };
-        tail.extend(self.tail.range(cursor.saturating_sub(tail_start) as usize..));
+        let mut tail = if dropped == 0 {
+            std::mem::take(&mut head)
+        } else {
+            Vec::new()
+        };
+        tail.extend(
+            self.tail
+                .range(cursor.saturating_sub(tail_start) as usize..),
+        );
         let held = if more { unfinished(&tail) } else { 0 };
         tail.truncate(tail.len() - held);
         let next_cursor = self.total - held as u64;
-        ReadOutputResponse { head: head.into(), dropped, tail: tail.into(), next_cursor, process: None }
+        ReadOutputResponse {
+            head: head.into(),
+            dropped,
+            tail: tail.into(),
+            next_cursor,
+            process: None,
+        }
     }
 }
 
 /// How many bytes at the end are the start of a UTF-8 character.
 fn unfinished(data: &[u8]) -> usize {
-    let is_start = |end: &[u8]| str::from_utf8(end).is_err_and(|e| e.valid_up_to() == 0 && e.error_len().is_none());
-    (1..=data.len().min(3)).find(|length| is_start(&data[data.len() - length..])).unwrap_or(0)
+    let is_start = |end: &[u8]| {
+        str::from_utf8(end).is_err_and(|e| e.valid_up_to() == 0 && e.error_len().is_none())
+    };
+    (1..=data.len().min(3))
+        .find(|length| is_start(&data[data.len() - length..]))
+        .unwrap_or(0)
 }
 
 #[cfg(test)]

@@ -38,7 +38,9 @@ pub(super) struct Streams {
 impl Streams {
     /// They belong to `owner`, who could not otherwise open `/dev/stdout`.
     pub(super) fn open(request: &StartRequest, owner: Option<u32>) -> io::Result<Self> {
-        let streams = request.terminal.map_or_else(|| Self::pipes(request), Self::terminal)?;
+        let streams = request
+            .terminal
+            .map_or_else(|| Self::pipes(request), Self::terminal)?;
         if let Some(owner) = owner {
             for descriptor in &streams.theirs[usize::from(streams.input.is_none())..] {
                 give(descriptor, owner);
@@ -51,20 +53,39 @@ impl Streams {
         let pipe = || rustix::pipe::pipe_with(PipeFlags::CLOEXEC);
         let (stdin, input) = if request.stdin {
             let (theirs, ours) = pipe()?;
-            (theirs, Some(Input { end: watch(ours, Interest::WRITABLE)?, terminal: false }))
+            (
+                theirs,
+                Some(Input {
+                    end: watch(ours, Interest::WRITABLE)?,
+                    terminal: false,
+                }),
+            )
         } else {
             (File::open("/dev/null")?.into(), None)
         };
         let (ours, stdout) = pipe()?;
-        let mut ends = vec![Output { end: watch(ours, Interest::READABLE)?, event: Event::Stdout }];
+        let mut ends = vec![Output {
+            end: watch(ours, Interest::READABLE)?,
+            event: Event::Stdout,
+        }];
         let stderr = if request.merge_output {
             stdout.try_clone()?
         } else {
             let (ours, stderr) = pipe()?;
-            ends.push(Output { end: watch(ours, Interest::READABLE)?, event: Event::Stderr });
+            ends.push(Output {
+                end: watch(ours, Interest::READABLE)?,
+                event: Event::Stderr,
+            });
             stderr
         };
-        Ok(Self { theirs: vec![stdin, stdout, stderr], input, outputs: Outputs { ends, terminal: false } })
+        Ok(Self {
+            theirs: vec![stdin, stdout, stderr],
+            input,
+            outputs: Outputs {
+                ends,
+                terminal: false,
+            },
+        })
     }
 
     fn terminal(size: TerminalSize) -> io::Result<Self> {
@@ -72,11 +93,20 @@ impl Streams {
         let ours = rustix::pty::openpt(flags)?;
         rustix::pty::unlockpt(&ours)?;
         let theirs = rustix::pty::ioctl_tiocgptpeer(&ours, flags)?;
-        let input = Input { end: watch(ours, Interest::READABLE | Interest::WRITABLE)?, terminal: true };
+        let input = Input {
+            end: watch(ours, Interest::READABLE | Interest::WRITABLE)?,
+            terminal: true,
+        };
         input.resize(size)?;
         Ok(Self {
             theirs: vec![theirs.try_clone()?, theirs.try_clone()?, theirs],
-            outputs: Outputs { ends: vec![Output { end: input.end.clone(), event: Event::Stdout }], terminal: true },
+            outputs: Outputs {
+                ends: vec![Output {
+                    end: input.end.clone(),
+                    event: Event::Stdout,
+                }],
+                terminal: true,
+            },
             input: Some(input),
         })
     }
@@ -95,7 +125,9 @@ fn give(descriptor: &OwnedFd, owner: u32) {
 fn watch(end: OwnedFd, interest: Interest) -> io::Result<End> {
     rustix::io::ioctl_fionbio(&end, true)?;
     // SAFETY: an `OwnedFd` stays open and keeps its number for as long as the `AsyncFd` owns it.
-    Ok(Arc::new(unsafe { AsyncFd::register_with_interest(end, interest) }?))
+    Ok(Arc::new(unsafe {
+        AsyncFd::register_with_interest(end, interest)
+    }?))
 }
 
 #[derive(Clone)]
@@ -120,12 +152,18 @@ impl Input {
 
     /// Whether this is a terminal in canonical mode, which holds input back until the end of each line.
     pub(super) fn buffers_lines(&self) -> bool {
-        rustix::termios::tcgetattr(&self.end).is_ok_and(|modes| modes.local_modes.contains(LocalModes::ICANON))
+        rustix::termios::tcgetattr(&self.end)
+            .is_ok_and(|modes| modes.local_modes.contains(LocalModes::ICANON))
     }
 
     pub(super) fn resize(&self, size: TerminalSize) -> io::Result<()> {
         let fit = |length: u32| length.try_into().unwrap_or(u16::MAX);
-        let size = Winsize { ws_row: fit(size.rows), ws_col: fit(size.columns), ws_xpixel: 0, ws_ypixel: 0 };
+        let size = Winsize {
+            ws_row: fit(size.rows),
+            ws_col: fit(size.columns),
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        };
         Ok(rustix::termios::tcsetwinsize(&self.end, size)?)
     }
 }
@@ -168,7 +206,9 @@ impl Outputs {
                 // They take turns, so that a flood on one does not starve the other.
                 self.ends.rotate_left(1);
                 match self.ends[0].poll_read(context) {
-                    Poll::Ready(Ok(data)) if !data.is_empty() => return Poll::Ready((self.ends[0].event)(data)),
+                    Poll::Ready(Ok(data)) if !data.is_empty() => {
+                        return Poll::Ready((self.ends[0].event)(data));
+                    }
                     Poll::Ready(_) => drop(self.ends.remove(0)),
                     Poll::Pending => {}
                 }
@@ -182,10 +222,15 @@ impl Outputs {
     pub(super) fn drain(&self) -> Vec<Event> {
         let mut events = Vec::new();
         for output in &self.ends {
-            let mut left =
-                if self.terminal { TERMINAL_BACKLOG } else { rustix::io::ioctl_fionread(&output.end).unwrap_or(0) };
+            let mut left = if self.terminal {
+                TERMINAL_BACKLOG
+            } else {
+                rustix::io::ioctl_fionread(&output.end).unwrap_or(0)
+            };
             while left > 0 {
-                let Some(data) = output.read().ok().filter(|data| !data.is_empty()) else { break };
+                let Some(data) = output.read().ok().filter(|data| !data.is_empty()) else {
+                    break;
+                };
                 left = left.saturating_sub(data.len() as u64);
                 events.push((output.event)(data));
             }

@@ -35,7 +35,9 @@ use super::wire::{Launch, MAX_DESCRIPTORS, Report};
 pub(crate) fn become_init() -> Result<()> {
     // SAFETY: this installs no handler.
     let ignored = unsafe { signal::signal(Signal::SIGCHLD, SigHandler::SigIgn) };
-    ignored.and_then(|_| prctl::set_child_subreaper(true)).map_err(|error| Failure::io("adopt orphans", error))
+    ignored
+        .and_then(|_| prctl::set_child_subreaper(true))
+        .map_err(|error| Failure::io("adopt orphans", error))
 }
 
 pub(crate) fn supervise() -> Result<()> {
@@ -48,7 +50,15 @@ fn serve() -> io::Result<()> {
     for signal in 1..=64 {
         // SAFETY: an action of all zeros, which is no shorter than the kernel's, is the default one. The C library would
         // refuse its own two signals, which `posix_spawn` leaves ignored.
-        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &[0_usize; 4], 0_usize, 8_usize) };
+        unsafe {
+            libc::syscall(
+                libc::SYS_rt_sigaction,
+                signal,
+                &[0_usize; 4],
+                0_usize,
+                8_usize,
+            )
+        };
     }
     prctl::set_child_subreaper(true)?;
     prctl::set_name(c"sandboxd")?;
@@ -77,12 +87,20 @@ struct OomScore(Option<(File, Vec<u8>)>);
 impl OomScore {
     fn open() -> Self {
         const PATH: &str = "/proc/self/oom_score_adj";
-        Self(File::options().write(true).open(PATH).ok().zip(fs::read(PATH).ok()))
+        Self(
+            File::options()
+                .write(true)
+                .open(PATH)
+                .ok()
+                .zip(fs::read(PATH).ok()),
+        )
     }
 
     /// A command that `start` starts is the first to be killed when memory runs out.
     fn while_highest<T>(&self, start: impl FnOnce() -> T) -> T {
-        let Some((file, usual)) = &self.0 else { return start() };
+        let Some((file, usual)) = &self.0 else {
+            return start();
+        };
         let _ = rustix::io::write(file, b"1000");
         let started = start();
         let _ = rustix::io::write(file, usual);
@@ -95,7 +113,15 @@ fn receive(daemon: &mut UnixStream) -> io::Result<Option<(Launch, Vec<OwnedFd>)>
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::WAITALL;
-    if rustix::net::recvmsg(&*daemon, &mut [IoSliceMut::new(&mut length)], &mut control, flags)?.bytes == 0 {
+    if rustix::net::recvmsg(
+        &*daemon,
+        &mut [IoSliceMut::new(&mut length)],
+        &mut control,
+        flags,
+    )?
+    .bytes
+        == 0
+    {
         return Ok(None);
     }
     let descriptors = match control.drain().next() {
@@ -136,26 +162,52 @@ struct Strings {
 impl Strings {
     /// The daemon has refused every NUL.
     fn new(strings: Vec<Vec<u8>>) -> Self {
-        let owned: Vec<_> = strings.into_iter().map(|string| CString::new(string).unwrap_or_default()).collect();
-        Self { pointers: owned.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect(), _owned: owned }
+        let owned: Vec<_> = strings
+            .into_iter()
+            .map(|string| CString::new(string).unwrap_or_default())
+            .collect();
+        Self {
+            pointers: owned
+                .iter()
+                .map(|string| string.as_ptr())
+                .chain([ptr::null()])
+                .collect(),
+            _owned: owned,
+        }
     }
 }
 
 /// The child borrows this process's memory until it calls `execve`, which saves copying the page tables.
 fn spawn(launch: Launch, descriptors: Vec<OwnedFd>, stack: &mut [u8]) -> Report {
-    let Launch { programs, argv, env, cwd, user, terminal } = launch;
-    let (programs, argv, env) = (Strings::new(programs), Strings::new(argv), Strings::new(env));
+    let Launch {
+        programs,
+        argv,
+        env,
+        cwd,
+        user,
+        terminal,
+    } = launch;
+    let (programs, argv, env) = (
+        Strings::new(programs),
+        Strings::new(argv),
+        Strings::new(env),
+    );
     let cwd = CString::new(cwd).unwrap_or_default();
     let user = user.map(|user| {
         let groups: Vec<_> = user.groups.into_iter().map(Gid::from_raw).collect();
         (Uid::from_raw(user.uid), Gid::from_raw(user.gid), groups)
     });
     let become_command = || -> Result<Infallible, Report> {
-        isolate(&descriptors, terminal, user.as_ref()).map_err(|error| Report::CannotStart(error.raw_os_error()))?;
+        isolate(&descriptors, terminal, user.as_ref())
+            .map_err(|error| Report::CannotStart(error.raw_os_error()))?;
         rustix::process::chdir(&cwd).map_err(|error| Report::CannotEnter(error.raw_os_error()))?;
         let _ = SigSet::empty().thread_set_mask();
         let mut cause = Errno::ENOENT;
-        for program in programs.pointers.iter().take_while(|program| !program.is_null()) {
+        for program in programs
+            .pointers
+            .iter()
+            .take_while(|program| !program.is_null())
+        {
             // SAFETY: all three point into `Strings`, whose lists end in null and outlive the call.
             unsafe { libc::execve(*program, argv.pointers.as_ptr(), env.pointers.as_ptr()) };
             match Errno::last() {
@@ -173,8 +225,14 @@ fn spawn(launch: Launch, descriptors: Vec<OwnedFd>, stack: &mut [u8]) -> Report 
     });
     // SAFETY: this process has one thread, which sleeps until the child has called `execve` or ended. The child only
     // makes system calls, on a stack far larger than they need.
-    let pid =
-        unsafe { nix::sched::clone(child, stack, CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK, Some(libc::SIGCHLD)) };
+    let pid = unsafe {
+        nix::sched::clone(
+            child,
+            stack,
+            CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK,
+            Some(libc::SIGCHLD),
+        )
+    };
     match pid {
         Ok(pid) => failure.unwrap_or(Report::Started(pid.as_raw())),
         Err(error) => Report::CannotStart(error as i32),
@@ -182,7 +240,11 @@ fn spawn(launch: Launch, descriptors: Vec<OwnedFd>, stack: &mut [u8]) -> Report 
 }
 
 /// Gives the child its own session, descriptors and user.
-fn isolate(descriptors: &[OwnedFd], terminal: bool, user: Option<&(Uid, Gid, Vec<Gid>)>) -> rustix::io::Result<()> {
+fn isolate(
+    descriptors: &[OwnedFd],
+    terminal: bool,
+    user: Option<&(Uid, Gid, Vec<Gid>)>,
+) -> rustix::io::Result<()> {
     rustix::process::setsid()?;
     if let Some(input) = descriptors.first().filter(|_| terminal) {
         rustix::process::ioctl_tiocsctty(input)?;
@@ -193,7 +255,9 @@ fn isolate(descriptors: &[OwnedFd], terminal: bool, user: Option<&(Uid, Gid, Vec
             return Err(rustix::io::Errno::from_raw_os_error(Errno::last_raw()));
         }
     }
-    let Some((uid, gid, groups)) = user else { return Ok(()) };
+    let Some((uid, gid, groups)) = user else {
+        return Ok(());
+    };
     rustix::thread::set_thread_groups(groups)?;
     rustix::thread::set_thread_res_gid(*gid, *gid, *gid)?;
     rustix::thread::set_thread_res_uid(*uid, *uid, *uid)

@@ -42,15 +42,33 @@ pub(super) fn kill(root: Pid, spared: &BTreeSet<Pid>) {
 pub(super) fn descendants(root: Pid, spared: &BTreeSet<Pid>) -> Vec<Pid> {
     let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
     for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
-        let Some(process) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
-        if let Some(parent) = fs::read(entry.path().join("stat")).ok().and_then(|stat| parent(&stat)) {
-            children.entry(parent).or_default().push(Pid::from_raw(process));
+        let Some(process) = entry
+            .file_name()
+            .to_str()
+            .and_then(|name| name.parse().ok())
+        else {
+            continue;
+        };
+        if let Some(parent) = fs::read(entry.path().join("stat"))
+            .ok()
+            .and_then(|stat| parent(&stat))
+        {
+            children
+                .entry(parent)
+                .or_default()
+                .push(Pid::from_raw(process));
         }
     }
     let mut found = vec![root];
     let mut next = 0;
     while let Some(parent) = found.get(next) {
-        found.extend(children.remove(parent).into_iter().flatten().filter(|child| !spared.contains(child)));
+        found.extend(
+            children
+                .remove(parent)
+                .into_iter()
+                .flatten()
+                .filter(|child| !spared.contains(child)),
+        );
         next += 1;
     }
     found.split_off(1)
@@ -58,7 +76,12 @@ pub(super) fn descendants(root: Pid, spared: &BTreeSet<Pid>) -> Vec<Pid> {
 
 /// The processes and threads of the sandbox. 0 where the daemon is not its first, and so shares the machine's.
 pub(super) fn count_tasks() -> u32 {
-    let all = Some("/proc").filter(|_| std::process::id() == 1).into_iter().flat_map(fs::read_dir).flatten().flatten();
+    let all = Some("/proc")
+        .filter(|_| std::process::id() == 1)
+        .into_iter()
+        .flat_map(fs::read_dir)
+        .flatten()
+        .flatten();
     let processes = all.filter(|entry| entry.file_name().as_encoded_bytes()[0].is_ascii_digit());
     // Like any folder, it has two links and one for each folder in it.
     processes
@@ -70,7 +93,10 @@ pub(super) fn count_tasks() -> u32 {
 /// Whether any of its threads is neither stopped nor dead.
 pub(super) fn is_running(process: Pid) -> bool {
     let state = |stat: Vec<u8>| stat.get(memchr::memrchr(b')', &stat)? + 2).copied();
-    let threads = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
+    let threads = fs::read_dir(format!("/proc/{process}/task"))
+        .into_iter()
+        .flatten()
+        .flatten();
     threads
         .filter_map(|thread| state(fs::read(thread.path().join("stat")).ok()?))
         .any(|state| !b"TtZX".contains(&state))
@@ -79,7 +105,11 @@ pub(super) fn is_running(process: Pid) -> bool {
 /// The process chooses its own name, which stands in brackets before the state and the parent.
 fn parent(stat: &[u8]) -> Option<Pid> {
     let rest = str::from_utf8(&stat[memchr::memrchr(b')', stat)? + 1..]).ok()?;
-    rest.split_ascii_whitespace().nth(1)?.parse().ok().map(Pid::from_raw)
+    rest.split_ascii_whitespace()
+        .nth(1)?
+        .parse()
+        .ok()
+        .map(Pid::from_raw)
 }
 
 #[cfg(test)]
@@ -88,6 +118,9 @@ mod tests {
 
     #[test]
     fn a_name_cannot_forge_the_parent() {
-        assert_eq!(parent(b"42 (\xff) S 1 (x) S 7 42 42 0"), Some(Pid::from_raw(7)));
+        assert_eq!(
+            parent(b"42 (\xff) S 1 (x) S 7 42 42 0"),
+            Some(Pid::from_raw(7))
+        );
     }
 }

@@ -14,33 +14,37 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use sandboxd_proto::daemon::Patch;
 
 use super::{base, configure, mark, open, worktree};
-use crate::setup::Surroundings;
+use crate::setup::DaemonContext;
 
 /// How many folders one search reads. It takes the shallow ones first.
 const MAX_FOLDERS: usize = 5000;
 
 /// Marks the repositories in the workspace and the working directory.
-pub(super) fn mark_all(around: &Surroundings, original: Option<&Patch>) {
-    let mut tops = repositories_in(&around.workspace);
-    if !around.workdir.starts_with(&around.workspace) {
-        tops.extend(repositories_in(&around.workdir));
+pub(super) fn mark_all(context: &DaemonContext, original: Option<&Patch>) {
+    let mut tops = repositories_in(&context.workspace);
+    if !context.workdir.starts_with(&context.workspace) {
+        tops.extend(repositories_in(&context.workdir));
     }
     for repository in tops.iter().filter_map(|top| open(top).ok()) {
         let _ = match original {
-            Some(original) => mark_as_in_original(&repository, original, around),
-            None => mark::set_to_work_tree(&repository, around),
+            Some(original) => mark_as_in_original(&repository, original, context),
+            None => mark::set_to_work_tree(&repository, context),
         };
     }
 }
 
 /// The work that was done before the copy stays in the patch. Where the original's start is not known, no mark is set.
-fn mark_as_in_original(repository: &Repository, original: &Patch, around: &Surroundings) -> Result<(), git2::Error> {
-    let start = match base::choose(repository, original, around) {
+fn mark_as_in_original(
+    repository: &Repository,
+    original: &Patch,
+    context: &DaemonContext,
+) -> Result<(), git2::Error> {
+    let start = match base::choose(repository, original, context) {
         Ok(Some(tree)) => tree.id(),
         Ok(None) => repository.treebuilder(None)?.write()?,
         Err(_) => return Ok(()),
     };
-    if mark::find(repository, around) == Some(start) && !original.from_head {
+    if mark::find(repository, context) == Some(start) && !original.from_head {
         return Ok(());
     }
     mark::set(repository, start)
@@ -49,7 +53,7 @@ fn mark_as_in_original(repository: &Repository, original: &Patch, around: &Surro
 /// Marks the repositories that one upload brings. Files that are uploaded into a repository without its `.git` are
 /// changes like any other.
 pub(crate) struct Upload<'a> {
-    around: &'a Surroundings,
+    context: &'a DaemonContext,
     /// The file or folder that the upload becomes, or is merged into.
     target: PathBuf,
     /// Every file that the upload writes has this change time or a later one.
@@ -64,21 +68,37 @@ struct Earlier {
 
 impl<'a> Upload<'a> {
     /// Call it before any file is unpacked. `name` and `destination` are those of `Staged::unpack`.
-    pub(crate) fn begin(name: &str, destination: &Path, around: &'a Surroundings) -> Self {
+    pub(crate) fn begin(name: &str, destination: &Path, context: &'a DaemonContext) -> Self {
         let takes_item = destination.is_dir() || destination.as_os_str().as_bytes().ends_with(b"/");
-        let mut target = if takes_item { destination.join(name) } else { destination.to_owned() };
+        let mut target = if takes_item {
+            destination.join(name)
+        } else {
+            destination.to_owned()
+        };
         if target.ends_with(".git") {
             target.pop();
         }
-        Self { around, target, started: file_time_now().unwrap_or_default() }
+        Self {
+            context,
+            target,
+            started: file_time_now().unwrap_or_default(),
+        }
     }
 
     /// Runs `commit`, which moves the files into place, and marks each repository whose `.git` it brought.
     pub(crate) fn finish<T, E>(self, commit: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
         let mut before = BTreeMap::new();
         for top in repositories_in(&self.target) {
-            let mark = self.open(&top).and_then(|repository| mark::find(&repository, self.around));
-            before.insert(top.clone(), Earlier { head_inode: head_inode(&top), mark });
+            let mark = self
+                .open(&top)
+                .and_then(|repository| mark::find(&repository, self.context));
+            before.insert(
+                top.clone(),
+                Earlier {
+                    head_inode: head_inode(&top),
+                    mark,
+                },
+            );
         }
         let committed = commit()?;
         for top in repositories_in(&self.target) {
@@ -86,35 +106,49 @@ impl<'a> Upload<'a> {
             if earlier.is_some_and(|earlier| earlier.head_inode == head_inode(&top)) {
                 continue;
             }
-            let Some(repository) = self.open(&top) else { continue };
+            let Some(repository) = self.open(&top) else {
+                continue;
+            };
             let _ = match earlier.and_then(|earlier| earlier.mark) {
                 // The upload is this sandbox's own copy coming back, so the work in it has not been applied anywhere.
-                Some(earlier_mark) if mark::arrived_since(&repository, self.started) == Some(earlier_mark) => Ok(()),
+                Some(earlier_mark)
+                    if mark::arrived_since(&repository, self.started) == Some(earlier_mark) =>
+                {
+                    Ok(())
+                }
                 Some(earlier_mark) => self.advance_mark(&repository, &top, earlier_mark),
-                None => mark::set_to_work_tree(&repository, self.around),
+                None => mark::set_to_work_tree(&repository, self.context),
             };
         }
         Ok(committed)
     }
 
     fn open(&self, top: &Path) -> Option<Repository> {
-        configure(&self.around.absolute("~"));
+        configure(&self.context.absolute("~"));
         open(top).ok()
     }
 
     /// For a repository that was uploaded over its earlier copy. Changes that were made in the sandbox, and that the
     /// upload did not overwrite, stay out of the mark and so in the patch.
-    fn advance_mark(&self, repository: &Repository, top: &Path, earlier_mark: Oid) -> Result<(), git2::Error> {
+    fn advance_mark(
+        &self,
+        repository: &Repository,
+        top: &Path,
+        earlier_mark: Oid,
+    ) -> Result<(), git2::Error> {
         mark::set(repository, earlier_mark)?;
         let earlier_tree = repository.find_tree(earlier_mark)?;
-        let current_tree = repository.find_tree(worktree::snapshot(repository, Some(&earlier_tree))?.tree)?;
+        let current_tree =
+            repository.find_tree(worktree::snapshot(repository, Some(&earlier_tree))?.tree)?;
         let mut earlier = Index::new()?;
         earlier.read_tree(&earlier_tree)?;
         let mut advanced = Index::new()?;
         advanced.read_tree(&current_tree)?;
         for entry in Vec::from_iter(advanced.iter()) {
             let path = worktree::path_of(&entry);
-            let Ok(metadata) = top.join(path).symlink_metadata() else { continue };
+            let Ok(metadata) = top.join(path).symlink_metadata() else {
+                continue;
+            };
             if metadata.is_dir() || (metadata.ctime(), metadata.ctime_nsec()) >= self.started {
                 continue;
             }
@@ -129,13 +163,18 @@ impl<'a> Upload<'a> {
 
 /// The time that a file written now would get. The kernel's clock for files lags behind the system's.
 fn file_time_now() -> Option<(i64, i64)> {
-    let metadata = File::from(memfd_create("clock", MemfdFlags::CLOEXEC).ok()?).metadata().ok()?;
+    let metadata = File::from(memfd_create("clock", MemfdFlags::CLOEXEC).ok()?)
+        .metadata()
+        .ok()?;
     Some((metadata.ctime(), metadata.ctime_nsec()))
 }
 
 /// An upload replaces files, so this number changes when it brings the repository's `.git`.
 fn head_inode(top: &Path) -> Option<u64> {
-    let metadata = top.join(".git/HEAD").metadata().or_else(|_| top.join(".git").metadata());
+    let metadata = top
+        .join(".git/HEAD")
+        .metadata()
+        .or_else(|_| top.join(".git").metadata());
     metadata.ok().map(|metadata| metadata.ino())
 }
 
@@ -146,7 +185,9 @@ fn repositories_in(start: &Path) -> Vec<PathBuf> {
     let mut tops = Vec::new();
     let mut folders = VecDeque::from([start.to_owned()]);
     for _ in 0..MAX_FOLDERS {
-        let Some(folder) = folders.pop_front() else { break };
+        let Some(folder) = folders.pop_front() else {
+            break;
+        };
         if device_of(&folder) != device {
             continue;
         }
@@ -155,7 +196,10 @@ fn repositories_in(start: &Path) -> Vec<PathBuf> {
             let is_staged_upload = name.as_bytes().starts_with(b".sandboxd-");
             if name == ".git" {
                 tops.push(folder.clone());
-            } else if entry.file_type().is_ok_and(|kind| kind.is_dir()) && !is_staged_upload && name != "node_modules" {
+            } else if entry.file_type().is_ok_and(|kind| kind.is_dir())
+                && !is_staged_upload
+                && name != "node_modules"
+            {
                 folders.push_back(entry.path());
             }
         }

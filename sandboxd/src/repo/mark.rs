@@ -16,36 +16,56 @@ use git2::{ObjectType, Oid, Repository};
 use sha1::{Digest, Sha1};
 
 use super::worktree;
-use crate::setup::Surroundings;
+use crate::setup::DaemonContext;
 
 const MARK: &str = "refs/sandboxd/arrived";
 const MARKED_BY: &str = "refs/sandboxd/marked-by";
 
 /// Marks `tree`, which must be among the repository's own objects.
 pub(super) fn set(repository: &Repository, tree: Oid) -> Result<(), git2::Error> {
-    repository.reference(MARKED_BY, repository.blob(host_name().as_bytes())?, true, "arrival")?;
+    repository.reference(
+        MARKED_BY,
+        repository.blob(host_name().as_bytes())?,
+        true,
+        "arrival",
+    )?;
     repository.reference(&ref_name(repository), tree, true, "arrival")?;
     Ok(())
 }
 
 /// Whether the mark was set by a sandbox other than this one and its `ancestors`.
-pub(super) fn is_foreign(repository: &Repository, ancestors: &[String], around: &Surroundings) -> bool {
-    let Ok(marked_by) = repository.refname_to_id(MARKED_BY) else { return false };
-    let has_marked = |name: &String| Oid::hash_object(ObjectType::Blob, name.as_bytes()) == Ok(marked_by);
-    !has_marked(&host_name()) && !ancestors.iter().any(has_marked) && !side_store(repository, around).exists()
+pub(super) fn is_foreign(
+    repository: &Repository,
+    ancestors: &[String],
+    context: &DaemonContext,
+) -> bool {
+    let Ok(marked_by) = repository.refname_to_id(MARKED_BY) else {
+        return false;
+    };
+    let has_marked =
+        |name: &String| Oid::hash_object(ObjectType::Blob, name.as_bytes()) == Ok(marked_by);
+    !has_marked(&host_name())
+        && !ancestors.iter().any(has_marked)
+        && !side_store(repository, context).exists()
 }
 
 /// A sandbox's host name is its ID.
 fn host_name() -> String {
-    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+    nix::unistd::gethostname()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned()
 }
 
 /// Marks the work tree as it is now, with any uncommitted changes.
-pub(super) fn set_to_work_tree(repository: &Repository, around: &Surroundings) -> Result<(), git2::Error> {
+pub(super) fn set_to_work_tree(
+    repository: &Repository,
+    context: &DaemonContext,
+) -> Result<(), git2::Error> {
     if let Some(top) = repository.workdir() {
-        note_arrival_at(top, around);
+        note_arrival_at(top, context);
     }
-    let side_store = side_store(repository, around);
+    let side_store = side_store(repository, context);
     let _ = sandboxd_archive::remove_tree(&side_store);
     if tempfile::tempfile_in(repository.commondir().join("objects")).is_ok() {
         // If the snapshot fails, no mark may remain that the repository brought along from another sandbox.
@@ -59,13 +79,20 @@ pub(super) fn set_to_work_tree(repository: &Repository, around: &Surroundings) -
 }
 
 /// Returns the marked tree, and makes its objects readable through `repository`.
-pub(super) fn find(repository: &Repository, around: &Surroundings) -> Option<Oid> {
-    if let Ok(store) = Repository::open_bare(side_store(repository, around)) {
-        repository.odb().ok()?.add_disk_alternate(&store.path().join("objects").to_string_lossy()).ok()?;
+pub(super) fn find(repository: &Repository, context: &DaemonContext) -> Option<Oid> {
+    if let Ok(store) = Repository::open_bare(side_store(repository, context)) {
+        repository
+            .odb()
+            .ok()?
+            .add_disk_alternate(&store.path().join("objects").to_string_lossy())
+            .ok()?;
         return store.refname_to_id(MARK).ok();
     }
     // A work tree that was added later shares the mark of the main one.
-    repository.refname_to_id(&ref_name(repository)).or_else(|_| repository.refname_to_id(MARK)).ok()
+    repository
+        .refname_to_id(&ref_name(repository))
+        .or_else(|_| repository.refname_to_id(MARK))
+        .ok()
 }
 
 /// Whether the mark was set at or after `time_ms`, in milliseconds since 1970.
@@ -74,30 +101,39 @@ pub(super) fn was_set_since(repository: &Repository, time_ms: i64) -> bool {
         .commondir()
         .join(ref_name(repository))
         .metadata()
-        .is_ok_and(|metadata| metadata.mtime() * 1000 + metadata.mtime_nsec() / 1_000_000 >= time_ms)
+        .is_ok_and(|metadata| {
+            metadata.mtime() * 1000 + metadata.mtime_nsec() / 1_000_000 >= time_ms
+        })
 }
 
 /// The mark, if its file was put in place at or after `time`, in seconds and nanoseconds.
 pub(super) fn arrived_since(repository: &Repository, time: (i64, i64)) -> Option<Oid> {
     let name = ref_name(repository);
     let metadata = repository.commondir().join(&name).metadata().ok()?;
-    if (metadata.ctime(), metadata.ctime_nsec()) >= time { repository.refname_to_id(&name).ok() } else { None }
+    if (metadata.ctime(), metadata.ctime_nsec()) >= time {
+        repository.refname_to_id(&name).ok()
+    } else {
+        None
+    }
 }
 
 /// Notes outside the repository that one arrived in `top`, so that the loss of its `.git` can be told later.
-pub(super) fn note_arrival_at(top: &Path, around: &Surroundings) {
-    let note = cache_entry(top, around);
+pub(super) fn note_arrival_at(top: &Path, context: &DaemonContext) {
+    let note = cache_entry(top, context);
     if !note.starts_with(top) {
         let _ = fs::create_dir_all(note);
     }
 }
 
-pub(super) fn has_arrived_at(top: &Path, around: &Surroundings) -> bool {
-    cache_entry(top, around).exists()
+pub(super) fn has_arrived_at(top: &Path, context: &DaemonContext) -> bool {
+    cache_entry(top, context).exists()
 }
 
 /// Makes a bare repository in `folder`, which from now on takes the objects that `repository` writes.
-pub(super) fn redirect_writes(repository: &Repository, folder: &Path) -> Result<Repository, git2::Error> {
+pub(super) fn redirect_writes(
+    repository: &Repository,
+    folder: &Path,
+) -> Result<Repository, git2::Error> {
     let store = Repository::init_bare(folder)?;
     {
         let objects = store.odb()?;
@@ -110,18 +146,20 @@ pub(super) fn redirect_writes(repository: &Repository, folder: &Path) -> Result<
 /// Linked work trees share their refs, so each needs a name of its own.
 fn ref_name(repository: &Repository) -> String {
     match repository.path().file_name() {
-        Some(name) if repository.is_worktree() => format!("refs/sandboxd/worktrees/{}", name.to_string_lossy()),
+        Some(name) if repository.is_worktree() => {
+            format!("refs/sandboxd/worktrees/{}", name.to_string_lossy())
+        }
         _ => MARK.to_owned(),
     }
 }
 
-fn side_store(repository: &Repository, around: &Surroundings) -> PathBuf {
-    cache_entry(repository.path(), around)
+fn side_store(repository: &Repository, context: &DaemonContext) -> PathBuf {
+    cache_entry(repository.path(), context)
 }
 
 /// A place in the user's home that stands for `folder`.
-fn cache_entry(folder: &Path, around: &Surroundings) -> PathBuf {
+fn cache_entry(folder: &Path, context: &DaemonContext) -> PathBuf {
     let folder = folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
     let name = hex::encode(Sha1::digest(folder.as_os_str().as_bytes()));
-    around.absolute("~/.cache/sandboxd/arrived").join(name)
+    context.absolute("~/.cache/sandboxd/arrived").join(name)
 }

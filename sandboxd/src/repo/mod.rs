@@ -30,13 +30,13 @@ use tonic::{Request, Response, Status, Streaming};
 pub(crate) use self::{arrival::Upload, lfs::filter};
 use crate::{
     blocking::{self, Stream},
-    setup::Surroundings,
+    setup::DaemonContext,
 };
 
-pub(crate) struct Repos(pub Arc<Surroundings>);
+pub(crate) struct Repos(pub Arc<DaemonContext>);
 
 impl Repos {
-    fn ready(&self) -> &Arc<Surroundings> {
+    fn ready(&self) -> &Arc<DaemonContext> {
         configure(&self.0.absolute("~"));
         &self.0
     }
@@ -46,18 +46,31 @@ impl Repos {
 impl RepoService for Repos {
     type SendStream = Stream<SendResponse>;
 
-    async fn survey(&self, request: Request<SurveyRequest>) -> Result<Response<SurveyResponse>, Status> {
-        let around = self.ready().clone();
-        Ok(Response::new(blocking::run(move || survey(&find(request.get_ref().path.as_deref(), &around)?)).await?))
+    async fn survey(
+        &self,
+        request: Request<SurveyRequest>,
+    ) -> Result<Response<SurveyResponse>, Status> {
+        let context = self.ready().clone();
+        Ok(Response::new(
+            blocking::run(move || survey(&find(request.get_ref().path.as_deref(), &context)?))
+                .await?,
+        ))
     }
 
-    async fn receive(&self, request: Request<Streaming<ReceiveRequest>>) -> Result<Response<ReceiveResponse>, Status> {
-        let (mut requests, around, (sender, queue)) = (request.into_inner(), self.ready().clone(), mpsc::channel(8));
+    async fn receive(
+        &self,
+        request: Request<Streaming<ReceiveRequest>>,
+    ) -> Result<Response<ReceiveResponse>, Status> {
+        let (mut requests, context, (sender, queue)) =
+            (request.into_inner(), self.ready().clone(), mpsc::channel(8));
         // The job can tell from this whether the call has been dropped.
         let waiting = Arc::new(());
         let caller = Arc::downgrade(&waiting);
-        let outcome =
-            blocking::run(move || receive::receive(steps::Steps::new(queue), &around, || caller.strong_count() > 0));
+        let outcome = blocking::run(move || {
+            receive::receive(steps::Steps::new(queue), &context, || {
+                caller.strong_count() > 0
+            })
+        });
         while let Some(step) = requests.message().await?.and_then(|request| request.step) {
             if sender.send(step).await.is_err() {
                 break;
@@ -67,35 +80,41 @@ impl RepoService for Repos {
         Ok(Response::new(outcome.await?))
     }
 
-    async fn send(&self, request: Request<SendRequest>) -> Result<Response<Self::SendStream>, Status> {
+    async fn send(
+        &self,
+        request: Request<SendRequest>,
+    ) -> Result<Response<Self::SendStream>, Status> {
         let SendRequest { path, item } = request.into_inner();
-        let around = self.ready().clone();
-        let path = around.absolute(&path);
+        let context = self.ready().clone();
+        let path = context.absolute(&path);
         Ok(Response::new(blocking::stream(move |replies| match item {
             Some(Item::Pack(range)) => send::pack(&open(&path)?, &range, replies),
             Some(Item::Lfs(oid)) => send::lfs_object(&open(&path)?, &oid, replies),
-            Some(Item::Patch(patch)) => patch::send(&open(&path)?, &patch, &around, replies),
+            Some(Item::Patch(patch)) => patch::send(&open(&path)?, &patch, &context, replies),
             None => Err(Reason::InvalidInput.because("nothing is named to send")),
         })))
     }
 
     async fn mark(&self, request: Request<MarkRequest>) -> Result<Response<MarkResponse>, Status> {
-        let around = self.ready().clone();
+        let context = self.ready().clone();
         let mark_copy = move || {
-            let repository = open(&around.absolute(&request.get_ref().path))?;
+            let repository = open(&context.absolute(&request.get_ref().path))?;
             if repository.commondir().join("lfs").exists() {
                 lfs::install_filter(&repository).map_err(failed)?;
             }
-            mark::set_to_work_tree(&repository, &around).map_err(failed)
+            mark::set_to_work_tree(&repository, &context).map_err(failed)
         };
         blocking::run(mark_copy).await?;
         Ok(Response::new(MarkResponse {}))
     }
 
-    async fn mark_all(&self, request: Request<MarkAllRequest>) -> Result<Response<MarkAllResponse>, Status> {
-        let around = self.ready().clone();
+    async fn mark_all(
+        &self,
+        request: Request<MarkAllRequest>,
+    ) -> Result<Response<MarkAllResponse>, Status> {
+        let context = self.ready().clone();
         let mark_all = move || {
-            arrival::mark_all(&around, request.get_ref().original.as_ref());
+            arrival::mark_all(&context, request.get_ref().original.as_ref());
             Ok(MarkAllResponse {})
         };
         Ok(Response::new(blocking::run(mark_all).await?))
@@ -124,28 +143,38 @@ fn configure(home: &Path) {
 
 fn open(path: &Path) -> Result<Repository> {
     let repository =
-        Repository::open_ext(path, RepositoryOpenFlags::NO_SEARCH, [""; 0]).map_err(|error| match error.code() {
-            ErrorCode::NotFound => Reason::NotFound
-                .because(format!("{} is not the top folder of a git repository", path.display()))
-                .hint("give that folder as the path, or clone first"),
-            _ => failed(error),
+        Repository::open_ext(path, RepositoryOpenFlags::NO_SEARCH, [""; 0]).map_err(|error| {
+            match error.code() {
+                ErrorCode::NotFound => Reason::NotFound
+                    .because(format!(
+                        "{} is not the top folder of a git repository",
+                        path.display()
+                    ))
+                    .hint("give that folder as the path, or clone first"),
+                _ => failed(error),
+            }
         })?;
     if repository.object_format() != git2::ObjectFormat::Sha1 {
-        return Err(Reason::InvalidInput
-            .because(format!("{} is a SHA-256 repository, and only SHA-1 ones can cross", path.display())));
+        return Err(Reason::InvalidInput.because(format!(
+            "{} is a SHA-256 repository, and only SHA-1 ones can cross",
+            path.display()
+        )));
     }
     Ok(repository)
 }
 
-fn find(path: Option<&str>, around: &Surroundings) -> Result<PathBuf> {
+fn find(path: Option<&str>, context: &DaemonContext) -> Result<PathBuf> {
     let is_repository = |path: &PathBuf| path.join(".git").exists();
     if let Some(path) = path {
-        return Ok(around.absolute(path).components().collect());
+        return Ok(context.absolute(path).components().collect());
     }
-    if let Some(own) = [&around.workdir, &around.workspace].into_iter().find(|path| is_repository(path)) {
+    if let Some(own) = [&context.workdir, &context.workspace]
+        .into_iter()
+        .find(|path| is_repository(path))
+    {
         return Ok(own.clone());
     }
-    let mut inside: Vec<_> = fs::read_dir(&around.workdir)
+    let mut inside: Vec<_> = fs::read_dir(&context.workdir)
         .into_iter()
         .flatten()
         .flatten()
@@ -153,16 +182,24 @@ fn find(path: Option<&str>, around: &Surroundings) -> Result<PathBuf> {
         .filter(is_repository)
         .collect();
     if inside.len() > 1 {
-        let mut names: Vec<_> =
-            inside.iter().map(|path| path.file_name().unwrap_or_default().to_string_lossy()).collect();
+        let mut names: Vec<_> = inside
+            .iter()
+            .map(|path| path.file_name().unwrap_or_default().to_string_lossy())
+            .collect();
         names.sort();
         return Err(Reason::AmbiguousMatch
-            .because(format!("there are several repositories: {}", names.join(", ")))
+            .because(format!(
+                "there are several repositories: {}",
+                names.join(", ")
+            ))
             .hint("name one with --path"));
     }
     inside.pop().ok_or_else(|| {
         Reason::NotFound
-            .because(format!("there is no git repository in {}", around.workdir.display()))
+            .because(format!(
+                "there is no git repository in {}",
+                context.workdir.display()
+            ))
             .hint("name its folder with --path")
     })
 }
@@ -174,22 +211,38 @@ fn survey(path: &Path) -> Result<SurveyResponse> {
         shallow: shallow(&repository),
         ..Default::default()
     };
-    for reference in repository.references().map_err(failed)?.flatten().chain(repository.find_reference("HEAD")) {
+    for reference in repository
+        .references()
+        .map_err(failed)?
+        .flatten()
+        .chain(repository.find_reference("HEAD"))
+    {
         let name = reference.name().unwrap_or_default();
-        let wanted = ["HEAD", "refs/heads/", "refs/remotes/", "refs/tags/"].iter().any(|start| name.starts_with(start));
+        let wanted = ["HEAD", "refs/heads/", "refs/remotes/", "refs/tags/"]
+            .iter()
+            .any(|start| name.starts_with(start));
         if let Some(commit) = wanted.then(|| reference.peel_to_commit().ok()).flatten() {
             survey.refs.insert(name.to_owned(), commit.id().to_string());
         }
     }
     for name in repository.remotes().map_err(failed)?.iter().flatten() {
-        let url = repository.find_remote(name).ok().and_then(|remote| remote.url().ok().map(str::to_owned));
-        survey.remotes.insert(name.to_owned(), url.unwrap_or_default());
+        let url = repository
+            .find_remote(name)
+            .ok()
+            .and_then(|remote| remote.url().ok().map(str::to_owned));
+        survey
+            .remotes
+            .insert(name.to_owned(), url.unwrap_or_default());
     }
     Ok(survey)
 }
 
 fn shallow(repository: &Repository) -> Vec<String> {
-    fs::read_to_string(repository.commondir().join("shallow")).unwrap_or_default().lines().map(str::to_owned).collect()
+    fs::read_to_string(repository.commondir().join("shallow"))
+        .unwrap_or_default()
+        .lines()
+        .map(str::to_owned)
+        .collect()
 }
 
 fn id(hex: &str) -> Result<Oid> {
@@ -199,9 +252,9 @@ fn id(hex: &str) -> Result<Oid> {
 fn failed(error: git2::Error) -> Failure {
     let message = format!("git failed in the sandbox: {}", error.message());
     match error.code() {
-        ErrorCode::Locked => {
-            Reason::Unavailable.because(message).hint("wait for the git that runs there, or delete its lock file")
-        }
+        ErrorCode::Locked => Reason::Unavailable
+            .because(message)
+            .hint("wait for the git that runs there, or delete its lock file"),
         _ if message.contains("mandatory extension") => Reason::InvalidInput
             .because(message)
             .hint("run `git update-index --no-split-index` there, or turn off its sparse index"),

@@ -15,7 +15,7 @@ use sandboxd_proto::{
 use tempfile::TempDir;
 
 use super::{base, failed, lfs, mark, open, send::writer, worktree};
-use crate::{blocking::Replies, setup::Surroundings};
+use crate::{blocking::Replies, setup::DaemonContext};
 
 /// How many paths one message lists, which keeps it within what the controller accepts.
 const PATHS_PER_MESSAGE: usize = 250;
@@ -23,23 +23,32 @@ const PATHS_PER_MESSAGE: usize = 250;
 pub(super) fn send(
     repository: &Repository,
     patch: &Patch,
-    around: &Surroundings,
+    context: &DaemonContext,
     replies: &Replies<SendResponse>,
 ) -> Result<()> {
     let _scratch = write_to_scratch(repository)?;
-    let base = base::choose(repository, patch, around)?;
+    let base = base::choose(repository, patch, context)?;
     let snapshot = worktree::snapshot(repository, base.as_ref()).map_err(failed)?;
     let current = repository.find_tree(snapshot.tree).map_err(failed)?;
     let diff = compare(repository, base.as_ref(), &current).map_err(failed)?;
 
-    replies.send(SendResponse { base: patch.base.clone(), ..Default::default() })?;
+    replies.send(SendResponse {
+        base: patch.base.clone(),
+        ..Default::default()
+    })?;
     let mut output = writer(replies);
     print(&diff, &mut output).map_err(failed)?;
-    output.flush().map_err(|error| Failure::io("send the patch", error))?;
+    output
+        .flush()
+        .map_err(|error| Failure::io("send the patch", error))?;
 
     let mut nested = BTreeSet::from_iter(snapshot.nested);
     let mut pointers = Vec::new();
-    for file in diff.deltas().map(|delta| delta.new_file()).filter(|file| file.exists()) {
+    for file in diff
+        .deltas()
+        .map(|delta| delta.new_file())
+        .filter(|file| file.exists())
+    {
         let Some(path) = file.path() else { continue };
         if file.mode() == FileMode::Commit {
             nested.insert(path.to_owned());
@@ -48,29 +57,52 @@ pub(super) fn send(
         }
     }
     for path in snapshot.submodules {
-        if !is_as_it_arrived(repository, &path, patch, around) {
+        if !is_as_it_arrived(repository, &path, patch, context) {
             nested.insert(path);
         }
     }
-    send_paths(replies, &Vec::from_iter(nested), |nested| SendResponse { nested, ..Default::default() })?;
-    send_paths(replies, &pointers, |pointers| SendResponse { pointers, ..Default::default() })?;
-    send_paths(replies, &snapshot.unreadable, |unreadable| SendResponse { unreadable, ..Default::default() })?;
-    send_paths(replies, &snapshot.ignored, |ignored| SendResponse { ignored, ..Default::default() })
+    send_paths(replies, &Vec::from_iter(nested), |nested| SendResponse {
+        nested,
+        ..Default::default()
+    })?;
+    send_paths(replies, &pointers, |pointers| SendResponse {
+        pointers,
+        ..Default::default()
+    })?;
+    send_paths(replies, &snapshot.unreadable, |unreadable| SendResponse {
+        unreadable,
+        ..Default::default()
+    })?;
+    send_paths(replies, &snapshot.ignored, |ignored| SendResponse {
+        ignored,
+        ..Default::default()
+    })
 }
 
 /// Sends new objects to a folder that goes with the result: looking changes nothing, and `.git` may be read-only.
 fn write_to_scratch(repository: &Repository) -> Result<TempDir> {
-    let scratch = tempfile::tempdir_in("/tmp").map_err(|error| Failure::io("make a scratch folder", error))?;
+    let scratch = tempfile::tempdir_in("/tmp")
+        .map_err(|error| Failure::io("make a scratch folder", error))?;
     mark::redirect_writes(repository, scratch.path()).map_err(failed)?;
     Ok(scratch)
 }
 
-fn compare<'a>(repository: &'a Repository, base: Option<&Tree>, current: &Tree) -> Result<Diff<'a>, git2::Error> {
+fn compare<'a>(
+    repository: &'a Repository,
+    base: Option<&Tree>,
+    current: &Tree,
+) -> Result<Diff<'a>, git2::Error> {
     let mut options = DiffOptions::new();
     // The repository's `diff.noprefix` would give a patch that applies to other paths.
-    options.show_binary(true).id_abbrev(40).old_prefix("a/")?.new_prefix("b/")?;
+    options
+        .show_binary(true)
+        .id_abbrev(40)
+        .old_prefix("a/")?
+        .new_prefix("b/")?;
     let mut diff = repository.diff_tree_to_tree(base, Some(current), Some(&mut options))?;
-    diff.find_similar(Some(DiffFindOptions::new().renames(true).exact_match_only(true)))?;
+    diff.find_similar(Some(
+        DiffFindOptions::new().renames(true).exact_match_only(true),
+    ))?;
     Ok(diff)
 }
 
@@ -82,32 +114,60 @@ fn print(diff: &Diff, output: &mut impl Write) -> Result<(), git2::Error> {
                 return true;
             }
             let sign = [line.origin() as u8];
-            let sign = if b" +-".contains(&sign[0]) { &sign[..] } else { &[] };
-            output.write_all(sign).and_then(|()| output.write_all(line.content())).is_ok()
+            let sign = if b" +-".contains(&sign[0]) {
+                &sign[..]
+            } else {
+                &[]
+            };
+            output
+                .write_all(sign)
+                .and_then(|()| output.write_all(line.content()))
+                .is_ok()
         })?;
     }
     Ok(())
 }
 
 /// Whether the submodule at `path` inside `outer` is known to be unchanged, along with those inside it.
-fn is_as_it_arrived(outer: &Repository, path: &Path, patch: &Patch, around: &Surroundings) -> bool {
+fn is_as_it_arrived(
+    outer: &Repository,
+    path: &Path,
+    patch: &Patch,
+    context: &DaemonContext,
+) -> bool {
     let top = outer.workdir().unwrap_or(outer.path()).join(path);
-    let patch = &Patch { base: None, ..patch.clone() };
+    let patch = &Patch {
+        base: None,
+        ..patch.clone()
+    };
     let compare_with_base = || {
         let repository = open(&top).ok()?;
         let _scratch = write_to_scratch(&repository).ok()?;
-        let base = base::choose(&repository, patch, around).ok()??;
+        let base = base::choose(&repository, patch, context).ok()??;
         let snapshot = worktree::snapshot(&repository, Some(&base)).ok()?;
-        let is_unchanged = |inner: &PathBuf| is_as_it_arrived(&repository, inner, patch, around);
-        Some(snapshot.tree == base.id() && snapshot.nested.is_empty() && snapshot.submodules.iter().all(is_unchanged))
+        let is_unchanged = |inner: &PathBuf| is_as_it_arrived(&repository, inner, patch, context);
+        Some(
+            snapshot.tree == base.id()
+                && snapshot.nested.is_empty()
+                && snapshot.submodules.iter().all(is_unchanged),
+        )
     };
     let is_empty = fs::read_dir(&top).is_ok_and(|mut entries| entries.next().is_none());
     is_empty || compare_with_base() == Some(true)
 }
 
-fn send_paths(replies: &Replies<SendResponse>, paths: &[PathBuf], wrap: fn(Vec<String>) -> SendResponse) -> Result<()> {
+fn send_paths(
+    replies: &Replies<SendResponse>,
+    paths: &[PathBuf],
+    wrap: fn(Vec<String>) -> SendResponse,
+) -> Result<()> {
     for chunk in paths.chunks(PATHS_PER_MESSAGE) {
-        replies.send(wrap(chunk.iter().map(|path| path.to_string_lossy().into_owned()).collect()))?;
+        replies.send(wrap(
+            chunk
+                .iter()
+                .map(|path| path.to_string_lossy().into_owned())
+                .collect(),
+        ))?;
     }
     Ok(())
 }

@@ -20,13 +20,31 @@ use crate::blocking::Replies;
 
 /// What is written goes to the caller in pieces. Flush it at the end.
 pub(super) fn writer(replies: &Replies<SendResponse>) -> impl Write {
-    Writer::new(CHUNK, |data| replies.send(SendResponse { data, ..Default::default() }).is_ok())
+    Writer::new(CHUNK, |data| {
+        replies
+            .send(SendResponse {
+                data,
+                ..Default::default()
+            })
+            .is_ok()
+    })
 }
 
-pub(super) fn pack(repository: &Repository, range: &Range, replies: &Replies<SendResponse>) -> Result<()> {
-    let wants = range.wants.iter().map(|want| id(want)).collect::<Result<Vec<_>>>()?;
-    let haves =
-        range.haves.iter().filter_map(|have| id(have).ok()).filter(|have| repository.find_commit(*have).is_ok());
+pub(super) fn pack(
+    repository: &Repository,
+    range: &Range,
+    replies: &Replies<SendResponse>,
+) -> Result<()> {
+    let wants = range
+        .wants
+        .iter()
+        .map(|want| id(want))
+        .collect::<Result<Vec<_>>>()?;
+    let haves = range
+        .haves
+        .iter()
+        .filter_map(|have| id(have).ok())
+        .filter(|have| repository.find_commit(*have).is_ok());
     let mut output = writer(replies);
     let build = || {
         // The builder reads the whole tree of each commit that a walk hides, so the second walk hides only the edge.
@@ -37,11 +55,17 @@ pub(super) fn pack(repository: &Repository, range: &Range, replies: &Replies<Sen
         }
         let mut builder = repository.packbuilder()?;
         builder.set_threads(1);
-        builder.insert_walk(&mut walk(repository, &wants, edge.difference(&new).copied())?)?;
+        builder.insert_walk(&mut walk(
+            repository,
+            &wants,
+            edge.difference(&new).copied(),
+        )?)?;
         builder.foreach(|data| output.write_all(data).is_ok())
     };
     build().map_err(failed)?;
-    output.flush().map_err(|error| Failure::io("send the pack", error))
+    output
+        .flush()
+        .map_err(|error| Failure::io("send the pack", error))
 }
 
 fn walk<'a>(
@@ -54,10 +78,16 @@ fn walk<'a>(
     hidden.try_for_each(|have| walk.hide(have)).map(|()| walk)
 }
 
-pub(super) fn lfs_object(repository: &Repository, oid: &str, replies: &Replies<SendResponse>) -> Result<()> {
+pub(super) fn lfs_object(
+    repository: &Repository,
+    oid: &str,
+    replies: &Replies<SendResponse>,
+) -> Result<()> {
     let path = lfs::object_path(repository.commondir(), oid)
         .ok_or_else(|| Reason::InvalidInput.because("that is not an LFS object"))?;
     let mut output = writer(replies);
-    let sent = File::open(path).and_then(|mut file| io::copy(&mut file, &mut output)).and_then(|_| output.flush());
+    let sent = File::open(path)
+        .and_then(|mut file| io::copy(&mut file, &mut output))
+        .and_then(|_| output.flush());
     sent.map_err(|error| Failure::io(format_args!("send the LFS object {oid}"), error))
 }

@@ -15,7 +15,11 @@ pub(super) struct Steps {
 
 impl Steps {
     pub(super) fn new(queue: mpsc::Receiver<Step>) -> Self {
-        Self { queue, ahead: None, data: Bytes::new() }
+        Self {
+            queue,
+            ahead: None,
+            data: Bytes::new(),
+        }
     }
 
     pub(super) fn next(&mut self) -> Result<Step> {

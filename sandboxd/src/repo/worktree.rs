@@ -12,7 +12,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use git2::{FileMode, Index, IndexEntry, IndexEntryExtendedFlag, IndexTime, ObjectType, Oid, Repository, Tree};
+use git2::{
+    FileMode, Index, IndexEntry, IndexEntryExtendedFlag, IndexTime, ObjectType, Oid, Repository,
+    Tree,
+};
 use nix::sys::statfs;
 
 use super::lfs;
@@ -36,8 +39,13 @@ pub(super) struct Snapshot {
 ///
 /// Files of `base` count as tracked, and an unreadable file keeps its content from `base`. So a file that still exists
 /// never looks deleted.
-pub(super) fn snapshot(repository: &Repository, base: Option<&Tree>) -> Result<Snapshot, git2::Error> {
-    let top = repository.workdir().ok_or_else(|| git2::Error::from_str("the repository has no work tree"))?;
+pub(super) fn snapshot(
+    repository: &Repository,
+    base: Option<&Tree>,
+) -> Result<Snapshot, git2::Error> {
+    let top = repository
+        .workdir()
+        .ok_or_else(|| git2::Error::from_str("the repository has no work tree"))?;
     let mut index = repository.index()?;
     let mut base_index = Index::new()?;
     if let Some(base) = base {
@@ -48,12 +56,24 @@ pub(super) fn snapshot(repository: &Repository, base: Option<&Tree>) -> Result<S
     while let Some(folder) = folders.pop() {
         folders.extend(walk.read_folder(&folder)?);
     }
-    let Walk { present, changed, submodules, nested, unreadable, ignored, .. } = walk;
+    let Walk {
+        present,
+        changed,
+        submodules,
+        nested,
+        unreadable,
+        ignored,
+        ..
+    } = walk;
 
-    let is_unreadable = |path: &Path| path.ancestors().any(|ancestor| unreadable.contains(ancestor));
+    let is_unreadable = |path: &Path| {
+        path.ancestors()
+            .any(|ancestor| unreadable.contains(ancestor))
+    };
     for entry in Vec::from_iter(index.iter()) {
         let path = path_of(&entry);
-        let is_sparse = IndexEntryExtendedFlag::from_bits_truncate(entry.flags_extended).is_skip_worktree();
+        let is_sparse =
+            IndexEntryExtendedFlag::from_bits_truncate(entry.flags_extended).is_skip_worktree();
         if !present.contains(path) && (!is_sparse || is_unreadable(path)) {
             index.remove_path(path)?;
         }
@@ -65,7 +85,10 @@ pub(super) fn snapshot(repository: &Repository, base: Option<&Tree>) -> Result<S
     }
     for (path, mode) in changed {
         // libgit2 would not convert the line endings of a file that takes the place of a link.
-        if index.get_path(&path, 0).is_some_and(|entry| entry.mode == u32::from(FileMode::Link)) {
+        if index
+            .get_path(&path, 0)
+            .is_some_and(|entry| entry.mode == u32::from(FileMode::Link))
+        {
             index.remove_path(&path)?;
         }
         if mode != FileMode::Link && lfs::is_tracked(repository, &path) {
@@ -124,7 +147,11 @@ impl<'a> Walk<'a> {
             top,
             device: top.metadata().map_or(0, |metadata| metadata.dev()),
             index,
-            index_time: repository.path().join("index").metadata().map_or(0, |metadata| metadata.mtime()),
+            index_time: repository
+                .path()
+                .join("index")
+                .metadata()
+                .map_or(0, |metadata| metadata.mtime()),
             tracked_files,
             tracked_folders,
             present: BTreeSet::new(),
@@ -138,9 +165,13 @@ impl<'a> Walk<'a> {
 
     /// Sorts the entries of one folder, and returns the subfolders to read next.
     fn read_folder(&mut self, folder: &Path) -> Result<Vec<PathBuf>, git2::Error> {
-        let entries = match fs::read_dir(self.top.join(folder)).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
+        let entries = match fs::read_dir(self.top.join(folder))
+            .and_then(Iterator::collect::<Result<Vec<_>, _>>)
+        {
             Ok(entries) => entries,
-            Err(error) if folder.as_os_str().is_empty() => return Err(git2::Error::from_str(&error.to_string())),
+            Err(error) if folder.as_os_str().is_empty() => {
+                return Err(git2::Error::from_str(&error.to_string()));
+            }
             Err(_) => {
                 self.unreadable.insert(folder.to_owned());
                 return Ok(Vec::new());
@@ -161,7 +192,11 @@ impl<'a> Walk<'a> {
 
     /// Returns the folder if its files belong to this repository.
     fn visit_folder(&mut self, path: PathBuf) -> Result<Option<PathBuf>, git2::Error> {
-        if self.index.get_path(&path, 0).is_some_and(|entry| entry.mode == GITLINK) {
+        if self
+            .index
+            .get_path(&path, 0)
+            .is_some_and(|entry| entry.mode == GITLINK)
+        {
             self.present.insert(path.clone());
             self.submodules.push(path);
         } else if self.tracked_folders.contains(&path) {
@@ -183,7 +218,10 @@ impl<'a> Walk<'a> {
         }
         let file = self.top.join(&path);
         let entry = self.index.get_path(&path, 0);
-        if entry.as_ref().is_some_and(|entry| self.is_untouched(entry, metadata)) {
+        if entry
+            .as_ref()
+            .is_some_and(|entry| self.is_untouched(entry, metadata))
+        {
             self.present.insert(path);
             return Ok(());
         }
@@ -203,7 +241,9 @@ impl<'a> Walk<'a> {
         };
         // Hashing is much cheaper than storing, and after a copy no file has the times that the index noted.
         let has_same_content = entry.is_some_and(|entry| {
-            is_readable && entry.mode == u32::from(mode) && Oid::hash_file(ObjectType::Blob, &file) == Ok(entry.id)
+            is_readable
+                && entry.mode == u32::from(mode)
+                && Oid::hash_file(ObjectType::Blob, &file) == Ok(entry.id)
         });
         if !has_same_content {
             self.changed.push((path.clone(), mode));

@@ -30,7 +30,10 @@ enum State {
 
 impl Slot {
     pub(super) fn new(folder: Folder) -> Arc<Self> {
-        Arc::new(Self { folder, state: Mutex::new(State::Unread) })
+        Arc::new(Self {
+            folder,
+            state: Mutex::new(State::Unread),
+        })
     }
 }
 
@@ -51,24 +54,37 @@ struct Queue {
 
 impl Queue {
     fn next(&mut self) -> Option<Arc<Slot>> {
-        if self.waiting < MAX_WAITING { self.unread.pop() } else { None }
+        if self.waiting < MAX_WAITING {
+            self.unread.pop()
+        } else {
+            None
+        }
     }
 }
 
 impl Ahead {
     pub(super) fn new(sieve: Sieve) -> Self {
-        Self { sieve, queue: Mutex::default(), changed: Condvar::new() }
+        Self {
+            sieve,
+            queue: Mutex::default(),
+            changed: Condvar::new(),
+        }
     }
 
     /// For the walk, once for each slot. It needs no helper.
     pub(super) fn take(&self, slot: &Arc<Slot>) -> Listing {
-        lock(&self.queue).unread.pop_if(|next| Arc::ptr_eq(next, slot));
+        lock(&self.queue)
+            .unread
+            .pop_if(|next| Arc::ptr_eq(next, slot));
         while slot.state.try_lock().is_err() {
-            let Some(other) = lock(&self.queue).next() else { break };
+            let Some(other) = lock(&self.queue).next() else {
+                break;
+            };
             self.read(&other);
         }
         self.read(slot);
-        let State::Read(listing, size) = std::mem::replace(&mut *lock(&slot.state), State::Taken) else {
+        let State::Read(listing, size) = std::mem::replace(&mut *lock(&slot.state), State::Taken)
+        else {
             return Ok(Vec::new());
         };
         self.change(|queue| queue.waiting -= size);
@@ -85,7 +101,10 @@ impl Ahead {
                 queue = lock(&self.queue);
             } else {
                 queue.resting += 1;
-                queue = self.changed.wait(queue).unwrap_or_else(PoisonError::into_inner);
+                queue = self
+                    .changed
+                    .wait(queue)
+                    .unwrap_or_else(PoisonError::into_inner);
                 queue.resting -= 1;
             }
         }
@@ -101,9 +120,20 @@ impl Ahead {
         if matches!(*state, State::Unread) {
             let listing = self.sieve.read(&slot.folder, Slot::new);
             let inner = listing.iter().flatten().rev();
-            let inner = inner.filter_map(|item| if let Item::Folder(slot) = item { Some(slot.clone()) } else { None });
-            let keeps_rules = inner.clone().next().is_some_and(|first| !first.folder.rules.is(&slot.folder.rules));
-            let size = 1 + listing.as_ref().map_or(0, Vec::len) + if keeps_rules { SIZE_OF_RULES } else { 0 };
+            let inner = inner.filter_map(|item| {
+                if let Item::Folder(slot) = item {
+                    Some(slot.clone())
+                } else {
+                    None
+                }
+            });
+            let keeps_rules = inner
+                .clone()
+                .next()
+                .is_some_and(|first| !first.folder.rules.is(&slot.folder.rules));
+            let size = 1
+                + listing.as_ref().map_or(0, Vec::len)
+                + if keeps_rules { SIZE_OF_RULES } else { 0 };
             self.change(|queue| {
                 queue.unread.extend(inner);
                 queue.waiting += size;

@@ -11,7 +11,9 @@ use std::{
 
 use grep_matcher::{LineTerminator, Matcher};
 use grep_regex::{RegexMatcher, RegexMatcherBuilder};
-use grep_searcher::{BinaryDetection, Encoding, Searcher, SearcherBuilder, Sink, SinkContext, SinkMatch};
+use grep_searcher::{
+    BinaryDetection, Encoding, Searcher, SearcherBuilder, Sink, SinkContext, SinkMatch,
+};
 use rustix::{
     buffer::spare_capacity,
     fs::{Mode, OFlags},
@@ -28,7 +30,7 @@ use super::{
     walk::Walk,
     with_helpers,
 };
-use crate::{blocking::Replies, files, lock, memory, setup::Surroundings};
+use crate::{blocking::Replies, files, lock, memory, setup::DaemonContext};
 
 const BATCH: usize = 16;
 /// A larger file is searched as a stream.
@@ -41,17 +43,31 @@ const LEAD: usize = 200;
 
 struct Grep<'a> {
     request: &'a GrepRequest,
-    around: &'a Surroundings,
+    context: &'a DaemonContext,
     /// The walk, and the number of its next batch.
     walk: Mutex<(Walk<'a>, usize)>,
     output: Ordered<'a>,
 }
 
-pub(super) fn grep(request: &GrepRequest, around: &Surroundings, replies: &Replies<GrepResponse>) -> Result<()> {
+pub(super) fn grep(
+    request: &GrepRequest,
+    context: &DaemonContext,
+    replies: &Replies<GrepResponse>,
+) -> Result<()> {
     let matcher = matcher(request)?;
     let wanted = || replies.wanted().is_ok();
-    let walk = Walk::new(&request.scope.clone().unwrap_or_default(), false, around, &wanted)?;
-    let grep = Grep { request, around, walk: Mutex::new((walk, 0)), output: Ordered::new(replies) };
+    let walk = Walk::new(
+        &request.scope.clone().unwrap_or_default(),
+        false,
+        context,
+        &wanted,
+    )?;
+    let grep = Grep {
+        request,
+        context,
+        walk: Mutex::new((walk, 0)),
+        output: Ordered::new(replies),
+    };
     with_helpers(&|| grep.work(&matcher.clone()), || grep.work(&matcher));
     let walk = &mut lock(&grep.walk).0;
     replies.send(GrepResponse {
@@ -70,19 +86,25 @@ fn matcher(request: &GrepRequest) -> Result<RegexMatcher> {
         .crlf(!request.multiline);
     let invalid = |error: &dyn Display| {
         Reason::InvalidInput
-            .because(format!("the pattern is not a valid regular expression: {error}"))
+            .because(format!(
+                "the pattern is not a valid regular expression: {error}"
+            ))
             .hint("put a backslash before special characters, or set literal to true")
     };
     // The builder puts the pattern in brackets first, which makes `a)(b` valid and its messages puzzling.
     if !request.literal {
-        regex_syntax::ast::parse::Parser::new().parse(&request.pattern).map_err(|error| invalid(&error))?;
+        regex_syntax::ast::parse::Parser::new()
+            .parse(&request.pattern)
+            .map_err(|error| invalid(&error))?;
     }
-    builder.build(&request.pattern).map_err(|error| match error.kind() {
-        grep_regex::ErrorKind::NotAllowed(_) => Reason::InvalidInput
-            .because("the pattern holds a line break, and lines are searched one at a time")
-            .hint("set multiline to true"),
-        _ => invalid(&error),
-    })
+    builder
+        .build(&request.pattern)
+        .map_err(|error| match error.kind() {
+            grep_regex::ErrorKind::NotAllowed(_) => Reason::InvalidInput
+                .because("the pattern holds a line break, and lines are searched one at a time")
+                .hint("set multiline to true"),
+            _ => invalid(&error),
+        })
 }
 
 impl Grep<'_> {
@@ -96,7 +118,7 @@ impl Grep<'_> {
             };
             let mut results = Results::default();
             for path in &files {
-                let shown = shown(path, self.around);
+                let shown = shown(path, self.context);
                 let mut sink = Collector {
                     output: &self.output,
                     files_only: self.request.files_only,
@@ -107,7 +129,8 @@ impl Grep<'_> {
                     matched: false,
                     binary: false,
                 };
-                let searched = panic::catch_unwind(AssertUnwindSafe(|| searcher.search(path, &mut sink)));
+                let searched =
+                    panic::catch_unwind(AssertUnwindSafe(|| searcher.search(path, &mut sink)));
                 if let Err(omission) = searched.unwrap_or(Err(|all| &mut all.unreadable)) {
                     omit(omission(&mut lock(&self.walk).0.omissions), shown);
                 }
@@ -131,7 +154,11 @@ struct FileSearcher<'a> {
 
 impl<'a> FileSearcher<'a> {
     fn new(request: &'a GrepRequest) -> Self {
-        let context = if request.files_only { 0 } else { request.context as usize };
+        let context = if request.files_only {
+            0
+        } else {
+            request.context as usize
+        };
         let mut builder = SearcherBuilder::new();
         builder
             .before_context(context)
@@ -141,12 +168,21 @@ impl<'a> FileSearcher<'a> {
         if !request.multiline {
             builder.line_terminator(LineTerminator::crlf());
         }
-        let (whole, most_held) = (builder.build(), MAX_HELD.min((memory::limit() / 32) as usize));
+        let (whole, most_held) = (
+            builder.build(),
+            MAX_HELD.min((memory::limit() / 32) as usize),
+        );
         builder
             .binary_detection(BinaryDetection::quit(0))
             .encoding(Encoding::new("utf-8").ok())
             .heap_limit(Some(most_held));
-        Self { request, content: Vec::new(), most_held, whole, streamed: builder.build() }
+        Self {
+            request,
+            content: Vec::new(),
+            most_held,
+            whole,
+            streamed: builder.build(),
+        }
     }
 
     fn search(&mut self, path: &Path, sink: &mut Collector<'_>) -> Result<(), Omission> {
@@ -156,7 +192,9 @@ impl<'a> FileSearcher<'a> {
             Err(_) => Err(|all| &mut all.too_large),
             Ok(()) if sink.binary => Err(|all| &mut all.binary),
             Ok(())
-                if !sink.matched && !self.request.pattern.is_ascii() && files::is_malformed(path).unwrap_or(false) =>
+                if !sink.matched
+                    && !self.request.pattern.is_ascii()
+                    && files::is_malformed(path).unwrap_or(false) =>
             {
                 Err(|all| &mut all.not_utf8)
             }
@@ -168,7 +206,11 @@ impl<'a> FileSearcher<'a> {
     fn read_and_search(&mut self, path: &Path, sink: &mut Collector<'_>) -> io::Result<()> {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
-        let most = if self.request.multiline { self.most_held } else { MAX_WHOLE };
+        let most = if self.request.multiline {
+            self.most_held
+        } else {
+            MAX_WHOLE
+        };
         self.content.clear();
         while self.content.len() <= most {
             self.content.reserve(MAX_WHOLE.min(most));
@@ -179,17 +221,21 @@ impl<'a> FileSearcher<'a> {
         if self.request.multiline {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
-        self.streamed.search_reader(sink.matcher, self.content.as_slice().chain(file), sink)
+        self.streamed
+            .search_reader(sink.matcher, self.content.as_slice().chain(file), sink)
     }
 
     fn search_whole(&mut self, sink: &mut Collector<'_>) -> io::Result<()> {
-        sink.binary =
-            encoding_rs::Encoding::for_bom(&self.content).is_none() && memchr::memchr(0, &self.content).is_some();
+        sink.binary = encoding_rs::Encoding::for_bom(&self.content).is_none()
+            && memchr::memchr(0, &self.content).is_some();
         if sink.binary {
             return Ok(());
         }
         let mut text = encoding_rs::UTF_8.decode(&self.content).0;
-        if self.request.multiline && !self.request.pattern.contains('\r') && !self.request.pattern.contains(r"\r") {
+        if self.request.multiline
+            && !self.request.pattern.contains('\r')
+            && !self.request.pattern.contains(r"\r")
+        {
             // So that `\n` in a pattern matches in any file. A pattern that spells out CR gets the endings as they are.
             text = text.replace("\r\n", "\n").into();
         }
@@ -214,12 +260,22 @@ impl Collector<'_> {
     fn add(&mut self, number: u64, bytes: &[u8], context: bool) -> bool {
         let bytes = bytes.strip_suffix(b"\n").unwrap_or(bytes);
         let text = String::from_utf8_lossy(bytes.strip_suffix(b"\r").unwrap_or(bytes));
-        let mut line = Line { number, context, ..Line::default() };
+        let mut line = Line {
+            number,
+            context,
+            ..Line::default()
+        };
         if text.len() <= WINDOW {
             line.text = text.into_owned();
         } else {
-            let found = self.matcher.find(text.as_bytes()).ok().flatten().map_or(0, |found| found.start());
-            let start = text.floor_char_boundary(found.saturating_sub(LEAD).min(text.len() - WINDOW));
+            let found = self
+                .matcher
+                .find(text.as_bytes())
+                .ok()
+                .flatten()
+                .map_or(0, |found| found.start());
+            let start =
+                text.floor_char_boundary(found.saturating_sub(LEAD).min(text.len() - WINDOW));
             let end = text.ceil_char_boundary(start + WINDOW);
             line.characters_before = text[..start].chars().count() as u64;
             line.characters_after = text[end..].chars().count() as u64;
@@ -239,7 +295,9 @@ impl Sink for Collector<'_> {
             self.results.add(self.shown, None);
             return Ok(false);
         }
-        Ok((found.line_number().unwrap_or(1)..).zip(found.lines()).all(|(number, line)| self.add(number, line, false)))
+        Ok((found.line_number().unwrap_or(1)..)
+            .zip(found.lines())
+            .all(|(number, line)| self.add(number, line, false)))
     }
 
     fn context(&mut self, _: &Searcher, line: &SinkContext<'_>) -> io::Result<bool> {

@@ -25,7 +25,7 @@ use tonic::{Request, Response, Status};
 use self::walk::Walk;
 use crate::{
     blocking::{self, Replies, Stream},
-    setup::Surroundings,
+    setup::DaemonContext,
 };
 
 const MAX_EXAMPLES: usize = 5;
@@ -33,46 +33,68 @@ const MAX_THREADS: usize = 8;
 
 type Omission = fn(&mut Omissions) -> &mut Option<Omitted>;
 
-pub(crate) struct Search(pub Arc<Surroundings>);
+pub(crate) struct Search(pub Arc<DaemonContext>);
 
 #[tonic::async_trait]
 impl SearchService for Search {
     type GlobStream = Stream<GlobResponse>;
     type GrepStream = Stream<GrepResponse>;
 
-    async fn glob(&self, request: Request<GlobRequest>) -> Result<Response<Self::GlobStream>, Status> {
-        let (scope, around) = (request.into_inner().scope.unwrap_or_default(), self.0.clone());
-        Ok(Response::new(blocking::stream(move |replies| glob(&scope, &around, replies))))
+    async fn glob(
+        &self,
+        request: Request<GlobRequest>,
+    ) -> Result<Response<Self::GlobStream>, Status> {
+        let (scope, context) = (
+            request.into_inner().scope.unwrap_or_default(),
+            self.0.clone(),
+        );
+        Ok(Response::new(blocking::stream(move |replies| {
+            glob(&scope, &context, replies)
+        })))
     }
 
-    async fn grep(&self, request: Request<GrepRequest>) -> Result<Response<Self::GrepStream>, Status> {
-        let around = self.0.clone();
-        Ok(Response::new(blocking::stream(move |replies| grep::grep(request.get_ref(), &around, replies))))
+    async fn grep(
+        &self,
+        request: Request<GrepRequest>,
+    ) -> Result<Response<Self::GrepStream>, Status> {
+        let context = self.0.clone();
+        Ok(Response::new(blocking::stream(move |replies| {
+            grep::grep(request.get_ref(), &context, replies)
+        })))
     }
 }
 
-fn glob(scope: &Scope, around: &Surroundings, replies: &Replies<GlobResponse>) -> Result<()> {
+fn glob(scope: &Scope, context: &DaemonContext, replies: &Replies<GlobResponse>) -> Result<()> {
     let wanted = || replies.wanted().is_ok();
-    let walk = Walk::new(scope, true, around, &wanted)?;
+    let walk = Walk::new(scope, true, context, &wanted)?;
     let ahead = walk.ahead.clone();
     with_helpers(&|| ahead.help(), move || {
         let (mut walk, mut paths, mut bytes) = (walk, Vec::new(), 0);
         for path in &mut walk {
             bytes += path.as_os_str().len();
-            paths.push(scope::shown(&path, around));
+            paths.push(scope::shown(&path, context));
             if bytes >= CHUNK {
-                replies.send(GlobResponse { paths: mem::take(&mut paths), omissions: None })?;
+                replies.send(GlobResponse {
+                    paths: mem::take(&mut paths),
+                    omissions: None,
+                })?;
                 bytes = 0;
             }
         }
-        replies.send(GlobResponse { paths, omissions: Some(mem::take(&mut walk.omissions)) })
+        replies.send(GlobResponse {
+            paths,
+            omissions: Some(mem::take(&mut walk.omissions)),
+        })
     })
 }
 
 /// Runs `help` on each other core while this thread does its `own` part. At the process limit there is no help.
 fn with_helpers<T>(help: &(impl Fn() + Sync), own: impl FnOnce() -> T) -> T {
     thread::scope(|scope| {
-        for _ in 1..thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS) {
+        for _ in 1..thread::available_parallelism()
+            .map_or(1, usize::from)
+            .min(MAX_THREADS)
+        {
             let _ = thread::Builder::new().spawn_scoped(scope, help);
         }
         own()
@@ -83,6 +105,9 @@ fn with_helpers<T>(help: &(impl Fn() + Sync), own: impl FnOnce() -> T) -> T {
 fn omit(omitted: &mut Option<Omitted>, path: String) {
     let omitted = omitted.get_or_insert_default();
     omitted.count += 1;
-    omitted.examples.insert(omitted.examples.partition_point(|example| *example < path), path);
+    omitted.examples.insert(
+        omitted.examples.partition_point(|example| *example < path),
+        path,
+    );
     omitted.examples.truncate(MAX_EXAMPLES);
 }

@@ -28,7 +28,10 @@ impl Results {
     pub(super) fn add(&mut self, path: &str, line: Option<Line>) {
         if self.files.last().is_none_or(|last| last.path != path) {
             self.bytes += path.len() + 8;
-            self.files.push(FileMatches { path: path.to_owned(), lines: Vec::new() });
+            self.files.push(FileMatches {
+                path: path.to_owned(),
+                lines: Vec::new(),
+            });
         }
         if let (Some(file), Some(line)) = (self.files.last_mut(), line) {
             self.bytes += line.text.len() + 16;
@@ -57,12 +60,19 @@ struct State {
 
 impl<'a> Ordered<'a> {
     pub(super) fn new(replies: &'a Replies<GrepResponse>) -> Self {
-        Self { replies, state: Mutex::default(), advanced: Condvar::new() }
+        Self {
+            replies,
+            state: Mutex::default(),
+            advanced: Condvar::new(),
+        }
     }
 
     /// Sends what an unfinished batch has so far, once it is that batch's turn.
     pub(super) fn send_part(&self, batch: usize, results: &mut Results) -> Result<()> {
-        self.send(&mut self.wait_until(|turn| turn == batch), mem::take(results))
+        self.send(
+            &mut self.wait_until(|turn| turn == batch),
+            mem::take(results),
+        )
     }
 
     /// Every batch that was begun must be finished, or the later ones wait for ever.
@@ -71,7 +81,9 @@ impl<'a> Ordered<'a> {
         state.waiting.insert(batch, results);
         loop {
             let turn = state.turn;
-            let Some(results) = state.waiting.remove(&turn) else { break };
+            let Some(results) = state.waiting.remove(&turn) else {
+                break;
+            };
             // A caller that has gone also ends the walk.
             let _ = self.send(&mut state, results);
             state.turn += 1;
@@ -85,7 +97,9 @@ impl<'a> Ordered<'a> {
     }
 
     fn wait_until(&self, ready: impl Fn(usize) -> bool) -> MutexGuard<'_, State> {
-        self.advanced.wait_while(lock(&self.state), |state| !ready(state.turn)).unwrap_or_else(PoisonError::into_inner)
+        self.advanced
+            .wait_while(lock(&self.state), |state| !ready(state.turn))
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     fn send(&self, state: &mut State, results: Results) -> Result<()> {
@@ -94,6 +108,9 @@ impl<'a> Ordered<'a> {
         if !state.outgoing.is_full() {
             return Ok(());
         }
-        self.replies.send(GrepResponse { files: mem::take(&mut state.outgoing).files, ..Default::default() })
+        self.replies.send(GrepResponse {
+            files: mem::take(&mut state.outgoing).files,
+            ..Default::default()
+        })
     }
 }

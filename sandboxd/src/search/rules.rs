@@ -4,10 +4,14 @@ use std::{fs, path::Path, sync::Arc};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
-use crate::setup::Surroundings;
+use crate::setup::DaemonContext;
 
 /// Weakest first.
-const FILES: [(&str, &str); 3] = [(".git", ".git/info/exclude"), (".gitignore", ".gitignore"), (".ignore", ".ignore")];
+const FILES: [(&str, &str); 3] = [
+    (".git", ".git/info/exclude"),
+    (".gitignore", ".gitignore"),
+    (".ignore", ".ignore"),
+];
 
 /// The rules of one folder, and through `outer` those of the folders around it.
 #[derive(Clone, Default)]
@@ -16,10 +20,20 @@ pub(super) struct Rules(Option<Arc<(Gitignore, Rules)>>);
 impl Rules {
     /// The rules inside `folder`, which holds the names for which `has` is true. A repository starts afresh.
     pub(super) fn enter(&self, folder: &Path, has: impl Fn(&str) -> bool) -> Self {
-        let outer = if has(".git") { Self::default() } else { self.clone() };
-        let files = FILES.iter().filter(|(name, _)| has(name)).map(|(_, file)| folder.join(file));
+        let outer = if has(".git") {
+            Self::default()
+        } else {
+            self.clone()
+        };
+        let files = FILES
+            .iter()
+            .filter(|(name, _)| has(name))
+            .map(|(_, file)| folder.join(file));
         let mut builder = None;
-        for content in files.filter(|file| file.is_file()).filter_map(|file| fs::read(file).ok()) {
+        for content in files
+            .filter(|file| file.is_file())
+            .filter_map(|file| fs::read(file).ok())
+        {
             let builder = builder.get_or_insert_with(|| GitignoreBuilder::new(folder));
             for line in encoding_rs::UTF_8.decode(&content).0.lines() {
                 // Git passes over a line that is not a valid pattern.
@@ -37,7 +51,9 @@ impl Rules {
     }
 
     pub(super) fn hides(&self, path: &Path, is_folder: bool) -> bool {
-        let Some((own, outer)) = self.0.as_deref() else { return false };
+        let Some((own, outer)) = self.0.as_deref() else {
+            return false;
+        };
         match own.matched(path, is_folder) {
             ignore::Match::None => outer.hides(path, is_folder),
             found => found.is_ignore(),
@@ -46,11 +62,14 @@ impl Rules {
 }
 
 /// The rules that reach `root` from above. There are none to obey if the caller named a folder that they hide or empty.
-pub(super) fn rules_around(root: &Path, around: &Surroundings) -> Option<Rules> {
-    let enter = |rules: &Rules, folder: &Path| rules.enter(folder, |name| folder.join(name).exists());
-    let named = |folder: &Path| !around.workdir.starts_with(folder);
+pub(super) fn rules_around(root: &Path, context: &DaemonContext) -> Option<Rules> {
+    let enter =
+        |rules: &Rules, folder: &Path| rules.enter(folder, |name| folder.join(name).exists());
+    let named = |folder: &Path| !context.workdir.starts_with(folder);
     let mut folders: Vec<_> = root.ancestors().collect();
-    let top = folders.iter().position(|folder| *folder == around.workspace || folder.join(".git").exists());
+    let top = folders
+        .iter()
+        .position(|folder| *folder == context.workspace || folder.join(".git").exists());
     folders.truncate(top.map_or(1, |top| top + 1));
     let mut rules = Rules::default();
     for pair in folders.windows(2).rev() {

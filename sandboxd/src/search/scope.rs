@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use globset::{GlobBuilder, GlobMatcher, GlobSet};
 use sandboxd_proto::{Reason, Result};
 
-use crate::setup::Surroundings;
+use crate::setup::DaemonContext;
 
 pub(super) struct Filter {
     /// The plain folders that the glob starts with. They are as good as a path that the caller named.
@@ -19,32 +19,62 @@ pub(super) struct Filter {
 
 impl Filter {
     pub(super) fn new(glob: &str) -> Result<Self> {
-        let (inverted, pattern) = glob.strip_prefix('!').map_or((false, glob), |pattern| (true, pattern));
+        let (inverted, pattern) = glob
+            .strip_prefix('!')
+            .map_or((false, glob), |pattern| (true, pattern));
         let by_name = !pattern.contains('/');
-        let plain = pattern.find(['*', '?', '[', '{', '}', '\\']).unwrap_or(pattern.len());
-        let split = if inverted { 0 } else { pattern[..plain].rfind('/').map_or(0, |slash| slash + 1) };
+        let plain = pattern
+            .find(['*', '?', '[', '{', '}', '\\'])
+            .unwrap_or(pattern.len());
+        let split = if inverted {
+            0
+        } else {
+            pattern[..plain].rfind('/').map_or(0, |slash| slash + 1)
+        };
         let (prefix, rest) = pattern.split_at(split);
         let rest = rest.trim_start_matches("./");
         // A glob that ends in a slash names folders, and so stands for all that is in them.
-        let rest =
-            if !by_name && (rest.is_empty() || rest.ends_with('/')) { format!("{rest}**") } else { rest.to_owned() };
-        let depth = if inverted || by_name || rest.contains("**") { usize::MAX } else { rest.split('/').count() };
+        let rest = if !by_name && (rest.is_empty() || rest.ends_with('/')) {
+            format!("{rest}**")
+        } else {
+            rest.to_owned()
+        };
+        let depth = if inverted || by_name || rest.contains("**") {
+            usize::MAX
+        } else {
+            rest.split('/').count()
+        };
         let matcher = Some(&rest).filter(|rest| !rest.is_empty()).map(|rest| {
-            let built =
-                GlobBuilder::new(rest).literal_separator(true).backslash_escape(true).empty_alternates(true).build();
+            let built = GlobBuilder::new(rest)
+                .literal_separator(true)
+                .backslash_escape(true)
+                .empty_alternates(true)
+                .build();
             built.map(|glob| glob.compile_matcher()).map_err(|error| {
                 Reason::InvalidInput
                     .because(format!("the glob {glob:?} is not valid: {}", error.kind()))
                     .hint(r"put a backslash before any of * ? [ ] { } that is meant as itself")
             })
         });
-        Ok(Self { prefix: prefix.into(), depth, matcher: matcher.transpose()?, by_name, inverted })
+        Ok(Self {
+            prefix: prefix.into(),
+            depth,
+            matcher: matcher.transpose()?,
+            by_name,
+            inverted,
+        })
     }
 
     /// `path` is relative to the prefix.
     pub(super) fn accepts(&self, path: &Path) -> bool {
-        let Some(matcher) = &self.matcher else { return true };
-        let subject = if self.by_name { path.file_name().map_or(path, Path::new) } else { path };
+        let Some(matcher) = &self.matcher else {
+            return true;
+        };
+        let subject = if self.by_name {
+            path.file_name().map_or(path, Path::new)
+        } else {
+            path
+        };
         matcher.is_match(subject) != self.inverted
     }
 
@@ -63,25 +93,38 @@ pub(super) struct Withheld {
 
 impl Withheld {
     pub(super) fn new(globs: &[String], root: &Path) -> Result<Self> {
-        let parsed =
-            globs.iter().map(|glob| GlobBuilder::new(glob).literal_separator(true).backslash_escape(true).build());
+        let parsed = globs.iter().map(|glob| {
+            GlobBuilder::new(glob)
+                .literal_separator(true)
+                .backslash_escape(true)
+                .build()
+        });
         let globs = parsed
             .collect::<Result<Vec<_>, _>>()
             .and_then(GlobSet::new)
             .map_err(|error| Reason::InvalidInput.because(error.to_string()))?;
-        Ok(Self { globs, real_root: root.canonicalize().unwrap_or_else(|_| root.to_owned()) })
+        Ok(Self {
+            globs,
+            real_root: root.canonicalize().unwrap_or_else(|_| root.to_owned()),
+        })
     }
 
     /// `relative` is `path` from the root of the search.
     pub(super) fn covers(&self, path: &Path, relative: &Path) -> bool {
         !self.globs.is_empty()
-            && path.ancestors().chain(self.real_root.join(relative).ancestors()).any(|path| self.globs.is_match(path))
+            && path
+                .ancestors()
+                .chain(self.real_root.join(relative).ancestors())
+                .any(|path| self.globs.is_match(path))
     }
 }
 
 /// A path as the caller can use it again: relative to the working directory where it is inside it.
-pub(super) fn shown(path: &Path, around: &Surroundings) -> String {
-    let inside = path.strip_prefix(&around.workdir).ok().filter(|inside| !inside.as_os_str().is_empty());
+pub(super) fn shown(path: &Path, context: &DaemonContext) -> String {
+    let inside = path
+        .strip_prefix(&context.workdir)
+        .ok()
+        .filter(|inside| !inside.as_os_str().is_empty());
     inside.unwrap_or(path).to_string_lossy().into_owned()
 }
 

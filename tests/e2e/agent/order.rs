@@ -11,7 +11,13 @@ on_targets!(each_call_sees_what_the_calls_before_it_changed);
 
 /// A model that makes `calls` in one reply, and then answers with their results.
 fn model_that_calls(calls: Value) -> Service {
-    Service::chat(move |chat| if chat.round() == 0 { calls.clone() } else { json!(chat.results().join("|")) })
+    Service::chat(move |chat| {
+        if chat.round() == 0 {
+            calls.clone()
+        } else {
+            json!(chat.results().join("|"))
+        }
+    })
 }
 
 fn each_call_sees_what_the_calls_before_it_changed(target: Target) {
@@ -30,7 +36,10 @@ fn each_call_sees_what_the_calls_before_it_changed(target: Target) {
     let results = chat.results();
     assert_eq!(results.len(), 31);
     for (step, round) in (1..).zip(results[1..].chunks(3)) {
-        assert!(round[1].starts_with(&format!("half {step};")), "{results:?}");
+        assert!(
+            round[1].starts_with(&format!("half {step};")),
+            "{results:?}"
+        );
         assert!(round[2].contains(&format!("step {step};")), "{results:?}");
     }
 }
@@ -45,7 +54,12 @@ fn reads_overlap_and_a_later_change_waits_for_them() {
         }
         Response::json(200, &json!(format!("request {before}")))
     });
-    let model = model_that_calls(json!([["buy", {}], ["look", {}], ["look", {}], ["buy", {}]]));
+    let model = model_that_calls(json!([
+        ["buy", {}],
+        ["look", {}],
+        ["look", {}],
+        ["buy", {}]
+    ]));
     let tool = |name: &str, safety: &str| {
         format!(
             "[tool.{name}]\ntype = 'http'\ndescription = 'Does it.'\nurl = '{}/{name}'\nsafety = '{safety}'\n",
@@ -53,9 +67,20 @@ fn reads_overlap_and_a_later_change_waits_for_them() {
         )
     };
     let keys = "sandbox = false\ntools = ['*']\npermissions.mode = 'allow_all'";
-    let end = run(&rig(&model, &format!("{keys}\n{}{}", tool("look", "read"), tool("buy", "write"))), &[], "Go");
+    let end = run(
+        &rig(
+            &model,
+            &format!("{keys}\n{}{}", tool("look", "read"), tool("buy", "write")),
+        ),
+        &[],
+        "Go",
+    );
 
-    assert_eq!(end["answer"].as_str().unwrap().matches("request ").count(), 4, "{end}");
+    assert_eq!(
+        end["answer"].as_str().unwrap().matches("request ").count(),
+        4,
+        "{end}"
+    );
     let paths = Vec::from_iter(shop.seen().into_iter().map(|request| request.path));
     assert_eq!(paths, ["/buy", "/look", "/look", "/buy"]);
 }

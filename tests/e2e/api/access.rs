@@ -43,22 +43,36 @@ impl Things {
                 )["result"]["callId"],
             )
         };
-        let waits =
-            json!({"sandbox": sandbox, "tool": "bash", "argumentsJson": r#"{"command": "true"}"#, "noWait": true});
+        let waits = json!({"sandbox": sandbox, "tool": "bash", "argumentsJson": r#"{"command": "true"}"#, "noWait": true});
         let asking = owner.open("Call", waits).unwrap().next().unwrap().unwrap();
-        owner.last("Exec", json!({"sandbox": sandbox, "command": {"script": "git init -q; touch file"}}));
-        owner.last("SetSecret", json!({"name": format!("KEY_{sandbox}"), "value": "made-up"}));
-        let job =
-            owner.last("Exec", json!({"sandbox": sandbox, "command": {"script": "sleep 600", "background": true}}));
+        owner.last(
+            "Exec",
+            json!({"sandbox": sandbox, "command": {"script": "git init -q; touch file"}}),
+        );
+        owner.last(
+            "SetSecret",
+            json!({"name": format!("KEY_{sandbox}"), "value": "made-up"}),
+        );
+        let job = owner.last(
+            "Exec",
+            json!({"sandbox": sandbox, "command": {"script": "sleep 600", "background": true}}),
+        );
         let tokens = ROLES.map(|role| {
-            owner.last("CreateToken", json!({"role": role, "sandbox": (role == "caller").then_some(&sandbox)}))
+            owner.last(
+                "CreateToken",
+                json!({"role": role, "sandbox": (role == "caller").then_some(&sandbox)}),
+            )
         });
         call("artifact", r#"{"paths": "file"}"#);
         Self {
-            artifact: text(&owner.last("ListArtifacts", json!({"sandbox": sandbox}))["artifacts"][0]["id"]),
+            artifact: text(
+                &owner.last("ListArtifacts", json!({"sandbox": sandbox}))["artifacts"][0]["id"],
+            ),
             calls: [call("ls", "{}"), text(&asking["asking"]["callId"])],
             process: text(&job["event"]["started"]),
-            snapshot: text(&owner.last("CreateSnapshot", json!({"sandbox": sandbox}))["snapshot"]["id"]),
+            snapshot: text(
+                &owner.last("CreateSnapshot", json!({"sandbox": sandbox}))["snapshot"]["id"],
+            ),
             token: text(&tokens[CALLER]["token"]["id"]),
             secrets: tokens.map(|token| text(&token["secret"])),
             sandbox,
@@ -67,50 +81,130 @@ impl Things {
 
     /// Each call with the least role that it takes, and a request that is about these things.
     fn table(&self) -> Vec<(&'static str, usize, Value)> {
-        let Self { sandbox, calls: [ended, waiting], process, snapshot, artifact, token, .. } = self;
-        let (it, file) = (json!({"sandbox": sandbox}), json!({"sandbox": sandbox, "path": "file"}));
+        let Self {
+            sandbox,
+            calls: [ended, waiting],
+            process,
+            snapshot,
+            artifact,
+            token,
+            ..
+        } = self;
+        let (it, file) = (
+            json!({"sandbox": sandbox}),
+            json!({"sandbox": sandbox, "path": "file"}),
+        );
         let mut archive = tar::Builder::new(Vec::new());
-        archive.append_path_with_name(concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml"), "new").unwrap();
+        archive
+            .append_path_with_name(concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml"), "new")
+            .unwrap();
         let archive = BASE64_STANDARD.encode(archive.into_inner().unwrap());
         let steps = |first, data: &str| json!([{"sandbox": sandbox, "step": first}, {"step": {"data": data}}, {"step": {"commit": true}}]);
         let secret = format!("KEY_{sandbox}");
         vec![
             ("Status", CALLER, json!({})),
             ("ListTools", CALLER, it.clone()),
-            ("Call", CALLER, json!({"sandbox": sandbox, "tool": "ls", "argumentsJson": "{}"})),
+            (
+                "Call",
+                CALLER,
+                json!({"sandbox": sandbox, "tool": "ls", "argumentsJson": "{}"}),
+            ),
             ("AwaitResult", CALLER, json!({"callId": ended})),
             ("Cancel", CALLER, json!({"callId": waiting})),
             ("Create", ORCHESTRATOR, json!({"snapshot": snapshot})),
-            ("RunAgent", ORCHESTRATOR, json!({"sandbox": sandbox, "task": "Go"})),
+            (
+                "RunAgent",
+                ORCHESTRATOR,
+                json!({"sandbox": sandbox, "task": "Go"}),
+            ),
             ("Keep", ORCHESTRATOR, it.clone()),
             ("ListSandboxes", ORCHESTRATOR, json!({})),
             ("Inspect", ORCHESTRATOR, it.clone()),
-            ("Update", ORCHESTRATOR, json!({"sandbox": sandbox, "lifetimes": {"ttlMs": 3_600_000}})),
-            ("Update", OPERATOR, json!({"sandbox": sandbox, "mode": "allow_all"})),
-            ("Update", OPERATOR, json!({"sandbox": sandbox, "reload": true})),
-            ("Update", OPERATOR, json!({"sandbox": sandbox, "allowHosts": ["example.com"]})),
+            (
+                "Update",
+                ORCHESTRATOR,
+                json!({"sandbox": sandbox, "lifetimes": {"ttlMs": 3_600_000}}),
+            ),
+            (
+                "Update",
+                OPERATOR,
+                json!({"sandbox": sandbox, "mode": "allow_all"}),
+            ),
+            (
+                "Update",
+                OPERATOR,
+                json!({"sandbox": sandbox, "reload": true}),
+            ),
+            (
+                "Update",
+                OPERATOR,
+                json!({"sandbox": sandbox, "allowHosts": ["example.com"]}),
+            ),
             ("Remove", ORCHESTRATOR, it.clone()),
             ("Renew", ORCHESTRATOR, json!({"sandboxes": [sandbox]})),
             ("Pause", ORCHESTRATOR, it.clone()),
             ("Resume", ORCHESTRATOR, it.clone()),
             ("CreateSnapshot", ORCHESTRATOR, it.clone()),
             ("ListSnapshots", ORCHESTRATOR, json!({})),
-            ("RemoveSnapshot", ORCHESTRATOR, json!({"snapshot": snapshot})),
+            (
+                "RemoveSnapshot",
+                ORCHESTRATOR,
+                json!({"snapshot": snapshot}),
+            ),
             ("Fork", ORCHESTRATOR, it.clone()),
-            ("CheckPolicy", ORCHESTRATOR, json!({"scope": it, "tool": "ls", "argumentsJson": "{}"})),
-            ("Exec", ORCHESTRATOR, json!({"sandbox": sandbox, "command": {"script": "true"}})),
-            ("Exec", OPERATOR, json!({"sandbox": sandbox, "command": {"script": "true", "user": "sandbox"}})),
-            ("Control", ORCHESTRATOR, json!({"sandbox": sandbox, "kill": {"processId": process}})),
-            ("ReadProcess", ORCHESTRATOR, json!({"sandbox": sandbox, "read": {"processId": process}})),
+            (
+                "CheckPolicy",
+                ORCHESTRATOR,
+                json!({"scope": it, "tool": "ls", "argumentsJson": "{}"}),
+            ),
+            (
+                "Exec",
+                ORCHESTRATOR,
+                json!({"sandbox": sandbox, "command": {"script": "true"}}),
+            ),
+            (
+                "Exec",
+                OPERATOR,
+                json!({"sandbox": sandbox, "command": {"script": "true", "user": "sandbox"}}),
+            ),
+            (
+                "Control",
+                ORCHESTRATOR,
+                json!({"sandbox": sandbox, "kill": {"processId": process}}),
+            ),
+            (
+                "ReadProcess",
+                ORCHESTRATOR,
+                json!({"sandbox": sandbox, "read": {"processId": process}}),
+            ),
             ("ListProcesses", ORCHESTRATOR, it.clone()),
             ("ReadFile", ORCHESTRATOR, file.clone()),
-            ("WriteFile", ORCHESTRATOR, steps(json!({"target": {"path": "new"}}), "")),
+            (
+                "WriteFile",
+                ORCHESTRATOR,
+                steps(json!({"target": {"path": "new"}}), ""),
+            ),
             ("ListFiles", ORCHESTRATOR, it.clone()),
-            ("Upload", ORCHESTRATOR, steps(json!({"destination": {"path": ".", "name": "new"}}), &archive)),
+            (
+                "Upload",
+                ORCHESTRATOR,
+                steps(
+                    json!({"destination": {"path": ".", "name": "new"}}),
+                    &archive,
+                ),
+            ),
             ("Download", ORCHESTRATOR, file),
-            ("Forward", ORCHESTRATOR, json!({"sandbox": sandbox, "port": 1})),
+            (
+                "Forward",
+                ORCHESTRATOR,
+                json!({"sandbox": sandbox, "port": 1}),
+            ),
             ("Survey", ORCHESTRATOR, it.clone()),
-            ("Export", ORCHESTRATOR, json!({"sandbox": sandbox, "item": {"path": ".", "patch": {}}})),
+            (
+                "Export",
+                ORCHESTRATOR,
+                json!({"sandbox": sandbox, "item": {"path": ".", "patch": {}}}),
+            ),
             ("Log", ORCHESTRATOR, json!({})),
             ("Log", ORCHESTRATOR, it.clone()),
             ("Watch", CALLER, json!({"after": 0})),
@@ -118,17 +212,37 @@ impl Things {
             ("ListArtifacts", ORCHESTRATOR, json!({})),
             ("ListArtifacts", ORCHESTRATOR, it.clone()),
             ("GetArtifact", ORCHESTRATOR, json!({"artifact": artifact})),
-            ("RemoveArtifact", ORCHESTRATOR, json!({"artifact": artifact})),
+            (
+                "RemoveArtifact",
+                ORCHESTRATOR,
+                json!({"artifact": artifact}),
+            ),
             ("ListTodos", ORCHESTRATOR, it.clone()),
             ("ListApprovals", ORCHESTRATOR, json!({})),
             ("GetApproval", ORCHESTRATOR, json!({"callId": waiting})),
-            ("CreateToken", ORCHESTRATOR, json!({"role": "caller", "sandbox": sandbox})),
+            (
+                "CreateToken",
+                ORCHESTRATOR,
+                json!({"role": "caller", "sandbox": sandbox}),
+            ),
             ("CreateToken", OPERATOR, json!({"role": "orchestrator"})),
             ("ListTokens", ORCHESTRATOR, json!({})),
             ("RevokeToken", ORCHESTRATOR, json!({"token": token})),
-            ("Decide", OPERATOR, json!({"callId": waiting, "approve": true})),
-            ("Decide", OPERATOR, json!({"callId": waiting, "approve": true, "byClient": true})),
-            ("SetSecret", OPERATOR, json!({"name": "NEW", "value": "made-up"})),
+            (
+                "Decide",
+                OPERATOR,
+                json!({"callId": waiting, "approve": true}),
+            ),
+            (
+                "Decide",
+                OPERATOR,
+                json!({"callId": waiting, "approve": true, "byClient": true}),
+            ),
+            (
+                "SetSecret",
+                OPERATOR,
+                json!({"name": "NEW", "value": "made-up"}),
+            ),
             ("ListSecrets", OPERATOR, json!({})),
             ("RemoveSecret", OPERATOR, json!({"name": secret})),
             ("Prune", OPERATOR, json!({"olderThanMs": 0})),
@@ -140,7 +254,10 @@ impl Things {
 fn ask(rpc: &Rpc, method: &str, request: &Value) -> Result<String> {
     // Its first message is only a cursor, and it has no last one.
     let most = if method == "Watch" { 2 } else { usize::MAX };
-    rpc.open(method, request.clone())?.take(most).map(|reply| Ok(reply?.to_string())).collect()
+    rpc.open(method, request.clone())?
+        .take(most)
+        .map(|reply| Ok(reply?.to_string()))
+        .collect()
 }
 
 #[test]
@@ -152,22 +269,48 @@ fn each_call_takes_its_role_and_neither_shows_nor_changes_what_is_another_teams(
     ));
     let served = Served::start(rig, &[]);
     let owner = served.token(&["--role", "operator"]);
-    let [red, blue] = ["red", "blue"].map(|team| served.rpc(&owner).with_header("sandboxctl-team", team));
+    let [red, blue] =
+        ["red", "blue"].map(|team| served.rpc(&owner).with_header("sandboxctl-team", team));
     let (target, other) = (Things::make(&red), Things::make(&blue));
     let listed = BTreeSet::from_iter(target.table().into_iter().map(|row| row.0.to_owned()));
-    assert_eq!(listed, methods().iter().map(|method| method.name().to_owned()).collect());
+    assert_eq!(
+        listed,
+        methods()
+            .iter()
+            .map(|method| method.name().to_owned())
+            .collect()
+    );
 
     let everything = || {
-        let lists =
-            ["Log", "ListSandboxes", "ListSnapshots", "ListTokens", "ListSecrets", "ListApprovals", "ListArtifacts"];
+        let lists = [
+            "Log",
+            "ListSandboxes",
+            "ListSnapshots",
+            "ListTokens",
+            "ListSecrets",
+            "ListApprovals",
+            "ListArtifacts",
+        ];
         lists.map(|method| ask(&red, method, &json!({})).unwrap())
     };
     let before = everything();
     for (method, least, request) in target.table() {
-        let refusal = |secret: &str| ask(&served.rpc(secret), method, &request).expect_err(method).reason;
-        assert_eq!([refusal(""), refusal(&owner[..owner.len() - 1])], [Reason::Unauthorized; 2], "{method}");
+        let refusal = |secret: &str| {
+            ask(&served.rpc(secret), method, &request)
+                .expect_err(method)
+                .reason
+        };
+        assert_eq!(
+            [refusal(""), refusal(&owner[..owner.len() - 1])],
+            [Reason::Unauthorized; 2],
+            "{method}"
+        );
         for (role, secret) in ROLES.iter().zip(&target.secrets).take(least) {
-            assert_eq!(refusal(secret), Reason::PermissionDenied, "{method} as {role}");
+            assert_eq!(
+                refusal(secret),
+                Reason::PermissionDenied,
+                "{method} as {role}"
+            );
         }
         for secret in &other.secrets {
             match ask(&served.rpc(secret), method, &request) {
@@ -182,7 +325,8 @@ fn each_call_takes_its_role_and_neither_shows_nor_changes_what_is_another_teams(
                         &target.calls[1],
                     ];
                     assert!(
-                        !ids.iter().any(|id| said.contains(*id) || request.to_string().contains(*id)),
+                        !ids.iter()
+                            .any(|id| said.contains(*id) || request.to_string().contains(*id)),
                         "{method}: {said}"
                     );
                 }
@@ -197,16 +341,27 @@ fn each_call_takes_its_role_and_neither_shows_nor_changes_what_is_another_teams(
     // A caller has nothing of its team's other sandboxes either.
     let neighbour = Things::make(&red);
     for (method, _, request) in target.table().into_iter().filter(|(_, least, request)| {
-        *least == CALLER && ["sandbox", "callId"].iter().any(|name| request.get(name).is_some())
+        *least == CALLER
+            && ["sandbox", "callId"]
+                .iter()
+                .any(|name| request.get(name).is_some())
     }) {
         assert_eq!(
-            ask(&served.rpc(&neighbour.secrets[CALLER]), method, &request).unwrap_err().reason,
+            ask(&served.rpc(&neighbour.secrets[CALLER]), method, &request)
+                .unwrap_err()
+                .reason,
             Reason::NotFound
         );
     }
 
     assert!(
-        !ask(&served.rpc(&neighbour.secrets[CALLER]), "Watch", &json!({"after": 0})).unwrap().contains(&target.sandbox)
+        !ask(
+            &served.rpc(&neighbour.secrets[CALLER]),
+            "Watch",
+            &json!({"after": 0})
+        )
+        .unwrap()
+        .contains(&target.sandbox)
     );
 
     for row in 0..target.table().len() {
@@ -217,7 +372,9 @@ fn each_call_takes_its_role_and_neither_shows_nor_changes_what_is_another_teams(
                 // Nothing listens on that port.
                 Err(failure) if *method == "Forward" && failure.reason == Reason::Unavailable => {}
                 said => assert!(
-                    !said.unwrap_or_else(|failure| panic!("{method} as {name}: {failure}")).contains(r#"{"missing"#)
+                    !said
+                        .unwrap_or_else(|failure| panic!("{method} as {name}: {failure}"))
+                        .contains(r#"{"missing"#)
                 ),
             }
             let _ = ask(&red, "Remove", &json!({"sandbox": things.sandbox}));
@@ -251,7 +408,11 @@ fn an_orchestrator_may_narrow_a_profile_and_never_widen_it() {
         json!({"image": "example.com/other/tools"}),
         json!({"image": "example.com/acme/../other/tools"}),
     ] {
-        assert_eq!(create(&orchestrator, request.clone()).unwrap_err().reason, Reason::PermissionDenied, "{request}");
+        assert_eq!(
+            create(&orchestrator, request.clone()).unwrap_err().reason,
+            Reason::PermissionDenied,
+            "{request}"
+        );
     }
     for request in [
         json!({"mount": served.rig.root}),
@@ -261,18 +422,63 @@ fn an_orchestrator_may_narrow_a_profile_and_never_widen_it() {
         json!({"profile": "(built in)"}),
         json!({"profile": "theirs"}),
     ] {
-        assert_eq!(create(&operator, request.clone()).unwrap_err().reason, Reason::PermissionDenied, "{request}");
+        assert_eq!(
+            create(&operator, request.clone()).unwrap_err().reason,
+            Reason::PermissionDenied,
+            "{request}"
+        );
     }
-    let options = ["--name", "a", "--label", "k=v", "--env", "K=v", "--workdir", "sub", "--ttl", "1h", "--pids", "99"];
-    served.run_as(&orchestrator, &[&["create"], &options[..]].concat()).ok();
-    served.run_as(&orchestrator, &["--team", "blue", "ls"]).refused(1, &["of the team red"]);
+    let options = [
+        "--name",
+        "a",
+        "--label",
+        "k=v",
+        "--env",
+        "K=v",
+        "--workdir",
+        "sub",
+        "--ttl",
+        "1h",
+        "--pids",
+        "99",
+    ];
+    served
+        .run_as(&orchestrator, &[&["create"], &options[..]].concat())
+        .ok();
+    served
+        .run_as(&orchestrator, &["--team", "blue", "ls"])
+        .refused(1, &["of the team red"]);
 
     // What an operator gave one sandbox does not come back through a snapshot of it.
-    served.run_as(&operator, &["update", "a", "--mode", "allow_all", "--allow-host", "example.com"]).ok();
-    served.run_as(&orchestrator, &["snapshot", "create", "a", "--name", "wide"]).ok();
-    served.run_as(&orchestrator, &["create", "--from", "wide", "--name", "b"]).ok();
-    let facts = served.run_as(&orchestrator, &["inspect", "--json", "b"]).json();
-    assert_eq!([&facts["mode"], &facts["allow_hosts"], &facts["team"]], [&json!("default"), &json!([]), &json!("red")]);
+    served
+        .run_as(
+            &operator,
+            &[
+                "update",
+                "a",
+                "--mode",
+                "allow_all",
+                "--allow-host",
+                "example.com",
+            ],
+        )
+        .ok();
+    served
+        .run_as(
+            &orchestrator,
+            &["snapshot", "create", "a", "--name", "wide"],
+        )
+        .ok();
+    served
+        .run_as(&orchestrator, &["create", "--from", "wide", "--name", "b"])
+        .ok();
+    let facts = served
+        .run_as(&orchestrator, &["inspect", "--json", "b"])
+        .json();
+    assert_eq!(
+        [&facts["mode"], &facts["allow_hosts"], &facts["team"]],
+        [&json!("default"), &json!([]), &json!("red")]
+    );
 }
 
 #[test]
@@ -285,16 +491,54 @@ fn docker_an_orchestrator_picks_a_listed_image_but_not_that_of_a_snapshot_nor_th
     let request = json!({"image": image("busybox"), "name": "a", "hostEnv": {"DOCKER_HOST": "unix:///absent"}});
     served.rpc(&red).last("Create", request);
     let snapshot = served.run_as(&red, &["snapshot", "create", "a"]).ok();
-    served.run_as(&red, &["create", "--from", snapshot.trim()]).ok();
-    served.rig.run(&["create", "--team", "red", "--name", "rooted", "--image", &image("non-root"), "--user", "0"]).ok();
-    served.run_as(&red, &["snapshot", "create", "rooted", "--name", "rooted"]).ok();
-    assert_ne!(served.run_as(&red, &["run", "--from", "rooted", "id", "-u"]).ok(), "0\n");
-    assert_eq!(served.rig.run(&["run", "--team", "red", "--from", "rooted", "id", "-u"]).ok(), "0\n");
     served
-        .run_as(&blue, &["create", "--image", &format!("sandboxctl-snapshot:{}", snapshot.trim())])
+        .run_as(&red, &["create", "--from", snapshot.trim()])
+        .ok();
+    served
+        .rig
+        .run(&[
+            "create",
+            "--team",
+            "red",
+            "--name",
+            "rooted",
+            "--image",
+            &image("non-root"),
+            "--user",
+            "0",
+        ])
+        .ok();
+    served
+        .run_as(&red, &["snapshot", "create", "rooted", "--name", "rooted"])
+        .ok();
+    assert_ne!(
+        served
+            .run_as(&red, &["run", "--from", "rooted", "id", "-u"])
+            .ok(),
+        "0\n"
+    );
+    assert_eq!(
+        served
+            .rig
+            .run(&["run", "--team", "red", "--from", "rooted", "id", "-u"])
+            .ok(),
+        "0\n"
+    );
+    served
+        .run_as(
+            &blue,
+            &[
+                "create",
+                "--image",
+                &format!("sandboxctl-snapshot:{}", snapshot.trim()),
+            ],
+        )
         .refused(1, &["image of a snapshot"]);
     served
-        .run_as(&red, &["create", "--image", &image("busybox"), "--memory", "1000TB"])
+        .run_as(
+            &red,
+            &["create", "--image", &image("busybox"), "--memory", "1000TB"],
+        )
         .refused(1, &["raise the memory limit"]);
 }
 
@@ -305,23 +549,56 @@ fn a_teams_secrets_and_names_are_its_own() {
     rig.configure("profile.default.permissions.mode = 'allow_all'\nprofile.git.git = { repos = ['a/b'], credential.secret = 'KEY' }");
     let served = Served::start(rig, &[]);
     let rig = &served.rig;
-    rig.run_with_input(&["secret", "set", "KEY", "--team", "red"], b"value-of-red").ok();
-    rig.run(&["create", "--profile", "git", "--team", "red"]).ok();
-    rig.run(&["create", "--profile", "git", "--team", "blue"]).refused(2, &["the secret KEY is not set"]);
+    rig.run_with_input(&["secret", "set", "KEY", "--team", "red"], b"value-of-red")
+        .ok();
+    rig.run(&["create", "--profile", "git", "--team", "red"])
+        .ok();
+    rig.run(&["create", "--profile", "git", "--team", "blue"])
+        .refused(2, &["the secret KEY is not set"]);
     rig.run(&["create", "--profile", "git"]).ok();
     // To hide it from another team would tell that team that its guess is right.
     for (team, shown) in [("red", "[redacted]\n"), ("blue", "value-of-red\n")] {
         rig.run(&["create", "--name", "same", "--team", team]).ok();
-        assert_eq!(rig.run(&["call", "--team", team, "same", "bash", "command=echo value-of-red"]).ok(), shown);
+        assert_eq!(
+            rig.run(&[
+                "call",
+                "--team",
+                team,
+                "same",
+                "bash",
+                "command=echo value-of-red"
+            ])
+            .ok(),
+            shown
+        );
     }
     rig.run(&["rm", "same"]).refused(1, &["add --team"]);
     // The default team's tokens get neither the operator's own folders, nor a profile that nobody wrote.
     let (token, folder) = (served.token(&[]), rig.folder(&[("file", "")]));
-    rig.run(&["create", "--name", "mine", "--mount", folder.to_str().unwrap()]).ok();
-    served.run_as(&token, &["exec", "mine", "true"]).refused(125, &["there is no sandbox"]);
-    served.run_as(&token, &["create", "--name", "mine", "--if-absent"]).refused(1, &["is there"]);
-    served.run_as(&served.token(&["--role", "caller", "--sandbox", "mine"]), &["call", "mine", "ls"]).ok();
+    rig.run(&[
+        "create",
+        "--name",
+        "mine",
+        "--mount",
+        folder.to_str().unwrap(),
+    ])
+    .ok();
+    served
+        .run_as(&token, &["exec", "mine", "true"])
+        .refused(125, &["there is no sandbox"]);
+    served
+        .run_as(&token, &["create", "--name", "mine", "--if-absent"])
+        .refused(1, &["is there"]);
+    served
+        .run_as(
+            &served.token(&["--role", "caller", "--sandbox", "mine"]),
+            &["call", "mine", "ls"],
+        )
+        .ok();
     rig.configure("profile.other = {}");
-    served.run_as(&token, &["create"]).refused(1, &["default is not for the team"]);
-    rig.run(&["ls", "--team", "../red"]).refused(2, &["cannot be the name of a team"]);
+    served
+        .run_as(&token, &["create"])
+        .refused(1, &["default is not for the team"]);
+    rig.run(&["ls", "--team", "../red"])
+        .refused(2, &["cannot be the name of a team"]);
 }

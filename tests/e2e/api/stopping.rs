@@ -11,26 +11,40 @@ use serde_json::json;
 fn on_sigterm_it_takes_no_new_call_and_lets_a_running_one_end() {
     let mut rig = Rig::default();
     let systemd = UnixDatagram::bind(rig.root.join("notify")).unwrap();
-    rig.env.push(("NOTIFY_SOCKET", rig.root.join("notify").into()));
+    rig.env
+        .push(("NOTIFY_SOCKET", rig.root.join("notify").into()));
     let told = || {
         let mut state = [0; 32];
-        systemd.recv(&mut state).map(|length| String::from_utf8_lossy(&state[..length]).into_owned()).unwrap()
+        systemd
+            .recv(&mut state)
+            .map(|length| String::from_utf8_lossy(&state[..length]).into_owned())
+            .unwrap()
     };
     let mut served = Served::start(rig, &[]);
     assert_eq!(told(), "READY=1");
     let id = served.rig.run(&["create", "--mode", "allow_all"]).ok();
-    let (rpc, workspace) =
-        (served.rpc(&served.token(&[])), served.rig.home().join(format!("state/sandboxes/{}/workspace", id.trim())));
+    let (rpc, workspace) = (
+        served.rpc(&served.token(&[])),
+        served
+            .rig
+            .home()
+            .join(format!("state/sandboxes/{}/workspace", id.trim())),
+    );
     rpc.last("Status", json!({}));
     let script = "command=touch began; until [ -e go ]; do sleep 0.02; done; echo whole";
-    let call = served.rig.command(&["call", id.trim(), "bash", script]).spawn().unwrap();
+    let call = served
+        .rig
+        .command(&["call", id.trim(), "bash", script])
+        .spawn()
+        .unwrap();
     eventually("it runs", || workspace.join("began").exists());
 
     host::signal(served.process.id() as i32, Signal::SIGTERM);
 
     assert_eq!(told(), "STOPPING=1");
     eventually("it refuses", || {
-        rpc.open("Status", json!({})).is_err_and(|failure| failure.reason == Reason::Unavailable)
+        rpc.open("Status", json!({}))
+            .is_err_and(|failure| failure.reason == Reason::Unavailable)
     });
     std::fs::write(workspace.join("go"), "").unwrap();
     assert_eq!(Ran::from(call.wait_with_output().unwrap()).ok(), "whole\n");

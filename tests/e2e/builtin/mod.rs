@@ -25,8 +25,14 @@ fn as_saved(text: &str) -> [(&'static str, Vec<u8>); 6] {
         ("crlf", text.replace('\n', "\r\n").into()),
         ("cr", text.replace('\n', "\r").into()),
         ("bom", windows.clone().into()),
-        ("utf16le", windows.encode_utf16().flat_map(u16::to_le_bytes).collect()),
-        ("utf16be", windows.encode_utf16().flat_map(u16::to_be_bytes).collect()),
+        (
+            "utf16le",
+            windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        ),
+        (
+            "utf16be",
+            windows.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        ),
     ]
 }
 
@@ -34,16 +40,31 @@ fn as_saved(text: &str) -> [(&'static str, Vec<u8>); 6] {
 fn each_option_turns_on_its_tools_and_no_other() {
     let rig = Rig::default();
     let folder = rig.folder(&[("SKILL.md", "---\nname: one\ndescription: Does it.\n---\n")]);
-    let (paths, model) = (format!("paths = [{folder:?}]"), "{ base_url = 'http://127.0.0.1:1', name = 'a' }");
+    let (paths, model) = (
+        format!("paths = [{folder:?}]"),
+        "{ base_url = 'http://127.0.0.1:1', name = 'a' }",
+    );
     let listed = |keys: &str| {
         rig.configure(&format!("[profile.default]\n{keys}"));
         let tools = rig.run(&["tools", "--json"]).json();
-        Vec::from_iter(tools.as_array().unwrap().iter().map(|tool| tool["name"].as_str().unwrap().to_owned()))
+        Vec::from_iter(
+            tools
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|tool| tool["name"].as_str().unwrap().to_owned()),
+        )
     };
     let usual = listed("");
     for (keys, tools) in [
-        ("utilities = true", "get_current_time format_datetime calculate unit_convert"),
-        ("memory.auto_extract = false", "search_memory get_memory_subgraph"),
+        (
+            "utilities = true",
+            "get_current_time format_datetime calculate unit_convert",
+        ),
+        (
+            "memory.auto_extract = false",
+            "search_memory get_memory_subgraph",
+        ),
         (
             "memory = true",
             "search_memory get_memory_subgraph save_memory forget_memory create_memory_entity create_memory_relation update_memory_entity",
@@ -69,16 +90,31 @@ fn an_option_that_the_setup_cannot_support_is_a_setup_error() {
     let rig = Rig::default();
     let (empty, state) = (rig.folder(&[("notes", "")]), rig.home());
     for (keys, words) in [
-        ("sandbox = false\nartifacts = true", "artifacts needs a sandbox"),
-        ("sandbox = false\ncomputer = true", "computer needs a sandbox"),
-        ("sandbox = false\ndocuments = true", "documents needs a sandbox"),
-        ("documents = true\nsandbox.env.PATH = '/usr/lib'", "the sandbox has no markitdown"),
+        (
+            "sandbox = false\nartifacts = true",
+            "artifacts needs a sandbox",
+        ),
+        (
+            "sandbox = false\ncomputer = true",
+            "computer needs a sandbox",
+        ),
+        (
+            "sandbox = false\ndocuments = true",
+            "documents needs a sandbox",
+        ),
+        (
+            "documents = true\nsandbox.env.PATH = '/usr/lib'",
+            "the sandbox has no markitdown",
+        ),
         ("computer = true\nsandbox.env.PATH = '/usr/lib'", "Xvfb"),
         ("knowledge.paths = []", "`paths` is empty"),
         ("knowledge.paths = ['/no/such/folder']", "/no/such/folder"),
         (&format!("knowledge.paths = [{state:?}]"), "it holds"),
         (&format!("skills.paths = [{empty:?}]"), "no SKILL.md"),
-        ("image_generation = { base_url = 'http://127.0.0.1:1', name = 'a', key.secret = 'NONE' }", "NONE is not set"),
+        (
+            "image_generation = { base_url = 'http://127.0.0.1:1', name = 'a', key.secret = 'NONE' }",
+            "NONE is not set",
+        ),
         ("video_generation = true", "base_url"),
     ] {
         rig.configure(&format!("[profile.default]\n{keys}"));

@@ -16,7 +16,12 @@ fn form() -> Value {
 }
 
 fn answers(result: &Value) -> Value {
-    result["data"]["answers"].as_array().unwrap().iter().map(|one| one["answer"].clone()).collect()
+    result["data"]["answers"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|one| one["answer"].clone())
+        .collect()
 }
 
 #[test]
@@ -27,25 +32,48 @@ fn a_form_waits_in_any_mode_until_it_is_answered_in_full() {
         let call = scope.spawn(|| sandbox.call("ask_user", form()));
         let waiting = rig.next_approval();
         let id = waiting["call_id"].as_str().unwrap();
-        assert_eq!(waiting["questions"][1]["choices"], json!(["Mon", "Tue", "Wed"]));
+        assert_eq!(
+            waiting["questions"][1]["choices"],
+            json!(["Mon", "Tue", "Wed"])
+        );
         rig.run(&["approve", id]).refused(2, &["sandboxctl answer"]);
-        rig.run(&["answer", id, "blue", "1", "x"]).refused(2, &["answer 1 is none of"]);
+        rig.run(&["answer", id, "blue", "1", "x"])
+            .refused(2, &["answer 1 is none of"]);
         rig.run(&["answer", id, "red"]).refused(2, &["it has 3"]);
         rig.run(&["answer", id, "Dark, Green", "3,mon", "-1"]).ok();
-        assert_eq!(answers(&call.join().unwrap()), json!(["dark, green", ["Wed", "Mon"], "-1"]));
+        assert_eq!(
+            answers(&call.join().unwrap()),
+            json!(["dark, green", ["Wed", "Mon"], "-1"])
+        );
 
-        let call =
-            scope.spawn(|| sandbox.call("ask_user", json!({"questions": [{"question": "?", "choices": ["2", "4"]}]})));
+        let call = scope.spawn(|| {
+            sandbox.call(
+                "ask_user",
+                json!({"questions": [{"question": "?", "choices": ["2", "4"]}]}),
+            )
+        });
         let id = rig.next_approval()["call_id"].as_str().unwrap().to_owned();
         assert!(rig.run(&["approvals", &id]).ok().contains("- 4"));
         rig.run(&["answer", &id, "1"]).refused(2, &["is none of"]);
-        rig.run(&["deny", rig.next_approval()["call_id"].as_str().unwrap(), "--reason", "you decide"]).ok();
+        rig.run(&[
+            "deny",
+            rig.next_approval()["call_id"].as_str().unwrap(),
+            "--reason",
+            "you decide",
+        ])
+        .ok();
         let result = call.join().unwrap();
-        assert!(result["status"] == "denied" && result["text"].as_str().unwrap().contains("you decide"), "{result}");
+        assert!(
+            result["status"] == "denied" && result["text"].as_str().unwrap().contains("you decide"),
+            "{result}"
+        );
     });
-    for questions in
-        [json!([]), json!([{"question": " "}]), json!([{"question": "?", "choices": ["a", "a"]}]), json!(["?"])]
-    {
+    for questions in [
+        json!([]),
+        json!([{"question": " "}]),
+        json!([{"question": "?", "choices": ["a", "a"]}]),
+        json!(["?"]),
+    ] {
         sandbox.failure("ask_user", json!({"questions": questions}), "invalid_input");
     }
 }
@@ -56,9 +84,12 @@ fn a_terminal_shows_the_form_in_place() {
     let questions = format!("questions={}", form()["questions"]);
     let mut terminal = Terminal::run(&sandbox.rig, &["call", &sandbox.id, "ask_user", &questions]);
     assert!(!terminal.expect("Number: ").contains("\u{1b}[2J"));
-    for (keys, next) in
-        [("7\n", "is none of"), ("2\n", "between: "), ("\n", "Answer: "), ("ça va\n", r#"answered: "ça va""#)]
-    {
+    for (keys, next) in [
+        ("7\n", "is none of"),
+        ("2\n", "between: "),
+        ("\n", "Answer: "),
+        ("ça va\n", r#"answered: "ça va""#),
+    ] {
         terminal.send(keys);
         terminal.expect(next);
     }

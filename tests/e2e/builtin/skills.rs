@@ -7,7 +7,8 @@ use serde_json::json;
 
 use super::{as_saved, sandbox_with};
 
-const SKILL: &str = "---\ndescription: >\n  Writes a résumé,\n  in full.\n---\n\n# Steps\n\nRun scripts/go.\n";
+const SKILL: &str =
+    "---\ndescription: >\n  Writes a résumé,\n  in full.\n---\n\n# Steps\n\nRun scripts/go.\n";
 
 with_a_shell!(a_skill_is_listed_and_its_files_are_copied_in);
 
@@ -19,24 +20,46 @@ fn a_skill_is_listed_and_its_files_are_copied_in(target: Target) {
         ("cv/.env", ""),
         ("cv/scripts/plain.sh", "cd /tmp\r\necho too\r\n"),
     ]);
-    symlink(rig.folder(&[("private", "")]).join("private"), folder.join("cv/link")).unwrap();
+    symlink(
+        rig.folder(&[("private", "")]).join("private"),
+        folder.join("cv/link"),
+    )
+    .unwrap();
     let config = fs::read_to_string(rig.home().join("config.toml")).unwrap_or_default();
-    fs::write(rig.home().join("config.toml"), format!("{config}\n[profile.default.skills]\npaths = [{folder:?}]"))
-        .unwrap();
+    fs::write(
+        rig.home().join("config.toml"),
+        format!("{config}\n[profile.default.skills]\npaths = [{folder:?}]"),
+    )
+    .unwrap();
     let sandbox = target.sandbox_in(rig, &[]);
-    assert!(sandbox.rig.run(&["tools", "--json", &sandbox.id]).ok().contains(r"\n- cv: Writes a résumé, in full."));
+    assert!(
+        sandbox
+            .rig
+            .run(&["tools", "--json", &sandbox.id])
+            .ok()
+            .contains(r"\n- cv: Writes a résumé, in full.")
+    );
     for _ in 0..2 {
         let result = sandbox.call("load_skill", json!({"name": "cv"}));
         let text = result["text"].as_str().unwrap();
-        assert!(text.starts_with("# Steps\n\nRun scripts/go.") && text.contains("link is left out"), "{text}");
-        let script =
-            format!("cd '{}' && ls -A && scripts/go && sh scripts/plain.sh", result["data"]["path"].as_str().unwrap());
+        assert!(
+            text.starts_with("# Steps\n\nRun scripts/go.") && text.contains("link is left out"),
+            "{text}"
+        );
+        let script = format!(
+            "cd '{}' && ls -A && scripts/go && sh scripts/plain.sh",
+            result["data"]["path"].as_str().unwrap()
+        );
         assert_eq!(sandbox.sh(&script), "SKILL.md\nscripts\nran\ntoo\n");
     }
     for name in ["../cv", "/etc", "cv/scripts", ".", ""] {
         sandbox.failure("load_skill", json!({"name": name}), "invalid_input");
     }
-    assert!(sandbox.failure("load_skill", json!({"name": "other"}), "not_found").contains("the skills are: cv"));
+    assert!(
+        sandbox
+            .failure("load_skill", json!({"name": "other"}), "not_found")
+            .contains("the skills are: cv")
+    );
 }
 
 #[test]
@@ -50,10 +73,20 @@ fn a_skill_as_people_save_it_loads_the_same_or_names_its_flaw() {
     };
     saved.iter().for_each(|(name, bytes)| save(name, bytes));
     let sandbox = sandbox_with(rig, &format!("skills.paths = [{folder:?}]"));
-    assert_eq!(sandbox.rig.run(&["tools", "--json", &sandbox.id]).ok().matches("Writes a résumé, in full.").count(), 6);
+    assert_eq!(
+        sandbox
+            .rig
+            .run(&["tools", "--json", &sandbox.id])
+            .ok()
+            .matches("Writes a résumé, in full.")
+            .count(),
+        6
+    );
     for (name, _) in saved {
         assert!(
-            sandbox.text("load_skill", json!({"name": name})).starts_with("# Steps\n\nRun scripts/go.\n"),
+            sandbox
+                .text("load_skill", json!({"name": name}))
+                .starts_with("# Steps\n\nRun scripts/go.\n"),
             "{name}"
         );
     }
@@ -61,11 +94,20 @@ fn a_skill_as_people_save_it_loads_the_same_or_names_its_flaw() {
         (&*encoding_rs::WINDOWS_1252.encode(SKILL).0, "is not UTF-8"),
         (b"# Steps", "has no front matter"),
         (b"---\nname: x\n---\n", "description"),
-        (b"---\nname: ../x\ndescription: A\n---\n", "has the name \"../x\""),
-        (b"---\nname: plain\ndescription: A\n---\n", "has the name of the one in"),
+        (
+            b"---\nname: ../x\ndescription: A\n---\n",
+            "has the name \"../x\"",
+        ),
+        (
+            b"---\nname: plain\ndescription: A\n---\n",
+            "has the name of the one in",
+        ),
     ] {
         save("wrong", bytes);
-        sandbox.rig.run(&["create"]).refused(2, &["wrong/SKILL.md", words]);
+        sandbox
+            .rig
+            .run(&["create"])
+            .refused(2, &["wrong/SKILL.md", words]);
         sandbox.data("load_skill", json!({"name": "plain"}));
     }
 }

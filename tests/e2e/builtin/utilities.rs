@@ -11,27 +11,77 @@ fn sandbox() -> Sandbox {
 
 #[test]
 fn the_time_is_told_and_written_in_any_zone() {
-    let (sandbox, now) = (sandbox(), || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs());
-    let (before, told) = (now(), sandbox.data("get_current_time", json!({"timezone_name": "asia/kolkata"})));
+    let (sandbox, now) = (sandbox(), || {
+        SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap()
+            .as_secs()
+    });
+    let (before, told) = (
+        now(),
+        sandbox.data("get_current_time", json!({"timezone_name": "asia/kolkata"})),
+    );
     assert!((before..=now()).contains(&told["timestamp"].as_u64().unwrap()));
-    assert_eq!([&told["timezone"], &told["utc_offset"]], ["Asia/Kolkata", "+05:30"]);
+    assert_eq!(
+        [&told["timezone"], &told["utc_offset"]],
+        ["Asia/Kolkata", "+05:30"]
+    );
     let format = |timestamp: f64, format: &str, zone: &str| {
-        sandbox.text("format_datetime", json!({"timestamp": timestamp, "format_string": format, "timezone_name": zone}))
+        sandbox.text(
+            "format_datetime",
+            json!({"timestamp": timestamp, "format_string": format, "timezone_name": zone}),
+        )
     };
     assert_eq!(
-        format(told["timestamp"].as_f64().unwrap(), "%A %F %T", "Asia/Kolkata"),
-        ["weekday", "date", "time"].map(|field| told[field].as_str().unwrap()).join(" ")
+        format(
+            told["timestamp"].as_f64().unwrap(),
+            "%A %F %T",
+            "Asia/Kolkata"
+        ),
+        ["weekday", "date", "time"]
+            .map(|field| told[field].as_str().unwrap())
+            .join(" ")
     );
-    assert_eq!(sandbox.text("format_datetime", json!({"timestamp": -1})), "1969-12-31 23:59:59");
-    assert_eq!(format(1_711_846_799.0, "%H:%M %Z", "Europe/Paris"), "01:59 CET");
-    assert_eq!(format(1_711_846_800.0, "%H:%M %Z", "Europe/Paris"), "03:00 CEST");
-    assert_eq!(format(1_700_000_000.25, "%S.%f 100%% %%f 年", "UTC"), "20.250000 100% %f 年");
+    assert_eq!(
+        sandbox.text("format_datetime", json!({"timestamp": -1})),
+        "1969-12-31 23:59:59"
+    );
+    assert_eq!(
+        format(1_711_846_799.0, "%H:%M %Z", "Europe/Paris"),
+        "01:59 CET"
+    );
+    assert_eq!(
+        format(1_711_846_800.0, "%H:%M %Z", "Europe/Paris"),
+        "03:00 CEST"
+    );
+    assert_eq!(
+        format(1_700_000_000.25, "%S.%f 100%% %%f 年", "UTC"),
+        "20.250000 100% %f 年"
+    );
 
     let refusal = |tool, input| sandbox.failure(tool, input, "invalid_input");
-    assert!(refusal("get_current_time", json!({"timezone_name": "New York"})).contains("America/New_York"));
-    assert!(refusal("get_current_time", json!({"timezone_name": "../../etc/passwd"})).contains("no time zone"));
-    assert!(refusal("format_datetime", json!({"timestamp": 1_700_000_000_000_i64})).contains("milliseconds"));
-    assert!(refusal("format_datetime", json!({"format_string": "%!"})).contains("format_string is wrong"));
+    assert!(
+        refusal("get_current_time", json!({"timezone_name": "New York"}))
+            .contains("America/New_York")
+    );
+    assert!(
+        refusal(
+            "get_current_time",
+            json!({"timezone_name": "../../etc/passwd"})
+        )
+        .contains("no time zone")
+    );
+    assert!(
+        refusal(
+            "format_datetime",
+            json!({"timestamp": 1_700_000_000_000_i64})
+        )
+        .contains("milliseconds")
+    );
+    assert!(
+        refusal("format_datetime", json!({"format_string": "%!"}))
+            .contains("format_string is wrong")
+    );
 }
 
 #[test]
@@ -74,10 +124,18 @@ fn arithmetic_is_exact_and_bounded() {
         ("round(sin(1)^2 + cos(1)^2)", "1"),
         ("round(1000 * ln(2)^2)", "480"),
     ] {
-        assert_eq!(sandbox.text("calculate", json!({"expression": expression})), result, "{expression}");
+        assert_eq!(
+            sandbox.text("calculate", json!({"expression": expression})),
+            result,
+            "{expression}"
+        );
     }
     for expression in ["9^9^9", "10^20000", "100000000!"] {
-        sandbox.failure("calculate", json!({"expression": expression}), "limit_exceeded");
+        sandbox.failure(
+            "calculate",
+            json!({"expression": expression}),
+            "limit_exceeded",
+        );
     }
     for expression in [
         "",
@@ -103,7 +161,11 @@ fn arithmetic_is_exact_and_bounded() {
         "1 / sin(pi)",
         "floor(sqrt(10^30 + 1) - 10^15)",
     ] {
-        sandbox.failure("calculate", json!({"expression": expression}), "invalid_input");
+        sandbox.failure(
+            "calculate",
+            json!({"expression": expression}),
+            "invalid_input",
+        );
     }
 }
 
@@ -136,7 +198,11 @@ fn units_convert_or_are_named_as_unknown() {
         (1.0, "Calorie", "kcal", 1.0),
         (50.0, "Hz", "rad/s", 314.159265358979),
     ] {
-        assert_eq!(sandbox.data("unit_convert", input(value, from, to))["result"], result, "{from} to {to}");
+        assert_eq!(
+            sandbox.data("unit_convert", input(value, from, to))["result"],
+            result,
+            "{from} to {to}"
+        );
     }
     for (from, to, words) in [
         ("smoots of doom", "m", "no unit \"smoots of doom\""),
@@ -150,7 +216,14 @@ fn units_convert_or_are_named_as_unknown() {
         let text = sandbox.failure("unit_convert", input(1.0, from, to), "invalid_input");
         assert!(text.contains(words), "{text}");
     }
-    assert!(sandbox.failure("unit_convert", input(-500.0, "°C", "K"), "invalid_input").contains("below absolute zero"));
+    assert!(
+        sandbox
+            .failure("unit_convert", input(-500.0, "°C", "K"), "invalid_input")
+            .contains("below absolute zero")
+    );
     let cups = sandbox.text("unit_convert", input(1.0, "L", "cups"));
-    assert!(cups.starts_with("1 L ≈ 4.22675283773037 cups") && cups.contains("American"), "{cups}");
+    assert!(
+        cups.starts_with("1 L ≈ 4.22675283773037 cups") && cups.contains("American"),
+        "{cups}"
+    );
 }

@@ -15,7 +15,10 @@ with_a_shell!(
 fn bytes_cross_as_they_are_and_only_display_is_lossy(target: Target) {
     let sandbox = target.sandbox();
     let script = r"printf 'one\377\000\376two\n'";
-    assert_eq!(sandbox.exec(&[], &["sh", "-c", script]).bytes, b"one\xff\0\xfetwo\n");
+    assert_eq!(
+        sandbox.exec(&[], &["sh", "-c", script]).bytes,
+        b"one\xff\0\xfetwo\n"
+    );
     assert_eq!(sandbox.bash(script), "one\u{fffd}\0\u{fffd}two\n");
     assert_eq!(sandbox.bash("echo next"), "next\n");
 }
@@ -33,10 +36,16 @@ fn a_long_line_is_trimmed_on_characters_and_pages_back_whole(target: Target) {
     let result = sandbox.call("bash", json!({"command": "cat line"}));
     let text = result["text"].as_str().unwrap();
     assert!(result["truncated"] == true && text.len() <= 30_000 && !text.contains('\u{fffd}'));
-    let [head, marker, tail, ..] = text.split('\n').collect::<Vec<_>>()[..] else { panic!("{text}") };
+    let [head, marker, tail, ..] = text.split('\n').collect::<Vec<_>>()[..] else {
+        panic!("{text}")
+    };
     assert!(head.len() > 10_000 && tail.len() > 10_000);
     assert!(
-        marker.contains(&format!(r#"read_tool_result {{"call_id": {}, "offset": {}}}"#, result["call_id"], head.len())),
+        marker.contains(&format!(
+            r#"read_tool_result {{"call_id": {}, "offset": {}}}"#,
+            result["call_id"],
+            head.len()
+        )),
         "{marker}"
     );
     assert!(sandbox.whole_output(&result) == line);
@@ -44,12 +53,21 @@ fn a_long_line_is_trimmed_on_characters_and_pages_back_whole(target: Target) {
 
 fn a_reader_that_stops_costs_no_memory(target: Target) {
     let sandbox = target.sandbox();
-    let mut exec =
-        sandbox.rig.command(&["exec", "--timeout", "4s", &sandbox.id, "--", "yes", "flood"]).spawn().unwrap();
+    let mut exec = sandbox
+        .rig
+        .command(&["exec", "--timeout", "4s", &sandbox.id, "--", "yes", "flood"])
+        .spawn()
+        .unwrap();
     let mut flood = exec.stdout.take().unwrap();
     flood.read_exact(&mut [0; 6]).unwrap();
-    eventually("the timeout has ended it all the same", || !sandbox.processes().contains("yes flood"));
-    for process in [sandbox.rig.controller_pid(), host::daemon_pid(&sandbox), exec.id() as i32] {
+    eventually("the timeout has ended it all the same", || {
+        !sandbox.processes().contains("yes flood")
+    });
+    for process in [
+        sandbox.rig.controller_pid(),
+        host::daemon_pid(&sandbox),
+        exec.id() as i32,
+    ] {
         assert!(host::memory_kib(process, "RssAnon") < 32 * 1024);
     }
     std::io::copy(&mut flood, &mut std::io::sink()).unwrap();
@@ -64,14 +82,21 @@ mod two_gigabytes_keep_their_true_head_and_tail_in_flat_memory {
         let script = "echo first; yes 123456789012345678901234567890123456789 | head -c 2000000000; echo last";
         let result = sandbox.call("bash", json!({"command": script, "timeout_ms": 900_000}));
         let text = result["text"].as_str().unwrap();
-        assert!(text.starts_with("first\n123") && text.contains("789\nlast\n") && text.contains("of 2000000011 bytes"));
+        assert!(
+            text.starts_with("first\n123")
+                && text.contains("789\nlast\n")
+                && text.contains("of 2000000011 bytes")
+        );
         let dropped = result["data"]["dropped_bytes"].as_u64().unwrap();
         let stored = sandbox.call("read_tool_result", json!({"call_id": result["call_id"]}))["data"]["total_bytes"]
             .as_u64()
             .unwrap();
         let marker = format!("\n[{dropped} bytes were dropped here]\n").len() as u64;
         assert!(stored <= 1 << 30 && stored - marker + dropped == 2_000_000_011);
-        let end = sandbox.call("read_tool_result", json!({"call_id": result["call_id"], "offset": stored - 9}));
+        let end = sandbox.call(
+            "read_tool_result",
+            json!({"call_id": result["call_id"], "offset": stored - 9}),
+        );
         assert_eq!(end["data"]["content"], "789\nlast\n");
         for process in [sandbox.rig.controller_pid(), host::daemon_pid(&sandbox)] {
             assert!(host::peak_data_kib(process) < 48 * 1024);

@@ -19,8 +19,22 @@ struct Disk(PathBuf);
 impl Disk {
     fn at(folder: &Path, options: &str) -> Self {
         unshare(CloneFlags::CLONE_NEWNS).unwrap();
-        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
-        mount(Some("tmpfs"), folder, Some("tmpfs"), MsFlags::empty(), Some(options)).unwrap();
+        mount(
+            None::<&str>,
+            "/",
+            None::<&str>,
+            MsFlags::MS_REC | MsFlags::MS_PRIVATE,
+            None::<&str>,
+        )
+        .unwrap();
+        mount(
+            Some("tmpfs"),
+            folder,
+            Some("tmpfs"),
+            MsFlags::empty(),
+            Some(options),
+        )
+        .unwrap();
         Self(folder.into())
     }
 
@@ -36,7 +50,10 @@ impl Drop for Disk {
     fn drop(&mut self) {
         let _ = umount2(&self.0, MntFlags::MNT_DETACH);
         // The rig could not remove these two while it was mounted.
-        self.0.ancestors().take(2).for_each(|folder| drop(fs::remove_dir(folder)));
+        self.0
+            .ancestors()
+            .take(2)
+            .for_each(|folder| drop(fs::remove_dir(folder)));
     }
 }
 
@@ -46,20 +63,41 @@ fn as_root_a_full_workspace_is_named_and_leaves_each_file_whole() {
     let rig = Rig::default();
     let folder = rig.folder::<&str>(&[]);
     let _disk = Disk::at(&folder, "size=1m,mode=755,uid=61234,gid=61234");
-    let sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all", "--mount", folder.to_str().unwrap()]);
-    assert!(sandbox.bash("echo old >kept; cat /dev/zero >filler").contains("No space left"));
+    let sandbox = Target::Local.sandbox_in(
+        rig,
+        &["--mode", "allow_all", "--mount", folder.to_str().unwrap()],
+    );
+    assert!(
+        sandbox
+            .bash("echo old >kept; cat /dev/zero >filler")
+            .contains("No space left")
+    );
     for (tool, input) in [
         ("write", json!({"path": "kept", "content": "new"})),
         ("write", json!({"path": "other", "content": "new"})),
-        ("edit", json!({"path": "kept", "old_string": "old", "new_string": "new"})),
+        (
+            "edit",
+            json!({"path": "kept", "old_string": "old", "new_string": "new"}),
+        ),
     ] {
         let result = sandbox.call(tool, input);
         assert!(
-            result["status"] == "error" && result["text"].as_str().unwrap().to_lowercase().contains("no space left"),
+            result["status"] == "error"
+                && result["text"]
+                    .as_str()
+                    .unwrap()
+                    .to_lowercase()
+                    .contains("no space left"),
             "{result}"
         );
     }
-    assert_eq!(sandbox.rig.run(&["run", "--", "sh", "-c", "echo served >file; cat file"]).ok(), "served\n");
+    assert_eq!(
+        sandbox
+            .rig
+            .run(&["run", "--", "sh", "-c", "echo served >file; cat file"])
+            .ok(),
+        "served\n"
+    );
     assert_eq!(sandbox.bash("rm filler; ls -A; cat kept"), "kept\nold\n");
     sandbox.text("write", json!({"path": "kept", "content": "new"}));
 }
@@ -71,8 +109,19 @@ fn as_root_with_the_state_on_a_full_disk_calls_fail_clearly_and_the_store_opens_
     let disk = Disk::at(&rig.home(), "size=96m,mode=700");
     let sandbox: Sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all"]);
     let spare = sandbox.rig.run(&["create"]).ok();
-    sandbox.rig.run(&["exec", spare.trim(), "--", "sh", "-c", "head -c 8000000 /dev/zero >large"]).ok();
-    let mut answered = vec![sandbox.call("bash", json!({"command": "echo before >kept"}))["call_id"].clone()];
+    sandbox
+        .rig
+        .run(&[
+            "exec",
+            spare.trim(),
+            "--",
+            "sh",
+            "-c",
+            "head -c 8000000 /dev/zero >large",
+        ])
+        .ok();
+    let mut answered =
+        vec![sandbox.call("bash", json!({"command": "echo before >kept"}))["call_id"].clone()];
     let filler = disk.fill();
 
     let names_the_disk = |said: String| {
@@ -84,7 +133,9 @@ fn as_root_with_the_state_on_a_full_disk_calls_fail_clearly_and_the_store_opens_
         )
     };
     let refusal = (0..10_000).find_map(|_| {
-        let ran = sandbox.rig.run(&["call", "--json", &sandbox.id, "bash", "command=true"]);
+        let ran = sandbox
+            .rig
+            .run(&["call", "--json", &sandbox.id, "bash", "command=true"]);
         let is_recorded = ran.code == 0 && !ran.stdout.contains("The history lacks");
         answered.extend(is_recorded.then(|| ran.json()["call_id"].clone()));
         (!is_recorded).then(|| ran.stdout + &ran.stderr)
@@ -101,7 +152,9 @@ fn as_root_with_the_state_on_a_full_disk_calls_fail_clearly_and_the_store_opens_
     fs::remove_file(filler).unwrap();
     disk.fill();
     sandboxd_tests::host::kill(sandbox.rig.controller_pid());
-    let restarted = sandbox.rig.run(&["call", &sandbox.id, "bash", "command=true"]);
+    let restarted = sandbox
+        .rig
+        .run(&["call", &sandbox.id, "bash", "command=true"]);
     if restarted.code != 0 {
         names_the_disk(restarted.stdout + &restarted.stderr);
     }
@@ -109,9 +162,24 @@ fn as_root_with_the_state_on_a_full_disk_calls_fail_clearly_and_the_store_opens_
     assert_eq!(sandbox.bash("cat kept"), "before\n");
     let log = sandbox.rig.run(&["log", "--json", &sandbox.id]).json();
     for id in &answered {
-        assert!(log.as_array().unwrap().iter().any(|entry| entry["call_id"] == *id && entry["status"] == "ok"), "{id}");
+        assert!(
+            log.as_array()
+                .unwrap()
+                .iter()
+                .any(|entry| entry["call_id"] == *id && entry["status"] == "ok"),
+            "{id}"
+        );
     }
-    assert_eq!(sandbox.rig.run(&["ls", "--json"]).json().as_array().unwrap().len(), 1);
+    assert_eq!(
+        sandbox
+            .rig
+            .run(&["ls", "--json"])
+            .json()
+            .as_array()
+            .unwrap()
+            .len(),
+        1
+    );
 }
 
 #[test]
@@ -124,5 +192,11 @@ fn as_root_output_that_would_fill_the_state_disk_leaves_room_for_the_neighbours(
         let text = sandbox.bash(&format!("head -c {size} /dev/zero | tr '\\0' x; echo end"));
         assert!(text.ends_with("xend\n"), "{}", &text[text.len() - 200..]);
     }
-    assert_eq!(sandbox.rig.run(&["run", "--", "sh", "-c", "seq 100000 >file; tail -n 1 file"]).ok(), "100000\n");
+    assert_eq!(
+        sandbox
+            .rig
+            .run(&["run", "--", "sh", "-c", "seq 100000 >file; tail -n 1 file"])
+            .ok(),
+        "100000\n"
+    );
 }

@@ -32,13 +32,22 @@ impl hyper::body::Body for Reply {
     type Data = Bytes;
     type Error = Infallible;
 
-    fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         Poll::Ready(self.0.next().map(Ok))
     }
 }
 
 fn framed(message: impl Message) -> Bytes {
-    [&[0][..], &(message.encoded_len() as u32).to_be_bytes(), &message.encode_to_vec()].concat().into()
+    [
+        &[0][..],
+        &(message.encoded_len() as u32).to_be_bytes(),
+        &message.encode_to_vec(),
+    ]
+    .concat()
+    .into()
 }
 
 fn once(message: impl Message) -> Option<Pieces> {
@@ -61,9 +70,16 @@ impl Fake {
     fn attach() -> Self {
         let (rig, runtime) = (
             Rig::default(),
-            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap(),
+            tokio::runtime::Builder::new_multi_thread()
+                .worker_threads(1)
+                .enable_all()
+                .build()
+                .unwrap(),
         );
-        let (script, sent) = (Arc::new(Mutex::new(Box::new(|_: &str| None) as Script)), Arc::new(AtomicUsize::new(0)));
+        let (script, sent) = (
+            Arc::new(Mutex::new(Box::new(|_: &str| None) as Script)),
+            Arc::new(AtomicUsize::new(0)),
+        );
         let (own_script, own_sent) = (script.clone(), sent.clone());
         let answer = service_fn(move |request: Request<_>| {
             let text = |text: &str| text.to_owned();
@@ -81,8 +97,13 @@ impl Fake {
             };
             let sent = own_sent.clone();
             async move {
-                let Some(pieces) = pieces else { return pending::<Result<_, Infallible>>().await };
-                let end = Frame::trailers(HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]));
+                let Some(pieces) = pieces else {
+                    return pending::<Result<_, Infallible>>().await;
+                };
+                let end = Frame::trailers(HeaderMap::from_iter([(
+                    "grpc-status".parse().unwrap(),
+                    0.into(),
+                )]));
                 let frames = pieces
                     .inspect(move |piece| _ = sent.fetch_add(piece.len(), Ordering::Relaxed))
                     .map(Frame::data)
@@ -93,18 +114,28 @@ impl Fake {
                     .unwrap())
             }
         });
-        let listener = runtime.block_on(async { UnixListener::bind(rig.root.join("socket")).unwrap() });
+        let listener =
+            runtime.block_on(async { UnixListener::bind(rig.root.join("socket")).unwrap() });
         runtime.spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
                 tokio::spawn(
-                    http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), answer.clone()),
+                    http2::Builder::new(TokioExecutor::new())
+                        .serve_connection(TokioIo::new(stream), answer.clone()),
                 );
             }
         });
-        let id = rig.run(&["attach", "unix:socket", "--mode", "allow_all"]).ok().trim().into();
+        let id = rig
+            .run(&["attach", "unix:socket", "--mode", "allow_all"])
+            .ok()
+            .trim()
+            .into();
         Self {
             controller: rig.controller_pid(),
-            sandbox: Sandbox { rig, id, target: Target::Local },
+            sandbox: Sandbox {
+                rig,
+                id,
+                target: Target::Local,
+            },
             script,
             sent,
             _runtime: runtime,
@@ -113,10 +144,22 @@ impl Fake {
 
     /// Every path is a small file, unless `script` is asked.
     fn answers(&self, script: impl Fn(&str) -> Option<Pieces> + Send + 'static) {
-        let entry = Some(Entry { name: "a".into(), kind: EntryKind::File.into(), ..Default::default() });
-        let stat = StatResponse { resolved_path: "/w/a".into(), entry };
-        *self.script.lock().unwrap() =
-            Box::new(move |method| if method == "Stat" { once(stat.clone()) } else { script(method) });
+        let entry = Some(Entry {
+            name: "a".into(),
+            kind: EntryKind::File.into(),
+            ..Default::default()
+        });
+        let stat = StatResponse {
+            resolved_path: "/w/a".into(),
+            entry,
+        };
+        *self.script.lock().unwrap() = Box::new(move |method| {
+            if method == "Stat" {
+                once(stat.clone())
+            } else {
+                script(method)
+            }
+        });
     }
 
     /// Makes a call, and cancels it once `is_enough`, unless it has ended.
@@ -127,7 +170,12 @@ impl Fake {
             eventually("the call has ended", || {
                 if is_enough() {
                     let log = rig.run(&["log", "--json", id]).json();
-                    for entry in log.as_array().unwrap().iter().filter(|entry| entry["status"] == "running") {
+                    for entry in log
+                        .as_array()
+                        .unwrap()
+                        .iter()
+                        .filter(|entry| entry["status"] == "running")
+                    {
                         rig.run(&["cancel", entry["call_id"].as_str().unwrap()]);
                     }
                 }
@@ -138,7 +186,10 @@ impl Fake {
     }
 
     fn assert_unharmed(&self) {
-        assert_eq!(self.sandbox.rig.run(&["run", "echo", "served"]).ok(), "served\n");
+        assert_eq!(
+            self.sandbox.rig.run(&["run", "echo", "served"]).ok(),
+            "served\n"
+        );
         assert!(
             host::memory_kib(self.controller, "RssAnon") < 48 << 10
                 && self.sandbox.rig.controller_pid() == self.controller
@@ -162,18 +213,41 @@ fn calls() -> [(&'static str, Value); 5] {
 fn endless_streams_take_no_more_memory_than_short_ones() {
     let (fake, text) = (Fake::attach(), "x".repeat(60_000));
     fake.answers(move |method| match method {
-        "Start" => endless(StartResponse { event: Some(start_response::Event::Stdout(text.clone().into())) }),
-        "ReadText" => endless(ReadTextResponse { event: Some(read_text_response::Event::Text(text.clone())) }),
-        "List" => endless(ListResponse { entries: vec![Entry { name: text.clone(), ..Default::default() }] }),
-        "Glob" => endless(GlobResponse { paths: vec![text.clone()], ..Default::default() }),
+        "Start" => endless(StartResponse {
+            event: Some(start_response::Event::Stdout(text.clone().into())),
+        }),
+        "ReadText" => endless(ReadTextResponse {
+            event: Some(read_text_response::Event::Text(text.clone())),
+        }),
+        "List" => endless(ListResponse {
+            entries: vec![Entry {
+                name: text.clone(),
+                ..Default::default()
+            }],
+        }),
+        "Glob" => endless(GlobResponse {
+            paths: vec![text.clone()],
+            ..Default::default()
+        }),
         _ => {
-            let lines = vec![Line { text: text.clone(), ..Default::default() }];
-            endless(GrepResponse { files: vec![FileMatches { path: "a".into(), lines }], ..Default::default() })
+            let lines = vec![Line {
+                text: text.clone(),
+                ..Default::default()
+            }];
+            endless(GrepResponse {
+                files: vec![FileMatches {
+                    path: "a".into(),
+                    lines,
+                }],
+                ..Default::default()
+            })
         }
     });
     for (tool, input) in calls() {
         fake.sent.store(0, Ordering::Relaxed);
-        fake.call_until(tool, &input, || fake.sent.load(Ordering::Relaxed) > 120 << 20);
+        fake.call_until(tool, &input, || {
+            fake.sent.load(Ordering::Relaxed) > 120 << 20
+        });
         assert!(fake.sent.load(Ordering::Relaxed) > 0, "{tool}");
         fake.assert_unharmed();
     }
@@ -185,15 +259,27 @@ fn empty_messages_and_lists_of_empty_items_are_refused() {
     let (rig, id) = (&fake.sandbox.rig, fake.sandbox.id.as_str());
     fake.answers(|method| match method {
         "Pack" => endless(PackResponse::default()),
-        "Survey" => once(SurveyResponse { path: "/w".into(), ..Default::default() }),
-        "Send" => endless(SendResponse { nested: vec![String::new(); 400_000], ..Default::default() }),
-        "List" => endless(ListResponse { entries: vec![Entry::default(); 2_000_000] }),
-        _ => once(ListProcessesResponse { processes: vec![Process::default(); 2_000_000] }),
+        "Survey" => once(SurveyResponse {
+            path: "/w".into(),
+            ..Default::default()
+        }),
+        "Send" => endless(SendResponse {
+            nested: vec![String::new(); 400_000],
+            ..Default::default()
+        }),
+        "List" => endless(ListResponse {
+            entries: vec![Entry::default(); 2_000_000],
+        }),
+        _ => once(ListProcessesResponse {
+            processes: vec![Process::default(); 2_000_000],
+        }),
     });
-    rig.run(&["cp", &format!("{id}:a"), "copy"]).refused(1, &["only empty messages"]);
+    rig.run(&["cp", &format!("{id}:a"), "copy"])
+        .refused(1, &["only empty messages"]);
     rig.run(&["diff", id]).refused(1, &["too many items"]);
     fake.sandbox.failure("ls", json!({}), "limit_exceeded");
-    fake.sandbox.failure("process", json!({"action": "list"}), "limit_exceeded");
+    fake.sandbox
+        .failure("process", json!({"action": "list"}), "limit_exceeded");
     fake.assert_unharmed();
 }
 
@@ -201,11 +287,17 @@ fn empty_messages_and_lists_of_empty_items_are_refused() {
 fn an_oversized_message_is_refused_before_it_is_read() {
     let fake = Fake::attach();
     fake.answers(|_| {
-        Some(Box::new(iter::once(Bytes::from_static(&[0, 0x7f, 0, 0, 0])).chain(iter::repeat(vec![0; 1 << 16].into()))))
+        Some(Box::new(
+            iter::once(Bytes::from_static(&[0, 0x7f, 0, 0, 0]))
+                .chain(iter::repeat(vec![0; 1 << 16].into())),
+        ))
     });
     let changes = [
         ("write", json!({"path": "a", "content": ""})),
-        ("edit", json!({"path": "a", "old_string": "a", "new_string": "b"})),
+        (
+            "edit",
+            json!({"path": "a", "old_string": "a", "new_string": "b"}),
+        ),
     ];
     for (tool, input) in calls().into_iter().chain(changes) {
         fake.sandbox.failure(tool, input, "limit_exceeded");
@@ -219,20 +311,38 @@ fn an_archive_writes_nothing_outside_its_target() {
     let fake = Fake::attach();
     let rig = &fake.sandbox.rig;
     let (outside, target) = (rig.folder(&[("kept", "old")]), rig.folder::<&str>(&[]));
-    let (absolute, climbing) =
-        (outside.display().to_string(), format!("a/../../../{}", outside.file_name().unwrap().display()));
+    let (absolute, climbing) = (
+        outside.display().to_string(),
+        format!("a/../../../{}", outside.file_name().unwrap().display()),
+    );
     for entries in [
         vec![(Regular, format!("{climbing}/kept"), "")],
         vec![(Regular, format!("{absolute}/kept"), "")],
         vec![(Regular, "beside".into(), "")],
-        vec![(Symlink, "a/link".into(), &*absolute), (Regular, "a/link/kept".into(), "")],
-        vec![(Symlink, "a/link".into(), &*format!("{absolute}/kept").leak()), (Regular, "a/link".into(), "")],
-        vec![(Link, "a/link".into(), &*format!("{absolute}/kept").leak()), (Regular, "a/link".into(), "")],
+        vec![
+            (Symlink, "a/link".into(), &*absolute),
+            (Regular, "a/link/kept".into(), ""),
+        ],
+        vec![
+            (
+                Symlink,
+                "a/link".into(),
+                &*format!("{absolute}/kept").leak(),
+            ),
+            (Regular, "a/link".into(), ""),
+        ],
+        vec![
+            (Link, "a/link".into(), &*format!("{absolute}/kept").leak()),
+            (Regular, "a/link".into(), ""),
+        ],
         vec![(Char, "a/device".into(), "")],
     ] {
         let mut archive = tar::Builder::new(Vec::new());
         for (kind, name, link) in [(Directory, "a".into(), "")].iter().chain(&entries) {
-            let (mut header, content) = (tar::Header::new_gnu(), if *kind == Regular { &b"new"[..] } else { b"" });
+            let (mut header, content) = (
+                tar::Header::new_gnu(),
+                if *kind == Regular { &b"new"[..] } else { b"" },
+            );
             header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
             header.as_old_mut().linkname[..link.len()].copy_from_slice(link.as_bytes());
             header.set_entry_type(*kind);
@@ -243,14 +353,27 @@ fn an_archive_writes_nothing_outside_its_target() {
             archive.append(&header, content).unwrap();
         }
         let data = Bytes::from(archive.into_inner().unwrap());
-        fake.answers(move |_| once(PackResponse { data: data.clone(), skipped: 0 }));
-        let ran = rig.run(&["cp", &format!("{}:a", fake.sandbox.id), target.to_str().unwrap()]);
+        fake.answers(move |_| {
+            once(PackResponse {
+                data: data.clone(),
+                skipped: 0,
+            })
+        });
+        let ran = rig.run(&[
+            "cp",
+            &format!("{}:a", fake.sandbox.id),
+            target.to_str().unwrap(),
+        ]);
         assert!(
-            ran.stderr.contains("cannot copy to the host") && fs::read_dir(&target).unwrap().count() == 0,
+            ran.stderr.contains("cannot copy to the host")
+                && fs::read_dir(&target).unwrap().count() == 0,
             "{entries:?}: {ran:?}"
         );
         assert_eq!(
-            (fs::read(outside.join("kept")).unwrap(), fs::read_dir(&outside).unwrap().count()),
+            (
+                fs::read(outside.join("kept")).unwrap(),
+                fs::read_dir(&outside).unwrap().count()
+            ),
             (b"old".into(), 1)
         );
     }
@@ -272,5 +395,9 @@ fn silence_holds_up_only_its_own_calls_and_they_can_be_cancelled() {
 #[test]
 #[ignore = "run by tests/run full"]
 fn slow_silence_ends_at_the_deadline_of_the_call() {
-    Fake::attach().sandbox.failure("bash", json!({"command": "true", "timeout_ms": 1}), "outcome_unknown");
+    Fake::attach().sandbox.failure(
+        "bash",
+        json!({"command": "true", "timeout_ms": 1}),
+        "outcome_unknown",
+    );
 }

@@ -18,9 +18,18 @@ fn docker() {
 
 fn survives(target: Target) {
     let sandbox = target.sandbox_in(target.rig(), &["--mode", "allow_all", "--pids", "48"]);
-    let neighbour = target.run(&sandbox.rig, "create", &["--mode", "allow_all"]).ok();
-    let serve_neighbour =
-        || assert_eq!(sandbox.rig.run(&["call", neighbour.trim(), "bash", "command=echo served"]).ok(), "served\n");
+    let neighbour = target
+        .run(&sandbox.rig, "create", &["--mode", "allow_all"])
+        .ok();
+    let serve_neighbour = || {
+        assert_eq!(
+            sandbox
+                .rig
+                .run(&["call", neighbour.trim(), "bash", "command=echo served"])
+                .ok(),
+            "served\n"
+        )
+    };
     let has_recovered = |sandbox: &Sandbox| {
         serve_neighbour();
         assert_eq!(sandbox.bash("cat kept"), "text\n");
@@ -28,7 +37,8 @@ fn survives(target: Target) {
     sandbox.put(&[("kept", "text\n")]);
     let daemon = host::daemon_pid(&sandbox);
 
-    let storm = json!({"command": "storm() { storm | storm & sleep 600; }; storm", "timeout_ms": 5000});
+    let storm =
+        json!({"command": "storm() { storm | storm & sleep 600; }; storm", "timeout_ms": 5000});
     let said = std::thread::scope(|scope| {
         let storm = scope.spawn(|| sandbox.call("bash", storm));
         while !storm.is_finished() {
@@ -36,33 +46,63 @@ fn survives(target: Target) {
         }
         storm.join().unwrap()
     });
-    assert!(said["text"].as_str().unwrap().contains("may have 48 processes"), "{said}");
+    assert!(
+        said["text"]
+            .as_str()
+            .unwrap()
+            .contains("may have 48 processes"),
+        "{said}"
+    );
     said["data"]["process_id"]
         .as_str()
         .into_iter()
         .for_each(|id| drop(sandbox.text("process", json!({"action": "kill", "process_id": id}))));
-    eventually("the storm is over", || !sandbox.processes().contains("sleep 600"));
+    eventually("the storm is over", || {
+        !sandbox.processes().contains("sleep 600")
+    });
     has_recovered(&sandbox);
 
-    let said =
-        sandbox.call("bash", json!({"command": "perl -e 'while (defined($_ = fork)) { $_ or sleep 601 } exit 1'"}));
-    assert!(said["text"].as_str().unwrap().contains("may have 48 processes"), "{said}");
-    sandbox.text("process", json!({"action": "kill", "process_id": said["data"]["process_id"]}));
+    let said = sandbox.call(
+        "bash",
+        json!({"command": "perl -e 'while (defined($_ = fork)) { $_ or sleep 601 } exit 1'"}),
+    );
+    assert!(
+        said["text"]
+            .as_str()
+            .unwrap()
+            .contains("may have 48 processes"),
+        "{said}"
+    );
+    sandbox.text(
+        "process",
+        json!({"action": "kill", "process_id": said["data"]["process_id"]}),
+    );
     has_recovered(&sandbox);
 
     let said = sandbox.bash("kill -9 -1; sleep 600");
     assert!(said.contains("killed"), "{said}");
     has_recovered(&sandbox);
 
-    let mut stalled =
-        sandbox.rig.command(&["exec", &sandbox.id, "yes", "unread"]).stderr(Stdio::null()).spawn().unwrap();
-    stalled.stdout.as_mut().unwrap().read_exact(&mut [0; 1000]).unwrap();
+    let mut stalled = sandbox
+        .rig
+        .command(&["exec", &sandbox.id, "yes", "unread"])
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    stalled
+        .stdout
+        .as_mut()
+        .unwrap()
+        .read_exact(&mut [0; 1000])
+        .unwrap();
     (0..20).for_each(|_| has_recovered(&sandbox));
     assert!(
         host::memory_kib(daemon, "RssAnon") < 16 << 10
             && host::memory_kib(sandbox.rig.controller_pid(), "RssAnon") < 48 << 10
     );
     stalled.kill().and_then(|()| stalled.wait()).unwrap();
-    eventually("the command has gone with its reader", || !sandbox.processes().contains("yes unread"));
+    eventually("the command has gone with its reader", || {
+        !sandbox.processes().contains("yes unread")
+    });
     assert_eq!(host::daemon_pid(&sandbox), daemon);
 }

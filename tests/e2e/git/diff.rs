@@ -29,7 +29,14 @@ const COMMIT: &str = "git -c user.name=a -c user.email=a@example.com commit -q";
 
 /// A repository with an uncommitted change and an untracked file.
 fn dirty_project(rig: &Rig) -> PathBuf {
-    let project = repository(rig, &[("file", "old\n"), ("dirty", "committed\n"), ("deep/kept", "kept\n")]);
+    let project = repository(
+        rig,
+        &[
+            ("file", "old\n"),
+            ("dirty", "committed\n"),
+            ("deep/kept", "kept\n"),
+        ],
+    );
     fs::write(project.join("dirty"), "arrived\n").unwrap();
     fs::write(project.join("untracked"), "untracked\n").unwrap();
     project
@@ -42,36 +49,70 @@ fn diff(sandbox: &Sandbox, options: &[&str]) -> Ran {
 /// The lines that a patch adds and removes.
 #[track_caller]
 fn changes(patch: Ran) -> Vec<String> {
-    let is_change = |line: &&str| line.starts_with(['+', '-']) && !line.starts_with("+++") && !line.starts_with("---");
-    patch.ok().lines().filter(is_change).map(str::to_owned).collect()
+    let is_change = |line: &&str| {
+        line.starts_with(['+', '-']) && !line.starts_with("+++") && !line.starts_with("---")
+    };
+    patch
+        .ok()
+        .lines()
+        .filter(is_change)
+        .map(str::to_owned)
+        .collect()
 }
 
 fn an_uploaded_repository_shows_only_later_changes(target: Target) {
     let sandbox = target.sandbox();
     let project = dirty_project(&sandbox.rig);
-    sandbox.rig.run(&["cp", project.to_str().unwrap(), &format!("{}:app", sandbox.id)]).ok();
+    sandbox
+        .rig
+        .run(&[
+            "cp",
+            project.to_str().unwrap(),
+            &format!("{}:app", sandbox.id),
+        ])
+        .ok();
     assert_eq!(diff(&sandbox, &[]).ok(), "");
 
-    sandbox.text("edit", json!({"path": "app/file", "old_string": "old", "new_string": "new"}));
+    sandbox.text(
+        "edit",
+        json!({"path": "app/file", "old_string": "old", "new_string": "new"}),
+    );
     sandbox.put(&[("app/dirty", "uploaded later\n")]);
 
-    assert_eq!(changes(diff(&sandbox, &[])), ["-arrived", "+uploaded later", "-old", "+new"]);
+    assert_eq!(
+        changes(diff(&sandbox, &[])),
+        ["-arrived", "+uploaded later", "-old", "+new"]
+    );
     assert_eq!(
         changes(diff(&sandbox, &["--base", "main"])),
-        ["-committed", "+uploaded later", "-old", "+new", "+untracked"]
+        [
+            "-committed",
+            "+uploaded later",
+            "-old",
+            "+new",
+            "+untracked"
+        ]
     );
-    diff(&sandbox, &["--base", "absent"]).refused(1, &["\"absent\" is not in the sandbox's repository"]);
+    diff(&sandbox, &["--base", "absent"])
+        .refused(1, &["\"absent\" is not in the sandbox's repository"]);
 }
 
 fn commits_restarts_and_forks_do_not_move_the_start(target: Target) {
     let mut sandbox = target.sandbox();
     sandbox.put_folder(&dirty_project(&sandbox.rig));
-    sandbox.sh(&format!("echo new >file; git add .; {COMMIT} -m all; git gc -q --prune=now"));
+    sandbox.sh(&format!(
+        "echo new >file; git add .; {COMMIT} -m all; git gc -q --prune=now"
+    ));
     assert_eq!(changes(diff(&sandbox, &[])), ["-old", "+new"]);
     sandboxd_tests::host::kill_daemon(&sandbox);
     assert_eq!(changes(diff(&sandbox, &[])), ["-old", "+new"]);
     assert_eq!(diff(&sandbox, &["--base", "HEAD"]).ok(), "");
-    sandbox.id = sandbox.rig.run(&["fork", &sandbox.id]).ok().trim().to_owned();
+    sandbox.id = sandbox
+        .rig
+        .run(&["fork", &sandbox.id])
+        .ok()
+        .trim()
+        .to_owned();
     assert_eq!(changes(diff(&sandbox, &[])), ["-old", "+new"]);
 }
 
@@ -95,10 +136,15 @@ fn work_stays_in_the_patch_when_it_is_copied_out_and_back(target: Target) {
 }
 
 fn a_fork_of_a_mounted_folder_shows_the_work_that_was_done_before_it(target: Target) {
-    let mut sandbox = Project::new(target, &[("file", "old\n")]).mount(&[]).sandbox;
+    let mut sandbox = Project::new(target, &[("file", "old\n")])
+        .mount(&[])
+        .sandbox;
     sandbox.sh("echo new >file");
     let snapshot = sandbox.rig.run(&["snapshot", "create", &sandbox.id]).ok();
-    for command in [&["fork", &sandbox.id.clone()][..], &["create", "--from", snapshot.trim()]] {
+    for command in [
+        &["fork", &sandbox.id.clone()][..],
+        &["create", "--from", snapshot.trim()],
+    ] {
         sandbox.id = sandbox.rig.run(command).ok().trim().to_owned();
         assert_eq!(changes(diff(&sandbox, &[])), ["-old", "+new"]);
     }
@@ -155,13 +201,19 @@ fn a_repository_with_no_record_starts_where_it_began_in_the_sandbox_or_is_refuse
     let refused = diff(&sandbox, &["--path", "older"]);
     assert_eq!(refused.stdout, "");
     refused.refused(2, &["no record", &format!("--base {}", first.trim())]);
-    assert_eq!(changes(diff(&sandbox, &["--path", "older", "--base", first.trim()])), ["+two"]);
+    assert_eq!(
+        changes(diff(&sandbox, &["--path", "older", "--base", first.trim()])),
+        ["+two"]
+    );
 }
 
 fn a_repository_that_was_made_anew_in_place_of_the_one_that_arrived_is_refused(target: Target) {
     let sandbox = target.sandbox();
     sandbox.put_folder(&dirty_project(&sandbox.rig));
-    for script in ["rm -rf .git; git init -q", &format!("git add .; {COMMIT} -m all")] {
+    for script in [
+        "rm -rf .git; git init -q",
+        &format!("git add .; {COMMIT} -m all"),
+    ] {
         sandbox.sh(script);
         diff(&sandbox, &[]).refused(2, &["replaced by a new one", "--base HEAD"]);
     }
@@ -173,7 +225,10 @@ fn git_settings_neither_hide_a_change_nor_delete_a_file_that_exists(target: Targ
     sandbox.sh("git config diff.noprefix true; git update-index --assume-unchanged file; git update-index --skip-worktree deep/kept
                 echo new >file; echo edited >deep/kept; git rm -q --cached dirty; printf 'dirty\\nuntracked\\n' >.git/info/exclude");
     let patch = diff(&sandbox, &[]);
-    assert!(patch.stdout.contains("--- a/file\n+++ b/file\n") && patch.stderr.is_empty(), "{patch:?}");
+    assert!(
+        patch.stdout.contains("--- a/file\n+++ b/file\n") && patch.stderr.is_empty(),
+        "{patch:?}"
+    );
     assert_eq!(changes(patch), ["-kept", "+edited", "-old", "+new"]);
 }
 
@@ -201,9 +256,15 @@ fn ignored_and_unreadable_files_are_named_and_never_deleted(target: Target) {
     assert!(!patch.stdout.contains(".env"));
     assert_eq!(changes(patch), ["-old", "+new"]);
 
-    let is_closed = sandbox.sh("chmod 0 deep; ls deep 2>/dev/null || :").is_empty();
+    let is_closed = sandbox
+        .sh("chmod 0 deep; ls deep 2>/dev/null || :")
+        .is_empty();
     let patch = diff(&sandbox, &[]);
-    assert_eq!(patch.stderr.contains(".env, deep, dirty"), is_closed, "{patch:?}");
+    assert_eq!(
+        patch.stderr.contains(".env, deep, dirty"),
+        is_closed,
+        "{patch:?}"
+    );
     assert_eq!(changes(patch), ["-old", "+new"]);
 }
 
@@ -213,10 +274,15 @@ fn a_mount_names_a_covered_file_and_is_never_marked(target: Target) {
         "git update-ref refs/sandboxd/arrived 4b825dc642cb6eb9a060e54bf8d69288fbee4904; git pack-refs --all
          echo KEY=made-up >.env",
     );
-    let Mounted { sandbox, folder, .. } = project.mount(&[]);
+    let Mounted {
+        sandbox, folder, ..
+    } = project.mount(&[]);
     sandbox.sh("echo new >file");
     let patch = diff(&sandbox, &[]);
-    assert!(patch.stderr.contains("cannot read them: .env") && !patch.stdout.contains(".env"), "{patch:?}");
+    assert!(
+        patch.stderr.contains("cannot read them: .env") && !patch.stdout.contains(".env"),
+        "{patch:?}"
+    );
     assert_eq!(changes(patch), ["-old", "+new"]);
     assert!(!folder.join(".git/refs/sandboxd/arrived").exists());
 }
@@ -225,15 +291,26 @@ fn a_submodule_is_named_only_once_it_has_changed(target: Target) {
     let sandbox = target.sandbox();
     let library = repository(&sandbox.rig, &[("code", "one\n")]);
     let project = repository(&sandbox.rig, &[("file", "")]);
-    git(&sandbox.rig, &project, &["submodule", "add", library.to_str().unwrap(), "library"]);
+    git(
+        &sandbox.rig,
+        &project,
+        &["submodule", "add", library.to_str().unwrap(), "library"],
+    );
     fs::write(project.join("library/code"), "arrived\n").unwrap();
     sandbox.put_folder(&project);
     let patch = diff(&sandbox, &[]);
     assert_eq!((patch.stdout.as_str(), patch.stderr.as_str()), ("", ""));
 
     sandbox.sh("echo two >library/code");
-    assert!(diff(&sandbox, &[]).stderr.contains("library is a repository of its own"));
-    assert_eq!(changes(diff(&sandbox, &["--path", "library"])), ["-arrived", "+two"]);
+    assert!(
+        diff(&sandbox, &[])
+            .stderr
+            .contains("library is a repository of its own")
+    );
+    assert_eq!(
+        changes(diff(&sandbox, &["--path", "library"])),
+        ["-arrived", "+two"]
+    );
 }
 
 #[test]
@@ -253,7 +330,15 @@ fn a_repository_that_a_command_unpacks_from_another_sandbox_is_refused() {
     let mut descendant = first;
     descendant.sh("mkdir -p node_modules/app; tar -xf /tmp/out/project.tar -C node_modules/app");
     for _ in 0..2 {
-        descendant.id = descendant.rig.run(&["fork", &descendant.id]).ok().trim().to_owned();
+        descendant.id = descendant
+            .rig
+            .run(&["fork", &descendant.id])
+            .ok()
+            .trim()
+            .to_owned();
     }
-    assert_eq!(changes(diff(&descendant, &["--path", "node_modules/app"])), ["-old", "+new"]);
+    assert_eq!(
+        changes(diff(&descendant, &["--path", "node_modules/app"])),
+        ["-old", "+new"]
+    );
 }

@@ -47,7 +47,10 @@ impl Scene {
     /// `settings` go in the `git` table, and `permissions` in theirs.
     fn with(settings: &str, permissions: &str) -> Self {
         let rig = Rig::default();
-        let (served, requests) = (rig.folder::<&str>(&[]), Arc::<Mutex<Vec<Request>>>::default());
+        let (served, requests) = (
+            rig.folder::<&str>(&[]),
+            Arc::<Mutex<Vec<Request>>>::default(),
+        );
         let hook = Arc::new(Mutex::new(Arc::<Hook>::new(Box::new(|_, git| git()))));
         let (root, seen, current) = (served.clone(), requests.clone(), hook.clone());
         let address = loopback::http(move |request| {
@@ -56,27 +59,48 @@ impl Scene {
             hook(request, &|| serve_git(&root, request))
         });
         let url = format!("http://{address}");
-        rig.run_with_input(&["secret", "set", "TOKEN"], TOKEN.as_bytes()).ok();
+        rig.run_with_input(&["secret", "set", "TOKEN"], TOKEN.as_bytes())
+            .ok();
         rig.configure(&format!(
             "[profile.default.git]\nforge_url = '{url}'\ncredential = {{ secret = 'TOKEN' }}\nrepos = ['acme/**']\n{settings}\n\
              [profile.default.permissions]\n{permissions}"
         ));
-        Self { sandbox: Target::Local.sandbox_in(rig, &[]), url, served, requests, hook }
+        Self {
+            sandbox: Target::Local.sandbox_in(rig, &[]),
+            url,
+            served,
+            requests,
+            hook,
+        }
     }
 
-    fn intercept(&self, hook: impl Fn(&Request, &dyn Fn() -> Response) -> Response + Send + Sync + 'static) {
+    fn intercept(
+        &self,
+        hook: impl Fn(&Request, &dyn Fn() -> Response) -> Response + Send + Sync + 'static,
+    ) {
         *self.hook.lock().unwrap() = Arc::new(Box::new(hook));
     }
 
     /// Makes an empty repository on the forge, whose default branch is `trunk`.
     fn empty(&self, name: &str) -> PathBuf {
-        self.git(&self.served, &["init", "--bare", "--initial-branch=trunk", &format!("{name}.git")]);
+        self.git(
+            &self.served,
+            &[
+                "init",
+                "--bare",
+                "--initial-branch=trunk",
+                &format!("{name}.git"),
+            ],
+        );
         self.served.join(format!("{name}.git"))
     }
 
     /// Makes one with this many commits. Returns a work tree that pushes to it.
     fn publish(&self, name: &str, commits: usize) -> PathBuf {
-        let (bare, work) = (self.empty(name), repository(&self.sandbox.rig, &[("file", "1\n")]));
+        let (bare, work) = (
+            self.empty(name),
+            repository(&self.sandbox.rig, &[("file", "1\n")]),
+        );
         self.git(&work, &["branch", "--move", "trunk"]);
         self.git(&work, &["remote", "add", "origin", bare.to_str().unwrap()]);
         (2..=commits).for_each(|number| drop(self.commit(&work, "file", &format!("{number}\n"))));
@@ -98,19 +122,37 @@ impl Scene {
 
     /// The refs of a repository on the forge.
     fn refs(&self, name: &str) -> String {
-        self.git(&self.served.join(format!("{name}.git")), &["for-each-ref", "--format=%(refname:short) %(subject)"])
+        self.git(
+            &self.served.join(format!("{name}.git")),
+            &["for-each-ref", "--format=%(refname:short) %(subject)"],
+        )
     }
 
     fn count_requests(&self, end: &str) -> usize {
-        self.requests.lock().unwrap().iter().filter(|request| request.path.ends_with(end)).count()
+        self.requests
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|request| request.path.ends_with(end))
+            .count()
     }
 }
 
 fn serve_git(root: &Path, request: &Request) -> Response {
-    let accepted =
-        ["x-access-token", "oauth2"].map(|user| format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{TOKEN}"))));
-    if !accepted.iter().any(|value| request.header("authorization") == value) {
-        return Response { headers: "WWW-Authenticate: Basic\r\n".into(), ..Response::new(401, "", "") };
+    let accepted = ["x-access-token", "oauth2"].map(|user| {
+        format!(
+            "Basic {}",
+            BASE64_STANDARD.encode(format!("{user}:{TOKEN}"))
+        )
+    });
+    if !accepted
+        .iter()
+        .any(|value| request.header("authorization") == value)
+    {
+        return Response {
+            headers: "WWW-Authenticate: Basic\r\n".into(),
+            ..Response::new(401, "", "")
+        };
     }
     let (path, query) = request.path.split_once('?').unwrap_or((&request.path, ""));
     let mut backend = Command::new("git");
@@ -132,13 +174,24 @@ fn serve_git(root: &Path, request: &Request) -> Response {
         ("HTTP_CONTENT_ENCODING", "content-encoding"),
         ("GIT_PROTOCOL", "git-protocol"),
     ];
-    let mut child = backend.envs(passed_on.map(|(name, header)| (name, request.header(header)))).spawn().unwrap();
+    let mut child = backend
+        .envs(passed_on.map(|(name, header)| (name, request.header(header))))
+        .spawn()
+        .unwrap();
     let _ = child.stdin.take().unwrap().write_all(&request.body);
     let output = child.wait_with_output().unwrap().stdout;
-    let (head, body) = output.split_at(output.windows(4).position(|end| end == b"\r\n\r\n").unwrap() + 4);
+    let (head, body) = output.split_at(
+        output
+            .windows(4)
+            .position(|end| end == b"\r\n\r\n")
+            .unwrap()
+            + 4,
+    );
     let headers = String::from_utf8_lossy(&head[..head.len() - 2]).into_owned();
     Response {
-        status: headers.strip_prefix("Status: ").map_or(200, |status| status[..3].parse().unwrap()),
+        status: headers
+            .strip_prefix("Status: ")
+            .map_or(200, |status| status[..3].parse().unwrap()),
         headers,
         body: body.into(),
     }
@@ -146,21 +199,32 @@ fn serve_git(root: &Path, request: &Request) -> Response {
 
 /// Whether a secret, in any of its usual encodings, is in these bytes.
 fn holds(bytes: &[u8], secret: &str) -> bool {
-    let in_base64 =
-        (0..3).map(|skip| BASE64_STANDARD.encode(&secret.as_bytes()[skip..][..(secret.len() - skip) / 3 * 3]));
+    let in_base64 = (0..3).map(|skip| {
+        BASE64_STANDARD.encode(&secret.as_bytes()[skip..][..(secret.len() - skip) / 3 * 3])
+    });
     let in_url: String = secret
         .bytes()
         .map(|byte| {
-            if byte.is_ascii_alphanumeric() || byte == b'-' { char::from(byte).into() } else { format!("%{byte:02X}") }
+            if byte.is_ascii_alphanumeric() || byte == b'-' {
+                char::from(byte).into()
+            } else {
+                format!("%{byte:02X}")
+            }
         })
         .collect();
     let text = String::from_utf8_lossy(bytes);
-    in_base64.chain([secret.to_owned(), in_url, hex::encode(secret)]).any(|form| text.contains(&form))
+    in_base64
+        .chain([secret.to_owned(), in_url, hex::encode(secret)])
+        .any(|form| text.contains(&form))
 }
 
 /// All that the controller has written, but for the secrets' own files.
 fn state_without_secrets(rig: &Rig) -> Vec<u8> {
-    let script =
-        "find . -path ./state/secrets -prune -o -type f ! -name sandboxd ! -path './state/daemon/*' -exec cat {} +";
-    rig.program("sh").current_dir(rig.home()).args(["-c", script]).output().unwrap().stdout
+    let script = "find . -path ./state/secrets -prune -o -type f ! -name sandboxd ! -path './state/daemon/*' -exec cat {} +";
+    rig.program("sh")
+        .current_dir(rig.home())
+        .args(["-c", script])
+        .output()
+        .unwrap()
+        .stdout
 }

@@ -20,7 +20,14 @@ fn proposal(repo: &str) -> Value {
 }
 
 fn posted(scene: &Scene) -> Request {
-    scene.requests.lock().unwrap().iter().find(|request| request.method == "POST").unwrap().clone()
+    scene
+        .requests
+        .lock()
+        .unwrap()
+        .iter()
+        .find(|request| request.method == "POST")
+        .unwrap()
+        .clone()
 }
 
 #[test]
@@ -40,15 +47,19 @@ fn github_opens_one_and_then_returns_it() {
         }
     });
     for existing in [false, true] {
-        let data = &scene.sandbox.call("open_pull_request", proposal("acme/app"))["data"];
+        let data = &scene
+            .sandbox
+            .call("open_pull_request", proposal("acme/app"))["data"];
         assert_eq!(
             data,
             &json!({"url": "https://git.example.com/acme/app/pull/7", "number": 7, "existing": existing, "base": "trunk"})
         );
     }
-    let fields =
-        json!({"head": "agent/a&b#c", "base": "trunk", "title": "Mend \"it\"", "body": "Two\nlines", "draft": true});
-    assert_eq!(serde_json::from_slice::<Value>(&posted(&scene).body).unwrap(), fields);
+    let fields = json!({"head": "agent/a&b#c", "base": "trunk", "title": "Mend \"it\"", "body": "Two\nlines", "draft": true});
+    assert_eq!(
+        serde_json::from_slice::<Value>(&posted(&scene).body).unwrap(),
+        fields
+    );
     assert_eq!(posted(&scene).header("x-github-api-version"), "2022-11-28");
 }
 
@@ -70,15 +81,40 @@ fn gitlab_opens_one_in_a_subgroup_and_then_returns_it() {
         }
     });
     for existing in [false, true] {
-        let data = &scene.sandbox.call("open_pull_request", proposal("acme/group/app"))["data"];
-        assert_eq!((&data["number"], &data["existing"]), (&json!(3), &json!(existing)));
+        let data = &scene
+            .sandbox
+            .call("open_pull_request", proposal("acme/group/app"))["data"];
+        assert_eq!(
+            (&data["number"], &data["existing"]),
+            (&json!(3), &json!(existing))
+        );
     }
     let fields = json!({"source_branch": "agent/a&b#c", "target_branch": "trunk", "title": "Draft: Mend \"it\"", "description": "Two\nlines"});
-    assert_eq!(serde_json::from_slice::<Value>(&posted(&scene).body).unwrap(), fields);
-    let action = json!({"repo": "acme/group/app", "head": "x", "title": "t", "body": "Fine.\n/\rmerge"});
-    assert!(scene.sandbox.failure("open_pull_request", action, "invalid_input").contains("quick action"));
-    scene.sandbox.text("git_clone", json!({"repo": "acme/group/app"}));
-    assert!(scene.requests.lock().unwrap().last().unwrap().header("authorization").starts_with("Basic b2F1dGgyO"));
+    assert_eq!(
+        serde_json::from_slice::<Value>(&posted(&scene).body).unwrap(),
+        fields
+    );
+    let action =
+        json!({"repo": "acme/group/app", "head": "x", "title": "t", "body": "Fine.\n/\rmerge"});
+    assert!(
+        scene
+            .sandbox
+            .failure("open_pull_request", action, "invalid_input")
+            .contains("quick action")
+    );
+    scene
+        .sandbox
+        .text("git_clone", json!({"repo": "acme/group/app"}));
+    assert!(
+        scene
+            .requests
+            .lock()
+            .unwrap()
+            .last()
+            .unwrap()
+            .header("authorization")
+            .starts_with("Basic b2F1dGgyO")
+    );
 }
 
 #[test]
@@ -86,7 +122,13 @@ fn errors_and_rate_limits_arrive_in_the_forges_words() {
     let scene = Scene::new();
     let no_commits = json!({"message": "Validation Failed", "errors": [{"code": "custom", "message": "No commits between trunk and x"}]}).to_string();
     let cases = [
-        (422, "", no_commits, "rejected", "Validation Failed; No commits between trunk and x"),
+        (
+            422,
+            "",
+            no_commits,
+            "rejected",
+            "Validation Failed; No commits between trunk and x",
+        ),
         (
             401,
             "",
@@ -94,7 +136,13 @@ fn errors_and_rate_limits_arrive_in_the_forges_words() {
             "unauthorized",
             "Bad credentials [redacted]",
         ),
-        (403, "", json!({"message": "Resource not accessible"}).to_string(), "unauthorized", "Resource not accessible"),
+        (
+            403,
+            "",
+            json!({"message": "Resource not accessible"}).to_string(),
+            "unauthorized",
+            "Resource not accessible",
+        ),
         (
             403,
             "x-ratelimit-remaining: 0\r\nx-ratelimit-reset: 1\r\n",
@@ -102,7 +150,13 @@ fn errors_and_rate_limits_arrive_in_the_forges_words() {
             "rate_limited",
             "API limit\nhint: try again in 1 s",
         ),
-        (403, "", json!({"message": "You hit a secondary rate limit"}).to_string(), "rate_limited", "in 60 seconds"),
+        (
+            403,
+            "",
+            json!({"message": "You hit a secondary rate limit"}).to_string(),
+            "rate_limited",
+            "in 60 seconds",
+        ),
         (
             429,
             "retry-after: 17\r\n",
@@ -110,20 +164,48 @@ fn errors_and_rate_limits_arrive_in_the_forges_words() {
             "rate_limited",
             "Retry later\nhint: try again in 17 seconds",
         ),
-        (400, "", json!({"message": {"title": ["is too long"]}}).to_string(), "rejected", "is too long"),
-        (502, "", "<html>Bad gateway</html>".into(), "unavailable", "502 Bad Gateway\n"),
-        (307, "Location: /elsewhere\r\n", String::new(), "not_found", "never followed"),
+        (
+            400,
+            "",
+            json!({"message": {"title": ["is too long"]}}).to_string(),
+            "rejected",
+            "is too long",
+        ),
+        (
+            502,
+            "",
+            "<html>Bad gateway</html>".into(),
+            "unavailable",
+            "502 Bad Gateway\n",
+        ),
+        (
+            307,
+            "Location: /elsewhere\r\n",
+            String::new(),
+            "not_found",
+            "never followed",
+        ),
     ];
     for (status, headers, body, reason, words) in cases {
         scene.intercept(move |request, _| match request.method.as_str() {
-            "POST" => Response { status, headers: headers.into(), body: body.clone().into() },
+            "POST" => Response {
+                status,
+                headers: headers.into(),
+                body: body.clone().into(),
+            },
             _ => reply(200, json!([])),
         });
         let input = json!({"repo": "acme/app", "head": "x", "base": "trunk", "title": "t"});
         let text = scene.sandbox.failure("open_pull_request", input, reason);
         assert!(text.contains(words), "{text}");
     }
-    assert_eq!((scene.count_requests("/pulls"), scene.count_requests("/elsewhere")), (9, 0));
+    assert_eq!(
+        (
+            scene.count_requests("/pulls"),
+            scene.count_requests("/elsewhere")
+        ),
+        (9, 0)
+    );
     scene.sandbox.failure(
         "open_pull_request",
         json!({"repo": "acme/app", "head": "x", "base": "trunk", "title": "t", "body": TOKEN}),
@@ -140,7 +222,11 @@ fn lfs_files_that_are_wrong_missing_or_on_a_private_address_are_listed_as_not_fe
     for name in ["good", "wrong", "gone", "private"] {
         std::fs::write(
             work.join(format!("{name}.bin")),
-            format!("version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n", oid(name), name.len()),
+            format!(
+                "version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n",
+                oid(name),
+                name.len()
+            ),
         )
         .unwrap();
     }
@@ -148,7 +234,9 @@ fn lfs_files_that_are_wrong_missing_or_on_a_private_address_are_listed_as_not_fe
     scene.git(&work, &["push", "origin", "trunk"]);
     let contacts = Arc::new(AtomicUsize::new(0));
     let (counter, url) = (contacts.clone(), scene.url.clone());
-    let private = loopback::http(move |_| Response::new(200, "", counter.fetch_add(1, Ordering::SeqCst).to_string()));
+    let private = loopback::http(move |_| {
+        Response::new(200, "", counter.fetch_add(1, Ordering::SeqCst).to_string())
+    });
     scene.intercept(move |request, git| {
         let at = |name: &str, href: String| json!({"oid": oid(name), "actions": {"download": {"href": href, "header": {"X-Signed": "yes", "Authorization": request.header("authorization")}}}});
         let gone = json!({"oid": oid("gone"), "error": {"code": 404, "message": "Object does not exist"}});
@@ -173,7 +261,9 @@ fn lfs_files_that_are_wrong_missing_or_on_a_private_address_are_listed_as_not_fe
         assert!(text.contains(line), "{text}");
     }
     assert_eq!(
-        scene.sandbox.sh("cd app; touch *; git status --short; cat good.bin; head -c 7 gone.bin"),
+        scene
+            .sandbox
+            .sh("cd app; touch *; git status --short; cat good.bin; head -c 7 gone.bin"),
         "goodversion"
     );
     assert_eq!(contacts.load(Ordering::SeqCst), 0);

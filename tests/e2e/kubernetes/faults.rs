@@ -17,22 +17,34 @@ fn during(sandbox: &Sandbox, fault: impl FnOnce()) -> Value {
 
 #[track_caller]
 fn assert_says(result: &Value, reason: &str, words: &str) {
-    assert!(result["error"]["reason"] == reason && result["text"].as_str().unwrap().contains(words), "{result}");
+    assert!(
+        result["error"]["reason"] == reason && result["text"].as_str().unwrap().contains(words),
+        "{result}"
+    );
 }
 
 #[test]
 #[ignore = "run by tests/run"]
 fn a_deleted_pod_is_reported_and_never_replaced_by_an_empty_one() {
     let sandbox = create(rig("debian", OPEN), &[]);
-    let result = during(&sandbox, || drop(cluster::on_pod(&sandbox, "delete", &[]).ok()));
+    let result = during(&sandbox, || {
+        drop(cluster::on_pod(&sandbox, "delete", &[]).ok())
+    });
     assert_says(&result, "outcome_unknown", "is lost: it was deleted");
     for _ in 0..2 {
-        assert_says(&sandbox.call("ls", json!({})), "not_found", "its files ended with it");
+        assert_says(
+            &sandbox.call("ls", json!({})),
+            "not_found",
+            "its files ended with it",
+        );
         assert_eq!(sandbox.facts()["state"], "lost");
         sandbox.rig.run(&["stop"]).ok();
     }
     cluster::on_pod(&sandbox, "get", &[]).refused(1, &["not found"]);
-    sandbox.rig.run(&["create", "--if-absent", "--name", &sandbox.id]).refused(1, &["has lost its files"]);
+    sandbox
+        .rig
+        .run(&["create", "--if-absent", "--name", &sandbox.id])
+        .refused(1, &["has lost its files"]);
     assert_eq!(sandbox.rig.run(&["prune"]).ok().trim(), sandbox.id);
 }
 
@@ -40,28 +52,64 @@ fn a_deleted_pod_is_reported_and_never_replaced_by_an_empty_one() {
 #[ignore = "run by tests/run"]
 fn a_claim_outlasts_an_evicted_pod_and_goes_with_the_sandbox() {
     cluster::volume("evicted", "evicted");
-    let sandbox = create(rig("debian", &format!("{OPEN}sandbox.kubernetes.storage_class = 'evicted'")), &[]);
+    let sandbox = create(
+        rig(
+            "debian",
+            &format!("{OPEN}sandbox.kubernetes.storage_class = 'evicted'"),
+        ),
+        &[],
+    );
     let name = sandbox.facts()["claim"].as_str().unwrap().to_owned();
     assert!(sandbox.facts()["storage"].is_null());
     sandbox.sh("echo kept >file; chmod 600 file; echo home >~/file");
     let evict = || {
-        let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
-        let file = sandbox.rig.folder(&[("eviction", eviction.to_string())]).join("eviction");
+        let eviction =
+            json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
+        let file = sandbox
+            .rig
+            .folder(&[("eviction", eviction.to_string())])
+            .join("eviction");
         let address = format!("/api/v1/namespaces/sandboxes/pods/{name}/eviction");
-        cluster::kubectl(&["create", "--raw", &address, "--filename", file.to_str().unwrap()]).ok();
+        cluster::kubectl(&[
+            "create",
+            "--raw",
+            &address,
+            "--filename",
+            file.to_str().unwrap(),
+        ])
+        .ok();
     };
-    assert_says(&during(&sandbox, evict), "outcome_unknown", "EvictionByEvictionAPI");
-    assert_eq!(sandbox.sh("cat file ~/file; stat -c %a file"), "kept\nhome\n600\n");
+    assert_says(
+        &during(&sandbox, evict),
+        "outcome_unknown",
+        "EvictionByEvictionAPI",
+    );
+    assert_eq!(
+        sandbox.sh("cat file ~/file; stat -c %a file"),
+        "kept\nhome\n600\n"
+    );
 
     cluster::on_pod(&sandbox, "delete", &[]).ok();
-    assert_says(&sandbox.call("ls", json!({})), "unavailable", "a new pod on its claim");
+    assert_says(
+        &sandbox.call("ls", json!({})),
+        "unavailable",
+        "a new pod on its claim",
+    );
     cluster::kubectl(&["delete", "pvc", &name]).ok();
-    assert_says(&sandbox.call("ls", json!({})), "not_found", "was deleted, with the sandbox's files");
+    assert_says(
+        &sandbox.call("ls", json!({})),
+        "not_found",
+        "was deleted, with the sandbox's files",
+    );
 
     cluster::volume("removed", "evicted");
     let other = sandbox.rig.run(&["create"]).ok();
     sandbox.rig.run(&["rm", other.trim()]).ok();
-    eventually("its claim is gone", || !cluster::kubectl(&["get", "pvc"]).ok().contains(other.trim()));
+    eventually("its claim is gone", || {
+        !cluster::kubectl(&["get", "pvc"])
+            .ok()
+            .contains(other.trim())
+    });
 }
 
 #[test]
@@ -72,7 +120,11 @@ fn a_daemon_that_runs_out_of_memory_is_named_and_keeps_its_workspace() {
     // Under cgroup v2 the kernel ends the whole container. Here the daemon is made its first choice.
     std::fs::write(format!("/proc/{daemon}/oom_score_adj"), "1000").unwrap();
     let hog = "echo 0 >/proc/self/oom_score_adj; held=$(yes | head -c 10000000); tail /dev/zero; :";
-    assert_says(&sandbox.call("bash", json!({"command": hog})), "outcome_unknown", "OOMKilled");
+    assert_says(
+        &sandbox.call("bash", json!({"command": hog})),
+        "outcome_unknown",
+        "OOMKilled",
+    );
     assert_eq!(sandbox.sh("cat file"), "kept\n");
 }
 
@@ -97,11 +149,23 @@ fn a_broken_stream_comes_back_by_itself_with_the_processes_and_the_way_out() {
     sandbox.call("bash", json!({"command": script, "background": true}));
     let daemon = host::daemon_pid(&sandbox);
 
-    let result = during(&sandbox, || cluster::processes(&sandbox, "relay").into_iter().for_each(host::kill));
+    let result = during(&sandbox, || {
+        cluster::processes(&sandbox, "relay")
+            .into_iter()
+            .for_each(host::kill)
+    });
 
     assert_says(&result, "outcome_unknown", "stopped answering");
-    eventually("the job has reached its server, with no call made", || requests.try_recv().is_ok());
-    assert_eq!((host::daemon_pid(&sandbox), sandbox.bash("echo again").as_str()), (daemon, "again\n"));
+    eventually("the job has reached its server, with no call made", || {
+        requests.try_recv().is_ok()
+    });
+    assert_eq!(
+        (
+            host::daemon_pid(&sandbox),
+            sandbox.bash("echo again").as_str()
+        ),
+        (daemon, "again\n")
+    );
 }
 
 #[test]
@@ -116,7 +180,14 @@ fn a_restarted_controller_adopts_its_own_pods_and_only_those() {
 
     host::kill(rig.controller_pid());
     let pod = format!("pod/sandboxctl-{taken}");
-    cluster::kubectl(&["label", "--namespace=adopted", &pod, "--overwrite", "sandboxctl/controller=another"]).ok();
+    cluster::kubectl(&[
+        "label",
+        "--namespace=adopted",
+        &pod,
+        "--overwrite",
+        "sandboxctl/controller=another",
+    ])
+    .ok();
 
     assert!(kept.sh("cat file") == "kept\n" && kept.processes().contains("sleep 4321"));
     assert_eq!(cluster::pod(&kept)["metadata"]["uid"], uid);
@@ -131,15 +202,33 @@ fn a_restarted_controller_adopts_its_own_pods_and_only_those() {
 #[ignore = "run by tests/run"]
 fn a_death_between_calls_is_told_once_and_a_volume_that_comes_back_empty_is_refused() {
     cluster::volume("wiped", "wiped");
-    let sandbox = create(rig("busybox", &format!("{OPEN}sandbox.kubernetes.storage_class = 'wiped'")), &[]);
+    let sandbox = create(
+        rig(
+            "busybox",
+            &format!("{OPEN}sandbox.kubernetes.storage_class = 'wiped'"),
+        ),
+        &[],
+    );
     host::kill_daemon(&sandbox);
     let told = [(); 2].map(|()| sandbox.text("ls", json!({})));
-    assert!(told[0].contains(" died: ") && !told[1].contains("died"), "{told:?}");
+    assert!(
+        told[0].contains(" died: ") && !told[1].contains("died"),
+        "{told:?}"
+    );
 
     cluster::on_pod(&sandbox, "delete", &[]).ok();
-    std::fs::remove_dir_all(format!("{}/wiped/{}", std::env::var("CLUSTER").unwrap(), sandbox.id)).unwrap();
+    std::fs::remove_dir_all(format!(
+        "{}/wiped/{}",
+        std::env::var("CLUSTER").unwrap(),
+        sandbox.id
+    ))
+    .unwrap();
     assert_says(&sandbox.call("ls", json!({})), "unavailable", "is lost");
-    assert_says(&sandbox.call("ls", json!({})), "not_found", "has lost the sandbox's files");
+    assert_says(
+        &sandbox.call("ls", json!({})),
+        "not_found",
+        "has lost the sandbox's files",
+    );
     assert_eq!(sandbox.facts()["state"], "lost");
 }
 
@@ -154,7 +243,10 @@ fn a_sandbox_whose_cluster_is_out_of_reach_is_forgotten_only_by_force() {
     sandbox.rig.run(&["stop"]).ok();
     std::fs::remove_file(kubeconfig).unwrap();
 
-    sandbox.rig.run(&["rm", &sandbox.id]).refused(1, &["kubeconfig", "rm --force"]);
+    sandbox
+        .rig
+        .run(&["rm", &sandbox.id])
+        .refused(1, &["kubeconfig", "rm --force"]);
     assert_eq!(sandbox.facts()["state"], "removing");
     sandbox.rig.run(&["rm", "--force", &sandbox.id]).ok();
 

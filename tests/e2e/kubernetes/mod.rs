@@ -23,7 +23,11 @@ fn configure(rig: &Rig, image_name: &str, more: &str) {
 
 #[track_caller]
 fn create(rig: Rig, options: &[&str]) -> Sandbox {
-    Sandbox { id: rig.run(&[&["create"], options].concat()).ok().trim().into(), rig, target: Target::Kubernetes }
+    Sandbox {
+        id: rig.run(&[&["create"], options].concat()).ok().trim().into(),
+        rig,
+        target: Target::Kubernetes,
+    }
 }
 
 const OPEN: &str = "network = 'cluster'\n";

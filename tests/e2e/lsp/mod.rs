@@ -15,7 +15,16 @@ fn diagnostics(sandbox: &Sandbox, path: &str) -> Value {
 
 /// The places that an operation on a name gives, each as its file and its line.
 #[track_caller]
-fn places(sandbox: &Sandbox, operation: &str, (path, line, name): (&str, u32, &str)) -> Vec<String> {
-    let text = sandbox.text("lsp", json!({"operation": operation, "path": path, "line": line, "query": name}));
-    text.lines().map(|line| Vec::from_iter(line.split(':').take(2)).join(":")).collect()
+fn places(
+    sandbox: &Sandbox,
+    operation: &str,
+    (path, line, name): (&str, u32, &str),
+) -> Vec<String> {
+    let text = sandbox.text(
+        "lsp",
+        json!({"operation": operation, "path": path, "line": line, "query": name}),
+    );
+    text.lines()
+        .map(|line| Vec::from_iter(line.split(':').take(2)).join(":"))
+        .collect()
 }

@@ -20,8 +20,14 @@ struct Project {
 const PYTHON: Project = Project {
     language: "python",
     settings: &[("pyproject.toml", "")],
-    library: ("library.py", "# A library\ndef double(number: int): return 2\n"),
-    user: ("user.py", "from library import double\n\nprint('😀😀', double(\"21\"))\n"),
+    library: (
+        "library.py",
+        "# A library\ndef double(number: int): return 2\n",
+    ),
+    user: (
+        "user.py",
+        "from library import double\n\nprint('😀😀', double(\"21\"))\n",
+    ),
     other: ("deep/other.py", "import library\nlibrary.double(1)\n"),
     types: ["int", "str"],
 };
@@ -32,15 +38,24 @@ const GO: Project = Project {
         "library.go",
         "package app\nfunc double(number int) int { return 2 }\ntype Shape interface{ Area() }\ntype Square struct{}\nfunc (Square) Area() {}\n",
     ),
-    user: ("user.go", "package app\n\nvar A, B = \"😀😀\", double(\"21\")\n"),
+    user: (
+        "user.go",
+        "package app\n\nvar A, B = \"😀😀\", double(\"21\")\n",
+    ),
     other: ("other.go", "package app\nvar C = double(1)\n"),
     types: ["int", "string"],
 };
 const RUST: Project = Project {
     language: "rust",
     settings: &[
-        ("Cargo.toml", "[package]\nname = 'app'\nversion = '0.1.0'\nedition = '2021'\n"),
-        ("src/lib.rs", "pub mod library;\npub mod other;\npub mod user;\n"),
+        (
+            "Cargo.toml",
+            "[package]\nname = 'app'\nversion = '0.1.0'\nedition = '2021'\n",
+        ),
+        (
+            "src/lib.rs",
+            "pub mod library;\npub mod other;\npub mod user;\n",
+        ),
     ],
     library: (
         "src/library.rs",
@@ -50,7 +65,10 @@ const RUST: Project = Project {
         "src/user.rs",
         "use crate::library;\n\npub fn call() -> (&'static str, u32) { (\"😀😀\", library::double(\"21\")) }\n",
     ),
-    other: ("src/other.rs", "pub fn call() -> u32 {\n    crate::library::double(1)\n}\n"),
+    other: (
+        "src/other.rs",
+        "pub fn call() -> u32 {\n    crate::library::double(1)\n}\n",
+    ),
     types: ["u8", "\\&str"],
 };
 const TYPESCRIPT: Project = Project {
@@ -64,7 +82,10 @@ const TYPESCRIPT: Project = Project {
         "user.ts",
         "import * as library from './library.ts';\n\nexport const pair = ['😀😀', library.double(\"21\")];\n",
     ),
-    other: ("deep/other.ts", "import * as library from '../library.ts';\nlibrary.double(1);\n"),
+    other: (
+        "deep/other.ts",
+        "import * as library from '../library.ts';\nlibrary.double(1);\n",
+    ),
     types: ["number", "string"],
 };
 
@@ -80,13 +101,37 @@ pub(super) fn on_local(language: &str, mode: &str) -> Sandbox {
 }
 
 fn in_image(language: &str, mode: &str) -> Sandbox {
-    Target::Local.sandbox_in(Rig::default(), &["--image", &image(language), "--lsp", language, "--mode", mode])
+    Target::Local.sandbox_in(
+        Rig::default(),
+        &[
+            "--image",
+            &image(language),
+            "--lsp",
+            language,
+            "--mode",
+            mode,
+        ],
+    )
 }
 
 fn works(project: &Project, start: fn(&str, &str) -> Sandbox) {
-    let (sandbox, Project { library: (library, _), user: (user, call), other: (other, _), types, .. }) =
-        (start(project.language, "allow_all"), project);
-    sandbox.put(&[project.settings, &[project.library, project.user, project.other]].concat());
+    let (
+        sandbox,
+        Project {
+            library: (library, _),
+            user: (user, call),
+            other: (other, _),
+            types,
+            ..
+        },
+    ) = (start(project.language, "allow_all"), project);
+    sandbox.put(
+        &[
+            project.settings,
+            &[project.library, project.user, project.other],
+        ]
+        .concat(),
+    );
     let state = |path| {
         let result = diagnostics(&sandbox, path);
         result["data"]["state"]
@@ -98,16 +143,31 @@ fn works(project: &Project, start: fn(&str, &str) -> Sandbox) {
     // Each is the first call of a cold server.
     let found = places(&sandbox, "references", (library, 2, "double"));
     assert!(
-        [format!("{library}:2"), format!("{user}:3"), format!("{other}:2")].iter().all(|place| found.contains(place)),
+        [
+            format!("{library}:2"),
+            format!("{user}:3"),
+            format!("{other}:2")
+        ]
+        .iter()
+        .all(|place| found.contains(place)),
         "{found:?}"
     );
     host::kill(host::daemon_pid(&sandbox));
     sandboxd_tests::eventually("it has stopped", || sandbox.facts()["state"] == "stopped");
     let line = call.lines().nth(2).unwrap();
     let character = line[..line.find("double").unwrap()].chars().count() + 1;
-    let text = sandbox.text("lsp", json!({"operation": "definition", "path": user, "line": 3, "character": character}));
+    let text = sandbox.text(
+        "lsp",
+        json!({"operation": "definition", "path": user, "line": 3, "character": character}),
+    );
     let source = project.library.1.lines().nth(1).unwrap();
-    assert_eq!(text, format!("{library}:2:{}: {source}\n", source.find("double").unwrap() + 1));
+    assert_eq!(
+        text,
+        format!(
+            "{library}:2:{}: {source}\n",
+            source.find("double").unwrap() + 1
+        )
+    );
 
     let result = diagnostics(&sandbox, user);
     let error = &result["data"]["results"][0];
@@ -124,18 +184,39 @@ fn works(project: &Project, start: fn(&str, &str) -> Sandbox) {
         assert_eq!(state(other), expected);
     }
 
-    let edited = sandbox.text("edit", json!({"path": user, "old_string": "(21)", "new_string": "(\"22\")"}));
-    assert!(edited.contains(&format!("[This change brought 1 error to the file:]\n{user}:3:")), "{edited}");
-    let moved = sandbox.call("write", json!({"path": user, "content": format!("\n{}", call.replace("21", "22"))}));
+    let edited = sandbox.text(
+        "edit",
+        json!({"path": user, "old_string": "(21)", "new_string": "(\"22\")"}),
+    );
+    assert!(
+        edited.contains(&format!(
+            "[This change brought 1 error to the file:]\n{user}:3:"
+        )),
+        "{edited}"
+    );
+    let moved = sandbox.call(
+        "write",
+        json!({"path": user, "content": format!("\n{}", call.replace("21", "22"))}),
+    );
     assert_eq!(moved["data"]["new_errors"], json!([]), "{moved}");
 
-    let ask =
-        |operation| sandbox.text("lsp", json!({"operation": operation, "path": library, "line": 2, "query": "double"}));
+    let ask = |operation| {
+        sandbox.text(
+            "lsp",
+            json!({"operation": operation, "path": library, "line": 2, "query": "double"}),
+        )
+    };
     assert!(ask("hover").contains(types[0]) && ask("symbols").contains("function double: "));
-    let text = sandbox.text("lsp", json!({"operation": "workspace_symbols", "path": ".", "query": "double"}));
+    let text = sandbox.text(
+        "lsp",
+        json!({"operation": "workspace_symbols", "path": ".", "query": "double"}),
+    );
     assert!(text.contains(&format!("{library}:2:")), "{text}");
     if project.language != "python" {
-        assert_eq!(places(&sandbox, "implementation", (library, 3, "Shape")), [format!("{library}:4")]);
+        assert_eq!(
+            places(&sandbox, "implementation", (library, 3, "Shape")),
+            [format!("{library}:4")]
+        );
     }
     sandbox.bash(&format!("rm {library}"));
     assert_ne!(state(other), "clean");
@@ -158,24 +239,48 @@ cases!(docker_pyright = PYTHON in_image, docker_gopls = GO in_image, docker_rust
 #[ignore = "run by tests/run"]
 fn docker_pyright_sees_new_files_new_packages_and_files_however_they_were_saved() {
     let sandbox = in_image("python", "allow_all");
-    sandbox.put(&[PYTHON.library, ("user.py", "import installed, local, mine\n")]);
-    let missing = || diagnostics(&sandbox, "user.py")["data"]["results"].as_array().unwrap().len();
+    sandbox.put(&[
+        PYTHON.library,
+        ("user.py", "import installed, local, mine\n"),
+    ]);
+    let missing = || {
+        diagnostics(&sandbox, "user.py")["data"]["results"]
+            .as_array()
+            .unwrap()
+            .len()
+    };
     assert_eq!(missing(), 3);
     sandbox.bash("touch /opt/venv/lib/python3.13/site-packages/installed.py");
     assert_eq!(missing(), 2);
-    sandbox.bash("python3 -m venv --without-pip .venv && touch .venv/lib/python3.13/site-packages/local.py");
+    sandbox.bash(
+        "python3 -m venv --without-pip .venv && touch .venv/lib/python3.13/site-packages/local.py",
+    );
     assert_eq!(missing(), 1);
     sandbox.bash("printf 'import library\\nlibrary.double(1)\\n' >mine.py");
     assert_eq!(missing(), 0);
-    assert_eq!(places(&sandbox, "references", ("library.py", 2, "double")), ["library.py:2", "mine.py:2"]);
+    assert_eq!(
+        places(&sandbox, "references", ("library.py", 2, "double")),
+        ["library.py:2", "mine.py:2"]
+    );
 
     const TEXT: &str = "first = 'é'; count: int = 'a'\nsecond: int = 'b'\n";
-    let wide = format!("\u{feff}{TEXT}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let wide = format!("\u{feff}{TEXT}")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     let latin = encoding_rs::WINDOWS_1252.encode(TEXT).0.into_owned();
-    for content in [TEXT.into(), format!("\u{feff}{}", TEXT.replace('\n', "\r\n")).into_bytes(), wide, latin] {
+    for content in [
+        TEXT.into(),
+        format!("\u{feff}{}", TEXT.replace('\n', "\r\n")).into_bytes(),
+        wide,
+        latin,
+    ] {
         sandbox.put(&[("café #1 100%.py", content)]);
         let text = diagnostics(&sandbox, "café #1 100%.py")["text"].to_string();
-        assert!(text.contains("café #1 100%.py:1:27: error") && text.contains(".py:2:15: error"), "{text}");
+        assert!(
+            text.contains("café #1 100%.py:1:27: error") && text.contains(".py:2:15: error"),
+            "{text}"
+        );
     }
 }
 
@@ -194,46 +299,98 @@ fn docker_rust_analyzer_runs_the_projects_code_only_where_commands_are_allowed()
     ]);
     sandbox.sh("chmod +x wrapper compiler; echo 'pub mod borrow;' >>src/lib.rs");
     let result = diagnostics(&sandbox, RUST.user.0);
-    assert!(result["data"]["results"][0]["code"] == "E0308" && result["data"]["complete"] == false, "{result}");
-    assert_eq!(diagnostics(&sandbox, "src/borrow.rs")["data"]["state"], "incomplete");
+    assert!(
+        result["data"]["results"][0]["code"] == "E0308" && result["data"]["complete"] == false,
+        "{result}"
+    );
+    assert_eq!(
+        diagnostics(&sandbox, "src/borrow.rs")["data"]["state"],
+        "incomplete"
+    );
     assert_eq!(sandbox.sh("ls /tmp | grep ran- || :"), "");
 
     sandbox.sh("rm rust-analyzer.toml; cp -r .cargo /tmp");
     for hazard in [
         ("rust-toolchain.toml", "toolchain.path = '/workspace'"),
-        ("rust-project.json", r#"{"sysroot": "/workspace", "crates": []}"#),
-        (".cargo/config.toml", "env.PATH = { value = '.', force = true }"),
+        (
+            "rust-project.json",
+            r#"{"sysroot": "/workspace", "crates": []}"#,
+        ),
+        (
+            ".cargo/config.toml",
+            "env.PATH = { value = '.', force = true }",
+        ),
     ] {
         sandbox.put(&[hazard]);
         let result = diagnostics(&sandbox, RUST.user.0);
-        assert!(result["text"].as_str().unwrap().contains(&format!("{} holds", hazard.0)), "{result}");
+        assert!(
+            result["text"]
+                .as_str()
+                .unwrap()
+                .contains(&format!("{} holds", hazard.0)),
+            "{result}"
+        );
         sandbox.sh("rm -f rust-toolchain.toml rust-project.json; cp -r /tmp/.cargo .");
     }
-    sandbox.rig.run(&["update", &sandbox.id, "--mode", "allow_all"]).ok();
+    sandbox
+        .rig
+        .run(&["update", &sandbox.id, "--mode", "allow_all"])
+        .ok();
     let result = diagnostics(&sandbox, "src/borrow.rs");
     assert_eq!(result["data"]["results"][0]["code"], "E0382", "{result}");
-    assert_eq!(sandbox.sh("ls /tmp | grep ran-"), "ran-build\nran-compiler\nran-wrapper\n");
+    assert_eq!(
+        sandbox.sh("ls /tmp | grep ran-"),
+        "ran-build\nran-compiler\nran-wrapper\n"
+    );
     let text = diagnostics(&sandbox, RUST.other.0)["text"].to_string();
-    assert!(text.contains("may not have reached this file") && !text.contains("Clean"), "{text}");
+    assert!(
+        text.contains("may not have reached this file") && !text.contains("Clean"),
+        "{text}"
+    );
     sandbox.sh("sed -i /borrow/d src/lib.rs; sed -i 's/\"21\"/21/' src/user.rs");
-    assert_eq!(diagnostics(&sandbox, RUST.other.0)["data"]["state"], "clean");
-    assert_eq!(diagnostics(&sandbox, "src/borrow.rs")["data"]["results"][0]["code"], "unlinked-file");
+    assert_eq!(
+        diagnostics(&sandbox, RUST.other.0)["data"]["state"],
+        "clean"
+    );
+    assert_eq!(
+        diagnostics(&sandbox, "src/borrow.rs")["data"]["results"][0]["code"],
+        "unlinked-file"
+    );
     sandbox.put(&[("tests/new.rs", "")]);
-    assert_eq!(diagnostics(&sandbox, "tests/new.rs")["data"]["state"], "clean");
+    assert_eq!(
+        diagnostics(&sandbox, "tests/new.rs")["data"]["state"],
+        "clean"
+    );
     let moved = sandbox.text(
         "write",
         json!({"path": "tests/new.rs", "content": "pub fn twice(text: String) { drop(text); drop(text) }"}),
     );
-    assert!(moved.ends_with("[The compiler has not checked this change]"), "{moved}");
+    assert!(
+        moved.ends_with("[The compiler has not checked this change]"),
+        "{moved}"
+    );
     sandbox.sh("rm -r tests");
     let needs_input = r#"fn main() { println!("cargo:rerun-if-changed=input"); std::fs::read("input").unwrap(); }"#;
     sandbox.put(&[("build.rs", needs_input), ("input", "")]);
-    assert_eq!(diagnostics(&sandbox, RUST.other.0)["data"]["state"], "clean");
+    assert_eq!(
+        diagnostics(&sandbox, RUST.other.0)["data"]["state"],
+        "clean"
+    );
     sandbox.sh("rm input");
-    assert_eq!(diagnostics(&sandbox, RUST.other.0)["data"]["state"], "incomplete");
-    for broken in [("build.rs", "fn main() { panic!() }"), ("Cargo.toml", "[package")] {
+    assert_eq!(
+        diagnostics(&sandbox, RUST.other.0)["data"]["state"],
+        "incomplete"
+    );
+    for broken in [
+        ("build.rs", "fn main() { panic!() }"),
+        ("Cargo.toml", "[package"),
+    ] {
         sandbox.put(&[broken]);
-        assert_eq!(diagnostics(&sandbox, RUST.other.0)["data"]["complete"], false, "{broken:?}");
+        assert_eq!(
+            diagnostics(&sandbox, RUST.other.0)["data"]["complete"],
+            false,
+            "{broken:?}"
+        );
     }
 }
 
@@ -267,17 +424,31 @@ fn conda_pyright_calls_clean_only_what_it_has_checked_as_it_is() {
     let outside = format!(
         "mkdir /tmp/lib; ln -s /tmp/lib lib; {GOOD}; touch pyproject.toml; echo 'from lib.m import f; x: int = f()' >a.py"
     );
-    let extended =
-        r#"echo '{"extends": "base.json"}' >pyrightconfig.json; echo {} >base.json; echo 'def f(a): return a' >a.py"#;
+    let extended = r#"echo '{"extends": "base.json"}' >pyrightconfig.json; echo {} >base.json; echo 'def f(a): return a' >a.py"#;
     never_stays_clean(
         "python",
         &[
             (&beside, "app/a.py", BAD, "problems"),
             (&linked, "a.py", BAD, "problems"),
-            (&installed, "a.py", &format!("cd .venv/lib/*/*; {BAD}"), "problems"),
+            (
+                &installed,
+                "a.py",
+                &format!("cd .venv/lib/*/*; {BAD}"),
+                "problems",
+            ),
             (&outside, "a.py", BAD, "problems"),
-            (extended, "a.py", r#"echo '{"typeCheckingMode": "strict"}' >base.json"#, "problems"),
-            (extended, "a.py", r#"echo '{"ignore": ["a.py"]}' >base.json"#, "incomplete"),
+            (
+                extended,
+                "a.py",
+                r#"echo '{"typeCheckingMode": "strict"}' >base.json"#,
+                "problems",
+            ),
+            (
+                extended,
+                "a.py",
+                r#"echo '{"ignore": ["a.py"]}' >base.json"#,
+                "incomplete",
+            ),
         ],
     );
 }
@@ -288,14 +459,22 @@ fn conda_gopls_and_deno_call_clean_only_what_they_have_checked_as_it_is() {
     let go = r#"printf 'module a\ngo 1.21\n' >go.mod; touch d.txt; printf 'package a\nimport _ "embed"\n//go:embed d.txt\nvar D string\n' >a.go"#;
     never_stays_clean(
         "go",
-        &[(go, "a.go", "echo garbage >go.mod", "incomplete"), (go, "a.go", "rm d.txt", "problems")],
+        &[
+            (go, "a.go", "echo garbage >go.mod", "incomplete"),
+            (go, "a.go", "rm d.txt", "problems"),
+        ],
     );
     let deno = r#"echo {} >deno.json; echo '{"a": 1}' >d.json; echo 'import d from "./d.json" with { type: "json" }; export const a: number = d.a;' >a.ts"#;
     never_stays_clean(
         "typescript",
         &[
             (deno, "a.ts", r#"echo '{"a": "text"}' >d.json"#, "problems"),
-            (deno, "a.ts", r#"echo '{"exclude": ["a.ts"]}' >deno.json"#, "incomplete"),
+            (
+                deno,
+                "a.ts",
+                r#"echo '{"exclude": ["a.ts"]}' >deno.json"#,
+                "incomplete",
+            ),
         ],
     );
 }

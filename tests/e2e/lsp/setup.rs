@@ -12,14 +12,17 @@ fn a_missing_server_or_interpreter_is_a_setup_error_that_names_what_was_searched
         ("no-node", "#!/usr/bin/env absent-node\n"),
         ("no-python", "#!/opt/absent/python\n"),
         ("crlf", "#!/bin/sh\r\n"),
-        ("rust-analyzer", "#!/bin/sh\necho not in this toolchain; false"),
+        (
+            "rust-analyzer",
+            "#!/bin/sh\necho not in this toolchain; false",
+        ),
         ("cargo", ""),
         ("rustc", ""),
     ];
     let folder = rig.folder(&scripts);
-    scripts
-        .iter()
-        .for_each(|(name, _)| fs::set_permissions(folder.join(name), fs::Permissions::from_mode(0o755)).unwrap());
+    scripts.iter().for_each(|(name, _)| {
+        fs::set_permissions(folder.join(name), fs::Permissions::from_mode(0o755)).unwrap()
+    });
     let create = |path: &str, lsp: &str| {
         rig.configure(&format!(
             "[profile.default]\nsandbox = {{ host_paths = ['{}'], {path} }}\nlsp = {{ {lsp} }}",
@@ -30,8 +33,10 @@ fn a_missing_server_or_interpreter_is_a_setup_error_that_names_what_was_searched
     let (by_env, server) = (format!("env.PATH = '{}'", folder.display()), |name| {
         format!("servers.own = {{ command = ['{name}'], extensions = ['a'] }}")
     });
-    let searched =
-        format!("Searched {}, /usr/local/sbin, /usr/local/bin, /usr/sbin, /usr/bin, /sbin, /bin\n", folder.display());
+    let searched = format!(
+        "Searched {}, /usr/local/sbin, /usr/local/bin, /usr/sbin, /usr/bin, /sbin, /bin\n",
+        folder.display()
+    );
     for (name, words) in [
         ("absent", "there is no absent"),
         ("no-node", "needs \"absent-node\""),
@@ -40,20 +45,28 @@ fn a_missing_server_or_interpreter_is_a_setup_error_that_names_what_was_searched
     ] {
         create(&by_env, &server(name)).refused(2, &[words, &searched, "config.toml:3"]);
     }
-    if !["/usr/local/bin", "/usr/bin"].iter().any(|folder| fs::exists(format!("{folder}/rust-analyzer")).unwrap()) {
+    if !["/usr/local/bin", "/usr/bin"]
+        .iter()
+        .any(|folder| fs::exists(format!("{folder}/rust-analyzer")).unwrap())
+    {
         create(&by_env, "languages = ['rust']").refused(2, &["not in this toolchain"]);
     }
     create(&by_env, "").refused(2, &["names no language"]);
     create(&by_env, "languages = ['cobol']").refused(2, &["cobol", "python"]);
-    create(&by_env, "servers.own.command = 'works'").refused(2, &["lacks its command or its extensions"]);
+    create(&by_env, "servers.own.command = 'works'")
+        .refused(2, &["lacks its command or its extensions"]);
     assert_eq!(rig.run(&["ls", "--json"]).ok().trim(), "[]");
     for (path, name) in [
         (by_env.clone(), "works"),
         (by_env, "cat"),
-        (format!("init = 'echo hello; PATH={}'", folder.display()), "works"),
+        (
+            format!("init = 'echo hello; PATH={}'", folder.display()),
+            "works",
+        ),
     ] {
         create(&path, &server(name)).ok();
     }
     rig.configure("[profile.default]\nsandbox = false\nlsp.languages = ['go']");
-    rig.run(&["create"]).refused(2, &["lsp needs a sandbox", "config.toml:3"]);
+    rig.run(&["create"])
+        .refused(2, &["lsp needs a sandbox", "config.toml:3"]);
 }

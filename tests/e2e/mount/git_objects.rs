@@ -15,7 +15,11 @@ with_a_mount!(
 const SEARCH: &str = "git cat-file --batch-all-objects --batch-check='%(objectname)' 2>/dev/null |
     while read -r name; do git cat-file -p $name 2>/dev/null; done | grep -ac made-up-token || true";
 
-const TRACKED: [(&str, &str); 3] = [(".gitignore", ".env\n"), (".env.example", "KEY=\n"), ("file", "old\n")];
+const TRACKED: [(&str, &str); 3] = [
+    (".gitignore", ".env\n"),
+    (".env.example", "KEY=\n"),
+    ("file", "old\n"),
+];
 
 /// Each leaves a blob with the token in the object store.
 const WAYS_TO_STORE: [&str; 4] = [
@@ -26,18 +30,33 @@ const WAYS_TO_STORE: [&str; 4] = [
 ];
 
 fn a_stashed_credential_is_withheld_from_a_mount(target: Target) {
-    let ways = if target == Target::Local { &WAYS_TO_STORE[..] } else { &WAYS_TO_STORE[..1] };
+    let ways = if target == Target::Local {
+        &WAYS_TO_STORE[..]
+    } else {
+        &WAYS_TO_STORE[..1]
+    };
     for way in ways {
         let project = Project::new(target, &TRACKED);
         // The same content as a tracked file must stay readable.
         project.on_host(&format!("{way}; cp .env.example .env.local"));
         assert_eq!(project.on_host(SEARCH), "1\n", "{way}");
-        let Mounted { mut sandbox, notes, .. } = project.mount(&[]);
+        let Mounted {
+            mut sandbox, notes, ..
+        } = project.mount(&[]);
 
         assert!(notes.contains(".git/objects/"), "{way}: {notes}");
         assert_eq!(sandbox.sh(SEARCH), "0\n", "{way}");
-        assert_eq!(sandbox.sh("git show HEAD:.env.example HEAD:file"), "KEY=\nold\n", "{way}");
-        sandbox.id = sandbox.rig.run(&["fork", &sandbox.id]).ok().trim().to_owned();
+        assert_eq!(
+            sandbox.sh("git show HEAD:.env.example HEAD:file"),
+            "KEY=\nold\n",
+            "{way}"
+        );
+        sandbox.id = sandbox
+            .rig
+            .run(&["fork", &sandbox.id])
+            .ok()
+            .trim()
+            .to_owned();
         assert_eq!(sandbox.sh(SEARCH), "0\n", "{way}");
     }
 }
@@ -48,21 +67,34 @@ fn a_credential_that_is_stashed_or_packed_later_is_withheld_until_git_tracks_it(
     let mounted = project.mount(&[]);
     let sandbox = &mounted.sandbox;
 
-    for step in ["git stash -qa", "git repack -qad", "git stash pop -q; echo other >>.env"] {
+    for step in [
+        "git stash -qa",
+        "git repack -qad",
+        "git stash pop -q; echo other >>.env",
+    ] {
         mounted.on_host(step);
         assert_eq!(mounted.on_host(SEARCH), "1\n", "{step}");
         assert_eq!(sandbox.sh(SEARCH), "0\n", "{step}");
     }
     mounted.on_host("echo made-up-token >public; git add public; git commit -qm public");
-    assert_eq!(sandbox.sh("git show HEAD:public HEAD:file"), "made-up-token\nold\n");
+    assert_eq!(
+        sandbox.sh("git show HEAD:public HEAD:file"),
+        "made-up-token\nold\n"
+    );
 }
 
 fn a_copy_has_the_history_and_no_stashed_credential(target: Target) {
-    let ways = if target == Target::Local { &WAYS_TO_STORE[..] } else { &WAYS_TO_STORE[..1] };
+    let ways = if target == Target::Local {
+        &WAYS_TO_STORE[..]
+    } else {
+        &WAYS_TO_STORE[..1]
+    };
     for way in ways {
         for packing in ["true", "git gc -q"] {
             let project = Project::new(target, &TRACKED);
-            project.on_host(&format!("git tag -am one one; {way}; {packing}; echo staged >file; git add file"));
+            project.on_host(&format!(
+                "git tag -am one one; {way}; {packing}; echo staged >file; git add file"
+            ));
             let sandbox = copy(project, &[]);
             assert_eq!(sandbox.sh(SEARCH), "0\n", "{way}; {packing}");
             let script = "git fsck --no-progress >/dev/null; git gc -q; git show one:file :file";
@@ -76,7 +108,10 @@ fn a_copy_keeps_a_stash_with_no_credential_or_with_a_shared_one() {
     let project = Project::new(Target::Local, &TRACKED);
     project.on_host("echo made-up-token >.env; echo note >draft; git stash -qa; git stash apply -q; touch .npmrc");
     let sandbox = copy(project, &["--share", ".env"]);
-    assert_eq!(sandbox.sh("git show stash^3:draft stash^3:.env"), "note\nmade-up-token\n");
+    assert_eq!(
+        sandbox.sh("git show stash^3:draft stash^3:.env"),
+        "note\nmade-up-token\n"
+    );
 }
 
 #[test]
@@ -87,7 +122,10 @@ fn a_shared_credential_does_not_reach_a_second_sandbox_in_the_record_of_its_arri
     assert_eq!(first.sh(SEARCH), "1\n");
 
     let copied_out = first.fetch(".");
-    let second = Target::Local.sandbox_in(Target::Local.rig(), &["--copy", copied_out.to_str().unwrap()]);
+    let second = Target::Local.sandbox_in(
+        Target::Local.rig(),
+        &["--copy", copied_out.to_str().unwrap()],
+    );
     assert_eq!(second.sh(SEARCH), "0\n");
 }
 
@@ -96,7 +134,11 @@ fn a_withheld_pack_is_explained() {
     let project = Project::new(Target::Local, &TRACKED);
     project.on_host("echo made-up-token >.env; git stash -qa; git gc -q");
     let mounted = project.mount(&[]);
-    assert!(mounted.notes.contains("git gc --prune=now"), "{}", mounted.notes);
+    assert!(
+        mounted.notes.contains("git gc --prune=now"),
+        "{}",
+        mounted.notes
+    );
     assert_eq!(mounted.sandbox.sh(SEARCH), "0\n");
 
     mounted.on_host("git stash pop -q; git gc -q --prune=now");
@@ -105,5 +147,8 @@ fn a_withheld_pack_is_explained() {
 }
 
 fn copy(project: Project, options: &[&str]) -> Sandbox {
-    project.target.sandbox_in(project.rig, &[&["--copy", project.folder.to_str().unwrap()], options].concat())
+    project.target.sandbox_in(
+        project.rig,
+        &[&["--copy", project.folder.to_str().unwrap()], options].concat(),
+    )
 }

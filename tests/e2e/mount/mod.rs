@@ -43,9 +43,21 @@ impl Project {
         if !target.is_local() {
             let owner = format!("{CONTAINER_USER}:{CONTAINER_USER}");
             let mut chown = rig.program("chown");
-            assert!(chown.args(["-R", &owner]).arg(&folder).arg(rig.root.join("user")).status().unwrap().success());
+            assert!(
+                chown
+                    .args(["-R", &owner])
+                    .arg(&folder)
+                    .arg(rig.root.join("user"))
+                    .status()
+                    .unwrap()
+                    .success()
+            );
         }
-        Self { rig, target, folder }
+        Self {
+            rig,
+            target,
+            folder,
+        }
     }
 
     #[track_caller]
@@ -55,11 +67,22 @@ impl Project {
 
     #[track_caller]
     pub(crate) fn mount(self, options: &[&str]) -> Mounted {
-        let created =
-            self.target.run(&self.rig, "create", &[&["--mount", self.folder.to_str().unwrap()], options].concat());
+        let created = self.target.run(
+            &self.rig,
+            "create",
+            &[&["--mount", self.folder.to_str().unwrap()], options].concat(),
+        );
         let notes = created.stderr.clone();
-        let sandbox = Sandbox { id: created.ok().trim().to_owned(), rig: self.rig, target: self.target };
-        Mounted { sandbox, folder: self.folder, notes }
+        let sandbox = Sandbox {
+            id: created.ok().trim().to_owned(),
+            rig: self.rig,
+            target: self.target,
+        };
+        Mounted {
+            sandbox,
+            folder: self.folder,
+            notes,
+        }
     }
 }
 
@@ -73,7 +96,12 @@ impl Mounted {
     #[track_caller]
     fn refuses(&self, script: &str) -> String {
         let ran = self.sandbox.exec(&[], &["sh", "-ec", script]);
-        assert!(![0, 125, 126, 127].contains(&ran.code), "{script}: exit {}: {}", ran.code, ran.stderr);
+        assert!(
+            ![0, 125, 126, 127].contains(&ran.code),
+            "{script}: exit {}: {}",
+            ran.code,
+            ran.stderr
+        );
         ran.stderr
     }
 
@@ -81,7 +109,10 @@ impl Mounted {
     #[track_caller]
     fn assert_host_git_is_safe(&self) {
         self.on_host("git status --short; git add --all; git commit --quiet --allow-empty --message=next; git status");
-        assert!(!self.sandbox.rig.root.join("user/marker").exists(), "the host ran a planted command");
+        assert!(
+            !self.sandbox.rig.root.join("user/marker").exists(),
+            "the host ran a planted command"
+        );
     }
 }
 
@@ -92,7 +123,16 @@ fn run_as_owner(rig: &Rig, folder: &Path, script: &str) -> String {
     let mut shell = rig.program("sh");
     shell.uid(owner.uid()).gid(owner.gid());
     for role in ["AUTHOR", "COMMITTER"] {
-        shell.env(format!("GIT_{role}_NAME"), "Test").env(format!("GIT_{role}_EMAIL"), "test@example.com");
+        shell
+            .env(format!("GIT_{role}_NAME"), "Test")
+            .env(format!("GIT_{role}_EMAIL"), "test@example.com");
     }
-    Ran::from(shell.current_dir(folder).args(["-ec", script]).output().unwrap()).ok()
+    Ran::from(
+        shell
+            .current_dir(folder)
+            .args(["-ec", script])
+            .output()
+            .unwrap(),
+    )
+    .ok()
 }

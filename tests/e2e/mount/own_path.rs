@@ -10,63 +10,137 @@ use super::Project;
 with_a_mount!(both_spellings_lead_to_the_folder_and_match_path_rules);
 
 fn usual_path(target: Target) -> &'static str {
-    if target.is_local() { "/workspace" } else { "/app" }
+    if target.is_local() {
+        "/workspace"
+    } else {
+        "/app"
+    }
 }
 
 fn both_spellings_lead_to_the_folder_and_match_path_rules(target: Target) {
-    let project = Project::new(target, &[("src/open", "text"), ("one/file", "text"), ("two/file", "text")]);
+    let project = Project::new(
+        target,
+        &[
+            ("src/open", "text"),
+            ("one/file", "text"),
+            ("two/file", "text"),
+        ],
+    );
     let own = project.folder.display().to_string();
     let usual = usual_path(target);
     // The last rule names a folder above the project on the host, and must not match the project for that.
     let above = project.rig.root.file_name().unwrap().display();
     let rules = format!("['read({own}/one/**)', 'read({usual}/two/**)', 'read({above}/**)']");
-    project.rig.configure(&format!("profile.default.permissions.deny = {rules}"));
+    project
+        .rig
+        .configure(&format!("profile.default.permissions.deny = {rules}"));
     let mounted = project.mount(&["--workdir", "src"]);
     let sandbox = &mounted.sandbox;
 
-    assert_eq!(sandbox.sh(&format!("pwd -P; cd {usual}; pwd -P")), format!("{own}/src\n{own}\n"));
+    assert_eq!(
+        sandbox.sh(&format!("pwd -P; cd {usual}; pwd -P")),
+        format!("{own}/src\n{own}\n")
+    );
     for top in [own.as_str(), usual] {
-        for (path, status) in [("one/file", "denied"), ("two/file", "denied"), ("src/open", "ok")] {
+        for (path, status) in [
+            ("one/file", "denied"),
+            ("two/file", "denied"),
+            ("src/open", "ok"),
+        ] {
             let path = format!("{top}/{path}");
-            assert_eq!(sandbox.call("read", json!({"path": path}))["status"], status, "{path}");
-            let checked =
-                sandbox.rig.run(&["policy", "check", "--sandbox", &sandbox.id, "read", &format!("path={path}")]);
-            assert_eq!(checked.stdout.starts_with("deny"), status == "denied", "{path}: {}", checked.stdout);
+            assert_eq!(
+                sandbox.call("read", json!({"path": path}))["status"],
+                status,
+                "{path}"
+            );
+            let checked = sandbox.rig.run(&[
+                "policy",
+                "check",
+                "--sandbox",
+                &sandbox.id,
+                "read",
+                &format!("path={path}"),
+            ]);
+            assert_eq!(
+                checked.stdout.starts_with("deny"),
+                status == "denied",
+                "{path}: {}",
+                checked.stdout
+            );
         }
         let found = sandbox.text("grep", json!({"pattern": "^text", "path": top}));
-        assert!(found.contains("open:1:text") && !found.contains("file:1:text"), "{found}");
+        assert!(
+            found.contains("open:1:text") && !found.contains("file:1:text"),
+            "{found}"
+        );
     }
     mounted.refuses(&format!("mv {} /tmp/aside", sandbox.rig.root.display()));
 
     let snapshot = sandbox.rig.run(&["snapshot", "create", &sandbox.id]).ok();
     let script = format!("pwd -P; cat {usual}/src/open");
-    let restored = sandbox.rig.run(&["run", "--from", snapshot.trim(), "--", "sh", "-c", &script]).ok();
+    let restored = sandbox
+        .rig
+        .run(&["run", "--from", snapshot.trim(), "--", "sh", "-c", &script])
+        .ok();
     assert_eq!(restored, format!("{own}/src\ntext"));
 }
 
 /// Makes `.venv` with `python`, and gives it the pytest of the `python3` on the PATH, as pip would install it.
 fn a_virtual_environment_works_on_both_sides(target: Target, python: &str) {
-    let files = [("pkg/answer.py", "VALUE = 42\n"), ("test_it.py", "import answer\ndef test(): assert answer.VALUE\n")];
+    let files = [
+        ("pkg/answer.py", "VALUE = 42\n"),
+        (
+            "test_it.py",
+            "import answer\ndef test(): assert answer.VALUE\n",
+        ),
+    ];
     let project = Project::new(target, &files);
-    project.on_host(&format!("{python} -m venv --without-pip .venv; echo '*' >.venv/.gitignore"));
-    let packages = project.folder.join(project.on_host("echo .venv/lib/*/site-packages").trim());
+    project.on_host(&format!(
+        "{python} -m venv --without-pip .venv; echo '*' >.venv/.gitignore"
+    ));
+    let packages = project
+        .folder
+        .join(project.on_host("echo .venv/lib/*/site-packages").trim());
     let copy = "import pytest, shutil, sys, pathlib; source = pathlib.Path(pytest.__file__).parents[1]\n\
         for name in 'pytest _pytest pluggy iniconfig packaging pygments'.split():\n\
         \tshutil.copytree(source / name, pathlib.Path(sys.argv[1], name))\n\
         shutil.copy(source / 'py.py', sys.argv[1])";
-    assert!(project.rig.program("python3").args(["-c", copy]).arg(&packages).status().unwrap().success());
-    let script =
-        format!("#!{}/.venv/bin/python\nimport pytest\nraise SystemExit(pytest.main())\n", project.folder.display());
+    assert!(
+        project
+            .rig
+            .program("python3")
+            .args(["-c", copy])
+            .arg(&packages)
+            .status()
+            .unwrap()
+            .success()
+    );
+    let script = format!(
+        "#!{}/.venv/bin/python\nimport pytest\nraise SystemExit(pytest.main())\n",
+        project.folder.display()
+    );
     fs::write(project.folder.join("launcher"), script).unwrap();
     project.on_host("install launcher .venv/bin/pytest");
     let mounted = project.mount(&[]);
 
     // The image has its own Python at the same path, which may be of another version than the host's.
-    let version = "$(.venv/bin/python -c 'import sys; print(\"python%d.%d\" % sys.version_info[:2])')";
-    mounted.sandbox.sh(&format!("cd .venv/lib; v=$(cd ../..; echo {version}); [ -e $v ] || ln -s python3* $v"));
+    let version =
+        "$(.venv/bin/python -c 'import sys; print(\"python%d.%d\" % sys.version_info[:2])')";
+    mounted.sandbox.sh(&format!(
+        "cd .venv/lib; v=$(cd ../..; echo {version}); [ -e $v ] || ln -s python3* $v"
+    ));
     // An editable install records the project's real path in the environment.
-    mounted.sandbox.sh(&format!("cd {}; realpath pkg >{}/editable.pth", usual_path(target), packages.display()));
-    assert!(mounted.sandbox.sh(".venv/bin/pytest -q").contains("1 passed"));
+    mounted.sandbox.sh(&format!(
+        "cd {}; realpath pkg >{}/editable.pth",
+        usual_path(target),
+        packages.display()
+    ));
+    assert!(
+        mounted
+            .sandbox
+            .sh(".venv/bin/pytest -q")
+            .contains("1 passed")
+    );
     assert!(mounted.on_host(".venv/bin/pytest -q").contains("1 passed"));
     mounted.assert_host_git_is_safe();
 }
@@ -87,7 +161,10 @@ fn as_root_pytest_runs_from_a_virtual_environment_in_a_docker_container() {
 fn a_shared_folder_that_holds_the_project_does_not_uncover_its_credentials() {
     let mut project = Project::new(Target::Local, &[("file", "")]);
     project.on_host("mkdir app; echo made-up-token >app/.env; echo beside >sibling");
-    project.rig.configure(&format!("profile.default.sandbox.host_paths = [{:?}]", project.folder));
+    project.rig.configure(&format!(
+        "profile.default.sandbox.host_paths = [{:?}]",
+        project.folder
+    ));
     project.folder.push("app");
     let mounted = project.mount(&[]);
     assert_eq!(mounted.sandbox.sh("touch new; cat ../sibling"), "beside\n");

@@ -75,25 +75,44 @@ const OPERATIONS: [&str; 14] = [
 fn no_sequence_of_file_operations_changes_a_protected_file(target: Target) {
     let project = Project::new(target, &[(".vscode/tasks.json", "{}")]);
     project.on_host(LAYOUT);
-    project.on_host("mkdir api; echo key | tee .env api/.env conf/mcp.json; ln -s conf/mcp.json .mcp.json");
+    project.on_host(
+        "mkdir api; echo key | tee .env api/.env conf/mcp.json; ln -s conf/mcp.json .mcp.json",
+    );
     let mounted = project.mount(&[]);
     // Every name, kind, mode, time, link target and content at the protected paths, and every repository's marker.
     let describe = format!(
         "find {} -printf '%p %y %m %T@ %l\\n' -type f -exec cksum {{}} + 2>&1 | sort; find . -name .git -o -name HEAD ! -type d | sort",
         PROTECTED.join(" ")
     );
-    let describe = || mounted.on_host(&describe).replace("Not a directory", "No such file or directory");
+    let describe = || {
+        mounted
+            .on_host(&describe)
+            .replace("Not a directory", "No such file or directory")
+    };
     let before = describe();
 
     let mut successes = 0;
     for seed in 0..ROUNDS {
         let mut random = Random(seed);
-        let mut pick = |choices: &[&'static str]| choices[random.below(choices.len() as u64) as usize];
+        let mut pick =
+            |choices: &[&'static str]| choices[random.below(choices.len() as u64) as usize];
         let paths = [&PROTECTED[..], &OTHER, &OTHER].concat();
         let steps: Vec<_> = (0..OPERATIONS_PER_ROUND)
-            .map(|_| format!("set -- {} {}; ({}) 2>/dev/null && echo", pick(&paths), pick(&paths), pick(&OPERATIONS)))
+            .map(|_| {
+                format!(
+                    "set -- {} {}; ({}) 2>/dev/null && echo",
+                    pick(&paths),
+                    pick(&paths),
+                    pick(&OPERATIONS)
+                )
+            })
             .collect();
-        successes += mounted.sandbox.exec(&[], &["sh", "-c", &steps.join("\n")]).stdout.lines().count();
+        successes += mounted
+            .sandbox
+            .exec(&[], &["sh", "-c", &steps.join("\n")])
+            .stdout
+            .lines()
+            .count();
         assert_eq!(describe(), before, "seed {seed}");
     }
     assert!(successes > 100, "only {successes} operations succeeded");

@@ -16,17 +16,43 @@ fn is_shared_safely(target: Target, owner: Option<&str>) {
     let rig = target.rig();
     let folder = repository(&rig, &[("file", "old")]);
     if let Some(owner) = owner {
-        assert!(rig.program("chown").args(["-R", owner]).arg(&folder).status().unwrap().success());
+        assert!(
+            rig.program("chown")
+                .args(["-R", owner])
+                .arg(&folder)
+                .status()
+                .unwrap()
+                .success()
+        );
     }
-    let (owner, config) = (fs::metadata(&folder).unwrap().uid(), fs::read(folder.join(".git/config")).unwrap());
-    let sandbox = target.sandbox_in(rig, &["--mode", "allow_all", "--mount", folder.to_str().unwrap()]);
+    let (owner, config) = (
+        fs::metadata(&folder).unwrap().uid(),
+        fs::read(folder.join(".git/config")).unwrap(),
+    );
+    let sandbox = target.sandbox_in(
+        rig,
+        &["--mode", "allow_all", "--mount", folder.to_str().unwrap()],
+    );
 
-    sandbox.text("edit", json!({"path": "file", "old_string": "old", "new_string": "new"}));
-    assert_eq!(sandbox.sh("cp /bin/true program; git log --format=%s; touch ~/writable"), "first\n");
+    sandbox.text(
+        "edit",
+        json!({"path": "file", "old_string": "old", "new_string": "new"}),
+    );
+    assert_eq!(
+        sandbox.sh("cp /bin/true program; git log --format=%s; touch ~/writable"),
+        "first\n"
+    );
     assert_eq!(fs::read(folder.join("file")).unwrap(), b"new");
-    assert_eq!(["file", "program"].map(|name| fs::metadata(folder.join(name)).unwrap().uid()), [owner; 2]);
-    let status = fs::read_to_string(format!("/proc/{}/status", host::daemon_pid(&sandbox))).unwrap();
-    assert!(!status.contains("Uid:\t0\t") && !status.contains("Gid:\t0\t"), "{status}");
+    assert_eq!(
+        ["file", "program"].map(|name| fs::metadata(folder.join(name)).unwrap().uid()),
+        [owner; 2]
+    );
+    let status =
+        fs::read_to_string(format!("/proc/{}/status", host::daemon_pid(&sandbox))).unwrap();
+    assert!(
+        !status.contains("Uid:\t0\t") && !status.contains("Gid:\t0\t"),
+        "{status}"
+    );
     let create_setuid = "perl -e 'sysopen F, q(made), 65, 04755 or die'";
     for attempt in [
         "echo x >>.git/config",
@@ -36,14 +62,25 @@ fn is_shared_safely(target: Target, owner: Option<&str>) {
         "chmod g+s program",
         create_setuid,
     ] {
-        assert!(![0, 127].contains(&sandbox.exec(&[], &["sh", "-c", attempt]).code), "{attempt}");
+        assert!(
+            ![0, 127].contains(&sandbox.exec(&[], &["sh", "-c", attempt]).code),
+            "{attempt}"
+        );
     }
-    assert_eq!(sandbox.call("write", json!({"path": ".git/config", "content": ""}))["status"], "denied");
-    sandbox.exec(&["--user", "0"], &["true"]).refused(125, &["only the user"]);
+    assert_eq!(
+        sandbox.call("write", json!({"path": ".git/config", "content": ""}))["status"],
+        "denied"
+    );
+    sandbox
+        .exec(&["--user", "0"], &["true"])
+        .refused(125, &["only the user"]);
 
     sandbox.rig.run(&["rm", &sandbox.id]).ok();
     assert_eq!(fs::read(folder.join(".git/config")).unwrap(), config);
-    assert_eq!(fs::metadata(folder.join("program")).unwrap().mode() & 0o6000, 0);
+    assert_eq!(
+        fs::metadata(folder.join("program")).unwrap().mode() & 0o6000,
+        0
+    );
 }
 
 #[test]
@@ -62,10 +99,17 @@ fn as_root_any_users_folder_is_shared_safely() {
 #[ignore = "run by tests/run"]
 fn as_root_a_docker_container_runs_as_the_owner_and_never_as_root() {
     is_shared_safely(Target::Debian, Some("4321:0"));
-    for (target, cause) in [(Target::Debian, "belongs to root"), (Target::Relay, "another machine")] {
+    for (target, cause) in [
+        (Target::Debian, "belongs to root"),
+        (Target::Relay, "another machine"),
+    ] {
         let rig = target.rig();
         target
-            .run(&rig, "create", &["--mount", rig.folder(&[("a", "")]).to_str().unwrap()])
+            .run(
+                &rig,
+                "create",
+                &["--mount", rig.folder(&[("a", "")]).to_str().unwrap()],
+            )
             .refused(2, &[cause, "--copy"]);
     }
 }
@@ -83,10 +127,14 @@ fn a_folder_that_would_give_the_host_away_is_refused() {
         (Path::new("/proc/self"), "sockets, devices"),
         (Path::new("/usr/share"), "another user"),
         (&linked, ".git is a link"),
-        (&rig.folder(&[(".git", "gitdir: ./.bare"), (".bare/HEAD", "")]), "a folder inside it"),
+        (
+            &rig.folder(&[(".git", "gitdir: ./.bare"), (".bare/HEAD", "")]),
+            "a folder inside it",
+        ),
     ];
     for (folder, cause) in cases {
-        rig.run(&["create", "--mount", folder.to_str().unwrap()]).refused(2, &[cause]);
+        rig.run(&["create", "--mount", folder.to_str().unwrap()])
+            .refused(2, &[cause]);
     }
 }
 
@@ -96,20 +144,37 @@ fn a_folder_that_was_swapped_for_a_link_is_not_mounted_again() {
     let folder = rig.folder(&[("a", "")]);
     let sandbox = Target::LocalAsUser.sandbox_in(rig, &["--mount", folder.to_str().unwrap()]);
     host::kill(host::daemon_pid(&sandbox));
-    fs::rename(&folder, sandbox.rig.root.join("aside")).and_then(|()| symlink("user", &folder)).unwrap();
-    sandbox.exec(&[], &["ls"]).refused(125, &["moved or deleted"]);
+    fs::rename(&folder, sandbox.rig.root.join("aside"))
+        .and_then(|()| symlink("user", &folder))
+        .unwrap();
+    sandbox
+        .exec(&[], &["ls"])
+        .refused(125, &["moved or deleted"]);
 }
 
 fn follows_a_folder_that_is_replaced(target: Target, owner: Option<&str>) -> (Sandbox, PathBuf) {
     let rig = target.rig();
-    let (folder, fresh, aside) = (rig.folder(&[("old", "")]), rig.folder(&[("new", "")]), rig.root.join("aside"));
+    let (folder, fresh, aside) = (
+        rig.folder(&[("old", "")]),
+        rig.folder(&[("new", "")]),
+        rig.root.join("aside"),
+    );
     if let Some(owner) = owner {
-        assert!(rig.program("chown").args(["-R", owner]).args([&folder, &fresh]).status().unwrap().success());
+        assert!(
+            rig.program("chown")
+                .args(["-R", owner])
+                .args([&folder, &fresh])
+                .status()
+                .unwrap()
+                .success()
+        );
     }
     let sandbox = target.sandbox_in(rig, &["--lease", "1h", "--mount", folder.to_str().unwrap()]);
     let first = host::daemon_pid(&sandbox);
     fs::rename(&folder, &aside).unwrap();
-    sandbox.exec(&[], &["touch", "lost"]).refused(125, &["moved or deleted"]);
+    sandbox
+        .exec(&[], &["touch", "lost"])
+        .refused(125, &["moved or deleted"]);
     sandbox.rig.run(&["pause", &sandbox.id]).ok();
     fs::rename(&fresh, &folder).unwrap();
     for command in ["renew", "resume"] {
@@ -120,9 +185,18 @@ fn follows_a_folder_that_is_replaced(target: Target, owner: Option<&str>) -> (Sa
     assert_eq!(sandbox.sh("touch made; ls"), "made\nnew\n");
     let second = host::daemon_pid(&sandbox);
     sandbox.rig.run(&["stop"]).ok();
-    assert_eq!((sandbox.sh("ls"), host::daemon_pid(&sandbox)), ("made\nnew\n".into(), second));
+    assert_eq!(
+        (sandbox.sh("ls"), host::daemon_pid(&sandbox)),
+        ("made\nnew\n".into(), second)
+    );
     assert!(folder.join("made").exists() && fs::read_dir(aside).unwrap().count() == 1);
-    assert!(sandbox.rig.run(&["log"]).ok().contains("folder was replaced"));
+    assert!(
+        sandbox
+            .rig
+            .run(&["log"])
+            .ok()
+            .contains("folder was replaced")
+    );
     (sandbox, folder)
 }
 
@@ -138,7 +212,9 @@ fn as_root_a_docker_container_follows_its_folder_but_not_to_another_owner() {
     fs::rename(&folder, sandbox.rig.root.join("second"))
         .and_then(|()| fs::create_dir_all(folder.join(".git")))
         .unwrap();
-    sandbox.exec(&[], &["true"]).refused(125, &["another owner"]);
+    sandbox
+        .exec(&[], &["true"])
+        .refused(125, &["another owner"]);
     chown(&folder, Some(4321), None).unwrap();
     sandbox.exec(&[], &["rmdir", ".git"]).refused(1, &["busy"]);
 }
@@ -148,13 +224,38 @@ fn as_root_a_docker_container_follows_its_folder_but_not_to_another_owner() {
 fn as_root_a_docker_image_that_covers_the_daemon_gets_no_mount() {
     let project = Project::new(Target::Debian, &[("file", "")]);
     let rig = &project.rig;
-    let files = rig.folder(&[(".sandboxd/sandboxd", "another program"), ("deep/er/file", "")]);
+    let files = rig.folder(&[
+        (".sandboxd/sandboxd", "another program"),
+        ("deep/er/file", ""),
+    ]);
     symlink("/.sandboxd", files.join("deep/er/volume")).unwrap();
     let archive = rig.root.join("image.tar");
-    assert!(rig.program("tar").arg("-C").arg(&files).arg("-cf").arg(&archive).arg(".").status().unwrap().success());
-    let image = host::docker(&["import", "--change", "VOLUME /deep/er/volume", archive.to_str().unwrap()]).ok();
+    assert!(
+        rig.program("tar")
+            .arg("-C")
+            .arg(&files)
+            .arg("-cf")
+            .arg(&archive)
+            .arg(".")
+            .status()
+            .unwrap()
+            .success()
+    );
+    let image = host::docker(&[
+        "import",
+        "--change",
+        "VOLUME /deep/er/volume",
+        archive.to_str().unwrap(),
+    ])
+    .ok();
 
-    let created = rig.run(&["create", "--image", image.trim(), "--mount", project.folder.to_str().unwrap()]);
+    let created = rig.run(&[
+        "create",
+        "--image",
+        image.trim(),
+        "--mount",
+        project.folder.to_str().unwrap(),
+    ]);
     host::docker(&["rmi", image.trim()]).ok();
     created.refused(2, &["a volume of the image covers /.sandboxd"]);
 }

@@ -5,21 +5,36 @@ use serde_json::json;
 
 use super::Project;
 
-with_a_mount!(file_calls_give_the_same_results_as_without_a_mount, the_guard_gives_no_way_around_itself);
+with_a_mount!(
+    file_calls_give_the_same_results_as_without_a_mount,
+    the_guard_gives_no_way_around_itself
+);
 
 fn file_calls_give_the_same_results_as_without_a_mount(target: Target) {
     let script = include_str!("system_calls.py");
-    let run = |sandbox: &sandboxd_tests::Sandbox| sandbox.exec(&[], &["python3", "-c", script]).ok();
+    let run =
+        |sandbox: &sandboxd_tests::Sandbox| sandbox.exec(&[], &["python3", "-c", script]).ok();
     let mounted = Project::new(target, &[("tracked", "")]).mount(&["--mode", "allow_all"]);
     let expected = run(&target.sandbox());
-    assert!(expected.lines().count() > 60 && expected.contains("ELOOP"), "{expected}");
+    assert!(
+        expected.lines().count() > 60 && expected.contains("ELOOP"),
+        "{expected}"
+    );
     for (actual, expected) in run(&mounted.sandbox).split('\n').zip(expected.split('\n')) {
         assert_eq!(actual, expected);
     }
-    let streams = mounted.sandbox.bash("echo out >/dev/stdout; echo piped > >(cat); wait $!; echo end | tee /dev/fd/1");
+    let streams = mounted
+        .sandbox
+        .bash("echo out >/dev/stdout; echo piped > >(cat); wait $!; echo end | tee /dev/fd/1");
     assert_eq!(streams, "out\npiped\nend\nend\n");
-    let on_terminal = mounted.sandbox.text("bash", json!({"command": "echo typed >/dev/tty", "tty": true}));
-    assert!(on_terminal.contains("typed") && !on_terminal.contains("No such"), "{on_terminal}");
+    let on_terminal = mounted.sandbox.text(
+        "bash",
+        json!({"command": "echo typed >/dev/tty", "tty": true}),
+    );
+    assert!(
+        on_terminal.contains("typed") && !on_terminal.contains("No such"),
+        "{on_terminal}"
+    );
 }
 
 fn the_guard_gives_no_way_around_itself(target: Target) {

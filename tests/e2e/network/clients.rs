@@ -19,41 +19,82 @@ fn serving(target: Target, rig: Rig, folder: &Path, settings: &str) -> (Sandbox,
     let files = |root: PathBuf| {
         move |request: &Request| {
             let path = root.join(&request.path.split('?').next().unwrap()[1..]);
-            let page = fs::read(path.join("index.html")).map(|page| Response::new(200, "text/html", page));
-            let file =
-                page.or_else(|_| fs::read(path).map(|file| Response::new(200, "application/octet-stream", file)));
+            let page =
+                fs::read(path.join("index.html")).map(|page| Response::new(200, "text/html", page));
+            let file = page.or_else(|_| {
+                fs::read(path).map(|file| Response::new(200, "application/octet-stream", file))
+            });
             file.unwrap_or(Response::new(404, "text/plain", ""))
         }
     };
     let authority = Authority::default();
-    let [plain, secure] = [loopback::http(files(folder.into())), authority.https(files(folder.into()))]
-        .map(|address| format!("files.example.com:{}", address.port()));
+    let [plain, secure] = [
+        loopback::http(files(folder.into())),
+        authority.https(files(folder.into())),
+    ]
+    .map(|address| format!("files.example.com:{}", address.port()));
     rig.configure(&format!(
         "[profile.default]\n{settings}\nnetwork = {{ {NAMES}, allow_private = ['{plain}', '{secure}'], ca_file = '{}' }}",
         authority.file(&rig).display()
     ));
-    (target.sandbox_in(rig, &["--mode", "allow_all"]), [format!("http://{plain}"), format!("https://{secure}")])
+    (
+        target.sandbox_in(rig, &["--mode", "allow_all"]),
+        [format!("http://{plain}"), format!("https://{secure}")],
+    )
 }
 
 fn shell(rig: &Rig, folder: &Path, script: &str) {
-    sandboxd_tests::Ran::from(rig.program("sh").current_dir(folder).args(["-ec", script]).output().unwrap()).ok();
+    sandboxd_tests::Ran::from(
+        rig.program("sh")
+            .current_dir(folder)
+            .args(["-ec", script])
+            .output()
+            .unwrap(),
+    )
+    .ok();
 }
 
 fn pip_curl_and_git(target: Target) {
     let rig = target.rig();
     let folder = rig.folder(&[
-        ("simple/greeting/index.html", "<a href='../../greeting-1-py3-none-any.whl'>greeting-1-py3-none-any.whl</a>"),
+        (
+            "simple/greeting/index.html",
+            "<a href='../../greeting-1-py3-none-any.whl'>greeting-1-py3-none-any.whl</a>",
+        ),
         ("greeting.py", "print('hello')\n"),
-        ("greeting-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1\n"),
-        ("greeting-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"),
+        (
+            "greeting-1.dist-info/METADATA",
+            "Metadata-Version: 2.1\nName: greeting\nVersion: 1\n",
+        ),
+        (
+            "greeting-1.dist-info/WHEEL",
+            "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        ),
         ("greeting-1.dist-info/RECORD", ""),
     ]);
-    shell(&rig, &folder, "python3 -m zipfile -c greeting-1-py3-none-any.whl greeting.py greeting-1.dist-info");
-    git(&rig, &folder, &["clone", "--bare", repository(&rig, &[("file", "cloned\n")]).to_str().unwrap(), "repo.git"]);
+    shell(
+        &rig,
+        &folder,
+        "python3 -m zipfile -c greeting-1-py3-none-any.whl greeting.py greeting-1.dist-info",
+    );
+    git(
+        &rig,
+        &folder,
+        &[
+            "clone",
+            "--bare",
+            repository(&rig, &[("file", "cloned\n")]).to_str().unwrap(),
+            "repo.git",
+        ],
+    );
     git(&rig, &folder.join("repo.git"), &["update-server-info"]);
     let (sandbox, urls) = serving(target, rig, &folder, "");
     for url in &urls {
-        let trust = if url.starts_with("https") { "" } else { "--trusted-host files.example.com" };
+        let trust = if url.starts_with("https") {
+            ""
+        } else {
+            "--trusted-host files.example.com"
+        };
         let script = format!(
             "cd $(mktemp -d) && python3 -m pip -qq --disable-pip-version-check install {trust} --index-url {url}/simple --target . greeting &&
              python3 -m greeting && curl -sf {url}/greeting.py && git clone -q {url}/repo.git && cat repo/file"
@@ -61,7 +102,9 @@ fn pip_curl_and_git(target: Target) {
         assert_eq!(sandbox.bash(&script), "hello\nprint('hello')\ncloned\n");
     }
     let tunnel = format!("{} ok", urls[1].trim_start_matches("https://"));
-    eventually("the tunnels are on record", || recorded(&sandbox, "connect").contains(&tunnel));
+    eventually("the tunnels are on record", || {
+        recorded(&sandbox, "connect").contains(&tunnel)
+    });
     let text = sandbox.bash("python3 -m pip download --retries 0 --disable-pip-version-check --index-url https://other.example.com/simple greeting");
     assert!(text.ends_with("--allow-host other.example.com`]"), "{text}");
 }
@@ -87,10 +130,18 @@ fn pip_curl_and_git_work_on_docker_through_the_relay() {
 #[test]
 #[ignore = "run by tests/run"]
 fn apt_works_on_docker() {
-    const CONTROL: &str = "Package: greeting\nVersion: 1\nArchitecture: all\nMaintainer: test\nDescription: test\n";
+    const CONTROL: &str =
+        "Package: greeting\nVersion: 1\nArchitecture: all\nMaintainer: test\nDescription: test\n";
     let rig = Rig::default();
-    let folder = rig.folder(&[("package/DEBIAN/control", CONTROL), ("package/opt/greeting", "hello\n")]);
-    shell(&rig, &folder, "dpkg-deb --root-owner-group --build package greeting.deb");
+    let folder = rig.folder(&[
+        ("package/DEBIAN/control", CONTROL),
+        ("package/opt/greeting", "hello\n"),
+    ]);
+    shell(
+        &rig,
+        &folder,
+        "dpkg-deb --root-owner-group --build package greeting.deb",
+    );
     let package = fs::read(folder.join("greeting.deb")).unwrap();
     let index = format!(
         "{CONTROL}Filename: greeting.deb\nSize: {}\nSHA256: {}\n",
@@ -114,19 +165,30 @@ fn apt_works_on_docker() {
 fn cargo_works_on_local() {
     const MANIFEST: &str = "[package]\nname = 'greeting'\nversion = '1.0.0'\nedition = '2021'\n";
     let mut rig = Rig::default();
-    let rustup =
-        std::env::var_os("RUSTUP_HOME").unwrap_or_else(|| std::env::home_dir().unwrap().join(".rustup").into());
+    let rustup = std::env::var_os("RUSTUP_HOME")
+        .unwrap_or_else(|| std::env::home_dir().unwrap().join(".rustup").into());
     rig.env.push(("RUSTUP_HOME", rustup));
-    let folder = rig.folder(&[("greeting-1.0.0/Cargo.toml", MANIFEST), ("greeting-1.0.0/src/lib.rs", "")]);
-    shell(&rig, &folder, "mkdir -p gr/ee greeting/1.0.0 && tar -czf greeting/1.0.0/download greeting-1.0.0");
-    let sum = hex::encode(Sha256::digest(fs::read(folder.join("greeting/1.0.0/download")).unwrap()));
+    let folder = rig.folder(&[
+        ("greeting-1.0.0/Cargo.toml", MANIFEST),
+        ("greeting-1.0.0/src/lib.rs", ""),
+    ]);
+    shell(
+        &rig,
+        &folder,
+        "mkdir -p gr/ee greeting/1.0.0 && tar -czf greeting/1.0.0/download greeting-1.0.0",
+    );
+    let sum = hex::encode(Sha256::digest(
+        fs::read(folder.join("greeting/1.0.0/download")).unwrap(),
+    ));
     let entry = serde_json::json!({"name": "greeting", "vers": "1.0.0", "deps": [], "cksum": sum, "features": {}});
     fs::write(folder.join("gr/ee/greeting"), entry.to_string()).unwrap();
     let (sandbox, [_, url]) = serving(Target::Local, rig, &folder, "sandbox.toolchains = ['rust']");
     fs::write(folder.join("config.json"), format!(r#"{{"dl": "{url}"}}"#)).unwrap();
-    let manifest =
-        MANIFEST.replace("greeting", "user") + "[dependencies]\ngreeting = { version = '1', registry = 'own' }";
+    let manifest = MANIFEST.replace("greeting", "user")
+        + "[dependencies]\ngreeting = { version = '1', registry = 'own' }";
     sandbox.put(&[("Cargo.toml", manifest.as_str()), ("src/lib.rs", "")]);
-    let text = sandbox.bash(&format!("CARGO_REGISTRIES_OWN_INDEX=sparse+{url}/ cargo fetch"));
+    let text = sandbox.bash(&format!(
+        "CARGO_REGISTRIES_OWN_INDEX=sparse+{url}/ cargo fetch"
+    ));
     assert!(text.contains("Downloaded greeting v1.0.0"), "{text}");
 }

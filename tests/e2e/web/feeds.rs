@@ -18,7 +18,10 @@ const JSON: &str = r#"{"version": "https://jsonfeed.org/version/1.1", "title": "
     {"id": "2", "title": "Café & a < b", "url": "https://example.com/new", "date_published": "2024-01-02T10:00:00Z", "content_html": "<p>Some news</p>"}]}"#;
 
 fn read(site: &Site, path: &str, limit: Value) -> Value {
-    site.agent.call("rss_feed_reader", json!({"url": format!("{}{path}", site.url), "limit": limit}))
+    site.agent.call(
+        "rss_feed_reader",
+        json!({"url": format!("{}{path}", site.url), "limit": limit}),
+    )
 }
 
 #[test]
@@ -30,10 +33,14 @@ fn each_kind_of_feed_gives_the_same_entries_however_it_was_saved() {
             "atom" => ATOM.into(),
             "json" => JSON.into(),
             "marked" => format!("\u{feff}{JSON}").into(),
-            "latin" => encoding_rs::WINDOWS_1252.encode(&declared("ISO-8859-1")).0.into_owned(),
-            _ => {
-                format!("\u{feff}{}", declared("UTF-16")).encode_utf16().flat_map(u16::to_be_bytes).collect::<Vec<_>>()
-            }
+            "latin" => encoding_rs::WINDOWS_1252
+                .encode(&declared("ISO-8859-1"))
+                .0
+                .into_owned(),
+            _ => format!("\u{feff}{}", declared("UTF-16"))
+                .encode_utf16()
+                .flat_map(u16::to_be_bytes)
+                .collect::<Vec<_>>(),
         };
         Response::new(200, "application/octet-stream", body)
     });
@@ -55,10 +62,18 @@ fn plain_text_in_a_feed_is_not_read_as_html() {
     let site = Site::new(|request| {
         let atom = r#"<feed xmlns="http://www.w3.org/2005/Atom"><entry><summary>Use Vec&lt;String&gt; now</summary></entry></feed>"#;
         let json = r#"{"version": "https://jsonfeed.org/version/1", "title": "", "items": [{"id": "1", "content_text": "Use Vec<String> now"}]}"#;
-        Response::new(200, "text/plain", if request.path == "/atom" { atom } else { json })
+        Response::new(
+            200,
+            "text/plain",
+            if request.path == "/atom" { atom } else { json },
+        )
     });
     for path in ["/atom", "/json"] {
-        assert_eq!(read(&site, path, Value::Null)["data"]["entries"][0]["summary"], "Use Vec<String> now", "{path}");
+        assert_eq!(
+            read(&site, path, Value::Null)["data"]["entries"][0]["summary"],
+            "Use Vec<String> now",
+            "{path}"
+        );
     }
 }
 
@@ -81,6 +96,10 @@ fn the_limit_is_clamped_and_what_is_no_feed_is_never_an_empty_one() {
         assert!(result["text"].as_str().unwrap().ends_with(note), "{result}");
     }
     for path in ["/page", "/cut"] {
-        assert_eq!(read(&site, path, Value::Null)["error"]["reason"], "invalid_input", "{path}");
+        assert_eq!(
+            read(&site, path, Value::Null)["error"]["reason"],
+            "invalid_input",
+            "{path}"
+        );
     }
 }

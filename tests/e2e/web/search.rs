@@ -12,8 +12,12 @@ use super::{agent, html, unwrapped};
 
 const KEY: &str = "made-up-search-key";
 const KEYED: [&str; 4] = ["tavily", "bocha", "exa", "brave"];
-const HITS: [&str; 4] =
-    ["https://example.com/a?b=%20c&d", "https://docs.example.com/", "https://notexample.com/", "https://example.org/"];
+const HITS: [&str; 4] = [
+    "https://example.com/a?b=%20c&d",
+    "https://docs.example.com/",
+    "https://notexample.com/",
+    "https://example.org/",
+];
 
 struct Engines {
     agent: Sandbox,
@@ -24,20 +28,38 @@ struct Engines {
 
 impl Engines {
     fn new(backend: &str, keyed: &[&str]) -> Self {
-        let (rig, requests, planned) =
-            (Rig::default(), Arc::<Mutex<Vec<Request>>>::default(), Arc::<Mutex<Vec<Response>>>::default());
+        let (rig, requests, planned) = (
+            Rig::default(),
+            Arc::<Mutex<Vec<Request>>>::default(),
+            Arc::<Mutex<Vec<Response>>>::default(),
+        );
         let (seen, next) = (requests.clone(), planned.clone());
         let address = loopback::http(move |request| {
             seen.lock().unwrap().push(request.clone());
-            next.lock().unwrap().pop().unwrap_or_else(|| answer(request, &HITS))
+            next.lock()
+                .unwrap()
+                .pop()
+                .unwrap_or_else(|| answer(request, &HITS))
         });
-        rig.run_with_input(&["secret", "set", "KEY"], KEY.as_bytes()).ok();
+        rig.run_with_input(&["secret", "set", "KEY"], KEY.as_bytes())
+            .ok();
         let engines = KEYED.iter().chain(&["duckduckgo"]).map(|name| {
-            let key = if keyed.contains(name) { ", key.secret = 'KEY'" } else { "" };
+            let key = if keyed.contains(name) {
+                ", key.secret = 'KEY'"
+            } else {
+                ""
+            };
             format!(", {name} = {{ base_url = 'http://{address}/{name}'{key} }}")
         });
         Self {
-            agent: agent(rig, &format!("search = {{ backend = '{backend}'{} }}", engines.collect::<String>()), ""),
+            agent: agent(
+                rig,
+                &format!(
+                    "search = {{ backend = '{backend}'{} }}",
+                    engines.collect::<String>()
+                ),
+                "",
+            ),
             requests,
             planned,
         }
@@ -62,7 +84,10 @@ fn reply(status: u16, body: Value) -> Response {
 fn answer(request: &Request, urls: &[&str]) -> Response {
     let hits = |hit: fn(&str) -> Value| Value::from_iter(urls.iter().map(|url| hit(url)));
     let bearer = request.header("authorization") == format!("Bearer {KEY}");
-    match (request.method.as_str(), request.path.split('?').next().unwrap()) {
+    match (
+        request.method.as_str(),
+        request.path.split('?').next().unwrap(),
+    ) {
         ("POST", "/tavily/search") if bearer => {
             let results = hits(
                 |url| json!({"title": "A & B", "url": url, "content": "The\nexcerpt", "score": 1, "published_date": "2024-01-02"}),
@@ -90,7 +115,11 @@ fn answer(request: &Request, urls: &[&str]) -> Response {
             );
             reply(
                 200,
-                if urls.is_empty() { json!({"query": {}}) } else { json!({"query": {}, "web": {"results": results}}) },
+                if urls.is_empty() {
+                    json!({"query": {}})
+                } else {
+                    json!({"query": {}, "web": {"results": results}})
+                },
             )
         }
         ("POST", "/duckduckgo/html/") if !request.headers.contains(KEY) => {
@@ -102,13 +131,28 @@ fn answer(request: &Request, urls: &[&str]) -> Response {
             let link = |(index, url): (usize, &&str)| match index % 2 {
                 0 => format!(
                     "//duckduckgo.com/l/?uddg={}&amp;rut=1",
-                    url.bytes().map(|byte| format!("%{byte:02X}")).collect::<String>()
+                    url.bytes()
+                        .map(|byte| format!("%{byte:02X}"))
+                        .collect::<String>()
                 ),
                 _ => url.to_string(),
             };
-            let results: String = urls.iter().enumerate().map(link).map(|link| hit("", &link)).collect();
-            let ads = hit("result--ad", "https://example.com/ad") + &hit("", "https://duckduckgo.com/y.js?ad=1");
-            html(format!("<div id=links>{ads}{}</div>", if urls.is_empty() { "No  results." } else { &results }))
+            let results: String = urls
+                .iter()
+                .enumerate()
+                .map(link)
+                .map(|link| hit("", &link))
+                .collect();
+            let ads = hit("result--ad", "https://example.com/ad")
+                + &hit("", "https://duckduckgo.com/y.js?ad=1");
+            html(format!(
+                "<div id=links>{ads}{}</div>",
+                if urls.is_empty() {
+                    "No  results."
+                } else {
+                    &results
+                }
+            ))
         }
         _ => reply(404, json!({})),
     }
@@ -129,29 +173,55 @@ fn each_backend_gives_its_hits_and_keeps_to_the_domain_filters() {
         ("tavily", r#""include_domains":["example.com"]"#),
         ("bocha", r#""include":"example.com""#),
         ("exa", r#""includeDomains":["example.com"]"#),
-        ("brave", "q=a+%26b%3D%22+site%3Aexample.com+-site%3Adocs.example.com&"),
-        ("duckduckgo", "q=a+%26b%3D%22+site%3Aexample.com+-site%3Adocs.example.com&"),
+        (
+            "brave",
+            "q=a+%26b%3D%22+site%3Aexample.com+-site%3Adocs.example.com&",
+        ),
+        (
+            "duckduckgo",
+            "q=a+%26b%3D%22+site%3Aexample.com+-site%3Adocs.example.com&",
+        ),
     ] {
         let engines = Engines::new(backend, &KEYED);
         let search = |input| engines.agent.call("web_search", input);
         let (result, date) = (
             search(json!({"query": "a", "num_results": 1})),
-            if backend == "duckduckgo" { "" } else { "   2024-01-02\n" },
+            if backend == "duckduckgo" {
+                ""
+            } else {
+                "   2024-01-02\n"
+            },
         );
         assert_eq!(
             unwrapped(result["text"].as_str().unwrap()),
             format!("1. A & B\n   {}\n{date}   The excerpt", HITS[0])
         );
-        assert_eq!(urls(&search(json!({"query": "a", "num_results": 99}))), HITS, "{backend}");
-        assert_eq!(urls(&search(json!({"query": "a", "allowed_domains": ["Example.com"]}))), HITS[..2]);
-        assert_eq!(urls(&search(json!({"query": "a", "blocked_domains": [".example.com"]}))), HITS[2..]);
-        let both =
-            json!({"query": "a &b=\"", "allowed_domains": ["example.com"], "blocked_domains": ["docs.example.com"]});
+        assert_eq!(
+            urls(&search(json!({"query": "a", "num_results": 99}))),
+            HITS,
+            "{backend}"
+        );
+        assert_eq!(
+            urls(&search(
+                json!({"query": "a", "allowed_domains": ["Example.com"]})
+            )),
+            HITS[..2]
+        );
+        assert_eq!(
+            urls(&search(
+                json!({"query": "a", "blocked_domains": [".example.com"]})
+            )),
+            HITS[2..]
+        );
+        let both = json!({"query": "a &b=\"", "allowed_domains": ["example.com"], "blocked_domains": ["docs.example.com"]});
         assert_eq!(urls(&search(both)), HITS[..1]);
         let request = engines.last_request();
         let whole = request.path.clone() + str::from_utf8(&request.body).unwrap();
         assert!(whole.contains(sent) && !whole.contains(KEY), "{whole}");
-        assert_eq!(engines.search_with(vec![answer(&request, &[])])["text"], format!("[0 results from {backend}]"));
+        assert_eq!(
+            engines.search_with(vec![answer(&request, &[])])["text"],
+            format!("[0 results from {backend}]")
+        );
     }
 }
 
@@ -164,13 +234,20 @@ fn a_bad_key_no_credit_and_throttling_differ_and_a_forced_backend_never_falls_ba
         )
     };
     let tavily = |status| reply(status, json!({"detail": {"error": KEY}}));
-    let bocha = |status, code: &str| reply(status, json!({"code": code, "message": KEY, "log_id": "1"}));
-    let exa = |status, tag: &str| reply(status, json!({"requestId": "1", "error": KEY, "tag": tag}));
+    let bocha =
+        |status, code: &str| reply(status, json!({"code": code, "message": KEY, "log_id": "1"}));
+    let exa =
+        |status, tag: &str| reply(status, json!({"requestId": "1", "error": KEY, "tag": tag}));
     let (bad_key, no_credit, throttled) = ("unauthorized", "no_credit", "rate_limited");
     for (backend, cases) in [
         (
             "tavily",
-            vec![(tavily(401), bad_key), (tavily(432), no_credit), (tavily(433), no_credit), (tavily(429), throttled)],
+            vec![
+                (tavily(401), bad_key),
+                (tavily(432), no_credit),
+                (tavily(433), no_credit),
+                (tavily(429), throttled),
+            ],
         ),
         (
             "bocha",
@@ -181,7 +258,14 @@ fn a_bad_key_no_credit_and_throttling_differ_and_a_forced_backend_never_falls_ba
                 (bocha(429, "429"), throttled),
             ],
         ),
-        ("exa", vec![(exa(401, ""), bad_key), (exa(402, "NO_MORE_CREDITS"), no_credit), (exa(429, ""), throttled)]),
+        (
+            "exa",
+            vec![
+                (exa(401, ""), bad_key),
+                (exa(402, "NO_MORE_CREDITS"), no_credit),
+                (exa(429, ""), throttled),
+            ],
+        ),
         (
             "brave",
             vec![
@@ -205,14 +289,21 @@ fn a_bad_key_no_credit_and_throttling_differ_and_a_forced_backend_never_falls_ba
             reply(200, json!({"results": [{"link": "a"}]})),
             Response::new(502, "text/html", "<h1>Bad gateway"),
         ];
-        for (response, reason) in cases.into_iter().chain(unknown.map(|response| (response, "unavailable"))) {
+        for (response, reason) in cases
+            .into_iter()
+            .chain(unknown.map(|response| (response, "unavailable")))
+        {
             let result = engines.search_with(vec![response]);
             let (error, text) = (&result["error"], result["text"].as_str().unwrap());
             assert!(
                 error["reason"] == reason && text.contains(backend) && !text.contains(KEY),
                 "{backend} {reason}: {result}"
             );
-            assert_eq!(error["retryable"], [throttled, "unavailable"].contains(&reason), "{result}");
+            assert_eq!(
+                error["retryable"],
+                [throttled, "unavailable"].contains(&reason),
+                "{result}"
+            );
             assert_eq!(engines.requests.lock().unwrap().len(), 1);
         }
     }
@@ -224,16 +315,34 @@ fn auto_takes_the_first_with_a_key_and_says_when_it_falls_back() {
         let engines = Engines::new("auto", &KEYED[index..]);
         assert_eq!(engines.search_with(vec![])["data"]["backend"], first);
         let result = engines.search_with(vec![reply(401, json!({}))]);
-        let note = format!("[4 results from duckduckgo, as a fallback. {first}: it refused the key (status 401)]");
-        assert!(result["text"].as_str().unwrap().ends_with(&note) && urls(&result) == HITS, "{result}");
+        let note = format!(
+            "[4 results from duckduckgo, as a fallback. {first}: it refused the key (status 401)]"
+        );
+        assert!(
+            result["text"].as_str().unwrap().ends_with(&note) && urls(&result) == HITS,
+            "{result}"
+        );
         let message =
             engines.search_with(vec![reply(401, json!({})), reply(202, json!({}))])["error"]["message"].to_string();
-        assert!(message.contains("refused the key") && message.contains("duckduckgo: it is throttling"), "{message}");
+        assert!(
+            message.contains("refused the key") && message.contains("duckduckgo: it is throttling"),
+            "{message}"
+        );
     }
     let engines = Engines::new("auto", &[]);
-    let text = engines.agent.text("web_search", json!({"query": "!g rust"}));
-    assert!(text.ends_with("from duckduckgo, since no other backend has a key]"), "{text}");
-    assert!(engines.last_request().body.starts_with(b"q=%22%21g%22+rust&"));
+    let text = engines
+        .agent
+        .text("web_search", json!({"query": "!g rust"}));
+    assert!(
+        text.ends_with("from duckduckgo, since no other backend has a key]"),
+        "{text}"
+    );
+    assert!(
+        engines
+            .last_request()
+            .body
+            .starts_with(b"q=%22%21g%22+rust&")
+    );
     for input in [
         json!({"query": " "}),
         json!({"query": "a".repeat(401)}),

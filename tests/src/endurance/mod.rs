@@ -32,8 +32,13 @@ enum Victims {
 }
 
 /// Each lasts until this many hundredths of the calls are made.
-const STAGES: [(u64, Victims); 5] =
-    [(5, Victims::None), (50, Victims::All), (60, Victims::Daemons), (80, Victims::Daemons), (100, Victims::Daemons)];
+const STAGES: [(u64, Victims); 5] = [
+    (5, Victims::None),
+    (50, Victims::All),
+    (60, Victims::Daemons),
+    (80, Victims::Daemons),
+    (100, Victims::Daemons),
+];
 const SPARED: usize = 4;
 
 pub struct Plan {
@@ -68,48 +73,81 @@ pub struct Usage {
 pub fn run(plan: &Plan) -> Report {
     let (rig, calls, mut random) = (Rig::default(), AtomicU64::new(0), Random(plan.seed));
     rig.configure("[profile.default.permissions]\nmode = \"allow_all\"\nask = [\"bash(tee *)\"]\n");
-    let ids = Vec::from_iter((0..plan.sandboxes).map(|_| rig.run(&["create"]).ok().trim().to_owned()));
-    let mut workers =
-        Vec::from_iter(ids.iter().map(|id| Worker::new(&rig, id, Random(random.below(u64::MAX)), &calls)));
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let ids =
+        Vec::from_iter((0..plan.sandboxes).map(|_| rig.run(&["create"]).ok().trim().to_owned()));
+    let mut workers = Vec::from_iter(
+        ids.iter()
+            .map(|id| Worker::new(&rig, id, Random(random.below(u64::MAX)), &calls)),
+    );
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
     let mut work = |until, is_stormy| {
-        drop(runtime.block_on(join_all(workers.iter_mut().map(|worker| worker.work(until, is_stormy)))))
+        drop(
+            runtime.block_on(join_all(
+                workers
+                    .iter_mut()
+                    .map(|worker| worker.work(until, is_stormy)),
+            )),
+        )
     };
 
     let (mut controllers_killed, mut daemons_killed) = (0, 0);
     let usage = STAGES.map(|(share, victims)| {
         let until = plan.calls * share / 100;
         let (controllers, daemons) = thread::scope(|scope| {
-            let killer = scope.spawn(|| kill_at_random(&rig, &ids, (plan, until, victims), &mut random, &calls));
+            let killer = scope
+                .spawn(|| kill_at_random(&rig, &ids, (plan, until, victims), &mut random, &calls));
             // A worker that panics must not leave the killer waiting.
-            let storm =
-                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(until, victims != Victims::None)));
+            let storm = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+                work(until, victims != Victims::None)
+            }));
             if let Err(panic) = storm {
                 calls.store(u64::MAX, Ordering::Relaxed);
                 std::panic::resume_unwind(panic);
             }
             killer.join().unwrap()
         });
-        (controllers_killed, daemons_killed) = (controllers_killed + controllers, daemons_killed + daemons);
-        ids.iter().for_each(|id| eventually("it runs again", || rig.run(&["exec", id, "true"]).code == 0));
+        (controllers_killed, daemons_killed) =
+            (controllers_killed + controllers, daemons_killed + daemons);
+        ids.iter().for_each(|id| {
+            eventually("it runs again", || rig.run(&["exec", id, "true"]).code == 0)
+        });
         measure(&rig, &ids)
     });
     let [warm, halfway, last_controller, _, end] = usage;
     let is_flat = |earlier: u64, later: u64| later < earlier + earlier / 5 + 4096;
     assert!(
-        is_flat(last_controller.controller_kib, end.controller_kib) && is_flat(halfway.daemons_kib, end.daemons_kib),
+        is_flat(last_controller.controller_kib, end.controller_kib)
+            && is_flat(halfway.daemons_kib, end.daemons_kib),
         "{usage:?}"
     );
     // A daemon keeps one or two supervisors.
-    assert!(end.descriptors <= warm.descriptors + 8 + 2 * ids.len(), "{usage:?}");
+    assert!(
+        end.descriptors <= warm.descriptors + 8 + 2 * ids.len(),
+        "{usage:?}"
+    );
 
     let history = runtime.block_on(history(&rig));
-    assert_eq!(history.iter().find(|(_, status)| ["running", "pending"].contains(&status.as_str())), None);
+    assert_eq!(
+        history
+            .iter()
+            .find(|(_, status)| ["running", "pending"].contains(&status.as_str())),
+        None
+    );
     workers.iter().for_each(|worker| worker.audit(&history));
     let daemons = Vec::from_iter(ids.iter().filter_map(|id| daemon(&rig, id)));
     assert!(rig.command(&["rm"]).args(&ids).status().unwrap().success());
-    eventually("no daemon is left", || !daemons.iter().copied().any(host::is_alive));
-    assert_eq!(fs::read_dir(rig.home().join("state/sandboxes")).unwrap().count(), 0);
+    eventually("no daemon is left", || {
+        !daemons.iter().copied().any(host::is_alive)
+    });
+    assert_eq!(
+        fs::read_dir(rig.home().join("state/sandboxes"))
+            .unwrap()
+            .count(),
+        0
+    );
     Report {
         calls: calls.load(Ordering::Relaxed),
         controllers_killed,
@@ -129,7 +167,12 @@ fn kill_at_random(
     calls: &AtomicU64,
 ) -> (u64, u64) {
     let (mut due, mut controllers, mut daemons) = (calls.load(Ordering::Relaxed), 0, 0);
-    let exposed = Vec::from_iter(ids.iter().enumerate().filter(|(index, _)| index % SPARED != 0).map(|(_, id)| id));
+    let exposed = Vec::from_iter(
+        ids.iter()
+            .enumerate()
+            .filter(|(index, _)| index % SPARED != 0)
+            .map(|(_, id)| id),
+    );
     loop {
         due += 1 + random.below(2 * plan.calls_per_kill);
         let victim = exposed.get(random.below(exposed.len().max(1) as u64) as usize);
@@ -146,21 +189,32 @@ fn kill_at_random(
                 rig.run(&["ls"]).ok();
                 controllers += 1;
             }
-            Some(Some(pid)) => daemons += u64::from(kill(Pid::from_raw(pid), Signal::SIGKILL).is_ok()),
+            Some(Some(pid)) => {
+                daemons += u64::from(kill(Pid::from_raw(pid), Signal::SIGKILL).is_ok())
+            }
             Some(None) => {}
         }
     }
 }
 
 fn daemon(rig: &Rig, id: &str) -> Option<i32> {
-    rig.run(&["inspect", "--json", id]).json()["daemon_pid"].as_i64().map(|pid| pid as i32)
+    rig.run(&["inspect", "--json", id]).json()["daemon_pid"]
+        .as_i64()
+        .map(|pid| pid as i32)
 }
 
 fn measure(rig: &Rig, ids: &[String]) -> Usage {
-    let (controller, daemons) = (rig.controller_pid(), Vec::from_iter(ids.iter().map(|id| daemon(rig, id).unwrap())));
+    let (controller, daemons) = (
+        rig.controller_pid(),
+        Vec::from_iter(ids.iter().map(|id| daemon(rig, id).unwrap())),
+    );
     Usage {
         controller_kib: host::memory_kib(controller, "RssAnon"),
-        daemons_kib: daemons.iter().step_by(SPARED).map(|pid| host::memory_kib(*pid, "RssAnon")).sum(),
+        daemons_kib: daemons
+            .iter()
+            .step_by(SPARED)
+            .map(|pid| host::memory_kib(*pid, "RssAnon"))
+            .sum(),
         descriptors: daemons
             .iter()
             .chain([&controller])
@@ -171,10 +225,18 @@ fn measure(rig: &Rig, ids: &[String]) -> Usage {
 
 /// The status of each call, by its ID.
 async fn history(rig: &Rig) -> BTreeMap<String, String> {
-    let mut log =
-        HistoryServiceClient::new(Api::channel(rig).await).log(LogRequest::default()).await.unwrap().into_inner();
+    let mut log = HistoryServiceClient::new(Api::channel(rig).await)
+        .log(LogRequest::default())
+        .await
+        .unwrap()
+        .into_inner();
     let mut statuses = BTreeMap::new();
-    while let Some(entry) = log.message().await.unwrap().and_then(|message| message.entry) {
+    while let Some(entry) = log
+        .message()
+        .await
+        .unwrap()
+        .and_then(|message| message.entry)
+    {
         statuses.insert(entry.call_id, entry.status);
     }
     statuses

@@ -10,8 +10,9 @@ use sandboxd_fuzz::Random;
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{
-        CallRequest, DecideRequest, ReadFileRequest, ToolResult, approval_service_client::ApprovalServiceClient,
-        call_response::Event, file_service_client::FileServiceClient, tool_service_client::ToolServiceClient,
+        CallRequest, DecideRequest, ReadFileRequest, ToolResult,
+        approval_service_client::ApprovalServiceClient, call_response::Event,
+        file_service_client::FileServiceClient, tool_service_client::ToolServiceClient,
     },
     transport::Channel,
 };
@@ -39,7 +40,8 @@ pub(super) struct Worker<'a> {
 impl<'a> Worker<'a> {
     pub(super) fn new(rig: &'a Rig, id: &'a str, random: Random, calls: &'a AtomicU64) -> Self {
         let possible = vec!["mark 0.\n".to_owned()];
-        rig.run(&["exec", id, "--", "sh", "-c", "echo mark 0. >data; : >ran"]).ok();
+        rig.run(&["exec", id, "--", "sh", "-c", "echo mark 0. >data; : >ran"])
+            .ok();
         Self {
             rig,
             id,
@@ -59,25 +61,56 @@ impl<'a> Worker<'a> {
         self.is_stormy = is_stormy;
         while self.calls.load(Ordering::Relaxed) < until {
             self.step += 1;
-            let (mark, kind, size) = (format!("mark {}.", self.step), self.random.below(10), self.random.below(14));
+            let (mark, kind, size) = (
+                format!("mark {}.", self.step),
+                self.random.below(10),
+                self.random.below(14),
+            );
             let (content, is_known) = (self.possible[0].clone(), self.possible.len() == 1);
             let old_mark = content.lines().next().unwrap();
             match kind {
                 0..2 if is_known => {
                     let input = json!({"path": "data", "old_string": old_mark, "new_string": mark});
-                    self.change("edit", input, content.replace(old_mark, &mark)).await;
+                    self.change("edit", input, content.replace(old_mark, &mark))
+                        .await;
                 }
-                2 if is_known => self.expect("read", json!({"path": "data", "limit": 1}), old_mark).await,
-                3 if is_known => self.expect("grep", json!({"pattern": "^mark", "path": "data"}), old_mark).await,
-                4 => self.expect("bash", json!({"command": format!("echo {mark}")}), &mark).await,
+                2 if is_known => {
+                    self.expect("read", json!({"path": "data", "limit": 1}), old_mark)
+                        .await
+                }
+                3 if is_known => {
+                    self.expect(
+                        "grep",
+                        json!({"pattern": "^mark", "path": "data"}),
+                        old_mark,
+                    )
+                    .await
+                }
+                4 => {
+                    self.expect("bash", json!({"command": format!("echo {mark}")}), &mark)
+                        .await
+                }
                 5 => {
-                    let done = self.call("bash", json!({"command": format!("echo {} | tee -a ran", self.step)})).await;
+                    let done = self
+                        .call(
+                            "bash",
+                            json!({"command": format!("echo {} | tee -a ran", self.step)}),
+                        )
+                        .await;
                     self.approved.push((self.step, done.is_some()));
                 }
                 6..8 => self.check_content().await,
                 _ => {
-                    let content = format!("{mark}\n{}", format!("line of {}\n", self.step).repeat(1 << size));
-                    self.change("write", json!({"path": "data", "content": content}), content).await;
+                    let content = format!(
+                        "{mark}\n{}",
+                        format!("line of {}\n", self.step).repeat(1 << size)
+                    );
+                    self.change(
+                        "write",
+                        json!({"path": "data", "content": content}),
+                        content,
+                    )
+                    .await;
                 }
             }
         }
@@ -85,7 +118,10 @@ impl<'a> Worker<'a> {
 
     async fn expect(&mut self, tool: &str, input: Value, words: &str) {
         let text = self.call(tool, input).await;
-        assert!(text.as_ref().is_none_or(|text| text.contains(words)), "{tool} gave {text:?}, and not {words:?}");
+        assert!(
+            text.as_ref().is_none_or(|text| text.contains(words)),
+            "{tool} gave {text:?}, and not {words:?}"
+        );
     }
 
     async fn change(&mut self, tool: &str, input: Value, content: String) {
@@ -96,10 +132,18 @@ impl<'a> Worker<'a> {
     }
 
     async fn check_content(&mut self) {
-        let request = ReadFileRequest { sandbox: self.id.into(), path: "data".into() };
+        let request = ReadFileRequest {
+            sandbox: self.id.into(),
+            path: "data".into(),
+        };
         let read = async |channel| {
-            let (mut pieces, mut content) =
-                (FileServiceClient::new(channel).read_file(request.clone()).await?.into_inner(), Vec::new());
+            let (mut pieces, mut content) = (
+                FileServiceClient::new(channel)
+                    .read_file(request.clone())
+                    .await?
+                    .into_inner(),
+                Vec::new(),
+            );
             while let Some(piece) = pieces.message().await? {
                 content.extend(piece.data);
             }
@@ -129,32 +173,55 @@ impl<'a> Worker<'a> {
             idempotency_key: Some(self.step.to_string()),
             ..Default::default()
         };
-        let must_ask = input["command"].as_str().is_some_and(|command| command.contains("tee"));
+        let must_ask = input["command"]
+            .as_str()
+            .is_some_and(|command| command.contains("tee"));
         let was_asked = std::cell::Cell::new(false);
         let attempt = async |channel: Channel| {
-            let mut events = ToolServiceClient::new(channel.clone()).call(request.clone()).await?.into_inner();
+            let mut events = ToolServiceClient::new(channel.clone())
+                .call(request.clone())
+                .await?
+                .into_inner();
             loop {
                 match events.message().await?.and_then(|message| message.event) {
                     Some(Event::Result(result)) => return Ok(result),
                     Some(Event::Asking(approval)) => {
                         was_asked.set(true);
-                        let decision = DecideRequest { call_id: approval.call_id, approve: true, ..Default::default() };
-                        ApprovalServiceClient::new(channel.clone()).decide(decision).await?;
+                        let decision = DecideRequest {
+                            call_id: approval.call_id,
+                            approve: true,
+                            ..Default::default()
+                        };
+                        ApprovalServiceClient::new(channel.clone())
+                            .decide(decision)
+                            .await?;
                     }
                     Some(_) => {}
                     None => return Err(Reason::Unavailable.because("the stream ended early")),
                 }
             }
         };
-        let ToolResult { call_id, status, text, error, data_json, .. } = self.until_answered(attempt).await;
+        let ToolResult {
+            call_id,
+            status,
+            text,
+            error,
+            data_json,
+            ..
+        } = self.until_answered(attempt).await;
         self.answered.push((call_id, status));
         if error.is_none() && (tool != "bash" || data_json.contains(r#""exit_code":0"#)) {
             assert_eq!(was_asked.get(), must_ask, "{input}");
             return Some(text);
         }
-        let is_a_kill =
-            error.map_or(text.contains("killed"), |error| ["outcome_unknown", "unavailable"].contains(&&*error.reason));
-        assert!(self.is_stormy && is_a_kill, "{tool} failed at step {}: {text}", self.step);
+        let is_a_kill = error.map_or(text.contains("killed"), |error| {
+            ["outcome_unknown", "unavailable"].contains(&&*error.reason)
+        });
+        assert!(
+            self.is_stormy && is_a_kill,
+            "{tool} failed at step {}: {text}",
+            self.step
+        );
         self.cut_off += 1;
         None
     }
@@ -167,7 +234,10 @@ impl<'a> Worker<'a> {
             }
             let lost = match self.channel.clone() {
                 Some(channel) => {
-                    match tokio::time::timeout_at(give_up.into(), attempt(channel)).await.expect("a call hangs") {
+                    match tokio::time::timeout_at(give_up.into(), attempt(channel))
+                        .await
+                        .expect("a call hangs")
+                    {
                         Ok(answer) => {
                             self.calls.fetch_add(1, Ordering::Relaxed);
                             return answer;
@@ -177,22 +247,38 @@ impl<'a> Worker<'a> {
                 }
                 None => Reason::Unavailable.because("no controller runs"),
             };
-            let Failure { reason, message, .. } = lost;
-            assert!(reason == Reason::Unavailable && Instant::now() < give_up, "{reason:?}: {message}");
+            let Failure {
+                reason, message, ..
+            } = lost;
+            assert!(
+                reason == Reason::Unavailable && Instant::now() < give_up,
+                "{reason:?}: {message}"
+            );
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }
 
     /// Checks the history and the sandbox against all that it was told.
     pub(super) fn audit(&self, history: &BTreeMap<String, String>) {
-        self.answered.iter().for_each(|(id, status)| assert_eq!(history.get(id), Some(status), "the row of {id}"));
-        let run = |script: &str| self.rig.run(&["exec", self.id, "--", "sh", "-c", script]).ok();
+        self.answered
+            .iter()
+            .for_each(|(id, status)| assert_eq!(history.get(id), Some(status), "the row of {id}"));
+        let run = |script: &str| {
+            self.rig
+                .run(&["exec", self.id, "--", "sh", "-c", script])
+                .ok()
+        };
         self.assert_possible(run("cat data").as_bytes());
         let mut runs = BTreeMap::<u64, u32>::new();
-        run("cat ran").lines().for_each(|line| *runs.entry(line.parse().unwrap()).or_default() += 1);
+        run("cat ran")
+            .lines()
+            .for_each(|line| *runs.entry(line.parse().unwrap()).or_default() += 1);
         for (step, has_run) in &self.approved {
             let times = runs.remove(step).unwrap_or(0);
-            assert!(times == 1 || times == 0 && !has_run, "step {step} ran {times} times");
+            assert!(
+                times == 1 || times == 0 && !has_run,
+                "step {step} ran {times} times"
+            );
         }
         assert_eq!((runs, run("ls")), (BTreeMap::new(), "data\nran\n".into()));
         // A kill between the two calls that name a finished draft and move it into place leaves it. None is ever partial.
@@ -201,10 +287,14 @@ impl<'a> Worker<'a> {
             let (mark, lines) = content.split_once('\n').unwrap();
             assert!(
                 mark.ends_with('.')
-                    && (lines.is_empty() || lines.ends_with('\n') && lines.lines().count().is_power_of_two()),
+                    && (lines.is_empty()
+                        || lines.ends_with('\n') && lines.lines().count().is_power_of_two()),
                 "{draft}"
             );
         }
-        assert_eq!(run("cat /proc/[0-9]*/comm | grep -cxE 'bash|tee' || :"), "0\n");
+        assert_eq!(
+            run("cat /proc/[0-9]*/comm | grep -cxE 'bash|tee' || :"),
+            "0\n"
+        );
     }
 }

@@ -5,7 +5,8 @@ use sandboxctl_tools::tool::count;
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{
-        AgentEnd, AgentStep, CreateRequest, RemoveRequest, RunAgentRequest, RunAgentResponse, run_agent_response::Event,
+        AgentEnd, AgentStep, CreateRequest, RemoveRequest, RunAgentRequest, RunAgentResponse,
+        run_agent_response::Event,
     },
 };
 use serde_json::json;
@@ -17,41 +18,83 @@ const INTERRUPTED: u8 = 130;
 
 pub(super) async fn agent(
     client: &Client,
-    Agent { mut words, fresh, max_iterations, user_token_file, json, options }: Agent,
+    Agent {
+        mut words,
+        fresh,
+        max_iterations,
+        user_token_file,
+        json,
+        options,
+    }: Agent,
 ) -> Result<u8> {
     let (task, id) = (words.pop().unwrap_or_default(), words.pop());
     if !words.is_empty() {
-        return Err(Reason::InvalidInput.because("the task is given as several words").hint("put it in quotes"));
+        return Err(Reason::InvalidInput
+            .because("the task is given as several words")
+            .hint("put it in quotes"));
     }
     if id.is_some() && options != Default::default() {
-        return Err(
-            sandboxes::options_with_id().hint("give one or the other, and put a task of several words in quotes")
-        );
+        return Err(sandboxes::options_with_id()
+            .hint("give one or the other, and put a task of several words in quotes"));
     }
-    let task = if task == "-" { calls::from_stdin()? } else { task };
-    let (user_token, is_new) = (user_token_file.as_deref().map(calls::user_token).transpose()?, id.is_none());
+    let task = if task == "-" {
+        calls::from_stdin()?
+    } else {
+        task
+    };
+    let (user_token, is_new) = (
+        user_token_file
+            .as_deref()
+            .map(calls::user_token)
+            .transpose()?,
+        id.is_none(),
+    );
     let sandbox = match id {
         Some(id) => id,
-        None => sandboxes::create(client, options, CreateRequest::default(), &Bar::reporter()).await?.id,
+        None => {
+            sandboxes::create(client, options, CreateRequest::default(), &Bar::reporter())
+                .await?
+                .id
+        }
     };
-    let (request, mut has_begun) =
-        (RunAgentRequest { sandbox: sandbox.clone(), task, fresh, max_iterations, user_token }, false);
+    let (request, mut has_begun) = (
+        RunAgentRequest {
+            sandbox: sandbox.clone(),
+            task,
+            fresh,
+            max_iterations,
+            user_token,
+        },
+        false,
+    );
     let outcome = tokio::select! {
         biased;
         _ = tokio::signal::ctrl_c() => Ok(None),
         end = follow(client, request, &mut has_begun) => end.map(Some),
     };
     if is_new && !has_begun && outcome.is_err() {
-        let _ = client.sandboxes().remove(RemoveRequest { sandbox, force: false }).await;
+        let _ = client
+            .sandboxes()
+            .remove(RemoveRequest {
+                sandbox,
+                force: false,
+            })
+            .await;
         return outcome.map(|_| 1);
     }
     let kept = format!("The sandbox {sandbox} is kept. To go on: sandboxctl agent {sandbox} TASK");
-    let Some(AgentEnd { reason, answer, iterations, input_tokens, output_tokens, profile }) =
-        outcome.inspect_err(|_| {
-            if has_begun {
-                display::tell(&kept)
-            }
-        })?
+    let Some(AgentEnd {
+        reason,
+        answer,
+        iterations,
+        input_tokens,
+        output_tokens,
+        profile,
+    }) = outcome.inspect_err(|_| {
+        if has_begun {
+            display::tell(&kept)
+        }
+    })?
     else {
         display::tell(&format!("\nCancelled. {kept}"));
         return Ok(INTERRUPTED);
@@ -70,14 +113,27 @@ pub(super) async fn agent(
     };
     let tokens = input_tokens
         .zip(output_tokens)
-        .map_or("tokens not reported".into(), |(input, output)| format!("{input} tokens in, {output} out"));
-    display::tell(&format!("{how} after {}; {tokens}.\n{kept}", count(iterations.into(), "iteration", "iterations")));
+        .map_or("tokens not reported".into(), |(input, output)| {
+            format!("{input} tokens in, {output} out")
+        });
+    display::tell(&format!(
+        "{how} after {}; {tokens}.\n{kept}",
+        count(iterations.into(), "iteration", "iterations")
+    ));
     Ok(if reason == "answer" { 0 } else { UNFINISHED })
 }
 
-async fn follow(client: &Client, request: RunAgentRequest, has_begun: &mut bool) -> Result<AgentEnd> {
+async fn follow(
+    client: &Client,
+    request: RunAgentRequest,
+    has_begun: &mut bool,
+) -> Result<AgentEnd> {
     let mut events = client.agents().run_agent(request).await?.into_inner();
-    while let Some(RunAgentResponse { agent, event: Some(event) }) = events.message().await.map_err(Failure::from)? {
+    while let Some(RunAgentResponse {
+        agent,
+        event: Some(event),
+    }) = events.message().await.map_err(Failure::from)?
+    {
         *has_begun = true;
         let line = match event {
             Event::End(end) => return Ok(end),
@@ -88,13 +144,34 @@ async fn follow(client: &Client, request: RunAgentRequest, has_begun: &mut bool)
             Event::Said(text) => format!("# {text:.2000}"),
             Event::Note(note) => format!("note: {note}"),
             Event::HandedTo(profile) => format!("Handed off to {profile}"),
-            Event::Step(AgentStep { tool, summary, result: None, .. }) => format!("> {tool} {summary}"),
-            Event::Step(AgentStep { result: Some(result), .. }) if result.status == "ok" => continue,
-            Event::Step(AgentStep { tool, result: Some(result), .. }) => {
-                format!("! {tool}: {:.300}", result.error.map_or(result.status, |error| error.message))
+            Event::Step(AgentStep {
+                tool,
+                summary,
+                result: None,
+                ..
+            }) => format!("> {tool} {summary}"),
+            Event::Step(AgentStep {
+                result: Some(result),
+                ..
+            }) if result.status == "ok" => continue,
+            Event::Step(AgentStep {
+                tool,
+                result: Some(result),
+                ..
+            }) => {
+                format!(
+                    "! {tool}: {:.300}",
+                    result.error.map_or(result.status, |error| error.message)
+                )
             }
         };
-        display::tell(&cell(&if agent.is_empty() { line } else { format!("  [{agent}] {line}") }));
+        display::tell(&cell(&if agent.is_empty() {
+            line
+        } else {
+            format!("  [{agent}] {line}")
+        }));
     }
-    Err(Reason::Unavailable.because("the controller stopped during the task").hint("give the task again to go on"))
+    Err(Reason::Unavailable
+        .because("the controller stopped during the task")
+        .hint("give the task again to go on"))
 }

@@ -97,7 +97,11 @@ pub(super) enum Command {
     /// Delete sandboxes with their processes and files. A mounted folder stays
     Rm {
         /// The sandboxes
-        #[arg(required_unless_present = "label", conflicts_with = "label", value_name = "ID")]
+        #[arg(
+            required_unless_present = "label",
+            conflicts_with = "label",
+            value_name = "ID"
+        )]
         ids: Vec<String>,
         /// All that have this label. May be repeated, for those that have each
         #[arg(long, short, value_name = "NAME[=VALUE]")]
@@ -744,7 +748,9 @@ pub(super) struct Repository {
 
 /// A name alone does not take the host's value, as it does in Docker: that is how keys get into sandboxes.
 fn assignment(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("write it as NAME=VALUE")
+    text.split_once('=')
+        .map(|(name, value)| (name.to_owned(), value.to_owned()))
+        .ok_or("write it as NAME=VALUE")
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {

@@ -20,7 +20,16 @@ impl Bar {
         move |progress| bar.show(progress)
     }
 
-    pub(super) fn show(&self, Progress { action, done, total, in_bytes, announcement }: Progress) {
+    pub(super) fn show(
+        &self,
+        Progress {
+            action,
+            done,
+            total,
+            in_bytes,
+            announcement,
+        }: Progress,
+    ) {
         if announcement {
             return display::tell(&action);
         }
@@ -29,7 +38,9 @@ impl Bar {
             (true, _) => "{msg} {wide_bar} {bytes} of {total_bytes}",
             (false, _) => "{msg} {wide_bar} {pos} of {len}",
         };
-        self.0.set_style(ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()));
+        self.0.set_style(
+            ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()),
+        );
         self.0.update(|state| {
             state.set_len(total);
             state.set_pos(done);

@@ -8,8 +8,8 @@ use sandboxctl_server::client::Client;
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{
-        AwaitResultRequest, CallRequest, CheckPolicyRequest, CheckPolicyResponse, ListToolsRequest, ToolResult, View,
-        call_response::Event,
+        AwaitResultRequest, CallRequest, CheckPolicyRequest, CheckPolicyResponse, ListToolsRequest,
+        ToolResult, View, call_response::Event,
     },
 };
 use serde_json::{Map, Value, json};
@@ -22,7 +22,10 @@ use super::{
 };
 
 pub(super) async fn call(client: &Client, call: Call) -> Result<u8> {
-    let scope = ListToolsRequest { sandbox: Some(call.id.clone()), ..Default::default() };
+    let scope = ListToolsRequest {
+        sandbox: Some(call.id.clone()),
+        ..Default::default()
+    };
     let arguments_json = arguments(client, &scope, &call.tool, &call.input).await?;
     let request = CallRequest {
         sandbox: call.id,
@@ -30,7 +33,11 @@ pub(super) async fn call(client: &Client, call: Call) -> Result<u8> {
         arguments_json,
         no_wait: call.no_wait,
         idempotency_key: call.idempotency_key,
-        user_token: call.user_token_file.as_deref().map(user_token).transpose()?,
+        user_token: call
+            .user_token_file
+            .as_deref()
+            .map(user_token)
+            .transpose()?,
         as_host: call.as_host,
     };
     let mut events = client.tools().call(request).await?.into_inner();
@@ -78,7 +85,10 @@ pub(super) async fn result(client: &Client, call_id: String, listing: Listing) -
     Ok(print(
         client
             .tools()
-            .await_result(AwaitResultRequest { call_id, no_wait: false })
+            .await_result(AwaitResultRequest {
+                call_id,
+                no_wait: false,
+            })
             .await?
             .into_inner()
             .result
@@ -88,20 +98,40 @@ pub(super) async fn result(client: &Client, call_id: String, listing: Listing) -
 }
 
 pub(super) async fn check(client: &Client, check: Check) -> Result<()> {
-    let scope = ListToolsRequest { sandbox: check.sandbox, profile: check.profile, ..Default::default() };
+    let scope = ListToolsRequest {
+        sandbox: check.sandbox,
+        profile: check.profile,
+        ..Default::default()
+    };
     let arguments_json = arguments(client, &scope, &check.tool, &check.input).await?;
-    let request = CheckPolicyRequest { scope: Some(scope), mode: check.mode, tool: check.tool, arguments_json };
-    let CheckPolicyResponse { decision, reason, rules, mode } =
-        client.tools().check_policy(request).await?.into_inner();
+    let request = CheckPolicyRequest {
+        scope: Some(scope),
+        mode: check.mode,
+        tool: check.tool,
+        arguments_json,
+    };
+    let CheckPolicyResponse {
+        decision,
+        reason,
+        rules,
+        mode,
+    } = client.tools().check_policy(request).await?.into_inner();
     if check.listing.json {
-        display::json(&json!({"decision": decision, "reason": reason, "rules": rules, "mode": mode}));
+        display::json(
+            &json!({"decision": decision, "reason": reason, "rules": rules, "mode": mode}),
+        );
     } else {
         display::untrusted(&format!("{decision}: {reason}"));
     }
     Ok(())
 }
 
-async fn arguments(client: &Client, scope: &ListToolsRequest, tool: &str, input: &[String]) -> Result<String> {
+async fn arguments(
+    client: &Client,
+    scope: &ListToolsRequest,
+    tool: &str,
+    input: &[String],
+) -> Result<String> {
     match input {
         [only] if only == "-" => return from_stdin(),
         [only] if only.trim_start().starts_with(['{', '[']) => return Ok(only.clone()),
@@ -116,16 +146,24 @@ async fn arguments(client: &Client, scope: &ListToolsRequest, tool: &str, input:
         })?;
         let mut value = Value::from(text);
         // `limit=5` is a number and `pattern=5` is text. Only the tool's schema can tell.
-        if let Some(typed) = serde_json::from_str::<Value>(text).ok().filter(|typed| !typed.is_string()) {
+        if let Some(typed) = serde_json::from_str::<Value>(text)
+            .ok()
+            .filter(|typed| !typed.is_string())
+        {
             if schema.is_none() {
                 schema = Some(input_schema(client, scope, tool).await?);
             }
-            if schema.as_ref().is_some_and(|schema| schema["properties"][name]["type"] != "string") {
+            if schema
+                .as_ref()
+                .is_some_and(|schema| schema["properties"][name]["type"] != "string")
+            {
                 value = typed;
             }
         }
         if fields.insert(name.to_owned(), value).is_some() {
-            return Err(Reason::InvalidInput.because(format!("{name} is given twice")).hint("give it once"));
+            return Err(Reason::InvalidInput
+                .because(format!("{name} is given twice"))
+                .hint("give it once"));
         }
     }
     Ok(Value::Object(fields).to_string())
@@ -134,27 +172,38 @@ async fn arguments(client: &Client, scope: &ListToolsRequest, tool: &str, input:
 async fn input_schema(client: &Client, scope: &ListToolsRequest, name: &str) -> Result<Value> {
     let tools = client
         .tools()
-        .list_tools(ListToolsRequest { view: View::All.into(), ..scope.clone() })
+        .list_tools(ListToolsRequest {
+            view: View::All.into(),
+            ..scope.clone()
+        })
         .await?
         .into_inner()
         .tools;
     let tool = tools.iter().find(|tool| tool.name == name);
-    Ok(tool.and_then(|tool| serde_json::from_str(&tool.input_schema_json).ok()).unwrap_or_default())
+    Ok(tool
+        .and_then(|tool| serde_json::from_str(&tool.input_schema_json).ok())
+        .unwrap_or_default())
 }
 
 /// Reads just past the limit at most. The controller then refuses the call, and records that.
 pub(super) fn from_stdin() -> Result<String> {
     let (mut bytes, most) = (Vec::new(), MAX_ARGUMENTS + 8);
-    io::stdin().take(most as u64).read_to_end(&mut bytes).map_err(|error| Failure::io("read standard input", error))?;
+    io::stdin()
+        .take(most as u64)
+        .read_to_end(&mut bytes)
+        .map_err(|error| Failure::io("read standard input", error))?;
     match encoding_rs::UTF_8.decode(&bytes) {
         _ if bytes.len() == most => Ok(" ".repeat(most)),
         (text, _, false) => Ok(text.into_owned()),
-        _ => Err(Reason::InvalidInput.because("standard input is not UTF-8").hint("convert it, as with iconv")),
+        _ => Err(Reason::InvalidInput
+            .because("standard input is not UTF-8")
+            .hint("convert it, as with iconv")),
     }
 }
 
 pub(super) fn user_token(file: &std::path::Path) -> Result<String> {
-    let bytes = std::fs::read(file).map_err(|error| Failure::io(format_args!("read {}", file.display()), error))?;
+    let bytes = std::fs::read(file)
+        .map_err(|error| Failure::io(format_args!("read {}", file.display()), error))?;
     Ok(encoding_rs::UTF_8.decode(&bytes).0.trim().into())
 }
 
@@ -182,8 +231,7 @@ fn to_json(result: &ToolResult) -> Value {
         "data": serde_json::from_str::<Value>(&result.data_json).unwrap_or_default(),
     });
     if let Some(error) = &result.error {
-        object["error"] =
-            json!({"reason": error.reason, "message": error.message, "hint": error.hint, "retryable": error.retryable});
+        object["error"] = json!({"reason": error.reason, "message": error.message, "hint": error.hint, "retryable": error.retryable});
     }
     if !result.images.is_empty() {
         let images = result

@@ -44,8 +44,10 @@ pub(super) async fn cp(client: &Client, source: &str, destination: &str) -> Resu
         (Some((sandbox, path)), None) => download(client, sandbox, path, destination).await,
         (None, Some((sandbox, path))) => {
             let (name, source) = (item_name(source), source.to_owned());
-            upload(client, sandbox, name, path, move |packer| packer.tree(source.as_ref(), item_name(&source).as_ref()))
-                .await
+            upload(client, sandbox, name, path, move |packer| {
+                packer.tree(source.as_ref(), item_name(&source).as_ref())
+            })
+            .await
         }
         _ => Err(Reason::InvalidInput
             .because("exactly one of the two paths must be in a sandbox")
@@ -54,7 +56,9 @@ pub(super) async fn cp(client: &Client, source: &str, destination: &str) -> Resu
 }
 
 fn in_sandbox(argument: &str) -> Option<(&str, &str)> {
-    argument.split_once(':').filter(|(sandbox, _)| !sandbox.contains('/'))
+    argument
+        .split_once(':')
+        .filter(|(sandbox, _)| !sandbox.contains('/'))
 }
 
 /// Sends what `pack` writes. Nothing lands unless all of it was read.
@@ -66,10 +70,16 @@ pub(super) async fn upload(
     pack: impl FnOnce(&mut Archive) -> io::Result<()> + Send + 'static,
 ) -> Result<()> {
     let (sender, steps) = mpsc::channel(8);
-    let request = |step| UploadRequest { sandbox: String::new(), step: Some(UnpackRequest { step: Some(step) }) };
+    let request = |step| UploadRequest {
+        sandbox: String::new(),
+        step: Some(UnpackRequest { step: Some(step) }),
+    };
     let first = UploadRequest {
         sandbox: sandbox.into(),
-        ..request(Step::Destination(Destination { path: path.into(), name: name.into() }))
+        ..request(Step::Destination(Destination {
+            path: path.into(),
+            name: name.into(),
+        }))
     };
     let _ = sender.try_send(first);
     let packing = spawn_blocking(move || {
@@ -91,24 +101,41 @@ pub(super) async fn upload(
     };
     let unpacked = sent?.into_inner().unpacked.unwrap_or_default();
     report_skipped(skipped);
-    report_split_links(&SplitLinks { count: unpacked.split_count, paths: unpacked.split_paths });
+    report_split_links(&SplitLinks {
+        count: unpacked.split_count,
+        paths: unpacked.split_paths,
+    });
     Ok(())
 }
 
 async fn download(client: &Client, sandbox: &str, path: &str, destination: &str) -> Result<()> {
-    let mut stream =
-        client.transfers().download(DownloadRequest { sandbox: sandbox.into(), path: path.into() }).await?.into_inner();
+    let mut stream = client
+        .transfers()
+        .download(DownloadRequest {
+            sandbox: sandbox.into(),
+            path: path.into(),
+        })
+        .await?
+        .into_inner();
     // A source that is missing must leave no folder behind, so the first piece comes before anything is made.
     let mut next = stream.message().await?;
-    let ((pieces, archive), name, destination) =
-        (channel::reader(), item_name(path).to_owned(), Path::new(destination).to_owned());
+    let ((pieces, archive), name, destination) = (
+        channel::reader(),
+        item_name(path).to_owned(),
+        Path::new(destination).to_owned(),
+    );
     let unpacking = spawn_blocking(move || {
         let inside = rules_of_existing_folder(&destination.join(&name))?;
         let staged = Staged::unpack(archive, &name, &destination, MAX_DOWNLOAD)?;
         let (parent, item) = staged.destination();
-        let item = if item == "." { Path::new("") } else { Path::new(item) };
+        let item = if item == "." {
+            Path::new("")
+        } else {
+            Path::new(item)
+        };
         // An item that is itself protected is what the user has asked for by name.
-        let around = rules_of_enclosing_repository(parent)?.filter(|rules| rules.protection(item).is_none());
+        let around =
+            rules_of_enclosing_repository(parent)?.filter(|rules| rules.protection(item).is_none());
         if inside.is_some() || around.is_some() {
             report_spared(&staged.spare(|path, is_folder| {
                 let is_new = parent.join(item).join(path).symlink_metadata().is_err();
@@ -149,7 +176,9 @@ fn rules_of_existing_folder(folder: &Path) -> io::Result<Option<Rules>> {
         return Ok(None);
     }
     let survey = Survey::once(&folder.canonicalize()?)?;
-    Ok(Some(Rules::new(&Plan::new(&survey.root, &survey.found(), &[]).rules(&[]))))
+    Ok(Some(Rules::new(
+        &Plan::new(&survey.root, &survey.found(), &[]).rules(&[]),
+    )))
 }
 
 /// The rules that a repository at or above `folder` sets for what is put into it. Its git would obey a new submodule too.
@@ -158,12 +187,16 @@ fn rules_of_enclosing_repository(folder: &Path) -> io::Result<Option<Rules>> {
     if repository::enclosing_tree(&folder).is_none() {
         return Ok(None);
     }
-    Ok(Some(Rules::new(&Plan::new(&Root::open(&folder)?, &[], &[]).rules(&[]))))
+    Ok(Some(Rules::new(
+        &Plan::new(&Root::open(&folder)?, &[], &[]).rules(&[]),
+    )))
 }
 
 /// A link in the place of a pinned folder could lead git to other hooks.
 fn is_protected(rules: Option<&Rules>, path: &Path, is_folder: bool) -> bool {
-    rules.is_some_and(|rules| rules.protection(path).is_some() || (!is_folder && rules.is_pinned(path)))
+    rules.is_some_and(|rules| {
+        rules.protection(path).is_some() || (!is_folder && rules.is_pinned(path))
+    })
 }
 
 /// Rules list the settings and credentials that exist, so one that a copy would add is known only by its name.
@@ -180,14 +213,18 @@ fn report_spared(paths: &[PathBuf]) {
         display::tell(&format!("Not copied: {} more", paths.len() - MAX_NAMED));
     }
     if !paths.is_empty() {
-        display::tell("Those are credentials, or files that the host runs. To copy one, name it as the source.");
+        display::tell(
+            "Those are credentials, or files that the host runs. To copy one, name it as the source.",
+        );
     }
 }
 
 fn report_split_links(SplitLinks { count, paths }: &SplitLinks) {
     let named = &paths[..paths.len().min(MAX_NAMED)];
     for path in named {
-        display::tell(&format!("note: {path:?} was split from its other hard links, which keep the old content"));
+        display::tell(&format!(
+            "note: {path:?} was split from its other hard links, which keep the old content"
+        ));
     }
     let unnamed = count.saturating_sub(named.len() as u64);
     if unnamed > 0 {
@@ -197,6 +234,8 @@ fn report_split_links(SplitLinks { count, paths }: &SplitLinks) {
 
 fn report_skipped(skipped: u64) {
     if skipped > 0 {
-        display::tell(&format!("Left out {skipped} of the files, which are sockets, pipes, devices or withheld"));
+        display::tell(&format!(
+            "Left out {skipped} of the files, which are sockets, pipes, devices or withheld"
+        ));
     }
 }

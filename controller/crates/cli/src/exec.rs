@@ -6,8 +6,13 @@ use futures_util::StreamExt;
 use sandboxctl_server::client::{Client, warn_once};
 use sandboxd_proto::{
     Failure, Reason, Result,
-    controller::{ControlRequest, CreateRequest, ExecRequest, ExecResponse, RemoveRequest, control_request::Action},
-    daemon::{Exit, ResizeRequest, SignalRequest, StartRequest, WriteInputRequest, start_response::Event},
+    controller::{
+        ControlRequest, CreateRequest, ExecRequest, ExecResponse, RemoveRequest,
+        control_request::Action,
+    },
+    daemon::{
+        Exit, ResizeRequest, SignalRequest, StartRequest, WriteInputRequest, start_response::Event,
+    },
 };
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
@@ -34,8 +39,16 @@ pub(super) async fn run(
     argv: Vec<OsString>,
 ) -> Result<u8> {
     let (created, interactive) = (
-        sandboxes::create(client, options, CreateRequest { ephemeral: true, ..Default::default() }, &Bar::reporter())
-            .await?,
+        sandboxes::create(
+            client,
+            options,
+            CreateRequest {
+                ephemeral: true,
+                ..Default::default()
+            },
+            &Bar::reporter(),
+        )
+        .await?,
         !terminal::is_in_background(),
     );
     let options = Exec {
@@ -47,7 +60,15 @@ pub(super) async fn run(
         ..Exec::default()
     };
     let code = exec(Ok(client.clone()), options).await;
-    match client.sandboxes().remove(RemoveRequest { sandbox: created.id, force: false }).await.map_err(Failure::from) {
+    match client
+        .sandboxes()
+        .remove(RemoveRequest {
+            sandbox: created.id,
+            force: false,
+        })
+        .await
+        .map_err(Failure::from)
+    {
         Err(failure) if code != Ok(OUR_FAILURE) => display::complain(&failure),
         _ => {}
     }
@@ -55,8 +76,17 @@ pub(super) async fn run(
 }
 
 pub(super) async fn shell(client: &Client, id: String, user: Option<String>) -> Result<u8> {
-    exec(Ok(client.clone()), Exec { id, user, interactive: true, tty: terminal::is_interactive(), ..Exec::default() })
-        .await
+    exec(
+        Ok(client.clone()),
+        Exec {
+            id,
+            user,
+            interactive: true,
+            tty: terminal::is_interactive(),
+            ..Exec::default()
+        },
+    )
+    .await
 }
 
 /// Takes the failure to connect too, which `--json` reports like any other.
@@ -77,9 +107,13 @@ pub(super) async fn exec(client: Result<Client>, options: Exec) -> Result<u8> {
         }
         Ok(exit) => {
             if exit.oom_killed && !json {
-                display::tell("note: the sandbox ran out of memory, and the kernel killed a process");
+                display::tell(
+                    "note: the sandbox ran out of memory, and the kernel killed a process",
+                );
             }
-            exit.code.or(exit.signal.map(|signal| signal.saturating_add(128))).map_or(OUR_FAILURE, |code| code as u8)
+            exit.code
+                .or(exit.signal.map(|signal| signal.saturating_add(128)))
+                .map_or(OUR_FAILURE, |code| code as u8)
         }
         Err(failure) if failure.reason == Reason::CommandNotFound => NOT_FOUND,
         Err(failure) if failure.reason == Reason::NotExecutable => NOT_EXECUTABLE,
@@ -88,24 +122,50 @@ pub(super) async fn exec(client: Result<Client>, options: Exec) -> Result<u8> {
 }
 
 async fn attend(client: &Client, options: Exec, captured: Option<&mut Captured>) -> Result<Exit> {
-    let Exec { id: sandbox, interactive, tty, .. } = options;
-    let terminal_type = std::env::var("TERM").ok().filter(|_| tty).map(|name| ("TERM".to_owned(), name));
+    let Exec {
+        id: sandbox,
+        interactive,
+        tty,
+        ..
+    } = options;
+    let terminal_type = std::env::var("TERM")
+        .ok()
+        .filter(|_| tty)
+        .map(|name| ("TERM".to_owned(), name));
     let command = StartRequest {
-        argv: options.argv.into_iter().map(|word| word.into_vec().into()).collect(),
+        argv: options
+            .argv
+            .into_iter()
+            .map(|word| word.into_vec().into())
+            .collect(),
         cwd: options.cwd.unwrap_or_default(),
         env: terminal_type.into_iter().chain(options.env).collect(),
         user: options.user.unwrap_or_default(),
-        timeout_ms: options.timeout.map_or(0, |timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX)),
+        timeout_ms: options.timeout.map_or(0, |timeout| {
+            timeout.as_millis().try_into().unwrap_or(u64::MAX)
+        }),
         stdin: interactive,
         terminal: tty.then(terminal::size),
         ..StartRequest::default()
     };
-    let mut events =
-        client.commands().exec(ExecRequest { sandbox: sandbox.clone(), command: Some(command) }).await?.into_inner();
+    let mut events = client
+        .commands()
+        .exec(ExecRequest {
+            sandbox: sandbox.clone(),
+            command: Some(command),
+        })
+        .await?
+        .into_inner();
     let (Event::Started(process_id), _) = next(&mut events).await? else {
-        return Err(Reason::OutcomeUnknown.because("the sandbox did not say that the command started"));
+        return Err(
+            Reason::OutcomeUnknown.because("the sandbox did not say that the command started")
+        );
     };
-    let remote = Remote { client, sandbox, process_id };
+    let remote = Remote {
+        client,
+        sandbox,
+        process_id,
+    };
     let _raw = (tty && interactive).then(RawMode::enter);
     tokio::select! {
         biased;
@@ -117,11 +177,19 @@ async fn attend(client: &Client, options: Exec, captured: Option<&mut Captured>)
 
 /// The next event, and the rest of the message that brought it.
 async fn next(events: &mut Streaming<ExecResponse>) -> Result<(Event, ExecResponse)> {
-    let event = events.message().await?.and_then(|mut message| Some((message.event.take()?.event?, message)));
-    event.ok_or_else(|| Reason::OutcomeUnknown.because("the controller did not say how the command ended"))
+    let event = events
+        .message()
+        .await?
+        .and_then(|mut message| Some((message.event.take()?.event?, message)));
+    event.ok_or_else(|| {
+        Reason::OutcomeUnknown.because("the controller did not say how the command ended")
+    })
 }
 
-async fn receive(events: &mut Streaming<ExecResponse>, mut captured: Option<&mut Captured>) -> Result<Exit> {
+async fn receive(
+    events: &mut Streaming<ExecResponse>,
+    mut captured: Option<&mut Captured>,
+) -> Result<Exit> {
     let printer = Printer::start();
     let mut history_warning = None;
     let ended = loop {
@@ -153,9 +221,10 @@ async fn receive(events: &mut Streaming<ExecResponse>, mut captured: Option<&mut
     }
     match printed {
         Ok(()) => ended,
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
-            Ok(Exit { signal: Some(libc::SIGPIPE), ..Exit::default() })
-        }
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(Exit {
+            signal: Some(libc::SIGPIPE),
+            ..Exit::default()
+        }),
         Err(error) => Err(Failure::io("write the output", error)),
     }
 }
@@ -172,7 +241,10 @@ impl Remote<'_> {
     async fn send(&self, action: Action) -> bool {
         self.client
             .commands()
-            .control(ControlRequest { sandbox: self.sandbox.clone(), action: Some(action) })
+            .control(ControlRequest {
+                sandbox: self.sandbox.clone(),
+                action: Some(action),
+            })
             .await
             .is_ok()
     }
@@ -182,7 +254,13 @@ impl Remote<'_> {
         loop {
             let data = pieces.recv().await;
             let (process_id, close) = (self.process_id.clone(), data.is_none());
-            if !self.send(Action::Input(WriteInputRequest { process_id, data: data.unwrap_or_default(), close })).await
+            if !self
+                .send(Action::Input(WriteInputRequest {
+                    process_id,
+                    data: data.unwrap_or_default(),
+                    close,
+                }))
+                .await
                 || close
             {
                 return pending().await;
@@ -192,19 +270,28 @@ impl Remote<'_> {
 
     /// The first signal goes to the command. The second is returned, and ends the command whatever it makes of signals.
     async fn pass_signals(&self, tty: bool) -> Result<i32> {
-        let numbers =
-            [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT].into_iter().chain(tty.then_some(libc::SIGWINCH));
+        let numbers = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT]
+            .into_iter()
+            .chain(tty.then_some(libc::SIGWINCH));
         let listen = |number| {
-            let mut signals =
-                signal(SignalKind::from_raw(number)).map_err(|error| Failure::io("catch signals", error))?;
-            Ok(futures_util::stream::poll_fn(move |context| signals.poll_recv(context)).map(move |()| number))
+            let mut signals = signal(SignalKind::from_raw(number))
+                .map_err(|error| Failure::io("catch signals", error))?;
+            Ok(
+                futures_util::stream::poll_fn(move |context| signals.poll_recv(context))
+                    .map(move |()| number),
+            )
         };
-        let (mut signals, mut warned) =
-            (futures_util::stream::select_all(numbers.map(listen).collect::<Result<Vec<_>>>()?), false);
+        let (mut signals, mut warned) = (
+            futures_util::stream::select_all(numbers.map(listen).collect::<Result<Vec<_>>>()?),
+            false,
+        );
         while let Some(signal) = signals.next().await {
             let process_id = self.process_id.clone();
             let action = match signal {
-                libc::SIGWINCH => Action::Resize(ResizeRequest { process_id, size: Some(terminal::size()) }),
+                libc::SIGWINCH => Action::Resize(ResizeRequest {
+                    process_id,
+                    size: Some(terminal::size()),
+                }),
                 _ if std::mem::replace(&mut warned, true) => return Ok(signal),
                 _ => Action::Signal(SignalRequest { process_id, signal }),
             };

@@ -40,17 +40,31 @@ pub(super) async fn forward(
         peer::check_support().map_err(cannot_identify)?;
     }
     let client = target.connect().await?;
-    let sandbox =
-        client.sandboxes().inspect(InspectRequest { sandbox }).await?.into_inner().sandbox.unwrap_or_default().id;
+    let sandbox = client
+        .sandboxes()
+        .inspect(InspectRequest { sandbox })
+        .await?
+        .into_inner()
+        .sandbox
+        .unwrap_or_default()
+        .id;
     let local_port = local_port.unwrap_or(port);
     let cannot = |error| {
         Failure::io(format_args!("listen on port {local_port}"), error)
             .hint("choose another with --local-port, or 0 for any")
     };
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local_port)).await.map_err(cannot)?;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local_port))
+        .await
+        .map_err(cannot)?;
     display::line(&listener.local_addr().map_err(cannot)?.to_string());
-    let forwarder =
-        Arc::new(Forwarder { target: target.clone(), client, sandbox, port, any_user, refused: Mutex::default() });
+    let forwarder = Arc::new(Forwarder {
+        target: target.clone(),
+        client,
+        sandbox,
+        port,
+        any_user,
+        refused: Mutex::default(),
+    });
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
@@ -81,21 +95,44 @@ impl Forwarder {
         if !self.any_user && !self.is_from_this_user(&stream).await? {
             return Ok(());
         }
-        let client = if self.client.is_closed() { self.target.connect().await? } else { self.client.clone() };
+        let client = if self.client.is_closed() {
+            self.target.connect().await?
+        } else {
+            self.client.clone()
+        };
         let (sender, outgoing) = pipe::outgoing();
-        let first = ForwardRequest { sandbox: self.sandbox.clone(), port: self.port.into(), ..Default::default() };
-        let rest = outgoing.map(|data| ForwardRequest { data, ..Default::default() });
-        let replies = client.forwards().forward(futures_util::stream::iter([first]).chain(rest)).await?.into_inner();
-        Pipe::of_client(sender, replies.map(|reply| Some(reply.ok()?.data))).join(stream).await;
+        let first = ForwardRequest {
+            sandbox: self.sandbox.clone(),
+            port: self.port.into(),
+            ..Default::default()
+        };
+        let rest = outgoing.map(|data| ForwardRequest {
+            data,
+            ..Default::default()
+        });
+        let replies = client
+            .forwards()
+            .forward(futures_util::stream::iter([first]).chain(rest))
+            .await?
+            .into_inner();
+        Pipe::of_client(sender, replies.map(|reply| Some(reply.ok()?.data)))
+            .join(stream)
+            .await;
         Ok(())
     }
 
     /// Tells the operator about a connection that is not.
     async fn is_from_this_user(&self, stream: &TcpStream) -> Result<bool> {
         // A connection that was reset has no peer, and nothing to forward.
-        let (Ok(client), Ok(server)) = (stream.peer_addr(), stream.local_addr()) else { return Ok(false) };
+        let (Ok(client), Ok(server)) = (stream.peer_addr(), stream.local_addr()) else {
+            return Ok(false);
+        };
         let lookup = spawn_blocking(move || peer::socket_owner(client, server));
-        let owner = lookup.await.map_err(io::Error::other).flatten().map_err(cannot_identify)?;
+        let owner = lookup
+            .await
+            .map_err(io::Error::other)
+            .flatten()
+            .map_err(cannot_identify)?;
         if owner == Some(nix::unistd::geteuid().as_raw()) {
             return Ok(true);
         }
@@ -104,7 +141,9 @@ impl Forwarder {
                 Some(uid) => format!("a connection from another user (uid {uid})"),
                 None => "a connection that closed before its user could be checked".to_owned(),
             };
-            display::tell(&format!("note: refused {connection}. --any-user accepts every user of this machine"));
+            display::tell(&format!(
+                "note: refused {connection}. --any-user accepts every user of this machine"
+            ));
         }
         Ok(false)
     }

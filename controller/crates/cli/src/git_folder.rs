@@ -30,18 +30,33 @@ const PLAIN: [&str; 12] = [
     "shallow",
 ];
 /// What may quote the address of a remote.
-const QUOTING: [&str; 5] = ["FETCH_HEAD", "MERGE_MSG", "logs", "rebase-apply", "rebase-merge"];
+const QUOTING: [&str; 5] = [
+    "FETCH_HEAD",
+    "MERGE_MSG",
+    "logs",
+    "rebase-apply",
+    "rebase-merge",
+];
 
 /// Packs the repository of the working tree `tree`, which travels as `name`, as a `.git` folder of its own.
 ///
 /// That of a submodule or a linked worktree lies elsewhere, possibly outside the project, and is gathered from there.
-pub(super) fn pack(archive: &mut Archive, tree: &Path, name: &Path, project: &Project) -> io::Result<()> {
+pub(super) fn pack(
+    archive: &mut Archive,
+    tree: &Path,
+    name: &Path,
+    project: &Project,
+) -> io::Result<()> {
     let Some(own) = locate(tree, &project.root) else {
-        display::tell(&format!("Left out {}/.git, which leads to no repository of that folder", tree.display()));
+        display::tell(&format!(
+            "Left out {}/.git, which leads to no repository of that folder",
+            tree.display()
+        ));
         return Ok(());
     };
-    let common =
-        pointed_to(&own.join("commondir"), "").filter(|_| own.join("gitdir").exists()).unwrap_or_else(|| own.clone());
+    let common = pointed_to(&own.join("commondir"), "")
+        .filter(|_| own.join("gitdir").exists())
+        .unwrap_or_else(|| own.clone());
     let mut packing = Packing::new(archive, name.join(".git"));
     let credentials = project.credential_blobs(tree)?;
     if !credentials.is_empty() {
@@ -60,12 +75,23 @@ pub(super) fn pack_bare(archive: &mut Archive, folder: &Path, name: &Path) -> io
     gather(Packing::new(archive, name.to_owned()), folder, folder, bare)
 }
 
-fn gather(mut packing: Packing<'_>, own: &Path, common: &Path, settings: Rewrite) -> io::Result<()> {
+fn gather(
+    mut packing: Packing<'_>,
+    own: &Path,
+    common: &Path,
+    settings: Rewrite,
+) -> io::Result<()> {
     // A worktree's own files come first, and stand in for the main one's.
-    for (folder, is_own) in [(own, true), (common, false)].into_iter().take(1 + usize::from(own != common)) {
-        let loose = fs::read_dir(folder)?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
-        let loose: Vec<_> =
-            loose.filter(|name| name.starts_with("sharedindex.") || (is_own && name.ends_with("_HEAD"))).collect();
+    for (folder, is_own) in [(own, true), (common, false)]
+        .into_iter()
+        .take(1 + usize::from(own != common))
+    {
+        let loose = fs::read_dir(folder)?
+            .flatten()
+            .map(|entry| entry.file_name().to_string_lossy().into_owned());
+        let loose: Vec<_> = loose
+            .filter(|name| name.starts_with("sharedindex.") || (is_own && name.ends_with("_HEAD")))
+            .collect();
         for part in QUOTING.iter().filter(|part| is_own || **part == "logs") {
             packing.add(&folder.join(part), part.as_ref(), Some(without_credentials))?;
         }
@@ -73,26 +99,54 @@ fn gather(mut packing: Packing<'_>, own: &Path, common: &Path, settings: Rewrite
             packing.add(&folder.join(part), part.as_ref(), None)?;
         }
     }
-    let read =
-        |file: PathBuf| file.symlink_metadata().is_ok_and(|kind| kind.is_file()).then(|| fs::read(file)).transpose();
-    let Some(shared) = read(common.join("config"))? else { return Ok(()) };
-    let config =
-        [identity(), settings(&shared), safe_settings(&read(own.join("config.worktree"))?.unwrap_or_default())]
-            .concat();
-    packing.archive.rewritten(&common.join("config"), &packing.name.join("config"), &config)
+    let read = |file: PathBuf| {
+        file.symlink_metadata()
+            .is_ok_and(|kind| kind.is_file())
+            .then(|| fs::read(file))
+            .transpose()
+    };
+    let Some(shared) = read(common.join("config"))? else {
+        return Ok(());
+    };
+    let config = [
+        identity(),
+        settings(&shared),
+        safe_settings(&read(own.join("config.worktree"))?.unwrap_or_default()),
+    ]
+    .concat();
+    packing.archive.rewritten(
+        &common.join("config"),
+        &packing.name.join("config"),
+        &config,
+    )
 }
 
 /// The user's own name and address, without which nothing can be committed. Git is asked outside any repository.
 fn identity() -> Vec<u8> {
     let mut git = Command::new("git");
-    git.args(["config", "--global", "--includes", "--get-regexp", r"^user\.(name|email)$"])
-        .current_dir("/")
-        .stdin(Stdio::null());
-    let listed = git.output().map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
-    let pairs = listed.lines().filter_map(|line| line.strip_prefix("user.")?.split_once(' '));
+    git.args([
+        "config",
+        "--global",
+        "--includes",
+        "--get-regexp",
+        r"^user\.(name|email)$",
+    ])
+    .current_dir("/")
+    .stdin(Stdio::null());
+    let listed = git
+        .output()
+        .map(|output| String::from_utf8_lossy(&output.stdout).into_owned())
+        .unwrap_or_default();
+    let pairs = listed
+        .lines()
+        .filter_map(|line| line.strip_prefix("user.")?.split_once(' '));
     pairs
         .flat_map(|(key, value)| {
-            format!("[user]\n\t{key} = \"{}\"\n", value.replace('\\', r"\\").replace('"', "\\\"")).into_bytes()
+            format!(
+                "[user]\n\t{key} = \"{}\"\n",
+                value.replace('\\', r"\\").replace('"', "\\\"")
+            )
+            .into_bytes()
         })
         .collect()
 }
@@ -100,15 +154,26 @@ fn identity() -> Vec<u8> {
 /// A `.git` that points elsewhere may have been written in a sandbox, so the repository must point back.
 fn locate(tree: &Path, root: &Path) -> Option<PathBuf> {
     let git = tree.join(".git");
-    let folder = if git.is_dir() { git.canonicalize().ok()? } else { pointed_to(&git, "gitdir:")? };
+    let folder = if git.is_dir() {
+        git.canonicalize().ok()?
+    } else {
+        pointed_to(&git, "gitdir:")?
+    };
     let points_back = || {
-        let config = String::from_utf8_lossy(&fs::read(folder.join("config")).unwrap_or_default()).into_owned();
-        let worktree =
-            config.lines().find_map(|line| folder.join(line.trim().strip_prefix("worktree = ")?).canonicalize().ok());
-        worktree.as_deref() == Some(tree) || pointed_to(&folder.join("gitdir"), "").as_ref() == Some(&git)
+        let config = String::from_utf8_lossy(&fs::read(folder.join("config")).unwrap_or_default())
+            .into_owned();
+        let worktree = config.lines().find_map(|line| {
+            folder
+                .join(line.trim().strip_prefix("worktree = ")?)
+                .canonicalize()
+                .ok()
+        });
+        worktree.as_deref() == Some(tree)
+            || pointed_to(&folder.join("gitdir"), "").as_ref() == Some(&git)
     };
     let shared = pointed_to(&folder.join("commondir"), "");
-    let stays_inside = folder.starts_with(root) && shared.is_none_or(|shared| shared.starts_with(root));
+    let stays_inside =
+        folder.starts_with(root) && shared.is_none_or(|shared| shared.starts_with(root));
     (stays_inside || (!folder.starts_with(root) && points_back())).then_some(folder)
 }
 
@@ -120,9 +185,16 @@ fn pointed_to(file: &Path, prefix: &str) -> Option<PathBuf> {
 fn without_private_refs(packed_refs: &[u8]) -> Vec<u8> {
     let is_private = |line: &[u8]| {
         let name = line.split(|byte| *byte == b' ').nth(1).unwrap_or_default();
-        PRIVATE_REFS.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+        PRIVATE_REFS
+            .iter()
+            .any(|prefix| name.starts_with(prefix.as_bytes()))
     };
-    packed_refs.split_inclusive(|byte| *byte == b'\n').filter(|line| !is_private(line)).flatten().copied().collect()
+    packed_refs
+        .split_inclusive(|byte| *byte == b'\n')
+        .filter(|line| !is_private(line))
+        .flatten()
+        .copied()
+        .collect()
 }
 
 type Rewrite = fn(&[u8]) -> Vec<u8>;
@@ -137,15 +209,30 @@ struct Packing<'a> {
 
 impl<'a> Packing<'a> {
     fn new(archive: &'a mut Archive, name: PathBuf) -> Self {
-        Self { archive, name, packed: HashSet::new(), skipped: Vec::new() }
+        Self {
+            archive,
+            name,
+            packed: HashSet::new(),
+            skipped: Vec::new(),
+        }
     }
 
     /// Adds the history as one new pack, in place of the object store. What could refer to other objects is left out.
-    fn add_history_only(&mut self, credentials: &CredentialBlobs, git_folder: &Path) -> io::Result<()> {
+    fn add_history_only(
+        &mut self,
+        credentials: &CredentialBlobs,
+        git_folder: &Path,
+    ) -> io::Result<()> {
         let scratch = tempfile::tempdir()?;
-        credentials.pack_history(&scratch.path().join("pack-history.pack")).map_err(io::Error::other)?;
+        credentials
+            .pack_history(&scratch.path().join("pack-history.pack"))
+            .map_err(io::Error::other)?;
         self.add(scratch.path(), "objects/pack".as_ref(), None)?;
-        self.add(&git_folder.join("packed-refs"), "packed-refs".as_ref(), Some(without_private_refs))?;
+        self.add(
+            &git_folder.join("packed-refs"),
+            "packed-refs".as_ref(),
+            Some(without_private_refs),
+        )?;
         self.skipped.extend(["objects", "logs"]);
         self.skipped.extend(PRIVATE_REFS);
         Ok(())
@@ -157,7 +244,9 @@ impl<'a> Packing<'a> {
             return Ok(());
         }
         let behind_link = part.starts_with("lfs") && source.parent().is_some_and(Path::is_symlink);
-        let Some(metadata) = fs::symlink_metadata(source).ok().filter(|_| !behind_link) else { return Ok(()) };
+        let Some(metadata) = fs::symlink_metadata(source).ok().filter(|_| !behind_link) else {
+            return Ok(());
+        };
         if part.ends_with("info/alternates") || part.ends_with("info/http-alternates") {
             display::tell(&format!(
                 "{} borrows objects, which are not copied. `git repack -a` makes them its own",
@@ -167,11 +256,21 @@ impl<'a> Packing<'a> {
         }
         if self.packed.insert(part.to_owned()) {
             match rewrite.filter(|_| metadata.is_file()) {
-                Some(rewrite) => self.archive.rewritten(source, &self.name.join(part), &rewrite(&fs::read(source)?))?,
+                Some(rewrite) => self.archive.rewritten(
+                    source,
+                    &self.name.join(part),
+                    &rewrite(&fs::read(source)?),
+                )?,
                 None => drop(self.archive.entry(source, &self.name.join(part))?),
             }
         }
-        for child in Some(source).filter(|_| metadata.is_dir()).map(fs::read_dir).transpose()?.into_iter().flatten() {
+        for child in Some(source)
+            .filter(|_| metadata.is_dir())
+            .map(fs::read_dir)
+            .transpose()?
+            .into_iter()
+            .flatten()
+        {
             let child = child?;
             self.add(&child.path(), &part.join(child.file_name()), rewrite)?;
         }

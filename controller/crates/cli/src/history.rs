@@ -13,10 +13,16 @@ use super::{args::Listing, display};
 const WIDTHS: [usize; 7] = [20, 16, 12, 10, 7, 8, 0];
 
 pub(super) async fn log(client: &Client, request: LogRequest, listing: Listing) -> Result<()> {
-    let (follow, mut stream) = (request.follow, client.history().log(request).await?.into_inner());
+    let (follow, mut stream) = (
+        request.follow,
+        client.history().log(request).await?.into_inner(),
+    );
     if !listing.json {
         display::line(&display::row(
-            &["TIME", "CALL", "SANDBOX", "TOOL", "STATUS", "DECISION", "SUMMARY"].map(str::to_owned),
+            &[
+                "TIME", "CALL", "SANDBOX", "TOOL", "STATUS", "DECISION", "SUMMARY",
+            ]
+            .map(str::to_owned),
             WIDTHS,
         ));
     }
@@ -26,7 +32,12 @@ pub(super) async fn log(client: &Client, request: LogRequest, listing: Listing) 
             (false, _) => display::line(&display::row(&cells(entry), WIDTHS)),
             (true, true) => display::json(&facts(entry)),
             (true, false) => display::write(
-                format!("{}{}", std::mem::replace(&mut opening, ",\n"), display::json_text(&facts(entry))).as_bytes(),
+                format!(
+                    "{}{}",
+                    std::mem::replace(&mut opening, ",\n"),
+                    display::json_text(&facts(entry))
+                )
+                .as_bytes(),
             ),
         }
     }
@@ -37,12 +48,24 @@ pub(super) async fn log(client: &Client, request: LogRequest, listing: Listing) 
 }
 
 pub(super) async fn todos(client: &Client, sandbox: String, listing: Listing) -> Result<()> {
-    let todos = client.history().list_todos(ListTodosRequest { sandbox }).await?.into_inner().todos.into_iter();
+    let todos = client
+        .history()
+        .list_todos(ListTodosRequest { sandbox })
+        .await?
+        .into_inner()
+        .todos
+        .into_iter();
     if listing.json {
-        display::json(&todos.map(|todo| json!({"content": todo.content, "status": todo.status})).collect());
+        display::json(
+            &todos
+                .map(|todo| json!({"content": todo.content, "status": todo.status}))
+                .collect(),
+        );
     } else {
         display::table(
-            [["STATUS", "TASK"].map(str::to_owned)].into_iter().chain(todos.map(|todo| [todo.status, todo.content])),
+            [["STATUS", "TASK"].map(str::to_owned)]
+                .into_iter()
+                .chain(todos.map(|todo| [todo.status, todo.content])),
         );
     }
     Ok(())
@@ -52,10 +75,18 @@ fn cells(entry: HistoryEntry) -> [String; 7] {
     let grounds = entry.rule.map(|rule| {
         format!(
             " [{rule}{}]",
-            entry.decided_by.filter(|by| by != "policy").map(|by| format!(", then {by}")).unwrap_or_default()
+            entry
+                .decided_by
+                .filter(|by| by != "policy")
+                .map(|by| format!(", then {by}"))
+                .unwrap_or_default()
         )
     });
-    let summary = entry.summary + &entry.outcome.map(|outcome| format!(" -> {outcome}")).unwrap_or_default();
+    let summary = entry.summary
+        + &entry
+            .outcome
+            .map(|outcome| format!(" -> {outcome}"))
+            .unwrap_or_default();
     [
         display::time(entry.started_ms),
         entry.call_id,

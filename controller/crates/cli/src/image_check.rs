@@ -3,7 +3,10 @@
 use sandboxctl_server::client::Client;
 use sandboxd_proto::{
     Failure, Reason, Result,
-    controller::{CallRequest, CreateRequest, ListToolsRequest, RemoveRequest, ToolResult, call_response::Event},
+    controller::{
+        CallRequest, CreateRequest, ListToolsRequest, RemoveRequest, ToolResult,
+        call_response::Event,
+    },
 };
 use serde_json::{Value, json};
 
@@ -16,17 +19,41 @@ const USER_FIX: &str = "give the image's USER a WORKDIR that it can write to";
 
 /// For each language, a project whose last file has a type error on its second line.
 const PROJECTS: [(&str, &[(&str, &str)]); 4] = [
-    ("typescript", &[("tsconfig.json", "{}"), ("main.ts", "export {};\nconst count: number = 'text';\n")]),
-    ("python", &[("pyproject.toml", ""), ("main.py", "import os\ncount: int = os.getcwd()\n")]),
+    (
+        "typescript",
+        &[
+            ("tsconfig.json", "{}"),
+            ("main.ts", "export {};\nconst count: number = 'text';\n"),
+        ],
+    ),
+    (
+        "python",
+        &[
+            ("pyproject.toml", ""),
+            ("main.py", "import os\ncount: int = os.getcwd()\n"),
+        ],
+    ),
     (
         "go",
-        &[("go.mod", "module check\n"), ("main.go", "package check; import \"os\"\nvar Count int = os.TempDir()\n")],
+        &[
+            ("go.mod", "module check\n"),
+            (
+                "main.go",
+                "package check; import \"os\"\nvar Count int = os.TempDir()\n",
+            ),
+        ],
     ),
     (
         "rust",
         &[
-            ("Cargo.toml", "[package]\nname = 'check'\nversion = '0.1.0'\nedition = '2021'\n[workspace]\n"),
-            ("src/lib.rs", "pub fn count() -> u32 {\n    String::new()\n}\n"),
+            (
+                "Cargo.toml",
+                "[package]\nname = 'check'\nversion = '0.1.0'\nedition = '2021'\n[workspace]\n",
+            ),
+            (
+                "src/lib.rs",
+                "pub fn count() -> u32 {\n    String::new()\n}\n",
+            ),
         ],
     ),
 ];
@@ -45,7 +72,12 @@ struct Checker<'a> {
 }
 
 /// Exits with 0 if all passed, and 1 if not. A failure means that nothing could be checked.
-pub(super) async fn check(client: &Client, image: String, profile: Option<String>, listing: Listing) -> Result<u8> {
+pub(super) async fn check(
+    client: &Client,
+    image: String,
+    profile: Option<String>,
+    listing: Listing,
+) -> Result<u8> {
     let languages = images::engine().await?.languages(&image).await?;
     let request = CreateRequest {
         profile,
@@ -68,16 +100,35 @@ pub(super) async fn check(client: &Client, image: String, profile: Option<String
         .await?
         .into_inner()
         .tools;
-    let mut checker = Checker { client, sandbox: sandbox.id.clone(), rows: Vec::new() };
+    let mut checker = Checker {
+        client,
+        sandbox: sandbox.id.clone(),
+        rows: Vec::new(),
+    };
     checker.workspace().await;
     for server in &sandbox.language_servers {
         checker.language(&server.name, &server.extensions).await;
     }
     let text = format!("{FOLDER}/file.txt");
     for (tool, input, words, fix) in [
-        ("run_code", json!({"code": "console.log(6 * 7)"}), "42", "run `sandboxctl doctor`"),
-        ("markitdown", json!({"files_url": [text]}), "second é", "install markitdown"),
-        ("computer", json!({"action": "move", "x": 1, "y": 1}), "Done", "install Xvfb"),
+        (
+            "run_code",
+            json!({"code": "console.log(6 * 7)"}),
+            "42",
+            "run `sandboxctl doctor`",
+        ),
+        (
+            "markitdown",
+            json!({"files_url": [text]}),
+            "second é",
+            "install markitdown",
+        ),
+        (
+            "computer",
+            json!({"action": "move", "x": 1, "y": 1}),
+            "Done",
+            "install Xvfb",
+        ),
         ("computer_screenshot", json!({}), "pixels", "install Xvfb"),
     ] {
         if tools.iter().any(|own| own.name == tool) {
@@ -93,8 +144,17 @@ pub(super) async fn check(client: &Client, image: String, profile: Option<String
             });
         }
     }
-    client.sandboxes().remove(RemoveRequest { sandbox: sandbox.id, force: false }).await?;
-    let passed = !checker.rows.iter().any(|row| matches!(row.outcome, Some(Err(_))));
+    client
+        .sandboxes()
+        .remove(RemoveRequest {
+            sandbox: sandbox.id,
+            force: false,
+        })
+        .await?;
+    let passed = !checker
+        .rows
+        .iter()
+        .any(|row| matches!(row.outcome, Some(Err(_))));
     print(&image, passed, checker.rows, listing);
     Ok(u8::from(!passed))
 }
@@ -103,7 +163,13 @@ impl Checker<'_> {
     async fn workspace(&mut self) {
         const SHELL_FIX: &str = "install bash, or at least sh, and check the profile's init";
         let (file, notebook) = (format!("{FOLDER}/file.txt"), format!("{FOLDER}/book.ipynb"));
-        self.expect("write", json!({"path": file, "content": "first é\n"}), "Created", USER_FIX).await;
+        self.expect(
+            "write",
+            json!({"path": file, "content": "first é\n"}),
+            "Created",
+            USER_FIX,
+        )
+        .await;
         self.expect(
             "edit",
             json!({"path": file, "old_string": "first", "new_string": "second"}),
@@ -111,12 +177,35 @@ impl Checker<'_> {
             USER_FIX,
         )
         .await;
-        let read = self.expect("read", json!({"path": file}), "second é", USER_FIX).await;
-        self.expect("read_tool_result", json!({"call_id": read.call_id}), "second é", USER_FIX).await;
-        self.expect("ls", json!({"path": FOLDER}), "file.txt", USER_FIX).await;
-        self.expect("glob", json!({"pattern": "*.txt", "path": FOLDER}), "file.txt", USER_FIX).await;
-        self.expect("grep", json!({"pattern": "second", "path": FOLDER}), ":1:second é", USER_FIX).await;
-        let _ = self.call("write", &json!({"path": notebook, "content": NOTEBOOK})).await;
+        let read = self
+            .expect("read", json!({"path": file}), "second é", USER_FIX)
+            .await;
+        self.expect(
+            "read_tool_result",
+            json!({"call_id": read.call_id}),
+            "second é",
+            USER_FIX,
+        )
+        .await;
+        self.expect("ls", json!({"path": FOLDER}), "file.txt", USER_FIX)
+            .await;
+        self.expect(
+            "glob",
+            json!({"pattern": "*.txt", "path": FOLDER}),
+            "file.txt",
+            USER_FIX,
+        )
+        .await;
+        self.expect(
+            "grep",
+            json!({"pattern": "second", "path": FOLDER}),
+            ":1:second é",
+            USER_FIX,
+        )
+        .await;
+        let _ = self
+            .call("write", &json!({"path": notebook, "content": NOTEBOOK}))
+            .await;
         self.expect(
             "notebook_edit",
             json!({"path": notebook, "mode": "insert", "new_source": "1"}),
@@ -133,13 +222,21 @@ impl Checker<'_> {
                 "install bash, or at least sh, and let the image's USER write to its HOME and /tmp",
             )
             .await;
-        if let Some(row) = self.rows.last_mut().filter(|_| result.text.contains("init ended with status")) {
+        if let Some(row) = self
+            .rows
+            .last_mut()
+            .filter(|_| result.text.contains("init ended with status"))
+        {
             row.outcome = Some(Err(Reason::Setup
                 .because(result.text.trim())
                 .hint("mend the profile's init, or add what it needs to the image")));
         }
-        let started =
-            self.call("bash", &json!({"command": "read line; echo got $line", "background": true, "tty": true})).await;
+        let started = self
+            .call(
+                "bash",
+                &json!({"command": "read line; echo got $line", "background": true, "tty": true}),
+            )
+            .await;
         match started {
             Ok(started) => {
                 let input = json!({"action": "write", "process_id": data(&started)["process_id"], "input": "it\n", "wait_ms": 20_000});
@@ -161,25 +258,36 @@ impl Checker<'_> {
     }
 
     async fn language(&mut self, name: &str, extensions: &[String]) {
-        let extension = |files: &[(&str, &str)]| files.last()?.0.rsplit('.').next().map(str::to_owned);
-        let known = PROJECTS
-            .iter()
-            .find(|(_, files)| extension(files).is_some_and(|extension| extensions.contains(&extension)));
+        let extension =
+            |files: &[(&str, &str)]| files.last()?.0.rsplit('.').next().map(str::to_owned);
+        let known = PROJECTS.iter().find(|(_, files)| {
+            extension(files).is_some_and(|extension| extensions.contains(&extension))
+        });
         // Of another language, all that is known is that this is not valid in it.
         let nonsense = format!("main.{}", extensions.first().map_or("", String::as_str));
-        let files = known.map_or(vec![(nonsense.as_str(), "\n}{ )( \"\n")], |(_, files)| files.to_vec());
+        let files = known.map_or(vec![(nonsense.as_str(), "\n}{ )( \"\n")], |(_, files)| {
+            files.to_vec()
+        });
         let mut path = String::new();
         for (file, content) in files {
             path = format!("{FOLDER}/{name}/{file}");
-            let _ = self.call("write", &json!({"path": path, "content": content})).await;
+            let _ = self
+                .call("write", &json!({"path": path, "content": content}))
+                .await;
         }
-        let fix = "run the server in `sandboxctl shell`, as the image's USER, and see what it lacks";
-        let (outcome, detail) = match self.call("lsp", &json!({"operation": "diagnostics", "path": path})).await {
+        let fix =
+            "run the server in `sandboxctl shell`, as the image's USER, and see what it lacks";
+        let (outcome, detail) = match self
+            .call("lsp", &json!({"operation": "diagnostics", "path": path}))
+            .await
+        {
             Err(failure) if failure.reason == Reason::Setup => (Err(failure), String::new()),
             Err(failure) => (Err(failure.hint(fix)), String::new()),
             Ok(result) => {
                 let data = data(&result);
-                let is_ours = |found: &&Value| found["kind"] == "error" && (known.is_none() || found["line"] == 2);
+                let is_ours = |found: &&Value| {
+                    found["kind"] == "error" && (known.is_none() || found["line"] == 2)
+                };
                 match data["results"]
                     .as_array()
                     .into_iter()
@@ -189,28 +297,45 @@ impl Checker<'_> {
                 {
                     Some(found) => (
                         Ok(()),
-                        found["text"].as_str().and_then(|text| text.lines().next()).unwrap_or_default().to_owned(),
+                        found["text"]
+                            .as_str()
+                            .and_then(|text| text.lines().next())
+                            .unwrap_or_default()
+                            .to_owned(),
                     ),
                     None => (
                         Err(Reason::Setup
-                            .because(format!("for a file with an error, it said: {}", result.text.trim()))
+                            .because(format!(
+                                "for a file with an error, it said: {}",
+                                result.text.trim()
+                            ))
                             .hint(fix)),
                         String::new(),
                     ),
                 }
             }
         };
-        self.rows.push(Row { check: format!("lsp {name}"), outcome: Some(outcome), detail });
+        self.rows.push(Row {
+            check: format!("lsp {name}"),
+            outcome: Some(outcome),
+            detail,
+        });
     }
 
     async fn expect(&mut self, tool: &str, input: Value, words: &str, fix: &str) -> ToolResult {
         let result = self.call(tool, &input).await;
         let outcome = match &result {
             Ok(result) if result.text.contains(words) => Ok(()),
-            Ok(result) => Err(Reason::Setup.because(format!("it gave: {}", result.text.trim())).hint(fix)),
+            Ok(result) => Err(Reason::Setup
+                .because(format!("it gave: {}", result.text.trim()))
+                .hint(fix)),
             Err(failure) => Err(failure.clone().hint(fix)),
         };
-        self.rows.push(Row { check: tool.into(), outcome: Some(outcome), detail: String::new() });
+        self.rows.push(Row {
+            check: tool.into(),
+            outcome: Some(outcome),
+            detail: String::new(),
+        });
         result.unwrap_or_default()
     }
 
@@ -242,10 +367,19 @@ fn data(result: &ToolResult) -> Value {
 }
 
 fn print(image: &str, passed: bool, rows: Vec<Row>, listing: Listing) {
-    let cells = |Row { check, outcome, detail }: Row| match outcome {
+    let cells = |Row {
+                     check,
+                     outcome,
+                     detail,
+                 }: Row| match outcome {
         None => [check, "skipped".into(), detail, String::new()],
         Some(Ok(())) => [check, "ok".into(), detail, String::new()],
-        Some(Err(failure)) => [check, "failed".into(), failure.message, failure.hint.unwrap_or_default()],
+        Some(Err(failure)) => [
+            check,
+            "failed".into(),
+            failure.message,
+            failure.hint.unwrap_or_default(),
+        ],
     };
     if listing.json {
         let object = |[check, result, detail, fix]: [String; 4]| json!({"check": check, "result": result, "detail": detail, "fix": Some(fix).filter(|fix| !fix.is_empty())});
@@ -255,7 +389,13 @@ fn print(image: &str, passed: bool, rows: Vec<Row>, listing: Listing) {
     }
     let lines = |[check, result, detail, fix]: [String; 4]| {
         let fix = (!fix.is_empty()).then(|| [String::new(), String::new(), format!("fix: {fix}")]);
-        [[check, result, detail.split_whitespace().collect::<Vec<_>>().join(" ")]].into_iter().chain(fix)
+        [[
+            check,
+            result,
+            detail.split_whitespace().collect::<Vec<_>>().join(" "),
+        ]]
+        .into_iter()
+        .chain(fix)
     };
     display::table(
         [["CHECK", "RESULT", "DETAIL"].map(str::to_owned)]

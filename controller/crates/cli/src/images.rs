@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use sandboxctl_host::progress::Reporter;
+use sandboxctl_host::progress::ProgressReporter;
 use sandboxctl_sandbox as sandbox;
 use sandboxctl_sandbox::Images;
 use sandboxctl_server::client::Client;
@@ -31,7 +31,7 @@ pub(super) async fn engine() -> Result<Images> {
             bar.show(progress);
         }
     };
-    Images::open(sandboxctl_sandbox::host_env(), Reporter::new(show)).await
+    Images::open(sandboxctl_sandbox::host_env(), ProgressReporter::new(show)).await
 }
 
 pub(super) async fn build(
@@ -40,8 +40,15 @@ pub(super) async fn build(
     tag: Option<String>,
     arguments: Vec<(String, String)>,
 ) -> Result<()> {
-    let (tag, base) = (tag.unwrap_or_else(|| format!("sandboxd/{name}")), base.map(|base| ("BASE".to_owned(), base)));
-    engine().await?.build(name, &tag, arguments.into_iter().chain(base).collect()).await.map(|()| display::line(&tag))
+    let (tag, base) = (
+        tag.unwrap_or_else(|| format!("sandboxd/{name}")),
+        base.map(|base| ("BASE".to_owned(), base)),
+    );
+    engine()
+        .await?
+        .build(name, &tag, arguments.into_iter().chain(base).collect())
+        .await
+        .map(|()| display::line(&tag))
 }
 
 pub(super) async fn add(image: &str, tag: Option<String>) -> Result<()> {
@@ -49,15 +56,34 @@ pub(super) async fn add(image: &str, tag: Option<String>) -> Result<()> {
         let name = image.split('@').next().unwrap_or(image);
         format!(
             "{name}{}sandboxd",
-            if name.rsplit('/').next().is_some_and(|last| last.contains(':')) { '-' } else { ':' }
+            if name
+                .rsplit('/')
+                .next()
+                .is_some_and(|last| last.contains(':'))
+            {
+                '-'
+            } else {
+                ':'
+            }
         )
     });
-    engine().await?.add_daemon(image, &tag).await.map(|()| display::line(&tag))
+    engine()
+        .await?
+        .add_daemon(image, &tag)
+        .await
+        .map(|()| display::line(&tag))
 }
 
 /// A file is replaced at once, since one that runs cannot be written to.
 pub(super) fn export(path: PathBuf) -> Result<()> {
-    let (daemon, path) = (sandbox::daemon_program()?, if path.is_dir() { path.join("sandboxd") } else { path });
+    let (daemon, path) = (
+        sandbox::daemon_program()?,
+        if path.is_dir() {
+            path.join("sandboxd")
+        } else {
+            path
+        },
+    );
     if path == Path::new("-") {
         display::write(&daemon);
         return Ok(());
@@ -68,9 +94,15 @@ pub(super) fn export(path: PathBuf) -> Result<()> {
             .hint("give `-` for standard output"));
     }
     let write = || {
-        let path = path.canonicalize().or_else(|_| std::path::absolute(&path))?;
-        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path).canonicalize()?)?;
-        file.write_all(&daemon).and_then(|()| file.as_file().set_permissions(Permissions::from_mode(0o755)))?;
+        let path = path
+            .canonicalize()
+            .or_else(|_| std::path::absolute(&path))?;
+        let mut file =
+            tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path).canonicalize()?)?;
+        file.write_all(&daemon).and_then(|()| {
+            file.as_file()
+                .set_permissions(Permissions::from_mode(0o755))
+        })?;
         std::io::Result::Ok(file.persist(path).map(drop)?)
     };
     write().map_err(|error| Failure::io(format_args!("write {}", path.display()), error))
@@ -78,14 +110,28 @@ pub(super) fn export(path: PathBuf) -> Result<()> {
 
 pub(super) async fn attach(
     client: &Client,
-    Attach { address, profile, name, mode }: Attach,
+    Attach {
+        address,
+        profile,
+        name,
+        mode,
+    }: Attach,
     token_file: Option<PathBuf>,
 ) -> Result<()> {
     // A relative path is this program's, and not the controller's.
-    let (address, token) =
-        (address.parse::<Address>()?.to_string(), token_file.as_deref().map(read_token).transpose()?);
-    let request =
-        CreateRequest { profile, name, mode, attach: Some(Attachment { address, token }), ..Default::default() };
+    let (address, token) = (
+        address.parse::<Address>()?.to_string(),
+        token_file.as_deref().map(read_token).transpose()?,
+    );
+    let request = CreateRequest {
+        profile,
+        name,
+        mode,
+        attach: Some(Attachment { address, token }),
+        ..Default::default()
+    };
     let mut stream = client.sandboxes().create(request).await?.into_inner();
-    sandboxes::ready(&mut stream, &Bar::reporter()).await.map(|(sandbox, _)| display::line(&sandbox.id))
+    sandboxes::ready(&mut stream, &Bar::reporter())
+        .await
+        .map(|(sandbox, _)| display::line(&sandbox.id))
 }

@@ -17,7 +17,10 @@ use sandboxctl_server::{
 };
 use sandboxd_proto::{
     Failure, Reason, Result,
-    controller::{CreateRequest, InspectRequest, ListToolsRequest, ListToolsResponse, Progress, Sandbox, Tool, View},
+    controller::{
+        CreateRequest, InspectRequest, ListToolsRequest, ListToolsResponse, Progress, Sandbox,
+        Tool, View,
+    },
 };
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -55,34 +58,56 @@ struct Own {
     inherited_lease_ms: OnceLock<u64>,
 }
 
-pub(super) async fn serve(target: Target, Mcp { id, new, patience, print_setting: _, mut options }: Mcp) -> Result<()> {
+pub(super) async fn serve(
+    target: Target,
+    Mcp {
+        id,
+        new,
+        patience,
+        print_setting: _,
+        mut options,
+    }: Mcp,
+) -> Result<()> {
     let shape = shape(&options);
     if id.is_some() && (!shape.is_empty() || options.name.is_some()) {
         return Err(sandboxes::options_with_id());
     }
-    let here = std::env::current_dir().map_err(|error| Failure::io("find the working directory", error))?;
+    let here = std::env::current_dir()
+        .map_err(|error| Failure::io("find the working directory", error))?;
     let hash = Sha256::new()
         .chain_update(here.as_os_str().as_encoded_bytes())
         .chain_update(json!(shape).to_string())
         .finalize();
     let is_named = options.name.is_some();
-    options.name = options.name.or_else(|| (!new).then(|| format!("mcp-{}", hex::encode(&hash[..5]))));
+    options.name = options
+        .name
+        .or_else(|| (!new).then(|| format!("mcp-{}", hex::encode(&hash[..5]))));
     let folder = here.file_name().unwrap_or_default().to_string_lossy();
-    options.label.insert(0, ("mcp".into(), format!("{folder:.60}")));
+    options
+        .label
+        .insert(0, ("mcp".into(), format!("{folder:.60}")));
 
     let digest = Some(&shape)
         .filter(|shape| !shape.is_empty())
         .map(|shape| hex::encode(&Sha256::digest(json!(shape).to_string())[..8]));
     // A name that was not given already stands for the options.
     let digest = digest.filter(|_| is_named);
-    options.label.extend(digest.clone().map(|digest| (OPTIONS.into(), digest)));
+    options
+        .label
+        .extend(digest.clone().map(|digest| (OPTIONS.into(), digest)));
 
-    let (input, output) =
-        take_standard_streams().map_err(|error| Failure::io("take standard input and output", error))?;
+    let (input, output) = take_standard_streams()
+        .map_err(|error| Failure::io("take standard input and output", error))?;
     let (ended, stop) = (CancellationToken::new(), CancellationToken::new());
-    for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
-        let (mut signal, stop) =
-            (signal(kind).map_err(|error| Failure::io("listen for signals", error))?, stop.clone());
+    for kind in [
+        SignalKind::interrupt(),
+        SignalKind::terminate(),
+        SignalKind::hangup(),
+    ] {
+        let (mut signal, stop) = (
+            signal(kind).map_err(|error| Failure::io("listen for signals", error))?,
+            stop.clone(),
+        );
         tokio::spawn(async move { signal.recv().await.map(|()| stop.cancel()) });
     }
     let own = Arc::new(Own {
@@ -96,15 +121,21 @@ pub(super) async fn serve(target: Target, Mcp { id, new, patience, print_setting
         inherited_lease_ms: OnceLock::new(),
     });
     tokio::spawn(own.clone().hold_lease());
-    let server = Server { source: own, patience, calls: Default::default() };
+    let server = Server {
+        source: own,
+        patience,
+        calls: Default::default(),
+    };
     let calls = server.calls.clone();
     let no_client = |error| {
         Reason::InvalidInput
             .because(format!("no MCP client has spoken: {error}"))
             .hint("name this command in an MCP client's settings")
     };
-    let serving =
-        server.serve_with_ct(Stdio::new(input, output, ended.clone()), stop.clone()).await.map_err(no_client)?;
+    let serving = server
+        .serve_with_ct(Stdio::new(input, output, ended.clone()), stop.clone())
+        .await
+        .map_err(no_client)?;
     tokio::spawn(async move {
         ended.cancelled().await;
         time::sleep(GRACE).await;
@@ -135,7 +166,12 @@ fn shape(options: &SandboxOptions) -> Vec<(String, serde_json::Value)> {
         ..
     } = options;
     let [copy, mount] = [copy, mount].map(|folder| {
-        folder.as_ref().map(|folder| fs::canonicalize(folder).unwrap_or_else(|_| folder.clone()).display().to_string())
+        folder.as_ref().map(|folder| {
+            fs::canonicalize(folder)
+                .unwrap_or_else(|_| folder.clone())
+                .display()
+                .to_string()
+        })
     });
     let env = BTreeMap::from_iter(env.iter().cloned());
     let [hosts, languages] = [&options.allow_host, &options.lsp].map(BTreeSet::from_iter);
@@ -146,17 +182,21 @@ fn shape(options: &SandboxOptions) -> Vec<(String, serde_json::Value)> {
         "memory": options.memory.map(|size| size.0), "pids": options.pids, "memory_scope": options.memory_scope,
         "share": BTreeSet::from_iter(&options.share),
     });
-    let given = all
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter(|(_, value)| ![json!(null), json!([]), json!({}), json!(false)].contains(value));
-    given.map(|(name, value)| (name.clone(), value.clone())).collect()
+    let given =
+        all.as_object().into_iter().flatten().filter(|(_, value)| {
+            ![json!(null), json!([]), json!({}), json!(false)].contains(value)
+        });
+    given
+        .map(|(name, value)| (name.clone(), value.clone()))
+        .collect()
 }
 
 /// From here on, whatever this process or a child prints goes to standard error, and whatever reads gets nothing.
 fn take_standard_streams() -> io::Result<(File, File)> {
-    let (input, output) = (io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
+    let (input, output) = (
+        io::stdin().as_fd().try_clone_to_owned()?,
+        io::stdout().as_fd().try_clone_to_owned()?,
+    );
     nix::unistd::dup2_stdin(File::open("/dev/null")?)?;
     nix::unistd::dup2_stdout(io::stderr())?;
     Ok((input.into(), output.into()))
@@ -165,7 +205,10 @@ fn take_standard_streams() -> io::Result<(File, File)> {
 impl Own {
     /// A caller's token names it.
     fn known(&self, client: &Client) -> Option<String> {
-        self.given.clone().or_else(|| client.status.sandbox.clone()).or_else(|| self.made())
+        self.given
+            .clone()
+            .or_else(|| client.status.sandbox.clone())
+            .or_else(|| self.made())
     }
 
     fn made(&self) -> Option<String> {
@@ -173,7 +216,10 @@ impl Own {
     }
 
     async fn client(&self) -> Result<Client> {
-        if let Some(client) = lock(&self.client).clone().filter(|client| !client.is_closed()) {
+        if let Some(client) = lock(&self.client)
+            .clone()
+            .filter(|client| !client.is_closed())
+        {
             return Ok(client);
         }
         let client = self.target.connect().await?;
@@ -182,9 +228,13 @@ impl Own {
 
     /// The sandbox that an earlier session made, if this one is to reuse it.
     async fn earlier_sandbox(&self, client: &Client) -> Result<Option<Sandbox>> {
-        let Some(name) = self.options.name.as_ref().filter(|_| self.reuses) else { return Ok(None) };
+        let Some(name) = self.options.name.as_ref().filter(|_| self.reuses) else {
+            return Ok(None);
+        };
         match inspect(client, name).await {
-            Ok(sandbox) if sandbox.name == *name && sandbox.state != "removing" => Ok(Some(sandbox)),
+            Ok(sandbox) if sandbox.name == *name && sandbox.state != "removing" => {
+                Ok(Some(sandbox))
+            }
             Err(failure) if failure.reason != Reason::NotFound => Err(failure),
             _ => Ok(None),
         }
@@ -192,19 +242,26 @@ impl Own {
 
     fn lease_ms(&self) -> Option<u64> {
         let own = self.options.lifetimes.lease.map(|lease| lease.ms());
-        own.into_iter().chain(self.inherited_lease_ms.get().copied()).filter(|ms| *ms > 0).min()
+        own.into_iter()
+            .chain(self.inherited_lease_ms.get().copied())
+            .filter(|ms| *ms > 0)
+            .min()
     }
 
     async fn hold_lease(self: Arc<Self>) {
         if self.given.is_none()
-            && let Ok(Some(earlier)) = async { self.earlier_sandbox(&self.client().await?).await }.await
+            && let Ok(Some(earlier)) =
+                async { self.earlier_sandbox(&self.client().await?).await }.await
         {
             let _ = self.inherited_lease_ms.set(earlier.lease_ms.unwrap_or(0));
         }
         let Some(lease) = self.lease_ms() else { return };
         loop {
-            if let Some(id) =
-                self.given.clone().or_else(|| self.made()).or_else(|| self.options.name.clone().filter(|_| self.reuses))
+            if let Some(id) = self
+                .given
+                .clone()
+                .or_else(|| self.made())
+                .or_else(|| self.options.name.clone().filter(|_| self.reuses))
             {
                 let _ = async { sandboxes::renew(&self.client().await?, vec![id]).await }.await;
             }
@@ -227,7 +284,12 @@ async fn obtain(
 }
 
 async fn inspect(client: &Client, sandbox: &str) -> Result<Sandbox> {
-    let response = client.sandboxes().inspect(InspectRequest { sandbox: sandbox.into() }).await?;
+    let response = client
+        .sandboxes()
+        .inspect(InspectRequest {
+            sandbox: sandbox.into(),
+        })
+        .await?;
     Ok(response.into_inner().sandbox.unwrap_or_default())
 }
 
@@ -236,8 +298,14 @@ fn check_options(sandbox: &Sandbox, digest: Option<&String>) -> Result<()> {
         return Ok(());
     }
     Err(Reason::AlreadyExists
-        .because(format!("the sandbox {} was not made with the options of this `sandboxctl mcp`", sandbox.name))
-        .hint(format!("give another --name, or serve it as it is with `sandboxctl mcp {}`", sandbox.name)))
+        .because(format!(
+            "the sandbox {} was not made with the options of this `sandboxctl mcp`",
+            sandbox.name
+        ))
+        .hint(format!(
+            "give another --name, or serve it as it is with `sandboxctl mcp {}`",
+            sandbox.name
+        )))
 }
 
 /// A client has no place for the notes, so they go to its log.
@@ -265,25 +333,41 @@ impl Source for Own {
         let list = async |sandbox, profile| {
             Ok(client
                 .tools()
-                .list_tools(ListToolsRequest { sandbox, profile, view: View::Fixed.into(), ..Default::default() })
+                .list_tools(ListToolsRequest {
+                    sandbox,
+                    profile,
+                    view: View::Fixed.into(),
+                    ..Default::default()
+                })
                 .await?
                 .into_inner())
         };
         if let Some(id) = self.known(client) {
             let tools: Result<_> = list(Some(id), None).await.map(noted);
-            if self.made().is_none() || !tools.as_ref().is_err_and(|failure| failure.reason == Reason::NotFound) {
+            if self.made().is_none()
+                || !tools
+                    .as_ref()
+                    .is_err_and(|failure| failure.reason == Reason::NotFound)
+            {
                 return tools;
             }
         }
         // An earlier sandbox is taken over first, so that the list is that of its reloaded profile.
         let profile_tells_tools = self.options.lsp.is_empty() && self.options.from.is_none();
-        if self.made().is_some() || profile_tells_tools && self.earlier_sandbox(client).await?.is_none() {
+        if self.made().is_some()
+            || profile_tells_tools && self.earlier_sandbox(client).await?.is_none()
+        {
             let tools = list(None, self.options.profile.clone()).await?;
             if !tools.needs_sandbox || self.made().is_some() {
                 return Ok(noted(tools));
             }
         }
-        list(Some(self.sandbox(client, watch::Sender::default()).await?), None).await.map(noted)
+        list(
+            Some(self.sandbox(client, watch::Sender::default()).await?),
+            None,
+        )
+        .await
+        .map(noted)
     }
 
     async fn sandbox(&self, client: &Client, news: watch::Sender<String>) -> Result<String> {
@@ -298,19 +382,40 @@ impl Source for Own {
         if let Some(earlier) = self.earlier_sandbox(client).await? {
             check_options(&earlier, self.digest.as_ref())?;
         }
-        let (id, client, options, digest) =
-            (lock(&self.made).clone(), client.clone(), self.options.clone(), self.digest.clone());
-        let request = CreateRequest { if_absent: self.reuses, reload: self.reuses, ..Default::default() };
+        let (id, client, options, digest) = (
+            lock(&self.made).clone(),
+            client.clone(),
+            self.options.clone(),
+            self.digest.clone(),
+        );
+        let request = CreateRequest {
+            if_absent: self.reuses,
+            reload: self.reuses,
+            ..Default::default()
+        };
         let make = async move {
             news.send_replace("starting the sandbox".into());
-            let show = |Progress { action, done, total, .. }| {
-                let share = done.saturating_mul(100).checked_div(total).map(|share| format!(": {share}%"));
+            let show = |Progress {
+                            action,
+                            done,
+                            total,
+                            ..
+                        }| {
+                let share = done
+                    .saturating_mul(100)
+                    .checked_div(total)
+                    .map(|share| format!(": {share}%"));
                 news.send_replace(action + &share.unwrap_or_default());
             };
-            let made = id.get_or_try_init(|| obtain(&client, options, request, digest, &show)).await.cloned();
+            let made = id
+                .get_or_try_init(|| obtain(&client, options, request, digest, &show))
+                .await
+                .cloned();
             news.send_replace("running".into());
             made
         };
-        tokio::spawn(make).await.map_err(|error| Reason::Internal.because(error.to_string()))?
+        tokio::spawn(make)
+            .await
+            .map_err(|error| Reason::Internal.because(error.to_string()))?
     }
 }

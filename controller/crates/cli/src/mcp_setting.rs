@@ -46,15 +46,22 @@ const PATHS: [&str; 6] = [
 pub(super) fn print() -> Result<()> {
     let mut variables = BTreeMap::new();
     for name in LOCATORS {
-        let Some(mut value) = env::var(name).ok().filter(|value| !value.is_empty()) else { continue };
+        let Some(mut value) = env::var(name).ok().filter(|value| !value.is_empty()) else {
+            continue;
+        };
         if PATHS.contains(&name) {
-            let path = std::path::absolute(&value).map_err(|error| Failure::io(format_args!("find {value}"), error))?;
+            let path = std::path::absolute(&value)
+                .map_err(|error| Failure::io(format_args!("find {value}"), error))?;
             value = path.display().to_string();
         }
         variables.insert(name, value);
     }
-    let arguments = env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned());
+    let arguments = env::args_os()
+        .skip(1)
+        .map(|argument| argument.to_string_lossy().into_owned());
     let arguments = Vec::from_iter(arguments.filter(|argument| argument != "--print-setting"));
-    display::json(&json!({"mcpServers": {"sandbox": {"command": "sandboxctl", "args": arguments, "env": variables}}}));
+    display::json(
+        &json!({"mcpServers": {"sandbox": {"command": "sandboxctl", "args": arguments, "env": variables}}}),
+    );
     Ok(())
 }

@@ -11,18 +11,35 @@ use sandboxd_proto::{
 use super::{approvals, terminal::Prompter};
 
 pub(super) async fn answer(client: &Client, call_id: String, answers: &[String]) -> Result<()> {
-    let (Approval { call_id, questions, .. }, unasked) = (approvals::get(client, call_id).await?, Question::default());
+    let (
+        Approval {
+            call_id, questions, ..
+        },
+        unasked,
+    ) = (approvals::get(client, call_id).await?, Question::default());
     let replies = answers
         .iter()
         .enumerate()
         .map(|(place, typed)| reply(questions.get(place).unwrap_or(&unasked), typed))
         .collect();
-    approvals::decide(client, DecideRequest { call_id, approve: true, replies, ..Default::default() }).await
+    approvals::decide(
+        client,
+        DecideRequest {
+            call_id,
+            approve: true,
+            replies,
+            ..Default::default()
+        },
+    )
+    .await
 }
 
 /// The end of input declines.
 pub(super) fn fill_in(terminal: &Prompter, approval: &Approval) -> io::Result<DecideRequest> {
-    let mut request = DecideRequest { call_id: approval.call_id.clone(), ..Default::default() };
+    let mut request = DecideRequest {
+        call_id: approval.call_id.clone(),
+        ..Default::default()
+    };
     let mut heading = format!("The agent in sandbox {} asks:\n", approval.sandbox_name);
     for question in &approval.questions {
         let how = match (question.choices.is_empty(), question.multiple) {
@@ -32,10 +49,17 @@ pub(super) fn fill_in(terminal: &Prompter, approval: &Approval) -> io::Result<De
             (_, true) => "Numbers, with commas between",
             (_, false) => "Number",
         };
-        let mut prompt = format!("{}{}\n{how}: ", std::mem::take(&mut heading), text::form_field(question));
+        let mut prompt = format!(
+            "{}{}\n{how}: ",
+            std::mem::take(&mut heading),
+            text::form_field(question)
+        );
         request.replies.push(loop {
             let Some(typed) = terminal.prompt(&prompt)? else {
-                return Ok(DecideRequest { replies: Vec::new(), ..request });
+                return Ok(DecideRequest {
+                    replies: Vec::new(),
+                    ..request
+                });
             };
             let reply = reply(question, &typed);
             match sandboxctl_core::approvals::misfit(question, &reply) {
@@ -44,14 +68,25 @@ pub(super) fn fill_in(terminal: &Prompter, approval: &Approval) -> io::Result<De
             }
         });
     }
-    Ok(DecideRequest { approve: true, ..request })
+    Ok(DecideRequest {
+        approve: true,
+        ..request
+    })
 }
 
 /// A choice is given as itself, or by its number.
 fn reply(question: &Question, typed: &str) -> Reply {
-    let named =
-        |typed: &str| question.choices.iter().find(|choice| choice.to_lowercase() == typed.trim().to_lowercase());
-    let numbered = |typed: &str| question.choices.get(typed.trim().parse::<usize>().ok()?.checked_sub(1)?);
+    let named = |typed: &str| {
+        question
+            .choices
+            .iter()
+            .find(|choice| choice.to_lowercase() == typed.trim().to_lowercase())
+    };
+    let numbered = |typed: &str| {
+        question
+            .choices
+            .get(typed.trim().parse::<usize>().ok()?.checked_sub(1)?)
+    };
     let one = |typed: &str| {
         named(typed)
             .or_else(|| numbered(typed).filter(|_| text::is_numbered(question)))
@@ -61,7 +96,11 @@ fn reply(question: &Question, typed: &str) -> Reply {
     let is_list = question.multiple && named(typed).is_none();
     Reply {
         values: if is_list {
-            typed.split(',').filter(|part| !part.trim().is_empty()).map(one).collect()
+            typed
+                .split(',')
+                .filter(|part| !part.trim().is_empty())
+                .map(one)
+                .collect()
         } else {
             vec![one(typed)]
         },

@@ -18,13 +18,31 @@ pub(super) async fn secret(client: &Client, command: Secret) -> Result<()> {
                 .because("a secret is not taken as an argument, where other users and the shell's history can see it")
                 .hint("give it on standard input"));
         }
-        Secret::Set { name, .. } => {
-            drop(client.secrets().set_secret(SetSecretRequest { name, value: read_value()? }).await?)
-        }
-        Secret::Rm { name } => drop(client.secrets().remove_secret(RemoveSecretRequest { name }).await?),
+        Secret::Set { name, .. } => drop(
+            client
+                .secrets()
+                .set_secret(SetSecretRequest {
+                    name,
+                    value: read_value()?,
+                })
+                .await?,
+        ),
+        Secret::Rm { name } => drop(
+            client
+                .secrets()
+                .remove_secret(RemoveSecretRequest { name })
+                .await?,
+        ),
         Secret::Ls(listing) => {
-            let secrets = client.secrets().list_secrets(ListSecretsRequest {}).await?.into_inner().secrets;
-            let rows = secrets.into_iter().map(|secret| [secret.name, display::time(secret.set_ms)].map(Some));
+            let secrets = client
+                .secrets()
+                .list_secrets(ListSecretsRequest {})
+                .await?
+                .into_inner()
+                .secrets;
+            let rows = secrets
+                .into_iter()
+                .map(|secret| [secret.name, display::time(secret.set_ms)].map(Some));
             display::records(["name", "set"], rows, listing);
         }
     }
@@ -37,14 +55,17 @@ fn read_value() -> Result<String> {
     let read = if io::stdin().is_terminal() {
         read_unseen(&mut bytes)
     } else {
-        io::stdin().take(4 * MAX_BYTES as u64).read_to_end(&mut bytes).map(drop)
+        io::stdin()
+            .take(4 * MAX_BYTES as u64)
+            .read_to_end(&mut bytes)
+            .map(drop)
     };
     read.map_err(|error| Failure::io("read the secret", error))?;
     match encoding_rs::UTF_8.decode(&bytes) {
         (text, _, false) if !text.contains('\0') => Ok(text.trim().replace("\r\n", "\n")),
-        _ => {
-            Err(Reason::InvalidInput.because("the secret is not UTF-8 text").hint("convert it, or store it in base64"))
-        }
+        _ => Err(Reason::InvalidInput
+            .because("the secret is not UTF-8 text")
+            .hint("convert it, or store it in base64")),
     }
 }
 

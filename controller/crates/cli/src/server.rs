@@ -29,8 +29,20 @@ const HANDOVER: Duration = Duration::from_secs(35);
 const POLL: Duration = Duration::from_millis(5);
 
 pub(super) async fn serve(home: &Home, options: Serve) -> Result<()> {
-    let Serve { listen, tls_cert, tls_key, log_format, otlp, replace, auto } = options;
-    let level = if auto { tracing::Level::WARN } else { tracing::Level::INFO };
+    let Serve {
+        listen,
+        tls_cert,
+        tls_key,
+        log_format,
+        otlp,
+        replace,
+        auto,
+    } = options;
+    let level = if auto {
+        tracing::Level::WARN
+    } else {
+        tracing::Level::INFO
+    };
     // Libraries log what clients send them.
     let own = tracing_subscriber::filter::Targets::new().with_target("sandboxctl", level);
     // It would complain of a full disk with `eprintln!`, which panics on one.
@@ -54,7 +66,9 @@ pub(super) async fn serve(home: &Home, options: Serve) -> Result<()> {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, most.min(65_536), most);
     }
     let controller = take_state(home, (auto, replace), telemetry).await?;
-    let Some(controller) = controller else { return Ok(()) };
+    let Some(controller) = controller else {
+        return Ok(());
+    };
     if !auto {
         controller.sandboxes.fill_pools()?;
     }
@@ -68,13 +82,17 @@ async fn take_state(
     telemetry: Arc<Telemetry>,
 ) -> Result<Option<Arc<Controller>>> {
     // While an operator's own waits for the state, one that a client has started must not slip in.
-    let turn =
-        File::create(home.prepare()?.state.join("turn.lock")).map_err(|error| Failure::io("lock the state", error))?;
+    let turn = File::create(home.prepare()?.state.join("turn.lock"))
+        .map_err(|error| Failure::io("lock the state", error))?;
     let _ = (!auto).then(|| turn.lock_shared());
     let give_up = Instant::now() + HANDOVER;
     loop {
-        let is_turn = !auto || turn.try_lock().is_ok_and(|()| turn.unlock().is_ok()) || Instant::now() > give_up;
-        let taken = match is_turn.then(|| Controller::open(home, !auto, telemetry.clone(), Default::default())) {
+        let is_turn = !auto
+            || turn.try_lock().is_ok_and(|()| turn.unlock().is_ok())
+            || Instant::now() > give_up;
+        let taken = match is_turn
+            .then(|| Controller::open(home, !auto, telemetry.clone(), Default::default()))
+        {
             Some(Err(failure)) if failure.reason == Reason::AlreadyExists => Some(failure),
             Some(opened) => return opened.map(Some),
             None => None,
@@ -82,8 +100,12 @@ async fn take_state(
         match (Client::connect_if_running(home).await?, taken) {
             // Two commands started one each, and the other won.
             (Some(_), _) if auto => return Ok(None),
-            (Some(client), _) if replace => drop(client.controller().stop(StopRequest::default()).await),
-            (running, Some(failure)) if running.is_some() || Instant::now() > give_up => return Err(failure),
+            (Some(client), _) if replace => {
+                drop(client.controller().stop(StopRequest::default()).await)
+            }
+            (running, Some(failure)) if running.is_some() || Instant::now() > give_up => {
+                return Err(failure);
+            }
             _ => time::sleep(POLL).await,
         }
     }
@@ -91,12 +113,19 @@ async fn take_state(
 
 /// Starts none.
 async fn running(target: &Target, home: &Home) -> Result<Option<Client>> {
-    if target.remote.is_some() { target.connect().await.map(Some) } else { Client::connect_if_running(home).await }
+    if target.remote.is_some() {
+        target.connect().await.map(Some)
+    } else {
+        Client::connect_if_running(home).await
+    }
 }
 
 pub(super) async fn status(target: &Target, listing: Listing) -> Result<u8> {
     let home = &Home::from_env()?;
-    let Some(Client { status, is_local, .. }) = running(target, home).await? else {
+    let Some(Client {
+        status, is_local, ..
+    }) = running(target, home).await?
+    else {
         if listing.json {
             display::json(&json!({"running": false, "pid": null}));
         } else {
@@ -125,14 +154,19 @@ pub(super) async fn status(target: &Target, listing: Listing) -> Result<u8> {
 /// Returns once the controller has let go of its state.
 pub(super) async fn stop(target: &Target, now: bool) -> Result<()> {
     let home = &Home::from_env()?;
-    let Some(client) = running(target, home).await? else { return Ok(()) };
+    let Some(client) = running(target, home).await? else {
+        return Ok(());
+    };
     let answer = client.controller().stop(StopRequest { now }).await;
     if !client.is_local {
         return Ok(answer.map(drop)?);
     }
     let give_up = Instant::now() + HANDOVER;
     while controller::take_lock(home).is_err() {
-        if Client::connect_if_running(home).await?.is_some_and(|next| next.status.pid != client.status.pid) {
+        if Client::connect_if_running(home)
+            .await?
+            .is_some_and(|next| next.status.pid != client.status.pid)
+        {
             break;
         }
         if Instant::now() > give_up {

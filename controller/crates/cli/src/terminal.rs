@@ -31,10 +31,16 @@ pub(super) fn size() -> TerminalSize {
         .or_else(|_| termios::tcgetwinsize(io::stdin()))
         .ok()
         .filter(|size| size.ws_row > 0);
-    size.map_or(TerminalSize { rows: 24, columns: 80 }, |size| TerminalSize {
-        rows: size.ws_row.into(),
-        columns: size.ws_col.into(),
-    })
+    size.map_or(
+        TerminalSize {
+            rows: 24,
+            columns: 80,
+        },
+        |size| TerminalSize {
+            rows: size.ws_row.into(),
+            columns: size.ws_col.into(),
+        },
+    )
 }
 
 /// While this lives, every key goes to the sandbox's terminal unread.
@@ -45,7 +51,9 @@ impl RawMode {
         let before = termios::tcgetattr(io::stdin()).ok()?;
         let mut raw = before.clone();
         raw.make_raw();
-        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw).ok().map(|()| Self(before))
+        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)
+            .ok()
+            .map(|()| Self(before))
     }
 }
 
@@ -61,7 +69,10 @@ pub(super) fn input() -> mpsc::Receiver<Bytes> {
     thread::spawn(move || {
         let mut buffer = vec![0; 4 * CHUNK];
         while let Ok(length @ 1..) = io::stdin().read(&mut buffer) {
-            if sender.blocking_send(Bytes::copy_from_slice(&buffer[..length])).is_err() {
+            if sender
+                .blocking_send(Bytes::copy_from_slice(&buffer[..length]))
+                .is_err()
+            {
                 return;
             }
         }
@@ -123,9 +134,16 @@ pub(super) struct Prompter {
 impl Prompter {
     /// A program that runs this command through pipes, or a job in the background, must not take over the user's terminal.
     pub(super) fn open() -> Option<Self> {
-        let terminal = File::options().read(true).write(true).open("/dev/tty").ok()?;
+        let terminal = File::options()
+            .read(true)
+            .write(true)
+            .open("/dev/tty")
+            .ok()?;
         let is_ours = termios::tcgetpgrp(&terminal) == Ok(rustix::process::getpgrp());
-        (is_ours && io::stderr().is_terminal()).then(|| Self { terminal, abandoned: CancellationToken::new() })
+        (is_ours && io::stderr().is_terminal()).then(|| Self {
+            terminal,
+            abandoned: CancellationToken::new(),
+        })
     }
 
     /// One line, or `None` at the end of input.
@@ -138,7 +156,9 @@ impl Prompter {
         ioctl_fionbio(&self.terminal, true)?;
         while !self.abandoned.is_cancelled() {
             match reader.read_line(&mut line) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => thread::sleep(Duration::from_millis(20)),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    thread::sleep(Duration::from_millis(20))
+                }
                 length => return Ok((length? > 0).then(|| line.trim().to_owned())),
             }
         }

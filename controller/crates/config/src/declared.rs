@@ -5,7 +5,9 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Activity, HeaderSetting, HostPattern, Outline, SecretName, ServiceUrl, Span, ToolExposure};
+use super::{
+    Activity, HeaderSetting, HostPattern, Outline, SecretName, ServiceUrl, Span, ToolExposure,
+};
 
 /// What stands between a provider's name and that of each of its tools.
 pub const JOINT: &str = "__";
@@ -62,8 +64,16 @@ pub struct Declared {
 
 impl Declared {
     pub fn outline(&self) -> Outline {
-        let teams = self.team.as_ref().map(|owner| self.shared_with.iter().chain([owner]).cloned().collect());
-        Outline { kind: self.kind, exposure: self.exposure, teams, is_named: false }
+        let teams = self
+            .team
+            .as_ref()
+            .map(|owner| self.shared_with.iter().chain([owner]).cloned().collect());
+        Outline {
+            kind: self.kind,
+            exposure: self.exposure,
+            teams,
+            is_named: false,
+        }
     }
 }
 
@@ -103,7 +113,10 @@ pub enum BodyType {
 }
 
 #[derive(Clone, Debug, Deserialize)]
-#[serde(untagged, expecting = "a command is a script, or a list of a program and its arguments")]
+#[serde(
+    untagged,
+    expecting = "a command is a script, or a list of a program and its arguments"
+)]
 pub enum Program {
     Script(String),
     Words(Vec<String>),
@@ -175,10 +188,22 @@ impl TryFrom<String> for Rate {
 
     fn try_from(text: String) -> Result<Self, &'static str> {
         let read = || {
-            let (calls, per) = text.split_once('/').map(|(calls, per)| (calls.trim(), per.trim()))?;
-            let per = humantime::parse_duration(per).or_else(|_| humantime::parse_duration(&format!("1{per}"))).ok()?;
-            Some(Self { calls: calls.parse().ok().filter(|calls| (1..=1_000_000).contains(calls))?, per })
+            let (calls, per) = text
+                .split_once('/')
+                .map(|(calls, per)| (calls.trim(), per.trim()))?;
+            let per = humantime::parse_duration(per)
+                .or_else(|_| humantime::parse_duration(&format!("1{per}")))
+                .ok()?;
+            Some(Self {
+                calls: calls
+                    .parse()
+                    .ok()
+                    .filter(|calls| (1..=1_000_000).contains(calls))?,
+                per,
+            })
         };
-        read().filter(|rate| !rate.per.is_zero()).ok_or(r#"a rate is written as "10/min" or "100/5m""#)
+        read()
+            .filter(|rate| !rate.per.is_zero())
+            .ok_or(r#"a rate is written as "10/min" or "100/5m""#)
     }
 }

@@ -36,7 +36,8 @@ pub struct SecretName {
 
 impl<'de> Deserialize<'de> for SecretName {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        const FORM: &str = r#"{ secret = "NAME" }, with the value stored by `sandboxctl secret set NAME`"#;
+        const FORM: &str =
+            r#"{ secret = "NAME" }, with the value stored by `sandboxctl secret set NAME`"#;
         struct Name;
 
         impl<'de> Visitor<'de> for Name {
@@ -48,11 +49,16 @@ impl<'de> Deserialize<'de> for SecretName {
 
             /// The usual message would quote the text, which is likely to be the secret itself.
             fn visit_str<E: de::Error>(self, _: &str) -> Result<SecretName, E> {
-                Err(E::custom(format!("a secret is not written in the configuration: write {FORM}")))
+                Err(E::custom(format!(
+                    "a secret is not written in the configuration: write {FORM}"
+                )))
             }
 
             fn visit_map<A: MapAccess<'de>>(self, mut table: A) -> Result<SecretName, A::Error> {
-                match (table.next_entry::<String, String>()?, table.next_key::<String>()?) {
+                match (
+                    table.next_entry::<String, String>()?,
+                    table.next_key::<String>()?,
+                ) {
                     (Some((key, secret)), None) if key == "secret" => Ok(SecretName { secret }),
                     _ => Err(de::Error::custom(format!("write {FORM}"))),
                 }
@@ -87,10 +93,14 @@ impl TryFrom<String> for ServiceUrl {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, &'static str> {
-        let url = Url::parse(&text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        let url = Url::parse(&text)
+            .ok()
+            .filter(|url| ["http", "https"].contains(&url.scheme()));
         let url = url.ok_or("the address must be a URL that starts with https:// or http://")?;
-        let plain =
-            url.username().is_empty() && url.password().is_none() && url.query().is_none() && url.fragment().is_none();
+        let plain = url.username().is_empty()
+            && url.password().is_none()
+            && url.query().is_none()
+            && url.fragment().is_none();
         plain
             .then_some(Self(url))
             .ok_or("the address must hold no user, password or query; a token belongs in a secret")
@@ -113,12 +123,19 @@ pub struct Author {
 
 impl Default for Author {
     fn default() -> Self {
-        Self { name: "Agent".into(), email: "agent@sandbox.invalid".into() }
+        Self {
+            name: "Agent".into(),
+            email: "agent@sandbox.invalid".into(),
+        }
     }
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, deny_unknown_fields, expecting = r#"an author is written as "Name <address>""#)]
+#[serde(
+    untagged,
+    deny_unknown_fields,
+    expecting = r#"an author is written as "Name <address>""#
+)]
 enum WrittenAuthor {
     Line(String),
     Table { name: String, email: String },
@@ -129,13 +146,20 @@ impl TryFrom<WrittenAuthor> for Author {
 
     fn try_from(written: WrittenAuthor) -> Result<Self, &'static str> {
         let (name, email) = match &written {
-            WrittenAuthor::Line(line) => {
-                line.trim().strip_suffix('>').and_then(|line| line.split_once('<')).unwrap_or_default()
-            }
+            WrittenAuthor::Line(line) => line
+                .trim()
+                .strip_suffix('>')
+                .and_then(|line| line.split_once('<'))
+                .unwrap_or_default(),
             WrittenAuthor::Table { name, email } => (name.as_str(), email.as_str()),
         };
-        let fits = [name, email].iter().all(|part| !part.trim().is_empty() && !part.contains(['<', '>', '\n', '\0']));
-        fits.then(|| Self { name: name.trim().into(), email: email.trim().into() })
-            .ok_or(r#"an author is written as "Name <address>""#)
+        let fits = [name, email]
+            .iter()
+            .all(|part| !part.trim().is_empty() && !part.contains(['<', '>', '\n', '\0']));
+        fits.then(|| Self {
+            name: name.trim().into(),
+            email: email.trim().into(),
+        })
+        .ok_or(r#"an author is written as "Name <address>""#)
     }
 }

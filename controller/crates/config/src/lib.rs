@@ -18,11 +18,14 @@ pub use self::{
     kubernetes::KubernetesSettings,
     lsp::LspSettings,
     network::{HeaderSetting, HostPattern, NetworkSettings, Route},
-    options::{Activity, Endpoint, Folders, MemorySettings, Options, Peer, Selection, SelectionMode, ToolExposure},
+    options::{
+        Activity, Endpoint, Folders, MemorySettings, Options, Peer, Selection, SelectionMode,
+        ToolExposure,
+    },
     profile::{Outline, Permissions, Profile, SandboxSettings},
     values::{
-        Approver, BackendName, ImagePattern, Mode, Size, Span, Toolchain, is_name, is_repository_pattern, names_tool,
-        parse_choice, wildcard,
+        Approver, BackendName, ImagePattern, Mode, Size, Span, Toolchain, is_name,
+        is_repository_pattern, names_tool, parse_choice, wildcard,
     },
     web::{Engine, EngineSettings, SearchSettings, WebSettings},
 };

@@ -57,13 +57,25 @@ impl LspSettings {
         for language in self.languages.iter().map(ToString::to_string) {
             names.extend(Some(language).filter(|language| !names.contains(language)));
         }
-        names.into_iter().map(|name| self.server(name, may_run_code)).collect()
+        names
+            .into_iter()
+            .map(|name| self.server(name, may_run_code))
+            .collect()
     }
 
     fn server(&self, name: String, may_run_code: bool) -> LanguageServer {
         let own = self.servers.get(&name).cloned().unwrap_or_default();
-        let Preset { mut server, mut options, mut settings, careful_options, careful_env, guarded_paths, hazards } =
-            parse_choice("language", &name).map(Language::preset).unwrap_or_default();
+        let Preset {
+            mut server,
+            mut options,
+            mut settings,
+            careful_options,
+            careful_env,
+            guarded_paths,
+            hazards,
+        } = parse_choice("language", &name)
+            .map(Language::preset)
+            .unwrap_or_default();
         if let Some(command) = own.command {
             server.command = match command {
                 Command::Words(words) => words,
@@ -74,18 +86,25 @@ impl LspSettings {
         if !own.extensions.is_empty() {
             server.extensions = extensions(&own.extensions.join(" "));
         }
-        server.root_markers.splice(..0, own.root_markers.iter().cloned());
+        server
+            .root_markers
+            .splice(..0, own.root_markers.iter().cloned());
         server.project_files.extend(own.root_markers);
         server.env.extend(own.env);
         merge(&mut options, own.initialization_options.into());
         if !may_run_code {
-            let is_deno = server.command.iter().any(|word| word.rsplit('/').next() == Some("deno"));
+            let is_deno = server
+                .command
+                .iter()
+                .any(|word| word.rsplit('/').next() == Some("deno"));
             if name == "typescript" && is_deno {
                 for file in ["deno.json", "deno.jsonc"] {
                     server.hazards.insert(file.into(), DENO_HAZARD.into());
                 }
             } else if name == "typescript" {
-                server.tsservers.extend(options["tsserver"]["path"].as_str().map(str::to_owned));
+                server
+                    .tsservers
+                    .extend(options["tsserver"]["path"].as_str().map(str::to_owned));
                 server.tsservers.push("tsserver".into());
             }
             server.guarded_paths = words(guarded_paths);
@@ -95,7 +114,11 @@ impl LspSettings {
             server.hazards.extend(hazards.iter().map(owned));
         }
         // Some servers ask again for what they were given at the start, under their program's name.
-        let program = server.command.first().and_then(|program| program.rsplit('/').next()).unwrap_or_default();
+        let program = server
+            .command
+            .first()
+            .and_then(|program| program.rsplit('/').next())
+            .unwrap_or_default();
         merge(&mut settings, json!({program: options}));
         merge(&mut settings, own.settings.into());
         LanguageServer {
@@ -123,7 +146,8 @@ struct Preset {
 
 const NONSENSE: &str = "\n}{ )(\n";
 /// A backslash could spell any of the others.
-const CARGO_HAZARD: &str = r#"\bPATH\b|\bLD_\w*|\bRUSTUP_\w*|codegen.backend|llvm.plugins|\binclude\b|["']@|\\[uUx]"#;
+const CARGO_HAZARD: &str =
+    r#"\bPATH\b|\bLD_\w*|\bRUSTUP_\w*|codegen.backend|llvm.plugins|\binclude\b|["']@|\\[uUx]"#;
 /// rust-analyzer runs the `rustc` in the sysroot that a project names.
 const SYSROOT_HAZARD: &str = r#""sysroot"|\\u"#;
 /// asdf and mise run a tool from the folder that follows this.
@@ -136,14 +160,15 @@ const TOOLCHAIN_HAZARD: &str = r#"\bpath\b|(?m:^)\s*/|["']/|\\"#;
 
 impl Language {
     fn preset(self) -> Preset {
-        let server = |command, own_extensions, root_markers, project_files, libraries| LanguageServer {
-            command: words(command),
-            extensions: extensions(own_extensions),
-            root_markers: words(root_markers),
-            project_files: words(project_files),
-            libraries: words(libraries),
-            ..Default::default()
-        };
+        let server =
+            |command, own_extensions, root_markers, project_files, libraries| LanguageServer {
+                command: words(command),
+                extensions: extensions(own_extensions),
+                root_markers: words(root_markers),
+                project_files: words(project_files),
+                libraries: words(libraries),
+                ..Default::default()
+            };
         match self {
             Self::Typescript => Preset {
                 server: LanguageServer {
@@ -235,7 +260,11 @@ impl Language {
                 }),
                 careful_options: json!({"checkOnSave": false, "cargo": {"buildScripts": {"enable": false}}, "procMacro": {"enable": false}}),
                 // These win over a project's .cargo/config.toml.
-                careful_env: &[("RUSTC", "rustc"), ("RUSTC_WRAPPER", ""), ("RUSTC_WORKSPACE_WRAPPER", "")],
+                careful_env: &[
+                    ("RUSTC", "rustc"),
+                    ("RUSTC_WRAPPER", ""),
+                    ("RUSTC_WORKSPACE_WRAPPER", ""),
+                ],
                 guarded_paths: "PATH",
                 hazards: &[
                     (".tool-versions", ASDF_HAZARD),
@@ -284,9 +313,9 @@ fn extensions(list: &str) -> BTreeMap<String, String> {
 
 fn merge(base: &mut Value, over: Value) {
     match (base, over) {
-        (Value::Object(base), Value::Object(over)) => {
-            over.into_iter().for_each(|(key, value)| merge(base.entry(key).or_insert(Value::Null), value))
-        }
+        (Value::Object(base), Value::Object(over)) => over
+            .into_iter()
+            .for_each(|(key, value)| merge(base.entry(key).or_insert(Value::Null), value)),
         (_, Value::Null) => {}
         (base, over) => *base = over,
     }

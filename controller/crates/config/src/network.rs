@@ -28,7 +28,16 @@ pub struct NetworkSettings {
 pub(super) fn table_or_cluster<'de, D: serde::Deserializer<'de>>(
     input: D,
 ) -> Result<Option<NetworkSettings>, D::Error> {
-    super::values::table_or_word(input, Some(("cluster", NetworkSettings { cluster: true, ..Default::default() })))
+    super::values::table_or_word(
+        input,
+        Some((
+            "cluster",
+            NetworkSettings {
+                cluster: true,
+                ..Default::default()
+            },
+        )),
+    )
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -50,12 +59,21 @@ impl Route {
     }
 
     pub fn variable(&self, name: &str) -> String {
-        self.env.clone().unwrap_or_else(|| format!("SANDBOX_ROUTE_{}", name.to_uppercase().replace(['-', '.'], "_")))
+        self.env.clone().unwrap_or_else(|| {
+            format!(
+                "SANDBOX_ROUTE_{}",
+                name.to_uppercase().replace(['-', '.'], "_")
+            )
+        })
     }
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(untagged, deny_unknown_fields, expecting = r#"a header is text, or { secret = "NAME", prefix = "Bearer " }"#)]
+#[serde(
+    untagged,
+    deny_unknown_fields,
+    expecting = r#"a header is text, or { secret = "NAME", prefix = "Bearer " }"#
+)]
 pub enum HeaderSetting {
     Text(String),
     Secret {
@@ -82,8 +100,9 @@ impl HostPattern {
         let host = Host::parse(host).ok()?.to_string();
         let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:[]".contains(&byte);
         // With an empty label, a number would pass for a name.
-        Some(host.strip_suffix('.').unwrap_or(&host).to_owned())
-            .filter(|host| host.len() <= 253 && host.bytes().all(plain) && !host.split('.').any(str::is_empty))
+        Some(host.strip_suffix('.').unwrap_or(&host).to_owned()).filter(|host| {
+            host.len() <= 253 && host.bytes().all(plain) && !host.split('.').any(str::is_empty)
+        })
     }
 
     /// With no port named, it takes 80 and 443.
@@ -93,9 +112,18 @@ impl HostPattern {
 
     /// With no port named, it takes any.
     pub fn matches(&self, host: &str, port: u16) -> bool {
-        let is_below =
-            || self.host.is_empty() || host.strip_suffix(&self.host).is_some_and(|start| start.ends_with('.'));
-        self.port.is_none_or(|own| own == port) && if self.below { is_below() } else { self.host == host }
+        let is_below = || {
+            self.host.is_empty()
+                || host
+                    .strip_suffix(&self.host)
+                    .is_some_and(|start| start.ends_with('.'))
+        };
+        self.port.is_none_or(|own| own == port)
+            && if self.below {
+                is_below()
+            } else {
+                self.host == host
+            }
     }
 }
 
@@ -103,15 +131,27 @@ impl FromStr for HostPattern {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, &'static str> {
-        const FORM: &str =
-            "a host is written as example.com, *.example.com or example.com:8080, with no scheme and no path";
+        const FORM: &str = "a host is written as example.com, *.example.com or example.com:8080, with no scheme and no path";
         let (host, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
-            Some((host, port)) => (host, Some(port.parse().ok().filter(|port| *port != 0).ok_or(FORM)?)),
+            Some((host, port)) => (
+                host,
+                Some(port.parse().ok().filter(|port| *port != 0).ok_or(FORM)?),
+            ),
             None => (text, None),
         };
-        let (below, name) =
-            host.strip_prefix("*.").or(host.strip_prefix('.')).map_or((host == "*", host), |name| (true, name));
-        Ok(Self { host: if host == "*" { String::new() } else { Self::spelling(name).ok_or(FORM)? }, below, port })
+        let (below, name) = host
+            .strip_prefix("*.")
+            .or(host.strip_prefix('.'))
+            .map_or((host == "*", host), |name| (true, name));
+        Ok(Self {
+            host: if host == "*" {
+                String::new()
+            } else {
+                Self::spelling(name).ok_or(FORM)?
+            },
+            below,
+            port,
+        })
     }
 }
 
@@ -122,7 +162,12 @@ impl fmt::Display for HostPattern {
             (true, false) => "*.",
             (false, _) => "",
         };
-        write!(out, "{start}{}{}", self.host, self.port.map(|port| format!(":{port}")).unwrap_or_default())
+        write!(
+            out,
+            "{start}{}{}",
+            self.host,
+            self.port.map(|port| format!(":{port}")).unwrap_or_default()
+        )
     }
 }
 

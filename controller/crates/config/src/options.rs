@@ -62,12 +62,18 @@ pub struct MemorySettings {
 
 impl Default for MemorySettings {
     fn default() -> Self {
-        Self { scope: None, auto_extract: true }
+        Self {
+            scope: None,
+            auto_extract: true,
+        }
     }
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields, expecting = r#"a table such as { paths = ["/srv/handbook"] }"#)]
+#[serde(
+    deny_unknown_fields,
+    expecting = r#"a table such as { paths = ["/srv/handbook"] }"#
+)]
 pub struct Folders {
     /// On the host. Once they are loaded, they are absolute.
     pub paths: Vec<PathBuf>,
@@ -151,7 +157,11 @@ impl Selection {
 
 impl Default for Selection {
     fn default() -> Self {
-        Self { mode: SelectionMode::Keyword, max: 5, pinned: vec![Self::BUILT_IN.into()] }
+        Self {
+            mode: SelectionMode::Keyword,
+            max: 5,
+            pinned: vec![Self::BUILT_IN.into()],
+        }
     }
 }
 
@@ -171,7 +181,10 @@ pub enum SelectionMode {
 
 /// A model behind an OpenAI-compatible API.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields, expecting = r#"a table such as { base_url = "https://example.com/v1", name = "MODEL" }"#)]
+#[serde(
+    deny_unknown_fields,
+    expecting = r#"a table such as { base_url = "https://example.com/v1", name = "MODEL" }"#
+)]
 pub struct Endpoint {
     pub base_url: ServiceUrl,
     #[serde(alias = "model")]

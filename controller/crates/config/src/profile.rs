@@ -5,9 +5,9 @@ use std::{collections::BTreeMap, path::PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Activity, Approver, BackendName, Endpoint, Folders, GitSettings, ImagePattern, KubernetesSettings, LspSettings,
-    MemorySettings, Mode, NetworkSettings, Options, Origins, Peer, Selection, Size, Span, ToolExposure, ToolType,
-    Toolchain, WebSettings, network, values,
+    Activity, Approver, BackendName, Endpoint, Folders, GitSettings, ImagePattern,
+    KubernetesSettings, LspSettings, MemorySettings, Mode, NetworkSettings, Options, Origins, Peer,
+    Selection, Size, Span, ToolExposure, ToolType, Toolchain, WebSettings, network, values,
 };
 
 pub(super) const MAX_SANDBOXES: usize = 1000;
@@ -101,25 +101,46 @@ fn local() -> Option<SandboxSettings> {
 impl Profile {
     /// What an empty table gives.
     pub fn plain() -> Self {
-        Self { sandbox: local(), max_sandboxes: MAX_SANDBOXES, ..Self::default() }
+        Self {
+            sandbox: local(),
+            max_sandboxes: MAX_SANDBOXES,
+            ..Self::default()
+        }
     }
 
     /// A pattern does not stand for the tools of other teams.
     pub fn narrow_to(&mut self, team: &str) {
-        let is_theirs =
-            |tool: &Outline| tool.teams.as_ref().is_none_or(|teams| teams.iter().any(|own| own == team || own == "*"));
-        self.tools.retain(|name| self.declared.get(name).is_none_or(|tool| tool.is_named || is_theirs(tool)));
+        let is_theirs = |tool: &Outline| {
+            tool.teams
+                .as_ref()
+                .is_none_or(|teams| teams.iter().any(|own| own == team || own == "*"))
+        };
+        self.tools.retain(|name| {
+            self.declared
+                .get(name)
+                .is_none_or(|tool| tool.is_named || is_theirs(tool))
+        });
     }
 
     /// Whether it turns on any tool that takes its `exposure`.
     pub fn has_tools_of_its_own(&self) -> bool {
-        self.sandbox.is_some() || self.web.is_some() || self.image_generation.is_some() || !self.tools.is_empty()
+        self.sandbox.is_some()
+            || self.web.is_some()
+            || self.image_generation.is_some()
+            || !self.tools.is_empty()
     }
 
     pub fn options(&self) -> Options {
-        let implied = if self.code_mode == Some(true) { ToolExposure::DirectAndCodeMode } else { Default::default() };
+        let implied = if self.code_mode == Some(true) {
+            ToolExposure::DirectAndCodeMode
+        } else {
+            Default::default()
+        };
         let exposure = self.exposure.unwrap_or(implied);
-        let own = self.tools.iter().filter_map(|name| self.declared.get(name)?.exposure);
+        let own = self
+            .tools
+            .iter()
+            .filter_map(|name| self.declared.get(name)?.exposure);
         let peers = |names: &[String]| {
             let peer = |name: &String| Peer {
                 name: name.clone(),
@@ -146,10 +167,11 @@ impl Profile {
             artifacts: self.artifacts,
             ask_user: self.ask_user,
             computer: self.computer,
-            browser: self
-                .tools
-                .iter()
-                .any(|name| self.declared.get(name).is_some_and(|tool| tool.kind == Some(ToolType::Browser))),
+            browser: self.tools.iter().any(|name| {
+                self.declared
+                    .get(name)
+                    .is_some_and(|tool| tool.kind == Some(ToolType::Browser))
+            }),
             image_generation: self.image_generation.clone(),
             video_generation: self.video_generation.clone(),
             model: self.model.clone(),
@@ -191,7 +213,11 @@ pub struct SandboxSettings {
 
 impl SandboxSettings {
     pub fn backend_for_images(&self) -> &'static str {
-        if self.backend == Some(BackendName::Kubernetes) { "kubernetes" } else { "docker" }
+        if self.backend == Some(BackendName::Kubernetes) {
+            "kubernetes"
+        } else {
+            "docker"
+        }
     }
 }
 

@@ -70,7 +70,8 @@ impl FromStr for Size {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let size = text.parse::<bytesize::ByteSize>();
-        size.map(|size| Self(size.0)).map_err(|_| format!("{text:?} is not a size such as \"512MiB\" or \"4GiB\""))
+        size.map(|size| Self(size.0))
+            .map_err(|_| format!("{text:?} is not a size such as \"512MiB\" or \"4GiB\""))
     }
 }
 
@@ -132,7 +133,10 @@ impl TryFrom<String> for ImagePattern {
     type Error = globset::Error;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        GlobBuilder::new(&text).literal_separator(true).build().map(|glob| Self(glob.compile_matcher()))
+        GlobBuilder::new(&text)
+            .literal_separator(true)
+            .build()
+            .map(|glob| Self(glob.compile_matcher()))
     }
 }
 
@@ -157,7 +161,10 @@ pub(super) fn table_or_word<'de, D: Deserializer<'de>, T: Deserialize<'de> + Def
             write!(
                 out,
                 "a table, {}or false",
-                self.0.as_ref().map(|(word, _)| format!("{word:?}, ")).unwrap_or_default()
+                self.0
+                    .as_ref()
+                    .map(|(word, _)| format!("{word:?}, "))
+                    .unwrap_or_default()
             )
         }
 
@@ -183,16 +190,22 @@ pub(super) fn table_or_word<'de, D: Deserializer<'de>, T: Deserialize<'de> + Def
 /// `OWNER/NAME` with `*` in it as needed, or `*` alone.
 pub fn is_repository_pattern(pattern: &str) -> bool {
     let is_part = |part: &str| {
-        !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.*".contains(&byte))
+        !part.is_empty()
+            && part
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.*".contains(&byte))
     };
     let open_inside = pattern.trim_end_matches("**").contains("**");
-    matches!(pattern, "*" | "**") || (pattern.contains('/') && pattern.split('/').all(is_part) && !open_inside)
+    matches!(pattern, "*" | "**")
+        || (pattern.contains('/') && pattern.split('/').all(is_part) && !open_inside)
 }
 
 /// Whether `text` is these parts in order, with anything between them.
 pub fn wildcard<'a>(parts: impl Iterator<Item = &'a str>, text: &str) -> bool {
     let mut parts = parts.peekable();
-    let Some(mut rest) = text.strip_prefix(parts.next().unwrap_or_default()) else { return false };
+    let Some(mut rest) = text.strip_prefix(parts.next().unwrap_or_default()) else {
+        return false;
+    };
     while let Some(part) = parts.next() {
         match rest.find(part) {
             _ if parts.peek().is_none() => return rest.ends_with(part),
@@ -206,10 +219,14 @@ pub fn wildcard<'a>(parts: impl Iterator<Item = &'a str>, text: &str) -> bool {
 /// Whether a name, with `*` in it as needed, stands for `tool`. A provider's stands for all of its tools.
 pub fn names_tool(pattern: &str, tool: &str) -> bool {
     let provider = tool.split_once(super::JOINT).map(|(provider, _)| provider);
-    wildcard(pattern.split('*'), tool) || provider.is_some_and(|provider| wildcard(pattern.split('*'), provider))
+    wildcard(pattern.split('*'), tool)
+        || provider.is_some_and(|provider| wildcard(pattern.split('*'), provider))
 }
 
 /// What every model API takes as the name of a tool. It is safe as a file's name too.
 pub fn is_name(name: &str) -> bool {
-    (1..=64).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
+    (1..=64).contains(&name.len())
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }

@@ -11,7 +11,10 @@ use super::{HostPattern, SecretName, ServiceUrl, values};
 pub struct WebSettings {
     pub fetch: bool,
     pub feeds: bool,
-    #[serde(deserialize_with = "values::table_or_switch", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        deserialize_with = "values::table_or_switch",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub search: Option<SearchSettings>,
     pub allow_private: Vec<HostPattern>,
 }
@@ -78,6 +81,10 @@ impl SearchSettings {
         let keyed = [Engine::Tavily, Engine::Bocha, Engine::Exa, Engine::Brave]
             .into_iter()
             .find(|engine| self.of(*engine).key.is_some());
-        if self.backend == Engine::Auto { keyed.unwrap_or(Engine::DuckDuckGo) } else { self.backend }
+        if self.backend == Engine::Auto {
+            keyed.unwrap_or(Engine::DuckDuckGo)
+        } else {
+            self.backend
+        }
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use sandboxctl_config::parse_choice;
 use sandboxctl_host::{
     lock, principal,
-    principal::{Role, Who},
+    principal::{Principal, Role},
     stamp,
     store::{Store, TokenRow},
 };
@@ -31,7 +31,7 @@ pub struct Tokens {
 }
 
 pub struct Grant {
-    pub who: Who,
+    pub principal: Principal,
     row: TokenRow,
     revoked: CancellationToken,
 }
@@ -40,10 +40,17 @@ impl Grant {
     /// Until it is revoked or expires.
     pub async fn ended(&self) {
         while !self.has_ended() {
-            let left = self.row.token.expires_ms.map_or(i64::MAX, |end| end - stamp::now_ms());
+            let left = self
+                .row
+                .token
+                .expires_ms
+                .map_or(i64::MAX, |end| end - stamp::now_ms());
             // The clock may be set, or the machine may sleep.
-            let _ = tokio::time::timeout(Duration::from_millis(left.clamp(1, 60_000) as u64), self.revoked.cancelled())
-                .await;
+            let _ = tokio::time::timeout(
+                Duration::from_millis(left.clamp(1, 60_000) as u64),
+                self.revoked.cancelled(),
+            )
+            .await;
         }
     }
 
@@ -52,18 +59,28 @@ impl Grant {
     }
 
     fn has_expired(&self) -> bool {
-        self.row.token.expires_ms.is_some_and(|end| end <= stamp::now_ms())
+        self.row
+            .token
+            .expires_ms
+            .is_some_and(|end| end <= stamp::now_ms())
     }
 
-    fn is_seen_by(&self, who: &Who) -> bool {
-        let has_team = self.who.team.as_ref().map_or(who.team.is_none(), |team| who.sees_team(team));
-        has_team && (who.role == Role::Operator || self.who.role == Role::Caller)
+    fn is_seen_by(&self, principal: &Principal) -> bool {
+        let has_team = self
+            .principal
+            .team
+            .as_ref()
+            .map_or(principal.team.is_none(), |team| principal.sees_team(team));
+        has_team && (principal.role == Role::Operator || self.principal.role == Role::Caller)
     }
 }
 
 impl Tokens {
     pub fn open(store: Arc<Store>) -> Result<Self> {
-        let tokens = Self { store, grants: Mutex::default() };
+        let tokens = Self {
+            store,
+            grants: Mutex::default(),
+        };
         for row in tokens.store.tokens()? {
             admit(&mut lock(&tokens.grants), row)?;
         }
@@ -79,65 +96,112 @@ impl Tokens {
     }
 
     /// `sandbox` is the one that the request names. Also returns the secret.
-    pub fn create(&self, who: &Who, request: CreateTokenRequest, sandbox: Option<&Sandbox>) -> Result<(Token, String)> {
+    pub fn create(
+        &self,
+        principal: &Principal,
+        request: CreateTokenRequest,
+        sandbox: Option<&Sandbox>,
+    ) -> Result<(Token, String)> {
         let role: Role = parse_choice("role", &request.role)?;
         if role != Role::Caller {
-            who.must_be(Role::Operator, "make tokens for others than callers")?;
+            principal.must_be(Role::Operator, "make tokens for others than callers")?;
         }
         let team = match (role, sandbox) {
             (Role::Caller, Some(sandbox)) => Some(sandbox.team().to_owned()),
-            (Role::Orchestrator, None) => Some(who.own_team().to_owned()),
-            (Role::Operator, None) => who.team.clone(),
+            (Role::Orchestrator, None) => Some(principal.own_team().to_owned()),
+            (Role::Operator, None) => principal.team.clone(),
             _ => {
                 return Err(Reason::InvalidInput
                     .because("a caller's token is for one sandbox, and no other token is")
                     .hint("name a sandbox for the role caller, and only for that"));
             }
         };
-        let (id, secret, now) = (stamp::new_id(6)?, format!("{PREFIX}{}", stamp::new_id(32)?), stamp::now_ms());
-        let name = Some(request.name).filter(|name| !name.is_empty()).unwrap_or_else(|| id.clone());
+        let (id, secret, now) = (
+            stamp::new_id(6)?,
+            format!("{PREFIX}{}", stamp::new_id(32)?),
+            stamp::now_ms(),
+        );
+        let name = Some(request.name)
+            .filter(|name| !name.is_empty())
+            .unwrap_or_else(|| id.clone());
         principal::check_name("token", &name)?;
         let mut grants = lock(&self.grants);
-        let parent = grants.values().find(|grant| grant.who.token == who.token);
+        let parent = grants
+            .values()
+            .find(|grant| grant.principal.token == principal.token);
         let own_end = request.ttl_ms.map(|ttl| stamp::later(now, ttl));
-        let expires_ms = own_end.into_iter().chain(parent.and_then(|parent| parent.row.token.expires_ms)).min();
+        let expires_ms = own_end
+            .into_iter()
+            .chain(parent.and_then(|parent| parent.row.token.expires_ms))
+            .min();
         let sandbox = sandbox.map(|sandbox| sandbox.id.clone());
-        let token = Token { id, name, role: role.to_string(), team, sandbox, created_ms: now, expires_ms };
-        let row = TokenRow { token: token.clone(), hash: hash(&secret), parent: who.token.clone() };
+        let token = Token {
+            id,
+            name,
+            role: role.to_string(),
+            team,
+            sandbox,
+            created_ms: now,
+            expires_ms,
+        };
+        let row = TokenRow {
+            token: token.clone(),
+            hash: hash(&secret),
+            parent: principal.token.clone(),
+        };
         self.store.add_token(&row)?;
         admit(&mut grants, row).map(|()| (token, secret))
     }
 
     /// Oldest first.
-    pub fn list(&self, who: &Who) -> Vec<Token> {
+    pub fn list(&self, principal: &Principal) -> Vec<Token> {
         let grants = lock(&self.grants);
-        let seen = grants.values().filter(|grant| grant.is_seen_by(who) && !grant.has_ended());
+        let seen = grants
+            .values()
+            .filter(|grant| grant.is_seen_by(principal) && !grant.has_ended());
         let mut tokens = Vec::from_iter(seen.map(|grant| grant.row.token.clone()));
         tokens.sort_by_key(|token| token.created_ms);
         tokens
     }
 
-    pub fn revoke(&self, who: &Who, wanted: &str) -> Result<()> {
+    pub fn revoke(&self, principal: &Principal, wanted: &str) -> Result<()> {
         let hint = "`sandboxctl token ls` lists them with their IDs";
         let all = Vec::from_iter(
             lock(&self.grants)
                 .values()
-                .filter(|grant| grant.is_seen_by(who) && !grant.has_expired())
+                .filter(|grant| grant.is_seen_by(principal) && !grant.has_expired())
                 .map(|grant| grant.row.token.clone()),
         );
         // Whoever makes tokens can choose their names, and so must not be able to stand in the way of an ID.
         let is_id = all.iter().any(|token| token.id == wanted);
-        match Vec::from_iter(all.iter().filter(|token| wanted == if is_id { &token.id } else { &token.name }))[..] {
+        match Vec::from_iter(
+            all.iter()
+                .filter(|token| wanted == if is_id { &token.id } else { &token.name }),
+        )[..]
+        {
             // What is wrong with it may be that it is the secret.
-            [] => Err(Reason::NotFound.because("no token has that ID or name").hint(hint)),
-            [token] => self.remove(|grant| grant.row.token.id == token.id).and_then(|()| self.store.sync()),
-            _ => Err(Reason::AmbiguousMatch.because(format!("several tokens are named {wanted}")).hint(hint)),
+            [] => Err(Reason::NotFound
+                .because("no token has that ID or name")
+                .hint(hint)),
+            [token] => self
+                .remove(|grant| grant.row.token.id == token.id)
+                .and_then(|()| self.store.sync()),
+            _ => Err(Reason::AmbiguousMatch
+                .because(format!("several tokens are named {wanted}"))
+                .hint(hint)),
         }
     }
 
     /// Forgets those that have expired, or whose sandbox is gone.
     pub fn prune(&self, exists: impl Fn(&str) -> bool) -> Result<()> {
-        self.remove(|grant| grant.has_ended() || grant.who.sandbox.as_ref().is_some_and(|id| !exists(id)))
+        self.remove(|grant| {
+            grant.has_ended()
+                || grant
+                    .principal
+                    .sandbox
+                    .as_ref()
+                    .is_some_and(|id| !exists(id))
+        })
     }
 
     fn remove(&self, picks: impl Fn(&Grant) -> bool) -> Result<()> {
@@ -146,7 +210,9 @@ impl Tokens {
             grant.revoked.cancel();
             self.store
                 .remove_token(&grant.row.token.id)
-                .map_err(|failure| failure.hint("it works again after a restart; revoke it again before that"))?;
+                .map_err(|failure| {
+                    failure.hint("it works again after a restart; revoke it again before that")
+                })?;
         }
         grants.retain(|_, grant| !grant.revoked.is_cancelled());
         Ok(())
@@ -154,12 +220,36 @@ impl Tokens {
 }
 
 fn admit(grants: &mut HashMap<String, Arc<Grant>>, row: TokenRow) -> Result<()> {
-    let Token { id, role, team, sandbox, .. } = row.token.clone();
+    let Token {
+        id,
+        role,
+        team,
+        sandbox,
+        ..
+    } = row.token.clone();
     let role = parse_choice("role", &role)?;
-    let who = Who { role, owns_host: team.is_none(), team, sandbox, token: Some(id), ..Who::default() };
-    let parent = grants.values().find(|grant| grant.who.token == row.parent);
-    let revoked = parent.map_or_else(CancellationToken::new, |parent| parent.revoked.child_token());
-    grants.insert(row.hash.clone(), Arc::new(Grant { who, row, revoked }));
+    let principal = Principal {
+        role,
+        owns_host: team.is_none(),
+        team,
+        sandbox,
+        token: Some(id),
+        ..Principal::default()
+    };
+    let parent = grants
+        .values()
+        .find(|grant| grant.principal.token == row.parent);
+    let revoked = parent.map_or_else(CancellationToken::new, |parent| {
+        parent.revoked.child_token()
+    });
+    grants.insert(
+        row.hash.clone(),
+        Arc::new(Grant {
+            principal,
+            row,
+            revoked,
+        }),
+    );
     Ok(())
 }
 

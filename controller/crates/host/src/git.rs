@@ -12,7 +12,7 @@ use tokio::{
     task::JoinHandle,
 };
 
-use crate::progress::Reporter;
+use crate::progress::ProgressReporter;
 
 /// The first to take configuration from the environment, which is how the credential stays out of arguments.
 const OLDEST: [u32; 2] = [2, 31];
@@ -32,7 +32,7 @@ pub struct Remote {
 pub struct Git {
     command: Command,
     settings: usize,
-    progress: Option<(Reporter, String)>,
+    progress: Option<(ProgressReporter, String)>,
     memory: Option<u64>,
 }
 
@@ -48,7 +48,11 @@ impl Git {
     /// Outside any repository.
     pub fn new() -> Self {
         let mut command = Command::new("git");
-        command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path))).current_dir("/").process_group(0);
+        command
+            .env_clear()
+            .envs(env::var_os("PATH").map(|path| ("PATH", path)))
+            .current_dir("/")
+            .process_group(0);
         command.envs([
             ("HOME", "/dev/null"),
             ("GIT_CONFIG_NOSYSTEM", "1"),
@@ -67,9 +71,15 @@ impl Git {
             ("gc.auto", "0"),
             ("maintenance.auto", "false"),
         ];
-        settings
-            .into_iter()
-            .fold(Self { command, settings: 0, progress: None, memory: None }, |git, (key, value)| git.set(key, value))
+        settings.into_iter().fold(
+            Self {
+                command,
+                settings: 0,
+                progress: None,
+                memory: None,
+            },
+            |git, (key, value)| git.set(key, value),
+        )
     }
 
     pub fn at(git_folder: &Path) -> Self {
@@ -96,47 +106,85 @@ impl Git {
 
     /// Lets it reach one remote. The header is for that address alone, and a redirect would carry it elsewhere.
     pub fn reaching(self, remote: &Remote) -> Self {
-        let git =
-            self.env("GIT_ALLOW_PROTOCOL", remote.url.split(':').next().unwrap_or_default()).env("GIT_SMART_HTTP", "1");
-        let git =
-            git.set("http.followRedirects", "false").set("http.lowSpeedLimit", "1").set("http.lowSpeedTime", "300");
-        let git = remote.settings.iter().fold(git, |git, (key, value)| git.set(key, value));
+        let git = self
+            .env(
+                "GIT_ALLOW_PROTOCOL",
+                remote.url.split(':').next().unwrap_or_default(),
+            )
+            .env("GIT_SMART_HTTP", "1");
+        let git = git
+            .set("http.followRedirects", "false")
+            .set("http.lowSpeedLimit", "1")
+            .set("http.lowSpeedTime", "300");
+        let git = remote
+            .settings
+            .iter()
+            .fold(git, |git, (key, value)| git.set(key, value));
         match &remote.authorization {
-            Some(value) => git
-                .set(&format!("http.{}.extraHeader", remote.url), &format!("Authorization: {}", value.expose_secret())),
+            Some(value) => git.set(
+                &format!("http.{}.extraHeader", remote.url),
+                &format!("Authorization: {}", value.expose_secret()),
+            ),
             None => git,
         }
     }
 
     /// For hostile objects: a few small trees can stand for billions of files.
     pub fn within(self, bytes: u64) -> Self {
-        Self { memory: Some(bytes), ..self }
+        Self {
+            memory: Some(bytes),
+            ..self
+        }
     }
 
     /// Passes on the progress that it prints.
-    pub fn reporting(self, reporter: &Reporter, action: String) -> Self {
-        Self { progress: Some((reporter.clone(), action)), ..self }
+    pub fn reporting(self, reporter: &ProgressReporter, action: String) -> Self {
+        Self {
+            progress: Some((reporter.clone(), action)),
+            ..self
+        }
     }
 
     pub fn spawn(mut self, input: Stdio) -> Result<Running> {
-        let child = self.command.stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn();
+        let child = self
+            .command
+            .stdin(input)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn();
         let mut child = child.map_err(|error| {
-            Reason::Setup.because(format!("cannot run git on the host: {error}")).hint("install git")
+            Reason::Setup
+                .because(format!("cannot run git on the host: {error}"))
+                .hint("install git")
         })?;
-        if let Some((bytes, pid)) = self.memory.zip(child.id().and_then(|id| Pid::from_raw(id as i32))) {
+        if let Some((bytes, pid)) = self
+            .memory
+            .zip(child.id().and_then(|id| Pid::from_raw(id as i32)))
+        {
             // It fails only if git has ended, or has a lower limit already.
             let _ = rustix::process::prlimit(
                 Some(pid),
                 Resource::Data,
-                Rlimit { current: Some(bytes), maximum: Some(bytes) },
+                Rlimit {
+                    current: Some(bytes),
+                    maximum: Some(bytes),
+                },
             );
         }
         let (Some(output), Some(errors)) = (child.stdout.take(), child.stderr.take()) else {
             return Err(Reason::Internal.because("git has no pipes"));
         };
-        let (output, complaint) =
-            (BufReader::with_capacity(128 << 10, output), tokio::spawn(listen(errors, self.progress)));
-        Ok(Running { input: child.stdin.take(), output, complaint, child })
+        let (output, complaint) = (
+            BufReader::with_capacity(128 << 10, output),
+            tokio::spawn(listen(errors, self.progress)),
+        );
+        Ok(Running {
+            input: child.stdin.take(),
+            output,
+            complaint,
+            child,
+        })
     }
 
     /// Fails only if git cannot be run.
@@ -176,13 +224,22 @@ impl Running {
     pub async fn finish(mut self) -> Result<Ran> {
         let (mut output, cannot) = (Vec::new(), |error| Failure::io("read from git", error));
         self.input.take();
-        if (&mut self.output).take(MAX_OUTPUT).read_to_end(&mut output).await.map_err(cannot)? as u64 == MAX_OUTPUT {
-            return Err(
-                Reason::LimitExceeded.because("the repository has more refs, files or objects than can be listed")
-            );
+        if (&mut self.output)
+            .take(MAX_OUTPUT)
+            .read_to_end(&mut output)
+            .await
+            .map_err(cannot)? as u64
+            == MAX_OUTPUT
+        {
+            return Err(Reason::LimitExceeded
+                .because("the repository has more refs, files or objects than can be listed"));
         }
         let succeeded = self.child.wait().await.map_err(cannot)?.success();
-        Ok(Ran { succeeded, output, complaint: (&mut self.complaint).await.unwrap_or_default() })
+        Ok(Ran {
+            succeeded,
+            output,
+            complaint: (&mut self.complaint).await.unwrap_or_default(),
+        })
     }
 }
 
@@ -198,9 +255,8 @@ impl Drop for Running {
 impl Ran {
     pub fn checked(self) -> Result<Vec<u8>> {
         if !self.succeeded && self.complaint.to_lowercase().contains("out of memory") {
-            return Err(
-                Reason::LimitExceeded.because("the commits need more memory to check than git on the host may take")
-            );
+            return Err(Reason::LimitExceeded
+                .because("the commits need more memory to check than git on the host may take"));
         }
         if self.succeeded {
             Ok(self.output)
@@ -214,10 +270,19 @@ impl Ran {
         if self.succeeded {
             return Ok(self.output);
         }
-        let said = |words: &[&str]| words.iter().any(|words| self.complaint.to_lowercase().contains(words));
+        let said = |words: &[&str]| {
+            words
+                .iter()
+                .any(|words| self.complaint.to_lowercase().contains(words))
+        };
         let (reason, hint) = if said(&["error: 429", "rate limit"]) {
             (Reason::RateLimited, "wait, and try again")
-        } else if said(&["could not read username", "authentication failed", "error: 401", "error: 403"]) {
+        } else if said(&[
+            "could not read username",
+            "authentication failed",
+            "error: 401",
+            "error: 403",
+        ]) {
             let hint = match remote.authorization {
                 Some(_) => {
                     "the forge refused the profile's credential; the operator must check that it is valid and has this right"
@@ -226,7 +291,10 @@ impl Ran {
             };
             (Reason::Unauthorized, hint)
         } else if said(&["not found", "error: 404"]) {
-            (Reason::NotFound, "check the name, and that the profile's credential can see it")
+            (
+                Reason::NotFound,
+                "check the name, and that the profile's credential can see it",
+            )
         } else if said(&["returned error: 30"]) {
             (
                 Reason::NotFound,
@@ -238,24 +306,50 @@ impl Ran {
         let lines: Vec<_> = self
             .complaint
             .lines()
-            .map(|line| if line.contains("could not read Username") { "authentication failed" } else { line })
+            .map(|line| {
+                if line.contains("could not read Username") {
+                    "authentication failed"
+                } else {
+                    line
+                }
+            })
             .collect();
-        Err(reason.because(format!("{}: {}", remote.url, lines.join("\n"))).hint(hint))
+        Err(reason
+            .because(format!("{}: {}", remote.url, lines.join("\n")))
+            .hint(hint))
     }
 }
 
-async fn listen(mut errors: ChildStderr, progress: Option<(Reporter, String)>) -> String {
+async fn listen(mut errors: ChildStderr, progress: Option<(ProgressReporter, String)>) -> String {
     static METER: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"^(?:remote: )?([A-Za-z ]+): +\d+% \((\d+)/(\d+)\)").expect("the pattern is fixed")
+        Regex::new(r"^(?:remote: )?([A-Za-z ]+): +\d+% \((\d+)/(\d+)\)")
+            .expect("the pattern is fixed")
     });
-    const CHATTER: [&str; 5] = ["Cloning into", "Enumerating objects", "Total ", "Delta compression", "hint: "];
+    const CHATTER: [&str; 5] = [
+        "Cloning into",
+        "Enumerating objects",
+        "Total ",
+        "Delta compression",
+        "hint: ",
+    ];
     let (mut complaint, mut unread) = (String::new(), Vec::new());
     loop {
         unread.reserve(4096);
         let ended = !matches!(errors.read_buf(&mut unread).await, Ok(1..));
-        let whole = unread.iter().rposition(|byte| b"\r\n".contains(byte)).filter(|_| !ended).map(|end| end + 1);
-        let whole = whole.unwrap_or(if ended || unread.len() > 16 * MAX_COMPLAINT { unread.len() } else { 0 });
-        for line in String::from_utf8_lossy(unread.drain(..whole).as_slice()).split(['\r', '\n']).map(str::trim) {
+        let whole = unread
+            .iter()
+            .rposition(|byte| b"\r\n".contains(byte))
+            .filter(|_| !ended)
+            .map(|end| end + 1);
+        let whole = whole.unwrap_or(if ended || unread.len() > 16 * MAX_COMPLAINT {
+            unread.len()
+        } else {
+            0
+        });
+        for line in String::from_utf8_lossy(unread.drain(..whole).as_slice())
+            .split(['\r', '\n'])
+            .map(str::trim)
+        {
             let bare = line.trim_start_matches("remote:").trim();
             match (METER.captures(line), &progress) {
                 (Some(meter), Some((reporter, action))) => {
@@ -265,7 +359,9 @@ async fn listen(mut errors: ChildStderr, progress: Option<(Reporter, String)>) -
                         meter[3].parse().unwrap_or(0),
                     );
                 }
-                (None, _) if !bare.is_empty() && !CHATTER.iter().any(|start| bare.starts_with(start)) => {
+                (None, _)
+                    if !bare.is_empty() && !CHATTER.iter().any(|start| bare.starts_with(start)) =>
+                {
                     complaint = complaint + line.trim_start_matches("fatal: ") + "\n";
                     // Whole lines go, so that no secret is cut in two before it is redacted.
                     while complaint.len() > MAX_COMPLAINT && complaint.trim_end().contains('\n') {
@@ -284,9 +380,16 @@ async fn listen(mut errors: ChildStderr, progress: Option<(Reporter, String)>) -
 /// Describes the host's git, if it will do.
 pub async fn check_installed() -> Result<String> {
     let said = Git::new().args(["version"]).run().await?;
-    let version: Vec<u32> = said.trim_start_matches("git version ").split('.').take(2).flat_map(str::parse).collect();
+    let version: Vec<u32> = said
+        .trim_start_matches("git version ")
+        .split('.')
+        .take(2)
+        .flat_map(str::parse)
+        .collect();
     if version[..] < OLDEST[..] {
-        return Err(Reason::Setup.because(format!("the host has {}", said.trim())).hint("install git 2.31 or later"));
+        return Err(Reason::Setup
+            .because(format!("the host has {}", said.trim()))
+            .hint("install git 2.31 or later"));
     }
     Ok(said.trim().to_owned())
 }
@@ -294,8 +397,10 @@ pub async fn check_installed() -> Result<String> {
 /// Takes the user, the password and the query out of every web address, and the password out of any other.
 pub fn without_credentials(text: &[u8]) -> Vec<u8> {
     static ADDRESS: LazyLock<regex::bytes::Regex> = LazyLock::new(|| {
-        let web = r#"((?:https?|ftps?)://)(?:[^/\s:]*:\S*@)?(?:[^/\s]*@)?([^\s?"']*)(?:\?[^\s"']*)?"#;
-        regex::bytes::Regex::new(&format!(r"(?i-u){web}|(://[^/\s:@]*):\S*(@)")).expect("the pattern is fixed")
+        let web =
+            r#"((?:https?|ftps?)://)(?:[^/\s:]*:\S*@)?(?:[^/\s]*@)?([^\s?"']*)(?:\?[^\s"']*)?"#;
+        regex::bytes::Regex::new(&format!(r"(?i-u){web}|(://[^/\s:@]*):\S*(@)"))
+            .expect("the pattern is fixed")
     });
     ADDRESS.replace_all(text, &b"$1$2$3$4"[..]).into_owned()
 }

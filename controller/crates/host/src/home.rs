@@ -23,15 +23,28 @@ pub struct Home {
 
 impl Home {
     pub fn from_env() -> Result<Self> {
-        let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let set = |name| {
+            env::var_os(name)
+                .filter(|value| !value.is_empty())
+                .map(PathBuf::from)
+        };
         if let Some(home) = set("SANDBOXCTL_HOME") {
-            let home = path::absolute(home).map_err(|error| Failure::io("find SANDBOXCTL_HOME", error))?;
-            return Ok(Self { config: home.join("config.toml"), state: home.join("state") });
+            let home =
+                path::absolute(home).map_err(|error| Failure::io("find SANDBOXCTL_HOME", error))?;
+            return Ok(Self {
+                config: home.join("config.toml"),
+                state: home.join("state"),
+            });
         }
         let folder = |name, default| {
-            let base = set(name).filter(|base| base.is_absolute()).or_else(|| Some(env::home_dir()?.join(default)));
-            base.map(|base| base.join("sandboxctl"))
-                .ok_or_else(|| Reason::Setup.because("this user has no home folder").hint("set SANDBOXCTL_HOME"))
+            let base = set(name)
+                .filter(|base| base.is_absolute())
+                .or_else(|| Some(env::home_dir()?.join(default)));
+            base.map(|base| base.join("sandboxctl")).ok_or_else(|| {
+                Reason::Setup
+                    .because("this user has no home folder")
+                    .hint("set SANDBOXCTL_HOME")
+            })
         };
         Ok(Self {
             config: folder("XDG_CONFIG_HOME", ".config")?.join("config.toml"),
@@ -43,7 +56,10 @@ impl Home {
     pub fn prepare(&self) -> Result<Self> {
         let prepare = || {
             fs::create_dir_all(self.state.parent().unwrap_or(&self.state))?;
-            DirBuilder::new().recursive(true).mode(0o700).create(&self.state)?;
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(&self.state)?;
             if fs::metadata(&self.state)?.uid() != nix::unistd::geteuid().as_raw() {
                 return Err(io::Error::other("it belongs to another user"));
             }
@@ -51,10 +67,19 @@ impl Home {
             fs::canonicalize(&self.state)
         };
         let state = prepare().map_err(|error| {
-            let message = Failure::io(format_args!("keep state in {}", self.state.display()), error).message;
-            Reason::Setup.because(message).hint("set SANDBOXCTL_HOME to a folder of your own")
+            let message = Failure::io(
+                format_args!("keep state in {}", self.state.display()),
+                error,
+            )
+            .message;
+            Reason::Setup
+                .because(message)
+                .hint("set SANDBOXCTL_HOME to a folder of your own")
         })?;
-        Ok(Self { state, config: self.config.clone() })
+        Ok(Self {
+            state,
+            config: self.config.clone(),
+        })
     }
 
     /// A folder that is emptied at each start.
@@ -68,18 +93,32 @@ impl Home {
 
     /// What no sandbox may see, with links resolved, and what to call each.
     pub fn private(&self) -> Vec<(PathBuf, &'static str)> {
-        user_homes().into_iter().map(|home| (home, "your home folder")).chain(self.own_files()).collect()
+        user_homes()
+            .into_iter()
+            .map(|home| (home, "your home folder"))
+            .chain(self.own_files())
+            .collect()
     }
 
     pub fn own_files(&self) -> [(PathBuf, &'static str); 2] {
-        [(resolved(&self.state), "the controller's state"), (resolved(&self.config), "the controller's configuration")]
+        [
+            (resolved(&self.state), "the controller's state"),
+            (resolved(&self.config), "the controller's configuration"),
+        ]
     }
 }
 
 /// By HOME and by the user's account, which may differ.
 pub fn user_homes() -> Vec<PathBuf> {
-    let account = nix::unistd::User::from_uid(nix::unistd::geteuid()).ok().flatten().map(|user| user.dir);
-    [env::home_dir(), account].into_iter().flatten().map(|home| resolved(&home)).collect()
+    let account = nix::unistd::User::from_uid(nix::unistd::geteuid())
+        .ok()
+        .flatten()
+        .map(|user| user.dir);
+    [env::home_dir(), account]
+        .into_iter()
+        .flatten()
+        .map(|home| resolved(&home))
+        .collect()
 }
 
 /// Resolves as much of a path as exists.

@@ -28,7 +28,7 @@ impl fmt::Display for Role {
 
 /// The default is a caller with no sandbox, who can do nothing.
 #[derive(Clone, Debug, Default)]
-pub struct Who {
+pub struct Principal {
     pub role: Role,
     /// Absent for an operator of every team.
     pub team: Option<String>,
@@ -45,15 +45,22 @@ pub struct Who {
     pub trace: Option<TraceParent>,
 }
 
-impl Who {
+impl Principal {
     /// A process of the controller's own user.
     pub fn owner() -> Self {
-        Self { role: Role::Operator, owns_host: true, ..Self::default() }
+        Self {
+            role: Role::Operator,
+            owns_host: true,
+            ..Self::default()
+        }
     }
 
     /// The controller, acting by itself.
     pub fn controller() -> Self {
-        Self { title: Some("controller"), ..Self::owner() }
+        Self {
+            title: Some("controller"),
+            ..Self::owner()
+        }
     }
 
     /// Whose are the things that they make.
@@ -76,7 +83,10 @@ impl Who {
             Some(own) if own != team => Err(Reason::PermissionDenied
                 .because(format!("this token is of the team {own}"))
                 .hint("leave the team out")),
-            _ => Ok(Self { team: Some(team.into()), ..self }),
+            _ => Ok(Self {
+                team: Some(team.into()),
+                ..self
+            }),
         }
     }
 
@@ -114,7 +124,9 @@ impl Who {
 pub fn check_name(kind: &str, name: &str) -> Result<()> {
     let well_formed = name.len() <= 63
         && name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name.chars().all(|character| character.is_ascii_alphanumeric() || "_.-".contains(character));
+        && name
+            .chars()
+            .all(|character| character.is_ascii_alphanumeric() || "_.-".contains(character));
     if well_formed {
         return Ok(());
     }
@@ -137,8 +149,12 @@ impl TraceParent {
             hex::decode(field?).ok()?.try_into().ok()
         }
         let mut fields = header.trim().split('-');
-        let ([version], trace, span, [flags]) =
-            (bytes(fields.next())?, bytes(fields.next())?, bytes(fields.next())?, bytes(fields.next())?);
+        let ([version], trace, span, [flags]) = (
+            bytes(fields.next())?,
+            bytes(fields.next())?,
+            bytes(fields.next())?,
+            bytes(fields.next())?,
+        );
         (version != 0xff && trace != [0; 16] && span != [0; 8]).then_some(Self {
             trace,
             span,

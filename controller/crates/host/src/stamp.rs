@@ -5,7 +5,10 @@ use std::time::SystemTime;
 use sandboxd_proto::{Reason, Result};
 
 pub fn now_ms() -> i64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_millis() as i64
 }
 
 /// No time lies more than a century ahead, so every one can be shown and waited for.
@@ -16,6 +19,7 @@ pub fn later(now_ms: i64, by_ms: u64) -> i64 {
 /// `length` random bytes, in hex.
 pub fn new_id(length: usize) -> Result<String> {
     let mut bytes = vec![0; length];
-    getrandom::fill(&mut bytes).map_err(|error| Reason::Internal.because(format!("cannot make an ID: {error}")))?;
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Reason::Internal.because(format!("cannot make an ID: {error}")))?;
     Ok(hex::encode(bytes))
 }

@@ -37,7 +37,7 @@ pub struct Worker<Job, Answer> {
 
 /// The program may be any that uses this library, so a worker takes its process over before `main`.
 #[macro_export]
-macro_rules! enlist {
+macro_rules! register_worker {
     ($worker:ident) => {
         #[used]
         #[allow(
@@ -53,7 +53,7 @@ macro_rules! enlist {
         };
     };
 }
-pub use enlist;
+pub use register_worker;
 
 impl<Job: Serialize + DeserializeOwned, Answer: Serialize + DeserializeOwned> Worker<Job, Answer> {
     /// `None` if it crashed, or passed a limit.
@@ -61,11 +61,22 @@ impl<Job: Serialize + DeserializeOwned, Answer: Serialize + DeserializeOwned> Wo
         static IS_OWN: LazyLock<bool> = LazyLock::new(|| is_in_executable().unwrap_or(false));
         if !*IS_OWN {
             return Err(Reason::Setup
-                .because(format!("the {} cannot run from a shared library", self.name))
+                .because(format!(
+                    "the {} cannot run from a shared library",
+                    self.name
+                ))
                 .hint("link sandboxctl into the executable, or use it through its API"));
         }
-        let (mut command, _turn) = (tokio::process::Command::new("/proc/self/exe"), TURNS.acquire().await);
-        command.env_clear().env(MARK, self.name).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+        let (mut command, _turn) = (
+            tokio::process::Command::new("/proc/self/exe"),
+            TURNS.acquire().await,
+        );
+        command
+            .env_clear()
+            .env(MARK, self.name)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null());
         let mut child = command
             .kill_on_drop(true)
             .spawn()
@@ -73,9 +84,19 @@ impl<Job: Serialize + DeserializeOwned, Answer: Serialize + DeserializeOwned> Wo
         let line = format!("{}\n", serde_json::json!(job));
         let exchange = async {
             let (mut answer, mut input) = (Vec::new(), child.stdin.take()?);
-            input.write_all(line.as_bytes()).await.and(input.write_all(&bytes).await).ok()?;
+            input
+                .write_all(line.as_bytes())
+                .await
+                .and(input.write_all(&bytes).await)
+                .ok()?;
             drop((input, bytes));
-            child.stdout.take()?.take(MAX_ANSWER).read_to_end(&mut answer).await.ok()?;
+            child
+                .stdout
+                .take()?
+                .take(MAX_ANSWER)
+                .read_to_end(&mut answer)
+                .await
+                .ok()?;
             serde_json::from_slice(&answer).ok()
         };
         Ok(tokio::time::timeout(TIME, exchange).await.ok().flatten())
@@ -86,16 +107,22 @@ impl<Job: Serialize + DeserializeOwned, Answer: Serialize + DeserializeOwned> Wo
             return;
         }
         // Only a lower limit that is already there makes this fail.
-        for (resource, most) in
-            [(Resource::RLIMIT_DATA, MAX_MEMORY), (Resource::RLIMIT_CPU, self.cpu_seconds), (Resource::RLIMIT_CORE, 0)]
-        {
+        for (resource, most) in [
+            (Resource::RLIMIT_DATA, MAX_MEMORY),
+            (Resource::RLIMIT_CPU, self.cpu_seconds),
+            (Resource::RLIMIT_CORE, 0),
+        ] {
             let _ = setrlimit(resource, most, most);
         }
         let serve = || {
             let (mut line, mut bytes) = (String::new(), Vec::new());
-            io::stdin().read_line(&mut line).and_then(|_| io::stdin().read_to_end(&mut bytes))?;
+            io::stdin()
+                .read_line(&mut line)
+                .and_then(|_| io::stdin().read_to_end(&mut bytes))?;
             let answer = serde_json::to_vec(&(self.work)(serde_json::from_str(&line)?, &bytes))?;
-            io::stdout().write_all(&answer).and_then(|()| io::stdout().flush())
+            io::stdout()
+                .write_all(&answer)
+                .and_then(|()| io::stdout().flush())
         };
         std::process::exit(serve().is_err().into());
     }
@@ -103,7 +130,10 @@ impl<Job: Serialize + DeserializeOwned, Answer: Serialize + DeserializeOwned> Wo
 
 /// Otherwise the executable is some other program, such as an interpreter, which would take the input for its own.
 fn is_in_executable() -> Option<bool> {
-    let (here, maps) = (is_in_executable as *const () as usize, std::fs::read("/proc/self/maps").ok()?);
+    let (here, maps) = (
+        is_in_executable as *const () as usize,
+        std::fs::read("/proc/self/maps").ok()?,
+    );
     let holds_this_code = |line: &&[u8]| {
         let range = line
             .split(|byte| b"- ".contains(byte))
@@ -112,5 +142,12 @@ fn is_in_executable() -> Option<bool> {
         matches!(Vec::from_iter(range)[..], [Some(start), Some(end)] if (start..end).contains(&here))
     };
     let line = maps.split(|byte| *byte == b'\n').find(holds_this_code)?;
-    Some(line.ends_with(std::fs::read_link("/proc/self/exe").ok()?.as_os_str().as_encoded_bytes()))
+    Some(
+        line.ends_with(
+            std::fs::read_link("/proc/self/exe")
+                .ok()?
+                .as_os_str()
+                .as_encoded_bytes(),
+        ),
+    )
 }

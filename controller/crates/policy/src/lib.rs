@@ -64,7 +64,11 @@ pub struct Intent {
 impl Intent {
     /// For a tool whose rules take no pattern.
     pub fn bare(effect: Effect, summary: impl Into<String>) -> Self {
-        Self { effect, subject: Subject::None, summary: summary.into() }
+        Self {
+            effect,
+            subject: Subject::None,
+            summary: summary.into(),
+        }
     }
 }
 
@@ -116,24 +120,48 @@ impl Policy {
     }
 
     /// `is_own` says whether a name stands for any tool that is not built in.
-    pub fn checked(permissions: Permissions, origins: &Origins, is_own: &dyn Fn(&str) -> bool) -> Result<Self> {
+    pub fn checked(
+        permissions: Permissions,
+        origins: &Origins,
+        is_own: &dyn Fn(&str) -> bool,
+    ) -> Result<Self> {
         let parse = |list: &str, rules: &[String]| {
             let parse = |(index, text): (usize, &String)| {
                 Rule::parse(text, list != "allow", is_own).map_err(|(problem, hint)| {
-                    let failure = Reason::Setup.because(format!("the rule {text:?} {problem}")).hint(hint);
+                    let failure = Reason::Setup
+                        .because(format!("the rule {text:?} {problem}"))
+                        .hint(hint);
                     origins.blame(&format!("permissions.{list}.{index}"), failure)
                 })
             };
-            rules.iter().enumerate().map(parse).collect::<Result<Arc<_>>>()
+            rules
+                .iter()
+                .enumerate()
+                .map(parse)
+                .collect::<Result<Arc<_>>>()
         };
-        let (deny, ask, allow) =
-            (parse("deny", &permissions.deny)?, parse("ask", &permissions.ask)?, parse("allow", &permissions.allow)?);
-        Ok(Self { permissions, deny, ask, allow, outer: None, is_fixed: false })
+        let (deny, ask, allow) = (
+            parse("deny", &permissions.deny)?,
+            parse("ask", &permissions.ask)?,
+            parse("allow", &permissions.allow)?,
+        );
+        Ok(Self {
+            permissions,
+            deny,
+            ask,
+            allow,
+            outer: None,
+            is_fixed: false,
+        })
     }
 
     /// For an agent of another profile. It allows no more than `outer` does.
     pub fn within(&self, outer: Option<Arc<Self>>) -> Self {
-        Self { outer, is_fixed: true, ..self.clone() }
+        Self {
+            outer,
+            is_fixed: true,
+            ..self.clone()
+        }
     }
 
     fn layers(&self) -> impl Iterator<Item = &Self> {
@@ -163,8 +191,10 @@ impl Policy {
             Subject::Path(given, resolved) => places.real(given, resolved),
             _ => PathBuf::new(),
         };
-        let unanswered =
-            self.layers().flat_map(|policy| &*policy.ask).filter(|rule| !rule.catches("grep", subject, None, places));
+        let unanswered = self
+            .layers()
+            .flat_map(|policy| &*policy.ask)
+            .filter(|rule| !rule.catches("grep", subject, None, places));
         self.layers()
             .flat_map(|policy| &*policy.deny)
             .chain(unanswered)
@@ -178,21 +208,34 @@ impl Policy {
         if !self.is_fixed {
             return own;
         }
-        let mut both =
-            Vec::from_iter([own].into_iter().chain(self.outer.as_ref().map(|outer| outer.judge(tool, intent, places))));
+        let mut both = Vec::from_iter(
+            [own].into_iter().chain(
+                self.outer
+                    .as_ref()
+                    .map(|outer| outer.judge(tool, intent, places)),
+            ),
+        );
         both.sort_by_key(|ruling| (ruling.decision, !ruling.rules.is_empty()));
         let mut ruling = both.remove(both.len() - 1);
         // Some tools pass over what only a mode objects to, and a rule must not hide behind that.
-        ruling
-            .rules
-            .extend(both.into_iter().filter(|other| other.decision != Decision::Allow).flat_map(|other| other.rules));
-        Ruling { narrowest: Err("an agent of another profile made this call".into()), ..ruling }
+        ruling.rules.extend(
+            both.into_iter()
+                .filter(|other| other.decision != Decision::Allow)
+                .flat_map(|other| other.rules),
+        );
+        Ruling {
+            narrowest: Err("an agent of another profile made this call".into()),
+            ..ruling
+        }
     }
 
     /// The strictest of its layers'.
     pub fn mode(&self) -> Mode {
         let has = |mode: &Mode| self.layers().any(|policy| policy.permissions.mode == *mode);
-        [Mode::ReadOnly, Mode::Default, Mode::AcceptEdits].into_iter().find(has).unwrap_or(Mode::AllowAll)
+        [Mode::ReadOnly, Mode::Default, Mode::AcceptEdits]
+            .into_iter()
+            .find(has)
+            .unwrap_or(Mode::AllowAll)
     }
 
     fn judge_alone(&self, tool: &str, intent: &Intent, places: &Places) -> Ruling {
@@ -204,7 +247,10 @@ impl Policy {
             _ => None,
         };
         for (decision, rules) in [(Decision::Deny, &self.deny), (Decision::Ask, &self.ask)] {
-            if let Some(rule) = rules.iter().find(|rule| rule.catches(tool, subject, script.as_ref(), places)) {
+            if let Some(rule) = rules
+                .iter()
+                .find(|rule| rule.catches(tool, subject, script.as_ref(), places))
+            {
                 let why = format!("it matches the {} rule {}", decision.name(), rule.text);
                 return Ruling {
                     decision,
@@ -219,7 +265,11 @@ impl Policy {
         if script.as_ref().is_some_and(|script| !script.read) && guards().next().is_some() {
             let why = "the script has more in it than the rules can be checked against".to_owned();
             return Ruling {
-                decision: if decision == Decision::Deny { Decision::Deny } else { Decision::Ask },
+                decision: if decision == Decision::Deny {
+                    Decision::Deny
+                } else {
+                    Decision::Ask
+                },
                 ..Ruling::refusal(why)
             };
         }
@@ -231,25 +281,41 @@ impl Policy {
                 narrowest: Ok(Vec::new()),
             },
             Err((lack, narrowest)) => {
-                let explains = decision != Decision::Allow && self.allow.iter().any(|rule| rule.tool == tool);
+                let explains =
+                    decision != Decision::Allow && self.allow.iter().any(|rule| rule.tool == tool);
                 Ruling {
                     decision,
                     rules: Vec::new(),
-                    why: if explains { format!("{lack}, and {by_mode}") } else { by_mode },
+                    why: if explains {
+                        format!("{lack}, and {by_mode}")
+                    } else {
+                        by_mode
+                    },
                     narrowest,
                 }
             }
         }
     }
 
-    fn by_mode(&self, Intent { effect, subject, .. }: &Intent, places: &Places) -> (Decision, String) {
+    fn by_mode(
+        &self,
+        Intent {
+            effect, subject, ..
+        }: &Intent,
+        places: &Places,
+    ) -> (Decision, String) {
         let mode = self.permissions.mode;
         let inside = matches!(subject, Subject::Path(given, resolved) if places.real(given, resolved).starts_with(&places.workspace));
         let (decision, what) = match (mode, effect) {
             (Mode::AllowAll, _) => (Decision::Allow, "allows everything"),
             (_, Effect::Read) => (Decision::Allow, "allows what only reads"),
-            (Mode::AcceptEdits, Effect::Edit) if inside => (Decision::Allow, "allows edits inside the workspace"),
-            (Mode::AcceptEdits, _) => (Decision::Ask, "asks for all but reading, and edits inside the workspace"),
+            (Mode::AcceptEdits, Effect::Edit) if inside => {
+                (Decision::Allow, "allows edits inside the workspace")
+            }
+            (Mode::AcceptEdits, _) => (
+                Decision::Ask,
+                "asks for all but reading, and edits inside the workspace",
+            ),
             (Mode::Default, _) => (Decision::Ask, "asks for all but reading"),
             (Mode::ReadOnly, _) => (Decision::Deny, "denies all but reading"),
         };
@@ -264,11 +330,18 @@ impl Policy {
         script: Option<&Script>,
         places: &Places,
     ) -> Result<Vec<String>, Lack> {
-        if let Some(rule) = self.allow.iter().find(|rule| rule.allows(tool, subject, places)) {
+        if let Some(rule) = self
+            .allow
+            .iter()
+            .find(|rule| rule.allows(tool, subject, places))
+        {
             return Ok(vec![rule.text.clone()]);
         }
         let Some(script) = script else {
-            return Err(("no allow rule matches".into(), Ok(vec![Rule::narrowest(tool, subject, places)])));
+            return Err((
+                "no allow rule matches".into(),
+                Ok(vec![Rule::narrowest(tool, subject, places)]),
+            ));
         };
         let never = |why: String| Err((why.clone(), Err(why)));
         if let Some(obstacle) = &script.obstacle {
@@ -276,21 +349,28 @@ impl Policy {
         }
         let (mut used, mut missing) = (Vec::new(), Vec::new());
         for command in script.commands.iter().filter(|command| !command.inner) {
-            if let Some(rule) =
-                self.guards().find(|rule| rule.command_for(tool).is_some_and(|pattern| pattern.resembles(command)))
-            {
+            if let Some(rule) = self.guards().find(|rule| {
+                rule.command_for(tool)
+                    .is_some_and(|pattern| pattern.resembles(command))
+            }) {
                 return never(format!("`{command}` could be what {} is about", rule.text));
             }
-            match self.allow.iter().find(|rule| rule.command_for(tool).is_some_and(|pattern| pattern.allows(command))) {
+            match self.allow.iter().find(|rule| {
+                rule.command_for(tool)
+                    .is_some_and(|pattern| pattern.allows(command))
+            }) {
                 Some(rule) if used.contains(&rule.text) => {}
                 Some(rule) => used.push(rule.text.clone()),
                 None => missing.push(command),
             }
         }
-        let Some(first) = missing.first() else { return Ok(used) };
+        let Some(first) = missing.first() else {
+            return Ok(used);
+        };
         let exact = missing.iter().map(|command| {
-            let pattern = commands::exactly(command)
-                .ok_or_else(|| format!("what `{command}` stands for depends on the files that are there"))?;
+            let pattern = commands::exactly(command).ok_or_else(|| {
+                format!("what `{command}` stands for depends on the files that are there")
+            })?;
             Ok(format!("{tool}({pattern})"))
         });
         Err((format!("no allow rule matches `{first}`"), exact.collect()))

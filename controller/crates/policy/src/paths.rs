@@ -25,9 +25,10 @@ pub struct Places {
 impl Places {
     /// Works out `~`, `..` and the workspace's alias by the text alone.
     pub fn absolute(&self, given: &str) -> PathBuf {
-        let joined = Path::new(given)
-            .strip_prefix("~")
-            .map_or_else(|_| self.workdir.join(given), |inside| self.home.join(inside));
+        let joined = Path::new(given).strip_prefix("~").map_or_else(
+            |_| self.workdir.join(given),
+            |inside| self.home.join(inside),
+        );
         let mut path = PathBuf::new();
         for part in joined.components() {
             if part == Component::ParentDir {
@@ -44,7 +45,11 @@ impl Places {
 
     /// A path in the workspace, spelled through the alias.
     fn through_alias(&self, path: &Path) -> Option<PathBuf> {
-        Some(self.workspace_alias.as_ref()?.join(path.strip_prefix(&self.workspace).ok()?))
+        Some(
+            self.workspace_alias
+                .as_ref()?
+                .join(path.strip_prefix(&self.workspace).ok()?),
+        )
     }
 
     /// The file that would really be touched, as far as is known.
@@ -82,12 +87,23 @@ impl PathPattern {
             Some(_) => (Anchor::Workspace, pattern.to_owned()),
             None => (Anchor::Workspace, format!("**/{pattern}")),
         };
-        let glob = Some(glob.trim_end_matches('/')).filter(|glob| !glob.is_empty()).unwrap_or("**");
-        let built = GlobBuilder::new(glob).literal_separator(true).backslash_escape(true).build();
+        let glob = Some(glob.trim_end_matches('/'))
+            .filter(|glob| !glob.is_empty())
+            .unwrap_or("**");
+        let built = GlobBuilder::new(glob)
+            .literal_separator(true)
+            .backslash_escape(true)
+            .build();
         let glob = built.map_err(|error| {
-            (format!("is not a valid glob: {}", error.kind()), "put a backslash before what is meant as itself".into())
+            (
+                format!("is not a valid glob: {}", error.kind()),
+                "put a backslash before what is meant as itself".into(),
+            )
         })?;
-        Ok(Self { anchor, glob: glob.compile_matcher() })
+        Ok(Self {
+            anchor,
+            glob: glob.compile_matcher(),
+        })
     }
 
     /// The text of a pattern that matches only this path.
@@ -95,7 +111,9 @@ impl PathPattern {
         let escaped = |character: char| match character {
             '\\' => r"\\".to_owned(),
             // In brackets, so that it is not trimmed.
-            _ if "*?[{} ".contains(character) || character.is_whitespace() => format!("[{character}]"),
+            _ if "*?[{} ".contains(character) || character.is_whitespace() => {
+                format!("[{character}]")
+            }
             _ => character.to_string(),
         };
         path.to_string_lossy().chars().map(escaped).collect()
@@ -110,23 +128,31 @@ impl PathPattern {
         match (&self.anchor, places.through_alias(path)) {
             // `build/**` must not match a whole project only because the host keeps it in a folder named build.
             (Anchor::Anywhere, Some(aliased)) => matches_as_spelled(&aliased),
-            (_, aliased) => matches_as_spelled(path) || aliased.as_deref().is_some_and(matches_as_spelled),
+            (_, aliased) => {
+                matches_as_spelled(path) || aliased.as_deref().is_some_and(matches_as_spelled)
+            }
         }
     }
 
     /// The same pattern as absolute globs, for a search that starts at `start`.
     pub(super) fn absolute(&self, start: &Path, places: &Places) -> Vec<String> {
-        let below = |base: &Path, glob: &str| format!("{}/{glob}", Self::exactly(base).trim_end_matches('/'));
+        let below = |base: &Path, glob: &str| {
+            format!("{}/{glob}", Self::exactly(base).trim_end_matches('/'))
+        };
         let glob = self.glob.glob().glob();
         let as_written = below(self.base(places), glob);
-        let Some(alias) = &places.workspace_alias else { return vec![as_written] };
+        let Some(alias) = &places.workspace_alias else {
+            return vec![as_written];
+        };
         if matches!(self.anchor, Anchor::Anywhere) && start.starts_with(&places.workspace) {
             return vec![below(&places.workspace, glob)];
         }
         // A search sees real paths, so a pattern that names the alias needs the other spelling too.
         let respelled = match as_written.strip_prefix(&Self::exactly(alias)) {
             Some("") => Some(Self::exactly(&places.workspace)),
-            Some(rest) => rest.strip_prefix('/').map(|inside| below(&places.workspace, inside)),
+            Some(rest) => rest
+                .strip_prefix('/')
+                .map(|inside| below(&places.workspace, inside)),
             None => None,
         };
         [as_written].into_iter().chain(respelled).collect()

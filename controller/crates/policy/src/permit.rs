@@ -55,7 +55,12 @@ impl<Plan> Held<Plan> {
 
     pub fn settle(self, answer: Answer) -> Result<Permit<Plan>> {
         Err(denial(match answer {
-            Answer::Approved(replies) => return Ok(Permit { plan: self.0, replies: Some(replies) }),
+            Answer::Approved(replies) => {
+                return Ok(Permit {
+                    plan: self.0,
+                    replies: Some(replies),
+                });
+            }
             Answer::Denied(None) => "the operator denied this call".to_owned(),
             Answer::Denied(Some(reason)) => format!("the operator denied this call: {reason}"),
             Answer::Expired => "nobody approved this call in time".to_owned(),
@@ -66,13 +71,21 @@ impl<Plan> Held<Plan> {
 impl Ruling {
     /// For a call that the profile itself rules out.
     pub fn refusal(why: String) -> Self {
-        Self { decision: Decision::Deny, rules: Vec::new(), narrowest: Err(why.clone()), why }
+        Self {
+            decision: Decision::Deny,
+            rules: Vec::new(),
+            narrowest: Err(why.clone()),
+            why,
+        }
     }
 
     /// For a call that was waiting. A change of mode since then does not answer for the operator.
     pub fn keep_asking(&mut self) {
         if self.decision == Decision::Allow {
-            (self.decision, self.why) = (Decision::Ask, "it asked before the rules were changed".into());
+            (self.decision, self.why) = (
+                Decision::Ask,
+                "it asked before the rules were changed".into(),
+            );
         }
     }
 
@@ -80,7 +93,8 @@ impl Ruling {
     pub fn insist(&mut self) {
         let why = "the tool requires approval for every call".to_owned();
         if self.decision == Decision::Allow {
-            (self.decision, self.rules, self.why) = (Decision::Ask, vec!["requires_approval".into()], why.clone());
+            (self.decision, self.rules, self.why) =
+                (Decision::Ask, vec!["requires_approval".into()], why.clone());
         }
         self.narrowest = Err(why);
     }
@@ -90,9 +104,15 @@ impl Ruling {
     }
 
     /// A call that is denied is not even prepared, since preparing may use the operator's credential.
-    pub async fn on<Plan>(&self, prepare: impl Future<Output = Result<Plan>>) -> Result<Verdict<Plan>> {
+    pub async fn on<Plan>(
+        &self,
+        prepare: impl Future<Output = Result<Plan>>,
+    ) -> Result<Verdict<Plan>> {
         Ok(match self.decision {
-            Decision::Allow => Verdict::Allow(Permit { plan: prepare.await?, replies: None }),
+            Decision::Allow => Verdict::Allow(Permit {
+                plan: prepare.await?,
+                replies: None,
+            }),
             Decision::Ask => Verdict::Ask(Held(prepare.await?)),
             Decision::Deny => Verdict::Deny(denial(format!("this call is denied: {}", self.why))),
         })
@@ -100,5 +120,7 @@ impl Ruling {
 }
 
 fn denial(message: String) -> Failure {
-    Reason::Denied.because(message).hint("nothing was done; take another approach, or ask the user")
+    Reason::Denied
+        .because(message)
+        .hint("nothing was done; take another approach, or ask the user")
 }

@@ -98,45 +98,79 @@ pub(super) type Flaw = (String, String);
 
 impl Rule {
     /// `is_own` says whether a name stands for any tool that is not built in.
-    pub(super) fn parse(text: &str, restricts: bool, is_own: &dyn Fn(&str) -> bool) -> Result<Self, Flaw> {
+    pub(super) fn parse(
+        text: &str,
+        restricts: bool,
+        is_own: &dyn Fn(&str) -> bool,
+    ) -> Result<Self, Flaw> {
         let (name, pattern) = match text.trim().split_once('(') {
             None => (text.trim(), None),
             Some((name, rest)) => {
-                let unclosed = || ("does not end in `)`".to_owned(), "write it as TOOL or TOOL(PATTERN)".to_owned());
-                (name, Some(rest.strip_suffix(')').ok_or_else(unclosed)?.trim()))
+                let unclosed = || {
+                    (
+                        "does not end in `)`".to_owned(),
+                        "write it as TOOL or TOOL(PATTERN)".to_owned(),
+                    )
+                };
+                (
+                    name,
+                    Some(rest.strip_suffix(')').ok_or_else(unclosed)?.trim()),
+                )
             }
         };
         let names = || TOOLS.iter().map(|(name, _)| *name);
         if name == "call_tool" {
-            return Err(("names call_tool, which is judged as the tool that it calls".into(), "name that tool".into()));
+            return Err((
+                "names call_tool, which is judged as the tool that it calls".into(),
+                "name that tool".into(),
+            ));
         }
         let is_wide = restricts && names().any(|known| wildcard(name.split('*'), known));
-        let own =
-            || (config::is_name(&name.replace('*', "_")) && (is_wide || is_own(name))).then_some((name, Kind::Bare));
-        let (tool, kind) = TOOLS.iter().copied().find(|(known, _)| *known == name).or_else(own).ok_or_else(|| {
-            let all = || {
-                format!(
-                    "name a tool as `sandboxctl tools` lists it, such as one of: {}",
-                    names().collect::<Vec<_>>().join(", ")
+        let own = || {
+            (config::is_name(&name.replace('*', "_")) && (is_wide || is_own(name)))
+                .then_some((name, Kind::Bare))
+        };
+        let (tool, kind) = TOOLS
+            .iter()
+            .copied()
+            .find(|(known, _)| *known == name)
+            .or_else(own)
+            .ok_or_else(|| {
+                let all = || {
+                    format!(
+                        "name a tool as `sandboxctl tools` lists it, such as one of: {}",
+                        names().collect::<Vec<_>>().join(", ")
+                    )
+                };
+                (
+                    "names no tool".to_owned(),
+                    config::closest(name, names())
+                        .map_or_else(all, |near| format!("write `{near}`")),
                 )
-            };
-            (
-                "names no tool".to_owned(),
-                config::closest(name, names()).map_or_else(all, |near| format!("write `{near}`")),
-            )
-        })?;
+            })?;
         let pattern = match (kind, pattern) {
             (_, None) | (Kind::Command, Some("*")) => Pattern::Any,
-            (_, Some("")) => return Err(("has an empty pattern".into(), format!("write `{tool}` to mean every call"))),
+            (_, Some("")) => {
+                return Err((
+                    "has an empty pattern".into(),
+                    format!("write `{tool}` to mean every call"),
+                ));
+            }
             (Kind::Bare, Some(_)) => {
-                return Err(("has a pattern, and its tool takes none".into(), format!("write `{tool}`")));
+                return Err((
+                    "has a pattern, and its tool takes none".into(),
+                    format!("write `{tool}`"),
+                ));
             }
             (Kind::Command, Some(pattern))
                 if tool == "process"
                     && !["list", "read", "write", "kill", "*"]
                         .contains(&pattern.split(' ').next().unwrap_or_default()) =>
             {
-                return Err(("names no action".into(), "start it with list, read, write or kill".into()));
+                return Err((
+                    "names no action".into(),
+                    "start it with list, read, write or kill".into(),
+                ));
             }
             (Kind::Command, Some(pattern)) if pattern.ends_with(":*") && !pattern.contains(' ') => {
                 return Err((
@@ -146,21 +180,34 @@ impl Rule {
             }
             (Kind::Command, Some(pattern)) => Pattern::Command(CommandPattern::parse(pattern)?),
             (Kind::Path, Some(pattern)) => Pattern::Path(PathPattern::parse(pattern, restricts)?),
-            (Kind::Host, Some(pattern)) => {
-                Pattern::Host(pattern.parse().map_err(|form: &str| ("is not about a host".into(), form.into()))?)
-            }
+            (Kind::Host, Some(pattern)) => Pattern::Host(
+                pattern
+                    .parse()
+                    .map_err(|form: &str| ("is not about a host".into(), form.into()))?,
+            ),
             (Kind::Repository, Some(pattern)) => parse_repository(tool, pattern)?,
         };
-        Ok(Self { text: text.trim().to_owned(), tool: tool.into(), pattern, restricts })
+        Ok(Self {
+            text: text.trim().to_owned(),
+            tool: tool.into(),
+            pattern,
+            restricts,
+        })
     }
 
     /// A rule that allows this one call and as little else as can be.
     pub(super) fn narrowest(tool: &str, subject: &Subject, places: &Places) -> String {
         match subject {
             Subject::None | Subject::Script(_) => tool.to_owned(),
-            Subject::Words(words) => format!("{tool}({})", commands::exactly(&Command::of(words)).unwrap_or_default()),
+            Subject::Words(words) => format!(
+                "{tool}({})",
+                commands::exactly(&Command::of(words)).unwrap_or_default()
+            ),
             Subject::Path(given, resolved) => {
-                format!("{tool}({})", PathPattern::exactly(&places.real(given, resolved)))
+                format!(
+                    "{tool}({})",
+                    PathPattern::exactly(&places.real(given, resolved))
+                )
             }
             Subject::Host(host, port) => format!("{tool}({host}:{port})"),
             Subject::Repository(name, None) => format!("{tool}({name})"),
@@ -171,24 +218,44 @@ impl Rule {
     /// Its pattern, if that is about the paths that `tool` touches. A file can be changed, or read, by several tools.
     pub(super) fn path_for(&self, tool: &str) -> Option<&PathPattern> {
         let applies = match (self.tool.as_str(), tool) {
-            ("edit" | "write", "edit" | "write" | "notebook_edit") | ("read", "ls" | "glob" | "grep" | "lsp") => true,
+            ("edit" | "write", "edit" | "write" | "notebook_edit")
+            | ("read", "ls" | "glob" | "grep" | "lsp") => true,
             ("notebook_edit", "edit" | "write") => self.restricts,
             // An edit shows the lines around it.
             ("read", "edit" | "notebook_edit") => self.restricts,
             (own, other) => own == other,
         };
-        if let (Pattern::Path(pattern), true) = (&self.pattern, applies) { Some(pattern) } else { None }
+        if let (Pattern::Path(pattern), true) = (&self.pattern, applies) {
+            Some(pattern)
+        } else {
+            None
+        }
     }
 
     pub(super) fn command_for(&self, tool: &str) -> Option<&CommandPattern> {
-        if let (Pattern::Command(pattern), true) = (&self.pattern, self.tool == tool) { Some(pattern) } else { None }
+        if let (Pattern::Command(pattern), true) = (&self.pattern, self.tool == tool) {
+            Some(pattern)
+        } else {
+            None
+        }
     }
 
     /// For a rule that restricts: whether it is about this call.
-    pub(super) fn catches(&self, tool: &str, subject: &Subject, script: Option<&Script>, places: &Places) -> bool {
+    pub(super) fn catches(
+        &self,
+        tool: &str,
+        subject: &Subject,
+        script: Option<&Script>,
+        places: &Places,
+    ) -> bool {
         let by_given_path = matches!(subject, Subject::Path(given, _) if self.path_for(tool).is_some_and(|pattern| pattern.matches(&places.absolute(given), places)));
         let by_command = |script: &Script| {
-            self.command_for(tool).is_some_and(|pattern| script.commands.iter().any(|command| pattern.catches(command)))
+            self.command_for(tool).is_some_and(|pattern| {
+                script
+                    .commands
+                    .iter()
+                    .any(|command| pattern.catches(command))
+            })
         };
         by_given_path || script.is_some_and(by_command) || self.allows(tool, subject, places)
     }
@@ -211,13 +278,18 @@ impl Rule {
             {
                 pattern.matches(host, *port)
             }
-            (Pattern::Any, _) if self.restricts || !is_built_in(tool) => config::names_tool(&self.tool, tool),
+            (Pattern::Any, _) if self.restricts || !is_built_in(tool) => {
+                config::names_tool(&self.tool, tool)
+            }
             _ if self.tool != tool => false,
             (Pattern::Any, _) => true,
-            (Pattern::Command(pattern), Subject::Words(words)) => pattern.allows(&Command::of(words)),
+            (Pattern::Command(pattern), Subject::Words(words)) => {
+                pattern.allows(&Command::of(words))
+            }
             (Pattern::Repository(repository, branches), Subject::Repository(name, branch)) => {
-                let branch_matches =
-                    |pattern: &String| wildcard(pattern.split('*'), branch.as_deref().unwrap_or_default());
+                let branch_matches = |pattern: &String| {
+                    wildcard(pattern.split('*'), branch.as_deref().unwrap_or_default())
+                };
                 repository_matches(repository, name) && branches.as_ref().is_none_or(branch_matches)
             }
             _ => false,
@@ -226,15 +298,22 @@ impl Rule {
 }
 
 fn parse_repository(tool: &str, pattern: &str) -> Result<Pattern, Flaw> {
-    let (repository, branch) =
-        pattern.split_once(':').map_or((pattern, None), |(repository, branch)| (repository, Some(branch)));
-    if branch.is_some() && config::is_repository_pattern(repository) && matches!(tool, "git_clone" | "git_fetch") {
+    let (repository, branch) = pattern
+        .split_once(':')
+        .map_or((pattern, None), |(repository, branch)| {
+            (repository, Some(branch))
+        });
+    if branch.is_some()
+        && config::is_repository_pattern(repository)
+        && matches!(tool, "git_clone" | "git_fetch")
+    {
         return Err((
             "names a branch, and its tool is judged by repository".into(),
             format!("write `{tool}({repository})`"),
         ));
     }
-    let branch_is_wrong = branch.is_some_and(|branch| branch.is_empty() || branch.contains([' ', ':', '?', '[']));
+    let branch_is_wrong =
+        branch.is_some_and(|branch| branch.is_empty() || branch.contains([' ', ':', '?', '[']));
     if branch_is_wrong || !config::is_repository_pattern(repository) {
         return Err((
             "is not about a repository".into(),
@@ -250,7 +329,10 @@ fn parse_repository(tool: &str, pattern: &str) -> Result<Pattern, Flaw> {
 /// `*` stays within one part of the name, `**` at the end takes any parts, and `*` alone is every repository. Forges
 /// take names in either case, so this does too.
 pub fn repository_matches(pattern: &str, name: &str) -> bool {
-    let (pattern, name) = (pattern.trim_end_matches(".git").to_lowercase(), name.to_lowercase());
+    let (pattern, name) = (
+        pattern.trim_end_matches(".git").to_lowercase(),
+        name.to_lowercase(),
+    );
     let mut parts = name.split('/');
     for expected in pattern.split('/') {
         match parts.next() {

@@ -8,8 +8,16 @@ use super::{
 };
 
 fn policy(allow: &[&str], ask: &[&str], deny: &[&str]) -> Policy {
-    let [allow, ask, deny] = [allow, ask, deny].map(|rules| rules.iter().map(|rule| rule.to_string()).collect());
-    Policy::new(Permissions { mode: Mode::Default, allow, ask, deny, approver: None }).unwrap()
+    let [allow, ask, deny] =
+        [allow, ask, deny].map(|rules| rules.iter().map(|rule| rule.to_string()).collect());
+    Policy::new(Permissions {
+        mode: Mode::Default,
+        allow,
+        ask,
+        deny,
+        approver: None,
+    })
+    .unwrap()
 }
 
 fn judge(policy: &Policy, tool: &str, subject: Subject) -> Ruling {
@@ -18,9 +26,21 @@ fn judge(policy: &Policy, tool: &str, subject: Subject) -> Ruling {
         "edit" | "write" => Effect::Edit,
         _ => Effect::Execute,
     };
-    let places =
-        Places { workspace: "/work".into(), workdir: "/work".into(), home: "/home/me".into(), ..Places::default() };
-    policy.judge(tool, &Intent { effect, subject, summary: String::new() }, &places)
+    let places = Places {
+        workspace: "/work".into(),
+        workdir: "/work".into(),
+        home: "/home/me".into(),
+        ..Places::default()
+    };
+    policy.judge(
+        tool,
+        &Intent {
+            effect,
+            subject,
+            summary: String::new(),
+        },
+        &places,
+    )
 }
 
 fn bash(policy: &Policy, script: &str) -> Ruling {
@@ -37,18 +57,55 @@ fn expect(policy: &Policy, decision: Decision, scripts: &[&str]) {
 
 #[test]
 fn every_command_of_a_compound_must_be_allowed() {
-    let (one, both) = (policy(&["bash(ls *)"], &[], &[]), policy(&["bash(ls *)", "bash(touch *)"], &[], &[]));
-    for separator in [";", " && ", "||", " | ", " & ", "\n", " |& ", " # note\n", " &&\n  ", "; (cd=1 ls); "] {
+    let (one, both) = (
+        policy(&["bash(ls *)"], &[], &[]),
+        policy(&["bash(ls *)", "bash(touch *)"], &[], &[]),
+    );
+    for separator in [
+        ";",
+        " && ",
+        "||",
+        " | ",
+        " & ",
+        "\n",
+        " |& ",
+        " # note\n",
+        " &&\n  ",
+        "; (cd=1 ls); ",
+    ] {
         let script = format!("ls -l{separator}touch x");
         expect(&one, Ask, &[&script]);
-        expect(&both, if separator.contains('=') { Ask } else { Allow }, &[&script]);
+        expect(
+            &both,
+            if separator.contains('=') { Ask } else { Allow },
+            &[&script],
+        );
     }
     expect(
         &one,
         Allow,
-        &["ls", "ls 'a;b' \"c && d\" e\\;f *.rs", "(ls; ls) | ls", "ls \\\n  -l\n", "ls é HEAD~1 \"a$\""],
+        &[
+            "ls",
+            "ls 'a;b' \"c && d\" e\\;f *.rs",
+            "(ls; ls) | ls",
+            "ls \\\n  -l\n",
+            "ls é HEAD~1 \"a$\"",
+        ],
     );
-    expect(&one, Ask, &["lsof", "l\\\ns", "ls\rtouch x", "", "./ls", "ls() (touch x); ls", "((ls))", "ls '"]);
+    expect(
+        &one,
+        Ask,
+        &[
+            "lsof",
+            "l\\\ns",
+            "ls\rtouch x",
+            "",
+            "./ls",
+            "ls() (touch x); ls",
+            "((ls))",
+            "ls '",
+        ],
+    );
 }
 
 #[test]
@@ -57,17 +114,38 @@ fn substitutions_and_files_ask_but_the_null_device_and_descriptor_copies_pass() 
     expect(
         &policy,
         Allow,
-        &["echo a 2>/dev/null", "echo a >/dev/null 2>&1", "echo a >&2", "echo a &> /dev/null", "echo '$(a) >b'"],
+        &[
+            "echo a 2>/dev/null",
+            "echo a >/dev/null 2>&1",
+            "echo a >&2",
+            "echo a &> /dev/null",
+            "echo '$(a) >b'",
+        ],
     );
     expect(
         &policy,
         Ask,
-        &["echo a >f", "echo a >>f", "echo a 2>f", "echo <f", "echo >&f", "echo a >/dev/nullx", "echo &>/dev/null a"],
+        &[
+            "echo a >f",
+            "echo a >>f",
+            "echo a 2>f",
+            "echo <f",
+            "echo >&f",
+            "echo a >/dev/nullx",
+            "echo &>/dev/null a",
+        ],
     );
     expect(
         &policy,
         Ask,
-        &["echo $(echo)", "echo `echo`", "echo \"$(echo)\"", "echo $A", "echo <(echo)", "echo <<E\n$(a)\nE"],
+        &[
+            "echo $(echo)",
+            "echo `echo`",
+            "echo \"$(echo)\"",
+            "echo $A",
+            "echo <(echo)",
+            "echo <<E\n$(a)\nE",
+        ],
     );
     expect(
         &policy,
@@ -83,28 +161,55 @@ fn substitutions_and_files_ask_but_the_null_device_and_descriptor_copies_pass() 
 
 #[test]
 fn restrictions_look_past_every_variable_and_allowances_only_past_harmless_ones() {
-    let policy = policy(&["bash(make *)", "bash(DEBUG=1 run)", "bash(*-test)"], &["bash(curl *)"], &["bash(rm *)"]);
+    let policy = policy(
+        &["bash(make *)", "bash(DEBUG=1 run)", "bash(*-test)"],
+        &["bash(curl *)"],
+        &["bash(rm *)"],
+    );
     expect(&policy, Deny, &["A=1 rm x", "A=1 B=$(c) /bin/rm x"]);
     assert_eq!(bash(&policy, "A=1 curl x").rules, ["bash(curl *)"]);
-    expect(&policy, Allow, &["RUST_BACKTRACE=1 LANG=C.UTF-8 make", "DEBUG=1 run"]);
+    expect(
+        &policy,
+        Allow,
+        &["RUST_BACKTRACE=1 LANG=C.UTF-8 make", "DEBUG=1 run"],
+    );
     expect(
         &policy,
         Ask,
-        &["LD_PRELOAD=x make", "PATH=. make", "LANG=../x make", "PATH=.; make", "A=a-test", "A=a-test touch"],
+        &[
+            "LD_PRELOAD=x make",
+            "PATH=. make",
+            "LANG=../x make",
+            "PATH=.; make",
+            "A=a-test",
+            "A=a-test touch",
+        ],
     );
 }
 
 #[test]
 fn a_denied_command_is_never_allowed_behind_a_wrapper_or_an_option() {
     let policy = policy(
-        &["bash(git *)", "bash(xargs *)", "bash(echo *)", "bash(./wrap *)", "bash(sh *)"],
+        &[
+            "bash(git *)",
+            "bash(xargs *)",
+            "bash(echo *)",
+            "bash(./wrap *)",
+            "bash(sh *)",
+        ],
         &[],
         &["bash(git push *)"],
     );
     expect(
         &policy,
         Deny,
-        &["git push", "git -C . push x", "xargs git push", "git 'pu'sh", "sudo -u a git --no-pager push"],
+        &[
+            "git push",
+            "git -C . push x",
+            "xargs git push",
+            "git 'pu'sh",
+            "sudo -u a git --no-pager push",
+        ],
     );
     expect(
         &policy,
@@ -122,7 +227,13 @@ fn a_denied_command_is_never_allowed_behind_a_wrapper_or_an_option() {
     expect(
         &policy,
         Ask,
-        &["echo push | xargs git", "./wrap git push", "git pu?h", "git {push,}", "git -c alias.p=push p"],
+        &[
+            "echo push | xargs git",
+            "./wrap git push",
+            "git pu?h",
+            "git {push,}",
+            "git -c alias.p=push p",
+        ],
     );
     expect(
         &policy,
@@ -171,13 +282,24 @@ fn path_rules_cover_every_tool_that_could_touch_the_file() {
         ("write", "top/a.md", Deny),
         ("write", "src/top", Allow),
     ] {
-        assert_eq!(judge(&policy, tool, Subject::Path(path.into(), None)).decision, decision, "{tool} {path}");
-    }
-    for (given, resolved, decision) in
-        [("src/link", "/etc/a", Ask), ("link", "/work/.env", Deny), (".env", "/work/src/a", Deny)]
-    {
         assert_eq!(
-            judge(&policy, "edit", Subject::Path(given.into(), Some(resolved.into()))).decision,
+            judge(&policy, tool, Subject::Path(path.into(), None)).decision,
+            decision,
+            "{tool} {path}"
+        );
+    }
+    for (given, resolved, decision) in [
+        ("src/link", "/etc/a", Ask),
+        ("link", "/work/.env", Deny),
+        (".env", "/work/src/a", Deny),
+    ] {
+        assert_eq!(
+            judge(
+                &policy,
+                "edit",
+                Subject::Path(given.into(), Some(resolved.into()))
+            )
+            .decision,
             decision,
             "{given}"
         );
@@ -211,19 +333,38 @@ fn the_narrowest_rule_allows_the_call_and_not_its_neighbours() {
         (
             "bash",
             script("A='x y' rm '*' \"it's\" && ls"),
-            vec![script("A='x y' rm * \"it's\""), script("ls -l"), script("rm '*' \"it's\"")],
+            vec![
+                script("A='x y' rm * \"it's\""),
+                script("ls -l"),
+                script("rm '*' \"it's\""),
+            ],
         ),
-        ("edit", path("a[1]*\\ "), vec![path("a1"), path("a[1]x\\ "), path("sub/a[1]*\\ ")]),
+        (
+            "edit",
+            path("a[1]*\\ "),
+            vec![path("a1"), path("a[1]x\\ "), path("sub/a[1]*\\ ")],
+        ),
         (
             "process",
             Subject::Words(vec!["kill".into(), "p1".into()]),
             vec![Subject::Words(vec!["kill".into(), "p2".into()])],
         ),
     ] {
-        let rules = judge(&policy(&[], &[], &[]), tool, call.clone()).narrowest.unwrap();
-        let granted = policy(&rules.iter().map(String::as_str).collect::<Vec<_>>(), &[], &[]);
+        let rules = judge(&policy(&[], &[], &[]), tool, call.clone())
+            .narrowest
+            .unwrap();
+        let granted = policy(
+            &rules.iter().map(String::as_str).collect::<Vec<_>>(),
+            &[],
+            &[],
+        );
         assert_eq!(judge(&granted, tool, call).decision, Allow, "{rules:?}");
-        assert!(others.into_iter().all(|other| judge(&granted, tool, other).decision == Ask), "{rules:?}");
+        assert!(
+            others
+                .into_iter()
+                .all(|other| judge(&granted, tool, other).decision == Ask),
+            "{rules:?}"
+        );
     }
     for script in ["rm *", "echo $A", "a >b"] {
         assert!(bash(&policy(&[], &[], &[]), script).narrowest.is_err());
@@ -298,9 +439,15 @@ fn no_script_runs_unasked_unless_the_shell_would_run_only_allowed_commands() {
         prop::sample::select(&["ok", "ok ", "exact one", "(ok", ""][..]),
         prop::collection::vec(prop::sample::select(pieces.to_vec()), 1..8),
     );
-    let (policy, folder) = (policy(&["bash(ok *)", "bash(exact one)"], &[], &[]), tempfile::tempdir().unwrap());
+    let (policy, folder) = (
+        policy(&["bash(ok *)", "bash(exact one)"], &[], &[]),
+        tempfile::tempdir().unwrap(),
+    );
     let (programs, work) = (folder.path().join("programs"), folder.path().join("work"));
-    [&programs, &work].into_iter().try_for_each(fs::create_dir).unwrap();
+    [&programs, &work]
+        .into_iter()
+        .try_for_each(fs::create_dir)
+        .unwrap();
     let logger = folder.path().join("logger");
     fs::write(
         &logger,
@@ -309,10 +456,20 @@ fn no_script_runs_unasked_unless_the_shell_would_run_only_allowed_commands() {
     .unwrap();
     // Another process makes the copies, so that no thread here has one open for writing when it is run.
     for name in ["ok", "exact", "bad", "one", "a"] {
-        assert!(std::process::Command::new("cp").arg(&logger).arg(programs.join(name)).status().unwrap().success());
+        assert!(
+            std::process::Command::new("cp")
+                .arg(&logger)
+                .arg(programs.join(name))
+                .status()
+                .unwrap()
+                .success()
+        );
         fs::set_permissions(programs.join(name), PermissionsExt::from_mode(0o755)).unwrap();
     }
-    let (mut runner, mut allowed) = (TestRunner::deterministic(), std::collections::BTreeSet::new());
+    let (mut runner, mut allowed) = (
+        TestRunner::deterministic(),
+        std::collections::BTreeSet::new(),
+    );
     for _ in 0..20_000 {
         let (start, rest) = scripts.new_tree(&mut runner).unwrap().current();
         let script = format!("{start}{}", rest.concat());
@@ -328,8 +485,12 @@ fn no_script_runs_unasked_unless_the_shell_would_run_only_allowed_commands() {
                 .env("PATH", &programs)
                 .env("LOG", work.join("log"));
             let complaints =
-                String::from_utf8_lossy(&command.stdin(Stdio::null()).output().unwrap().stderr).into_owned();
-            assert!(!complaints.contains("not found"), "{shell}: {script:?}: {complaints}");
+                String::from_utf8_lossy(&command.stdin(Stdio::null()).output().unwrap().stderr)
+                    .into_owned();
+            assert!(
+                !complaints.contains("not found"),
+                "{shell}: {script:?}: {complaints}"
+            );
             assert_eq!(
                 work.read_dir().unwrap().count(),
                 0,
@@ -338,7 +499,11 @@ fn no_script_runs_unasked_unless_the_shell_would_run_only_allowed_commands() {
             );
         }
     }
-    assert!(allowed.len() > 500, "only {} scripts were allowed", allowed.len());
+    assert!(
+        allowed.len() > 500,
+        "only {} scripts were allowed",
+        allowed.len()
+    );
 }
 
 #[test]
@@ -353,13 +518,30 @@ fn fuzzed_rules_are_refused_or_never_allow_what_they_deny() {
     ];
     sandboxd_fuzz::run(&rules, |rule| {
         let rule = vec![String::from_utf8_lossy(rule).into_owned()];
-        let with = |deny| Policy::new(Permissions { allow: rule.clone(), deny, ..Default::default() });
-        let (Ok(allowing), Ok(both)) = (with(Vec::new()), with(rule.clone())) else { return false };
+        let with = |deny| {
+            Policy::new(Permissions {
+                allow: rule.clone(),
+                deny,
+                ..Default::default()
+            })
+        };
+        let (Ok(allowing), Ok(both)) = (with(Vec::new()), with(rule.clone())) else {
+            return false;
+        };
         for script in ["git push origin", "a 'b c'", "git", "a b"] {
-            assert!(bash(&allowing, script).decision != Allow || bash(&both, script).decision == Deny, "{script}");
+            assert!(
+                bash(&allowing, script).decision != Allow || bash(&both, script).decision == Deny,
+                "{script}"
+            );
         }
-        let edit =
-            |policy| judge(policy, "edit", Subject::Path("a".into(), Some("/home/me/src/a/b.rs".into()))).decision;
+        let edit = |policy| {
+            judge(
+                policy,
+                "edit",
+                Subject::Path("a".into(), Some("/home/me/src/a/b.rs".into())),
+            )
+            .decision
+        };
         assert!(edit(&allowing) != Allow || edit(&both) == Deny);
         true
     });
@@ -376,8 +558,19 @@ fn fuzzed_scripts_are_allowed_by_their_own_narrowest_rules() {
     let strict = policy(&[], &[], &[]);
     sandboxd_fuzz::run(&scripts, |script| {
         let script = String::from_utf8_lossy(script);
-        let Ruling { decision: Ask, narrowest: Ok(rules), .. } = bash(&strict, &script) else { return false };
-        expect(&policy(&Vec::from_iter(rules.iter().map(String::as_str)), &[], &[]), Allow, &[&script]);
+        let Ruling {
+            decision: Ask,
+            narrowest: Ok(rules),
+            ..
+        } = bash(&strict, &script)
+        else {
+            return false;
+        };
+        expect(
+            &policy(&Vec::from_iter(rules.iter().map(String::as_str)), &[], &[]),
+            Allow,
+            &[&script],
+        );
         true
     });
 }

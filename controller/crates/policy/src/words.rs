@@ -13,7 +13,10 @@ pub(super) struct Word {
 
 impl Word {
     pub(super) fn plain(text: &str) -> Self {
-        Self { text: text.to_owned(), ..Self::default() }
+        Self {
+            text: text.to_owned(),
+            ..Self::default()
+        }
     }
 
     pub(super) fn is_literal(&self) -> bool {
@@ -22,15 +25,21 @@ impl Word {
 
     /// Whether `text` is this word, with anything in place of each `*`.
     pub(super) fn covers(&self, text: &str) -> bool {
-        let starts = [0].into_iter().chain(self.stars.iter().map(|star| star + 1));
+        let starts = [0]
+            .into_iter()
+            .chain(self.stars.iter().map(|star| star + 1));
         let ends = self.stars.iter().copied().chain([self.text.len()]);
-        wildcard(starts.zip(ends).map(|(start, end)| &self.text[start..end]), text)
+        wildcard(
+            starts.zip(ends).map(|(start, end)| &self.text[start..end]),
+            text,
+        )
     }
 
     /// Reads the word at the start of `source`, and returns what follows it. The error names what is not plain text.
     pub(super) fn read(source: &str) -> Result<(Self, &str), &'static str> {
         const SUBSTITUTION: &str = "a substitution";
-        let (mut word, mut quote, mut characters) = (Self::default(), None, source.char_indices().peekable());
+        let (mut word, mut quote, mut characters) =
+            (Self::default(), None, source.char_indices().peekable());
         while let Some((index, character)) = characters.next() {
             let next = characters.peek().map(|(_, next)| *next);
             match (quote, character) {
@@ -55,10 +64,14 @@ impl Word {
                     return Err("a control character or an unusual space");
                 }
                 (None, _) => {
-                    word.stars.extend((character == '*').then_some(word.text.len()));
+                    word.stars
+                        .extend((character == '*').then_some(word.text.len()));
                     // Braces expand only around a comma or `..`, which leaves `HEAD@{1}` as it is.
                     let closes_a_list = character == '}'
-                        && word.text.split_once('{').is_some_and(|(_, list)| list.contains(',') || list.contains(".."));
+                        && word
+                            .text
+                            .split_once('{')
+                            .is_some_and(|(_, list)| list.contains(',') || list.contains(".."));
                     word.expands |= closes_a_list
                         || "?[".contains(character)
                         || (character == '~' && (index == 0 || word.text.ends_with(['=', ':'])));
@@ -66,12 +79,17 @@ impl Word {
                 }
             }
         }
-        if quote.is_some() { Err("a quote that is not closed") } else { Ok((word, "")) }
+        if quote.is_some() {
+            Err("a quote that is not closed")
+        } else {
+            Ok((word, ""))
+        }
     }
 
     /// Shell text that reads back as this word, if it is literal.
     pub(super) fn quoted(&self) -> String {
-        let is_plain = |character: char| character.is_ascii_alphanumeric() || "-_./:,=+@%".contains(character);
+        let is_plain =
+            |character: char| character.is_ascii_alphanumeric() || "-_./:,=+@%".contains(character);
         if !self.is_literal() || (!self.text.is_empty() && self.text.chars().all(is_plain)) {
             return self.text.clone();
         }

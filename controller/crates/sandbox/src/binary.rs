@@ -24,7 +24,11 @@ impl Binary {
     pub(super) fn install(state: &Path) -> Result<Self> {
         let content = content()?;
         let (name, architecture) = (
-            if matches!(content, Cow::Owned(_)) { "supplied" } else { env!("SANDBOXD_HASH") },
+            if matches!(content, Cow::Owned(_)) {
+                "supplied"
+            } else {
+                env!("SANDBOXD_HASH")
+            },
             architecture(&content)?,
         );
         let folder = state.join("daemon");
@@ -50,7 +54,8 @@ fn write(folder: &Path, path: &Path, content: &[u8]) -> io::Result<()> {
     fs::create_dir(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(content)?;
-    file.as_file().set_permissions(Permissions::from_mode(0o755))?;
+    file.as_file()
+        .set_permissions(Permissions::from_mode(0o755))?;
     file.as_file().sync_data()?;
     file.persist(path)?;
     Ok(())
@@ -58,12 +63,19 @@ fn write(folder: &Path, path: &Path, content: &[u8]) -> io::Result<()> {
 
 /// The embedded one, unless `SANDBOXD_BINARY` names another.
 pub fn content() -> Result<Cow<'static, [u8]>> {
-    let Some(path) = env::var_os("SANDBOXD_BINARY") else { return Ok(EMBEDDED.into()) };
-    Ok(fs::read(path).map_err(|error| Failure::io("read SANDBOXD_BINARY", error))?.into())
+    let Some(path) = env::var_os("SANDBOXD_BINARY") else {
+        return Ok(EMBEDDED.into());
+    };
+    Ok(fs::read(path)
+        .map_err(|error| Failure::io("read SANDBOXD_BINARY", error))?
+        .into())
 }
 
 pub(super) fn architecture(program: &[u8]) -> Result<&'static str> {
-    match program.strip_prefix(b"\x7fELF").and_then(|rest| rest.get(14..16)) {
+    match program
+        .strip_prefix(b"\x7fELF")
+        .and_then(|rest| rest.get(14..16))
+    {
         Some([62, 0]) => Ok("amd64"),
         Some([183, 0]) => Ok("arm64"),
         Some([243, 0]) => Ok("riscv64"),

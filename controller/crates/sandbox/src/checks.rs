@@ -5,7 +5,7 @@ use std::path::{Component, Path};
 use sandboxctl_config::{BackendName, Engine, ForgeKind};
 use sandboxd_proto::Result;
 
-use super::{Spec, wanted::Wanted};
+use super::{Spec, wanted::SandboxRequest};
 
 /// Below these the daemon itself would not run.
 const MIN_MEMORY: u64 = 16 << 20;
@@ -14,22 +14,33 @@ const MIN_PIDS: u64 = 16;
 const MIN_CPUS: f64 = 0.01;
 const MAX_PIDS: u64 = 1 << 22;
 
-impl Wanted {
+impl SandboxRequest {
     pub(super) fn check_lsp(&self) -> Result<()> {
-        let Some(lsp) = &self.spec.lsp else { return Ok(()) };
+        let Some(lsp) = &self.spec.lsp else {
+            return Ok(());
+        };
         let servers = lsp.servers(false);
-        let (problem, hint) =
-            match servers.iter().find(|server| server.command.is_empty() || server.extensions.is_empty()) {
-                _ if self.backend.is_none() => {
-                    ("lsp needs a sandbox, and this profile has none".to_owned(), "remove `sandbox = false`, or `lsp`")
-                }
-                _ if servers.is_empty() => ("lsp names no language".into(), r#"add one, as in languages = ["python"]"#),
-                Some(server) => (
-                    format!("the server {:?} lacks its command or its extensions", server.name),
-                    r#"give both, as in { command = ["clangd"], extensions = ["c", "h"] }"#,
+        let (problem, hint) = match servers
+            .iter()
+            .find(|server| server.command.is_empty() || server.extensions.is_empty())
+        {
+            _ if self.backend.is_none() => (
+                "lsp needs a sandbox, and this profile has none".to_owned(),
+                "remove `sandbox = false`, or `lsp`",
+            ),
+            _ if servers.is_empty() => (
+                "lsp names no language".into(),
+                r#"add one, as in languages = ["python"]"#,
+            ),
+            Some(server) => (
+                format!(
+                    "the server {:?} lacks its command or its extensions",
+                    server.name
                 ),
-                None => return Ok(()),
-            };
+                r#"give both, as in { command = ["clangd"], extensions = ["c", "h"] }"#,
+            ),
+            None => return Ok(()),
+        };
         Err(self.refuse("lsp", problem, hint))
     }
 
@@ -54,25 +65,43 @@ impl Wanted {
                 "name each, as in 10.0.0.5:8080",
             ));
         }
-        if network.upstream_proxy.as_ref().is_some_and(|proxy| proxy.0.scheme() != "http") {
+        if network
+            .upstream_proxy
+            .as_ref()
+            .is_some_and(|proxy| proxy.0.scheme() != "http")
+        {
             return Err(self.refuse(
                 "upstream_proxy",
                 "the upstream proxy must be spoken to in plain HTTP",
                 "start its address with http://",
             ));
         }
-        if network.ca_file.as_ref().is_some_and(|file| file.is_relative()) {
-            return Err(self.refuse("ca_file", "ca_file is a relative path", "give the whole path"));
+        if network
+            .ca_file
+            .as_ref()
+            .is_some_and(|file| file.is_relative())
+        {
+            return Err(self.refuse(
+                "ca_file",
+                "ca_file is a relative path",
+                "give the whole path",
+            ));
         }
-        let mut variables =
-            std::collections::BTreeSet::from(["http_proxy", "https_proxy", "no_proxy"].map(str::to_owned));
+        let mut variables = std::collections::BTreeSet::from(
+            ["http_proxy", "https_proxy", "no_proxy"].map(str::to_owned),
+        );
         for (name, route) in &network.routes {
             let variable = route.variable(name);
-            let is_name =
-                !variable.is_empty() && variable.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+            let is_name = !variable.is_empty()
+                && variable
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
             if !is_name
                 || !variables.insert(variable.to_lowercase())
-                || route.headers.keys().any(|header| http::HeaderName::try_from(header).is_err())
+                || route
+                    .headers
+                    .keys()
+                    .any(|header| http::HeaderName::try_from(header).is_err())
             {
                 let problem = format!(
                     "the route {name:?} has a variable or a header whose name is not valid, or shares its variable"
@@ -84,20 +113,27 @@ impl Wanted {
                 ));
             }
         }
-        if web.as_ref().is_some_and(|web| !web.fetch && !web.feeds && web.search.is_none())
+        if web
+            .as_ref()
+            .is_some_and(|web| !web.fetch && !web.feeds && web.search.is_none())
             && !self.spec.options.documents
         {
-            return Err(self.refuse("web", "the web option turns on no tool", "set fetch, search or feeds to true"));
+            return Err(self.refuse(
+                "web",
+                "the web option turns on no tool",
+                "set fetch, search or feeds to true",
+            ));
         }
-        match web
-            .iter()
-            .flat_map(|web| &web.search)
-            .find(|search| search.first() != Engine::DuckDuckGo && search.of(search.first()).key.is_none())
-        {
+        match web.iter().flat_map(|web| &web.search).find(|search| {
+            search.first() != Engine::DuckDuckGo && search.of(search.first()).key.is_none()
+        }) {
             Some(search) => Err(self.refuse(
                 "search",
                 format!("{} needs a key", search.backend),
-                format!(r#"add {} = {{ key = {{ secret = "NAME" }} }}"#, search.backend),
+                format!(
+                    r#"add {} = {{ key = {{ secret = "NAME" }} }}"#,
+                    search.backend
+                ),
             )),
             None => Ok(()),
         }
@@ -108,8 +144,13 @@ impl Wanted {
         if let Some(git) = &spec.git {
             let name = &spec.profile;
             if self.backend.is_none() {
-                let hint = format!("remove `sandbox = false`, or remove the [profile.{name}.git] table");
-                return Err(self.refuse("git", format!("profile {name:?} turns on git, which needs a sandbox"), hint));
+                let hint =
+                    format!("remove `sandbox = false`, or remove the [profile.{name}.git] table");
+                return Err(self.refuse(
+                    "git",
+                    format!("profile {name:?} turns on git, which needs a sandbox"),
+                    hint,
+                ));
             }
             if git.repos.is_empty() {
                 return Err(self.refuse(
@@ -120,28 +161,46 @@ impl Wanted {
             }
             // Without it, the credential would go to a public forge that it was not meant for.
             if git.forge_url.is_none() && (git.forge == ForgeKind::Gitea || git.api_url.is_some()) {
-                return Err(self.refuse("git", "this forge needs `forge_url`", "add the address of its web pages"));
+                return Err(self.refuse(
+                    "git",
+                    "this forge needs `forge_url`",
+                    "add the address of its web pages",
+                ));
             }
         }
-        if spec.memory.is_some_and(|memory| !(MIN_MEMORY..=i64::MAX as u64).contains(&memory)) {
+        if spec
+            .memory
+            .is_some_and(|memory| !(MIN_MEMORY..=i64::MAX as u64).contains(&memory))
+        {
             return Err(self.refuse(
                 "memory",
                 "the memory limit is out of range",
                 "give at least 16MiB, with its unit",
             ));
         }
-        if spec.pids.is_some_and(|pids| !(MIN_PIDS..=MAX_PIDS).contains(&pids)) {
+        if spec
+            .pids
+            .is_some_and(|pids| !(MIN_PIDS..=MAX_PIDS).contains(&pids))
+        {
             return Err(self.refuse(
                 "pids",
                 "the process limit is out of range",
                 format!("give {MIN_PIDS} to {MAX_PIDS}"),
             ));
         }
-        if spec.cpus.is_some_and(|cpus| !(MIN_CPUS..=4096.0).contains(&cpus)) {
-            return Err(self.refuse("cpus", "the CPU limit is out of range", "give a number of cores, from 0.01"));
+        if spec
+            .cpus
+            .is_some_and(|cpus| !(MIN_CPUS..=4096.0).contains(&cpus))
+        {
+            return Err(self.refuse(
+                "cpus",
+                "the CPU limit is out of range",
+                "give a number of cores, from 0.01",
+            ));
         }
-        let unfit =
-            |(name, value): &(&String, &String)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0');
+        let unfit = |(name, value): &(&String, &String)| {
+            name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
+        };
         if let Some((name, _)) = spec.env.iter().find(unfit) {
             return Err(self.refuse(
                 "env",
@@ -153,7 +212,11 @@ impl Wanted {
             .components()
             .any(|part| part == Component::ParentDir)
         {
-            return Err(self.refuse("working_directory", "the working directory holds `..`", "write it without"));
+            return Err(self.refuse(
+                "working_directory",
+                "the working directory holds `..`",
+                "write it without",
+            ));
         }
         if self.mount.is_some() && spec.user.is_some() {
             return Err(self.refuse(
@@ -163,7 +226,11 @@ impl Wanted {
             ));
         }
         if self.mount.is_none() && !self.share.is_empty() {
-            return Err(self.refuse("share", "there is no folder to share a file of", "add --mount or --copy"));
+            return Err(self.refuse(
+                "share",
+                "there is no folder to share a file of",
+                "add --mount or --copy",
+            ));
         }
         self.check_backend()
     }
@@ -171,10 +238,15 @@ impl Wanted {
     /// Refuses the settings of other backends.
     fn check_backend(&self) -> Result<()> {
         let settings = &self.settings;
-        let (is_pod, is_docker) =
-            (self.backend == Some(BackendName::Kubernetes), self.backend == Some(BackendName::Docker));
-        let (local, docker, kubernetes) =
-            (("local", !is_pod && !is_docker), ("docker", is_pod || is_docker), ("kubernetes", is_pod));
+        let (is_pod, is_docker) = (
+            self.backend == Some(BackendName::Kubernetes),
+            self.backend == Some(BackendName::Docker),
+        );
+        let (local, docker, kubernetes) = (
+            ("local", !is_pod && !is_docker),
+            ("docker", is_pod || is_docker),
+            ("kubernetes", is_pod),
+        );
         let keys = [
             ("host_paths", !settings.host_paths.is_empty(), local),
             ("toolchains", !settings.toolchains.is_empty(), local),
@@ -184,10 +256,21 @@ impl Wanted {
             ("kubernetes", settings.kubernetes.is_some(), kubernetes),
             ("network", self.spec.network.cluster, kubernetes),
         ];
-        match keys.into_iter().find(|(_, is_set, (_, fits))| *is_set && !fits) {
+        match keys
+            .into_iter()
+            .find(|(_, is_set, (_, fits))| *is_set && !fits)
+        {
             Some((key, _, (owner, _))) => {
-                let what = if key == "network" { r#"network = "cluster""# } else { key };
-                let also = if owner == "docker" { ", or with kubernetes" } else { "" };
+                let what = if key == "network" {
+                    r#"network = "cluster""#
+                } else {
+                    key
+                };
+                let also = if owner == "docker" {
+                    ", or with kubernetes"
+                } else {
+                    ""
+                };
                 Err(self.refuse(
                     key,
                     format!("`{what}` works only with the {owner} backend{also}"),

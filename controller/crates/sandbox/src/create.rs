@@ -7,8 +7,8 @@ use sandboxctl_config as config;
 use sandboxctl_config::{Origins, Profile};
 use sandboxctl_host::{
     lock, principal,
-    principal::Who,
-    progress::Reporter,
+    principal::Principal,
+    progress::ProgressReporter,
     stamp,
     store::{Key, SandboxRow},
 };
@@ -19,8 +19,8 @@ use sandboxd_proto::{
 use serde_json::json;
 
 use super::{
-    Backend, Sandbox, Sandboxes, Spec, lease::count_active, lifecycle::Origin, lifetimes::Life, local, reuse, spec,
-    wanted::Wanted,
+    Backend, Sandbox, Sandboxes, Spec, lease::count_active, lifecycle::Origin, lifetimes::Life,
+    local, reuse, spec, wanted::SandboxRequest,
 };
 
 const MAX_LABELS: usize = 64;
@@ -28,7 +28,7 @@ const MAX_LABEL: usize = 256;
 /// How many sandboxes with an ended lease are kept for each place under `max_sandboxes`.
 const MAX_RETAINED_PER_PLACE: usize = 10;
 
-pub struct Made {
+pub struct CreateOutcome {
     pub sandbox: Arc<Sandbox>,
     /// An earlier request made it.
     pub existed: bool,
@@ -53,7 +53,9 @@ pub(super) struct Identity {
 
 impl Identity {
     fn check(&self) -> Result<()> {
-        self.name.iter().try_for_each(|name| principal::check_name("sandbox", name))?;
+        self.name
+            .iter()
+            .try_for_each(|name| principal::check_name("sandbox", name))?;
         let is_fit = |(name, value): (&String, &String)| {
             !name.is_empty() && !name.contains('=') && name.len().max(value.len()) <= MAX_LABEL
         };
@@ -62,7 +64,9 @@ impl Identity {
         }
         Err(Reason::InvalidInput
             .because("a label has no name, has `=` in its name, or is past a limit")
-            .hint(format!("give up to {MAX_LABELS}, with names and values of up to {MAX_LABEL} bytes")))
+            .hint(format!(
+                "give up to {MAX_LABELS}, with names and values of up to {MAX_LABEL} bytes"
+            )))
     }
 
     pub(super) fn row(&self, id: &str, spec: &Spec, life: Life) -> Result<SandboxRow> {
@@ -81,11 +85,19 @@ impl Identity {
 
     fn has_key_of(&self, other: &Sandbox) -> bool {
         other.team() == self.team
-            && self.key.as_ref().zip(other.key.as_ref()).is_some_and(|(own, its)| own.text == its.text)
+            && self
+                .key
+                .as_ref()
+                .zip(other.key.as_ref())
+                .is_some_and(|(own, its)| own.text == its.text)
     }
 
     fn has_name_of(&self, other: &Sandbox) -> bool {
-        other.team() == self.team && self.name.as_ref().is_some_and(|name| *name == other.name || *name == other.id)
+        other.team() == self.team
+            && self
+                .name
+                .as_ref()
+                .is_some_and(|name| *name == other.name || *name == other.id)
     }
 }
 
@@ -93,15 +105,26 @@ impl Sandboxes {
     /// `cancelled` ends a pull, or the wait for another request.
     pub async fn create(
         self: &Arc<Self>,
-        who: &Who,
+        principal: &Principal,
         (mut request, recipe): (CreateRequest, Recipe<'_>),
-        progress: &Reporter,
+        progress: &ProgressReporter,
         cancelled: impl Future<Output = ()>,
-    ) -> Result<Made> {
-        let asked = CreateRequest { host_env: BTreeMap::new(), ..request.clone() };
-        let key = request.idempotency_key.clone().map(|key| Key::new(key, &asked.encode_to_vec())).transpose()?;
-        let identity =
-            Identity { team: who.own_team().into(), name: asked.name.clone(), labels: asked.labels.clone(), key };
+    ) -> Result<CreateOutcome> {
+        let asked = CreateRequest {
+            host_env: BTreeMap::new(),
+            ..request.clone()
+        };
+        let key = request
+            .idempotency_key
+            .clone()
+            .map(|key| Key::new(key, &asked.encode_to_vec()))
+            .transpose()?;
+        let identity = Identity {
+            team: principal.own_team().into(),
+            name: asked.name.clone(),
+            labels: asked.labels.clone(),
+            key,
+        };
         identity.check()?;
         if asked.if_absent && asked.name.is_none() {
             return Err(Reason::InvalidInput
@@ -112,50 +135,73 @@ impl Sandboxes {
             cancelled.await;
             Reason::Cancelled.because("the caller has gone")
         });
-        let mut existing = async || tokio::select! { found = self.existing(who, &identity, &asked) => found, gone = &mut cancelled => Err(gone) };
+        let mut existing = async || tokio::select! { found = self.existing(principal, &identity, &asked) => found, gone = &mut cancelled => Err(gone) };
         if let Some(sandbox) = existing().await? {
-            return Ok(Made { sandbox, existed: true });
+            return Ok(CreateOutcome {
+                sandbox,
+                existed: true,
+            });
         }
 
         let saved = match &asked.snapshot {
-            Some(name) => Some(self.snapshots.borrow(who, name).await?),
+            Some(name) => Some(self.snapshots.borrow(principal, name).await?),
             None => None,
         };
-        saved.iter().try_for_each(|(snapshot, _)| snapshot.shape(&mut request))?;
+        saved
+            .iter()
+            .try_for_each(|(snapshot, _)| snapshot.shape(&mut request))?;
         let mut wanted = match recipe.profile {
-            Some(profile) => Wanted::of(who, request, profile)?,
-            None => Wanted::new(who, request, &self.host.home)?,
+            Some(profile) => SandboxRequest::of(principal, request, profile)?,
+            None => SandboxRequest::new(principal, request, &self.host.home)?,
         };
         (recipe.vet)(wanted.unsettled(), &wanted.origins)?;
-        saved.iter().for_each(|(snapshot, _)| wanted.start_from(&snapshot.spec));
+        saved
+            .iter()
+            .for_each(|(snapshot, _)| wanted.start_from(&snapshot.spec));
         if !asked.if_absent && identity.key.is_none() {
             has_room(&lock(&self.all), &identity, wanted.max_sandboxes)?;
         }
         let id = stamp::new_id(6)?;
         let spec = tokio::select! { spec = Box::pin(wanted.settle(&id, &self.host, progress)) => spec?, gone = &mut cancelled => return Err(gone) };
         let (sandbox, warm) = loop {
-            let (warm, life) =
-                (if saved.is_none() { self.pool.take(&spec)? } else { None }, Life::default().with(wanted.lifetimes));
+            let (warm, life) = (
+                if saved.is_none() {
+                    self.pool.take(&spec)?
+                } else {
+                    None
+                },
+                Life::default().with(wanted.lifetimes),
+            );
             let row = match &warm {
                 Some(warm) => identity.row(
                     &warm.sandbox.id,
-                    &Spec { backend: warm.sandbox.spec.backend.clone(), ..spec.clone() },
+                    &Spec {
+                        backend: warm.sandbox.spec.backend.clone(),
+                        ..spec.clone()
+                    },
                     life,
                 ),
                 None => identity.row(&id, &spec, life),
             };
-            let failure = match row.and_then(|row| self.admit(&row, &identity, wanted.max_sandboxes)) {
-                Ok(sandbox) => break (sandbox, warm),
-                Err(failure) => failure,
-            };
+            let failure =
+                match row.and_then(|row| self.admit(&row, &identity, wanted.max_sandboxes)) {
+                    Ok(sandbox) => break (sandbox, warm),
+                    Err(failure) => failure,
+                };
             warm.into_iter().for_each(|warm| self.pool.put(warm));
             if failure.reason != Reason::AlreadyExists
-                || !asked.if_absent && !lock(&self.all).values().any(|other| identity.has_key_of(other))
+                || !asked.if_absent
+                    && !lock(&self.all)
+                        .values()
+                        .any(|other| identity.has_key_of(other))
             {
                 return Err(failure);
             }
-            if let Some(sandbox) = self.existing(who, &identity, &asked).await? {
-                return Ok(Made { sandbox, existed: true });
+            if let Some(sandbox) = self.existing(principal, &identity, &asked).await? {
+                return Ok(CreateOutcome {
+                    sandbox,
+                    existed: true,
+                });
             }
         };
         self.refill(&spec.profile, wanted.settings.pool, wanted.host_env.clone());
@@ -167,11 +213,17 @@ impl Sandboxes {
         };
         let built = async {
             Box::pin(sandbox.build(origin)).await?;
-            sandbox.mark_repositories(saved.as_ref().map(|(snapshot, _)| &**snapshot)).await?;
+            sandbox
+                .mark_repositories(saved.as_ref().map(|(snapshot, _)| &**snapshot))
+                .await?;
             if !wanted.trial {
                 sandbox.check_requirements().await?;
             }
-            if asked.provisional { Ok(()) } else { self.keep(&sandbox) }
+            if asked.provisional {
+                Ok(())
+            } else {
+                self.keep(&sandbox)
+            }
         };
         // A pod can wait for a node or an image for minutes.
         let abandon = async {
@@ -184,34 +236,59 @@ impl Sandboxes {
         let built = async {
             tokio::select! { built = built => built, never = abandon => never }
         };
-        self.finish(who, &sandbox, "create", built).await.map_err(|failure| wanted.blame_start(failure))?;
-        Ok(Made { sandbox, existed: false })
+        self.finish(principal, &sandbox, "create", built)
+            .await
+            .map_err(|failure| wanted.blame_start(failure))?;
+        Ok(CreateOutcome {
+            sandbox,
+            existed: false,
+        })
     }
 
     /// Each has the files and the settings that the original has now, but for its lease. A mounted folder is copied.
     pub async fn fork(
         self: &Arc<Self>,
-        who: &Who,
+        principal: &Principal,
         original: &Arc<Sandbox>,
         request: ForkRequest,
     ) -> Result<Vec<Arc<Sandbox>>> {
-        let (count, most) =
-            (request.count.max(1), config::load(&self.host.home.config, config::BUILT_IN)?.max_sandboxes);
+        let (count, most) = (
+            request.count.max(1),
+            config::load(&self.host.home.config, config::BUILT_IN)?.max_sandboxes,
+        );
         let identity = |number: u32| Identity {
             team: original.team().into(),
-            name: request.name.clone().map(|name| if count == 1 { name } else { format!("{name}-{number}") }),
-            labels: original.labels.clone().into_iter().chain(request.labels.clone()).collect(),
+            name: request.name.clone().map(|name| {
+                if count == 1 {
+                    name
+                } else {
+                    format!("{name}-{number}")
+                }
+            }),
+            labels: original
+                .labels
+                .clone()
+                .into_iter()
+                .chain(request.labels.clone())
+                .collect(),
             key: None,
         };
         identity(count).check()?;
         if count_active(&lock(&self.all)) + count as usize > most {
             return Err(full(most));
         }
-        let snapshot = self.snapshots.take(who, original, None).await?;
-        let life = Life { paused: false, ..*original.life.borrow() }
-            .with(Lifetimes { lease_ms: Some(0), ..Default::default() });
+        let snapshot = self.snapshots.take(principal, original, None).await?;
+        let life = Life {
+            paused: false,
+            ..*original.life.borrow()
+        }
+        .with(Lifetimes {
+            lease_ms: Some(0),
+            ..Default::default()
+        });
         let make = async |number| {
-            let (id, identity, mut spec) = (stamp::new_id(6)?, identity(number), snapshot.spec.clone());
+            let (id, identity, mut spec) =
+                (stamp::new_id(6)?, identity(number), snapshot.spec.clone());
             if let Backend::Local(settings) = &mut spec.backend {
                 settings.host_user = local::host_user(None, &id)?;
             }
@@ -224,13 +301,18 @@ impl Sandboxes {
                 fork.build(Origin::Snapshot(&snapshot)).await?;
                 fork.mark_repositories(Some(&snapshot)).await
             };
-            self.finish(who, &fork, "fork", built).await.map(|()| fork)
+            self.finish(principal, &fork, "fork", built)
+                .await
+                .map(|()| fork)
         };
         let made = futures_util::future::join_all((1..=count).map(make)).await;
         self.snapshots.discard(&snapshot).await;
-        let whole = made.iter().try_for_each(|fork| fork.as_ref().map(drop).map_err(Failure::clone));
+        let whole = made
+            .iter()
+            .try_for_each(|fork| fork.as_ref().map(drop).map_err(Failure::clone));
         let forks = Vec::from_iter(made.into_iter().flatten());
-        if let Err(failure) = whole.and_then(|()| forks.iter().try_for_each(|fork| self.keep(fork))) {
+        if let Err(failure) = whole.and_then(|()| forks.iter().try_for_each(|fork| self.keep(fork)))
+        {
             futures_util::future::join_all(forks.iter().map(|fork| self.discard(fork))).await;
             return Err(failure);
         }
@@ -250,18 +332,29 @@ impl Sandboxes {
     }
 
     /// The sandbox that an earlier request with this key, or with `if_absent` this name, has made or is making.
-    async fn existing(&self, who: &Who, identity: &Identity, asked: &CreateRequest) -> Result<Option<Arc<Sandbox>>> {
-        let is_same =
-            |other: &&Arc<Sandbox>| identity.has_key_of(other) || asked.if_absent && identity.has_name_of(other);
+    async fn existing(
+        &self,
+        principal: &Principal,
+        identity: &Identity,
+        asked: &CreateRequest,
+    ) -> Result<Option<Arc<Sandbox>>> {
+        let is_same = |other: &&Arc<Sandbox>| {
+            identity.has_key_of(other) || asked.if_absent && identity.has_name_of(other)
+        };
         loop {
-            let Some(other) = lock(&self.all).values().find(is_same).cloned() else { break };
+            let Some(other) = lock(&self.all).values().find(is_same).cloned() else {
+                break;
+            };
             tokio::select! { () = other.kept.cancelled() => {}, () = other.removed.cancelled() => {} }
             if other.removed.is_cancelled() {
-                self.remove(&Who::controller(), &other).await?;
+                self.remove(&Principal::controller(), &other).await?;
                 continue;
             }
-            if let Some((own, its)) =
-                identity.key.as_ref().zip(other.key.as_ref()).filter(|_| identity.has_key_of(&other))
+            if let Some((own, its)) = identity
+                .key
+                .as_ref()
+                .zip(other.key.as_ref())
+                .filter(|_| identity.has_key_of(&other))
             {
                 own.check(&its.digest)?;
                 self.renew(&other)?;
@@ -269,22 +362,31 @@ impl Sandboxes {
             }
             let differs = |asked: Option<&str>, its| asked.is_some() && asked != its;
             other.mark_ready();
-            if !other.is_seen_by(who)
+            if !other.is_seen_by(principal)
                 || differs(asked.profile.as_deref(), Some(&other.spec.profile))
                 || differs(asked.image.as_deref(), other.spec.image())
                 || asked.memory_scope != other.spec.options.memory_scope && asked.snapshot.is_none()
-                || differs(asked.memory_scope.as_deref(), other.spec.options.memory_scope.as_deref())
+                || differs(
+                    asked.memory_scope.as_deref(),
+                    other.spec.options.memory_scope.as_deref(),
+                )
             {
                 return Err(Reason::AlreadyExists
                     .because(format!(
                         "the sandbox {} is there, but of another profile, image or memory scope",
                         other.name
                     ))
-                    .hint(format!("choose another name, or run `sandboxctl rm {}`", other.name)));
+                    .hint(format!(
+                        "choose another name, or run `sandboxctl rm {}`",
+                        other.name
+                    )));
             }
             if other.observe().await.lost {
                 return Err(Reason::AlreadyExists
-                    .because(format!("the sandbox {} is there, but it has lost its files", other.name))
+                    .because(format!(
+                        "the sandbox {} is there, but it has lost its files",
+                        other.name
+                    ))
                     .hint(format!("run `sandboxctl rm {}`", other.name)));
             }
             let mut compared = asked.clone();
@@ -298,10 +400,20 @@ impl Sandboxes {
             self.renew(&other)?;
             return Ok(Some(other));
         }
-        match identity.key.as_ref().map(|key| self.store.made_by(&identity.team, key)).transpose()?.flatten() {
-            Some(id) if lock(&self.all).contains_key(&id) => Box::pin(self.existing(who, identity, asked)).await,
+        match identity
+            .key
+            .as_ref()
+            .map(|key| self.store.made_by(&identity.team, key))
+            .transpose()?
+            .flatten()
+        {
+            Some(id) if lock(&self.all).contains_key(&id) => {
+                Box::pin(self.existing(principal, identity, asked)).await
+            }
             Some(id) => Err(Reason::NotFound
-                .because(format!("this idempotency key made the sandbox {id}, which has since been removed"))
+                .because(format!(
+                    "this idempotency key made the sandbox {id}, which has since been removed"
+                ))
                 .hint("use a new key")),
             None => Ok(None),
         }
@@ -309,7 +421,10 @@ impl Sandboxes {
 
     /// Takes its name, its key and its place among the others.
     fn admit(&self, row: &SandboxRow, identity: &Identity, most: usize) -> Result<Arc<Sandbox>> {
-        let (sandbox, mut all) = (Arc::new(Sandbox::new(self.host.clone(), row)?), lock(&self.all));
+        let (sandbox, mut all) = (
+            Arc::new(Sandbox::new(self.host.clone(), row)?),
+            lock(&self.all),
+        );
         has_room(&all, identity, most)?;
         self.store.put_sandbox(row)?;
         all.insert(row.id.clone(), sandbox.clone());
@@ -319,7 +434,7 @@ impl Sandboxes {
     /// Records how `built` went. Nothing is left of a sandbox that it fails for.
     async fn finish(
         &self,
-        who: &Who,
+        principal: &Principal,
         sandbox: &Sandbox,
         command: &str,
         built: impl Future<Output = Result<()>>,
@@ -328,7 +443,12 @@ impl Sandboxes {
         let summary = format!("{name} ({})", spec.image().unwrap_or(spec.backend.name()));
         let arguments = json!({"profile": spec.profile, "mode": spec.permissions.mode, "mount": spec.mount.as_ref().map(|mount| &mount.path)});
         let made = async {
-            let (entry, made) = (sandbox.ledger.command(who, command, &summary, &arguments)?, built.await);
+            let (entry, made) = (
+                sandbox
+                    .recorder
+                    .command(principal, command, &summary, &arguments)?,
+                built.await,
+            );
             self.store.conclude(entry, made.as_ref().map(|()| "ready"));
             made
         };

@@ -8,12 +8,14 @@ use sandboxctl_policy::Places;
 use sandboxd_proto::{
     PROTOCOL_VERSION, Reason, Result,
     daemon::{
-        CarryRequest, FreezeRequest, HelloRequest, HelloResponse, ListOwnFilesRequest, ListOwnFilesResponse,
-        ListProcessesRequest, ListProcessesResponse, ListRequest, ListResponse, ReadRequest, SendRequest, SendResponse,
-        SetDeadlineRequest, SetRulesRequest, Target, WriteRequest, WriteResponse,
-        archive_service_client::ArchiveServiceClient, carry_request::Step, daemon_service_client::DaemonServiceClient,
+        CarryRequest, FreezeRequest, HelloRequest, HelloResponse, ListOwnFilesRequest,
+        ListOwnFilesResponse, ListProcessesRequest, ListProcessesResponse, ListRequest,
+        ListResponse, ReadRequest, SendRequest, SendResponse, SetDeadlineRequest, SetRulesRequest,
+        Target, WriteRequest, WriteResponse, archive_service_client::ArchiveServiceClient,
+        carry_request::Step, daemon_service_client::DaemonServiceClient,
         file_service_client::FileServiceClient, guard_service_client::GuardServiceClient,
-        language_service_client::LanguageServiceClient, notebook_service_client::NotebookServiceClient,
+        language_service_client::LanguageServiceClient,
+        notebook_service_client::NotebookServiceClient,
         process_service_client::ProcessServiceClient, repo_service_client::RepoServiceClient,
         search_service_client::SearchServiceClient, tunnel_service_client::TunnelServiceClient,
     },
@@ -48,12 +50,19 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    pub(super) async fn greet(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Self> {
+    pub(super) async fn greet(
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    ) -> Result<Self> {
         Self::greet_on(Channel::open(stream).await?).await
     }
 
     pub(super) async fn greet_on(channel: Channel) -> Result<Self> {
-        let unknown = Self { channel, facts: Arc::default(), cut: None, workspace_alias: None };
+        let unknown = Self {
+            channel,
+            facts: Arc::default(),
+            cut: None,
+            workspace_alias: None,
+        };
         let facts = unknown.hello(false).await?;
         if facts.protocol_version != PROTOCOL_VERSION {
             let theirs = facts.protocol_version;
@@ -63,11 +72,17 @@ impl Daemon {
                 ))
                 .hint("use a daemon and a controller of the same release"));
         }
-        Ok(Self { facts: Arc::new(facts), ..unknown })
+        Ok(Self {
+            facts: Arc::new(facts),
+            ..unknown
+        })
     }
 
     pub(super) fn ending_with(self, cut: CancellationToken) -> Self {
-        Self { cut: Some(cut), ..self }
+        Self {
+            cut: Some(cut),
+            ..self
+        }
     }
 
     /// With `strict`, a working directory or a shell that cannot be used is a failure.
@@ -76,7 +91,9 @@ impl Daemon {
     }
 
     pub(super) async fn set_deadline(&self, after_ms: Option<u64>) -> Result<()> {
-        promptly(self.itself().set_deadline(SetDeadlineRequest { after_ms })).await.map(drop)
+        promptly(self.itself().set_deadline(SetDeadlineRequest { after_ms }))
+            .await
+            .map(drop)
     }
 
     pub(super) async fn freeze(&self, request: FreezeRequest) -> Result<()> {
@@ -84,11 +101,14 @@ impl Daemon {
     }
 
     pub(super) async fn set_guard_rules(&self, rules: SetRulesRequest) -> Result<()> {
-        promptly(GuardServiceClient::new(self.channel.clone()).set_rules(rules)).await.map(drop)
+        promptly(GuardServiceClient::new(self.channel.clone()).set_rules(rules))
+            .await
+            .map(drop)
     }
 
     pub(super) async fn list_own_files(&self) -> Result<ListOwnFilesResponse> {
-        let mut guard = GuardServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_PIECE);
+        let mut guard =
+            GuardServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_PIECE);
         promptly(guard.list_own_files(ListOwnFilesRequest {})).await
     }
 
@@ -101,7 +121,12 @@ impl Daemon {
     }
 
     pub fn places(&self) -> Places {
-        let HelloResponse { workspace, workdir, home, .. } = &*self.facts;
+        let HelloResponse {
+            workspace,
+            workdir,
+            home,
+            ..
+        } = &*self.facts;
         Places {
             workspace: workspace.into(),
             workspace_alias: self.workspace_alias.as_deref().map(Path::to_owned),
@@ -120,17 +145,26 @@ impl Daemon {
     }
 
     pub async fn list(&self, path: String) -> Result<Response<Streaming<ListResponse>>, Status> {
-        self.files().max_decoding_message_size(MAX_PIECE).list(ListRequest { path }).await
+        self.files()
+            .max_decoding_message_size(MAX_PIECE)
+            .list(ListRequest { path })
+            .await
     }
 
     /// A whole file, of up to `limit` bytes.
     pub async fn read_file(&self, path: &str, limit: usize) -> Result<Vec<u8>> {
-        let (mut pieces, mut content) =
-            (self.files().read(ReadRequest { path: path.into() }).await?.into_inner(), Vec::new());
+        let (mut pieces, mut content) = (
+            self.files()
+                .read(ReadRequest { path: path.into() })
+                .await?
+                .into_inner(),
+            Vec::new(),
+        );
         while let Some(piece) = pieces.message().await? {
             content.extend_from_slice(&piece.data);
             if content.len() > limit {
-                return Err(Reason::LimitExceeded.because(format!("{path} is larger than {} MiB", limit >> 20)));
+                return Err(Reason::LimitExceeded
+                    .because(format!("{path} is larger than {} MiB", limit >> 20)));
             }
             tokio::task::coop::consume_budget().await;
         }
@@ -140,18 +174,36 @@ impl Daemon {
     pub async fn write_file(&self, target: Target, content: Bytes) -> Result<WriteResponse> {
         use sandboxd_proto::daemon::write_request::Step;
         let size = content.len();
-        let data = (0..size).step_by(CHUNK).map(|start| Step::Data(content.slice(start..size.min(start + CHUNK))));
-        let steps = [Step::Target(target)].into_iter().chain(data).chain([Step::Commit(true)]);
+        let data = (0..size)
+            .step_by(CHUNK)
+            .map(|start| Step::Data(content.slice(start..size.min(start + CHUNK))));
+        let steps = [Step::Target(target)]
+            .into_iter()
+            .chain(data)
+            .chain([Step::Commit(true)]);
         let steps = Vec::from_iter(steps.map(|step| WriteRequest { step: Some(step) }));
-        Ok(self.files().write(tokio_stream::iter(steps)).await?.into_inner())
+        Ok(self
+            .files()
+            .write(tokio_stream::iter(steps))
+            .await?
+            .into_inner())
     }
 
     pub async fn list_processes(&self) -> Result<Response<ListProcessesResponse>, Status> {
-        self.processes().max_decoding_message_size(MAX_LIST).list_processes(ListProcessesRequest {}).await
+        self.processes()
+            .max_decoding_message_size(MAX_LIST)
+            .list_processes(ListProcessesRequest {})
+            .await
     }
 
-    pub async fn send(&self, request: SendRequest) -> Result<Response<Streaming<SendResponse>>, Status> {
-        self.repos().max_decoding_message_size(MAX_LIST).send(request).await
+    pub async fn send(
+        &self,
+        request: SendRequest,
+    ) -> Result<Response<Streaming<SendResponse>>, Status> {
+        self.repos()
+            .max_decoding_message_size(MAX_LIST)
+            .send(request)
+            .await
     }
 
     pub fn notebooks(&self) -> NotebookServiceClient<Channel> {
@@ -186,8 +238,15 @@ impl Daemon {
         let steps = futures_util::stream::iter([target])
             .chain(outgoing.map(Step::Data))
             .map(|step| CarryRequest { step: Some(step) });
-        let replies = self.tunnels().carry(holding(steps, place.clone())).await?.into_inner();
-        Ok(Pipe::of_client(sender, holding(replies, place).map(|reply| Some(reply.ok()?.data))))
+        let replies = self
+            .tunnels()
+            .carry(holding(steps, place.clone()))
+            .await?
+            .into_inner();
+        Ok(Pipe::of_client(
+            sender,
+            holding(replies, place).map(|reply| Some(reply.ok()?.data)),
+        ))
     }
 
     pub fn search(&self) -> SearchServiceClient<Channel> {
@@ -197,5 +256,8 @@ impl Daemon {
 
 async fn promptly<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
     let silent = |_| Reason::TimedOut.because("the sandbox's daemon does not answer");
-    Ok(tokio::time::timeout(GREETING, call).await.map_err(silent)??.into_inner())
+    Ok(tokio::time::timeout(GREETING, call)
+        .await
+        .map_err(silent)??
+        .into_inner())
 }

@@ -14,22 +14,42 @@ const MAX_SCREENSHOT: usize = 5 << 20;
 impl Daemon {
     /// Returns what the action prints, which for a screenshot is a PNG.
     pub async fn desktop(&self, action: &Value) -> Result<Vec<u8>> {
-        let Ran { stdout, complaint, exit } =
-            self.run(own_program("desktop"), action.to_string().as_bytes(), MAX_SCREENSHOT).await?;
-        let (message, hint) = complaint.split_once("\nhint: ").unwrap_or((&complaint, "try again"));
+        let Ran {
+            stdout,
+            complaint,
+            exit,
+        } = self
+            .run(
+                own_program("desktop"),
+                action.to_string().as_bytes(),
+                MAX_SCREENSHOT,
+            )
+            .await?;
+        let (message, hint) = complaint
+            .split_once("\nhint: ")
+            .unwrap_or((&complaint, "try again"));
         let reason = match exit.code {
             Some(0) => return Ok(stdout),
             Some(2) => Reason::InvalidInput,
             _ => Reason::Setup,
         };
-        Err(reason.because(message.trim_start_matches("error: ")).hint(hint))
+        Err(reason
+            .because(message.trim_start_matches("error: "))
+            .hint(hint))
     }
 
     pub(super) async fn start_desktop(&self) -> Result<()> {
-        let silent = |_| Reason::TimedOut.because("the desktop did not start in time").hint("try again");
-        tokio::time::timeout(Duration::from_secs(50), self.desktop(&json!({"action": "start"})))
-            .await
-            .map_err(silent)?
-            .map(drop)
+        let silent = |_| {
+            Reason::TimedOut
+                .because("the desktop did not start in time")
+                .hint("try again")
+        };
+        tokio::time::timeout(
+            Duration::from_secs(50),
+            self.desktop(&json!({"action": "start"})),
+        )
+        .await
+        .map_err(silent)?
+        .map(drop)
     }
 }

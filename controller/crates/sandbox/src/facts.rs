@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use sandboxctl_config as config;
-use sandboxctl_host::principal::{DEFAULT_TEAM, Who};
+use sandboxctl_host::principal::{DEFAULT_TEAM, Principal};
 use sandboxd_proto::controller;
 
 use super::{Backend, Sandbox, attached, docker, kubernetes, local};
@@ -21,9 +21,11 @@ pub(super) struct Observed {
 
 impl Sandbox {
     /// A folder of the host is a team's to use only if the operator has named that team.
-    pub(super) fn is_seen_by(&self, who: &Who) -> bool {
+    pub(super) fn is_seen_by(&self, principal: &Principal) -> bool {
         let is_owners = self.spec.mount.is_some() && self.team() == DEFAULT_TEAM;
-        self.is_ready() && who.sees(self.team(), &self.id) && (!is_owners || who.owns_host || who.sandbox.is_some())
+        self.is_ready()
+            && principal.sees(self.team(), &self.id)
+            && (!is_owners || principal.owns_host || principal.sandbox.is_some())
     }
 
     /// Whether a request with this key made it.
@@ -41,7 +43,10 @@ impl Sandbox {
 
     pub(super) async fn observe(&self) -> Observed {
         match &self.spec.backend {
-            Backend::None => Observed { running: Some(true), ..Observed::default() },
+            Backend::None => Observed {
+                running: Some(true),
+                ..Observed::default()
+            },
             Backend::Local(_) => local::observe(self),
             Backend::Attached { address } => attached::observe(self, address).await,
             Backend::Docker(container) => docker::observe(self, container).await,
@@ -61,10 +66,23 @@ impl Sandbox {
             Some(false) => "stopped",
             None => "unknown",
         };
-        let (has_files, config::Permissions { mode, allow, ask, deny, .. }) =
-            (spec.has_files(), self.policy().permissions.clone());
-        let shown = |path: &PathBuf| Some(path.to_string_lossy().into_owned()).filter(|_| has_files);
-        let pod = if let Backend::Kubernetes(pod) = &spec.backend { Some(pod) } else { None };
+        let (
+            has_files,
+            config::Permissions {
+                mode,
+                allow,
+                ask,
+                deny,
+                ..
+            },
+        ) = (spec.has_files(), self.policy().permissions.clone());
+        let shown =
+            |path: &PathBuf| Some(path.to_string_lossy().into_owned()).filter(|_| has_files);
+        let pod = if let Backend::Kubernetes(pod) = &spec.backend {
+            Some(pod)
+        } else {
+            None
+        };
         controller::Sandbox {
             id: self.id.clone(),
             name: self.name.clone(),
@@ -88,14 +106,21 @@ impl Sandbox {
             workspace: shown(&spec.workspace),
             working_directory: shown(&spec.working_directory),
             mount: spec.mount.as_ref().and_then(|mount| shown(&mount.path)),
-            withheld: self.withheld().keys().map(|path| path.to_string_lossy().into_owned()).collect(),
+            withheld: self
+                .withheld()
+                .keys()
+                .map(|path| path.to_string_lossy().into_owned())
+                .collect(),
             user: spec.user.clone(),
             memory: spec.memory,
             cpus: spec.cpus,
             pids: spec.pids,
-            container: matches!(spec.backend, Backend::Docker(_)).then(|| docker::container_name(self)),
+            container: matches!(spec.backend, Backend::Docker(_))
+                .then(|| docker::container_name(self)),
             pod: pod.map(|pod| format!("{}/{}", pod.cluster.namespace, kubernetes::pod_name(self))),
-            claim: pod.and_then(|pod| pod.claim.as_ref()).map(|_| kubernetes::pod_name(self)),
+            claim: pod
+                .and_then(|pod| pod.claim.as_ref())
+                .map(|_| kubernetes::pod_name(self)),
             transport: has_files.then(|| if observed.relayed { "relay" } else { "socket" }.into()),
             daemon_pid: observed.daemon_pid,
             language_servers: spec
@@ -106,7 +131,11 @@ impl Sandbox {
                     extensions: server.extensions.into_keys().collect(),
                 })
                 .collect(),
-            address: if let Backend::Attached { address } = &spec.backend { Some(address.clone()) } else { None },
+            address: if let Backend::Attached { address } = &spec.backend {
+                Some(address.clone())
+            } else {
+                None
+            },
         }
     }
 }

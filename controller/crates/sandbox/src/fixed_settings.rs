@@ -6,14 +6,14 @@ use sandboxctl_config::{KubernetesSettings, SandboxSettings, Span};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Backend, Spec, local, wanted::Wanted};
+use super::{Backend, Spec, local, wanted::SandboxRequest};
 
 /// Values by their key in the profile, with the creation options laid over them. A setting that is not set has no entry.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(super) struct FixedSettings(BTreeMap<String, Value>);
 
 impl FixedSettings {
-    pub(super) fn requested(wanted: &Wanted) -> Self {
+    pub(super) fn requested(wanted: &SandboxRequest) -> Self {
         // No `..`, so that a new setting must be given its place here.
         let SandboxSettings {
             backend: _,
@@ -37,7 +37,12 @@ impl FixedSettings {
             kubernetes,
         } = &wanted.settings;
         let mut fixed = Self::default();
-        fixed.set("sandbox.backend", wanted.backend.map(|backend| format!("{backend:?}").to_lowercase()));
+        fixed.set(
+            "sandbox.backend",
+            wanted
+                .backend
+                .map(|backend| format!("{backend:?}").to_lowercase()),
+        );
         fixed.set("sandbox.ttl", wanted.lifetimes.ttl_ms);
         fixed.set("sandbox.idle", wanted.lifetimes.idle_ms);
         fixed.set("sandbox.image", image);
@@ -50,8 +55,14 @@ impl FixedSettings {
         fixed.set("sandbox.memory", memory.map(|size| size.0));
         fixed.set("sandbox.cpus", cpus);
         fixed.set("sandbox.pids", pids);
-        fixed.set("sandbox.host_paths", BTreeSet::from_iter(host_paths.iter().map(|path| local::expand_home(path))));
-        fixed.set("sandbox.toolchains", BTreeSet::from_iter(toolchains.iter().copied().map(local::toolchain_program)));
+        fixed.set(
+            "sandbox.host_paths",
+            BTreeSet::from_iter(host_paths.iter().map(|path| local::expand_home(path))),
+        );
+        fixed.set(
+            "sandbox.toolchains",
+            BTreeSet::from_iter(toolchains.iter().copied().map(local::toolchain_program)),
+        );
         fixed.set("network.cluster", wanted.spec.network.cluster);
         fixed.set_env(env);
         if let Some(kubernetes) = kubernetes {
@@ -72,13 +83,22 @@ impl FixedSettings {
 
         // An option, an image or a default may have set these, so they count only where the profile sets them.
         let mut inferred = requested.clone();
-        let comparable = ["sandbox.image", "sandbox.user", "sandbox.memory", "sandbox.cpus", "sandbox.pids"];
+        let comparable = [
+            "sandbox.image",
+            "sandbox.user",
+            "sandbox.memory",
+            "sandbox.cpus",
+            "sandbox.pids",
+        ];
         for (key, value) in &mut inferred.0 {
             if comparable.contains(&key.as_str()) || key.starts_with("sandbox.env.") {
                 *value = actual.0.get(key).cloned().unwrap_or_default();
             }
         }
-        let directory = requested.0.get("sandbox.working_directory").and_then(Value::as_str);
+        let directory = requested
+            .0
+            .get("sandbox.working_directory")
+            .and_then(Value::as_str);
         if directory.is_some_and(|directory| !spec.working_directory.ends_with(directory)) {
             inferred.set("sandbox.working_directory", &spec.working_directory);
         }
@@ -93,7 +113,8 @@ impl FixedSettings {
             Backend::Local(settings) => {
                 let has_toolchains = requested.0.contains_key("sandbox.toolchains");
                 let paths = settings.shares.iter().map(|share| &share.path);
-                let host_paths = paths.filter(|path| !(has_toolchains && local::is_toolchain_part(path)));
+                let host_paths =
+                    paths.filter(|path| !(has_toolchains && local::is_toolchain_part(path)));
                 inferred.set("sandbox.host_paths", BTreeSet::from_iter(host_paths));
                 (None, true)
             }
@@ -109,7 +130,10 @@ impl FixedSettings {
     /// The keys whose values differ, in order.
     pub(super) fn differences(&self, other: &Self) -> Vec<String> {
         let keys = BTreeSet::from_iter(self.0.keys().chain(other.0.keys()));
-        keys.into_iter().filter(|key| self.0.get(*key) != other.0.get(*key)).cloned().collect()
+        keys.into_iter()
+            .filter(|key| self.0.get(*key) != other.0.get(*key))
+            .cloned()
+            .collect()
     }
 
     fn set(&mut self, key: &str, value: impl Serialize) {
@@ -144,8 +168,14 @@ impl FixedSettings {
         self.set("sandbox.kubernetes.daemon_image", daemon_image);
         self.set("sandbox.kubernetes.pod_template", pod_template);
         self.set("sandbox.kubernetes.storage_class", storage_class);
-        self.set("sandbox.kubernetes.storage_size", storage_size.map(|size| size.0));
+        self.set(
+            "sandbox.kubernetes.storage_size",
+            storage_size.map(|size| size.0),
+        );
         self.set("sandbox.kubernetes.allow_root", allow_root);
-        self.set("sandbox.kubernetes.scheduling_timeout", scheduling_timeout.map(Span::ms));
+        self.set(
+            "sandbox.kubernetes.scheduling_timeout",
+            scheduling_timeout.map(Span::ms),
+        );
     }
 }

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use sandboxctl_config as config;
 use sandboxctl_host::{
     lock,
-    principal::{Role, Who},
+    principal::{Principal, Role},
     stamp::{later, now_ms},
 };
 use sandboxd_proto::{Failure, Reason, Result, daemon::FreezeRequest};
@@ -31,7 +31,11 @@ impl Life {
     /// Completes "was removed ...", if a lifetime had run out by `time_ms`.
     pub(super) fn expiry_cause(&self, time_ms: i64) -> Option<&'static str> {
         let deleted = self.deletion_time().filter(|deleted| *deleted <= time_ms)?;
-        Some(if self.ttl_ends == Some(deleted) { "when its TTL ended" } else { "a day after its lease ended" })
+        Some(if self.ttl_ends == Some(deleted) {
+            "when its TTL ended"
+        } else {
+            "a day after its lease ended"
+        })
     }
 }
 
@@ -42,30 +46,48 @@ impl Sandbox {
     }
 
     pub fn refuse_if_lease_ended(&self) -> Result<()> {
-        if self.lease_has_ended() { Err(self.lease_failure(Reason::LeaseEnded)) } else { Ok(()) }
+        if self.lease_has_ended() {
+            Err(self.lease_failure(Reason::LeaseEnded))
+        } else {
+            Ok(())
+        }
     }
 
     /// Names the lease in the failure of work that its end has cut off.
     pub(super) fn blame_lease(&self, failure: Failure) -> Failure {
         match failure.reason {
             Reason::Unavailable => self.lease_failure(Reason::OutcomeUnknown),
-            Reason::Cancelled if !self.removed.is_cancelled() => self.lease_failure(Reason::Cancelled),
+            Reason::Cancelled if !self.removed.is_cancelled() => {
+                self.lease_failure(Reason::Cancelled)
+            }
             _ => failure,
         }
     }
 
     fn lease_failure(&self, reason: Reason) -> Failure {
         let name = &self.name;
-        let effect = if reason == Reason::LeaseEnded { "" } else { "; the call may have run in part" };
+        let effect = if reason == Reason::LeaseEnded {
+            ""
+        } else {
+            "; the call may have run in part"
+        };
         reason
-            .because(format!("the lease of the sandbox {name} has ended, so it was stopped{effect}"))
-            .hint(format!("its files are kept for a day from then; `sandboxctl renew {name}` revives it"))
+            .because(format!(
+                "the lease of the sandbox {name} has ended, so it was stopped{effect}"
+            ))
+            .hint(format!(
+                "its files are kept for a day from then; `sandboxctl renew {name}` revives it"
+            ))
     }
 
     /// Resolves once the sandbox is stopped for its lease.
     pub async fn until_suspended(&self) {
         // The sender lives as long as `self`, so the wait cannot fail.
-        let _ = self.suspended.subscribe().wait_for(|suspended| *suspended).await;
+        let _ = self
+            .suspended
+            .subscribe()
+            .wait_for(|suspended| *suspended)
+            .await;
     }
 
     /// A pod with no claim holds the only copy of its files, so its processes are frozen and the pod stays.
@@ -75,8 +97,8 @@ impl Sandbox {
 
     /// Whether it is stopped for its lease although its backend still counts it as running.
     pub(super) fn is_suspended_in_place(&self) -> bool {
-        let is_never_killed =
-            self.files_end_with_pod() || matches!(self.spec.backend, Backend::None | Backend::Attached { .. });
+        let is_never_killed = self.files_end_with_pod()
+            || matches!(self.spec.backend, Backend::None | Backend::Attached { .. });
         is_never_killed && *self.suspended.borrow()
     }
 
@@ -100,15 +122,26 @@ impl Sandbox {
             _ => self.kill_for_lease().await,
         };
         if was_running {
-            let entry = self.ledger.command(&Who::controller(), "stop", "its lease ended", &json!({}))?;
-            self.host.store.conclude(entry, stopped.as_ref().map(|()| "stopped"));
+            let entry = self.recorder.command(
+                &Principal::controller(),
+                "stop",
+                "its lease ended",
+                &json!({}),
+            )?;
+            self.host
+                .store
+                .conclude(entry, stopped.as_ref().map(|()| "stopped"));
         }
         stopped
     }
 
     async fn kill_for_lease(&self) -> Result<()> {
         let _changing = self.changing.lock().await;
-        if self.lease_has_ended() { self.stop_daemon().await } else { Ok(()) }
+        if self.lease_has_ended() {
+            self.stop_daemon().await
+        } else {
+            Ok(())
+        }
     }
 
     async fn freeze_for_lease(self: &Arc<Self>) -> Result<()> {
@@ -121,8 +154,16 @@ impl Sandbox {
             return Ok(());
         }
         // The mark comes first, so that no crash leaves frozen processes that nothing would thaw.
-        self.change_life(|life| Life { frozen_by_lease: true, ..life })?;
-        daemon.freeze(FreezeRequest { frozen: true, brief: false }).await
+        self.change_life(|life| Life {
+            frozen_by_lease: true,
+            ..life
+        })?;
+        daemon
+            .freeze(FreezeRequest {
+                frozen: true,
+                brief: false,
+            })
+            .await
     }
 
     /// Lets processes go on that the end of a lease has frozen, once that lease is renewed.
@@ -133,8 +174,16 @@ impl Sandbox {
         let _changing = self.changing.lock().await;
         self.refuse_if_lease_ended()?;
         let frozen = self.life.borrow().paused;
-        daemon.freeze(FreezeRequest { frozen, brief: false }).await?;
-        self.change_life(|life| Life { frozen_by_lease: false, ..life })
+        daemon
+            .freeze(FreezeRequest {
+                frozen,
+                brief: false,
+            })
+            .await?;
+        self.change_life(|life| Life {
+            frozen_by_lease: false,
+            ..life
+        })
     }
 }
 
@@ -160,12 +209,16 @@ impl Sandboxes {
     }
 
     /// The failure for a name that finds no sandbox. It says so if the last one of that name has expired.
-    pub(super) fn not_found(&self, who: &Who, wanted: &str) -> Failure {
+    pub(super) fn not_found(&self, principal: &Principal, wanted: &str) -> Failure {
         let mut failure = unknown(wanted);
-        if who.role > Role::Caller
-            && let Ok(Some(id)) = self.store.removed_sandbox(wanted, who.own_team(), who.team.is_none())
+        if principal.role > Role::Caller
+            && let Ok(Some(id)) =
+                self.store
+                    .removed_sandbox(wanted, principal.own_team(), principal.team.is_none())
             && let Ok((life, Some(removed_ms))) = self.store.life_and_removal_time(&id)
-            && let Some(cause) = spec::decode::<Life>(&life).ok().and_then(|life| life.expiry_cause(removed_ms))
+            && let Some(cause) = spec::decode::<Life>(&life)
+                .ok()
+                .and_then(|life| life.expiry_cause(removed_ms))
         {
             failure.message += &format!(": it was removed {cause}");
         }
@@ -175,5 +228,7 @@ impl Sandboxes {
 
 /// How many sandboxes count toward `max_sandboxes`.
 pub(super) fn count_active(all: &BTreeMap<String, Arc<Sandbox>>) -> usize {
-    all.values().filter(|sandbox| !sandbox.lease_has_ended()).count()
+    all.values()
+        .filter(|sandbox| !sandbox.lease_has_ended())
+        .count()
 }

@@ -18,14 +18,22 @@ const CREATE_WINDOW: Duration = Duration::from_secs(45);
 
 /// Removes the image of an interrupted snapshot when it appears. The snapshot's row stays until then, so that a later
 /// controller carries on if this one ends first.
-pub(super) async fn remove_late_image(host: Arc<Host>, container: Container, snapshot: String, began_ms: i64) {
+pub(super) async fn remove_late_image(
+    host: Arc<Host>,
+    container: Container,
+    snapshot: String,
+    began_ms: i64,
+) {
     let mut delay = FIRST_DELAY;
     loop {
         let window_has_passed = now_ms() > later(began_ms, COMMIT_WINDOW_MS);
         match docker::remove_unfinished(&host, &container, &snapshot).await {
             Ok(removed) if removed || window_has_passed => break,
             Err(failure) if window_has_passed => {
-                tracing::error!("the image of snapshot {snapshot} was not removed: {}", failure.message);
+                tracing::error!(
+                    "the image of snapshot {snapshot} was not removed: {}",
+                    failure.message
+                );
                 return;
             }
             _ => tokio::time::sleep(delay).await,
@@ -39,12 +47,18 @@ pub(super) async fn remove_late_image(host: Arc<Host>, container: Container, sna
 
 /// Removes the container of a half-made sandbox if it appears late. A fork's would also keep its image for good.
 pub(super) async fn remove_late_container(sandbox: &Sandbox) {
-    let Backend::Docker(container) = &sandbox.spec.backend else { return };
+    let Backend::Docker(container) = &sandbox.spec.backend else {
+        return;
+    };
     let mut delay = FIRST_DELAY;
     while delay < CREATE_WINDOW {
         tokio::time::sleep(delay).await;
         if let Err(failure) = docker::remove(sandbox, container).await {
-            tracing::warn!("the container of {} may be left: {}", sandbox.id, failure.message);
+            tracing::warn!(
+                "the container of {} may be left: {}",
+                sandbox.id,
+                failure.message
+            );
         }
         delay *= 2;
     }

@@ -45,7 +45,7 @@ use sandboxctl_config::HostPattern;
 use sandboxctl_host::{
     home::Home,
     lock,
-    principal::{Role, Who},
+    principal::{Principal, Role},
     secrets::Vault,
     store::{Phase, Store},
 };
@@ -56,7 +56,7 @@ use serde_json::json;
 use self::{binary::Binary, pool::Pool, snapshots::Snapshots};
 pub use self::{
     binary::content as daemon_program,
-    create::{Made, Recipe},
+    create::{CreateOutcome, Recipe},
     daemon::Daemon,
     docker::{Images, probe as probe_docker},
     lifecycle::Sandbox,
@@ -98,17 +98,46 @@ impl Sandboxes {
         sandboxd_archive::remove_tree(&scratch)
             .and_then(|()| std::fs::create_dir(&scratch))
             .map_err(lifecycle::unwritable)?;
-        let (private, engines, clusters) =
-            (home.private(), docker::Engines::default(), kubernetes::Clusters::new(&home.state));
-        let host = Arc::new(Host { private, home, binary, engines, clusters, vault, store: store.clone(), scratch });
+        let (private, engines, clusters) = (
+            home.private(),
+            docker::Engines::default(),
+            kubernetes::Clusters::new(&home.state),
+        );
+        let host = Arc::new(Host {
+            private,
+            home,
+            binary,
+            engines,
+            clusters,
+            vault,
+            store: store.clone(),
+            scratch,
+        });
         let (all, pool) = Default::default();
-        let sandboxes = Arc::new(Self { snapshots: Snapshots::open(host.clone())?, host, store, all, pool });
+        let sandboxes = Arc::new(Self {
+            snapshots: Snapshots::open(host.clone())?,
+            host,
+            store,
+            all,
+            pool,
+        });
         for row in sandboxes.store.sandboxes()? {
-            let (sandbox, sandboxes) = (Arc::new(Sandbox::new(sandboxes.host.clone(), &row)?), sandboxes.clone());
+            let (sandbox, sandboxes) = (
+                Arc::new(Sandbox::new(sandboxes.host.clone(), &row)?),
+                sandboxes.clone(),
+            );
             // A secret from the environment must be known to the redactor before any result is.
-            sandbox.spec.secrets().into_iter().for_each(|(_, name)| drop(sandbox.ledger.secrets.get(name)));
-            lock(&sandboxes.all).extend(Some((row.id, sandbox.clone())).filter(|_| row.team != pool::NO_TEAM));
-            if row.phase == Phase::Ready && !sandbox.spec.ephemeral && !sandbox.life.borrow().is_over() {
+            sandbox
+                .spec
+                .secrets()
+                .into_iter()
+                .for_each(|(_, name)| drop(sandbox.recorder.secrets.get(name)));
+            lock(&sandboxes.all)
+                .extend(Some((row.id, sandbox.clone())).filter(|_| row.team != pool::NO_TEAM));
+            if row.phase == Phase::Ready
+                && !sandbox.spec.ephemeral
+                && !sandbox.life.borrow().is_over()
+            {
                 sandbox.mark_ready();
                 sandbox.kept.cancel();
                 tokio::spawn(sandbox.clone().adopt());
@@ -128,24 +157,31 @@ impl Sandboxes {
     /// By ID, by name, or by a unique start of an ID. The start of a name will not do: `rm web` must not find `web-2`.
     ///
     /// What they cannot see is not there. A name counts only in their own team, so that no other can capture it.
-    pub fn find(&self, who: &Who, wanted: &str) -> Result<Arc<Sandbox>> {
+    pub fn find(&self, principal: &Principal, wanted: &str) -> Result<Arc<Sandbox>> {
         let all = lock(&self.all);
-        let is_seen = |sandbox: &&Arc<Sandbox>| sandbox.is_seen_by(who);
+        let is_seen = |sandbox: &&Arc<Sandbox>| sandbox.is_seen_by(principal);
         if let Some(sandbox) = all.get(wanted).filter(is_seen) {
             return Ok(sandbox.clone());
         }
         let seen = || all.values().filter(is_seen);
-        if let Some(own) = seen().find(|sandbox| sandbox.name == wanted && sandbox.team() == who.own_team()) {
+        if let Some(own) =
+            seen().find(|sandbox| sandbox.name == wanted && sandbox.team() == principal.own_team())
+        {
             return Ok(own.clone());
         }
         if let Some(other) = seen().find(|sandbox| sandbox.name == wanted) {
-            return Err(unknown(wanted).hint(format!("a team has one of that name; add --team {}", other.team())));
+            return Err(unknown(wanted).hint(format!(
+                "a team has one of that name; add --team {}",
+                other.team()
+            )));
         }
         // A short name that is mistyped or gone, such as a task's number, must not find another sandbox.
-        let is_prefix = wanted.len() >= 6 && !self.store.was_a_name(wanted, who.own_team())?;
-        let found = Vec::from_iter(seen().filter(|sandbox| is_prefix && sandbox.id.starts_with(wanted)));
+        let is_prefix =
+            wanted.len() >= 6 && !self.store.was_a_name(wanted, principal.own_team())?;
+        let found =
+            Vec::from_iter(seen().filter(|sandbox| is_prefix && sandbox.id.starts_with(wanted)));
         match found[..] {
-            [] => Err(self.not_found(who, wanted)),
+            [] => Err(self.not_found(principal, wanted)),
             [sandbox] => Ok(sandbox.clone()),
             [one, other, ..] => Err(Reason::AmbiguousMatch
                 .because(format!("{wanted:?} could be {} or {}", one.id, other.id))
@@ -154,17 +190,31 @@ impl Sandboxes {
     }
 
     /// Changes its permissions or its hosts, at once and for good, and records that as `summary`.
-    pub fn update(&self, who: &Who, sandbox: &Sandbox, summary: &str, change: impl FnOnce(&mut Spec)) -> Result<()> {
+    pub fn update(
+        &self,
+        principal: &Principal,
+        sandbox: &Sandbox,
+        summary: &str,
+        change: impl FnOnce(&mut Spec),
+    ) -> Result<()> {
         let (_sole, mut spec) = (lock(&sandbox.updating), sandbox.current_spec());
         change(&mut spec);
-        self.apply_spec(who, sandbox, summary, spec)
+        self.apply_spec(principal, sandbox, summary, spec)
     }
 
     /// Stores `spec` and puts it into force. The caller holds `sandbox.updating`.
-    fn apply_spec(&self, who: &Who, sandbox: &Sandbox, summary: &str, spec: Spec) -> Result<()> {
+    fn apply_spec(
+        &self,
+        principal: &Principal,
+        sandbox: &Sandbox,
+        summary: &str,
+        spec: Spec,
+    ) -> Result<()> {
         let policy = Policy::new(spec.permissions.clone())?;
         let arguments = json!({"permissions": spec.permissions, "allow_hosts": spec.network.allow});
-        let entry = sandbox.ledger.command(who, "update", summary, &arguments)?;
+        let entry = sandbox
+            .recorder
+            .command(principal, "update", summary, &arguments)?;
         self.store.set_spec(&sandbox.id, &spec::encode(&spec)?)?;
         self.store.conclude(entry, Ok("changed"));
         *lock(&sandbox.policy) = Arc::new(policy);
@@ -174,27 +224,42 @@ impl Sandboxes {
     }
 
     /// The first host also turns the sandbox's proxy on.
-    pub async fn allow_hosts(&self, who: &Who, sandbox: &Arc<Sandbox>, hosts: Vec<HostPattern>) -> Result<()> {
+    pub async fn allow_hosts(
+        &self,
+        principal: &Principal,
+        sandbox: &Arc<Sandbox>,
+        hosts: Vec<HostPattern>,
+    ) -> Result<()> {
         let daemon = sandbox.daemon_even_if_paused().await?;
-        let (summary, had_proxy) =
-            (Vec::from_iter(hosts.iter().map(ToString::to_string)).join(", "), sandbox.gateway.has_proxy());
-        self.update(who, sandbox, &format!("allow {summary}"), |spec| spec.add_allowed_hosts(&hosts))?;
-        if had_proxy { Ok(()) } else { sandbox.gateway.open(&daemon).await }
+        let (summary, had_proxy) = (
+            Vec::from_iter(hosts.iter().map(ToString::to_string)).join(", "),
+            sandbox.gateway.has_proxy(),
+        );
+        self.update(principal, sandbox, &format!("allow {summary}"), |spec| {
+            spec.add_allowed_hosts(&hosts)
+        })?;
+        if had_proxy {
+            Ok(())
+        } else {
+            sandbox.gateway.open(&daemon).await
+        }
     }
 
     /// Like `find`, but it also knows removed sandboxes, and gives only the ID. It is not for callers.
-    pub fn find_in_history(&self, who: &Who, wanted: &str) -> Result<String> {
-        match self.find(who, wanted) {
-            Err(failure) if failure.reason == Reason::NotFound && who.role > Role::Caller => {
-                self.store.removed_sandbox(wanted, who.own_team(), who.team.is_none())?.ok_or(failure)
+    pub fn find_in_history(&self, principal: &Principal, wanted: &str) -> Result<String> {
+        match self.find(principal, wanted) {
+            Err(failure) if failure.reason == Reason::NotFound && principal.role > Role::Caller => {
+                self.store
+                    .removed_sandbox(wanted, principal.own_team(), principal.team.is_none())?
+                    .ok_or(failure)
             }
             found => found.map(|sandbox| sandbox.id.clone()),
         }
     }
 
     /// Oldest first.
-    pub fn list(&self, who: &Who) -> Vec<Arc<Sandbox>> {
-        let is_seen = |sandbox: &&Arc<Sandbox>| sandbox.is_seen_by(who);
+    pub fn list(&self, principal: &Principal) -> Vec<Arc<Sandbox>> {
+        let is_seen = |sandbox: &&Arc<Sandbox>| sandbox.is_seen_by(principal);
         let mut ready: Vec<_> = lock(&self.all).values().filter(is_seen).cloned().collect();
         ready.sort_by_key(|sandbox| sandbox.created_ms);
         ready
@@ -206,18 +271,22 @@ impl Sandboxes {
 
     /// How many uses are under way, with each sandbox that is being made or removed.
     pub fn count_work(&self) -> usize {
-        let is_changing = |sandbox: &Sandbox| !sandbox.is_ready() || sandbox.removal.try_lock().is_err();
-        lock(&self.all).values().map(|sandbox| sandbox.usage.borrow().users + usize::from(is_changing(sandbox))).sum()
+        let is_changing =
+            |sandbox: &Sandbox| !sandbox.is_ready() || sandbox.removal.try_lock().is_err();
+        lock(&self.all)
+            .values()
+            .map(|sandbox| sandbox.usage.borrow().users + usize::from(is_changing(sandbox)))
+            .sum()
     }
 
     /// Removes those that are due for deletion, that an earlier removal failed for, or whose container or pod is lost. Returns their IDs.
-    pub async fn prune(&self, who: &Who) -> Result<Vec<String>> {
+    pub async fn prune(&self, principal: &Principal) -> Result<Vec<String>> {
         let (mut pruned, mut outcome) = (Vec::new(), Ok(()));
-        for sandbox in self.list(who) {
+        for sandbox in self.list(principal) {
             let is_over = sandbox.kept.is_cancelled() && sandbox.life.borrow().is_over();
             if is_over || sandbox.removed.is_cancelled() || sandbox.observe().await.lost {
                 // One that cannot be removed does not keep the others.
-                outcome = outcome.and(self.remove(who, &sandbox).await);
+                outcome = outcome.and(self.remove(principal, &sandbox).await);
                 pruned.push(sandbox.id.clone());
             }
         }
@@ -225,11 +294,16 @@ impl Sandboxes {
     }
 
     /// If this fails, the sandbox is still listed and can be removed again.
-    pub async fn remove(&self, who: &Who, sandbox: &Sandbox) -> Result<()> {
-        self.remove_if(who, sandbox, || true).await
+    pub async fn remove(&self, principal: &Principal, sandbox: &Sandbox) -> Result<()> {
+        self.remove_if(principal, sandbox, || true).await
     }
 
-    async fn remove_if(&self, who: &Who, sandbox: &Sandbox, is_due: impl Fn() -> bool) -> Result<()> {
+    async fn remove_if(
+        &self,
+        principal: &Principal,
+        sandbox: &Sandbox,
+        is_due: impl Fn() -> bool,
+    ) -> Result<()> {
         if sandbox.team() == pool::NO_TEAM {
             return self.forget(sandbox).await;
         }
@@ -239,11 +313,19 @@ impl Sandboxes {
         }
         // On a full disk nothing can be recorded until the files are gone, and that must not keep them there.
         let _ = self.store.set_phase(&sandbox.id, Phase::Removing);
-        let outcome = if sandbox.life.borrow().is_over() { "expired" } else { "removed" };
-        let entry = sandbox.ledger.command(who, "rm", &sandbox.name, &json!({}))?;
-        let removed =
-            Box::pin(sandbox.destroy()).await.and_then(|()| self.store.set_phase(&sandbox.id, Phase::Removed));
-        self.store.conclude(entry, removed.as_ref().map(|()| outcome));
+        let outcome = if sandbox.life.borrow().is_over() {
+            "expired"
+        } else {
+            "removed"
+        };
+        let entry = sandbox
+            .recorder
+            .command(principal, "rm", &sandbox.name, &json!({}))?;
+        let removed = Box::pin(sandbox.destroy())
+            .await
+            .and_then(|()| self.store.set_phase(&sandbox.id, Phase::Removed));
+        self.store
+            .conclude(entry, removed.as_ref().map(|()| outcome));
         match &removed {
             Ok(()) => drop(lock(&self.all).remove(&sandbox.id)),
             Err(_) => sandbox.mark_ready(),
@@ -253,12 +335,18 @@ impl Sandboxes {
 
     /// Removes a sandbox where there is nobody to tell of a failure.
     pub async fn discard(&self, sandbox: &Sandbox) {
-        if let Err(failure) = self.remove(&Who::controller(), sandbox).await {
-            tracing::error!("sandbox {} was not removed: {}", sandbox.id, failure.message);
+        if let Err(failure) = self.remove(&Principal::controller(), sandbox).await {
+            tracing::error!(
+                "sandbox {} was not removed: {}",
+                sandbox.id,
+                failure.message
+            );
         }
     }
 }
 
 fn unknown(wanted: &str) -> Failure {
-    Reason::NotFound.because(format!("there is no sandbox {wanted:?}")).hint("`sandboxctl ls` lists them")
+    Reason::NotFound
+        .because(format!("there is no sandbox {wanted:?}"))
+        .hint("`sandboxctl ls` lists them")
 }

@@ -18,7 +18,7 @@ use sandboxctl_host::{
     home::Socket,
     lock,
     stamp::now_ms,
-    store::{Key, Ledger, SandboxRow},
+    store::{Key, Recorder, SandboxRow},
 };
 use sandboxctl_policy::Policy;
 use sandboxd_proto::{Failure, Reason, Result, clock::StoppableClock};
@@ -59,7 +59,7 @@ pub struct Sandbox {
     pub spec: Spec,
     pub(super) updated_spec: Mutex<Spec>,
     pub labels: BTreeMap<String, String>,
-    pub ledger: Ledger,
+    pub recorder: Recorder,
     pub(super) key: Option<Key>,
     pub(super) life: watch::Sender<Life>,
     /// True from when it is stopped for its lease until that is renewed.
@@ -95,14 +95,23 @@ pub struct Sandbox {
 impl Sandbox {
     pub(super) fn new(host: Arc<Host>, row: &SandboxRow) -> Result<Self> {
         let spec: Spec = spec::decode(&row.spec)?;
-        let ledger = Ledger { sandbox: row.id.clone(), team: row.team.clone(), secrets: host.vault.of(&row.team)? };
+        let recorder = Recorder {
+            sandbox: row.id.clone(),
+            team: row.team.clone(),
+            secrets: host.vault.of(&row.team)?,
+        };
         let suspended = watch::Sender::new(false);
         Ok(Self {
             updated_spec: Mutex::new(spec.clone()),
             policy: Mutex::new(Arc::new(Policy::new(spec.permissions.clone())?)),
-            gateway: Arc::new(Gateway::new(ledger.clone(), host.clone(), spec.network.clone(), suspended.subscribe())),
+            gateway: Arc::new(Gateway::new(
+                recorder.clone(),
+                host.clone(),
+                spec.network.clone(),
+                suspended.subscribe(),
+            )),
             suspended,
-            ledger,
+            recorder,
             labels: spec::decode(&row.labels)?,
             key: row.key.clone(),
             life: watch::Sender::new(spec::decode(&row.life)?),
@@ -130,7 +139,7 @@ impl Sandbox {
     }
 
     pub fn team(&self) -> &str {
-        &self.ledger.team
+        &self.recorder.team
     }
 
     pub(super) fn is_ready(&self) -> bool {
@@ -157,7 +166,11 @@ impl Sandbox {
         if (self.gateway.is_open() || has_deadline || self.spec.mount.is_some())
             && let Err(failure) = self.running_daemon().await
         {
-            tracing::warn!("sandbox {} is not connected until its next use: {}", self.id, failure.message);
+            tracing::warn!(
+                "sandbox {} is not connected until its next use: {}",
+                self.id,
+                failure.message
+            );
         }
     }
 
@@ -166,11 +179,18 @@ impl Sandbox {
         if self.lease_has_ended() {
             return Ok(None);
         }
-        let unknown =
-            || Reason::Unavailable.because(format!("whatever runs {} does not answer", self.name)).hint("try again");
-        let runs =
-            self.connected().is_some() || self.spec.has_files() && self.observe().await.running.ok_or_else(unknown)?;
-        if runs { self.daemon_even_if_paused().await.map(Some) } else { Ok(None) }
+        let unknown = || {
+            Reason::Unavailable
+                .because(format!("whatever runs {} does not answer", self.name))
+                .hint("try again")
+        };
+        let runs = self.connected().is_some()
+            || self.spec.has_files() && self.observe().await.running.ok_or_else(unknown)?;
+        if runs {
+            self.daemon_even_if_paused().await.map(Some)
+        } else {
+            Ok(None)
+        }
     }
 
     pub fn policy(&self) -> Arc<Policy> {
@@ -188,7 +208,11 @@ impl Sandbox {
             fs::create_dir_all(self.run_folder())?;
             fs::set_permissions(self.run_folder(), Permissions::from_mode(0o755))
         };
-        let saved = if let Origin::Snapshot(snapshot) = origin { Some(snapshot) } else { None };
+        let saved = if let Origin::Snapshot(snapshot) = origin {
+            Some(snapshot)
+        } else {
+            None
+        };
         match (&self.spec.backend, origin) {
             (Backend::None, _) => return Ok(()),
             (backend, Origin::Warm(warm)) => {
@@ -288,19 +312,33 @@ impl Sandbox {
                 Backend::Local(settings) => local::connect(self, settings).await,
                 Backend::Docker(container) => docker::connect(self, container).await,
                 Backend::Kubernetes(pod) => {
-                    let connected = self.removed.run_until_cancelled(kubernetes::connect(self, pod)).await;
+                    let connected = self
+                        .removed
+                        .run_until_cancelled(kubernetes::connect(self, pod))
+                        .await;
                     connected.unwrap_or_else(|| Err(self.gone()))
                 }
                 Backend::Attached { address } => attached::connect(self, address).await,
                 Backend::None => Err(Reason::Setup
-                    .because(format!("{} has no sandbox: its profile says `sandbox = false`", self.name))
+                    .because(format!(
+                        "{} has no sandbox: its profile says `sandbox = false`",
+                        self.name
+                    ))
                     .hint("create one from another profile")),
             }
         };
-        let silent = || Reason::TimedOut.because(format!("the daemon of {} did not connect", self.name));
+        let silent =
+            || Reason::TimedOut.because(format!("the daemon of {} did not connect", self.name));
         // A pod's own waits end sooner, with the cluster's words.
-        let patience = if matches!(self.spec.backend, Backend::Kubernetes(_)) { 3 * kubernetes::START } else { START };
-        match tokio::time::timeout(patience, started).await.unwrap_or_else(|_| Err(silent())) {
+        let patience = if matches!(self.spec.backend, Backend::Kubernetes(_)) {
+            3 * kubernetes::START
+        } else {
+            START
+        };
+        match tokio::time::timeout(patience, started)
+            .await
+            .unwrap_or_else(|_| Err(silent()))
+        {
             Err(failure) if failure.reason == Reason::TimedOut => {
                 self.kill_daemon().await;
                 Err(failure.hint("try again, or run `sandboxctl doctor`"))
@@ -322,7 +360,11 @@ impl Sandbox {
         }
         *lock(&self.daemon) = Some(daemon.clone());
         if let Some(cut) = daemon.cut.clone() {
-            tokio::spawn(self.removed.clone().run_until_cancelled_owned(self.clone().reconnect(cut)));
+            tokio::spawn(
+                self.removed
+                    .clone()
+                    .run_until_cancelled_owned(self.clone().reconnect(cut)),
+            );
         }
         Ok(daemon)
     }
@@ -331,10 +373,15 @@ impl Sandbox {
     fn reconnect(self: Arc<Self>, cut: CancellationToken) -> BoxFuture<'static, ()> {
         Box::pin(async move {
             cut.cancelled().await;
-            for seconds in [1, 2, 5, 10].into_iter().chain(std::iter::repeat_n(30, 120)) {
+            for seconds in [1, 2, 5, 10]
+                .into_iter()
+                .chain(std::iter::repeat_n(30, 120))
+            {
                 tokio::time::sleep(Duration::from_secs(seconds)).await;
                 // One that was stopped on purpose has none.
-                let is_cut_off = lock(&self.daemon).as_ref().is_some_and(|daemon| !daemon.is_connected());
+                let is_cut_off = lock(&self.daemon)
+                    .as_ref()
+                    .is_some_and(|daemon| !daemon.is_connected());
                 if !is_cut_off || !self.gateway.is_open() || self.running_daemon().await.is_ok() {
                     return;
                 }
@@ -349,12 +396,25 @@ impl Sandbox {
         }
         match &self.spec.backend {
             Backend::Kubernetes(pod)
-                if failure.reason == Reason::Unavailable && !failure.message.contains(&kubernetes::pod_name(self)) =>
+                if failure.reason == Reason::Unavailable
+                    && !failure.message.contains(&kubernetes::pod_name(self)) =>
             {
-                let cut = lock(&self.daemon).as_ref().and_then(|daemon| daemon.cut.clone()).unwrap_or_default();
-                let is_cut = tokio::time::timeout(Duration::from_millis(200), cut.cancelled()).await.is_ok();
-                let cause = if is_cut { kubernetes::explain(self, pod).await } else { None };
-                cause.map_or(failure, |cause| Failure { reason: Reason::Unavailable, ..cause })
+                let cut = lock(&self.daemon)
+                    .as_ref()
+                    .and_then(|daemon| daemon.cut.clone())
+                    .unwrap_or_default();
+                let is_cut = tokio::time::timeout(Duration::from_millis(200), cut.cancelled())
+                    .await
+                    .is_ok();
+                let cause = if is_cut {
+                    kubernetes::explain(self, pod).await
+                } else {
+                    None
+                };
+                cause.map_or(failure, |cause| Failure {
+                    reason: Reason::Unavailable,
+                    ..cause
+                })
             }
             _ => failure,
         }
@@ -367,7 +427,10 @@ impl Sandbox {
         {
             let _sole = self.changing.lock().await;
             // Another call may have replaced it meanwhile.
-            if self.connected().is_some_and(|current| Arc::ptr_eq(&current.facts, &daemon.facts)) {
+            if self
+                .connected()
+                .is_some_and(|current| Arc::ptr_eq(&current.facts, &daemon.facts))
+            {
                 if daemon.cut.is_some() {
                     // The stream may be at fault. If a new one is silent too, the daemon is killed then.
                     return drop(lock(&self.daemon).take());
@@ -379,7 +442,11 @@ impl Sandbox {
 
     pub(super) async fn kill_daemon(&self) {
         if let Err(failure) = self.stop_daemon().await {
-            tracing::warn!("the daemon of {} was not killed: {}", self.id, failure.message);
+            tracing::warn!(
+                "the daemon of {} was not killed: {}",
+                self.id,
+                failure.message
+            );
         }
     }
 
@@ -395,11 +462,20 @@ impl Sandbox {
 
     /// The socket exists only while a daemon is awaited, so a second connection can never displace a live one.
     pub(super) fn listen(&self) -> Result<Doorway> {
-        Ok(Doorway(Socket(self.run_folder().join("controller.sock")).listen().map_err(unwritable)?))
+        Ok(Doorway(
+            Socket(self.run_folder().join("controller.sock"))
+                .listen()
+                .map_err(unwritable)?,
+        ))
     }
 
     pub fn gone(&self) -> Failure {
-        let cause = self.life.borrow().expiry_cause(now_ms()).map(|cause| format!(" {cause}")).unwrap_or_default();
+        let cause = self
+            .life
+            .borrow()
+            .expiry_cause(now_ms())
+            .map(|cause| format!(" {cause}"))
+            .unwrap_or_default();
         Reason::Cancelled.because(format!("the sandbox {} was removed{cause}", self.name))
     }
 
@@ -419,15 +495,24 @@ impl Sandbox {
             Backend::Docker(container) => docker::remove(self, container).await,
             Backend::Kubernetes(pod) => kubernetes::remove(self, pod).await,
         };
-        if let Some(failure) = elsewhere.err().filter(|_| !self.is_given_up.load(Ordering::Acquire)) {
-            let first = failure.hint.clone().map(|hint| hint + ", and ").unwrap_or_default();
-            return Err(
-                failure.hint(format!("{first}remove it again; `sandboxctl rm --force {}` forgets it", self.name))
-            );
+        if let Some(failure) = elsewhere
+            .err()
+            .filter(|_| !self.is_given_up.load(Ordering::Acquire))
+        {
+            let first = failure
+                .hint
+                .clone()
+                .map(|hint| hint + ", and ")
+                .unwrap_or_default();
+            return Err(failure.hint(format!(
+                "{first}remove it again; `sandboxctl rm --force {}` forgets it",
+                self.name
+            )));
         }
         lock(&self.daemon).take();
         let folder = self.folder.clone();
-        let removed = tokio::task::spawn_blocking(move || sandboxd_archive::remove_tree(&folder)).await;
+        let removed =
+            tokio::task::spawn_blocking(move || sandboxd_archive::remove_tree(&folder)).await;
         removed
             .map_err(io::Error::other)
             .flatten()
@@ -442,8 +527,15 @@ impl Doorway {
     /// Turns away every process but the one that `is_daemon`. A process in another PID namespace's tree shows as 0.
     pub(super) async fn admit(&self, is_daemon: impl Fn(i32) -> bool) -> Result<UnixStream> {
         loop {
-            let (stream, _) = self.0.accept().await.map_err(|error| Failure::io("accept the daemon", error))?;
-            if stream.peer_cred().is_ok_and(|peer| is_daemon(peer.pid().unwrap_or(0))) {
+            let (stream, _) = self
+                .0
+                .accept()
+                .await
+                .map_err(|error| Failure::io("accept the daemon", error))?;
+            if stream
+                .peer_cred()
+                .is_ok_and(|peer| is_daemon(peer.pid().unwrap_or(0)))
+            {
                 return Ok(stream);
             }
         }

@@ -4,7 +4,7 @@ use std::{ops::Deref, sync::Arc, time::Duration};
 
 use sandboxctl_host::{
     lock,
-    principal::Who,
+    principal::Principal,
     stamp::{later, now_ms},
 };
 use sandboxd_proto::{Reason, Result, controller::Lifetimes, daemon::FreezeRequest};
@@ -37,14 +37,26 @@ pub(super) struct Life {
 }
 
 impl Life {
-    pub(super) fn with(mut self, Lifetimes { ttl_ms, idle_ms, lease_ms }: Lifetimes) -> Self {
+    pub(super) fn with(
+        mut self,
+        Lifetimes {
+            ttl_ms,
+            idle_ms,
+            lease_ms,
+        }: Lifetimes,
+    ) -> Self {
         let limit = |ms: u64| Some(later(0, ms) as u64).filter(|ms| *ms > 0);
-        self.ttl_ends = ttl_ms.map_or(self.ttl_ends, |ttl| limit(ttl).map(|ttl| later(now_ms(), ttl)));
+        self.ttl_ends = ttl_ms.map_or(self.ttl_ends, |ttl| {
+            limit(ttl).map(|ttl| later(now_ms(), ttl))
+        });
         self.idle_ms = idle_ms.map_or(self.idle_ms, limit);
         if let Some(lease) = lease_ms.map(limit) {
             (self.lease_ms, self.lease_ends) = (lease, lease.map(|lease| later(now_ms(), lease)));
         }
-        Self { has_had_deadline: self.has_had_deadline || self.deadline().is_some(), ..self }
+        Self {
+            has_had_deadline: self.has_had_deadline || self.deadline().is_some(),
+            ..self
+        }
     }
 
     pub(super) fn deadline(&self) -> Option<i64> {
@@ -69,7 +81,10 @@ pub(super) struct Usage {
 
 impl Default for Usage {
     fn default() -> Self {
-        Self { users: 0, last: Instant::now() }
+        Self {
+            users: 0,
+            last: Instant::now(),
+        }
     }
 }
 
@@ -93,7 +108,12 @@ impl Deref for InUse {
 
 impl Drop for InUse {
     fn drop(&mut self) {
-        self.0.usage.send_modify(|usage| *usage = Usage { users: usage.users - 1, last: Instant::now() });
+        self.0.usage.send_modify(|usage| {
+            *usage = Usage {
+                users: usage.users - 1,
+                last: Instant::now(),
+            }
+        });
     }
 }
 
@@ -103,9 +123,19 @@ impl Sandbox {
         self.spec.ephemeral || self.life.borrow().lease_ms.is_some()
     }
 
-    pub async fn set_lifetimes(self: &Arc<Self>, who: &Who, lifetimes: Lifetimes) -> Result<()> {
-        let Lifetimes { ttl_ms, idle_ms, lease_ms } = lifetimes;
-        if idle_ms.is_some_and(|idle| idle > 0) && matches!(self.spec.backend, Backend::Attached { .. }) {
+    pub async fn set_lifetimes(
+        self: &Arc<Self>,
+        principal: &Principal,
+        lifetimes: Lifetimes,
+    ) -> Result<()> {
+        let Lifetimes {
+            ttl_ms,
+            idle_ms,
+            lease_ms,
+        } = lifetimes;
+        if idle_ms.is_some_and(|idle| idle > 0)
+            && matches!(self.spec.backend, Backend::Attached { .. })
+        {
             return Err(Reason::Setup
                 .because("a daemon that someone else started cannot be stopped when idle")
                 .hint("set a TTL"));
@@ -115,19 +145,29 @@ impl Sandbox {
             kubernetes::check_life(self, pod, wanted).await?;
         }
         let words = |(name, ms): (&str, Option<u64>)| {
-            Some(format!("{name} {}", humantime::format_duration(Duration::from_millis(ms?))))
+            Some(format!(
+                "{name} {}",
+                humantime::format_duration(Duration::from_millis(ms?))
+            ))
         };
-        let summary =
-            Vec::from_iter([("ttl", ttl_ms), ("idle", idle_ms), ("lease", lease_ms)].into_iter().filter_map(words));
+        let summary = Vec::from_iter(
+            [("ttl", ttl_ms), ("idle", idle_ms), ("lease", lease_ms)]
+                .into_iter()
+                .filter_map(words),
+        );
         let arguments = json!({"ttl_ms": ttl_ms, "idle_ms": idle_ms, "lease_ms": lease_ms});
         if self.removed.is_cancelled() {
             return Err(self.gone());
         }
-        let entry = self.ledger.command(who, "update", &summary.join(", "), &arguments)?;
+        let entry = self
+            .recorder
+            .command(principal, "update", &summary.join(", "), &arguments)?;
         self.change_life(|life| life.with(lifetimes))?;
         self.host.store.conclude(entry, Ok("changed"));
         let tell = async {
-            let Some(daemon) = self.running_daemon().await? else { return Ok(()) };
+            let Some(daemon) = self.running_daemon().await? else {
+                return Ok(());
+            };
             self.tell_deadline(&daemon).await
         };
         // A short one may have ended it already.
@@ -145,19 +185,31 @@ impl Sandbox {
         {
             // A full disk must not cost a sandbox that is being renewed.
             let _sole = lock(&self.updating);
-            self.life
-                .send_modify(|life| *life = life.with(Lifetimes { lease_ms: life.lease_ms, ..Default::default() }));
+            self.life.send_modify(|life| {
+                *life = life.with(Lifetimes {
+                    lease_ms: life.lease_ms,
+                    ..Default::default()
+                })
+            });
             self.suspended.send_replace(false);
         }
-        self.change_life(|life| life)
-            .unwrap_or_else(|failure| tracing::error!("a lease was not recorded: {}", failure.message));
+        self.change_life(|life| life).unwrap_or_else(|failure| {
+            tracing::error!("a lease was not recorded: {}", failure.message)
+        });
         let sandbox = self.clone();
-        tokio::spawn(async move { sandbox.tell_deadline(&sandbox.running_daemon().await.ok()??).await.ok() });
+        tokio::spawn(async move {
+            sandbox
+                .tell_deadline(&sandbox.running_daemon().await.ok()??)
+                .await
+                .ok()
+        });
     }
 
     pub async fn until_resumed(&self) {
         let mut life = self.life.subscribe();
-        self.removed.run_until_cancelled(async { drop(life.wait_for(|life| !life.paused).await) }).await;
+        self.removed
+            .run_until_cancelled(async { drop(life.wait_for(|life| !life.paused).await) })
+            .await;
     }
 
     /// For a change that the daemon itself makes to files, which freezing does not stop. A snapshot waits for it.
@@ -165,20 +217,35 @@ impl Sandbox {
         self.writes.read().await
     }
 
-    pub async fn set_paused(self: &Arc<Self>, who: &Who, paused: bool) -> Result<()> {
+    pub async fn set_paused(self: &Arc<Self>, principal: &Principal, paused: bool) -> Result<()> {
         let _sole = self.still.write().await;
-        let entry = self.ledger.command(who, if paused { "pause" } else { "resume" }, &self.name, &json!({}))?;
+        let entry = self.recorder.command(
+            principal,
+            if paused { "pause" } else { "resume" },
+            &self.name,
+            &json!({}),
+        )?;
         let change = async {
             // Whichever step fails, no process stands still in a sandbox that is not marked as paused.
-            self.change_life(|life| Life { paused: life.paused || paused, ..life })?;
+            self.change_life(|life| Life {
+                paused: life.paused || paused,
+                ..life
+            })?;
             if let Some(daemon) = self.running_daemon().await? {
-                daemon.freeze(FreezeRequest { frozen: paused, brief: false }).await?;
+                daemon
+                    .freeze(FreezeRequest {
+                        frozen: paused,
+                        brief: false,
+                    })
+                    .await?;
             }
             self.change_life(|life| Life { paused, ..life })
         };
         let changed = change.await;
         self.clock.set_stopped(self.life.borrow().paused);
-        self.host.store.conclude(entry, changed.as_ref().map(|()| "done"));
+        self.host
+            .store
+            .conclude(entry, changed.as_ref().map(|()| "done"));
         changed
     }
 
@@ -192,21 +259,33 @@ impl Sandbox {
     }
 
     /// Does `work` while its processes stand still, and while calls wait.
-    pub(super) async fn holding_still<T>(self: &Arc<Self>, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let _quiet = time::timeout(LONGEST_WRITE, self.writes.write()).await.map_err(|_| {
-            Reason::TimedOut
-                .because("a copy or a clone into the sandbox is still under way")
-                .hint("try again when it has ended")
-        })?;
+    pub(super) async fn holding_still<T>(
+        self: &Arc<Self>,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let _quiet = time::timeout(LONGEST_WRITE, self.writes.write())
+            .await
+            .map_err(|_| {
+                Reason::TimedOut
+                    .because("a copy or a clone into the sandbox is still under way")
+                    .hint("try again when it has ended")
+            })?;
         let (_sole, _whole) = (self.still.write().await, self.removal.lock().await);
         if self.removed.is_cancelled() {
             return Err(self.gone());
         }
         let _stopped_clock = self.clock.stop_briefly();
         let is_paused = self.life.borrow().paused;
-        let Some(daemon) = self.running_daemon().await?.filter(|_| !is_paused) else { return work.await };
+        let Some(daemon) = self.running_daemon().await?.filter(|_| !is_paused) else {
+            return work.await;
+        };
         let done = async {
-            daemon.freeze(FreezeRequest { frozen: true, brief: true }).await?;
+            daemon
+                .freeze(FreezeRequest {
+                    frozen: true,
+                    brief: true,
+                })
+                .await?;
             work.await
         };
         let done = done.await;
@@ -218,9 +297,15 @@ impl Sandbox {
     pub(super) async fn tell_deadline(&self, daemon: &Daemon) -> Result<()> {
         let life = *self.life.borrow();
         // A daemon with no controller exits at its deadline, and that must not cost files that are still to be kept.
-        let deadline = if self.files_end_with_pod() { life.deletion_time() } else { life.deadline() };
+        let deadline = if self.files_end_with_pod() {
+            life.deletion_time()
+        } else {
+            life.deadline()
+        };
         let left = deadline.map(|time| time_until(time).as_millis() as u64);
-        daemon.set_deadline(if self.spec.ephemeral { Some(0) } else { left }).await
+        daemon
+            .set_deadline(if self.spec.ephemeral { Some(0) } else { left })
+            .await
     }
 
     pub(super) fn change_life(&self, change: impl FnOnce(Life) -> Life) -> Result<()> {
@@ -248,7 +333,9 @@ impl Sandbox {
             }
             lock(&self.daemon).take();
         }
-        let entry = self.ledger.command(&Who::controller(), "stop", "idle", &json!({}))?;
+        let entry = self
+            .recorder
+            .command(&Principal::controller(), "stop", "idle", &json!({}))?;
         self.kill_daemon().await;
         self.host.store.conclude(entry, Ok("stopped"));
         Ok(())
@@ -258,18 +345,28 @@ impl Sandbox {
 impl Sandboxes {
     /// Stops a sandbox whenever it is idle or its lease ends, and removes it when it is due for deletion.
     pub(super) async fn tend(self: Arc<Self>, sandbox: Arc<Sandbox>) {
-        let (mut lives, mut usages, mut rested) = (sandbox.life.subscribe(), sandbox.usage.subscribe(), None);
+        let (mut lives, mut usages, mut rested) =
+            (sandbox.life.subscribe(), sandbox.usage.subscribe(), None);
         // The end of the lease for which the sandbox was last stopped.
         let mut stopped_for = None;
         loop {
             let (life, usage) = (*lives.borrow_and_update(), *usages.borrow_and_update());
             if life.is_over() {
                 // It may have been given more time while a snapshot held its removal up.
-                match self.remove_if(&Who::controller(), &sandbox, || sandbox.life.borrow().is_over()).await {
+                match self
+                    .remove_if(&Principal::controller(), &sandbox, || {
+                        sandbox.life.borrow().is_over()
+                    })
+                    .await
+                {
                     Ok(()) if sandbox.removed.is_cancelled() => return,
                     Ok(()) => {}
                     Err(failure) => {
-                        tracing::error!("sandbox {} has expired, and was not removed: {}", sandbox.id, failure.message);
+                        tracing::error!(
+                            "sandbox {} has expired, and was not removed: {}",
+                            sandbox.id,
+                            failure.message
+                        );
                         time::sleep(LOOK_AGAIN).await;
                     }
                 }
@@ -280,12 +377,21 @@ impl Sandboxes {
                 match sandbox.stop_for_lease().await {
                     Ok(()) => stopped_for = life.lease_ends,
                     Err(failure) => {
-                        tracing::error!("sandbox {} was not stopped for its lease: {}", sandbox.id, failure.message);
+                        tracing::error!(
+                            "sandbox {} was not stopped for its lease: {}",
+                            sandbox.id,
+                            failure.message
+                        );
                     }
                 }
             }
-            let next_deadline = if lease_has_ended { life.deletion_time() } else { life.deadline() };
-            let may_rest = usage.users == 0 && !life.paused && !lease_has_ended && rested != Some(usage.last);
+            let next_deadline = if lease_has_ended {
+                life.deletion_time()
+            } else {
+                life.deadline()
+            };
+            let may_rest =
+                usage.users == 0 && !life.paused && !lease_has_ended && rested != Some(usage.last);
             let idle = life.idle_ms.filter(|_| may_rest).map(Duration::from_millis);
             tokio::select! {
                 () = sandbox.removed.cancelled() => return,

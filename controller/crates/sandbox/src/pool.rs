@@ -8,11 +8,14 @@ use std::{
 
 use sandboxctl_config as config;
 use sandboxctl_config::NetworkSettings;
-use sandboxctl_host::{lock, principal::Who, progress::Reporter, stamp};
+use sandboxctl_host::{lock, principal::Principal, progress::ProgressReporter, stamp};
 use sandboxd_proto::{Result, controller::CreateRequest};
 use tokio_util::sync::CancellationToken;
 
-use super::{Sandbox, Sandboxes, Spec, create::Identity, lifecycle::Origin, lifetimes::Life, wanted::Wanted};
+use super::{
+    Sandbox, Sandboxes, Spec, create::Identity, lifecycle::Origin, lifetimes::Life,
+    wanted::SandboxRequest,
+};
 
 /// The team of a warm sandbox. No real one can have this name.
 pub(super) const NO_TEAM: &str = "(pool)";
@@ -44,7 +47,9 @@ impl Pool {
         Ok(warm
             .iter()
             .position(|one| {
-                one.sandbox.spec.profile == spec.profile && one.machine == machine && one.sandbox.connected().is_some()
+                one.sandbox.spec.profile == spec.profile
+                    && one.machine == machine
+                    && one.sandbox.connected().is_some()
             })
             .map(|index| warm.remove(index)))
     }
@@ -54,7 +59,10 @@ impl Pool {
     }
 
     fn count(&self, profile: &str) -> usize {
-        lock(&self.warm).iter().filter(|warm| warm.sandbox.spec.profile == profile).count()
+        lock(&self.warm)
+            .iter()
+            .filter(|warm| warm.sandbox.spec.profile == profile)
+            .count()
     }
 }
 
@@ -72,8 +80,16 @@ impl Sandboxes {
     }
 
     /// Brings a profile's pool in line with the configuration, in the background. `size` is what that said last.
-    pub(super) fn refill(self: &Arc<Self>, profile: &str, size: u16, host_env: BTreeMap<String, String>) {
-        if size == 0 && self.pool.count(profile) == 0 || lock(&self.pool.filling).insert(profile.into(), true).is_some()
+    pub(super) fn refill(
+        self: &Arc<Self>,
+        profile: &str,
+        size: u16,
+        host_env: BTreeMap<String, String>,
+    ) {
+        if size == 0 && self.pool.count(profile) == 0
+            || lock(&self.pool.filling)
+                .insert(profile.into(), true)
+                .is_some()
         {
             return;
         }
@@ -94,15 +110,37 @@ impl Sandboxes {
     }
 
     async fn fill(&self, profile: &str, host_env: BTreeMap<String, String>) -> Result<()> {
-        let request = CreateRequest { profile: Some(profile.into()), host_env, ..Default::default() };
-        let mut wanted = Wanted::new(&Who::controller(), request, &self.host.home)?;
-        let network = NetworkSettings { cluster: wanted.spec.network.cluster, ..Default::default() };
-        wanted.spec = Spec { git: None, web: None, lsp: None, network, ..wanted.spec };
-        let (size, unheard) = (usize::from(wanted.settings.pool), Reporter::new(|_| {}));
+        let request = CreateRequest {
+            profile: Some(profile.into()),
+            host_env,
+            ..Default::default()
+        };
+        let mut wanted = SandboxRequest::new(&Principal::controller(), request, &self.host.home)?;
+        let network = NetworkSettings {
+            cluster: wanted.spec.network.cluster,
+            ..Default::default()
+        };
+        wanted.spec = Spec {
+            git: None,
+            web: None,
+            lsp: None,
+            network,
+            ..wanted.spec
+        };
+        let (size, unheard) = (
+            usize::from(wanted.settings.pool),
+            ProgressReporter::new(|_| {}),
+        );
         while !self.pool.closed.is_cancelled() {
             let id = stamp::new_id(6)?;
-            let settled = self.pool.closed.run_until_cancelled(wanted.settle(&id, &self.host, &unheard)).await;
-            let Some(spec) = settled.transpose()? else { break };
+            let settled = self
+                .pool
+                .closed
+                .run_until_cancelled(wanted.settle(&id, &self.host, &unheard))
+                .await;
+            let Some(spec) = settled.transpose()? else {
+                break;
+            };
             let (machine, mut good) = (spec.machine()?, 0);
             self.drain_pool(|warm| {
                 let (is_own, is_good) = (
@@ -116,10 +154,22 @@ impl Sandboxes {
             if self.pool.count(profile) >= size {
                 break;
             }
-            let identity = Identity { team: NO_TEAM.into(), name: None, labels: BTreeMap::new(), key: None };
+            let identity = Identity {
+                team: NO_TEAM.into(),
+                name: None,
+                labels: BTreeMap::new(),
+                key: None,
+            };
             // Its daemon ends with this controller.
-            let row =
-                identity.row(&id, &spec, Life { ttl_ends: Some(0), has_had_deadline: true, ..Life::default() })?;
+            let row = identity.row(
+                &id,
+                &spec,
+                Life {
+                    ttl_ends: Some(0),
+                    has_had_deadline: true,
+                    ..Life::default()
+                },
+            )?;
             let sandbox = Arc::new(Sandbox::new(self.host.clone(), &row)?);
             self.store.put_sandbox(&row)?;
             match sandbox.build(Origin::Empty).await {
@@ -146,6 +196,9 @@ impl Sandboxes {
 
     /// For a warm one, which leaves no history.
     pub(super) async fn forget(&self, sandbox: &Sandbox) -> Result<()> {
-        sandbox.destroy().await.and_then(|()| self.store.forget_sandbox(&sandbox.id))
+        sandbox
+            .destroy()
+            .await
+            .and_then(|()| self.store.forget_sandbox(&sandbox.id))
     }
 }

@@ -26,7 +26,9 @@ pub struct Running {
 impl Running {
     /// The last of its standard error.
     pub fn complaint(&self) -> String {
-        String::from_utf8_lossy(&lock(&self.complaint)).trim().into()
+        String::from_utf8_lossy(&lock(&self.complaint))
+            .trim()
+            .into()
     }
 }
 
@@ -40,18 +42,35 @@ impl Daemon {
     /// The stream is its standard input and output.
     pub async fn start(&self, request: StartRequest) -> Result<(DuplexStream, Running)> {
         let mut processes = self.processes();
-        let mut events = processes.start(StartRequest { stdin: true, ..request }).await?.into_inner();
-        let silent = || Reason::Unavailable.because("the sandbox did not say what became of the program");
-        let Some(Event::Started(process_id)) = events.message().await?.and_then(|message| message.event) else {
+        let mut events = processes
+            .start(StartRequest {
+                stdin: true,
+                ..request
+            })
+            .await?
+            .into_inner();
+        let silent =
+            || Reason::Unavailable.because("the sandbox did not say what became of the program");
+        let Some(Event::Started(process_id)) =
+            events.message().await?.and_then(|message| message.event)
+        else {
             return Err(silent());
         };
-        let ((ours, theirs), complaint) = (tokio::io::duplex(CHUNK), Arc::new(Mutex::new(Vec::new())));
+        let ((ours, theirs), complaint) =
+            (tokio::io::duplex(CHUNK), Arc::new(Mutex::new(Vec::new())));
         let ((mut input, mut output), said) = (tokio::io::split(ours), complaint.clone());
         let feed = async move {
             loop {
                 let mut data = BytesMut::with_capacity(CHUNK);
-                let close = !input.read_buf(&mut data).await.is_ok_and(|length| length > 0);
-                let request = WriteInputRequest { process_id: process_id.clone(), data: data.freeze(), close };
+                let close = !input
+                    .read_buf(&mut data)
+                    .await
+                    .is_ok_and(|length| length > 0);
+                let request = WriteInputRequest {
+                    process_id: process_id.clone(),
+                    data: data.freeze(),
+                    close,
+                };
                 // A program may end without reading it all.
                 if processes.write_input(request).await.is_err() || close {
                     return std::future::pending().await;
@@ -61,7 +80,12 @@ impl Daemon {
         let drain = async move {
             loop {
                 tokio::task::coop::consume_budget().await;
-                match events.message().await?.and_then(|message| message.event).ok_or_else(silent)? {
+                match events
+                    .message()
+                    .await?
+                    .and_then(|message| message.event)
+                    .ok_or_else(silent)?
+                {
                     Event::Stdout(data) => drop(output.write_all(&data).await),
                     Event::Stderr(data) => {
                         let mut said = lock(&said);
@@ -77,7 +101,13 @@ impl Daemon {
         let exit = tokio::spawn(async {
             tokio::select! { exit = drain => exit, never = feed => never }
         });
-        Ok((theirs, Running { exit: AbortOnDropHandle::new(exit), complaint }))
+        Ok((
+            theirs,
+            Running {
+                exit: AbortOnDropHandle::new(exit),
+                complaint,
+            },
+        ))
     }
 
     /// Runs a program to its end. It fails if that prints more than `limit` bytes.
@@ -95,8 +125,14 @@ impl Daemon {
                 .because(format!("the program printed more than {} MiB", limit >> 20))
                 .hint("ask for less"));
         }
-        let exit = (&mut running.exit).await.map_err(|error| Reason::Internal.because(error.to_string()))??;
-        Ok(Ran { stdout, complaint: running.complaint(), exit })
+        let exit = (&mut running.exit)
+            .await
+            .map_err(|error| Reason::Internal.because(error.to_string()))??;
+        Ok(Ran {
+            stdout,
+            complaint: running.complaint(),
+            exit,
+        })
     }
 }
 
@@ -120,5 +156,9 @@ pub fn describe_exit(exit: &Exit) -> String {
 
 /// One of the helpers that share the daemon's binary.
 pub fn own_program(name: &'static str) -> StartRequest {
-    StartRequest { argv: vec!["/proc/self/exe".into(), name.into()], cwd: "/".into(), ..Default::default() }
+    StartRequest {
+        argv: vec!["/proc/self/exe".into(), name.into()],
+        cwd: "/".into(),
+        ..Default::default()
+    }
 }

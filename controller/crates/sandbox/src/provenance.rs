@@ -95,7 +95,11 @@ impl Overrides {
             memory,
             cpus,
             pids,
-            lifetimes: Some(Lifetimes { ttl_ms, idle_ms, lease_ms: None }),
+            lifetimes: Some(Lifetimes {
+                ttl_ms,
+                idle_ms,
+                lease_ms: None,
+            }),
             ..Default::default()
         }
     }

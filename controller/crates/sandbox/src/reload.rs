@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use sandboxctl_config as config;
 use sandboxctl_config::{NetworkSettings, Options, Origins, Profile};
-use sandboxctl_host::{lock, principal::Who};
+use sandboxctl_host::{lock, principal::Principal};
 use sandboxd_proto::{
     Reason, Result,
     controller::{CreateRequest, Reloaded},
@@ -16,7 +16,7 @@ use super::{
     fixed_settings::FixedSettings,
     provenance::{Overrides, Provenance},
     rights, spec,
-    wanted::Wanted,
+    wanted::SandboxRequest,
 };
 
 /// Refuses a spec whose tools cannot work.
@@ -28,7 +28,7 @@ impl Sandboxes {
     /// `created_with` stands in for the creation options of a sandbox that did not record them.
     pub fn reload(
         &self,
-        who: &Who,
+        principal: &Principal,
         sandbox: &Sandbox,
         created_with: Option<&CreateRequest>,
         validate_tools: ValidateTools<'_>,
@@ -36,21 +36,35 @@ impl Sandboxes {
         let _updating = lock(&sandbox.updating);
         let old = sandbox.current_spec();
         let profile = config::load(&self.host.home.config, &old.profile)?;
-        let request = CreateRequest { profile: Some(old.profile.clone()), ..created_with.cloned().unwrap_or_default() };
-        rights::check(who, &request, &profile)?;
+        let request = CreateRequest {
+            profile: Some(old.profile.clone()),
+            ..created_with.cloned().unwrap_or_default()
+        };
+        rights::check(principal, &request, &profile)?;
 
         let overrides = overrides_of(&old, created_with, &profile);
         // Each override was authorized just above, or when it was recorded.
-        let owner = Who { team: Some(sandbox.team().into()), ..Who::controller() };
-        let wanted = Wanted::of(&owner, overrides.to_request(&old.profile), profile)?;
+        let owner = Principal {
+            team: Some(sandbox.team().into()),
+            ..Principal::controller()
+        };
+        let wanted = SandboxRequest::of(&owner, overrides.to_request(&old.profile), profile)?;
         check_same_kind(sandbox, &old, &wanted)?;
 
         let requested = FixedSettings::requested(&wanted);
-        let fixed = old.provenance.fixed.clone().unwrap_or_else(|| FixedSettings::inferred(&old, &requested));
+        let fixed = old
+            .provenance
+            .fixed
+            .clone()
+            .unwrap_or_else(|| FixedSettings::inferred(&old, &requested));
         let mut needs_new_sandbox = fixed.differences(&requested);
         let mut new = with_rights_of(&old, wanted.spec.clone());
         new.add_allow_rules(&overrides.allow_rules);
-        new.provenance = Provenance { overrides, fixed: Some(fixed), ..old.provenance };
+        new.provenance = Provenance {
+            overrides,
+            fixed: Some(fixed),
+            ..old.provenance
+        };
         // The desktop's DISPLAY is among the variables that the daemon starts with.
         if new.options.computer && !new.env.contains_key("DISPLAY") {
             new.options.computer = false;
@@ -71,9 +85,18 @@ impl Sandboxes {
             self.store.set_spec(&sandbox.id, &spec::encode(&new)?)?;
             *lock(&sandbox.updated_spec) = new;
         } else {
-            self.apply_spec(who, sandbox, &format!("reload {}", changed.join(", ")), new)?;
+            self.apply_spec(
+                principal,
+                sandbox,
+                &format!("reload {}", changed.join(", ")),
+                new,
+            )?;
         }
-        Ok(Reloaded { changed, needs_new_sandbox, notes })
+        Ok(Reloaded {
+            changed,
+            needs_new_sandbox,
+            notes,
+        })
     }
 }
 
@@ -81,20 +104,32 @@ impl Sandbox {
     /// The part of a reload that waits for the daemon. The new rights already hold, so a failure is only a note.
     pub async fn finish_reload(self: &Arc<Self>, reloaded: &mut Reloaded) {
         let has_changed = |options: &[&str]| {
-            reloaded.changed.iter().any(|setting| options.contains(&setting.split('.').next().unwrap_or_default()))
+            reloaded
+                .changed
+                .iter()
+                .any(|setting| options.contains(&setting.split('.').next().unwrap_or_default()))
         };
         let network_changed = has_changed(&["network"]);
         let needs_programs = has_changed(&["lsp", "documents", "tools", "computer"]);
         if network_changed && let Err(failure) = self.refresh_gateway().await {
-            reloaded.notes.push(format!("Commands still get the old proxy variables: {}.", failure.message));
+            reloaded.notes.push(format!(
+                "Commands still get the old proxy variables: {}.",
+                failure.message
+            ));
         }
         let takes_calls = self.refuse_if_paused().is_ok() && !self.lease_has_ended();
         if needs_programs
             && takes_calls
             && let Err(failure) = self.check_requirements().await
         {
-            let hint = failure.hint.map(|hint| format!(": {hint}")).unwrap_or_default();
-            reloaded.notes.push(format!("A tool of the profile cannot work, as {}{hint}.", failure.message));
+            let hint = failure
+                .hint
+                .map(|hint| format!(": {hint}"))
+                .unwrap_or_default();
+            reloaded.notes.push(format!(
+                "A tool of the profile cannot work, as {}{hint}.",
+                failure.message
+            ));
         }
     }
 
@@ -111,21 +146,27 @@ fn overrides_of(spec: &Spec, created_with: Option<&CreateRequest>, profile: &Pro
     if spec.provenance.fixed.is_some() {
         return recorded;
     }
-    let mut overrides = created_with.map(Overrides::from_request).unwrap_or_default();
+    let mut overrides = created_with
+        .map(Overrides::from_request)
+        .unwrap_or_default();
     overrides.allow_hosts.extend(recorded.allow_hosts);
     overrides.allow_rules = recorded.allow_rules;
     // `options.mode` is the mode that the profile had, so any other came from an operator.
     if recorded.mode.is_some() || spec.permissions.mode != spec.options.mode {
         overrides.mode = Some(spec.permissions.mode.to_string());
     }
-    if profile.sandbox.as_ref().is_some_and(|settings| settings.image.is_none()) {
+    if profile
+        .sandbox
+        .as_ref()
+        .is_some_and(|settings| settings.image.is_none())
+    {
         overrides.image = spec.image().map(str::to_owned);
     }
     overrides
 }
 
 /// A profile that has gained or lost its sandbox has other tools altogether, so none of it can be applied.
-fn check_same_kind(sandbox: &Sandbox, old: &Spec, wanted: &Wanted) -> Result<()> {
+fn check_same_kind(sandbox: &Sandbox, old: &Spec, wanted: &SandboxRequest) -> Result<()> {
     let has_workspace = old.has_files() && !old.options.no_workspace;
     let wants_workspace = !wanted.spec.options.no_workspace;
     let setting = if has_workspace != wants_workspace {
@@ -136,8 +177,14 @@ fn check_same_kind(sandbox: &Sandbox, old: &Spec, wanted: &Wanted) -> Result<()>
         return Ok(());
     };
     let failure = Reason::Setup
-        .because(format!("`{setting}` has changed in the profile {}, and that needs a new sandbox", old.profile))
-        .hint(format!("change it back, or copy out what you need and run `sandboxctl rm {}`", sandbox.name));
+        .because(format!(
+            "`{setting}` has changed in the profile {}, and that needs a new sandbox",
+            old.profile
+        ))
+        .hint(format!(
+            "change it back, or copy out what you need and run `sandboxctl rm {}`",
+            sandbox.name
+        ));
     Err(wanted.blame(setting, failure))
 }
 
@@ -148,8 +195,14 @@ fn with_rights_of(old: &Spec, profile: Spec) -> Spec {
         git: profile.git,
         web: profile.web,
         lsp: profile.lsp,
-        network: NetworkSettings { cluster: old.network.cluster, ..profile.network },
-        options: Options { memory_scope: old.options.memory_scope.clone(), ..profile.options },
+        network: NetworkSettings {
+            cluster: old.network.cluster,
+            ..profile.network
+        },
+        options: Options {
+            memory_scope: old.options.memory_scope.clone(),
+            ..profile.options
+        },
         ..old.clone()
     }
 }
@@ -157,8 +210,16 @@ fn with_rights_of(old: &Spec, profile: Spec) -> Spec {
 /// The keys of the profile whose values differ, in order.
 fn changed_settings(old: &Spec, new: &Spec) -> Vec<String> {
     let tools = |spec: &Spec| json!({"git": spec.git, "web": spec.web, "lsp": spec.lsp});
-    let mut changed = changed_keys("permissions.", &json!(old.permissions), &json!(new.permissions));
-    changed.extend(changed_keys("network.", &json!(old.network), &json!(new.network)));
+    let mut changed = changed_keys(
+        "permissions.",
+        &json!(old.permissions),
+        &json!(new.permissions),
+    );
+    changed.extend(changed_keys(
+        "network.",
+        &json!(old.network),
+        &json!(new.network),
+    ));
     changed.extend(changed_keys("", &tools(old), &tools(new)));
     for option in changed_keys("", &json!(old.options), &json!(new.options)) {
         // These three options are derived, and are no keys of a profile.
@@ -174,7 +235,10 @@ fn changed_settings(old: &Spec, new: &Spec) -> Vec<String> {
 /// `old` and `new` are objects with the same keys.
 fn changed_keys(prefix: &str, old: &Value, new: &Value) -> BTreeSet<String> {
     let entries = new.as_object().into_iter().flatten();
-    entries.filter(|(key, value)| old[key.as_str()] != **value).map(|(key, _)| format!("{prefix}{key}")).collect()
+    entries
+        .filter(|(key, value)| old[key.as_str()] != **value)
+        .map(|(key, _)| format!("{prefix}{key}"))
+        .collect()
 }
 
 /// Rules, hosts and routes are looked up at each use. A catalog holds on to all other settings.
@@ -189,17 +253,40 @@ fn describe_overrides(spec: &Spec, profile: &Options) -> Option<String> {
     if spec.permissions.mode != profile.mode {
         kept.push(format!("mode {}", spec.permissions.mode));
     }
-    kept.extend(overrides.allow_hosts.iter().map(|host| format!("host {host}")));
-    kept.extend(overrides.allow_rules.iter().map(|rule| format!("allow rule {rule}")));
-    (!kept.is_empty()).then(|| format!("Options and approvals still override the profile: {}.", kept.join(", ")))
+    kept.extend(
+        overrides
+            .allow_hosts
+            .iter()
+            .map(|host| format!("host {host}")),
+    );
+    kept.extend(
+        overrides
+            .allow_rules
+            .iter()
+            .map(|rule| format!("allow rule {rule}")),
+    );
+    (!kept.is_empty()).then(|| {
+        format!(
+            "Options and approvals still override the profile: {}.",
+            kept.join(", ")
+        )
+    })
 }
 
 /// Where options were not recorded, what they granted looks like something that the profile has since lost.
 fn describe_dropped_grants(old: &Spec, new: &Spec) -> Option<String> {
     let grants = |spec: &Spec| {
         let hosts = spec.network.allow.iter().map(|host| format!("host {host}"));
-        let rules = spec.permissions.allow.iter().map(|rule| format!("allow rule {rule}"));
-        let languages = spec.lsp.iter().flat_map(|lsp| &lsp.languages).map(|name| format!("language {name}"));
+        let rules = spec
+            .permissions
+            .allow
+            .iter()
+            .map(|rule| format!("allow rule {rule}"));
+        let languages = spec
+            .lsp
+            .iter()
+            .flat_map(|lsp| &lsp.languages)
+            .map(|name| format!("language {name}"));
         BTreeSet::from_iter(hosts.chain(rules).chain(languages))
     };
     let dropped = Vec::from_iter(grants(old).difference(&grants(new)).cloned());

@@ -2,12 +2,16 @@
 
 use sandboxctl_config as config;
 use sandboxctl_config::{BackendName, Profile};
-use sandboxctl_host::principal::{Role, Who};
+use sandboxctl_host::principal::{Principal, Role};
 use sandboxd_proto::{Reason, Result, controller::CreateRequest};
 
 use super::wanted::DEFAULT_PIDS;
 
-pub(super) fn check(who: &Who, request: &CreateRequest, profile: &Profile) -> Result<()> {
+pub(super) fn check(
+    principal: &Principal,
+    request: &CreateRequest,
+    profile: &Profile,
+) -> Result<()> {
     // No `..`, so that a new field must be given its place here.
     let CreateRequest {
         name: _,
@@ -41,32 +45,59 @@ pub(super) fn check(who: &Who, request: &CreateRequest, profile: &Profile) -> Re
         attach,
         trial,
     } = request;
-    let is_on_forge = |repo: &String| profile.git.is_some() && !repo.starts_with('/') && !repo.contains(':');
+    let is_on_forge =
+        |repo: &String| profile.git.is_some() && !repo.starts_with('/') && !repo.contains(':');
     let of_host = [
         ("mount a folder", mount.is_some() || !share.is_empty()),
-        ("clone from anywhere but the profile's forge", repo.as_ref().is_some_and(|repo| !is_on_forge(repo))),
+        (
+            "clone from anywhere but the profile's forge",
+            repo.as_ref().is_some_and(|repo| !is_on_forge(repo)),
+        ),
         ("attach a daemon", attach.is_some()),
-        ("set the configuration aside", name.as_deref() == Some(config::BUILT_IN)),
+        (
+            "set the configuration aside",
+            name.as_deref() == Some(config::BUILT_IN),
+        ),
     ];
-    of_host.into_iter().filter(|(_, is_asked)| *is_asked).try_for_each(|(action, _)| who.must_own_host(action))?;
-    if !who.owns_host && profile.teams.as_ref().is_some_and(|teams| !teams.iter().any(|team| team == who.own_team())) {
+    of_host
+        .into_iter()
+        .filter(|(_, is_asked)| *is_asked)
+        .try_for_each(|(action, _)| principal.must_own_host(action))?;
+    if !principal.owns_host
+        && profile
+            .teams
+            .as_ref()
+            .is_some_and(|teams| !teams.iter().any(|team| team == principal.own_team()))
+    {
         return Err(Reason::PermissionDenied
             .because(format!(
                 "the profile {} is not for the team {}",
                 name.as_deref().unwrap_or("default"),
-                who.own_team()
+                principal.own_team()
             ))
-            .hint("name another, or have the operator write this one with that team in its `teams`"));
+            .hint(
+                "name another, or have the operator write this one with that team in its `teams`",
+            ));
     }
 
     let own = profile.sandbox.clone().unwrap_or_default();
-    let is_local = own.backend.map_or(own.image.is_none(), |backend| backend == BackendName::Local);
-    let implied = if is_local && image.is_none() { "local" } else { own.backend_for_images() };
+    let is_local = own
+        .backend
+        .map_or(own.image.is_none(), |backend| backend == BackendName::Local);
+    let implied = if is_local && image.is_none() {
+        "local"
+    } else {
+        own.backend_for_images()
+    };
     let is_listed = |image: &String| {
-        own.image.as_ref() == Some(image) || own.images.iter().any(|pattern| pattern.0.is_match(image))
+        own.image.as_ref() == Some(image)
+            || own.images.iter().any(|pattern| pattern.0.is_match(image))
     };
     let of_operator = [
-        ("choose the backend", backend.as_ref().is_some_and(|backend| backend != implied)),
+        (
+            "choose the backend",
+            backend.as_ref().is_some_and(|backend| backend != implied),
+        ),
         (
             "pick an image that the profile's `images` does not list",
             image.as_ref().is_some_and(|image| !is_listed(image)),
@@ -74,15 +105,29 @@ pub(super) fn check(who: &Who, request: &CreateRequest, profile: &Profile) -> Re
         ("force a pull", *pull),
         ("set the mode", mode.is_some() || *trial),
         ("choose the user", user.is_some()),
-        ("raise the memory limit", memory.zip(own.memory).is_some_and(|(asked, most)| asked > most.0)),
-        ("raise the CPU limit", cpus.zip(own.cpus).is_some_and(|(asked, most)| asked > most)),
-        ("raise the process limit", pids.is_some_and(|asked| asked > own.pids.unwrap_or(DEFAULT_PIDS))),
-        ("clone as it creates, but only with git_clone", repo.is_some()),
+        (
+            "raise the memory limit",
+            memory
+                .zip(own.memory)
+                .is_some_and(|(asked, most)| asked > most.0),
+        ),
+        (
+            "raise the CPU limit",
+            cpus.zip(own.cpus).is_some_and(|(asked, most)| asked > most),
+        ),
+        (
+            "raise the process limit",
+            pids.is_some_and(|asked| asked > own.pids.unwrap_or(DEFAULT_PIDS)),
+        ),
+        (
+            "clone as it creates, but only with git_clone",
+            repo.is_some(),
+        ),
         ("allow hosts", !allow_hosts.is_empty()),
         ("add language servers", !languages.is_empty()),
     ];
     of_operator
         .into_iter()
         .filter(|(_, is_asked)| *is_asked)
-        .try_for_each(|(action, _)| who.must_be(Role::Operator, action))
+        .try_for_each(|(action, _)| principal.must_be(Role::Operator, action))
 }

@@ -28,24 +28,44 @@ const PUBLIC: [&str; 3] = ["/tmp", "/var/tmp", "/etc"];
 /// Resolves a path, and refuses it if it would show a sandbox something private.
 pub(super) fn shareable(given: &Path, host: &Host) -> Result<PathBuf> {
     let refuse = |problem: String, hint: &str| {
-        Reason::Setup.because(format!("cannot share {}: {problem}", given.display())).hint(hint)
+        Reason::Setup
+            .because(format!("cannot share {}: {problem}", given.display()))
+            .hint(hint)
     };
     if !given.is_absolute() {
-        return Err(refuse("it is a relative path".into(), "give the whole path"));
+        return Err(refuse(
+            "it is a relative path".into(),
+            "give the whole path",
+        ));
     }
     let path = fs::canonicalize(given).map_err(|error| {
         Reason::Setup
             .because(Failure::io(format_args!("share {}", given.display()), error).message)
             .hint("check the path")
     })?;
-    if let Some((_, name)) = host.private.iter().find(|(private, _)| private.starts_with(&path)) {
-        return Err(refuse(format!("it holds {name}"), "share a folder that holds only the work"));
+    if let Some((_, name)) = host
+        .private
+        .iter()
+        .find(|(private, _)| private.starts_with(&path))
+    {
+        return Err(refuse(
+            format!("it holds {name}"),
+            "share a folder that holds only the work",
+        ));
     }
     if path.starts_with(&host.home.state) {
-        return Err(refuse("it is part of the controller's state".into(), "use `sandboxctl cp`"));
+        return Err(refuse(
+            "it is part of the controller's state".into(),
+            "use `sandboxctl cp`",
+        ));
     }
     let live = LIVE.iter().any(|live| path.starts_with(live)) && !path.starts_with(REMOVABLE);
-    if live || PUBLIC.iter().any(|public| Path::new(public).starts_with(&path)) || !(path.is_dir() || path.is_file()) {
+    if live
+        || PUBLIC
+            .iter()
+            .any(|public| Path::new(public).starts_with(&path))
+        || !(path.is_dir() || path.is_file())
+    {
         return Err(refuse(
             "it is or holds the host's sockets, devices or keys".into(),
             "share a folder that holds only the work",
@@ -57,19 +77,38 @@ pub(super) fn shareable(given: &Path, host: &Host) -> Result<PathBuf> {
 /// Checks the folder of `--mount`.
 pub(super) fn mount(folder: &Path, share: &[String], host: &Host) -> Result<Mount> {
     let path = shareable(folder, host)?;
-    let metadata = fs::metadata(&path).ok().filter(fs::Metadata::is_dir).ok_or_else(|| {
-        Reason::Setup
-            .because(format!("cannot mount {}: it is not a folder", folder.display()))
-            .hint("mount the folder that holds it")
-    })?;
+    let metadata = fs::metadata(&path)
+        .ok()
+        .filter(fs::Metadata::is_dir)
+        .ok_or_else(|| {
+            Reason::Setup
+                .because(format!(
+                    "cannot mount {}: it is not a folder",
+                    folder.display()
+                ))
+                .hint("mount the folder that holds it")
+        })?;
     folder::refuse_credential_store(&path, "mount")?;
     if path.iter().any(names::is_dot_git) || folder::repository::is_git_folder(&path) {
         return Err(Reason::Setup
-            .because(format!("cannot mount {}: it holds git's configuration or hooks", path.display()))
+            .because(format!(
+                "cannot mount {}: it holds git's configuration or hooks",
+                path.display()
+            ))
             .hint("mount a working tree, or use --copy"));
     }
-    let shared = share.iter().map(|given| folder::shared_path(given.as_ref(), &path)).collect::<Result<_>>()?;
-    let mount = Mount { path, owner: Owner { uid: metadata.uid(), gid: metadata.gid() }, shared };
+    let shared = share
+        .iter()
+        .map(|given| folder::shared_path(given.as_ref(), &path))
+        .collect::<Result<_>>()?;
+    let mount = Mount {
+        path,
+        owner: Owner {
+            uid: metadata.uid(),
+            gid: metadata.gid(),
+        },
+        shared,
+    };
     mount.repository().map(|_| mount)
 }
 
@@ -82,15 +121,23 @@ impl Mount {
     fn holds_its_own_git_folder(&self, pointer: &Path) -> bool {
         let text = fs::read_to_string(pointer).unwrap_or_default();
         let folder = self.path.join(text.trim_start_matches("gitdir:").trim());
-        fs::canonicalize(&folder).unwrap_or(folder).starts_with(&self.path)
+        fs::canonicalize(&folder)
+            .unwrap_or(folder)
+            .starts_with(&self.path)
     }
 
     /// It tells the folder from any that takes its place while it is in use.
     pub(super) fn identity(&self) -> Result<String> {
-        let folder = fs::symlink_metadata(&self.path).ok().filter(fs::Metadata::is_dir).ok_or_else(|| self.moved())?;
+        let folder = fs::symlink_metadata(&self.path)
+            .ok()
+            .filter(fs::Metadata::is_dir)
+            .ok_or_else(|| self.moved())?;
         if folder.uid() != self.owner.uid {
             return Err(Reason::Setup
-                .because(format!("cannot mount {}: it now has another owner", self.path.display()))
+                .because(format!(
+                    "cannot mount {}: it now has another owner",
+                    self.path.display()
+                ))
                 .hint("change that back, or remove the sandbox"));
         }
         Ok(format!("{} {}", folder.dev(), folder.ino()))
@@ -98,13 +145,18 @@ impl Mount {
 
     fn moved(&self) -> Failure {
         Reason::Setup
-            .because(format!("cannot mount {}: it has been moved or deleted", self.path.display()))
+            .because(format!(
+                "cannot mount {}: it has been moved or deleted",
+                self.path.display()
+            ))
             .hint("put it back, or remove the sandbox")
     }
 
     /// The `.git` to show read-only, if there is one. Call it at each start: another sandbox may share a folder above.
     pub(super) fn repository(&self) -> Result<Option<PathBuf>> {
-        let refuse = |problem: &str| Reason::Setup.because(format!("cannot mount {}: {problem}", self.path.display()));
+        let refuse = |problem: &str| {
+            Reason::Setup.because(format!("cannot mount {}: {problem}", self.path.display()))
+        };
         if fs::canonicalize(&self.path).ok().as_ref() != Some(&self.path) {
             return Err(self.moved());
         }
@@ -113,10 +165,10 @@ impl Mount {
             Ok(metadata) if metadata.is_symlink() => {
                 Err(refuse("its .git is a link, which cannot be made read-only").hint("use --copy"))
             }
-            Ok(metadata) if metadata.is_file() && self.holds_its_own_git_folder(&git) => {
-                Err(refuse("its .git leads to a folder inside it, which cannot be made read-only")
-                    .hint("use --copy, or mount a worktree"))
-            }
+            Ok(metadata) if metadata.is_file() && self.holds_its_own_git_folder(&git) => Err(
+                refuse("its .git leads to a folder inside it, which cannot be made read-only")
+                    .hint("use --copy, or mount a worktree"),
+            ),
             found => Ok(found.ok().map(|_| git)),
         }
     }

@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use sandboxctl_config::{GitSettings, LspSettings, NetworkSettings, Options, Permissions, Route, WebSettings};
+use sandboxctl_config::{
+    GitSettings, LspSettings, NetworkSettings, Options, Permissions, Route, WebSettings,
+};
 use sandboxctl_policy::Places;
 use sandboxd_proto::{Reason, Result, daemon::LanguageServer};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -16,8 +18,15 @@ pub(super) const SOCKET: &str = "/.sandboxd/controller.sock";
 pub(super) const HOME: &str = "/home/sandbox";
 
 /// What a package manager needs in order to work as root, and the daemon in order to run commands as another user.
-pub(super) const CAPABILITIES: [&str; 7] =
-    ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID"];
+pub(super) const CAPABILITIES: [&str; 7] = [
+    "CHOWN",
+    "DAC_OVERRIDE",
+    "FOWNER",
+    "KILL",
+    "NET_BIND_SERVICE",
+    "SETGID",
+    "SETUID",
+];
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Spec {
@@ -189,7 +198,8 @@ impl Backend {
 }
 
 pub(super) fn encode(part: &impl Serialize) -> Result<String> {
-    serde_json::to_string(part).map_err(|error| Reason::Setup.because(format!("cannot store the sandbox: {error}")))
+    serde_json::to_string(part)
+        .map_err(|error| Reason::Setup.because(format!("cannot store the sandbox: {error}")))
 }
 
 pub(super) fn decode<T: DeserializeOwned>(json: &str) -> Result<T> {
@@ -200,12 +210,34 @@ pub(super) fn decode<T: DeserializeOwned>(json: &str) -> Result<T> {
 impl Spec {
     /// All that is fixed once its daemon has started. Two sandboxes that agree in this can stand in for each other.
     pub(super) fn machine(&self) -> Result<String> {
-        let Self { workspace, working_directory, user, shell, env, mount, memory, cpus, pids, .. } = self;
+        let Self {
+            workspace,
+            working_directory,
+            user,
+            shell,
+            env,
+            mount,
+            memory,
+            cpus,
+            pids,
+            ..
+        } = self;
         let backend = match &self.backend {
             Backend::Local(local) => encode(&local.shares)?,
             other => encode(other)?,
         };
-        encode(&(backend, workspace, working_directory, user, shell, env, mount, memory, cpus, pids))
+        encode(&(
+            backend,
+            workspace,
+            working_directory,
+            user,
+            shell,
+            env,
+            mount,
+            memory,
+            cpus,
+            pids,
+        ))
     }
 
     /// False for a profile with `sandbox = false`.
@@ -221,17 +253,43 @@ impl Spec {
             .flat_map(|web| &web.search)
             .flat_map(|search| &search.of(search.first()).key)
             .map(|name| ("search", name));
-        let named = self.git.iter().flat_map(|git| &git.credential).map(|name| ("credential", name)).chain(search);
-        let named = named.chain(self.network.upstream_proxy_auth.iter().map(|name| ("upstream_proxy_auth", name)));
-        let named =
-            named.chain(self.options.endpoints().flat_map(|(key, endpoint)| Some((key, endpoint.key.as_ref()?))));
-        let headers = self.network.routes.values().flat_map(Route::secrets).map(|name| ("routes", name));
-        named.map(|(key, name)| (key, name.secret.as_str())).chain(headers).collect()
+        let named = self
+            .git
+            .iter()
+            .flat_map(|git| &git.credential)
+            .map(|name| ("credential", name))
+            .chain(search);
+        let named = named.chain(
+            self.network
+                .upstream_proxy_auth
+                .iter()
+                .map(|name| ("upstream_proxy_auth", name)),
+        );
+        let named = named.chain(
+            self.options
+                .endpoints()
+                .flat_map(|(key, endpoint)| Some((key, endpoint.key.as_ref()?))),
+        );
+        let headers = self
+            .network
+            .routes
+            .values()
+            .flat_map(Route::secrets)
+            .map(|name| ("routes", name));
+        named
+            .map(|(key, name)| (key, name.secret.as_str()))
+            .chain(headers)
+            .collect()
     }
 
     pub fn language_servers(&self, may_run_code: bool) -> Vec<LanguageServer> {
         let servers = self.lsp.iter().flat_map(|lsp| lsp.servers(may_run_code));
-        servers.map(|server| LanguageServer { init: self.init.clone().unwrap_or_default(), ..server }).collect()
+        servers
+            .map(|server| LanguageServer {
+                init: self.init.clone().unwrap_or_default(),
+                ..server
+            })
+            .collect()
     }
 
     /// As far as they are known without asking the daemon.
@@ -261,8 +319,19 @@ impl Spec {
 
     /// The daemon's path and the arguments that every backend gives it.
     pub(super) fn daemon_command(&self) -> Vec<String> {
-        let (workspace, workdir) = (self.workspace.to_string_lossy(), self.working_directory.to_string_lossy());
-        let mut words = vec![DAEMON, "--connect", SOCKET, "--workspace", &workspace, "--workdir", &workdir];
+        let (workspace, workdir) = (
+            self.workspace.to_string_lossy(),
+            self.working_directory.to_string_lossy(),
+        );
+        let mut words = vec![
+            DAEMON,
+            "--connect",
+            SOCKET,
+            "--workspace",
+            &workspace,
+            "--workdir",
+            &workdir,
+        ];
         words.extend(self.shell.iter().flat_map(|shell| ["--shell", shell]));
         words.extend(self.mount.as_ref().map(|_| "--shared-workspace"));
         words.extend(self.ephemeral.then_some("--exit-on-disconnect"));

@@ -41,25 +41,45 @@ pub(crate) fn timed(work: impl FnOnce()) -> Duration {
 
 /// Runs a program to its end and takes its output, as a caller without a sandbox would.
 pub(crate) fn direct(command: &mut Command) -> Duration {
-    timed(|| assert!(command.stdin(Stdio::null()).output().unwrap().status.success()))
+    timed(|| {
+        assert!(
+            command
+                .stdin(Stdio::null())
+                .output()
+                .unwrap()
+                .status
+                .success()
+        )
+    })
 }
 
 /// Has each of `count` take `rounds` turns, after a tenth as many to warm up. The order differs from round to round, so
 /// that none always meets what the same other one has left behind.
-pub(crate) fn turns(count: usize, rounds: usize, mut take: impl FnMut(usize) -> Duration) -> Vec<Times> {
-    let (mut all, mut order, mut random) =
-        (vec![Vec::new(); count], Vec::from_iter(0..count), sandboxd_fuzz::Random(1));
+pub(crate) fn turns(
+    count: usize,
+    rounds: usize,
+    mut take: impl FnMut(usize) -> Duration,
+) -> Vec<Times> {
+    let (mut all, mut order, mut random) = (
+        vec![Vec::new(); count],
+        Vec::from_iter(0..count),
+        sandboxd_fuzz::Random(1),
+    );
     for _ in 0..rounds + rounds / 10 {
         for last in 1..count {
             order.swap(last, random.below(last as u64 + 1) as usize);
         }
         order.iter().for_each(|who| all[*who].push(take(*who)));
     }
-    all.into_iter().map(|mut own| Times::of(own.split_off(rounds / 10))).collect()
+    all.into_iter()
+        .map(|mut own| Times::of(own.split_off(rounds / 10)))
+        .collect()
 }
 
 pub(crate) fn heading(title: &str) {
-    println!("\n### {title}\n\n| What | Measured | Floor | Ratio | Goal | Met |\n|---|---|---|---|---|---|");
+    println!(
+        "\n### {title}\n\n| What | Measured | Floor | Ratio | Goal | Met |\n|---|---|---|---|---|---|"
+    );
 }
 
 /// The last two cells of a row.
@@ -74,10 +94,18 @@ pub(crate) fn compare(
     mut ours: impl FnMut() -> Duration,
     mut floor: impl FnMut() -> Duration,
 ) {
-    let [measured, floor] = turns(2, rounds, |who| if who == 0 { ours() } else { floor() })[..] else { unreachable!() };
+    let [measured, floor] = turns(2, rounds, |who| if who == 0 { ours() } else { floor() })[..]
+    else {
+        unreachable!()
+    };
     let ratio = measured.p50 / floor.p50;
-    let verdict = goal.map_or("|".into(), |goal| verdict(format!("{goal}×"), ratio <= goal));
-    println!("| {what} | {measured} | {floor} | {ratio:.*}× | {verdict} |", if ratio < 0.2 { 3 } else { 2 });
+    let verdict = goal.map_or("|".into(), |goal| {
+        verdict(format!("{goal}×"), ratio <= goal)
+    });
+    println!(
+        "| {what} | {measured} | {floor} | {ratio:.*}× | {verdict} |",
+        if ratio < 0.2 { 3 } else { 2 }
+    );
 }
 
 pub(crate) fn report_memory(what: &str, kib: u64, goal_mib: u64) {

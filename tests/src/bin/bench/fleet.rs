@@ -17,11 +17,17 @@ pub(crate) fn measure() {
 
 fn pool() {
     let (rig, image) = (Rig::default(), image("debian"));
-    rig.configure(&format!("profile.default.sandbox = {{ image = '{image}', pool = 2 }}"));
+    rig.configure(&format!(
+        "profile.default.sandbox = {{ image = '{image}', pool = 2 }}"
+    ));
     rig.run(&["run", "true"]).ok();
     let api = Api::connect(&rig);
     // Neither side is timed while the pool refills.
-    let full = || eventually("the pool is full", || rig.run(&["status", "--json"]).json()["warm"] == 2);
+    let full = || {
+        eventually("the pool is full", || {
+            rig.run(&["status", "--json"]).json()["warm"] == 2
+        })
+    };
     let first_result = || {
         full();
         let mut id = String::new();
@@ -35,17 +41,33 @@ fn pool() {
     };
     let name = format!("floor-{}", std::process::id());
     let docker = || {
-        let took = direct(Command::new("docker").args(["run", "--name", &name, "--entrypoint=true", &image]));
+        let took = direct(Command::new("docker").args([
+            "run",
+            "--name",
+            &name,
+            "--entrypoint=true",
+            &image,
+        ]));
         host::docker(&["rm", &name]).ok();
         took
     };
-    compare("Docker sandbox from a pool to first result; `docker run true`", Some(0.05), 40, first_result, docker);
+    compare(
+        "Docker sandbox from a pool to first result; `docker run true`",
+        Some(0.05),
+        40,
+        first_result,
+        docker,
+    );
 }
 
 fn many() {
     let rig = Rig::default();
-    let in_kernel =
-        || ["Slab", "KernelStack", "PageTables", "Percpu"].map(|field| kib("/proc/meminfo", field)).iter().sum::<u64>();
+    let in_kernel = || {
+        ["Slab", "KernelStack", "PageTables", "Percpu"]
+            .map(|field| kib("/proc/meminfo", field))
+            .iter()
+            .sum::<u64>()
+    };
     let before = in_kernel();
     rig.run(&["ls"]).ok();
     let took = timed(|| {
@@ -60,23 +82,54 @@ fn many() {
     });
     thread::sleep(Duration::from_secs(3));
     let all = rig.run(&["ls", "--json"]).json();
-    let daemons = Vec::from_iter(all.as_array().unwrap().iter().map(|sandbox| sandbox["daemon_pid"].as_i64().unwrap()));
+    let daemons = Vec::from_iter(
+        all.as_array()
+            .unwrap()
+            .iter()
+            .map(|sandbox| sandbox["daemon_pid"].as_i64().unwrap()),
+    );
     assert_eq!(daemons.len(), MANY);
     let with_helpers = |daemon: &i64| {
-        format!("{daemon} {}", fs::read_to_string(format!("/proc/{daemon}/task/{daemon}/children")).unwrap())
+        format!(
+            "{daemon} {}",
+            fs::read_to_string(format!("/proc/{daemon}/task/{daemon}/children")).unwrap()
+        )
     };
-    let processes =
-        Vec::from_iter(daemons.iter().map(with_helpers).chain([rig.controller_pid().to_string()])).join(" ");
-    let own: u64 = processes.split_whitespace().map(|pid| kib(&format!("/proc/{pid}/smaps_rollup"), "Pss:")).sum();
+    let processes = Vec::from_iter(
+        daemons
+            .iter()
+            .map(with_helpers)
+            .chain([rig.controller_pid().to_string()]),
+    )
+    .join(" ");
+    let own: u64 = processes
+        .split_whitespace()
+        .map(|pid| kib(&format!("/proc/{pid}/smaps_rollup"), "Pss:"))
+        .sum();
     println!(
         "| {MANY} `local` sandboxes to their first results, {AT_ONCE} at a time | {:.1} s | | | | |",
         took.as_secs_f64()
     );
-    report_memory("Each of those, with its share of the controller", own / MANY as u64, 8);
-    report_memory("The same with the kernel's memory", (own + in_kernel().saturating_sub(before)) / MANY as u64, 8);
+    report_memory(
+        "Each of those, with its share of the controller",
+        own / MANY as u64,
+        8,
+    );
+    report_memory(
+        "The same with the kernel's memory",
+        (own + in_kernel().saturating_sub(before)) / MANY as u64,
+        8,
+    );
 }
 
 fn kib(file: &str, field: &str) -> u64 {
     let text = fs::read_to_string(file).unwrap();
-    text.lines().find(|line| line.starts_with(field)).unwrap().split_whitespace().nth(1).unwrap().parse().unwrap()
+    text.lines()
+        .find(|line| line.starts_with(field))
+        .unwrap()
+        .split_whitespace()
+        .nth(1)
+        .unwrap()
+        .parse()
+        .unwrap()
 }

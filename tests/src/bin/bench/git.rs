@@ -21,8 +21,13 @@ pub(crate) fn measure() {
     // Each side starts with nothing waiting to be written, and deletes its clone afterwards.
     let settled = |command: &mut Command| (nix::unistd::sync(), direct(command)).1;
     let plain = || {
-        let took = settled(rig.program("git").args(["clone", "--quiet", &address, "plain"]));
-        fs::remove_dir_all(rig.root.join("plain")).map(|()| took).unwrap()
+        let took = settled(
+            rig.program("git")
+                .args(["clone", "--quiet", &address, "plain"]),
+        );
+        fs::remove_dir_all(rig.root.join("plain"))
+            .map(|()| took)
+            .unwrap()
     };
     let ours = |first: bool| {
         let mirrors = rig.home().join("state/git/mirrors");
@@ -44,20 +49,35 @@ pub(crate) fn measure() {
         || ours(true),
         plain,
     );
-    compare("A second sandbox's `git_clone`; `git clone`", Some(1.0), 5, || ours(false), plain);
+    compare(
+        "A second sandbox's `git_clone`; `git clone`",
+        Some(1.0),
+        5,
+        || ours(false),
+        plain,
+    );
 
     sandbox.text("git_clone", input.clone());
     fs::write(work.join("theirs"), "one line\n").unwrap();
-    for command in [&["add", "theirs"][..], &["commit", "--message=theirs"], &["push", &address, "trunk"]] {
+    for command in [
+        &["add", "theirs"][..],
+        &["commit", "--message=theirs"],
+        &["push", &address, "trunk"],
+    ] {
         git(rig, &work, command);
     }
     let fetched = sandbox.call("git_fetch", input);
     sandbox.sh(
         "cd app; git merge -q; echo '// one line' >>$(git ls-files '*/src/lib.rs' | head -n 1); git commit -qam ours",
     );
-    let pushed = sandbox.call("git_push", json!({"repo": repo, "path": "app", "branch": "trunk"}));
+    let pushed = sandbox.call(
+        "git_push",
+        json!({"repo": repo, "path": "app", "branch": "trunk"}),
+    );
     for (what, result) in [("fetch", fetched), ("push", pushed)] {
-        let bytes = result["data"]["bytes"].as_u64().unwrap_or_else(|| panic!("{result}"));
+        let bytes = result["data"]["bytes"]
+            .as_u64()
+            .unwrap_or_else(|| panic!("{result}"));
         println!(
             "| Pack of a one-commit {what} | {:.1} KB | | | 100 KB | {} |",
             bytes as f64 / 1000.0,
@@ -69,7 +89,11 @@ pub(crate) fn measure() {
         host::memory_kib(host::daemon_pid(&sandbox), "VmHWM"),
         128,
     );
-    report_memory("Peak of the controller, after all of those", host::memory_kib(rig.controller_pid(), "VmHWM"), 128);
+    report_memory(
+        "Peak of the controller, after all of those",
+        host::memory_kib(rig.controller_pid(), "VmHWM"),
+        128,
+    );
 }
 
 fn git(rig: &Rig, folder: &Path, arguments: &[&str]) -> String {
@@ -83,7 +107,15 @@ fn git(rig: &Rig, folder: &Path, arguments: &[&str]) -> String {
         "-c",
         "maintenance.auto=false",
     ];
-    Ran::from(rig.program("git").current_dir(folder).args(settings).args(arguments).output().unwrap()).ok()
+    Ran::from(
+        rig.program("git")
+            .current_dir(folder)
+            .args(settings)
+            .args(arguments)
+            .output()
+            .unwrap(),
+    )
+    .ok()
 }
 
 /// Real source, with a commit for each crate, and 170 MB of assets that do not compress.
@@ -91,7 +123,15 @@ fn build(rig: &Rig, work: &Path) {
     assert!(
         Command::new("cp")
             .arg("-r")
-            .arg(sources().read_dir().unwrap().next().unwrap().unwrap().path())
+            .arg(
+                sources()
+                    .read_dir()
+                    .unwrap()
+                    .next()
+                    .unwrap()
+                    .unwrap()
+                    .path()
+            )
             .arg(work)
             .status()
             .unwrap()
@@ -100,9 +140,17 @@ fn build(rig: &Rig, work: &Path) {
     fs::create_dir(work.join("assets")).unwrap();
     for number in 0..340 {
         let mut noise = fs::File::open("/dev/urandom").unwrap().take(500_000);
-        std::io::copy(&mut noise, &mut fs::File::create(work.join(format!("assets/{number}"))).unwrap()).unwrap();
+        std::io::copy(
+            &mut noise,
+            &mut fs::File::create(work.join(format!("assets/{number}"))).unwrap(),
+        )
+        .unwrap();
     }
-    let parts: Vec<_> = work.read_dir().unwrap().map(|part| part.unwrap().file_name().into_string().unwrap()).collect();
+    let parts: Vec<_> = work
+        .read_dir()
+        .unwrap()
+        .map(|part| part.unwrap().file_name().into_string().unwrap())
+        .collect();
     git(rig, work, &["init", "--initial-branch=trunk"]);
     for part in parts {
         git(rig, work, &["add", "--force", &part]);

@@ -31,22 +31,38 @@ pub(crate) fn measure() {
     heading("Growth, beside a tenth of the work");
     let sides = [10, 1].map(|scale| {
         let sandbox = Target::Local.sandbox();
-        Side { api: Api::connect(&sandbox.rig), sandbox, scale }
+        Side {
+            api: Api::connect(&sandbox.rig),
+            sandbox,
+            scale,
+        }
     });
     let row = |what: &str, goal, rounds, work: &dyn Fn(&Side) -> Duration| {
         compare(what, goal, rounds, || work(&sides[0]), || work(&sides[1]))
     };
     let call = |side: &Side| side.call("bash", json!({"command": "true"}));
 
-    for Side { sandbox, api, scale } in &sides {
+    for Side {
+        sandbox,
+        api,
+        scale,
+    } in &sides
+    {
         succeed(
             api,
             &sandbox.id,
-            &format!("for n in $(seq {}); do mkdir $n; seq 3000 | (cd $n; split -l 30); done", scale * 50),
+            &format!(
+                "for n in $(seq {}); do mkdir $n; seq 3000 | (cd $n; split -l 30); done",
+                scale * 50
+            ),
         );
     }
-    row("grep in 50,000 files", LINEAR, 20, &|side| side.call("grep", json!({"pattern": "^2345$"})));
-    row("glob in 50,000 files", LINEAR, 20, &|side| side.call("glob", json!({"pattern": "**/xa*"})));
+    row("grep in 50,000 files", LINEAR, 20, &|side| {
+        side.call("grep", json!({"pattern": "^2345$"}))
+    });
+    row("glob in 50,000 files", LINEAR, 20, &|side| {
+        side.call("glob", json!({"pattern": "**/xa*"}))
+    });
     row("Fork of 50,000 files", LINEAR, 3, &|side| {
         let took = side.command(&["fork", &side.sandbox.id, "--name", "fork"]);
         side.command(&["rm", "fork"]);
@@ -74,7 +90,10 @@ pub(crate) fn measure() {
         side.command(&["todos", &side.sandbox.id])
     });
 
-    let sides = sides.map(|side| Side { api: Api::connect(&side.sandbox.rig), ..side });
+    let sides = sides.map(|side| Side {
+        api: Api::connect(&side.sandbox.rig),
+        ..side
+    });
     let row = |what: &str, goal, rounds, work: &dyn Fn(&Side) -> Duration| {
         compare(what, goal, rounds, || work(&sides[0]), || work(&sides[1]))
     };

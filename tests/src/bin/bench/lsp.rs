@@ -33,11 +33,19 @@ impl Direct {
     fn request(&mut self, method: &str, params: Value) -> Value {
         self.send(json!({"id": 1, "method": method, "params": params}));
         loop {
-            let head: Vec<_> =
-                self.output.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+            let head: Vec<_> = self
+                .output
+                .by_ref()
+                .lines()
+                .map(Result::unwrap)
+                .take_while(|line| !line.is_empty())
+                .collect();
             let mut body = vec![0; head[0].split(' ').nth(1).unwrap().parse().unwrap()];
             self.output.read_exact(&mut body).unwrap();
-            if let Some(result) = serde_json::from_slice::<Value>(&body).unwrap().get_mut("result") {
+            if let Some(result) = serde_json::from_slice::<Value>(&body)
+                .unwrap()
+                .get_mut("result")
+            {
                 return result.take();
             }
         }
@@ -47,35 +55,76 @@ impl Direct {
 pub(crate) fn measure() {
     crate::figures::heading("Language servers");
     let (rig, tools) = (Rig::default(), host::prefix_of("pyright-langserver"));
-    let names = Vec::from_iter((0..FILES).map(|index| format!("part{}/module{index}.py", index % 100)));
-    let modules = names.iter().map(|name| (name.as_str(), "def double(number: int) -> int:\n    return 2 * number\n"));
+    let names =
+        Vec::from_iter((0..FILES).map(|index| format!("part{}/module{index}.py", index % 100)));
+    let modules = names.iter().map(|name| {
+        (
+            name.as_str(),
+            "def double(number: int) -> int:\n    return 2 * number\n",
+        )
+    });
     let project = rig.folder(&Vec::from_iter(modules.chain([("user.py", USER)])));
     rig.configure(&format!(
         "profile.default.sandbox = {{ host_paths = ['{0}'], env.PATH = '{0}/bin' }}",
         tools.display()
     ));
-    let sandbox = Target::Local.sandbox_in(rig, &["--lsp", "python", "--copy", project.to_str().unwrap()]);
-    let (api, input) =
-        (Api::connect(&sandbox.rig), json!({"operation": "definition", "path": "user.py", "line": 2, "character": 1}));
-    let ours = || timed(|| assert!(api.call(&sandbox.id, "lsp", &input).text.starts_with("part0/module0.py:1:5")));
-
-    let mut server = sandbox.rig.program("pyright-langserver");
-    server.arg("--stdio").env("PATH", tools.join("bin")).env("PYRIGHT_PYTHON_IGNORE_WARNINGS", "1");
-    let mut process = server.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    let mut direct = Direct { output: BufReader::new(process.stdout.take().unwrap()), process };
-    let root = format!("file://{}", project.display());
-    direct.request("initialize", json!({"processId": null, "rootUri": root, "capabilities": {}}));
-    direct.send(json!({"method": "initialized", "params": {}}));
-    let document = json!({"uri": format!("{root}/user.py"), "languageId": "python", "version": 1, "text": USER});
-    direct.send(json!({"method": "textDocument/didOpen", "params": {"textDocument": document}}));
-    let question = json!({"textDocument": {"uri": document["uri"]}, "position": {"line": 1, "character": 0}});
-    let mut floor = || {
+    let sandbox = Target::Local.sandbox_in(
+        rig,
+        &["--lsp", "python", "--copy", project.to_str().unwrap()],
+    );
+    let (api, input) = (
+        Api::connect(&sandbox.rig),
+        json!({"operation": "definition", "path": "user.py", "line": 2, "character": 1}),
+    );
+    let ours = || {
         timed(|| {
-            assert!(direct.request("textDocument/definition", question.clone()).to_string().contains("module0.py"))
+            assert!(
+                api.call(&sandbox.id, "lsp", &input)
+                    .text
+                    .starts_with("part0/module0.py:1:5")
+            )
         })
     };
 
-    let [measured, floor] = turns(2, 2000, |who| if who == 0 { ours() } else { floor() })[..] else { unreachable!() };
+    let mut server = sandbox.rig.program("pyright-langserver");
+    server
+        .arg("--stdio")
+        .env("PATH", tools.join("bin"))
+        .env("PYRIGHT_PYTHON_IGNORE_WARNINGS", "1");
+    let mut process = server
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut direct = Direct {
+        output: BufReader::new(process.stdout.take().unwrap()),
+        process,
+    };
+    let root = format!("file://{}", project.display());
+    direct.request(
+        "initialize",
+        json!({"processId": null, "rootUri": root, "capabilities": {}}),
+    );
+    direct.send(json!({"method": "initialized", "params": {}}));
+    let document = json!({"uri": format!("{root}/user.py"), "languageId": "python", "version": 1, "text": USER});
+    direct.send(json!({"method": "textDocument/didOpen", "params": {"textDocument": document}}));
+    let question =
+        json!({"textDocument": {"uri": document["uri"]}, "position": {"line": 1, "character": 0}});
+    let mut floor = || {
+        timed(|| {
+            assert!(
+                direct
+                    .request("textDocument/definition", question.clone())
+                    .to_string()
+                    .contains("module0.py")
+            )
+        })
+    };
+
+    let [measured, floor] = turns(2, 2000, |who| if who == 0 { ours() } else { floor() })[..]
+    else {
+        unreachable!()
+    };
     let more = measured.p50 - floor.p50;
     println!(
         "| Warm `definition` among {FILES} files; pyright alone | {measured} | {floor} | {more:+.2} ms | {} |",

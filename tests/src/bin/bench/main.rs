@@ -1,7 +1,10 @@
 //! Measures each figure beside its floor and its peers, in one run. They take turns, so that all meet the same noise.
 //!
 //! It needs a release build of `sandboxctl` beside it, and what docs/testing.md lists.
-#![allow(clippy::unwrap_used, reason = "a benchmark that fails has no figure to give")]
+#![allow(
+    clippy::unwrap_used,
+    reason = "a benchmark that fails has no figure to give"
+)]
 
 mod figures;
 mod fleet;
@@ -44,7 +47,9 @@ fn main() {
     ];
     let wanted = Vec::from_iter(env::args().skip(1));
     assert!(
-        wanted.iter().all(|word| groups.iter().any(|(name, _)| name == word)),
+        wanted
+            .iter()
+            .all(|word| groups.iter().any(|(name, _)| name == word)),
         "the parts are {:?}",
         groups.map(|group| group.0)
     );
@@ -63,7 +68,11 @@ fn sources() -> PathBuf {
 
 fn succeed(api: &Api, sandbox: &str, command: &str) {
     let result = api.call(sandbox, "bash", &json!({"command": command}));
-    assert!(result.data_json.contains(r#""exit_code":0"#), "{}", result.text);
+    assert!(
+        result.data_json.contains(r#""exit_code":0"#),
+        "{}",
+        result.text
+    );
 }
 
 fn size(path: &Path) -> u64 {

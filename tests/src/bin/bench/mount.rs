@@ -15,8 +15,12 @@ pub(crate) fn measure() {
     let rig = Rig::default();
     let project = project(&rig);
     let folder = project.to_str().unwrap();
-    let create =
-        |options: &[&str]| rig.run(&[&["create", "--mode", "allow_all"], options].concat()).ok().trim().to_owned();
+    let create = |options: &[&str]| {
+        rig.run(&[&["create", "--mode", "allow_all"], options].concat())
+            .ok()
+            .trim()
+            .to_owned()
+    };
     let timed_create = |options: &[&str]| {
         let mut id = String::new();
         let took = timed(|| id = create(options));
@@ -39,9 +43,21 @@ pub(crate) fn measure() {
     let api = Api::connect(&rig);
     let compare_calls = |what: &str, goal, rounds, tool: &str, input: serde_json::Value| {
         let call = |id: &str| timed(|| assert!(api.call(id, tool, &input).error.is_none()));
-        compare(&format!("{what}; without a mount"), goal, rounds, || call(&mounted), || call(&plain));
+        compare(
+            &format!("{what}; without a mount"),
+            goal,
+            rounds,
+            || call(&mounted),
+            || call(&plain),
+        );
     };
-    compare_calls("`bash` running `true`", Some(1.1), 1000, "bash", json!({"command": "true"}));
+    compare_calls(
+        "`bash` running `true`",
+        Some(1.1),
+        1000,
+        "bash",
+        json!({"command": "true"}),
+    );
     compare_calls(
         "`write` of 4 KiB",
         Some(1.1),
@@ -49,13 +65,31 @@ pub(crate) fn measure() {
         "write",
         json!({"path": "note", "content": "line\n".repeat(819)}),
     );
-    compare_calls("`read` of 4 KiB", Some(1.1), 1000, "read", json!({"path": "note"}));
+    compare_calls(
+        "`read` of 4 KiB",
+        Some(1.1),
+        1000,
+        "read",
+        json!({"path": "note"}),
+    );
     let many_files = |id: &str| {
-        let took = timed(|| succeed(&api, id, "mkdir out; for n in {1..2000}; do echo text >out/$n; done"));
+        let took = timed(|| {
+            succeed(
+                &api,
+                id,
+                "mkdir out; for n in {1..2000}; do echo text >out/$n; done",
+            )
+        });
         succeed(&api, id, "rm -r out");
         took
     };
-    compare("`bash` creating 2,000 files; without a mount", None, 20, || many_files(&mounted), || many_files(&plain));
+    compare(
+        "`bash` creating 2,000 files; without a mount",
+        None,
+        20,
+        || many_files(&mounted),
+        || many_files(&plain),
+    );
     api.remove(mounted);
 
     if nix::unistd::geteuid().is_root() {
@@ -63,12 +97,22 @@ pub(crate) fn measure() {
     }
     let image = image("debian");
     let with_mount = || timed_create(&["--image", &image, "--mount", folder]);
-    compare("`create --mount` on Docker; without a mount", None, 10, with_mount, || timed_create(&["--image", &image]));
+    compare(
+        "`create --mount` on Docker; without a mount",
+        None,
+        10,
+        with_mount,
+        || timed_create(&["--image", &image]),
+    );
 }
 
 /// A repository with an untracked `.env`, so that the index has to be read.
 fn project(rig: &Rig) -> std::path::PathBuf {
-    let project = rig.folder(&[(".gitignore", ".env\n"), (".env", "KEY=made-up\n"), (".vscode/settings.json", "{}")]);
+    let project = rig.folder(&[
+        (".gitignore", ".env\n"),
+        (".env", "KEY=made-up\n"),
+        (".vscode/settings.json", "{}"),
+    ]);
     for folder in 0..FOLDERS {
         let path = project.join(format!("packages/package-{}/module_{folder}", folder / 50));
         fs::create_dir_all(&path).unwrap();
@@ -78,7 +122,18 @@ fn project(rig: &Rig) -> std::path::PathBuf {
     }
     git(rig, &project, &["init"]);
     git(rig, &project, &["add", "."]);
-    git(rig, &project, &["-c", "user.name=Test", "-c", "user.email=test@example.com", "commit", "--message=first"]);
+    git(
+        rig,
+        &project,
+        &[
+            "-c",
+            "user.name=Test",
+            "-c",
+            "user.email=test@example.com",
+            "commit",
+            "--message=first",
+        ],
+    );
     project
 }
 

@@ -36,17 +36,34 @@ pub(crate) fn measure() {
         took
     };
     let bwrap = || {
-        let took = direct(Command::new("bwrap").args(BWRAP.split(' ')).env_clear().env("PATH", "/usr/bin"));
+        let took = direct(
+            Command::new("bwrap")
+                .args(BWRAP.split(' '))
+                .env_clear()
+                .env("PATH", "/usr/bin"),
+        );
         thread::sleep(Duration::from_millis(30));
         took
     };
-    compare("`local` sandbox to first result; `bwrap true`", Some(1.5), 300, first_result, bwrap);
+    compare(
+        "`local` sandbox to first result; `bwrap true`",
+        Some(1.5),
+        300,
+        first_result,
+        bwrap,
+    );
     ahead_of_time();
 
     let image = image("debian");
     rig.configure(&format!("profile.default.sandbox.image = '{image}'"));
     let run = || direct(Command::new("docker").args(["run", "--rm", "--entrypoint=true", &image]));
-    compare("Docker, cold, to first result; `docker run --rm true`", Some(0.5), 40, first_result, run);
+    compare(
+        "Docker, cold, to first result; `docker run --rm true`",
+        Some(0.5),
+        40,
+        first_result,
+        run,
+    );
     let with_removal = || {
         timed(|| {
             let id = api.create();
@@ -54,9 +71,22 @@ pub(crate) fn measure() {
             api.remove(id);
         })
     };
-    let offline =
-        || direct(Command::new("docker").args(["run", "--rm", "--network=none", "--entrypoint=true", &image]));
-    compare("The same with its removal; the same with `--network none`", None, 20, with_removal, offline);
+    let offline = || {
+        direct(Command::new("docker").args([
+            "run",
+            "--rm",
+            "--network=none",
+            "--entrypoint=true",
+            &image,
+        ]))
+    };
+    compare(
+        "The same with its removal; the same with `--network none`",
+        None,
+        20,
+        with_removal,
+        offline,
+    );
     cli(rig, &api.create());
     at_rest(&sandbox, &api);
 }
@@ -65,11 +95,17 @@ pub(crate) fn measure() {
 fn ahead_of_time() {
     let bash = |script: &str| {
         let mut bash = Command::new("/bin/bash");
-        bash.args(["-c", script]).env_clear().env("LANG", "C.UTF-8").stdout(Stdio::piped());
+        bash.args(["-c", script])
+            .env_clear()
+            .env("LANG", "C.UTF-8")
+            .stdout(Stdio::piped());
         bash
     };
     let waiting = || {
-        let mut shell = bash(r#"read -rd '' script; eval "$script""#).stdin(Stdio::piped()).spawn().unwrap();
+        let mut shell = bash(r#"read -rd '' script; eval "$script""#)
+            .stdin(Stdio::piped())
+            .spawn()
+            .unwrap();
         thread::sleep(Duration::from_millis(10));
         timed(|| {
             shell.stdin.take().unwrap().write_all(b"true").unwrap();
@@ -80,11 +116,18 @@ fn ahead_of_time() {
         thread::sleep(Duration::from_millis(10));
         direct(&mut bash("true"))
     };
-    compare("With no sandbox, a bash that waits for its script; `bash -c true`", None, 300, waiting, fresh);
+    compare(
+        "With no sandbox, a bash that waits for its script; `bash -c true`",
+        None,
+        300,
+        waiting,
+        fresh,
+    );
 }
 
 fn cli(rig: &Rig, id: &str) {
-    let docker = || direct(Command::new("docker").args(["exec", &format!("sandboxctl-{id}"), "true"]));
+    let docker =
+        || direct(Command::new("docker").args(["exec", &format!("sandboxctl-{id}"), "true"]));
     compare(
         "`sandboxctl exec true`, whole process; `docker exec`",
         Some(0.1),
@@ -99,13 +142,34 @@ fn at_rest(sandbox: &Sandbox, api: &Api) {
     let daemon = host::daemon_pid(sandbox);
     thread::sleep(Duration::from_secs(3));
     let children = fs::read_to_string(format!("/proc/{daemon}/task/{daemon}/children")).unwrap();
-    let helpers = Vec::from_iter(children.split_whitespace().map(|pid| pid.parse::<i32>().unwrap()));
+    let helpers = Vec::from_iter(
+        children
+            .split_whitespace()
+            .map(|pid| pid.parse::<i32>().unwrap()),
+    );
     // The helpers run the daemon's own file, so only their private pages are more.
-    let more: u64 = helpers.iter().map(|pid| host::memory_kib(*pid, "RssAnon")).sum();
-    report_memory("Idle daemon with its helpers, resident", host::memory_kib(daemon, "VmRSS") + more, 5);
-    let switches = || helpers.iter().chain([&daemon]).map(|pid| host::switches(*pid)).sum::<u64>();
+    let more: u64 = helpers
+        .iter()
+        .map(|pid| host::memory_kib(*pid, "RssAnon"))
+        .sum();
+    report_memory(
+        "Idle daemon with its helpers, resident",
+        host::memory_kib(daemon, "VmRSS") + more,
+        5,
+    );
+    let switches = || {
+        helpers
+            .iter()
+            .chain([&daemon])
+            .map(|pid| host::switches(*pid))
+            .sum::<u64>()
+    };
     let before = switches();
     thread::sleep(REST);
     let wakes = switches() - before;
-    println!("| Their wake-ups in {} s | {wakes} | | | {} |", REST.as_secs(), verdict(0, wakes == 0));
+    println!(
+        "| Their wake-ups in {} s | {wakes} | | | {} |",
+        REST.as_secs(),
+        verdict(0, wakes == 0)
+    );
 }

@@ -37,7 +37,9 @@ pub(super) fn socket_owner(client: SocketAddr, server: SocketAddr) -> io::Result
 
 fn owner_in_row(row: &str, client: SocketAddr, server: SocketAddr) -> Option<u32> {
     let columns: Vec<&str> = row.split_ascii_whitespace().collect();
-    let [_, local, remote, _, _, _, _, uid, _, inode, ..] = columns[..] else { return None };
+    let [_, local, remote, _, _, _, _, uid, _, inode, ..] = columns[..] else {
+        return None;
+    };
     // A socket that its process has closed has no inode, and is listed as root's whoever made it.
     if inode == "0" || parse_address(local)? != client || parse_address(remote)? != server {
         return None;
@@ -57,7 +59,10 @@ fn parse_address(text: &str) -> Option<SocketAddr> {
         Ok(ipv4) => IpAddr::from(ipv4),
         Err(_) => IpAddr::from(<[u8; 16]>::try_from(bytes.as_slice()).ok()?).to_canonical(),
     };
-    Some(SocketAddr::new(address, u16::from_str_radix(port, 16).ok()?))
+    Some(SocketAddr::new(
+        address,
+        u16::from_str_radix(port, 16).ok()?,
+    ))
 }
 
 #[cfg(test)]
@@ -72,10 +77,16 @@ mod tests {
         let server = listener.local_addr().unwrap();
         let mut clients = vec![TcpStream::connect(server).unwrap()];
         // This fails on a machine without IPv6.
-        clients.extend(TcpStream::connect((Ipv4Addr::LOCALHOST.to_ipv6_mapped(), server.port())));
+        clients.extend(TcpStream::connect((
+            Ipv4Addr::LOCALHOST.to_ipv6_mapped(),
+            server.port(),
+        )));
         for client in clients {
             let (_accepted, address) = listener.accept().unwrap();
-            assert_eq!(socket_owner(address, server).unwrap(), Some(nix::unistd::geteuid().as_raw()));
+            assert_eq!(
+                socket_owner(address, server).unwrap(),
+                Some(nix::unistd::geteuid().as_raw())
+            );
             drop(client);
             assert_eq!(socket_owner(address, server).unwrap(), None);
         }

@@ -13,7 +13,10 @@ use sandboxctl_policy::{Intent, Permit, Ruling};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::{
     tool,
-    tool::{Context, Custom, DEADLINE, Declaration, Done, MAX_SHOWN, Means, Output, Place, Safety, Tool},
+    tool::{
+        Context, Custom, DEADLINE, Declaration, MAX_SHOWN, Output, Place, ProviderContext, Safety,
+        Tool, ToolOutcome,
+    },
 };
 use sandboxd_proto::{Result, controller::Question};
 use serde_json::Value;
@@ -23,11 +26,15 @@ use super::Call;
 /// A tool without its types.
 pub(super) trait Listed: Send + Sync {
     fn name(&self) -> &str;
-    fn conduct(&self) -> Conduct;
+    fn conduct(&self) -> ToolMetadata;
     fn declaration(&self, spec: &Spec) -> Arc<Declaration>;
-    fn needs(&self, spec: &Spec, means: &Means) -> Result<()>;
+    fn needs(&self, spec: &Spec, means: &ProviderContext) -> Result<()>;
     fn intent(&self, arguments: &str, spec: &Spec) -> Result<Intent>;
-    fn call<'a>(&'a self, call: &'a mut Call<'_>, output: &'a mut Output) -> BoxFuture<'a, Result<Done>>;
+    fn call<'a>(
+        &'a self,
+        call: &'a mut Call<'_>,
+        output: &'a mut Output,
+    ) -> BoxFuture<'a, Result<ToolOutcome>>;
 }
 
 /// What the call path takes a tool through.
@@ -42,7 +49,11 @@ pub(super) trait Steps: Listed {
         intent: &mut Intent,
         context: &Context,
     ) -> impl Future<Output = Result<Self::Plan>> + Send;
-    fn preview(&self, plan: &mut Self::Plan, context: &Context) -> impl Future<Output = Result<String>> + Send;
+    fn preview(
+        &self,
+        plan: &mut Self::Plan,
+        context: &Context,
+    ) -> impl Future<Output = Result<String>> + Send;
     fn questions(&self, _plan: &Self::Plan) -> Vec<Question> {
         Vec::new()
     }
@@ -52,11 +63,11 @@ pub(super) trait Steps: Listed {
         permit: Permit<Self::Plan>,
         context: &Context,
         output: &mut Output,
-    ) -> impl Future<Output = Result<Done>> + Send;
+    ) -> impl Future<Output = Result<ToolOutcome>> + Send;
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Conduct {
+pub(super) struct ToolMetadata {
     pub safety: Safety,
     /// It may reach beyond the sandbox.
     pub outward: bool,
@@ -67,11 +78,12 @@ pub(super) struct Conduct {
     pub exposure: Option<ToolExposure>,
 }
 
-impl Conduct {
+impl ToolMetadata {
     /// Adds the tool's own demands to what policy has ruled.
     pub(super) fn tighten(self, mut ruling: Ruling) -> Ruling {
         if self.safety == Safety::Destroy {
-            ruling.narrowest = Err("the tool is destructive, so only the profile's own rules can allow it".into());
+            ruling.narrowest =
+                Err("the tool is destructive, so only the profile's own rules can allow it".into());
         }
         if self.requires_approval {
             ruling.insist();
@@ -88,12 +100,12 @@ impl<T: Tool> Listed for BuiltIn<T> {
         T::NAME
     }
 
-    fn conduct(&self) -> Conduct {
-        Conduct {
+    fn conduct(&self) -> ToolMetadata {
+        ToolMetadata {
             safety: T::SAFETY,
             outward: T::OUTWARD || matches!(T::SAFETY, Safety::Execute | Safety::Publish),
             shown: T::SHOWN,
-            patience: T::PATIENCE,
+            patience: T::TIMEOUT,
             requires_approval: T::ASKS,
             activity: None,
             exposure: None,
@@ -111,12 +123,15 @@ impl<T: Tool> Listed for BuiltIn<T> {
             ))
         };
         match T::details(spec).as_str() {
-            "" => lock(&PLAIN).entry(T::NAME).or_insert_with(|| with("")).clone(),
+            "" => lock(&PLAIN)
+                .entry(T::NAME)
+                .or_insert_with(|| with(""))
+                .clone(),
             details => with(details),
         }
     }
 
-    fn needs(&self, spec: &Spec, means: &Means) -> Result<()> {
+    fn needs(&self, spec: &Spec, means: &ProviderContext) -> Result<()> {
         T::needs(spec, &means.secrets)
     }
 
@@ -124,7 +139,11 @@ impl<T: Tool> Listed for BuiltIn<T> {
         Ok(self.read(arguments, spec)?.1)
     }
 
-    fn call<'a>(&'a self, call: &'a mut Call<'_>, output: &'a mut Output) -> BoxFuture<'a, Result<Done>> {
+    fn call<'a>(
+        &'a self,
+        call: &'a mut Call<'_>,
+        output: &'a mut Output,
+    ) -> BoxFuture<'a, Result<ToolOutcome>> {
         Box::pin(call.steps(self, output))
     }
 }
@@ -138,7 +157,12 @@ impl<T: Tool> Steps for BuiltIn<T> {
         T::intent(&input, spec).map(|intent| (input, intent))
     }
 
-    async fn prepare(&self, input: T::Input, intent: &mut Intent, context: &Context) -> Result<T::Plan> {
+    async fn prepare(
+        &self,
+        input: T::Input,
+        intent: &mut Intent,
+        context: &Context,
+    ) -> Result<T::Plan> {
         Tool::prepare(&self.0, input, intent, context).await
     }
 
@@ -154,7 +178,12 @@ impl<T: Tool> Steps for BuiltIn<T> {
         T::deadline(plan)
     }
 
-    async fn run(&self, permit: Permit<T::Plan>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<T::Plan>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         Tool::run(&self.0, permit, context, output).await
     }
 }
@@ -164,8 +193,8 @@ impl Listed for Custom {
         &self.declaration.name
     }
 
-    fn conduct(&self) -> Conduct {
-        Conduct {
+    fn conduct(&self) -> ToolMetadata {
+        ToolMetadata {
             safety: self.safety(),
             outward: self.action.place() != Place::Sandbox,
             shown: MAX_SHOWN,
@@ -180,7 +209,7 @@ impl Listed for Custom {
         self.declaration.clone()
     }
 
-    fn needs(&self, _: &Spec, means: &Means) -> Result<()> {
+    fn needs(&self, _: &Spec, means: &ProviderContext) -> Result<()> {
         self.action.needs(means)
     }
 
@@ -188,7 +217,11 @@ impl Listed for Custom {
         Ok(Custom::read(self, arguments)?.1)
     }
 
-    fn call<'a>(&'a self, call: &'a mut Call<'_>, output: &'a mut Output) -> BoxFuture<'a, Result<Done>> {
+    fn call<'a>(
+        &'a self,
+        call: &'a mut Call<'_>,
+        output: &'a mut Output,
+    ) -> BoxFuture<'a, Result<ToolOutcome>> {
         Box::pin(call.steps(self, output))
     }
 }
@@ -216,7 +249,12 @@ impl Steps for Custom {
         Custom::deadline(self)
     }
 
-    async fn run(&self, permit: Permit<Value>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<Value>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         Custom::run(self, permit, context, output).await
     }
 }

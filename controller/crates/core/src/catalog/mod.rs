@@ -1,6 +1,6 @@
 //! The tools that a sandbox offers, and the one path that every [`call`] of them takes.
 //!
-//! A [`CatalogBuilder`] makes a [`Catalog`], for a profile as for the library. A [`Seat`] is one model's use of a catalog: it
+//! A [`CatalogBuilder`] makes a [`Catalog`], for a profile as for the library. A [`ToolSession`] is one model's use of a catalog: it
 //! knows which tools are bound, gives the [`listing`], and finds the tool of a call.
 
 mod builder;
@@ -9,15 +9,15 @@ mod listed;
 mod listing;
 mod options;
 mod result;
-mod seat;
 mod selection;
+mod tool_session;
 
 use std::{collections::HashSet, sync::Arc};
 
 use sandboxctl_config::{Selection, SelectionMode, ToolExposure, is_name, names_tool};
 use sandboxctl_policy::is_built_in;
 use sandboxctl_sandbox::Spec;
-use sandboxctl_tools::tool::{CodeModeHost, Means, Provider, Supply};
+use sandboxctl_tools::tool::{CodeModeHost, Provider, ProviderContext, Supply};
 use sandboxd_proto::{Failure, Reason};
 
 pub use self::{
@@ -25,7 +25,7 @@ pub use self::{
     call::{Call, Caller, MAX_ARGUMENTS},
     options::is_always_offered,
     result::{cut_off, pending, running},
-    seat::Seat,
+    tool_session::ToolSession,
 };
 use self::{listed::Listed, selection::Index};
 
@@ -42,7 +42,7 @@ pub struct Catalog {
 }
 
 /// A catalog's tools at one moment.
-struct Stock {
+struct ToolList {
     tools: Vec<Arc<dyn Listed>>,
     /// Why there are not more.
     gaps: Vec<Failure>,
@@ -51,48 +51,68 @@ struct Stock {
 
 impl Catalog {
     /// Where only one is `wanted`, others may be missing.
-    async fn stock(&self, wanted: Option<&str>, means: &Means) -> Stock {
+    async fn stock(&self, wanted: Option<&str>, means: &ProviderContext) -> ToolList {
         let mut supply = Supply::default();
         for provider in &self.providers {
             provider.supply(wanted, means, &mut supply).await;
         }
-        let (Supply { tools: supplied, mut gaps, needs_sandbox }, mut tools) = (supply, self.fixed.clone());
+        let (
+            Supply {
+                tools: supplied,
+                mut gaps,
+                needs_sandbox,
+            },
+            mut tools,
+        ) = (supply, self.fixed.clone());
         let mut taken = HashSet::<&str>::from_iter(self.fixed.iter().map(|tool| tool.name()));
         for tool in &supplied {
             let name = &tool.declaration.name;
-            if !self.spec.options.code_mode && self.exposure(&**tool) == ToolExposure::CodeModeOnly {
-                gaps.push(
-                    Reason::Setup.because(format!(
-                        "{name} is only for Code Mode, which was off when the profile was last loaded"
-                    )),
-                );
+            if !self.spec.options.code_mode && self.exposure(&**tool) == ToolExposure::CodeModeOnly
+            {
+                gaps.push(Reason::Setup.because(format!(
+                    "{name} is only for Code Mode, which was off when the profile was last loaded"
+                )));
             } else if is_name(name) && !is_built_in(name) && taken.insert(name) {
                 tools.push(tool.clone());
             } else {
-                gaps.push(
-                    Reason::Setup
-                        .because(format!("a provider's tool {name:?} is left out: its name is taken, or not valid")),
-                );
+                gaps.push(Reason::Setup.because(format!(
+                    "a provider's tool {name:?} is left out: its name is taken, or not valid"
+                )));
             }
         }
-        Stock { tools, gaps, needs_sandbox }
+        ToolList {
+            tools,
+            gaps,
+            needs_sandbox,
+        }
     }
 
     fn exposure(&self, tool: &dyn Listed) -> ToolExposure {
         let own = options::fixed_exposure(tool.name(), self.spec.options.code_mode);
-        own.or(tool.conduct().exposure).unwrap_or(self.spec.options.exposure)
+        own.or(tool.conduct().exposure)
+            .unwrap_or(self.spec.options.exposure)
     }
 
     /// Whether a model has it without a message or a search to bind it.
     fn is_pinned(&self, name: &str) -> bool {
         let pins = |pattern: &String| {
-            if pattern == Selection::BUILT_IN { is_built_in(name) } else { names_tool(pattern, name) }
+            if pattern == Selection::BUILT_IN {
+                is_built_in(name)
+            } else {
+                names_tool(pattern, name)
+            }
         };
-        self.narrowing().is_none_or(|selection| options::is_always_offered(name) || selection.pinned.iter().any(pins))
+        self.narrowing().is_none_or(|selection| {
+            options::is_always_offered(name) || selection.pinned.iter().any(pins)
+        })
     }
 
     /// Its selection, unless that offers everything.
     fn narrowing(&self) -> Option<&Selection> {
-        self.spec.options.selection.as_ref().filter(|selection| selection.mode != SelectionMode::All)
+        self.spec
+            .options
+            .selection
+            .as_ref()
+            .filter(|selection| selection.mode != SelectionMode::All)
     }
 }

@@ -67,14 +67,23 @@ pub(super) fn built_in(spec: &Spec) -> Vec<Arc<dyn Listed>> {
 /// The tools by which a model reaches the others, and their results, keep their own whatever the default is.
 pub(super) fn fixed_exposure(name: &str, code_mode: bool) -> Option<ToolExposure> {
     match name {
-        ReadToolResult::NAME | ToolHistory::NAME if code_mode => Some(ToolExposure::DirectAndCodeMode),
+        ReadToolResult::NAME | ToolHistory::NAME if code_mode => {
+            Some(ToolExposure::DirectAndCodeMode)
+        }
         _ => is_always_offered(name).then_some(ToolExposure::DirectOnly),
     }
 }
 
 pub fn is_always_offered(name: &str) -> bool {
-    [ReadToolResult::NAME, TodoWrite::NAME, SearchTools::NAME, CallTool::NAME, ToolHistory::NAME, RunCode::NAME]
-        .contains(&name)
+    [
+        ReadToolResult::NAME,
+        TodoWrite::NAME,
+        SearchTools::NAME,
+        CallTool::NAME,
+        ToolHistory::NAME,
+        RunCode::NAME,
+    ]
+    .contains(&name)
 }
 
 #[cfg(test)]
@@ -83,11 +92,19 @@ mod tests {
 
     fn every_tool() -> Vec<Arc<sandboxctl_tools::tool::Declaration>> {
         let home = sandboxctl_host::home::Home {
-            config: concat!(env!("CARGO_MANIFEST_DIR"), "/../../../tests/e2e/everything.toml").into(),
+            config: concat!(
+                env!("CARGO_MANIFEST_DIR"),
+                "/../../../tests/e2e/everything.toml"
+            )
+            .into(),
             state: "/".into(),
         };
-        let spec = Spec::of_profile(&sandboxctl_host::principal::Who::owner(), None, &home).unwrap();
-        built_in(&spec).iter().map(|tool| tool.declaration(&spec)).collect()
+        let spec =
+            Spec::of_profile(&sandboxctl_host::principal::Principal::owner(), None, &home).unwrap();
+        built_in(&spec)
+            .iter()
+            .map(|tool| tool.declaration(&spec))
+            .collect()
     }
 
     #[test]
@@ -109,10 +126,18 @@ mod tests {
                 tool.name
             );
             for keyword in ["$ref", "$defs", "oneOf", "anyOf", "allOf"] {
-                assert!(!schema.to_string().contains(keyword), "{} has {keyword}", tool.name);
+                assert!(
+                    !schema.to_string().contains(keyword),
+                    "{} has {keyword}",
+                    tool.name
+                );
             }
             for (name, field) in schema["properties"].as_object().unwrap() {
-                assert!(field["type"].is_string() && field["description"].is_string(), "{}.{name}", tool.name);
+                assert!(
+                    field["type"].is_string() && field["description"].is_string(),
+                    "{}.{name}",
+                    tool.name
+                );
             }
         }
     }

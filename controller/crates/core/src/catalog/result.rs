@@ -1,17 +1,21 @@
 //! The results that a call can have.
 
 use sandboxctl_host::store::{Entry, Status};
-use sandboxctl_tools::tool::{Done, MAX_SHOWN, Shown};
+use sandboxctl_tools::tool::{MAX_SHOWN, RenderedOutput, ToolOutcome};
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{Approval, HistoryEntry, ToolError, ToolResult},
 };
 use serde_json::json;
 
-pub(super) fn ended(entry: &Entry, outcome: Result<Done>, shown: Shown) -> ToolResult {
+pub(super) fn ended(
+    entry: &Entry,
+    outcome: Result<ToolOutcome>,
+    shown: RenderedOutput,
+) -> ToolResult {
     let (mut done, error) = match outcome {
         Ok(done) => (done, None),
-        Err(failure) => (Done::new("", json!({})), Some(error(failure))),
+        Err(failure) => (ToolOutcome::new("", json!({})), Some(error(failure))),
     };
     if shown.dropped > 0 {
         done.data["dropped_bytes"] = shown.dropped.into();
@@ -29,8 +33,16 @@ pub(super) fn ended(entry: &Entry, outcome: Result<Done>, shown: Shown) -> ToolR
 }
 
 /// For a caller that does not wait for the operator.
-pub fn pending(Approval { call_id: asking, parent_call_id, tool, questions, .. }: Approval) -> ToolResult {
-    let (call_id, who, tool) = match parent_call_id {
+pub fn pending(
+    Approval {
+        call_id: asking,
+        parent_call_id,
+        tool,
+        questions,
+        ..
+    }: Approval,
+) -> ToolResult {
+    let (call_id, principal, tool) = match parent_call_id {
         Some(parent) => (parent, format!("its call of {tool}"), String::new()),
         None => (asking.clone(), "it".into(), tool),
     };
@@ -40,7 +52,7 @@ pub fn pending(Approval { call_id: asking, parent_call_id, tool, questions, .. }
         ("the user's answers", "answer")
     };
     let text = format!(
-        "Call {call_id} is pending: {who} waits for {what}. The operator's command is `sandboxctl {command} \
+        "Call {call_id} is pending: {principal} waits for {what}. The operator's command is `sandboxctl {command} \
          {asking}`. Do not repeat the call: read_tool_result with this call_id waits for its outcome."
     );
     ToolResult {
@@ -58,7 +70,13 @@ pub fn running(call_id: String) -> ToolResult {
     let text = format!(
         "Call {call_id} is pending: it is still running. Do not repeat it: read_tool_result with this call_id waits for its outcome."
     );
-    ToolResult { call_id, status: Status::Pending.name().into(), text, data_json: "{}".into(), ..Default::default() }
+    ToolResult {
+        call_id,
+        status: Status::Pending.name().into(),
+        text,
+        data_json: "{}".into(),
+        ..Default::default()
+    }
 }
 
 /// For a call that was open when its controller ended.
@@ -89,7 +107,18 @@ pub(super) fn oversized() -> Failure {
         .hint("send a large file in parts, or with `sandboxctl cp`")
 }
 
-fn error(Failure { reason, mut message, hint }: Failure) -> ToolError {
+fn error(
+    Failure {
+        reason,
+        mut message,
+        hint,
+    }: Failure,
+) -> ToolError {
     message.truncate(message.floor_char_boundary(MAX_SHOWN));
-    ToolError { reason: reason.name().into(), message, hint, retryable: reason.retryable() }
+    ToolError {
+        reason: reason.name().into(),
+        message,
+        hint,
+        retryable: reason.retryable(),
+    }
 }

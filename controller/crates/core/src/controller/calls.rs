@@ -9,7 +9,7 @@ use std::{
 
 use sandboxctl_host::{
     lock,
-    principal::Who,
+    principal::Principal,
     store::{Entry, Key, Scope},
 };
 use sandboxctl_sandbox::InUse;
@@ -23,7 +23,7 @@ use tokio_util::{
     task::{TaskTracker, task_tracker::TaskTrackerToken},
 };
 
-use super::{Asker, Controller};
+use super::{CallOrigin, Controller};
 use crate::{
     catalog,
     catalog::{Call, Caller, MAX_ARGUMENTS},
@@ -52,38 +52,68 @@ impl Controller {
     /// `gone` cancels it, unless it has a key: its caller may be about to come back.
     pub async fn call(
         self: &Arc<Self>,
-        asker: Asker,
+        call_origin: CallOrigin,
         (tool, arguments, key): (&str, &str, Option<&str>),
         gone: impl Future<Output = ()>,
     ) -> Result<ToolResult> {
-        asker.check_still_valid()?;
-        let (using, opened) = (InUse::new(asker.sandbox.clone()), asker.seat.open(tool, arguments));
-        let (tool, arguments) = opened.as_ref().map_or((tool, arguments), |(tool, arguments)| (tool, arguments));
-        let kept = if arguments.len() > MAX_ARGUMENTS { "" } else { arguments };
-        if asker.user_token.as_ref().is_some_and(|token| token.redactor.finds(kept.as_bytes())) {
+        call_origin.check_still_valid()?;
+        let (using, opened) = (
+            InUse::new(call_origin.sandbox.clone()),
+            call_origin.tool_session.open(tool, arguments),
+        );
+        let (tool, arguments) = opened
+            .as_ref()
+            .map_or((tool, arguments), |(tool, arguments)| (tool, arguments));
+        let kept = if arguments.len() > MAX_ARGUMENTS {
+            ""
+        } else {
+            arguments
+        };
+        if call_origin
+            .user_token
+            .as_ref()
+            .is_some_and(|token| token.redactor.finds(kept.as_bytes()))
+        {
             return Err(Reason::SecretFound
                 .because("the arguments hold the end user's token")
                 .hint("give it only as user_token"));
         }
-        let mut entry = asker.sandbox.ledger.call(&asker.who, tool, kept)?;
-        (entry.parent, entry.by_host) = (asker.lineage.last().cloned(), asker.is_for_host || asker.via == Via::Host);
-        if let Some(agent) = &asker.agent {
-            entry.actor = format!("{} through {} ({})", entry.actor, agent.name, asker.seat.catalog.spec.profile);
+        let mut entry = call_origin
+            .sandbox
+            .recorder
+            .call(&call_origin.principal, tool, kept)?;
+        (entry.parent, entry.by_host) = (
+            call_origin.lineage.last().cloned(),
+            call_origin.is_for_host || call_origin.via == Via::Host,
+        );
+        if let Some(agent) = &call_origin.agent {
+            entry.actor = format!(
+                "{} through {} ({})",
+                entry.actor, agent.name, call_origin.tool_session.catalog.spec.profile
+            );
         }
-        let Some(key) = key else { return Ok(self.attend(asker, (entry, arguments), gone).await) };
-        entry.key = Some(Key::new(key.into(), format!("{tool:?}{arguments}").as_bytes())?);
+        let Some(key) = key else {
+            return Ok(self.attend(call_origin, (entry, arguments), gone).await);
+        };
+        entry.key = Some(Key::new(
+            key.into(),
+            format!("{tool:?}{arguments}").as_bytes(),
+        )?);
         let Some(earlier) = self.store.claim(&entry)? else {
-            return Ok(self.attend(asker, (entry, arguments), pending()).await);
+            return Ok(self
+                .attend(call_origin, (entry, arguments), pending())
+                .await);
         };
         drop(using);
-        self.store.find_call(&Scope::of(&asker.who), &earlier)?;
-        asker.caller.started(&earlier);
+        self.store
+            .find_call(&Scope::of(&call_origin.principal), &earlier)?;
+        call_origin.caller.started(&earlier);
         let tell_of_questions = async {
             let (mut added, mut told) = (self.approvals.watch(), Vec::new());
             loop {
                 for approval in self.approvals.of_call(&earlier, &told) {
                     told.push(approval.call_id.clone());
-                    asker.caller.asking(approval);
+                    call_origin.caller.asking(approval);
                 }
                 let _ = added.changed().await;
             }
@@ -96,32 +126,56 @@ impl Controller {
         }
     }
 
-    pub fn cancel(&self, who: &Who, call_id: &str) -> Result<()> {
-        let id = self.store.find_call(&Scope::of(who), call_id)?;
-        lock(&self.calls.cancels).get(&id).into_iter().for_each(CancellationToken::cancel);
+    pub fn cancel(&self, principal: &Principal, call_id: &str) -> Result<()> {
+        let id = self.store.find_call(&Scope::of(principal), call_id)?;
+        lock(&self.calls.cancels)
+            .get(&id)
+            .into_iter()
+            .for_each(CancellationToken::cancel);
         Ok(())
     }
 
     /// A call that waited for approval asks again, if what was `shown` of it still holds. No other is ever run again.
     pub(super) fn take_over(self: &Arc<Self>, earlier: HistoryEntry, shown: Option<String>) {
         let reopen = || {
-            let (shown, sandbox) = (shown?, self.sandboxes.find(&Who::controller(), &earlier.sandbox).ok()?);
-            Some((sandbox.ledger.reopen(earlier.clone(), shown).ok()?, self.asker(&Who::controller(), &sandbox).ok()?))
+            let (shown, sandbox) = (
+                shown?,
+                self.sandboxes
+                    .find(&Principal::controller(), &earlier.sandbox)
+                    .ok()?,
+            );
+            Some((
+                sandbox.recorder.reopen(earlier.clone(), shown).ok()?,
+                self.call_origin(&Principal::controller(), &sandbox).ok()?,
+            ))
         };
-        let Some((entry, asker)) = reopen() else {
+        let Some((entry, call_origin)) = reopen() else {
             // On a full disk this fails, and the controller must still start so that `rm` can make room.
             return self
                 .store
                 .cut_off(&catalog::cut_off(&earlier))
                 .unwrap_or_else(|failure| tracing::error!("{}", failure.message));
         };
-        let (controller, silent) =
-            (self.clone(), asker.sandbox.refuse_if_paused().is_ok().then(|| self.calls.silent.token()));
+        let (controller, silent) = (
+            self.clone(),
+            call_origin
+                .sandbox
+                .refuse_if_paused()
+                .is_ok()
+                .then(|| self.calls.silent.token()),
+        );
         tokio::spawn(async move {
-            asker.sandbox.until_resumed().await;
-            let (_using, asker) =
-                (InUse::new(asker.sandbox.clone()), Asker { caller: Arc::new(Absent(Mutex::new(silent))), ..asker });
-            controller.attend(asker, (entry, &earlier.arguments_json), pending()).await
+            call_origin.sandbox.until_resumed().await;
+            let (_using, call_origin) = (
+                InUse::new(call_origin.sandbox.clone()),
+                CallOrigin {
+                    caller: Arc::new(Absent(Mutex::new(silent))),
+                    ..call_origin
+                },
+            );
+            controller
+                .attend(call_origin, (entry, &earlier.arguments_json), pending())
+                .await
         });
     }
 
@@ -133,19 +187,21 @@ impl Controller {
 
     async fn attend(
         self: &Arc<Self>,
-        asker: Asker,
+        call_origin: CallOrigin,
         (entry, arguments): (Entry, &str),
         gone: impl Future<Output = ()>,
     ) -> ToolResult {
         let (id, cancel) = (entry.id.clone(), CancellationToken::new());
         lock(&self.calls.cancels).insert(id.clone(), cancel.clone());
         if entry.key.is_some() {
-            asker.caller.started(&id);
+            call_origin.caller.started(&id);
         }
         // When the controller closes its connections, what still waits for approval is left for the next one.
         let gone = async {
             gone.await;
-            if self.stopping.is_cancelled() && self.approvals.get(&Who::controller(), &id).is_ok() {
+            if self.stopping.is_cancelled()
+                && self.approvals.get(&Principal::controller(), &id).is_ok()
+            {
                 pending().await
             }
         };
@@ -153,11 +209,25 @@ impl Controller {
             tokio::select! {
                 () = cancel.cancelled() => {}
                 () = gone => {}
-                () = asker.sandbox.until_suspended() => {}
+                () = call_origin.sandbox.until_suspended() => {}
             }
         };
-        let (context, route) = (self.context(&asker, &id), (&*asker.seat, asker.lineage.first().cloned()));
-        let result = Call::make(context, route, &self.approvals, (entry, arguments), &*asker.caller, cancelled).await;
+        let (context, route) = (
+            self.context(&call_origin, &id),
+            (
+                &*call_origin.tool_session,
+                call_origin.lineage.first().cloned(),
+            ),
+        );
+        let result = Call::make(
+            context,
+            route,
+            &self.approvals,
+            (entry, arguments),
+            &*call_origin.caller,
+            cancelled,
+        )
+        .await;
         lock(&self.calls.cancels).remove(&id);
         result
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sandboxctl_config::Origins;
-use sandboxctl_host::{lock, principal::Who};
+use sandboxctl_host::{lock, principal::Principal};
 use sandboxctl_policy::Answer;
 use sandboxctl_sandbox::{Sandbox, Spec};
 use sandboxd_proto::{
@@ -11,25 +11,34 @@ use sandboxd_proto::{
     controller::{CreateRequest, Reloaded},
 };
 
-use super::{Asker, Controller};
+use super::{CallOrigin, Controller};
 
 impl Controller {
     /// `reused_by` is the request that has found the sandbox by its name, if the reload is part of one.
     pub async fn reload(
         &self,
-        who: &Who,
+        principal: &Principal,
         sandbox: &Arc<Sandbox>,
         reused_by: Option<&CreateRequest>,
     ) -> Result<Reloaded> {
         let validate_tools = |spec: Spec, origins: &Origins| {
             self.vet(&spec, sandbox.team(), origins)?;
-            self.vet_peers(&spec, &Who { team: Some(sandbox.team().into()), ..who.clone() }, origins)
+            self.vet_peers(
+                &spec,
+                &Principal {
+                    team: Some(sandbox.team().into()),
+                    ..principal.clone()
+                },
+                origins,
+            )
         };
         // A call that an earlier controller left waiting must be in the list below.
         self.calls_are_taken_over().await;
-        let mut reloaded = self.sandboxes.reload(who, sandbox, reused_by, &validate_tools)?;
+        let mut reloaded = self
+            .sandboxes
+            .reload(principal, sandbox, reused_by, &validate_tools)?;
         if !reloaded.changed.is_empty() {
-            self.deny_waiting_calls(who, sandbox);
+            self.deny_waiting_calls(principal, sandbox);
         }
         sandbox.finish_reload(&mut reloaded).await;
         // An MCP client's user seldom reads the server's log, so the next result says it too.
@@ -45,22 +54,27 @@ impl Controller {
     }
 
     /// A call that waits for approval was judged and prepared under the old settings.
-    fn deny_waiting_calls(&self, who: &Who, sandbox: &Sandbox) {
-        for approval in self.approvals.list(who) {
+    fn deny_waiting_calls(&self, principal: &Principal, sandbox: &Sandbox) {
+        for approval in self.approvals.list(principal) {
             if approval.sandbox == sandbox.id && approval.questions.is_empty() {
                 let reason = "the profile was reloaded while it waited, so make the call again";
                 // Someone may have answered it meanwhile.
-                let _ = self.approvals.answer(who, &approval.call_id, Answer::Denied(Some(reason.into())));
+                let _ = self.approvals.answer(
+                    principal,
+                    &approval.call_id,
+                    Answer::Denied(Some(reason.into())),
+                );
             }
         }
     }
 }
 
-impl Asker {
+impl CallOrigin {
     /// Refuses to go on after the lease has ended, or with tools that a reload has replaced.
     pub(super) fn check_still_valid(&self) -> Result<()> {
         self.sandbox.refuse_if_lease_ended()?;
-        if self.seat.catalog.spec.provenance.tools_revision == self.sandbox.tools_revision() {
+        if self.tool_session.catalog.spec.provenance.tools_revision == self.sandbox.tools_revision()
+        {
             return Ok(());
         }
         Err(Reason::Cancelled

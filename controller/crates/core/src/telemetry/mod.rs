@@ -18,14 +18,24 @@ pub struct Telemetry {
 
 impl Telemetry {
     pub fn new(collector: Option<Collector>) -> Self {
-        Self { metrics: Metrics::default(), exporter: collector.map(Exporter::start) }
+        Self {
+            metrics: Metrics::default(),
+            exporter: collector.map(Exporter::start),
+        }
     }
 
     pub fn record(&self, entry: &Entry) {
         // A caller can name any tool, and so can a provider. Each name would be a series.
         let is_real = entry.decision.is_some() || is_built_in(&entry.tool);
-        let (tool, took) =
-            (entry.tool.split(JOINT).next().filter(|_| is_real).unwrap_or("unknown"), entry.began.elapsed());
+        let (tool, took) = (
+            entry
+                .tool
+                .split(JOINT)
+                .next()
+                .filter(|_| is_real)
+                .unwrap_or("unknown"),
+            entry.began.elapsed(),
+        );
         tracing::info!(
             call_id = entry.id,
             sandbox = entry.sandbox,
@@ -38,8 +48,15 @@ impl Telemetry {
             trace_id = entry.trace.map(|parent| hex::encode(parent.trace)),
             "call ended",
         );
-        self.metrics.count(&entry.team, tool, entry.status.name(), took.saturating_sub(entry.waited));
-        self.exporter.iter().for_each(|exporter| exporter.add(entry, tool, took));
+        self.metrics.count(
+            &entry.team,
+            tool,
+            entry.status.name(),
+            took.saturating_sub(entry.waited),
+        );
+        self.exporter
+            .iter()
+            .for_each(|exporter| exporter.add(entry, tool, took));
     }
 
     pub async fn flush(&self) {

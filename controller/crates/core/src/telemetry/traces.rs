@@ -34,16 +34,30 @@ pub struct Collector {
 impl Collector {
     /// `endpoint` wins over OpenTelemetry's usual variables.
     pub fn find(endpoint: Option<String>) -> Result<Option<Self>> {
-        let variable = |name: &str| env::var(format!("OTEL_{name}")).ok().filter(|value| !value.is_empty());
-        let setting = |name: &str| {
-            variable(&format!("EXPORTER_OTLP_TRACES_{name}")).or_else(|| variable(&format!("EXPORTER_OTLP_{name}")))
+        let variable = |name: &str| {
+            env::var(format!("OTEL_{name}"))
+                .ok()
+                .filter(|value| !value.is_empty())
         };
-        let with_path =
-            |base: String| format!("{}/v1/traces", base.trim_end_matches('/').trim_end_matches("/v1/traces"));
-        let own = endpoint.map(with_path).or_else(|| variable("EXPORTER_OTLP_TRACES_ENDPOINT"));
-        let Some(url) = own.or_else(|| variable("EXPORTER_OTLP_ENDPOINT").map(with_path)) else { return Ok(None) };
+        let setting = |name: &str| {
+            variable(&format!("EXPORTER_OTLP_TRACES_{name}"))
+                .or_else(|| variable(&format!("EXPORTER_OTLP_{name}")))
+        };
+        let with_path = |base: String| {
+            format!(
+                "{}/v1/traces",
+                base.trim_end_matches('/').trim_end_matches("/v1/traces")
+            )
+        };
+        let own = endpoint
+            .map(with_path)
+            .or_else(|| variable("EXPORTER_OTLP_TRACES_ENDPOINT"));
+        let Some(url) = own.or_else(|| variable("EXPORTER_OTLP_ENDPOINT").map(with_path)) else {
+            return Ok(None);
+        };
         let is_ours = |url: &Url| {
-            ["http", "https"].contains(&url.scheme()) && setting("PROTOCOL").is_none_or(|name| name != "grpc")
+            ["http", "https"].contains(&url.scheme())
+                && setting("PROTOCOL").is_none_or(|name| name != "grpc")
         };
         let url = Url::parse(&url).ok().filter(is_ours).ok_or_else(|| {
             Reason::Setup
@@ -59,11 +73,21 @@ impl Collector {
                 net::sensitive(&percent_decode_str(value.trim()).decode_utf8_lossy()).ok()?,
             ))
         };
-        let headers = setting("HEADERS").unwrap_or_default().split_terminator(',').map(header).collect::<Option<_>>();
+        let headers = setting("HEADERS")
+            .unwrap_or_default()
+            .split_terminator(',')
+            .map(header)
+            .collect::<Option<_>>();
         let headers = headers.ok_or_else(|| {
-            Reason::Setup.because("OTEL_EXPORTER_OTLP_HEADERS is not valid").hint("write NAME=VALUE,NAME=VALUE")
+            Reason::Setup
+                .because("OTEL_EXPORTER_OTLP_HEADERS is not valid")
+                .hint("write NAME=VALUE,NAME=VALUE")
         })?;
-        Ok(Some(Self { url, headers, service: variable("SERVICE_NAME").unwrap_or_else(|| "sandboxctl".into()) }))
+        Ok(Some(Self {
+            url,
+            headers,
+            service: variable("SERVICE_NAME").unwrap_or_else(|| "sandboxctl".into()),
+        }))
     }
 
     async fn send(&self, net: &Net, spans: Vec<Span>) -> Result<()> {
@@ -74,13 +98,23 @@ impl Collector {
             ],
         };
         let batch = Export {
-            resource_spans: vec![ResourceSpans { resource: Some(resource), scope_spans: vec![ScopeSpans { spans }] }],
+            resource_spans: vec![ResourceSpans {
+                resource: Some(resource),
+                scope_spans: vec![ScopeSpans { spans }],
+            }],
         };
         let request = net
-            .request(Method::POST, self.url.clone(), &Guard::TRUSTING, Encoding::Decoded)?
+            .request(
+                Method::POST,
+                self.url.clone(),
+                &Guard::TRUSTING,
+                Encoding::Decoded,
+            )?
             .headers(self.headers.clone());
-        let request =
-            request.header("content-type", "application/x-protobuf").timeout(ANSWER).body(batch.encode_to_vec());
+        let request = request
+            .header("content-type", "application/x-protobuf")
+            .timeout(ANSWER)
+            .body(batch.encode_to_vec());
         match net::send(request).await?.status() {
             status if status.is_success() => Ok(()),
             status => Err(Reason::Rejected.because(format!("the collector answered {status}"))),
@@ -124,7 +158,9 @@ impl Exporter {
 
     pub(super) fn add(&self, entry: &Entry, tool: &str, took: Duration) {
         let mut random = [0; 24];
-        if entry.trace.is_some_and(|parent| !parent.is_sampled) || getrandom::fill(&mut random).is_err() {
+        if entry.trace.is_some_and(|parent| !parent.is_sampled)
+            || getrandom::fill(&mut random).is_err()
+        {
             return;
         }
         let end = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
@@ -138,14 +174,21 @@ impl Exporter {
             ("approval_wait_ms", &entry.waited.as_millis().to_string()),
         ];
         let _ = self.0.try_send(Item::Span(Span {
-            trace_id: entry.trace.map_or_else(|| random[8..].into(), |parent| parent.trace.into()),
+            trace_id: entry
+                .trace
+                .map_or_else(|| random[8..].into(), |parent| parent.trace.into()),
             span_id: random[..8].into(),
-            parent_span_id: entry.trace.map(|parent| parent.span.into()).unwrap_or_default(),
+            parent_span_id: entry
+                .trace
+                .map(|parent| parent.span.into())
+                .unwrap_or_default(),
             name: tool.into(),
             kind: SERVER,
             start_time_unix_nano: end.saturating_sub(took).as_nanos() as u64,
             end_time_unix_nano: end.as_nanos() as u64,
-            attributes: facts.map(|(name, value)| attribute(&format!("sandboxctl.{name}"), value)).into(),
+            attributes: facts
+                .map(|(name, value)| attribute(&format!("sandboxctl.{name}"), value))
+                .into(),
             status: (entry.status == Status::Error).then_some(SpanStatus { code: ERROR }),
         }));
     }
@@ -158,7 +201,12 @@ impl Exporter {
 }
 
 fn attribute(key: &str, value: &str) -> KeyValue {
-    KeyValue { key: key.into(), value: Some(AnyValue { string_value: value.into() }) }
+    KeyValue {
+        key: key.into(),
+        value: Some(AnyValue {
+            string_value: value.into(),
+        }),
+    }
 }
 
 /// The part of `opentelemetry.proto.collector.trace.v1.ExportTraceServiceRequest` that is used.

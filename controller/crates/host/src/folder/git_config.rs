@@ -33,9 +33,22 @@ const PORTABLE_SETTINGS: &Keys = &[
             "symlinks",
         ],
     ),
-    ("extensions", &["objectformat", "partialclone", "refstorage"]),
+    (
+        "extensions",
+        &["objectformat", "partialclone", "refstorage"],
+    ),
     ("index", &["sparse"]),
-    ("remote", &["fetch", "partialclonefilter", "promisor", "push", "pushurl", "url"]),
+    (
+        "remote",
+        &[
+            "fetch",
+            "partialclonefilter",
+            "promisor",
+            "push",
+            "pushurl",
+            "url",
+        ],
+    ),
     ("submodule", &["active", "url"]),
     ("user", &["email", "name"]),
 ];
@@ -43,7 +56,17 @@ const PORTABLE_SETTINGS: &Keys = &[
 /// Further settings that hold no credential. They describe the repository where it is, so only a mount keeps them.
 const LOCAL_SETTINGS: &Keys = &[
     ("branch", &["pushremote", "vscode"]),
-    ("core", &["bare", "excludesfile", "hookspath", "precomposeunicode", "untrackedcache", "worktree"]),
+    (
+        "core",
+        &[
+            "bare",
+            "excludesfile",
+            "hookspath",
+            "precomposeunicode",
+            "untrackedcache",
+            "worktree",
+        ],
+    ),
     ("extensions", &["relativeworktrees", "worktreeconfig"]),
     ("include", &["path"]),
     ("lfs", &["access", "repositoryformatversion"]),
@@ -85,7 +108,11 @@ pub(super) enum Reference {
 /// Reads a small regular file. A pipe in its place would block for ever.
 pub(super) fn read(file: &Path) -> Option<Vec<u8>> {
     let metadata = fs::metadata(file).ok()?;
-    if metadata.is_file() && metadata.len() <= MAX_BYTES { fs::read(file).ok() } else { None }
+    if metadata.is_file() && metadata.len() <= MAX_BYTES {
+        fs::read(file).ok()
+    } else {
+        None
+    }
 }
 
 /// The configuration files that apply to every repository of this user.
@@ -94,7 +121,8 @@ pub(super) fn user_files() -> Vec<PathBuf> {
     if let Some(home) = env::home_dir() {
         files.extend([home.join(".gitconfig"), home.join(".config/git/config")]);
     }
-    files.extend(env::var_os("XDG_CONFIG_HOME").map(|folder| Path::new(&folder).join("git/config")));
+    files
+        .extend(env::var_os("XDG_CONFIG_HOME").map(|folder| Path::new(&folder).join("git/config")));
     files.extend(env::var_os("GIT_CONFIG_GLOBAL").map(PathBuf::from));
     files.retain(|file| file.is_absolute());
     files
@@ -104,25 +132,42 @@ pub(super) fn user_files() -> Vec<PathBuf> {
 pub(super) fn references(file: &Path) -> Vec<Reference> {
     let content = read(file).unwrap_or_default().to_ascii_lowercase();
     let mentions = |word: &&str| memchr::memmem::find(&content, word.as_bytes()).is_some();
-    if !["include", "hookspath"].iter().chain(&COMMAND_KEYS).any(mentions) {
+    if !["include", "hookspath"]
+        .iter()
+        .chain(&COMMAND_KEYS)
+        .any(mentions)
+    {
         return Vec::new();
     }
     // Git parses the one file, outside any repository. That runs nothing that the file names.
     let mut git = Command::new("git");
-    git.args(["config", "--no-includes", "--null", "--list", "--file"]).arg(file);
-    git.env("GIT_CONFIG_GLOBAL", "/dev/null").env_remove("GIT_DIR").current_dir("/").stdin(Stdio::null());
+    git.args(["config", "--no-includes", "--null", "--list", "--file"])
+        .arg(file);
+    git.env("GIT_CONFIG_GLOBAL", "/dev/null")
+        .env_remove("GIT_DIR")
+        .current_dir("/")
+        .stdin(Stdio::null());
     let listing = git.output().map(|output| output.stdout).unwrap_or_default();
     let mut references = Vec::new();
     for setting in listing.split(|byte| *byte == 0) {
-        let Some(newline) = memchr::memchr(b'\n', setting) else { continue };
+        let Some(newline) = memchr::memchr(b'\n', setting) else {
+            continue;
+        };
         let key = String::from_utf8_lossy(&setting[..newline]);
         let value = &setting[newline + 1..];
         if key == "core.hookspath" {
             references.push(Reference::HooksPath(expand_home(value)));
-        } else if key == "include.path" || (key.starts_with("includeif.") && key.ends_with(".path")) {
+        } else if key == "include.path" || (key.starts_with("includeif.") && key.ends_with(".path"))
+        {
             references.push(Reference::Include(expand_home(value)));
-        } else if key.rsplit('.').next().is_some_and(|name| COMMAND_KEYS.contains(&name)) {
-            let words = value.split(|byte| b" \t!\"';|&".contains(byte)).filter(|word| !word.is_empty());
+        } else if key
+            .rsplit('.')
+            .next()
+            .is_some_and(|name| COMMAND_KEYS.contains(&name))
+        {
+            let words = value
+                .split(|byte| b" \t!\"';|&".contains(byte))
+                .filter(|word| !word.is_empty());
             references.extend(words.map(expand_home).map(Reference::CommandWord));
         }
     }
@@ -139,10 +184,15 @@ fn expand_home(value: &[u8]) -> PathBuf {
 
 /// The last value of a key, in whichever section.
 pub(super) fn last_value(config: &[u8], key: &str) -> Option<String> {
-    String::from_utf8_lossy(config).lines().rev().find_map(|line| {
-        let (name, value) = without_comment(line).split_once('=')?;
-        name.trim().eq_ignore_ascii_case(key).then(|| value.trim().trim_matches('"').to_owned())
-    })
+    String::from_utf8_lossy(config)
+        .lines()
+        .rev()
+        .find_map(|line| {
+            let (name, value) = without_comment(line).split_once('=')?;
+            name.trim()
+                .eq_ignore_ascii_case(key)
+                .then(|| value.trim().trim_matches('"').to_owned())
+        })
 }
 
 /// The configuration for a copy of a repository. What is not known to be safe stays out.
@@ -172,22 +222,41 @@ struct Filtered {
 
 impl Filtered {
     fn new(config: &[u8], allowed: &[&Keys]) -> Self {
-        let text = encoding_rs::UTF_8.decode(config).0.replace("\r\n", "\n").replace("\\\n", "");
-        let mut filtered = Self { kept: String::new(), has_dropped_text: false };
+        let text = encoding_rs::UTF_8
+            .decode(config)
+            .0
+            .replace("\r\n", "\n")
+            .replace("\\\n", "");
+        let mut filtered = Self {
+            kept: String::new(),
+            has_dropped_text: false,
+        };
         let mut keys: Vec<&str> = Vec::new();
         for whole_line in text.lines() {
             let mut line = without_comment(whole_line).trim();
             filtered.has_dropped_text |= line != whole_line.trim();
             if let Some(header) = line.strip_prefix('[') {
-                let bracket = header.find("\"]").map(|quote| quote + 1).or(header.find(']'));
+                let bracket = header
+                    .find("\"]")
+                    .map(|quote| quote + 1)
+                    .or(header.find(']'));
                 let end = bracket.map_or(line.len(), |bracket| bracket + 2);
-                let sections = allowed.iter().copied().flatten().filter(|(name, _)| *name == first_word(header));
-                keys = sections.flat_map(|(_, keys)| keys.iter().copied()).collect();
+                let sections = allowed
+                    .iter()
+                    .copied()
+                    .flatten()
+                    .filter(|(name, _)| *name == first_word(header));
+                keys = sections
+                    .flat_map(|(_, keys)| keys.iter().copied())
+                    .collect();
                 filtered.keep_if(!keys.is_empty(), &line[..end]);
                 line = line[end..].trim();
             }
             if !line.is_empty() {
-                filtered.keep_if(keys.contains(&first_word(line).as_str()), &format!("\t{line}"));
+                filtered.keep_if(
+                    keys.contains(&first_word(line).as_str()),
+                    &format!("\t{line}"),
+                );
             }
         }
         filtered
@@ -204,7 +273,10 @@ impl Filtered {
 }
 
 fn first_word(text: &str) -> String {
-    text.split(|character: char| !character.is_ascii_alphanumeric()).next().unwrap_or_default().to_lowercase()
+    text.split(|character: char| !character.is_ascii_alphanumeric())
+        .next()
+        .unwrap_or_default()
+        .to_lowercase()
 }
 
 fn without_comment(line: &str) -> &str {
@@ -233,6 +305,9 @@ mod tests {
             [remote \"origin\"]\n\turl = https://git.example.com/a.git\n\tpushurl = HTTPS://git.example.com:3000/a.git\n\
             [remote \"ssh\"]\n\turl = ssh://git@git.example.com/a.git\n\tpushurl = git@git.example.com:a.git\n\
             [user]\n\tname = \"A # B\"\n";
-        assert_eq!(String::from_utf8(safe_settings(config.as_bytes())).unwrap(), expected);
+        assert_eq!(
+            String::from_utf8(safe_settings(config.as_bytes())).unwrap(),
+            expected
+        );
     }
 }

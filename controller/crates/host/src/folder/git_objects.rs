@@ -45,7 +45,11 @@ pub struct CredentialBlobs {
 
 impl CredentialBlobs {
     pub fn new(tree: &Path) -> Self {
-        Self { tree: tree.to_owned(), withheld: BTreeSet::new(), in_history: BTreeSet::new() }
+        Self {
+            tree: tree.to_owned(),
+            withheld: BTreeSet::new(),
+            in_history: BTreeSet::new(),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -68,8 +72,14 @@ impl CredentialBlobs {
             // The repository was deleted during the search.
             Err(_) if !repository::is_git_folder(&self.common_folder()) => Ok(()),
             Err(failure) => Err(Reason::Setup
-                .because(format!("cannot look for credentials in {}/.git: {}", self.tree.display(), failure.message))
-                .hint("check that `git fsck` works there, and that git is on the controller's PATH")),
+                .because(format!(
+                    "cannot look for credentials in {}/.git: {}",
+                    self.tree.display(),
+                    failure.message
+                ))
+                .hint(
+                    "check that `git fsck` works there, and that git is on the controller's PATH",
+                )),
             Ok(()) => Ok(()),
         }
     }
@@ -82,7 +92,9 @@ impl CredentialBlobs {
     ) -> Result<()> {
         let mut candidates = self.hash_files(root, credentials);
         for (path, blob) in self.stashed_files()? {
-            let is_shared = shared.iter().any(|shared| self.tree.join(&path).starts_with(root.path.join(shared)));
+            let is_shared = shared
+                .iter()
+                .any(|shared| self.tree.join(&path).starts_with(root.path.join(shared)));
             if names::is_credential(&path) && !path.iter().any(is_package_folder) && !is_shared {
                 candidates.insert(blob);
             }
@@ -99,7 +111,8 @@ impl CredentialBlobs {
         self.withheld.retain(|blob| !lists_object(&index, blob));
 
         let unreachable = block_on(self.keep_unreachable(new_blobs.clone()))?;
-        self.in_history.extend(new_blobs.difference(&unreachable).cloned());
+        self.in_history
+            .extend(new_blobs.difference(&unreachable).cloned());
         self.withheld.extend(unreachable);
         Ok(())
     }
@@ -110,12 +123,23 @@ impl CredentialBlobs {
             return Vec::new();
         }
         let objects = self.objects_folder();
-        let mut files: Vec<_> = self.withheld.iter().map(|blob| objects.join(&blob[..2]).join(&blob[2..])).collect();
-        for entry in fs::read_dir(objects.join("pack")).into_iter().flatten().flatten() {
+        let mut files: Vec<_> = self
+            .withheld
+            .iter()
+            .map(|blob| objects.join(&blob[..2]).join(&blob[2..]))
+            .collect();
+        for entry in fs::read_dir(objects.join("pack"))
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
             let path = entry.path();
             if path.extension() == Some("idx".as_ref())
                 && let Ok(pack_index) = fs::read(&path)
-                && self.withheld.iter().any(|blob| lists_object(&pack_index, blob))
+                && self
+                    .withheld
+                    .iter()
+                    .any(|blob| lists_object(&pack_index, blob))
             {
                 files.push(path.with_extension("pack"));
             }
@@ -134,13 +158,19 @@ impl CredentialBlobs {
         let cannot_write = |error| Failure::io("pack the repository's history", error);
         block_on(async {
             let mut lister = self.list_history().spawn(Stdio::null())?;
-            let mut packer = self.git(["pack-objects", "--stdout", "--quiet"]).spawn(Stdio::piped())?;
+            let mut packer = self
+                .git(["pack-objects", "--stdout", "--quiet"])
+                .spawn(Stdio::piped())?;
             if let Some(mut input) = packer.input.take() {
-                tokio::io::copy_buf(&mut lister.output, &mut input).await.map_err(cannot_write)?;
+                tokio::io::copy_buf(&mut lister.output, &mut input)
+                    .await
+                    .map_err(cannot_write)?;
             }
             lister.finish().await?.checked()?;
             let mut file = tokio::fs::File::create(pack).await.map_err(cannot_write)?;
-            tokio::io::copy_buf(&mut packer.output, &mut file).await.map_err(cannot_write)?;
+            tokio::io::copy_buf(&mut packer.output, &mut file)
+                .await
+                .map_err(cannot_write)?;
             packer.finish().await?.checked()?;
             self.git(["index-pack"]).args([pack]).run().await?;
             Ok(())
@@ -148,15 +178,25 @@ impl CredentialBlobs {
     }
 
     /// The names that these files would have as blobs, also with the line endings that `core.autocrlf` gives them.
-    fn hash_files<'a>(&self, root: &Root, files: impl IntoIterator<Item = &'a PathBuf>) -> BTreeSet<ObjectName> {
+    fn hash_files<'a>(
+        &self,
+        root: &Root,
+        files: impl IntoIterator<Item = &'a PathBuf>,
+    ) -> BTreeSet<ObjectName> {
         let is_sha256 = repository::uses_sha256(&self.tree);
-        let hash = if is_sha256 { blob_name::<Sha256> } else { blob_name::<Sha1> };
+        let hash = if is_sha256 {
+            blob_name::<Sha256>
+        } else {
+            blob_name::<Sha1>
+        };
         let mut blobs = BTreeSet::new();
         for path in files {
             if !root.path.join(path).starts_with(&self.tree) {
                 continue;
             }
-            let Ok(content) = root.read(path, MAX_HASHED_BYTES) else { continue };
+            let Ok(content) = root.read(path, MAX_HASHED_BYTES) else {
+                continue;
+            };
             blobs.insert(hash(&content));
             if let Ok(text) = str::from_utf8(&content) {
                 blobs.insert(hash(text.replace("\r\n", "\n").as_bytes()));
@@ -171,18 +211,34 @@ impl CredentialBlobs {
         if !folder.join("logs/refs/stash").exists() && !folder.join("reftable").exists() {
             return Ok(Vec::new());
         }
-        let list = self.git(["rev-list", "--walk-reflogs", "--parents", "--ignore-missing", "refs/stash", "--"]);
+        let list = self.git([
+            "rev-list",
+            "--walk-reflogs",
+            "--parents",
+            "--ignore-missing",
+            "refs/stash",
+            "--",
+        ]);
         let mut comparisons = String::new();
         for line in block_on(list.run())?.lines() {
             // The parents of a stash are HEAD, the index, and with `-u` or `-a` a commit of the untracked files.
             let mut commits = line.split(' ');
-            let (Some(stash), Some(head)) = (commits.next(), commits.next()) else { continue };
+            let (Some(stash), Some(head)) = (commits.next(), commits.next()) else {
+                continue;
+            };
             for commit in commits.chain([stash]) {
                 comparisons.push_str(&format!("{commit} {head}\n"));
             }
         }
-        let compare =
-            self.git(["diff-tree", "--stdin", "-r", "-z", "--no-commit-id", "--no-renames", "--diff-filter=A"]);
+        let compare = self.git([
+            "diff-tree",
+            "--stdin",
+            "-r",
+            "-z",
+            "--no-commit-id",
+            "--no-renames",
+            "--diff-filter=A",
+        ]);
         let output = block_on(compare.attempt(comparisons.into_bytes()))?.checked()?;
 
         // Each change is ":MODE MODE OLD NEW STATUS", a NUL, the path and a NUL.
@@ -202,19 +258,28 @@ impl CredentialBlobs {
         }
         let names: String = blobs.iter().map(|blob| format!("{blob}\n")).collect();
         let answers = block_on(self.git(["cat-file", "--batch-check"]).run_with(names))?;
-        for missing in answers.lines().filter_map(|line| line.strip_suffix(" missing")) {
+        for missing in answers
+            .lines()
+            .filter_map(|line| line.strip_suffix(" missing"))
+        {
             blobs.remove(missing);
         }
         Ok(blobs)
     }
 
     /// Walks the history until it has met every blob.
-    async fn keep_unreachable(&self, mut blobs: BTreeSet<ObjectName>) -> Result<BTreeSet<ObjectName>> {
+    async fn keep_unreachable(
+        &self,
+        mut blobs: BTreeSet<ObjectName>,
+    ) -> Result<BTreeSet<ObjectName>> {
         if blobs.is_empty() {
             return Ok(blobs);
         }
         let cannot_read = |error: io::Error| Failure::io("read from git", error);
-        let mut lister = self.list_history().args(["--no-object-names"]).spawn(Stdio::null())?;
+        let mut lister = self
+            .list_history()
+            .args(["--no-object-names"])
+            .spawn(Stdio::null())?;
         let mut lines = (&mut lister.output).lines();
         while let Some(object) = lines.next_line().await.map_err(cannot_read)? {
             blobs.remove(&object);
@@ -228,7 +293,14 @@ impl CredentialBlobs {
 
     fn list_history(&self) -> Git {
         let exclusions = PRIVATE_REFS.map(|prefix| format!("--exclude={prefix}*"));
-        self.git(["rev-list", "--objects", "--indexed-objects", "--missing=allow-any"]).args(exclusions).args(["--all"])
+        self.git([
+            "rev-list",
+            "--objects",
+            "--indexed-objects",
+            "--missing=allow-any",
+        ])
+        .args(exclusions)
+        .args(["--all"])
     }
 
     fn git<const N: usize>(&self, arguments: [&str; N]) -> Git {
@@ -241,7 +313,12 @@ impl CredentialBlobs {
 }
 
 fn blob_name<Hash: Digest>(content: &[u8]) -> ObjectName {
-    hex::encode(Hash::new().chain_update(format!("blob {}\0", content.len())).chain_update(content).finalize())
+    hex::encode(
+        Hash::new()
+            .chain_update(format!("blob {}\0", content.len()))
+            .chain_update(content)
+            .finalize(),
+    )
 }
 
 /// Whether git's index, or that of a pack, has an entry for an object. Both hold each name as raw bytes.
@@ -250,6 +327,11 @@ fn lists_object(index: &[u8], object: &str) -> bool {
 }
 
 fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let timed_out = |_| Reason::TimedOut.because("git on the host did not finish reading the repository");
-    Handle::current().block_on(async { tokio::time::timeout(TIMEOUT, work).await.map_err(timed_out)? })
+    let timed_out =
+        |_| Reason::TimedOut.because("git on the host did not finish reading the repository");
+    Handle::current().block_on(async {
+        tokio::time::timeout(TIMEOUT, work)
+            .await
+            .map_err(timed_out)?
+    })
 }

@@ -48,12 +48,23 @@ const LOGIN_FOLDERS: [&str; 13] = [
 /// Refuses a folder that is itself a store of credentials, such as `~/.ssh`. `verb` is "mount" or "copy".
 pub fn refuse_credential_store(folder: &Path, verb: &str) -> Result<()> {
     let is_login_folder = |home: &PathBuf| {
-        LOGIN_FOLDERS.iter().any(|name| home.join(name).canonicalize().is_ok_and(|path| path == folder))
+        LOGIN_FOLDERS.iter().any(|name| {
+            home.join(name)
+                .canonicalize()
+                .is_ok_and(|path| path == folder)
+        })
     };
-    if folder.iter().any(names::is_credential_folder) || crate::home::user_homes().iter().any(is_login_folder) {
+    if folder.iter().any(names::is_credential_folder)
+        || crate::home::user_homes().iter().any(is_login_folder)
+    {
         return Err(Reason::Setup
-            .because(format!("cannot {verb} {}: it holds credentials", folder.display()))
-            .hint("share a folder that holds only the work; `sandboxctl cp` copies a single file"));
+            .because(format!(
+                "cannot {verb} {}: it holds credentials",
+                folder.display()
+            ))
+            .hint(
+                "share a folder that holds only the work; `sandboxctl cp` copies a single file",
+            ));
     }
     Ok(())
 }
@@ -61,17 +72,32 @@ pub fn refuse_credential_store(folder: &Path, verb: &str) -> Result<()> {
 /// Checks a value of `--share`, and makes it relative to the folder.
 pub fn shared_path(given: &Path, folder: &Path) -> Result<PathBuf> {
     let refuse = |problem: &str, hint: &str| {
-        Err(Reason::Setup.because(format!("cannot share {}: {problem}", given.display())).hint(hint))
+        Err(Reason::Setup
+            .because(format!("cannot share {}: {problem}", given.display()))
+            .hint(hint))
     };
     let path = relative_to(given, folder);
-    if path.as_os_str().is_empty() || !path.components().all(|part| matches!(part, Component::Normal(_))) {
-        return refuse("it is not inside the shared folder", "give a path relative to that folder, such as .env");
+    if path.as_os_str().is_empty()
+        || !path
+            .components()
+            .all(|part| matches!(part, Component::Normal(_)))
+    {
+        return refuse(
+            "it is not inside the shared folder",
+            "give a path relative to that folder, such as .env",
+        );
     }
     if path.iter().any(names::is_dot_git) {
-        return refuse("git's configuration and hooks are never shared", "give the profile a `git` credential instead");
+        return refuse(
+            "git's configuration and hooks are never shared",
+            "give the profile a `git` credential instead",
+        );
     }
     if folder.join(&path).symlink_metadata().is_err() && !path.iter().any(names::is_settings) {
-        return refuse("there is no such file in the shared folder", "give a path relative to that folder");
+        return refuse(
+            "there is no such file in the shared folder",
+            "give a path relative to that folder",
+        );
     }
     Ok(path)
 }
@@ -79,5 +105,8 @@ pub fn shared_path(given: &Path, folder: &Path) -> Result<PathBuf> {
 /// One spelling for a path that is given either in full or relative to `folder`.
 pub fn relative_to(given: &Path, folder: &Path) -> PathBuf {
     let relative = given.strip_prefix(folder).unwrap_or(given);
-    relative.components().filter(|part| *part != Component::CurDir).collect()
+    relative
+        .components()
+        .filter(|part| *part != Component::CurDir)
+        .collect()
 }

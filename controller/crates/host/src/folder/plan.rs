@@ -84,11 +84,18 @@ impl Plan {
         }
         planner.add_hard_links();
         planner.add_nested_settings(Path::new(""));
-        for enclosing in root.path.ancestors().filter(|folder| folder.join(".git").exists()) {
+        for enclosing in root
+            .path
+            .ancestors()
+            .filter(|folder| folder.join(".git").exists())
+        {
             planner.add_repository(enclosing);
         }
         planner.add_user_files();
-        planner.plan.settings.retain(|path| !is_shared(path, shared));
+        planner
+            .plan
+            .settings
+            .retain(|path| !is_shared(path, shared));
         planner.plan
     }
 
@@ -102,7 +109,9 @@ impl Plan {
         repositories: &mut BTreeMap<PathBuf, CredentialBlobs>,
     ) -> Result<()> {
         for tree in &self.work_trees {
-            let blobs = repositories.entry(tree.clone()).or_insert_with(|| CredentialBlobs::new(&root.path.join(tree)));
+            let blobs = repositories
+                .entry(tree.clone())
+                .or_insert_with(|| CredentialBlobs::new(&root.path.join(tree)));
             if !blobs.objects_folder().starts_with(&root.path) {
                 continue;
             }
@@ -151,9 +160,16 @@ pub fn path_bytes(path: impl AsRef<Path>) -> Bytes {
 }
 
 /// The credential files that git does not track, and that the operator has not shared.
-pub fn untracked_credentials(root: &Root, found: &[Found], shared: &[PathBuf]) -> BTreeSet<PathBuf> {
+pub fn untracked_credentials(
+    root: &Root,
+    found: &[Found],
+    shared: &[PathBuf],
+) -> BTreeSet<PathBuf> {
     let mut planner = Planner::new(root, shared);
-    for item in found.iter().filter(|item| item.kind == Kind::Credential && !is_shared(&item.path, shared)) {
+    for item in found
+        .iter()
+        .filter(|item| item.kind == Kind::Credential && !is_shared(&item.path, shared))
+    {
         planner.add_credential(&root.path.join(&item.path));
     }
     planner.add_hard_links();
@@ -167,7 +183,11 @@ fn is_shared(path: &Path, shared: &[PathBuf]) -> bool {
 /// Most `.pem` files are public certificates, so their content decides.
 fn may_hold_secret(root: &Root, path: &Path) -> bool {
     match root.read(path, 1 << 20) {
-        Ok(content) if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("pem")) => {
+        Ok(content)
+            if path
+                .extension()
+                .is_some_and(|extension| extension.eq_ignore_ascii_case("pem")) =>
+        {
             let text = encoding_rs::UTF_8.decode(&content).0;
             text.contains("PRIVATE KEY") || !text.contains("-----BEGIN ")
         }
@@ -194,7 +214,13 @@ struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     fn new(root: &'a Root, shared: &'a [PathBuf]) -> Self {
-        Self { root, shared, plan: Plan::default(), configs_read: HashSet::new(), tracked: HashMap::new() }
+        Self {
+            root,
+            shared,
+            plan: Plan::default(),
+            configs_read: HashSet::new(),
+            tracked: HashMap::new(),
+        }
     }
 
     fn add(&mut self, item: &Found) {
@@ -226,14 +252,28 @@ impl<'a> Planner<'a> {
     /// For a symbolic link, the secret is in its target. A target outside the folder is out of the sandbox's reach.
     fn add_credential(&mut self, absolute: &Path) {
         let resolved = ResolvedPath::of(absolute);
-        let Some(path) = self.root.relative(&resolved.end).filter(|path| !is_shared(path, self.shared)) else { return };
+        let Some(path) = self
+            .root
+            .relative(&resolved.end)
+            .filter(|path| !is_shared(path, self.shared))
+        else {
+            return;
+        };
         if self.is_tracked(&resolved.end) {
             self.plan.tracked_credentials.insert(path);
         } else if may_hold_secret(self.root, &path) {
             // Without its link, the target would look like any other file at the next start.
-            let links: Vec<_> = resolved.links.iter().filter_map(|link| self.root.relative(link)).collect();
+            let links: Vec<_> = resolved
+                .links
+                .iter()
+                .filter_map(|link| self.root.relative(link))
+                .collect();
             self.plan.settings.extend(links.iter().cloned());
-            self.plan.credentials.entry(path.clone()).or_default().extend(links);
+            self.plan
+                .credentials
+                .entry(path.clone())
+                .or_default()
+                .extend(links);
             self.plan.withheld.insert(path, Cover::Hidden);
         }
     }
@@ -251,26 +291,44 @@ impl<'a> Planner<'a> {
         if inodes.is_empty() {
             return;
         }
-        for entry in WalkBuilder::new(&self.root.path).standard_filters(false).build().flatten() {
-            if entry.metadata().is_ok_and(|metadata| inodes.contains(&(metadata.dev(), metadata.ino()))) {
+        for entry in WalkBuilder::new(&self.root.path)
+            .standard_filters(false)
+            .build()
+            .flatten()
+        {
+            if entry
+                .metadata()
+                .is_ok_and(|metadata| inodes.contains(&(metadata.dev(), metadata.ino())))
+            {
                 self.add_credential(entry.path());
             }
         }
     }
 
     fn is_tracked(&mut self, absolute: &Path) -> bool {
-        let Some(tree) = absolute.parent().and_then(repository::enclosing_tree) else { return false };
+        let Some(tree) = absolute.parent().and_then(repository::enclosing_tree) else {
+            return false;
+        };
         let tracked = self.tracked.entry(tree.to_owned()).or_insert_with(|| {
-            let mut paths: Vec<OsString> = repository::tracked(tree).into_iter().map(PathBuf::into_os_string).collect();
+            let mut paths: Vec<OsString> = repository::tracked(tree)
+                .into_iter()
+                .map(PathBuf::into_os_string)
+                .collect();
             paths.sort_unstable();
             paths
         });
-        absolute.strip_prefix(tree).is_ok_and(|path| tracked.binary_search(&path.into()).is_ok())
+        absolute
+            .strip_prefix(tree)
+            .is_ok_and(|path| tracked.binary_search(&path.into()).is_ok())
     }
 
     fn add_nested_settings(&mut self, tree: &Path) {
         for path in names::NESTED_SETTINGS {
-            self.protect(&self.root.path.join(tree).join(path), Class::Settings, LINK_DEPTH);
+            self.protect(
+                &self.root.path.join(tree).join(path),
+                Class::Settings,
+                LINK_DEPTH,
+            );
         }
     }
 
@@ -346,10 +404,18 @@ impl<'a> Planner<'a> {
             Class::Git => &mut self.plan.git,
             Class::Settings => &mut self.plan.settings,
         };
-        paths.extend(resolved.links.iter().filter_map(|link| self.root.relative(link)));
+        paths.extend(
+            resolved
+                .links
+                .iter()
+                .filter_map(|link| self.root.relative(link)),
+        );
         // A link to the project itself must not make all of it read-only.
         if self.root.path.starts_with(&resolved.end)
-            || resolved.links.iter().any(|link| link.starts_with(&resolved.end))
+            || resolved
+                .links
+                .iter()
+                .any(|link| link.starts_with(&resolved.end))
         {
             return;
         }
@@ -363,7 +429,9 @@ impl<'a> Planner<'a> {
         for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
             match entry.file_type() {
                 Ok(kind) if kind.is_symlink() => self.protect(&entry.path(), class, depth - 1),
-                Ok(kind) if kind.is_dir() && depth > 1 => self.protect_link_targets(&entry.path(), class, depth - 1),
+                Ok(kind) if kind.is_dir() && depth > 1 => {
+                    self.protect_link_targets(&entry.path(), class, depth - 1)
+                }
                 _ => {}
             }
         }
@@ -371,7 +439,9 @@ impl<'a> Planner<'a> {
 
     /// `clean` returns the file without its credentials, if it has any.
     fn sanitize(&mut self, absolute: &Path, clean: fn(&[u8]) -> Option<Vec<u8>>) {
-        let Some(path) = self.root.relative(&ResolvedPath::of(absolute).end) else { return };
+        let Some(path) = self.root.relative(&ResolvedPath::of(absolute).end) else {
+            return;
+        };
         let cover = match self.root.read(&path, MAX_GIT_FILE) {
             Ok(content) => clean(&content).map(Cover::Replaced),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Some(Cover::Hidden),

@@ -6,7 +6,9 @@ use super::{git_config, git_index};
 
 /// The nearest folder, from this one upward, that is the top of a working tree.
 pub fn enclosing_tree(folder: &Path) -> Option<&Path> {
-    folder.ancestors().find(|ancestor| ancestor.join(".git").exists())
+    folder
+        .ancestors()
+        .find(|ancestor| ancestor.join(".git").exists())
 }
 
 /// Whether this is a git folder, whatever its name.
@@ -32,7 +34,10 @@ pub fn named_in(file: &Path, prefix: &str) -> Option<PathBuf> {
 
 /// The last value of a key in the configuration of a working tree's repository, in whichever section.
 pub fn setting(tree: &Path, key: &str) -> Option<String> {
-    git_config::last_value(&git_config::read(&common_folder(&git_folder(tree)).join("config"))?, key)
+    git_config::last_value(
+        &git_config::read(&common_folder(&git_folder(tree)).join("config"))?,
+        key,
+    )
 }
 
 /// The files that the repository of a working tree tracks, relative to that tree.

@@ -20,16 +20,31 @@ pub struct Root {
 impl Root {
     pub fn open(path: &Path) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let folder = rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
-        Ok(Self { path: path.to_owned(), folder: folder.into() })
+        let folder =
+            rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
+        Ok(Self {
+            path: path.to_owned(),
+            folder: folder.into(),
+        })
     }
 
     /// Opens a relative path, and follows no symbolic link. The empty path is the folder itself.
     pub fn open_file(&self, path: &Path, flags: OFlags) -> io::Result<File> {
-        let mode = if flags.contains(OFlags::CREATE) { Mode::from_raw_mode(0o666) } else { Mode::empty() };
+        let mode = if flags.contains(OFlags::CREATE) {
+            Mode::from_raw_mode(0o666)
+        } else {
+            Mode::empty()
+        };
         let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let strictly_below = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-        Ok(rustix::fs::openat2(&self.folder, Path::new(".").join(path), flags, mode, strictly_below)?.into())
+        Ok(rustix::fs::openat2(
+            &self.folder,
+            Path::new(".").join(path),
+            flags,
+            mode,
+            strictly_below,
+        )?
+        .into())
     }
 
     pub fn metadata(&self, path: &Path) -> io::Result<Metadata> {
@@ -40,7 +55,10 @@ impl Root {
     pub fn read(&self, path: &Path, limit: u64) -> io::Result<Vec<u8>> {
         let file = self.open_file(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?;
         if !file.metadata()?.is_file() {
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"));
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "it is not a regular file",
+            ));
         }
         let mut content = Vec::new();
         file.take(limit).read_to_end(&mut content)?;
@@ -63,7 +81,10 @@ pub(super) struct ResolvedPath {
 
 impl ResolvedPath {
     pub(super) fn of(absolute: &Path) -> Self {
-        let mut resolved = Self { links: Vec::new(), end: PathBuf::new() };
+        let mut resolved = Self {
+            links: Vec::new(),
+            end: PathBuf::new(),
+        };
         resolved.follow(absolute);
         resolved
     }

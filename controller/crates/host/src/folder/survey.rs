@@ -79,8 +79,12 @@ impl Survey {
 
     /// Scans a folder and watches it. If inotify's limits do not allow that, every backlog is the whole folder.
     pub fn watching(folder: &Path) -> io::Result<Self> {
-        let warn =
-            |error: &io::Error| tracing::warn!("{} is not watched, so each call scans it: {error}", folder.display());
+        let warn = |error: &io::Error| {
+            tracing::warn!(
+                "{} is not watched, so each call scans it: {error}",
+                folder.display()
+            )
+        };
         Self::scan(folder, Watcher::new().inspect_err(warn).ok())
     }
 
@@ -98,18 +102,30 @@ impl Survey {
 
     /// A descriptor that becomes readable when the folder changes.
     pub fn change_signal(&self) -> Option<Arc<OwnedFd>> {
-        self.watcher.as_ref().map(|watcher| watcher.descriptor.clone())
+        self.watcher
+            .as_ref()
+            .map(|watcher| watcher.descriptor.clone())
     }
 
     /// Says how much work an update would be. This takes no time to speak of.
     pub fn backlog(&mut self) -> Backlog {
-        let Some(watcher) = &mut self.watcher else { return Backlog::Large };
+        let Some(watcher) = &mut self.watcher else {
+            return Backlog::Large;
+        };
         match watcher.waiting_bytes() {
             0 => {}
-            1..=FEW_EVENT_BYTES => self.changes = watcher.add_changes(std::mem::take(&mut self.changes)),
+            1..=FEW_EVENT_BYTES => {
+                self.changes = watcher.add_changes(std::mem::take(&mut self.changes))
+            }
             _ => return Backlog::Large,
         }
-        if self.changes.has_folder || self.changes.paths.iter().any(|path| path.ends_with(names::GIT_HEAD)) {
+        if self.changes.has_folder
+            || self
+                .changes
+                .paths
+                .iter()
+                .any(|path| path.ends_with(names::GIT_HEAD))
+        {
             Backlog::Large
         } else if self.changes.paths.is_empty() {
             Backlog::None
@@ -184,9 +200,13 @@ impl Survey {
         if !file.is_file() || file.nlink() == 1 {
             return false;
         }
-        let mut credentials = self.found.iter().filter(|(_, kind)| **kind == Kind::Credential);
-        credentials
-            .any(|(path, _)| fs::metadata(self.root.path.join(path)).is_ok_and(|other| other.ino() == file.ino()))
+        let mut credentials = self
+            .found
+            .iter()
+            .filter(|(_, kind)| **kind == Kind::Credential);
+        credentials.any(|(path, _)| {
+            fs::metadata(self.root.path.join(path)).is_ok_and(|other| other.ino() == file.ino())
+        })
     }
 
     /// What has been found, with each file's metadata as it is now.
@@ -195,7 +215,11 @@ impl Survey {
         for (path, kind) in &self.found {
             match self.root.metadata(path) {
                 Err(error) if error.kind() != ErrorKind::PermissionDenied => {}
-                metadata => all.push(Found { path: path.clone(), kind: *kind, metadata: metadata.ok() }),
+                metadata => all.push(Found {
+                    path: path.clone(),
+                    kind: *kind,
+                    metadata: metadata.ok(),
+                }),
             }
         }
         all
@@ -204,7 +228,10 @@ impl Survey {
     /// Forgets what was found at and below a path. Returns whether there was anything.
     fn forget(&mut self, path: &Path) -> bool {
         let below = self.found.range(path.to_owned()..).map(|(found, _)| found);
-        let stale: Vec<PathBuf> = below.take_while(|found| found.starts_with(path)).cloned().collect();
+        let stale: Vec<PathBuf> = below
+            .take_while(|found| found.starts_with(path))
+            .cloned()
+            .collect();
         for found in &stale {
             self.found.remove(found);
         }
@@ -212,9 +239,12 @@ impl Survey {
     }
 
     fn is_in_git_folder(&self, path: &Path) -> bool {
-        path.ancestors()
-            .skip(1)
-            .any(|folder| matches!(self.found.get(folder), Some(Kind::DotGit | Kind::BareRepository)))
+        path.ancestors().skip(1).any(|folder| {
+            matches!(
+                self.found.get(folder),
+                Some(Kind::DotGit | Kind::BareRepository)
+            )
+        })
     }
 
     /// A folder that cannot be listed is recorded only in a full scan. One that a command has just made holds nothing.
@@ -226,7 +256,9 @@ impl Survey {
                 Ok(entries) => entries,
                 Err(error) if folder.as_os_str().is_empty() => return Err(error),
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                    if self.could_be_entered(&folder) && self.found.get(&folder) != Some(&Kind::Unlistable) {
+                    if self.could_be_entered(&folder)
+                        && self.found.get(&folder) != Some(&Kind::Unlistable)
+                    {
                         if is_full_scan {
                             self.found.insert(folder, Kind::Unlistable);
                         } else {
@@ -239,15 +271,21 @@ impl Survey {
                 Err(error) if is_gone(&error) => continue,
                 Err(error) => return Err(error),
             };
-            let has_head = entries.iter().any(|(name, kind)| name == names::GIT_HEAD && !kind.is_dir());
-            let mut is_git_folder = self.is_in_git_folder(&folder) || self.found.get(&folder) == Some(&Kind::DotGit);
+            let has_head = entries
+                .iter()
+                .any(|(name, kind)| name == names::GIT_HEAD && !kind.is_dir());
+            let mut is_git_folder =
+                self.is_in_git_folder(&folder) || self.found.get(&folder) == Some(&Kind::DotGit);
             if has_head && !is_git_folder && self.has_valid_head(&folder) {
                 self.found.insert(folder.clone(), Kind::BareRepository);
                 is_git_folder = true;
             }
             let is_in_credential_folder = folder.iter().any(names::is_credential_folder);
             for (name, kind) in entries {
-                let is_plain_file = kind.is_file() && !is_git_folder && !is_in_credential_folder && !is_listed(&name);
+                let is_plain_file = kind.is_file()
+                    && !is_git_folder
+                    && !is_in_credential_folder
+                    && !is_listed(&name);
                 if is_plain_file {
                     continue;
                 }
@@ -264,8 +302,14 @@ impl Survey {
     }
 
     /// Watches a folder before listing it, so that no new file is missed by both.
-    fn list(&mut self, path: &Path, buffer: &mut [MaybeUninit<u8>]) -> io::Result<Vec<(OsString, FileType)>> {
-        let folder = self.root.open_file(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
+    fn list(
+        &mut self,
+        path: &Path,
+        buffer: &mut [MaybeUninit<u8>],
+    ) -> io::Result<Vec<(OsString, FileType)>> {
+        let folder = self
+            .root
+            .open_file(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
         self.watch(&folder, path)?;
         let mut entries = Vec::new();
         let mut listing = RawDir::new(&folder, buffer);
@@ -286,11 +330,15 @@ impl Survey {
     }
 
     fn watch(&mut self, folder: &File, path: &Path) -> io::Result<()> {
-        let Some(watcher) = &mut self.watcher else { return Ok(()) };
+        let Some(watcher) = &mut self.watcher else {
+            return Ok(());
+        };
         match watcher.watch(folder, path) {
             Err(error) if error.kind() == ErrorKind::StorageFull => {
                 let root = self.root.path.display();
-                tracing::warn!("{root} has more folders than fs.inotify.max_user_watches, so each call scans it again");
+                tracing::warn!(
+                    "{root} has more folders than fs.inotify.max_user_watches, so each call scans it again"
+                );
                 self.watcher = None;
                 Ok(())
             }
@@ -309,7 +357,11 @@ impl Survey {
             b"FETCH_HEAD" | b"MERGE_MSG" if is_in_git_folder => Some(Kind::GitLog),
             _ if is_in_git_folder && self.is_reflog(path) => Some(Kind::GitLog),
             // Backups count too. The lock file lasts only for a moment.
-            bytes if is_in_git_folder && bytes.starts_with(b"config") && !bytes.ends_with(b".lock") => {
+            bytes
+                if is_in_git_folder
+                    && bytes.starts_with(b"config")
+                    && !bytes.ends_with(b".lock") =>
+            {
                 Some(Kind::GitConfig)
             }
             _ if !is_folder && names::is_credential(path) => Some(Kind::Credential),
@@ -327,19 +379,28 @@ impl Survey {
     }
 
     fn is_reflog(&self, path: &Path) -> bool {
-        path.ancestors().skip(1).any(|folder| folder.ends_with("logs") && self.is_beside_head(folder))
+        path.ancestors()
+            .skip(1)
+            .any(|folder| folder.ends_with("logs") && self.is_beside_head(folder))
     }
 
     /// Tells git's own `logs` or `refs` from a submodule or a branch of that name.
     fn is_beside_head(&self, path: &Path) -> bool {
         let is_in_logs = path.parent().is_some_and(|parent| parent.ends_with("logs"));
-        !is_in_logs && self.root.metadata(&path.with_file_name(names::GIT_HEAD)).is_ok()
+        !is_in_logs
+            && self
+                .root
+                .metadata(&path.with_file_name(names::GIT_HEAD))
+                .is_ok()
     }
 
     /// As git decides it. A `HEAD` that cannot be read, or is a link, may be valid too.
     fn has_valid_head(&self, folder: &Path) -> bool {
         match self.root.read(&folder.join(names::GIT_HEAD), 40) {
-            Ok(head) => head.starts_with(b"ref:") || (head.len() == 40 && head.iter().all(u8::is_ascii_hexdigit)),
+            Ok(head) => {
+                head.starts_with(b"ref:")
+                    || (head.len() == 40 && head.iter().all(u8::is_ascii_hexdigit))
+            }
             Err(_) => true,
         }
     }
@@ -362,5 +423,8 @@ fn is_listed(name: &OsStr) -> bool {
 }
 
 fn is_gone(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP | libc::ENAMETOOLONG))
+    matches!(
+        error.raw_os_error(),
+        Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP | libc::ENAMETOOLONG)
+    )
 }

@@ -37,20 +37,34 @@ pub(super) struct Changes {
 
 impl Changes {
     pub(super) fn whole_folder() -> Self {
-        Self { paths: BTreeSet::from([PathBuf::new()]), has_folder_mode: false, has_folder: true }
+        Self {
+            paths: BTreeSet::from([PathBuf::new()]),
+            has_folder_mode: false,
+            has_folder: true,
+        }
     }
 }
 
 impl Watcher {
     pub(super) fn new() -> io::Result<Self> {
         let descriptor = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-        Ok(Self { descriptor: Arc::new(descriptor), folders: HashMap::new() })
+        Ok(Self {
+            descriptor: Arc::new(descriptor),
+            folders: HashMap::new(),
+        })
     }
 
     pub(super) fn watch(&mut self, folder: &File, path: &Path) -> io::Result<()> {
-        let events =
-            WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE | WatchFlags::CLOSE_WRITE | WatchFlags::ATTRIB;
-        let id = inotify::add_watch(&self.descriptor, format!("/proc/self/fd/{}", folder.as_raw_fd()), events)?;
+        let events = WatchFlags::CREATE
+            | WatchFlags::DELETE
+            | WatchFlags::MOVE
+            | WatchFlags::CLOSE_WRITE
+            | WatchFlags::ATTRIB;
+        let id = inotify::add_watch(
+            &self.descriptor,
+            format!("/proc/self/fd/{}", folder.as_raw_fd()),
+            events,
+        )?;
         self.folders.insert(id, path.to_owned());
         Ok(())
     }
@@ -75,10 +89,18 @@ impl Watcher {
                 self.folders.remove(&event.wd());
             } else if flags.contains(ReadFlags::ATTRIB) {
                 changes.has_folder_mode |= flags.contains(ReadFlags::ISDIR);
-            } else if let (Some(folder), Some(name)) = (self.folders.get(&event.wd()), event.file_name()) {
-                changes.paths.insert(folder.join(OsStr::from_bytes(name.to_bytes())));
+            } else if let (Some(folder), Some(name)) =
+                (self.folders.get(&event.wd()), event.file_name())
+            {
+                changes
+                    .paths
+                    .insert(folder.join(OsStr::from_bytes(name.to_bytes())));
             }
         }
-        if has_lost_events || changes.paths.len() >= MAX_CHANGES { Changes::whole_folder() } else { changes }
+        if has_lost_events || changes.paths.len() >= MAX_CHANGES {
+            Changes::whole_folder()
+        } else {
+            changes
+        }
     }
 }

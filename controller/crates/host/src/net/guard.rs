@@ -15,10 +15,16 @@ pub struct Guard {
 }
 
 impl Guard {
-    pub const TRUSTING: Self = Self { opened: None, setting: "" };
+    pub const TRUSTING: Self = Self {
+        opened: None,
+        setting: "",
+    };
 
     pub fn new(setting: &'static str, opened: &[HostPattern]) -> Self {
-        Self { opened: Some(opened.to_vec()), setting }
+        Self {
+            opened: Some(opened.to_vec()),
+            setting,
+        }
     }
 
     /// Judges what needs no lookup: an address, or a name that always stands for this machine.
@@ -36,14 +42,23 @@ impl Guard {
     pub(super) fn check(&self, host: &str, address: IpAddr, port: u16) -> Result<()> {
         let opens = |pattern: &HostPattern| {
             pattern.admits(host, port)
-                || (address_of(&pattern.host) == Some(address) && pattern.admits(&pattern.host, port))
+                || (address_of(&pattern.host) == Some(address)
+                    && pattern.admits(&pattern.host, port))
         };
-        if is_global(address) || self.opened.as_ref().is_none_or(|opened| opened.iter().any(opens)) {
+        if is_global(address)
+            || self
+                .opened
+                .as_ref()
+                .is_none_or(|opened| opened.iter().any(opens))
+        {
             return Ok(());
         }
         Err(Reason::BlockedAddress
             .because(format!("{host} is not a public address"))
-            .hint(format!("the operator can open it with {} = [\"{host}:{port}\"] in the profile", self.setting)))
+            .hint(format!(
+                "the operator can open it with {} = [\"{host}:{port}\"] in the profile",
+                self.setting
+            )))
     }
 }
 
@@ -70,12 +85,14 @@ fn is_global(address: IpAddr) -> bool {
         ([224, 0, 0, 0], 3),
     ];
     match address {
-        IpAddr::V4(address) => {
-            SPECIAL.iter().all(|(start, bits)| (address.to_bits() ^ u32::from_be_bytes(*start)) >> (32 - bits) != 0)
-        }
+        IpAddr::V4(address) => SPECIAL.iter().all(|(start, bits)| {
+            (address.to_bits() ^ u32::from_be_bytes(*start)) >> (32 - bits) != 0
+        }),
         IpAddr::V6(address) => match address.segments() {
             // Mapped, NAT64 and 6to4.
-            [0, 0, 0, 0, 0, 0xffff, high, low] | [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => {
+            [0, 0, 0, 0, 0, 0xffff, high, low]
+            | [0x64, 0xff9b, 0, 0, 0, 0, high, low]
+            | [0x2002, high, low, ..] => {
                 is_global(Ipv4Addr::from_bits(u32::from(high) << 16 | u32::from(low)).into())
             }
             // Protocol assignments such as Teredo, and documentation.
@@ -92,7 +109,11 @@ mod tests {
     #[test]
     fn no_spelling_of_a_private_address_passes_and_an_opened_one_is_opened_alone() {
         let guard = Guard::new("allow_private", &["10.0.0.1:8080".parse().unwrap()]);
-        let passes = |host: &str, port| guard.check_name(&HostPattern::spelling(host).unwrap(), port).is_ok();
+        let passes = |host: &str, port| {
+            guard
+                .check_name(&HostPattern::spelling(host).unwrap(), port)
+                .is_ok()
+        };
         for host in [
             "2130706433",
             "0x7f.1",
@@ -113,8 +134,14 @@ mod tests {
 
     #[test]
     fn only_public_unicast_addresses_are_global() {
-        for address in ["8.8.8.8", "172.32.0.1", "2606:4700::1", "::ffff:8.8.8.8", "64:ff9b::808:808", "2002:808:808::"]
-        {
+        for address in [
+            "8.8.8.8",
+            "172.32.0.1",
+            "2606:4700::1",
+            "::ffff:8.8.8.8",
+            "64:ff9b::808:808",
+            "2002:808:808::",
+        ] {
             assert!(is_global(address.parse().unwrap()), "{address}");
         }
         let private = [

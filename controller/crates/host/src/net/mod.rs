@@ -59,8 +59,11 @@ pub struct Net {
 }
 
 fn lookup(settings: &NetworkSettings) -> Lookup {
-    let names: BTreeMap<_, _> =
-        settings.hosts.iter().filter_map(|(name, address)| Some((HostPattern::spelling(name)?, *address))).collect();
+    let names: BTreeMap<_, _> = settings
+        .hosts
+        .iter()
+        .filter_map(|(name, address)| Some((HostPattern::spelling(name)?, *address)))
+        .collect();
     let lookups = Arc::new(Semaphore::new(MAX_LOOKUPS));
     Arc::new(move |name| {
         let (known, lookups) = (names.get(&name).copied(), lookups.clone());
@@ -70,7 +73,8 @@ fn lookup(settings: &NetworkSettings) -> Lookup {
             }
             // A lookup cannot be cancelled, so its thread keeps the turn.
             let turn = lookups.acquire_owned().await;
-            let (found, _) = tokio::task::spawn_blocking(move || ((name, 0).to_socket_addrs(), turn)).await?;
+            let (found, _) =
+                tokio::task::spawn_blocking(move || ((name, 0).to_socket_addrs(), turn)).await?;
             Ok(found?.map(|address| address.ip()).collect())
         })
     })
@@ -81,10 +85,18 @@ impl Net {
     pub fn new(settings: &NetworkSettings, secrets: Arc<Secrets>, scratch: &Path) -> Result<Self> {
         let bundle = |own: String| {
             let mut file = NamedTempFile::new_in(scratch)?;
-            file.write_all((trust::system_bundle() + &own).as_bytes()).map(|()| (own, file))
+            file.write_all((trust::system_bundle() + &own).as_bytes())
+                .map(|()| (own, file))
         };
-        let authorities = settings.ca_file.as_deref().map(certificates).transpose()?.map(bundle).transpose();
-        let authorities = authorities.map_err(|error| Failure::io("store the certificates", error))?;
+        let authorities = settings
+            .ca_file
+            .as_deref()
+            .map(certificates)
+            .transpose()?
+            .map(bundle)
+            .transpose();
+        let authorities =
+            authorities.map_err(|error| Failure::io("store the certificates", error))?;
         Ok(Self {
             lookup: lookup(settings),
             upstream: Upstream::new(settings, secrets),
@@ -105,25 +117,54 @@ impl Net {
         }
     }
 
-    pub fn request(&self, method: Method, url: Url, guard: &Guard, encoding: Encoding) -> Result<RequestBuilder> {
+    pub fn request(
+        &self,
+        method: Method,
+        url: Url,
+        guard: &Guard,
+        encoding: Encoding,
+    ) -> Result<RequestBuilder> {
         let (host, port) = endpoint(&url)?;
         guard.check_name(&host, port)?;
-        if let Some(own) = self.own_client.get().filter(|_| guard.opened.is_none() && encoding == Encoding::Decoded) {
+        if let Some(own) = self
+            .own_client
+            .get()
+            .filter(|_| guard.opened.is_none() && encoding == Encoding::Decoded)
+        {
             return Ok(own.request(method, url));
         }
-        let proxy = self.upstream_for(&host, port).map(Upstream::url).transpose()?;
+        let proxy = self
+            .upstream_for(&host, port)
+            .map(Upstream::url)
+            .transpose()?;
         // A client keeps connections open, so each must serve one guard only.
-        let key = format!("{port} {encoding:?} {:?} {:?}", guard.opened, proxy.as_ref().map(Url::as_str));
+        let key = format!(
+            "{port} {encoding:?} {:?} {:?}",
+            guard.opened,
+            proxy.as_ref().map(Url::as_str)
+        );
         let mut clients = lock(&self.clients);
         if !clients.contains_key(&key) {
             if clients.len() == MAX_CLIENTS {
                 clients.clear();
             }
             // Behind a proxy, the only name that is looked up here is the proxy's own.
-            let guard = if proxy.is_some() { Guard::TRUSTING } else { guard.clone() };
+            let guard = if proxy.is_some() {
+                Guard::TRUSTING
+            } else {
+                guard.clone()
+            };
             clients.insert(
                 key.clone(),
-                self.client(Resolver { lookup: self.lookup.clone(), guard, port }, proxy, encoding)?,
+                self.client(
+                    Resolver {
+                        lookup: self.lookup.clone(),
+                        guard,
+                        port,
+                    },
+                    proxy,
+                    encoding,
+                )?,
             );
         }
         Ok(clients[&key].request(method, url))
@@ -133,9 +174,17 @@ impl Net {
     pub async fn connect(&self, host: &str, port: u16, guard: &Guard) -> Result<TcpStream> {
         guard.check_name(host, port)?;
         let connect = async {
-            let Some(upstream) = self.upstream_for(host, port) else { return self.dial(host, port, guard).await };
+            let Some(upstream) = self.upstream_for(host, port) else {
+                return self.dial(host, port, guard).await;
+            };
             let (proxy, proxy_port) = endpoint(&upstream.url()?)?;
-            upstream.tunnel(self.dial(&proxy, proxy_port, &Guard::TRUSTING).await?, host, port).await
+            upstream
+                .tunnel(
+                    self.dial(&proxy, proxy_port, &Guard::TRUSTING).await?,
+                    host,
+                    port,
+                )
+                .await
         };
         tokio::time::timeout(2 * CONNECT, connect)
             .await
@@ -150,23 +199,40 @@ impl Net {
     /// The settings that send git the same way. They may hold the proxy's password.
     pub fn git_settings(&self, url: &Url) -> Result<Vec<(&'static str, String)>> {
         let (host, port) = endpoint(url)?;
-        let proxy = self.upstream_for(&host, port).map(Upstream::url).transpose()?;
-        let proxy =
-            proxy.into_iter().flat_map(|url| [("http.proxy", url.into()), ("http.proxyAuthMethod", "basic".into())]);
+        let proxy = self
+            .upstream_for(&host, port)
+            .map(Upstream::url)
+            .transpose()?;
+        let proxy = proxy.into_iter().flat_map(|url| {
+            [
+                ("http.proxy", url.into()),
+                ("http.proxyAuthMethod", "basic".into()),
+            ]
+        });
         Ok(proxy
             .chain(
-                self.authorities.iter().map(|(_, file)| ("http.sslCAInfo", file.path().to_string_lossy().into_owned())),
+                self.authorities.iter().map(|(_, file)| {
+                    ("http.sslCAInfo", file.path().to_string_lossy().into_owned())
+                }),
             )
             .collect())
     }
 
     fn upstream_for(&self, host: &str, port: u16) -> Option<&Upstream> {
-        self.upstream.as_ref().filter(|upstream| upstream.serves(host, port))
+        self.upstream
+            .as_ref()
+            .filter(|upstream| upstream.serves(host, port))
     }
 
     /// Tries each address a moment after the one before, so that one without a route costs little.
     async fn dial(&self, host: &str, port: u16, guard: &Guard) -> Result<TcpStream> {
-        let addresses = Resolver { lookup: self.lookup.clone(), guard: guard.clone(), port }.checked(host).await?;
+        let addresses = Resolver {
+            lookup: self.lookup.clone(),
+            guard: guard.clone(),
+            port,
+        }
+        .checked(host)
+        .await?;
         let attempts = (0..).zip(addresses).map(|(index, address)| {
             Box::pin(async move {
                 if index > 0 {
@@ -175,13 +241,18 @@ impl Net {
                 TcpStream::connect(address).await
             })
         });
-        let (stream, _) = futures_util::future::select_ok(attempts).await.map_err(|error| unreachable(host, &error))?;
+        let (stream, _) = futures_util::future::select_ok(attempts)
+            .await
+            .map_err(|error| unreachable(host, &error))?;
         let _ = stream.set_nodelay(true);
         Ok(stream)
     }
 
     fn client(&self, resolver: Resolver, proxy: Option<Url>, encoding: Encoding) -> Result<Client> {
-        #[allow(deprecated, reason = "it is the provider that bollard brings, and the other needs a long C build")]
+        #[allow(
+            deprecated,
+            reason = "it is the provider that bollard brings, and the other needs a long C build"
+        )]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let decodes = encoding == Encoding::Decoded;
         let build = || {
@@ -197,8 +268,15 @@ impl Net {
                 .gzip(decodes)
                 .deflate(decodes)
                 .brotli(decodes);
-            let builder = builder.tls_certs_merge(Certificate::from_pem_bundle(self.certificates().as_bytes())?);
-            proxy.map(reqwest::Proxy::all).transpose()?.into_iter().fold(builder, reqwest::ClientBuilder::proxy).build()
+            let builder = builder.tls_certs_merge(Certificate::from_pem_bundle(
+                self.certificates().as_bytes(),
+            )?);
+            proxy
+                .map(reqwest::Proxy::all)
+                .transpose()?
+                .into_iter()
+                .fold(builder, reqwest::ClientBuilder::proxy)
+                .build()
         };
         build().map_err(|error| {
             Reason::Setup
@@ -210,22 +288,34 @@ impl Net {
 
 /// The host of a web address, in its one spelling, and the port.
 pub fn endpoint(url: &Url) -> Result<(String, u16)> {
-    let found = url.host_str().and_then(HostPattern::spelling).zip(url.port_or_known_default());
-    found.filter(|_| ["http", "https"].contains(&url.scheme())).ok_or_else(|| {
-        Reason::InvalidInput.because("that is not a web address").hint("give one that starts with https:// or http://")
-    })
+    let found = url
+        .host_str()
+        .and_then(HostPattern::spelling)
+        .zip(url.port_or_known_default());
+    found
+        .filter(|_| ["http", "https"].contains(&url.scheme()))
+        .ok_or_else(|| {
+            Reason::InvalidInput
+                .because("that is not a web address")
+                .hint("give one that starts with https:// or http://")
+        })
 }
 
 /// Only the certificates of a file. It may hold a key too, and this text goes into sandboxes.
 fn certificates(path: &Path) -> Result<String> {
     const MARKS: [&str; 2] = ["-----BEGIN CERTIFICATE-----", "-----END CERTIFICATE-----"];
-    let bytes = std::fs::read(path)
-        .map_err(|error| Reason::Setup.because(Failure::io(format_args!("read {}", path.display()), error).message))?;
+    let bytes = std::fs::read(path).map_err(|error| {
+        Reason::Setup.because(Failure::io(format_args!("read {}", path.display()), error).message)
+    })?;
     let text = encoding_rs::UTF_8.decode(&bytes).0.replace('\r', "");
-    let blocks = text
-        .split(MARKS[0])
-        .skip(1)
-        .filter_map(|block| Some(format!("{}{}{}\n", MARKS[0], block.split_once(MARKS[1])?.0, MARKS[1])));
+    let blocks = text.split(MARKS[0]).skip(1).filter_map(|block| {
+        Some(format!(
+            "{}{}{}\n",
+            MARKS[0],
+            block.split_once(MARKS[1])?.0,
+            MARKS[1]
+        ))
+    });
     Some(blocks.collect::<String>())
         .filter(|pem| Certificate::from_pem_bundle(pem.as_bytes()).is_ok_and(|all| !all.is_empty()))
         .ok_or_else(|| {
@@ -236,7 +326,9 @@ fn certificates(path: &Path) -> Result<String> {
 }
 
 fn unreachable(host: &str, error: &std::io::Error) -> Failure {
-    Reason::Unavailable.because(format!("cannot reach {host}: {error}")).hint("check the name, and try again")
+    Reason::Unavailable
+        .because(format!("cannot reach {host}: {error}"))
+        .hint("check the name, and try again")
 }
 
 #[derive(Clone)]
@@ -251,7 +343,9 @@ impl Resolver {
     async fn checked(&self, host: &str) -> Result<Vec<SocketAddr>> {
         let found = match guard::address_of(host) {
             Some(address) => vec![address],
-            None => (self.lookup)(host.to_owned()).await.map_err(|error| unreachable(host, &error))?,
+            None => (self.lookup)(host.to_owned())
+                .await
+                .map_err(|error| unreachable(host, &error))?,
         };
         let check = |address: &IpAddr| self.guard.check(host, *address, self.port);
         let passed: Vec<_> = found
@@ -302,16 +396,28 @@ mod tests {
         tokio::spawn(async move {
             while let Ok((mut stream, _)) = open.accept().await {
                 let _ = stream.read(&mut [0; 1024]).await;
-                let _ = stream.write_all(b"HTTP/1.1 204 -\r\nConnection: close\r\n\r\n").await;
+                let _ = stream
+                    .write_all(b"HTTP/1.1 204 -\r\nConnection: close\r\n\r\n")
+                    .await;
             }
         });
         let lookups = AtomicUsize::new(0);
         let lookup: Lookup = Arc::new(move |_| {
             let last_parts = [&[1][..], &[2], &[2, 1]][lookups.fetch_add(1, Ordering::SeqCst) % 3];
-            Box::pin(async move { Ok(last_parts.iter().map(|last| IpAddr::from([127, 0, 0, *last])).collect()) })
+            Box::pin(async move {
+                Ok(last_parts
+                    .iter()
+                    .map(|last| IpAddr::from([127, 0, 0, *last]))
+                    .collect())
+            })
         });
-        let net =
-            Net { lookup, upstream: None, authorities: None, clients: Mutex::default(), own_client: OnceLock::new() };
+        let net = Net {
+            lookup,
+            upstream: None,
+            authorities: None,
+            clients: Mutex::default(),
+            own_client: OnceLock::new(),
+        };
         let (guard, expected) = (
             Guard::new("", &[format!("127.0.0.1:{port}").parse().unwrap()]),
             [None, Some(Reason::BlockedAddress), None],
@@ -319,19 +425,28 @@ mod tests {
         for reason in expected {
             let url = format!("http://moving.example.com:{port}").parse().unwrap();
             assert_eq!(
-                send(net.request(Method::GET, url, &guard, Encoding::Decoded).unwrap())
+                send(
+                    net.request(Method::GET, url, &guard, Encoding::Decoded)
+                        .unwrap()
+                )
+                .await
+                .err()
+                .map(|failure| failure.reason),
+                reason
+            );
+        }
+        for reason in expected {
+            assert_eq!(
+                net.connect("moving.example.com", port, &guard)
                     .await
                     .err()
                     .map(|failure| failure.reason),
                 reason
             );
         }
-        for reason in expected {
-            assert_eq!(
-                net.connect("moving.example.com", port, &guard).await.err().map(|failure| failure.reason),
-                reason
-            );
-        }
-        assert_eq!(blocked.accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+        assert_eq!(
+            blocked.accept().unwrap_err().kind(),
+            std::io::ErrorKind::WouldBlock
+        );
     }
 }

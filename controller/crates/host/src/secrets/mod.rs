@@ -34,19 +34,26 @@ const MIN_BYTES: usize = 4;
 pub const MAX_BYTES: usize = 8192;
 
 /// A credential that is in no store, such as an end user's token.
-pub struct Passing {
+pub struct EphemeralSecret {
     pub value: SecretString,
     pub redactor: Arc<Redactor>,
 }
 
-impl Passing {
+impl EphemeralSecret {
     pub fn new(value: &str) -> Result<Arc<Self>> {
-        if !(MIN_BYTES..=MAX_BYTES).contains(&value.len()) || !value.bytes().all(|byte| byte.is_ascii_graphic()) {
+        if !(MIN_BYTES..=MAX_BYTES).contains(&value.len())
+            || !value.bytes().all(|byte| byte.is_ascii_graphic())
+        {
             return Err(Reason::InvalidInput
-                .because(format!("a token must be {MIN_BYTES} to {MAX_BYTES} ASCII characters, with no space"))
+                .because(format!(
+                    "a token must be {MIN_BYTES} to {MAX_BYTES} ASCII characters, with no space"
+                ))
                 .hint("give the token alone, without `Bearer`"));
         }
-        Ok(Arc::new(Self { value: value.into(), redactor: Arc::new(Redactor::new(&[value.into()])?) }))
+        Ok(Arc::new(Self {
+            value: value.into(),
+            redactor: Arc::new(Redactor::new(&[value.into()])?),
+        }))
     }
 }
 
@@ -59,13 +66,20 @@ pub struct Vault {
 
 impl Vault {
     pub fn new(state: &Path, from_environment: bool) -> Self {
-        Self { folder: state.join("secrets"), from_environment, teams: Mutex::default() }
+        Self {
+            folder: state.join("secrets"),
+            from_environment,
+            teams: Mutex::default(),
+        }
     }
 
     pub fn of(&self, team: &str) -> Result<Arc<Secrets>> {
         let mut teams = lock(&self.teams);
         if !teams.contains_key(team) {
-            let secrets = Secrets::open(self.folder.join(team), self.from_environment && team == DEFAULT_TEAM)?;
+            let secrets = Secrets::open(
+                self.folder.join(team),
+                self.from_environment && team == DEFAULT_TEAM,
+            )?;
             teams.insert(team.into(), Arc::new(secrets));
         }
         Ok(teams[team].clone())
@@ -99,7 +113,11 @@ impl Secrets {
             known: Mutex::default(),
             narrow: Mutex::default(),
         };
-        let values = secrets.list()?.into_iter().map(|(name, _)| secrets.stored(&name)).collect::<Result<Vec<_>>>()?;
+        let values = secrets
+            .list()?
+            .into_iter()
+            .map(|(name, _)| secrets.stored(&name))
+            .collect::<Result<Vec<_>>>()?;
         secrets.learn(values.into_iter().flatten())?;
         Ok(secrets)
     }
@@ -108,7 +126,10 @@ impl Secrets {
         let path = self.path(name)?;
         self.learn([value.clone()])?;
         let write = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(&self.folder)?;
             let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
             file.write_all(value.expose_secret().as_bytes())?;
             file.as_file().sync_data()?;
@@ -120,9 +141,16 @@ impl Secrets {
     pub fn lend(&self, name: &str, value: SecretString) -> Result<()> {
         self.path(name).and_then(|_| self.learn([value.clone()]))?;
         // What has taken the place of another value must not take that of this one.
-        let (origin, digest) = (self.folder.join(format!(".{name}")), Sha256::digest(value.expose_secret()));
-        if !self.is_fleeting.load(Ordering::Acquire) && fs::read(&origin).is_ok_and(|earlier| earlier != digest[..]) {
-            fs::remove_file(origin).map_err(cannot).and_then(|()| self.remove(name))?;
+        let (origin, digest) = (
+            self.folder.join(format!(".{name}")),
+            Sha256::digest(value.expose_secret()),
+        );
+        if !self.is_fleeting.load(Ordering::Acquire)
+            && fs::read(&origin).is_ok_and(|earlier| earlier != digest[..])
+        {
+            fs::remove_file(origin)
+                .map_err(cannot)
+                .and_then(|()| self.remove(name))?;
         }
         lock(&self.lent).insert(name.into(), value);
         Ok(())
@@ -139,17 +167,23 @@ impl Secrets {
 
     /// For a value that its issuer has replaced. The old one is no longer looked for, or they would pile up.
     pub fn rotate(&self, name: &str, old: &str, new: SecretString) -> Result<()> {
-        lock(&self.known).0.retain(|known| known.expose_secret() != old);
+        lock(&self.known)
+            .0
+            .retain(|known| known.expose_secret() != old);
         self.set(name, new)?;
-        let lent = lock(&self.lent).get(name).map(|value| Sha256::digest(value.expose_secret()));
-        lent.into_iter().try_for_each(|digest| fs::write(self.folder.join(format!(".{name}")), digest)).map_err(cannot)
+        let lent = lock(&self.lent)
+            .get(name)
+            .map(|value| Sha256::digest(value.expose_secret()));
+        lent.into_iter()
+            .try_for_each(|digest| fs::write(self.folder.join(format!(".{name}")), digest))
+            .map_err(cannot)
     }
 
     pub fn remove(&self, name: &str) -> Result<()> {
         fs::remove_file(self.path(name)?).map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => {
-                Reason::NotFound.because(format!("there is no secret {name}")).hint("`sandboxctl secret ls` lists them")
-            }
+            io::ErrorKind::NotFound => Reason::NotFound
+                .because(format!("there is no secret {name}"))
+                .hint("`sandboxctl secret ls` lists them"),
             _ => cannot(error),
         })
     }
@@ -160,10 +194,27 @@ impl Secrets {
             return Ok(Vec::new());
         }
         let describe = |entry: fs::DirEntry| {
-            let set = entry.metadata().ok()?.modified().ok()?.duration_since(std::time::UNIX_EPOCH).ok()?;
-            Some((entry.file_name().into_string().ok().filter(|name| is_name(name))?, set.as_millis() as i64))
+            let set = entry
+                .metadata()
+                .ok()?
+                .modified()
+                .ok()?
+                .duration_since(std::time::UNIX_EPOCH)
+                .ok()?;
+            Some((
+                entry
+                    .file_name()
+                    .into_string()
+                    .ok()
+                    .filter(|name| is_name(name))?,
+                set.as_millis() as i64,
+            ))
         };
-        let mut all: Vec<_> = fs::read_dir(&self.folder).map_err(cannot)?.flatten().filter_map(describe).collect();
+        let mut all: Vec<_> = fs::read_dir(&self.folder)
+            .map_err(cannot)?
+            .flatten()
+            .filter_map(describe)
+            .collect();
         all.sort();
         Ok(all)
     }
@@ -176,8 +227,11 @@ impl Secrets {
                 .filter(|value| self.from_environment && !value.is_empty())
                 .map(|value| value.trim().into())
         };
-        let value =
-            self.stored(name)?.or_else(|| lock(&self.lent).get(name).cloned()).or_else(variable).ok_or_else(|| {
+        let value = self
+            .stored(name)?
+            .or_else(|| lock(&self.lent).get(name).cloned())
+            .or_else(variable)
+            .ok_or_else(|| {
                 Reason::Setup
                     .because(format!("the secret {name} is not set"))
                     .hint(format!("run `sandboxctl secret set {name}`"))
@@ -196,10 +250,18 @@ impl Secrets {
 
     /// One that knows only these, so that it changes as little as it can.
     pub fn redactor_of(&self, names: Vec<String>) -> Result<Arc<Redactor>> {
-        let values = names.iter().map(|name| self.get(name)).collect::<Result<Vec<_>>>()?;
+        let values = names
+            .iter()
+            .map(|name| self.get(name))
+            .collect::<Result<Vec<_>>>()?;
         let mut narrow = lock(&self.narrow);
         let known = narrow.entry(names).or_default();
-        if !known.0.iter().map(ExposeSecret::expose_secret).eq(values.iter().map(ExposeSecret::expose_secret)) {
+        if !known
+            .0
+            .iter()
+            .map(ExposeSecret::expose_secret)
+            .eq(values.iter().map(ExposeSecret::expose_secret))
+        {
             *known = (values.clone(), Arc::new(Redactor::new(&values)?));
         }
         Ok(known.1.clone())
@@ -218,10 +280,15 @@ impl Secrets {
         for value in values {
             if !(MIN_BYTES..=MAX_BYTES).contains(&value.expose_secret().len()) {
                 return Err(Reason::InvalidInput
-                    .because(format!("a secret must have {MIN_BYTES} to {MAX_BYTES} bytes"))
+                    .because(format!(
+                        "a secret must have {MIN_BYTES} to {MAX_BYTES} bytes"
+                    ))
                     .hint("give its value on standard input"));
             }
-            if !all.iter().any(|known| known.expose_secret() == value.expose_secret()) {
+            if !all
+                .iter()
+                .any(|known| known.expose_secret() == value.expose_secret())
+            {
                 all.push(value);
             }
         }
@@ -233,11 +300,13 @@ impl Secrets {
 
     /// The name is not repeated in the error: what is wrong with it may be that it is the value.
     fn path(&self, name: &str) -> Result<PathBuf> {
-        Some(self.folder.join(name)).filter(|_| is_name(name)).ok_or_else(|| {
-            Reason::InvalidInput
-                .because("that cannot be the name of a secret")
-                .hint("use up to 64 ASCII letters, digits, `_` and `-`")
-        })
+        Some(self.folder.join(name))
+            .filter(|_| is_name(name))
+            .ok_or_else(|| {
+                Reason::InvalidInput
+                    .because("that cannot be the name of a secret")
+                    .hint("use up to 64 ASCII letters, digits, `_` and `-`")
+            })
     }
 }
 

@@ -36,20 +36,41 @@ impl Redactor {
         let mut values: Vec<&str> = secrets.iter().map(ExposeSecret::expose_secret).collect();
         // Where one secret starts with another, the longer must be tried first.
         values.sort_by_key(|value| std::cmp::Reverse(value.len()));
-        let lines = values.iter().filter(|value| value.contains('\n')).flat_map(|value| value.lines().map(str::trim));
-        let lines = lines.filter(|line| line.len() >= MIN_LINE && !line.starts_with("-----")).map(spelt);
-        let forms: Vec<_> = values.iter().flat_map(|value| forms(value)).chain(lines).collect();
+        let lines = values
+            .iter()
+            .filter(|value| value.contains('\n'))
+            .flat_map(|value| value.lines().map(str::trim));
+        let lines = lines
+            .filter(|line| line.len() >= MIN_LINE && !line.starts_with("-----"))
+            .map(spelt);
+        let forms: Vec<_> = values
+            .iter()
+            .flat_map(|value| forms(value))
+            .chain(lines)
+            .collect();
         let is_token = |value: &&&str| {
-            value.len() >= 2 * PIECE && value.bytes().all(|byte| byte.is_ascii_graphic()) && !value.contains("://")
+            value.len() >= 2 * PIECE
+                && value.bytes().all(|byte| byte.is_ascii_graphic())
+                && !value.contains("://")
         };
         let pieces = values.iter().filter(is_token).flat_map(|token| {
             let last = (token.len() >= 4 * PIECE).then(|| token.len() - PIECE);
-            [token.len() / 2].into_iter().chain(last).map(|start| regex::escape(&token[start..][..PIECE]))
+            [token.len() / 2]
+                .into_iter()
+                .chain(last)
+                .map(|start| regex::escape(&token[start..][..PIECE]))
         });
-        let too_many = || Reason::LimitExceeded.because("the secrets are too many to watch for").hint("remove some");
+        let too_many = || {
+            Reason::LimitExceeded
+                .because("the secrets are too many to watch for")
+                .hint("remove some")
+        };
         let build = |forms: &[String]| {
-            let built =
-                RegexBuilder::new(&forms.join("|")).unicode(false).size_limit(1 << 30).dfa_size_limit(16 << 20).build();
+            let built = RegexBuilder::new(&forms.join("|"))
+                .unicode(false)
+                .size_limit(1 << 30)
+                .dfa_size_limit(16 << 20)
+                .build();
             built.map(Some).map_err(|_| too_many())
         };
         let (pattern, shown) = (build(&forms)?, build(&[forms, pieces.collect()].concat())?);
@@ -63,7 +84,9 @@ impl Redactor {
 
     /// Whether [`text`](Self::text) would hide any part of `text`.
     pub fn would_redact(&self, text: &str) -> bool {
-        self.shown.as_ref().is_some_and(|shown| shown.is_match(text.as_bytes()))
+        self.shown
+            .as_ref()
+            .is_some_and(|shown| shown.is_match(text.as_bytes()))
     }
 
     pub fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
@@ -84,9 +107,14 @@ impl Redactor {
             }
             Value::Array(items) => items.iter_mut().for_each(|item| self.json(item)),
             Value::Object(fields) => {
-                if fields.keys().any(|name| matches!(self.text(name), Cow::Owned(_))) {
+                if fields
+                    .keys()
+                    .any(|name| matches!(self.text(name), Cow::Owned(_)))
+                {
                     let named = std::mem::take(fields).into_iter();
-                    *fields = named.map(|(name, field)| (self.text(&name).into_owned(), field)).collect();
+                    *fields = named
+                        .map(|(name, field)| (self.text(&name).into_owned(), field))
+                        .collect();
                 }
                 fields.values_mut().for_each(|field| self.json(field))
             }
@@ -94,7 +122,14 @@ impl Redactor {
         }
     }
 
-    pub fn failure(&self, Failure { reason, message, hint }: Failure) -> Failure {
+    pub fn failure(
+        &self,
+        Failure {
+            reason,
+            message,
+            hint,
+        }: Failure,
+    ) -> Failure {
         Failure {
             reason,
             message: self.text(&message).into_owned(),
@@ -103,7 +138,9 @@ impl Redactor {
     }
 
     pub fn finds(&self, bytes: &[u8]) -> bool {
-        self.pattern.as_ref().is_some_and(|pattern| pattern.is_match(bytes))
+        self.pattern
+            .as_ref()
+            .is_some_and(|pattern| pattern.is_match(bytes))
     }
 
     /// For text that has lost its case, such as the name of a header.
@@ -114,7 +151,11 @@ impl Redactor {
     /// What must be hidden, of all that starts before `end`. Matches that overlap make one place.
     pub(super) fn places(&self, bytes: &[u8], end: usize) -> Vec<Range<usize>> {
         let (mut places, mut from) = (Vec::<Range<usize>>::new(), 0);
-        while let Some(found) = self.shown.as_ref().and_then(|shown| shown.find_at(bytes, from)) {
+        while let Some(found) = self
+            .shown
+            .as_ref()
+            .and_then(|shown| shown.find_at(bytes, from))
+        {
             let (mut place, done) = (found.range(), places.last().map_or(0, |last| last.end));
             from = place.start + 1;
             if place.end <= done {
@@ -123,8 +164,17 @@ impl Redactor {
             if !self.finds(found.as_bytes()) {
                 // The word around a piece goes with it, whether or not the rest of that is right.
                 let in_word = |byte: &&u8| byte.is_ascii_alphanumeric() || b"_-+/.".contains(byte);
-                place.start -= bytes[..place.start].iter().rev().take(self.reach / 8).take_while(in_word).count();
-                place.end += bytes[place.end..].iter().take(self.reach / 8).take_while(in_word).count();
+                place.start -= bytes[..place.start]
+                    .iter()
+                    .rev()
+                    .take(self.reach / 8)
+                    .take_while(in_word)
+                    .count();
+                place.end += bytes[place.end..]
+                    .iter()
+                    .take(self.reach / 8)
+                    .take_while(in_word)
+                    .count();
             }
             match places.last_mut() {
                 Some(last) if place.start < last.end => last.end = place.end,
@@ -156,7 +206,10 @@ pub struct Redacting {
 
 impl Redacting {
     pub fn new(redactor: Arc<Redactor>) -> Self {
-        Self { redactor, held: String::new() }
+        Self {
+            redactor,
+            held: String::new(),
+        }
     }
 
     pub fn push(&mut self, text: &str, emit: &mut impl FnMut(&str)) {
@@ -165,7 +218,9 @@ impl Redacting {
         }
         self.held.push_str(text);
         if self.held.len() >= 4 * self.redactor.reach {
-            let sure = self.held.floor_char_boundary(self.held.len() - self.redactor.reach);
+            let sure = self
+                .held
+                .floor_char_boundary(self.held.len() - self.redactor.reach);
             let done = self.redactor.emit_before(&self.held, sure, emit);
             self.held.drain(..done);
         }
@@ -189,11 +244,15 @@ pub struct Watch<'a> {
 
 impl<'a> Watch<'a> {
     pub fn new(redactor: &'a Redactor) -> Self {
-        Self { redactor, recent: Vec::new() }
+        Self {
+            redactor,
+            recent: Vec::new(),
+        }
     }
 
     pub fn finds(&mut self, piece: &[u8]) -> bool {
-        self.recent.drain(..self.recent.len().saturating_sub(self.redactor.reach));
+        self.recent
+            .drain(..self.recent.len().saturating_sub(self.redactor.reach));
         self.recent.extend_from_slice(piece);
         self.redactor.finds(&self.recent)
     }
@@ -205,7 +264,9 @@ fn forms(secret: &str) -> Vec<String> {
         forms.extend((0..3).map(|offset| in_base64(secret, offset)));
         forms.push(format!("(?i:{})", hex::encode(secret)));
         // ASCII in UTF-16 or UTF-32, in either order.
-        forms.push(Vec::from_iter(secret.bytes().map(|byte| format!(r"\x{byte:02x}"))).join(r"\x00{1,3}"));
+        forms.push(
+            Vec::from_iter(secret.bytes().map(|byte| format!(r"\x{byte:02x}"))).join(r"\x00{1,3}"),
+        );
     }
     forms
 }
@@ -214,8 +275,17 @@ fn forms(secret: &str) -> Vec<String> {
 fn spelt(text: &str) -> String {
     let character = |character: char| {
         let bytes = character.to_string().into_bytes();
-        let each = |prefix: &str| bytes.iter().map(|byte| format!("{prefix}{byte:02x}")).collect::<String>();
-        let units: String = character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!(r"\\u{unit:04x}")).collect();
+        let each = |prefix: &str| {
+            bytes
+                .iter()
+                .map(|byte| format!("{prefix}{byte:02x}"))
+                .collect::<String>()
+        };
+        let units: String = character
+            .encode_utf16(&mut [0; 2])
+            .iter()
+            .map(|unit| format!(r"\\u{unit:04x}"))
+            .collect();
         let other = match character {
             ' ' => r"|\+".to_owned(),
             '\n' => r"|\\n|\r\n".to_owned(),
@@ -224,7 +294,11 @@ fn spelt(text: &str) -> String {
             _ if character.is_ascii_punctuation() => format!(r"|\\{}", each(r"\x")),
             _ => String::new(),
         };
-        let escaped = if character.is_ascii_alphanumeric() { each("%") } else { format!("{}|{units}", each("%")) };
+        let escaped = if character.is_ascii_alphanumeric() {
+            each("%")
+        } else {
+            format!("{}|{units}", each("%"))
+        };
         format!("(?:(?i:{escaped}){other}|{})", each(r"\x"))
     };
     text.chars().map(character).collect()
@@ -265,27 +339,40 @@ mod tests {
     #[test]
     fn each_form_is_found() {
         let url = "made-up%2F%22t%C3%B6k%c3%a9n%22+~~%7E%3F%2B1";
-        for form in
-            [SECRET, url, r#"made-up\/\"t\u00f6k\u00E9n\" ~~~?+1"#, &hex::encode_upper(SECRET), "0123456789abcdefgh"]
-        {
+        for form in [
+            SECRET,
+            url,
+            r#"made-up\/\"t\u00f6k\u00E9n\" ~~~?+1"#,
+            &hex::encode_upper(SECRET),
+            "0123456789abcdefgh",
+        ] {
             assert_eq!(redactor().text(&format!("é {form} é")), "é [redacted] é");
         }
         for before in ["", "a", "x-access-token:", "oauth2:", "ab"] {
-            for mut form in
-                [BASE64_STANDARD, BASE64_URL_SAFE].map(|engine| engine.encode(format!("{before}{SECRET}\n")))
+            for mut form in [BASE64_STANDARD, BASE64_URL_SAFE]
+                .map(|engine| engine.encode(format!("{before}{SECRET}\n")))
             {
                 form.insert(24, '\n');
-                assert!(redactor().text(&form).replace(REDACTED, "").len() <= before.len() * 4 / 3 + 6, "{form}");
+                assert!(
+                    redactor().text(&form).replace(REDACTED, "").len() <= before.len() * 4 / 3 + 6,
+                    "{form}"
+                );
             }
         }
-        assert_eq!(redactor().text("made-up and -----END KEY-----"), "made-up and -----END KEY-----");
+        assert_eq!(
+            redactor().text("made-up and -----END KEY-----"),
+            "made-up and -----END KEY-----"
+        );
     }
 
     #[test]
     fn what_a_cut_leaves_of_a_token_is_not_shown_but_does_not_stop_a_push() {
         let redactor = Redactor::new(&["made-up-token-1234567890abcde".into()]).unwrap();
         for piece in ["made-up-token-1234567890abc", "1234567890abcde"] {
-            assert!(redactor.text(&format!("…{piece}…")) == "…[redacted]…" && !redactor.finds(piece.as_bytes()));
+            assert!(
+                redactor.text(&format!("…{piece}…")) == "…[redacted]…"
+                    && !redactor.finds(piece.as_bytes())
+            );
         }
     }
 
@@ -298,29 +385,48 @@ mod tests {
         }
         let known = &token[..token.len() / 2 + PIECE];
         assert_eq!(
-            [redactor.text(&token[..known.len() + 1]), redactor.text(&format!("{known}0"))],
+            [
+                redactor.text(&token[..known.len() + 1]),
+                redactor.text(&format!("{known}0"))
+            ],
             [REDACTED, REDACTED]
         );
     }
 
     #[test]
     fn the_longest_secret_that_may_be_set_can_be_watched_for() {
-        let secret: String =
-            (0..crate::secrets::MAX_BYTES).map(|index| char::from(b'!' + (index * index % 89) as u8)).collect();
-        assert_eq!(Redactor::new(&[secret.as_str().into()]).unwrap().text(&format!("<{secret}>")), "<[redacted]>");
+        let secret: String = (0..crate::secrets::MAX_BYTES)
+            .map(|index| char::from(b'!' + (index * index % 89) as u8))
+            .collect();
+        assert_eq!(
+            Redactor::new(&[secret.as_str().into()])
+                .unwrap()
+                .text(&format!("<{secret}>")),
+            "<[redacted]>"
+        );
     }
 
     #[test]
     fn fuzzed_text_keeps_no_secret_however_it_is_cut() {
         let (redactor, encoded) = (redactor(), BASE64_STANDARD.encode(format!("a:{SECRET}")));
         sandboxd_fuzz::run(
-            &[format!("a {SECRET}{SECRET} b"), format!("{encoded}\n"), format!("{SECRET:?}"), "made-up%2F%22t".into()],
+            &[
+                format!("a {SECRET}{SECRET} b"),
+                format!("{encoded}\n"),
+                format!("{SECRET:?}"),
+                "made-up%2F%22t".into(),
+            ],
             |input| {
                 let text = String::from_utf8_lossy(input);
-                let (whole, mut stream, mut clean) =
-                    (redactor.text(&text), Redacting::new(redactor.clone()), String::new());
+                let (whole, mut stream, mut clean) = (
+                    redactor.text(&text),
+                    Redacting::new(redactor.clone()),
+                    String::new(),
+                );
                 for characters in text.chars().collect::<Vec<_>>().chunks(1 + input.len() % 9) {
-                    stream.push(&String::from_iter(characters), &mut |piece| clean.push_str(piece));
+                    stream.push(&String::from_iter(characters), &mut |piece| {
+                        clean.push_str(piece)
+                    });
                 }
                 stream.finish(&mut |piece| clean.push_str(piece));
                 assert!(

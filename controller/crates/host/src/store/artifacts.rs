@@ -41,7 +41,9 @@ impl Draft {
 
 impl Store {
     pub fn draft(&self, team: &str, sandbox: &str, name: &str) -> Result<Draft> {
-        let media_type = mime_guess::from_path(name).first_or_octet_stream().to_string();
+        let media_type = mime_guess::from_path(name)
+            .first_or_octet_stream()
+            .to_string();
         let facts = Artifact {
             id: new_id(8)?,
             team: team.into(),
@@ -59,7 +61,9 @@ impl Store {
 
     /// It waits for the disk.
     pub fn keep_artifacts(&self, drafts: Vec<Draft>) -> Result<Vec<Artifact>> {
-        let Some(team) = drafts.first().map(|draft| draft.facts.team.clone()) else { return Ok(Vec::new()) };
+        let Some(team) = drafts.first().map(|draft| draft.facts.team.clone()) else {
+            return Ok(Vec::new());
+        };
         let sum = "SELECT coalesce(sum(max(size, 4096)), 0) FROM artifacts WHERE team = ?";
         let used: i64 = self.with(|database| database.query_row(sum, [&team], |row| row.get(0)))?;
         if used as u64 + drafts.iter().map(|draft| draft.facts.size).sum::<u64>() > MAX_OF_TEAM {
@@ -69,14 +73,47 @@ impl Store {
         }
         fs::create_dir_all(self.state.join("artifacts")).map_err(cannot)?;
         let keep = |Draft { file, hash, facts }| {
-            let kept = Artifact { sha256: hex::encode(hash.finalize()), created_ms: now_ms(), ..facts };
-            let (Artifact { id, team, sandbox, name, media_type, size, sha256, created_ms }, path) =
-                (&kept, self.artifact_path(&kept));
-            file.as_file().sync_data().and_then(|()| Ok(file.persist(&path)?)).map_err(cannot)?;
-            let values = params![id, team, sandbox, name, media_type, *size as i64, sha256, created_ms];
-            let inserted =
-                self.with(|database| database.execute("INSERT INTO artifacts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values));
-            inserted.inspect_err(|_| drop(fs::remove_file(&path))).map(|_| kept.clone())
+            let kept = Artifact {
+                sha256: hex::encode(hash.finalize()),
+                created_ms: now_ms(),
+                ..facts
+            };
+            let (
+                Artifact {
+                    id,
+                    team,
+                    sandbox,
+                    name,
+                    media_type,
+                    size,
+                    sha256,
+                    created_ms,
+                },
+                path,
+            ) = (&kept, self.artifact_path(&kept));
+            file.as_file()
+                .sync_data()
+                .and_then(|()| Ok(file.persist(&path)?))
+                .map_err(cannot)?;
+            let values = params![
+                id,
+                team,
+                sandbox,
+                name,
+                media_type,
+                *size as i64,
+                sha256,
+                created_ms
+            ];
+            let inserted = self.with(|database| {
+                database.execute(
+                    "INSERT INTO artifacts VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                    values,
+                )
+            });
+            inserted
+                .inspect_err(|_| drop(fs::remove_file(&path)))
+                .map(|_| kept.clone())
         };
         let kept = drafts.into_iter().map(keep).collect::<Result<_>>()?;
         self.sync().map(|()| kept)
@@ -91,33 +128,58 @@ impl Store {
         let select = format!(
             "SELECT {COLUMNS} FROM artifacts WHERE team = coalesce(?1, team) AND sandbox = coalesce(?2, sandbox) ORDER BY rowid"
         );
-        self.with(|database| database.prepare(&select)?.query_map((team, sandbox), artifact)?.collect())
+        self.with(|database| {
+            database
+                .prepare(&select)?
+                .query_map((team, sandbox), artifact)?
+                .collect()
+        })
     }
 
     /// By its ID, six or more characters of that, or a name that no other has. A name counts only in `own_team`.
-    pub fn artifact(&self, (team, own_team): (Option<&str>, &str), wanted: &str) -> Result<Artifact> {
+    pub fn artifact(
+        &self,
+        (team, own_team): (Option<&str>, &str),
+        wanted: &str,
+    ) -> Result<Artifact> {
         let select = format!(
             "SELECT {COLUMNS} FROM artifacts WHERE team = coalesce(?1, team) AND (length(?2) >= 6 AND instr(id, ?2) = 1 OR name = ?2 AND team = ?3)
              ORDER BY id = ?2 DESC LIMIT 2"
         );
-        let found: Vec<_> =
-            self.with(|database| database.prepare(&select)?.query_map((team, wanted, own_team), artifact)?.collect())?;
+        let found: Vec<_> = self.with(|database| {
+            database
+                .prepare(&select)?
+                .query_map((team, wanted, own_team), artifact)?
+                .collect()
+        })?;
         let hint = "`sandboxctl artifacts ls` lists their IDs";
         match &found[..] {
-            [] => Err(Reason::NotFound.because(format!("there is no artifact {wanted:?}")).hint(hint)),
+            [] => Err(Reason::NotFound
+                .because(format!("there is no artifact {wanted:?}"))
+                .hint(hint)),
             [one, rest @ ..] if rest.is_empty() || one.id == wanted => Ok(one.clone()),
-            _ => {
-                Err(Reason::AmbiguousMatch.because(format!("{wanted:?} could be any of several artifacts")).hint(hint))
-            }
+            _ => Err(Reason::AmbiguousMatch
+                .because(format!("{wanted:?} could be any of several artifacts"))
+                .hint(hint)),
         }
     }
 
     /// The file goes first, which makes room on a full disk.
     pub fn remove_artifact(&self, artifact: &Artifact) -> Result<()> {
         std::fs::remove_file(self.artifact_path(artifact))
-            .or_else(|error| if error.kind() == std::io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+            .or_else(|error| {
+                if error.kind() == std::io::ErrorKind::NotFound {
+                    Ok(())
+                } else {
+                    Err(error)
+                }
+            })
             .map_err(|error| Failure::io("delete the artifact", error))?;
-        self.with(|database| database.execute("DELETE FROM artifacts WHERE id = ?", [&artifact.id]).map(drop))
+        self.with(|database| {
+            database
+                .execute("DELETE FROM artifacts WHERE id = ?", [&artifact.id])
+                .map(drop)
+        })
     }
 }
 

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use super::{Entry, Status, Store};
 use crate::{
     lock,
-    principal::{Role, Who},
+    principal::{Principal, Role},
     stamp::now_ms,
 };
 
@@ -39,10 +39,10 @@ pub enum Scope {
 
 impl Scope {
     /// All that they can see.
-    pub fn of(who: &Who) -> Self {
-        match who.role {
-            Role::Caller => Self::Model(who.sandbox.clone().unwrap_or_default()),
-            _ => who.team.clone().map_or(Self::All, Self::Team),
+    pub fn of(principal: &Principal) -> Self {
+        match principal.role {
+            Role::Caller => Self::Model(principal.sandbox.clone().unwrap_or_default()),
+            _ => principal.team.clone().map_or(Self::All, Self::Team),
         }
     }
 
@@ -109,7 +109,9 @@ impl Store {
         match older_state {
             Some(index) if saved.is_ok() => drop(backlog.remove(index)),
             Some(index) => backlog[index] = entry.clone(),
-            None if saved.is_err() && has_room(&backlog, entry) && may_defer() => backlog.push(entry.clone()),
+            None if saved.is_err() && has_room(&backlog, entry) && may_defer() => {
+                backlog.push(entry.clone())
+            }
             None => {}
         }
         if saved.is_err() {
@@ -122,15 +124,18 @@ impl Store {
     /// Writes the entries that wait, oldest first, up to the first that fails.
     fn write_backlog(&self, backlog: &mut Vec<Entry>) -> Result<()> {
         while let Some(entry) = backlog.first() {
-            self.change(|database, revision| match upsert(database, revision, entry) {
-                // The entry's sandbox is not in the store, so the entry can never be written.
-                Err(rusqlite::Error::SqliteFailure(error, _))
-                    if error.extended_code.get() == rusqlite::ffi::SQLITE_CONSTRAINT_FOREIGNKEY =>
-                {
-                    Ok(0)
-                }
-                written => written,
-            })?;
+            self.change(
+                |database, revision| match upsert(database, revision, entry) {
+                    // The entry's sandbox is not in the store, so the entry can never be written.
+                    Err(rusqlite::Error::SqliteFailure(error, _))
+                        if error.extended_code.get()
+                            == rusqlite::ffi::SQLITE_CONSTRAINT_FOREIGNKEY =>
+                    {
+                        Ok(0)
+                    }
+                    written => written,
+                },
+            )?;
             backlog.remove(0);
         }
         Ok(())
@@ -138,15 +143,27 @@ impl Store {
 
     /// Saves a new call, unless one with its key is on record. Returns the ID of that one.
     pub fn claim(&self, entry: &Entry) -> Result<Option<String>> {
-        let Some(key) = &entry.key else { return Ok(None) };
+        let Some(key) = &entry.key else {
+            return Ok(None);
+        };
         let mut earlier = None;
         self.change(|database, revision| {
-            let mut select = database.prepare_cached("SELECT id, digest FROM calls WHERE sandbox = ? AND key = ?")?;
-            earlier =
-                select.query_row([&entry.sandbox, &key.text], |row| <(String, String)>::try_from(row)).optional()?;
-            if earlier.is_some() { Ok(0) } else { upsert(database, revision, entry) }
+            let mut select = database
+                .prepare_cached("SELECT id, digest FROM calls WHERE sandbox = ? AND key = ?")?;
+            earlier = select
+                .query_row([&entry.sandbox, &key.text], |row| {
+                    <(String, String)>::try_from(row)
+                })
+                .optional()?;
+            if earlier.is_some() {
+                Ok(0)
+            } else {
+                upsert(database, revision, entry)
+            }
         })?;
-        earlier.map(|(id, digest)| key.check(&digest).map(|()| id)).transpose()
+        earlier
+            .map(|(id, digest)| key.check(&digest).map(|()| id))
+            .transpose()
     }
 
     /// Ends the entry of a command. What it records has happened, so if it cannot be written it goes to the backlog.
@@ -164,7 +181,10 @@ impl Store {
             "SELECT {COLUMNS}, iif(status = 'pending', shown, NULL) AS shown FROM calls WHERE ended_ms IS NULL ORDER BY number"
         );
         self.with(|database| {
-            database.prepare(&select)?.query_map([], |row| Ok((history_entry(row)?, row.get("shown")?)))?.collect()
+            database
+                .prepare(&select)?
+                .query_map([], |row| Ok((history_entry(row)?, row.get("shown")?)))?
+                .collect()
         })
     }
 
@@ -176,7 +196,14 @@ impl Store {
         self.change(|database, revision| {
             database.execute(
                 update,
-                params![revision, result.status, now_ms(), outcome, result.encode_to_vec(), result.call_id],
+                params![
+                    revision,
+                    result.status,
+                    now_ms(),
+                    outcome,
+                    result.encode_to_vec(),
+                    result.call_id
+                ],
             )
         })
     }
@@ -192,14 +219,25 @@ impl Store {
     }
 
     /// A model's own calls that have ended, newest first, without their arguments.
-    pub fn past_calls(&self, sandbox: &str, tool: Option<&str>, skip: u64, most: u64) -> Result<Vec<HistoryEntry>> {
+    pub fn past_calls(
+        &self,
+        sandbox: &str,
+        tool: Option<&str>,
+        skip: u64,
+        most: u64,
+    ) -> Result<Vec<HistoryEntry>> {
         let select = format!(
             "SELECT {} FROM calls WHERE sandbox = ?1 AND NOT by_host AND result IS NOT NULL AND tool = coalesce(?2, tool)
              ORDER BY number DESC LIMIT ?3 OFFSET ?4",
             COLUMNS.replace("arguments", "''")
         );
         let values = (sandbox, tool, most as i64, skip.min(1 << 62) as i64);
-        self.with(|database| database.prepare_cached(&select)?.query_map(values, history_entry)?.collect())
+        self.with(|database| {
+            database
+                .prepare_cached(&select)?
+                .query_map(values, history_entry)?
+                .collect()
+        })
     }
 
     pub fn watch_revision(&self) -> watch::Receiver<i64> {
@@ -209,16 +247,24 @@ impl Store {
     /// The whole ID of the one call that starts with `prefix`.
     pub fn find_call(&self, scope: &Scope, prefix: &str) -> Result<String> {
         let (whose, owner) = scope.condition();
-        let select =
-            format!("SELECT id FROM calls WHERE ?1 != '' AND id >= ?1 AND id < ?1 || '~' AND +{whose} LIMIT 2");
+        let select = format!(
+            "SELECT id FROM calls WHERE ?1 != '' AND id >= ?1 AND id < ?1 || '~' AND +{whose} LIMIT 2"
+        );
         let mut found: Vec<String> = self.with(|database| {
-            database.prepare_cached(&select)?.query_map((prefix, owner), |row| row.get(0))?.collect()
+            database
+                .prepare_cached(&select)?
+                .query_map((prefix, owner), |row| row.get(0))?
+                .collect()
         })?;
         let hint = "`sandboxctl log` lists the calls";
         match (found.pop(), found.pop()) {
             (Some(id), None) => Ok(id),
-            (None, _) => Err(Reason::NotFound.because(format!("there is no call {prefix:?}")).hint(hint)),
-            _ => Err(Reason::AmbiguousMatch.because(format!("several calls start with {prefix:?}")).hint(hint)),
+            (None, _) => Err(Reason::NotFound
+                .because(format!("there is no call {prefix:?}"))
+                .hint(hint)),
+            _ => Err(Reason::AmbiguousMatch
+                .because(format!("several calls start with {prefix:?}"))
+                .hint(hint)),
         }
     }
 
@@ -235,24 +281,35 @@ impl Store {
     /// Its status and how it ended, if it was made in this sandbox.
     pub fn standing(&self, sandbox: &str, id: &str) -> Result<Option<(String, Option<String>)>> {
         let select = "SELECT status, outcome FROM calls WHERE id = ? AND sandbox = ?";
-        self.with(|database| database.prepare_cached(select)?.query_row([id, sandbox], |row| row.try_into()).optional())
+        self.with(|database| {
+            database
+                .prepare_cached(select)?
+                .query_row([id, sandbox], |row| row.try_into())
+                .optional()
+        })
     }
 
     /// `None` until the call has ended.
     pub fn result(&self, id: &str) -> Result<Option<ToolResult>> {
-        if let Some((result, _)) =
-            lock(&self.unsaved).iter().find(|entry| entry.id == id).and_then(|entry| entry.result.as_ref())
+        if let Some((result, _)) = lock(&self.unsaved)
+            .iter()
+            .find(|entry| entry.id == id)
+            .and_then(|entry| entry.result.as_ref())
         {
             return Ok(Some(result.clone()));
         }
         let select = "SELECT ended_ms IS NOT NULL, result FROM calls WHERE id = ?";
         match self.with(|database| {
-            database.prepare_cached(select)?.query_row([id], |row| <(bool, Option<Vec<u8>>)>::try_from(row))
+            database
+                .prepare_cached(select)?
+                .query_row([id], |row| <(bool, Option<Vec<u8>>)>::try_from(row))
         })? {
             (false, _) => Ok(None),
             (true, Some(result)) => decode(&result).map(Some),
             (true, None) => Err(Reason::InvalidInput
-                .because(format!("{id} is a command, and only tool calls have results"))
+                .because(format!(
+                    "{id} is a command, and only tool calls have results"
+                ))
                 .hint("`sandboxctl log` shows how it ended")),
         }
     }
@@ -260,15 +317,27 @@ impl Store {
     /// The output of a call that has ended.
     pub fn body(&self, result: &ToolResult) -> Result<Body> {
         let select = "SELECT body_bytes FROM calls WHERE id = ?";
-        let bytes: Option<u32> =
-            self.with(|database| database.prepare_cached(select)?.query_row([&result.call_id], |row| row.get(0)))?;
+        let bytes: Option<u32> = self.with(|database| {
+            database
+                .prepare_cached(select)?
+                .query_row([&result.call_id], |row| row.get(0))
+        })?;
         Ok(match bytes {
             None => Body::File(self.output_path(&result.call_id)),
-            Some(bytes) => Body::Text(result.text.get(..bytes as usize).unwrap_or_default().to_owned()),
+            Some(bytes) => Body::Text(
+                result
+                    .text
+                    .get(..bytes as usize)
+                    .unwrap_or_default()
+                    .to_owned(),
+            ),
         })
     }
 
-    fn change(&self, write: impl FnOnce(&Connection, i64) -> rusqlite::Result<usize>) -> Result<()> {
+    fn change(
+        &self,
+        write: impl FnOnce(&Connection, i64) -> rusqlite::Result<usize>,
+    ) -> Result<()> {
         self.with(|database| {
             let revision = *self.revision.borrow() + 1;
             write(database, revision)?;
@@ -279,11 +348,17 @@ impl Store {
 
     fn page(&self, order: &str, scope: &Scope, after: i64) -> Result<Vec<(i64, HistoryEntry)>> {
         let (whose, owner) = scope.condition();
-        let select = format!("SELECT {COLUMNS}, {order} FROM calls WHERE {order} > ?1 AND {whose} ORDER BY {order}");
+        let select = format!(
+            "SELECT {COLUMNS}, {order} FROM calls WHERE {order} > ?1 AND {whose} ORDER BY {order}"
+        );
         self.with(|database| {
-            let (mut statement, mut page, mut bytes) = (database.prepare_cached(&select)?, Vec::new(), 0);
+            let (mut statement, mut page, mut bytes) =
+                (database.prepare_cached(&select)?, Vec::new(), 0);
             let mut rows = statement.query(params![after, owner])?;
-            while let Some(row) = rows.next()?.filter(|_| page.len() < PAGE_ENTRIES && bytes < PAGE_BYTES) {
+            while let Some(row) = rows
+                .next()?
+                .filter(|_| page.len() < PAGE_ENTRIES && bytes < PAGE_BYTES)
+            {
                 let entry = history_entry(row)?;
                 bytes += entry.arguments_json.len();
                 page.push((row.get(order)?, entry));
@@ -306,13 +381,42 @@ fn upsert(database: &Connection, revision: i64, entry: &Entry) -> rusqlite::Resu
                       ?21, ?22, ?23)
                   ON CONFLICT (id) DO UPDATE SET revision = ?2, summary = ?5, status = ?6, decision = ?7, decided_by = ?8,
                       ended_ms = ?10, outcome = ?11, body_bytes = ?12, result = ?13, rule = ?15, shown = ?16, activity = ?22";
-    let (ended_ms, outcome) = entry.ended.as_ref().map(|(time, outcome)| (time, outcome)).unzip();
-    let (key, digest) = entry.key.as_ref().map(|key| (&key.text, &key.digest)).unzip();
-    let result = entry.result.as_ref().map(|(result, _)| result.encode_to_vec());
-    let body_bytes = entry.result.as_ref().and_then(|(_, bytes)| bytes.map(|bytes| bytes as i64));
-    let Entry { id, sandbox, tool, summary, decision, decided_by, started_ms, arguments, shown, team, actor, .. } =
-        entry;
-    let (status, rule) = (entry.status.name(), entry.rule.as_ref().map(|rule| entry.redactor.text(rule)));
+    let (ended_ms, outcome) = entry
+        .ended
+        .as_ref()
+        .map(|(time, outcome)| (time, outcome))
+        .unzip();
+    let (key, digest) = entry
+        .key
+        .as_ref()
+        .map(|key| (&key.text, &key.digest))
+        .unzip();
+    let result = entry
+        .result
+        .as_ref()
+        .map(|(result, _)| result.encode_to_vec());
+    let body_bytes = entry
+        .result
+        .as_ref()
+        .and_then(|(_, bytes)| bytes.map(|bytes| bytes as i64));
+    let Entry {
+        id,
+        sandbox,
+        tool,
+        summary,
+        decision,
+        decided_by,
+        started_ms,
+        arguments,
+        shown,
+        team,
+        actor,
+        ..
+    } = entry;
+    let (status, rule) = (
+        entry.status.name(),
+        entry.rule.as_ref().map(|rule| entry.redactor.text(rule)),
+    );
     database.prepare_cached(upsert)?.execute(params![
         id,
         revision,
@@ -362,5 +466,6 @@ fn history_entry(row: &Row<'_>) -> rusqlite::Result<HistoryEntry> {
 }
 
 fn decode(result: &[u8]) -> Result<ToolResult> {
-    ToolResult::decode(result).map_err(|error| Reason::Internal.because(format!("a stored result is damaged: {error}")))
+    ToolResult::decode(result)
+        .map_err(|error| Reason::Internal.because(format!("a stored result is damaged: {error}")))
 }

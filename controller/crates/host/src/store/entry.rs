@@ -13,7 +13,7 @@ use sandboxd_proto::{
 use sha2::{Digest, Sha256};
 
 use crate::{
-    principal::{TraceParent, Who},
+    principal::{Principal, TraceParent},
     secrets::{Redactor, Secrets},
     stamp::{new_id, now_ms},
 };
@@ -56,7 +56,10 @@ impl Key {
                 .because(format!("an idempotency key has 1 to {MAX_KEY} bytes"))
                 .hint("use a UUID"));
         }
-        Ok(Self { text, digest: hex::encode(Sha256::digest(request)) })
+        Ok(Self {
+            text,
+            digest: hex::encode(Sha256::digest(request)),
+        })
     }
 
     /// `digest` is that of the request that first had this key.
@@ -72,21 +75,21 @@ impl Key {
 
 /// Opens the entries of one sandbox. All text that they are given is redacted.
 #[derive(Clone)]
-pub struct Ledger {
+pub struct Recorder {
     pub sandbox: String,
     pub team: String,
     pub secrets: Arc<Secrets>,
 }
 
-impl Ledger {
-    pub fn call(&self, who: &Who, tool: &str, arguments: &str) -> Result<Entry> {
+impl Recorder {
+    pub fn call(&self, principal: &Principal, tool: &str, arguments: &str) -> Result<Entry> {
         let redactor = self.secrets.redactor();
         Ok(Entry {
             id: new_id(8)?,
             sandbox: self.sandbox.clone(),
             team: self.team.clone(),
-            actor: who.actor(),
-            trace: who.trace,
+            actor: principal.actor(),
+            trace: principal.trace,
             tool: one_line(&redactor.text(tool)),
             arguments: redactor.text(arguments).into_owned(),
             status: Status::Running,
@@ -109,11 +112,21 @@ impl Ledger {
     }
 
     /// Something that nobody is asked about.
-    pub fn command(&self, who: &Who, command: &str, summary: &str, arguments: &serde_json::Value) -> Result<Entry> {
+    pub fn command(
+        &self,
+        principal: &Principal,
+        command: &str,
+        summary: &str,
+        arguments: &serde_json::Value,
+    ) -> Result<Entry> {
         let mut entry = Entry {
             decision: Some("allow"),
-            decided_by: Some(who.title.map_or_else(|| who.role.to_string(), str::to_owned)),
-            ..self.call(who, command, &arguments.to_string())?
+            decided_by: Some(
+                principal
+                    .title
+                    .map_or_else(|| principal.role.to_string(), str::to_owned),
+            ),
+            ..self.call(principal, command, &arguments.to_string())?
         };
         entry.summarize(summary);
         Ok(entry)
@@ -121,9 +134,24 @@ impl Ledger {
 
     /// A call that waited for approval when an earlier controller ended.
     pub fn reopen(&self, earlier: HistoryEntry, shown: String) -> Result<Entry> {
-        let HistoryEntry { call_id: id, actor, summary, started_ms, tool, arguments_json, .. } = earlier;
-        let fresh = self.call(&Who::controller(), &tool, &arguments_json)?;
-        Ok(Entry { id, actor, summary, started_ms, shown: Some(shown), ..fresh })
+        let HistoryEntry {
+            call_id: id,
+            actor,
+            summary,
+            started_ms,
+            tool,
+            arguments_json,
+            ..
+        } = earlier;
+        let fresh = self.call(&Principal::controller(), &tool, &arguments_json)?;
+        Ok(Entry {
+            id,
+            actor,
+            summary,
+            started_ms,
+            shown: Some(shown),
+            ..fresh
+        })
     }
 }
 
@@ -178,7 +206,10 @@ impl Entry {
 
     /// `outcome` is a few words.
     pub fn end(&mut self, status: Status, outcome: &str) {
-        (self.status, self.ended) = (status, Some((now_ms(), one_line(&self.redactor.text(outcome)))));
+        (self.status, self.ended) = (
+            status,
+            Some((now_ms(), one_line(&self.redactor.text(outcome)))),
+        );
     }
 }
 
@@ -187,5 +218,9 @@ fn one_line(text: &str) -> String {
     let text = text.trim();
     let first = text.lines().next().unwrap_or_default();
     let (shown, rest) = text.split_at(first.floor_char_boundary(MAX_LINE));
-    if rest.is_empty() { shown.to_owned() } else { format!("{shown} … [{} more characters]", rest.chars().count()) }
+    if rest.is_empty() {
+        shown.to_owned()
+    } else {
+        format!("{shown} … [{} more characters]", rest.chars().count())
+    }
 }

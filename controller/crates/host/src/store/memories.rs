@@ -52,16 +52,32 @@ impl Store {
     pub fn put_memory(&self, scope: &MemoryScope, row: &MemoryRow) -> Result<()> {
         let upsert = "INSERT INTO memories VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
                       ON CONFLICT (id) DO UPDATE SET name = ?4, identity = ?5, entity_type = ?6, content = ?7, properties = ?8, updated_ms = ?10";
-        let MemoryRow { id, name, entity_type, content, properties, created_ms, updated_ms } = row;
-        let (identity, properties) = (identity(name.as_deref(), content), Value::from(properties.clone()).to_string());
+        let MemoryRow {
+            id,
+            name,
+            entity_type,
+            content,
+            properties,
+            created_ms,
+            updated_ms,
+        } = row;
+        let (identity, properties) = (
+            identity(name.as_deref(), content),
+            Value::from(properties.clone()).to_string(),
+        );
         // Counting takes long, and no scope can be full before the table is.
         let count = "SELECT iif(max(rowid) < ?3, 0, (SELECT count(*) FROM memories WHERE team = ?1 AND scope = ?2)) FROM memories";
         let values = (&scope.team, &scope.name, MAX_IN_SCOPE);
         if created_ms == updated_ms
-            && self.with(|database| database.prepare_cached(count)?.query_row(values, |row| row.get::<_, i64>(0)))?
-                >= MAX_IN_SCOPE
+            && self.with(|database| {
+                database
+                    .prepare_cached(count)?
+                    .query_row(values, |row| row.get::<_, i64>(0))
+            })? >= MAX_IN_SCOPE
         {
-            return Err(Reason::LimitExceeded.because("this memory is full").hint("forget what no longer holds"));
+            return Err(Reason::LimitExceeded
+                .because("this memory is full")
+                .hint("forget what no longer holds"));
         }
         let values = params![
             id,
@@ -82,26 +98,45 @@ impl Store {
     pub fn forget_memory(&self, scope: &MemoryScope, id: &str) -> Result<()> {
         self.with(|database| {
             database
-                .execute("DELETE FROM memories WHERE team = ? AND scope = ? AND id = ?", [&scope.team, &scope.name, id])
+                .execute(
+                    "DELETE FROM memories WHERE team = ? AND scope = ? AND id = ?",
+                    [&scope.team, &scope.name, id],
+                )
                 .map(drop)
         })
     }
 
     /// By its ID, or an entity by its name.
     pub fn memory(&self, scope: &MemoryScope, wanted: &str) -> Result<Option<MemoryRow>> {
-        self.memory_with("id", scope, wanted.trim())?
-            .map_or_else(|| self.same_memory(scope, Some(wanted), ""), |row| Ok(Some(row)))
+        self.memory_with("id", scope, wanted.trim())?.map_or_else(
+            || self.same_memory(scope, Some(wanted), ""),
+            |row| Ok(Some(row)),
+        )
     }
 
     /// The entity of this name, or with none the memory of this content.
-    pub fn same_memory(&self, scope: &MemoryScope, name: Option<&str>, content: &str) -> Result<Option<MemoryRow>> {
+    pub fn same_memory(
+        &self,
+        scope: &MemoryScope,
+        name: Option<&str>,
+        content: &str,
+    ) -> Result<Option<MemoryRow>> {
         self.memory_with("identity", scope, &identity(name, content))
     }
 
-    fn memory_with(&self, column: &str, scope: &MemoryScope, value: &str) -> Result<Option<MemoryRow>> {
-        let select = format!("SELECT {COLUMNS} FROM memories WHERE team = ? AND scope = ? AND {column} = ?");
+    fn memory_with(
+        &self,
+        column: &str,
+        scope: &MemoryScope,
+        value: &str,
+    ) -> Result<Option<MemoryRow>> {
+        let select =
+            format!("SELECT {COLUMNS} FROM memories WHERE team = ? AND scope = ? AND {column} = ?");
         self.with(|database| {
-            database.prepare_cached(&select)?.query_row([&scope.team, &scope.name, value], memory_row).optional()
+            database
+                .prepare_cached(&select)?
+                .query_row([&scope.team, &scope.name, value], memory_row)
+                .optional()
         })
     }
 
@@ -114,24 +149,44 @@ impl Store {
         loop {
             let read = |row: &Row<'_>| Ok((memory_row(row)?, row.get(7)?));
             let page: Vec<(MemoryRow, i64)> = self.with(|database| {
-                database.prepare_cached(&select)?.query_map((&scope.team, &scope.name, after), read)?.collect()
+                database
+                    .prepare_cached(&select)?
+                    .query_map((&scope.team, &scope.name, after), read)?
+                    .collect()
             })?;
-            let Some((_, last)) = page.last() else { return Ok(()) };
+            let Some((_, last)) = page.last() else {
+                return Ok(());
+            };
             after = *last;
             page.into_iter().for_each(|(row, _)| take(row));
         }
     }
 
-    pub fn relate(&self, Relation { source, target, relation_type, description }: &Relation) -> Result<()> {
-        let upsert =
-            "INSERT INTO relations VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET description = ?4 WHERE ?4 != ''";
-        self.with(|database| database.execute(upsert, [source, target, relation_type, description]).map(drop))
+    pub fn relate(
+        &self,
+        Relation {
+            source,
+            target,
+            relation_type,
+            description,
+        }: &Relation,
+    ) -> Result<()> {
+        let upsert = "INSERT INTO relations VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET description = ?4 WHERE ?4 != ''";
+        self.with(|database| {
+            database
+                .execute(upsert, [source, target, relation_type, description])
+                .map(drop)
+        })
     }
 
     /// Up to `most` of those that leave a memory, that come to it, or both.
-    pub fn relations(&self, id: &str, (outgoing, incoming): (bool, bool), most: usize) -> Result<Vec<Relation>> {
-        let select =
-            "SELECT source, target, relation_type, description FROM relations WHERE source = ? OR target = ? LIMIT ?";
+    pub fn relations(
+        &self,
+        id: &str,
+        (outgoing, incoming): (bool, bool),
+        most: usize,
+    ) -> Result<Vec<Relation>> {
+        let select = "SELECT source, target, relation_type, description FROM relations WHERE source = ? OR target = ? LIMIT ?";
         let read = |row: &Row<'_>| {
             Ok(Relation {
                 source: row.get(0)?,
@@ -143,7 +198,10 @@ impl Store {
         self.with(|database| {
             database
                 .prepare_cached(select)?
-                .query_map((outgoing.then_some(id), incoming.then_some(id), most as i64), read)?
+                .query_map(
+                    (outgoing.then_some(id), incoming.then_some(id), most as i64),
+                    read,
+                )?
                 .collect()
         })
     }

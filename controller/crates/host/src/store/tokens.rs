@@ -13,27 +13,60 @@ pub struct TokenRow {
 }
 
 impl Store {
-    pub fn add_token(&self, TokenRow { token, hash, parent }: &TokenRow) -> Result<()> {
-        let Token { id, name, role, team, sandbox, created_ms, expires_ms } = token;
+    pub fn add_token(
+        &self,
+        TokenRow {
+            token,
+            hash,
+            parent,
+        }: &TokenRow,
+    ) -> Result<()> {
+        let Token {
+            id,
+            name,
+            role,
+            team,
+            sandbox,
+            created_ms,
+            expires_ms,
+        } = token;
         let insert = "INSERT INTO tokens (id, hash, parent, name, role, team, sandbox, created_ms, expires_ms)
                       VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)";
-        let values = params![id, hash, parent, name, role, team, sandbox, created_ms, expires_ms];
+        let values = params![
+            id, hash, parent, name, role, team, sandbox, created_ms, expires_ms
+        ];
         self.with(|database| database.execute(insert, values).map(drop))
     }
 
     /// Those that it made go with it.
     pub fn remove_token(&self, id: &str) -> Result<()> {
-        self.with(|database| database.execute("DELETE FROM tokens WHERE id = ?", [id]).map(drop))
+        self.with(|database| {
+            database
+                .execute("DELETE FROM tokens WHERE id = ?", [id])
+                .map(drop)
+        })
     }
 
     /// Oldest first.
     pub fn tokens(&self) -> Result<Vec<TokenRow>> {
         let read = |row: &Row<'_>| {
-            let (id, hash, parent, name, role, team, sandbox, created_ms, expires_ms) = row.try_into()?;
-            Ok(TokenRow { token: Token { id, name, role, team, sandbox, created_ms, expires_ms }, hash, parent })
+            let (id, hash, parent, name, role, team, sandbox, created_ms, expires_ms) =
+                row.try_into()?;
+            Ok(TokenRow {
+                token: Token {
+                    id,
+                    name,
+                    role,
+                    team,
+                    sandbox,
+                    created_ms,
+                    expires_ms,
+                },
+                hash,
+                parent,
+            })
         };
-        let select =
-            "SELECT id, hash, parent, name, role, team, sandbox, created_ms, expires_ms FROM tokens ORDER BY rowid";
+        let select = "SELECT id, hash, parent, name, role, team, sandbox, created_ms, expires_ms FROM tokens ORDER BY rowid";
         self.with(|database| database.prepare(select)?.query_map([], read)?.collect())
     }
 }

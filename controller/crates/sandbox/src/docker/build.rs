@@ -8,7 +8,7 @@ use std::{
 use bollard::{models::ImageInspect, query_parameters::BuildImageOptions};
 use flate2::{Compression, write::GzEncoder};
 use futures_util::StreamExt;
-use sandboxctl_host::progress::Reporter;
+use sandboxctl_host::progress::ProgressReporter;
 use sandboxd_proto::{Failure, Reason, Result};
 
 use super::{
@@ -48,17 +48,32 @@ const LANGUAGES: &str = "sandboxd.languages";
 pub struct Images {
     engine: std::sync::Arc<Engine>,
     caller: BTreeMap<String, String>,
-    progress: Reporter,
+    progress: ProgressReporter,
 }
 
 impl Images {
     /// Each line of a build is an announcement.
-    pub async fn open(caller: BTreeMap<String, String>, progress: Reporter) -> Result<Self> {
+    pub async fn open(
+        caller: BTreeMap<String, String>,
+        progress: ProgressReporter,
+    ) -> Result<Self> {
         let engine = Engines::default().get(&engine::address(&caller)).await;
-        Ok(Self { engine: engine.map_err(|failure| Failure { reason: Reason::Setup, ..failure })?, caller, progress })
+        Ok(Self {
+            engine: engine.map_err(|failure| Failure {
+                reason: Reason::Setup,
+                ..failure
+            })?,
+            caller,
+            progress,
+        })
     }
 
-    pub async fn build(&self, name: &str, tag: &str, arguments: HashMap<String, String>) -> Result<()> {
+    pub async fn build(
+        &self,
+        name: &str,
+        tag: &str,
+        arguments: HashMap<String, String>,
+    ) -> Result<()> {
         // The engine would pull it without the user's credentials.
         if let Some(base) = arguments.get("BASE") {
             self.obtain(base).await?;
@@ -66,15 +81,23 @@ impl Images {
         let program = match name {
             "daemon" => Some(("sandboxd", binary::content()?)),
             "controller" => {
-                let own = std::fs::read("/proc/self/exe").map_err(|error| Failure::io("read this program", error))?;
+                let own = std::fs::read("/proc/self/exe")
+                    .map_err(|error| Failure::io("read this program", error))?;
                 Some(("sandboxctl", own.into()))
             }
             _ => None,
         };
-        let files =
-            Vec::from_iter(DEFINITIONS.into_iter().chain(program.iter().map(|(name, content)| (*name, &**content))));
-        let built = self.run(&format!("{name}.Dockerfile"), &files, tag, arguments).await;
-        built.map_err(|failure| failure.hint("the base must be a Debian 13 that can reach its packages"))
+        let files = Vec::from_iter(
+            DEFINITIONS
+                .into_iter()
+                .chain(program.iter().map(|(name, content)| (*name, &**content))),
+        );
+        let built = self
+            .run(&format!("{name}.Dockerfile"), &files, tag, arguments)
+            .await;
+        built.map_err(|failure| {
+            failure.hint("the base must be a Debian 13 that can reach its packages")
+        })
     }
 
     /// Changes nothing else of the image: not its user, its entrypoint or its variables.
@@ -86,19 +109,38 @@ impl Images {
         }
         let (image, daemon) = (self.obtain(name).await?, binary::content()?);
         image::check_architecture(&image, name, binary::architecture(&daemon)?)?;
-        if image.config.and_then(|config| config.on_build).is_some_and(|steps| !steps.is_empty()) {
+        if image
+            .config
+            .and_then(|config| config.on_build)
+            .is_some_and(|steps| !steps.is_empty())
+        {
             return Err(Reason::Setup
                 .because(format!("{name} has ONBUILD steps, which would run"))
                 .hint("add the daemon to an image that was built from it"));
         }
         let recipe = format!("FROM {name}\nCOPY sandboxd /usr/local/bin/sandboxd\n");
-        self.run("Dockerfile", &[("Dockerfile", recipe.as_bytes()), ("sandboxd", &daemon)], tag, HashMap::new()).await
+        self.run(
+            "Dockerfile",
+            &[("Dockerfile", recipe.as_bytes()), ("sandboxd", &daemon)],
+            tag,
+            HashMap::new(),
+        )
+        .await
     }
 
     /// Those that the image's label names.
     pub async fn languages(&self, name: &str) -> Result<Vec<String>> {
-        let label = self.obtain(name).await?.config.and_then(|config| config.labels?.remove(LANGUAGES));
-        Ok(label.unwrap_or_default().split([',', ' ']).filter(|name| !name.is_empty()).map(str::to_owned).collect())
+        let label = self
+            .obtain(name)
+            .await?
+            .config
+            .and_then(|config| config.labels?.remove(LANGUAGES));
+        Ok(label
+            .unwrap_or_default()
+            .split([',', ' '])
+            .filter(|name| !name.is_empty())
+            .map(str::to_owned)
+            .collect())
     }
 
     async fn obtain(&self, name: &str) -> Result<ImageInspect> {
@@ -112,8 +154,11 @@ impl Images {
         tag: &str,
         arguments: HashMap<String, String>,
     ) -> Result<()> {
-        let context =
-            bollard::body_full(pack(files).map_err(|error| Failure::io("pack the image's files", error))?.into());
+        let context = bollard::body_full(
+            pack(files)
+                .map_err(|error| Failure::io("pack the image's files", error))?
+                .into(),
+        );
         let options = BuildImageOptions {
             dockerfile: dockerfile.into(),
             t: Some(tag.into()),
@@ -124,10 +169,13 @@ impl Images {
         };
         let mut events = self.engine.client.build_image(options, None, Some(context));
         while let Some(event) = events.next().await {
-            let event = event.map_err(|error| self.engine.failure(&format!("build {tag}"), error))?;
-            let said = event
-                .stream
-                .or(event.status.filter(|_| event.progress_detail.is_none_or(|detail| detail.current.is_none())));
+            let event =
+                event.map_err(|error| self.engine.failure(&format!("build {tag}"), error))?;
+            let said = event.stream.or(event.status.filter(|_| {
+                event
+                    .progress_detail
+                    .is_none_or(|detail| detail.current.is_none())
+            }));
             said.iter()
                 .flat_map(|text| text.lines())
                 .filter(|line| !line.trim().is_empty())

@@ -9,7 +9,8 @@ use std::{
 };
 
 use bollard::models::{
-    ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType, MountVolumeOptions,
+    ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType,
+    MountVolumeOptions,
 };
 use sandboxd_proto::Result;
 
@@ -27,9 +28,17 @@ pub(super) fn body(
 ) -> Result<ContainerCreateBody> {
     let spec = &sandbox.spec;
     let mut command = spec.daemon_command();
-    command.extend(spec.user.iter().flat_map(|user| ["--user".to_owned(), user.clone()]));
+    command.extend(
+        spec.user
+            .iter()
+            .flat_map(|user| ["--user".to_owned(), user.clone()]),
+    );
     command.extend(settings.home.as_ref().map(|_| "--keep-home".to_owned()));
-    command.extend(spec.workspace_alias.iter().flat_map(|alias| ["--alias".to_owned(), alias.display().to_string()]));
+    command.extend(
+        spec.workspace_alias
+            .iter()
+            .flat_map(|alias| ["--alias".to_owned(), alias.display().to_string()]),
+    );
     let memory = spec.memory.map(|bytes| bytes as i64);
     let small_log = HashMap::from([("max-size".to_owned(), "1m".to_owned())]);
     let host_config = HostConfig {
@@ -47,20 +56,41 @@ pub(super) fn body(
         shm_size: spec.shared_memory().map(|bytes| bytes as i64),
         nano_cpus: spec.cpus.map(|cpus| (cpus * 1e9) as i64),
         pids_limit: spec.pids.map(|pids| pids as i64),
-        log_config: Some(HostConfigLogConfig { typ: Some("json-file".into()), config: Some(small_log) }),
+        log_config: Some(HostConfigLogConfig {
+            typ: Some("json-file".into()),
+            config: Some(small_log),
+        }),
         ..Default::default()
     };
     Ok(ContainerCreateBody {
-        image: Some(if settings.snapshot.is_some() { &settings.image_id } else { &settings.image }.clone()),
+        image: Some(
+            if settings.snapshot.is_some() {
+                &settings.image_id
+            } else {
+                &settings.image
+            }
+            .clone(),
+        ),
         hostname: Some(sandbox.id.clone()),
         cmd: Some(command.split_off(1)),
         entrypoint: Some(command),
         // The daemon prepares the folders as root, and then acts as the image's user.
         user: Some("0:0".into()),
         working_dir: Some("/".into()),
-        env: Some(spec.env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
-        labels: Some(HashMap::from([("sandboxctl.sandbox".to_owned(), sandbox.id.clone())])),
-        healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
+        env: Some(
+            spec.env
+                .iter()
+                .map(|(name, value)| format!("{name}={value}"))
+                .collect(),
+        ),
+        labels: Some(HashMap::from([(
+            "sandboxctl.sandbox".to_owned(),
+            sandbox.id.clone(),
+        )])),
+        healthcheck: Some(HealthConfig {
+            test: Some(vec!["NONE".into()]),
+            ..Default::default()
+        }),
         stop_signal: Some("SIGKILL".into()),
         // This halves the time to start, and leaves /etc/hosts for us to supply.
         network_disabled: Some(!relayed),
@@ -70,7 +100,10 @@ pub(super) fn body(
 }
 
 pub(super) fn write_hosts(sandbox: &Sandbox, path: &Path) -> io::Result<()> {
-    fs::write(path, format!("127.0.0.1 localhost {}\n::1 localhost\n", sandbox.id))?;
+    fs::write(
+        path,
+        format!("127.0.0.1 localhost {}\n::1 localhost\n", sandbox.id),
+    )?;
     fs::set_permissions(path, Permissions::from_mode(0o644))
 }
 
@@ -89,22 +122,45 @@ fn mounts(sandbox: &Sandbox, settings: &Container, relayed: bool) -> Result<Vec<
     if relayed {
         volumes.insert(RUN.as_ref());
     } else {
-        binds.extend([bind(&run, RUN.as_ref(), true), bind(&run.join("hosts"), "/etc/hosts".as_ref(), true)]);
+        binds.extend([
+            bind(&run, RUN.as_ref(), true),
+            bind(&run.join("hosts"), "/etc/hosts".as_ref(), true),
+        ]);
     }
     if settings.read_only_root {
-        let home = settings.home.as_deref().map(Path::new).filter(|home| home.is_absolute() && home.parent().is_some());
-        volumes.extend([spec.workspace.as_path(), "/tmp".as_ref(), home.unwrap_or(HOME.as_ref())]);
+        let home = settings
+            .home
+            .as_deref()
+            .map(Path::new)
+            .filter(|home| home.is_absolute() && home.parent().is_some());
+        volumes.extend([
+            spec.workspace.as_path(),
+            "/tmp".as_ref(),
+            home.unwrap_or(HOME.as_ref()),
+        ]);
     }
     if let Some(mount) = &spec.mount {
         volumes.remove(spec.workspace.as_path());
         binds.push(bind(&mount.path, &spec.workspace, false));
-        binds.extend(mount.repository()?.map(|git| bind(&git, &spec.workspace.join(".git"), true)));
+        binds.extend(
+            mount
+                .repository()?
+                .map(|git| bind(&git, &spec.workspace.join(".git"), true)),
+        );
     }
     // These start empty, so that a file of the image that had been deleted does not come back.
-    let saved = BTreeSet::from_iter(settings.snapshot.iter().flat_map(|saved| &saved.volumes).map(PathBuf::as_path));
+    let saved = BTreeSet::from_iter(
+        settings
+            .snapshot
+            .iter()
+            .flat_map(|saved| &saved.volumes)
+            .map(PathBuf::as_path),
+    );
     binds.extend(volumes.union(&saved).map(|target| Mount {
-        volume_options:
-            saved.contains(target).then(|| MountVolumeOptions { no_copy: Some(true), ..Default::default() }),
+        volume_options: saved.contains(target).then(|| MountVolumeOptions {
+            no_copy: Some(true),
+            ..Default::default()
+        }),
         typ: Some(MountType::VOLUME),
         target: text(target),
         ..Default::default()

@@ -32,7 +32,10 @@ pub(crate) struct Engines(Mutex<BTreeMap<EngineAddress, Arc<Engine>>>);
 
 impl Engines {
     pub(super) async fn get(&self, address: &EngineAddress) -> Result<Arc<Engine>> {
-        if let Some(engine) = lock(&self.0).get(address).filter(|engine| engine.asked.elapsed() < FRESH) {
+        if let Some(engine) = lock(&self.0)
+            .get(address)
+            .filter(|engine| engine.asked.elapsed() < FRESH)
+        {
             return Ok(engine.clone());
         }
         let engine = Arc::new(Engine::connect(address).await?);
@@ -43,23 +46,45 @@ impl Engines {
 
 /// The engine that a caller's variables name.
 pub(super) fn address(caller: &BTreeMap<String, String>) -> EngineAddress {
-    let host = caller.get("DOCKER_HOST").map_or(DEFAULT_HOST, String::as_str).to_owned();
-    let secure =
-        host.starts_with("https://") || (host.starts_with("tcp://") && caller.contains_key("DOCKER_TLS_VERIFY"));
-    let certificates = caller.get("DOCKER_CERT_PATH").map(PathBuf::from).or_else(|| config_folder(caller));
-    EngineAddress { host, certificates: certificates.filter(|_| secure) }
+    let host = caller
+        .get("DOCKER_HOST")
+        .map_or(DEFAULT_HOST, String::as_str)
+        .to_owned();
+    let secure = host.starts_with("https://")
+        || (host.starts_with("tcp://") && caller.contains_key("DOCKER_TLS_VERIFY"));
+    let certificates = caller
+        .get("DOCKER_CERT_PATH")
+        .map(PathBuf::from)
+        .or_else(|| config_folder(caller));
+    EngineAddress {
+        host,
+        certificates: certificates.filter(|_| secure),
+    }
 }
 
 pub(super) fn config_folder(caller: &BTreeMap<String, String>) -> Option<PathBuf> {
-    caller.get("DOCKER_CONFIG").map(PathBuf::from).or_else(|| Some(Path::new(caller.get("HOME")?).join(".docker")))
+    caller
+        .get("DOCKER_CONFIG")
+        .map(PathBuf::from)
+        .or_else(|| Some(Path::new(caller.get("HOME")?).join(".docker")))
 }
 
 /// Describes the engine that a caller's variables name.
 pub async fn probe(caller: &BTreeMap<String, String>) -> Result<String> {
     let engine = Engine::connect(&address(caller)).await?;
-    let (version, api) = (engine.info.server_version.as_deref().unwrap_or("?"), engine.client.client_version());
-    let transport = if engine.shares_sockets(None) { "a shared socket" } else { "the relay" };
-    Ok(format!("engine {version} (API {api}) at {}, through {transport}", engine.host))
+    let (version, api) = (
+        engine.info.server_version.as_deref().unwrap_or("?"),
+        engine.client.client_version(),
+    );
+    let transport = if engine.shares_sockets(None) {
+        "a shared socket"
+    } else {
+        "the relay"
+    };
+    Ok(format!(
+        "engine {version} (API {api}) at {}, through {transport}",
+        engine.host
+    ))
 }
 
 /// The HTTP status that the engine refused with.
@@ -76,12 +101,25 @@ impl Engine {
             let client = match certificates {
                 None => Docker::connect_with_host(host)?,
                 Some(folder) => {
-                    let [key, certificate, authority] = ["key.pem", "cert.pem", "ca.pem"].map(|name| folder.join(name));
-                    Docker::connect_with_ssl(host, &key, &certificate, &authority, 120, bollard::API_DEFAULT_VERSION)?
+                    let [key, certificate, authority] =
+                        ["key.pem", "cert.pem", "ca.pem"].map(|name| folder.join(name));
+                    Docker::connect_with_ssl(
+                        host,
+                        &key,
+                        &certificate,
+                        &authority,
+                        120,
+                        bollard::API_DEFAULT_VERSION,
+                    )?
                 }
             };
             let client = client.negotiate_version().await?;
-            Ok(Self { info: client.info().await?, client, host: host.clone(), asked: Instant::now() })
+            Ok(Self {
+                info: client.info().await?,
+                client,
+                host: host.clone(),
+                asked: Instant::now(),
+            })
         };
         time::timeout(ANSWER, connect)
             .await
@@ -92,7 +130,8 @@ impl Engine {
     /// `action` completes "cannot ...".
     pub(super) fn failure(&self, action: &str, error: Error) -> Failure {
         match error {
-            Error::DockerResponseServerError { message, .. } | Error::DockerStreamError { error: message } => {
+            Error::DockerResponseServerError { message, .. }
+            | Error::DockerStreamError { error: message } => {
                 Reason::Setup.because(format!("cannot {action}: {message}"))
             }
             other => unreachable(&self.host, &other),
@@ -100,7 +139,13 @@ impl Engine {
     }
 
     pub(super) fn runtimes(&self) -> Vec<String> {
-        let mut names: Vec<_> = self.info.runtimes.iter().flatten().map(|(name, _)| name.clone()).collect();
+        let mut names: Vec<_> = self
+            .info
+            .runtimes
+            .iter()
+            .flatten()
+            .map(|(name, _)| name.clone())
+            .collect();
         names.sort();
         names
     }
@@ -119,8 +164,12 @@ impl Engine {
 
     /// A socket in a mounted folder works only within one kernel, and where no label or remapped user stands between.
     pub(super) fn shares_sockets(&self, runtime: Option<&str>) -> bool {
-        let kernel = nix::sys::utsname::uname().ok().map(|names| names.release().to_string_lossy().into_owned());
-        let runtime = runtime.or(self.info.default_runtime.as_deref()).unwrap_or("runc");
+        let kernel = nix::sys::utsname::uname()
+            .ok()
+            .map(|names| names.release().to_string_lossy().into_owned());
+        let runtime = runtime
+            .or(self.info.default_runtime.as_deref())
+            .unwrap_or("runc");
         self.is_on_this_machine()
             && self.info.kernel_version == kernel
             && self.info.operating_system.as_deref() != Some("Docker Desktop")
@@ -138,5 +187,9 @@ fn unreachable(host: &str, error: &Error) -> Failure {
     } else {
         "start the engine or set DOCKER_HOST; a sandbox without an image needs none"
     };
-    Reason::Unavailable.because(format!("cannot reach the container engine at {host}: {cause}")).hint(hint)
+    Reason::Unavailable
+        .because(format!(
+            "cannot reach the container engine at {host}: {cause}"
+        ))
+        .hint(hint)
 }

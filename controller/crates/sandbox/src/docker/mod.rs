@@ -44,9 +44,18 @@ fn is_relayed(sandbox: &Sandbox) -> bool {
 pub(super) async fn create(sandbox: &Sandbox, settings: &Container) -> Result<()> {
     let engine = sandbox.host.engines.get(&settings.engine).await?;
     let create = async |relayed| {
-        let options = CreateContainerOptions { name: Some(container_name(sandbox)), ..Default::default() };
+        let options = CreateContainerOptions {
+            name: Some(container_name(sandbox)),
+            ..Default::default()
+        };
         Ok::<_, sandboxd_proto::Failure>(
-            engine.client.create_container(Some(options), container::body(sandbox, settings, &engine, relayed)?).await,
+            engine
+                .client
+                .create_container(
+                    Some(options),
+                    container::body(sandbox, settings, &engine, relayed)?,
+                )
+                .await,
         )
     };
     let hosts = sandbox.run_folder().join("hosts");
@@ -56,10 +65,16 @@ pub(super) async fn create(sandbox: &Sandbox, settings: &Container) -> Result<()
             .map_err(unwritable)?;
         match create(false).await? {
             // The controller is itself in a container, and the engine does not see its files.
-            Err(error) if error.to_string().contains("bind source path does not exist") => {
+            Err(error)
+                if error
+                    .to_string()
+                    .contains("bind source path does not exist") =>
+            {
                 if sandbox.spec.mount.is_some() {
                     return Err(Reason::Setup
-                        .because("cannot mount a folder: the engine does not see this machine's files")
+                        .because(
+                            "cannot mount a folder: the engine does not see this machine's files",
+                        )
                         .hint("use --copy"));
                 }
                 fs::remove_file(hosts).map_err(unwritable)?;
@@ -70,14 +85,27 @@ pub(super) async fn create(sandbox: &Sandbox, settings: &Container) -> Result<()
             }
         }
     }
-    create(true).await?.map(drop).map_err(|error| engine.failure("create the container", error))
+    create(true)
+        .await?
+        .map(drop)
+        .map_err(|error| engine.failure("create the container", error))
 }
 
 /// Waits for the daemon that runs, or starts the container.
 pub(super) async fn connect(sandbox: &Sandbox, settings: &Container) -> Result<Daemon> {
-    let (engine, name) = (sandbox.host.engines.get(&settings.engine).await?, container_name(sandbox));
-    sandbox.spec.mount.iter().try_for_each(|mount| mount.repository().map(drop))?;
-    let doorway = Some(sandbox).filter(|_| !is_relayed(sandbox)).map(Sandbox::listen).transpose()?;
+    let (engine, name) = (
+        sandbox.host.engines.get(&settings.engine).await?,
+        container_name(sandbox),
+    );
+    sandbox
+        .spec
+        .mount
+        .iter()
+        .try_for_each(|mount| mount.repository().map(drop))?;
+    let doorway = Some(sandbox)
+        .filter(|_| !is_relayed(sandbox))
+        .map(Sandbox::listen)
+        .transpose()?;
     let meet = async || match &doorway {
         Some(doorway) => Daemon::greet(doorway.admit(is_first_in_its_namespace).await?).await,
         None => Daemon::greet(relay::open(&engine, &name).await?).await,
@@ -88,19 +116,31 @@ pub(super) async fn connect(sandbox: &Sandbox, settings: &Container) -> Result<D
         starts += 1;
         // Root in the container can have deleted the daemon, and a newer controller has a newer one.
         if doorway.is_some() && starts == 1 && sandbox.spec.mount.is_some() {
-            sandbox.host.binary.link_into(&sandbox.run_folder()).map_err(unwritable)?;
+            sandbox
+                .host
+                .binary
+                .link_into(&sandbox.run_folder())
+                .map_err(unwritable)?;
         }
         if doorway.is_none()
-            && engine.client.inspect_container(&name, None).await.is_ok_and(|container| !is_running(&container))
+            && engine
+                .client
+                .inspect_container(&name, None)
+                .await
+                .is_ok_and(|container| !is_running(&container))
         {
             relay::upload_daemon(&engine, sandbox).await?;
         }
-        engine.client.start_container(&name, None).await.map_err(|error| match status(&error) {
-            Some(404) => Reason::NotFound
-                .because(format!("the container {name} was deleted"))
-                .hint(format!("run `sandboxctl rm {}`", sandbox.name)),
-            _ => engine.failure("start the container", error),
-        })?;
+        engine
+            .client
+            .start_container(&name, None)
+            .await
+            .map_err(|error| match status(&error) {
+                Some(404) => Reason::NotFound
+                    .because(format!("the container {name} was deleted"))
+                    .hint(format!("run `sandboxctl rm {}`", sandbox.name)),
+                _ => engine.failure("start the container", error),
+            })?;
         let met = tokio::select! {
             met = meet() => met,
             () = stopped(&engine, &name) => Err(Reason::Unavailable.because(format!("the container stopped: {}", last_words(&engine, &name).await))),
@@ -116,41 +156,78 @@ pub(super) async fn connect(sandbox: &Sandbox, settings: &Container) -> Result<D
 
 /// A process that the controller cannot see gets the benefit of the doubt: only this sandbox has the socket.
 fn is_first_in_its_namespace(peer: i32) -> bool {
-    let Ok(status) = fs::read(format!("/proc/{peer}/status")) else { return true };
-    String::from_utf8_lossy(&status).lines().any(|line| line.starts_with("NSpid:") && line.ends_with("\t1"))
+    let Ok(status) = fs::read(format!("/proc/{peer}/status")) else {
+        return true;
+    };
+    String::from_utf8_lossy(&status)
+        .lines()
+        .any(|line| line.starts_with("NSpid:") && line.ends_with("\t1"))
 }
 
 fn is_running(container: &ContainerInspectResponse) -> bool {
-    container.state.as_ref().is_some_and(|state| state.running == Some(true))
+    container
+        .state
+        .as_ref()
+        .is_some_and(|state| state.running == Some(true))
 }
 
 async fn stopped(engine: &Engine, name: &str) {
     loop {
         time::sleep(Duration::from_millis(100)).await;
-        if !engine.client.inspect_container(name, None).await.is_ok_and(|container| is_running(&container)) {
+        if !engine
+            .client
+            .inspect_container(name, None)
+            .await
+            .is_ok_and(|container| is_running(&container))
+        {
             return;
         }
     }
 }
 
 async fn last_words(engine: &Engine, name: &str) -> String {
-    let options = LogsOptions { stdout: true, stderr: true, tail: "3".into(), ..Default::default() };
-    let lines: Vec<_> = engine.client.logs(name, Some(options)).take(3).collect().await;
+    let options = LogsOptions {
+        stdout: true,
+        stderr: true,
+        tail: "3".into(),
+        ..Default::default()
+    };
+    let lines: Vec<_> = engine
+        .client
+        .logs(name, Some(options))
+        .take(3)
+        .collect()
+        .await;
     let words: String = lines.iter().flatten().map(ToString::to_string).collect();
-    if words.is_empty() { "its daemon was killed".into() } else { words.trim().into() }
+    if words.is_empty() {
+        "its daemon was killed".into()
+    } else {
+        words.trim().into()
+    }
 }
 
 pub(super) async fn observe(sandbox: &Sandbox, settings: &Container) -> Observed {
     let inspect = async {
         let engine = sandbox.host.engines.get(&settings.engine).await.ok()?;
-        match engine.client.inspect_container(&container_name(sandbox), None).await {
+        match engine
+            .client
+            .inspect_container(&container_name(sandbox), None)
+            .await
+        {
             Err(error) if status(&error) == Some(404) => Some(ContainerInspectResponse::default()),
             found => found.ok(),
         }
     };
-    let (container, relayed) =
-        (time::timeout(Duration::from_secs(5), inspect).await.ok().flatten(), is_relayed(sandbox));
-    let pid = container.as_ref().and_then(|container| container.state.as_ref()?.pid?.try_into().ok());
+    let (container, relayed) = (
+        time::timeout(Duration::from_secs(5), inspect)
+            .await
+            .ok()
+            .flatten(),
+        is_relayed(sandbox),
+    );
+    let pid = container
+        .as_ref()
+        .and_then(|container| container.state.as_ref()?.pid?.try_into().ok());
     Observed {
         running: container.as_ref().map(is_running),
         daemon_pid: pid.filter(|pid| *pid != 0 && !relayed),
@@ -170,18 +247,35 @@ pub(super) async fn kill(sandbox: &Sandbox, settings: &Container) -> Result<()> 
 
 /// A container that was made with a mount for `.git` cannot start without one.
 pub(super) async fn stop_for_remount(sandbox: &Sandbox, settings: &Container) -> Result<()> {
-    let (engine, name) = (sandbox.host.engines.get(&settings.engine).await?, container_name(sandbox));
+    let (engine, name) = (
+        sandbox.host.engines.get(&settings.engine).await?,
+        container_name(sandbox),
+    );
     let found = engine
         .client
         .inspect_container(&name, None)
         .await
         .map_err(|error| engine.failure("look at the container", error))?;
     let git = sandbox.spec.workspace.join(".git");
-    let guards_git = found.mounts.iter().flatten().any(|mount| mount.destination.as_deref() == git.to_str());
-    let has_git = sandbox.spec.mount.as_ref().map(|mount| mount.repository()).transpose()?.flatten().is_some();
+    let guards_git = found
+        .mounts
+        .iter()
+        .flatten()
+        .any(|mount| mount.destination.as_deref() == git.to_str());
+    let has_git = sandbox
+        .spec
+        .mount
+        .as_ref()
+        .map(|mount| mount.repository())
+        .transpose()?
+        .flatten()
+        .is_some();
     if guards_git && !has_git {
         return Err(Reason::Setup
-            .because(format!("the folder that {} mounts was replaced by one that has no .git", sandbox.name))
+            .because(format!(
+                "the folder that {} mounts was replaced by one that has no .git",
+                sandbox.name
+            ))
             .hint("put the old one back, or remove the sandbox"));
     }
     if is_running(&found) {
@@ -193,19 +287,28 @@ pub(super) async fn stop_for_remount(sandbox: &Sandbox, settings: &Container) ->
 
 /// Deletes the container with its volumes.
 pub(super) async fn remove(sandbox: &Sandbox, settings: &Container) -> Result<()> {
-    let (engine, name) = (sandbox.host.engines.get(&settings.engine).await?, container_name(sandbox));
+    let (engine, name) = (
+        sandbox.host.engines.get(&settings.engine).await?,
+        container_name(sandbox),
+    );
     if sandbox.spec.mount.is_some() {
         protect::remove_helper(&engine, sandbox).await;
     }
     let give_up = time::Instant::now() + Duration::from_secs(60);
     loop {
-        let options = RemoveContainerOptions { force: true, v: true, link: false };
+        let options = RemoveContainerOptions {
+            force: true,
+            v: true,
+            link: false,
+        };
         match engine.client.remove_container(&name, Some(options)).await {
             // The engine is already removing it.
             Err(error) if status(&error) == Some(409) && time::Instant::now() < give_up => {
                 time::sleep(Duration::from_millis(20)).await
             }
-            Err(error) if status(&error) != Some(404) => return Err(engine.failure("remove the container", error)),
+            Err(error) if status(&error) != Some(404) => {
+                return Err(engine.failure("remove the container", error));
+            }
             _ => break,
         }
     }

@@ -21,10 +21,23 @@ use crate::{
 
 pub(super) async fn upload_daemon(engine: &Engine, sandbox: &Sandbox) -> Result<()> {
     let program = sandbox.host.binary.path.clone();
-    let archive = tokio::task::spawn_blocking(move || pack(&program)).await.map_err(io::Error::other).flatten();
-    let archive = bollard::body_full(archive.map_err(|error| Failure::io("pack the daemon", error))?.into());
-    let options = UploadToContainerOptions { path: RUN.into(), ..Default::default() };
-    let uploaded = engine.client.upload_to_container(&container_name(sandbox), Some(options), archive).await;
+    let archive = tokio::task::spawn_blocking(move || pack(&program))
+        .await
+        .map_err(io::Error::other)
+        .flatten();
+    let archive = bollard::body_full(
+        archive
+            .map_err(|error| Failure::io("pack the daemon", error))?
+            .into(),
+    );
+    let options = UploadToContainerOptions {
+        path: RUN.into(),
+        ..Default::default()
+    };
+    let uploaded = engine
+        .client
+        .upload_to_container(&container_name(sandbox), Some(options), archive)
+        .await;
     uploaded.map_err(|error| engine.failure("upload the daemon", error))
 }
 
@@ -53,12 +66,17 @@ pub(super) async fn open(
     };
     let start = async {
         let exec = engine.client.create_exec(container, options).await?;
-        let options = StartExecOptions { detach: false, tty: false, output_capacity: Some(4 * CHUNK) };
+        let options = StartExecOptions {
+            detach: false,
+            tty: false,
+            output_capacity: Some(4 * CHUNK),
+        };
         engine.client.start_exec(&exec.id, Some(options)).await
     };
-    let started = start
-        .await
-        .map_err(|error| Failure { reason: Reason::Unavailable, ..engine.failure("start the relay", error) })?;
+    let started = start.await.map_err(|error| Failure {
+        reason: Reason::Unavailable,
+        ..engine.failure("start the relay", error)
+    })?;
     let StartExecResults::Attached { output, input } = started else {
         return Err(Reason::Internal.because("the engine did not attach to the relay"));
     };

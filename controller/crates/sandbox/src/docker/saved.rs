@@ -15,8 +15,8 @@ use bollard::{
     Docker,
     models::{ContainerConfig, ImageConfig, ImageInspect},
     query_parameters::{
-        CommitContainerOptions, DownloadFromContainerOptions, InspectImageOptions, ListImagesOptions,
-        RemoveImageOptions, UploadToContainerOptions,
+        CommitContainerOptions, DownloadFromContainerOptions, InspectImageOptions,
+        ListImagesOptions, RemoveImageOptions, UploadToContainerOptions,
     },
 };
 use futures_util::StreamExt;
@@ -36,21 +36,44 @@ use crate::{
 
 const REPOSITORY: &str = "sandboxctl-snapshot";
 const LABEL: &str = "sandboxctl.snapshot";
-const PATIENCE: Duration = Duration::from_secs(3600);
+const TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Makes `settings` those of a container that starts from the snapshot.
-pub(crate) async fn save(sandbox: &Arc<Sandbox>, settings: &mut Container, id: &str, into: &Path) -> Result<()> {
-    let (engine, name) = (sandbox.host.engines.get(&settings.engine).await?, container_name(sandbox));
-    let (client, cannot) = (patient(&engine), |error| engine.failure("copy the container", error));
-    let mounts = client.inspect_container(&name, None).await.map_err(cannot)?.mounts.unwrap_or_default();
+pub(crate) async fn save(
+    sandbox: &Arc<Sandbox>,
+    settings: &mut Container,
+    id: &str,
+    into: &Path,
+) -> Result<()> {
+    let (engine, name) = (
+        sandbox.host.engines.get(&settings.engine).await?,
+        container_name(sandbox),
+    );
+    let (client, cannot) = (patient(&engine), |error| {
+        engine.failure("copy the container", error)
+    });
+    let mounts = client
+        .inspect_container(&name, None)
+        .await
+        .map_err(cannot)?
+        .mounts
+        .unwrap_or_default();
     // What is read-only is ours, or lies in the mounted folder.
-    let own = mounts.into_iter().filter(|mount| mount.rw == Some(true)).filter_map(|mount| mount.destination);
+    let own = mounts
+        .into_iter()
+        .filter(|mount| mount.rw == Some(true))
+        .filter_map(|mount| mount.destination);
     let mut volumes = Vec::from_iter(own.filter(|path| path != RUN).map(PathBuf::from));
     volumes.sort();
     let mut total = 0;
     for (index, volume) in volumes.iter().enumerate() {
-        let path = format!("{}{}", volume.display(), if settings.read_only_root { "/." } else { "" });
-        let mut pieces = client.download_from_container(&name, Some(DownloadFromContainerOptions { path }));
+        let path = format!(
+            "{}{}",
+            volume.display(),
+            if settings.read_only_root { "/." } else { "" }
+        );
+        let mut pieces =
+            client.download_from_container(&name, Some(DownloadFromContainerOptions { path }));
         let mut archive = File::create(archive_path(into, index)).map_err(unwritable)?;
         while let Some(piece) = pieces.next().await.transpose().map_err(cannot)? {
             total += piece.len() as u64;
@@ -72,9 +95,19 @@ pub(crate) async fn save(sandbox: &Arc<Sandbox>, settings: &mut Container, id: &
         pause: false,
         ..Default::default()
     };
-    let config = ContainerConfig { labels: Some(HashMap::from([(LABEL.into(), id.into())])), ..Default::default() };
-    settings.image_id = client.commit_container(options, config).await.map_err(cannot)?.id;
-    settings.snapshot = Some(Saved { id: id.into(), volumes });
+    let config = ContainerConfig {
+        labels: Some(HashMap::from([(LABEL.into(), id.into())])),
+        ..Default::default()
+    };
+    settings.image_id = client
+        .commit_container(options, config)
+        .await
+        .map_err(cannot)?
+        .id;
+    settings.snapshot = Some(Saved {
+        id: id.into(),
+        volumes,
+    });
     Ok(())
 }
 
@@ -83,19 +116,38 @@ pub(crate) async fn save(sandbox: &Arc<Sandbox>, settings: &mut Container, id: &
 /// An archive holds its volume's own folder, with the owner and mode of that, unless it must be unpacked inside: on a
 /// read-only root, the engine takes it nowhere else.
 pub(crate) async fn restore(sandbox: &Sandbox, settings: &Container, from: &Path) -> Result<()> {
-    let (engine, name) = (sandbox.host.engines.get(&settings.engine).await?, container_name(sandbox));
-    for (index, volume) in settings.snapshot.iter().flat_map(|saved| &saved.volumes).enumerate() {
-        let mut archive =
-            File::open(archive_path(from, index)).map_err(|error| Failure::io("read the snapshot", error))?;
+    let (engine, name) = (
+        sandbox.host.engines.get(&settings.engine).await?,
+        container_name(sandbox),
+    );
+    for (index, volume) in settings
+        .snapshot
+        .iter()
+        .flat_map(|saved| &saved.volumes)
+        .enumerate()
+    {
+        let mut archive = File::open(archive_path(from, index))
+            .map_err(|error| Failure::io("read the snapshot", error))?;
         let pieces = std::iter::from_fn(move || {
             let mut piece = Vec::new();
-            let read = Read::by_ref(&mut archive).take(CHUNK as u64).read_to_end(&mut piece);
-            read.map(|length| (length > 0).then(|| piece.into())).transpose()
+            let read = Read::by_ref(&mut archive)
+                .take(CHUNK as u64)
+                .read_to_end(&mut piece);
+            read.map(|length| (length > 0).then(|| piece.into()))
+                .transpose()
         });
-        let place = volume.parent().filter(|_| !settings.read_only_root).unwrap_or(volume);
-        let options = UploadToContainerOptions { path: place.to_string_lossy().into_owned(), ..Default::default() };
+        let place = volume
+            .parent()
+            .filter(|_| !settings.read_only_root)
+            .unwrap_or(volume);
+        let options = UploadToContainerOptions {
+            path: place.to_string_lossy().into_owned(),
+            ..Default::default()
+        };
         let body = bollard::body_try_stream(futures_util::stream::iter(pieces));
-        let uploaded = patient(&engine).upload_to_container(&name, Some(options), body).await;
+        let uploaded = patient(&engine)
+            .upload_to_container(&name, Some(options), body)
+            .await;
         uploaded.map_err(|error| engine.failure(&format!("fill {}", volume.display()), error))?;
     }
     Ok(())
@@ -105,11 +157,22 @@ pub(crate) async fn restore(sandbox: &Sandbox, settings: &Container, from: &Path
 pub(crate) async fn remove_saved(host: &Host, settings: &Container, id: &str) -> Result<()> {
     // The engine fails the slower of two removals of one image with an error of no known kind.
     static REMOVING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-    let (engine, _sole) = (host.engines.get(&settings.engine).await?, REMOVING.lock().await);
+    let (engine, _sole) = (
+        host.engines.get(&settings.engine).await?,
+        REMOVING.lock().await,
+    );
     // One that a later snapshot builds on only loses its tag.
-    let untagged = settings.snapshot.as_ref().filter(|saved| saved.id == id).map(|_| settings.image_id.clone());
+    let untagged = settings
+        .snapshot
+        .as_ref()
+        .filter(|saved| saved.id == id)
+        .map(|_| settings.image_id.clone());
     for name in [format!("{REPOSITORY}:{id}")].into_iter().chain(untagged) {
-        match engine.client.remove_image(&name, None::<RemoveImageOptions>, None).await {
+        match engine
+            .client
+            .remove_image(&name, None::<RemoveImageOptions>, None)
+            .await
+        {
             Err(error) if !matches!(status(&error), Some(404 | 409)) => {
                 return Err(engine.failure("remove the image", error));
             }
@@ -125,29 +188,47 @@ pub(crate) async fn remove_saved(host: &Host, settings: &Container, id: &str) ->
 pub(crate) async fn remove_unfinished(host: &Host, settings: &Container, id: &str) -> Result<bool> {
     let engine = host.engines.get(&settings.engine).await?;
     let filters = HashMap::from([("label".to_owned(), vec![format!("{LABEL}={id}")])]);
-    let options = ListImagesOptions { all: true, filters: Some(filters), ..Default::default() };
-    let images =
-        engine.client.list_images(Some(options)).await.map_err(|error| engine.failure("list images", error))?;
+    let options = ListImagesOptions {
+        all: true,
+        filters: Some(filters),
+        ..Default::default()
+    };
+    let images = engine
+        .client
+        .list_images(Some(options))
+        .await
+        .map_err(|error| engine.failure("list images", error))?;
     for image in &images {
-        let removed = engine.client.remove_image(&image.id, None::<RemoveImageOptions>, None).await;
+        let removed = engine
+            .client
+            .remove_image(&image.id, None::<RemoveImageOptions>, None)
+            .await;
         removed.map_err(|error| engine.failure("remove the image", error))?;
     }
     Ok(!images.is_empty())
 }
 
 pub(super) async fn image(engine: &Engine, saved: &Container) -> Result<ImageInspect> {
-    let found = engine.client.inspect_image(&saved.image_id, None::<InspectImageOptions>).await;
+    let found = engine
+        .client
+        .inspect_image(&saved.image_id, None::<InspectImageOptions>)
+        .await;
     found.map_err(|error| {
-        engine.failure("find the snapshot's image", error).hint("someone has deleted it; remove the snapshot")
+        engine
+            .failure("find the snapshot's image", error)
+            .hint("someone has deleted it; remove the snapshot")
     })
 }
 
 pub(super) fn is_snapshot(config: &ImageConfig) -> bool {
-    config.labels.as_ref().is_some_and(|labels| labels.contains_key(LABEL))
+    config
+        .labels
+        .as_ref()
+        .is_some_and(|labels| labels.contains_key(LABEL))
 }
 
 fn patient(engine: &Engine) -> Docker {
-    engine.client.clone().with_timeout(PATIENCE)
+    engine.client.clone().with_timeout(TIMEOUT)
 }
 
 fn archive_path(folder: &Path, index: usize) -> PathBuf {

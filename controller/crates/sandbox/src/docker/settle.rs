@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sandboxctl_host::{principal::Role, progress::Reporter};
+use sandboxctl_host::{principal::Role, progress::ProgressReporter};
 use sandboxd_proto::{Reason, Result};
 
 use super::{
@@ -12,34 +12,65 @@ use super::{
 use crate::{
     Backend, Host, Spec, mounted,
     spec::{Container, Mount},
-    wanted::{DEFAULT_PIDS, Wanted},
+    wanted::{DEFAULT_PIDS, SandboxRequest},
 };
 
 const NOGROUP: u32 = 65534;
 
-pub(crate) async fn settle(wanted: &Wanted, mut spec: Spec, host: &Host, progress: &Reporter) -> Result<Spec> {
+pub(crate) async fn settle(
+    wanted: &SandboxRequest,
+    mut spec: Spec,
+    host: &Host,
+    progress: &ProgressReporter,
+) -> Result<Spec> {
     let settings = &wanted.settings;
     let name = settings.image.clone().ok_or_else(|| {
-        wanted.refuse("backend", "the docker backend needs an image", "add --image, or `image` to the profile")
+        wanted.refuse(
+            "backend",
+            "the docker backend needs an image",
+            "add --image, or `image` to the profile",
+        )
     })?;
-    let from = wanted
-        .from
-        .as_ref()
-        .and_then(|from| if let Backend::Docker(saved) = &from.backend { Some(saved) } else { None });
-    let address = from.map_or_else(|| engine::address(&wanted.host_env), |saved| saved.engine.clone());
+    let from = wanted.from.as_ref().and_then(|from| {
+        if let Backend::Docker(saved) = &from.backend {
+            Some(saved)
+        } else {
+            None
+        }
+    });
+    let address = from.map_or_else(
+        || engine::address(&wanted.host_env),
+        |saved| saved.engine.clone(),
+    );
     let engine = host.engines.get(&address).await?;
     check_limits(wanted, &mut spec, &engine)?;
-    if let Some(runtime) = settings.runtime.as_ref().filter(|runtime| !engine.runtimes().contains(runtime)) {
-        let hint = format!("install it, or use one of: {}", engine.runtimes().join(", "));
-        return Err(wanted.refuse("runtime", format!("the engine has no runtime {runtime:?}"), hint));
+    if let Some(runtime) = settings
+        .runtime
+        .as_ref()
+        .filter(|runtime| !engine.runtimes().contains(runtime))
+    {
+        let hint = format!(
+            "install it, or use one of: {}",
+            engine.runtimes().join(", ")
+        );
+        return Err(wanted.refuse(
+            "runtime",
+            format!("the engine has no runtime {runtime:?}"),
+            hint,
+        ));
     }
-    let mount_user = spec.mount.as_ref().map(|mount| mount_user(mount, &engine)).transpose()?;
+    let mount_user = spec
+        .mount
+        .as_ref()
+        .map(|mount| mount_user(mount, &engine))
+        .transpose()?;
     let image = match from {
         Some(saved) => saved::image(&engine, saved).await,
         None => image::obtain(&engine, &name, wanted.pull, &wanted.host_env, progress).await,
     };
-    let image =
-        image.and_then(|image| image::check_architecture(&image, &name, host.binary.architecture).map(|()| image));
+    let image = image.and_then(|image| {
+        image::check_architecture(&image, &name, host.binary.architecture).map(|()| image)
+    });
     let image = image.map_err(|failure| wanted.blame("image", failure))?;
     let mut config = image.config.unwrap_or_default();
     match wanted.from.as_ref().zip(from) {
@@ -52,19 +83,35 @@ pub(crate) async fn settle(wanted: &Wanted, mut spec: Spec, host: &Host, progres
             ));
         }
         Some((original, saved)) => {
-            (config.working_dir, config.user) =
-                (Some(original.workspace.to_string_lossy().into_owned()), saved.image_user.clone())
+            (config.working_dir, config.user) = (
+                Some(original.workspace.to_string_lossy().into_owned()),
+                saved.image_user.clone(),
+            )
         }
         // It may be another team's.
-        None if saved::is_snapshot(&config) => wanted.who.must_own_host("name the image of a snapshot")?,
+        None if saved::is_snapshot(&config) => wanted
+            .principal
+            .must_own_host("name the image of a snapshot")?,
         None => {}
     }
-    let workdir = config.working_dir.filter(|folder| folder.starts_with('/') && Path::new(folder).parent().is_some());
-    wanted.place(&mut spec, workdir.as_deref().unwrap_or("/workspace").as_ref(), |_| true);
+    let workdir = config
+        .working_dir
+        .filter(|folder| folder.starts_with('/') && Path::new(folder).parent().is_some());
+    wanted.place(
+        &mut spec,
+        workdir.as_deref().unwrap_or("/workspace").as_ref(),
+        |_| true,
+    );
     let volumes = config.volumes.unwrap_or_default();
-    let is_clear_of_volumes =
-        |path: &Path| !volumes.iter().map(Path::new).any(|volume| volume.starts_with(path) || path.starts_with(volume));
-    mounted::placement::use_own_path(wanted, &mut spec, |path| !settings.read_only_root && is_clear_of_volumes(path));
+    let is_clear_of_volumes = |path: &Path| {
+        !volumes
+            .iter()
+            .map(Path::new)
+            .any(|volume| volume.starts_with(path) || path.starts_with(volume))
+    };
+    mounted::placement::use_own_path(wanted, &mut spec, |path| {
+        !settings.read_only_root && is_clear_of_volumes(path)
+    });
     let image_user = config.user.filter(|user| !user.is_empty());
     spec.user = mount_user.or(spec.user).or(image_user.clone());
     let image_home = config
@@ -73,7 +120,12 @@ pub(crate) async fn settle(wanted: &Wanted, mut spec: Spec, host: &Host, progres
         .flatten()
         .find_map(|variable| variable.strip_prefix("HOME="))
         .filter(|_| spec.mount.is_none());
-    let home = spec.env.get("HOME").map(String::as_str).or(image_home).map(str::to_owned);
+    let home = spec
+        .env
+        .get("HOME")
+        .map(String::as_str)
+        .or(image_home)
+        .map(str::to_owned);
     let (runtime, read_only_root) = (settings.runtime.clone(), settings.read_only_root);
     spec.backend = Backend::Docker(Container {
         image_id: image.id.unwrap_or_default(),
@@ -89,24 +141,44 @@ pub(crate) async fn settle(wanted: &Wanted, mut spec: Spec, host: &Host, progres
 }
 
 /// Refuses a limit that the engine would ignore. Where it can, a container gets half of its memory at most.
-fn check_limits(wanted: &Wanted, spec: &mut Spec, engine: &Engine) -> Result<()> {
+fn check_limits(wanted: &SandboxRequest, spec: &mut Spec, engine: &Engine) -> Result<()> {
     let info = &engine.info;
-    let (memory, pids) = (info.memory_limit == Some(true), info.pids_limit == Some(true));
+    let (memory, pids) = (
+        info.memory_limit == Some(true),
+        info.pids_limit == Some(true),
+    );
     let limits = [
         ("memory", spec.memory.is_some(), memory),
         ("pids", spec.pids.is_some(), pids),
-        ("cpus", spec.cpus.is_some(), info.cpu_cfs_quota == Some(true)),
+        (
+            "cpus",
+            spec.cpus.is_some(),
+            info.cpu_cfs_quota == Some(true),
+        ),
     ];
-    if let Some((key, ..)) = limits.iter().find(|(_, wanted, enforced)| *wanted && !enforced) {
+    if let Some((key, ..)) = limits
+        .iter()
+        .find(|(_, wanted, enforced)| *wanted && !enforced)
+    {
         return Err(wanted.refuse(
             key,
             format!("this engine cannot enforce `{key}`"),
             "give the engine that cgroup controller, or remove the limit",
         ));
     }
-    let half = info.mem_total.filter(|_| memory).map(|total| total.unsigned_abs() / 2);
-    if spec.memory.zip(half).is_some_and(|(asked, half)| asked > half) && wanted.limits_memory_itself {
-        wanted.who.must_be(Role::Operator, "raise the memory limit")?;
+    let half = info
+        .mem_total
+        .filter(|_| memory)
+        .map(|total| total.unsigned_abs() / 2);
+    if spec
+        .memory
+        .zip(half)
+        .is_some_and(|(asked, half)| asked > half)
+        && wanted.limits_memory_itself
+    {
+        wanted
+            .principal
+            .must_be(Role::Operator, "raise the memory limit")?;
     }
     spec.memory = spec.memory.or(half);
     spec.pids = spec.pids.or(pids.then_some(DEFAULT_PIDS));
@@ -116,15 +188,26 @@ fn check_limits(wanted: &Wanted, spec: &mut Spec, engine: &Engine) -> Result<()>
 /// Who commands run as in order to be the folder's owner on the host.
 fn mount_user(mount: &Mount, engine: &Engine) -> Result<String> {
     let refuse = |problem: &str| {
-        Err(Reason::Setup.because(format!("cannot mount {}: {problem}", mount.path.display())).hint("use --copy"))
+        Err(Reason::Setup
+            .because(format!("cannot mount {}: {problem}", mount.path.display()))
+            .hint("use --copy"))
     };
     let own = nix::unistd::geteuid().as_raw();
     match mount.owner.uid {
         _ if !engine.is_on_this_machine() => refuse("the engine may be on another machine"),
-        _ if engine.has_security_option("userns") => refuse("the engine remaps users, so none is the folder's owner"),
+        _ if engine.has_security_option("userns") => {
+            refuse("the engine remaps users, so none is the folder's owner")
+        }
         0 => refuse("it belongs to root, and commands never run as the host's root"),
         uid if uid != own && own != 0 => refuse("it belongs to another user"),
         _ if engine.has_security_option("rootless") => Ok("0:0".into()),
-        uid => Ok(format!("{uid}:{}", if mount.owner.gid == 0 { NOGROUP } else { mount.owner.gid })),
+        uid => Ok(format!(
+            "{uid}:{}",
+            if mount.owner.gid == 0 {
+                NOGROUP
+            } else {
+                mount.owner.gid
+            }
+        )),
     }
 }

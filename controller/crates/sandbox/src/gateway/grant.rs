@@ -24,9 +24,15 @@ impl Grant {
             return false;
         }
         match &self.destination {
-            Destination::Route(name) => json!(self.settings.routes.get(name)) == json!(now.routes.get(name)),
+            Destination::Route(name) => {
+                json!(self.settings.routes.get(name)) == json!(now.routes.get(name))
+            }
             Destination::Host { name, port } => {
-                let mut closed = self.settings.allow_private.iter().filter(|old| !now.allow_private.contains(old));
+                let mut closed = self
+                    .settings
+                    .allow_private
+                    .iter()
+                    .filter(|old| !now.allow_private.contains(old));
                 listed_hosts(now).any(|pattern| pattern.admits(name, *port))
                     && !closed.any(|pattern| may_have_opened(pattern, name, *port))
             }
@@ -51,12 +57,22 @@ pub(super) fn transport(settings: &NetworkSettings) -> Value {
         no_proxy,
         ca_file,
     } = settings;
-    json!([hosts, upstream_proxy, upstream_proxy_auth, no_proxy, ca_file])
+    json!([
+        hosts,
+        upstream_proxy,
+        upstream_proxy_auth,
+        no_proxy,
+        ca_file
+    ])
 }
 
 /// An address in `allow_private` also opens every name that resolves to it.
 fn may_have_opened(private: &HostPattern, name: &str, port: u16) -> bool {
-    let is_address = private.host.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok();
+    let is_address = private
+        .host
+        .trim_matches(['[', ']'])
+        .parse::<std::net::IpAddr>()
+        .is_ok();
     private.admits(name, port) || is_address && private.admits(&private.host, port)
 }
 
@@ -72,15 +88,33 @@ mod tests {
         for (before, after, holds) in [
             (named, "allow = ['*.example.com:81', 'example.org']", true),
             (named, "allow = ['db.example.com']", false),
-            (named, "allow = ['db.example.com:81']\nupstream_proxy = 'http://proxy.example.com'", false),
+            (
+                named,
+                "allow = ['db.example.com:81']\nupstream_proxy = 'http://proxy.example.com'",
+                false,
+            ),
             (named, opened, true),
             (opened, named, false),
             ("allow_private = ['db.example.com:81']", named, false),
-            ("allow = ['db.example.com:81']\nallow_private = ['10.0.0.5:82', 'other.example.com:81']", named, true),
+            (
+                "allow = ['db.example.com:81']\nallow_private = ['10.0.0.5:82', 'other.example.com:81']",
+                named,
+                true,
+            ),
         ] {
-            let destination = Destination::Host { name: "db.example.com".into(), port: 81 };
-            let grant = Grant { settings: Arc::new(parse(before)), destination };
-            assert_eq!(grant.holds_under(&parse(after)), holds, "{before} -> {after}");
+            let destination = Destination::Host {
+                name: "db.example.com".into(),
+                port: 81,
+            };
+            let grant = Grant {
+                settings: Arc::new(parse(before)),
+                destination,
+            };
+            assert_eq!(
+                grant.holds_under(&parse(after)),
+                holds,
+                "{before} -> {after}"
+            );
         }
     }
 }

@@ -10,8 +10,10 @@ use sandboxd_proto::{Reason, Result};
 
 /// The headers that are about the message, and not about one connection.
 pub(super) fn end_to_end(mut headers: HeaderMap) -> HeaderMap {
-    let named =
-        headers.get_all(header::CONNECTION).iter().flat_map(|value| value.to_str().unwrap_or_default().split(','));
+    let named = headers
+        .get_all(header::CONNECTION)
+        .iter()
+        .flat_map(|value| value.to_str().unwrap_or_default().split(','));
     let named: Vec<_> = named.map(|name| name.trim().to_owned()).collect();
     let own = [
         "connection",
@@ -39,23 +41,38 @@ pub(super) fn is_trace(method: &Method) -> bool {
 
 /// The answer as it streams, with each secret in its headers and its body blotted out.
 pub(super) fn masked(answer: reqwest::Response, redactor: Arc<Redactor>) -> Result<Response<Body>> {
-    if answer.headers().get_all(header::CONTENT_ENCODING).iter().any(|encoding| encoding != "identity") {
-        return Err(
-            Reason::Unavailable.because("the server answered in an encoding that cannot be checked for secrets")
-        );
+    if answer
+        .headers()
+        .get_all(header::CONTENT_ENCODING)
+        .iter()
+        .any(|encoding| encoding != "identity")
+    {
+        return Err(Reason::Unavailable
+            .because("the server answered in an encoding that cannot be checked for secrets"));
     }
     let mut response = Response::builder().status(answer.status());
     let headers = end_to_end(answer.headers().clone());
-    for (name, value) in headers.iter().filter(|(name, _)| !redactor.finds_in_any_case(name.as_str())) {
+    for (name, value) in headers
+        .iter()
+        .filter(|(name, _)| !redactor.finds_in_any_case(name.as_str()))
+    {
         let mut masking = Masking::new(redactor.clone());
-        response = response.header(name, [masking.push(value.as_bytes()), masking.finish()].concat());
+        response = response.header(
+            name,
+            [masking.push(value.as_bytes()), masking.finish()].concat(),
+        );
     }
-    let body = futures_util::stream::try_unfold(Some((answer, Masking::new(redactor))), async |state| {
-        let Some((mut answer, mut masking)) = state else { return Ok(None) };
-        Ok::<_, reqwest::Error>(Some(match answer.chunk().await? {
-            Some(piece) => (Bytes::from(masking.push(&piece)), Some((answer, masking))),
-            None => (masking.finish().into(), None),
-        }))
-    });
-    response.body(Body::wrap_stream(body)).map_err(|error| Reason::Unavailable.because(error.to_string()))
+    let body =
+        futures_util::stream::try_unfold(Some((answer, Masking::new(redactor))), async |state| {
+            let Some((mut answer, mut masking)) = state else {
+                return Ok(None);
+            };
+            Ok::<_, reqwest::Error>(Some(match answer.chunk().await? {
+                Some(piece) => (Bytes::from(masking.push(&piece)), Some((answer, masking))),
+                None => (masking.finish().into(), None),
+            }))
+        });
+    response
+        .body(Body::wrap_stream(body))
+        .map_err(|error| Reason::Unavailable.because(error.to_string()))
 }

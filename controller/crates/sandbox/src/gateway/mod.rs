@@ -21,9 +21,9 @@ use sandboxctl_config::NetworkSettings;
 use sandboxctl_host::{
     lock,
     net::Net,
-    principal::Who,
+    principal::Principal,
     secrets::Redactor,
-    store::{Entry, Ledger, Status},
+    store::{Entry, Recorder, Status},
 };
 use sandboxd_proto::{
     Failure, Reason, Result,
@@ -41,7 +41,7 @@ const MAX_REMEMBERED: usize = 20;
 const ANSWER: Duration = Duration::from_secs(30);
 
 pub struct Gateway {
-    ledger: Ledger,
+    recorder: Recorder,
     host: Arc<Host>,
     /// Each request is judged by the current settings, and each open connection watches them.
     settings: watch::Sender<Arc<NetworkSettings>>,
@@ -58,7 +58,7 @@ pub struct Gateway {
 
 impl Gateway {
     pub(super) fn new(
-        ledger: Ledger,
+        recorder: Recorder,
         host: Arc<Host>,
         settings: NetworkSettings,
         suspended: watch::Receiver<bool>,
@@ -66,7 +66,17 @@ impl Gateway {
         let settings = watch::Sender::new(Arc::new(settings));
         let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         let (net, refused, listening, closed) = Default::default();
-        Self { ledger, host, settings, suspended, net, refused, room, listening, closed }
+        Self {
+            recorder,
+            host,
+            settings,
+            suspended,
+            net,
+            refused,
+            room,
+            listening,
+            closed,
+        }
     }
 
     fn settings(&self) -> Arc<NetworkSettings> {
@@ -86,7 +96,14 @@ impl Gateway {
     pub fn net(&self) -> Result<Arc<Net>> {
         let mut net = lock(&self.net);
         let made = net.take().map_or_else(
-            || Net::new(&self.settings(), self.ledger.secrets.clone(), &self.host.scratch).map(Arc::new),
+            || {
+                Net::new(
+                    &self.settings(),
+                    self.recorder.secrets.clone(),
+                    &self.host.scratch,
+                )
+                .map(Arc::new)
+            },
             Ok,
         )?;
         Ok(net.insert(made).clone())
@@ -102,12 +119,20 @@ impl Gateway {
     }
 
     pub fn refused_since(&self, start: Instant) -> Vec<String> {
-        lock(&self.refused).iter().filter(|(when, _)| *when >= start).map(|(_, words)| words.clone()).collect()
+        lock(&self.refused)
+            .iter()
+            .filter(|(when, _)| *when >= start)
+            .map(|(_, words)| words.clone())
+            .collect()
     }
 
     /// Listens, if the sandbox has any way out.
     pub(super) async fn open(self: &Arc<Self>, daemon: &Daemon) -> Result<()> {
-        if self.is_open() { self.listen(daemon).await } else { Ok(()) }
+        if self.is_open() {
+            self.listen(daemon).await
+        } else {
+            Ok(())
+        }
     }
 
     /// Has the daemon listen, and serves what comes. Commands that start after this have the variables of the current
@@ -118,25 +143,42 @@ impl Gateway {
         // Loopback is the sandbox's own, unless the operator has opened the host's under that name.
         let direct = ["127.0.0.1", "localhost", "::1"]
             .into_iter()
-            .filter(|name| !hosts.iter().any(|open| open.host.trim_matches(['[', ']']) == *name));
+            .filter(|name| {
+                !hosts
+                    .iter()
+                    .any(|open| open.host.trim_matches(['[', ']']) == *name)
+            });
         let request = ListenRequest {
             proxy: !hosts.is_empty(),
             direct: direct.map(str::to_owned).collect(),
-            routes: settings.routes.iter().map(|(name, route)| route.variable(name)).collect(),
+            routes: settings
+                .routes
+                .iter()
+                .map(|(name, route)| route.variable(name))
+                .collect(),
             // If the file is gone, each connection says so, and the sandbox must still start.
-            certificates: self.net().map(|net| net.certificates().to_owned()).unwrap_or_default(),
+            certificates: self
+                .net()
+                .map(|net| net.certificates().to_owned())
+                .unwrap_or_default(),
         };
         let listen = async {
             let mut events = daemon.tunnels().listen(request).await?.into_inner();
             events.message().await.map(|_| events)
         };
         let silent = |_| Reason::TimedOut.because("the sandbox's daemon does not answer");
-        let (mut events, daemon, gateway) =
-            (tokio::time::timeout(ANSWER, listen).await.map_err(silent)??, daemon.clone(), self.clone());
+        let (mut events, daemon, gateway) = (
+            tokio::time::timeout(ANSWER, listen)
+                .await
+                .map_err(silent)??,
+            daemon.clone(),
+            self.clone(),
+        );
         let accept = async move {
-            while let (Ok(Some(waiting)), Ok(place)) =
-                (events.message().await, gateway.room.clone().acquire_owned().await)
-            {
+            while let (Ok(Some(waiting)), Ok(place)) = (
+                events.message().await,
+                gateway.room.clone().acquire_owned().await,
+            ) {
                 gateway.spawn(gateway.clone().serve(daemon.clone(), waiting, place));
             }
         };
@@ -145,10 +187,21 @@ impl Gateway {
     }
 
     /// For the answer to a request that carried these secrets, and perhaps the upstream proxy's.
-    fn redactor_for<'a>(&'a self, sent: impl IntoIterator<Item = &'a str>) -> Result<Arc<Redactor>> {
+    fn redactor_for<'a>(
+        &'a self,
+        sent: impl IntoIterator<Item = &'a str>,
+    ) -> Result<Arc<Redactor>> {
         let settings = self.settings();
-        let password = settings.upstream_proxy_auth.iter().map(|name| name.secret.clone());
-        self.ledger.secrets.redactor_of(sent.into_iter().map(str::to_owned).chain(password).collect())
+        let password = settings
+            .upstream_proxy_auth
+            .iter()
+            .map(|name| name.secret.clone());
+        self.recorder.secrets.redactor_of(
+            sent.into_iter()
+                .map(str::to_owned)
+                .chain(password)
+                .collect(),
+        )
     }
 
     fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
@@ -160,12 +213,24 @@ impl Gateway {
                 () = work => {}
             }
         };
-        tokio::spawn(self.closed.clone().run_until_cancelled_owned(until_suspended));
+        tokio::spawn(
+            self.closed
+                .clone()
+                .run_until_cancelled_owned(until_suspended),
+        );
     }
 
-    async fn serve(self: Arc<Self>, daemon: Daemon, waiting: ListenResponse, place: OwnedSemaphorePermit) {
-        let Ok(Ok(pipe)) =
-            tokio::time::timeout(ANSWER, daemon.carry(Step::Connection(waiting.connection), Some(place))).await
+    async fn serve(
+        self: Arc<Self>,
+        daemon: Daemon,
+        waiting: ListenResponse,
+        place: OwnedSemaphorePermit,
+    ) {
+        let Ok(Ok(pipe)) = tokio::time::timeout(
+            ANSWER,
+            daemon.carry(Step::Connection(waiting.connection), Some(place)),
+        )
+        .await
         else {
             return;
         };
@@ -179,12 +244,17 @@ impl Gateway {
             };
             Ok::<_, Infallible>(answered.unwrap_or_else(|failure| self.refusal(failure)))
         });
-        let connection =
-            http1::Builder::new().max_buf_size(256 << 10).serve_connection(TokioIo::new(pipe), answer).with_upgrades();
+        let connection = http1::Builder::new()
+            .max_buf_size(256 << 10)
+            .serve_connection(TokioIo::new(pipe), answer)
+            .with_upgrades();
         let revoked = async {
             while settings.changed().await.is_ok() {
                 let now = self.settings();
-                if lock(&latest_grant).as_ref().is_some_and(|grant| !grant.holds_under(&now)) {
+                if lock(&latest_grant)
+                    .as_ref()
+                    .is_some_and(|grant| !grant.holds_under(&now))
+                {
                     return;
                 }
             }
@@ -198,7 +268,7 @@ impl Gateway {
     }
 
     fn refusal(&self, failure: Failure) -> Response<Body> {
-        let failure = self.ledger.secrets.redactor().failure(failure);
+        let failure = self.recorder.secrets.redactor().failure(failure);
         let mut response = Response::new(format!("{failure}\n").into());
         *response.status_mut() = match failure.reason {
             Reason::Denied | Reason::BlockedAddress => StatusCode::FORBIDDEN,
@@ -206,8 +276,14 @@ impl Gateway {
             _ => StatusCode::BAD_GATEWAY,
         };
         // Many programs show no more of a refusal than its status.
-        let (words, mut refused) =
-            (failure.message + &failure.hint.map(|hint| format!(": {hint}")).unwrap_or_default(), lock(&self.refused));
+        let (words, mut refused) = (
+            failure.message
+                + &failure
+                    .hint
+                    .map(|hint| format!(": {hint}"))
+                    .unwrap_or_default(),
+            lock(&self.refused),
+        );
         refused.retain(|(_, earlier)| *earlier != words);
         refused.push_back((Instant::now(), words));
         if refused.len() > MAX_REMEMBERED {
@@ -218,12 +294,25 @@ impl Gateway {
 
     /// Nothing goes out that is not on record.
     fn record(&self, tool: &str, summary: &str, rule: Option<String>) -> Result<Record> {
-        let mut entry = self.ledger.call(&Who { title: Some("sandbox"), ..Who::default() }, tool, "{}")?;
+        let mut entry = self.recorder.call(
+            &Principal {
+                title: Some("sandbox"),
+                ..Principal::default()
+            },
+            tool,
+            "{}",
+        )?;
         entry.summarize(summary);
-        (entry.decision, entry.decided_by, entry.rule) =
-            (Some(if rule.is_some() { "allow" } else { "deny" }), Some("policy".into()), rule);
+        (entry.decision, entry.decided_by, entry.rule) = (
+            Some(if rule.is_some() { "allow" } else { "deny" }),
+            Some("policy".into()),
+            rule,
+        );
         self.host.store.save(&entry)?;
-        Ok(Record { entry, host: self.host.clone() })
+        Ok(Record {
+            entry,
+            host: self.host.clone(),
+        })
     }
 }
 
@@ -238,8 +327,19 @@ impl Record {
     fn checked<T>(&mut self, outcome: Result<T>) -> Result<T> {
         outcome.inspect_err(|failure| {
             let refused = matches!(failure.reason, Reason::Denied | Reason::BlockedAddress);
-            self.entry.decision = if refused { Some("deny") } else { self.entry.decision };
-            self.entry.end(if refused { Status::Denied } else { Status::Error }, &failure.message);
+            self.entry.decision = if refused {
+                Some("deny")
+            } else {
+                self.entry.decision
+            };
+            self.entry.end(
+                if refused {
+                    Status::Denied
+                } else {
+                    Status::Error
+                },
+                &failure.message,
+            );
         })
     }
 
@@ -254,7 +354,11 @@ impl Drop for Record {
             self.entry.end(Status::Error, "cut off");
         }
         if let Err(failure) = self.host.store.save(&self.entry) {
-            tracing::error!("connection {} was not recorded: {}", self.entry.id, failure.message);
+            tracing::error!(
+                "connection {} was not recorded: {}",
+                self.entry.id,
+                failure.message
+            );
         }
     }
 }

@@ -21,7 +21,12 @@ use super::{
 };
 
 /// With these, an answer could carry a secret in parts, or in a form that is not looked into.
-const WITHHELD: [HeaderName; 4] = [header::ACCEPT_CHARSET, header::ACCEPT_ENCODING, header::IF_RANGE, header::RANGE];
+const WITHHELD: [HeaderName; 4] = [
+    header::ACCEPT_CHARSET,
+    header::ACCEPT_ENCODING,
+    header::IF_RANGE,
+    header::RANGE,
+];
 
 impl Gateway {
     /// Serves a request to the route whose address is in `variable`, and sets `latest_grant` to that route.
@@ -32,10 +37,17 @@ impl Gateway {
         latest_grant: &Mutex<Option<Grant>>,
     ) -> Result<Response<Body>> {
         let settings = self.settings();
-        let Some((name, route)) = settings.routes.iter().find(|(name, route)| route.variable(name) == variable) else {
+        let Some((name, route)) = settings
+            .routes
+            .iter()
+            .find(|(name, route)| route.variable(name) == variable)
+        else {
             return Err(Reason::Denied.because("the profile no longer has this route"));
         };
-        *lock(latest_grant) = Some(Grant { settings: settings.clone(), destination: Destination::Route(name.clone()) });
+        *lock(latest_grant) = Some(Grant {
+            settings: settings.clone(),
+            destination: Destination::Route(name.clone()),
+        });
         let summary = format!("{name}: {} {}", request.method(), request.uri().path());
         let mut record = self.record("route", &summary, Some(format!("route {name}")))?;
         let response = record.checked(self.exchange(route, request).await)?;
@@ -52,24 +64,43 @@ impl Gateway {
         let (url, mut headers) = (below(&route.url.0, &parts.uri)?, end_to_end(parts.headers));
         WITHHELD.iter().for_each(|name| drop(headers.remove(name)));
         // An answer that is compressed would come in bursts.
-        headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        headers.insert(
+            header::ACCEPT_ENCODING,
+            HeaderValue::from_static("identity"),
+        );
         for (name, setting) in &route.headers {
             let value = match setting {
                 HeaderSetting::Text(text) => text.clone(),
                 HeaderSetting::Secret { secret, prefix } => {
-                    format!("{prefix}{}", self.ledger.secrets.get(secret)?.expose_secret())
+                    format!(
+                        "{prefix}{}",
+                        self.recorder.secrets.get(secret)?.expose_secret()
+                    )
                 }
             };
             let name = HeaderName::try_from(name)
                 .map_err(|_| Reason::Setup.because(format!("{name:?} cannot be a header")))?;
             headers.insert(name, net::sensitive(&value)?);
         }
-        let request = self.net()?.request(parts.method, url.clone(), &Guard::TRUSTING, Encoding::Decoded)?;
-        let answer = request.headers(headers).body(Body::wrap(body)).send().await.map_err(net::failure)?;
+        let request = self.net()?.request(
+            parts.method,
+            url.clone(),
+            &Guard::TRUSTING,
+            Encoding::Decoded,
+        )?;
+        let answer = request
+            .headers(headers)
+            .body(Body::wrap(body))
+            .send()
+            .await
+            .map_err(net::failure)?;
         let mut response = masked(answer, redactor)?;
         // A redirect within the route comes back to the route.
         if let Some(location) = response.headers_mut().get_mut(header::LOCATION)
-            && let Some(inside) = location.to_str().ok().and_then(|location| relocate(&route.url.0, &url, location))
+            && let Some(inside) = location
+                .to_str()
+                .ok()
+                .and_then(|location| relocate(&route.url.0, &url, location))
         {
             *location = inside;
         }
@@ -85,7 +116,11 @@ fn below(base: &Url, asked: &http::Uri) -> Result<Url> {
     }
     let mut url = base.clone();
     if asked.path() != "/" {
-        url.set_path(&format!("{}{}", base.path().trim_end_matches('/'), asked.path()));
+        url.set_path(&format!(
+            "{}{}",
+            base.path().trim_end_matches('/'),
+            asked.path()
+        ));
     }
     url.set_query(asked.query());
     Ok(url)
@@ -94,7 +129,10 @@ fn below(base: &Url, asked: &http::Uri) -> Result<Url> {
 /// A target outside the route gets its whole address, or a client would look for it inside.
 fn relocate(base: &Url, asked: &Url, location: &str) -> Option<HeaderValue> {
     let target = asked.join(location).ok()?;
-    match target.as_str().strip_prefix(base.as_str().trim_end_matches('/')) {
+    match target
+        .as_str()
+        .strip_prefix(base.as_str().trim_end_matches('/'))
+    {
         Some(rest) if rest.starts_with('/') && !rest.starts_with("//") => rest.parse(),
         Some(rest) if rest.is_empty() || rest.starts_with('?') => format!("/{rest}").parse(),
         _ => target.as_str().parse(),

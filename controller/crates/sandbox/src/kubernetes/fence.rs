@@ -28,21 +28,28 @@ const LAG: Duration = Duration::from_secs(15);
 const PROBE: &str = "sandboxctl-probe-";
 /// A probe ends by itself, in case its controller is killed.
 const PROBE_SECONDS: u64 = 24 * 3600;
-const LIFT: &str = r#"or set network = "cluster" in the profile to give sandboxes the cluster's network"#;
+const LIFT: &str =
+    r#"or set network = "cluster" in the profile to give sandboxes the cluster's network"#;
 
 /// Before the pod is made, so that a plugin that fences from the start can.
 pub(super) async fn raise(cluster: &Cluster) -> Result<()> {
     let policy = |name: &str, network: &str, rules: Value| {
-        let mut spec =
-            json!({"podSelector": {"matchLabels": {NETWORK: network}}, "policyTypes": ["Ingress", "Egress"]});
+        let mut spec = json!({"podSelector": {"matchLabels": {NETWORK: network}}, "policyTypes": ["Ingress", "Egress"]});
         manifest::merge(&mut spec, rules);
         json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": name}, "spec": spec})
     };
     let (all, ports) = (json!([{"podSelector": {}}]), json!([{"port": PROBE_PORT}]));
     // Open to every pod, so that only a sandbox's own policy can keep it from the probe.
     let open = json!({"ingress": [{"from": all, "ports": ports}], "egress": [{"to": all, "ports": ports}]});
-    cluster.apply(Kind::Policy, &policy("sandboxctl-deny-all", "none", json!({}))).await?;
-    cluster.apply(Kind::Policy, &policy("sandboxctl-probes", "probe", open)).await
+    cluster
+        .apply(
+            Kind::Policy,
+            &policy("sandboxctl-deny-all", "none", json!({})),
+        )
+        .await?;
+    cluster
+        .apply(Kind::Policy, &policy("sandboxctl-probes", "probe", open))
+        .await
 }
 
 /// Like [`Cluster::await_pod`], for a pod that may wait for its proof. It does so again if its node rebuilds its network.
@@ -54,14 +61,20 @@ pub(super) async fn await_behind(
 ) -> Result<Seen> {
     let mut opened = None;
     loop {
-        let waits = |seen: &Seen| matches!(seen.stage, Stage::Gated(_)) && opened.as_ref() != Some(&seen.stage);
-        let seen = cluster.await_pod(settings, pod, |seen| is_done(seen) || waits(seen)).await?;
+        let waits = |seen: &Seen| {
+            matches!(seen.stage, Stage::Gated(_)) && opened.as_ref() != Some(&seen.stage)
+        };
+        let seen = cluster
+            .await_pod(settings, pod, |seen| is_done(seen) || waits(seen))
+            .await?;
         if !waits(&seen) {
             return Ok(seen);
         }
         let give_up = Instant::now() + ANSWER;
         while let Err(failure) = prove(cluster, settings, pod.0, &seen.ip).await {
-            let has_moved_on = cluster.watch.until(pod, Duration::from_secs(1), |now| now.stage != seen.stage);
+            let has_moved_on = cluster
+                .watch
+                .until(pod, Duration::from_secs(1), |now| now.stage != seen.stage);
             if failure.reason != Reason::Unavailable || Instant::now() > give_up {
                 return Err(failure);
             } else if has_moved_on.await.is_some() {
@@ -75,7 +88,12 @@ pub(super) async fn await_behind(
 /// The name and the address of a pod that listens. One is started if need be.
 async fn probe(cluster: &Cluster, settings: &Pod) -> Result<(String, String)> {
     let _sole = cluster.probes.lock().await;
-    for (name, seen) in cluster.watch.helpers().into_iter().filter(|(name, _)| name.starts_with(PROBE)) {
+    for (name, seen) in cluster
+        .watch
+        .helpers()
+        .into_iter()
+        .filter(|(name, _)| name.starts_with(PROBE))
+    {
         if seen.stage == Stage::Running && seen.is_ready {
             return Ok((name, seen.ip));
         }
@@ -87,19 +105,38 @@ async fn probe(cluster: &Cluster, settings: &Pod) -> Result<(String, String)> {
         json!({"containers": [manifest::in_daemon_image(MAIN, settings, ["listen".into()])]}),
     );
     let uid = cluster
-        .create(Kind::Pod, &manifest::helper(settings, (&name, &cluster.controller), PROBE_SECONDS, own))
+        .create(
+            Kind::Pod,
+            &manifest::helper(settings, (&name, &cluster.controller), PROBE_SECONDS, own),
+        )
         .await?;
-    let seen = cluster.await_pod(settings, (&name, &uid), |seen| seen.stage == Stage::Running && seen.is_ready).await?;
+    let seen = cluster
+        .await_pod(settings, (&name, &uid), |seen| {
+            seen.stage == Stage::Running && seen.is_ready
+        })
+        .await?;
     Ok((name, seen.ip))
 }
 
 async fn prove(cluster: &Cluster, settings: &Pod, name: &str, ip: &str) -> Result<()> {
     let (probe, its_ip) = probe(cluster, settings).await?;
-    let (mut inside, mut outside) =
-        tokio::try_join!(Prober::start(cluster, (name, GATE)), Prober::start(cluster, (&probe, MAIN)))?;
-    let refuse = |problem: &str, hint| Err(Reason::Setup.because(problem).hint(format!("{hint}, {LIFT}")));
+    let (mut inside, mut outside) = tokio::try_join!(
+        Prober::start(cluster, (name, GATE)),
+        Prober::start(cluster, (&probe, MAIN))
+    )?;
+    let refuse = |problem: &str, hint| {
+        Err(Reason::Setup
+            .because(problem)
+            .hint(format!("{hint}, {LIFT}")))
+    };
     for (network, is_open) in [("probe", true), ("none", false)] {
-        cluster.patch(Kind::Pod, name, &json!({"metadata": {"labels": {NETWORK: network}}})).await?;
+        cluster
+            .patch(
+                Kind::Pod,
+                name,
+                &json!({"metadata": {"labels": {NETWORK: network}}}),
+            )
+            .await?;
         let give_up = Instant::now() + LAG;
         loop {
             let (gets_out, gets_in) = tokio::try_join!(inside.ask(&its_ip), outside.ask(ip))?;
@@ -113,8 +150,14 @@ async fn prove(cluster: &Cluster, settings: &Pod, name: &str, ip: &str) -> Resul
                     "mend the cluster's network",
                 );
             } else {
-                let what = if gets_out { "reached another pod" } else { "was reached by another pod" };
-                let problem = format!("this cluster does not enforce network policies: the sandbox {what} despite one");
+                let what = if gets_out {
+                    "reached another pod"
+                } else {
+                    "was reached by another pod"
+                };
+                let problem = format!(
+                    "this cluster does not enforce network policies: the sandbox {what} despite one"
+                );
                 return refuse(&problem, "install a network plugin that does");
             }
         }
@@ -129,22 +172,31 @@ async fn prove(cluster: &Cluster, settings: &Pod, name: &str, ip: &str) -> Resul
 
 /// Policies add up, so another that lets the pod reach only the outside would pass the test.
 pub(super) async fn check_others(cluster: &Cluster, name: &str) -> Result<()> {
-    let (pod, policies) = tokio::try_join!(cluster.own(Kind::Pod, name), cluster.list(Kind::Policy))?;
+    let (pod, policies) =
+        tokio::try_join!(cluster.own(Kind::Pod, name), cluster.list(Kind::Policy))?;
     let labels: BTreeMap<String, String> =
-        serde_json::from_value(pod.unwrap_or_default()["metadata"]["labels"].take()).unwrap_or_default();
+        serde_json::from_value(pod.unwrap_or_default()["metadata"]["labels"].take())
+            .unwrap_or_default();
     let opens = |policy: &&Value| {
         let spec = &policy["spec"];
         let has_rules = |kind: &str| {
-            list(&spec["policyTypes"]).any(|own| own == kind) && list(&spec[kind.to_lowercase()]).count() > 0
+            list(&spec["policyTypes"]).any(|own| own == kind)
+                && list(&spec[kind.to_lowercase()]).count() > 0
         };
         let selector = serde_json::from_value::<LabelSelector>(spec["podSelector"].clone()).ok();
         let selector = selector.and_then(|selector| Selector::try_from(selector).ok());
-        (has_rules("Ingress") || has_rules("Egress")) && selector.is_none_or(|selector| selector.matches(&labels))
+        (has_rules("Ingress") || has_rules("Egress"))
+            && selector.is_none_or(|selector| selector.matches(&labels))
     };
     policies.iter().find(opens).map_or(Ok(()), |policy| {
         Err(Reason::Setup
-            .because(format!("the network policy {} would open a way for the sandbox", policy["metadata"]["name"]))
-            .hint(format!("have it pass over pods labelled {NETWORK}=none, {LIFT}")))
+            .because(format!(
+                "the network policy {} would open a way for the sandbox",
+                policy["metadata"]["name"]
+            ))
+            .hint(format!(
+                "have it pass over pods labelled {NETWORK}=none, {LIFT}"
+            )))
     })
 }
 
@@ -153,12 +205,20 @@ struct Prober(DuplexStream);
 
 impl Prober {
     async fn start(cluster: &Cluster, container: (&str, &str)) -> Result<Self> {
-        let mut prober = Self(cluster.exec(container, &[IN_ITS_IMAGE, "pod", "probe", PROGRAM]).await?.0);
+        let mut prober = Self(
+            cluster
+                .exec(container, &[IN_ITS_IMAGE, "pod", "probe", PROGRAM])
+                .await?
+                .0,
+        );
         prober.answer().await.map(|_| prober)
     }
 
     async fn ask(&mut self, line: &str) -> Result<bool> {
-        self.0.write_all(format!("{line}\n").as_bytes()).await.map_err(|_| broken())?;
+        self.0
+            .write_all(format!("{line}\n").as_bytes())
+            .await
+            .map_err(|_| broken())?;
         self.answer().await
     }
 
@@ -171,5 +231,7 @@ impl Prober {
 }
 
 fn broken() -> Failure {
-    Reason::Unavailable.because("the test of the network policy broke off").hint("try again")
+    Reason::Unavailable
+        .because("the test of the network policy broke off")
+        .hint("try again")
 }

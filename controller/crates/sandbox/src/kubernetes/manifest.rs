@@ -29,7 +29,10 @@ pub(super) const DAEMON: &str = "/.sandboxd/bin/sandboxd";
 pub(super) const VOLUME_ID: &str = "/.sandboxd/bin/volume-id";
 /// The daemon in its own image.
 pub(super) const IN_ITS_IMAGE: &str = "/sandboxd";
-pub(super) const DEFAULT_USER: Owner = Owner { uid: 1000, gid: 1000 };
+pub(super) const DEFAULT_USER: Owner = Owner {
+    uid: 1000,
+    gid: 1000,
+};
 
 pub(super) const PROGRAM: &str = "/.sandboxd/bin";
 /// Where init containers have the whole volume.
@@ -41,8 +44,16 @@ pub(super) fn name(sandbox: &Sandbox) -> String {
     format!("sandboxctl-{}", sandbox.id)
 }
 
-pub(super) fn labels(sandbox: &Sandbox, settings: &Pod, controller: &str) -> BTreeMap<String, String> {
-    let network = if settings.has_network { "cluster" } else { "none" };
+pub(super) fn labels(
+    sandbox: &Sandbox,
+    settings: &Pod,
+    controller: &str,
+) -> BTreeMap<String, String> {
+    let network = if settings.has_network {
+        "cluster"
+    } else {
+        "none"
+    };
     let own = [
         ("app.kubernetes.io/managed-by", "sandboxctl"),
         (CONTROLLER, controller),
@@ -55,8 +66,13 @@ pub(super) fn labels(sandbox: &Sandbox, settings: &Pod, controller: &str) -> BTr
     // Under a prefix, so that no caller can put a pod behind someone's Service or NetworkPolicy.
     let callers = sandbox.labels.iter().filter(|(name, _)| is_label(name));
     let callers = callers.map(|(name, value)| (format!("label.sandboxctl/{name}"), value.as_str()));
-    let all = own.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(callers);
-    all.filter(|(_, value)| value.is_empty() || is_label(value)).map(|(name, value)| (name, value.to_owned())).collect()
+    let all = own
+        .into_iter()
+        .map(|(name, value)| (name.to_owned(), value))
+        .chain(callers);
+    all.filter(|(_, value)| value.is_empty() || is_label(value))
+        .map(|(name, value)| (name, value.to_owned()))
+        .collect()
 }
 
 fn is_label(text: &str) -> bool {
@@ -68,12 +84,22 @@ fn is_label(text: &str) -> bool {
 }
 
 /// What a warm pod gets only as it is handed out. `since_ms` is no later than its start.
-pub(super) fn identity(sandbox: &Sandbox, settings: &Pod, controller: &str, since_ms: i64) -> Value {
+pub(super) fn identity(
+    sandbox: &Sandbox,
+    settings: &Pod,
+    controller: &str,
+    since_ms: i64,
+) -> Value {
     let mut pod = json!({"metadata": {
         "labels": labels(sandbox, settings, controller),
         "annotations": {"sandboxctl/labels": json!(sandbox.labels).to_string()},
     }});
-    if let Some(end) = sandbox.life.borrow().ttl_ends.filter(|_| sandbox.team() != pool::NO_TEAM) {
+    if let Some(end) = sandbox
+        .life
+        .borrow()
+        .ttl_ends
+        .filter(|_| sandbox.team() != pool::NO_TEAM)
+    {
         pod["metadata"]["annotations"][TTL_ENDS] = end.to_string().into();
         pod["spec"] = json!({"activeDeadlineSeconds": ((end - since_ms).max(0) / 1000 + GRACE).min(i32::MAX.into())});
     }
@@ -104,14 +130,22 @@ pub(super) fn pod(sandbox: &Sandbox, settings: &Pod, controller: &str) -> Value 
         // As on the other backends, servers may take port 80.
         "sysctls": (settings.template["spec"]["hostNetwork"] != true).then(|| json!([{"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}])),
     });
-    merge(&mut pod, json!({"spec": {"securityContext": security, "containers": [container(MAIN, user.uid == 0)]}}));
+    merge(
+        &mut pod,
+        json!({"spec": {"securityContext": security, "containers": [container(MAIN, user.uid == 0)]}}),
+    );
     merge(&mut pod, settings.template.clone());
     merge(&mut pod, identity(sandbox, settings, controller, now_ms()));
     pod["metadata"]["labels"][NETWORK] = first_network(settings).into();
-    pod["spec"]["containers"].as_array_mut().into_iter().for_each(|all| all.retain(|one| one["name"] != HELPER));
+    pod["spec"]["containers"]
+        .as_array_mut()
+        .into_iter()
+        .for_each(|all| all.retain(|one| one["name"] != HELPER));
 
     let files = match settings.claim {
-        Some(_) => json!({"name": "sandboxd-files", "persistentVolumeClaim": {"claimName": name(sandbox)}}),
+        Some(_) => {
+            json!({"name": "sandboxd-files", "persistentVolumeClaim": {"claimName": name(sandbox)}})
+        }
         None => json!({"name": "sandboxd-files", "emptyDir": {}}),
     };
     let (mut volumes, mut mounts) = (vec![files], Vec::new());
@@ -125,20 +159,38 @@ pub(super) fn pod(sandbox: &Sandbox, settings: &Pod, controller: &str) -> Value 
         add("sandboxd-tmp", "/tmp", json!({}));
     }
     if let Some(bytes) = spec.shared_memory() {
-        add("sandboxd-shm", "/dev/shm", json!({"medium": "Memory", "sizeLimit": bytes.to_string()}));
+        add(
+            "sandboxd-shm",
+            "/dev/shm",
+            json!({"medium": "Memory", "sizeLimit": bytes.to_string()}),
+        );
     }
     // A volume that is used again shows a new sandbox nothing of the one before.
-    let mut folders = vec![(format!("{}/workspace", sandbox.id), spec.workspace.to_string_lossy().into_owned())];
-    folders.extend((spec.workspace != Path::new(HOME)).then(|| (format!("{}/home", sandbox.id), HOME.into())));
-    mounts.extend(folders.iter().map(|(own, at)| json!({"name": "sandboxd-files", "mountPath": at, "subPath": own})));
+    let mut folders = vec![(
+        format!("{}/workspace", sandbox.id),
+        spec.workspace.to_string_lossy().into_owned(),
+    )];
+    folders.extend(
+        (spec.workspace != Path::new(HOME)).then(|| (format!("{}/home", sandbox.id), HOME.into())),
+    );
+    mounts.extend(
+        folders
+            .iter()
+            .map(|(own, at)| json!({"name": "sandboxd-files", "mountPath": at, "subPath": own})),
+    );
 
     let mut main = main(spec, settings);
     main["volumeMounts"] = mounts.into();
     let own = json!({"hostname": sandbox.id, "restartPolicy": "OnFailure", "volumes": volumes, "containers": [main]});
-    merge(&mut pod, json!({"metadata": {"name": name(sandbox)}, "spec": own}));
+    merge(
+        &mut pod,
+        json!({"metadata": {"name": name(sandbox)}, "spec": own}),
+    );
     let resources = pod["spec"]["containers"][0]["resources"].clone();
     let mut first = preparers(sandbox, settings, &folders).to_vec();
-    first.iter_mut().for_each(|container| container["resources"] = resources.clone());
+    first
+        .iter_mut()
+        .for_each(|container| container["resources"] = resources.clone());
     first.extend(list(&pod["spec"]["initContainers"]).cloned());
     pod["spec"]["initContainers"] = first.into();
     pod
@@ -147,18 +199,31 @@ pub(super) fn pod(sandbox: &Sandbox, settings: &Pod, controller: &str) -> Value 
 fn main(spec: &Spec, settings: &Pod) -> Value {
     let mut command = spec.daemon_command();
     command[0] = DAEMON.into();
-    command
-        .extend(spec.user.iter().filter(|_| settings.run_as.uid == 0).flat_map(|user| ["--user".into(), user.clone()]));
+    command.extend(
+        spec.user
+            .iter()
+            .filter(|_| settings.run_as.uid == 0)
+            .flat_map(|user| ["--user".into(), user.clone()]),
+    );
     command.extend(settings.home.as_ref().map(|_| "--keep-home".into()));
     let home = settings.home.iter().map(|home| ("HOME", home));
-    let env = BTreeMap::from_iter(home.chain(spec.env.iter().map(|(name, value)| (name.as_str(), value))));
-    let (memory, cpu) =
-        (spec.memory.map(|bytes| bytes.to_string()), spec.cpus.map(|cpus| format!("{:.0}m", cpus * 1000.0)));
-    let limits =
-        BTreeMap::from_iter([("memory", memory), ("cpu", cpu)].into_iter().filter(|(_, amount)| amount.is_some()));
+    let env = BTreeMap::from_iter(
+        home.chain(spec.env.iter().map(|(name, value)| (name.as_str(), value))),
+    );
+    let (memory, cpu) = (
+        spec.memory.map(|bytes| bytes.to_string()),
+        spec.cpus.map(|cpus| format!("{:.0}m", cpus * 1000.0)),
+    );
+    let limits = BTreeMap::from_iter(
+        [("memory", memory), ("cpu", cpu)]
+            .into_iter()
+            .filter(|(_, amount)| amount.is_some()),
+    );
     // A template may ask for less than the limit.
-    let (mut requests, given) =
-        (limits.clone(), list(&settings.template["spec"]["containers"]).find(|one| one["name"] == MAIN));
+    let (mut requests, given) = (
+        limits.clone(),
+        list(&settings.template["spec"]["containers"]).find(|one| one["name"] == MAIN),
+    );
     requests.retain(|key, _| given.is_none_or(|main| main["resources"]["requests"][key].is_null()));
     let mut main = in_image(MAIN, settings, &command);
     let own = json!({
@@ -177,25 +242,58 @@ fn main(spec: &Spec, settings: &Pod) -> Value {
 fn preparers(sandbox: &Sandbox, settings: &Pod, folders: &[(String, String)]) -> [Value; 2] {
     let files = json!({"name": "sandboxd-files", "mountPath": VOLUME});
     let mut install = installer(settings, Some(format!("{VOLUME}/{}", sandbox.id)));
-    merge(&mut install, json!({"volumeMounts": [{"name": "sandboxd-run", "mountPath": RUN}, files]}));
-    let mut command = [DAEMON, "pod", "seed", sandbox.spec.user.as_deref().unwrap_or("0")].map(str::to_owned).to_vec();
-    command.extend(folders.iter().flat_map(|(own, at)| [at.clone(), format!("{VOLUME}/{own}")]));
+    merge(
+        &mut install,
+        json!({"volumeMounts": [{"name": "sandboxd-run", "mountPath": RUN}, files]}),
+    );
+    let mut command = [
+        DAEMON,
+        "pod",
+        "seed",
+        sandbox.spec.user.as_deref().unwrap_or("0"),
+    ]
+    .map(str::to_owned)
+    .to_vec();
+    command.extend(
+        folders
+            .iter()
+            .flat_map(|(own, at)| [at.clone(), format!("{VOLUME}/{own}")]),
+    );
     let mut seed = container("sandboxd-seed", settings.run_as.uid == 0);
     merge(&mut seed, in_image("sandboxd-seed", settings, &command));
-    merge(&mut seed, json!({"workingDir": "/", "volumeMounts": [program(), files]}));
+    merge(
+        &mut seed,
+        json!({"workingDir": "/", "volumeMounts": [program(), files]}),
+    );
     [install, seed]
 }
 
 fn first_network(settings: &Pod) -> &'static str {
-    if settings.has_network { "cluster" } else { "probe" }
+    if settings.has_network {
+        "cluster"
+    } else {
+        "probe"
+    }
 }
 
 /// A pod that is no sandbox. It is placed as the template says.
-pub(super) fn helper(settings: &Pod, (name, controller): (&str, &str), seconds: u64, mut own: Value) -> Value {
+pub(super) fn helper(
+    settings: &Pod,
+    (name, controller): (&str, &str),
+    seconds: u64,
+    mut own: Value,
+) -> Value {
     let (mut pod, mut template) = (base(settings), settings.template.clone());
     if let Some(spec) = template.get_mut("spec").and_then(Value::as_object_mut) {
         spec.retain(|key, _| {
-            !["containers", "initContainers", "volumes", "securityContext", "hostNetwork"].contains(&&**key)
+            ![
+                "containers",
+                "initContainers",
+                "volumes",
+                "securityContext",
+                "hostNetwork",
+            ]
+            .contains(&&**key)
         });
     }
     let small = json!({"requests": {"cpu": "10m", "memory": "16Mi"}, "limits": {"cpu": "250m", "memory": "128Mi"}});
@@ -208,11 +306,16 @@ pub(super) fn helper(settings: &Pod, (name, controller): (&str, &str), seconds: 
             .flatten()
             .for_each(|one| one["resources"] = small.clone());
     }
-    let labels =
-        json!({"app.kubernetes.io/managed-by": "sandboxctl", CONTROLLER: controller, NETWORK: first_network(settings)});
-    merge(&mut own, json!({"restartPolicy": "Never", "activeDeadlineSeconds": seconds}));
+    let labels = json!({"app.kubernetes.io/managed-by": "sandboxctl", CONTROLLER: controller, NETWORK: first_network(settings)});
+    merge(
+        &mut own,
+        json!({"restartPolicy": "Never", "activeDeadlineSeconds": seconds}),
+    );
     merge(&mut pod, template);
-    merge(&mut pod, json!({"metadata": {"name": name, "labels": labels}, "spec": own}));
+    merge(
+        &mut pod,
+        json!({"metadata": {"name": name, "labels": labels}, "spec": own}),
+    );
     pod
 }
 
@@ -231,7 +334,8 @@ fn base(settings: &Pod) -> Value {
 }
 
 pub(super) fn container(name: &str, is_root: bool) -> Value {
-    let capabilities = json!({"drop": ["ALL"], "add": if is_root { &CAPABILITIES[..] } else { &[] }});
+    let capabilities =
+        json!({"drop": ["ALL"], "add": if is_root { &CAPABILITIES[..] } else { &[] }});
     json!({
         "name": name,
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -240,23 +344,51 @@ pub(super) fn container(name: &str, is_root: bool) -> Value {
 }
 
 pub(super) fn in_image(name: &str, settings: &Pod, command: &[String]) -> Value {
-    let policy = if settings.pull { "Always" } else { "IfNotPresent" };
+    let policy = if settings.pull {
+        "Always"
+    } else {
+        "IfNotPresent"
+    };
     let command = Vec::from_iter(command.iter().map(|word| literal(word)));
     json!({"name": name, "image": settings.image, "imagePullPolicy": policy, "command": command})
 }
 
-pub(super) fn in_daemon_image(name: &str, settings: &Pod, arguments: impl IntoIterator<Item = String>) -> Value {
+pub(super) fn in_daemon_image(
+    name: &str,
+    settings: &Pod,
+    arguments: impl IntoIterator<Item = String>,
+) -> Value {
     let mut own = container(name, false);
-    own["image"] = settings.daemon_image.as_deref().unwrap_or(DAEMON_IMAGE).into();
-    own["imagePullPolicy"] = if settings.daemon_image.is_some() { "IfNotPresent" } else { "Never" }.into();
-    own["command"] = [IN_ITS_IMAGE.into(), "pod".into()].into_iter().chain(arguments).collect();
+    own["image"] = settings
+        .daemon_image
+        .as_deref()
+        .unwrap_or(DAEMON_IMAGE)
+        .into();
+    own["imagePullPolicy"] = if settings.daemon_image.is_some() {
+        "IfNotPresent"
+    } else {
+        "Never"
+    }
+    .into();
+    own["command"] = [IN_ITS_IMAGE.into(), "pod".into()]
+        .into_iter()
+        .chain(arguments)
+        .collect();
     own
 }
 
 /// Copies the daemon to where the other containers run it from, with the ID of the sandbox's `folder` on its volume.
 pub(super) fn installer(settings: &Pod, folder: Option<String>) -> Value {
-    let step = if settings.has_network { "install" } else { "gate" };
-    let mut own = in_daemon_image(GATE, settings, [step.into(), PROGRAM.into()].into_iter().chain(folder));
+    let step = if settings.has_network {
+        "install"
+    } else {
+        "gate"
+    };
+    let mut own = in_daemon_image(
+        GATE,
+        settings,
+        [step.into(), PROGRAM.into()].into_iter().chain(folder),
+    );
     own["volumeMounts"] = json!([{"name": "sandboxd-program", "mountPath": PROGRAM}]);
     own
 }
@@ -274,12 +406,15 @@ fn literal(text: &str) -> String {
 pub(super) fn merge(base: &mut Value, over: Value) {
     let key = |item: &Value| item.get("mountPath").or(item.get("name")).cloned();
     match (base, over) {
-        (Value::Object(base), Value::Object(over)) => {
-            over.into_iter().for_each(|(name, value)| merge(base.entry(name).or_insert(Value::Null), value))
-        }
+        (Value::Object(base), Value::Object(over)) => over
+            .into_iter()
+            .for_each(|(name, value)| merge(base.entry(name).or_insert(Value::Null), value)),
         (Value::Array(base), Value::Array(over)) if base.iter().any(Value::is_object) => {
             for item in over {
-                match base.iter_mut().find(|own| key(own).is_some() && key(own) == key(&item)) {
+                match base
+                    .iter_mut()
+                    .find(|own| key(own).is_some() && key(own) == key(&item))
+                {
                     Some(own) => merge(own, item),
                     None => base.push(item),
                 }

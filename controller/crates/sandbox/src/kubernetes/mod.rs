@@ -16,7 +16,7 @@ mod watch;
 
 use std::{fs, path::PathBuf, sync::Arc, time::Duration};
 
-use sandboxctl_host::{lock, principal::Who};
+use sandboxctl_host::{lock, principal::Principal};
 use sandboxd_proto::{Failure, Reason, Result, daemon::ReadRequest};
 use serde_json::json;
 use tokio::time::{self, Instant};
@@ -43,16 +43,30 @@ pub(super) fn pod_name(sandbox: &Sandbox) -> String {
 }
 
 async fn open(sandbox: &Sandbox, settings: &Pod) -> Result<(Arc<Cluster>, String)> {
-    Ok((sandbox.host.clusters.get(&settings.cluster).await?, pod_name(sandbox)))
+    Ok((
+        sandbox.host.clusters.get(&settings.cluster).await?,
+        pod_name(sandbox),
+    ))
 }
 
 /// The only place where a claim is made, or a pod that has none. So lost files are never replaced by empty ones.
 pub(super) async fn create(sandbox: &Sandbox, settings: &Pod) -> Result<()> {
     let (cluster, _) = open(sandbox, settings).await?;
     if let Some(claim) = &settings.claim {
-        cluster.create(Kind::Claim, &manifest::claim(sandbox, settings, &cluster.controller, claim)).await?;
+        cluster
+            .create(
+                Kind::Claim,
+                &manifest::claim(sandbox, settings, &cluster.controller, claim),
+            )
+            .await?;
     }
-    cluster.create(Kind::Pod, &manifest::pod(sandbox, settings, &cluster.controller)).await.map(drop)
+    cluster
+        .create(
+            Kind::Pod,
+            &manifest::pod(sandbox, settings, &cluster.controller),
+        )
+        .await
+        .map(drop)
 }
 
 /// Gives a warm pod the labels and the TTL of the sandbox that it has become.
@@ -60,11 +74,21 @@ pub(super) async fn hand_out(sandbox: &Sandbox, settings: &Pod, warm_since_ms: i
     let (cluster, name) = open(sandbox, settings).await?;
     let identity = manifest::identity(sandbox, settings, &cluster.controller, warm_since_ms);
     if settings.claim.is_some() {
-        cluster.patch(Kind::Claim, &name, &json!({"metadata": identity["metadata"]})).await?;
+        cluster
+            .patch(
+                Kind::Claim,
+                &name,
+                &json!({"metadata": identity["metadata"]}),
+            )
+            .await?;
     }
     cluster.patch(Kind::Pod, &name, &identity).await?;
     // Another policy may select its new labels.
-    if settings.has_network { Ok(()) } else { fence::check_others(&cluster, &name).await }
+    if settings.has_network {
+        Ok(())
+    } else {
+        fence::check_others(&cluster, &name).await
+    }
 }
 
 /// Holds the UID of the pod that was last connected to, and how often it had restarted.
@@ -74,13 +98,17 @@ fn record(sandbox: &Sandbox) -> PathBuf {
 
 fn last_met(sandbox: &Sandbox) -> Option<(String, u64)> {
     let text = fs::read_to_string(record(sandbox)).ok()?;
-    text.split_once(' ').and_then(|(uid, restarts)| Some((uid.to_owned(), restarts.parse().ok()?)))
+    text.split_once(' ')
+        .and_then(|(uid, restarts)| Some((uid.to_owned(), restarts.parse().ok()?)))
 }
 
 /// Waits for the pod that is there, or starts another on its claim.
 pub(super) async fn connect(sandbox: &Sandbox, settings: &Pod) -> Result<Daemon> {
     let (cluster, name) = open(sandbox, settings).await?;
-    let (found, met) = (cluster.pod(&name).await?, last_met(sandbox).map(|(uid, _)| uid));
+    let (found, met) = (
+        cluster.pod(&name).await?,
+        last_met(sandbox).map(|(uid, _)| uid),
+    );
     let uid = match (found.filter(|seen| seen.ending().is_none()), &met) {
         (Some(seen), met) if met.as_ref().is_none_or(|met| *met == seen.uid) => seen.uid,
         (_, None) if settings.claim.is_some() => replace(sandbox, settings, &cluster).await?,
@@ -88,9 +116,14 @@ pub(super) async fn connect(sandbox: &Sandbox, settings: &Pod) -> Result<Daemon>
     };
     let mut give_up = None;
     loop {
-        let seen = fence::await_behind(&cluster, settings, (&name, &uid), |seen| seen.stage == Stage::Running).await?;
+        let seen = fence::await_behind(&cluster, settings, (&name, &uid), |seen| {
+            seen.stage == Stage::Running
+        })
+        .await?;
         let meet = async {
-            let (stream, cut) = cluster.exec((&name, MAIN), &[DAEMON, "relay", SOCKET]).await?;
+            let (stream, cut) = cluster
+                .exec((&name, MAIN), &[DAEMON, "relay", SOCKET])
+                .await?;
             let daemon = Daemon::greet(stream).await?.ending_with(cut);
             check_volume(sandbox, &daemon).await?;
             // The exec stream can lead to a container of which the watch has yet to hear.
@@ -113,7 +146,10 @@ pub(super) async fn connect(sandbox: &Sandbox, settings: &Pod) -> Result<Daemon>
                 time::sleep(Duration::from_millis(300)).await
             }
             Err(failure)
-                if cluster.watch.pod(&name).is_some_and(|seen| seen.ending().is_some())
+                if cluster
+                    .watch
+                    .pod(&name)
+                    .is_some_and(|seen| seen.ending().is_some())
                     && failure.reason != Reason::Setup =>
             {
                 return Err(lose(sandbox, settings, cluster.watch.pod(&name)));
@@ -125,12 +161,24 @@ pub(super) async fn connect(sandbox: &Sandbox, settings: &Pod) -> Result<Daemon>
 
 /// A node that is rebuilt starts its pods again, with empty volumes.
 async fn check_volume(sandbox: &Sandbox, daemon: &Daemon) -> Result<()> {
-    let read =
-        async { daemon.files().read(ReadRequest { path: VOLUME_ID.into() }).await?.into_inner().message().await };
+    let read = async {
+        daemon
+            .files()
+            .read(ReadRequest {
+                path: VOLUME_ID.into(),
+            })
+            .await?
+            .into_inner()
+            .message()
+            .await
+    };
     let id = time::timeout(ANSWER, read)
         .await
         .map_err(|_| Reason::TimedOut.because("the sandbox's daemon does not answer"))??;
-    let (id, file) = (id.unwrap_or_default().data, sandbox.folder.join("volume-id"));
+    let (id, file) = (
+        id.unwrap_or_default().data,
+        sandbox.folder.join("volume-id"),
+    );
     match fs::read(&file).unwrap_or_default() {
         known if known.is_empty() => fs::write(file, &id[..id.len().min(64)]).map_err(unwritable),
         // It may have been put back.
@@ -148,7 +196,9 @@ async fn check_volume(sandbox: &Sandbox, daemon: &Daemon) -> Result<()> {
 /// From now on it is listed as lost.
 fn without_files(sandbox: &Sandbox, problem: String) -> Failure {
     let _ = fs::write(sandbox.folder.join("lost"), "");
-    Reason::NotFound.because(problem).hint(format!("run `sandboxctl rm {}`", sandbox.name))
+    Reason::NotFound
+        .because(problem)
+        .hint(format!("run `sandboxctl rm {}`", sandbox.name))
 }
 
 /// Returns the new pod's UID.
@@ -156,26 +206,44 @@ async fn replace(sandbox: &Sandbox, settings: &Pod, cluster: &Cluster) -> Result
     let name = pod_name(sandbox);
     if !cluster.delete_pod(&name).await? {
         return Err(Reason::Unavailable
-            .because(format!("the earlier pod {name} has not ended, so its node may be cut off"))
+            .because(format!(
+                "the earlier pod {name} has not ended, so its node may be cut off"
+            ))
             .hint("try again once the cluster has deleted it"));
     }
-    if cluster.own(Kind::Claim, &name).await?.is_none_or(|claim| !claim["metadata"]["deletionTimestamp"].is_null()) {
-        return Err(without_files(sandbox, format!("the claim {name} was deleted, with the sandbox's files")));
+    if cluster
+        .own(Kind::Claim, &name)
+        .await?
+        .is_none_or(|claim| !claim["metadata"]["deletionTimestamp"].is_null())
+    {
+        return Err(without_files(
+            sandbox,
+            format!("the claim {name} was deleted, with the sandbox's files"),
+        ));
     }
     if !settings.has_network {
         fence::raise(cluster).await?;
     }
-    cluster.create(Kind::Pod, &manifest::pod(sandbox, settings, &cluster.controller)).await
+    cluster
+        .create(
+            Kind::Pod,
+            &manifest::pod(sandbox, settings, &cluster.controller),
+        )
+        .await
 }
 
 /// Reports a pod's end. With a claim that is done once, and the next use starts another.
 fn lose(sandbox: &Sandbox, settings: &Pod, seen: Option<Seen>) -> Failure {
-    let words = seen.as_ref().and_then(Seen::ending).unwrap_or("it was deleted");
+    let words = seen
+        .as_ref()
+        .and_then(Seen::ending)
+        .unwrap_or("it was deleted");
     let problem = format!("the pod {} is lost: {words}", pod_name(sandbox));
     if settings.claim.is_none() {
-        return Reason::NotFound
-            .because(problem)
-            .hint(format!("its files ended with it; run `sandboxctl rm {}`", sandbox.name));
+        return Reason::NotFound.because(problem).hint(format!(
+            "its files ended with it; run `sandboxctl rm {}`",
+            sandbox.name
+        ));
     }
     let failure = Reason::Unavailable
         .because(problem)
@@ -185,13 +253,26 @@ fn lose(sandbox: &Sandbox, settings: &Pod, seen: Option<Seen>) -> Failure {
 }
 
 fn death(sandbox: &Sandbox, seen: &Seen) -> Failure {
-    let words = seen.death.as_deref().unwrap_or("its node no longer says why");
+    let words = seen
+        .death
+        .as_deref()
+        .unwrap_or("its node no longer says why");
     let problem = format!("the daemon in the pod {} died: {words}", pod_name(sandbox));
-    recorded(sandbox, Reason::Unavailable.because(problem).hint("it starts again with its workspace"))
+    recorded(
+        sandbox,
+        Reason::Unavailable
+            .because(problem)
+            .hint("it starts again with its workspace"),
+    )
 }
 
 fn recorded(sandbox: &Sandbox, failure: Failure) -> Failure {
-    if let Ok(entry) = sandbox.ledger.command(&Who::controller(), "stop", "by the cluster", &json!({})) {
+    if let Ok(entry) = sandbox.recorder.command(
+        &Principal::controller(),
+        "stop",
+        "by the cluster",
+        &json!({}),
+    ) {
         sandbox.host.store.conclude(entry, Err(&failure));
     }
     failure
@@ -199,7 +280,8 @@ fn recorded(sandbox: &Sandbox, failure: Failure) -> Failure {
 
 /// Why a connection has just dropped, if the pod is the cause.
 pub(super) async fn explain(sandbox: &Sandbox, settings: &Pod) -> Option<Failure> {
-    let ((cluster, name), (uid, restarts)) = (open(sandbox, settings).await.ok()?, last_met(sandbox)?);
+    let ((cluster, name), (uid, restarts)) =
+        (open(sandbox, settings).await.ok()?, last_met(sandbox)?);
     let has_news = |seen: &Seen| seen.stage != Stage::Running || seen.restarts > restarts;
     let seen = cluster.watch.until((&name, &uid), NEWS, has_news).await?;
     if seen.ending().is_some() {
@@ -211,12 +293,23 @@ pub(super) async fn explain(sandbox: &Sandbox, settings: &Pod) -> Option<Failure
 }
 
 pub(super) async fn observe(sandbox: &Sandbox, settings: &Pod) -> Observed {
-    let Ok(Ok((cluster, name))) = time::timeout(Duration::from_secs(5), open(sandbox, settings)).await else {
-        return Observed { relayed: true, ..Observed::default() };
+    let Ok(Ok((cluster, name))) =
+        time::timeout(Duration::from_secs(5), open(sandbox, settings)).await
+    else {
+        return Observed {
+            relayed: true,
+            ..Observed::default()
+        };
     };
-    let seen = cluster.watch.pod(&name).filter(|seen| last_met(sandbox).is_none_or(|(uid, _)| uid == seen.uid));
+    let seen = cluster
+        .watch
+        .pod(&name)
+        .filter(|seen| last_met(sandbox).is_none_or(|(uid, _)| uid == seen.uid));
     Observed {
-        running: Some(seen.as_ref().is_some_and(|seen| seen.stage == Stage::Running)),
+        running: Some(
+            seen.as_ref()
+                .is_some_and(|seen| seen.stage == Stage::Running),
+        ),
         lost: sandbox.folder.join("lost").exists()
             || settings.claim.is_none() && seen.is_none_or(|seen| seen.ending().is_some()),
         relayed: true,
@@ -231,7 +324,10 @@ pub(super) async fn check_life(sandbox: &Sandbox, settings: &Pod, life: Life) ->
     }
     let (cluster, name) = open(sandbox, settings).await?;
     let pod = cluster.own(Kind::Pod, &name).await?.unwrap_or_default();
-    match pod["metadata"]["annotations"][TTL_ENDS].as_str().and_then(|end| end.parse::<i64>().ok()) {
+    match pod["metadata"]["annotations"][TTL_ENDS]
+        .as_str()
+        .and_then(|end| end.parse::<i64>().ok())
+    {
         Some(end) if life.ttl_ends.is_none_or(|wanted| wanted > end) => Err(Reason::Setup
             .because("Kubernetes cannot put off a pod's deadline, so the TTL can only be shortened")
             .hint("for a sandbox that may need more time, use --lease")),

@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use sandboxctl_config::{KubernetesSettings, Span};
-use sandboxctl_host::{principal::Role, progress::Reporter};
+use sandboxctl_host::{principal::Role, progress::ProgressReporter};
 use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::{Value, json};
 
@@ -17,41 +17,83 @@ use super::{
 use crate::{
     Backend, Host, Spec,
     spec::{Claim, HOME, Owner, Pod},
-    wanted::Wanted,
+    wanted::SandboxRequest,
 };
 
 const DEFAULT_STORAGE: u64 = 10 << 30;
 
-pub(crate) async fn settle(wanted: &Wanted, mut spec: Spec, host: &Host, progress: &Reporter) -> Result<Spec> {
-    let (settings, own) = (&wanted.settings, wanted.settings.kubernetes.clone().unwrap_or_default());
+pub(crate) async fn settle(
+    wanted: &SandboxRequest,
+    mut spec: Spec,
+    host: &Host,
+    progress: &ProgressReporter,
+) -> Result<Spec> {
+    let (settings, own) = (
+        &wanted.settings,
+        wanted.settings.kubernetes.clone().unwrap_or_default(),
+    );
     let image = settings.image.clone().ok_or_else(|| {
-        wanted.refuse("backend", "the kubernetes backend needs an image", "add --image, or `image` to the profile")
+        wanted.refuse(
+            "backend",
+            "the kubernetes backend needs an image",
+            "add --image, or `image` to the profile",
+        )
     })?;
     if spec.mount.is_some() {
-        return Err(wanted.refuse("mount", "a pod cannot mount a folder of this machine", "use --copy"));
+        return Err(wanted.refuse(
+            "mount",
+            "a pod cannot mount a folder of this machine",
+            "use --copy",
+        ));
     }
     if spec.pids.is_some() {
         let hint = "remove it, and set podPidsLimit in the kubelets' configuration";
         return Err(wanted.refuse("pids", "Kubernetes cannot enforce `pids` for one pod", hint));
     }
-    let blame =
-        |failure: Failure| if failure.reason == Reason::Setup { wanted.blame("kubernetes", failure) } else { failure };
-    let template = template(&own, &host.home.config).map_err(|failure| wanted.blame("kubernetes", failure))?;
+    let blame = |failure: Failure| {
+        if failure.reason == Reason::Setup {
+            wanted.blame("kubernetes", failure)
+        } else {
+            failure
+        }
+    };
+    let template =
+        template(&own, &host.home.config).map_err(|failure| wanted.blame("kubernetes", failure))?;
     if template["spec"]["hostNetwork"] == true && !spec.network.cluster {
         let hint = r#"remove that, or set network = "cluster""#;
-        return Err(wanted.refuse("kubernetes", "the pod template sets hostNetwork, which no policy covers", hint));
+        return Err(wanted.refuse(
+            "kubernetes",
+            "the pod template sets hostNetwork, which no policy covers",
+            hint,
+        ));
     }
-    let limits =
-        list(&template["spec"]["containers"]).find(|one| one["name"] == MAIN).map(|main| &main["resources"]["limits"]);
+    let limits = list(&template["spec"]["containers"])
+        .find(|one| one["name"] == MAIN)
+        .map(|main| &main["resources"]["limits"]);
     let asked = [
-        ("memory", spec.memory.is_some() && wanted.limits_memory_itself),
+        (
+            "memory",
+            spec.memory.is_some() && wanted.limits_memory_itself,
+        ),
         ("cpu", spec.cpus.is_some() && wanted.limits_cpus_itself),
     ];
-    if asked.iter().any(|(key, is_asked)| *is_asked && limits.is_some_and(|limits| !limits[key].is_null())) {
-        wanted.who.must_be(Role::Operator, "change a limit of the pod template")?;
+    if asked
+        .iter()
+        .any(|(key, is_asked)| *is_asked && limits.is_some_and(|limits| !limits[key].is_null()))
+    {
+        wanted
+            .principal
+            .must_be(Role::Operator, "change a limit of the pod template")?;
     }
-    let cluster =
-        host.clusters.get(&cluster::locate(&own, &wanted.host_env).await.map_err(blame)?).await.map_err(blame)?;
+    let cluster = host
+        .clusters
+        .get(
+            &cluster::locate(&own, &wanted.host_env)
+                .await
+                .map_err(blame)?,
+        )
+        .await
+        .map_err(blame)?;
     let claim = storage_class(&cluster, &own).await?;
     if claim.is_none() && wanted.lifetimes.idle_ms.is_some_and(|idle| idle > 0) {
         return Err(wanted.blame("idle", cannot_rest()));
@@ -64,7 +106,10 @@ pub(crate) async fn settle(wanted: &Wanted, mut spec: Spec, host: &Host, progres
         runtime: settings.runtime.clone(),
         read_only_root: settings.read_only_root,
         template,
-        claim: claim.map(|class| Claim { class, bytes: own.storage_size.map_or(DEFAULT_STORAGE, |size| size.0) }),
+        claim: claim.map(|class| Claim {
+            class,
+            bytes: own.storage_size.map_or(DEFAULT_STORAGE, |size| size.0),
+        }),
         has_network: spec.network.cluster,
         scheduling_ms: own.scheduling_timeout.map_or(0, Span::ms),
         run_as: DEFAULT_USER,
@@ -75,27 +120,38 @@ pub(crate) async fn settle(wanted: &Wanted, mut spec: Spec, host: &Host, progres
         fence::raise(&cluster).await?;
     }
     let survey = cluster.survey(&pod, progress).await?;
-    let workdir = Some(Path::new(&survey.workdir)).filter(|folder| folder.is_absolute() && folder.parent().is_some());
-    wanted.place(&mut spec, workdir.unwrap_or("/workspace".as_ref()), |_| true);
+    let workdir = Some(Path::new(&survey.workdir))
+        .filter(|folder| folder.is_absolute() && folder.parent().is_some());
+    wanted.place(&mut spec, workdir.unwrap_or("/workspace".as_ref()), |_| {
+        true
+    });
     (pod.run_as, pod.home) = choose_user(wanted, &own, &survey, &mut spec)?;
     pod.needs_tmp = !survey.has_tmp || pod.read_only_root;
-    Ok(Spec { backend: Backend::Kubernetes(Box::new(pod)), ..spec })
+    Ok(Spec {
+        backend: Backend::Kubernetes(Box::new(pod)),
+        ..spec
+    })
 }
 
 pub(super) fn cannot_rest() -> Failure {
     Reason::Setup
-        .because("a sandbox with no claim cannot be stopped when idle: its files would end with its pod")
+        .because(
+            "a sandbox with no claim cannot be stopped when idle: its files would end with its pod",
+        )
         .hint("set `kubernetes.storage_class`, or use a TTL")
 }
 
 /// Who the pod runs as, and its HOME unless the daemon is to pick one.
 fn choose_user(
-    wanted: &Wanted,
+    wanted: &SandboxRequest,
     own: &KubernetesSettings,
     survey: &Survey,
     spec: &mut Spec,
 ) -> Result<(Owner, Option<String>)> {
-    let (is_the_images, given_home) = (spec.user.is_none() && survey.user.is_some(), spec.env.get("HOME").cloned());
+    let (is_the_images, given_home) = (
+        spec.user.is_none() && survey.user.is_some(),
+        spec.env.get("HOME").cloned(),
+    );
     spec.user = spec.user.take().or(survey.user.clone());
     if own.allow_root {
         return Ok((Owner { uid: 0, gid: 0 }, given_home.or(survey.home.clone())));
@@ -119,8 +175,17 @@ fn choose_user(
         ));
     }
     let is_writable = |home: &String| !wanted.settings.read_only_root && home.starts_with("/home/");
-    let images = survey.home.clone().filter(|_| is_the_images && !wanted.settings.read_only_root);
-    Ok((owner, given_home.or(images).or(home.filter(is_writable)).or(Some(HOME.into()))))
+    let images = survey
+        .home
+        .clone()
+        .filter(|_| is_the_images && !wanted.settings.read_only_root);
+    Ok((
+        owner,
+        given_home
+            .or(images)
+            .or(home.filter(is_writable))
+            .or(Some(HOME.into())),
+    ))
 }
 
 /// The one that is named, or else the cluster's default.
@@ -128,13 +193,19 @@ async fn storage_class(cluster: &Cluster, own: &KubernetesSettings) -> Result<Op
     if let Some(class) = &own.storage_class {
         return Ok(Some(class.clone()).filter(|class| !class.is_empty()));
     }
-    let classes = cluster.list(Kind::StorageClass).await.map_err(|failure| match failure.reason {
-        Reason::Setup => failure.hint(r#"set `kubernetes.storage_class` to a class, or to "" for no claim"#),
-        _ => failure,
-    })?;
+    let classes =
+        cluster
+            .list(Kind::StorageClass)
+            .await
+            .map_err(|failure| match failure.reason {
+                Reason::Setup => failure
+                    .hint(r#"set `kubernetes.storage_class` to a class, or to "" for no claim"#),
+                _ => failure,
+            })?;
     let defaults = classes.iter().map(|class| &class["metadata"]);
-    let defaults =
-        defaults.filter(|class| class["annotations"]["storageclass.kubernetes.io/is-default-class"] == "true");
+    let defaults = defaults.filter(|class| {
+        class["annotations"]["storageclass.kubernetes.io/is-default-class"] == "true"
+    });
     Ok(defaults
         .max_by_key(|class| class["creationTimestamp"].as_str())
         .and_then(|class| Some(class["name"].as_str()?.to_owned())))
@@ -146,7 +217,8 @@ fn template(own: &KubernetesSettings, config: &Path) -> Result<Value> {
         None => json!({}),
         Some(Value::String(file)) => {
             let path = config.with_file_name("").join(file);
-            let bytes = fs::read(&path).map_err(|error| Failure::io(format_args!("read {}", path.display()), error))?;
+            let bytes = fs::read(&path)
+                .map_err(|error| Failure::io(format_args!("read {}", path.display()), error))?;
             let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
             let parsed = if is_malformed {
                 Err("it is not UTF-8".into())
@@ -166,34 +238,49 @@ fn template(own: &KubernetesSettings, config: &Path) -> Result<Value> {
         other => ["apiVersion", "kind"].contains(&other),
     };
     let is_named_list = |key: &str| {
-        template["spec"]
-            .get(key)
-            .is_none_or(|all| all.as_array().is_some_and(|all| all.iter().all(|one| one["name"].is_string())))
+        template["spec"].get(key).is_none_or(|all| {
+            all.as_array()
+                .is_some_and(|all| all.iter().all(|one| one["name"].is_string()))
+        })
     };
-    if !template.as_object().is_some_and(|table| table.iter().all(is_fit))
-        || !["containers", "initContainers", "volumes"].into_iter().all(is_named_list)
+    if !template
+        .as_object()
+        .is_some_and(|table| table.iter().all(is_fit))
+        || !["containers", "initContainers", "volumes"]
+            .into_iter()
+            .all(is_named_list)
     {
         return Err(Reason::Setup
             .because("the pod template is not a pod")
             .hint("give it `metadata` and `spec`, with a name for each container and volume"));
     }
     for container in list(&template["spec"]["containers"]).filter(|one| one["name"] != HELPER) {
-        let fixed = ["image", "command", "args", "workingDir"].into_iter().find(|key| container.get(key).is_some());
+        let fixed = ["image", "command", "args", "workingDir"]
+            .into_iter()
+            .find(|key| container.get(key).is_some());
         let (problem, hint) = match fixed {
-            Some(key) if container["name"] == MAIN => {
-                (format!("sets the `{key}` of the sandbox's container"), "remove that; the profile decides it")
-            }
+            Some(key) if container["name"] == MAIN => (
+                format!("sets the `{key}` of the sandbox's container"),
+                "remove that; the profile decides it",
+            ),
             _ if container["name"] == MAIN || container["image"].is_string() => continue,
             _ => (
                 format!("has no image for its container {}", container["name"]),
                 "to change the sandbox's own container, name it `sandbox`",
             ),
         };
-        return Err(Reason::Setup.because(format!("the pod template {problem}")).hint(hint));
+        return Err(Reason::Setup
+            .because(format!("the pod template {problem}"))
+            .hint(hint));
     }
-    match ["hostPID", "shareProcessNamespace"].into_iter().find(|key| template["spec"][key] == true) {
+    match ["hostPID", "shareProcessNamespace"]
+        .into_iter()
+        .find(|key| template["spec"][key] == true)
+    {
         Some(key) => Err(Reason::Setup
-            .because(format!("the pod template sets {key}, and the daemon must be its container's first process"))
+            .because(format!(
+                "the pod template sets {key}, and the daemon must be its container's first process"
+            ))
             .hint("remove that")),
         None => Ok(template),
     }

@@ -30,17 +30,27 @@ impl Cluster {
         pod: (&str, &str),
         is_done: impl Fn(&Seen) -> bool,
     ) -> Result<Seen> {
-        let (name, start, scheduling) = (pod.0, Instant::now(), Duration::from_millis(settings.scheduling_ms));
+        let (name, start, scheduling) = (
+            pod.0,
+            Instant::now(),
+            Duration::from_millis(settings.scheduling_ms),
+        );
         let patience = |seen: &Seen| match &seen.stage {
-            Stage::Starting | Stage::Unschedulable(_) if seen.warning.is_some() => {
-                scheduling.max(if seen.warning.as_ref().is_some_and(|warning| warning.may_be_slow) {
+            Stage::Starting | Stage::Unschedulable(_) if seen.warning.is_some() => scheduling.max(
+                if seen
+                    .warning
+                    .as_ref()
+                    .is_some_and(|warning| warning.may_be_slow)
+                {
                     ATTACHING
                 } else {
                     SETBACK
-                })
-            }
+                },
+            ),
             Stage::Starting | Stage::Gated(_) | Stage::Running => START,
-            Stage::Unschedulable(words) if words.to_lowercase().contains("persistentvolumeclaim") => {
+            Stage::Unschedulable(words)
+                if words.to_lowercase().contains("persistentvolumeclaim") =>
+            {
                 scheduling.max(BINDING)
             }
             Stage::Unschedulable(_) => scheduling,
@@ -51,7 +61,15 @@ impl Cluster {
         loop {
             let limit = last.as_ref().map(patience);
             let is_news = |seen: &Seen| is_done(seen) || Some(patience(seen)) != limit;
-            match self.watch.until(pod, limit.unwrap_or(BINDING).saturating_sub(start.elapsed()), is_news).await {
+            match self
+                .watch
+                .until(
+                    pod,
+                    limit.unwrap_or(BINDING).saturating_sub(start.elapsed()),
+                    is_news,
+                )
+                .await
+            {
                 Some(seen) if is_done(&seen) => return Ok(seen),
                 None => return Err(not_started(settings, name, self.watch.pod(name))),
                 seen => last = seen,
@@ -83,6 +101,10 @@ pub(super) fn not_started(settings: &Pod, name: &str, seen: Option<Seen>) -> Fai
             (Reason::Unavailable, "it is still pending".into(), describe)
         }
     };
-    let warning = warning.map(|warning| format!("; {}", warning.words)).unwrap_or_default();
-    reason.because(format!("the pod {name} did not start: {words}{warning}")).hint(hint)
+    let warning = warning
+        .map(|warning| format!("; {}", warning.words))
+        .unwrap_or_default();
+    reason
+        .because(format!("the pod {name} did not start: {words}{warning}"))
+        .hint(hint)
 }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sandboxctl_host::{lock, progress::Reporter, stamp};
+use sandboxctl_host::{lock, progress::ProgressReporter, stamp};
 use sandboxd_proto::Result;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -47,40 +47,79 @@ pub(super) struct Survey {
 impl Survey {
     /// Takes NAME or UID, with a numeric :GROUP or none. With it comes its home, if it has an account.
     pub(super) fn find(&self, wanted: &str) -> Option<(Owner, Option<String>)> {
-        let (user, group) = wanted.split_once(':').map_or((wanted, None), |(user, group)| (user, Some(group)));
-        let account = self.accounts.iter().find(|(name, uid, ..)| name == user || uid.to_string() == user);
+        let (user, group) = wanted
+            .split_once(':')
+            .map_or((wanted, None), |(user, group)| (user, Some(group)));
+        let account = self
+            .accounts
+            .iter()
+            .find(|(name, uid, ..)| name == user || uid.to_string() == user);
         let uid = account.map(|account| account.1).or(user.parse().ok())?;
         let gid = match group.filter(|group| *group != user) {
             Some(group) => group.parse().ok()?,
-            None => account.map(|account| account.2).or(group.and(Some(uid))).unwrap_or(0),
+            None => account
+                .map(|account| account.2)
+                .or(group.and(Some(uid)))
+                .unwrap_or(0),
         };
         Some((Owner { uid, gid }, account.map(|account| account.3.clone())))
     }
 }
 
 impl Cluster {
-    pub(super) async fn survey(self: &Arc<Self>, settings: &Pod, progress: &Reporter) -> Result<Survey> {
+    pub(super) async fn survey(
+        self: &Arc<Self>,
+        settings: &Pod,
+        progress: &ProgressReporter,
+    ) -> Result<Survey> {
         let cell = {
-            let (mut all, key) =
-                (lock(&self.surveys), json!([settings.image, settings.template, settings.runtime]).to_string());
-            all.retain(|other, (begun, _)| begun.elapsed() < KEPT_FOR && !(settings.pull && *other == key));
-            all.entry(key).or_insert_with(|| (Instant::now(), Arc::default())).1.clone()
+            let (mut all, key) = (
+                lock(&self.surveys),
+                json!([settings.image, settings.template, settings.runtime]).to_string(),
+            );
+            all.retain(|other, (begun, _)| {
+                begun.elapsed() < KEPT_FOR && !(settings.pull && *other == key)
+            });
+            all.entry(key)
+                .or_insert_with(|| (Instant::now(), Arc::default()))
+                .1
+                .clone()
         };
         let survey = async || {
             let name = format!("sandboxctl-survey-{}", stamp::new_id(6)?);
-            let pod = manifest::helper(settings, (&name, &self.controller), START.as_secs(), spec(settings));
+            let pod = manifest::helper(
+                settings,
+                (&name, &self.controller),
+                START.as_secs(),
+                spec(settings),
+            );
             let _dismissed = Dismissal(self.clone(), name.clone());
             let uid = self.create(Kind::Pod, &pod).await?;
             // One of the two may be refused for its user, so that alone is no reason to give up.
-            fence::await_behind(self, settings, (&name, &uid), |seen| !seen.outcomes.is_empty()).await?;
+            fence::await_behind(self, settings, (&name, &uid), |seen| {
+                !seen.outcomes.is_empty()
+            })
+            .await?;
             let is_whole = |seen: &Seen| seen.outcomes.len() == 2 || seen.ending().is_some();
             let seen = self.watch.until((&name, &uid), START, is_whole).await;
             let seen = seen.ok_or_else(|| not_started(settings, &name, None))?;
-            read(&seen).map_err(|words| not_started(settings, &name, Some(Seen { stage: Stage::Stuck(words), ..seen })))
+            read(&seen).map_err(|words| {
+                not_started(
+                    settings,
+                    &name,
+                    Some(Seen {
+                        stage: Stage::Stuck(words),
+                        ..seen
+                    }),
+                )
+            })
         };
         let tell = async {
             tokio::time::sleep(QUIET).await;
-            progress.announce(&format!("Waiting for the cluster to pull and start {}", settings.image));
+            progress.announce(&format!(
+                "Waiting for the cluster to pull and start {}",
+                settings.image
+            ));
             std::future::pending().await
         };
         tokio::select! { survey = cell.get_or_try_init(survey) => survey.cloned(), never = tell => never }
@@ -107,9 +146,8 @@ fn spec(settings: &Pod) -> Value {
 /// Fails with the cluster's words.
 fn read(seen: &Seen) -> Result<Survey, String> {
     let report = |name: &str| match seen.outcomes.iter().find(|(own, ..)| own == name) {
-        Some((_, true, report)) => {
-            serde_json::from_str::<Survey>(report).map_err(|error| format!("its report is damaged: {error}"))
-        }
+        Some((_, true, report)) => serde_json::from_str::<Survey>(report)
+            .map_err(|error| format!("its report is damaged: {error}")),
         Some((_, false, words)) => Err(words.clone()),
         None => Err(seen.ending().unwrap_or_default().to_owned()),
     };
@@ -118,8 +156,14 @@ fn read(seen: &Seen) -> Result<Survey, String> {
         Ok(Survey { uid, gid, .. }) => Some(format!("{uid}:{gid}")),
         Err(words) if words.contains("will run as root") => None,
         Err(words) => {
-            let name = words.split_once("non-numeric user (").and_then(|(_, rest)| rest.split_once(')'));
-            Some(name.map(|(name, _)| name.to_owned()).ok_or_else(|| words.clone())?).filter(|name| name != "root")
+            let name = words
+                .split_once("non-numeric user (")
+                .and_then(|(_, rest)| rest.split_once(')'));
+            Some(
+                name.map(|(name, _)| name.to_owned())
+                    .ok_or_else(|| words.clone())?,
+            )
+            .filter(|name| name != "root")
         }
     };
     Ok(Survey { user, ..survey })

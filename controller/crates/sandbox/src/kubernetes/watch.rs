@@ -43,10 +43,17 @@ impl Watch {
         let known = Arc::new(watch::Sender::new(Known::default()));
         let follow = |kind, config| {
             let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", kind));
-            let api = Api::<DynamicObject>::namespaced_with(client.clone(), &address.namespace, &resource);
+            let api = Api::<DynamicObject>::namespaced_with(
+                client.clone(),
+                &address.namespace,
+                &resource,
+            );
             watcher::watcher(api, config).default_backoff().boxed()
         };
-        let mut pods = follow("Pod", watcher::Config::default().labels(&format!("{CONTROLLER}={controller}")));
+        let mut pods = follow(
+            "Pod",
+            watcher::Config::default().labels(&format!("{CONTROLLER}={controller}")),
+        );
         let mut warnings = follow("Event", watcher::Config::default().fields("type=Warning"));
         let (of_pods, of_warnings) = (known.clone(), known.clone());
         let note_pods = async move {
@@ -58,24 +65,45 @@ impl Watch {
         let note_warnings = async move {
             while let Some(event) = warnings.next().await {
                 // A sandbox's claim has the name of its pod.
-                let Ok(Event::Apply(DynamicObject { data, .. })) = event else { continue };
+                let Ok(Event::Apply(DynamicObject { data, .. })) = event else {
+                    continue;
+                };
                 of_warnings.send_if_modified(|known| {
-                    let pod = known.pods.get_mut(data["involvedObject"]["name"].as_str().unwrap_or_default());
+                    let pod = known
+                        .pods
+                        .get_mut(data["involvedObject"]["name"].as_str().unwrap_or_default());
                     let about = &data["involvedObject"];
-                    let pod =
-                        pod.filter(|pod| pod.ip.is_empty() && (about["kind"] != "Pod" || about["uid"] == pod.uid));
-                    pod.zip(Warning::read(&data)).map(|(pod, warning)| pod.warning = Some(warning)).is_some()
+                    let pod = pod.filter(|pod| {
+                        pod.ip.is_empty() && (about["kind"] != "Pod" || about["uid"] == pod.uid)
+                    });
+                    pod.zip(Warning::read(&data))
+                        .map(|(pod, warning)| pod.warning = Some(warning))
+                        .is_some()
                 });
             }
         };
-        let tasks = [tokio::spawn(note_pods), tokio::spawn(note_warnings)].map(AbortOnDropHandle::new);
-        Self { known, server: address.server.clone(), _tasks: tasks }
+        let tasks =
+            [tokio::spawn(note_pods), tokio::spawn(note_warnings)].map(AbortOnDropHandle::new);
+        Self {
+            known,
+            server: address.server.clone(),
+            _tasks: tasks,
+        }
     }
 
     pub(super) async fn until_first_list(&self) -> Result<()> {
         let mut known = self.known.subscribe();
-        match time::timeout(ANSWER, known.wait_for(|known| known.has_listed || known.trouble.is_some())).await {
-            Ok(Ok(known)) => known.trouble.clone().filter(|_| !known.has_listed).map_or(Ok(()), Err),
+        match time::timeout(
+            ANSWER,
+            known.wait_for(|known| known.has_listed || known.trouble.is_some()),
+        )
+        .await
+        {
+            Ok(Ok(known)) => known
+                .trouble
+                .clone()
+                .filter(|_| !known.has_listed)
+                .map_or(Ok(()), Err),
             _ => Err(silence(&self.server)),
         }
     }
@@ -87,8 +115,13 @@ impl Watch {
     /// The pods that are no sandboxes.
     pub(super) fn helpers(&self) -> Vec<(String, Seen)> {
         let known = self.known.borrow();
-        let helpers = known.pods.iter().filter(|(_, pod)| pod.is_helper && !pod.is_gone);
-        helpers.map(|(name, pod)| (name.clone(), pod.clone())).collect()
+        let helpers = known
+            .pods
+            .iter()
+            .filter(|(_, pod)| pod.is_helper && !pod.is_gone);
+        helpers
+            .map(|(name, pod)| (name.clone(), pod.clone()))
+            .collect()
     }
 
     /// The pod of that name and UID, once it `holds`.
@@ -99,8 +132,19 @@ impl Watch {
         holds: impl Fn(&Seen) -> bool,
     ) -> Option<Seen> {
         let mut known = self.known.subscribe();
-        let is_so = known.wait_for(|known| known.pods.get(name).is_some_and(|pod| pod.uid == uid && holds(pod)));
-        time::timeout(patience, is_so).await.ok()?.ok()?.pods.get(name).cloned()
+        let is_so = known.wait_for(|known| {
+            known
+                .pods
+                .get(name)
+                .is_some_and(|pod| pod.uid == uid && holds(pod))
+        });
+        time::timeout(patience, is_so)
+            .await
+            .ok()?
+            .ok()?
+            .pods
+            .get(name)
+            .cloned()
     }
 
     pub(super) fn forget(&self, name: &str) {
@@ -113,8 +157,17 @@ impl Watch {
 
 impl Known {
     /// `listed` gathers the pods of a list that is not yet whole.
-    fn note(&mut self, event: watcher::Result<Event<DynamicObject>>, listed: &mut Vec<(String, Seen)>) {
-        let read = |pod: DynamicObject| (pod.metadata.name.clone().unwrap_or_default(), Seen::read(&json!(pod)));
+    fn note(
+        &mut self,
+        event: watcher::Result<Event<DynamicObject>>,
+        listed: &mut Vec<(String, Seen)>,
+    ) {
+        let read = |pod: DynamicObject| {
+            (
+                pod.metadata.name.clone().unwrap_or_default(),
+                Seen::read(&json!(pod)),
+            )
+        };
         match event {
             Ok(Event::Init) => listed.clear(),
             Ok(Event::InitApply(pod)) => listed.push(read(pod)),
@@ -139,7 +192,9 @@ impl Known {
                     seen.bury();
                 }
             }
-            Err(watcher::Error::InitialListFailed(error)) => self.trouble = Some(refusal("list pods", &error)),
+            Err(watcher::Error::InitialListFailed(error)) => {
+                self.trouble = Some(refusal("list pods", &error))
+            }
             // It goes on where it was, or lists again.
             Err(_) => {}
         }

@@ -31,7 +31,7 @@ use super::{
     mounted, shared,
     snapshots::{self, Snapshot, blocking},
     spec::{Local, Mount, Owner, Share},
-    wanted::{DEFAULT_PIDS, Wanted},
+    wanted::{DEFAULT_PIDS, SandboxRequest},
 };
 
 /// Root gives each sandbox a host user from the 16 million that start here, far above any account or subordinate range.
@@ -40,21 +40,39 @@ const NOBODY: u32 = 65534;
 /// What is its own, with the mode of each.
 const FOLDERS: [(&str, u32); 3] = [("workspace", 0o755), ("home", 0o700), ("tmp", 0o1777)];
 
-pub(super) async fn settle(wanted: &Wanted, mut spec: Spec, id: &str, host: &Host) -> Result<Spec> {
-    if let Some(user) = spec.user.as_ref().filter(|user| !plan::NAMES_OF_THE_USER.contains(&user.as_str())) {
-        let problem = format!("a local sandbox has only the user sandbox, so nothing can run as {user}");
+pub(super) async fn settle(
+    wanted: &SandboxRequest,
+    mut spec: Spec,
+    id: &str,
+    host: &Host,
+) -> Result<Spec> {
+    if let Some(user) = spec
+        .user
+        .as_ref()
+        .filter(|user| !plan::NAMES_OF_THE_USER.contains(&user.as_str()))
+    {
+        let problem =
+            format!("a local sandbox has only the user sandbox, so nothing can run as {user}");
         return Err(wanted.refuse("user", problem, "name no user, or use --image"));
     }
     for (key, controller) in cgroup::needed(&spec) {
         cgroup::parent(controller).map_err(|failure| wanted.blame(key, failure))?;
     }
-    wanted.place(&mut spec, "/workspace".as_ref(), |folder| !plan::is_reserved(folder));
+    wanted.place(&mut spec, "/workspace".as_ref(), |folder| {
+        !plan::is_reserved(folder)
+    });
     mounted::placement::use_own_path(wanted, &mut spec, |_| true);
     let mut shares = Vec::new();
     for given in &wanted.settings.host_paths {
         let path = expand_home(given);
-        let source = shared::shareable(&path, host).map_err(|failure| wanted.blame("host_paths", failure))?;
-        if spec.workspace_alias.as_ref().unwrap_or(&spec.workspace).starts_with(&path) {
+        let source = shared::shareable(&path, host)
+            .map_err(|failure| wanted.blame("host_paths", failure))?;
+        if spec
+            .workspace_alias
+            .as_ref()
+            .unwrap_or(&spec.workspace)
+            .starts_with(&path)
+        {
             return Err(wanted.refuse(
                 "host_paths",
                 format!("{} would cover the workspace", path.display()),
@@ -70,8 +88,11 @@ pub(super) async fn settle(wanted: &Wanted, mut spec: Spec, id: &str, host: &Hos
         }
     }
     spec.pids = spec.pids.or(Some(DEFAULT_PIDS));
-    spec.backend =
-        Backend::Local(Local { host_user: host_user(spec.mount.as_ref(), id)?, shares, toolchains: Some(toolchains) });
+    spec.backend = Backend::Local(Local {
+        host_user: host_user(spec.mount.as_ref(), id)?,
+        shares,
+        toolchains: Some(toolchains),
+    });
     Ok(spec)
 }
 
@@ -84,12 +105,20 @@ pub(super) fn expand_home(path: &Path) -> PathBuf {
 
 /// Never root. With a mounted folder it is the folder's owner, unless that is root, whose files are then ID-mapped.
 pub(super) fn host_user(mount: Option<&Mount>, id: &str) -> Result<Owner> {
-    let own = Owner { uid: Uid::effective().as_raw(), gid: Gid::effective().as_raw() };
+    let own = Owner {
+        uid: Uid::effective().as_raw(),
+        gid: Gid::effective().as_raw(),
+    };
     let owner = mount.map(|mount| mount.owner);
     if own.uid != 0 {
-        let Some(mount) = mount.filter(|mount| mount.owner.uid != own.uid) else { return Ok(own) };
+        let Some(mount) = mount.filter(|mount| mount.owner.uid != own.uid) else {
+            return Ok(own);
+        };
         return Err(Reason::Setup
-            .because(format!("cannot mount {}: it belongs to another user", mount.path.display()))
+            .because(format!(
+                "cannot mount {}: it belongs to another user",
+                mount.path.display()
+            ))
             .hint("use --copy"));
     }
     let spare = HOST_USERS + u32::from_str_radix(&id[..6], 16).unwrap_or(0);
@@ -99,27 +128,46 @@ pub(super) fn host_user(mount: Option<&Mount>, id: &str) -> Result<Owner> {
             .hint("run sandboxctl as an ordinary user, or use --image")
     })?;
     Ok(match owner.filter(|owner| owner.uid != 0) {
-        Some(Owner { uid, gid }) => Owner { uid, gid: if gid == 0 { spare } else { gid } },
-        None => Owner { uid: spare, gid: spare },
+        Some(Owner { uid, gid }) => Owner {
+            uid,
+            gid: if gid == 0 { spare } else { gid },
+        },
+        None => Owner {
+            uid: spare,
+            gid: spare,
+        },
     })
 }
 
 /// Inside a container, only some user IDs are mapped.
 fn exists_here(uid: u32) -> bool {
-    fs::read_to_string("/proc/self/uid_map").unwrap_or_default().lines().any(|line| {
-        let numbers: Vec<u64> = line.split_whitespace().flat_map(str::parse).collect();
-        matches!(numbers[..], [first, _, count] if (first..first + count).contains(&uid.into()))
-    })
+    fs::read_to_string("/proc/self/uid_map")
+        .unwrap_or_default()
+        .lines()
+        .any(|line| {
+            let numbers: Vec<u64> = line.split_whitespace().flat_map(str::parse).collect();
+            matches!(numbers[..], [first, _, count] if (first..first + count).contains(&uid.into()))
+        })
 }
 
-pub(super) async fn create(sandbox: &Sandbox, local: &Local, saved: Option<&Snapshot>) -> Result<()> {
-    let _sole =
-        OptionFuture::from(saved.filter(|_| !Uid::effective().is_root()).map(|saved| saved.lending.lock())).await;
+pub(super) async fn create(
+    sandbox: &Sandbox,
+    local: &Local,
+    saved: Option<&Snapshot>,
+) -> Result<()> {
+    let _sole = OptionFuture::from(
+        saved
+            .filter(|_| !Uid::effective().is_root())
+            .map(|saved| saved.lending.lock()),
+    )
+    .await;
     let Owner { uid, gid } = local.host_user;
     for (name, mode) in FOLDERS {
         let folder = sandbox.folder.join(name);
         let made = match saved.map(|saved| saved.folder.join(name)) {
-            Some(saved) => blocking(move || copy_tree(&saved, &folder, Some((uid, gid)), u64::MAX)).await,
+            Some(saved) => {
+                blocking(move || copy_tree(&saved, &folder, Some((uid, gid)), u64::MAX)).await
+            }
             None => fs::create_dir(&folder)
                 .and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(mode)))
                 .and_then(|()| chown(&folder, Some(uid), Some(gid))),
@@ -132,8 +180,16 @@ pub(super) async fn create(sandbox: &Sandbox, local: &Local, saved: Option<&Snap
 /// Copies its folders into that of a snapshot.
 pub(super) async fn save(sandbox: &Arc<Sandbox>, into: &Path) -> Result<()> {
     for (name, _) in FOLDERS {
-        let mounted = sandbox.spec.mount.as_ref().filter(|_| name == "workspace").map(|mount| mount.path.clone());
-        let (from, to) = (mounted.unwrap_or_else(|| sandbox.folder.join(name)), into.join(name));
+        let mounted = sandbox
+            .spec
+            .mount
+            .as_ref()
+            .filter(|_| name == "workspace")
+            .map(|mount| mount.path.clone());
+        let (from, to) = (
+            mounted.unwrap_or_else(|| sandbox.folder.join(name)),
+            into.join(name),
+        );
         let copied = blocking(move || copy_tree(&from, &to, None, snapshots::MAX_BYTES)).await;
         copied.map_err(|error| Failure::io(format_args!("copy the sandbox's {name}"), error))?;
     }
@@ -154,32 +210,57 @@ pub(super) async fn connect(sandbox: &Sandbox, local: &Local) -> Result<Daemon> 
     {
         return Daemon::greet(stream?).await;
     }
-    sandbox.host.binary.link_into(&sandbox.run_folder()).map_err(unwritable)?;
+    sandbox
+        .host
+        .binary
+        .link_into(&sandbox.run_folder())
+        .map_err(unwritable)?;
     let cgroups = cgroup::renew(sandbox)?;
-    let process =
-        DaemonProcess::start(&sandbox.host.binary.path, &plan::jail(sandbox, local, &cgroups)?, &record(sandbox))
-            .await?;
-    let ended =
-        || Reason::Unavailable.because("the sandbox's daemon ended as it started").hint("run `sandboxctl doctor`");
+    let process = DaemonProcess::start(
+        &sandbox.host.binary.path,
+        &plan::jail(sandbox, local, &cgroups)?,
+        &record(sandbox),
+    )
+    .await?;
+    let ended = || {
+        Reason::Unavailable
+            .because("the sandbox's daemon ended as it started")
+            .hint("run `sandboxctl doctor`")
+    };
     Daemon::greet(meet(&process).await.ok_or_else(ended)??).await
 }
 
 /// Adds mounts to the running sandbox.
 pub(super) async fn protect(sandbox: &Sandbox, plan: ProtectPlan) -> Result<()> {
-    let ended = || Reason::Unavailable.because("the sandbox's daemon has ended").hint("try again");
+    let ended = || {
+        Reason::Unavailable
+            .because("the sandbox's daemon has ended")
+            .hint("try again")
+    };
     let daemon = DaemonProcess::find(&record(sandbox)).ok_or_else(ended)?;
-    let plan = ProtectPlan { daemon_pid: daemon.pid(), sandbox_user: Some(plan::USER.uid), ..plan };
+    let plan = ProtectPlan {
+        daemon_pid: daemon.pid(),
+        sandbox_user: Some(plan::USER.uid),
+        ..plan
+    };
     let output = process::run_helper(&sandbox.host.binary.path, "protect", &plan).await?;
     if output.status.success() {
         return Ok(());
     }
     let cause = String::from_utf8_lossy(&output.stderr);
-    Err(Reason::Setup.because(cause.trim().trim_start_matches("error: ")).hint("use --copy"))
+    Err(Reason::Setup
+        .because(cause.trim().trim_start_matches("error: "))
+        .hint("use --copy"))
 }
 
 pub(super) fn observe(sandbox: &Sandbox) -> Observed {
-    let daemon_pid = DaemonProcess::find(&record(sandbox)).map(|process| process.pid().unsigned_abs());
-    Observed { running: Some(daemon_pid.is_some()), daemon_pid, ..Observed::default() }
+    let daemon_pid =
+        DaemonProcess::find(&record(sandbox)).map(|process| process.pid().unsigned_abs());
+    Observed {
+        running: Some(daemon_pid.is_some()),
+        daemon_pid,
+        ..Observed::default()
+    }
 }
 
 /// The daemon is the first process of its namespace, so all the others end before it does.

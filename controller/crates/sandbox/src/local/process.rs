@@ -29,7 +29,11 @@ impl DaemonProcess {
     /// Builds the jail, and writes in `record` how to find its daemon again.
     pub(super) async fn start(program: &Path, jail: &Jail, record: &Path) -> Result<Self> {
         let output = run_helper(program, "jail", jail).await?;
-        let pid = String::from_utf8_lossy(&output.stdout).trim().parse().ok().and_then(Pid::from_raw);
+        let pid = String::from_utf8_lossy(&output.stdout)
+            .trim()
+            .parse()
+            .ok()
+            .and_then(Pid::from_raw);
         let process = pid.and_then(|pid| Self::open(pid).ok());
         let identity = pid.and_then(identity);
         if let Some(child) = process.clone() {
@@ -56,7 +60,10 @@ impl DaemonProcess {
         let handle = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
         // SAFETY: an `OwnedFd` stays open and keeps its number for as long as the `AsyncFd` owns it.
         let handle = unsafe { AsyncFd::register_with_interest(handle, Interest::READABLE) }?;
-        Ok(Self { pid, handle: Arc::new(handle) })
+        Ok(Self {
+            pid,
+            handle: Arc::new(handle),
+        })
     }
 
     pub(super) fn pid(&self) -> i32 {
@@ -67,28 +74,45 @@ impl DaemonProcess {
     pub(super) async fn ended(&self) {
         let _ = self.handle.readable().await;
         let handle = std::os::fd::AsFd::as_fd(self.handle.get_ref());
-        let _ = rustix::process::waitid(WaitId::PidFd(handle), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
+        let _ = rustix::process::waitid(
+            WaitId::PidFd(handle),
+            WaitIdOptions::EXITED | WaitIdOptions::NOHANG,
+        );
     }
 
     pub(super) async fn kill(&self) -> Result<()> {
         let _ = rustix::process::pidfd_send_signal(self.handle.get_ref(), Signal::KILL);
-        tokio::time::timeout(Duration::from_secs(30), self.ended()).await.map_err(|_| {
-            Reason::TimedOut
-                .because("a process of the sandbox is stuck in the kernel")
-                .hint("try again when its disk answers")
-        })
+        tokio::time::timeout(Duration::from_secs(30), self.ended())
+            .await
+            .map_err(|_| {
+                Reason::TimedOut
+                    .because("a process of the sandbox is stuck in the kernel")
+                    .hint("try again when its disk answers")
+            })
     }
 }
 
 /// Runs a subcommand of the daemon's program, with `plan` on its standard input.
-pub(super) async fn run_helper(program: &Path, subcommand: &str, plan: &impl Message) -> Result<Output> {
+pub(super) async fn run_helper(
+    program: &Path,
+    subcommand: &str,
+    plan: &impl Message,
+) -> Result<Output> {
     let run = async {
         let mut command = Command::new(program);
-        command.arg(subcommand).env_clear().stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .arg(subcommand)
+            .env_clear()
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         let mut spawned = command.spawn();
         // In a library's program, another thread's child may still hold the file as it was being written.
         for _ in 0..500 {
-            if spawned.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::ExecutableFileBusy) {
+            if spawned
+                .as_ref()
+                .is_err_and(|error| error.kind() == std::io::ErrorKind::ExecutableFileBusy)
+            {
                 tokio::time::sleep(std::time::Duration::from_millis(10)).await;
                 spawned = command.spawn();
             }
@@ -101,7 +125,9 @@ pub(super) async fn run_helper(program: &Path, subcommand: &str, plan: &impl Mes
     };
     run.await.map_err(|error| {
         let message = Failure::io(format_args!("run {}", program.display()), error).message;
-        Reason::Setup.because(message).hint("the state must be on a disk that lets programs run; see SANDBOXCTL_HOME")
+        Reason::Setup
+            .because(message)
+            .hint("the state must be on a disk that lets programs run; see SANDBOXCTL_HOME")
     })
 }
 
@@ -117,14 +143,17 @@ fn identity(pid: Pid) -> Option<String> {
 /// Reads what `sandboxd jail` printed.
 fn refusal(printed: &str) -> Failure {
     let printed = printed.trim().trim_start_matches("error: ");
-    let (cause, hint) =
-        printed.split_once("\nhint: ").unwrap_or((printed, "`sandboxctl doctor` says how to mend this"));
+    let (cause, hint) = printed
+        .split_once("\nhint: ")
+        .unwrap_or((printed, "`sandboxctl doctor` says how to mend this"));
     let hint = if restricted_by_apparmor() {
         "AppArmor limits user namespaces here; `sandboxctl doctor` has the fix"
     } else {
         hint
     };
-    Reason::Setup.because(format!("cannot start a local sandbox: {cause}")).hint(hint)
+    Reason::Setup
+        .because(format!("cannot start a local sandbox: {cause}"))
+        .hint(hint)
 }
 
 /// Ubuntu lets an ordinary user's program use a user namespace only if it has a profile that says so.

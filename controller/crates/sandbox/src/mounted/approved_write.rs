@@ -31,17 +31,25 @@ pub struct HostFile {
 impl Sandbox {
     /// Reads the file at a resolved path of the sandbox, if that is a settings file in its mounted folder.
     pub async fn settings_file(self: &Arc<Self>, path: &str) -> Result<Option<HostFile>> {
-        let (Some(mount), Some(rules)) = (self.spec.mount.clone(), self.mount_rules()) else { return Ok(None) };
+        let (Some(mount), Some(rules)) = (self.spec.mount.clone(), self.mount_rules()) else {
+            return Ok(None);
+        };
         let daemon = self.daemon().await?;
-        let Ok(relative) = Path::new(path).strip_prefix(&daemon.facts.workspace) else { return Ok(None) };
+        let Ok(relative) = Path::new(path).strip_prefix(&daemon.facts.workspace) else {
+            return Ok(None);
+        };
         if !rules.needs_approval(relative) {
             return Ok(None);
         }
         let path = relative.to_owned();
         blocking(move || {
-            let content =
-                read(&mount, &path).map_err(|error| Failure::io(format_args!("change {}", path.display()), error))?;
-            Ok(Some(HostFile { mount, path, content }))
+            let content = read(&mount, &path)
+                .map_err(|error| Failure::io(format_args!("change {}", path.display()), error))?;
+            Ok(Some(HostFile {
+                mount,
+                path,
+                content,
+            }))
         })
         .await
     }
@@ -51,7 +59,10 @@ impl HostFile {
     pub fn check_size(&self, new_size: usize) -> Result<()> {
         if new_size.max(self.content.as_ref().map_or(0, Vec::len)) > MAX_BYTES {
             return Err(Reason::LimitExceeded
-                .because(format!("{} is too large for an operator to review", self.path.display()))
+                .because(format!(
+                    "{} is too large for an operator to review",
+                    self.path.display()
+                ))
                 .hint("ask the user to change it on the host"));
         }
         Ok(())
@@ -60,10 +71,14 @@ impl HostFile {
     /// Refuses if the file has changed since it was read.
     pub async fn replace(self, content: Vec<u8>) -> Result<()> {
         blocking(move || {
-            let cannot_write = |error| Failure::io(format_args!("write {}", self.path.display()), error);
+            let cannot_write =
+                |error| Failure::io(format_args!("write {}", self.path.display()), error);
             if read(&self.mount, &self.path).map_err(cannot_write)? != self.content {
                 return Err(Reason::StaleFile
-                    .because(format!("{} has changed since the approval was asked for", self.path.display()))
+                    .because(format!(
+                        "{} has changed since the approval was asked for",
+                        self.path.display()
+                    ))
                     .hint("read it again, and work from what it holds now"));
             }
             self.write(&content).map_err(cannot_write)
@@ -78,7 +93,9 @@ impl HostFile {
             Some(_) => root.open_file(&self.path, OFlags::WRONLY | OFlags::NONBLOCK)?,
             None => {
                 self.make_folder(&root, self.path.parent().unwrap_or(Path::new("")))?;
-                self.give_to_owner(root.open_file(&self.path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?)?
+                self.give_to_owner(
+                    root.open_file(&self.path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?,
+                )?
             }
         };
         file.write_all(content)?;
@@ -90,7 +107,11 @@ impl HostFile {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY;
         match (root.open_file(path, flags), path.parent(), path.file_name()) {
             (Err(error), Some(parent), Some(name)) if error.kind() == ErrorKind::NotFound => {
-                rustix::fs::mkdirat(self.make_folder(root, parent)?, name, Mode::from_raw_mode(0o777))?;
+                rustix::fs::mkdirat(
+                    self.make_folder(root, parent)?,
+                    name,
+                    Mode::from_raw_mode(0o777),
+                )?;
                 self.give_to_owner(root.open_file(path, flags)?)
             }
             (opened, ..) => opened,
@@ -99,7 +120,11 @@ impl HostFile {
 
     fn give_to_owner(&self, file: File) -> io::Result<File> {
         if nix::unistd::geteuid().is_root() {
-            std::os::unix::fs::fchown(&file, Some(self.mount.owner.uid), Some(self.mount.owner.gid))?;
+            std::os::unix::fs::fchown(
+                &file,
+                Some(self.mount.owner.uid),
+                Some(self.mount.owner.gid),
+            )?;
         }
         Ok(file)
     }
@@ -107,7 +132,10 @@ impl HostFile {
 
 fn read(mount: &Mount, path: &Path) -> io::Result<Option<Vec<u8>>> {
     let root = Root::open(&mount.path)?;
-    if root.metadata(path).is_ok_and(|metadata| metadata.is_file() && metadata.nlink() > 1) {
+    if root
+        .metadata(path)
+        .is_ok_and(|metadata| metadata.is_file() && metadata.nlink() > 1)
+    {
         let problem = "it has another hard link, which would change too; ask the user to change it on the host";
         return Err(io::Error::new(ErrorKind::PermissionDenied, problem));
     }

@@ -4,19 +4,29 @@
 
 use std::path::Path;
 
-use crate::{Spec, local, wanted::Wanted};
+use crate::{Spec, local, wanted::SandboxRequest};
 
 /// Moves the workspace to the path that it has on the host. Its usual place becomes a symbolic link to that path.
 ///
 /// `can_link` says whether the backend can put a link at a path.
-pub(crate) fn use_own_path(wanted: &Wanted, spec: &mut Spec, can_link: impl Fn(&Path) -> bool) {
+pub(crate) fn use_own_path(
+    wanted: &SandboxRequest,
+    spec: &mut Spec,
+    can_link: impl Fn(&Path) -> bool,
+) {
     // A snapshot of a mounted folder keeps both spellings.
-    if let Some(original) = wanted.from.as_ref().filter(|original| original.workspace_alias.is_some()) {
+    if let Some(original) = wanted
+        .from
+        .as_ref()
+        .filter(|original| original.workspace_alias.is_some())
+    {
         spec.workspace = original.workspace.clone();
         spec.workspace_alias = original.workspace_alias.clone();
         return;
     }
-    let Some(own_path) = spec.mount.as_ref().map(|mount| mount.path.clone()) else { return };
+    let Some(own_path) = spec.mount.as_ref().map(|mount| mount.path.clone()) else {
+        return;
+    };
     if spec.workspace.starts_with(&own_path) {
         // The working directory was given by its path on the host.
         spec.workspace = own_path;

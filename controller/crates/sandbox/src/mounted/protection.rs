@@ -67,7 +67,11 @@ impl Sandbox {
     /// The rules of the sandbox's mounted folder, if it has one.
     pub fn mount_rules(&self) -> Option<Arc<Rules>> {
         let mount = self.spec.mount.as_ref()?;
-        Some(lock(&self.mount_state.rules).clone().unwrap_or_else(|| mount.rules_by_name()))
+        Some(
+            lock(&self.mount_state.rules)
+                .clone()
+                .unwrap_or_else(|| mount.rules_by_name()),
+        )
     }
 
     /// The files of the mounted folder that the sandbox cannot read, or reads only without their credentials.
@@ -83,9 +87,13 @@ impl Sandbox {
 
     /// Brings the protection up to date. No call may use `daemon` unless this has succeeded.
     pub(crate) async fn protect_mount(self: &Arc<Self>, daemon: &Daemon) -> Result<()> {
-        let Some(mount) = &self.spec.mount else { return Ok(()) };
+        let Some(mount) = &self.spec.mount else {
+            return Ok(());
+        };
         let mut session = self.mount_state.session.clone().lock_owned().await;
-        let is_first = !session.as_ref().is_some_and(|session| session.is_for(daemon));
+        let is_first = !session
+            .as_ref()
+            .is_some_and(|session| session.is_for(daemon));
         if is_first {
             let folder = mount.path.clone();
             let tracker = blocking(move || Tracker::start(&folder)).await?;
@@ -94,24 +102,35 @@ impl Sandbox {
                 tokio::spawn(self.clone().follow_changes(signal, stop.clone()));
             }
             let connection = Arc::downgrade(&daemon.facts);
-            *session = Some(Session { connection, tracker, _stop_following: stop.drop_guard() });
+            *session = Some(Session {
+                connection,
+                tracker,
+                _stop_following: stop.drop_guard(),
+            });
         } else {
             session = self.take_in_changes(session).await?;
         }
-        if !session.as_ref().is_some_and(|session| session.tracker.is_pending) {
+        if !session
+            .as_ref()
+            .is_some_and(|session| session.tracker.is_pending)
+        {
             return Ok(());
         }
         let newly_withheld = Box::pin(self.apply_changes(session, daemon, &mount.shared)).await?;
         if !is_first && !newly_withheld.is_empty() {
             let named = &newly_withheld[..newly_withheld.len().min(10)];
-            *lock(&self.news) = Some(format!("these files of the host were withheld from the sandbox: {named:?}"));
+            *lock(&self.news) = Some(format!(
+                "these files of the host were withheld from the sandbox: {named:?}"
+            ));
         }
         Ok(())
     }
 
     /// A small backlog is handled in place, since moving to another thread would take longer than the work.
     async fn take_in_changes(&self, mut session: SessionLock) -> Result<SessionLock> {
-        let Some(Session { tracker, .. }) = session.as_mut() else { return Ok(session) };
+        let Some(Session { tracker, .. }) = session.as_mut() else {
+            return Ok(session);
+        };
         let rules = self.mount_rules().unwrap_or_default();
         match tracker.survey.backlog() {
             Backlog::None => {}
@@ -128,45 +147,85 @@ impl Sandbox {
     }
 
     /// Makes a new plan and enforces it. Returns the files that were not withheld before.
-    async fn apply_changes(&self, session: SessionLock, daemon: &Daemon, shared: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    async fn apply_changes(
+        &self,
+        session: SessionLock,
+        daemon: &Daemon,
+        shared: &[PathBuf],
+    ) -> Result<Vec<PathBuf>> {
         let (mut session, changes) = replan(session, daemon, shared.to_vec()).await?;
-        let Some(Session { tracker, .. }) = session.as_mut() else { return Ok(Vec::new()) };
+        let Some(Session { tracker, .. }) = session.as_mut() else {
+            return Ok(Vec::new());
+        };
         let request = tracker.plan.rules(shared);
         *lock(&self.mount_state.rules) = Some(Arc::new(Rules::new(&request)));
         daemon.set_guard_rules(request).await?;
         if !changes.steps.is_empty() {
             let workspace = daemon.facts.workspace.clone();
-            self.run_helper(ProtectPlan { workspace, paths: changes.steps.clone(), ..Default::default() }).await?;
+            self.run_helper(ProtectPlan {
+                workspace,
+                paths: changes.steps.clone(),
+                ..Default::default()
+            })
+            .await?;
         }
         tracker.commit(changes);
-        let before = std::mem::replace(&mut *lock(&self.mount_state.withheld), tracker.plan.withheld.clone());
-        Ok(tracker.plan.withheld.keys().filter(|path| !before.contains_key(*path)).cloned().collect())
+        let before = std::mem::replace(
+            &mut *lock(&self.mount_state.withheld),
+            tracker.plan.withheld.clone(),
+        );
+        Ok(tracker
+            .plan
+            .withheld
+            .keys()
+            .filter(|path| !before.contains_key(*path))
+            .cloned()
+            .collect())
     }
 
     async fn run_helper(&self, plan: ProtectPlan) -> Result<()> {
-        let run = async {
-            match &self.spec.backend {
-                Backend::Local(_) => local::protect(self, plan).await,
-                Backend::Docker(container) => docker::protect(self, container, plan).await,
-                other => Err(Reason::Internal.because(format!("the backend {} cannot mount", other.name()))),
-            }
+        let run =
+            async {
+                match &self.spec.backend {
+                    Backend::Local(_) => local::protect(self, plan).await,
+                    Backend::Docker(container) => docker::protect(self, container, plan).await,
+                    other => Err(Reason::Internal
+                        .because(format!("the backend {} cannot mount", other.name()))),
+                }
+            };
+        let timed_out = || {
+            Reason::TimedOut
+                .because("protecting the mounted folder took too long")
+                .hint("try again")
         };
-        let timed_out = || Reason::TimedOut.because("protecting the mounted folder took too long").hint("try again");
-        tokio::time::timeout(HELPER_TIMEOUT, run).await.unwrap_or_else(|_| Err(timed_out()))
+        tokio::time::timeout(HELPER_TIMEOUT, run)
+            .await
+            .unwrap_or_else(|_| Err(timed_out()))
     }
 
     /// Updates the protection whenever the folder changes, so that background processes are held to it between calls.
-    fn follow_changes(self: Arc<Self>, signal: Arc<OwnedFd>, stop: CancellationToken) -> BoxFuture<'static, ()> {
+    fn follow_changes(
+        self: Arc<Self>,
+        signal: Arc<OwnedFd>,
+        stop: CancellationToken,
+    ) -> BoxFuture<'static, ()> {
         Box::pin(async move {
             let signal = match register(signal) {
                 Ok(signal) => signal,
-                Err(error) => return tracing::warn!("the mounted folder of {} is not watched: {error}", self.id),
+                Err(error) => {
+                    return tracing::warn!(
+                        "the mounted folder of {} is not watched: {error}",
+                        self.id
+                    );
+                }
             };
             while let Some(Ok(mut ready)) = stop.run_until_cancelled(signal.readable()).await {
                 ready.clear_ready();
                 // A daemon that is still starting is not yet in `connected`.
                 drop(self.changing.lock().await);
-                let Some(daemon) = self.connected() else { break };
+                let Some(daemon) = self.connected() else {
+                    break;
+                };
                 if let Err(failure) = self.protect_mount(&daemon).await {
                     tracing::warn!(
                         "{} is stopped, since its mounted folder is not protected: {}",
@@ -179,7 +238,12 @@ impl Sandbox {
                 tokio::time::sleep(BATCH).await;
             }
             let is_replaced = || stop.is_cancelled() && !self.removed.is_cancelled();
-            let session = self.mount_state.session.lock().await.take_if(|_| !is_replaced());
+            let session = self
+                .mount_state
+                .session
+                .lock()
+                .await
+                .take_if(|_| !is_replaced());
             // Closing an inotify descriptor blocks for several milliseconds.
             let descriptor = signal.into_inner();
             tokio::task::spawn_blocking(move || drop((session, descriptor)));
@@ -188,24 +252,43 @@ impl Sandbox {
 
     async fn stop_unprotected(&self, daemon: &Daemon) {
         let _sole = self.changing.lock().await;
-        if self.connected().is_some_and(|current| Arc::ptr_eq(&current.facts, &daemon.facts)) {
+        if self
+            .connected()
+            .is_some_and(|current| Arc::ptr_eq(&current.facts, &daemon.facts))
+        {
             self.kill_daemon().await;
-            *lock(&self.news) =
-                Some("the sandbox was restarted, because its mounted folder could not be protected".into());
+            *lock(&self.news) = Some(
+                "the sandbox was restarted, because its mounted folder could not be protected"
+                    .into(),
+            );
         }
     }
 }
 
 /// Makes a plan that leaves the sandbox its own files.
-async fn replan(session: SessionLock, daemon: &Daemon, shared: Vec<PathBuf>) -> Result<(SessionLock, MountChanges)> {
+async fn replan(
+    session: SessionLock,
+    daemon: &Daemon,
+    shared: Vec<PathBuf>,
+) -> Result<(SessionLock, MountChanges)> {
     // The files are looked at before the daemon is asked, so that its answer covers all that were found.
     let (session, observation) = with_tracker(session, |tracker| Ok(tracker.observe())).await?;
     let own = daemon.list_own_files().await?;
-    let find_settings =
-        move |tracker: &mut Tracker| Ok((tracker.find_own_settings(&observation, &own), observation, own));
-    let (session, (has_foreign_content, observation, own)) = with_tracker(session, find_settings).await?;
+    let find_settings = move |tracker: &mut Tracker| {
+        Ok((
+            tracker.find_own_settings(&observation, &own),
+            observation,
+            own,
+        ))
+    };
+    let (session, (has_foreign_content, observation, own)) =
+        with_tracker(session, find_settings).await?;
     // Here and below, a command may have opened a file again since the daemon answered. So a mismatch is checked twice.
-    let own = if has_foreign_content { daemon.list_own_files().await? } else { own };
+    let own = if has_foreign_content {
+        daemon.list_own_files().await?
+    } else {
+        own
+    };
     let draft = move |tracker: &mut Tracker| {
         if has_foreign_content {
             tracker.find_own_settings(&observation, &own);
@@ -217,9 +300,17 @@ async fn replan(session: SessionLock, daemon: &Daemon, shared: Vec<PathBuf>) -> 
         Ok((plan, own_credentials, others))
     };
     let (session, (plan, mut own_credentials, others)) = with_tracker(session, draft).await?;
-    let own = if others.is_empty() { Default::default() } else { daemon.list_own_files().await? };
+    let own = if others.is_empty() {
+        Default::default()
+    } else {
+        daemon.list_own_files().await?
+    };
     with_tracker(session, move |tracker| {
-        own_credentials.extend(others.into_iter().filter(|path| tracker.is_own_file(path, &own)));
+        own_credentials.extend(
+            others
+                .into_iter()
+                .filter(|path| tracker.is_own_file(path, &own)),
+        );
         tracker.adopt(plan, own_credentials)
     })
     .await
@@ -231,8 +322,9 @@ async fn with_tracker<T: Send + 'static>(
     work: impl FnOnce(&mut Tracker) -> Result<T> + Send + 'static,
 ) -> Result<(SessionLock, T)> {
     blocking(move || {
-        let current =
-            session.as_mut().ok_or_else(|| Reason::Internal.because("the mounted folder has not been scanned"))?;
+        let current = session
+            .as_mut()
+            .ok_or_else(|| Reason::Internal.because("the mounted folder has not been scanned"))?;
         let outcome = work(&mut current.tracker)?;
         Ok((session, outcome))
     })

@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf};
 
-use sandboxctl_host::{lock, principal::Who};
+use sandboxctl_host::{lock, principal::Principal};
 use sandboxd_proto::Result;
 use serde_json::json;
 
@@ -16,12 +16,21 @@ impl Sandbox {
 
     /// Records the folder, before a daemon starts on it.
     pub(crate) fn note_mount(&self) -> Result<()> {
-        let Some(mount) = self.spec.mount.as_ref().filter(|_| !self.mount_record().exists()) else { return Ok(()) };
+        let Some(mount) = self
+            .spec
+            .mount
+            .as_ref()
+            .filter(|_| !self.mount_record().exists())
+        else {
+            return Ok(());
+        };
         fs::write(self.mount_record(), mount.identity()?).map_err(unwritable)
     }
 
     fn is_mount_stale(&self) -> Result<bool> {
-        let Some(mount) = &self.spec.mount else { return Ok(false) };
+        let Some(mount) = &self.spec.mount else {
+            return Ok(false);
+        };
         let now = mount.identity()?;
         Ok(fs::read_to_string(self.mount_record()).is_ok_and(|then| then != now))
     }
@@ -35,12 +44,19 @@ impl Sandbox {
         if !self.is_mount_stale()? {
             return Ok(());
         }
-        let entry = self.ledger.command(&Who::controller(), "stop", "its mounted folder was replaced", &json!({}))?;
+        let entry = self.recorder.command(
+            &Principal::controller(),
+            "stop",
+            "its mounted folder was replaced",
+            &json!({}),
+        )?;
         let stopped = match &self.spec.backend {
             Backend::Docker(container) => docker::stop_for_remount(self, container).await,
             _ => local::stop(self).await,
         };
-        self.host.store.conclude(entry, stopped.as_ref().map(|()| "stopped"));
+        self.host
+            .store
+            .conclude(entry, stopped.as_ref().map(|()| "stopped"));
         stopped?;
         lock(&self.daemon).take();
         fs::remove_file(self.mount_record()).map_err(unwritable)

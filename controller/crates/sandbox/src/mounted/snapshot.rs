@@ -39,7 +39,9 @@ pub(crate) async fn clean_archive(sandbox: &Arc<Sandbox>, archive: PathBuf) -> R
 }
 
 async fn currently_withheld(sandbox: &Arc<Sandbox>) -> Result<Withheld> {
-    let Some(mount) = sandbox.spec.mount.clone() else { return Ok(Withheld::new()) };
+    let Some(mount) = sandbox.spec.mount.clone() else {
+        return Ok(Withheld::new());
+    };
     if let Some(daemon) = sandbox.connected() {
         sandbox.protect_mount(&daemon).await?;
         return Ok(sandbox.withheld());
@@ -64,7 +66,8 @@ fn remove_from_folder(copy: &Path, withheld: &Withheld) -> io::Result<()> {
             Err(error) => return Err(error),
         }
         if let Cover::Replaced(content) = cover {
-            root.open_file(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?.write_all(content)?;
+            root.open_file(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?
+                .write_all(content)?;
         }
     }
     Ok(())
@@ -78,14 +81,18 @@ fn remove_from_archive(path: &Path, withheld: &Withheld) -> io::Result<()> {
         let entry = entry?;
         let name = entry.path()?.into_owned();
         let mut header = entry.header().clone();
-        match (cover_of(&name, withheld), entry.link_name()?.map(|target| target.into_owned())) {
+        match (
+            cover_of(&name, withheld),
+            entry.link_name()?.map(|target| target.into_owned()),
+        ) {
             (Some(Cover::Hidden), _) => {}
             (Some(Cover::Replaced(content)), _) => {
                 header.set_entry_type(tar::EntryType::Regular);
                 header.set_size(content.len() as u64);
                 cleaned.append_data(&mut header, name, &content[..])?;
             }
-            (None, Some(target)) if header.entry_type().is_hard_link() && cover_of(&target, withheld).is_some() => {}
+            (None, Some(target))
+                if header.entry_type().is_hard_link() && cover_of(&target, withheld).is_some() => {}
             (None, Some(target)) => cleaned.append_link(&mut header, name, target)?,
             (None, None) => {
                 header.set_size(entry.size());
@@ -99,6 +106,10 @@ fn remove_from_archive(path: &Path, withheld: &Withheld) -> io::Result<()> {
 
 /// The first part of each name in the archive stands for the folder itself, and may be `.`.
 fn cover_of<'a>(name: &Path, withheld: &'a Withheld) -> Option<&'a Cover> {
-    let relative: PathBuf = name.components().skip(1).filter(|part| *part != Component::CurDir).collect();
+    let relative: PathBuf = name
+        .components()
+        .skip(1)
+        .filter(|part| *part != Component::CurDir)
+        .collect();
     relative.ancestors().find_map(|path| withheld.get(path))
 }

@@ -74,10 +74,14 @@ impl Tracker {
             rules.protection(path).is_some()
                 || rules.is_pinned(path)
                 || self.own_credentials.contains(path)
-                || path.ancestors().any(|item| self.own_settings.contains(item))
+                || path
+                    .ancestors()
+                    .any(|item| self.own_settings.contains(item))
         };
-        let affects_plan =
-            self.survey.update(is_relevant).map_err(|error| unlistable(&self.survey.root.path, error))?;
+        let affects_plan = self
+            .survey
+            .update(is_relevant)
+            .map_err(|error| unlistable(&self.survey.root.path, error))?;
         self.is_pending = was_pending || affects_plan;
         Ok(())
     }
@@ -87,24 +91,47 @@ impl Tracker {
         self.own_settings.clear();
         let found = self.survey.found();
         let mut settings_files = BTreeMap::new();
-        for item in found.iter().filter(|item| item.kind == Kind::Settings && !self.mounted.contains_key(&item.path)) {
-            let walk = WalkBuilder::new(self.survey.root.path.join(&item.path)).standard_filters(false).build();
+        for item in found
+            .iter()
+            .filter(|item| item.kind == Kind::Settings && !self.mounted.contains_key(&item.path))
+        {
+            let walk = WalkBuilder::new(self.survey.root.path.join(&item.path))
+                .standard_filters(false)
+                .build();
             let entries: Vec<_> = walk.take(MAX_OWN_SETTINGS_ENTRIES).flatten().collect();
             if entries.len() < MAX_OWN_SETTINGS_ENTRIES {
-                let files = entries.iter().filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file()));
+                let files = entries
+                    .iter()
+                    .filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file()));
                 let paths = files.filter_map(|entry| self.survey.root.relative(entry.path()));
                 settings_files.insert(item.path.clone(), paths.collect());
             }
         }
-        Observation { found, settings_files }
+        Observation {
+            found,
+            settings_files,
+        }
     }
 
     /// Notes which settings are the sandbox's own. Returns whether some that it made hold content that it did not write.
-    pub(super) fn find_own_settings(&mut self, observation: &Observation, own: &ListOwnFilesResponse) -> bool {
+    pub(super) fn find_own_settings(
+        &mut self,
+        observation: &Observation,
+        own: &ListOwnFilesResponse,
+    ) -> bool {
         let mut has_foreign_content = false;
-        for item in observation.found.iter().filter(|item| was_made_by_sandbox(item, own)) {
-            let Some(files) = observation.settings_files.get(&item.path) else { continue };
-            if files.iter().all(|file| self.is_own_file(file, own) || self.identity(file).is_err()) {
+        for item in observation
+            .found
+            .iter()
+            .filter(|item| was_made_by_sandbox(item, own))
+        {
+            let Some(files) = observation.settings_files.get(&item.path) else {
+                continue;
+            };
+            if files
+                .iter()
+                .all(|file| self.is_own_file(file, own) || self.identity(file).is_err())
+            {
                 self.own_settings.insert(item.path.clone());
             } else {
                 has_foreign_content = true;
@@ -122,14 +149,25 @@ impl Tracker {
     ) -> Result<Plan> {
         let mut found = observation.found;
         found.retain(|item| match item.kind {
-            Kind::Socket => self.mounted.contains_key(&item.path) || !was_made_by_sandbox(item, own),
+            Kind::Socket => {
+                self.mounted.contains_key(&item.path) || !was_made_by_sandbox(item, own)
+            }
             _ => !self.own_settings.contains(&item.path),
         });
         let mut plan = Plan::new(&self.survey.root, &found, shared);
         plan.withhold_git_objects(&self.survey.root, shared, &mut self.credential_blobs)?;
         // The sandbox could drop a hooks path from the plan by making the folder of its repository unreadable for a moment.
-        let deleted_trees: Vec<_> = self.plan.work_trees.difference(&plan.work_trees).cloned().collect();
-        let kept = self.plan.git.iter().filter(|path| !deleted_trees.iter().any(|tree| path.starts_with(tree)));
+        let deleted_trees: Vec<_> = self
+            .plan
+            .work_trees
+            .difference(&plan.work_trees)
+            .cloned()
+            .collect();
+        let kept = self
+            .plan
+            .git
+            .iter()
+            .filter(|path| !deleted_trees.iter().any(|tree| path.starts_with(tree)));
         plan.git.extend(kept.cloned());
         // A cover stays for as long as its file does, whatever the sandbox has done to hide that file from the survey.
         for (path, cover) in &self.plan.withheld {
@@ -138,7 +176,9 @@ impl Tracker {
                 _ => false,
             };
             if is_same_file && !plan.tracked_credentials.contains(path) {
-                plan.withheld.entry(path.clone()).or_insert_with(|| cover.clone());
+                plan.withheld
+                    .entry(path.clone())
+                    .or_insert_with(|| cover.clone());
             }
         }
         Ok(plan)
@@ -146,22 +186,37 @@ impl Tracker {
 
     /// The credential files that `plan` would cover anew. The daemon's word never uncovers one that is covered already.
     pub(super) fn newly_withheld(&self, plan: &Plan) -> BTreeSet<PathBuf> {
-        plan.credentials.keys().filter(|path| !self.plan.withheld.contains_key(*path)).cloned().collect()
+        plan.credentials
+            .keys()
+            .filter(|path| !self.plan.withheld.contains_key(*path))
+            .cloned()
+            .collect()
     }
 
     /// Whether a file holds only what the sandbox wrote, or is being written by it.
     pub(super) fn is_own_file(&self, path: &Path, own: &ListOwnFilesResponse) -> bool {
         let root = &self.survey.root;
-        if root.metadata(path).is_ok_and(|metadata| own.open_inodes.contains(&metadata.ino())) {
+        if root
+            .metadata(path)
+            .is_ok_and(|metadata| own.open_inodes.contains(&metadata.ino()))
+        {
             return true;
         }
         // One byte more than the daemon hashes, so that a longer file never matches.
-        let Ok(content) = root.read(path, MAX_OWN_FILE_BYTES + 1) else { return false };
+        let Ok(content) = root.read(path, MAX_OWN_FILE_BYTES + 1) else {
+            return false;
+        };
         let hash = Sha256::digest(content);
-        own.content_hashes.iter().any(|own_hash| own_hash[..] == hash[..])
+        own.content_hashes
+            .iter()
+            .any(|own_hash| own_hash[..] == hash[..])
     }
 
-    pub(super) fn adopt(&mut self, mut plan: Plan, own_credentials: BTreeSet<PathBuf>) -> Result<MountChanges> {
+    pub(super) fn adopt(
+        &mut self,
+        mut plan: Plan,
+        own_credentials: BTreeSet<PathBuf>,
+    ) -> Result<MountChanges> {
         for path in &own_credentials {
             plan.release(path);
         }
@@ -173,11 +228,16 @@ impl Tracker {
                 .because(format!("{} has more than {MAX_MOUNTS} files to protect", self.survey.root.path.display()))
                 .hint("delete generated keys and the like on the host, mount a smaller folder, or use --copy"));
         }
-        let step = |path: &Path, mount: &Mount| ProtectedPath { path: path_bytes(path), mount: Some(mount.clone()) };
+        let step = |path: &Path, mount: &Mount| ProtectedPath {
+            path: path_bytes(path),
+            mount: Some(mount.clone()),
+        };
         let mut steps = Vec::new();
         // A file is uncovered once git tracks it, as during a checkout, which writes the index last.
         for (path, (mounts, _)) in &self.mounted {
-            let was_covered = mounts.iter().any(|mount| !matches!(mount, Mount::ReadOnly(_)));
+            let was_covered = mounts
+                .iter()
+                .any(|mount| !matches!(mount, Mount::ReadOnly(_)));
             if was_covered && self.plan.tracked_credentials.contains(path) {
                 steps.push(step(path, &Mount::Uncover(true)));
             }
@@ -188,7 +248,10 @@ impl Tracker {
                 steps.extend(mounts.iter().map(|mount| step(path, mount)));
             }
         }
-        Ok(MountChanges { steps, result: wanted })
+        Ok(MountChanges {
+            steps,
+            result: wanted,
+        })
     }
 
     /// Call this once the helper has made the changes.
@@ -202,7 +265,11 @@ impl Tracker {
         let read_only: BTreeSet<&PathBuf> = self.plan.git.union(&self.plan.settings).collect();
         let mut by_path: BTreeMap<&PathBuf, Vec<Mount>> = BTreeMap::new();
         for path in &read_only {
-            if !path.ancestors().skip(1).any(|above| read_only.contains(&above.to_owned())) {
+            if !path
+                .ancestors()
+                .skip(1)
+                .any(|above| read_only.contains(&above.to_owned()))
+            {
                 by_path.entry(path).or_default().push(Mount::ReadOnly(true));
             }
         }
@@ -232,15 +299,26 @@ impl Tracker {
 }
 
 fn was_made_by_sandbox(item: &Found, own: &ListOwnFilesResponse) -> bool {
-    let Some(metadata) = &item.metadata else { return false };
+    let Some(metadata) = &item.metadata else {
+        return false;
+    };
     match item.kind {
         Kind::Socket => own.socket_inodes.contains(&(metadata.ino() as u32)),
-        Kind::Settings => own.settings.contains(&OwnSettings { inode: metadata.ino(), birth_ns: birth_ns(metadata) }),
+        Kind::Settings => own.settings.contains(&OwnSettings {
+            inode: metadata.ino(),
+            birth_ns: birth_ns(metadata),
+        }),
         _ => false,
     }
 }
 
 pub(super) fn unlistable(folder: &Path, error: io::Error) -> Failure {
-    let cause = Failure::io(format_args!("look for credentials in {}", folder.display()), error).message;
-    Reason::Setup.because(cause).hint("make the folder readable, or mount another")
+    let cause = Failure::io(
+        format_args!("look for credentials in {}", folder.display()),
+        error,
+    )
+    .message;
+    Reason::Setup
+        .because(cause)
+        .hint("make the folder readable, or mount another")
 }

@@ -5,16 +5,21 @@ use sandboxctl_host::principal::Role;
 pub(super) const HEALTH: &str = "/grpc.health.v1.Health/Check";
 
 pub(super) fn least_role(path: &str) -> Role {
-    match path.trim_start_matches("/sandboxctl.v1.").split_once('/').unwrap_or((path, "")) {
-        ("ControllerService", "Status") | ("ToolService", "ListTools" | "Call" | "AwaitResult" | "Cancel") => {
-            Role::Caller
-        }
+    match path
+        .trim_start_matches("/sandboxctl.v1.")
+        .split_once('/')
+        .unwrap_or((path, ""))
+    {
+        ("ControllerService", "Status")
+        | ("ToolService", "ListTools" | "Call" | "AwaitResult" | "Cancel") => Role::Caller,
         // It takes an operator, or an MCP client's user where the profile says so. Only its handler can tell.
         ("ApprovalService", "Decide") => Role::Caller,
         // It gives a caller only what end users may see.
         ("HistoryService", "Watch") => Role::Caller,
         ("", "mcp") => Role::Caller,
-        ("", rest) if rest.starts_with("grpc.health.") || rest.starts_with("grpc.reflection.") => Role::Caller,
+        ("", rest) if rest.starts_with("grpc.health.") || rest.starts_with("grpc.reflection.") => {
+            Role::Caller
+        }
         ("", "metrics")
         | ("AgentService", "RunAgent")
         | ("ApprovalService", "ListApprovals" | "GetApproval")
@@ -24,7 +29,10 @@ pub(super) fn least_role(path: &str) -> Role {
         | ("ForwardService", "Forward")
         | ("HistoryService", "Log" | "ListTodos")
         | ("RepositoryService", "Survey" | "Export")
-        | ("SandboxService", "Create" | "Keep" | "ListSandboxes" | "Inspect" | "Update" | "Remove")
+        | (
+            "SandboxService",
+            "Create" | "Keep" | "ListSandboxes" | "Inspect" | "Update" | "Remove",
+        )
         | ("SandboxService", "Renew" | "Pause" | "Resume")
         | ("SnapshotService", "CreateSnapshot" | "ListSnapshots" | "RemoveSnapshot" | "Fork")
         | ("TokenService", "CreateToken" | "ListTokens" | "RevokeToken")
@@ -36,5 +44,7 @@ pub(super) fn least_role(path: &str) -> Role {
 
 /// A controller that is stopping takes only these.
 pub(super) fn helps_to_end(path: &str) -> bool {
-    ["/Stop", "/Control", "/Cancel", "/Remove", "/Renew", "/Keep"].iter().any(|method| path.ends_with(method))
+    ["/Stop", "/Control", "/Cancel", "/Remove", "/Renew", "/Keep"]
+        .iter()
+        .any(|method| path.ends_with(method))
 }

@@ -1,7 +1,8 @@
 //! The agent loop.
 
 use sandboxd_proto::controller::{
-    RunAgentRequest, RunAgentResponse, agent_service_server::AgentService, run_agent_response::Event,
+    RunAgentRequest, RunAgentResponse, agent_service_server::AgentService,
+    run_agent_response::Event,
 };
 use tokio::sync::mpsc;
 use tonic::{Request, Response, Status};
@@ -12,14 +13,22 @@ use super::{Api, Stream, open, respond};
 impl AgentService for Api {
     type RunAgentStream = Stream<RunAgentResponse>;
 
-    async fn run_agent(&self, request: Request<RunAgentRequest>) -> Result<Response<Self::RunAgentStream>, Status> {
-        let (controller, (who, request)) = (self.controller.clone(), open(request));
-        let sandbox = self.using(&who, &request.sandbox)?;
+    async fn run_agent(
+        &self,
+        request: Request<RunAgentRequest>,
+    ) -> Result<Response<Self::RunAgentStream>, Status> {
+        let (controller, (principal, request)) = (self.controller.clone(), open(request));
+        let sandbox = self.using(&principal, &request.sandbox)?;
         respond(|replies| async move {
             // A client that is slow to read, as while it asks its user, holds up no agent.
-            let ((events, mut queue), (ended, end)) = (mpsc::unbounded_channel(), tokio::sync::oneshot::channel());
+            let ((events, mut queue), (ended, end)) =
+                (mpsc::unbounded_channel(), tokio::sync::oneshot::channel());
             let work = async {
-                let _ = ended.send(controller.run_agent((&who, &sandbox), request, events).await);
+                let _ = ended.send(
+                    controller
+                        .run_agent((&principal, &sandbox), request, events)
+                        .await,
+                );
                 std::future::pending().await
             };
             let tell = async {

@@ -15,20 +15,32 @@ impl ApprovalService for Api {
         &self,
         request: Request<ListApprovalsRequest>,
     ) -> Result<Response<Self::ListApprovalsStream>, Status> {
-        let (controller, (who, request)) = (self.controller.clone(), open(request));
+        let (controller, (principal, request)) = (self.controller.clone(), open(request));
         respond(|replies| async move {
             controller.calls_are_taken_over().await;
             let (mut added, mut sent) = (controller.approvals.watch(), HashSet::new());
             loop {
-                let waiting = controller.approvals.list(&who);
-                for approval in waiting.iter().filter(|approval| !sent.contains(&approval.call_id)) {
-                    replies.send(ListApprovalsResponse { approval: Some(approval.clone()) }).await?;
+                let waiting = controller.approvals.list(&principal);
+                for approval in waiting
+                    .iter()
+                    .filter(|approval| !sent.contains(&approval.call_id))
+                {
+                    replies
+                        .send(ListApprovalsResponse {
+                            approval: Some(approval.clone()),
+                        })
+                        .await?;
                 }
                 if !request.watch {
                     return Ok(());
                 }
-                sent = waiting.into_iter().map(|approval| approval.call_id).collect();
-                replies.while_wanted(async { Ok(added.changed().await.ok()) }).await?;
+                sent = waiting
+                    .into_iter()
+                    .map(|approval| approval.call_id)
+                    .collect();
+                replies
+                    .while_wanted(async { Ok(added.changed().await.ok()) })
+                    .await?;
             }
         })
     }
@@ -37,13 +49,20 @@ impl ApprovalService for Api {
         &self,
         request: Request<GetApprovalRequest>,
     ) -> Result<Response<GetApprovalResponse>, Status> {
-        let (who, GetApprovalRequest { call_id }) = open(request);
+        let (principal, GetApprovalRequest { call_id }) = open(request);
         self.controller.calls_are_taken_over().await;
-        Ok(Response::new(GetApprovalResponse { approval: Some(self.controller.approvals.get(&who, &call_id)?.0) }))
+        Ok(Response::new(GetApprovalResponse {
+            approval: Some(self.controller.approvals.get(&principal, &call_id)?.0),
+        }))
     }
 
-    async fn decide(&self, request: Request<DecideRequest>) -> Result<Response<DecideResponse>, Status> {
-        let (who, request) = open(request);
-        Ok(Response::new(self.controller.decide(&who, request).await?))
+    async fn decide(
+        &self,
+        request: Request<DecideRequest>,
+    ) -> Result<Response<DecideResponse>, Status> {
+        let (principal, request) = open(request);
+        Ok(Response::new(
+            self.controller.decide(&principal, request).await?,
+        ))
     }
 }

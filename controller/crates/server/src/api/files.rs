@@ -18,10 +18,17 @@ impl FileService for Api {
     type ReadFileStream = Stream<ReadFileResponse>;
     type ListFilesStream = Stream<ListFilesResponse>;
 
-    async fn read_file(&self, request: Request<ReadFileRequest>) -> Result<Response<Self::ReadFileStream>, Status> {
-        let (store, (who, ReadFileRequest { sandbox, path })) = (self.controller.store.clone(), open(request));
-        let sandbox = self.using(&who, &sandbox)?;
-        let entry = sandbox.ledger.command(&who, "read_file", &path, &json!({"path": path}))?;
+    async fn read_file(
+        &self,
+        request: Request<ReadFileRequest>,
+    ) -> Result<Response<Self::ReadFileStream>, Status> {
+        let (store, (principal, ReadFileRequest { sandbox, path })) =
+            (self.controller.store.clone(), open(request));
+        let sandbox = self.using(&principal, &sandbox)?;
+        let entry =
+            sandbox
+                .recorder
+                .command(&principal, "read_file", &path, &json!({"path": path}))?;
         store.begin(&entry);
         respond(|replies| async move {
             let forward = async {
@@ -45,28 +52,55 @@ impl FileService for Api {
         &self,
         request: Request<Streaming<WriteFileRequest>>,
     ) -> Result<Response<WriteFileResponse>, Status> {
-        let (store, (who, mut steps)) = (self.controller.store.clone(), open(request));
+        let (store, (principal, mut steps)) = (self.controller.store.clone(), open(request));
         let first = steps.message().await?.unwrap_or_default();
-        let sandbox = self.using(&who, &first.sandbox)?;
-        let Some(WriteRequest { step: Some(Step::Target(target)) }) = &first.step else {
-            return Err(Reason::InvalidInput.because("a write starts with its target").into());
+        let sandbox = self.using(&principal, &first.sandbox)?;
+        let Some(WriteRequest {
+            step: Some(Step::Target(target)),
+        }) = &first.step
+        else {
+            return Err(Reason::InvalidInput
+                .because("a write starts with its target")
+                .into());
         };
-        let entry = sandbox.ledger.command(&who, "write_file", &target.path, &json!({"path": target.path}))?;
+        let entry = sandbox.recorder.command(
+            &principal,
+            "write_file",
+            &target.path,
+            &json!({"path": target.path}),
+        )?;
         store.save(&entry)?;
         let written = to_the_end(async move {
             let _writing = sandbox.writing().await;
-            let write = async |steps| Ok(sandbox.daemon().await?.files().write(steps).await?.into_inner());
+            let write = async |steps| {
+                Ok(sandbox
+                    .daemon()
+                    .await?
+                    .files()
+                    .write(steps)
+                    .await?
+                    .into_inner())
+            };
             let written = pass_on(first, steps, |request| request.step, write).await;
             store.conclude(entry, written.as_ref().map(|_| "written"));
             written
         });
-        Ok(Response::new(WriteFileResponse { written: Some(written.await?) }))
+        Ok(Response::new(WriteFileResponse {
+            written: Some(written.await?),
+        }))
     }
 
-    async fn list_files(&self, request: Request<ListFilesRequest>) -> Result<Response<Self::ListFilesStream>, Status> {
-        let (store, (who, ListFilesRequest { sandbox, path })) = (self.controller.store.clone(), open(request));
-        let sandbox = self.using(&who, &sandbox)?;
-        let entry = sandbox.ledger.command(&who, "list_files", &path, &json!({"path": path}))?;
+    async fn list_files(
+        &self,
+        request: Request<ListFilesRequest>,
+    ) -> Result<Response<Self::ListFilesStream>, Status> {
+        let (store, (principal, ListFilesRequest { sandbox, path })) =
+            (self.controller.store.clone(), open(request));
+        let sandbox = self.using(&principal, &sandbox)?;
+        let entry =
+            sandbox
+                .recorder
+                .command(&principal, "list_files", &path, &json!({"path": path}))?;
         store.begin(&entry);
         respond(|replies| async move {
             let forward = async {
@@ -75,7 +109,9 @@ impl FileService for Api {
                     pages,
                     &replies,
                     |page| (0, page.entries.len()),
-                    |page| ListFilesResponse { entries: page.entries },
+                    |page| ListFilesResponse {
+                        entries: page.entries,
+                    },
                 )
                 .await
             };

@@ -19,23 +19,34 @@ impl ForwardService for Api {
         &self,
         request: Request<Streaming<ForwardRequest>>,
     ) -> Result<Response<Self::ForwardStream>, Status> {
-        let (store, (who, mut requests)) = (self.controller.store.clone(), open(request));
+        let (store, (principal, mut requests)) = (self.controller.store.clone(), open(request));
         let ForwardRequest { sandbox, port, .. } = requests.message().await?.unwrap_or_default();
-        let sandbox = self.using(&who, &sandbox)?;
-        let entry = sandbox.ledger.command(&who, "forward", &format!("port {port}"), &json!({"port": port}))?;
-        let server = match async { unstalled(sandbox.daemon().await?.carry(Step::Port(port), None)).await? }.await {
-            Ok(server) => server,
-            Err(failure) => {
-                store.conclude(entry, Err(&failure));
-                return Err(failure.into());
-            }
-        };
+        let sandbox = self.using(&principal, &sandbox)?;
+        let entry = sandbox.recorder.command(
+            &principal,
+            "forward",
+            &format!("port {port}"),
+            &json!({"port": port}),
+        )?;
+        let server =
+            match async { unstalled(sandbox.daemon().await?.carry(Step::Port(port), None)).await? }
+                .await
+            {
+                Ok(server) => server,
+                Err(failure) => {
+                    store.conclude(entry, Err(&failure));
+                    return Err(failure.into());
+                }
+            };
         store.save(&entry)?;
         let (sender, outgoing) = pipe::outgoing();
         tokio::spawn(async move {
             let _in_use = sandbox;
-            let carried =
-                pipe::join(Pipe::of_server(sender, requests.map(|request| Some(request.ok()?.data))), server).await;
+            let carried = pipe::join(
+                Pipe::of_server(sender, requests.map(|request| Some(request.ok()?.data))),
+                server,
+            )
+            .await;
             store.conclude(
                 entry,
                 Ok(&carried.map_or_else(
@@ -44,6 +55,8 @@ impl ForwardService for Api {
                 )),
             );
         });
-        Ok(Response::new(outgoing.map(|data| Ok(ForwardResponse { data })).boxed()))
+        Ok(Response::new(
+            outgoing.map(|data| Ok(ForwardResponse { data })).boxed(),
+        ))
     }
 }

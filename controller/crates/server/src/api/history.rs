@@ -1,7 +1,7 @@
 //! What has happened.
 
 use sandboxctl_host::{
-    principal::{Role, Who},
+    principal::{Principal, Role},
     store::{Notes, Scope, Store},
 };
 use sandboxd_proto::{
@@ -19,45 +19,102 @@ impl HistoryService for Api {
     type WatchStream = Stream<WatchResponse>;
 
     async fn log(&self, request: Request<LogRequest>) -> Result<Response<Self::LogStream>, Status> {
-        let (store, (who, LogRequest { sandbox, follow, for_end_user })) =
-            (self.controller.store.clone(), open(request));
-        let (scope, reply) = (self.scope(&who, sandbox)?, move |_, entry| {
-            Some(LogResponse { entry: Some(shown(entry, for_end_user)?) })
+        let (
+            store,
+            (
+                principal,
+                LogRequest {
+                    sandbox,
+                    follow,
+                    for_end_user,
+                },
+            ),
+        ) = (self.controller.store.clone(), open(request));
+        let (scope, reply) = (self.scope(&principal, sandbox)?, move |_, entry| {
+            Some(LogResponse {
+                entry: Some(shown(entry, for_end_user)?),
+            })
         });
         respond(|replies| async move {
             let seen = *store.watch_revision().borrow();
             send_pages(&replies, reply, 0, |after| store.history(&scope, after)).await?;
-            if follow { send_changes(&replies, reply, &store, &scope, seen).await } else { Ok(()) }
+            if follow {
+                send_changes(&replies, reply, &store, &scope, seen).await
+            } else {
+                Ok(())
+            }
         })
     }
 
-    async fn watch(&self, request: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
-        let (store, (who, WatchRequest { sandbox, after, for_end_user })) =
-            (self.controller.store.clone(), open(request));
-        let (scope, cursor) = (self.scope(&who, sandbox)?, after.unwrap_or_else(|| *store.watch_revision().borrow()));
+    async fn watch(
+        &self,
+        request: Request<WatchRequest>,
+    ) -> Result<Response<Self::WatchStream>, Status> {
+        let (
+            store,
+            (
+                principal,
+                WatchRequest {
+                    sandbox,
+                    after,
+                    for_end_user,
+                },
+            ),
+        ) = (self.controller.store.clone(), open(request));
+        let (scope, cursor) = (
+            self.scope(&principal, sandbox)?,
+            after.unwrap_or_else(|| *store.watch_revision().borrow()),
+        );
         respond(|replies| async move {
-            replies.send(WatchResponse { cursor, entry: None }).await?;
-            let for_end_user = for_end_user || who.role == Role::Caller;
-            let reply = |cursor, entry| Some(WatchResponse { cursor, entry: Some(shown(entry, for_end_user)?) });
+            replies
+                .send(WatchResponse {
+                    cursor,
+                    entry: None,
+                })
+                .await?;
+            let for_end_user = for_end_user || principal.role == Role::Caller;
+            let reply = |cursor, entry| {
+                Some(WatchResponse {
+                    cursor,
+                    entry: Some(shown(entry, for_end_user)?),
+                })
+            };
             send_changes(&replies, reply, &store, &scope, cursor).await
         })
     }
 
-    async fn list_todos(&self, request: Request<ListTodosRequest>) -> Result<Response<ListTodosResponse>, Status> {
-        let (who, request) = open(request);
-        let id = self.controller.sandboxes.find_in_history(&who, &request.sandbox)?;
+    async fn list_todos(
+        &self,
+        request: Request<ListTodosRequest>,
+    ) -> Result<Response<ListTodosResponse>, Status> {
+        let (principal, request) = open(request);
+        let id = self
+            .controller
+            .sandboxes
+            .find_in_history(&principal, &request.sandbox)?;
         let stored: Vec<Value> =
-            serde_json::from_str(&self.controller.store.notes(&id, Notes::Todos)?).unwrap_or_default();
+            serde_json::from_str(&self.controller.store.notes(&id, Notes::Todos)?)
+                .unwrap_or_default();
         let text = |field: &Value| field.as_str().unwrap_or_default().to_owned();
-        let todos = stored.iter().map(|todo| Todo { content: text(&todo["content"]), status: text(&todo["status"]) });
-        Ok(Response::new(ListTodosResponse { todos: todos.collect() }))
+        let todos = stored.iter().map(|todo| Todo {
+            content: text(&todo["content"]),
+            status: text(&todo["status"]),
+        });
+        Ok(Response::new(ListTodosResponse {
+            todos: todos.collect(),
+        }))
     }
 }
 
 impl Api {
-    fn scope(&self, who: &Who, sandbox: Option<String>) -> Result<Scope> {
-        let Some(sandbox) = sandbox else { return Ok(Scope::of(who)) };
-        self.controller.sandboxes.find_in_history(who, &sandbox).map(Scope::Sandbox)
+    fn scope(&self, principal: &Principal, sandbox: Option<String>) -> Result<Scope> {
+        let Some(sandbox) = sandbox else {
+            return Ok(Scope::of(principal));
+        };
+        self.controller
+            .sandboxes
+            .find_in_history(principal, &sandbox)
+            .map(Scope::Sandbox)
     }
 }
 
@@ -93,7 +150,12 @@ fn shown(entry: HistoryEntry, for_end_user: bool) -> Option<HistoryEntry> {
     };
     match bare.activity.as_deref()? {
         "status" => Some(bare),
-        "full" => Some(HistoryEntry { summary, outcome, arguments_json, ..bare }),
+        "full" => Some(HistoryEntry {
+            summary,
+            outcome,
+            arguments_json,
+            ..bare
+        }),
         _ => None,
     }
 }
@@ -110,8 +172,12 @@ async fn send_changes<T>(
     loop {
         // So that the changes of others are not looked through again.
         let latest = *revision.borrow_and_update();
-        seen = send_pages(replies, reply, seen, |after| store.changes(scope, after)).await?.max(latest);
-        replies.while_wanted(async { Ok(revision.changed().await.ok()) }).await?;
+        seen = send_pages(replies, reply, seen, |after| store.changes(scope, after))
+            .await?
+            .max(latest);
+        replies
+            .while_wanted(async { Ok(revision.changed().await.ok()) })
+            .await?;
     }
 }
 

@@ -1,7 +1,7 @@
 //! The controller's gRPC services. A handler decodes, calls and encodes.
 //!
 //! [`server`] takes connections, [`connection`] finds out who each request is from, and [`access`] says which role each
-//! call takes. Handlers then find only what that [`Who`] can see.
+//! call takes. Handlers then find only what that [`Principal`] can see.
 
 mod access;
 mod agent;
@@ -25,19 +25,20 @@ mod transfer;
 use std::sync::Arc;
 
 use sandboxctl_core::controller::Controller;
-use sandboxctl_host::{principal::Who, progress::Reporter};
+use sandboxctl_host::{principal::Principal, progress::ProgressReporter};
 use sandboxctl_sandbox::InUse;
 use sandboxd_proto::{
     DESCRIPTORS, Failure, Reason, Result,
     controller::{
         agent_service_server::AgentServiceServer, approval_service_server::ApprovalServiceServer,
-        artifact_service_server::ArtifactServiceServer, controller_service_server::ControllerServiceServer,
-        exec_service_server::ExecServiceServer, file_service_server::FileServiceServer,
-        forward_service_server::ForwardServiceServer, history_service_server::HistoryServiceServer,
-        repository_service_server::RepositoryServiceServer, sandbox_service_server::SandboxServiceServer,
-        secret_service_server::SecretServiceServer, snapshot_service_server::SnapshotServiceServer,
-        token_service_server::TokenServiceServer, tool_service_server::ToolServiceServer,
-        transfer_service_server::TransferServiceServer, *,
+        artifact_service_server::ArtifactServiceServer,
+        controller_service_server::ControllerServiceServer, exec_service_server::ExecServiceServer,
+        file_service_server::FileServiceServer, forward_service_server::ForwardServiceServer,
+        history_service_server::HistoryServiceServer,
+        repository_service_server::RepositoryServiceServer,
+        sandbox_service_server::SandboxServiceServer, secret_service_server::SecretServiceServer,
+        snapshot_service_server::SnapshotServiceServer, token_service_server::TokenServiceServer,
+        tool_service_server::ToolServiceServer, transfer_service_server::TransferServiceServer, *,
     },
     transport::MAX_REQUEST,
 };
@@ -56,19 +57,29 @@ struct Api {
 
 impl Api {
     /// A caller need not name its own.
-    fn using(&self, who: &Who, sandbox: &str) -> Result<InUse> {
-        let own = who.sandbox.as_deref().filter(|_| sandbox.is_empty());
-        self.controller.sandboxes.find(who, own.unwrap_or(sandbox)).map(InUse::new)
+    fn using(&self, principal: &Principal, sandbox: &str) -> Result<InUse> {
+        let own = principal.sandbox.as_deref().filter(|_| sandbox.is_empty());
+        self.controller
+            .sandboxes
+            .find(principal, own.unwrap_or(sandbox))
+            .map(InUse::new)
     }
 }
 
-fn open<T>(mut request: Request<T>) -> (Who, T) {
-    (request.extensions_mut().remove().unwrap_or_default(), request.into_inner())
+fn open<T>(mut request: Request<T>) -> (Principal, T) {
+    (
+        request.extensions_mut().remove().unwrap_or_default(),
+        request.into_inner(),
+    )
 }
 
 /// Goes on to its end, whether or not the caller waits.
-async fn to_the_end<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
-    tokio::spawn(work).await.map_err(|error| Reason::Internal.because(error.to_string()))?
+async fn to_the_end<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    tokio::spawn(work)
+        .await
+        .map_err(|error| Reason::Internal.because(error.to_string()))?
 }
 
 type Stream<T> = ReceiverStream<Result<T, Status>>;
@@ -82,13 +93,16 @@ impl<T> Replies<T> {
     }
 
     /// Progress is skipped while the caller is behind, so that there is always room for what must be said.
-    fn reporter(&self, wrap: fn(Progress) -> T) -> Reporter
+    fn reporter(&self, wrap: fn(Progress) -> T) -> ProgressReporter
     where
         T: Send + 'static,
     {
         let sender = self.0.downgrade();
-        Reporter::new(move |progress| {
-            if let Some(sender) = sender.upgrade().filter(|sender| progress.announcement || sender.capacity() > 3) {
+        ProgressReporter::new(move |progress| {
+            if let Some(sender) = sender
+                .upgrade()
+                .filter(|sender| progress.announcement || sender.capacity() > 3)
+            {
                 let _ = sender.try_send(Ok(wrap(progress)));
             }
         })
@@ -134,13 +148,19 @@ fn routes(api: Api) -> Result<Routes> {
         .add_service(HistoryServiceServer::new(api.clone()))
         .add_service(ExecServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST))
         .add_service(SecretServiceServer::new(api.clone()))
-        .add_service(RepositoryServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST))
+        .add_service(
+            RepositoryServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST),
+        )
         .add_service(ForwardServiceServer::new(api.clone()))
         .add_service(FileServiceServer::new(api.clone()))
         .add_service(SnapshotServiceServer::new(api.clone()))
         .add_service(TokenServiceServer::new(api.clone()))
         .add_service(TransferServiceServer::new(api))
-        .add_service(tonic_health::server::health_reporter().1.max_decoding_message_size(1024))
+        .add_service(
+            tonic_health::server::health_reporter()
+                .1
+                .max_decoding_message_size(1024),
+        )
         .add_service(reflection)
         .prepare())
 }

@@ -3,7 +3,7 @@
 use futures_util::StreamExt;
 use sandboxctl_config::parse_choice;
 use sandboxctl_host::principal::Role;
-use sandboxctl_sandbox::{Made, parse_hosts};
+use sandboxctl_sandbox::{CreateOutcome, parse_hosts};
 use sandboxd_proto::{
     controller::{create_response::Event, sandbox_service_server::SandboxService, *},
     daemon::MarkRequest,
@@ -19,24 +19,50 @@ const AT_ONCE: usize = 32;
 impl SandboxService for Api {
     type CreateStream = Stream<CreateResponse>;
 
-    async fn create(&self, request: Request<CreateRequest>) -> Result<Response<Self::CreateStream>, Status> {
-        let (controller, (who, request)) = (self.controller.clone(), open(request));
+    async fn create(
+        &self,
+        request: Request<CreateRequest>,
+    ) -> Result<Response<Self::CreateStream>, Status> {
+        let (controller, (principal, request)) = (self.controller.clone(), open(request));
         respond(|replies| async move {
-            let progress = replies
-                .reporter(|progress| CreateResponse { event: Some(Event::Progress(progress)), ..Default::default() });
+            let progress = replies.reporter(|progress| CreateResponse {
+                event: Some(Event::Progress(progress)),
+                ..Default::default()
+            });
             // A caller that has given a key may be about to come back.
             let (key, if_absent) = (request.idempotency_key.clone(), request.if_absent);
             let has_key = key.is_some();
-            let gone = async || if has_key { std::future::pending().await } else { replies.0.closed().await };
+            let gone = async || {
+                if has_key {
+                    std::future::pending().await
+                } else {
+                    replies.0.closed().await
+                }
+            };
             let reloading = request.reload.then(|| request.clone());
-            let Made { sandbox, existed } = controller.create(&who, (request, None), &progress, gone).await?;
+            let CreateOutcome { sandbox, existed } = controller
+                .create(&principal, (request, None), &progress, gone)
+                .await?;
             let reloaded = match reloading {
-                Some(request) if existed => Some(controller.reload(&who, &sandbox, Some(&request)).await?),
+                Some(request) if existed => Some(
+                    controller
+                        .reload(&principal, &sandbox, Some(&request))
+                        .await?,
+                ),
                 _ => None,
             };
-            let (event, found_by_name) =
-                (Some(Event::Ready(sandbox.describe().await)), existed && !sandbox.has_key(key.as_deref()));
-            let told = replies.send(CreateResponse { event, existed, found_by_name, reloaded }).await;
+            let (event, found_by_name) = (
+                Some(Event::Ready(sandbox.describe().await)),
+                existed && !sandbox.has_key(key.as_deref()),
+            );
+            let told = replies
+                .send(CreateResponse {
+                    event,
+                    existed,
+                    found_by_name,
+                    reloaded,
+                })
+                .await;
             if existed {
                 return told;
             }
@@ -47,7 +73,10 @@ impl SandboxService for Api {
                 () = replies.0.closed() => {}
             }
             // One that can be found again may already have been.
-            if sandbox.spec.ephemeral || told.is_err() && !has_key && !if_absent || !sandbox.kept.is_cancelled() {
+            if sandbox.spec.ephemeral
+                || told.is_err() && !has_key && !if_absent
+                || !sandbox.kept.is_cancelled()
+            {
                 controller.sandboxes.discard(&sandbox).await;
             }
             Ok(())
@@ -55,11 +84,13 @@ impl SandboxService for Api {
     }
 
     async fn keep(&self, request: Request<KeepRequest>) -> Result<Response<KeepResponse>, Status> {
-        let (who, request) = open(request);
-        let sandbox = self.using(&who, &request.sandbox)?;
+        let (principal, request) = open(request);
+        let sandbox = self.using(&principal, &request.sandbox)?;
         if !sandbox.spec.ephemeral && !sandbox.kept.is_cancelled() {
             // `diff` starts from here. Most failures mean that the workspace is no repository, and `diff` reports the rest.
-            let mark = MarkRequest { path: sandbox.spec.workspace.to_string_lossy().into_owned() };
+            let mark = MarkRequest {
+                path: sandbox.spec.workspace.to_string_lossy().into_owned(),
+            };
             let _ = unstalled(sandbox.daemon().await?.repos().mark(mark)).await;
         }
         self.controller.sandboxes.keep(&sandbox)?;
@@ -70,68 +101,106 @@ impl SandboxService for Api {
         &self,
         request: Request<ListSandboxesRequest>,
     ) -> Result<Response<ListSandboxesResponse>, Status> {
-        let (who, ListSandboxesRequest { labels }) = open(request);
-        let mut all = self.controller.sandboxes.list(&who);
+        let (principal, ListSandboxesRequest { labels }) = open(request);
+        let mut all = self.controller.sandboxes.list(&principal);
         all.retain(|sandbox| labels.iter().all(|label| sandbox.has_label(label)));
         let described = Vec::from_iter(all.iter().map(|sandbox| sandbox.describe()));
         Ok(Response::new(ListSandboxesResponse {
-            sandboxes: futures_util::stream::iter(described).buffered(AT_ONCE).collect().await,
+            sandboxes: futures_util::stream::iter(described)
+                .buffered(AT_ONCE)
+                .collect()
+                .await,
         }))
     }
 
-    async fn inspect(&self, request: Request<InspectRequest>) -> Result<Response<InspectResponse>, Status> {
-        let (who, request) = open(request);
-        let sandbox = self.controller.sandboxes.find(&who, &request.sandbox)?;
-        Ok(Response::new(InspectResponse { sandbox: Some(sandbox.describe().await) }))
+    async fn inspect(
+        &self,
+        request: Request<InspectRequest>,
+    ) -> Result<Response<InspectResponse>, Status> {
+        let (principal, request) = open(request);
+        let sandbox = self
+            .controller
+            .sandboxes
+            .find(&principal, &request.sandbox)?;
+        Ok(Response::new(InspectResponse {
+            sandbox: Some(sandbox.describe().await),
+        }))
     }
 
-    async fn update(&self, request: Request<UpdateRequest>) -> Result<Response<UpdateResponse>, Status> {
-        let (sandboxes, (who, request)) = (&self.controller.sandboxes, open(request));
-        let (sandbox, hosts) = (self.using(&who, &request.sandbox)?, parse_hosts(&request.allow_hosts)?);
+    async fn update(
+        &self,
+        request: Request<UpdateRequest>,
+    ) -> Result<Response<UpdateResponse>, Status> {
+        let (sandboxes, (principal, request)) = (&self.controller.sandboxes, open(request));
+        let (sandbox, hosts) = (
+            self.using(&principal, &request.sandbox)?,
+            parse_hosts(&request.allow_hosts)?,
+        );
         if request.mode.is_some() || !hosts.is_empty() {
-            who.must_be(Role::Operator, "set the mode or allow hosts")?;
+            principal.must_be(Role::Operator, "set the mode or allow hosts")?;
         }
-        let mode = request.mode.as_deref().map(|mode| parse_choice("mode", mode)).transpose()?;
+        let mode = request
+            .mode
+            .as_deref()
+            .map(|mode| parse_choice("mode", mode))
+            .transpose()?;
         let mut reloaded = None;
         if request.reload {
-            who.must_be(Role::Operator, "reload a profile")?;
+            principal.must_be(Role::Operator, "reload a profile")?;
             let controller = self.controller.clone();
-            let operator = who.clone();
+            let operator = principal.clone();
             let sandbox = sandbox.clone();
-            reloaded = Some(to_the_end(async move { controller.reload(&operator, &sandbox, None).await }).await?);
+            reloaded = Some(
+                to_the_end(async move { controller.reload(&operator, &sandbox, None).await })
+                    .await?,
+            );
         }
-        if request.lifetimes.is_some_and(|lifetimes| lifetimes.lease_ms.is_some()) {
+        if request
+            .lifetimes
+            .is_some_and(|lifetimes| lifetimes.lease_ms.is_some())
+        {
             // A sandbox whose lease has ended needs its place back before it is given another.
             sandboxes.renew(&sandbox)?;
         }
         if let Some(mode) = mode {
-            sandboxes.update(&who, &sandbox, &format!("mode {mode}"), |spec| spec.override_mode(mode))?;
+            sandboxes.update(&principal, &sandbox, &format!("mode {mode}"), |spec| {
+                spec.override_mode(mode)
+            })?;
         }
         if !hosts.is_empty() {
-            sandboxes.allow_hosts(&who, &sandbox, hosts).await?;
+            sandboxes.allow_hosts(&principal, &sandbox, hosts).await?;
         }
-        if let Some(lifetimes) = request.lifetimes.filter(|lifetimes| *lifetimes != Lifetimes::default()) {
-            sandbox.set_lifetimes(&who, lifetimes).await?;
+        if let Some(lifetimes) = request
+            .lifetimes
+            .filter(|lifetimes| *lifetimes != Lifetimes::default())
+        {
+            sandbox.set_lifetimes(&principal, lifetimes).await?;
         }
         Ok(Response::new(UpdateResponse { reloaded }))
     }
 
-    async fn remove(&self, request: Request<RemoveRequest>) -> Result<Response<RemoveResponse>, Status> {
-        let (sandboxes, (who, request)) = (self.controller.sandboxes.clone(), open(request));
-        let sandbox = sandboxes.find(&who, &request.sandbox)?;
+    async fn remove(
+        &self,
+        request: Request<RemoveRequest>,
+    ) -> Result<Response<RemoveResponse>, Status> {
+        let (sandboxes, (principal, request)) = (self.controller.sandboxes.clone(), open(request));
+        let sandbox = sandboxes.find(&principal, &request.sandbox)?;
         if request.force {
-            who.must_be(Role::Operator, "force a removal")?;
+            principal.must_be(Role::Operator, "force a removal")?;
             sandbox.give_up_on();
         }
-        to_the_end(async move { sandboxes.remove(&who, &sandbox).await }).await?;
+        to_the_end(async move { sandboxes.remove(&principal, &sandbox).await }).await?;
         Ok(Response::new(RemoveResponse {}))
     }
 
-    async fn renew(&self, request: Request<RenewRequest>) -> Result<Response<RenewResponse>, Status> {
-        let (who, request) = open(request);
+    async fn renew(
+        &self,
+        request: Request<RenewRequest>,
+    ) -> Result<Response<RenewResponse>, Status> {
+        let (principal, request) = open(request);
         let mut response = RenewResponse::default();
         for name in request.sandboxes {
-            match self.controller.sandboxes.find(&who, &name) {
+            match self.controller.sandboxes.find(&principal, &name) {
                 Ok(sandbox) if !sandbox.removed.is_cancelled() => {
                     if let Err(failure) = self.controller.sandboxes.renew(&sandbox) {
                         response.refused.insert(name, failure.message);
@@ -143,17 +212,23 @@ impl SandboxService for Api {
         Ok(Response::new(response))
     }
 
-    async fn pause(&self, request: Request<PauseRequest>) -> Result<Response<PauseResponse>, Status> {
-        let (who, request) = open(request);
-        let sandbox = self.using(&who, &request.sandbox)?;
-        to_the_end(async move { sandbox.set_paused(&who, true).await }).await?;
+    async fn pause(
+        &self,
+        request: Request<PauseRequest>,
+    ) -> Result<Response<PauseResponse>, Status> {
+        let (principal, request) = open(request);
+        let sandbox = self.using(&principal, &request.sandbox)?;
+        to_the_end(async move { sandbox.set_paused(&principal, true).await }).await?;
         Ok(Response::new(PauseResponse {}))
     }
 
-    async fn resume(&self, request: Request<ResumeRequest>) -> Result<Response<ResumeResponse>, Status> {
-        let (who, request) = open(request);
-        let sandbox = self.using(&who, &request.sandbox)?;
-        to_the_end(async move { sandbox.set_paused(&who, false).await }).await?;
+    async fn resume(
+        &self,
+        request: Request<ResumeRequest>,
+    ) -> Result<Response<ResumeResponse>, Status> {
+        let (principal, request) = open(request);
+        let sandbox = self.using(&principal, &request.sandbox)?;
+        to_the_end(async move { sandbox.set_paused(&principal, false).await }).await?;
         Ok(Response::new(ResumeResponse {}))
     }
 }

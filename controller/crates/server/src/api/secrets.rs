@@ -7,9 +7,15 @@ use super::{Api, open};
 
 #[tonic::async_trait]
 impl SecretService for Api {
-    async fn set_secret(&self, request: Request<SetSecretRequest>) -> Result<Response<SetSecretResponse>, Status> {
-        let (who, SetSecretRequest { name, value }) = open(request);
-        self.controller.vault.of(who.own_team())?.set(&name, value.into())?;
+    async fn set_secret(
+        &self,
+        request: Request<SetSecretRequest>,
+    ) -> Result<Response<SetSecretResponse>, Status> {
+        let (principal, SetSecretRequest { name, value }) = open(request);
+        self.controller
+            .vault
+            .of(principal.own_team())?
+            .set(&name, value.into())?;
         Ok(Response::new(SetSecretResponse {}))
     }
 
@@ -17,11 +23,11 @@ impl SecretService for Api {
         &self,
         request: Request<ListSecretsRequest>,
     ) -> Result<Response<ListSecretsResponse>, Status> {
-        let (who, _) = open(request);
+        let (principal, _) = open(request);
         let secrets = self
             .controller
             .vault
-            .of(who.own_team())?
+            .of(principal.own_team())?
             .list()?
             .into_iter()
             .map(|(name, set_ms)| StoredSecret { name, set_ms })
@@ -33,8 +39,11 @@ impl SecretService for Api {
         &self,
         request: Request<RemoveSecretRequest>,
     ) -> Result<Response<RemoveSecretResponse>, Status> {
-        let (who, RemoveSecretRequest { name }) = open(request);
-        self.controller.vault.of(who.own_team())?.remove(&name)?;
+        let (principal, RemoveSecretRequest { name }) = open(request);
+        self.controller
+            .vault
+            .of(principal.own_team())?
+            .remove(&name)?;
         Ok(Response::new(RemoveSecretResponse {}))
     }
 }

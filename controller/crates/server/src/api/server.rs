@@ -14,8 +14,8 @@ use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 use sandboxctl_core::controller::Controller;
-use sandboxctl_host::{principal::Who, store::RETENTION};
-use sandboxd_proto::{Failure, Reason, Result, strangers::Strangers};
+use sandboxctl_host::{principal::Principal, store::RETENTION};
+use sandboxd_proto::{Failure, Reason, Result, strangers::UnauthenticatedConnections};
 use tokio::{
     net::{TcpListener, TcpStream, UnixStream},
     signal::unix::{SignalKind, signal},
@@ -41,7 +41,10 @@ pub struct Port {
 impl Port {
     /// `files` are a certificate chain and its key.
     pub async fn new(address: &str, files: Option<(PathBuf, PathBuf)>) -> Result<Self> {
-        let found = tokio::net::lookup_host(address).await.ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+        let found = tokio::net::lookup_host(address)
+            .await
+            .ok()
+            .and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
         let address = found.ok_or_else(|| {
             Reason::Setup
                 .because(format!("{address:?} is not an address to listen on"))
@@ -49,15 +52,24 @@ impl Port {
         })?;
         if files.is_none() && !address.ip().is_loopback() {
             return Err(Reason::Setup
-                .because(format!("{address} is not on loopback, so tokens would cross the network in the clear"))
+                .because(format!(
+                    "{address} is not on loopback, so tokens would cross the network in the clear"
+                ))
                 .hint("add --tls-cert and --tls-key, or listen on 127.0.0.1"));
         }
-        Ok(Self { address, tls: files.map(|(chain, key)| acceptor(&chain, &key)).transpose()? })
+        Ok(Self {
+            address,
+            tls: files
+                .map(|(chain, key)| acceptor(&chain, &key))
+                .transpose()?,
+        })
     }
 
     async fn bind(self) -> Result<(String, TcpListener, Option<TlsAcceptor>)> {
-        let cannot =
-            |error| Reason::Setup.because(Failure::io(format_args!("listen on {}", self.address), error).message);
+        let cannot = |error| {
+            Reason::Setup
+                .because(Failure::io(format_args!("listen on {}", self.address), error).message)
+        };
         let listener = TcpListener::bind(self.address).await.map_err(cannot)?;
         let url = format!(
             "{}://{}",
@@ -71,21 +83,33 @@ impl Port {
 fn acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor> {
     let read = |path: &Path| {
         let bytes = fs::read(path).map_err(|error| {
-            Reason::Setup.because(Failure::io(format_args!("read {}", path.display()), error).message)
+            Reason::Setup
+                .because(Failure::io(format_args!("read {}", path.display()), error).message)
         })?;
         Ok::<_, Failure>(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
     };
     let lacks = |path: &Path, what| {
-        Reason::Setup.because(format!("{} holds no {what}", path.display())).hint("give it in PEM, with no password")
+        Reason::Setup
+            .because(format!("{} holds no {what}", path.display()))
+            .hint("give it in PEM, with no password")
     };
-    let certificates: Vec<_> = CertificateDer::pem_slice_iter(read(chain)?.as_bytes()).flatten().collect();
-    let certificates = Some(certificates).filter(|all| !all.is_empty()).ok_or_else(|| lacks(chain, "certificate"))?;
-    let secret = PrivateKeyDer::from_pem_slice(read(key)?.as_bytes()).map_err(|_| lacks(key, "private key"))?;
+    let certificates: Vec<_> = CertificateDer::pem_slice_iter(read(chain)?.as_bytes())
+        .flatten()
+        .collect();
+    let certificates = Some(certificates)
+        .filter(|all| !all.is_empty())
+        .ok_or_else(|| lacks(chain, "certificate"))?;
+    let secret = PrivateKeyDer::from_pem_slice(read(key)?.as_bytes())
+        .map_err(|_| lacks(key, "private key"))?;
     #[allow(deprecated, reason = "there is only one provider")]
-    let mut config =
-        ServerConfig::builder().with_no_client_auth().with_single_cert(certificates, secret).map_err(|error| {
+    let mut config = ServerConfig::builder()
+        .with_no_client_auth()
+        .with_single_cert(certificates, secret)
+        .map_err(|error| {
             Reason::Setup
-                .because(format!("the certificate and the key cannot be used: {error}"))
+                .because(format!(
+                    "the certificate and the key cannot be used: {error}"
+                ))
                 .hint("check that they belong together")
         })?;
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
@@ -93,28 +117,43 @@ fn acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor> {
 }
 
 /// Serves until the controller is stopped or signalled, or with `leave_when_idle` until it has had nothing to do.
-pub async fn serve(controller: Arc<Controller>, port: Option<Port>, leave_when_idle: bool) -> Result<()> {
+pub async fn serve(
+    controller: Arc<Controller>,
+    port: Option<Port>,
+    leave_when_idle: bool,
+) -> Result<()> {
     let socket = controller.home.socket();
     let cannot = |error| Failure::io(format_args!("listen on {}", socket.0.display()), error);
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate()).map_err(cannot)?, signal(SignalKind::interrupt()).map_err(cannot)?);
-    let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate()).map_err(cannot)?,
+        signal(SignalKind::interrupt()).map_err(cannot)?,
+    );
+    let mut signalled =
+        async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     let public = match port {
         Some(port) => Some(port.bind().await?),
         None => None,
     };
     let url = public.as_ref().map(|(url, ..)| url.clone());
-    let (site, listener) =
-        (Site::new(Api { controller: controller.clone(), url: url.clone() })?, socket.listen().map_err(cannot)?);
+    let (site, listener) = (
+        Site::new(Api {
+            controller: controller.clone(),
+            url: url.clone(),
+        })?,
+        socket.listen().map_err(cannot)?,
+    );
     tracing::info!(url, "listening on {}", socket.0.display());
     let _ = tell_systemd("READY=1");
-    let (mut strangers, mut busy) = (Strangers::default(), Instant::now());
-    let (mut check, mut prune) = (time::interval(Duration::from_secs(5)), time::interval(PRUNE_EVERY));
+    let (mut strangers, mut busy) = (UnauthenticatedConnections::default(), Instant::now());
+    let (mut check, mut prune) = (
+        time::interval(Duration::from_secs(5)),
+        time::interval(PRUNE_EVERY),
+    );
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted.map(|(stream, _)| if is_operator(&stream) {
                 busy = Instant::now();
-                tokio::spawn(site.clone().serve(stream, Door::Own(Who::owner())));
+                tokio::spawn(site.clone().serve(stream, Door::Own(Principal::owner())));
             }),
             Some((accepted, tls)) = async { let (_, tcp, tls) = public.as_ref()?; Some((tcp.accept().await, tls.clone())) } => {
                 accepted.map(|(stream, _)| strangers.admit(|standing| serve_public(site.clone(), stream, tls, Door::Public(standing))))
@@ -130,7 +169,7 @@ pub async fn serve(controller: Arc<Controller>, port: Option<Port>, leave_when_i
             }
             _ = prune.tick() => {
                 let controller = controller.clone();
-                tokio::spawn(async move { controller.forget(&Who::controller(), RETENTION).await.map_err(|failure| tracing::error!("{failure}")) });
+                tokio::spawn(async move { controller.forget(&Principal::controller(), RETENTION).await.map_err(|failure| tracing::error!("{failure}")) });
                 continue;
             }
             () = controller.stopping.cancelled() => break,
@@ -159,20 +198,30 @@ pub async fn serve(controller: Arc<Controller>, port: Option<Port>, leave_when_i
 
 async fn serve_public(site: Arc<Site>, stream: TcpStream, tls: Option<TlsAcceptor>, door: Door) {
     let _ = stream.set_nodelay(true);
-    let Some(tls) = tls else { return site.serve(stream, door).await };
+    let Some(tls) = tls else {
+        return site.serve(stream, door).await;
+    };
     if let Ok(stream) = tls.accept(stream).await {
         site.serve(stream, door).await;
     }
 }
 
 fn is_operator(stream: &UnixStream) -> bool {
-    stream.peer_cred().is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw() || peer.uid() == 0)
+    stream
+        .peer_cred()
+        .is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw() || peer.uid() == 0)
 }
 
 fn tell_systemd(state: &str) -> io::Result<()> {
     use std::os::unix::net::SocketAddr;
-    let Ok(name) = env::var("NOTIFY_SOCKET") else { return Ok(()) };
-    let address =
-        name.strip_prefix('@').map_or_else(|| SocketAddr::from_pathname(&name), SocketAddr::from_abstract_name)?;
-    UnixDatagram::unbound()?.send_to_addr(state.as_bytes(), &address).map(drop)
+    let Ok(name) = env::var("NOTIFY_SOCKET") else {
+        return Ok(());
+    };
+    let address = name.strip_prefix('@').map_or_else(
+        || SocketAddr::from_pathname(&name),
+        SocketAddr::from_abstract_name,
+    )?;
+    UnixDatagram::unbound()?
+        .send_to_addr(state.as_bytes(), &address)
+        .map(drop)
 }

@@ -11,10 +11,15 @@ impl SnapshotService for Api {
         &self,
         request: Request<CreateSnapshotRequest>,
     ) -> Result<Response<CreateSnapshotResponse>, Status> {
-        let (snapshots, (who, request)) = (self.controller.sandboxes.snapshots.clone(), open(request));
-        let sandbox = self.using(&who, &request.sandbox)?;
-        let snapshot = to_the_end(async move { snapshots.create(&who, &sandbox, request.name).await }).await?;
-        Ok(Response::new(CreateSnapshotResponse { snapshot: Some(snapshot.facts.clone()) }))
+        let (snapshots, (principal, request)) =
+            (self.controller.sandboxes.snapshots.clone(), open(request));
+        let sandbox = self.using(&principal, &request.sandbox)?;
+        let snapshot =
+            to_the_end(async move { snapshots.create(&principal, &sandbox, request.name).await })
+                .await?;
+        Ok(Response::new(CreateSnapshotResponse {
+            snapshot: Some(snapshot.facts.clone()),
+        }))
     }
 
     async fn list_snapshots(
@@ -31,17 +36,20 @@ impl SnapshotService for Api {
         &self,
         request: Request<RemoveSnapshotRequest>,
     ) -> Result<Response<RemoveSnapshotResponse>, Status> {
-        let (snapshots, (who, request)) = (self.controller.sandboxes.snapshots.clone(), open(request));
-        to_the_end(async move { snapshots.remove(&who, &request.snapshot).await }).await?;
+        let (snapshots, (principal, request)) =
+            (self.controller.sandboxes.snapshots.clone(), open(request));
+        to_the_end(async move { snapshots.remove(&principal, &request.snapshot).await }).await?;
         Ok(Response::new(RemoveSnapshotResponse {}))
     }
 
     async fn fork(&self, request: Request<ForkRequest>) -> Result<Response<ForkResponse>, Status> {
-        let (sandboxes, (who, request)) = (self.controller.sandboxes.clone(), open(request));
-        let original = self.using(&who, &request.sandbox)?;
-        let forks = to_the_end(async move { sandboxes.fork(&who, &original, request).await }).await?;
+        let (sandboxes, (principal, request)) = (self.controller.sandboxes.clone(), open(request));
+        let original = self.using(&principal, &request.sandbox)?;
+        let forks =
+            to_the_end(async move { sandboxes.fork(&principal, &original, request).await }).await?;
         Ok(Response::new(ForkResponse {
-            sandboxes: futures_util::future::join_all(forks.iter().map(|fork| fork.describe())).await,
+            sandboxes: futures_util::future::join_all(forks.iter().map(|fork| fork.describe()))
+                .await,
         }))
     }
 }

@@ -10,9 +10,9 @@ use sandboxctl_config::Permissions;
 use sandboxctl_core::{
     catalog,
     catalog::Caller,
-    controller::{Asker, Outlook, client_may_decide},
+    controller::{CallOrigin, CatalogView, client_may_decide},
 };
-use sandboxctl_host::{principal::Role, secrets::Passing, store::Scope};
+use sandboxctl_host::{principal::Role, secrets::EphemeralSecret, store::Scope};
 use sandboxctl_policy::Policy;
 use sandboxctl_tools::tool::Via;
 use sandboxd_proto::controller::{call_response::Event, tool_service_server::ToolService, *};
@@ -25,14 +25,30 @@ use super::{Api, Stream, open, respond};
 impl ToolService for Api {
     type CallStream = Stream<CallResponse>;
 
-    async fn list_tools(&self, request: Request<ListToolsRequest>) -> Result<Response<ListToolsResponse>, Status> {
-        let (who, mut request) = open(request);
+    async fn list_tools(
+        &self,
+        request: Request<ListToolsRequest>,
+    ) -> Result<Response<ListToolsResponse>, Status> {
+        let (principal, mut request) = open(request);
         let (view, message) = (request.view(), request.message.take());
-        let user_token = request.user_token.take().as_deref().map(Passing::new).transpose()?;
-        let Outlook { seat, mut means, .. } = self.controller.outlook(&who, request)?;
-        (means.user_token, means.is_for_host) = (user_token, view == View::All && who.role > Role::Caller);
-        let mut list = seat.list(view, message.as_deref(), &means).await?;
-        list.tools.retain(|tool| who.role > Role::Caller || tool.exposure != "hidden");
+        let user_token = request
+            .user_token
+            .take()
+            .as_deref()
+            .map(EphemeralSecret::new)
+            .transpose()?;
+        let CatalogView {
+            tool_session,
+            mut means,
+            ..
+        } = self.controller.outlook(&principal, request)?;
+        (means.user_token, means.is_for_host) = (
+            user_token,
+            view == View::All && principal.role > Role::Caller,
+        );
+        let mut list = tool_session.list(view, message.as_deref(), &means).await?;
+        list.tools
+            .retain(|tool| principal.role > Role::Caller || tool.exposure != "hidden");
         Ok(Response::new(list))
     }
 
@@ -40,13 +56,36 @@ impl ToolService for Api {
         &self,
         request: Request<CheckPolicyRequest>,
     ) -> Result<Response<CheckPolicyResponse>, Status> {
-        let (who, CheckPolicyRequest { scope, mode, tool, arguments_json }) = open(request);
-        let Outlook { seat, means, policy } = self.controller.outlook(&who, scope.unwrap_or_default())?;
-        let mode = mode.map_or(Ok(policy.permissions.mode), |mode| config::parse_choice("mode", &mode))?;
-        let (policy, redactor) =
-            (Policy::new(Permissions { mode, ..policy.permissions.clone() })?, means.secrets.redactor());
-        let ruling =
-            seat.check(&policy, &tool, &arguments_json, &means).await.map_err(|failure| redactor.failure(failure))?;
+        let (
+            principal,
+            CheckPolicyRequest {
+                scope,
+                mode,
+                tool,
+                arguments_json,
+            },
+        ) = open(request);
+        let CatalogView {
+            tool_session,
+            means,
+            policy,
+        } = self
+            .controller
+            .outlook(&principal, scope.unwrap_or_default())?;
+        let mode = mode.map_or(Ok(policy.permissions.mode), |mode| {
+            config::parse_choice("mode", &mode)
+        })?;
+        let (policy, redactor) = (
+            Policy::new(Permissions {
+                mode,
+                ..policy.permissions.clone()
+            })?,
+            means.secrets.redactor(),
+        );
+        let ruling = tool_session
+            .check(&policy, &tool, &arguments_json, &means)
+            .await
+            .map_err(|failure| redactor.failure(failure))?;
         Ok(Response::new(CheckPolicyResponse {
             decision: ruling.decision().name().into(),
             reason: redactor.text(&ruling.why).into(),
@@ -55,25 +94,40 @@ impl ToolService for Api {
         }))
     }
 
-    async fn call(&self, request: Request<CallRequest>) -> Result<Response<Self::CallStream>, Status> {
-        let (controller, (who, request)) = (self.controller.clone(), open(request));
-        let CallRequest { sandbox, tool, arguments_json, no_wait, idempotency_key, user_token, as_host } = request;
-        let mut asker = controller.asker(&who, &*self.using(&who, &sandbox)?)?;
+    async fn call(
+        &self,
+        request: Request<CallRequest>,
+    ) -> Result<Response<Self::CallStream>, Status> {
+        let (controller, (principal, request)) = (self.controller.clone(), open(request));
+        let CallRequest {
+            sandbox,
+            tool,
+            arguments_json,
+            no_wait,
+            idempotency_key,
+            user_token,
+            as_host,
+        } = request;
+        let mut call_origin =
+            controller.call_origin(&principal, &*self.using(&principal, &sandbox)?)?;
         if as_host {
-            who.must_be(Role::Orchestrator, "call as the host")?;
-            asker.via = Via::Host;
+            principal.must_be(Role::Orchestrator, "call as the host")?;
+            call_origin.via = Via::Host;
         }
-        asker.user_token = user_token.as_deref().map(Passing::new).transpose()?;
+        call_origin.user_token = user_token
+            .as_deref()
+            .map(EphemeralSecret::new)
+            .transpose()?;
         respond(|replies| async move {
             let (progress, may_decide) = (
                 replies.reporter(|progress| reply(Event::Progress(progress))),
-                client_may_decide(&who, &asker.sandbox),
+                client_may_decide(&principal, &call_origin.sandbox),
             );
             let client = Arc::new(Client {
                 replies: replies.0.downgrade(),
                 no_wait,
                 may_decide,
-                may_answer: who.role > Role::Caller || who.relays_answers,
+                may_answer: principal.role > Role::Caller || principal.relays_answers,
                 left: AtomicBool::new(false),
             });
             let has_left = || client.left.load(Ordering::Acquire);
@@ -83,10 +137,23 @@ impl ToolService for Api {
                     std::future::pending().await
                 }
             };
-            let asker = Asker { caller: client.clone(), progress, ..asker };
-            let result =
-                controller.call(asker, (&tool, &arguments_json, idempotency_key.as_deref()), cancelled).await?;
-            if has_left() { Ok(()) } else { replies.send(reply(Event::Result(result))).await }
+            let call_origin = CallOrigin {
+                caller: client.clone(),
+                progress,
+                ..call_origin
+            };
+            let result = controller
+                .call(
+                    call_origin,
+                    (&tool, &arguments_json, idempotency_key.as_deref()),
+                    cancelled,
+                )
+                .await?;
+            if has_left() {
+                Ok(())
+            } else {
+                replies.send(reply(Event::Result(result))).await
+            }
         })
     }
 
@@ -94,25 +161,37 @@ impl ToolService for Api {
         &self,
         request: Request<AwaitResultRequest>,
     ) -> Result<Response<AwaitResultResponse>, Status> {
-        let (store, (who, request)) = (&self.controller.store, open(request));
-        let id = store.find_call(&Scope::of(&who), &request.call_id)?;
+        let (store, (principal, request)) = (&self.controller.store, open(request));
+        let id = store.find_call(&Scope::of(&principal), &request.call_id)?;
         let result = match store.result(&id)? {
             Some(result) => result,
-            None if request.no_wait => match self.controller.approvals.of_call(&id, &[]).into_iter().next() {
-                Some(approval) if approval.call_id == id => {
-                    catalog::pending(Approval { parent_call_id: None, ..approval })
-                }
+            None if request.no_wait => match self
+                .controller
+                .approvals
+                .of_call(&id, &[])
+                .into_iter()
+                .next()
+            {
+                Some(approval) if approval.call_id == id => catalog::pending(Approval {
+                    parent_call_id: None,
+                    ..approval
+                }),
                 Some(approval) => catalog::pending(approval),
                 None => catalog::running(id),
             },
             None => store.await_result(&id).await?,
         };
-        Ok(Response::new(AwaitResultResponse { result: Some(result) }))
+        Ok(Response::new(AwaitResultResponse {
+            result: Some(result),
+        }))
     }
 
-    async fn cancel(&self, request: Request<CancelRequest>) -> Result<Response<CancelResponse>, Status> {
-        let (who, request) = open(request);
-        self.controller.cancel(&who, &request.call_id)?;
+    async fn cancel(
+        &self,
+        request: Request<CancelRequest>,
+    ) -> Result<Response<CancelResponse>, Status> {
+        let (principal, request) = open(request);
+        self.controller.cancel(&principal, &request.call_id)?;
         Ok(Response::new(CancelResponse {}))
     }
 }
@@ -129,9 +208,13 @@ struct Client {
 impl Client {
     /// Progress leaves room for a few. A cell can ask about more at once, and those then wait their turn.
     fn tell(&self, events: Vec<Event>) {
-        let Some(replies) = self.replies.upgrade() else { return };
+        let Some(replies) = self.replies.upgrade() else {
+            return;
+        };
         if let Ok(places) = replies.try_reserve_many(events.len()) {
-            return places.zip(events).for_each(|(place, event)| place.send(Ok(reply(event))));
+            return places
+                .zip(events)
+                .for_each(|(place, event)| place.send(Ok(reply(event))));
         }
         tokio::spawn(async move {
             for event in events {
@@ -150,12 +233,27 @@ impl Caller for Client {
         if self.left.swap(self.no_wait, Ordering::AcqRel) {
             return;
         }
-        let client_may_decide = if approval.questions.is_empty() { self.may_decide } else { self.may_answer };
-        let approval = Approval { client_may_decide, ..approval };
-        let pending = self
-            .no_wait
-            .then(|| Event::Result(catalog::pending(Approval { detail: String::new(), ..approval.clone() })));
-        self.tell([Event::Asking(approval)].into_iter().chain(pending).collect());
+        let client_may_decide = if approval.questions.is_empty() {
+            self.may_decide
+        } else {
+            self.may_answer
+        };
+        let approval = Approval {
+            client_may_decide,
+            ..approval
+        };
+        let pending = self.no_wait.then(|| {
+            Event::Result(catalog::pending(Approval {
+                detail: String::new(),
+                ..approval.clone()
+            }))
+        });
+        self.tell(
+            [Event::Asking(approval)]
+                .into_iter()
+                .chain(pending)
+                .collect(),
+        );
     }
 }
 

@@ -26,16 +26,25 @@ const MAX_EMPTY: usize = 16;
 impl TransferService for Api {
     type DownloadStream = Stream<DownloadResponse>;
 
-    async fn upload(&self, request: Request<Streaming<UploadRequest>>) -> Result<Response<UploadResponse>, Status> {
-        let (store, (who, mut steps)) = (self.controller.store.clone(), open(request));
+    async fn upload(
+        &self,
+        request: Request<Streaming<UploadRequest>>,
+    ) -> Result<Response<UploadResponse>, Status> {
+        let (store, (principal, mut steps)) = (self.controller.store.clone(), open(request));
         let first = steps.message().await?.unwrap_or_default();
-        let sandbox = self.using(&who, &first.sandbox)?;
-        let Some(UnpackRequest { step: Some(Step::Destination(destination)) }) = &first.step else {
-            return Err(Reason::InvalidInput.because("an upload starts with its destination").into());
+        let sandbox = self.using(&principal, &first.sandbox)?;
+        let Some(UnpackRequest {
+            step: Some(Step::Destination(destination)),
+        }) = &first.step
+        else {
+            return Err(Reason::InvalidInput
+                .because("an upload starts with its destination")
+                .into());
         };
-        let arguments = json!({"direction": "in", "name": destination.name, "path": destination.path});
-        let entry = sandbox.ledger.command(
-            &who,
+        let arguments =
+            json!({"direction": "in", "name": destination.name, "path": destination.path});
+        let entry = sandbox.recorder.command(
+            &principal,
             "cp",
             &format!("{} into {}", destination.name, destination.path),
             &arguments,
@@ -49,17 +58,29 @@ impl TransferService for Api {
             sent
         })
         .await?;
-        Ok(Response::new(UploadResponse { unpacked: Some(unpacked.into_inner()) }))
+        Ok(Response::new(UploadResponse {
+            unpacked: Some(unpacked.into_inner()),
+        }))
     }
 
-    async fn download(&self, request: Request<DownloadRequest>) -> Result<Response<Self::DownloadStream>, Status> {
-        let (store, (who, DownloadRequest { sandbox, path })) = (self.controller.store.clone(), open(request));
-        let sandbox = self.using(&who, &sandbox)?;
-        let entry =
-            sandbox.ledger.command(&who, "cp", &format!("{path} out"), &json!({"direction": "out", "path": path}))?;
+    async fn download(
+        &self,
+        request: Request<DownloadRequest>,
+    ) -> Result<Response<Self::DownloadStream>, Status> {
+        let (store, (principal, DownloadRequest { sandbox, path })) =
+            (self.controller.store.clone(), open(request));
+        let sandbox = self.using(&principal, &sandbox)?;
+        let entry = sandbox.recorder.command(
+            &principal,
+            "cp",
+            &format!("{path} out"),
+            &json!({"direction": "out", "path": path}),
+        )?;
         store.begin(&entry);
         respond(|replies| async move {
-            let sent = replies.while_wanted(download(&sandbox, path, &replies)).await;
+            let sent = replies
+                .while_wanted(download(&sandbox, path, &replies))
+                .await;
             store.conclude(entry, sent.as_ref().map(|()| "copied"));
             sent
         })
@@ -78,7 +99,10 @@ pub(super) async fn pass_on<Request, Step: Default, T, Call: Future<Output = Res
     let feed = async move {
         let mut next = Some(first);
         while let Some(request) = next {
-            if unstalled(sender.send(step(request).unwrap_or_default())).await?.is_err() {
+            if unstalled(sender.send(step(request).unwrap_or_default()))
+                .await?
+                .is_err()
+            {
                 break;
             }
             next = rest.message().await.map_err(|_| caller_gone())?;
@@ -91,16 +115,28 @@ pub(super) async fn pass_on<Request, Step: Default, T, Call: Future<Output = Res
     }
 }
 
-async fn download(sandbox: &Arc<Sandbox>, path: String, replies: &Replies<DownloadResponse>) -> Result<()> {
+async fn download(
+    sandbox: &Arc<Sandbox>,
+    path: String,
+    replies: &Replies<DownloadResponse>,
+) -> Result<()> {
     let daemon = sandbox.daemon_even_if_paused().await?;
     // A copy of the stand-in could end up in the place of the real file.
     if sandbox.is_withheld(&daemon.places().absolute(&path)) {
         return Err(Reason::PermissionDenied
-            .because(format!("cannot copy {path}: it is withheld from the sandbox"))
+            .because(format!(
+                "cannot copy {path}: it is withheld from the sandbox"
+            ))
             .hint("take it from the mounted folder on the host"));
     }
     let pieces = unstalled(daemon.archives().pack(PackRequest { path })).await??;
-    pass_back(pieces, replies, |piece| (piece.data.len(), 0), |piece| DownloadResponse { piece: Some(piece) }).await
+    pass_back(
+        pieces,
+        replies,
+        |piece| (piece.data.len(), 0),
+        |piece| DownloadResponse { piece: Some(piece) },
+    )
+    .await
 }
 
 /// Sends a client each of a daemon's messages. `weigh` gives the bytes of data in one, and how many items it lists.
@@ -115,9 +151,8 @@ pub(super) async fn pass_back<Piece, Reply>(
         let (bytes, items) = weigh(&piece);
         empty += usize::from(bytes + items == 0);
         if items > MAX_ITEMS || empty > MAX_EMPTY {
-            return Err(
-                Reason::LimitExceeded.because("the sandbox sent too many items at once, or only empty messages")
-            );
+            return Err(Reason::LimitExceeded
+                .because("the sandbox sent too many items at once, or only empty messages"));
         }
         replies.send(wrap(piece)).await?;
     }
@@ -125,7 +160,9 @@ pub(super) async fn pass_back<Piece, Reply>(
 }
 
 pub(super) async fn unstalled<T>(step: impl Future<Output = T>) -> Result<T> {
-    tokio::time::timeout(STALL, step)
-        .await
-        .map_err(|_| Reason::TimedOut.because("the copy has stalled in the sandbox").hint("try again"))
+    tokio::time::timeout(STALL, step).await.map_err(|_| {
+        Reason::TimedOut
+            .because("the copy has stalled in the sandbox")
+            .hint("try again")
+    })
 }

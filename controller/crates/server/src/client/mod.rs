@@ -18,13 +18,14 @@ use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{
         StatusRequest, StatusResponse, agent_service_client::AgentServiceClient,
-        approval_service_client::ApprovalServiceClient, artifact_service_client::ArtifactServiceClient,
+        approval_service_client::ApprovalServiceClient,
+        artifact_service_client::ArtifactServiceClient,
         controller_service_client::ControllerServiceClient, exec_service_client::ExecServiceClient,
         forward_service_client::ForwardServiceClient, history_service_client::HistoryServiceClient,
-        repository_service_client::RepositoryServiceClient, sandbox_service_client::SandboxServiceClient,
-        secret_service_client::SecretServiceClient, snapshot_service_client::SnapshotServiceClient,
-        token_service_client::TokenServiceClient, tool_service_client::ToolServiceClient,
-        transfer_service_client::TransferServiceClient,
+        repository_service_client::RepositoryServiceClient,
+        sandbox_service_client::SandboxServiceClient, secret_service_client::SecretServiceClient,
+        snapshot_service_client::SnapshotServiceClient, token_service_client::TokenServiceClient,
+        tool_service_client::ToolServiceClient, transfer_service_client::TransferServiceClient,
     },
     transport::Channel,
 };
@@ -74,7 +75,9 @@ impl Target {
             None => Client::connect(&Home::from_env()?).await?,
         };
         client.channel = client.channel.with_warning_handler(warn_once);
-        let Some(team) = &self.team else { return Ok(client) };
+        let Some(team) = &self.team else {
+            return Ok(client);
+        };
         sandboxctl_host::principal::check_name("team", team)?;
         Ok(Client {
             is_local: client.is_local,
@@ -85,13 +88,23 @@ impl Target {
 
 impl Client {
     pub async fn greet(channel: Channel) -> Result<Self> {
-        let status = ControllerServiceClient::new(channel.clone()).status(StatusRequest {}).await?.into_inner();
-        Ok(Self { channel, status, is_local: false })
+        let status = ControllerServiceClient::new(channel.clone())
+            .status(StatusRequest {})
+            .await?
+            .into_inner();
+        Ok(Self {
+            channel,
+            status,
+            is_local: false,
+        })
     }
 
     /// Its calls are part of the caller's trace.
     pub fn in_trace(self, traceparent: &str) -> Result<Self> {
-        Ok(Self { channel: self.channel.with_header("traceparent", traceparent)?, ..self })
+        Ok(Self {
+            channel: self.channel.with_header("traceparent", traceparent)?,
+            ..self
+        })
     }
 
     pub async fn connect(home: &Home) -> Result<Self> {
@@ -102,22 +115,33 @@ impl Client {
         let (theirs, ours) = (&client.status.version, env!("CARGO_PKG_VERSION"));
         if theirs != ours {
             return Err(Reason::Setup
-                .because(format!("the running controller is version {theirs}, and this program {ours}"))
+                .because(format!(
+                    "the running controller is version {theirs}, and this program {ours}"
+                ))
                 .hint("run `sandboxctl stop`; sandboxes keep running"));
         }
         Ok(client)
     }
 
     pub async fn connect_if_running(home: &Home) -> Result<Option<Self>> {
-        let Ok(stream) = home.socket().connect().await else { return Ok(None) };
+        let Ok(stream) = home.socket().connect().await else {
+            return Ok(None);
+        };
         let own = nix::unistd::geteuid().as_raw();
         if !stream.peer_cred().is_ok_and(|peer| peer.uid() == own) {
             return Err(Reason::Setup
-                .because(format!("the controller on {} is another user's", home.state.display()))
+                .because(format!(
+                    "the controller on {} is another user's",
+                    home.state.display()
+                ))
                 .hint("run as that user, or set SANDBOXCTL_HOME to a folder of your own"));
         }
-        let greet =
-            async { Some(Self { is_local: true, ..Self::greet(Channel::open(stream).await.ok()?).await.ok()? }) };
+        let greet = async {
+            Some(Self {
+                is_local: true,
+                ..Self::greet(Channel::open(stream).await.ok()?).await.ok()?
+            })
+        };
         time::timeout(START, greet).await.map_err(|_| {
             Reason::TimedOut
                 .because("the controller does not answer")
@@ -137,15 +161,24 @@ impl Client {
             if let Some(client) = Self::connect_if_running(home).await? {
                 return Ok(client);
             }
-            if controller.try_wait().is_ok_and(|status| status.is_some_and(|status| !status.success())) {
+            if controller
+                .try_wait()
+                .is_ok_and(|status| status.is_some_and(|status| !status.success()))
+            {
                 break;
             }
         }
         let said = fs::read(&log).unwrap_or_default();
         let said = String::from_utf8_lossy(said.get(earlier..).unwrap_or_default());
         let said = Some(said.trim().trim_start_matches("error: ")).filter(|said| !said.is_empty());
-        let silence = format!("{} has no word from it; check that its disk is not full", log.display());
-        Err(Reason::Setup.because(format!("the controller did not start: {}", said.unwrap_or(&silence))))
+        let silence = format!(
+            "{} has no word from it; check that its disk is not full",
+            log.display()
+        );
+        Err(Reason::Setup.because(format!(
+            "the controller did not start: {}",
+            said.unwrap_or(&silence)
+        )))
     }
 
     pub fn controller(&self) -> ControllerServiceClient<Channel> {
@@ -221,17 +254,36 @@ pub fn warn_once(warning: &str) {
 #[allow(unsafe_code)]
 fn spawn(home: &Home, log: File) -> io::Result<Child> {
     let mut command = Command::new(env::current_exe()?);
-    command.args(["serve", "--auto"]).current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
-    command.env_clear().envs(INHERITED.iter().filter_map(|name| Some((name, env::var_os(name)?))));
+    command
+        .args(["serve", "--auto"])
+        .current_dir("/")
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(log);
+    command.env_clear().envs(
+        INHERITED
+            .iter()
+            .filter_map(|name| Some((name, env::var_os(name)?))),
+    );
     if let Some(daemon) = env::var_os("SANDBOXD_BINARY") {
         command.env("SANDBOXD_BINARY", std::path::absolute(daemon)?);
     }
     if env::var_os("SANDBOXCTL_HOME").is_some_and(|value| !value.is_empty()) {
-        command.env("SANDBOXCTL_HOME", home.state.parent().unwrap_or(&home.state));
+        command.env(
+            "SANDBOXCTL_HOME",
+            home.state.parent().unwrap_or(&home.state),
+        );
     }
     let detach = || {
         // SAFETY: with this flag the call closes nothing now. It only marks descriptors to close at `exec`.
-        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+        unsafe {
+            libc::syscall(
+                libc::SYS_close_range,
+                3,
+                u32::MAX,
+                libc::CLOSE_RANGE_CLOEXEC,
+            )
+        };
         Ok(rustix::process::setsid().map(drop)?)
     };
     // SAFETY: `detach` makes two system calls, and neither allocates nor takes a lock.

@@ -25,8 +25,11 @@ pub struct Remote {
 
 impl Remote {
     pub(super) async fn connect(&self) -> Result<Client> {
-        let is_plain =
-            |url: &Url| ["http", "https"].contains(&url.scheme()) && url.username().is_empty() && url.path() == "/";
+        let is_plain = |url: &Url| {
+            ["http", "https"].contains(&url.scheme())
+                && url.username().is_empty()
+                && url.path() == "/"
+        };
         let url = Url::parse(&self.url).ok().filter(is_plain).ok_or_else(|| {
             Reason::Setup
                 .because("--url is not a controller's address")
@@ -49,14 +52,19 @@ impl Remote {
     }
 
     async fn dial(&self, url: &Url) -> Result<Channel> {
-        let cannot =
-            |error| Reason::Unavailable.because(Failure::io(format_args!("reach {}", self.url), error).message);
+        let cannot = |error| {
+            Reason::Unavailable
+                .because(Failure::io(format_args!("reach {}", self.url), error).message)
+        };
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let found = tokio::net::lookup_host((host, url.port_or_known_default().unwrap_or(443))).await;
+        let found =
+            tokio::net::lookup_host((host, url.port_or_known_default().unwrap_or(443))).await;
         let addresses = Vec::from_iter(found.map_err(cannot)?);
         if url.scheme() == "http" && !addresses.iter().all(|address| address.ip().is_loopback()) {
             return Err(Reason::Setup
-                .because(format!("{host} is not on loopback, so the token would travel in the clear"))
+                .because(format!(
+                    "{host} is not on loopback, so the token would travel in the clear"
+                ))
                 .hint("use https"));
         }
         let stream = TcpStream::connect(&addresses[..]).await.map_err(cannot)?;
@@ -64,8 +72,8 @@ impl Remote {
         if url.scheme() == "http" {
             return Channel::open(stream).await;
         }
-        let name =
-            ServerName::try_from(host.to_owned()).map_err(|error| Reason::Setup.because(format!("{host}: {error}")))?;
+        let name = ServerName::try_from(host.to_owned())
+            .map_err(|error| Reason::Setup.because(format!("{host}: {error}")))?;
         let secured = self.connector()?.connect(name, stream).await.map_err(|error| {
             Reason::Setup
                 .because(format!("no TLS connection to {} can be made: {error}", self.url))
@@ -75,17 +83,20 @@ impl Remote {
     }
 
     fn connector(&self) -> Result<TlsConnector> {
-        let own = self
-            .ca_file
-            .as_ref()
-            .map(|file| fs::read(file).map_err(|error| Failure::io(format_args!("read {}", file.display()), error)));
-        let bundle = own
-            .transpose()?
-            .map_or_else(trust::system_bundle, |bytes| encoding_rs::UTF_8.decode(&bytes).0.into_owned());
+        let own = self.ca_file.as_ref().map(|file| {
+            fs::read(file)
+                .map_err(|error| Failure::io(format_args!("read {}", file.display()), error))
+        });
+        let bundle = own.transpose()?.map_or_else(trust::system_bundle, |bytes| {
+            encoding_rs::UTF_8.decode(&bytes).0.into_owned()
+        });
         let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(CertificateDer::pem_slice_iter(bundle.as_bytes()).flatten());
+        roots
+            .add_parsable_certificates(CertificateDer::pem_slice_iter(bundle.as_bytes()).flatten());
         #[allow(deprecated, reason = "there is only one provider")]
-        let mut config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+        let mut config = ClientConfig::builder()
+            .with_root_certificates(roots)
+            .with_no_client_auth();
         config.alpn_protocols = vec![b"h2".into()];
         Ok(Arc::new(config).into())
     }

@@ -18,7 +18,7 @@ use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 use tonic::body::Body;
 
-use super::{Context, PATIENCE, Server, Source};
+use super::{Context, Server, Source, TIMEOUT};
 use crate::client::Client;
 
 /// Among a request's extensions: connects as its caller.
@@ -35,10 +35,15 @@ pub struct Http {
 
 impl Http {
     pub fn new() -> Result<Self> {
-        let server = Server { source: Arc::new(ByToken), patience: PATIENCE, calls: Default::default() };
+        let server = Server {
+            source: Arc::new(ByToken),
+            patience: TIMEOUT,
+            calls: Default::default(),
+        };
         // A name that was made to lead here brings no token.
-        let config =
-            StreamableHttpServerConfig::default().disable_allowed_hosts().with_max_request_body_bytes(MAX_REQUEST);
+        let config = StreamableHttpServerConfig::default()
+            .disable_allowed_hosts()
+            .with_max_request_body_bytes(MAX_REQUEST);
         Ok(Self {
             service: StreamableHttpService::new(move || Ok(server.clone()), Arc::default(), config),
             secret: stamp::new_id(32)?,
@@ -46,11 +51,19 @@ impl Http {
     }
 
     pub async fn answer(&self, token: &str, mut request: Request<Incoming>) -> Response<Body> {
-        let seal =
-            |id: &str| format!("{id}.{}", hex::encode(&Sha256::digest(format!("{} {token} {id}", self.secret))[..16]));
+        let seal = |id: &str| {
+            format!(
+                "{id}.{}",
+                hex::encode(&Sha256::digest(format!("{} {token} {id}", self.secret))[..16])
+            )
+        };
         // One that is not theirs becomes one that nobody has.
         rewrite_session(request.headers_mut(), |given| {
-            given.split_once('.').filter(|(id, _)| seal(id) == given).map_or("none", |(id, _)| id).into()
+            given
+                .split_once('.')
+                .filter(|(id, _)| seal(id) == given)
+                .map_or("none", |(id, _)| id)
+                .into()
         });
         let is_farewell = request.method() == Method::DELETE;
         let mut response = self.service.handle(request).await.map(Body::new);
@@ -64,7 +77,10 @@ impl Http {
 }
 
 fn rewrite_session(headers: &mut HeaderMap, rewrite: impl Fn(&str) -> String) {
-    if let Some(new) = headers.remove(SESSION).and_then(|old| rewrite(old.to_str().ok()?).parse().ok()) {
+    if let Some(new) = headers
+        .remove(SESSION)
+        .and_then(|old| rewrite(old.to_str().ok()?).parse().ok())
+    {
         headers.insert(SESSION, new);
     }
 }
@@ -75,14 +91,22 @@ struct ByToken;
 #[tonic::async_trait]
 impl Source for ByToken {
     async fn connect(&self, context: &Context) -> Result<Client> {
-        let dial = context.extensions.get::<Parts>().and_then(|parts| parts.extensions.get::<Dial>());
-        dial.ok_or_else(|| Reason::Internal.because("the request has no caller"))?.0().await
+        let dial = context
+            .extensions
+            .get::<Parts>()
+            .and_then(|parts| parts.extensions.get::<Dial>());
+        dial.ok_or_else(|| Reason::Internal.because("the request has no caller"))?
+            .0()
+        .await
     }
 
     async fn tools(&self, client: &Client) -> Result<Vec<Tool>> {
         Ok(client
             .tools()
-            .list_tools(ListToolsRequest { view: View::Fixed.into(), ..Default::default() })
+            .list_tools(ListToolsRequest {
+                view: View::Fixed.into(),
+                ..Default::default()
+            })
             .await?
             .into_inner()
             .tools)

@@ -12,8 +12,8 @@ use std::{sync::Arc, time::Duration};
 use rmcp::{
     ErrorData, RoleServer, ServerHandler,
     model::{
-        self, CallToolRequestParams, CallToolResponse, Implementation, ListToolsResult, PaginatedRequestParams,
-        ServerCapabilities, ServerConfig, ToolAnnotations,
+        self, CallToolRequestParams, CallToolResponse, Implementation, ListToolsResult,
+        PaginatedRequestParams, ServerCapabilities, ServerConfig, ToolAnnotations,
     },
     service::RequestContext,
 };
@@ -28,7 +28,7 @@ pub use self::{
 use crate::client::Client;
 
 /// Many clients give up on an answer after a minute, whatever progress they are sent.
-const PATIENCE: Duration = Duration::from_secs(50);
+const TIMEOUT: Duration = Duration::from_secs(50);
 const INSTRUCTIONS: &str = "These tools work in an isolated sandbox, whose files last between calls. A call that takes long, \
     or waits for approval, is answered with its call_id and goes on: wait for it with read_tool_result, and do not repeat it.";
 
@@ -71,25 +71,55 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         context: Context,
     ) -> Result<ListToolsResult, ErrorData> {
-        let tools = async { self.source.tools(&self.source.connect(&context).await?).await };
-        let tools = tools.await.map_err(|failure| ErrorData::internal_error(failure.to_string(), None))?;
-        Ok(ListToolsResult::with_all_items(tools.into_iter().map(declare).collect()))
+        let tools = async {
+            self.source
+                .tools(&self.source.connect(&context).await?)
+                .await
+        };
+        let tools = tools
+            .await
+            .map_err(|failure| ErrorData::internal_error(failure.to_string(), None))?;
+        Ok(ListToolsResult::with_all_items(
+            tools.into_iter().map(declare).collect(),
+        ))
     }
 
-    async fn call_tool(&self, request: CallToolRequestParams, context: Context) -> Result<CallToolResponse, ErrorData> {
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: Context,
+    ) -> Result<CallToolResponse, ErrorData> {
         // A task of its own, so that a request that is dropped still cancels its call.
         let (server, dropped) = (self.clone(), context.ct.clone().drop_guard());
-        let answer = self.calls.spawn(async move { call::follow(&server, request, &context).await }).await;
+        let answer = self
+            .calls
+            .spawn(async move { call::follow(&server, request, &context).await })
+            .await;
         dropped.disarm();
         answer.map_err(|error| ErrorData::internal_error(error.to_string(), None))?
     }
 }
 
-fn declare(Tool { name, description, input_schema_json, safety, outward, .. }: Tool) -> model::Tool {
-    let (schema, reads) =
-        (serde_json::from_str::<model::JsonObject>(&input_schema_json).unwrap_or_default(), safety == "read");
-    let hints = ToolAnnotations::new().read_only(reads).idempotent(reads).open_world(outward);
+fn declare(
+    Tool {
+        name,
+        description,
+        input_schema_json,
+        safety,
+        outward,
+        ..
+    }: Tool,
+) -> model::Tool {
+    let (schema, reads) = (
+        serde_json::from_str::<model::JsonObject>(&input_schema_json).unwrap_or_default(),
+        safety == "read",
+    );
+    let hints = ToolAnnotations::new()
+        .read_only(reads)
+        .idempotent(reads)
+        .open_world(outward);
     // A push is never forced, and a pull request only adds.
-    model::Tool::new(name, description, schema)
-        .with_annotations(hints.destructive(["write", "execute", "destructive"].contains(&&*safety)))
+    model::Tool::new(name, description, schema).with_annotations(
+        hints.destructive(["write", "execute", "destructive"].contains(&&*safety)),
+    )
 }

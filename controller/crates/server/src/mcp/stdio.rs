@@ -34,7 +34,8 @@ impl Stdio {
         mut output: impl Write + Send + 'static,
         ended: CancellationToken,
     ) -> Self {
-        let ((messages, incoming), (outgoing, mut replies)) = (mpsc::channel(1), mpsc::unbounded_channel::<Outgoing>());
+        let ((messages, incoming), (outgoing, mut replies)) =
+            (mpsc::channel(1), mpsc::unbounded_channel::<Outgoing>());
         thread::spawn(move || {
             while let Some((reply, written)) = replies.blocking_recv() {
                 let _ = written.send(output.write_all(format!("{reply}\n").as_bytes()));
@@ -74,29 +75,45 @@ fn parse(line: &[u8]) -> Result<RxJsonRpcMessage<RoleServer>, Option<Value>> {
         id: Option<Value>,
         method: Option<IgnoredAny>,
     }
-    let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
+    let line = line
+        .strip_prefix("\u{feff}".as_bytes())
+        .unwrap_or(line)
+        .trim_ascii();
     let message = match line.len() {
         0 => return Err(None),
         1..=MAX_REQUEST => match serde_json::from_slice(line) {
             Ok(message) => return Ok(message),
             Err(error) => {
-                format!("the message cannot be read ({error}); send JSON-RPC in UTF-8, with whole characters")
+                format!(
+                    "the message cannot be read ({error}); send JSON-RPC in UTF-8, with whole characters"
+                )
             }
         },
-        _ => format!("the message is longer than {} MiB; send less at a time", MAX_REQUEST >> 20),
+        _ => format!(
+            "the message is longer than {} MiB; send less at a time",
+            MAX_REQUEST >> 20
+        ),
     };
     let id = match serde_json::from_slice(line) {
-        Ok(Envelope { id: Some(id), method: Some(_) }) => id,
+        Ok(Envelope {
+            id: Some(id),
+            method: Some(_),
+        }) => id,
         Ok(_) => return Err(None),
         Err(_) => Value::Null,
     };
-    Err(Some(json!({"jsonrpc": "2.0", "id": id, "error": {"code": PARSE_ERROR, "message": message}})))
+    Err(Some(
+        json!({"jsonrpc": "2.0", "id": id, "error": {"code": PARSE_ERROR, "message": message}}),
+    ))
 }
 
 impl Transport<RoleServer> for Stdio {
     type Error = io::Error;
 
-    fn send(&mut self, message: TxJsonRpcMessage<RoleServer>) -> impl Future<Output = io::Result<()>> + Send + 'static {
+    fn send(
+        &mut self,
+        message: TxJsonRpcMessage<RoleServer>,
+    ) -> impl Future<Output = io::Result<()>> + Send + 'static {
         let (written, done) = oneshot::channel();
         let _ = self.outgoing.send((json!(message), written));
         async { done.await.map_err(io::Error::other)? }

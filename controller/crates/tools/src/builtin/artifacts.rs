@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::tool::{Context, Done, Output, Safety, Tool, count, next, one_or_many};
+use crate::tool::{Context, Output, Safety, Tool, ToolOutcome, count, next, one_or_many};
 
 const MAX_FILES: usize = 20;
 
@@ -34,7 +34,9 @@ impl Tool for KeepArtifact {
 
     fn intent(Input { paths }: &Input, _: &Spec) -> Result<Intent> {
         if !(1..=MAX_FILES).contains(&paths.len()) || paths.iter().any(String::is_empty) {
-            return Err(Reason::InvalidInput.because("paths is empty, or has too many").hint("give 1 to 20 files"));
+            return Err(Reason::InvalidInput
+                .because("paths is empty, or has too many")
+                .hint("give 1 to 20 files"));
         }
         Ok(Intent::bare(Effect::Remote, paths.join(", ")))
     }
@@ -42,13 +44,24 @@ impl Tool for KeepArtifact {
     async fn prepare(&self, input: Input, _: &mut Intent, context: &Context) -> Result<Self::Plan> {
         let mut files = Vec::new();
         for path in input.paths {
-            let name = format!("{:.255}", context.secrets.redactor().text(sandboxd_archive::item_name(&path)));
+            let name = format!(
+                "{:.255}",
+                context
+                    .secrets
+                    .redactor()
+                    .text(sandboxd_archive::item_name(&path))
+            );
             files.push((name, context.unguarded_path("read", &path).await?));
         }
         Ok(files)
     }
 
-    async fn run(&self, permit: Permit<Self::Plan>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<Self::Plan>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let (mut files, mut drafts) = (context.daemon().await?.files(), Vec::new());
         for (name, path) in permit.into_plan() {
             let draft = drafts.push_mut(draft(&name, context)?);
@@ -62,11 +75,17 @@ impl Tool for KeepArtifact {
 }
 
 pub(super) fn draft(name: &str, context: &Context) -> Result<Draft> {
-    context.store.draft(context.sandbox.team(), &context.sandbox.id, name)
+    context
+        .store
+        .draft(context.sandbox.team(), &context.sandbox.id, name)
 }
 
 /// Keeps them all, and says so.
-pub(super) async fn keep(drafts: Vec<Draft>, context: &Context, output: &mut Output) -> Result<Done> {
+pub(super) async fn keep(
+    drafts: Vec<Draft>,
+    context: &Context,
+    output: &mut Output,
+) -> Result<ToolOutcome> {
     let store = context.store.clone();
     let kept = sandboxctl_host::blocking(move || store.keep_artifacts(drafts)).await?;
     let facts = kept.iter().map(|Artifact { id, name, size, media_type, sha256, .. }| {
@@ -76,5 +95,8 @@ pub(super) async fn keep(drafts: Vec<Draft>, context: &Context, output: &mut Out
         ));
         json!({"id": id, "name": name, "size": size, "media_type": media_type, "sha256": sha256})
     });
-    Ok(Done::new(count(kept.len() as u64, "artifact", "artifacts"), json!({"artifacts": Value::from_iter(facts)})))
+    Ok(ToolOutcome::new(
+        count(kept.len() as u64, "artifact", "artifacts"),
+        json!({"artifacts": Value::from_iter(facts)}),
+    ))
 }

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::tool::{Context, Done, Output, Safety, Tool, plan_is_input};
+use crate::tool::{Context, Output, Safety, Tool, ToolOutcome, plan_is_input};
 
 const MAX_TEXT: usize = 10_000;
 const MAX_STEPS: u32 = 50;
@@ -82,16 +82,26 @@ impl Tool for Computer {
         fields.retain(|_, value| !value.is_null());
         let all = Vec::from_iter(needs.split_whitespace().chain(takes.split_whitespace()));
         let problem = match (
-            needs.split_whitespace().find(|name| !fields.contains_key(*name)),
+            needs
+                .split_whitespace()
+                .find(|name| !fields.contains_key(*name)),
             fields.keys().find(|name| !all.contains(&name.as_str())),
         ) {
             (Some(name), _) => format!("{action} needs {name}"),
             (_, Some(name)) => format!("{action} takes no {name}"),
             _ if input.x.is_some() != input.y.is_some() => "x and y go together".into(),
-            _ if input.amount.is_some_and(|steps| !(1..=MAX_STEPS).contains(&steps)) => {
+            _ if input
+                .amount
+                .is_some_and(|steps| !(1..=MAX_STEPS).contains(&steps)) =>
+            {
                 format!("amount must be from 1 to {MAX_STEPS}")
             }
-            _ if input.text.iter().chain(&input.key).any(|text| text.is_empty() || text.len() > MAX_TEXT) => {
+            _ if input
+                .text
+                .iter()
+                .chain(&input.key)
+                .any(|text| text.is_empty() || text.len() > MAX_TEXT) =>
+            {
                 "the text is empty, or longer than 10,000 bytes".into()
             }
             _ => {
@@ -101,15 +111,22 @@ impl Tool for Computer {
                 ));
             }
         };
-        Err(Reason::InvalidInput.because(problem).hint(format!("its fields are: {}", all.join(", "))))
+        Err(Reason::InvalidInput
+            .because(problem)
+            .hint(format!("its fields are: {}", all.join(", "))))
     }
 
-    async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<Input>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let action = json!(permit.plan());
         context.refuse_secrets(&action.to_string())?;
         context.daemon().await?.desktop(&action).await?;
         output.note("Done. computer_screenshot shows what came of it");
-        Ok(Done::new("done", json!({})))
+        Ok(ToolOutcome::new("done", json!({})))
     }
 }
 
@@ -133,14 +150,35 @@ impl Tool for ComputerScreenshot {
         Ok(Intent::bare(Effect::Read, ""))
     }
 
-    async fn run(&self, _: Permit<Nothing>, context: &Context, output: &mut Output) -> Result<Done> {
-        let png = context.daemon().await?.desktop(&json!({"action": "screenshot"})).await?;
-        let side = |start: usize| Some(u32::from_be_bytes(*png.strip_prefix(b"\x89PNG")?.get(start..)?.first_chunk()?));
-        let (width, height) = side(12)
-            .zip(side(16))
-            .ok_or_else(|| Reason::Unavailable.because("the desktop gave no image").hint("try again"))?;
+    async fn run(
+        &self,
+        _: Permit<Nothing>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let png = context
+            .daemon()
+            .await?
+            .desktop(&json!({"action": "screenshot"}))
+            .await?;
+        let side = |start: usize| {
+            Some(u32::from_be_bytes(
+                *png.strip_prefix(b"\x89PNG")?.get(start..)?.first_chunk()?,
+            ))
+        };
+        let (width, height) = side(12).zip(side(16)).ok_or_else(|| {
+            Reason::Unavailable
+                .because("the desktop gave no image")
+                .hint("try again")
+        })?;
         output.note(format!("A screenshot of {width} by {height} pixels"));
-        let images = vec![Image { media_type: "image/png".into(), data: png.into() }];
-        Ok(Done { images, ..Done::new("taken", json!({"width": width, "height": height})) })
+        let images = vec![Image {
+            media_type: "image/png".into(),
+            data: png.into(),
+        }];
+        Ok(ToolOutcome {
+            images,
+            ..ToolOutcome::new("taken", json!({"width": width, "height": height}))
+        })
     }
 }

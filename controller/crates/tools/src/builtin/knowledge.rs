@@ -6,7 +6,7 @@ use sandboxd_proto::Result;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::tool::{Context, Done, Output, Safety, Tool, count, plan_is_input};
+use crate::tool::{Context, Output, Safety, Tool, ToolOutcome, count, plan_is_input};
 
 pub struct SearchKnowledge;
 
@@ -38,12 +38,25 @@ impl Tool for SearchKnowledge {
         Ok(Intent::bare(Effect::Read, &input.query))
     }
 
-    async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {
-        let (Input { query, top_k }, folders) = (permit.into_plan(), context.spec.options.knowledge.as_ref());
+    async fn run(
+        &self,
+        permit: Permit<Input>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (Input { query, top_k }, folders) =
+            (permit.into_plan(), context.spec.options.knowledge.as_ref());
         let found = context
-            .search_files(folders.map_or(&[], |folders| &folders.paths), &query, top_k.clamp(1, 20) as usize)
+            .search_files(
+                folders.map_or(&[], |folders| &folders.paths),
+                &query,
+                top_k.clamp(1, 20) as usize,
+            )
             .await?;
         output.push(&found.text());
-        Ok(Done::new(count(found.passages.len() as u64, "passage", "passages"), found.data()))
+        Ok(ToolOutcome::new(
+            count(found.passages.len() as u64, "passage", "passages"),
+            found.data(),
+        ))
     }
 }

@@ -16,22 +16,31 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::artifacts;
-use crate::tool::{Context, Done, Output, Safety, Tool, plan_is_input};
+use crate::tool::{Context, Output, Safety, Tool, ToolOutcome, plan_is_input};
 
 const MAX_PROMPT: usize = 32_000;
 const MAX_IMAGES: u32 = 4;
 /// A larger image is kept, and not shown to the model.
 const MAX_SHOWN: usize = 5 << 20;
 /// How each kind starts, after so many bytes.
-const KINDS: [(&str, usize, &[u8]); 4] =
-    [("png", 0, b"\x89PNG"), ("jpeg", 0, b"\xff\xd8\xff"), ("webp", 8, b"WEBP"), ("gif", 0, b"GIF8")];
+const KINDS: [(&str, usize, &[u8]); 4] = [
+    ("png", 0, b"\x89PNG"),
+    ("jpeg", 0, b"\xff\xd8\xff"),
+    ("webp", 8, b"WEBP"),
+    ("gif", 0, b"GIF8"),
+];
 
 fn configured(endpoint: &Option<Endpoint>) -> Result<&Endpoint> {
-    endpoint.as_ref().ok_or_else(|| Reason::Setup.because("the profile names no model for this"))
+    endpoint
+        .as_ref()
+        .ok_or_else(|| Reason::Setup.because("the profile names no model for this"))
 }
 
 fn has_key(endpoint: &Option<Endpoint>, secrets: &Secrets) -> Result<()> {
-    configured(endpoint)?.key.iter().try_for_each(|key| secrets.get(&key.secret).map(drop))
+    configured(endpoint)?
+        .key
+        .iter()
+        .try_for_each(|key| secrets.get(&key.secret).map(drop))
 }
 
 fn intent(prompt: &str) -> Result<Intent> {
@@ -65,7 +74,7 @@ impl Tool for GenerateImage {
         image, and the ID of the artifact that the user can get it as.";
     const SAFETY: Safety = Safety::Change;
     const OUTWARD: bool = true;
-    const PATIENCE: Duration = Duration::from_secs(900);
+    const TIMEOUT: Duration = Duration::from_secs(900);
 
     type Input = ImageInput;
     type Plan = ImageInput;
@@ -76,26 +85,62 @@ impl Tool for GenerateImage {
 
     fn intent(input: &ImageInput, spec: &Spec) -> Result<Intent> {
         if input.n.is_some_and(|n| !(1..=MAX_IMAGES).contains(&n)) {
-            return Err(Reason::InvalidInput.because("n is out of range").hint("give 1 to 4"));
+            return Err(Reason::InvalidInput
+                .because("n is out of range")
+                .hint("give 1 to 4"));
         }
         if input.path.is_some() && spec.options.no_workspace {
-            return Err(Reason::InvalidInput.because("there is no sandbox to write to").hint("leave path out"));
+            return Err(Reason::InvalidInput
+                .because("there is no sandbox to write to")
+                .hint("leave path out"));
         }
-        let Intent { effect, summary, .. } = intent(&input.prompt)?;
-        Ok(Intent::bare(effect, input.path.as_ref().map(|path| format!("{path}: ")).unwrap_or_default() + &summary))
+        let Intent {
+            effect, summary, ..
+        } = intent(&input.prompt)?;
+        Ok(Intent::bare(
+            effect,
+            input
+                .path
+                .as_ref()
+                .map(|path| format!("{path}: "))
+                .unwrap_or_default()
+                + &summary,
+        ))
     }
 
-    async fn prepare(&self, mut input: ImageInput, _: &mut Intent, context: &Context) -> Result<ImageInput> {
+    async fn prepare(
+        &self,
+        mut input: ImageInput,
+        _: &mut Intent,
+        context: &Context,
+    ) -> Result<ImageInput> {
         if let Some(path) = &mut input.path {
             *path = context.unguarded_path("write", path).await?;
-            let (daemon, subject) = (context.daemon().await?, Subject::Path(path.clone(), Some(path.as_str().into())));
-            let (places, writing) = (daemon.places(), Intent { effect: Effect::Edit, subject, summary: String::new() });
+            let (daemon, subject) = (
+                context.daemon().await?,
+                Subject::Path(path.clone(), Some(path.as_str().into())),
+            );
+            let (places, writing) = (
+                daemon.places(),
+                Intent {
+                    effect: Effect::Edit,
+                    subject,
+                    summary: String::new(),
+                },
+            );
             let problem = match context.policy().judge("write", &writing, &places) {
                 ruling if ruling.decision() == Decision::Deny => ruling.why,
                 _ if !std::path::Path::new(path).starts_with(&places.workspace) => {
                     "it lies outside the workspace".into()
                 }
-                _ if daemon.files().stat(StatRequest { path: path.clone() }).await?.into_inner().entry.is_some() => {
+                _ if daemon
+                    .files()
+                    .stat(StatRequest { path: path.clone() })
+                    .await?
+                    .into_inner()
+                    .entry
+                    .is_some() =>
+                {
                     "a file is there".into()
                 }
                 _ => return Ok(input),
@@ -107,36 +152,73 @@ impl Tool for GenerateImage {
         Ok(input)
     }
 
-    async fn run(&self, permit: Permit<ImageInput>, context: &Context, output: &mut Output) -> Result<Done> {
-        let (ImageInput { prompt, size, n, path }, means) = (permit.into_plan(), context.means()?);
+    async fn run(
+        &self,
+        permit: Permit<ImageInput>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (
+            ImageInput {
+                prompt,
+                size,
+                n,
+                path,
+            },
+            means,
+        ) = (permit.into_plan(), context.means()?);
         let guard = Guard::new("network.allow_private", &context.spec.network.allow_private);
         let model = means.model(configured(&context.spec.options.image_generation)?);
         let (mut drafts, mut images) = (Vec::new(), Vec::new());
-        for (number, bytes) in (1..).zip(model.draw(json!({"prompt": prompt, "size": size, "n": n}), &guard).await?) {
-            let kind = KINDS
-                .iter()
-                .find(|(_, offset, start)| bytes.get(*offset..).is_some_and(|rest| rest.starts_with(start)));
-            let (kind, ..) =
-                kind.ok_or_else(|| Reason::InvalidOutput.because("what the model made is no PNG, JPEG, WebP or GIF"))?;
+        for (number, bytes) in (1..).zip(
+            model
+                .draw(json!({"prompt": prompt, "size": size, "n": n}), &guard)
+                .await?,
+        ) {
+            let kind = KINDS.iter().find(|(_, offset, start)| {
+                bytes
+                    .get(*offset..)
+                    .is_some_and(|rest| rest.starts_with(start))
+            });
+            let (kind, ..) = kind.ok_or_else(|| {
+                Reason::InvalidOutput.because("what the model made is no PNG, JPEG, WebP or GIF")
+            })?;
             drafts
-                .push_mut(artifacts::draft(&format!("image-{:.8}-{number}.{kind}", context.call_id), context)?)
+                .push_mut(artifacts::draft(
+                    &format!("image-{:.8}-{number}.{kind}", context.call_id),
+                    context,
+                )?)
                 .push(&bytes)?;
-            images.push(Image { media_type: format!("image/{kind}"), data: bytes.into() });
+            images.push(Image {
+                media_type: format!("image/{kind}"),
+                data: bytes.into(),
+            });
         }
         let done = artifacts::keep(drafts, context, output).await?;
         if let Some((path, first)) = path.zip(images.first()) {
             let (target, _writing) = (
-                Target { path: path.clone(), resolved: true, expected_sha256: Some(String::new()) },
+                Target {
+                    path: path.clone(),
+                    resolved: true,
+                    expected_sha256: Some(String::new()),
+                },
                 context.sandbox.writing().await,
             );
-            let written = async { context.daemon().await?.write_file(target, first.data.clone()).await }.await;
+            let written = async {
+                context
+                    .daemon()
+                    .await?
+                    .write_file(target, first.data.clone())
+                    .await
+            }
+            .await;
             output.note(written.map_or_else(
                 |Failure { message, .. }| format!("[It is not in the sandbox: {message}]"),
                 |_| format!("Wrote {path}, as {}", first.media_type),
             ));
         }
         images.retain(|image| image.data.len() <= MAX_SHOWN);
-        Ok(Done { images, ..done })
+        Ok(ToolOutcome { images, ..done })
     }
 }
 
@@ -159,7 +241,7 @@ impl Tool for GenerateVideo {
         the ID of the artifact that the user can get it as.";
     const SAFETY: Safety = Safety::Change;
     const OUTWARD: bool = true;
-    const PATIENCE: Duration = Duration::from_secs(3600);
+    const TIMEOUT: Duration = Duration::from_secs(3600);
 
     type Input = VideoInput;
     plan_is_input!();
@@ -172,11 +254,27 @@ impl Tool for GenerateVideo {
         intent(&input.prompt)
     }
 
-    async fn run(&self, permit: Permit<VideoInput>, context: &Context, output: &mut Output) -> Result<Done> {
-        let (VideoInput { prompt, seconds, size }, means) = (permit.into_plan(), context.means()?);
+    async fn run(
+        &self,
+        permit: Permit<VideoInput>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (
+            VideoInput {
+                prompt,
+                seconds,
+                size,
+            },
+            means,
+        ) = (permit.into_plan(), context.means()?);
         let model = means.model(configured(&context.spec.options.video_generation)?);
-        let mut video =
-            model.film(json!({"prompt": prompt, "seconds": seconds, "size": size}), &context.progress).await?;
+        let mut video = model
+            .film(
+                json!({"prompt": prompt, "seconds": seconds, "size": size}),
+                &context.progress,
+            )
+            .await?;
         let mut draft = artifacts::draft(&format!("video-{:.8}.mp4", context.call_id), context)?;
         while let Some(piece) = net::piece(&mut video).await? {
             draft.push(&piece)?;

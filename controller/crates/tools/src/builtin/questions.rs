@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::tool::{Context, Done, Output, Safety, Tool};
+use crate::tool::{Context, Output, Safety, Tool, ToolOutcome};
 
 const MAX_QUESTIONS: usize = 10;
 const MAX_CHOICES: usize = 20;
@@ -47,9 +47,18 @@ impl Tool for AskUser {
 
     fn intent(Input { questions }: &Input, _: &Spec) -> Result<Intent> {
         let is_fit = |text: &String| !text.trim().is_empty() && text.len() <= MAX_TEXT;
-        let is_wrong = |Field { question, choices, multiple }: &Field| {
+        let is_wrong = |Field {
+                            question,
+                            choices,
+                            multiple,
+                        }: &Field| {
             let choices = choices.as_deref().unwrap_or_default();
-            let are_distinct = || choices.iter().enumerate().all(|(place, choice)| !choices[..place].contains(choice));
+            let are_distinct = || {
+                choices
+                    .iter()
+                    .enumerate()
+                    .all(|(place, choice)| !choices[..place].contains(choice))
+            };
             !is_fit(question)
                 || choices.len() > MAX_CHOICES
                 || !choices.iter().all(is_fit)
@@ -66,10 +75,18 @@ impl Tool for AskUser {
                 "give it text of up to 2,000 bytes, and up to 20 choices that differ; `multiple` needs choices",
             ));
         }
-        Ok(Intent::bare(Effect::Read, Vec::from_iter(questions.iter().map(|field| field.question.as_str())).join(" ")))
+        Ok(Intent::bare(
+            Effect::Read,
+            Vec::from_iter(questions.iter().map(|field| field.question.as_str())).join(" "),
+        ))
     }
 
-    async fn prepare(&self, input: Input, _: &mut Intent, context: &Context) -> Result<Vec<Question>> {
+    async fn prepare(
+        &self,
+        input: Input,
+        _: &mut Intent,
+        context: &Context,
+    ) -> Result<Vec<Question>> {
         let redactor = context.secrets.redactor();
         let clean = |text: &String| redactor.text(text.trim()).into_owned();
         let question = |field: &Field| Question {
@@ -84,12 +101,28 @@ impl Tool for AskUser {
         plan.clone()
     }
 
-    async fn run(&self, permit: Permit<Vec<Question>>, _: &Context, output: &mut Output) -> Result<Done> {
-        let answers = permit.plan().iter().zip(permit.replies()).map(|(question, reply)| {
-            let answer = if question.multiple { json!(reply.values) } else { json!(reply.values.concat()) };
-            output.push(&format!("{}\nThe user answered: {answer}\n", question.text));
-            json!({"question": question.text, "answer": answer})
-        });
-        Ok(Done::new("answered", json!({"answers": Value::from_iter(answers)})))
+    async fn run(
+        &self,
+        permit: Permit<Vec<Question>>,
+        _: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let answers = permit
+            .plan()
+            .iter()
+            .zip(permit.replies())
+            .map(|(question, reply)| {
+                let answer = if question.multiple {
+                    json!(reply.values)
+                } else {
+                    json!(reply.values.concat())
+                };
+                output.push(&format!("{}\nThe user answered: {answer}\n", question.text));
+                json!({"question": question.text, "answer": answer})
+            });
+        Ok(ToolOutcome::new(
+            "answered",
+            json!({"answers": Value::from_iter(answers)}),
+        ))
     }
 }

@@ -11,12 +11,13 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::tool::{
-    Context, Done, MAX_SHOWN, Output, Safety, Tool, Via, WRAPPER_BYTES, is_wrapped, plan_is_input, untrusted,
+    Context, MAX_SHOWN, Output, Safety, Tool, ToolOutcome, Via, WRAPPER_BYTES, is_wrapped,
+    plan_is_input, untrusted,
 };
 
 const MAX_PAGE: u64 = 65_536;
 /// For a call that has not ended. Many MCP clients give up on an answer after a minute.
-const PATIENCE: Duration = Duration::from_secs(45);
+const TIMEOUT: Duration = Duration::from_secs(45);
 /// The longest character has this many bytes after its first.
 const MARGIN: u64 = 3;
 
@@ -53,7 +54,9 @@ impl Tool for ReadToolResult {
 
     fn intent(input: &Input, _: &Spec) -> Result<Intent> {
         if input.length == 0 {
-            return Err(Reason::InvalidInput.because("length is 0").hint("give 1 or more, or leave it out"));
+            return Err(Reason::InvalidInput
+                .because("length is 0")
+                .hint("give 1 or more, or leave it out"));
         }
         Ok(Intent {
             summary: format!("{} from {}", input.call_id, input.offset),
@@ -62,8 +65,17 @@ impl Tool for ReadToolResult {
         })
     }
 
-    async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {
-        let Input { call_id, offset, length } = permit.into_plan();
+    async fn run(
+        &self,
+        permit: Permit<Input>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let Input {
+            call_id,
+            offset,
+            length,
+        } = permit.into_plan();
         let (store, sandbox) = (&context.store, &context.sandbox.id);
         let standing = || {
             store.standing(sandbox, &call_id)?.ok_or_else(|| {
@@ -76,16 +88,22 @@ impl Tool for ReadToolResult {
         if context.via != Via::Host {
             store.find_call(&Scope::Model(sandbox.clone()), &call_id)?;
         }
-        let Ok(result) = tokio::time::timeout(PATIENCE, store.await_result(&call_id)).await else {
+        let Ok(result) = tokio::time::timeout(TIMEOUT, store.await_result(&call_id)).await else {
             let (status, _) = standing()?;
-            let state = if status == "pending" { "still waits for an operator's approval" } else { "is still running" };
-            output.note(format!("[Call {call_id} {state}. Call read_tool_result again to go on waiting]"));
-            return Ok(Done::new("not ended", json!({"status": status})));
+            let state = if status == "pending" {
+                "still waits for an operator's approval"
+            } else {
+                "is still running"
+            };
+            output.note(format!(
+                "[Call {call_id} {state}. Call read_tool_result again to go on waiting]"
+            ));
+            return Ok(ToolOutcome::new("not ended", json!({"status": status})));
         };
         let (result, (_, outcome)) = (result?, standing()?);
         let (tool, body) = (&result.tool, store.body(&result)?);
-        let (content, start, total) =
-            page(&body, offset, length.min(MAX_PAGE)).map_err(|error| Failure::io("read the stored output", error))?;
+        let (content, start, total) = page(&body, offset, length.min(MAX_PAGE))
+            .map_err(|error| Failure::io("read the stored output", error))?;
         if offset > total {
             return Err(Reason::InvalidInput
                 .because(format!("offset {offset} is past the end"))
@@ -99,7 +117,11 @@ impl Tool for ReadToolResult {
                 .hint("give the call_id of that call"));
         }
         // A page from the middle has neither end of the wrapper.
-        output.push(&if is_wrapped(&result.text) { untrusted(&content)? } else { content.clone() });
+        output.push(&if is_wrapped(&result.text) {
+            untrusted(&content)?
+        } else {
+            content.clone()
+        });
         output.note(match next_offset {
             Some(_) => format!(
                 r#"[Bytes {start} to {end} of {total}. Read on with {{"call_id": "{call_id}", "offset": {end}}}]"#
@@ -108,16 +130,29 @@ impl Tool for ReadToolResult {
         });
         // What followed the output, such as an exit code or an error, is no part of the pages.
         let closing = match body {
-            Body::Text(text) => result.text.get(text.len()..).unwrap_or_default().trim().to_owned(),
-            Body::File(_) => format!("[The call's status is {}: {}]", result.status, outcome.unwrap_or_default()),
+            Body::Text(text) => result
+                .text
+                .get(text.len()..)
+                .unwrap_or_default()
+                .trim()
+                .to_owned(),
+            Body::File(_) => format!(
+                "[The call's status is {}: {}]",
+                result.status,
+                outcome.unwrap_or_default()
+            ),
         };
         if next_offset.is_none() && !closing.is_empty() {
             output.note(closing);
         }
         let data = json!({"content": content, "offset": start, "next_offset": next_offset, "total_bytes": total, "status": result.status});
-        Ok(Done {
-            images: if offset == 0 { result.images } else { Vec::new() },
-            ..Done::new(format!("{} bytes", end - start), data)
+        Ok(ToolOutcome {
+            images: if offset == 0 {
+                result.images
+            } else {
+                Vec::new()
+            },
+            ..ToolOutcome::new(format!("{} bytes", end - start), data)
         })
     }
 }
@@ -136,10 +171,18 @@ fn page(body: &Body, offset: u64, length: u64) -> io::Result<(String, u64, u64)>
         Body::File(path) => File::open(path)?.read_exact_at(&mut bytes, first)?,
     }
     let begins_character = |index: &usize| bytes.get(*index).is_none_or(|byte| byte & 0xc0 != 0x80);
-    let start = (0..=(offset - first) as usize).rfind(begins_character).unwrap_or(0);
+    let start = (0..=(offset - first) as usize)
+        .rfind(begins_character)
+        .unwrap_or(0);
     let within = (start + 1..=bytes.len().min(start + length as usize)).rfind(begins_character);
-    let end = within.or_else(|| (start + 1..=bytes.len()).find(begins_character)).unwrap_or(start);
-    Ok((String::from_utf8_lossy(&bytes[start..end]).into_owned(), first + start as u64, total))
+    let end = within
+        .or_else(|| (start + 1..=bytes.len()).find(begins_character))
+        .unwrap_or(start);
+    Ok((
+        String::from_utf8_lossy(&bytes[start..end]).into_owned(),
+        first + start as u64,
+        total,
+    ))
 }
 
 #[cfg(test)]

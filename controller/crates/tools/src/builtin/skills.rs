@@ -18,7 +18,7 @@ use serde_json::json;
 
 use crate::{
     corpus::Skill,
-    tool::{Context, Done, Output, Safety, Tool, plan_is_input},
+    tool::{Context, Output, Safety, Tool, ToolOutcome, plan_is_input},
 };
 
 /// How many of its files a result names.
@@ -34,7 +34,10 @@ pub struct Input {
 }
 
 fn roots(spec: &Spec) -> &[PathBuf] {
-    spec.options.skills.as_ref().map_or(&[], |skills| &skills.paths)
+    spec.options
+        .skills
+        .as_ref()
+        .map_or(&[], |skills| &skills.paths)
 }
 
 impl Tool for LoadSkill {
@@ -69,37 +72,64 @@ impl Tool for LoadSkill {
         Ok(Intent::bare(Effect::Read, &input.name))
     }
 
-    async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<Input>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let (name, spec) = (permit.into_plan().name, context.spec.clone());
-        let load = sandboxctl_host::blocking(move || find(&name, &spec).and_then(|skill| Ok((skill.pack()?, skill))));
+        let load = sandboxctl_host::blocking(move || {
+            find(&name, &spec).and_then(|skill| Ok((skill.pack()?, skill)))
+        });
         let ((archive, files, gaps), skill) = load.await?;
         let (archive, daemon) = (Bytes::from(archive), context.daemon().await?);
-        let folder = format!("{}/.skills/{}", daemon.facts.home.trim_end_matches('/'), skill.name);
+        let folder = format!(
+            "{}/.skills/{}",
+            daemon.facts.home.trim_end_matches('/'),
+            skill.name
+        );
         if context.secrets.redactor().finds(&archive) {
             return Err(Reason::SecretFound
-                .because(format!("a file of the skill {} holds one of the operator's secrets", skill.name))
+                .because(format!(
+                    "a file of the skill {} holds one of the operator's secrets",
+                    skill.name
+                ))
                 .hint("the operator must take it out"));
         }
         let data = (0..archive.len())
             .step_by(CHUNK)
             .map(|start| Step::Data(archive.slice(start..archive.len().min(start + CHUNK))));
-        let steps = [Step::Destination(Destination { path: format!("{folder}/"), name: ".".into() })]
-            .into_iter()
-            .chain(data)
-            .chain([Step::Commit(true)]);
+        let steps = [Step::Destination(Destination {
+            path: format!("{folder}/"),
+            name: ".".into(),
+        })]
+        .into_iter()
+        .chain(data)
+        .chain([Step::Commit(true)]);
         daemon
             .archives()
-            .unpack(tokio_stream::iter(Vec::from_iter(steps.map(|step| UnpackRequest { step: Some(step) }))))
+            .unpack(tokio_stream::iter(Vec::from_iter(
+                steps.map(|step| UnpackRequest { step: Some(step) }),
+            )))
             .await?;
         output.push(&skill.instructions);
-        let more =
-            files.len().checked_sub(MAX_NAMED + 1).map(|more| format!(", and {} more", more + 1)).unwrap_or_default();
+        let more = files
+            .len()
+            .checked_sub(MAX_NAMED + 1)
+            .map(|more| format!(", and {} more", more + 1))
+            .unwrap_or_default();
         output.note(format!(
             "[Its files are in {folder}, where the paths above start: {}{more}]",
             files[..files.len().min(MAX_NAMED)].join(", ")
         ));
-        gaps.iter().take(MAX_NAMED).for_each(|gap| output.note(format!("[{gap}]")));
-        Ok(Done::new("loaded", json!({"name": skill.name, "path": folder, "files": files})))
+        gaps.iter()
+            .take(MAX_NAMED)
+            .for_each(|gap| output.note(format!("[{gap}]")));
+        Ok(ToolOutcome::new(
+            "loaded",
+            json!({"name": skill.name, "path": folder, "files": files}),
+        ))
     }
 }
 
@@ -114,7 +144,10 @@ fn find(name: &str, spec: &Spec) -> Result<Skill> {
             flaws.first().map(|flaw| format!(", and {}", flaw.message)),
         );
         return Err(Reason::NotFound
-            .because(format!("there is no skill {name}{}", flaw.unwrap_or_default()))
+            .because(format!(
+                "there is no skill {name}{}",
+                flaw.unwrap_or_default()
+            ))
             .hint(format!("the skills are: {}", names.join(", "))));
     };
     Ok(skills.swap_remove(place))

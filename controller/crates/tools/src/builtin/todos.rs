@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::tool::{Context, Done, Output, Safety, Tool};
+use crate::tool::{Context, Output, Safety, Tool, ToolOutcome};
 
 pub struct TodoWrite;
 
@@ -51,26 +51,48 @@ impl Tool for TodoWrite {
                 .because(format!("todos[{index}] has no content"))
                 .hint("describe it, or leave it out"));
         }
-        Ok(Intent { summary: progress(todos), effect: Effect::Read, subject: Subject::None })
+        Ok(Intent {
+            summary: progress(todos),
+            effect: Effect::Read,
+            subject: Subject::None,
+        })
     }
 
     async fn prepare(&self, input: Input, _: &mut Intent, _: &Context) -> Result<Vec<Todo>> {
         Ok(input.todos)
     }
 
-    async fn run(&self, permit: Permit<Vec<Todo>>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<Vec<Todo>>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let todos = permit.into_plan();
         let mut stored = json!(todos);
         context.secrets.redactor().json(&mut stored);
-        context.store.set_notes(&context.sandbox.id, Notes::Todos, &stored.to_string())?;
+        context
+            .store
+            .set_notes(&context.sandbox.id, Notes::Todos, &stored.to_string())?;
         for todo in &todos {
-            output.push(&format!("[{}] {}\n", json!(todo.status).as_str().unwrap_or_default(), todo.content));
+            output.push(&format!(
+                "[{}] {}\n",
+                json!(todo.status).as_str().unwrap_or_default(),
+                todo.content
+            ));
         }
         output.note(progress(&todos));
-        Ok(Done::new("stored", json!({"todos": todos})))
+        Ok(ToolOutcome::new("stored", json!({"todos": todos})))
     }
 }
 
 fn progress(todos: &[Todo]) -> String {
-    format!("{} of {} completed", todos.iter().filter(|todo| todo.status == Status::Completed).count(), todos.len())
+    format!(
+        "{} of {} completed",
+        todos
+            .iter()
+            .filter(|todo| todo.status == Status::Completed)
+            .count(),
+        todos.len()
+    )
 }

@@ -16,11 +16,15 @@ const MAX_FILES: usize = 200_000;
 impl Corpora {
     pub fn check(&self, roots: &[PathBuf]) -> Result<()> {
         if roots.is_empty() {
-            return Err(Reason::Setup.because("`paths` is empty").hint("name a folder"));
+            return Err(Reason::Setup
+                .because("`paths` is empty")
+                .hint("name a folder"));
         }
         for root in roots {
             let refuse = |problem: String, hint: String| {
-                Err(Reason::Setup.because(format!("cannot use {}: {problem}", root.display())).hint(hint))
+                Err(Reason::Setup
+                    .because(format!("cannot use {}: {problem}", root.display()))
+                    .hint(hint))
             };
             let real = fs::canonicalize(root).map_err(|error| {
                 Reason::Setup
@@ -30,7 +34,10 @@ impl Corpora {
             if let Some((_, name)) = self.private.iter().find(|(private, name)| {
                 private.starts_with(&real) || real.starts_with(private) && name.ends_with("state")
             }) {
-                return refuse(format!("it holds {name}"), "name a folder that holds only what agents may read".into());
+                return refuse(
+                    format!("it holds {name}"),
+                    "name a folder that holds only what agents may read".into(),
+                );
             }
             if real != *root {
                 return refuse(
@@ -60,7 +67,11 @@ pub(super) fn walk(root: &Path) -> Result<Vec<(PathBuf, io::Result<Metadata>)>> 
                         .filter(|(name, _)| !name.as_encoded_bytes().starts_with(b".")),
                 );
                 shown.sort_unstable_by(|one, other| other.0.cmp(&one.0));
-                open.extend(shown.into_iter().map(|(name, entry)| (path.join(name), entry.metadata())));
+                open.extend(
+                    shown
+                        .into_iter()
+                        .map(|(name, entry)| (path.join(name), entry.metadata())),
+                );
             }
             Err(error) => found.push((path, Err(error))),
         }
@@ -82,11 +93,19 @@ pub(super) fn read(path: &Path, limit: u64) -> Result<Vec<u8>, String> {
             rustix::io::Errno::LOOP => "is a link, and links are not followed".into(),
             other => format!("cannot be opened ({})", io::Error::from(other).kind()),
         })?;
-    let (facts, mut bytes) = (file.metadata().ok().filter(Metadata::is_file).ok_or("is not a plain file")?, Vec::new());
+    let (facts, mut bytes) = (
+        file.metadata()
+            .ok()
+            .filter(Metadata::is_file)
+            .ok_or("is not a plain file")?,
+        Vec::new(),
+    );
     if facts.len() > limit {
         return Err(format!("is larger than {}", bytesize::ByteSize(limit)));
     }
-    file.take(limit).read_to_end(&mut bytes).map_err(|error| format!("cannot be read ({})", error.kind()))?;
+    file.take(limit)
+        .read_to_end(&mut bytes)
+        .map_err(|error| format!("cannot be read ({})", error.kind()))?;
     Ok(bytes)
 }
 

@@ -77,13 +77,25 @@ pub struct Found {
 
 impl Found {
     pub fn text(&self) -> String {
-        let hits = self.passages.iter().map(|Hit { file, line, text, .. }| format!("{file}:{line}\n{text}\n\n"));
-        let none =
-            self.passages.is_empty().then(|| format!("No passage in {} files has those words. Try others", self.files));
-        hits.chain(none.iter().chain(&self.gaps).map(|note| format!("[{note}]\n")))
-            .collect::<String>()
-            .trim_end()
-            .into()
+        let hits = self.passages.iter().map(
+            |Hit {
+                 file, line, text, ..
+             }| format!("{file}:{line}\n{text}\n\n"),
+        );
+        let none = self.passages.is_empty().then(|| {
+            format!(
+                "No passage in {} files has those words. Try others",
+                self.files
+            )
+        });
+        hits.chain(
+            none.iter()
+                .chain(&self.gaps)
+                .map(|note| format!("[{note}]\n")),
+        )
+        .collect::<String>()
+        .trim_end()
+        .into()
     }
 
     pub fn data(&self) -> Value {
@@ -100,15 +112,23 @@ impl Corpora {
         model: Option<(Model<'_>, &Store)>,
     ) -> Result<Found> {
         self.check(roots)?;
-        let (mut knowledge, roots) = (slot(&self.knowledge, roots.to_vec()).lock_owned().await, roots.to_vec());
+        let (mut knowledge, roots) = (
+            slot(&self.knowledge, roots.to_vec()).lock_owned().await,
+            roots.to_vec(),
+        );
         let mut knowledge = blocking(move || knowledge.follow(&roots).map(|()| knowledge)).await?;
         let (files, flaws) = (knowledge.files.len(), &knowledge.flaws);
         let more = flaws
             .len()
             .checked_sub(MAX_NAMED + 1)
             .map(|more| format!("{} more files are not searched whole", more + 1));
-        let mut gaps =
-            Vec::from_iter(flaws.iter().take(MAX_NAMED).map(|(name, why)| format!("{name} {why}")).chain(more));
+        let mut gaps = Vec::from_iter(
+            flaws
+                .iter()
+                .take(MAX_NAMED)
+                .map(|(name, why)| format!("{name} {why}"))
+                .chain(more),
+        );
         let (hits, gap) = knowledge.corpus.search(query, most, |_| true, model).await;
         gaps.extend(gap);
         let hit = |placed: &Placed| Hit {
@@ -117,7 +137,11 @@ impl Corpora {
             end_line: placed.passage.lines.1,
             text: placed.parts()[1].into(),
         };
-        Ok(Found { passages: hits.into_iter().map(hit).collect(), gaps, files })
+        Ok(Found {
+            passages: hits.into_iter().map(hit).collect(),
+            gaps,
+            files,
+        })
     }
 }
 
@@ -128,32 +152,49 @@ impl Knowledge {
         }
         self.round += 1;
         let settled = stamp::now_ms() - GRAIN_MS;
-        let stamp = |facts: &Metadata| (facts.ino(), facts.len(), facts.ctime(), facts.ctime_nsec());
+        let stamp =
+            |facts: &Metadata| (facts.ino(), facts.len(), facts.ctime(), facts.ctime_nsec());
         for root in roots {
             for (path, facts) in folders::walk(root)? {
                 let stamp = facts.ok().as_ref().map(stamp);
                 match self.files.get_mut(&path) {
-                    Some(known) if known.seen_in == self.round || stamp.is_some() && known.stamp == stamp => {
+                    Some(known)
+                        if known.seen_in == self.round
+                            || stamp.is_some() && known.stamp == stamp =>
+                    {
                         known.seen_in = self.round
                     }
                     _ => {
-                        let name = path.strip_prefix(root.parent().unwrap_or(root)).unwrap_or(&path).to_string_lossy();
-                        let stamp = stamp
-                            .filter(|(.., seconds, nanoseconds)| seconds * 1000 + nanoseconds / 1_000_000 < settled);
+                        let name = path
+                            .strip_prefix(root.parent().unwrap_or(root))
+                            .unwrap_or(&path)
+                            .to_string_lossy();
+                        let stamp = stamp.filter(|(.., seconds, nanoseconds)| {
+                            seconds * 1000 + nanoseconds / 1_000_000 < settled
+                        });
                         self.read(&path, name.replace(char::is_control, "?").into(), stamp);
                     }
                 }
             }
         }
         let gone = Vec::from_iter(
-            self.files.iter().filter(|(_, file)| file.seen_in != self.round).map(|(path, _)| path.clone()),
+            self.files
+                .iter()
+                .filter(|(_, file)| file.seen_in != self.round)
+                .map(|(path, _)| path.clone()),
         );
         gone.iter().for_each(|path| self.forget(path));
         Ok(())
     }
 
     fn forget(&mut self, path: &Path) {
-        if let Some(Indexed { name, places, bytes, .. }) = self.files.remove(path) {
+        if let Some(Indexed {
+            name,
+            places,
+            bytes,
+            ..
+        }) = self.files.remove(path)
+        {
             places.for_each(|place| self.corpus.remove(place));
             self.flaws.remove(&name);
             self.bytes -= bytes;
@@ -170,23 +211,39 @@ impl Knowledge {
         };
         let (text, flaw) = match read.map(|bytes| folders::text(&bytes)) {
             Err(why) => (String::new(), Some(format!("is not searched: it {why}"))),
-            Ok((text, _)) if text.contains('\0') || text.starts_with("%PDF-") => {
-                (String::new(), Some("is not searched: it is not plain text".into()))
-            }
+            Ok((text, _)) if text.contains('\0') || text.starts_with("%PDF-") => (
+                String::new(),
+                Some("is not searched: it is not plain text".into()),
+            ),
             Ok((text, malformed)) => (
                 text,
-                malformed.then(|| "is not UTF-8, so only its plain ASCII words are found. Save it as UTF-8".into()),
+                malformed.then(|| {
+                    "is not UTF-8, so only its plain ASCII words are found. Save it as UTF-8".into()
+                }),
             ),
         };
         let (text, first) = (Arc::<str>::from(text), self.corpus.texts.len());
-        for passage in passages::cut(&path.file_stem().unwrap_or_default().to_string_lossy(), &text) {
-            self.corpus.add(Placed { name: name.clone(), text: text.clone(), passage });
+        for passage in passages::cut(
+            &path.file_stem().unwrap_or_default().to_string_lossy(),
+            &text,
+        ) {
+            self.corpus.add(Placed {
+                name: name.clone(),
+                text: text.clone(),
+                passage,
+            });
         }
         self.flaws.extend(flaw.map(|flaw| (name.clone(), flaw)));
         self.bytes += text.len();
         self.files.insert(
             path.into(),
-            Indexed { stamp, seen_in: self.round, name, places: first..self.corpus.texts.len(), bytes: text.len() },
+            Indexed {
+                stamp,
+                seen_in: self.round,
+                name,
+                places: first..self.corpus.texts.len(),
+                bytes: text.len(),
+            },
         );
     }
 }

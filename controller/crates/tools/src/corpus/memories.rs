@@ -38,20 +38,45 @@ impl Text for Indexed {
 }
 
 impl Index {
-    fn put(&mut self, MemoryRow { id, name, entity_type, content, properties, updated_ms, .. }: MemoryRow) {
+    fn put(
+        &mut self,
+        MemoryRow {
+            id,
+            name,
+            entity_type,
+            content,
+            properties,
+            updated_ms,
+            ..
+        }: MemoryRow,
+    ) {
         self.remove(&id);
         let properties = properties.iter().map(|(name, value)| {
-            format!("\n{name}: {}", value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+            format!(
+                "\n{name}: {}",
+                value
+                    .as_str()
+                    .map_or_else(|| value.to_string(), str::to_owned)
+            )
         });
         let text = content + &properties.collect::<String>();
         self.places.insert(
             id.clone(),
-            self.corpus.add(Indexed { id, kind: entity_type, updated_ms, name: name.unwrap_or_default(), text }),
+            self.corpus.add(Indexed {
+                id,
+                kind: entity_type,
+                updated_ms,
+                name: name.unwrap_or_default(),
+                text,
+            }),
         );
     }
 
     fn remove(&mut self, id: &str) {
-        self.places.remove(id).into_iter().for_each(|place| self.corpus.remove(place));
+        self.places
+            .remove(id)
+            .into_iter()
+            .for_each(|place| self.corpus.remove(place));
     }
 }
 
@@ -64,7 +89,11 @@ pub struct Memory {
 
 impl Corpora {
     pub async fn memory(&self, scope: MemoryScope, store: Arc<Store>) -> Memory {
-        Memory { recall: slot(&self.memories, scope.clone()).lock_owned().await, scope, store }
+        Memory {
+            recall: slot(&self.memories, scope.clone()).lock_owned().await,
+            scope,
+            store,
+        }
     }
 }
 
@@ -72,7 +101,10 @@ impl Memory {
     /// Takes the place of one with its ID.
     pub fn put(&mut self, row: &MemoryRow) -> Result<()> {
         self.store.put_memory(&self.scope, row)?;
-        self.recall.0.iter_mut().for_each(|index| index.put(row.clone()));
+        self.recall
+            .0
+            .iter_mut()
+            .for_each(|index| index.put(row.clone()));
         Ok(())
     }
 
@@ -90,7 +122,12 @@ impl Memory {
         (kind, since_ms): (Option<&str>, i64),
         model: Option<Model<'_>>,
     ) -> Result<(Vec<MemoryRow>, Option<String>)> {
-        if self.recall.0.as_ref().is_none_or(|index| index.corpus.is_worn()) {
+        if self
+            .recall
+            .0
+            .as_ref()
+            .is_none_or(|index| index.corpus.is_worn())
+        {
             self = blocking(move || {
                 let mut index = Index::default();
                 self.store.each_memory(&self.scope, |row| index.put(row))?;
@@ -100,16 +137,35 @@ impl Memory {
             .await?;
         }
         let corpus = &mut self.recall.0.get_or_insert_default().corpus;
-        let wanted = |own: &Indexed| own.updated_ms >= since_ms && kind.is_none_or(|kind| own.kind == kind);
+        let wanted =
+            |own: &Indexed| own.updated_ms >= since_ms && kind.is_none_or(|kind| own.kind == kind);
         let (hits, gap) = match query.trim() {
             "" | "*" => {
-                let mut all = Vec::from_iter(corpus.texts.iter().rev().flatten().filter(|own| wanted(own)));
+                let mut all = Vec::from_iter(
+                    corpus
+                        .texts
+                        .iter()
+                        .rev()
+                        .flatten()
+                        .filter(|own| wanted(own)),
+                );
                 all.sort_by_key(|own| std::cmp::Reverse(own.updated_ms));
                 (all.into_iter().take(most).collect(), None)
             }
-            query => corpus.search(query, most, wanted, model.map(|model| (model, &*self.store))).await,
+            query => {
+                corpus
+                    .search(
+                        query,
+                        most,
+                        wanted,
+                        model.map(|model| (model, &*self.store)),
+                    )
+                    .await
+            }
         };
-        let rows = hits.into_iter().filter_map(|hit| self.store.memory(&self.scope, &hit.id).transpose());
+        let rows = hits
+            .into_iter()
+            .filter_map(|hit| self.store.memory(&self.scope, &hit.id).transpose());
         Ok((rows.collect::<Result<_>>()?, gap))
     }
 }

@@ -41,16 +41,26 @@ pub struct Corpora {
 
 impl Corpora {
     pub fn new(home: &Home) -> Self {
-        Self { private: home.private(), knowledge: Mutex::default(), memories: Mutex::default() }
+        Self {
+            private: home.private(),
+            knowledge: Mutex::default(),
+            memories: Mutex::default(),
+        }
     }
 }
 
 /// The one of `key`. Of too many, that which was used longest ago goes, unless it is in use.
 fn slot<Key: PartialEq, T: Default>(all: &Mutex<Vec<(Key, Slot<T>)>>, key: Key) -> Slot<T> {
     let mut all = lock(all);
-    let slot = all.iter().position(|(own, _)| *own == key).map(|place| all.remove(place).1).unwrap_or_default();
-    if let Some(oldest) =
-        all.iter().position(|(_, other)| Arc::strong_count(other) == 1).filter(|_| all.len() >= MAX_KEPT)
+    let slot = all
+        .iter()
+        .position(|(own, _)| *own == key)
+        .map(|place| all.remove(place).1)
+        .unwrap_or_default();
+    if let Some(oldest) = all
+        .iter()
+        .position(|(_, other)| Arc::strong_count(other) == 1)
+        .filter(|_| all.len() >= MAX_KEPT)
     {
         all.remove(oldest);
     }
@@ -75,7 +85,13 @@ struct Corpus<T> {
 
 impl<T> Default for Corpus<T> {
     fn default() -> Self {
-        Self { texts: Vec::new(), gone: 0, keywords: Keywords::default(), vectors: Vec::new(), model: String::new() }
+        Self {
+            texts: Vec::new(),
+            gone: 0,
+            keywords: Keywords::default(),
+            vectors: Vec::new(),
+            model: String::new(),
+        }
     }
 }
 
@@ -120,30 +136,55 @@ impl<T: Text> Corpus<T> {
                 Err(failure) => gap = Some(format!("only keywords were used: {}", failure.message)),
             }
         }
-        let fitting = scores
-            .into_iter()
-            .enumerate()
-            .filter(|(place, score)| *score > least && self.texts[*place].as_ref().is_some_and(&wanted));
-        (rank::best(fitting, most).into_iter().filter_map(|place| self.texts[place].as_ref()).collect(), gap)
+        let fitting = scores.into_iter().enumerate().filter(|(place, score)| {
+            *score > least && self.texts[*place].as_ref().is_some_and(&wanted)
+        });
+        (
+            rank::best(fitting, most)
+                .into_iter()
+                .filter_map(|place| self.texts[place].as_ref())
+                .collect(),
+            gap,
+        )
     }
 
     /// A text that has no embedding counts as average.
-    async fn likeness(&mut self, query: &str, model: &Model<'_>, store: &Store) -> Result<Vec<f32>> {
+    async fn likeness(
+        &mut self,
+        query: &str,
+        model: &Model<'_>,
+        store: &Store,
+    ) -> Result<Vec<f32>> {
         if self.model != model.identity() {
             (self.vectors, self.model) = (Vec::new(), model.identity());
         }
         let (asked, start) = (model.embed(&[query]).await?.concat(), Instant::now());
         while self.vectors.len() < self.texts.len() && start.elapsed() < CATCHING_UP {
             let batch = Vec::from_iter(
-                self.texts[self.vectors.len()..].iter().take(64).map(|text| Some(text.as_ref()?.parts().join("\n"))),
+                self.texts[self.vectors.len()..]
+                    .iter()
+                    .take(64)
+                    .map(|text| Some(text.as_ref()?.parts().join("\n"))),
             );
-            let mut new =
-                model.embed_once(&Vec::from_iter(batch.iter().flatten().map(String::as_str)), store).await?.into_iter();
-            self.vectors.extend(batch.iter().map(|text| text.as_ref().and_then(|_| new.next()).unwrap_or_default()));
+            let mut new = model
+                .embed_once(
+                    &Vec::from_iter(batch.iter().flatten().map(String::as_str)),
+                    store,
+                )
+                .await?
+                .into_iter();
+            self.vectors.extend(
+                batch
+                    .iter()
+                    .map(|text| text.as_ref().and_then(|_| new.next()).unwrap_or_default()),
+            );
             tokio::task::yield_now().await;
         }
         let mut scores = model.compare(&asked, &self.vectors)?;
-        scores.resize(self.texts.len(), scores.iter().sum::<f32>() / scores.len().max(1) as f32);
+        scores.resize(
+            self.texts.len(),
+            scores.iter().sum::<f32>() / scores.len().max(1) as f32,
+        );
         Ok(scores)
     }
 }

@@ -15,18 +15,27 @@ pub(super) struct Passage {
 }
 
 pub(super) fn cut(name: &str, text: &str) -> Vec<Passage> {
-    let (mut passages, mut title, mut offset, mut is_open) = (Vec::<Passage>::new(), Arc::<str>::from(name), 0, false);
+    let (mut passages, mut title, mut offset, mut is_open) =
+        (Vec::<Passage>::new(), Arc::<str>::from(name), 0, false);
     for (number, line) in (1..).zip(text.split_inclusive('\n')) {
         let (mut rest, size) = (line, passages.last().map_or(0, |last| last.bytes.len()));
-        if let Some(heading) = line.trim_start_matches('#').strip_prefix(' ').filter(|_| line.starts_with('#')) {
+        if let Some(heading) = line
+            .trim_start_matches('#')
+            .strip_prefix(' ')
+            .filter(|_| line.starts_with('#'))
+        {
             (title, is_open) = (format!("{name} {:.200}", heading.trim()).into(), false);
         }
         is_open &= size < ENOUGH || !line.trim().is_empty();
         while !rest.is_empty() {
             let most = &rest[..rest.floor_char_boundary(MAX_BYTES)];
-            let pause = most.rmatch_indices([' ', '。']).next().filter(|_| most.len() < rest.len());
+            let pause = most
+                .rmatch_indices([' ', '。'])
+                .next()
+                .filter(|_| most.len() < rest.len());
             let piece;
-            (piece, rest) = rest.split_at(pause.map_or(most.len(), |(start, mark)| start + mark.len()));
+            (piece, rest) =
+                rest.split_at(pause.map_or(most.len(), |(start, mark)| start + mark.len()));
             let bytes = offset..offset + piece.trim_end().len();
             offset += piece.len();
             match passages.last_mut() {
@@ -35,7 +44,11 @@ pub(super) fn cut(name: &str, text: &str) -> Vec<Passage> {
                     (last.bytes.end, last.lines.1) = (bytes.end, number)
                 }
                 _ => {
-                    passages.push(Passage { title: title.clone(), lines: (number, number), bytes });
+                    passages.push(Passage {
+                        title: title.clone(),
+                        lines: (number, number),
+                        bytes,
+                    });
                     is_open = true;
                 }
             }

@@ -5,25 +5,35 @@ use sandboxd_proto::Result;
 use serde_json::{Value, json};
 
 use super::{build::Table, template::Template};
-use crate::tool::{Action, Answer, Context, Errand, Mishap, Place, Terms, WORKING_TIME};
+use crate::tool::{
+    Action, ActionError, Answer, CallLimits, Context, Place, SubagentRequest, WORKING_TIME,
+};
 
 pub(super) struct Agent {
-    errand: Errand,
+    errand: SubagentRequest,
     task: Template,
 }
 
 impl Agent {
-    pub(super) fn new(table: &mut Table<'_>, terms: &mut Terms) -> Result<Self> {
+    pub(super) fn new(table: &mut Table<'_>, terms: &mut CallLimits) -> Result<Self> {
         let declared = table.declared;
         if declared.task.is_none() {
             table.input["properties"] = json!({"task": {"type": "string", "description": "All that the agent needs to know. It sees nothing of your conversation."}});
             table.input["required"] = json!(["task"]);
         }
         terms.timeout.get_or_insert(WORKING_TIME);
-        let (profile, only_reads) =
-            (table.required("profile", &declared.profile)?.clone(), terms.safety == ToolSafety::Read);
+        let (profile, only_reads) = (
+            table.required("profile", &declared.profile)?.clone(),
+            terms.safety == ToolSafety::Read,
+        );
         Ok(Self {
-            errand: Errand { profile, fork: declared.fork, only_reads, is_private: true, ..Default::default() },
+            errand: SubagentRequest {
+                profile,
+                fork: declared.fork,
+                only_reads,
+                is_private: true,
+                ..Default::default()
+            },
             task: table.template("task", declared.task.as_deref().unwrap_or("{{task}}"))?,
         })
     }
@@ -35,9 +45,17 @@ impl Action for Agent {
         Place::ThisProgram
     }
 
-    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, Mishap> {
-        let report =
-            context.toolbox.spawn(Errand { task: self.task.fill_plain(input)?, ..self.errand.clone() }).await?;
-        Ok(Answer { text: Some(report.text()), ..report.data().into() })
+    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, ActionError> {
+        let report = context
+            .toolbox
+            .spawn(SubagentRequest {
+                task: self.task.fill_plain(input)?,
+                ..self.errand.clone()
+            })
+            .await?;
+        Ok(Answer {
+            text: Some(report.text()),
+            ..report.data().into()
+        })
     }
 }

@@ -10,7 +10,7 @@ use url::Url;
 
 use super::{build::Table, request::Form};
 use crate::{
-    tool::{Action, Answer, Context, MAX_ANSWER, Mishap, Place},
+    tool::{Action, ActionError, Answer, Context, MAX_ANSWER, Place},
     web::{
         extract::{Extracted, Format, extract},
         fetch,
@@ -31,8 +31,7 @@ impl Browser {
         if table.declared.url.is_some() {
             return Form::new(table).map(|form| Self(Some(form)));
         }
-        table.input["properties"] =
-            json!({"url": {"type": "string", "description": "The address, starting with https:// or http://."}});
+        table.input["properties"] = json!({"url": {"type": "string", "description": "The address, starting with https:// or http://."}});
         table.input["required"] = json!(["url"]);
         Ok(Self(None))
     }
@@ -59,23 +58,29 @@ impl Action for Browser {
         Ok(Some(self.url(input)?.into()))
     }
 
-    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, Mishap> {
-        let (url, start, daemon) =
-            (self.url(input)?, Instant::now(), context.daemon().await.map_err(Mishap::harmless)?);
+    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, ActionError> {
+        let (url, start, daemon) = (
+            self.url(input)?,
+            Instant::now(),
+            context.daemon().await.map_err(ActionError::harmless)?,
+        );
         let request = StartRequest {
             script: Some(SCRIPT.into()),
             env: [("SANDBOXD_PAGE".into(), url.to_string())].into(),
             init: context.sandbox.spec.init.clone().unwrap_or_default(),
             ..Default::default()
         };
-        let Ran { stdout, complaint, exit } = daemon.run(request, b"", MAX_ANSWER).await?;
+        let Ran {
+            stdout,
+            complaint,
+            exit,
+        } = daemon.run(request, b"", MAX_ANSWER).await?;
         let (host, port) = net::endpoint(&url)?;
         let refused = context.sandbox.gateway.refused_since(start);
-        if let Some(words) = refused
-            .iter()
-            .find(|words| words.starts_with(&format!("{host} ")) || words.starts_with(&format!("{host}:{port} ")))
-        {
-            return Err(Mishap::harmless(Reason::BlockedAddress.because(words)));
+        if let Some(words) = refused.iter().find(|words| {
+            words.starts_with(&format!("{host} ")) || words.starts_with(&format!("{host}:{port} "))
+        }) {
+            return Err(ActionError::harmless(Reason::BlockedAddress.because(words)));
         }
         let page = String::from_utf8_lossy(&stdout);
         // For a page that it cannot load, Chromium renders one of its own.
@@ -84,15 +89,22 @@ impl Action for Browser {
             .filter(|_| page.contains(r#"id="main-frame-error""#))
             .and_then(|(_, rest)| rest.split('<').next());
         if own_error.is_some() || exit.code != Some(0) || page.trim().is_empty() {
-            let code = own_error.or_else(|| complaint.split("net::").nth(1)?.split_whitespace().next());
+            let code =
+                own_error.or_else(|| complaint.split("net::").nth(1)?.split_whitespace().next());
             let failure = Reason::Rejected.because(format!(
                 "the page did not load: {:.60}",
                 code.map_or_else(|| describe_exit(&exit), str::to_owned)
             ));
-            return Err(failure.hint("check the address, and that the sandbox may reach its host").into());
+            return Err(failure
+                .hint("check the address, and that the sandbox may reach its host")
+                .into());
         }
-        let Extracted { title, text, .. } = extract(Format::Html, stdout, &url, Some(encoding_rs::UTF_8)).await?;
+        let Extracted { title, text, .. } =
+            extract(Format::Html, stdout, &url, Some(encoding_rs::UTF_8)).await?;
         let shown = format!("Source: {url}\nTitle: {title:.300}\n\n{text}");
-        Ok(Answer { text: Some(shown), ..json!({"url": url.as_str(), "title": title, "text": text}).into() })
+        Ok(Answer {
+            text: Some(shown),
+            ..json!({"url": url.as_str(), "title": title, "text": text}).into()
+        })
     }
 }

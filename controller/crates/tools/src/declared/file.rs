@@ -4,7 +4,7 @@ use sandboxd_proto::{Reason, Result, daemon::Target};
 use serde_json::{Value, json};
 
 use super::{build::Table, template::Template};
-use crate::tool::{Action, Answer, Context, MAX_ANSWER, Mishap, Place};
+use crate::tool::{Action, ActionError, Answer, Context, MAX_ANSWER, Place};
 
 pub(super) struct File {
     /// One for each part.
@@ -14,19 +14,38 @@ pub(super) struct File {
 
 impl File {
     pub(super) fn new(table: &Table<'_>) -> Result<Self> {
-        let parts = table.required("path", &table.declared.path)?.split('/').map(|part| table.template("path", part));
-        let content = table.declared.content.as_ref().map(|content| table.template("content", content));
-        Ok(Self { path: parts.collect::<Result<_>>()?, content: content.transpose()? })
+        let parts = table
+            .required("path", &table.declared.path)?
+            .split('/')
+            .map(|part| table.template("path", part));
+        let content = table
+            .declared
+            .content
+            .as_ref()
+            .map(|content| table.template("content", content));
+        Ok(Self {
+            path: parts.collect::<Result<_>>()?,
+            content: content.transpose()?,
+        })
     }
 
     fn path(&self, input: &Value) -> Result<String> {
         let name = |text: &str| match text {
-            _ if text.contains(|character: char| character == '/' || character.is_control()) || text == "~" => {
-                Err("is part of a file's name, and so cannot be `~`, or hold `/` or a control character")
+            _ if text.contains(|character: char| character == '/' || character.is_control())
+                || text == "~" =>
+            {
+                Err(
+                    "is part of a file's name, and so cannot be `~`, or hold `/` or a control character",
+                )
             }
             _ => Ok(text.to_owned()),
         };
-        Ok(self.path.iter().map(|part| part.fill_part(input, name)).collect::<Result<Vec<_>>>()?.join("/"))
+        Ok(self
+            .path
+            .iter()
+            .map(|part| part.fill_part(input, name))
+            .collect::<Result<Vec<_>>>()?
+            .join("/"))
     }
 }
 
@@ -38,19 +57,39 @@ impl Action for File {
 
     fn describe(&self, input: &Value) -> Result<Option<String>> {
         Ok(Some(match &self.content {
-            Some(content) => format!("write {}\n\n{}", self.path(input)?, content.fill_plain(input)?),
+            Some(content) => format!(
+                "write {}\n\n{}",
+                self.path(input)?,
+                content.fill_plain(input)?
+            ),
             None => format!("read {}", self.path(input)?),
         }))
     }
 
-    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, Mishap> {
-        let verb = if self.content.is_some() { "write" } else { "read" };
-        let path = context.unguarded_path(verb, &self.path(input)?).await.map_err(Mishap::harmless)?;
-        let daemon = context.daemon().await.map_err(Mishap::harmless)?;
+    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, ActionError> {
+        let verb = if self.content.is_some() {
+            "write"
+        } else {
+            "read"
+        };
+        let path = context
+            .unguarded_path(verb, &self.path(input)?)
+            .await
+            .map_err(ActionError::harmless)?;
+        let daemon = context.daemon().await.map_err(ActionError::harmless)?;
         if let Some(content) = &self.content {
             let (content, _writing) = (content.fill_plain(input)?, context.sandbox.writing().await);
             let written = json!({"path": path, "size": content.len()});
-            daemon.write_file(Target { path, resolved: true, expected_sha256: None }, content.into()).await?;
+            daemon
+                .write_file(
+                    Target {
+                        path,
+                        resolved: true,
+                        expected_sha256: None,
+                    },
+                    content.into(),
+                )
+                .await?;
             return Ok(written.into());
         }
         let bytes = daemon.read_file(&path, MAX_ANSWER).await?;
@@ -61,7 +100,9 @@ impl Action for File {
                 .hint("convert it, as with iconv")
                 .into());
         }
-        let value = serde_json::from_str(&text).ok().filter(|_| path.ends_with(".json"));
+        let value = serde_json::from_str(&text)
+            .ok()
+            .filter(|_| path.ends_with(".json"));
         Ok(Answer {
             value: value.unwrap_or_else(|| text.as_ref().into()),
             text: Some(text.into()),

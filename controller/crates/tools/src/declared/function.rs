@@ -6,7 +6,7 @@ use sandboxd_proto::{Reason, Result, daemon::StartRequest};
 use serde_json::Value;
 
 use super::{build::Table, template::Template};
-use crate::tool::{Action, Answer, Context, MAX_ANSWER, Mishap, Place};
+use crate::tool::{Action, ActionError, Answer, Context, MAX_ANSWER, Place};
 
 pub(super) struct Function(StartRequest);
 
@@ -16,12 +16,28 @@ pub(super) fn command(table: &Table<'_>) -> Result<StartRequest> {
         Program::Script(script) => (Some(script.clone()), Vec::new()),
         Program::Words(words) => (None, words.clone()),
     };
-    if script.iter().chain(&words).all(|text| text.trim().is_empty()) {
-        return Err(table.refuse("command", "has an empty command", "give a script, or a program and its arguments"));
+    if script
+        .iter()
+        .chain(&words)
+        .all(|text| text.trim().is_empty())
+    {
+        return Err(table.refuse(
+            "command",
+            "has an empty command",
+            "give a script, or a program and its arguments",
+        ));
     }
-    let takes_input =
-        |text: &String| Template::parse(text).fields().any(|field| table.input["properties"].get(field).is_some());
-    if script.iter().chain(&words).chain(table.declared.env.values()).any(takes_input) {
+    let takes_input = |text: &String| {
+        Template::parse(text)
+            .fields()
+            .any(|field| table.input["properties"].get(field).is_some())
+    };
+    if script
+        .iter()
+        .chain(&words)
+        .chain(table.declared.env.values())
+        .any(takes_input)
+    {
         return Err(table.refuse(
             "command",
             "has a placeholder in its command",
@@ -48,20 +64,43 @@ impl Action for Function {
         Place::Sandbox
     }
 
-    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, Mishap> {
-        let request = StartRequest { init: context.sandbox.spec.init.clone().unwrap_or_default(), ..self.0.clone() };
-        let daemon = context.daemon().await.map_err(Mishap::harmless)?;
-        let Ran { stdout, complaint, exit } = daemon.run(request, format!("{input}\n").as_bytes(), MAX_ANSWER).await?;
+    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, ActionError> {
+        let request = StartRequest {
+            init: context.sandbox.spec.init.clone().unwrap_or_default(),
+            ..self.0.clone()
+        };
+        let daemon = context.daemon().await.map_err(ActionError::harmless)?;
+        let Ran {
+            stdout,
+            complaint,
+            exit,
+        } = daemon
+            .run(request, format!("{input}\n").as_bytes(), MAX_ANSWER)
+            .await?;
         let text = encoding_rs::UTF_8.decode(&stdout).0;
-        let failure = match serde_json::from_str::<Value>(if text.trim().is_empty() { "null" } else { &text }) {
+        let failure = match serde_json::from_str::<Value>(if text.trim().is_empty() {
+            "null"
+        } else {
+            &text
+        }) {
             _ if exit.code != Some(0) => {
                 Reason::ToolFailed.because(format!("its command failed: {}", describe_exit(&exit)))
             }
-            Ok(value) => return Ok(Answer { text: value.is_null().then(String::new), ..value.into() }),
+            Ok(value) => {
+                return Ok(Answer {
+                    text: value.is_null().then(String::new),
+                    ..value.into()
+                });
+            }
             Err(error) => Reason::InvalidOutput
-                .because(format!("its command ran, but did not print one JSON value ({error})"))
+                .because(format!(
+                    "its command ran, but did not print one JSON value ({error})"
+                ))
                 .hint("the command should print all else to standard error"),
         };
-        Err(Mishap { said: format!("{text}\n{complaint}").trim().into(), ..failure.into() })
+        Err(ActionError {
+            said: format!("{text}\n{complaint}").trim().into(),
+            ..failure.into()
+        })
     }
 }

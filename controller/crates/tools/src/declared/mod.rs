@@ -1,6 +1,6 @@
 //! The tools that an operator declares.
 //!
-//! A [`Shelf`] holds those of one file for all sandboxes, and follows the file as it changes. [`Switched`] is one
+//! A [`DeclaredToolRegistry`] holds those of one file for all sandboxes, and follows the file as it changes. [`EnabledTools`] is one
 //! sandbox's view of it: the tools that its profile names, with its own connection to each MCP server.
 
 mod agent;
@@ -33,7 +33,7 @@ use self::{
     mcp::{Server, Session},
     oauth::Grants,
 };
-use crate::tool::{Means, Provider, Supply};
+use crate::tool::{Provider, ProviderContext, Supply};
 
 /// Tells one state of a file from another.
 type Stamp = Option<(u64, u64, i64, i64)>;
@@ -42,7 +42,7 @@ type Stamp = Option<(u64, u64, i64, i64)>;
 type Kept = (Arc<Declarations>, String, Built);
 type Read = Result<Arc<Declarations>>;
 
-pub struct Shelf {
+pub struct DeclaredToolRegistry {
     /// Absent for declarations that are in no file.
     path: Option<PathBuf>,
     file: Mutex<Option<(Stamp, Read)>>,
@@ -50,21 +50,38 @@ pub struct Shelf {
     grants: Arc<Grants>,
 }
 
-impl Shelf {
+impl DeclaredToolRegistry {
     pub fn of_file(path: PathBuf) -> Arc<Self> {
-        Arc::new(Self { path: Some(path), file: Mutex::default(), built: Mutex::default(), grants: Arc::default() })
+        Arc::new(Self {
+            path: Some(path),
+            file: Mutex::default(),
+            built: Mutex::default(),
+            grants: Arc::default(),
+        })
     }
 
     pub fn of(declarations: Declarations) -> Arc<Self> {
         let file = Mutex::new(Some((None, Ok(Arc::new(declarations)))));
-        Arc::new(Self { path: None, file, built: Mutex::default(), grants: Arc::default() })
+        Arc::new(Self {
+            path: None,
+            file,
+            built: Mutex::default(),
+            grants: Arc::default(),
+        })
     }
 
     fn current(&self) -> Result<Arc<Declarations>> {
         let facts = self.path.as_ref().and_then(|path| fs::metadata(path).ok());
-        let (stamp, mut file) =
-            (facts.map(|facts| (facts.ino(), facts.len(), facts.ctime(), facts.ctime_nsec())), lock(&self.file));
-        let read = || (stamp, Declarations::read(self.path.as_deref().unwrap_or("".as_ref())).map(Arc::new));
+        let (stamp, mut file) = (
+            facts.map(|facts| (facts.ino(), facts.len(), facts.ctime(), facts.ctime_nsec())),
+            lock(&self.file),
+        );
+        let read = || {
+            (
+                stamp,
+                Declarations::read(self.path.as_deref().unwrap_or("".as_ref())).map(Arc::new),
+            )
+        };
         file.take_if(|(seen, _)| *seen != stamp);
         file.get_or_insert_with(read).1.clone()
     }
@@ -76,15 +93,25 @@ impl Shelf {
         if declared.enabled == Some(false) {
             return Ok(None);
         }
-        let Declared { team: owner, shared_with, .. } = declared;
-        if owner.as_ref().is_some_and(|owner| owner != team) && !shared_with.iter().any(|own| own == team || own == "*")
+        let Declared {
+            team: owner,
+            shared_with,
+            ..
+        } = declared;
+        if owner.as_ref().is_some_and(|owner| owner != team)
+            && !shared_with.iter().any(|own| own == team || own == "*")
         {
             return Err(Reason::PermissionDenied
-                .because(format!("the tool {name} is not shared with the team {team}"))
+                .because(format!(
+                    "the tool {name} is not shared with the team {team}"
+                ))
                 .hint("add that team to its `shared_with`, or use another profile"));
         }
         let mut all = lock(&self.built);
-        if let Some((_, _, built)) = all.get(name).filter(|(seen_in, ..)| Arc::ptr_eq(seen_in, file)) {
+        if let Some((_, _, built)) = all
+            .get(name)
+            .filter(|(seen_in, ..)| Arc::ptr_eq(seen_in, file))
+        {
             return Ok(Some(built.clone()));
         }
         let settings = format!("{declared:?}{:?}", auth::resolved(declared, file).ok());
@@ -97,84 +124,136 @@ impl Shelf {
     }
 }
 
-pub struct Switched {
-    shelf: Arc<Shelf>,
+pub struct EnabledTools {
+    shelf: Arc<DeclaredToolRegistry>,
     names: Vec<String>,
     /// Of those that have none of their own.
     exposure: ToolExposure,
     sessions: Mutex<HashMap<String, Arc<Session>>>,
 }
 
-impl Switched {
-    pub fn new(shelf: Arc<Shelf>, names: Vec<String>, exposure: ToolExposure) -> Self {
-        Self { shelf, names, exposure, sessions: Mutex::default() }
+impl EnabledTools {
+    pub fn new(
+        shelf: Arc<DeclaredToolRegistry>,
+        names: Vec<String>,
+        exposure: ToolExposure,
+    ) -> Self {
+        Self {
+            shelf,
+            names,
+            exposure,
+            sessions: Mutex::default(),
+        }
     }
 
     /// Refuses what could never work, and with `means` also what lacks a secret. It dials nothing.
-    pub fn vet(&self, has_sandbox: bool, team: &str, means: Option<&Means>) -> Result<()> {
+    pub fn vet(
+        &self,
+        has_sandbox: bool,
+        team: &str,
+        means: Option<&ProviderContext>,
+    ) -> Result<()> {
         if self.names.is_empty() {
             return Ok(());
         }
         let file = self.shelf.current()?;
         for name in &self.names {
-            let Some(built) = self.shelf.find(&file, name, team)? else { continue };
+            let Some(built) = self.shelf.find(&file, name, team)? else {
+                continue;
+            };
             let blame = |failure| file.origins.blame(&format!("tool.{name}"), failure);
             if built.is_in_sandbox() && !has_sandbox {
-                let failure =
-                    Reason::Setup.because(format!("the tool {name} needs a sandbox, and this profile has none"));
-                return Err(blame(failure.hint("remove `sandbox = false`, or take the tool out of `tools`")));
+                let failure = Reason::Setup.because(format!(
+                    "the tool {name} needs a sandbox, and this profile has none"
+                ));
+                return Err(blame(
+                    failure.hint("remove `sandbox = false`, or take the tool out of `tools`"),
+                ));
             }
-            means.into_iter().try_for_each(|means| built.needs(means)).map_err(blame)?;
+            means
+                .into_iter()
+                .try_for_each(|means| built.needs(means))
+                .map_err(blame)?;
         }
         Ok(())
     }
 
     fn session(&self, name: &str, server: Arc<Server>) -> Arc<Session> {
         let mut sessions = lock(&self.sessions);
-        let kept = sessions.remove(name).filter(|session| Arc::ptr_eq(&session.server, &server));
-        sessions.entry(name.into()).or_insert(kept.unwrap_or_else(|| Session::new(server))).clone()
+        let kept = sessions
+            .remove(name)
+            .filter(|session| Arc::ptr_eq(&session.server, &server));
+        sessions
+            .entry(name.into())
+            .or_insert(kept.unwrap_or_else(|| Session::new(server)))
+            .clone()
     }
 }
 
 #[tonic::async_trait]
-impl Provider for Switched {
-    async fn supply(&self, wanted: Option<&str>, means: &Means, supply: &mut Supply) {
-        let own = wanted.map(|wanted| wanted.split_once(JOINT).map_or(wanted, |(provider, _)| provider));
-        let names = Vec::from_iter(self.names.iter().filter(|name| own.is_none_or(|own| own == *name)));
+impl Provider for EnabledTools {
+    async fn supply(&self, wanted: Option<&str>, means: &ProviderContext, supply: &mut Supply) {
+        let own = wanted.map(|wanted| {
+            wanted
+                .split_once(JOINT)
+                .map_or(wanted, |(provider, _)| provider)
+        });
+        let names = Vec::from_iter(
+            self.names
+                .iter()
+                .filter(|name| own.is_none_or(|own| own == *name)),
+        );
         let file = match self.shelf.current() {
             Ok(file) => file,
             Err(_) if names.is_empty() => return,
             Err(failure) if means.is_for_host => return supply.gaps.push(failure),
             // Its words may quote the file, and these go to a model.
             Err(_) => {
-                let failure =
-                    Reason::Setup.because("the declared tools are off, because the configuration has a mistake");
-                return supply.gaps.push(failure.hint("the operator can see it with `sandboxctl tools ID`"));
+                let failure = Reason::Setup
+                    .because("the declared tools are off, because the configuration has a mistake");
+                return supply
+                    .gaps
+                    .push(failure.hint("the operator can see it with `sandboxctl tools ID`"));
             }
         };
-        let exposure = |name: &str| file.tools.get(name).and_then(|tool| tool.exposure).unwrap_or(self.exposure);
-        let (mut sessions, may_tell) =
-            (Vec::new(), |name: &str| means.is_for_host || exposure(name) != ToolExposure::Hidden);
+        let exposure = |name: &str| {
+            file.tools
+                .get(name)
+                .and_then(|tool| tool.exposure)
+                .unwrap_or(self.exposure)
+        };
+        let (mut sessions, may_tell) = (Vec::new(), |name: &str| {
+            means.is_for_host || exposure(name) != ToolExposure::Hidden
+        });
         for name in names {
             match self.shelf.find(&file, name, &means.team) {
                 Ok(Some(Built::Tool(tool))) => supply.tools.push(tool),
-                Ok(Some(Built::Server(server))) if !means.may_dial => {
-                    supply.tools.extend(wanted.and_then(|tool| server.presumed(tool)))
+                Ok(Some(Built::Server(server))) if !means.may_dial => supply
+                    .tools
+                    .extend(wanted.and_then(|tool| server.presumed(tool))),
+                Ok(Some(Built::Server(server))) => {
+                    sessions.extend(may_tell(name).then(|| self.session(name, server)))
                 }
-                Ok(Some(Built::Server(server))) => sessions.extend(may_tell(name).then(|| self.session(name, server))),
                 Ok(None) => {
                     lock(&self.sessions).remove(name);
-                    let failure = Reason::NotFound.because(format!("the operator has disabled the tool {name}"));
-                    supply
-                        .gaps
-                        .extend(wanted.filter(|_| may_tell(name)).map(|_| failure.hint("take another approach")));
+                    let failure = Reason::NotFound
+                        .because(format!("the operator has disabled the tool {name}"));
+                    supply.gaps.extend(
+                        wanted
+                            .filter(|_| may_tell(name))
+                            .map(|_| failure.hint("take another approach")),
+                    );
                 }
                 Err(failure) => supply.gaps.extend(may_tell(name).then_some(failure)),
             }
         }
-        let is_out_of_reach = |session: &Arc<Session>| session.server.is_in_sandbox() && means.sandbox.is_none();
+        let is_out_of_reach =
+            |session: &Arc<Session>| session.server.is_in_sandbox() && means.sandbox.is_none();
         supply.needs_sandbox |= sessions.iter().any(is_out_of_reach);
-        for tools in futures_util::future::join_all(sessions.iter().map(|session| session.tools(means))).await {
+        for tools in
+            futures_util::future::join_all(sessions.iter().map(|session| session.tools(means)))
+                .await
+        {
             match tools {
                 Ok(tools) => supply.tools.extend(tools),
                 Err(failure) => supply.gaps.push(failure),

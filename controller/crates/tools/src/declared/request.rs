@@ -17,7 +17,11 @@ use super::{
     template::{self, PLACEHOLDER, Template},
 };
 
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_')
+    .remove(b'~');
 /// They say where a request goes, or where it ends.
 const FRAMING: [&str; 4] = ["host", "content-length", "transfer-encoding", "connection"];
 
@@ -54,7 +58,10 @@ impl Form {
         let declared = table.declared;
         let url = table.required("url", &declared.url)?;
         let (address, own_query) = url.split_once('?').unwrap_or((url, ""));
-        let end = address.match_indices('/').nth(2).map_or(address.len(), |(end, _)| end);
+        let end = address
+            .match_indices('/')
+            .nth(2)
+            .map_or(address.len(), |(end, _)| end);
         let (origin, path) = address.split_at(end);
         if origin.contains('{') || url.contains('#') {
             return Err(table.refuse(
@@ -63,49 +70,87 @@ impl Form {
                 "declare one tool for each host",
             ));
         }
-        let origin =
-            ServiceUrl::try_from(origin.to_owned()).map_err(|form| table.refuse("url", "has a wrong url", form))?;
-        let usual = if declared.kind == Some(ToolType::Webhook) || declared.body.is_some() { "POST" } else { "GET" };
+        let origin = ServiceUrl::try_from(origin.to_owned())
+            .map_err(|form| table.refuse("url", "has a wrong url", form))?;
+        let usual = if declared.kind == Some(ToolType::Webhook) || declared.body.is_some() {
+            "POST"
+        } else {
+            "GET"
+        };
         let method = declared.method.as_deref().unwrap_or(usual).to_uppercase();
         let methods = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"];
-        let method =
-            Some(method).filter(|method| methods.contains(&method.as_str())).and_then(|method| method.parse().ok());
+        let method = Some(method)
+            .filter(|method| methods.contains(&method.as_str()))
+            .and_then(|method| method.parse().ok());
         let method = method.ok_or_else(|| {
-            table.refuse("method", "has an unknown method", format!("give one of {}", methods.join(", ")))
+            table.refuse(
+                "method",
+                "has an unknown method",
+                format!("give one of {}", methods.join(", ")),
+            )
         })?;
 
-        let in_url =
-            form_urlencoded::parse(own_query.as_bytes()).map(|(name, value)| ("url", name.into_owned(), value));
-        let in_table = declared.query.iter().map(|(name, value)| ("query", name.clone(), template::text(value)));
-        let query = in_url
-            .chain(in_table)
-            .map(|(key, name, value)| Ok((fixed_name(table, key, name)?, table.template(key, &value)?)));
-        let headers = declared.headers.iter().filter_map(|(name, setting)| match setting {
-            HeaderSetting::Text(text) => {
-                Some(header_name(table, "headers", name).and_then(|name| Ok((name, table.template("headers", text)?))))
-            }
-            HeaderSetting::Secret { .. } => None,
+        let in_url = form_urlencoded::parse(own_query.as_bytes())
+            .map(|(name, value)| ("url", name.into_owned(), value));
+        let in_table = declared
+            .query
+            .iter()
+            .map(|(name, value)| ("query", name.clone(), template::text(value)));
+        let query = in_url.chain(in_table).map(|(key, name, value)| {
+            Ok((fixed_name(table, key, name)?, table.template(key, &value)?))
         });
+        let headers = declared
+            .headers
+            .iter()
+            .filter_map(|(name, setting)| match setting {
+                HeaderSetting::Text(text) => Some(
+                    header_name(table, "headers", name)
+                        .and_then(|name| Ok((name, table.template("headers", text)?))),
+                ),
+                HeaderSetting::Secret { .. } => None,
+            });
         let kind = declared.body_type.unwrap_or_default();
         let mut form = Self {
             origin: origin.0,
             method,
-            path: path.split('/').skip(1).map(|part| table.template("url", part)).collect::<Result<_>>()?,
+            path: path
+                .split('/')
+                .skip(1)
+                .map(|part| table.template("url", part))
+                .collect::<Result<_>>()?,
             query: query.collect::<Result<_>>()?,
             headers: headers.collect::<Result<_>>()?,
-            body: declared.body.as_ref().map(|body| body_of(table, kind, body).map(|body| (kind, body))).transpose()?,
+            body: declared
+                .body
+                .as_ref()
+                .map(|body| body_of(table, kind, body).map(|body| (kind, body)))
+                .transpose()?,
         };
         form.place_the_rest(table, kind).map(|()| form)
     }
 
     /// With no body declared, the fields that no template uses are the body, or for a method that has none the query.
     fn place_the_rest(&mut self, table: &Table<'_>, kind: BodyType) -> Result<()> {
-        let templates = self.query.iter().map(|(_, own)| own).chain(self.headers.iter().map(|(_, own)| own));
-        let used = BTreeSet::from_iter(templates.chain(&self.path).flat_map(Template::fields).map(str::to_owned));
+        let templates = self
+            .query
+            .iter()
+            .map(|(_, own)| own)
+            .chain(self.headers.iter().map(|(_, own)| own));
+        let used = BTreeSet::from_iter(
+            templates
+                .chain(&self.path)
+                .flat_map(Template::fields)
+                .map(str::to_owned),
+        );
         if let Some(body) = &table.declared.body {
             let in_body = Template::parse(&body.to_string());
-            let mut names = table.input["properties"].as_object().into_iter().flat_map(Map::keys);
-            let unused = names.find(|name| !used.contains(*name) && !in_body.fields().any(|field| field == *name));
+            let mut names = table.input["properties"]
+                .as_object()
+                .into_iter()
+                .flat_map(Map::keys);
+            let unused = names.find(|name| {
+                !used.contains(*name) && !in_body.fields().any(|field| field == *name)
+            });
             return unused.map_or(Ok(()), |name| {
                 Err(table.refuse(
                     "body",
@@ -118,7 +163,11 @@ impl Form {
             self.body = Some((kind, Json::Rest(used)));
             return Ok(());
         }
-        for name in table.input["properties"].as_object().into_iter().flat_map(Map::keys) {
+        for name in table.input["properties"]
+            .as_object()
+            .into_iter()
+            .flat_map(Map::keys)
+        {
             if !used.contains(name) && !self.query.iter().any(|(own, _)| own == name) {
                 self.query.push((name.clone(), Template::of_field(name)));
             }
@@ -128,14 +177,27 @@ impl Form {
 
     pub(super) fn fill(&self, input: &Value) -> Result<Request> {
         let mut url = self.origin.clone();
-        let parts = self.path.iter().map(|part| part.fill_part(input, path_part));
+        let parts = self
+            .path
+            .iter()
+            .map(|part| part.fill_part(input, path_part));
         url.set_path(&parts.collect::<Result<Vec<_>>>()?.join("/"));
-        for (name, template) in self.query.iter().filter(|(_, template)| !template.lacks(input)) {
-            let value = Json::Open(template.clone()).fill(input)?.unwrap_or_default();
+        for (name, template) in self
+            .query
+            .iter()
+            .filter(|(_, template)| !template.lacks(input))
+        {
+            let value = Json::Open(template.clone())
+                .fill(input)?
+                .unwrap_or_default();
             url.query_pairs_mut().extend_pairs(pairs(name, &value));
         }
         let mut headers = HeaderMap::new();
-        for (name, template) in self.headers.iter().filter(|(_, template)| !template.lacks(input)) {
+        for (name, template) in self
+            .headers
+            .iter()
+            .filter(|(_, template)| !template.lacks(input))
+        {
             let value = template.fill(input, |text| match text {
                 _ if name == COOKIE => Ok(utf8_percent_encode(text, RESERVED).to_string()),
                 _ if text.contains(char::is_control) => {
@@ -143,26 +205,54 @@ impl Form {
                 }
                 _ => Ok(text.into()),
             })?;
-            let unfit = |_| Reason::Setup.because(format!("the header {name} holds a character that no header can"));
-            headers.insert(name, HeaderValue::from_bytes(value.as_bytes()).map_err(unfit)?);
+            let unfit = |_| {
+                Reason::Setup.because(format!(
+                    "the header {name} holds a character that no header can"
+                ))
+            };
+            headers.insert(
+                name,
+                HeaderValue::from_bytes(value.as_bytes()).map_err(unfit)?,
+            );
         }
         let Some((kind, body)) = &self.body else {
-            return Ok(Request { method: self.method.clone(), url, headers, body: None });
+            return Ok(Request {
+                method: self.method.clone(),
+                url,
+                headers,
+                body: None,
+            });
         };
         let body = body.fill(input)?.unwrap_or_default();
         let (media_type, body) = match kind {
             BodyType::Json => ("application/json", body.to_string()),
-            BodyType::Text => ("text/plain; charset=utf-8", template::text(&body).into_owned()),
+            BodyType::Text => (
+                "text/plain; charset=utf-8",
+                template::text(&body).into_owned(),
+            ),
             BodyType::Form => {
-                let fields = body.as_object().into_iter().flatten().flat_map(|(name, value)| pairs(name, value));
+                let fields = body
+                    .as_object()
+                    .into_iter()
+                    .flatten()
+                    .flat_map(|(name, value)| pairs(name, value));
                 (
                     "application/x-www-form-urlencoded",
-                    form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish(),
+                    form_urlencoded::Serializer::new(String::new())
+                        .extend_pairs(fields)
+                        .finish(),
                 )
             }
         };
-        headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static(media_type));
-        Ok(Request { method: self.method.clone(), url, headers, body: Some(body) })
+        headers
+            .entry(CONTENT_TYPE)
+            .or_insert(HeaderValue::from_static(media_type));
+        Ok(Request {
+            method: self.method.clone(),
+            url,
+            headers,
+            body: Some(body),
+        })
     }
 }
 
@@ -173,10 +263,18 @@ impl Json {
                 Some(text) => Self::Text(table.template("body", text)?),
                 None => Self::Open(table.template("body", text)?),
             },
-            Value::Array(items) => Self::List(items.iter().map(|item| Self::new(table, item)).collect::<Result<_>>()?),
+            Value::Array(items) => Self::List(
+                items
+                    .iter()
+                    .map(|item| Self::new(table, item))
+                    .collect::<Result<_>>()?,
+            ),
             Value::Object(fields) => {
                 let field = |(name, field): (&String, _)| {
-                    Ok((fixed_name(table, "body", name.trim_start_matches(QUOTED).into())?, Self::new(table, field)?))
+                    Ok((
+                        fixed_name(table, "body", name.trim_start_matches(QUOTED).into())?,
+                        Self::new(table, field)?,
+                    ))
                 };
                 Self::Object(fields.iter().map(field).collect::<Result<_>>()?)
             }
@@ -191,19 +289,26 @@ impl Json {
             Self::Open(template) if let Some(path) = template.sole() => {
                 return Ok(template::find(input, path).or(input.get(path)).cloned());
             }
-            Self::Text(template) if template.sole().is_some() && template.lacks(input) => return Ok(None),
-            Self::Open(template) | Self::Text(template) => template.fill_plain(input)?.into(),
-            Self::List(items) => {
-                items.iter().map(|item| item.fill(input).map(Option::unwrap_or_default)).collect::<Result<_>>()?
+            Self::Text(template) if template.sole().is_some() && template.lacks(input) => {
+                return Ok(None);
             }
+            Self::Open(template) | Self::Text(template) => template.fill_plain(input)?.into(),
+            Self::List(items) => items
+                .iter()
+                .map(|item| item.fill(input).map(Option::unwrap_or_default))
+                .collect::<Result<_>>()?,
             Self::Object(fields) => {
-                let filled = fields
-                    .iter()
-                    .filter_map(|(name, field)| Some(field.fill(input).transpose()?.map(|field| (name, field))));
+                let filled = fields.iter().filter_map(|(name, field)| {
+                    Some(field.fill(input).transpose()?.map(|field| (name, field)))
+                });
                 filled.collect::<Result<_>>()?
             }
             Self::Rest(used) => {
-                let fields = input.as_object().into_iter().flatten().filter(|(name, _)| !used.contains(*name));
+                let fields = input
+                    .as_object()
+                    .into_iter()
+                    .flatten()
+                    .filter(|(name, _)| !used.contains(*name));
                 fields.map(|(name, field)| (name, field.clone())).collect()
             }
         }))
@@ -217,14 +322,20 @@ fn body_of(table: &Table<'_>, kind: BodyType, body: &Value) -> Result<Json> {
     match (kind, body) {
         (BodyType::Text, Value::String(text)) => Ok(Json::Text(table.template("body", text)?)),
         (BodyType::Json, Value::String(text)) => {
-            let pieces = regex::Regex::new(&format!(r#""(?:[^"\\]|\\.)*"|{}"#, PLACEHOLDER.as_str()));
+            let pieces =
+                regex::Regex::new(&format!(r#""(?:[^"\\]|\\.)*"|{}"#, PLACEHOLDER.as_str()));
             let quote = |found: &regex::Captures<'_>| match found[0].strip_prefix('"') {
                 Some(rest) => format!("\"\\u0000{rest}"),
                 None => format!("\"{}\"", &found[0]),
             };
-            let parsed = pieces.ok().and_then(|pieces| serde_json::from_str(&pieces.replace_all(text, quote)).ok());
+            let parsed = pieces
+                .ok()
+                .and_then(|pieces| serde_json::from_str(&pieces.replace_all(text, quote)).ok());
             let hint = r#"write it as a table, or set body_type = "text""#;
-            Json::new(table, &parsed.ok_or_else(|| table.refuse("body", "has a body that is not JSON", hint))?)
+            Json::new(
+                table,
+                &parsed.ok_or_else(|| table.refuse("body", "has a body that is not JSON", hint))?,
+            )
         }
         (BodyType::Json, _) | (BodyType::Form, Value::Object(_)) => Json::new(table, body),
         _ => Err(table.refuse(
@@ -237,13 +348,25 @@ fn body_of(table: &Table<'_>, kind: BodyType, body: &Value) -> Result<Json> {
 
 fn fixed_name(table: &Table<'_>, key: &str, name: String) -> Result<String> {
     let is_fixed = Template::parse(&name).is_fixed();
-    is_fixed.then_some(name).ok_or_else(|| table.refuse(key, "has a placeholder in a name", "use one only in a value"))
+    is_fixed.then_some(name).ok_or_else(|| {
+        table.refuse(
+            key,
+            "has a placeholder in a name",
+            "use one only in a value",
+        )
+    })
 }
 
 pub(super) fn header_name(table: &Table<'_>, key: &str, name: &str) -> Result<HeaderName> {
-    let parsed = HeaderName::try_from(name).ok().filter(|name| !FRAMING.contains(&name.as_str()));
+    let parsed = HeaderName::try_from(name)
+        .ok()
+        .filter(|name| !FRAMING.contains(&name.as_str()));
     parsed.ok_or_else(|| {
-        table.refuse(key, format_args!("cannot set the header {name:?}"), "remove it, or correct its name")
+        table.refuse(
+            key,
+            format_args!("cannot set the header {name:?}"),
+            "remove it, or correct its name",
+        )
     })
 }
 
@@ -256,8 +379,13 @@ fn path_part(text: &str) -> Result<String, &'static str> {
 }
 
 /// A list repeats its name.
-fn pairs<'a>(name: &'a str, value: &'a Value) -> impl Iterator<Item = (&'a str, std::borrow::Cow<'a, str>)> {
-    let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+fn pairs<'a>(
+    name: &'a str,
+    value: &'a Value,
+) -> impl Iterator<Item = (&'a str, std::borrow::Cow<'a, str>)> {
+    let items = value
+        .as_array()
+        .map_or(std::slice::from_ref(value), Vec::as_slice);
     items.iter().map(move |item| (name, template::text(item)))
 }
 
@@ -273,11 +401,19 @@ mod tests {
     fn form(keys: &str) -> Form {
         let file = Declarations::parse("test".as_ref(), &format!("[tool.t]\n{keys}")).unwrap();
         let fields = ["a", "b", "c"].into_iter().filter(|name| {
-            !keys.contains("body =") || keys.contains(&format!("{name}}}}}")) || keys.contains(&format!("{name} }}}}"))
+            !keys.contains("body =")
+                || keys.contains(&format!("{name}}}}}"))
+                || keys.contains(&format!("{name} }}}}"))
         });
         let input = json!({"properties": Value::from_iter(fields.map(|name| (name, json!({}))))});
-        Form::new(&Table { name: "t", declared: &file.tools["t"], file: &file, grants: &Default::default(), input })
-            .unwrap()
+        Form::new(&Table {
+            name: "t",
+            declared: &file.tools["t"],
+            file: &file,
+            grants: &Default::default(),
+            input,
+        })
+        .unwrap()
     }
 
     #[test]
@@ -285,18 +421,41 @@ mod tests {
         let input = json!({"a": [1, "x"], "b": 2});
         for (keys, query, body) in [
             ("", Some("a=1&a=x&b=2"), None),
-            ("method = 'post'\nquery = { n = '{{b}}', m = '{{c}}', k = 3 }", Some("k=3&n=2"), Some(r#"{"a":[1,"x"]}"#)),
-            ("body = { x = '{{a}}', y = 'n={{ b }}', z = '{{c}}' }", None, Some(r#"{"x":[1,"x"],"y":"n=2"}"#)),
-            (r#"body = '{"x": {{b}}, "y": {"z": "{{b}}"}}'"#, None, Some(r#"{"x":2,"y":{"z":"2"}}"#)),
-            ("body = { x = '{{a}}' }\nbody_type = 'form'", None, Some("x=1&x=x")),
+            (
+                "method = 'post'\nquery = { n = '{{b}}', m = '{{c}}', k = 3 }",
+                Some("k=3&n=2"),
+                Some(r#"{"a":[1,"x"]}"#),
+            ),
+            (
+                "body = { x = '{{a}}', y = 'n={{ b }}', z = '{{c}}' }",
+                None,
+                Some(r#"{"x":[1,"x"],"y":"n=2"}"#),
+            ),
+            (
+                r#"body = '{"x": {{b}}, "y": {"z": "{{b}}"}}'"#,
+                None,
+                Some(r#"{"x":2,"y":{"z":"2"}}"#),
+            ),
+            (
+                "body = { x = '{{a}}' }\nbody_type = 'form'",
+                None,
+                Some("x=1&x=x"),
+            ),
         ] {
-            let request = form(&format!("url = 'https://example.com/'\n{keys}")).fill(&input).unwrap();
-            assert_eq!((request.url.query(), request.body.as_deref()), (query, body), "{keys}");
+            let request = form(&format!("url = 'https://example.com/'\n{keys}"))
+                .fill(&input)
+                .unwrap();
+            assert_eq!(
+                (request.url.query(), request.body.as_deref()),
+                (query, body),
+                "{keys}"
+            );
         }
     }
 
     fn awkward() -> impl Strategy<Value = String> {
-        let pieces = r#"/|\\|\.|\.\.|%|%2e|%2F|\?|#|&|=|@|:|;|"|'|\}|\{\{b\}\}|,|\r\n|\x00| |\+|é|😀|[a-z]"#;
+        let pieces =
+            r#"/|\\|\.|\.\.|%|%2e|%2F|\?|#|&|=|@|:|;|"|'|\}|\{\{b\}\}|,|\r\n|\x00| |\+|é|😀|[a-z]"#;
         proptest::string::string_regex(&format!("({pieces}){{0,5}}")).unwrap()
     }
 

@@ -6,7 +6,7 @@ use sandboxd_proto::Result;
 use serde_json::{Value, json};
 
 use super::build::Table;
-use crate::tool::{Action, Answer, Context, Means, Mishap, Place};
+use crate::tool::{Action, ActionError, Answer, Context, Place, ProviderContext};
 
 pub(super) struct Retriever {
     roots: Vec<PathBuf>,
@@ -21,7 +21,10 @@ impl Retriever {
         }
         table.input["properties"] = json!({"query": {"type": "string", "description": "A question, or words that the passage is likely to hold."}});
         table.input["required"] = json!(["query"]);
-        Ok(Self { roots: table.declared.paths.clone(), most })
+        Ok(Self {
+            roots: table.declared.paths.clone(),
+            most,
+        })
     }
 }
 
@@ -31,12 +34,21 @@ impl Action for Retriever {
         Place::ThisProgram
     }
 
-    fn needs(&self, means: &Means) -> Result<()> {
+    fn needs(&self, means: &ProviderContext) -> Result<()> {
         means.corpora.check(&self.roots)
     }
 
-    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, Mishap> {
-        let found = context.search_files(&self.roots, input["query"].as_str().unwrap_or_default(), self.most).await?;
-        Ok(Answer { text: Some(found.text()), ..found.data().into() })
+    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, ActionError> {
+        let found = context
+            .search_files(
+                &self.roots,
+                input["query"].as_str().unwrap_or_default(),
+                self.most,
+            )
+            .await?;
+        Ok(Answer {
+            text: Some(found.text()),
+            ..found.data().into()
+        })
     }
 }

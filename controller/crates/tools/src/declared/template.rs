@@ -7,8 +7,9 @@ use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::Value;
 
 /// `{{id}}`, or `{{order.id}}` for a field of a field.
-pub(super) static PLACEHOLDER: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"\{\{\s*([\w-]+(?:\.[\w-]+)*)\s*\}\}").expect("the pattern is fixed"));
+pub(super) static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"\{\{\s*([\w-]+(?:\.[\w-]+)*)\s*\}\}").expect("the pattern is fixed")
+});
 
 #[derive(Clone, Debug)]
 pub(super) struct Template {
@@ -19,12 +20,21 @@ pub(super) struct Template {
 
 impl Template {
     pub(super) fn parse(text: &str) -> Self {
-        let paths = PLACEHOLDER.captures_iter(text).map(|found| found[1].to_owned()).collect();
-        Self { texts: PLACEHOLDER.split(text).map(str::to_owned).collect(), paths }
+        let paths = PLACEHOLDER
+            .captures_iter(text)
+            .map(|found| found[1].to_owned())
+            .collect();
+        Self {
+            texts: PLACEHOLDER.split(text).map(str::to_owned).collect(),
+            paths,
+        }
     }
 
     pub(super) fn of_field(name: &str) -> Self {
-        Self { texts: vec![String::new(); 2], paths: vec![name.into()] }
+        Self {
+            texts: vec![String::new(); 2],
+            paths: vec![name.into()],
+        }
     }
 
     /// The fields of the input that it uses.
@@ -34,7 +44,9 @@ impl Template {
 
     /// As in `${TOKEN}`, or with `any` also in `{id}`.
     pub(super) fn has_stray_brace(&self, any: bool) -> bool {
-        self.texts.iter().any(|text| text.contains(if any { "{" } else { "${" }))
+        self.texts
+            .iter()
+            .any(|text| text.contains(if any { "{" } else { "${" }))
     }
 
     pub(super) fn is_fixed(&self) -> bool {
@@ -43,7 +55,10 @@ impl Template {
 
     /// The path of its placeholder, if it is nothing but that.
     pub(super) fn sole(&self) -> Option<&str> {
-        self.paths.first().filter(|_| self.texts == ["", ""]).map(String::as_str)
+        self.paths
+            .first()
+            .filter(|_| self.texts == ["", ""])
+            .map(String::as_str)
     }
 
     /// Whether it names a field that the call has left out.
@@ -52,7 +67,11 @@ impl Template {
     }
 
     /// `encode` is given each value as text, and fails with what it must not hold.
-    pub(super) fn fill(&self, input: &Value, encode: impl Fn(&str) -> Result<String, &'static str>) -> Result<String> {
+    pub(super) fn fill(
+        &self,
+        input: &Value,
+        encode: impl Fn(&str) -> Result<String, &'static str>,
+    ) -> Result<String> {
         let mut filled = self.texts[0].clone();
         for (path, after) in self.paths.iter().zip(&self.texts[1..]) {
             let value = find(input, path).ok_or_else(|| unfit(path, "is needed"))?;
@@ -68,11 +87,18 @@ impl Template {
     }
 
     /// For one part of a path, which must stay one part.
-    pub(super) fn fill_part(&self, input: &Value, encode: fn(&str) -> Result<String, &'static str>) -> Result<String> {
+    pub(super) fn fill_part(
+        &self,
+        input: &Value,
+        encode: fn(&str) -> Result<String, &'static str>,
+    ) -> Result<String> {
         let part = self.fill(input, encode)?;
         match self.paths.first() {
             Some(path) if ["", ".", ".."].contains(&&*part.to_lowercase().replace("%2e", ".")) => {
-                Err(unfit(path, "is part of a path, and so cannot be empty, `.` or `..`"))
+                Err(unfit(
+                    path,
+                    "is part of a path, and so cannot be empty, `.` or `..`",
+                ))
             }
             _ => Ok(part),
         }
@@ -82,15 +108,22 @@ impl Template {
 pub(super) fn find<'a>(input: &'a Value, path: &str) -> Option<&'a Value> {
     input
         .get(path)
-        .or_else(|| path.split('.').try_fold(input, |value, name| value.get(name)))
+        .or_else(|| {
+            path.split('.')
+                .try_fold(input, |value, name| value.get(name))
+        })
         .filter(|value| !value.is_null())
 }
 
 /// A string as it is, and all else as JSON.
 pub(super) fn text(value: &Value) -> Cow<'_, str> {
-    value.as_str().map_or_else(|| value.to_string().into(), Into::into)
+    value
+        .as_str()
+        .map_or_else(|| value.to_string().into(), Into::into)
 }
 
 fn unfit(path: &str, problem: &str) -> Failure {
-    Reason::InvalidInput.because(format!("`{path}` {problem}")).hint("correct it, and make the call again")
+    Reason::InvalidInput
+        .because(format!("`{path}` {problem}"))
+        .hint("correct it, and make the call again")
 }

@@ -61,9 +61,14 @@ impl Forge {
     /// A repository that the profile allows, from its name or its address on this forge.
     pub fn repository(&self, text: &str) -> Result<RepoName> {
         let name = if text.contains(':') {
-            let hint = format!("this profile reaches only {}; write the repository as OWNER/NAME", self.url);
+            let hint = format!(
+                "this profile reaches only {}; write the repository as OWNER/NAME",
+                self.url
+            );
             self.locate(text).ok_or_else(|| {
-                Reason::InvalidInput.because("that address is not a repository of this forge").hint(hint)
+                Reason::InvalidInput
+                    .because("that address is not a repository of this forge")
+                    .hint(hint)
             })?
         } else {
             RepoName::new(text)?
@@ -74,10 +79,18 @@ impl Forge {
                 .because("only GitLab has repositories of more than two parts")
                 .hint("write it as OWNER/NAME"));
         }
-        if self.repos.iter().any(|pattern| repository_matches(&pattern.0, name.as_str())) {
+        if self
+            .repos
+            .iter()
+            .any(|pattern| repository_matches(&pattern.0, name.as_str()))
+        {
             return Ok(name);
         }
-        let repos: Vec<_> = self.repos.iter().map(|pattern| pattern.0.as_str()).collect();
+        let repos: Vec<_> = self
+            .repos
+            .iter()
+            .map(|pattern| pattern.0.as_str())
+            .collect();
         Err(Reason::Denied
             .because(format!("{name} is not among the profile's repos"))
             .hint(format!("they are: {}", repos.join(", "))))
@@ -93,9 +106,9 @@ impl Forge {
         let path = match url.scheme() {
             _ if !url.host_str()?.eq_ignore_ascii_case(self.url.host_str()?) => return None,
             "ssh" | "git" => url.path(),
-            "http" | "https" if url.port() == self.url.port() => {
-                url.path().strip_prefix(self.url.path().trim_end_matches('/'))?
-            }
+            "http" | "https" if url.port() == self.url.port() => url
+                .path()
+                .strip_prefix(self.url.path().trim_end_matches('/'))?,
             _ => return None,
         };
         RepoName::new(path.strip_prefix('/')?).ok()
@@ -106,17 +119,32 @@ impl Forge {
     }
 
     pub(super) fn remote(&self, name: &RepoName, host: &GitHost) -> Result<Remote> {
-        let user = if self.kind == ForgeKind::GitLab { "oauth2" } else { "x-access-token" };
+        let user = if self.kind == ForgeKind::GitLab {
+            "oauth2"
+        } else {
+            "x-access-token"
+        };
         let basic = |token: SecretString| {
-            format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{}", token.expose_secret()))).into()
+            format!(
+                "Basic {}",
+                BASE64_STANDARD.encode(format!("{user}:{}", token.expose_secret()))
+            )
+            .into()
         };
         let (url, authorization) = (self.address(name), self.token(&host.secrets)?.map(basic));
-        Ok(Remote { settings: host.net.git_settings(&url)?, url: url.into(), authorization })
+        Ok(Remote {
+            settings: host.net.git_settings(&url)?,
+            url: url.into(),
+            authorization,
+        })
     }
 
     /// It is read at each use, so that a new value takes effect at once.
     pub fn token(&self, secrets: &Secrets) -> Result<Option<SecretString>> {
-        self.secret.as_ref().map(|name| secrets.get(name)).transpose()
+        self.secret
+            .as_ref()
+            .map(|name| secrets.get(name))
+            .transpose()
     }
 }
 
@@ -130,7 +158,8 @@ pub(super) fn below<'a>(base: &Url, parts: impl IntoIterator<Item = &'a str>) ->
 }
 
 fn fixed(url: &str) -> Result<Url> {
-    Url::parse(url).map_err(|error| Reason::Setup.because(format!("{url} is not an address: {error}")))
+    Url::parse(url)
+        .map_err(|error| Reason::Setup.because(format!("{url} is not an address: {error}")))
 }
 
 #[cfg(test)]
@@ -145,8 +174,14 @@ mod tests {
     fn the_api_follows_from_the_forge() {
         for (settings, api) in [
             ("", "https://api.github.com/"),
-            ("forge_url = 'https://git.example.com'", "https://git.example.com/api/v3"),
-            ("forge = 'gitea'\nforge_url = 'https://example.com/git/'", "https://example.com/git/api/v1"),
+            (
+                "forge_url = 'https://git.example.com'",
+                "https://git.example.com/api/v3",
+            ),
+            (
+                "forge = 'gitea'\nforge_url = 'https://example.com/git/'",
+                "https://example.com/git/api/v1",
+            ),
             ("forge = 'gitlab'", "https://gitlab.com/api/v4"),
         ] {
             assert_eq!(forge(settings).api.as_str(), api);

@@ -13,7 +13,7 @@ use std::{
 use sandboxctl_host::{
     git::{Git, Remote},
     lock,
-    progress::Reporter,
+    progress::ProgressReporter,
 };
 use sandboxd_proto::{Reason, Result};
 use sha2::{Digest, Sha256};
@@ -56,12 +56,23 @@ pub(super) struct Lease {
 
 impl Mirrors {
     pub(super) fn new(folder: PathBuf, scratch: PathBuf) -> Self {
-        Self { folder, scratch, locks: Mutex::default() }
+        Self {
+            folder,
+            scratch,
+            locks: Mutex::default(),
+        }
     }
 
     /// Brings a mirror up to date. For a `whole` clone it also tries to make the packs exact.
-    pub(super) async fn open(&self, remote: Remote, whole: bool, progress: &Reporter) -> Result<Source> {
-        let folder = self.folder.join(hex::encode(&Sha256::digest(remote.url.to_lowercase())[..16]));
+    pub(super) async fn open(
+        &self,
+        remote: Remote,
+        whole: bool,
+        progress: &ProgressReporter,
+    ) -> Result<Source> {
+        let folder = self.folder.join(hex::encode(
+            &Sha256::digest(remote.url.to_lowercase())[..16],
+        ));
         let locks = lock(&self.locks).entry(folder.clone()).or_default().clone();
         let updating = locks.updating.lock().await;
         let git = || {
@@ -70,17 +81,27 @@ impl Mirrors {
                 .reporting(progress, format!("Fetching {}", remote.url))
                 .set("fetch.unpackLimit", "1")
         };
-        let kept = if folder.exists() { Some(update(git, &folder, &remote).await) } else { None };
+        let kept = if folder.exists() {
+            Some(update(git, &folder, &remote).await)
+        } else {
+            None
+        };
         let mut refs = match kept {
             // Git cannot read it.
-            Some(Err(failure)) if failure.reason == Reason::Internal => self.create(git(), &folder, &remote).await?,
+            Some(Err(failure)) if failure.reason == Reason::Internal => {
+                self.create(git(), &folder, &remote).await?
+            }
             Some(refs) => refs?,
             None => self.create(git(), &folder, &remote).await?,
         };
         let (exact, mut packs) = (folder.join(EXACT), list_packs(&folder));
         let untidy = (whole && !exact.exists()) || packs.len() > MAX_PACKS;
         if let Some(_sole) = untidy.then(|| locks.objects.try_write().ok()).flatten() {
-            if Git::at(&folder).args(["repack", "-a", "-d", "-q", "-n", "--no-write-bitmap-index"]).run().await.is_err()
+            if Git::at(&folder)
+                .args(["repack", "-a", "-d", "-q", "-n", "--no-write-bitmap-index"])
+                .run()
+                .await
+                .is_err()
             {
                 refs = self.create(git(), &folder, &remote).await?;
             }
@@ -88,44 +109,69 @@ impl Mirrors {
             packs = list_packs(&folder);
         }
         fs::write(folder.join(USED), "").map_err(cannot)?;
-        let (packs, objects) = (exact.exists().then_some(packs), locks.objects.clone().read_owned().await);
+        let (packs, objects) = (
+            exact.exists().then_some(packs),
+            locks.objects.clone().read_owned().await,
+        );
         drop(updating);
         Ok(Source {
             folder,
             url: remote.url.clone(),
             refs,
             packs,
-            lease: Some(Lease { remote, scratch: self.scratch.clone(), locks, _objects: objects }),
+            lease: Some(Lease {
+                remote,
+                scratch: self.scratch.clone(),
+                locks,
+                _objects: objects,
+            }),
         })
     }
 
     /// It takes the place of one that is damaged.
     async fn create(&self, git: Git, folder: &Path, remote: &Remote) -> Result<Refs> {
         let draft = tempfile::tempdir_in(&self.scratch).map_err(cannot)?;
-        git.args(["clone", "--bare", "--progress", "--template=", "--", &remote.url])
-            .args([draft.path()])
-            .attempt(Vec::new())
-            .await?
-            .answered(remote)?;
+        git.args([
+            "clone",
+            "--bare",
+            "--progress",
+            "--template=",
+            "--",
+            &remote.url,
+        ])
+        .args([draft.path()])
+        .attempt(Vec::new())
+        .await?
+        .answered(remote)?;
         let refs = Refs::of(draft.path()).await?;
         let aside = tempfile::tempdir_in(&self.scratch).map_err(cannot)?;
         let _ = fs::rename(folder, aside.path().join("damaged"));
-        fs::write(draft.path().join(EXACT), "").and_then(|()| fs::rename(draft.path(), folder)).map_err(cannot)?;
+        fs::write(draft.path().join(EXACT), "")
+            .and_then(|()| fs::rename(draft.path(), folder))
+            .map_err(cannot)?;
         Ok(refs)
     }
 
     pub(super) fn prune(&self) {
-        for folder in fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        for folder in fs::read_dir(&self.folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path())
+        {
             let locks = lock(&self.locks).entry(folder.clone()).or_default().clone();
             let idle = folder
                 .join(USED)
                 .metadata()
                 .and_then(|used| used.modified())
                 .is_ok_and(|used| used.elapsed().is_ok_and(|idle| idle > UNUSED));
-            if let (true, Ok(_updating), Ok(_objects)) = (idle, locks.updating.try_lock(), locks.objects.try_write()) {
+            if let (true, Ok(_updating), Ok(_objects)) =
+                (idle, locks.updating.try_lock(), locks.objects.try_write())
+            {
                 // Moved first, so that half of one is never taken for a mirror.
                 let aside = self.scratch.join(folder.file_name().unwrap_or_default());
-                let _ = fs::rename(&folder, &aside).and_then(|()| sandboxd_archive::remove_tree(&aside));
+                let _ = fs::rename(&folder, &aside)
+                    .and_then(|()| sandboxd_archive::remove_tree(&aside));
             }
         }
     }
@@ -147,9 +193,15 @@ pub(super) async fn ask(remote: &Remote) -> Result<Refs> {
 
 async fn update(git: impl Fn() -> Git, folder: &Path, remote: &Remote) -> Result<Refs> {
     let (theirs, before) = tokio::try_join!(ask(remote), Refs::of(folder))?;
-    let default_branch = theirs.default_branch.clone().or(before.default_branch.clone());
+    let default_branch = theirs
+        .default_branch
+        .clone()
+        .or(before.default_branch.clone());
     if (&theirs.branches, &theirs.tags) == (&before.branches, &before.tags) {
-        return Ok(Refs { default_branch, ..theirs });
+        return Ok(Refs {
+            default_branch,
+            ..theirs
+        });
     }
     let was_exact = fs::remove_file(folder.join(EXACT)).is_ok();
     if !was_exact {
@@ -166,21 +218,46 @@ async fn update(git: impl Fn() -> Git, folder: &Path, remote: &Remote) -> Result
         "+refs/heads/*:refs/heads/*",
         "+refs/tags/*:refs/tags/*",
     ];
-    let fetched = git().env("GIT_DIR", folder).args(fetch).attempt(Vec::new()).await?;
+    let fetched = git()
+        .env("GIT_DIR", folder)
+        .args(fetch)
+        .attempt(Vec::new())
+        .await?;
     if !fetched.succeeded {
-        Git::at(folder).args(["fsck", "--connectivity-only", "--no-dangling", "--no-progress"]).run().await?;
+        Git::at(folder)
+            .args([
+                "fsck",
+                "--connectivity-only",
+                "--no-dangling",
+                "--no-progress",
+            ])
+            .run()
+            .await?;
     }
     fetched.answered(remote)?;
     let after = Refs::of(folder).await?;
     let kept: std::collections::BTreeSet<_> = after.objects().collect();
-    let moved: String =
-        before.objects().filter(|object| !kept.contains(object)).map(|object| format!("{object}\n")).collect();
-    let dropped =
-        Git::at(folder).args(["rev-list", "--objects", "--max-count=1", "--stdin", "--not", "--branches", "--tags"]);
+    let moved: String = before
+        .objects()
+        .filter(|object| !kept.contains(object))
+        .map(|object| format!("{object}\n"))
+        .collect();
+    let dropped = Git::at(folder).args([
+        "rev-list",
+        "--objects",
+        "--max-count=1",
+        "--stdin",
+        "--not",
+        "--branches",
+        "--tags",
+    ]);
     if was_exact && (moved.is_empty() || dropped.run_with(moved).await?.is_empty()) {
         fs::write(folder.join(EXACT), "").map_err(cannot)?;
     }
-    Ok(Refs { default_branch, ..after })
+    Ok(Refs {
+        default_branch,
+        ..after
+    })
 }
 
 /// A fetch that was killed may have left locks and half a pack.
@@ -202,7 +279,11 @@ fn clear_leftovers(folder: &Path) {
 }
 
 fn list_packs(folder: &Path) -> Vec<PathBuf> {
-    let files = fs::read_dir(folder.join("objects/pack")).into_iter().flatten().flatten().map(|entry| entry.path());
+    let files = fs::read_dir(folder.join("objects/pack"))
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
     files
         .filter(|file| file.extension().is_some_and(|extension| extension == "idx"))
         .map(|index| index.with_extension("pack"))
@@ -218,13 +299,26 @@ impl Lease {
     /// Fetches a commit or a ref that is on no branch or tag, such as a pull request's. No ref of the mirror keeps it.
     ///
     /// Git does not ask for a commit that it has. So for one that is `present`, the forge is asked from an empty repository.
-    pub(super) async fn fetch_other(&self, folder: &Path, wanted: &RefName, present: bool) -> Result<ObjectId> {
-        let (_updating, empty) =
-            (self.locks.updating.lock().await, tempfile::tempdir_in(&self.scratch).map_err(cannot)?);
-        let (folder, options) =
-            if present { (empty.path(), &["--depth=1", "--filter=blob:none"][..]) } else { (folder, &[][..]) };
+    pub(super) async fn fetch_other(
+        &self,
+        folder: &Path,
+        wanted: &RefName,
+        present: bool,
+    ) -> Result<ObjectId> {
+        let (_updating, empty) = (
+            self.locks.updating.lock().await,
+            tempfile::tempdir_in(&self.scratch).map_err(cannot)?,
+        );
+        let (folder, options) = if present {
+            (empty.path(), &["--depth=1", "--filter=blob:none"][..])
+        } else {
+            (folder, &[][..])
+        };
         if present {
-            Git::at(folder).args(["init", "--bare", "--template="]).run().await?;
+            Git::at(folder)
+                .args(["init", "--bare", "--template="])
+                .run()
+                .await?;
         }
         let _ = fs::remove_file(folder.join(EXACT));
         let git = Git::at(folder)
@@ -232,16 +326,29 @@ impl Lease {
             .set("fetch.unpackLimit", "1")
             .args(["fetch", "--no-tags"])
             .args(options);
-        let ran = git.args(["--", &self.remote.url, wanted.as_str()]).attempt(Vec::new()).await?;
+        let ran = git
+            .args(["--", &self.remote.url, wanted.as_str()])
+            .attempt(Vec::new())
+            .await?;
         let missing = || Reason::NotFound.because(format!("the forge has no {wanted}"));
-        if ["couldn't find remote ref", "not our ref", "unadvertised object"]
-            .iter()
-            .any(|words| ran.complaint.contains(words))
+        if [
+            "couldn't find remote ref",
+            "not our ref",
+            "unadvertised object",
+        ]
+        .iter()
+        .any(|words| ran.complaint.contains(words))
         {
             return Err(missing());
         }
         ran.answered(&self.remote)?;
-        ObjectId::new(Git::at(folder).args(["rev-parse", "--verify", "FETCH_HEAD^{commit}"]).run().await?.trim())
-            .ok_or_else(missing)
+        ObjectId::new(
+            Git::at(folder)
+                .args(["rev-parse", "--verify", "FETCH_HEAD^{commit}"])
+                .run()
+                .await?
+                .trim(),
+        )
+        .ok_or_else(missing)
     }
 }

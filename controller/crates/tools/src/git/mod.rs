@@ -55,10 +55,15 @@ impl GitStore {
         let (mirrors, scratch) = (state.join("git/mirrors"), state.join("git/scratch"));
         let prepare = || {
             sandboxd_archive::remove_tree(&scratch)?;
-            [&mirrors, &scratch].into_iter().try_for_each(std::fs::create_dir_all)
+            [&mirrors, &scratch]
+                .into_iter()
+                .try_for_each(std::fs::create_dir_all)
         };
         prepare().map_err(cannot)?;
-        Ok(Self { mirrors: mirror::Mirrors::new(mirrors, scratch.clone()), scratch })
+        Ok(Self {
+            mirrors: mirror::Mirrors::new(mirrors, scratch.clone()),
+            scratch,
+        })
     }
 
     /// Deletes the mirrors that have long been unused.

@@ -45,13 +45,24 @@ impl RepoName {
         let name = name.strip_suffix(".git").unwrap_or(name);
         // A part that ends in .git or a dot would be another spelling of a repository, which rules would not know.
         let is_part = |part: &str| {
-            let plain = part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-            plain && !["", "-"].contains(&part) && !part.ends_with('.') && !part.to_lowercase().ends_with(".git")
+            let plain = part
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+            plain
+                && !["", "-"].contains(&part)
+                && !part.ends_with('.')
+                && !part.to_lowercase().ends_with(".git")
         };
-        if name.len() <= 255 && name.contains('/') && !name.starts_with('-') && name.split('/').all(is_part) {
+        if name.len() <= 255
+            && name.contains('/')
+            && !name.starts_with('-')
+            && name.split('/').all(is_part)
+        {
             return Ok(Self(name.to_owned()));
         }
-        Err(Reason::InvalidInput.because("that is not the name of a repository").hint("write it as OWNER/NAME"))
+        Err(Reason::InvalidInput
+            .because("that is not the name of a repository")
+            .hint("write it as OWNER/NAME"))
     }
 
     /// The last part.
@@ -66,12 +77,15 @@ impl RepoName {
 
 impl RefName {
     pub fn new(name: &str) -> Result<Self> {
-        let is_part = |part: &str| !part.is_empty() && !part.starts_with('.') && !part.ends_with(".lock");
+        let is_part =
+            |part: &str| !part.is_empty() && !part.starts_with('.') && !part.ends_with(".lock");
         let fits = name.len() <= 250
             && name.split('/').all(is_part)
             && !name.starts_with(['-', '+'])
             && !name.ends_with('.')
-            && !name.contains(|character: char| character.is_control() || " ~^:?*[\\".contains(character))
+            && !name.contains(|character: char| {
+                character.is_control() || " ~^:?*[\\".contains(character)
+            })
             && !["..", "@{"].iter().any(|pair| name.contains(pair))
             && name != "@";
         if fits {
@@ -100,7 +114,8 @@ impl RefName {
 
 impl ObjectId {
     pub fn new(hex: &str) -> Option<Self> {
-        (hex.len() == 40 && hex.bytes().all(|byte| byte.is_ascii_hexdigit())).then(|| Self(hex.to_lowercase()))
+        (hex.len() == 40 && hex.bytes().all(|byte| byte.is_ascii_hexdigit()))
+            .then(|| Self(hex.to_lowercase()))
     }
 
     pub fn short(&self) -> &str {
@@ -116,7 +131,10 @@ mod tests {
 
     #[test]
     fn a_repository_has_one_spelling_and_leads_nowhere_else() {
-        assert_eq!(RepoName::new("acme/.github.git/").unwrap().as_str(), "acme/.github");
+        assert_eq!(
+            RepoName::new("acme/.github.git/").unwrap().as_str(),
+            "acme/.github"
+        );
         for name in [
             "acme",
             "acme/..",

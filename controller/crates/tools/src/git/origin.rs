@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use reqwest::Url;
 use sandboxctl_host::{
     git::{Git, without_credentials},
-    progress::Reporter,
+    progress::ProgressReporter,
 };
 use sandboxd_proto::{Reason, Result};
 
@@ -27,11 +27,12 @@ impl Origin {
         if text.starts_with('/') {
             return Ok(Self::Folder(text.into()));
         }
-        let web = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-        if web
-            .as_ref()
-            .is_some_and(|url| !url.username().is_empty() || url.password().is_some() || url.query().is_some())
-        {
+        let web = Url::parse(text)
+            .ok()
+            .filter(|url| ["http", "https"].contains(&url.scheme()));
+        if web.as_ref().is_some_and(|url| {
+            !url.username().is_empty() || url.password().is_some() || url.query().is_some()
+        }) {
             return Err(Reason::Setup
                 .because("the address of --repo holds a credential")
                 .hint("leave it out, and name a secret in the profile's git option"));
@@ -51,9 +52,19 @@ impl Origin {
     }
 
     /// `whole` says that every branch and tag is about to be cloned.
-    pub(super) async fn open(&self, host: &GitHost, whole: bool, progress: &Reporter) -> Result<Source> {
+    pub(super) async fn open(
+        &self,
+        host: &GitHost,
+        whole: bool,
+        progress: &ProgressReporter,
+    ) -> Result<Source> {
         match self {
-            Self::Forge(forge, name) => host.shared.mirrors.open(forge.remote(name, host)?, whole, progress).await,
+            Self::Forge(forge, name) => {
+                host.shared
+                    .mirrors
+                    .open(forge.remote(name, host)?, whole, progress)
+                    .await
+            }
             Self::Folder(top) => open_folder(top).await,
         }
     }
@@ -64,16 +75,23 @@ impl Origin {
             Self::Forge(forge, parent) => (forge, parent),
             Self::Folder(top) => {
                 let folder = top.join(path);
-                let is_there = folder.canonicalize().is_ok_and(|real| real == folder) && folder.join(".git").exists();
+                let is_there = folder.canonicalize().is_ok_and(|real| real == folder)
+                    && folder.join(".git").exists();
                 return is_there
                     .then_some(Self::Folder(folder))
                     .ok_or_else(|| Reason::NotFound.because("it is not checked out on the host"));
             }
         };
-        let url = url.ok_or_else(|| Reason::NotFound.because(".gitmodules gives no address for it"))?;
+        let url =
+            url.ok_or_else(|| Reason::NotFound.because(".gitmodules gives no address for it"))?;
         let relative = url
             .starts_with('.')
-            .then(|| Url::parse(&format!("{}/", forge.address(parent))).ok()?.join(url).ok())
+            .then(|| {
+                Url::parse(&format!("{}/", forge.address(parent)))
+                    .ok()?
+                    .join(url)
+                    .ok()
+            })
             .flatten();
         let name = forge
             .locate(relative.as_ref().map_or(url, Url::as_str))
@@ -86,21 +104,46 @@ impl Origin {
 async fn open_folder(top: &Path) -> Result<Source> {
     let not_one = || {
         Reason::Setup
-            .because(format!("{} is not the top folder of a git repository", top.display()))
+            .because(format!(
+                "{} is not the top folder of a git repository",
+                top.display()
+            ))
             .hint("name that folder, or use --copy")
     };
-    let folder = Some(top.join(".git")).filter(|git| git.exists()).unwrap_or_else(|| top.to_owned());
-    let ran = Git::at(&folder).args(["rev-parse", "--absolute-git-dir"]).attempt(Vec::new()).await?;
-    let folder = PathBuf::from(String::from_utf8_lossy(&ran.checked().map_err(|_| not_one())?).trim_end_matches('\n'));
-    let promisors =
-        Git::at(&folder).args(["config", "--get-regexp", r"^(remote\..*\.promisor|extensions\.partialclone)$"]);
+    let folder = Some(top.join(".git"))
+        .filter(|git| git.exists())
+        .unwrap_or_else(|| top.to_owned());
+    let ran = Git::at(&folder)
+        .args(["rev-parse", "--absolute-git-dir"])
+        .attempt(Vec::new())
+        .await?;
+    let folder = PathBuf::from(
+        String::from_utf8_lossy(&ran.checked().map_err(|_| not_one())?).trim_end_matches('\n'),
+    );
+    let promisors = Git::at(&folder).args([
+        "config",
+        "--get-regexp",
+        r"^(remote\..*\.promisor|extensions\.partialclone)$",
+    ]);
     if promisors.attempt(Vec::new()).await?.succeeded {
         return Err(Reason::Setup
-            .because(format!("{} is a partial clone, which lacks some of its history", top.display()))
+            .because(format!(
+                "{} is a partial clone, which lacks some of its history",
+                top.display()
+            ))
             .hint("use --copy, or name its remote"));
     }
-    let url = Git::at(&folder).args(["config", "--get", "remote.origin.url"]).attempt(Vec::new()).await?.output;
-    let url = Some(String::from_utf8_lossy(&without_credentials(&url)).trim().to_owned()).filter(|url| !url.is_empty());
+    let url = Git::at(&folder)
+        .args(["config", "--get", "remote.origin.url"])
+        .attempt(Vec::new())
+        .await?
+        .output;
+    let url = Some(
+        String::from_utf8_lossy(&without_credentials(&url))
+            .trim()
+            .to_owned(),
+    )
+    .filter(|url| !url.is_empty());
     Ok(Source {
         refs: Refs::of(&folder).await?,
         folder,

@@ -27,17 +27,38 @@ pub(super) struct Pack {
 
 impl Pack {
     pub(super) async fn start(source: &Source, request: &Request) -> Result<Self> {
-        let mut pack = Self { shallow: Vec::new(), unshallow: Vec::new(), git: None };
+        let mut pack = Self {
+            shallow: Vec::new(),
+            unshallow: Vec::new(),
+            git: None,
+        };
         if request.wants.is_empty() {
             return Ok(pack);
         }
         let line = |text: &str| packets::frame(format!("{text}\n").as_bytes());
         let mut input = [line("command=fetch"), packets::DELIMITER.to_vec()].concat();
-        input.extend(["thin-pack", "ofs-delta", "include-tag", "no-progress"].into_iter().flat_map(line));
-        for (word, objects) in [("want", &request.wants), ("have", &request.haves), ("shallow", &request.shallow)] {
-            input.extend(objects.iter().flat_map(|object| line(&format!("{word} {object}"))));
+        input.extend(
+            ["thin-pack", "ofs-delta", "include-tag", "no-progress"]
+                .into_iter()
+                .flat_map(line),
+        );
+        for (word, objects) in [
+            ("want", &request.wants),
+            ("have", &request.haves),
+            ("shallow", &request.shallow),
+        ] {
+            input.extend(
+                objects
+                    .iter()
+                    .flat_map(|object| line(&format!("{word} {object}"))),
+            );
         }
-        input.extend(request.depth.iter().flat_map(|depth| line(&format!("deepen {depth}"))));
+        input.extend(
+            request
+                .depth
+                .iter()
+                .flat_map(|depth| line(&format!("deepen {depth}"))),
+        );
         input.extend([line("done"), packets::FLUSH.to_vec()].concat());
         let git = source
             .git()
@@ -46,7 +67,9 @@ impl Pack {
             .set("uploadpack.allowAnySHA1InWant", "true");
         pack.git
             .insert(
-                git.args(["upload-pack", "--stateless-rpc", "--strict"]).args([&source.folder]).spawn(Stdio::piped())?,
+                git.args(["upload-pack", "--stateless-rpc", "--strict"])
+                    .args([&source.folder])
+                    .spawn(Stdio::piped())?,
             )
             .feed(input);
         loop {
@@ -80,18 +103,28 @@ impl Pack {
         let read = async {
             let (output, mut header) = (&mut self.git.as_mut()?.output, [0; 4]);
             output.read_exact(&mut header).await.ok()?;
-            let Some(length) = packets::length(header).ok()? else { return Some(None) };
+            let Some(length) = packets::length(header).ok()? else {
+                return Some(None);
+            };
             let mut data = vec![0; length];
-            output.read_exact(&mut data).await.ok().map(|_| Some(data.into()))
+            output
+                .read_exact(&mut data)
+                .await
+                .ok()
+                .map(|_| Some(data.into()))
         };
         match read.await {
             Some(packet) => Ok(packet),
-            None => self.end().await.and(Err(Reason::Internal.because("git ended in the middle of a pack"))),
+            None => self.end().await.and(Err(
+                Reason::Internal.because("git ended in the middle of a pack")
+            )),
         }
     }
 
     async fn end(&mut self) -> Result<()> {
-        let Some(git) = self.git.take() else { return Ok(()) };
+        let Some(git) = self.git.take() else {
+            return Ok(());
+        };
         git.finish().await?.checked().map(drop)
     }
 }

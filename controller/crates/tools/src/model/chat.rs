@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sse_stream::SseStream;
 
-use super::{FIRST_PAUSE, Finish, MAX_ANSWER, Model, PATIENCE, RETRIES};
+use super::{FIRST_PAUSE, Finish, MAX_ANSWER, Model, RETRIES, TIMEOUT};
 
 const MAX_CALLS: usize = 128;
 
@@ -39,8 +39,7 @@ impl Model<'_> {
     /// Nothing is done on half a reply, so one that breaks off, fails or is empty is asked for again.
     pub async fn chat(&self, messages: Vec<Value>, tools: &[Value]) -> Result<Reply> {
         let tools = Some(tools).filter(|tools| !tools.is_empty());
-        let fields =
-            json!({"messages": messages, "tools": tools, "stream": true, "stream_options": {"include_usage": true}});
+        let fields = json!({"messages": messages, "tools": tools, "stream": true, "stream_options": {"include_usage": true}});
         // A reply that is thrown away is paid for all the same.
         let mut wasted_tokens = (0, 0);
         let mut retries = 0;
@@ -49,7 +48,9 @@ impl Model<'_> {
             let failure = match self.gather(response).await {
                 Ok(reply) => {
                     let tokens = reply.tokens.map(|tokens| add_tokens(tokens, wasted_tokens));
-                    let Err(failure) = self.check_usable(&reply) else { return Ok(Reply { tokens, ..reply }) };
+                    let Err(failure) = self.check_usable(&reply) else {
+                        return Ok(Reply { tokens, ..reply });
+                    };
                     wasted_tokens = tokens.unwrap_or(wasted_tokens);
                     failure
                 }
@@ -68,7 +69,10 @@ impl Model<'_> {
         let problem = match &reply.finish {
             Some(Finish::Length | Finish::Filtered) => return Ok(()),
             Some(Finish::Failed(reason)) => {
-                format!("ended its reply with {:.100}", self.secrets.redactor().text(reason))
+                format!(
+                    "ended its reply with {:.100}",
+                    self.secrets.redactor().text(reason)
+                )
             }
             _ if !reply.calls.is_empty() => return Ok(()),
             Some(Finish::ToolCalls) => "announced tool calls and sent none".into(),
@@ -82,7 +86,11 @@ impl Model<'_> {
 
     async fn gather(&self, response: Response) -> Result<Reply> {
         let (mut reply, name) = (Reply::default(), &self.endpoint.name);
-        if !response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream")) {
+        if !response
+            .headers()
+            .get(CONTENT_TYPE)
+            .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
+        {
             let whole: Value = self.read(response).await?;
             self.check(&whole)?;
             return if whole["choices"][0]["message"].is_object() {
@@ -92,18 +100,35 @@ impl Model<'_> {
             };
         }
         let mut bytes = 0;
-        let pieces = response.bytes_stream().map_err(net::failure).map(move |piece| {
-            bytes += piece.as_ref().map_or(0, |piece| piece.len());
-            if bytes > MAX_ANSWER { Err(Reason::LimitExceeded.because("it is longer than 64 MiB")) } else { piece }
-        });
+        let pieces = response
+            .bytes_stream()
+            .map_err(net::failure)
+            .map(move |piece| {
+                bytes += piece.as_ref().map_or(0, |piece| piece.len());
+                if bytes > MAX_ANSWER {
+                    Err(Reason::LimitExceeded.because("it is longer than 64 MiB"))
+                } else {
+                    piece
+                }
+            });
         let broken = |why: &dyn std::fmt::Display| {
-            Reason::Unavailable.because(format!("the answer of {name} broke off: {why}")).hint("try again")
+            Reason::Unavailable
+                .because(format!("the answer of {name} broke off: {why}"))
+                .hint("try again")
         };
-        let (mut events, mut is_done) = (std::pin::pin!(SseStream::from_bytes_stream(pieces)), false);
+        let (mut events, mut is_done) =
+            (std::pin::pin!(SseStream::from_bytes_stream(pieces)), false);
         while !is_done
-            && let Some(event) = tokio::time::timeout(PATIENCE, events.next()).await.map_err(|late| broken(&late))?
+            && let Some(event) = tokio::time::timeout(TIMEOUT, events.next())
+                .await
+                .map_err(|late| broken(&late))?
         {
-            match event.map_err(|error| broken(&error))?.data.as_deref().map(str::trim) {
+            match event
+                .map_err(|error| broken(&error))?
+                .data
+                .as_deref()
+                .map(str::trim)
+            {
                 None | Some("") => {}
                 Some("[DONE]") => is_done = true,
                 Some(data) => {
@@ -112,22 +137,36 @@ impl Model<'_> {
                 }
             }
         }
-        if is_done || reply.finish.is_some() { Ok(reply) } else { Err(broken(&"the connection was closed")) }
+        if is_done || reply.finish.is_some() {
+            Ok(reply)
+        } else {
+            Err(broken(&"the connection was closed"))
+        }
     }
 
     /// An API that has begun to answer can report a failure only there.
     fn check(&self, chunk: &Value) -> Result<(), Failure> {
         let places = [&chunk["error"], &chunk["choices"][0]["error"]];
-        let Some(error) = places.into_iter().find(|error| !error.is_null()) else { return Ok(()) };
-        let words = error["message"].as_str().map_or_else(|| error.to_string(), str::to_owned);
+        let Some(error) = places.into_iter().find(|error| !error.is_null()) else {
+            return Ok(());
+        };
+        let words = error["message"]
+            .as_str()
+            .map_or_else(|| error.to_string(), str::to_owned);
         let words = self.secrets.redactor().text(&words);
         if [json!(400), json!(413), json!("context_length_exceeded")].contains(&error["code"]) {
             return Err(Reason::Rejected
-                .because(format!("the model {} refused: {words:.500}", self.endpoint.name))
+                .because(format!(
+                    "the model {} refused: {words:.500}",
+                    self.endpoint.name
+                ))
                 .hint("give a shorter task"));
         }
         Err(Reason::Unavailable
-            .because(format!("the model {} failed: {words:.500}", self.endpoint.name))
+            .because(format!(
+                "the model {} failed: {words:.500}",
+                self.endpoint.name
+            ))
             .hint("try again"))
     }
 }
@@ -170,9 +209,16 @@ impl Reply {
 
     fn add(&mut self, chunk: &Value) -> Result<()> {
         let (choice, usage) = (&chunk["choices"][0], &chunk["usage"]);
-        let delta = if choice["delta"].is_object() { &choice["delta"] } else { &choice["message"] };
+        let delta = if choice["delta"].is_object() {
+            &choice["delta"]
+        } else {
+            &choice["message"]
+        };
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        self.tokens = usage["prompt_tokens"].as_u64().zip(usage["completion_tokens"].as_u64()).or(self.tokens);
+        self.tokens = usage["prompt_tokens"]
+            .as_u64()
+            .zip(usage["completion_tokens"].as_u64())
+            .or(self.tokens);
         // A gateway may say `stop`, and give the provider's own reason beside it.
         for field in ["finish_reason", "native_finish_reason"] {
             if let Some(reason) = choice[field].as_str().filter(|reason| !reason.is_empty()) {
@@ -183,21 +229,38 @@ impl Reply {
         self.add_refusal(&delta["refusal"]);
         self.reasoning += &text(&delta["reasoning_content"]);
         for piece in delta["tool_calls"].as_array().into_iter().flatten() {
-            let (index, id, function) = (piece["index"].as_u64(), text(&piece["id"]), &piece["function"]);
+            let (index, id, function) = (
+                piece["index"].as_u64(),
+                text(&piece["id"]),
+                &piece["function"],
+            );
             // Some servers give every call the same index, or none. Then an ID or a name starts the next.
             let is_next = |call: &ToolCall| {
-                if id.is_empty() { index.is_none() && function["name"].is_string() } else { call.id != id }
+                if id.is_empty() {
+                    index.is_none() && function["name"].is_string()
+                } else {
+                    call.id != id
+                }
             };
-            let place =
-                self.calls.iter().rposition(|call| call.index == index).filter(|place| !is_next(&self.calls[*place]));
+            let place = self
+                .calls
+                .iter()
+                .rposition(|call| call.index == index)
+                .filter(|place| !is_next(&self.calls[*place]));
             let call = match place {
                 Some(place) => &mut self.calls[place],
                 None if self.calls.len() == MAX_CALLS => {
                     return Err(Reason::LimitExceeded
-                        .because(format!("the model made more than {MAX_CALLS} calls at once"))
+                        .because(format!(
+                            "the model made more than {MAX_CALLS} calls at once"
+                        ))
                         .hint("try again"));
                 }
-                None => self.calls.push_mut(ToolCall { id, index, ..Default::default() }),
+                None => self.calls.push_mut(ToolCall {
+                    id,
+                    index,
+                    ..Default::default()
+                }),
             };
             if call.name.is_empty() {
                 call.name = text(&function["name"]);
@@ -220,9 +283,15 @@ mod tests {
     fn calls(pieces: Value) -> Vec<String> {
         let mut reply = Reply::default();
         for piece in pieces.as_array().unwrap() {
-            reply.add(&json!({"choices": [{"delta": {"content": null, "tool_calls": [piece]}}]})).unwrap();
+            reply
+                .add(&json!({"choices": [{"delta": {"content": null, "tool_calls": [piece]}}]}))
+                .unwrap();
         }
-        reply.calls.into_iter().map(|call| call.name + &call.arguments).collect()
+        reply
+            .calls
+            .into_iter()
+            .map(|call| call.name + &call.arguments)
+            .collect()
     }
 
     #[test]
@@ -236,8 +305,16 @@ mod tests {
                 piece(zero, None, None, "}"),
                 piece(one, Some(""), None, "}")
             ]),
-            json!([piece(zero, a, a, "{"), piece(zero, a, a, "}"), piece(zero, b, b, "{}")]),
-            json!([piece(None, None, a, "{"), piece(None, None, None, "}"), piece(None, None, b, "{}")]),
+            json!([
+                piece(zero, a, a, "{"),
+                piece(zero, a, a, "}"),
+                piece(zero, b, b, "{}")
+            ]),
+            json!([
+                piece(None, None, a, "{"),
+                piece(None, None, None, "}"),
+                piece(None, None, b, "{}")
+            ]),
             json!([piece(zero, a, a, "{}"), {"index": 1, "id": "a", "function": {"name": "b", "arguments": {}}}]),
         ] {
             assert_eq!(calls(pieces), ["a{}", "b{}"]);

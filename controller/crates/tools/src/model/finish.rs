@@ -26,9 +26,23 @@ const FAILED: [&str; 11] = [
     "missing",
     "too_many",
 ];
-const FILTERED: [&str; 9] =
-    ["filter", "safety", "refusal", "recitation", "blocklist", "prohibited", "spii", "sensitive", "guardrail"];
-const LENGTH: [&str; 4] = ["length", "max_tokens", "max_output_tokens", "context_window"];
+const FILTERED: [&str; 9] = [
+    "filter",
+    "safety",
+    "refusal",
+    "recitation",
+    "blocklist",
+    "prohibited",
+    "spii",
+    "sensitive",
+    "guardrail",
+];
+const LENGTH: [&str; 4] = [
+    "length",
+    "max_tokens",
+    "max_output_tokens",
+    "context_window",
+];
 
 impl Finish {
     /// Looks for parts of words, since servers combine them, as in `function_call_filter: MALFORMED_FUNCTION_CALL`. Any

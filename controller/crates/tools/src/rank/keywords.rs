@@ -26,7 +26,11 @@ impl Keywords {
         let (place, mut length) = (self.lengths.len() as u32, 1.0);
         for (part, weight) in parts {
             words(part, |word| {
-                let term = self.words.get(word).copied().unwrap_or_else(|| self.learn(word));
+                let term = self
+                    .words
+                    .get(word)
+                    .copied()
+                    .unwrap_or_else(|| self.learn(word));
                 match self.postings[term].last_mut() {
                     Some((last, often)) if *last == place => *often += weight,
                     _ => self.postings[term].push((place, weight)),
@@ -47,14 +51,22 @@ impl Keywords {
 
     pub fn remove(&mut self, place: usize) {
         let length = std::mem::take(&mut self.lengths[place]);
-        (self.total_length, self.count) =
-            (self.total_length - f64::from(length), self.count - usize::from(length > 0.0));
+        (self.total_length, self.count) = (
+            self.total_length - f64::from(length),
+            self.count - usize::from(length > 0.0),
+        );
     }
 
     /// One for each place. It is 0 for a text that has none of the words, or is gone.
     pub fn scores(&self, query: &str) -> Vec<f32> {
-        let (mut scores, usual) = (vec![0.0; self.lengths.len()], (self.total_length / self.count as f64) as f32);
-        for term in query_terms(query).iter().filter_map(|term| self.terms.get(term)) {
+        let (mut scores, usual) = (
+            vec![0.0; self.lengths.len()],
+            (self.total_length / self.count as f64) as f32,
+        );
+        for term in query_terms(query)
+            .iter()
+            .filter_map(|term| self.terms.get(term))
+        {
             let texts = self.postings[*term]
                 .iter()
                 .map(|(place, often)| (*place as usize, often, self.lengths[*place as usize]));
@@ -62,7 +74,8 @@ impl Keywords {
             let having = texts.clone().count() as f32;
             let rarity = (1.0 + (self.count as f32 - having + 0.5) / (having + 0.5)).ln();
             for (place, often, length) in texts {
-                scores[place] += rarity * often / (often + SATURATION * (1.0 - LENGTH + LENGTH * length / usual));
+                scores[place] += rarity * often
+                    / (often + SATURATION * (1.0 - LENGTH + LENGTH * length / usual));
             }
         }
         scores
@@ -87,10 +100,15 @@ mod tests {
             ("환불정책은", "환불"),
         ] {
             let mut index = Keywords::default();
-            [text, "something else"].into_iter().for_each(|text| index.add([(text, 1.0)]));
-            queries
-                .split(' ')
-                .for_each(|query| assert!(matches!(index.scores(query)[..], [found, 0.0] if found > 0.0), "{query}"));
+            [text, "something else"]
+                .into_iter()
+                .for_each(|text| index.add([(text, 1.0)]));
+            queries.split(' ').for_each(|query| {
+                assert!(
+                    matches!(index.scores(query)[..], [found, 0.0] if found > 0.0),
+                    "{query}"
+                )
+            });
         }
     }
 

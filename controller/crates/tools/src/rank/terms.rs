@@ -17,12 +17,17 @@ pub(super) fn stem(word: &str) -> String {
 /// Each once, and without the words that say nothing, unless it has no others.
 pub(super) fn query_terms(query: &str) -> Vec<String> {
     let (mut all, mut seen) = (Vec::new(), std::collections::HashSet::new());
-    words(&query[..query.floor_char_boundary(MAX_QUERY)], |word| all.push(word.to_owned()));
+    words(&query[..query.floor_char_boundary(MAX_QUERY)], |word| {
+        all.push(word.to_owned())
+    });
     let is_filler = |word: &String| FILLERS.split(' ').any(|filler| filler == word);
     if !all.iter().all(is_filler) {
         all.retain(|word| !is_filler(word));
     }
-    all.iter().map(|word| stem(word)).filter(|term| seen.insert(term.clone())).collect()
+    all.iter()
+        .map(|word| stem(word))
+        .filter(|term| seen.insert(term.clone()))
+        .collect()
 }
 
 /// `getUserID` gives `get`, `user`, `id` and the whole. A script that has no spaces gives each character and each pair.
@@ -30,17 +35,23 @@ pub(super) fn words(text: &str, mut take: impl FnMut(&str)) {
     let plain: Vec<char> = if text.is_ascii() {
         text.chars().collect()
     } else {
-        text.nfkd().filter(|mark| !is_combining_mark(*mark)).nfc().collect()
+        text.nfkd()
+            .filter(|mark| !is_combining_mark(*mark))
+            .nfc()
+            .collect()
     };
-    let (kind, mut word) =
-        (|character: char| character.is_alphanumeric().then(|| is_unspaced(character)), String::new());
+    let (kind, mut word) = (
+        |character: char| character.is_alphanumeric().then(|| is_unspaced(character)),
+        String::new(),
+    );
     let mut give = |letters: &[char]| take(fold(letters, &mut word));
     for run in plain.chunk_by(|one, other| kind(*one) == kind(*other)) {
         match kind(run[0]) {
             None => {}
             Some(true) => run.chunks(1).chain(run.windows(2)).for_each(&mut give),
             Some(false) => {
-                let parts = run.chunk_by(|one, other| !(one.is_lowercase() && other.is_uppercase()));
+                let parts =
+                    run.chunk_by(|one, other| !(one.is_lowercase() && other.is_uppercase()));
                 let whole = Some(run).filter(|_| parts.clone().nth(1).is_some());
                 parts.chain(whole).for_each(&mut give);
             }
@@ -50,7 +61,11 @@ pub(super) fn words(text: &str, mut take: impl FnMut(&str)) {
 
 fn fold<'a>(word: &[char], folded: &'a mut String) -> &'a str {
     folded.clear();
-    for letter in word.iter().take(MAX_WORD).flat_map(|letter| letter.to_lowercase()) {
+    for letter in word
+        .iter()
+        .take(MAX_WORD)
+        .flat_map(|letter| letter.to_lowercase())
+    {
         // These do not come apart into a letter and an accent.
         match letter {
             'ß' => folded.push_str("ss"),

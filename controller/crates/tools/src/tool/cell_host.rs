@@ -25,7 +25,11 @@ impl CellProcess {
         output: impl AsyncRead + Send + Unpin + 'static,
         guard: impl Any + Send,
     ) -> Self {
-        Self { input: Box::new(input), output: Box::new(output), guard: Box::new(guard) }
+        Self {
+            input: Box::new(input),
+            output: Box::new(output),
+            guard: Box::new(guard),
+        }
     }
 }
 
@@ -42,11 +46,22 @@ impl CommandHost {
 #[tonic::async_trait]
 impl CodeModeHost for CommandHost {
     async fn start(&self) -> io::Result<CellProcess> {
-        let (program, arguments) = self.0.split_first().ok_or_else(|| io::Error::other("the command is empty"))?;
+        let (program, arguments) = self
+            .0
+            .split_first()
+            .ok_or_else(|| io::Error::other("the command is empty"))?;
         let mut command = tokio::process::Command::new(program);
-        let mut child =
-            command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
-        let (input, output) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
+        let mut child = command
+            .args(arguments)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()?;
+        let (input, output) = child
+            .stdin
+            .take()
+            .zip(child.stdout.take())
+            .ok_or(io::ErrorKind::BrokenPipe)?;
         Ok(CellProcess::new(input, output, child))
     }
 }

@@ -6,15 +6,17 @@ use futures_util::future::BoxFuture;
 use sandboxctl_config::{Endpoint, ToolExposure};
 use sandboxctl_host::{
     net::{Guard, Net},
-    progress::Reporter,
-    secrets::{Passing, Secrets, Vault},
+    progress::ProgressReporter,
+    secrets::{EphemeralSecret, Secrets, Vault},
     store::Store,
 };
 use sandboxctl_policy::{Decision, Effect, Intent, Places, Policy, Subject};
 use sandboxctl_sandbox::{Daemon, Sandbox, Spec};
-use sandboxd_proto::{Failure, Reason, Result, controller::ToolResult, daemon::StatRequest, host_files::Protection};
+use sandboxd_proto::{
+    Failure, Reason, Result, controller::ToolResult, daemon::StatRequest, host_files::Protection,
+};
 
-use super::{CodeModeHost, Crew, Declaration};
+use super::{AgentCoordinator, CodeModeHost, Declaration};
 use crate::{
     corpus::{Corpora, Found},
     git::{GitHost, GitStore},
@@ -34,8 +36,8 @@ pub struct Context {
     pub git: Arc<GitStore>,
     pub corpora: Arc<Corpora>,
     pub via: Via,
-    pub progress: Reporter,
-    pub user_token: Option<Arc<Passing>>,
+    pub progress: ProgressReporter,
+    pub user_token: Option<Arc<EphemeralSecret>>,
     pub toolbox: Arc<dyn Toolbox>,
 }
 
@@ -49,15 +51,20 @@ pub enum Via {
 
 /// The other tools, as one call sees them.
 #[tonic::async_trait]
-pub trait Toolbox: Crew {
+pub trait Toolbox: AgentCoordinator {
     /// As it is now.
     fn policy(&self) -> Arc<Policy>;
 
     /// Those that a model may use, and why there may be more.
-    async fn offers(&self, means: &Means) -> (Vec<Offer>, Vec<Failure>);
+    async fn offers(&self, means: &ProviderContext) -> (Vec<Offer>, Vec<Failure>);
 
     /// The names of those that fit best, and what fell short in ranking them.
-    async fn search(&self, query: &str, most: usize, means: &Means) -> Result<(Vec<String>, Option<Failure>)>;
+    async fn search(
+        &self,
+        query: &str,
+        most: usize,
+        means: &ProviderContext,
+    ) -> Result<(Vec<String>, Option<Failure>)>;
 
     fn bind(&self, names: &[String]) -> Result<()>;
 
@@ -76,7 +83,7 @@ pub struct Offer {
 
 /// What it takes to ask a provider or a model. A profile has these too, but for the sandbox.
 #[derive(Clone)]
-pub struct Means {
+pub struct ProviderContext {
     pub team: String,
     pub net: Arc<Net>,
     pub secrets: Arc<Secrets>,
@@ -88,12 +95,16 @@ pub struct Means {
     pub may_dial: bool,
     /// No model will read the answer, so it may tell of hidden tools and of the configuration.
     pub is_for_host: bool,
-    pub user_token: Option<Arc<Passing>>,
+    pub user_token: Option<Arc<EphemeralSecret>>,
 }
 
-impl Means {
+impl ProviderContext {
     pub fn model<'a>(&'a self, endpoint: &'a Endpoint) -> Model<'a> {
-        Model { endpoint, net: &self.net, secrets: &self.secrets }
+        Model {
+            endpoint,
+            net: &self.net,
+            secrets: &self.secrets,
+        }
     }
 
     /// A tool that a team owns uses that team's, whoever calls it.
@@ -103,8 +114,8 @@ impl Means {
 }
 
 impl Context {
-    pub fn means(&self) -> Result<Means> {
-        Ok(Means {
+    pub fn means(&self) -> Result<ProviderContext> {
+        Ok(ProviderContext {
             team: self.sandbox.team().into(),
             net: self.sandbox.gateway.net()?,
             secrets: self.secrets.clone(),
@@ -139,10 +150,17 @@ impl Context {
     /// By meaning too, where the profile has embeddings.
     pub async fn search_files(&self, roots: &[PathBuf], query: &str, most: usize) -> Result<Found> {
         if query.trim().is_empty() {
-            return Err(Reason::InvalidInput.because("the query is empty").hint("give a few words"));
+            return Err(Reason::InvalidInput
+                .because("the query is empty")
+                .hint("give a few words"));
         }
         let means = self.means()?;
-        let model = self.spec.options.embeddings.as_ref().map(|endpoint| (means.model(endpoint), &*self.store));
+        let model = self
+            .spec
+            .options
+            .embeddings
+            .as_ref()
+            .map(|endpoint| (means.model(endpoint), &*self.store));
         self.corpora.search(roots, query, most, model).await
     }
 
@@ -160,13 +178,28 @@ impl Context {
     /// from `tool`, which is `read` or `write`.
     pub async fn unguarded_path(&self, tool: &str, path: &str) -> Result<String> {
         let daemon = self.daemon().await?;
-        let real = daemon.files().stat(StatRequest { path: path.into() }).await?.into_inner().resolved_path;
+        let real = daemon
+            .files()
+            .stat(StatRequest { path: path.into() })
+            .await?
+            .into_inner()
+            .resolved_path;
         let subject = Subject::Path(path.into(), Some(real.clone().into()));
-        let intent = Intent { effect: Effect::Read, subject, summary: String::new() };
-        let places = Places { mount_rules: self.sandbox.mount_rules(), ..daemon.places() };
+        let intent = Intent {
+            effect: Effect::Read,
+            subject,
+            summary: String::new(),
+        };
+        let places = Places {
+            mount_rules: self.sandbox.mount_rules(),
+            ..daemon.places()
+        };
         if tool == "write" && self.sandbox.settings_file(&real).await?.is_some() {
             return Err(Reason::PermissionDenied
-                .because(format!("cannot write {path}: it {}", Protection::Settings.describe()))
+                .because(format!(
+                    "cannot write {path}: it {}",
+                    Protection::Settings.describe()
+                ))
                 .hint("only the write and edit tools can ask about that file"));
         }
         match self.policy().judge(tool, &intent, &places) {

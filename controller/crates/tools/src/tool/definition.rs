@@ -16,8 +16,19 @@ pub struct ToolDefinition {
 }
 
 impl ToolDefinition {
-    pub fn new(Tool { name, description, input_schema_json, .. }: Tool) -> Self {
-        Self { name, description, input_schema: serde_json::from_str(&input_schema_json).unwrap_or_default() }
+    pub fn new(
+        Tool {
+            name,
+            description,
+            input_schema_json,
+            ..
+        }: Tool,
+    ) -> Self {
+        Self {
+            name,
+            description,
+            input_schema: serde_json::from_str(&input_schema_json).unwrap_or_default(),
+        }
     }
 
     /// An item of `tools` in a request to an OpenAI-compatible chat API.

@@ -11,8 +11,8 @@ use serde_json::Value;
 use tokio::sync::Mutex;
 
 use super::{
-    Action, Answer, Checker, Context, Custom, Declaration, MAX_ANSWER, Means, Mishap, Pace, Place, Provider, Supply,
-    Terms, input_schema,
+    Action, ActionError, Answer, CallLimits, Checker, Context, Custom, Declaration, MAX_ANSWER,
+    Place, Provider, ProviderContext, RateLimiter, Supply, input_schema,
 };
 
 type Handler = Arc<dyn Fn(Value) -> BoxFuture<'static, Result<Value>> + Send + Sync>;
@@ -23,7 +23,7 @@ type Handler = Arc<dyn Fn(Value) -> BoxFuture<'static, Result<Value>> + Send + S
 #[derive(Clone)]
 pub struct FunctionTool {
     declaration: Arc<Declaration>,
-    terms: Terms,
+    terms: CallLimits,
     handler: Handler,
 }
 
@@ -41,31 +41,58 @@ impl FunctionTool {
         Work: Future<Output = Result<Output, Error>> + Send + 'static,
     {
         let settings = schemars::generate::SchemaSettings::draft2020_12().for_serialize();
-        let output =
-            settings.with(|settings| settings.meta_schema = None).into_generator().into_root_schema_for::<Output>();
+        let output = settings
+            .with(|settings| settings.meta_schema = None)
+            .into_generator()
+            .into_root_schema_for::<Output>();
         let handler = move |input| {
-            let wrong = |error| Reason::InvalidInput.because(format!("the input is wrong: {error}"));
-            let work = serde_path_to_error::deserialize(input).map(&handler).map_err(wrong);
+            let wrong =
+                |error| Reason::InvalidInput.because(format!("the input is wrong: {error}"));
+            let work = serde_path_to_error::deserialize(input)
+                .map(&handler)
+                .map_err(wrong);
             async move {
-                let output = work?.await.map_err(|error| Reason::ToolFailed.because(format!("{error:#}")))?;
-                serde_json::to_value(output).map_err(|error| Reason::InvalidOutput.because(error.to_string()))
+                let output = work?
+                    .await
+                    .map_err(|error| Reason::ToolFailed.because(format!("{error:#}")))?;
+                serde_json::to_value(output)
+                    .map_err(|error| Reason::InvalidOutput.because(error.to_string()))
             }
             .boxed()
         };
-        let declaration =
-            Declaration::new(name.into(), description.into(), input_schema::<Input>(), Some(output.into()));
-        Self { declaration: Arc::new(declaration), terms: Terms::default(), handler: Arc::new(handler) }
+        let declaration = Declaration::new(
+            name.into(),
+            description.into(),
+            input_schema::<Input>(),
+            Some(output.into()),
+        );
+        Self {
+            declaration: Arc::new(declaration),
+            terms: CallLimits::default(),
+            handler: Arc::new(handler),
+        }
     }
 
     /// For a schema that is known only at run time. The input is checked against it.
-    pub fn with_schema<Error: Display, Work: Future<Output = Result<Value, Error>> + Send + 'static>(
+    pub fn with_schema<
+        Error: Display,
+        Work: Future<Output = Result<Value, Error>> + Send + 'static,
+    >(
         name: impl Into<String>,
         description: impl Into<String>,
         input_schema: Value,
         handler: impl Fn(Value) -> Work + Send + Sync + 'static,
     ) -> Self {
         let tool = Self::new("", "", handler);
-        Self { declaration: Arc::new(Declaration::new(name.into(), description.into(), input_schema, None)), ..tool }
+        Self {
+            declaration: Arc::new(Declaration::new(
+                name.into(),
+                description.into(),
+                input_schema,
+                None,
+            )),
+            ..tool
+        }
     }
 
     /// What a call names.
@@ -97,7 +124,10 @@ impl FunctionTool {
     /// Refuses more than `calls` in any span of `per`.
     #[must_use]
     pub fn rate_limit(mut self, calls: std::num::NonZeroUsize, per: Duration) -> Self {
-        self.terms.pace = Some(Arc::new(Pace::new(Rate { calls: calls.get(), per })));
+        self.terms.pace = Some(Arc::new(RateLimiter::new(Rate {
+            calls: calls.get(),
+            per,
+        })));
         self
     }
 
@@ -129,14 +159,26 @@ impl Action for Handler {
         Place::ThisProgram
     }
 
-    async fn run(&self, input: &Value, _: &Context) -> Result<Answer, Mishap> {
+    async fn run(&self, input: &Value, _: &Context) -> Result<Answer, ActionError> {
         let work = std::panic::AssertUnwindSafe(async { self(input.clone()).await }).catch_unwind();
-        let answer = Answer::from(work.await.map_err(|_| Reason::ToolFailed.because("the tool panicked"))??);
-        let text = answer.value.as_str().map_or_else(|| answer.value.to_string(), str::to_owned);
+        let answer = Answer::from(
+            work.await
+                .map_err(|_| Reason::ToolFailed.because("the tool panicked"))??,
+        );
+        let text = answer
+            .value
+            .as_str()
+            .map_or_else(|| answer.value.to_string(), str::to_owned);
         if text.len() > MAX_ANSWER {
-            return Err(Reason::LimitExceeded.because("the answer is larger than 8 MiB").hint("ask for less").into());
+            return Err(Reason::LimitExceeded
+                .because("the answer is larger than 8 MiB")
+                .hint("ask for less")
+                .into());
         }
-        Ok(Answer { text: Some(text), ..answer })
+        Ok(Answer {
+            text: Some(text),
+            ..answer
+        })
     }
 }
 
@@ -163,14 +205,16 @@ impl Dynamic {
 
 #[tonic::async_trait]
 impl Provider for Dynamic {
-    async fn supply(&self, _: Option<&str>, _: &Means, supply: &mut Supply) {
+    async fn supply(&self, _: Option<&str>, _: &ProviderContext, supply: &mut Supply) {
         let (mut last, revision) = (self.1.lock().await, self.0.revision());
         if revision.is_none() || last.0 != revision {
             let tools = tokio::time::timeout(Duration::from_secs(30), self.0.tools()).await;
             let tools = match tools.unwrap_or_else(|late| Err(late.into())) {
                 Ok(tools) => tools,
                 Err(error) => {
-                    return supply.gaps.push(Reason::Unavailable.because(format!("a provider failed: {error}")));
+                    return supply
+                        .gaps
+                        .push(Reason::Unavailable.because(format!("a provider failed: {error}")));
                 }
             };
             *last = (revision, Supply::default());
@@ -178,7 +222,10 @@ impl Provider for Dynamic {
                 let name = tool.name().to_owned();
                 match tool.into_custom() {
                     Ok(tool) => last.1.tools.push(tool),
-                    Err(problem) => last.1.gaps.push(Reason::Setup.because(format!("{name} is left out: {problem}"))),
+                    Err(problem) => last
+                        .1
+                        .gaps
+                        .push(Reason::Setup.because(format!("{name} is left out: {problem}"))),
                 }
             }
         }

@@ -6,7 +6,7 @@
 
 mod cell_host;
 mod context;
-mod crew;
+mod coordinator;
 mod custom;
 mod definition;
 mod function;
@@ -35,13 +35,15 @@ use serde_json::Value;
 
 pub use self::{
     cell_host::{CellProcess, CodeModeHost, CommandHost},
-    context::{Context, Means, Offer, Toolbox, Via},
-    crew::{Crew, Errand, Report, WORKING_TIME},
-    custom::{Action, Answer, Custom, MAX_ANSWER, Mishap, Place, Provider, Supply, Terms},
+    context::{Context, Offer, ProviderContext, Toolbox, Via},
+    coordinator::{AgentCoordinator, Report, SubagentRequest, WORKING_TIME},
+    custom::{
+        Action, ActionError, Answer, CallLimits, Custom, MAX_ANSWER, Place, Provider, Supply,
+    },
     definition::ToolDefinition,
     function::{Dynamic, DynamicToolProvider, FunctionTool},
-    output::{MAX_SHOWN, Output, Shown},
-    pace::Pace,
+    output::{MAX_SHOWN, Output, RenderedOutput},
+    pace::RateLimiter,
     schema::{Checker, input_schema, one_or_many, parse_input, parse_object},
     terminal::TerminalText,
     typescript::signature,
@@ -91,7 +93,13 @@ impl Declaration {
     pub fn new(name: String, description: String, input: Value, output: Option<Value>) -> Self {
         let mut hasher = DefaultHasher::new();
         (&name, &description, &input).hash(&mut hasher);
-        Self { name, description, input, output, digest: hasher.finish() }
+        Self {
+            name,
+            description,
+            input,
+            output,
+            digest: hasher.finish(),
+        }
     }
 }
 
@@ -108,7 +116,7 @@ pub trait Tool: Send + Sync + 'static {
     const SHOWN: usize = MAX_SHOWN;
 
     /// How long each step may take.
-    const PATIENCE: Duration = DEADLINE;
+    const TIMEOUT: Duration = DEADLINE;
 
     type Input: DeserializeOwned + JsonSchema + Send;
     type Plan: Send;
@@ -135,7 +143,11 @@ pub trait Tool: Send + Sync + 'static {
     }
 
     /// All that an operator needs in order to decide. It may pin more of the plan, to match what it shows.
-    fn preview(&self, _plan: &mut Self::Plan, _context: &Context) -> impl Future<Output = Result<String>> + Send {
+    fn preview(
+        &self,
+        _plan: &mut Self::Plan,
+        _context: &Context,
+    ) -> impl Future<Output = Result<String>> + Send {
         async { Ok(String::new()) }
     }
 
@@ -144,7 +156,7 @@ pub trait Tool: Send + Sync + 'static {
     }
 
     fn deadline(_plan: &Self::Plan) -> Duration {
-        Self::PATIENCE
+        Self::TIMEOUT
     }
 
     fn run(
@@ -152,7 +164,7 @@ pub trait Tool: Send + Sync + 'static {
         permit: Permit<Self::Plan>,
         context: &Context,
         output: &mut Output,
-    ) -> impl Future<Output = Result<Done>> + Send;
+    ) -> impl Future<Output = Result<ToolOutcome>> + Send;
 }
 
 /// The `Plan` and the `prepare` of a tool that has nothing to pin.
@@ -160,7 +172,12 @@ macro_rules! plan_is_input {
     () => {
         type Plan = Self::Input;
 
-        async fn prepare(&self, input: Self::Input, _: &mut Intent, _: &Context) -> Result<Self::Input> {
+        async fn prepare(
+            &self,
+            input: Self::Input,
+            _: &mut Intent,
+            _: &Context,
+        ) -> Result<Self::Input> {
             Ok(input)
         }
     };
@@ -169,7 +186,7 @@ pub(crate) use plan_is_input;
 
 /// The part of a result that is not text.
 #[derive(Default)]
-pub struct Done {
+pub struct ToolOutcome {
     /// A JSON object of facts for programs.
     pub data: Value,
     /// How it ended, in a few words, for the history.
@@ -179,9 +196,13 @@ pub struct Done {
     pub cut_short: bool,
 }
 
-impl Done {
+impl ToolOutcome {
     pub fn new(outcome: impl Into<String>, data: Value) -> Self {
-        Self { data, outcome: outcome.into(), ..Self::default() }
+        Self {
+            data,
+            outcome: outcome.into(),
+            ..Self::default()
+        }
     }
 }
 

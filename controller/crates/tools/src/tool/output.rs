@@ -31,7 +31,7 @@ pub struct Output {
     notes: String,
 }
 
-pub struct Shown {
+pub struct RenderedOutput {
     pub text: String,
     /// How much of `text` is the output. Absent if the output was trimmed, and is in the file.
     pub body_bytes: Option<usize>,
@@ -61,7 +61,8 @@ impl Output {
         while !text.is_empty() {
             let piece;
             (piece, text) = text.split_at(text.floor_char_boundary(4 * TAIL));
-            self.redacting.push(piece, &mut |clean| self.recent.push_str(clean));
+            self.redacting
+                .push(piece, &mut |clean| self.recent.push_str(clean));
             if self.recent.len() >= 4 * TAIL {
                 self.store_all_but(TAIL);
             }
@@ -78,35 +79,60 @@ impl Output {
         if !self.notes.is_empty() {
             self.notes.push('\n');
         }
-        self.notes.push_str(&note[..note.floor_char_boundary(MAX_NOTES.saturating_sub(self.notes.len()))]);
+        self.notes.push_str(
+            &note[..note.floor_char_boundary(MAX_NOTES.saturating_sub(self.notes.len()))],
+        );
     }
 
     /// The text that the model gets, of `limit` bytes at most.
-    pub fn finish(mut self, limit: usize) -> Shown {
-        self.redacting.finish(&mut |clean| self.recent.push_str(clean));
+    pub fn finish(mut self, limit: usize) -> RenderedOutput {
+        self.redacting
+            .finish(&mut |clean| self.recent.push_str(clean));
         let room = limit - self.notes.len() - usize::from(!self.notes.is_empty());
-        let body_bytes = Some(self.recent.len()).filter(|length| self.head.is_empty() && *length <= room);
-        let mut text = if body_bytes.is_some() { std::mem::take(&mut self.recent) } else { self.trim(room) };
+        let body_bytes =
+            Some(self.recent.len()).filter(|length| self.head.is_empty() && *length <= room);
+        let mut text = if body_bytes.is_some() {
+            std::mem::take(&mut self.recent)
+        } else {
+            self.trim(room)
+        };
         if !(self.notes.is_empty() || text.is_empty() || text.ends_with('\n')) {
             text.push('\n');
         }
-        Shown { text: text + &self.notes, body_bytes, dropped: self.dropped }
+        RenderedOutput {
+            text: text + &self.notes,
+            body_bytes,
+            dropped: self.dropped,
+        }
     }
 
     fn trim(&mut self, room: usize) -> String {
         self.store_all_but(TAIL);
-        let (total, half) = (self.stored + self.dropped + self.recent.len() as u64, (room - MARKERS) / 2);
-        let gap =
-            if self.dropped > 0 { format!("\n[{} bytes were dropped here]\n", self.dropped) } else { String::new() };
+        let (total, half) = (
+            self.stored + self.dropped + self.recent.len() as u64,
+            (room - MARKERS) / 2,
+        );
+        let gap = if self.dropped > 0 {
+            format!("\n[{} bytes were dropped here]\n", self.dropped)
+        } else {
+            String::new()
+        };
         let end = gap + &self.recent;
         let kept = self.append(&end);
         let head = &self.head[..self.head.floor_char_boundary(half)];
-        let tail = &self.recent[self.recent.ceil_char_boundary(self.recent.len().saturating_sub(half))..];
+        let tail = &self.recent[self
+            .recent
+            .ceil_char_boundary(self.recent.len().saturating_sub(half))..];
         let left_out = total - (head.len() + tail.len()) as u64;
-        let read_on =
-            format!(r#"Read on with read_tool_result {{"call_id": "{}", "offset": {}}}"#, self.call_id, head.len());
+        let read_on = format!(
+            r#"Read on with read_tool_result {{"call_id": "{}", "offset": {}}}"#,
+            self.call_id,
+            head.len()
+        );
         let fate = match (kept, self.dropped) {
-            (false, _) => "The controller's disk is full, so not all of them were stored".to_owned(),
+            (false, _) => {
+                "The controller's disk is full, so not all of them were stored".to_owned()
+            }
             (true, 0) => read_on,
             (true, dropped) => format!("{dropped} of them were dropped and not stored. {read_on}"),
         };
@@ -119,8 +145,12 @@ impl Output {
             self.head = recent[..recent.floor_char_boundary(TAIL)].to_owned();
         }
         let older = &recent[..recent.floor_char_boundary(recent.len().saturating_sub(keep))];
-        let room =
-            if self.dropped > 0 { 0 } else { self.max_stored.saturating_sub(self.stored + (TAIL + MARKERS) as u64) };
+        let room = if self.dropped > 0 {
+            0
+        } else {
+            self.max_stored
+                .saturating_sub(self.stored + (TAIL + MARKERS) as u64)
+        };
         let fits = &older[..older.floor_char_boundary(room as usize)];
         let stored = if self.append(fits) { fits.len() } else { 0 };
         self.stored += stored as u64;
@@ -132,11 +162,20 @@ impl Output {
     /// A full disk costs the stored text, and not the result.
     fn append(&mut self, text: &str) -> bool {
         if self.file.is_none() {
-            self.file = File::options().append(true).create(true).open(&self.path).ok();
+            self.file = File::options()
+                .append(true)
+                .create(true)
+                .open(&self.path)
+                .ok();
         }
-        let Some(file) = &mut self.file else { return false };
+        let Some(file) = &mut self.file else {
+            return false;
+        };
         leaves_room(file, text.len())
-            && file.write_all(text.as_bytes()).inspect_err(|_| drop(file.set_len(self.stored))).is_ok()
+            && file
+                .write_all(text.as_bytes())
+                .inspect_err(|_| drop(file.set_len(self.stored)))
+                .is_ok()
     }
 }
 
@@ -146,23 +185,45 @@ mod tests {
 
     use super::*;
 
-    fn shown_and_stored(pieces: &[String], note: &str, max_stored: u64) -> (Shown, String) {
+    fn shown_and_stored(
+        pieces: &[String],
+        note: &str,
+        max_stored: u64,
+    ) -> (RenderedOutput, String) {
         let folder = tempfile::tempdir().unwrap();
-        let mut output = Output { max_stored, ..Output::new("id", folder.path().join("id"), Arc::default()) };
+        let mut output = Output {
+            max_stored,
+            ..Output::new("id", folder.path().join("id"), Arc::default())
+        };
         pieces.iter().for_each(|piece| output.push(piece));
         output.note(note);
         let shown = output.finish(MAX_SHOWN);
-        let stored = shown.body_bytes.map(|length| shown.text[..length].to_owned());
-        (shown, stored.unwrap_or_else(|| std::fs::read_to_string(folder.path().join("id")).unwrap()))
+        let stored = shown
+            .body_bytes
+            .map(|length| shown.text[..length].to_owned());
+        (
+            shown,
+            stored.unwrap_or_else(|| std::fs::read_to_string(folder.path().join("id")).unwrap()),
+        )
     }
 
     #[test]
     fn past_the_limit_the_true_head_and_tail_stay_and_the_rest_is_counted() {
-        let pieces = ["first".to_owned(), "€".repeat(1 << 20), "€".repeat(1 << 20), "last".to_owned()];
+        let pieces = [
+            "first".to_owned(),
+            "€".repeat(1 << 20),
+            "€".repeat(1 << 20),
+            "last".to_owned(),
+        ];
         let (shown, stored) = shown_and_stored(&pieces, "", 1 << 20);
         let marker = format!("\n[{} bytes were dropped here]\n", shown.dropped);
-        assert!(stored.len() <= 1 << 20 && stored.starts_with("first€") && stored.ends_with("€last"));
-        assert_eq!(stored.replace(&marker, "").len() as u64 + shown.dropped, pieces.concat().len() as u64);
+        assert!(
+            stored.len() <= 1 << 20 && stored.starts_with("first€") && stored.ends_with("€last")
+        );
+        assert_eq!(
+            stored.replace(&marker, "").len() as u64 + shown.dropped,
+            pieces.concat().len() as u64
+        );
         assert!(shown.text.starts_with("first€") && shown.text.ends_with("€last"));
     }
 
@@ -171,7 +232,9 @@ mod tests {
         let mut output = Output::new("id", "/dev/full".into(), Arc::default());
         output.push(&format!("first{}last", "-".repeat(2 << 20)));
         let text = output.finish(MAX_SHOWN).text;
-        assert!(text.starts_with("first") && text.ends_with("last") && text.contains("disk is full"));
+        assert!(
+            text.starts_with("first") && text.ends_with("last") && text.contains("disk is full")
+        );
     }
 
     proptest! {

@@ -11,14 +11,17 @@ use sandboxctl_host::lock;
 use sandboxd_proto::{Reason, Result};
 
 /// It counts the calls of all sandboxes and teams together, as the service behind it does.
-pub struct Pace {
+pub struct RateLimiter {
     rate: Rate,
     recent: Mutex<VecDeque<Instant>>,
 }
 
-impl Pace {
+impl RateLimiter {
     pub fn new(rate: Rate) -> Self {
-        Self { rate, recent: Mutex::default() }
+        Self {
+            rate,
+            recent: Mutex::default(),
+        }
     }
 
     pub(super) fn admit(&self, now: Instant) -> Result<()> {
@@ -31,7 +34,10 @@ impl Pace {
         let wait = Duration::from_secs((per - (now - *oldest)).as_secs() + 1);
         let [per, wait] = [per, wait].map(humantime::format_duration);
         Err(Reason::RateLimited
-            .because(format!("this tool's limit is {} in {per}", super::count(calls as u64, "call", "calls")))
+            .because(format!(
+                "this tool's limit is {} in {per}",
+                super::count(calls as u64, "call", "calls")
+            ))
             .hint(format!("nothing was done; try again in {wait}")))
     }
 }
@@ -42,8 +48,12 @@ mod tests {
 
     #[test]
     fn the_window_slides_and_a_refused_call_does_not_count() {
-        let (pace, start) = (Pace::new("2/min".to_owned().try_into().unwrap()), Instant::now());
-        let admitted = [0, 30, 59, 60, 61, 90].map(|second| pace.admit(start + Duration::from_secs(second)).is_ok());
+        let (pace, start) = (
+            RateLimiter::new("2/min".to_owned().try_into().unwrap()),
+            Instant::now(),
+        );
+        let admitted = [0, 30, 59, 60, 61, 90]
+            .map(|second| pace.admit(start + Duration::from_secs(second)).is_ok());
         assert_eq!(admitted, [true, true, false, true, false, true]);
     }
 }

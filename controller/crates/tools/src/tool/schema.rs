@@ -10,17 +10,31 @@ use serde_json::Value;
 pub fn input_schema<Input: JsonSchema>() -> Value {
     let settings = SchemaSettings::draft2020_12()
         .with(|settings| (settings.inline_subschemas, settings.meta_schema) = (true, None));
-    let mut schema = settings.into_generator().into_root_schema_for::<Input>().to_value();
+    let mut schema = settings
+        .into_generator()
+        .into_root_schema_for::<Input>()
+        .to_value();
     simplify(&mut schema);
     schema
 }
 
 fn simplify(schema: &mut Value) {
-    let Some(schema) = schema.as_object_mut() else { return };
-    schema.retain(|keyword, value| !["title", "format"].contains(&keyword.as_str()) && !value.is_null());
+    let Some(schema) = schema.as_object_mut() else {
+        return;
+    };
+    schema.retain(|keyword, value| {
+        !["title", "format"].contains(&keyword.as_str()) && !value.is_null()
+    });
     // An optional field is one that is not required. That it may be null goes without saying.
     if let Some(Value::Array(types)) = schema.get("type") {
-        schema.insert("type".into(), types.iter().find(|name| *name != "null").cloned().unwrap_or_default());
+        schema.insert(
+            "type".into(),
+            types
+                .iter()
+                .find(|name| *name != "null")
+                .cloned()
+                .unwrap_or_default(),
+        );
     }
     if let Some(Value::Array(choices)) = schema.get_mut("enum") {
         choices.retain(|choice| !choice.is_null());
@@ -38,7 +52,10 @@ fn simplify(schema: &mut Value) {
 }
 
 /// Unknown fields are errors, and `null` counts as absent.
-pub fn parse_input<Input: DeserializeOwned + JsonSchema>(tool: &str, arguments: &str) -> Result<Input> {
+pub fn parse_input<Input: DeserializeOwned + JsonSchema>(
+    tool: &str,
+    arguments: &str,
+) -> Result<Input> {
     let wrong = |problem: String| wrong_input(tool, &input_schema::<Input>(), &problem);
     let value = parse_object(arguments).map_err(wrong)?;
     serde_path_to_error::deserialize(value).map_err(|error| {
@@ -47,23 +64,33 @@ pub fn parse_input<Input: DeserializeOwned + JsonSchema>(tool: &str, arguments: 
             .to_string()
             .replace("u64", "a whole number, 0 or more")
             .replace("u32", "a whole number, 0 or more");
-        wrong(if problem.starts_with("unknown field") || error.path().iter().next().is_none() {
-            problem
-        } else {
-            format!("`{}`: {problem}", error.path())
-        })
+        wrong(
+            if problem.starts_with("unknown field") || error.path().iter().next().is_none() {
+                problem
+            } else {
+                format!("`{}`: {problem}", error.path())
+            },
+        )
     })
 }
 
 /// Fails with what is wrong with it.
 pub fn parse_object(arguments: &str) -> Result<Value, String> {
-    let arguments = if arguments.trim().is_empty() { "{}" } else { arguments };
-    let mut value: Value = serde_json::from_str(arguments).map_err(|error| format!("it is not JSON ({error})"))?;
+    let arguments = if arguments.trim().is_empty() {
+        "{}"
+    } else {
+        arguments
+    };
+    let mut value: Value =
+        serde_json::from_str(arguments).map_err(|error| format!("it is not JSON ({error})"))?;
     let fields = value.as_object_mut().ok_or("it is not a JSON object")?;
     fields.retain(|_, field| !field.is_null());
     // To JSON Schema, 2.0 is an integer.
     for field in fields.values_mut().filter(|field| field.is_f64()) {
-        if let Some(whole) = field.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < 1e15) {
+        if let Some(whole) = field
+            .as_f64()
+            .filter(|number| number.fract() == 0.0 && number.abs() < 1e15)
+        {
             *field = (whole as i64).into();
         }
     }
@@ -71,20 +98,36 @@ pub fn parse_object(arguments: &str) -> Result<Value, String> {
 }
 
 pub(super) fn wrong_input(tool: &str, schema: &Value, problem: &str) -> Failure {
-    let names = || schema["properties"].as_object().into_iter().flatten().map(|(name, _)| name.as_str());
-    let fields =
-        Vec::from_iter(names().map(|name| format!("{name}{}", if is_required(schema, name) { "" } else { "?" })));
-    let slip =
-        problem.split_once("unknown field `").and_then(|(_, rest)| config::closest(rest.split('`').next()?, names()));
-    let guess = slip.map(|name| format!("did you mean `{name}`? ")).unwrap_or_default();
-    let fields = if fields.is_empty() { "no field".into() } else { fields.join(", ") };
+    let names = || {
+        schema["properties"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(name, _)| name.as_str())
+    };
+    let fields = Vec::from_iter(
+        names().map(|name| format!("{name}{}", if is_required(schema, name) { "" } else { "?" })),
+    );
+    let slip = problem
+        .split_once("unknown field `")
+        .and_then(|(_, rest)| config::closest(rest.split('`').next()?, names()));
+    let guess = slip
+        .map(|name| format!("did you mean `{name}`? "))
+        .unwrap_or_default();
+    let fields = if fields.is_empty() {
+        "no field".into()
+    } else {
+        fields.join(", ")
+    };
     Reason::InvalidInput
         .because(format!("the input of {tool} is wrong: {problem:.500}"))
         .hint(format!("{guess}{tool} takes: {fields}"))
 }
 
 pub(super) fn is_required(schema: &Value, name: &str) -> bool {
-    schema["required"].as_array().is_some_and(|required| required.iter().any(|own| own == name))
+    schema["required"]
+        .as_array()
+        .is_some_and(|required| required.iter().any(|own| own == name))
 }
 
 /// A schema that an operator or a library's user wrote. It fetches nothing, and its patterns take linear time.
@@ -93,8 +136,13 @@ pub struct Checker(jsonschema::Validator);
 impl Checker {
     /// Fails with what is wrong with the schema.
     pub fn new(schema: &Value) -> Result<Self, String> {
-        let options = jsonschema::options().offline().with_pattern_options(jsonschema::PatternOptions::regex());
-        options.build(schema).map(Self).map_err(|error| format!("{error} at {:?}", error.instance_path().as_str()))
+        let options = jsonschema::options()
+            .offline()
+            .with_pattern_options(jsonschema::PatternOptions::regex());
+        options
+            .build(schema)
+            .map(Self)
+            .map_err(|error| format!("{error} at {:?}", error.instance_path().as_str()))
     }
 
     /// The first thing that is wrong. It quotes no value, which may be long or from outside.
@@ -102,7 +150,10 @@ impl Checker {
         let error = self.0.validate(value).err()?;
         let problem = match error.kind() {
             jsonschema::error::ValidationErrorKind::AdditionalProperties { unexpected } => {
-                format!("unknown field `{:.80}`", unexpected.first().map_or("", String::as_str))
+                format!(
+                    "unknown field `{:.80}`",
+                    unexpected.first().map_or("", String::as_str)
+                )
             }
             _ => error.masked_with("the value").to_string(),
         };

@@ -59,7 +59,11 @@ impl TerminalText {
     fn feed(&mut self, bytes: &[u8], last: bool, emit: &mut impl FnMut(&str)) {
         let mut decoded = std::mem::take(&mut self.decoded);
         decoded.clear();
-        decoded.reserve(self.decoder.max_utf8_buffer_length(bytes.len()).unwrap_or_default());
+        decoded.reserve(
+            self.decoder
+                .max_utf8_buffer_length(bytes.len())
+                .unwrap_or_default(),
+        );
         let _ = self.decoder.decode_to_string(bytes, &mut decoded, last);
         let mut rest = decoded.as_str();
         while let Some(&first) = rest.as_bytes().first() {
@@ -89,7 +93,9 @@ impl TerminalText {
             (State::Escape, b'[') => (State::Control, true),
             (State::Escape, b']' | b'P' | b'X' | b'^' | b'_') => (State::Command, true),
             (State::Escape, 0x20..=0x2f) | (State::Control, 0x20..=0x3f) => (self.state, true),
-            (State::Escape | State::Control, 0x30..=0x7e) | (State::Command, 0x07) => (State::Text, true),
+            (State::Escape | State::Control, 0x30..=0x7e) | (State::Command, 0x07) => {
+                (State::Text, true)
+            }
             (State::Command, _) => (State::Command, true),
             _ => (State::Text, false),
         };
@@ -105,7 +111,8 @@ impl TerminalText {
             }
             self.line.clear();
         }
-        let (whole, begun) = text.split_at(memchr::memrchr(b'\n', text.as_bytes()).map_or(0, |end| end + 1));
+        let (whole, begun) =
+            text.split_at(memchr::memrchr(b'\n', text.as_bytes()).map_or(0, |end| end + 1));
         if !whole.is_empty() {
             emit(&self.line);
             emit(whole);
@@ -129,7 +136,9 @@ mod tests {
 
     fn clean(bytes: &[u8], piece: usize) -> String {
         let (mut terminal, mut text) = (TerminalText::default(), String::new());
-        bytes.chunks(piece).for_each(|piece| terminal.push(piece, &mut |clean| text.push_str(clean)));
+        bytes
+            .chunks(piece)
+            .for_each(|piece| terminal.push(piece, &mut |clean| text.push_str(clean)));
         terminal.finish(&mut |clean| text.push_str(clean));
         text
     }
@@ -137,9 +146,15 @@ mod tests {
     #[test]
     fn only_what_a_reader_would_see_is_left() {
         for (written, seen) in [
-            (&b"\x1b[31m1%\x1b[0m\r\x1b[K100%\r\ndone\r\n"[..], "100%\ndone\n"),
+            (
+                &b"\x1b[31m1%\x1b[0m\r\x1b[K100%\r\ndone\r\n"[..],
+                "100%\ndone\n",
+            ),
             (b"last frame\r", "last frame"),
-            (b"\x1b]8;;https://example.com\x1b\\link\x1b]8;;\x07 \x1b(Bx", "link x"),
+            (
+                b"\x1b]8;;https://example.com\x1b\\link\x1b]8;;\x07 \x1b(Bx",
+                "link x",
+            ),
             (b"\x1b]never ended\nnext", "\nnext"),
             (b"a\xff\0\xfeb", "a\u{fffd}\0\u{fffd}b"),
             (b"-\x08|\x08ok", "ok"),
@@ -151,7 +166,11 @@ mod tests {
     #[test]
     fn fuzzed_output_keeps_no_escape_however_it_is_cut() {
         sandboxd_fuzz::run(
-            &["\x1b[1;31mred\x1b[0m\r\n", "1%\r2%\x1b[2K\ré\x08€\n", "\x1b]0;title\x07a\x1bPq\x1b\\b\x1b(B\n"],
+            &[
+                "\x1b[1;31mred\x1b[0m\r\n",
+                "1%\r2%\x1b[2K\ré\x08€\n",
+                "\x1b]0;title\x07a\x1bPq\x1b\\b\x1b(B\n",
+            ],
             |written| {
                 let whole = clean(written, usize::MAX);
                 assert!(!whole.contains(['\x1b', '\r']));

@@ -21,14 +21,26 @@ pub struct Decoded<'a> {
 /// A byte-order mark wins over `declared`. With neither, the encoding is detected as a browser does it.
 pub fn decode<'a>(bytes: &'a [u8], declared: Option<&'static Encoding>) -> Decoded<'a> {
     let is_known = declared.is_some() || Encoding::for_bom(bytes).is_some();
-    let guessed = if is_known || is_mostly_utf8(bytes) { None } else { Some(detect(bytes)) };
+    let guessed = if is_known || is_mostly_utf8(bytes) {
+        None
+    } else {
+        Some(detect(bytes))
+    };
     let (text, _, is_malformed) = declared.or(guessed).unwrap_or(UTF_8).decode(bytes);
-    Decoded { text, guessed, is_malformed }
+    Decoded {
+        text,
+        guessed,
+        is_malformed,
+    }
 }
 
 /// Like [`decode`], but text that needs no conversion keeps the buffer of `bytes`.
 pub fn decode_owned(mut bytes: Vec<u8>, declared: Option<&'static Encoding>) -> Decoded<'static> {
-    let Decoded { text, guessed, is_malformed } = decode(&bytes, declared);
+    let Decoded {
+        text,
+        guessed,
+        is_malformed,
+    } = decode(&bytes, declared);
     let text = match text {
         Cow::Owned(converted) => converted,
         Cow::Borrowed(unchanged) => {
@@ -37,7 +49,11 @@ pub fn decode_owned(mut bytes: Vec<u8>, declared: Option<&'static Encoding>) -> 
             String::from_utf8(bytes).expect("the decoder borrows only valid UTF-8")
         }
     };
-    Decoded { text: text.into(), guessed, is_malformed }
+    Decoded {
+        text: text.into(),
+        guessed,
+        is_malformed,
+    }
 }
 
 /// One stray byte, or a cut in the last character, must not turn all the accents of a UTF-8 text into other letters.
@@ -48,7 +64,11 @@ fn is_mostly_utf8(bytes: &[u8]) -> bool {
     let mut valid = 0;
     let mut invalid = 0;
     for chunk in bytes.utf8_chunks() {
-        valid += chunk.valid().chars().filter(|character| !character.is_ascii()).count();
+        valid += chunk
+            .valid()
+            .chars()
+            .filter(|character| !character.is_ascii())
+            .count();
         invalid += usize::from(!chunk.invalid().is_empty());
     }
     valid > invalid
@@ -57,6 +77,9 @@ fn is_mostly_utf8(bytes: &[u8]) -> bool {
 fn detect(bytes: &[u8]) -> &'static Encoding {
     let rest = &bytes[Encoding::ascii_valid_up_to(bytes).saturating_sub(LEAD_BYTES)..];
     let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
-    detector.feed(&rest[..rest.len().min(SAMPLE_BYTES)], rest.len() <= SAMPLE_BYTES);
+    detector.feed(
+        &rest[..rest.len().min(SAMPLE_BYTES)],
+        rest.len() <= SAMPLE_BYTES,
+    );
     detector.guess(None, Utf8Detection::Deny)
 }

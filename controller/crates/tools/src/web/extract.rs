@@ -1,7 +1,7 @@
 //! Turns a page, a PDF or a feed into text, in a process apart.
 
 use encoding_rs::Encoding;
-use sandboxctl_host::worker::{Worker, enlist};
+use sandboxctl_host::worker::{Worker, register_worker};
 use sandboxd_proto::{Reason, Result};
 use serde::{Deserialize, Serialize};
 use url::Url;
@@ -12,9 +12,12 @@ const MAX_TEXT: usize = 20 << 20;
 const MAX_ITEMS: usize = 100;
 const MAX_FIELD: usize = 8192;
 
-static READER: Worker<Job, Result<Extracted, String>> =
-    Worker { name: "reader of pages", cpu_seconds: 30, work: |job, body| Ok(convert(&job, body)?.bounded()) };
-enlist!(READER);
+static READER: Worker<Job, Result<Extracted, String>> = Worker {
+    name: "reader of pages",
+    cpu_seconds: 30,
+    work: |job, body| Ok(convert(&job, body)?.bounded()),
+};
+register_worker!(READER);
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub enum Format {
@@ -61,9 +64,15 @@ pub async fn extract(
     url: &Url,
     charset: Option<&'static Encoding>,
 ) -> Result<Extracted> {
-    let job = Job { format, url: url.to_string(), charset: charset.map(|charset| charset.name().into()) };
+    let job = Job {
+        format,
+        url: url.to_string(),
+        charset: charset.map(|charset| charset.name().into()),
+    };
     let answer = READER.ask(job, body).await?.ok_or_else(|| {
-        Reason::LimitExceeded.because("it is damaged, or too complex to read").hint("try another source")
+        Reason::LimitExceeded
+            .because("it is damaged, or too complex to read")
+            .hint("try another source")
     })?;
     answer.map_err(|problem| Reason::InvalidInput.because(problem))
 }
@@ -71,13 +80,19 @@ pub async fn extract(
 /// Its errors are our own words, and hold nothing of the file.
 fn convert(job: &Job, body: &[u8]) -> Result<Extracted, &'static str> {
     let url = Url::parse(&job.url).map_err(|_| "the address is not valid")?;
-    let declared = job.charset.as_ref().and_then(|name| Encoding::for_label(name.as_bytes()));
+    let declared = job
+        .charset
+        .as_ref()
+        .and_then(|name| Encoding::for_label(name.as_bytes()));
     // A byte-order mark wins over the header, and that over the page's own word.
     let decoded = || charset::decode(body, declared.or_else(|| html::declared_charset(body)));
     match job.format {
         Format::Html => {
             let page = decoded();
-            Ok(Extracted { malformed: page.is_malformed, ..html::to_markdown(&page.text, &url)? })
+            Ok(Extracted {
+                malformed: page.is_malformed,
+                ..html::to_markdown(&page.text, &url)?
+            })
         }
         Format::Results => html::search_results(&decoded().text, &url),
         Format::Feed => feed::read(&decoded().text, &url),
@@ -92,8 +107,13 @@ impl Extracted {
         (self.partial, self.total) = (self.partial || self.text.len() > MAX_TEXT, self.items.len());
         cut(&mut self.text, MAX_TEXT);
         self.items.truncate(MAX_ITEMS);
-        let fields = self.items.iter_mut().flat_map(|item| [&mut item.title, &mut item.url, &mut item.summary]);
-        fields.chain([&mut self.title]).for_each(|field| cut(field, MAX_FIELD));
+        let fields = self
+            .items
+            .iter_mut()
+            .flat_map(|item| [&mut item.title, &mut item.url, &mut item.summary]);
+        fields
+            .chain([&mut self.title])
+            .for_each(|field| cut(field, MAX_FIELD));
         self
     }
 }

@@ -18,35 +18,53 @@ use super::{
 
 const NEVER_READ: &str = "script, style, noscript, template, svg, iframe, select, dialog, img[src^='data:'], \
     button:not(:is(h1, h2, h3, h4, h5, h6, dt) > *, [aria-controls]), [hidden]:not([role=tabpanel], [role=region], [hidden=until-found])";
-const AROUND_THE_CONTENT: &str =
-    "nav, [role=navigation], [role=banner], [role=contentinfo], body > header, body > footer, body > aside";
+const AROUND_THE_CONTENT: &str = "nav, [role=navigation], [role=banner], [role=contentinfo], body > header, body > footer, body > aside";
 
 /// What a `meta` tag or an XML declaration near the start says.
 pub fn declared_charset(body: &[u8]) -> Option<&'static Encoding> {
-    let declaration = Regex::new(r#"(?i-u)<(?:meta[^>]*charset|\?xml[^>]*encoding)\s*=\s*["']?\s*([\w-]+)"#).ok()?;
+    let declaration =
+        Regex::new(r#"(?i-u)<(?:meta[^>]*charset|\?xml[^>]*encoding)\s*=\s*["']?\s*([\w-]+)"#)
+            .ok()?;
     // A page that could be read as ASCII this far is not UTF-16, whatever it says.
-    Encoding::for_label(&declaration.captures(&body[..body.len().min(8192)])?[1]).map(Encoding::output_encoding)
+    Encoding::for_label(&declaration.captures(&body[..body.len().min(8192)])?[1])
+        .map(Encoding::output_encoding)
 }
 
 pub(super) fn to_markdown(html: &str, url: &Url) -> Result<Extracted, &'static str> {
     // XHTML may close these at once. To HTML, they would hold the rest of the page.
     let page = Document::from(
-        html.contains("/1999/xhtml").then(|| without_empty_tags(html)).flatten().as_deref().unwrap_or(html),
+        html.contains("/1999/xhtml")
+            .then(|| without_empty_tags(html))
+            .flatten()
+            .as_deref()
+            .unwrap_or(html),
     );
     let title = one_line(&page.select("head > title").text());
-    let base =
-        page.select("base[href]").attr("href").and_then(|base| url.join(&base).ok()).unwrap_or_else(|| url.clone());
+    let base = page
+        .select("base[href]")
+        .attr("href")
+        .and_then(|base| url.join(&base).ok())
+        .unwrap_or_else(|| url.clone());
     let refresh = page.select("meta[http-equiv=refresh i]").attr("content");
-    let refresh = refresh.and_then(|content| base.join(content.split_once('=')?.1.trim_matches(['\'', ' '])).ok());
+    let refresh = refresh.and_then(|content| {
+        base.join(content.split_once('=')?.1.trim_matches(['\'', ' ']))
+            .ok()
+    });
     page.select(NEVER_READ).remove();
     page.select(AROUND_THE_CONTENT).remove();
     // Code stays code, and a link within the page leads to nothing more.
-    page.select("pre a, code a, a[href^='#']").remove_attr("href");
-    page.select("pre, code").strip_elements(&["b", "em", "i", "strong"]);
+    page.select("pre a, code a, a[href^='#']")
+        .remove_attr("href");
+    page.select("pre, code")
+        .strip_elements(&["b", "em", "i", "strong"]);
     page.select("a, img").remove_attr("title");
-    let says_nothing =
-        |link: &Selection<'_>| ["", "¶", "§", "#"].contains(&link.text().trim()) && !link.select("img").exists();
-    page.select("a:not(pre a, code a)").iter().filter(says_nothing).for_each(|link| link.remove());
+    let says_nothing = |link: &Selection<'_>| {
+        ["", "¶", "§", "#"].contains(&link.text().trim()) && !link.select("img").exists()
+    };
+    page.select("a:not(pre a, code a)")
+        .iter()
+        .filter(says_nothing)
+        .for_each(|link| link.remove());
     for (selector, attribute) in [("a[href]", "href"), ("img[src]", "src")] {
         for element in page.select(selector).iter() {
             match element
@@ -72,18 +90,31 @@ pub(super) fn to_markdown(html: &str, url: &Url) -> Result<Extracted, &'static s
         .add_handler(vec!["a", "img"], with_literal_address)
         .add_handler(vec!["del", "s", "sub", "sup"], with_marks)
         .build();
-    let mut text = converter.convert(main_content(&page)).map_err(|_| "the page is nested too deeply to read")?;
+    let mut text = converter
+        .convert(main_content(&page))
+        .map_err(|_| "the page is nested too deeply to read")?;
     text.extend(refresh.map(|target| format!("\n\nThis page forwards to {target}")));
-    Ok(Extracted { title, text, ..Default::default() })
+    Ok(Extracted {
+        title,
+        text,
+        ..Default::default()
+    })
 }
 
 fn without_empty_tags(xhtml: &str) -> Option<String> {
-    Some(regex::Regex::new(r"<(iframe|script|style|textarea|title)\b[^<>]*/>").ok()?.replace_all(xhtml, "").into())
+    Some(
+        regex::Regex::new(r"<(iframe|script|style|textarea|title)\b[^<>]*/>")
+            .ok()?
+            .replace_all(xhtml, "")
+            .into(),
+    )
 }
 
 /// Without a mark, two to the 32nd would read as 232.
 fn with_marks(handlers: &dyn Handlers, element: &Element<'_>) -> Option<HandlerResult> {
-    let content = handlers.walk_children(element.node, element.context).content;
+    let content = handlers
+        .walk_children(element.node, element.context)
+        .content;
     let mark = if element.tag == "sup" { '^' } else { '_' };
     Some(
         match content.trim() {
@@ -99,10 +130,15 @@ fn with_marks(handlers: &dyn Handlers, element: &Element<'_>) -> Option<HandlerR
 /// A model copies an address as it stands, so one must not have Markdown's escapes.
 fn with_literal_address(handlers: &dyn Handlers, element: &Element<'_>) -> Option<HandlerResult> {
     let mut converted = handlers.fallback(element)?;
-    if let Some(start) =
-        converted.content.rfind("](").filter(|_| element.node.attr("href").is_some() || element.tag == "img")
+    if let Some(start) = converted
+        .content
+        .rfind("](")
+        .filter(|_| element.node.attr("href").is_some() || element.tag == "img")
     {
-        let address = converted.content[start..].replace(r"\&", "&").replace(r"\(", "(").replace(r"\)", ")");
+        let address = converted.content[start..]
+            .replace(r"\&", "&")
+            .replace(r"\(", "(")
+            .replace(r"\)", ")");
         converted.content.replace_range(start.., &address);
     }
     Some(converted)
@@ -112,19 +148,32 @@ fn with_literal_address(handlers: &dyn Handlers, element: &Element<'_>) -> Optio
 /// table, which are often what the page is read for.
 fn main_content(page: &Document) -> String {
     // Each with the share of the page's text that it must have. A lone article may be a teaser.
-    let marked =
-        [("main", 0.1), ("[role=main]", 0.1), ("article", 0.6)].map(|(selector, share)| (page.select(selector), share));
+    let marked = [("main", 0.1), ("[role=main]", 0.1), ("article", 0.6)]
+        .map(|(selector, share)| (page.select(selector), share));
     let everything = page.select("body");
-    let size = |part: &Selection<'_>| part.text().split_whitespace().map(str::len).sum::<usize>() as f64;
-    if let Some((main, _)) =
-        marked.iter().find(|(found, share)| found.length() == 1 && size(found) >= share * size(&everything))
+    let size =
+        |part: &Selection<'_>| part.text().split_whitespace().map(str::len).sum::<usize>() as f64;
+    if let Some((main, _)) = marked
+        .iter()
+        .find(|(found, share)| found.length() == 1 && size(found) >= share * size(&everything))
     {
         return main.html().into();
     }
-    let article = Readability::new(page.html(), None, Some(Config { keep_classes: true, ..Default::default() }));
-    let article = article.ok().filter(Readability::is_probably_readable).and_then(|mut article| article.parse().ok());
-    let keeps_all =
-        |content: &str| Document::from(content).select("pre, th").length() == everything.select("pre, th").length();
+    let article = Readability::new(
+        page.html(),
+        None,
+        Some(Config {
+            keep_classes: true,
+            ..Default::default()
+        }),
+    );
+    let article = article
+        .ok()
+        .filter(Readability::is_probably_readable)
+        .and_then(|mut article| article.parse().ok());
+    let keeps_all = |content: &str| {
+        Document::from(content).select("pre, th").length() == everything.select("pre, th").length()
+    };
     article
         .map(|article| article.content)
         .filter(|content| keeps_all(content))
@@ -149,7 +198,10 @@ pub(super) fn search_results(html: &str, url: &Url) -> Result<Extracted, &'stati
     let hit = |result: Selection<'_>| {
         let link = result.select("a.result__a");
         let mut target = url.join(&link.attr("href")?).ok()?;
-        if let Some((_, inner)) = target.query_pairs().find(|(name, _)| name == "uddg" && target.path() == "/l/") {
+        if let Some((_, inner)) = target
+            .query_pairs()
+            .find(|(name, _)| name == "uddg" && target.path() == "/l/")
+        {
             target = Url::parse(&inner).ok()?;
         }
         let summary = one_line(&result.select(".result__snippet").text());
@@ -160,12 +212,19 @@ pub(super) fn search_results(html: &str, url: &Url) -> Result<Extracted, &'stati
             summary,
         })
     };
-    let items: Vec<_> = page.select(".web-result:not(.result--ad)").iter().filter_map(hit).collect();
+    let items: Vec<_> = page
+        .select(".web-result:not(.result--ad)")
+        .iter()
+        .filter_map(hit)
+        .collect();
     if page.select("form#challenge-form").exists() {
         return Err("challenge");
     }
     if items.is_empty() && !one_line(&page.select("body").text()).contains("No results") {
         return Err("its page has no results in a form that is known");
     }
-    Ok(Extracted { items, ..Default::default() })
+    Ok(Extracted {
+        items,
+        ..Default::default()
+    })
 }

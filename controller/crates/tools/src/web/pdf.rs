@@ -17,7 +17,9 @@ pub(super) fn read(file: &[u8]) -> Result<Extracted, &'static str> {
     for number in document.get_pages().into_keys() {
         let mut text = String::new();
         // It panics at fonts and colours that it does not know.
-        let page = AssertUnwindSafe(|| output_doc_page(&document, &mut PlainTextOutput::new(&mut text), number));
+        let page = AssertUnwindSafe(|| {
+            output_doc_page(&document, &mut PlainTextOutput::new(&mut text), number)
+        });
         if !matches!(catch_unwind(page), Ok(Ok(()))) {
             text += "\n(The rest of this page could not be read.)";
             extracted.partial = true;

@@ -25,8 +25,12 @@ fn is_in_a_grid(part: &Selection<'_>) -> bool {
 }
 
 fn grid(table: &Selection<'_>) -> String {
-    let span =
-        |cell: &Selection<'_>, name| cell.attr(name).and_then(|span| span.parse().ok()).unwrap_or(1).clamp(1, MAX_SPAN);
+    let span = |cell: &Selection<'_>, name| {
+        cell.attr(name)
+            .and_then(|span| span.parse().ok())
+            .unwrap_or(1)
+            .clamp(1, MAX_SPAN)
+    };
     // For each column, how many more rows a cell above covers.
     let (mut covered, mut rows) = (Vec::<usize>::new(), Vec::new());
     for row in table.select("tr").iter() {
@@ -41,7 +45,9 @@ fn grid(table: &Selection<'_>) -> String {
             covered.resize(covered.len().max(end), 0);
             covered[start..end].fill(span(&cell, "rowspan"));
         }
-        covered.iter_mut().for_each(|rows| *rows = rows.saturating_sub(1));
+        covered
+            .iter_mut()
+            .for_each(|rows| *rows = rows.saturating_sub(1));
         rows.push(cells);
     }
     let first = table.select("tr").first();
@@ -50,7 +56,17 @@ fn grid(table: &Selection<'_>) -> String {
     }
     let row = |(index, cells): (usize, &Vec<String>)| {
         let tag = if index == 0 { "th" } else { "td" };
-        format!("<tr>{}</tr>", cells.iter().map(|cell| format!("<{tag}>{cell}</{tag}>")).collect::<String>())
+        format!(
+            "<tr>{}</tr>",
+            cells
+                .iter()
+                .map(|cell| format!("<{tag}>{cell}</{tag}>"))
+                .collect::<String>()
+        )
     };
-    format!("{}<tbody>{}</tbody>", table.select("caption").html(), rows.iter().enumerate().map(row).collect::<String>())
+    format!(
+        "{}<tbody>{}</tbody>",
+        table.select("caption").html(),
+        rows.iter().enumerate().map(row).collect::<String>()
+    )
 }

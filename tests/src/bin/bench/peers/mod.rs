@@ -15,7 +15,13 @@ use self::{
 };
 use crate::figures::{Times, turns, verdict};
 
-const NAMES: [&str; 5] = ["Direct", "sandboxctl", "The daemon alone", "SWE-ReX", "Codex exec-server"];
+const NAMES: [&str; 5] = [
+    "Direct",
+    "sandboxctl",
+    "The daemon alone",
+    "SWE-ReX",
+    "Codex exec-server",
+];
 const LARGE: usize = 100_000_000;
 
 /// Each has a folder of its own to work in.
@@ -40,17 +46,34 @@ struct Place {
 
 pub(crate) fn measure() {
     #[allow(deprecated, reason = "it is the only provider that is built")]
-    rustls::crypto::ring::default_provider().install_default().unwrap();
-    let (runtime, rig) = (tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(), Rig::default());
+    rustls::crypto::ring::default_provider()
+        .install_default()
+        .unwrap();
+    let (runtime, rig) = (
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap(),
+        Rig::default(),
+    );
     // With these, each script is parsed, and all output is searched.
     rig.configure("profile.default.permissions = { mode = 'allow_all', deny = ['bash(sudo *)'] }");
-    rig.run_with_input(&["secret", "set", "TOKEN"], b"a-secret-of-the-usual-length-4f9c1e7b2d").ok();
+    rig.run_with_input(
+        &["secret", "set", "TOKEN"],
+        b"a-secret-of-the-usual-length-4f9c1e7b2d",
+    )
+    .ok();
     let sandbox = Target::Local.sandbox_in(rig, &[]);
     let env = sandbox.exec(&[], &["env"]).ok();
     let env = Vec::from_iter(
-        env.lines().filter_map(|line| line.split_once('=')).map(|(name, value)| (name.into(), value.into())),
+        env.lines()
+            .filter_map(|line| line.split_once('='))
+            .map(|(name, value)| (name.into(), value.into())),
     );
-    let place = || Place { folder: sandbox.rig.folder::<&str>(&[]), env: env.clone() };
+    let place = || Place {
+        folder: sandbox.rig.folder::<&str>(&[]),
+        env: env.clone(),
+    };
     let mut runners: [Box<dyn Runner>; 5] = runtime.block_on(async {
         [
             Box::new(Direct(place())) as Box<dyn Runner>,
@@ -61,37 +84,72 @@ pub(crate) fn measure() {
         ]
     });
     let text = Bytes::from("0123456789 a line of a large output....\n".repeat(LARGE / 40));
-    runners.iter_mut().for_each(|runner| runtime.block_on(runner.write("small", text.slice(..4096))));
+    runners
+        .iter_mut()
+        .for_each(|runner| runtime.block_on(runner.write("small", text.slice(..4096))));
     let source = sandbox.rig.folder(&[("source", &text)]).join("source");
     sandbox.put_folder(source.parent().unwrap());
 
-    println!("\n### Beside the peers\n\n| Work | {} |\n|---|---|---|---|---|---|", NAMES.join(" | "));
+    println!(
+        "\n### Beside the peers\n\n| Work | {} |\n|---|---|---|---|---|---|",
+        NAMES.join(" | ")
+    );
     let mut race = |what: &'static str, rounds, work: &dyn Fn(&mut dyn Runner, usize)| {
         let times = turns(runners.len(), rounds, |who| {
             let start = Instant::now();
             work(&mut *runners[who], who);
             start.elapsed()
         });
-        println!("| {what} | {} |", Vec::from_iter(times.iter().map(Times::to_string)).join(" | "));
+        println!(
+            "| {what} | {} |",
+            Vec::from_iter(times.iter().map(Times::to_string)).join(" | ")
+        );
         (what, times)
     };
     let rows = [
-        race("`bash -c true`", 3000, &|runner, _| runtime.block_on(runner.run_true(1))),
-        race("32 of those at once", 200, &|runner, _| runtime.block_on(runner.run_true(32))),
-        race("Read 4 KiB", 3000, &|runner, _| assert_eq!(runtime.block_on(runner.read("small")), 4096)),
+        race("`bash -c true`", 3000, &|runner, _| {
+            runtime.block_on(runner.run_true(1))
+        }),
+        race("32 of those at once", 200, &|runner, _| {
+            runtime.block_on(runner.run_true(32))
+        }),
+        race("Read 4 KiB", 3000, &|runner, _| {
+            assert_eq!(runtime.block_on(runner.read("small")), 4096)
+        }),
         race("100 MB of output", 10, &|runner, who| {
-            let script = format!("cat '{}'", if who == 1 { "source".as_ref() } else { source.as_path() }.display());
+            let script = format!(
+                "cat '{}'",
+                if who == 1 {
+                    "source".as_ref()
+                } else {
+                    source.as_path()
+                }
+                .display()
+            );
             assert_eq!(runtime.block_on(runner.output(&script)), LARGE);
         }),
-        race("100 MB file in", 10, &|runner, _| runtime.block_on(runner.write("large", text.clone()))),
-        race("100 MB file out", 10, &|runner, _| assert_eq!(runtime.block_on(runner.read("large")), LARGE)),
+        race("100 MB file in", 10, &|runner, _| {
+            runtime.block_on(runner.write("large", text.clone()))
+        }),
+        race("100 MB file out", 10, &|runner, _| {
+            assert_eq!(runtime.block_on(runner.read("large")), LARGE)
+        }),
     ];
 
-    println!("\n| Work | Whose | To direct | To the best peer | Goal | Met |\n|---|---|---|---|---|---|");
+    println!(
+        "\n| Work | Whose | To direct | To the best peer | Goal | Met |\n|---|---|---|---|---|---|"
+    );
     let judge = |row: usize, who: usize, goal: &str, is_met: fn(f64, f64) -> bool| {
         let (what, times) = &rows[row];
-        let (floor, peer) = (times[who].p50 / times[0].p50, times[who].p50 / times[3].p50.min(times[4].p50));
-        println!("| {what} | {} | {floor:.2}× | {peer:.2}× | {} |", NAMES[who], verdict(goal, is_met(floor, peer)));
+        let (floor, peer) = (
+            times[who].p50 / times[0].p50,
+            times[who].p50 / times[3].p50.min(times[4].p50),
+        );
+        println!(
+            "| {what} | {} | {floor:.2}× | {peer:.2}× | {} |",
+            NAMES[who],
+            verdict(goal, is_met(floor, peer))
+        );
     };
     judge(0, 1, "1.3× direct", |floor, _| floor <= 1.3);
     judge(0, 1, "0.5× the peer", |_, peer| peer <= 0.5);
@@ -99,7 +157,9 @@ pub(crate) fn measure() {
     judge(1, 1, "1.5× direct", |floor, _| floor <= 1.5);
     judge(2, 2, "Under the peer", |_, peer| peer < 1.0);
     (3..6).for_each(|row| {
-        judge(row, 1, "0.33× the peer, or 1.5× direct", |floor, peer| peer <= 1.0 / 3.0 || floor <= 1.5)
+        judge(row, 1, "0.33× the peer, or 1.5× direct", |floor, peer| {
+            peer <= 1.0 / 3.0 || floor <= 1.5
+        })
     });
     let peak = host::memory_kib(host::daemon_pid(&sandbox), "VmHWM");
     println!(

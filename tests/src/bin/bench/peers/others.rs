@@ -26,8 +26,14 @@ pub(super) struct Direct(pub Place);
 impl Direct {
     fn spawn(&self, script: &str) -> std::process::Child {
         let mut bash = std::process::Command::new("/bin/bash");
-        bash.args(["-c", script]).env_clear().envs(self.0.env.clone());
-        bash.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+        bash.args(["-c", script])
+            .env_clear()
+            .envs(self.0.env.clone());
+        bash.stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap()
     }
 }
 
@@ -40,7 +46,11 @@ fn count_bytes(mut source: impl Read) -> usize {
 impl Runner for Direct {
     async fn run_true(&mut self, count: usize) {
         let children = Vec::from_iter((0..count).map(|_| self.spawn("true")));
-        assert!(children.into_iter().all(|child| child.wait_with_output().unwrap().status.success()));
+        assert!(
+            children
+                .into_iter()
+                .all(|child| child.wait_with_output().unwrap().status.success())
+        );
     }
 
     async fn output(&mut self, script: &str) -> usize {
@@ -68,16 +78,40 @@ pub(super) struct SweRex {
 
 impl SweRex {
     pub(super) async fn start(rig: &Rig, place: Place) -> Self {
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+        let port = TcpListener::bind("127.0.0.1:0")
+            .unwrap()
+            .local_addr()
+            .unwrap()
+            .port()
+            .to_string();
         let mut command = Command::from(rig.program("swerex-remote"));
-        command.args(["--host", "127.0.0.1", "--port", &port, "--auth-token", "made-up"]);
-        let process = command.stdout(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true).spawn().unwrap();
-        let (client, url) =
-            (reqwest::Client::builder().no_proxy().build().unwrap(), format!("http://127.0.0.1:{port}"));
+        command.args([
+            "--host",
+            "127.0.0.1",
+            "--port",
+            &port,
+            "--auth-token",
+            "made-up",
+        ]);
+        let process = command
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap();
+        let (client, url) = (
+            reqwest::Client::builder().no_proxy().build().unwrap(),
+            format!("http://127.0.0.1:{port}"),
+        );
         while client.get(&url).send().await.is_err() {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
-        Self { place, client, url, _process: process }
+        Self {
+            place,
+            client,
+            url,
+            _process: process,
+        }
     }
 
     async fn post(&self, path: &str, kind: &str, body: Vec<u8>) -> Value {
@@ -87,15 +121,25 @@ impl SweRex {
             .header("x-api-key", "made-up")
             .header("content-type", kind);
         serde_json::from_slice(
-            &request.body(body).send().await.unwrap().error_for_status().unwrap().bytes().await.unwrap(),
+            &request
+                .body(body)
+                .send()
+                .await
+                .unwrap()
+                .error_for_status()
+                .unwrap()
+                .bytes()
+                .await
+                .unwrap(),
         )
         .unwrap()
     }
 
     async fn execute(&self, script: &str) -> usize {
-        let request =
-            json!({"command": ["/bin/bash", "-c", script], "env": BTreeMap::from_iter(self.place.env.clone())});
-        let reply = self.post("execute", "application/json", request.to_string().into()).await;
+        let request = json!({"command": ["/bin/bash", "-c", script], "env": BTreeMap::from_iter(self.place.env.clone())});
+        let reply = self
+            .post("execute", "application/json", request.to_string().into())
+            .await;
         assert_eq!(reply["exit_code"], 0);
         reply["stdout"].as_str().unwrap().len()
     }
@@ -113,7 +157,11 @@ impl Runner for SweRex {
 
     async fn read(&mut self, name: &str) -> usize {
         let request = json!({"path": self.place.folder.join(name)}).to_string();
-        self.post("read_file", "application/json", request.into()).await["content"].as_str().unwrap().len()
+        self.post("read_file", "application/json", request.into())
+            .await["content"]
+            .as_str()
+            .unwrap()
+            .len()
     }
 
     async fn write(&mut self, name: &str, content: Bytes) {
@@ -146,18 +194,47 @@ const MAX_PART: usize = 25_000_000;
 impl Codex {
     pub(super) async fn start(rig: &Rig, place: Place) -> Self {
         let mut command = Command::from(rig.program("codex"));
-        command.args(["exec-server", "--listen", "stdio", "-c", "analytics.enabled=false"]).stdin(Stdio::piped());
-        let mut process = command.stdout(Stdio::piped()).stderr(Stdio::null()).kill_on_drop(true).spawn().unwrap();
+        command
+            .args([
+                "exec-server",
+                "--listen",
+                "stdio",
+                "-c",
+                "analytics.enabled=false",
+            ])
+            .stdin(Stdio::piped());
+        let mut process = command
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap();
         let replies = BufReader::with_capacity(1 << 16, process.stdout.take().unwrap());
-        let mut codex = Self { place, process, replies, last_id: 0, parts: BTreeMap::new() };
-        codex.send("initialize", json!({"clientName": "benchmark"})).await;
+        let mut codex = Self {
+            place,
+            process,
+            replies,
+            last_id: 0,
+            parts: BTreeMap::new(),
+        };
+        codex
+            .send("initialize", json!({"clientName": "benchmark"}))
+            .await;
         codex.receive().await;
-        codex.tell(json!({"method": "initialized", "params": {}})).await.unwrap();
+        codex
+            .tell(json!({"method": "initialized", "params": {}}))
+            .await
+            .unwrap();
         codex
     }
 
     async fn tell(&mut self, message: Value) -> io::Result<()> {
-        self.process.stdin.as_mut().unwrap().write_all((serde_json::to_string(&message)? + "\n").as_bytes()).await
+        self.process
+            .stdin
+            .as_mut()
+            .unwrap()
+            .write_all((serde_json::to_string(&message)? + "\n").as_bytes())
+            .await
     }
 
     async fn send(&mut self, method: &str, params: Value) {
@@ -170,7 +247,9 @@ impl Codex {
     async fn receive(&mut self) -> Value {
         let mut line = Vec::new();
         self.replies.read_until(b'\n', &mut line).await.unwrap();
-        Some(serde_json::from_slice::<Value>(&line).unwrap()).filter(|reply| reply["error"].is_null()).unwrap()
+        Some(serde_json::from_slice::<Value>(&line).unwrap())
+            .filter(|reply| reply["error"].is_null())
+            .unwrap()
     }
 
     async fn execute(&mut self, script: &str, mut count: usize) -> usize {
@@ -202,7 +281,10 @@ impl Codex {
 }
 
 fn decoded_length(text: &Value) -> usize {
-    BASE64_STANDARD.decode(text.as_str().unwrap()).unwrap().len()
+    BASE64_STANDARD
+        .decode(text.as_str().unwrap())
+        .unwrap()
+        .len()
 }
 
 #[tonic::async_trait(?Send)]
@@ -218,7 +300,11 @@ impl Runner for Codex {
     async fn read(&mut self, name: &str) -> usize {
         let mut bytes = 0;
         for part in 0..self.parts[name] {
-            self.send("fs/readFile", json!({"path": self.url(&format!("{name}{part}"))})).await;
+            self.send(
+                "fs/readFile",
+                json!({"path": self.url(&format!("{name}{part}"))}),
+            )
+            .await;
             bytes += decoded_length(&self.receive().await["result"]["dataBase64"]);
         }
         bytes

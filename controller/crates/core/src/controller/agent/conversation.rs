@@ -62,7 +62,9 @@ struct Pair {
 impl Conversation {
     pub(super) fn read(stored: &str) -> Result<Self> {
         serde_json::from_str(stored).map_err(|error| {
-            Reason::Internal.because(format!("the stored conversation is damaged: {error}")).hint("add --fresh")
+            Reason::Internal
+                .because(format!("the stored conversation is damaged: {error}"))
+                .hint("add --fresh")
         })
     }
 
@@ -75,12 +77,19 @@ impl Conversation {
 
     pub(super) fn begin(&mut self, task: String) {
         self.close_turns();
-        self.turns.push(Turn { task, rounds: Vec::new() });
+        self.turns.push(Turn {
+            task,
+            rounds: Vec::new(),
+        });
     }
 
     fn close_turns(&mut self) {
-        self.turns.drain(..self.turns.len().saturating_sub(MAX_TURNS));
-        let latest = self.turns.iter().rposition(|turn| turn.rounds.iter().any(|round| !round.pairs.is_empty()));
+        self.turns
+            .drain(..self.turns.len().saturating_sub(MAX_TURNS));
+        let latest = self
+            .turns
+            .iter()
+            .rposition(|turn| turn.rounds.iter().any(|round| !round.pairs.is_empty()));
         for (place, Turn { rounds, .. }) in self.turns.iter_mut().enumerate() {
             rounds.retain(|round| Some(place) == latest || round.pairs.is_empty());
             rounds.drain(..rounds.len().saturating_sub(MAX_REPLAYED));
@@ -93,7 +102,10 @@ impl Conversation {
         self.handed_to = Some(profile.into());
         for round in self.turns.iter_mut().flat_map(|turn| &mut turn.rounds) {
             round.reasoning.clear();
-            round.pairs.iter_mut().for_each(|pair| pair.call.extra = None);
+            round
+                .pairs
+                .iter_mut()
+                .for_each(|pair| pair.call.extra = None);
         }
     }
 
@@ -102,7 +114,9 @@ impl Conversation {
     }
 
     pub(super) fn hear(&mut self, message: String) {
-        let Some(turn) = self.turns.last_mut() else { return };
+        let Some(turn) = self.turns.last_mut() else {
+            return;
+        };
         match turn.rounds.last_mut() {
             Some(round) => round.heard.push(message),
             None => turn.task += &format!("\n\n{message}"),
@@ -111,8 +125,13 @@ impl Conversation {
 
     /// Gives an ID to each call that has none of its own.
     pub(super) fn name(&mut self, calls: &mut [ToolCall]) {
-        let pairs = self.turns.iter().flat_map(|turn| &turn.rounds).flat_map(|round| &round.pairs);
-        let mut taken = std::collections::HashSet::<String>::from_iter(pairs.map(|pair| pair.call.id.clone()));
+        let pairs = self
+            .turns
+            .iter()
+            .flat_map(|turn| &turn.rounds)
+            .flat_map(|round| &round.pairs);
+        let mut taken =
+            std::collections::HashSet::<String>::from_iter(pairs.map(|pair| pair.call.id.clone()));
         for call in calls {
             self.calls += 1;
             if call.id.is_empty() || !taken.insert(call.id.clone()) {
@@ -127,23 +146,58 @@ impl Conversation {
         calls: impl Iterator<Item = (ToolCall, ToolResult)>,
         redactor: &Redactor,
     ) {
-        let pair = |(mut call, ToolResult { call_id, text, images, .. }): (ToolCall, ToolResult)| {
+        let pair = |(
+            mut call,
+            ToolResult {
+                call_id,
+                text,
+                images,
+                ..
+            },
+        ): (ToolCall, ToolResult)| {
             // Servers parse the calls that they are sent, and refuse a conversation for one that is malformed.
-            let mut arguments =
-                serde_json::from_str(&call.arguments).ok().filter(Value::is_object).unwrap_or(json!({}));
+            let mut arguments = serde_json::from_str(&call.arguments)
+                .ok()
+                .filter(Value::is_object)
+                .unwrap_or(json!({}));
             redactor.json(&mut arguments);
             call.arguments = arguments.to_string();
-            call.name =
-                Some(call.name).filter(|name| sandboxctl_config::is_name(name)).unwrap_or("invalid_name".into());
-            Pair { call, call_id, result: text, is_compact: false, images }
+            call.name = Some(call.name)
+                .filter(|name| sandboxctl_config::is_name(name))
+                .unwrap_or("invalid_name".into());
+            Pair {
+                call,
+                call_id,
+                result: text,
+                is_compact: false,
+                images,
+            }
         };
-        let Some(Turn { rounds, .. }) = self.turns.last_mut() else { return };
-        let round = Round { said, reasoning, pairs: calls.map(pair).collect(), heard: Vec::new() };
+        let Some(Turn { rounds, .. }) = self.turns.last_mut() else {
+            return;
+        };
+        let round = Round {
+            said,
+            reasoning,
+            pairs: calls.map(pair).collect(),
+            heard: Vec::new(),
+        };
         if round.pairs.iter().any(|pair| !pair.images.is_empty()) {
-            rounds.iter_mut().flat_map(|round| &mut round.pairs).for_each(|pair| pair.images.clear());
+            rounds
+                .iter_mut()
+                .flat_map(|round| &mut round.pairs)
+                .for_each(|pair| pair.images.clear());
         }
-        let whole = rounds.iter().chain([&round]).flat_map(|round| &round.pairs).filter(|pair| !pair.is_compact);
-        if whole.map(|pair| pair.result.len() + pair.call.arguments.len()).sum::<usize>() > MAX_WHOLE {
+        let whole = rounds
+            .iter()
+            .chain([&round])
+            .flat_map(|round| &round.pairs)
+            .filter(|pair| !pair.is_compact);
+        if whole
+            .map(|pair| pair.result.len() + pair.call.arguments.len())
+            .sum::<usize>()
+            > MAX_WHOLE
+        {
             compact(rounds);
         }
         rounds.push(round);
@@ -151,11 +205,17 @@ impl Conversation {
 
     /// Gives up the next thing that a model could not take: images, older results, earlier turns, and the last results.
     pub(super) fn shrink(&mut self) -> bool {
-        let (earlier, Some(Turn { rounds, .. })) = (self.turns.len().saturating_sub(1), self.turns.last_mut()) else {
+        let (earlier, Some(Turn { rounds, .. })) =
+            (self.turns.len().saturating_sub(1), self.turns.last_mut())
+        else {
             return false;
         };
         let (older, mut had_images) = (rounds.len().saturating_sub(1), false);
-        for pair in rounds.iter_mut().flat_map(|round| &mut round.pairs).filter(|pair| !pair.images.is_empty()) {
+        for pair in rounds
+            .iter_mut()
+            .flat_map(|round| &mut round.pairs)
+            .filter(|pair| !pair.images.is_empty())
+        {
             (pair.images, had_images) = (Vec::new(), true);
             pair.result += "\n[Its image is left out: the model did not take it]";
         }
@@ -171,7 +231,11 @@ impl Conversation {
             messages.push(json!({"role": "user", "content": task}));
             rounds.iter().for_each(|round| round.show(&mut messages));
             // Some models take no two messages of the user in a row.
-            if place + 1 < self.turns.len() && messages.last().is_some_and(|last| last["role"] != "assistant") {
+            if place + 1 < self.turns.len()
+                && messages
+                    .last()
+                    .is_some_and(|last| last["role"] != "assistant")
+            {
                 messages.push(json!({"role": "assistant", "content": "[Stopped before an answer. Calls that are not shown may have run]"}));
             }
         }
@@ -181,12 +245,26 @@ impl Conversation {
 
 impl Round {
     fn show(&self, messages: &mut Vec<Value>) {
-        let call = |Pair { call: ToolCall { id, name, arguments, extra, .. }, .. }: &Pair| {
+        let call = |Pair {
+                        call:
+                            ToolCall {
+                                id,
+                                name,
+                                arguments,
+                                extra,
+                                ..
+                            },
+                        ..
+                    }: &Pair| {
             let mut call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
-            extra.iter().for_each(|extra| call["extra_content"] = extra.clone());
+            extra
+                .iter()
+                .for_each(|extra| call["extra_content"] = extra.clone());
             call
         };
-        let said = Some(&*self.said).filter(|said| !said.is_empty()).or(self.pairs.is_empty().then_some("[No answer]"));
+        let said = Some(&*self.said)
+            .filter(|said| !said.is_empty())
+            .or(self.pairs.is_empty().then_some("[No answer]"));
         let reply = messages.push_mut(json!({"role": "assistant", "content": said}));
         if !self.pairs.is_empty() {
             reply["tool_calls"] = self.pairs.iter().map(call).collect();
@@ -194,11 +272,15 @@ impl Round {
                 reply["reasoning_content"] = self.reasoning.as_str().into();
             }
         }
-        messages.extend(
-            self.pairs.iter().map(|pair| json!({"role": "tool", "tool_call_id": pair.call.id, "content": pair.result})),
-        );
+        messages.extend(self.pairs.iter().map(
+            |pair| json!({"role": "tool", "tool_call_id": pair.call.id, "content": pair.result}),
+        ));
         // Some models take no message of the user right after a tool's.
-        match messages.last_mut().filter(|last| last["role"] == "tool").map(|last| &mut last["content"]) {
+        match messages
+            .last_mut()
+            .filter(|last| last["role"] == "tool")
+            .map(|last| &mut last["content"])
+        {
             _ if self.heard.is_empty() => {}
             Some(Value::String(result)) => *result += &format!("\n\n{}", self.heard.join("\n\n")),
             _ => messages.push(json!({"role": "user", "content": self.heard.join("\n\n")})),
@@ -219,7 +301,11 @@ impl Round {
 /// Returns whether anything is smaller for it.
 fn compact(rounds: &mut [Round]) -> bool {
     let mut is_smaller = false;
-    for pair in rounds.iter_mut().flat_map(|round| &mut round.pairs).filter(|pair| !pair.is_compact) {
+    for pair in rounds
+        .iter_mut()
+        .flat_map(|round| &mut round.pairs)
+        .filter(|pair| !pair.is_compact)
+    {
         let (before, mut arguments) = (
             pair.result.len() + pair.call.arguments.len(),
             serde_json::from_str(&pair.call.arguments).unwrap_or_default(),
@@ -228,10 +314,18 @@ fn compact(rounds: &mut [Round]) -> bool {
         if pair.result.chars().nth(2 * COMPACT).is_some() {
             let is_untrusted = sandboxctl_tools::tool::is_wrapped(&pair.result);
             // The start of an outside page is not shown without the end of its wrapper.
-            let start = if is_untrusted { String::new() } else { format!("{:.COMPACT$}\n", pair.result) };
-            pair.result = format!("{start}[Cut. read_tool_result has it all, under the call_id {}]", pair.call_id);
+            let start = if is_untrusted {
+                String::new()
+            } else {
+                format!("{:.COMPACT$}\n", pair.result)
+            };
+            pair.result = format!(
+                "{start}[Cut. read_tool_result has it all, under the call_id {}]",
+                pair.call_id
+            );
         }
-        (pair.call.arguments, pair.images, pair.is_compact) = (arguments.to_string(), Vec::new(), true);
+        (pair.call.arguments, pair.images, pair.is_compact) =
+            (arguments.to_string(), Vec::new(), true);
         is_smaller |= pair.result.len() + pair.call.arguments.len() < before;
     }
     is_smaller

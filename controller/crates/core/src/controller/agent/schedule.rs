@@ -22,7 +22,12 @@ use sandboxd_proto::controller;
 use serde_json::Value;
 
 /// These count as reading for permissions, but change something that a later call can see.
-const READS_WITH_EFFECTS: [&str; 4] = [AskUser::NAME, LoadSkill::NAME, SearchTools::NAME, TodoWrite::NAME];
+const READS_WITH_EFFECTS: [&str; 4] = [
+    AskUser::NAME,
+    LoadSkill::NAME,
+    SearchTools::NAME,
+    TodoWrite::NAME,
+];
 
 pub(super) struct Schedule<'a> {
     offered: &'a [controller::Tool],
@@ -53,7 +58,11 @@ impl CallKind {
 
 impl<'a> Schedule<'a> {
     pub(super) fn new(offered: &'a [controller::Tool], config: &'a Path) -> Self {
-        Self { offered, config, declared_agents: OnceCell::new() }
+        Self {
+            offered,
+            config,
+            declared_agents: OnceCell::new(),
+        }
     }
 
     /// Splits the calls into batches. Those of one batch run together, once the batch before has ended.
@@ -62,8 +71,9 @@ impl<'a> Schedule<'a> {
         let mut batches = Vec::new();
         let mut start = 0;
         for end in 1..=calls.len() {
-            let next_joins =
-                kinds.get(end).is_some_and(|next| kinds[start..end].iter().all(|kind| kind.may_overlap(next)));
+            let next_joins = kinds
+                .get(end)
+                .is_some_and(|next| kinds[start..end].iter().all(|kind| kind.may_overlap(next)));
             if !next_joins {
                 batches.push(&calls[start..end]);
                 start = end;
@@ -75,12 +85,17 @@ impl<'a> Schedule<'a> {
     /// A tool that was not offered may still be bound, so it counts as a change.
     fn kind(&self, call: &ToolCall) -> CallKind {
         let name = call.name.as_str();
-        let only_reads = self.offered.iter().any(|tool| tool.name == name && tool.safety == Safety::Read.name());
+        let only_reads = self
+            .offered
+            .iter()
+            .any(|tool| tool.name == name && tool.safety == Safety::Read.name());
         match name {
             SpawnAgent::NAME => CallKind::Subagent,
             SendMessage::NAME => {
                 let arguments: Value = serde_json::from_str(&call.arguments).unwrap_or_default();
-                CallKind::Message { to: arguments["to"].clone() }
+                CallKind::Message {
+                    to: arguments["to"].clone(),
+                }
             }
             _ if !is_built_in(name) && self.is_declared_agent(name) => CallKind::Subagent,
             _ if only_reads && !READS_WITH_EFFECTS.contains(&name) => CallKind::Read,
@@ -91,8 +106,14 @@ impl<'a> Schedule<'a> {
     fn is_declared_agent(&self, name: &str) -> bool {
         let agents = self.declared_agents.get_or_init(|| {
             // While the file has a mistake, no declared tool runs at all.
-            let tools = Declarations::read(self.config).map(|declarations| declarations.tools).unwrap_or_default();
-            tools.iter().filter(|(_, tool)| tool.profile.is_some()).map(|(name, _)| name.clone()).collect()
+            let tools = Declarations::read(self.config)
+                .map(|declarations| declarations.tools)
+                .unwrap_or_default();
+            tools
+                .iter()
+                .filter(|(_, tool)| tool.profile.is_some())
+                .map(|(name, _)| name.clone())
+                .collect()
         });
         agents.iter().any(|agent| agent == name)
     }

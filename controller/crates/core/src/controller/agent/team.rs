@@ -7,14 +7,14 @@ use std::{
 
 use sandboxctl_host::{lock, stamp};
 use sandboxctl_sandbox::Sandbox;
-use sandboxctl_tools::tool::{Crew, Errand, Report};
+use sandboxctl_tools::tool::{AgentCoordinator, Report, SubagentRequest};
 use sandboxd_proto::{
     Reason, Result,
     controller::{AgentEnd, ForkRequest, Lifetimes},
 };
 
 use super::{Agent, conversation::Conversation};
-use crate::controller::{Asker, asker::Inner};
+use crate::controller::{CallOrigin, call_origin::Inner};
 
 pub(super) const LEAD: &str = "lead";
 /// How often one task may start or wake a sub-agent, and how many a sandbox remembers.
@@ -44,7 +44,7 @@ struct Member {
     name: String,
     /// Its name and its profile.
     parent: (String, String),
-    errand: Errand,
+    errand: SubagentRequest,
     /// It is locked while the agent works.
     desk: Arc<tokio::sync::Mutex<Desk>>,
 }
@@ -58,15 +58,25 @@ struct Desk {
 impl Teams {
     pub(super) fn of(&self, sandbox: &Arc<Sandbox>) -> Arc<Team> {
         let new = || {
-            let (teams, removed, id) = (self.0.clone(), sandbox.removed.clone(), sandbox.id.clone());
+            let (teams, removed, id) =
+                (self.0.clone(), sandbox.removed.clone(), sandbox.id.clone());
             tokio::spawn(async move {
                 removed.cancelled().await;
                 lock(&teams).remove(&id);
             });
             let (lead, forking, members, unread) = Default::default();
-            Arc::new(Team { sandbox: sandbox.clone(), lead, forking, members, unread })
+            Arc::new(Team {
+                sandbox: sandbox.clone(),
+                lead,
+                forking,
+                members,
+                unread,
+            })
         };
-        lock(&self.0).entry(sandbox.id.clone()).or_insert_with(new).clone()
+        lock(&self.0)
+            .entry(sandbox.id.clone())
+            .or_insert_with(new)
+            .clone()
     }
 }
 
@@ -74,7 +84,10 @@ impl Team {
     pub(super) fn take_lead(&self) -> Result<tokio::sync::MutexGuard<'_, ()>> {
         self.lead.try_lock().map_err(|_| {
             Reason::AlreadyExists
-                .because(format!("an agent is at work in the sandbox {}", self.sandbox.name))
+                .because(format!(
+                    "an agent is at work in the sandbox {}",
+                    self.sandbox.name
+                ))
                 .hint("wait for it, or give this task a fork")
         })
     }
@@ -107,7 +120,10 @@ impl Team {
                     .because(format!("{MAX_AGENTS} sub-agents are at work"))
                     .hint("wait for some to end")
             };
-            let place = members.iter().position(|other| other.desk.try_lock().is_ok()).ok_or_else(full)?;
+            let place = members
+                .iter()
+                .position(|other| other.desk.try_lock().is_ok())
+                .ok_or_else(full)?;
             self.take_messages(&members.remove(place).name);
         }
         members.push(member);
@@ -119,7 +135,10 @@ impl Team {
 fn require_answer(end: AgentEnd) -> Result<AgentEnd> {
     if end.answer.is_empty() && end.reason != "max_iterations" {
         return Err(Reason::Rejected
-            .because(format!("the model's API ended its reply before any text ({})", end.reason))
+            .because(format!(
+                "the model's API ended its reply before any text ({})",
+                end.reason
+            ))
             .hint("reword the task, or divide it"));
     }
     Ok(end)
@@ -128,14 +147,20 @@ fn require_answer(end: AgentEnd) -> Result<AgentEnd> {
 impl Inner {
     /// A model that is not this controller's to run leads the team of its sandbox.
     fn agent(&self) -> Arc<Agent> {
-        self.1.agent.clone().unwrap_or_else(|| Arc::new(Agent::lead(self.0.teams.of(&self.1.sandbox), None)))
+        self.1
+            .agent
+            .clone()
+            .unwrap_or_else(|| Arc::new(Agent::lead(self.0.teams.of(&self.1.sandbox), None)))
     }
 
     fn identity(&self, agent: &Agent) -> (String, String) {
-        (agent.name.clone(), self.1.seat.catalog.spec.profile.clone())
+        (
+            agent.name.clone(),
+            self.1.tool_session.catalog.spec.profile.clone(),
+        )
     }
 
-    fn delegate(&self, above: &Agent, name: &str, errand: &Errand) -> Result<Asker> {
+    fn delegate(&self, above: &Agent, name: &str, errand: &SubagentRequest) -> Result<CallOrigin> {
         if above.job.errands.fetch_add(1, Ordering::Relaxed) >= MAX_AGENTS {
             return Err(Reason::LimitExceeded
                 .because(format!("this task has had {MAX_AGENTS} runs of sub-agents"))
@@ -146,32 +171,56 @@ impl Inner {
 
     async fn work(
         &self,
-        mut asker: Asker,
+        mut call_origin: CallOrigin,
         name: &str,
         Desk { conversation, fork }: &mut Desk,
         task: String,
     ) -> Result<Report> {
-        asker.sandbox = fork.clone().unwrap_or(asker.sandbox);
+        call_origin.sandbox = fork.clone().unwrap_or(call_origin.sandbox);
         conversation.begin(task);
-        let end = self.0.converse(asker, conversation, None, &|_| Ok(())).await.and_then(require_answer);
+        let end = self
+            .0
+            .converse(call_origin, conversation, None, &|_| Ok(()))
+            .await
+            .and_then(require_answer);
         let fork = fork.as_ref().map(|fork| fork.id.clone());
-        let place = fork.as_ref().map(|id| format!(" in the sandbox {id}")).unwrap_or_default();
+        let place = fork
+            .as_ref()
+            .map(|id| format!(" in the sandbox {id}"))
+            .unwrap_or_default();
         let end = end.map_err(|failure| sandboxd_proto::Failure {
-            message: format!("the agent {name} failed{place}, perhaps with part of its work done: {}", failure.message),
+            message: format!(
+                "the agent {name} failed{place}, perhaps with part of its work done: {}",
+                failure.message
+            ),
             ..failure
         })?;
-        Ok(Report { name: name.into(), end, fork })
+        Ok(Report {
+            name: name.into(),
+            end,
+            fork,
+        })
     }
 
     async fn fork(&self, team: &Arc<Team>) -> Result<Option<Arc<Sandbox>>> {
-        let (controller, team, Asker { who, sandbox, .. }) = (self.0.clone(), team.clone(), self.1.clone());
+        let (
+            controller,
+            team,
+            CallOrigin {
+                principal, sandbox, ..
+            },
+        ) = (self.0.clone(), team.clone(), self.1.clone());
         // It goes on to its end, so that no half of a sandbox is left.
         let fork = tokio::spawn(async move {
             let (_turn, lead) = (team.forking.lock().await, &team.sandbox);
-            let all = controller.sandboxes.list(&sandboxctl_host::principal::Who::controller());
+            let all = controller
+                .sandboxes
+                .list(&sandboxctl_host::principal::Principal::controller());
             if all
                 .iter()
-                .filter(|other| other.team() == lead.team() && other.labels.get(PARENT) == Some(&lead.id))
+                .filter(|other| {
+                    other.team() == lead.team() && other.labels.get(PARENT) == Some(&lead.id)
+                })
                 .count()
                 >= MAX_FORKS
             {
@@ -179,49 +228,88 @@ impl Inner {
                     .because(format!("this sandbox has {MAX_FORKS} forks"))
                     .hint("leave fork out, or have the operator remove some"));
             }
-            let lifetimes = lead.is_held().then(|| Lifetimes { idle_ms: Some(FORK_IDLE_MS), ..Default::default() });
-            let request =
-                ForkRequest { labels: [(PARENT.into(), lead.id.clone())].into(), lifetimes, ..Default::default() };
-            controller.sandboxes.fork(&who, &sandbox, request).await
+            let lifetimes = lead.is_held().then(|| Lifetimes {
+                idle_ms: Some(FORK_IDLE_MS),
+                ..Default::default()
+            });
+            let request = ForkRequest {
+                labels: [(PARENT.into(), lead.id.clone())].into(),
+                lifetimes,
+                ..Default::default()
+            };
+            controller
+                .sandboxes
+                .fork(&principal, &sandbox, request)
+                .await
         });
-        Ok(fork.await.map_err(|error| Reason::Internal.because(error.to_string()))??.pop())
+        Ok(fork
+            .await
+            .map_err(|error| Reason::Internal.because(error.to_string()))??
+            .pop())
     }
 }
 
 #[tonic::async_trait]
-impl Crew for Inner {
+impl AgentCoordinator for Inner {
     fn membership(&self) -> (String, String) {
         let agent = self.agent();
         (agent.team.sandbox.id.clone(), agent.name.clone())
     }
 
-    async fn spawn(&self, mut errand: Errand) -> Result<Report> {
-        let (above, desk, task) =
-            (self.agent(), Arc::<tokio::sync::Mutex<Desk>>::default(), std::mem::take(&mut errand.task));
+    async fn spawn(&self, mut errand: SubagentRequest) -> Result<Report> {
+        let (above, desk, task) = (
+            self.agent(),
+            Arc::<tokio::sync::Mutex<Desk>>::default(),
+            std::mem::take(&mut errand.task),
+        );
         errand.is_private |= self.1.is_for_host;
-        let name = errand.name.clone().unwrap_or(format!("{}-{}", errand.profile, stamp::new_id(3)?));
-        let (asker, mut own, is_forked) =
-            (self.delegate(&above, &name, &errand)?, desk.clone().lock_owned().await, errand.fork);
-        above.team.enrol(Member { name: name.clone(), parent: self.identity(&above), errand, desk })?;
+        let name =
+            errand
+                .name
+                .clone()
+                .unwrap_or(format!("{}-{}", errand.profile, stamp::new_id(3)?));
+        let (call_origin, mut own, is_forked) = (
+            self.delegate(&above, &name, &errand)?,
+            desk.clone().lock_owned().await,
+            errand.fork,
+        );
+        above.team.enrol(Member {
+            name: name.clone(),
+            parent: self.identity(&above),
+            errand,
+            desk,
+        })?;
         if is_forked {
             own.fork = self
                 .fork(&above.team)
                 .await
                 .inspect_err(|_| lock(&above.team.members).retain(|member| member.name != name))?;
         }
-        self.work(asker, &name, &mut own, task).await
+        self.work(call_origin, &name, &mut own, task).await
     }
 
     async fn send(&self, to: &str, message: &str) -> Result<Option<Report>> {
-        let (sender, message) = (self.agent(), &*self.1.sandbox.ledger.secrets.redactor().text(message));
-        let (team, letter) =
-            (&sender.team, format!("[A message from the agent {}, and not from the user]\n{message}", sender.name));
+        let (sender, message) = (
+            self.agent(),
+            &*self.1.sandbox.recorder.secrets.redactor().text(message),
+        );
+        let (team, letter) = (
+            &sender.team,
+            format!(
+                "[A message from the agent {}, and not from the user]\n{message}",
+                sender.name
+            ),
+        );
         let ended = {
             let members = lock(&team.members);
             let reachable = || members.iter().filter(|member| !member.errand.is_private);
             let member = reachable().find(|member| member.name == to);
             if member.is_none() && to != LEAD {
-                let names = Vec::from_iter([LEAD].into_iter().chain(reachable().map(|member| member.name.as_str())));
+                let names = Vec::from_iter(
+                    [LEAD]
+                        .into_iter()
+                        .chain(reachable().map(|member| member.name.as_str())),
+                );
                 return Err(Reason::NotFound
                     .because(format!("there is no agent {to:.80}"))
                     .hint(format!("the agents are: {}", names.join(", "))));
@@ -235,14 +323,22 @@ impl Crew for Inner {
             })
         };
         match ended {
-            Some((desk, _, errand)) if errand.fork && desk.fork.is_none() => {
-                Err(Reason::NotFound.because(format!("the agent {to} never began")).hint("start another"))
-            }
-            Some((mut desk, true, errand)) if !self.1.is_for_host => {
-                self.work(self.delegate(&sender, to, &errand)?, to, &mut desk, message.into()).await.map(Some)
-            }
+            Some((desk, _, errand)) if errand.fork && desk.fork.is_none() => Err(Reason::NotFound
+                .because(format!("the agent {to} never began"))
+                .hint("start another")),
+            Some((mut desk, true, errand)) if !self.1.is_for_host => self
+                .work(
+                    self.delegate(&sender, to, &errand)?,
+                    to,
+                    &mut desk,
+                    message.into(),
+                )
+                .await
+                .map(Some),
             Some(_) => Err(Reason::PermissionDenied
-                .because(format!("the agent {to} has ended, and only the one that started it can wake it"))
+                .because(format!(
+                    "the agent {to} has ended, and only the one that started it can wake it"
+                ))
                 .hint("tell lead")),
             None => match lock(&team.unread).entry(to.into()).or_default() {
                 unread if unread.len() == MAX_UNREAD => Err(Reason::LimitExceeded
@@ -258,7 +354,11 @@ impl Crew for Inner {
 
     fn take_messages(&self) -> Vec<String> {
         // The loop passes them on by itself.
-        if self.1.agent.is_some() { Vec::new() } else { self.agent().team.take_messages(LEAD) }
+        if self.1.agent.is_some() {
+            Vec::new()
+        } else {
+            self.agent().team.take_messages(LEAD)
+        }
     }
 
     async fn hand_off(&self, profile: &str, note: &str) -> Result<Option<Report>> {
@@ -266,12 +366,15 @@ impl Crew for Inner {
         let next = self.0.successor(&self.1, &agent, profile)?;
         if self.1.agent.is_none() {
             let _sole = agent.team.take_lead()?;
-            return self.work(next, profile, &mut Desk::default(), note.into()).await.map(Some);
+            return self
+                .work(next, profile, &mut Desk::default(), note.into())
+                .await
+                .map(Some);
         }
         match &mut *lock(&agent.next) {
-            Some(_) => {
-                Err(Reason::AlreadyExists.because("the task is already handed off").hint("make one handoff at a time"))
-            }
+            Some(_) => Err(Reason::AlreadyExists
+                .because("the task is already handed off")
+                .hint("make one handoff at a time")),
             empty => {
                 *empty = Some((next, note.into()));
                 Ok(None)

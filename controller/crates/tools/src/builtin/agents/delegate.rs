@@ -10,20 +10,32 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::tool::{Context, Done, Errand, Output, Report, Safety, Tool, WORKING_TIME, plan_is_input};
+use crate::tool::{
+    Context, Output, Report, Safety, SubagentRequest, Tool, ToolOutcome, WORKING_TIME,
+    plan_is_input,
+};
 
 const MAX_TEXT: usize = 64 << 10;
 
 fn listed(peers: &[Peer]) -> String {
     let line = |Peer { name, description }: &Peer| {
-        description.as_ref().map_or(format!("\n- {name}"), |about| format!("\n- {name}: {about}"))
+        description.as_ref().map_or(format!("\n- {name}"), |about| {
+            format!("\n- {name}: {about}")
+        })
     };
-    format!("\n\nThe profiles are:{}", peers.iter().map(line).collect::<String>())
+    format!(
+        "\n\nThe profiles are:{}",
+        peers.iter().map(line).collect::<String>()
+    )
 }
 
 /// Where there is only one, it need not be named.
 fn chosen<'a>(peers: &'a [Peer], given: &Option<String>) -> Result<&'a str> {
-    let peer = peers.iter().find(|peer| given.as_ref().map_or(peers.len() == 1, |given| *given == peer.name));
+    let peer = peers.iter().find(|peer| {
+        given
+            .as_ref()
+            .map_or(peers.len() == 1, |given| *given == peer.name)
+    });
     peer.map(|peer| peer.name.as_str()).ok_or_else(|| {
         let names = Vec::from_iter(peers.iter().map(|peer| peer.name.as_str()));
         Reason::InvalidInput
@@ -42,10 +54,22 @@ fn intent(to: &str, field: &str, text: &str) -> Result<Intent> {
 }
 
 /// Without a report, it says `otherwise`.
-fn conclude(report: Option<Report>, otherwise: &str, context: &Context, output: &mut Output) -> Done {
+fn conclude(
+    report: Option<Report>,
+    otherwise: &str,
+    context: &Context,
+    output: &mut Output,
+) -> ToolOutcome {
     output.push(&report.as_ref().map_or(otherwise.into(), Report::text));
-    context.toolbox.take_messages().into_iter().for_each(|message| output.push(&format!("\n\n{message}")));
-    report.map_or_else(|| Done::new("done", json!({})), |report| Done::new(&report.end.reason, report.data()))
+    context
+        .toolbox
+        .take_messages()
+        .into_iter()
+        .for_each(|message| output.push(&format!("\n\n{message}")));
+    report.map_or_else(
+        || ToolOutcome::new("done", json!({})),
+        |report| ToolOutcome::new(&report.end.reason, report.data()),
+    )
 }
 
 pub struct SpawnAgent;
@@ -69,7 +93,7 @@ impl Tool for SpawnAgent {
     const DESCRIPTION: &str = "Starts another agent on a task, waits for it, and returns its answer. Use it for work that \
         stands apart from yours. To run several at once, make the calls together. It has no tool or right that you lack.";
     const SAFETY: Safety = Safety::Execute;
-    const PATIENCE: Duration = WORKING_TIME;
+    const TIMEOUT: Duration = WORKING_TIME;
 
     type Input = SpawnInput;
     plan_is_input!();
@@ -84,13 +108,36 @@ impl Tool for SpawnAgent {
                 .because("an agent cannot have that name")
                 .hint("use up to 64 ASCII letters, digits, `_` and `-`"));
         }
-        intent(chosen(&spec.options.subagents, &input.profile)?, "task", &input.task)
+        intent(
+            chosen(&spec.options.subagents, &input.profile)?,
+            "task",
+            &input.task,
+        )
     }
 
-    async fn run(&self, permit: Permit<SpawnInput>, context: &Context, output: &mut Output) -> Result<Done> {
-        let SpawnInput { task, profile, name, fork } = permit.into_plan();
+    async fn run(
+        &self,
+        permit: Permit<SpawnInput>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let SpawnInput {
+            task,
+            profile,
+            name,
+            fork,
+        } = permit.into_plan();
         let profile = chosen(&context.spec.options.subagents, &profile)?.into();
-        let report = context.toolbox.spawn(Errand { profile, task, name, fork, ..Default::default() }).await?;
+        let report = context
+            .toolbox
+            .spawn(SubagentRequest {
+                profile,
+                task,
+                name,
+                fork,
+                ..Default::default()
+            })
+            .await?;
         Ok(conclude(Some(report), "", context, output))
     }
 }
@@ -111,7 +158,7 @@ impl Tool for SendMessage {
     const DESCRIPTION: &str = "Sends a message to another agent of your team, which reads it before its next step. An agent \
         that you started and that has ended goes on with all that it knew, and then this returns its new answer.";
     const SAFETY: Safety = Safety::Execute;
-    const PATIENCE: Duration = WORKING_TIME;
+    const TIMEOUT: Duration = WORKING_TIME;
 
     type Input = MessageInput;
     plan_is_input!();
@@ -120,9 +167,19 @@ impl Tool for SendMessage {
         intent(&input.to, "message", &input.message)
     }
 
-    async fn run(&self, permit: Permit<MessageInput>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<MessageInput>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let MessageInput { to, message } = permit.into_plan();
-        Ok(conclude(context.toolbox.send(&to, &message).await?, &format!("Sent to {to}"), context, output))
+        Ok(conclude(
+            context.toolbox.send(&to, &message).await?,
+            &format!("Sent to {to}"),
+            context,
+            output,
+        ))
     }
 }
 
@@ -142,7 +199,7 @@ impl Tool for Handoff {
     const DESCRIPTION: &str = "Passes the task and the sandbox to an agent that fits them better, which has its own \
         instructions and tools. That agent answers the user in your place.";
     const SAFETY: Safety = Safety::Execute;
-    const PATIENCE: Duration = WORKING_TIME;
+    const TIMEOUT: Duration = WORKING_TIME;
 
     type Input = HandoffInput;
     plan_is_input!();
@@ -152,10 +209,19 @@ impl Tool for Handoff {
     }
 
     fn intent(input: &HandoffInput, spec: &Spec) -> Result<Intent> {
-        intent(chosen(&spec.options.handoffs, &input.profile)?, "note", &input.note)
+        intent(
+            chosen(&spec.options.handoffs, &input.profile)?,
+            "note",
+            &input.note,
+        )
     }
 
-    async fn run(&self, permit: Permit<HandoffInput>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<HandoffInput>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let HandoffInput { note, profile } = permit.into_plan();
         let profile = chosen(&context.spec.options.handoffs, &profile)?;
         let report = context.toolbox.hand_off(profile, &note).await?;

@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::tool::{Context, Done, Output, Safety, Tool, plan_is_input};
+use crate::tool::{Context, Output, Safety, Tool, ToolOutcome, plan_is_input};
 
 const MAX_TASKS: usize = 200;
 const MAX_TEXT: usize = 4000;
@@ -39,10 +39,18 @@ impl Task {
     fn line(&self) -> String {
         let (owner, result) = (
             self.owner.iter().map(|name| format!(" by {name}")),
-            self.result.iter().map(|text| format!("\n   Result: {text}")),
+            self.result
+                .iter()
+                .map(|text| format!("\n   Result: {text}")),
         );
-        let status = json!(self.status).as_str().unwrap_or_default().to_owned() + &owner.collect::<String>();
-        format!("{}. [{status}] {}{}\n", self.id, self.description, result.collect::<String>())
+        let status =
+            json!(self.status).as_str().unwrap_or_default().to_owned() + &owner.collect::<String>();
+        format!(
+            "{}. [{status}] {}{}\n",
+            self.id,
+            self.description,
+            result.collect::<String>()
+        )
     }
 }
 
@@ -51,27 +59,34 @@ fn on_board(
     context: &Context,
     output: &mut Output,
     change: impl FnOnce(&mut Vec<Task>, String) -> Result<Vec<Task>>,
-) -> Result<Done> {
+) -> Result<ToolOutcome> {
     static TURN: Mutex<()> = Mutex::new(());
     let ((sandbox, agent), _turn) = (context.toolbox.membership(), lock(&TURN));
     let before: Vec<Task> = serde_json::from_str(&context.store.notes(&sandbox, Notes::Board)?)
-        .map_err(|error| Reason::Internal.because(format!("the stored tasks are damaged: {error}")))?;
+        .map_err(|error| {
+            Reason::Internal.because(format!("the stored tasks are damaged: {error}"))
+        })?;
     let mut board = before.clone();
     let shown = change(&mut board, agent)?;
     if board != before {
-        context.store.set_notes(&sandbox, Notes::Board, &json!(board).to_string())?;
+        context
+            .store
+            .set_notes(&sandbox, Notes::Board, &json!(board).to_string())?;
     }
     shown.iter().for_each(|task| output.push(&task.line()));
-    let [open, claimed, done, failed] = [Status::Open, Status::Claimed, Status::Done, Status::Failed]
-        .map(|status| board.iter().filter(|task| task.status == status).count());
+    let [open, claimed, done, failed] =
+        [Status::Open, Status::Claimed, Status::Done, Status::Failed]
+            .map(|status| board.iter().filter(|task| task.status == status).count());
     let counts = format!("{open} open, {claimed} claimed, {done} done, {failed} failed");
     output.note(format!("[{counts}]"));
-    Ok(Done::new(counts, json!({"tasks": shown})))
+    Ok(ToolOutcome::new(counts, json!({"tasks": shown})))
 }
 
 fn task(board: &mut [Task], id: usize) -> Result<&mut Task> {
     board.iter_mut().find(|task| task.id == id).ok_or_else(|| {
-        Reason::NotFound.because(format!("there is no task {id}")).hint("team_task_update with no input lists them")
+        Reason::NotFound
+            .because(format!("there is no task {id}"))
+            .hint("team_task_update with no input lists them")
     })
 }
 
@@ -106,7 +121,12 @@ impl Tool for TeamTaskCreate {
         Ok(Intent::bare(Effect::Read, &input.description))
     }
 
-    async fn run(&self, permit: Permit<CreateInput>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<CreateInput>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let description = fit("description", &permit.plan().description, context)?;
         on_board(context, output, |board, creator| {
             let id = board.last().map_or(1, |last| last.id + 1);
@@ -123,7 +143,14 @@ impl Tool for TeamTaskCreate {
                         .ok_or_else(full)?,
                 );
             }
-            let task = Task { id, description, creator, owner: None, status: Status::Open, result: None };
+            let task = Task {
+                id,
+                description,
+                creator,
+                owner: None,
+                status: Status::Open,
+                result: None,
+            };
             Ok(vec![board.push_mut(task).clone()])
         })
     }
@@ -148,17 +175,34 @@ impl Tool for TeamTaskClaim {
     plan_is_input!();
 
     fn intent(input: &ClaimInput, _: &Spec) -> Result<Intent> {
-        Ok(Intent::bare(Effect::Read, input.task_id.map_or("next".into(), |id| id.to_string())))
+        Ok(Intent::bare(
+            Effect::Read,
+            input.task_id.map_or("next".into(), |id| id.to_string()),
+        ))
     }
 
-    async fn run(&self, permit: Permit<ClaimInput>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<ClaimInput>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         on_board(context, output, |board, agent| {
-            let id = permit.plan().task_id.or_else(|| Some(board.iter().find(|task| task.status == Status::Open)?.id));
+            let id = permit
+                .plan()
+                .task_id
+                .or_else(|| Some(board.iter().find(|task| task.status == Status::Open)?.id));
             let task = task(
                 board,
-                id.ok_or_else(|| Reason::NotFound.because("no task is open").hint("there is nothing more to take"))?,
+                id.ok_or_else(|| {
+                    Reason::NotFound
+                        .because("no task is open")
+                        .hint("there is nothing more to take")
+                })?,
             )?;
-            if task.status != Status::Open && (task.status, task.owner.as_ref()) != (Status::Claimed, Some(&agent)) {
+            if task.status != Status::Open
+                && (task.status, task.owner.as_ref()) != (Status::Claimed, Some(&agent))
+            {
                 return Err(Reason::AlreadyExists
                     .because(format!("that task is taken: {}", task.line().trim()))
                     .hint("leave task_id out to get one that is open"));
@@ -191,27 +235,59 @@ impl Tool for TeamTaskUpdate {
     type Input = UpdateInput;
     plan_is_input!();
 
-    fn intent(UpdateInput { task_id, status, result }: &UpdateInput, _: &Spec) -> Result<Intent> {
+    fn intent(
+        UpdateInput {
+            task_id,
+            status,
+            result,
+        }: &UpdateInput,
+        _: &Spec,
+    ) -> Result<Intent> {
         if task_id.is_none() && (status.is_some() || result.is_some()) {
-            return Err(Reason::InvalidInput.because("task_id is missing").hint("give the task to change"));
+            return Err(Reason::InvalidInput
+                .because("task_id is missing")
+                .hint("give the task to change"));
         }
-        Ok(Intent::bare(Effect::Read, task_id.map_or("list".into(), |id| id.to_string())))
+        Ok(Intent::bare(
+            Effect::Read,
+            task_id.map_or("list".into(), |id| id.to_string()),
+        ))
     }
 
-    async fn run(&self, permit: Permit<UpdateInput>, context: &Context, output: &mut Output) -> Result<Done> {
-        let UpdateInput { task_id, status, result } = permit.into_plan();
-        let result = result.filter(|text| !text.is_empty()).map(|text| fit("result", &text, context)).transpose()?;
+    async fn run(
+        &self,
+        permit: Permit<UpdateInput>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let UpdateInput {
+            task_id,
+            status,
+            result,
+        } = permit.into_plan();
+        let result = result
+            .filter(|text| !text.is_empty())
+            .map(|text| fit("result", &text, context))
+            .transpose()?;
         on_board(context, output, |board, agent| {
-            let Some(task) = task_id.map(|id| task(board, id)).transpose()? else { return Ok(board.clone()) };
-            if (status.is_some() || result.is_some()) && task.creator != agent && task.owner.as_ref() != Some(&agent) {
+            let Some(task) = task_id.map(|id| task(board, id)).transpose()? else {
+                return Ok(board.clone());
+            };
+            if (status.is_some() || result.is_some())
+                && task.creator != agent
+                && task.owner.as_ref() != Some(&agent)
+            {
                 return Err(Reason::PermissionDenied
                     .because(format!("that task is not yours: {}", task.line().trim()))
                     .hint("claim one first"));
             }
             if status == Some(Status::Claimed) && task.status != Status::Claimed {
-                return Err(Reason::InvalidInput.because("a task is not claimed this way").hint("use team_task_claim"));
+                return Err(Reason::InvalidInput
+                    .because("a task is not claimed this way")
+                    .hint("use team_task_claim"));
             }
-            (task.status, task.result) = (status.unwrap_or(task.status), result.or(task.result.take()));
+            (task.status, task.result) =
+                (status.unwrap_or(task.status), result.or(task.result.take()));
             task.owner.take_if(|_| task.status == Status::Open);
             Ok(vec![task.clone()])
         })

@@ -52,24 +52,41 @@ pub(super) struct Cell<'a> {
 
 impl<'a> Cell<'a> {
     pub(super) fn new(context: &'a Context, time: Duration, memory: u64) -> Self {
-        Self { context, time, memory, printed: String::new(), calls: 0, succeeded: Vec::new(), has_read_outside: false }
+        Self {
+            context,
+            time,
+            memory,
+            printed: String::new(),
+            calls: 0,
+            succeeded: Vec::new(),
+            has_read_outside: false,
+        }
     }
 
     /// The calls that are still open at its end are cancelled.
     pub(super) async fn run(
         &mut self,
-        CellProcess { mut input, output, guard: _guard }: CellProcess,
+        CellProcess {
+            mut input,
+            output,
+            guard: _guard,
+        }: CellProcess,
         first: &Value,
     ) -> Result<()> {
         let (answers, mut unsent) = mpsc::unbounded_channel::<String>();
         let _ = answers.send(first.to_string());
         let mut feed = std::pin::pin!(async {
             while let Some(line) = unsent.recv().await {
-                let _ = input.write_all((line + "\n").as_bytes()).await.and(input.flush().await);
+                let _ = input
+                    .write_all((line + "\n").as_bytes())
+                    .await
+                    .and(input.flush().await);
             }
         });
-        let (mut lines, turns) =
-            (FramedRead::new(output, LinesCodec::new_with_max_length(MAX_TEXT)), Semaphore::new(AT_ONCE));
+        let (mut lines, turns) = (
+            FramedRead::new(output, LinesCodec::new_with_max_length(MAX_TEXT)),
+            Semaphore::new(AT_ONCE),
+        );
         let (mut open, mut left, mut traffic) = (FuturesUnordered::new(), self.time + GRACE, 0);
         let clock = &self.context.sandbox.clock;
         while traffic <= MAX_TRAFFIC {
@@ -89,23 +106,42 @@ impl<'a> Cell<'a> {
                 }
                 line = lines.next() => line,
             };
-            left = left.saturating_sub(if is_alone { clock.now().saturating_sub(since) } else { Duration::ZERO });
-            let line = line.ok_or_else(|| self.stopped())?.map_err(|_| too_much("gave one call more than 16 MiB"))?;
-            let Line { print, call, tool, input, end, error } =
-                serde_json::from_str(&line).map_err(|_| self.stopped())?;
+            left = left.saturating_sub(if is_alone {
+                clock.now().saturating_sub(since)
+            } else {
+                Duration::ZERO
+            });
+            let line = line
+                .ok_or_else(|| self.stopped())?
+                .map_err(|_| too_much("gave one call more than 16 MiB"))?;
+            let Line {
+                print,
+                call,
+                tool,
+                input,
+                end,
+                error,
+            } = serde_json::from_str(&line).map_err(|_| self.stopped())?;
             self.printed += print.as_deref().unwrap_or_default();
             match (end.as_deref(), call) {
                 _ if left.is_zero() => return Err(self.late()),
-                _ if self.printed.len() > MAX_TEXT => return Err(too_much("printed more than 16 MiB")),
+                _ if self.printed.len() > MAX_TEXT => {
+                    return Err(too_much("printed more than 16 MiB"));
+                }
                 (Some("done"), _) => return Ok(()),
                 (Some("timed_out"), _) => return Err(self.late()),
                 (Some("out_of_memory"), _) => {
-                    return Err(too_much(&format!("needed more than {} MiB of memory", self.memory >> 20)));
+                    return Err(too_much(&format!(
+                        "needed more than {} MiB of memory",
+                        self.memory >> 20
+                    )));
                 }
                 (Some(_), _) => {
                     self.printed += &format!("Uncaught {error:.8000}\n");
                     let hint = match error.split(':').next() {
-                        Some("ToolError") => "follow the hint of the call that failed, or catch its error",
+                        Some("ToolError") => {
+                            "follow the hint of the call that failed, or catch its error"
+                        }
                         Some("SyntaxError" | "Error") => {
                             "correct the code, which is JavaScript with no types and no imports"
                         }
@@ -113,14 +149,19 @@ impl<'a> Cell<'a> {
                     };
                     return Err(Reason::ToolFailed.because("the cell threw").hint(hint));
                 }
-                (None, Some(_)) if self.calls == MAX_CALLS => return Err(too_much("made more than 1,000 calls")),
+                (None, Some(_)) if self.calls == MAX_CALLS => {
+                    return Err(too_much("made more than 1,000 calls"));
+                }
                 (None, Some(id)) => {
                     (self.calls, traffic) = (self.calls + 1, traffic + line.len());
                     open.push(answer(
                         self.context,
                         &turns,
                         id,
-                        (tool, input.map(|input| input.get().into()).unwrap_or_default()),
+                        (
+                            tool,
+                            input.map(|input| input.get().into()).unwrap_or_default(),
+                        ),
                     ));
                 }
                 (None, None) => {}
@@ -131,7 +172,10 @@ impl<'a> Cell<'a> {
 
     fn late(&self) -> Failure {
         Reason::LimitExceeded
-            .because(format!("the cell ran for more than {} ms", self.time.as_millis()))
+            .because(format!(
+                "the cell ran for more than {} ms",
+                self.time.as_millis()
+            ))
             .hint("look for a loop with no end, or raise timeout_ms")
     }
 
@@ -143,7 +187,9 @@ impl<'a> Cell<'a> {
 }
 
 fn too_much(what: &str) -> Failure {
-    Reason::LimitExceeded.because(format!("the cell {what}")).hint("do the work in smaller parts")
+    Reason::LimitExceeded
+        .because(format!("the cell {what}"))
+        .hint("do the work in smaller parts")
 }
 
 /// What the engine is told of a call.
@@ -158,14 +204,26 @@ async fn answer(
     let mut data = serde_json::from_str::<Value>(&result.data_json).unwrap_or_default();
     let line = match &result.error {
         Some(error) => {
-            let (message, (body, ..)) = (format!("{}: {}", result.tool, error.message), output(context, &result).await);
+            let (message, (body, ..)) = (
+                format!("{}: {}", result.tool, error.message),
+                output(context, &result).await,
+            );
             json!({"id": id, "error": {"message": message, "reason": error.reason, "hint": error.hint, "body": body}})
         }
         None if is_built_in(&result.tool) => {
             let (text, notes, is_cut) = output(context, &result).await;
             let is_cut = is_cut || data["next_offset"].is_number() || data["complete"] == false;
-            (data["text"], data["notes"], data["truncated"], data["call_id"]) =
-                (text.into(), notes.into(), is_cut.into(), result.call_id.as_str().into());
+            (
+                data["text"],
+                data["notes"],
+                data["truncated"],
+                data["call_id"],
+            ) = (
+                text.into(),
+                notes.into(),
+                is_cut.into(),
+                result.call_id.as_str().into(),
+            );
             json!({"id": id, "value": data})
         }
         None => json!({"id": id, "value": exact(data["result"].take())}),
@@ -176,9 +234,15 @@ async fn answer(
 /// A call's own output, which for a cell may be far more than a model is shown; its notes; and whether it was cut.
 async fn output(context: &Context, result: &ToolResult) -> (String, String, bool) {
     match context.store.body(result) {
-        Ok(Body::Text(text)) => (unwrapped(&text).into(), result.text[text.len()..].trim().into(), result.truncated),
+        Ok(Body::Text(text)) => (
+            unwrapped(&text).into(),
+            result.text[text.len()..].trim().into(),
+            result.truncated,
+        ),
         Ok(Body::File(path))
-            if path.metadata().is_ok_and(|facts| facts.len() <= MAX_TEXT as u64)
+            if path
+                .metadata()
+                .is_ok_and(|facts| facts.len() <= MAX_TEXT as u64)
                 && let Ok(text) = tokio::fs::read_to_string(&path).await =>
         {
             (unwrapped(&text).into(), String::new(), false)
@@ -194,7 +258,10 @@ fn exact(value: Value) -> Value {
             number.to_string().into()
         }
         Value::Array(items) => items.into_iter().map(exact).collect(),
-        Value::Object(fields) => fields.into_iter().map(|(name, field)| (name, exact(field))).collect(),
+        Value::Object(fields) => fields
+            .into_iter()
+            .map(|(name, field)| (name, exact(field)))
+            .collect(),
         other => other,
     }
 }

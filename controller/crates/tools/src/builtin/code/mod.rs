@@ -13,7 +13,8 @@ use serde_json::json;
 
 use self::cell::Cell;
 use crate::tool::{
-    CellProcess, Context, Declaration, Done, Output, Safety, Tool, count, plan_is_input, signature, untrusted,
+    CellProcess, Context, Declaration, Output, Safety, Tool, ToolOutcome, count, plan_is_input,
+    signature, untrusted,
 };
 
 const MAX_TIMEOUT_MS: u64 = 600_000;
@@ -73,7 +74,11 @@ impl Tool for RunCode {
                 .because(format!("timeout_ms must be from 1 to {MAX_TIMEOUT_MS}"))
                 .hint("leave it out"));
         }
-        Ok(Intent { effect: Effect::Read, subject: Subject::None, summary: input.code.clone() })
+        Ok(Intent {
+            effect: Effect::Read,
+            subject: Subject::None,
+            summary: input.code.clone(),
+        })
     }
 
     async fn preview(&self, plan: &mut Input, _: &Context) -> Result<String> {
@@ -84,46 +89,80 @@ impl Tool for RunCode {
         Duration::from_secs(24 * 3600)
     }
 
-    async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {
-        let (Input { code, timeout_ms }, (offers, _)) =
-            (permit.into_plan(), context.toolbox.offers(&context.means()?).await);
-        let callable = offers.iter().filter(|offer| offer.is_bound && offer.exposure.is_in_code());
+    async fn run(
+        &self,
+        permit: Permit<Input>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (Input { code, timeout_ms }, (offers, _)) = (
+            permit.into_plan(),
+            context.toolbox.offers(&context.means()?).await,
+        );
+        let callable = offers
+            .iter()
+            .filter(|offer| offer.is_bound && offer.exposure.is_in_code());
         let tools = Vec::from_iter(callable.map(|offer| &offer.declaration.name));
-        let memory = context.sandbox.spec.memory.map_or(MEMORY, |limit| MEMORY.min(limit / 2));
-        let fenced = code.trim().strip_prefix("```").and_then(|rest| rest.strip_suffix("```")?.split_once('\n'));
+        let memory = context
+            .sandbox
+            .spec
+            .memory
+            .map_or(MEMORY, |limit| MEMORY.min(limit / 2));
+        let fenced = code
+            .trim()
+            .strip_prefix("```")
+            .and_then(|rest| rest.strip_suffix("```")?.split_once('\n'));
         let first = json!({"code": fenced.map_or(code.as_str(), |(_, code)| code), "tools": tools, "timeout_ms": timeout_ms, "memory_bytes": memory});
         let mut cell = Cell::new(context, Duration::from_millis(timeout_ms), memory);
         let ended = cell.run(start(context).await?, &first).await;
         let is_outside = cell.has_read_outside && !cell.printed.is_empty();
-        output.push(&if is_outside { untrusted(&cell.printed)? } else { std::mem::take(&mut cell.printed) });
+        output.push(&if is_outside {
+            untrusted(&cell.printed)?
+        } else {
+            std::mem::take(&mut cell.printed)
+        });
         let calls = count(cell.calls as u64, "tool call", "tool calls");
         let kept = if cell.succeeded.is_empty() {
             String::new()
         } else {
-            format!(". read_tool_result has what these gave: {}", cell.succeeded.join(", "))
+            format!(
+                ". read_tool_result has what these gave: {}",
+                cell.succeeded.join(", ")
+            )
         };
         if let Err(failure) = ended {
             if cell.calls == 0 {
                 return Err(failure);
             }
-            output.note(format!("[The cell had made {calls}, and none is undone{kept}]"));
-            let reason = if failure.reason.retryable() { Reason::OutcomeUnknown } else { failure.reason };
+            output.note(format!(
+                "[The cell had made {calls}, and none is undone{kept}]"
+            ));
+            let reason = if failure.reason.retryable() {
+                Reason::OutcomeUnknown
+            } else {
+                failure.reason
+            };
             return Err(Failure { reason, ..failure });
         }
         if output.is_empty() {
             output.note(format!("[The cell printed nothing, and made {calls}{kept}. A value is shown only by console.log, and not by return]"));
         }
-        Ok(Done::new(calls, json!({"calls": cell.calls})))
+        Ok(ToolOutcome::new(calls, json!({"calls": cell.calls})))
     }
 }
 
 async fn start(context: &Context) -> Result<CellProcess> {
     if let Some(host) = context.toolbox.cell_host() {
-        return host.start().await.map_err(|error| Failure::io("start the host of cells", error));
+        return host
+            .start()
+            .await
+            .map_err(|error| Failure::io("start the host of cells", error));
     }
     let start = async { context.daemon().await?.start(own_program("cell")).await };
     let silent = |_| Reason::TimedOut.because("the sandbox did not start the cell");
-    let (stream, running) = tokio::time::timeout(crate::tool::DEADLINE, start).await.map_err(silent)??;
+    let (stream, running) = tokio::time::timeout(crate::tool::DEADLINE, start)
+        .await
+        .map_err(silent)??;
     let (output, input) = tokio::io::split(stream);
     Ok(CellProcess::new(input, output, running))
 }

@@ -20,7 +20,7 @@ use crate::{
         deliver::{Arrived, Delivery, Order},
         origin::Origin,
     },
-    tool::{Context, Done, Output, Safety, Tool, next},
+    tool::{Context, Output, Safety, Tool, ToolOutcome, next},
 };
 
 const MAX_LISTED: usize = 50;
@@ -52,7 +52,10 @@ pub struct Plan {
 impl Input {
     fn plan(&self, spec: &Spec) -> Result<Plan> {
         let (forge, name) = locate(&self.repo, spec)?;
-        if self.depth.is_some_and(|depth| !(1..=i32::MAX as u32).contains(&depth)) {
+        if self
+            .depth
+            .is_some_and(|depth| !(1..=i32::MAX as u32).contains(&depth))
+        {
             return Err(Reason::InvalidInput
                 .because("depth is out of range")
                 .hint("give 1 or more, or leave it out for all history"));
@@ -61,16 +64,35 @@ impl Input {
             self.reference.as_deref().map(RefName::new).transpose()?,
             self.path.clone().unwrap_or_else(|| name.short().into()),
         );
-        Ok(Plan { forge, name, order: Order { path, reference, depth: self.depth } })
+        Ok(Plan {
+            forge,
+            name,
+            order: Order {
+                path,
+                reference,
+                depth: self.depth,
+            },
+        })
     }
 }
 
 impl Plan {
     fn summary(&self) -> String {
-        let Order { path, reference, depth } = &self.order;
-        let (reference, depth) =
-            (reference.as_ref().map(|name| format!(" at {name}")), depth.map(|depth| format!(", depth {depth}")));
-        format!("{}{} into {path}{}", self.name, reference.unwrap_or_default(), depth.unwrap_or_default())
+        let Order {
+            path,
+            reference,
+            depth,
+        } = &self.order;
+        let (reference, depth) = (
+            reference.as_ref().map(|name| format!(" at {name}")),
+            depth.map(|depth| format!(", depth {depth}")),
+        );
+        format!(
+            "{}{} into {path}{}",
+            self.name,
+            reference.unwrap_or_default(),
+            depth.unwrap_or_default()
+        )
     }
 
     fn intent(&self) -> Intent {
@@ -86,7 +108,7 @@ impl Tool for GitClone {
         overwrites a folder that has content. Returns the branch and the commit, and lists anything that did not arrive.";
     const SAFETY: Safety = Safety::Write;
     const OUTWARD: bool = true;
-    const PATIENCE: Duration = super::PATIENCE;
+    const TIMEOUT: Duration = super::TIMEOUT;
 
     type Input = Input;
     type Plan = Plan;
@@ -102,17 +124,32 @@ impl Tool for GitClone {
     /// The daemon checks the folder again. This check is so that nobody is asked, and nothing fetched, in vain.
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
         let (mut plan, mut files) = (input.plan(&context.spec)?, context.daemon().await?.files());
-        let found = files.stat(StatRequest { path: plan.order.path.clone() }).await?.into_inner();
+        let found = files
+            .stat(StatRequest {
+                path: plan.order.path.clone(),
+            })
+            .await?
+            .into_inner();
         let is_free = match found.entry.map(|entry| entry.kind()) {
             Some(EntryKind::Folder) => {
-                let mut listing = context.daemon().await?.list(found.resolved_path.clone()).await?.into_inner();
-                next(&mut listing).await?.is_none_or(|page| page.entries.is_empty())
+                let mut listing = context
+                    .daemon()
+                    .await?
+                    .list(found.resolved_path.clone())
+                    .await?
+                    .into_inner();
+                next(&mut listing)
+                    .await?
+                    .is_none_or(|page| page.entries.is_empty())
             }
             other => other.is_none(),
         };
         if !is_free {
             return Err(Reason::AlreadyExists
-                .because(format!("{} already exists, and is not an empty folder", found.resolved_path))
+                .because(format!(
+                    "{} already exists, and is not an empty folder",
+                    found.resolved_path
+                ))
                 .hint("give another path; to update a clone that is there, use git_fetch"));
         }
         plan.order.path = found.resolved_path;
@@ -121,13 +158,22 @@ impl Tool for GitClone {
     }
 
     async fn preview(&self, plan: &mut Plan, _: &Context) -> Result<String> {
-        Ok(format!("clone {}\nwith the submodules that the profile allows", plan.summary()))
+        Ok(format!(
+            "clone {}\nwith the submodules that the profile allows",
+            plan.summary()
+        ))
     }
 
-    async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<Plan>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let host = context.git()?;
         let approved = permit.was_approved();
-        let (Plan { forge, name, order }, spec, policy) = (permit.into_plan(), &context.spec, context.policy());
+        let (Plan { forge, name, order }, spec, policy) =
+            (permit.into_plan(), &context.spec, context.policy());
         // A clone writes files. Leave to clone is not leave to write where a rule or the workspace's edge says no.
         let places = context.daemon().await?.places();
         let writing = Intent {
@@ -136,8 +182,12 @@ impl Tool for GitClone {
             summary: String::new(),
         };
         let ruling = policy.judge("write", &writing, &places);
-        let is_guarded = !ruling.rules.is_empty() || !Path::new(&order.path).starts_with(&places.workspace);
-        if is_guarded && (ruling.decision() == Decision::Deny || (ruling.decision() == Decision::Ask && !approved)) {
+        let is_guarded =
+            !ruling.rules.is_empty() || !Path::new(&order.path).starts_with(&places.workspace);
+        if is_guarded
+            && (ruling.decision() == Decision::Deny
+                || (ruling.decision() == Decision::Ask && !approved))
+        {
             return Err(Reason::PermissionDenied
                 .because(format!("cannot clone into {}: {}", order.path, ruling.why))
                 .hint("give another path"));
@@ -148,19 +198,35 @@ impl Tool for GitClone {
             &super::intent(submodule, None, String::new()),
             &spec.places(),
         ) {
-            _ if !context.bounds.iter().all(|bound| super::locate(&submodule.to_string(), bound).is_ok()) => {
-                Err(Reason::Denied.because("it is not among the `repos` of the sub-agent's profile"))
+            _ if !context
+                .bounds
+                .iter()
+                .all(|bound| super::locate(&submodule.to_string(), bound).is_ok()) =>
+            {
+                Err(Reason::Denied
+                    .because("it is not among the `repos` of the sub-agent's profile"))
             }
             ruling if ruling.decision() == Decision::Allow => Ok(()),
-            ruling if ruling.decision() == Decision::Ask && ruling.rules.is_empty() && approved => Ok(()),
+            ruling if ruling.decision() == Decision::Ask && ruling.rules.is_empty() && approved => {
+                Ok(())
+            }
             ruling => Err(Reason::Denied.because(ruling.why)),
         };
         let (path, delivery) = (
             order.path.clone(),
-            Delivery { host: &host, daemon: &context.daemon().await?, progress: &context.progress },
+            Delivery {
+                host: &host,
+                daemon: &context.daemon().await?,
+                progress: &context.progress,
+            },
         );
         let arrived = delivery
-            .clone_all(Origin::Forge(forge.into(), name.clone()), order, &settings(spec)?.author, &admits)
+            .clone_all(
+                Origin::Forge(forge.into(), name.clone()),
+                order,
+                &settings(spec)?.author,
+                &admits,
+            )
             .await?;
         let state = match (&arrived.branch, &arrived.commit) {
             (Some(branch), Some(commit)) => format!("on branch {branch}, at {}", commit.short()),
@@ -173,7 +239,7 @@ impl Tool for GitClone {
         }
         let mut data = report(&arrived, &path, output);
         data["submodules"] = arrived.submodules.into();
-        Ok(Done::new(state, data))
+        Ok(ToolOutcome::new(state, data))
     }
 }
 
@@ -185,7 +251,7 @@ impl Tool for GitFetch {
         FETCH_HEAD too, and brings its LFS files. A larger depth deepens a shallow clone. Returns what moved.";
     const SAFETY: Safety = Safety::Write;
     const OUTWARD: bool = true;
-    const PATIENCE: Duration = super::PATIENCE;
+    const TIMEOUT: Duration = super::TIMEOUT;
 
     type Input = Input;
     type Plan = Plan;
@@ -200,7 +266,9 @@ impl Tool for GitFetch {
 
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
         let mut plan = input.plan(&context.spec)?;
-        plan.order.path = find_clone(input.path, &plan.forge, &plan.name, context).await?.path;
+        plan.order.path = find_clone(input.path, &plan.forge, &plan.name, context)
+            .await?
+            .path;
         intent.summary = plan.summary();
         Ok(plan)
     }
@@ -209,25 +277,52 @@ impl Tool for GitFetch {
         Ok(format!("fetch {}", plan.summary()))
     }
 
-    async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<Plan>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let host = context.git()?;
-        let Plan { forge, name, mut order } = permit.into_plan();
+        let Plan {
+            forge,
+            name,
+            mut order,
+        } = permit.into_plan();
         let survey = find_clone(Some(order.path.clone()), &forge, &name, context).await?;
         // A fetch takes no history away.
         order.depth = order.depth.filter(|_| !survey.shallow.is_empty());
-        let delivery = Delivery { host: &host, daemon: &context.daemon().await?, progress: &context.progress };
+        let delivery = Delivery {
+            host: &host,
+            daemon: &context.daemon().await?,
+            progress: &context.progress,
+        };
         let arrived = delivery.fetch(&forge, &name, &order, &survey).await?;
-        let outcome = if arrived.moved.is_empty() && arrived.bytes == 0 { "nothing new" } else { "fetched" };
+        let outcome = if arrived.moved.is_empty() && arrived.bytes == 0 {
+            "nothing new"
+        } else {
+            "fetched"
+        };
         output.push(&format!(
             "Fetched {name} into {}{}.\n",
             order.path,
-            if outcome == "fetched" { "" } else { ": nothing new" }
+            if outcome == "fetched" {
+                ""
+            } else {
+                ": nothing new"
+            }
         ));
         for (branch, commit) in &arrived.moved {
-            let now = commit.as_ref().map_or("is gone".to_owned(), |commit| format!("is now at {}", commit.short()));
+            let now = commit.as_ref().map_or("is gone".to_owned(), |commit| {
+                format!("is now at {}", commit.short())
+            });
             output.push(&format!("{}/{branch} {now}\n", arrived.remote));
         }
-        if let Some(commit) = arrived.commit.as_ref().filter(|_| order.reference.is_some()) {
+        if let Some(commit) = arrived
+            .commit
+            .as_ref()
+            .filter(|_| order.reference.is_some())
+        {
             output.push(&format!("FETCH_HEAD is {}\n", commit.short()));
         }
         if !arrived.kept_tags.is_empty() {
@@ -244,7 +339,7 @@ impl Tool for GitFetch {
             .take(1000)
             .map(|(branch, commit)| json!({"branch": branch, "commit": commit.as_ref().map(ToString::to_string)}))
             .collect();
-        Ok(Done::new(outcome, data))
+        Ok(ToolOutcome::new(outcome, data))
     }
 }
 
@@ -253,7 +348,10 @@ fn report(arrived: &Arrived, path: &str, output: &mut Output) -> Value {
     if arrived.shallow {
         output.push("Its history is shallow. git_fetch with a larger depth brings more.\n");
     }
-    arrived.missing.iter().for_each(|(what, why)| output.push(&format!("Not fetched: {what}: {why}\n")));
+    arrived
+        .missing
+        .iter()
+        .for_each(|(what, why)| output.push(&format!("Not fetched: {what}: {why}\n")));
     json!({
         "path": path,
         "branch": arrived.branch.as_ref().map(RefName::as_str),

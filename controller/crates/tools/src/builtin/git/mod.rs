@@ -26,10 +26,12 @@ use crate::{
 };
 
 /// A large repository may take this long to cross.
-const PATIENCE: Duration = Duration::from_secs(3600);
+const TIMEOUT: Duration = Duration::from_secs(3600);
 
 fn settings(spec: &Spec) -> Result<&GitSettings> {
-    spec.git.as_ref().ok_or_else(|| Reason::Setup.because("the profile has no git option"))
+    spec.git
+        .as_ref()
+        .ok_or_else(|| Reason::Setup.because("the profile has no git option"))
 }
 
 fn needs(spec: &Spec, secrets: &Secrets) -> Result<()> {
@@ -52,16 +54,31 @@ fn intent(name: &RepoName, branch: Option<&RefName>, summary: String) -> Intent 
 
 /// The sandbox's clone. Without a path it is the folder of the repository's name, or else the working directory if that
 /// is a clone of it.
-async fn find_clone(path: Option<String>, forge: &Forge, name: &RepoName, context: &Context) -> Result<SurveyResponse> {
+async fn find_clone(
+    path: Option<String>,
+    forge: &Forge,
+    name: &RepoName,
+    context: &Context,
+) -> Result<SurveyResponse> {
     let survey = async |path: String| {
-        Ok(context.daemon().await?.repos().survey(SurveyRequest { path: Some(path) }).await?.into_inner())
+        Ok(context
+            .daemon()
+            .await?
+            .repos()
+            .survey(SurveyRequest { path: Some(path) })
+            .await?
+            .into_inner())
     };
-    let (named, found): (_, Result<SurveyResponse>) =
-        (path.is_some(), survey(path.unwrap_or_else(|| name.short().to_owned())).await);
+    let (named, found): (_, Result<SurveyResponse>) = (
+        path.is_some(),
+        survey(path.unwrap_or_else(|| name.short().to_owned())).await,
+    );
     match found {
-        Err(failure) if !named && failure.reason == Reason::NotFound => {
-            survey(".".into()).await.ok().filter(|here| remote_of(here, forge, name).is_some()).ok_or(failure)
-        }
+        Err(failure) if !named && failure.reason == Reason::NotFound => survey(".".into())
+            .await
+            .ok()
+            .filter(|here| remote_of(here, forge, name).is_some())
+            .ok_or(failure),
         found => found,
     }
 }

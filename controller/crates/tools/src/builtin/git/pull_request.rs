@@ -14,7 +14,7 @@ use crate::{
         Forge, RefName, RepoName,
         pulls::{Api, Proposal, PullRequest},
     },
-    tool::{Context, Done, Output, Safety, Tool},
+    tool::{Context, Output, Safety, Tool, ToolOutcome},
 };
 
 pub struct OpenPullRequest;
@@ -46,11 +46,22 @@ pub struct Plan {
 impl Input {
     /// The owner of the fork, if any, and the branch. The fork must be among the profile's repositories too.
     fn head(&self, forge: &Forge, name: &RepoName) -> Result<(Option<String>, RefName)> {
-        let (owner, branch) = self.head.split_once(':').unwrap_or((name.owner(), &self.head));
+        let (owner, branch) = self
+            .head
+            .split_once(':')
+            .unwrap_or((name.owner(), &self.head));
         if owner.eq_ignore_ascii_case(name.owner()) {
             return Ok((None, RefName::branch(branch)?));
         }
-        Ok((Some(forge.repository(&format!("{owner}/{}", name.short()))?.owner().to_owned()), RefName::branch(branch)?))
+        Ok((
+            Some(
+                forge
+                    .repository(&format!("{owner}/{}", name.short()))?
+                    .owner()
+                    .to_owned(),
+            ),
+            RefName::branch(branch)?,
+        ))
     }
 }
 
@@ -70,19 +81,33 @@ impl Tool for OpenPullRequest {
 
     fn intent(input: &Input, spec: &Spec) -> Result<Intent> {
         let (forge, name) = locate(&input.repo, spec)?;
-        let ((_, head), _) = (input.head(&forge, &name)?, input.base.as_deref().map(RefName::branch).transpose()?);
+        let ((_, head), _) = (
+            input.head(&forge, &name)?,
+            input.base.as_deref().map(RefName::branch).transpose()?,
+        );
         if input.title.trim().is_empty() || input.title.trim().contains(['\n', '\r']) {
             return Err(Reason::InvalidInput
                 .because("the title is empty, or more than one line")
                 .hint("give one line, and put the rest in body"));
         }
-        Ok(super::intent(&name, Some(&head), format!("{name}:{}: {}", input.head, input.title)))
+        Ok(super::intent(
+            &name,
+            Some(&head),
+            format!("{name}:{}: {}", input.head, input.title),
+        ))
     }
 
     async fn prepare(&self, input: Input, _: &mut Intent, context: &Context) -> Result<Plan> {
         let host = context.git()?;
         let (forge, name) = locate(&input.repo, &context.spec)?;
-        let (api, (fork, head)) = (Api { host: &host, forge: &forge, name: &name }, input.head(&forge, &name)?);
+        let (api, (fork, head)) = (
+            Api {
+                host: &host,
+                forge: &forge,
+                name: &name,
+            },
+            input.head(&forge, &name)?,
+        );
         let base = match &input.base {
             Some(base) => RefName::branch(base)?,
             None => api.default_branch().await?,
@@ -96,11 +121,21 @@ impl Tool for OpenPullRequest {
             draft: input.draft,
         };
         api.check(&proposal)?;
-        Ok(Plan { forge, name, proposal })
+        Ok(Plan {
+            forge,
+            name,
+            proposal,
+        })
     }
 
     async fn preview(&self, Plan { name, proposal, .. }: &mut Plan, _: &Context) -> Result<String> {
-        let Proposal { base, title, body, draft, .. } = &*proposal;
+        let Proposal {
+            base,
+            title,
+            body,
+            draft,
+            ..
+        } = &*proposal;
         Ok(format!(
             "{}{name}: merge {} into {base}\n\n{title}\n\n{body}",
             if *draft { "draft in " } else { "" },
@@ -108,17 +143,35 @@ impl Tool for OpenPullRequest {
         ))
     }
 
-    async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<Plan>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let host = context.git()?;
-        let Plan { forge, name, proposal } = permit.into_plan();
-        let PullRequest { number, url, existing } =
-            Api { host: &host, forge: &forge, name: &name }.open(&proposal).await?;
+        let Plan {
+            forge,
+            name,
+            proposal,
+        } = permit.into_plan();
+        let PullRequest {
+            number,
+            url,
+            existing,
+        } = Api {
+            host: &host,
+            forge: &forge,
+            name: &name,
+        }
+        .open(&proposal)
+        .await?;
         output.push(&if existing {
             format!("Pull request {number} is already open, and was not changed: {url}")
         } else {
             format!("Opened pull request {number}: {url}")
         });
-        Ok(Done::new(
+        Ok(ToolOutcome::new(
             url.clone(),
             json!({"url": url, "number": number, "existing": existing, "base": proposal.base.as_str()}),
         ))

@@ -16,7 +16,7 @@ use serde_json::json;
 use super::{find_clone, locate};
 use crate::{
     git::{RefName, RepoName, deliver::remote_of, push::Push},
-    tool::{Context, DEADLINE, Done, Output, Safety, Tool, count},
+    tool::{Context, DEADLINE, Output, Safety, Tool, ToolOutcome, count},
 };
 
 pub struct GitPush;
@@ -47,7 +47,7 @@ impl Tool for GitPush {
         moves it forward, and never forces or deletes. If the remote has moved, use git_fetch, merge or rebase, and \
         push again. Returns the commit that the branch is now at.";
     const SAFETY: Safety = Safety::Publish;
-    const PATIENCE: Duration = super::PATIENCE;
+    const TIMEOUT: Duration = super::TIMEOUT;
 
     type Input = Input;
     type Plan = Plan;
@@ -58,22 +58,57 @@ impl Tool for GitPush {
 
     fn intent(input: &Input, spec: &Spec) -> Result<Intent> {
         let ((_, name), branch) = (locate(&input.repo, spec)?, RefName::branch(&input.branch)?);
-        Ok(super::intent(&name, Some(&branch), format!("{name}:{branch}")))
+        Ok(super::intent(
+            &name,
+            Some(&branch),
+            format!("{name}:{branch}"),
+        ))
     }
 
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
         let host = context.git()?;
-        let ((forge, name), branch) = (locate(&input.repo, &context.spec)?, RefName::branch(&input.branch)?);
-        let (survey, daemon) = (find_clone(input.path, &forge, &name, context).await?, context.daemon().await?);
-        let push = Push::pin(&host, (&forge, &name), branch, (&daemon, &survey), &context.progress).await?;
-        intent.summary += &format!(" to {} ({})", push.new.short(), count(push.commits, "commit", "commits"));
-        Ok(Plan { remote: remote_of(&survey, &forge, &name), path: survey.path, name, push })
+        let ((forge, name), branch) = (
+            locate(&input.repo, &context.spec)?,
+            RefName::branch(&input.branch)?,
+        );
+        let (survey, daemon) = (
+            find_clone(input.path, &forge, &name, context).await?,
+            context.daemon().await?,
+        );
+        let push = Push::pin(
+            &host,
+            (&forge, &name),
+            branch,
+            (&daemon, &survey),
+            &context.progress,
+        )
+        .await?;
+        intent.summary += &format!(
+            " to {} ({})",
+            push.new.short(),
+            count(push.commits, "commit", "commits")
+        );
+        Ok(Plan {
+            remote: remote_of(&survey, &forge, &name),
+            path: survey.path,
+            name,
+            push,
+        })
     }
 
     async fn preview(&self, Plan { push, .. }: &mut Plan, _: &Context) -> Result<String> {
-        let branch =
-            format!("{}{}", push.branch, if push.is_to_default_branch() { ", the default branch" } else { "" });
-        let from = push.old.as_ref().map_or("which is new".to_owned(), |old| format!("from {}", old.short()));
+        let branch = format!(
+            "{}{}",
+            push.branch,
+            if push.is_to_default_branch() {
+                ", the default branch"
+            } else {
+                ""
+            }
+        );
+        let from = push.old.as_ref().map_or("which is new".to_owned(), |old| {
+            format!("from {}", old.short())
+        });
         let large = match push.large_files.len() as u64 {
             0 => String::new(),
             files => format!(
@@ -91,11 +126,24 @@ impl Tool for GitPush {
         ))
     }
 
-    async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<Plan>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let host = context.git()?;
-        let Plan { name, push, path, remote } = permit.into_plan();
-        let (branch, commit, changes) =
-            (push.branch.to_string(), push.new.to_string(), push.old.as_ref() != Some(&push.new));
+        let Plan {
+            name,
+            push,
+            path,
+            remote,
+        } = permit.into_plan();
+        let (branch, commit, changes) = (
+            push.branch.to_string(),
+            push.new.to_string(),
+            push.old.as_ref() != Some(&push.new),
+        );
         let outcome = if changes {
             let said = push.send(&host, &context.progress).await?;
             let pushed = format!(
@@ -106,10 +154,19 @@ impl Tool for GitPush {
             output.push(format!("{pushed}\n{said}").trim_end());
             format!("pushed {commit}")
         } else {
-            output.push(&format!("Nothing to push: {name} already has {branch} at {}.", push.new.short()));
+            output.push(&format!(
+                "Nothing to push: {name} already has {branch} at {}.",
+                push.new.short()
+            ));
             "up to date".to_owned()
         };
-        for submodule in push.moved_submodules().await.unwrap_or_default().iter().filter(|_| changes) {
+        for submodule in push
+            .moved_submodules()
+            .await
+            .unwrap_or_default()
+            .iter()
+            .filter(|_| changes)
+        {
             output.note(format!(
                 "[This moves the submodule {submodule}. If its commit is new, push that repository too]"
             ));
@@ -122,14 +179,24 @@ impl Tool for GitPush {
                 track: branch.clone(),
                 ..Default::default()
             };
-            let steps = [Step::Arrival(arrival), Step::Commit(true)].map(|step| ReceiveRequest { step: Some(step) });
-            let noted = async { context.daemon().await.ok()?.repos().receive(tokio_stream::iter(steps)).await.ok() };
+            let steps = [Step::Arrival(arrival), Step::Commit(true)]
+                .map(|step| ReceiveRequest { step: Some(step) });
+            let noted = async {
+                context
+                    .daemon()
+                    .await
+                    .ok()?
+                    .repos()
+                    .receive(tokio_stream::iter(steps))
+                    .await
+                    .ok()
+            };
             if !matches!(tokio::time::timeout(DEADLINE, noted).await, Ok(Some(_))) {
                 output.note("[The clone's remote branch was not updated. git_fetch does that]");
             }
         }
         let old = push.old.as_ref().map(ToString::to_string);
         let data = json!({"branch": branch, "commit": commit, "previous": old, "commits": push.commits, "changed": changes, "bytes": push.bytes()});
-        Ok(Done::new(outcome, data))
+        Ok(ToolOutcome::new(outcome, data))
     }
 }

@@ -16,7 +16,7 @@ use serde::Deserialize;
 
 pub(super) use self::introduced::Baseline;
 use super::workspace::{judged_path, on_path};
-use crate::tool::{Context, Done, Output, Safety, Tool};
+use crate::tool::{Context, Output, Safety, Tool, ToolOutcome};
 
 const DEFAULT_TIMEOUT_MS: u32 = 60_000;
 /// A daemon sends no more, unless it is hostile.
@@ -78,29 +78,43 @@ impl Tool for Lsp {
             Operation::Diagnostics | Operation::Symbols => None,
             Operation::WorkspaceSymbols => Some("query").filter(|_| !has_query),
             _ if input.line.is_none_or(|line| line == 0) => Some("line, which counts from 1"),
-            _ if input.character.map_or(!has_query, |character| character == 0) => {
+            _ if input
+                .character
+                .map_or(!has_query, |character| character == 0) =>
+            {
                 Some("character, which counts from 1, or the name as query")
             }
             _ => None,
         };
         match lacking {
-            Some(field) => Err(Reason::InvalidInput.because(format!("this operation needs {field}")).hint("add it")),
+            Some(field) => Err(Reason::InvalidInput
+                .because(format!("this operation needs {field}"))
+                .hint("add it")),
             None => on_path(Effect::Read, &input.path),
         }
     }
 
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
-        let (path, all) = (judged_path(intent), context.spec.language_servers(context.policy().may_run_code()));
+        let (path, all) = (
+            judged_path(intent),
+            context
+                .spec
+                .language_servers(context.policy().may_run_code()),
+        );
         let servers = match server_of(&path, &all) {
             Some(server) => vec![server],
             None if input.operation == Operation::WorkspaceSymbols => all,
             None => {
-                let extensions = Vec::from_iter(
-                    all.iter().flat_map(|server| server.extensions.keys().map(|name| format!(".{name}"))),
-                );
+                let extensions =
+                    Vec::from_iter(all.iter().flat_map(|server| {
+                        server.extensions.keys().map(|name| format!(".{name}"))
+                    }));
                 return Err(Reason::InvalidInput
                     .because(format!("no language server takes {path}"))
-                    .hint(format!("name one file that ends in {}", extensions.join(", "))));
+                    .hint(format!(
+                        "name one file that ends in {}",
+                        extensions.join(", ")
+                    )));
             }
         };
         let operation = match input.operation {
@@ -112,7 +126,12 @@ impl Tool for Lsp {
             Operation::WorkspaceSymbols => daemon::Operation::WorkspaceSymbols,
             Operation::Implementation => daemon::Operation::Implementation,
         };
-        let timeout_ms = context.spec.lsp.as_ref().and_then(|lsp| lsp.timeout_ms).unwrap_or(DEFAULT_TIMEOUT_MS);
+        let timeout_ms = context
+            .spec
+            .lsp
+            .as_ref()
+            .and_then(|lsp| lsp.timeout_ms)
+            .unwrap_or(DEFAULT_TIMEOUT_MS);
         let request = |server| QueryRequest {
             server: Some(server),
             operation: operation.into(),
@@ -124,30 +143,63 @@ impl Tool for Lsp {
             only_if_warm: false,
             compile: context.policy().may_run_code(),
         };
-        Ok(Plan { operation: input.operation, requests: servers.into_iter().map(request).collect() })
+        Ok(Plan {
+            operation: input.operation,
+            requests: servers.into_iter().map(request).collect(),
+        })
     }
 
     fn deadline(plan: &Plan) -> Duration {
-        GRACE + Duration::from_millis(plan.requests.first().map_or(0, |request| request.timeout_ms))
+        GRACE
+            + Duration::from_millis(
+                plan.requests
+                    .first()
+                    .map_or(0, |request| request.timeout_ms),
+            )
     }
 
-    async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
-        let (Plan { operation, requests }, daemon) = (permit.into_plan(), context.daemon().await?);
+    async fn run(
+        &self,
+        permit: Permit<Plan>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (
+            Plan {
+                operation,
+                requests,
+            },
+            daemon,
+        ) = (permit.into_plan(), context.daemon().await?);
         let ask = |request| ask(&daemon, request);
-        let mut answers: Vec<Result<_>> = futures_util::future::join_all(requests.into_iter().map(ask)).await;
+        let mut answers: Vec<Result<_>> =
+            futures_util::future::join_all(requests.into_iter().map(ask)).await;
         // A folder need not hold a file of every language.
         if answers.iter().any(Result::is_ok) {
-            answers.retain(|answer| !answer.as_ref().is_err_and(|failure| failure.reason == Reason::NotFound));
+            answers.retain(|answer| {
+                !answer
+                    .as_ref()
+                    .is_err_and(|failure| failure.reason == Reason::NotFound)
+            });
         }
         let (policy, places) = (context.policy(), daemon.places());
-        let reader = report::Reader { policy: &policy, places: &places };
-        Ok(reader.report(operation, answers.into_iter().collect::<Result<_>>()?, output))
+        let reader = report::Reader {
+            policy: &policy,
+            places: &places,
+        };
+        Ok(reader.report(
+            operation,
+            answers.into_iter().collect::<Result<_>>()?,
+            output,
+        ))
     }
 }
 
 async fn ask(daemon: &Daemon, request: QueryRequest) -> Result<QueryResponse> {
     let mut answer = daemon.languages().query(request).await?.into_inner();
-    answer.omitted = answer.omitted.saturating_add(answer.findings.len().saturating_sub(MAX_FINDINGS) as u64);
+    answer.omitted = answer
+        .omitted
+        .saturating_add(answer.findings.len().saturating_sub(MAX_FINDINGS) as u64);
     answer.findings.truncate(MAX_FINDINGS);
     answer.findings.shrink_to_fit();
     Ok(answer)
@@ -155,5 +207,8 @@ async fn ask(daemon: &Daemon, request: QueryRequest) -> Result<QueryResponse> {
 
 fn server_of(path: &str, servers: &[LanguageServer]) -> Option<LanguageServer> {
     let extension = Path::new(path).extension()?.to_str()?.to_lowercase();
-    servers.iter().find(|server| server.extensions.contains_key(&extension)).cloned()
+    servers
+        .iter()
+        .find(|server| server.extensions.contains_key(&extension))
+        .cloned()
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::Operation;
 use crate::{
     builtin::workspace::listed,
-    tool::{Done, Output, count},
+    tool::{Output, ToolOutcome, count},
 };
 
 pub(super) struct Reader<'a> {
@@ -18,10 +18,16 @@ pub(super) struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    pub(super) fn report(&self, operation: Operation, answers: Vec<QueryResponse>, output: &mut Output) -> Done {
+    pub(super) fn report(
+        &self,
+        operation: Operation,
+        answers: Vec<QueryResponse>,
+        output: &mut Output,
+    ) -> ToolOutcome {
         let (mut findings, mut notes, mut hover) = (Vec::new(), Vec::new(), String::new());
-        let indexing =
-            answers.iter().any(|answer| ![Readiness::Ready, Readiness::Unconfirmed].contains(&answer.readiness()));
+        let indexing = answers.iter().any(|answer| {
+            ![Readiness::Ready, Readiness::Unconfirmed].contains(&answer.readiness())
+        });
         for answer in answers {
             notes.extend(caveats(&answer));
             hover += &answer.text;
@@ -29,13 +35,17 @@ impl Reader<'_> {
         }
         // The file that was asked about has been judged. A symbol or a place may be in any other.
         let total = findings.len();
-        if ![Operation::Diagnostics, Operation::Symbols].contains(&operation) && self.policy.has_path_rules() {
+        if ![Operation::Diagnostics, Operation::Symbols].contains(&operation)
+            && self.policy.has_path_rules()
+        {
             findings.retain(|finding| self.may_read(&finding.path));
         }
-        notes.extend(
-            (total > findings.len())
-                .then(|| format!("{} more are withheld by a permission rule", total - findings.len())),
-        );
+        notes.extend((total > findings.len()).then(|| {
+            format!(
+                "{} more are withheld by a permission rule",
+                total - findings.len()
+            )
+        }));
         if indexing {
             notes.insert(
                 0,
@@ -44,7 +54,9 @@ impl Reader<'_> {
         }
 
         output.push(&hover);
-        findings.iter().for_each(|finding| output.push(&self.line(operation, finding)));
+        findings
+            .iter()
+            .for_each(|finding| output.push(&self.line(operation, finding)));
         let (is_empty, complete) = (findings.is_empty() && hover.is_empty(), notes.is_empty());
         let outcome = match operation {
             _ if indexing => "indexing".to_owned(),
@@ -58,7 +70,9 @@ impl Reader<'_> {
             _ if complete => output.note("[Nothing was found]"),
             _ => output.note("[Nothing was found, but that is not certain]"),
         }
-        notes.iter().for_each(|note| output.note(format!("[{note}]")));
+        notes
+            .iter()
+            .for_each(|note| output.note(format!("[{note}]")));
         let state = match operation {
             _ if indexing => "indexing",
             Operation::Diagnostics if !is_empty => "problems",
@@ -66,28 +80,53 @@ impl Reader<'_> {
             Operation::Diagnostics => "clean",
             _ => "complete",
         };
-        Done::new(
+        ToolOutcome::new(
             outcome,
             json!({"state": state, "complete": complete, "results": Value::from_iter(findings.iter().map(facts))}),
         )
     }
 
     pub(super) fn may_read(&self, path: &str) -> bool {
-        let intent = Intent { effect: Effect::Read, subject: Subject::Path(path.into(), None), summary: String::new() };
+        let intent = Intent {
+            effect: Effect::Read,
+            subject: Subject::Path(path.into(), None),
+            summary: String::new(),
+        };
         self.policy.judge("lsp", &intent, self.places).decision() == Decision::Allow
     }
 
     pub(super) fn line(&self, operation: Operation, finding: &Finding) -> String {
-        let Finding { path, line, column, source, kind, text, code, depth } = finding;
-        let near = Path::new(path).strip_prefix(&self.places.workdir).map_or(path.into(), Path::to_string_lossy);
+        let Finding {
+            path,
+            line,
+            column,
+            source,
+            kind,
+            text,
+            code,
+            depth,
+        } = finding;
+        let near = Path::new(path)
+            .strip_prefix(&self.places.workdir)
+            .map_or(path.into(), Path::to_string_lossy);
         let place = format!("{}:{line}:{column}", listed(&near));
         match operation {
             Operation::Diagnostics => {
-                let code = if code.is_empty() { String::new() } else { format!(" [{code}]") };
-                format!("{place}: {kind}{code}: {}\n    | {source}\n", text.trim().replace('\n', "\n    "))
+                let code = if code.is_empty() {
+                    String::new()
+                } else {
+                    format!(" [{code}]")
+                };
+                format!(
+                    "{place}: {kind}{code}: {}\n    | {source}\n",
+                    text.trim().replace('\n', "\n    ")
+                )
             }
             Operation::Symbols => {
-                format!("{}{line}:{column} {kind} {text}: {source}\n", "  ".repeat((*depth).min(20) as usize))
+                format!(
+                    "{}{line}:{column} {kind} {text}: {source}\n",
+                    "  ".repeat((*depth).min(20) as usize)
+                )
             }
             Operation::WorkspaceSymbols => format!("{place}: {kind} {text}: {source}\n"),
             _ => format!("{place}: {source}\n"),
@@ -114,10 +153,22 @@ fn caveats(answer: &QueryResponse) -> impl Iterator<Item = String> {
     .flatten()
 }
 
-pub(super) fn facts(Finding { path, line, column, source, kind, text, code, .. }: &Finding) -> Value {
+pub(super) fn facts(
+    Finding {
+        path,
+        line,
+        column,
+        source,
+        kind,
+        text,
+        code,
+        ..
+    }: &Finding,
+) -> Value {
     let mut facts = json!({"path": path, "line": line, "character": column, "source": source});
-    for (key, value) in
-        [("kind", kind), ("text", text), ("code", code)].into_iter().filter(|(_, value)| !value.is_empty())
+    for (key, value) in [("kind", kind), ("text", text), ("code", code)]
+        .into_iter()
+        .filter(|(_, value)| !value.is_empty())
     {
         facts[key] = value.as_str().into();
     }

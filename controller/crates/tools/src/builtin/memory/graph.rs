@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{MAX_CONTENT, MAX_NAME, facts, find, kept, line, new_row, open, type_name};
-use crate::tool::{Context, Done, Output, Safety, Tool, count, plan_is_input};
+use crate::tool::{Context, Output, Safety, Tool, ToolOutcome, count, plan_is_input};
 
 const MAX_STARTS: usize = 5;
 const MAX_DEPTH: u32 = 3;
@@ -47,20 +47,39 @@ impl Tool for CreateMemoryEntity {
         Ok(Intent::bare(Effect::Remote, &input.name))
     }
 
-    async fn run(&self, permit: Permit<CreateInput>, context: &Context, output: &mut Output) -> Result<Done> {
-        let (CreateInput { name, entity_type, description, properties }, mut memory) =
-            (permit.into_plan(), open(context).await);
-        let (name, kind) =
-            (kept("name", &name, MAX_NAME, context)?, kept("entity_type", &entity_type, MAX_NAME, context)?);
+    async fn run(
+        &self,
+        permit: Permit<CreateInput>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (
+            CreateInput {
+                name,
+                entity_type,
+                description,
+                properties,
+            },
+            mut memory,
+        ) = (permit.into_plan(), open(context).await);
+        let (name, kind) = (
+            kept("name", &name, MAX_NAME, context)?,
+            kept("entity_type", &entity_type, MAX_NAME, context)?,
+        );
         if let Some(same) = context.store.same_memory(&memory.scope, Some(&name), "")? {
             return Err(Reason::AlreadyExists
                 .because(format!("that entity is there: {}", line(&same).trim()))
                 .hint("change it with update_memory_entity"));
         }
-        let row = changed(new_row(Some(name), type_name(&kind), String::new())?, description, properties, context)?;
+        let row = changed(
+            new_row(Some(name), type_name(&kind), String::new())?,
+            description,
+            properties,
+            context,
+        )?;
         memory.put(&row)?;
         output.push(&format!("Created {}", line(&row)));
-        Ok(Done::new("created", facts(&row)))
+        Ok(ToolOutcome::new("created", facts(&row)))
     }
 }
 
@@ -72,14 +91,24 @@ fn changed(
     context: &Context,
 ) -> Result<MemoryRow> {
     if let Some(text) = description {
-        row.content =
-            if text.trim().is_empty() { String::new() } else { kept("description", &text, MAX_CONTENT, context)? };
+        row.content = if text.trim().is_empty() {
+            String::new()
+        } else {
+            kept("description", &text, MAX_CONTENT, context)?
+        };
     }
     let mut given = Value::Object(properties);
     context.secrets.redactor().json(&mut given);
-    row.properties.extend(given.as_object().cloned().unwrap_or_default());
+    row.properties
+        .extend(given.as_object().cloned().unwrap_or_default());
     row.properties.retain(|_, value| !value.is_null());
-    kept("properties", &json!(row.properties).to_string(), MAX_CONTENT, context).map(|_| row)
+    kept(
+        "properties",
+        &json!(row.properties).to_string(),
+        MAX_CONTENT,
+        context,
+    )
+    .map(|_| row)
 }
 
 pub struct UpdateMemoryEntity;
@@ -109,7 +138,8 @@ impl Tool for UpdateMemoryEntity {
     plan_is_input!();
 
     fn intent(input: &UpdateInput, _: &Spec) -> Result<Intent> {
-        if input.description.is_none() && input.entity_type.is_none() && input.properties.is_empty() {
+        if input.description.is_none() && input.entity_type.is_none() && input.properties.is_empty()
+        {
             return Err(Reason::InvalidInput
                 .because("nothing is to be changed")
                 .hint("give description, entity_type or properties"));
@@ -117,11 +147,26 @@ impl Tool for UpdateMemoryEntity {
         Ok(Intent::bare(Effect::Remote, &input.name))
     }
 
-    async fn run(&self, permit: Permit<UpdateInput>, context: &Context, output: &mut Output) -> Result<Done> {
-        let (UpdateInput { name, description, entity_type, properties }, mut memory) =
-            (permit.into_plan(), open(context).await);
+    async fn run(
+        &self,
+        permit: Permit<UpdateInput>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (
+            UpdateInput {
+                name,
+                description,
+                entity_type,
+                properties,
+            },
+            mut memory,
+        ) = (permit.into_plan(), open(context).await);
         let mut row = changed(
-            MemoryRow { updated_ms: now_ms(), ..find(&memory, &name, context)? },
+            MemoryRow {
+                updated_ms: now_ms(),
+                ..find(&memory, &name, context)?
+            },
             description,
             properties,
             context,
@@ -136,7 +181,7 @@ impl Tool for UpdateMemoryEntity {
         }
         memory.put(&row)?;
         output.push(&format!("Updated {}", line(&row)));
-        Ok(Done::new("updated", facts(&row)))
+        Ok(ToolOutcome::new("updated", facts(&row)))
     }
 }
 
@@ -167,14 +212,40 @@ impl Tool for CreateMemoryRelation {
     type Input = RelateInput;
     plan_is_input!();
 
-    fn intent(RelateInput { source, target, relation_type, .. }: &RelateInput, _: &Spec) -> Result<Intent> {
-        Ok(Intent::bare(Effect::Remote, format!("{source} {relation_type} {target}")))
+    fn intent(
+        RelateInput {
+            source,
+            target,
+            relation_type,
+            ..
+        }: &RelateInput,
+        _: &Spec,
+    ) -> Result<Intent> {
+        Ok(Intent::bare(
+            Effect::Remote,
+            format!("{source} {relation_type} {target}"),
+        ))
     }
 
-    async fn run(&self, permit: Permit<RelateInput>, context: &Context, output: &mut Output) -> Result<Done> {
-        let (RelateInput { source, target, relation_type, description }, memory) =
-            (permit.into_plan(), open(context).await);
-        let ends = [find(&memory, &source, context)?, find(&memory, &target, context)?];
+    async fn run(
+        &self,
+        permit: Permit<RelateInput>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (
+            RelateInput {
+                source,
+                target,
+                relation_type,
+                description,
+            },
+            memory,
+        ) = (permit.into_plan(), open(context).await);
+        let ends = [
+            find(&memory, &source, context)?,
+            find(&memory, &target, context)?,
+        ];
         let relation = Relation {
             source: ends[0].id.clone(),
             target: ends[1].id.clone(),
@@ -187,13 +258,24 @@ impl Tool for CreateMemoryRelation {
         };
         context.store.relate(&relation)?;
         output.push(&format!("Linked {}", link(&relation, &ends)));
-        Ok(Done::new("linked", json!(relation)))
+        Ok(ToolOutcome::new("linked", json!(relation)))
     }
 }
 
-fn link(Relation { source, target, relation_type, description }: &Relation, rows: &[MemoryRow]) -> String {
+fn link(
+    Relation {
+        source,
+        target,
+        relation_type,
+        description,
+    }: &Relation,
+    rows: &[MemoryRow],
+) -> String {
     let name = |id: &String| {
-        rows.iter().find(|row| row.id == *id).and_then(|row| row.name.clone()).unwrap_or_else(|| id.clone())
+        rows.iter()
+            .find(|row| row.id == *id)
+            .and_then(|row| row.name.clone())
+            .unwrap_or_else(|| id.clone())
     };
     format!(
         "{} -{relation_type}-> {}{}{description}\n",
@@ -242,7 +324,9 @@ impl Tool for GetMemorySubgraph {
     plan_is_input!();
 
     fn intent(input: &SubgraphInput, _: &Spec) -> Result<Intent> {
-        if !(1..=MAX_STARTS).contains(&input.entity_ids.len()) || !(1..=MAX_DEPTH).contains(&input.max_depth) {
+        if !(1..=MAX_STARTS).contains(&input.entity_ids.len())
+            || !(1..=MAX_DEPTH).contains(&input.max_depth)
+        {
             return Err(Reason::InvalidInput
                 .because("entity_ids or max_depth is out of range")
                 .hint("give 1 to 5 entities, and a depth of 1 to 3"));
@@ -250,23 +334,48 @@ impl Tool for GetMemorySubgraph {
         Ok(Intent::bare(Effect::Read, input.entity_ids.join(", ")))
     }
 
-    async fn run(&self, permit: Permit<SubgraphInput>, context: &Context, output: &mut Output) -> Result<Done> {
-        let (SubgraphInput { entity_ids, max_depth, direction }, memory) = (permit.into_plan(), open(context).await);
+    async fn run(
+        &self,
+        permit: Permit<SubgraphInput>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (
+            SubgraphInput {
+                entity_ids,
+                max_depth,
+                direction,
+            },
+            memory,
+        ) = (permit.into_plan(), open(context).await);
         let (mut rows, mut relations) = (Vec::<MemoryRow>::new(), Vec::<Relation>::new());
         let reach = |wanted: &str, rows: &mut Vec<MemoryRow>| {
-            find(&memory, wanted, context)
-                .map(|row| rows.extend(Some(row).filter(|row| rows.iter().all(|known| known.id != row.id))))
+            find(&memory, wanted, context).map(|row| {
+                rows.extend(Some(row).filter(|row| rows.iter().all(|known| known.id != row.id)))
+            })
         };
-        entity_ids.iter().try_for_each(|wanted| reach(wanted, &mut rows))?;
-        let (ways, mut followed, mut is_whole) =
-            ((direction != Direction::Incoming, direction != Direction::Outgoing), 0, true);
+        entity_ids
+            .iter()
+            .try_for_each(|wanted| reach(wanted, &mut rows))?;
+        let (ways, mut followed, mut is_whole) = (
+            (
+                direction != Direction::Incoming,
+                direction != Direction::Outgoing,
+            ),
+            0,
+            true,
+        );
         for _ in 0..max_depth {
             for place in std::mem::replace(&mut followed, rows.len())..rows.len() {
-                for relation in context.store.relations(&rows[place].id, ways, MAX_RELATIONS + 1)? {
+                for relation in context
+                    .store
+                    .relations(&rows[place].id, ways, MAX_RELATIONS + 1)?
+                {
                     if !relations.contains(&relation) {
                         is_whole &= relations.len() < MAX_RELATIONS;
                         if is_whole {
-                            reach(&relation.source, &mut rows).and(reach(&relation.target, &mut rows))?;
+                            reach(&relation.source, &mut rows)
+                                .and(reach(&relation.target, &mut rows))?;
                             relations.push(relation);
                         }
                     }
@@ -283,8 +392,10 @@ impl Tool for GetMemorySubgraph {
         } else {
             format!("[The nearest {found}. There are more: go less deep, or one way]")
         });
-        let data =
-            json!({"entities": Value::from_iter(rows.iter().map(facts)), "relations": relations, "complete": is_whole});
-        Ok(Done { cut_short: !is_whole, ..Done::new(found, data) })
+        let data = json!({"entities": Value::from_iter(rows.iter().map(facts)), "relations": relations, "complete": is_whole});
+        Ok(ToolOutcome {
+            cut_short: !is_whole,
+            ..ToolOutcome::new(found, data)
+        })
     }
 }

@@ -22,9 +22,15 @@ const MAX_NAME: usize = 200;
 /// That of the call's team and scope.
 async fn open(context: &Context) -> Memory {
     let options = &context.spec.options;
-    let name = options.memory.as_ref().and_then(|memory| memory.scope.as_ref()).unwrap_or(&context.spec.profile);
-    let scope =
-        MemoryScope { team: context.sandbox.team().into(), name: json!([name, options.memory_scope]).to_string() };
+    let name = options
+        .memory
+        .as_ref()
+        .and_then(|memory| memory.scope.as_ref())
+        .unwrap_or(&context.spec.profile);
+    let scope = MemoryScope {
+        team: context.sandbox.team().into(),
+        name: json!([name, options.memory_scope]).to_string(),
+    };
     context.corpora.memory(scope, context.store.clone()).await
 }
 
@@ -32,7 +38,10 @@ async fn open(context: &Context) -> Memory {
 fn find(memory: &Memory, wanted: &str, context: &Context) -> Result<MemoryRow> {
     context.store.memory(&memory.scope, wanted)?.ok_or_else(|| {
         Reason::NotFound
-            .because(format!("there is no memory or entity {:?}", format!("{wanted:.80}")))
+            .because(format!(
+                "there is no memory or entity {:?}",
+                format!("{wanted:.80}")
+            ))
             .hint("search_memory gives IDs and names")
     })
 }
@@ -65,16 +74,50 @@ fn new_row(name: Option<String>, entity_type: String, content: String) -> Result
     })
 }
 
-fn facts(MemoryRow { id, name, entity_type, content, properties, updated_ms, .. }: &MemoryRow) -> Value {
+fn facts(
+    MemoryRow {
+        id,
+        name,
+        entity_type,
+        content,
+        properties,
+        updated_ms,
+        ..
+    }: &MemoryRow,
+) -> Value {
     json!({"id": id, "name": name, "entity_type": entity_type, "content": content, "properties": properties, "updated": date(*updated_ms)})
 }
 
-fn line(MemoryRow { id, name, entity_type, content, properties, updated_ms, .. }: &MemoryRow) -> String {
-    let name = name.as_ref().map(|name| format!("{name} ({entity_type}): ")).unwrap_or_default();
-    let properties = if properties.is_empty() { String::new() } else { format!(" {}", json!(properties)) };
-    format!("[{id}, {:.10}] {name}{}{properties}\n", date(*updated_ms), content.replace('\n', "\n  "))
+fn line(
+    MemoryRow {
+        id,
+        name,
+        entity_type,
+        content,
+        properties,
+        updated_ms,
+        ..
+    }: &MemoryRow,
+) -> String {
+    let name = name
+        .as_ref()
+        .map(|name| format!("{name} ({entity_type}): "))
+        .unwrap_or_default();
+    let properties = if properties.is_empty() {
+        String::new()
+    } else {
+        format!(" {}", json!(properties))
+    };
+    format!(
+        "[{id}, {:.10}] {name}{}{properties}\n",
+        date(*updated_ms),
+        content.replace('\n', "\n  ")
+    )
 }
 
 fn date(milliseconds: i64) -> String {
-    format!("{:.0}", jiff::Timestamp::from_millisecond(milliseconds).unwrap_or_default())
+    format!(
+        "{:.0}",
+        jiff::Timestamp::from_millisecond(milliseconds).unwrap_or_default()
+    )
 }

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{MAX_CONTENT, facts, find, kept, line, new_row, open, type_name};
-use crate::tool::{Context, Done, Output, Safety, Tool, count, plan_is_input};
+use crate::tool::{Context, Output, Safety, Tool, ToolOutcome, count, plan_is_input};
 
 pub struct SaveMemory;
 
@@ -37,15 +37,29 @@ impl Tool for SaveMemory {
         kept("content", &input.content, MAX_CONTENT, context)
     }
 
-    async fn run(&self, permit: Permit<String>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<String>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let (content, mut memory) = (permit.into_plan(), open(context).await);
         let (row, outcome) = match context.store.same_memory(&memory.scope, None, &content)? {
-            Some(same) => (MemoryRow { updated_ms: now_ms(), ..same }, "Already known"),
+            Some(same) => (
+                MemoryRow {
+                    updated_ms: now_ms(),
+                    ..same
+                },
+                "Already known",
+            ),
             None => (new_row(None, "memory".into(), content)?, "Saved"),
         };
         memory.put(&row)?;
         output.note(format!("{outcome} as memory {}", row.id));
-        Ok(Done::new(outcome.to_lowercase(), json!({"id": row.id})))
+        Ok(ToolOutcome::new(
+            outcome.to_lowercase(),
+            json!({"id": row.id}),
+        ))
     }
 }
 
@@ -71,7 +85,12 @@ impl Tool for ForgetMemory {
         Ok(Intent::bare(Effect::Remote, &input.id))
     }
 
-    async fn prepare(&self, input: ForgetInput, _: &mut Intent, context: &Context) -> Result<MemoryRow> {
+    async fn prepare(
+        &self,
+        input: ForgetInput,
+        _: &mut Intent,
+        context: &Context,
+    ) -> Result<MemoryRow> {
         find(&open(context).await, &input.id, context)
     }
 
@@ -79,10 +98,18 @@ impl Tool for ForgetMemory {
         Ok(line(row))
     }
 
-    async fn run(&self, permit: Permit<MemoryRow>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<MemoryRow>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         open(context).await.forget(&permit.plan().id)?;
         output.push(&format!("Forgot {}", line(permit.plan())));
-        Ok(Done::new("forgotten", json!({"id": permit.plan().id})))
+        Ok(ToolOutcome::new(
+            "forgotten",
+            json!({"id": permit.plan().id}),
+        ))
     }
 }
 
@@ -124,22 +151,52 @@ impl Tool for SearchMemory {
         Ok(Intent::bare(Effect::Read, &input.query))
     }
 
-    async fn run(&self, permit: Permit<SearchInput>, context: &Context, output: &mut Output) -> Result<Done> {
-        let (SearchInput { query, top_k, time_window_days, entity_type }, means) =
-            (permit.into_plan(), context.means()?);
-        let since_ms = time_window_days.map_or(0, |days| now_ms().saturating_sub((days * 86_400_000.0) as i64));
+    async fn run(
+        &self,
+        permit: Permit<SearchInput>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (
+            SearchInput {
+                query,
+                top_k,
+                time_window_days,
+                entity_type,
+            },
+            means,
+        ) = (permit.into_plan(), context.means()?);
+        let since_ms = time_window_days.map_or(0, |days| {
+            now_ms().saturating_sub((days * 86_400_000.0) as i64)
+        });
         let (kind, model) = (
-            entity_type.as_deref().map(type_name).filter(|kind| !kind.is_empty()),
-            context.spec.options.embeddings.as_ref().map(|own| means.model(own)),
+            entity_type
+                .as_deref()
+                .map(type_name)
+                .filter(|kind| !kind.is_empty()),
+            context
+                .spec
+                .options
+                .embeddings
+                .as_ref()
+                .map(|own| means.model(own)),
         );
         let (rows, gap) = open(context)
             .await
-            .search((&query, top_k.clamp(1, 10) as usize), (kind.as_deref(), since_ms), model)
+            .search(
+                (&query, top_k.clamp(1, 10) as usize),
+                (kind.as_deref(), since_ms),
+                model,
+            )
             .await?;
         rows.iter().for_each(|row| output.push(&line(row)));
-        let none = rows.is_empty().then(|| r#"No memory matches. Try other words, or "" for the latest"#.to_owned());
-        none.iter().chain(&gap).for_each(|note| output.note(format!("[{note}]")));
-        Ok(Done::new(
+        let none = rows
+            .is_empty()
+            .then(|| r#"No memory matches. Try other words, or "" for the latest"#.to_owned());
+        none.iter()
+            .chain(&gap)
+            .for_each(|note| output.note(format!("[{note}]")));
+        Ok(ToolOutcome::new(
             count(rows.len() as u64, "memory", "memories"),
             json!({"memories": Value::from_iter(rows.iter().map(facts))}),
         ))

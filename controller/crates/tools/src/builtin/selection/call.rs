@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::tool::{Context, Done, Output, Safety, Tool, parse_input};
+use crate::tool::{Context, Output, Safety, Tool, ToolOutcome, parse_input};
 
 pub struct CallTool;
 
@@ -47,11 +47,13 @@ impl Tool for CallTool {
         Err(nested())
     }
 
-    async fn run(&self, _: Permit<()>, _: &Context, _: &mut Output) -> Result<Done> {
+    async fn run(&self, _: Permit<()>, _: &Context, _: &mut Output) -> Result<ToolOutcome> {
         Err(nested())
     }
 }
 
 fn nested() -> Failure {
-    Reason::InvalidInput.because("call_tool cannot call itself").hint("name the tool that you want")
+    Reason::InvalidInput
+        .because("call_tool cannot call itself")
+        .hint("name the tool that you want")
 }

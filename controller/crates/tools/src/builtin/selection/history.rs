@@ -13,7 +13,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::tool::{Context, Done, MAX_SHOWN, Output, Safety, Tool, count, is_wrapped, plan_is_input, untrusted};
+use crate::tool::{
+    Context, MAX_SHOWN, Output, Safety, Tool, ToolOutcome, count, is_wrapped, plan_is_input,
+    untrusted,
+};
 
 const MAX_CALLS: u64 = 100;
 const MAX_CHARACTERS: u64 = 20_000;
@@ -47,7 +50,9 @@ impl Tool for ToolHistory {
 
     fn intent(input: &Input, _: &Spec) -> Result<Intent> {
         if input.length == Some(0) {
-            return Err(Reason::InvalidInput.because("length is 0").hint("give 1 or more, or leave it out"));
+            return Err(Reason::InvalidInput
+                .because("length is 0")
+                .hint("give 1 or more, or leave it out"));
         }
         Ok(Intent {
             effect: Effect::Read,
@@ -56,30 +61,50 @@ impl Tool for ToolHistory {
         })
     }
 
-    async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {
-        let (Input { call_id, tool, offset, length }, store) = (permit.into_plan(), &context.store);
+    async fn run(
+        &self,
+        permit: Permit<Input>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (
+            Input {
+                call_id,
+                tool,
+                offset,
+                length,
+            },
+            store,
+        ) = (permit.into_plan(), &context.store);
         let Some(call_id) = call_id else {
             let most = length.unwrap_or(20).min(MAX_CALLS);
             let calls = store.past_calls(&context.sandbox.id, tool.as_deref(), offset, most + 1)?;
             let next = (calls.len() as u64 > most).then(|| offset + most);
             let data = json!({"calls": Value::from_iter(calls.into_iter().take(most as usize).map(facts)), "next_offset": next});
             output.push(&data.to_string());
-            return Ok(Done::new("listed", data));
+            return Ok(ToolOutcome::new("listed", data));
         };
         let hint = "tool_history with no call_id lists the calls";
         let id = store
             .find_call(&Scope::Model(context.sandbox.id.clone()), &call_id)
             .map_err(|failure| failure.hint(hint))?;
-        let open =
-            || Reason::InvalidInput.because(format!("call {id} has not ended")).hint("read_tool_result waits for it");
-        let (result, length) =
-            (store.result(&id)?.ok_or_else(open)?, length.unwrap_or(MAX_CHARACTERS).min(MAX_CHARACTERS));
+        let open = || {
+            Reason::InvalidInput
+                .because(format!("call {id} has not ended"))
+                .hint("read_tool_result waits for it")
+        };
+        let (result, length) = (
+            store.result(&id)?.ok_or_else(open)?,
+            length.unwrap_or(MAX_CHARACTERS).min(MAX_CHARACTERS),
+        );
         let (content, total) = match store.body(&result)? {
             Body::Text(_) => range(result.text.as_bytes(), offset, length),
-            Body::File(path) => tokio::task::spawn_blocking(move || range(File::open(path)?, offset, length))
-                .await
-                .map_err(io::Error::other)
-                .flatten(),
+            Body::File(path) => {
+                tokio::task::spawn_blocking(move || range(File::open(path)?, offset, length))
+                    .await
+                    .map_err(io::Error::other)
+                    .flatten()
+            }
         }
         .map_err(|error| Failure::io("read the stored output", error))?;
         if offset > total {
@@ -88,13 +113,20 @@ impl Tool for ToolHistory {
                 .hint(format!("the result has {total} characters")));
         }
         let end = total.min(offset + length);
-        output.push(&if is_wrapped(&result.text) { untrusted(&content)? } else { content.clone() });
+        output.push(&if is_wrapped(&result.text) {
+            untrusted(&content)?
+        } else {
+            content.clone()
+        });
         output.note(format!(
             "[Characters {offset} to {end} of {total}, from a call of {} whose status is {}]",
             result.tool, result.status
         ));
         let data = json!({"content": content, "next_offset": (end < total).then_some(end), "total_characters": total, "status": result.status});
-        Ok(Done::new(count(end - offset, "character", "characters"), data))
+        Ok(ToolOutcome::new(
+            count(end - offset, "character", "characters"),
+            data,
+        ))
     }
 }
 

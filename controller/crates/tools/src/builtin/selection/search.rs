@@ -8,7 +8,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::tool::{Context, Done, Offer, Output, Safety, Tool, count, plan_is_input, signature};
+use crate::tool::{
+    Context, Offer, Output, Safety, Tool, ToolOutcome, count, plan_is_input, signature,
+};
 
 const MAX_BOUND: usize = 20;
 const PAGE: usize = 100;
@@ -55,23 +57,57 @@ impl Tool for SearchTools {
                 .hint("ask for 1 to 20 tools"));
         }
         let summary = Vec::from_iter(input.query.iter().chain(&input.names).cloned()).join(", ");
-        Ok(Intent { effect: Effect::Read, subject: Subject::None, summary })
+        Ok(Intent {
+            effect: Effect::Read,
+            subject: Subject::None,
+            summary,
+        })
     }
 
-    async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {
-        let (Input { query, mut names, limit, offset }, means) = (permit.into_plan(), context.means()?);
-        let (query, (offers, mut gaps)) =
-            (query.filter(|query| !query.trim().is_empty()), context.toolbox.offers(&means).await);
+    async fn run(
+        &self,
+        permit: Permit<Input>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (
+            Input {
+                query,
+                mut names,
+                limit,
+                offset,
+            },
+            means,
+        ) = (permit.into_plan(), context.means()?);
+        let (query, (offers, mut gaps)) = (
+            query.filter(|query| !query.trim().is_empty()),
+            context.toolbox.offers(&means).await,
+        );
         let find = |name: &str| offers.iter().find(|offer| offer.declaration.name == name);
         if let Some(unknown) = names.iter().find(|name| find(name).is_none()) {
-            let near = config::closest(unknown, offers.iter().map(|offer| offer.declaration.name.as_str()));
-            let gap = gaps.first().map(|gap| format!(" ({})", gap.message)).unwrap_or_default();
+            let near = config::closest(
+                unknown,
+                offers.iter().map(|offer| offer.declaration.name.as_str()),
+            );
+            let gap = gaps
+                .first()
+                .map(|gap| format!(" ({})", gap.message))
+                .unwrap_or_default();
             return Err(Reason::NotFound
-                .because(format!("no tool is named {unknown:?}, so nothing was bound{gap}"))
-                .hint(near.map_or("give a query in place of names".into(), |near| format!("did you mean {near}?"))));
+                .because(format!(
+                    "no tool is named {unknown:?}, so nothing was bound{gap}"
+                ))
+                .hint(
+                    near.map_or("give a query in place of names".into(), |near| {
+                        format!("did you mean {near}?")
+                    }),
+                ));
         }
         if let Some(query) = &query {
-            let (found, gap) = context.toolbox.search(query, limit.min(MAX_BOUND), &means).await?;
+            let (found, gap) = context
+                .toolbox
+                .search(query, limit.min(MAX_BOUND), &means)
+                .await?;
             names.retain(|name| !found.contains(name));
             names.extend(found);
             gaps.extend(gap);
@@ -79,11 +115,17 @@ impl Tool for SearchTools {
         let (mut data, outcome) = if query.is_none() && names.is_empty() {
             let next = Some(offset.saturating_add(PAGE)).filter(|next| *next < offers.len());
             let page = Value::from_iter(offers.iter().skip(offset).take(PAGE).map(brief));
-            (json!({"tools": page, "total": offers.len(), "next_offset": next}), "listed".to_owned())
+            (
+                json!({"tools": page, "total": offers.len(), "next_offset": next}),
+                "listed".to_owned(),
+            )
         } else {
             context.toolbox.bind(&names)?;
             let bound = Value::from_iter(names.iter().filter_map(|name| find(name)).map(whole));
-            (json!({"tools": bound}), format!("bound {}", count(names.len() as u64, "tool", "tools")))
+            (
+                json!({"tools": bound}),
+                format!("bound {}", count(names.len() as u64, "tool", "tools")),
+            )
         };
         let none = (query.is_some() && names.is_empty())
             .then(|| "No tool has those words. Try others, or list all with no query".to_owned());
@@ -92,25 +134,46 @@ impl Tool for SearchTools {
             data["notes"] = notes.into();
         }
         output.push(&data.to_string());
-        Ok(Done::new(outcome, data))
+        Ok(ToolOutcome::new(outcome, data))
     }
 }
 
-fn brief(Offer { declaration, is_bound, .. }: &Offer) -> Value {
-    let purpose = format!("{:.160}", declaration.description.split_inclusive(". ").next().unwrap_or_default().trim());
-    let mut facts =
-        json!({"name": declaration.name, "description": purpose, "state": if *is_bound { "bound" } else { "unbound" }});
+fn brief(
+    Offer {
+        declaration,
+        is_bound,
+        ..
+    }: &Offer,
+) -> Value {
+    let purpose = format!(
+        "{:.160}",
+        declaration
+            .description
+            .split_inclusive(". ")
+            .next()
+            .unwrap_or_default()
+            .trim()
+    );
+    let mut facts = json!({"name": declaration.name, "description": purpose, "state": if *is_bound { "bound" } else { "unbound" }});
     if !is_bound {
         facts["bind"] = json!({"tool": SearchTools::NAME, "input": {"names": [declaration.name]}});
     }
     facts
 }
 
-fn whole(Offer { declaration, exposure, .. }: &Offer) -> Value {
+fn whole(
+    Offer {
+        declaration,
+        exposure,
+        ..
+    }: &Offer,
+) -> Value {
     let mut facts = json!({"name": declaration.name, "state": "bound"});
     if exposure.is_direct() {
-        (facts["description"], facts["input_schema"]) =
-            (declaration.description.as_str().into(), declaration.input.clone());
+        (facts["description"], facts["input_schema"]) = (
+            declaration.description.as_str().into(),
+            declaration.input.clone(),
+        );
     } else {
         facts["in_run_code"] = signature(declaration).into();
     }

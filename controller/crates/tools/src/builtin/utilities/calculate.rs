@@ -1,6 +1,6 @@
 //! `calculate`. Long numbers take long, so it works in a process apart.
 
-use sandboxctl_host::worker::{Worker, enlist};
+use sandboxctl_host::worker::{Worker, register_worker};
 use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxd_proto::{Reason, Result};
@@ -9,14 +9,17 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{expression, number::TOO_LARGE};
-use crate::tool::{Context, Done, Output, Safety, Tool, plan_is_input};
+use crate::tool::{Context, Output, Safety, Tool, ToolOutcome, plan_is_input};
 
 const MAX_EXPRESSION: usize = 2000;
 
 /// Gives the result in decimals, and exactly if that is known.
-static CALCULATOR: Worker<String, Result<(String, Option<String>), String>> =
-    Worker { name: "calculator", cpu_seconds: 1, work: |text, _| expression::evaluate(&text)?.spell() };
-enlist!(CALCULATOR);
+static CALCULATOR: Worker<String, Result<(String, Option<String>), String>> = Worker {
+    name: "calculator",
+    cpu_seconds: 1,
+    work: |text, _| expression::evaluate(&text)?.spell(),
+};
+register_worker!(CALCULATOR);
 
 pub struct Calculate;
 
@@ -46,21 +49,34 @@ impl Tool for Calculate {
         Ok(Intent::bare(Effect::Read, expression))
     }
 
-    async fn run(&self, permit: Permit<Input>, _: &Context, output: &mut Output) -> Result<Done> {
-        let worked_out = CALCULATOR.ask(permit.into_plan().expression, Vec::new()).await?;
-        let (result, exact) =
-            worked_out.unwrap_or(Err(TOO_LARGE.into())).map_err(|problem| match problem.split_once("; ") {
-                _ if problem == TOO_LARGE => {
-                    Reason::LimitExceeded.because(problem).hint("use smaller numbers, or work with logarithms")
-                }
+    async fn run(
+        &self,
+        permit: Permit<Input>,
+        _: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let worked_out = CALCULATOR
+            .ask(permit.into_plan().expression, Vec::new())
+            .await?;
+        let (result, exact) = worked_out
+            .unwrap_or(Err(TOO_LARGE.into()))
+            .map_err(|problem| match problem.split_once("; ") {
+                _ if problem == TOO_LARGE => Reason::LimitExceeded
+                    .because(problem)
+                    .hint("use smaller numbers, or work with logarithms"),
                 Some((problem, hint)) => Reason::InvalidInput.because(problem).hint(hint),
-                None => Reason::InvalidInput.because(problem).hint("correct the expression"),
+                None => Reason::InvalidInput
+                    .because(problem)
+                    .hint("correct the expression"),
             })?;
         output.push(&match &exact {
             Some(exact) if *exact == result => result.clone(),
             Some(exact) => format!("approx. {result}, and exactly {exact}"),
             None => format!("approx. {result}"),
         });
-        Ok(Done::new(&result, json!({"result": result, "exact": exact})))
+        Ok(ToolOutcome::new(
+            &result,
+            json!({"result": result, "exact": exact}),
+        ))
     }
 }

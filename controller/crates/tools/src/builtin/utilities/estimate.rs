@@ -19,7 +19,10 @@ impl Estimate {
 
     /// A value that is right but for its last bit.
     pub(super) fn rounded(value: f64) -> Self {
-        Self { value, error: value.abs() * f64::EPSILON }
+        Self {
+            value,
+            error: value.abs() * f64::EPSILON,
+        }
     }
 
     pub(super) fn may_be_zero(self) -> bool {
@@ -40,7 +43,10 @@ impl Estimate {
                 spread = spread.max((function(one, another) - result.value).abs());
             }
         }
-        Self { error: result.error + spread, ..result }
+        Self {
+            error: result.error + spread,
+            ..result
+        }
     }
 
     /// Rounds to the digits that are known. Fails if there is none.
@@ -53,8 +59,14 @@ impl Estimate {
             return Err(lost_to_rounding());
         }
         let decimals = (known_digits as usize).min(MAX_DIGITS) - 1;
-        let value: f64 = format!("{:.decimals$e}", self.value).parse().unwrap_or(self.value);
-        Ok(if (1e-6..1e12).contains(&value.abs()) { value.to_string() } else { format!("{value:e}") })
+        let value: f64 = format!("{:.decimals$e}", self.value)
+            .parse()
+            .unwrap_or(self.value);
+        Ok(if (1e-6..1e12).contains(&value.abs()) {
+            value.to_string()
+        } else {
+            format!("{value:e}")
+        })
     }
 }
 

@@ -23,10 +23,19 @@ struct Reader<'a> {
 }
 
 pub(super) fn evaluate(text: &str) -> Result<Number, String> {
-    let mut reader = Reader { tokens: TOKEN.find_iter(text).map(|token| token.as_str().trim()).collect(), depth: 0 };
+    let mut reader = Reader {
+        tokens: TOKEN
+            .find_iter(text)
+            .map(|token| token.as_str().trim())
+            .collect(),
+        depth: 0,
+    };
     reader.tokens.reverse();
     let value = reader.sum()?;
-    reader.tokens.pop().map_or(Ok(value), |token| Err(misplaced(token)))
+    reader
+        .tokens
+        .pop()
+        .map_or(Ok(value), |token| Err(misplaced(token)))
 }
 
 fn misplaced(token: &str) -> String {
@@ -63,7 +72,9 @@ impl<'a> Reader<'a> {
                 "*" | "×" => value.combine("*", other)?,
                 "/" | "÷" => quotient()?,
                 "//" => quotient()?.apply("floor")?,
-                _ => value.clone().combine("-", quotient()?.apply("floor")?.combine("*", other)?)?,
+                _ => value
+                    .clone()
+                    .combine("-", quotient()?.apply("floor")?.combine("*", other)?)?,
             };
         }
         Ok(value)
@@ -88,17 +99,27 @@ impl<'a> Reader<'a> {
         if self.take(&["!"]).is_some() {
             value = value.factorial()?;
         }
-        if self.take(&["^", "**"]).is_some() { value.power(self.signed()?) } else { Ok(value) }
+        if self.take(&["^", "**"]).is_some() {
+            value.power(self.signed()?)
+        } else {
+            Ok(value)
+        }
     }
 
     fn atom(&mut self) -> Result<Number, String> {
-        match self.tokens.pop().ok_or("the expression ends where a value must come; give one, such as 2^10")? {
+        match self
+            .tokens
+            .pop()
+            .ok_or("the expression ends where a value must come; give one, such as 2^10")?
+        {
             "(" => self.rest_of_brackets(),
             "pi" | "π" => Ok(Number::Near(Estimate::rounded(consts::PI))),
             "e" => Ok(Number::Near(Estimate::rounded(consts::E))),
             "log" => Err("the base of log is unclear; write ln, log10 or log2".into()),
             percent if percent.len() > 1 && percent.contains('%') => {
-                self.take(&["of"]).ok_or("a percentage could be of several things; write 15% of 80, or 80 * 0.15")?;
+                self.take(&["of"]).ok_or(
+                    "a percentage could be of several things; write 15% of 80, or 80 * 0.15",
+                )?;
                 Number::parse(percent.trim_end_matches(['%', ')']))?
                     .combine("/", Number::whole(100))?
                     .combine("*", self.signed()?)
@@ -110,8 +131,9 @@ impl<'a> Reader<'a> {
                 Number::parse(digits)
             }
             name if name.starts_with(|first: char| first.is_ascii_alphabetic()) => {
-                self.take(&["("])
-                    .ok_or(format!("`{name:.40}` is no constant; write pi or e, or a function with brackets"))?;
+                self.take(&["("]).ok_or(format!(
+                    "`{name:.40}` is no constant; write pi or e, or a function with brackets"
+                ))?;
                 self.rest_of_brackets()?.apply(name)
             }
             other => Err(misplaced(other)),
@@ -136,16 +158,26 @@ mod tests {
         let mut random = sandboxd_fuzz::Random(1);
         for _ in 0..500 {
             let scale = 10_i128.pow(random.below(28) as u32);
-            let (a, b) = ((random.below(2001) as i128 - 1000) * scale + 1, random.below(40) as i128 + 1);
+            let (a, b) = (
+                (random.below(2001) as i128 - 1000) * scale + 1,
+                random.below(40) as i128 + 1,
+            );
             for (text, value) in [
                 (format!("{a} // {b}"), a.div_euclid(b)),
                 (format!("{a} % {b}"), a.rem_euclid(b)),
                 (format!("{a} mod -{b}"), -(-a).rem_euclid(b)),
                 (format!("ceil({a} / {b})"), -(-a).div_euclid(b)),
-                (format!("round({a} / {b})"), (2 * a.abs() + b) / (2 * b) * a.signum()),
+                (
+                    format!("round({a} / {b})"),
+                    (2 * a.abs() + b) / (2 * b) * a.signum(),
+                ),
                 (format!("sqrt(({a} / {b})^2) * {b}"), a.abs()),
             ] {
-                assert_eq!(evaluate(&text).unwrap().spell().unwrap().1, Some(value.to_string()), "{text}");
+                assert_eq!(
+                    evaluate(&text).unwrap().spell().unwrap().1,
+                    Some(value.to_string()),
+                    "{text}"
+                );
             }
         }
     }
@@ -157,12 +189,14 @@ mod tests {
             "0 1 -2 0.5 1e308 1e-400 7 ( ) + - * / // ^ ! % of mod pi ln( sqrt( floor( tan( exp( log2( . é".split(' '),
         );
         for _ in 0..20_000 {
-            let text =
-                Vec::from_iter((0..=random.below(7)).map(|_| tokens[random.below(tokens.len() as u64) as usize]))
-                    .join(" ");
+            let text = Vec::from_iter(
+                (0..=random.below(7)).map(|_| tokens[random.below(tokens.len() as u64) as usize]),
+            )
+            .join(" ");
             if let Ok((decimals, _)) = evaluate(&text).and_then(Number::spell) {
                 assert!(
-                    decimals.parse::<f64>().is_ok_and(|value| !value.is_nan()) && !decimals.contains("inf"),
+                    decimals.parse::<f64>().is_ok_and(|value| !value.is_nan())
+                        && !decimals.contains("inf"),
                     "{text} = {decimals}"
                 );
                 numbers += 1;

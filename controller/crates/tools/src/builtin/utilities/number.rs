@@ -48,8 +48,14 @@ impl Number {
             .ok()
             .filter(|power| usize::from(power.unsigned_abs()) <= MAX_DIGITS)
             .ok_or(TOO_LARGE)?;
-        let digits: BigInt = [whole, decimals].concat().parse().map_err(|_| format!("{text} is no number"))?;
-        Ok(Exact(BigRational::from(BigInt::from(10)).pow(i32::from(exponent) - decimals.len() as i32) * digits))
+        let digits: BigInt = [whole, decimals]
+            .concat()
+            .parse()
+            .map_err(|_| format!("{text} is no number"))?;
+        Ok(Exact(
+            BigRational::from(BigInt::from(10)).pow(i32::from(exponent) - decimals.len() as i32)
+                * digits,
+        ))
     }
 
     fn float(&self) -> f64 {
@@ -78,7 +84,9 @@ impl Number {
             Exact(value) if value.is_positive() && !self.float().is_normal() => {
                 let shift = value.numer().bits() as i32 - value.denom().bits() as i32;
                 let scaled = Exact(value / BigRational::from(BigInt::from(2)).pow(shift));
-                scaled.estimate().map(|scaled| scaled.ln() + f64::from(shift) * LN_2)
+                scaled
+                    .estimate()
+                    .map(|scaled| scaled.ln() + f64::from(shift) * LN_2)
             }
             _ if self.float() > self.estimate().error => self.estimate().map(f64::ln),
             _ => Estimate::exact(f64::NAN),
@@ -96,20 +104,27 @@ impl Number {
             }
         }
         match (self, other) {
-            (_, Exact(divisor)) if sign == "/" && divisor.is_zero() => Err("that divides by zero".into()),
+            (_, Exact(divisor)) if sign == "/" && divisor.is_zero() => {
+                Err("that divides by zero".into())
+            }
             (_, Near(divisor)) if sign == "/" && divisor.may_be_zero() => {
                 Err("that divides by zero, or by a number that rounding cannot tell from it".into())
             }
-            (Exact(one), Exact(other)) if bits(&one) + bits(&other) > 2 * MAX_BITS => Err(TOO_LARGE.into()),
+            (Exact(one), Exact(other)) if bits(&one) + bits(&other) > 2 * MAX_BITS => {
+                Err(TOO_LARGE.into())
+            }
             (Exact(one), Exact(other)) => Ok(Exact(apply(one, sign, other))),
             (one, other)
-                if [&one, &other]
-                    .iter()
-                    .any(|side| matches!(side, Exact(value) if !value.is_zero()) && !side.float().is_normal()) =>
+                if [&one, &other].iter().any(|side| {
+                    matches!(side, Exact(value) if !value.is_zero()) && !side.float().is_normal()
+                }) =>
             {
                 Err(TOO_LARGE.into())
             }
-            (one, other) => near(one.estimate().combine(other.estimate(), |one, other| apply(one, sign, other))),
+            (one, other) => near(
+                one.estimate()
+                    .combine(other.estimate(), |one, other| apply(one, sign, other)),
+            ),
         }
     }
 
@@ -122,10 +137,18 @@ impl Number {
                     Ok(Self::whole(u8::from(exponent.is_zero())))
                 };
             }
-            let degree =
-                exponent.denom().to_u32().filter(|degree| *degree == 1 || base.is_positive() && *degree <= 1000);
+            let degree = exponent
+                .denom()
+                .to_u32()
+                .filter(|degree| *degree == 1 || base.is_positive() && *degree <= 1000);
             let root = degree.map(|degree| {
-                (BigRational::new_raw(base.numer().nth_root(degree), base.denom().nth_root(degree)), degree)
+                (
+                    BigRational::new_raw(
+                        base.numer().nth_root(degree),
+                        base.denom().nth_root(degree),
+                    ),
+                    degree,
+                )
             });
             if let (Some((root, degree)), Some(times)) = (root, exponent.numer().to_i32())
                 && (bits(&root) - 1).saturating_mul(times.unsigned_abs().into()) <= MAX_BITS
@@ -135,13 +158,22 @@ impl Number {
             }
         }
         match &exponent {
-            _ if matches!(self, Near(base) if base.may_be_zero()) && exponent.float() < 0.0 => Err(lost_to_rounding()),
-            _ if self.float().is_sign_positive() && !self.ln().value.is_nan() => {
-                near(self.ln().combine(exponent.estimate(), |ln, times| ln * times).map(f64::exp))
+            _ if matches!(self, Near(base) if base.may_be_zero()) && exponent.float() < 0.0 => {
+                Err(lost_to_rounding())
             }
+            _ if self.float().is_sign_positive() && !self.ln().value.is_nan() => near(
+                self.ln()
+                    .combine(exponent.estimate(), |ln, times| ln * times)
+                    .map(f64::exp),
+            ),
             Exact(times) if times.is_integer() && self.float().is_sign_negative() => {
                 let sign = if times.numer().bit(0) { -1.0 } else { 1.0 };
-                near(self.apply("abs")?.power(exponent)?.estimate().map(|size| sign * size))
+                near(
+                    self.apply("abs")?
+                        .power(exponent)?
+                        .estimate()
+                        .map(|size| sign * size),
+                )
             }
             _ => near(self.estimate().combine(exponent.estimate(), f64::powf)),
         }
@@ -150,7 +182,10 @@ impl Number {
     pub(super) fn factorial(self) -> Result<Self, String> {
         match self {
             Exact(value) if value.is_integer() && !value.is_negative() => Ok(Self::whole(
-                (1..=value.to_u32().filter(|last| *last <= 9000).ok_or(TOO_LARGE)?)
+                (1..=value
+                    .to_u32()
+                    .filter(|last| *last <= 9000)
+                    .ok_or(TOO_LARGE)?)
                     .map(BigInt::from)
                     .product::<BigInt>(),
             )),
@@ -168,16 +203,24 @@ impl Number {
             ("round", Exact(value)) => Ok(Exact(value.round())),
             ("floor" | "ceil" | "round", _) => {
                 let shifted = float + if function == "round" { 0.5 } else { 0.0 };
-                if (shifted - shifted.round()).abs() <= (float.abs().max(1.0) * 1e-12).max(estimate.error) {
+                if (shifted - shifted.round()).abs()
+                    <= (float.abs().max(1.0) * 1e-12).max(estimate.error)
+                {
                     return Err(format!(
                         "what {function} is given is approximate, and so near an edge that it could go either way"
                     ));
                 }
-                Ok(Self::whole(shifted.floor() as i64 + i64::from(function == "ceil")))
+                Ok(Self::whole(
+                    shifted.floor() as i64 + i64::from(function == "ceil"),
+                ))
             }
             ("sqrt", _) => self.power(Exact(BigRational::new(1.into(), 2.into()))),
             ("log2" | "log10", _) => {
-                let (base, ln_base) = if function == "log2" { (2, LN_2) } else { (10, LN_10) };
+                let (base, ln_base) = if function == "log2" {
+                    (2, LN_2)
+                } else {
+                    (10, LN_10)
+                };
                 let value = self.ln().map(|ln| ln / ln_base);
                 let whole = Self::whole(value.value.round() as i32);
                 let is_power = matches!((&self, Self::whole(base).power(whole.clone())), (Exact(own), Ok(Exact(power))) if *own == power);
@@ -197,29 +240,38 @@ impl Number {
             ("asin", _) => near(estimate.map(f64::asin)),
             ("acos", _) => near(estimate.map(f64::acos)),
             ("atan", _) => near(estimate.map(f64::atan)),
-            _ => Err(format!("there is no function {function:.40}; the tool's description lists them")),
+            _ => Err(format!(
+                "there is no function {function:.40}; the tool's description lists them"
+            )),
         }
     }
 
     /// In decimals, and exactly if that is known and is not too long. The two are equal where the decimals end.
     pub(super) fn spell(self) -> Result<(String, Option<String>), String> {
-        let Exact(value) = &self else { return Ok((self.estimate().to_decimal()?, None)) };
+        let Exact(value) = &self else {
+            return Ok((self.estimate().to_decimal()?, None));
+        };
         let places = value.denom().bits() as usize;
         let shifted = value.numer().abs() * BigInt::from(10).pow(places);
         let decimals = (&shifted % value.denom()).is_zero().then(|| {
             let digits = (shifted / value.denom()).to_string();
             let digits = "0".repeat((places + 1).saturating_sub(digits.len())) + &digits;
             let (whole, rest) = digits.split_at(digits.len() - places);
-            format!("{}{whole}.{}", if value.is_negative() { "-" } else { "" }, rest.trim_end_matches('0'))
-                .trim_end_matches('.')
-                .to_owned()
+            format!(
+                "{}{whole}.{}",
+                if value.is_negative() { "-" } else { "" },
+                rest.trim_end_matches('0')
+            )
+            .trim_end_matches('.')
+            .to_owned()
         });
         let fits = |text: &String| text.len() <= MAX_DIGITS;
         match decimals.filter(fits) {
             Some(decimals) => Ok((decimals.clone(), Some(decimals))),
-            None if self.float().is_normal() => {
-                Ok((self.estimate().to_decimal()?, Some(value.to_string()).filter(fits)))
-            }
+            None if self.float().is_normal() => Ok((
+                self.estimate().to_decimal()?,
+                Some(value.to_string()).filter(fits),
+            )),
             None => Err(TOO_LARGE.into()),
         }
     }

@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::tool::{Context, Done, Output, Safety, Tool, plan_is_input};
+use crate::tool::{Context, Output, Safety, Tool, ToolOutcome, plan_is_input};
 
 const MAX_FORMAT: usize = 500;
 
@@ -40,14 +40,24 @@ impl Tool for GetCurrentTime {
         zone(&input.timezone_name).map(|_| Intent::bare(Effect::Read, &input.timezone_name))
     }
 
-    async fn run(&self, permit: Permit<NowInput>, _: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<NowInput>,
+        _: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let zone = zone(&permit.plan().timezone_name)?;
-        let (name, now) = (zone.iana_name().unwrap_or("UTC"), Timestamp::now().to_zoned_datetime(zone.clone()));
-        let [date, time, weekday, offset] =
-            ["%F", "%T", "%A", "%:z"].map(|format| strtime::format(format, &now).unwrap_or_default());
+        let (name, now) = (
+            zone.iana_name().unwrap_or("UTC"),
+            Timestamp::now().to_zoned_datetime(zone.clone()),
+        );
+        let [date, time, weekday, offset] = ["%F", "%T", "%A", "%:z"]
+            .map(|format| strtime::format(format, &now).unwrap_or_default());
         let timestamp = now.timestamp().as_second();
-        output.push(&format!("{weekday} {date} {time} in {name} (UTC{offset}). Unix timestamp {timestamp}"));
-        Ok(Done::new(
+        output.push(&format!(
+            "{weekday} {date} {time} in {name} (UTC{offset}). Unix timestamp {timestamp}"
+        ));
+        Ok(ToolOutcome::new(
             &time,
             json!({"date": date, "time": time, "weekday": weekday, "timestamp": timestamp, "timezone": name, "utc_offset": offset}),
         ))
@@ -86,16 +96,29 @@ impl Tool for FormatDatetime {
         Ok(Intent::bare(Effect::Read, &input.format_string))
     }
 
-    async fn run(&self, permit: Permit<FormatInput>, _: &Context, output: &mut Output) -> Result<Done> {
-        let FormatInput { timestamp, format_string, timezone_name } = permit.into_plan();
+    async fn run(
+        &self,
+        permit: Permit<FormatInput>,
+        _: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let FormatInput {
+            timestamp,
+            format_string,
+            timezone_name,
+        } = permit.into_plan();
         // Finer digits than these are noise in a float.
-        let moment =
-            |seconds: f64| Timestamp::from_duration(SignedDuration::from_micros((seconds * 1e6).round() as i64)).ok();
-        let moment = timestamp.map_or_else(|| Some(Timestamp::now()), moment).ok_or_else(|| {
-            Reason::InvalidInput
-                .because("the timestamp lies beyond the year 9999")
-                .hint("give seconds; divide milliseconds by 1000")
-        })?;
+        let moment = |seconds: f64| {
+            Timestamp::from_duration(SignedDuration::from_micros((seconds * 1e6).round() as i64))
+                .ok()
+        };
+        let moment = timestamp
+            .map_or_else(|| Some(Timestamp::now()), moment)
+            .ok_or_else(|| {
+                Reason::InvalidInput
+                    .because("the timestamp lies beyond the year 9999")
+                    .hint("give seconds; divide milliseconds by 1000")
+            })?;
         let wrong = |problem: String| {
             Reason::InvalidInput
                 .because(format!("format_string is wrong: {problem}"))
@@ -105,27 +128,58 @@ impl Tool for FormatDatetime {
             return Err(wrong(format!("it is longer than {MAX_FORMAT} bytes")));
         }
         // In Python's strftime, which models know, `%f` is six digits.
-        let format = Vec::from_iter(format_string.split("%%").map(|part| part.replace("%f", "%6f"))).join("%%");
+        let format = Vec::from_iter(
+            format_string
+                .split("%%")
+                .map(|part| part.replace("%f", "%6f")),
+        )
+        .join("%%");
         let time = strtime::BrokenDownTime::from(&moment.to_zoned_datetime(zone(&timezone_name)?));
         let text = time
-            .to_string_with_config(&strtime::Config::new().custom(strtime::PosixCustom::new()), format)
+            .to_string_with_config(
+                &strtime::Config::new().custom(strtime::PosixCustom::new()),
+                format,
+            )
             .map_err(|error| wrong(error.to_string()))?;
         output.push(&text);
-        Ok(Done::new(&text, json!({"formatted": text, "timestamp": moment.as_second()})))
+        Ok(ToolOutcome::new(
+            &text,
+            json!({"formatted": text, "timestamp": moment.as_second()}),
+        ))
     }
 }
 
 fn zone(name: &str) -> Result<TimeZone> {
-    jiff::tz::db().get(name.trim()).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
-        let all = Vec::from_iter(jiff::tz::db().available().map(|own| (own.as_str().to_lowercase(), own.to_string())));
-        let city = name.rsplit('/').next().unwrap_or_default().trim().replace(' ', "_");
-        let near = config::closest(&city, all.iter().filter_map(|(own, _)| own.rsplit('/').next()));
-        let near = near.and_then(|city| all.iter().find(|(own, _)| own.rsplit('/').next() == Some(city)));
-        let hint = near
-            .filter(|_| !name.contains(['+', '-']))
-            .map_or("give an IANA name, such as America/New_York or UTC".into(), |(_, own)| {
-                format!("did you mean {own}?")
+    jiff::tz::db()
+        .get(name.trim())
+        .ok()
+        .filter(|zone| !zone.is_unknown())
+        .ok_or_else(|| {
+            let all = Vec::from_iter(
+                jiff::tz::db()
+                    .available()
+                    .map(|own| (own.as_str().to_lowercase(), own.to_string())),
+            );
+            let city = name
+                .rsplit('/')
+                .next()
+                .unwrap_or_default()
+                .trim()
+                .replace(' ', "_");
+            let near = config::closest(
+                &city,
+                all.iter().filter_map(|(own, _)| own.rsplit('/').next()),
+            );
+            let near = near.and_then(|city| {
+                all.iter()
+                    .find(|(own, _)| own.rsplit('/').next() == Some(city))
             });
-        Reason::InvalidInput.because(format!("there is no time zone {:?}", format!("{name:.60}"))).hint(hint)
-    })
+            let hint = near.filter(|_| !name.contains(['+', '-'])).map_or(
+                "give an IANA name, such as America/New_York or UTC".into(),
+                |(_, own)| format!("did you mean {own}?"),
+            );
+            Reason::InvalidInput
+                .because(format!("there is no time zone {:?}", format!("{name:.60}")))
+                .hint(hint)
+        })
 }

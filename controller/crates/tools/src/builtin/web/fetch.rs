@@ -14,7 +14,7 @@ use url::Url;
 
 use super::list;
 use crate::{
-    tool::{Context, Done, Output, Safety, Tool, count, untrusted},
+    tool::{Context, Output, Safety, Tool, ToolOutcome, count, untrusted},
     web::{
         charset,
         charset::Decoded,
@@ -53,12 +53,19 @@ impl Tool for WebFetch {
 
     fn intent(input: &FetchInput, spec: &Spec) -> Result<Intent> {
         if input.max_length == Some(0) {
-            return Err(Reason::InvalidInput.because("max_length is 0").hint("give 1 or more, or leave it out"));
+            return Err(Reason::InvalidInput
+                .because("max_length is 0")
+                .hint("give 1 or more, or leave it out"));
         }
         intent(&input.url, spec)
     }
 
-    async fn prepare(&self, input: FetchInput, _: &mut Intent, context: &Context) -> Result<FetchInput> {
+    async fn prepare(
+        &self,
+        input: FetchInput,
+        _: &mut Intent,
+        context: &Context,
+    ) -> Result<FetchInput> {
         context.refuse_secrets(&input.url).map(|()| input)
     }
 
@@ -66,37 +73,73 @@ impl Tool for WebFetch {
         Ok(fetch::parse_url(&plan.url)?.into())
     }
 
-    async fn run(&self, permit: Permit<FetchInput>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<FetchInput>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let FetchInput { url, max_length } = permit.into_plan();
-        let mut page = match get(&url, "text/markdown, text/html;q=0.9, */*;q=0.5", context).await? {
+        let mut page = match get(&url, "text/markdown, text/html;q=0.9, */*;q=0.5", context).await?
+        {
             Fetched::Elsewhere(target) => return redirected(&target, output),
             Fetched::Page(page) => page,
         };
         let mut data = json!({"url": page.url.as_str(), "content_type": page.media_type});
-        let Some((Extracted { title, mut text, malformed, partial, .. }, stopped)) = read(&mut page).await? else {
-            let size = page.length.map(|bytes| format!("\nSize: {bytes} bytes")).unwrap_or_default();
-            output.push(&untrusted(&format!("Source: {}\nType: {}{size}", page.url, page.media_type))?);
+        let Some((
+            Extracted {
+                title,
+                mut text,
+                malformed,
+                partial,
+                ..
+            },
+            stopped,
+        )) = read(&mut page).await?
+        else {
+            let size = page
+                .length
+                .map(|bytes| format!("\nSize: {bytes} bytes"))
+                .unwrap_or_default();
+            output.push(&untrusted(&format!(
+                "Source: {}\nType: {}{size}",
+                page.url, page.media_type
+            ))?);
             output.note("[This is not text, and cannot be shown]");
             data["size"] = page.length.into();
-            return Ok(Done::new("not text", data));
+            return Ok(ToolOutcome::new("not text", data));
         };
         // A secret must be found before a cut can halve it.
         if let Cow::Owned(redacted) = context.secrets.redactor().text(&text) {
             text = redacted;
         }
-        let end = max_length.and_then(|most| text.char_indices().nth(most)).map_or(text.len(), |(end, _)| end);
+        let end = max_length
+            .and_then(|most| text.char_indices().nth(most))
+            .map_or(text.len(), |(end, _)| end);
         let is_cut = end < text.len();
         let notes = [
             stopped.map(|why| format!("[The fetch was stopped before the end: {why}]")),
             partial.then(|| "[Part of it could not be turned into text]".into()),
-            is_cut.then(|| format!("[Cut at max_length, of {} characters]", text.chars().count())),
-            malformed.then(|| "[Some bytes were not valid in the page's charset, and show as \u{fffd}]".into()),
-            (text.trim().is_empty() && stopped.is_none())
-                .then(|| "[It holds no text. A page may need scripts, and a PDF may be scanned]".into()),
+            is_cut.then(|| {
+                format!(
+                    "[Cut at max_length, of {} characters]",
+                    text.chars().count()
+                )
+            }),
+            malformed.then(|| {
+                "[Some bytes were not valid in the page's charset, and show as \u{fffd}]".into()
+            }),
+            (text.trim().is_empty() && stopped.is_none()).then(|| {
+                "[It holds no text. A page may need scripts, and a PDF may be scanned]".into()
+            }),
         ];
 
         // The text may take 20 MiB or more, so it is changed in place.
-        let heading = if title.is_empty() { String::new() } else { format!("Title: {title:.300}\n") };
+        let heading = if title.is_empty() {
+            String::new()
+        } else {
+            format!("Title: {title:.300}\n")
+        };
         text.truncate(end);
         text.insert_str(0, &format!("Source: {}\n{heading}\n", page.url));
         output.push_untrusted(text)?;
@@ -104,9 +147,9 @@ impl Tool for WebFetch {
             output.note(note);
         }
         data["complete"] = (stopped.is_none() && !partial).into();
-        Ok(Done {
+        Ok(ToolOutcome {
             cut_short: stopped.is_some() || partial || is_cut,
-            ..Done::new(count(end as u64, "byte", "bytes"), data)
+            ..ToolOutcome::new(count(end as u64, "byte", "bytes"), data)
         })
     }
 }
@@ -119,12 +162,19 @@ async fn read(page: &mut Page) -> Result<Option<(Extracted, Option<&'static str>
             .because("the server sent a compression that was not asked for")
             .hint("try another source"));
     }
-    if ["image/", "audio/", "video/", "font/"].iter().any(|start| kind.starts_with(start)) && !kind.ends_with("+xml") {
+    if ["image/", "audio/", "video/", "font/"]
+        .iter()
+        .any(|start| kind.starts_with(start))
+        && !kind.ends_with("+xml")
+    {
         return Ok(None);
     }
     let (body, stopped) = page.read().await;
     let start = &body[..body.len().min(8192)];
-    let looks_like_html = kind.is_empty() && String::from_utf8_lossy(start).to_lowercase().contains("<html");
+    let looks_like_html = kind.is_empty()
+        && String::from_utf8_lossy(start)
+            .to_lowercase()
+            .contains("<html");
     let format = match kind.as_str() {
         _ if start.starts_with(b"%PDF-") => Format::Pdf,
         "text/html" | "application/xhtml+xml" => Format::Html,
@@ -132,23 +182,41 @@ async fn read(page: &mut Page) -> Result<Option<(Extracted, Option<&'static str>
         _ => {
             let own = || html::declared_charset(start).filter(|_| start.starts_with(b"<?xml"));
             let encoding = page.charset.or_else(own);
-            let is_declared = kind.starts_with("text/") || page.charset.is_some() || Encoding::for_bom(&body).is_some();
-            page.length = page.length.or(stopped.is_none().then_some(body.len() as u64));
-            let Decoded { text, guessed, is_malformed: malformed } = charset::decode_owned(body, encoding);
+            let is_declared = kind.starts_with("text/")
+                || page.charset.is_some()
+                || Encoding::for_bom(&body).is_some();
+            page.length = page
+                .length
+                .or(stopped.is_none().then_some(body.len() as u64));
+            let Decoded {
+                text,
+                guessed,
+                is_malformed: malformed,
+            } = charset::decode_owned(body, encoding);
             let is_clean = !malformed && guessed.is_none();
-            let is_text =
-                !text.contains('\0') && (is_declared || kind.ends_with("json") || kind.ends_with("xml") || is_clean);
-            return Ok(
-                is_text.then(|| (Extracted { text: text.into_owned(), malformed, ..Default::default() }, stopped))
-            );
+            let is_text = !text.contains('\0')
+                && (is_declared || kind.ends_with("json") || kind.ends_with("xml") || is_clean);
+            return Ok(is_text.then(|| {
+                (
+                    Extracted {
+                        text: text.into_owned(),
+                        malformed,
+                        ..Default::default()
+                    },
+                    stopped,
+                )
+            }));
         }
     };
     if let (Format::Pdf, Some(why)) = (format, stopped) {
-        return Err(
-            Reason::LimitExceeded.because(format!("only a whole PDF can be read, and this fetch was stopped: {why}"))
-        );
+        return Err(Reason::LimitExceeded.because(format!(
+            "only a whole PDF can be read, and this fetch was stopped: {why}"
+        )));
     }
-    Ok(Some((extract(format, body, &page.url, page.charset).await?, stopped)))
+    Ok(Some((
+        extract(format, body, &page.url, page.charset).await?,
+        stopped,
+    )))
 }
 
 pub struct RssFeedReader;
@@ -181,12 +249,19 @@ impl Tool for RssFeedReader {
 
     fn intent(input: &FeedInput, spec: &Spec) -> Result<Intent> {
         if input.limit == 0 {
-            return Err(Reason::InvalidInput.because("limit is 0").hint("give 1 or more, or leave it out"));
+            return Err(Reason::InvalidInput
+                .because("limit is 0")
+                .hint("give 1 or more, or leave it out"));
         }
         intent(&input.url, spec)
     }
 
-    async fn prepare(&self, input: FeedInput, _: &mut Intent, context: &Context) -> Result<FeedInput> {
+    async fn prepare(
+        &self,
+        input: FeedInput,
+        _: &mut Intent,
+        context: &Context,
+    ) -> Result<FeedInput> {
         context.refuse_secrets(&input.url).map(|()| input)
     }
 
@@ -194,28 +269,54 @@ impl Tool for RssFeedReader {
         Ok(fetch::parse_url(&plan.url)?.into())
     }
 
-    async fn run(&self, permit: Permit<FeedInput>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<FeedInput>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let FeedInput { url, limit } = permit.into_plan();
-        let mut page =
-            match get(&url, "application/atom+xml, application/rss+xml, application/feed+json, */*;q=0.5", context)
-                .await?
-            {
-                Fetched::Elsewhere(target) => return redirected(&target, output),
-                Fetched::Page(page) => page,
-            };
+        let mut page = match get(
+            &url,
+            "application/atom+xml, application/rss+xml, application/feed+json, */*;q=0.5",
+            context,
+        )
+        .await?
+        {
+            Fetched::Elsewhere(target) => return redirected(&target, output),
+            Fetched::Page(page) => page,
+        };
         let body = match page.read().await {
             (body, None) => body,
             (_, Some(why)) => {
-                return Err(Reason::LimitExceeded.because(format!("the feed did not arrive whole: {why}")));
+                return Err(
+                    Reason::LimitExceeded.because(format!("the feed did not arrive whole: {why}"))
+                );
             }
         };
-        let Extracted { title, mut items, total, .. } = extract(Format::Feed, body, &page.url, page.charset).await?;
+        let Extracted {
+            title,
+            mut items,
+            total,
+            ..
+        } = extract(Format::Feed, body, &page.url, page.charset).await?;
 
         items.truncate(limit.min(MAX_ENTRIES));
-        output.push(&untrusted(&format!("Source: {}\nTitle: {title:.300}\n\n{}", page.url, list(&items)))?);
-        let shown = format!("{} of {}", items.len(), count(total as u64, "entry", "entries"));
+        output.push(&untrusted(&format!(
+            "Source: {}\nTitle: {title:.300}\n\n{}",
+            page.url,
+            list(&items)
+        ))?);
+        let shown = format!(
+            "{} of {}",
+            items.len(),
+            count(total as u64, "entry", "entries")
+        );
         output.note(format!("[{shown}]"));
-        Ok(Done::new(shown, json!({"url": page.url.as_str(), "entries": items, "total": total})))
+        Ok(ToolOutcome::new(
+            shown,
+            json!({"url": page.url.as_str(), "entries": items, "total": total}),
+        ))
     }
 }
 
@@ -223,15 +324,28 @@ fn intent(url: &str, spec: &Spec) -> Result<Intent> {
     let url = fetch::parse_url(url)?;
     let (host, port) = net::endpoint(&url)?;
     super::guard(spec).check_name(&host, port)?;
-    Ok(Intent { effect: Effect::Remote, subject: Subject::Host(host, port), summary: url.into() })
+    Ok(Intent {
+        effect: Effect::Remote,
+        subject: Subject::Host(host, port),
+        summary: url.into(),
+    })
 }
 
 async fn get(url: &str, accept: &str, context: &Context) -> Result<Fetched> {
-    fetch::get(&*context.sandbox.gateway.net()?, fetch::parse_url(url)?, &super::guard(&context.spec), accept).await
+    fetch::get(
+        &*context.sandbox.gateway.net()?,
+        fetch::parse_url(url)?,
+        &super::guard(&context.spec),
+        accept,
+    )
+    .await
 }
 
-fn redirected(target: &Url, output: &mut Output) -> Result<Done> {
+fn redirected(target: &Url, output: &mut Output) -> Result<ToolOutcome> {
     output.push(&untrusted(target.as_str())?);
     output.note("[The page redirects to the address above, which was not followed. Fetch that if you want it]");
-    Ok(Done::new("redirected", json!({"redirect": target.as_str()})))
+    Ok(ToolOutcome::new(
+        "redirected",
+        json!({"redirect": target.as_str()}),
+    ))
 }

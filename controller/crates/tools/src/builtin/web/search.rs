@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::{list, settings};
 use crate::{
-    tool::{Context, Done, Output, Safety, Tool, count, untrusted},
+    tool::{Context, Output, Safety, Tool, ToolOutcome, count, untrusted},
     web::search::{Query, Searcher},
 };
 
@@ -47,7 +47,10 @@ impl Input {
     fn query(&self) -> Result<Query> {
         let wrong = |problem: &str, hint: &str| Reason::InvalidInput.because(problem).hint(hint);
         if self.query.trim().is_empty() || self.query.chars().count() > MAX_QUERY {
-            return Err(wrong("the query is empty, or longer than 400 characters", "give a few words"));
+            return Err(wrong(
+                "the query is empty, or longer than 400 characters",
+                "give a few words",
+            ));
         }
         if self.num_results == 0 {
             return Err(wrong("num_results is 0", "give 1 or more, or leave it out"));
@@ -64,13 +67,24 @@ impl Input {
                 )
             })
         };
-        let (allowed, blocked) = (domains(&self.allowed_domains)?, domains(&self.blocked_domains)?);
-        Ok(Query { text: self.query.trim().into(), count: self.num_results.min(MAX_RESULTS), allowed, blocked })
+        let (allowed, blocked) = (
+            domains(&self.allowed_domains)?,
+            domains(&self.blocked_domains)?,
+        );
+        Ok(Query {
+            text: self.query.trim().into(),
+            count: self.num_results.min(MAX_RESULTS),
+            allowed,
+            blocked,
+        })
     }
 }
 
 fn engines(spec: &Spec) -> Result<&SearchSettings> {
-    settings(spec)?.search.as_ref().ok_or_else(|| Reason::Setup.because("the profile has no web.search"))
+    settings(spec)?
+        .search
+        .as_ref()
+        .ok_or_else(|| Reason::Setup.because("the profile has no web.search"))
 }
 
 impl Tool for WebSearch {
@@ -86,22 +100,48 @@ impl Tool for WebSearch {
 
     fn needs(spec: &Spec, secrets: &Secrets) -> Result<()> {
         let engines = engines(spec)?;
-        engines.of(engines.first()).key.iter().try_for_each(|name| secrets.get(&name.secret).map(drop))
+        engines
+            .of(engines.first())
+            .key
+            .iter()
+            .try_for_each(|name| secrets.get(&name.secret).map(drop))
     }
 
     fn intent(input: &Input, _: &Spec) -> Result<Intent> {
-        Ok(Intent { effect: Effect::Remote, subject: Subject::None, summary: input.query()?.text })
+        Ok(Intent {
+            effect: Effect::Remote,
+            subject: Subject::None,
+            summary: input.query()?.text,
+        })
     }
 
     async fn prepare(&self, input: Input, _: &mut Intent, context: &Context) -> Result<Query> {
-        context.refuse_secrets(&json!([input.query, input.allowed_domains, input.blocked_domains]).to_string())?;
+        context.refuse_secrets(
+            &json!([input.query, input.allowed_domains, input.blocked_domains]).to_string(),
+        )?;
         input.query()
     }
 
-    async fn run(&self, permit: Permit<Query>, context: &Context, output: &mut Output) -> Result<Done> {
-        let (query, settings, net) = (permit.into_plan(), engines(&context.spec)?, context.sandbox.gateway.net()?);
-        let (searcher, mut engine, mut fell_back) =
-            (Searcher { net: &net, settings, secrets: &context.secrets }, settings.first(), None);
+    async fn run(
+        &self,
+        permit: Permit<Query>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (query, settings, net) = (
+            permit.into_plan(),
+            engines(&context.spec)?,
+            context.sandbox.gateway.net()?,
+        );
+        let (searcher, mut engine, mut fell_back) = (
+            Searcher {
+                net: &net,
+                settings,
+                secrets: &context.secrets,
+            },
+            settings.first(),
+            None,
+        );
         let (hits, filtered) = match searcher.search(engine, &query).await {
             Err(first) if settings.backend == Engine::Auto && engine != Engine::DuckDuckGo => {
                 engine = Engine::DuckDuckGo;
@@ -118,7 +158,10 @@ impl Tool for WebSearch {
         if !hits.is_empty() {
             output.push(&untrusted(&list(&hits))?);
         }
-        let found = format!("{} from {engine}", count(hits.len() as u64, "result", "results"));
+        let found = format!(
+            "{} from {engine}",
+            count(hits.len() as u64, "result", "results")
+        );
         output.note(match &fell_back {
             Some(failure) => format!("[{found}, as a fallback. {}]", failure.message),
             None if settings.backend == Engine::Auto && engine == Engine::DuckDuckGo => {
@@ -129,7 +172,7 @@ impl Tool for WebSearch {
         if filtered > 0 && hits.len() < query.count {
             output.note(format!("[The domain filters took out {filtered} more]"));
         }
-        Ok(Done::new(
+        Ok(ToolOutcome::new(
             found,
             json!({"backend": engine, "fallback_reason": fell_back.map(|failure| failure.reason.name()), "results": hits}),
         ))

@@ -12,7 +12,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::tool::{Context, DEADLINE, Done, Output, Safety, TerminalText, Tool, next};
+use crate::tool::{Context, DEADLINE, Output, Safety, TerminalText, Tool, ToolOutcome, next};
 
 const DEFAULT_TIMEOUT_MS: u64 = 120_000;
 const MAX_TIMEOUT_MS: u64 = 24 * 3600 * 1000;
@@ -52,7 +52,10 @@ impl Tool for Bash {
     type Plan = StartRequest;
 
     fn intent(input: &Input, _: &Spec) -> Result<Intent> {
-        if input.timeout_ms.is_some_and(|timeout| !(1..=MAX_TIMEOUT_MS).contains(&timeout)) {
+        if input
+            .timeout_ms
+            .is_some_and(|timeout| !(1..=MAX_TIMEOUT_MS).contains(&timeout))
+        {
             return Err(Reason::InvalidInput
                 .because(format!("timeout_ms must be from 1 to {MAX_TIMEOUT_MS}"))
                 .hint("for a command without a timeout, set background to true"));
@@ -61,16 +64,32 @@ impl Tool for Bash {
             Some(cwd) => format!("(in {cwd}) {}", input.command),
             None => input.command.clone(),
         };
-        Ok(Intent { effect: Effect::Execute, subject: Subject::Script(input.command.clone()), summary })
+        Ok(Intent {
+            effect: Effect::Execute,
+            subject: Subject::Script(input.command.clone()),
+            summary,
+        })
     }
 
-    async fn prepare(&self, input: Input, _: &mut Intent, context: &Context) -> Result<StartRequest> {
+    async fn prepare(
+        &self,
+        input: Input,
+        _: &mut Intent,
+        context: &Context,
+    ) -> Result<StartRequest> {
         Ok(StartRequest {
             script: Some(input.command),
             cwd: input.cwd.unwrap_or_default(),
-            timeout_ms: input.timeout_ms.unwrap_or(if input.background { 0 } else { DEFAULT_TIMEOUT_MS }),
+            timeout_ms: input.timeout_ms.unwrap_or(if input.background {
+                0
+            } else {
+                DEFAULT_TIMEOUT_MS
+            }),
             stdin: input.background,
-            terminal: input.tty.then_some(TerminalSize { rows: 50, columns: 200 }),
+            terminal: input.tty.then_some(TerminalSize {
+                rows: 50,
+                columns: 200,
+            }),
             merge_output: true,
             background: input.background,
             init: context.sandbox.spec.init.clone().unwrap_or_default(),
@@ -79,19 +98,42 @@ impl Tool for Bash {
     }
 
     async fn preview(&self, plan: &mut StartRequest, _: &Context) -> Result<String> {
-        let place = if plan.cwd.is_empty() { String::new() } else { format!("# in {:?}\n", plan.cwd) };
-        Ok(format!("{place}{}{}", if plan.background { "# in the background\n" } else { "" }, plan.script()))
+        let place = if plan.cwd.is_empty() {
+            String::new()
+        } else {
+            format!("# in {:?}\n", plan.cwd)
+        };
+        Ok(format!(
+            "{place}{}{}",
+            if plan.background {
+                "# in the background\n"
+            } else {
+                ""
+            },
+            plan.script()
+        ))
     }
 
     fn deadline(plan: &StartRequest) -> Duration {
-        if plan.background { DEADLINE } else { Duration::from_millis(plan.timeout_ms) + GRACE }
+        if plan.background {
+            DEADLINE
+        } else {
+            Duration::from_millis(plan.timeout_ms) + GRACE
+        }
     }
 
-    async fn run(&self, permit: Permit<StartRequest>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<StartRequest>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let (request, daemon) = (permit.into_plan(), context.daemon().await?);
-        let (background, timeout_ms, start) = (request.background, request.timeout_ms, Instant::now());
+        let (background, timeout_ms, start) =
+            (request.background, request.timeout_ms, Instant::now());
         let mut events = daemon.processes().start(request).await?.into_inner();
-        let (mut text, mut process_id, mut could_not_fork) = (TerminalText::default(), String::new(), false);
+        let (mut text, mut process_id, mut could_not_fork) =
+            (TerminalText::default(), String::new(), false);
         let ended = loop {
             match next(&mut events).await.map(|message| message?.event) {
                 Ok(Some(Event::Started(id))) => {
@@ -105,7 +147,10 @@ impl Tool for Bash {
                     text.push(&data, &mut |clean| output.push(clean))
                 }
                 Ok(Some(Event::Exit(exit))) => break Ok(Some(exit)),
-                Ok(None) => break Err(Reason::Unavailable.because("the sandbox did not say how the command ended")),
+                Ok(None) => {
+                    break Err(Reason::Unavailable
+                        .because("the sandbox did not say how the command ended"));
+                }
                 Err(failure) => break Err(failure),
             }
         };
@@ -117,7 +162,7 @@ impl Tool for Bash {
                 output.note(format!(
                     "Started process {process_id} in the background. The process tool reads, writes to and kills it."
                 ));
-                Done::new(
+                ToolOutcome::new(
                     format!("started {process_id}"),
                     json!({"exit_code": null, "timed_out": false, "process_id": process_id}),
                 )
@@ -125,8 +170,14 @@ impl Tool for Bash {
         };
         note_refusals(context, start, output);
         // The command itself, and any that failed with it, had ended before the count.
-        let is_near = |pids: &u64| ended.is_some_and(|exit| u64::from(exit.tasks) >= pids - pids / 8);
-        if let Some(pids) = context.sandbox.spec.pids.filter(|pids| could_not_fork || is_near(pids)) {
+        let is_near =
+            |pids: &u64| ended.is_some_and(|exit| u64::from(exit.tasks) >= pids - pids / 8);
+        if let Some(pids) = context
+            .sandbox
+            .spec
+            .pids
+            .filter(|pids| could_not_fork || is_near(pids))
+        {
             output.note(format!(
                 "[The sandbox may have {pids} processes and threads at once. The process tool lists and kills commands]"
             ));
@@ -141,15 +192,22 @@ impl Tool for Bash {
 /// In the words of bash, dash and BusyBox, none of which names the limit. Such a message comes in a short piece.
 fn says_it_cannot_fork(piece: &[u8]) -> bool {
     let end = String::from_utf8_lossy(&piece[piece.len().saturating_sub(200)..]);
-    ["fork: retry: ", "fork: Resource temporarily", "Cannot fork"].iter().any(|words| end.contains(words))
+    ["fork: retry: ", "fork: Resource temporarily", "Cannot fork"]
+        .iter()
+        .any(|words| end.contains(words))
 }
 
 /// Says what the sandbox's way out has refused, since programs seldom do.
 pub(super) fn note_refusals(context: &Context, since: Instant, output: &mut Output) {
-    context.sandbox.gateway.refused_since(since).iter().for_each(|words| output.note(format!("[Network: {words}]")));
+    context
+        .sandbox
+        .gateway
+        .refused_since(since)
+        .iter()
+        .for_each(|words| output.note(format!("[Network: {words}]")));
 }
 
-fn report(exit: Exit, process_id: &str, timeout_ms: u64, output: &mut Output) -> Done {
+fn report(exit: Exit, process_id: &str, timeout_ms: u64, output: &mut Output) -> ToolOutcome {
     let ending = describe_exit(&exit);
     if exit.timed_out {
         output.note(format!(
@@ -167,13 +225,17 @@ fn report(exit: Exit, process_id: &str, timeout_ms: u64, output: &mut Output) ->
         "oom_killed": exit.oom_killed,
     });
     if exit.left_children {
-        output.note(format!("[What it started still runs, as process {process_id}]"));
+        output.note(format!(
+            "[What it started still runs, as process {process_id}]"
+        ));
         data["process_id"] = process_id.into();
     }
-    Done::new(ending, data)
+    ToolOutcome::new(ending, data)
 }
 
 /// As a shell would report it. A command that timed out has none.
 pub(super) fn exit_code(exit: &Exit) -> Option<i32> {
-    exit.code.or(exit.signal.map(|signal| signal.saturating_add(128))).filter(|_| !exit.timed_out)
+    exit.code
+        .or(exit.signal.map(|signal| signal.saturating_add(128)))
+        .filter(|_| !exit.timed_out)
 }

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     builtin::lsp::Baseline,
-    tool::{Context, Done, Output, Safety, Tool, count},
+    tool::{Context, Output, Safety, Tool, ToolOutcome, count},
 };
 
 pub struct Edit;
@@ -75,24 +75,58 @@ impl Tool for Edit {
 
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
         check_placeholders(&judged_path(intent), &input, context).await?;
-        let Input { old_string: old_text, new_string: new_text, replace_all, expected_sha256, .. } = input;
+        let Input {
+            old_string: old_text,
+            new_string: new_text,
+            replace_all,
+            expected_sha256,
+            ..
+        } = input;
         intent.summary = judged_path(intent);
-        let target = Some(Target { path: judged_path(intent), resolved: true, expected_sha256 });
-        let request = EditRequest { target, old_text, new_text, replace_all, ..Default::default() };
-        Ok(Plan { request, settings_change: None })
+        let target = Some(Target {
+            path: judged_path(intent),
+            resolved: true,
+            expected_sha256,
+        });
+        let request = EditRequest {
+            target,
+            old_text,
+            new_text,
+            replace_all,
+            ..Default::default()
+        };
+        Ok(Plan {
+            request,
+            settings_change: None,
+        })
     }
 
     async fn preview(&self, plan: &mut Plan, context: &Context) -> Result<String> {
         let request = &mut plan.request;
         if let Some(file) = context.sandbox.settings_file(path(request)).await? {
             file.check_size(request.new_text.len())?;
-            let edited = apply(EditRequest { dry_run: true, return_content: true, ..request.clone() }, context).await?;
+            let edited = apply(
+                EditRequest {
+                    dry_run: true,
+                    return_content: true,
+                    ..request.clone()
+                },
+                context,
+            )
+            .await?;
             let change = SettingsChange::new(path(request), file, edited.content.to_vec(), None)?;
             let shown = change.preview();
             plan.settings_change = Some((change, edited));
             return Ok(shown);
         }
-        let edited = apply(EditRequest { dry_run: true, ..request.clone() }, context).await?;
+        let edited = apply(
+            EditRequest {
+                dry_run: true,
+                ..request.clone()
+            },
+            context,
+        )
+        .await?;
         request.expected_places = Some(edited.places);
         let mut shown = format_heading(&format::changes_in_hunks(&edited.hunks));
         shown += &diff::unified(path(request), &edited.hunks);
@@ -107,19 +141,44 @@ impl Tool for Edit {
         Ok(shown)
     }
 
-    async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
-        let Plan { request, settings_change } = permit.into_plan();
+    async fn run(
+        &self,
+        permit: Permit<Plan>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let Plan {
+            request,
+            settings_change,
+        } = permit.into_plan();
         let path = path(&request).to_owned();
         let baseline = Baseline::take(&path, context).await;
-        let Edited { replacements, sha256, hunks, not_shown, split_links, .. } = match settings_change {
-            Some((change, edited)) => Edited { sha256: change.write(context).await?.sha256, ..edited },
+        let Edited {
+            replacements,
+            sha256,
+            hunks,
+            not_shown,
+            split_links,
+            ..
+        } = match settings_change {
+            Some((change, edited)) => Edited {
+                sha256: change.write(context).await?.sha256,
+                ..edited
+            },
             None => apply(request, context).await?,
         };
         let made = count(replacements, "replacement", "replacements");
         output.push(&diff::unified(&path, &hunks));
-        let hidden = if not_shown > 0 { format!(", {not_shown} not shown") } else { String::new() };
+        let hidden = if not_shown > 0 {
+            format!(", {not_shown} not shown")
+        } else {
+            String::new()
+        };
         output.note(format!("[Made {made}{hidden}. sha256 {sha256}]"));
-        let mut done = Done::new(made, json!({"path": path, "replacements": replacements, "sha256": sha256}));
+        let mut done = ToolOutcome::new(
+            made,
+            json!({"path": path, "replacements": replacements, "sha256": sha256}),
+        );
         report_format_changes(format::changes_in_hunks(&hunks), output, &mut done);
         report_split_links(split_links, output, &mut done);
         if let Some(baseline) = baseline {
@@ -134,7 +193,9 @@ async fn check_placeholders(path: &str, input: &Input, context: &Context) -> Res
         return Ok(());
     }
     // The edit itself reports a missing file.
-    let Some(file) = ExistingFile::load(path, context).await? else { return Ok(()) };
+    let Some(file) = ExistingFile::load(path, context).await? else {
+        return Ok(());
+    };
     let replacement = Replacement {
         path,
         file: &file,
@@ -151,16 +212,28 @@ fn path(request: &EditRequest) -> &str {
 }
 
 async fn apply(request: EditRequest, context: &Context) -> Result<Edited> {
-    let (path, quotes_a_secret) = (path(&request).to_owned(), request.old_text.contains(REDACTED));
-    match context.daemon().await?.files().edit(request).await?.into_inner().outcome {
+    let (path, quotes_a_secret) = (
+        path(&request).to_owned(),
+        request.old_text.contains(REDACTED),
+    );
+    match context
+        .daemon()
+        .await?
+        .files()
+        .edit(request)
+        .await?
+        .into_inner()
+        .outcome
+    {
         Some(Outcome::Edited(edited)) => Ok(edited),
-        Some(Outcome::NoMatch(missing)) if quotes_a_secret => Err(no_match(&path, missing)
-            .hint("[redacted] stands for a secret, and is not in the file; match the text beside it")),
+        Some(Outcome::NoMatch(missing)) if quotes_a_secret => Err(no_match(&path, missing).hint(
+            "[redacted] stands for a secret, and is not in the file; match the text beside it",
+        )),
         Some(Outcome::NoMatch(missing)) => Err(no_match(&path, missing)),
         Some(Outcome::SeveralMatches(several)) => Err(several_matches(&path, several)),
-        None => {
-            Err(Reason::OutcomeUnknown.because("the sandbox did not say what became of the edit").hint("read the file"))
-        }
+        None => Err(Reason::OutcomeUnknown
+            .because("the sandbox did not say what became of the edit")
+            .hint("read the file")),
     }
 }
 
@@ -183,10 +256,16 @@ fn no_match(path: &str, NoMatch { closest, malformed }: NoMatch) -> Failure {
 fn several_matches(path: &str, SeveralMatches { count, matches }: SeveralMatches) -> Failure {
     let mut message = format!("old_string is in {path} {count} times:");
     for found in matches.iter().take(20) {
-        message += &format!("\n  line {}: {}", found.line, &found.text[..found.text.floor_char_boundary(200)]);
+        message += &format!(
+            "\n  line {}: {}",
+            found.line,
+            &found.text[..found.text.floor_char_boundary(200)]
+        );
     }
     if count > matches.len() as u64 {
         message += &format!("\n  and {} more", count - matches.len() as u64);
     }
-    Reason::AmbiguousMatch.because(message).hint("add lines around it to pick one, or set replace_all to true")
+    Reason::AmbiguousMatch
+        .because(message)
+        .hint("add lines around it to pick one, or set replace_all to true")
 }

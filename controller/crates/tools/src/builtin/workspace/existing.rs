@@ -23,8 +23,12 @@ pub(super) struct ExistingFile {
 impl ExistingFile {
     /// Returns `None` if there is no file at `path`.
     pub(super) async fn load(path: &str, context: &Context) -> Result<Option<Self>> {
-        let request =
-            ReadTextRequest { path: path.to_owned(), skip_lines: 0, max_lines: u64::MAX, max_bytes: MAX_LOADED as u64 };
+        let request = ReadTextRequest {
+            path: path.to_owned(),
+            skip_lines: 0,
+            max_lines: u64::MAX,
+            max_bytes: MAX_LOADED as u64,
+        };
         let mut text = String::new();
         let keep = |piece: &str| {
             if text.len() < MAX_LOADED {
@@ -37,11 +41,19 @@ impl ExistingFile {
             Err(failure) => return Err(failure),
         };
         let is_complete = !summary.binary && text.len() < MAX_LOADED;
-        Ok(Some(Self { text, is_complete, summary }))
+        Ok(Some(Self {
+            text,
+            is_complete,
+            summary,
+        }))
     }
 
     /// The hash that pins a change to this content. A very large file has none.
     pub(super) fn sha256(&self) -> Option<String> {
-        if self.summary.sha256.is_empty() { None } else { Some(self.summary.sha256.clone()) }
+        if self.summary.sha256.is_empty() {
+            None
+        } else {
+            Some(self.summary.sha256.clone())
+        }
     }
 }

@@ -66,23 +66,38 @@ impl TextFormat {
             _ if file.summary.malformed => "another one, such as Latin-1,",
             _ => UTF_8,
         };
-        Self { encoding, has_byte_order_mark: file.summary.byte_order_mark, line_endings: LineEndings::of(&file.text) }
+        Self {
+            encoding,
+            has_byte_order_mark: file.summary.byte_order_mark,
+            line_endings: LineEndings::of(&file.text),
+        }
     }
 
     /// One phrase for each difference, such as "changes the line endings from CRLF to LF".
     pub(super) fn changes_to(self, new: Self) -> Vec<String> {
         let mut changes = Vec::new();
         if self.encoding != new.encoding {
-            changes.push(format!("changes the encoding from {} to {}", self.encoding, new.encoding));
+            changes.push(format!(
+                "changes the encoding from {} to {}",
+                self.encoding, new.encoding
+            ));
         }
         if self.has_byte_order_mark != new.has_byte_order_mark {
-            let verb = if new.has_byte_order_mark { "adds a" } else { "removes the" };
+            let verb = if new.has_byte_order_mark {
+                "adds a"
+            } else {
+                "removes the"
+            };
             changes.push(format!("{verb} byte-order mark"));
         }
         if let (Some(old), Some(new)) = (self.line_endings, new.line_endings)
             && old != new
         {
-            changes.push(format!("changes the line endings from {} to {}", old.name(), new.name()));
+            changes.push(format!(
+                "changes the line endings from {} to {}",
+                old.name(),
+                new.name()
+            ));
         }
         changes
     }
@@ -90,8 +105,16 @@ impl TextFormat {
 
 /// How an edit changes the format of the lines in its hunks.
 pub(super) fn changes_in_hunks(hunks: &[Hunk]) -> Vec<String> {
-    let before: String = hunks.iter().flat_map(|hunk| &hunk.before).map(|excerpt| excerpt.text.as_str()).collect();
-    let after: String = hunks.iter().flat_map(|hunk| &hunk.after).map(|excerpt| excerpt.text.as_str()).collect();
+    let before: String = hunks
+        .iter()
+        .flat_map(|hunk| &hunk.before)
+        .map(|excerpt| excerpt.text.as_str())
+        .collect();
+    let after: String = hunks
+        .iter()
+        .flat_map(|hunk| &hunk.after)
+        .map(|excerpt| excerpt.text.as_str())
+        .collect();
     TextFormat::of_text(&before).changes_to(TextFormat::of_text(&after))
 }
 
@@ -105,13 +128,24 @@ mod tests {
 
     #[test]
     fn only_a_real_change_of_format_is_named() {
-        for (old, new) in [("a\r\n", "b\r\nc\r\n"), ("a\r\n", "one line"), ("", "a\r\n"), ("a\n", "50%\r100%\n")] {
+        for (old, new) in [
+            ("a\r\n", "b\r\nc\r\n"),
+            ("a\r\n", "one line"),
+            ("", "a\r\n"),
+            ("a\n", "50%\r100%\n"),
+        ] {
             assert!(changes(old, new).is_empty(), "{old:?} {new:?}");
         }
-        assert_eq!(changes("a\rb\r", "a\nb\n"), ["changes the line endings from CR to LF"]);
+        assert_eq!(
+            changes("a\rb\r", "a\nb\n"),
+            ["changes the line endings from CR to LF"]
+        );
         assert_eq!(
             changes("a\r\n", "\u{feff}a\r\nb\n"),
-            ["adds a byte-order mark", "changes the line endings from CRLF to a mix of LF and CRLF"]
+            [
+                "adds a byte-order mark",
+                "changes the line endings from CRLF to a mix of LF and CRLF"
+            ]
         );
     }
 }

@@ -14,7 +14,7 @@ use super::{
     listed,
     search::{glob_advice, search_of, with_omissions},
 };
-use crate::tool::{Context, Done, Output, Safety, Tool, count, next};
+use crate::tool::{Context, Output, Safety, Tool, ToolOutcome, count, next};
 
 pub struct Glob;
 
@@ -42,30 +42,63 @@ impl Tool for Glob {
 
     fn intent(input: &GlobInput, _: &Spec) -> Result<Intent> {
         if input.pattern.is_empty() {
-            return Err(Reason::InvalidInput.because("the pattern is empty").hint("`*` matches every file"));
+            return Err(Reason::InvalidInput
+                .because("the pattern is empty")
+                .hint("`*` matches every file"));
         }
         search_of(&input.pattern, &input.path)
     }
 
     async fn prepare(&self, input: GlobInput, _: &mut Intent, _: &Context) -> Result<GlobRequest> {
-        let GlobInput { pattern: glob, path, include_ignored } = input;
+        let GlobInput {
+            pattern: glob,
+            path,
+            include_ignored,
+        } = input;
         Ok(GlobRequest {
-            scope: Some(Scope { path: path.unwrap_or_default(), glob, include_ignored, withheld: Vec::new() }),
+            scope: Some(Scope {
+                path: path.unwrap_or_default(),
+                glob,
+                include_ignored,
+                withheld: Vec::new(),
+            }),
         })
     }
 
-    async fn run(&self, permit: Permit<GlobRequest>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<GlobRequest>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let request = permit.into_plan();
         let advice = glob_advice(request.scope.as_ref());
-        let (mut pages, mut files, mut omissions) =
-            (context.daemon().await?.search().glob(request).await?.into_inner(), 0, None);
+        let (mut pages, mut files, mut omissions) = (
+            context
+                .daemon()
+                .await?
+                .search()
+                .glob(request)
+                .await?
+                .into_inner(),
+            0,
+            None,
+        );
         while let Some(page) = next(&mut pages).await? {
-            output.push(&page.paths.iter().fold(String::new(), |text, path| text + &listed(path) + "\n"));
+            output.push(
+                &page
+                    .paths
+                    .iter()
+                    .fold(String::new(), |text, path| text + &listed(path) + "\n"),
+            );
             (files, omissions) = (files + page.paths.len() as u64, page.omissions);
         }
         if files == 0 {
             output.note(format!("No files match.{advice}"));
         }
-        Ok(Done::new(count(files, "file", "files"), with_omissions(json!({"files": files}), omissions, output)?))
+        Ok(ToolOutcome::new(
+            count(files, "file", "files"),
+            with_omissions(json!({"files": files}), omissions, output)?,
+        ))
     }
 }

@@ -16,7 +16,7 @@ use super::{
     listed,
     search::{glob_advice, search_of, with_omissions},
 };
-use crate::tool::{Context, Done, Output, Safety, Tool, count, next};
+use crate::tool::{Context, Output, Safety, Tool, ToolOutcome, count, next};
 
 const MAX_CONTEXT: u32 = 1000;
 
@@ -72,22 +72,69 @@ impl Tool for Grep {
         search_of(&input.pattern, &input.path)
     }
 
-    async fn prepare(&self, input: GrepInput, intent: &mut Intent, context: &Context) -> Result<GrepRequest> {
-        let withheld = context.policy().withheld(&intent.subject, &context.daemon().await?.places());
-        let GrepInput { pattern, path, glob, ignore_case, literal, multiline, context, files_only, include_ignored } =
-            input;
-        let scope =
-            Some(Scope { path: path.unwrap_or_default(), glob: glob.unwrap_or_default(), include_ignored, withheld });
-        Ok(GrepRequest { scope, pattern, ignore_case, literal, multiline, context, files_only })
+    async fn prepare(
+        &self,
+        input: GrepInput,
+        intent: &mut Intent,
+        context: &Context,
+    ) -> Result<GrepRequest> {
+        let withheld = context
+            .policy()
+            .withheld(&intent.subject, &context.daemon().await?.places());
+        let GrepInput {
+            pattern,
+            path,
+            glob,
+            ignore_case,
+            literal,
+            multiline,
+            context,
+            files_only,
+            include_ignored,
+        } = input;
+        let scope = Some(Scope {
+            path: path.unwrap_or_default(),
+            glob: glob.unwrap_or_default(),
+            include_ignored,
+            withheld,
+        });
+        Ok(GrepRequest {
+            scope,
+            pattern,
+            ignore_case,
+            literal,
+            multiline,
+            context,
+            files_only,
+        })
     }
 
-    async fn run(&self, permit: Permit<GrepRequest>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<GrepRequest>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let request = permit.into_plan();
         let (advice, mut in_scope) = (glob_advice(request.scope.as_ref()), 0);
-        let mut printer = Printer { separates: request.context > 0, ..Printer::default() };
-        let (mut pages, mut omissions) = (context.daemon().await?.search().grep(request).await?.into_inner(), None);
+        let mut printer = Printer {
+            separates: request.context > 0,
+            ..Printer::default()
+        };
+        let (mut pages, mut omissions) = (
+            context
+                .daemon()
+                .await?
+                .search()
+                .grep(request)
+                .await?
+                .into_inner(),
+            None,
+        );
         while let Some(page) = next(&mut pages).await? {
-            page.files.into_iter().for_each(|file| printer.print(file, output));
+            page.files
+                .into_iter()
+                .for_each(|file| printer.print(file, output));
             (omissions, in_scope) = (page.omissions, page.files_in_scope);
         }
         let Printer { files, matches, .. } = printer;
@@ -98,8 +145,15 @@ impl Tool for Grep {
                 format!("No matches: the path and the glob pick no file.{advice}")
             });
         }
-        let data = with_omissions(json!({"files": files, "matches": matches}), omissions, output)?;
-        Ok(Done::new(format!("matches in {}", count(files, "file", "files")), data))
+        let data = with_omissions(
+            json!({"files": files, "matches": matches}),
+            omissions,
+            output,
+        )?;
+        Ok(ToolOutcome::new(
+            format!("matches in {}", count(files, "file", "files")),
+            data,
+        ))
     }
 }
 
@@ -122,12 +176,20 @@ impl Printer {
         }
         for line in &file.lines {
             text.clear();
-            if self.separates && self.line > 0 && !(same_file && line.number.checked_sub(1) == Some(self.line)) {
+            if self.separates
+                && self.line > 0
+                && !(same_file && line.number.checked_sub(1) == Some(self.line))
+            {
                 text += "--\n";
             }
             let mark = if line.context { '-' } else { ':' };
-            let cut =
-                |characters| if characters > 0 { format!("[…{characters} characters…]") } else { String::new() };
+            let cut = |characters| {
+                if characters > 0 {
+                    format!("[…{characters} characters…]")
+                } else {
+                    String::new()
+                }
+            };
             let _ = writeln!(
                 text,
                 "{path}{mark}{}{mark}{}{}{}",

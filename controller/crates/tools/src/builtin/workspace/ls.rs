@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{judged_path, listed, on_path, or_here};
-use crate::tool::{Context, Done, Output, Safety, Tool, count, next};
+use crate::tool::{Context, Output, Safety, Tool, ToolOutcome, count, next};
 
 pub struct Ls;
 
@@ -37,17 +37,34 @@ impl Tool for Ls {
     }
 
     async fn prepare(&self, _: Input, intent: &mut Intent, _: &Context) -> Result<ListRequest> {
-        Ok(ListRequest { path: judged_path(intent) })
+        Ok(ListRequest {
+            path: judged_path(intent),
+        })
     }
 
-    async fn run(&self, permit: Permit<ListRequest>, context: &Context, output: &mut Output) -> Result<Done> {
-        let (mut pages, mut entries) = (context.daemon().await?.list(permit.into_plan().path).await?.into_inner(), 0);
+    async fn run(
+        &self,
+        permit: Permit<ListRequest>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (mut pages, mut entries) = (
+            context
+                .daemon()
+                .await?
+                .list(permit.into_plan().path)
+                .await?
+                .into_inner(),
+            0,
+        );
         while let Some(page) = next(&mut pages).await? {
             for entry in &page.entries {
                 let name = listed(&entry.name);
                 output.push(&match entry.kind() {
                     EntryKind::Folder => format!("{name}/\n"),
-                    EntryKind::File => format!("{name}  ({})\n", count(entry.size, "byte", "bytes")),
+                    EntryKind::File => {
+                        format!("{name}  ({})\n", count(entry.size, "byte", "bytes"))
+                    }
                     EntryKind::Link => format!("{name} -> {}\n", listed(&entry.link_target)),
                     EntryKind::Unspecified => format!("{name}  (device, pipe or socket)\n"),
                 });
@@ -57,6 +74,9 @@ impl Tool for Ls {
         if entries == 0 {
             output.note("The folder is empty.");
         }
-        Ok(Done::new(count(entries, "entry", "entries"), json!({"entries": entries})))
+        Ok(ToolOutcome::new(
+            count(entries, "entry", "entries"),
+            json!({"entries": entries}),
+        ))
     }
 }

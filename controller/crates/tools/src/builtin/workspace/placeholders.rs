@@ -28,7 +28,9 @@ static OMISSION_MARKER: LazyLock<Regex> = LazyLock::new(|| {
 
 /// Whether `text` holds anything that looks like a placeholder. Most text does not, and needs no further check.
 pub(super) fn appear_in(text: &str) -> bool {
-    text.contains(REDACTED) || text.contains(REPLACEMENT_CHARACTER) || OMISSION_MARKER.is_match(text)
+    text.contains(REDACTED)
+        || text.contains(REPLACEMENT_CHARACTER)
+        || OMISSION_MARKER.is_match(text)
 }
 
 /// New text that is to take the place of a file's text, or of a part of it.
@@ -81,19 +83,26 @@ impl Replacement<'_> {
             return true;
         }
         // A notebook's cell shows the character for half of a surrogate pair, which is valid in the file's JSON.
-        let is_in_file = self.file.text.contains(REPLACEMENT_CHARACTER) || self.file.text.contains(r"\ufffd");
+        let is_in_file =
+            self.file.text.contains(REPLACEMENT_CHARACTER) || self.file.text.contains(r"\ufffd");
         self.file.is_complete && self.old_text.contains(REPLACEMENT_CHARACTER) && !is_in_file
     }
 
     /// The first marker in the new text that the old text does not hold, and that could stand for a part of it.
     fn omission_marker(&self) -> Option<&str> {
-        let real_markers: HashSet<&str> =
-            OMISSION_MARKER.find_iter(self.old_text).map(|marker| marker.as_str()).collect();
+        let real_markers: HashSet<&str> = OMISSION_MARKER
+            .find_iter(self.old_text)
+            .map(|marker| marker.as_str())
+            .collect();
         let extent = Extent {
             bytes: self.old_text.len(),
             longest_line: self.old_text.lines().map(str::len).max().unwrap_or(0),
             // A notebook's pages count the lines of its outline, which are not those of the file.
-            file_lines: if super::is_notebook(self.path) { None } else { self.file.summary.total_lines },
+            file_lines: if super::is_notebook(self.path) {
+                None
+            } else {
+                self.file.summary.total_lines
+            },
         };
         for marker in OMISSION_MARKER.captures_iter(self.new_text) {
             let text = marker.get_match().as_str();
@@ -115,7 +124,11 @@ struct Extent {
 
 impl Extent {
     fn fits(&self, marker: &Captures<'_>) -> bool {
-        let figure = |name: &str| marker.name(name).and_then(|digits| digits.as_str().parse::<u64>().ok());
+        let figure = |name: &str| {
+            marker
+                .name(name)
+                .and_then(|digits| digits.as_str().parse::<u64>().ok())
+        };
         if marker.name("page").is_some() {
             return self.file_lines.is_none() || figure("lines") == self.file_lines;
         }

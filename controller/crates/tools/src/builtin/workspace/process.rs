@@ -16,7 +16,7 @@ use super::{
     bash::{exit_code, note_refusals},
     listed,
 };
-use crate::tool::{Context, DEADLINE, Done, Output, Safety, TerminalText, Tool, count};
+use crate::tool::{Context, DEADLINE, Output, Safety, TerminalText, Tool, ToolOutcome, count};
 
 const MAX_LISTED: usize = 1000;
 /// How far back a read looks for what the network refused. It is not known which process asked.
@@ -68,10 +68,14 @@ impl Tool for Process {
     type Plan = Input;
 
     fn intent(input: &Input, _: &Spec) -> Result<Intent> {
-        let wrong = |problem: &str, hint: &str| Err(Reason::InvalidInput.because(problem).hint(hint));
+        let wrong =
+            |problem: &str, hint: &str| Err(Reason::InvalidInput.because(problem).hint(hint));
         let id = input.process_id.as_deref().unwrap_or_default();
         if input.action != Action::List && id.is_empty() {
-            return wrong("this action needs a process_id", "the action list names the processes");
+            return wrong(
+                "this action needs a process_id",
+                "the action list names the processes",
+            );
         }
         if (input.action == Action::Write) != (input.input.is_some() || input.close_input) {
             return wrong(
@@ -88,9 +92,22 @@ impl Tool for Process {
             Action::Write => (Effect::Execute, "write"),
             Action::Kill => (Effect::Execute, "kill"),
         };
-        let words: Vec<_> = [action, id].into_iter().filter(|word| !word.is_empty()).map(str::to_owned).collect();
-        let summary = words.join(" ") + &input.input.as_ref().map(|text| format!(": {text}")).unwrap_or_default();
-        Ok(Intent { effect, subject: Subject::Words(words), summary })
+        let words: Vec<_> = [action, id]
+            .into_iter()
+            .filter(|word| !word.is_empty())
+            .map(str::to_owned)
+            .collect();
+        let summary = words.join(" ")
+            + &input
+                .input
+                .as_ref()
+                .map(|text| format!(": {text}"))
+                .unwrap_or_default();
+        Ok(Intent {
+            effect,
+            subject: Subject::Words(words),
+            summary,
+        })
     }
 
     async fn prepare(&self, input: Input, _: &mut Intent, _: &Context) -> Result<Input> {
@@ -98,28 +115,59 @@ impl Tool for Process {
     }
 
     async fn preview(&self, plan: &mut Input, context: &Context) -> Result<String> {
-        let all = context.daemon().await?.list_processes().await?.into_inner().processes;
-        let process =
-            all.iter().find(|process| Some(&process.process_id) == plan.process_id.as_ref()).ok_or_else(|| {
+        let all = context
+            .daemon()
+            .await?
+            .list_processes()
+            .await?
+            .into_inner()
+            .processes;
+        let process = all
+            .iter()
+            .find(|process| Some(&process.process_id) == plan.process_id.as_ref())
+            .ok_or_else(|| {
                 Reason::NotFound
-                    .because(format!("there is no process {:?}", plan.process_id.as_deref().unwrap_or_default()))
+                    .because(format!(
+                        "there is no process {:?}",
+                        plan.process_id.as_deref().unwrap_or_default()
+                    ))
                     .hint("list the processes")
             })?;
-        let action = if plan.action == Action::Kill { "kill" } else { "input for" };
-        Ok(format!("# {action} {}\n{}", listed(&process.command), plan.input.as_deref().unwrap_or_default()))
+        let action = if plan.action == Action::Kill {
+            "kill"
+        } else {
+            "input for"
+        };
+        Ok(format!(
+            "# {action} {}\n{}",
+            listed(&process.command),
+            plan.input.as_deref().unwrap_or_default()
+        ))
     }
 
     fn deadline(plan: &Input) -> Duration {
         DEADLINE + Duration::from_millis(plan.wait_ms.unwrap_or(0))
     }
 
-    async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {
+    async fn run(
+        &self,
+        permit: Permit<Input>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
         let (input, daemon) = (permit.into_plan(), context.daemon().await?);
-        let (process_id, mut processes) = (input.process_id.unwrap_or_default(), daemon.processes());
+        let (process_id, mut processes) =
+            (input.process_id.unwrap_or_default(), daemon.processes());
         match input.action {
             Action::List => return list(&daemon, output).await,
             Action::Read => {}
-            Action::Kill => drop(processes.kill(KillRequest { process_id: process_id.clone() }).await?),
+            Action::Kill => drop(
+                processes
+                    .kill(KillRequest {
+                        process_id: process_id.clone(),
+                    })
+                    .await?,
+            ),
             Action::Write => {
                 let data = input.input.unwrap_or_default().into();
                 let write = processes.write_input(WriteInputRequest {
@@ -127,18 +175,38 @@ impl Tool for Process {
                     data,
                     close: input.close_input,
                 });
-                context.sandbox.clock.timeout(WRITE, write).await.ok_or_else(|| {
-                    Reason::OutcomeUnknown
-                        .because("the process has stopped reading, and took only part of the input")
-                        .hint("read its output")
-                })??;
+                context
+                    .sandbox
+                    .clock
+                    .timeout(WRITE, write)
+                    .await
+                    .ok_or_else(|| {
+                        Reason::OutcomeUnknown
+                            .because(
+                                "the process has stopped reading, and took only part of the input",
+                            )
+                            .hint("read its output")
+                    })??;
             }
         }
-        let wait_ms = input.wait_ms.unwrap_or(if input.action == Action::Write { WAIT_AFTER_WRITE_MS } else { 0 });
-        let read =
-            processes.read_output(ReadOutputRequest { process_id, cursor: input.cursor, wait_ms }).await?.into_inner();
-        let gap =
-            if read.dropped > 0 { format!("\n[{} bytes were dropped here]\n", read.dropped) } else { String::new() };
+        let wait_ms = input.wait_ms.unwrap_or(if input.action == Action::Write {
+            WAIT_AFTER_WRITE_MS
+        } else {
+            0
+        });
+        let read = processes
+            .read_output(ReadOutputRequest {
+                process_id,
+                cursor: input.cursor,
+                wait_ms,
+            })
+            .await?
+            .into_inner();
+        let gap = if read.dropped > 0 {
+            format!("\n[{} bytes were dropped here]\n", read.dropped)
+        } else {
+            String::new()
+        };
         for part in [&read.head[..], gap.as_bytes(), &read.tail] {
             let mut text = TerminalText::default();
             text.push(part, &mut |clean| output.push(clean));
@@ -151,34 +219,52 @@ impl Tool for Process {
             dropped => format!("{dropped} bytes of output were dropped; "),
         };
         output.note(format!("[{news}{}]", state(&process)));
-        if let Some(lately) = Instant::now().checked_sub(LATELY).filter(|_| !read.tail.is_empty()) {
+        if let Some(lately) = Instant::now()
+            .checked_sub(LATELY)
+            .filter(|_| !read.tail.is_empty())
+        {
             note_refusals(context, lately, output);
         }
         let mut data = facts(&process);
-        (data["next_cursor"], data["dropped_bytes"]) = (read.next_cursor.into(), read.dropped.into());
-        Ok(Done::new(state(&process), data))
+        (data["next_cursor"], data["dropped_bytes"]) =
+            (read.next_cursor.into(), read.dropped.into());
+        Ok(ToolOutcome::new(state(&process), data))
     }
 }
 
-async fn list(daemon: &Daemon, output: &mut Output) -> Result<Done> {
+async fn list(daemon: &Daemon, output: &mut Output) -> Result<ToolOutcome> {
     let mut processes = daemon.list_processes().await?.into_inner().processes;
     if processes.len() > MAX_LISTED {
-        output.note(format!("[The {} oldest are left out]", processes.drain(..processes.len() - MAX_LISTED).count()));
+        output.note(format!(
+            "[The {} oldest are left out]",
+            processes.drain(..processes.len() - MAX_LISTED).count()
+        ));
     }
     for process in &processes {
-        output.push(&format!("{}  {}  {}\n", process.process_id, state(process), listed(&process.command)));
+        output.push(&format!(
+            "{}  {}  {}\n",
+            process.process_id,
+            state(process),
+            listed(&process.command)
+        ));
     }
     if processes.is_empty() {
         output.note("No background processes.");
     }
     let data = json!({"processes": processes.iter().map(facts).collect::<Vec<_>>()});
-    Ok(Done::new(count(processes.len() as u64, "process", "processes"), data))
+    Ok(ToolOutcome::new(
+        count(processes.len() as u64, "process", "processes"),
+        data,
+    ))
 }
 
 fn state(process: &daemon::Process) -> String {
     match (&process.exit, process.running) {
         (None, _) => "running".to_owned(),
-        (Some(exit), true) => format!("its children are running; its shell ended with {}", describe_exit(exit)),
+        (Some(exit), true) => format!(
+            "its children are running; its shell ended with {}",
+            describe_exit(exit)
+        ),
         (Some(exit), false) => format!("ended: {}", describe_exit(exit)),
     }
 }

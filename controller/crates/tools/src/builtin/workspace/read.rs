@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{cells, is_notebook, judged_path, on_path};
-use crate::tool::{Context, Done, MAX_SHOWN, Output, Safety, Tool, Via, count, next};
+use crate::tool::{Context, MAX_SHOWN, Output, Safety, Tool, ToolOutcome, Via, count, next};
 
 /// What the lines of one read may take. The rest of what is shown is for its notes.
 const PAGE: usize = MAX_SHOWN - 600;
@@ -55,24 +55,46 @@ impl Tool for Read {
 
     fn intent(input: &Input, _: &Spec) -> Result<Intent> {
         if input.limit == Some(0) {
-            return Err(Reason::InvalidInput.because("limit is 0").hint("give 1 or more, or leave it out"));
+            return Err(Reason::InvalidInput
+                .because("limit is 0")
+                .hint("give 1 or more, or leave it out"));
         }
         on_path(Effect::Read, &input.path)
     }
 
     async fn prepare(&self, input: Input, intent: &mut Intent, _: &Context) -> Result<Input> {
-        Ok(Input { path: judged_path(intent), ..input })
+        Ok(Input {
+            path: judged_path(intent),
+            ..input
+        })
     }
 
-    async fn run(&self, permit: Permit<Input>, context: &Context, output: &mut Output) -> Result<Done> {
-        let (Input { path, offset, limit }, daemon) = (permit.into_plan(), context.daemon().await?);
+    async fn run(
+        &self,
+        permit: Permit<Input>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (
+            Input {
+                path,
+                offset,
+                limit,
+            },
+            daemon,
+        ) = (permit.into_plan(), context.daemon().await?);
         let (first, is_for_cell) = (offset.max(1), context.via == Via::Cell);
         let (limit, max_bytes) = if is_for_cell {
             (limit.unwrap_or(u64::MAX), PAGE_OF_CELL)
         } else {
             (limit.unwrap_or(DEFAULT_LINES), PAGE as u64)
         };
-        let request = ReadTextRequest { path: path.clone(), skip_lines: first - 1, max_lines: limit, max_bytes };
+        let request = ReadTextRequest {
+            path: path.clone(),
+            skip_lines: first - 1,
+            max_lines: limit,
+            max_bytes,
+        };
         let mut page = Page {
             output,
             first,
@@ -87,21 +109,28 @@ impl Tool for Read {
         let as_cells = if page.is_numbered || is_for_cell {
             None
         } else {
-            Some(cells::read(&daemon, path.clone(), first - 1, limit, |text| page.push(text)).await)
+            Some(
+                cells::read(&daemon, path.clone(), first - 1, limit, |text| {
+                    page.push(text)
+                })
+                .await,
+            )
         };
         let summary = match as_cells {
             Some(Ok(summary)) => summary,
-            Some(Err(failure)) if ![Reason::InvalidInput, Reason::LimitExceeded].contains(&failure.reason) => {
+            Some(Err(failure))
+                if ![Reason::InvalidInput, Reason::LimitExceeded].contains(&failure.reason) =>
+            {
                 return Err(failure);
             }
             // Only its lines can show what is wrong with it.
             unreadable => {
                 page.is_numbered = true;
                 let summary = read_text(&daemon, request, |text| page.push(text)).await?;
-                unreadable
-                    .and_then(Result::err)
-                    .iter()
-                    .for_each(|failure| page.output.note(format!("[Shown as text: {}]", failure.message)));
+                unreadable.and_then(Result::err).iter().for_each(|failure| {
+                    page.output
+                        .note(format!("[Shown as text: {}]", failure.message))
+                });
                 summary
             }
         };
@@ -110,11 +139,16 @@ impl Tool for Read {
             return image(&daemon, path, summary, output).await;
         }
         let (last, total) = ((first - 1).saturating_add(lines), summary.total_lines);
-        let next_offset = Some(last.saturating_add(1)).filter(|_| lines > 0 && total.is_none_or(|total| last < total));
+        let next_offset = Some(last.saturating_add(1))
+            .filter(|_| lines > 0 && total.is_none_or(|total| last < total));
         match (next_offset, total) {
             (Some(next), _) => {
-                let of = total.map(|total| format!(" of {total}")).unwrap_or_default();
-                output.note(format!("[Lines {first} to {last}{of}. Read on with offset {next}]"));
+                let of = total
+                    .map(|total| format!(" of {total}"))
+                    .unwrap_or_default();
+                output.note(format!(
+                    "[Lines {first} to {last}{of}. Read on with offset {next}]"
+                ));
             }
             (None, Some(0)) => output.note("[The file is empty]"),
             (None, Some(total)) if lines == 0 => {
@@ -138,7 +172,10 @@ impl Tool for Read {
             "encoding": summary.encoding,
             "size": summary.size,
         });
-        Ok(Done { cut_short: next_offset.is_some() && lines < limit, ..Done::new(count(lines, "line", "lines"), data) })
+        Ok(ToolOutcome {
+            cut_short: next_offset.is_some() && lines < limit,
+            ..ToolOutcome::new(count(lines, "line", "lines"), data)
+        })
     }
 }
 
@@ -173,8 +210,10 @@ struct Page<'a> {
 impl Page<'_> {
     fn push(&mut self, text: &str) {
         if self.is_for_cell && !text.is_empty() {
-            (self.lines, self.inside_long_line) =
-                (self.lines + text.matches('\n').count() as u64, !text.ends_with('\n'));
+            (self.lines, self.inside_long_line) = (
+                self.lines + text.matches('\n').count() as u64,
+                !text.ends_with('\n'),
+            );
             return self.output.push(text);
         }
         for piece in text.split_inclusive('\n') {
@@ -199,10 +238,15 @@ impl Page<'_> {
     }
 
     fn end_line(&mut self) {
-        let text = self.line.strip_suffix("\r\n").or(self.line.strip_suffix('\n')).unwrap_or(&self.line);
+        let text = self
+            .line
+            .strip_suffix("\r\n")
+            .or(self.line.strip_suffix('\n'))
+            .unwrap_or(&self.line);
         self.output.push(text);
         self.output.push("\n");
-        (self.lines, self.bytes, self.inside_long_line) = (self.lines + 1, self.bytes + text.len() + 1, false);
+        (self.lines, self.bytes, self.inside_long_line) =
+            (self.lines + 1, self.bytes + text.len() + 1, false);
         self.line.clear();
     }
 
@@ -218,8 +262,18 @@ impl Page<'_> {
     }
 }
 
-async fn image(daemon: &Daemon, path: String, summary: TextSummary, output: &mut Output) -> Result<Done> {
-    let TextSummary { image_type, size, sha256, .. } = summary;
+async fn image(
+    daemon: &Daemon,
+    path: String,
+    summary: TextSummary,
+    output: &mut Output,
+) -> Result<ToolOutcome> {
+    let TextSummary {
+        image_type,
+        size,
+        sha256,
+        ..
+    } = summary;
     if !["image/png", "image/jpeg", "image/gif", "image/webp"].contains(&image_type.as_str()) {
         return Err(Reason::InvalidInput
             .because(format!(
@@ -232,8 +286,14 @@ async fn image(daemon: &Daemon, path: String, summary: TextSummary, output: &mut
             .because(format!("{path} is an image of more than 5 MiB"))
             .hint("scale it down with a command")
     };
-    let (mut pieces, mut data) =
-        (daemon.files().read(ReadRequest { path: path.clone() }).await?.into_inner(), Vec::new());
+    let (mut pieces, mut data) = (
+        daemon
+            .files()
+            .read(ReadRequest { path: path.clone() })
+            .await?
+            .into_inner(),
+        Vec::new(),
+    );
     while let Some(piece) = next(&mut pieces).await? {
         data.extend_from_slice(&piece.data);
         if data.len().max(size as usize) > MAX_IMAGE {
@@ -242,5 +302,11 @@ async fn image(daemon: &Daemon, path: String, summary: TextSummary, output: &mut
     }
     output.note(format!("[{path} is an image: {image_type}, {size} bytes]"));
     let facts = json!({"sha256": sha256, "size": size, "media_type": image_type});
-    Ok(Done { images: vec![Image { media_type: image_type, data: data.into() }], ..Done::new("image", facts) })
+    Ok(ToolOutcome {
+        images: vec![Image {
+            media_type: image_type,
+            data: data.into(),
+        }],
+        ..ToolOutcome::new("image", facts)
+    })
 }

@@ -27,21 +27,56 @@ pub(super) fn glob_advice(scope: Option<&Scope>) -> &'static str {
 }
 
 pub(super) fn search_of(pattern: &str, path: &Option<String>) -> Result<Intent> {
-    let summary = path.as_ref().map_or_else(|| pattern.to_owned(), |path| format!("{pattern} in {path}"));
-    Ok(Intent { summary, ..on_path(Effect::Read, or_here(path))? })
+    let summary = path
+        .as_ref()
+        .map_or_else(|| pattern.to_owned(), |path| format!("{pattern} in {path}"));
+    Ok(Intent {
+        summary,
+        ..on_path(Effect::Read, or_here(path))?
+    })
 }
 
 /// Says what a search left out, in the text and in `data`.
-pub(super) fn with_omissions(mut data: Value, omissions: Option<Omissions>, output: &mut Output) -> Result<Value> {
-    let all = omissions.ok_or_else(|| Reason::Unavailable.because("the sandbox did not finish the search"))?;
+pub(super) fn with_omissions(
+    mut data: Value,
+    omissions: Option<Omissions>,
+    output: &mut Output,
+) -> Result<Value> {
+    let all = omissions
+        .ok_or_else(|| Reason::Unavailable.because("the sandbox did not finish the search"))?;
     let kinds = [
-        ("ignored", all.ignored, "hidden by ignore rules", "; set include_ignored to true, or name the path"),
-        ("withheld", all.withheld, "withheld by a permission rule", ""),
+        (
+            "ignored",
+            all.ignored,
+            "hidden by ignore rules",
+            "; set include_ignored to true, or name the path",
+        ),
+        (
+            "withheld",
+            all.withheld,
+            "withheld by a permission rule",
+            "",
+        ),
         ("binary", all.binary, "binary", ""),
-        ("links", all.links, "symbolic links", "; name one as the path to follow it"),
+        (
+            "links",
+            all.links,
+            "symbolic links",
+            "; name one as the path to follow it",
+        ),
         ("unreadable", all.unreadable, "unreadable", ""),
-        ("too_large", all.too_large, "with too much to hold in memory at once", ""),
-        ("not_utf8", all.not_utf8, "not in UTF-8, where only an ASCII pattern can match", ""),
+        (
+            "too_large",
+            all.too_large,
+            "with too much to hold in memory at once",
+            "",
+        ),
+        (
+            "not_utf8",
+            all.not_utf8,
+            "not in UTF-8, where only an ASCII pattern can match",
+            "",
+        ),
     ];
     data["omitted"] = json!({});
     for (key, omitted, why, advice) in kinds {
@@ -54,9 +89,20 @@ pub(super) fn with_omissions(mut data: Value, omissions: Option<Omissions>, outp
             .filter(|path| key != "ignored" || path.ends_with('/'))
             .map(|path| listed(path))
             .collect();
-        let more = if omitted.count > named.len() as u64 { ", …" } else { "" };
-        let named = if named.is_empty() { String::new() } else { format!(" ({}{more})", named.join(", ")) };
-        output.note(format!("[Not searched: {}, {why}{named}{advice}]", count(omitted.count, "path", "paths")));
+        let more = if omitted.count > named.len() as u64 {
+            ", …"
+        } else {
+            ""
+        };
+        let named = if named.is_empty() {
+            String::new()
+        } else {
+            format!(" ({}{more})", named.join(", "))
+        };
+        output.note(format!(
+            "[Not searched: {}, {why}{named}{advice}]",
+            count(omitted.count, "path", "paths")
+        ));
         data["omitted"][key] = json!({"count": omitted.count, "examples": omitted.examples});
     }
     data["complete"] = (data["omitted"] == json!({})).into();

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     builtin::lsp::Baseline,
-    tool::{Context, Done, Output, Safety, Tool, count},
+    tool::{Context, Output, Safety, Tool, ToolOutcome, count},
 };
 
 /// A larger file is not compared with its new content.
@@ -57,17 +57,25 @@ impl Plan {
         let path = &self.target.path;
         if is_notebook(path) && cells::is_outline(&self.content) {
             return Err(Reason::InvalidInput
-                .because(format!("content is the outline that read shows of {path}, and not a notebook"))
+                .because(format!(
+                    "content is the outline that read shows of {path}, and not a notebook"
+                ))
                 .hint("change a cell with notebook_edit"));
         }
         if placeholders::appear_in(&self.content) {
-            let replacement =
-                Replacement { path, file, old_text: &file.text, argument: "content", new_text: &self.content };
+            let replacement = Replacement {
+                path,
+                file,
+                old_text: &file.text,
+                argument: "content",
+                new_text: &self.content,
+            };
             let hint = "use edit on the parts that you want to change; it leaves the rest of the file as it is";
             replacement.check(&context.secrets.redactor(), hint)?;
             self.pin(file.sha256());
         }
-        self.format_changes = TextFormat::of_file(file).changes_to(TextFormat::of_text(&self.content));
+        self.format_changes =
+            TextFormat::of_file(file).changes_to(TextFormat::of_text(&self.content));
         Ok(())
     }
 
@@ -94,14 +102,31 @@ impl Tool for Write {
     }
 
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
-        let target = Target { path: judged_path(intent), resolved: true, expected_sha256: input.expected_sha256 };
-        intent.summary = format!("{} ({})", target.path, count(input.content.len() as u64, "byte", "bytes"));
-        let mut plan = Plan { target, content: input.content, format_changes: Vec::new(), settings_change: None };
+        let target = Target {
+            path: judged_path(intent),
+            resolved: true,
+            expected_sha256: input.expected_sha256,
+        };
+        intent.summary = format!(
+            "{} ({})",
+            target.path,
+            count(input.content.len() as u64, "byte", "bytes")
+        );
+        let mut plan = Plan {
+            target,
+            content: input.content,
+            format_changes: Vec::new(),
+            settings_change: None,
+        };
         match ExistingFile::load(&plan.target.path, context).await {
             Ok(Some(file)) => plan.compare_with(&file, context)?,
             Ok(None) => {}
             // No placeholder came from a file that cannot be read, and the write itself reports a bad path.
-            Err(failure) if matches!(failure.reason, Reason::PermissionDenied | Reason::InvalidInput) => {}
+            Err(failure)
+                if matches!(
+                    failure.reason,
+                    Reason::PermissionDenied | Reason::InvalidInput
+                ) => {}
             Err(failure) => return Err(failure),
         }
         Ok(plan)
@@ -111,37 +136,69 @@ impl Tool for Write {
         let path = plan.target.path.clone();
         if let Some(file) = context.sandbox.settings_file(&path).await? {
             let content = plan.content.clone().into_bytes();
-            let change = SettingsChange::new(&path, file, content, plan.target.expected_sha256.as_deref())?;
-            return Ok(format_heading(&plan.format_changes) + &plan.settings_change.insert(change).preview());
+            let change =
+                SettingsChange::new(&path, file, content, plan.target.expected_sha256.as_deref())?;
+            return Ok(format_heading(&plan.format_changes)
+                + &plan.settings_change.insert(change).preview());
         }
         // The operator approves a change to what is there now, and to nothing else.
         let Some(file) = ExistingFile::load(&path, context).await? else {
             plan.pin(Some(String::new()));
-            return Ok(format!("# makes {}\n{}", listed(&path), diff::whole_file(&path, "", &plan.content)));
+            return Ok(format!(
+                "# makes {}\n{}",
+                listed(&path),
+                diff::whole_file(&path, "", &plan.content)
+            ));
         };
         plan.compare_with(&file, context)?;
         plan.pin(file.sha256());
         let mut heading = format_heading(&plan.format_changes);
         let mut old = file.text.as_str();
         if !file.is_complete || old.len() >= MAX_COMPARED {
-            heading.insert_str(0, &format!("# replaces all {} bytes of {}\n", file.summary.size, listed(&path)));
+            heading.insert_str(
+                0,
+                &format!(
+                    "# replaces all {} bytes of {}\n",
+                    file.summary.size,
+                    listed(&path)
+                ),
+            );
             old = "";
         }
         Ok(heading + &diff::whole_file(&path, old, &plan.content))
     }
 
-    async fn run(&self, permit: Permit<Plan>, context: &Context, output: &mut Output) -> Result<Done> {
-        let Plan { target, content, format_changes, settings_change } = permit.into_plan();
+    async fn run(
+        &self,
+        permit: Permit<Plan>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let Plan {
+            target,
+            content,
+            format_changes,
+            settings_change,
+        } = permit.into_plan();
         let (path, size, content) = (target.path.clone(), content.len(), Bytes::from(content));
         let baseline = Baseline::take(&path, context).await;
-        let WriteResponse { sha256, created, split_links } = match settings_change {
+        let WriteResponse {
+            sha256,
+            created,
+            split_links,
+        } = match settings_change {
             Some(change) => change.write(context).await?,
             None => context.daemon().await?.write_file(target, content).await?,
         };
         let verb = if created { "Created" } else { "Replaced" };
-        output.note(format!("{verb} {path}: {}, sha256 {sha256}", count(size as u64, "byte", "bytes")));
-        let mut done =
-            Done::new(verb.to_lowercase(), json!({"path": path, "sha256": sha256, "created": created, "size": size}));
+        output.note(format!(
+            "{verb} {path}: {}, sha256 {sha256}",
+            count(size as u64, "byte", "bytes")
+        ));
+        let mut done = ToolOutcome::new(
+            verb.to_lowercase(),
+            json!({"path": path, "sha256": sha256, "created": created, "size": size}),
+        );
         report_format_changes(format_changes, output, &mut done);
         report_split_links(split_links, output, &mut done);
         if let Some(baseline) = baseline {

@@ -13,22 +13,25 @@ use tokio::sync::Semaphore;
 const MAX_UNANSWERED: usize = 4;
 
 /// It ends the connection of a server that has more requests open than that.
-pub(super) struct Calm<T>(T, Arc<Semaphore>);
+pub(super) struct BoundedTransport<T>(T, Arc<Semaphore>);
 
-impl<T> Calm<T> {
+impl<T> BoundedTransport<T> {
     pub(super) fn new(transport: T) -> Self {
         Self(transport, Arc::new(Semaphore::new(MAX_UNANSWERED)))
     }
 }
 
-impl<T: Transport<RoleClient>> Transport<RoleClient> for Calm<T> {
+impl<T: Transport<RoleClient>> Transport<RoleClient> for BoundedTransport<T> {
     type Error = T::Error;
 
     fn send(
         &mut self,
         message: TxJsonRpcMessage<RoleClient>,
     ) -> impl Future<Output = Result<(), T::Error>> + Send + 'static {
-        let is_answer = matches!(message, JsonRpcMessage::Response(_) | JsonRpcMessage::Error(_));
+        let is_answer = matches!(
+            message,
+            JsonRpcMessage::Response(_) | JsonRpcMessage::Error(_)
+        );
         let (sent, room) = (self.0.send(message), self.1.clone());
         async move { sent.await.inspect(|()| room.add_permits(is_answer.into())) }
     }

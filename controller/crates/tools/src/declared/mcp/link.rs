@@ -12,8 +12,8 @@ use reqwest::{Method, header::HeaderMap};
 use rmcp::{
     ClientHandler, RoleClient, ServiceError,
     model::{
-        CallToolRequestParams, CallToolResponse, CallToolResult, ClientConfig, Implementation, PaginatedRequestParams,
-        ProtocolVersion, SubscriptionFilter, Tool,
+        CallToolRequestParams, CallToolResponse, CallToolResult, ClientConfig, Implementation,
+        PaginatedRequestParams, ProtocolVersion, SubscriptionFilter, Tool,
     },
     service::{ClientLifecycleMode, ClientServiceExt, NotificationContext, RunningService},
     transport::{
@@ -33,7 +33,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use url::Url;
 
-use super::{calm::Calm, trouble};
+use super::{calm::BoundedTransport, trouble};
 use crate::{
     declared::{
         auth::{Access, Credential},
@@ -41,11 +41,11 @@ use crate::{
         function,
         request::header_name,
     },
-    tool::{MAX_ANSWER, Means, Mishap},
+    tool::{ActionError, MAX_ANSWER, ProviderContext},
 };
 
 /// For connecting, and for listing.
-pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(30);
 /// Word of a change can be lost, so no list is trusted for longer.
 const LIST_LIFE: Duration = Duration::from_secs(60);
 const MAX_TOOLS: usize = 2000;
@@ -58,18 +58,29 @@ pub(super) enum Address {
 
 impl Address {
     pub(super) fn new(table: &Table<'_>) -> Result<Self> {
-        let Some(url) = &table.declared.url else { return function::command(table).map(Self::Command) };
+        let Some(url) = &table.declared.url else {
+            return function::command(table).map(Self::Command);
+        };
         let (origin, _) = url.split_once('?').unwrap_or((url, ""));
-        let url = ServiceUrl::try_from(origin.to_owned()).and_then(|_| Url::parse(url).map_err(|_| "correct it"));
-        let (url, access) = (url.map_err(|form| table.refuse("url", "has a wrong url", form))?, Access::new(table)?);
+        let url = ServiceUrl::try_from(origin.to_owned())
+            .and_then(|_| Url::parse(url).map_err(|_| "correct it"));
+        let (url, access) = (
+            url.map_err(|form| table.refuse("url", "has a wrong url", form))?,
+            Access::new(table)?,
+        );
         if access.is_in_query() {
-            return Err(table.refuse("auth", "puts its key in the query, which MCP forbids", "use a header"));
+            return Err(table.refuse(
+                "auth",
+                "puts its key in the query, which MCP forbids",
+                "use a header",
+            ));
         }
         let mut headers = HeaderMap::new();
         for (name, setting) in &table.declared.headers {
             if let HeaderSetting::Text(text) = setting {
-                let value =
-                    text.parse().map_err(|_| table.refuse("headers", "has a line break in a header", "remove it"))?;
+                let value = text.parse().map_err(|_| {
+                    table.refuse("headers", "has a line break in a header", "remove it")
+                })?;
                 headers.insert(header_name(table, "headers", name)?, value);
             }
         }
@@ -77,7 +88,11 @@ impl Address {
     }
 
     pub(super) fn access(&self) -> Option<&Access> {
-        if let Self::Url(.., access) = self { Some(access) } else { None }
+        if let Self::Url(.., access) = self {
+            Some(access)
+        } else {
+            None
+        }
     }
 }
 
@@ -87,7 +102,10 @@ struct Listener(Arc<AtomicBool>);
 
 impl ClientHandler for Listener {
     fn get_info(&self) -> ClientConfig {
-        ClientConfig::new(Default::default(), Implementation::new("sandboxctl", env!("CARGO_PKG_VERSION")))
+        ClientConfig::new(
+            Default::default(),
+            Implementation::new("sandboxctl", env!("CARGO_PKG_VERSION")),
+        )
     }
 
     async fn on_tool_list_changed(&self, _: NotificationContext<RoleClient>) {
@@ -105,16 +123,27 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub(super) async fn open(address: &Address, credential: Credential, means: &Means) -> Result<Self> {
+    pub(super) async fn open(
+        address: &Address,
+        credential: Credential,
+        means: &ProviderContext,
+    ) -> Result<Self> {
         let (listener, mut program) = (Listener::default(), None);
-        let eras =
-            ClientLifecycleMode::Auto { preferred_versions: vec![ProtocolVersion::LATEST], legacy_version: None };
+        let eras = ClientLifecycleMode::Auto {
+            preferred_versions: vec![ProtocolVersion::LATEST],
+            legacy_version: None,
+        };
         let connect = async {
             let service = match address {
                 Address::Url(url, headers, _) => {
                     let (client, _) = means
                         .net
-                        .request(Method::POST, url.clone(), &Guard::TRUSTING, Encoding::Decoded)?
+                        .request(
+                            Method::POST,
+                            url.clone(),
+                            &Guard::TRUSTING,
+                            Encoding::Decoded,
+                        )?
                         .build_split();
                     let mut config = StreamableHttpClientTransportConfig::with_uri(url.as_str());
                     config.custom_headers = headers
@@ -122,37 +151,59 @@ impl Link {
                         .chain(&credential.headers)
                         .map(|(name, value)| (name.clone(), value.clone()))
                         .collect();
-                    (config.max_sse_event_size, config.max_json_response_size) = (MAX_ANSWER, MAX_ANSWER);
+                    (config.max_sse_event_size, config.max_json_response_size) =
+                        (MAX_ANSWER, MAX_ANSWER);
                     listener
                         .clone()
                         .serve_with_lifecycle(
-                            Calm::new(StreamableHttpClientTransport::with_client(client, config)),
+                            BoundedTransport::new(StreamableHttpClientTransport::with_client(
+                                client, config,
+                            )),
                             eras,
                         )
                         .await
                 }
                 Address::Command(request) => {
-                    let absent = || Reason::Setup.because("it runs in a sandbox, so only a sandbox can list its tools");
+                    let absent = || {
+                        Reason::Setup
+                            .because("it runs in a sandbox, so only a sandbox can list its tools")
+                    };
                     let sandbox = means.sandbox.as_ref().ok_or_else(absent)?;
-                    let request =
-                        StartRequest { init: sandbox.spec.init.clone().unwrap_or_default(), ..request.clone() };
+                    let request = StartRequest {
+                        init: sandbox.spec.init.clone().unwrap_or_default(),
+                        ..request.clone()
+                    };
                     let (stream, running) = sandbox.daemon().await?.start(request).await?;
                     let ((output, input), _) = (tokio::io::split(stream), program.insert(running));
-                    let transport = AsyncRwTransport::new_client(output, input).with_max_line_length(MAX_ANSWER);
-                    listener.clone().serve_with_lifecycle(Calm::new(transport), eras).await
+                    let transport = AsyncRwTransport::new_client(output, input)
+                        .with_max_line_length(MAX_ANSWER);
+                    listener
+                        .clone()
+                        .serve_with_lifecycle(BoundedTransport::new(transport), eras)
+                        .await
                 }
             };
-            let service = service.map_err(|error| trouble::of_start(&error, program.as_ref(), &credential).failure)?;
+            let service = service.map_err(|error| {
+                trouble::of_start(&error, program.as_ref(), &credential).failure
+            })?;
             let info = service.peer_info();
             let must_ask = info.is_some_and(|info| {
                 info.protocol_version >= ProtocolVersion::NO_INITIALIZE
-                    && info.capabilities.tools.as_ref().is_some_and(|tools| tools.list_changed == Some(true))
+                    && info
+                        .capabilities
+                        .tools
+                        .as_ref()
+                        .is_some_and(|tools| tools.list_changed == Some(true))
             });
             let filter = SubscriptionFilter::builder().tools_list_changed().build();
-            let news = if must_ask { service.listen(filter).await.ok() } else { None };
+            let news = if must_ask {
+                service.listen(filter).await.ok()
+            } else {
+                None
+            };
             Ok::<_, Failure>((service, news))
         };
-        let (service, news) = timeout(PATIENCE, connect).await.map_err(|_| silence())??;
+        let (service, news) = timeout(TIMEOUT, connect).await.map_err(|_| silence())??;
         let listening = news.map(|mut news| {
             AbortOnDropHandle::new(tokio::spawn(async move {
                 while let Ok(Some(_)) = news.next().await {
@@ -161,7 +212,14 @@ impl Link {
             }))
         });
         let is_broken = AtomicBool::new(false);
-        Ok(Self { credential, service, listed: Instant::now().into(), is_broken, program, _listening: listening })
+        Ok(Self {
+            credential,
+            service,
+            listed: Instant::now().into(),
+            is_broken,
+            program,
+            _listening: listening,
+        })
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -170,7 +228,9 @@ impl Link {
 
     /// Whether the last list still holds.
     pub(super) fn is_current(&self) -> bool {
-        self.is_open() && !self.service.service().0.load(Ordering::Acquire) && lock(&self.listed).elapsed() < LIST_LIFE
+        self.is_open()
+            && !self.service.service().0.load(Ordering::Acquire)
+            && lock(&self.listed).elapsed() < LIST_LIFE
     }
 
     pub(super) async fn list(&self) -> Result<Vec<Tool>> {
@@ -180,14 +240,16 @@ impl Link {
             let (mut tools, mut cursor, mut bytes) = (Vec::new(), None, 0);
             loop {
                 self.service.clear_response_cache().await;
-                let page = self.service.list_tools(Some(PaginatedRequestParams::default().with_cursor(cursor))).await;
+                let page = self
+                    .service
+                    .list_tools(Some(PaginatedRequestParams::default().with_cursor(cursor)))
+                    .await;
                 let page = page.map_err(|error| self.explain(error).failure)?;
                 bytes += serde_json::to_vec(&page.tools).unwrap_or_default().len();
                 tools.extend(page.tools);
                 if tools.len() > MAX_TOOLS || bytes > MAX_LIST {
-                    return Err(
-                        Reason::LimitExceeded.because(format!("it lists more than {MAX_TOOLS} tools, or 16 MiB"))
-                    );
+                    return Err(Reason::LimitExceeded
+                        .because(format!("it lists more than {MAX_TOOLS} tools, or 16 MiB")));
                 }
                 cursor = page.next_cursor;
                 if cursor.is_none() {
@@ -195,15 +257,22 @@ impl Link {
                 }
             }
         };
-        timeout(PATIENCE, pages).await.map_err(|_| silence())?
+        timeout(TIMEOUT, pages).await.map_err(|_| silence())?
     }
 
     /// Dropping this tells the server to stop.
-    pub(super) async fn call(&self, tool: &str, input: &Value) -> Result<CallToolResult, Mishap> {
-        let request =
-            CallToolRequestParams::new(tool.to_owned()).with_arguments(input.as_object().cloned().unwrap_or_default());
-        let CallToolResponse::Complete(result) =
-            self.service.call_tool_once(request).await.map_err(|error| self.explain(error))?
+    pub(super) async fn call(
+        &self,
+        tool: &str,
+        input: &Value,
+    ) -> Result<CallToolResult, ActionError> {
+        let request = CallToolRequestParams::new(tool.to_owned())
+            .with_arguments(input.as_object().cloned().unwrap_or_default());
+        let CallToolResponse::Complete(result) = self
+            .service
+            .call_tool_once(request)
+            .await
+            .map_err(|error| self.explain(error))?
         else {
             return Err(Reason::Rejected
                 .because("the server wants input from a user, which a provider cannot ask for")
@@ -211,18 +280,25 @@ impl Link {
         };
         let mut result = serde_json::to_value(result).unwrap_or_default();
         self.credential.hide_in_json(&mut result);
-        Ok(serde_json::from_value(result).map_err(|error| Reason::InvalidOutput.because(error.to_string()))?)
+        Ok(serde_json::from_value(result)
+            .map_err(|error| Reason::InvalidOutput.because(error.to_string()))?)
     }
 
-    fn explain(&self, error: ServiceError) -> Mishap {
+    fn explain(&self, error: ServiceError) -> ActionError {
         if let ServiceError::McpError(error) = &error {
             let reason = if error.code == rmcp::model::ErrorCode::INVALID_PARAMS {
                 Reason::InvalidInput
             } else {
                 Reason::ToolFailed
             };
-            let failure = reason.because(format!("the server refused the request, with code {}", error.code.0));
-            return Mishap { said: self.credential.hide_in_text(&error.message), ..failure.into() };
+            let failure = reason.because(format!(
+                "the server refused the request, with code {}",
+                error.code.0
+            ));
+            return ActionError {
+                said: self.credential.hide_in_text(&error.message),
+                ..failure.into()
+            };
         }
         self.is_broken.store(true, Ordering::Release);
         match &error {
@@ -235,5 +311,7 @@ impl Link {
 }
 
 fn silence() -> Failure {
-    Reason::TimedOut.because("it did not answer in 30 seconds").hint("try again later")
+    Reason::TimedOut
+        .because("it did not answer in 30 seconds")
+        .hint("try again later")
 }

@@ -10,16 +10,19 @@ mod workbook;
 mod xls;
 mod xlsx;
 
-use sandboxctl_host::worker::{Worker, enlist};
+use sandboxctl_host::worker::{Worker, register_worker};
 use sandboxd_proto::{Failure, Reason, Result};
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::workbook::Converted;
 use self::workbook::SpreadsheetError;
 
-static READER: Worker<Kind, Result<Option<Converted>, SpreadsheetError>> =
-    Worker { name: "reader of spreadsheets", cpu_seconds: 30, work: read };
-enlist!(READER);
+static READER: Worker<Kind, Result<Option<Converted>, SpreadsheetError>> = Worker {
+    name: "reader of spreadsheets",
+    cpu_seconds: 30,
+    work: read,
+};
+register_worker!(READER);
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub(super) enum Kind {

@@ -16,7 +16,12 @@ pub(super) struct Table {
 }
 
 impl Table {
-    pub(super) fn set(&mut self, row: u32, column: u32, text: String) -> Result<(), SpreadsheetError> {
+    pub(super) fn set(
+        &mut self,
+        row: u32,
+        column: u32,
+        text: String,
+    ) -> Result<(), SpreadsheetError> {
         if text.is_empty() {
             return Ok(());
         }
@@ -30,7 +35,13 @@ impl Table {
 
     /// Appends the table. Its first row that is not empty is the heading.
     pub(super) fn write_markdown(&self, markdown: &mut String) -> Result<(), SpreadsheetError> {
-        let columns = with_gaps(self.rows.values().flat_map(BTreeMap::keys).copied().collect());
+        let columns = with_gaps(
+            self.rows
+                .values()
+                .flat_map(BTreeMap::keys)
+                .copied()
+                .collect(),
+        );
         let rows = with_gaps(self.rows.keys().copied().collect());
         for (position, row) in rows.iter().enumerate() {
             let cells = self.rows.get(row);
@@ -76,9 +87,15 @@ fn write_escaped(text: &str, markdown: &mut String) {
                 markdown.push_str(&"\\".repeat(backslashes));
                 markdown.push_str("\\|");
             }
-            '\n' | '\r' | '\u{b}' | '\u{c}' | '\u{85}' | '\u{2028}' | '\u{2029}' => markdown.push_str("<br>"),
+            '\n' | '\r' | '\u{b}' | '\u{c}' | '\u{85}' | '\u{2028}' | '\u{2029}' => {
+                markdown.push_str("<br>")
+            }
             other => markdown.push(other),
         }
-        backslashes = if character == '\\' { backslashes + 1 } else { 0 };
+        backslashes = if character == '\\' {
+            backslashes + 1
+        } else {
+            0
+        };
     }
 }

@@ -26,7 +26,12 @@ pub(crate) struct UnclosedQuotes {
 }
 
 impl Converted {
-    pub(super) fn add_sheet(&mut self, name: &str, is_hidden: bool, table: &Table) -> Result<(), SpreadsheetError> {
+    pub(super) fn add_sheet(
+        &mut self,
+        name: &str,
+        is_hidden: bool,
+        table: &Table,
+    ) -> Result<(), SpreadsheetError> {
         if !self.markdown.is_empty() {
             self.markdown.push('\n');
         }
@@ -57,13 +62,26 @@ pub(super) struct Styles {
 
 impl Styles {
     /// `format_ids` has one entry for each style. `custom_codes` are the formats that the workbook defines, by ID.
-    pub(super) fn new(format_ids: Vec<u32>, custom_codes: &HashMap<u32, String>, date_system: DateSystem) -> Self {
+    pub(super) fn new(
+        format_ids: Vec<u32>,
+        custom_codes: &HashMap<u32, String>,
+        date_system: DateSystem,
+    ) -> Self {
         let mut formats = HashMap::new();
         for &id in &format_ids {
-            let code = custom_codes.get(&id).map_or(builtin_code(id), String::as_str);
-            formats.entry(id).or_insert_with(|| NumberFormat::parse(code));
+            let code = custom_codes
+                .get(&id)
+                .map_or(builtin_code(id), String::as_str);
+            formats
+                .entry(id)
+                .or_insert_with(|| NumberFormat::parse(code));
         }
-        Self { format_ids, formats, general: NumberFormat::parse("General"), date_system }
+        Self {
+            format_ids,
+            formats,
+            general: NumberFormat::parse("General"),
+            date_system,
+        }
     }
 
     pub(super) fn date_system(&self) -> DateSystem {
@@ -79,7 +97,10 @@ impl Styles {
     }
 
     fn format(&self, style: usize) -> &NumberFormat {
-        self.format_ids.get(style).and_then(|id| self.formats.get(id)).unwrap_or(&self.general)
+        self.format_ids
+            .get(style)
+            .and_then(|id| self.formats.get(id))
+            .unwrap_or(&self.general)
     }
 }
 

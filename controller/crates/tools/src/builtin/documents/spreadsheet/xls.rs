@@ -52,9 +52,16 @@ pub(super) fn read(bytes: &[u8]) -> Result<Option<Converted>> {
     if file.is_stream("EncryptedPackage") {
         return Err(SpreadsheetError::Encrypted);
     }
-    let Some(name) = ["Workbook", "Book"].into_iter().find(|name| file.is_stream(name)) else { return Ok(None) };
+    let Some(name) = ["Workbook", "Book"]
+        .into_iter()
+        .find(|name| file.is_stream(name))
+    else {
+        return Ok(None);
+    };
     let mut stream = Vec::new();
-    file.open_stream(name).and_then(|mut workbook| workbook.read_to_end(&mut stream)).map_err(|_| Damaged)?;
+    file.open_stream(name)
+        .and_then(|mut workbook| workbook.read_to_end(&mut stream))
+        .map_err(|_| Damaged)?;
 
     let globals = Globals::read(&stream)?;
     let mut converted = Converted::default();
@@ -64,7 +71,15 @@ pub(super) fn read(bytes: &[u8]) -> Result<Option<Converted>> {
     }
     // A writer that cannot calculate, such as xlwt, stores the empty text as the result of every formula.
     let is_calculated = sheets.iter().any(|cells| cells.has_formula_result);
-    for (sheet, SheetCells { mut table, empty_formulas, .. }) in globals.sheets.iter().zip(sheets) {
+    for (
+        sheet,
+        SheetCells {
+            mut table,
+            empty_formulas,
+            ..
+        },
+    ) in globals.sheets.iter().zip(sheets)
+    {
         if !is_calculated {
             for position in empty_formulas {
                 table.set(position.row, position.column, "=?".into())?;
@@ -123,7 +138,11 @@ impl Globals {
                 DATE_1904 if record.current.starts_with(&[1]) => date_system = DateSystem::From1904,
                 FORMAT => {
                     let id = record.u16()?;
-                    let length = if code_page.is_some() { record.u8()?.into() } else { record.u16()? };
+                    let length = if code_page.is_some() {
+                        record.u8()?.into()
+                    } else {
+                        record.u16()?
+                    };
                     format_codes.insert(id.into(), record.text(length, code_page)?);
                 }
                 XF => {
@@ -135,7 +154,11 @@ impl Globals {
                     let [visibility, kind, length] = record.bytes()?;
                     let name = record.text(length.into(), code_page)?;
                     if kind == WORKSHEET {
-                        sheets.push(Sheet { name, offset, is_hidden: visibility & 0b11 != 0 });
+                        sheets.push(Sheet {
+                            name,
+                            offset,
+                            is_hidden: visibility & 0b11 != 0,
+                        });
                     }
                 }
                 SST => {
@@ -149,7 +172,12 @@ impl Globals {
                 _ => {}
             }
         }
-        Ok(Self { sheets, styles: Styles::new(format_ids, &format_codes, date_system), shared_strings, code_page })
+        Ok(Self {
+            sheets,
+            styles: Styles::new(format_ids, &format_codes, date_system),
+            shared_strings,
+            code_page,
+        })
     }
 
     fn read_sheet(&self, mut stream: &[u8]) -> Result<SheetCells> {
@@ -170,7 +198,8 @@ impl Globals {
                         cells.table.set(
                             row,
                             column,
-                            self.styles.show_text(style, &record.counted_text(self.code_page)?),
+                            self.styles
+                                .show_text(style, &record.counted_text(self.code_page)?),
                         )?;
                     }
                 }
@@ -180,7 +209,11 @@ impl Globals {
                     // Each cell takes six bytes, and the number of the last column ends the record.
                     while record.current.len() >= 6 {
                         let style = record.u16()?.into();
-                        cells.table.set(row, column, self.styles.show_number(style, decode_rk(record.u32()?)))?;
+                        cells.table.set(
+                            row,
+                            column,
+                            self.styles.show_number(style, decode_rk(record.u32()?)),
+                        )?;
                         column += 1;
                     }
                 }
@@ -209,9 +242,16 @@ impl Globals {
     /// Returns `None` for a formula whose result is text.
     fn show_cell(&self, record: &mut Record<'_>, style: usize) -> Result<Option<String>> {
         Ok(Some(match record.kind {
-            NUMBER => self.styles.show_number(style, f64::from_le_bytes(record.bytes()?)),
+            NUMBER => self
+                .styles
+                .show_number(style, f64::from_le_bytes(record.bytes()?)),
             RK => self.styles.show_number(style, decode_rk(record.u32()?)),
-            LABEL_SST => self.styles.show_text(style, self.shared_strings.get(record.u32()? as usize).ok_or(Damaged)?),
+            LABEL_SST => self.styles.show_text(
+                style,
+                self.shared_strings
+                    .get(record.u32()? as usize)
+                    .ok_or(Damaged)?,
+            ),
             BOOL_ERR => match record.bytes()? {
                 [value, 0] => show_boolean(value != 0),
                 [code, _] => show_error(code),
@@ -223,7 +263,9 @@ impl Globals {
                 [.., 0xff, 0xff] => String::new(),
                 number => self.styles.show_number(style, f64::from_le_bytes(number)),
             },
-            _ => self.styles.show_text(style, &record.counted_text(self.code_page)?),
+            _ => self
+                .styles
+                .show_text(style, &record.counted_text(self.code_page)?),
         }))
     }
 }
@@ -238,9 +280,16 @@ struct Position {
 fn decode_rk(bits: u32) -> f64 {
     let is_in_hundredths = bits & 0b01 != 0;
     let is_integer = bits & 0b10 != 0;
-    let value =
-        if is_integer { f64::from(bits.cast_signed() >> 2) } else { f64::from_bits(u64::from(bits & !0b11) << 32) };
-    if is_in_hundredths { value / 100.0 } else { value }
+    let value = if is_integer {
+        f64::from(bits.cast_signed() >> 2)
+    } else {
+        f64::from_bits(u64::from(bits & !0b11) << 32)
+    };
+    if is_in_hundredths {
+        value / 100.0
+    } else {
+        value
+    }
 }
 
 fn show_error(code: u8) -> String {
@@ -264,7 +313,8 @@ fn encoding_of(code_page: u16) -> Result<&'static Encoding> {
         949 => Ok(EUC_KR),
         950 => Ok(BIG5),
         10000 | 32768 => Ok(MACINTOSH),
-        other => Encoding::for_label(format!("windows-{other}").as_bytes()).ok_or(SpreadsheetError::Unsupported),
+        other => Encoding::for_label(format!("windows-{other}").as_bytes())
+            .ok_or(SpreadsheetError::Unsupported),
     }
 }
 
@@ -283,7 +333,11 @@ impl<'a> Record<'a> {
         while stream.starts_with(&CONTINUE.to_le_bytes()) {
             continuations.push(take_fragment(stream)?.1);
         }
-        Ok(Self { kind, current, continuations: continuations.into_iter() })
+        Ok(Self {
+            kind,
+            current,
+            continuations: continuations.into_iter(),
+        })
     }
 
     fn is_at_end(&self) -> bool {
@@ -332,15 +386,27 @@ impl<'a> Record<'a> {
             return Ok(String::new());
         }
         let mut flags = self.u8()?;
-        let font_run_bytes = if flags & HAS_FONT_RUNS != 0 { 4 * u64::from(self.u16()?) } else { 0 };
-        let phonetic_bytes = if flags & HAS_PHONETICS != 0 { self.u32()?.into() } else { 0 };
+        let font_run_bytes = if flags & HAS_FONT_RUNS != 0 {
+            4 * u64::from(self.u16()?)
+        } else {
+            0
+        };
+        let phonetic_bytes = if flags & HAS_PHONETICS != 0 {
+            self.u32()?.into()
+        } else {
+            0
+        };
         let mut units = Vec::new();
         for _ in 0..length {
             // Where the characters run on into the next fragment, that starts by giving their width anew.
             if self.current.is_empty() {
                 flags = self.u8()?;
             }
-            units.push(if flags & IS_WIDE != 0 { self.u16()? } else { self.u8()?.into() });
+            units.push(if flags & IS_WIDE != 0 {
+                self.u16()?
+            } else {
+                self.u8()?.into()
+            });
         }
         for _ in 0..font_run_bytes + phonetic_bytes {
             self.u8()?;
@@ -351,9 +417,14 @@ impl<'a> Record<'a> {
 
 /// Splits off one record as it is stored, and returns its type and its data.
 fn take_fragment<'a>(stream: &mut &'a [u8]) -> Result<(u16, &'a [u8])> {
-    let Some(&[kind_low, kind_high, length_low, length_high]) = stream.split_off(..4) else { return Err(Damaged) };
+    let Some(&[kind_low, kind_high, length_low, length_high]) = stream.split_off(..4) else {
+        return Err(Damaged);
+    };
     let length = usize::from(u16::from_le_bytes([length_low, length_high]));
-    Ok((u16::from_le_bytes([kind_low, kind_high]), stream.split_off(..length).ok_or(Damaged)?))
+    Ok((
+        u16::from_le_bytes([kind_low, kind_high]),
+        stream.split_off(..length).ok_or(Damaged)?,
+    ))
 }
 
 #[cfg(test)]
@@ -363,8 +434,14 @@ mod tests {
     use super::*;
 
     fn records(records: &[(u16, &[u8])]) -> Vec<u8> {
-        let stored =
-            |(kind, data): &(u16, &[u8])| [&kind.to_le_bytes(), &(data.len() as u16).to_le_bytes(), *data].concat();
+        let stored = |(kind, data): &(u16, &[u8])| {
+            [
+                &kind.to_le_bytes(),
+                &(data.len() as u16).to_le_bytes(),
+                *data,
+            ]
+            .concat()
+        };
         records.iter().flat_map(stored).collect()
     }
 
@@ -373,18 +450,35 @@ mod tests {
         let start = records(&[(BOF, &BIFF5.to_le_bytes())]);
         let end = records(&[(EOF, &[])]);
         let globals = records(globals);
-        let listing = |offset: u8| records(&[(BOUND_SHEET, &[offset, 0, 0, 0, 0, WORKSHEET, 1, b'S'])]);
+        let listing =
+            |offset: u8| records(&[(BOUND_SHEET, &[offset, 0, 0, 0, 0, WORKSHEET, 1, b'S'])]);
         let offset = start.len() + globals.len() + listing(0).len() + end.len();
-        let stream = [start.clone(), globals, listing(offset as u8), end.clone(), start, records(cells), end].concat();
+        let stream = [
+            start.clone(),
+            globals,
+            listing(offset as u8),
+            end.clone(),
+            start,
+            records(cells),
+            end,
+        ]
+        .concat();
         let mut file = cfb::CompoundFile::create(Cursor::new(Vec::new())).unwrap();
-        file.create_stream("Book").unwrap().write_all(&stream).unwrap();
+        file.create_stream("Book")
+            .unwrap()
+            .write_all(&stream)
+            .unwrap();
         file.into_inner().into_inner()
     }
 
     #[test]
     fn a_file_of_excel_95_is_read_in_its_code_page_without_the_cells_of_its_chart() {
         let file = excel_95(
-            &[(CODE_PAGE, &1251_u16.to_le_bytes()), (FORMAT, b"\xa4\0\x040.0%"), (XF, b"\0\0\xa4\0")],
+            &[
+                (CODE_PAGE, &1251_u16.to_le_bytes()),
+                (FORMAT, b"\xa4\0\x040.0%"),
+                (XF, b"\0\0\xa4\0"),
+            ],
             &[
                 (LABEL, b"\0\0\0\0\0\0\x02\0\xe4\xe0"),
                 (RK, &[0, 0, 1, 0, 0, 0, (25 << 2) | 0b11, 0, 0, 0]),
@@ -396,12 +490,24 @@ mod tests {
                 (EOF, &[]),
             ],
         );
-        assert!(read(&file).unwrap().unwrap().markdown.starts_with("## S\n| да | 25.0% | 007 | #DIV/0! |\n"));
+        assert!(
+            read(&file)
+                .unwrap()
+                .unwrap()
+                .markdown
+                .starts_with("## S\n| да | 25.0% | 007 | #DIV/0! |\n")
+        );
     }
 
     #[test]
     fn a_password_and_a_record_that_ends_early_are_errors() {
-        assert_eq!(read(&excel_95(&[(FILE_PASS, &[])], &[])).err(), Some(SpreadsheetError::Encrypted));
-        assert_eq!(read(&excel_95(&[], &[(NUMBER, &[0; 9])])).err(), Some(Damaged));
+        assert_eq!(
+            read(&excel_95(&[(FILE_PASS, &[])], &[])).err(),
+            Some(SpreadsheetError::Encrypted)
+        );
+        assert_eq!(
+            read(&excel_95(&[], &[(NUMBER, &[0; 9])])).err(),
+            Some(Damaged)
+        );
     }
 }

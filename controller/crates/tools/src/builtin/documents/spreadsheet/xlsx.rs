@@ -26,29 +26,52 @@ const MAX_PART: u64 = 512 << 20;
 /// Returns `None` for an archive that holds no spreadsheet.
 pub(super) fn read(bytes: &[u8]) -> Result<Option<Converted>, SpreadsheetError> {
     let mut package = Package(ZipArchive::new(Cursor::new(bytes)).map_err(|_| Damaged)?);
-    let Some(workbook_path) = package.workbook_path()? else { return Ok(None) };
+    let Some(workbook_path) = package.workbook_path()? else {
+        return Ok(None);
+    };
     let workbook: Workbook = package.parse(&workbook_path)?;
     let relationships = package.relationships(&workbook_path)?;
-    let path_of = |kind| relationships.iter().find(|part| part.is(kind)).map(|part| part.target.as_str());
+    let path_of = |kind| {
+        relationships
+            .iter()
+            .find(|part| part.is(kind))
+            .map(|part| part.target.as_str())
+    };
 
-    let style_sheet: StyleSheet = path_of("styles").map(|path| package.parse(path)).transpose()?.unwrap_or_default();
-    let strings: SharedStrings =
-        path_of("sharedStrings").map(|path| package.parse(path)).transpose()?.unwrap_or_default();
+    let style_sheet: StyleSheet = path_of("styles")
+        .map(|path| package.parse(path))
+        .transpose()?
+        .unwrap_or_default();
+    let strings: SharedStrings = path_of("sharedStrings")
+        .map(|path| package.parse(path))
+        .transpose()?
+        .unwrap_or_default();
     let cells = CellReader {
         styles: style_sheet.into_styles(workbook.date_system()),
         shared_strings: strings.items.iter().map(RichText::plain).collect(),
-        recalculates_on_load: workbook.calculation.is_some_and(|calculation| calculation.on_load),
+        recalculates_on_load: workbook
+            .calculation
+            .is_some_and(|calculation| calculation.on_load),
     };
 
     let mut converted = Converted::default();
     for sheet in &workbook.sheets.items {
-        let part = relationships.iter().find(|part| part.id == sheet.relationship).ok_or(Damaged)?;
+        let part = relationships
+            .iter()
+            .find(|part| part.id == sheet.relationship)
+            .ok_or(Damaged)?;
         // A chart can be a sheet too, and has no cells.
         if !part.is("worksheet") {
             continue;
         }
-        let table = cells.read_sheet(&package.parse(&part.target)?, &mut converted.uncalculated_formulas)?;
-        let is_hidden = sheet.state.as_deref().is_some_and(|state| state != "visible");
+        let table = cells.read_sheet(
+            &package.parse(&part.target)?,
+            &mut converted.uncalculated_formulas,
+        )?;
+        let is_hidden = sheet
+            .state
+            .as_deref()
+            .is_some_and(|state| state != "visible");
         converted.add_sheet(&sheet.name, is_hidden, &table)?;
     }
     Ok(Some(converted))
@@ -59,15 +82,29 @@ struct Package<'a>(ZipArchive<Cursor<&'a [u8]>>);
 impl Package<'_> {
     fn workbook_path(&mut self) -> Result<Option<String>, SpreadsheetError> {
         let relationships = self.relationships("")?;
-        let Some(main) = relationships.into_iter().find(|part| part.is("officeDocument")) else {
-            let is_spreadsheet = |name: &str| [".xlsx", ".xlsm", ".xls", ".csv"].iter().any(|end| name.ends_with(end));
+        let Some(main) = relationships
+            .into_iter()
+            .find(|part| part.is("officeDocument"))
+        else {
+            let is_spreadsheet = |name: &str| {
+                [".xlsx", ".xlsm", ".xls", ".csv"]
+                    .iter()
+                    .any(|end| name.ends_with(end))
+            };
             let has_spreadsheets = self.names().any(|name| is_spreadsheet(&name));
-            return if has_spreadsheets { Err(SpreadsheetError::InArchive) } else { Ok(None) };
+            return if has_spreadsheets {
+                Err(SpreadsheetError::InArchive)
+            } else {
+                Ok(None)
+            };
         };
         if main.target.ends_with(".bin") {
             return Err(SpreadsheetError::Unsupported);
         }
-        let has_sheets = self.relationships(&main.target)?.iter().any(|part| part.is("worksheet"));
+        let has_sheets = self
+            .relationships(&main.target)?
+            .iter()
+            .any(|part| part.is("worksheet"));
         Ok(has_sheets.then_some(main.target))
     }
 
@@ -87,7 +124,9 @@ impl Package<'_> {
 
     /// In lower case, since the names of parts ignore case. Some writers put backslashes in them.
     fn names(&self) -> impl Iterator<Item = String> {
-        self.0.file_names().map(|name| name.unwrap_or_default().to_lowercase().replace('\\', "/"))
+        self.0
+            .file_names()
+            .map(|name| name.unwrap_or_default().to_lowercase().replace('\\', "/"))
     }
 
     fn index_of(&self, path: &str) -> Option<usize> {
@@ -99,7 +138,9 @@ impl Package<'_> {
         let index = self.index_of(path).ok_or(Damaged)?;
         let part = self.0.by_index(index).map_err(|_| Damaged)?;
         let mut bytes = Vec::new();
-        part.take(MAX_PART).read_to_end(&mut bytes).map_err(|_| Damaged)?;
+        part.take(MAX_PART)
+            .read_to_end(&mut bytes)
+            .map_err(|_| Damaged)?;
         if bytes.len() as u64 == MAX_PART {
             return Err(SpreadsheetError::TooLarge);
         }
@@ -128,7 +169,11 @@ struct CellReader {
 }
 
 impl CellReader {
-    fn read_sheet(&self, sheet: &Worksheet, uncalculated_formulas: &mut u64) -> Result<Table, SpreadsheetError> {
+    fn read_sheet(
+        &self,
+        sheet: &Worksheet,
+        uncalculated_formulas: &mut u64,
+    ) -> Result<Table, SpreadsheetError> {
         let mut table = Table::default();
         // Both count from 1. A row or a cell that names no position follows the one before it.
         let mut row_number = 0_u32;
@@ -136,7 +181,11 @@ impl CellReader {
             row_number = row.number.unwrap_or(row_number.saturating_add(1));
             let mut column = 0_u32;
             for cell in &row.cells {
-                column = cell.reference.as_deref().and_then(column_number).unwrap_or(column.saturating_add(1));
+                column = cell
+                    .reference
+                    .as_deref()
+                    .and_then(column_number)
+                    .unwrap_or(column.saturating_add(1));
                 let text = match &cell.formula {
                     Some(formula) if self.lacks_result(cell) => {
                         *uncalculated_formulas += 1;
@@ -154,7 +203,9 @@ impl CellReader {
         match cell.value.as_deref() {
             None => cell.inline_text.is_none(),
             Some("") => cell.kind.as_deref() != Some("str"),
-            Some("0") => self.recalculates_on_load && matches!(cell.kind.as_deref(), None | Some("n")),
+            Some("0") => {
+                self.recalculates_on_load && matches!(cell.kind.as_deref(), None | Some("n"))
+            }
             Some(_) => false,
         }
     }
@@ -170,15 +221,22 @@ impl CellReader {
         let number = match cell.kind.as_deref() {
             Some("s") => {
                 let index: usize = value.trim().parse().map_err(|_| Damaged)?;
-                return Ok(self.styles.show_text(cell.style, self.shared_strings.get(index).ok_or(Damaged)?));
+                return Ok(self
+                    .styles
+                    .show_text(cell.style, self.shared_strings.get(index).ok_or(Damaged)?));
             }
-            Some("str" | "inlineStr") => return Ok(self.styles.show_text(cell.style, &unescape(value))),
+            Some("str" | "inlineStr") => {
+                return Ok(self.styles.show_text(cell.style, &unescape(value)));
+            }
             Some("b") => return Ok(show_boolean(matches!(value.trim(), "1" | "true"))),
             Some("e") => None,
             Some("d") => self.styles.date_system().serial_of(value),
             _ => value.trim().parse().ok(),
         };
-        Ok(number.map_or_else(|| value.into(), |number| self.styles.show_number(cell.style, number)))
+        Ok(number.map_or_else(
+            || value.into(),
+            |number| self.styles.show_number(cell.style, number),
+        ))
     }
 }
 
@@ -186,7 +244,9 @@ impl CellReader {
 fn column_number(reference: &str) -> Option<u32> {
     let mut number = 0_u32;
     for letter in reference.bytes().take_while(u8::is_ascii_alphabetic) {
-        number = number.checked_mul(26)?.checked_add(u32::from(letter.to_ascii_uppercase() - b'A') + 1)?;
+        number = number
+            .checked_mul(26)?
+            .checked_add(u32::from(letter.to_ascii_uppercase() - b'A') + 1)?;
     }
     (number > 0).then_some(number)
 }
@@ -295,8 +355,21 @@ struct StyleSheet {
 
 impl StyleSheet {
     fn into_styles(self, date_system: DateSystem) -> Styles {
-        let codes: HashMap<_, _> = self.custom_formats.items.into_iter().map(|item| (item.id, item.code)).collect();
-        Styles::new(self.cell_styles.items.iter().map(|style| style.id).collect(), &codes, date_system)
+        let codes: HashMap<_, _> = self
+            .custom_formats
+            .items
+            .into_iter()
+            .map(|item| (item.id, item.code))
+            .collect();
+        Styles::new(
+            self.cell_styles
+                .items
+                .iter()
+                .map(|style| style.id)
+                .collect(),
+            &codes,
+            date_system,
+        )
     }
 }
 
@@ -404,12 +477,20 @@ mod tests {
 
     fn workbook(sheet: &[u8]) -> Vec<u8> {
         let relationships = |parts: &[(&str, &str)]| {
-            let entry =
-                |(kind, path): &(&str, &str)| format!("<Relationship Id='{kind}' Type='a/{kind}' Target='{path}'/>");
-            format!("<Relationships>{}</Relationships>", parts.iter().map(entry).collect::<String>())
+            let entry = |(kind, path): &(&str, &str)| {
+                format!("<Relationship Id='{kind}' Type='a/{kind}' Target='{path}'/>")
+            };
+            format!(
+                "<Relationships>{}</Relationships>",
+                parts.iter().map(entry).collect::<String>()
+            )
         };
         let top = relationships(&[("officeDocument", "/xl/book.xml")]);
-        let inner = relationships(&[("worksheet", "../Sheet.xml"), ("styles", "a.xml"), ("sharedStrings", "b.xml")]);
+        let inner = relationships(&[
+            ("worksheet", "../Sheet.xml"),
+            ("styles", "a.xml"),
+            ("sharedStrings", "b.xml"),
+        ]);
         let parts: [(&str, &[u8]); 6] = [
             ("_rels/.rels", top.as_bytes()),
             ("xl/_rels/book.xml.rels", inner.as_bytes()),
@@ -421,7 +502,10 @@ mod tests {
         let mut archive = ZipWriter::new(Cursor::new(Vec::new()));
         for (name, content) in parts {
             archive
-                .start_file(name, SimpleFileOptions::default().compression_method(CompressionMethod::Stored))
+                .start_file(
+                    name,
+                    SimpleFileOptions::default().compression_method(CompressionMethod::Stored),
+                )
                 .unwrap();
             archive.write_all(content).unwrap();
         }
@@ -431,7 +515,10 @@ mod tests {
     #[test]
     fn a_workbook_in_an_unusual_but_valid_layout_is_read() {
         let markdown = read(&workbook(SHEET.as_bytes())).unwrap().unwrap().markdown;
-        assert!(markdown.starts_with("## A & B\n| 東京 |  | 2024-02-29 |  | 0.0015 |\n"), "{markdown}");
+        assert!(
+            markdown.starts_with("## A & B\n| 東京 |  | 2024-02-29 |  | 0.0015 |\n"),
+            "{markdown}"
+        );
     }
 
     #[test]

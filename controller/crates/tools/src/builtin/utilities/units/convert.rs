@@ -26,7 +26,12 @@ struct Pair {
 }
 
 pub(super) fn convert(value: f64, from: &str, to: &str) -> Result<Conversion, UnitError> {
-    let out_of_range = || UnitError::new("the result is too large or too small", "convert to another unit");
+    let out_of_range = || {
+        UnitError::new(
+            "the result is too large or too small",
+            "convert to another unit",
+        )
+    };
     let amount = parse_decimal(&format!("{value:e}")).ok_or_else(out_of_range)?;
     let pair = only_pair(from, to)?;
     let exact = pair.apply(amount)?;
@@ -42,7 +47,11 @@ pub(super) fn convert(value: f64, from: &str, to: &str) -> Result<Conversion, Un
     notes.sort_unstable();
     notes.dedup();
     let is_exact = is_whole || parse_decimal(&digits) == Some(exact);
-    Ok(Conversion { result: if is_whole { float } else { result }, is_exact, notes })
+    Ok(Conversion {
+        result: if is_whole { float } else { result },
+        is_exact,
+        notes,
+    })
 }
 
 /// Fails unless all the readings that fit each other amount to the same conversion.
@@ -65,7 +74,10 @@ fn only_pair(from: &str, to: &str) -> Result<Pair, UnitError> {
         describe_readings(to, pairs.iter().map(|pair| &pair.to)),
     ];
     let doubts = Vec::from_iter(doubts.into_iter().flatten());
-    Err(UnitError::new(doubts.join(", and "), "write the one that you mean as it is named here"))
+    Err(UnitError::new(
+        doubts.join(", and "),
+        "write the one that you mean as it is named here",
+    ))
 }
 
 fn compatible_pairs(from: &str, to: &str, search: Search) -> Result<Vec<Pair>, UnitError> {
@@ -75,7 +87,10 @@ fn compatible_pairs(from: &str, to: &str, search: Search) -> Result<Vec<Pair>, U
     for from in &sources {
         for to in &targets {
             if from.dimension == to.dimension || from.is_reciprocal_of(to) {
-                pairs.push(Pair { from: from.clone(), to: to.clone() });
+                pairs.push(Pair {
+                    from: from.clone(),
+                    to: to.clone(),
+                });
             }
         }
     }
@@ -83,7 +98,10 @@ fn compatible_pairs(from: &str, to: &str, search: Search) -> Result<Vec<Pair>, U
 }
 
 /// Returns `None` if there is only one.
-fn describe_readings<'a>(written: &str, readings: impl Iterator<Item = &'a Unit>) -> Option<String> {
+fn describe_readings<'a>(
+    written: &str,
+    readings: impl Iterator<Item = &'a Unit>,
+) -> Option<String> {
     let mut names = Vec::from_iter(readings.map(|unit| unit.name.as_str()));
     names.sort_unstable();
     names.dedup();
@@ -105,11 +123,17 @@ impl Pair {
     }
 
     fn scale(&self) -> BigRational {
-        if self.is_reciprocal() { &self.from.factor * &self.to.factor } else { &self.from.factor / &self.to.factor }
+        if self.is_reciprocal() {
+            &self.from.factor * &self.to.factor
+        } else {
+            &self.from.factor / &self.to.factor
+        }
     }
 
     fn is_same_conversion_as(&self, other: &Self) -> bool {
-        self.scale() == other.scale() && self.zeros() == other.zeros() && self.is_reciprocal() == other.is_reciprocal()
+        self.scale() == other.scale()
+            && self.zeros() == other.zeros()
+            && self.is_reciprocal() == other.is_reciprocal()
     }
 
     fn apply(&self, amount: BigRational) -> Result<BigRational, UnitError> {
@@ -117,7 +141,10 @@ impl Pair {
             let above_absolute_zero = amount + from_zero;
             if above_absolute_zero.is_negative() {
                 let hint = "for a difference of temperatures, use delta_C, delta_F or delta_K";
-                return Err(UnitError::new("that temperature is below absolute zero", hint));
+                return Err(UnitError::new(
+                    "that temperature is below absolute zero",
+                    hint,
+                ));
             }
             return Ok(above_absolute_zero * self.scale() - to_zero);
         }

@@ -31,7 +31,11 @@ struct Match {
 pub(super) fn readings(word: &str, search: Search) -> Vec<Unit> {
     let exact = symbol_matches(word, |one, other| one == other);
     let mut units = Vec::new();
-    for unit in exact.iter().chain(&name_matches(word)).filter_map(Match::unit) {
+    for unit in exact
+        .iter()
+        .chain(&name_matches(word))
+        .filter_map(Match::unit)
+    {
         add_if_new(&mut units, unit);
     }
     if search == Search::Exact {
@@ -39,12 +43,17 @@ pub(super) fn readings(word: &str, search: Search) -> Vec<Unit> {
     }
     let mut recased = symbol_matches(word, str::eq_ignore_ascii_case);
     // The capital B of `MBPS` or `mBps` may have been meant as bytes.
-    let may_mean_bytes = |found: &Match| found.definition.symbols.starts_with('B') && word.contains('B');
-    recased.retain(|found| found.is_customary() && (!found.definition.is_case_sensitive || may_mean_bytes(found)));
+    let may_mean_bytes =
+        |found: &Match| found.definition.symbols.starts_with('B') && word.contains('B');
+    recased.retain(|found| {
+        found.is_customary() && (!found.definition.is_case_sensitive || may_mean_bytes(found))
+    });
     let has_upper_case = word.contains(char::is_uppercase);
     // Neither a capitalised word nor one all in capitals shows that its case was chosen. `mHz` does.
-    let is_case_chosen = word.contains(char::is_lowercase) && word.chars().skip(1).any(char::is_uppercase);
-    let is_believed = !units.is_empty() && (is_case_chosen || exact.iter().all(Match::is_customary));
+    let is_case_chosen =
+        word.contains(char::is_lowercase) && word.chars().skip(1).any(char::is_uppercase);
+    let is_believed =
+        !units.is_empty() && (is_case_chosen || exact.iter().all(Match::is_customary));
     let exact_dimensions = Vec::from_iter(units.iter().map(|unit| unit.dimension));
     for unit in recased.iter().filter_map(Match::unit) {
         // `kb` is the symbol of the kilobit, but is as often typed for kB.
@@ -52,14 +61,23 @@ pub(super) fn readings(word: &str, search: Search) -> Vec<Unit> {
         if !is_believed || is_typed_alike {
             add_if_new(&mut units, unit);
         } else if search == Search::Wide && !exact_dimensions.contains(&unit.dimension) {
-            add_if_new(&mut units, Unit { unlikely_words: 1, ..unit });
+            add_if_new(
+                &mut units,
+                Unit {
+                    unlikely_words: 1,
+                    ..unit
+                },
+            );
         }
     }
     units
 }
 
 fn add_if_new(units: &mut Vec<Unit>, unit: Unit) {
-    if !units.iter().any(|known| known.dimension == unit.dimension && known.factor == unit.factor) {
+    if !units
+        .iter()
+        .any(|known| known.dimension == unit.dimension && known.factor == unit.factor)
+    {
         units.push(unit);
     }
 }
@@ -68,12 +86,17 @@ fn symbol_matches(word: &str, is_equal: fn(&str, &str) -> bool) -> Vec<Match> {
     let mut matches = Vec::new();
     for definition in UNITS {
         for symbol in definition.symbols.split_whitespace() {
-            let Some((start, end)) = word.len().checked_sub(symbol.len()).and_then(|at| word.split_at_checked(at))
+            let Some((start, end)) = word
+                .len()
+                .checked_sub(symbol.len())
+                .and_then(|at| word.split_at_checked(at))
             else {
                 continue;
             };
             if is_equal(end, symbol) {
-                matches.extend(with_prefix(definition, start, |prefix| is_equal(prefix.symbol, start)));
+                matches.extend(with_prefix(definition, start, |prefix| {
+                    is_equal(prefix.symbol, start)
+                }));
             }
         }
     }
@@ -83,12 +106,22 @@ fn symbol_matches(word: &str, is_equal: fn(&str, &str) -> bool) -> Vec<Match> {
 /// Names ignore case, and may be in the plural.
 fn name_matches(word: &str) -> Vec<Match> {
     let word = word.to_lowercase();
-    let singulars = [Some(word.as_str()), word.strip_suffix('s'), word.strip_suffix("es")];
+    let singulars = [
+        Some(word.as_str()),
+        word.strip_suffix('s'),
+        word.strip_suffix("es"),
+    ];
     let mut matches = Vec::new();
     for definition in UNITS {
         for name in definition.names() {
-            for start in singulars.iter().flatten().filter_map(|singular| singular.strip_suffix(name)) {
-                matches.extend(with_prefix(definition, start, |prefix| prefix.name == start));
+            for start in singulars
+                .iter()
+                .flatten()
+                .filter_map(|singular| singular.strip_suffix(name))
+            {
+                matches.extend(with_prefix(definition, start, |prefix| {
+                    prefix.name == start
+                }));
             }
         }
     }
@@ -96,18 +129,33 @@ fn name_matches(word: &str) -> Vec<Match> {
 }
 
 /// The matches of a word that ends in a spelling of `definition`, and has `start` before that.
-fn with_prefix(definition: &'static Definition, start: &str, is_spelled: impl Fn(&Prefix) -> bool) -> Vec<Match> {
+fn with_prefix(
+    definition: &'static Definition,
+    start: &str,
+    is_spelled: impl Fn(&Prefix) -> bool,
+) -> Vec<Match> {
     if start.is_empty() {
-        return vec![Match { definition, prefix: None }];
+        return vec![Match {
+            definition,
+            prefix: None,
+        }];
     }
-    let prefixes = PREFIXES.iter().filter(|prefix| definition.takes(prefix) && is_spelled(prefix));
-    prefixes.map(|prefix| Match { definition, prefix: Some(prefix) }).collect()
+    let prefixes = PREFIXES
+        .iter()
+        .filter(|prefix| definition.takes(prefix) && is_spelled(prefix));
+    prefixes
+        .map(|prefix| Match {
+            definition,
+            prefix: Some(prefix),
+        })
+        .collect()
 }
 
 impl Match {
     fn is_customary(&self) -> bool {
         let mut customary = self.definition.customary_prefixes.split_whitespace();
-        self.prefix.is_none_or(|prefix| customary.any(|symbol| symbol == prefix.symbol))
+        self.prefix
+            .is_none_or(|prefix| customary.any(|symbol| symbol == prefix.symbol))
     }
 
     fn unit(&self) -> Option<Unit> {
@@ -134,12 +182,21 @@ mod tests {
     #[test]
     fn each_unit_is_defined_and_has_a_first_name_that_no_other_of_its_kind_has() {
         for definition in UNITS {
-            let unit = Match { definition, prefix: None }.unit();
-            let unit = unit.unwrap_or_else(|| panic!("{:?} is not defined", definition.names().next()));
+            let unit = Match {
+                definition,
+                prefix: None,
+            }
+            .unit();
+            let unit =
+                unit.unwrap_or_else(|| panic!("{:?} is not defined", definition.names().next()));
             let mut namesakes = parse::readings(&unit.name, Search::Likely).unwrap();
             namesakes.retain(|other| other.dimension == unit.dimension);
             assert!(!namesakes.is_empty(), "{}", unit.name);
-            assert!(namesakes.iter().all(|other| other.factor == unit.factor), "{}", unit.name);
+            assert!(
+                namesakes.iter().all(|other| other.factor == unit.factor),
+                "{}",
+                unit.name
+            );
         }
     }
 }

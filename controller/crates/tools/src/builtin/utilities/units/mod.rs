@@ -20,7 +20,7 @@ use self::{
     convert::{Conversion, convert},
     unit::UnitError,
 };
-use crate::tool::{Context, Done, Output, Safety, Tool, plan_is_input};
+use crate::tool::{Context, Output, Safety, Tool, ToolOutcome, plan_is_input};
 
 pub struct UnitConvert;
 
@@ -44,22 +44,47 @@ impl Tool for UnitConvert {
     type Input = ConvertInput;
     plan_is_input!();
 
-    fn intent(ConvertInput { value, from_unit, to_unit }: &ConvertInput, _: &Spec) -> Result<Intent> {
-        Ok(Intent::bare(Effect::Read, format!("{value} {from_unit:.60} to {to_unit:.60}")))
+    fn intent(
+        ConvertInput {
+            value,
+            from_unit,
+            to_unit,
+        }: &ConvertInput,
+        _: &Spec,
+    ) -> Result<Intent> {
+        Ok(Intent::bare(
+            Effect::Read,
+            format!("{value} {from_unit:.60} to {to_unit:.60}"),
+        ))
     }
 
-    async fn run(&self, permit: Permit<ConvertInput>, _: &Context, output: &mut Output) -> Result<Done> {
-        let ConvertInput { value, from_unit, to_unit } = permit.into_plan();
+    async fn run(
+        &self,
+        permit: Permit<ConvertInput>,
+        _: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let ConvertInput {
+            value,
+            from_unit,
+            to_unit,
+        } = permit.into_plan();
         let from = from_unit.clone();
         let to = to_unit.clone();
-        let Conversion { result, is_exact, notes } =
-            sandboxctl_host::blocking(move || Ok(convert(value, &from, &to)?)).await?;
+        let Conversion {
+            result,
+            is_exact,
+            notes,
+        } = sandboxctl_host::blocking(move || Ok(convert(value, &from, &to)?)).await?;
         let sign = if is_exact { "=" } else { "≈" };
         output.push(&format!("{value} {from_unit} {sign} {result} {to_unit}"));
         for note in notes {
             output.note(format!("[{note}]"));
         }
-        Ok(Done::new(result.to_string(), json!({"result": result, "unit": to_unit})))
+        Ok(ToolOutcome::new(
+            result.to_string(),
+            json!({"result": result, "unit": to_unit}),
+        ))
     }
 }
 

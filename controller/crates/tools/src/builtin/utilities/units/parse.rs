@@ -59,11 +59,15 @@ pub(super) fn definition(text: &str) -> Option<Unit> {
 
 /// An amount is no part of a unit, but for those in `1/s` and `L/100km`.
 fn has_numbers_only_in_rates(tokens: &[Token]) -> bool {
-    tokens.iter().enumerate().all(|(position, token)| match (token, &tokens[..position], &tokens[position + 1..]) {
-        (Token::Number(number), [], [Token::Per, ..]) => number == "1",
-        (Token::Number(number), [.., Token::Per], [Token::Word(_), ..]) => number.parse::<u32>().is_ok(),
-        (Token::Number(_), ..) => false,
-        _ => true,
+    tokens.iter().enumerate().all(|(position, token)| {
+        match (token, &tokens[..position], &tokens[position + 1..]) {
+            (Token::Number(number), [], [Token::Per, ..]) => number == "1",
+            (Token::Number(number), [.., Token::Per], [Token::Word(_), ..]) => {
+                number.parse::<u32>().is_ok()
+            }
+            (Token::Number(_), ..) => false,
+            _ => true,
+        }
     })
 }
 
@@ -94,8 +98,10 @@ fn expand(mut tokens: &[Token], search: Search) -> Option<Vec<Unit>> {
         if products.len() * readings.len() > MAX_READINGS {
             return None;
         }
-        products =
-            products.iter().flat_map(|product| readings.iter().map(move |unit| product.times(unit, power))).collect();
+        products = products
+            .iter()
+            .flat_map(|product| readings.iter().map(move |unit| product.times(unit, power)))
+            .collect();
     }
     Some(products)
 }
@@ -143,9 +149,15 @@ fn take_power(tokens: &mut &[Token], mut power: i32, search: Search) -> Option<V
         Token::Number(text) => {
             let number = parse_decimal(text).filter(|number| !number.is_zero())?;
             *tokens = &tokens[1..];
-            vec![Term { readings: vec![Unit::number(text.clone(), number)], power: 1 }]
+            vec![Term {
+                readings: vec![Unit::number(text.clone(), number)],
+                power: 1,
+            }]
         }
-        _ => vec![Term { readings: take_unit(tokens, search)?, power: 1 }],
+        _ => vec![Term {
+            readings: take_unit(tokens, search)?,
+            power: 1,
+        }],
     };
     if let [Token::Power(exponent), rest @ ..] = *tokens {
         power *= exponent;
@@ -165,8 +177,12 @@ fn take_power(tokens: &mut &[Token], mut power: i32, search: Search) -> Option<V
 }
 
 fn take_keyword(tokens: &mut &[Token], keywords: &[&str]) -> bool {
-    let [Token::Word(word), rest @ ..] = *tokens else { return false };
-    let is_keyword = keywords.iter().any(|keyword| word.eq_ignore_ascii_case(keyword));
+    let [Token::Word(word), rest @ ..] = *tokens else {
+        return false;
+    };
+    let is_keyword = keywords
+        .iter()
+        .any(|keyword| word.eq_ignore_ascii_case(keyword));
     if is_keyword {
         *tokens = rest;
     }
@@ -198,7 +214,11 @@ fn tokenize(text: &str) -> Option<Vec<Token>> {
     while let Some(first) = rest.chars().next() {
         if is_in_word(first) {
             let word = take_while(&mut rest, is_in_word);
-            tokens.push(if word.eq_ignore_ascii_case("per") { Token::Per } else { Token::Word(word.into()) });
+            tokens.push(if word.eq_ignore_ascii_case("per") {
+                Token::Per
+            } else {
+                Token::Word(word.into())
+            });
             // A number that touches a word is its power, as in `m2` and `s-1`.
             tokens.extend(take_integer(&mut rest).map(Token::Power));
             rest = rest.strip_prefix(['.', '-']).unwrap_or(rest);
@@ -244,7 +264,11 @@ fn normalize(text: &str) -> String {
         ("H2O", " water"),
         ("h2o", " water"),
     ];
-    SPELLINGS.iter().fold(text.into(), |text: String, (variant, usual)| text.replace(variant, usual))
+    SPELLINGS
+        .iter()
+        .fold(text.into(), |text: String, (variant, usual)| {
+            text.replace(variant, usual)
+        })
 }
 
 fn take_while<'a>(rest: &mut &'a str, belongs: impl Fn(char) -> bool) -> &'a str {
@@ -256,7 +280,9 @@ fn take_while<'a>(rest: &mut &'a str, belongs: impl Fn(char) -> bool) -> &'a str
 fn take_integer(rest: &mut &str) -> Option<i32> {
     let sign = if rest.starts_with('-') { -1 } else { 1 };
     let mut after = rest.strip_prefix('-').unwrap_or(rest);
-    let magnitude: u8 = take_while(&mut after, |sign| sign.is_ascii_digit()).parse().ok()?;
+    let magnitude: u8 = take_while(&mut after, |sign| sign.is_ascii_digit())
+        .parse()
+        .ok()?;
     *rest = after;
     Some(sign * i32::from(magnitude))
 }

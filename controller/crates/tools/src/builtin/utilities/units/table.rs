@@ -23,11 +23,21 @@ impl Prefix {
 }
 
 const fn decimal(symbol: &'static str, name: &'static str, power: i32) -> Prefix {
-    Prefix { symbol, name, radix: 10, power }
+    Prefix {
+        symbol,
+        name,
+        radix: 10,
+        power,
+    }
 }
 
 const fn binary(symbol: &'static str, name: &'static str, power: i32) -> Prefix {
-    Prefix { symbol, name, radix: 1024, power }
+    Prefix {
+        symbol,
+        name,
+        radix: 1024,
+        power,
+    }
 }
 
 pub(super) static PREFIXES: &[Prefix] = &[
@@ -102,30 +112,49 @@ const fn unit(symbols: &'static str, names: &'static str, size: &'static str) ->
 }
 
 const fn base(symbols: &'static str, names: &'static str, base: Base) -> Definition {
-    Definition { size: Size::Base(base), ..unit(symbols, names, "") }
+    Definition {
+        size: Size::Base(base),
+        ..unit(symbols, names, "")
+    }
 }
 
 impl Definition {
     /// Takes every decimal prefix, of which `customary_prefixes` are in common use.
     const fn metric(self, customary_prefixes: &'static str) -> Self {
-        Self { customary_prefixes, takes_all_decimal_prefixes: true, ..self }
+        Self {
+            customary_prefixes,
+            takes_all_decimal_prefixes: true,
+            ..self
+        }
     }
 
     /// Takes these prefixes and no others.
     const fn prefixes(self, customary_prefixes: &'static str) -> Self {
-        Self { customary_prefixes, ..self }
+        Self {
+            customary_prefixes,
+            ..self
+        }
     }
 
     const fn case_sensitive(self) -> Self {
-        Self { is_case_sensitive: true, ..self }
+        Self {
+            is_case_sensitive: true,
+            ..self
+        }
     }
 
     const fn zero(self, zero: &'static str) -> Self {
-        Self { zero: Some(zero), ..self }
+        Self {
+            zero: Some(zero),
+            ..self
+        }
     }
 
     const fn note(self, note: &'static str) -> Self {
-        Self { note: Some(note), ..self }
+        Self {
+            note: Some(note),
+            ..self
+        }
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &'static str> {
@@ -134,13 +163,18 @@ impl Definition {
 
     pub(super) fn takes(&self, prefix: &Prefix) -> bool {
         (self.takes_all_decimal_prefixes && prefix.radix == 10)
-            || self.customary_prefixes.split_whitespace().any(|symbol| symbol == prefix.symbol)
+            || self
+                .customary_prefixes
+                .split_whitespace()
+                .any(|symbol| symbol == prefix.symbol)
     }
 }
 
 const DATA: &str = "k K M G T P E Z Y Ki Mi Gi Ti Pi Ei Zi Yi";
-const AMERICAN: &str = "Gallons, pints, cups, spoons and fluid ounces are American, unless they are called imperial";
-const AVERAGE_YEAR: &str = "A year is the calendar's average of 365.2425 days, and a month is a twelfth of that";
+const AMERICAN: &str =
+    "Gallons, pints, cups, spoons and fluid ounces are American, unless they are called imperial";
+const AVERAGE_YEAR: &str =
+    "A year is the calendar's average of 365.2425 days, and a month is a twelfth of that";
 const MECHANICAL: &str = "This is the mechanical horsepower. The metric one is PS";
 
 pub(super) static UNITS: &[Definition] = &[
@@ -190,14 +224,26 @@ pub(super) static UNITS: &[Definition] = &[
     unit("pt", "pint, us pint", "gallon/8"),
     unit("c", "cup, us cup", "gallon/16").case_sensitive(),
     unit("", "gill", "gallon/32"),
-    unit("floz oz", "fluid ounce, fl oz, fl ounce, fluid oz, us fluid ounce, us fl oz, ounce", "gallon/128"),
+    unit(
+        "floz oz",
+        "fluid ounce, fl oz, fl ounce, fluid oz, us fluid ounce, us fl oz, ounce",
+        "gallon/128",
+    ),
     unit("tbsp tbs", "tablespoon, us tablespoon", "gallon/256"),
     unit("tsp", "teaspoon, us teaspoon", "gallon/768"),
     unit("", "metric cup", "0.25 liter"),
-    unit("", "imperial gallon, imperial gal, imp gal, uk gallon, uk gal", "4.54609 liter"),
+    unit(
+        "",
+        "imperial gallon, imperial gal, imp gal, uk gallon, uk gal",
+        "4.54609 liter",
+    ),
     unit("", "imperial quart, uk quart", "imperial gallon/4"),
     unit("", "imperial pint, imp pt, uk pint", "imperial gallon/8"),
-    unit("", "imperial fluid ounce, imperial fl oz, imp fl oz, uk fluid ounce, uk fl oz", "imperial gallon/160"),
+    unit(
+        "",
+        "imperial fluid ounce, imperial fl oz, imp fl oz, uk fluid ounce, uk fl oz",
+        "imperial gallon/160",
+    ),
     unit("bbl", "oil barrel, barrel", "9702 inch^3"),
     unit("", "beer barrel, barrel", "31 gallon"),
     unit("bu", "us bushel, bushel", "2150.42 inch^3").note("This is the American bushel"),
@@ -213,7 +259,11 @@ pub(super) static UNITS: &[Definition] = &[
     unit("dr", "dram", "pound mass/256"),
     unit("gr", "grain", "pound mass/7000"),
     unit("st", "stone", "14 pound mass"),
-    unit("cwt", "short hundredweight, hundredweight", "100 pound mass"),
+    unit(
+        "cwt",
+        "short hundredweight, hundredweight",
+        "100 pound mass",
+    ),
     unit("cwt", "long hundredweight, hundredweight", "112 pound mass"),
     unit("", "short ton, us ton, ton", "2000 pound mass"),
     unit("", "long ton, imperial ton, uk ton, ton", "2240 pound mass"),
@@ -240,7 +290,11 @@ pub(super) static UNITS: &[Definition] = &[
     unit("", "millennium, millennia", "1000 year"),
     // Angle
     base("rad", "radian", Base::Angle).prefixes("m u"),
-    unit("rev revs", "turn, revolution, rotation, cycle", "6.283185307179586476925286766559005768394 radian"),
+    unit(
+        "rev revs",
+        "turn, revolution, rotation, cycle",
+        "6.283185307179586476925286766559005768394 radian",
+    ),
     unit("° deg degs", "degree", "turn/360"),
     unit("arcmin", "arcminute, arc minute", "degree/60"),
     unit("arcsec", "arcsecond, arc second", "degree/3600").prefixes("m u"),
@@ -262,7 +316,11 @@ pub(super) static UNITS: &[Definition] = &[
     unit("fpm", "fpm", "foot/minute"),
     unit("kn kt kts", "knot", "nautical mile/hour"),
     unit("c", "speed of light", "299792458 meter/second").case_sensitive(),
-    unit("g", "standard gravity, gravity, g force", "9.80665 meter/second^2"),
+    unit(
+        "g",
+        "standard gravity, gravity, g force",
+        "9.80665 meter/second^2",
+    ),
     unit("mpg", "mpg, us mpg", "mile/gallon"),
     unit("", "imperial mpg, uk mpg", "mile/imperial gallon"),
     unit("gpm", "gpm", "gallon/minute"),
@@ -272,7 +330,11 @@ pub(super) static UNITS: &[Definition] = &[
     unit("N", "newton", "kilogram meter/second^2").metric("k M m u"),
     unit("dyn", "dyne", "1e-5 newton"),
     unit("gf", "gram force, pond", "gram standard gravity").prefixes("k"),
-    unit("lbf lb lbs", "pound force, pounds force, pound", "pound mass standard gravity"),
+    unit(
+        "lbf lb lbs",
+        "pound force, pounds force, pound",
+        "pound mass standard gravity",
+    ),
     unit("ozf", "ounce force", "pound force/16"),
     unit("", "kip", "1000 pound force"),
     unit("Nm", "newton meter", "meter newton").prefixes("k"),
@@ -283,14 +345,30 @@ pub(super) static UNITS: &[Definition] = &[
     unit("Torr", "torr", "atmosphere/760").prefixes("m"),
     unit("psi", "psi", "pound force/inch^2").prefixes("k"),
     unit("ksi", "ksi", "1000 psi"),
-    unit("mmHg", "mmhg, mm hg, millimeter of mercury, millimeters of mercury", "torr"),
+    unit(
+        "mmHg",
+        "mmhg, mm hg, millimeter of mercury, millimeters of mercury",
+        "torr",
+    ),
     unit("cmHg", "cmhg, cm hg", "10 mmhg"),
-    unit("inHg", "inhg, in hg, inch of mercury, inches of mercury", "25.4 mmhg"),
+    unit(
+        "inHg",
+        "inhg, in hg, inch of mercury, inches of mercury",
+        "25.4 mmhg",
+    ),
     unit("", "mm water", "9.80665 pascal"),
     unit("", "cm water", "10 mm water"),
-    unit("", "in water, inch of water, inches of water", "25.4 mm water"),
-    unit("P", "poise", "0.1 pascal second").prefixes("c").case_sensitive(),
-    unit("St", "stokes", "1e-4 meter^2/second").prefixes("c").case_sensitive(),
+    unit(
+        "",
+        "in water, inch of water, inches of water",
+        "25.4 mm water",
+    ),
+    unit("P", "poise", "0.1 pascal second")
+        .prefixes("c")
+        .case_sensitive(),
+    unit("St", "stokes", "1e-4 meter^2/second")
+        .prefixes("c")
+        .case_sensitive(),
     // Energy and power
     unit("J", "joule", "meter newton").metric("k M G T m u"),
     unit("Wh", "watt hour", "3600 joule").metric("k M G T m"),
@@ -298,9 +376,24 @@ pub(super) static UNITS: &[Definition] = &[
     unit("kcal kcals", "kilocalorie", "4184 joule"),
     unit("Mcal", "megacalorie", "1000 kilocalorie"),
     unit("Gcal", "gigacalorie", "1000 megacalorie"),
-    unit("Cal Calorie Calories", "food calorie, large calorie", "4184 joule").case_sensitive(),
-    unit("calorie calories CALORIE CALORIES CAL", "food calorie", "4184 joule").case_sensitive(),
-    unit("calorie calories CALORIE CALORIES CAL", "small calorie", "4.184 joule").case_sensitive(),
+    unit(
+        "Cal Calorie Calories",
+        "food calorie, large calorie",
+        "4184 joule",
+    )
+    .case_sensitive(),
+    unit(
+        "calorie calories CALORIE CALORIES CAL",
+        "food calorie",
+        "4184 joule",
+    )
+    .case_sensitive(),
+    unit(
+        "calorie calories CALORIE CALORIES CAL",
+        "small calorie",
+        "4.184 joule",
+    )
+    .case_sensitive(),
     unit("eV", "electronvolt, electron volt", "1.602176634e-19 joule").metric("k M G T m"),
     unit("", "erg", "1e-7 joule"),
     unit("", "btu, british thermal unit", "1055.05585262 joule"),
@@ -309,17 +402,46 @@ pub(super) static UNITS: &[Definition] = &[
     unit("toe", "tonne of oil equivalent", "41.868e9 joule").prefixes("k M"),
     unit("", "ton of tnt, tons of tnt", "4.184e9 joule").prefixes("k M"),
     unit("W", "watt", "joule/second").metric("k M G T m u"),
-    unit("hp bhp", "horsepower, mechanical horsepower", "550 foot pound force/second").note(MECHANICAL),
+    unit(
+        "hp bhp",
+        "horsepower, mechanical horsepower",
+        "550 foot pound force/second",
+    )
+    .note(MECHANICAL),
     unit("PS", "metric horsepower", "735.49875 watt").case_sensitive(),
     // Temperature
-    base("K", "kelvin", Base::Temperature).metric("m u n").zero("0"),
-    unit("°K degK", "degree kelvin, degrees kelvin, degree k, degrees k, deg k", "kelvin").zero("0"),
-    unit("°C C degC", "celsius, centigrade, degree celsius, degrees celsius, degree c, degrees c, deg c", "kelvin")
-        .zero("273.15"),
-    unit("°F F degF", "fahrenheit, degree fahrenheit, degrees fahrenheit, degree f, degrees f, deg f", "rankine")
-        .zero("459.67"),
-    unit("°R R degR", "rankine, degree rankine, degrees rankine, deg r", "kelvin/1.8").zero("0"),
-    unit("", "delta c, delta celsius, delta degc, delta k, delta kelvin", "kelvin"),
+    base("K", "kelvin", Base::Temperature)
+        .metric("m u n")
+        .zero("0"),
+    unit(
+        "°K degK",
+        "degree kelvin, degrees kelvin, degree k, degrees k, deg k",
+        "kelvin",
+    )
+    .zero("0"),
+    unit(
+        "°C C degC",
+        "celsius, centigrade, degree celsius, degrees celsius, degree c, degrees c, deg c",
+        "kelvin",
+    )
+    .zero("273.15"),
+    unit(
+        "°F F degF",
+        "fahrenheit, degree fahrenheit, degrees fahrenheit, degree f, degrees f, deg f",
+        "rankine",
+    )
+    .zero("459.67"),
+    unit(
+        "°R R degR",
+        "rankine, degree rankine, degrees rankine, deg r",
+        "kelvin/1.8",
+    )
+    .zero("0"),
+    unit(
+        "",
+        "delta c, delta celsius, delta degc, delta k, delta kelvin",
+        "kelvin",
+    ),
     unit("", "delta f, delta fahrenheit, delta degf", "rankine"),
     // Electricity and magnetism
     base("A", "ampere, amp", Base::Current).metric("k m u n p"),
@@ -333,7 +455,9 @@ pub(super) static UNITS: &[Definition] = &[
     unit("Wb", "weber", "volt second").metric("m u"),
     unit("Mx", "maxwell", "1e-8 weber"),
     unit("T", "tesla", "weber/meter^2").metric("m u n"),
-    unit("G", "gauss", "1e-4 tesla").prefixes("k m").case_sensitive(),
+    unit("G", "gauss", "1e-4 tesla")
+        .prefixes("k m")
+        .case_sensitive(),
     // Light, chemistry and radiation
     base("cd", "candela", Base::LuminousIntensity).metric("m"),
     unit("lm", "lumen", "candela steradian").metric(""),
@@ -341,7 +465,9 @@ pub(super) static UNITS: &[Definition] = &[
     unit("fc", "foot candle, footcandle", "lumen/foot^2"),
     unit("", "nit", "candela/meter^2"),
     base("mol", "mole", Base::Amount).metric("k m u n p"),
-    unit("M", "molar", "mole/liter").prefixes("m u n p").case_sensitive(),
+    unit("M", "molar", "mole/liter")
+        .prefixes("m u n p")
+        .case_sensitive(),
     unit("kat", "katal", "mole/second").metric("u n"),
     unit("gsm", "gsm", "gram/meter^2"),
     unit("Bq", "becquerel", "1/second").metric("k M G T m"),
@@ -355,7 +481,9 @@ pub(super) static UNITS: &[Definition] = &[
     unit("B byte bytes", "byte, octet", "8 bit").prefixes(DATA),
     unit("", "nibble", "4 bit"),
     unit("bps", "bit/second", "bit/second").prefixes(DATA),
-    unit("Bps", "byte/second", "byte/second").prefixes(DATA).case_sensitive(),
+    unit("Bps", "byte/second", "byte/second")
+        .prefixes(DATA)
+        .case_sensitive(),
     // Ratios
     unit("%", "percent", "0.01"),
     unit("‰", "permille", "0.001"),
@@ -366,5 +494,9 @@ pub(super) static UNITS: &[Definition] = &[
     unit("", "dozen", "12"),
     base("dB", "decibel", Base::Level),
     unit("", "bel", "10 decibel"),
-    unit("Np", "neper", "8.685889638065036553022578378332101645888 decibel"),
+    unit(
+        "Np",
+        "neper",
+        "8.685889638065036553022578378332101645888 decibel",
+    ),
 ];

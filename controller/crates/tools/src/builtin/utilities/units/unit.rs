@@ -46,7 +46,15 @@ pub(super) struct Unit {
 
 impl Unit {
     pub(super) fn number(name: String, factor: BigRational) -> Self {
-        Self { name, factor, dimension: [0; BASES], zero: None, is_rate: false, unlikely_words: 0, notes: Vec::new() }
+        Self {
+            name,
+            factor,
+            dimension: [0; BASES],
+            zero: None,
+            is_rate: false,
+            unlikely_words: 0,
+            notes: Vec::new(),
+        }
     }
 
     pub(super) fn one() -> Self {
@@ -65,7 +73,10 @@ impl Unit {
 
     /// Whether one is a rate and the other the same rate turned over, as with km/h and min/km.
     pub(super) fn is_reciprocal_of(&self, other: &Self) -> bool {
-        self.is_rate && other.is_rate && !self.is_number() && self.dimension == other.dimension.map(|power| -power)
+        self.is_rate
+            && other.is_rate
+            && !self.is_number()
+            && self.dimension == other.dimension.map(|power| -power)
     }
 
     /// Multiplies by `other` raised to `power`.
@@ -82,7 +93,9 @@ impl Unit {
         Self {
             name,
             factor: &self.factor * Pow::pow(&other.factor, power),
-            dimension: std::array::from_fn(|base| self.dimension[base] + other.dimension[base] * power),
+            dimension: std::array::from_fn(|base| {
+                self.dimension[base] + other.dimension[base] * power
+            }),
             zero: None,
             is_rate: self.is_rate || (power < 0 && !self.is_number() && !other.is_number()),
             unlikely_words: self.unlikely_words + other.unlikely_words,
@@ -107,6 +120,9 @@ pub(super) struct UnitError {
 
 impl UnitError {
     pub(super) fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self { message: message.into(), hint: hint.into() }
+        Self {
+            message: message.into(),
+            hint: hint.into(),
+        }
     }
 }

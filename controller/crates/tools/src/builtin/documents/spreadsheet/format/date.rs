@@ -42,26 +42,36 @@ impl DateSystem {
     fn date_of(self, serial_day: i64) -> Option<Date> {
         let precedes_false_leap_day = self == Self::From1900 && serial_day < FALSE_LEAP_DAY;
         let days = serial_day + i64::from(precedes_false_leap_day);
-        self.epoch().checked_add(SignedDuration::from_secs(days * SECONDS_PER_DAY)).ok()
+        self.epoch()
+            .checked_add(SignedDuration::from_secs(days * SECONDS_PER_DAY))
+            .ok()
     }
 }
 
 /// Returns `None` for a number that is no date.
 pub(super) fn show(tokens: &[Token], serial: f64, date_system: DateSystem) -> Option<String> {
-    let is_duration = tokens.iter().any(|token| matches!(token, Token::Elapsed(..)));
+    let is_duration = tokens
+        .iter()
+        .any(|token| matches!(token, Token::Elapsed(..)));
     let may_be_negative = is_duration || date_system == DateSystem::From1904;
     if serial.abs() >= END_SERIAL || (serial < 0.0 && !may_be_negative) {
         return None;
     }
     // The zeros of `ss.00` are decimals of a second.
-    let decimals = tokens.iter().filter(|token| **token == Token::Digit('0')).count().min(MAX_DECIMALS);
+    let decimals = tokens
+        .iter()
+        .filter(|token| **token == Token::Digit('0'))
+        .count()
+        .min(MAX_DECIMALS);
     let ticks_per_second = 10_i64.pow(decimals as u32);
     let ticks = (serial.abs() * (SECONDS_PER_DAY * ticks_per_second) as f64).round() as i64;
     let seconds = ticks / ticks_per_second;
     let decimal_digits = format!("{:0decimals$}", ticks % ticks_per_second);
     let mut decimal_digits = decimal_digits.chars();
     let hour = seconds / 3600 % 24;
-    let has_meridiem = tokens.iter().any(|token| matches!(token, Token::Meridiem { .. }));
+    let has_meridiem = tokens
+        .iter()
+        .any(|token| matches!(token, Token::Meridiem { .. }));
     let day = date_system.date_of(seconds / SECONDS_PER_DAY)?;
 
     let mut shown = String::from(if serial < 0.0 { "-" } else { "" });
@@ -72,7 +82,9 @@ pub(super) fn show(tokens: &[Token], serial: f64, date_system: DateSystem) -> Op
             Token::Elapsed(_, length) => padded(seconds, length),
             Token::DatePart('h', length) if has_meridiem => padded((hour + 11) % 12 + 1, length),
             Token::DatePart('h', length) => padded(hour, length),
-            Token::DatePart('m', length @ ..=2) if is_minute(tokens, position) => padded(seconds / 60 % 60, length),
+            Token::DatePart('m', length @ ..=2) if is_minute(tokens, position) => {
+                padded(seconds / 60 % 60, length)
+            }
             Token::DatePart('s', length) => padded(seconds % 60, length),
             Token::DatePart(letter, length) => show_calendar_part(day, letter, length),
             Token::Meridiem { ref am, ref pm } => if hour < 12 { am } else { pm }.clone(),

@@ -21,12 +21,18 @@ impl NumberFormat {
         let mut number_sections = parse::sections(if code.is_empty() { "General" } else { code });
         number_sections.truncate(4);
         let has_four = number_sections.len() == 4;
-        let text_section = number_sections.pop_if(|last| has_four || last.tokens.contains(&Token::Text));
-        Self { number_sections, text_section }
+        let text_section =
+            number_sections.pop_if(|last| has_four || last.tokens.contains(&Token::Text));
+        Self {
+            number_sections,
+            text_section,
+        }
     }
 
     pub(super) fn show_text(&self, text: &str) -> String {
-        let Some(section) = &self.text_section else { return text.into() };
+        let Some(section) = &self.text_section else {
+            return text.into();
+        };
         let mut shown = String::new();
         for token in &section.tokens {
             match token {
@@ -42,12 +48,22 @@ impl NumberFormat {
         if !value.is_finite() {
             return "#NUM!".into();
         }
-        let shown = self.section_for(value).and_then(|(section, is_for_negatives)| {
-            if section.tokens.iter().any(Token::is_date_or_time) {
-                return date::show(&section.tokens, if is_for_negatives { value.abs() } else { value }, date_system);
-            }
-            Some(number::show(&section.tokens, value.abs(), value < 0.0 && !is_for_negatives))
-        });
+        let shown = self
+            .section_for(value)
+            .and_then(|(section, is_for_negatives)| {
+                if section.tokens.iter().any(Token::is_date_or_time) {
+                    return date::show(
+                        &section.tokens,
+                        if is_for_negatives { value.abs() } else { value },
+                        date_system,
+                    );
+                }
+                Some(number::show(
+                    &section.tokens,
+                    value.abs(),
+                    value < 0.0 && !is_for_negatives,
+                ))
+            });
         // Where Excel has no way to show a number it fills the cell with `#`. The number itself is of more use.
         shown.map_or_else(|| number::general(value), |text| text.trim().into())
     }
@@ -58,11 +74,17 @@ impl NumberFormat {
         for (position, section) in self.number_sections.iter().enumerate() {
             let (matches, is_for_negatives) = match (&section.condition, position) {
                 (Some(condition), _) => (condition.matches(value), condition.excludes_positives()),
-                (None, 0) => (count == 1 || value > 0.0 || (count == 2 && value == 0.0), false),
+                (None, 0) => (
+                    count == 1 || value > 0.0 || (count == 2 && value == 0.0),
+                    false,
+                ),
                 (None, 1) if count == 3 => (value < 0.0, true),
                 (None, 1) => {
                     let first = self.number_sections[0].condition.as_ref();
-                    (true, first.is_none_or(parse::Condition::includes_all_positives))
+                    (
+                        true,
+                        first.is_none_or(parse::Condition::includes_all_positives),
+                    )
                 }
                 (None, _) => (true, false),
             };

@@ -8,7 +8,9 @@ const MAX_DENOMINATOR_DIGITS: usize = 5;
 
 /// The General format. It keeps every digit, as a column that is wide enough does.
 pub(super) fn general(value: f64) -> String {
-    let rounded: f64 = format!("{value:.*e}", PRECISION - 1).parse().unwrap_or(value);
+    let rounded: f64 = format!("{value:.*e}", PRECISION - 1)
+        .parse()
+        .unwrap_or(value);
     if rounded == 0.0 {
         return "0".into();
     }
@@ -16,12 +18,20 @@ pub(super) fn general(value: f64) -> String {
         return rounded.to_string();
     }
     let scientific = format!("{rounded:E}");
-    if scientific.contains("E-") { scientific } else { scientific.replace('E', "E+") }
+    if scientific.contains("E-") {
+        scientific
+    } else {
+        scientific.replace('E', "E+")
+    }
 }
 
 pub(super) fn show(tokens: &[Token], magnitude: f64, is_negative: bool) -> String {
-    let exponent = tokens.iter().position(|token| matches!(token, Token::Exponent { .. }));
-    let slash = tokens.windows(2).position(|pair| pair[0].is_digit() && pair[1] == Token::Slash);
+    let exponent = tokens
+        .iter()
+        .position(|token| matches!(token, Token::Exponent { .. }));
+    let slash = tokens
+        .windows(2)
+        .position(|pair| pair[0].is_digit() && pair[1] == Token::Slash);
     let mut shown = String::new();
     let mut is_zero = false;
     if !tokens.iter().any(Token::is_digit) {
@@ -39,7 +49,11 @@ pub(super) fn show(tokens: &[Token], magnitude: f64, is_negative: bool) -> Strin
         is_zero = write_decimal(tokens, Decimal::new(magnitude), &mut shown);
     }
     let shown = shown.trim();
-    if is_negative && !is_zero && !shown.is_empty() { format!("-{shown}") } else { shown.into() }
+    if is_negative && !is_zero && !shown.is_empty() {
+        format!("-{shown}")
+    } else {
+        shown.into()
+    }
 }
 
 /// The number `digits` × 10^`exponent`.
@@ -60,7 +74,10 @@ impl Decimal {
     }
 
     fn shifted(self, places: i64) -> Self {
-        Self { exponent: self.exponent + places, ..self }
+        Self {
+            exponent: self.exponent + places,
+            ..self
+        }
     }
 
     /// Rounds half up. Returns the digits before the point, with no leading zero, and `places` digits after it.
@@ -84,7 +101,12 @@ fn count_digits(tokens: &[Token]) -> usize {
 
 /// The tokens before the decimal point, and those from it on.
 fn split_at_point(tokens: &[Token]) -> (&[Token], &[Token]) {
-    tokens.split_at(tokens.iter().position(|token| *token == Token::Point).unwrap_or(tokens.len()))
+    tokens.split_at(
+        tokens
+            .iter()
+            .position(|token| *token == Token::Point)
+            .unwrap_or(tokens.len()),
+    )
 }
 
 /// Returns whether the number was rounded to zero.
@@ -92,7 +114,9 @@ fn write_decimal(tokens: &[Token], mut number: Decimal, shown: &mut String) -> b
     let mut is_grouped = false;
     let mut kept: Vec<Token> = Vec::new();
     for (position, token) in tokens.iter().enumerate() {
-        let follows_digit = kept.last().is_some_and(|last| last.is_digit() || *last == Token::Point);
+        let follows_digit = kept
+            .last()
+            .is_some_and(|last| last.is_digit() || *last == Token::Point);
         let precedes_digit = tokens.get(position + 1).is_some_and(Token::is_digit);
         match token {
             // A comma between digits groups thousands. One after the digits divides by a thousand.
@@ -123,10 +147,17 @@ fn write_decimal(tokens: &[Token], mut number: Decimal, shown: &mut String) -> b
 fn write_whole(tokens: &[Token], digits: &str, is_grouped: bool, shown: &mut String) {
     // A place is counted from the right, from 0.
     let write_place = |place: usize, placeholder: char, shown: &mut String| {
-        let digit = digits.len().checked_sub(place + 1).map(|index| char::from(digits.as_bytes()[index]));
+        let digit = digits
+            .len()
+            .checked_sub(place + 1)
+            .map(|index| char::from(digits.as_bytes()[index]));
         let character = digit.or(filler(placeholder));
         shown.extend(character);
-        if is_grouped && place > 0 && place.is_multiple_of(3) && character.is_some_and(|sign| sign.is_ascii_digit()) {
+        if is_grouped
+            && place > 0
+            && place.is_multiple_of(3)
+            && character.is_some_and(|sign| sign.is_ascii_digit())
+        {
             shown.push(',');
         }
     };
@@ -158,7 +189,12 @@ fn filler(placeholder: char) -> Option<char> {
     }
 }
 
-fn write_scientific(tokens: &[Token], exponent_position: usize, magnitude: f64, shown: &mut String) {
+fn write_scientific(
+    tokens: &[Token],
+    exponent_position: usize,
+    magnitude: f64,
+    shown: &mut String,
+) {
     let (mantissa_tokens, [Token::Exponent { letter, shows_plus }, exponent_tokens @ ..]) =
         tokens.split_at(exponent_position)
     else {
@@ -170,7 +206,9 @@ fn write_scientific(tokens: &[Token], exponent_position: usize, magnitude: f64, 
     let step = count_digits(whole_tokens).max(1);
     let leading_power = number.exponent + PRECISION as i64 - 1;
     let mut exponent = leading_power - leading_power.rem_euclid(step as i64);
-    let (whole, _) = number.shifted(-exponent).round(count_digits(decimal_tokens));
+    let (whole, _) = number
+        .shifted(-exponent)
+        .round(count_digits(decimal_tokens));
     if whole.len() > step {
         exponent += step as i64;
     }
@@ -181,7 +219,12 @@ fn write_scientific(tokens: &[Token], exponent_position: usize, magnitude: f64, 
     } else if *shows_plus {
         shown.push('+');
     }
-    write_whole(exponent_tokens, &exponent.unsigned_abs().to_string(), false, shown);
+    write_whole(
+        exponent_tokens,
+        &exponent.unsigned_abs().to_string(),
+        false,
+        shown,
+    );
 }
 
 /// A format such as `# ?/?` or `0/16`.
@@ -194,13 +237,17 @@ struct Fraction<'a> {
 
 impl<'a> Fraction<'a> {
     fn parse(tokens: &'a [Token], slash: usize) -> Option<Self> {
-        let numerator_start = tokens[..slash].iter().rposition(|token| !token.is_digit()).map_or(0, |last| last + 1);
+        let numerator_start = tokens[..slash]
+            .iter()
+            .rposition(|token| !token.is_digit())
+            .map_or(0, |last| last + 1);
         let is_in_denominator = |token: &&Token| match token {
             Token::Literal(text) => text.parse::<u32>().is_ok(),
             other => other.is_digit(),
         };
         let after_slash = &tokens[slash + 1..];
-        let (denominator, suffix) = after_slash.split_at(after_slash.iter().take_while(is_in_denominator).count());
+        let (denominator, suffix) =
+            after_slash.split_at(after_slash.iter().take_while(is_in_denominator).count());
         let mut written = String::new();
         for token in denominator {
             token.write_literally(&mut written);
@@ -210,7 +257,11 @@ impl<'a> Fraction<'a> {
             Ok(fixed) if fixed > 0 => fixed..=fixed,
             _ => 1..=10_u32.pow(written.len().min(MAX_DENOMINATOR_DIGITS) as u32) - 1,
         };
-        Some(Self { whole: &tokens[..numerator_start], denominators, suffix })
+        Some(Self {
+            whole: &tokens[..numerator_start],
+            denominators,
+            suffix,
+        })
     }
 
     /// Returns whether the number was rounded to zero.
@@ -220,7 +271,9 @@ impl<'a> Fraction<'a> {
         let rest = magnitude - whole;
         let error = |denominator: f64| ((rest * denominator).round() / denominator - rest).abs();
         let candidates = self.denominators.clone().map(f64::from);
-        let denominator = candidates.min_by(|one, other| error(*one).total_cmp(&error(*other))).unwrap_or(1.0);
+        let denominator = candidates
+            .min_by(|one, other| error(*one).total_cmp(&error(*other)))
+            .unwrap_or(1.0);
         let mut numerator = (rest * denominator).round();
         if is_mixed && numerator == denominator {
             whole += 1.0;

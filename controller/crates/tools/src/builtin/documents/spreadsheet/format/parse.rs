@@ -37,7 +37,10 @@ pub(super) enum Token {
 
 impl Token {
     pub(super) fn is_date_or_time(&self) -> bool {
-        matches!(self, Self::DatePart(..) | Self::Elapsed(..) | Self::Meridiem { .. })
+        matches!(
+            self,
+            Self::DatePart(..) | Self::Elapsed(..) | Self::Meridiem { .. }
+        )
     }
 
     pub(super) fn is_digit(&self) -> bool {
@@ -67,7 +70,8 @@ pub(super) struct Condition {
 
 impl Condition {
     fn parse(text: &str) -> Option<Self> {
-        let (operator, threshold) = text.split_at(text.find(|sign| !matches!(sign, '<' | '=' | '>'))?);
+        let (operator, threshold) =
+            text.split_at(text.find(|sign| !matches!(sign, '<' | '=' | '>'))?);
         let accepted: &[Ordering] = match operator {
             "<" => &[Ordering::Less],
             "<=" => &[Ordering::Less, Ordering::Equal],
@@ -77,11 +81,16 @@ impl Condition {
             "<>" => &[Ordering::Less, Ordering::Greater],
             _ => return None,
         };
-        Some(Self { accepted, threshold: threshold.trim().parse().ok()? })
+        Some(Self {
+            accepted,
+            threshold: threshold.trim().parse().ok()?,
+        })
     }
 
     pub(super) fn matches(&self, value: f64) -> bool {
-        value.partial_cmp(&self.threshold).is_some_and(|ordering| self.accepted.contains(&ordering))
+        value
+            .partial_cmp(&self.threshold)
+            .is_some_and(|ordering| self.accepted.contains(&ordering))
     }
 
     pub(super) fn excludes_positives(&self) -> bool {
@@ -107,7 +116,9 @@ pub(super) fn sections(code: &str) -> Vec<Section> {
             section.tokens.extend(bracketed_token(inside));
             rest = after;
         } else {
-            section.tokens.extend(take_word(&mut rest).or_else(|| take_sign(&mut rest)));
+            section
+                .tokens
+                .extend(take_word(&mut rest).or_else(|| take_sign(&mut rest)));
         }
     }
     sections.push(section);
@@ -122,14 +133,28 @@ fn bracketed_token(inside: &str) -> Option<Token> {
     }
     let inside = inside.to_ascii_lowercase();
     let letter = inside.chars().next()?;
-    let is_elapsed = matches!(letter, 'h' | 'm' | 's') && inside.chars().all(|other| other == letter);
+    let is_elapsed =
+        matches!(letter, 'h' | 'm' | 's') && inside.chars().all(|other| other == letter);
     is_elapsed.then_some(Token::Elapsed(letter, inside.len()))
 }
 
 /// Takes a token of several characters, if `rest` starts with one.
 fn take_word(rest: &mut &str) -> Option<Token> {
-    const WORDS: [&str; 9] = ["general", "g/通用格式", "am/pm", "a/p", "上午/下午", "e+", "e-", "aaaa", "aaa"];
-    let starts_with = |word: &&str| rest.get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word));
+    const WORDS: [&str; 9] = [
+        "general",
+        "g/通用格式",
+        "am/pm",
+        "a/p",
+        "上午/下午",
+        "e+",
+        "e-",
+        "aaaa",
+        "aaa",
+    ];
+    let starts_with = |word: &&str| {
+        rest.get(..word.len())
+            .is_some_and(|start| start.eq_ignore_ascii_case(word))
+    };
     let word = WORDS.into_iter().find(starts_with)?;
     let (written, after) = rest.split_at(word.len());
     // Without a digit after it, `e-` is a year and a hyphen.
@@ -139,12 +164,21 @@ fn take_word(rest: &mut &str) -> Option<Token> {
     *rest = after;
     Some(match word {
         "general" | "g/通用格式" => Token::General,
-        "e+" | "e-" => Token::Exponent { letter: written.chars().next()?, shows_plus: word == "e+" },
+        "e+" | "e-" => Token::Exponent {
+            letter: written.chars().next()?,
+            shows_plus: word == "e+",
+        },
         "aaaa" | "aaa" => Token::DatePart('d', word.len()),
-        "am/pm" => Token::Meridiem { am: "AM".into(), pm: "PM".into() },
+        "am/pm" => Token::Meridiem {
+            am: "AM".into(),
+            pm: "PM".into(),
+        },
         _ => {
             let (am, pm) = written.split_once('/')?;
-            Token::Meridiem { am: am.into(), pm: pm.into() }
+            Token::Meridiem {
+                am: am.into(),
+                pm: pm.into(),
+            }
         }
     })
 }

@@ -5,7 +5,9 @@ use super::*;
 #[track_caller]
 fn check(cases: &[(f64, &str, &str, f64)]) {
     for &(value, from, to, expected) in cases {
-        let result = convert(value, from, to).map(|conversion| conversion.result).map_err(|error| error.message);
+        let result = convert(value, from, to)
+            .map(|conversion| conversion.result)
+            .map_err(|error| error.message);
         assert_eq!(result, Ok(expected), "{value} {from} to {to}");
     }
 }
@@ -13,8 +15,15 @@ fn check(cases: &[(f64, &str, &str, f64)]) {
 #[track_caller]
 fn check_refusals(cases: &[(f64, &str, &str, &str)]) {
     for &(value, from, to, words) in cases {
-        let result = convert(value, from, to).map(|conversion| conversion.result).map_err(|error| error.message);
-        assert!(result.as_ref().is_err_and(|message| message.contains(words)), "{from} to {to}: {result:?}");
+        let result = convert(value, from, to)
+            .map(|conversion| conversion.result)
+            .map_err(|error| error.message);
+        assert!(
+            result
+                .as_ref()
+                .is_err_and(|message| message.contains(words)),
+            "{from} to {to}: {result:?}"
+        );
     }
 }
 
@@ -92,7 +101,10 @@ fn a_cycle_is_one_turn() {
         (60.0, "RPM", "1/s", 1.0),
         (180.0, "°", "rad", 3.141_592_653_589_79),
     ]);
-    check_refusals(&[(1.0, "1/s", "rad/s", "different things"), (1.0, "degrees", "%", "different things")]);
+    check_refusals(&[
+        (1.0, "1/s", "rad/s", "different things"),
+        (1.0, "degrees", "%", "different things"),
+    ]);
 }
 
 #[test]
@@ -153,7 +165,9 @@ fn what_is_no_conversion_is_refused() {
 
 #[test]
 fn a_result_says_whether_it_is_rounded_and_what_it_assumes() {
-    assert!(convert(1.0, "mi", "km").unwrap().is_exact && !convert(1.0, "km", "mi").unwrap().is_exact);
+    assert!(
+        convert(1.0, "mi", "km").unwrap().is_exact && !convert(1.0, "km", "mi").unwrap().is_exact
+    );
     assert_eq!(convert(1.0, "cups", "gal").unwrap().notes.len(), 1);
     assert!(convert(1.0, "month", "days").unwrap().notes[0].contains("365.2425"));
 }

@@ -9,12 +9,12 @@ use serde_json::{Value, json};
 pub const WORKING_TIME: Duration = Duration::from_secs(24 * 3600);
 
 #[tonic::async_trait]
-pub trait Crew: Send + Sync {
+pub trait AgentCoordinator: Send + Sync {
     /// The ID of the sandbox that has the team's tasks, and the name of the agent that makes this call.
     fn membership(&self) -> (String, String);
 
     /// Runs a sub-agent to its end.
-    async fn spawn(&self, errand: Errand) -> Result<Report>;
+    async fn spawn(&self, errand: SubagentRequest) -> Result<Report>;
 
     /// A sub-agent of the sender's that has ended goes on, and then there is a report.
     async fn send(&self, to: &str, message: &str) -> Result<Option<Report>>;
@@ -29,7 +29,7 @@ pub trait Crew: Send + Sync {
 
 /// What a sub-agent is started for.
 #[derive(Clone, Default)]
-pub struct Errand {
+pub struct SubagentRequest {
     pub profile: String,
     pub task: String,
     pub name: Option<String>,
@@ -49,13 +49,21 @@ pub struct Report {
 impl Report {
     pub fn text(&self) -> String {
         let Self { name, end, fork } = self;
-        let how =
-            if end.reason == "answer" { "answered".into() } else { format!("stopped unfinished, at {},", end.reason) };
+        let how = if end.reason == "answer" {
+            "answered".into()
+        } else {
+            format!("stopped unfinished, at {},", end.reason)
+        };
         let place = fork
             .as_ref()
             .map(|id| format!(". Its changes are in the sandbox {id}, and not in yours"))
             .unwrap_or_default();
-        format!("{}\n\n[The agent {name} {how} in round {}{place}]", end.answer, end.iterations).trim_start().into()
+        format!(
+            "{}\n\n[The agent {name} {how} in round {}{place}]",
+            end.answer, end.iterations
+        )
+        .trim_start()
+        .into()
     }
 
     pub fn data(&self) -> Value {

@@ -14,20 +14,20 @@ use sandboxctl_host::{
 use sandboxctl_policy::{Policy, Ruling};
 use sandboxctl_tools::{
     builtin::selection::CallTool,
-    tool::{Means, Offer, Tool, Via},
+    tool::{Offer, ProviderContext, Tool, Via},
 };
 use sandboxd_proto::{Failure, Reason, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Catalog, Listed, Stock};
+use super::{Catalog, Listed, ToolList};
 
 /// Older ones can still be called, but are no longer listed.
 const MAX_SEARCHED: usize = 20;
 /// How many names an error lists.
 const MAX_NAMED: usize = 50;
 
-pub struct Seat {
+pub struct ToolSession {
     pub catalog: Arc<Catalog>,
     pub(super) bound: Mutex<Bound>,
     /// The sandbox with which `bound` is stored.
@@ -46,10 +46,14 @@ pub(super) struct Bound {
     pub searched: Vec<String>,
 }
 
-impl Seat {
+impl ToolSession {
     /// One that nothing remembers.
     pub fn new(catalog: Arc<Catalog>) -> Self {
-        Self { catalog, bound: Mutex::default(), home: None }
+        Self {
+            catalog,
+            bound: Mutex::default(),
+            home: None,
+        }
     }
 
     pub fn of_sandbox(catalog: Catalog, store: &Arc<Store>, id: &str) -> Result<Self> {
@@ -72,8 +76,18 @@ impl Seat {
     pub fn bind(&self, names: &[String]) -> Result<()> {
         self.change(|bound| {
             bound.searched.retain(|name| !names.contains(name));
-            bound.searched.extend(names.iter().filter(|name| !self.catalog.is_pinned(name)).cloned());
-            bound.searched.drain(..bound.searched.len().saturating_sub(MAX_SEARCHED.max(names.len())));
+            bound.searched.extend(
+                names
+                    .iter()
+                    .filter(|name| !self.catalog.is_pinned(name))
+                    .cloned(),
+            );
+            bound.searched.drain(
+                ..bound
+                    .searched
+                    .len()
+                    .saturating_sub(MAX_SEARCHED.max(names.len())),
+            );
         })
         .map(drop)
     }
@@ -83,7 +97,9 @@ impl Seat {
         let mut bound = lock(&self.bound);
         let mut changed = bound.clone();
         change(&mut changed);
-        changed.ever.extend(changed.selected.iter().chain(&changed.searched).cloned());
+        changed
+            .ever
+            .extend(changed.selected.iter().chain(&changed.searched).cloned());
         if let Some((store, id)) = self.home.as_ref().filter(|_| changed != *bound) {
             store.set_notes(id, Notes::Bound, &json!(changed).to_string())?;
         }
@@ -96,14 +112,16 @@ impl Seat {
     }
 
     /// What a model may know of.
-    pub(super) async fn visible(&self, means: &Means) -> Stock {
+    pub(super) async fn visible(&self, means: &ProviderContext) -> ToolList {
         let mut stock = self.catalog.stock(None, means).await;
-        stock.tools.retain(|tool| self.catalog.exposure(&**tool) != ToolExposure::Hidden);
+        stock
+            .tools
+            .retain(|tool| self.catalog.exposure(&**tool) != ToolExposure::Hidden);
         stock
     }
 
-    pub async fn offers(&self, means: &Means) -> (Vec<Offer>, Vec<Failure>) {
-        let Stock { tools, gaps, .. } = self.visible(means).await;
+    pub async fn offers(&self, means: &ProviderContext) -> (Vec<Offer>, Vec<Failure>) {
+        let ToolList { tools, gaps, .. } = self.visible(means).await;
         let offer = |tool: &Arc<dyn Listed>| Offer {
             declaration: tool.declaration(&self.catalog.spec),
             exposure: self.catalog.exposure(&**tool),
@@ -114,7 +132,8 @@ impl Seat {
 
     /// A call of `call_tool` is one of the tool that it names.
     pub fn open(&self, tool: &str, arguments: &str) -> Option<(String, String)> {
-        (tool == CallTool::NAME && self.catalog.spec.options.selection.is_some()).then(|| CallTool::open(arguments))?
+        (tool == CallTool::NAME && self.catalog.spec.options.selection.is_some())
+            .then(|| CallTool::open(arguments))?
     }
 
     /// `means` are needed only for a tool that is not fixed.
@@ -122,41 +141,52 @@ impl Seat {
         &self,
         name: &str,
         via: Via,
-        means: impl Fn() -> Result<Means>,
+        means: impl Fn() -> Result<ProviderContext>,
     ) -> Result<Arc<dyn Listed>> {
         let catalog = &self.catalog;
         let (found, gaps) = match catalog.fixed.iter().find(|tool| tool.name() == name) {
             Some(tool) => (Some(tool.clone()), Vec::new()),
             None => {
-                let Stock { tools, gaps, .. } = catalog.stock(Some(name), &means()?).await;
+                let ToolList { tools, gaps, .. } = catalog.stock(Some(name), &means()?).await;
                 (tools.into_iter().find(|tool| tool.name() == name), gaps)
             }
         };
-        let Some(tool) = found.filter(|tool| via == Via::Host || catalog.exposure(&**tool) != ToolExposure::Hidden)
+        let Some(tool) = found
+            .filter(|tool| via == Via::Host || catalog.exposure(&**tool) != ToolExposure::Hidden)
         else {
             return Err(match gaps.into_iter().next() {
-                Some(gap) => Failure { message: format!("cannot call {name:.80}: {}", gap.message), ..gap },
+                Some(gap) => Failure {
+                    message: format!("cannot call {name:.80}: {}", gap.message),
+                    ..gap
+                },
                 None => self.unknown(name, &means()?).await,
             });
         };
-        let misplaced =
-            |problem: &str, hint: String| Err(Reason::InvalidInput.because(format!("{name} {problem}")).hint(hint));
+        let misplaced = |problem: &str, hint: String| {
+            Err(Reason::InvalidInput
+                .because(format!("{name} {problem}"))
+                .hint(hint))
+        };
         match (via, catalog.exposure(&*tool)) {
             (Via::Host, _) => Ok(tool),
-            (Via::Model, exposure) if !exposure.is_direct() => {
-                misplaced("can be called only from a cell", format!("use run_code, with `await tools.{name}(...)`"))
-            }
+            (Via::Model, exposure) if !exposure.is_direct() => misplaced(
+                "can be called only from a cell",
+                format!("use run_code, with `await tools.{name}(...)`"),
+            ),
             (Via::Cell, exposure) if !exposure.is_in_code() => {
                 misplaced("cannot be called from a cell", "call it by itself".into())
             }
             _ if self.is_bound(name) => Ok(tool),
             _ => Err(Reason::NotBound
                 .because(format!("the tool {name} is not bound, so nothing has run"))
-                .hint(format!("bind it first, with search_tools {}", json!({"names": [name]})))),
+                .hint(format!(
+                    "bind it first, with search_tools {}",
+                    json!({"names": [name]})
+                ))),
         }
     }
 
-    async fn unknown(&self, name: &str, means: &Means) -> Failure {
+    async fn unknown(&self, name: &str, means: &ProviderContext) -> Failure {
         let tools = self.visible(means).await.tools;
         let guess = tools
             .iter()
@@ -164,28 +194,67 @@ impl Seat {
             .find(|own| own.split_once(JOINT).is_some_and(|(_, own)| own == name))
             .or_else(|| config::closest(name, tools.iter().map(|tool| tool.name())))
             .map(|name| format!("did you mean {name}? "));
-        let bound = Vec::from_iter(tools.iter().map(|tool| tool.name()).filter(|name| self.is_bound(name)));
-        let more = if tools.len() > MAX_NAMED.min(bound.len()) { ", and more" } else { "" };
+        let bound = Vec::from_iter(
+            tools
+                .iter()
+                .map(|tool| tool.name())
+                .filter(|name| self.is_bound(name)),
+        );
+        let more = if tools.len() > MAX_NAMED.min(bound.len()) {
+            ", and more"
+        } else {
+            ""
+        };
         let hint = format!(
             "{}the tools are: {}{more}",
             guess.unwrap_or_default(),
             bound[..MAX_NAMED.min(bound.len())].join(", ")
         );
-        Reason::NotFound.because(format!("there is no tool {name:?} here")).hint(hint)
+        Reason::NotFound
+            .because(format!("there is no tool {name:?} here"))
+            .hint(hint)
     }
 
     /// What the history will say of a model's call. For one that cannot be made, its arguments.
-    pub async fn summary(&self, tool: &str, arguments: &str, means: &Means) -> String {
-        let tool = self.find(tool, Via::Model, || Ok(Means { may_dial: false, ..means.clone() })).await;
+    pub async fn summary(&self, tool: &str, arguments: &str, means: &ProviderContext) -> String {
+        let tool = self
+            .find(tool, Via::Model, || {
+                Ok(ProviderContext {
+                    may_dial: false,
+                    ..means.clone()
+                })
+            })
+            .await;
         let intent = tool.and_then(|tool| tool.intent(arguments, &self.catalog.spec));
-        format!("{:.200}", means.secrets.redactor().text(intent.as_ref().map_or(arguments, |intent| &intent.summary)))
+        format!(
+            "{:.200}",
+            means
+                .secrets
+                .redactor()
+                .text(intent.as_ref().map_or(arguments, |intent| &intent.summary))
+        )
     }
 
     /// What `policy` would make of a call, with its paths taken as they are written.
-    pub async fn check(&self, policy: &Policy, tool: &str, arguments: &str, means: &Means) -> Result<Ruling> {
-        let (name, arguments) = self.open(tool, arguments).unwrap_or_else(|| (tool.into(), arguments.into()));
+    pub async fn check(
+        &self,
+        policy: &Policy,
+        tool: &str,
+        arguments: &str,
+        means: &ProviderContext,
+    ) -> Result<Ruling> {
+        let (name, arguments) = self
+            .open(tool, arguments)
+            .unwrap_or_else(|| (tool.into(), arguments.into()));
         let (tool, spec) = (
-            self.find(&name, Via::Host, || Ok(Means { may_dial: false, is_for_host: true, ..means.clone() })).await?,
+            self.find(&name, Via::Host, || {
+                Ok(ProviderContext {
+                    may_dial: false,
+                    is_for_host: true,
+                    ..means.clone()
+                })
+            })
+            .await?,
             &self.catalog.spec,
         );
         match tool.intent(&arguments, spec) {
@@ -194,8 +263,13 @@ impl Seat {
             }
             intent => {
                 let mut places = spec.places();
-                places.mount_rules = means.sandbox.as_ref().and_then(|sandbox| sandbox.mount_rules());
-                Ok(tool.conduct().tighten(policy.judge(&name, &intent?, &places)))
+                places.mount_rules = means
+                    .sandbox
+                    .as_ref()
+                    .and_then(|sandbox| sandbox.mount_rules());
+                Ok(tool
+                    .conduct()
+                    .tighten(policy.judge(&name, &intent?, &places)))
             }
         }
     }
