@@ -85,6 +85,7 @@ mod mount;
 mod network;
 mod profiles;
 mod reference;
+mod released;
 mod rules;
 mod secrets;
 mod standalone;
