@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use bytes::{Buf, Bytes};
 use tokio::sync::mpsc;
 
-/// What a [`Reader`] is fed. A channel that closes without `End` was cut short.
+/// The input of a [`Reader`]. A channel that closes without `End` was interrupted.
 pub enum Piece {
     Data(Bytes),
     End,

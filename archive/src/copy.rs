@@ -22,103 +22,105 @@ use rustix::{
     io::Errno,
 };
 
-use crate::{ENTRY_COST, MAX_DEPTH, at, remove::names};
+use crate::{ENTRY_COST, MAX_DEPTH, remove::list_names, with_path};
 
-const PIN: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+const PIN_FLAGS: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
-/// Makes `to`, which nobody else may be able to reach, a copy of the folder `from`, whose path holds no link, with up to `limit` bytes.
+/// Copies the folder `from` to `to`, up to `limit` bytes. The path `from` must contain no symlink, and no other process
+/// may have access to `to`.
 ///
-/// It keeps modes, times, holes, hard links, symbolic links and pipes, and drops setuid bits, sockets and devices. With
-/// `owner`, that user and group get it all.
+/// The copy keeps modes, times, holes, hard links, symlinks and pipes, and drops setuid bits, sockets and devices. With
+/// `owner`, everything belongs to that user and group.
 pub fn copy_tree(from: &Path, to: &Path, owner: Option<(u32, u32)>, limit: u64) -> io::Result<()> {
     let top = File::from(rustix::fs::openat2(
         CWD,
         from,
-        PIN | OFlags::DIRECTORY,
+        PIN_FLAGS | OFlags::DIRECTORY,
         Mode::empty(),
         ResolveFlags::NO_SYMLINKS,
     )?);
     let mut copier = Copier {
         top: to,
         owner,
-        room: limit,
-        linked: HashMap::new(),
-        locked: Vec::new(),
+        remaining: limit,
+        hard_links: HashMap::new(),
+        deferred_modes: Vec::new(),
     };
-    copier.item(&top, to, 0)?;
-    copier
-        .locked
-        .into_iter()
-        .try_for_each(|(folder, mode)| set_mode(&folder, mode))
+    copier.copy_item(&top, to, 0)?;
+    for (folder, mode) in copier.deferred_modes {
+        set_mode(&folder, mode)?;
+    }
+    Ok(())
 }
 
 struct Copier<'a> {
     top: &'a Path,
     owner: Option<(u32, u32)>,
-    room: u64,
+    remaining: u64,
     /// The first copy of each file that has several names.
-    linked: HashMap<(u64, u64), PathBuf>,
-    /// Folders that their owner may not enter, innermost first. A later hard link may lead through one.
-    locked: Vec<(PathBuf, u32)>,
+    hard_links: HashMap<(u64, u64), PathBuf>,
+    /// Folders that their owner may not enter, innermost first. Their modes are set last, because a later hard link may
+    /// need a path through them.
+    deferred_modes: Vec<(PathBuf, u32)>,
 }
 
 impl Copier<'_> {
-    fn item(&mut self, pinned: &File, to: &Path, depth: usize) -> io::Result<()> {
+    fn copy_item(&mut self, pinned: &File, to: &Path, depth: usize) -> io::Result<()> {
         let top = self.top;
-        let blame = |error| at(to.strip_prefix(top).unwrap_or(to), error);
-        let facts = pinned.metadata()?;
-        self.spend(ENTRY_COST)?;
-        if facts.is_dir() {
+        let add_path = |error| with_path(to.strip_prefix(top).unwrap_or(to), error);
+        let metadata = pinned.metadata()?;
+        self.charge(ENTRY_COST)?;
+        if metadata.is_dir() {
             if depth > MAX_DEPTH {
                 return Err(io::Error::new(
                     ErrorKind::InvalidData,
                     "its folders are nested too deeply",
                 ));
             }
-            let source = Readable::open(pinned, &facts, 0o500).map_err(blame)?;
-            fs::create_dir(to).map_err(blame)?;
-            for name in names(&source.file)? {
-                match rustix::fs::openat(&source.file, &name, PIN, Mode::empty()) {
+            let source = Readable::open(pinned, &metadata, 0o500).map_err(add_path)?;
+            fs::create_dir(to).map_err(add_path)?;
+            for name in list_names(&source.file)? {
+                match rustix::fs::openat(&source.file, &name, PIN_FLAGS, Mode::empty()) {
                     Err(Errno::NOENT) => {}
-                    child => self.item(
+                    child => self.copy_item(
                         &child?.into(),
                         &to.join(OsStr::from_bytes(name.as_bytes())),
                         depth + 1,
                     )?,
                 }
             }
-        } else if !self.leaf(pinned, &facts, to).map_err(blame)? {
+        } else if !self.copy_leaf(pinned, &metadata, to).map_err(add_path)? {
             return Ok(());
         }
-        self.describe(to, &facts).map_err(blame)
+        self.copy_metadata(to, &metadata).map_err(add_path)
     }
 
-    /// Returns whether it made something new.
-    fn leaf(&mut self, pinned: &File, facts: &Metadata, to: &Path) -> io::Result<bool> {
-        if facts.is_symlink() {
+    /// Copies anything but a folder. Returns whether it created a new inode, which then needs its metadata.
+    fn copy_leaf(&mut self, pinned: &File, metadata: &Metadata, to: &Path) -> io::Result<bool> {
+        if metadata.is_symlink() {
             symlink(
                 OsStr::from_bytes(rustix::fs::readlinkat(pinned, c"", Vec::new())?.as_bytes()),
                 to,
             )?;
-        } else if facts.file_type().is_fifo() {
+        } else if metadata.file_type().is_fifo() {
             rustix::fs::mknodat(CWD, to, FileType::Fifo, Mode::empty(), 0)?;
-        } else if !facts.is_file() {
+        } else if !metadata.is_file() {
             return Ok(false);
-        } else if let Some(first) = self.linked.get(&(facts.dev(), facts.ino())) {
-            return fs::hard_link(first, to).map(|()| false);
+        } else if let Some(first) = self.hard_links.get(&(metadata.dev(), metadata.ino())) {
+            fs::hard_link(first, to)?;
+            return Ok(false);
         } else {
-            self.content(
-                &Readable::open(pinned, facts, 0o400)?.file,
-                facts.len(),
-                File::create_new(to)?,
-            )?;
-            self.linked
-                .extend((facts.nlink() > 1).then(|| ((facts.dev(), facts.ino()), to.to_owned())));
+            let source = Readable::open(pinned, metadata, 0o400)?;
+            self.copy_content(&source.file, metadata.len(), File::create_new(to)?)?;
+            if metadata.nlink() > 1 {
+                self.hard_links
+                    .insert((metadata.dev(), metadata.ino()), to.to_owned());
+            }
         }
         Ok(true)
     }
 
-    fn content(&mut self, mut from: &File, size: u64, mut to: File) -> io::Result<()> {
+    fn copy_content(&mut self, mut from: &File, size: u64, mut to: File) -> io::Result<()> {
         let mut end = 0;
         while end < size {
             let start = match rustix::fs::seek(from, SeekFrom::Data(end)) {
@@ -129,71 +131,76 @@ impl Copier<'_> {
                 .unwrap_or(size)
                 .max(start + 1)
                 .min(size);
-            self.spend(end - start)?;
-            from.seek(io::SeekFrom::Start(start))
-                .and(to.seek(io::SeekFrom::Start(start)))?;
+            self.charge(end - start)?;
+            from.seek(io::SeekFrom::Start(start))?;
+            to.seek(io::SeekFrom::Start(start))?;
             io::copy(&mut from.take(end - start), &mut to)?;
         }
         to.set_len(size)
     }
 
-    fn describe(&mut self, copy: &Path, facts: &Metadata) -> io::Result<()> {
-        self.owner
-            .into_iter()
-            .try_for_each(|(user, group)| lchown(copy, Some(user), Some(group)))?;
+    fn copy_metadata(&mut self, copy: &Path, metadata: &Metadata) -> io::Result<()> {
+        if let Some((user, group)) = self.owner {
+            lchown(copy, Some(user), Some(group))?;
+        }
         let time = Timespec {
-            tv_sec: facts.mtime(),
-            tv_nsec: facts.mtime_nsec() as _,
+            tv_sec: metadata.mtime(),
+            tv_nsec: metadata.mtime_nsec() as _,
         };
         let times = Timestamps {
             last_access: time,
             last_modification: time,
         };
         rustix::fs::utimensat(CWD, copy, &times, AtFlags::SYMLINK_NOFOLLOW)?;
-        let mode = facts.mode() & 0o1777;
-        if facts.is_dir() && mode & 0o100 == 0 {
-            self.locked.push((copy.to_owned(), mode));
-        } else if !facts.is_symlink() {
+        let mode = metadata.mode() & 0o1777;
+        if metadata.is_dir() && mode & 0o100 == 0 {
+            self.deferred_modes.push((copy.to_owned(), mode));
+        } else if !metadata.is_symlink() {
             set_mode(copy, mode)?;
         }
         Ok(())
     }
 
-    fn spend(&mut self, bytes: u64) -> io::Result<()> {
-        let too_large = || io::Error::new(ErrorKind::FileTooLarge, "it is larger than the limit");
-        self.room
-            .checked_sub(bytes)
-            .map(|room| self.room = room)
-            .ok_or_else(too_large)
+    fn charge(&mut self, bytes: u64) -> io::Result<()> {
+        if bytes > self.remaining {
+            return Err(io::Error::new(
+                ErrorKind::FileTooLarge,
+                "it is larger than the limit",
+            ));
+        }
+        self.remaining -= bytes;
+        Ok(())
     }
 }
 
-/// A pinned item, open for reading. A right that its owner had given up is lent for as long as this lasts.
+/// A pinned item, open for reading. If its owner lacks the permission, that is granted until this is dropped.
 struct Readable {
     file: File,
-    own_mode: Option<u32>,
+    original_mode: Option<u32>,
 }
 
 impl Readable {
-    fn open(pinned: &File, facts: &Metadata, needed: u32) -> io::Result<Self> {
+    fn open(pinned: &File, metadata: &Metadata, needed: u32) -> io::Result<Self> {
         let path = PathBuf::from(format!("/proc/self/fd/{}", pinned.as_raw_fd()));
-        let lacks = facts.mode() & needed != needed && !rustix::process::geteuid().is_root();
-        let own_mode = lacks.then_some(facts.mode() & 0o7777);
-        own_mode
-            .into_iter()
-            .try_for_each(|mode| set_mode(&path, mode | needed))?;
+        let lacks = metadata.mode() & needed != needed && !rustix::process::geteuid().is_root();
+        let mut original_mode = None;
+        if lacks {
+            let mode = metadata.mode() & 0o7777;
+            set_mode(&path, mode | needed)?;
+            original_mode = Some(mode);
+        }
         Ok(Self {
             file: File::open(path)?,
-            own_mode,
+            original_mode,
         })
     }
 }
 
 impl Drop for Readable {
     fn drop(&mut self) {
-        self.own_mode
-            .into_iter()
-            .for_each(|mode| drop(self.file.set_permissions(fs::Permissions::from_mode(mode))));
+        if let Some(mode) = self.original_mode {
+            let _ = self.file.set_permissions(fs::Permissions::from_mode(mode));
+        }
     }
 }
 

@@ -6,10 +6,10 @@
 
 pub mod channel;
 mod copy;
+mod exclude;
 mod merge;
 mod pack;
 mod remove;
-mod spare;
 mod unpack;
 
 use std::{io, path::Path};
@@ -25,7 +25,7 @@ const ENTRY_COST: u64 = 4096;
 const MAX_DEPTH: usize = 256;
 
 /// Adds the path that an error is about.
-fn at(path: &Path, error: impl Into<io::Error>) -> io::Error {
+fn with_path(path: &Path, error: impl Into<io::Error>) -> io::Error {
     let error = error.into();
     io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }

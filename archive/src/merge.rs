@@ -20,8 +20,8 @@ use rustix::{
 };
 
 use crate::{
-    at,
-    remove::{FOLDER, names},
+    remove::{FOLDER_FLAGS, list_names},
+    with_path,
 };
 
 /// How many files [`SplitLinks`] names.
@@ -37,12 +37,12 @@ pub struct SplitLinks {
 
 /// A name in an open folder. No operation on it follows a link.
 #[derive(Clone, Copy)]
-pub(crate) struct Place<'a> {
+pub(crate) struct EntryRef<'a> {
     pub folder: &'a OwnedFd,
     pub name: &'a CStr,
 }
 
-impl Place<'_> {
+impl EntryRef<'_> {
     fn stat(self) -> io::Result<Option<Stat>> {
         match fs::statat(self.folder, self.name, AtFlags::SYMLINK_NOFOLLOW) {
             Ok(stat) => Ok(Some(stat)),
@@ -65,78 +65,91 @@ impl Place<'_> {
     }
 }
 
-/// Moves `source` onto `target`. Folders merge and files replace. `shown` is the target's name in errors.
-pub(crate) fn merge(source: Place<'_>, target: Place<'_>, shown: &Path) -> io::Result<SplitLinks> {
+/// Moves `source` onto `target`. Folders merge and files replace. `display_path` is the target's name in errors.
+pub(crate) fn merge(
+    source: EntryRef<'_>,
+    target: EntryRef<'_>,
+    display_path: &Path,
+) -> io::Result<SplitLinks> {
     let mut split_links = SplitLinks::default();
     let mut up_to_date = HashSet::<PathBuf>::new();
-    for_each_move(source, target, shown, &mut |source, target, shown| {
-        match prepare(source, target, shown)? {
-            Move::Plain => {}
-            Move::Unnecessary => drop(up_to_date.insert(shown.to_owned())),
-            Move::SplitsLinks => {
-                split_links.count += 1;
-                if split_links.paths.len() < MAX_NAMED {
-                    split_links.paths.push(
-                        shown
-                            .strip_prefix(".")
-                            .unwrap_or(shown)
-                            .to_string_lossy()
-                            .into_owned(),
-                    );
+    for_each_move(
+        source,
+        target,
+        display_path,
+        &mut |source, target, display_path| {
+            match prepare(source, target, display_path)? {
+                Move::Plain => {}
+                Move::Unnecessary => {
+                    up_to_date.insert(display_path.to_owned());
+                }
+                Move::SplitsLinks => {
+                    split_links.count += 1;
+                    if split_links.paths.len() < MAX_NAMED {
+                        let relative = display_path.strip_prefix(".").unwrap_or(display_path);
+                        split_links
+                            .paths
+                            .push(relative.to_string_lossy().into_owned());
+                    }
                 }
             }
-        }
-        Ok(())
-    })?;
-    for_each_move(source, target, shown, &mut |source, target, shown| {
-        if !up_to_date.contains(shown) {
-            fs::renameat(source.folder, source.name, target.folder, target.name)?;
-        }
-        Ok(())
-    })?;
+            Ok(())
+        },
+    )?;
+    for_each_move(
+        source,
+        target,
+        display_path,
+        &mut |source, target, display_path| {
+            if !up_to_date.contains(display_path) {
+                fs::renameat(source.folder, source.name, target.folder, target.name)?;
+            }
+            Ok(())
+        },
+    )?;
     Ok(split_links)
 }
 
 /// Calls `visit` for each entry that moves as a whole: every one but a folder that meets a folder.
 fn for_each_move(
-    source: Place<'_>,
-    target: Place<'_>,
-    shown: &Path,
-    visit: &mut impl FnMut(Place<'_>, Place<'_>, &Path) -> io::Result<()>,
+    source: EntryRef<'_>,
+    target: EntryRef<'_>,
+    display_path: &Path,
+    visit: &mut impl FnMut(EntryRef<'_>, EntryRef<'_>, &Path) -> io::Result<()>,
 ) -> io::Result<()> {
-    let is_folder = |place: Place<'_>| match place.stat() {
+    let is_folder = |entry: EntryRef<'_>| match entry.stat() {
         Ok(stat) => Ok(stat.is_some_and(|stat| file_type(&stat).is_dir())),
-        Err(error) => Err(at(shown, error)),
+        Err(error) => Err(with_path(display_path, error)),
     };
     if !(is_folder(source)? && is_folder(target)?) {
-        return visit(source, target, shown).map_err(|error| at(shown, error));
+        return visit(source, target, display_path).map_err(|error| with_path(display_path, error));
     }
-    let open = |place: Place<'_>| {
-        fs::openat(place.folder, place.name, FOLDER, Mode::empty())
-            .map_err(|error| at(shown, error))
+    let open = |entry: EntryRef<'_>| {
+        fs::openat(entry.folder, entry.name, FOLDER_FLAGS, Mode::empty())
+            .map_err(|error| with_path(display_path, error))
     };
     let source_folder = open(source)?;
     let target_folder = open(target)?;
-    for name in &names(&source_folder)? {
-        let source = Place {
+    for name in &list_names(&source_folder)? {
+        let source = EntryRef {
             folder: &source_folder,
             name,
         };
-        let target = Place {
+        let target = EntryRef {
             folder: &target_folder,
             name,
         };
         for_each_move(
             source,
             target,
-            &shown.join(OsStr::from_bytes(name.to_bytes())),
+            &display_path.join(OsStr::from_bytes(name.to_bytes())),
             visit,
         )?;
     }
     Ok(())
 }
 
-/// What it will mean to move one entry.
+/// The effect of moving one entry.
 enum Move {
     Plain,
     /// The target is read-only and already has the content, as the objects of a repository do on a second copy.
@@ -145,11 +158,11 @@ enum Move {
 }
 
 /// Checks that `source` may take the place of `target`, and gives it the permissions of a file that it replaces.
-fn prepare(source: Place<'_>, target: Place<'_>, shown: &Path) -> io::Result<Move> {
+fn prepare(source: EntryRef<'_>, target: EntryRef<'_>, display_path: &Path) -> io::Result<Move> {
     let new = source
         .stat()?
         .ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "the archive is empty"))?;
-    let parent = Place {
+    let parent = EntryRef {
         folder: target.folder,
         name: c".",
     };
@@ -174,7 +187,7 @@ fn prepare(source: Place<'_>, target: Place<'_>, shown: &Path) -> io::Result<Mov
     if file_type(&old).is_file()
         && let Err(refusal) = check_replaceable(target, &old)
     {
-        match GitFile::at(shown) {
+        match GitFile::classify(display_path) {
             Some(GitFile::Index) => {}
             Some(GitFile::Object) => return Ok(Move::Unnecessary),
             None if is_same_file(source, target) => return Ok(Move::Unnecessary),
@@ -201,7 +214,7 @@ enum GitFile {
 }
 
 impl GitFile {
-    fn at(path: &Path) -> Option<Self> {
+    fn classify(path: &Path) -> Option<Self> {
         let objects = path
             .ancestors()
             .find(|folder| folder.ends_with(".git/objects"))?;
@@ -214,8 +227,9 @@ impl GitFile {
     }
 }
 
-/// The kernel lets root write any file. Most containers run as root, so a file with no write bit is refused for root too.
-fn check_replaceable(file: Place<'_>, stat: &Stat) -> io::Result<()> {
+/// The kernel lets root write any file. Most containers run as root, so a file with no write bit is refused for root
+/// too.
+fn check_replaceable(file: EntryRef<'_>, stat: &Stat) -> io::Result<()> {
     if stat.st_mode & 0o222 == 0 {
         let problem = "it is read-only, so nothing was copied; make it writable with `chmod u+w`, or remove it";
         return Err(io::Error::new(ErrorKind::PermissionDenied, problem));
@@ -224,11 +238,11 @@ fn check_replaceable(file: Place<'_>, stat: &Stat) -> io::Result<()> {
 }
 
 /// Whether two regular files have the same content, or two symbolic links the same target.
-pub(crate) fn is_same_file(one: Place<'_>, other: Place<'_>) -> bool {
+pub(crate) fn is_same_file(one: EntryRef<'_>, other: EntryRef<'_>) -> bool {
     let (Ok(Some(first)), Ok(Some(second))) = (one.stat(), other.stat()) else {
         return false;
     };
-    let link_target = |place: Place<'_>| fs::readlinkat(place.folder, place.name, Vec::new());
+    let link_target = |entry: EntryRef<'_>| fs::readlinkat(entry.folder, entry.name, Vec::new());
     match (file_type(&first), file_type(&second)) {
         (FileType::RegularFile, FileType::RegularFile) => {
             first.st_size == second.st_size && have_same_content(one, other).unwrap_or(false)
@@ -238,8 +252,8 @@ pub(crate) fn is_same_file(one: Place<'_>, other: Place<'_>) -> bool {
     }
 }
 
-/// For two files of the same size.
-fn have_same_content(one: Place<'_>, other: Place<'_>) -> io::Result<bool> {
+/// The two files must have the same size.
+fn have_same_content(one: EntryRef<'_>, other: EntryRef<'_>) -> io::Result<bool> {
     let mut one = BufReader::with_capacity(64 * 1024, one.open_file()?);
     let mut other = other.open_file()?;
     let mut other_chunk = Vec::new();

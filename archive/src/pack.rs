@@ -10,9 +10,9 @@ use std::{
 use rustix::fs::{Mode, OFlags};
 use tar::{EntryType, Header};
 
-use crate::at;
+use crate::with_path;
 
-/// The name that `path` travels under: its last part, or "." where it stands for the contents of a folder.
+/// The name of `path` in an archive: its last component, or "." if it stands for the contents of a folder.
 pub fn item_name(path: &str) -> &str {
     match path.trim_end_matches('/').rsplit('/').next() {
         None | Some("" | "." | "..") => ".",
@@ -20,7 +20,8 @@ pub fn item_name(path: &str) -> &str {
     }
 }
 
-/// Keeps permission bits and modification times. It sends no owner, and follows no link below what it is given.
+/// Writes a tar stream. Keeps permission bits and modification times, omits owners, and follows no symlink inside a
+/// tree.
 pub struct Packer<W: Write> {
     builder: tar::Builder<W>,
     skipped: u64,
@@ -48,20 +49,20 @@ impl<W: Write> Packer<W> {
 
     /// Adds `source`, which may be a link to follow, and everything below it.
     pub fn tree(&mut self, source: &Path, name: &Path) -> io::Result<()> {
-        let source = fs::canonicalize(source).map_err(|error| at(source, error))?;
+        let source = fs::canonicalize(source).map_err(|error| with_path(source, error))?;
         if self.is_placeholder(&source) {
             let error = io::Error::new(
                 io::ErrorKind::PermissionDenied,
                 "it is withheld from the sandbox",
             );
-            return Err(at(&source, error));
+            return Err(with_path(&source, error));
         }
         let mut pending: Vec<(PathBuf, PathBuf)> = vec![(source, name.to_owned())];
         while let Some((source, name)) = pending.pop() {
             if self.is_placeholder(&source) {
                 self.skipped += 1;
             } else if self.entry(&source, &name)?.is_dir() {
-                for child in fs::read_dir(&source).map_err(|error| at(&source, error))? {
+                for child in fs::read_dir(&source).map_err(|error| with_path(&source, error))? {
                     let child = child?;
                     pending.push((child.path(), name.join(child.file_name())));
                 }
@@ -72,7 +73,8 @@ impl<W: Write> Packer<W> {
 
     /// Adds one file, link or empty folder, and says what it was.
     pub fn entry(&mut self, source: &Path, name: &Path) -> io::Result<fs::FileType> {
-        self.append(source, name).map_err(|error| at(source, error))
+        self.append(source, name)
+            .map_err(|error| with_path(source, error))
     }
 
     /// Adds a file with other content than it has on disk.
@@ -109,7 +111,7 @@ impl<W: Write> Packer<W> {
                 io::empty(),
             )?;
         } else if metadata.is_symlink() {
-            self.link(&metadata, name, &fs::read_link(source)?)?;
+            self.append_symlink(&metadata, name, &fs::read_link(source)?)?;
         } else if metadata.is_file() {
             let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
             let file = File::from(rustix::fs::open(source, flags, Mode::empty())?);
@@ -132,7 +134,12 @@ impl<W: Write> Packer<W> {
         Ok(metadata.file_type())
     }
 
-    fn link(&mut self, metadata: &Metadata, name: &Path, target: &Path) -> io::Result<()> {
+    fn append_symlink(
+        &mut self,
+        metadata: &Metadata,
+        name: &Path,
+        target: &Path,
+    ) -> io::Result<()> {
         let mut header = header(metadata, EntryType::Symlink, 0);
         // `append_link` tidies a short target, dropping "./" and "//". The literal form keeps it as it is.
         match header.set_link_name_literal(target.as_os_str().as_encoded_bytes()) {

@@ -12,7 +12,7 @@ use rustix::{
     io::Errno,
 };
 
-pub(crate) const FOLDER: OFlags = OFlags::RDONLY
+pub(crate) const FOLDER_FLAGS: OFlags = OFlags::RDONLY
     .union(OFlags::DIRECTORY)
     .union(OFlags::NOFOLLOW)
     .union(OFlags::CLOEXEC);
@@ -21,48 +21,49 @@ pub(crate) const FOLDER: OFlags = OFlags::RDONLY
 ///
 /// Folders are moved up to the top before they are emptied, so depth costs neither stack nor descriptors.
 pub fn remove_tree(path: &Path) -> io::Result<()> {
-    let top = match fs::open(path, FOLDER, Mode::empty()) {
+    let top = match fs::open(path, FOLDER_FLAGS, Mode::empty()) {
         Err(Errno::NOENT) => return Ok(()),
         other => other?,
     };
-    let mut pending = names(&top)?;
+    let mut pending = list_names(&top)?;
     let mut moved = 0_u64;
     while let Some(name) = pending.pop() {
         if unlink(&top, &name)? {
             continue;
         }
-        let folder = unlock(&top, &name)?;
-        for child in names(&folder)? {
+        let folder = open_writable(&top, &name)?;
+        for child in list_names(&folder)? {
             if unlink(&folder, &child)? {
                 continue;
             }
-            unlock(&folder, &child)?;
-            pending.push(loop {
+            open_writable(&folder, &child)?;
+            let new_name = loop {
                 moved += 1;
-                let free = CString::new(format!(".removing-{moved}"))?;
-                if fs::statat(&top, &free, AtFlags::SYMLINK_NOFOLLOW).is_err() {
-                    fs::renameat(&folder, &child, &top, &free)?;
-                    break free;
+                let candidate = CString::new(format!(".removing-{moved}"))?;
+                if fs::statat(&top, &candidate, AtFlags::SYMLINK_NOFOLLOW).is_err() {
+                    break candidate;
                 }
-            });
+            };
+            fs::renameat(&folder, &child, &top, &new_name)?;
+            pending.push(new_name);
         }
         fs::unlinkat(&top, &name, AtFlags::REMOVEDIR)?;
     }
     std::fs::remove_dir(path)
 }
 
-pub(crate) fn names(folder: impl AsFd) -> io::Result<Vec<CString>> {
-    let mut names = Vec::new();
+pub(crate) fn list_names(folder: impl AsFd) -> io::Result<Vec<CString>> {
+    let mut entries = Vec::new();
     for entry in Dir::read_from(folder)? {
         let entry = entry?;
         if entry.file_name() != c"." && entry.file_name() != c".." {
-            names.push(entry.file_name().to_owned());
+            entries.push(entry.file_name().to_owned());
         }
     }
-    Ok(names)
+    Ok(entries)
 }
 
-/// Returns false for a folder, which stays.
+/// Removes a file. Returns false, and removes nothing, if `name` is a folder.
 fn unlink(folder: impl AsFd, name: &CStr) -> io::Result<bool> {
     match fs::unlinkat(folder, name, AtFlags::empty()) {
         Ok(()) | Err(Errno::NOENT) => Ok(true),
@@ -72,11 +73,11 @@ fn unlink(folder: impl AsFd, name: &CStr) -> io::Result<bool> {
 }
 
 /// Opens a folder and gives its owner every right to it.
-fn unlock(parent: &OwnedFd, name: &CStr) -> io::Result<OwnedFd> {
-    let folder = match fs::openat(parent, name, FOLDER, Mode::empty()) {
+fn open_writable(parent: &OwnedFd, name: &CStr) -> io::Result<OwnedFd> {
+    let folder = match fs::openat(parent, name, FOLDER_FLAGS, Mode::empty()) {
         Err(Errno::ACCESS) => {
             fs::chmodat(parent, name, Mode::RWXU, AtFlags::empty())?;
-            fs::openat(parent, name, FOLDER, Mode::empty())?
+            fs::openat(parent, name, FOLDER_FLAGS, Mode::empty())?
         }
         other => other?,
     };
@@ -94,10 +95,10 @@ mod tests {
         let (tree, kept) = (scratch.path().join("tree"), scratch.path().join("kept"));
         std::fs::create_dir_all(tree.join(".removing-1/x")).unwrap();
         std::fs::create_dir_all(kept.join("inner")).unwrap();
-        let mut folder = fs::open(&tree, FOLDER, Mode::empty()).unwrap();
+        let mut folder = fs::open(&tree, FOLDER_FLAGS, Mode::empty()).unwrap();
         for _ in 0..5000 {
             fs::mkdirat(&folder, "deep", Mode::RWXU).unwrap();
-            let next = fs::openat(&folder, "deep", FOLDER, Mode::empty()).unwrap();
+            let next = fs::openat(&folder, "deep", FOLDER_FLAGS, Mode::empty()).unwrap();
             fs::symlinkat(&kept, &folder, "link").unwrap();
             fs::fchmod(std::mem::replace(&mut folder, next), Mode::empty()).unwrap();
         }

@@ -20,21 +20,22 @@ use rustix::{
 use tar::EntryType;
 
 use crate::{
-    ENTRY_COST, MAX_DEPTH, at,
-    merge::{Place, SplitLinks, merge},
-    remove::{FOLDER, remove_tree},
-    spare::Sparer,
+    ENTRY_COST, MAX_DEPTH,
+    exclude::Excluder,
+    merge::{EntryRef, SplitLinks, merge},
+    remove::{FOLDER_FLAGS, remove_tree},
+    with_path,
 };
 
 /// The item's name inside the hidden folder.
 const ITEM: &str = "item";
 /// What the headers of one entry may take. The tar reader holds them in memory.
-const MAX_HEADERS: u64 = 64 * 1024;
+const MAX_HEADER_BYTES: u64 = 64 * 1024;
 
 /// An unpacked item that is not yet in place. Dropping it leaves the destination as it was.
 pub struct Staged {
-    hidden_path: PathBuf,
-    hidden: OwnedFd,
+    staging_path: PathBuf,
+    staging: OwnedFd,
     /// The folder that takes the item, and its name there. "." merges it into the folder itself.
     folder: OwnedFd,
     name: OsString,
@@ -53,32 +54,33 @@ impl Staged {
         if name.is_empty() || name == ".." || name.contains('/') {
             return Err(invalid(format!("{name:?} is not the name of a file")));
         }
-        let staged = Self::prepare(name, destination).map_err(|error| at(destination, error))?;
-        let allowance = Cell::new(MAX_HEADERS);
-        let mut archive = tar::Archive::new(Metered {
+        let staged =
+            Self::prepare(name, destination).map_err(|error| with_path(destination, error))?;
+        let allowance = Cell::new(MAX_HEADER_BYTES);
+        let mut archive = tar::Archive::new(LimitedReader {
             input,
             allowance: &allowance,
         });
-        let mut parent = Parent::default();
+        let mut writer = EntryWriter::default();
         let mut total = 0_u64;
         for entry in archive.entries()? {
             let mut entry = entry?;
             total = total
                 .saturating_add(entry.size())
-                .saturating_add(ENTRY_COST * (1 + std::mem::take(&mut parent.implied)));
+                .saturating_add(ENTRY_COST * (1 + std::mem::take(&mut writer.implied)));
             if total > limit {
                 return Err(io::Error::new(
                     ErrorKind::FileTooLarge,
                     format!("it is larger than {limit} bytes"),
                 ));
             }
-            allowance.set(entry.size() + MAX_HEADERS);
+            allowance.set(entry.size() + MAX_HEADER_BYTES);
             let path = entry.path()?.into_owned();
-            let place = place(&path, name).map_err(|error| at(&path, error))?;
-            parent
-                .create(&staged.hidden, &place, &mut entry)
-                .map_err(|error| at(&path, error))?;
-            allowance.set(MAX_HEADERS);
+            let place = staged_path(&path, name).map_err(|error| with_path(&path, error))?;
+            writer
+                .create(&staged.staging, &place, &mut entry)
+                .map_err(|error| with_path(&path, error))?;
+            allowance.set(MAX_HEADER_BYTES);
         }
         // The stream must reach its own end, which is how a sender commits.
         io::copy(&mut archive.into_inner(), &mut io::sink())?;
@@ -88,7 +90,7 @@ impl Staged {
     /// The folder that takes the item, and the item's name there.
     pub fn destination(&self) -> (&Path, &OsStr) {
         (
-            self.hidden_path.parent().unwrap_or(&self.hidden_path),
+            self.staging_path.parent().unwrap_or(&self.staging_path),
             &self.name,
         )
     }
@@ -97,29 +99,29 @@ impl Staged {
     ///
     /// `is_protected` takes a path relative to the item, and whether a folder arrives there.
     pub fn spare(&self, is_protected: impl Fn(&Path, bool) -> bool) -> io::Result<Vec<PathBuf>> {
-        let Ok(source) = fs::openat(&self.hidden, ITEM, FOLDER, Mode::empty()) else {
+        let Ok(source) = fs::openat(&self.staging, ITEM, FOLDER_FLAGS, Mode::empty()) else {
             return Ok(Vec::new());
         };
-        let target = fs::openat(&self.folder, &self.name, FOLDER, Mode::empty()).ok();
-        let mut sparer = Sparer {
+        let target = fs::openat(&self.folder, &self.name, FOLDER_FLAGS, Mode::empty()).ok();
+        let mut excluder = Excluder {
             is_protected: &is_protected,
-            discarded: &self.hidden,
+            discarded: &self.staging,
             discarded_count: 0,
-            spared: Vec::new(),
+            excluded: Vec::new(),
         };
-        sparer.walk(&source, target.as_ref(), Path::new(""))?;
-        Ok(sparer.spared)
+        excluder.walk(&source, target.as_ref(), Path::new(""))?;
+        Ok(excluder.excluded)
     }
 
     /// Moves the item into place. Folders merge, and a file replaces a file and takes over its permissions.
     ///
     /// If a folder meets a file, or a read-only file would get other content, nothing changes.
     pub fn commit(self) -> io::Result<SplitLinks> {
-        let source = Place {
-            folder: &self.hidden,
+        let source = EntryRef {
+            folder: &self.staging,
             name: &CString::new(ITEM)?,
         };
-        let target = Place {
+        let target = EntryRef {
             folder: &self.folder,
             name: &CString::new(self.name.as_bytes())?,
         };
@@ -136,14 +138,18 @@ impl Staged {
             }
             _ => (destination.to_owned(), OsStr::new(name)),
         };
-        let opened = fs::open(&folder, FOLDER.difference(OFlags::NOFOLLOW), Mode::empty())
-            .map_err(|error| match error {
-                Errno::NOENT => io::Error::new(
-                    ErrorKind::NotFound,
-                    "its folder is missing; a path that ends in / is made",
-                ),
-                other => other.into(),
-            })?;
+        let opened = fs::open(
+            &folder,
+            FOLDER_FLAGS.difference(OFlags::NOFOLLOW),
+            Mode::empty(),
+        )
+        .map_err(|error| match error {
+            Errno::NOENT => io::Error::new(
+                ErrorKind::NotFound,
+                "its folder is missing; a path that ends in / is made",
+            ),
+            other => other.into(),
+        })?;
         let existing = fs::statat(&opened, name, AtFlags::SYMLINK_NOFOLLOW)
             .map(|stat| FileType::from_raw_mode(stat.st_mode));
         if existing.is_ok_and(|kind| !kind.is_file() && !kind.is_dir()) {
@@ -151,14 +157,14 @@ impl Staged {
                 "a link, a pipe or a device is there; name a file or a folder",
             ));
         }
-        let hidden_path = tempfile::Builder::new()
+        let staging_path = tempfile::Builder::new()
             .prefix(".sandboxd-")
             .tempdir_in(&folder)?
             .keep();
-        let hidden = fs::open(&hidden_path, FOLDER, Mode::empty())?;
+        let staging = fs::open(&staging_path, FOLDER_FLAGS, Mode::empty())?;
         Ok(Self {
-            hidden_path,
-            hidden,
+            staging_path,
+            staging,
             folder: opened,
             name: name.to_owned(),
         })
@@ -167,13 +173,13 @@ impl Staged {
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        // The transfer's own outcome is the one to report.
-        let _ = remove_tree(&self.hidden_path);
+        // Cleanup errors are ignored, so that the transfer's own outcome is reported.
+        let _ = remove_tree(&self.staging_path);
     }
 }
 
 /// Where an entry goes inside the hidden folder.
-fn place(path: &Path, name: &str) -> io::Result<PathBuf> {
+fn staged_path(path: &Path, name: &str) -> io::Result<PathBuf> {
     let mut parts = path.components().filter(|part| *part != Component::CurDir);
     if name != "." && parts.next() != Some(Component::Normal(name.as_ref())) {
         return Err(invalid(format!("it is not part of {name}")));
@@ -191,15 +197,15 @@ fn place(path: &Path, name: &str) -> io::Result<PathBuf> {
     Ok(place)
 }
 
-/// The folder of the last entry, which the next one is likely to share.
+/// Creates entries. Keeps the last entry's folder open, since the next one is likely to share it.
 #[derive(Default)]
-struct Parent {
+struct EntryWriter {
     last: Option<(PathBuf, OwnedFd)>,
     /// How many folders were made that no entry named.
     implied: u64,
 }
 
-impl Parent {
+impl EntryWriter {
     fn create(
         &mut self,
         top: &OwnedFd,
@@ -210,7 +216,10 @@ impl Parent {
         let name = place.file_name().unwrap_or_default();
         let mode = Mode::from_raw_mode(entry.header().mode()? & 0o777);
         match entry.header().entry_type() {
-            EntryType::Directory => Ok(fs::fchmod(enter(folder, name)?, mode | Mode::RWXU)?),
+            EntryType::Directory => Ok(fs::fchmod(
+                open_or_create_dir(folder, name)?,
+                mode | Mode::RWXU,
+            )?),
             // The sender follows a link that it is given. One in the item's place would redirect the next copy.
             EntryType::Symlink if place != Path::new(ITEM) => Ok(fs::symlinkat(
                 entry.link_name()?.unwrap_or_default().as_ref(),
@@ -221,11 +230,9 @@ impl Parent {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let mut file =
                     File::from(fs::openat(folder, name, flags, Mode::RUSR | Mode::WUSR)?);
-                if io::copy(
-                    &mut io::BufReader::with_capacity(buffer_size(entry.size()), &mut *entry),
-                    &mut file,
-                )? != entry.size()
-                {
+                let size = entry.size();
+                let mut content = io::BufReader::with_capacity(buffer_size(size), &mut *entry);
+                if io::copy(&mut content, &mut file)? != size {
                     return Err(io::Error::new(
                         ErrorKind::UnexpectedEof,
                         "the archive ends inside it",
@@ -234,7 +241,10 @@ impl Parent {
                 fs::fchmod(&file, mode)?;
                 let modified = SystemTime::UNIX_EPOCH
                     .checked_add(Duration::from_secs(entry.header().mtime()?));
-                modified.map_or(Ok(()), |time| file.set_modified(time))
+                if let Some(time) = modified {
+                    file.set_modified(time)?;
+                }
+                Ok(())
             }
             _ => Err(invalid("it is not a file, a folder or a symbolic link")),
         }
@@ -242,17 +252,23 @@ impl Parent {
 
     fn open(&mut self, top: &OwnedFd, path: &Path) -> io::Result<&OwnedFd> {
         let opened = match self.last.take() {
-            Some(last) if last.0 == path => last,
-            _ => (
-                path.to_owned(),
-                path.iter().try_fold(top.try_clone()?, |folder, part| {
-                    self.implied +=
-                        u64::from(fs::statat(&folder, part, AtFlags::SYMLINK_NOFOLLOW).is_err());
-                    enter(&folder, part)
-                })?,
-            ),
+            Some((last_path, folder)) if last_path == path => (last_path, folder),
+            _ => (path.to_owned(), self.open_from_top(top, path)?),
         };
-        Ok(&self.last.insert(opened).1)
+        let (_, folder) = self.last.insert(opened);
+        Ok(folder)
+    }
+
+    /// Opens `path` one component at a time, creating the folders that are missing.
+    fn open_from_top(&mut self, top: &OwnedFd, path: &Path) -> io::Result<OwnedFd> {
+        let mut folder = top.try_clone()?;
+        for name in path {
+            if fs::statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW).is_err() {
+                self.implied += 1;
+            }
+            folder = open_or_create_dir(&folder, name)?;
+        }
+        Ok(folder)
     }
 }
 
@@ -261,20 +277,20 @@ fn buffer_size(file_size: u64) -> usize {
 }
 
 /// Opens a folder, making it if need be.
-fn enter(parent: &OwnedFd, name: &OsStr) -> io::Result<OwnedFd> {
+fn open_or_create_dir(parent: &OwnedFd, name: &OsStr) -> io::Result<OwnedFd> {
     match fs::mkdirat(parent, name, Mode::from_raw_mode(0o755)) {
-        Ok(()) | Err(Errno::EXIST) => Ok(fs::openat(parent, name, FOLDER, Mode::empty())?),
+        Ok(()) | Err(Errno::EXIST) => Ok(fs::openat(parent, name, FOLDER_FLAGS, Mode::empty())?),
         Err(error) => Err(error.into()),
     }
 }
 
 /// Fails once more has been read than the current entry can account for.
-struct Metered<'a, R> {
+struct LimitedReader<'a, R> {
     input: R,
     allowance: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Metered<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.input.read(buffer)?;
         let left = self.allowance.get().checked_sub(length as u64);

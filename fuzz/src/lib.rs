@@ -1,8 +1,8 @@
-//! Feeds a check with damaged copies of samples. It is seeded.
+//! A small seeded fuzzer: [`run`] calls a check with mutated copies of sample inputs, drawn from [`Random`].
 //!
-//! By default each check gets the same few thousand inputs. `FUZZ_SECONDS` makes it go on for that long, and `FUZZ_SEED`
-//! gives other inputs. Where `tests/fuzz` has built the code with [`coverage`], an input that reaches new code becomes a
-//! sample.
+//! By default each check gets the same few thousand inputs. `FUZZ_SECONDS` makes it go on for that long, and
+//! `FUZZ_SEED` gives other inputs. Where `tests/fuzz` has built the code with [`coverage`], an input that reaches new
+//! code becomes a sample.
 
 mod coverage;
 
@@ -14,8 +14,8 @@ use std::{
 
 const CASES: u64 = 3000;
 const MAX_INPUT: usize = 4096;
-/// What parsers of text tend to stumble on.
-const AWKWARD: &[&[u8]] = &[
+/// Byte sequences that text parsers often mishandle.
+const SPECIAL_TOKENS: &[&[u8]] = &[
     b"\0",
     b"\r",
     b"\n",
@@ -57,13 +57,14 @@ impl Random {
         self.below(length as u64) as usize
     }
 
-    fn part(&mut self, length: usize) -> std::ops::Range<usize> {
-        let (start, longest) = (self.index(length + 1), 1 << self.index(7));
+    fn range(&mut self, length: usize) -> std::ops::Range<usize> {
+        let start = self.index(length + 1);
+        let longest = 1 << self.index(7);
         start..length.min(start + self.index(longest + 1))
     }
 }
 
-/// `check` panics at a wrong result, and returns whether the input was accepted. One that accepts next to none fails.
+/// `check` panics on a wrong result, and returns whether the input was accepted. The run fails if almost none is.
 pub fn run<Sample: AsRef<[u8]>>(samples: &[Sample], mut check: impl FnMut(&[u8]) -> bool) {
     let setting = |name| {
         env::var(name).ok().map(|text| {
@@ -71,31 +72,35 @@ pub fn run<Sample: AsRef<[u8]>>(samples: &[Sample], mut check: impl FnMut(&[u8])
                 .expect("FUZZ_SECONDS and FUZZ_SEED are numbers")
         })
     };
-    let (mut random, seconds) = (
-        Random(setting("FUZZ_SEED").unwrap_or(1)),
-        setting("FUZZ_SECONDS").unwrap_or(0),
-    );
-    let (mut samples, start) = (
-        Vec::from_iter(samples.iter().map(|sample| sample.as_ref().to_vec())),
-        Instant::now(),
-    );
-    let (mut cases, mut accepted, mut input, mut edges) =
-        (0, 0, samples[0].clone(), coverage::edges());
+    let mut random = Random(setting("FUZZ_SEED").unwrap_or(1));
+    let seconds = setting("FUZZ_SECONDS").unwrap_or(0);
+    let mut samples: Vec<Vec<u8>> = samples
+        .iter()
+        .map(|sample| sample.as_ref().to_vec())
+        .collect();
+    let start = Instant::now();
+    let mut cases = 0;
+    let mut accepted = 0;
+    let mut input = samples[0].clone();
+    let mut edges = coverage::edges();
     while cases < CASES || start.elapsed().as_secs() < seconds {
         for _ in 0..=random.below(2) {
-            damage(&mut input, &samples, &mut random);
+            mutate(&mut input, &samples, &mut random);
         }
         let Ok(is_accepted) = panic::catch_unwind(AssertUnwindSafe(|| check(&input))) else {
             panic!("input {cases} fails: b\"{}\"", input.escape_ascii());
         };
-        if std::mem::replace(&mut edges, coverage::edges()) < edges {
+        let earlier_edges = edges;
+        edges = coverage::edges();
+        if edges > earlier_edges {
             samples.push(input.clone());
         }
-        // One that is still accepted is mostly damaged further.
+        // An input that is still accepted is usually mutated further.
         if !is_accepted || random.below(16) == 0 {
             input = samples[random.index(samples.len())].clone();
         }
-        (cases, accepted) = (cases + 1, accepted + u64::from(is_accepted));
+        cases += 1;
+        accepted += u64::from(is_accepted);
     }
     println!(
         "{cases} inputs, {accepted} accepted, {} samples",
@@ -107,25 +112,22 @@ pub fn run<Sample: AsRef<[u8]>>(samples: &[Sample], mut check: impl FnMut(&[u8])
     );
 }
 
-fn damage(input: &mut Vec<u8>, samples: &[Vec<u8>], random: &mut Random) {
-    let (place, other) = (
-        random.part(input.len()),
-        &samples[random.index(samples.len())],
-    );
+fn mutate(input: &mut Vec<u8>, samples: &[Vec<u8>], random: &mut Random) {
+    let target = random.range(input.len());
+    let other = &samples[random.index(samples.len())];
     let new = match random.below(6) {
         0 => Vec::new(),
         1 => vec![random.below(256) as u8],
-        2 => AWKWARD[random.index(AWKWARD.len())].to_vec(),
-        3 => input[place.clone()].repeat(2 + random.index(8)),
-        _ => other[random.part(other.len())].to_vec(),
+        2 => SPECIAL_TOKENS[random.index(SPECIAL_TOKENS.len())].to_vec(),
+        3 => input[target.clone()].repeat(2 + random.index(8)),
+        _ => other[random.range(other.len())].to_vec(),
     };
-    input.splice(
-        if random.below(2) == 0 {
-            place
-        } else {
-            place.start..place.start
-        },
-        new,
-    );
+    let overwrites = random.below(2) == 0;
+    let replaced = if overwrites {
+        target
+    } else {
+        target.start..target.start
+    };
+    input.splice(replaced, new);
     input.truncate(MAX_INPUT);
 }

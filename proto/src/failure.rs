@@ -63,7 +63,7 @@ reasons! {
     /// The account with an outside service is used up.
     NoCredit = "no_credit", ResourceExhausted;
     RateLimited = "rate_limited", ResourceExhausted;
-    /// What would have left holds one of the operator's secrets.
+    /// Outgoing data holds one of the operator's secrets.
     SecretFound = "secret_found", PermissionDenied;
     BlockedAddress = "blocked_address", PermissionDenied;
     CommandNotFound = "command_not_found", NotFound;
@@ -108,7 +108,7 @@ impl Failure {
         }
     }
 
-    /// Words an error of the operating system. `action` completes "cannot ...".
+    /// Converts an operating system error. `action` completes "cannot ...".
     pub fn io(action: impl fmt::Display, error: impl Into<io::Error>) -> Self {
         use io::ErrorKind as Kind;
         let error = error.into();
@@ -138,9 +138,10 @@ impl Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "error: {}", self.message)?;
-        self.hint
-            .iter()
-            .try_for_each(|hint| write!(out, "\nhint: {hint}"))
+        if let Some(hint) = &self.hint {
+            write!(out, "\nhint: {hint}")?;
+        }
+        Ok(())
     }
 }
 
@@ -149,7 +150,7 @@ impl std::error::Error for Failure {}
 /// A status travels in HTTP/2 headers, where a long one would break the stream.
 const MAX_WIRE_TEXT: usize = 2000;
 
-fn clipped(text: &str) -> String {
+fn truncate(text: &str) -> String {
     match text.floor_char_boundary(MAX_WIRE_TEXT) {
         end if end < text.len() => format!("{}…", &text[..end]),
         _ => text.to_owned(),
@@ -162,21 +163,23 @@ impl From<Failure> for Status {
             "retryable".to_owned(),
             failure.reason.retryable().to_string(),
         )]);
-        metadata.extend(failure.hint.map(|hint| ("hint".to_owned(), clipped(&hint))));
+        if let Some(hint) = &failure.hint {
+            metadata.insert("hint".to_owned(), truncate(hint));
+        }
         let details = ErrorDetails::with_error_info(failure.reason.name(), "sandboxd", metadata);
-        Self::with_error_details(failure.reason.code(), clipped(&failure.message), details)
+        Self::with_error_details(failure.reason.code(), truncate(&failure.message), details)
     }
 }
 
 impl From<Status> for Failure {
     fn from(status: Status) -> Self {
-        let message = clipped(status.message());
+        let message = truncate(status.message());
         if let Some(info) = status.get_details_error_info() {
             let reason = Reason::from_name(&info.reason).unwrap_or(Reason::Internal);
             return Self {
                 reason,
                 message,
-                hint: info.metadata.get("hint").map(|hint| clipped(hint)),
+                hint: info.metadata.get("hint").map(|hint| truncate(hint)),
             };
         }
         match status.code() {

@@ -16,14 +16,14 @@ pub struct Pointer {
 }
 
 impl Pointer {
-    /// No pointer is as long as this.
+    /// Every pointer is shorter than this.
     pub const MAX_BYTES: usize = 1024;
 
     pub fn parse(content: &[u8]) -> Option<Self> {
-        let text = str::from_utf8(content)
-            .ok()
-            .filter(|text| text.len() < Self::MAX_BYTES)?
-            .replace("\r\n", "\n");
+        if content.len() >= Self::MAX_BYTES {
+            return None;
+        }
+        let text = str::from_utf8(content).ok()?.replace("\r\n", "\n");
         let field = |name: &str| {
             text.strip_prefix(VERSION)?
                 .lines()
@@ -53,15 +53,16 @@ fn is_oid(text: &str) -> bool {
             .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-/// Where a git folder keeps an object. `None` if `oid` is not one.
+/// The path of an object in a git folder's LFS store. `None` if `oid` is not a valid object ID.
 pub fn object_path(git_folder: &Path, oid: &str) -> Option<PathBuf> {
-    is_oid(oid).then(|| {
-        git_folder
-            .join("lfs/objects")
-            .join(&oid[..2])
-            .join(&oid[2..4])
-            .join(oid)
-    })
+    if !is_oid(oid) {
+        return None;
+    }
+    let folder = git_folder
+        .join("lfs/objects")
+        .join(&oid[..2])
+        .join(&oid[2..4]);
+    Some(folder.join(oid))
 }
 
 #[cfg(test)]

@@ -1,7 +1,9 @@
 //! The contracts between the programs, and what both ends of a connection share.
 //!
-//! [`daemon`] is what `sandboxd` serves and [`controller`] is what `sandboxctl` serves. Either travels over any byte
-//! stream through [`transport`], and fails with a [`Failure`].
+//! [`daemon`] is the gRPC API that `sandboxd` serves, and [`controller`] is the one that `sandboxctl` serves. Both run
+//! over any byte stream through [`transport`], and report errors as a [`Failure`], whose [`Reason`] and hint survive
+//! the trip. [`pipe`] tunnels a TCP connection through a call. The other modules are formats and rules that both
+//! programs need.
 
 pub mod address;
 pub mod clock;
@@ -26,7 +28,7 @@ pub const PROBE_PORT: u16 = 7071;
 /// Every `.proto` file, encoded for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
-/// Those of the details of a failure.
+/// The descriptors of the error details that a [`Failure`] is sent with.
 pub const ERROR_DESCRIPTORS: &[u8] = tonic_types::pb::FILE_DESCRIPTOR_SET;
 
 #[allow(clippy::large_enum_variant, reason = "generated")]
@@ -36,6 +38,7 @@ mod generated {
             tonic::include_proto!("sandboxd.v1");
         }
     }
+
     pub(crate) mod sandboxctl {
         pub mod v1 {
             tonic::include_proto!("sandboxctl.v1");

@@ -12,18 +12,17 @@ pub fn frame(data: &[u8]) -> Vec<u8> {
 
 /// How much data follows a header. `None` for a flush or a delimiter.
 pub fn length(header: [u8; 4]) -> io::Result<Option<usize>> {
-    let length = str::from_utf8(&header)
-        .ok()
-        .filter(|digits| !digits.starts_with('+'))
-        .and_then(|digits| usize::from_str_radix(digits, 16).ok());
-    Ok(length
-        .ok_or_else(|| {
-            io::Error::new(
-                io::ErrorKind::InvalidData,
-                "git sent something that is not a packet",
-            )
-        })?
-        .checked_sub(4))
+    // `from_str_radix` would accept a leading plus sign.
+    if let Ok(digits) = str::from_utf8(&header)
+        && !digits.starts_with('+')
+        && let Ok(length) = usize::from_str_radix(digits, 16)
+    {
+        return Ok(length.checked_sub(4));
+    }
+    Err(io::Error::new(
+        io::ErrorKind::InvalidData,
+        "git sent something that is not a packet",
+    ))
 }
 
 #[cfg(test)]

@@ -1,5 +1,5 @@
-//! A TCP connection on the two directions of a gRPC stream. Empty data ends a direction, and a stream that stops without
-//! it was cut.
+//! Tunnels a TCP connection through a bidirectional gRPC stream. An empty message closes one direction. A stream that
+//! ends without one was interrupted.
 
 use std::{
     io,
@@ -17,9 +17,9 @@ use tokio::{
 use tokio_stream::{Stream, StreamExt};
 use tokio_util::sync::{CancellationToken, PollSender};
 
-const BUFFER: usize = 128 * 1024;
+const BUFFER_SIZE: usize = 128 * 1024;
 /// How long one direction may be silent once the other has ended.
-const HALF_OPEN: Duration = Duration::from_secs(600);
+const HALF_OPEN_TIMEOUT: Duration = Duration::from_secs(600);
 
 type Incoming = Pin<Box<dyn Stream<Item = Option<Bytes>> + Send>>;
 
@@ -85,50 +85,60 @@ impl Pipe {
     }
 }
 
-/// Carries bytes both ways until both have ended. Returns how many went from the first, and how many to it.
+/// Copies bytes both ways until both directions have closed. Returns the bytes read from `one`, and written to it.
 ///
 /// After a failure, reset a socket rather than close it, or a cut transfer looks whole.
 pub async fn join(
     one: impl AsyncRead + AsyncWrite,
     other: impl AsyncRead + AsyncWrite,
 ) -> io::Result<(u64, u64)> {
-    let ((from_one, to_one), (from_other, to_other)) =
-        (tokio::io::split(one), tokio::io::split(other));
-    let half_ended = CancellationToken::new();
+    let (from_one, to_one) = tokio::io::split(one);
+    let (from_other, to_other) = tokio::io::split(other);
+    let half_closed = CancellationToken::new();
     tokio::try_join!(
-        carry(from_one, to_other, &half_ended),
-        carry(from_other, to_one, &half_ended)
+        copy(from_one, to_other, &half_closed),
+        copy(from_other, to_one, &half_closed)
     )
 }
 
-async fn carry(
+async fn copy(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
-    half_ended: &CancellationToken,
+    half_closed: &CancellationToken,
 ) -> io::Result<u64> {
-    let (mut buffer, mut total, _ended) =
-        (Vec::with_capacity(BUFFER), 0, half_ended.drop_guard_ref());
+    let mut buffer = Vec::with_capacity(BUFFER_SIZE);
+    let mut total = 0;
+    let _signal_on_return = half_closed.drop_guard_ref();
     loop {
         buffer.clear();
+        let half_open_timeout = async {
+            half_closed.cancelled().await;
+            tokio::time::sleep(HALF_OPEN_TIMEOUT).await
+        };
         let length = tokio::select! {
             biased;
             length = from.read_buf(&mut buffer) => length?,
-            () = async { half_ended.cancelled().await; tokio::time::sleep(HALF_OPEN).await } => return Err(io::ErrorKind::TimedOut.into()),
+            () = half_open_timeout => return Err(io::ErrorKind::TimedOut.into()),
         };
-        match if length == 0 {
+        let written = if length == 0 {
             to.shutdown().await
         } else {
             to.write_all(&buffer).await
-        } {
-            Ok(()) if length > 0 => total += length as u64,
-            // An end that has closed may have sent more than has been read yet.
+        };
+        match written {
+            Ok(()) if length == 0 => return Ok(total),
+            Ok(()) => total += length as u64,
+            // A peer that has closed may have sent data that the other direction has yet to read, so this is no
+            // failure.
             Err(error)
-                if ![io::ErrorKind::BrokenPipe, io::ErrorKind::NotConnected]
-                    .contains(&error.kind()) =>
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::BrokenPipe | io::ErrorKind::NotConnected
+                ) =>
             {
-                return Err(error);
+                return Ok(total);
             }
-            _ => return Ok(total),
+            Err(error) => return Err(error),
         }
     }
 }
@@ -157,7 +167,7 @@ impl AsyncWrite for Pipe {
         context: &mut Context<'_>,
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let data = &data[..data.len().min(BUFFER)];
+        let data = &data[..data.len().min(BUFFER_SIZE)];
         if data.is_empty() {
             Poll::Ready(Ok(0))
         } else {
@@ -179,12 +189,12 @@ impl AsyncWrite for Pipe {
 }
 
 impl Drop for Pipe {
-    /// A client that drops its replies resets the whole stream, and so loses what it sent last.
+    /// Drains the replies in the background. Dropping them would reset the stream, and lose what the client sent last.
     fn drop(&mut self) {
-        if let (true, Ok(runtime)) = (
-            self.is_client && self.has_written_all,
-            tokio::runtime::Handle::try_current(),
-        ) {
+        if self.is_client
+            && self.has_written_all
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
             let mut incoming =
                 std::mem::replace(&mut self.incoming, Box::pin(tokio_stream::empty()));
             runtime.spawn(async move { while incoming.next().await.flatten().is_some() {} });

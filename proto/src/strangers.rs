@@ -1,4 +1,5 @@
-//! Connections that have yet to show a token. Whoever can reach a port may open them, so they are few and short-lived.
+//! Limits connections that have not yet sent a valid token. Anyone who can reach the port can open them, so they are
+//! kept few and short-lived.
 
 use std::{
     collections::VecDeque,
@@ -11,32 +12,32 @@ use std::{
 
 use tokio::{sync::Notify, task::AbortHandle};
 
-/// Past this, the oldest is closed.
+/// Beyond this many unauthenticated connections, the oldest is closed.
 pub const MAX_STRANGERS: usize = 256;
-/// Each may hold memory for as long as the connection lasts.
+/// The maximum number of requests before authentication. Each may hold memory for as long as the connection lasts.
 const MAX_REQUESTS: u32 = 32;
-const PATIENCE: Duration = Duration::from_secs(10);
+const AUTH_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct UnauthenticatedConnections(VecDeque<(Standing, AbortHandle)>);
 
 /// Whether one connection has shown a token.
 #[derive(Clone, Default)]
-pub struct Standing(Arc<Record>);
+pub struct Standing(Arc<Counters>);
 
 #[derive(Default)]
-struct Record {
-    is_confirmed: AtomicBool,
+struct Counters {
+    is_authenticated: AtomicBool,
     requests: AtomicU32,
     too_many: Notify,
 }
 
 impl Standing {
-    /// For each request. Returns false for those that are too many to look at.
+    /// Records a request. Returns false once an unauthenticated connection has sent too many.
     pub fn note(&self, has_token: bool) -> bool {
         if has_token {
-            self.0.is_confirmed.store(true, Ordering::Relaxed);
-        } else if !self.is_confirmed()
+            self.0.is_authenticated.store(true, Ordering::Relaxed);
+        } else if !self.is_authenticated()
             && self.0.requests.fetch_add(1, Ordering::Relaxed) >= MAX_REQUESTS
         {
             self.0.too_many.notify_one();
@@ -45,34 +46,38 @@ impl Standing {
         true
     }
 
-    fn is_confirmed(&self) -> bool {
-        self.0.is_confirmed.load(Ordering::Relaxed)
+    fn is_authenticated(&self) -> bool {
+        self.0.is_authenticated.load(Ordering::Relaxed)
     }
 }
 
 impl UnauthenticatedConnections {
-    /// Serves a connection in a task of its own, for as long as its standing allows.
+    /// Serves a connection in its own task, and closes it if it does not authenticate in time.
     pub fn admit<F: Future<Output = ()> + Send + 'static>(
         &mut self,
         serve: impl FnOnce(Standing) -> F,
     ) {
         self.0
-            .retain(|(standing, task)| !standing.is_confirmed() && !task.is_finished());
-        if self.0.len() >= MAX_STRANGERS {
-            self.0
-                .pop_front()
-                .into_iter()
-                .for_each(|(_, task)| task.abort());
+            .retain(|(standing, task)| !standing.is_authenticated() && !task.is_finished());
+        if self.0.len() >= MAX_STRANGERS
+            && let Some((_, oldest)) = self.0.pop_front()
+        {
+            oldest.abort();
         }
         let standing = Standing::default();
-        let (serving, own) = (serve(standing.clone()), standing.clone());
-        let task = tokio::spawn(async move {
-            let mut serving = std::pin::pin!(serving);
-            tokio::select! {
-                () = &mut serving => {}
-                _ = tokio::time::timeout(PATIENCE, own.0.too_many.notified()) => if own.is_confirmed() { serving.await }
-            }
-        });
+        let connection = serve(standing.clone());
+        let task = tokio::spawn(serve_if_authenticated(connection, standing.clone()));
         self.0.push_back((standing, task.abort_handle()));
+    }
+}
+
+async fn serve_if_authenticated(connection: impl Future<Output = ()>, standing: Standing) {
+    let mut connection = std::pin::pin!(connection);
+    tokio::select! {
+        () = &mut connection => return,
+        _ = tokio::time::timeout(AUTH_TIMEOUT, standing.0.too_many.notified()) => {}
+    }
+    if standing.is_authenticated() {
+        connection.await;
     }
 }

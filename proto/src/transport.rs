@@ -31,7 +31,7 @@ pub const STREAM_WINDOW: u32 = 1 << 20;
 /// Far above the stream window, so that stalled streams never hold up the others.
 pub const CONNECTION_WINDOW: u32 = 1 << 30;
 pub const MAX_FRAME: u32 = 256 * 1024;
-pub const MAX_HEADERS: u32 = 64 * 1024;
+const MAX_HEADERS: u32 = 64 * 1024;
 
 /// The response header in which the controller sends a warning for the user, whatever the call.
 pub const WARNING_HEADER: &str = "sandboxctl-warning";
@@ -41,27 +41,27 @@ pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     serve_guarded(stream, routes, |_| true).await
 }
 
-/// Refuses each request that `admits` does not, before its body is read.
+/// Like [`serve`], but rejects each request for which `authorize` returns false, before its body is read.
 pub async fn serve_guarded(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     routes: Routes,
-    admits: impl Fn(&http::request::Parts) -> bool,
+    authorize: impl Fn(&http::request::Parts) -> bool,
 ) {
-    let answer = service_fn(move |request: http::Request<Incoming>| {
+    let service = service_fn(move |request: http::Request<Incoming>| {
         let (parts, body) = request.into_parts();
-        let answer =
-            admits(&parts).then(|| routes.clone().call(http::Request::from_parts(parts, body)));
+        let response = if authorize(&parts) {
+            Some(routes.clone().call(http::Request::from_parts(parts, body)))
+        } else {
+            None
+        };
         async {
-            let refusal = || {
-                Reason::Unauthorized
-                    .because("the token is missing or wrong")
-                    .hint("send it as `authorization: Bearer TOKEN`")
-            };
-            if let Some(answer) = answer {
-                answer.await
-            } else {
-                Ok(Status::from(refusal()).into_http())
+            if let Some(response) = response {
+                return response.await;
             }
+            let failure = Reason::Unauthorized
+                .because("the token is missing or wrong")
+                .hint("send it as `authorization: Bearer TOKEN`");
+            Ok(Status::from(failure).into_http())
         }
     });
     // However the connection ends, the caller's next step is the same.
@@ -71,7 +71,7 @@ pub async fn serve_guarded(
         .max_frame_size(MAX_FRAME)
         .max_concurrent_streams(None)
         .max_pending_accept_reset_streams(4096)
-        .serve_connection(TokioIo::new(stream), answer)
+        .serve_connection(TokioIo::new(stream), service)
         .await;
 }
 
@@ -106,23 +106,24 @@ impl Channel {
         })
     }
 
-    /// Without `look_up`, a host must be an address: a static program cannot look a name up.
-    pub async fn dial(address: &Address, look_up: bool) -> Result<Self> {
-        let cannot = |error: std::io::Error| {
+    /// Connects to `address`. Without `resolve_names`, the host must be an IP address, since a static binary cannot
+    /// resolve names.
+    pub async fn dial(address: &Address, resolve_names: bool) -> Result<Self> {
+        let connect_error = |error: std::io::Error| {
             Reason::Unavailable
                 .because(crate::Failure::io(format_args!("reach {address}"), error).message)
         };
         match address {
             Address::Unix(path) => {
-                Self::open(UnixStream::connect(path).await.map_err(cannot)?).await
+                Self::open(UnixStream::connect(path).await.map_err(connect_error)?).await
             }
-            Address::Tcp(host) if look_up || host.parse::<std::net::SocketAddr>().is_ok() => {
-                let stream = TcpStream::connect(host).await.map_err(cannot)?;
-                stream.set_nodelay(true).map_err(cannot)?;
+            Address::Tcp(host) if resolve_names || host.parse::<std::net::SocketAddr>().is_ok() => {
+                let stream = TcpStream::connect(host).await.map_err(connect_error)?;
+                stream.set_nodelay(true).map_err(connect_error)?;
                 Self::open(stream).await
             }
             Address::Tcp(_) => Err(Reason::InvalidInput
-                .because("the daemon looks up no names")
+                .because("the daemon does not resolve host names")
                 .hint("give an address, as in 127.0.0.1:7070")),
         }
     }

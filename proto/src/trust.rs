@@ -7,7 +7,7 @@ const BUNDLES: [&str; 4] = [
     "/etc/ssl/cert.pem",
 ];
 
-/// In PEM, ending in a line break, so that more can follow.
+/// Returns the system's CA bundle as PEM. It ends in a line break, so that more certificates can be appended.
 pub fn system_bundle() -> String {
     BUNDLES
         .into_iter()

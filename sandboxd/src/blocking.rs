@@ -1,7 +1,7 @@
 //! Runs blocking work off the thread that serves calls.
 //!
-//! At the process limit no thread can be started. So one worker is started early and stays, and more come and go as
-//! the load and the limit allow.
+//! No thread can be started at the process limit. So one permanent worker is started early, and more are started and
+//! stopped as the load and the limit allow.
 
 use std::{
     collections::VecDeque,
@@ -19,7 +19,7 @@ use tonic::Status;
 use crate::lock;
 
 const MAX_WORKERS: usize = 64;
-const LINGER: Duration = Duration::from_secs(2);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
 struct Queue {
     jobs: VecDeque<Box<dyn FnOnce() + Send>>,
@@ -34,7 +34,7 @@ static QUEUE: Mutex<Queue> = Mutex::new(Queue {
 });
 static WAKE: Condvar = Condvar::new();
 
-/// Starts the worker that stays.
+/// Starts the permanent worker.
 pub(crate) fn start() {
     add_worker(&mut lock(&QUEUE));
 }
@@ -44,7 +44,9 @@ pub(crate) fn run<T: Send + 'static>(
     job: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> impl Future<Output = Result<T>> {
     let (sender, receiver) = oneshot::channel();
-    submit(move || drop(sender.send(guarded(job))));
+    submit(move || {
+        let _ = sender.send(catch_panic(job));
+    });
     async { receiver.await.map_err(|_| panicked())? }
 }
 
@@ -54,12 +56,14 @@ pub(crate) type Stream<T> = ReceiverStream<Result<T, Status>>;
 pub(crate) struct Replies<T>(mpsc::Sender<Result<T, Status>>);
 
 impl<T> Replies<T> {
-    /// Waits while the caller is behind, and fails once it has gone.
+    /// Blocks while the stream is full. Fails once the caller has disconnected.
     pub(crate) fn send(&self, reply: T) -> Result<()> {
-        self.0.blocking_send(Ok(reply)).or_else(|_| self.wanted())
+        self.0
+            .blocking_send(Ok(reply))
+            .or_else(|_| self.check_cancelled())
     }
 
-    pub(crate) fn wanted(&self) -> Result<()> {
+    pub(crate) fn check_cancelled(&self) -> Result<()> {
         if self.0.is_closed() {
             Err(Reason::Cancelled.because("the caller has gone"))
         } else {
@@ -68,21 +72,21 @@ impl<T> Replies<T> {
     }
 }
 
-/// Runs a job that streams its replies. Its failure ends the stream.
+/// Runs a job that streams its replies. If the job fails, the stream ends with its error.
 pub(crate) fn stream<T: Send + 'static>(
     job: impl FnOnce(&Replies<T>) -> Result<()> + Send + 'static,
 ) -> Stream<T> {
     let (sender, receiver) = mpsc::channel(4);
     submit(move || {
         let replies = Replies(sender);
-        if let Err(failure) = guarded(|| job(&replies)) {
+        if let Err(failure) = catch_panic(|| job(&replies)) {
             let _ = replies.0.blocking_send(Err(failure.into()));
         }
     });
     ReceiverStream::new(receiver)
 }
 
-fn guarded<T>(job: impl FnOnce() -> Result<T>) -> Result<T> {
+fn catch_panic<T>(job: impl FnOnce() -> Result<T>) -> Result<T> {
     panic::catch_unwind(AssertUnwindSafe(job)).map_err(|_| panicked())?
 }
 
@@ -101,10 +105,12 @@ fn submit(job: impl FnOnce() + Send + 'static) {
 }
 
 fn add_worker(queue: &mut Queue) {
-    queue.workers += usize::from(thread::Builder::new().spawn(work).is_ok());
+    if thread::Builder::new().spawn(worker_loop).is_ok() {
+        queue.workers += 1;
+    }
 }
 
-fn work() {
+fn worker_loop() {
     let mut queue = lock(&QUEUE);
     loop {
         if let Some(job) = queue.jobs.pop_front() {
@@ -114,13 +120,13 @@ fn work() {
             continue;
         }
         queue.idle += 1;
-        let patience = if queue.workers > 1 {
-            LINGER
+        let timeout = if queue.workers > 1 {
+            IDLE_TIMEOUT
         } else {
             Duration::MAX
         };
         let (woken, wait) = WAKE
-            .wait_timeout(queue, patience)
+            .wait_timeout(queue, timeout)
             .unwrap_or_else(PoisonError::into_inner);
         queue = woken;
         queue.idle -= 1;

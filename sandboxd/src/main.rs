@@ -1,6 +1,11 @@
 //! The daemon that runs inside every sandbox, and the helpers that share its binary.
 //!
-//! It returns data. It knows nothing of tools, policy or secrets, and needs nothing from the image around it.
+//! The daemon returns data. It knows nothing of tools, policy or secrets, and needs nothing from the image around it.
+//!
+//! At startup, [`setup`] turns the [`Options`] into the `DaemonContext` that all services share. [`serve`] then dials
+//! the controller, or accepts clients through [`listen`], and routes each gRPC call to its service: [`process`],
+//! [`files`], [`search`], [`notebook`], [`repo`], [`lsp`], [`tunnel`] or [`guard`]. One thread serves all calls, so
+//! blocking work goes to the thread pool in [`blocking`].
 
 mod blocking;
 mod cell;
@@ -31,14 +36,10 @@ use options::Options;
 fn main() -> ExitCode {
     let arguments: Vec<String> = env::args_os()
         .skip(1)
-        .map(|word| word.to_string_lossy().into_owned())
+        .map(|argument| argument.to_string_lossy().into_owned())
         .collect();
-    let outcome = match arguments
-        .iter()
-        .map(String::as_str)
-        .collect::<Vec<_>>()
-        .as_slice()
-    {
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    let outcome = match arguments.as_slice() {
         ["supervise"] => process::supervise(),
         ["lfs-filter"] => repo::filter(),
         ["cell"] => cell::run(),
@@ -46,7 +47,7 @@ fn main() -> ExitCode {
         ["jail"] => jail::start(),
         ["protect"] => jail::protect(None),
         ["protect", plan_file] => jail::protect(Some(plan_file)),
-        ["pod", words @ ..] => pod::run(words),
+        ["pod", rest @ ..] => pod::run(rest),
         ["relay", socket] => relay::run(socket.as_ref()),
         ["health", address] => address.parse().and_then(listen::check_health),
         ["--version"] => {
@@ -57,7 +58,7 @@ fn main() -> ExitCode {
             print!("{}", options::USAGE);
             Ok(())
         }
-        words => Options::parse(words).and_then(serve::run),
+        flags => Options::parse(flags).and_then(serve::run),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -68,7 +69,7 @@ fn main() -> ExitCode {
     }
 }
 
-/// Locks a mutex. A panic costs one request, so what it poisoned stays in use.
+/// Locks a mutex, even if it is poisoned: a panic must fail only the request that caused it.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex
         .lock()

@@ -1,4 +1,4 @@
-//! What the sandbox's memory cgroup says, under v2 or v1.
+//! Reads the sandbox's memory cgroup, v2 or v1.
 
 use std::{
     fs::{self, File},
@@ -15,7 +15,7 @@ static COUNTERS: LazyLock<Option<File>> = LazyLock::new(|| {
 });
 
 /// How many processes the kernel has killed for lack of memory so far. Zero where the sandbox has no memory cgroup.
-pub(crate) fn kills() -> u64 {
+pub(crate) fn oom_kills() -> u64 {
     let read = || {
         let mut text = [0; 512];
         let length = COUNTERS.as_ref()?.read_at(&mut text, 0).ok()?;
@@ -27,7 +27,7 @@ pub(crate) fn kills() -> u64 {
     read().unwrap_or(0)
 }
 
-/// The sandbox's limit in bytes. The daemon counts toward it too.
+/// The sandbox's memory limit in bytes. The daemon's own memory counts toward it.
 pub(crate) fn limit() -> u64 {
     let paths = [
         "/sys/fs/cgroup/memory.max",

@@ -13,16 +13,16 @@ Usage: sandboxd --listen ADDRESS [OPTIONS]
        sandboxd cell
 
   --listen ADDRESS      unix:PATH, or IP:PORT with a token
-  --token-file FILE     Holds the token that every call but a health check must bring
+  --token-file FILE     Holds the token that every call except a health check must send
   --connect SOCKET      Dials a controller's Unix socket, which is how sandboxctl starts it
   --workspace DIR       The folder that holds the work [default: the current folder, or /workspace if that is /]
   --alias PATH          Replaces PATH with a symbolic link to the workspace
   --workdir DIR         Where relative paths start [default: the workspace]
   --user USER           NAME, UID, or either with :GROUP, for commands and file calls
-  --shell SHELL         What runs scripts [default: bash, else sh]
+  --shell SHELL         The shell that runs scripts [default: bash, else sh]
   --keep-home           Leaves HOME as it is
-  --shared-workspace    Gives up root for good, and lets nothing make a setuid file
-  --exit-on-disconnect  Ends when the controller goes away
+  --shared-workspace    Drops root permanently, and forbids creating setuid files
+  --exit-on-disconnect  Exits when the controller disconnects
 ";
 
 #[derive(Default)]
@@ -42,25 +42,26 @@ pub(crate) struct Options {
 }
 
 impl Options {
-    pub(crate) fn parse(words: &[&str]) -> Result<Self> {
-        let wrong = |problem: String| {
+    pub(crate) fn parse(arguments: &[&str]) -> Result<Self> {
+        let usage_error = |problem: String| {
             Reason::InvalidInput
                 .because(problem)
                 .hint("see `sandboxd --help`")
         };
-        let here = std::env::current_dir()
-            .ok()
-            .filter(|here| here.parent().is_some());
+        let workspace = match std::env::current_dir() {
+            Ok(current) if current.parent().is_some() => current,
+            _ => PathBuf::from("/workspace"),
+        };
         let mut options = Self {
-            workspace: here.unwrap_or("/workspace".into()),
+            workspace,
             ..Self::default()
         };
-        let mut words = words.iter().copied();
-        while let Some(flag) = words.next() {
+        let mut arguments = arguments.iter().copied();
+        while let Some(flag) = arguments.next() {
             let mut value = || {
-                words
+                arguments
                     .next()
-                    .ok_or_else(|| wrong(format!("{flag} needs a value")))
+                    .ok_or_else(|| usage_error(format!("{flag} needs a value")))
             };
             match flag {
                 "--connect" => options.connect = value()?.into(),
@@ -74,11 +75,12 @@ impl Options {
                 "--keep-home" => options.keep_home = true,
                 "--shared-workspace" => options.shared_workspace = true,
                 "--exit-on-disconnect" => options.exit_on_disconnect = true,
-                _ => return Err(wrong(format!("unknown argument {flag:?}"))),
+                _ => return Err(usage_error(format!("unknown argument {flag:?}"))),
             }
         }
-        if options.connect.as_os_str().is_empty() == options.listen.is_none() {
-            return Err(wrong("give one of --listen and --connect".into()));
+        let connects = !options.connect.as_os_str().is_empty();
+        if connects == options.listen.is_some() {
+            return Err(usage_error("give one of --listen and --connect".into()));
         }
         Ok(options)
     }

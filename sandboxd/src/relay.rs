@@ -1,4 +1,5 @@
-//! Stands in for the controller's socket where no folder can be shared, and carries the connection on stdin and stdout.
+//! `sandboxd relay`: replaces the controller's socket where no folder can be shared, and forwards the daemon's
+//! connection over stdin and stdout.
 
 use std::{
     fs::{self, File, Permissions},
@@ -25,25 +26,25 @@ pub(crate) fn run(socket: &Path) -> Result<()> {
 }
 
 fn relay(socket: &Path) -> io::Result<()> {
-    let _sole = replace_earlier_relay(&socket.with_extension("lock"))?;
-    let (connected, daemon) = std::sync::mpsc::channel::<UnixStream>();
+    let _lock = replace_earlier_relay(&socket.with_extension("lock"))?;
+    let (sender, receiver) = std::sync::mpsc::channel::<UnixStream>();
     let mut input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     thread::Builder::new().spawn(move || {
-        if let Ok(mut daemon) = daemon.recv() {
-            let _ = carry(&mut input, &mut daemon);
+        if let Ok(mut daemon) = receiver.recv() {
+            let _ = copy(&mut input, &mut daemon);
         }
         process::exit(0)
     })?;
     let mut daemon = accept_daemon(socket)?;
-    let _ = connected.send(daemon.try_clone()?);
-    carry(
+    let _ = sender.send(daemon.try_clone()?);
+    copy(
         &mut daemon,
         &mut File::from(io::stdout().as_fd().try_clone_to_owned()?),
     )
 }
 
-/// A controller starts a relay only when it has no connection, so an earlier relay leads nowhere. It can still be
-/// there after a network failure, and would keep the daemon from dialling.
+/// Kills any earlier relay, and takes its lock. A controller starts a relay only when it has no connection, so an
+/// earlier one is stale. It can survive a network failure, and would keep the daemon from redialling.
 fn replace_earlier_relay(path: &Path) -> io::Result<File> {
     let lock = File::create(path)?;
     if let Some(holder) =
@@ -68,7 +69,7 @@ fn accept_daemon(socket: &Path) -> io::Result<UnixStream> {
 }
 
 /// `io::copy` would splice, which holds a pipe's lock while it waits and so stalls the other end.
-fn carry(from: &mut impl Read, to: &mut impl Write) -> io::Result<()> {
+fn copy(from: &mut impl Read, to: &mut impl Write) -> io::Result<()> {
     let mut buffer = vec![0; 4 * CHUNK];
     loop {
         match from.read(&mut buffer)? {

@@ -3,27 +3,27 @@
 use std::collections::BTreeMap;
 
 use libc::c_long;
-use sandboxd_proto::{Reason, Result};
+use sandboxd_proto::{Failure, Reason, Result};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
     SeccompFilter, SeccompRule, sock_filter,
 };
 
-/// For each call, the rules of which any one refuses it. No rule at all refuses it always.
+/// The rules for each system call. A call is refused if any of its rules matches, or always if it has none.
 type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
 
-/// The same on every architecture, and newer than the `libc` crate on some.
+/// This number is the same on every architecture, but the `libc` crate lacks it on some.
 const SYS_FCHMODAT2: c_long = 452;
 
-/// Their arguments lie in memory, where no filter sees them. Programs that are told "no such call" use the older ones.
-const OPAQUE: [c_long; 4] = [
+/// Calls whose arguments are in memory, where a filter cannot read them. On ENOSYS, programs fall back to older calls.
+const UNFILTERABLE: [c_long; 4] = [
     libc::SYS_clone3,
     libc::SYS_io_uring_setup,
     libc::SYS_io_uring_enter,
     libc::SYS_io_uring_register,
 ];
 
-/// Ways to new privileges, and parts of the kernel that namespaces do not divide.
+/// Calls that can gain privileges, or that reach parts of the kernel that namespaces do not isolate.
 const FORBIDDEN: &[c_long] = &[
     libc::SYS_acct,
     libc::SYS_add_key,
@@ -56,35 +56,27 @@ const FORBIDDEN: &[c_long] = &[
     libc::SYS_userfaultfd,
 ];
 
-/// The filter of a `local` sandbox.
+/// Installs the filter of a `local` sandbox.
 pub(crate) fn confine() -> Result<()> {
-    let rules = || {
-        let mut rules: Rules = FORBIDDEN.iter().map(|call| (*call, Vec::new())).collect();
-        for call in [libc::SYS_clone, libc::SYS_unshare] {
-            rules.insert(
-                call,
-                vec![SeccompRule::new(vec![has_bits(
-                    0,
-                    libc::CLONE_NEWUSER as u64,
-                )?])?],
-            );
-        }
-        let types_on_a_terminal =
-            [libc::TIOCSTI, libc::TIOCLINUX].map(|request| equals(1, request));
-        rules.insert(
-            libc::SYS_ioctl,
-            types_on_a_terminal.into_iter().collect::<Result<_, _>>()?,
-        );
-        // A virtual machine's sockets to its host belong to no network namespace.
-        rules.insert(libc::SYS_socket, vec![equals(0, libc::AF_VSOCK as u64)?]);
-        Ok(rules)
-    };
-    install(rules(), &OPAQUE)
+    install(confinement_rules().map_err(install_error)?, &UNFILTERABLE)
 }
 
-/// The filter of a sandbox that shares a host folder, where a setuid file would outlive it.
+fn confinement_rules() -> Result<Rules, BackendError> {
+    let mut rules: Rules = FORBIDDEN.iter().map(|call| (*call, Vec::new())).collect();
+    for call in [libc::SYS_clone, libc::SYS_unshare] {
+        let new_user_namespace = has_bits(0, libc::CLONE_NEWUSER as u64)?;
+        rules.insert(call, vec![SeccompRule::new(vec![new_user_namespace])?]);
+    }
+    let terminal_injection = vec![equals(1, libc::TIOCSTI)?, equals(1, libc::TIOCLINUX)?];
+    rules.insert(libc::SYS_ioctl, terminal_injection);
+    // A virtual machine's sockets to its host belong to no network namespace.
+    rules.insert(libc::SYS_socket, vec![equals(0, libc::AF_VSOCK as u64)?]);
+    Ok(rules)
+}
+
+/// Installs the filter of a sandbox that shares a host folder, where a setuid file would outlive the sandbox.
 pub(crate) fn forbid_setuid_files() -> Result<()> {
-    // Each call, where its mode is, and where its flags are if they say whether a file is made.
+    // The call, the index of its mode argument, and the index of its flags if they decide whether a file is created.
     let calls = [
         (libc::SYS_fchmod, 1, None),
         (libc::SYS_fchmodat, 2, None),
@@ -100,27 +92,34 @@ pub(crate) fn forbid_setuid_files() -> Result<()> {
         #[cfg(target_arch = "x86_64")]
         (libc::SYS_open, 2, Some(1)),
     ];
-    let rules = calls.into_iter().map(|(call, mode, flags)| {
-        let mut rules = Vec::new();
-        for bit in [libc::S_ISUID, libc::S_ISGID] {
-            let special = has_bits(mode, bit.into())?;
-            let Some(flags) = flags else {
-                rules.push(SeccompRule::new(vec![special])?);
-                continue;
-            };
-            for creates in [libc::O_CREAT, libc::O_TMPFILE] {
-                rules.push(SeccompRule::new(vec![
-                    special.clone(),
-                    has_bits(flags, creates as u64)?,
-                ])?);
-            }
+    let mut rules = Rules::new();
+    for (call, mode_index, flags_index) in calls {
+        rules.insert(
+            call,
+            setuid_rules(mode_index, flags_index).map_err(install_error)?,
+        );
+    }
+    install(rules, &[&UNFILTERABLE[1..], &[libc::SYS_openat2]].concat())
+}
+
+/// Matches a call whose mode has the setuid or setgid bit. With `flags_index`, the call must also create a file.
+fn setuid_rules(mode_index: u8, flags_index: Option<u8>) -> Result<Vec<SeccompRule>, BackendError> {
+    let mut rules = Vec::new();
+    for bit in [libc::S_ISUID, libc::S_ISGID] {
+        let has_special_bit = has_bits(mode_index, bit.into())?;
+        let Some(flags_index) = flags_index else {
+            rules.push(SeccompRule::new(vec![has_special_bit])?);
+            continue;
+        };
+        for flag in [libc::O_CREAT, libc::O_TMPFILE] {
+            let creates_file = has_bits(flags_index, flag as u64)?;
+            rules.push(SeccompRule::new(vec![
+                has_special_bit.clone(),
+                creates_file,
+            ])?);
         }
-        Ok((call, rules))
-    });
-    install(
-        rules.collect(),
-        &[&OPAQUE[1..], &[libc::SYS_openat2]].concat(),
-    )
+    }
+    Ok(rules)
 }
 
 fn has_bits(argument: u8, bits: u64) -> Result<SeccompCondition, BackendError> {
@@ -141,27 +140,31 @@ fn equals(argument: u8, value: u64) -> Result<SeccompRule, BackendError> {
     )?])
 }
 
-/// Refuses what `rules` match with EPERM, and the `absent` calls with ENOSYS.
-fn install(rules: Result<Rules, BackendError>, absent: &[c_long]) -> Result<()> {
-    let apply = || -> Result<(), seccompiler::Error> {
-        let refuse = SeccompAction::Errno(libc::EPERM as u32);
-        let filter = SeccompFilter::new(
-            rules?,
-            SeccompAction::Allow,
-            refuse,
-            std::env::consts::ARCH.try_into()?,
-        )?;
-        seccompiler::apply_filter(&[hide(absent), BpfProgram::try_from(filter)?].concat())
-    };
-    apply().map_err(|error| {
-        Reason::Setup.because(format!("cannot install the seccomp filter: {error}"))
-    })
+/// Refuses what `rules` match with EPERM, and the `unavailable` calls with ENOSYS.
+fn install(rules: Rules, unavailable: &[c_long]) -> Result<()> {
+    let program = compile(rules).map_err(install_error)?;
+    seccompiler::apply_filter(&[enosys_prologue(unavailable), program].concat())
+        .map_err(install_error)
 }
 
-/// A start for a program. It also hides the x32 calls, which are the same calls under other numbers.
-fn hide(calls: &[c_long]) -> BpfProgram {
+fn compile(rules: Rules) -> Result<BpfProgram, BackendError> {
+    let refuse = SeccompAction::Errno(libc::EPERM as u32);
+    let architecture = std::env::consts::ARCH.try_into()?;
+    SeccompFilter::new(rules, SeccompAction::Allow, refuse, architecture)?.try_into()
+}
+
+fn install_error(error: impl Into<seccompiler::Error>) -> Failure {
+    Reason::Setup.because(format!(
+        "cannot install the seccomp filter: {}",
+        error.into()
+    ))
+}
+
+/// Returns the first instructions of a filter. They answer ENOSYS to `calls`, and to all x32 calls, which are the same
+/// calls under other numbers.
+fn enosys_prologue(calls: &[c_long]) -> BpfProgram {
     const X32: u32 = 0x4000_0000;
-    let step = |code: u32, k: u32, jf: u8| sock_filter {
+    let instruction = |code: u32, k: u32, jf: u8| sock_filter {
         code: code as u16,
         jt: 0,
         jf,
@@ -171,10 +174,14 @@ fn hide(calls: &[c_long]) -> BpfProgram {
         .iter()
         .map(|call| (libc::BPF_JEQ, *call as u32))
         .chain([(libc::BPF_JGE, X32)]);
-    let mut program = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
+    let mut program = vec![instruction(
+        libc::BPF_LD | libc::BPF_W | libc::BPF_ABS,
+        0,
+        0,
+    )];
     for (test, number) in tests {
-        program.push(step(libc::BPF_JMP | test | libc::BPF_K, number, 1));
-        program.push(step(
+        program.push(instruction(libc::BPF_JMP | test | libc::BPF_K, number, 1));
+        program.push(instruction(
             libc::BPF_RET | libc::BPF_K,
             libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32,
             0,

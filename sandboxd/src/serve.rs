@@ -1,4 +1,4 @@
-//! The daemon's life. Unless it listens, it dials the controller, serves it, and dials again when it goes away.
+//! The daemon's main loop. With `--connect` it dials the controller, serves it, and redials after a disconnect.
 
 use std::{
     fs,
@@ -33,7 +33,7 @@ use crate::{
     blocking,
     files::Files,
     guard::Guard,
-    listen::Door,
+    listen::DaemonListener,
     lock,
     lsp::Languages,
     options::Options,
@@ -45,96 +45,107 @@ use crate::{
 };
 
 /// How long a daemon that must end with its controller waits for the first connection.
-const FIRST_CONNECTION: Duration = Duration::from_secs(60);
+const FIRST_CONNECTION_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Once this has passed, a daemon with no controller ends.
+/// A daemon that has no controller exits once this deadline has passed.
 static DEADLINE: Mutex<Option<Instant>> = Mutex::new(None);
 
 pub(crate) fn run(options: Options) -> Result<()> {
     process::become_init()?;
-    let door = options
-        .listen
-        .clone()
-        .map(|address| Door::bind(address, &options))
-        .transpose()?;
-    let mut surroundings = DaemonContext::prepare(&options).map(Arc::new);
-    // Changing user resets this, so it comes after.
+    let listener = match &options.listen {
+        Some(address) => Some(DaemonListener::bind(address.clone(), &options)?),
+        None => None,
+    };
+    let mut context = DaemonContext::prepare(&options).map(Arc::new);
+    // Changing user resets the dumpable flag, so this must follow `prepare`.
     nix::sys::prctl::set_dumpable(false)
         .map_err(|error| Failure::io("protect the daemon", error))?;
     let mut guard = None;
-    if let Ok(prepared) = &surroundings
+    if let Ok(prepared) = &context
         && options.shared_workspace
-        && door.is_none()
+        && listener.is_none()
     {
         match Guard::start(&prepared.workspace) {
             Ok(started) => guard = Some(started),
-            Err(failure) => surroundings = Err(failure),
+            Err(failure) => context = Err(failure),
         }
     }
     blocking::start();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .build();
-    runtime
-        .map_err(|error| Failure::io("start the daemon", error))?
-        .block_on(async {
-            if let Some(door) = door {
-                let flaw = surroundings.clone()?.flaw.clone();
-                return if let Some(flaw) = flaw {
-                    Err(flaw)
-                } else {
-                    door.serve(routes(surroundings, None)).await
-                };
-            }
-            // One that could not set itself up ends once it has said so, and the next one tries afresh.
-            let once = options.exit_on_disconnect || surroundings.is_err();
-            let routes = routes(surroundings, guard);
-            if once {
-                if let Ok(Some(stream)) =
-                    time::timeout(FIRST_CONNECTION, dial(&options.connect)).await
-                {
-                    transport::serve(stream, routes).await;
-                }
-                return Ok(());
-            }
-            while let Some(stream) = dial(&options.connect).await {
-                // A controller that turns connections away is not dialled in a tight loop.
-                tokio::join!(
-                    transport::serve(stream, routes.clone()),
-                    time::sleep(Duration::from_millis(50))
-                );
-                process::thaw_if_brief();
-            }
+        .build()
+        .map_err(|error| Failure::io("start the daemon", error))?;
+    match listener {
+        Some(listener) => runtime.block_on(serve_clients(listener, context?)),
+        None => {
+            runtime.block_on(serve_controller(&options, context, guard));
             Ok(())
-        })
+        }
+    }
 }
 
-/// Gives up at the deadline, or once the socket's folder is empty or closed. That holds the daemon's own file until the
-/// state is deleted.
+async fn serve_clients(listener: DaemonListener, context: Arc<DaemonContext>) -> Result<()> {
+    if let Some(failure) = &context.setup_error {
+        return Err(failure.clone());
+    }
+    listener.serve(routes(Ok(context), None)).await
+}
+
+async fn serve_controller(
+    options: &Options,
+    context: Result<Arc<DaemonContext>>,
+    guard: Option<Arc<Guard>>,
+) {
+    // A daemon whose setup failed exits once it has reported that, so that the next daemon tries again.
+    let serve_once = options.exit_on_disconnect || context.is_err();
+    let routes = routes(context, guard);
+    if serve_once {
+        if let Ok(Some(stream)) =
+            time::timeout(FIRST_CONNECTION_TIMEOUT, dial(&options.connect)).await
+        {
+            transport::serve(stream, routes).await;
+        }
+        return;
+    }
+    while let Some(stream) = dial(&options.connect).await {
+        // The sleep prevents a tight loop if the controller rejects connections.
+        tokio::join!(
+            transport::serve(stream, routes.clone()),
+            time::sleep(Duration::from_millis(50))
+        );
+        process::thaw_if_brief();
+    }
+}
+
+/// Retries until the controller accepts. Gives up at the deadline, or once the socket's folder is empty or unreadable.
+/// That folder also holds the daemon's binary, so it is empty only after the state has been deleted.
 async fn dial(socket: &Path) -> Option<UnixStream> {
-    let mut pause = Duration::from_millis(1);
+    let mut backoff = Duration::from_millis(1);
     loop {
         if let Ok(stream) = UnixStream::connect(socket).await {
             return Some(stream);
         }
-        match fs::read_dir(socket.parent()?).map(|mut entries| entries.next()) {
-            _ if lock(&DEADLINE).is_some_and(|deadline| deadline <= Instant::now()) => return None,
+        let first_entry = fs::read_dir(socket.parent()?).map(|mut entries| entries.next());
+        if lock(&DEADLINE).is_some_and(|deadline| deadline <= Instant::now()) {
+            return None;
+        }
+        match first_entry {
             Ok(None) => return None,
             Err(error) if error.kind() == ErrorKind::PermissionDenied => return None,
             _ => {}
         }
-        time::sleep(pause).await;
-        pause = (pause * 5 / 4).min(Duration::from_millis(200));
+        time::sleep(backoff).await;
+        backoff = (backoff * 5 / 4).min(Duration::from_millis(200));
     }
 }
 
-fn routes(surroundings: Result<Arc<DaemonContext>>, guard: Option<Arc<Guard>>) -> Routes {
-    let greeter = Greeter {
-        surroundings: surroundings.clone(),
+fn routes(context: Result<Arc<DaemonContext>>, guard: Option<Arc<Guard>>) -> Routes {
+    let control = DaemonControl {
+        context: context.clone(),
         guards_workspace: guard.is_some(),
     };
-    let mut routes = Routes::new(DaemonServiceServer::new(greeter));
-    let Ok(context) = surroundings else {
+    let mut routes = Routes::new(DaemonServiceServer::new(control));
+    let Ok(context) = context else {
         return routes.prepare();
     };
     if let Some(guard) = guard {
@@ -142,43 +153,42 @@ fn routes(surroundings: Result<Arc<DaemonContext>>, guard: Option<Arc<Guard>>) -
             GuardServiceServer::from_arc(guard).max_decoding_message_size(MAX_REQUEST),
         );
     }
+    let processes = Processes::new(context.clone());
+    let files = Files {
+        context: context.clone(),
+    };
+    let repos = Repos {
+        context: context.clone(),
+    };
     routes
-        .add_service(
-            ProcessServiceServer::new(Processes::new(context.clone()))
-                .max_decoding_message_size(MAX_REQUEST),
-        )
-        .add_service(
-            FileServiceServer::new(Files(context.clone())).max_decoding_message_size(MAX_REQUEST),
-        )
-        .add_service(ArchiveServiceServer::new(Files(context.clone())))
-        .add_service(
-            RepoServiceServer::new(Repos(context.clone())).max_decoding_message_size(MAX_REQUEST),
-        )
-        .add_service(
-            NotebookServiceServer::new(Files(context.clone()))
-                .max_decoding_message_size(MAX_REQUEST),
-        )
+        .add_service(ProcessServiceServer::new(processes).max_decoding_message_size(MAX_REQUEST))
+        .add_service(FileServiceServer::new(files.clone()).max_decoding_message_size(MAX_REQUEST))
+        .add_service(ArchiveServiceServer::new(files.clone()))
+        .add_service(RepoServiceServer::new(repos).max_decoding_message_size(MAX_REQUEST))
+        .add_service(NotebookServiceServer::new(files).max_decoding_message_size(MAX_REQUEST))
         .add_service(LanguageServiceServer::new(Languages::new(context.clone())))
         .add_service(TunnelServiceServer::new(Tunnels::new(context.clone())))
-        .add_service(SearchServiceServer::new(Search(context)))
+        .add_service(SearchServiceServer::new(Search { context }))
         .prepare()
 }
 
-/// A daemon that could not set itself up still connects, so that the controller can say why.
-struct Greeter {
-    surroundings: Result<Arc<DaemonContext>>,
+/// The calls about the daemon itself. They are served even if setup failed, so that the controller can report why.
+struct DaemonControl {
+    context: Result<Arc<DaemonContext>>,
     guards_workspace: bool,
 }
 
 #[tonic::async_trait]
-impl DaemonService for Greeter {
+impl DaemonService for DaemonControl {
     async fn hello(
         &self,
         request: Request<HelloRequest>,
     ) -> Result<Response<HelloResponse>, Status> {
-        let context = self.surroundings.clone()?;
-        if let Some(flaw) = context.flaw.clone().filter(|_| request.get_ref().strict) {
-            return Err(flaw.into());
+        let context = self.context.clone()?;
+        if request.get_ref().strict
+            && let Some(failure) = &context.setup_error
+        {
+            return Err(failure.clone().into());
         }
         Ok(Response::new(HelloResponse {
             protocol_version: PROTOCOL_VERSION,

@@ -1,4 +1,4 @@
-//! Makes the sandbox fit to work in: its user, folders, environment and shell.
+//! Prepares the sandbox's user, folders, environment and shell.
 
 use std::{
     collections::BTreeMap,
@@ -19,26 +19,26 @@ use crate::{options::Options, seccomp, users::User};
 pub(crate) const DEFAULT_PATH: &str =
     "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// What every call works with.
+/// The settings that all services share.
 pub(crate) struct DaemonContext {
     pub user: User,
-    /// Commands can run as someone else.
+    /// Whether the daemon is root, and so can run commands as other users.
     pub privileged: bool,
     pub workspace: PathBuf,
     pub workdir: PathBuf,
     pub env: BTreeMap<OsString, OsString>,
-    /// The addresses of the proxy and the routes. They win over `env`, whose own would lead nowhere.
+    /// Variables with the addresses of the proxy and the routes. They override `env`, whose proxies are unreachable.
     pub network_env: Mutex<BTreeMap<String, String>>,
     pub shell: Option<PathBuf>,
     /// Why the working directory or the shell cannot be used.
-    pub flaw: Option<Failure>,
+    pub setup_error: Option<Failure>,
 }
 
 impl DaemonContext {
-    /// Call it before any thread starts: threads inherit the user that file calls run as.
+    /// Must run before any thread starts, because threads inherit the user that file calls run as.
     pub(crate) fn prepare(options: &Options) -> Result<Self> {
-        let own = Uid::effective();
-        let user = User::find(options.user.as_deref().unwrap_or(&own.to_string()))?;
+        let own_uid = Uid::effective();
+        let user = User::find(options.user.as_deref().unwrap_or(&own_uid.to_string()))?;
         let workdir: PathBuf = options
             .workspace
             .join(&options.workdir)
@@ -46,38 +46,44 @@ impl DaemonContext {
             .collect();
         let mut env: BTreeMap<_, _> = env::vars_os().collect();
         env.entry("PATH".into()).or_insert(DEFAULT_PATH.into());
-        if own.is_root() {
-            open_up_tmp();
-            provide(&options.workspace, &user)
-                .map_err(|error| unusable(&options.workspace, error))?;
+        if own_uid.is_root() {
+            ensure_tmp();
+            ensure_owned_dir(&options.workspace, &user)
+                .map_err(|error| unusable_dir(&options.workspace, error))?;
             if let Some(alias) = &options.alias {
                 link_to_workspace(alias, &options.workspace)
-                    .map_err(|error| unusable(alias, error))?;
+                    .map_err(|error| unusable_dir(alias, error))?;
             }
             if !options.shared_workspace {
                 // If this fails, so does the user's own attempt below.
-                let _ = provide(&workdir, &user);
+                let _ = ensure_owned_dir(&workdir, &user);
             }
             if !options.keep_home {
-                env.insert("HOME".into(), home(&user).into());
+                env.insert("HOME".into(), choose_home(&user).into());
             }
-            act_as(&user, options.shared_workspace)
+            switch_user(&user, options.shared_workspace)
                 .map_err(|error| Failure::io("become the user", error))?;
             if options.shared_workspace {
                 seccomp::forbid_setuid_files()?;
             }
         }
 
-        let resolved = |path: &Path| fs::canonicalize(path).map_err(|error| unusable(path, error));
-        let usable = fs::create_dir_all(&workdir)
-            .map_err(|error| unusable(&workdir, error))
-            .and_then(|()| resolved(&workdir));
-        let shell = shell(options.shell.as_deref(), &env[&OsString::from("PATH")]);
+        let resolve =
+            |path: &Path| fs::canonicalize(path).map_err(|error| unusable_dir(path, error));
+        let resolved_workdir = match fs::create_dir_all(&workdir) {
+            Ok(()) => resolve(&workdir),
+            Err(error) => Err(unusable_dir(&workdir, error)),
+        };
+        let shell = find_shell(options.shell.as_deref(), &env[&OsString::from("PATH")]);
+        let setup_error = match (&resolved_workdir, &shell) {
+            (Err(failure), _) | (_, Err(failure)) => Some(failure.clone()),
+            _ => None,
+        };
         Ok(Self {
-            flaw: usable.as_ref().err().or(shell.as_ref().err()).cloned(),
+            setup_error,
             privileged: Uid::effective().is_root(),
-            workspace: resolved(&options.workspace)?,
-            workdir: usable.unwrap_or(workdir),
+            workspace: resolve(&options.workspace)?,
+            workdir: resolved_workdir.unwrap_or(workdir),
             shell: shell.unwrap_or_default(),
             user,
             env,
@@ -87,28 +93,28 @@ impl DaemonContext {
 
     /// Makes a caller's path absolute.
     pub(crate) fn absolute(&self, path: &str) -> PathBuf {
-        match (
-            path.strip_prefix('~'),
-            self.env.get(&OsString::from("HOME")),
-        ) {
-            (Some(rest), Some(home)) if rest.is_empty() || rest.starts_with('/') => {
-                Path::new(home).join(rest.trim_start_matches('/'))
-            }
-            _ if path.is_empty() => self.workdir.clone(),
-            _ => self.workdir.join(path),
+        if path.is_empty() {
+            return self.workdir.clone();
         }
+        if let Some(rest) = path.strip_prefix('~')
+            && (rest.is_empty() || rest.starts_with('/'))
+            && let Some(home) = self.env.get(&OsString::from("HOME"))
+        {
+            return Path::new(home).join(rest.trim_start_matches('/'));
+        }
+        self.workdir.join(path)
     }
 }
 
-fn unusable(folder: &Path, error: io::Error) -> Failure {
+fn unusable_dir(folder: &Path, error: io::Error) -> Failure {
     let message = Failure::io(format_args!("work in {}", folder.display()), error).message;
     Reason::Setup
         .because(message)
         .hint("choose another folder with --workdir")
 }
 
-/// Makes a folder if it is missing, and hands it to `user` if it is root's and empty, as a fresh volume is.
-fn provide(folder: &Path, user: &User) -> io::Result<()> {
+/// Creates `folder` if it is missing. If it is empty and owned by root, as a fresh volume is, gives it to `user`.
+fn ensure_owned_dir(folder: &Path, user: &User) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let Ok(opened) = rustix::fs::open(folder, flags, Mode::empty()) else {
@@ -143,49 +149,47 @@ fn link_to_workspace(alias: &Path, workspace: &Path) -> io::Result<()> {
     std::os::unix::fs::symlink(workspace, alias)
 }
 
-/// An image may have no `/tmp`. Where none can be made, the commands that need one say so themselves.
-fn open_up_tmp() {
+/// Creates a world-writable `/tmp` if the image has none. On failure, commands that need it report the error.
+fn ensure_tmp() {
     let _ = fs::create_dir("/tmp");
     if fs::read_dir("/tmp").is_ok_and(|mut entries| entries.next().is_none()) {
         let _ = rustix::fs::chmod("/tmp", Mode::from_raw_mode(0o1777));
     }
 }
 
-/// The first folder that the user can have as a writable home.
-fn home(user: &User) -> &str {
-    let listed = user.home.as_deref().filter(|home| {
-        *home != "/" && (home.starts_with("/home/") || fs::exists(home).is_ok_and(|is| is))
-    });
-    let usable = |home: &&str| {
-        provide(home.as_ref(), user).is_ok()
+/// Returns the first candidate folder that the user owns and can write to, creating it if needed.
+fn choose_home(user: &User) -> &str {
+    let is_usable = |home: &str| {
+        ensure_owned_dir(home.as_ref(), user).is_ok()
             && fs::metadata(home).is_ok_and(|metadata| metadata.uid() == user.uid)
-            && rustix::fs::access(*home, Access::WRITE_OK).is_ok()
+            && rustix::fs::access(home, Access::WRITE_OK).is_ok()
     };
-    listed
+    if let Some(home) = user.home.as_deref()
+        && home != "/"
+        && (home.starts_with("/home/") || fs::exists(home).unwrap_or(false))
+        && is_usable(home)
+    {
+        return home;
+    }
+    ["/home/sandbox", "/tmp/home"]
         .into_iter()
-        .chain(["/home/sandbox", "/tmp/home"])
-        .find(usable)
+        .find(|home| is_usable(home))
         .unwrap_or("/")
 }
 
-/// File calls get the user's rights. Unless `for_good`, the daemon stays root in order to start and end commands.
-fn act_as(user: &User, for_good: bool) -> nix::Result<()> {
-    let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
-    unistd::setgroups(
-        &user
-            .groups
-            .iter()
-            .copied()
-            .map(Gid::from_raw)
-            .collect::<Vec<_>>(),
-    )?;
-    if for_good {
+/// Makes file calls run as `user`. Unless `permanent`, the daemon stays root so that it can start and kill commands.
+fn switch_user(user: &User, permanent: bool) -> nix::Result<()> {
+    let uid = Uid::from_raw(user.uid);
+    let gid = Gid::from_raw(user.gid);
+    let groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
+    unistd::setgroups(&groups)?;
+    if permanent {
         unistd::setresgid(gid, gid, gid)?;
         return unistd::setresuid(uid, uid, uid);
     }
     unistd::setfsgid(gid);
     unistd::setfsuid(uid);
-    // These two report no error, only the value before the call.
+    // `setfsgid` and `setfsuid` return the previous value and never an error, so a second call checks the first.
     if unistd::setfsgid(gid) == gid && unistd::setfsuid(uid) == uid {
         Ok(())
     } else {
@@ -193,19 +197,19 @@ fn act_as(user: &User, for_good: bool) -> nix::Result<()> {
     }
 }
 
-fn shell(wanted: Option<&str>, path: &OsString) -> Result<Option<PathBuf>> {
+fn find_shell(requested: Option<&str>, path: &OsString) -> Result<Option<PathBuf>> {
     let find = |name: &str| {
         let folders = env::split_paths(path).chain(env::split_paths(DEFAULT_PATH));
         folders
             .map(|folder| folder.join(name))
             .find(|file| file.is_absolute() && file.is_file())
     };
-    let Some(wanted) = wanted else {
+    let Some(requested) = requested else {
         return Ok(find("bash").or_else(|| find("sh")));
     };
-    find(wanted).map(Some).ok_or_else(|| {
+    find(requested).map(Some).ok_or_else(|| {
         Reason::Setup
-            .because(format!("the sandbox has no shell {wanted:?}"))
+            .because(format!("the sandbox has no shell {requested:?}"))
             .hint("install it in the image, or remove `shell` from the profile")
     })
 }

@@ -1,4 +1,4 @@
-//! The sandbox's side of its one way out: ports on loopback whose connections the controller takes over.
+//! The sandbox's side of egress: loopback ports whose connections are handed to the controller.
 
 use std::{
     collections::BTreeMap,
@@ -29,9 +29,9 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::{blocking, lock, setup::DaemonContext};
 
-/// How many connections may be accepted and not yet taken. More wait in the kernel.
+/// The maximum number of accepted connections that the controller has not taken yet. More wait in the kernel's backlog.
 const MAX_WAITING: usize = 64;
-const BUNDLE: &str = "/tmp/.sandboxd-certificates.pem";
+const BUNDLE_PATH: &str = "/tmp/.sandboxd-certificates.pem";
 const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"];
 const BUNDLE_VARIABLES: [&str; 7] = [
     "CARGO_HTTP_CAINFO",
@@ -47,10 +47,11 @@ static NEXT_CONNECTION: AtomicU64 = AtomicU64::new(1);
 
 pub(crate) struct Tunnels {
     context: Arc<DaemonContext>,
-    /// By route. They outlast a controller, so that the variables of running commands stay true.
+    /// One listener for each route, and one under "" for the proxy. Listeners outlive a controller's connection, so
+    /// that the variables of running commands stay valid.
     listeners: Mutex<BTreeMap<String, Arc<TcpListener>>>,
     waiting: Arc<Mutex<BTreeMap<u64, (TcpStream, tokio::sync::OwnedSemaphorePermit)>>>,
-    room: Arc<Semaphore>,
+    slots: Arc<Semaphore>,
 }
 
 impl Tunnels {
@@ -59,7 +60,7 @@ impl Tunnels {
             context,
             listeners: Mutex::default(),
             waiting: Arc::default(),
-            room: Arc::new(Semaphore::new(MAX_WAITING)),
+            slots: Arc::new(Semaphore::new(MAX_WAITING)),
         }
     }
 
@@ -74,25 +75,26 @@ impl Tunnels {
             .clone())
     }
 
-    /// Tells the controller of each connection, for as long as it listens.
+    /// Reports each new connection on `events`, until the controller closes that stream.
     fn announce(
         &self,
         listener: Arc<TcpListener>,
         route: String,
         events: mpsc::Sender<Result<ListenResponse, Status>>,
     ) {
-        let (waiting, room) = (self.waiting.clone(), self.room.clone());
+        let waiting = self.waiting.clone();
+        let slots = self.slots.clone();
         tokio::spawn(async move {
             let mut announced = Vec::new();
             let accept = async {
-                while let Ok(place) = room.clone().acquire_owned().await {
+                while let Ok(permit) = slots.clone().acquire_owned().await {
                     let Ok((stream, _)) = listener.accept().await else {
-                        // Out of descriptors, for now.
+                        // The process is temporarily out of file descriptors.
                         tokio::time::sleep(Duration::from_millis(50)).await;
                         continue;
                     };
                     let connection = NEXT_CONNECTION.fetch_add(1, Ordering::Relaxed);
-                    lock(&waiting).insert(connection, (stream, place));
+                    lock(&waiting).insert(connection, (stream, permit));
                     announced.retain(|earlier| lock(&waiting).contains_key(earlier));
                     announced.push(connection);
                     let _ = events
@@ -118,15 +120,13 @@ impl TunnelService for Tunnels {
         &self,
         request: Request<ListenRequest>,
     ) -> Result<Response<Self::ListenStream>, Status> {
-        let (
-            ListenRequest {
-                proxy,
-                direct,
-                routes,
-                certificates,
-            },
-            (events, stream),
-        ) = (request.into_inner(), mpsc::channel(4));
+        let ListenRequest {
+            proxy,
+            direct,
+            mut routes,
+            certificates,
+        } = request.into_inner();
+        let (events, stream) = mpsc::channel(4);
         let _ = events.try_send(Ok(ListenResponse::default()));
         // Nobody would answer on a port that is no longer wanted, so connections to it must be refused.
         lock(&self.listeners).retain(|route, _| {
@@ -136,38 +136,35 @@ impl TunnelService for Tunnels {
                 routes.contains(route)
             }
         });
-        let (mut variables, cannot) = (BTreeMap::new(), |error| {
-            Failure::io("listen on loopback", error)
-        });
-        for route in routes.into_iter().chain(proxy.then(String::new)) {
-            let listener = self.listener(&route).await.map_err(cannot)?;
-            let url = |host: &str| {
-                listener
-                    .local_addr()
-                    .map(|address| format!("http://{host}:{}", address.port()))
-                    .map_err(cannot)
-            };
+        if proxy {
+            routes.push(String::new());
+        }
+        let mut variables = BTreeMap::new();
+        let listen_error = |error| Failure::io("listen on loopback", error);
+        for route in routes {
+            let listener = self.listener(&route).await.map_err(listen_error)?;
+            let port = listener.local_addr().map_err(listen_error)?.port();
             if route.is_empty() {
-                let url = url("127.0.0.1")?;
-                variables.extend(PROXY_VARIABLES.map(|name| (name.to_owned(), url.clone())));
-                variables.extend(
-                    ["no_proxy", "NO_PROXY"].map(|name| (name.to_owned(), direct.join(","))),
-                );
-                // Node obeys those only if it is told to.
+                for name in PROXY_VARIABLES {
+                    variables.insert(name.to_owned(), format!("http://127.0.0.1:{port}"));
+                }
+                for name in ["no_proxy", "NO_PROXY"] {
+                    variables.insert(name.to_owned(), direct.join(","));
+                }
+                // Node ignores the proxy variables without this one.
                 variables.insert("NODE_USE_ENV_PROXY".into(), "1".into());
             } else {
-                variables.insert(
-                    route.clone(),
-                    url(direct.first().map_or("127.0.0.1", String::as_str))?,
-                );
+                let host = direct.first().map_or("127.0.0.1", String::as_str);
+                variables.insert(route.clone(), format!("http://{host}:{port}"));
             }
             self.announce(listener, route, events.clone());
         }
-        // Where it cannot be written, commands must still run, and TLS says what it lacks.
+        // If the bundle cannot be written, commands must still run. Their TLS errors will show what is missing.
         if !certificates.is_empty()
             && blocking::run(move || Ok(write_bundle(&certificates).is_ok())).await?
         {
-            variables.extend(BUNDLE_VARIABLES.map(|name| (name.to_owned(), BUNDLE.to_owned())));
+            variables
+                .extend(BUNDLE_VARIABLES.map(|name| (name.to_owned(), BUNDLE_PATH.to_owned())));
         }
         *lock(&self.context.network_env) = variables;
         Ok(Response::new(stream.into()))
@@ -188,12 +185,9 @@ impl TunnelService for Tunnels {
         let stream = stream.ok_or_else(|| Reason::NotFound.because("no such connection waits"))?;
 
         let (sender, outgoing) = pipe::outgoing();
-        let incoming = steps.map(|request| {
-            if let Some(Step::Data(data)) = request.ok()?.step {
-                Some(data)
-            } else {
-                None
-            }
+        let incoming = steps.map(|request| match request.ok()?.step {
+            Some(Step::Data(data)) => Some(data),
+            _ => None,
         });
         tokio::spawn(Pipe::of_server(sender, incoming).join(stream));
         Ok(Response::new(Box::pin(
@@ -202,16 +196,17 @@ impl TunnelService for Tunnels {
     }
 }
 
-/// It replaces whatever a command has put there.
+/// Writes the system's CA bundle plus `certificates`, replacing whatever a command has put at that path.
 fn write_bundle(certificates: &str) -> io::Result<()> {
     let mut file = tempfile::Builder::new()
         .permissions(Permissions::from_mode(0o644))
         .tempfile_in("/tmp")?;
     file.write_all((trust::system_bundle() + certificates).as_bytes())?;
-    Ok(file.persist(BUNDLE).map(drop)?)
+    file.persist(BUNDLE_PATH)?;
+    Ok(())
 }
 
-/// A server that listens on `localhost` may have either address.
+/// Connects to a port on loopback. A server that listens on `localhost` may have bound IPv4 or IPv6.
 async fn dial(port: u32) -> Result<TcpStream> {
     let port = u16::try_from(port)
         .map_err(|_| Reason::InvalidInput.because(format!("{port} is not a port")))?;

@@ -18,13 +18,13 @@ use sandboxd_proto::{Failure, Reason, Result};
 use serde::Deserialize;
 use serde_json::json;
 
-/// It shares the code's first line, so that line numbers stay true.
-const OPENING: &str = "(async () => {";
+/// Wraps the cell's code. It has no line break, so that line numbers in errors match the code.
+const CODE_PREFIX: &str = "(async () => {";
 
 #[derive(Deserialize)]
 struct Cell {
     code: String,
-    /// The names that it may call.
+    /// The tools that the cell may call.
     tools: Vec<String>,
     /// Processor time, so neither waiting for a call nor being frozen counts.
     timeout_ms: u64,
@@ -32,17 +32,15 @@ struct Cell {
 }
 
 pub(crate) fn run() -> Result<()> {
-    let unreadable = |error: &dyn std::fmt::Display| {
-        Reason::InvalidInput.because(format!("that is no cell: {error}"))
-    };
-    let cell: Cell =
-        serde_json::from_str(&receive().unwrap_or_default()).map_err(|error| unreadable(&error))?;
-    let broken = |error| Reason::Internal.because(format!("cannot start the engine: {error}"));
-    let runtime = Runtime::new().map_err(broken)?;
-    let context = Context::full(&runtime).map_err(broken)?;
-    let deadline = processor_time() + Duration::from_millis(cell.timeout_ms.min(1 << 32));
+    let cell: Cell = serde_json::from_str(&read_line().unwrap_or_default())
+        .map_err(|error| Reason::InvalidInput.because(format!("invalid cell: {error}")))?;
+    let engine_error =
+        |error| Reason::Internal.because(format!("cannot start the engine: {error}"));
+    let runtime = Runtime::new().map_err(engine_error)?;
+    let context = Context::full(&runtime).map_err(engine_error)?;
+    let deadline = cpu_time() + Duration::from_millis(cell.timeout_ms.min(1 << 32));
     runtime.set_memory_limit(cell.memory_bytes);
-    runtime.set_interrupt_handler(Some(Box::new(move || processor_time() >= deadline)));
+    runtime.set_interrupt_handler(Some(Box::new(move || cpu_time() >= deadline)));
     runtime.set_host_promise_rejection_tracker(Some(Box::new(
         |engine, promise, reason, is_handled| {
             let track = engine.globals().get::<_, Function>("__rejected");
@@ -57,24 +55,29 @@ pub(crate) fn run() -> Result<()> {
             .unwrap_or_else(|error| Some(error.to_string()))
     });
     let end = match error {
-        _ if processor_time() >= deadline => json!({"end": "timed_out"}),
-        // With no room for an error, the engine throws null.
-        Some(error)
-            if error.lines().next().is_some_and(|first| {
-                ["InternalError: out of memory", "Error: out of memory"].contains(&first)
-            }) || error == "null" =>
-        {
+        _ if cpu_time() >= deadline => json!({"end": "timed_out"}),
+        Some(error) if is_out_of_memory(&error) => {
             json!({"end": "out_of_memory"})
         }
-        Some(error) => json!({"end": "threw", "error": with_true_columns(&error)}),
+        Some(error) => json!({"end": "threw", "error": correct_columns(&error)}),
         None => json!({"end": "done"}),
     };
     writeln!(io::stdout(), "{end}").map_err(|error| Failure::io("end the cell", error))?;
-    // To take the engine apart would only take time.
+    // Exit without dropping the engine, which would only take time.
     std::process::exit(0)
 }
 
-/// Returns what the cell threw.
+/// Whether `error` is how QuickJS reports running out of memory. With no memory left for an error, it throws null.
+fn is_out_of_memory(error: &str) -> bool {
+    let first_line = error.lines().next().unwrap_or_default();
+    error == "null"
+        || matches!(
+            first_line,
+            "InternalError: out of memory" | "Error: out of memory"
+        )
+}
+
+/// Runs the cell to its end. Returns what it threw, if anything.
 fn drive<'js>(
     engine: &Ctx<'js>,
     cell: &Cell,
@@ -86,31 +89,30 @@ fn drive<'js>(
     let prelude: Object = engine
         .eval::<Function, _>(include_str!("prelude.js"))?
         .call((send, cell.tools.clone()))?;
-    let step = |name: &str| prelude.get::<_, Function>(name);
+    let hook = |name: &str| prelude.get::<_, Function>(name);
     let mut options = EvalOptions::default();
-    (options.filename, options.strict) = (Some("cell".into()), false);
-    let source = format!("{OPENING}{}\n}})", cell.code.replace('\0', "\\0"));
-    step("start")?.call::<_, ()>((engine.eval_with_options::<Value, _>(source, options)?,))?;
+    options.filename = Some("cell".into());
+    options.strict = false;
+    let source = format!("{CODE_PREFIX}{}\n}})", cell.code.replace('\0', "\\0"));
+    hook("start")?.call::<_, ()>((engine.eval_with_options::<Value, _>(source, options)?,))?;
     loop {
         if let Err(error) = engine.drain_jobs() {
             return Ok(Some(error.to_string()));
         }
-        let (is_waiting, error) = (
-            step("isWaiting")?.call::<_, bool>(())?,
-            step("error")?.call(())?,
-        );
-        if !is_waiting || processor_time() >= deadline {
+        let is_waiting: bool = hook("isWaiting")?.call(())?;
+        let error = hook("error")?.call(())?;
+        if !is_waiting || cpu_time() >= deadline {
             return Ok(error);
         }
-        let Some(answer) = receive() else {
+        let Some(answer) = read_line() else {
             return Ok(Some("the controller has gone".into()));
         };
-        step("answer")?.call::<_, ()>((answer,))?;
+        hook("answer")?.call::<_, ()>((answer,))?;
     }
 }
 
-/// How long this process has run for. If that is unknown, the controller's own deadline still ends the cell.
-fn processor_time() -> Duration {
+/// The CPU time that this process has used. If that is unknown, the controller's own deadline still ends the cell.
+fn cpu_time() -> Duration {
     let Ok(usage) = getrusage(UsageWho::RUSAGE_SELF) else {
         return Duration::ZERO;
     };
@@ -121,20 +123,26 @@ fn processor_time() -> Duration {
     )
 }
 
-fn with_true_columns(error: &str) -> String {
-    let mend = |(place, part): (usize, &str)| {
-        let (digits, rest) = part.split_at(
-            part.find(|next: char| !next.is_ascii_digit())
-                .unwrap_or(part.len()),
-        );
-        let column = digits.parse::<usize>().ok().filter(|_| place > 0);
-        column.map_or(part.into(), |column| {
-            format!("{}{rest}", column.saturating_sub(OPENING.len()).max(1))
-        })
-    };
-    Vec::from_iter(error.split("cell:1:").enumerate().map(mend)).join("cell:1:")
+/// Subtracts the length of [`CODE_PREFIX`] from each column that `error` gives for the cell's first line.
+fn correct_columns(error: &str) -> String {
+    const FIRST_LINE: &str = "cell:1:";
+    let mut parts = error.split(FIRST_LINE);
+    let mut corrected = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        corrected.push_str(FIRST_LINE);
+        let rest = part.trim_start_matches(|next: char| next.is_ascii_digit());
+        let digits = &part[..part.len() - rest.len()];
+        match digits.parse::<usize>() {
+            Ok(column) => {
+                let column = column.saturating_sub(CODE_PREFIX.len()).max(1);
+                corrected.push_str(&format!("{column}{rest}"));
+            }
+            Err(_) => corrected.push_str(part),
+        }
+    }
+    corrected
 }
 
-fn receive() -> Option<String> {
+fn read_line() -> Option<String> {
     io::stdin().lines().next()?.ok()
 }

@@ -1,4 +1,4 @@
-//! Types any text. A character that the layout lacks is given a key that has none of its own.
+//! Types any text. A character that the layout lacks is mapped to an unused key first.
 
 use std::{thread, time::Duration};
 
@@ -8,16 +8,16 @@ use x11rb::{
     protocol::xproto::{ConnectionExt, KEY_PRESS_EVENT, KEY_RELEASE_EVENT},
 };
 
-use super::{Display, broken};
+use super::{Display, Point, desktop_error};
 
 const SHIFT: u32 = 0xffe1;
 const F1: u32 = 0xffbe;
 /// A character beyond Latin-1 is its code point, with this added.
-const UNICODE: u32 = 0x0100_0000;
-/// Programs read the layout when they come to a key, so one must stay as it is until they have.
-const SETTLING: Duration = Duration::from_millis(300);
+const UNICODE_OFFSET: u32 = 0x0100_0000;
+/// Programs read the layout when they process a key, so a mapping must stay in place for this long.
+const REMAP_DELAY: Duration = Duration::from_millis(300);
 
-const NAMES: [(&str, u32); 24] = [
+const KEY_NAMES: [(&str, u32); 24] = [
     ("shift", SHIFT),
     ("ctrl control", 0xffe3),
     ("alt option", 0xffe9),
@@ -54,16 +54,14 @@ pub(super) struct Keyboard<'a> {
 
 impl<'a> Keyboard<'a> {
     pub(super) fn read(display: &'a Display) -> Result<Self> {
-        let (first, last) = (
-            display.link.setup().min_keycode,
-            display.link.setup().max_keycode,
-        );
+        let first = display.connection.setup().min_keycode;
+        let last = display.connection.setup().max_keycode;
         let layout = display
-            .link
+            .connection
             .get_keyboard_mapping(first, last - first + 1)
-            .map_err(broken)?
+            .map_err(desktop_error)?
             .reply()
-            .map_err(broken)?;
+            .map_err(desktop_error)?;
         let symbols = layout
             .keysyms
             .chunks(usize::from(layout.keysyms_per_keycode).max(1))
@@ -82,108 +80,111 @@ impl<'a> Keyboard<'a> {
                 .because("the text holds a control character")
                 .hint("press such keys with the action key"));
         }
-        text.chars()
-            .try_for_each(|character| self.chord(&[symbol_of(character)]))
+        for character in text.chars() {
+            self.chord(&[symbol_of(character)])?;
+        }
+        Ok(())
     }
 
-    /// Such as `ctrl+shift+t`.
+    /// Presses a key or a combination, such as `ctrl+shift+t`.
     pub(super) fn press(mut self, keys: &str) -> Result<()> {
-        let keys = keys
-            .trim()
-            .strip_suffix('+')
-            .filter(|rest| rest.is_empty() || rest.ends_with('+'))
-            .map_or(keys.into(), |rest| format!("{rest}plus"));
-        let symbol = |given: &str| {
-            let name = given.trim().to_lowercase();
-            let named = NAMES
-                .iter()
-                .find(|(names, _)| names.split(' ').any(|own| own == name.replace('_', "")))
-                .map(|(_, symbol)| *symbol);
-            let function = || {
-                Some(
-                    F1 + name
-                        .strip_prefix('f')?
-                        .parse::<u32>()
-                        .ok()
-                        .filter(|number| (1..=24).contains(number))?
-                        - 1,
-                )
-            };
-            // Ctrl+A is written with a capital, and is pressed without Shift.
-            let character = || {
-                if keys.contains('+') { &name } else { given }
-                    .parse()
-                    .ok()
-                    .map(symbol_of)
-            };
-            named.or_else(function).or_else(character).ok_or_else(|| {
-                Reason::InvalidInput
-                    .because(format!("there is no key {given:?}"))
-                    .hint("give one such as Enter, PageDown, F5, a or ctrl+a; for text, use the action type")
-            })
+        // In `+` and `ctrl++`, the last plus sign is a key and not a separator.
+        let keys = match keys.trim().strip_suffix('+') {
+            Some(rest) if rest.is_empty() || rest.ends_with('+') => format!("{rest}plus"),
+            _ => keys.to_owned(),
         };
-        self.chord(&keys.split('+').map(symbol).collect::<Result<Vec<_>>>()?)
+        let is_combination = keys.contains('+');
+        let mut symbols = Vec::new();
+        for key in keys.split('+') {
+            symbols.push(parse_key(key, is_combination)?);
+        }
+        self.chord(&symbols)
     }
 
+    /// Presses the keys in order, and releases them in reverse.
     fn chord(&mut self, symbols: &[u32]) -> Result<()> {
         let mut codes = Vec::new();
         for symbol in symbols {
             let (code, is_shifted) = self.key_of(*symbol)?;
-            codes.extend(
-                is_shifted
-                    .then(|| self.key_of(SHIFT))
-                    .transpose()?
-                    .map(|(shift, _)| shift)
-                    .into_iter()
-                    .chain([code]),
-            );
+            if is_shifted {
+                let (shift, _) = self.key_of(SHIFT)?;
+                codes.push(shift);
+            }
+            codes.push(code);
         }
-        codes
-            .iter()
-            .try_for_each(|code| self.display.send(KEY_PRESS_EVENT, *code, (0, 0)))?;
-        codes
-            .iter()
-            .rev()
-            .try_for_each(|code| self.display.send(KEY_RELEASE_EVENT, *code, (0, 0)))
+        for code in &codes {
+            self.display
+                .send(KEY_PRESS_EVENT, *code, Point::default())?;
+        }
+        for code in codes.iter().rev() {
+            self.display
+                .send(KEY_RELEASE_EVENT, *code, Point::default())?;
+        }
+        Ok(())
     }
 
-    /// Its code, and whether it takes Shift.
+    /// Returns the key code that types `symbol`, and whether it needs Shift. Remaps a spare key if there is none.
     fn key_of(&mut self, symbol: u32) -> Result<(u8, bool)> {
         let level = |level: usize| {
             self.keys
                 .iter()
                 .position(|(_, symbols)| symbols[level] == symbol)
-                .map(|place| (place, level == 1))
+                .map(|index| (index, level == 1))
         };
-        if let Some((place, is_shifted)) = level(0).or_else(|| level(1)) {
-            self.spare.retain(|other| *other != place);
-            return Ok((self.keys[place].0, is_shifted));
+        if let Some((index, is_shifted)) = level(0).or_else(|| level(1)) {
+            self.spare.retain(|other| *other != index);
+            return Ok((self.keys[index].0, is_shifted));
         }
         if self.spare.is_empty() {
-            thread::sleep(SETTLING);
+            thread::sleep(REMAP_DELAY);
             let is_free = |[plain, shifted]: [u32; 2]| {
                 plain == shifted
                     && (plain == 0 || (0xa0..0x100).contains(&plain) || plain >> 24 == 1)
             };
             // The first code is one that some programs take for no key.
             self.spare = (1..self.keys.len())
-                .filter(|place| is_free(self.keys[*place].1))
+                .filter(|index| is_free(self.keys[*index].1))
                 .collect();
         }
-        let (code, symbols) = &mut self.keys[self
-            .spare
-            .pop()
-            .ok_or_else(|| broken("its keyboard has no key to spare"))?];
+        let Some(index) = self.spare.pop() else {
+            return Err(desktop_error("its keyboard has no key to spare"));
+        };
+        let (code, symbols) = &mut self.keys[index];
         *symbols = [symbol; 2];
         self.display
-            .link
+            .connection
             .change_keyboard_mapping(1, *code, 2, symbols)
-            .map_err(broken)?
+            .map_err(desktop_error)?
             .check()
-            .map_err(broken)?;
-        thread::sleep(super::MOMENT);
+            .map_err(desktop_error)?;
+        thread::sleep(super::EVENT_DELAY);
         Ok((*code, false))
     }
+}
+
+/// Returns the symbol for a key's name or character.
+fn parse_key(key: &str, is_in_combination: bool) -> Result<u32> {
+    let name = key.trim().to_lowercase();
+    let plain_name = name.replace('_', "");
+    for (aliases, symbol) in KEY_NAMES {
+        if aliases.split(' ').any(|alias| alias == plain_name) {
+            return Ok(symbol);
+        }
+    }
+    if let Some(digits) = name.strip_prefix('f')
+        && let Ok(number @ 1..=24) = digits.parse::<u32>()
+    {
+        return Ok(F1 + number - 1);
+    }
+    // Ctrl+A is written with a capital, but is pressed without Shift.
+    let character = if is_in_combination { &name } else { key };
+    character.parse().map(symbol_of).map_err(|_| {
+        Reason::InvalidInput
+            .because(format!("there is no key {key:?}"))
+            .hint(
+                "give one such as Enter, PageDown, F5, a or ctrl+a; for text, use the action type",
+            )
+    })
 }
 
 fn symbol_of(character: char) -> u32 {
@@ -191,6 +192,6 @@ fn symbol_of(character: char) -> u32 {
         '\n' => 0xff0d,
         '\t' => 0xff09,
         ..='\u{ff}' => character.into(),
-        _ => UNICODE + u32::from(character),
+        _ => UNICODE_OFFSET + u32::from(character),
     }
 }

@@ -5,37 +5,32 @@ use std::io::{self, BufWriter};
 use sandboxd_proto::Result;
 use x11rb::protocol::xproto::{ConnectionExt, ImageFormat, Screen};
 
-use super::{Display, broken};
+use super::{Display, desktop_error};
 
-pub(super) fn capture(Display { link, screen }: &Display) -> Result<()> {
+pub(super) fn capture(Display { connection, screen }: &Display) -> Result<()> {
     let Screen {
         root,
         width_in_pixels: width,
         height_in_pixels: height,
         ..
     } = *screen;
-    let image = link
+    let image = connection
         .get_image(ImageFormat::Z_PIXMAP, root, 0, 0, width, height, u32::MAX)
-        .map_err(broken)?
+        .map_err(desktop_error)?
         .reply()
-        .map_err(broken)?;
+        .map_err(desktop_error)?;
     if image.data.len() != 4 * usize::from(width) * usize::from(height) {
-        return Err(broken("its screen does not have 24 bits of colour"));
+        return Err(desktop_error("its screen does not have 24 bits of colour"));
     }
-    let pixels = Vec::from_iter(
-        image
-            .data
-            .as_chunks()
-            .0
-            .iter()
-            .flat_map(|[blue, green, red, _]| [*red, *green, *blue]),
-    );
+    let (bgrx, _) = image.data.as_chunks();
+    let pixels: Vec<u8> = bgrx
+        .iter()
+        .flat_map(|[blue, green, red, _]| [*red, *green, *blue])
+        .collect();
     let mut encoder = png::Encoder::new(BufWriter::new(io::stdout()), width.into(), height.into());
     encoder.set_color(png::ColorType::Rgb);
     encoder.set_compression(png::Compression::Fast);
-    let mut writer = encoder.write_header().map_err(broken)?;
-    writer
-        .write_image_data(&pixels)
-        .and_then(|()| writer.finish())
-        .map_err(broken)
+    let mut writer = encoder.write_header().map_err(desktop_error)?;
+    writer.write_image_data(&pixels).map_err(desktop_error)?;
+    writer.finish().map_err(desktop_error)
 }

@@ -32,17 +32,18 @@ impl ArchiveService for Files {
         &self,
         request: Request<PackRequest>,
     ) -> Result<Response<Self::PackStream>, Status> {
-        let given = request.into_inner().path;
-        let path = self.0.absolute(&given);
+        let requested = request.into_inner().path;
+        let path = self.context.absolute(&requested);
         Ok(Response::new(blocking::stream(move |replies| {
-            let mut packer = Packer::new(Writer::new(CHUNK, |data| {
+            let writer = Writer::new(CHUNK, |data| {
                 replies.send(PackResponse { data, skipped: 0 }).is_ok()
-            }))
-            .without_placeholders(PLACEHOLDER.as_bytes());
-            let packed = packer
-                .tree(&path, Path::new(item_name(&given)))
-                .and_then(|()| packer.finish());
-            let skipped = packed.map_err(|error| Failure::io("copy from the sandbox", error))?;
+            });
+            let mut packer = Packer::new(writer).without_placeholders(PLACEHOLDER.as_bytes());
+            let pack_error = |error| Failure::io("copy from the sandbox", error);
+            packer
+                .tree(&path, Path::new(item_name(&requested)))
+                .map_err(pack_error)?;
+            let skipped = packer.finish().map_err(pack_error)?;
             replies.send(PackResponse {
                 skipped,
                 ..PackResponse::default()
@@ -61,20 +62,21 @@ impl ArchiveService for Files {
         else {
             return Err(out_of_order().into());
         };
-        let context = self.0.clone();
+        let context = self.context.clone();
         let path = context.absolute(&destination.path);
-        let piece = |request: UnpackRequest| match request.step? {
+        let to_piece = |request: UnpackRequest| match request.step? {
             Step::Data(data) => Some(Piece::Data(data)),
             Step::Commit(true) => Some(Piece::End),
             _ => None,
         };
         let unpack = move |archive| {
             let upload = Upload::begin(&destination.name, &path, &context);
-            let staged = Staged::unpack(archive, &destination.name, &path, u64::MAX);
-            let committed = staged.and_then(|staged| upload.finish(|| staged.commit()));
-            committed.map_err(|error| Failure::io("copy into the sandbox", error))
+            let unpack_error = |error| Failure::io("copy into the sandbox", error);
+            let staged = Staged::unpack(archive, &destination.name, &path, u64::MAX)
+                .map_err(unpack_error)?;
+            upload.finish(|| staged.commit()).map_err(unpack_error)
         };
-        let split_links = receive(steps, piece, unpack).await?;
+        let split_links = receive(steps, to_piece, unpack).await?;
         Ok(Response::new(UnpackResponse {
             split_count: split_links.count,
             split_paths: split_links.paths,

@@ -7,13 +7,13 @@ use sandboxd_proto::daemon::{Excerpt, Hunk};
 use super::splice::Splice;
 
 const CONTEXT_LINES: usize = 3;
-/// How far context reaches on long lines.
+/// The maximum context on each side, which matters on long lines.
 const CONTEXT_BYTES: usize = 600;
-/// What all hunks together may take.
+/// The maximum size of all hunks together.
 const MAX_HUNK_BYTES: usize = 1 << 20;
 const MAX_CLOSEST_BYTES: usize = 8000;
 
-/// Gathers hunks from splices that come in order.
+/// Collects splices, which must arrive in order, into hunks.
 #[derive(Default)]
 pub(super) struct Hunks {
     /// Each hunk's part of the old content, and the splices in it.
@@ -24,136 +24,147 @@ pub(super) struct Hunks {
 
 impl Hunks {
     pub(super) fn add(&mut self, content: &[u8], splice: Splice) {
-        if self.bytes <= MAX_HUNK_BYTES {
-            let context = widen(content, splice.range.clone(), CONTEXT_LINES);
-            self.bytes += 2 * context.len() + splice.bytes.len() + 32;
-            if self.bytes <= MAX_HUNK_BYTES {
-                match self.groups.last_mut() {
-                    Some((range, splices)) if context.start <= range.end => {
-                        range.end = context.end;
-                        splices.push(splice);
-                    }
-                    _ => self.groups.push((context, vec![splice])),
-                }
-                return;
-            }
+        if self.bytes > MAX_HUNK_BYTES {
+            self.not_shown += 1;
+            return;
         }
-        self.not_shown += 1;
+        let context = expand_to_lines(content, splice.range.clone(), CONTEXT_LINES);
+        self.bytes += 2 * context.len() + splice.bytes.len() + 32;
+        if self.bytes > MAX_HUNK_BYTES {
+            self.not_shown += 1;
+            return;
+        }
+        match self.groups.last_mut() {
+            Some((range, splices)) if context.start <= range.end => {
+                range.end = context.end;
+                splices.push(splice);
+            }
+            _ => self.groups.push((context, vec![splice])),
+        }
     }
 
     pub(super) fn finish(self, content: &[u8]) -> Vec<Hunk> {
-        let (mut counted, mut line, mut shift) = (0, 1, 0);
-        let hunk = |(range, splices): (Range<usize>, Vec<Splice>)| {
-            line += line_ends(&content[counted..range.start]);
+        let mut hunks = Vec::with_capacity(self.groups.len());
+        let mut counted = 0;
+        let mut line = 1;
+        // The lines that earlier hunks added, less those that they removed.
+        let mut shift = 0;
+        for (range, splices) in self.groups {
+            line += count_newlines(&content[counted..range.start]);
             counted = range.start;
-            let (mut after, mut copied) = (Vec::new(), range.start);
+            let mut after = Vec::new();
+            let mut copied = range.start;
             for splice in splices {
-                after.extend([&content[copied..splice.range.start], &splice.bytes].concat());
+                after.extend_from_slice(&content[copied..splice.range.start]);
+                after.extend_from_slice(&splice.bytes);
                 copied = splice.range.end;
             }
             after.extend_from_slice(&content[copied..range.end]);
-            let hunk = Hunk {
-                before: Some(excerpt(line, &content[range.clone()])),
+            let before = &content[range];
+            hunks.push(Hunk {
+                before: Some(excerpt(line, before)),
                 after: Some(excerpt(line.saturating_add_signed(shift), &after)),
-            };
-            shift += line_ends(&after) as i64 - line_ends(&content[range]) as i64;
-            hunk
-        };
-        self.groups.into_iter().map(hunk).collect()
+            });
+            shift += count_newlines(&after) as i64 - count_newlines(before) as i64;
+        }
+        hunks
     }
 }
 
-/// The lines on which `starts`, which come in order, lie.
+/// Returns the line that holds each offset in `starts`, which must be in ascending order.
 pub(super) fn lines_at(content: &[u8], starts: impl Iterator<Item = usize>) -> Vec<Excerpt> {
-    let (mut counted, mut line) = (0, 1);
-    let at = |start: usize| {
-        line += line_ends(&content[counted..start]);
+    let mut excerpts = Vec::new();
+    let mut counted = 0;
+    let mut line = 1;
+    for start in starts {
+        line += count_newlines(&content[counted..start]);
         counted = start;
-        excerpt(
-            line,
-            content[widen(content, start..start + 1, 0)].trim_ascii_end(),
-        )
-    };
-    starts.map(at).collect()
+        let text = &content[expand_to_lines(content, start..start + 1, 0)];
+        excerpts.push(excerpt(line, text.trim_ascii_end()));
+    }
+    excerpts
 }
 
-/// The lines most like `wanted`, if any share half of its runs of three characters. Case and white space do not count.
-pub(super) fn closest(content: &[u8], wanted: &str) -> Option<Excerpt> {
-    // For each run, how many more of it the window could use.
+/// Returns the lines most similar to `needle`, if any share half of its trigrams. Ignores case and white space.
+pub(super) fn closest(content: &[u8], needle: &str) -> Option<Excerpt> {
+    // A window as long as `needle` slides over the content. For each trigram, this counts how many the window lacks.
     let mut missing = vec![0_i32; 1 << 16];
-    let size = trigrams(wanted.as_bytes())
-        .inspect(|(run, _)| missing[*run] += 1)
-        .count();
+    let mut size = 0;
+    for (trigram, _) in trigrams(needle.as_bytes()) {
+        missing[trigram] += 1;
+        size += 1;
+    }
     let mut window: VecDeque<(usize, Range<usize>)> = VecDeque::new();
-    let (mut shared, mut best) = (0, (0, 0..0));
-    for (run, place) in trigrams(content) {
-        let end = place.end;
-        shared += usize::from(missing[run] > 0);
-        missing[run] -= 1;
-        window.push_back((run, place));
+    let mut shared = 0;
+    let mut best_shared = 0;
+    let mut best = 0..0;
+    for (trigram, span) in trigrams(content) {
+        let end = span.end;
+        shared += usize::from(missing[trigram] > 0);
+        missing[trigram] -= 1;
+        window.push_back((trigram, span));
         if window.len() > size {
-            let (run, _) = window.pop_front()?;
-            missing[run] += 1;
-            shared -= usize::from(missing[run] > 0);
+            let (oldest, _) = window.pop_front()?;
+            missing[oldest] += 1;
+            shared -= usize::from(missing[oldest] > 0);
         }
-        if shared > best.0 {
-            best = (shared, window.front()?.1.start..end);
+        if shared > best_shared {
+            let (_, first) = window.front()?;
+            best_shared = shared;
+            best = first.start..end;
         }
     }
-    let (shared, place) = best;
-    if shared == 0 || shared * 2 < size {
+    if best_shared == 0 || best_shared * 2 < size {
         return None;
     }
-    let place = widen(
-        content,
-        place.start..place.end.min(place.start + MAX_CLOSEST_BYTES),
-        1,
-    );
+    let end = best.end.min(best.start + MAX_CLOSEST_BYTES);
+    let span = expand_to_lines(content, best.start..end, 1);
     Some(excerpt(
-        1 + line_ends(&content[..place.start]),
-        &content[place],
+        1 + count_newlines(&content[..span.start]),
+        &content[span],
     ))
 }
 
-/// A 16-bit hash of each run of three bytes that are not white space, and where the run lies.
+/// Yields a 16-bit hash and the span of every three consecutive bytes, skipping white space.
 fn trigrams(text: &[u8]) -> impl Iterator<Item = (usize, Range<usize>)> {
-    let (mut run, mut starts) = (0_u32, [0; 2]);
+    let mut trigram = 0_u32;
+    let mut starts = [0; 2];
     let visible = text
         .iter()
         .enumerate()
         .filter(|(_, byte)| !byte.is_ascii_whitespace());
-    let runs = visible.map(move |(index, byte)| {
-        run = (run << 8 | u32::from(byte.to_ascii_lowercase())) & 0x00ff_ffff;
+    let hashed = visible.map(move |(index, byte)| {
+        trigram = (trigram << 8 | u32::from(byte.to_ascii_lowercase())) & 0x00ff_ffff;
         let start = starts[0];
         starts = [starts[1], index];
         (
-            (run.wrapping_mul(0x9e37_79b1) >> 16) as usize,
+            (trigram.wrapping_mul(0x9e37_79b1) >> 16) as usize,
             start..index + 1,
         )
     });
-    runs.skip(2)
+    hashed.skip(2)
 }
 
 /// Grows a range to whole lines, and by `lines` more on each side, as far as `CONTEXT_BYTES` allows.
-fn widen(content: &[u8], range: Range<usize>, lines: usize) -> Range<usize> {
-    let (low, high) = (
-        range.start.saturating_sub(CONTEXT_BYTES),
-        content.len().min(range.end + CONTEXT_BYTES),
-    );
+fn expand_to_lines(content: &[u8], range: Range<usize>, lines: usize) -> Range<usize> {
+    let low = range.start.saturating_sub(CONTEXT_BYTES);
+    let high = content.len().min(range.end + CONTEXT_BYTES);
     let last = range.end.saturating_sub(1).max(range.start).min(high);
     let before = memchr::memrchr_iter(b'\n', &content[low..range.start]).take(lines + 1);
     let after = memchr::memchr_iter(b'\n', &content[last..high]).take(lines + 1);
-    let (before, after) = (before.enumerate().last(), after.enumerate().last());
-    let start = before
-        .filter(|(count, _)| *count == lines || low > 0)
-        .map_or(low, |(_, at)| low + at + 1);
-    let end = after
-        .filter(|(count, _)| *count == lines || high < content.len())
-        .map_or(high, |(_, at)| last + at + 1);
+    // With too few newlines, stop at the farthest one, unless the edge of the content is within reach.
+    let start = match before.enumerate().last() {
+        Some((count, at)) if count == lines || low > 0 => low + at + 1,
+        _ => low,
+    };
+    let end = match after.enumerate().last() {
+        Some((count, at)) if count == lines || high < content.len() => last + at + 1,
+        _ => high,
+    };
     start..end
 }
 
-fn line_ends(text: &[u8]) -> u64 {
+fn count_newlines(text: &[u8]) -> u64 {
     memchr::memchr_iter(b'\n', text).count() as u64
 }
 

@@ -32,11 +32,13 @@ pub(super) fn stat(path: &Path) -> Result<StatResponse> {
 }
 
 pub(super) fn list(folder: &Path, replies: &Replies<ListResponse>) -> Result<()> {
-    let names = fs::read_dir(folder)
-        .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
-    let mut names: Vec<_> = names.map_err(cannot("list", folder))?;
+    let mut names = Vec::new();
+    for entry in fs::read_dir(folder).map_err(cannot("list", folder))? {
+        names.push(entry.map_err(cannot("list", folder))?.file_name());
+    }
     names.sort_unstable();
-    let (mut entries, mut bytes) = (Vec::new(), 0);
+    let mut entries = Vec::new();
+    let mut bytes = 0;
     for name in names {
         let entry = match describe(&folder.join(name)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,

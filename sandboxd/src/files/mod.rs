@@ -1,7 +1,7 @@
 //! Reads and changes files.
 //!
-//! Every change goes through [`replace`], on a path that [`resolve`] has freed of links. An [`edit`] works out its new
-//! bytes with [`splice`], and describes them, or its failure, with [`excerpts`].
+//! Every change goes through [`replace`], on a path whose symlinks [`resolve`] has resolved. An [`edit`] computes the
+//! new bytes with [`splice`], and uses [`excerpts`] to show the change or explain why there was none.
 
 mod archive;
 mod edit;
@@ -25,10 +25,14 @@ pub(crate) use self::{
 };
 use crate::setup::DaemonContext;
 
-/// The largest file that is edited, and so the largest that a read hashes.
-const MAX_EDITED: u64 = 256 << 20;
+/// The largest file that can be edited. A read hashes no larger one, since only edits need the hash.
+const MAX_EDIT_BYTES: u64 = 256 << 20;
 
-pub(crate) struct Files(pub Arc<DaemonContext>);
+/// Implements the file, archive and notebook services.
+#[derive(Clone)]
+pub(crate) struct Files {
+    pub context: Arc<DaemonContext>,
+}
 
 /// Opens a regular file. A pipe or a device could block for ever, or never end.
 pub(crate) fn open(path: &Path) -> Result<File> {
@@ -54,6 +58,7 @@ fn require_regular(path: &Path, metadata: &std::fs::Metadata) -> Result<()> {
     Ok(())
 }
 
+/// Returns a function for `map_err` that reports "cannot VERB PATH".
 pub(crate) fn cannot<E: Into<io::Error>>(verb: &str, path: &Path) -> impl Fn(E) -> Failure {
     move |error| Failure::io(format_args!("{verb} {}", path.display()), error)
 }

@@ -1,4 +1,4 @@
-//! Finds the file that a path stands for, even where it does not exist yet.
+//! Resolves symlinks in a path, even if the file does not exist yet.
 
 use std::{
     fs,

@@ -17,7 +17,7 @@ impl FileService for Files {
     type ReadTextStream = Stream<ReadTextResponse>;
 
     async fn stat(&self, request: Request<StatRequest>) -> Result<Response<StatResponse>, Status> {
-        let path = self.0.absolute(&request.get_ref().path);
+        let path = self.context.absolute(&request.get_ref().path);
         Ok(Response::new(
             blocking::run(move || list::stat(&path)).await?,
         ))
@@ -27,7 +27,7 @@ impl FileService for Files {
         &self,
         request: Request<ListRequest>,
     ) -> Result<Response<Self::ListStream>, Status> {
-        let path = self.0.absolute(&request.get_ref().path);
+        let path = self.context.absolute(&request.get_ref().path);
         Ok(Response::new(blocking::stream(move |replies| {
             list::list(&path, replies)
         })))
@@ -37,7 +37,7 @@ impl FileService for Files {
         &self,
         request: Request<ReadRequest>,
     ) -> Result<Response<Self::ReadStream>, Status> {
-        let path = self.0.absolute(&request.get_ref().path);
+        let path = self.context.absolute(&request.get_ref().path);
         Ok(Response::new(blocking::stream(move |replies| {
             let mut file = open(&path)?;
             loop {
@@ -53,7 +53,7 @@ impl FileService for Files {
         &self,
         request: Request<ReadTextRequest>,
     ) -> Result<Response<Self::ReadTextStream>, Status> {
-        let path = self.0.absolute(&request.get_ref().path);
+        let path = self.context.absolute(&request.get_ref().path);
         Ok(Response::new(blocking::stream(move |replies| {
             text::read(&path, request.get_ref(), replies)
         })))
@@ -63,28 +63,25 @@ impl FileService for Files {
         &self,
         request: Request<Streaming<WriteRequest>>,
     ) -> Result<Response<WriteResponse>, Status> {
-        let (mut steps, context) = (request.into_inner(), self.0.clone());
+        let mut steps = request.into_inner();
+        let context = self.context.clone();
         let Some(WriteRequest {
             step: Some(Step::Target(target)),
         }) = steps.message().await?
         else {
             return Err(out_of_order().into());
         };
-        let piece = |request: WriteRequest| match request.step? {
+        let to_piece = |request: WriteRequest| match request.step? {
             Step::Data(data) => Some(Piece::Data(data)),
             Step::Commit(true) => Some(Piece::End),
             _ => None,
         };
-        Ok(Response::new(
-            receive(steps, piece, move |content| {
-                replace::write(&target, content, &context)
-            })
-            .await?,
-        ))
+        let write = move |content| replace::write(&target, content, &context);
+        Ok(Response::new(receive(steps, to_piece, write).await?))
     }
 
     async fn edit(&self, request: Request<EditRequest>) -> Result<Response<EditResponse>, Status> {
-        let context = self.0.clone();
+        let context = self.context.clone();
         let outcome = blocking::run(move || edit::edit(request.get_ref(), &context)).await?;
         Ok(Response::new(EditResponse {
             outcome: Some(outcome),
@@ -95,13 +92,13 @@ impl FileService for Files {
 /// Feeds an upload to a blocking job. The job sees the end of its input only after a commit.
 pub(super) async fn receive<Message, T: Send + 'static>(
     mut steps: Streaming<Message>,
-    piece: fn(Message) -> Option<Piece>,
+    to_piece: fn(Message) -> Option<Piece>,
     job: impl FnOnce(Reader) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let (pieces, reader) = channel::reader();
     let outcome = blocking::run(move || job(reader));
     while let Some(step) = steps.message().await? {
-        let piece = piece(step).ok_or_else(out_of_order)?;
+        let piece = to_piece(step).ok_or_else(out_of_order)?;
         let last = matches!(piece, Piece::End);
         if pieces.send(piece).await.is_err() || last {
             break;

@@ -4,87 +4,90 @@ use std::{borrow::Cow, ops::Range};
 
 use memchr::memmem::Finder;
 
-/// Some bytes and what takes their place.
+/// A range of the content, and the bytes that replace it.
 pub(super) struct Splice {
     pub range: Range<usize>,
     pub bytes: Vec<u8>,
 }
 
-/// Text that is searched for, in content in which CRLF counts as LF.
+/// A search for `old` in `content`, in which CRLF matches LF.
 pub(super) struct Search<'a> {
     content: &'a [u8],
     old: &'a [u8],
-    plain: Cow<'a, [u8]>,
-    /// Where in `plain` each LF stands that lost its CR.
-    shortened: Vec<u32>,
-    /// The content's last line ending is CRLF, which a line without an ending of its own then follows.
+    /// The content with each CRLF replaced by LF.
+    normalized: Cow<'a, [u8]>,
+    /// The offset in `normalized` of each LF that was a CRLF.
+    crlf_offsets: Vec<u32>,
+    /// Whether the content's last line ending is CRLF. A final line without an ending follows that style.
     ends_in_crlf: bool,
 }
 
 impl<'a> Search<'a> {
-    /// Text that spells out a CR is matched exactly.
+    /// If `old` contains a CR, line endings are matched exactly.
     pub(super) fn new(content: &'a [u8], old: &'a str) -> Self {
-        let (mut plain, mut shortened) = (Cow::Borrowed(content), Vec::new());
+        let mut normalized = Cow::Borrowed(content);
+        let mut crlf_offsets = Vec::new();
         if !old.contains('\r') && content.contains(&b'\r') {
-            let (mut copy, mut copied) = (Vec::with_capacity(content.len()), 0);
+            let mut copy = Vec::with_capacity(content.len());
+            let mut copied = 0;
             for ending in memchr::memmem::find_iter(content, b"\r\n") {
                 copy.extend_from_slice(&content[copied..ending]);
-                shortened.push(copy.len() as u32);
+                crlf_offsets.push(copy.len() as u32);
                 copied = ending + 1;
             }
             copy.extend_from_slice(&content[copied..]);
-            plain = Cow::Owned(copy);
+            normalized = Cow::Owned(copy);
         }
         let ends_in_crlf =
             memchr::memrchr(b'\n', content).is_some_and(|last| content[..last].ends_with(b"\r"));
         Self {
             content,
             old: old.as_bytes(),
-            plain,
-            shortened,
+            normalized,
+            crlf_offsets,
             ends_in_crlf,
         }
     }
 
-    /// Where each match starts in the plain text. No two overlap.
+    /// Yields the start of each non-overlapping match, as an offset in `normalized`.
     pub(super) fn matches(&self) -> impl Iterator<Item = usize> {
-        memchr::memmem::find_iter(&self.plain, self.old)
+        memchr::memmem::find_iter(&self.normalized, self.old)
     }
 
     /// A second match that begins inside the one at `first`, as "aa" has in "aaa".
     pub(super) fn overlapping(&self, first: usize) -> Option<usize> {
-        let nearby = &self.plain[first + 1..self.plain.len().min(first + 2 * self.old.len() - 1)];
+        let nearby =
+            &self.normalized[first + 1..self.normalized.len().min(first + 2 * self.old.len() - 1)];
         Finder::new(self.old)
             .find(nearby)
             .map(|offset| first + 1 + offset)
     }
 
-    /// The offset in the content of an offset in the plain text.
-    pub(super) fn original(&self, offset: usize) -> usize {
+    /// Converts an offset in `normalized` to one in `content`.
+    pub(super) fn content_offset(&self, offset: usize) -> usize {
         offset
             + self
-                .shortened
+                .crlf_offsets
                 .partition_point(|ending| (*ending as usize) < offset)
     }
 
-    /// The change that puts `new` in place of each match. What the two texts share at either end is left alone.
+    /// Yields a splice that replaces each match with `new`. The texts' common prefix and suffix are left untouched.
     pub(super) fn splices(&self, new: &'a str) -> impl Iterator<Item = Splice> {
-        let (old, new) = (self.old, new.as_bytes());
-        let (exact, spelt_out) = (old.contains(&b'\r'), new.contains(&b'\r'));
-        let shared = |pairs: &mut dyn Iterator<Item = (&u8, &u8)>| {
-            if spelt_out {
-                0
-            } else {
-                pairs.take_while(|(a, b)| a == b).count()
-            }
-        };
-        let prefix = shared(&mut old.iter().zip(new));
-        let suffix = shared(&mut old[prefix..].iter().rev().zip(new[prefix..].iter().rev()));
+        let old = self.old;
+        let new = new.as_bytes();
+        let exact = old.contains(&b'\r');
+        let mut prefix = 0;
+        let mut suffix = 0;
+        if !new.contains(&b'\r') {
+            prefix = common_length(old.iter(), new.iter());
+            suffix = common_length(old[prefix..].iter().rev(), new[prefix..].iter().rev());
+        }
         let middle = &new[prefix..new.len() - suffix];
         let mut next_ending = 0;
         self.matches().map(move |start| {
-            let range = self.original(start + prefix)..self.original(start + old.len() - suffix);
-            if exact || self.shortened.is_empty() || !middle.contains(&b'\n') {
+            let range = self.content_offset(start + prefix)
+                ..self.content_offset(start + old.len() - suffix);
+            if exact || self.crlf_offsets.is_empty() || !middle.contains(&b'\n') {
                 return Splice {
                     range,
                     bytes: middle.to_vec(),
@@ -101,7 +104,7 @@ impl<'a> Search<'a> {
         })
     }
 
-    /// Each new line gets the ending of the line that it replaces. Further ones get that of the last.
+    /// Gives each line of `text` the ending of the line that it replaces. Extra lines repeat the last ending.
     fn with_local_endings(&self, text: &[u8], range: &Range<usize>, next_ending: usize) -> Vec<u8> {
         let is_crlf = |ending: usize| self.content[..ending].ends_with(b"\r");
         let mut replaced = memchr::memchr_iter(b'\n', &self.content[range.clone()])
@@ -123,6 +126,13 @@ impl<'a> Search<'a> {
         }
         bytes
     }
+}
+
+fn common_length<'a>(
+    left: impl Iterator<Item = &'a u8>,
+    right: impl Iterator<Item = &'a u8>,
+) -> usize {
+    left.zip(right).take_while(|(a, b)| a == b).count()
 }
 
 #[cfg(test)]
@@ -190,11 +200,11 @@ mod tests {
                     assert_eq!(result, content.replace(old, new));
                 } else {
                     // What lies before the first match and after the last is at least this long.
-                    let (plain, bytes) = (content.replace("\r\n", "\n"), content.as_bytes());
-                    let before = plain.find(old).unwrap_or(plain.len());
-                    let after = plain
-                        .rfind(old)
-                        .map_or(plain.len(), |start| plain.len() - start - old.len());
+                    let (normalized, bytes) = (content.replace("\r\n", "\n"), content.as_bytes());
+                    let before = normalized.find(old).unwrap_or(normalized.len());
+                    let after = normalized.rfind(old).map_or(normalized.len(), |start| {
+                        normalized.len() - start - old.len()
+                    });
                     assert!(
                         result.as_bytes().starts_with(&bytes[..before])
                             && result.as_bytes().ends_with(&bytes[bytes.len() - after..])

@@ -14,7 +14,7 @@ use sandboxd_proto::{
 };
 use sha2::{Digest, Sha256};
 
-use super::{MAX_EDITED, cannot, open};
+use super::{MAX_EDIT_BYTES, cannot, open};
 use crate::blocking::Replies;
 
 pub(super) fn read(
@@ -36,13 +36,14 @@ pub(super) fn read(
         size,
         ..TextSummary::default()
     };
-    let (mut hash, mut decoder, mut selection) =
-        (Sha256::new(), UTF_8.new_decoder(), Selection::new(request));
-    let mut read = 0;
+    let mut hash = Sha256::new();
+    let mut decoder = UTF_8.new_decoder();
+    let mut selection = Selection::new(request);
+    let mut bytes_read = 0;
     loop {
-        replies.wanted()?;
+        replies.check_cancelled()?;
         hash.update(&chunk);
-        read += chunk.len() as u64;
+        bytes_read += chunk.len() as u64;
         if !binary {
             let text = decode(&mut decoder, &chunk, &mut summary.malformed);
             let selected = selection.take(&text);
@@ -57,7 +58,7 @@ pub(super) fn read(
             summary.total_lines = Some(selection.lines + u64::from(selection.inside_line));
             break;
         }
-        if size.max(read) > MAX_EDITED && (binary || selection.complete) {
+        if size.max(bytes_read) > MAX_EDIT_BYTES && (binary || selection.complete) {
             break;
         }
         chunk = next_chunk(&mut file).map_err(cannot("read", path))?;
@@ -69,7 +70,9 @@ pub(super) fn read(
 
 /// Whether a file holds bytes that are not valid in its encoding.
 pub(crate) fn is_malformed(path: &Path) -> io::Result<bool> {
-    let (mut file, mut decoder, mut malformed) = (File::open(path)?, UTF_8.new_decoder(), false);
+    let mut file = File::open(path)?;
+    let mut decoder = UTF_8.new_decoder();
+    let mut malformed = false;
     loop {
         let chunk = next_chunk(&mut file)?;
         decode(&mut decoder, &chunk, &mut malformed);
@@ -85,20 +88,19 @@ pub(super) fn next_chunk(file: &mut File) -> io::Result<Vec<u8>> {
     Ok(chunk)
 }
 
-/// An empty chunk ends the text.
+/// Decodes the next chunk, and sets `malformed` if it is invalid. An empty chunk marks the end of the text.
 fn decode(decoder: &mut Decoder, chunk: &[u8], malformed: &mut bool) -> String {
     let mut text = String::with_capacity(
         decoder
             .max_utf8_buffer_length(chunk.len())
             .unwrap_or_default(),
     );
-    *malformed |= decoder
-        .decode_to_string(chunk, &mut text, chunk.is_empty())
-        .2;
+    let (_, _, had_errors) = decoder.decode_to_string(chunk, &mut text, chunk.is_empty());
+    *malformed |= had_errors;
     text
 }
 
-/// The kinds of image that models take.
+/// Returns the MIME type if `start` begins an image in a format that models accept.
 fn image_type(start: &[u8]) -> Option<&'static str> {
     match start {
         [0x89, b'P', b'N', b'G', b'\r', b'\n', 0x1a, b'\n', ..] => Some("image/png"),
@@ -106,26 +108,12 @@ fn image_type(start: &[u8]) -> Option<&'static str> {
         [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', rest @ ..] if rest.contains(&0) => {
             Some("image/gif")
         }
-        [
-            b'R',
-            b'I',
-            b'F',
-            b'F',
-            _,
-            _,
-            _,
-            _,
-            b'W',
-            b'E',
-            b'B',
-            b'P',
-            ..,
-        ] => Some("image/webp"),
+        _ if start.starts_with(b"RIFF") && start.get(8..12) == Some(b"WEBP") => Some("image/webp"),
         _ => None,
     }
 }
 
-/// Picks the wanted lines out of text that arrives in pieces, and counts all of them.
+/// Selects the requested lines from text that arrives in chunks, and counts all lines.
 struct Selection<'a> {
     request: &'a ReadTextRequest,
     /// How many line ends have passed.
@@ -163,14 +151,15 @@ impl<'a> Selection<'a> {
                 Some(start) => {
                     self.complete = self.lines - skip_lines >= max_lines
                         || self.sent + (after - start) as u64 >= max_bytes;
-                    end = if self.complete { after } else { end };
+                    if self.complete {
+                        end = after;
+                    }
                 }
             }
         }
-        self.inside_line = text
-            .bytes()
-            .last()
-            .map_or(self.inside_line, |last| last != b'\n');
+        if !text.is_empty() {
+            self.inside_line = !text.ends_with('\n');
+        }
         let selected = start.map_or("", |start| &text[start..end]);
         self.sent += selected.len() as u64;
         selected

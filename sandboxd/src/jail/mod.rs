@@ -2,7 +2,7 @@
 //!
 //! `sandboxd jail` reads a [`Jail`] on stdin, and prints the daemon's process ID. Whatever goes wrong on either side of
 //! the new namespaces is printed on stderr, which closes once the daemon runs. The daemon is a child of whoever ran
-//! this, so that they can wait for it.
+//! this, so that the caller can wait for it.
 #![allow(unsafe_code, reason = "namespaces need raw system calls")]
 
 mod mounts;
@@ -40,7 +40,7 @@ pub(crate) fn start() -> Result<()> {
         .map_err(io::Error::other)
         .step("read the plan")?;
     let sources = Sources::open_as_root(&jail)?;
-    let (mut wait, mut go) = io::pipe().step("make a pipe")?;
+    let (mut ready_reader, mut ready_writer) = io::pipe().step("make a pipe")?;
     let flags = CloneFlags::CLONE_PARENT
         | CloneFlags::CLONE_NEWUSER
         | CloneFlags::CLONE_NEWNS
@@ -49,9 +49,9 @@ pub(crate) fn start() -> Result<()> {
         | CloneFlags::CLONE_NEWIPC
         | CloneFlags::CLONE_NEWUTS;
     let Some(daemon) = namespaces::fork(flags).step("create namespaces")? else {
-        drop(go);
-        if wait.read_exact(&mut [0]).is_err() {
-            // The other side has said why.
+        drop(ready_writer);
+        if ready_reader.read_exact(&mut [0]).is_err() {
+            // The parent has already printed the error.
             process::exit(1);
         }
         match enter(&jail, sources)? {}
@@ -67,32 +67,32 @@ pub(crate) fn start() -> Result<()> {
         fs::write(Path::new(cgroup).join("cgroup.procs"), daemon.to_string())
             .step("join the sandbox's cgroup")?;
     }
-    go.write_all(&[1]).step("start the sandbox")
+    ready_writer.write_all(&[1]).step("start the sandbox")
 }
 
 /// Runs as the first process of the new namespaces, with every capability in them.
 fn enter(jail: &Jail, mut sources: Sources) -> Result<Infallible> {
     nix::sched::unshare(CloneFlags::CLONE_NEWCGROUP).step("create a cgroup namespace")?;
-    sources.open_rest(jail)?;
+    sources.open_remaining(jail)?;
     let ids = jail.inside.unwrap_or_default();
-    let (uid, gid) = (Uid::from_raw(ids.uid), Gid::from_raw(ids.gid));
-    // Only a jail that root made may give up its other groups. It is also the only one that has root's.
+    let uid = Uid::from_raw(ids.uid);
+    let gid = Gid::from_raw(ids.gid);
+    // Only a jail that root created may drop its supplementary groups. No other jail inherits root's groups.
     if fs::read("/proc/self/setgroups")
         .step("read the group policy")?
         .starts_with(b"allow")
     {
         unistd::setgroups(&[]).step("leave the host's groups")?;
     }
-    unistd::setresgid(gid, gid, gid)
-        .and_then(|()| unistd::setresuid(uid, uid, uid))
-        .step("become the user")?;
+    unistd::setresgid(gid, gid, gid).step("become the user")?;
+    unistd::setresuid(uid, uid, uid).step("become the user")?;
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
     mounts::build(jail, sources)?;
     unistd::sethostname(&jail.hostname).step("set the host name")?;
-    namespaces::raise_loopback().step("bring up the loopback interface")?;
+    namespaces::bring_up_loopback().step("bring up the loopback interface")?;
     unistd::setsid().step("leave the terminal")?;
-    let (_, allowed) = resource::getrlimit(Resource::RLIMIT_NPROC).step("limit processes")?;
-    let processes = jail.max_processes.min(allowed);
+    let (_, hard_limit) = resource::getrlimit(Resource::RLIMIT_NPROC).step("limit processes")?;
+    let processes = jail.max_processes.min(hard_limit);
     resource::setrlimit(Resource::RLIMIT_NPROC, processes, processes).step("limit processes")?;
     namespaces::drop_capabilities().step("drop capabilities")?;
     seccomp::confine()?;
@@ -114,7 +114,7 @@ fn run_daemon(jail: &Jail) -> Result<Infallible> {
             .open("/dev/null")
             .step("open /dev/null")
     };
-    let complaints = io::stderr()
+    let original_stderr = io::stderr()
         .as_fd()
         .try_clone_to_owned()
         .step("keep stderr")?;
@@ -128,10 +128,11 @@ fn run_daemon(jail: &Jail) -> Result<Infallible> {
         .stdout(null()?)
         .stderr(null()?);
     let error = command.exec();
-    unistd::dup2_stderr(complaints).step("restore stderr")?;
+    unistd::dup2_stderr(original_stderr).step("restore stderr")?;
     Err(error).step("run the daemon")
 }
 
+/// Yields one item for each node: its bind mount, or `None` for other kinds.
 fn binds(jail: &Jail) -> impl Iterator<Item = Option<&sandboxd_proto::daemon::Bind>> {
     jail.nodes.iter().map(|node| match &node.kind {
         Some(Kind::Bind(bind)) => Some(bind),

@@ -1,7 +1,7 @@
 //! The file system of a jail.
 //!
-//! All that comes from the host is first taken as detached mounts. Then the host's root is dropped, and only then are
-//! the mounts put in place. So a link that the sandbox left in its own folders can lead nowhere but into the sandbox.
+//! Everything from the host is first opened as detached mounts. Then the host's root is dropped, and only then are the
+//! mounts attached. So a symlink that the sandbox left in its own folders can only lead into the sandbox.
 
 use std::{
     ffi::CString,
@@ -35,53 +35,42 @@ const DEVICES: [&str; 6] = [
     "/dev/urandom",
     "/dev/tty",
 ];
-const LINKS: [(&str, &str); 5] = [
+const DEV_SYMLINKS: [(&str, &str); 5] = [
     ("/dev/fd", "/proc/self/fd"),
     ("/dev/stdin", "/proc/self/fd/0"),
     ("/dev/stdout", "/proc/self/fd/1"),
     ("/dev/stderr", "/proc/self/fd/2"),
     ("/dev/ptmx", "pts/ptmx"),
 ];
-const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+const NOSUID_NODEV: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 /// The detached mounts of a jail.
 pub(super) struct Sources {
-    /// One for each node that is a bind.
+    /// One entry for each node of the jail. It is `Some` for a bind mount that has been opened.
     nodes: Vec<Option<OwnedFd>>,
     devices: Vec<OwnedFd>,
 }
 
 impl Sources {
-    /// Takes what only the host's root can: ID-mapped folders, and folders below another user's closed one.
+    /// Opens the mounts that only the host's root can: ID-mapped folders, and folders inside another user's private
+    /// one.
     pub(super) fn open_as_root(jail: &Jail) -> Result<Self> {
-        let open = |bind: Option<&Bind>| {
-            let Some(bind) = bind.filter(|_| Uid::effective().is_root()) else {
-                return Ok(None);
+        let mut nodes = Vec::new();
+        for bind in binds(jail) {
+            let source = match bind {
+                Some(bind) if Uid::effective().is_root() => detach_as_root(bind, jail)?,
+                _ => None,
             };
-            let Some(owner) = bind.mapped_owner else {
-                return Ok(detach_bind(bind, None).ok());
-            };
-            let mapped = namespaces::mapping(owner, jail.outside.unwrap_or_default());
-            mapped
-                .and_then(|mapping| detach_bind(bind, Some(&mapping)))
-                .map(Some)
-                .map_err(|error| {
-                    Reason::Setup
-                        .because(format!(
-                            "{} belongs to root, and cannot be ID-mapped here: {error}",
-                            bind.source
-                        ))
-                        .hint("use --copy, or give the folder to another user")
-                })
-        };
+            nodes.push(source);
+        }
         Ok(Self {
-            nodes: binds(jail).map(open).collect::<Result<_>>()?,
+            nodes,
             devices: Vec::new(),
         })
     }
 
-    /// Takes the rest, from inside the new mount namespace.
-    pub(super) fn open_rest(&mut self, jail: &Jail) -> Result<()> {
+    /// Opens the remaining mounts, from inside the new mount namespace.
+    pub(super) fn open_remaining(&mut self, jail: &Jail) -> Result<()> {
         mount::mount_change(
             "/",
             MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
@@ -93,11 +82,11 @@ impl Sources {
                     Some(detach_bind(bind, None).step(format_args!("share {}", bind.source))?);
             }
         }
-        let device = |path| {
-            detach(path, MOUNT_ATTR_NOSUID | MOUNT_ATTR_RDONLY, None)
-                .step(format_args!("share {path}"))
-        };
-        self.devices = DEVICES.into_iter().map(device).collect::<Result<_>>()?;
+        for path in DEVICES {
+            let device = detach(path, MOUNT_ATTR_NOSUID | MOUNT_ATTR_RDONLY, None)
+                .step(format_args!("share {path}"))?;
+            self.devices.push(device);
+        }
         Ok(())
     }
 }
@@ -106,8 +95,8 @@ pub(super) fn build(jail: &Jail, sources: Sources) -> Result<()> {
     // The kernel gives out a new /proc only while the old one is in view.
     let proc = new_proc().step("mount /proc")?;
     replace_root().step("leave the host's root")?;
-    devices(&sources.devices, jail.shared_memory).step("fill /dev")?;
-    let mut covers = Vec::new();
+    populate_dev(&sources.devices, jail.shared_memory).step("fill /dev")?;
+    let mut to_seal = Vec::new();
     for (node, source) in jail.nodes.iter().zip(sources.nodes) {
         let path = Path::new(&node.path);
         let mut place = || {
@@ -119,22 +108,40 @@ pub(super) fn build(jail: &Jail, sources: Sources) -> Result<()> {
                 (Some(Kind::Link(target)), _) => symlink(target, path),
                 (Some(Kind::File(content)), _) => fs::write(path, content),
                 _ => {
-                    mount::mount("tmpfs", path, "tmpfs", PLAIN, c"mode=755")?;
-                    covers.push(open_folder(path)?);
+                    mount::mount("tmpfs", path, "tmpfs", NOSUID_NODEV, c"mode=755")?;
+                    to_seal.push(open_folder(path)?);
                     Ok(())
                 }
             }
         };
         place().step(format_args!("place {}", node.path))?;
     }
-    attach(&proc, "/proc".as_ref())
-        .and_then(|()| hide_keys())
-        .step("mount /proc")?;
-    covers.push(open_folder("/".as_ref()).step("open the root")?);
-    covers
-        .iter()
-        .try_for_each(|cover| namespaces::restrict(cover, MOUNT_ATTR_RDONLY, None, false))
-        .step("seal the root")
+    attach(&proc, "/proc".as_ref()).step("mount /proc")?;
+    hide_keys().step("mount /proc")?;
+    to_seal.push(open_folder("/".as_ref()).step("open the root")?);
+    for mount in &to_seal {
+        namespaces::restrict(mount, MOUNT_ATTR_RDONLY, None, false).step("seal the root")?;
+    }
+    Ok(())
+}
+
+/// Returns `None` if a plain bind mount cannot be opened yet. [`Sources::open_remaining`] then tries again.
+fn detach_as_root(bind: &Bind, jail: &Jail) -> Result<Option<OwnedFd>> {
+    let Some(owner) = bind.mapped_owner else {
+        return Ok(detach_bind(bind, None).ok());
+    };
+    let mapping_error = |error: io::Error| {
+        Reason::Setup
+            .because(format!(
+                "{} belongs to root, and cannot be ID-mapped here: {error}",
+                bind.source
+            ))
+            .hint("use --copy, or give the folder to another user")
+    };
+    let mapping =
+        namespaces::mapping(owner, jail.outside.unwrap_or_default()).map_err(mapping_error)?;
+    let source = detach_bind(bind, Some(&mapping)).map_err(mapping_error)?;
+    Ok(Some(source))
 }
 
 fn detach_bind(bind: &Bind, mapping: Option<&OwnedFd>) -> io::Result<OwnedFd> {
@@ -146,7 +153,7 @@ fn detach_bind(bind: &Bind, mapping: Option<&OwnedFd>) -> io::Result<OwnedFd> {
     )
 }
 
-/// The controller gives resolved paths. A link in the last place was put there since, and is not followed.
+/// Opens `path` as a detached mount. The controller sends resolved paths, so a final symlink is new, and not followed.
 fn detach(path: &str, attributes: u64, mapping: Option<&OwnedFd>) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
@@ -161,7 +168,9 @@ fn attach(source: &OwnedFd, path: &Path) -> io::Result<()> {
     if fs::symlink_metadata(path).is_err() {
         match FileType::from_raw_mode(rustix::fs::fstat(source)?.st_mode) {
             FileType::Directory => fs::create_dir(path)?,
-            _ => drop(File::create_new(path)?),
+            _ => {
+                File::create_new(path)?;
+            }
         }
     }
     Ok(mount::move_mount(
@@ -195,26 +204,25 @@ fn new_proc() -> io::Result<OwnedFd> {
     )?)
 }
 
-/// The new root needs some folder to start on. Every host has /dev, and what the jail needs of it is already taken.
+/// Pivots to an empty tmpfs. It is first mounted on /dev, which every host has and whose devices are already opened.
 fn replace_root() -> io::Result<()> {
-    mount::mount("tmpfs", "/dev", "tmpfs", PLAIN, c"mode=755")?;
+    mount::mount("tmpfs", "/dev", "tmpfs", NOSUID_NODEV, c"mode=755")?;
     rustix::process::chdir("/dev")?;
     rustix::process::pivot_root(".", ".")?;
     mount::unmount(".", UnmountFlags::DETACH)?;
     Ok(rustix::process::chdir("/")?)
 }
 
-fn devices(sources: &[OwnedFd], shared_memory: Option<u64>) -> io::Result<()> {
-    ["/dev", "/dev/pts", "/dev/shm"]
-        .into_iter()
-        .try_for_each(fs::create_dir)?;
-    sources
-        .iter()
-        .zip(DEVICES)
-        .try_for_each(|(source, path)| attach(source, path.as_ref()))?;
-    LINKS
-        .into_iter()
-        .try_for_each(|(path, target)| symlink(target, path))?;
+fn populate_dev(sources: &[OwnedFd], shared_memory: Option<u64>) -> io::Result<()> {
+    for path in ["/dev", "/dev/pts", "/dev/shm"] {
+        fs::create_dir(path)?;
+    }
+    for (source, path) in sources.iter().zip(DEVICES) {
+        attach(source, path.as_ref())?;
+    }
+    for (path, target) in DEV_SYMLINKS {
+        symlink(target, path)?;
+    }
     let terminals = c"newinstance,ptmxmode=0666,mode=620,max=256";
     mount::mount(
         "devpts",
@@ -223,19 +231,21 @@ fn devices(sources: &[OwnedFd], shared_memory: Option<u64>) -> io::Result<()> {
         MountFlags::NOSUID | MountFlags::NOEXEC,
         terminals,
     )?;
-    let options = CString::new(shared_memory.map_or("mode=1777".to_owned(), |bytes| {
-        format!("mode=1777,size={bytes}")
-    }))?;
+    let options = match shared_memory {
+        Some(bytes) => format!("mode=1777,size={bytes}"),
+        None => "mode=1777".to_owned(),
+    };
+    let options = CString::new(options)?;
     Ok(mount::mount(
         "shm",
         "/dev/shm",
         "tmpfs",
-        PLAIN,
+        NOSUID_NODEV,
         options.as_c_str(),
     )?)
 }
 
-/// It lists the keys of the host user that the sandbox runs as.
+/// Hides `/proc/keys`, which lists the keys of the host user that the sandbox runs as.
 fn hide_keys() -> io::Result<()> {
     match mount::mount_bind("/dev/null", "/proc/keys") {
         Ok(()) | Err(rustix::io::Errno::NOENT) => Ok(()),

@@ -19,7 +19,10 @@ pub(super) fn fork(flags: CloneFlags) -> nix::Result<Option<Pid>> {
     // SAFETY: with no new stack and no shared memory this is `fork`. The process has one thread, so the child finds no
     // lock held.
     let pid = unsafe { libc::syscall(libc::SYS_clone, flags.bits() | libc::SIGCHLD, 0, 0, 0, 0) };
-    Ok(Some(Pid::from_raw(Errno::result(pid)? as i32)).filter(|pid| pid.as_raw() != 0))
+    match Errno::result(pid)? {
+        0 => Ok(None),
+        child => Ok(Some(Pid::from_raw(child as i32))),
+    }
 }
 
 /// Gives the user namespace of `process` its one user and one group.
@@ -52,7 +55,7 @@ pub(super) fn mapping(owner: Ids, shown: Ids) -> io::Result<OwnedFd> {
     Ok(namespace?.into())
 }
 
-/// Sets attributes on a mount, and with `recursive` on all below it. It also cuts them off from the host's mount events.
+/// Sets attributes on a mount, and with `recursive` on all mounts below it. Also makes their propagation private.
 pub(super) fn restrict(
     mount: &OwnedFd,
     flags: u64,
@@ -65,22 +68,23 @@ pub(super) fn restrict(
         propagation: libc::MS_PRIVATE,
         userns_fd: mapping.map_or(0, |namespace| namespace.as_raw_fd() as u64),
     };
-    let how = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
+    let at_flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
     // SAFETY: the path and the attributes outlive the call, and the size is that of the attributes.
     let outcome = unsafe {
         libc::syscall(
             libc::SYS_mount_setattr,
             mount.as_raw_fd(),
             c"".as_ptr(),
-            how,
+            at_flags,
             &attributes,
             size_of_val(&attributes),
         )
     };
-    Errno::result(outcome).map(drop)
+    Errno::result(outcome)?;
+    Ok(())
 }
 
-pub(super) fn raise_loopback() -> io::Result<()> {
+pub(super) fn bring_up_loopback() -> io::Result<()> {
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
     let mut name = [0; libc::IFNAMSIZ];
     name[..2].copy_from_slice(&[b'l' as libc::c_char, b'o' as libc::c_char]);
@@ -116,16 +120,17 @@ pub(super) fn drop_capabilities() -> nix::Result<()> {
     nix::sys::prctl::set_no_new_privs()
 }
 
-/// Whatever the controller's own parent left open must not reach the sandbox.
+/// Marks inherited descriptors close-on-exec, so that none that the controller's parent left open reaches the sandbox.
 pub(super) fn close_inherited_on_exec() -> nix::Result<()> {
     // SAFETY: with this flag the call closes nothing now, so no owner of a descriptor is left with a stale one.
-    Errno::result(unsafe {
+    let outcome = unsafe {
         libc::syscall(
             libc::SYS_close_range,
             3,
             u32::MAX,
             libc::CLOSE_RANGE_CLOEXEC,
         )
-    })
-    .map(drop)
+    };
+    Errno::result(outcome)?;
+    Ok(())
 }

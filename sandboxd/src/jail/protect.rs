@@ -1,6 +1,6 @@
 //! `sandboxd protect`: adds read-only and hiding mounts to the mounted folder of a running sandbox.
 //!
-//! It runs outside the sandbox, with the right to mount, and enters only the sandbox's mount namespace. The sandbox's
+//! This runs outside the sandbox, with the right to mount, and enters only the sandbox's mount namespace. The sandbox's
 //! commands may be running, so every path is opened below the folder with no symbolic link followed.
 
 use std::{
@@ -105,7 +105,8 @@ impl Protector {
         match mount {
             Some(Mount::ReadOnly(_)) if is_read_only_mount(&target)? => Ok(()),
             Some(Mount::ReadOnly(_)) => attach(&clone_tree(&target, "")?, &target),
-            // A replacement is mounted over the earlier one, since removing that first would uncover the file for a moment.
+            // A replacement is mounted over the earlier one, since removing that first would uncover the file for a
+            // moment.
             Some(Mount::Replacement(content)) => attach(
                 &prepare(&self.daemon, |path| fs::write(path, content))?,
                 &target,

@@ -1,7 +1,7 @@
 //! Runs `cargo check` for the files as they are now, and reads its messages.
 //!
-//! rust-analyzer can run it too, but publishes the results from a thread pool. They may arrive after it has reported the
-//! end of the run, or in another order, and nothing ties them to a run. A process's own output has no such doubt.
+//! rust-analyzer can run it too, but publishes the results from a thread pool. They may arrive after it has reported
+//! the end of the run, or in another order, and nothing ties them to a run. A process's own output has no such doubt.
 
 use std::{
     fs,
@@ -21,7 +21,7 @@ use crate::{blocking, lock, process, setup::DaemonContext};
 
 const MAX_LINE: usize = 64 << 20;
 const MAX_PROBLEMS: usize = 10_000;
-const KEPT_STDERR: usize = 64 << 10;
+const MAX_STDERR: usize = 64 << 10;
 
 /// One run of `cargo check`, on behalf of one file.
 pub(super) struct Check {
@@ -36,7 +36,7 @@ pub(super) struct Check {
 
 #[derive(Default)]
 pub(super) struct Report {
-    /// Those of the file, as the protocol's diagnostics.
+    /// The file's problems, as the protocol's diagnostics.
     pub problems: Vec<Value>,
     /// Another file that has an error.
     pub broken_file: Option<PathBuf>,
@@ -79,7 +79,7 @@ impl Check {
             match events.next().await {
                 Some(Event::Stdout(data)) => stdout.extend_from_slice(&data),
                 Some(Event::Stderr(data)) => {
-                    stderr.drain(..stderr.len().saturating_sub(KEPT_STDERR));
+                    stderr.drain(..stderr.len().saturating_sub(MAX_STDERR));
                     stderr.extend_from_slice(&data);
                 }
                 Some(Event::Exit(exit)) => break exit.code,

@@ -1,11 +1,12 @@
-//! Keeps a server in step with the disk.
+//! Keeps a server in sync with the files on disk.
 //!
-//! Servers read a changed file in their own time, and never say when they have. So a changed source is also opened, which
-//! takes effect at once. For any other change that matters, only a new start is as sure.
+//! Servers read a changed file whenever they like, and never say when they have. So a changed source is also opened as
+//! a document, which takes effect at once. For any other relevant change, only a restart is equally reliable.
 
 use std::{
+    collections::BTreeMap,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
 use globset::{Glob, GlobSet};
@@ -15,101 +16,144 @@ use serde_json::{Value, json};
 use super::{
     connection::list,
     dialect::Dialect,
+    external::ExternalSources,
     project,
     session::{Document, Session},
     text::{self, Text},
-    watch::{Change, Changes},
+    watch::{Change, Changes, Watch},
 };
 use crate::{blocking, lock};
 
-/// How many files are open at most. After more changes at once, starting again is the quicker way.
+/// The maximum number of open documents. If over half as many sources change at once, a restart is quicker.
 const MAX_OPEN: usize = 200;
-/// Of files that are no source. After more, they are not looked for one by one.
+/// If more non-source files than this change at once, the server is restarted without checking each one.
 const MAX_INPUTS: usize = 1000;
 
+/// What has happened on disk since the last query.
+struct DiskState {
+    changes: Changes,
+    /// Where the watched symlinks lead. Empty if nothing has changed.
+    link_targets: Vec<PathBuf>,
+    external: Option<ExternalSources>,
+    external_changed: bool,
+    library_stamps: BTreeMap<PathBuf, (i64, i64)>,
+}
+
+impl DiskState {
+    fn read(
+        watch: &Mutex<Watch>,
+        mut external: Option<ExternalSources>,
+        libraries: &[PathBuf],
+        quick: bool,
+    ) -> Result<Self> {
+        let changes = lock(watch).changes()?;
+        let link_targets = if changes.is_empty() {
+            Vec::new()
+        } else {
+            lock(watch).link_targets()
+        };
+        let links_changed = changes
+            .iter()
+            .any(|(path, change)| *change == Change::Deleted || path.is_symlink());
+        let external_changed = match &mut external {
+            Some(external) if !quick || external.is_watched() => {
+                external.has_changed(&lock(watch), links_changed)
+            }
+            _ => false,
+        };
+        Ok(Self {
+            changes,
+            link_targets,
+            external,
+            external_changed,
+            library_stamps: project::library_stamps(libraries),
+        })
+    }
+}
+
 impl Session {
-    /// Tells the server what has changed, before a question about `subject`. Returns false if it must be started again.
+    /// Tells the server what has changed, before a query about `subject`. Returns false if the server must be
+    /// restarted.
     ///
     /// With `quick`, as for the check around an edit, installed packages that cannot be watched are not listed.
-    pub(super) async fn catch_up(&mut self, subject: &Path, quick: bool) -> Result<bool> {
-        let (watch, libraries) = (self.watch.clone(), self.libraries.clone());
-        let mut outside = self.outside.take();
-        let look = move || {
-            let changes = lock(&watch).changes()?;
-            let linked = if changes.is_empty() {
-                Vec::new()
-            } else {
-                lock(&watch).linked()
-            };
-            let links_changed = changes
-                .iter()
-                .any(|(path, change)| *change == Change::Deleted || path.is_symlink());
-            let outside_changed = outside.as_mut().is_some_and(|outside| {
-                (!quick || outside.is_watched())
-                    && outside.has_changed(&lock(&watch), links_changed)
-            });
-            Ok((
-                changes,
-                linked,
-                outside,
-                outside_changed,
-                project::library_stamps(&libraries),
-            ))
-        };
-        let seen = blocking::run(look)
-            .await
-            .ok()
-            .filter(|(.., stamps)| !self.is_warm || *stamps == self.library_stamps);
-        let Some((changes, linked, outside, false, _)) = seen else {
+    pub(super) async fn sync_changes(&mut self, subject: &Path, quick: bool) -> Result<bool> {
+        let watch = self.watch.clone();
+        let libraries = self.libraries.clone();
+        let external = self.external.take();
+        let Ok(disk) =
+            blocking::run(move || DiskState::read(&watch, external, &libraries, quick)).await
+        else {
             return Ok(false);
         };
-        self.outside = outside;
-        let (mut sources, others): (Vec<_>, Vec<_>) = changes
+        if disk.external_changed || (self.is_warm && disk.library_stamps != self.library_stamps) {
+            return Ok(false);
+        }
+        self.external = disk.external;
+        let (mut sources, others): (Vec<_>, Vec<_>) = disk
+            .changes
             .keys()
             .cloned()
             .partition(|path| project::language(path, &self.server).is_some());
-        let settings = || {
-            self.server
-                .project_files
-                .iter()
-                .chain(self.server.hazards.keys())
-        };
-        if sources.len() > MAX_OPEN / 2
-            || sources.iter().any(|path| {
-                self.would_miss(path, changes[path])
-                    || linked.iter().any(|target| path.starts_with(target))
-            })
-            || changes
-                .keys()
-                .any(|path| settings().any(|name| path.ends_with(name)))
-            || self.names_any(others, subject).await?
+        if self.needs_restart(&sources, &disk.changes, &disk.link_targets)
+            || self.mentions_any(others, subject).await?
         {
             return Ok(false);
         }
-        self.announce(&changes);
-        sources.extend(
-            self.documents
-                .keys()
-                .filter(|path| !lock(&self.watch).follows(path))
-                .cloned(),
-        );
-        if !sources.is_empty() {
-            let read = move || {
-                Ok(Vec::from_iter(
-                    sources.into_iter().map(|path| (Text::read(&path), path)),
-                ))
-            };
-            for (text, path) in blocking::run(read).await? {
-                match text {
-                    Ok(text) => self.show(&path, Arc::new(text)),
-                    Err(_) => self.close(&path),
-                }
+        self.notify_watched_files(&disk.changes);
+        // An open document that is not watched may have changed too.
+        for path in self.documents.keys() {
+            if !lock(&self.watch).follows(path) {
+                sources.push(path.clone());
             }
         }
+        self.reload_documents(sources).await?;
         Ok(true)
     }
 
-    /// Whether to open this source would not be enough.
+    /// `sources` are those of the `changes` that are in the server's languages.
+    fn needs_restart(
+        &self,
+        sources: &[PathBuf],
+        changes: &Changes,
+        link_targets: &[PathBuf],
+    ) -> bool {
+        if sources.len() > MAX_OPEN / 2 {
+            return true;
+        }
+        for source in sources {
+            let is_linked = link_targets.iter().any(|target| source.starts_with(target));
+            if is_linked || self.would_miss(source, changes[source]) {
+                return true;
+            }
+        }
+        let mut settings_files = self
+            .server
+            .project_files
+            .iter()
+            .chain(self.server.hazards.keys());
+        settings_files.any(|name| changes.keys().any(|path| path.ends_with(name)))
+    }
+
+    /// Sends the server each file's current text, or closes the file if it cannot be read.
+    async fn reload_documents(&mut self, paths: Vec<PathBuf>) -> Result<()> {
+        if paths.is_empty() {
+            return Ok(());
+        }
+        let read = move || {
+            Ok(Vec::from_iter(
+                paths.into_iter().map(|path| (Text::read(&path), path)),
+            ))
+        };
+        for (text, path) in blocking::run(read).await? {
+            match text {
+                Ok(text) => self.sync_document(&path, Arc::new(text)),
+                Err(_) => self.close(&path),
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the server would miss this change even if the source were opened.
     fn would_miss(&self, source: &Path, change: Change) -> bool {
         let within = source.strip_prefix(&self.started.cwd);
         let is_target = |part: &std::ffi::OsStr| {
@@ -119,7 +163,7 @@ impl Session {
         };
         match self.dialect {
             _ if change == Change::Deleted => true,
-            // It would take the file for one of another project.
+            // Pyright would treat a file outside the root as part of another project.
             Dialect::Pyright => within.is_err(),
             Dialect::RustAnalyzer => {
                 change == Change::Created && within.unwrap_or(source).iter().any(is_target)
@@ -128,24 +172,22 @@ impl Session {
         }
     }
 
-    /// Whether the project's settings or the files at hand name one of `inputs`, as they would to extend, import or embed it.
-    async fn names_any(&self, inputs: Vec<PathBuf>, subject: &Path) -> Result<bool> {
-        // For Rust the compiler follows them, and Python's code has none.
+    /// Whether the project's settings, the open documents or `subject` mention the name of one of `inputs`, as they
+    /// would to extend, import or embed it.
+    async fn mentions_any(&self, inputs: Vec<PathBuf>, subject: &Path) -> Result<bool> {
+        // For Rust, the compiler tracks such inputs itself.
         if inputs.is_empty() || self.dialect == Dialect::RustAnalyzer {
             return Ok(false);
         }
-        let code = self
-            .documents
-            .keys()
-            .map(PathBuf::as_path)
-            .chain([subject])
-            .filter(|_| self.dialect != Dialect::Pyright);
-        let settings = self
-            .server
-            .project_files
-            .iter()
-            .map(|name| Path::new(&self.started.cwd).join(name));
-        let files = Vec::from_iter(code.map(Path::to_owned).chain(settings));
+        let mut files = Vec::new();
+        // Python code cannot import or embed such files.
+        if self.dialect != Dialect::Pyright {
+            files.extend(self.documents.keys().cloned());
+            files.push(subject.to_owned());
+        }
+        for name in &self.server.project_files {
+            files.push(Path::new(&self.started.cwd).join(name));
+        }
         blocking::run(move || {
             let names = Vec::from_iter(
                 inputs
@@ -160,26 +202,24 @@ impl Session {
         .await
     }
 
-    fn announce(&mut self, changes: &Changes) {
+    fn notify_watched_files(&mut self, changes: &Changes) {
         if changes.is_empty() {
             return;
         }
-        let patterns: Vec<_> = self
-            .watchers()
-            .iter()
-            .filter_map(|pattern| {
-                pattern
-                    .as_str()
-                    .or(pattern["pattern"].as_str())
-                    .map(Glob::new)?
-                    .ok()
-            })
-            .collect();
-        let patterns = GlobSet::new(patterns).unwrap_or_default();
-        let wanted = changes.iter().filter(|(path, _)| {
+        let mut globs = Vec::new();
+        for watcher in self.watchers() {
+            // A watcher's pattern is a string, or an object with a base URI and a pattern.
+            if let Some(pattern) = watcher.as_str().or(watcher["pattern"].as_str())
+                && let Ok(glob) = Glob::new(pattern)
+            {
+                globs.push(glob);
+            }
+        }
+        let patterns = GlobSet::new(globs).unwrap_or_default();
+        let relevant = changes.iter().filter(|(path, _)| {
             patterns.is_match(path) || project::language(path, &self.server).is_some()
         });
-        let events: Vec<_> = wanted
+        let events: Vec<_> = relevant
             .map(|(path, change)| json!({"uri": text::uri(path), "type": *change as u8}))
             .collect();
         if !events.is_empty() {
@@ -191,10 +231,10 @@ impl Session {
         }
     }
 
-    /// The patterns of the files that the server has asked to hear of.
+    /// The patterns of the files that the server has asked to be notified about.
     pub(super) fn watchers(&self) -> Vec<Value> {
-        let heard = self.connection.heard();
-        heard
+        let server_state = self.connection.server_state();
+        server_state
             .registered("workspace/didChangeWatchedFiles")
             .flat_map(|options| list(&options["watchers"]))
             .map(|watcher| watcher["globPattern"].clone())
@@ -202,36 +242,28 @@ impl Session {
     }
 
     /// Makes sure that the server has the file open with this text.
-    pub(super) fn show(&mut self, path: &Path, text: Arc<Text>) {
+    pub(super) fn sync_document(&mut self, path: &Path, text: Arc<Text>) {
         match self.documents.get_mut(path) {
             Some(document) if document.text == text => {}
             Some(document) => {
                 self.clock += 1;
-                let (named, changes) = (
-                    json!({"uri": text::uri(path), "version": self.clock}),
-                    json!([{"text": text.content}]),
-                );
-                self.connection.notify(
-                    "textDocument/didChange",
-                    json!({"textDocument": named, "contentChanges": changes}),
-                );
-                *document = Document {
-                    text,
-                    version: self.clock,
-                    diagnosed: None,
-                    is_checked: false,
-                };
+                let params = json!({
+                    "textDocument": {"uri": text::uri(path), "version": self.clock},
+                    "contentChanges": [{"text": text.content}],
+                });
+                self.connection.notify("textDocument/didChange", params);
+                *document = Document::new(text, self.clock);
             }
             None => self.open(path, text),
         }
     }
 
     pub(super) fn open(&mut self, path: &Path, text: Arc<Text>) {
-        if let Some((oldest, _)) = self
-            .documents
-            .iter()
-            .min_by_key(|(_, document)| document.version)
-            .filter(|_| self.documents.len() >= MAX_OPEN)
+        if self.documents.len() >= MAX_OPEN
+            && let Some((oldest, _)) = self
+                .documents
+                .iter()
+                .min_by_key(|(_, document)| document.version)
         {
             self.close(&oldest.clone());
         }
@@ -240,15 +272,8 @@ impl Session {
         let document = json!({"uri": text::uri(path), "languageId": language, "version": self.clock, "text": text.content});
         self.connection
             .notify("textDocument/didOpen", json!({"textDocument": document}));
-        self.documents.insert(
-            path.to_owned(),
-            Document {
-                text,
-                version: self.clock,
-                diagnosed: None,
-                is_checked: false,
-            },
-        );
+        self.documents
+            .insert(path.to_owned(), Document::new(text, self.clock));
     }
 
     pub(super) fn close(&mut self, path: &Path) {

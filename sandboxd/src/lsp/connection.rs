@@ -1,4 +1,4 @@
-//! JSON-RPC with one server's process. It answers the server's own requests, and keeps what the server has announced.
+//! JSON-RPC with one server process. Answers the server's own requests, and records its notifications.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -26,24 +26,25 @@ use crate::{
 };
 
 const MAX_MESSAGE: usize = 128 << 20;
-const KEPT_STDERR: usize = 1200;
-const NO_SUCH_METHOD: i64 = -32601;
-/// The files changed under a request, or the server dropped it. It is to be made again.
-const TRY_AGAIN: [i64; 2] = [-32801, -32802];
+const MAX_STDERR: usize = 1200;
+const METHOD_NOT_FOUND: i64 = -32601;
+/// `ContentModified` and `ServerCancelled`: the request should be sent again.
+const RETRYABLE_ERRORS: [i64; 2] = [-32801, -32802];
 
-/// What the server has said unasked.
+/// What the server has reported through notifications and its own requests.
 #[derive(Default)]
-pub(super) struct Heard {
-    /// Why it is gone.
-    pub ended: Option<String>,
-    /// The tokens of the work that it is at.
+pub(super) struct ServerState {
+    /// Why the server exited, once it has.
+    pub exit_reason: Option<String>,
+    /// The progress tokens of the server's unfinished work.
     pub busy: BTreeSet<String>,
-    /// By their IDs.
+    /// Dynamically registered capabilities, by ID.
     pub registrations: BTreeMap<String, Value>,
+    /// The latest `publishDiagnostics` parameters for each file.
     pub published: HashMap<PathBuf, Value>,
-    /// It says which version of a file its diagnostics are for.
+    /// Whether the server says which version of a file its diagnostics are for.
     pub has_versions: bool,
-    pub signs: dialect::Signs,
+    pub hints: dialect::ServerHints,
 }
 
 struct Shared {
@@ -51,11 +52,11 @@ struct Shared {
     settings: Value,
     folder: Value,
     outgoing: mpsc::UnboundedSender<Value>,
-    waiting: Mutex<HashMap<u64, oneshot::Sender<Value>>>,
-    heard: watch::Sender<Heard>,
+    pending_requests: Mutex<HashMap<u64, oneshot::Sender<Value>>>,
+    server_state: watch::Sender<ServerState>,
 }
 
-/// Dropping it ends the server, with all of its descendants.
+/// A connection to a server. Dropping it kills the server and all of its descendants.
 pub(super) struct Connection {
     shared: Arc<Shared>,
     last_id: AtomicU64,
@@ -72,31 +73,26 @@ impl Connection {
     ) -> Result<Self> {
         let (process, events) = process::spawn(start, context).await?;
         let (outgoing, mut queue) = mpsc::unbounded_channel::<Value>();
-        let (waiting, heard) = Default::default();
         let shared = Arc::new(Shared {
             name: name.into(),
             settings,
             folder,
             outgoing,
-            waiting,
-            heard,
+            pending_requests: Mutex::default(),
+            server_state: watch::Sender::default(),
         });
         let write = async move {
             while let Some(mut message) = queue.recv().await {
                 message["jsonrpc"] = "2.0".into();
                 let body = message.to_string();
-                // A server that takes no input has ended, or will be found too slow.
-                let _ = process
-                    .write(
-                        format!("Content-Length: {}\r\n\r\n{body}", body.len()).as_bytes(),
-                        false,
-                    )
-                    .await;
+                let frame = format!("Content-Length: {}\r\n\r\n{body}", body.len());
+                // If the write fails, the server has exited or the request will time out.
+                let _ = process.write(frame.as_bytes(), false).await;
             }
         };
         let tasks = [
             tokio::spawn(write),
-            tokio::spawn(shared.clone().listen(events)),
+            tokio::spawn(shared.clone().read_loop(events)),
         ]
         .map(AbortOnDropHandle::new);
         Ok(Self {
@@ -111,7 +107,7 @@ impl Connection {
             .send(json!({"method": method, "params": params}));
     }
 
-    /// It has no deadline of its own. Dropping it cancels the request.
+    /// Sends a request and returns its result, with no timeout. Dropping the future cancels the request.
     pub(super) async fn request(&self, method: &str, params: Value) -> Result<Value> {
         loop {
             let mut reply = self.exchange(method, &params).await?;
@@ -119,14 +115,14 @@ impl Connection {
                 return Ok(reply["result"].take());
             };
             match error["code"].as_i64().unwrap_or_default() {
-                code if TRY_AGAIN.contains(&code) => {
+                code if RETRYABLE_ERRORS.contains(&code) => {
                     tokio::time::sleep(std::time::Duration::from_millis(20)).await
                 }
-                NO_SUCH_METHOD => return Err(self.unsupported(method)),
+                METHOD_NOT_FOUND => return Err(self.unsupported(method)),
                 _ => {
-                    let words = error["message"].as_str().unwrap_or_default();
+                    let message = error["message"].as_str().unwrap_or_default();
                     return Err(Reason::Unavailable.because(format!(
-                        "the {} server failed: {words:.500}",
+                        "the {} server failed: {message:.500}",
                         self.shared.name
                     )));
                 }
@@ -134,48 +130,46 @@ impl Connection {
         }
     }
 
-    /// The whole reply, whether it is a result or an error.
+    /// Sends a request once, and returns the whole reply, whether it holds a result or an error.
     pub(super) async fn exchange(&self, method: &str, params: &Value) -> Result<Value> {
-        struct Cancel<'a>(&'a Connection, u64);
-        impl Drop for Cancel<'_> {
-            fn drop(&mut self) {
-                if lock(&self.0.shared.waiting).remove(&self.1).is_some() {
-                    self.0.notify("$/cancelRequest", json!({"id": self.1}));
-                }
-            }
-        }
-        let (id, (sender, reply)) = (
-            self.last_id.fetch_add(1, Ordering::Relaxed) + 1,
-            oneshot::channel(),
-        );
-        lock(&self.shared.waiting).insert(id, sender);
-        let _cancel = Cancel(self, id);
+        let id = self.last_id.fetch_add(1, Ordering::Relaxed) + 1;
+        let (sender, reply) = oneshot::channel();
+        lock(&self.shared.pending_requests).insert(id, sender);
+        let _cancel = CancelOnDrop {
+            connection: self,
+            id,
+        };
         self.shared
             .send(json!({"id": id, "method": method, "params": params}));
-        tokio::select! { biased; Ok(reply) = reply => Ok(reply), Err(gone) = self.until(|_| false) => Err(gone) }
+        tokio::select! {
+            biased;
+            Ok(reply) = reply => Ok(reply),
+            Err(exited) = self.wait_until(|_| false) => Err(exited),
+        }
     }
 
-    pub(super) fn heard(&self) -> watch::Ref<'_, Heard> {
-        self.shared.heard.borrow()
+    pub(super) fn server_state(&self) -> watch::Ref<'_, ServerState> {
+        self.shared.server_state.borrow()
     }
 
-    pub(super) fn amend(&self, change: impl FnOnce(&mut Heard)) {
-        self.shared.heard.send_modify(change);
+    pub(super) fn update_state(&self, change: impl FnOnce(&mut ServerState)) {
+        self.shared.server_state.send_modify(change);
     }
 
-    /// Fails at once if the server ends.
-    pub(super) async fn until(&self, holds: impl Fn(&Heard) -> bool) -> Result<()> {
-        let mut heard = self.shared.heard.subscribe();
-        let ended = heard
-            .wait_for(|heard| heard.ended.is_some() || holds(heard))
+    /// Waits until `condition` is true. Fails as soon as the server exits.
+    pub(super) async fn wait_until(&self, condition: impl Fn(&ServerState) -> bool) -> Result<()> {
+        let mut server_state = self.shared.server_state.subscribe();
+        let exit_reason = server_state
+            .wait_for(|server_state| server_state.exit_reason.is_some() || condition(server_state))
             .await
             .ok()
-            .and_then(|heard| heard.ended.clone());
-        ended.map_or(Ok(()), |words| {
-            Err(Reason::Unavailable
-                .because(format!("the {} server {words}", self.shared.name))
-                .hint("the next call starts it again"))
-        })
+            .and_then(|server_state| server_state.exit_reason.clone());
+        match exit_reason {
+            None => Ok(()),
+            Some(reason) => Err(Reason::Unavailable
+                .because(format!("the {} server {reason}", self.shared.name))
+                .hint("the next call starts it again")),
+        }
     }
 
     pub(super) fn unsupported(&self, method: &str) -> Failure {
@@ -188,19 +182,38 @@ impl Connection {
     }
 }
 
+/// Cancels a request that has no reply yet.
+struct CancelOnDrop<'a> {
+    connection: &'a Connection,
+    id: u64,
+}
+
+impl Drop for CancelOnDrop<'_> {
+    fn drop(&mut self) {
+        if lock(&self.connection.shared.pending_requests)
+            .remove(&self.id)
+            .is_some()
+        {
+            self.connection
+                .notify("$/cancelRequest", json!({"id": self.id}));
+        }
+    }
+}
+
 impl Shared {
     fn send(&self, message: Value) {
         let _ = self.outgoing.send(message);
     }
 
-    async fn listen(self: Arc<Self>, mut events: Events) {
-        let (mut input, mut stderr) = (BytesMut::new(), Vec::new());
+    async fn read_loop(self: Arc<Self>, mut events: Events) {
+        let mut input = BytesMut::new();
+        let mut stderr = Vec::new();
         let ending = loop {
             match events.next().await {
                 Some(Event::Stdout(data)) => input.extend_from_slice(&data),
                 Some(Event::Stderr(data)) => {
                     stderr.extend_from_slice(&data);
-                    stderr.drain(..stderr.len().saturating_sub(KEPT_STDERR));
+                    stderr.drain(..stderr.len().saturating_sub(MAX_STDERR));
                 }
                 Some(Event::Exit(Exit {
                     oom_killed: true, ..
@@ -211,71 +224,89 @@ impl Shared {
                 _ => break "was killed".to_owned(),
             }
             while let Some(body) = next_body(&mut input) {
-                serde_json::from_slice(&body)
-                    .into_iter()
-                    .filter(Value::is_object)
-                    .for_each(|message| self.take(message));
+                if let Ok(message) = serde_json::from_slice::<Value>(&body)
+                    && message.is_object()
+                {
+                    self.handle_message(message);
+                }
             }
             if input.len() > MAX_MESSAGE {
                 break "sent more than 128 MiB at once".to_owned();
             }
         };
-        let said = String::from_utf8_lossy(&stderr);
-        let words = if said.trim().is_empty() {
-            ending
-        } else {
-            format!("{ending}: {}", said.trim())
+        let stderr = String::from_utf8_lossy(&stderr);
+        let reason = match stderr.trim() {
+            "" => ending,
+            stderr => format!("{ending}: {stderr}"),
         };
-        self.heard.send_modify(|heard| heard.ended = Some(words));
+        self.server_state
+            .send_modify(|server_state| server_state.exit_reason = Some(reason));
     }
 
-    fn take(&self, mut message: Value) {
+    fn handle_message(&self, mut message: Value) {
         let Some(method) = message["method"].as_str().map(str::to_owned) else {
-            let waiting = message["id"]
-                .as_u64()
-                .and_then(|id| lock(&self.waiting).remove(&id));
-            return drop(waiting.map(|waiting| waiting.send(message)));
+            self.deliver_reply(message);
+            return;
         };
-        let (id, params) = (message["id"].take(), message["params"].take());
-        let result = match method.as_str() {
+        let id = message["id"].take();
+        let params = message["params"].take();
+        if !id.is_null() {
+            let reply = match self.answer_request(&method, &params) {
+                Some(result) => json!({"id": id, "result": result}),
+                None => {
+                    json!({"id": id, "error": {"code": METHOD_NOT_FOUND, "message": "the client does not offer this"}})
+                }
+            };
+            self.send(reply);
+        }
+        self.server_state
+            .send_modify(|server_state| server_state.note(&method, params));
+    }
+
+    fn deliver_reply(&self, reply: Value) {
+        let Some(id) = reply["id"].as_u64() else {
+            return;
+        };
+        let sender = lock(&self.pending_requests).remove(&id);
+        if let Some(sender) = sender {
+            let _ = sender.send(reply);
+        }
+    }
+
+    /// Returns the result for a request from the server, or `None` if the method is not supported.
+    fn answer_request(&self, method: &str, params: &Value) -> Option<Value> {
+        match method {
             "workspace/configuration" => Some(
                 list(&params["items"])
-                    .map(|item| self.section(&item["section"]))
+                    .map(|item| self.settings_section(&item["section"]))
                     .collect(),
             ),
             "workspace/workspaceFolders" => Some(json!([self.folder])),
             "workspace/applyEdit" => Some(json!({"applied": false})),
             "client/registerCapability"
             | "client/unregisterCapability"
-            | "window/workDoneProgress/create" => Some(Value::Null),
-            other => (other == "window/showMessageRequest" || other.ends_with("/refresh"))
-                .then_some(Value::Null),
-        };
-        match result {
-            _ if id.is_null() => {}
-            Some(result) => self.send(json!({"id": id, "result": result})),
-            None => self.send(
-                json!({"id": id, "error": {"code": NO_SUCH_METHOD, "message": "the client does not offer this"}}),
-            ),
+            | "window/workDoneProgress/create"
+            | "window/showMessageRequest" => Some(Value::Null),
+            _ if method.ends_with("/refresh") => Some(Value::Null),
+            _ => None,
         }
-        self.heard.send_modify(|heard| heard.note(&method, params));
     }
 
-    fn section(&self, name: &Value) -> Value {
-        let parts = name
-            .as_str()
-            .unwrap_or_default()
-            .split('.')
-            .filter(|part| !part.is_empty());
-        parts
-            .fold(&self.settings, |settings, part| &settings[part])
-            .clone()
+    /// Looks up a dotted path, such as `python.analysis`, in the settings.
+    fn settings_section(&self, name: &Value) -> Value {
+        let mut section = &self.settings;
+        for key in name.as_str().unwrap_or_default().split('.') {
+            if !key.is_empty() {
+                section = &section[key];
+            }
+        }
+        section.clone()
     }
 }
 
-impl Heard {
+impl ServerState {
     fn note(&mut self, method: &str, params: Value) {
-        self.signs.note(method, &params);
+        self.hints.note(method, &params);
         match method {
             "$/progress" if params["value"]["kind"] == "begin" => {
                 self.busy.insert(params["token"].to_string());
@@ -284,13 +315,17 @@ impl Heard {
                 self.busy.remove(&params["token"].to_string());
             }
             "client/registerCapability" => {
-                self.registrations.extend(
-                    list(&params["registrations"]).map(|one| (one["id"].to_string(), one.clone())),
-                );
+                for registration in list(&params["registrations"]) {
+                    self.registrations
+                        .insert(registration["id"].to_string(), registration.clone());
+                }
             }
-            // The protocol spells it so.
-            "client/unregisterCapability" => list(&params["unregisterations"])
-                .for_each(|one| drop(self.registrations.remove(&one["id"].to_string()))),
+            "client/unregisterCapability" => {
+                // The misspelling is the protocol's.
+                for registration in list(&params["unregisterations"]) {
+                    self.registrations.remove(&registration["id"].to_string());
+                }
+            }
             "textDocument/publishDiagnostics" => {
                 self.has_versions |= params["version"].is_number();
                 let Some(path) = text::path_of(&params["uri"]) else {
@@ -300,13 +335,14 @@ impl Heard {
                 let known = self
                     .published
                     .get(&path)
-                    .and_then(|news| news["version"].as_i64());
-                if known
-                    .zip(params["version"].as_i64())
-                    .is_none_or(|(known, version)| known <= version)
+                    .and_then(|publication| publication["version"].as_i64());
+                if let Some(known) = known
+                    && let Some(version) = params["version"].as_i64()
+                    && version < known
                 {
-                    self.published.insert(path, params);
+                    return;
                 }
+                self.published.insert(path, params);
             }
             _ => {}
         }
@@ -316,8 +352,8 @@ impl Heard {
     pub(super) fn registered<'a>(&'a self, method: &'a str) -> impl Iterator<Item = &'a Value> {
         self.registrations
             .values()
-            .filter(move |one| one["method"] == method)
-            .map(|one| &one["registerOptions"])
+            .filter(move |registration| registration["method"] == method)
+            .map(|registration| &registration["registerOptions"])
     }
 }
 
@@ -325,7 +361,7 @@ pub(super) fn list(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
 }
 
-/// Passes over whatever else is printed between messages, such as the banner of a wrapper script.
+/// Takes the next complete message from `input`. Skips other output, such as the banner of a wrapper script.
 fn next_body(input: &mut BytesMut) -> Option<BytesMut> {
     loop {
         let start = memchr::memmem::find(input, b"\r\n\r\n")? + 4;

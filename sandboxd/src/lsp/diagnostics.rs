@@ -1,4 +1,4 @@
-//! Gets the problems of a file as it is now. An empty list is only ever one that the server gave for that content.
+//! Gets the diagnostics of a file as it is now. An empty list always comes from the server, for exactly that content.
 
 use std::{path::Path, sync::Arc, time::Duration};
 
@@ -10,71 +10,103 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::{
-    connection::{Heard, list},
+    connection::{ServerState, list},
     dialect::{self, Dialect},
-    findings::{Raw, Unplaced},
+    findings::{RawAnswer, RawFinding},
     rust::is_unlinked,
     session::{Document, Session},
     text::{self, Text},
 };
 
-/// How long a server may take over what it says at once, and the pause that ends a series of publications.
-const MOMENT: Duration = Duration::from_millis(250);
-/// A request that no server knows. Its error shows that all before it was read.
+/// How long to wait for a server's immediate reaction. A pause this long also ends a series of publications.
+const QUIET_PERIOD: Duration = Duration::from_millis(250);
+/// A method that no server knows. The error reply shows that the server has read all earlier messages.
 pub(super) const BARRIER: &str = "$/sandboxd/barrier";
-const HINT: u64 = 4;
+const SEVERITY_HINT: u64 = 4;
+
+fn to_finding(problem: &Value, file: &Path) -> RawFinding {
+    let kind = match problem["severity"].as_u64() {
+        Some(2 | SEVERITY_HINT) => "warning",
+        Some(3) => "information",
+        _ => "error",
+    };
+    let code = match &problem["code"] {
+        Value::String(code) => code.clone(),
+        other => other
+            .as_i64()
+            .map(|code| code.to_string())
+            .unwrap_or_default(),
+    };
+    let finding = Finding {
+        kind: kind.into(),
+        text: problem["message"].as_str().unwrap_or_default().into(),
+        code,
+        ..Default::default()
+    };
+    RawFinding::new(Ok(file.into()), &problem["range"], finding)
+}
+
+/// Converts one of tsserver's diagnostics to the protocol's form.
+fn from_tsserver(diagnostic: &Value) -> Value {
+    let zero_based = |field: &str| {
+        diagnostic["start"][field]
+            .as_u64()
+            .unwrap_or(1)
+            .saturating_sub(1)
+    };
+    let severity = match diagnostic["category"].as_str() {
+        Some("warning") => 2,
+        Some("message") => 3,
+        Some("suggestion") => SEVERITY_HINT,
+        _ => 1,
+    };
+    json!({
+        "range": {"start": {"line": zero_based("line"), "character": zero_based("offset")}},
+        "severity": severity,
+        "code": diagnostic["code"],
+        "message": diagnostic["text"],
+    })
+}
 
 impl Session {
-    pub(super) async fn diagnose(&mut self, file: &Path, request: &QueryRequest) -> Result<Raw> {
+    pub(super) async fn diagnose(
+        &mut self,
+        file: &Path,
+        request: &QueryRequest,
+    ) -> Result<RawAnswer> {
         let mut problems = self.problems(file).await?;
-        let mut raw = Raw {
-            complaint: self.dialect.complaint(&self.connection.heard()).into(),
+        let mut raw = RawAnswer {
+            complaint: self
+                .dialect
+                .complaint(&self.connection.server_state())
+                .into(),
             ..Default::default()
         };
         if self.dialect == Dialect::RustAnalyzer {
-            self.weigh_rust(file, request.compile, &mut problems, &mut raw)
+            self.correct_rust_diagnostics(file, request.compile, &mut problems, &mut raw)
                 .await?;
         }
-        problems.retain(|problem| problem["severity"] != HINT || is_unlinked(problem));
-        if problems.is_empty() && !request.only_if_warm && !self.checks(file).await? {
+        problems.retain(|problem| problem["severity"] != SEVERITY_HINT || is_unlinked(problem));
+        if problems.is_empty() && !request.only_if_warm && !self.is_file_checked(file).await? {
             raw.complaint = self.why_unchecked();
         }
-        let found = |problem: &Value| {
-            let kind = match problem["severity"].as_u64() {
-                Some(2 | HINT) => "warning",
-                Some(3) => "information",
-                _ => "error",
-            };
-            let code = problem["code"]
-                .as_str()
-                .map(str::to_owned)
-                .or(problem["code"].as_i64().map(|code| code.to_string()));
-            let text = problem["message"].as_str().unwrap_or_default().into();
-            Unplaced::new(
-                Ok(file.into()),
-                &problem["range"],
-                Finding {
-                    kind: kind.into(),
-                    text,
-                    code: code.unwrap_or_default(),
-                    ..Default::default()
-                },
-            )
-        };
         raw.unversioned = self.dialect == Dialect::Unknown
-            && !self.pulls()
-            && !self.connection.heard().has_versions;
-        raw.findings = problems.iter().map(found).collect();
+            && !self.supports_pull()
+            && !self.connection.server_state().has_versions;
+        raw.findings = problems
+            .iter()
+            .map(|problem| to_finding(problem, file))
+            .collect();
         raw.findings
             .sort_by_key(|found| (found.finding.kind != "error", found.position));
         Ok(raw)
     }
 
-    fn pulls(&self) -> bool {
+    fn supports_pull(&self) -> bool {
         self.capabilities["diagnosticProvider"].is_object()
             || self
                 .connection
-                .heard()
+                .server_state()
                 .registered("textDocument/diagnostic")
                 .next()
                 .is_some()
@@ -83,14 +115,14 @@ impl Session {
     async fn problems(&mut self, file: &Path) -> Result<Vec<Value>> {
         match self.dialect {
             Dialect::Typescript => self.ask_typescript(file).await,
-            _ if self.pulls() => self.pull(file).await,
+            _ if self.supports_pull() => self.pull(file).await,
             _ => self.await_publication(file).await,
         }
     }
 
-    /// A server reports nothing for a file that it passes over, just as for a clean one. So it is shown the file with an
-    /// error added, which never reaches the disk.
-    async fn checks(&mut self, file: &Path) -> Result<bool> {
+    /// Whether the server really checks `file`. It reports nothing for a file that it skips, just as for a clean one.
+    /// So it is sent the file with a canary error appended, which never reaches the disk.
+    async fn is_file_checked(&mut self, file: &Path) -> Result<bool> {
         let Document {
             text, is_checked, ..
         } = &self.documents[file];
@@ -98,7 +130,7 @@ impl Session {
             return Ok(true);
         }
         let real = text.clone();
-        self.show(
+        self.sync_document(
             file,
             Arc::new(Text::new(real.content.clone() + &self.server.canary)),
         );
@@ -106,30 +138,31 @@ impl Session {
             .problems(file)
             .await?
             .iter()
-            .any(|problem| problem["severity"] != HINT);
-        self.show(file, real);
-        self.documents
-            .entry(file.into())
-            .and_modify(|document| document.is_checked = is_checked);
+            .any(|problem| problem["severity"] != SEVERITY_HINT);
+        self.sync_document(file, real);
+        if let Some(document) = self.documents.get_mut(file) {
+            document.is_checked = is_checked;
+        }
         Ok(is_checked)
     }
 
     fn why_unchecked(&self) -> String {
-        let heard = self.connection.heard();
-        let of_project = heard.published.iter().filter(|(path, _)| {
+        let server_state = self.connection.server_state();
+        let for_project_files = server_state.published.iter().filter(|(path, _)| {
             self.server
                 .project_files
                 .iter()
                 .any(|name| path.ends_with(name))
         });
-        let said = of_project
-            .flat_map(|(_, news)| list(&news["diagnostics"]))
+        let reported = for_project_files
+            .flat_map(|(_, publication)| list(&publication["diagnostics"]))
             .find_map(|problem| problem["message"].as_str());
-        let cause = said.or(Some(self.dialect.complaint(&heard)).filter(|words| !words.is_empty()));
-        format!(
-            "it does not check this file: {}",
-            cause.unwrap_or("the project leaves it out, or cannot be loaded. Try the compiler")
-        )
+        let cause = match (reported, self.dialect.complaint(&server_state)) {
+            (Some(message), _) => message,
+            (None, "") => "the project leaves it out, or cannot be loaded. Try the compiler",
+            (None, complaint) => complaint,
+        };
+        format!("it does not check this file: {cause}")
     }
 
     async fn pull(&self, file: &Path) -> Result<Vec<Value>> {
@@ -148,88 +181,83 @@ impl Session {
     /// Many servers publish nothing when nothing has changed for a file, but all do when one is opened.
     async fn await_publication(&mut self, file: &Path) -> Result<Vec<Value>> {
         let document = &self.documents[file];
-        if document.diagnosed != Some(self.clock) {
-            let content = document.text.clone();
-            self.drain_after_close(file).await;
-            self.open(file, content);
-            // gopls publishes once, and always with the version.
-            let (version, is_exact) = (self.clock, self.dialect == Dialect::Blocking);
-            let is_current = |heard: &Heard| {
-                heard.published.get(file).is_some_and(|news| {
-                    !(heard.has_versions || is_exact) || news["version"] == version
-                })
+        if document.diagnosed == Some(self.clock) {
+            return Ok(self.published(file));
+        }
+        let content = document.text.clone();
+        self.drain_after_close(file).await;
+        self.open(file, content);
+        let version = self.clock;
+        // gopls publishes once, and always with the version.
+        let publishes_once = self.dialect == Dialect::Blocking;
+        let is_current = |server_state: &ServerState| {
+            let Some(publication) = server_state.published.get(file) else {
+                return false;
             };
-            self.connection.until(is_current).await?;
-            if !is_exact {
-                self.settle(file)
-                    .await
-                    .and(self.connection.until(is_current).await)?;
-            }
-            self.documents
-                .entry(file.into())
-                .and_modify(|document| document.diagnosed = Some(version));
+            let is_versioned = server_state.has_versions || publishes_once;
+            !is_versioned || publication["version"] == version
+        };
+        self.connection.wait_until(is_current).await?;
+        if !publishes_once {
+            self.wait_until_quiet(file).await?;
+            self.connection.wait_until(is_current).await?;
+        }
+        if let Some(document) = self.documents.get_mut(file) {
+            document.diagnosed = Some(version);
         }
         Ok(self.published(file))
     }
 
-    /// Some servers publish the syntax errors first, and the rest a moment later.
-    async fn settle(&self, file: &Path) -> Result<()> {
+    /// Waits until publications for `file` stop. Some servers publish syntax errors first, and the rest a moment later.
+    async fn wait_until_quiet(&self, file: &Path) -> Result<()> {
         loop {
-            let last = self.connection.heard().published.get(file).cloned();
-            self.connection.until(|heard| heard.busy.is_empty()).await?;
-            let Ok(more) = timeout(
-                MOMENT,
-                self.connection
-                    .until(|heard| heard.published.get(file) != last.as_ref()),
-            )
-            .await
-            else {
-                return Ok(());
-            };
-            more?;
+            let last = self.connection.server_state().published.get(file).cloned();
+            self.connection
+                .wait_until(|server_state| server_state.busy.is_empty())
+                .await?;
+            let next_publication = self
+                .connection
+                .wait_until(|server_state| server_state.published.get(file) != last.as_ref());
+            match timeout(QUIET_PERIOD, next_publication).await {
+                Ok(outcome) => outcome?,
+                Err(_) => return Ok(()),
+            }
         }
     }
 
-    /// Closing a file has its problems published as none, which must not be taken for the answer.
+    /// Closes `file`, and discards the empty diagnostics that servers publish on close, which are not the answer.
     async fn drain_after_close(&mut self, file: &Path) {
-        let forget = |heard: &mut Heard| drop(heard.published.remove(file));
+        let forget = |server_state: &mut ServerState| {
+            server_state.published.remove(file);
+        };
         self.close(file);
-        if !self.connection.heard().has_versions && self.dialect != Dialect::Blocking {
-            self.connection.amend(forget);
-            let _ = timeout(4 * MOMENT, self.connection.exchange(BARRIER, &json!({}))).await;
-            tokio::time::sleep(MOMENT).await;
+        if !self.connection.server_state().has_versions && self.dialect != Dialect::Blocking {
+            self.connection.update_state(forget);
+            let _ = timeout(
+                4 * QUIET_PERIOD,
+                self.connection.exchange(BARRIER, &json!({})),
+            )
+            .await;
+            tokio::time::sleep(QUIET_PERIOD).await;
         }
-        self.connection.amend(forget);
+        self.connection.update_state(forget);
     }
 
     fn published(&self, file: &Path) -> Vec<Value> {
-        self.connection
-            .heard()
-            .published
-            .get(file)
-            .into_iter()
-            .flat_map(|news| list(&news["diagnostics"]))
-            .cloned()
-            .collect()
+        match self.connection.server_state().published.get(file) {
+            Some(publication) => list(&publication["diagnostics"]).cloned().collect(),
+            None => Vec::new(),
+        }
     }
 
-    /// It publishes with no version, and says nothing when a clean file stays clean.
+    /// Asks tsserver directly, because its wrapper publishes without versions, and not at all if a clean file stays
+    /// clean.
     async fn ask_typescript(&self, file: &Path) -> Result<Vec<Value>> {
         let answers = [
             self.ask_tsserver("syntacticDiagnosticsSync", file).await?,
             self.ask_tsserver("semanticDiagnosticsSync", file).await?,
         ];
-        let problem = |own: &Value| {
-            let [line, character] = ["line", "offset"]
-                .map(|field| own["start"][field].as_u64().unwrap_or(1).saturating_sub(1));
-            let severity = ["error", "warning", "message", "suggestion"]
-                .iter()
-                .position(|name| own["category"] == *name)
-                .unwrap_or(0)
-                + 1;
-            json!({"range": {"start": {"line": line, "character": character}}, "severity": severity, "code": own["code"], "message": own["text"]})
-        };
-        Ok(answers.iter().flatten().map(problem).collect())
+        Ok(answers.iter().flatten().map(from_tsserver).collect())
     }
 
     pub(super) async fn ask_tsserver(&self, command: &str, file: &Path) -> Result<Vec<Value>> {

@@ -1,11 +1,11 @@
-//! What is known of particular servers. The protocol has no way to say "I know the whole project now".
+//! The quirks of particular servers. The protocol has no way to say "I have loaded the whole project".
 
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
 use super::{
-    connection::{Heard, list},
+    connection::{ServerState, list},
     project,
 };
 
@@ -13,30 +13,30 @@ pub(super) const TSSERVER: &str = "typescript.tsserverRequest";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Dialect {
-    /// It reports its status.
+    /// Reports its status in a notification.
     RustAnalyzer,
-    /// It logs when it has found the project's files.
+    /// Logs a message when it has found the project's files.
     Pyright,
-    /// It passes requests on to tsserver, which loads the project before it answers one.
+    /// Forwards requests to tsserver, which loads the project before it answers.
     Typescript,
     /// gopls and Deno hold every request until they are ready.
     Blocking,
     Unknown,
 }
 
-/// The messages of theirs that matter.
+/// What has been learned from server-specific messages.
 #[derive(Default)]
-pub(super) struct Signs {
+pub(super) struct ServerHints {
     is_pyright: bool,
     has_found_files: bool,
     pub status: Value,
     /// How many times rust-analyzer has said that it is loading the project.
     pub loads: u64,
-    /// The last error that it wanted the user to see.
+    /// The last error that the server asked to show to the user.
     pub error: String,
 }
 
-impl Signs {
+impl ServerHints {
     pub(super) fn note(&mut self, method: &str, params: &Value) {
         let message = params["message"].as_str().unwrap_or_default();
         match method {
@@ -56,13 +56,13 @@ impl Signs {
 }
 
 impl Dialect {
-    /// `greeting` is the result of `initialize`.
-    pub(super) fn of(greeting: &Value, heard: &Heard) -> Self {
-        match greeting["serverInfo"]["name"].as_str() {
+    /// Identifies the server from its reply to `initialize`, and from what it has logged so far.
+    pub(super) fn of(initialize_result: &Value, server_state: &ServerState) -> Self {
+        match initialize_result["serverInfo"]["name"].as_str() {
             Some("rust-analyzer") => Self::RustAnalyzer,
             Some("gopls" | "deno-language-server") => Self::Blocking,
-            _ if heard.signs.is_pyright => Self::Pyright,
-            _ if list(&greeting["capabilities"]["executeCommandProvider"]["commands"])
+            _ if server_state.hints.is_pyright => Self::Pyright,
+            _ if list(&initialize_result["capabilities"]["executeCommandProvider"]["commands"])
                 .any(|command| command == TSSERVER) =>
             {
                 Self::Typescript
@@ -71,27 +71,29 @@ impl Dialect {
         }
     }
 
-    pub(super) fn is_ready(self, heard: &Heard) -> bool {
+    pub(super) fn is_ready(self, server_state: &ServerState) -> bool {
         match self {
-            Self::RustAnalyzer => heard.signs.status["quiescent"] == true,
-            Self::Pyright => heard.signs.has_found_files,
+            Self::RustAnalyzer => server_state.hints.status["quiescent"] == true,
+            Self::Pyright => server_state.hints.has_found_files,
             Self::Blocking => true,
-            Self::Typescript | Self::Unknown => heard.busy.is_empty(),
+            Self::Typescript | Self::Unknown => server_state.busy.is_empty(),
         }
     }
 
-    /// What it says is wrong with the project.
-    pub(super) fn complaint(self, heard: &Heard) -> &str {
+    /// What the server says is wrong with the project, or "".
+    pub(super) fn complaint(self, server_state: &ServerState) -> &str {
         match self {
-            Self::RustAnalyzer if heard.signs.status["health"] == "ok" => "",
-            Self::RustAnalyzer => heard.signs.status["message"].as_str().unwrap_or_default(),
-            _ => &heard.signs.error,
+            Self::RustAnalyzer if server_state.hints.status["health"] == "ok" => "",
+            Self::RustAnalyzer => server_state.hints.status["message"]
+                .as_str()
+                .unwrap_or_default(),
+            _ => &server_state.hints.error,
         }
     }
 }
 
-/// Shows pyright the packages of the project's virtual environment. To name its interpreter would have that run.
-/// `import_paths` are the folders that were taken out of `PYTHONPATH` for the same reason.
+/// Adds the packages of the project's virtual environment to pyright's paths. Naming its interpreter instead would make
+/// pyright run it. `import_paths` are the folders that were removed from `PYTHONPATH` for the same reason.
 pub(super) fn add_environment(settings: &mut Value, root: &Path, import_paths: &[PathBuf]) {
     let packages = project::library_stamps(
         &[".venv", "venv"].map(|name| root.join(name).join("lib/*/site-packages")),

@@ -1,4 +1,4 @@
-//! Gives each thing that a server found its line, its column and its source, within what one message can hold.
+//! Converts a server's findings to the caller's lines and columns, adds their source, and limits them to one message.
 
 use std::{
     collections::BTreeMap,
@@ -17,8 +17,8 @@ const MAX_HOVER: usize = 256 << 10;
 
 /// An answer, in the server's positions.
 #[derive(Default)]
-pub(super) struct Raw {
-    pub findings: Vec<Unplaced>,
+pub(super) struct RawAnswer {
+    pub findings: Vec<RawFinding>,
     pub text: String,
     pub uncompiled: bool,
     /// Nothing ties the list of problems to the content that was asked about.
@@ -26,26 +26,88 @@ pub(super) struct Raw {
     pub complaint: String,
 }
 
-pub(super) struct Unplaced {
-    /// Or a URI that is not a file's.
+pub(super) struct RawFinding {
+    /// The file, or `Err` with a URI that does not name a file.
     pub path: Result<PathBuf, String>,
+    /// The zero-based line and UTF-16 column.
     pub position: (u64, u64),
     pub finding: Finding,
 }
 
-impl Unplaced {
+impl RawFinding {
+    fn resolve(self, texts: &mut TextCache) -> Finding {
+        let (line, utf16_column) = self.position;
+        let text = match &self.path {
+            Ok(path) => texts.get(path),
+            Err(_) => None,
+        };
+        let (line, column, source) = match text {
+            Some(text) => text.locate(line, utf16_column),
+            None => (
+                (line as u32).saturating_add(1),
+                (utf16_column as u32).saturating_add(1),
+                String::new(),
+            ),
+        };
+        let path = match self.path {
+            // Symlinks are resolved, because the controller's path rules apply to their targets.
+            Ok(path) => path
+                .canonicalize()
+                .unwrap_or(path)
+                .to_string_lossy()
+                .into_owned(),
+            Err(uri) => uri,
+        };
+        Finding {
+            path: truncate(&path, 1024),
+            line,
+            column,
+            source,
+            text: truncate(&self.finding.text, MAX_MESSAGE),
+            code: truncate(&self.finding.code, 100),
+            ..self.finding
+        }
+    }
+
     pub(super) fn new(path: Result<PathBuf, String>, range: &Value, finding: Finding) -> Self {
-        let [line, units] =
-            ["line", "character"].map(|field| range["start"][field].as_u64().unwrap_or(0));
+        let line = range["start"]["line"].as_u64().unwrap_or(0);
+        let utf16_column = range["start"]["character"].as_u64().unwrap_or(0);
         Self {
             path,
-            position: (line, units),
+            position: (line, utf16_column),
             finding,
         }
     }
 }
 
-impl Raw {
+/// Provides the text of files, and remembers the last one, since findings in one file are usually adjacent.
+struct TextCache {
+    open: BTreeMap<PathBuf, Arc<Text>>,
+    last: Option<(PathBuf, Option<Arc<Text>>)>,
+}
+
+impl TextCache {
+    fn get(&mut self, path: &Path) -> Option<Arc<Text>> {
+        if let Some((last_path, text)) = &self.last
+            && last_path == path
+        {
+            return text.clone();
+        }
+        self.last = None;
+        let text = match self.open.get(path) {
+            Some(text) => Some(text.clone()),
+            None => Text::read(path).ok().map(Arc::new),
+        };
+        self.last = Some((path.to_owned(), text.clone()));
+        text
+    }
+}
+
+fn truncate(text: &str, max_bytes: usize) -> String {
+    text[..text.floor_char_boundary(max_bytes)].to_owned()
+}
+
+impl RawAnswer {
     pub(super) fn paths(&self) -> impl Iterator<Item = &Path> {
         self.findings
             .iter()
@@ -53,69 +115,24 @@ impl Raw {
             .filter_map(|found| found.path.as_deref().ok())
     }
 
-    /// `open` has the files whose text the server got from us. The others are read.
-    pub(super) fn place(self, open: BTreeMap<PathBuf, Arc<Text>>) -> QueryResponse {
-        let cut = |text: &str, most| text[..text.floor_char_boundary(most)].to_owned();
-        let mut last: Option<(PathBuf, Option<Arc<Text>>)> = None;
+    /// Builds the response. `open` holds the text that the server was sent for open files. Other files are read from
+    /// disk.
+    pub(super) fn into_response(self, open: BTreeMap<PathBuf, Arc<Text>>) -> QueryResponse {
         let omitted = self.findings.len().saturating_sub(MAX_FINDINGS) as u64;
-        let place = |Unplaced {
-                         path,
-                         position: (line, units),
-                         finding,
-                     }: Unplaced| {
-            let text = path.as_ref().ok().and_then(|path| {
-                let read = || {
-                    (
-                        path.clone(),
-                        open.get(path)
-                            .cloned()
-                            .or_else(|| Text::read(path).ok().map(Arc::new)),
-                    )
-                };
-                let known = last.take().filter(|(same, _)| same == path);
-                last.insert(known.unwrap_or_else(read)).1.clone()
-            });
-            let as_given = || {
-                (
-                    (line as u32).saturating_add(1),
-                    (units as u32).saturating_add(1),
-                    String::new(),
-                )
-            };
-            let (line, column, source) = text.map_or_else(as_given, |text| text.place(line, units));
-            // Rules about paths are about where a link leads.
-            let path = path.map_or_else(
-                |uri| uri,
-                |path| {
-                    path.canonicalize()
-                        .unwrap_or(path)
-                        .to_string_lossy()
-                        .into_owned()
-                },
-            );
-            Finding {
-                path: cut(&path, 1024),
-                line,
-                column,
-                source,
-                text: cut(&finding.text, MAX_MESSAGE),
-                code: cut(&finding.code, 100),
-                ..finding
-            }
-        };
+        let mut texts = TextCache { open, last: None };
         let findings = self
             .findings
             .into_iter()
             .take(MAX_FINDINGS)
-            .map(place)
+            .map(|finding| finding.resolve(&mut texts))
             .collect();
         QueryResponse {
             findings,
             omitted,
-            text: cut(&self.text, MAX_HOVER),
+            text: truncate(&self.text, MAX_HOVER),
             uncompiled: self.uncompiled,
             unversioned: self.unversioned,
-            complaint: cut(self.complaint.trim(), MAX_MESSAGE),
+            complaint: truncate(self.complaint.trim(), MAX_MESSAGE),
             ..Default::default()
         }
     }

@@ -1,18 +1,18 @@
 //! The client of language servers.
 //!
-//! Each server and project root has a slot here, which starts, reuses and restarts its [`session`]. A session speaks
-//! over a [`connection`], and before each question tells the server the [`changes`] that its [`watch`] has seen.
-//! [`dialect`], [`rust`], [`cargo`] and [`typescript`] hold what is known of particular servers. [`diagnostics`] and
-//! [`navigation`] ask, and [`findings`] turns the answers into places with their source lines.
+//! Each server and project root has a slot here, which starts, reuses and restarts its [`session`]. A session talks
+//! over a [`connection`], and before each query tells the server the [`changes`] that its [`watch`] has seen.
+//! [`dialect`], [`rust`], [`cargo`] and [`typescript`] handle the quirks of particular servers. [`diagnostics`] and
+//! [`navigation`] send the queries, and [`findings`] turns the answers into locations with their source lines.
 
 mod cargo;
 mod changes;
 mod connection;
 mod diagnostics;
 mod dialect;
+mod external;
 mod findings;
 mod navigation;
-mod outside;
 mod program;
 mod project;
 mod rust;
@@ -38,31 +38,32 @@ use tonic::{Request, Response, Status};
 use self::session::Session;
 use crate::{blocking, lock, process::CLOCK, setup::DaemonContext};
 
-/// Past this, the one that was used longest ago is ended.
+/// Beyond this many servers, the least recently used one is stopped.
 const MAX_SERVERS: usize = 8;
 const MAX_CRASHES: usize = 4;
-const CRASHES_COUNT_FOR: Duration = Duration::from_secs(300);
+const CRASH_WINDOW: Duration = Duration::from_secs(300);
 
 #[derive(Clone)]
 pub(crate) struct Languages {
     context: Arc<DaemonContext>,
-    /// The one that was used last comes last.
+    /// Ordered from least to most recently used.
     slots: Arc<Mutex<Vec<Arc<Slot>>>>,
 }
 
 struct Slot {
     name: String,
     root: PathBuf,
-    /// Files outside the workspace that its answers led to, such as those of a library. Questions about them stay here.
+    /// Files outside the workspace, such as a library's, that this server's answers led to. It also serves queries on
+    /// them.
     mentioned: Mutex<BTreeSet<PathBuf>>,
-    /// One question at a time.
+    /// Locked for the whole of a query.
     state: tokio::sync::Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     session: Option<Session>,
-    /// When, and its last words.
+    /// The time and the reason of each recent crash.
     crashes: Vec<(Instant, String)>,
 }
 
@@ -83,33 +84,29 @@ impl Languages {
         {
             return Ok(QueryResponse::default());
         }
-        let patience = Duration::from_millis(if request.timeout_ms == 0 {
-            60_000
-        } else {
-            request.timeout_ms.min(1 << 32)
-        });
-        let deadline = CLOCK.now() + patience;
-        let (context, path, wanted) = (self.context.clone(), request.path.clone(), server.clone());
-        let any_file = request.operation() == Operation::WorkspaceSymbols;
-        let subject =
-            blocking::run(move || project::subject(&path, any_file, &wanted, &context)).await?;
+        let timeout = match request.timeout_ms {
+            0 => Duration::from_secs(60),
+            timeout_ms => Duration::from_millis(timeout_ms.min(1 << 32)),
+        };
+        let deadline = CLOCK.now() + timeout;
+        let subject = self.find_subject(&request, &server).await?;
         let Some(slot) = self.slot(&server.name, &subject, !request.only_if_warm) else {
             return Ok(QueryResponse::default());
         };
-        let late = || session::late(&server.name);
         let mut state = CLOCK
             .timeout_at(deadline, slot.state.lock())
             .await
-            .ok_or_else(late)?;
+            .ok_or_else(|| session::timed_out(&server.name))?;
 
-        state.bury();
-        if let Some(session) = &mut state.session
-            && !(session.server == server
+        state.record_exit();
+        if let Some(session) = &mut state.session {
+            let is_reusable = session.server == server
                 && session
-                    .catch_up(&subject.file, request.only_if_warm)
-                    .await?)
-        {
-            state.session = None;
+                    .sync_changes(&subject.file, request.only_if_warm)
+                    .await?;
+            if !is_reusable {
+                state.session = None;
+            }
         }
         let session = match state.session.take() {
             Some(session) => session,
@@ -125,20 +122,32 @@ impl Languages {
             .insert(session)
             .answer(&request, subject.file, deadline)
             .await;
-        state.bury();
-        let paths = answer
-            .iter()
-            .flat_map(|answer| &answer.findings)
-            .map(|finding| Path::new(&finding.path));
-        lock(&slot.mentioned).extend(
-            paths
-                .filter(|path| !path.starts_with(&self.context.workspace))
-                .map(Path::to_owned),
-        );
-        answer
+        state.record_exit();
+        let answer = answer?;
+        let mut mentioned = lock(&slot.mentioned);
+        for finding in &answer.findings {
+            let path = Path::new(&finding.path);
+            if !path.starts_with(&self.context.workspace) {
+                mentioned.insert(path.to_owned());
+            }
+        }
+        Ok(answer)
     }
 
-    fn slot(&self, name: &str, subject: &project::Subject, may_add: bool) -> Option<Arc<Slot>> {
+    async fn find_subject(
+        &self,
+        request: &QueryRequest,
+        server: &LanguageServer,
+    ) -> Result<project::Subject> {
+        let context = self.context.clone();
+        let path = request.path.clone();
+        let server = server.clone();
+        let any_file = request.operation() == Operation::WorkspaceSymbols;
+        blocking::run(move || project::subject(&path, any_file, &server, &context)).await
+    }
+
+    /// Finds or creates the slot that serves `subject`, and marks it as the most recently used.
+    fn slot(&self, name: &str, subject: &project::Subject, may_create: bool) -> Option<Arc<Slot>> {
         let mut slots = lock(&self.slots);
         let serves = |slot: &Arc<Slot>| {
             slot.name == name
@@ -146,16 +155,13 @@ impl Languages {
         };
         let slot = match slots.iter().rposition(serves) {
             Some(index) => slots.remove(index),
-            None if !may_add => return None,
-            None => {
-                let (mentioned, state) = Default::default();
-                Arc::new(Slot {
-                    name: name.into(),
-                    root: subject.root.clone(),
-                    mentioned,
-                    state,
-                })
-            }
+            None if !may_create => return None,
+            None => Arc::new(Slot {
+                name: name.into(),
+                root: subject.root.clone(),
+                mentioned: Mutex::default(),
+                state: tokio::sync::Mutex::default(),
+            }),
         };
         if slots.len() == MAX_SERVERS {
             slots.remove(0);
@@ -166,10 +172,10 @@ impl Languages {
 }
 
 impl State {
-    /// Takes note of a server that has ended.
-    fn bury(&mut self) {
-        if let Some(words) = self.session.as_ref().and_then(Session::last_words) {
-            self.crashes.push((Instant::now(), words));
+    /// If the server has exited or hung, records a crash and drops the session.
+    fn record_exit(&mut self) {
+        if let Some(reason) = self.session.as_ref().and_then(Session::failure_reason) {
+            self.crashes.push((Instant::now(), reason));
             self.session = None;
         }
     }
@@ -182,27 +188,25 @@ impl State {
         deadline: Duration,
     ) -> Result<Session> {
         self.crashes
-            .retain(|(when, _)| when.elapsed() < CRASHES_COUNT_FOR);
-        if let Some((_, words)) = self
-            .crashes
-            .last()
-            .filter(|_| self.crashes.len() >= MAX_CRASHES)
+            .retain(|(when, _)| when.elapsed() < CRASH_WINDOW);
+        if self.crashes.len() >= MAX_CRASHES
+            && let Some((_, reason)) = self.crashes.last()
         {
             return Err(Reason::Unavailable
                 .because(format!(
-                    "the {} server has failed {MAX_CRASHES} times, and is not started again. Last: {words}",
+                    "the {} server has failed {MAX_CRASHES} times, and is not started again. Last: {reason}",
                     server.name
                 ))
                 .hint("use the compiler or grep; it gets another chance in five minutes"));
         }
-        Session::start(server, root, context, deadline)
-            .await
-            .inspect_err(|failure| {
-                // What is missing or refused may be mended at any time.
-                if ![Reason::Setup, Reason::Denied].contains(&failure.reason) {
-                    self.crashes.push((Instant::now(), failure.message.clone()));
-                }
-            })
+        let started = Session::start(server, root, context, deadline).await;
+        // A missing program or a refused project is not a crash: it can be fixed at any time.
+        if let Err(failure) = &started
+            && !matches!(failure.reason, Reason::Setup | Reason::Denied)
+        {
+            self.crashes.push((Instant::now(), failure.message.clone()));
+        }
+        started
     }
 }
 
@@ -212,11 +216,8 @@ impl LanguageService for Languages {
         &self,
         request: Request<FindServerRequest>,
     ) -> Result<Response<FindServerResponse>, Status> {
-        let found = program::find(
-            &request.into_inner().server.unwrap_or_default(),
-            &self.context,
-        )
-        .await?;
+        let server = request.into_inner().server.unwrap_or_default();
+        let found = program::find(&server, &self.context).await?;
         Ok(Response::new(FindServerResponse {
             path: found.program,
         }))
@@ -226,10 +227,12 @@ impl LanguageService for Languages {
         &self,
         request: Request<QueryRequest>,
     ) -> Result<Response<QueryResponse>, Status> {
-        // A task of its own, so that a call that is dropped midway loses no change that the server has yet to hear of.
-        let answer = tokio::spawn(self.clone().answer(request.into_inner())).await;
-        Ok(Response::new(answer.map_err(|error| {
-            Reason::Internal.because(error.to_string())
-        })??))
+        // The query runs in its own task, so that cancelling the call loses no change that the server has yet to be
+        // sent.
+        let task = tokio::spawn(self.clone().answer(request.into_inner()));
+        let answer = task
+            .await
+            .map_err(|error| Reason::Internal.because(error.to_string()))?;
+        Ok(Response::new(answer?))
     }
 }

@@ -1,4 +1,4 @@
-//! Asks about names: where they are defined and used, and what they are.
+//! Queries about symbols: their definitions, references, implementations and documentation.
 
 use std::path::{Path, PathBuf};
 
@@ -10,18 +10,18 @@ use serde_json::{Value, json};
 
 use super::{
     connection::list,
-    findings::{Raw, Unplaced},
+    findings::{RawAnswer, RawFinding},
     session::Session,
     text,
 };
 
 /// The protocol's kinds of symbol, in the order of their numbers.
-const KINDS: &str = "symbol file module namespace package class method property field constructor enum interface function \
+const SYMBOL_KINDS: &str = "symbol file module namespace package class method property field constructor enum interface function \
     variable constant string number boolean array object key null variant struct event operator parameter";
 
 impl Session {
-    /// The method and its parameters. Diagnostics have none.
-    pub(super) fn question(
+    /// Returns the LSP method and parameters for `request`, or `None` for diagnostics.
+    pub(super) fn lsp_request(
         &self,
         request: &QueryRequest,
         file: &Path,
@@ -51,19 +51,32 @@ impl Session {
         Ok(Some((method, params)))
     }
 
-    pub(super) async fn navigate(&self, method: &str, params: Value, file: &Path) -> Result<Raw> {
-        let (answer, mut raw) = (self.ask(method, params).await?, Raw::default());
-        raw.complaint = self.dialect.complaint(&self.connection.heard()).into();
-        if method.ends_with("hover") {
+    pub(super) async fn navigate(
+        &self,
+        method: &str,
+        params: Value,
+        file: &Path,
+    ) -> Result<RawAnswer> {
+        let answer = self.ask(method, params).await?;
+        let complaint = self
+            .dialect
+            .complaint(&self.connection.server_state())
+            .into();
+        let mut raw = RawAnswer {
+            complaint,
+            ..Default::default()
+        };
+        if method == "textDocument/hover" {
             let parts = one_or_many(&answer["contents"])
                 .filter_map(|part| part.as_str().or(part["value"].as_str()));
             raw.text =
                 Vec::from_iter(parts.map(str::trim).filter(|part| !part.is_empty())).join("\n\n");
-        } else if method.ends_with("ymbol") {
+        } else if matches!(method, "textDocument/documentSymbol" | "workspace/symbol") {
             add_symbols(&answer, file, 0, &mut raw.findings);
         } else {
-            raw.findings
-                .extend(one_or_many(&answer).map(|place| located(place, Finding::default())));
+            raw.findings.extend(
+                one_or_many(&answer).map(|location| from_location(location, Finding::default())),
+            );
             raw.findings.sort_by(|one, other| {
                 (&one.path, one.position).cmp(&(&other.path, other.position))
             });
@@ -75,26 +88,30 @@ impl Session {
 }
 
 fn one_or_many(value: &Value) -> impl Iterator<Item = &Value> {
-    list(value).chain(Some(value).filter(|value| !value.is_array() && !value.is_null()))
+    match value {
+        Value::Null => [].iter(),
+        Value::Array(items) => items.iter(),
+        single => std::slice::from_ref(single).iter(),
+    }
 }
 
-/// Takes a location or a link to one.
-fn located(place: &Value, finding: Finding) -> Unplaced {
-    let (uri, range) = match place.get("targetUri") {
-        Some(uri) => (uri, &place["targetSelectionRange"]),
-        None => (&place["uri"], &place["range"]),
+/// Accepts a `Location` or a `LocationLink`.
+fn from_location(location: &Value, finding: Finding) -> RawFinding {
+    let (uri, range) = match location.get("targetUri") {
+        Some(uri) => (uri, &location["targetSelectionRange"]),
+        None => (&location["uri"], &location["range"]),
     };
     let path: Result<PathBuf, String> =
         text::path_of(uri).ok_or_else(|| uri.as_str().unwrap_or_default().into());
-    Unplaced::new(path, range, finding)
+    RawFinding::new(path, range, finding)
 }
 
-/// The depth of JSON is bounded by its parser.
-fn add_symbols(symbols: &Value, file: &Path, depth: u32, all: &mut Vec<Unplaced>) {
+/// Adds a tree of symbols. The recursion is bounded by the JSON parser's depth limit.
+fn add_symbols(symbols: &Value, file: &Path, depth: u32, findings: &mut Vec<RawFinding>) {
     let mut symbols: Vec<_> = list(symbols).collect();
     symbols.sort_by_key(|symbol| symbol["range"]["start"]["line"].as_u64());
     for symbol in symbols {
-        let kind = KINDS
+        let kind = SYMBOL_KINDS
             .split(' ')
             .nth(symbol["kind"].as_u64().unwrap_or(0) as usize)
             .unwrap_or("symbol");
@@ -104,13 +121,13 @@ fn add_symbols(symbols: &Value, file: &Path, depth: u32, all: &mut Vec<Unplaced>
             depth,
             ..Default::default()
         };
-        all.push(match symbol.get("location") {
-            Some(place) => located(place, finding),
-            None => Unplaced::new(Ok(file.into()), &symbol["selectionRange"], finding),
+        findings.push(match symbol.get("location") {
+            Some(location) => from_location(location, finding),
+            None => RawFinding::new(Ok(file.into()), &symbol["selectionRange"], finding),
         });
-        // What is inside a function is its own affair.
+        // Symbols that are local to a function are left out.
         if !["function", "method", "constructor"].contains(&kind) {
-            add_symbols(&symbol["children"], file, depth + 1, all);
+            add_symbols(&symbol["children"], file, depth + 1, findings);
         }
     }
 }

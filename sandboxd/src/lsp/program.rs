@@ -21,10 +21,10 @@ use crate::{
     setup::{DEFAULT_PATH, DaemonContext},
 };
 
-const TRIAL_MS: u64 = 20_000;
+const TRIAL_TIMEOUT_MS: u64 = 20_000;
 
 #[derive(Default)]
-pub(super) struct Found {
+pub(super) struct ServerProgram {
     pub program: String,
     /// The `tsserver.js` that the server must use.
     pub tsserver: Option<PathBuf>,
@@ -34,117 +34,151 @@ pub(super) struct Found {
     search_paths: BTreeMap<String, String>,
 }
 
-pub(super) async fn find(server: &LanguageServer, context: &DaemonContext) -> Result<Found> {
-    let name = server
-        .command
-        .first()
-        .ok_or_else(|| Reason::InvalidInput.because("the server has no command"))?;
-    let guards_path = server
-        .guarded_paths
-        .iter()
-        .any(|variable| variable == "PATH");
-    let mut folders = Vec::new();
-    let mut skipped = Vec::new();
-    for folder in env::split_paths(&variable("PATH", server, context).await?)
-        .chain(env::split_paths(DEFAULT_PATH))
-    {
-        // A relative one would find a program of the project's.
-        if !folder.is_absolute() || folders.contains(&folder) {
-            continue;
-        }
-        if guards_path && is_in_project(&folder, context) {
-            skipped.push(folder)
-        } else {
-            folders.push(folder)
-        }
-    }
-    let path = join(&folders);
-    let mut found = Found {
-        search_paths: [("PATH".to_owned(), path.clone())].into(),
-        ..Default::default()
-    };
-    for guarded in server
-        .guarded_paths
-        .iter()
-        .filter(|variable| *variable != "PATH")
-    {
-        let value = variable(guarded, server, context).await?;
-        if !value.is_empty() {
-            let (inside, outside): (Vec<_>, Vec<_>) =
-                env::split_paths(&value).partition(|folder| is_in_project(folder, context));
-            found.project_import_paths.extend(inside);
-            found.search_paths.insert(guarded.clone(), join(&outside));
-        }
-    }
-    let not_searched = if skipped.is_empty() {
-        String::new()
-    } else {
-        format!(
-            ". Only the mode allow_all searches the workspace's {}",
-            join(&skipped).replace(':', ", ")
-        )
-    };
-    let missing = |what: String| {
-        Reason::Setup
-            .because(format!(
-                "the {} language server cannot run: {what}. Searched {}{not_searched}",
-                server.name,
-                path.replace(':', ", ")
-            ))
-            .hint("install it in the sandbox's image, or take the language out of the profile's `lsp`")
-    };
-    let candidates = |name: &str| -> Vec<PathBuf> {
-        let all = if name.contains('/') {
-            vec![context.absolute(name)]
-        } else {
-            folders.iter().map(|folder| folder.join(name)).collect()
-        };
-        all.into_iter()
-            .filter(|file| {
-                file.metadata()
-                    .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-            })
-            .collect()
-    };
-    let mut tsservers = server.tsservers.iter().flat_map(|name| {
-        if name.contains('/') {
-            vec![context.absolute(name)]
-        } else {
-            candidates(name)
-        }
-    });
-    found.tsserver =
-        tsservers.find_map(|program| typescript::tsserver_of(&program, &context.workspace));
-    let mut flaw: Option<Failure> = None;
-    for file in candidates(name) {
-        found.program = file.to_string_lossy().into_owned();
-        let lacking = interpreter(&file)
-            .into_iter()
-            .chain(server.needs.clone())
-            .find(|needed| candidates(needed).is_empty());
-        let problem = match lacking {
-            Some(needed) => format!("{} needs {needed:?}, which is missing", found.program),
-            None if found.tsserver.is_none() && !server.tsservers.is_empty() => {
-                return Err(missing("there is no tsserver of a TypeScript package outside the workspace, and only the mode allow_all runs the project's own".into())
-                    .hint("run `npm install --global typescript` in the image, or name its lib/tsserver.js as `tsserver.path` in the server's initialization_options"));
-            }
-            None if server.trial.is_empty() => return Ok(found),
-            None => match trial(found.start(server, &server.trial, context), context).await? {
-                (true, _) => return Ok(found),
-                (false, said) => format!(
-                    "{} fails: {}",
-                    found.program,
-                    said.lines().next().unwrap_or_default()
-                ),
-            },
-        };
-        flaw.get_or_insert(missing(problem));
-    }
-    Err(flaw.unwrap_or_else(|| missing(format!("there is no {name}"))))
+/// The folders of `PATH` in which programs are looked for.
+struct SearchPath<'a> {
+    context: &'a DaemonContext,
+    folders: Vec<PathBuf>,
+    /// Folders that were left out because they are in the project.
+    skipped: Vec<PathBuf>,
 }
 
-impl Found {
-    pub(super) fn start(
+impl<'a> SearchPath<'a> {
+    async fn new(server: &LanguageServer, context: &'a DaemonContext) -> Result<Self> {
+        let is_guarded = server.guarded_paths.iter().any(|name| name == "PATH");
+        let path = variable("PATH", server, context).await?;
+        let mut folders = Vec::new();
+        let mut skipped = Vec::new();
+        for folder in env::split_paths(&path).chain(env::split_paths(DEFAULT_PATH)) {
+            // A relative folder would find one of the project's programs.
+            if !folder.is_absolute() || folders.contains(&folder) {
+                continue;
+            }
+            if is_guarded && is_in_project(&folder, context) {
+                skipped.push(folder);
+            } else {
+                folders.push(folder);
+            }
+        }
+        Ok(Self {
+            context,
+            folders,
+            skipped,
+        })
+    }
+
+    /// The executable files that `name` may stand for, in order.
+    fn executables(&self, name: &str) -> Vec<PathBuf> {
+        let mut files = if name.contains('/') {
+            vec![self.context.absolute(name)]
+        } else {
+            self.folders
+                .iter()
+                .map(|folder| folder.join(name))
+                .collect()
+        };
+        files.retain(|file| {
+            file.metadata().is_ok_and(|metadata| {
+                metadata.is_file() && metadata.permissions().mode() & 0o111 != 0
+            })
+        });
+        files
+    }
+
+    fn find_tsserver(&self, server: &LanguageServer) -> Option<PathBuf> {
+        for name in &server.tsservers {
+            // A path may name `tsserver.js` itself, which need not be executable.
+            let programs = if name.contains('/') {
+                vec![self.context.absolute(name)]
+            } else {
+                self.executables(name)
+            };
+            for program in programs {
+                if let Some(tsserver) = typescript::tsserver_of(&program, &self.context.workspace) {
+                    return Some(tsserver);
+                }
+            }
+        }
+        None
+    }
+
+    fn cannot_run(&self, server: &LanguageServer, problem: &str) -> Failure {
+        let list = |folders: &[PathBuf]| join(folders).replace(':', ", ");
+        let mut message = format!(
+            "the {} language server cannot run: {problem}. Searched {}",
+            server.name,
+            list(&self.folders)
+        );
+        if !self.skipped.is_empty() {
+            message.push_str(". Only the mode allow_all searches the workspace's ");
+            message.push_str(&list(&self.skipped));
+        }
+        let hint =
+            "install it in the sandbox's image, or take the language out of the profile's `lsp`";
+        Reason::Setup.because(message).hint(hint)
+    }
+}
+
+/// Returns the first candidate for the server's program that can run, or the problem with the first that cannot.
+pub(super) async fn find(
+    server: &LanguageServer,
+    context: &DaemonContext,
+) -> Result<ServerProgram> {
+    let Some(name) = server.command.first() else {
+        return Err(Reason::InvalidInput.because("the server has no command"));
+    };
+    let search_path = SearchPath::new(server, context).await?;
+    let mut found = ServerProgram::default();
+    found
+        .search_paths
+        .insert("PATH".to_owned(), join(&search_path.folders));
+    for guarded in &server.guarded_paths {
+        if guarded == "PATH" {
+            continue;
+        }
+        let value = variable(guarded, server, context).await?;
+        if value.is_empty() {
+            continue;
+        }
+        let (inside, elsewhere): (Vec<_>, Vec<_>) =
+            env::split_paths(&value).partition(|folder| is_in_project(folder, context));
+        found.project_import_paths.extend(inside);
+        found.search_paths.insert(guarded.clone(), join(&elsewhere));
+    }
+    found.tsserver = search_path.find_tsserver(server);
+
+    let mut first_problem = None;
+    for file in search_path.executables(name) {
+        found.program = file.to_string_lossy().into_owned();
+        let mut needs = interpreter(&file).into_iter().chain(server.needs.clone());
+        if let Some(missing) = needs.find(|needed| search_path.executables(needed).is_empty()) {
+            first_problem.get_or_insert(format!(
+                "{} needs {missing:?}, which is missing",
+                found.program
+            ));
+            continue;
+        }
+        if found.tsserver.is_none() && !server.tsservers.is_empty() {
+            let problem = "there is no tsserver of a TypeScript package outside the workspace, and only the mode allow_all runs the project's own";
+            let hint = "run `npm install --global typescript` in the image, or name its lib/tsserver.js as `tsserver.path` in the server's initialization_options";
+            return Err(search_path.cannot_run(server, problem).hint(hint));
+        }
+        if server.trial.is_empty() {
+            return Ok(found);
+        }
+        let (succeeded, printed) =
+            trial(found.start_request(server, &server.trial, context), context).await?;
+        if succeeded {
+            return Ok(found);
+        }
+        let first_line = printed.lines().next().unwrap_or_default();
+        first_problem.get_or_insert(format!("{} fails: {first_line}", found.program));
+    }
+    let problem = first_problem.unwrap_or_else(|| format!("there is no {name}"));
+    Err(search_path.cannot_run(server, &problem))
+}
+
+impl ServerProgram {
+    pub(super) fn start_request(
         &self,
         server: &LanguageServer,
         arguments: &[String],
@@ -195,71 +229,57 @@ fn join(folders: &[PathBuf]) -> String {
     Vec::from_iter(folders.iter().map(|folder| folder.to_string_lossy())).join(":")
 }
 
-/// The value that a command would see.
+/// Returns the value of an environment variable as a command would see it, after `init`.
 async fn variable(name: &str, server: &LanguageServer, context: &DaemonContext) -> Result<String> {
     if server.init.is_empty() {
-        let inherited = || {
-            context
-                .env
-                .get(OsStr::new(name))
-                .map(|value| value.to_string_lossy().into_owned())
-        };
-        return Ok(server
-            .env
-            .get(name)
-            .cloned()
-            .or_else(inherited)
+        if let Some(value) = server.env.get(name) {
+            return Ok(value.clone());
+        }
+        let inherited = context.env.get(OsStr::new(name));
+        return Ok(inherited
+            .map(|value| value.to_string_lossy().into_owned())
             .unwrap_or_default());
     }
     let script = Some(format!(r#"printf '\n%s' "${{{name}-}}""#));
-    let (_, said) = trial(
-        StartRequest {
-            script,
-            init: server.init.clone(),
-            env: server.env.clone(),
-            ..Default::default()
-        },
-        context,
-    )
-    .await?;
-    Ok(said.rsplit('\n').next().unwrap_or_default().to_owned())
+    let request = StartRequest {
+        script,
+        init: server.init.clone(),
+        env: server.env.clone(),
+        ..Default::default()
+    };
+    let (_, printed) = trial(request, context).await?;
+    Ok(printed.rsplit('\n').next().unwrap_or_default().to_owned())
 }
 
 async fn trial(request: StartRequest, context: &DaemonContext) -> Result<(bool, String)> {
-    output(
-        StartRequest {
-            timeout_ms: TRIAL_MS,
-            ..request
-        },
-        context,
-    )
-    .await
+    let request = StartRequest {
+        timeout_ms: TRIAL_TIMEOUT_MS,
+        ..request
+    };
+    output(request, context).await
 }
 
-/// Whether a command succeeds, and the end of what it prints.
+/// Runs a command. Returns whether it succeeded, and the end of its output.
 pub(super) async fn output(
     request: StartRequest,
     context: &DaemonContext,
 ) -> Result<(bool, String)> {
-    let (_, mut events) = process::spawn(
-        &StartRequest {
-            merge_output: true,
-            ..request
-        },
-        context,
-    )
-    .await?;
-    let mut said = Vec::new();
+    let request = StartRequest {
+        merge_output: true,
+        ..request
+    };
+    let (_, mut events) = process::spawn(&request, context).await?;
+    let mut printed = Vec::new();
     while let Some(event) = events.next().await {
         match event {
             Event::Stdout(data) => {
-                said.drain(..said.len().saturating_sub(64 << 10));
-                said.extend_from_slice(&data);
+                printed.drain(..printed.len().saturating_sub(64 << 10));
+                printed.extend_from_slice(&data);
             }
             Event::Exit(exit) => {
                 return Ok((
                     exit.code == Some(0),
-                    String::from_utf8_lossy(&said).into_owned(),
+                    String::from_utf8_lossy(&printed).into_owned(),
                 ));
             }
             _ => {}
@@ -284,11 +304,11 @@ fn interpreter(file: &Path) -> Option<String> {
     );
     let mut words = line.split([' ', '\t']).filter(|word| !word.is_empty());
     let first = words.next()?;
-    let through_env = first.ends_with("/env") && Path::new(first).exists();
-    Some(
-        words
-            .find(|word| through_env && !word.starts_with('-') && !word.contains('='))
-            .unwrap_or(first)
-            .to_owned(),
-    )
+    if first.ends_with("/env")
+        && Path::new(first).exists()
+        && let Some(program) = words.find(|word| !word.starts_with('-') && !word.contains('='))
+    {
+        return Some(program.to_owned());
+    }
+    Some(first.to_owned())
 }

@@ -1,4 +1,4 @@
-//! Which file a question is about, and which project that belongs to.
+//! Finds the file that a query is about, and the project that it belongs to.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -15,12 +15,12 @@ use super::watch;
 use crate::{files, setup::DaemonContext};
 
 pub(super) struct Subject {
-    /// With its links resolved.
+    /// The file, with symlinks resolved.
     pub file: PathBuf,
     pub root: PathBuf,
 }
 
-/// With `any_file`, a folder stands for the server's file that is nearest to its top.
+/// Resolves `path`. With `any_file`, a folder stands for the shallowest file in it that the server handles.
 pub(super) fn subject(
     path: &str,
     any_file: bool,
@@ -31,10 +31,10 @@ pub(super) fn subject(
     let mut file = fs::canonicalize(&given)
         .map_err(|error| Failure::io(format_args!("read {}", given.display()), error))?;
     if any_file && file.is_dir() {
-        let none = || {
+        let no_source = || {
             Reason::NotFound.because(format!("{} holds no {} file", given.display(), server.name))
         };
-        file = first_source(file, server).ok_or_else(none)?;
+        file = first_source(file, server).ok_or_else(no_source)?;
     }
     files::open(&file)?;
     let top = if file.starts_with(&context.workspace) {
@@ -53,11 +53,11 @@ pub(super) fn subject(
         .map(String::as_str)
         .chain([".git"]);
     let marked = markers.find_map(|marker| folders().find(|folder| folder.join(marker).exists()));
-    let home = [&context.workdir, &context.workspace]
+    let fallback = [&context.workdir, &context.workspace]
         .into_iter()
         .find(|folder| file.starts_with(folder));
     let root = marked
-        .or(home.map(PathBuf::as_path))
+        .or(fallback.map(PathBuf::as_path))
         .or(file.parent())
         .unwrap_or(top)
         .to_owned();
@@ -74,29 +74,35 @@ fn first_source(top: PathBuf, server: &LanguageServer) -> Option<PathBuf> {
     let mut folders = VecDeque::from([top]);
     while let Some(folder) = folders.pop_front() {
         let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        for (path, kind) in entries
+        let sorted: BTreeMap<_, _> = entries
             .filter_map(|entry| Some((entry.path(), entry.file_type().ok()?)))
-            .collect::<BTreeMap<_, _>>()
-        {
+            .collect();
+        for (path, kind) in sorted {
             if kind.is_file() && language(&path, server).is_some() {
                 return Some(path);
             }
-            folders.extend(Some(path).filter(|path| kind.is_dir() && !watch::is_passed_over(path)));
+            if kind.is_dir() && !watch::is_excluded(&path) {
+                folders.push_back(path);
+            }
         }
     }
     None
 }
 
-/// Looks among `files`, and in the folders `nearby`, which may be links or passed over.
+/// Fails if a settings file could make the server run the project's code. `hazards` maps file names to the patterns
+/// that they must not contain. Checks `files`, and the `nearby` folders, which may be symlinks or unwatched.
 pub(super) fn refuse_hazards(
     hazards: &BTreeMap<String, String>,
     files: impl Iterator<Item = PathBuf>,
     nearby: &[PathBuf],
 ) -> Result<()> {
+    if hazards.is_empty() {
+        return Ok(());
+    }
     let near = nearby
         .iter()
         .flat_map(|folder| hazards.keys().map(|name| folder.join(name)));
-    for file in near.chain(files.take_while(|_| !hazards.is_empty())) {
+    for file in near.chain(files) {
         let Some((_, pattern)) = hazards.iter().find(|(name, _)| file.ends_with(name)) else {
             continue;
         };
@@ -114,8 +120,8 @@ pub(super) fn refuse_hazards(
             ))
         })?;
         if let Ok(Some(found)) = matcher.find(&content) {
-            let words = String::from_utf8_lossy(&content[found.start()..found.end()]);
-            return Err(refusal(format!("{} holds {words:?}", file.display())));
+            let matched = String::from_utf8_lossy(&content[found.start()..found.end()]);
+            return Err(refusal(format!("{} holds {matched:?}", file.display())));
         }
     }
     Ok(())
@@ -129,20 +135,24 @@ fn refusal(cause: String) -> Failure {
 
 /// When each folder of packages last gained or lost an entry. One part of a pattern may be `*`.
 pub(super) fn library_stamps(patterns: &[PathBuf]) -> BTreeMap<PathBuf, (i64, i64)> {
-    let expand = |pattern: &PathBuf| match pattern.to_string_lossy().split_once("/*") {
-        None => vec![pattern.clone()],
-        Some((parent, rest)) => {
-            let entries = fs::read_dir(parent).into_iter().flatten().flatten();
-            entries
-                .map(|entry| entry.path().join(rest.trim_start_matches('/')))
-                .collect()
+    let mut stamps = BTreeMap::new();
+    for pattern in patterns {
+        for folder in expand_wildcard(pattern) {
+            if let Ok(metadata) = folder.metadata() {
+                stamps.insert(folder, (metadata.mtime(), metadata.mtime_nsec()));
+            }
         }
+    }
+    stamps
+}
+
+fn expand_wildcard(pattern: &Path) -> Vec<PathBuf> {
+    let text = pattern.to_string_lossy();
+    let Some((parent, rest)) = text.split_once("/*") else {
+        return vec![pattern.to_owned()];
     };
-    let stamp = |folder: PathBuf| {
-        folder
-            .metadata()
-            .ok()
-            .map(|facts| (folder, (facts.mtime(), facts.mtime_nsec())))
-    };
-    patterns.iter().flat_map(expand).filter_map(stamp).collect()
+    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+    entries
+        .map(|entry| entry.path().join(rest.trim_start_matches('/')))
+        .collect()
 }

@@ -1,4 +1,5 @@
-//! rust-analyzer finds only some errors by itself, and where it sees only part of a project, some that are none.
+//! Corrects rust-analyzer's diagnostics. It finds only some errors by itself, and reports false ones if it could load
+//! only part of a project.
 
 use std::path::Path;
 
@@ -8,14 +9,14 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     cargo::{Check, Report},
-    findings::Raw,
+    findings::RawAnswer,
     session::Session,
 };
 
-/// What it reports of code that a macro would have made.
-const WITHOUT_MACROS: [&str; 2] = ["E0599", "macro-error"];
-/// And of a crate that it could not load.
-const WITHOUT_CRATES: [&str; 7] = [
+/// The false errors that rust-analyzer reports for code that a macro would have generated.
+const FALSE_WITHOUT_MACROS: [&str; 2] = ["E0599", "macro-error"];
+/// The false errors that it reports when it could not load a crate.
+const FALSE_WITHOUT_CRATES: [&str; 7] = [
     "E0277",
     "E0412",
     "E0425",
@@ -26,32 +27,31 @@ const WITHOUT_CRATES: [&str; 7] = [
 ];
 
 impl Session {
-    /// Keeps those of the server's own `problems` that can be trusted. With `compile`, the compiler is the judge wherever
-    /// it got that far.
-    pub(super) async fn weigh_rust(
+    /// Removes the `problems` that cannot be trusted. With `compile`, the compiler's diagnostics replace the server's,
+    /// provided that the compiler reached the file.
+    pub(super) async fn correct_rust_diagnostics(
         &mut self,
         file: &Path,
         compile: bool,
         problems: &mut Vec<Value>,
-        raw: &mut Raw,
+        raw: &mut RawAnswer,
     ) -> Result<()> {
         let options: Value =
             serde_json::from_str(&self.server.initialization_options_json).unwrap_or_default();
-        let (lacks_crates, lacks_macros) = (
-            !raw.complaint.is_empty(),
-            options["procMacro"]["enable"] == false,
-        );
+        let lacks_crates = !raw.complaint.is_empty();
+        let lacks_macros = lacks_crates || options["procMacro"]["enable"] == false;
         problems.retain(|problem| {
             let code = problem["code"].as_str().unwrap_or_default();
-            !((lacks_crates || lacks_macros) && WITHOUT_MACROS.contains(&code)
-                || lacks_crates && WITHOUT_CRATES.contains(&code))
+            let is_false = (lacks_macros && FALSE_WITHOUT_MACROS.contains(&code))
+                || (lacks_crates && FALSE_WITHOUT_CRATES.contains(&code));
+            !is_false
         });
         raw.uncompiled = !compile;
-        if !compile || self.connection.heard().signs.status["health"] == "error" {
+        if !compile || self.connection.server_state().hints.status["health"] == "error" {
             return Ok(());
         }
         let report = self.compile(file, options).await?;
-        // Trouble with the source of the standard library is none for the compiler. A build script that fails is.
+        // Missing standard library sources do not affect the compiler, but a failed build script does.
         let is_harmless = raw.complaint.matches("Failed to").count()
             <= raw.complaint.matches("for sysroot").count();
         if report.problems.iter().any(is_error) {
@@ -64,7 +64,7 @@ impl Session {
         } else if is_harmless {
             raw.complaint = report
                 .failure
-                .map(|words| format!("`cargo check` fails: {words}"))
+                .map(|message| format!("`cargo check` fails: {message}"))
                 .unwrap_or_default();
         }
         problems.retain(|problem| !raw.complaint.is_empty() || is_unlinked(problem));
@@ -72,7 +72,7 @@ impl Session {
         Ok(())
     }
 
-    /// A check that outlasts its question goes on until the next one, which then finds more crates already built.
+    /// Runs `cargo check`. If the query times out, the check keeps running, so the next query finds more crates built.
     async fn compile(&mut self, file: &Path, options: Value) -> Result<Report> {
         let check = Check {
             server: self.started.clone(),
@@ -90,7 +90,7 @@ impl Session {
     }
 }
 
-/// The one hint that matters: no crate holds the file, so nothing looks at it.
+/// Whether this is the one hint that matters: the file belongs to no crate, so nothing checks it.
 pub(super) fn is_unlinked(problem: &Value) -> bool {
     problem["code"] == "unlinked-file"
 }

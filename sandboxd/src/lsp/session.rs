@@ -21,17 +21,16 @@ use super::{
     connection::Connection,
     diagnostics::BARRIER,
     dialect::{self, Dialect},
-    findings,
-    outside::Outside,
-    program, project,
+    external::ExternalSources,
+    findings, program, project,
     text::{self, Text},
     watch::Watch,
 };
 use crate::{blocking, lock, process::CLOCK, setup::DaemonContext};
 
 /// How long a server that is still indexing has to say what it knows so far.
-const LAST_CHANCE: Duration = Duration::from_secs(2);
-const MAX_SILENCES: u32 = 2;
+const INDEXING_GRACE_PERIOD: Duration = Duration::from_secs(2);
+const MAX_TIMEOUTS: u32 = 2;
 
 pub(super) struct Session {
     pub server: LanguageServer,
@@ -41,17 +40,17 @@ pub(super) struct Session {
     pub capabilities: Value,
     pub dialect: Dialect,
     pub documents: BTreeMap<PathBuf, Document>,
-    /// Rises with all that the server is told. It is also the version of what is sent next.
+    /// A logical clock that ticks with each change sent to the server. Document versions are taken from it.
     pub clock: u64,
-    /// How many questions in a row it has left unanswered.
-    silences: u32,
-    /// It has been ready once.
+    /// How many queries in a row have timed out.
+    consecutive_timeouts: u32,
+    /// Whether the server has been ready at least once.
     pub is_warm: bool,
     pub watch: Arc<Mutex<Watch>>,
     pub libraries: Vec<PathBuf>,
     pub library_stamps: BTreeMap<PathBuf, (i64, i64)>,
     /// The sources that `watch` does not follow, from when the server became ready.
-    pub outside: Option<Outside>,
+    pub external: Option<ExternalSources>,
     /// The run of `cargo check` whose result has not been taken.
     pub check: Option<AbortOnDropHandle<Result<Report>>>,
 }
@@ -65,7 +64,18 @@ pub(super) struct Document {
     pub is_checked: bool,
 }
 
-pub(super) fn late(name: &str) -> Failure {
+impl Document {
+    pub(super) fn new(text: Arc<Text>, version: u64) -> Self {
+        Self {
+            text,
+            version,
+            diagnosed: None,
+            is_checked: false,
+        }
+    }
+}
+
+pub(super) fn timed_out(name: &str) -> Failure {
     Reason::TimedOut
         .because(format!(
             "the {name} server did not answer in time, so nothing is known"
@@ -80,15 +90,8 @@ impl Session {
         context: &Arc<DaemonContext>,
         deadline: Duration,
     ) -> Result<Self> {
-        let parse =
-            |json: &str| serde_json::from_str::<Value>(if json.is_empty() { "null" } else { json });
-        let wrong = |error| {
-            Reason::InvalidInput.because(format!("the server's options are not JSON: {error}"))
-        };
-        let (mut options, mut settings) = (
-            parse(&server.initialization_options_json).map_err(wrong)?,
-            parse(&server.settings_json).map_err(wrong)?,
-        );
+        let mut options = parse_options(&server.initialization_options_json)?;
+        let mut settings = parse_options(&server.settings_json)?;
         let found = program::find(server, context).await?;
         dialect::add_environment(&mut settings, root, &found.project_import_paths);
         if let Some(tsserver) = &found.tsserver
@@ -106,59 +109,40 @@ impl Session {
             .ancestors()
             .take_while(|folder| folder.starts_with(&top))
             .collect();
-        let variable = |name: &str| {
-            server
-                .env
-                .get(name)
-                .map(PathBuf::from)
-                .or_else(|| context.env.get(OsStr::new(name)).map(PathBuf::from))
-        };
-        let places = |pattern: &String| match pattern
-            .strip_prefix('$')
-            .and_then(|rest| rest.split_once('/'))
-        {
-            Some((name, rest)) => Vec::from_iter(variable(name).map(|folder| folder.join(rest))),
-            None if pattern.starts_with(['~', '/']) => vec![context.absolute(pattern)],
-            None => folders.iter().map(|folder| folder.join(pattern)).collect(),
-        };
-        let libraries = server.libraries.iter().flat_map(places).collect();
+        let libraries = library_patterns(server, &folders, context);
         let mut nearby = Vec::from_iter(folders.into_iter().map(Path::to_owned));
         let hazards = server.hazards.clone();
         let root_entries = fs::read_dir(root);
-        let survey = move || {
+        let start_watch = move || {
             let watch = Watch::new(&top)?;
             // A server that finds no project in its root looks one folder down.
-            nearby.extend(
-                root_entries
-                    .into_iter()
-                    .flatten()
-                    .flatten()
-                    .map(|entry| entry.path()),
-            );
-            project::refuse_hazards(&hazards, watch.files(), &nearby).map(|()| watch)
+            if let Ok(entries) = root_entries {
+                nearby.extend(entries.flatten().map(|entry| entry.path()));
+            }
+            project::refuse_hazards(&hazards, watch.files(), &nearby)?;
+            Ok(watch)
         };
-        let watch = Arc::new(Mutex::new(blocking::run(survey).await?));
+        let watch = Arc::new(Mutex::new(blocking::run(start_watch).await?));
 
         let start = StartRequest {
             cwd: root.to_string_lossy().into_owned(),
             stdin: true,
-            ..found.start(server, &server.command[1..], context)
+            ..found.start_request(server, &server.command[1..], context)
         };
         let folder = json!({"uri": text::uri(root), "name": root.file_name().unwrap_or_default().to_string_lossy()});
         let connection =
             Connection::open(&server.name, &start, settings, folder.clone(), context).await?;
-        let hello = json!({
+        let params = json!({
             "processId": null, "clientInfo": {"name": "sandboxd"}, "rootUri": folder["uri"], "workspaceFolders": [folder],
             "initializationOptions": options, "capabilities": capabilities(),
         });
-        let mut greeting = CLOCK
-            .timeout_at(deadline, connection.request("initialize", hello))
+        let mut initialize_result = CLOCK
+            .timeout_at(deadline, connection.request("initialize", params))
             .await
-            .ok_or_else(|| late(&server.name))??;
+            .ok_or_else(|| timed_out(&server.name))??;
         connection.notify("initialized", json!({}));
-        let dialect = Dialect::of(&greeting, &connection.heard());
-        let (documents, library_stamps) = Default::default();
-        let capabilities = greeting
+        let dialect = Dialect::of(&initialize_result, &connection.server_state());
+        let capabilities = initialize_result
             .get_mut("capabilities")
             .map(Value::take)
             .unwrap_or_default();
@@ -166,24 +150,30 @@ impl Session {
             server: server.clone(),
             started: start,
             context: context.clone(),
-            silences: 0,
+            consecutive_timeouts: 0,
             connection,
             capabilities,
             dialect,
-            documents,
+            documents: BTreeMap::new(),
             clock: 1,
             is_warm: false,
             watch,
             libraries,
-            library_stamps,
-            outside: None,
+            library_stamps: BTreeMap::new(),
+            external: None,
             check: None,
         })
     }
 
-    pub(super) fn last_words(&self) -> Option<String> {
-        let hung = || (self.silences >= MAX_SILENCES).then(|| "stopped answering".into());
-        self.connection.heard().ended.clone().or_else(hung)
+    /// Why the server is unusable, if it has exited or hung.
+    pub(super) fn failure_reason(&self) -> Option<String> {
+        if let Some(reason) = &self.connection.server_state().exit_reason {
+            return Some(reason.clone());
+        }
+        if self.consecutive_timeouts >= MAX_TIMEOUTS {
+            return Some("stopped answering".into());
+        }
+        None
     }
 
     pub(super) async fn answer(
@@ -197,39 +187,37 @@ impl Session {
         }
         let path = file.clone();
         let text = Arc::new(blocking::run(move || Text::read(&path)).await?);
-        self.show(&file, text.clone());
-        let question = self.question(request, &file)?;
-        let is_ready = CLOCK
-            .timeout_at(deadline, self.become_ready(&file))
+        self.sync_document(&file, text.clone());
+        let lsp_request = self.lsp_request(request, &file)?;
+        let is_ready = match CLOCK
+            .timeout_at(deadline, self.wait_until_ready(&file))
             .await
-            .transpose()?
-            .is_some();
+        {
+            Some(outcome) => {
+                outcome?;
+                true
+            }
+            None => false,
+        };
         let asked = async {
-            match question {
+            match lsp_request {
                 Some((method, params)) => self.navigate(method, params, &file).await,
                 None if is_ready => self.diagnose(&file, request).await,
-                // What it reports before it knows the project is not to be trusted.
-                None => Ok(findings::Raw::default()),
+                // Diagnostics from before the server has loaded the project cannot be trusted.
+                None => Ok(findings::RawAnswer::default()),
             }
         };
-        let answered = CLOCK
-            .timeout_at(
-                deadline.max(
-                    CLOCK.now()
-                        + if is_ready {
-                            Duration::ZERO
-                        } else {
-                            LAST_CHANCE
-                        },
-                ),
-                asked,
-            )
-            .await;
-        // The time may have run out while it had the canary.
-        self.show(&file, text);
+        let deadline = if is_ready {
+            deadline
+        } else {
+            deadline.max(CLOCK.now() + INDEXING_GRACE_PERIOD)
+        };
+        let answered = CLOCK.timeout_at(deadline, asked).await;
+        // Restore the real text, in case the query timed out while the server had the canary.
+        self.sync_document(&file, text);
         let raw = match answered {
             Some(Ok(raw)) => raw,
-            _ if !is_ready => findings::Raw::default(),
+            _ if !is_ready => findings::RawAnswer::default(),
             Some(Err(failure)) => return Err(failure),
             // Some servers hold a request until they have indexed.
             None if self.is_busy() => {
@@ -239,17 +227,21 @@ impl Session {
                 });
             }
             None => {
-                // The check after an edit gives it only a moment.
-                self.silences += u32::from(!request.only_if_warm);
-                return Err(late(&self.server.name));
+                // The check after an edit has a very short timeout, so it does not count.
+                if !request.only_if_warm {
+                    self.consecutive_timeouts += 1;
+                }
+                return Err(timed_out(&self.server.name));
             }
         };
-        self.silences = 0;
-        let looks_around = ![Operation::Diagnostics, Operation::Hover, Operation::Symbols]
-            .contains(&request.operation());
+        self.consecutive_timeouts = 0;
+        let needs_whole_project = !matches!(
+            request.operation(),
+            Operation::Diagnostics | Operation::Hover | Operation::Symbols
+        );
         let readiness = match self.dialect {
             _ if !is_ready => Readiness::Indexing,
-            Dialect::Unknown if looks_around || raw.unversioned => Readiness::Unconfirmed,
+            Dialect::Unknown if needs_whole_project || raw.unversioned => Readiness::Unconfirmed,
             _ => Readiness::Ready,
         };
         let open = raw
@@ -258,18 +250,18 @@ impl Session {
             .collect();
         Ok(QueryResponse {
             readiness: readiness.into(),
-            ..blocking::run(move || Ok(raw.place(open))).await?
+            ..blocking::run(move || Ok(raw.into_response(open))).await?
         })
     }
 
     /// Whether the server or the compiler is known to be at work.
     fn is_busy(&self) -> bool {
-        let heard = self.connection.heard();
+        let server_state = self.connection.server_state();
         let is_compiling = self
             .check
             .as_ref()
             .is_some_and(|check| !check.is_finished());
-        is_compiling || !heard.busy.is_empty() || !self.dialect.is_ready(&heard)
+        is_compiling || !server_state.busy.is_empty() || !self.dialect.is_ready(&server_state)
     }
 
     /// Sends a request whose answer goes to the caller.
@@ -277,25 +269,26 @@ impl Session {
     /// rust-analyzer reloads the project by itself, as when `Cargo.lock` appears, and meanwhile answers with nothing or
     /// from older content. So a request that overlaps a reload is made again.
     pub(super) async fn ask(&self, method: &str, params: Value) -> Result<Value> {
-        if self.dialect != Dialect::RustAnalyzer || !self.dialect.is_ready(&self.connection.heard())
+        if self.dialect != Dialect::RustAnalyzer
+            || !self.dialect.is_ready(&self.connection.server_state())
         {
             return self.connection.request(method, params).await;
         }
         loop {
-            let loads = self.connection.heard().signs.loads;
+            let loads = self.connection.server_state().hints.loads;
             let answer = self.connection.request(method, params.clone()).await;
-            // Its status comes from its main loop, and so before the reply to this.
+            // The status comes from the server's main loop, so it arrives before the reply to this.
             self.connection.exchange(BARRIER, &json!({})).await?;
-            if self.connection.heard().signs.loads == loads {
+            if self.connection.server_state().hints.loads == loads {
                 return answer;
             }
             self.connection
-                .until(|heard| self.dialect.is_ready(heard))
+                .wait_until(|server_state| self.dialect.is_ready(server_state))
                 .await?;
         }
     }
 
-    async fn scan_outside(&self) -> Result<Outside> {
+    async fn scan_external(&self) -> Result<ExternalSources> {
         let mut libraries = Vec::from_iter(project::library_stamps(&self.libraries).into_keys());
         // The caches of Go and Cargo are large, and a package in them never changes.
         libraries.retain(|folder| {
@@ -303,30 +296,68 @@ impl Session {
         });
         let watch = self.watch.clone();
         let server = self.server.clone();
-        blocking::run(move || Ok(Outside::scan(libraries, server, &lock(&watch)))).await
+        blocking::run(move || Ok(ExternalSources::scan(libraries, server, &lock(&watch)))).await
     }
 
-    async fn become_ready(&mut self, file: &Path) -> Result<()> {
+    async fn wait_until_ready(&mut self, file: &Path) -> Result<()> {
         if self.dialect == Dialect::Typescript && !self.is_warm {
             self.ask_tsserver("semanticDiagnosticsSync", file).await?;
         }
         let dialect = self.dialect;
         self.connection
-            .until(|heard| dialect.is_ready(heard))
+            .wait_until(|server_state| dialect.is_ready(server_state))
             .await?;
         if !self.is_warm {
-            // Only now, because a server may install packages as it starts. Pyright names its own folders of them.
-            let named = self
-                .watchers()
-                .into_iter()
-                .filter(|_| dialect == Dialect::Pyright);
-            self.libraries
-                .extend(named.filter_map(|pattern| text::path_of(&pattern["baseUri"])));
-            self.outside = Some(self.scan_outside().await?);
-            (self.library_stamps, self.is_warm) = (project::library_stamps(&self.libraries), true);
+            // Libraries are scanned only now, because a server may install packages as it starts.
+            if dialect == Dialect::Pyright {
+                // Pyright names its own package folders in its watchers.
+                for pattern in self.watchers() {
+                    if let Some(folder) = text::path_of(&pattern["baseUri"]) {
+                        self.libraries.push(folder);
+                    }
+                }
+            }
+            self.external = Some(self.scan_external().await?);
+            self.library_stamps = project::library_stamps(&self.libraries);
+            self.is_warm = true;
         }
         Ok(())
     }
+}
+
+fn parse_options(json: &str) -> Result<Value> {
+    if json.is_empty() {
+        return Ok(Value::Null);
+    }
+    serde_json::from_str(json).map_err(|error| {
+        Reason::InvalidInput.because(format!("the server's options are not JSON: {error}"))
+    })
+}
+
+/// Makes the server's library patterns absolute. A pattern starts with `$VARIABLE/`, `~` or `/`, or else is relative to
+/// each of `project_folders`.
+fn library_patterns(
+    server: &LanguageServer,
+    project_folders: &[&Path],
+    context: &DaemonContext,
+) -> Vec<PathBuf> {
+    let mut patterns = Vec::new();
+    for pattern in &server.libraries {
+        if let Some(rest) = pattern.strip_prefix('$')
+            && let Some((name, rest)) = rest.split_once('/')
+        {
+            if let Some(folder) = server.env.get(name) {
+                patterns.push(Path::new(folder).join(rest));
+            } else if let Some(folder) = context.env.get(OsStr::new(name)) {
+                patterns.push(Path::new(folder).join(rest));
+            }
+        } else if pattern.starts_with(['~', '/']) {
+            patterns.push(context.absolute(pattern));
+        } else {
+            patterns.extend(project_folders.iter().map(|folder| folder.join(pattern)));
+        }
+    }
+    patterns
 }
 
 fn capabilities() -> Value {

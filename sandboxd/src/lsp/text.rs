@@ -1,4 +1,4 @@
-//! Text, positions and paths, as callers have them and as the protocol does.
+//! Converts positions and paths between the callers' form and the protocol's.
 //!
 //! Callers count lines from 1, end them at LF, and count characters. The protocol counts from 0, also ends a line at a
 //! lone CR, and counts UTF-16 units.
@@ -17,14 +17,14 @@ use serde_json::{Value, json};
 use crate::files;
 
 const MAX_BYTES: u64 = 16 << 20;
-const MAX_SOURCE: usize = 240;
+const MAX_SNIPPET_CHARS: usize = 240;
 
 #[derive(PartialEq, Eq)]
 pub(super) struct Text {
     pub content: String,
     /// Where each line starts, for callers and for the protocol.
-    ours: Vec<usize>,
-    theirs: Vec<usize>,
+    line_starts: Vec<usize>,
+    lsp_line_starts: Vec<usize>,
 }
 
 impl Text {
@@ -46,16 +46,16 @@ impl Text {
         let bytes = content.as_bytes();
         let ends = memchr::memchr2_iter(b'\n', b'\r', bytes)
             .filter(|end| !bytes[*end..].starts_with(b"\r\n"));
-        let theirs: Vec<_> = [0].into_iter().chain(ends.map(|end| end + 1)).collect();
-        let ours = theirs
+        let lsp_line_starts: Vec<_> = [0].into_iter().chain(ends.map(|end| end + 1)).collect();
+        let line_starts = lsp_line_starts
             .iter()
             .copied()
             .filter(|start| *start == 0 || bytes[start - 1] == b'\n')
             .collect();
         Self {
             content,
-            ours,
-            theirs,
+            line_starts,
+            lsp_line_starts,
         }
     }
 
@@ -64,82 +64,92 @@ impl Text {
             .trim_end_matches(['\r', '\n'])
     }
 
-    /// Without a column, it is that of `name`.
+    /// Converts a caller's position to the protocol's. Column 0 stands for where `name` is on the line.
     pub(super) fn position(&self, line: u32, column: u32, name: &str) -> Result<Value> {
-        let index = (line as usize)
-            .checked_sub(1)
-            .filter(|index| *index < self.ours.len())
-            .ok_or_else(|| {
-                let lines = self.content.lines().count();
-                Reason::InvalidInput
-                    .because(format!("there is no line {line}"))
-                    .hint(format!("lines count from 1, and the file has {lines}"))
-            })?;
-        let text = self.line(&self.ours, index);
-        let in_word = |character: char| character.is_alphanumeric() || character == '_';
-        let stands_alone = |start: &usize| {
-            !text[..*start].ends_with(in_word) && !text[start + name.len()..].starts_with(in_word)
+        if line == 0 || line as usize > self.line_starts.len() {
+            let lines = self.content.lines().count();
+            return Err(Reason::InvalidInput
+                .because(format!("there is no line {line}"))
+                .hint(format!("lines count from 1, and the file has {lines}")));
+        }
+        let index = line as usize - 1;
+        let text = self.line(&self.line_starts, index);
+        let within = if column == 0 {
+            find_word(text, name)
+        } else {
+            let starts = text.char_indices().map(|(start, _)| start);
+            starts.chain([text.len()]).nth(column as usize - 1)
         };
-        let is_quoted =
-            |start: &usize| ['"', '\''].map(|quote| text[..*start].matches(quote).count() % 2);
-        let within = match column.checked_sub(1) {
-            Some(before) => text
-                .char_indices()
-                .map(|(start, _)| start)
-                .chain([text.len()])
-                .nth(before as usize),
-            None => text
-                .match_indices(name)
-                .map(|(start, _)| start)
-                .filter(stands_alone)
-                .min_by_key(is_quoted)
-                .filter(|_| !name.is_empty()),
+        let Some(within) = within else {
+            let missing = if column == 0 {
+                format!("name {name:?}")
+            } else {
+                format!("character {column}")
+            };
+            return Err(Reason::InvalidInput
+                .because(format!("line {line} has no {missing}"))
+                .hint(format!("it reads: {}", snippet(text, 0))));
         };
-        let offset = self.ours[index]
-            + within.ok_or_else(|| {
-                let wanted = if column == 0 {
-                    format!("name {name:?}")
-                } else {
-                    format!("character {column}")
-                };
-                Reason::InvalidInput
-                    .because(format!("line {line} has no {wanted}"))
-                    .hint(format!("it reads: {}", window(text, 0)))
-            })?;
-        let line = self.theirs.partition_point(|start| *start <= offset) - 1;
-        Ok(
-            json!({"line": line, "character": self.content[self.theirs[line]..offset].encode_utf16().count()}),
-        )
+        let offset = self.line_starts[index] + within;
+        let line = self
+            .lsp_line_starts
+            .partition_point(|start| *start <= offset)
+            - 1;
+        let character = self.content[self.lsp_line_starts[line]..offset]
+            .encode_utf16()
+            .count();
+        Ok(json!({"line": line, "character": character}))
     }
 
-    /// The line, the column and the source of a server's position. One that is out of range is taken for the nearest.
-    pub(super) fn place(&self, line: u64, units: u64) -> (u32, u32, String) {
-        let index = (line as usize).min(self.theirs.len() - 1);
-        let (text, mut seen) = (self.line(&self.theirs, index), 0);
+    /// Converts a server's position to the caller's line, column and source text. A position out of range is clamped.
+    pub(super) fn locate(&self, line: u64, units: u64) -> (u32, u32, String) {
+        let index = (line as usize).min(self.lsp_line_starts.len() - 1);
+        let text = self.line(&self.lsp_line_starts, index);
+        let mut seen = 0;
         let within = text.char_indices().find(|(_, character)| {
             seen += character.len_utf16() as u64;
             seen > units
         });
-        let offset = self.theirs[index] + within.map_or(text.len(), |(start, _)| start);
-        let line = self.ours.partition_point(|start| *start <= offset);
-        let before = self.content[self.ours[line - 1]..offset].chars().count();
+        let offset = self.lsp_line_starts[index] + within.map_or(text.len(), |(start, _)| start);
+        let line = self.line_starts.partition_point(|start| *start <= offset);
+        let before = self.content[self.line_starts[line - 1]..offset]
+            .chars()
+            .count();
         (
             line as u32,
             before as u32 + 1,
-            window(self.line(&self.ours, line - 1), before),
+            snippet(self.line(&self.line_starts, line - 1), before),
         )
     }
 }
 
-fn window(line: &str, column: usize) -> String {
-    if line.chars().nth(MAX_SOURCE).is_none() {
+/// Returns the offset of `word` as a whole word in `line`, preferring an occurrence outside quotes.
+fn find_word(line: &str, word: &str) -> Option<usize> {
+    if word.is_empty() {
+        return None;
+    }
+    let in_word = |character: char| character.is_alphanumeric() || character == '_';
+    let is_whole = |start: &usize| {
+        !line[..*start].ends_with(in_word) && !line[start + word.len()..].starts_with(in_word)
+    };
+    let open_quotes =
+        |start: &usize| ['"', '\''].map(|quote| line[..*start].matches(quote).count() % 2);
+    line.match_indices(word)
+        .map(|(start, _)| start)
+        .filter(is_whole)
+        .min_by_key(open_quotes)
+}
+
+/// Returns `line`, or the part around `column` if it is long.
+fn snippet(line: &str, column: usize) -> String {
+    if line.chars().nth(MAX_SNIPPET_CHARS).is_none() {
         return line.trim().to_owned();
     }
-    let skipped = column.saturating_sub(MAX_SOURCE / 2);
+    let skipped = column.saturating_sub(MAX_SNIPPET_CHARS / 2);
     format!(
         "{}{}…",
         if skipped > 0 { "…" } else { "" },
-        String::from_iter(line.chars().skip(skipped).take(MAX_SOURCE))
+        String::from_iter(line.chars().skip(skipped).take(MAX_SNIPPET_CHARS))
     )
 }
 
@@ -187,7 +197,7 @@ mod tests {
             text.position(2, 0, "name").unwrap(),
             json!({"line": 1, "character": 11})
         );
-        assert_eq!(text.place(1, 5), (2, 4, "😀😀 names name".into()));
+        assert_eq!(text.locate(1, 5), (2, 4, "😀😀 names name".into()));
     }
 
     proptest! {
@@ -197,8 +207,8 @@ mod tests {
         fn a_position_comes_back_as_it_went(content in "(a|é|😀|\n|\r\n|\ra){0,12}", line in 1..5_u32, column in 1..6_u32) {
             let text = Text::new(content);
             if let Ok(position) = text.position(line, column, "") {
-                let [theirs, units] = ["line", "character"].map(|field| position[field].as_u64().unwrap());
-                let (same_line, same_column, _) = text.place(theirs, units);
+                let [lsp_line, units] = ["line", "character"].map(|field| position[field].as_u64().unwrap());
+                let (same_line, same_column, _) = text.locate(lsp_line, units);
                 prop_assert_eq!((same_line, same_column), (line, column));
             }
         }

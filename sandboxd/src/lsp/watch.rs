@@ -1,8 +1,8 @@
-//! Knows which files of a tree have changed since it was last asked.
+//! Reports which files of a tree have changed since the last call.
 //!
-//! The truth is a listing of each folder. inotify only says which folders to list again, and it is read only when asked,
-//! so nothing wakes in between. A folder that cannot be watched is listed every time, and so is one that another machine or
-//! a virtual machine's host can change unannounced.
+//! Changes are found by comparing listings of each folder. inotify only says which folders to list again, and it is
+//! read only on a call, so nothing wakes in between. A folder is listed on every call if it cannot be watched, or if
+//! another machine or a virtual machine's host can change it without inotify knowing.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -27,7 +27,8 @@ pub(super) const EVENTS: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::CLOSE_WRITE)
     .union(WatchFlags::DELETE_SELF)
     .union(WatchFlags::MOVE_SELF);
-/// The magic numbers of NFS, CIFS, SMB2, Ceph, Lustre, AFS, FUSE (with virtiofs and sshfs) and 9p (with gVisor's mounts).
+/// The magic numbers of NFS, CIFS, SMB2, Ceph, Lustre, AFS, FUSE (with virtiofs and sshfs) and 9p (with gVisor's
+/// mounts).
 const SHARED_FILE_SYSTEMS: [u32; 8] = [
     0x6969,
     0xFF53_4D42,
@@ -71,29 +72,29 @@ pub(super) struct Watch {
 }
 
 /// Folders of version control, installed packages and build products.
-pub(super) fn is_passed_over(folder: &Path) -> bool {
+pub(super) fn is_excluded(folder: &Path) -> bool {
     let names = [".git", ".hg", ".jj", ".svn", "__pycache__", "node_modules"];
     names.iter().any(|name| folder.ends_with(name))
         || ["CACHEDIR.TAG", "pyvenv.cfg"]
             .iter()
-            .any(|mark| folder.join(mark).exists())
+            .any(|marker| folder.join(marker).exists())
 }
 
 /// Whether the folder can change without this kernel taking part, so that inotify would not tell.
 pub(super) fn is_shared(folder: &Path) -> bool {
     rustix::fs::statfs(folder)
-        .is_ok_and(|facts| SHARED_FILE_SYSTEMS.contains(&(facts.f_type as u32)))
+        .is_ok_and(|metadata| SHARED_FILE_SYSTEMS.contains(&(metadata.f_type as u32)))
 }
 
 impl Watch {
     pub(super) fn new(top: &Path) -> Result<Self> {
-        Self::with(
+        Self::with_inotify(
             inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok(),
             top,
         )
     }
 
-    fn with(inotify: Option<OwnedFd>, top: &Path) -> Result<Self> {
+    fn with_inotify(inotify: Option<OwnedFd>, top: &Path) -> Result<Self> {
         let folders = BTreeMap::from([(top.to_owned(), BTreeMap::new())]);
         let mut watch = Self {
             inotify,
@@ -102,7 +103,8 @@ impl Watch {
             watched: HashMap::new(),
             unwatched: [top.to_owned()].into(),
         };
-        watch.changes().map(|_| watch)
+        watch.changes()?;
+        Ok(watch)
     }
 
     pub(super) fn follows(&self, file: &Path) -> bool {
@@ -114,17 +116,19 @@ impl Watch {
         self.folders.contains_key(folder)
     }
 
-    /// Where its links lead. A server may know a file there by the name of the link.
-    pub(super) fn linked(&self) -> Vec<PathBuf> {
-        let entries = self
-            .folders
-            .iter()
-            .flat_map(|(folder, entries)| entries.iter().map(move |entry| (folder, entry)));
-        let links =
-            entries.filter(|(_, (_, entry))| matches!(entry, Entry::File { is_link: true, .. }));
-        links
-            .filter_map(|(folder, (name, _))| folder.join(name).canonicalize().ok())
-            .collect()
+    /// The targets of the tree's symlinks. A server may know a file there by the symlink's name.
+    pub(super) fn link_targets(&self) -> Vec<PathBuf> {
+        let mut targets = Vec::new();
+        for (folder, entries) in &self.folders {
+            for (name, entry) in entries {
+                if matches!(entry, Entry::File { is_link: true, .. })
+                    && let Ok(target) = folder.join(name).canonicalize()
+                {
+                    targets.push(target);
+                }
+            }
+        }
+        targets
     }
 
     pub(super) fn files(&self) -> impl Iterator<Item = PathBuf> {
@@ -134,49 +138,28 @@ impl Watch {
     }
 
     pub(super) fn changes(&mut self) -> Result<Changes> {
-        let (mut stale, mut written) = (std::mem::take(&mut self.unwatched), BTreeSet::new());
-        if let Some(inotify) = &self.inotify {
-            let mut buffer = [MaybeUninit::uninit(); 8192];
-            let mut events = inotify::Reader::new(inotify, &mut buffer);
-            while let Ok(event) = events.next() {
-                if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
-                    stale.extend(self.folders.keys().cloned());
-                }
-                let Some(folder) = self.watched.get(&event.wd()) else {
-                    continue;
-                };
-                // Two writes within one tick of the clock leave the same time.
-                written.extend(
-                    event
-                        .file_name()
-                        .map(|name| folder.join(OsStr::from_bytes(name.to_bytes()))),
-                );
-                stale.insert(folder.clone());
-                if event.events().contains(ReadFlags::IGNORED) {
-                    self.watched.remove(&event.wd());
-                }
-            }
-        }
+        let mut stale = std::mem::take(&mut self.unwatched);
+        let written = self.read_events(&mut stale);
         let mut changes = Changes::new();
         while let Some(folder) = stale.pop_first() {
             let Some(before) = self.folders.remove(&folder) else {
                 continue;
             };
             let now = self.list(&folder);
-            for (name, old) in before
-                .iter()
-                .filter(|(name, old)| now.get(*name) != Some(old))
-            {
-                self.forget(folder.join(name), *old, &mut changes);
+            for (name, old) in &before {
+                if now.get(name) != Some(old) {
+                    self.remove_entry(folder.join(name), *old, &mut changes);
+                }
             }
             for (name, entry) in &now {
-                let (path, is_same) = (folder.join(name), before.get(name) == Some(entry));
+                let path = folder.join(name);
+                let is_same = before.get(name) == Some(entry);
                 match entry {
                     Entry::Folder { .. } if is_same => {}
-                    Entry::Folder { .. } => drop((
-                        self.folders.insert(path.clone(), BTreeMap::new()),
-                        stale.insert(path),
-                    )),
+                    Entry::Folder { .. } => {
+                        self.folders.insert(path.clone(), BTreeMap::new());
+                        stale.insert(path);
+                    }
                     Entry::File { .. } if is_same && !written.contains(&path) => {}
                     Entry::File { .. } => {
                         let change = if is_same || changes.contains_key(&path) {
@@ -191,17 +174,42 @@ impl Watch {
             self.entries = self.entries + now.len() - before.len();
             self.folders.insert(folder, now);
             if self.entries > MAX_ENTRIES {
-                return Err(Reason::LimitExceeded
-                    .because("there are more than 500,000 files around the project, which is too many to follow")
-                    .hint(
-                        "use the compiler, or put a file named CACHEDIR.TAG in each large folder that holds no source",
-                    ));
+                let message = "there are more than 500,000 files around the project, which is too many to follow";
+                let hint = "use the compiler, or put a file named CACHEDIR.TAG in each large folder that holds no source";
+                return Err(Reason::LimitExceeded.because(message).hint(hint));
             }
         }
         Ok(changes)
     }
 
-    /// It is watched first, so that no change falls in between.
+    /// Drains inotify, and adds the folders that had events to `stale`. Returns the paths that the events named, since
+    /// a listing cannot reveal a second write within one tick of the clock.
+    fn read_events(&mut self, stale: &mut BTreeSet<PathBuf>) -> BTreeSet<PathBuf> {
+        let mut written = BTreeSet::new();
+        let Some(inotify) = &self.inotify else {
+            return written;
+        };
+        let mut buffer = [MaybeUninit::uninit(); 8192];
+        let mut events = inotify::Reader::new(inotify, &mut buffer);
+        while let Ok(event) = events.next() {
+            if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
+                stale.extend(self.folders.keys().cloned());
+            }
+            let Some(folder) = self.watched.get(&event.wd()) else {
+                continue;
+            };
+            if let Some(name) = event.file_name() {
+                written.insert(folder.join(OsStr::from_bytes(name.to_bytes())));
+            }
+            stale.insert(folder.clone());
+            if event.events().contains(ReadFlags::IGNORED) {
+                self.watched.remove(&event.wd());
+            }
+        }
+        written
+    }
+
+    /// Watches `folder` and then lists it. In that order, no change is missed in between.
     fn list(&mut self, folder: &Path) -> BTreeMap<OsString, Entry> {
         let descriptor = self
             .inotify
@@ -213,43 +221,38 @@ impl Watch {
         if descriptor.is_none() || is_shared(folder) {
             self.unwatched.insert(folder.to_owned());
         }
-        let describe = |entry: fs::DirEntry| {
-            let facts = entry.metadata().ok()?;
-            let (inode, size, changed) = (
-                facts.ino(),
-                facts.len(),
-                (facts.ctime(), facts.ctime_nsec()),
-            );
-            let described = if facts.is_dir() {
-                Entry::Folder { inode }
-            } else {
-                Entry::File {
-                    inode,
-                    size,
-                    changed,
-                    is_link: facts.is_symlink(),
-                }
+        let mut listing = BTreeMap::new();
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+            let Ok(metadata) = entry.metadata() else {
+                continue;
             };
-            (!facts.is_dir() || !is_passed_over(&entry.path()))
-                .then(|| (entry.file_name(), described))
-        };
-        fs::read_dir(folder)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(describe)
-            .collect()
+            let inode = metadata.ino();
+            if !metadata.is_dir() {
+                let file = Entry::File {
+                    inode,
+                    size: metadata.len(),
+                    changed: (metadata.ctime(), metadata.ctime_nsec()),
+                    is_link: metadata.is_symlink(),
+                };
+                listing.insert(entry.file_name(), file);
+            } else if !is_excluded(&entry.path()) {
+                listing.insert(entry.file_name(), Entry::Folder { inode });
+            }
+        }
+        listing
     }
 
-    fn forget(&mut self, path: PathBuf, entry: Entry, changes: &mut Changes) {
-        let mut gone = vec![(path, entry)];
-        while let Some((path, entry)) = gone.pop() {
+    fn remove_entry(&mut self, path: PathBuf, entry: Entry, changes: &mut Changes) {
+        let mut removed = vec![(path, entry)];
+        while let Some((path, entry)) = removed.pop() {
             match entry {
-                Entry::File { .. } => drop(changes.insert(path, Change::Deleted)),
+                Entry::File { .. } => {
+                    changes.insert(path, Change::Deleted);
+                }
                 Entry::Folder { .. } => {
                     let inside = self.folders.remove(&path).unwrap_or_default();
                     self.entries -= inside.len();
-                    gone.extend(
+                    removed.extend(
                         inside
                             .into_iter()
                             .map(|(name, entry)| (path.join(name), entry)),
@@ -289,7 +292,7 @@ mod tests {
             steps in prop::collection::vec((0..7, "[ab](/[ab]){0,2}", "[ab](/[ab]){0,1}"), 1..30), notified: bool,
         ) {
             let top = tempfile::tempdir().unwrap();
-            let mut watch = if notified { Watch::new(top.path()) } else { Watch::with(None, top.path()) }.unwrap();
+            let mut watch = if notified { Watch::new(top.path()) } else { Watch::with_inotify(None, top.path()) }.unwrap();
             let mut known = BTreeMap::new();
             for (index, (step, path, other)) in steps.into_iter().chain([(6, String::new(), String::new())]).enumerate() {
                 let (path, other) = (top.path().join(path), top.path().join(other));

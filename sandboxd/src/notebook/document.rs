@@ -1,4 +1,4 @@
-//! A notebook's cells, as pieces of its text.
+//! A parsed notebook, whose cells are slices of its original text.
 
 use std::{fmt, ops::Range, path::Path};
 
@@ -11,11 +11,11 @@ pub(super) struct Document<'a> {
     /// The list of cells, with its brackets.
     pub list: &'a str,
     pub cells: Vec<Object<'a>>,
-    /// Its format gives cells an ID.
+    /// Whether the notebook's format version gives cells an ID.
     pub has_ids: bool,
 }
 
-/// A JSON object whose values are as the file has them.
+/// A JSON object whose values are unparsed slices of the file.
 #[derive(Default)]
 pub(super) struct Object<'a> {
     pub text: &'a str,
@@ -24,18 +24,21 @@ pub(super) struct Object<'a> {
 
 impl<'a> Document<'a> {
     pub(super) fn parse(text: &'a str, path: &Path) -> Result<Self> {
-        let wrong = |problem: &dyn fmt::Display| invalid(path, problem);
-        let top = Object::parse(text).map_err(|error| wrong(&error))?;
+        let invalid_because = |problem: &dyn fmt::Display| invalid(path, problem);
+        let top = Object::parse(text).map_err(|error| invalid_because(&error))?;
         match top.value::<u64>("nbformat") {
             Some(4) => {}
             Some(other) => {
-                return Err(wrong(&format_args!("its format is {other}"))
+                return Err(invalid_because(&format_args!("its format is {other}"))
                     .hint("convert it with `jupyter nbconvert --to notebook`"));
             }
-            None => return Err(wrong(&"it has no nbformat")),
+            None => return Err(invalid_because(&"it has no nbformat")),
         }
-        let list = top.get("cells").ok_or_else(|| wrong(&"it has no cells"))?;
-        let cells = objects(list).ok_or_else(|| wrong(&"its cells are not a list of objects"))?;
+        let list = top
+            .get("cells")
+            .ok_or_else(|| invalid_because(&"it has no cells"))?;
+        let cells = parse_objects(list)
+            .ok_or_else(|| invalid_because(&"its cells are not a list of objects"))?;
         Ok(Self {
             text,
             list,
@@ -44,19 +47,22 @@ impl<'a> Document<'a> {
         })
     }
 
-    /// Where a piece of the text lies in it.
-    pub(super) fn range(&self, piece: &str) -> Range<usize> {
-        let start = piece.as_ptr().addr() - self.text.as_ptr().addr();
-        start..start + piece.len()
+    /// Returns the position of `slice`, which must be a slice of the text.
+    pub(super) fn range(&self, slice: &str) -> Range<usize> {
+        let start = slice.as_ptr().addr() - self.text.as_ptr().addr();
+        start..start + slice.len()
+    }
+
+    pub(super) fn cell_range(&self, index: usize) -> Range<usize> {
+        self.range(self.cells[index].text)
     }
 
     pub(super) fn describe(&self, index: usize) -> daemon::Cell {
-        let [id, cell_type] =
-            ["id", "cell_type"].map(|key| format!("{:.100}", self.cells[index].joined(key)));
+        let cell = &self.cells[index];
         daemon::Cell {
             index: index as u64,
-            id,
-            cell_type,
+            id: format!("{:.100}", cell.text_of("id")),
+            cell_type: format!("{:.100}", cell.text_of("cell_type")),
         }
     }
 }
@@ -67,10 +73,10 @@ pub(super) fn invalid(path: &Path, problem: &dyn fmt::Display) -> Failure {
             "{} is not a notebook of format 4: {problem}",
             path.display()
         ))
-        .hint("mend it with edit, or replace it with write")
+        .hint("fix it with edit, or replace it with write")
 }
 
-pub(super) fn objects(list: &str) -> Option<Vec<Object<'_>>> {
+pub(super) fn parse_objects(list: &str) -> Option<Vec<Object<'_>>> {
     serde_json::from_str::<Vec<&RawValue>>(list)
         .ok()?
         .into_iter()
@@ -95,23 +101,23 @@ impl<'a> Object<'a> {
         serde_json::from_str(self.get(key)?).ok()
     }
 
-    /// Text that is a string or a list of them. Empty if it is neither.
-    pub(super) fn joined(&self, key: &str) -> String {
-        let lines = || {
-            self.value::<Vec<&RawValue>>(key)
-                .unwrap_or_default()
-                .into_iter()
-                .map(|line| string(line.get()))
-                .collect()
-        };
-        self.get(key)
-            .filter(|value| value.starts_with('"'))
-            .map_or_else(lines, string)
+    /// Returns a member that is a string or a list of strings, as one string. Empty if it is neither.
+    pub(super) fn text_of(&self, key: &str) -> String {
+        if let Some(value) = self.get(key)
+            && value.starts_with('"')
+        {
+            return lossy_string(value);
+        }
+        let lines = self.value::<Vec<&RawValue>>(key).unwrap_or_default();
+        lines
+            .into_iter()
+            .map(|line| lossy_string(line.get()))
+            .collect()
     }
 }
 
-/// Python writes half of a surrogate pair if a program printed one, and that is no `String`.
-fn string(json: &str) -> String {
+/// Parses a JSON string that may hold a lone surrogate. Python writes one if a program printed it.
+fn lossy_string(json: &str) -> String {
     struct Lossy;
     impl Visitor<'_> for Lossy {
         type Value = String;

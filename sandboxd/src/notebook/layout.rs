@@ -9,18 +9,20 @@ pub(super) struct Layout<'a> {
     colon: &'a str,
 }
 
-/// How deep a cell lies in a notebook.
-pub(super) const CELL: usize = 2;
+/// The nesting depth of a cell in a notebook's JSON.
+pub(super) const CELL_DEPTH: usize = 2;
 
 impl<'a> Layout<'a> {
-    /// Goes by the start of the notebook's first member.
+    /// Detects the layout from the white space around the notebook's first member.
     pub(super) fn of(text: &'a str) -> Self {
-        let lead = text.split(['{', '"']).nth(1).unwrap_or_default();
+        let whitespace = text.split(['{', '"']).nth(1).unwrap_or_default();
         let newline = ["\r\n", "\n"]
             .into_iter()
-            .find(|newline| lead.contains(newline))
+            .find(|newline| whitespace.contains(newline))
             .unwrap_or_default();
-        let indent = lead.rsplit_once('\n').map_or("", |(_, indent)| indent);
+        let indent = whitespace
+            .rsplit_once('\n')
+            .map_or("", |(_, indent)| indent);
         let colon = if text
             .split_once(':')
             .is_some_and(|(_, rest)| rest.starts_with(' '))
@@ -36,20 +38,18 @@ impl<'a> Layout<'a> {
         }
     }
 
-    /// What stands between two items at this depth.
+    /// The text between two items at `depth`.
     pub(super) fn separator(&self, depth: usize) -> String {
-        format!(
-            ",{}{}",
-            if self.newline.is_empty() {
-                &self.colon[1..]
-            } else {
-                self.newline
-            },
-            self.indent.repeat(depth)
-        )
+        // On one line, a comma is followed by a space if a colon is.
+        let spacing = if self.newline.is_empty() {
+            &self.colon[1..]
+        } else {
+            self.newline
+        };
+        format!(",{spacing}{}", self.indent.repeat(depth))
     }
 
-    /// `depth` is that of the brackets.
+    /// Puts `items` between brackets that are at `depth`.
     pub(super) fn enclose(
         &self,
         [open, close]: [char; 2],
@@ -59,8 +59,8 @@ impl<'a> Layout<'a> {
         if items.is_empty() {
             return format!("{open}{close}");
         }
-        let [outer, inner] = [depth, depth + 1]
-            .map(|depth| format!("{}{}", self.newline, self.indent.repeat(depth)));
+        let outer = format!("{}{}", self.newline, self.indent.repeat(depth));
+        let inner = format!("{outer}{}", self.indent);
         format!(
             "{open}{inner}{}{outer}{close}",
             items.join(&self.separator(depth + 1))
@@ -71,29 +71,26 @@ impl<'a> Layout<'a> {
         let member = |(name, value): &(String, String)| {
             format!("{}{}{value}", Value::from(name.as_str()), self.colon)
         };
-        self.enclose(
-            ['{', '}'],
-            &Vec::from_iter(members.iter().map(member)),
-            CELL,
-        )
+        let members: Vec<String> = members.iter().map(member).collect();
+        self.enclose(['{', '}'], &members, CELL_DEPTH)
     }
 
-    /// As Jupyter writes it, which is in the lines of Python's `splitlines`.
+    /// Formats `source` as Jupyter does: as a list of lines, split as by Python's `splitlines`.
     pub(super) fn lines(&self, source: &str) -> String {
-        let ends = [
+        let line_breaks = [
             '\n', '\r', '\x0b', '\x0c', '\x1c', '\x1d', '\x1e', '\u{85}', '\u{2028}', '\u{2029}',
         ];
         let mut lines = Vec::<String>::new();
-        for piece in source.split_inclusive(ends) {
+        for piece in source.split_inclusive(line_breaks) {
             match lines.last_mut() {
                 Some(last) if piece == "\n" && last.ends_with('\r') => last.push('\n'),
                 _ => lines.push(piece.into()),
             }
         }
-        self.enclose(
-            ['[', ']'],
-            &Vec::from_iter(lines.into_iter().map(|line| Value::from(line).to_string())),
-            CELL + 1,
-        )
+        let lines: Vec<String> = lines
+            .into_iter()
+            .map(|line| Value::from(line).to_string())
+            .collect();
+        self.enclose(['[', ']'], &lines, CELL_DEPTH + 1)
     }
 }

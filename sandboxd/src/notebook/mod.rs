@@ -1,12 +1,12 @@
 //! Reads and changes Jupyter notebooks.
 //!
-//! A [`document`] knows where each cell lies in the file, so that a [`change`] splices one cell and rewrites nothing else.
-//! [`layout`] writes new JSON as the file has its own.
+//! A [`document`] knows where each cell is in the file, so that an [`edit`] replaces one cell and rewrites nothing
+//! else. [`layout`] formats new JSON to match the rest of the file.
 
-mod change;
 mod document;
+mod edit;
 mod layout;
-mod outline;
+mod read;
 
 use sandboxd_proto::daemon::{notebook_service_server::NotebookService, *};
 use tonic::{Request, Response, Status};
@@ -24,9 +24,9 @@ impl NotebookService for Files {
         &self,
         request: Request<ReadNotebookRequest>,
     ) -> Result<Response<Self::ReadNotebookStream>, Status> {
-        let path = self.0.absolute(&request.get_ref().path);
+        let path = self.context.absolute(&request.get_ref().path);
         Ok(Response::new(blocking::stream(move |replies| {
-            outline::send(&path, replies)
+            read::send(&path, replies)
         })))
     }
 
@@ -34,9 +34,9 @@ impl NotebookService for Files {
         &self,
         request: Request<EditNotebookRequest>,
     ) -> Result<Response<EditNotebookResponse>, Status> {
-        let context = self.0.clone();
+        let context = self.context.clone();
         Ok(Response::new(
-            blocking::run(move || change::edit(request.get_ref(), &context)).await?,
+            blocking::run(move || edit::edit(request.get_ref(), &context)).await?,
         ))
     }
 }

@@ -12,55 +12,60 @@ use sandboxd_proto::{Failure, Reason, Result};
 
 use crate::users::User;
 
-/// Copies this program into a folder, with the ID of the sandbox's own `folder`. A new folder gets a new ID.
+/// Copies this program to `into`, with the ID of the sandbox's own `folder`. A new folder gets a new ID.
 pub(super) fn install(into: &Path, folder: Option<&&str>) -> Result<()> {
     fs::copy("/proc/self/exe", into.join("sandboxd"))
         .map_err(|error| Failure::io("copy the daemon", error))?;
-    // It will hold the socket of a daemon that is root, and only then can this succeed.
-    let _ = into.parent().map(set_plain_mode);
+    // The parent will hold the socket of a daemon that runs as root. For any other user this fails, which is harmless.
+    if let Some(parent) = into.parent() {
+        let _ = set_plain_mode(parent);
+    }
     let Some(folder) = folder.map(Path::new) else {
         return Ok(());
     };
-    let (file, mut id) = (folder.join("id"), [0; 8]);
+    let file = folder.join("id");
+    let mut id = [0; 8];
     getrandom::fill(&mut id).map_err(|error| Reason::Internal.because(error.to_string()))?;
-    let mark = || {
+    let write_id = || {
         if fs::read(&file).unwrap_or_default().is_empty() {
-            fs::create_dir_all(folder).and_then(|()| fs::write(&file, hex::encode(id)))?;
+            fs::create_dir_all(folder)?;
+            fs::write(&file, hex::encode(id))?;
             fs::File::open(&file)?.sync_all()?;
         }
         fs::write(into.join("volume-id"), fs::read(&file)?)
     };
-    mark().map_err(unwritable)
+    write_id().map_err(unwritable)
 }
 
-/// Makes `to` a copy of what the image has in `from`, unless an earlier pod has. The node would make it as root.
+/// Copies the image's `from` to `to`, unless an earlier pod has. Left to the node, `to` would be created as root.
 pub(super) fn seed(user: &str, from: &Path, to: &Path) -> Result<()> {
     if to.exists() {
         return Ok(());
     }
-    let owner = nix::unistd::geteuid()
-        .is_root()
-        .then(|| User::find(user))
-        .transpose()?
-        .map(|user| (user.uid, user.gid));
-    let draft = to.with_extension("draft");
-    remove_tree(&draft).map_err(unwritable)?;
-    let filled = match fs::read_dir(from).map(|mut all| all.next().is_some()) {
+    let owner = if nix::unistd::geteuid().is_root() {
+        let user = User::find(user)?;
+        Some((user.uid, user.gid))
+    } else {
+        None
+    };
+    let staging = to.with_extension("draft");
+    remove_tree(&staging).map_err(unwritable)?;
+    let copied = match fs::read_dir(from).map(|mut all| all.next().is_some()) {
         Ok(true) => {
-            fs::canonicalize(from).and_then(|from| copy_tree(&from, &draft, owner, u64::MAX))
+            fs::canonicalize(from).and_then(|from| copy_tree(&from, &staging, owner, u64::MAX))
         }
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-        _ => fs::create_dir(&draft).and_then(|()| set_plain_mode(&draft)),
+        _ => fs::create_dir(&staging).and_then(|()| set_plain_mode(&staging)),
     };
-    filled.map_err(|error| {
+    copied.map_err(|error| {
         Reason::Setup
             .because(format!("cannot copy the image's {} to the pod's volume: {error}", from.display()))
             .hint("choose another working_directory, or set `kubernetes.allow_root` for files that only root can read")
     })?;
-    fs::rename(draft, to).map_err(unwritable)
+    fs::rename(staging, to).map_err(unwritable)
 }
 
-/// A volume's root hands its setgid bit down.
+/// Sets mode 755, which clears the setgid bit that folders inherit from a volume's root.
 fn set_plain_mode(folder: &Path) -> io::Result<()> {
     fs::set_permissions(folder, Permissions::from_mode(0o755))
 }

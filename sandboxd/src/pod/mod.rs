@@ -6,21 +6,25 @@ mod survey;
 
 use sandboxd_proto::{Reason, Result};
 
-pub(crate) fn run(words: &[&str]) -> Result<()> {
-    match words {
+pub(crate) fn run(arguments: &[&str]) -> Result<()> {
+    match arguments {
         ["install", program, folder @ ..] => files::install(program.as_ref(), folder.first()),
-        ["gate", program, folder @ ..] => files::install(program.as_ref(), folder.first())
-            .and_then(|()| probe::gate(program.as_ref())),
-        ["seed", user, pairs @ ..] => pairs
-            .as_chunks()
-            .0
-            .iter()
-            .try_for_each(|[from, to]| files::seed(user, from.as_ref(), to.as_ref())),
+        ["gate", program, folder @ ..] => {
+            files::install(program.as_ref(), folder.first())?;
+            probe::gate(program.as_ref())
+        }
+        ["seed", user, pairs @ ..] => {
+            let (pairs, _) = pairs.as_chunks();
+            for [from, to] in pairs {
+                files::seed(user, from.as_ref(), to.as_ref())?;
+            }
+            Ok(())
+        }
         ["survey"] => survey::report(),
         ["listen"] => probe::listen(),
         ["probe", program] => probe::answer(program.as_ref()),
         _ => Err(Reason::InvalidInput
             .because("this daemon does not know that step")
-            .hint("use one of the controller's release")),
+            .hint("use a daemon of the same release as the controller")),
     }
 }

@@ -3,7 +3,7 @@
 use std::{
     fs,
     io::{self, Write},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream},
     path::Path,
     thread,
     time::Duration,
@@ -11,54 +11,63 @@ use std::{
 
 use sandboxd_proto::{Failure, PROBE_PORT, Result};
 
-/// A connection within a cluster that is not made by then has been dropped.
-const PATIENCE: Duration = Duration::from_millis(500);
+/// Within a cluster, a connection that takes longer than this has been dropped.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(super) fn listen() -> Result<()> {
-    bind()
-        .map(|listener| listener.incoming().for_each(drop))
-        .map_err(|error| Failure::io("listen", error))
+    let listener = bind().map_err(|error| Failure::io("listen", error))?;
+    accept_and_close(&listener)
 }
 
 /// Listens, and returns once [`answer`] has put a file in `folder`.
 pub(super) fn gate(folder: &Path) -> Result<()> {
-    // On a thread of its own, or its queue would fill and look like a fence.
+    // Without a thread that accepts, the backlog would fill, and that would look like an enforced policy.
     let listener = bind().map_err(|error| Failure::io("listen", error))?;
-    thread::spawn(move || listener.incoming().for_each(drop));
+    thread::spawn(move || accept_and_close(&listener));
     while fs::remove_file(folder.join("open")).is_err() {
         thread::sleep(Duration::from_millis(100));
     }
     Ok(())
 }
 
-/// Says `y`. Then for each line with an address it says whether that can be reached: `y` or `n`. The line `open` ends a [`gate`].
+/// Prints `y`, then answers each address on stdin with `y` or `n` for whether it is reachable. The line `open` ends a
+/// [`gate`].
 pub(super) fn answer(folder: &Path) -> Result<()> {
-    let say = |is_so: bool| {
+    let reply = |yes: bool| {
         io::stdout()
-            .write_all(if is_so { b"y" } else { b"n" })
+            .write_all(if yes { b"y" } else { b"n" })
             .and_then(|()| io::stdout().flush())
     };
-    let answer = || {
-        say(true)?;
-        io::stdin().lines().try_for_each(|line| {
+    let answer = || -> io::Result<()> {
+        reply(true)?;
+        for line in io::stdin().lines() {
             let line = line?;
             if line == "open" {
-                // This process ends with the gate's.
-                return say(true).and_then(|()| fs::write(folder.join("open"), ""));
+                // Reply first, because this process ends when the gate's does.
+                reply(true)?;
+                fs::write(folder.join("open"), "")?;
+                continue;
             }
             let address: IpAddr = line.parse().map_err(io::Error::other)?;
-            say(TcpStream::connect_timeout(&(address, PROBE_PORT).into(), PATIENCE).is_ok())
-        })
+            reply(
+                TcpStream::connect_timeout(&(address, PROBE_PORT).into(), CONNECT_TIMEOUT).is_ok(),
+            )?;
+        }
+        Ok(())
     };
     answer().map_err(|error| Failure::io("probe the network", error))
 }
 
 fn bind() -> io::Result<TcpListener> {
-    let anywhere = [
-        IpAddr::from(Ipv6Addr::UNSPECIFIED),
-        Ipv4Addr::UNSPECIFIED.into(),
+    let addresses = [
+        SocketAddr::from((Ipv6Addr::UNSPECIFIED, PROBE_PORT)),
+        SocketAddr::from((Ipv4Addr::UNSPECIFIED, PROBE_PORT)),
     ];
-    TcpListener::bind(
-        &anywhere.map(|address| (address, PROBE_PORT).into())[..] as &[std::net::SocketAddr],
-    )
+    TcpListener::bind(&addresses[..])
+}
+
+fn accept_and_close(listener: &TcpListener) -> ! {
+    loop {
+        let _ = listener.accept();
+    }
 }

@@ -1,4 +1,4 @@
-//! Turns a request into what a supervisor runs, and a supervisor's refusal into words.
+//! Turns a start request into a [`Launch`] for a supervisor, and a failed launch into an error.
 
 use std::{
     collections::BTreeMap,
@@ -17,14 +17,14 @@ use nix::errno::Errno;
 use rustix::fs::{MemfdFlags, SealFlags};
 use sandboxd_proto::{Failure, Reason, Result, daemon::StartRequest};
 
-use super::wire::{Credentials, Launch, Report};
+use super::protocol::{Credentials, Launch, Report};
 use crate::{setup::DaemonContext, users::User};
 
 /// The kernel takes no argument of 128 KiB or more.
 const MAX_INLINE_SCRIPT: usize = 127 * 1024;
 
-/// Without a terminal nobody can answer a prompt or leave a pager. The sandbox's own variables win over these.
-const UNATTENDED: [(&str, &str); 7] = [
+/// Defaults for commands without a terminal, where nobody can answer a prompt. The sandbox's variables override them.
+const NON_INTERACTIVE_ENV: [(&str, &str); 7] = [
     ("DEBIAN_FRONTEND", "noninteractive"),
     ("GIT_EDITOR", "true"),
     ("GIT_PAGER", "cat"),
@@ -42,12 +42,12 @@ pub(super) struct Command {
 
 impl Command {
     pub(super) fn new(request: &StartRequest, context: &DaemonContext) -> Result<Self> {
-        let user = user(&request.user, context)?;
+        let user = resolve_user(&request.user, context)?;
         let cwd = context.absolute(&request.cwd);
         let env = environment(request, &user, &cwd, context)?;
         let (argv, script) = arguments(request, context)?;
         let launch = Launch {
-            programs: programs(&argv[0], &env),
+            programs: candidate_programs(&argv[0], &env),
             argv,
             env: env
                 .into_iter()
@@ -67,12 +67,11 @@ impl Command {
             .chain(&launch.env)
             .chain([&launch.cwd])
             .any(|text| text.contains(&0));
-        if has_nul
-            || request
-                .script
-                .as_ref()
-                .is_some_and(|text| text.contains('\0'))
-        {
+        let script_has_nul = request
+            .script
+            .as_ref()
+            .is_some_and(|text| text.contains('\0'));
+        if has_nul || script_has_nul {
             return Err(Reason::InvalidInput
                 .because("the command holds a NUL byte, which no program can be given")
                 .hint("have the command make the byte, as with printf '\\0'"));
@@ -80,7 +79,7 @@ impl Command {
         Ok(Self { launch, script })
     }
 
-    /// Says why the command did not start.
+    /// Explains a report that the command did not start.
     pub(super) fn failure(&self, report: Report) -> Failure {
         let name = String::from_utf8_lossy(&self.launch.argv[0]);
         let exists = |program: &Vec<u8>| {
@@ -93,20 +92,25 @@ impl Command {
                 format_args!("work in {}", String::from_utf8_lossy(&self.launch.cwd)),
                 Errno::from_raw(code),
             ),
-            Report::CannotExecute(libc::ENOENT) if self.launch.programs.iter().any(exists) => Reason::NotExecutable
-                .because(format!("cannot run {name}: its interpreter is missing"))
-                .hint("check its first line, which must not end in CRLF, or the C library that it was built for"),
+            Report::CannotExecute(libc::ENOENT) if self.launch.programs.iter().any(exists) => {
+                let hint = "check its first line, which must not end in CRLF, or the C library that it was built for";
+                Reason::NotExecutable
+                    .because(format!("cannot run {name}: its interpreter is missing"))
+                    .hint(hint)
+            }
             Report::CannotExecute(libc::ENOENT) => Reason::CommandNotFound
                 .because(format!("{name}: command not found in the sandbox"))
                 .hint("give a program and its arguments, or a script through `sh -c`"),
             Report::CannotExecute(libc::E2BIG) => Reason::LimitExceeded
                 .because("the arguments or variables are longer than the kernel takes")
                 .hint("pass the data in a file or on standard input"),
-            Report::CannotExecute(code) if code != libc::EAGAIN => {
-                Reason::NotExecutable.because(format!("cannot run {name}: {}", Errno::from_raw(code).desc()))
+            Report::CannotExecute(code) if code != libc::EAGAIN => Reason::NotExecutable.because(
+                format!("cannot run {name}: {}", Errno::from_raw(code).desc()),
+            ),
+            Report::CannotStart(code) | Report::CannotExecute(code) => {
+                cannot_start(io::Error::from_raw_os_error(code))
             }
-            Report::CannotStart(code) | Report::CannotExecute(code) => cannot_start(io::Error::from_raw_os_error(code)),
-            _ => Reason::Internal.because("the command's supervisor answered out of turn"),
+            _ => Reason::Internal.because("the command's supervisor sent an unexpected report"),
         }
     }
 }
@@ -120,18 +124,18 @@ pub(super) fn cannot_start(error: io::Error) -> Failure {
         .hint("kill a background process, or create the sandbox with a higher --pids")
 }
 
-fn user(wanted: &str, context: &DaemonContext) -> Result<User> {
-    if wanted.is_empty() {
+fn resolve_user(requested: &str, context: &DaemonContext) -> Result<User> {
+    if requested.is_empty() {
         return Ok(context.user.clone());
     }
-    let user = User::find(wanted)?;
-    let same_group = user.gid == context.user.gid || !wanted.contains(':');
+    let user = User::find(requested)?;
+    let same_group = user.gid == context.user.gid || !requested.contains(':');
     if context.privileged || (user.uid == context.user.uid && same_group) {
         return Ok(user);
     }
     Err(Reason::Setup
         .because(format!(
-            "this sandbox has only the user {}, so nothing can run as {wanted}",
+            "this sandbox has only the user {}, so nothing can run as {requested}",
             context.user.label()
         ))
         .hint("for more users, use --image without --mount, or for a pod `kubernetes.allow_root`"))
@@ -146,7 +150,7 @@ fn environment(
     let defaults = if request.terminal.is_some() {
         &[("TERM", "xterm-256color")][..]
     } else {
-        &UNATTENDED
+        &NON_INTERACTIVE_ENV
     };
     let mut env: BTreeMap<OsString, OsString> = defaults
         .iter()
@@ -161,13 +165,13 @@ fn environment(
     if user.uid != context.user.uid {
         env.insert("HOME".into(), user.home.as_deref().unwrap_or("/").into());
     }
-    env.extend(user.name.as_ref().map(|name| ("USER".into(), name.into())));
+    if let Some(name) = &user.name {
+        env.insert("USER".into(), name.into());
+    }
     env.insert("PWD".into(), cwd.into());
     if !request.init.is_empty() {
-        env.extend([
-            ("SANDBOXD_INIT".into(), request.init.as_str().into()),
-            ("SANDBOXD_CWD".into(), cwd.into()),
-        ]);
+        env.insert("SANDBOXD_INIT".into(), request.init.as_str().into());
+        env.insert("SANDBOXD_CWD".into(), cwd.into());
     }
     for (name, value) in &request.env {
         if name.is_empty() || name.contains('=') {
@@ -180,74 +184,81 @@ fn environment(
     Ok(env)
 }
 
+/// Returns the command's `argv`, and the file that holds its script if that is too long for an argument.
 fn arguments(
     request: &StartRequest,
     context: &DaemonContext,
 ) -> Result<(Vec<Vec<u8>>, Option<OwnedFd>)> {
-    let shell = || {
-        context.shell.as_ref().map(|shell| shell.as_os_str().as_bytes().to_vec()).ok_or_else(|| {
-            Reason::CommandNotFound
-                .because("the sandbox has no shell: neither bash nor sh is in its image")
-                .hint("the file and search tools need none; for commands, use an image that has one")
-        })
-    };
-    // It shares the script's first line, so that line numbers in the shell's messages stay true.
-    let start = match request.init.as_str() {
-        "" => None,
-        file if file.starts_with('/') && !file.contains(char::is_whitespace) => Some("."),
-        _ => Some("eval"),
-    };
-    let back = if request.cwd.is_empty() {
-        ""
-    } else {
-        r#"cd "$SANDBOXD_CWD" || exit; "#
-    };
-    let init = start.map(|start| {
-        format!(r#"{start} "$SANDBOXD_INIT" || echo "[The profile's init ended with status $?]" >&2; {back}"#)
-    });
-    let init = init.unwrap_or_default();
-    // A script that starts like an option would be taken for one.
-    let through_shell = |text: &str| {
-        Ok::<_, Failure>(vec![
-            shell()?,
-            b"-c".to_vec(),
-            format!(
-                "{init}{}{text}",
-                if text.starts_with(['-', '+']) {
-                    " "
-                } else {
-                    ""
-                }
-            )
-            .into_bytes(),
-        ])
-    };
-    let argv = match (&request.script, request.argv.as_slice()) {
-        (Some(script), []) if script.len() <= MAX_INLINE_SCRIPT => {
-            return Ok((through_shell(script)?, None));
-        }
-        (Some(script), []) => {
-            let file = sealed(script).map_err(|error| Failure::io("store the script", error))?;
-            return Ok((through_shell(". /proc/self/fd/3")?, Some(file)));
-        }
-        (Some(_), _) => {
+    let init = init_prefix(request);
+    if let Some(script) = &request.script {
+        if !request.argv.is_empty() {
             return Err(
                 Reason::InvalidInput.because("a command is a script or arguments, not both")
             );
         }
-        (None, []) => vec![shell()?],
-        (None, argv) => argv.iter().map(|word| word.to_vec()).collect(),
+        if script.len() <= MAX_INLINE_SCRIPT {
+            return Ok((shell_argv(&init, script, context)?, None));
+        }
+        let file = sealed_memfd(script).map_err(|error| Failure::io("store the script", error))?;
+        return Ok((shell_argv(&init, ". /proc/self/fd/3", context)?, Some(file)));
+    }
+    let argv = if request.argv.is_empty() {
+        vec![shell_path(context)?]
+    } else {
+        request.argv.iter().map(|word| word.to_vec()).collect()
     };
     if init.is_empty() {
         return Ok((argv, None));
     }
-    Ok((
-        [through_shell(r#"exec "$@""#)?, vec![shell()?], argv].concat(),
-        None,
-    ))
+    // A shell runs the init and then replaces itself with the program. The shell's path fills `$0`.
+    let mut wrapped = shell_argv(&init, r#"exec "$@""#, context)?;
+    wrapped.push(shell_path(context)?);
+    wrapped.extend(argv);
+    Ok((wrapped, None))
 }
 
-fn sealed(script: &str) -> io::Result<OwnedFd> {
+/// Returns the shell code that runs the profile's `init`, or "" if there is none. The code has no line break, so that
+/// line numbers in the shell's messages match the script.
+fn init_prefix(request: &StartRequest) -> String {
+    if request.init.is_empty() {
+        return String::new();
+    }
+    let is_file = request.init.starts_with('/') && !request.init.contains(char::is_whitespace);
+    let builtin = if is_file { "." } else { "eval" };
+    let restore_cwd = if request.cwd.is_empty() {
+        ""
+    } else {
+        r#"cd "$SANDBOXD_CWD" || exit; "#
+    };
+    format!(
+        r#"{builtin} "$SANDBOXD_INIT" || echo "[The profile's init ended with status $?]" >&2; {restore_cwd}"#
+    )
+}
+
+fn shell_argv(init: &str, script: &str, context: &DaemonContext) -> Result<Vec<Vec<u8>>> {
+    // The shell would take a script that starts with `-` or `+` for an option.
+    let padding = if script.starts_with(['-', '+']) {
+        " "
+    } else {
+        ""
+    };
+    Ok(vec![
+        shell_path(context)?,
+        b"-c".to_vec(),
+        format!("{init}{padding}{script}").into_bytes(),
+    ])
+}
+
+fn shell_path(context: &DaemonContext) -> Result<Vec<u8>> {
+    let Some(shell) = &context.shell else {
+        return Err(Reason::CommandNotFound
+            .because("the sandbox has no shell: neither bash nor sh is in its image")
+            .hint("the file and search tools need none; for commands, use an image that has one"));
+    };
+    Ok(shell.as_os_str().as_bytes().to_vec())
+}
+
+fn sealed_memfd(script: &str) -> io::Result<OwnedFd> {
     let mut file = File::from(rustix::fs::memfd_create(
         "script",
         MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
@@ -260,16 +271,15 @@ fn sealed(script: &str) -> io::Result<OwnedFd> {
     Ok(file.into())
 }
 
-/// The files that `name` may stand for.
-fn programs(name: &[u8], env: &BTreeMap<OsString, OsString>) -> Vec<Vec<u8>> {
+/// Returns the paths to try for the program `name`, in the order of `PATH`.
+fn candidate_programs(name: &[u8], env: &BTreeMap<OsString, OsString>) -> Vec<Vec<u8>> {
     if name.is_empty() || name.contains(&b'/') {
         return vec![name.to_vec()];
     }
-    let folders = env
-        .get(OsStr::new("PATH"))
-        .into_iter()
-        .flat_map(env::split_paths);
-    folders
+    let Some(path) = env.get(OsStr::new("PATH")) else {
+        return Vec::new();
+    };
+    env::split_paths(path)
         .map(|folder| {
             folder
                 .join(OsStr::from_bytes(name))

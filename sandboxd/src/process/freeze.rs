@@ -1,4 +1,4 @@
-//! Stops every command where it is. The daemon and its supervisors go on, but the commands' timeouts stand still.
+//! Pauses every command with SIGSTOP. The daemon and its supervisors keep running, but command timeouts are paused too.
 
 use std::{
     sync::{
@@ -17,26 +17,27 @@ use sandboxd_proto::{Reason, Result, clock::StoppableClock};
 use super::{pool, tree};
 use crate::lock;
 
-const POLL: Duration = Duration::from_millis(2);
-/// A process that is slower than this to stop sleeps in the kernel, and stops before it runs again.
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+/// A process that takes more polls than this to stop is asleep in the kernel, and will stop before it runs again.
 const MAX_POLLS: usize = 500;
 
-/// What was stopped here, parents first. What was stopped before stays so afterwards.
+/// While frozen, the processes that the freeze stopped, parents first. Processes that were already stopped are not
+/// listed, so they stay stopped after the thaw.
 static FROZEN: Mutex<Option<Vec<Pid>>> = Mutex::new(None);
 static IS_BRIEF: AtomicBool = AtomicBool::new(false);
 
 /// Counts the time in which commands can run. Their timeouts are measured on it.
 pub(crate) static CLOCK: LazyLock<StoppableClock> = LazyLock::new(StoppableClock::default);
 
-/// A command waits out a brief freeze, and is refused in any other.
-pub(super) async fn check() -> Result<()> {
+/// Waits for a brief freeze to end. Fails during any other freeze.
+pub(super) async fn ensure_not_frozen() -> Result<()> {
     while lock(&FROZEN).is_some() {
         if !IS_BRIEF.load(Ordering::Relaxed) {
             return Err(Reason::Paused
                 .because("the sandbox is paused")
                 .hint("resume it"));
         }
-        tokio::time::sleep(10 * POLL).await;
+        tokio::time::sleep(10 * POLL_INTERVAL).await;
     }
     Ok(())
 }
@@ -45,21 +46,21 @@ pub(crate) async fn freeze(is_brief: bool) {
     IS_BRIEF.store(is_brief, Ordering::Relaxed);
     lock(&FROZEN).get_or_insert_default();
     CLOCK.set_stopped(true);
-    settle().await
+    wait_until_stopped().await
 }
 
-/// Also for a command that was on its way as the freeze began.
-pub(super) async fn settle() {
+/// While frozen, stops processes until none runs. Also called after a launch, which may have raced with the freeze.
+pub(super) async fn wait_until_stopped() {
     for _ in 0..MAX_POLLS {
-        if is_still() {
+        if stop_running_processes() {
             return;
         }
-        tokio::time::sleep(POLL).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
-/// Signals whatever still runs.
-fn is_still() -> bool {
+/// Sends SIGSTOP to every command process that still runs. Returns true if there was none.
+fn stop_running_processes() -> bool {
     let mut frozen = lock(&FROZEN);
     let Some(stopped) = frozen.as_mut() else {
         return true;
@@ -70,19 +71,14 @@ fn is_still() -> bool {
     for process in &running {
         let _ = signal::kill(*process, Signal::SIGSTOP);
     }
-    let (is_still, known) = (
-        running.is_empty(),
-        std::collections::BTreeSet::from_iter(stopped.iter().copied()),
-    );
-    stopped.extend(
-        running
-            .into_iter()
-            .filter(|process| !known.contains(process)),
-    );
-    is_still
+    let all_stopped = running.is_empty();
+    let known: std::collections::BTreeSet<Pid> = stopped.iter().copied().collect();
+    running.retain(|process| !known.contains(process));
+    stopped.extend(running);
+    all_stopped
 }
 
-/// Children go first, so that no shell finds its job stopped.
+/// Resumes the frozen processes. Children resume first, so that no shell sees its job stopped.
 pub(crate) fn thaw() {
     for process in lock(&FROZEN).take().into_iter().flatten().rev() {
         let _ = signal::kill(process, Signal::SIGCONT);
@@ -90,7 +86,7 @@ pub(crate) fn thaw() {
     CLOCK.set_stopped(false);
 }
 
-/// For when the controller has gone.
+/// Ends a brief freeze whose controller has disconnected.
 pub(crate) fn thaw_if_brief() {
     if IS_BRIEF.load(Ordering::Relaxed) {
         thaw();

@@ -3,12 +3,12 @@
 //! In canonical mode the kernel holds 4,095 bytes of a line, and silently drops the rest. The end-of-file character
 //! hands an unfinished line to the reader and is not itself delivered, so a long line can pass in pieces.
 
-/// Ctrl-D. It ends the input only at the start of a line.
+/// Ctrl-D, which ends the input only at the start of a line.
 const END_OF_FILE: u8 = 0x04;
 /// The length of a piece, safely below what the kernel holds.
 const MAX_PIECE: usize = 4000;
 
-/// Follows the input of one terminal.
+/// Splits the long lines in one terminal's input.
 #[derive(Default)]
 pub(super) struct LineSplitter {
     /// How many bytes have been sent since the terminal last handed a line to its reader.

@@ -1,26 +1,26 @@
 //! Runs commands.
 //!
-//! [`command`] turns a request into a launch. A [`supervisor`], a small process that was started ahead of time, carries
-//! it out and adopts every orphan of it, so the command's whole [`tree`] can always be found. [`running`] follows one
-//! command from start to end, and keeps in a [`spool`] the output that no caller is waiting for.
+//! [`command`] turns a request into a launch. A [`supervisor`], a small process that was started ahead of time, spawns
+//! the command and adopts its orphans, so the command's whole process [`tree`] can always be found. [`running`] drives
+//! one command from start to exit, and keeps the output that no caller is waiting for in a [`spool`].
 //!
-//! Supervisors do all the waiting. The daemon waits for nothing, and has the kernel reap whatever falls to it.
+//! Only supervisors call `wait`. The daemon ignores SIGCHLD, so the kernel reaps any child that it inherits.
 
 mod command;
 mod freeze;
+mod internal;
 mod long_lines;
-mod own;
 mod pool;
+mod protocol;
 mod running;
 mod service;
 mod spool;
 mod streams;
 mod supervisor;
 mod tree;
-mod wire;
 
 pub(crate) use freeze::{CLOCK, freeze, thaw, thaw_if_brief};
-pub(crate) use own::{Events, spawn};
-pub(crate) use pool::end_all;
+pub(crate) use internal::{Events, spawn};
+pub(crate) use pool::terminate_all;
 pub(crate) use service::Processes;
 pub(crate) use supervisor::{become_init, supervise};

@@ -1,4 +1,4 @@
-//! The daemon's side of its supervisors: starting them ahead of time, using one, and taking it back.
+//! The pool of supervisor processes: starts them ahead of time, sends them commands, and reuses them.
 
 use std::{
     collections::BTreeSet,
@@ -23,57 +23,70 @@ use tokio::{
 };
 
 use super::{
+    protocol::{Launch, MAX_DESCRIPTORS, Report},
     tree,
-    wire::{Launch, MAX_DESCRIPTORS, Report},
 };
 use crate::lock;
 
-/// How many may stay idle for long. More stay for `SURPLUS_LINGERS`, so that a burst of calls reuses them.
-const SPARES: usize = 2;
-const SURPLUS_LINGERS: Duration = Duration::from_secs(2);
-/// How long a tree has to end on SIGTERM.
-const GRACE: Duration = Duration::from_millis(500);
-/// A process that sleeps in the kernel cannot be killed, and is not waited for beyond this.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How many supervisors stay idle indefinitely. More stay for `SURPLUS_IDLE_TIMEOUT`, so that a burst of calls reuses
+/// them.
+const MAX_IDLE: usize = 2;
+const SURPLUS_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a process tree has to exit after SIGTERM.
+const GRACE_PERIOD: Duration = Duration::from_millis(500);
+/// How long to wait for a killed tree. A process in uninterruptible sleep cannot be killed.
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
-static IDLE: Mutex<Vec<(Supervisor, time::Instant)>> = Mutex::new(Vec::new());
-/// Every supervisor. Any other child of the daemon was left by one that was killed.
-static KNOWN: Mutex<BTreeSet<Pid>> = Mutex::new(BTreeSet::new());
+/// Oldest first.
+static IDLE: Mutex<Vec<IdleSupervisor>> = Mutex::new(Vec::new());
+/// Every live supervisor. Any other child of the daemon is an orphan of a supervisor that was killed.
+static SUPERVISOR_PIDS: Mutex<BTreeSet<Pid>> = Mutex::new(BTreeSet::new());
 
+struct IdleSupervisor {
+    supervisor: Supervisor,
+    since: time::Instant,
+}
+
+/// The daemon's handle to one supervisor process.
 pub(super) struct Supervisor {
     pid: Pid,
     socket: UnixStream,
     /// The wait status of the command, once it has ended.
     pub status: Option<i32>,
-    /// Nothing of the command is left.
-    pub empty: bool,
+    /// The command and all of its descendants have exited.
+    pub tree_empty: bool,
     /// The supervisor itself was killed.
-    pub lost: bool,
+    pub killed: bool,
 }
 
-/// Has a supervisor ready for the next command, where one can be started.
-pub(super) fn prepare() {
+/// Starts a supervisor for the next command, unless one is idle. If that fails, the next launch tries again.
+pub(super) fn prewarm() {
     let mut idle = lock(&IDLE);
-    if idle.is_empty() {
-        idle.extend(Supervisor::start().map(|spare| (spare, time::Instant::now())));
+    if idle.is_empty()
+        && let Ok(supervisor) = Supervisor::start()
+    {
+        idle.push(IdleSupervisor {
+            supervisor,
+            since: time::Instant::now(),
+        });
     }
 }
 
 pub(super) fn supervisors() -> BTreeSet<Pid> {
-    lock(&KNOWN).clone()
+    lock(&SUPERVISOR_PIDS).clone()
 }
 
-/// For the daemon's own end. Commands have as long to end as they have after a timeout.
-pub(crate) async fn end_all() {
+/// Terminates every command at shutdown, with the same grace period as after a timeout.
+pub(crate) async fn terminate_all() {
     tree::terminate(Pid::this());
-    let give_up = time::Instant::now() + GRACE;
-    while lock(&IDLE).len() < lock(&KNOWN).len() && time::Instant::now() < give_up {
+    let deadline = time::Instant::now() + GRACE_PERIOD;
+    while lock(&IDLE).len() < lock(&SUPERVISOR_PIDS).len() && time::Instant::now() < deadline {
         time::sleep(Duration::from_millis(10)).await;
     }
     tree::kill(Pid::this(), &BTreeSet::new());
 }
 
-/// Starts a command. The report says how that went.
+/// Starts a command. The report says whether it started.
 pub(super) async fn launch(
     launch: &Launch,
     descriptors: &[OwnedFd],
@@ -81,15 +94,18 @@ pub(super) async fn launch(
     let message = launch.encode_to_vec();
     loop {
         let spare = lock(&IDLE).pop();
-        let fresh = spare.is_none();
-        let mut supervisor = spare.map_or_else(Supervisor::start, |(spare, _)| Ok(spare))?;
+        let is_new = spare.is_none();
+        let mut supervisor = match spare {
+            Some(idle) => idle.supervisor,
+            None => Supervisor::start()?,
+        };
         match supervisor.send(&message, descriptors).await {
             Ok(()) => {
                 // A command can kill its parent before the parent has reported. It ran, so it is not tried again.
                 let report = supervisor.receive().await.unwrap_or(Report::Started(0));
                 return Ok((supervisor, report));
             }
-            Err(error) if fresh => return Err(error),
+            Err(error) if is_new => return Err(error),
             // An earlier command killed this spare.
             Err(_) => {}
         }
@@ -108,13 +124,13 @@ impl Supervisor {
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null());
         let pid = Pid::from_raw(command.spawn()?.id() as i32);
-        lock(&KNOWN).insert(pid);
+        lock(&SUPERVISOR_PIDS).insert(pid);
         Ok(Self {
             pid,
             socket: UnixStream::from_std(ours)?,
             status: None,
-            empty: false,
-            lost: false,
+            tree_empty: false,
+            killed: false,
         })
     }
 
@@ -122,7 +138,7 @@ impl Supervisor {
         self.wake();
         let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
         let length = message.len().to_ne_bytes();
-        let first_part = || {
+        let send_with_descriptors = || {
             let mut space =
                 [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
             let mut control = SendAncillaryBuffer::new(&mut space);
@@ -135,58 +151,67 @@ impl Supervisor {
                 SendFlags::NOSIGNAL,
             )?)
         };
-        let sent = self.socket.async_io(Interest::WRITABLE, first_part).await?;
+        let sent = self
+            .socket
+            .async_io(Interest::WRITABLE, send_with_descriptors)
+            .await?;
         self.socket
             .write_all(&message[sent.saturating_sub(length.len())..])
             .await
     }
 
-    /// A report is written in one piece, so it is read in one, and dropping this future loses none.
+    /// Returns the next report, or `None` if the supervisor is gone. Cancel-safe: a report is written and read in one
+    /// piece.
     async fn receive(&mut self) -> Option<Report> {
         let mut report = [0; 5];
         loop {
             match time::timeout(Duration::from_secs(1), self.socket.read(&mut report)).await {
-                Ok(length) => {
-                    return (length.ok()? == report.len()).then(|| Report::decode(report));
-                }
+                Ok(Ok(length)) if length == report.len() => return Some(Report::decode(report)),
+                Ok(_) => return None,
                 Err(_) => self.wake(),
             }
         }
     }
 
-    /// SIGSTOP cannot be blocked, and a command may have sent it.
+    /// Resumes the supervisor, in case a command sent it SIGSTOP, which cannot be blocked.
     fn wake(&self) {
         let _ = nix::sys::signal::kill(self.pid, Signal::SIGCONT);
     }
 
-    /// Waits for the next change to `status`, `empty` or `lost`.
-    pub(super) async fn advance(&mut self) {
+    /// Waits for the next change to `status`, `tree_empty` or `killed`.
+    pub(super) async fn next_report(&mut self) {
         match self.receive().await {
-            Some(Report::Exited(status)) => (self.status, self.empty) = (Some(status), true),
+            Some(Report::Exited(status)) => {
+                self.status = Some(status);
+                self.tree_empty = true;
+            }
             Some(Report::ExitedLeavingChildren(status)) => self.status = Some(status),
-            Some(_) => self.empty = true,
+            Some(_) => self.tree_empty = true,
             None => {
-                (self.empty, self.lost) = (true, true);
-                // Its sockets close a moment before its children pass to the daemon, so look under both.
-                let mut known = lock(&KNOWN);
+                self.tree_empty = true;
+                self.killed = true;
+                // The supervisor's socket closes just before its children are reparented to the daemon. Removing it
+                // from the set makes the kill cover them in either place.
+                let mut known = lock(&SUPERVISOR_PIDS);
                 known.remove(&self.pid);
                 tree::kill(Pid::this(), &known);
             }
         }
     }
 
-    /// Ends the command and all of its descendants.
-    pub(super) async fn end_tree(&mut self) {
+    /// Sends SIGTERM to the command and its descendants, then SIGKILL after the grace period.
+    pub(super) async fn terminate_tree(&mut self) {
         tree::terminate(self.pid);
-        let (mut pause, give_up) = (GRACE, time::Instant::now() + PATIENCE);
+        let mut pause = GRACE_PERIOD;
+        let deadline = time::Instant::now() + KILL_TIMEOUT;
         loop {
             self.wake();
             let emptied = async {
-                while !self.empty {
-                    self.advance().await;
+                while !self.tree_empty {
+                    self.next_report().await;
                 }
             };
-            if time::timeout(pause, emptied).await.is_ok() || time::Instant::now() > give_up {
+            if time::timeout(pause, emptied).await.is_ok() || time::Instant::now() > deadline {
                 return;
             }
             tree::kill(self.pid, &BTreeSet::new());
@@ -194,19 +219,23 @@ impl Supervisor {
         }
     }
 
-    /// Takes back one whose command is gone.
+    /// Returns the supervisor to the pool, once its command's tree is empty.
     pub(super) fn release(mut self) {
-        if self.lost {
+        if self.killed {
             return;
         }
-        (self.status, self.empty) = (None, false);
+        self.status = None;
+        self.tree_empty = false;
         let mut idle = lock(&IDLE);
-        idle.push((self, time::Instant::now()));
-        if idle.len() > SPARES {
+        idle.push(IdleSupervisor {
+            supervisor: self,
+            since: time::Instant::now(),
+        });
+        if idle.len() > MAX_IDLE {
             tokio::spawn(async {
-                time::sleep(SURPLUS_LINGERS).await;
+                time::sleep(SURPLUS_IDLE_TIMEOUT).await;
                 let mut idle = lock(&IDLE);
-                while idle.len() > SPARES && idle[0].1.elapsed() >= SURPLUS_LINGERS {
+                while idle.len() > MAX_IDLE && idle[0].since.elapsed() >= SURPLUS_IDLE_TIMEOUT {
                     idle.remove(0);
                 }
             });
@@ -215,8 +244,8 @@ impl Supervisor {
 }
 
 impl Drop for Supervisor {
-    /// The process ends when its socket closes.
+    /// The supervisor process exits when its socket closes.
     fn drop(&mut self) {
-        lock(&KNOWN).remove(&self.pid);
+        lock(&SUPERVISOR_PIDS).remove(&self.pid);
     }
 }

@@ -1,4 +1,4 @@
-//! Follows one command from its start until nothing of it is left.
+//! Drives one command from its start until its whole process tree has exited.
 
 use std::{
     future::pending,
@@ -27,27 +27,27 @@ use super::{
     freeze::CLOCK,
     long_lines::LineSplitter,
     pool::{self, Supervisor},
+    protocol::Report,
     spool::Spool,
     streams::{Input, Outputs, Streams},
     tree,
-    wire::Report,
 };
 use crate::{lock, memory, setup::DaemonContext};
 
-/// Output that pauses this long is taken to be a whole answer.
-const QUIET: Duration = Duration::from_millis(200);
-const MAX_LINGERING: usize = 512 * 1024;
+/// Output is treated as complete once it has paused for this long.
+const QUIET_PERIOD: Duration = Duration::from_millis(200);
+const MAX_LINGER_BYTES: usize = 512 * 1024;
 const MAX_DESCRIPTION: usize = 200;
 
-pub(super) type Events = mpsc::Sender<Result<StartResponse, Status>>;
+pub(super) type EventSender = mpsc::Sender<Result<StartResponse, Status>>;
 
-/// What calls can see of a command and do to it.
+/// The handle through which calls observe and control a command.
 pub(crate) struct Process {
     pub id: String,
     description: String,
     leader: i32,
     input: Mutex<Option<Input>>,
-    /// Held during a write, to keep the bytes of two writes apart.
+    /// Locked during a write, so that two writes do not interleave.
     writing: tokio::sync::Mutex<LineSplitter>,
     kill: Notify,
     state: watch::Sender<State>,
@@ -58,45 +58,51 @@ struct State {
     spool: Spool,
     /// Where the last read ended.
     cursor: u64,
-    /// Its output goes to the spool.
-    kept: bool,
+    /// The command is in the background or left children behind, so its output goes to the spool.
+    spooled: bool,
     exit: Option<Exit>,
-    gone: bool,
+    /// The command and all of its descendants have exited.
+    finished: bool,
 }
 
-/// What drives a [`Process`].
+/// Owns a command's supervisor and output, and updates its [`Process`].
 pub(super) struct Driver {
     pub process: Arc<Process>,
     supervisor: Supervisor,
     outputs: Outputs,
     /// When the command times out, on [`CLOCK`].
     deadline: Option<Duration>,
-    earlier_kills: u64,
-    /// As it was about to be killed.
+    oom_kills_at_start: u64,
+    /// The sandbox's task count just before the command was killed.
     tasks: Option<u32>,
 }
 
 impl Driver {
     pub(super) async fn start(request: &StartRequest, context: &DaemonContext) -> Result<Self> {
-        super::freeze::check().await?;
+        super::freeze::ensure_not_frozen().await?;
         let mut command = Command::new(request, context)?;
         let owner = command.launch.user.as_ref().map(|user| user.uid);
         let Streams {
-            mut theirs,
+            mut child_fds,
             input,
             outputs,
         } = Streams::open(request, owner).map_err(cannot_start)?;
-        theirs.extend(command.script.take());
-        if let Some(terminal) = input.as_ref().filter(|_| !request.stdin) {
+        if let Some(script) = command.script.take() {
+            child_fds.push(script);
+        }
+        // A terminal cannot be closed like a pipe, so Ctrl-D tells the command that no input will come.
+        if !request.stdin
+            && let Some(terminal) = &input
+        {
             terminal.write(b"\x04").await.map_err(cannot_start)?;
         }
         let mut id = [0; 4];
         getrandom::fill(&mut id).map_err(|error| Reason::Internal.because(error.to_string()))?;
-        let earlier_kills = memory::kills();
-        let (supervisor, report) = pool::launch(&command.launch, &theirs)
+        let oom_kills_at_start = memory::oom_kills();
+        let (supervisor, report) = pool::launch(&command.launch, &child_fds)
             .await
             .map_err(cannot_start)?;
-        super::freeze::settle().await;
+        super::freeze::wait_until_stopped().await;
         let Report::Started(leader) = report else {
             supervisor.release();
             return Err(command.failure(report));
@@ -109,34 +115,35 @@ impl Driver {
             writing: tokio::sync::Mutex::default(),
             kill: Notify::new(),
             state: watch::Sender::new(State {
-                kept: request.background,
+                spooled: request.background,
                 ..State::default()
             }),
         });
-        let timeout = Some(request.timeout_ms)
-            .filter(|timeout| *timeout > 0)
-            .map(Duration::from_millis);
-        let deadline = timeout.and_then(|timeout| CLOCK.now().checked_add(timeout));
+        let deadline = match request.timeout_ms {
+            0 => None,
+            timeout_ms => CLOCK.now().checked_add(Duration::from_millis(timeout_ms)),
+        };
         Ok(Self {
             process,
             supervisor,
             outputs,
             deadline,
-            earlier_kills,
+            oom_kills_at_start,
             tasks: None,
         })
     }
 
     /// Sends output and the exit to `caller`. Without a caller, and after the exit, output goes to the spool.
-    pub(super) async fn run(mut self, caller: Option<Events>) {
+    pub(super) async fn run(mut self, caller: Option<EventSender>) {
         let timed_out = self
-            .follow(caller.as_ref(), |supervisor| supervisor.status.is_some())
+            .forward_until(caller.as_ref(), |supervisor| supervisor.status.is_some())
             .await;
-        let tasks = self
-            .tasks
-            .or_else(|| (self.supervisor.status != Some(0)).then(tree::count_tasks))
-            .unwrap_or(0);
-        let mut last = if caller.is_some() {
+        let tasks = match self.tasks {
+            Some(tasks) => tasks,
+            None if self.supervisor.status == Some(0) => 0,
+            None => tree::count_tasks(),
+        };
+        let mut final_events = if caller.is_some() {
             self.linger().await
         } else {
             Vec::new()
@@ -146,44 +153,47 @@ impl Driver {
             code: status.and_then(|status| status.code()),
             signal: status.map_or(Some(libc::SIGKILL), |status| status.signal()),
             timed_out,
-            oom_killed: memory::kills() > self.earlier_kills,
-            left_children: !self.supervisor.empty,
-            supervisor_killed: self.supervisor.lost,
+            oom_killed: memory::oom_kills() > self.oom_kills_at_start,
+            left_children: !self.supervisor.tree_empty,
+            supervisor_killed: self.supervisor.killed,
             tasks,
         };
-        last.extend(self.outputs.drain());
+        final_events.extend(self.outputs.drain());
         if caller.is_some() {
             self.deadline = None;
         } else {
-            last.drain(..).for_each(|event| self.process.keep(event));
+            for event in final_events.drain(..) {
+                self.process.spool_event(event);
+            }
         }
         self.process.state.send_modify(|state| {
-            (state.exit, state.kept) = (Some(exit), state.kept || exit.left_children)
+            state.exit = Some(exit);
+            state.spooled |= exit.left_children;
         });
-        let tell_caller = async move {
+        let notify_caller = async move {
             let Some(caller) = caller else { return };
-            for event in last.into_iter().chain([Event::Exit(exit)]) {
+            for event in final_events.into_iter().chain([Event::Exit(exit)]) {
                 let _ = caller.send(Ok(StartResponse { event: Some(event) })).await;
             }
         };
-        tokio::join!(self.finish(), tell_caller);
+        tokio::join!(self.finish(), notify_caller);
     }
 
     /// Gives children that are about to end, such as the `tee` of `exec > >(tee log)`, a moment to do so.
     async fn linger(&mut self) -> Vec<Event> {
-        if self.supervisor.empty {
+        if self.supervisor.tree_empty {
             return Vec::new();
         }
         let mut events = self.outputs.drain();
         let mut bytes = 0;
-        let until = CLOCK.now() + QUIET;
-        while !self.supervisor.empty && bytes < MAX_LINGERING {
+        let until = CLOCK.now() + QUIET_PERIOD;
+        while !self.supervisor.tree_empty && bytes < MAX_LINGER_BYTES {
             tokio::select! {
-                () = self.supervisor.advance() => {}
+                () = self.supervisor.next_report() => {}
                 () = CLOCK.sleep_until(until) => break,
                 event = self.outputs.next() => {
                     if let Event::Stdout(data) | Event::Stderr(data) = &event {
-                        // However little it holds, a piece takes room.
+                        // Even a tiny chunk occupies memory.
                         bytes += data.len().max(1024);
                     }
                     events.push(event);
@@ -193,28 +203,37 @@ impl Driver {
         events
     }
 
+    /// Spools the output of any remaining children until they exit, then releases the supervisor.
     async fn finish(mut self) {
-        if !self.supervisor.empty {
-            while !self.supervisor.empty {
-                if self.follow(None, |_| false).await {
+        if !self.supervisor.tree_empty {
+            while !self.supervisor.tree_empty {
+                if self.forward_until(None, |_| false).await {
                     self.deadline = None;
                     self.process.state.send_modify(|state| {
-                        state.exit.iter_mut().for_each(|exit| exit.timed_out = true)
+                        if let Some(exit) = &mut state.exit {
+                            exit.timed_out = true;
+                        }
                     });
                 }
             }
-            self.outputs
-                .drain()
-                .into_iter()
-                .for_each(|event| self.process.keep(event));
+            for event in self.outputs.drain() {
+                self.process.spool_event(event);
+            }
         }
         self.supervisor.release();
         lock(&self.process.input).take();
-        self.process.state.send_modify(|state| state.gone = true);
+        self.process
+            .state
+            .send_modify(|state| state.finished = true);
     }
 
-    /// Carries output until `done`, or until the tree has ended. Returns whether the deadline ended it.
-    async fn follow(&mut self, caller: Option<&Events>, done: fn(&Supervisor) -> bool) -> bool {
+    /// Forwards output until `done`, or until the tree is empty. Terminates the tree on a timeout, on a kill request,
+    /// or when the caller disconnects. Returns whether it timed out.
+    async fn forward_until(
+        &mut self,
+        caller: Option<&EventSender>,
+        done: fn(&Supervisor) -> bool,
+    ) -> bool {
         let Self {
             process,
             supervisor,
@@ -224,86 +243,87 @@ impl Driver {
             ..
         } = self;
         let watch = async {
-            while !done(supervisor) && !supervisor.empty {
+            while !done(supervisor) && !supervisor.tree_empty {
                 let timed_out = tokio::select! {
                     biased;
-                    () = supervisor.advance() => continue,
-                    () = or_never(deadline.map(|deadline| CLOCK.sleep_until(deadline))) => true,
-                    () = or_never(caller.map(Events::closed)) => false,
+                    () = supervisor.next_report() => continue,
+                    () = await_or_pend(deadline.map(|deadline| CLOCK.sleep_until(deadline))) => true,
+                    () = await_or_pend(caller.map(EventSender::closed)) => false,
                     () = process.kill.notified() => false,
                 };
                 *tasks = Some(tree::count_tasks());
-                supervisor.end_tree().await;
+                supervisor.terminate_tree().await;
                 return timed_out;
             }
             false
         };
         // A caller that stops reading holds up the command's output, and not its timeout.
-        let carry = async {
+        let forward = async {
             loop {
-                match or_none(caller.map(Events::reserve)).await {
-                    Some(Ok(room)) => room.send(Ok(StartResponse {
+                match await_if_some(caller.map(EventSender::reserve)).await {
+                    Some(Ok(permit)) => permit.send(Ok(StartResponse {
                         event: Some(outputs.next().await),
                     })),
                     _ => {
-                        process.keep(outputs.next().await);
+                        process.spool_event(outputs.next().await);
                         tokio::task::yield_now().await;
                     }
                 }
             }
         };
-        tokio::select! { biased; timed_out = watch => timed_out, never = carry => never }
+        tokio::select! { biased; timed_out = watch => timed_out, never = forward => never }
     }
 }
 
-async fn or_none<T>(future: Option<impl Future<Output = T>>) -> Option<T> {
+/// Awaits `future` if there is one.
+async fn await_if_some<T>(future: Option<impl Future<Output = T>>) -> Option<T> {
     Some(future?.await)
 }
 
-async fn or_never(future: Option<impl Future<Output = ()>>) {
-    if or_none(future).await.is_none() {
+/// Awaits `future`, or stays pending forever if there is none.
+async fn await_or_pend(future: Option<impl Future<Output = ()>>) {
+    if await_if_some(future).await.is_none() {
         pending().await
     }
 }
 
 fn describe(request: &StartRequest) -> String {
-    let words = || {
-        String::from_utf8_lossy(&request.argv.join(&b' '))
-            .chars()
-            .take(MAX_DESCRIPTION)
-            .collect()
-    };
-    request.script.as_ref().map_or_else(words, |script| {
-        script.chars().take(MAX_DESCRIPTION).collect()
-    })
+    let truncate = |text: &str| text.chars().take(MAX_DESCRIPTION).collect();
+    match &request.script {
+        Some(script) => truncate(script),
+        None => truncate(&String::from_utf8_lossy(&request.argv.join(&b' '))),
+    }
 }
 
 impl Process {
-    fn keep(&self, event: Event) {
+    fn spool_event(&self, event: Event) {
         if let Event::Stdout(data) | Event::Stderr(data) = event {
             self.state.send_modify(|state| state.spool.push(&data));
         }
     }
 
-    pub(super) fn is_kept(&self) -> bool {
-        self.state.borrow().kept
+    pub(super) fn is_spooled(&self) -> bool {
+        self.state.borrow().spooled
     }
 
-    pub(super) fn is_gone(&self) -> bool {
-        self.state.borrow().gone
+    pub(super) fn is_finished(&self) -> bool {
+        self.state.borrow().finished
     }
 
-    async fn gone(&self) {
-        let _ = self.state.subscribe().wait_for(|state| state.gone).await;
+    async fn finished(&self) {
+        let _ = self
+            .state
+            .subscribe()
+            .wait_for(|state| state.finished)
+            .await;
     }
 
     pub(super) fn summary(&self) -> daemon::Process {
         let state = self.state.borrow();
-        let (process_id, command) = (self.id.clone(), self.description.clone());
         daemon::Process {
-            process_id,
-            command,
-            running: !state.gone,
+            process_id: self.id.clone(),
+            command: self.description.clone(),
+            running: !state.finished,
             exit: state.exit,
         }
     }
@@ -313,16 +333,18 @@ impl Process {
         let mut changes = self.state.subscribe();
         let answered = async {
             let _ = changes
-                .wait_for(|state| state.gone || state.spool.total() > cursor)
+                .wait_for(|state| state.finished || state.spool.total() > cursor)
                 .await;
-            while !self.is_gone() && time::timeout(QUIET, changes.changed()).await.is_ok() {}
+            while !self.is_finished()
+                && time::timeout(QUIET_PERIOD, changes.changed()).await.is_ok()
+            {}
         };
         if !wait.is_zero() {
             let _ = time::timeout(wait, answered).await;
         }
         let mut output = ReadOutputResponse::default();
         self.state.send_if_modified(|state| {
-            output = state.spool.read(cursor, !state.gone);
+            output = state.spool.read(cursor, !state.finished);
             state.cursor = output.next_cursor;
             false
         });
@@ -336,14 +358,14 @@ impl Process {
         let mut splitter = self.writing.lock().await;
         let input = self.input()?;
         let data = if input.terminal {
-            splitter.encode(data, input.buffers_lines(), close)
+            splitter.encode(data, input.is_canonical(), close)
         } else {
             data.to_vec()
         };
         tokio::select! {
             biased;
-            written = input.write(&data) => written.map_err(|_| self.deaf())?,
-            () = self.gone() => return Err(self.deaf()),
+            written = input.write(&data) => written.map_err(|_| self.input_closed())?,
+            () = self.finished() => return Err(self.input_closed()),
         }
         if close && !input.terminal {
             lock(&self.input).take();
@@ -360,19 +382,19 @@ impl Process {
     pub(super) fn signal(&self, number: i32) -> Result<()> {
         let signal = nix::sys::signal::Signal::try_from(number)
             .map_err(|_| Reason::InvalidInput.because(format!("{number} is not a signal")))?;
-        if self.leader > 0 && !self.is_gone() {
+        if self.leader > 0 && !self.is_finished() {
             let _ = nix::sys::signal::killpg(Pid::from_raw(self.leader), signal);
         }
         Ok(())
     }
 
-    pub(super) fn ask_to_end(&self) {
+    pub(super) fn request_kill(&self) {
         self.kill.notify_one();
     }
 
     pub(super) async fn kill(&self) -> Result<()> {
-        self.ask_to_end();
-        time::timeout(Duration::from_secs(10), self.gone())
+        self.request_kill();
+        time::timeout(Duration::from_secs(10), self.finished())
             .await
             .map_err(|_| {
                 Reason::TimedOut.because(format!(
@@ -383,10 +405,10 @@ impl Process {
     }
 
     fn input(&self) -> Result<Input> {
-        lock(&self.input).clone().ok_or_else(|| self.deaf())
+        lock(&self.input).clone().ok_or_else(|| self.input_closed())
     }
 
-    fn deaf(&self) -> Failure {
+    fn input_closed(&self) -> Failure {
         Reason::InvalidInput.because(format!(
             "process {} takes no input: it has ended, or its input is closed",
             self.id

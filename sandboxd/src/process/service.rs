@@ -1,4 +1,4 @@
-//! The process calls, and the table of processes that they name.
+//! The gRPC process service, and its table of processes.
 
 use std::{
     sync::{Arc, Mutex},
@@ -19,7 +19,7 @@ use super::{
 use crate::{blocking::Stream, lock, setup::DaemonContext};
 
 /// How many ended processes keep their output.
-const MAX_ENDED: usize = 64;
+const MAX_FINISHED: usize = 64;
 
 pub(crate) struct Processes {
     context: Arc<DaemonContext>,
@@ -29,7 +29,7 @@ pub(crate) struct Processes {
 
 impl Processes {
     pub(crate) fn new(context: Arc<DaemonContext>) -> Self {
-        pool::prepare();
+        pool::prewarm();
         Self {
             context,
             table: Arc::default(),
@@ -49,17 +49,19 @@ impl Processes {
     }
 }
 
-fn forget_ended(table: &mut Vec<Arc<Process>>) {
-    table.retain(|process| process.is_kept() || !process.is_gone());
+fn prune_finished(table: &mut Vec<Arc<Process>>) {
+    table.retain(|process| process.is_spooled() || !process.is_finished());
     let mut surplus = table
         .iter()
-        .filter(|process| process.is_gone())
+        .filter(|process| process.is_finished())
         .count()
-        .saturating_sub(MAX_ENDED);
+        .saturating_sub(MAX_FINISHED);
     table.retain(|process| {
-        let forget = surplus > 0 && process.is_gone();
-        surplus -= usize::from(forget);
-        !forget
+        if surplus > 0 && process.is_finished() {
+            surplus -= 1;
+            return false;
+        }
+        true
     });
 }
 
@@ -71,26 +73,33 @@ impl ProcessService for Processes {
         &self,
         request: Request<StartRequest>,
     ) -> Result<Response<Self::StartStream>, Status> {
-        let (request, context, table) = (
-            request.into_inner(),
-            self.context.clone(),
-            self.table.clone(),
-        );
+        let request = request.into_inner();
+        let context = self.context.clone();
+        let table = self.table.clone();
         let (events, stream) = mpsc::channel(4);
-        // A task of its own, so that a call that is dropped midway leaves no command unattended.
+        // The command runs in its own task, so that it is still cleaned up if this call is cancelled.
         tokio::spawn(async move {
             let driver = match Driver::start(&request, &context).await {
                 Ok(driver) => driver,
-                Err(failure) => return drop(events.send(Err(failure.into())).await),
+                Err(failure) => {
+                    let _ = events.send(Err(failure.into())).await;
+                    return;
+                }
             };
             lock(&table).push(driver.process.clone());
             let _ = events.try_send(Ok(StartResponse {
                 event: Some(Event::Started(driver.process.id.clone())),
             }));
-            let caller = Some(events).filter(|_| !request.background);
+            let caller = if request.background {
+                // Closing the stream ends the call, while the command keeps running.
+                drop(events);
+                None
+            } else {
+                Some(events)
+            };
             drop(request);
             driver.run(caller).await;
-            forget_ended(&mut lock(&table));
+            prune_finished(&mut lock(&table));
         });
         Ok(Response::new(stream.into()))
     }
@@ -111,11 +120,9 @@ impl ProcessService for Processes {
         request: Request<ReadOutputRequest>,
     ) -> Result<Response<ReadOutputResponse>, Status> {
         let request = request.into_inner();
-        Ok(Response::new(
-            self.find(&request.process_id)?
-                .read(request.cursor, Duration::from_millis(request.wait_ms))
-                .await,
-        ))
+        let process = self.find(&request.process_id)?;
+        let wait = Duration::from_millis(request.wait_ms);
+        Ok(Response::new(process.read(request.cursor, wait).await))
     }
 
     async fn signal(
@@ -147,7 +154,7 @@ impl ProcessService for Processes {
     ) -> Result<Response<ListProcessesResponse>, Status> {
         let processes = lock(&self.table)
             .iter()
-            .filter(|process| process.is_kept())
+            .filter(|process| process.is_spooled())
             .map(|process| process.summary())
             .collect();
         Ok(Response::new(ListProcessesResponse { processes }))

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use sandboxd_proto::daemon::ReadOutputResponse;
 
-const HEAD: usize = 64 * 1024;
-const TAIL: usize = 1024 * 1024;
+const MAX_HEAD: usize = 64 * 1024;
+const MAX_TAIL: usize = 1024 * 1024;
 
 #[derive(Default)]
 pub(super) struct Spool {
@@ -21,16 +21,17 @@ impl Spool {
 
     pub(super) fn push(&mut self, data: &[u8]) {
         self.total += data.len() as u64;
-        let (head, rest) = data.split_at(data.len().min(HEAD - self.head.len()));
+        let (head, rest) = data.split_at(data.len().min(MAX_HEAD - self.head.len()));
         self.head.extend_from_slice(head);
-        let rest = &rest[rest.len().saturating_sub(TAIL)..];
+        let rest = &rest[rest.len().saturating_sub(MAX_TAIL)..];
         self.tail
-            .drain(..(self.tail.len() + rest.len()).saturating_sub(TAIL));
+            .drain(..(self.tail.len() + rest.len()).saturating_sub(MAX_TAIL));
         self.tail.extend(rest);
     }
 
-    /// All that is kept from `cursor` on. While `more` may come, a character that is not yet whole waits for it.
-    pub(super) fn read(&self, cursor: u64, more: bool) -> ReadOutputResponse {
+    /// Returns the stored output from `cursor` on. With `more_expected`, a trailing partial UTF-8 character is held
+    /// back.
+    pub(super) fn read(&self, cursor: u64, more_expected: bool) -> ReadOutputResponse {
         let cursor = cursor.min(self.total);
         let tail_start = self.total - self.tail.len() as u64;
         let mut head = self
@@ -48,9 +49,13 @@ impl Spool {
             self.tail
                 .range(cursor.saturating_sub(tail_start) as usize..),
         );
-        let held = if more { unfinished(&tail) } else { 0 };
-        tail.truncate(tail.len() - held);
-        let next_cursor = self.total - held as u64;
+        let held_back = if more_expected {
+            incomplete_utf8_len(&tail)
+        } else {
+            0
+        };
+        tail.truncate(tail.len() - held_back);
+        let next_cursor = self.total - held_back as u64;
         ReadOutputResponse {
             head: head.into(),
             dropped,
@@ -62,7 +67,7 @@ impl Spool {
 }
 
 /// How many bytes at the end are the start of a UTF-8 character.
-fn unfinished(data: &[u8]) -> usize {
+fn incomplete_utf8_len(data: &[u8]) -> usize {
     let is_start = |end: &[u8]| {
         str::from_utf8(end).is_err_and(|e| e.valid_up_to() == 0 && e.error_len().is_none())
     };
@@ -104,7 +109,7 @@ mod tests {
             let (read, rest) = (spool.read(cursor as u64, false), all.get(cursor..).unwrap_or_default());
             prop_assert!(rest.starts_with(&read.head) && rest.ends_with(&read.tail));
             prop_assert_eq!(read.head.len() + read.dropped as usize + read.tail.len(), rest.len());
-            prop_assert!(read.dropped == 0 || read.tail.len() == TAIL);
+            prop_assert!(read.dropped == 0 || read.tail.len() == MAX_TAIL);
         }
     }
 }

@@ -29,9 +29,9 @@ use rustix::{
 };
 use sandboxd_proto::{Failure, Result};
 
-use super::wire::{Launch, MAX_DESCRIPTORS, Report};
+use super::protocol::{Launch, MAX_DESCRIPTORS, Report};
 
-/// Makes this process the one that orphans fall to, and has the kernel reap them.
+/// Makes this process adopt orphans, and has the kernel reap them.
 pub(crate) fn become_init() -> Result<()> {
     // SAFETY: this installs no handler.
     let ignored = unsafe { signal::signal(Signal::SIGCHLD, SigHandler::SigIgn) };
@@ -48,8 +48,8 @@ fn serve() -> io::Result<()> {
     SigSet::all().thread_block()?;
     // An ignored signal stays ignored across `exec`, and commands must start with none.
     for signal in 1..=64 {
-        // SAFETY: an action of all zeros, which is no shorter than the kernel's, is the default one. The C library would
-        // refuse its own two signals, which `posix_spawn` leaves ignored.
+        // SAFETY: an action of all zeros, which is no shorter than the kernel's, is the default one. The C library
+        // would refuse its own two signals, which `posix_spawn` leaves ignored.
         unsafe {
             libc::syscall(
                 libc::SYS_rt_sigaction,
@@ -67,43 +67,42 @@ fn serve() -> io::Result<()> {
     let mut stack = vec![0; 64 * 1024];
     let oom_score = OomScore::open();
     while let Some((launch, descriptors)) = receive(&mut daemon)? {
-        let started = oom_score.while_highest(|| spawn(launch, descriptors, &mut stack));
+        let started = match &oom_score {
+            Some(score) => score.while_highest(|| spawn(launch, descriptors, &mut stack)),
+            None => spawn(launch, descriptors, &mut stack),
+        };
         if !matches!(started, Report::Started(_)) {
             let _ = rustix::process::wait(WaitOptions::empty());
         }
         daemon.write_all(&started.encode())?;
         if let Report::Started(leader) = started {
-            follow(leader, &mut daemon)?;
+            reap(leader, &mut daemon)?;
         }
     }
     Ok(())
 }
 
-/// This process's adjustment of its OOM score, which a child inherits.
+/// This process's `oom_score_adj`, which a child inherits.
 ///
 /// The file stays open, because under a mounted folder's guard each `open` for writing is a round trip to the daemon.
-struct OomScore(Option<(File, Vec<u8>)>);
+struct OomScore {
+    file: File,
+    original: Vec<u8>,
+}
 
 impl OomScore {
-    fn open() -> Self {
+    fn open() -> Option<Self> {
         const PATH: &str = "/proc/self/oom_score_adj";
-        Self(
-            File::options()
-                .write(true)
-                .open(PATH)
-                .ok()
-                .zip(fs::read(PATH).ok()),
-        )
+        let file = File::options().write(true).open(PATH).ok()?;
+        let original = fs::read(PATH).ok()?;
+        Some(Self { file, original })
     }
 
-    /// A command that `start` starts is the first to be killed when memory runs out.
+    /// Runs `start` with the highest score, so that the command it spawns is killed first when memory runs out.
     fn while_highest<T>(&self, start: impl FnOnce() -> T) -> T {
-        let Some((file, usual)) = &self.0 else {
-            return start();
-        };
-        let _ = rustix::io::write(file, b"1000");
+        let _ = rustix::io::write(&self.file, b"1000");
         let started = start();
-        let _ = rustix::io::write(file, usual);
+        let _ = rustix::io::write(&self.file, &self.original);
         started
     }
 }
@@ -113,15 +112,13 @@ fn receive(daemon: &mut UnixStream) -> io::Result<Option<(Launch, Vec<OwnedFd>)>
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::WAITALL;
-    if rustix::net::recvmsg(
+    let received = rustix::net::recvmsg(
         &*daemon,
         &mut [IoSliceMut::new(&mut length)],
         &mut control,
         flags,
-    )?
-    .bytes
-        == 0
-    {
+    )?;
+    if received.bytes == 0 {
         return Ok(None);
     }
     let descriptors = match control.drain().next() {
@@ -134,7 +131,7 @@ fn receive(daemon: &mut UnixStream) -> io::Result<Option<(Launch, Vec<OwnedFd>)>
 }
 
 /// Reaps until no child is left, and reports the end of `leader` on the way.
-fn follow(leader: i32, daemon: &mut UnixStream) -> io::Result<()> {
+fn reap(leader: i32, daemon: &mut UnixStream) -> io::Result<()> {
     let status = loop {
         match rustix::process::wait(WaitOptions::empty())? {
             Some((child, status)) if child.as_raw_pid() == leader => break status.as_raw(),
@@ -154,13 +151,13 @@ fn follow(leader: i32, daemon: &mut UnixStream) -> io::Result<()> {
 }
 
 /// Strings in the form that `execve` takes.
-struct Strings {
+struct CStringArray {
     _owned: Vec<CString>,
     pointers: Vec<*const c_char>,
 }
 
-impl Strings {
-    /// The daemon has refused every NUL.
+impl CStringArray {
+    /// The daemon has already rejected strings that contain NUL.
     fn new(strings: Vec<Vec<u8>>) -> Self {
         let owned: Vec<_> = strings
             .into_iter()
@@ -177,7 +174,14 @@ impl Strings {
     }
 }
 
-/// The child borrows this process's memory until it calls `execve`, which saves copying the page tables.
+/// The IDs that a child switches to. They are converted before `clone`, because the child must not allocate.
+struct ChildUser {
+    uid: Uid,
+    gid: Gid,
+    groups: Vec<Gid>,
+}
+
+/// Spawns the command. The child shares this process's memory until `execve`, which saves copying the page tables.
 fn spawn(launch: Launch, descriptors: Vec<OwnedFd>, stack: &mut [u8]) -> Report {
     let Launch {
         programs,
@@ -187,18 +191,17 @@ fn spawn(launch: Launch, descriptors: Vec<OwnedFd>, stack: &mut [u8]) -> Report 
         user,
         terminal,
     } = launch;
-    let (programs, argv, env) = (
-        Strings::new(programs),
-        Strings::new(argv),
-        Strings::new(env),
-    );
+    let programs = CStringArray::new(programs);
+    let argv = CStringArray::new(argv);
+    let env = CStringArray::new(env);
     let cwd = CString::new(cwd).unwrap_or_default();
-    let user = user.map(|user| {
-        let groups: Vec<_> = user.groups.into_iter().map(Gid::from_raw).collect();
-        (Uid::from_raw(user.uid), Gid::from_raw(user.gid), groups)
+    let user = user.map(|user| ChildUser {
+        uid: Uid::from_raw(user.uid),
+        gid: Gid::from_raw(user.gid),
+        groups: user.groups.into_iter().map(Gid::from_raw).collect(),
     });
-    let become_command = || -> Result<Infallible, Report> {
-        isolate(&descriptors, terminal, user.as_ref())
+    let exec_command = || -> Result<Infallible, Report> {
+        set_up_child(&descriptors, terminal, user.as_ref())
             .map_err(|error| Report::CannotStart(error.raw_os_error()))?;
         rustix::process::chdir(&cwd).map_err(|error| Report::CannotEnter(error.raw_os_error()))?;
         let _ = SigSet::empty().thread_set_mask();
@@ -208,7 +211,7 @@ fn spawn(launch: Launch, descriptors: Vec<OwnedFd>, stack: &mut [u8]) -> Report 
             .iter()
             .take_while(|program| !program.is_null())
         {
-            // SAFETY: all three point into `Strings`, whose lists end in null and outlive the call.
+            // SAFETY: all three point into `CStringArray`, whose lists end in null and outlive the call.
             unsafe { libc::execve(*program, argv.pointers.as_ptr(), env.pointers.as_ptr()) };
             match Errno::last() {
                 Errno::ENOENT | Errno::ENOTDIR => {}
@@ -220,7 +223,7 @@ fn spawn(launch: Launch, descriptors: Vec<OwnedFd>, stack: &mut [u8]) -> Report 
     };
     let mut failure = None;
     let child = Box::new(|| {
-        failure = become_command().err();
+        failure = exec_command().err();
         127
     });
     // SAFETY: this process has one thread, which sleeps until the child has called `execve` or ended. The child only
@@ -240,13 +243,13 @@ fn spawn(launch: Launch, descriptors: Vec<OwnedFd>, stack: &mut [u8]) -> Report 
 }
 
 /// Gives the child its own session, descriptors and user.
-fn isolate(
+fn set_up_child(
     descriptors: &[OwnedFd],
     terminal: bool,
-    user: Option<&(Uid, Gid, Vec<Gid>)>,
+    user: Option<&ChildUser>,
 ) -> rustix::io::Result<()> {
     rustix::process::setsid()?;
-    if let Some(input) = descriptors.first().filter(|_| terminal) {
+    if terminal && let Some(input) = descriptors.first() {
         rustix::process::ioctl_tiocsctty(input)?;
     }
     for (number, descriptor) in (0..).zip(descriptors) {
@@ -255,7 +258,7 @@ fn isolate(
             return Err(rustix::io::Errno::from_raw_os_error(Errno::last_raw()));
         }
     }
-    let Some((uid, gid, groups)) = user else {
+    let Some(ChildUser { uid, gid, groups }) = user else {
         return Ok(());
     };
     rustix::thread::set_thread_groups(groups)?;

@@ -11,7 +11,7 @@ use nix::{
     unistd::Pid,
 };
 
-/// Asks every descendant to end.
+/// Sends SIGTERM to every descendant, and SIGCONT so that stopped ones receive it.
 pub(super) fn terminate(root: Pid) {
     for process in descendants(root, &BTreeSet::new()) {
         let _ = signal::kill(process, Signal::SIGTERM);
@@ -19,12 +19,12 @@ pub(super) fn terminate(root: Pid) {
     }
 }
 
-/// Kills every descendant, but for the `spared` and theirs. They are all stopped first, so that none forks meanwhile.
-pub(super) fn kill(root: Pid, spared: &BTreeSet<Pid>) {
+/// Kills every descendant outside the `excluded` subtrees. All are stopped first, so that none can fork meanwhile.
+pub(super) fn kill(root: Pid, excluded: &BTreeSet<Pid>) {
     let mut stopped = BTreeSet::new();
     for _ in 0..20 {
         let before = stopped.len();
-        for process in descendants(root, spared) {
+        for process in descendants(root, excluded) {
             if stopped.insert(process) {
                 let _ = signal::kill(process, Signal::SIGSTOP);
             }
@@ -38,8 +38,8 @@ pub(super) fn kill(root: Pid, spared: &BTreeSet<Pid>) {
     }
 }
 
-/// Parents come before their children.
-pub(super) fn descendants(root: Pid, spared: &BTreeSet<Pid>) -> Vec<Pid> {
+/// Lists the descendants of `root` outside the `excluded` subtrees, parents before their children.
+pub(super) fn descendants(root: Pid, excluded: &BTreeSet<Pid>) -> Vec<Pid> {
     let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
     for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
         let Some(process) = entry
@@ -51,7 +51,7 @@ pub(super) fn descendants(root: Pid, spared: &BTreeSet<Pid>) -> Vec<Pid> {
         };
         if let Some(parent) = fs::read(entry.path().join("stat"))
             .ok()
-            .and_then(|stat| parent(&stat))
+            .and_then(|stat| parent_pid(&stat))
         {
             children
                 .entry(parent)
@@ -62,35 +62,36 @@ pub(super) fn descendants(root: Pid, spared: &BTreeSet<Pid>) -> Vec<Pid> {
     let mut found = vec![root];
     let mut next = 0;
     while let Some(parent) = found.get(next) {
-        found.extend(
-            children
-                .remove(parent)
-                .into_iter()
-                .flatten()
-                .filter(|child| !spared.contains(child)),
-        );
+        for child in children.remove(parent).unwrap_or_default() {
+            if !excluded.contains(&child) {
+                found.push(child);
+            }
+        }
         next += 1;
     }
     found.split_off(1)
 }
 
-/// The processes and threads of the sandbox. 0 where the daemon is not its first, and so shares the machine's.
+/// Counts the sandbox's processes and threads. Returns 0 unless the daemon is PID 1, as `/proc` then shows the host's.
 pub(super) fn count_tasks() -> u32 {
-    let all = Some("/proc")
-        .filter(|_| std::process::id() == 1)
-        .into_iter()
-        .flat_map(fs::read_dir)
-        .flatten()
-        .flatten();
-    let processes = all.filter(|entry| entry.file_name().as_encoded_bytes()[0].is_ascii_digit());
-    // Like any folder, it has two links and one for each folder in it.
-    processes
-        .filter_map(|entry| fs::metadata(entry.path().join("task")).ok())
-        .map(|threads| threads.nlink().saturating_sub(2) as u32)
-        .sum()
+    if std::process::id() != 1 {
+        return 0;
+    }
+    let Ok(entries) = fs::read_dir("/proc") else {
+        return 0;
+    };
+    let mut tasks = 0;
+    for entry in entries.flatten() {
+        let is_process = entry.file_name().as_encoded_bytes()[0].is_ascii_digit();
+        if is_process && let Ok(threads) = fs::metadata(entry.path().join("task")) {
+            // A folder has two links, plus one for each subfolder.
+            tasks += threads.nlink().saturating_sub(2) as u32;
+        }
+    }
+    tasks
 }
 
-/// Whether any of its threads is neither stopped nor dead.
+/// Whether any thread of `process` is neither stopped nor dead.
 pub(super) fn is_running(process: Pid) -> bool {
     let state = |stat: Vec<u8>| stat.get(memchr::memrchr(b')', &stat)? + 2).copied();
     let threads = fs::read_dir(format!("/proc/{process}/task"))
@@ -102,8 +103,9 @@ pub(super) fn is_running(process: Pid) -> bool {
         .any(|state| !b"TtZX".contains(&state))
 }
 
-/// The process chooses its own name, which stands in brackets before the state and the parent.
-fn parent(stat: &[u8]) -> Option<Pid> {
+/// Parses the parent's PID from `/proc/PID/stat`. A process chooses the name in brackets, so parsing starts after the
+/// last `)`.
+fn parent_pid(stat: &[u8]) -> Option<Pid> {
     let rest = str::from_utf8(&stat[memchr::memrchr(b')', stat)? + 1..]).ok()?;
     rest.split_ascii_whitespace()
         .nth(1)?
@@ -119,7 +121,7 @@ mod tests {
     #[test]
     fn a_name_cannot_forge_the_parent() {
         assert_eq!(
-            parent(b"42 (\xff) S 1 (x) S 7 42 42 0"),
+            parent_pid(b"42 (\xff) S 1 (x) S 7 42 42 0"),
             Some(Pid::from_raw(7))
         );
     }

@@ -3,7 +3,7 @@
 use git2::{ErrorCode, Oid, Repository, Tree};
 use sandboxd_proto::{Failure, Reason, Result, daemon::Patch};
 
-use super::{failed, mark};
+use super::{git_error, mark};
 use crate::setup::DaemonContext;
 
 /// How a repository that was made inside the sandbox began.
@@ -57,14 +57,14 @@ pub(super) fn choose<'a>(
             Err(error) if error.code() == ErrorCode::UnbornBranch => {
                 return from_nothing(repository, context);
             }
-            Err(error) => return Err(failed(error)),
+            Err(error) => return Err(git_error(error)),
         },
     };
     repository
         .find_object(start, None)
         .and_then(|object| object.peel_to_tree())
         .map(Some)
-        .map_err(failed)
+        .map_err(git_error)
 }
 
 /// After `rm -r .git; git init`, the files that arrived are not new.

@@ -1,7 +1,7 @@
 //! Git repositories, through libgit2. History comes in by [`receive`] and goes out by [`send`], always as packs.
 //! The [`arrival`] of a repository sets its [`mark`], and a [`patch`] compares its [`worktree`] with that.
 //!
-//! It runs no hook and no program of the repository, and reaches no remote.
+//! This module runs no hook and no program of the repository, and reaches no remote.
 
 mod arrival;
 mod base;
@@ -33,12 +33,15 @@ use crate::{
     setup::DaemonContext,
 };
 
-pub(crate) struct Repos(pub Arc<DaemonContext>);
+pub(crate) struct Repos {
+    pub context: Arc<DaemonContext>,
+}
 
 impl Repos {
-    fn ready(&self) -> &Arc<DaemonContext> {
-        configure(&self.0.absolute("~"));
-        &self.0
+    /// Returns the context, after making sure that libgit2 is configured.
+    fn configured_context(&self) -> &Arc<DaemonContext> {
+        configure(&self.context.absolute("~"));
+        &self.context
     }
 }
 
@@ -50,10 +53,15 @@ impl RepoService for Repos {
         &self,
         request: Request<SurveyRequest>,
     ) -> Result<Response<SurveyResponse>, Status> {
-        let context = self.ready().clone();
+        let context = self.configured_context().clone();
         Ok(Response::new(
-            blocking::run(move || survey(&find(request.get_ref().path.as_deref(), &context)?))
-                .await?,
+            blocking::run(move || {
+                survey(&find_repository(
+                    request.get_ref().path.as_deref(),
+                    &context,
+                )?)
+            })
+            .await?,
         ))
     }
 
@@ -61,14 +69,15 @@ impl RepoService for Repos {
         &self,
         request: Request<Streaming<ReceiveRequest>>,
     ) -> Result<Response<ReceiveResponse>, Status> {
-        let (mut requests, context, (sender, queue)) =
-            (request.into_inner(), self.ready().clone(), mpsc::channel(8));
-        // The job can tell from this whether the call has been dropped.
-        let waiting = Arc::new(());
-        let caller = Arc::downgrade(&waiting);
+        let mut requests = request.into_inner();
+        let context = self.configured_context().clone();
+        let (sender, queue) = mpsc::channel(8);
+        // The job sees that the call was cancelled when this is dropped.
+        let call_alive = Arc::new(());
+        let caller = Arc::downgrade(&call_alive);
         let outcome = blocking::run(move || {
-            receive::receive(steps::Steps::new(queue), &context, || {
-                caller.strong_count() > 0
+            receive::receive(steps::StepReader::new(queue), &context, || {
+                caller.strong_count() == 0
             })
         });
         while let Some(step) = requests.message().await?.and_then(|request| request.step) {
@@ -85,7 +94,7 @@ impl RepoService for Repos {
         request: Request<SendRequest>,
     ) -> Result<Response<Self::SendStream>, Status> {
         let SendRequest { path, item } = request.into_inner();
-        let context = self.ready().clone();
+        let context = self.configured_context().clone();
         let path = context.absolute(&path);
         Ok(Response::new(blocking::stream(move |replies| match item {
             Some(Item::Pack(range)) => send::pack(&open(&path)?, &range, replies),
@@ -96,13 +105,13 @@ impl RepoService for Repos {
     }
 
     async fn mark(&self, request: Request<MarkRequest>) -> Result<Response<MarkResponse>, Status> {
-        let context = self.ready().clone();
+        let context = self.configured_context().clone();
         let mark_copy = move || {
             let repository = open(&context.absolute(&request.get_ref().path))?;
             if repository.commondir().join("lfs").exists() {
-                lfs::install_filter(&repository).map_err(failed)?;
+                lfs::install_filter(&repository).map_err(git_error)?;
             }
-            mark::set_to_work_tree(&repository, &context).map_err(failed)
+            mark::set_to_work_tree(&repository, &context).map_err(git_error)
         };
         blocking::run(mark_copy).await?;
         Ok(Response::new(MarkResponse {}))
@@ -112,7 +121,7 @@ impl RepoService for Repos {
         &self,
         request: Request<MarkAllRequest>,
     ) -> Result<Response<MarkAllResponse>, Status> {
-        let context = self.ready().clone();
+        let context = self.configured_context().clone();
         let mark_all = move || {
             arrival::mark_all(&context, request.get_ref().original.as_ref());
             Ok(MarkAllResponse {})
@@ -121,15 +130,15 @@ impl RepoService for Repos {
     }
 }
 
-/// Call it before any other use of libgit2.
+/// Sets libgit2's global options. Must run before any other use of libgit2.
 #[allow(unsafe_code)]
 fn configure(home: &Path) {
     static ONCE: Once = Once::new();
     // SAFETY: these set libgit2's globals, and `Once` holds back every other user of the library until they are set.
     ONCE.call_once(|| unsafe {
-        // In a container the daemon is root and acts as the user, whom libgit2 would take for a stranger.
+        // In a container the daemon is root but acts as the user, so libgit2's owner check would fail.
         let _ = git2::opts::set_verify_owner_validation(false);
-        // Nor is the daemon's own HOME the user's.
+        // The daemon's own HOME is not the user's.
         let _ = git2::opts::set_search_path(git2::ConfigLevel::Global, home);
         let _ = git2::opts::set_search_path(git2::ConfigLevel::XDG, home.join(".config/git"));
         // Mapped packs count as the daemon's memory.
@@ -151,7 +160,7 @@ fn open(path: &Path) -> Result<Repository> {
                         path.display()
                     ))
                     .hint("give that folder as the path, or clone first"),
-                _ => failed(error),
+                _ => git_error(error),
             }
         })?;
     if repository.object_format() != git2::ObjectFormat::Sha1 {
@@ -163,26 +172,28 @@ fn open(path: &Path) -> Result<Repository> {
     Ok(repository)
 }
 
-fn find(path: Option<&str>, context: &DaemonContext) -> Result<PathBuf> {
-    let is_repository = |path: &PathBuf| path.join(".git").exists();
+/// Returns `path`, or else the repository at the working directory or workspace, or else the only one directly inside.
+fn find_repository(path: Option<&str>, context: &DaemonContext) -> Result<PathBuf> {
     if let Some(path) = path {
         return Ok(context.absolute(path).components().collect());
     }
-    if let Some(own) = [&context.workdir, &context.workspace]
-        .into_iter()
-        .find(|path| is_repository(path))
-    {
-        return Ok(own.clone());
+    let is_repository = |path: &Path| path.join(".git").exists();
+    for folder in [&context.workdir, &context.workspace] {
+        if is_repository(folder) {
+            return Ok(folder.clone());
+        }
     }
-    let mut inside: Vec<_> = fs::read_dir(&context.workdir)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path())
-        .filter(is_repository)
-        .collect();
-    if inside.len() > 1 {
-        let mut names: Vec<_> = inside
+    let mut found = Vec::new();
+    if let Ok(entries) = fs::read_dir(&context.workdir) {
+        for entry in entries.flatten() {
+            let path = entry.path();
+            if is_repository(&path) {
+                found.push(path);
+            }
+        }
+    }
+    if found.len() > 1 {
+        let mut names: Vec<_> = found
             .iter()
             .map(|path| path.file_name().unwrap_or_default().to_string_lossy())
             .collect();
@@ -194,7 +205,7 @@ fn find(path: Option<&str>, context: &DaemonContext) -> Result<PathBuf> {
             ))
             .hint("name one with --path"));
     }
-    inside.pop().ok_or_else(|| {
+    found.pop().ok_or_else(|| {
         Reason::NotFound
             .because(format!(
                 "there is no git repository in {}",
@@ -208,24 +219,24 @@ fn survey(path: &Path) -> Result<SurveyResponse> {
     let repository = open(path)?;
     let mut survey = SurveyResponse {
         path: path.to_string_lossy().into_owned(),
-        shallow: shallow(&repository),
+        shallow: shallow_commits(&repository),
         ..Default::default()
     };
     for reference in repository
         .references()
-        .map_err(failed)?
+        .map_err(git_error)?
         .flatten()
         .chain(repository.find_reference("HEAD"))
     {
         let name = reference.name().unwrap_or_default();
-        let wanted = ["HEAD", "refs/heads/", "refs/remotes/", "refs/tags/"]
+        let is_listed = ["HEAD", "refs/heads/", "refs/remotes/", "refs/tags/"]
             .iter()
             .any(|start| name.starts_with(start));
-        if let Some(commit) = wanted.then(|| reference.peel_to_commit().ok()).flatten() {
+        if is_listed && let Ok(commit) = reference.peel_to_commit() {
             survey.refs.insert(name.to_owned(), commit.id().to_string());
         }
     }
-    for name in repository.remotes().map_err(failed)?.iter().flatten() {
+    for name in repository.remotes().map_err(git_error)?.iter().flatten() {
         let url = repository
             .find_remote(name)
             .ok()
@@ -237,7 +248,7 @@ fn survey(path: &Path) -> Result<SurveyResponse> {
     Ok(survey)
 }
 
-fn shallow(repository: &Repository) -> Vec<String> {
+fn shallow_commits(repository: &Repository) -> Vec<String> {
     fs::read_to_string(repository.commondir().join("shallow"))
         .unwrap_or_default()
         .lines()
@@ -245,11 +256,11 @@ fn shallow(repository: &Repository) -> Vec<String> {
         .collect()
 }
 
-fn id(hex: &str) -> Result<Oid> {
-    Oid::from_str(hex).map_err(failed)
+fn parse_oid(hex: &str) -> Result<Oid> {
+    Oid::from_str(hex).map_err(git_error)
 }
 
-fn failed(error: git2::Error) -> Failure {
+fn git_error(error: git2::Error) -> Failure {
     let message = format!("git failed in the sandbox: {}", error.message());
     match error.code() {
         ErrorCode::Locked => Reason::Unavailable

@@ -14,7 +14,7 @@ use sandboxd_proto::{
 };
 use tempfile::TempDir;
 
-use super::{base, failed, lfs, mark, open, send::writer, worktree};
+use super::{base, git_error, lfs, mark, open, send::writer, worktree};
 use crate::{blocking::Replies, setup::DaemonContext};
 
 /// How many paths one message lists, which keeps it within what the controller accepts.
@@ -28,16 +28,16 @@ pub(super) fn send(
 ) -> Result<()> {
     let _scratch = write_to_scratch(repository)?;
     let base = base::choose(repository, patch, context)?;
-    let snapshot = worktree::snapshot(repository, base.as_ref()).map_err(failed)?;
-    let current = repository.find_tree(snapshot.tree).map_err(failed)?;
-    let diff = compare(repository, base.as_ref(), &current).map_err(failed)?;
+    let snapshot = worktree::snapshot(repository, base.as_ref()).map_err(git_error)?;
+    let current = repository.find_tree(snapshot.tree).map_err(git_error)?;
+    let diff = compare(repository, base.as_ref(), &current).map_err(git_error)?;
 
     replies.send(SendResponse {
         base: patch.base.clone(),
         ..Default::default()
     })?;
     let mut output = writer(replies);
-    print(&diff, &mut output).map_err(failed)?;
+    print(&diff, &mut output).map_err(git_error)?;
     output
         .flush()
         .map_err(|error| Failure::io("send the patch", error))?;
@@ -83,7 +83,7 @@ pub(super) fn send(
 fn write_to_scratch(repository: &Repository) -> Result<TempDir> {
     let scratch = tempfile::tempdir_in("/tmp")
         .map_err(|error| Failure::io("make a scratch folder", error))?;
-    mark::redirect_writes(repository, scratch.path()).map_err(failed)?;
+    mark::redirect_writes(repository, scratch.path()).map_err(git_error)?;
     Ok(scratch)
 }
 

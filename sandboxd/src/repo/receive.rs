@@ -1,14 +1,15 @@
-//! Takes history in: as a new repository, or into one that is there.
+//! Receives history, as a new repository or into an existing one.
 //!
 //! Objects come first and refs last, so a transfer that fails leaves nothing that git would see.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
     io::{self, Write},
     path::{Path, PathBuf},
 };
 
-use git2::{Repository, RepositoryInitOptions, build::CheckoutBuilder};
+use git2::{Odb, Oid, Repository, RepositoryInitOptions, build::CheckoutBuilder};
 use sandboxd_proto::{
     Failure, Reason, Result,
     daemon::{
@@ -17,13 +18,13 @@ use sandboxd_proto::{
 };
 use sha1::{Digest, Sha1};
 
-use super::{failed, id, lfs, mark, open, shallow, steps::Steps};
+use super::{git_error, lfs, mark, open, parse_oid, shallow_commits, steps::StepReader};
 use crate::setup::DaemonContext;
 
 pub(super) fn receive(
-    mut steps: Steps,
+    mut steps: StepReader,
     context: &DaemonContext,
-    wanted: impl Fn() -> bool,
+    is_cancelled: impl Fn() -> bool,
 ) -> Result<ReceiveResponse> {
     let Step::Arrival(arrival) = steps.next()? else {
         return Err(out_of_order());
@@ -31,49 +32,53 @@ pub(super) fn receive(
     let path = context.absolute(&arrival.path);
     let Some(checkout) = &arrival.checkout else {
         let repository = open(&path)?;
-        take_parts(&repository, &mut steps)?;
-        return move_refs(&repository, &arrival);
+        store_parts(&repository, &mut steps)?;
+        return update_refs(&repository, &arrival);
     };
-    let site = Site::claim(&path)?;
+    let target = CloneTarget::claim(&path)?;
     let mut options = RepositoryInitOptions::new();
-    let first_branch = [&checkout.branch, "main"]
-        .into_iter()
-        .find(|name| !name.is_empty())
-        .unwrap_or_default();
+    let first_branch = if checkout.branch.is_empty() {
+        "main"
+    } else {
+        &checkout.branch
+    };
     options
         .external_template(false)
         .initial_head(&format!("refs/heads/{first_branch}"))
-        .map_err(failed)?;
-    let repository = Repository::init_opts(&site.hidden, &options).map_err(failed)?;
-    let large_files = take_parts(&repository, &mut steps)?;
-    let mut config = repository.config().map_err(failed)?;
+        .map_err(git_error)?;
+    let repository = Repository::init_opts(&target.staging, &options).map_err(git_error)?;
+    let lfs_objects = store_parts(&repository, &mut steps)?;
+    let mut config = repository.config().map_err(git_error)?;
     config
         .set_str("user.name", &checkout.author_name)
-        .and_then(|()| config.set_str("user.email", &checkout.author_email))
-        .map_err(failed)?;
-    let response = move_refs(&repository, &arrival)?;
+        .map_err(git_error)?;
+    config
+        .set_str("user.email", &checkout.author_email)
+        .map_err(git_error)?;
+    let response = update_refs(&repository, &arrival)?;
     // The shallow boundary is read only when a repository is opened.
-    check_out(&open(&site.hidden)?, checkout, &large_files)?;
-    if !wanted() {
+    check_out(&open(&target.staging)?, checkout, &lfs_objects)?;
+    if is_cancelled() {
         return Err(Reason::Cancelled.because("the caller has gone"));
     }
-    site.finish()?;
+    target.finish()?;
     mark::note_arrival_at(&path, context);
     Ok(response)
 }
 
-/// The place of a new repository. It is built in a hidden folder there, and moved up when it is whole.
-struct Site {
+/// The folder of a new repository. The clone is built in a hidden subfolder, and moved up once it is complete.
+struct CloneTarget {
     folder: PathBuf,
-    hidden: PathBuf,
-    /// The folders that were made for it, innermost first.
-    made: Vec<PathBuf>,
+    staging: PathBuf,
+    /// The folders that were created for the clone, innermost first. They are removed if it fails.
+    created: Vec<PathBuf>,
 }
 
-impl Site {
+impl CloneTarget {
     fn claim(folder: &Path) -> Result<Self> {
-        let cannot = |error| Failure::io(format_args!("clone into {}", folder.display()), error);
-        let taken = || {
+        let clone_error =
+            |error| Failure::io(format_args!("clone into {}", folder.display()), error);
+        let not_empty = || {
             Reason::AlreadyExists
                 .because(format!(
                     "{} already exists, and is not an empty folder",
@@ -81,45 +86,43 @@ impl Site {
                 ))
                 .hint("give another path; to update a clone that is there, use git_fetch")
         };
-        let made = folder
+        let created = folder
             .ancestors()
             .take_while(|folder| folder.symlink_metadata().is_err())
             .map(Path::to_owned)
             .collect();
         fs::create_dir_all(folder).map_err(|error| {
             if folder.exists() {
-                taken()
+                not_empty()
             } else {
-                cannot(error)
+                clone_error(error)
             }
         })?;
-        let hidden = tempfile::Builder::new()
+        let staging = tempfile::Builder::new()
             .prefix(".sandboxd-")
             .tempdir_in(folder)
-            .map_err(cannot)?
+            .map_err(clone_error)?
             .keep();
-        let site = Self {
+        let target = Self {
             folder: folder.to_owned(),
-            hidden,
-            made,
+            staging,
+            created,
         };
-        // Counting after the hidden folder is made also keeps two clones apart.
-        if fs::read_dir(folder).map_err(cannot)?.nth(1).is_some() {
-            Err(taken())
+        // Checking after the hidden folder exists also stops two concurrent clones into one folder.
+        if fs::read_dir(folder).map_err(clone_error)?.nth(1).is_some() {
+            Err(not_empty())
         } else {
-            Ok(site)
+            Ok(target)
         }
     }
 
     fn finish(mut self) -> Result<()> {
-        let cannot =
+        let clone_error =
             |error| Failure::io(format_args!("clone into {}", self.folder.display()), error);
-        let names = fs::read_dir(&self.hidden).and_then(|entries| {
-            entries
-                .map(|entry| Ok(entry?.file_name()))
-                .collect::<io::Result<Vec<_>>>()
-        });
-        let names = names.map_err(cannot)?;
+        let mut names = Vec::new();
+        for entry in fs::read_dir(&self.staging).map_err(clone_error)? {
+            names.push(entry.map_err(clone_error)?.file_name());
+        }
         if names
             .iter()
             .any(|name| self.folder.join(name).symlink_metadata().is_ok())
@@ -129,237 +132,268 @@ impl Site {
                 self.folder.display()
             )));
         }
-        names
-            .iter()
-            .try_for_each(|name| fs::rename(self.hidden.join(name), self.folder.join(name)))
-            .map_err(cannot)?;
-        self.made.clear();
+        for name in &names {
+            fs::rename(self.staging.join(name), self.folder.join(name)).map_err(clone_error)?;
+        }
+        self.created.clear();
         Ok(())
     }
 }
 
-impl Drop for Site {
+impl Drop for CloneTarget {
     fn drop(&mut self) {
-        // The transfer's own outcome is the one to report.
-        let _ = sandboxd_archive::remove_tree(&self.hidden)
-            .and_then(|()| self.made.iter().try_for_each(fs::remove_dir));
+        // Cleanup errors are ignored, so that the transfer's own outcome is reported.
+        if sandboxd_archive::remove_tree(&self.staging).is_err() {
+            return;
+        }
+        for folder in &self.created {
+            if fs::remove_dir(folder).is_err() {
+                break;
+            }
+        }
     }
 }
 
 /// Stores parts until the commit. Returns the LFS objects among them.
-fn take_parts(repository: &Repository, steps: &mut Steps) -> Result<Vec<LfsObject>> {
-    let damaged = |error: &dyn std::fmt::Display| {
+fn store_parts(repository: &Repository, steps: &mut StepReader) -> Result<Vec<LfsObject>> {
+    let store_error = |error: &dyn std::fmt::Display| {
         Reason::Unavailable
             .because(format!("what arrived was not stored: {error}"))
             .hint("try again")
     };
-    let mut large_files = Vec::new();
+    let mut lfs_objects = Vec::new();
     loop {
         match steps.next()? {
-            Step::Commit(true) => return Ok(large_files),
+            Step::Commit(true) => return Ok(lfs_objects),
             Step::Part(Part {
                 kind: Some(Kind::Pack(_)),
             }) => {
-                let objects = repository.odb().map_err(failed)?;
-                let mut writer = objects.packwriter().map_err(failed)?;
+                let objects = repository.odb().map_err(git_error)?;
+                let mut writer = objects.packwriter().map_err(git_error)?;
                 steps
                     .copy_to(&mut writer)
-                    .map_err(|error| damaged(&error))?;
-                writer.commit().map_err(|error| damaged(&error.message()))?;
+                    .map_err(|error| store_error(&error))?;
+                writer
+                    .commit()
+                    .map_err(|error| store_error(&error.message()))?;
             }
             Step::Part(Part {
                 kind: Some(Kind::Indexed(name)),
             }) if name.starts_with("pack-") && !name.contains('/') => {
-                store_checked(&repository.commondir().join("objects/pack"), &name, steps)
-                    .map_err(|error| damaged(&error))?;
+                store_verified(&repository.commondir().join("objects/pack"), &name, steps)
+                    .map_err(|error| store_error(&error))?;
             }
             Step::Part(Part {
                 kind: Some(Kind::Lfs(object)),
             }) => {
-                if lfs::store(repository.commondir(), &mut *steps)
-                    .map_err(|error| damaged(&error))?
-                    .oid
-                    != object.oid
-                {
-                    return Err(damaged(&"an LFS object does not match its hash"));
+                let stored = lfs::store(repository.commondir(), &mut *steps)
+                    .map_err(|error| store_error(&error))?;
+                if stored.oid != object.oid {
+                    return Err(store_error(&"an LFS object does not match its hash"));
                 }
-                large_files.push(object);
+                lfs_objects.push(object);
             }
             _ => return Err(out_of_order()),
         }
     }
 }
 
-/// A pack and an index both end in the SHA-1 of all that comes before.
-fn store_checked(folder: &Path, name: &str, steps: &mut Steps) -> io::Result<()> {
-    struct Checked<'a>(&'a File, Sha1, Vec<u8>);
+/// Writes a pack or an index, and hashes all but its trailer, which is the SHA-1 of what precedes it.
+struct ChecksumWriter<'a> {
+    file: &'a File,
+    hash: Sha1,
+    /// The last bytes written, which are not hashed yet because they may be the trailer.
+    trailer: Vec<u8>,
+}
 
-    impl Write for Checked<'_> {
-        fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-            let Self(file, hash, last) = self;
-            file.write_all(data)?;
-            last.extend_from_slice(data);
-            hash.update(last.drain(..last.len().saturating_sub(Sha1::output_size())));
-            Ok(data.len())
-        }
-
-        fn flush(&mut self) -> io::Result<()> {
-            Ok(())
-        }
+impl Write for ChecksumWriter<'_> {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        self.file.write_all(data)?;
+        self.trailer.extend_from_slice(data);
+        let hashable = self.trailer.len().saturating_sub(Sha1::output_size());
+        self.hash.update(self.trailer.drain(..hashable));
+        Ok(data.len())
     }
 
-    let draft = tempfile::Builder::new()
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Stores the current part as the pack or index `name`, if its checksum matches.
+fn store_verified(folder: &Path, name: &str, steps: &mut StepReader) -> io::Result<()> {
+    let temporary = tempfile::Builder::new()
         .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o444))
         .tempfile_in(folder)?;
-    let mut checked = Checked(draft.as_file(), Sha1::new(), Vec::new());
-    steps.copy_to(&mut checked)?;
-    if checked.1.finalize()[..] != checked.2 {
+    let mut writer = ChecksumWriter {
+        file: temporary.as_file(),
+        hash: Sha1::new(),
+        trailer: Vec::new(),
+    };
+    steps.copy_to(&mut writer)?;
+    if writer.hash.finalize()[..] != writer.trailer {
         return Err(io::Error::new(
             io::ErrorKind::InvalidData,
             "a pack does not match its checksum",
         ));
     }
-    Ok(draft.persist(folder.join(name)).map(drop)?)
+    temporary.persist(folder.join(name))?;
+    Ok(())
 }
 
-fn move_refs(repository: &Repository, arrival: &Arrival) -> Result<ReceiveResponse> {
-    let (objects, prefix) = (
-        repository.odb().map_err(failed)?,
-        format!("refs/remotes/{}/", arrival.remote),
-    );
-    objects.refresh().map_err(failed)?;
-    let commits = arrival
-        .branches
-        .values()
-        .chain(arrival.checkout.iter().map(|checkout| &checkout.commit))
-        .chain([&arrival.fetch_head]);
-    for commit in commits.filter(|commit| !commit.is_empty()) {
-        if !objects.exists(id(commit)?) {
-            return Err(Reason::Unavailable
-                .because(format!("the commit {commit} did not arrive"))
-                .hint("try again"));
-        }
-    }
+fn update_refs(repository: &Repository, arrival: &Arrival) -> Result<ReceiveResponse> {
+    let objects = repository.odb().map_err(git_error)?;
+    objects.refresh().map_err(git_error)?;
+    require_commits(&objects, arrival)?;
     set_shallow(repository, arrival)
         .map_err(|error| Failure::io("note the shallow boundary", error))?;
     if repository.find_remote(&arrival.remote).is_err() {
         repository
             .remote(&arrival.remote, &arrival.url)
-            .map_err(failed)?;
+            .map_err(git_error)?;
     }
-    for mut old in repository
-        .references_glob(&format!("{prefix}*"))
-        .map_err(failed)?
-        .flatten()
-        .filter(|_| arrival.prune)
-        .collect::<Vec<_>>()
-    {
-        if old
-            .name()
-            .is_ok_and(|name| !arrival.branches.contains_key(&name[prefix.len()..]))
-        {
-            old.delete().map_err(failed)?;
-        }
-    }
-    for (branch, commit) in &arrival.branches {
-        repository
-            .reference(&format!("{prefix}{branch}"), id(commit)?, true, "fetch")
-            .map_err(failed)?;
-    }
-    let default = format!("{prefix}{}", arrival.default_branch);
-    if repository.find_reference(&default).is_ok() {
-        repository
-            .reference_symbolic(&format!("{prefix}HEAD"), &default, true, "fetch")
-            .map_err(failed)?;
-    }
-    let mut kept_tags = Vec::new();
-    for (tag, object) in &arrival.tags {
-        let (name, object) = (format!("refs/tags/{tag}"), id(object)?);
-        let differs = match repository.refname_to_id(&name) {
-            Ok(own) => own != object,
-            Err(_) => {
-                objects.exists_ext(object, git2::OdbLookupFlags::NO_REFRESH)
-                    && repository.reference(&name, object, false, "fetch").is_err()
-            }
-        };
-        kept_tags.extend(differs.then(|| tag.clone()));
-    }
+    update_remote_branches(repository, arrival).map_err(git_error)?;
+    let kept_tags = add_tags(repository, &objects, arrival)?;
     if !arrival.fetch_head.is_empty() {
         let line = format!("{}\t\t{}\n", arrival.fetch_head, arrival.url);
         fs::write(repository.path().join("FETCH_HEAD"), line)
             .map_err(|error| Failure::io("write FETCH_HEAD", error))?;
     }
-    let (mut config, key) = (repository.config().map_err(failed)?, |key| {
-        format!("branch.{}.{key}", arrival.track)
-    });
-    if !arrival.track.is_empty() && config.get_string(&key("remote")).is_err() {
-        config
-            .set_str(&key("remote"), &arrival.remote)
-            .map_err(failed)?;
-        config
-            .set_str(&key("merge"), &format!("refs/heads/{}", arrival.track))
-            .map_err(failed)?;
-    }
+    set_upstream(repository, arrival).map_err(git_error)?;
     Ok(ReceiveResponse { kept_tags })
+}
+
+/// Fails unless every commit that a ref will point to has arrived.
+fn require_commits(objects: &Odb<'_>, arrival: &Arrival) -> Result<()> {
+    let checked_out = arrival.checkout.as_ref().map(|checkout| &checkout.commit);
+    let commits = arrival
+        .branches
+        .values()
+        .chain(checked_out)
+        .chain([&arrival.fetch_head]);
+    for commit in commits {
+        if !commit.is_empty() && !objects.exists(parse_oid(commit)?) {
+            return Err(Reason::Unavailable
+                .because(format!("the commit {commit} did not arrive"))
+                .hint("try again"));
+        }
+    }
+    Ok(())
+}
+
+fn update_remote_branches(repository: &Repository, arrival: &Arrival) -> Result<(), git2::Error> {
+    let prefix = format!("refs/remotes/{}/", arrival.remote);
+    let existing: Vec<_> = repository
+        .references_glob(&format!("{prefix}*"))?
+        .flatten()
+        .collect();
+    if arrival.prune {
+        for mut reference in existing {
+            if let Ok(name) = reference.name()
+                && !arrival.branches.contains_key(&name[prefix.len()..])
+            {
+                reference.delete()?;
+            }
+        }
+    }
+    for (branch, commit) in &arrival.branches {
+        repository.reference(
+            &format!("{prefix}{branch}"),
+            Oid::from_str(commit)?,
+            true,
+            "fetch",
+        )?;
+    }
+    let default = format!("{prefix}{}", arrival.default_branch);
+    if repository.find_reference(&default).is_ok() {
+        repository.reference_symbolic(&format!("{prefix}HEAD"), &default, true, "fetch")?;
+    }
+    Ok(())
+}
+
+/// Adds the new tags whose objects are present. Returns the tags that conflict with local ones, which are kept.
+fn add_tags(repository: &Repository, objects: &Odb<'_>, arrival: &Arrival) -> Result<Vec<String>> {
+    let mut kept_tags = Vec::new();
+    for (tag, object) in &arrival.tags {
+        let name = format!("refs/tags/{tag}");
+        let object = parse_oid(object)?;
+        let conflicts = match repository.refname_to_id(&name) {
+            Ok(local) => local != object,
+            Err(_) => {
+                objects.exists_ext(object, git2::OdbLookupFlags::NO_REFRESH)
+                    && repository.reference(&name, object, false, "fetch").is_err()
+            }
+        };
+        if conflicts {
+            kept_tags.push(tag.clone());
+        }
+    }
+    Ok(kept_tags)
+}
+
+/// Makes the branch `arrival.track` follow the remote, unless it already has an upstream.
+fn set_upstream(repository: &Repository, arrival: &Arrival) -> Result<(), git2::Error> {
+    let mut config = repository.config()?;
+    let branch = &arrival.track;
+    let remote_key = format!("branch.{branch}.remote");
+    if branch.is_empty() || config.get_string(&remote_key).is_ok() {
+        return Ok(());
+    }
+    config.set_str(&remote_key, &arrival.remote)?;
+    config.set_str(
+        &format!("branch.{branch}.merge"),
+        &format!("refs/heads/{branch}"),
+    )
 }
 
 fn set_shallow(repository: &Repository, arrival: &Arrival) -> io::Result<()> {
     if arrival.shallow.is_empty() && arrival.unshallow.is_empty() {
         return Ok(());
     }
-    let boundary = shallow(repository)
-        .into_iter()
-        .chain(arrival.shallow.clone())
-        .filter(|commit| !arrival.unshallow.contains(commit));
-    let text: String = boundary
-        .collect::<std::collections::BTreeSet<_>>()
-        .into_iter()
-        .map(|commit| commit + "\n")
-        .collect();
-    let (file, draft) = (
-        repository.commondir().join("shallow"),
-        repository.commondir().join("shallow.new"),
-    );
-    if text.is_empty() {
-        fs::remove_file(file)
-    } else {
-        fs::write(&draft, text).and_then(|()| fs::rename(draft, file))
+    let mut boundary = BTreeSet::from_iter(shallow_commits(repository));
+    boundary.extend(arrival.shallow.iter().cloned());
+    boundary.retain(|commit| !arrival.unshallow.contains(commit));
+    let file = repository.commondir().join("shallow");
+    if boundary.is_empty() {
+        return fs::remove_file(file);
     }
+    let text: String = boundary.into_iter().map(|commit| commit + "\n").collect();
+    let temporary = repository.commondir().join("shallow.new");
+    fs::write(&temporary, text)?;
+    fs::rename(temporary, file)
 }
 
 fn check_out(
     repository: &Repository,
     checkout: &Checkout,
-    large_files: &[LfsObject],
+    lfs_objects: &[LfsObject],
 ) -> Result<()> {
-    lfs::install_filter(repository).map_err(failed)?;
+    lfs::install_filter(repository).map_err(git_error)?;
     if checkout.commit.is_empty() {
         return Ok(());
     }
     let commit = repository
-        .find_commit(id(&checkout.commit)?)
-        .map_err(failed)?;
-    let steps = || {
-        match checkout.branch.as_str() {
-            "" => repository.set_head_detached(commit.id())?,
-            branch => drop(repository.reference(
-                &format!("refs/heads/{branch}"),
-                commit.id(),
-                true,
-                "clone",
-            )?),
-        }
-        repository.checkout_head(Some(CheckoutBuilder::new().force()))?;
-        // One whose address is odd stays as it is, and the controller lists it.
+        .find_commit(parse_oid(&checkout.commit)?)
+        .map_err(git_error)?;
+    if checkout.branch.is_empty() {
         repository
-            .submodules()
-            .into_iter()
-            .flatten()
-            .for_each(|mut submodule| drop(submodule.init(false)));
-        mark::set(repository, commit.tree_id())
-    };
-    steps().map_err(failed)?;
-    lfs::put_in_work_tree(repository, large_files)
+            .set_head_detached(commit.id())
+            .map_err(git_error)?;
+    } else {
+        let name = format!("refs/heads/{}", checkout.branch);
+        repository
+            .reference(&name, commit.id(), true, "clone")
+            .map_err(git_error)?;
+    }
+    repository
+        .checkout_head(Some(CheckoutBuilder::new().force()))
+        .map_err(git_error)?;
+    for mut submodule in repository.submodules().unwrap_or_default() {
+        // A submodule with an unusual URL stays uninitialized, and the controller lists it.
+        let _ = submodule.init(false);
+    }
+    mark::set(repository, commit.tree_id()).map_err(git_error)?;
+    lfs::replace_pointers(repository, lfs_objects)
 }
 
 fn out_of_order() -> Failure {
@@ -421,8 +455,8 @@ mod tests {
                 .for_each(|step| sender.try_send(step).unwrap());
             drop(sender);
             let repository = open(&folder.join("near")).unwrap();
-            take_parts(&repository, &mut Steps::new(queue))
-                .and_then(|_| move_refs(&repository, &arrival))
+            store_parts(&repository, &mut StepReader::new(queue))
+                .and_then(|_| update_refs(&repository, &arrival))
         };
         let state = || sh(folder, "find near -type f -exec cksum {} + | sort");
         let before = state();

@@ -1,4 +1,4 @@
-//! Gives history out.
+//! Sends history and LFS objects to the controller.
 
 use std::{
     collections::HashSet,
@@ -15,10 +15,10 @@ use sandboxd_proto::{
     transport::CHUNK,
 };
 
-use super::{failed, id};
+use super::{git_error, parse_oid};
 use crate::blocking::Replies;
 
-/// What is written goes to the caller in pieces. Flush it at the end.
+/// Returns a writer that streams to the caller in chunks. It must be flushed at the end.
 pub(super) fn writer(replies: &Replies<SendResponse>) -> impl Write {
     Writer::new(CHUNK, |data| {
         replies
@@ -38,31 +38,32 @@ pub(super) fn pack(
     let wants = range
         .wants
         .iter()
-        .map(|want| id(want))
+        .map(|want| parse_oid(want))
         .collect::<Result<Vec<_>>>()?;
     let haves = range
         .haves
         .iter()
-        .filter_map(|have| id(have).ok())
+        .filter_map(|have| parse_oid(have).ok())
         .filter(|have| repository.find_commit(*have).is_ok());
     let mut output = writer(replies);
     let build = || {
-        // The builder reads the whole tree of each commit that a walk hides, so the second walk hides only the edge.
+        // The builder reads the whole tree of each commit that a walk hides, so the second walk hides only the
+        // boundary.
         let new = walk(repository, &wants, haves)?.collect::<Result<HashSet<_>, _>>()?;
-        let mut edge: HashSet<_> = wants.iter().copied().collect();
+        let mut boundary: HashSet<_> = wants.iter().copied().collect();
         for commit in &new {
-            edge.extend(repository.find_commit(*commit)?.parent_ids());
+            boundary.extend(repository.find_commit(*commit)?.parent_ids());
         }
         let mut builder = repository.packbuilder()?;
         builder.set_threads(1);
         builder.insert_walk(&mut walk(
             repository,
             &wants,
-            edge.difference(&new).copied(),
+            boundary.difference(&new).copied(),
         )?)?;
         builder.foreach(|data| output.write_all(data).is_ok())
     };
-    build().map_err(failed)?;
+    build().map_err(git_error)?;
     output
         .flush()
         .map_err(|error| Failure::io("send the pack", error))
@@ -71,11 +72,16 @@ pub(super) fn pack(
 fn walk<'a>(
     repository: &'a Repository,
     wants: &[Oid],
-    mut hidden: impl Iterator<Item = Oid>,
+    hidden: impl Iterator<Item = Oid>,
 ) -> Result<Revwalk<'a>, git2::Error> {
     let mut walk = repository.revwalk()?;
-    wants.iter().try_for_each(|want| walk.push(*want))?;
-    hidden.try_for_each(|have| walk.hide(have)).map(|()| walk)
+    for want in wants {
+        walk.push(*want)?;
+    }
+    for commit in hidden {
+        walk.hide(commit)?;
+    }
+    Ok(walk)
 }
 
 pub(super) fn lfs_object(
@@ -86,8 +92,8 @@ pub(super) fn lfs_object(
     let path = lfs::object_path(repository.commondir(), oid)
         .ok_or_else(|| Reason::InvalidInput.because("that is not an LFS object"))?;
     let mut output = writer(replies);
-    let sent = File::open(path)
-        .and_then(|mut file| io::copy(&mut file, &mut output))
-        .and_then(|_| output.flush());
-    sent.map_err(|error| Failure::io(format_args!("send the LFS object {oid}"), error))
+    let send_error = |error| Failure::io(format_args!("send the LFS object {oid}"), error);
+    let mut file = File::open(path).map_err(send_error)?;
+    io::copy(&mut file, &mut output).map_err(send_error)?;
+    output.flush().map_err(send_error)
 }

@@ -1,4 +1,4 @@
-//! The steps of a transfer, for blocking code. Each part reads as a file.
+//! Lets blocking code read a transfer's steps. The data of each part is read through [`Read`].
 
 use std::io::{self, Read, Write};
 
@@ -6,24 +6,24 @@ use bytes::{Buf, Bytes};
 use sandboxd_proto::{Reason, Result, daemon::receive_request::Step};
 use tokio::sync::mpsc;
 
-pub(super) struct Steps {
+pub(super) struct StepReader {
     queue: mpsc::Receiver<Step>,
     /// The step that ended the last part.
-    ahead: Option<Step>,
+    peeked: Option<Step>,
     data: Bytes,
 }
 
-impl Steps {
+impl StepReader {
     pub(super) fn new(queue: mpsc::Receiver<Step>) -> Self {
         Self {
             queue,
-            ahead: None,
+            peeked: None,
             data: Bytes::new(),
         }
     }
 
     pub(super) fn next(&mut self) -> Result<Step> {
-        self.ahead
+        self.peeked
             .take()
             .or_else(|| self.queue.blocking_recv())
             .ok_or_else(|| Reason::Unavailable.because("the transfer was cut short"))
@@ -39,21 +39,21 @@ impl Steps {
 
     /// Returns false at the end of the part.
     fn fill(&mut self) -> io::Result<bool> {
-        while self.data.is_empty() && self.ahead.is_none() {
+        while self.data.is_empty() && self.peeked.is_none() {
             match self
                 .queue
                 .blocking_recv()
                 .ok_or_else(|| io::Error::new(io::ErrorKind::UnexpectedEof, "it was cut short"))?
             {
                 Step::Data(data) => self.data = data,
-                other => self.ahead = Some(other),
+                other => self.peeked = Some(other),
             }
         }
         Ok(!self.data.is_empty())
     }
 }
 
-impl Read for Steps {
+impl Read for StepReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.fill()?;
         let length = buffer.len().min(self.data.len());

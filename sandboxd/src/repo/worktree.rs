@@ -1,7 +1,7 @@
 //! Stores a work tree as a git tree, and lists what that tree cannot hold.
 //!
-//! It walks the folders itself, because libgit2's comparison takes an unreadable folder for an empty one, fails on an
-//! unreadable file, and believes `assume-unchanged`.
+//! This module walks the folders itself, because libgit2's comparison takes an unreadable folder for an empty one,
+//! fails on an unreadable file, and believes `assume-unchanged`.
 
 use std::{
     collections::BTreeSet,
@@ -184,7 +184,9 @@ impl<'a> Walk<'a> {
                 Ok(metadata) if metadata.is_dir() => subfolders.extend(self.visit_folder(path)?),
                 Ok(metadata) => self.visit_file(path, &metadata)?,
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Err(_) => drop(self.unreadable.insert(path)),
+                Err(_) => {
+                    self.unreadable.insert(path);
+                }
             }
         }
         Ok(subfolders)

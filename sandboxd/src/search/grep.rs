@@ -24,29 +24,45 @@ use sandboxd_proto::{
 };
 
 use super::{
-    Omission, omit,
-    ordered::{Ordered, Results},
-    scope::shown,
+    OmissionKind,
+    ordered::{OrderedOutput, Results},
+    record_omission,
+    scope::display_path,
     walk::Walk,
     with_helpers,
 };
 use crate::{blocking::Replies, files, lock, memory, setup::DaemonContext};
 
-const BATCH: usize = 16;
+const BATCH_SIZE: usize = 16;
 /// A larger file is searched as a stream.
-const MAX_WHOLE: usize = 1 << 20;
+const MAX_UNSTREAMED_BYTES: usize = 1 << 20;
 /// The longest line, and for a multiline search the largest file. Under a memory limit it is less.
-const MAX_HELD: usize = 64 << 20;
-/// How many bytes of a long line are shown, and how many of those come before the match.
-const WINDOW: usize = 500;
-const LEAD: usize = 200;
+const MAX_BUFFER_BYTES: usize = 64 << 20;
+/// How many bytes of a long line are shown.
+const LONG_LINE_WINDOW: usize = 500;
+const BYTES_BEFORE_MATCH: usize = 200;
 
+/// Hands out the walk's files in numbered batches.
+struct Batches<'a> {
+    walk: Walk<'a>,
+    next_number: usize,
+}
+
+impl Batches<'_> {
+    /// Returns the next batch's number and files. There are no files once the walk has ended.
+    fn next(&mut self) -> (usize, Vec<PathBuf>) {
+        let number = self.next_number;
+        self.next_number += 1;
+        (number, self.walk.by_ref().take(BATCH_SIZE).collect())
+    }
+}
+
+/// The state that the threads of one search share.
 struct Grep<'a> {
     request: &'a GrepRequest,
     context: &'a DaemonContext,
-    /// The walk, and the number of its next batch.
-    walk: Mutex<(Walk<'a>, usize)>,
-    output: Ordered<'a>,
+    batches: Mutex<Batches<'a>>,
+    output: OrderedOutput<'a>,
 }
 
 pub(super) fn grep(
@@ -54,30 +70,35 @@ pub(super) fn grep(
     context: &DaemonContext,
     replies: &Replies<GrepResponse>,
 ) -> Result<()> {
-    let matcher = matcher(request)?;
-    let wanted = || replies.wanted().is_ok();
+    let matcher = build_matcher(request)?;
+    let is_cancelled = || replies.check_cancelled().is_err();
     let walk = Walk::new(
         &request.scope.clone().unwrap_or_default(),
         false,
         context,
-        &wanted,
+        &is_cancelled,
     )?;
     let grep = Grep {
         request,
         context,
-        walk: Mutex::new((walk, 0)),
-        output: Ordered::new(replies),
+        batches: Mutex::new(Batches {
+            walk,
+            next_number: 0,
+        }),
+        output: OrderedOutput::new(replies),
     };
-    with_helpers(&|| grep.work(&matcher.clone()), || grep.work(&matcher));
-    let walk = &mut lock(&grep.walk).0;
+    with_helpers(&|| grep.run_worker(&matcher.clone()), || {
+        grep.run_worker(&matcher)
+    });
+    let walk = &mut lock(&grep.batches).walk;
     replies.send(GrepResponse {
-        files: grep.output.rest(),
+        files: grep.output.take_remaining(),
         omissions: Some(std::mem::take(&mut walk.omissions)),
         files_in_scope: walk.yielded,
     })
 }
 
-fn matcher(request: &GrepRequest) -> Result<RegexMatcher> {
+fn build_matcher(request: &GrepRequest) -> Result<RegexMatcher> {
     let mut builder = RegexMatcherBuilder::new();
     builder
         .case_insensitive(request.ignore_case)
@@ -108,31 +129,27 @@ fn matcher(request: &GrepRequest) -> Result<RegexMatcher> {
 }
 
 impl Grep<'_> {
-    fn work(&self, matcher: &RegexMatcher) {
+    fn run_worker(&self, matcher: &RegexMatcher) {
         let mut searcher = FileSearcher::new(self.request);
         loop {
-            let (files, batch) = {
-                let (walk, next) = &mut *lock(&self.walk);
-                *next += 1;
-                (walk.take(BATCH).collect::<Vec<PathBuf>>(), *next - 1)
-            };
+            let (batch, files) = lock(&self.batches).next();
             let mut results = Results::default();
             for path in &files {
-                let shown = shown(path, self.context);
+                let display_path = display_path(path, self.context);
                 let mut sink = Collector {
                     output: &self.output,
                     files_only: self.request.files_only,
                     matcher,
                     batch,
-                    shown: &shown,
+                    display_path: &display_path,
                     results: &mut results,
                     matched: false,
                     binary: false,
                 };
                 let searched =
                     panic::catch_unwind(AssertUnwindSafe(|| searcher.search(path, &mut sink)));
-                if let Err(omission) = searched.unwrap_or(Err(|all| &mut all.unreadable)) {
-                    omit(omission(&mut lock(&self.walk).0.omissions), shown);
+                if let Err(kind) = searched.unwrap_or(Err(OmissionKind::Unreadable)) {
+                    record_omission(&mut lock(&self.batches).walk.omissions, kind, display_path);
                 }
             }
             self.output.finish(batch, results);
@@ -143,11 +160,11 @@ impl Grep<'_> {
     }
 }
 
-/// One thread's means of searching a file. Text is decoded first, so that a wildcard matches a byte that is not UTF-8.
+/// One thread's searchers and buffer. Text is decoded first, so that a wildcard matches a byte that is not UTF-8.
 struct FileSearcher<'a> {
     request: &'a GrepRequest,
     content: Vec<u8>,
-    most_held: usize,
+    max_buffer: usize,
     whole: Searcher,
     streamed: Searcher,
 }
@@ -168,35 +185,33 @@ impl<'a> FileSearcher<'a> {
         if !request.multiline {
             builder.line_terminator(LineTerminator::crlf());
         }
-        let (whole, most_held) = (
-            builder.build(),
-            MAX_HELD.min((memory::limit() / 32) as usize),
-        );
+        let whole = builder.build();
+        let max_buffer = MAX_BUFFER_BYTES.min((memory::limit() / 32) as usize);
         builder
             .binary_detection(BinaryDetection::quit(0))
             .encoding(Encoding::new("utf-8").ok())
-            .heap_limit(Some(most_held));
+            .heap_limit(Some(max_buffer));
         Self {
             request,
             content: Vec::new(),
-            most_held,
+            max_buffer,
             whole,
             streamed: builder.build(),
         }
     }
 
-    fn search(&mut self, path: &Path, sink: &mut Collector<'_>) -> Result<(), Omission> {
+    fn search(&mut self, path: &Path, sink: &mut Collector<'_>) -> Result<(), OmissionKind> {
         match self.read_and_search(path, sink) {
-            Err(error) if error.raw_os_error().is_some() => Err(|all| &mut all.unreadable),
-            // The searcher's only error of its own is its limit.
-            Err(_) => Err(|all| &mut all.too_large),
-            Ok(()) if sink.binary => Err(|all| &mut all.binary),
+            Err(error) if error.raw_os_error().is_some() => Err(OmissionKind::Unreadable),
+            // Any error that is not from the OS is the searcher's heap limit.
+            Err(_) => Err(OmissionKind::TooLarge),
+            Ok(()) if sink.binary => Err(OmissionKind::Binary),
             Ok(())
                 if !sink.matched
                     && !self.request.pattern.is_ascii()
                     && files::is_malformed(path).unwrap_or(false) =>
             {
-                Err(|all| &mut all.not_utf8)
+                Err(OmissionKind::NotUtf8)
             }
             Ok(()) => Ok(()),
         }
@@ -206,14 +221,14 @@ impl<'a> FileSearcher<'a> {
     fn read_and_search(&mut self, path: &Path, sink: &mut Collector<'_>) -> io::Result<()> {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
-        let most = if self.request.multiline {
-            self.most_held
+        let max_bytes = if self.request.multiline {
+            self.max_buffer
         } else {
-            MAX_WHOLE
+            MAX_UNSTREAMED_BYTES
         };
         self.content.clear();
-        while self.content.len() <= most {
-            self.content.reserve(MAX_WHOLE.min(most));
+        while self.content.len() <= max_bytes {
+            self.content.reserve(MAX_UNSTREAMED_BYTES.min(max_bytes));
             if rustix::io::read(&file, spare_capacity(&mut self.content))? == 0 {
                 return self.search_whole(sink);
             }
@@ -243,20 +258,20 @@ impl<'a> FileSearcher<'a> {
     }
 }
 
-/// Takes the lines of one file.
+/// Collects the matching lines of one file.
 struct Collector<'a> {
-    output: &'a Ordered<'a>,
+    output: &'a OrderedOutput<'a>,
     files_only: bool,
     matcher: &'a RegexMatcher,
     batch: usize,
-    shown: &'a str,
+    display_path: &'a str,
     results: &'a mut Results,
     matched: bool,
     binary: bool,
 }
 
 impl Collector<'_> {
-    /// Returns whether to go on.
+    /// Adds a line to the results. Returns whether to keep searching.
     fn add(&mut self, number: u64, bytes: &[u8], context: bool) -> bool {
         let bytes = bytes.strip_suffix(b"\n").unwrap_or(bytes);
         let text = String::from_utf8_lossy(bytes.strip_suffix(b"\r").unwrap_or(bytes));
@@ -265,24 +280,25 @@ impl Collector<'_> {
             context,
             ..Line::default()
         };
-        if text.len() <= WINDOW {
+        if text.len() <= LONG_LINE_WINDOW {
             line.text = text.into_owned();
         } else {
-            let found = self
-                .matcher
-                .find(text.as_bytes())
-                .ok()
-                .flatten()
-                .map_or(0, |found| found.start());
-            let start =
-                text.floor_char_boundary(found.saturating_sub(LEAD).min(text.len() - WINDOW));
-            let end = text.ceil_char_boundary(start + WINDOW);
+            let found = match self.matcher.find(text.as_bytes()) {
+                Ok(Some(found)) => found.start(),
+                _ => 0,
+            };
+            let start = text.floor_char_boundary(
+                found
+                    .saturating_sub(BYTES_BEFORE_MATCH)
+                    .min(text.len() - LONG_LINE_WINDOW),
+            );
+            let end = text.ceil_char_boundary(start + LONG_LINE_WINDOW);
             line.characters_before = text[..start].chars().count() as u64;
             line.characters_after = text[end..].chars().count() as u64;
             line.text = text[start..end].to_owned();
         }
-        self.results.add(self.shown, Some(line));
-        !self.results.is_full() || self.output.send_part(self.batch, self.results).is_ok()
+        self.results.add(self.display_path, Some(line));
+        !self.results.is_full() || self.output.send_partial(self.batch, self.results).is_ok()
     }
 }
 
@@ -292,12 +308,16 @@ impl Sink for Collector<'_> {
     fn matched(&mut self, _: &Searcher, found: &SinkMatch<'_>) -> io::Result<bool> {
         self.matched = true;
         if self.files_only {
-            self.results.add(self.shown, None);
+            self.results.add(self.display_path, None);
             return Ok(false);
         }
-        Ok((found.line_number().unwrap_or(1)..)
-            .zip(found.lines())
-            .all(|(number, line)| self.add(number, line, false)))
+        let first_number = found.line_number().unwrap_or(1);
+        for (number, line) in (first_number..).zip(found.lines()) {
+            if !self.add(number, line, false) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     fn context(&mut self, _: &Searcher, line: &SinkContext<'_>) -> io::Result<bool> {

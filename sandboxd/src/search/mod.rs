@@ -1,16 +1,17 @@
 //! Finds files and lines, in process.
 //!
-//! A [`scope`] says where to start and which names count. A [`sieve`] applies that and the ignore [`rules`] to one folder.
-//! A [`walk`] yields the files in a stable order, while other cores may read [`ahead`] of it. [`grep`] searches them on all
-//! cores, and [`ordered`] puts its results back in that order.
-//! Whatever is passed over is counted, so that an empty result never stands for an unknown one.
+//! A [`scope`] says where to start and which names match. A [`dir_filter`] applies that and the ignore [`rules`] to one
+//! folder. A [`walk`] yields the files in a stable order, while other threads may [`prefetch`] folders. [`grep`]
+//! searches the files on all cores, and [`ordered`] restores the order of its results.
+//!
+//! Every skipped path is counted, so that an empty result never hides files that were not searched.
 
-mod ahead;
+mod dir_filter;
 mod grep;
 mod ordered;
+mod prefetch;
 mod rules;
 mod scope;
-mod sieve;
 mod walk;
 
 use std::{mem, sync::Arc, thread};
@@ -31,9 +32,21 @@ use crate::{
 const MAX_EXAMPLES: usize = 5;
 const MAX_THREADS: usize = 8;
 
-type Omission = fn(&mut Omissions) -> &mut Option<Omitted>;
+/// Why a search skipped a path.
+#[derive(Clone, Copy)]
+enum OmissionKind {
+    Binary,
+    Ignored,
+    Link,
+    NotUtf8,
+    TooLarge,
+    Unreadable,
+    Withheld,
+}
 
-pub(crate) struct Search(pub Arc<DaemonContext>);
+pub(crate) struct Search {
+    pub context: Arc<DaemonContext>,
+}
 
 #[tonic::async_trait]
 impl SearchService for Search {
@@ -44,10 +57,8 @@ impl SearchService for Search {
         &self,
         request: Request<GlobRequest>,
     ) -> Result<Response<Self::GlobStream>, Status> {
-        let (scope, context) = (
-            request.into_inner().scope.unwrap_or_default(),
-            self.0.clone(),
-        );
+        let scope = request.into_inner().scope.unwrap_or_default();
+        let context = self.context.clone();
         Ok(Response::new(blocking::stream(move |replies| {
             glob(&scope, &context, replies)
         })))
@@ -57,7 +68,7 @@ impl SearchService for Search {
         &self,
         request: Request<GrepRequest>,
     ) -> Result<Response<Self::GrepStream>, Status> {
-        let context = self.0.clone();
+        let context = self.context.clone();
         Ok(Response::new(blocking::stream(move |replies| {
             grep::grep(request.get_ref(), &context, replies)
         })))
@@ -65,14 +76,16 @@ impl SearchService for Search {
 }
 
 fn glob(scope: &Scope, context: &DaemonContext, replies: &Replies<GlobResponse>) -> Result<()> {
-    let wanted = || replies.wanted().is_ok();
-    let walk = Walk::new(scope, true, context, &wanted)?;
-    let ahead = walk.ahead.clone();
-    with_helpers(&|| ahead.help(), move || {
-        let (mut walk, mut paths, mut bytes) = (walk, Vec::new(), 0);
+    let is_cancelled = || replies.check_cancelled().is_err();
+    let mut walk = Walk::new(scope, true, context, &is_cancelled)?;
+    let prefetcher = walk.prefetcher.clone();
+    // The closure owns the walk, because the helpers only stop once it is dropped.
+    with_helpers(&|| prefetcher.run_helper(), move || {
+        let mut paths = Vec::new();
+        let mut bytes = 0;
         for path in &mut walk {
             bytes += path.as_os_str().len();
-            paths.push(scope::shown(&path, context));
+            paths.push(scope::display_path(&path, context));
             if bytes >= CHUNK {
                 replies.send(GlobResponse {
                     paths: mem::take(&mut paths),
@@ -88,26 +101,31 @@ fn glob(scope: &Scope, context: &DaemonContext, replies: &Replies<GlobResponse>)
     })
 }
 
-/// Runs `help` on each other core while this thread does its `own` part. At the process limit there is no help.
-fn with_helpers<T>(help: &(impl Fn() + Sync), own: impl FnOnce() -> T) -> T {
+/// Runs `work` on this thread, and `helper` on each other core. At the process limit, no helper starts.
+fn with_helpers<T>(helper: &(impl Fn() + Sync), work: impl FnOnce() -> T) -> T {
     thread::scope(|scope| {
-        for _ in 1..thread::available_parallelism()
-            .map_or(1, usize::from)
-            .min(MAX_THREADS)
-        {
-            let _ = thread::Builder::new().spawn_scoped(scope, help);
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        for _ in 1..cores.min(MAX_THREADS) {
+            let _ = thread::Builder::new().spawn_scoped(scope, helper);
         }
-        own()
+        work()
     })
 }
 
-/// Counts a path that was passed over, and keeps the first few by name, whichever thread met them first.
-fn omit(omitted: &mut Option<Omitted>, path: String) {
+/// Counts a skipped path. The examples are the first few in name order, so they do not depend on thread timing.
+fn record_omission(omissions: &mut Omissions, kind: OmissionKind, path: String) {
+    let omitted = match kind {
+        OmissionKind::Binary => &mut omissions.binary,
+        OmissionKind::Ignored => &mut omissions.ignored,
+        OmissionKind::Link => &mut omissions.links,
+        OmissionKind::NotUtf8 => &mut omissions.not_utf8,
+        OmissionKind::TooLarge => &mut omissions.too_large,
+        OmissionKind::Unreadable => &mut omissions.unreadable,
+        OmissionKind::Withheld => &mut omissions.withheld,
+    };
     let omitted = omitted.get_or_insert_default();
     omitted.count += 1;
-    omitted.examples.insert(
-        omitted.examples.partition_point(|example| *example < path),
-        path,
-    );
+    let position = omitted.examples.partition_point(|example| *example < path);
+    omitted.examples.insert(position, path);
     omitted.examples.truncate(MAX_EXAMPLES);
 }

@@ -15,7 +15,7 @@ use sandboxd_proto::{
 use crate::{blocking::Replies, lock};
 
 /// How many finished batches may wait for an earlier one.
-const MAX_AHEAD: usize = 128;
+const MAX_WAITING_BATCHES: usize = 128;
 
 /// Results that are not yet sent.
 #[derive(Default)]
@@ -44,7 +44,7 @@ impl Results {
     }
 }
 
-pub(super) struct Ordered<'a> {
+pub(super) struct OrderedOutput<'a> {
     replies: &'a Replies<GrepResponse>,
     state: Mutex<State>,
     advanced: Condvar,
@@ -52,13 +52,13 @@ pub(super) struct Ordered<'a> {
 
 #[derive(Default)]
 struct State {
-    /// The batch whose results go out now.
-    turn: usize,
+    /// The batch whose results are sent next.
+    current_batch: usize,
     waiting: BTreeMap<usize, Results>,
     outgoing: Results,
 }
 
-impl<'a> Ordered<'a> {
+impl<'a> OrderedOutput<'a> {
     pub(super) fn new(replies: &'a Replies<GrepResponse>) -> Self {
         Self {
             replies,
@@ -68,37 +68,38 @@ impl<'a> Ordered<'a> {
     }
 
     /// Sends what an unfinished batch has so far, once it is that batch's turn.
-    pub(super) fn send_part(&self, batch: usize, results: &mut Results) -> Result<()> {
+    pub(super) fn send_partial(&self, batch: usize, results: &mut Results) -> Result<()> {
         self.send(
-            &mut self.wait_until(|turn| turn == batch),
+            &mut self.wait_until(|current_batch| current_batch == batch),
             mem::take(results),
         )
     }
 
     /// Every batch that was begun must be finished, or the later ones wait for ever.
     pub(super) fn finish(&self, batch: usize, results: Results) {
-        let mut state = self.wait_until(|turn| batch - turn <= MAX_AHEAD);
+        let mut state =
+            self.wait_until(|current_batch| batch - current_batch <= MAX_WAITING_BATCHES);
         state.waiting.insert(batch, results);
         loop {
-            let turn = state.turn;
-            let Some(results) = state.waiting.remove(&turn) else {
+            let current_batch = state.current_batch;
+            let Some(results) = state.waiting.remove(&current_batch) else {
                 break;
             };
-            // A caller that has gone also ends the walk.
+            // If the caller has disconnected, the walk notices that and ends.
             let _ = self.send(&mut state, results);
-            state.turn += 1;
+            state.current_batch += 1;
         }
         self.advanced.notify_all();
     }
 
-    /// What is left for the last message.
-    pub(super) fn rest(&self) -> Vec<FileMatches> {
+    /// Takes the results that belong in the last message.
+    pub(super) fn take_remaining(&self) -> Vec<FileMatches> {
         mem::take(&mut lock(&self.state).outgoing).files
     }
 
     fn wait_until(&self, ready: impl Fn(usize) -> bool) -> MutexGuard<'_, State> {
         self.advanced
-            .wait_while(lock(&self.state), |state| !ready(state.turn))
+            .wait_while(lock(&self.state), |state| !ready(state.current_batch))
             .unwrap_or_else(PoisonError::into_inner)
     }
 

@@ -1,4 +1,4 @@
-//! Reads a search's path and glob: where to start, how deep to go, and which files count.
+//! Parses a search's path and glob: where to start, how deep to go, and which files match.
 
 use std::path::{Path, PathBuf};
 
@@ -7,8 +7,8 @@ use sandboxd_proto::{Reason, Result};
 
 use crate::setup::DaemonContext;
 
-pub(super) struct Filter {
-    /// The plain folders that the glob starts with. They are as good as a path that the caller named.
+pub(super) struct GlobFilter {
+    /// The literal folders at the start of the glob. They are treated like a path that the caller named.
     pub prefix: PathBuf,
     /// How many levels below the prefix can hold a match.
     pub depth: usize,
@@ -17,19 +17,20 @@ pub(super) struct Filter {
     inverted: bool,
 }
 
-impl Filter {
+impl GlobFilter {
     pub(super) fn new(glob: &str) -> Result<Self> {
-        let (inverted, pattern) = glob
-            .strip_prefix('!')
-            .map_or((false, glob), |pattern| (true, pattern));
+        let inverted = glob.starts_with('!');
+        let pattern = glob.strip_prefix('!').unwrap_or(glob);
         let by_name = !pattern.contains('/');
-        let plain = pattern
+        let literal_length = pattern
             .find(['*', '?', '[', '{', '}', '\\'])
             .unwrap_or(pattern.len());
         let split = if inverted {
             0
         } else {
-            pattern[..plain].rfind('/').map_or(0, |slash| slash + 1)
+            pattern[..literal_length]
+                .rfind('/')
+                .map_or(0, |slash| slash + 1)
         };
         let (prefix, rest) = pattern.split_at(split);
         let rest = rest.trim_start_matches("./");
@@ -44,22 +45,25 @@ impl Filter {
         } else {
             rest.split('/').count()
         };
-        let matcher = Some(&rest).filter(|rest| !rest.is_empty()).map(|rest| {
-            let built = GlobBuilder::new(rest)
+        let matcher = if rest.is_empty() {
+            None
+        } else {
+            let built = GlobBuilder::new(&rest)
                 .literal_separator(true)
                 .backslash_escape(true)
                 .empty_alternates(true)
                 .build();
-            built.map(|glob| glob.compile_matcher()).map_err(|error| {
+            let parsed = built.map_err(|error| {
                 Reason::InvalidInput
                     .because(format!("the glob {glob:?} is not valid: {}", error.kind()))
                     .hint(r"put a backslash before any of * ? [ ] { } that is meant as itself")
-            })
-        });
+            })?;
+            Some(parsed.compile_matcher())
+        };
         Ok(Self {
             prefix: prefix.into(),
             depth,
-            matcher: matcher.transpose()?,
+            matcher,
             by_name,
             inverted,
         })
@@ -87,7 +91,7 @@ impl Filter {
 /// The files that the controller does not want opened.
 pub(super) struct Withheld {
     globs: GlobSet,
-    /// Where the search really starts.
+    /// The search's root, with symlinks resolved.
     real_root: PathBuf,
 }
 
@@ -119,13 +123,12 @@ impl Withheld {
     }
 }
 
-/// A path as the caller can use it again: relative to the working directory where it is inside it.
-pub(super) fn shown(path: &Path, context: &DaemonContext) -> String {
-    let inside = path
-        .strip_prefix(&context.workdir)
-        .ok()
-        .filter(|inside| !inside.as_os_str().is_empty());
-    inside.unwrap_or(path).to_string_lossy().into_owned()
+/// Formats a path for the caller: relative to the working directory if it is inside it, and otherwise absolute.
+pub(super) fn display_path(path: &Path, context: &DaemonContext) -> String {
+    match path.strip_prefix(&context.workdir) {
+        Ok(relative) if !relative.as_os_str().is_empty() => relative.to_string_lossy().into_owned(),
+        _ => path.to_string_lossy().into_owned(),
+    }
 }
 
 #[cfg(test)]
@@ -133,7 +136,7 @@ mod tests {
     use super::*;
 
     fn accepts(glob: &str, path: &str) -> bool {
-        let filter = Filter::new(glob).unwrap();
+        let filter = GlobFilter::new(glob).unwrap();
         let prefix = filter.prefix.strip_prefix(".").unwrap_or(&filter.prefix);
         Path::new(path)
             .strip_prefix(prefix)

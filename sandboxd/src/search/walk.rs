@@ -13,12 +13,12 @@ use sandboxd_proto::{
 };
 
 use super::{
-    Omission,
-    ahead::{Ahead, Slot},
-    omit,
-    rules::rules_around,
-    scope::{Filter, Withheld, shown},
-    sieve::{Folder, Item, Sieve},
+    OmissionKind,
+    dir_filter::{DirFilter, Folder, Item},
+    prefetch::{Prefetcher, Slot},
+    record_omission,
+    rules::inherited_rules,
+    scope::{GlobFilter, Withheld, display_path},
 };
 use crate::setup::DaemonContext;
 
@@ -26,13 +26,13 @@ type Items = vec::IntoIter<Item<Arc<Slot>>>;
 
 pub(super) struct Walk<'a> {
     context: &'a DaemonContext,
-    /// False once the caller has gone.
-    wanted: &'a (dyn Fn() -> bool + Sync),
-    /// Other threads may help with this until the walk is dropped.
-    pub ahead: Arc<Ahead>,
-    /// The scope is this one file.
-    single: Option<PathBuf>,
-    open: Vec<(Arc<Slot>, Items)>,
+    is_cancelled: &'a (dyn Fn() -> bool + Sync),
+    /// Helper threads may run this until the walk is dropped.
+    pub prefetcher: Arc<Prefetcher>,
+    /// Set if the scope is one file instead of a folder.
+    single_file: Option<PathBuf>,
+    /// The folders being walked, outermost first, each with its remaining items.
+    stack: Vec<(Arc<Slot>, Items)>,
     pub omissions: Omissions,
     pub yielded: u64,
 }
@@ -40,21 +40,21 @@ pub(super) struct Walk<'a> {
 impl<'a> Walk<'a> {
     pub(super) fn new(
         scope: &Scope,
-        lists_links: bool,
+        list_symlinks: bool,
         context: &'a DaemonContext,
-        wanted: &'a (dyn Fn() -> bool + Sync),
+        is_cancelled: &'a (dyn Fn() -> bool + Sync),
     ) -> Result<Self> {
-        let (filter, named) = (Filter::new(&scope.glob)?, context.absolute(&scope.path));
-        let cannot = |error| Failure::io(format_args!("search {}", named.display()), error);
-        let is_folder = fs::metadata(&named).map_err(cannot)?.is_dir();
-        let in_home = filter
-            .prefix
-            .starts_with("~")
-            .then(|| context.absolute(&filter.prefix.to_string_lossy()));
-        let mut root: PathBuf = in_home
-            .unwrap_or_else(|| named.join(&filter.prefix))
-            .components()
-            .collect();
+        let filter = GlobFilter::new(&scope.glob)?;
+        let requested = context.absolute(&scope.path);
+        let search_error =
+            |error| Failure::io(format_args!("search {}", requested.display()), error);
+        let is_folder = fs::metadata(&requested).map_err(search_error)?.is_dir();
+        let root = if filter.prefix.starts_with("~") {
+            context.absolute(&filter.prefix.to_string_lossy())
+        } else {
+            requested.join(&filter.prefix)
+        };
+        let mut root: PathBuf = root.components().collect();
         if root.iter().any(|part| part == "..") {
             root = fs::canonicalize(&root).unwrap_or(root);
         }
@@ -62,60 +62,60 @@ impl<'a> Walk<'a> {
         let rules = if scope.include_ignored || !is_folder {
             None
         } else {
-            rules_around(&root, context)
+            inherited_rules(&root, context)
         };
-        let sieve = Sieve {
+        let dir_filter = DirFilter {
             root: root.clone(),
             filter,
             withheld,
-            obeys_rules: rules.is_some(),
-            lists_links,
+            use_ignore_rules: rules.is_some(),
+            list_symlinks,
         };
-        let (ahead, (open, omissions)) = (Arc::new(Ahead::new(sieve)), Default::default());
         let mut walk = Self {
             context,
-            wanted,
-            ahead,
-            single: None,
-            open,
-            omissions,
+            is_cancelled,
+            prefetcher: Arc::new(Prefetcher::new(dir_filter)),
+            single_file: None,
+            stack: Vec::new(),
+            omissions: Omissions::default(),
             yielded: 0,
         };
         if !is_folder {
-            (walk.single, walk.yielded) = (Some(named), 1);
+            walk.single_file = Some(requested);
+            walk.yielded = 1;
             return Ok(walk);
         }
-        match walk.enter(&Slot::new(Folder {
+        let root = Slot::new(Folder {
             path: root,
             rules: rules.unwrap_or_default(),
             depth: 1,
-        })) {
+        });
+        match walk.enter(&root) {
             // A glob whose folder is missing matches nothing.
             Err(error)
                 if matches!(
                     error.kind(),
                     io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
                 ) => {}
-            other => other.map_err(cannot)?,
+            other => other.map_err(search_error)?,
         }
         Ok(walk)
     }
 
     fn enter(&mut self, slot: &Arc<Slot>) -> io::Result<()> {
-        self.open
-            .push((slot.clone(), self.ahead.take(slot)?.into_iter()));
+        let items = self.prefetcher.take(slot)?;
+        self.stack.push((slot.clone(), items.into_iter()));
         Ok(())
     }
 
-    fn omit(&mut self, why: Omission, path: &Path) {
-        let (shown, is_folder) = (
-            shown(path, self.context),
-            path.as_os_str().as_encoded_bytes().ends_with(b"/"),
-        );
-        omit(
-            why(&mut self.omissions),
-            shown.trim_end_matches('/').to_owned() + if is_folder { "/" } else { "" },
-        );
+    fn omit(&mut self, kind: OmissionKind, path: &Path) {
+        let mut name = display_path(path, self.context)
+            .trim_end_matches('/')
+            .to_owned();
+        if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            name.push('/');
+        }
+        record_omission(&mut self.omissions, kind, name);
     }
 }
 
@@ -123,23 +123,25 @@ impl Iterator for Walk<'_> {
     type Item = PathBuf;
 
     fn next(&mut self) -> Option<PathBuf> {
-        while (self.wanted)() {
-            let Some((slot, items)) = self.open.last_mut() else {
-                return self.single.take();
+        while !(self.is_cancelled)() {
+            let Some((slot, items)) = self.stack.last_mut() else {
+                return self.single_file.take();
             };
             match items.next() {
-                None => drop(self.open.pop()),
+                None => {
+                    self.stack.pop();
+                }
                 Some(Item::File(name)) => {
                     self.yielded += 1;
                     return Some(slot.folder.path.join(name));
                 }
-                Some(Item::Omitted(why, name)) => {
+                Some(Item::Omitted(kind, name)) => {
                     let path = slot.folder.path.join(name);
-                    self.omit(why, &path);
+                    self.omit(kind, &path);
                 }
                 Some(Item::Folder(inner)) => {
                     if self.enter(&inner).is_err() {
-                        self.omit(|all| &mut all.unreadable, &inner.folder.path.join(""));
+                        self.omit(OmissionKind::Unreadable, &inner.folder.path.join(""));
                     }
                 }
             }
@@ -150,6 +152,6 @@ impl Iterator for Walk<'_> {
 
 impl Drop for Walk<'_> {
     fn drop(&mut self) {
-        self.ahead.end();
+        self.prefetcher.stop();
     }
 }

@@ -1,4 +1,4 @@
-//! A notebook's cells with their whole sources and the gist of their outputs.
+//! Sends a notebook's cells, each with its whole source and a summary of its outputs.
 
 use std::path::Path;
 
@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// How much of each end of an output is kept.
-const END: usize = 400;
+const OUTPUT_EDGE_BYTES: usize = 400;
 
 pub(super) fn send(path: &Path, replies: &Replies<ReadNotebookResponse>) -> Result<()> {
     let raw = files::load(path)?;
@@ -27,18 +27,17 @@ pub(super) fn send(path: &Path, replies: &Replies<ReadNotebookResponse>) -> Resu
     let send = |event| replies.send(ReadNotebookResponse { event: Some(event) });
     for (index, cell) in document.cells.iter().enumerate() {
         send(Event::Cell(document.describe(index)))?;
-        let source = cell.joined("source");
+        let source = cell.text_of("source");
         let mut rest = source.as_str();
         while !rest.is_empty() {
-            let piece;
-            (piece, rest) = rest.split_at(rest.floor_char_boundary(CHUNK));
-            send(Event::Source(piece.into()))?;
+            let (chunk, remainder) = rest.split_at(rest.floor_char_boundary(CHUNK));
+            send(Event::Source(chunk.into()))?;
+            rest = remainder;
         }
-        cell.get("outputs")
-            .and_then(document::objects)
-            .iter()
-            .flatten()
-            .try_for_each(|output| send(Event::Output(gist(output))))?;
+        let outputs = cell.get("outputs").and_then(document::parse_objects);
+        for output in outputs.unwrap_or_default() {
+            send(Event::Output(summarize(&output)))?;
+        }
     }
     send(Event::Summary(NotebookSummary {
         sha256: hex::encode(Sha256::digest(&raw)),
@@ -47,26 +46,26 @@ pub(super) fn send(path: &Path, replies: &Replies<ReadNotebookResponse>) -> Resu
     }))
 }
 
-fn gist(output: &Object<'_>) -> CellOutput {
-    let (kind, text) = match output.joined("output_type").as_str() {
-        "stream" => (output.joined("name"), output.joined("text")),
+fn summarize(output: &Object<'_>) -> CellOutput {
+    let (kind, text) = match output.text_of("output_type").as_str() {
+        "stream" => (output.text_of("name"), output.text_of("text")),
         "error" => (
             "error".into(),
-            format!("{}: {}", output.joined("ename"), output.joined("evalue")),
+            format!("{}: {}", output.text_of("ename"), output.text_of("evalue")),
         ),
         _ => {
             let data = output.value::<Object<'_>>("data").unwrap_or_default();
             (
                 Vec::from_iter(data.members.iter().map(|(name, _)| name.as_str())).join(", "),
-                data.joined("text/plain"),
+                data.text_of("text/plain"),
             )
         }
     };
     let (head, tail) = match text.len() {
-        length if length <= 3 * END => (text.as_str(), ""),
+        length if length <= 3 * OUTPUT_EDGE_BYTES => (text.as_str(), ""),
         length => (
-            &text[..text.floor_char_boundary(END)],
-            &text[text.ceil_char_boundary(length - END)..],
+            &text[..text.floor_char_boundary(OUTPUT_EDGE_BYTES)],
+            &text[text.ceil_char_boundary(length - OUTPUT_EDGE_BYTES)..],
         ),
     };
     CellOutput {

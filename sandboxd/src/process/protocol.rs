@@ -1,6 +1,7 @@
-//! What the daemon and a supervisor say to each other.
+//! The messages between the daemon and a supervisor.
 //!
-//! The daemon sends the length of a [`Launch`] together with its descriptors, then the launch. It gets [`Report`]s back.
+//! The daemon sends the length of a [`Launch`] together with its descriptors, then the launch. It gets [`Report`]s
+//! back.
 
 /// Standard input, output and error, and a script.
 pub(super) const MAX_DESCRIPTORS: usize = 4;
@@ -16,7 +17,7 @@ pub(super) struct Launch {
     pub env: Vec<Vec<u8>>,
     #[prost(bytes = "vec", tag = "4")]
     pub cwd: Vec<u8>,
-    /// Absent where the supervisor is that user already.
+    /// `None` if the supervisor already runs as the right user.
     #[prost(message, optional, tag = "5")]
     pub user: Option<Credentials>,
     /// Standard input is a terminal, and becomes the controlling one.
@@ -34,14 +35,14 @@ pub(super) struct Credentials {
     pub groups: Vec<u32>,
 }
 
-/// Those with "Cannot" carry an `errno`. Those with "Exited" carry a wait status.
+/// A supervisor's reply. `Started` carries a PID, the `Cannot*` variants an `errno`, and `Exited*` a wait status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Report {
     Started(i32),
     CannotStart(i32),
     CannotEnter(i32),
     CannotExecute(i32),
-    /// Nothing of the command is left.
+    /// The command and all of its descendants have exited.
     Exited(i32),
     /// `Empty` will follow.
     ExitedLeavingChildren(i32),

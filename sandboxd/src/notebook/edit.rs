@@ -6,7 +6,7 @@ use sandboxd_proto::{
     Reason, Result,
     daemon::{
         Cell, CellChange, EditNotebookRequest, EditNotebookResponse, NotebookSummary,
-        edit_notebook_request::Cell as Named,
+        edit_notebook_request::Cell as CellSelector,
     },
 };
 use serde_json::{Value, value::RawValue};
@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 use super::{
     document::{self, Document, Object},
-    layout::{CELL, Layout},
+    layout::{CELL_DEPTH, Layout},
 };
 use crate::{
     files::{self, Draft, Locked, Text},
@@ -22,7 +22,7 @@ use crate::{
 };
 
 const MAX_OLD_SOURCE: usize = 1 << 20;
-const MAX_LISTED: usize = 20;
+const MAX_LISTED_IDS: usize = 20;
 
 pub(super) fn edit(
     request: &EditNotebookRequest,
@@ -39,12 +39,13 @@ pub(super) fn edit(
         document::invalid(&path, &"it is not UTF-8").hint("convert it, as with iconv")
     })?;
     let document = Document::parse(text, &path)?;
-    let (range, new, mut response) = splice(&document, request)?;
-    let content = file.encode(
-        [&text[..range.start], &new, &text[range.end..]]
-            .concat()
-            .into_bytes(),
-    );
+    let Splice {
+        range,
+        replacement,
+        mut response,
+    } = splice(&document, request)?;
+    let edited = [&text[..range.start], &replacement, &text[range.end..]].concat();
+    let content = file.encode(edited.into_bytes());
     if !request.dry_run {
         let mut draft = Draft::beside(&path)?;
         draft
@@ -53,13 +54,15 @@ pub(super) fn edit(
             .map_err(files::cannot("write", &path))?;
         response.split_links = draft.commit(&locked)?.split_links;
     }
-    let change = request.change();
-    let cells = (document.cells.len() + usize::from(change == CellChange::Insert)
-        - usize::from(change == CellChange::Delete)) as u64;
+    let cells = match request.change() {
+        CellChange::Insert => document.cells.len() + 1,
+        CellChange::Delete => document.cells.len() - 1,
+        CellChange::Unspecified => document.cells.len(),
+    };
     response.summary = Some(NotebookSummary {
         sha256: hex::encode(Sha256::digest(&content)),
         size: content.len() as u64,
-        cells,
+        cells: cells as u64,
     });
     response
         .old_source
@@ -70,122 +73,147 @@ pub(super) fn edit(
     })
 }
 
-/// The part of the text to take out, and what to put there.
-fn splice(
+/// A range of the notebook's text, what replaces it, and the description of that change.
+struct Splice {
+    range: Range<usize>,
+    replacement: String,
+    response: EditNotebookResponse,
+}
+
+fn splice(document: &Document<'_>, request: &EditNotebookRequest) -> Result<Splice> {
+    let index = find_index(document, request)?;
+    match request.change() {
+        CellChange::Insert => insert_cell(document, index, request),
+        CellChange::Delete => Ok(delete_cell(document, index)),
+        CellChange::Unspecified => {
+            let (replacement, response) =
+                render_cell(document, &document.cells[index], index, request)?;
+            Ok(Splice {
+                range: document.cell_range(index),
+                replacement,
+                response,
+            })
+        }
+    }
+}
+
+fn insert_cell(
     document: &Document<'_>,
+    index: usize,
     request: &EditNotebookRequest,
-) -> Result<(Range<usize>, String, EditNotebookResponse)> {
-    let (index, layout, cells) = (
-        find(document, request)?,
-        Layout::of(document.text),
-        &document.cells,
-    );
-    let range = |index: usize| document.range(cells[index].text);
-    if request.change() == CellChange::Insert {
-        let (cell, response) = rewrite(document, &Object::default(), index, request)?;
-        return Ok(match index.checked_sub(1).map(range) {
-            Some(before) => (
-                before.end..before.end,
-                layout.separator(CELL) + &cell,
-                response,
-            ),
-            None if cells.is_empty() => (
-                document.range(document.list),
-                layout.enclose(['[', ']'], &[cell], CELL - 1),
-                response,
-            ),
-            None => (
-                range(0).start..range(0).start,
-                cell + &layout.separator(CELL),
-                response,
-            ),
-        });
-    }
-    let old = &cells[index];
-    if request.change() == CellChange::Unspecified {
-        return rewrite(document, old, index, request)
-            .map(|(cell, response)| (range(index), cell, response));
-    }
-    let removed_outputs = count(old, "outputs") + count(old, "attachments");
-    let response = EditNotebookResponse {
-        cell: Some(document.describe(index)),
-        old_source: old.joined("source"),
-        removed_outputs,
-        ..Default::default()
+) -> Result<Splice> {
+    let layout = Layout::of(document.text);
+    let (cell, response) = render_cell(document, &Object::default(), index, request)?;
+    let (range, replacement) = if index > 0 {
+        let end = document.cell_range(index - 1).end;
+        (end..end, layout.separator(CELL_DEPTH) + &cell)
+    } else if document.cells.is_empty() {
+        (
+            document.range(document.list),
+            layout.enclose(['[', ']'], &[cell], CELL_DEPTH - 1),
+        )
+    } else {
+        let start = document.cell_range(0).start;
+        (start..start, cell + &layout.separator(CELL_DEPTH))
     };
-    Ok(match index {
-        _ if cells.len() == 1 => (document.range(document.list), "[]".into(), response),
-        0 => (range(0).start..range(1).start, String::new(), response),
-        _ => (
-            range(index - 1).end..range(index).end,
-            String::new(),
-            response,
-        ),
+    Ok(Splice {
+        range,
+        replacement,
+        response,
     })
 }
 
-/// The index of the cell, or that which a new one is to have.
-fn find(document: &Document<'_>, request: &EditNotebookRequest) -> Result<usize> {
-    let (total, inserts) = (document.cells.len(), request.change() == CellChange::Insert);
+fn delete_cell(document: &Document<'_>, index: usize) -> Splice {
+    let old = &document.cells[index];
+    let response = EditNotebookResponse {
+        cell: Some(document.describe(index)),
+        old_source: old.text_of("source"),
+        removed_outputs: count_items(old, "outputs") + count_items(old, "attachments"),
+        ..Default::default()
+    };
+    if document.cells.len() == 1 {
+        return Splice {
+            range: document.range(document.list),
+            replacement: "[]".into(),
+            response,
+        };
+    }
+    // The range includes one separator: the one after the first cell, or the one before any other.
+    let range = if index == 0 {
+        document.cell_range(0).start..document.cell_range(1).start
+    } else {
+        document.cell_range(index - 1).end..document.cell_range(index).end
+    };
+    Splice {
+        range,
+        replacement: String::new(),
+        response,
+    }
+}
+
+/// Returns the index of the cell to change, or the index that a new cell will have.
+fn find_index(document: &Document<'_>, request: &EditNotebookRequest) -> Result<usize> {
+    let total = document.cells.len();
+    let inserts = request.change() == CellChange::Insert;
     match &request.cell {
         None if inserts => Ok(total),
         None => Err(Reason::InvalidInput
             .because("no cell is named")
             .hint("give its id or its index")),
-        Some(Named::Index(index)) if *index < (total + usize::from(inserts)) as u64 => {
+        Some(CellSelector::Index(index)) if *index < (total + usize::from(inserts)) as u64 => {
             Ok(*index as usize)
         }
-        Some(Named::Index(index)) => Err(Reason::NotFound
+        Some(CellSelector::Index(index)) => Err(Reason::NotFound
             .because(format!("there is no cell {index}"))
             .hint(format!("cells count from 0, and the notebook has {total}"))),
-        Some(Named::Id(wanted)) => {
-            let ids: Vec<_> = document
-                .cells
-                .iter()
-                .map(|cell| cell.joined("id"))
-                .collect();
-            match Vec::from_iter(
-                (0..total).filter(|index| ids[*index] == *wanted && !wanted.is_empty()),
-            )[..]
-            {
-                [only] => Ok(only + usize::from(inserts)),
-                [one, other, ..] => Err(Reason::AmbiguousMatch
-                    .because(format!("cells {one} and {other} both have that id"))
-                    .hint("name the cell by its index")),
-                [] => Err(Reason::NotFound
-                    .because(format!("no cell has the id {wanted:?}"))
-                    .hint(match ids.iter().all(String::is_empty) {
-                        true => "this notebook's cells have no ids; name the cell by its index"
-                            .to_owned(),
-                        false => format!(
-                            "the first ids are {}",
-                            ids[..total.min(MAX_LISTED)].join(", ")
-                        ),
-                    })),
-            }
-        }
+        // A new cell goes after the one that is named.
+        Some(CellSelector::Id(id)) => Ok(index_of_id(document, id)? + usize::from(inserts)),
     }
 }
 
-/// The text of `old` with the request's source and type. What need not change stays as it was written.
-fn rewrite(
+fn index_of_id(document: &Document<'_>, id: &str) -> Result<usize> {
+    let ids: Vec<String> = document
+        .cells
+        .iter()
+        .map(|cell| cell.text_of("id"))
+        .collect();
+    let mut matches = (0..ids.len()).filter(|index| !id.is_empty() && ids[*index] == id);
+    let Some(first) = matches.next() else {
+        let hint = if ids.iter().all(String::is_empty) {
+            "this notebook's cells have no ids; name the cell by its index".to_owned()
+        } else {
+            format!(
+                "the first ids are {}",
+                ids[..ids.len().min(MAX_LISTED_IDS)].join(", ")
+            )
+        };
+        return Err(Reason::NotFound
+            .because(format!("no cell has the id {id:?}"))
+            .hint(hint));
+    };
+    if let Some(second) = matches.next() {
+        return Err(Reason::AmbiguousMatch
+            .because(format!("cells {first} and {second} both have that id"))
+            .hint("name the cell by its index"));
+    }
+    Ok(first)
+}
+
+/// Returns the JSON of `old` with the request's source and type. Unchanged members keep their original text.
+fn render_cell(
     document: &Document<'_>,
     old: &Object<'_>,
     index: usize,
     request: &EditNotebookRequest,
 ) -> Result<(String, EditNotebookResponse)> {
-    let (layout, old_type, old_source) = (
-        Layout::of(document.text),
-        old.joined("cell_type"),
-        old.joined("source"),
-    );
-    let cell_type = request.cell_type.clone().unwrap_or_else(|| {
-        if old_type.is_empty() {
-            "code".into()
-        } else {
-            old_type.clone()
-        }
-    });
+    let layout = Layout::of(document.text);
+    let old_type = old.text_of("cell_type");
+    let old_source = old.text_of("source");
+    let cell_type = match &request.cell_type {
+        Some(cell_type) => cell_type.clone(),
+        None if old_type.is_empty() => "code".into(),
+        None => old_type.clone(),
+    };
     if cell_type != old_type && !["code", "markdown", "raw"].contains(&cell_type.as_str()) {
         return Err(Reason::InvalidInput
             .because(format!("{cell_type:?} is not a type of cell"))
@@ -202,35 +230,32 @@ fn rewrite(
     if old.get("metadata").is_none() {
         members.set("metadata", "{}".into());
     }
-    let mut id = old.joined("id");
+    let mut id = old.text_of("id");
     if document.has_ids && id.is_empty() {
         id = new_id(document)?;
         members.set("id", format!("\"{id}\""));
     }
     if *source != old_source || old.get("source").is_none() {
-        let model = old
+        let example = old
             .get("source")
             .or_else(|| document.cells.first()?.get("source"));
-        let as_string = model.is_some_and(|model| model.starts_with('"'));
-        members.set(
-            "source",
-            if as_string {
-                Value::from(source.as_str()).to_string()
-            } else {
-                layout.lines(source)
-            },
-        );
+        let as_string = example.is_some_and(|example| example.starts_with('"'));
+        let json = if as_string {
+            Value::from(source.as_str()).to_string()
+        } else {
+            layout.lines(source)
+        };
+        members.set("source", json);
     }
     let mut removed_outputs = 0;
     if cell_type != "code" {
-        removed_outputs = count(old, "outputs");
-        members
-            .0
-            .retain(|(name, _)| name != "outputs" && name != "execution_count");
+        removed_outputs = count_items(old, "outputs");
+        members.remove("outputs");
+        members.remove("execution_count");
     } else if old_type != "code" || *source != old_source {
-        // They would pass for what the new code gives.
-        removed_outputs = count(old, "outputs") + count(old, "attachments");
-        members.0.retain(|(name, _)| name != "attachments");
+        // The old outputs would be mistaken for those of the new code.
+        removed_outputs = count_items(old, "outputs") + count_items(old, "attachments");
+        members.remove("attachments");
         members.set("execution_count", "null".into());
         members.set("outputs", "[]".into());
     }
@@ -251,38 +276,44 @@ fn rewrite(
     ))
 }
 
+/// The names and JSON values of a cell's members, in order.
 struct Members(Vec<(String, String)>);
 
 impl Members {
     /// A new member goes where Jupyter's sorted order has it.
     fn set(&mut self, key: &str, value: String) {
-        match self.0.iter_mut().rfind(|(name, _)| name == key) {
-            Some((_, old)) => *old = value,
-            None => self.0.insert(
-                self.0
-                    .iter()
-                    .take_while(|(name, _)| name.as_str() < key)
-                    .count(),
-                (key.into(), value),
-            ),
+        if let Some((_, old)) = self.0.iter_mut().rfind(|(name, _)| name == key) {
+            *old = value;
+            return;
         }
+        let position = self
+            .0
+            .iter()
+            .take_while(|(name, _)| name.as_str() < key)
+            .count();
+        self.0.insert(position, (key.into(), value));
+    }
+
+    fn remove(&mut self, key: &str) {
+        self.0.retain(|(name, _)| name != key);
     }
 }
 
-fn count(cell: &Object<'_>, key: &str) -> u64 {
-    let items = cell.value::<Vec<&RawValue>>(key).map(|items| items.len());
-    items
-        .or_else(|| Some(cell.value::<Object<'_>>(key)?.members.len()))
-        .unwrap_or(0) as u64
+/// The length of the member `key` if it is a list or an object, and otherwise 0.
+fn count_items(cell: &Object<'_>, key: &str) -> u64 {
+    if let Some(items) = cell.value::<Vec<&RawValue>>(key) {
+        return items.len() as u64;
+    }
+    cell.value::<Object<'_>>(key)
+        .map_or(0, |object| object.members.len() as u64)
 }
 
 fn new_id(document: &Document<'_>) -> Result<String> {
     loop {
-        let id = format!(
-            "{:08x}",
-            getrandom::u32().map_err(|error| Reason::Internal.because(error.to_string()))?
-        );
-        if document.cells.iter().all(|cell| cell.joined("id") != id) {
+        let random =
+            getrandom::u32().map_err(|error| Reason::Internal.because(error.to_string()))?;
+        let id = format!("{random:08x}");
+        if document.cells.iter().all(|cell| cell.text_of("id") != id) {
             return Ok(id);
         }
     }
@@ -307,7 +338,8 @@ mod tests {
             for (change, index) in
                 (0..3).flat_map(|change| (0..3).map(move |index| (change, index)))
             {
-                let (cell, cell_type) = (Some(Named::Index(index as u64)), Some("code".into()));
+                let (cell, cell_type) =
+                    (Some(CellSelector::Index(index as u64)), Some("code".into()));
                 let request = EditNotebookRequest {
                     change,
                     cell,
@@ -315,7 +347,12 @@ mod tests {
                     source: Some("new\n".into()),
                     ..Default::default()
                 };
-                let Ok((range, new, _)) = splice(&document, &request) else {
+                let Ok(Splice {
+                    range,
+                    replacement: new,
+                    ..
+                }) = splice(&document, &request)
+                else {
                     continue;
                 };
                 let changed = [&text[..range.start], &new, &text[range.end..]].concat();
@@ -325,7 +362,7 @@ mod tests {
                     others.remove(index);
                 }
                 if request.change() != CellChange::Delete {
-                    assert_eq!(cells.remove(index).joined("source"), "new\n");
+                    assert_eq!(cells.remove(index).text_of("source"), "new\n");
                 }
                 assert_eq!(Vec::from_iter(cells.iter().map(|cell| cell.text)), others);
             }
@@ -348,9 +385,9 @@ mod tests {
             };
             let (mut text, mut sources) = (write(&json!({"cells": [], "nbformat": 4, "nbformat_minor": 5})), Vec::new());
             for (change, index, source, cell_type) in changes {
-                let (cell, cell_type) = (Some(Named::Index(index)), Some(cell_type));
+                let (cell, cell_type) = (Some(CellSelector::Index(index)), Some(cell_type));
                 let request = EditNotebookRequest { change, cell, source: Some(source.clone()), cell_type, ..Default::default() };
-                let Ok((range, new, _)) = splice(&Document::parse(&text, "a".as_ref()).unwrap(), &request) else { continue };
+                let Ok(Splice { range, replacement: new, .. }) = splice(&Document::parse(&text, "a".as_ref()).unwrap(), &request) else { continue };
                 text.replace_range(range, &new);
                 match request.change() {
                     CellChange::Insert => sources.insert(index as usize, source),
@@ -359,7 +396,7 @@ mod tests {
                 }
                 prop_assert_eq!(&text, &write(&serde_json::from_str(&text).unwrap()));
                 let cells = Document::parse(&text, "a".as_ref()).unwrap().cells;
-                prop_assert_eq!(&Vec::from_iter(cells.iter().map(|cell| cell.joined("source"))), &sources);
+                prop_assert_eq!(&Vec::from_iter(cells.iter().map(|cell| cell.text_of("source"))), &sources);
             }
         }
     }

@@ -12,18 +12,21 @@ use tonic::Status;
 use super::running::{Driver, Process};
 use crate::setup::DaemonContext;
 
-/// A command's output, and then its exit. Dropping this ends all that is left of the command.
-pub(crate) struct Events(mpsc::Receiver<Result<StartResponse, Status>>, Arc<Process>);
+/// A command's output, followed by its exit. Dropping this kills the command's process tree.
+pub(crate) struct Events {
+    receiver: mpsc::Receiver<Result<StartResponse, Status>>,
+    process: Arc<Process>,
+}
 
 impl Events {
     pub(crate) async fn next(&mut self) -> Option<Event> {
-        self.0.recv().await?.ok()?.event
+        self.receiver.recv().await?.ok()?.event
     }
 }
 
 impl Drop for Events {
     fn drop(&mut self) {
-        self.1.ask_to_end();
+        self.process.request_kill();
     }
 }
 
@@ -31,8 +34,9 @@ pub(crate) async fn spawn(
     request: &StartRequest,
     context: &DaemonContext,
 ) -> Result<(Arc<Process>, Events)> {
-    let (driver, (sender, receiver)) = (Driver::start(request, context).await?, mpsc::channel(4));
+    let driver = Driver::start(request, context).await?;
+    let (sender, receiver) = mpsc::channel(4);
     let process = driver.process.clone();
     tokio::spawn(driver.run(Some(sender)));
-    Ok((process.clone(), Events(receiver, process)))
+    Ok((process.clone(), Events { receiver, process }))
 }

@@ -1,8 +1,8 @@
 //! Notices changes to sources that the [`Watch`] does not follow: installed packages, and what lies behind a link that
 //! leaves the workspace.
 //!
-//! It keeps only a fingerprint of them. inotify says when to take that again, unless there are so many folders that they
-//! would use up the watches of the sandbox's user. Then it is taken before each question.
+//! Only a fingerprint of them is kept. inotify says when to recompute it. If there are so many folders that they would
+//! use up the user's inotify watches, it is recomputed before each query instead.
 
 use std::{
     collections::BTreeSet,
@@ -23,7 +23,7 @@ use super::{
 const MAX_ENTRIES: usize = 500_000;
 const MAX_WATCHES: usize = 2000;
 
-pub(super) struct Outside {
+pub(super) struct ExternalSources {
     /// Folders of installed packages.
     libraries: Vec<PathBuf>,
     server: LanguageServer,
@@ -34,18 +34,18 @@ pub(super) struct Outside {
     watches: usize,
 }
 
-impl Outside {
+impl ExternalSources {
     pub(super) fn scan(libraries: Vec<PathBuf>, server: LanguageServer, watch: &Watch) -> Self {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
-        let mut outside = Self {
+        let mut external = Self {
             libraries,
             server,
             fingerprint: 0,
             inotify,
             watches: 0,
         };
-        outside.fingerprint = outside.take_fingerprint(watch);
-        outside
+        external.fingerprint = external.take_fingerprint(watch);
+        external
     }
 
     /// `links_changed` says that a link in the workspace may lead elsewhere than at the last call.
@@ -64,7 +64,7 @@ impl Outside {
     }
 
     fn take_fingerprint(&mut self, watch: &Watch) -> u64 {
-        let mut pending = watch.linked();
+        let mut pending = watch.link_targets();
         pending.extend_from_slice(&self.libraries);
         let mut fingerprint = 0_u64;
         let mut listed = BTreeSet::new();
@@ -92,7 +92,11 @@ impl Outside {
                 entries += 1;
                 let child = entry.path();
                 match entry.file_type() {
-                    Ok(kind) if kind.is_symlink() => pending.extend(child.canonicalize()),
+                    Ok(kind) if kind.is_symlink() => {
+                        if let Ok(target) = child.canonicalize() {
+                            pending.push(target);
+                        }
+                    }
                     Ok(kind) if kind.is_dir() => pending.push(child),
                     _ if project::language(&child, &self.server).is_some() => {
                         fingerprint = fingerprint.wrapping_add(hash_file(&child));
@@ -104,7 +108,7 @@ impl Outside {
         fingerprint
     }
 
-    /// Call it before reading `path`, so that no change falls in between.
+    /// Must run before `path` is read, so that no change is missed in between.
     fn watch(&mut self, path: &Path) {
         let Some(inotify) = &self.inotify else { return };
         self.watches += 1;
@@ -153,14 +157,15 @@ mod tests {
                 ..Default::default()
             };
             let watch = Watch::new(top.path()).unwrap();
-            let mut outside = Outside::scan(vec![top.path().join("node_modules")], server, &watch);
+            let mut external =
+                ExternalSources::scan(vec![top.path().join("node_modules")], server, &watch);
             if !is_watched {
-                outside.inotify = None;
+                external.inotify = None;
             }
             fs::write(package.join("notes.txt"), "").unwrap();
-            assert!(!outside.has_changed(&watch, false));
+            assert!(!external.has_changed(&watch, false));
             fs::write(package.join("index.ts"), "another").unwrap();
-            assert!(outside.has_changed(&watch, false));
+            assert!(external.has_changed(&watch, false));
         }
     }
 }
