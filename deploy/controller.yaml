@@ -1,4 +1,4 @@
-# One controller. It needs rbac.yaml, and the ConfigMap and Secrets that docs/kubernetes.md makes.
+# One controller. It needs rbac.yaml, and the ConfigMap and Secrets that docs/guides/kubernetes.md makes.
 apiVersion: v1
 kind: Service
 metadata: { name: sandboxctl, namespace: sandboxctl }

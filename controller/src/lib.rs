@@ -1,6 +1,6 @@
 //! Gives AI agents real tools in a sandbox, and none of the keys. This is the `sandboxctl` program's own core, in process.
 //!
-#![doc = include_str!("../../docs/library.md")]
+#![doc = include_str!("../../docs/guides/library.md")]
 #![warn(missing_docs)]
 
 mod library;

@@ -9,21 +9,27 @@ use crate::copy::repository;
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
+/// Returns the path and text of every Markdown page at the repository's root and under `docs/`.
 fn pages() -> Vec<(String, String)> {
-    let names = fs::read_dir(format!("{ROOT}/docs"))
-        .unwrap()
-        .map(|entry| format!("docs/{}", entry.unwrap().file_name().display()));
-    let names = names
-        .filter(|name| name.ends_with(".md"))
-        .chain(["README.md".into()]);
-    names
-        .map(|name| {
-            (
-                name.clone(),
-                fs::read_to_string(format!("{ROOT}/{name}")).unwrap(),
-            )
-        })
-        .collect()
+    let mut pages = Vec::new();
+    let mut pending = vec!["docs".to_owned()];
+    for entry in fs::read_dir(ROOT).unwrap() {
+        let name = entry.unwrap().file_name().into_string().unwrap();
+        if name.ends_with(".md") {
+            pending.push(name);
+        }
+    }
+    while let Some(name) = pending.pop() {
+        let path = Path::new(ROOT).join(&name);
+        if path.is_dir() {
+            for entry in fs::read_dir(path).unwrap() {
+                pending.push(format!("{name}/{}", entry.unwrap().file_name().display()));
+            }
+        } else if name.ends_with(".md") {
+            pages.push((name, fs::read_to_string(path).unwrap()));
+        }
+    }
+    pages
 }
 
 fn blocks(page: &str, language: &str) -> Vec<String> {
@@ -52,11 +58,11 @@ fn every_configuration_loads() {
     let (rig, mut profiles) = (Rig::default(), 0);
     for (page, _) in pages()
         .into_iter()
-        .filter(|(page, _)| page != "docs/library.md")
+        .filter(|(page, _)| page != "docs/guides/library.md")
     {
         for block in blocks(&page, "toml") {
-            let declared = if page == "docs/catalog.md" {
-                blocks("docs/declared.md", "toml").remove(0)
+            let declared = if page == "docs/guides/tool-selection.md" {
+                blocks("docs/guides/declared.md", "toml").remove(0)
             } else {
                 String::new()
             };
@@ -179,7 +185,7 @@ fn the_readmes_session_runs_as_typed() {
         ],
     );
     let printed = thread::scope(|scope| {
-        let session = scope.spawn(|| shell(&rig, &project, script.split_once("\n\n").unwrap().1));
+        let session = scope.spawn(|| shell(&rig, &project, &script));
         rig.run(&["approve", rig.next_approval()["call_id"].as_str().unwrap()])
             .ok();
         session.join().unwrap()
@@ -195,35 +201,35 @@ fn those_of_rules_secrets_snapshots_and_options_run_as_typed() {
     let rig = Rig::default();
     let folder = rig.folder(&[("token.txt", "made-up")]);
     let run = |script: &str| shell(&rig, &folder, script);
-    rig.configure(&blocks("docs/permissions.md", "toml")[0]);
-    let session = blocks("docs/permissions.md", "console").remove(0);
+    rig.configure(&blocks("docs/guides/permissions.md", "toml")[0]);
+    let session = blocks("docs/guides/permissions.md", "console").remove(0);
     let (command, output) = session.split_once('\n').unwrap();
     assert_eq!(run(&command[2..]), output);
-    assert!(run(&blocks("docs/configuration.md", "sh")[0]).contains("GITHUB_TOKEN"));
+    assert!(run(&blocks("docs/reference/configuration.md", "sh")[0]).contains("GITHUB_TOKEN"));
 
     rig.configure("profile.offline = {}");
     assert_eq!(
         run(&format!(
             "id=$(sandboxctl create)\n{}",
-            blocks("docs/sandboxes.md", "sh")[1]
+            blocks("docs/guides/sandboxes.md", "sh")[3]
         ))
         .lines()
         .count(),
         10
     );
 
-    rig.configure(&blocks("docs/options.md", "toml")[0]);
+    rig.configure(&blocks("docs/guides/optional-tools.md", "toml")[0]);
     ["handbook", "skills/notes"]
         .iter()
         .for_each(|name| fs::create_dir_all(rig.home().join(name)).unwrap());
     fs::write(
         rig.home().join("skills/notes/SKILL.md"),
-        &blocks("docs/options.md", "markdown")[0],
+        &blocks("docs/guides/optional-tools.md", "markdown")[0],
     )
     .unwrap();
     run("id=$(sandboxctl create --profile assistant --mode allow_all); sandboxctl call $id load_skill name=release-notes
          sandboxctl call $id write path=report.pdf content=made; sandboxctl call $id artifact paths=report.pdf");
-    run(&blocks("docs/options.md", "sh")[0]);
+    run(&blocks("docs/guides/optional-tools.md", "sh")[0]);
     assert_eq!(fs::read(folder.join("report.pdf")).unwrap(), b"made");
 }
 
@@ -236,7 +242,10 @@ fn the_cell_of_code_mode_runs_as_typed() {
             &serde_json::json!({"id": id, "state": if id == "2" { "late" } else { "sent" }}),
         )
     });
-    let (rig, declared) = (Rig::default(), blocks("docs/declared.md", "toml").remove(0));
+    let (rig, declared) = (
+        Rig::default(),
+        blocks("docs/guides/declared.md", "toml").remove(0),
+    );
     rig.configure(&format!(
         "[profile.default]\ntools = ['*']\ncode_mode = true\n{}",
         declared.replace("https://shop.example.com", &shop.url)
@@ -246,7 +255,7 @@ fn the_cell_of_code_mode_runs_as_typed() {
     sandbox.put(&[("orders.txt", "1\n2\n3\n")]);
     let printed = sandbox.text(
         "run_code",
-        serde_json::json!({"code": blocks("docs/catalog.md", "js")[0]}),
+        serde_json::json!({"code": blocks("docs/guides/tool-selection.md", "js")[0]}),
     );
     assert!(printed.contains("\n[\"2\"]\n"), "{printed}");
 }

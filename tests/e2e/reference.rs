@@ -9,7 +9,7 @@ const MARK: &str = "<!-- The rest is generated: UPDATE_DOCS=1 cargo test referen
 
 fn check(page: &str, generated: &str) {
     let path = Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("../docs")
+        .join("../docs/reference")
         .join(page);
     let text = fs::read_to_string(&path).unwrap();
     let (written, old) = text.split_once(MARK).unwrap();
@@ -18,7 +18,7 @@ fn check(page: &str, generated: &str) {
     }
     assert!(
         old == generated,
-        "docs/{page} is out of date: run `UPDATE_DOCS=1 cargo test reference`"
+        "docs/reference/{page} is out of date: run `UPDATE_DOCS=1 cargo test reference`"
     );
 }
 

@@ -308,7 +308,7 @@ def test_calls_wait_for_a_controller_that_is_away_and_a_verdict_is_never_guessed
 
 
 def test_the_examples_of_the_page_run_as_typed(home, tmp_path, monkeypatch, capsys):
-    page = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/python.md").read_text()
     first, approving = [part.split("```")[0] for part in page.split("```python\n")[1:]]
     (home / "config.toml").write_text("profile.default.sandbox.toolchains = ['python']")
     (tmp_path / "project").mkdir()

@@ -283,7 +283,7 @@ async def test_a_reused_sandbox_follows_its_profile_as_it_is_now(home, options_w
 @pytest.mark.parametrize("source", ["the page's setting for Codex", "--print-setting"])
 async def test_a_client_that_passes_on_few_variables_gets_the_users_configuration(home, tmp_path, monkeypatch, source):
     (home / "config.toml").write_text("profile.default.permissions.deny = ['ls']")
-    page = (Path(__file__).parents[2] / "docs/mcp.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/mcp.md").read_text()
     codex = tomllib.loads(re.search("(?s)```toml\n(.*?)```", page)[1])["mcp_servers"]["sandbox"]
     with monkeypatch.context() as changed:
         read_by_sandboxctl = (Path(__file__).parents[2] / "controller/crates/cli/src/mcp_setting.rs").read_text()

@@ -1,4 +1,4 @@
-//! The worked example of docs/agents.md, on a real Gitea.
+//! The worked example of docs/guides/agents.md, on a real Gitea.
 
 use std::{process::Stdio, thread};
 
@@ -13,7 +13,7 @@ fn gitea_an_agent_mends_a_failing_test_and_opens_a_pull_request() {
     let (gitea, rig, page) = (
         Gitea::shared(),
         Rig::default(),
-        include_str!("../../../docs/agents.md"),
+        include_str!("../../../docs/guides/agents.md"),
     );
     let files = [
         ("sum.sh", "echo $(($1 - $2))\n"),

@@ -15,7 +15,7 @@ fn the_example_in_the_docs_works_however_the_file_was_saved() {
     let shop = Service::new(|request, _| {
         Response::json(200, &json!({"path": request.path, "state": "expédié"}))
     });
-    let page = include_str!("../../../docs/declared.md");
+    let page = include_str!("../../../docs/guides/declared.md");
     let example = page
         .split("```toml\n")
         .nth(1)

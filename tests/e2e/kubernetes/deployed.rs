@@ -1,4 +1,4 @@
-//! The shipped manifests, used as docs/kubernetes.md says.
+//! The shipped manifests, used as docs/guides/kubernetes.md says.
 
 use std::fs;
 
