@@ -13,11 +13,11 @@ use sandboxctl_tools::tool::{CodeModeHost, Dynamic, DynamicToolProvider, Functio
 pub struct ToolsBuilder {
     pub(crate) catalog: CatalogBuilder,
     pub(crate) setup: super::setup::Setup,
-    /// Of the declared tools that were added.
-    pub(crate) names_in_use: Vec<String>,
-    sources: Vec<String>,
-    /// The first one.
-    mistake: Option<ToolsBuildError>,
+    /// The names of the declared tools that were added.
+    pub(crate) declared_names: Vec<String>,
+    source_ids: Vec<String>,
+    /// The first error, which `build` reports.
+    error: Option<ToolsBuildError>,
 }
 
 /// What [`ToolsBuilder::add`] takes: one tool, or several that belong together.
@@ -27,7 +27,7 @@ pub trait ToolSource {
         None
     }
 
-    /// Adds its tools.
+    /// Adds the source's tools.
     fn install(self, builder: ToolsBuilder) -> ToolsBuilder;
 }
 
@@ -120,13 +120,13 @@ impl ToolsBuilder {
     }
 
     /// Adds a tool, or a source of several.
-    #[allow(clippy::should_implement_trait, reason = "it is no sum")]
+    #[allow(clippy::should_implement_trait, reason = "this is not addition")]
     pub fn add(mut self, source: impl ToolSource) -> Self {
-        match source.id() {
-            Some(id) if self.sources.contains(&id) => {
+        if let Some(id) = source.id() {
+            if self.source_ids.contains(&id) {
                 return self.refuse(ToolsBuildError::DuplicateSource(id));
             }
-            id => self.sources.extend(id),
+            self.source_ids.push(id);
         }
         source.install(self)
     }
@@ -136,10 +136,10 @@ impl ToolsBuilder {
         self.shared_provider(Arc::new(provider))
     }
 
-    /// The same, for a provider that you keep, or that several catalogs use.
+    /// Like [`provider`](Self::provider), for a provider that you keep, or that several catalogs use.
     pub fn shared_provider(mut self, provider: Arc<dyn DynamicToolProvider>) -> Self {
         self.setup.profile.has_unknown_tools = true;
-        self.supplier(Arc::new(Dynamic::new(provider)))
+        self.add_provider(Arc::new(Dynamic::new(provider)))
     }
 
     /// Runs the cells of `run_code` there, and not in the sandbox.
@@ -148,44 +148,53 @@ impl ToolsBuilder {
         self
     }
 
-    pub(crate) fn supplier(mut self, provider: Arc<dyn Provider>) -> Self {
+    pub(crate) fn add_provider(mut self, provider: Arc<dyn Provider>) -> Self {
         self.catalog.added.push(Addition::Provider(provider));
         self
     }
 
-    pub(crate) fn refuse(mut self, mistake: ToolsBuildError) -> Self {
-        self.mistake.get_or_insert(mistake);
+    pub(crate) fn refuse(mut self, error: ToolsBuildError) -> Self {
+        self.error.get_or_insert(error);
         self
     }
 
-    pub(crate) fn check(&self) -> Result<(), ToolsBuildError> {
-        self.mistake.clone().map_or(Ok(()), Err)?;
-        let mut taken = HashSet::new();
-        let own = self.catalog.added.iter().filter_map(|addition| {
+    /// Reports the first error of an earlier step, or else the first name that cannot be used.
+    pub(crate) fn validate(&self) -> Result<(), ToolsBuildError> {
+        if let Some(error) = &self.error {
+            return Err(error.clone());
+        }
+        let mut names = Vec::new();
+        for addition in &self.catalog.added {
             if let Addition::Tool(tool) = addition {
-                Some(tool.declaration.name.as_str())
-            } else {
-                None
+                names.push(&tool.declaration.name);
             }
-        });
-        for name in own.chain(
-            self.names_in_use
-                .iter()
-                .chain(&self.setup.profile.tools)
-                .map(String::as_str),
-        ) {
-            let mistake = match name {
-                name if name.trim().is_empty() => return Err(ToolsBuildError::EmptyName),
-                name if is_always_offered(name) || name.contains(JOINT) => {
-                    ToolsBuildError::ReservedName
-                }
-                name if is_built_in(name) => ToolsBuildError::BuiltInName,
-                name if !is_name(name) => ToolsBuildError::InvalidName,
-                name if !taken.insert(name) => ToolsBuildError::DuplicateName,
-                _ => continue,
-            };
-            return Err(mistake(name.into()));
+        }
+        names.extend(&self.declared_names);
+        names.extend(&self.setup.profile.tools);
+
+        let mut taken = HashSet::new();
+        for name in names {
+            validate_name(name)?;
+            if !taken.insert(name) {
+                return Err(ToolsBuildError::DuplicateName(name.clone()));
+            }
         }
         Ok(())
     }
+}
+
+fn validate_name(name: &str) -> Result<(), ToolsBuildError> {
+    if name.trim().is_empty() {
+        return Err(ToolsBuildError::EmptyName);
+    }
+    if is_always_offered(name) || name.contains(JOINT) {
+        return Err(ToolsBuildError::ReservedName(name.into()));
+    }
+    if is_built_in(name) {
+        return Err(ToolsBuildError::BuiltInName(name.into()));
+    }
+    if !is_name(name) {
+        return Err(ToolsBuildError::InvalidName(name.into()));
+    }
+    Ok(())
 }

@@ -8,10 +8,7 @@ mod setup;
 mod sources;
 
 use sandboxctl_config::{Profile, ToolExposure};
-use sandboxctl_core::controller::CallOrigin;
-use sandboxctl_host::secrets::EphemeralSecret;
-use sandboxctl_tools::tool::Via;
-use sandboxd_proto::{Result, controller::View};
+use sandboxd_proto::{Result, controller::CallRequest};
 use serde_json::Value;
 use tokio::sync::OnceCell;
 
@@ -23,7 +20,7 @@ pub use self::{
 };
 use crate::ToolDefinition;
 
-/// A set of tools, with the sandbox that they work in. That starts at the first use, on the Tokio runtime of that use, and
+/// A set of tools, with the sandbox that they work in. The sandbox starts at the first use, on the Tokio runtime of that use, and
 /// is removed by [`close`](Self::close), by dropping this, or by the end of the process.
 pub struct Tools {
     builder: ToolsBuilder,
@@ -34,9 +31,9 @@ pub struct Tools {
 /// How [`Tools::call_with`] makes a call.
 #[derive(Clone, Default)]
 pub struct CallOptions {
-    /// Your program makes it, and no model. Exposure and selection do not apply, and policy does.
+    /// Your program makes the call, and no model. Exposure and selection do not apply, and policy does.
     pub as_host: bool,
-    /// For the declared tools whose auth is `user_token`. It is never stored or shown.
+    /// For the declared tools whose auth is `user_token`. The token is never stored or shown.
     pub user_token: Option<String>,
 }
 
@@ -44,11 +41,12 @@ impl Tools {
     /// Starts with the workspace tools in an empty sandbox, and web search. A model calls them from `run_code`.
     pub fn builder() -> ToolsBuilder {
         let mut builder = ToolsBuilder::default();
-        (builder.setup.profile, builder.setup.has_defaults) = (Profile::plain(), true);
+        builder.setup.profile = Profile::plain();
+        builder.setup.has_defaults = true;
         builder.exposure(ToolExposure::CodeModeOnly)
     }
 
-    /// The builder that made it, to make other tools from. Those get a new sandbox.
+    /// Returns the builder, to make other tools from. The new tools get a new sandbox.
     pub fn into_builder(self) -> ToolsBuilder {
         self.builder
     }
@@ -58,7 +56,7 @@ impl Tools {
         self.list(None).await
     }
 
-    /// The same for one message. Under [`selection`](ToolsBuilder::selection) it chooses the tools that fit, and binds them.
+    /// The definitions for one message. Under [`selection`](ToolsBuilder::selection) it chooses the tools that fit, and binds them.
     pub async fn select(&self, message: &str) -> Result<Vec<ToolDefinition>> {
         self.list(Some(message)).await
     }
@@ -70,48 +68,31 @@ impl Tools {
         self.call_with(tool, input, CallOptions::default()).await
     }
 
-    /// The same, with options.
+    /// Like [`call`](Self::call), with options.
     pub async fn call_with(
         &self,
         tool: &str,
         input: Value,
         options: CallOptions,
     ) -> Result<ToolOutput> {
-        let Session {
-            controller,
-            call_origin,
-            ..
-        } = self.session().await?;
-        let (via, user_token) = (
-            if options.as_host {
-                Via::Host
-            } else {
-                Via::Model
-            },
-            options.user_token.as_deref().map(EphemeralSecret::new),
-        );
-        let call_origin = CallOrigin {
-            via,
-            user_token: user_token.transpose()?,
-            ..call_origin.clone()
+        let session = self.session().await?;
+        let arguments_json = match input {
+            Value::String(text) => text,
+            object => object.to_string(),
         };
-        let arguments = input
-            .as_str()
-            .map_or_else(|| input.to_string(), str::to_owned);
-        controller
-            .call_apart(call_origin, tool.into(), arguments)
-            .await
-            .map(ToolOutput::new)
+        let request = CallRequest {
+            tool: tool.into(),
+            arguments_json,
+            as_host: options.as_host,
+            user_token: options.user_token,
+            ..Default::default()
+        };
+        Ok(ToolOutput::new(session.call(request).await?))
     }
 
-    /// The bytes of an artifact, by the ID in a call's `data`. It lasts as long as the [state](ToolsBuilder::state_directory).
+    /// The bytes of an artifact, by the ID in a call's `data`. An artifact lasts as long as the [state](ToolsBuilder::state_directory).
     pub async fn artifact(&self, id: &str) -> Result<Vec<u8>> {
-        let store = &self.session().await?.controller.store;
-        let path = store
-            .artifact_path(&store.artifact((None, sandboxctl_host::principal::DEFAULT_TEAM), id)?);
-        tokio::fs::read(path)
-            .await
-            .map_err(|error| crate::Error::io("read the artifact", error))
+        self.session().await?.read_artifact(id).await
     }
 
     /// Removes the sandbox, and waits for that. A mounted folder stays.
@@ -123,20 +104,10 @@ impl Tools {
     }
 
     async fn list(&self, message: Option<&str>) -> Result<Vec<ToolDefinition>> {
-        let Session {
-            controller,
-            call_origin,
-            ..
-        } = self.session().await?;
-        let list = call_origin
-            .tool_session
-            .list(
-                View::Unspecified,
-                message,
-                &controller.means_in(&call_origin.sandbox)?,
-            )
-            .await?;
-        list.notes.iter().for_each(|note| tracing::warn!("{note}"));
+        let list = self.session().await?.list_tools(message).await?;
+        for note in &list.notes {
+            tracing::warn!("{note}");
+        }
         Ok(list.tools.into_iter().map(ToolDefinition::new).collect())
     }
 

@@ -9,44 +9,35 @@ use serde_json::Value;
 pub struct ToolOutput {
     /// For `read_tool_result`.
     pub call_id: String,
-    /// What the model reads. It is enough on its own.
+    /// What the model reads, which is enough on its own.
     pub text: String,
     /// Part of the text was left out, and `read_tool_result` has it.
     pub truncated: bool,
     /// Facts for programs. What one of your own tools returned is its `result`.
     pub data: Value,
-    /// Why it failed, or was denied.
+    /// Why the call failed, or was denied.
     pub error: Option<Failure>,
-    /// Each with its media type.
+    /// The media type and the bytes of each image.
     pub images: Vec<(String, Vec<u8>)>,
 }
 
 impl ToolOutput {
-    pub(super) fn new(
-        ToolResult {
-            call_id,
-            text,
-            truncated,
-            data_json,
-            error,
-            images,
-            ..
-        }: ToolResult,
-    ) -> Self {
-        let error = error.map(|error| Failure {
+    pub(super) fn new(result: ToolResult) -> Self {
+        let error = result.error.map(|error| Failure {
             reason: Reason::from_name(&error.reason).unwrap_or(Reason::Internal),
             message: error.message,
             hint: error.hint,
         });
-        let images = images
+        let images = result
+            .images
             .into_iter()
             .map(|image| (image.media_type, image.data.into()))
             .collect();
         Self {
-            call_id,
-            text,
-            truncated,
-            data: serde_json::from_str(&data_json).unwrap_or_default(),
+            call_id: result.call_id,
+            text: result.text,
+            truncated: result.truncated,
+            data: serde_json::from_str(&result.data_json).unwrap_or_default(),
             error,
             images,
         }

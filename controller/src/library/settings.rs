@@ -7,12 +7,12 @@ use std::{
 
 use futures_util::FutureExt;
 use sandboxctl_config as config;
-use sandboxctl_config::{Mode, Profile, SandboxSettings, Selection, SelectionMode, ToolExposure};
+use sandboxctl_config::{Mode, Profile, SandboxSettings, SelectionMode, ToolExposure};
 use sandboxctl_core::catalog::Addition;
 use sandboxctl_sandbox::Spec;
 use sandboxd_proto::{Failure, controller::Approval};
 
-use super::{ModelEndpoint, Tools, ToolsBuildError, ToolsBuilder, WebSearch};
+use super::{ModelEndpoint, Tools, ToolsBuildError, ToolsBuilder, WebSearch, setup::ProfileSource};
 
 impl ToolsBuilder {
     /// Starts from a profile of a `config.toml`, with its options, its rules and its declared tools, and nothing else.
@@ -21,8 +21,11 @@ impl ToolsBuilder {
             Failure::io(format_args!("read {}", file.as_ref().display()), error)
         })?;
         let mut builder = Self::default();
-        (builder.setup.profile, builder.setup.origin) =
-            (config::load(&file, name)?, Some((file, name.into())));
+        builder.setup.profile = config::load(&file, name)?;
+        builder.setup.profile_source = Some(ProfileSource {
+            file,
+            name: name.into(),
+        });
         builder.setup.workspace = Some(builder.setup.profile.sandbox.is_some());
         Ok(builder)
     }
@@ -119,13 +122,13 @@ impl ToolsBuilder {
         self
     }
 
-    /// Adds a rule that asks. It comes before those that allow.
+    /// Adds a rule that asks. Such rules come before those that allow.
     pub fn ask(mut self, rule: impl Into<String>) -> Self {
         self.setup.profile.permissions.ask.push(rule.into());
         self
     }
 
-    /// Adds a rule that denies. It comes before all others.
+    /// Adds a rule that denies. Such rules come before all others.
     pub fn deny(mut self, rule: impl Into<String>) -> Self {
         self.setup.profile.permissions.deny.push(rule.into());
         self
@@ -135,13 +138,13 @@ impl ToolsBuilder {
     /// escape them before you show them.
     pub fn on_approval<Answer: Future<Output = bool> + Send + 'static>(
         mut self,
-        judge: impl Fn(Approval) -> Answer + Send + Sync + 'static,
+        approver: impl Fn(Approval) -> Answer + Send + Sync + 'static,
     ) -> Self {
-        self.setup.approver = Some(Arc::new(move |approval| judge(approval).boxed()));
+        self.setup.approver = Some(Arc::new(move |approval| approver(approval).boxed()));
         self
     }
 
-    /// Gives the value of a secret, which is kept in memory and redacted from every result. One that is named and not
+    /// Gives the value of a secret, which is kept in memory and redacted from every result. A secret that is named and not
     /// given is looked for in your process's environment.
     pub fn secret(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.setup.secrets.push((name.into(), value.into().into()));
@@ -151,18 +154,15 @@ impl ToolsBuilder {
     /// Offers only the `max` tools that fit a message, the built-in ones, and those that are [pinned](Self::pin).
     pub fn selection(mut self, mode: SelectionMode, max: usize) -> Self {
         let selection = self.setup.profile.selection.get_or_insert_default();
-        (selection.mode, selection.max) = (mode, max);
+        selection.mode = mode;
+        selection.max = max;
         self
     }
 
     /// Offers a tool whatever is selected. The name may hold `*`.
     pub fn pin(mut self, name: impl Into<String>) -> Self {
-        self.setup
-            .profile
-            .selection
-            .get_or_insert_with(Selection::default)
-            .pinned
-            .push(name.into());
+        let selection = self.setup.profile.selection.get_or_insert_default();
+        selection.pinned.push(name.into());
         self
     }
 
@@ -176,15 +176,15 @@ impl ToolsBuilder {
     }
 
     /// Keeps the history and the caches in this folder, which one `Tools` can use at a time. By default they are in a
-    /// temporary one. Its disk must let programs run.
+    /// temporary one. The folder's disk must let programs run.
     pub fn state_directory(mut self, folder: impl Into<PathBuf>) -> Self {
         self.setup.state = Some(folder.into());
         self
     }
 
-    /// Checks the names, the rules and the settings. It starts nothing.
+    /// Checks the names, the rules and the settings. Nothing is started yet.
     pub fn build(self) -> Result<Tools, ToolsBuildError> {
-        self.check()?;
+        self.validate()?;
         let profile = self.profile();
         Spec::of_settings(profile.clone()).map_err(ToolsBuildError::Setup)?;
         Ok(Tools {
@@ -198,41 +198,46 @@ impl ToolsBuilder {
         self.setup.profile.sandbox.get_or_insert_default()
     }
 
-    /// The profile that says the same.
+    /// The profile that is equivalent to the builder's settings.
     fn profile(&self) -> Profile {
-        let (setup, mut profile) = (&self.setup, self.setup.profile.clone());
+        let setup = &self.setup;
+        let mut profile = setup.profile.clone();
         if setup.has_defaults && setup.web_search.is_none() {
             profile.web.get_or_insert_default().search = Some(Default::default());
         }
-        profile
-            .web
-            .take_if(|web| !web.fetch && !web.feeds && web.search.is_none());
-        profile.sandbox = setup
-            .workspace
-            .unwrap_or(setup.has_defaults)
-            .then(|| profile.sandbox.take().unwrap_or_default());
-        let (mut takes_default, mut needs_cells) =
-            (profile.has_tools_of_its_own(), setup.needs_cells);
+        if let Some(web) = &profile.web
+            && !web.fetch
+            && !web.feeds
+            && web.search.is_none()
+        {
+            profile.web = None;
+        }
+        if setup.workspace.unwrap_or(setup.has_defaults) {
+            profile.sandbox.get_or_insert_default();
+        } else {
+            profile.sandbox = None;
+        }
+
+        let mut uses_default_exposure = profile.has_tools_of_its_own();
+        profile.needs_cells = setup.needs_cells;
         for addition in &self.catalog.added {
             match addition {
-                Addition::Provider(_) => takes_default = true,
+                Addition::Provider(_) => uses_default_exposure = true,
                 Addition::Tool(tool) => {
-                    takes_default |= tool.terms.exposure.is_none();
-                    needs_cells |= tool.terms.exposure.is_some_and(ToolExposure::is_in_code);
+                    match tool.terms.exposure {
+                        Some(exposure) => profile.needs_cells |= exposure.is_in_code(),
+                        None => uses_default_exposure = true,
+                    }
                     profile.added_tools.push(tool.declaration.name.clone());
                 }
             }
         }
-        profile.exposure = setup
-            .exposure
-            .filter(|_| takes_default)
-            .or(profile.exposure);
-        profile.added_tools.extend_from_slice(&self.names_in_use);
-        (
-            profile.needs_cells,
-            profile.has_cell_host,
-            profile.max_sandboxes,
-        ) = (needs_cells, self.catalog.cell_host.is_some(), usize::MAX);
+        if uses_default_exposure && setup.exposure.is_some() {
+            profile.exposure = setup.exposure;
+        }
+        profile.added_tools.extend_from_slice(&self.declared_names);
+        profile.has_cell_host = self.catalog.cell_host.is_some();
+        profile.max_sandboxes = usize::MAX;
         profile
     }
 }

@@ -10,9 +10,8 @@ use secrecy::SecretString;
 #[derive(Clone, Default)]
 pub(crate) struct Setup {
     pub profile: Profile,
-    /// The file that the profile came from, and its name there.
-    pub origin: Option<(PathBuf, String)>,
-    /// It has the workspace tools and web search, unless they are turned off.
+    pub profile_source: Option<ProfileSource>,
+    /// The workspace tools and web search are on, unless they are turned off.
     pub has_defaults: bool,
     pub workspace: Option<bool>,
     pub web_search: Option<bool>,
@@ -20,13 +19,20 @@ pub(crate) struct Setup {
     /// A declared tool has an exposure of its own that needs cells.
     pub needs_cells: bool,
     pub mount: Option<PathBuf>,
-    /// The files of that folder that are shared by name.
+    /// The files of the mounted folder that are shared by name.
     pub share: Vec<String>,
     pub state: Option<PathBuf>,
     pub secrets: Vec<(String, SecretString)>,
     pub client: Option<reqwest::Client>,
-    pub approver: Option<Judge>,
+    pub approver: Option<Approver>,
+}
+
+/// The file that a profile came from, and its name there.
+#[derive(Clone)]
+pub(crate) struct ProfileSource {
+    pub file: PathBuf,
+    pub name: String,
 }
 
 /// Says whether a call may run.
-pub(crate) type Judge = Arc<dyn Fn(Approval) -> BoxFuture<'static, bool> + Send + Sync>;
+pub(crate) type Approver = Arc<dyn Fn(Approval) -> BoxFuture<'static, bool> + Send + Sync>;

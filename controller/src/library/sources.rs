@@ -4,13 +4,14 @@ use std::{path::PathBuf, sync::Arc};
 
 use sandboxctl_config::{
     Declarations, Endpoint, Engine, EngineSettings, SearchSettings, SecretName, ServiceUrl,
+    ToolExposure,
 };
 use sandboxctl_tools::declared::{DeclaredToolRegistry, EnabledTools};
 use sandboxd_proto::{Failure, Reason, Result};
 
 use super::{ToolSource, ToolsBuildError, ToolsBuilder};
 
-/// The workspace tools, on a folder of this machine. It is mounted in a `local` sandbox, as by `--mount`: untracked
+/// The workspace tools, on a folder of this machine. The folder is mounted in a `local` sandbox, as by `--mount`: untracked
 /// credential files are withheld, and files that the host runs are protected.
 #[derive(Clone, Debug)]
 pub struct WorkspaceTools {
@@ -66,22 +67,22 @@ impl DeclaredTools {
 
 impl ToolSource for DeclaredTools {
     fn install(self, mut builder: ToolsBuilder) -> ToolsBuilder {
-        let names = Vec::from_iter(self.0.tools.keys().cloned());
-        builder.setup.needs_cells |= self
-            .0
-            .tools
-            .values()
-            .any(|tool| tool.exposure.is_some_and(|own| own.is_in_code()));
-        builder.names_in_use.extend(names.clone());
-        let outlines = self
-            .0
-            .tools
-            .iter()
-            .map(|(name, tool)| (name.clone(), tool.outline()));
-        builder.setup.profile.declared.extend(outlines);
+        let mut names = Vec::new();
+        for (name, tool) in self.0.tools.iter() {
+            names.push(name.clone());
+            builder
+                .setup
+                .profile
+                .declared
+                .insert(name.clone(), tool.outline());
+            if tool.exposure.is_some_and(ToolExposure::is_in_code) {
+                builder.setup.needs_cells = true;
+            }
+        }
+        builder.declared_names.extend_from_slice(&names);
         let tools = EnabledTools::new(DeclaredToolRegistry::of(self.0), names, Default::default());
         match tools.vet(true, sandboxctl_host::principal::DEFAULT_TEAM, None) {
-            Ok(()) => builder.supplier(Arc::new(tools)),
+            Ok(()) => builder.add_provider(Arc::new(tools)),
             Err(failure) => builder.refuse(ToolsBuildError::Setup(failure)),
         }
     }
@@ -100,35 +101,38 @@ impl From<bool> for WebSearch {
 impl WebSearch {
     /// Exa.
     pub fn exa(key: &str) -> Self {
-        Self::of(Engine::Exa, key)
+        Self::with_key(Engine::Exa, key)
     }
 
     /// Brave.
     pub fn brave(key: &str) -> Self {
-        Self::of(Engine::Brave, key)
+        Self::with_key(Engine::Brave, key)
     }
 
     /// Tavily.
     pub fn tavily(key: &str) -> Self {
-        Self::of(Engine::Tavily, key)
+        Self::with_key(Engine::Tavily, key)
     }
 
     /// Bocha.
     pub fn bocha(key: &str) -> Self {
-        Self::of(Engine::Bocha, key)
+        Self::with_key(Engine::Bocha, key)
     }
 
     /// Reaches the backend at another address.
     #[must_use]
     pub fn base_url(self, url: &str) -> Self {
-        let moved = |mut settings: SearchSettings| {
-            settings.of_mut(settings.first()).base_url = Some(service_url(url)?);
-            Ok(settings)
+        let Ok(Some(mut settings)) = self.0 else {
+            return self;
         };
-        Self(self.0.and_then(|settings| settings.map(moved).transpose()))
+        match service_url(url) {
+            Ok(url) => settings.of_mut(settings.first()).base_url = Some(url),
+            Err(failure) => return Self(Err(failure)),
+        }
+        Self(Ok(Some(settings)))
     }
 
-    fn of(backend: Engine, key: &str) -> Self {
+    fn with_key(backend: Engine, key: &str) -> Self {
         let mut settings = SearchSettings {
             backend,
             ..Default::default()

@@ -1,4 +1,4 @@
-//! The calls that wait for an operator.
+//! The calls that wait for approval, or for the user's answers.
 
 use std::{sync::Mutex, time::Duration};
 
@@ -6,54 +6,61 @@ use sandboxctl_host::{lock, principal::Principal};
 use sandboxctl_policy::Answer;
 use sandboxd_proto::{
     Reason, Result,
-    controller::{Approval, Question as Asked, Reply},
+    controller::{Approval, Question, Reply},
 };
 use tokio::sync::{oneshot, watch};
 
 /// An unanswered call is denied after this long.
-pub const TIMEOUT: Duration = Duration::from_secs(3600);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(3600);
 
-/// Of one sandbox.
-const MAX_WAITING: usize = 128;
-const MAX_REPLY: usize = 64 << 10;
-const MAX_BYTES: usize = 64 << 20;
+const MAX_CALLS_PER_SANDBOX: usize = 128;
+/// Counts the arguments and the details of the calls that wait.
+const MAX_BYTES_PER_SANDBOX: usize = 64 << 20;
+const MAX_REPLY_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 pub struct Approvals {
     /// Oldest first.
-    waiting: Mutex<Vec<Waiting>>,
+    waiting: Mutex<Vec<WaitingCall>>,
     added: watch::Sender<()>,
 }
 
-struct Waiting {
+#[derive(Clone)]
+pub(crate) struct PendingApproval {
+    pub approval: Approval,
+    /// The narrowest rules that would allow the call, or why there are none.
+    pub allow_rules: Result<Vec<String>, String>,
+}
+
+struct WaitingCall {
     team: String,
-    approval: Approval,
+    pending: PendingApproval,
     argument_bytes: usize,
-    rules: Result<Vec<String>, String>,
+    /// Takes the answer and the actor who gave it.
     sender: oneshot::Sender<(Answer, String)>,
 }
 
-/// One call's place in the list. Dropping it withdraws the question.
-pub struct Question<'a> {
+/// One call's place in the list. Dropping the ticket withdraws the request for approval.
+pub(crate) struct Ticket<'a> {
     approvals: &'a Approvals,
     call_id: String,
-    answer: oneshot::Receiver<(Answer, String)>,
+    receiver: oneshot::Receiver<(Answer, String)>,
 }
 
 impl Approvals {
-    pub fn has_room(&self, new: &Approval, argument_bytes: usize) -> Result<()> {
-        let waiting = lock(&self.waiting);
-        let own = || {
-            waiting
-                .iter()
-                .filter(|other| other.approval.sandbox == new.sandbox)
-        };
-        let bytes: usize = own()
-            .map(|other| other.argument_bytes + other.approval.detail.len())
-            .sum();
-        if own().count() < MAX_WAITING
-            && (bytes == 0 || bytes + argument_bytes + new.detail.len() <= MAX_BYTES)
-        {
+    /// Refuses a call whose sandbox has too much waiting already. A single call may be of any size.
+    pub(crate) fn has_room(&self, new: &Approval, argument_bytes: usize) -> Result<()> {
+        let mut calls = 0;
+        let mut bytes = 0;
+        for call in lock(&self.waiting).iter() {
+            let approval = &call.pending.approval;
+            if approval.sandbox == new.sandbox {
+                calls += 1;
+                bytes += call.argument_bytes + approval.detail.len();
+            }
+        }
+        let fits = bytes == 0 || bytes + argument_bytes + new.detail.len() <= MAX_BYTES_PER_SANDBOX;
+        if calls < MAX_CALLS_PER_SANDBOX && fits {
             return Ok(());
         }
         Err(Reason::LimitExceeded
@@ -61,171 +68,172 @@ impl Approvals {
             .hint("wait for those calls, or cancel them"))
     }
 
-    /// `rules` are the narrowest that would allow the call, or why there are none.
-    pub fn ask(
+    /// Adds a call to the list.
+    pub(crate) fn ask(
         &self,
         team: &str,
         (approval, argument_bytes): (Approval, usize),
-        rules: Result<Vec<String>, String>,
-    ) -> Question<'_> {
-        let ((sender, answer), call_id) = (oneshot::channel(), approval.call_id.clone());
-        lock(&self.waiting).push(Waiting {
+        allow_rules: Result<Vec<String>, String>,
+    ) -> Ticket<'_> {
+        let (sender, receiver) = oneshot::channel();
+        let call_id = approval.call_id.clone();
+        lock(&self.waiting).push(WaitingCall {
             team: team.into(),
-            approval,
+            pending: PendingApproval {
+                approval,
+                allow_rules,
+            },
             argument_bytes,
-            rules,
             sender,
         });
         self.added.send_replace(());
-        Question {
+        Ticket {
             approvals: self,
             call_id,
-            answer,
+            receiver,
         }
     }
 
-    /// Without their details.
-    pub fn list(&self, principal: &Principal) -> Vec<Approval> {
-        let brief = |waiting: &mut Waiting| {
-            let detail = std::mem::take(&mut waiting.approval.detail);
-            let brief = waiting.approval.clone();
-            waiting.approval.detail = detail;
-            brief
-        };
-        lock(&self.waiting)
-            .iter_mut()
-            .filter(|waiting| waiting.is_seen_by(principal))
-            .map(brief)
-            .collect()
+    /// The approvals that the principal can see, without their details.
+    pub(crate) fn list(&self, principal: &Principal) -> Vec<Approval> {
+        let mut approvals = Vec::new();
+        for call in lock(&self.waiting).iter_mut() {
+            if call.is_visible_to(principal) {
+                // A detail can be large, so it is set aside while the rest is cloned.
+                let approval = &mut call.pending.approval;
+                let detail = std::mem::take(&mut approval.detail);
+                approvals.push(approval.clone());
+                approval.detail = detail;
+            }
+        }
+        approvals
     }
 
     /// Changes whenever a call starts to wait.
-    pub fn watch(&self) -> watch::Receiver<()> {
+    pub(crate) fn watch(&self) -> watch::Receiver<()> {
         self.added.subscribe()
     }
 
-    pub fn get(
+    pub(crate) fn get(&self, principal: &Principal, id_prefix: &str) -> Result<PendingApproval> {
+        let waiting = lock(&self.waiting);
+        let index = position(&waiting, principal, id_prefix)?;
+        Ok(waiting[index].pending.clone())
+    }
+
+    /// The approvals of a call and of the calls nested in it, except those whose IDs are in `skip`.
+    pub(crate) fn of_call(&self, call_id: &str, skip: &[String]) -> Vec<Approval> {
+        let mut approvals = Vec::new();
+        for call in lock(&self.waiting).iter() {
+            let approval = &call.pending.approval;
+            let belongs =
+                approval.call_id == call_id || approval.parent_call_id.as_deref() == Some(call_id);
+            if belongs && !skip.contains(&approval.call_id) {
+                approvals.push(approval.clone());
+            }
+        }
+        approvals
+    }
+
+    pub(crate) fn answer(
         &self,
         principal: &Principal,
-        call_id: &str,
-    ) -> Result<(Approval, Result<Vec<String>, String>)> {
-        let waiting = lock(&self.waiting);
-        let Waiting {
-            approval, rules, ..
-        } = &waiting[position(&waiting, principal, call_id)?];
-        Ok((approval.clone(), rules.clone()))
-    }
-
-    /// A call's own, and those of the calls that it waits on, but for the ones in `told`.
-    pub fn of_call(&self, call_id: &str, told: &[String]) -> Vec<Approval> {
-        let is_its = |approval: &&Approval| {
-            approval.call_id == call_id || approval.parent_call_id.as_deref() == Some(call_id)
-        };
-        let waiting = lock(&self.waiting);
-        waiting
-            .iter()
-            .map(|waiting| &waiting.approval)
-            .filter(is_its)
-            .filter(|its| !told.contains(&its.call_id))
-            .cloned()
-            .collect()
-    }
-
-    pub fn answer(&self, principal: &Principal, call_id: &str, answer: Answer) -> Result<()> {
+        id_prefix: &str,
+        answer: Answer,
+    ) -> Result<()> {
         let mut waiting = lock(&self.waiting);
-        let index = position(&waiting, principal, call_id)?;
-        let _ = waiting
-            .remove(index)
-            .sender
-            .send((answer, principal.actor()));
+        let index = position(&waiting, principal, id_prefix)?;
+        let call = waiting.remove(index);
+        let _ = call.sender.send((answer, principal.actor()));
         Ok(())
     }
 }
 
-/// What is wrong with a reply, completing "that ...".
-pub fn misfit(
-    Asked {
-        choices, multiple, ..
-    }: &Asked,
-    Reply { values }: &Reply,
-) -> Option<String> {
-    match &values[..] {
-        _ if values.iter().map(String::len).sum::<usize>() > MAX_REPLY => {
-            Some("is longer than 64 KiB".into())
-        }
-        _ if !choices.is_empty() && !values.iter().all(|value| choices.contains(value)) => {
-            Some(format!("is none of: {}", choices.join(", ")))
-        }
-        [_] => None,
-        _ => (!multiple).then(|| "must be one value".into()),
+impl WaitingCall {
+    fn is_visible_to(&self, principal: &Principal) -> bool {
+        principal.sees(&self.team, &self.pending.approval.sandbox)
     }
 }
 
-/// Whether `replies` answer these `questions`, of which an approval has none.
-pub fn check_replies(call_id: &str, questions: &[Asked], replies: &[Reply]) -> Result<()> {
-    let problem = match (1..)
-        .zip(questions)
-        .zip(replies)
-        .find_map(|((number, question), reply)| Some((number, misfit(question, reply)?)))
-    {
-        _ if questions.is_empty() && !replies.is_empty() => {
-            return Err(Reason::InvalidInput
-                .because("this call asks no question")
-                .hint("approve it, or deny it"));
-        }
-        _ if questions.len() != replies.len() => {
-            format!(
-                "this call needs one answer for each of its questions, of which it has {}",
-                questions.len()
-            )
-        }
-        Some((number, problem)) => format!("answer {number} {problem}"),
-        None => return Ok(()),
-    };
-    Err(Reason::InvalidInput.because(problem).hint(format!(
-        "it still waits: `sandboxctl answer {call_id} ANSWER...` answers it"
-    )))
-}
-
-impl Waiting {
-    fn is_seen_by(&self, principal: &Principal) -> bool {
-        principal.sees(&self.team, &self.approval.sandbox)
-    }
-}
-
-fn position(waiting: &[Waiting], principal: &Principal, prefix: &str) -> Result<usize> {
-    let mut found = (0..waiting.len()).filter(|index| {
+/// Finds the one visible call whose ID starts with `prefix`.
+fn position(waiting: &[WaitingCall], principal: &Principal, prefix: &str) -> Result<usize> {
+    let is_match = |call: &WaitingCall| {
         !prefix.is_empty()
-            && waiting[*index].is_seen_by(principal)
-            && waiting[*index].approval.call_id.starts_with(prefix)
-    });
+            && call.is_visible_to(principal)
+            && call.pending.approval.call_id.starts_with(prefix)
+    };
     let hint = "`sandboxctl approvals` lists the calls that wait, and `sandboxctl result` says how one ended";
-    match (found.next(), found.next()) {
-        (Some(index), None) => Ok(index),
-        (None, _) => Err(Reason::NotFound
+    let Some(index) = waiting.iter().position(is_match) else {
+        return Err(Reason::NotFound
             .because(format!("no call {prefix:?} is waiting for approval"))
-            .hint(hint)),
-        _ => Err(Reason::AmbiguousMatch
+            .hint(hint));
+    };
+    if waiting[index + 1..].iter().any(is_match) {
+        return Err(Reason::AmbiguousMatch
             .because(format!("several waiting calls start with {prefix:?}"))
-            .hint(hint)),
+            .hint(hint));
+    }
+    Ok(index)
+}
+
+impl Ticket<'_> {
+    /// Waits for the answer, and returns it with the actor who gave it.
+    pub(crate) async fn answer(mut self, timeout: Duration) -> (Answer, String) {
+        match tokio::time::timeout(timeout, &mut self.receiver).await {
+            Ok(Ok(answer)) => answer,
+            _ => (Answer::Expired, "timeout".into()),
+        }
     }
 }
 
-impl Question<'_> {
-    /// With who gave it.
-    pub async fn answer(mut self, patience: Duration) -> (Answer, String) {
-        let answer = tokio::time::timeout(patience, &mut self.answer).await;
-        answer
-            .ok()
-            .and_then(Result::ok)
-            .unwrap_or_else(|| (Answer::Expired, "timeout".into()))
-    }
-}
-
-impl Drop for Question<'_> {
+impl Drop for Ticket<'_> {
     fn drop(&mut self) {
-        lock(&self.approvals.waiting).retain(|waiting| waiting.approval.call_id != self.call_id);
+        lock(&self.approvals.waiting).retain(|call| call.pending.approval.call_id != self.call_id);
     }
+}
+
+/// What is wrong with a reply, in words that complete "the answer ...".
+pub fn misfit(question: &Question, reply: &Reply) -> Option<String> {
+    let choices = &question.choices;
+    let values = &reply.values;
+    if values.iter().map(String::len).sum::<usize>() > MAX_REPLY_BYTES {
+        return Some("is longer than 64 KiB".into());
+    }
+    if !choices.is_empty() && !values.iter().all(|value| choices.contains(value)) {
+        return Some(format!("is none of: {}", choices.join(", ")));
+    }
+    if values.len() != 1 && !question.multiple {
+        return Some("must be one value".into());
+    }
+    None
+}
+
+/// Checks that `replies` answer `questions`. A plain request for approval has no questions.
+pub(crate) fn validate_replies(
+    call_id: &str,
+    questions: &[Question],
+    replies: &[Reply],
+) -> Result<()> {
+    if questions.is_empty() && !replies.is_empty() {
+        return Err(Reason::InvalidInput
+            .because("this call asks no question")
+            .hint("approve it, or deny it"));
+    }
+    let invalid = |message: String| {
+        let hint = format!("it still waits: `sandboxctl answer {call_id} ANSWER...` answers it");
+        Reason::InvalidInput.because(message).hint(hint)
+    };
+    if questions.len() != replies.len() {
+        let count = questions.len();
+        return Err(invalid(format!(
+            "this call needs one answer for each of its questions, of which it has {count}"
+        )));
+    }
+    for (index, (question, reply)) in questions.iter().zip(replies).enumerate() {
+        if let Some(problem) = misfit(question, reply) {
+            return Err(invalid(format!("answer {} {problem}", index + 1)));
+        }
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -235,34 +243,16 @@ mod tests {
     #[tokio::test]
     async fn an_unanswered_call_expires_and_can_no_longer_be_approved() {
         let approvals = Approvals::default();
-        let question = approvals.ask(
-            "a",
-            (
-                Approval {
-                    call_id: "abc".into(),
-                    ..Approval::default()
-                },
-                0,
-            ),
-            Ok(Vec::new()),
-        );
-        assert_eq!(
-            approvals
-                .answer(&Principal::owner(), "", Answer::Approved(Vec::new()))
-                .unwrap_err()
-                .reason,
-            Reason::NotFound
-        );
-        assert_eq!(
-            question.answer(Duration::from_millis(1)).await.0,
-            Answer::Expired
-        );
-        assert_eq!(
-            approvals
-                .answer(&Principal::owner(), "abc", Answer::Approved(Vec::new()))
-                .unwrap_err()
-                .reason,
-            Reason::NotFound
-        );
+        let approve = |id| approvals.answer(&Principal::owner(), id, Answer::Approved(Vec::new()));
+        let approval = Approval {
+            call_id: "abc".into(),
+            ..Approval::default()
+        };
+        let ticket = approvals.ask("a", (approval, 0), Ok(Vec::new()));
+        assert_eq!(approve("").unwrap_err().reason, Reason::NotFound);
+
+        let (answer, _) = ticket.answer(Duration::from_millis(1)).await;
+        assert_eq!(answer, Answer::Expired);
+        assert_eq!(approve("abc").unwrap_err().reason, Reason::NotFound);
     }
 }

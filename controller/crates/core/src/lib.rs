@@ -1,10 +1,15 @@
 //! The controller's core: a complete service that the front ends call.
 //!
-//! A [`controller::Controller`] owns one state folder. It gives each sandbox a [`catalog`] of tools, runs every call on one
-//! path, and holds the calls that wait in [`approvals`].
+//! A [`controller::Controller`] owns one state folder: the store, the vault, the sandboxes and the pending [`approvals`].
+//! It gives each sandbox a [`catalog`] of tools, and runs every tool call on one path.
+//!
+//! A front end opens a controller, wraps it in a [`service::Service`], and does everything else through that. Each method
+//! of the service takes a principal, checks its role and writes the history, so no front end can skip either.
+//! [`tokens`] turn a bearer token into a principal, and [`telemetry`] derives logs, metrics and traces from the history.
 
 pub mod approvals;
 pub mod catalog;
 pub mod controller;
+pub mod service;
 pub mod telemetry;
 pub mod tokens;

@@ -1,4 +1,4 @@
-//! The tokens that TCP clients bring. Only their hashes are kept, so the time of a lookup tells nothing either.
+//! The bearer tokens of TCP clients. Only their hashes are kept, so the time that a lookup takes reveals nothing either.
 
 use std::{
     collections::HashMap,
@@ -8,49 +8,50 @@ use std::{
 
 use sandboxctl_config::parse_choice;
 use sandboxctl_host::{
-    lock, principal,
-    principal::{Principal, Role},
+    lock,
+    principal::{self, Principal, Role},
     stamp,
     store::{Store, TokenRow},
 };
 use sandboxctl_sandbox::Sandbox;
 use sandboxd_proto::{
     Reason, Result,
-    controller::{CreateTokenRequest, Token},
+    controller::{CreateTokenRequest, CreateTokenResponse, Token},
 };
 use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 
-/// So that scanners for leaked secrets can know one.
-const PREFIX: &str = "sbxc_";
+/// Lets scanners for leaked secrets recognize a token.
+const SECRET_PREFIX: &str = "sbxc_";
+/// Expiry is checked at least this often, because the clock may be set or the machine may sleep.
+const MAX_EXPIRY_WAIT_MS: i64 = 60_000;
 
-pub struct Tokens {
+/// By the hash of the secret.
+type Grants = HashMap<String, Arc<Grant>>;
+
+pub(crate) struct Tokens {
     store: Arc<Store>,
-    /// By hash.
-    grants: Mutex<HashMap<String, Arc<Grant>>>,
+    grants: Mutex<Grants>,
 }
 
+/// A token, and the principal that it stands for.
 pub struct Grant {
     pub principal: Principal,
-    row: TokenRow,
+    token: Token,
+    /// Also cancelled when the token that created this one is revoked.
     revoked: CancellationToken,
 }
 
 impl Grant {
-    /// Until it is revoked or expires.
+    /// Completes when the token is revoked or expires.
     pub async fn ended(&self) {
         while !self.has_ended() {
-            let left = self
-                .row
-                .token
-                .expires_ms
-                .map_or(i64::MAX, |end| end - stamp::now_ms());
-            // The clock may be set, or the machine may sleep.
-            let _ = tokio::time::timeout(
-                Duration::from_millis(left.clamp(1, 60_000) as u64),
-                self.revoked.cancelled(),
-            )
-            .await;
+            let left_ms = match self.token.expires_ms {
+                Some(expires_ms) => expires_ms - stamp::now_ms(),
+                None => i64::MAX,
+            };
+            let wait = Duration::from_millis(left_ms.clamp(1, MAX_EXPIRY_WAIT_MS) as u64);
+            let _ = tokio::time::timeout(wait, self.revoked.cancelled()).await;
         }
     }
 
@@ -59,88 +60,78 @@ impl Grant {
     }
 
     fn has_expired(&self) -> bool {
-        self.row
-            .token
+        self.token
             .expires_ms
-            .is_some_and(|end| end <= stamp::now_ms())
+            .is_some_and(|expires_ms| expires_ms <= stamp::now_ms())
     }
 
-    fn is_seen_by(&self, principal: &Principal) -> bool {
-        let has_team = self
-            .principal
-            .team
-            .as_ref()
-            .map_or(principal.team.is_none(), |team| principal.sees_team(team));
-        has_team && (principal.role == Role::Operator || self.principal.role == Role::Caller)
+    /// An operator sees all tokens of their teams, and an orchestrator only those of callers.
+    fn is_visible_to(&self, viewer: &Principal) -> bool {
+        let sees_team = match &self.principal.team {
+            Some(team) => viewer.sees_team(team),
+            None => viewer.team.is_none(),
+        };
+        sees_team && (viewer.role == Role::Operator || self.principal.role == Role::Caller)
     }
 }
 
 impl Tokens {
-    pub fn open(store: Arc<Store>) -> Result<Self> {
-        let tokens = Self {
-            store,
-            grants: Mutex::default(),
-        };
-        for row in tokens.store.tokens()? {
-            admit(&mut lock(&tokens.grants), row)?;
+    pub(crate) fn open(store: Arc<Store>) -> Result<Self> {
+        let mut grants = Grants::new();
+        for row in store.tokens()? {
+            insert_grant(&mut grants, row)?;
         }
-        Ok(tokens)
-    }
-
-    pub fn check(&self, secret: &str) -> Result<Arc<Grant>> {
-        lock(&self.grants).get(&hash(secret)).filter(|grant| !grant.has_ended()).cloned().ok_or_else(|| {
-            Reason::Unauthorized
-                .because("the token is missing, wrong, expired or revoked")
-                .hint("send one from `sandboxctl token create`, with --token-file or as `authorization: Bearer TOKEN`")
+        Ok(Self {
+            store,
+            grants: Mutex::new(grants),
         })
     }
 
-    /// `sandbox` is the one that the request names. Also returns the secret.
-    pub fn create(
+    pub(crate) fn authenticate(&self, secret: &str) -> Result<Arc<Grant>> {
+        match lock(&self.grants).get(&hash(secret)) {
+            Some(grant) if !grant.has_ended() => Ok(grant.clone()),
+            _ => Err(Reason::Unauthorized
+                .because("the token is missing, wrong, expired or revoked")
+                .hint("send one from `sandboxctl token create`, with --token-file or as `authorization: Bearer TOKEN`")),
+        }
+    }
+
+    /// `sandbox` is the one that the request names. The new token expires no later than the principal's own.
+    pub(crate) fn create(
         &self,
         principal: &Principal,
         request: CreateTokenRequest,
         sandbox: Option<&Sandbox>,
-    ) -> Result<(Token, String)> {
+    ) -> Result<CreateTokenResponse> {
         let role: Role = parse_choice("role", &request.role)?;
         if role != Role::Caller {
             principal.must_be(Role::Operator, "make tokens for others than callers")?;
         }
-        let team = match (role, sandbox) {
-            (Role::Caller, Some(sandbox)) => Some(sandbox.team().to_owned()),
-            (Role::Orchestrator, None) => Some(principal.own_team().to_owned()),
-            (Role::Operator, None) => principal.team.clone(),
-            _ => {
-                return Err(Reason::InvalidInput
-                    .because("a caller's token is for one sandbox, and no other token is")
-                    .hint("name a sandbox for the role caller, and only for that"));
-            }
+        let team = team_of_new_token(principal, role, sandbox)?;
+        let id = stamp::new_id(6)?;
+        let secret = format!("{SECRET_PREFIX}{}", stamp::new_id(32)?);
+        let now = stamp::now_ms();
+        let name = if request.name.is_empty() {
+            id.clone()
+        } else {
+            request.name
         };
-        let (id, secret, now) = (
-            stamp::new_id(6)?,
-            format!("{PREFIX}{}", stamp::new_id(32)?),
-            stamp::now_ms(),
-        );
-        let name = Some(request.name)
-            .filter(|name| !name.is_empty())
-            .unwrap_or_else(|| id.clone());
         principal::check_name("token", &name)?;
+
         let mut grants = lock(&self.grants);
-        let parent = grants
-            .values()
-            .find(|grant| grant.principal.token == principal.token);
-        let own_end = request.ttl_ms.map(|ttl| stamp::later(now, ttl));
-        let expires_ms = own_end
-            .into_iter()
-            .chain(parent.and_then(|parent| parent.row.token.expires_ms))
-            .min();
-        let sandbox = sandbox.map(|sandbox| sandbox.id.clone());
+        let requested_expiry = request.ttl_ms.map(|ttl| stamp::later(now, ttl));
+        let parent = find_by_id(&grants, principal.token.as_deref());
+        let parent_expiry = parent.and_then(|parent| parent.token.expires_ms);
+        let expires_ms = match (requested_expiry, parent_expiry) {
+            (Some(requested), Some(parent)) => Some(requested.min(parent)),
+            (requested, parent) => requested.or(parent),
+        };
         let token = Token {
             id,
             name,
             role: role.to_string(),
             team,
-            sandbox,
+            sandbox: sandbox.map(|sandbox| sandbox.id.clone()),
             created_ms: now,
             expires_ms,
         };
@@ -150,66 +141,66 @@ impl Tokens {
             parent: principal.token.clone(),
         };
         self.store.add_token(&row)?;
-        admit(&mut grants, row).map(|()| (token, secret))
+        insert_grant(&mut grants, row)?;
+        Ok(CreateTokenResponse {
+            token: Some(token),
+            secret,
+        })
     }
 
     /// Oldest first.
-    pub fn list(&self, principal: &Principal) -> Vec<Token> {
-        let grants = lock(&self.grants);
-        let seen = grants
-            .values()
-            .filter(|grant| grant.is_seen_by(principal) && !grant.has_ended());
-        let mut tokens = Vec::from_iter(seen.map(|grant| grant.row.token.clone()));
+    pub(crate) fn list(&self, principal: &Principal) -> Vec<Token> {
+        let mut tokens =
+            self.matching(|grant| grant.is_visible_to(principal) && !grant.has_ended());
         tokens.sort_by_key(|token| token.created_ms);
         tokens
     }
 
-    pub fn revoke(&self, principal: &Principal, wanted: &str) -> Result<()> {
+    pub(crate) fn revoke(&self, principal: &Principal, id_or_name: &str) -> Result<()> {
+        let mut tokens =
+            self.matching(|grant| grant.is_visible_to(principal) && !grant.has_expired());
+        // An ID wins over a name. Whoever creates tokens chooses their names, and must not be able to shadow an ID.
+        if tokens.iter().any(|token| token.id == id_or_name) {
+            tokens.retain(|token| token.id == id_or_name);
+        } else {
+            tokens.retain(|token| token.name == id_or_name);
+        }
         let hint = "`sandboxctl token ls` lists them with their IDs";
-        let all = Vec::from_iter(
-            lock(&self.grants)
-                .values()
-                .filter(|grant| grant.is_seen_by(principal) && !grant.has_expired())
-                .map(|grant| grant.row.token.clone()),
-        );
-        // Whoever makes tokens can choose their names, and so must not be able to stand in the way of an ID.
-        let is_id = all.iter().any(|token| token.id == wanted);
-        match Vec::from_iter(
-            all.iter()
-                .filter(|token| wanted == if is_id { &token.id } else { &token.name }),
-        )[..]
-        {
-            // What is wrong with it may be that it is the secret.
+        match &tokens[..] {
+            // The message does not repeat what was given, which may be the token's secret.
             [] => Err(Reason::NotFound
                 .because("no token has that ID or name")
                 .hint(hint)),
-            [token] => self
-                .remove(|grant| grant.row.token.id == token.id)
-                .and_then(|()| self.store.sync()),
+            [token] => {
+                self.remove_where(|grant| grant.token.id == token.id)?;
+                self.store.sync()
+            }
             _ => Err(Reason::AmbiguousMatch
-                .because(format!("several tokens are named {wanted}"))
+                .because(format!("several tokens are named {id_or_name}"))
                 .hint(hint)),
         }
     }
 
-    /// Forgets those that have expired, or whose sandbox is gone.
-    pub fn prune(&self, exists: impl Fn(&str) -> bool) -> Result<()> {
-        self.remove(|grant| {
-            grant.has_ended()
-                || grant
-                    .principal
-                    .sandbox
-                    .as_ref()
-                    .is_some_and(|id| !exists(id))
+    /// Deletes the tokens that have ended, or whose sandbox is gone.
+    pub(crate) fn prune(&self, sandbox_exists: impl Fn(&str) -> bool) -> Result<()> {
+        self.remove_where(|grant| {
+            let sandbox = grant.principal.sandbox.as_deref();
+            grant.has_ended() || sandbox.is_some_and(|id| !sandbox_exists(id))
         })
     }
 
-    fn remove(&self, picks: impl Fn(&Grant) -> bool) -> Result<()> {
+    fn matching(&self, predicate: impl Fn(&Grant) -> bool) -> Vec<Token> {
+        let grants = lock(&self.grants);
+        let matching = grants.values().filter(|grant| predicate(grant));
+        matching.map(|grant| grant.token.clone()).collect()
+    }
+
+    fn remove_where(&self, predicate: impl Fn(&Grant) -> bool) -> Result<()> {
         let mut grants = lock(&self.grants);
-        for grant in grants.values().filter(|grant| picks(grant)) {
+        for grant in grants.values().filter(|grant| predicate(grant)) {
             grant.revoked.cancel();
             self.store
-                .remove_token(&grant.row.token.id)
+                .remove_token(&grant.token.id)
                 .map_err(|failure| {
                     failure.hint("it works again after a restart; revoke it again before that")
                 })?;
@@ -219,34 +210,51 @@ impl Tokens {
     }
 }
 
-fn admit(grants: &mut HashMap<String, Arc<Grant>>, row: TokenRow) -> Result<()> {
-    let Token {
-        id,
-        role,
-        team,
-        sandbox,
-        ..
-    } = row.token.clone();
-    let role = parse_choice("role", &role)?;
+/// `None` stands for every team.
+fn team_of_new_token(
+    creator: &Principal,
+    role: Role,
+    sandbox: Option<&Sandbox>,
+) -> Result<Option<String>> {
+    match (role, sandbox) {
+        (Role::Caller, Some(sandbox)) => Ok(Some(sandbox.team().to_owned())),
+        (Role::Orchestrator, None) => Ok(Some(creator.own_team().to_owned())),
+        (Role::Operator, None) => Ok(creator.team.clone()),
+        (Role::Caller, None) => Err(Reason::InvalidInput
+            .because("a token with the role caller requires a sandbox")
+            .hint("add --sandbox ID")),
+        (_, Some(_)) => Err(Reason::InvalidInput
+            .because(format!(
+                "a token with the role {role} cannot be limited to one sandbox"
+            ))
+            .hint("leave out --sandbox, or use --role caller")),
+    }
+}
+
+fn find_by_id<'a>(grants: &'a Grants, id: Option<&str>) -> Option<&'a Arc<Grant>> {
+    let id = id?;
+    grants.values().find(|grant| grant.token.id == id)
+}
+
+fn insert_grant(grants: &mut Grants, row: TokenRow) -> Result<()> {
+    let token = row.token;
     let principal = Principal {
-        role,
-        owns_host: team.is_none(),
-        team,
-        sandbox,
-        token: Some(id),
+        role: parse_choice("role", &token.role)?,
+        owns_host: token.team.is_none(),
+        team: token.team.clone(),
+        sandbox: token.sandbox.clone(),
+        token: Some(token.id.clone()),
         ..Principal::default()
     };
-    let parent = grants
-        .values()
-        .find(|grant| grant.principal.token == row.parent);
-    let revoked = parent.map_or_else(CancellationToken::new, |parent| {
-        parent.revoked.child_token()
-    });
+    let revoked = match find_by_id(grants, row.parent.as_deref()) {
+        Some(parent) => parent.revoked.child_token(),
+        None => CancellationToken::new(),
+    };
     grants.insert(
-        row.hash.clone(),
+        row.hash,
         Arc::new(Grant {
             principal,
-            row,
+            token,
             revoked,
         }),
     );

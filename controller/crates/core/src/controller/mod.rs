@@ -1,10 +1,13 @@
-//! The core that the front ends share: one for each state folder.
+//! The state of one controller, and the work that several operations share.
+//!
+//! What is public here starts and stops a controller. A front end does all else through a [`Service`](crate::service::Service).
 
 mod agent;
 mod call_origin;
 mod calls;
 mod catalogs;
-mod decide;
+mod create;
+mod recovery;
 mod reload;
 
 use std::{
@@ -14,29 +17,23 @@ use std::{
     time::Duration,
 };
 
-use sandboxctl_config::{Origins, Profile};
+use futures_util::future::join_all;
 use sandboxctl_host::{
-    home::Home, principal::Principal, progress::ProgressReporter, secrets::Vault, stamp,
-    store::Store,
+    home::Home,
+    principal::Principal,
+    secrets::{EphemeralSecret, Vault},
+    stamp,
+    store::{RETENTION, Store},
 };
-use sandboxctl_sandbox::{CreateOutcome, Recipe, Sandbox, Sandboxes, Spec};
-use sandboxctl_tools::{
-    corpus::Corpora,
-    declared::DeclaredToolRegistry,
-    git::{
-        Forge, GitStore,
-        deliver::{Delivery, Order},
-        origin::Origin,
-    },
-};
-use sandboxd_proto::{
-    Failure, Reason, Result,
-    controller::{CreateRequest, PruneResponse},
-};
-use tokio_util::sync::CancellationToken;
+use sandboxctl_sandbox::{InUse, Sandboxes};
+use sandboxctl_tools::{corpus::Corpora, declared::DeclaredToolRegistry, git::GitStore};
+use sandboxd_proto::{Failure, Reason, Result};
+use tokio::time::{sleep, timeout};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::Instrument;
 
-use self::{agent::Teams, calls::OpenCalls};
-pub use self::{call_origin::CallOrigin, catalogs::CatalogView, decide::client_may_decide};
+use self::agent::Teams;
+pub use self::{call_origin::CallOrigin, catalogs::CatalogView};
 use crate::{
     approvals::Approvals,
     catalog::{CatalogBuilder, ToolSession},
@@ -44,36 +41,42 @@ use crate::{
     tokens::Tokens,
 };
 
-/// How long a controller that is ending waits for the calls that run.
-const DRAIN: Duration = Duration::from_secs(20);
+/// How long a controller that is stopping waits for the calls that run.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
+const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Controller {
     pub home: Home,
-    pub store: Arc<Store>,
-    pub vault: Arc<Vault>,
-    pub tokens: Tokens,
-    pub telemetry: Arc<Telemetry>,
-    pub sandboxes: Arc<Sandboxes>,
-    pub approvals: Approvals,
-    pub started_ms: i64,
-    /// Cancelled to make the controller end.
+    /// Cancelled to make the controller stop.
     pub stopping: CancellationToken,
-    /// Cancelled to make it wait for no call as it does.
-    pub hurried: CancellationToken,
+    /// Cancelled to make the controller stop without waiting for the calls that run.
+    pub skip_drain: CancellationToken,
+    pub(crate) store: Arc<Store>,
+    pub(crate) vault: Arc<Vault>,
+    pub(crate) tokens: Tokens,
+    pub(crate) telemetry: Arc<Telemetry>,
+    pub(crate) sandboxes: Arc<Sandboxes>,
+    pub(crate) approvals: Approvals,
+    pub(crate) started_ms: i64,
     git: Arc<GitStore>,
-    calls: OpenCalls,
+    /// What cancels each open call, by the call's ID.
+    open_calls: Mutex<HashMap<String, CancellationToken>>,
+    /// Has a token for each call of an earlier controller that has yet to ask for approval again.
+    recovering_calls: TaskTracker,
     teams: Teams,
     /// What every catalog starts from.
     builder: CatalogBuilder,
     shelf: Arc<DeclaredToolRegistry>,
     corpora: Arc<Corpora>,
-    /// By the IDs of their sandboxes.
+    /// By sandbox ID.
     tool_sessions: Mutex<HashMap<String, Arc<ToolSession>>>,
-    _sole: File,
+    _state_lock: File,
 }
 
 impl Controller {
-    /// Fails with `AlreadyExists` while another controller has the state. It tidies up after one that was killed.
+    /// Opens the state, and cleans up after a controller that was killed.
+    ///
+    /// Fails with `AlreadyExists` while another controller has the state.
     pub fn open(
         home: &Home,
         secrets_from_environment: bool,
@@ -81,11 +84,9 @@ impl Controller {
         builder: CatalogBuilder,
     ) -> Result<Arc<Self>> {
         let home = home.prepare()?;
-        let sole = take_lock(&home)?;
-        let (vault, observer) = (
-            Arc::new(Vault::new(&home.state, secrets_from_environment)),
-            telemetry.clone(),
-        );
+        let state_lock = take_lock(&home)?;
+        let vault = Arc::new(Vault::new(&home.state, secrets_from_environment));
+        let observer = telemetry.clone();
         let store = Arc::new(Store::open(&home.state, move |entry| {
             observer.record(entry)
         })?);
@@ -105,191 +106,100 @@ impl Controller {
             approvals: Approvals::default(),
             started_ms: stamp::now_ms(),
             stopping: CancellationToken::new(),
-            hurried: CancellationToken::new(),
-            calls: OpenCalls::default(),
+            skip_drain: CancellationToken::new(),
+            open_calls: Mutex::default(),
+            recovering_calls: TaskTracker::new(),
             teams: Teams::default(),
-            _sole: sole,
+            _state_lock: state_lock,
         });
-        left_open
-            .into_iter()
-            .for_each(|(entry, shown)| controller.take_over(entry, shown));
+        for (entry, preview_hash) in left_open {
+            controller.recover_call(entry, preview_hash);
+        }
         Ok(controller)
     }
 
-    /// Makes a sandbox, with its repository if it is to have one.
-    pub async fn create<F: Future<Output = ()>>(
-        self: &Arc<Self>,
-        principal: &Principal,
-        (mut request, profile): (CreateRequest, Option<Profile>),
-        progress: &ProgressReporter,
-        cancelled: impl Fn() -> F,
-    ) -> Result<CreateOutcome> {
-        let recipe = Recipe {
-            profile,
-            vet: &|spec: Spec, origins: &Origins| {
-                self.vet(&spec, principal.own_team(), origins)
-                    .and_then(|()| self.vet_peers(&spec, principal, origins))
-            },
-        };
-        let Some(repo) = request.repo.clone() else {
-            return self
-                .sandboxes
-                .create(principal, (request, recipe), progress, cancelled())
-                .await;
-        };
-        let forge = Spec::of_profile(principal, request.profile.clone(), &self.home)?
-            .git
-            .as_ref()
-            .map(Forge::new)
-            .transpose()?;
-        let origin = Origin::of_operator(&repo, forge).map_err(|failure| Failure {
-            reason: Reason::Setup,
-            ..failure
-        })?;
-        request.provisional = true;
-        let made = self
-            .sandboxes
-            .create(principal, (request, recipe), progress, cancelled())
+    /// Starts filling the pools of warm sandboxes, in the background.
+    pub fn fill_pools(&self) -> Result<()> {
+        self.sandboxes.fill_pools()
+    }
+
+    pub fn has_sandboxes(&self) -> bool {
+        !self.sandboxes.is_empty()
+    }
+
+    /// Deletes the records that are past their retention. A server does this periodically.
+    pub async fn prune_expired_records(self: &Arc<Self>) -> Result<()> {
+        self.prune_records(&Principal::controller(), RETENTION)
             .await?;
-        let CreateOutcome {
-            sandbox,
-            existed: false,
-        } = &made
-        else {
-            return Ok(made);
-        };
-        let entry = sandbox.recorder.command(
-            principal,
-            "clone",
-            &repo,
-            &serde_json::json!({"repo": repo}),
-        )?;
-        let cloned = tokio::select! {
-            cloned = self.clone_into(sandbox, origin, progress) => cloned.map_err(|failure| sandbox.recorder.secrets.redactor().failure(failure)),
-            () = cancelled() => Err(Reason::Cancelled.because("the caller has gone")),
-        };
-        self.store
-            .conclude(entry, cloned.as_ref().map(|()| "cloned"));
-        if cloned.is_err() {
-            self.sandboxes.discard(sandbox).await;
-        }
-        cloned.map(|()| made)
+        Ok(())
     }
 
-    async fn clone_into(
-        self: &Arc<Self>,
-        sandbox: &Arc<Sandbox>,
-        origin: Origin,
-        progress: &ProgressReporter,
-    ) -> Result<()> {
-        let (daemon, spec) = (sandbox.daemon().await?, &sandbox.spec);
-        let host = self
-            .context(&self.call_origin(&Principal::controller(), sandbox)?, "")
-            .git()?;
-        let order = Order {
-            path: spec.workspace.to_string_lossy().into_owned(),
-            ..Default::default()
+    /// Waits for the calls that run, then removes the ephemeral sandboxes and the pools. The other sandboxes keep running,
+    /// for the next controller.
+    pub async fn close(&self) {
+        let remove_ephemeral = async {
+            let drain = self.skip_drain.run_until_cancelled(self.drain());
+            let _ = timeout(DRAIN_TIMEOUT, drain).await;
+            let sandboxes = self.sandboxes.list(&Principal::controller());
+            let ephemeral = sandboxes.iter().filter(|sandbox| sandbox.spec.ephemeral);
+            join_all(ephemeral.map(|sandbox| self.sandboxes.discard(sandbox))).await;
         };
-        let author = spec
-            .git
-            .as_ref()
-            .map(|git| git.author.clone())
-            .unwrap_or_default();
-        let arrived = Delivery {
-            host: &host,
-            daemon: &daemon,
-            progress,
-        }
-        .clone_all(origin, order, &author, &|_| Ok(()))
-        .await
-        .map_err(|failure| {
-            if failure.reason == Reason::AlreadyExists {
-                failure.hint("choose an empty workspace with an absolute --workdir")
-            } else {
-                failure
-            }
-        })?;
-        if !arrived.missing.is_empty() {
-            let lines: Vec<_> = arrived
-                .missing
-                .iter()
-                .take(50)
-                .map(|(what, why)| format!("Not fetched: {what}: {why}"))
-                .collect();
-            progress.announce(&sandbox.recorder.secrets.redactor().text(&lines.join("\n")));
-        }
-        self.sandboxes.keep(sandbox)
+        let close_pools = timeout(DRAIN_TIMEOUT, self.sandboxes.close_pools());
+        let _ = tokio::join!(remove_ephemeral, close_pools);
+        self.telemetry.flush().await;
     }
 
-    /// Deletes the sandboxes that are over, and with [`Self::forget`] old history.
-    pub async fn prune(
-        self: &Arc<Self>,
-        principal: &Principal,
-        older_than: Duration,
-    ) -> Result<PruneResponse> {
-        let sandboxes = self.sandboxes.prune(principal).await?;
-        Ok(PruneResponse {
-            sandboxes,
-            histories: self.forget(principal, older_than).await? as u64,
-        })
+    /// Waits until the only work left is calls that wait for approval.
+    async fn drain(&self) {
+        while self.sandboxes.count_work() > self.approvals.list(&Principal::controller()).len() {
+            sleep(DRAIN_POLL_INTERVAL).await;
+        }
     }
 
-    /// Forgets the sandboxes that were removed `older_than` ago, dead tokens and unused mirrors. Returns how many sandboxes.
-    pub async fn forget(
+    /// Finds a sandbox that the principal can see, and marks it as in use. For a caller, an empty name means its own.
+    pub(crate) fn use_sandbox(&self, principal: &Principal, id_or_name: &str) -> Result<InUse> {
+        let id_or_name = match &principal.sandbox {
+            Some(own) if id_or_name.is_empty() => own,
+            _ => id_or_name,
+        };
+        let sandbox = self.sandboxes.find(principal, id_or_name)?;
+        Ok(InUse::new(sandbox))
+    }
+
+    /// Deletes dead tokens, unused mirrors, and the history of the sandboxes that were removed `older_than` ago.
+    /// Returns the number of those sandboxes.
+    pub(crate) async fn prune_records(
         self: &Arc<Self>,
         principal: &Principal,
         older_than: Duration,
     ) -> Result<usize> {
-        let (controller, team) = (self.clone(), principal.team.clone());
-        let forget = move || {
+        let controller = self.clone();
+        let team = principal.team.clone();
+        sandboxctl_host::blocking(move || {
             controller.git.prune();
-            controller.tokens.prune(|id| {
+            let sandbox_exists = |id: &str| {
                 controller
                     .sandboxes
                     .find(&Principal::controller(), id)
                     .is_ok()
-            })?;
-            let until = stamp::now_ms()
-                .saturating_sub(older_than.as_millis().try_into().unwrap_or(i64::MAX));
-            controller.store.prune(until, team.as_deref())
-        };
-        sandboxctl_host::blocking(forget).await
-    }
-
-    /// Waits for what runs, but not for what waits for approval. Then it removes the throwaway sandboxes and the pools.
-    /// The others keep running, for the next controller.
-    pub async fn close(&self) {
-        let drained = async {
-            while self.sandboxes.count_work() > self.approvals.list(&Principal::controller()).len()
-            {
-                tokio::time::sleep(Duration::from_millis(20)).await;
-            }
-        };
-        let tidy = async {
-            let _ = tokio::time::timeout(DRAIN, self.hurried.run_until_cancelled(drained)).await;
-            let sandboxes = self.sandboxes.list(&Principal::controller());
-            let throwaway = sandboxes.iter().filter(|sandbox| sandbox.spec.ephemeral);
-            futures_util::future::join_all(
-                throwaway.map(|sandbox| self.sandboxes.discard(sandbox)),
-            )
-            .await;
-        };
-        let _ = tokio::join!(
-            tidy,
-            tokio::time::timeout(DRAIN, self.sandboxes.close_pools())
-        );
-        self.telemetry.flush().await;
+            };
+            controller.tokens.prune(sandbox_exists)?;
+            let age_ms = older_than.as_millis().try_into().unwrap_or(i64::MAX);
+            let cutoff_ms = stamp::now_ms().saturating_sub(age_ms);
+            controller.store.prune(cutoff_ms, team.as_deref())
+        })
+        .await
     }
 }
 
-/// The lock ends with the process, however that ends.
+/// Takes the lock that makes a controller the only one on its state. The lock ends with the process, however that ends.
 pub fn take_lock(home: &Home) -> Result<File> {
     let path = home.state.join("controller.lock");
-    let cannot = |error| Failure::io(format_args!("lock {}", path.display()), error);
-    let file = File::create(&path).map_err(cannot)?;
+    let lock_failure = |error| Failure::io(format_args!("lock {}", path.display()), error);
+    let file = File::create(&path).map_err(lock_failure)?;
     match file.try_lock() {
         Ok(()) => Ok(file),
-        Err(TryLockError::Error(error)) => Err(cannot(error)),
+        Err(TryLockError::Error(error)) => Err(lock_failure(error)),
         Err(TryLockError::WouldBlock) => Err(Reason::AlreadyExists
             .because(format!(
                 "a controller is already running on {}",
@@ -297,4 +207,21 @@ pub fn take_lock(home: &Home) -> Result<File> {
             ))
             .hint("add --replace, or run `sandboxctl stop` first; sandboxes keep running")),
     }
+}
+
+pub(crate) fn caller_gone() -> Failure {
+    Reason::Cancelled.because("the caller has gone")
+}
+
+pub(crate) fn parse_user_token(token: Option<&str>) -> Result<Option<Arc<EphemeralSecret>>> {
+    token.map(EphemeralSecret::new).transpose()
+}
+
+/// Runs `work` to its end, even if the returned future is dropped.
+pub(crate) async fn run_to_completion<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    tokio::spawn(work.in_current_span())
+        .await
+        .map_err(|error| Reason::Internal.because(error.to_string()))?
 }

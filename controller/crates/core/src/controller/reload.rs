@@ -15,25 +15,21 @@ use super::{CallOrigin, Controller};
 
 impl Controller {
     /// `reused_by` is the request that has found the sandbox by its name, if the reload is part of one.
-    pub async fn reload(
+    pub(crate) async fn reload(
         &self,
         principal: &Principal,
         sandbox: &Arc<Sandbox>,
         reused_by: Option<&CreateRequest>,
     ) -> Result<Reloaded> {
         let validate_tools = |spec: Spec, origins: &Origins| {
-            self.vet(&spec, sandbox.team(), origins)?;
-            self.vet_peers(
-                &spec,
-                &Principal {
-                    team: Some(sandbox.team().into()),
-                    ..principal.clone()
-                },
-                origins,
-            )
+            let in_sandbox_team = Principal {
+                team: Some(sandbox.team().into()),
+                ..principal.clone()
+            };
+            self.validate_tools(&spec, &in_sandbox_team, origins)
         };
-        // A call that an earlier controller left waiting must be in the list below.
-        self.calls_are_taken_over().await;
+        // A call that an earlier controller left waiting must be listed by the time that waiting calls are denied.
+        self.wait_for_recovery().await;
         let mut reloaded = self
             .sandboxes
             .reload(principal, sandbox, reused_by, &validate_tools)?;

@@ -1,87 +1,108 @@
-//! Counts, in Prometheus's text format. The names of teams and tools need no escaping in it.
+//! Metrics, in Prometheus's text format. The names of teams and tools need no escaping in it.
 
 use std::{collections::BTreeMap, sync::Mutex, time::Duration};
 
 use sandboxctl_host::{lock, principal::Principal};
 
-/// In seconds.
-const BOUNDS: [f64; 12] = [
+/// The upper bounds of the histogram's buckets, in seconds.
+const BUCKET_BOUNDS: [f64; 12] = [
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0, 600.0,
 ];
 
-/// By team and tool.
+/// The series of each team and tool.
 #[derive(Default)]
-pub struct Metrics(Mutex<BTreeMap<(String, String), Series>>);
+pub(crate) struct Metrics(Mutex<BTreeMap<(String, String), Series>>);
 
 #[derive(Default)]
 struct Series {
-    by_status: BTreeMap<&'static str, u64>,
-    within: [u64; BOUNDS.len()],
-    seconds: f64,
+    calls_by_status: BTreeMap<&'static str, u64>,
+    /// Cumulative: a call counts in every bucket whose bound it is within.
+    buckets: [u64; BUCKET_BOUNDS.len()],
+    total_seconds: f64,
+}
+
+/// Current counts, as one principal sees them.
+pub(crate) struct Gauges {
+    pub sandboxes: usize,
+    pub pending_approvals: usize,
+    pub warm_sandboxes: usize,
 }
 
 impl Metrics {
-    pub(super) fn count(&self, team: &str, tool: &str, status: &'static str, took: Duration) {
-        let (mut all, seconds) = (lock(&self.0), took.as_secs_f64());
+    pub(super) fn count(&self, team: &str, tool: &str, status: &'static str, duration: Duration) {
+        let seconds = duration.as_secs_f64();
+        let mut all = lock(&self.0);
         let series = all.entry((team.into(), tool.into())).or_default();
-        *series.by_status.entry(status).or_default() += 1;
-        series
-            .within
-            .iter_mut()
-            .zip(BOUNDS)
-            .for_each(|(count, bound)| *count += u64::from(seconds <= bound));
-        series.seconds += seconds;
+        *series.calls_by_status.entry(status).or_default() += 1;
+        for (count, bound) in series.buckets.iter_mut().zip(BUCKET_BOUNDS) {
+            if seconds <= bound {
+                *count += 1;
+            }
+        }
+        series.total_seconds += seconds;
     }
 
-    /// What they can see. Each gauge is a name, what it means, and its value.
-    pub fn render(&self, principal: &Principal, gauges: &[(&str, &str, usize)]) -> String {
-        let heading = |name: &str, kind: &str, help: &str| {
-            format!("# HELP sandboxctl_{name} {help}\n# TYPE sandboxctl_{name} {kind}\n")
-        };
-        let mut calls = heading(
+    /// Renders the gauges, and the series of the teams that the principal can see.
+    pub(crate) fn render(&self, principal: &Principal, gauges: &Gauges) -> String {
+        let mut calls = header(
             "calls_total",
             "counter",
             "Tool calls, commands and connections that have ended.",
         );
-        let mut times = heading(
+        let mut durations = header(
             "call_duration_seconds",
             "histogram",
             "How long they took, less any wait for approval.",
         );
-        for ((team, tool), series) in lock(&self.0)
-            .iter()
-            .filter(|((team, _), _)| principal.sees_team(team))
-        {
-            let (labels, total) = (
-                format!(r#"team="{team}",tool="{tool}""#),
-                series.by_status.values().sum::<u64>(),
-            );
-            for (status, count) in &series.by_status {
-                calls +=
-                    &format!("sandboxctl_calls_total{{{labels},status=\"{status}\"}} {count}\n");
+        for ((team, tool), series) in lock(&self.0).iter() {
+            if principal.sees_team(team) {
+                let labels = format!(r#"team="{team}",tool="{tool}""#);
+                series.render_calls(&labels, &mut calls);
+                series.render_durations(&labels, &mut durations);
             }
-            let buckets = BOUNDS
-                .iter()
-                .map(f64::to_string)
-                .zip(series.within)
-                .chain([("+Inf".into(), total)]);
-            for (bound, count) in buckets {
-                times += &format!(
-                    "sandboxctl_call_duration_seconds_bucket{{{labels},le=\"{bound}\"}} {count}\n"
-                );
-            }
-            times += &format!(
-                "sandboxctl_call_duration_seconds_sum{{{labels}}} {}\n",
-                series.seconds
-            );
-            times += &format!("sandboxctl_call_duration_seconds_count{{{labels}}} {total}\n");
         }
-        let gauges = gauges.iter().map(|(name, help, value)| {
-            format!(
-                "{}sandboxctl_{name} {value}\n",
-                heading(name, "gauge", help)
-            )
-        });
-        gauges.chain([calls, times]).collect()
+        [
+            gauge("sandboxes", "Sandboxes that exist.", gauges.sandboxes),
+            gauge(
+                "pending_approvals",
+                "Calls that wait for approval.",
+                gauges.pending_approvals,
+            ),
+            gauge(
+                "warm_sandboxes",
+                "Sandboxes that wait in pools, which all teams share.",
+                gauges.warm_sandboxes,
+            ),
+            calls,
+            durations,
+        ]
+        .concat()
     }
+}
+
+impl Series {
+    fn render_calls(&self, labels: &str, out: &mut String) {
+        for (status, count) in &self.calls_by_status {
+            *out += &format!("sandboxctl_calls_total{{{labels},status=\"{status}\"}} {count}\n");
+        }
+    }
+
+    fn render_durations(&self, labels: &str, out: &mut String) {
+        let name = "sandboxctl_call_duration_seconds";
+        let total: u64 = self.calls_by_status.values().sum();
+        for (bound, count) in BUCKET_BOUNDS.iter().zip(self.buckets) {
+            *out += &format!("{name}_bucket{{{labels},le=\"{bound}\"}} {count}\n");
+        }
+        *out += &format!("{name}_bucket{{{labels},le=\"+Inf\"}} {total}\n");
+        *out += &format!("{name}_sum{{{labels}}} {}\n", self.total_seconds);
+        *out += &format!("{name}_count{{{labels}}} {total}\n");
+    }
+}
+
+fn header(name: &str, kind: &str, help: &str) -> String {
+    format!("# HELP sandboxctl_{name} {help}\n# TYPE sandboxctl_{name} {kind}\n")
+}
+
+fn gauge(name: &str, help: &str, value: usize) -> String {
+    format!("{}sandboxctl_{name} {value}\n", header(name, "gauge", help))
 }

@@ -1,18 +1,21 @@
 //! Logs, metrics and traces. All three derive from the entries of the history as those end, and hold no text of a call.
 
+mod collector;
 mod metrics;
+mod otlp;
 mod traces;
 
 use sandboxctl_config::JOINT;
 use sandboxctl_host::store::Entry;
 use sandboxctl_policy::is_built_in;
 
-pub use self::traces::Collector;
+pub use self::collector::Collector;
+pub(crate) use self::metrics::Gauges;
 use self::{metrics::Metrics, traces::Exporter};
 
 #[derive(Default)]
 pub struct Telemetry {
-    pub metrics: Metrics,
+    pub(crate) metrics: Metrics,
     exporter: Option<Exporter>,
 }
 
@@ -24,18 +27,10 @@ impl Telemetry {
         }
     }
 
-    pub fn record(&self, entry: &Entry) {
-        // A caller can name any tool, and so can a provider. Each name would be a series.
-        let is_real = entry.decision.is_some() || is_built_in(&entry.tool);
-        let (tool, took) = (
-            entry
-                .tool
-                .split(JOINT)
-                .next()
-                .filter(|_| is_real)
-                .unwrap_or("unknown"),
-            entry.began.elapsed(),
-        );
+    /// Logs, counts and traces an entry that has ended.
+    pub(crate) fn record(&self, entry: &Entry) {
+        let tool = tool_label(entry);
+        let duration = entry.began.elapsed();
         tracing::info!(
             call_id = entry.id,
             sandbox = entry.sandbox,
@@ -44,7 +39,7 @@ impl Telemetry {
             tool,
             status = entry.status.name(),
             decision = entry.decision,
-            duration_ms = took.as_millis() as u64,
+            duration_ms = duration.as_millis() as u64,
             trace_id = entry.trace.map(|parent| hex::encode(parent.trace)),
             "call ended",
         );
@@ -52,16 +47,30 @@ impl Telemetry {
             &entry.team,
             tool,
             entry.status.name(),
-            took.saturating_sub(entry.waited),
+            duration.saturating_sub(entry.waited),
         );
-        self.exporter
-            .iter()
-            .for_each(|exporter| exporter.add(entry, tool, took));
+        if let Some(exporter) = &self.exporter {
+            exporter.add(entry, tool, duration);
+        }
     }
 
-    pub async fn flush(&self) {
+    pub(crate) async fn flush(&self) {
         if let Some(exporter) = &self.exporter {
             exporter.flush().await;
         }
+    }
+}
+
+/// The name under which an entry is counted: its tool, or the provider of that.
+///
+/// A caller can name any tool, and so can a provider. Each such name would otherwise be a series of its own.
+fn tool_label(entry: &Entry) -> &str {
+    let tool_exists = entry.decision.is_some() || is_built_in(&entry.tool);
+    if !tool_exists {
+        return "unknown";
+    }
+    match entry.tool.split_once(JOINT) {
+        Some((provider, _)) => provider,
+        None => &entry.tool,
     }
 }

@@ -1,50 +1,92 @@
-//! The least role that each call takes. A call that is not here takes an operator.
+//! Refuses a request by its path, before its body is read.
+//!
+//! This only saves work. The service checks the role again, by the same [`Operation::required_role`].
 
-use sandboxctl_host::principal::Role;
+use sandboxctl_core::service::{Operation, Service};
+use sandboxctl_host::principal::{Principal, Role};
+use sandboxd_proto::{Reason, Result};
 
-pub(super) const HEALTH: &str = "/grpc.health.v1.Health/Check";
+pub(super) const HEALTH_PATH: &str = "/grpc.health.v1.Health/Check";
+pub(super) const MCP_PATH: &str = "/mcp";
+pub(super) const METRICS_PATH: &str = "/metrics";
 
-pub(super) fn least_role(path: &str) -> Role {
-    match path
-        .trim_start_matches("/sandboxctl.v1.")
-        .split_once('/')
-        .unwrap_or((path, ""))
-    {
-        ("ControllerService", "Status")
-        | ("ToolService", "ListTools" | "Call" | "AwaitResult" | "Cancel") => Role::Caller,
-        // It takes an operator, or an MCP client's user where the profile says so. Only its handler can tell.
-        ("ApprovalService", "Decide") => Role::Caller,
-        // It gives a caller only what end users may see.
-        ("HistoryService", "Watch") => Role::Caller,
-        ("", "mcp") => Role::Caller,
-        ("", rest) if rest.starts_with("grpc.health.") || rest.starts_with("grpc.reflection.") => {
-            Role::Caller
-        }
-        ("", "metrics")
-        | ("AgentService", "RunAgent")
-        | ("ApprovalService", "ListApprovals" | "GetApproval")
-        | ("ArtifactService", "ListArtifacts" | "GetArtifact" | "RemoveArtifact")
-        | ("ExecService", "Exec" | "Control" | "ReadProcess" | "ListProcesses")
-        | ("FileService", "ReadFile" | "WriteFile" | "ListFiles")
-        | ("ForwardService", "Forward")
-        | ("HistoryService", "Log" | "ListTodos")
-        | ("RepositoryService", "Survey" | "Export")
-        | (
-            "SandboxService",
-            "Create" | "Keep" | "ListSandboxes" | "Inspect" | "Update" | "Remove",
-        )
-        | ("SandboxService", "Renew" | "Pause" | "Resume")
-        | ("SnapshotService", "CreateSnapshot" | "ListSnapshots" | "RemoveSnapshot" | "Fork")
-        | ("TokenService", "CreateToken" | "ListTokens" | "RevokeToken")
-        | ("ToolService", "CheckPolicy")
-        | ("TransferService", "Upload" | "Download") => Role::Orchestrator,
-        _ => Role::Operator,
+pub(super) fn check(service: &Service, principal: &Principal, path: &str) -> Result<()> {
+    let operation = operation_at(path);
+    let required_role = match operation {
+        Some(operation) => operation.required_role(),
+        None if is_open_to_callers(path) => Role::Caller,
+        None => Role::Operator,
+    };
+    let method = path.rsplit('/').next().unwrap_or(path);
+    principal.must_be(required_role, &format!("call {method:.100}"))?;
+    if service.is_stopping() && !operation.is_some_and(Operation::is_allowed_while_stopping) {
+        return Err(Reason::Unavailable
+            .because("the controller is stopping")
+            .hint("try again"));
     }
+    Ok(())
 }
 
-/// A controller that is stopping takes only these.
-pub(super) fn helps_to_end(path: &str) -> bool {
-    ["/Stop", "/Control", "/Cancel", "/Remove", "/Renew", "/Keep"]
-        .iter()
-        .any(|method| path.ends_with(method))
+/// Whether the path is one that the server answers by itself for any role. MCP calls back into gRPC for all that it does.
+fn is_open_to_callers(path: &str) -> bool {
+    path == MCP_PATH || path.starts_with("/grpc.health.") || path.starts_with("/grpc.reflection.")
+}
+
+fn operation_at(path: &str) -> Option<Operation> {
+    if path == METRICS_PATH {
+        return Some(Operation::Metrics);
+    }
+    let operation = match path.strip_prefix("/sandboxctl.v1.")?.split_once('/')? {
+        ("ControllerService", "Status") => Operation::Status,
+        ("ControllerService", "Stop") => Operation::Stop,
+        ("ControllerService", "Prune") => Operation::Prune,
+        ("SandboxService", "Create") => Operation::Create,
+        ("SandboxService", "Keep") => Operation::Keep,
+        ("SandboxService", "ListSandboxes") => Operation::ListSandboxes,
+        ("SandboxService", "Inspect") => Operation::Inspect,
+        ("SandboxService", "Update") => Operation::Update,
+        ("SandboxService", "Remove") => Operation::Remove,
+        ("SandboxService", "Renew") => Operation::Renew,
+        ("SandboxService", "Pause") => Operation::Pause,
+        ("SandboxService", "Resume") => Operation::Resume,
+        ("SnapshotService", "CreateSnapshot") => Operation::CreateSnapshot,
+        ("SnapshotService", "ListSnapshots") => Operation::ListSnapshots,
+        ("SnapshotService", "RemoveSnapshot") => Operation::RemoveSnapshot,
+        ("SnapshotService", "Fork") => Operation::Fork,
+        ("ToolService", "ListTools") => Operation::ListTools,
+        ("ToolService", "CheckPolicy") => Operation::CheckPolicy,
+        ("ToolService", "Call") => Operation::Call,
+        ("ToolService", "AwaitResult") => Operation::AwaitResult,
+        ("ToolService", "Cancel") => Operation::Cancel,
+        ("AgentService", "RunAgent") => Operation::RunAgent,
+        ("ApprovalService", "ListApprovals") => Operation::ListApprovals,
+        ("ApprovalService", "GetApproval") => Operation::GetApproval,
+        ("ApprovalService", "Decide") => Operation::Decide,
+        ("HistoryService", "Log") => Operation::Log,
+        ("HistoryService", "Watch") => Operation::Watch,
+        ("HistoryService", "ListTodos") => Operation::ListTodos,
+        ("ArtifactService", "ListArtifacts") => Operation::ListArtifacts,
+        ("ArtifactService", "GetArtifact") => Operation::GetArtifact,
+        ("ArtifactService", "RemoveArtifact") => Operation::RemoveArtifact,
+        ("ExecService", "Exec") => Operation::Exec,
+        ("ExecService", "Control") => Operation::Control,
+        ("ExecService", "ReadProcess") => Operation::ReadProcess,
+        ("ExecService", "ListProcesses") => Operation::ListProcesses,
+        ("FileService", "ReadFile") => Operation::ReadFile,
+        ("FileService", "WriteFile") => Operation::WriteFile,
+        ("FileService", "ListFiles") => Operation::ListFiles,
+        ("TransferService", "Upload") => Operation::Upload,
+        ("TransferService", "Download") => Operation::Download,
+        ("RepositoryService", "Survey") => Operation::Survey,
+        ("RepositoryService", "Export") => Operation::Export,
+        ("ForwardService", "Forward") => Operation::Forward,
+        ("SecretService", "SetSecret") => Operation::SetSecret,
+        ("SecretService", "ListSecrets") => Operation::ListSecrets,
+        ("SecretService", "RemoveSecret") => Operation::RemoveSecret,
+        ("TokenService", "CreateToken") => Operation::CreateToken,
+        ("TokenService", "ListTokens") => Operation::ListTokens,
+        ("TokenService", "RevokeToken") => Operation::RevokeToken,
+        _ => return None,
+    };
+    Some(operation)
 }

@@ -3,6 +3,7 @@
 use std::{
     collections::HashSet,
     convert::Infallible,
+    pin::pin,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -14,7 +15,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto,
 };
-use sandboxctl_core::tokens::Grant;
+use sandboxctl_core::{service::Service, tokens::Grant};
 use sandboxctl_host::{
     lock,
     principal::{Principal, Role, TraceParent},
@@ -22,19 +23,23 @@ use sandboxctl_host::{
 use sandboxd_proto::{Failure, Reason, Result, strangers::Standing, transport};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tonic::{Status, body::Body, codegen::Service, service::Routes};
+use tonic::{Status, body::Body, codegen::Service as _, service::Routes};
 
-use super::{Api, access};
+use super::{
+    access,
+    handlers::{self, Api},
+};
 use crate::{client::Client, mcp};
 
-/// How long a connection that is to be closed has to send its last replies.
-const FAREWELL: Duration = Duration::from_millis(200);
-/// A client that has vanished must not keep its calls and throwaway sandboxes.
-const PING: Duration = Duration::from_secs(30);
+/// How long a connection that is to be closed has to send its last responses.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(200);
+/// A client that has vanished must not keep its calls and ephemeral sandboxes.
+const KEEP_ALIVE: Duration = Duration::from_secs(30);
 const MAX_STREAMS: u32 = 10_000;
 
-pub(super) struct Site {
-    api: Api,
+/// What all connections share.
+pub(super) struct Server {
+    service: Service,
     routes: Routes,
     mcp: mcp::Http,
     /// Cancelled to close every connection.
@@ -42,217 +47,221 @@ pub(super) struct Site {
     pub connections: TaskTracker,
 }
 
-/// How a connection came.
-pub(super) enum Door {
-    /// Who it is from is known.
-    Own(Principal),
-    /// Each request must bring a token.
-    Public(Standing),
+/// Who is at the other end of a connection.
+pub(super) enum Peer {
+    /// A process on the private socket, or a client in this process.
+    Known(Principal),
+    /// A TCP client, which must send a token with each request.
+    Remote(Standing),
 }
 
 struct Connection {
-    site: Arc<Site>,
-    door: Door,
-    cut: CancellationToken,
-    /// The IDs of the tokens that it has used.
+    server: Arc<Server>,
+    peer: Peer,
+    /// Cancelled to close the connection.
+    closing: CancellationToken,
+    /// The IDs of the tokens that the connection has used.
     tokens: Mutex<HashSet<String>>,
 }
 
-impl Site {
+impl Server {
     pub(super) fn new(api: Api) -> Result<Arc<Self>> {
-        let (closing, connections) = Default::default();
         Ok(Arc::new(Self {
-            routes: super::routes(api.clone())?,
-            api,
+            service: api.service.clone(),
+            routes: handlers::routes(api)?,
             mcp: mcp::Http::new()?,
-            closing,
-            connections,
+            closing: CancellationToken::new(),
+            connections: TaskTracker::new(),
         }))
     }
 
-    /// Serves until the peer goes away, a token that it used ends, or the site closes.
+    /// Serves until the peer goes away, a token that it used ends, or the server closes.
     pub(super) fn serve(
         self: Arc<Self>,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        door: Door,
+        peer: Peer,
     ) -> BoxFuture<'static, ()> {
-        let (cut, open) = (self.closing.child_token(), self.connections.token());
+        let closing = self.closing.child_token();
+        let tracked = self.connections.token();
         let mut builder = auto::Builder::new(TokioExecutor::new());
         builder
             .http2()
             .timer(TokioTimer::new())
-            .keep_alive_interval(matches!(door, Door::Public(_)).then_some(PING))
-            .keep_alive_timeout(PING)
+            .keep_alive_interval(matches!(peer, Peer::Remote(_)).then_some(KEEP_ALIVE))
+            .keep_alive_timeout(KEEP_ALIVE)
             .initial_stream_window_size(transport::STREAM_WINDOW)
             .initial_connection_window_size(transport::CONNECTION_WINDOW)
             .max_frame_size(transport::MAX_FRAME)
             .max_concurrent_streams(MAX_STREAMS)
             .max_pending_accept_reset_streams(4096);
         let connection = Arc::new(Connection {
-            site: self,
-            door,
-            cut: cut.clone(),
+            server: self,
+            peer,
+            closing: closing.clone(),
             tokens: Mutex::default(),
         });
-        let answer =
-            service_fn(move |request| connection.clone().answer(request).map(Ok::<_, Infallible>));
+        let handler =
+            service_fn(move |request| connection.clone().handle(request).map(Ok::<_, Infallible>));
         Box::pin(async move {
-            let _ends = (cut.clone().drop_guard(), open);
-            let mut serving =
-                std::pin::pin!(builder.serve_connection(TokioIo::new(stream), answer));
-            // However the connection ends, the client's next step is the same.
-            if cut.run_until_cancelled(serving.as_mut()).await.is_none() {
+            let _tracked = tracked;
+            let _cancel_on_end = closing.clone().drop_guard();
+            let mut serving = pin!(builder.serve_connection(TokioIo::new(stream), handler));
+            // A connection's error is ignored: however it ends, the client's next step is the same.
+            if closing
+                .run_until_cancelled(serving.as_mut())
+                .await
+                .is_none()
+            {
                 serving.as_mut().graceful_shutdown();
-                let _ = tokio::time::timeout(FAREWELL, serving).await;
+                let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, serving).await;
             }
         })
     }
 
-    /// A client in this process, which can do just what `principal` can.
+    /// Connects a client in this process, which can do just what `principal` can.
     fn dial(self: Arc<Self>, principal: Principal) -> BoxFuture<'static, Result<Client>> {
-        let (ours, theirs) = tokio::io::duplex(transport::CHUNK);
-        tokio::spawn(self.serve(theirs, Door::Own(principal)));
-        Box::pin(async { Client::greet(transport::Channel::open(ours).await?).await })
+        let (client_end, server_end) = tokio::io::duplex(transport::CHUNK);
+        tokio::spawn(self.serve(server_end, Peer::Known(principal)));
+        Box::pin(async { Client::greet(transport::Channel::open(client_end).await?).await })
+    }
+
+    async fn handle_grpc(
+        &self,
+        principal: Principal,
+        mut request: Request<Incoming>,
+    ) -> Response<Body> {
+        let role = principal.role;
+        request.extensions_mut().insert(principal);
+        let Ok(mut response) = self.routes.clone().call(request).await;
+        if let Some(warning) = self.service.history_warning(role)
+            && let Ok(warning) = header::HeaderValue::try_from(warning)
+        {
+            response
+                .headers_mut()
+                .insert(transport::WARNING_HEADER, warning);
+        }
+        response
+    }
+
+    async fn handle_mcp(
+        self: &Arc<Self>,
+        mut principal: Principal,
+        mut request: Request<Incoming>,
+    ) -> Response<Body> {
+        // Only browsers send `Origin`, and no page may call tools, whatever token it has obtained.
+        if request.headers().contains_key(header::ORIGIN) {
+            return error_response(
+                &Reason::PermissionDenied.because("requests from web pages are not served"),
+            );
+        }
+        if principal.role != Role::Caller {
+            let failure = Reason::PermissionDenied
+                .because("MCP takes a caller's token, which names its sandbox")
+                .hint("make one with `sandboxctl token create --role caller --sandbox ID`");
+            return error_response(&failure);
+        }
+        let token_id = principal.token.clone().unwrap_or_default();
+        principal.relays_answers = true;
+        let server = self.clone();
+        let dial = mcp::Dial(Arc::new(move || server.clone().dial(principal.clone())));
+        request.extensions_mut().insert(dial);
+        self.mcp.answer(&token_id, request).await
     }
 }
 
 impl Connection {
-    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
-        let (mut parts, body) = request.into_parts();
-        let is_grpc = text(&parts, header::CONTENT_TYPE.as_str())
-            .is_some_and(|kind| kind.starts_with("application/grpc"));
-        let (site, principal) = match self.admit(&parts) {
-            Ok(principal) => (self.site.clone(), principal),
+    async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
+        let (parts, body) = request.into_parts();
+        let content_type = header_text(&parts, header::CONTENT_TYPE.as_str());
+        let is_grpc =
+            content_type.is_some_and(|content_type| content_type.starts_with("application/grpc"));
+        let principal = match self.admit(&parts) {
+            Ok(principal) => principal,
             Err(failure) if is_grpc => return Status::from(failure).into_http(),
-            Err(failure) => return refusal(&failure),
+            Err(failure) => return error_response(&failure),
         };
-        match parts.uri.path() {
-            _ if is_grpc => {
-                // A caller's tool results say when the history lacks them.
-                let gets_warnings = principal.role > Role::Caller;
-                parts.extensions.insert(principal);
-                let Ok(mut response) = site
-                    .routes
-                    .clone()
-                    .call(Request::from_parts(parts, body))
-                    .await;
-                if gets_warnings
-                    && let Some(warning) = site.api.controller.store.history_warning()
-                    && let Ok(warning) = header::HeaderValue::try_from(warning)
-                {
-                    response
-                        .headers_mut()
-                        .insert(transport::WARNING_HEADER, warning);
-                }
-                response
-            }
-            "/metrics" => {
-                let metrics = site
-                    .api
-                    .controller
-                    .telemetry
-                    .metrics
-                    .render(&principal, &site.api.gauges(&principal));
-                plain(StatusCode::OK, metrics)
-            }
-            // A page in a browser has no business here, whatever token it has come by.
-            "/mcp" if parts.headers.contains_key(header::ORIGIN) => {
-                refusal(&Reason::PermissionDenied.because("requests from web pages are not served"))
-            }
-            "/mcp" if principal.role == Role::Caller => {
-                let token = principal.token.clone().unwrap_or_default();
-                let (dialler, principal) = (
-                    site.clone(),
-                    Principal {
-                        relays_answers: true,
-                        ..principal
-                    },
-                );
-                parts.extensions.insert(mcp::Dial(Arc::new(move || {
-                    dialler.clone().dial(principal.clone())
-                })));
-                site.mcp
-                    .answer(&token, Request::from_parts(parts, body))
-                    .await
-            }
-            "/mcp" => refusal(
-                &Reason::PermissionDenied
-                    .because("MCP takes a caller's token, which names its sandbox")
-                    .hint("make one with `sandboxctl token create --role caller --sandbox ID`"),
-            ),
-            _ => plain(
+        let request = Request::from_parts(parts, body);
+        if is_grpc {
+            return self.server.handle_grpc(principal, request).await;
+        }
+        match request.uri().path() {
+            access::METRICS_PATH => match self.server.service.metrics(&principal) {
+                Ok(metrics) => text_response(StatusCode::OK, metrics),
+                Err(failure) => error_response(&failure),
+            },
+            access::MCP_PATH => self.server.handle_mcp(principal, request).await,
+            _ => text_response(
                 StatusCode::NOT_FOUND,
                 "This address serves gRPC, /mcp and /metrics.\n".into(),
             ),
         }
     }
 
+    /// Returns who a request is from, if they may make it.
     fn admit(&self, parts: &Parts) -> Result<Principal> {
-        let (path, controller) = (parts.uri.path(), &self.site.api.controller);
-        let mut principal = match &self.door {
-            Door::Own(principal) => principal.clone(),
-            Door::Public(standing) if path == access::HEALTH && standing.note(false) => {
-                Principal::default()
-            }
-            Door::Public(standing) => {
-                let given = text(parts, header::AUTHORIZATION.as_str())
-                    .and_then(|value| value.split_once(' '));
-                let secret = given
-                    .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-                    .map_or("", |(_, secret)| secret.trim());
-                let grant = controller.tokens.check(secret);
-                standing.note(grant.is_ok());
-                let grant = grant?;
-                self.end_with(grant.clone());
-                grant.principal.clone()
-            }
-        };
+        let mut principal = self.authenticate(parts)?;
         if let Some(team) = parts.headers.get("sandboxctl-team") {
             principal = principal.for_team(&String::from_utf8_lossy(team.as_bytes()))?;
         }
-        principal.trace = text(parts, "traceparent")
-            .and_then(TraceParent::parse)
-            .or(principal.trace);
-        principal.must_be(
-            access::least_role(path),
-            &format!("call {:.100}", path.rsplit('/').next().unwrap_or(path)),
-        )?;
-        if controller.stopping.is_cancelled() && !access::helps_to_end(path) {
-            return Err(Reason::Unavailable
-                .because("the controller is stopping")
-                .hint("try again"));
+        if let Some(trace) = header_text(parts, "traceparent").and_then(TraceParent::parse) {
+            principal.trace = Some(trace);
         }
+        access::check(&self.server.service, &principal, parts.uri.path())?;
         Ok(principal)
     }
 
-    /// A stream that a token has opened must not outlast it.
-    fn end_with(&self, grant: Arc<Grant>) {
-        if grant
-            .principal
-            .token
-            .clone()
-            .is_some_and(|id| lock(&self.tokens).insert(id))
-        {
-            let cut = self.cut.clone();
-            tokio::spawn(async move {
-                cut.run_until_cancelled(grant.ended()).await;
-                cut.cancel();
-            });
+    fn authenticate(&self, parts: &Parts) -> Result<Principal> {
+        let standing = match &self.peer {
+            Peer::Known(principal) => return Ok(principal.clone()),
+            Peer::Remote(standing) => standing,
+        };
+        if parts.uri.path() == access::HEALTH_PATH && standing.note(false) {
+            return Ok(Principal::default());
         }
+        let secret = bearer_token(parts).unwrap_or_default();
+        let grant = self.server.service.authenticate(secret);
+        standing.note(grant.is_ok());
+        let grant = grant?;
+        self.close_when_ended(&grant);
+        Ok(grant.principal.clone())
+    }
+
+    /// Closes the connection when the token ends, because a stream that a token has opened must not outlast it.
+    fn close_when_ended(&self, grant: &Arc<Grant>) {
+        let Some(token_id) = grant.principal.token.clone() else {
+            return;
+        };
+        let is_first_use = lock(&self.tokens).insert(token_id);
+        if !is_first_use {
+            return;
+        }
+        let closing = self.closing.clone();
+        let grant = grant.clone();
+        tokio::spawn(async move {
+            closing.run_until_cancelled(grant.ended()).await;
+            closing.cancel();
+        });
     }
 }
 
-fn text<'a>(parts: &'a Parts, name: &str) -> Option<&'a str> {
+fn bearer_token(parts: &Parts) -> Option<&str> {
+    let (scheme, secret) = header_text(parts, header::AUTHORIZATION.as_str())?.split_once(' ')?;
+    scheme
+        .eq_ignore_ascii_case("bearer")
+        .then_some(secret.trim())
+}
+
+fn header_text<'a>(parts: &'a Parts, name: &str) -> Option<&'a str> {
     parts.headers.get(name)?.to_str().ok()
 }
 
-fn refusal(failure: &Failure) -> Response<Body> {
+fn error_response(failure: &Failure) -> Response<Body> {
     let status = match failure.reason {
         Reason::Unauthorized => StatusCode::UNAUTHORIZED,
         Reason::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         _ => StatusCode::FORBIDDEN,
     };
-    let mut response = plain(status, format!("{failure}\n"));
+    let mut response = text_response(status, format!("{failure}\n"));
     if status == StatusCode::UNAUTHORIZED {
         response.headers_mut().insert(
             header::WWW_AUTHENTICATE,
@@ -262,7 +271,7 @@ fn refusal(failure: &Failure) -> Response<Body> {
     response
 }
 
-fn plain(status: StatusCode, text: String) -> Response<Body> {
+fn text_response(status: StatusCode, text: String) -> Response<Body> {
     let mut response = Response::new(Body::new(text));
     *response.status_mut() = status;
     response.headers_mut().insert(

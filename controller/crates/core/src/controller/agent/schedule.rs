@@ -21,7 +21,7 @@ use sandboxctl_tools::{
 use sandboxd_proto::controller;
 use serde_json::Value;
 
-/// These count as reading for permissions, but change something that a later call can see.
+/// The tools that count as reading for permissions, but change something that a later call can see.
 const READS_WITH_EFFECTS: [&str; 4] = [
     AskUser::NAME,
     LoadSkill::NAME,
@@ -65,9 +65,9 @@ impl<'a> Schedule<'a> {
         }
     }
 
-    /// Splits the calls into batches. Those of one batch run together, once the batch before has ended.
+    /// Splits the calls into batches. The calls of one batch run together, once the batch before has ended.
     pub(super) fn batches(self, calls: &[ToolCall]) -> Vec<&[ToolCall]> {
-        let kinds = Vec::from_iter(calls.iter().map(|call| self.kind(call)));
+        let kinds: Vec<_> = calls.iter().map(|call| self.kind(call)).collect();
         let mut batches = Vec::new();
         let mut start = 0;
         for end in 1..=calls.len() {

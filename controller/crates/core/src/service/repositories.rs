@@ -1,0 +1,89 @@
+//! The git repositories in a sandbox. What the sandbox sends passes through unread.
+
+use sandboxctl_host::principal::Principal;
+use sandboxd_proto::{
+    Result,
+    controller::{ExportRequest, ExportResponse, SurveyRequest, SurveyResponse},
+    daemon::{self, send_request::Item},
+};
+use serde_json::json;
+
+use super::{
+    Operation, ResponseStream, Service,
+    relay::{MessageSize, relay_to_client, spawn_recorded_read, with_stall_timeout},
+};
+
+impl Service {
+    pub async fn survey(
+        &self,
+        principal: &Principal,
+        request: SurveyRequest,
+    ) -> Result<SurveyResponse> {
+        let controller = self.authorize(principal, Operation::Survey)?;
+        let sandbox = controller.use_sandbox(principal, &request.sandbox)?;
+        let mut repos = sandbox.daemon_even_if_paused().await?.repos();
+        let survey = repos.survey(daemon::SurveyRequest { path: request.path });
+        let repository = with_stall_timeout(survey).await??.into_inner();
+        Ok(SurveyResponse {
+            repository: Some(repository),
+            sandbox_name: sandbox.name.clone(),
+        })
+    }
+
+    /// Streams a patch for `diff`, or objects for `pull`.
+    pub fn export(
+        &self,
+        principal: &Principal,
+        request: ExportRequest,
+    ) -> Result<ResponseStream<ExportResponse>> {
+        let controller = self.authorize(principal, Operation::Export)?;
+        let sandbox = controller.use_sandbox(principal, &request.sandbox)?;
+        let mut item = request.item.unwrap_or_default();
+        let command = match &mut item.item {
+            Some(Item::Patch(patch)) => {
+                // The repository of a mounted folder is read-only, so its HEAD is where the sandbox started.
+                patch.from_head = sandbox.spec.mount.is_some();
+                patch.sandbox_created_ms = sandbox.created_ms;
+                patch.ancestors = sandbox.spec.original.ancestors.clone();
+                "diff"
+            }
+            _ => "pull",
+        };
+        let entry = sandbox.recorder.command(
+            principal,
+            command,
+            &item.path,
+            &json!({"path": item.path}),
+        )?;
+        let responses = spawn_recorded_read(
+            &controller.store,
+            sandbox,
+            entry,
+            "sent",
+            |sandbox, responder| async move {
+                let daemon = sandbox.daemon_even_if_paused().await?;
+                let pieces = with_stall_timeout(daemon.send(item)).await??;
+                relay_to_client(pieces, &responder, size_of_piece, |piece| ExportResponse {
+                    piece: Some(piece),
+                })
+                .await
+            },
+        );
+        Ok(responses)
+    }
+}
+
+fn size_of_piece(piece: &daemon::SendResponse) -> MessageSize {
+    let daemon::SendResponse {
+        data,
+        nested,
+        pointers,
+        unreadable,
+        ignored,
+        base: _,
+    } = piece;
+    MessageSize {
+        bytes: data.len(),
+        items: nested.len() + pointers.len() + unreadable.len() + ignored.len(),
+    }
+}

@@ -1,0 +1,40 @@
+//! A team's secrets. No operation returns a value.
+
+use sandboxctl_host::principal::Principal;
+use sandboxd_proto::{Result, controller::*};
+
+use super::{Operation, Service};
+
+impl Service {
+    pub fn set_secret(
+        &self,
+        principal: &Principal,
+        request: SetSecretRequest,
+    ) -> Result<SetSecretResponse> {
+        let controller = self.authorize(principal, Operation::SetSecret)?;
+        let secrets = controller.vault.of(principal.own_team())?;
+        secrets.set(&request.name, request.value.into())?;
+        Ok(SetSecretResponse {})
+    }
+
+    pub fn list_secrets(&self, principal: &Principal) -> Result<ListSecretsResponse> {
+        let controller = self.authorize(principal, Operation::ListSecrets)?;
+        let stored = controller.vault.of(principal.own_team())?.list()?;
+        let secrets = stored
+            .into_iter()
+            .map(|(name, set_ms)| StoredSecret { name, set_ms })
+            .collect();
+        Ok(ListSecretsResponse { secrets })
+    }
+
+    pub fn remove_secret(
+        &self,
+        principal: &Principal,
+        request: RemoveSecretRequest,
+    ) -> Result<RemoveSecretResponse> {
+        let controller = self.authorize(principal, Operation::RemoveSecret)?;
+        let secrets = controller.vault.of(principal.own_team())?;
+        secrets.remove(&request.name)?;
+        Ok(RemoveSecretResponse {})
+    }
+}
