@@ -70,7 +70,7 @@ pub(super) async fn serve(home: &Home, options: Serve) -> Result<()> {
         return Ok(());
     };
     if !auto {
-        controller.sandboxes.fill_pools()?;
+        controller.fill_pools()?;
     }
     api::serve(controller, port, auto).await
 }
