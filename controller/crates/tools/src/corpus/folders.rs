@@ -1,4 +1,4 @@
-//! The operator's folders on the host. A sandbox may have one mounted, so no link in them or above them is followed.
+//! Reads the operator's folders on the host. A sandbox may have one mounted, so no symlink in or above them is followed.
 
 use std::{
     fs::{self, File, Metadata},
@@ -14,6 +14,7 @@ use super::Corpora;
 const MAX_FILES: usize = 200_000;
 
 impl Corpora {
+    /// Fails unless there is at least one root, and each is a canonical path that exposes nothing private.
     pub fn check(&self, roots: &[PathBuf]) -> Result<()> {
         if roots.is_empty() {
             return Err(Reason::Setup
@@ -21,96 +22,130 @@ impl Corpora {
                 .hint("name a folder"));
         }
         for root in roots {
-            let refuse = |problem: String, hint: String| {
-                Err(Reason::Setup
-                    .because(format!("cannot use {}: {problem}", root.display()))
-                    .hint(hint))
-            };
-            let real = fs::canonicalize(root).map_err(|error| {
-                Reason::Setup
-                    .because(Failure::io(format_args!("use {}", root.display()), error).message)
-                    .hint("check the path")
-            })?;
-            if let Some((_, name)) = self.private.iter().find(|(private, name)| {
-                private.starts_with(&real) || real.starts_with(private) && name.ends_with("state")
-            }) {
-                return refuse(
-                    format!("it holds {name}"),
-                    "name a folder that holds only what agents may read".into(),
-                );
+            self.check_root(root)?;
+        }
+        Ok(())
+    }
+
+    fn check_root(&self, root: &Path) -> Result<()> {
+        let shown = root.display();
+        let canonical = fs::canonicalize(root).map_err(|error| {
+            let failure = Failure::io(format_args!("use {shown}"), error);
+            Reason::Setup
+                .because(failure.message)
+                .hint("check the path")
+        })?;
+        for (private_path, description) in &self.private_paths {
+            let contains_private = private_path.starts_with(&canonical);
+            let is_inside_state =
+                canonical.starts_with(private_path) && *private_path == self.state_dir;
+            if contains_private || is_inside_state {
+                return Err(Reason::Setup
+                    .because(format!("cannot use {shown}: it holds {description}"))
+                    .hint("name a folder that holds only what agents may read"));
             }
-            if real != *root {
-                return refuse(
-                    "it is relative, or leads through a link or `..`".into(),
-                    format!("if that is meant, write {:?}", real),
-                );
-            }
+        }
+        if canonical != root {
+            return Err(Reason::Setup
+                .because(format!(
+                    "cannot use {shown}: it is relative, or leads through a link or `..`"
+                ))
+                .hint(format!("if that is meant, write {canonical:?}")));
         }
         Ok(())
     }
 }
 
-/// All below `root` but its folders and what is hidden, in order of name. What cannot be looked at has an error.
-pub(super) fn walk(root: &Path) -> Result<Vec<(PathBuf, io::Result<Metadata>)>> {
-    let (mut open, mut found) = (vec![(root.to_owned(), root.symlink_metadata())], Vec::new());
-    while let Some((path, facts)) = open.pop() {
-        if !facts.as_ref().is_ok_and(Metadata::is_dir) {
-            found.push((path, facts));
+pub(super) struct WalkEntry {
+    pub path: PathBuf,
+    /// An error if the file cannot be examined, or if `path` is a folder that cannot be listed.
+    pub metadata: io::Result<Metadata>,
+}
+
+/// Lists the files below `root` in order of name. Skips hidden files and folders.
+pub(super) fn walk(root: &Path) -> Result<Vec<WalkEntry>> {
+    let mut stack = vec![WalkEntry {
+        path: root.to_owned(),
+        metadata: root.symlink_metadata(),
+    }];
+    let mut files = Vec::new();
+    while let Some(entry) = stack.pop() {
+        if !entry.metadata.as_ref().is_ok_and(Metadata::is_dir) {
+            files.push(entry);
             continue;
         }
-        match fs::read_dir(&path) {
-            Ok(entries) => {
-                let mut shown = Vec::from_iter(
-                    entries
-                        .flatten()
-                        .map(|entry| (entry.file_name(), entry))
-                        .filter(|(name, _)| !name.as_encoded_bytes().starts_with(b".")),
-                );
-                shown.sort_unstable_by(|one, other| other.0.cmp(&one.0));
-                open.extend(
-                    shown
-                        .into_iter()
-                        .map(|(name, entry)| (path.join(name), entry.metadata())),
-                );
-            }
-            Err(error) => found.push((path, Err(error))),
+        match list_visible(&entry.path) {
+            Ok(children) => stack.extend(children.into_iter().rev()),
+            Err(error) => files.push(WalkEntry {
+                path: entry.path,
+                metadata: Err(error),
+            }),
         }
-        if found.len() + open.len() > MAX_FILES {
+        if files.len() + stack.len() > MAX_FILES {
             return Err(Reason::LimitExceeded
                 .because(format!("{} holds more than 200,000 files", root.display()))
                 .hint("name a smaller folder"));
         }
     }
-    Ok(found)
+    Ok(files)
 }
 
-/// A plain file of up to `limit` bytes. Fails with why it cannot be read, completing "it ...".
-pub(super) fn read(path: &Path, limit: u64) -> Result<Vec<u8>, String> {
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOCTTY;
-    let file = rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
-        .map(File::from)
-        .map_err(|error| match error {
-            rustix::io::Errno::LOOP => "is a link, and links are not followed".into(),
-            other => format!("cannot be opened ({})", io::Error::from(other).kind()),
-        })?;
-    let (facts, mut bytes) = (
-        file.metadata()
-            .ok()
-            .filter(Metadata::is_file)
-            .ok_or("is not a plain file")?,
-        Vec::new(),
-    );
-    if facts.len() > limit {
-        return Err(format!("is larger than {}", bytesize::ByteSize(limit)));
+/// Lists the entries of one folder that are not hidden, in order of name.
+fn list_visible(folder: &Path) -> io::Result<Vec<WalkEntry>> {
+    let mut named = Vec::new();
+    for entry in fs::read_dir(folder)?.flatten() {
+        let name = entry.file_name();
+        if !name.as_encoded_bytes().starts_with(b".") {
+            named.push((name, entry));
+        }
     }
-    file.take(limit)
+    named.sort_unstable_by(|(left, _), (right, _)| left.cmp(right));
+    let entries = named.into_iter().map(|(name, entry)| WalkEntry {
+        path: folder.join(name),
+        metadata: entry.metadata(),
+    });
+    Ok(entries.collect())
+}
+
+/// Reads a regular file of at most `max_bytes`. An error is a phrase that follows the file's name, such as "is a link".
+pub(super) fn read_file(path: &Path, max_bytes: u64) -> Result<Vec<u8>, String> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOCTTY;
+    let file = match rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+    {
+        Ok(descriptor) => File::from(descriptor),
+        Err(rustix::io::Errno::LOOP) => return Err("is a link, and links are not followed".into()),
+        Err(errno) => {
+            return Err(format!(
+                "cannot be opened ({})",
+                io::Error::from(errno).kind()
+            ));
+        }
+    };
+    let size = match file.metadata() {
+        Ok(metadata) if metadata.is_file() => metadata.len(),
+        _ => return Err("is not a plain file".into()),
+    };
+    if size > max_bytes {
+        return Err(format!("is larger than {}", bytesize::ByteSize(max_bytes)));
+    }
+    let mut bytes = Vec::new();
+    file.take(max_bytes)
         .read_to_end(&mut bytes)
         .map_err(|error| format!("cannot be read ({})", error.kind()))?;
     Ok(bytes)
 }
 
-/// With `\n` for every kind of line ending, and whether some bytes were not valid.
-pub(super) fn text(bytes: &[u8]) -> (String, bool) {
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
-    (text.replace("\r\n", "\n").replace('\r', "\n"), malformed)
+pub(super) struct DecodedText {
+    pub text: String,
+    /// Whether some bytes were not valid, and became U+FFFD.
+    pub is_malformed: bool,
+}
+
+/// Decodes UTF-8, or the encoding that a byte-order mark names, and converts every line ending to `\n`.
+pub(super) fn decode_text(bytes: &[u8]) -> DecodedText {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    DecodedText {
+        text: text.replace("\r\n", "\n").replace('\r', "\n"),
+        is_malformed,
+    }
 }

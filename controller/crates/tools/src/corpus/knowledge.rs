@@ -1,4 +1,4 @@
-//! An index of the operator's files. Each search first looks at what has changed.
+//! Searches the operator's knowledge folders. Each search first reindexes the files that have changed.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -15,50 +15,18 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
-    Corpora, Corpus, Text, folders,
+    Corpora,
+    folders::{self, DecodedText, WalkEntry},
+    index::{Document, SearchIndex},
     passages::{self, Passage},
-    slot,
 };
 use crate::model::Model;
 
-const MAX_FILE: u64 = 64 << 20;
-const MAX_TOTAL: usize = 512 << 20;
-/// How many files a note names.
-const MAX_NAMED: usize = 5;
-/// A file's times have a grain, so one that has changed this lately may change again and keep them.
-const GRAIN_MS: i64 = 50;
-
-#[derive(Default)]
-pub(super) struct Knowledge {
-    corpus: Corpus<Placed>,
-    files: HashMap<PathBuf, Indexed>,
-    bytes: usize,
-    /// For each file that is not searched whole, why.
-    flaws: BTreeMap<Arc<str>, String>,
-    /// How many times it has looked.
-    round: u64,
-}
-
-struct Indexed {
-    /// Absent where it must be read again.
-    stamp: Option<(u64, u64, i64, i64)>,
-    seen_in: u64,
-    name: Arc<str>,
-    places: Range<usize>,
-    bytes: usize,
-}
-
-struct Placed {
-    name: Arc<str>,
-    text: Arc<str>,
-    passage: Passage,
-}
-
-impl Text for Placed {
-    fn parts(&self) -> [&str; 2] {
-        [&self.passage.title, &self.text[self.passage.bytes.clone()]]
-    }
-}
+const MAX_FILE_BYTES: u64 = 64 << 20;
+const MAX_TOTAL_BYTES: usize = 512 << 20;
+const MAX_FILE_WARNINGS: usize = 5;
+/// File timestamps are coarse. A file that changed this recently may change again and keep the same timestamp.
+const TIMESTAMP_GRANULARITY_MS: i64 = 50;
 
 #[derive(Serialize)]
 pub struct Hit {
@@ -68,182 +36,273 @@ pub struct Hit {
     text: String,
 }
 
+/// The result of a knowledge search.
 pub struct Found {
     pub passages: Vec<Hit>,
-    /// What was not searched, or not in every way.
-    pub gaps: Vec<String>,
-    files: usize,
+    /// Says which files were skipped, and whether embeddings were missing.
+    warnings: Vec<String>,
+    file_count: usize,
 }
 
 impl Found {
+    /// Formats the result for a model.
     pub fn text(&self) -> String {
-        let hits = self.passages.iter().map(
-            |Hit {
-                 file, line, text, ..
-             }| format!("{file}:{line}\n{text}\n\n"),
-        );
-        let none = self.passages.is_empty().then(|| {
-            format!(
-                "No passage in {} files has those words. Try others",
-                self.files
-            )
-        });
-        hits.chain(
-            none.iter()
-                .chain(&self.gaps)
-                .map(|note| format!("[{note}]\n")),
-        )
-        .collect::<String>()
-        .trim_end()
-        .into()
+        let mut output = String::new();
+        for hit in &self.passages {
+            output += &format!("{}:{}\n{}\n\n", hit.file, hit.line, hit.text);
+        }
+        if self.passages.is_empty() {
+            output += &format!(
+                "[No passage in {} files has those words. Try others]\n",
+                self.file_count
+            );
+        }
+        for warning in &self.warnings {
+            output += &format!("[{warning}]\n");
+        }
+        output.trim_end().into()
     }
 
     pub fn data(&self) -> Value {
-        json!({"passages": self.passages, "complete": self.gaps.is_empty()})
+        json!({"passages": self.passages, "complete": self.warnings.is_empty()})
     }
 }
 
 impl Corpora {
+    /// Searches the files below `roots`. `embedder` is an embedding model, and the store that caches its results.
     pub async fn search(
         &self,
         roots: &[PathBuf],
         query: &str,
-        most: usize,
-        model: Option<(Model<'_>, &Store)>,
+        limit: usize,
+        embedder: Option<(Model<'_>, &Store)>,
     ) -> Result<Found> {
         self.check(roots)?;
-        let (mut knowledge, roots) = (
-            slot(&self.knowledge, roots.to_vec()).lock_owned().await,
-            roots.to_vec(),
-        );
-        let mut knowledge = blocking(move || knowledge.follow(&roots).map(|()| knowledge)).await?;
-        let (files, flaws) = (knowledge.files.len(), &knowledge.flaws);
-        let more = flaws
-            .len()
-            .checked_sub(MAX_NAMED + 1)
-            .map(|more| format!("{} more files are not searched whole", more + 1));
-        let mut gaps = Vec::from_iter(
-            flaws
-                .iter()
-                .take(MAX_NAMED)
-                .map(|(name, why)| format!("{name} {why}"))
-                .chain(more),
-        );
-        let (hits, gap) = knowledge.corpus.search(query, most, |_| true, model).await;
-        gaps.extend(gap);
-        let hit = |placed: &Placed| Hit {
-            file: placed.name.to_string(),
-            line: placed.passage.lines.0,
-            end_line: placed.passage.lines.1,
-            text: placed.parts()[1].into(),
-        };
+        let index = self.knowledge.get_or_default(roots.to_vec());
+        let mut index = index.lock_owned().await;
+        let roots = roots.to_vec();
+        let mut index = blocking(move || {
+            index.refresh(&roots)?;
+            Ok(index)
+        })
+        .await?;
+        let file_count = index.files.len();
+        let mut warnings = index.file_warnings();
+        let results = index
+            .passages
+            .search(query, limit, |_| true, embedder)
+            .await;
+        if let Some(warning) = results.warning {
+            warnings.push(warning);
+        }
         Ok(Found {
-            passages: hits.into_iter().map(hit).collect(),
-            gaps,
-            files,
+            passages: results
+                .hits
+                .into_iter()
+                .map(IndexedPassage::to_hit)
+                .collect(),
+            warnings,
+            file_count,
         })
     }
 }
 
-impl Knowledge {
-    fn follow(&mut self, roots: &[PathBuf]) -> Result<()> {
-        if self.corpus.is_worn() {
+#[derive(Default)]
+pub(super) struct KnowledgeIndex {
+    passages: SearchIndex<IndexedPassage>,
+    files: HashMap<PathBuf, IndexedFile>,
+    total_bytes: usize,
+    /// For each file that is not fully indexed, by display name, the reason.
+    problems: BTreeMap<Arc<str>, String>,
+    /// Counts the calls of [`Self::refresh`].
+    generation: u64,
+}
+
+struct IndexedFile {
+    /// `None` if the file must be read again at the next refresh.
+    fingerprint: Option<Fingerprint>,
+    last_seen_generation: u64,
+    display_name: Arc<str>,
+    /// The positions of the file's passages in the index.
+    positions: Range<usize>,
+    bytes: usize,
+}
+
+/// The metadata that shows whether a file has changed.
+#[derive(Clone, Copy, PartialEq)]
+struct Fingerprint {
+    inode: u64,
+    size: u64,
+    ctime_seconds: i64,
+    ctime_nanoseconds: i64,
+}
+
+impl Fingerprint {
+    fn of(metadata: &Metadata) -> Self {
+        Self {
+            inode: metadata.ino(),
+            size: metadata.len(),
+            ctime_seconds: metadata.ctime(),
+            ctime_nanoseconds: metadata.ctime_nsec(),
+        }
+    }
+
+    fn ctime_ms(&self) -> i64 {
+        self.ctime_seconds * 1000 + self.ctime_nanoseconds / 1_000_000
+    }
+}
+
+struct IndexedPassage {
+    file_name: Arc<str>,
+    file_text: Arc<str>,
+    passage: Passage,
+}
+
+impl IndexedPassage {
+    fn to_hit(&self) -> Hit {
+        Hit {
+            file: self.file_name.to_string(),
+            line: self.passage.first_line,
+            end_line: self.passage.last_line,
+            text: self.body().into(),
+        }
+    }
+}
+
+impl Document for IndexedPassage {
+    fn title(&self) -> &str {
+        &self.passage.title
+    }
+
+    fn body(&self) -> &str {
+        &self.file_text[self.passage.bytes.clone()]
+    }
+}
+
+impl KnowledgeIndex {
+    /// Indexes new and changed files, and removes deleted ones.
+    fn refresh(&mut self, roots: &[PathBuf]) -> Result<()> {
+        if self.passages.needs_rebuild() {
             *self = Self::default();
         }
-        self.round += 1;
-        let settled = stamp::now_ms() - GRAIN_MS;
-        let stamp =
-            |facts: &Metadata| (facts.ino(), facts.len(), facts.ctime(), facts.ctime_nsec());
+        self.generation += 1;
+        let stable_before_ms = stamp::now_ms() - TIMESTAMP_GRANULARITY_MS;
         for root in roots {
-            for (path, facts) in folders::walk(root)? {
-                let stamp = facts.ok().as_ref().map(stamp);
-                match self.files.get_mut(&path) {
-                    Some(known)
-                        if known.seen_in == self.round
-                            || stamp.is_some() && known.stamp == stamp =>
-                    {
-                        known.seen_in = self.round
-                    }
-                    _ => {
-                        let name = path
-                            .strip_prefix(root.parent().unwrap_or(root))
-                            .unwrap_or(&path)
-                            .to_string_lossy();
-                        let stamp = stamp.filter(|(.., seconds, nanoseconds)| {
-                            seconds * 1000 + nanoseconds / 1_000_000 < settled
-                        });
-                        self.read(&path, name.replace(char::is_control, "?").into(), stamp);
+            for WalkEntry { path, metadata } in folders::walk(root)? {
+                let fingerprint = metadata.as_ref().ok().map(Fingerprint::of);
+                if let Some(file) = self.files.get_mut(&path) {
+                    let is_in_earlier_root = file.last_seen_generation == self.generation;
+                    let is_unchanged = fingerprint.is_some() && file.fingerprint == fingerprint;
+                    if is_in_earlier_root || is_unchanged {
+                        file.last_seen_generation = self.generation;
+                        continue;
                     }
                 }
+                let stable_fingerprint =
+                    fingerprint.filter(|fingerprint| fingerprint.ctime_ms() < stable_before_ms);
+                self.index_file(&path, display_name(root, &path), stable_fingerprint);
             }
         }
-        let gone = Vec::from_iter(
-            self.files
-                .iter()
-                .filter(|(_, file)| file.seen_in != self.round)
-                .map(|(path, _)| path.clone()),
-        );
-        gone.iter().for_each(|path| self.forget(path));
+        let mut deleted = Vec::new();
+        for (path, file) in &self.files {
+            if file.last_seen_generation != self.generation {
+                deleted.push(path.clone());
+            }
+        }
+        for path in &deleted {
+            self.remove_file(path);
+        }
         Ok(())
     }
 
-    fn forget(&mut self, path: &Path) {
-        if let Some(Indexed {
-            name,
-            places,
-            bytes,
-            ..
-        }) = self.files.remove(path)
-        {
-            places.for_each(|place| self.corpus.remove(place));
-            self.flaws.remove(&name);
-            self.bytes -= bytes;
+    fn remove_file(&mut self, path: &Path) {
+        let Some(file) = self.files.remove(path) else {
+            return;
+        };
+        for position in file.positions {
+            self.passages.remove(position);
         }
+        self.problems.remove(&file.display_name);
+        self.total_bytes -= file.bytes;
     }
 
-    fn read(&mut self, path: &Path, name: Arc<str>, mut stamp: Option<(u64, u64, i64, i64)>) {
-        self.forget(path);
-        let read = if self.bytes > MAX_TOTAL {
-            stamp = None;
+    fn index_file(
+        &mut self,
+        path: &Path,
+        display_name: Arc<str>,
+        mut fingerprint: Option<Fingerprint>,
+    ) {
+        self.remove_file(path);
+        let content = if self.total_bytes > MAX_TOTAL_BYTES {
+            // There may be room at the next refresh.
+            fingerprint = None;
             Err("lies past the first 512 MiB".into())
         } else {
-            folders::read(path, MAX_FILE)
+            read_plain_text(path)
         };
-        let (text, flaw) = match read.map(|bytes| folders::text(&bytes)) {
-            Err(why) => (String::new(), Some(format!("is not searched: it {why}"))),
-            Ok((text, _)) if text.contains('\0') || text.starts_with("%PDF-") => (
-                String::new(),
-                Some("is not searched: it is not plain text".into()),
-            ),
-            Ok((text, malformed)) => (
-                text,
-                malformed.then(|| {
-                    "is not UTF-8, so only its plain ASCII words are found. Save it as UTF-8".into()
-                }),
-            ),
+        let text: Arc<str> = match content {
+            Ok(DecodedText { text, is_malformed }) => {
+                if is_malformed {
+                    let problem =
+                        "is not UTF-8, so only its plain ASCII words are found. Save it as UTF-8";
+                    self.problems.insert(display_name.clone(), problem.into());
+                }
+                text.into()
+            }
+            Err(problem) => {
+                let problem = format!("is not searched: it {problem}");
+                self.problems.insert(display_name.clone(), problem);
+                Arc::default()
+            }
         };
-        let (text, first) = (Arc::<str>::from(text), self.corpus.texts.len());
-        for passage in passages::cut(
-            &path.file_stem().unwrap_or_default().to_string_lossy(),
-            &text,
-        ) {
-            self.corpus.add(Placed {
-                name: name.clone(),
-                text: text.clone(),
+        let first_position = self.passages.next_position();
+        let file_stem = path.file_stem().unwrap_or_default().to_string_lossy();
+        for passage in passages::split(&file_stem, &text) {
+            self.passages.add(IndexedPassage {
+                file_name: display_name.clone(),
+                file_text: text.clone(),
                 passage,
             });
         }
-        self.flaws.extend(flaw.map(|flaw| (name.clone(), flaw)));
-        self.bytes += text.len();
-        self.files.insert(
-            path.into(),
-            Indexed {
-                stamp,
-                seen_in: self.round,
-                name,
-                places: first..self.corpus.texts.len(),
-                bytes: text.len(),
-            },
-        );
+        self.total_bytes += text.len();
+        let file = IndexedFile {
+            fingerprint,
+            last_seen_generation: self.generation,
+            display_name,
+            positions: first_position..self.passages.next_position(),
+            bytes: text.len(),
+        };
+        self.files.insert(path.into(), file);
     }
+
+    fn file_warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for (name, problem) in self.problems.iter().take(MAX_FILE_WARNINGS) {
+            warnings.push(format!("{name} {problem}"));
+        }
+        if self.problems.len() > MAX_FILE_WARNINGS {
+            let unlisted = self.problems.len() - MAX_FILE_WARNINGS;
+            warnings.push(format!("{unlisted} more files are not searched whole"));
+        }
+        warnings
+    }
+}
+
+/// Returns `path` from the root's own name onward, without control characters.
+fn display_name(root: &Path, path: &Path) -> Arc<str> {
+    let base = root.parent().unwrap_or(root);
+    let relative = path.strip_prefix(base).unwrap_or(path);
+    relative
+        .to_string_lossy()
+        .replace(char::is_control, "?")
+        .into()
+}
+
+/// An error is a phrase, as from [`folders::read_file`].
+fn read_plain_text(path: &Path) -> Result<DecodedText, String> {
+    let decoded = folders::decode_text(&folders::read_file(path, MAX_FILE_BYTES)?);
+    if decoded.text.contains('\0') || decoded.text.starts_with("%PDF-") {
+        return Err("is not plain text".into());
+    }
+    Ok(decoded)
 }

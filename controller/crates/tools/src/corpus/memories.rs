@@ -1,96 +1,45 @@
-//! One scope's memories: the store has them, and this keeps their index in step.
+//! Reads and writes the memories of one scope. The store holds them, and this module keeps their index up to date.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{cmp::Reverse, collections::HashMap, sync::Arc};
 
 use sandboxctl_host::{
     blocking,
     store::{MemoryRow, MemoryScope, Store},
 };
 use sandboxd_proto::Result;
+use serde_json::Value;
 use tokio::sync::OwnedMutexGuard;
 
-use super::{Corpora, Corpus, Text, slot};
+use super::{
+    Corpora,
+    index::{Document, SearchIndex, SearchResults},
+};
 use crate::model::Model;
 
-/// Empty until the first search.
-#[derive(Default)]
-pub(super) struct Recall(Option<Index>);
-
-#[derive(Default)]
-struct Index {
-    corpus: Corpus<Indexed>,
-    /// By ID.
-    places: HashMap<String, usize>,
-}
-
-struct Indexed {
-    id: String,
-    kind: String,
-    updated_ms: i64,
-    name: String,
-    text: String,
-}
-
-impl Text for Indexed {
-    fn parts(&self) -> [&str; 2] {
-        [&self.name, &self.text]
-    }
-}
-
-impl Index {
-    fn put(
-        &mut self,
-        MemoryRow {
-            id,
-            name,
-            entity_type,
-            content,
-            properties,
-            updated_ms,
-            ..
-        }: MemoryRow,
-    ) {
-        self.remove(&id);
-        let properties = properties.iter().map(|(name, value)| {
-            format!(
-                "\n{name}: {}",
-                value
-                    .as_str()
-                    .map_or_else(|| value.to_string(), str::to_owned)
-            )
-        });
-        let text = content + &properties.collect::<String>();
-        self.places.insert(
-            id.clone(),
-            self.corpus.add(Indexed {
-                id,
-                kind: entity_type,
-                updated_ms,
-                name: name.unwrap_or_default(),
-                text,
-            }),
-        );
-    }
-
-    fn remove(&mut self, id: &str) {
-        self.places
-            .remove(id)
-            .into_iter()
-            .for_each(|place| self.corpus.remove(place));
-    }
-}
-
-/// While this lasts, nothing else changes its scope.
+/// Exclusive access to the memories of one scope.
 pub struct Memory {
     pub scope: MemoryScope,
     store: Arc<Store>,
-    recall: OwnedMutexGuard<Recall>,
+    /// `None` until the scope is first searched.
+    index: OwnedMutexGuard<Option<MemoryIndex>>,
+}
+
+pub struct MemoryQuery<'a> {
+    /// An empty text or `*` selects the most recently updated memories.
+    pub text: &'a str,
+    pub limit: usize,
+    /// Selects only the memories of this entity type.
+    pub kind: Option<&'a str>,
+    /// Selects only the memories updated at or after this time.
+    pub since_ms: i64,
 }
 
 impl Corpora {
+    /// Locks the memories of `scope` until the result is dropped.
     pub async fn memory(&self, scope: MemoryScope, store: Arc<Store>) -> Memory {
+        let index = self.memories.get_or_default(scope.clone());
         Memory {
-            recall: slot(&self.memories, scope.clone()).lock_owned().await,
+            index: index.lock_owned().await,
             scope,
             store,
         }
@@ -98,74 +47,126 @@ impl Corpora {
 }
 
 impl Memory {
-    /// Takes the place of one with its ID.
+    /// Stores a memory, replacing any that has the same ID.
     pub fn put(&mut self, row: &MemoryRow) -> Result<()> {
         self.store.put_memory(&self.scope, row)?;
-        self.recall
-            .0
-            .iter_mut()
-            .for_each(|index| index.put(row.clone()));
+        if let Some(index) = &mut *self.index {
+            index.put(row.clone());
+        }
         Ok(())
     }
 
     pub fn forget(&mut self, id: &str) -> Result<()> {
         self.store.forget_memory(&self.scope, id)?;
-        self.recall.0.iter_mut().for_each(|index| index.remove(id));
+        if let Some(index) = &mut *self.index {
+            index.remove(id);
+        }
         Ok(())
     }
 
-    /// The best of those of a `kind` that have changed `since_ms`, or for an empty query the latest. With them comes what
-    /// fell short.
+    /// Returns the best matches, and a warning if embeddings could not be used for all memories.
     pub async fn search(
         mut self,
-        (query, most): (&str, usize),
-        (kind, since_ms): (Option<&str>, i64),
+        query: MemoryQuery<'_>,
         model: Option<Model<'_>>,
     ) -> Result<(Vec<MemoryRow>, Option<String>)> {
-        if self
-            .recall
-            .0
-            .as_ref()
-            .is_none_or(|index| index.corpus.is_worn())
-        {
-            self = blocking(move || {
-                let mut index = Index::default();
-                self.store.each_memory(&self.scope, |row| index.put(row))?;
-                self.recall.0 = Some(index);
-                Ok(self)
-            })
-            .await?;
+        if self.needs_indexing() {
+            self = blocking(move || self.rebuild_index()).await?;
         }
-        let corpus = &mut self.recall.0.get_or_insert_default().corpus;
-        let wanted =
-            |own: &Indexed| own.updated_ms >= since_ms && kind.is_none_or(|kind| own.kind == kind);
-        let (hits, gap) = match query.trim() {
+        let index = &mut self.index.get_or_insert_default().documents;
+        let filter = |memory: &IndexedMemory| {
+            memory.updated_ms >= query.since_ms && query.kind.is_none_or(|kind| memory.kind == kind)
+        };
+        let results = match query.text.trim() {
             "" | "*" => {
-                let mut all = Vec::from_iter(
-                    corpus
-                        .texts
-                        .iter()
-                        .rev()
-                        .flatten()
-                        .filter(|own| wanted(own)),
-                );
-                all.sort_by_key(|own| std::cmp::Reverse(own.updated_ms));
-                (all.into_iter().take(most).collect(), None)
+                let mut hits: Vec<_> = index
+                    .last_added_first()
+                    .filter(|memory| filter(memory))
+                    .collect();
+                hits.sort_by_key(|memory| Reverse(memory.updated_ms));
+                hits.truncate(query.limit);
+                SearchResults {
+                    hits,
+                    warning: None,
+                }
             }
-            query => {
-                corpus
-                    .search(
-                        query,
-                        most,
-                        wanted,
-                        model.map(|model| (model, &*self.store)),
-                    )
-                    .await
+            text => {
+                let embedder = model.map(|model| (model, &*self.store));
+                index.search(text, query.limit, filter, embedder).await
             }
         };
-        let rows = hits
-            .into_iter()
-            .filter_map(|hit| self.store.memory(&self.scope, &hit.id).transpose());
-        Ok((rows.collect::<Result<_>>()?, gap))
+        let mut rows = Vec::new();
+        for hit in results.hits {
+            if let Some(row) = self.store.memory(&self.scope, &hit.id)? {
+                rows.push(row);
+            }
+        }
+        Ok((rows, results.warning))
+    }
+
+    fn needs_indexing(&self) -> bool {
+        match &*self.index {
+            Some(index) => index.documents.needs_rebuild(),
+            None => true,
+        }
+    }
+
+    fn rebuild_index(mut self) -> Result<Self> {
+        let mut index = MemoryIndex::default();
+        self.store.each_memory(&self.scope, |row| index.put(row))?;
+        *self.index = Some(index);
+        Ok(self)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct MemoryIndex {
+    documents: SearchIndex<IndexedMemory>,
+    position_by_id: HashMap<String, usize>,
+}
+
+impl MemoryIndex {
+    fn put(&mut self, row: MemoryRow) {
+        self.remove(&row.id);
+        let mut text = row.content;
+        for (name, value) in &row.properties {
+            text += &match value {
+                Value::String(value) => format!("\n{name}: {value}"),
+                value => format!("\n{name}: {value}"),
+            };
+        }
+        let position = self.documents.add(IndexedMemory {
+            id: row.id.clone(),
+            kind: row.entity_type,
+            updated_ms: row.updated_ms,
+            name: row.name.unwrap_or_default(),
+            text,
+        });
+        self.position_by_id.insert(row.id, position);
+    }
+
+    fn remove(&mut self, id: &str) {
+        if let Some(position) = self.position_by_id.remove(id) {
+            self.documents.remove(position);
+        }
+    }
+}
+
+struct IndexedMemory {
+    id: String,
+    kind: String,
+    updated_ms: i64,
+    name: String,
+    /// The content, followed by a line for each property.
+    text: String,
+}
+
+impl Document for IndexedMemory {
+    fn title(&self) -> &str {
+        &self.name
+    }
+
+    fn body(&self) -> &str {
+        &self.text
     }
 }

@@ -1,6 +1,8 @@
-//! Folders with a SKILL.md.
+//! Loads skills. A skill is a folder with a `SKILL.md`, which has YAML front matter followed by instructions.
 
 use std::{
+    fmt::Display,
+    fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
@@ -9,10 +11,12 @@ use sandboxctl_config::is_name;
 use sandboxd_proto::{Failure, Reason, Result};
 use serde::Deserialize;
 
-use super::folders;
+use super::folders::{self, DecodedText, WalkEntry};
 
-const MAX_INSTRUCTIONS: u64 = 1 << 20;
-const MAX_BYTES: usize = 64 << 20;
+const SKILL_FILE: &str = "SKILL.md";
+const MAX_SKILL_FILE_BYTES: u64 = 1 << 20;
+const MAX_ARCHIVE_BYTES: usize = 64 << 20;
+const MAX_DESCRIPTION_CHARS: usize = 1024;
 
 pub struct Skill {
     pub name: String,
@@ -22,164 +26,175 @@ pub struct Skill {
 }
 
 #[derive(Deserialize)]
-struct Heading {
+struct FrontMatter {
+    /// Defaults to the name of the folder.
     name: Option<String>,
     description: String,
 }
 
 impl Skill {
-    /// Each root is a skill, or a folder of skills. Of two with one name, the second is a failure.
+    /// Loads every skill. Each root is a skill or a folder of skills. A skill whose name is already taken is an error.
     pub fn all(roots: &[PathBuf]) -> Vec<Result<Self>> {
-        let is_skill = |folder: &PathBuf| folder.join("SKILL.md").symlink_metadata().is_ok();
-        let mut all: Vec<Result<Self>> = Vec::new();
+        let mut skills = Vec::new();
         for root in roots {
-            let mut folders = Vec::from_iter(
-                std::fs::read_dir(root)
-                    .into_iter()
-                    .flatten()
-                    .flatten()
-                    .map(|entry| entry.path())
-                    .filter(is_skill),
-            );
-            folders.sort();
-            for folder in if is_skill(root) {
-                vec![root.clone()]
-            } else {
-                folders
-            } {
-                let skill = Self::read(&folder).and_then(|skill| {
-                    match all.iter().flatten().find(|other| other.name == skill.name) {
-                        Some(other) => Err(flaw(
-                            &folder,
-                            format!("has the name of the one in {}", other.folder.display()),
-                            "rename one",
-                        )),
-                        None => Ok(skill),
-                    }
-                });
-                all.push(skill);
+            for folder in skill_folders(root) {
+                let skill =
+                    Self::load(&folder).and_then(|skill| skill.require_unique_name(&skills));
+                skills.push(skill);
             }
         }
-        all
+        skills
     }
 
+    /// Fails unless `roots` hold at least one skill, and every skill is valid.
     pub fn check_all(roots: &[PathBuf]) -> Result<()> {
-        let none = || {
-            Reason::Setup
+        let skills = Self::all(roots);
+        if skills.is_empty() {
+            return Err(Reason::Setup
                 .because("the skills' folders hold no SKILL.md")
-                .hint("name a skill's folder, or the one above it")
-        };
-        Self::all(roots)
-            .into_iter()
-            .collect::<Result<Vec<_>>>()?
-            .first()
-            .map(drop)
-            .ok_or_else(none)
+                .hint("name a skill's folder, or the one above it"));
+        }
+        for skill in skills {
+            skill?;
+        }
+        Ok(())
     }
 
-    fn read(folder: &Path) -> Result<Self> {
-        let bytes = folders::read(&folder.join("SKILL.md"), MAX_INSTRUCTIONS)
-            .map_err(|why| flaw(folder, why, "name its real folder in `paths`"))?;
-        let (text, malformed) = folders::text(&bytes);
-        if malformed || text.contains('\0') {
-            return Err(flaw(folder, "is not UTF-8", "save it as UTF-8"));
+    fn require_unique_name(self, loaded: &[Result<Self>]) -> Result<Self> {
+        let Some(other) = loaded
+            .iter()
+            .flatten()
+            .find(|other| other.name == self.name)
+        else {
+            return Ok(self);
+        };
+        let problem = format!("has the name of the one in {}", other.folder.display());
+        Err(invalid_skill(&self.folder, problem, "rename one"))
+    }
+
+    fn load(folder: &Path) -> Result<Self> {
+        let bytes = folders::read_file(&folder.join(SKILL_FILE), MAX_SKILL_FILE_BYTES)
+            .map_err(|problem| invalid_skill(folder, problem, "name its real folder in `paths`"))?;
+        let DecodedText { text, is_malformed } = folders::decode_text(&bytes);
+        if is_malformed || text.contains('\0') {
+            return Err(invalid_skill(folder, "is not UTF-8", "save it as UTF-8"));
         }
-        const FORM: &str =
-            "start it with a line `---`, lines for `name:` and `description:`, and a line `---`";
-        let parts = text
-            .trim_start()
-            .strip_prefix("---")
-            .and_then(|rest| rest.split_once("\n---"));
-        let (heading, instructions) =
-            parts.ok_or_else(|| flaw(folder, "has no front matter", FORM))?;
-        let Heading { name, description } = serde_saphyr::from_str(heading).map_err(|error| {
-            let problem = error.to_string();
-            flaw(
-                folder,
-                format!(
-                    "has wrong front matter ({})",
-                    problem.lines().next().unwrap_or_default()
-                ),
-                &format!("{FORM}; quote a value that holds `: `"),
-            )
-        })?;
-        let name = name.unwrap_or_else(|| {
-            folder
-                .file_name()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into_owned()
-        });
+        let (front_matter, instructions) = split_front_matter(folder, &text)?;
+        let folder_name = folder.file_name().unwrap_or_default().to_string_lossy();
+        let name = front_matter.name.unwrap_or(folder_name.into_owned());
         if !is_name(&name) {
-            return Err(flaw(
+            let hint = "use up to 64 ASCII letters, digits, `_` and `-`";
+            return Err(invalid_skill(
                 folder,
                 format!("has the name {name:?}"),
-                "use up to 64 ASCII letters, digits, `_` and `-`",
+                hint,
             ));
         }
-        let description = format!(
-            "{:.1024}",
-            Vec::from_iter(description.split_whitespace()).join(" ")
-        );
+        let words: Vec<_> = front_matter.description.split_whitespace().collect();
         Ok(Self {
             name,
-            description,
+            description: words
+                .join(" ")
+                .chars()
+                .take(MAX_DESCRIPTION_CHARS)
+                .collect(),
             instructions: instructions.trim().into(),
             folder: folder.into(),
         })
     }
 
-    /// Its files as a tar archive of `.`, their names, and why any is left out.
+    /// Returns a tar archive of the skill's folder, the names of the files in it, and a warning for each file left out.
     pub fn pack(&self) -> Result<(Vec<u8>, Vec<String>, Vec<String>)> {
-        let (mut archive, mut names, mut gaps) =
-            (tar::Builder::new(Vec::new()), Vec::new(), Vec::new());
-        let cannot = |error| Failure::io(format_args!("pack the skill {}", self.name), error);
-        for (path, facts) in folders::walk(&self.folder)? {
+        let io_error = |error| Failure::io(format_args!("pack the skill {}", self.name), error);
+        let mut archive = tar::Builder::new(Vec::new());
+        let mut names = Vec::new();
+        let mut warnings = Vec::new();
+        for WalkEntry { path, metadata } in folders::walk(&self.folder)? {
             let name = path.strip_prefix(&self.folder).unwrap_or(&path);
-            let mut bytes = match folders::read(&path, MAX_BYTES as u64) {
+            let mut bytes = match folders::read_file(&path, MAX_ARCHIVE_BYTES as u64) {
                 Ok(bytes) => bytes,
-                Err(why) => {
-                    gaps.push(format!("{} is left out: it {why}", name.display()));
+                Err(problem) => {
+                    warnings.push(format!("{} is left out: it {problem}", name.display()));
                     continue;
                 }
             };
-            // Linux cannot run a script that was saved with a byte-order mark or CRLF.
-            let (text, malformed) = folders::text(&bytes);
-            let is_script = (text.starts_with("#!")
-                || name.extension().is_some_and(|end| end == "sh"))
-                && !malformed;
-            let first = bytes
-                .split(|byte| *byte == b'\n')
-                .next()
-                .unwrap_or_default();
-            if is_script && text.lines().next().unwrap_or_default().as_bytes() != first {
-                bytes = text.into_bytes();
+            let mut is_executable = metadata.is_ok_and(|metadata| metadata.mode() & 0o100 != 0);
+            if let Some(script) = decode_script(name, &bytes) {
+                is_executable = true;
+                // Linux cannot run a script that was saved with a byte-order mark or CRLF.
+                if first_line(script.as_bytes()) != first_line(&bytes) {
+                    bytes = script.into_bytes();
+                }
             }
             let mut header = tar::Header::new_gnu();
             header.set_size(bytes.len() as u64);
-            header.set_mode(
-                if is_script || facts.is_ok_and(|facts| facts.mode() & 0o100 != 0) {
-                    0o755
-                } else {
-                    0o644
-                },
-            );
+            header.set_mode(if is_executable { 0o755 } else { 0o644 });
             archive
                 .append_data(&mut header, name, &*bytes)
-                .map_err(cannot)?;
+                .map_err(io_error)?;
             names.push(name.to_string_lossy().into_owned());
-            if archive.get_ref().len() > MAX_BYTES {
+            if archive.get_ref().len() > MAX_ARCHIVE_BYTES {
                 return Err(Reason::LimitExceeded
                     .because(format!("the skill {} is larger than 64 MiB", self.name))
                     .hint("put its large files in the image"));
             }
         }
-        Ok((archive.into_inner().map_err(cannot)?, names, gaps))
+        Ok((archive.into_inner().map_err(io_error)?, names, warnings))
     }
 }
 
-fn flaw(folder: &Path, problem: impl std::fmt::Display, hint: &str) -> Failure {
+/// Returns `root` if it is a skill, and otherwise the skills directly inside it, in order of name.
+fn skill_folders(root: &Path) -> Vec<PathBuf> {
+    let is_skill = |folder: &Path| folder.join(SKILL_FILE).symlink_metadata().is_ok();
+    if is_skill(root) {
+        return vec![root.to_owned()];
+    }
+    let Ok(entries) = fs::read_dir(root) else {
+        return Vec::new();
+    };
+    let mut folders: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
+    folders.retain(|folder| is_skill(folder));
+    folders.sort();
+    folders
+}
+
+/// Returns the front matter of a `SKILL.md`, and the text after it.
+fn split_front_matter<'a>(folder: &Path, text: &'a str) -> Result<(FrontMatter, &'a str)> {
+    const HINT: &str =
+        "start it with a line `---`, lines for `name:` and `description:`, and a line `---`";
+    let after_opening = text.trim_start().strip_prefix("---");
+    let Some((yaml, rest)) = after_opening.and_then(|text| text.split_once("\n---")) else {
+        return Err(invalid_skill(folder, "has no front matter", HINT));
+    };
+    let front_matter = serde_saphyr::from_str(yaml).map_err(|error| {
+        let message = error.to_string();
+        let summary = message.lines().next().unwrap_or_default();
+        invalid_skill(
+            folder,
+            format!("has wrong front matter ({summary})"),
+            &format!("{HINT}; quote a value that holds `: `"),
+        )
+    })?;
+    Ok((front_matter, rest))
+}
+
+/// Returns the normalized text of a file, if the file is a script.
+fn decode_script(path: &Path, bytes: &[u8]) -> Option<String> {
+    let DecodedText { text, is_malformed } = folders::decode_text(bytes);
+    let is_script =
+        text.starts_with("#!") || path.extension().is_some_and(|extension| extension == "sh");
+    (is_script && !is_malformed).then_some(text)
+}
+
+fn first_line(bytes: &[u8]) -> &[u8] {
+    bytes
+        .split(|byte| *byte == b'\n')
+        .next()
+        .unwrap_or_default()
+}
+
+fn invalid_skill(folder: &Path, problem: impl Display, hint: &str) -> Failure {
     Reason::Setup
-        .because(format!("{} {problem}", folder.join("SKILL.md").display()))
+        .because(format!("{} {problem}", folder.join(SKILL_FILE).display()))
         .hint(hint)
 }

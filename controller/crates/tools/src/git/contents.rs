@@ -1,4 +1,4 @@
-//! What a commit needs besides git's own objects: its submodules and its LFS files.
+//! Finds what a checkout needs besides git objects: submodules and LFS files.
 
 use std::collections::BTreeMap;
 
@@ -7,28 +7,26 @@ use sandboxd_proto::{Result, lfs::Pointer};
 
 use super::{ObjectId, source::Source};
 
+const MAX_ATTRIBUTES_BYTES: usize = 1 << 20;
+const SUBMODULE_MODE: &str = "160000";
+const REGULAR_FILE_MODE_PREFIX: &str = "100";
+
 #[derive(Default)]
-pub(super) struct Contents {
+pub(super) struct ExternalContents {
     pub submodules: Vec<Submodule>,
-    /// The paths that hold each pointer.
-    pub large_files: BTreeMap<Pointer, Vec<Bytes>>,
+    /// Each LFS pointer, with the paths that hold it.
+    pub lfs_files: BTreeMap<Pointer, Vec<Bytes>>,
 }
 
 pub(super) struct Submodule {
     pub path: String,
     pub commit: ObjectId,
-    /// As `.gitmodules` has it.
+    /// The URL in `.gitmodules`, unvalidated.
     pub url: Option<String>,
 }
 
-struct Entry<'a> {
-    mode: &'a str,
-    object: &'a str,
-    path: &'a [u8],
-}
-
-impl Contents {
-    pub(super) async fn of(source: &Source, commit: Option<&ObjectId>) -> Result<Self> {
+impl ExternalContents {
+    pub(super) async fn list(source: &Source, commit: Option<&ObjectId>) -> Result<Self> {
         let Some(commit) = commit else {
             return Ok(Self::default());
         };
@@ -38,74 +36,132 @@ impl Contents {
             .attempt(Vec::new())
             .await?
             .checked()?;
-        let entries: Vec<_> = listing.split(|byte| *byte == 0).filter_map(entry).collect();
-        let links: Vec<_> = entries
-            .iter()
-            .filter(|entry| entry.mode == "160000")
-            .collect();
-        let urls = if links.is_empty() {
-            BTreeMap::new()
-        } else {
-            submodule_urls(source, commit).await?
-        };
-        let submodule = |link: &&Entry<'_>| {
-            let path = String::from_utf8_lossy(link.path).into_owned();
-            Some(Submodule {
-                commit: ObjectId::new(link.object)?,
-                url: urls.get(&path).cloned(),
-                path,
-            })
-        };
-        let files = || entries.iter().filter(|entry| entry.mode.starts_with("100"));
-        let attributes = small_blobs(
-            source,
-            files().filter(|file| file.path.ends_with(b".gitattributes")),
-            1 << 20,
-        )
-        .await?;
-        let mut large_files: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        if attributes
-            .values()
-            .any(|content| memchr::memmem::find(content, b"filter=lfs").is_some())
+        let mut gitlinks = Vec::new();
+        let mut files = Vec::new();
+        for entry in listing
+            .split(|byte| *byte == 0)
+            .filter_map(TreeEntry::parse)
         {
-            let candidates = small_blobs(source, files(), Pointer::MAX_BYTES).await?;
-            for (file, pointer) in files()
-                .filter_map(|file| Some((file, Pointer::parse(candidates.get(file.object)?)?)))
-            {
-                large_files
-                    .entry(pointer)
-                    .or_default()
-                    .push(Bytes::copy_from_slice(file.path));
+            if entry.mode == SUBMODULE_MODE {
+                gitlinks.push(entry);
+            } else if entry.mode.starts_with(REGULAR_FILE_MODE_PREFIX) {
+                files.push(entry);
             }
         }
         Ok(Self {
-            submodules: links.iter().filter_map(submodule).collect(),
-            large_files,
+            submodules: find_submodules(source, commit, &gitlinks).await?,
+            lfs_files: find_lfs_files(source, &files).await?,
         })
     }
 }
 
-/// `MODE TYPE OBJECT`, a tab, and the path.
-fn entry(record: &[u8]) -> Option<Entry<'_>> {
-    let tab = memchr::memchr(b'\t', record)?;
-    let mut fields = str::from_utf8(&record[..tab]).ok()?.split(' ');
-    Some(Entry {
-        mode: fields.next()?,
-        object: fields.nth(1)?,
-        path: &record[tab + 1..],
-    })
+struct TreeEntry<'a> {
+    mode: &'a str,
+    object: &'a str,
+    path: &'a [u8],
 }
 
-/// The content of each of these files that is smaller than `limit`, by its object.
-async fn small_blobs<'a>(
+impl<'a> TreeEntry<'a> {
+    /// Parses one record of `ls-tree`: `MODE TYPE OBJECT`, a tab, and the path.
+    fn parse(record: &'a [u8]) -> Option<Self> {
+        let tab = memchr::memchr(b'\t', record)?;
+        let mut fields = str::from_utf8(&record[..tab]).ok()?.split(' ');
+        Some(Self {
+            mode: fields.next()?,
+            object: fields.nth(1)?,
+            path: &record[tab + 1..],
+        })
+    }
+}
+
+async fn find_submodules(
     source: &Source,
-    files: impl Iterator<Item = &'a Entry<'a>>,
-    limit: usize,
+    commit: &ObjectId,
+    gitlinks: &[TreeEntry<'_>],
+) -> Result<Vec<Submodule>> {
+    if gitlinks.is_empty() {
+        return Ok(Vec::new());
+    }
+    let urls = submodule_urls_by_path(source, commit).await?;
+    let mut submodules = Vec::new();
+    for gitlink in gitlinks {
+        let Some(commit) = ObjectId::new(gitlink.object) else {
+            continue;
+        };
+        let path = String::from_utf8_lossy(gitlink.path).into_owned();
+        let url = urls.get(&path).cloned();
+        submodules.push(Submodule { path, commit, url });
+    }
+    Ok(submodules)
+}
+
+async fn submodule_urls_by_path(
+    source: &Source,
+    commit: &ObjectId,
+) -> Result<BTreeMap<String, String>> {
+    let config = source
+        .git()
+        .args(["config", "-z", "--no-includes", "--list", "--blob"])
+        .args([format!("{commit}:.gitmodules")])
+        .attempt(Vec::new())
+        .await?;
+    let listing = String::from_utf8_lossy(&config.output);
+    let settings: BTreeMap<_, _> = listing
+        .split('\0')
+        .filter_map(|setting| setting.split_once('\n'))
+        .collect();
+    let mut urls = BTreeMap::new();
+    for (key, path) in &settings {
+        if let Some(section) = key.strip_suffix(".path")
+            && let Some(&url) = settings.get(format!("{section}.url").as_str())
+        {
+            urls.insert(path.trim_end_matches('/').to_owned(), url.to_owned());
+        }
+    }
+    Ok(urls)
+}
+
+async fn find_lfs_files(
+    source: &Source,
+    files: &[TreeEntry<'_>],
+) -> Result<BTreeMap<Pointer, Vec<Bytes>>> {
+    let mut lfs_files: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    if !uses_lfs(source, files).await? {
+        return Ok(lfs_files);
+    }
+    let objects: Vec<_> = files.iter().map(|file| file.object).collect();
+    let blobs = read_small_blobs(source, &objects, Pointer::MAX_BYTES).await?;
+    for file in files {
+        if let Some(blob) = blobs.get(file.object)
+            && let Some(pointer) = Pointer::parse(blob)
+        {
+            let path = Bytes::copy_from_slice(file.path);
+            lfs_files.entry(pointer).or_default().push(path);
+        }
+    }
+    Ok(lfs_files)
+}
+
+/// Whether any `.gitattributes` among `files` mentions the LFS filter.
+async fn uses_lfs(source: &Source, files: &[TreeEntry<'_>]) -> Result<bool> {
+    let objects: Vec<_> = files
+        .iter()
+        .filter(|file| file.path.ends_with(b".gitattributes"))
+        .map(|file| file.object)
+        .collect();
+    let blobs = read_small_blobs(source, &objects, MAX_ATTRIBUTES_BYTES).await?;
+    Ok(blobs
+        .values()
+        .any(|blob| memchr::memmem::find(blob, b"filter=lfs").is_some()))
+}
+
+/// Reads the blobs among `objects` that are smaller than `size_limit`. Returns them by object ID.
+async fn read_small_blobs(
+    source: &Source,
+    objects: &[&str],
+    size_limit: usize,
 ) -> Result<BTreeMap<String, Vec<u8>>> {
-    let (objects, mut blobs): (String, _) = (
-        files.flat_map(|file| [file.object, "\n"]).collect(),
-        BTreeMap::new(),
-    );
+    let mut blobs = BTreeMap::new();
     if objects.is_empty() {
         return Ok(blobs);
     }
@@ -116,54 +172,33 @@ async fn small_blobs<'a>(
             "--buffer",
             "--batch-check=%(objectname) %(objectsize)",
         ])
-        .run_with(objects)
+        .run_with(objects.join("\n") + "\n")
         .await?;
-    let small = sizes.lines().filter_map(|line| {
-        line.split_once(' ')
-            .and_then(|(object, size)| Some((object, size.parse::<usize>().ok()?)))
-    });
-    let small: Vec<_> = small.filter(|(_, size)| *size < limit).collect();
-    let wanted = small
-        .iter()
-        .flat_map(|(object, _)| [*object, "\n"])
-        .collect::<String>();
-    // With an empty format, each content stands between two line breaks.
-    let contents = source
+    let mut small_blobs = Vec::new();
+    let mut input = String::new();
+    for line in sizes.lines() {
+        if let Some((object, size)) = line.split_once(' ')
+            && let Ok(size) = size.parse::<usize>()
+            && size < size_limit
+        {
+            small_blobs.push((object, size));
+            input.push_str(object);
+            input.push('\n');
+        }
+    }
+    // With an empty format, git prints each blob between two line breaks.
+    let output = source
         .git()
         .args(["cat-file", "--buffer", "--batch="])
-        .attempt(wanted.into())
+        .attempt(input.into())
         .await?
         .checked()?;
     let mut start = 1;
-    for (object, size) in small {
-        blobs.extend(
-            contents
-                .get(start..start + size)
-                .map(|content| (object.to_owned(), content.to_vec())),
-        );
+    for (object, size) in small_blobs {
+        if let Some(blob) = output.get(start..start + size) {
+            blobs.insert(object.to_owned(), blob.to_vec());
+        }
         start += size + 2;
     }
     Ok(blobs)
-}
-
-/// By path.
-async fn submodule_urls(source: &Source, commit: &ObjectId) -> Result<BTreeMap<String, String>> {
-    let git = source.git().args([
-        "config",
-        "-z",
-        "--no-includes",
-        "--list",
-        "--blob",
-        &format!("{commit}:.gitmodules"),
-    ]);
-    let listing = String::from_utf8_lossy(&git.attempt(Vec::new()).await?.output).into_owned();
-    let settings: BTreeMap<_, _> = listing
-        .split('\0')
-        .filter_map(|setting| setting.split_once('\n'))
-        .collect();
-    let url = |(key, path): (&&str, &&str)| {
-        let url = settings.get(format!("{}.url", key.strip_suffix(".path")?).as_str())?;
-        Some((path.trim_end_matches('/').to_owned(), (*url).to_owned()))
-    };
-    Ok(settings.iter().filter_map(url).collect())
 }

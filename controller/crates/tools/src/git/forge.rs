@@ -1,4 +1,4 @@
-//! A forge as a profile sets it up: its addresses, its credential, and the repositories that the credential is for.
+//! A forge (GitHub, GitLab or Gitea) as a profile configures it: its URLs, its token and the allowed repositories.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::Url;
@@ -16,7 +16,8 @@ pub struct Forge {
     pub(super) url: Url,
     pub(super) api: Url,
     repos: Vec<RepositoryPattern>,
-    secret: Option<String>,
+    /// The name of the secret that holds the token.
+    token_secret: Option<String>,
 }
 
 impl Forge {
@@ -24,41 +25,42 @@ impl Forge {
         let kind = settings.forge;
         let url = match (&settings.forge_url, kind) {
             (Some(url), _) => url.0.clone(),
-            (None, ForgeKind::GitLab) => fixed("https://gitlab.com")?,
-            (None, _) => fixed("https://github.com")?,
+            (None, ForgeKind::GitLab) => parse_url("https://gitlab.com")?,
+            (None, _) => parse_url("https://github.com")?,
         };
         let host = url.host_str().unwrap_or_default();
         let api = match (&settings.api_url, kind) {
             (Some(api), _) => api.0.clone(),
             (None, ForgeKind::GitHub) if host == "github.com" || host.ends_with(".ghe.com") => {
-                fixed(&format!("https://api.{host}"))?
+                parse_url(&format!("https://api.{host}"))?
             }
-            (None, ForgeKind::GitHub) => below(&url, ["api", "v3"]),
-            (None, ForgeKind::Gitea) => below(&url, ["api", "v1"]),
-            (None, ForgeKind::GitLab) => below(&url, ["api", "v4"]),
+            (None, ForgeKind::GitHub) => append_path(&url, ["api", "v3"]),
+            (None, ForgeKind::Gitea) => append_path(&url, ["api", "v1"]),
+            (None, ForgeKind::GitLab) => append_path(&url, ["api", "v4"]),
         };
         Ok(Self {
             kind,
             url,
             api,
             repos: settings.repos.clone(),
-            secret: settings.credential.as_ref().map(|name| name.secret.clone()),
+            token_secret: settings.credential.as_ref().map(|name| name.secret.clone()),
         })
     }
 
-    /// Any repository of the server that `url` is on, with no credential and with a path of any length.
+    /// A forge without a token that allows every repository on the server of `url`.
     pub(super) fn anonymous(url: &Url) -> Result<Self> {
-        let url = fixed(&url.origin().ascii_serialization())?;
+        let url = parse_url(&url.origin().ascii_serialization())?;
         Ok(Self {
+            // GitLab is the kind that allows a repository path of any depth.
             kind: ForgeKind::GitLab,
             api: url.clone(),
             url,
             repos: vec![RepositoryPattern("*".into())],
-            secret: None,
+            token_secret: None,
         })
     }
 
-    /// A repository that the profile allows, from its name or its address on this forge.
+    /// Parses a repository's name or its URL on this forge, and fails unless the profile allows that repository.
     pub fn repository(&self, text: &str) -> Result<RepoName> {
         let name = if text.contains(':') {
             let hint = format!(
@@ -73,17 +75,17 @@ impl Forge {
         } else {
             RepoName::new(text)?
         };
-        // On the others, a third part would be read as a route of the API.
+        // GitHub and Gitea would read a third path segment as an API route.
         if self.kind != ForgeKind::GitLab && name.as_str().matches('/').count() > 1 {
             return Err(Reason::InvalidInput
                 .because("only GitLab has repositories of more than two parts")
                 .hint("write it as OWNER/NAME"));
         }
-        if self
+        let is_allowed = self
             .repos
             .iter()
-            .any(|pattern| repository_matches(&pattern.0, name.as_str()))
-        {
+            .any(|pattern| repository_matches(&pattern.0, name.as_str()));
+        if is_allowed {
             return Ok(name);
         }
         let repos: Vec<_> = self
@@ -96,42 +98,32 @@ impl Forge {
             .hint(format!("they are: {}", repos.join(", "))))
     }
 
-    /// The repository that a web or ssh address stands for, if it is on this forge.
+    /// Returns the repository that an HTTP or SSH address names, if it is on this forge. Does not check `repos`.
     pub(super) fn locate(&self, address: &str) -> Option<RepoName> {
-        let scp = address
-            .split_once(':')
-            .filter(|(_, path)| !path.starts_with("//"))
-            .map(|(host, path)| format!("ssh://{host}/{}", path.trim_start_matches('/')));
-        let url = Url::parse(scp.as_deref().unwrap_or(address)).ok()?;
+        let url = parse_git_address(address)?;
+        if !url.host_str()?.eq_ignore_ascii_case(self.url.host_str()?) {
+            return None;
+        }
         let path = match url.scheme() {
-            _ if !url.host_str()?.eq_ignore_ascii_case(self.url.host_str()?) => return None,
             "ssh" | "git" => url.path(),
-            "http" | "https" if url.port() == self.url.port() => url
-                .path()
-                .strip_prefix(self.url.path().trim_end_matches('/'))?,
+            "http" | "https" if url.port() == self.url.port() => {
+                let base_path = self.url.path().trim_end_matches('/');
+                url.path().strip_prefix(base_path)?
+            }
             _ => return None,
         };
         RepoName::new(path.strip_prefix('/')?).ok()
     }
 
-    pub(super) fn address(&self, name: &RepoName) -> Url {
-        below(&self.url, format!("{name}.git").split('/'))
+    pub(super) fn clone_url(&self, name: &RepoName) -> Url {
+        append_path(&self.url, format!("{name}.git").split('/'))
     }
 
+    /// Returns what git needs to reach a repository, including the token.
     pub(super) fn remote(&self, name: &RepoName, host: &GitHost) -> Result<Remote> {
-        let user = if self.kind == ForgeKind::GitLab {
-            "oauth2"
-        } else {
-            "x-access-token"
-        };
-        let basic = |token: SecretString| {
-            format!(
-                "Basic {}",
-                BASE64_STANDARD.encode(format!("{user}:{}", token.expose_secret()))
-            )
-            .into()
-        };
-        let (url, authorization) = (self.address(name), self.token(&host.secrets)?.map(basic));
+        let url = self.clone_url(name);
+        let token = self.token(&host.secrets)?;
+        let authorization = token.map(|token| self.basic_authorization(&token));
         Ok(Remote {
             settings: host.net.git_settings(&url)?,
             url: url.into(),
@@ -139,25 +131,46 @@ impl Forge {
         })
     }
 
-    /// It is read at each use, so that a new value takes effect at once.
+    fn basic_authorization(&self, token: &SecretString) -> SecretString {
+        let user = if self.kind == ForgeKind::GitLab {
+            "oauth2"
+        } else {
+            "x-access-token"
+        };
+        let encoded = BASE64_STANDARD.encode(format!("{user}:{}", token.expose_secret()));
+        format!("Basic {encoded}").into()
+    }
+
+    /// Reads the token. Nothing caches it, so a rotated token takes effect at once.
     pub fn token(&self, secrets: &Secrets) -> Result<Option<SecretString>> {
-        self.secret
-            .as_ref()
-            .map(|name| secrets.get(name))
-            .transpose()
+        match &self.token_secret {
+            Some(name) => Ok(Some(secrets.get(name)?)),
+            None => Ok(None),
+        }
     }
 }
 
-/// Adds parts to a path, and encodes each.
-pub(super) fn below<'a>(base: &Url, parts: impl IntoIterator<Item = &'a str>) -> Url {
+/// Parses a URL, or an scp-style address such as `git@host:owner/name`.
+fn parse_git_address(address: &str) -> Option<Url> {
+    if let Some((host, path)) = address.split_once(':')
+        && !path.starts_with("//")
+    {
+        let path = path.trim_start_matches('/');
+        return Url::parse(&format!("ssh://{host}/{path}")).ok();
+    }
+    Url::parse(address).ok()
+}
+
+/// Appends segments to the path of `base`, and percent-encodes each.
+pub(super) fn append_path<'a>(base: &Url, segments: impl IntoIterator<Item = &'a str>) -> Url {
     let mut url = base.clone();
     if let Ok(mut path) = url.path_segments_mut() {
-        path.pop_if_empty().extend(parts);
+        path.pop_if_empty().extend(segments);
     }
     url
 }
 
-fn fixed(url: &str) -> Result<Url> {
+fn parse_url(url: &str) -> Result<Url> {
     Url::parse(url)
         .map_err(|error| Reason::Setup.because(format!("{url} is not an address: {error}")))
 }
@@ -198,7 +211,7 @@ mod tests {
             "ssh://git@EXAMPLE.com:22/acme/app",
         ] {
             assert_eq!(
-                forge.address(&forge.repository(text).unwrap()).as_str(),
+                forge.clone_url(&forge.repository(text).unwrap()).as_str(),
                 "https://example.com/git/acme/app.git"
             );
         }

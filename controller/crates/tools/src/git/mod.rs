@@ -1,12 +1,16 @@
-//! Git, on the host. The credential is used here, and only packs and refs cross to a sandbox.
+//! Git operations on the host. The forge's token is used only here: a sandbox exchanges nothing but packs and refs.
 //!
-//! A [`Forge`] says which repositories may be reached, and how. Each is kept in a [`mirror`], which gives a [`source`]
-//! to [`deliver`] from. What comes out of a sandbox goes into a [`quarantine`], where it is checked, and from where it
-//! is [`push`]ed. It never enters a mirror. Host git opens no repository that a sandbox can write.
+//! - A [`Forge`] says which repositories may be reached, at which URL and with which token.
+//! - Into a sandbox: each repository is cached in a bare mirror, from which [`deliver`] clones and fetches.
+//! - Out of a sandbox: objects are validated in a [`Quarantine`], and [`push`] sends them from there to the forge. They
+//!   never enter a mirror.
+//!
+//! Git on the host never opens a repository that a sandbox can write to.
 
 mod contents;
 pub mod deliver;
 mod forge;
+mod forge_error;
 mod lfs;
 mod mirror;
 mod names;
@@ -34,44 +38,41 @@ pub use self::{
     quarantine::{Pieces, Quarantine, object_ids},
 };
 
-/// What the git operations of all sandboxes share.
+/// The mirrors and temporary files on the host, shared by all sandboxes.
 pub struct GitStore {
     mirrors: mirror::Mirrors,
-    /// Holds the quarantines.
+    /// Holds quarantines and unfinished mirrors. Emptied at startup.
     scratch: PathBuf,
 }
 
-/// The host, as the git operations of one sandbox see it.
+/// The host resources that one sandbox's git operations use.
 pub struct GitHost {
     pub shared: Arc<GitStore>,
     pub net: Arc<Net>,
-    /// For the addresses that a forge names for its LFS files.
+    /// Restricts LFS requests that the forge directs to other servers, such as object storage.
     pub storage: Guard,
     pub secrets: Arc<Secrets>,
 }
 
 impl GitStore {
     pub fn open(state: &Path) -> Result<Self> {
-        let (mirrors, scratch) = (state.join("git/mirrors"), state.join("git/scratch"));
-        let prepare = || {
-            sandboxd_archive::remove_tree(&scratch)?;
-            [&mirrors, &scratch]
-                .into_iter()
-                .try_for_each(std::fs::create_dir_all)
-        };
-        prepare().map_err(cannot)?;
+        let mirrors = state.join("git/mirrors");
+        let scratch = state.join("git/scratch");
+        sandboxd_archive::remove_tree(&scratch).map_err(storage_error)?;
+        std::fs::create_dir_all(&mirrors).map_err(storage_error)?;
+        std::fs::create_dir_all(&scratch).map_err(storage_error)?;
         Ok(Self {
             mirrors: mirror::Mirrors::new(mirrors, scratch.clone()),
             scratch,
         })
     }
 
-    /// Deletes the mirrors that have long been unused.
+    /// Deletes the mirrors that have not been used for 30 days.
     pub fn prune(&self) {
         self.mirrors.prune();
     }
 }
 
-fn cannot(error: std::io::Error) -> Failure {
+fn storage_error(error: std::io::Error) -> Failure {
     Failure::io("keep git's files on the host", error)
 }

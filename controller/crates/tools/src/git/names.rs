@@ -1,10 +1,13 @@
-//! Names that are safe to put in a command line, a URL or a path, because nothing else can be made into one.
+//! Validated names. A value of these types is safe to put in a command line, a URL or a path.
 
 use std::fmt;
 
 use sandboxd_proto::{Reason, Result};
 
-macro_rules! name {
+const MAX_REPO_NAME_BYTES: usize = 255;
+const MAX_REF_NAME_BYTES: usize = 250;
+
+macro_rules! string_newtype {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
         #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -24,18 +27,18 @@ macro_rules! name {
     };
 }
 
-name! {
+string_newtype! {
     /// `OWNER/NAME`, with more parts for a subgroup.
     RepoName
 }
 
-name! {
-    /// A branch, a tag or the start of a commit's ID. It cannot pass for an option, a range or a refspec.
+string_newtype! {
+    /// A branch, a tag or a commit ID, which may be abbreviated. Git cannot mistake one for an option, a range or a refspec.
     RefName
 }
 
-name! {
-    /// A whole SHA-1, in lower-case hex.
+string_newtype! {
+    /// A full SHA-1, in lower-case hex.
     ObjectId
 }
 
@@ -43,21 +46,11 @@ impl RepoName {
     pub fn new(text: &str) -> Result<Self> {
         let name = text.trim_end_matches('/');
         let name = name.strip_suffix(".git").unwrap_or(name);
-        // A part that ends in .git or a dot would be another spelling of a repository, which rules would not know.
-        let is_part = |part: &str| {
-            let plain = part
-                .bytes()
-                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-            plain
-                && !["", "-"].contains(&part)
-                && !part.ends_with('.')
-                && !part.to_lowercase().ends_with(".git")
-        };
-        if name.len() <= 255
+        let is_valid = name.len() <= MAX_REPO_NAME_BYTES
             && name.contains('/')
             && !name.starts_with('-')
-            && name.split('/').all(is_part)
-        {
+            && name.split('/').all(is_valid_repo_segment);
+        if is_valid {
             return Ok(Self(name.to_owned()));
         }
         Err(Reason::InvalidInput
@@ -65,7 +58,7 @@ impl RepoName {
             .hint("write it as OWNER/NAME"))
     }
 
-    /// The last part.
+    /// Returns the last path segment.
     pub fn short(&self) -> &str {
         self.0.rsplit('/').next().unwrap_or_default()
     }
@@ -75,38 +68,54 @@ impl RepoName {
     }
 }
 
+fn is_valid_repo_segment(segment: &str) -> bool {
+    let has_safe_characters = segment
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    // These endings would give a repository a second spelling, which policy rules would not match.
+    let is_alias = segment.ends_with('.') || segment.to_lowercase().ends_with(".git");
+    has_safe_characters && !is_alias && !segment.is_empty() && segment != "-"
+}
+
+fn is_valid_ref_segment(segment: &str) -> bool {
+    !segment.is_empty() && !segment.starts_with('.') && !segment.ends_with(".lock")
+}
+
+fn is_forbidden_in_ref(character: char) -> bool {
+    character.is_control() || " ~^:?*[\\".contains(character)
+}
+
 impl RefName {
     pub fn new(name: &str) -> Result<Self> {
-        let is_part =
-            |part: &str| !part.is_empty() && !part.starts_with('.') && !part.ends_with(".lock");
-        let fits = name.len() <= 250
-            && name.split('/').all(is_part)
+        let is_valid = name.len() <= MAX_REF_NAME_BYTES
+            && name.split('/').all(is_valid_ref_segment)
             && !name.starts_with(['-', '+'])
             && !name.ends_with('.')
-            && !name.contains(|character: char| {
-                character.is_control() || " ~^:?*[\\".contains(character)
-            })
-            && !["..", "@{"].iter().any(|pair| name.contains(pair))
+            && !name.contains(is_forbidden_in_ref)
+            && !name.contains("..")
+            && !name.contains("@{")
             && name != "@";
-        if fits {
+        if is_valid {
             return Ok(Self(name.to_owned()));
         }
+        let shown = &name[..name.floor_char_boundary(MAX_REF_NAME_BYTES)];
         Err(Reason::InvalidInput
-            .because(format!("{:?} is not a valid name for a branch or a tag", &name[..name.floor_char_boundary(250)]))
+            .because(format!("{shown:?} is not a valid name for a branch or a tag"))
             .hint("give the plain name, such as main or agent/fix; it cannot start with - or +, or hold spaces or any of ~^:?*["))
     }
 
-    /// A branch's name without `refs/heads/`, so that it has one spelling.
+    /// Parses a branch name. Strips `refs/heads/`, so that each branch has one spelling.
     pub fn branch(name: &str) -> Result<Self> {
-        match name.strip_prefix("refs/heads/").unwrap_or(name) {
-            other if other == "HEAD" || other.starts_with("refs/") => Err(Reason::InvalidInput
-                .because(format!("{:.250} is not a branch", name))
-                .hint("give the name of a branch")),
-            branch => Self::new(branch),
+        let branch = name.strip_prefix("refs/heads/").unwrap_or(name);
+        if branch == "HEAD" || branch.starts_with("refs/") {
+            return Err(Reason::InvalidInput
+                .because(format!("{name:.250} is not a branch"))
+                .hint("give the name of a branch"));
         }
+        Self::new(branch)
     }
 
-    /// Whether it could be a commit's ID, or the start of one.
+    /// Whether this name could be a full or abbreviated commit ID.
     pub(super) fn is_hex(&self) -> bool {
         (4..=40).contains(&self.0.len()) && self.0.bytes().all(|byte| byte.is_ascii_hexdigit())
     }
@@ -114,8 +123,10 @@ impl RefName {
 
 impl ObjectId {
     pub fn new(hex: &str) -> Option<Self> {
-        (hex.len() == 40 && hex.bytes().all(|byte| byte.is_ascii_hexdigit()))
-            .then(|| Self(hex.to_lowercase()))
+        if hex.len() != 40 || !hex.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return None;
+        }
+        Some(Self(hex.to_lowercase()))
     }
 
     pub fn short(&self) -> &str {

@@ -1,4 +1,4 @@
-//! Where a repository comes from, and where its submodules may.
+//! Where a repository is cloned from, and where its submodules may be cloned from.
 
 use std::path::{Path, PathBuf};
 
@@ -17,29 +17,28 @@ use super::{
 #[derive(Clone)]
 pub enum Origin {
     Forge(Box<Forge>, RepoName),
-    /// The top folder of one of the operator's own.
+    /// The root of one of the operator's repositories on the host.
     Folder(PathBuf),
 }
 
 impl Origin {
-    /// What an operator names: a folder by its absolute path, a repository of `forge`, or a public one by its address.
+    /// Parses the operator's `--repo`: an absolute path, a repository of `forge`, or the URL of a public repository.
     pub fn of_operator(text: &str, forge: Option<Forge>) -> Result<Self> {
         if text.starts_with('/') {
             return Ok(Self::Folder(text.into()));
         }
-        let web = Url::parse(text)
+        let http_url = Url::parse(text)
             .ok()
-            .filter(|url| ["http", "https"].contains(&url.scheme()));
-        if web.as_ref().is_some_and(|url| {
-            !url.username().is_empty() || url.password().is_some() || url.query().is_some()
-        }) {
+            .filter(|url| matches!(url.scheme(), "http" | "https"));
+        if http_url.as_ref().is_some_and(may_hold_credential) {
             return Err(Reason::Setup
                 .because("the address of --repo holds a credential")
                 .hint("leave it out, and name a secret in the profile's git option"));
         }
-        let forge = match (forge, &web) {
+        let forge = match (forge, &http_url) {
             (Some(forge), None) => forge,
             (Some(forge), Some(_)) if forge.repository(text).is_ok() => forge,
+            // The token is only for the repositories that the profile allows.
             (_, Some(url)) => Forge::anonymous(url)?,
             (None, None) => {
                 return Err(Reason::Setup.because("--repo names no folder and no web address").hint(
@@ -51,104 +50,139 @@ impl Origin {
         Ok(Self::Forge(forge.into(), name))
     }
 
-    /// `whole` says that every branch and tag is about to be cloned.
+    /// `is_full_clone` says that every branch and tag is about to be cloned.
     pub(super) async fn open(
         &self,
         host: &GitHost,
-        whole: bool,
+        is_full_clone: bool,
         progress: &ProgressReporter,
     ) -> Result<Source> {
         match self {
             Self::Forge(forge, name) => {
-                host.shared
-                    .mirrors
-                    .open(forge.remote(name, host)?, whole, progress)
-                    .await
+                open_mirror(host, forge, name, is_full_clone, progress).await
             }
-            Self::Folder(top) => open_folder(top).await,
+            Self::Folder(root) => open_local(root).await,
         }
     }
 
-    /// A submodule comes only from the same forge, and only if the profile allows it. That of a folder is inside it.
+    /// Returns the origin of a submodule. A forge's submodule must be an allowed repository on the same forge. A local
+    /// repository's submodule must be checked out inside that repository.
     pub(super) fn submodule(&self, path: &str, url: Option<&str>) -> Result<Self> {
-        let (forge, parent) = match self {
-            Self::Forge(forge, parent) => (forge, parent),
-            Self::Folder(top) => {
-                let folder = top.join(path);
-                let is_there = folder.canonicalize().is_ok_and(|real| real == folder)
-                    && folder.join(".git").exists();
-                return is_there
-                    .then_some(Self::Folder(folder))
-                    .ok_or_else(|| Reason::NotFound.because("it is not checked out on the host"));
+        match self {
+            Self::Forge(forge, parent) => {
+                let name = forge_submodule(forge, parent, url)?;
+                Ok(Self::Forge(forge.clone(), name))
             }
-        };
-        let url =
-            url.ok_or_else(|| Reason::NotFound.because(".gitmodules gives no address for it"))?;
-        let relative = url
-            .starts_with('.')
-            .then(|| {
-                Url::parse(&format!("{}/", forge.address(parent)))
-                    .ok()?
-                    .join(url)
-                    .ok()
-            })
-            .flatten();
-        let name = forge
-            .locate(relative.as_ref().map_or(url, Url::as_str))
-            .ok_or_else(|| Reason::Denied.because("it is not on this forge"))?;
-        Ok(Self::Forge(forge.clone(), forge.repository(name.as_str())?))
+            Self::Folder(root) => {
+                let folder = root.join(path);
+                // A symlink could lead out of the repository.
+                let is_canonical = folder.canonicalize().is_ok_and(|real| real == folder);
+                if !is_canonical || !folder.join(".git").exists() {
+                    return Err(Reason::NotFound.because("it is not checked out on the host"));
+                }
+                Ok(Self::Folder(folder))
+            }
+        }
     }
 }
 
-/// Only `upload-pack` and plumbing that reads objects are run on it, and those run nothing that it names.
-async fn open_folder(top: &Path) -> Result<Source> {
-    let not_one = || {
-        Reason::Setup
-            .because(format!(
-                "{} is not the top folder of a git repository",
-                top.display()
-            ))
-            .hint("name that folder, or use --copy")
+fn may_hold_credential(url: &Url) -> bool {
+    !url.username().is_empty() || url.password().is_some() || url.query().is_some()
+}
+
+fn forge_submodule(forge: &Forge, parent: &RepoName, url: Option<&str>) -> Result<RepoName> {
+    let Some(url) = url else {
+        return Err(Reason::NotFound.because(".gitmodules gives no address for it"));
     };
-    let folder = Some(top.join(".git"))
-        .filter(|git| git.exists())
-        .unwrap_or_else(|| top.to_owned());
-    let ran = Git::at(&folder)
-        .args(["rev-parse", "--absolute-git-dir"])
-        .attempt(Vec::new())
-        .await?;
-    let folder = PathBuf::from(
-        String::from_utf8_lossy(&ran.checked().map_err(|_| not_one())?).trim_end_matches('\n'),
-    );
-    let promisors = Git::at(&folder).args([
-        "config",
-        "--get-regexp",
-        r"^(remote\..*\.promisor|extensions\.partialclone)$",
-    ]);
-    if promisors.attempt(Vec::new()).await?.succeeded {
+    let name = if url.starts_with('.')
+        && let Ok(base) = Url::parse(&format!("{}/", forge.clone_url(parent)))
+        && let Ok(absolute) = base.join(url)
+    {
+        forge.locate(absolute.as_str())
+    } else {
+        forge.locate(url)
+    };
+    let Some(name) = name else {
+        return Err(Reason::Denied.because("it is not on this forge"));
+    };
+    forge.repository(name.as_str())
+}
+
+/// Updates and leases the mirror of a forge's repository.
+pub(super) async fn open_mirror(
+    host: &GitHost,
+    forge: &Forge,
+    name: &RepoName,
+    is_full_clone: bool,
+    progress: &ProgressReporter,
+) -> Result<Source> {
+    let remote = forge.remote(name, host)?;
+    host.shared
+        .mirrors
+        .open(remote, is_full_clone, progress)
+        .await
+}
+
+/// Opens one of the operator's repositories. Only `upload-pack` and read-only plumbing are run on it, and those never
+/// run a hook or a command from its config.
+async fn open_local(root: &Path) -> Result<Source> {
+    let git_dir = find_git_dir(root).await?;
+    if is_partial_clone(&git_dir).await? {
         return Err(Reason::Setup
             .because(format!(
                 "{} is a partial clone, which lacks some of its history",
-                top.display()
+                root.display()
             ))
             .hint("use --copy, or name its remote"));
     }
-    let url = Git::at(&folder)
-        .args(["config", "--get", "remote.origin.url"])
-        .attempt(Vec::new())
-        .await?
-        .output;
-    let url = Some(
-        String::from_utf8_lossy(&without_credentials(&url))
-            .trim()
-            .to_owned(),
-    )
-    .filter(|url| !url.is_empty());
+    let mut url = origin_url(&git_dir).await?;
+    if url.is_empty() {
+        url = root.to_string_lossy().into_owned();
+    }
     Ok(Source {
-        refs: Refs::of(&folder).await?,
-        folder,
-        url: url.unwrap_or_else(|| top.to_string_lossy().into_owned()),
-        packs: None,
+        refs: Refs::read(&git_dir).await?,
+        git_dir,
+        url,
+        exact_packs: None,
         lease: None,
     })
+}
+
+async fn find_git_dir(root: &Path) -> Result<PathBuf> {
+    let dot_git = root.join(".git");
+    let candidate = if dot_git.exists() { &dot_git } else { root };
+    let result = Git::at(candidate)
+        .args(["rev-parse", "--absolute-git-dir"])
+        .attempt(Vec::new())
+        .await?;
+    let Ok(output) = result.checked() else {
+        return Err(Reason::Setup
+            .because(format!(
+                "{} is not the top folder of a git repository",
+                root.display()
+            ))
+            .hint("name that folder, or use --copy"));
+    };
+    Ok(String::from_utf8_lossy(&output)
+        .trim_end_matches('\n')
+        .into())
+}
+
+async fn is_partial_clone(git_dir: &Path) -> Result<bool> {
+    const KEYS: &str = r"^(remote\..*\.promisor|extensions\.partialclone)$";
+    let result = Git::at(git_dir)
+        .args(["config", "--get-regexp", KEYS])
+        .attempt(Vec::new())
+        .await?;
+    Ok(result.succeeded)
+}
+
+/// Returns the URL of the remote `origin` without its credentials, or an empty string.
+async fn origin_url(git_dir: &Path) -> Result<String> {
+    let result = Git::at(git_dir)
+        .args(["config", "--get", "remote.origin.url"])
+        .attempt(Vec::new())
+        .await?;
+    let url = without_credentials(&result.output);
+    Ok(String::from_utf8_lossy(&url).trim().to_owned())
 }

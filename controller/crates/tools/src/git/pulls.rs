@@ -1,24 +1,27 @@
 //! Pull requests on GitHub and Gitea, and merge requests on GitLab.
 
-use reqwest::{Method, Response, StatusCode, Url, header};
+use reqwest::{Method, RequestBuilder, Url, header};
 use sandboxctl_config::ForgeKind;
 use sandboxctl_host::{
     net,
     net::{Encoding, Guard, sensitive},
-    stamp,
 };
-use sandboxd_proto::{Failure, Reason, Result};
+use sandboxd_proto::{Reason, Result};
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 
-use super::{Forge, GitHost, RefName, RepoName, forge::below, quarantine::holds_secret};
+use super::{
+    Forge, GitHost, RefName, RepoName, forge::append_path, forge_error::check_status,
+    quarantine::secret_found,
+};
 
-const MAX_ANSWER: usize = 16 << 20;
+const MAX_RESPONSE_BYTES: usize = 16 << 20;
 const MAX_PAGES: u32 = 100;
 
+/// A pull request that is yet to be opened.
 pub struct Proposal {
     pub head: RefName,
-    /// Whose fork the head is in, if it is in one.
+    /// The owner of the fork that holds `head`, if `head` is in a fork.
     pub fork: Option<String>,
     pub base: RefName,
     pub title: String,
@@ -29,11 +32,11 @@ pub struct Proposal {
 pub struct PullRequest {
     pub number: u64,
     pub url: String,
-    /// It was open already.
+    /// Whether the pull request was already open.
     pub existing: bool,
 }
 
-/// The API of one repository.
+/// A client for the forge's REST API, for one repository.
 pub struct Api<'a> {
     pub host: &'a GitHost,
     pub forge: &'a Forge,
@@ -41,59 +44,86 @@ pub struct Api<'a> {
 }
 
 impl Proposal {
+    /// Returns `OWNER:BRANCH` for a head in a fork, and otherwise `BRANCH`.
     pub fn qualified_head(&self) -> String {
-        self.fork.as_ref().map_or_else(
-            || self.head.to_string(),
-            |owner| format!("{owner}:{}", self.head),
-        )
+        match &self.fork {
+            Some(owner) => format!("{owner}:{}", self.head),
+            None => self.head.to_string(),
+        }
+    }
+
+    /// Gitea and GitLab mark a draft with a prefix in its title.
+    fn title_with_draft_prefix(&self, prefix: &str) -> String {
+        if self.draft {
+            format!("{prefix} {}", self.title)
+        } else {
+            self.title.clone()
+        }
+    }
+
+    fn request_body(&self, kind: ForgeKind) -> Value {
+        let Self {
+            title, body, draft, ..
+        } = self;
+        let head = self.qualified_head();
+        let base = self.base.as_str();
+        match kind {
+            ForgeKind::GitHub => {
+                json!({"head": head, "base": base, "title": title, "body": body, "draft": draft})
+            }
+            ForgeKind::Gitea => {
+                let title = self.title_with_draft_prefix("WIP:");
+                json!({"head": head, "base": base, "title": title, "body": body})
+            }
+            ForgeKind::GitLab => {
+                let title = self.title_with_draft_prefix("Draft:");
+                json!({"source_branch": head, "target_branch": base, "title": title, "description": body})
+            }
+        }
     }
 }
 
 impl Api<'_> {
     pub async fn default_branch(&self) -> Result<RefName> {
-        let branch = self.get(self.url(&[])).await?["default_branch"]
-            .as_str()
-            .and_then(|branch| RefName::branch(branch).ok());
-        branch.ok_or_else(|| {
-            Reason::NotFound
-                .because(format!("{} has no default branch", self.name))
-                .hint("push one first, or give base")
-        })
+        let repo = self.get(self.repo_url()).await?;
+        if let Some(branch) = repo["default_branch"].as_str()
+            && let Ok(branch) = RefName::branch(branch)
+        {
+            return Ok(branch);
+        }
+        Err(Reason::NotFound
+            .because(format!("{} has no default branch", self.name))
+            .hint("push one first, or give base"))
     }
 
-    /// What can be refused before anyone is asked.
+    /// Makes the checks that need no request, so that nobody is asked to approve an invalid pull request.
     pub fn check(&self, proposal: &Proposal) -> Result<()> {
         let redactor = self.host.secrets.redactor();
-        if [
+        let head = proposal.qualified_head();
+        for text in [
             &proposal.title,
             &proposal.body,
-            &proposal.qualified_head(),
+            &head,
             proposal.base.as_str(),
-        ]
-        .iter()
-        .any(|text| redactor.finds(text.as_bytes()))
-        {
-            return Err(
-                holds_secret("the pull request").hint("take it out of the title and the body")
-            );
+        ] {
+            if redactor.finds(text.as_bytes()) {
+                return Err(
+                    secret_found("the pull request").hint("take it out of the title and the body")
+                );
+            }
         }
-        if proposal.fork.is_some() && self.forge.kind == ForgeKind::GitLab {
-            return Err(Reason::InvalidInput
-                .because("on GitLab the head must be a branch of the same project")
-                .hint("push it there"));
-        }
-        // GitLab would obey such a line with the operator's rights, and `/merge` is one.
-        let is_action = |line: &str| {
-            line.strip_prefix('/')
-                .and_then(|rest| rest.split_whitespace().next())
-                .is_some_and(|word| word.chars().all(|c| c.is_ascii_alphabetic() || c == '_'))
-        };
-        if self.forge.kind == ForgeKind::GitLab
-            && proposal.body.replace('\r', "").lines().any(is_action)
-        {
-            return Err(Reason::InvalidInput
-                .because("a line of the body starts like a GitLab quick action")
-                .hint("put it in backticks"));
+        if self.forge.kind == ForgeKind::GitLab {
+            if proposal.fork.is_some() {
+                return Err(Reason::InvalidInput
+                    .because("on GitLab the head must be a branch of the same project")
+                    .hint("push it there"));
+            }
+            // GitLab would run a quick action, such as `/merge`, with the operator's permissions.
+            if proposal.body.replace('\r', "").lines().any(is_quick_action) {
+                return Err(Reason::InvalidInput
+                    .because("a line of the body starts like a GitLab quick action")
+                    .hint("put it in backticks"));
+            }
         }
         if proposal.fork.is_none() && proposal.head == proposal.base {
             return Err(Reason::InvalidInput
@@ -103,65 +133,26 @@ impl Api<'_> {
         Ok(())
     }
 
-    /// Returns the one that is open for these branches, if there is one.
+    /// Opens a pull request, or returns the one that is already open for the same branches.
     pub async fn open(&self, proposal: &Proposal) -> Result<PullRequest> {
-        let Proposal {
-            base,
-            title,
-            body,
-            draft,
-            ..
-        } = proposal;
-        let (head, base, marked) = (proposal.qualified_head(), base.as_str(), |mark: &str| {
-            if *draft {
-                format!("{mark} {title}")
-            } else {
-                title.clone()
-            }
-        });
-        let fields = match self.forge.kind {
-            ForgeKind::GitHub => {
-                json!({"head": head, "base": base, "title": title, "body": body, "draft": draft})
-            }
-            ForgeKind::Gitea => {
-                json!({"head": head, "base": base, "title": marked("WIP:"), "body": body})
-            }
-            ForgeKind::GitLab => {
-                json!({"source_branch": head, "target_branch": base, "title": marked("Draft:"), "description": body})
-            }
-        };
-        // Gitea would open an empty one. Whatever else is wrong, its answer to the request itself says best.
         if self.forge.kind == ForgeKind::Gitea {
-            let range = format!("{base}...{head}");
-            let compared = self
-                .get(
-                    self.url(
-                        &["compare"]
-                            .into_iter()
-                            .chain(range.split('/'))
-                            .collect::<Vec<_>>(),
-                    ),
-                )
-                .await;
-            if compared.is_ok_and(|compared| compared["total_commits"] == 0) {
-                return Err(Reason::Rejected
-                    .because(format!("there are no commits between {base} and {head}"))
-                    .hint("commit and push first"));
-            }
+            self.check_has_commits(proposal).await?;
         }
         let request = self
-            .request(Method::POST, self.list())?
+            .request(Method::POST, self.pulls_url())?
             .header(header::CONTENT_TYPE, "application/json")
-            .body(fields.to_string());
-        let created = async { self.read(&answer(net::send(request).await?).await?, false) };
-        let failure = match created.await {
-            Err(failure) if matches!(failure.reason, Reason::Rejected | Reason::Unavailable) => {
-                failure
-            }
-            other => return other,
+            .body(proposal.request_body(self.forge.kind).to_string());
+        let response = send_for_json(request).await;
+        let failure = match response.and_then(|created| self.parse_pull_request(&created, false)) {
+            Ok(created) => return Ok(created),
+            Err(failure) => failure,
         };
-        match self.find(proposal).await {
-            Ok(Some(open)) => Ok(open),
+        // `Rejected` may mean that one is already open, and `Unavailable` that only the response was lost.
+        if !matches!(failure.reason, Reason::Rejected | Reason::Unavailable) {
+            return Err(failure);
+        }
+        match self.find_open(proposal).await {
+            Ok(Some(existing)) => Ok(existing),
             Err(_) if failure.reason == Reason::Unavailable => Err(Reason::OutcomeUnknown
                 .because(format!(
                     "the pull request may or may not have been opened: {}",
@@ -172,107 +163,136 @@ impl Api<'_> {
         }
     }
 
-    async fn find(&self, proposal: &Proposal) -> Result<Option<PullRequest>> {
-        let (head, base, owner) = (
-            proposal.head.as_str(),
-            proposal.base.as_str(),
-            proposal.fork.as_deref().unwrap_or(self.name.owner()),
-        );
+    /// Gitea would open a pull request with no commits. If the comparison itself fails, the check passes, since the
+    /// request to open the pull request gets a better error.
+    async fn check_has_commits(&self, proposal: &Proposal) -> Result<()> {
+        let base = &proposal.base;
+        let head = proposal.qualified_head();
+        let path = format!("compare/{base}...{head}");
+        let url = append_path(&self.repo_url(), path.split('/'));
+        if let Ok(comparison) = self.get(url).await
+            && comparison["total_commits"] == 0
+        {
+            return Err(Reason::Rejected
+                .because(format!("there are no commits between {base} and {head}"))
+                .hint("commit and push first"));
+        }
+        Ok(())
+    }
+
+    async fn find_open(&self, proposal: &Proposal) -> Result<Option<PullRequest>> {
         for page in 1..=MAX_PAGES {
-            let (mut url, qualified, page) =
-                (self.list(), format!("{owner}:{head}"), page.to_string());
-            url.query_pairs_mut().extend_pairs(match self.forge.kind {
-                ForgeKind::GitHub => vec![("state", "open"), ("head", &qualified), ("base", base)],
-                ForgeKind::GitLab => vec![
-                    ("state", "opened"),
-                    ("source_branch", head),
-                    ("target_branch", base),
-                ],
-                // It cannot filter by head.
-                ForgeKind::Gitea => vec![
-                    ("state", "open"),
-                    ("base_branch", base),
-                    ("limit", "50"),
-                    ("page", &page),
-                ],
-            });
-            let listed = self.get(url).await?;
-            let listed = listed.as_array().map_or(&[][..], Vec::as_slice);
-            let is_it = |open: &&Value| match self.forge.kind {
-                ForgeKind::GitHub => true,
-                ForgeKind::GitLab => open["source_project_id"] == open["target_project_id"],
-                ForgeKind::Gitea => {
-                    let from = open["head"]["repo"]["owner"]["login"]
-                        .as_str()
-                        .unwrap_or_default();
-                    open["head"]["ref"] == head
-                        && open["base"]["ref"] == base
-                        && from.eq_ignore_ascii_case(owner)
+            let response = self.get(self.search_url(proposal, page)).await?;
+            let candidates = response.as_array().map_or(&[][..], Vec::as_slice);
+            for candidate in candidates {
+                if self.has_same_branches(candidate, proposal) {
+                    return Ok(Some(self.parse_pull_request(candidate, true)?));
                 }
-            };
-            let found = listed.iter().find(is_it);
-            if found.is_some() || listed.is_empty() || self.forge.kind != ForgeKind::Gitea {
-                return found.map(|open| self.read(open, true)).transpose();
+            }
+            // Only Gitea needs more than one page, because it cannot filter by head.
+            if candidates.is_empty() || self.forge.kind != ForgeKind::Gitea {
+                break;
             }
         }
         Ok(None)
     }
 
-    fn read(&self, described: &Value, existing: bool) -> Result<PullRequest> {
-        let (number, url) = if self.forge.kind == ForgeKind::GitLab {
-            ("iid", "web_url")
-        } else {
-            ("number", "html_url")
+    fn search_url(&self, proposal: &Proposal, page: u32) -> Url {
+        let head = proposal.head.as_str();
+        let base = proposal.base.as_str();
+        let qualified_head = format!("{}:{head}", self.head_owner(proposal));
+        let page = page.to_string();
+        let query = match self.forge.kind {
+            ForgeKind::GitHub => vec![("state", "open"), ("head", &qualified_head), ("base", base)],
+            ForgeKind::GitLab => vec![
+                ("state", "opened"),
+                ("source_branch", head),
+                ("target_branch", base),
+            ],
+            ForgeKind::Gitea => vec![
+                ("state", "open"),
+                ("base_branch", base),
+                ("limit", "50"),
+                ("page", &page),
+            ],
         };
-        let read = described[number].as_u64().zip(described[url].as_str());
-        let (number, url) = read.ok_or_else(|| {
-            Reason::Unavailable
-                .because("the forge's answer is not a pull request")
-                .hint("check forge and api_url")
-        })?;
-        Ok(PullRequest {
-            number,
-            url: url.to_owned(),
-            existing,
-        })
+        let mut url = self.pulls_url();
+        url.query_pairs_mut().extend_pairs(query);
+        url
     }
 
-    fn list(&self) -> Url {
-        self.url(&[if self.forge.kind == ForgeKind::GitLab {
-            "merge_requests"
-        } else {
-            "pulls"
-        }])
+    /// Checks what the filters of [`Self::search_url`] cannot express.
+    fn has_same_branches(&self, candidate: &Value, proposal: &Proposal) -> bool {
+        match self.forge.kind {
+            ForgeKind::GitHub => true,
+            ForgeKind::GitLab => candidate["source_project_id"] == candidate["target_project_id"],
+            ForgeKind::Gitea => {
+                let head = &candidate["head"];
+                let owner = head["repo"]["owner"]["login"].as_str().unwrap_or_default();
+                head["ref"] == proposal.head.as_str()
+                    && candidate["base"]["ref"] == proposal.base.as_str()
+                    && owner.eq_ignore_ascii_case(self.head_owner(proposal))
+            }
+        }
     }
 
-    fn url(&self, rest: &[&str]) -> Url {
-        let own = match self.forge.kind {
-            ForgeKind::GitLab => below(&self.forge.api, ["projects", self.name.as_str()]),
-            _ => below(
-                &self.forge.api,
-                ["repos"].into_iter().chain(self.name.as_str().split('/')),
-            ),
+    fn head_owner<'a>(&'a self, proposal: &'a Proposal) -> &'a str {
+        proposal.fork.as_deref().unwrap_or(self.name.owner())
+    }
+
+    fn parse_pull_request(&self, json: &Value, existing: bool) -> Result<PullRequest> {
+        let (number_key, url_key) = match self.forge.kind {
+            ForgeKind::GitLab => ("iid", "web_url"),
+            ForgeKind::GitHub | ForgeKind::Gitea => ("number", "html_url"),
         };
-        below(&own, rest.iter().copied())
+        if let Some(number) = json[number_key].as_u64()
+            && let Some(url) = json[url_key].as_str()
+        {
+            return Ok(PullRequest {
+                number,
+                url: url.to_owned(),
+                existing,
+            });
+        }
+        Err(Reason::Unavailable
+            .because("the forge's answer is not a pull request")
+            .hint("check forge and api_url"))
+    }
+
+    fn repo_url(&self) -> Url {
+        let name = self.name.as_str();
+        match self.forge.kind {
+            // GitLab takes the whole name as one percent-encoded segment.
+            ForgeKind::GitLab => append_path(&self.forge.api, ["projects", name]),
+            ForgeKind::GitHub | ForgeKind::Gitea => {
+                append_path(&self.forge.api, format!("repos/{name}").split('/'))
+            }
+        }
+    }
+
+    fn pulls_url(&self) -> Url {
+        let collection = match self.forge.kind {
+            ForgeKind::GitLab => "merge_requests",
+            ForgeKind::GitHub | ForgeKind::Gitea => "pulls",
+        };
+        append_path(&self.repo_url(), [collection])
     }
 
     async fn get(&self, url: Url) -> Result<Value> {
-        answer(net::send(self.request(Method::GET, url)?).await?).await
+        send_for_json(self.request(Method::GET, url)?).await
     }
 
-    fn request(&self, method: Method, url: Url) -> Result<reqwest::RequestBuilder> {
-        let mut request =
-            self.host
-                .net
-                .request(method, url, &Guard::TRUSTING, Encoding::Decoded)?;
+    /// Builds a request that carries the token, so `url` must be below the forge's API URL.
+    fn request(&self, method: Method, url: Url) -> Result<RequestBuilder> {
+        let net = &self.host.net;
+        let mut request = net.request(method, url, &Guard::TRUSTING, Encoding::Decoded)?;
         if let Some(token) = self.forge.token(&self.host.secrets)? {
+            let token = token.expose_secret();
             request = match self.forge.kind {
-                ForgeKind::GitLab => {
-                    request.header("PRIVATE-TOKEN", sensitive(token.expose_secret())?)
-                }
-                _ => request.header(
+                ForgeKind::GitLab => request.header("PRIVATE-TOKEN", sensitive(token)?),
+                ForgeKind::GitHub | ForgeKind::Gitea => request.header(
                     header::AUTHORIZATION,
-                    sensitive(&format!("Bearer {}", token.expose_secret()))?,
+                    sensitive(&format!("Bearer {token}"))?,
                 ),
             };
         }
@@ -280,91 +300,30 @@ impl Api<'_> {
             ForgeKind::GitHub => request
                 .header(header::ACCEPT, "application/vnd.github+json")
                 .header("X-GitHub-Api-Version", "2022-11-28"),
-            _ => request.header(header::ACCEPT, "application/json"),
+            ForgeKind::GitLab | ForgeKind::Gitea => {
+                request.header(header::ACCEPT, "application/json")
+            }
         })
     }
 }
 
-async fn answer(response: Response) -> Result<Value> {
-    if !response.status().is_success() {
-        return Err(refusal(response).await);
-    }
-    serde_json::from_slice(&net::body(response, MAX_ANSWER).await?).map_err(|_| {
+/// Whether `line` starts with a slash and a word, as GitLab's quick actions do.
+fn is_quick_action(line: &str) -> bool {
+    let Some(rest) = line.strip_prefix('/') else {
+        return false;
+    };
+    let Some(word) = rest.split_whitespace().next() else {
+        return false;
+    };
+    word.chars().all(|c| c.is_ascii_alphabetic() || c == '_')
+}
+
+async fn send_for_json(request: RequestBuilder) -> Result<Value> {
+    let response = check_status(net::send(request).await?).await?;
+    let body = net::body(response, MAX_RESPONSE_BYTES).await?;
+    serde_json::from_slice(&body).map_err(|_| {
         Reason::Unavailable
             .because("the forge's answer is not JSON")
             .hint("check forge and api_url in the profile")
     })
-}
-
-/// A forge's refusal, in its own words.
-pub(super) async fn refusal(response: Response) -> Failure {
-    let (status, headers) = (response.status(), response.headers().clone());
-    let body = net::body(response, 64 << 10).await.unwrap_or_default();
-    let mut words = Vec::new();
-    match serde_json::from_slice::<Value>(&body) {
-        Ok(json) => ["message", "errors", "error", "error_description"]
-            .iter()
-            .for_each(|key| gather(&json[key], &mut words)),
-        // A page of HTML says no more than its status does.
-        Err(_) => words.extend(
-            Some(String::from_utf8_lossy(&body).trim().to_owned())
-                .filter(|text| !text.is_empty() && !text.starts_with('<')),
-        ),
-    }
-    let words = words.join("; ");
-    let number = |name: &str| headers.get(name)?.to_str().ok()?.parse::<i64>().ok();
-    let exhausted = number("x-ratelimit-remaining") == Some(0);
-    let throttled =
-        exhausted || number("retry-after").is_some() || words.to_lowercase().contains("rate limit");
-    let wait = number("retry-after").or(number("x-ratelimit-reset")
-        .filter(|_| exhausted)
-        .map(|reset| reset.saturating_sub(stamp::now_ms() / 1000)));
-    let (reason, hint) = match status {
-        _ if status == StatusCode::TOO_MANY_REQUESTS
-            || (status == StatusCode::FORBIDDEN && throttled) =>
-        {
-            (
-                Reason::RateLimited,
-                format!("try again in {} seconds", wait.unwrap_or(60).max(1)),
-            )
-        }
-        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => (
-            Reason::Unauthorized,
-            "the operator must check that the profile's credential is valid and has this right"
-                .into(),
-        ),
-        StatusCode::NOT_FOUND => (
-            Reason::NotFound,
-            "check the repository's name, and that the head has been pushed and the base exists"
-                .into(),
-        ),
-        _ if status.is_redirection() => (
-            Reason::NotFound,
-            "a redirect is never followed; use the repository's current name".into(),
-        ),
-        _ if status.is_client_error() => (
-            Reason::Rejected,
-            "check that the branch has been pushed, and differs from its base".into(),
-        ),
-        _ => (Reason::Unavailable, "try again".into()),
-    };
-    reason
-        .because(format!(
-            "the forge answered {status}{}{words}",
-            if words.is_empty() { "" } else { ": " }
-        ))
-        .hint(hint)
-}
-
-/// Forges put their words in a string, a list or an object.
-fn gather(value: &Value, words: &mut Vec<String>) {
-    match value {
-        Value::Null => {}
-        Value::String(text) => words.push(text.clone()),
-        Value::Array(items) => items.iter().for_each(|item| gather(item, words)),
-        Value::Object(fields) if fields.get("message").is_some_and(Value::is_string) => {
-            gather(&fields["message"], words)
-        }
-        other => words.push(other.to_string()),
-    }
 }

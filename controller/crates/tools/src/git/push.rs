@@ -1,4 +1,7 @@
-//! A push: pinned and checked before anyone approves it, and then sent exactly as it was shown.
+//! Pushes a sandbox's branch to the forge, in two steps.
+//!
+//! [`Push::pin`] copies the commits into a quarantine and validates them, before anyone is asked for approval.
+//! [`Push::send`] then pushes from that copy, so the forge gets exactly what was approved.
 
 use std::collections::BTreeSet;
 
@@ -6,6 +9,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use sandboxctl_host::{
     git::{Ran, Remote},
     progress::ProgressReporter,
+    secrets::Redactor,
 };
 use sandboxctl_sandbox::Daemon;
 use sandboxd_proto::{
@@ -15,71 +19,60 @@ use sandboxd_proto::{
 };
 
 use super::{
-    Forge, GitHost, ObjectId, Pieces, Quarantine, RefName, RepoName, lfs::Lfs, mirror, object_ids,
-    origin::Origin, quarantine::holds_secret, source::Source,
+    Forge, GitHost, ObjectId, Pieces, Quarantine, RefName, RepoName,
+    lfs::LfsClient,
+    mirror, object_ids,
+    origin::open_mirror,
+    quarantine::secret_found,
+    source::{MAX_BRANCHES_IN_HINT, Source},
 };
 
-const MAX_LISTED: u64 = 1000;
+const MAX_LISTED_COMMITS: u64 = 1000;
+const MAX_LISTED_SUBMODULES: usize = 20;
 const EMPTY_TREE: &str = "4b825dc642cb6eb9a060e54bf8d69288fbee4904";
+/// Keeps git from running external programs on the sandbox's files, and from searching for renames.
+const DIFF_OPTIONS: [&str; 3] = ["--no-ext-diff", "--no-textconv", "--no-renames"];
 
 pub struct Push {
     pub branch: RefName,
-    /// Where the forge has the branch. `None` for a new one.
+    /// The branch's commit on the forge. `None` for a new branch.
     pub old: Option<ObjectId>,
     pub new: ObjectId,
-    /// How many commits the branch gains. A new one is measured against the default branch.
+    /// How many commits the branch gains. A new branch is compared with the default branch.
     pub commits: u64,
+    /// The LFS objects in the quarantine.
     pub large_files: Vec<Pointer>,
     quarantine: Quarantine,
     remote: Remote,
-    /// Keeps the objects that the quarantine borrows.
+    /// The mirror. Its lease keeps the objects that the quarantine borrows.
     source: Source,
 }
 
 impl Push {
-    /// Takes a branch out of a sandbox. Nothing is sent anywhere, and whatever the sandbox does next changes nothing here.
+    /// Copies a branch out of the clone that `survey` describes, and validates it. Pushes nothing. Later changes in
+    /// the sandbox do not affect the result.
     pub async fn pin(
         host: &GitHost,
-        (forge, name): (&Forge, &RepoName),
+        forge: &Forge,
+        name: &RepoName,
         branch: RefName,
-        (daemon, survey): (&Daemon, &SurveyResponse),
+        daemon: &Daemon,
+        survey: &SurveyResponse,
         progress: &ProgressReporter,
     ) -> Result<Self> {
-        let (new, redactor) = (tip(survey, &branch)?, host.secrets.redactor());
+        let repo = SandboxRepo { daemon, survey };
+        let new = repo.branch_tip(&branch)?;
+        let redactor = host.secrets.redactor();
         if redactor.finds(branch.as_str().as_bytes()) {
-            return Err(holds_secret("the name of the branch"));
+            return Err(secret_found("the name of the branch"));
         }
         let remote = forge.remote(name, host)?;
-        let source = Origin::Forge(forge.clone().into(), name.clone())
-            .open(host, false, progress)
-            .await?;
-        let mut quarantine =
-            Quarantine::new(&host.shared.scratch, &source.folder, source.refs.objects())?;
-        let known = quarantine
-            .known(object_ids(survey.refs.values().chain(&survey.shallow)))
-            .await?;
-        if !known.contains(&new) {
-            let haves = known
-                .iter()
-                .chain(source.refs.branches.values())
-                .map(ToString::to_string)
-                .collect();
-            let pack = take_out(
-                daemon,
-                survey,
-                Item::Pack(Range {
-                    wants: vec![new.to_string()],
-                    haves,
-                }),
-            );
-            quarantine
-                .take(pack, std::slice::from_ref(&new), progress)
-                .await?;
-        }
-        let old = source.refs.branches.get(&branch).cloned();
+        let source = open_mirror(host, forge, name, false, progress).await?;
+        let quarantine =
+            Quarantine::new(&host.shared.scratch, &source.git_dir, source.refs.objects())?;
         let mut push = Self {
+            old: source.refs.branches.get(&branch).cloned(),
             branch,
-            old,
             new,
             commits: 0,
             large_files: Vec::new(),
@@ -87,66 +80,92 @@ impl Push {
             remote,
             source,
         };
-        if let Some(old) = &push.old
-            && !push.is_ancestor(old, &push.new).await?
-        {
-            if push.is_ancestor(&push.new, old).await? {
-                return Err(Reason::Rejected
-                    .because(format!(
-                        "{} is behind the remote's, and has nothing to push",
-                        push.branch
-                    ))
-                    .hint("use git_fetch, and merge"));
-            }
-            return Err(push.fetch_first());
-        }
-        push.commits = push
-            .list(&["rev-list", "--count"])
-            .await?
-            .trim()
-            .parse()
-            .unwrap_or(0);
-        let (pointers, mut absent) = (
-            push.quarantine
-                .scan(std::slice::from_ref(&push.new), &redactor)
-                .await?,
-            Vec::new(),
-        );
-        for (pointer, path) in &pointers {
-            match push
-                .quarantine
-                .take_large_file(
-                    pointer,
-                    path,
-                    take_out(daemon, survey, Item::Lfs(pointer.oid.clone())),
-                    &redactor,
-                )
-                .await
-            {
-                Err(failure) if failure.reason == Reason::NotFound => absent.push(pointer.clone()),
-                taken => push.large_files.push(taken.map(|_| pointer.clone())?),
-            }
-        }
-        match (Lfs {
-            host,
-            remote: &push.remote,
-        })
-        .first_missing(&absent)
-        .await
-        {
-            None => Ok(push),
-            Some((pointer, failure)) => Err(Reason::NotFound
-                .because(format!(
-                    "{} is an LFS pointer whose content is not in the sandbox, and {}",
-                    pointers[&pointer], failure.message
-                ))
-                .hint("commit the real file in its place")),
-        }
+        push.receive_commits(&repo, progress).await?;
+        push.check_fast_forward().await?;
+        let count = push.run_on_new_commits(&["rev-list", "--count"]).await?;
+        push.commits = count.trim().parse().unwrap_or(0);
+        push.scan_and_receive_lfs_files(host, &repo, &redactor)
+            .await?;
+        Ok(push)
     }
 
-    /// How many bytes came out of the sandbox.
+    /// Copies the commits that the mirror lacks into the quarantine.
+    async fn receive_commits(
+        &mut self,
+        repo: &SandboxRepo<'_>,
+        progress: &ProgressReporter,
+    ) -> Result<()> {
+        let candidates = object_ids(repo.survey.refs.values().chain(&repo.survey.shallow));
+        let known = self.quarantine.known(candidates).await?;
+        if known.contains(&self.new) {
+            return Ok(());
+        }
+        let haves = known.iter().chain(self.source.refs.branches.values());
+        let pack = repo.export(Item::Pack(Range {
+            wants: vec![self.new.to_string()],
+            haves: haves.map(ToString::to_string).collect(),
+        }));
+        let tips = std::slice::from_ref(&self.new);
+        self.quarantine.take(pack, tips, progress).await
+    }
+
+    async fn check_fast_forward(&self) -> Result<()> {
+        let Some(old) = &self.old else {
+            return Ok(());
+        };
+        if self.is_ancestor(old, &self.new).await? {
+            return Ok(());
+        }
+        if self.is_ancestor(&self.new, old).await? {
+            return Err(Reason::Rejected
+                .because(format!(
+                    "{} is behind the remote's, and has nothing to push",
+                    self.branch
+                ))
+                .hint("use git_fetch, and merge"));
+        }
+        Err(self.not_fast_forward())
+    }
+
+    /// Scans the new objects for secrets, and copies the LFS files that they point at into the quarantine. An LFS file
+    /// that the sandbox lacks must already be on the forge.
+    async fn scan_and_receive_lfs_files(
+        &mut self,
+        host: &GitHost,
+        repo: &SandboxRepo<'_>,
+        redactor: &Redactor,
+    ) -> Result<()> {
+        let tips = std::slice::from_ref(&self.new);
+        let pointer_paths = self.quarantine.scan(tips, redactor).await?;
+        let mut not_in_sandbox = Vec::new();
+        for (pointer, path) in &pointer_paths {
+            let content = repo.export(Item::Lfs(pointer.oid.clone()));
+            let result = self
+                .quarantine
+                .take_large_file(pointer, path, content, redactor)
+                .await;
+            match result {
+                Ok(_) => self.large_files.push(pointer.clone()),
+                Err(failure) if failure.reason == Reason::NotFound => {
+                    not_in_sandbox.push(pointer.clone())
+                }
+                Err(failure) => return Err(failure),
+            }
+        }
+        if let Some((pointer, failure)) = self.lfs(host).first_missing(&not_in_sandbox).await {
+            return Err(Reason::NotFound
+                .because(format!(
+                    "{} is an LFS pointer whose content is not in the sandbox, and {}",
+                    pointer_paths[&pointer], failure.message
+                ))
+                .hint("commit the real file in its place"));
+        }
+        Ok(())
+    }
+
+    /// Returns how many bytes were received from the sandbox.
     pub fn bytes(&self) -> u64 {
-        self.quarantine.bytes
+        self.quarantine.received_bytes()
     }
 
     pub fn url(&self) -> &str {
@@ -157,183 +176,190 @@ impl Push {
         self.source.refs.default_branch.as_ref() == Some(&self.branch)
     }
 
-    /// The commits that would leave, each with its size, and what they change together.
+    /// Describes the push for an approver: each commit with its size, then the combined diffstat.
     pub async fn describe(&self) -> Result<String> {
-        let limit = format!("--max-count={MAX_LISTED}");
-        let options = ["--no-ext-diff", "--no-textconv", "--no-renames"];
-        let log = self
-            .list(
-                &[
-                    &[
-                        "log",
-                        &limit,
-                        "--shortstat",
-                        "--format=%h %<(60,trunc)%an%x00%<(200,trunc)%s",
-                    ],
-                    &options[..],
-                ]
-                .concat(),
-            )
+        let log = self.commit_log().await?;
+        let diffstat = self.diffstat().await?;
+        Ok(format!("{log}\n{diffstat}"))
+    }
+
+    async fn commit_log(&self) -> Result<String> {
+        const FORMAT: &str = "--format=%h %<(60,trunc)%an%x00%<(200,trunc)%s";
+        let max_count = format!("--max-count={MAX_LISTED_COMMITS}");
+        let mut arguments = vec!["log", &max_count, "--shortstat", FORMAT];
+        arguments.extend(DIFF_OPTIONS);
+        let log = self.run_on_new_commits(&arguments).await?;
+        let mut text = String::new();
+        for line in log.split('\n').filter(|line| !line.is_empty()) {
+            // Git pads the fields that it may truncate.
+            let fields: Vec<_> = line.split('\0').map(str::trim_end).collect();
+            text += &fields.join(": ");
+            text.push('\n');
+        }
+        if self.commits > MAX_LISTED_COMMITS {
+            text += &format!(
+                "and {} earlier commits\n",
+                self.commits - MAX_LISTED_COMMITS
+            );
+        }
+        Ok(text)
+    }
+
+    async fn diffstat(&self) -> Result<String> {
+        let commits = self
+            .run_on_new_commits(&["rev-list", "--boundary", "--topo-order"])
             .await?;
-        let tidy = |line: &str| {
-            line.split('\0')
-                .map(str::trim_end)
-                .collect::<Vec<_>>()
-                .join(": ")
-                + "\n"
+        // A new branch is compared with the commit at which it leaves the default branch.
+        let fork_point = commits.lines().find_map(|line| line.strip_prefix('-'));
+        let base = match (&self.old, fork_point) {
+            (Some(old), _) => old.as_str(),
+            (None, Some(fork_point)) => fork_point,
+            (None, None) if self.commits == 0 => self.new.as_str(),
+            (None, None) => EMPTY_TREE,
         };
-        let mut text: String = log
-            .split('\n')
-            .filter(|line| !line.is_empty())
-            .map(tidy)
-            .collect();
-        if self.commits > MAX_LISTED {
-            text += &format!("and {} earlier commits\n", self.commits - MAX_LISTED);
-        }
-        // A new branch is measured from where it leaves the default one.
-        let edge = self
-            .list(&["rev-list", "--boundary", "--topo-order"])
-            .await?;
-        let edge = edge
-            .lines()
-            .find_map(|line| line.strip_prefix('-'))
-            .unwrap_or(if self.commits == 0 {
-                self.new.as_str()
-            } else {
-                EMPTY_TREE
-            });
-        let range = [
-            self.old.as_ref().map_or(edge, ObjectId::as_str),
-            self.new.as_str(),
-        ];
-        let stat = self.quarantine.git().set("core.quotePath", "false").args([
-            "diff",
-            "--stat=200,150",
-            "--stat-graph-width=20",
-            "--stat-count=1000",
-        ]);
-        Ok(text + "\n" + &stat.args(options).args(range).run().await?)
-    }
-
-    /// The submodules that the push points at other commits. Those commits do not leave with it.
-    pub async fn moved_submodules(&self) -> Result<BTreeSet<String>> {
-        let changes = self
-            .list(&[
-                "log",
-                "--max-count=1000",
-                "--format=",
-                "--raw",
-                "--no-renames",
-                "--diff-filter=M",
-            ])
-            .await?;
-        let links = changes
-            .lines()
-            .filter(|line| line.starts_with(":160000 160000 "));
-        Ok(links
-            .filter_map(|line| Some(line.split_once('\t')?.1.to_owned()))
-            .take(20)
-            .collect())
-    }
-
-    /// Returns what the forge said. LFS files go first, so that no pointer arrives without its content.
-    pub async fn send(&self, host: &GitHost, progress: &ProgressReporter) -> Result<String> {
-        Lfs {
-            host,
-            remote: &self.remote,
-        }
-        .upload(self.quarantine.path(), &self.large_files, progress)
-        .await?;
-        let target = format!("refs/heads/{}", self.branch);
-        // This forces nothing: `new` descends from `old`, and the lease makes the forge refuse if the branch is anywhere
-        // else. Without it, a branch that was rewound meanwhile would get back commits that nobody was shown.
-        let lease = format!(
-            "--force-with-lease={target}:{}",
-            self.old.as_ref().map_or("", ObjectId::as_str)
-        );
-        let git = self
-            .quarantine
-            .git()
-            .reaching(&self.remote)
-            .reporting(progress, format!("Pushing to {}", self.remote.url));
-        let git = git.args([
-            "push",
-            "--porcelain",
-            "--progress",
-            "--no-verify",
-            &lease,
-            "--",
-            &self.remote.url,
-            &format!("{}:{target}", self.new),
-        ]);
-        let ran = git.attempt(Vec::new()).await?;
-        let report = String::from_utf8_lossy(&ran.output).into_owned();
-        let words: Vec<_> = ran
-            .complaint
-            .lines()
-            .filter_map(|line| line.strip_prefix("remote: "))
-            .collect();
-        match report.lines().find_map(|line| line.strip_prefix("!\t")?.rsplit('\t').next()) {
-            _ if ran.succeeded => Ok(words.join("\n")),
-            Some(status) if status.starts_with("[rejected]") => Err(self.fetch_first()),
-            Some(status) if status.starts_with("[remote rejected]") => Err(Reason::Rejected
-                .because(format!("the forge refused the push: {status}\n{}", words.join("\n")).trim_end())
-                .hint("nothing was pushed; if the branch has moved, use git_fetch first, and if it is protected, push another")),
-            _ => self.settle(ran).await,
-        }
-    }
-
-    /// Git did not hear how the push ended, so the forge is asked. The push is never simply made again.
-    async fn settle(&self, ran: Ran) -> Result<String> {
-        let failure = ran
-            .answered(&self.remote)
-            .err()
-            .unwrap_or_else(|| Reason::Unavailable.because("the push failed"));
-        match mirror::ask(&self.remote).await {
-            Ok(refs) if refs.branches.get(&self.branch) == Some(&self.new) => {
-                Ok("The connection broke, but the forge has the push.".into())
-            }
-            Ok(refs) if refs.branches.get(&self.branch) == self.old.as_ref() => Err(Failure {
-                message: format!("{}\nThe forge does not have the push.", failure.message),
-                ..failure
-            }),
-            _ if failure.reason != Reason::Unavailable => Err(failure),
-            _ => Err(Reason::OutcomeUnknown
-                .because(format!(
-                    "the push may or may not have arrived: {}",
-                    failure.message
-                ))
-                .hint("call git_push again: it asks the forge first, and sends nothing twice")),
-        }
-    }
-
-    /// Runs a command on the commits that the branch gains, whether or not the forge has them on another.
-    async fn list(&self, arguments: &[&str]) -> Result<String> {
-        let refs = &self.source.refs;
-        let start = self
-            .old
-            .as_ref()
-            .or_else(|| refs.branches.get(refs.default_branch.as_ref()?));
         self.quarantine
             .git()
-            .args(arguments)
-            .args([self.new.to_string()])
-            .args(start.map(|start| format!("^{start}")))
+            .set("core.quotePath", "false")
+            .args(["diff", "--stat=200,150"])
+            .args(["--stat-graph-width=20", "--stat-count=1000"])
+            .args(DIFF_OPTIONS)
+            .args([base, self.new.as_str()])
             .run()
             .await
     }
 
-    async fn is_ancestor(&self, old: &ObjectId, new: &ObjectId) -> Result<bool> {
-        Ok(self
-            .quarantine
-            .git()
-            .args(["merge-base", "--is-ancestor", old.as_str(), new.as_str()])
-            .attempt(Vec::new())
-            .await?
-            .succeeded)
+    /// Returns the paths of submodules that the push points at other commits. The push does not include those commits.
+    pub async fn moved_submodules(&self) -> Result<BTreeSet<String>> {
+        let arguments = [
+            "log",
+            "--max-count=1000",
+            "--format=",
+            "--raw",
+            "--no-renames",
+            "--diff-filter=M",
+        ];
+        let changes = self.run_on_new_commits(&arguments).await?;
+        let paths = changes.lines().filter_map(changed_submodule_path);
+        Ok(paths
+            .take(MAX_LISTED_SUBMODULES)
+            .map(str::to_owned)
+            .collect())
     }
 
-    fn fetch_first(&self) -> Failure {
+    /// Pushes, and returns the forge's messages. LFS files go first, so that no pointer arrives without its content.
+    pub async fn send(&self, host: &GitHost, progress: &ProgressReporter) -> Result<String> {
+        self.lfs(host)
+            .upload(self.quarantine.path(), &self.large_files, progress)
+            .await?;
+        let result = self.run_git_push(progress).await?;
+        let remote_lines: Vec<_> = result
+            .complaint
+            .lines()
+            .filter_map(|line| line.strip_prefix("remote: "))
+            .collect();
+        let forge_messages = remote_lines.join("\n");
+        if result.succeeded {
+            return Ok(forge_messages);
+        }
+        let porcelain = String::from_utf8_lossy(&result.output);
+        let status = failed_ref_status(&porcelain).unwrap_or_default();
+        if status.starts_with("[rejected]") {
+            return Err(self.not_fast_forward());
+        }
+        if status.starts_with("[remote rejected]") {
+            let message = format!("the forge refused the push: {status}\n{forge_messages}");
+            return Err(Reason::Rejected
+                .because(message.trim_end())
+                .hint("nothing was pushed; if the branch has moved, use git_fetch first, and if it is protected, push another"));
+        }
+        self.resolve_unknown_outcome(result).await
+    }
+
+    async fn run_git_push(&self, progress: &ProgressReporter) -> Result<Ran> {
+        let target = format!("refs/heads/{}", self.branch);
+        let expected = self.old.as_ref().map_or("", ObjectId::as_str);
+        // This never forces: `new` descends from `old`, and the lease makes the forge refuse if the branch is anywhere
+        // else. Without the lease, a branch that was rewound meanwhile would get back commits that nobody approved.
+        let lease = format!("--force-with-lease={target}:{expected}");
+        let refspec = format!("{}:{target}", self.new);
+        self.quarantine
+            .git()
+            .reaching(&self.remote)
+            .reporting(progress, format!("Pushing to {}", self.remote.url))
+            .args(["push", "--porcelain", "--progress", "--no-verify", &lease])
+            .args(["--", &self.remote.url, &refspec])
+            .attempt(Vec::new())
+            .await
+    }
+
+    /// Asks the forge whether a push arrived, after git failed without a status for the branch. Never retries the push.
+    async fn resolve_unknown_outcome(&self, result: Ran) -> Result<String> {
+        let mut failure = match result.answered(&self.remote) {
+            Err(failure) => failure,
+            Ok(_) => Reason::Unavailable.because("the push failed"),
+        };
+        if let Ok(refs) = mirror::list_remote_refs(&self.remote).await {
+            let tip = refs.branches.get(&self.branch);
+            if tip == Some(&self.new) {
+                return Ok("The connection broke, but the forge has the push.".into());
+            }
+            if tip == self.old.as_ref() {
+                failure.message += "\nThe forge does not have the push.";
+                return Err(failure);
+            }
+        }
+        if failure.reason != Reason::Unavailable {
+            return Err(failure);
+        }
+        Err(Reason::OutcomeUnknown
+            .because(format!(
+                "the push may or may not have arrived: {}",
+                failure.message
+            ))
+            .hint("call git_push again: it asks the forge first, and sends nothing twice"))
+    }
+
+    /// Runs a git command on the commits that the branch gains, including any that the forge has on another branch.
+    async fn run_on_new_commits(&self, arguments: &[&str]) -> Result<String> {
+        let mut git = self
+            .quarantine
+            .git()
+            .args(arguments)
+            .args([self.new.as_str()]);
+        if let Some(base) = self.base_commit() {
+            git = git.args([format!("^{base}")]);
+        }
+        git.run().await
+    }
+
+    /// Returns the branch's commit on the forge or, for a new branch, that of the default branch.
+    fn base_commit(&self) -> Option<&ObjectId> {
+        if let Some(old) = &self.old {
+            return Some(old);
+        }
+        let refs = &self.source.refs;
+        refs.branches.get(refs.default_branch.as_ref()?)
+    }
+
+    async fn is_ancestor(&self, ancestor: &ObjectId, descendant: &ObjectId) -> Result<bool> {
+        let result = self
+            .quarantine
+            .git()
+            .args(["merge-base", "--is-ancestor"])
+            .args([ancestor.as_str(), descendant.as_str()])
+            .attempt(Vec::new())
+            .await?;
+        Ok(result.succeeded)
+    }
+
+    fn lfs<'a>(&'a self, host: &'a GitHost) -> LfsClient<'a> {
+        LfsClient {
+            host,
+            remote: &self.remote,
+        }
+    }
+
+    fn not_fast_forward(&self) -> Failure {
         Reason::Rejected
             .because(format!(
                 "the remote's {} is not where this push starts from, and a push is never forced",
@@ -343,39 +369,57 @@ impl Push {
     }
 }
 
-fn tip(survey: &SurveyResponse, branch: &RefName) -> Result<ObjectId> {
-    survey
-        .refs
-        .get(&format!("refs/heads/{branch}"))
-        .and_then(|commit| ObjectId::new(commit))
-        .ok_or_else(|| {
-            let branches: Vec<_> = survey
-                .refs
-                .keys()
-                .filter_map(|name| name.strip_prefix("refs/heads/"))
-                .take(20)
-                .collect();
-            let hint = format!(
-                "commit on it first, after `git switch -c {branch}`; the branches are: {}",
-                branches.join(", ")
-            );
-            Reason::NotFound
-                .because(format!("{} has no branch {branch}", survey.path))
-                .hint(hint)
-        })
+/// Returns the path in a line of `git log --raw`, if the line changes a submodule.
+fn changed_submodule_path(line: &str) -> Option<&str> {
+    let (_, path) = line.strip_prefix(":160000 160000 ")?.split_once('\t')?;
+    Some(path)
 }
 
-fn take_out(daemon: &Daemon, survey: &SurveyResponse, item: Item) -> Pieces<'static> {
-    let (daemon, request) = (
-        daemon.clone(),
-        SendRequest {
-            path: survey.path.clone(),
+/// Returns the status of the ref that failed, from the output of `git push --porcelain`.
+fn failed_ref_status(porcelain: &str) -> Option<&str> {
+    let fields = porcelain
+        .lines()
+        .find_map(|line| line.strip_prefix("!\t"))?;
+    fields.rsplit('\t').next()
+}
+
+/// A clone in a sandbox. Everything that comes from it is untrusted.
+struct SandboxRepo<'a> {
+    daemon: &'a Daemon,
+    survey: &'a SurveyResponse,
+}
+
+impl SandboxRepo<'_> {
+    fn branch_tip(&self, branch: &RefName) -> Result<ObjectId> {
+        let SurveyResponse { refs, path, .. } = self.survey;
+        if let Some(commit) = refs.get(&format!("refs/heads/{branch}"))
+            && let Some(commit) = ObjectId::new(commit)
+        {
+            return Ok(commit);
+        }
+        let branches: Vec<_> = refs
+            .keys()
+            .filter_map(|name| name.strip_prefix("refs/heads/"))
+            .take(MAX_BRANCHES_IN_HINT)
+            .collect();
+        let hint = format!(
+            "commit on it first, after `git switch -c {branch}`; the branches are: {}",
+            branches.join(", ")
+        );
+        Err(Reason::NotFound
+            .because(format!("{path} has no branch {branch}"))
+            .hint(hint))
+    }
+
+    /// Streams a pack or an LFS object out of the sandbox. The request is sent when the stream is first polled.
+    fn export(&self, item: Item) -> Pieces<'static> {
+        let daemon = self.daemon.clone();
+        let request = SendRequest {
+            path: self.survey.path.clone(),
             item: Some(item),
-        },
-    );
-    let pieces = futures_util::stream::once(async move {
-        daemon.send(request).await.map(tonic::Response::into_inner)
-    })
-    .try_flatten();
-    pieces.map(|piece| Ok(piece?.data)).boxed()
+        };
+        let response = async move { daemon.send(request).await.map(tonic::Response::into_inner) };
+        let messages = futures_util::stream::once(response).try_flatten();
+        messages.map(|message| Ok(message?.data)).boxed()
+    }
 }

@@ -1,10 +1,13 @@
-//! A scratch repository for what comes out of a sandbox. It borrows the objects of another, and adds nothing to that one.
+//! A temporary repository in which objects from a sandbox are validated.
+//!
+//! A quarantine borrows the objects of a base repository through git's alternates, and never writes to the base.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs,
-    path::Path,
+    fs, io,
+    path::{Path, PathBuf},
     process::Stdio,
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -18,88 +21,80 @@ use sandboxd_proto::{Failure, Reason, Result, lfs::Pointer};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 
-use super::{ObjectId, cannot, lfs};
+use super::{ObjectId, lfs, storage_error};
 
-/// What one bundle, with its LFS files, may bring to the host's disk.
-const MAX_BYTES: u64 = 32 << 30;
+/// The most that one quarantine accepts, counting both packs and LFS files.
+const MAX_RECEIVED_BYTES: u64 = 32 << 30;
+/// The memory limit of each git process that reads the quarantine.
+const MAX_GIT_MEMORY: u64 = 2 << 30;
+/// Limits each write to `index-pack`. Git copies any bytes that follow the pack to its output, which is not read until
+/// the end, so a pack with trailing data could block a write forever.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(600);
+const SCAN_BUFFER_BYTES: usize = 256 << 10;
 
-/// What each git process may take to check it.
-const MAX_MEMORY: u64 = 2 << 30;
-
-/// Bytes from a sandbox.
+/// An untrusted stream of bytes from a sandbox.
 pub type Pieces<'a> = BoxStream<'a, Result<Bytes>>;
 
-/// The object IDs among what a sandbox sent.
+/// Parses object IDs that a sandbox sent, and skips the invalid ones.
 pub fn object_ids<'a>(texts: impl IntoIterator<Item = &'a String>) -> std::vec::IntoIter<ObjectId> {
-    Vec::from_iter(texts.into_iter().filter_map(|text| ObjectId::new(text))).into_iter()
+    let ids: Vec<_> = texts
+        .into_iter()
+        .filter_map(|text| ObjectId::new(text))
+        .collect();
+    ids.into_iter()
 }
 
 pub struct Quarantine {
-    folder: TempDir,
-    /// Objects whose whole history the other repository has.
-    trusted: String,
-    /// How many bytes have come in.
-    pub bytes: u64,
+    git_dir: TempDir,
+    /// Lines for `rev-list --stdin` that exclude the history of the base repository.
+    trusted_exclusions: String,
+    received_bytes: u64,
 }
 
 impl Quarantine {
-    /// `lender` is the git folder that it borrows from, and `trusted` are the tips of that one's history.
+    /// Creates a quarantine in `parent_dir`. The base repository must have the complete history of `trusted_tips`.
     pub fn new<'a>(
-        inside: &Path,
-        lender: &Path,
-        trusted: impl Iterator<Item = &'a ObjectId>,
+        parent_dir: &Path,
+        base_git_dir: &Path,
+        trusted_tips: impl Iterator<Item = &'a ObjectId>,
     ) -> Result<Self> {
-        let make = || {
-            let folder = tempfile::Builder::new()
-                .prefix("quarantine-")
-                .tempdir_in(inside)?;
-            let path = folder.path();
-            ["objects/info", "objects/pack", "refs"]
-                .into_iter()
-                .try_for_each(|part| fs::create_dir_all(path.join(part)))?;
-            fs::write(path.join("HEAD"), "ref: refs/heads/main\n")?;
-            fs::write(path.join("config"), "[core]\n\tbare = true\n")?;
-            // A link, because a path in the list of alternates would need quoting.
-            std::os::unix::fs::symlink(lender.join("objects"), path.join("lent"))?;
-            fs::write(path.join("objects/info/alternates"), "../lent\n")?;
-            if lender.join("shallow").exists() {
-                fs::copy(lender.join("shallow"), path.join("shallow"))?;
-            }
-            Ok(folder)
-        };
         Ok(Self {
-            folder: make().map_err(cannot)?,
-            trusted: trusted.map(|object| format!("^{object}\n")).collect(),
-            bytes: 0,
+            git_dir: create_repository(parent_dir, base_git_dir).map_err(storage_error)?,
+            trusted_exclusions: trusted_tips.map(|tip| format!("^{tip}\n")).collect(),
+            received_bytes: 0,
         })
     }
 
     pub fn path(&self) -> &Path {
-        self.folder.path()
+        self.git_dir.path()
     }
 
+    pub(super) fn received_bytes(&self) -> u64 {
+        self.received_bytes
+    }
+
+    /// Returns a git command with resource limits, since the objects that it reads are hostile.
     pub(super) fn git(&self) -> Git {
         Git::at(self.path())
-            .within(MAX_MEMORY)
+            .within(MAX_GIT_MEMORY)
             .set("pack.threads", "2")
             .set("core.bigFileThreshold", "16m")
     }
 
-    /// The input of `rev-list --stdin` for what `tips` add to the trusted history.
-    fn range(&self, tips: &[ObjectId]) -> String {
-        tips.iter()
-            .map(|tip| format!("{tip}\n"))
-            .collect::<String>()
-            + &self.trusted
+    /// Returns the input for `rev-list --stdin` that selects what `tips` add to the trusted history.
+    fn untrusted_range(&self, tips: &[ObjectId]) -> Vec<u8> {
+        let mut range: String = tips.iter().map(|tip| format!("{tip}\n")).collect();
+        range += &self.trusted_exclusions;
+        range.into()
     }
 
-    /// Those of `candidates` that are commits here, and so need not be sent.
+    /// Returns the `candidates` that are commits in the quarantine or its base, and so need not be sent.
     pub async fn known(
         &self,
         candidates: impl Iterator<Item = ObjectId>,
     ) -> Result<BTreeSet<ObjectId>> {
         let input: String = candidates.map(|object| format!("{object}\n")).collect();
-        let listed = self
+        let listing = self
             .git()
             .args([
                 "cat-file",
@@ -108,60 +103,71 @@ impl Quarantine {
             ])
             .run_with(input)
             .await?;
-        Ok(listed
+        let commits = listing
             .lines()
-            .filter_map(|line| ObjectId::new(line.strip_suffix(" commit")?))
-            .collect())
+            .filter_map(|line| line.strip_suffix(" commit"));
+        Ok(commits.filter_map(ObjectId::new).collect())
     }
 
-    /// Takes in a pack, and fails unless it is whole and sound, and completes the history of each of `commits`.
+    /// Receives a pack. Fails unless the pack is valid, and completes the history of each of `commits`.
     pub async fn take(
         &mut self,
         mut pack: Pieces<'_>,
         commits: &[ObjectId],
         progress: &ProgressReporter,
     ) -> Result<()> {
-        let unsound = |why: &str| {
-            Reason::InvalidInput
-                .because(format!("what the sandbox sent is not sound history: {why}"))
-                .hint("nothing was changed; a shallow clone may need a deeper git_fetch, and `git fsck` finds damage")
-        };
+        self.index_pack(&mut pack, progress).await?;
+        self.check_connectivity(commits).await
+    }
+
+    async fn index_pack(
+        &mut self,
+        pack: &mut Pieces<'_>,
+        progress: &ProgressReporter,
+    ) -> Result<()> {
         let mut git = self
             .git()
             .args(["index-pack", "--stdin", "--strict", "--fix-thin"])
             .spawn(Stdio::piped())?;
-        while let (Some(piece), Some(input)) = (pack.next().await.transpose()?, &mut git.input) {
-            self.count(piece.len() as u64)?;
-            progress.bytes("Receiving from the sandbox", self.bytes, 0);
-            // Git copies whatever follows the pack to its output, which is not read until the end.
-            if !matches!(
-                tokio::time::timeout(std::time::Duration::from_secs(600), input.write_all(&piece))
-                    .await,
-                Ok(Ok(()))
-            ) {
+        while let Some(chunk) = pack.next().await {
+            let chunk = chunk?;
+            let Some(stdin) = &mut git.input else {
+                break;
+            };
+            self.add_received_bytes(chunk.len() as u64)?;
+            progress.bytes("Receiving from the sandbox", self.received_bytes, 0);
+            let written = tokio::time::timeout(WRITE_TIMEOUT, stdin.write_all(&chunk)).await;
+            // Git has stopped reading. Its exit status says whether the pack was valid.
+            if !matches!(written, Ok(Ok(()))) {
                 break;
             }
         }
-        let ran = git.finish().await?;
-        if !ran.succeeded {
-            return Err(unsound(&ran.complaint));
+        let result = git.finish().await?;
+        if !result.succeeded {
+            return Err(invalid_history(&result.complaint));
         }
-        if self.known(commits.iter().cloned()).await? != commits.iter().cloned().collect() {
-            return Err(unsound("a commit that it names is missing"));
-        }
-        let ran = self
-            .git()
-            .args(["rev-list", "--objects", "--quiet", "--stdin"])
-            .attempt(self.range(commits).into())
-            .await?;
-        if ran.succeeded {
-            Ok(())
-        } else {
-            Err(unsound(&ran.complaint))
-        }
+        Ok(())
     }
 
-    /// Reads every object that `tips` add. It fails at a secret, and returns the LFS pointers, each with a path.
+    /// Fails unless each of `commits` exists, is a commit, and has every object that it refers to.
+    async fn check_connectivity(&self, commits: &[ObjectId]) -> Result<()> {
+        let expected: BTreeSet<_> = commits.iter().cloned().collect();
+        if self.known(commits.iter().cloned()).await? != expected {
+            return Err(invalid_history("a commit that it names is missing"));
+        }
+        let result = self
+            .git()
+            .args(["rev-list", "--objects", "--quiet", "--stdin"])
+            .attempt(self.untrusted_range(commits))
+            .await?;
+        if !result.succeeded {
+            return Err(invalid_history(&result.complaint));
+        }
+        Ok(())
+    }
+
+    /// Reads every object that `tips` add, and fails if one contains a secret. Returns the LFS pointers among them,
+    /// each with a path that holds it.
     pub async fn scan(
         &self,
         tips: &[ObjectId],
@@ -170,103 +176,151 @@ impl Quarantine {
         let objects = self
             .git()
             .args(["rev-list", "--objects", "--stdin"])
-            .attempt(self.range(tips).into())
+            .attempt(self.untrusted_range(tips))
             .await?
             .checked()?;
         let mut git = self
             .git()
-            .args([
-                "cat-file",
-                "--buffer",
-                "--batch=%(objectsize) %(objecttype) %(objectname) %(rest)",
-            ])
+            .args(["cat-file", "--buffer", ObjectHeader::FORMAT])
             .spawn(Stdio::piped())?;
         git.feed(objects);
-        let (mut pointers, mut header, mut piece) =
-            (BTreeMap::new(), Vec::new(), vec![0; 256 << 10]);
-        let unread = |error| Failure::io("read the commits", error);
-        while git
-            .output
-            .read_until(b'\n', &mut header)
-            .await
-            .map_err(unread)?
-            > 0
-        {
-            let line = String::from_utf8_lossy(&std::mem::take(&mut header)).into_owned();
-            let [size, kind, object, path] = line
-                .trim_end_matches('\n')
-                .splitn(4, ' ')
-                .collect::<Vec<_>>()[..]
-            else {
-                return Err(Reason::Internal.because(format!("git cannot read {}", line.trim())));
-            };
-            let size: usize = size
-                .parse()
-                .map_err(|_| Reason::Internal.because("git gave no size"))?;
-            // The content, and a line break.
-            let (mut left, mut watch) = (size + 1, Watch::new(redactor));
-            while left > 0 {
-                let length = left.min(piece.len());
-                left -= git
-                    .output
-                    .read_exact(&mut piece[..length])
-                    .await
-                    .map_err(unread)?;
-                if watch.finds(&piece[..length]) {
-                    return Err(holds_secret(&match kind {
-                        "blob" => format!("the file {path}"),
-                        "commit" => format!("the message or the author of commit {object}"),
-                        _ => "the name of a file".to_owned(),
-                    }));
+        let read_error = |error| Failure::io("read the commits", error);
+        let mut pointers = BTreeMap::new();
+        let mut buffer = vec![0; SCAN_BUFFER_BYTES];
+        loop {
+            let mut line = Vec::new();
+            git.output
+                .read_until(b'\n', &mut line)
+                .await
+                .map_err(read_error)?;
+            if line.is_empty() {
+                break;
+            }
+            let line = String::from_utf8_lossy(&line);
+            let header = ObjectHeader::parse(&line)?;
+
+            let mut secret_scanner = Watch::new(redactor);
+            // A line break follows the content.
+            let mut remaining = header.size + 1;
+            while remaining > 0 {
+                let chunk = &mut buffer[..remaining.min(SCAN_BUFFER_BYTES)];
+                git.output.read_exact(chunk).await.map_err(read_error)?;
+                remaining -= chunk.len();
+                if secret_scanner.finds(chunk) {
+                    return Err(secret_found(&header.describe()));
                 }
             }
-            let content = piece
-                .get(..size)
-                .filter(|_| kind == "blob" && size < Pointer::MAX_BYTES);
-            pointers.extend(
-                content
-                    .and_then(Pointer::parse)
-                    .map(|pointer| (pointer, path.to_owned())),
-            );
+
+            // A blob this small was read as one chunk, so the buffer still holds all of it.
+            if header.kind == "blob"
+                && header.size < Pointer::MAX_BYTES
+                && let Some(pointer) = Pointer::parse(&buffer[..header.size])
+            {
+                pointers.insert(pointer, header.path.to_owned());
+            }
         }
-        git.finish().await?.checked().map(|_| pointers)
+        git.finish().await?.checked()?;
+        Ok(pointers)
     }
 
-    /// Takes in an LFS object, and fails unless it matches its pointer and holds no secret.
+    /// Receives an LFS object, and returns where it is stored. Fails if it does not match `pointer` or contains a secret.
     pub async fn take_large_file(
         &mut self,
         pointer: &Pointer,
         path: &str,
         content: Pieces<'_>,
         redactor: &Redactor,
-    ) -> Result<std::path::PathBuf> {
-        self.count(pointer.size)?;
-        let mut watch = Watch::new(redactor);
-        let watched = content.map(|piece| {
-            piece.and_then(|piece| {
-                if watch.finds(&piece) {
-                    Err(holds_secret(&format!("the LFS file {path}")))
-                } else {
-                    Ok(piece)
-                }
-            })
+    ) -> Result<PathBuf> {
+        self.add_received_bytes(pointer.size)?;
+        let mut secret_scanner = Watch::new(redactor);
+        let scanned = content.map(|chunk| {
+            let chunk = chunk?;
+            if secret_scanner.finds(&chunk) {
+                return Err(secret_found(&format!("the LFS file {path}")));
+            }
+            Ok(chunk)
         });
-        lfs::store(self.path(), pointer, watched).await
+        lfs::store_verified(self.path(), pointer, scanned).await
     }
 
-    fn count(&mut self, bytes: u64) -> Result<()> {
-        self.bytes = self.bytes.saturating_add(bytes);
-        if self.bytes > MAX_BYTES {
-            Err(Reason::LimitExceeded.because("the commits and their files are larger than 32 GiB"))
-        } else {
-            Ok(())
+    fn add_received_bytes(&mut self, bytes: u64) -> Result<()> {
+        self.received_bytes = self.received_bytes.saturating_add(bytes);
+        if self.received_bytes > MAX_RECEIVED_BYTES {
+            return Err(
+                Reason::LimitExceeded.because("the commits and their files are larger than 32 GiB")
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Creates a minimal bare repository that borrows the objects of `base_git_dir`.
+fn create_repository(parent_dir: &Path, base_git_dir: &Path) -> io::Result<TempDir> {
+    let git_dir = tempfile::Builder::new()
+        .prefix("quarantine-")
+        .tempdir_in(parent_dir)?;
+    let path = git_dir.path();
+    for dir in ["objects/info", "objects/pack", "refs"] {
+        fs::create_dir_all(path.join(dir))?;
+    }
+    fs::write(path.join("HEAD"), "ref: refs/heads/main\n")?;
+    fs::write(path.join("config"), "[core]\n\tbare = true\n")?;
+    // The alternates file names a symlink, because the base's own path might need quoting.
+    std::os::unix::fs::symlink(base_git_dir.join("objects"), path.join("lent"))?;
+    fs::write(path.join("objects/info/alternates"), "../lent\n")?;
+    let shallow = base_git_dir.join("shallow");
+    if shallow.exists() {
+        fs::copy(shallow, path.join("shallow"))?;
+    }
+    Ok(git_dir)
+}
+
+/// The line that `cat-file` prints before each object.
+struct ObjectHeader<'a> {
+    size: usize,
+    kind: &'a str,
+    id: &'a str,
+    path: &'a str,
+}
+
+impl<'a> ObjectHeader<'a> {
+    const FORMAT: &'static str = "--batch=%(objectsize) %(objecttype) %(objectname) %(rest)";
+
+    fn parse(line: &'a str) -> Result<Self> {
+        let fields: Vec<_> = line.trim_end_matches('\n').splitn(4, ' ').collect();
+        let [size, kind, id, path] = fields[..] else {
+            return Err(Reason::Internal.because(format!("git cannot read {}", line.trim())));
+        };
+        let Ok(size) = size.parse() else {
+            return Err(Reason::Internal.because("git gave no size"));
+        };
+        Ok(Self {
+            size,
+            kind,
+            id,
+            path,
+        })
+    }
+
+    /// Says where a secret in this object is, in terms that the author can act on.
+    fn describe(&self) -> String {
+        match self.kind {
+            "blob" => format!("the file {}", self.path),
+            "commit" => format!("the message or the author of commit {}", self.id),
+            _ => "the name of a file".to_owned(),
         }
     }
 }
 
-pub(super) fn holds_secret(place: &str) -> Failure {
+fn invalid_history(detail: &str) -> Failure {
+    Reason::InvalidInput
+        .because(format!("the sandbox sent corrupt or incomplete history: {detail}"))
+        .hint("nothing was changed; a shallow clone may need a deeper git_fetch, and `git fsck` finds damage")
+}
+
+pub(super) fn secret_found(location: &str) -> Failure {
     Reason::SecretFound
-        .because(format!("{place} holds one of the operator's secrets, so nothing was sent"))
+        .because(format!("{location} holds one of the operator's secrets, so nothing was sent"))
         .hint("take it out, and out of every commit that is not yet on the remote; a later commit that deletes it is not enough")
 }
 
@@ -275,8 +329,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_pack_that_is_truncated_corrupt_or_incomplete_is_refused_and_the_lender_gets_nothing()
-    {
+    async fn a_pack_that_is_truncated_corrupt_or_incomplete_is_refused_and_the_base_gets_nothing() {
         let scratch = tempfile::tempdir().unwrap();
         let sh = |script: &str| {
             std::process::Command::new("sh")
@@ -287,7 +340,7 @@ mod tests {
                 .stdout
         };
         sh(
-            "git init -q --bare lender; git init -q; for n in 1 2; do seq $n 999 >a; git add a; git -c user.name=T -c user.email=t@example.com commit -qm $n; done",
+            "git init -q --bare base; git init -q; for n in 1 2; do seq $n 999 >a; git add a; git -c user.name=T -c user.email=t@example.com commit -qm $n; done",
         );
         let commit =
             [ObjectId::new(String::from_utf8(sh("git rev-parse HEAD")).unwrap().trim()).unwrap()];
@@ -297,7 +350,7 @@ mod tests {
         );
         let mut corrupt = whole.clone();
         corrupt[whole.len() / 2] ^= 0x55;
-        for (pack, sound) in [
+        for (pack, is_valid) in [
             (&whole[..], true),
             (&whole[..whole.len() - 1], false),
             (&whole[..100], false),
@@ -306,18 +359,18 @@ mod tests {
             (&shallow, false),
         ] {
             let mut quarantine =
-                Quarantine::new(scratch.path(), &scratch.path().join("lender"), [].iter()).unwrap();
-            let pieces = futures_util::stream::iter([Ok(Bytes::copy_from_slice(pack))]).boxed();
+                Quarantine::new(scratch.path(), &scratch.path().join("base"), [].iter()).unwrap();
+            let chunks = futures_util::stream::iter([Ok(Bytes::copy_from_slice(pack))]).boxed();
             assert_eq!(
                 quarantine
-                    .take(pieces, &commit, &ProgressReporter::new(drop))
+                    .take(chunks, &commit, &ProgressReporter::new(drop))
                     .await
                     .is_ok(),
-                sound,
+                is_valid,
                 "{} bytes",
                 pack.len()
             );
         }
-        assert_eq!(sh("find lender/objects -type f; ls -d quarantine*"), b"");
+        assert_eq!(sh("find base/objects -type f; ls -d quarantine*"), b"");
     }
 }

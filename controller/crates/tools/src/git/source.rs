@@ -1,4 +1,4 @@
-//! A repository on the host that history is served from: a mirror, or one of the operator's own.
+//! A repository on the host that clones and fetches are served from: a mirror, or the operator's own repository.
 
 use std::{
     collections::BTreeMap,
@@ -6,23 +6,28 @@ use std::{
 };
 
 use sandboxctl_host::git::Git;
-use sandboxd_proto::{Reason, Result};
+use sandboxd_proto::{Failure, Reason, Result};
 
-use super::{ObjectId, RefName, mirror::Lease};
+use super::{
+    ObjectId, RefName,
+    mirror::{self, MirrorLease},
+};
+
+/// How many branches a hint lists.
+pub(super) const MAX_BRANCHES_IN_HINT: usize = 20;
 
 pub(super) struct Source {
-    /// Its git folder.
-    pub folder: PathBuf,
-    /// What a clone's `origin` is to be.
+    pub git_dir: PathBuf,
+    /// The URL that a clone gets for its `origin`.
     pub url: String,
     pub refs: Refs,
-    /// The packs, if they hold just what `refs` need.
-    pub packs: Option<Vec<PathBuf>>,
-    /// Present for a mirror.
-    pub lease: Option<Lease>,
+    /// The pack files, if they hold exactly the objects that `refs` need and so can be sent unchanged.
+    pub exact_packs: Option<Vec<PathBuf>>,
+    /// `Some` if this is a mirror.
+    pub lease: Option<MirrorLease>,
 }
 
-/// Names that are not valid here are left out, since nothing could ask for them.
+/// A repository's refs. Omits those that are not a valid [`RefName`], since no caller could request them.
 #[derive(Default)]
 pub(super) struct Refs {
     pub default_branch: Option<RefName>,
@@ -30,153 +35,129 @@ pub(super) struct Refs {
     pub tags: BTreeMap<RefName, ObjectId>,
 }
 
-/// What a caller's `ref` stands for.
+/// What a caller's `ref` resolves to.
 pub(super) struct Target {
-    /// Absent for a tag or a commit.
+    /// `None` for a tag or a commit.
     pub branch: Option<RefName>,
-    /// Absent in an empty repository.
+    /// `None` in an empty repository.
     pub commit: Option<ObjectId>,
 }
 
+impl Target {
+    fn detached(commit: ObjectId) -> Self {
+        Self {
+            branch: None,
+            commit: Some(commit),
+        }
+    }
+}
+
 impl Refs {
-    pub(super) async fn of(folder: &Path) -> Result<Self> {
-        let listed = Git::at(folder)
-            .args([
-                "for-each-ref",
-                "--format=%(objectname)%09%(refname)",
-                "refs/heads",
-                "refs/tags",
-            ])
+    pub(super) async fn read(git_dir: &Path) -> Result<Self> {
+        let list_refs = Git::at(git_dir)
+            .args(["for-each-ref", "--format=%(objectname)%09%(refname)"])
+            .args(["refs/heads", "refs/tags"])
             .run();
-        let (listed, head) = tokio::try_join!(
-            listed,
-            Git::at(folder)
-                .args(["symbolic-ref", "--quiet", "HEAD"])
-                .attempt(Vec::new())
-        )?;
-        Self::parse(
-            format!(
-                "ref: {}\tHEAD\n{listed}",
-                String::from_utf8_lossy(&head.output).trim()
-            )
-            .as_bytes(),
-        )
+        let read_head = Git::at(git_dir)
+            .args(["symbolic-ref", "--quiet", "HEAD"])
+            .attempt(Vec::new());
+        let (listing, head) = tokio::try_join!(list_refs, read_head)?;
+        let head = String::from_utf8_lossy(&head.output);
+        Self::parse(format!("ref: {}\tHEAD\n{listing}", head.trim()).as_bytes())
     }
 
-    /// Reads what `ls-remote --symref` prints.
+    /// Parses the output of `ls-remote --symref`.
     pub(super) fn parse(listing: &[u8]) -> Result<Self> {
         let mut refs = Self::default();
-        for (value, name) in listing
-            .split(|byte| *byte == b'\n')
-            .filter_map(|line| str::from_utf8(line).ok()?.split_once('\t'))
-        {
+        for line in listing.split(|byte| *byte == b'\n') {
+            let Ok(line) = str::from_utf8(line) else {
+                continue;
+            };
+            let Some((value, name)) = line.split_once('\t') else {
+                continue;
+            };
             if let Some(target) = value.strip_prefix("ref: ") {
-                refs.default_branch = refs
-                    .default_branch
-                    .or(RefName::branch(target).ok().filter(|_| name == "HEAD"));
+                if name == "HEAD" && refs.default_branch.is_none() {
+                    refs.default_branch = RefName::branch(target).ok();
+                }
                 continue;
             }
-            let object = ObjectId::new(value).ok_or_else(|| {
-                Reason::InvalidInput
-                    .because("it is a SHA-256 repository, and only SHA-1 ones can cross")
-            })?;
-            for (start, map) in [
-                ("refs/heads/", &mut refs.branches),
-                ("refs/tags/", &mut refs.tags),
-            ] {
-                let name = name
-                    .strip_prefix(start)
-                    .filter(|name| *name != "HEAD")
-                    .and_then(|name| RefName::new(name).ok());
-                map.extend(name.map(|name| (name, object.clone())));
+            let Some(object) = ObjectId::new(value) else {
+                return Err(Reason::InvalidInput
+                    .because("it is a SHA-256 repository, and only SHA-1 is supported"));
+            };
+            if let Some(branch) = short_name(name, "refs/heads/") {
+                refs.branches.insert(branch, object);
+            } else if let Some(tag) = short_name(name, "refs/tags/") {
+                refs.tags.insert(tag, object);
             }
         }
         Ok(refs)
     }
 
+    /// Returns the objects that the branches and tags point at.
     pub(super) fn objects(&self) -> impl Iterator<Item = &ObjectId> {
         self.branches.values().chain(self.tags.values())
     }
 }
 
+fn short_name(full_name: &str, prefix: &str) -> Option<RefName> {
+    let name = full_name.strip_prefix(prefix)?;
+    if name == "HEAD" {
+        return None;
+    }
+    RefName::new(name).ok()
+}
+
 impl Source {
     pub(super) fn git(&self) -> Git {
-        Git::at(&self.folder)
+        Git::at(&self.git_dir)
     }
 
-    /// A branch comes before a tag of the same name, and both before a commit.
-    pub(super) async fn resolve(&mut self, wanted: Option<&RefName>) -> Result<Target> {
-        let Some(wanted) = wanted.filter(|wanted| wanted.as_str() != "HEAD") else {
-            return self.default_target().await;
+    /// Makes the next full clone repack this mirror, which finds any corruption. Never touches the operator's repository.
+    pub(super) fn schedule_repack(&self) {
+        if self.lease.is_some() {
+            mirror::clear_exact_marker(&self.git_dir);
+        }
+    }
+
+    /// Resolves `reference` as a branch, then as a tag, then as a commit, and lastly by asking the forge for it.
+    pub(super) async fn resolve(&mut self, reference: Option<&RefName>) -> Result<Target> {
+        let reference = match reference {
+            Some(reference) if reference.as_str() != "HEAD" => reference,
+            _ => return self.default_target().await,
         };
-        let short = |start: &str| {
-            RefName::new(
-                wanted
-                    .as_str()
-                    .strip_prefix(start)
-                    .unwrap_or(wanted.as_str()),
-            )
-        };
-        if let Some((branch, commit)) = self.refs.branches.get_key_value(&short("refs/heads/")?) {
+        let name = reference.as_str();
+        let branch = RefName::new(name.strip_prefix("refs/heads/").unwrap_or(name))?;
+        if let Some(commit) = self.refs.branches.get(&branch) {
             return Ok(Target {
-                branch: Some(branch.clone()),
+                branch: Some(branch),
                 commit: Some(commit.clone()),
             });
         }
-        let local = self
-            .refs
-            .tags
-            .get(&short("refs/tags/")?)
-            .map(ObjectId::as_str)
-            .or(wanted.is_hex().then(|| wanted.as_str()));
-        let found = self.commit(local).await?;
-        if let Some(commit) = found.clone() {
-            // A mirror may still hold what the forge has dropped.
-            let beyond_the_refs = self.git().args([
-                "rev-list",
-                "--max-count=1",
-                commit.as_str(),
-                "--not",
-                "--branches",
-                "--tags",
-            ]);
-            if self.lease.is_none() || beyond_the_refs.run().await?.is_empty() {
-                return Ok(Target {
-                    branch: None,
-                    commit: Some(commit),
-                });
-            }
-        }
-        let is_elsewhere =
-            ObjectId::new(wanted.as_str()).is_some() || wanted.as_str().starts_with("refs/");
-        if let Some(lease) = self.lease.as_ref().filter(|_| is_elsewhere) {
-            self.packs = None;
-            return Ok(Target {
-                branch: None,
-                commit: Some(
-                    lease
-                        .fetch_other(&self.folder, wanted, found.is_some())
-                        .await?,
-                ),
-            });
-        }
-        let branches: Vec<_> = self
-            .refs
-            .branches
-            .keys()
-            .take(20)
-            .map(RefName::as_str)
-            .collect();
-        let hint = if branches.is_empty() {
-            "it is empty; leave the ref out".to_owned()
-        } else {
-            format!("among its branches are: {}", branches.join(", "))
+
+        let tag = RefName::new(name.strip_prefix("refs/tags/").unwrap_or(name))?;
+        let local_commit = match self.refs.tags.get(&tag) {
+            Some(object) => self.peel_to_commit(object.as_str()).await?,
+            None if reference.is_hex() => self.peel_to_commit(name).await?,
+            None => None,
         };
-        Err(Reason::NotFound
-            .because(format!(
-                "the repository has no branch, tag or commit {wanted}"
-            ))
-            .hint(hint))
+        // A mirror may still hold commits that the forge has dropped, and must not serve them.
+        if let Some(commit) = &local_commit
+            && (self.lease.is_none() || self.is_reachable(commit).await?)
+        {
+            return Ok(Target::detached(commit.clone()));
+        }
+
+        let is_fetchable = ObjectId::new(name).is_some() || name.starts_with("refs/");
+        if is_fetchable && let Some(lease) = &self.lease {
+            self.exact_packs = None;
+            let commit = lease
+                .fetch_unlisted(&self.git_dir, reference, local_commit.is_some())
+                .await?;
+            return Ok(Target::detached(commit));
+        }
+        Err(self.ref_not_found(reference))
     }
 
     async fn default_target(&self) -> Result<Target> {
@@ -185,36 +166,59 @@ impl Source {
             branches,
             ..
         } = &self.refs;
+        // The operator's repository has a detached HEAD.
         if default_branch.is_none() && self.lease.is_none() {
             return Ok(Target {
                 branch: None,
-                commit: self.commit(Some("HEAD")).await?,
+                commit: self.peel_to_commit("HEAD").await?,
             });
         }
-        // A forge's HEAD can name a branch that was never pushed.
-        let branch = default_branch
-            .iter()
-            .chain(branches.keys())
-            .find(|branch| branches.contains_key(branch))
-            .or(default_branch.as_ref());
+        // A forge's HEAD can name a branch that was never pushed. The first branch is used then, if there is one.
+        let branch = match default_branch {
+            Some(branch) if branches.contains_key(branch) => Some(branch),
+            _ => branches.keys().next().or(default_branch.as_ref()),
+        };
         Ok(Target {
             branch: branch.cloned(),
             commit: branch.and_then(|branch| branches.get(branch)).cloned(),
         })
     }
 
-    async fn commit(&self, name: Option<&str>) -> Result<Option<ObjectId>> {
-        let Some(name) = name else { return Ok(None) };
-        let ran = self
+    async fn peel_to_commit(&self, revision: &str) -> Result<Option<ObjectId>> {
+        let result = self
             .git()
-            .args([
-                "rev-parse",
-                "--verify",
-                "--quiet",
-                &format!("{name}^{{commit}}"),
-            ])
+            .args(["rev-parse", "--verify", "--quiet"])
+            .args([format!("{revision}^{{commit}}")])
             .attempt(Vec::new())
             .await?;
-        Ok(ObjectId::new(String::from_utf8_lossy(&ran.output).trim()))
+        Ok(ObjectId::new(
+            String::from_utf8_lossy(&result.output).trim(),
+        ))
+    }
+
+    /// Whether `commit` is in the history of a branch or a tag.
+    async fn is_reachable(&self, commit: &ObjectId) -> Result<bool> {
+        let unreachable = self
+            .git()
+            .args(["rev-list", "--max-count=1", commit.as_str()])
+            .args(["--not", "--branches", "--tags"])
+            .run()
+            .await?;
+        Ok(unreachable.is_empty())
+    }
+
+    fn ref_not_found(&self, reference: &RefName) -> Failure {
+        let branches = self.refs.branches.keys().take(MAX_BRANCHES_IN_HINT);
+        let branches: Vec<_> = branches.map(RefName::as_str).collect();
+        let hint = if branches.is_empty() {
+            "it is empty; leave the ref out".to_owned()
+        } else {
+            format!("among its branches are: {}", branches.join(", "))
+        };
+        Reason::NotFound
+            .because(format!(
+                "the repository has no branch, tag or commit {reference}"
+            ))
+            .hint(hint)
     }
 }

@@ -1,6 +1,6 @@
-//! Why a model's reply ended. Each provider has words of its own for that.
+//! Why a model's reply ended. Each provider has its own values for `finish_reason`.
 
-/// From the best ending to the worst.
+/// The variants are ordered from best to worst, so that `max` keeps the worst.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub enum Finish {
     Complete,
@@ -9,11 +9,11 @@ pub enum Finish {
     Length,
     /// A content filter cut the reply short, or the model refused.
     Filtered,
-    /// Holds the provider's own word.
+    /// Holds the provider's `finish_reason`.
     Failed(String),
 }
 
-const FAILED: [&str; 11] = [
+const FAILED_KEYWORDS: [&str; 11] = [
     "error",
     "fail",
     "malformed",
@@ -26,7 +26,7 @@ const FAILED: [&str; 11] = [
     "missing",
     "too_many",
 ];
-const FILTERED: [&str; 9] = [
+const FILTERED_KEYWORDS: [&str; 9] = [
     "filter",
     "safety",
     "refusal",
@@ -37,7 +37,7 @@ const FILTERED: [&str; 9] = [
     "sensitive",
     "guardrail",
 ];
-const LENGTH: [&str; 4] = [
+const LENGTH_KEYWORDS: [&str; 4] = [
     "length",
     "max_tokens",
     "max_output_tokens",
@@ -45,7 +45,7 @@ const LENGTH: [&str; 4] = [
 ];
 
 impl Finish {
-    /// Looks for parts of words, since servers combine them, as in `function_call_filter: MALFORMED_FUNCTION_CALL`. Any
+    /// Matches substrings, since servers combine reasons, as in `function_call_filter: MALFORMED_FUNCTION_CALL`. Any
     /// other reason is one of the many words for a normal end, such as `stop`, `end_turn` or `eos`.
     pub(super) fn parse(reason: &str) -> Self {
         let lower_case = reason.to_lowercase();
@@ -53,9 +53,9 @@ impl Finish {
         match lower_case.as_str() {
             "tool_calls" | "function_call" | "tool_use" => Self::ToolCalls,
             "other" => Self::Failed(reason.into()),
-            _ if has_any(&FAILED) => Self::Failed(reason.into()),
-            _ if has_any(&FILTERED) => Self::Filtered,
-            _ if has_any(&LENGTH) => Self::Length,
+            _ if has_any(&FAILED_KEYWORDS) => Self::Failed(reason.into()),
+            _ if has_any(&FILTERED_KEYWORDS) => Self::Filtered,
+            _ if has_any(&LENGTH_KEYWORDS) => Self::Length,
             _ => Self::Complete,
         }
     }

@@ -1,136 +1,134 @@
-//! Images and videos.
+//! Generates images and videos.
 
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::{Method, Response, multipart::Form};
 use sandboxctl_host::{
-    net,
-    net::{Encoding, Guard},
+    net::{self, Encoding, Guard},
     progress::ProgressReporter,
 };
-use sandboxd_proto::{Reason, Result};
+use sandboxd_proto::{Failure, Reason, Result};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::{MAX_ANSWER, Model};
+use super::{MAX_RESPONSE_BYTES, Model};
 
-const USUAL_POLL: Duration = Duration::from_secs(1);
+const MAX_IMAGES: usize = 10;
+const DEFAULT_POLL_INTERVAL: Duration = Duration::from_secs(1);
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Deserialize)]
-struct Pictures {
-    data: Vec<Picture>,
+struct ImagesResponse {
+    data: Vec<GeneratedImage>,
 }
 
 #[derive(Deserialize)]
-struct Picture {
+struct GeneratedImage {
     b64_json: Option<String>,
     url: Option<String>,
 }
 
 impl Model<'_> {
-    /// The bytes of each. One that lies at another origin is fetched under `guard`, and none with the key.
+    /// Generates images, and returns the bytes of each. `guard` restricts downloads from other origins than the API's.
     pub async fn draw(&self, fields: Value, guard: &Guard) -> Result<Vec<Vec<u8>>> {
-        let (Pictures { data }, mut images) = (
-            self.read(self.post(&["images", "generations"], fields).await?)
-                .await?,
-            Vec::new(),
-        );
-        for Picture { b64_json, url } in data.into_iter().take(10) {
-            images.push(
-                match (
-                    b64_json.filter(|text| !text.is_empty()),
-                    url.and_then(|url| self.endpoint.base_url.0.join(&url).ok()),
-                ) {
-                    (Some(encoded), _) => BASE64_STANDARD
-                        .decode(encoded.trim())
-                        .map_err(|_| self.garbled())?,
-                    (None, Some(url)) => {
-                        net::whole_body(self.download(url, guard).await?, MAX_ANSWER).await?
-                    }
-                    (None, None) => return Err(self.garbled()),
-                },
-            );
+        let response = self.post(&["images", "generations"], fields).await?;
+        let response: ImagesResponse = self.read_json(response).await?;
+        if response.data.is_empty() {
+            return Err(self.malformed_response());
         }
-        if images.is_empty() {
-            Err(self.garbled())
-        } else {
-            Ok(images)
+        let mut images = Vec::new();
+        for image in response.data.into_iter().take(MAX_IMAGES) {
+            images.push(self.image_bytes(image, guard).await?);
         }
+        Ok(images)
     }
 
-    async fn download(&self, url: url::Url, guard: &Guard) -> Result<Response> {
-        let guard = if url.origin() == self.endpoint.base_url.0.origin() {
+    async fn image_bytes(&self, image: GeneratedImage, guard: &Guard) -> Result<Vec<u8>> {
+        if let Some(encoded) = &image.b64_json
+            && !encoded.is_empty()
+        {
+            return BASE64_STANDARD
+                .decode(encoded.trim())
+                .map_err(|_| self.malformed_response());
+        }
+        let base_url = &self.endpoint.base_url.0;
+        let Some(url) = image.url.and_then(|url| base_url.join(&url).ok()) else {
+            return Err(self.malformed_response());
+        };
+        let guard = if url.origin() == base_url.origin() {
             &Guard::TRUSTING
         } else {
             guard
         };
-        self.send(|| {
+        // The response chose this URL, so the request does not carry the API key.
+        let request = || {
             self.net
                 .request(Method::GET, url.clone(), guard, Encoding::Decoded)
-        })
-        .await
+        };
+        let response = self.send_with_retries(request).await?;
+        net::whole_body(response, MAX_RESPONSE_BYTES).await
     }
 
-    /// Waits until it is made, and returns the answer that holds it.
+    /// Starts a video job, and polls until it completes. Returns the response whose body is the video.
     pub async fn film(&self, fields: Value, progress: &ProgressReporter) -> Result<Response> {
-        let fields = self.with_parameters(fields);
-        let form = || {
-            fields.iter().fold(Form::new(), |form, (name, value)| {
-                form.text(
-                    name.clone(),
-                    value
-                        .as_str()
-                        .map_or_else(|| value.to_string(), str::to_owned),
-                )
-            })
+        let fields = self.request_body(fields);
+        let create_job = || {
+            let request = self.request(Method::POST, &["videos"])?;
+            Ok(request.multipart(multipart_form(&fields)))
         };
-        let mut response = self
-            .send(|| Ok(self.request(Method::POST, &["videos"])?.multipart(form())))
-            .await?;
+        let mut response = self.send_with_retries(create_job).await?;
         loop {
-            let asked = response
-                .headers()
-                .get("openai-poll-after-ms")
-                .and_then(|value| value.to_str().ok()?.parse().ok());
-            let job: Value = self.read(response).await?;
-            let id = job["id"]
-                .as_str()
-                .filter(|id| !["", ".", ".."].contains(id))
-                .ok_or_else(|| self.garbled())?;
-            match job["status"].as_str() {
-                Some("completed") => {
-                    return self
-                        .send(|| self.request(Method::GET, &["videos", id, "content"]))
-                        .await;
-                }
-                Some("queued" | "in_progress") => progress.items(
-                    "making the video",
-                    job["progress"].as_f64().unwrap_or_default() as u64,
-                    100,
-                ),
-                _ => {
-                    let why = self
-                        .secrets
-                        .redactor()
-                        .text(
-                            job["error"]["message"]
-                                .as_str()
-                                .unwrap_or("it gave no reason"),
-                        )
-                        .into_owned();
-                    return Err(Reason::Rejected
-                        .because(format!("{} made no video: {why:.500}", self.endpoint.name))
-                        .hint("change the prompt"));
-                }
+            let interval = poll_interval(&response).unwrap_or(DEFAULT_POLL_INTERVAL);
+            let job: Value = self.read_json(response).await?;
+            // The ID becomes a path segment.
+            let id = job["id"].as_str().unwrap_or_default();
+            if matches!(id, "" | "." | "..") {
+                return Err(self.malformed_response());
             }
-            tokio::time::sleep(asked.map_or(USUAL_POLL, |ms: u64| {
-                Duration::from_millis(ms.clamp(20, 60_000))
-            }))
-            .await;
-            response = self
-                .send(|| self.request(Method::GET, &["videos", id]))
-                .await?;
+            match job["status"].as_str() {
+                Some("completed") => return self.get(&["videos", id, "content"]).await,
+                Some("queued" | "in_progress") => {
+                    let percent = job["progress"].as_f64().unwrap_or_default();
+                    progress.items("making the video", percent as u64, 100);
+                }
+                _ => return Err(self.video_failure(&job)),
+            }
+            tokio::time::sleep(interval).await;
+            response = self.get(&["videos", id]).await?;
         }
     }
+
+    fn video_failure(&self, job: &Value) -> Failure {
+        let message = job["error"]["message"]
+            .as_str()
+            .unwrap_or("it gave no reason");
+        let message = self.secrets.redactor().text(message);
+        Reason::Rejected
+            .because(format!(
+                "{} made no video: {message:.500}",
+                self.endpoint.name
+            ))
+            .hint("change the prompt")
+    }
+}
+
+fn multipart_form(fields: &Map<String, Value>) -> Form {
+    let mut form = Form::new();
+    for (name, value) in fields {
+        let text = match value {
+            Value::String(text) => text.clone(),
+            other => other.to_string(),
+        };
+        form = form.text(name.clone(), text);
+    }
+    form
+}
+
+/// Returns the interval that the server asks for, within bounds.
+fn poll_interval(response: &Response) -> Option<Duration> {
+    let header = response.headers().get("openai-poll-after-ms")?;
+    let milliseconds = header.to_str().ok()?.parse().ok()?;
+    Some(Duration::from_millis(milliseconds).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL))
 }

@@ -1,9 +1,10 @@
-//! Models behind an OpenAI-compatible API. Every request is made here on the host, where the key is.
+//! A client for OpenAI-compatible model APIs. Every request is made on the host, so the API key never enters a sandbox.
 
 mod chat;
 mod embeddings;
 mod finish;
 mod media;
+mod reply;
 
 use std::time::Duration;
 
@@ -19,25 +20,35 @@ use secrecy::ExposeSecret;
 use serde_json::Value;
 
 pub use self::{
-    chat::{Reply, ToolCall},
     finish::Finish,
+    reply::{Reply, ToolCall},
 };
 
-const RETRIES: u32 = 2;
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
-/// A server that asks for more is not waited for.
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-/// A model may think, or draw, for long before it sends anything.
-const TIMEOUT: Duration = Duration::from_secs(600);
-const MAX_ANSWER: usize = 64 << 20;
+const MAX_RETRIES: u32 = 2;
+const INITIAL_BACKOFF: Duration = Duration::from_millis(500);
+/// A request is not retried if the server asks for a longer delay than this.
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
+/// A model may work for minutes before it sends anything.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
+const MAX_RESPONSE_BYTES: usize = 64 << 20;
+const MAX_ERROR_BODY_BYTES: usize = 64 << 10;
 
+/// A client for one model.
 pub struct Model<'a> {
     pub endpoint: &'a Endpoint,
     pub net: &'a Net,
     pub secrets: &'a Secrets,
 }
 
+struct FailedAttempt {
+    failure: Failure,
+    is_retryable: bool,
+    /// The delay that the server asked for.
+    retry_after: Option<Duration>,
+}
+
 impl Model<'_> {
+    /// Builds a request for a path below the base URL, with the API key.
     fn request(&self, method: Method, path: &[&str]) -> Result<RequestBuilder> {
         let mut url = self.endpoint.base_url.0.clone();
         if let Ok(mut segments) = url.path_segments_mut() {
@@ -50,90 +61,98 @@ impl Model<'_> {
             return Ok(request);
         };
         let key = self.secrets.get(&key.secret)?;
-        Ok(request.header(
-            AUTHORIZATION,
-            net::sensitive(&format!("Bearer {}", key.expose_secret()))?,
-        ))
+        let authorization = net::sensitive(&format!("Bearer {}", key.expose_secret()))?;
+        Ok(request.header(AUTHORIZATION, authorization))
     }
 
-    /// Adds the model's name and its parameters. No secret goes along, and no field that is null.
-    fn with_parameters(&self, mut fields: Value) -> serde_json::Map<String, Value> {
+    /// Lays `fields` over the profile's parameters, and adds the model's name. Redacts `fields`, and drops null ones.
+    fn request_body(&self, mut fields: Value) -> serde_json::Map<String, Value> {
         self.secrets.redactor().json(&mut fields);
-        let mut all = self.endpoint.parameters.clone();
-        all.extend(
-            fields
-                .as_object_mut()
-                .map(std::mem::take)
-                .into_iter()
-                .flatten()
-                .filter(|(_, value)| !value.is_null()),
-        );
-        all.insert("model".into(), self.endpoint.name.as_str().into());
-        all
+        let mut body = self.endpoint.parameters.clone();
+        if let Value::Object(fields) = fields {
+            for (name, value) in fields {
+                if !value.is_null() {
+                    body.insert(name, value);
+                }
+            }
+        }
+        body.insert("model".into(), self.endpoint.name.as_str().into());
+        body
     }
 
-    async fn post(&self, path: &[&str], fields: Value) -> Result<Response> {
-        let body = self.with_parameters(fields);
-        self.send(|| Ok(self.request(Method::POST, path)?.json(&body)))
+    async fn get(&self, path: &[&str]) -> Result<Response> {
+        self.send_with_retries(|| self.request(Method::GET, path))
             .await
     }
 
-    /// Tries again where the API's own clients do.
-    async fn send(&self, request: impl Fn() -> Result<RequestBuilder>) -> Result<Response> {
-        let mut tries = 0;
+    async fn post(&self, path: &[&str], fields: Value) -> Result<Response> {
+        let body = self.request_body(fields);
+        self.send_with_retries(|| Ok(self.request(Method::POST, path)?.json(&body)))
+            .await
+    }
+
+    /// Retries in the same cases as OpenAI's own clients. Returns only a successful response.
+    async fn send_with_retries(
+        &self,
+        build_request: impl Fn() -> Result<RequestBuilder>,
+    ) -> Result<Response> {
+        let mut retries = 0;
         loop {
-            let silent = |_| {
-                Reason::TimedOut.because(format!(
-                    "{} sent nothing for 10 minutes",
-                    self.endpoint.name
-                ))
+            let sending = build_request()?.send();
+            let Ok(result) = tokio::time::timeout(IDLE_TIMEOUT, sending).await else {
+                let name = &self.endpoint.name;
+                return Err(Reason::TimedOut.because(format!("{name} sent nothing for 10 minutes")));
             };
-            let (failure, may_retry, asked) = match tokio::time::timeout(TIMEOUT, request()?.send())
-                .await
-                .map_err(silent)?
-            {
+            let attempt = match result {
                 Ok(response) if response.status().is_success() => return Ok(response),
-                Ok(response) => {
-                    let advice = response
-                        .headers()
-                        .get("x-should-retry")
-                        .map(|advice| advice == "true");
-                    let (asked, failure) =
-                        (net::retry_after(&response), self.refusal(response).await);
-                    let may_retry = advice.unwrap_or(failure.reason.retryable());
-                    (failure, may_retry, asked)
-                }
+                Ok(response) => self.read_error_response(response).await,
                 Err(error) => {
                     let failure = net::failure(error);
-                    let may_retry = failure.reason.retryable();
-                    (failure, may_retry, None)
+                    FailedAttempt {
+                        is_retryable: failure.reason.retryable(),
+                        retry_after: None,
+                        failure,
+                    }
                 }
             };
-            let pause = asked.unwrap_or(FIRST_PAUSE * (1 << tries));
-            if !may_retry || tries == RETRIES || pause > LONGEST_PAUSE {
-                return Err(failure);
+            let delay = attempt.retry_after.unwrap_or(backoff(retries));
+            if !attempt.is_retryable || retries == MAX_RETRIES || delay > MAX_RETRY_DELAY {
+                return Err(attempt.failure);
             }
-            tokio::time::sleep(pause).await;
-            tries += 1;
+            tokio::time::sleep(delay).await;
+            retries += 1;
         }
     }
 
-    async fn refusal(&self, response: Response) -> Failure {
+    async fn read_error_response(&self, response: Response) -> FailedAttempt {
+        let should_retry = response
+            .headers()
+            .get("x-should-retry")
+            .map(|value| value == "true");
+        let retry_after = net::retry_after(&response);
+        let failure = self.status_failure(response).await;
+        FailedAttempt {
+            is_retryable: should_retry.unwrap_or(failure.reason.retryable()),
+            retry_after,
+            failure,
+        }
+    }
+
+    async fn status_failure(&self, response: Response) -> Failure {
         let status = response.status();
-        let body = net::body(response, 64 << 10).await.unwrap_or_default();
-        let error = serde_json::from_slice::<Value>(&body).unwrap_or_default();
-        let words = error["error"]["message"]
-            .as_str()
-            .or(error["error"].as_str())
-            .map(Into::into);
-        // A secret must be found before a cut can halve it.
-        let words = self
-            .secrets
-            .redactor()
-            .text(&words.unwrap_or_else(|| String::from_utf8_lossy(&body)))
-            .into_owned();
+        let body = net::body(response, MAX_ERROR_BODY_BYTES)
+            .await
+            .unwrap_or_default();
+        let json: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let error = &json["error"];
+        let message = match error["message"].as_str().or(error.as_str()) {
+            Some(message) => message.into(),
+            None => String::from_utf8_lossy(&body),
+        };
+        // Redacted before it is truncated, since half a secret would not be recognized.
+        let message = self.secrets.redactor().text(&message);
         let (reason, hint) = match status {
-            _ if error["error"]["code"] == "insufficient_quota" => {
+            _ if error["code"] == "insufficient_quota" => {
                 (Reason::NoCredit, "add credit to the account")
             }
             StatusCode::PAYMENT_REQUIRED => (Reason::NoCredit, "add credit to the account"),
@@ -158,17 +177,17 @@ impl Model<'_> {
             .because(format!(
                 "the API of the model {} answered {status}: {:.500}",
                 self.endpoint.name,
-                words.trim()
+                message.trim()
             ))
             .hint(hint)
     }
 
-    async fn read<T: serde::de::DeserializeOwned>(&self, response: Response) -> Result<T> {
-        serde_json::from_slice(&net::whole_body(response, MAX_ANSWER).await?)
-            .map_err(|_| self.garbled())
+    async fn read_json<T: serde::de::DeserializeOwned>(&self, response: Response) -> Result<T> {
+        let body = net::whole_body(response, MAX_RESPONSE_BYTES).await?;
+        serde_json::from_slice(&body).map_err(|_| self.malformed_response())
     }
 
-    fn garbled(&self) -> Failure {
+    fn malformed_response(&self) -> Failure {
         Reason::Rejected
             .because(format!(
                 "the answer of {} is not what an OpenAI-compatible API gives",
@@ -176,4 +195,8 @@ impl Model<'_> {
             ))
             .hint("check its base_url")
     }
+}
+
+fn backoff(retries: u32) -> Duration {
+    INITIAL_BACKOFF * (1 << retries)
 }

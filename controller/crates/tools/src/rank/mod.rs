@@ -1,58 +1,75 @@
-//! Finds the texts that fit a query. It does no I/O.
+//! Ranks texts by their relevance to a query, without any I/O.
 //!
-//! [`terms`] turns text into words that can be compared, [`Keywords`] scores by those, [`likeness`] by embeddings, and
-//! [`blend`] joins the two.
+//! [`Keywords`] scores texts with BM25, and `cosine_similarity` scores them by their embeddings. [`blend`] combines the two
+//! scores, and [`best`] picks the highest.
 
 mod keywords;
 mod terms;
 
 pub use self::keywords::Keywords;
 
-/// The share of a blended score that embeddings decide.
-const MEANING: f32 = 0.8;
+/// The share of a blended score that comes from embeddings.
+const SEMANTIC_WEIGHT: f32 = 0.8;
 
-/// The cosine of two vectors of length 1.
-pub fn likeness(one: &[f32], other: &[f32]) -> f32 {
-    // Sums that do not wait for each other can be made in one instruction.
-    let (((one, rest), (other, other_rest)), mut sums) =
-        ((one.as_chunks::<8>(), other.as_chunks::<8>()), [0.0; 8]);
-    for (one, other) in one.iter().zip(other) {
-        (0..8).for_each(|lane| sums[lane] += one[lane] * other[lane]);
+/// Returns the cosine similarity of two unit vectors, which is their dot product.
+pub(crate) fn cosine_similarity(left: &[f32], right: &[f32]) -> f32 {
+    // Independent sums let the compiler use SIMD instructions.
+    const LANES: usize = 8;
+    let (left_chunks, left_rest) = left.as_chunks::<LANES>();
+    let (right_chunks, right_rest) = right.as_chunks::<LANES>();
+    let mut sums = [0.0; LANES];
+    for (left, right) in left_chunks.iter().zip(right_chunks) {
+        for lane in 0..LANES {
+            sums[lane] += left[lane] * right[lane];
+        }
     }
-    sums.into_iter()
-        .chain(rest.iter().zip(other_rest).map(|(one, other)| one * other))
-        .sum()
+    let mut total: f32 = sums.into_iter().sum();
+    for (left, right) in left_rest.iter().zip(right_rest) {
+        total += left * right;
+    }
+    total
 }
 
-/// Each list has a score for every text. They are brought to one scale first.
-pub fn blend(by_words: &[f32], by_meaning: &[f32]) -> Vec<f32> {
-    let scaled = |scores: &[f32], share: f32| {
-        let (low, high) = scores.iter().fold((f32::MAX, f32::MIN), |(low, high), x| {
-            (low.min(*x), high.max(*x))
-        });
-        Vec::from_iter(
-            scores
-                .iter()
-                .map(|score| share * (score - low) / (high - low).max(f32::EPSILON)),
-        )
-    };
-    scaled(by_words, 1.0 - MEANING)
+/// Combines two lists of scores for the same texts, after scaling each to its weight.
+pub fn blend(keyword_scores: &[f32], semantic_scores: &[f32]) -> Vec<f32> {
+    let keyword = rescale(keyword_scores, 1.0 - SEMANTIC_WEIGHT);
+    let semantic = rescale(semantic_scores, SEMANTIC_WEIGHT);
+    keyword
         .into_iter()
-        .zip(scaled(by_meaning, MEANING))
-        .map(|(one, other)| one + other)
+        .zip(semantic)
+        .map(|(keyword, semantic)| keyword + semantic)
         .collect()
 }
 
-/// The places of the highest scores, best first. Of two that are equal, the earlier wins.
-pub fn best(scores: impl IntoIterator<Item = (usize, f32)>, most: usize) -> Vec<usize> {
-    let mut all = Vec::from_iter(scores);
-    let order = |one: &(usize, f32), other: &(usize, f32)| {
-        other.1.total_cmp(&one.1).then(one.0.cmp(&other.0))
-    };
-    if most < all.len() {
-        all.select_nth_unstable_by(most, order);
-        all.truncate(most);
+/// Maps the lowest score to 0 and the highest to `weight`.
+fn rescale(scores: &[f32], weight: f32) -> Vec<f32> {
+    let mut min = f32::MAX;
+    let mut max = f32::MIN;
+    for &score in scores {
+        min = min.min(score);
+        max = max.max(score);
     }
-    all.sort_unstable_by(order);
-    all.into_iter().map(|(place, _)| place).collect()
+    let range = (max - min).max(f32::EPSILON);
+    scores
+        .iter()
+        .map(|score| weight * (score - min) / range)
+        .collect()
+}
+
+/// Takes `(index, score)` pairs, and returns the indexes of up to `limit` of them, highest score first. The lower index
+/// wins a tie.
+pub fn best(scores: impl IntoIterator<Item = (usize, f32)>, limit: usize) -> Vec<usize> {
+    let mut scores = Vec::from_iter(scores);
+    let highest_first = |(left_index, left_score): &(usize, f32),
+                         (right_index, right_score): &(usize, f32)| {
+        right_score
+            .total_cmp(left_score)
+            .then(left_index.cmp(right_index))
+    };
+    if limit < scores.len() {
+        scores.select_nth_unstable_by(limit, highest_first);
+        scores.truncate(limit);
+    }
+    scores.sort_unstable_by(highest_first);
+    scores.into_iter().map(|(index, _)| index).collect()
 }

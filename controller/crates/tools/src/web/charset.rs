@@ -14,7 +14,7 @@ pub struct Decoded<'a> {
     pub text: Cow<'a, str>,
     /// The legacy encoding that was detected, if the text declared none and is not UTF-8.
     pub guessed: Option<&'static Encoding>,
-    /// Some bytes were not valid, and became U+FFFD.
+    /// Whether some bytes were not valid, and became U+FFFD.
     pub is_malformed: bool,
 }
 
@@ -77,9 +77,8 @@ fn is_mostly_utf8(bytes: &[u8]) -> bool {
 fn detect(bytes: &[u8]) -> &'static Encoding {
     let rest = &bytes[Encoding::ascii_valid_up_to(bytes).saturating_sub(LEAD_BYTES)..];
     let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
-    detector.feed(
-        &rest[..rest.len().min(SAMPLE_BYTES)],
-        rest.len() <= SAMPLE_BYTES,
-    );
+    let sample = &rest[..rest.len().min(SAMPLE_BYTES)];
+    let reaches_end = sample.len() == rest.len();
+    detector.feed(sample, reaches_end);
     detector.guess(None, Utf8Detection::Deny)
 }

@@ -1,11 +1,13 @@
-//! The web, for the host's tools: [`fetch`] gets bytes, [`search`] asks an engine, and [`extract`] turns what they got
-//! into text, in a process of its own.
+//! Web access from the host. [`fetch`] downloads a URL, [`search`] queries a search engine, and [`extract`] converts
+//! a downloaded page, PDF or feed to text in a worker process.
 
 pub mod charset;
 pub mod extract;
-mod feed;
 pub mod fetch;
 pub mod html;
-mod pdf;
 pub mod search;
-mod table;
+
+/// Trims `text`, and replaces each run of whitespace with one space.
+fn collapse_whitespace(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}
