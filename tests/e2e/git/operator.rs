@@ -230,7 +230,7 @@ fn pull_brings_branches_and_lfs_files_and_nothing_else() {
 
     // A tree that would write into .git on checkout.
     sandbox.sh("git branch odd $(git commit-tree -m odd $(printf '100644 blob %s\\t.git' $(git rev-parse HEAD:file) | git mktree))");
-    pull(&sandbox, &project).refused(2, &["not sound history"]);
+    pull(&sandbox, &project).refused(2, &["corrupt or incomplete history"]);
     assert_eq!(refs(), expected);
     pull(&sandbox, &sandbox.rig.root).refused(2, &["not in a git repository"]);
 }

@@ -295,7 +295,7 @@ fn corrupt_history_or_a_pointer_without_its_file_is_not_pushed() {
         scene
             .sandbox
             .failure("git_push", of("agent/swapped"), "invalid_input")
-            .contains("not sound history")
+            .contains("corrupt or incomplete history")
     );
     let pointer = format!(
         "printf 'version https://git-lfs.github.com/spec/v1\\noid sha256:{}\\nsize 5\\n' >data.bin",

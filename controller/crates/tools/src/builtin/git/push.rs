@@ -77,9 +77,11 @@ impl Tool for GitPush {
         );
         let push = Push::pin(
             &host,
-            (&forge, &name),
+            &forge,
+            &name,
             branch,
-            (&daemon, &survey),
+            &daemon,
+            &survey,
             &context.progress,
         )
         .await?;

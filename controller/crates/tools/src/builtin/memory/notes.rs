@@ -9,7 +9,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{MAX_CONTENT, facts, find, kept, line, new_row, open, type_name};
-use crate::tool::{Context, Output, Safety, Tool, ToolOutcome, count, plan_is_input};
+use crate::{
+    corpus::MemoryQuery,
+    tool::{Context, Output, Safety, Tool, ToolOutcome, count, plan_is_input},
+};
 
 pub struct SaveMemory;
 
@@ -184,8 +187,12 @@ impl Tool for SearchMemory {
         let (rows, gap) = open(context)
             .await
             .search(
-                (&query, top_k.clamp(1, 10) as usize),
-                (kind.as_deref(), since_ms),
+                MemoryQuery {
+                    text: &query,
+                    limit: top_k.clamp(1, 10) as usize,
+                    kind: kind.as_deref(),
+                    since_ms,
+                },
                 model,
             )
             .await?;
