@@ -1,9 +1,23 @@
-//! Patterns for one simple command: words, in which `*` stands for anything. One at the very end takes more words too.
+//! Patterns for one simple command.
+//!
+//! A pattern is a list of words, in which `*` matches any text. A `*` at the very end also matches further words.
+//!
+//! There are three ways to match, so that doubt always leads to the stricter decision:
+//!
+//! | Method | True if the command | Used for |
+//! |---|---|---|
+//! | [`allows`](CommandPattern::allows) | certainly matches | allow rules |
+//! | [`catches`](CommandPattern::catches) | matches, ignoring wrappers and options | deny and ask rules |
+//! | [`may_match`](CommandPattern::may_match) | could match once it runs | keeping allow rules off such a command |
 
-use super::{rule::Flaw, shell::Command, words::Word};
+use crate::{
+    rule::Flaw,
+    shell::Command,
+    words::{Word, base_name},
+};
 
-/// Variables that an allow rule looks past. None of them names a file or a program.
-const HARMLESS: [&str; 12] = [
+/// Variables that an allow rule ignores. None of them names a file or a program.
+const HARMLESS_VARIABLES: [&str; 12] = [
     "CI",
     "COLUMNS",
     "FORCE_COLOR",
@@ -24,23 +38,28 @@ const WRAPPERS: [&str; 20] = [
     "nohup", "parallel", "setsid", "stdbuf", "strace", "sudo", "time", "timeout", "watch", "xargs",
 ];
 
-pub(super) struct CommandPattern {
+/// How many words of a wrapper's command are tried as the start of the wrapped command.
+const MAX_WRAPPER_WORDS: usize = 64;
+
+pub(crate) struct CommandPattern {
     words: Vec<Word>,
-    /// More words may follow.
-    open: bool,
+    /// The pattern ends in `*`, so a command may have more words than the pattern.
+    allows_more_words: bool,
 }
 
 impl CommandPattern {
-    pub(super) fn parse(pattern: &str) -> Result<Self, Flaw> {
-        let (mut words, mut rest) = (Vec::new(), pattern);
+    pub(crate) fn parse(pattern: &str) -> Result<Self, Flaw> {
+        let mut words = Vec::new();
+        let mut rest = pattern;
         while !rest.is_empty() {
-            let (word, after) = Word::read(rest).map_err(|what| {
+            let (word, after) = Word::parse(rest).map_err(|construct| {
                 (
-                    format!("holds {what}"),
+                    format!("holds {construct}"),
                     "put it in single quotes if it is meant as text".into(),
                 )
             })?;
-            if after.len() == rest.len() {
+            let is_at_operator = after.len() == rest.len();
+            if is_at_operator {
                 return Err((
                     "is not one simple command".into(),
                     "write a rule for each command, with no operators or redirections".into(),
@@ -49,141 +68,177 @@ impl CommandPattern {
             words.push(word);
             rest = after.trim_start_matches([' ', '\t']);
         }
-        let open = words.last().is_some_and(|word| {
-            word.stars
-                .last()
-                .is_some_and(|star| star + 1 == word.text.len())
-        });
-        words.pop_if(|word| open && word.text == "*");
-        Ok(Self { words, open })
+        let allows_more_words = words.last().is_some_and(Word::ends_in_wildcard);
+        if allows_more_words {
+            // A lone `*` also matches no word at all.
+            words.pop_if(|word| word.text == "*");
+        }
+        Ok(Self {
+            words,
+            allows_more_words,
+        })
     }
 
-    /// Whether the command is sure to be one of those that the pattern stands for.
-    pub(super) fn allows(&self, command: &Command) -> bool {
-        let words: Vec<_> = significant(command).collect();
-        let fits = if self.open {
-            words.len() >= self.words.len()
+    /// Whether the command certainly matches the pattern.
+    pub(crate) fn allows(&self, command: &Command) -> bool {
+        let words: Vec<&Word> = significant_words(command).collect();
+        let assignment_count = words.len() - command.words.len();
+        if words.len() < self.words.len() {
+            return false;
+        }
+        if words.len() > self.words.len() && !self.allows_more_words {
+            return false;
+        }
+        // A wildcard must not match a variable assignment, or `A=a-test anything` would pass as the program `*-test`.
+        // That holds for the final wildcard here, and for the others in the loop.
+        if assignment_count > self.words.len() {
+            return false;
+        }
+        for (index, (expected, word)) in self.words.iter().zip(words).enumerate() {
+            if !word.is_literal() || !expected.matches(&word.text) {
+                return false;
+            }
+            if index < assignment_count && !expected.text.contains('=') {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Whether the command matches the pattern, ignoring variables, wrappers, the program's folder and options.
+    pub(crate) fn catches(&self, command: &Command) -> bool {
+        if self.allows(command) {
+            return true;
+        }
+        let max_starts = if is_wrapper(command) {
+            MAX_WRAPPER_WORDS
         } else {
-            words.len() == self.words.len()
+            1
         };
-        // A wildcard in the pattern must not take a variable for the program.
-        let is_variable = |index| index < words.len() - command.words.len();
-        let matches = |(index, (expected, word)): (usize, (&Word, &&Word))| {
-            word.is_literal()
-                && expected.covers(&word.text)
-                && (!is_variable(index) || expected.text.contains('='))
-        };
-        fits && !is_variable(self.words.len())
-            && self.words.iter().zip(&words).enumerate().all(matches)
+        let starts = command.words.len().min(max_starts);
+        (0..starts).any(|start| self.matches_ignoring_options(&command.words[start..]))
     }
 
-    /// Whether the command is one of those, looking past variables, wrappers, the program's folder and options.
-    pub(super) fn catches(&self, command: &Command) -> bool {
-        let starts = if is_wrapper(command) {
-            command.words.len().min(64)
-        } else {
-            command.words.len().min(1)
-        };
-        self.allows(command) || (0..starts).any(|start| self.catches_from(&command.words[start..]))
-    }
-
-    fn catches_from(&self, words: &[Word]) -> bool {
-        let (Some((program, expected)), Some((first, rest))) =
-            (self.words.split_first(), words.split_first())
-        else {
+    /// Whether `words`, which start with a program, match the pattern once extra options are left out.
+    fn matches_ignoring_options(&self, words: &[Word]) -> bool {
+        let Some((expected_program, expected_arguments)) = self.words.split_first() else {
             return false;
         };
-        let (mut rest, mut after_option) = (rest.iter(), false);
-        let mut comes_next = |expected: &Word| {
-            for word in rest.by_ref() {
-                let (is_option, is_value) = (word.text.starts_with('-'), after_option);
-                after_option = is_option;
-                // An option may stand anywhere. Any other word must come next, but for options and their values.
-                if expected.covers(&word.text)
-                    || !(is_option || is_value || expected.text.starts_with('-'))
-                {
-                    return expected.covers(&word.text);
+        let Some((program, arguments)) = words.split_first() else {
+            return false;
+        };
+        if !matches_program(expected_program, &program.text) {
+            return false;
+        }
+
+        let mut arguments = arguments.iter();
+        let mut previous_was_option = false;
+        for expected in expected_arguments {
+            loop {
+                let Some(argument) = arguments.next() else {
+                    return false;
+                };
+                let may_be_option_value = previous_was_option;
+                previous_was_option = argument.is_option();
+                if expected.matches(&argument.text) {
+                    break;
+                }
+                // An expected option may be anywhere. Only options and their values may come before any other word.
+                let can_skip = expected.is_option() || argument.is_option() || may_be_option_value;
+                if !can_skip {
+                    return false;
                 }
             }
-            false
-        };
-        is_program(program, &first.text)
-            && expected.iter().all(&mut comes_next)
-            && (self.open || rest.next().is_none())
+        }
+        self.allows_more_words || arguments.next().is_none()
     }
 
-    /// Whether the command might turn out to be one of those. No allow rule holds for such a command.
-    pub(super) fn resembles(&self, command: &Command) -> bool {
-        let Some((program, expected)) = self.words.split_first() else {
+    /// Whether the command could turn out to match the pattern when it runs. If the pattern is that of a deny or ask
+    /// rule, no allow rule applies to such a command.
+    pub(crate) fn may_match(&self, command: &Command) -> bool {
+        let Some((program, expected_arguments)) = self.words.split_first() else {
             return false;
         };
-        let anywhere = is_wrapper(command) || !expected.is_empty();
-        let names_it = |word: &Word| {
-            word.text
-                .split(|c: char| c.is_whitespace() || "=;&|".contains(c))
-                .any(|part| is_program(program, part))
+        // A pattern with no arguments is searched for only in a wrapper's arguments.
+        let words_to_search = if is_wrapper(command) || !expected_arguments.is_empty() {
+            command.words.len()
+        } else {
+            1
         };
-        let Some(start) = command
-            .words
-            .iter()
-            .take(if anywhere { usize::MAX } else { 1 })
-            .position(names_it)
-        else {
+        let mut candidates = command.words.iter().take(words_to_search);
+        let Some(start) = candidates.position(|word| mentions_program(word, program)) else {
             return false;
         };
-        let could_be = |word: &Word, expected: &Word| {
-            (word.expands && !word.text.starts_with('~'))
-                || word.covers(&expected.text)
-                || word
-                    .text
-                    .split([' ', '='])
-                    .any(|part| expected.covers(part))
-        };
-        let takes_more = command.words[..start]
+
+        let (before, from_program) = command.words.split_at(start);
+        if before.iter().any(appends_arguments) {
+            return true;
+        }
+        expected_arguments
             .iter()
-            .any(|word| word.text.ends_with("xargs") || word.text.ends_with("parallel"));
-        takes_more
-            || expected.iter().all(|expected| {
-                command.words[start..]
-                    .iter()
-                    .any(|word| could_be(word, expected))
-            })
+            .all(|expected| from_program.iter().any(|word| may_become(word, expected)))
     }
 }
 
-/// The text of a pattern for this command alone. There is none if a word of it expands.
-pub(super) fn exactly(command: &Command) -> Option<String> {
-    let words = significant(command).map(|word| word.is_literal().then(|| word.quoted()));
-    Some(words.collect::<Option<Vec<_>>>()?.join(" "))
+/// Returns the text of a pattern that matches only this command. There is none if the shell expands one of its words.
+pub(crate) fn exactly(command: &Command) -> Option<String> {
+    let mut words = Vec::new();
+    for word in significant_words(command) {
+        if !word.is_literal() {
+            return None;
+        }
+        words.push(word.quoted());
+    }
+    Some(words.join(" "))
 }
 
-/// Its words, after the variables that are not harmless.
-fn significant(command: &Command) -> impl Iterator<Item = &Word> {
-    let is_harmless = |word: &&Word| {
-        let plain = |value: &str| {
-            value
-                .chars()
-                .all(|character| character.is_ascii_alphanumeric() || "-_.,=:".contains(character))
-        };
-        word.text
-            .split_once('=')
-            .is_some_and(|(name, value)| HARMLESS.contains(&name) && plain(value))
-    };
+/// The command's variable assignments that are not harmless, and then its words.
+fn significant_words(command: &Command) -> impl Iterator<Item = &Word> {
     command
         .assignments
         .iter()
-        .filter(move |word| !is_harmless(word))
+        .filter(|assignment| !is_harmless(assignment))
         .chain(&command.words)
 }
 
-fn is_program(expected: &Word, name: &str) -> bool {
-    expected.covers(name) || expected.covers(name.rsplit('/').next().unwrap_or(name))
+fn is_harmless(assignment: &Word) -> bool {
+    let Some((name, value)) = assignment.text.split_once('=') else {
+        return false;
+    };
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.,=:".contains(c);
+    HARMLESS_VARIABLES.contains(&name) && value.chars().all(is_plain)
+}
+
+/// Whether `program` matches `expected`, with or without its folder.
+fn matches_program(expected: &Word, program: &str) -> bool {
+    expected.matches(program) || expected.matches(base_name(program))
+}
+
+/// Whether any part of `word` names `program`, as in `sh -c 'a; git push'` or `--exec=git`.
+fn mentions_program(word: &Word, program: &Word) -> bool {
+    word.text
+        .split(|c: char| c.is_whitespace() || "=;&|".contains(c))
+        .any(|part| matches_program(program, part))
+}
+
+/// Whether `word` could expand to `expected`, or contains it.
+fn may_become(word: &Word, expected: &Word) -> bool {
+    // A leading `~` expands only to a path.
+    let may_expand_to_anything = word.has_expansion && !word.text.starts_with('~');
+    let mut parts = word.text.split([' ', '=']);
+    may_expand_to_anything
+        || word.matches(&expected.text)
+        || parts.any(|part| expected.matches(part))
+}
+
+/// Whether `word` is a program that adds arguments from its input to the command that it runs.
+fn appends_arguments(word: &Word) -> bool {
+    word.text.ends_with("xargs") || word.text.ends_with("parallel")
 }
 
 fn is_wrapper(command: &Command) -> bool {
-    command.words.first().is_some_and(|first| {
-        WRAPPERS
-            .iter()
-            .any(|wrapper| first.text.rsplit('/').next() == Some(wrapper))
-    })
+    let Some(program) = command.words.first() else {
+        return false;
+    };
+    WRAPPERS.contains(&base_name(&program.text))
 }

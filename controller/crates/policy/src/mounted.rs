@@ -1,39 +1,48 @@
-//! What the protected files of a mounted folder add to a ruling. No mode and no allow rule lifts it.
+//! Restricts calls on the protected files of a mounted folder. No mode or allow rule lifts these restrictions.
 
 use sandboxd_proto::host_files::Protection;
 
-use super::{Decision, Effect, Intent, Places, Ruling, Subject};
+use crate::{Decision, Effect, Intent, Places, Ruling, Subject};
 
-pub(super) fn tighten(ruling: Ruling, intent: &Intent, places: &Places) -> Ruling {
-    let (Some(rules), Subject::Path(given, resolved)) = (&places.mount_rules, &intent.subject)
-    else {
+/// Replaces `ruling` with an ask or a denial if the call touches a protected file. A denial is never replaced.
+pub(crate) fn tighten(ruling: Ruling, intent: &Intent, places: &Places) -> Ruling {
+    if ruling.decision == Decision::Deny {
         return ruling;
+    }
+    protection_ruling(intent, places).unwrap_or(ruling)
+}
+
+fn protection_ruling(intent: &Intent, places: &Places) -> Option<Ruling> {
+    let rules = places.mount_rules.as_ref()?;
+    let Subject::Path(given, resolved) = &intent.subject else {
+        return None;
     };
     let path = places.real(given, resolved);
-    let Ok(relative) = path.strip_prefix(&places.workspace) else {
-        return ruling;
-    };
-    let shown = relative.display();
+    let relative = path.strip_prefix(&places.workspace).ok()?;
+    let name = relative.display();
     let is_edit = intent.effect == Effect::Edit;
-    let (decision, why) = match rules.protection(relative) {
-        _ if ruling.decision == Decision::Deny => return ruling,
+
+    match rules.protection(relative) {
         Some(Protection::Withheld) => {
-            let why = Protection::Withheld.describe();
-            (
-                Decision::Deny,
-                format!("{shown} {why}; an operator can create a sandbox with `--share {shown}`"),
-            )
+            let why = format!(
+                "{name} {}; an operator can create a sandbox with `--share {name}`",
+                Protection::Withheld.describe()
+            );
+            Some(restriction(Decision::Deny, why))
         }
-        Some(Protection::Git) if is_edit => (
-            Decision::Deny,
-            format!("{shown} {}", Protection::Git.describe()),
-        ),
-        _ if is_edit && rules.needs_approval(relative) => (
-            Decision::Ask,
-            format!("{shown} {}", Protection::Settings.describe()),
-        ),
-        _ => return ruling,
-    };
+        Some(Protection::Git) if is_edit => {
+            let why = format!("{name} {}", Protection::Git.describe());
+            Some(restriction(Decision::Deny, why))
+        }
+        _ if is_edit && rules.needs_approval(relative) => {
+            let why = format!("{name} {}", Protection::Settings.describe());
+            Some(restriction(Decision::Ask, why))
+        }
+        _ => None,
+    }
+}
+
+fn restriction(decision: Decision, why: String) -> Ruling {
     Ruling {
         decision,
         rules: vec!["mounted folder".into()],

@@ -8,7 +8,7 @@ use std::{
 use globset::{GlobBuilder, GlobMatcher};
 use sandboxd_proto::host_files::Rules;
 
-use super::rule::Flaw;
+use crate::rule::Flaw;
 
 /// The folders of a sandbox that paths and patterns can be relative to.
 #[derive(Default)]
@@ -18,23 +18,23 @@ pub struct Places {
     pub workspace_alias: Option<PathBuf>,
     pub workdir: PathBuf,
     pub home: PathBuf,
-    /// What is protected in the workspace, if that is a folder of the host.
+    /// Says which files of the workspace are protected, if the workspace is a mounted folder of the host.
     pub mount_rules: Option<Arc<Rules>>,
 }
 
 impl Places {
-    /// Works out `~`, `..` and the workspace's alias by the text alone.
+    /// Makes a path absolute, and resolves `~`, `..` and the workspace's alias, without reading the file system.
     pub fn absolute(&self, given: &str) -> PathBuf {
-        let joined = Path::new(given).strip_prefix("~").map_or_else(
-            |_| self.workdir.join(given),
-            |inside| self.home.join(inside),
-        );
+        let joined = match Path::new(given).strip_prefix("~") {
+            Ok(relative) => self.home.join(relative),
+            Err(_) => self.workdir.join(given),
+        };
         let mut path = PathBuf::new();
-        for part in joined.components() {
-            if part == Component::ParentDir {
+        for component in joined.components() {
+            if component == Component::ParentDir {
                 path.pop();
             } else {
-                path.push(part);
+                path.push(component);
             }
             if self.workspace_alias.as_ref() == Some(&path) {
                 path.clone_from(&self.workspace);
@@ -43,43 +43,47 @@ impl Places {
         path
     }
 
-    /// A path in the workspace, spelled through the alias.
-    fn through_alias(&self, path: &Path) -> Option<PathBuf> {
-        Some(
-            self.workspace_alias
-                .as_ref()?
-                .join(path.strip_prefix(&self.workspace).ok()?),
-        )
+    /// The path that a call would really touch: the one with links resolved, if that is known.
+    pub(crate) fn real(&self, given: &str, resolved: &Option<PathBuf>) -> PathBuf {
+        match resolved {
+            Some(path) => path.clone(),
+            None => self.absolute(given),
+        }
     }
 
-    /// The file that would really be touched, as far as is known.
-    pub(super) fn real(&self, given: &str, resolved: &Option<PathBuf>) -> PathBuf {
-        resolved.clone().unwrap_or_else(|| self.absolute(given))
+    /// Spells a path in the workspace through the alias. `None` if there is no alias, or the path is elsewhere.
+    fn through_alias(&self, path: &Path) -> Option<PathBuf> {
+        let alias = self.workspace_alias.as_ref()?;
+        let relative = path.strip_prefix(&self.workspace).ok()?;
+        Some(alias.join(relative))
     }
 }
 
+/// The folder that a pattern is relative to.
+#[derive(Clone, Copy, PartialEq)]
 enum Anchor {
-    /// A relative pattern that holds in any folder.
+    /// The pattern applies in any folder.
     Anywhere,
     Root,
     Workspace,
     Home,
 }
 
-pub(super) struct PathPattern {
+pub(crate) struct PathPattern {
     anchor: Anchor,
     glob: GlobMatcher,
 }
 
 impl PathPattern {
-    /// A relative pattern that `restricts` holds in any folder, since a repository may be cloned anywhere.
-    pub(super) fn parse(pattern: &str, restricts: bool) -> Result<Self, Flaw> {
+    /// `restricts` is true for a deny or ask rule. A relative pattern of such a rule applies in any folder, because a
+    /// repository may be cloned anywhere.
+    pub(crate) fn parse(pattern: &str, restricts: bool) -> Result<Self, Flaw> {
         if pattern.split('/').any(|part| part == "..") {
             return Err(("holds `..`".into(), "write the path without it".into()));
         }
         let (anchor, glob) = match pattern.split_once('/') {
-            _ if pattern == "." => (Anchor::Workspace, String::new()),
-            _ if pattern == "~" => (Anchor::Home, String::new()),
+            None if pattern == "." => (Anchor::Workspace, String::new()),
+            None if pattern == "~" => (Anchor::Home, String::new()),
             Some(("", rest)) => (Anchor::Root, rest.to_owned()),
             Some(("~", rest)) => (Anchor::Home, rest.to_owned()),
             Some((".", rest)) => (Anchor::Workspace, rest.to_owned()),
@@ -87,82 +91,95 @@ impl PathPattern {
             Some(_) => (Anchor::Workspace, pattern.to_owned()),
             None => (Anchor::Workspace, format!("**/{pattern}")),
         };
-        let glob = Some(glob.trim_end_matches('/'))
-            .filter(|glob| !glob.is_empty())
-            .unwrap_or("**");
+        let glob = match glob.trim_end_matches('/') {
+            "" => "**",
+            trimmed => trimmed,
+        };
         let built = GlobBuilder::new(glob)
             .literal_separator(true)
             .backslash_escape(true)
             .build();
-        let glob = built.map_err(|error| {
-            (
+        match built {
+            Ok(glob) => Ok(Self {
+                anchor,
+                glob: glob.compile_matcher(),
+            }),
+            Err(error) => Err((
                 format!("is not a valid glob: {}", error.kind()),
-                "put a backslash before what is meant as itself".into(),
-            )
-        })?;
-        Ok(Self {
-            anchor,
-            glob: glob.compile_matcher(),
-        })
-    }
-
-    /// The text of a pattern that matches only this path.
-    pub(super) fn exactly(path: &Path) -> String {
-        let escaped = |character: char| match character {
-            '\\' => r"\\".to_owned(),
-            // In brackets, so that it is not trimmed.
-            _ if "*?[{} ".contains(character) || character.is_whitespace() => {
-                format!("[{character}]")
-            }
-            _ => character.to_string(),
-        };
-        path.to_string_lossy().chars().map(escaped).collect()
-    }
-
-    /// A pattern that matches a folder matches all that is in it.
-    pub(super) fn matches(&self, path: &Path, places: &Places) -> bool {
-        let matches_as_spelled = |path: &Path| {
-            let inside = path.strip_prefix(self.base(places));
-            inside.is_ok_and(|inside| inside.ancestors().any(|path| self.glob.is_match(path)))
-        };
-        match (&self.anchor, places.through_alias(path)) {
-            // `build/**` must not match a whole project only because the host keeps it in a folder named build.
-            (Anchor::Anywhere, Some(aliased)) => matches_as_spelled(&aliased),
-            (_, aliased) => {
-                matches_as_spelled(path) || aliased.as_deref().is_some_and(matches_as_spelled)
-            }
+                "escape a literal character with a backslash".into(),
+            )),
         }
     }
 
-    /// The same pattern as absolute globs, for a search that starts at `start`.
-    pub(super) fn absolute(&self, start: &Path, places: &Places) -> Vec<String> {
-        let below = |base: &Path, glob: &str| {
-            format!("{}/{glob}", Self::exactly(base).trim_end_matches('/'))
+    /// Returns the text of a pattern that matches only this path.
+    pub(crate) fn exactly(path: &Path) -> String {
+        let mut pattern = String::new();
+        for character in path.to_string_lossy().chars() {
+            if character == '\\' {
+                pattern.push_str(r"\\");
+            } else if "*?[{}".contains(character) || character.is_whitespace() {
+                // Brackets also keep white space from being trimmed off the end of a rule.
+                pattern.extend(['[', character, ']']);
+            } else {
+                pattern.push(character);
+            }
+        }
+        pattern
+    }
+
+    /// Whether the pattern matches `path`, or a folder that contains it.
+    pub(crate) fn matches(&self, path: &Path, places: &Places) -> bool {
+        let Some(aliased) = places.through_alias(path) else {
+            return self.matches_as_spelled(path, places);
         };
+        // `build/**` must not match a whole project only because the host keeps it in a folder named build.
+        if self.anchor == Anchor::Anywhere {
+            return self.matches_as_spelled(&aliased, places);
+        }
+        self.matches_as_spelled(path, places) || self.matches_as_spelled(&aliased, places)
+    }
+
+    fn matches_as_spelled(&self, path: &Path, places: &Places) -> bool {
+        let Ok(relative) = path.strip_prefix(self.base(places)) else {
+            return false;
+        };
+        relative.ancestors().any(|path| self.glob.is_match(path))
+    }
+
+    /// Returns the pattern as absolute globs, for a search that starts at `start`.
+    pub(crate) fn absolute_globs(&self, start: &Path, places: &Places) -> Vec<String> {
         let glob = self.glob.glob().glob();
-        let as_written = below(self.base(places), glob);
+        let as_written = join_glob(self.base(places), glob);
         let Some(alias) = &places.workspace_alias else {
             return vec![as_written];
         };
-        if matches!(self.anchor, Anchor::Anywhere) && start.starts_with(&places.workspace) {
-            return vec![below(&places.workspace, glob)];
+        if self.anchor == Anchor::Anywhere && start.starts_with(&places.workspace) {
+            return vec![join_glob(&places.workspace, glob)];
         }
-        // A search sees real paths, so a pattern that names the alias needs the other spelling too.
-        let respelled = match as_written.strip_prefix(&Self::exactly(alias)) {
-            Some("") => Some(Self::exactly(&places.workspace)),
-            Some(rest) => rest
-                .strip_prefix('/')
-                .map(|inside| below(&places.workspace, inside)),
-            None => None,
-        };
-        [as_written].into_iter().chain(respelled).collect()
+
+        // A search sees real paths, so a pattern that names the alias needs the workspace's real spelling too.
+        let mut globs = vec![as_written.clone()];
+        if let Some(after_alias) = as_written.strip_prefix(&Self::exactly(alias)) {
+            if after_alias.is_empty() {
+                globs.push(Self::exactly(&places.workspace));
+            } else if let Some(relative) = after_alias.strip_prefix('/') {
+                globs.push(join_glob(&places.workspace, relative));
+            }
+        }
+        globs
     }
 
     fn base<'a>(&self, places: &'a Places) -> &'a Path {
         match self.anchor {
-            Anchor::Anywhere | Anchor::Root => "/".as_ref(),
+            Anchor::Anywhere | Anchor::Root => Path::new("/"),
             Anchor::Workspace => &places.workspace,
             Anchor::Home => &places.home,
         }
     }
+}
+
+/// Returns a glob that applies the relative `glob` inside `folder`.
+fn join_glob(folder: &Path, glob: &str) -> String {
+    let folder = PathPattern::exactly(folder);
+    format!("{}/{glob}", folder.trim_end_matches('/'))
 }

@@ -1,20 +1,26 @@
-use std::{fs, os::unix::fs::PermissionsExt, process::Stdio};
+use std::{
+    collections::BTreeSet,
+    fs,
+    os::unix::fs::PermissionsExt,
+    process::{Command, Stdio},
+};
 
 use proptest::{prelude::*, strategy::ValueTree, test_runner::TestRunner};
+use sandboxctl_config::{Mode, Permissions};
 
-use super::{
-    Decision::{Allow, Ask, Deny},
-    *,
+use crate::{
+    Decision::{self, Allow, Ask, Deny},
+    Effect, Intent, Places, Policy, Ruling, Subject,
+    rule::Rule,
 };
 
 fn policy(allow: &[&str], ask: &[&str], deny: &[&str]) -> Policy {
-    let [allow, ask, deny] =
-        [allow, ask, deny].map(|rules| rules.iter().map(|rule| rule.to_string()).collect());
+    let owned = |rules: &[&str]| rules.iter().map(|rule| rule.to_string()).collect();
     Policy::new(Permissions {
         mode: Mode::Default,
-        allow,
-        ask,
-        deny,
+        allow: owned(allow),
+        ask: owned(ask),
+        deny: owned(deny),
         approver: None,
     })
     .unwrap()
@@ -57,10 +63,8 @@ fn expect(policy: &Policy, decision: Decision, scripts: &[&str]) {
 
 #[test]
 fn every_command_of_a_compound_must_be_allowed() {
-    let (one, both) = (
-        policy(&["bash(ls *)"], &[], &[]),
-        policy(&["bash(ls *)", "bash(touch *)"], &[], &[]),
-    );
+    let one = policy(&["bash(ls *)"], &[], &[]);
+    let both = policy(&["bash(ls *)", "bash(touch *)"], &[], &[]);
     for separator in [
         ";",
         " && ",
@@ -251,13 +255,17 @@ fn a_denied_command_is_never_allowed_behind_a_wrapper_or_an_option() {
 
 #[test]
 fn the_order_is_deny_ask_allow_and_then_the_mode() {
-    let mut policy = policy(&["bash"], &["bash(b *)", "bash(c *)"], &["bash(c *)"]);
-    expect(&policy, Allow, &["a $(x) >y"]);
-    expect(&policy, Ask, &["a; b", &"a;".repeat(2 << 20)]);
-    expect(&policy, Deny, &["b; c"]);
-    (policy.allow, policy.permissions.mode) = (Default::default(), Mode::AllowAll);
-    expect(&policy, Ask, &["b"]);
-    expect(&policy, Allow, &["a", &"(".repeat(20_000)]);
+    let ask = ["bash(b *)", "bash(c *)"];
+    let deny = ["bash(c *)"];
+    let by_rule = policy(&["bash"], &ask, &deny);
+    expect(&by_rule, Allow, &["a $(x) >y"]);
+    expect(&by_rule, Ask, &["a; b", &"a;".repeat(2 << 20)]);
+    expect(&by_rule, Deny, &["b; c"]);
+
+    let mut by_mode = policy(&[], &ask, &deny);
+    by_mode.permissions.mode = Mode::AllowAll;
+    expect(&by_mode, Ask, &["b"]);
+    expect(&by_mode, Allow, &["a", &"(".repeat(20_000)]);
 }
 
 #[test]
@@ -439,15 +447,12 @@ fn no_script_runs_unasked_unless_the_shell_would_run_only_allowed_commands() {
         prop::sample::select(&["ok", "ok ", "exact one", "(ok", ""][..]),
         prop::collection::vec(prop::sample::select(pieces.to_vec()), 1..8),
     );
-    let (policy, folder) = (
-        policy(&["bash(ok *)", "bash(exact one)"], &[], &[]),
-        tempfile::tempdir().unwrap(),
-    );
-    let (programs, work) = (folder.path().join("programs"), folder.path().join("work"));
-    [&programs, &work]
-        .into_iter()
-        .try_for_each(fs::create_dir)
-        .unwrap();
+    let policy = policy(&["bash(ok *)", "bash(exact one)"], &[], &[]);
+    let folder = tempfile::tempdir().unwrap();
+    let programs = folder.path().join("programs");
+    let work = folder.path().join("work");
+    fs::create_dir(&programs).unwrap();
+    fs::create_dir(&work).unwrap();
     let logger = folder.path().join("logger");
     fs::write(
         &logger,
@@ -457,7 +462,7 @@ fn no_script_runs_unasked_unless_the_shell_would_run_only_allowed_commands() {
     // Another process makes the copies, so that no thread here has one open for writing when it is run.
     for name in ["ok", "exact", "bad", "one", "a"] {
         assert!(
-            std::process::Command::new("cp")
+            Command::new("cp")
                 .arg(&logger)
                 .arg(programs.join(name))
                 .status()
@@ -466,10 +471,8 @@ fn no_script_runs_unasked_unless_the_shell_would_run_only_allowed_commands() {
         );
         fs::set_permissions(programs.join(name), PermissionsExt::from_mode(0o755)).unwrap();
     }
-    let (mut runner, mut allowed) = (
-        TestRunner::deterministic(),
-        std::collections::BTreeSet::new(),
-    );
+    let mut runner = TestRunner::deterministic();
+    let mut allowed = BTreeSet::new();
     for _ in 0..20_000 {
         let (start, rest) = scripts.new_tree(&mut runner).unwrap().current();
         let script = format!("{start}{}", rest.concat());
@@ -477,19 +480,19 @@ fn no_script_runs_unasked_unless_the_shell_would_run_only_allowed_commands() {
             continue;
         }
         for shell in ["/bin/bash", "/bin/sh"] {
-            let mut command = std::process::Command::new(shell);
+            let mut command = Command::new(shell);
             command
                 .args(["-c", &script])
                 .current_dir(&work)
                 .env_clear()
                 .env("PATH", &programs)
                 .env("LOG", work.join("log"));
-            let complaints =
+            let stderr =
                 String::from_utf8_lossy(&command.stdin(Stdio::null()).output().unwrap().stderr)
                     .into_owned();
             assert!(
-                !complaints.contains("not found"),
-                "{shell}: {script:?}: {complaints}"
+                !stderr.contains("not found"),
+                "{shell}: {script:?}: {stderr}"
             );
             assert_eq!(
                 work.read_dir().unwrap().count(),

@@ -1,98 +1,134 @@
-//! Reads one shell word: what it is once its quotes are gone, and whether the shell would make anything else of it.
+//! Parses one shell word: its text without quotes, and whether the shell would expand it.
 
 use sandboxctl_config::wildcard;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Word {
+pub(crate) struct Word {
+    /// The word with its quotes and escapes removed.
     pub text: String,
-    /// Where in `text` a `*` stood outside quotes.
-    pub stars: Vec<usize>,
-    /// It holds another thing that the shell expands into names: `?`, `[`, braces or a leading `~`.
-    pub expands: bool,
+    /// The offset in `text` of each `*` that was not quoted.
+    wildcards: Vec<usize>,
+    /// The word has something other than `*` that the shell expands: `?`, `[`, braces or a leading `~`.
+    pub has_expansion: bool,
 }
 
 impl Word {
-    pub(super) fn plain(text: &str) -> Self {
+    pub(crate) fn literal(text: &str) -> Self {
         Self {
             text: text.to_owned(),
             ..Self::default()
         }
     }
 
-    pub(super) fn is_literal(&self) -> bool {
-        self.stars.is_empty() && !self.expands
+    /// A word whose value is known only when the script runs, such as `$A`.
+    pub(crate) fn unknown() -> Self {
+        Self {
+            has_expansion: true,
+            ..Self::default()
+        }
     }
 
-    /// Whether `text` is this word, with anything in place of each `*`.
-    pub(super) fn covers(&self, text: &str) -> bool {
-        let starts = [0]
-            .into_iter()
-            .chain(self.stars.iter().map(|star| star + 1));
-        let ends = self.stars.iter().copied().chain([self.text.len()]);
-        wildcard(
-            starts.zip(ends).map(|(start, end)| &self.text[start..end]),
-            text,
-        )
-    }
-
-    /// Reads the word at the start of `source`, and returns what follows it. The error names what is not plain text.
-    pub(super) fn read(source: &str) -> Result<(Self, &str), &'static str> {
-        const SUBSTITUTION: &str = "a substitution";
-        let (mut word, mut quote, mut characters) =
-            (Self::default(), None, source.char_indices().peekable());
+    /// Parses the word at the start of `source`, and returns it with the text that follows. The error names the
+    /// construct that is not plain text.
+    pub(crate) fn parse(source: &str) -> Result<(Self, &str), &'static str> {
+        let mut word = Self::default();
+        let mut open_quote = None;
+        let mut characters = source.char_indices().peekable();
         while let Some((index, character)) = characters.next() {
             let next = characters.peek().map(|(_, next)| *next);
-            match (quote, character) {
+            match (open_quote, character) {
+                // White space, an operator or a comment ends the word.
                 (None, ' ' | '\t' | '\n' | ';' | '&' | '|' | '<' | '>' | '(' | ')') => {
                     return Ok((word, &source[index..]));
                 }
                 (None, '#') if index == 0 => return Ok((word, source)),
-                (None, '\'' | '"') => quote = Some(character),
-                (Some(open), _) if character == open => quote = None,
+
+                (None, '\'' | '"') => open_quote = Some(character),
+                (Some(quote), _) if character == quote => open_quote = None,
+                // Nothing is special in single quotes. In the arms below, an open quote is a double quote.
                 (Some('\''), _) => word.text.push(character),
+
                 (Some(_), '$') if next == Some('"') => word.text.push('$'),
-                (_, '$' | '`') => return Err(SUBSTITUTION),
+                (_, '$' | '`') => return Err("a substitution"),
                 (_, '\\') => match next {
-                    None | Some('\n') => return Err("a word that goes on in the next line"),
-                    Some(next) if quote.is_none() || "$`\"\\".contains(next) => {
-                        word.text.extend(characters.next().map(|_| next))
+                    None | Some('\n') => return Err("a word that continues on the next line"),
+                    Some(escaped) if open_quote.is_none() || "$`\"\\".contains(escaped) => {
+                        word.text.push(escaped);
+                        characters.next();
                     }
                     Some(_) => word.text.push('\\'),
                 },
                 (Some(_), _) => word.text.push(character),
+
                 (None, _) if character.is_control() || character.is_whitespace() => {
                     return Err("a control character or an unusual space");
                 }
-                (None, _) => {
-                    word.stars
-                        .extend((character == '*').then_some(word.text.len()));
-                    // Braces expand only around a comma or `..`, which leaves `HEAD@{1}` as it is.
-                    let closes_a_list = character == '}'
-                        && word
-                            .text
-                            .split_once('{')
-                            .is_some_and(|(_, list)| list.contains(',') || list.contains(".."));
-                    word.expands |= closes_a_list
-                        || "?[".contains(character)
-                        || (character == '~' && (index == 0 || word.text.ends_with(['=', ':'])));
-                    word.text.push(character);
-                }
+                (None, _) => word.push_unquoted(character, index == 0),
             }
         }
-        if quote.is_some() {
-            Err("a quote that is not closed")
-        } else {
-            Ok((word, ""))
+        if open_quote.is_some() {
+            return Err("a quote that is not closed");
         }
+        Ok((word, ""))
     }
 
-    /// Shell text that reads back as this word, if it is literal.
-    pub(super) fn quoted(&self) -> String {
-        let is_plain =
-            |character: char| character.is_ascii_alphanumeric() || "-_./:,=+@%".contains(character);
-        if !self.is_literal() || (!self.text.is_empty() && self.text.chars().all(is_plain)) {
-            return self.text.clone();
+    /// Appends a character that is neither quoted nor escaped, and records whether the shell would expand it.
+    fn push_unquoted(&mut self, character: char, is_first: bool) {
+        match character {
+            '*' => self.wildcards.push(self.text.len()),
+            '?' | '[' => self.has_expansion = true,
+            '~' if is_first || self.text.ends_with(['=', ':']) => self.has_expansion = true,
+            '}' if self.has_open_brace_list() => self.has_expansion = true,
+            _ => {}
         }
-        format!("'{}'", self.text.replace('\'', r"'\''"))
+        self.text.push(character);
     }
+
+    /// Braces expand only around a comma or `..`, so `HEAD@{1}` is literal.
+    fn has_open_brace_list(&self) -> bool {
+        let Some((_, list)) = self.text.split_once('{') else {
+            return false;
+        };
+        list.contains(',') || list.contains("..")
+    }
+
+    /// Whether the shell passes the word on unchanged.
+    pub(crate) fn is_literal(&self) -> bool {
+        self.wildcards.is_empty() && !self.has_expansion
+    }
+
+    pub(crate) fn is_option(&self) -> bool {
+        self.text.starts_with('-')
+    }
+
+    pub(crate) fn ends_in_wildcard(&self) -> bool {
+        self.wildcards
+            .last()
+            .is_some_and(|offset| offset + 1 == self.text.len())
+    }
+
+    /// Whether `text` equals this word, with any text in place of each unquoted `*`.
+    pub(crate) fn matches(&self, text: &str) -> bool {
+        let after_wildcards = self.wildcards.iter().map(|offset| offset + 1);
+        let starts = [0].into_iter().chain(after_wildcards);
+        let ends = self.wildcards.iter().copied().chain([self.text.len()]);
+        let literal_parts = starts.zip(ends).map(|(start, end)| &self.text[start..end]);
+        wildcard(literal_parts, text)
+    }
+
+    /// Returns shell text that parses back to this word, if the word is literal. Any other word is left unquoted.
+    pub(crate) fn quoted(&self) -> String {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./:,=+@%".contains(c);
+        let needs_quotes = self.text.is_empty() || !self.text.chars().all(is_plain);
+        if self.is_literal() && needs_quotes {
+            format!("'{}'", self.text.replace('\'', r"'\''"))
+        } else {
+            self.text.clone()
+        }
+    }
+}
+
+/// The name of a program without its folder.
+pub(crate) fn base_name(program: &str) -> &str {
+    program.rsplit('/').next().unwrap_or(program)
 }
