@@ -1,4 +1,4 @@
-//! Where the configuration and the state are.
+//! Locates the controller's configuration file and state folder.
 
 use std::{
     env,
@@ -11,24 +11,22 @@ use std::{
     path::{self, Path, PathBuf},
 };
 
+use nix::unistd::{User, geteuid};
 use sandboxd_proto::{Failure, Reason, Result};
 use tokio::net::{UnixListener, UnixStream};
 
 #[derive(Clone, Debug)]
 pub struct Home {
+    /// The configuration file.
     pub config: PathBuf,
-    /// Only the controller's user may enter it.
+    /// The state folder, which only the controller's user may enter.
     pub state: PathBuf,
 }
 
 impl Home {
+    /// Uses `SANDBOXCTL_HOME` if it is set, and the XDG base directories otherwise.
     pub fn from_env() -> Result<Self> {
-        let set = |name| {
-            env::var_os(name)
-                .filter(|value| !value.is_empty())
-                .map(PathBuf::from)
-        };
-        if let Some(home) = set("SANDBOXCTL_HOME") {
+        if let Some(home) = path_from_env("SANDBOXCTL_HOME") {
             let home =
                 path::absolute(home).map_err(|error| Failure::io("find SANDBOXCTL_HOME", error))?;
             return Ok(Self {
@@ -36,37 +34,15 @@ impl Home {
                 state: home.join("state"),
             });
         }
-        let folder = |name, default| {
-            let base = set(name)
-                .filter(|base| base.is_absolute())
-                .or_else(|| Some(env::home_dir()?.join(default)));
-            base.map(|base| base.join("sandboxctl")).ok_or_else(|| {
-                Reason::Setup
-                    .because("this user has no home folder")
-                    .hint("set SANDBOXCTL_HOME")
-            })
-        };
         Ok(Self {
-            config: folder("XDG_CONFIG_HOME", ".config")?.join("config.toml"),
-            state: folder("XDG_STATE_HOME", ".local/state")?,
+            config: xdg_folder("XDG_CONFIG_HOME", ".config")?.join("config.toml"),
+            state: xdg_folder("XDG_STATE_HOME", ".local/state")?,
         })
     }
 
-    /// Makes the state folder, and resolves its links.
+    /// Creates the state folder, and returns this home with the folder's symbolic links resolved.
     pub fn prepare(&self) -> Result<Self> {
-        let prepare = || {
-            fs::create_dir_all(self.state.parent().unwrap_or(&self.state))?;
-            DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(&self.state)?;
-            if fs::metadata(&self.state)?.uid() != nix::unistd::geteuid().as_raw() {
-                return Err(io::Error::other("it belongs to another user"));
-            }
-            fs::set_permissions(&self.state, Permissions::from_mode(0o700))?;
-            fs::canonicalize(&self.state)
-        };
-        let state = prepare().map_err(|error| {
+        let state = create_private_folder(&self.state).map_err(|error| {
             let message = Failure::io(
                 format_args!("keep state in {}", self.state.display()),
                 error,
@@ -82,7 +58,7 @@ impl Home {
         })
     }
 
-    /// A folder that is emptied at each start.
+    /// A folder for temporary files, which is emptied when the controller starts.
     pub fn scratch(&self) -> PathBuf {
         self.state.join("scratch")
     }
@@ -91,15 +67,17 @@ impl Home {
         Socket(self.state.join("controller.sock"))
     }
 
-    /// What no sandbox may see, with links resolved, and what to call each.
+    /// The resolved paths that no sandbox may see, each with a description for error messages.
     pub fn private(&self) -> Vec<(PathBuf, &'static str)> {
-        user_homes()
-            .into_iter()
-            .map(|home| (home, "your home folder"))
-            .chain(self.own_files())
-            .collect()
+        let mut paths = Vec::new();
+        for home in user_homes() {
+            paths.push((home, "your home folder"));
+        }
+        paths.extend(self.own_files());
+        paths
     }
 
+    /// The part of [`Self::private`] that belongs to the controller.
     pub fn own_files(&self) -> [(PathBuf, &'static str); 2] {
         [
             (resolved(&self.state), "the controller's state"),
@@ -108,32 +86,69 @@ impl Home {
     }
 }
 
-/// By HOME and by the user's account, which may differ.
+/// The user's home folder according to `HOME` and according to their account. The two may differ.
 pub fn user_homes() -> Vec<PathBuf> {
-    let account = nix::unistd::User::from_uid(nix::unistd::geteuid())
-        .ok()
-        .flatten()
-        .map(|user| user.dir);
-    [env::home_dir(), account]
-        .into_iter()
-        .flatten()
-        .map(|home| resolved(&home))
-        .collect()
+    let mut homes = Vec::new();
+    if let Some(home) = env::home_dir() {
+        homes.push(resolved(&home));
+    }
+    if let Ok(Some(user)) = User::from_uid(geteuid()) {
+        homes.push(resolved(&user.dir));
+    }
+    homes
 }
 
-/// Resolves as much of a path as exists.
+/// Reads a path from an environment variable. An empty variable counts as unset.
+fn path_from_env(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable)
+        .filter(|value| !value.is_empty())
+        .map(PathBuf::from)
+}
+
+/// Our folder in the XDG base directory that `variable` names. `default` is relative to the user's home folder.
+fn xdg_folder(variable: &str, default: &str) -> Result<PathBuf> {
+    if let Some(base) = path_from_env(variable)
+        && base.is_absolute()
+    {
+        return Ok(base.join("sandboxctl"));
+    }
+    let Some(home) = env::home_dir() else {
+        return Err(Reason::Setup
+            .because("this user has no home folder")
+            .hint("set SANDBOXCTL_HOME"));
+    };
+    Ok(home.join(default).join("sandboxctl"))
+}
+
+/// Ensures that `path` is a folder that only this user can enter, and returns its canonical path.
+fn create_private_folder(path: &Path) -> io::Result<PathBuf> {
+    // The parents keep the default mode.
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    if fs::metadata(path)?.uid() != geteuid().as_raw() {
+        return Err(io::Error::other("it belongs to another user"));
+    }
+    fs::set_permissions(path, Permissions::from_mode(0o700))?;
+    fs::canonicalize(path)
+}
+
+/// Resolves the symbolic links in as much of a path as exists.
 fn resolved(path: &Path) -> PathBuf {
-    fs::canonicalize(path).unwrap_or_else(|_| match (path.parent(), path.file_name()) {
+    if let Ok(canonical) = fs::canonicalize(path) {
+        return canonical;
+    }
+    match (path.parent(), path.file_name()) {
         (Some(parent), Some(name)) => resolved(parent).join(name),
         _ => path.to_owned(),
-    })
+    }
 }
 
-/// A Unix socket at a path of any length. An address stops at 107 bytes, so it goes through the folder's descriptor.
+/// A Unix socket at a path of any length. A socket address holds only 107 bytes, so the socket is reached through a
+/// file descriptor of its folder.
 pub struct Socket(pub PathBuf);
 
 impl Socket {
-    /// Replaces whatever is there. The folders above it decide who may connect.
+    /// Listens at the path, replacing any file there. The permissions of the parent folders decide who may connect.
     pub fn listen(&self) -> io::Result<UnixListener> {
         let (_folder, address) = self.address()?;
         let _ = fs::remove_file(&self.0);
@@ -147,6 +162,7 @@ impl Socket {
         UnixStream::connect(address).await
     }
 
+    /// Returns the open folder and a short address, which is valid only while the folder stays open.
     fn address(&self) -> io::Result<(File, PathBuf)> {
         let folder = File::open(self.0.parent().unwrap_or(&self.0))?;
         let address = Path::new("/proc/self/fd").join(folder.as_raw_fd().to_string());

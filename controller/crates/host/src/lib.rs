@@ -1,8 +1,16 @@
-//! What the controller keeps and does on the host, below any sandbox or tool.
+//! The controller's resources on the host. This crate knows nothing of sandboxes' backends or of tools.
 //!
-//! [`home::Home`] names the state folder. In it, the [`store`] holds sandboxes and the history, and [`secrets`] holds the
-//! values that every result is redacted for. [`net`] makes every outbound connection, behind an address guard. A
-//! [`principal`] is whoever makes a request.
+//! [`home::Home`] locates the configuration and the state folder. In that folder, the [`store::Store`] holds sandboxes
+//! and the history of calls, and the [`secrets::Vault`] holds each team's secrets. A team's [`secrets::Redactor`] removes
+//! those secrets from results, and a [`store::Recorder`] applies it to all text that goes into the history. A
+//! [`principal::Principal`] is whoever makes a request, and limits what a lookup in the store finds.
+//!
+//! The other modules are the guarded ways in which the controller handles what it cannot trust:
+//!
+//! - [`net`] makes outbound connections, and refuses private addresses.
+//! - [`git`] runs the host's git without the user's configuration or hooks.
+//! - [`worker`] parses hostile input in a separate process.
+//! - [`folder`] inspects a host folder that is shared with a sandbox.
 
 pub mod folder;
 pub mod git;
@@ -15,9 +23,11 @@ pub mod stamp;
 pub mod store;
 pub mod worker;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use sandboxd_proto::{Reason, Result};
 
-/// Does work that blocks on a thread that may.
+/// Runs `work` on the thread pool for blocking calls. A panic in it becomes an internal error.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
@@ -26,9 +36,7 @@ pub async fn blocking<T: Send + 'static>(
         .map_err(|error| Reason::Internal.because(error.to_string()))?
 }
 
-/// Locks a mutex. A panic costs one request, so what it poisoned stays in use.
-pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
+/// Locks a mutex, even a poisoned one: a panic should cost one request, and not every later one.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

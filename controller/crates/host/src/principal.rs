@@ -1,52 +1,53 @@
-//! Who makes a request, and what they can see.
+//! Who makes a request, and what they may see and do.
 
 use std::fmt;
 
 use sandboxd_proto::{Reason, Result};
 use serde::{Deserialize, Serialize};
 
-/// Whose things are, where no team is named.
+/// The team that owns a resource if no team is named.
 pub const DEFAULT_TEAM: &str = "default";
 
-/// Each may do all that the one before may.
+/// Ordered by privilege: each role may do everything that the previous one may.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
-    /// Has one sandbox's tools and results.
+    /// Calls the tools of one sandbox, and reads their results.
     #[default]
     Caller,
     /// Creates and drives its team's sandboxes, from profiles.
     Orchestrator,
+    /// May do everything, including approving calls.
     Operator,
 }
 
 impl fmt::Display for Role {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(out)
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
     }
 }
 
-/// The default is a caller with no sandbox, who can do nothing.
+/// The identity behind a request. The default is a caller with no sandbox, who can do nothing.
 #[derive(Clone, Debug, Default)]
 pub struct Principal {
     pub role: Role,
-    /// Absent for an operator of every team.
+    /// `None` for an operator of every team.
     pub team: Option<String>,
     /// The ID of a caller's sandbox.
     pub sandbox: Option<String>,
-    /// May reach the host's files and the controller itself, which are no one team's.
+    /// May access the host's files and administer the controller, neither of which belongs to a team.
     pub owns_host: bool,
-    /// The ID of their token.
+    /// The ID of the token that the request came with.
     pub token: Option<String>,
-    /// It is this controller's own MCP server, which passes on what a client's user has answered.
+    /// Set for this controller's own MCP server, which relays the answers of a client's user.
     pub relays_answers: bool,
-    /// What the history calls them, if not by their role.
+    /// The name in the history, in place of the role.
     pub title: Option<&'static str>,
     pub trace: Option<TraceParent>,
 }
 
 impl Principal {
-    /// A process of the controller's own user.
+    /// A process that runs as the controller's own user.
     pub fn owner() -> Self {
         Self {
             role: Role::Operator,
@@ -63,25 +64,27 @@ impl Principal {
         }
     }
 
-    /// Whose are the things that they make.
+    /// The team that owns what this principal creates.
     pub fn own_team(&self) -> &str {
         self.team.as_deref().unwrap_or(DEFAULT_TEAM)
     }
 
+    /// Whether this principal may see all of a team's resources.
     pub fn sees_team(&self, team: &str) -> bool {
         self.role > Role::Caller && self.team.as_ref().is_none_or(|own| own == team)
     }
 
+    /// Whether this principal may see a sandbox, given its team and its ID.
     pub fn sees(&self, team: &str, sandbox: &str) -> bool {
         self.sees_team(team) || self.sandbox.as_deref() == Some(sandbox)
     }
 
-    /// An operator of every team may act for one.
+    /// Narrows this principal to `team`. Fails if the principal belongs to another team.
     pub fn for_team(self, team: &str) -> Result<Self> {
         check_name("team", team)?;
         match &self.team {
             Some(own) if own != team => Err(Reason::PermissionDenied
-                .because(format!("this token is of the team {own}"))
+                .because(format!("this token belongs to the team {own}"))
                 .hint("leave the team out")),
             _ => Ok(Self {
                 team: Some(team.into()),
@@ -90,16 +93,17 @@ impl Principal {
         }
     }
 
-    /// `action` completes "cannot ...".
-    pub fn must_be(&self, least: Role, action: &str) -> Result<()> {
-        if self.role >= least {
+    /// Fails unless the role is at least `required`. `action` completes "cannot ...".
+    pub fn must_be(&self, required: Role, action: &str) -> Result<()> {
+        if self.role >= required {
             return Ok(());
         }
         Err(Reason::PermissionDenied
             .because(format!("the role {} cannot {action}", self.role))
-            .hint(format!("that takes an {least}")))
+            .hint(format!("this needs the role {required}")))
     }
 
+    /// Fails unless this principal is an operator of every team. `action` completes "cannot ...".
     pub fn must_own_host(&self, action: &str) -> Result<()> {
         self.must_be(Role::Operator, action)?;
         if self.owns_host {
@@ -107,10 +111,10 @@ impl Principal {
         }
         Err(Reason::PermissionDenied
             .because(format!("the operator of one team cannot {action}"))
-            .hint("that takes an operator of every team"))
+            .hint("this needs an operator of every team"))
     }
 
-    /// For the history.
+    /// The name under which the history records this principal.
     pub fn actor(&self) -> String {
         match (self.title, &self.token) {
             (Some(title), _) => title.into(),
@@ -120,14 +124,14 @@ impl Principal {
     }
 }
 
-/// For sandboxes, snapshots, tokens and teams.
+/// Validates the name of a sandbox, snapshot, token or team. `kind` says which, for the error.
 pub fn check_name(kind: &str, name: &str) -> Result<()> {
-    let well_formed = name.len() <= 63
+    let is_valid = name.len() <= 63
         && name.starts_with(|first: char| first.is_ascii_alphanumeric())
         && name
             .chars()
             .all(|character| character.is_ascii_alphanumeric() || "_.-".contains(character));
-    if well_formed {
+    if is_valid {
         return Ok(());
     }
     Err(Reason::InvalidInput
@@ -135,7 +139,7 @@ pub fn check_name(kind: &str, name: &str) -> Result<()> {
         .hint("use up to 63 ASCII letters, digits, `_`, `.` and `-`, and start with a letter or digit"))
 }
 
-/// The caller's own span, from a W3C `traceparent`.
+/// The caller's tracing span, from a W3C `traceparent` header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TraceParent {
     pub trace: [u8; 16],
@@ -145,20 +149,23 @@ pub struct TraceParent {
 
 impl TraceParent {
     pub fn parse(header: &str) -> Option<Self> {
-        fn bytes<const N: usize>(field: Option<&str>) -> Option<[u8; N]> {
-            hex::decode(field?).ok()?.try_into().ok()
-        }
         let mut fields = header.trim().split('-');
-        let ([version], trace, span, [flags]) = (
-            bytes(fields.next())?,
-            bytes(fields.next())?,
-            bytes(fields.next())?,
-            bytes(fields.next())?,
-        );
-        (version != 0xff && trace != [0; 16] && span != [0; 8]).then_some(Self {
+        let [version] = decode_hex(fields.next()?)?;
+        let trace = decode_hex(fields.next()?)?;
+        let span = decode_hex(fields.next()?)?;
+        let [flags] = decode_hex(fields.next()?)?;
+        // The standard reserves these values as invalid.
+        if version == 0xff || trace == [0; 16] || span == [0; 8] {
+            return None;
+        }
+        Some(Self {
             trace,
             span,
             is_sampled: flags & 1 == 1,
         })
     }
+}
+
+fn decode_hex<const N: usize>(text: &str) -> Option<[u8; N]> {
+    hex::decode(text).ok()?.try_into().ok()
 }

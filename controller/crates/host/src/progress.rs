@@ -1,4 +1,4 @@
-//! Tells whoever waits how far a long transfer has come.
+//! Reports the progress of a long transfer to the client that waits for it.
 
 use std::{
     sync::{Arc, Mutex},
@@ -9,35 +9,36 @@ use sandboxd_proto::controller::Progress;
 
 use crate::lock;
 
-const EVERY: Duration = Duration::from_millis(100);
+const MIN_INTERVAL: Duration = Duration::from_millis(100);
 
-/// It passes on ten reports a second at most, and none at all for a transfer that is over at once.
+/// Forwards at most ten reports a second, and none for a transfer that ends within the first interval.
 #[derive(Clone)]
 pub struct ProgressReporter {
-    tell: Arc<dyn Fn(Progress) + Send + Sync>,
-    last: Arc<Mutex<Instant>>,
+    send: Arc<dyn Fn(Progress) + Send + Sync>,
+    last_report: Arc<Mutex<Instant>>,
 }
 
 impl ProgressReporter {
-    pub fn new(tell: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+    pub fn new(send: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         Self {
-            tell: Arc::new(tell),
-            last: Arc::new(Mutex::new(Instant::now())),
+            send: Arc::new(send),
+            last_report: Arc::new(Mutex::new(Instant::now())),
         }
     }
 
-    /// A `total` of 0 is not known.
+    /// Reports a count of bytes. A `total` of 0 means that the total is unknown.
     pub fn bytes(&self, action: &str, done: u64, total: u64) {
         self.report(action, done, total, true);
     }
 
+    /// Reports a count of items, such as files or objects.
     pub fn items(&self, action: &str, done: u64, total: u64) {
         self.report(action, done, total, false);
     }
 
-    /// For the start of something that the user should hear of even without a terminal.
+    /// Reports the start of a step that the user should see even without a terminal. This is not rate limited.
     pub fn announce(&self, action: &str) {
-        (self.tell)(Progress {
+        (self.send)(Progress {
             action: action.into(),
             announcement: true,
             ..Default::default()
@@ -45,10 +46,10 @@ impl ProgressReporter {
     }
 
     fn report(&self, action: &str, done: u64, total: u64, in_bytes: bool) {
-        let mut last = lock(&self.last);
-        if last.elapsed() >= EVERY {
-            *last = Instant::now();
-            (self.tell)(Progress {
+        let mut last_report = lock(&self.last_report);
+        if last_report.elapsed() >= MIN_INTERVAL {
+            *last_report = Instant::now();
+            (self.send)(Progress {
                 action: action.into(),
                 done,
                 total,

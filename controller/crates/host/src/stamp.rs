@@ -1,9 +1,12 @@
-//! Times and IDs.
+//! Timestamps and random IDs.
 
 use std::time::SystemTime;
 
 use sandboxd_proto::{Reason, Result};
 
+const CENTURY_MS: u64 = 100 * 365 * 24 * 3600 * 1000;
+
+/// The current time, in milliseconds since 1970.
 pub fn now_ms() -> i64 {
     SystemTime::UNIX_EPOCH
         .elapsed()
@@ -11,12 +14,12 @@ pub fn now_ms() -> i64 {
         .as_millis() as i64
 }
 
-/// No time lies more than a century ahead, so every one can be shown and waited for.
+/// Adds a duration to a timestamp. The duration is capped at a century, so the result can be formatted and waited for.
 pub fn later(now_ms: i64, by_ms: u64) -> i64 {
-    now_ms + by_ms.min(100 * 365 * 24 * 3600 * 1000) as i64
+    now_ms + by_ms.min(CENTURY_MS) as i64
 }
 
-/// `length` random bytes, in hex.
+/// Returns `length` random bytes, in hex.
 pub fn new_id(length: usize) -> Result<String> {
     let mut bytes = vec![0; length];
     getrandom::fill(&mut bytes)

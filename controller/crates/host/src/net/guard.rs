@@ -1,56 +1,66 @@
-//! Which addresses may be connected to. It does no I/O.
+//! Decides which addresses may be connected to. This module does no I/O.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use sandboxctl_config::HostPattern;
 use sandboxd_proto::{Reason, Result};
 
-/// Lets through public addresses, and the private ones that the operator opened.
+/// The IPv4 ranges that are not public unicast, as a first address and a prefix length.
+const RESERVED_V4: [([u8; 4], u32); 14] = [
+    ([0, 0, 0, 0], 8),       // This network
+    ([10, 0, 0, 0], 8),      // Private
+    ([100, 64, 0, 0], 10),   // Carrier-grade NAT
+    ([127, 0, 0, 0], 8),     // Loopback
+    ([169, 254, 0, 0], 16),  // Link-local, with the clouds' metadata services
+    ([172, 16, 0, 0], 12),   // Private
+    ([192, 0, 0, 0], 24),    // Protocol assignments
+    ([192, 0, 2, 0], 24),    // Documentation
+    ([192, 88, 99, 0], 24),  // 6to4 relays
+    ([192, 168, 0, 0], 16),  // Private
+    ([198, 18, 0, 0], 15),   // Benchmarking
+    ([198, 51, 100, 0], 24), // Documentation
+    ([203, 0, 113, 0], 24),  // Documentation
+    ([224, 0, 0, 0], 3),     // Multicast, reserved and broadcast
+];
+
+/// Allows public addresses, and the private ones that the operator has listed.
 #[derive(Clone)]
 pub struct Guard {
-    /// `None` for an address that the operator configured as a service, which is trusted.
-    pub(super) opened: Option<Vec<HostPattern>>,
-    /// The setting that opens more.
+    /// The private hosts that are allowed. `None` allows every address.
+    pub(super) allowed_private: Option<Vec<HostPattern>>,
+    /// The profile key that lists them, for the hint in a refusal.
     setting: &'static str,
 }
 
 impl Guard {
+    /// Allows every address. Use it only for a service whose address the operator configured.
     pub const TRUSTING: Self = Self {
-        opened: None,
+        allowed_private: None,
         setting: "",
     };
 
-    pub fn new(setting: &'static str, opened: &[HostPattern]) -> Self {
+    pub fn new(setting: &'static str, allowed_private: &[HostPattern]) -> Self {
         Self {
-            opened: Some(opened.to_vec()),
+            allowed_private: Some(allowed_private.to_vec()),
             setting,
         }
     }
 
-    /// Judges what needs no lookup: an address, or a name that always stands for this machine.
+    /// Checks a host that needs no DNS lookup: an IP address, or a name that always means this machine. Any other name
+    /// passes here, and its addresses are checked when it is resolved.
     pub fn check_name(&self, host: &str, port: u16) -> Result<()> {
-        match address_of(host) {
-            Some(address) => self.check(host, address, port),
-            None if host == "localhost" || host.ends_with(".localhost") => {
-                self.check(host, Ipv4Addr::LOCALHOST.into(), port)
-            }
-            None => Ok(()),
+        if let Some(address) = parse_ip(host) {
+            return self.check_address(host, address, port);
         }
+        if host == "localhost" || host.ends_with(".localhost") {
+            return self.check_address(host, Ipv4Addr::LOCALHOST.into(), port);
+        }
+        Ok(())
     }
 
-    /// Judges an address that `host` stands for.
-    pub(super) fn check(&self, host: &str, address: IpAddr, port: u16) -> Result<()> {
-        let opens = |pattern: &HostPattern| {
-            pattern.admits(host, port)
-                || (address_of(&pattern.host) == Some(address)
-                    && pattern.admits(&pattern.host, port))
-        };
-        if is_global(address)
-            || self
-                .opened
-                .as_ref()
-                .is_none_or(|opened| opened.iter().any(opens))
-        {
+    /// Checks one address that `host` resolves to.
+    pub(super) fn check_address(&self, host: &str, address: IpAddr, port: u16) -> Result<()> {
+        if is_global(address) || self.allows_private(host, address, port) {
             return Ok(());
         }
         Err(Reason::BlockedAddress
@@ -60,45 +70,58 @@ impl Guard {
                 self.setting
             )))
     }
+
+    /// Whether the operator has listed the host, by its name or by its address.
+    fn allows_private(&self, host: &str, address: IpAddr, port: u16) -> bool {
+        let Some(patterns) = &self.allowed_private else {
+            return true;
+        };
+        patterns.iter().any(|pattern| {
+            let names_address = parse_ip(&pattern.host) == Some(address);
+            pattern.admits(host, port) || (names_address && pattern.admits(&pattern.host, port))
+        })
+    }
+
+    pub(super) fn allows_everything(&self) -> bool {
+        self.allowed_private.is_none()
+    }
 }
 
-pub(super) fn address_of(host: &str) -> Option<IpAddr> {
+/// Parses a host that is an IP address, with or without the brackets of IPv6.
+pub(super) fn parse_ip(host: &str) -> Option<IpAddr> {
     host.trim_matches(['[', ']']).parse().ok()
 }
 
-/// Whether it is a unicast address of the public internet. An IPv4 address inside an IPv6 one is judged as itself.
+/// Whether `address` is a unicast address of the public internet.
 fn is_global(address: IpAddr) -> bool {
-    const SPECIAL: [([u8; 4], u32); 14] = [
-        ([0, 0, 0, 0], 8),
-        ([10, 0, 0, 0], 8),
-        ([100, 64, 0, 0], 10),
-        ([127, 0, 0, 0], 8),
-        ([169, 254, 0, 0], 16),
-        ([172, 16, 0, 0], 12),
-        ([192, 0, 0, 0], 24),
-        ([192, 0, 2, 0], 24),
-        ([192, 88, 99, 0], 24),
-        ([192, 168, 0, 0], 16),
-        ([198, 18, 0, 0], 15),
-        ([198, 51, 100, 0], 24),
-        ([203, 0, 113, 0], 24),
-        ([224, 0, 0, 0], 3),
-    ];
     match address {
-        IpAddr::V4(address) => SPECIAL.iter().all(|(start, bits)| {
-            (address.to_bits() ^ u32::from_be_bytes(*start)) >> (32 - bits) != 0
-        }),
-        IpAddr::V6(address) => match address.segments() {
-            // Mapped, NAT64 and 6to4.
-            [0, 0, 0, 0, 0, 0xffff, high, low]
-            | [0x64, 0xff9b, 0, 0, 0, 0, high, low]
-            | [0x2002, high, low, ..] => {
-                is_global(Ipv4Addr::from_bits(u32::from(high) << 16 | u32::from(low)).into())
-            }
-            // Protocol assignments such as Teredo, and documentation.
-            [0x2001, ..0x200 | 0xdb8, ..] | [0x3fff, ..0x1000, ..] => false,
-            [first, ..] => first >> 13 == 1,
-        },
+        IpAddr::V4(address) => is_global_v4(address),
+        IpAddr::V6(address) => is_global_v6(address),
+    }
+}
+
+fn is_global_v4(address: Ipv4Addr) -> bool {
+    for (first, prefix_length) in RESERVED_V4 {
+        let host_bits = 32 - prefix_length;
+        if address.to_bits() >> host_bits == u32::from_be_bytes(first) >> host_bits {
+            return false;
+        }
+    }
+    true
+}
+
+fn is_global_v6(address: Ipv6Addr) -> bool {
+    match address.segments() {
+        // IPv4-mapped, NAT64 and 6to4 addresses are judged by the IPv4 address inside them.
+        [0, 0, 0, 0, 0, 0xffff, high, low]
+        | [0x64, 0xff9b, 0, 0, 0, 0, high, low]
+        | [0x2002, high, low, ..] => {
+            is_global_v4(Ipv4Addr::from_bits(u32::from(high) << 16 | u32::from(low)))
+        }
+        // Protocol assignments such as Teredo, and documentation.
+        [0x2001, ..0x200 | 0xdb8, ..] | [0x3fff, ..0x1000, ..] => false,
+        // Global unicast is 2000::/3.
+        [first, ..] => first >> 13 == 1,
     }
 }
 

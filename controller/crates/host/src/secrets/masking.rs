@@ -1,63 +1,74 @@
-//! Blots secrets out of bytes that stream by. Lengths stay as they are.
+//! Overwrites secrets in a stream of bytes with `*`, which keeps the stream's length.
 //!
-//! Which bytes wait never depends on a secret's value: a sandbox that can have its guesses echoed would learn it from
-//! that, a byte at a time.
+//! Which bytes are held back never depends on a secret's value. Otherwise a sandbox that can have its guesses echoed
+//! could learn the secret from the delay, a byte at a time.
 
 use std::sync::Arc;
 
 use super::Redactor;
 
-/// No encoder wraps its lines sooner.
-const MIN_WRAPPED: usize = 16;
+/// No encoder wraps base64 into shorter lines.
+const MIN_WRAPPED_LINE_BYTES: usize = 16;
 
 pub struct Masking {
     redactor: Arc<Redactor>,
-    held: Vec<u8>,
+    pending: Vec<u8>,
 }
 
 impl Masking {
     pub fn new(redactor: Arc<Redactor>) -> Self {
         Self {
             redactor,
-            held: Vec::new(),
+            pending: Vec::new(),
         }
     }
 
-    /// Returns the bytes that are now sure. A secret in a header goes on past a line break only as wrapped base64.
-    pub fn push(&mut self, piece: &[u8]) -> Vec<u8> {
-        self.held.extend_from_slice(piece);
-        let least = self.held.len().saturating_sub(self.redactor.reach);
-        let ends_line = |end: &usize| {
-            self.held[..*end]
-                .strip_suffix(b"\n")
-                .is_some_and(|line| !may_be_wrapped(line))
-        };
-        self.release((least..=self.held.len()).rfind(ends_line).unwrap_or(least))
+    /// Adds a chunk, and returns the masked bytes that are now safe to send.
+    pub fn push(&mut self, chunk: &[u8]) -> Vec<u8> {
+        self.pending.extend_from_slice(chunk);
+        self.release(self.safe_end())
     }
 
+    /// Returns all of the remaining bytes, masked.
     pub fn finish(mut self) -> Vec<u8> {
-        self.release(self.held.len())
+        self.release(self.pending.len())
     }
 
-    fn release(&mut self, mut end: usize) -> Vec<u8> {
-        for range in self.redactor.places(&self.held, end) {
-            end = end.max(range.end);
-            self.held[range].fill(b'*');
+    /// The offset before which no incomplete secret can start.
+    ///
+    /// The masked secrets are sent in headers, so one can span a line break only as wrapped base64. Any other complete
+    /// line is safe at once.
+    fn safe_end(&self) -> usize {
+        let len = self.pending.len();
+        let always_safe = len.saturating_sub(self.redactor.max_match_len());
+        for end in (always_safe..=len).rev() {
+            if let Some(line) = self.pending[..end].strip_suffix(b"\n")
+                && !may_be_wrapped_base64(line)
+            {
+                return end;
+            }
         }
-        let rest = self.held.split_off(end);
-        std::mem::replace(&mut self.held, rest)
+        always_safe
+    }
+
+    /// Masks and returns the bytes before `end`, along with the rest of a secret that spans `end`.
+    fn release(&mut self, mut end: usize) -> Vec<u8> {
+        for range in self.redactor.ranges_to_hide(&self.pending, end) {
+            end = end.max(range.end);
+            self.pending[range].fill(b'*');
+        }
+        let rest = self.pending.split_off(end);
+        std::mem::replace(&mut self.pending, rest)
     }
 }
 
-fn may_be_wrapped(line: &[u8]) -> bool {
-    let end = line
-        .strip_suffix(b"\r")
-        .unwrap_or(line)
-        .last_chunk::<MIN_WRAPPED>();
-    end.is_some_and(|end| {
-        end.iter()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"+/-_".contains(byte))
-    })
+fn may_be_wrapped_base64(line: &[u8]) -> bool {
+    let line = line.strip_suffix(b"\r").unwrap_or(line);
+    let Some(tail) = line.last_chunk::<MIN_WRAPPED_LINE_BYTES>() else {
+        return false;
+    };
+    tail.iter()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"+/-_".contains(byte))
 }
 
 #[cfg(test)]

@@ -1,327 +1,220 @@
-//! Finds secrets in text and in streams: as they are, URL-encoded, escaped for JSON, in hex, in
-//! UTF-16, and in base64 at any offset.
+//! Finds secrets in text, in any of the encodings in [`patterns`], and replaces them.
 
-use std::{borrow::Cow, ops::Range, sync::Arc};
+use std::{borrow::Cow, cmp::Reverse, ops::Range};
 
-use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use regex::bytes::{Regex, RegexBuilder};
 use sandboxd_proto::{Failure, Reason, Result};
 use secrecy::{ExposeSecret, SecretString};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-/// What is shown in place of a secret.
+use super::patterns;
+
+/// The text that replaces a secret.
 pub const REDACTED: &str = "[redacted]";
-/// The base64 of anything shorter would turn up by chance.
-const MIN_ENCODED: usize = 6;
-/// A line this long of a secret of several lines is a secret by itself. `read` and `grep` put text between lines.
-const MIN_LINE: usize = 8;
 
-/// A token that was cut is known by pieces of this length: the one after its middle, and its last unless the two overlap.
-/// If any piece would do, one that starts with known text would let an agent guess the rest a character at a time.
-const PIECE: usize = 12;
+/// No encoding takes more than this many bytes for each byte of a secret.
+const MAX_ENCODED_GROWTH: usize = 8;
 
-/// It has no `Debug`, because its pattern spells the secrets out.
+/// Matches a fixed set of secrets. The default matches nothing.
+///
+/// This type must not implement `Debug`, because its patterns spell out the secrets.
 #[derive(Default)]
 pub struct Redactor {
-    pattern: Option<Regex>,
-    /// Also matches the pieces of tokens.
-    shown: Option<Regex>,
-    lowered: Vec<String>,
-    /// No match is longer.
-    pub(super) reach: usize,
+    /// Matches a whole secret, or a whole line of one.
+    whole: Option<Regex>,
+    /// Matches everything that is redacted: what `whole` matches, and the fragments of tokens.
+    whole_or_fragment: Option<Regex>,
+    lowercase_secrets: Vec<String>,
+    max_secret_len: usize,
 }
 
 impl Redactor {
     pub(super) fn new(secrets: &[SecretString]) -> Result<Self> {
-        let mut values: Vec<&str> = secrets.iter().map(ExposeSecret::expose_secret).collect();
+        let mut secrets: Vec<&str> = secrets.iter().map(ExposeSecret::expose_secret).collect();
         // Where one secret starts with another, the longer must be tried first.
-        values.sort_by_key(|value| std::cmp::Reverse(value.len()));
-        let lines = values
-            .iter()
-            .filter(|value| value.contains('\n'))
-            .flat_map(|value| value.lines().map(str::trim));
-        let lines = lines
-            .filter(|line| line.len() >= MIN_LINE && !line.starts_with("-----"))
-            .map(spelt);
-        let forms: Vec<_> = values
-            .iter()
-            .flat_map(|value| forms(value))
-            .chain(lines)
-            .collect();
-        let is_token = |value: &&&str| {
-            value.len() >= 2 * PIECE
-                && value.bytes().all(|byte| byte.is_ascii_graphic())
-                && !value.contains("://")
-        };
-        let pieces = values.iter().filter(is_token).flat_map(|token| {
-            let last = (token.len() >= 4 * PIECE).then(|| token.len() - PIECE);
-            [token.len() / 2]
-                .into_iter()
-                .chain(last)
-                .map(|start| regex::escape(&token[start..][..PIECE]))
-        });
-        let too_many = || {
-            Reason::LimitExceeded
-                .because("the secrets are too many to watch for")
-                .hint("remove some")
-        };
-        let build = |forms: &[String]| {
-            let built = RegexBuilder::new(&forms.join("|"))
-                .unicode(false)
-                .size_limit(1 << 30)
-                .dfa_size_limit(16 << 20)
-                .build();
-            built.map(Some).map_err(|_| too_many())
-        };
-        let (pattern, shown) = (build(&forms)?, build(&[forms, pieces.collect()].concat())?);
+        secrets.sort_by_key(|secret| Reverse(secret.len()));
+
+        let mut alternatives = Vec::new();
+        for secret in &secrets {
+            alternatives.extend(patterns::whole_secret(secret));
+        }
+        for secret in &secrets {
+            alternatives.extend(patterns::single_lines(secret));
+        }
+        let whole = compile(&alternatives)?;
+        for secret in &secrets {
+            alternatives.extend(patterns::token_fragments(secret));
+        }
+        let whole_or_fragment = compile(&alternatives)?;
+
         Ok(Self {
-            pattern,
-            shown,
-            lowered: values.iter().map(|value| value.to_lowercase()).collect(),
-            reach: values.first().map_or(0, |longest| 8 * longest.len()),
+            whole: Some(whole),
+            whole_or_fragment: Some(whole_or_fragment),
+            lowercase_secrets: secrets.iter().map(|secret| secret.to_lowercase()).collect(),
+            max_secret_len: secrets.first().map_or(0, |longest| longest.len()),
         })
     }
 
     /// Whether [`text`](Self::text) would hide any part of `text`.
     pub fn would_redact(&self, text: &str) -> bool {
-        self.shown
+        self.whole_or_fragment
             .as_ref()
-            .is_some_and(|shown| shown.is_match(text.as_bytes()))
+            .is_some_and(|pattern| pattern.is_match(text.as_bytes()))
     }
 
+    /// Replaces each secret in `text`, and each truncated token, with [`REDACTED`].
     pub fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
         if !self.would_redact(text) {
-            return text.into();
+            return Cow::Borrowed(text);
         }
-        let mut clean = String::new();
-        self.emit_before(text, text.len(), &mut |piece| clean.push_str(piece));
-        clean.into()
+        let mut redacted = String::new();
+        self.emit_before(text, text.len(), &mut |part| redacted.push_str(part));
+        Cow::Owned(redacted)
     }
 
+    /// Redacts every string in `value`, including the keys of objects.
     pub fn json(&self, value: &mut Value) {
         match value {
             Value::String(text) => {
-                if let Cow::Owned(clean) = self.text(text) {
-                    *text = clean
+                if let Cow::Owned(redacted) = self.text(text) {
+                    *text = redacted;
                 }
             }
-            Value::Array(items) => items.iter_mut().for_each(|item| self.json(item)),
+            Value::Array(items) => {
+                for item in items {
+                    self.json(item);
+                }
+            }
             Value::Object(fields) => {
-                if fields
-                    .keys()
-                    .any(|name| matches!(self.text(name), Cow::Owned(_)))
-                {
-                    let named = std::mem::take(fields).into_iter();
-                    *fields = named
-                        .map(|(name, field)| (self.text(&name).into_owned(), field))
-                        .collect();
+                self.redact_keys(fields);
+                for field in fields.values_mut() {
+                    self.json(field);
                 }
-                fields.values_mut().for_each(|field| self.json(field))
             }
-            _ => {}
+            Value::Null | Value::Bool(_) | Value::Number(_) => {}
         }
     }
 
-    pub fn failure(
-        &self,
-        Failure {
-            reason,
-            message,
-            hint,
-        }: Failure,
-    ) -> Failure {
-        Failure {
-            reason,
-            message: self.text(&message).into_owned(),
-            hint: hint.map(|hint| self.text(&hint).into_owned()),
+    fn redact_keys(&self, fields: &mut Map<String, Value>) {
+        if !fields.keys().any(|key| self.would_redact(key)) {
+            return;
+        }
+        for (key, value) in std::mem::take(fields) {
+            fields.insert(self.text(&key).into_owned(), value);
         }
     }
 
+    /// Redacts a failure's message and hint.
+    pub fn failure(&self, failure: Failure) -> Failure {
+        Failure {
+            reason: failure.reason,
+            message: self.text(&failure.message).into_owned(),
+            hint: failure.hint.map(|hint| self.text(&hint).into_owned()),
+        }
+    }
+
+    /// Whether `bytes` hold a whole secret, or a whole line of one. A fragment of a token does not count.
     pub fn finds(&self, bytes: &[u8]) -> bool {
-        self.pattern
+        self.whole
             .as_ref()
             .is_some_and(|pattern| pattern.is_match(bytes))
     }
 
-    /// For text that has lost its case, such as the name of a header.
+    /// Whether text that was converted to lower case, such as the name of a header, holds a secret.
     pub fn finds_in_any_case(&self, text: &str) -> bool {
-        self.lowered.iter().any(|secret| text.contains(secret))
+        self.lowercase_secrets
+            .iter()
+            .any(|secret| text.contains(secret))
     }
 
-    /// What must be hidden, of all that starts before `end`. Matches that overlap make one place.
-    pub(super) fn places(&self, bytes: &[u8], end: usize) -> Vec<Range<usize>> {
-        let (mut places, mut from) = (Vec::<Range<usize>>::new(), 0);
-        while let Some(found) = self
-            .shown
-            .as_ref()
-            .and_then(|shown| shown.find_at(bytes, from))
-        {
-            let (mut place, done) = (found.range(), places.last().map_or(0, |last| last.end));
-            from = place.start + 1;
-            if place.end <= done {
+    pub(super) fn has_no_secrets(&self) -> bool {
+        self.whole.is_none()
+    }
+
+    /// An upper bound on the length of a match, and so on how much of a stream must be held back.
+    pub(super) fn max_match_len(&self) -> usize {
+        MAX_ENCODED_GROWTH * self.max_secret_len
+    }
+
+    /// Returns the ranges to hide that start before `end`, in order. Overlapping matches are merged into one range.
+    pub(super) fn ranges_to_hide(&self, bytes: &[u8], end: usize) -> Vec<Range<usize>> {
+        let mut ranges: Vec<Range<usize>> = Vec::new();
+        let Some(pattern) = &self.whole_or_fragment else {
+            return ranges;
+        };
+        let mut search_from = 0;
+        while let Some(found) = pattern.find_at(bytes, search_from) {
+            // Another secret may start inside this match.
+            search_from = found.start() + 1;
+            let hidden_until = ranges.last().map_or(0, |last| last.end);
+            if found.end() <= hidden_until {
                 continue;
             }
-            if !self.finds(found.as_bytes()) {
-                // The word around a piece goes with it, whether or not the rest of that is right.
-                let in_word = |byte: &&u8| byte.is_ascii_alphanumeric() || b"_-+/.".contains(byte);
-                place.start -= bytes[..place.start]
-                    .iter()
-                    .rev()
-                    .take(self.reach / 8)
-                    .take_while(in_word)
-                    .count();
-                place.end += bytes[place.end..]
-                    .iter()
-                    .take(self.reach / 8)
-                    .take_while(in_word)
-                    .count();
-            }
-            match places.last_mut() {
-                Some(last) if place.start < last.end => last.end = place.end,
-                _ if place.start < end => places.push(place),
+            let is_whole = self.finds(found.as_bytes());
+            let range = if is_whole {
+                found.range()
+            } else {
+                self.widen_to_word(bytes, found.range())
+            };
+            match ranges.last_mut() {
+                Some(last) if range.start < last.end => last.end = range.end,
+                _ if range.start < end => ranges.push(range),
                 _ => break,
             }
         }
-        places
+        ranges
     }
 
-    /// Emits `text` up to `end`, or up to the end of a match that starts before it. Returns how far that was.
-    fn emit_before(&self, text: &str, end: usize, emit: &mut impl FnMut(&str)) -> usize {
-        let mut done = 0;
-        for place in self.places(text.as_bytes(), end) {
-            emit(&text[done..text.floor_char_boundary(place.start).max(done)]);
+    /// Widens the range of a token's fragment to the word around it. The word is hidden whether or not the rest of it
+    /// matches the token, so that the result cannot confirm a guess.
+    fn widen_to_word(&self, bytes: &[u8], fragment: Range<usize>) -> Range<usize> {
+        let is_word_byte = |byte: &&u8| byte.is_ascii_alphanumeric() || b"_-+/.".contains(byte);
+        let before = bytes[..fragment.start].iter().rev();
+        let after = bytes[fragment.end..].iter();
+        let max = self.max_secret_len;
+        let start = fragment.start - before.take(max).take_while(is_word_byte).count();
+        let end = fragment.end + after.take(max).take_while(is_word_byte).count();
+        start..end
+    }
+
+    /// Emits `text` in redacted form up to `end`, or further if a match spans `end`. Returns the offset that it reached.
+    pub(super) fn emit_before(&self, text: &str, end: usize, emit: &mut impl FnMut(&str)) -> usize {
+        let mut position = 0;
+        for range in self.ranges_to_hide(text.as_bytes(), end) {
+            let start = text.floor_char_boundary(range.start).max(position);
+            emit(&text[position..start]);
             emit(REDACTED);
-            done = text.ceil_char_boundary(place.end);
+            position = text.ceil_char_boundary(range.end);
         }
-        emit(&text[done..end.max(done)]);
-        end.max(done)
+        let end = end.max(position);
+        emit(&text[position..end]);
+        end
     }
 }
 
-/// Redacts text that comes in pieces. It holds back what could be the start of a secret.
-pub struct Redacting {
-    pub redactor: Arc<Redactor>,
-    held: String,
-}
-
-impl Redacting {
-    pub fn new(redactor: Arc<Redactor>) -> Self {
-        Self {
-            redactor,
-            held: String::new(),
-        }
-    }
-
-    pub fn push(&mut self, text: &str, emit: &mut impl FnMut(&str)) {
-        if self.redactor.pattern.is_none() {
-            return emit(text);
-        }
-        self.held.push_str(text);
-        if self.held.len() >= 4 * self.redactor.reach {
-            let sure = self
-                .held
-                .floor_char_boundary(self.held.len() - self.redactor.reach);
-            let done = self.redactor.emit_before(&self.held, sure, emit);
-            self.held.drain(..done);
-        }
-    }
-
-    pub fn finish(&mut self, emit: &mut impl FnMut(&str)) {
-        let held = std::mem::take(&mut self.held);
-        self.redactor.emit_before(&held, held.len(), emit);
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.held.is_empty()
-    }
-}
-
-/// Looks for a secret in bytes that come in pieces.
-pub struct Watch<'a> {
-    redactor: &'a Redactor,
-    recent: Vec<u8>,
-}
-
-impl<'a> Watch<'a> {
-    pub fn new(redactor: &'a Redactor) -> Self {
-        Self {
-            redactor,
-            recent: Vec::new(),
-        }
-    }
-
-    pub fn finds(&mut self, piece: &[u8]) -> bool {
-        self.recent
-            .drain(..self.recent.len().saturating_sub(self.redactor.reach));
-        self.recent.extend_from_slice(piece);
-        self.redactor.finds(&self.recent)
-    }
-}
-
-fn forms(secret: &str) -> Vec<String> {
-    let mut forms = vec![spelt(secret)];
-    if secret.len() >= MIN_ENCODED {
-        forms.extend((0..3).map(|offset| in_base64(secret, offset)));
-        forms.push(format!("(?i:{})", hex::encode(secret)));
-        // ASCII in UTF-16 or UTF-32, in either order.
-        forms.push(
-            Vec::from_iter(secret.bytes().map(|byte| format!(r"\x{byte:02x}"))).join(r"\x00{1,3}"),
-        );
-    }
-    forms
-}
-
-/// Each character as itself, or in any of its escapes. Encoders differ in which characters they escape.
-fn spelt(text: &str) -> String {
-    let character = |character: char| {
-        let bytes = character.to_string().into_bytes();
-        let each = |prefix: &str| {
-            bytes
-                .iter()
-                .map(|byte| format!("{prefix}{byte:02x}"))
-                .collect::<String>()
-        };
-        let units: String = character
-            .encode_utf16(&mut [0; 2])
-            .iter()
-            .map(|unit| format!(r"\\u{unit:04x}"))
-            .collect();
-        let other = match character {
-            ' ' => r"|\+".to_owned(),
-            '\n' => r"|\\n|\r\n".to_owned(),
-            '\r' => r"|\\r".to_owned(),
-            '\t' => r"|\\t".to_owned(),
-            _ if character.is_ascii_punctuation() => format!(r"|\\{}", each(r"\x")),
-            _ => String::new(),
-        };
-        let escaped = if character.is_ascii_alphanumeric() {
-            each("%")
-        } else {
-            format!("{}|{units}", each("%"))
-        };
-        format!("(?:(?i:{escaped}){other}|{})", each(r"\x"))
-    };
-    text.chars().map(character).collect()
-}
-
-/// The characters that depend on the secret alone when `offset` bytes come before it. Lines may be wrapped anywhere.
-fn in_base64(secret: &str, offset: usize) -> String {
-    let encoded = BASE64_STANDARD_NO_PAD.encode([&[0; 2][..offset], secret.as_bytes()].concat());
-    let own = &encoded[(offset * 4).div_ceil(3)..(offset + secret.len()) * 4 / 3];
-    let characters = own.chars().map(|character| match character {
-        '+' => "(?:[-+]|%2[bB])".to_owned(),
-        '/' => "(?:[_/]|%2[fF])".to_owned(),
-        plain => plain.to_string(),
-    });
-    characters.collect::<Vec<_>>().join(r"(?:\r?\n)?")
+fn compile(alternatives: &[String]) -> Result<Regex> {
+    RegexBuilder::new(&alternatives.join("|"))
+        .unicode(false)
+        .size_limit(1 << 30)
+        .dfa_size_limit(16 << 20)
+        .build()
+        // The library's error is not passed on, because it may quote the pattern.
+        .map_err(|_| {
+            Reason::LimitExceeded
+                .because("there are too many secrets to redact")
+                .hint("remove some")
+        })
 }
 
 #[cfg(test)]
 mod tests {
-    use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE};
+    use std::sync::Arc;
+
+    use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE, Engine};
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
+    use crate::secrets::{Redacting, Watch, patterns::FRAGMENT_BYTES};
 
     const SECRET: &str = "made-up/\"tökén\" ~~~?+1";
 
@@ -380,10 +273,10 @@ mod tests {
     fn a_known_start_of_a_token_does_not_tell_a_right_guess_at_more_from_a_wrong_one() {
         let token = "made_up_prefix_4kP9xQ2mZ7vB1nC8dF3gH6jL";
         let redactor = Redactor::new(&[token.into()]).unwrap();
-        for end in 1..token.len() / 2 + PIECE {
+        for end in 1..token.len() / 2 + FRAGMENT_BYTES {
             assert_eq!(redactor.text(&token[..end]), &token[..end]);
         }
-        let known = &token[..token.len() / 2 + PIECE];
+        let known = &token[..token.len() / 2 + FRAGMENT_BYTES];
         assert_eq!(
             [
                 redactor.text(&token[..known.len() + 1]),
@@ -408,7 +301,8 @@ mod tests {
 
     #[test]
     fn fuzzed_text_keeps_no_secret_however_it_is_cut() {
-        let (redactor, encoded) = (redactor(), BASE64_STANDARD.encode(format!("a:{SECRET}")));
+        let redactor = redactor();
+        let encoded = BASE64_STANDARD.encode(format!("a:{SECRET}"));
         sandboxd_fuzz::run(
             &[
                 format!("a {SECRET}{SECRET} b"),
@@ -418,11 +312,9 @@ mod tests {
             ],
             |input| {
                 let text = String::from_utf8_lossy(input);
-                let (whole, mut stream, mut clean) = (
-                    redactor.text(&text),
-                    Redacting::new(redactor.clone()),
-                    String::new(),
-                );
+                let whole = redactor.text(&text);
+                let mut stream = Redacting::new(redactor.clone());
+                let mut clean = String::new();
                 for characters in text.chars().collect::<Vec<_>>().chunks(1 + input.len() % 9) {
                     stream.push(&String::from_iter(characters), &mut |piece| {
                         clean.push_str(piece)
@@ -444,8 +336,10 @@ mod tests {
         #[test]
         fn a_secret_is_found_wherever_pieces_end(gaps in prop::collection::vec(0..900_usize, 1..6), piece in 1..700_usize) {
             let parts: Vec<_> = gaps.iter().map(|gap| "€".repeat(*gap)).collect();
-            let (text, redactor) = (parts.join(SECRET), redactor());
-            let (mut stream, mut clean) = (Redacting::new(redactor.clone()), String::new());
+            let text = parts.join(SECRET);
+            let redactor = redactor();
+            let mut stream = Redacting::new(redactor.clone());
+            let mut clean = String::new();
             for characters in text.chars().collect::<Vec<_>>().chunks(piece) {
                 stream.push(&String::from_iter(characters), &mut |piece| clean.push_str(piece));
             }

@@ -1,6 +1,10 @@
-//! Files that outlast their sandbox. Each has a row, and a file that is named by its ID.
+//! Artifacts: files that outlive their sandbox. Each has a row in the `artifacts` table, and a file named by its ID.
 
-use std::{fs, io::Write, path::PathBuf};
+use std::{
+    fs,
+    io::{self, Write},
+    path::PathBuf,
+};
 
 use rusqlite::{Row, params};
 use sandboxd_proto::{Failure, Reason, Result, controller::Artifact};
@@ -10,23 +14,25 @@ use tempfile::NamedTempFile;
 use super::{Store, leaves_room};
 use crate::stamp::{new_id, now_ms};
 
-const MAX_BYTES: u64 = 1 << 30;
-const MAX_OF_TEAM: u64 = 32 << 30;
+const MAX_ARTIFACT_BYTES: u64 = 1 << 30;
+const MAX_BYTES_PER_TEAM: u64 = 32 << 30;
+/// The columns that [`read_artifact`] reads, in order.
 const COLUMNS: &str = "id, team, sandbox, name, media_type, size, sha256, created_ms";
 
-/// An artifact that is being written. Dropping it leaves nothing.
+/// An artifact that is being written. Dropping the draft deletes its file.
 pub struct Draft {
     file: NamedTempFile,
     hash: Sha256,
-    facts: Artifact,
+    metadata: Artifact,
 }
 
 impl Draft {
+    /// Appends bytes. Fails if the artifact gets too large, or the disk too full.
     pub fn push(&mut self, bytes: &[u8]) -> Result<()> {
-        self.facts.size += bytes.len() as u64;
-        if self.facts.size > MAX_BYTES {
+        self.metadata.size += bytes.len() as u64;
+        if self.metadata.size > MAX_ARTIFACT_BYTES {
             return Err(Reason::LimitExceeded
-                .because(format!("{} is larger than 1 GiB", self.facts.name))
+                .because(format!("{} is larger than 1 GiB", self.metadata.name))
                 .hint("split it, or compress it"));
         }
         if !leaves_room(self.file.as_file(), bytes.len()) {
@@ -35,16 +41,17 @@ impl Draft {
                 .hint("the operator must make room"));
         }
         self.hash.update(bytes);
-        self.file.write_all(bytes).map_err(cannot)
+        self.file.write_all(bytes).map_err(storage_failure)
     }
 }
 
 impl Store {
+    /// Starts an artifact, which [`Self::keep_artifacts`] stores once it is complete.
     pub fn draft(&self, team: &str, sandbox: &str, name: &str) -> Result<Draft> {
         let media_type = mime_guess::from_path(name)
             .first_or_octet_stream()
             .to_string();
-        let facts = Artifact {
+        let metadata = Artifact {
             id: new_id(8)?,
             team: team.into(),
             sandbox: sandbox.into(),
@@ -53,137 +60,136 @@ impl Store {
             ..Default::default()
         };
         Ok(Draft {
-            file: NamedTempFile::new_in(self.state.join("scratch")).map_err(cannot)?,
+            file: NamedTempFile::new_in(self.state_folder.join("scratch"))
+                .map_err(storage_failure)?,
             hash: Sha256::new(),
-            facts,
+            metadata,
         })
     }
 
-    /// It waits for the disk.
+    /// Stores drafts, which must all belong to one team. Blocks until they are on disk.
     pub fn keep_artifacts(&self, drafts: Vec<Draft>) -> Result<Vec<Artifact>> {
-        let Some(team) = drafts.first().map(|draft| draft.facts.team.clone()) else {
+        let Some(first) = drafts.first() else {
             return Ok(Vec::new());
         };
-        let sum = "SELECT coalesce(sum(max(size, 4096)), 0) FROM artifacts WHERE team = ?";
-        let used: i64 = self.with(|database| database.query_row(sum, [&team], |row| row.get(0)))?;
-        if used as u64 + drafts.iter().map(|draft| draft.facts.size).sum::<u64>() > MAX_OF_TEAM {
+        let new_bytes = drafts.iter().map(|draft| draft.metadata.size).sum();
+        self.check_artifact_quota(&first.metadata.team, new_bytes)?;
+        fs::create_dir_all(self.artifact_folder()).map_err(storage_failure)?;
+        let mut artifacts = Vec::new();
+        for draft in drafts {
+            artifacts.push(self.persist_draft(draft)?);
+        }
+        self.sync()?;
+        Ok(artifacts)
+    }
+
+    fn check_artifact_quota(&self, team: &str, new_bytes: u64) -> Result<()> {
+        // Even an empty file counts as one block, which bounds the number of artifacts.
+        let select = "SELECT coalesce(sum(max(size, 4096)), 0) FROM artifacts WHERE team = ?";
+        let used_bytes: i64 = self.query_one(select, [team], |row| row.get(0))?;
+        if used_bytes as u64 + new_bytes > MAX_BYTES_PER_TEAM {
             return Err(Reason::LimitExceeded
                 .because("this team's artifacts would take more than 32 GiB")
                 .hint("the operator can remove some with `sandboxctl artifacts rm`"));
         }
-        fs::create_dir_all(self.state.join("artifacts")).map_err(cannot)?;
-        let keep = |Draft { file, hash, facts }| {
-            let kept = Artifact {
-                sha256: hex::encode(hash.finalize()),
-                created_ms: now_ms(),
-                ..facts
-            };
-            let (
-                Artifact {
-                    id,
-                    team,
-                    sandbox,
-                    name,
-                    media_type,
-                    size,
-                    sha256,
-                    created_ms,
-                },
-                path,
-            ) = (&kept, self.artifact_path(&kept));
-            file.as_file()
-                .sync_data()
-                .and_then(|()| Ok(file.persist(&path)?))
-                .map_err(cannot)?;
-            let values = params![
-                id,
-                team,
-                sandbox,
-                name,
-                media_type,
-                *size as i64,
-                sha256,
-                created_ms
-            ];
-            let inserted = self.with(|database| {
-                database.execute(
-                    "INSERT INTO artifacts VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-                    values,
-                )
-            });
-            inserted
-                .inspect_err(|_| drop(fs::remove_file(&path)))
-                .map(|_| kept.clone())
+        Ok(())
+    }
+
+    /// Moves a draft's file into place, and then inserts its row.
+    fn persist_draft(&self, draft: Draft) -> Result<Artifact> {
+        let artifact = Artifact {
+            sha256: hex::encode(draft.hash.finalize()),
+            created_ms: now_ms(),
+            ..draft.metadata
         };
-        let kept = drafts.into_iter().map(keep).collect::<Result<_>>()?;
-        self.sync().map(|()| kept)
+        let path = self.artifact_path(&artifact);
+        draft.file.as_file().sync_data().map_err(storage_failure)?;
+        draft
+            .file
+            .persist(&path)
+            .map_err(|error| storage_failure(error.into()))?;
+        if let Err(failure) = self.insert_artifact(&artifact) {
+            let _ = fs::remove_file(&path);
+            return Err(failure);
+        }
+        Ok(artifact)
+    }
+
+    fn insert_artifact(&self, artifact: &Artifact) -> Result<()> {
+        let insert = format!("INSERT INTO artifacts ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)");
+        let values = params![
+            artifact.id,
+            artifact.team,
+            artifact.sandbox,
+            artifact.name,
+            artifact.media_type,
+            artifact.size as i64,
+            artifact.sha256,
+            artifact.created_ms
+        ];
+        self.execute(&insert, values)
     }
 
     pub fn artifact_path(&self, artifact: &Artifact) -> PathBuf {
-        self.state.join("artifacts").join(&artifact.id)
+        self.artifact_folder().join(&artifact.id)
     }
 
-    /// Oldest first. With no team, those of all.
+    fn artifact_folder(&self) -> PathBuf {
+        self.state_folder.join("artifacts")
+    }
+
+    /// Lists artifacts, oldest first. A filter that is `None` matches every artifact.
     pub fn artifacts(&self, team: Option<&str>, sandbox: Option<&str>) -> Result<Vec<Artifact>> {
         let select = format!(
-            "SELECT {COLUMNS} FROM artifacts WHERE team = coalesce(?1, team) AND sandbox = coalesce(?2, sandbox) ORDER BY rowid"
+            "SELECT {COLUMNS} FROM artifacts
+             WHERE team = coalesce(?1, team) AND sandbox = coalesce(?2, sandbox) ORDER BY rowid"
         );
-        self.with(|database| {
-            database
-                .prepare(&select)?
-                .query_map((team, sandbox), artifact)?
-                .collect()
-        })
+        self.query_all(&select, (team, sandbox), read_artifact)
     }
 
-    /// By its ID, six or more characters of that, or a name that no other has. A name counts only in `own_team`.
+    /// Finds an artifact by its ID, by six or more leading characters of its ID, or by a unique name.
+    ///
+    /// Only the artifacts of `visible_team` are searched, or all if that is `None`. A name matches only in `own_team`.
     pub fn artifact(
         &self,
-        (team, own_team): (Option<&str>, &str),
-        wanted: &str,
+        visible_team: Option<&str>,
+        own_team: &str,
+        id_or_name: &str,
     ) -> Result<Artifact> {
         let select = format!(
-            "SELECT {COLUMNS} FROM artifacts WHERE team = coalesce(?1, team) AND (length(?2) >= 6 AND instr(id, ?2) = 1 OR name = ?2 AND team = ?3)
+            "SELECT {COLUMNS} FROM artifacts
+             WHERE team = coalesce(?1, team)
+               AND ((length(?2) >= 6 AND instr(id, ?2) = 1) OR (name = ?2 AND team = ?3))
              ORDER BY id = ?2 DESC LIMIT 2"
         );
-        let found: Vec<_> = self.with(|database| {
-            database
-                .prepare(&select)?
-                .query_map((team, wanted, own_team), artifact)?
-                .collect()
-        })?;
+        let values = (visible_team, id_or_name, own_team);
+        let matches = self.query_all(&select, values, read_artifact)?;
         let hint = "`sandboxctl artifacts ls` lists their IDs";
-        match &found[..] {
-            [] => Err(Reason::NotFound
-                .because(format!("there is no artifact {wanted:?}"))
-                .hint(hint)),
-            [one, rest @ ..] if rest.is_empty() || one.id == wanted => Ok(one.clone()),
-            _ => Err(Reason::AmbiguousMatch
-                .because(format!("{wanted:?} could be any of several artifacts"))
-                .hint(hint)),
+        let Some(first) = matches.first() else {
+            return Err(Reason::NotFound
+                .because(format!("there is no artifact {id_or_name:?}"))
+                .hint(hint));
+        };
+        if matches.len() == 1 || first.id == id_or_name {
+            return Ok(first.clone());
         }
+        Err(Reason::AmbiguousMatch
+            .because(format!("{id_or_name:?} could be any of several artifacts"))
+            .hint(hint))
     }
 
-    /// The file goes first, which makes room on a full disk.
+    /// Deletes an artifact. The file goes first, which makes room for the database's write on a full disk.
     pub fn remove_artifact(&self, artifact: &Artifact) -> Result<()> {
-        std::fs::remove_file(self.artifact_path(artifact))
-            .or_else(|error| {
-                if error.kind() == std::io::ErrorKind::NotFound {
-                    Ok(())
-                } else {
-                    Err(error)
-                }
-            })
-            .map_err(|error| Failure::io("delete the artifact", error))?;
-        self.with(|database| {
-            database
-                .execute("DELETE FROM artifacts WHERE id = ?", [&artifact.id])
-                .map(drop)
-        })
+        if let Err(error) = fs::remove_file(self.artifact_path(artifact))
+            && error.kind() != io::ErrorKind::NotFound
+        {
+            return Err(Failure::io("delete the artifact", error));
+        }
+        self.execute("DELETE FROM artifacts WHERE id = ?", [&artifact.id])
     }
 }
 
-fn artifact(row: &Row<'_>) -> rusqlite::Result<Artifact> {
+fn read_artifact(row: &Row<'_>) -> rusqlite::Result<Artifact> {
     Ok(Artifact {
         id: row.get(0)?,
         team: row.get(1)?,
@@ -196,6 +202,6 @@ fn artifact(row: &Row<'_>) -> rusqlite::Result<Artifact> {
     })
 }
 
-fn cannot(error: std::io::Error) -> Failure {
+fn storage_failure(error: io::Error) -> Failure {
     Failure::io("store the artifact", error)
 }

@@ -1,4 +1,4 @@
-//! One call as it stands, before it is stored.
+//! The in-memory history entry of one call, and the [`Recorder`] that creates it.
 
 use std::{
     sync::Arc,
@@ -18,8 +18,8 @@ use crate::{
     stamp::{new_id, now_ms},
 };
 
-const MAX_LINE: usize = 200;
-const MAX_KEY: usize = 256;
+const MAX_LINE_BYTES: usize = 200;
+const MAX_KEY_BYTES: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -42,7 +42,7 @@ impl Status {
     }
 }
 
-/// An idempotency key, with a hash of the request that it stands for.
+/// An idempotency key, with a hash of the request that it came with.
 #[derive(Clone, Debug)]
 pub struct Key {
     pub text: String,
@@ -51,9 +51,9 @@ pub struct Key {
 
 impl Key {
     pub fn new(text: String, request: &[u8]) -> Result<Self> {
-        if !(1..=MAX_KEY).contains(&text.len()) {
+        if !(1..=MAX_KEY_BYTES).contains(&text.len()) {
             return Err(Reason::InvalidInput
-                .because(format!("an idempotency key has 1 to {MAX_KEY} bytes"))
+                .because(format!("an idempotency key has 1 to {MAX_KEY_BYTES} bytes"))
                 .hint("use a UUID"));
         }
         Ok(Self {
@@ -62,7 +62,7 @@ impl Key {
         })
     }
 
-    /// `digest` is that of the request that first had this key.
+    /// Fails unless this request equals the one that first used the key, whose hash is `digest`.
     pub fn check(&self, digest: &str) -> Result<()> {
         if self.digest == digest {
             return Ok(());
@@ -73,7 +73,7 @@ impl Key {
     }
 }
 
-/// Opens the entries of one sandbox. All text that they are given is redacted.
+/// Creates the history entries of one sandbox. An entry redacts all text that it is given.
 #[derive(Clone)]
 pub struct Recorder {
     pub sandbox: String,
@@ -82,6 +82,7 @@ pub struct Recorder {
 }
 
 impl Recorder {
+    /// Creates the entry of a tool call.
     pub fn call(&self, principal: &Principal, tool: &str, arguments: &str) -> Result<Entry> {
         let redactor = self.secrets.redactor();
         Ok(Entry {
@@ -111,7 +112,7 @@ impl Recorder {
         })
     }
 
-    /// Something that nobody is asked about.
+    /// Creates the entry of an operation that needs no approval, such as `exec` or `snapshot`.
     pub fn command(
         &self,
         principal: &Principal,
@@ -119,43 +120,33 @@ impl Recorder {
         summary: &str,
         arguments: &serde_json::Value,
     ) -> Result<Entry> {
-        let mut entry = Entry {
-            decision: Some("allow"),
-            decided_by: Some(
-                principal
-                    .title
-                    .map_or_else(|| principal.role.to_string(), str::to_owned),
-            ),
-            ..self.call(principal, command, &arguments.to_string())?
-        };
+        let mut entry = self.call(principal, command, &arguments.to_string())?;
+        entry.decision = Some("allow");
+        entry.decided_by = Some(match principal.title {
+            Some(title) => title.to_owned(),
+            None => principal.role.to_string(),
+        });
         entry.summarize(summary);
         Ok(entry)
     }
 
-    /// A call that waited for approval when an earlier controller ended.
+    /// Recreates the entry of a call that was waiting for approval when an earlier controller stopped.
     pub fn reopen(&self, earlier: HistoryEntry, shown: String) -> Result<Entry> {
-        let HistoryEntry {
-            call_id: id,
-            actor,
-            summary,
-            started_ms,
-            tool,
-            arguments_json,
-            ..
-        } = earlier;
-        let fresh = self.call(&Principal::controller(), &tool, &arguments_json)?;
-        Ok(Entry {
-            id,
-            actor,
-            summary,
-            started_ms,
-            shown: Some(shown),
-            ..fresh
-        })
+        let mut entry = self.call(
+            &Principal::controller(),
+            &earlier.tool,
+            &earlier.arguments_json,
+        )?;
+        entry.id = earlier.call_id;
+        entry.actor = earlier.actor;
+        entry.summary = earlier.summary;
+        entry.started_ms = earlier.started_ms;
+        entry.shown = Some(shown);
+        Ok(entry)
     }
 }
 
-/// [`Store::save`](super::Store::save) records it.
+/// The current state of one call. [`Store::save`](super::Store::save) writes it to the history.
 #[derive(Clone)]
 pub struct Entry {
     pub id: String,
@@ -171,24 +162,32 @@ pub struct Entry {
     pub decided_by: Option<String>,
     pub rule: Option<String>,
     pub key: Option<Key>,
-    /// The hash of what its approval shows, if a later controller can ask again.
+    /// The hash of what the request for approval shows. Set only if a later controller can repeat that request.
     pub shown: Option<String>,
-    /// The call that made it.
+    /// The ID of the call that made this one.
     pub parent: Option<String>,
-    /// Absent for what end users never see.
+    /// How much of the call end users see. `None` if they never see it.
     pub activity: Option<Activity>,
-    /// No model may see it.
+    /// Hides the call from models.
     pub by_host: bool,
-    /// With how many bytes of its text are the output. Output that was trimmed is in a file.
+    /// The result, and how many bytes of its text are the tool's output. That count is `None` if the output was trimmed,
+    /// and the whole of it is in a file.
     pub result: Option<(ToolResult, Option<usize>)>,
     pub started_ms: i64,
     pub began: Instant,
-    /// For approval.
+    /// How long the call waited for approval.
     pub waited: Duration,
     pub(super) redactor: Arc<Redactor>,
     pub(super) arguments: String,
     pub(super) summary: String,
-    pub(super) ended: Option<(i64, String)>,
+    pub(super) ended: Option<Ending>,
+}
+
+/// When and how a call ended.
+#[derive(Clone)]
+pub(super) struct Ending {
+    pub time_ms: i64,
+    pub outcome: String,
 }
 
 impl Entry {
@@ -204,20 +203,22 @@ impl Entry {
         self.summary = one_line(&self.redactor.text(summary));
     }
 
-    /// `outcome` is a few words.
+    /// Marks the call as ended. `outcome` is a few words, such as "exit code 0".
     pub fn end(&mut self, status: Status, outcome: &str) {
-        (self.status, self.ended) = (
-            status,
-            Some((now_ms(), one_line(&self.redactor.text(outcome)))),
-        );
+        self.status = status;
+        self.ended = Some(Ending {
+            time_ms: now_ms(),
+            outcome: one_line(&self.redactor.text(outcome)),
+        });
     }
 }
 
-/// What is cut is always counted, since an operator may decide on this line alone.
+/// Truncates text to one short line. The line always says how much was cut, because an operator may approve a call on
+/// this line alone.
 fn one_line(text: &str) -> String {
     let text = text.trim();
     let first = text.lines().next().unwrap_or_default();
-    let (shown, rest) = text.split_at(first.floor_char_boundary(MAX_LINE));
+    let (shown, rest) = text.split_at(first.floor_char_boundary(MAX_LINE_BYTES));
     if rest.is_empty() {
         shown.to_owned()
     } else {

@@ -1,6 +1,6 @@
-//! The rows of memories and of the relations between them.
+//! The `memories` and `relations` tables.
 
-use rusqlite::{OptionalExtension, Row, params};
+use rusqlite::{Row, params};
 use sandboxd_proto::{Reason, Result};
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -9,10 +9,11 @@ use unicode_normalization::UnicodeNormalization;
 
 use super::Store;
 
+/// The columns that [`read_memory`] reads, in order.
 const COLUMNS: &str = "id, name, entity_type, content, properties, created_ms, updated_ms";
-const MAX_IN_SCOPE: i64 = 1_000_000;
+const MAX_MEMORIES_PER_SCOPE: i64 = 1_000_000;
 
-/// Nothing is found across two of these.
+/// A namespace of memories. No lookup crosses from one scope into another.
 #[derive(Clone, PartialEq, Eq)]
 pub struct MemoryScope {
     pub team: String,
@@ -22,7 +23,7 @@ pub struct MemoryScope {
 #[derive(Clone)]
 pub struct MemoryRow {
     pub id: String,
-    /// Only an entity has one.
+    /// An entity has a name, and a plain note has none.
     pub name: Option<String>,
     pub entity_type: String,
     pub content: String,
@@ -31,7 +32,7 @@ pub struct MemoryRow {
     pub updated_ms: i64,
 }
 
-/// Between two IDs.
+/// A directed edge between two memories. `source` and `target` are their IDs.
 #[derive(Clone, PartialEq, Serialize)]
 pub struct Relation {
     pub source: String,
@@ -40,7 +41,14 @@ pub struct Relation {
     pub description: String,
 }
 
-/// What no two in a scope share.
+/// Which of a memory's relations to follow.
+#[derive(Clone, Copy)]
+pub struct Directions {
+    pub outgoing: bool,
+    pub incoming: bool,
+}
+
+/// The key that is unique within a scope: an entity's normalized name, or the hash of a note's content.
 fn identity(name: Option<&str>, content: &str) -> String {
     match name {
         Some(name) => format!("={}", name.trim().nfc().collect::<String>().to_lowercase()),
@@ -49,82 +57,71 @@ fn identity(name: Option<&str>, content: &str) -> String {
 }
 
 impl Store {
+    /// Inserts or updates a memory. Fails if the memory is new and its scope is full.
     pub fn put_memory(&self, scope: &MemoryScope, row: &MemoryRow) -> Result<()> {
-        let upsert = "INSERT INTO memories VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
-                      ON CONFLICT (id) DO UPDATE SET name = ?4, identity = ?5, entity_type = ?6, content = ?7, properties = ?8, updated_ms = ?10";
-        let MemoryRow {
-            id,
-            name,
-            entity_type,
-            content,
-            properties,
-            created_ms,
-            updated_ms,
-        } = row;
-        let (identity, properties) = (
-            identity(name.as_deref(), content),
-            Value::from(properties.clone()).to_string(),
-        );
-        // Counting takes long, and no scope can be full before the table is.
-        let count = "SELECT iif(max(rowid) < ?3, 0, (SELECT count(*) FROM memories WHERE team = ?1 AND scope = ?2)) FROM memories";
-        let values = (&scope.team, &scope.name, MAX_IN_SCOPE);
-        if created_ms == updated_ms
-            && self.with(|database| {
-                database
-                    .prepare_cached(count)?
-                    .query_row(values, |row| row.get::<_, i64>(0))
-            })? >= MAX_IN_SCOPE
-        {
+        let is_new = row.created_ms == row.updated_ms;
+        if is_new && self.is_scope_full(scope)? {
             return Err(Reason::LimitExceeded
                 .because("this memory is full")
                 .hint("forget what no longer holds"));
         }
+        let upsert = "
+            INSERT INTO memories (id, team, scope, name, identity, entity_type, content, properties, created_ms, updated_ms)
+            VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+            ON CONFLICT (id) DO UPDATE SET
+                name = excluded.name, identity = excluded.identity, entity_type = excluded.entity_type,
+                content = excluded.content, properties = excluded.properties, updated_ms = excluded.updated_ms";
+        let identity = identity(row.name.as_deref(), &row.content);
+        let properties = Value::from(row.properties.clone()).to_string();
         let values = params![
-            id,
+            row.id,
             scope.team,
             scope.name,
-            name,
+            row.name,
             identity,
-            entity_type,
-            content,
+            row.entity_type,
+            row.content,
             properties,
-            created_ms,
-            updated_ms
+            row.created_ms,
+            row.updated_ms
         ];
-        self.with(|database| database.prepare_cached(upsert)?.execute(values).map(drop))
+        self.execute(upsert, values)
     }
 
-    /// Its relations go with it.
+    fn is_scope_full(&self, scope: &MemoryScope) -> Result<bool> {
+        // Counting is slow, so it is skipped while the whole table is below the limit.
+        let select = "SELECT iif(max(rowid) < ?3, 0, (SELECT count(*) FROM memories WHERE team = ?1 AND scope = ?2))
+                      FROM memories";
+        let values = (&scope.team, &scope.name, MAX_MEMORIES_PER_SCOPE);
+        let count: i64 = self.query_one(select, values, |row| row.get(0))?;
+        Ok(count >= MAX_MEMORIES_PER_SCOPE)
+    }
+
+    /// Deletes a memory and its relations.
     pub fn forget_memory(&self, scope: &MemoryScope, id: &str) -> Result<()> {
-        self.with(|database| {
-            database
-                .execute(
-                    "DELETE FROM memories WHERE team = ? AND scope = ? AND id = ?",
-                    [&scope.team, &scope.name, id],
-                )
-                .map(drop)
-        })
+        let delete = "DELETE FROM memories WHERE team = ? AND scope = ? AND id = ?";
+        self.execute(delete, [&scope.team, &scope.name, id])
     }
 
-    /// By its ID, or an entity by its name.
-    pub fn memory(&self, scope: &MemoryScope, wanted: &str) -> Result<Option<MemoryRow>> {
-        self.memory_with("id", scope, wanted.trim())?.map_or_else(
-            || self.same_memory(scope, Some(wanted), ""),
-            |row| Ok(Some(row)),
-        )
+    /// Finds a memory by its ID, or else an entity by its name.
+    pub fn memory(&self, scope: &MemoryScope, id_or_name: &str) -> Result<Option<MemoryRow>> {
+        if let Some(row) = self.find_memory_by("id", scope, id_or_name.trim())? {
+            return Ok(Some(row));
+        }
+        self.same_memory(scope, Some(id_or_name), "")
     }
 
-    /// The entity of this name, or with none the memory of this content.
+    /// Finds the entity with this name or, if `name` is `None`, the note with this content.
     pub fn same_memory(
         &self,
         scope: &MemoryScope,
         name: Option<&str>,
         content: &str,
     ) -> Result<Option<MemoryRow>> {
-        self.memory_with("identity", scope, &identity(name, content))
+        self.find_memory_by("identity", scope, &identity(name, content))
     }
 
-    fn memory_with(
+    fn find_memory_by(
         &self,
         column: &str,
         scope: &MemoryScope,
@@ -132,82 +129,69 @@ impl Store {
     ) -> Result<Option<MemoryRow>> {
         let select =
             format!("SELECT {COLUMNS} FROM memories WHERE team = ? AND scope = ? AND {column} = ?");
-        self.with(|database| {
-            database
-                .prepare_cached(&select)?
-                .query_row([&scope.team, &scope.name, value], memory_row)
-                .optional()
-        })
+        self.query_optional(&select, [&scope.team, &scope.name, value], read_memory)
     }
 
-    /// Oldest first. It reads in pages, so that calls can be recorded meanwhile.
-    pub fn each_memory(&self, scope: &MemoryScope, mut take: impl FnMut(MemoryRow)) -> Result<()> {
+    /// Calls `visit` with each memory of a scope, oldest first. The database is unlocked between pages, so that calls
+    /// can be recorded meanwhile.
+    pub fn each_memory(&self, scope: &MemoryScope, mut visit: impl FnMut(MemoryRow)) -> Result<()> {
         let select = format!(
             "SELECT {COLUMNS}, rowid FROM memories WHERE team = ? AND scope = ? AND rowid > ? ORDER BY rowid LIMIT 1000"
         );
-        let mut after = 0;
+        let mut last_rowid: i64 = 0;
         loop {
-            let read = |row: &Row<'_>| Ok((memory_row(row)?, row.get(7)?));
-            let page: Vec<(MemoryRow, i64)> = self.with(|database| {
-                database
-                    .prepare_cached(&select)?
-                    .query_map((&scope.team, &scope.name, after), read)?
-                    .collect()
-            })?;
-            let Some((_, last)) = page.last() else {
+            let values = (&scope.team, &scope.name, last_rowid);
+            let page =
+                self.query_all(&select, values, |row| Ok((read_memory(row)?, row.get(7)?)))?;
+            if page.is_empty() {
                 return Ok(());
-            };
-            after = *last;
-            page.into_iter().for_each(|(row, _)| take(row));
+            }
+            for (memory, rowid) in page {
+                last_rowid = rowid;
+                visit(memory);
+            }
         }
     }
 
-    pub fn relate(
-        &self,
-        Relation {
-            source,
-            target,
-            relation_type,
-            description,
-        }: &Relation,
-    ) -> Result<()> {
-        let upsert = "INSERT INTO relations VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET description = ?4 WHERE ?4 != ''";
-        self.with(|database| {
-            database
-                .execute(upsert, [source, target, relation_type, description])
-                .map(drop)
-        })
+    /// Inserts a relation, or updates its description. An empty description does not replace the stored one.
+    pub fn relate(&self, relation: &Relation) -> Result<()> {
+        let upsert = "INSERT INTO relations VALUES (?1, ?2, ?3, ?4)
+                      ON CONFLICT DO UPDATE SET description = ?4 WHERE ?4 != ''";
+        let values = [
+            &relation.source,
+            &relation.target,
+            &relation.relation_type,
+            &relation.description,
+        ];
+        self.execute(upsert, values)
     }
 
-    /// Up to `most` of those that leave a memory, that come to it, or both.
+    /// Returns up to `limit` relations of the memory `id`.
     pub fn relations(
         &self,
         id: &str,
-        (outgoing, incoming): (bool, bool),
-        most: usize,
+        directions: Directions,
+        limit: usize,
     ) -> Result<Vec<Relation>> {
-        let select = "SELECT source, target, relation_type, description FROM relations WHERE source = ? OR target = ? LIMIT ?";
-        let read = |row: &Row<'_>| {
-            Ok(Relation {
-                source: row.get(0)?,
-                target: row.get(1)?,
-                relation_type: row.get(2)?,
-                description: row.get(3)?,
-            })
-        };
-        self.with(|database| {
-            database
-                .prepare_cached(select)?
-                .query_map(
-                    (outgoing.then_some(id), incoming.then_some(id), most as i64),
-                    read,
-                )?
-                .collect()
-        })
+        let select = "SELECT source, target, relation_type, description FROM relations
+                      WHERE source = ? OR target = ? LIMIT ?";
+        // NULL equals nothing, which turns a direction off.
+        let source = directions.outgoing.then_some(id);
+        let target = directions.incoming.then_some(id);
+        self.query_all(select, (source, target, limit as i64), read_relation)
     }
 }
 
-fn memory_row(row: &Row<'_>) -> rusqlite::Result<MemoryRow> {
+fn read_relation(row: &Row<'_>) -> rusqlite::Result<Relation> {
+    Ok(Relation {
+        source: row.get(0)?,
+        target: row.get(1)?,
+        relation_type: row.get(2)?,
+        description: row.get(3)?,
+    })
+}
+
+fn read_memory(row: &Row<'_>) -> rusqlite::Result<MemoryRow> {
     Ok(MemoryRow {
         id: row.get(0)?,
         name: row.get(1)?,

@@ -1,13 +1,16 @@
-//! What the controller remembers: sandboxes and calls in SQLite, and long output in a file for each call.
+//! The controller's persistent state: an SQLite database, with a file for each long output and each artifact.
 //!
-//! A killed process loses nothing that was written. A power cut may lose the last moments, but never the store.
+//! [`Store`] has one module of methods for each table. A killed process loses nothing that was written. A power cut may
+//! lose the latest writes, but never corrupts the store.
 
 mod artifacts;
 mod calls;
 mod embeddings;
 mod entry;
+mod history;
 mod memories;
 mod sandboxes;
+mod schema;
 mod snapshots;
 mod tokens;
 
@@ -18,134 +21,182 @@ use std::{
     time::Duration,
 };
 
-use rusqlite::Connection;
+use rusqlite::{Connection, OptionalExtension, Params, Row};
 use sandboxd_proto::{Failure, Reason, Result};
 use tokio::sync::watch;
 
 pub use self::{
     artifacts::Draft,
-    calls::{Body, Scope},
     entry::{Entry, Key, Recorder, Status},
-    memories::{MemoryRow, MemoryScope, Relation},
+    history::{Body, Scope},
+    memories::{Directions, MemoryRow, MemoryScope, Relation},
     sandboxes::{Notes, Phase, SandboxRow},
     snapshots::SnapshotRow,
     tokens::TokenRow,
 };
 use crate::{lock, stamp::now_ms};
 
-/// Step N takes a store from format N to format N + 1. A released step never changes.
-const MIGRATIONS: [&str; 2] = [include_str!("format-1.sql"), include_str!("format-2.sql")];
-
 /// How long the history of a removed sandbox is kept.
 pub const RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 
+/// Large writes leave this much of the disk free, or a twentieth of a small disk.
+const RESERVED_DISK_BYTES: u64 = 256 << 20;
+
+/// Enough to keep every statement of the store prepared.
+const STATEMENT_CACHE_CAPACITY: usize = 128;
+
 pub struct Store {
     database: Mutex<Connection>,
-    outputs: PathBuf,
-    state: PathBuf,
-    /// Hears of each call as it ends.
-    observer: Box<dyn Fn(&Entry) + Send + Sync>,
-    /// Rises with each change to a call.
+    state_folder: PathBuf,
+    output_folder: PathBuf,
+    /// Called with each entry that has ended.
+    on_call_ended: Box<dyn Fn(&Entry) + Send + Sync>,
+    /// Increases with each change to a call.
     revision: watch::Sender<i64>,
-    /// The backlog: entries that could not be written, as on a full disk, oldest first.
-    unsaved: Mutex<Vec<Entry>>,
+    /// The entries that could not be written, as on a full disk, oldest first.
+    backlog: Mutex<Vec<Entry>>,
 }
 
 impl Store {
-    pub fn open(state: &Path, observer: impl Fn(&Entry) + Send + Sync + 'static) -> Result<Self> {
-        let (path, outputs) = (state.join("state.db"), state.join("output"));
-        fs::create_dir_all(&outputs)
-            .map_err(|error| Failure::io(format_args!("make {}", outputs.display()), error))?;
-        let unusable = |error| {
+    /// Opens or creates the store in the state folder. A store of an unsupported format is left untouched.
+    pub fn open(
+        state_folder: &Path,
+        on_call_ended: impl Fn(&Entry) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let output_folder = state_folder.join("output");
+        fs::create_dir_all(&output_folder).map_err(|error| {
+            Failure::io(format_args!("make {}", output_folder.display()), error)
+        })?;
+
+        let path = state_folder.join("state.db");
+        let open_failure = |error| {
             Reason::Setup
                 .because(format!("cannot open {}: {error}", path.display()))
                 .hint("check its disk, or move the file aside to start afresh")
         };
-        let mut database = Connection::open(&path).map_err(unusable)?;
-        let format: u32 = database
+        let mut database = Connection::open(&path).map_err(open_failure)?;
+        let format = database
             .pragma_query_value(None, "user_version", |row| row.get(0))
-            .map_err(unusable)?;
-        if format as usize > MIGRATIONS.len() {
-            return Err(Reason::Setup
-                .because(format!(
-                    "{} has format {format}, which a newer sandboxctl wrote",
-                    path.display()
-                ))
-                .hint("upgrade sandboxctl, or set SANDBOXCTL_HOME to another folder"));
-        }
-        let revision = migrate(&mut database, format).map_err(unusable)?;
-        // Pruning or a power cut may have taken the latest revisions, and a client's cursor must not be ahead.
-        let revision = watch::Sender::new(revision.max(now_ms() * 1000));
+            .map_err(open_failure)?;
+        // This comes before `configure`, which writes to the file.
+        schema::validate_format(format, &path)?;
+        configure(&database).map_err(open_failure)?;
+        schema::migrate(&mut database, format).map_err(open_failure)?;
+        let revision = initial_revision(&database).map_err(open_failure)?;
+
         Ok(Self {
             database: Mutex::new(database),
-            outputs,
-            state: state.into(),
-            observer: Box::new(observer),
-            revision,
-            unsaved: Mutex::default(),
+            state_folder: state_folder.into(),
+            output_folder,
+            on_call_ended: Box::new(on_call_ended),
+            revision: watch::Sender::new(revision),
+            backlog: Mutex::default(),
         })
     }
 
-    /// Where the output of a call goes if it is too long to show.
+    /// The file for the output of a call, if that is too long to show.
     pub fn output_path(&self, call_id: &str) -> PathBuf {
-        self.outputs.join(call_id)
+        self.output_folder.join(call_id)
     }
 
-    /// Makes all that is recorded so far outlast a power cut. For before and after an action outside the machine.
+    /// Makes all writes so far survive a power cut. Call this before and after an action outside the machine.
     pub fn sync(&self) -> Result<()> {
-        self.with(|database| database.query_row("PRAGMA wal_checkpoint(FULL)", [], |_| Ok(())))
+        self.query_one("PRAGMA wal_checkpoint(FULL)", [], |_| Ok(()))
     }
 
-    /// Forgets the sandboxes that were removed by `until_ms`, with their calls and output. Returns how many.
+    /// Deletes the sandboxes that were removed by `until_ms`, with their calls and output, and returns how many. Also
+    /// deletes the embeddings that have not been used for [`RETENTION`].
     pub fn prune(&self, until_ms: i64, team: Option<&str>) -> Result<usize> {
-        const OLD: &str = "FROM sandboxes WHERE removed_ms <= ?1 AND team = coalesce(?2, team)";
-        let calls: Vec<String> = self.with(|database| {
-            let old = format!("SELECT id FROM calls WHERE sandbox IN (SELECT id {OLD})");
-            database
-                .prepare(&old)?
-                .query_map((until_ms, team), |row| row.get(0))?
-                .collect()
-        })?;
-        self.forget_embeddings(now_ms() - RETENTION.as_millis() as i64)?;
-        for call in calls {
+        const EXPIRED: &str = "FROM sandboxes WHERE removed_ms <= ?1 AND team = coalesce(?2, team)";
+        let select = format!("SELECT id FROM calls WHERE sandbox IN (SELECT id {EXPIRED})");
+        let call_ids: Vec<String> = self.query_all(&select, (until_ms, team), |row| row.get(0))?;
+        self.delete_unused_embeddings(now_ms() - RETENTION.as_millis() as i64)?;
+        for id in call_ids {
             // Most calls have no file.
-            let _ = fs::remove_file(self.output_path(&call));
+            let _ = fs::remove_file(self.output_path(&id));
         }
-        self.with(|database| database.execute(&format!("DELETE {OLD}"), (until_ms, team)))
+        let delete = format!("DELETE {EXPIRED}");
+        self.with_database(|database| database.execute(&delete, (until_ms, team)))
     }
 
-    fn with<T>(&self, work: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
+    /// Runs `work` while the database is locked.
+    fn with_database<T>(&self, work: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
         work(&lock(&self.database)).map_err(|error| {
             Reason::Internal
                 .because(format!("the controller's store failed: {error}"))
                 .hint("check that its disk has room")
         })
     }
+
+    fn execute(&self, sql: &str, params: impl Params) -> Result<()> {
+        self.with_database(|database| database.prepare_cached(sql)?.execute(params))?;
+        Ok(())
+    }
+
+    fn exists(&self, sql: &str, params: impl Params) -> Result<bool> {
+        self.with_database(|database| database.prepare_cached(sql)?.exists(params))
+    }
+
+    /// Reads the first row of a query. Fails if there is none.
+    fn query_one<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        read: impl FnOnce(&Row<'_>) -> rusqlite::Result<T>,
+    ) -> Result<T> {
+        self.with_database(|database| database.prepare_cached(sql)?.query_row(params, read))
+    }
+
+    fn query_optional<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        read: impl FnOnce(&Row<'_>) -> rusqlite::Result<T>,
+    ) -> Result<Option<T>> {
+        self.with_database(|database| {
+            let mut statement = database.prepare_cached(sql)?;
+            statement.query_row(params, read).optional()
+        })
+    }
+
+    fn query_all<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>> {
+        self.with_database(|database| {
+            let mut statement = database.prepare_cached(sql)?;
+            statement.query_map(params, read)?.collect()
+        })
+    }
 }
 
-/// Returns the latest revision.
-fn migrate(database: &mut Connection, format: u32) -> rusqlite::Result<i64> {
+fn configure(database: &Connection) -> rusqlite::Result<()> {
+    database.set_prepared_statement_cache_capacity(STATEMENT_CACHE_CAPACITY);
     database.execute_batch(
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON",
-    )?;
-    for (next, step) in (1_u32..).zip(MIGRATIONS).skip(format as usize) {
-        let transaction = database.transaction()?;
-        transaction.execute_batch(step)?;
-        transaction.pragma_update(None, "user_version", next)?;
-        transaction.commit()?;
-    }
-    database.query_row("SELECT coalesce(max(revision), 0) FROM calls", [], |row| {
-        row.get(0)
-    })
+    )
 }
 
-/// Whether more `bytes` leave 256 MiB of a file's disk, or a twentieth of a small one, so that calls can still be recorded.
+/// Returns a revision that no client's cursor is ahead of. Pruning or a power cut may have removed the latest stored
+/// revisions, so the clock gives a lower bound.
+fn initial_revision(database: &Connection) -> rusqlite::Result<i64> {
+    let select = "SELECT coalesce(max(revision), 0) FROM calls";
+    let stored: i64 = database.query_row(select, [], |row| row.get(0))?;
+    Ok(stored.max(now_ms() * 1000))
+}
+
+/// Whether writing `bytes` more to `file` leaves enough of its disk free to keep recording calls. True if the disk's
+/// size is unknown.
 pub fn leaves_room(file: &fs::File, bytes: usize) -> bool {
-    rustix::fs::fstatvfs(file).ok().is_none_or(|disk| {
-        let [free, all] =
-            [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
-        all == 0 || free.saturating_sub(bytes as u64) >= (all / 20).min(256 << 20)
-    })
+    let Ok(disk) = rustix::fs::fstatvfs(file) else {
+        return true;
+    };
+    let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+    let total = disk.f_blocks.saturating_mul(disk.f_frsize);
+    let reserved = RESERVED_DISK_BYTES.min(total / 20);
+    free.saturating_sub(bytes as u64) >= reserved
 }
 
 #[cfg(test)]
@@ -164,7 +215,7 @@ mod tests {
                 ..Default::default()
             })
             .unwrap();
-        let secrets = Vault::new(&store.outputs, false).of("a").unwrap();
+        let secrets = Vault::new(&store.output_folder, false).of("a").unwrap();
         let entry = Recorder {
             sandbox: id.into(),
             team: "a".into(),
@@ -181,10 +232,8 @@ mod tests {
     fn only_the_history_of_sandboxes_removed_long_ago_is_pruned() {
         let state = tempfile::tempdir().unwrap();
         let store = open(state.path()).unwrap();
-        let (kept, removed) = (
-            sandbox_with_output(&store, "kept"),
-            sandbox_with_output(&store, "removed"),
-        );
+        let kept = sandbox_with_output(&store, "kept");
+        let removed = sandbox_with_output(&store, "removed");
         store.set_phase("removed", Phase::Removed).unwrap();
 
         assert_eq!(
@@ -217,11 +266,11 @@ mod tests {
             team: "a".into(),
             secrets: Vault::new(state.path(), false).of("a").unwrap(),
         };
-        let [mut first, second] =
-            [(); 2].map(|()| recorder.call(&Principal::owner(), "bash", "{}").unwrap());
+        let mut first = recorder.call(&Principal::owner(), "bash", "{}").unwrap();
+        let second = recorder.call(&Principal::owner(), "bash", "{}").unwrap();
         let set_full = |is_full: bool| {
             store
-                .with(|database| database.pragma_update(None, "query_only", is_full))
+                .with_database(|database| database.pragma_update(None, "query_only", is_full))
                 .unwrap()
         };
         store.save(&first).unwrap();
@@ -240,21 +289,30 @@ mod tests {
     }
 
     #[test]
-    fn a_newer_format_is_refused_and_left_alone() {
+    fn a_new_store_has_format_2_and_opens_again() {
         let state = tempfile::tempdir().unwrap();
-        let path = state.path().join("state.db");
-        Connection::open(&path)
-            .unwrap()
-            .pragma_update(None, "user_version", 99)
-            .unwrap();
-        let before = fs::read(&path).unwrap();
-        assert!(
-            open(state.path())
-                .err()
+        for _ in 0..2 {
+            let store = open(state.path()).unwrap();
+            let format = store.query_one("PRAGMA user_version", [], |row| row.get::<_, u32>(0));
+            assert_eq!(format, Ok(2));
+        }
+    }
+
+    #[test]
+    fn an_unsupported_format_is_refused_and_left_alone() {
+        for (format, expected) in [(1, "development build"), (99, "newer sandboxctl")] {
+            let state = tempfile::tempdir().unwrap();
+            let path = state.path().join("state.db");
+            Connection::open(&path)
                 .unwrap()
-                .message
-                .contains("newer sandboxctl")
-        );
-        assert_eq!(fs::read(&path).unwrap(), before);
+                .pragma_update(None, "user_version", format)
+                .unwrap();
+            let before = fs::read(&path).unwrap();
+
+            let failure = open(state.path()).err().unwrap();
+
+            assert!(failure.message.contains(expected), "{failure:?}");
+            assert_eq!(fs::read(&path).unwrap(), before);
+        }
     }
 }

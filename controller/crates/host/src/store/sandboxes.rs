@@ -1,9 +1,10 @@
-//! The rows of sandboxes.
+//! The `sandboxes` table. A removed sandbox keeps its row until its history is pruned.
 
-use rusqlite::{OptionalExtension, Row, params};
+use rusqlite::{Row, params};
 use sandboxd_proto::{Reason, Result};
 
-use super::{Key, Store, now_ms};
+use super::{Key, Store};
+use crate::stamp::now_ms;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Phase {
@@ -23,8 +24,18 @@ impl Phase {
             Self::Removed => "removed",
         }
     }
+
+    fn from_name(name: &str) -> Self {
+        match name {
+            "creating" => Self::Creating,
+            "removing" => Self::Removing,
+            "removed" => Self::Removed,
+            _ => Self::Ready,
+        }
+    }
 }
 
+/// A stored sandbox. `spec`, `labels` and `life` are JSON, which the store does not interpret.
 #[derive(Default)]
 pub struct SandboxRow {
     pub id: String,
@@ -38,7 +49,7 @@ pub struct SandboxRow {
     pub created_ms: i64,
 }
 
-/// The JSON that a sandbox's agents keep with it.
+/// The JSON columns in which a sandbox's agents keep their state.
 #[derive(Clone, Copy)]
 pub enum Notes {
     Todos,
@@ -59,9 +70,12 @@ impl Notes {
 }
 
 impl Store {
-    /// A sandbox that was warm in a pool has a row already. The key is stored only once the sandbox is kept.
+    /// Inserts a sandbox, or replaces the row that it had in a warm pool. `row.key` is not stored until
+    /// [`Self::keep_sandbox`].
     pub fn put_sandbox(&self, row: &SandboxRow) -> Result<()> {
-        let insert = "REPLACE INTO sandboxes (id, name, team, phase, spec, labels, life, created_ms) VALUES (?, ?, ?, ?, ?, ?, ?, ?)";
+        let insert =
+            "REPLACE INTO sandboxes (id, name, team, phase, spec, labels, life, created_ms)
+                      VALUES (?, ?, ?, ?, ?, ?, ?, ?)";
         let values = params![
             row.id,
             row.name,
@@ -72,144 +86,119 @@ impl Store {
             row.life,
             row.created_ms
         ];
-        self.with(|database| database.prepare_cached(insert)?.execute(values).map(drop))
+        self.execute(insert, values)
     }
 
+    /// Commits a sandbox's creation: moves it from `Creating` to `Ready`, and stores its idempotency key.
     pub fn keep_sandbox(&self, id: &str, key: Option<&Key>) -> Result<()> {
-        let (key, digest) = key.map(|key| (&key.text, &key.digest)).unzip();
         let update = "UPDATE sandboxes SET phase = 'ready', key = ?, digest = ? WHERE id = ? AND phase = 'creating'";
-        self.with(|database| {
-            database
-                .prepare_cached(update)?
-                .execute((key, digest, id))
-                .map(drop)
-        })
+        let text = key.map(|key| &key.text);
+        let digest = key.map(|key| &key.digest);
+        self.execute(update, (text, digest, id))
     }
 
-    /// For one that nobody ever had.
+    /// Deletes a sandbox's row and history at once. Use this for a sandbox that was never handed out.
     pub fn forget_sandbox(&self, id: &str) -> Result<()> {
-        self.with(|database| {
-            database
-                .execute("DELETE FROM sandboxes WHERE id = ?", [id])
-                .map(drop)
-        })
+        self.execute("DELETE FROM sandboxes WHERE id = ?", [id])
     }
 
-    /// The ID of the sandbox that a key made, even if it is gone.
+    /// Returns the ID of the sandbox that was created with `key`, even if it has been removed. Fails if the key was used
+    /// for a different request.
     pub fn made_by(&self, team: &str, key: &Key) -> Result<Option<String>> {
         let select = "SELECT id, digest FROM sandboxes WHERE team = ? AND key = ?";
-        let found: Option<(String, String)> = self.with(|database| {
-            database
-                .prepare_cached(select)?
-                .query_row([team, &key.text], |row| row.try_into())
-                .optional()
-        })?;
-        found
-            .map(|(id, digest)| key.check(&digest).map(|()| id))
-            .transpose()
+        let row: Option<(String, String)> =
+            self.query_optional(select, [team, &key.text], |row| row.try_into())?;
+        let Some((id, digest)) = row else {
+            return Ok(None);
+        };
+        key.check(&digest)?;
+        Ok(Some(id))
     }
 
     pub fn set_life(&self, id: &str, life: &str) -> Result<()> {
-        self.with(|database| {
-            database
-                .prepare_cached("UPDATE sandboxes SET life = ? WHERE id = ?")?
-                .execute([life, id])
-                .map(drop)
-        })
+        self.execute("UPDATE sandboxes SET life = ? WHERE id = ?", [life, id])
     }
 
     pub fn set_spec(&self, id: &str, spec: &str) -> Result<()> {
-        self.with(|database| {
-            database
-                .execute("UPDATE sandboxes SET spec = ? WHERE id = ?", [spec, id])
-                .map(drop)
-        })
+        self.execute("UPDATE sandboxes SET spec = ? WHERE id = ?", [spec, id])
     }
 
     pub fn set_phase(&self, id: &str, phase: Phase) -> Result<()> {
-        let values = params![phase.name(), (phase == Phase::Removed).then(now_ms), id];
+        let removed_ms = (phase == Phase::Removed).then(now_ms);
         let update = "UPDATE sandboxes SET phase = ?, removed_ms = ? WHERE id = ?";
-        self.with(|database| database.prepare_cached(update)?.execute(values).map(drop))
+        self.execute(update, (phase.name(), removed_ms, id))
     }
 
-    /// Those that are not yet removed, oldest first.
+    /// Returns the sandboxes that have not been removed, oldest first.
     pub fn sandboxes(&self) -> Result<Vec<SandboxRow>> {
-        let read = |row: &Row<'_>| {
-            let name: String = row.get(2)?;
-            let phase = [Phase::Creating, Phase::Removing]
-                .into_iter()
-                .find(|phase| phase.name() == name);
-            let phase = phase.unwrap_or(Phase::Ready);
-            let key = row
-                .get::<_, Option<_>>(8)?
-                .zip(row.get(9)?)
-                .map(|(text, digest)| Key { text, digest });
-            let [id, name, team, spec, labels, life] =
-                [0, 1, 3, 4, 5, 6].map(|column| row.get(column));
-            Ok(SandboxRow {
-                id: id?,
-                name: name?,
-                team: team?,
-                phase,
-                spec: spec?,
-                labels: labels?,
-                life: life?,
-                key,
-                created_ms: row.get(7)?,
-            })
-        };
-        let select = "SELECT id, name, phase, team, spec, labels, life, created_ms, key, digest FROM sandboxes
-                      WHERE phase != 'removed' ORDER BY rowid";
-        self.with(|database| database.prepare(select)?.query_map([], read)?.collect())
+        let select = "SELECT id, name, team, phase, spec, labels, life, created_ms, key, digest
+                      FROM sandboxes WHERE phase != 'removed' ORDER BY rowid";
+        self.query_all(select, [], read_sandbox)
     }
 
-    /// The ID of the removed sandbox that last had this name, or of the only one whose ID starts so.
+    /// Returns the ID of a removed sandbox: the latest of `team` with this name, or else the only one whose ID has this
+    /// prefix of six or more characters. With `id_of_any_team`, the prefix may match another team's sandbox.
     pub fn removed_sandbox(
         &self,
-        wanted: &str,
+        name_or_id: &str,
         team: &str,
         id_of_any_team: bool,
     ) -> Result<Option<String>> {
-        let select = "SELECT id, name = ?1 AND team = ?2 AS named FROM sandboxes
-                      WHERE phase IN ('removing', 'removed') AND (team = ?2 OR ?3) AND (named OR length(?1) >= 6 AND instr(id, ?1) = 1)
-                      ORDER BY named DESC, rowid DESC LIMIT 2";
-        let found: Vec<(String, bool)> = self.with(|database| {
-            database
-                .prepare(select)?
-                .query_map((wanted, team, id_of_any_team), |row| row.try_into())?
-                .collect()
-        })?;
-        match found.as_slice() {
-            [] => Ok(None),
-            [(id, _)] | [(id, true), ..] => Ok(Some(id.clone())),
-            _ => Err(Reason::AmbiguousMatch
-                .because(format!("several sandboxes start with {wanted:?}"))
-                .hint("give more of the ID")),
+        let select = "SELECT id, name = ?1 AND team = ?2 AS matches_name FROM sandboxes
+                      WHERE phase IN ('removing', 'removed')
+                        AND (team = ?2 OR ?3)
+                        AND (matches_name OR (length(?1) >= 6 AND instr(id, ?1) = 1))
+                      ORDER BY matches_name DESC, rowid DESC LIMIT 2";
+        let values = (name_or_id, team, id_of_any_team);
+        let rows: Vec<(String, bool)> = self.query_all(select, values, |row| row.try_into())?;
+        let Some((id, matches_name)) = rows.first() else {
+            return Ok(None);
+        };
+        if *matches_name || rows.len() == 1 {
+            return Ok(Some(id.clone()));
         }
+        Err(Reason::AmbiguousMatch
+            .because(format!("several sandboxes start with {name_or_id:?}"))
+            .hint("give more of the ID"))
     }
 
     pub fn life_and_removal_time(&self, id: &str) -> Result<(String, Option<i64>)> {
         let select = "SELECT life, removed_ms FROM sandboxes WHERE id = ?";
-        self.with(|database| database.query_row(select, [id], |row| row.try_into()))
+        self.query_one(select, [id], |row| row.try_into())
     }
 
+    /// Whether any sandbox of `team` has this name, including the removed ones.
     pub fn was_a_name(&self, name: &str, team: &str) -> Result<bool> {
         let select = "SELECT 1 FROM sandboxes WHERE name = ? AND team = ?";
-        self.with(|database| database.prepare_cached(select)?.exists((name, team)))
+        self.exists(select, [name, team])
     }
 
     pub fn set_notes(&self, id: &str, notes: Notes, json: &str) -> Result<()> {
         let update = format!("UPDATE sandboxes SET {} = ? WHERE id = ?", notes.column());
-        self.with(|database| {
-            database
-                .prepare_cached(&update)?
-                .execute([json, id])
-                .map(drop)
-        })
+        self.execute(&update, [json, id])
     }
 
     pub fn notes(&self, id: &str, notes: Notes) -> Result<String> {
         let select = format!("SELECT {} FROM sandboxes WHERE id = ?", notes.column());
-        self.with(|database| database.query_row(&select, [id], |row| row.get(0)))
+        self.query_one(&select, [id], |row| row.get(0))
     }
+}
+
+fn read_sandbox(row: &Row<'_>) -> rusqlite::Result<SandboxRow> {
+    let phase: String = row.get(3)?;
+    let key = match (row.get(8)?, row.get(9)?) {
+        (Some(text), Some(digest)) => Some(Key { text, digest }),
+        _ => None,
+    };
+    Ok(SandboxRow {
+        id: row.get(0)?,
+        name: row.get(1)?,
+        team: row.get(2)?,
+        phase: Phase::from_name(&phase),
+        spec: row.get(4)?,
+        labels: row.get(5)?,
+        life: row.get(6)?,
+        created_ms: row.get(7)?,
+        key,
+    })
 }

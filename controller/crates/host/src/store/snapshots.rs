@@ -1,9 +1,12 @@
-//! The rows of snapshots.
+//! The `snapshots` table.
 
 use rusqlite::{Row, params};
 use sandboxd_proto::Result;
 
 use super::Store;
+
+/// The columns that [`read_snapshot`] reads, in order.
+const COLUMNS: &str = "id, name, team, sandbox, spec, kept, created_ms";
 
 pub struct SnapshotRow {
     pub id: String,
@@ -11,14 +14,15 @@ pub struct SnapshotRow {
     pub team: String,
     pub sandbox: String,
     pub spec: String,
-    /// Otherwise it is half made, half removed, or only for a fork.
+    /// False while the snapshot is being created or removed, and for a temporary one that serves a fork.
     pub kept: bool,
     pub created_ms: i64,
 }
 
 impl Store {
+    /// Inserts or replaces a snapshot.
     pub fn put_snapshot(&self, row: &SnapshotRow) -> Result<()> {
-        let insert = "REPLACE INTO snapshots (id, name, team, sandbox, spec, kept, created_ms) VALUES (?, ?, ?, ?, ?, ?, ?)";
+        let insert = format!("REPLACE INTO snapshots ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)");
         let values = params![
             row.id,
             row.name,
@@ -28,40 +32,32 @@ impl Store {
             row.kept,
             row.created_ms
         ];
-        self.with(|database| database.execute(insert, values).map(drop))
+        self.execute(&insert, values)
     }
 
     pub fn has_snapshot(&self, id: &str) -> Result<bool> {
-        self.with(|database| {
-            database
-                .prepare("SELECT 1 FROM snapshots WHERE id = ?")?
-                .exists([id])
-        })
+        self.exists("SELECT 1 FROM snapshots WHERE id = ?", [id])
     }
 
     pub fn forget_snapshot(&self, id: &str) -> Result<()> {
-        self.with(|database| {
-            database
-                .execute("DELETE FROM snapshots WHERE id = ?", [id])
-                .map(drop)
-        })
+        self.execute("DELETE FROM snapshots WHERE id = ?", [id])
     }
 
-    /// Oldest first.
+    /// Returns all snapshots, oldest first.
     pub fn snapshots(&self) -> Result<Vec<SnapshotRow>> {
-        let read = |row: &Row<'_>| {
-            let (id, name, team, sandbox, spec, kept, created_ms) = row.try_into()?;
-            Ok(SnapshotRow {
-                id,
-                name,
-                team,
-                sandbox,
-                spec,
-                kept,
-                created_ms,
-            })
-        };
-        let select = "SELECT id, name, team, sandbox, spec, kept, created_ms FROM snapshots ORDER BY created_ms";
-        self.with(|database| database.prepare(select)?.query_map([], read)?.collect())
+        let select = format!("SELECT {COLUMNS} FROM snapshots ORDER BY created_ms");
+        self.query_all(&select, [], read_snapshot)
     }
+}
+
+fn read_snapshot(row: &Row<'_>) -> rusqlite::Result<SnapshotRow> {
+    Ok(SnapshotRow {
+        id: row.get(0)?,
+        name: row.get(1)?,
+        team: row.get(2)?,
+        sandbox: row.get(3)?,
+        spec: row.get(4)?,
+        kept: row.get(5)?,
+        created_ms: row.get(6)?,
+    })
 }

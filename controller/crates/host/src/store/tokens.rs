@@ -1,72 +1,61 @@
-//! The rows of tokens.
+//! The `tokens` table. A token's secret is never stored, only its hash.
 
 use rusqlite::{Row, params};
 use sandboxd_proto::{Result, controller::Token};
 
 use super::Store;
 
+/// The columns that [`read_token`] reads, in order.
+const COLUMNS: &str = "id, name, role, team, sandbox, created_ms, expires_ms, hash, parent";
+
 pub struct TokenRow {
     pub token: Token,
     pub hash: String,
-    /// The ID of the token that made it.
+    /// The ID of the token that created this one.
     pub parent: Option<String>,
 }
 
 impl Store {
-    pub fn add_token(
-        &self,
-        TokenRow {
-            token,
-            hash,
-            parent,
-        }: &TokenRow,
-    ) -> Result<()> {
-        let Token {
-            id,
-            name,
-            role,
-            team,
-            sandbox,
-            created_ms,
-            expires_ms,
-        } = token;
-        let insert = "INSERT INTO tokens (id, hash, parent, name, role, team, sandbox, created_ms, expires_ms)
-                      VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)";
+    pub fn add_token(&self, row: &TokenRow) -> Result<()> {
+        let insert = format!("INSERT INTO tokens ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)");
         let values = params![
-            id, hash, parent, name, role, team, sandbox, created_ms, expires_ms
+            row.token.id,
+            row.token.name,
+            row.token.role,
+            row.token.team,
+            row.token.sandbox,
+            row.token.created_ms,
+            row.token.expires_ms,
+            row.hash,
+            row.parent
         ];
-        self.with(|database| database.execute(insert, values).map(drop))
+        self.execute(&insert, values)
     }
 
-    /// Those that it made go with it.
+    /// Deletes a token, and every token that descends from it.
     pub fn remove_token(&self, id: &str) -> Result<()> {
-        self.with(|database| {
-            database
-                .execute("DELETE FROM tokens WHERE id = ?", [id])
-                .map(drop)
-        })
+        self.execute("DELETE FROM tokens WHERE id = ?", [id])
     }
 
-    /// Oldest first.
+    /// Returns all tokens, oldest first.
     pub fn tokens(&self) -> Result<Vec<TokenRow>> {
-        let read = |row: &Row<'_>| {
-            let (id, hash, parent, name, role, team, sandbox, created_ms, expires_ms) =
-                row.try_into()?;
-            Ok(TokenRow {
-                token: Token {
-                    id,
-                    name,
-                    role,
-                    team,
-                    sandbox,
-                    created_ms,
-                    expires_ms,
-                },
-                hash,
-                parent,
-            })
-        };
-        let select = "SELECT id, hash, parent, name, role, team, sandbox, created_ms, expires_ms FROM tokens ORDER BY rowid";
-        self.with(|database| database.prepare(select)?.query_map([], read)?.collect())
+        let select = format!("SELECT {COLUMNS} FROM tokens ORDER BY rowid");
+        self.query_all(&select, [], read_token)
     }
+}
+
+fn read_token(row: &Row<'_>) -> rusqlite::Result<TokenRow> {
+    Ok(TokenRow {
+        token: Token {
+            id: row.get(0)?,
+            name: row.get(1)?,
+            role: row.get(2)?,
+            team: row.get(3)?,
+            sandbox: row.get(4)?,
+            created_ms: row.get(5)?,
+            expires_ms: row.get(6)?,
+        },
+        hash: row.get(7)?,
+        parent: row.get(8)?,
+    })
 }
