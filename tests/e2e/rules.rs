@@ -45,7 +45,7 @@ fn policy_check_explains_and_runs_nothing() {
         (
             &["bash", "command=echo a; touch b"],
             "ask",
-            "no allow rule matches `touch b`, and mode default asks",
+            "no allow rule matches `touch b`, and commands need approval in mode default",
         ),
         (
             &["bash", "command=echo a >b"],
@@ -98,7 +98,7 @@ fn policy_check_explains_and_runs_nothing() {
     }
     assert_eq!(
         rig.run(&["policy", "check", "ls"]).ok(),
-        "allow: mode default allows what only reads\n"
+        "allow: mode default allows read-only calls\n"
     );
     assert_eq!(rig.run(&["log", "--json"]).json(), json!([]));
 }

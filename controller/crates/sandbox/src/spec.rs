@@ -56,7 +56,6 @@ pub struct Spec {
     pub web: Option<WebSettings>,
     pub lsp: Option<LspSettings>,
     pub network: NetworkSettings,
-    #[serde(default)]
     pub options: Options,
     #[serde(default)]
     pub provenance: Provenance,

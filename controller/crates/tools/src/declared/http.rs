@@ -239,7 +239,7 @@ impl Action for Http {
 }
 
 async fn read(response: Response, credential: &Credential) -> Result<Answer, ActionError> {
-    let (status, pause) = (response.status(), net::retry_after(&response));
+    let (status, pause) = (response.status(), net::retry_after(response.headers()));
     let declared = response
         .headers()
         .get(CONTENT_TYPE)
@@ -247,10 +247,7 @@ async fn read(response: Response, credential: &Credential) -> Result<Answer, Act
         .unwrap_or_default()
         .to_lowercase();
     let media_type = declared.split(';').next().unwrap_or_default().trim();
-    let charset = declared
-        .split_once("charset=")
-        .and_then(|(_, label)| label.trim_matches('"').split([';', '"']).next());
-    let charset = charset.and_then(|label| encoding_rs::Encoding::for_label(label.as_bytes()));
+    let charset = net::charset(response.headers());
     let (body, http_status) = (
         net::whole_body(response, MAX_ANSWER).await?,
         Some(status.as_u16()),

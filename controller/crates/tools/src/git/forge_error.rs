@@ -21,18 +21,18 @@ async fn status_failure(response: Response) -> Failure {
     let body = net::body(response, MAX_ERROR_BODY_BYTES)
         .await
         .unwrap_or_default();
-    let words = error_message(&body);
+    let explanation = error_message(&body);
     let number = |name: &str| headers.get(name)?.to_str().ok()?.parse::<i64>().ok();
-    let exhausted = number("x-ratelimit-remaining") == Some(0);
-    let throttled =
-        exhausted || number("retry-after").is_some() || words.to_lowercase().contains("rate limit");
-    let wait = number("retry-after").or(number("x-ratelimit-reset")
-        .filter(|_| exhausted)
-        .map(|reset| reset.saturating_sub(stamp::now_ms() / 1000)));
+    let is_exhausted = number("x-ratelimit-remaining") == Some(0);
+    let mut wait = net::retry_after_seconds(&headers).map(i64::from);
+    let throttled = is_exhausted || wait.is_some() || explanation.to_lowercase().contains("rate limit");
+    if wait.is_none() && is_exhausted {
+        wait = number("x-ratelimit-reset").map(|reset| reset.saturating_sub(stamp::now_ms() / 1000));
+    }
 
     let mut message = format!("the forge answered {status}");
-    if !words.is_empty() {
-        message += &format!(": {words}");
+    if !explanation.is_empty() {
+        message += &format!(": {explanation}");
     }
     if status == StatusCode::TOO_MANY_REQUESTS || (status == StatusCode::FORBIDDEN && throttled) {
         let hint = format!("try again in {} seconds", wait.unwrap_or(60).max(1));

@@ -129,7 +129,7 @@ impl Model<'_> {
             .headers()
             .get("x-should-retry")
             .map(|value| value == "true");
-        let retry_after = net::retry_after(&response);
+        let retry_after = net::retry_after(response.headers());
         let failure = self.status_failure(response).await;
         FailedAttempt {
             is_retryable: should_retry.unwrap_or(failure.reason.retryable()),

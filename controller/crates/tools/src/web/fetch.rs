@@ -135,21 +135,15 @@ fn media_type(content_type: &str) -> &str {
 impl Page {
     /// Fails unless the status of `response` is a success.
     fn new(url: Url, response: Response, deadline: Instant) -> Result<Self> {
-        let text = |name| header_text(&response, name);
         if !response.status().is_success() {
-            return Err(refusal(response.status(), text(header::RETRY_AFTER)));
+            let retry_after = net::retry_after_seconds(response.headers());
+            return Err(refusal(response.status(), retry_after));
         }
-        let kind = text(header::CONTENT_TYPE)
-            .unwrap_or_default()
-            .to_lowercase();
-        let label = kind
-            .split(';')
-            .find_map(|parameter| parameter.trim().strip_prefix("charset="));
-        let charset =
-            label.and_then(|label| Charset::for_label(label.trim_matches(['"', '\'']).as_bytes()));
+        let content_type = header_text(&response, header::CONTENT_TYPE).unwrap_or_default().to_lowercase();
+        let charset = net::charset(response.headers());
         Ok(Self {
             url,
-            media_type: media_type(&kind).to_owned(),
+            media_type: media_type(&content_type).to_owned(),
             charset,
             length: response.content_length(),
             response,
@@ -187,7 +181,7 @@ impl Page {
 }
 
 /// Never quotes the server's response, because an error reaches the model without being marked as untrusted.
-fn refusal(status: StatusCode, retry_after: Option<String>) -> Failure {
+fn refusal(status: StatusCode, retry_after: Option<u32>) -> Failure {
     let (reason, hint) = match status.as_u16() {
         404 | 410 => (Reason::NotFound, "check the address".to_owned()),
         407 => return net::proxy_refusal(407),
@@ -197,12 +191,7 @@ fn refusal(status: StatusCode, retry_after: Option<String>) -> Failure {
         ),
         429 => (
             Reason::RateLimited,
-            format!(
-                "try again in {} seconds",
-                retry_after
-                    .and_then(|wait| wait.parse().ok())
-                    .unwrap_or(60_u32)
-            ),
+            format!("try again in {} seconds", retry_after.unwrap_or(60)),
         ),
         500.. => (Reason::Unavailable, "try again".to_owned()),
         _ => (Reason::Rejected, "check the address".to_owned()),

@@ -2,7 +2,7 @@
 
 use sandboxctl_host::{
     stamp::now_ms,
-    store::{MemoryRow, Relation},
+    store::{Directions, MemoryRow, Relation},
 };
 use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
@@ -358,10 +358,10 @@ impl Tool for GetMemorySubgraph {
             .iter()
             .try_for_each(|wanted| reach(wanted, &mut rows))?;
         let (ways, mut followed, mut is_whole) = (
-            (
-                direction != Direction::Incoming,
-                direction != Direction::Outgoing,
-            ),
+            Directions {
+                outgoing: direction != Direction::Incoming,
+                incoming: direction != Direction::Outgoing,
+            },
             0,
             true,
         );

@@ -85,14 +85,11 @@ impl Searcher<'_> {
             extract::check_available()?;
         }
         let response = net::send(self.build_request(engine, query)?).await?;
-        let wait = response
-            .headers()
-            .get(header::RETRY_AFTER)
-            .and_then(|wait| wait.to_str().ok()?.parse().ok());
+        let retry_after_seconds = net::retry_after_seconds(response.headers());
         let response = EngineResponse {
             status: response.status().as_u16(),
             url: response.url().clone(),
-            retry_after_seconds: wait,
+            retry_after_seconds,
             body: net::body(response, MAX_RESPONSE_BYTES).await?,
         };
         if engine == Engine::DuckDuckGo {
