@@ -1,177 +1,158 @@
-//! `agent`. The answer goes to standard output, and all else to standard error.
+//! The `agent` command. The model's answer goes to standard output, and everything else to standard error.
 
-use sandboxctl_server::client::{Client, text::cell};
+use sandboxctl_server::client::{Client, text::sanitize_line};
 use sandboxctl_tools::tool::count;
 use sandboxd_proto::{
-    Failure, Reason, Result,
-    controller::{
-        AgentEnd, AgentStep, CreateRequest, RemoveRequest, RunAgentRequest, RunAgentResponse,
-        run_agent_response::Event,
-    },
+    Reason, Result,
+    controller::{AgentEnd, AgentStep, CreateRequest, RunAgentRequest, run_agent_response::Event},
 };
 use serde_json::json;
 
-use super::{approvals, args::Agent, bar::Bar, calls, display, sandboxes};
+use crate::{approvals, args::Agent, bar::Bar, display, input, sandboxes};
 
-const UNFINISHED: u8 = 3;
-const INTERRUPTED: u8 = 130;
+/// The exit code for a task that stopped without a complete answer.
+const EXIT_UNFINISHED: u8 = 3;
+const EXIT_INTERRUPTED: u8 = 130;
 
-pub(super) async fn agent(
-    client: &Client,
-    Agent {
-        mut words,
-        fresh,
-        max_iterations,
-        user_token_file,
-        json,
-        options,
-    }: Agent,
-) -> Result<u8> {
-    let (task, id) = (words.pop().unwrap_or_default(), words.pop());
-    if !words.is_empty() {
+pub(crate) async fn run(client: &Client, mut args: Agent) -> Result<u8> {
+    let mut task = args.words.pop().unwrap_or_default();
+    let id = args.words.pop();
+    if !args.words.is_empty() {
         return Err(Reason::InvalidInput
-            .because("the task is given as several words")
+            .because("the task must be a single argument")
             .hint("put it in quotes"));
     }
-    if id.is_some() && options != Default::default() {
-        return Err(sandboxes::options_with_id()
-            .hint("give one or the other, and put a task of several words in quotes"));
+    if id.is_some() && args.options != Default::default() {
+        return Err(sandboxes::options_conflict_with_id().hint(
+            "remove either the options or the ID; if the task has several words, put it in quotes",
+        ));
     }
-    let task = if task == "-" {
-        calls::from_stdin()?
-    } else {
-        task
-    };
-    let (user_token, is_new) = (
-        user_token_file
-            .as_deref()
-            .map(calls::user_token)
-            .transpose()?,
-        id.is_none(),
-    );
+    if task == "-" {
+        task = input::read_stdin()?;
+    }
+    let user_token = input::read_user_token(args.user_token_file.as_deref())?;
+    let is_new_sandbox = id.is_none();
     let sandbox = match id {
         Some(id) => id,
         None => {
-            sandboxes::create(client, options, CreateRequest::default(), &Bar::reporter())
-                .await?
-                .id
+            let base = CreateRequest::default();
+            let created = sandboxes::create(client, args.options, base, &Bar::reporter()).await?;
+            created.id
         }
     };
-    let (request, mut has_begun) = (
-        RunAgentRequest {
-            sandbox: sandbox.clone(),
-            task,
-            fresh,
-            max_iterations,
-            user_token,
-        },
-        false,
-    );
+    let request = RunAgentRequest {
+        sandbox: sandbox.clone(),
+        task,
+        fresh: args.fresh,
+        max_iterations: args.max_iterations,
+        user_token,
+    };
+    let how_to_continue =
+        format!("The sandbox {sandbox} is kept. To continue, run: sandboxctl agent {sandbox} TASK");
+    let mut has_started = false;
     let outcome = tokio::select! {
         biased;
-        _ = tokio::signal::ctrl_c() => Ok(None),
-        end = follow(client, request, &mut has_begun) => end.map(Some),
-    };
-    if is_new && !has_begun && outcome.is_err() {
-        let _ = client
-            .sandboxes()
-            .remove(RemoveRequest {
-                sandbox,
-                force: false,
-            })
-            .await;
-        return outcome.map(|_| 1);
-    }
-    let kept = format!("The sandbox {sandbox} is kept. To go on: sandboxctl agent {sandbox} TASK");
-    let Some(AgentEnd {
-        reason,
-        answer,
-        iterations,
-        input_tokens,
-        output_tokens,
-        profile,
-    }) = outcome.inspect_err(|_| {
-        if has_begun {
-            display::tell(&kept)
+        _ = tokio::signal::ctrl_c() => {
+            display::notice(&format!("\nCancelled. {how_to_continue}"));
+            return Ok(EXIT_INTERRUPTED);
         }
-    })?
-    else {
-        display::tell(&format!("\nCancelled. {kept}"));
-        return Ok(INTERRUPTED);
+        outcome = run_task(client, request, &mut has_started) => outcome,
     };
-    if json {
-        display::json(
-            &json!({"answer": answer, "reason": reason, "iterations": iterations, "input_tokens": input_tokens, "output_tokens": output_tokens, "profile": profile, "sandbox": sandbox}),
-        );
-    } else if !answer.is_empty() {
-        display::untrusted(&answer);
+    let end = match outcome {
+        Ok(end) => end,
+        Err(failure) => {
+            if has_started {
+                display::notice(&how_to_continue);
+            } else if is_new_sandbox {
+                let _ = sandboxes::remove(client, sandbox).await;
+            }
+            return Err(failure);
+        }
+    };
+    print_answer(&end, &sandbox, args.json);
+    display::notice(&format!("{}\n{how_to_continue}", summarize(&end)));
+    Ok(if end.reason == "answer" {
+        0
+    } else {
+        EXIT_UNFINISHED
+    })
+}
+
+/// Runs the task and prints its progress. Sets `has_started` at the first event.
+async fn run_task(
+    client: &Client,
+    request: RunAgentRequest,
+    has_started: &mut bool,
+) -> Result<AgentEnd> {
+    let mut events = client.agents().run_agent(request).await?.into_inner();
+    while let Some(response) = events.message().await?
+        && let Some(event) = response.event
+    {
+        *has_started = true;
+        let agent = &response.agent;
+        match event {
+            Event::End(end) => return Ok(end),
+            Event::Asking(approval) => approvals::prompt_or_notify(client, &approval).await,
+            Event::Said(text) => print_progress(agent, &format!("# {text:.2000}")),
+            Event::Note(note) => print_progress(agent, &format!("note: {note}")),
+            Event::HandedTo(profile) => print_progress(agent, &format!("Handed off to {profile}")),
+            Event::Step(step) => print_step(agent, step),
+        }
     }
-    let how = match reason.as_str() {
+    Err(Reason::Unavailable
+        .because("the controller stopped during the task")
+        .hint("run the task again to continue"))
+}
+
+/// Prints a tool call when it starts, and again if it fails.
+fn print_step(agent: &str, step: AgentStep) {
+    let tool = &step.tool;
+    match step.result {
+        None => print_progress(agent, &format!("> {tool} {}", step.summary)),
+        Some(result) if result.status == "ok" => {}
+        Some(result) => {
+            let cause = result.error.map_or(result.status, |error| error.message);
+            print_progress(agent, &format!("! {tool}: {cause:.300}"));
+        }
+    }
+}
+
+/// `agent` is the name of a sub-agent, or empty for the main agent.
+fn print_progress(agent: &str, line: &str) {
+    if agent.is_empty() {
+        display::notice(&sanitize_line(line));
+    } else {
+        display::notice(&sanitize_line(&format!("  [{agent}] {line}")));
+    }
+}
+
+fn print_answer(end: &AgentEnd, sandbox: &str, json: bool) {
+    if json {
+        display::json(&json!({
+            "answer": end.answer,
+            "reason": end.reason,
+            "iterations": end.iterations,
+            "input_tokens": end.input_tokens,
+            "output_tokens": end.output_tokens,
+            "profile": end.profile,
+            "sandbox": sandbox,
+        }));
+    } else if !end.answer.is_empty() {
+        display::untrusted(&end.answer);
+    }
+}
+
+/// Says why the task stopped, and what it used.
+fn summarize(end: &AgentEnd) -> String {
+    let outcome = match end.reason.as_str() {
         "answer" => "Answered".into(),
         "max_iterations" => "Stopped at max_iterations".into(),
         other => format!("The model's API cut the answer short ({other})"),
     };
-    let tokens = input_tokens
-        .zip(output_tokens)
-        .map_or("tokens not reported".into(), |(input, output)| {
-            format!("{input} tokens in, {output} out")
-        });
-    display::tell(&format!(
-        "{how} after {}; {tokens}.\n{kept}",
-        count(iterations.into(), "iteration", "iterations")
-    ));
-    Ok(if reason == "answer" { 0 } else { UNFINISHED })
-}
-
-async fn follow(
-    client: &Client,
-    request: RunAgentRequest,
-    has_begun: &mut bool,
-) -> Result<AgentEnd> {
-    let mut events = client.agents().run_agent(request).await?.into_inner();
-    while let Some(RunAgentResponse {
-        agent,
-        event: Some(event),
-    }) = events.message().await.map_err(Failure::from)?
-    {
-        *has_begun = true;
-        let line = match event {
-            Event::End(end) => return Ok(end),
-            Event::Asking(approval) => {
-                approvals::ask_or_announce(client, &approval).await;
-                continue;
-            }
-            Event::Said(text) => format!("# {text:.2000}"),
-            Event::Note(note) => format!("note: {note}"),
-            Event::HandedTo(profile) => format!("Handed off to {profile}"),
-            Event::Step(AgentStep {
-                tool,
-                summary,
-                result: None,
-                ..
-            }) => format!("> {tool} {summary}"),
-            Event::Step(AgentStep {
-                result: Some(result),
-                ..
-            }) if result.status == "ok" => continue,
-            Event::Step(AgentStep {
-                tool,
-                result: Some(result),
-                ..
-            }) => {
-                format!(
-                    "! {tool}: {:.300}",
-                    result.error.map_or(result.status, |error| error.message)
-                )
-            }
-        };
-        display::tell(&cell(&if agent.is_empty() {
-            line
-        } else {
-            format!("  [{agent}] {line}")
-        }));
-    }
-    Err(Reason::Unavailable
-        .because("the controller stopped during the task")
-        .hint("give the task again to go on"))
+    let iterations = count(end.iterations.into(), "iteration", "iterations");
+    let tokens = match (end.input_tokens, end.output_tokens) {
+        (Some(input), Some(output)) => format!("{input} tokens in, {output} out"),
+        _ => "tokens not reported".into(),
+    };
+    format!("{outcome} after {iterations}; {tokens}.")
 }

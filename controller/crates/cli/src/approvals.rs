@@ -1,175 +1,223 @@
-//! `approvals`, `approve` and `deny`, and the question on a terminal.
+//! The `approvals`, `approve` and `deny` commands, and the approval prompt on a terminal.
 
 use std::{
     io::{self, IsTerminal},
     time::Duration,
 };
 
-use sandboxctl_server::client::{Client, text::question};
+use sandboxctl_server::client::{Client, text::format_approval};
 use sandboxd_proto::{
     Failure, Reason, Result,
-    controller::{
-        Approval, DecideRequest, DecideResponse, GetApprovalRequest, ListApprovalsRequest,
-    },
+    controller::{Approval, DecideRequest, GetApprovalRequest, ListApprovalsRequest},
 };
 use serde_json::{Value, json};
 
-use super::{args::Listing, display, questions, terminal::Prompter};
+use crate::{
+    args::{Approvals, Listing},
+    display, questions,
+    terminal::Prompter,
+};
 
-pub(super) async fn list(client: &Client, listing: Listing) -> Result<()> {
-    let (mut stream, mut waiting) = (
-        client
-            .approvals()
-            .list_approvals(ListApprovalsRequest { watch: false })
-            .await?
-            .into_inner(),
-        Vec::new(),
-    );
-    while let Some(message) = stream.message().await? {
-        waiting.extend(message.approval);
+/// How often an open prompt checks whether its call has been decided elsewhere.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// The prompt mentions the `a` answer only if the rules that it would add fit in this many bytes.
+const MAX_RULES_SHOWN: usize = 300;
+const NO_LONGER_PENDING: &str = "That call is no longer waiting.";
+
+pub(crate) async fn run(client: &Client, args: Approvals) -> Result<()> {
+    match args.call_id {
+        Some(call_id) => show(client, call_id, args.listing).await,
+        None if args.watch => watch(client, args.listing).await,
+        None => list(client, args.listing).await,
+    }
+}
+
+async fn list(client: &Client, listing: Listing) -> Result<()> {
+    let request = ListApprovalsRequest { watch: false };
+    let mut stream = client
+        .approvals()
+        .list_approvals(request)
+        .await?
+        .into_inner();
+    let mut pending = Vec::new();
+    while let Some(response) = stream.message().await? {
+        if let Some(approval) = response.approval {
+            pending.push(approval);
+        }
     }
     if listing.json {
-        display::json(&waiting.iter().map(facts).collect());
+        display::json(&pending.iter().map(to_json).collect());
     } else {
-        display::table(
-            [["CALL", "SANDBOX", "TOOL", "SUMMARY"].map(str::to_owned)]
-                .into_iter()
-                .chain(waiting.into_iter().map(cells)),
-        );
+        let header = ["CALL", "SANDBOX", "TOOL", "SUMMARY"];
+        display::table_with_header(header, pending.into_iter().map(to_row));
     }
     Ok(())
 }
 
-pub(super) async fn watch(client: &Client, listing: Listing) -> Result<()> {
+async fn watch(client: &Client, listing: Listing) -> Result<()> {
+    let request = ListApprovalsRequest { watch: true };
     let mut stream = client
         .approvals()
-        .list_approvals(ListApprovalsRequest { watch: true })
+        .list_approvals(request)
         .await?
         .into_inner();
-    while let Some(approval) = stream.message().await?.and_then(|message| message.approval) {
+    while let Some(response) = stream.message().await?
+        && let Some(approval) = response.approval
+    {
         if listing.json {
-            display::json(&facts(&approval));
-        } else if !(io::stdin().is_terminal() && io::stdout().is_terminal()) {
-            display::line(&display::row(&cells(approval), [0; 4]));
-        } else if let Ok(whole) = get(client, approval.call_id).await {
-            ask_or_announce(client, &whole).await;
+            display::json(&to_json(&approval));
+        } else if !io::stdin().is_terminal() || !io::stdout().is_terminal() {
+            display::line(&display::format_row(&to_row(approval), [0; 4]));
+        } else if let Ok(detailed) = get(client, approval.call_id).await {
+            prompt_or_notify(client, &detailed).await;
         }
     }
     Ok(())
 }
 
-pub(super) async fn show(client: &Client, call_id: String, listing: Listing) -> Result<()> {
+async fn show(client: &Client, call_id: String, listing: Listing) -> Result<()> {
     let approval = get(client, call_id).await?;
     if listing.json {
-        let mut object = facts(&approval);
+        let mut object = to_json(&approval);
         object["detail"] = approval.detail.into();
         display::json(&object);
     } else {
-        display::line(&question(&approval));
+        display::line(&format_approval(&approval));
     }
     Ok(())
 }
 
-pub(super) async fn decide(client: &Client, request: DecideRequest) -> Result<()> {
-    let DecideResponse { rules, no_rule } = client.approvals().decide(request).await?.into_inner();
-    rules
-        .iter()
-        .for_each(|rule| display::tell(&format!("This sandbox now allows {rule}")));
-    no_rule
-        .iter()
-        .for_each(|why| display::tell(&format!("Approved this once. No rule was added: {why}")));
+pub(crate) async fn approve(client: &Client, call_id: String, always: bool) -> Result<()> {
+    let request = DecideRequest {
+        call_id,
+        approve: true,
+        always,
+        ..Default::default()
+    };
+    decide(client, request).await
+}
+
+pub(crate) async fn deny(client: &Client, call_id: String, reason: Option<String>) -> Result<()> {
+    let request = DecideRequest {
+        call_id,
+        reason,
+        ..Default::default()
+    };
+    decide(client, request).await
+}
+
+pub(crate) async fn decide(client: &Client, request: DecideRequest) -> Result<()> {
+    let response = client.approvals().decide(request).await?.into_inner();
+    for rule in &response.rules {
+        display::notice(&format!("This sandbox now allows {rule}"));
+    }
+    if let Some(cause) = &response.no_rule {
+        display::notice(&format!(
+            "Approved this call only. No rule was added: {cause}"
+        ));
+    }
     Ok(())
 }
 
-/// Asks on the terminal, if this command runs on one. Otherwise it says where the call can be answered.
-pub(super) async fn ask_or_announce(client: &Client, approval: &Approval) {
-    let (id, is_form) = (&approval.call_id, !approval.questions.is_empty());
-    let may_answer =
-        client.status.role == "operator" || is_form && client.status.role == "orchestrator";
-    let Some(terminal) = Prompter::open().filter(|_| may_answer) else {
-        let (what, how) = match is_form {
-            true => ("an answer", format!("sandboxctl answer {id} ANSWER...")),
-            false => (
-                "approval",
-                format!("sandboxctl approve {id} or sandboxctl deny {id}"),
-            ),
-        };
-        return display::tell(&format!(
-            "Waiting for {what}. In another terminal: sandboxctl approvals {id}, then {how}"
-        ));
-    };
-    let is_over = async || {
-        get(client, id.clone())
-            .await
-            .is_err_and(|failure| failure.reason == Reason::NotFound)
-    };
-    if is_over().await {
+/// Prompts for a decision if the user is at a terminal and may decide. Otherwise prints the commands that decide.
+pub(crate) async fn prompt_or_notify(client: &Client, approval: &Approval) {
+    let has_questions = !approval.questions.is_empty();
+    let role = &client.status.role;
+    let may_decide = role == "operator" || (has_questions && role == "orchestrator");
+    match Prompter::open() {
+        Some(prompter) if may_decide => prompt_and_decide(client, prompter, approval).await,
+        _ => print_instructions(approval),
+    }
+}
+
+fn print_instructions(approval: &Approval) {
+    let id = &approval.call_id;
+    display::notice(&if approval.questions.is_empty() {
+        format!(
+            "Waiting for approval. In another terminal, review the call with `sandboxctl approvals {id}`, then run \
+             `sandboxctl approve {id}` or `sandboxctl deny {id}`"
+        )
+    } else {
+        format!(
+            "Waiting for an answer. In another terminal, read the questions with `sandboxctl approvals {id}`, then \
+             run `sandboxctl answer {id} ANSWER...`"
+        )
+    });
+}
+
+async fn prompt_and_decide(client: &Client, prompter: Prompter, approval: &Approval) {
+    let call_id = &approval.call_id;
+    if is_gone(client, call_id).await {
         return;
     }
-    let (approval, _asking) = (approval.clone(), terminal.abandoned.clone().drop_guard());
-    let ask = move || {
-        if is_form {
-            questions::fill_in(&terminal, &approval)
+    // Ends the blocking prompt when this function returns or is cancelled.
+    let _cancel_prompt = prompter.cancel.clone().drop_guard();
+    let approval = approval.clone();
+    let prompt = move || {
+        if approval.questions.is_empty() {
+            prompt_for_approval(&prompter, &approval)
         } else {
-            ask(&terminal, &approval)
+            questions::prompt_for_answers(&prompter, &approval)
         }
     };
-    let settled_elsewhere = async {
-        while !is_over().await {
-            tokio::time::sleep(Duration::from_millis(250)).await;
+    let decided_elsewhere = async {
+        while !is_gone(client, call_id).await {
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     };
     let answer = tokio::select! {
-        answer = tokio::task::spawn_blocking(ask) => answer,
-        () = settled_elsewhere => return display::tell("\nThat call is no longer waiting."),
+        answer = tokio::task::spawn_blocking(prompt) => answer,
+        () = decided_elsewhere => return display::notice(&format!("\n{NO_LONGER_PENDING}")),
     };
-    let decided = match answer.map_err(io::Error::other).flatten() {
+    let outcome = match answer.map_err(io::Error::other).flatten() {
         Ok(request) => decide(client, request).await,
-        Err(error) => Err(Failure::io("ask on the terminal", error)),
+        Err(error) => Err(Failure::io("prompt on the terminal", error)),
     };
-    match decided {
-        Err(failure) if failure.reason == Reason::NotFound => {
-            display::tell("That call is no longer waiting.")
-        }
-        Err(failure) => display::complain(&failure),
+    match outcome {
         Ok(()) => {}
+        Err(failure) if failure.reason == Reason::NotFound => display::notice(NO_LONGER_PENDING),
+        Err(failure) => display::error(&failure),
     }
 }
 
-fn ask(terminal: &Prompter, approval: &Approval) -> io::Result<DecideRequest> {
-    let rules = display::row(&[approval.narrowest_rules.join(", ")], [0]);
-    let offer = if rules.is_empty() || rules.len() > 300 {
-        String::new()
-    } else {
-        format!("\n`a` also allows from now on: {rules}")
-    };
-    let answer = terminal
-        .prompt(&format!("{}{offer}\n\nAllow? [y/N] ", question(approval)))?
-        .unwrap_or_default();
-    let is = |words: &[&str]| words.contains(&answer.to_lowercase().as_str());
-    let (always, bare_no) = (is(&["a", "always"]), is(&["", "n", "no"]));
-    let approve = always || is(&["y", "yes"]);
-    let reason = Some(answer).filter(|_| !approve && !bare_no);
-    Ok(DecideRequest {
+/// Whether the call has stopped waiting for a decision.
+async fn is_gone(client: &Client, call_id: &str) -> bool {
+    let approval = get(client, call_id.to_owned()).await;
+    approval.is_err_and(|failure| failure.reason == Reason::NotFound)
+}
+
+/// Any answer other than yes, no or always denies the call, and is sent to the model as the reason.
+fn prompt_for_approval(prompter: &Prompter, approval: &Approval) -> io::Result<DecideRequest> {
+    let mut prompt = format_approval(approval);
+    let rules = display::format_row(&[approval.narrowest_rules.join(", ")], [0]);
+    if !rules.is_empty() && rules.len() <= MAX_RULES_SHOWN {
+        prompt += &format!("\nAnswer `a` to also allow from now on: {rules}");
+    }
+    prompt += "\n\nAllow? [y/N] ";
+    let answer = prompter.prompt(&prompt)?.unwrap_or_default();
+    let mut request = DecideRequest {
         call_id: approval.call_id.clone(),
-        approve,
-        always,
-        reason,
         ..Default::default()
-    })
+    };
+    match answer.to_lowercase().as_str() {
+        "y" | "yes" => request.approve = true,
+        "a" | "always" => {
+            request.approve = true;
+            request.always = true;
+        }
+        "" | "n" | "no" => {}
+        _ => request.reason = Some(answer),
+    }
+    Ok(request)
 }
 
-pub(super) async fn get(client: &Client, call_id: String) -> Result<Approval> {
-    Ok(client
-        .approvals()
-        .get_approval(GetApprovalRequest { call_id })
-        .await?
-        .into_inner()
-        .approval
-        .unwrap_or_default())
+pub(crate) async fn get(client: &Client, call_id: String) -> Result<Approval> {
+    let request = GetApprovalRequest { call_id };
+    let response = client.approvals().get_approval(request).await?;
+    Ok(response.into_inner().approval.unwrap_or_default())
 }
 
-fn cells(approval: Approval) -> [String; 4] {
+fn to_row(approval: Approval) -> [String; 4] {
     [
         approval.call_id,
         approval.sandbox_name,
@@ -178,16 +226,23 @@ fn cells(approval: Approval) -> [String; 4] {
     ]
 }
 
-fn facts(approval: &Approval) -> Value {
-    let Approval {
-        call_id,
-        sandbox,
-        tool,
-        summary,
-        ..
-    } = approval;
-    let questions = Value::from_iter(approval.questions.iter().map(
-        |one| json!({"question": one.text, "choices": one.choices, "multiple": one.multiple}),
-    ));
-    json!({"call_id": call_id, "sandbox": sandbox, "sandbox_name": approval.sandbox_name, "tool": tool, "summary": summary, "reason": approval.reason, "narrowest_rules": approval.narrowest_rules, "asked": display::time(approval.asked_ms), "questions": questions})
+fn to_json(approval: &Approval) -> Value {
+    let questions = approval.questions.iter().map(|question| {
+        json!({
+            "question": question.text,
+            "choices": question.choices,
+            "multiple": question.multiple,
+        })
+    });
+    json!({
+        "call_id": approval.call_id,
+        "sandbox": approval.sandbox,
+        "sandbox_name": approval.sandbox_name,
+        "tool": approval.tool,
+        "summary": approval.summary,
+        "reason": approval.reason,
+        "narrowest_rules": approval.narrowest_rules,
+        "asked": display::time(approval.asked_ms),
+        "questions": Value::from_iter(questions),
+    })
 }

@@ -1,11 +1,11 @@
-//! A progress bar on standard error, where that is a terminal. It is gone when it is dropped.
+//! A progress bar on standard error, drawn only on a terminal and cleared when dropped.
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use sandboxd_proto::controller::Progress;
 
-use super::display;
+use crate::display;
 
-pub(super) struct Bar(ProgressBar);
+pub(crate) struct Bar(ProgressBar);
 
 impl Default for Bar {
     fn default() -> Self {
@@ -14,37 +14,31 @@ impl Default for Bar {
 }
 
 impl Bar {
-    /// Shows what it is given, until it is dropped.
-    pub(super) fn reporter() -> impl Fn(Progress) + Sync {
+    /// Returns a progress callback that owns a new bar.
+    pub(crate) fn reporter() -> impl Fn(Progress) + Sync {
         let bar = Self::default();
         move |progress| bar.show(progress)
     }
 
-    pub(super) fn show(
-        &self,
-        Progress {
-            action,
-            done,
-            total,
-            in_bytes,
-            announcement,
-        }: Progress,
-    ) {
-        if announcement {
-            return display::tell(&action);
+    pub(crate) fn show(&self, progress: Progress) {
+        if progress.announcement {
+            return display::notice(&progress.action);
         }
-        let template = match (in_bytes, total) {
-            (true, 0) => "{msg} {bytes}",
-            (true, _) => "{msg} {wide_bar} {bytes} of {total_bytes}",
-            (false, _) => "{msg} {wide_bar} {pos} of {len}",
+        let template = if !progress.in_bytes {
+            "{msg} {wide_bar} {pos} of {len}"
+        } else if progress.total == 0 {
+            "{msg} {bytes}"
+        } else {
+            "{msg} {wide_bar} {bytes} of {total_bytes}"
         };
-        self.0.set_style(
-            ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()),
-        );
+        let style =
+            ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+        self.0.set_style(style);
         self.0.update(|state| {
-            state.set_len(total);
-            state.set_pos(done);
+            state.set_len(progress.total);
+            state.set_pos(progress.done);
         });
-        self.0.set_message(display::row(&[action], [0]));
+        self.0
+            .set_message(display::format_row(&[progress.action], [0]));
     }
 }

@@ -1,113 +1,122 @@
-//! `call`, `result` and `policy check`.
-
-use std::io::{self, Read};
+//! The `call`, `result`, `cancel` and `policy check` commands.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use sandboxctl_core::catalog::MAX_ARGUMENTS;
 use sandboxctl_server::client::Client;
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{
-        AwaitResultRequest, CallRequest, CheckPolicyRequest, CheckPolicyResponse, ListToolsRequest,
-        ToolResult, View, call_response::Event,
+        Approval, AwaitResultRequest, CallRequest, CallResponse, CancelRequest, CheckPolicyRequest,
+        CheckPolicyResponse, ListToolsRequest, ToolResult, View, call_response::Event,
     },
 };
 use serde_json::{Map, Value, json};
+use tonic::Streaming;
 
-use super::{
+use crate::{
     approvals,
-    args::{Call, Check, Listing},
+    args::{Call, Listing, PolicyCheck},
     bar::Bar,
-    display,
+    display, input,
 };
 
-pub(super) async fn call(client: &Client, call: Call) -> Result<u8> {
+/// The exit code for a call that is still waiting for approval.
+const EXIT_PENDING: u8 = 3;
+
+pub(crate) async fn call(client: &Client, args: Call) -> Result<u8> {
     let scope = ListToolsRequest {
-        sandbox: Some(call.id.clone()),
+        sandbox: Some(args.id.clone()),
         ..Default::default()
     };
-    let arguments_json = arguments(client, &scope, &call.tool, &call.input).await?;
+    let arguments_json = arguments_json(client, &scope, &args.tool, &args.input).await?;
     let request = CallRequest {
-        sandbox: call.id,
-        tool: call.tool,
+        sandbox: args.id,
+        tool: args.tool,
         arguments_json,
-        no_wait: call.no_wait,
-        idempotency_key: call.idempotency_key,
-        user_token: call
-            .user_token_file
-            .as_deref()
-            .map(user_token)
-            .transpose()?,
-        as_host: call.as_host,
+        no_wait: args.no_wait,
+        idempotency_key: args.idempotency_key,
+        user_token: input::read_user_token(args.user_token_file.as_deref())?,
+        as_host: args.as_host,
     };
     let mut events = client.tools().call(request).await?.into_inner();
-    let mut next = async || {
-        let event = match events.message().await.map_err(Failure::from) {
-            Err(failure) if failure.reason != Reason::Unavailable => return Err(failure),
-            message => message.ok().flatten().and_then(|message| message.event),
-        };
-        event.ok_or_else(|| {
-            Reason::OutcomeUnknown
-                .because("the controller stopped during the call")
-                .hint("`sandboxctl log` shows how far it came")
-        })
-    };
-    let (mut event, mut bar) = (next().await?, None);
+    let mut event = next_event(&mut events).await?;
+    let mut bar = None;
     loop {
-        bar.take_if(|_| !matches!(event, Event::Progress(_)));
+        if !matches!(event, Event::Progress(_)) {
+            // Clear the bar before anything else is printed.
+            bar = None;
+        }
         event = match event {
+            Event::Result(result) => return Ok(print_result(&result, args.json)),
             Event::Progress(progress) => {
                 bar.get_or_insert_with(Bar::default).show(progress);
-                next().await?
+                next_event(&mut events).await?
             }
-            Event::Result(result) => return Ok(print(result, Listing { json: call.json })),
-            Event::Started(_) => next().await?,
-            Event::Asking(_) if call.no_wait => next().await?,
-            Event::Asking(approval) => {
-                // The answer may come from another terminal first.
-                let ask = async {
-                    approvals::ask_or_announce(client, &approval).await;
-                    std::future::pending().await
-                };
-                let may_still_wait = |failure: Failure| {
-                    failure.hint(format!(
-                        "if it was not yet answered, it still waits: `sandboxctl result {}` has its outcome",
-                        approval.call_id
-                    ))
-                };
-                tokio::select! { event = next() => event.map_err(may_still_wait)?, never = ask => never }
+            Event::Asking(approval) if !args.no_wait => {
+                prompt_until_next_event(client, &approval, &mut events).await?
             }
+            Event::Started(_) | Event::Asking(_) => next_event(&mut events).await?,
         };
     }
 }
 
-pub(super) async fn result(client: &Client, call_id: String, listing: Listing) -> Result<u8> {
-    Ok(print(
-        client
-            .tools()
-            .await_result(AwaitResultRequest {
-                call_id,
-                no_wait: false,
-            })
-            .await?
-            .into_inner()
-            .result
-            .unwrap_or_default(),
-        listing,
-    ))
+async fn next_event(events: &mut Streaming<CallResponse>) -> Result<Event> {
+    match events.message().await.map_err(Failure::from) {
+        Ok(Some(CallResponse { event: Some(event) })) => Ok(event),
+        Err(failure) if failure.reason != Reason::Unavailable => Err(failure),
+        _ => Err(Reason::OutcomeUnknown
+            .because("the controller stopped during the call")
+            .hint("run `sandboxctl log` to see how far the call got")),
+    }
 }
 
-pub(super) async fn check(client: &Client, check: Check) -> Result<()> {
+/// Prompts for approval while waiting for the next event, since the call may be decided in another terminal first.
+async fn prompt_until_next_event(
+    client: &Client,
+    approval: &Approval,
+    events: &mut Streaming<CallResponse>,
+) -> Result<Event> {
+    let prompt = async {
+        approvals::prompt_or_notify(client, approval).await;
+        std::future::pending().await
+    };
+    let event = tokio::select! {
+        event = next_event(events) => event,
+        never = prompt => never,
+    };
+    event.map_err(|failure| {
+        failure.hint(format!(
+            "if nobody had answered yet, the call is still pending; get its outcome with `sandboxctl result {}`",
+            approval.call_id
+        ))
+    })
+}
+
+pub(crate) async fn await_result(client: &Client, call_id: String, listing: Listing) -> Result<u8> {
+    let request = AwaitResultRequest {
+        call_id,
+        no_wait: false,
+    };
+    let response = client.tools().await_result(request).await?;
+    let result = response.into_inner().result.unwrap_or_default();
+    Ok(print_result(&result, listing.json))
+}
+
+pub(crate) async fn cancel(client: &Client, call_id: String) -> Result<()> {
+    client.tools().cancel(CancelRequest { call_id }).await?;
+    Ok(())
+}
+
+pub(crate) async fn check_policy(client: &Client, args: PolicyCheck) -> Result<()> {
     let scope = ListToolsRequest {
-        sandbox: check.sandbox,
-        profile: check.profile,
+        sandbox: args.sandbox,
+        profile: args.profile,
         ..Default::default()
     };
-    let arguments_json = arguments(client, &scope, &check.tool, &check.input).await?;
+    let arguments_json = arguments_json(client, &scope, &args.tool, &args.input).await?;
     let request = CheckPolicyRequest {
         scope: Some(scope),
-        mode: check.mode,
-        tool: check.tool,
+        mode: args.mode,
+        tool: args.tool,
         arguments_json,
     };
     let CheckPolicyResponse {
@@ -116,7 +125,7 @@ pub(super) async fn check(client: &Client, check: Check) -> Result<()> {
         rules,
         mode,
     } = client.tools().check_policy(request).await?.into_inner();
-    if check.listing.json {
+    if args.listing.json {
         display::json(
             &json!({"decision": decision, "reason": reason, "rules": rules, "mode": mode}),
         );
@@ -126,97 +135,71 @@ pub(super) async fn check(client: &Client, check: Check) -> Result<()> {
     Ok(())
 }
 
-async fn arguments(
+/// Converts a tool's arguments from the command line to JSON. They are `-`, JSON, or `NAME=VALUE` pairs.
+async fn arguments_json(
     client: &Client,
     scope: &ListToolsRequest,
     tool: &str,
-    input: &[String],
+    arguments: &[String],
 ) -> Result<String> {
-    match input {
-        [only] if only == "-" => return from_stdin(),
+    match arguments {
+        [only] if only == "-" => return input::read_stdin(),
         [only] if only.trim_start().starts_with(['{', '[']) => return Ok(only.clone()),
         _ => {}
     }
-    let (mut fields, mut schema) = (Map::new(), None);
-    for pair in input {
-        let (name, text) = pair.split_once('=').ok_or_else(|| {
-            Reason::InvalidInput
+    let mut fields = Map::new();
+    let mut cached_schema = None;
+    for pair in arguments {
+        let Some((name, text)) = pair.split_once('=') else {
+            return Err(Reason::InvalidInput
                 .because(format!("{pair:?} is not NAME=VALUE"))
-                .hint("quote a value that holds spaces, as in command='ls -l'")
-        })?;
+                .hint("quote a value that contains spaces, as in command='ls -l'"));
+        };
         let mut value = Value::from(text);
-        // `limit=5` is a number and `pattern=5` is text. Only the tool's schema can tell.
-        if let Some(typed) = serde_json::from_str::<Value>(text)
-            .ok()
-            .filter(|typed| !typed.is_string())
+        // `limit=5` is a number and `pattern=5` is a string. Only the tool's schema can tell them apart.
+        if let Ok(parsed) = serde_json::from_str::<Value>(text)
+            && !parsed.is_string()
         {
-            if schema.is_none() {
-                schema = Some(input_schema(client, scope, tool).await?);
-            }
-            if schema
-                .as_ref()
-                .is_some_and(|schema| schema["properties"][name]["type"] != "string")
-            {
-                value = typed;
+            let schema = match &cached_schema {
+                Some(schema) => schema,
+                None => cached_schema.insert(input_schema(client, scope, tool).await?),
+            };
+            if schema["properties"][name]["type"] != "string" {
+                value = parsed;
             }
         }
         if fields.insert(name.to_owned(), value).is_some() {
             return Err(Reason::InvalidInput
                 .because(format!("{name} is given twice"))
-                .hint("give it once"));
+                .hint("remove the duplicate"));
         }
     }
     Ok(Value::Object(fields).to_string())
 }
 
+/// Returns the tool's JSON Schema, or `null` for an unknown tool.
 async fn input_schema(client: &Client, scope: &ListToolsRequest, name: &str) -> Result<Value> {
-    let tools = client
-        .tools()
-        .list_tools(ListToolsRequest {
-            view: View::All.into(),
-            ..scope.clone()
-        })
-        .await?
-        .into_inner()
-        .tools;
-    let tool = tools.iter().find(|tool| tool.name == name);
-    Ok(tool
-        .and_then(|tool| serde_json::from_str(&tool.input_schema_json).ok())
-        .unwrap_or_default())
+    let request = ListToolsRequest {
+        view: View::All.into(),
+        ..scope.clone()
+    };
+    let tools = client.tools().list_tools(request).await?.into_inner().tools;
+    let Some(tool) = tools.iter().find(|tool| tool.name == name) else {
+        return Ok(Value::Null);
+    };
+    Ok(serde_json::from_str(&tool.input_schema_json).unwrap_or_default())
 }
 
-/// Reads just past the limit at most. The controller then refuses the call, and records that.
-pub(super) fn from_stdin() -> Result<String> {
-    let (mut bytes, most) = (Vec::new(), MAX_ARGUMENTS + 8);
-    io::stdin()
-        .take(most as u64)
-        .read_to_end(&mut bytes)
-        .map_err(|error| Failure::io("read standard input", error))?;
-    match encoding_rs::UTF_8.decode(&bytes) {
-        _ if bytes.len() == most => Ok(" ".repeat(most)),
-        (text, _, false) => Ok(text.into_owned()),
-        _ => Err(Reason::InvalidInput
-            .because("standard input is not UTF-8")
-            .hint("convert it, as with iconv")),
-    }
-}
-
-pub(super) fn user_token(file: &std::path::Path) -> Result<String> {
-    let bytes = std::fs::read(file)
-        .map_err(|error| Failure::io(format_args!("read {}", file.display()), error))?;
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.trim().into())
-}
-
-/// Returns the exit code.
-fn print(result: ToolResult, listing: Listing) -> u8 {
-    if listing.json {
-        display::json(&to_json(&result));
+/// Prints a call's result, and returns the exit code for it.
+fn print_result(result: &ToolResult, json: bool) -> u8 {
+    if json {
+        display::json(&to_json(result));
     } else {
         display::untrusted(&result.text);
     }
     match result.status.as_str() {
         "ok" => 0,
-        "pending" => 3,
+        "pending" => EXIT_PENDING,
         _ => 1,
     }
 }
@@ -231,13 +214,18 @@ fn to_json(result: &ToolResult) -> Value {
         "data": serde_json::from_str::<Value>(&result.data_json).unwrap_or_default(),
     });
     if let Some(error) = &result.error {
-        object["error"] = json!({"reason": error.reason, "message": error.message, "hint": error.hint, "retryable": error.retryable});
+        object["error"] = json!({
+            "reason": error.reason,
+            "message": error.message,
+            "hint": error.hint,
+            "retryable": error.retryable,
+        });
     }
     if !result.images.is_empty() {
-        let images = result
-            .images
-            .iter()
-            .map(|image| json!({"media_type": image.media_type, "data": BASE64_STANDARD.encode(&image.data)}));
+        let images = result.images.iter().map(|image| {
+            let data = BASE64_STANDARD.encode(&image.data);
+            json!({"media_type": image.media_type, "data": data})
+        });
         object["images"] = images.collect();
     }
     object

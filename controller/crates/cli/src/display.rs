@@ -1,157 +1,216 @@
-//! Printing. Text from a model or a sandbox stays text: it cannot move the cursor, recolour, or reorder what is shown.
+//! Prints output. Text from a model or a sandbox is escaped, so that it cannot move the cursor, change colours or
+//! reorder what a terminal shows.
 
 use std::{
+    fmt::{self, Write as _},
     io::{self, IsTerminal, Write},
     time::{Duration, SystemTime},
 };
 
-pub(super) use sandboxctl_server::client::text::harmless;
-use sandboxctl_server::client::text::{cell, escape, is_deceptive};
+use sandboxctl_server::client::text::{escape, is_deceptive, sanitize, sanitize_line};
 use sandboxd_proto::Failure;
 use serde_json::{Value, json};
 
-use super::args::Listing;
+use crate::args::Listing;
 
-/// As a program does that SIGPIPE ends.
-pub(super) const BROKEN_PIPE: u8 = 141;
+/// The exit code that a shell reports for a process killed by SIGPIPE.
+const EXIT_BROKEN_PIPE: i32 = 141;
 
-/// Ends the process if nobody reads any more.
-pub(super) fn write(bytes: &[u8]) {
+/// Writes to standard output, and exits the process if that fails.
+pub(crate) fn write(bytes: &[u8]) {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
         Ok(()) => {}
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
-            std::process::exit(BROKEN_PIPE.into())
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => {
+            std::process::exit(EXIT_BROKEN_PIPE)
         }
-        Err(error) => {
-            complain(&Failure::io("write the output", error));
+        Err(cause) => {
+            error(&Failure::io("write the output", cause));
             std::process::exit(1);
         }
     }
 }
 
-pub(super) fn line(text: &str) {
-    write(format!("{text}{}", if text.ends_with('\n') { "" } else { "\n" }).as_bytes());
-}
-
-/// Exactly as it is for a program, and made harmless for a terminal.
-pub(super) fn untrusted(text: &str) {
-    line(&if io::stdout().is_terminal() {
-        harmless(text)
+/// Prints `text` unescaped, and adds a final newline if it has none.
+pub(crate) fn line(text: &str) {
+    if text.ends_with('\n') {
+        write(text.as_bytes());
     } else {
-        text.into()
-    });
+        write(format!("{text}\n").as_bytes());
+    }
 }
 
-pub(super) fn json(value: &Value) {
-    line(&json_text(value));
+/// Prints text from a model or a sandbox: escaped on a terminal, and unchanged for a program.
+pub(crate) fn untrusted(text: &str) {
+    if io::stdout().is_terminal() {
+        line(&sanitize(text));
+    } else {
+        line(text);
+    }
 }
 
-/// On one line. What JSON lets stand but a terminal would obey is escaped too.
-pub(super) fn json_text(value: &Value) -> String {
-    let units = |character: char| {
-        character
-            .encode_utf16(&mut [0; 2])
-            .iter()
-            .map(|unit| format!("\\u{unit:04x}"))
-            .collect()
-    };
-    escape(&value.to_string(), is_deceptive, units).into_owned()
+pub(crate) fn json(value: &Value) {
+    line(&format_json(value));
 }
 
-pub(super) fn failure_json(
-    Failure {
-        reason,
-        message,
-        hint,
-    }: &Failure,
-) -> Value {
-    json!({"reason": reason.name(), "message": message, "hint": hint, "retryable": reason.retryable()})
+/// Formats JSON on one line. Also escapes the characters that JSON allows but a terminal would interpret.
+pub(crate) fn format_json(value: &Value) -> String {
+    escape(&value.to_string(), is_deceptive, json_escape).into_owned()
 }
 
-/// To standard error.
-pub(super) fn tell(text: &str) {
-    let _ = writeln!(io::stderr(), "{}", harmless(text));
+fn json_escape(character: char) -> String {
+    let mut escaped = String::new();
+    for unit in character.encode_utf16(&mut [0; 2]) {
+        let _ = write!(escaped, "\\u{unit:04x}");
+    }
+    escaped
 }
 
-pub(super) fn complain(failure: &Failure) {
-    tell(&failure.to_string());
+pub(crate) fn failure_json(failure: &Failure) -> Value {
+    json!({
+        "reason": failure.reason.name(),
+        "message": failure.message,
+        "hint": failure.hint,
+        "retryable": failure.reason.retryable(),
+    })
 }
 
-/// An object, as JSON or with a line for each field that has a value.
-pub(super) fn facts(object: &Value, listing: Listing) {
+/// Prints an escaped line on standard error.
+pub(crate) fn notice(text: &str) {
+    let _ = writeln!(io::stderr(), "{}", sanitize(text));
+}
+
+/// Prints a failure and its hint on standard error.
+pub(crate) fn error(failure: &Failure) {
+    notice(&failure.to_string());
+}
+
+/// Prints an object as JSON, or as a table with one row for each field that is not empty.
+pub(crate) fn object(object: &Value, listing: Listing) {
     if listing.json {
         return json(object);
     }
-    let fields = object
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter(|(_, value)| !value.is_null() && ![json!([]), json!({})].contains(value));
-    table(fields.map(|(name, value)| {
-        [
-            name.clone(),
-            value
-                .as_str()
-                .map_or_else(|| value.to_string(), str::to_owned),
-        ]
-    }));
+    let mut rows = Vec::new();
+    for (name, value) in object.as_object().into_iter().flatten() {
+        if !is_empty(value) {
+            rows.push([name.clone(), format_value(value)]);
+        }
+    }
+    table(rows);
 }
 
-/// As a table, or as an array of objects with these `fields`.
-pub(super) fn records<const N: usize>(
+/// Whether `value` is `null`, `[]` or `{}`.
+pub(crate) fn is_empty(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.is_empty(),
+        _ => false,
+    }
+}
+
+/// Formats a JSON value for a table: a string without its quotes, and `null` as an empty cell.
+pub(crate) fn format_value(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
+}
+
+/// Prints rows as a table, or as a JSON array of objects with these `fields`.
+pub(crate) fn records<const N: usize>(
     fields: [&str; N],
     rows: impl Iterator<Item = [Option<String>; N]>,
     listing: Listing,
 ) {
     if listing.json {
-        return json(
-            &rows
-                .map(|cells| Value::from_iter(fields.into_iter().zip(cells)))
-                .collect(),
-        );
+        let objects = rows.map(|cells| Value::from_iter(fields.into_iter().zip(cells)));
+        json(&objects.collect());
+    } else {
+        let rows = rows.map(|cells| cells.map(Option::unwrap_or_default));
+        table_with_header(fields, rows);
     }
-    table(
-        [fields.map(str::to_uppercase)]
-            .into_iter()
-            .chain(rows.map(|cells| cells.map(Option::unwrap_or_default))),
-    );
 }
 
-/// Each column is as wide as its widest cell.
-pub(super) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) {
+/// Prints a table below a row of column names in upper case.
+pub(crate) fn table_with_header<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) {
+    table(std::iter::once(header.map(str::to_uppercase)).chain(rows));
+}
+
+/// Prints a table in which each column is as wide as its widest cell.
+pub(crate) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) {
     let rows: Vec<_> = rows.into_iter().collect();
-    let widths = std::array::from_fn(|column| {
-        rows.iter()
-            .map(|row| cell(&row[column]).chars().count())
-            .max()
-            .unwrap_or(0)
-    });
-    write(
-        rows.iter()
-            .map(|cells| row(cells, widths) + "\n")
-            .collect::<String>()
-            .as_bytes(),
-    );
+    let mut widths = [0; N];
+    for cells in &rows {
+        for (width, cell) in widths.iter_mut().zip(cells) {
+            *width = sanitize_line(cell).chars().count().max(*width);
+        }
+    }
+    let mut text = String::new();
+    for cells in &rows {
+        text += &format_row(cells, widths);
+        text.push('\n');
+    }
+    write(text.as_bytes());
 }
 
-pub(super) fn row<const N: usize>(cells: &[String; N], widths: [usize; N]) -> String {
-    let padded = cells.iter().zip(widths).map(|(text, width)| {
-        let text = cell(text);
-        format!(
-            "{text}{}",
-            " ".repeat(width.saturating_sub(text.chars().count()))
-        )
-    });
-    padded.collect::<Vec<_>>().join("  ").trim_end().to_owned()
+/// Escapes each cell and pads it to the width of its column.
+pub(crate) fn format_row<const N: usize>(cells: &[String; N], widths: [usize; N]) -> String {
+    let mut row = String::new();
+    for (cell, width) in cells.iter().zip(widths) {
+        let cell = sanitize_line(cell);
+        // `{:width$}` would panic on a column wider than 65,535 characters.
+        let padding = width.saturating_sub(cell.chars().count());
+        row += &cell;
+        row += &" ".repeat(padding + 2);
+    }
+    row.trim_end().to_owned()
 }
 
-/// In RFC 3339, in UTC.
-pub(super) fn time(milliseconds: i64) -> String {
-    humantime::format_rfc3339_seconds(
-        SystemTime::UNIX_EPOCH + Duration::from_millis(milliseconds.unsigned_abs()),
-    )
-    .to_string()
+/// Formats a Unix timestamp as RFC 3339, in UTC.
+pub(crate) fn time(milliseconds: i64) -> String {
+    let time = SystemTime::UNIX_EPOCH + Duration::from_millis(milliseconds.unsigned_abs());
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
+/// A list of paths that displays as the first `MAX`, followed by a count of the rest.
+#[derive(Default)]
+pub(crate) struct PathList<const MAX: usize> {
+    pub first: Vec<String>,
+    pub total: usize,
+}
+
+impl<const MAX: usize> PathList<MAX> {
+    pub(crate) fn push(&mut self, path: String) {
+        self.total += 1;
+        if self.first.len() < MAX {
+            self.first.push(path);
+        }
+    }
+
+    pub(crate) fn extend(&mut self, paths: Vec<String>) {
+        for path in paths {
+            self.push(path);
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.total == 0
+    }
+}
+
+impl<const MAX: usize> fmt::Display for PathList<MAX> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}", self.first.join(", "))?;
+        if self.total > self.first.len() {
+            write!(out, " and {} more", self.total - self.first.len())?;
+        }
+        Ok(())
+    }
 }
 
 #[cfg(test)]
@@ -159,11 +218,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_would_steer_a_terminal_is_spelt_out() {
+    fn terminal_control_characters_are_escaped() {
         let text = "é\x1b[2K\r\u{202e}\u{9b}\tx\n";
-        assert_eq!(harmless(text), "é\\u{1b}[2K\\r\\u{202e}\\u{9b}\tx\n");
-        assert!(!cell(text).contains(char::is_control));
-        let json = json_text(&text.into());
+        assert_eq!(sanitize(text), "é\\u{1b}[2K\\r\\u{202e}\\u{9b}\tx\n");
+        assert!(!sanitize_line(text).contains(char::is_control));
+        let json = format_json(&text.into());
         assert!(!json.contains(is_deceptive));
         assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);
     }

@@ -1,14 +1,16 @@
-//! `run`, `exec` and `shell`.
+//! The `run`, `exec` and `shell` commands.
 
-use std::{ffi::OsString, future::pending, io, os::unix::ffi::OsStringExt, time::Duration};
+use std::{convert::Infallible, future::pending, io, os::unix::ffi::OsStringExt, time::Duration};
 
-use futures_util::StreamExt;
+use futures_util::{
+    StreamExt,
+    stream::{self, SelectAll},
+};
 use sandboxctl_server::client::{Client, warn_once};
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{
-        ControlRequest, CreateRequest, ExecRequest, ExecResponse, RemoveRequest,
-        control_request::Action,
+        ControlRequest, CreateRequest, ExecRequest, ExecResponse, control_request::Action,
     },
     daemon::{
         Exit, ResizeRequest, SignalRequest, StartRequest, WriteInputRequest, start_response::Event,
@@ -18,192 +20,196 @@ use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::Streaming;
 
-use super::{
-    args::{Exec, SandboxOptions},
+use crate::{
+    args::{Exec, Run},
     bar::Bar,
     display, sandboxes,
-    terminal::{self, Piece, Printer, RawMode},
+    terminal::{self, OutputChunk, Printer, RawMode},
 };
 
-const TIMED_OUT: u8 = 124;
-pub(super) const OUR_FAILURE: u8 = 125;
-const NOT_EXECUTABLE: u8 = 126;
-const NOT_FOUND: u8 = 127;
-/// How much of each stream `--json` holds.
+const EXIT_TIMED_OUT: u8 = 124;
+/// The exit code for a failure of `sandboxctl` itself, as opposed to the command that it runs.
+pub(crate) const EXIT_CLI_FAILURE: u8 = 125;
+const EXIT_NOT_EXECUTABLE: u8 = 126;
+const EXIT_NOT_FOUND: u8 = 127;
+/// How many bytes of each output stream `--json` keeps.
 const MAX_CAPTURED: usize = 64 << 20;
+/// How long to wait for the controller to accept a forwarded signal.
+const SIGNAL_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(super) async fn run(
-    client: &Client,
-    options: SandboxOptions,
-    timeout: Option<Duration>,
-    argv: Vec<OsString>,
-) -> Result<u8> {
-    let (created, interactive) = (
-        sandboxes::create(
-            client,
-            options,
-            CreateRequest {
-                ephemeral: true,
-                ..Default::default()
-            },
-            &Bar::reporter(),
-        )
-        .await?,
-        !terminal::is_in_background(),
-    );
-    let options = Exec {
+pub(crate) async fn run(client: &Client, args: Run) -> Result<u8> {
+    let base = CreateRequest {
+        ephemeral: true,
+        ..Default::default()
+    };
+    let created = sandboxes::create(client, args.options, base, &Bar::reporter()).await?;
+    let interactive = !terminal::is_in_background();
+    let command = Exec {
         id: created.id.clone(),
         interactive,
         tty: interactive && terminal::is_interactive(),
-        timeout,
-        argv,
+        timeout: args.timeout,
+        argv: args.argv,
         ..Exec::default()
     };
-    let code = exec(Ok(client.clone()), options).await;
-    match client
-        .sandboxes()
-        .remove(RemoveRequest {
-            sandbox: created.id,
-            force: false,
-        })
-        .await
-        .map_err(Failure::from)
+    let code = exec(Ok(client.clone()), command).await;
+    if let Err(failure) = sandboxes::remove(client, created.id).await
+        && code != EXIT_CLI_FAILURE
     {
-        Err(failure) if code != Ok(OUR_FAILURE) => display::complain(&failure),
-        _ => {}
+        display::error(&failure);
     }
-    code
+    Ok(code)
 }
 
-pub(super) async fn shell(client: &Client, id: String, user: Option<String>) -> Result<u8> {
-    exec(
-        Ok(client.clone()),
-        Exec {
-            id,
-            user,
-            interactive: true,
-            tty: terminal::is_interactive(),
-            ..Exec::default()
-        },
-    )
-    .await
-}
-
-/// Takes the failure to connect too, which `--json` reports like any other.
-pub(super) async fn exec(client: Result<Client>, options: Exec) -> Result<u8> {
-    let (json, mut captured) = (options.json, Captured::default());
-    let ended = async { attend(&client?, options, json.then_some(&mut captured)).await }.await;
-    if json {
-        captured.print(&ended);
-    } else if let Err(failure) = &ended {
-        display::complain(failure);
-    }
-    Ok(match ended {
-        Ok(exit) if exit.timed_out => {
-            if !json {
-                display::tell("error: the command timed out, and was killed");
-            }
-            TIMED_OUT
-        }
-        Ok(exit) => {
-            if exit.oom_killed && !json {
-                display::tell(
-                    "note: the sandbox ran out of memory, and the kernel killed a process",
-                );
-            }
-            exit.code
-                .or(exit.signal.map(|signal| signal.saturating_add(128)))
-                .map_or(OUR_FAILURE, |code| code as u8)
-        }
-        Err(failure) if failure.reason == Reason::CommandNotFound => NOT_FOUND,
-        Err(failure) if failure.reason == Reason::NotExecutable => NOT_EXECUTABLE,
-        Err(_) => OUR_FAILURE,
-    })
-}
-
-async fn attend(client: &Client, options: Exec, captured: Option<&mut Captured>) -> Result<Exit> {
-    let Exec {
-        id: sandbox,
-        interactive,
-        tty,
-        ..
-    } = options;
-    let terminal_type = std::env::var("TERM")
-        .ok()
-        .filter(|_| tty)
-        .map(|name| ("TERM".to_owned(), name));
-    let command = StartRequest {
-        argv: options
-            .argv
-            .into_iter()
-            .map(|word| word.into_vec().into())
-            .collect(),
-        cwd: options.cwd.unwrap_or_default(),
-        env: terminal_type.into_iter().chain(options.env).collect(),
-        user: options.user.unwrap_or_default(),
-        timeout_ms: options.timeout.map_or(0, |timeout| {
-            timeout.as_millis().try_into().unwrap_or(u64::MAX)
-        }),
-        stdin: interactive,
-        terminal: tty.then(terminal::size),
-        ..StartRequest::default()
+pub(crate) async fn shell(client: &Client, id: String, user: Option<String>) -> u8 {
+    let command = Exec {
+        id,
+        user,
+        interactive: true,
+        tty: terminal::is_interactive(),
+        ..Exec::default()
     };
-    let mut events = client
-        .commands()
-        .exec(ExecRequest {
-            sandbox: sandbox.clone(),
-            command: Some(command),
-        })
-        .await?
-        .into_inner();
-    let (Event::Started(process_id), _) = next(&mut events).await? else {
+    exec(Ok(client.clone()), command).await
+}
+
+/// Runs a command, reports how it ended, and returns the exit code.
+///
+/// `client` is a `Result` so that `--json` reports a failure to connect like any other failure.
+pub(crate) async fn exec(client: Result<Client>, args: Exec) -> u8 {
+    let mut captured = args.json.then(CapturedOutput::default);
+    let outcome = match client {
+        Ok(client) => run_process(&client, args, captured.as_mut()).await,
+        Err(failure) => Err(failure),
+    };
+    match captured {
+        Some(captured) => captured.print_json(&outcome),
+        None => report_outcome(&outcome),
+    }
+    exit_code(&outcome)
+}
+
+fn report_outcome(outcome: &Result<Exit>) {
+    match outcome {
+        Ok(exit) if exit.timed_out => {
+            display::notice("error: the command timed out and was killed");
+        }
+        Ok(exit) if exit.oom_killed => {
+            display::notice("note: the sandbox ran out of memory, and the kernel killed a process");
+        }
+        Ok(_) => {}
+        Err(failure) => display::error(failure),
+    }
+}
+
+fn exit_code(outcome: &Result<Exit>) -> u8 {
+    match outcome {
+        Ok(exit) if exit.timed_out => EXIT_TIMED_OUT,
+        Ok(exit) => match (exit.code, exit.signal) {
+            (Some(code), _) => code as u8,
+            (None, Some(signal)) => signal.saturating_add(128) as u8,
+            (None, None) => EXIT_CLI_FAILURE,
+        },
+        Err(failure) => match failure.reason {
+            Reason::CommandNotFound => EXIT_NOT_FOUND,
+            Reason::NotExecutable => EXIT_NOT_EXECUTABLE,
+            _ => EXIT_CLI_FAILURE,
+        },
+    }
+}
+
+/// Starts the command, and relays its input, output and signals until it exits.
+async fn run_process(
+    client: &Client,
+    args: Exec,
+    captured: Option<&mut CapturedOutput>,
+) -> Result<Exit> {
+    let sandbox = args.id.clone();
+    let interactive = args.interactive;
+    let tty = args.tty;
+    let request = ExecRequest {
+        sandbox: sandbox.clone(),
+        command: Some(start_request(args)),
+    };
+    let mut events = client.commands().exec(request).await?.into_inner();
+    let (Event::Started(process_id), _) = next_event(&mut events).await? else {
         return Err(
-            Reason::OutcomeUnknown.because("the sandbox did not say that the command started")
+            Reason::OutcomeUnknown.because("the sandbox did not confirm that the command started")
         );
     };
-    let remote = Remote {
+    let process = RemoteProcess {
         client,
         sandbox,
         process_id,
     };
-    let _raw = (tty && interactive).then(RawMode::enter);
+    let _raw_mode = if tty && interactive {
+        RawMode::enter()
+    } else {
+        None
+    };
     tokio::select! {
         biased;
-        signal = remote.pass_signals(tty) => Ok(Exit { signal: Some(signal?), ..Exit::default() }),
-        ended = receive(&mut events, captured) => ended,
-        never = remote.pass_input(), if interactive => match never {},
+        signal = process.forward_signals(tty) => Ok(Exit { signal: Some(signal?), ..Exit::default() }),
+        outcome = receive_output(&mut events, captured) => outcome,
+        never = process.forward_input(), if interactive => match never {},
     }
 }
 
-/// The next event, and the rest of the message that brought it.
-async fn next(events: &mut Streaming<ExecResponse>) -> Result<(Event, ExecResponse)> {
-    let event = events
-        .message()
-        .await?
-        .and_then(|mut message| Some((message.event.take()?.event?, message)));
-    event.ok_or_else(|| {
-        Reason::OutcomeUnknown.because("the controller did not say how the command ended")
-    })
+fn start_request(args: Exec) -> StartRequest {
+    // `TERM` comes first, so that `--env` can override it.
+    let mut env = Vec::new();
+    if args.tty
+        && let Ok(term) = std::env::var("TERM")
+    {
+        env.push(("TERM".to_owned(), term));
+    }
+    env.extend(args.env);
+    let timeout = args.timeout.unwrap_or_default();
+    let argv = args.argv.into_iter().map(|arg| arg.into_vec().into());
+    StartRequest {
+        argv: argv.collect(),
+        cwd: args.cwd.unwrap_or_default(),
+        env: env.into_iter().collect(),
+        user: args.user.unwrap_or_default(),
+        timeout_ms: timeout.as_millis().try_into().unwrap_or(u64::MAX),
+        stdin: args.interactive,
+        terminal: args.tty.then(terminal::size),
+        ..StartRequest::default()
+    }
 }
 
-async fn receive(
+/// Returns the next event, and the rest of the response that carried it.
+async fn next_event(events: &mut Streaming<ExecResponse>) -> Result<(Event, ExecResponse)> {
+    let mut response = events.message().await?.unwrap_or_default();
+    match response.event.take().and_then(|wrapper| wrapper.event) {
+        Some(event) => Ok((event, response)),
+        None => Err(Reason::OutcomeUnknown
+            .because("the controller did not report the command's exit status")),
+    }
+}
+
+/// Prints or captures the command's output until it exits.
+async fn receive_output(
     events: &mut Streaming<ExecResponse>,
-    mut captured: Option<&mut Captured>,
+    mut captured: Option<&mut CapturedOutput>,
 ) -> Result<Exit> {
     let printer = Printer::start();
     let mut history_warning = None;
-    let ended = loop {
-        let piece = match tokio::select! { event = next(events) => event, () = printer.failed() => break Ok(Exit::default()) }
-        {
-            Ok((Event::Stdout(data), _)) => Piece::Stdout(data),
-            Ok((Event::Stderr(data), _)) => Piece::Stderr(data),
+    let outcome = loop {
+        let event = tokio::select! {
+            event = next_event(events) => event,
+            // `finish` returns the write error below.
+            () = printer.failed() => break Ok(Exit::default()),
+        };
+        let chunk = match event {
+            Ok((Event::Stdout(data), _)) => OutputChunk::Stdout(data),
+            Ok((Event::Stderr(data), _)) => OutputChunk::Stderr(data),
             Ok((Event::Started(_), _)) => continue,
-            Ok((Event::Exit(exit), message)) => {
-                history_warning = message.history_warning;
+            Ok((Event::Exit(exit), response)) => {
+                history_warning = response.history_warning;
                 if captured.is_none() && exit.code != Some(0) {
-                    let note = |words| Piece::Stderr(format!("note: {words}\n").into());
-                    for words in message.refusals {
-                        printer.print(note(words)).await;
+                    for refusal in response.refusals {
+                        let note = format!("note: {refusal}\n");
+                        printer.print(OutputChunk::Stderr(note.into())).await;
                     }
                 }
                 break Ok(exit);
@@ -211,8 +217,8 @@ async fn receive(
             Err(failure) => break Err(failure),
         };
         match &mut captured {
-            Some(captured) => captured.keep(piece),
-            None => printer.print(piece).await,
+            Some(captured) => captured.push(chunk),
+            None => printer.print(chunk).await,
         }
     };
     let printed = printer.finish().await;
@@ -220,7 +226,7 @@ async fn receive(
         warn_once(&warning);
     }
     match printed {
-        Ok(()) => ended,
+        Ok(()) => outcome,
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(Exit {
             signal: Some(libc::SIGPIPE),
             ..Exit::default()
@@ -229,99 +235,95 @@ async fn receive(
     }
 }
 
-/// A command that runs in a sandbox.
-struct Remote<'a> {
+/// A command that is running in a sandbox.
+struct RemoteProcess<'a> {
     client: &'a Client,
     sandbox: String,
     process_id: String,
 }
 
-impl Remote<'_> {
-    /// A command that has ended or closed its input takes no more, which is not a failure.
+impl RemoteProcess<'_> {
+    /// Returns whether the action was accepted. A command that has exited or closed its input accepts no more, which
+    /// is not a failure.
     async fn send(&self, action: Action) -> bool {
-        self.client
-            .commands()
-            .control(ControlRequest {
-                sandbox: self.sandbox.clone(),
-                action: Some(action),
-            })
-            .await
-            .is_ok()
+        let request = ControlRequest {
+            sandbox: self.sandbox.clone(),
+            action: Some(action),
+        };
+        self.client.commands().control(request).await.is_ok()
     }
 
-    async fn pass_input(&self) -> std::convert::Infallible {
-        let mut pieces = terminal::input();
+    async fn forward_input(&self) -> Infallible {
+        let mut chunks = terminal::read_stdin();
         loop {
-            let data = pieces.recv().await;
-            let (process_id, close) = (self.process_id.clone(), data.is_none());
-            if !self
-                .send(Action::Input(WriteInputRequest {
-                    process_id,
-                    data: data.unwrap_or_default(),
-                    close,
-                }))
-                .await
-                || close
-            {
+            let data = chunks.recv().await;
+            let close = data.is_none();
+            let input = WriteInputRequest {
+                process_id: self.process_id.clone(),
+                data: data.unwrap_or_default(),
+                close,
+            };
+            let accepted = self.send(Action::Input(input)).await;
+            if close || !accepted {
                 return pending().await;
             }
         }
     }
 
-    /// The first signal goes to the command. The second is returned, and ends the command whatever it makes of signals.
-    async fn pass_signals(&self, tty: bool) -> Result<i32> {
-        let numbers = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT]
-            .into_iter()
-            .chain(tty.then_some(libc::SIGWINCH));
-        let listen = |number| {
-            let mut signals = signal(SignalKind::from_raw(number))
-                .map_err(|error| Failure::io("catch signals", error))?;
-            Ok(
-                futures_util::stream::poll_fn(move |context| signals.poll_recv(context))
-                    .map(move |()| number),
-            )
-        };
-        let (mut signals, mut warned) = (
-            futures_util::stream::select_all(numbers.map(listen).collect::<Result<Vec<_>>>()?),
-            false,
-        );
+    /// Forwards window size changes and the first termination signal. Returns the second one, so that the user can
+    /// end a command that ignores signals.
+    async fn forward_signals(&self, tty: bool) -> Result<i32> {
+        let mut numbers = vec![libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
+        if tty {
+            numbers.push(libc::SIGWINCH);
+        }
+        let mut signals = SelectAll::new();
+        for number in numbers {
+            let mut listener = signal(SignalKind::from_raw(number))
+                .map_err(|error| Failure::io("install signal handlers", error))?;
+            let deliveries = stream::poll_fn(move |context| listener.poll_recv(context));
+            signals.push(deliveries.map(move |()| number));
+        }
+        let mut already_signalled = false;
         while let Some(signal) = signals.next().await {
             let process_id = self.process_id.clone();
-            let action = match signal {
-                libc::SIGWINCH => Action::Resize(ResizeRequest {
-                    process_id,
-                    size: Some(terminal::size()),
-                }),
-                _ if std::mem::replace(&mut warned, true) => return Ok(signal),
-                _ => Action::Signal(SignalRequest { process_id, signal }),
+            let action = if signal == libc::SIGWINCH {
+                let size = Some(terminal::size());
+                Action::Resize(ResizeRequest { process_id, size })
+            } else if already_signalled {
+                return Ok(signal);
+            } else {
+                already_signalled = true;
+                Action::Signal(SignalRequest { process_id, signal })
             };
-            let _ = tokio::time::timeout(Duration::from_secs(2), self.send(action)).await;
+            let _ = tokio::time::timeout(SIGNAL_TIMEOUT, self.send(action)).await;
         }
         pending().await
     }
 }
 
+/// The output that `--json` collects.
 #[derive(Default)]
-struct Captured {
+struct CapturedOutput {
     stdout: Vec<u8>,
     stderr: Vec<u8>,
-    dropped: usize,
+    dropped_bytes: usize,
 }
 
-impl Captured {
-    fn keep(&mut self, piece: Piece) {
-        let (kept, data) = match piece {
-            Piece::Stdout(data) => (&mut self.stdout, data),
-            Piece::Stderr(data) => (&mut self.stderr, data),
+impl CapturedOutput {
+    fn push(&mut self, chunk: OutputChunk) {
+        let (buffer, data) = match chunk {
+            OutputChunk::Stdout(data) => (&mut self.stdout, data),
+            OutputChunk::Stderr(data) => (&mut self.stderr, data),
         };
-        let room = data.len().min(MAX_CAPTURED - kept.len());
-        kept.extend_from_slice(&data[..room]);
-        self.dropped += data.len() - room;
+        let length = data.len().min(MAX_CAPTURED - buffer.len());
+        buffer.extend_from_slice(&data[..length]);
+        self.dropped_bytes += data.len() - length;
     }
 
-    fn print(&self, ended: &Result<Exit>) {
-        let exit = ended.as_ref().copied().unwrap_or_default();
-        let error = ended.as_ref().err().map(display::failure_json);
+    fn print_json(&self, outcome: &Result<Exit>) {
+        let exit = outcome.as_ref().copied().unwrap_or_default();
+        let error = outcome.as_ref().err().map(display::failure_json);
         display::json(&json!({
             "stdout": String::from_utf8_lossy(&self.stdout),
             "stderr": String::from_utf8_lossy(&self.stderr),
@@ -329,7 +331,7 @@ impl Captured {
             "signal": exit.signal,
             "timed_out": exit.timed_out,
             "oom_killed": exit.oom_killed,
-            "dropped_bytes": self.dropped,
+            "dropped_bytes": self.dropped_bytes,
             "error": error,
         }));
     }

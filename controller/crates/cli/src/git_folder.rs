@@ -1,4 +1,5 @@
-//! Packs a repository's `.git` without anything that may hold a credential. What is not known to be safe stays out.
+//! Packs a repository's `.git` for `--copy`, without anything that may hold a credential. Only the parts that are known
+//! to be safe are included.
 
 use std::{
     collections::HashSet,
@@ -12,10 +13,10 @@ use sandboxctl_host::{
     git::without_credentials,
 };
 
-use super::{copy::Archive, display, project::Project};
+use crate::{copy::Archive, display, project::Project};
 
-/// What is copied as it is, besides the names that end in `_HEAD` or start with `sharedindex.`.
-const PLAIN: [&str; 12] = [
+/// The parts that are copied unchanged, besides the names that end in `_HEAD` or start with `sharedindex.`.
+const VERBATIM_PARTS: [&str; 12] = [
     "HEAD",
     "MERGE_MODE",
     "index",
@@ -29,8 +30,8 @@ const PLAIN: [&str; 12] = [
     "sequencer",
     "shallow",
 ];
-/// What may quote the address of a remote.
-const QUOTING: [&str; 5] = [
+/// The parts that may contain a remote's URL, and are copied with any credentials removed.
+const REDACTED_PARTS: [&str; 5] = [
     "FETCH_HEAD",
     "MERGE_MSG",
     "logs",
@@ -38,176 +39,158 @@ const QUOTING: [&str; 5] = [
     "rebase-merge",
 ];
 
-/// Packs the repository of the working tree `tree`, which travels as `name`, as a `.git` folder of its own.
+/// Transforms the content of a file on its way into the archive.
+type Rewrite = fn(&[u8]) -> Vec<u8>;
+
+/// Packs the repository of the working tree `tree` as a self-contained `name/.git`.
 ///
-/// That of a submodule or a linked worktree lies elsewhere, possibly outside the project, and is gathered from there.
-pub(super) fn pack(
+/// The git directory of a submodule or a linked worktree is elsewhere, possibly outside the project, and is collected
+/// from there.
+pub(crate) fn pack(
     archive: &mut Archive,
     tree: &Path,
     name: &Path,
     project: &Project,
 ) -> io::Result<()> {
-    let Some(own) = locate(tree, &project.root) else {
-        display::tell(&format!(
-            "Left out {}/.git, which leads to no repository of that folder",
+    let Some(git_dir) = find_git_dir(tree, &project.root) else {
+        display::notice(&format!(
+            "Left out {}/.git, because it does not point to that directory's own repository",
             tree.display()
         ));
         return Ok(());
     };
-    let common = pointed_to(&own.join("commondir"), "")
-        .filter(|_| own.join("gitdir").exists())
-        .unwrap_or_else(|| own.clone());
-    let mut packing = Packing::new(archive, name.join(".git"));
+    let common_dir = match read_path_file(&git_dir.join("commondir"), "") {
+        Some(common_dir) if git_dir.join("gitdir").exists() => common_dir,
+        _ => git_dir.clone(),
+    };
+    let mut packer = GitDirPacker::new(archive, name.join(".git"));
     let credentials = project.credential_blobs(tree)?;
     if !credentials.is_empty() {
-        display::tell(&format!(
-            "Left out the stash and the reflogs of {}, because git has stored a credential file outside the history.",
+        display::notice(&format!(
+            "Left out the stash and the reflogs of {}, because git has stored a credential file outside the commit history.",
             tree.display()
         ));
-        packing.add_history_only(&credentials, &common)?;
+        packer.add_history_only(&credentials, &common_dir)?;
     }
-    gather(packing, &own, &common, safe_settings)
+    packer.add_repository(&git_dir, &common_dir, safe_settings)
 }
 
-/// Packs a git folder that is no working tree's `.git`.
-pub(super) fn pack_bare(archive: &mut Archive, folder: &Path, name: &Path) -> io::Result<()> {
-    let bare = |config: &[u8]| [&safe_settings(config)[..], b"[core]\n\tbare = true\n"].concat();
-    gather(Packing::new(archive, name.to_owned()), folder, folder, bare)
+/// Packs a git directory that is not the `.git` of a working tree.
+pub(crate) fn pack_bare(archive: &mut Archive, git_dir: &Path, name: &Path) -> io::Result<()> {
+    GitDirPacker::new(archive, name.to_owned()).add_repository(git_dir, git_dir, safe_bare_settings)
 }
 
-fn gather(
-    mut packing: Packing<'_>,
-    own: &Path,
-    common: &Path,
-    settings: Rewrite,
-) -> io::Result<()> {
-    // A worktree's own files come first, and stand in for the main one's.
-    for (folder, is_own) in [(own, true), (common, false)]
-        .into_iter()
-        .take(1 + usize::from(own != common))
-    {
-        let loose = fs::read_dir(folder)?
-            .flatten()
-            .map(|entry| entry.file_name().to_string_lossy().into_owned());
-        let loose: Vec<_> = loose
-            .filter(|name| name.starts_with("sharedindex.") || (is_own && name.ends_with("_HEAD")))
-            .collect();
-        for part in QUOTING.iter().filter(|part| is_own || **part == "logs") {
-            packing.add(&folder.join(part), part.as_ref(), Some(without_credentials))?;
-        }
-        for part in PLAIN.into_iter().chain(loose.iter().map(String::as_str)) {
-            packing.add(&folder.join(part), part.as_ref(), None)?;
+fn safe_bare_settings(config: &[u8]) -> Vec<u8> {
+    let mut settings = safe_settings(config);
+    settings.extend_from_slice(b"[core]\n\tbare = true\n");
+    settings
+}
+
+/// Returns the user's name and email as git config, since nothing can be committed without them.
+fn user_identity() -> Vec<u8> {
+    // Git runs in `/`, so that no repository's settings apply.
+    let output = Command::new("git")
+        .args(["config", "--global", "--includes", "--get-regexp"])
+        .arg(r"^user\.(name|email)$")
+        .current_dir("/")
+        .stdin(Stdio::null())
+        .output();
+    let Ok(output) = output else {
+        return Vec::new();
+    };
+    let mut config = String::new();
+    for line in String::from_utf8_lossy(&output.stdout).lines() {
+        if let Some(setting) = line.strip_prefix("user.")
+            && let Some((key, value)) = setting.split_once(' ')
+        {
+            let value = value.replace('\\', r"\\").replace('"', "\\\"");
+            config += &format!("[user]\n\t{key} = \"{value}\"\n");
         }
     }
-    let read = |file: PathBuf| {
-        file.symlink_metadata()
-            .is_ok_and(|kind| kind.is_file())
-            .then(|| fs::read(file))
-            .transpose()
-    };
-    let Some(shared) = read(common.join("config"))? else {
-        return Ok(());
-    };
-    let config = [
-        identity(),
-        settings(&shared),
-        safe_settings(&read(own.join("config.worktree"))?.unwrap_or_default()),
-    ]
-    .concat();
-    packing.archive.rewritten(
-        &common.join("config"),
-        &packing.name.join("config"),
-        &config,
-    )
+    config.into_bytes()
 }
 
-/// The user's own name and address, without which nothing can be committed. Git is asked outside any repository.
-fn identity() -> Vec<u8> {
-    let mut git = Command::new("git");
-    git.args([
-        "config",
-        "--global",
-        "--includes",
-        "--get-regexp",
-        r"^user\.(name|email)$",
-    ])
-    .current_dir("/")
-    .stdin(Stdio::null());
-    let listed = git
-        .output()
-        .map(|output| String::from_utf8_lossy(&output.stdout).into_owned())
-        .unwrap_or_default();
-    let pairs = listed
-        .lines()
-        .filter_map(|line| line.strip_prefix("user.")?.split_once(' '));
-    pairs
-        .flat_map(|(key, value)| {
-            format!(
-                "[user]\n\t{key} = \"{}\"\n",
-                value.replace('\\', r"\\").replace('"', "\\\"")
-            )
-            .into_bytes()
-        })
-        .collect()
-}
-
-/// A `.git` that points elsewhere may have been written in a sandbox, so the repository must point back.
-fn locate(tree: &Path, root: &Path) -> Option<PathBuf> {
-    let git = tree.join(".git");
-    let folder = if git.is_dir() {
-        git.canonicalize().ok()?
+/// Finds the git directory of `tree`, if it can be trusted.
+///
+/// A sandbox may have written a `.git` that points to some other repository of the user's. So a git directory outside
+/// the project's `root` is accepted only if it points back at `tree`.
+fn find_git_dir(tree: &Path, root: &Path) -> Option<PathBuf> {
+    let dot_git = tree.join(".git");
+    let git_dir = if dot_git.is_dir() {
+        dot_git.canonicalize().ok()?
     } else {
-        pointed_to(&git, "gitdir:")?
+        read_path_file(&dot_git, "gitdir:")?
     };
-    let points_back = || {
-        let config = String::from_utf8_lossy(&fs::read(folder.join("config")).unwrap_or_default())
-            .into_owned();
-        let worktree = config.lines().find_map(|line| {
-            folder
-                .join(line.trim().strip_prefix("worktree = ")?)
-                .canonicalize()
-                .ok()
-        });
-        worktree.as_deref() == Some(tree)
-            || pointed_to(&folder.join("gitdir"), "").as_ref() == Some(&git)
+    let is_trusted = if git_dir.starts_with(root) {
+        let common_dir = read_path_file(&git_dir.join("commondir"), "");
+        common_dir.is_none_or(|common_dir| common_dir.starts_with(root))
+    } else {
+        configured_worktree(&git_dir).as_deref() == Some(tree)
+            || read_path_file(&git_dir.join("gitdir"), "") == Some(dot_git)
     };
-    let shared = pointed_to(&folder.join("commondir"), "");
-    let stays_inside =
-        folder.starts_with(root) && shared.is_none_or(|shared| shared.starts_with(root));
-    (stays_inside || (!folder.starts_with(root) && points_back())).then_some(folder)
+    is_trusted.then_some(git_dir)
 }
 
-/// The path that a file holds, which may be relative to its folder.
-fn pointed_to(file: &Path, prefix: &str) -> Option<PathBuf> {
+/// Returns the `worktree` setting of a git directory, which a submodule has.
+fn configured_worktree(git_dir: &Path) -> Option<PathBuf> {
+    let config = fs::read(git_dir.join("config")).ok()?;
+    for line in String::from_utf8_lossy(&config).lines() {
+        if let Some(path) = line.trim().strip_prefix("worktree = ")
+            && let Ok(worktree) = git_dir.join(path).canonicalize()
+        {
+            return Some(worktree);
+        }
+    }
+    None
+}
+
+/// Resolves the path that `file` contains after `prefix`. The path may be relative to the file's directory.
+fn read_path_file(file: &Path, prefix: &str) -> Option<PathBuf> {
     repository::named_in(file, prefix)?.canonicalize().ok()
 }
 
-fn without_private_refs(packed_refs: &[u8]) -> Vec<u8> {
-    let is_private = |line: &[u8]| {
-        let name = line.split(|byte| *byte == b' ').nth(1).unwrap_or_default();
-        PRIVATE_REFS
-            .iter()
-            .any(|prefix| name.starts_with(prefix.as_bytes()))
-    };
-    packed_refs
-        .split_inclusive(|byte| *byte == b'\n')
-        .filter(|line| !is_private(line))
-        .flatten()
-        .copied()
-        .collect()
+/// Returns `None` if `path` is missing, or is anything but a regular file.
+fn read_regular_file(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    match path.symlink_metadata() {
+        Ok(metadata) if metadata.is_file() => fs::read(path).map(Some),
+        _ => Ok(None),
+    }
 }
 
-type Rewrite = fn(&[u8]) -> Vec<u8>;
+fn without_private_refs(packed_refs: &[u8]) -> Vec<u8> {
+    let mut kept = Vec::new();
+    for line in packed_refs.split_inclusive(|byte| *byte == b'\n') {
+        let name = line.split(|byte| *byte == b' ').nth(1).unwrap_or_default();
+        let is_private = PRIVATE_REFS
+            .iter()
+            .any(|prefix| name.starts_with(prefix.as_bytes()));
+        if !is_private {
+            kept.extend_from_slice(line);
+        }
+    }
+    kept
+}
 
-struct Packing<'a> {
+/// Which of a repository's two directories is being packed. They differ only for a linked worktree.
+#[derive(Clone, Copy, PartialEq)]
+enum DirKind {
+    /// The worktree's own git directory.
+    Worktree,
+    /// The directory that it shares with the main worktree.
+    Common,
+}
+
+/// Writes one git directory to the archive. A "part" is a path relative to that directory.
+struct GitDirPacker<'a> {
     archive: &'a mut Archive,
+    /// The path of the git directory in the archive.
     name: PathBuf,
     packed: HashSet<PathBuf>,
-    /// The parts of the git folder that are not copied as they are.
+    /// The parts to leave out from now on.
     skipped: Vec<&'static str>,
 }
 
-impl<'a> Packing<'a> {
+impl<'a> GitDirPacker<'a> {
     fn new(archive: &'a mut Archive, name: PathBuf) -> Self {
         Self {
             archive,
@@ -217,11 +200,55 @@ impl<'a> Packing<'a> {
         }
     }
 
-    /// Adds the history as one new pack, in place of the object store. What could refer to other objects is left out.
+    fn add_repository(
+        &mut self,
+        git_dir: &Path,
+        common_dir: &Path,
+        filter_config: Rewrite,
+    ) -> io::Result<()> {
+        // A worktree's own files come first, so they take the place of the main worktree's.
+        self.add_safe_parts(git_dir, DirKind::Worktree)?;
+        if common_dir != git_dir {
+            self.add_safe_parts(common_dir, DirKind::Common)?;
+        }
+        let config_path = common_dir.join("config");
+        let Some(common_config) = read_regular_file(&config_path)? else {
+            return Ok(());
+        };
+        let mut config = user_identity();
+        config.extend(filter_config(&common_config));
+        let worktree_config = read_regular_file(&git_dir.join("config.worktree"))?;
+        config.extend(safe_settings(&worktree_config.unwrap_or_default()));
+        self.archive
+            .rewritten(&config_path, &self.name.join("config"), &config)
+    }
+
+    fn add_safe_parts(&mut self, dir: &Path, kind: DirKind) -> io::Result<()> {
+        let is_worktree = kind == DirKind::Worktree;
+        let mut verbatim = Vec::from(VERBATIM_PARTS.map(str::to_owned));
+        for entry in fs::read_dir(dir)?.flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if name.starts_with("sharedindex.") || (is_worktree && name.ends_with("_HEAD")) {
+                verbatim.push(name);
+            }
+        }
+        for part in REDACTED_PARTS {
+            if is_worktree || part == "logs" {
+                self.add(&dir.join(part), part.as_ref(), Some(without_credentials))?;
+            }
+        }
+        for part in &verbatim {
+            self.add(&dir.join(part), part.as_ref(), None)?;
+        }
+        Ok(())
+    }
+
+    /// Adds the commit history as one new pack, in place of the object store. The parts that could refer to other
+    /// objects are skipped from then on.
     fn add_history_only(
         &mut self,
         credentials: &CredentialBlobs,
-        git_folder: &Path,
+        git_dir: &Path,
     ) -> io::Result<()> {
         let scratch = tempfile::tempdir()?;
         credentials
@@ -229,7 +256,7 @@ impl<'a> Packing<'a> {
             .map_err(io::Error::other)?;
         self.add(scratch.path(), "objects/pack".as_ref(), None)?;
         self.add(
-            &git_folder.join("packed-refs"),
+            &git_dir.join("packed-refs"),
             "packed-refs".as_ref(),
             Some(without_private_refs),
         )?;
@@ -238,41 +265,42 @@ impl<'a> Packing<'a> {
         Ok(())
     }
 
-    /// Adds a file or a folder, if it is there. It follows no link.
+    /// Adds a file or a whole directory as `part`, if it exists. Never follows a symbolic link.
     fn add(&mut self, source: &Path, part: &Path, rewrite: Option<Rewrite>) -> io::Result<()> {
         if self.skipped.iter().any(|skipped| part.starts_with(skipped)) {
             return Ok(());
         }
-        let behind_link = part.starts_with("lfs") && source.parent().is_some_and(Path::is_symlink);
-        let Some(metadata) = fs::symlink_metadata(source).ok().filter(|_| !behind_link) else {
+        // `lfs/objects` is the one part whose parent has not been checked on the way down.
+        if part.starts_with("lfs") && source.parent().is_some_and(Path::is_symlink) {
+            return Ok(());
+        }
+        let Ok(metadata) = fs::symlink_metadata(source) else {
             return Ok(());
         };
         if part.ends_with("info/alternates") || part.ends_with("info/http-alternates") {
-            display::tell(&format!(
-                "{} borrows objects, which are not copied. `git repack -a` makes them its own",
+            display::notice(&format!(
+                "{} borrows objects from another repository, and those are not copied. To include them, run \
+                 `git repack -a` first",
                 source.display()
             ));
             return Ok(());
         }
         if self.packed.insert(part.to_owned()) {
-            match rewrite.filter(|_| metadata.is_file()) {
-                Some(rewrite) => self.archive.rewritten(
-                    source,
-                    &self.name.join(part),
-                    &rewrite(&fs::read(source)?),
-                )?,
-                None => drop(self.archive.entry(source, &self.name.join(part))?),
+            let name = self.name.join(part);
+            if metadata.is_file()
+                && let Some(rewrite) = rewrite
+            {
+                let content = rewrite(&fs::read(source)?);
+                self.archive.rewritten(source, &name, &content)?;
+            } else {
+                self.archive.entry(source, &name)?;
             }
         }
-        for child in Some(source)
-            .filter(|_| metadata.is_dir())
-            .map(fs::read_dir)
-            .transpose()?
-            .into_iter()
-            .flatten()
-        {
-            let child = child?;
-            self.add(&child.path(), &part.join(child.file_name()), rewrite)?;
+        if metadata.is_dir() {
+            for child in fs::read_dir(source)? {
+                let child = child?;
+                self.add(&child.path(), &part.join(child.file_name()), rewrite)?;
+            }
         }
         Ok(())
     }

@@ -1,4 +1,9 @@
-//! The command line: a gRPC client of the controller, which it starts on first use. It makes no decisions.
+//! The `sandboxctl` command: a gRPC client of the controller, which it starts on first use. All policy decisions are
+//! the controller's.
+//!
+//! [`main`] parses the arguments into a `Command` (module `args`). `dispatch` turns the global options into a
+//! [`Target`], connects to it, and calls the module for that command, which prints through `display`. A command
+//! returns its exit code or a [`Failure`], which `main` reports. Only `serve` runs a controller in this process.
 
 mod agent;
 mod approvals;
@@ -7,6 +12,7 @@ mod artifacts;
 mod bar;
 mod calls;
 mod copy;
+mod diff;
 mod display;
 mod doctor;
 mod exec;
@@ -15,9 +21,10 @@ mod git_folder;
 mod history;
 mod image_check;
 mod images;
+mod input;
 mod mcp;
-mod mcp_setting;
 mod project;
+mod pull;
 mod questions;
 mod repository;
 mod sandboxes;
@@ -28,91 +35,103 @@ mod terminal;
 mod tokens;
 mod tools;
 
-use std::process::ExitCode;
+use std::{path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, Parser};
 use sandboxctl_host::home::Home;
 use sandboxctl_server::client::{Remote, Target};
-use sandboxd_proto::{
-    Failure, Reason, Result,
-    controller::{
-        CancelRequest, CreateRequest, DecideRequest, LogRequest, PauseRequest, ResumeRequest,
-        UpdateRequest,
-    },
-};
+use sandboxd_proto::{Failure, Reason, Result};
+use serde_json::json;
 
-use self::{
-    args::{Cli, Command, ControllerOptions},
-    bar::Bar,
-};
+use self::args::{Cli, Command, ControllerOptions, Daemon, Image, Policy};
 
-/// The definition of the command line.
+/// Returns the definition of the command line.
 pub fn command() -> clap::Command {
     Cli::command()
 }
 
-/// Runs the command that the process was given.
+/// Parses the process's arguments and runs the command.
 pub fn main() -> ExitCode {
-    let Cli {
-        command,
-        controller,
-    } = match Cli::try_parse() {
+    let cli = match Cli::try_parse() {
         Ok(cli) => cli,
-        Err(error) => {
-            let (_, named) = (
-                error.print(),
-                command()
-                    .ignore_errors(true)
-                    .try_get_matches()
-                    .unwrap_or_default(),
-            );
-            let passes_codes_on = matches!(named.subcommand_name(), Some("run" | "exec" | "shell"));
-            return if error.use_stderr() && passes_codes_on {
-                exec::OUR_FAILURE
-            } else {
-                error.exit_code() as u8
-            }
-            .into();
-        }
+        Err(error) => return report_parse_error(&error).into(),
     };
-    // These pass on their command's exit code, and so keep their own failures apart from it.
-    let passes_codes_on = matches!(
-        command,
-        Command::Run { .. } | Command::Exec(_) | Command::Shell { .. }
-    );
-    // For these, 1 means that the call or the image failed.
-    let is_call = matches!(
-        command,
-        Command::Call(_) | Command::Result { .. } | Command::Image(args::Image::Check { .. })
-    );
-    let wants_json = matches!(
-        &command,
-        Command::Call(args::Call { json: true, .. })
-            | Command::Agent(args::Agent { json: true, .. })
-            | Command::Result {
-                listing: args::Listing { json: true },
-                ..
-            }
-            | Command::Image(args::Image::Check {
-                listing: args::Listing { json: true },
-                ..
-            })
-    );
-    let code = execute(command, controller).unwrap_or_else(|failure| {
-        if wants_json {
-            display::json(&serde_json::json!({"status": "error", "text": failure.to_string(), "error": display::failure_json(&failure)}));
-        }
-        display::complain(&failure);
-        match failure.reason {
-            _ if passes_codes_on => exec::OUR_FAILURE,
-            Reason::OutcomeUnknown => 1,
-            Reason::Setup | Reason::InvalidInput => 2,
-            _ => 1 + u8::from(is_call),
-        }
-    });
-    code.into()
+    let reporter = FailureReporter::for_command(&cli.command);
+    match execute(cli.command, cli.controller) {
+        Ok(code) => code.into(),
+        Err(failure) => reporter.report(&failure).into(),
+    }
 }
 
+/// Prints a usage error, the help or the version, and returns the exit code.
+fn report_parse_error(error: &clap::Error) -> u8 {
+    let _ = error.print();
+    let matches = command()
+        .ignore_errors(true)
+        .try_get_matches()
+        .unwrap_or_default();
+    let forwards_exit_code = matches!(matches.subcommand_name(), Some("run" | "exec" | "shell"));
+    if error.use_stderr() && forwards_exit_code {
+        exec::EXIT_CLI_FAILURE
+    } else {
+        error.exit_code() as u8
+    }
+}
+
+/// How a command reports a failure.
+struct FailureReporter {
+    /// The command exits with the code of a program in the sandbox, so its own failures need a distinct code.
+    forwards_exit_code: bool,
+    /// Exit code 1 means that the tool call or the image check failed, so other failures exit with 2.
+    reserves_exit_code_1: bool,
+    /// The failure is also printed as JSON on standard output.
+    json: bool,
+}
+
+impl FailureReporter {
+    fn for_command(command: &Command) -> Self {
+        Self {
+            forwards_exit_code: matches!(
+                command,
+                Command::Run(_) | Command::Exec(_) | Command::Shell { .. }
+            ),
+            reserves_exit_code_1: matches!(
+                command,
+                Command::Call(_) | Command::Result { .. } | Command::Image(Image::Check { .. })
+            ),
+            json: match command {
+                Command::Call(args) => args.json,
+                Command::Agent(args) => args.json,
+                Command::Result { listing, .. } => listing.json,
+                Command::Image(Image::Check { listing, .. }) => listing.json,
+                _ => false,
+            },
+        }
+    }
+
+    /// Prints the failure and returns the exit code.
+    fn report(&self, failure: &Failure) -> u8 {
+        if self.json {
+            display::json(&json!({
+                "status": "error",
+                "text": failure.to_string(),
+                "error": display::failure_json(failure),
+            }));
+        }
+        display::error(failure);
+        if self.forwards_exit_code {
+            return exec::EXIT_CLI_FAILURE;
+        }
+        match failure.reason {
+            Reason::OutcomeUnknown => 1,
+            Reason::Setup | Reason::InvalidInput => 2,
+            _ if self.reserves_exit_code_1 => 2,
+            _ => 1,
+        }
+    }
+}
+
+/// Runs the command on a new async runtime.
 fn execute(command: Command, controller: ControllerOptions) -> Result<u8> {
     let mut builder = match command {
         Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
@@ -121,246 +140,153 @@ fn execute(command: Command, controller: ControllerOptions) -> Result<u8> {
     let runtime = builder
         .enable_all()
         .build()
-        .map_err(|error| Failure::io("start", error))?;
+        .map_err(|error| Failure::io("start the async runtime", error))?;
     let outcome = runtime.block_on(dispatch(command, controller));
-    // A thread may still be waiting for a key.
+    // Do not wait for blocking threads: one may still be reading from the terminal.
     runtime.shutdown_background();
     outcome
 }
 
-/// The variables that name files count only for a remote controller, so that its token never goes to a daemon.
-fn target(options: &ControllerOptions) -> Target {
-    let variable = |name| {
-        std::env::var(format!("SANDBOXCTL_{name}"))
-            .ok()
-            .filter(|value| !value.is_empty())
+/// Returns the value of an environment variable, unless it is unset or empty.
+fn non_empty_env(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// Combines the global options with their environment variables.
+///
+/// The variables that name files are read only for a remote controller, so `attach` never sends a controller's token
+/// to a daemon.
+fn resolve_target(options: &ControllerOptions) -> Target {
+    let text = |option: &Option<String>, name| option.clone().or_else(|| non_empty_env(name));
+    let path = |option: &Option<PathBuf>, name| {
+        option
+            .clone()
+            .or_else(|| non_empty_env(name).map(PathBuf::from))
     };
-    let remote = options
-        .url
-        .clone()
-        .or_else(|| variable("URL"))
-        .map(|url| Remote {
-            url,
-            token_file: options
-                .token_file
-                .clone()
-                .or_else(|| Some(variable("TOKEN_FILE")?.into())),
-            ca_file: options
-                .ca_file
-                .clone()
-                .or_else(|| Some(variable("CA_FILE")?.into())),
-        });
+    let remote = text(&options.url, "SANDBOXCTL_URL").map(|url| Remote {
+        url,
+        token_file: path(&options.token_file, "SANDBOXCTL_TOKEN_FILE"),
+        ca_file: path(&options.ca_file, "SANDBOXCTL_CA_FILE"),
+    });
     Target {
         remote,
-        team: options.team.clone().or_else(|| variable("TEAM")),
+        team: text(&options.team, "SANDBOXCTL_TEAM"),
     }
 }
 
-async fn dispatch(command: Command, controller: ControllerOptions) -> Result<u8> {
-    let target = target(&controller);
-    let is_for_this_machine = matches!(
+fn validate_target(command: &Command, options: &ControllerOptions, target: &Target) -> Result<()> {
+    let is_remote = target.remote.is_some();
+    let is_local_only = matches!(
         command,
         Command::Attach(_) | Command::Doctor(_) | Command::Image(_)
     );
-    if target.remote.is_some() && is_for_this_machine {
+    if is_remote && is_local_only {
         return Err(Reason::InvalidInput
-            .because("this command works only with this machine's controller")
-            .hint("run it there, without --url or SANDBOXCTL_URL"));
+            .because("this command does not work with a remote controller")
+            .hint("run it on the controller's machine, without --url or SANDBOXCTL_URL"));
     }
-    // Otherwise it would act as this machine's operator, where something less was meant.
-    if target.remote.is_none()
-        && controller.token_file.is_some()
-        && !matches!(command, Command::Attach(_))
-    {
+    // Ignoring the token would run the command as the local operator, with more rights than were intended.
+    if !is_remote && options.token_file.is_some() && !matches!(command, Command::Attach(_)) {
         return Err(Reason::InvalidInput
-            .because("--token-file is for a remote controller")
+            .because("--token-file requires a remote controller")
             .hint("add --url"));
     }
+    Ok(())
+}
+
+/// Runs the command and returns its exit code. The arms that do not `return` exit with 0.
+async fn dispatch(command: Command, controller: ControllerOptions) -> Result<u8> {
+    let target = resolve_target(&controller);
+    validate_target(&command, &controller, &target)?;
     let connect = async || target.connect().await;
     match command {
-        Command::Run {
-            options,
-            timeout,
-            argv,
-        } => return exec::run(&connect().await?, options, timeout, argv).await,
-        Command::Exec(options) => return exec::exec(connect().await, options).await,
-        Command::Shell { id, user } => return exec::shell(&connect().await?, id, user).await,
-        Command::Agent(options) => return agent::agent(&connect().await?, options).await,
-        Command::Call(call) => return calls::call(&connect().await?, call).await,
-        Command::Result { call_id, listing } => {
-            return calls::result(&connect().await?, call_id, listing).await;
-        }
-        Command::Rm { ids, label, force } => {
-            return sandboxes::remove(&connect().await?, ids, label, force).await;
-        }
-        Command::Prune { older_than } => sandboxes::prune(&connect().await?, older_than).await?,
-        Command::Renew { ids } => sandboxes::renew(&connect().await?, ids).await?,
-        Command::Pause { id } => drop(
-            connect()
-                .await?
-                .sandboxes()
-                .pause(PauseRequest { sandbox: id })
-                .await?,
-        ),
-        Command::Resume { id } => drop(
-            connect()
-                .await?
-                .sandboxes()
-                .resume(ResumeRequest { sandbox: id })
-                .await?,
-        ),
-        Command::Cancel { call_id } => drop(
-            connect()
-                .await?
-                .tools()
-                .cancel(CancelRequest { call_id })
-                .await?,
-        ),
-        Command::Snapshot(command) => snapshots::snapshot(&connect().await?, command).await?,
-        Command::Fork(options) => snapshots::fork(&connect().await?, options).await?,
-        Command::Token(command) => tokens::token(&connect().await?, command).await?,
-        Command::Mcp(options) if options.print_setting => mcp_setting::print()?,
-        Command::Mcp(options) => mcp::serve(target.clone(), options).await?,
-        Command::Manual { folder } => clap_mangen::generate_to(self::command(), folder)
-            .map_err(|error| Failure::io("write the manual", error))?,
-        Command::Status(listing) => return server::status(&target, listing).await,
-        Command::Doctor(listing) => return Ok(doctor::doctor(&Home::from_env()?, listing).await),
-        Command::Create {
-            options,
-            if_absent,
-            idempotency_key,
-        } => {
-            let once = CreateRequest {
-                if_absent,
-                idempotency_key,
-                ..Default::default()
-            };
-            display::line(
-                &sandboxes::create(&connect().await?, options, once, &Bar::reporter())
-                    .await?
-                    .id,
-            )
-        }
-        Command::Ls { label, listing } => {
-            sandboxes::list(&connect().await?, label, listing).await?
-        }
+        // Sandboxes and snapshots.
+        Command::Create(args) => sandboxes::create_and_print(&connect().await?, args).await?,
+        Command::Ls(args) => sandboxes::list(&connect().await?, args).await?,
         Command::Inspect { id, listing } => {
             sandboxes::inspect(&connect().await?, id, listing).await?
         }
+        Command::Update(args) => sandboxes::update(&connect().await?, args).await?,
+        Command::Rm(args) => return sandboxes::remove_all(&connect().await?, args).await,
+        Command::Prune { older_than } => sandboxes::prune(&connect().await?, older_than).await?,
+        Command::Renew { ids } => sandboxes::renew(&connect().await?, ids).await?,
+        Command::Pause { id } => sandboxes::pause(&connect().await?, id).await?,
+        Command::Resume { id } => sandboxes::resume(&connect().await?, id).await?,
+        Command::Snapshot(command) => snapshots::run(&connect().await?, command).await?,
+        Command::Fork(args) => snapshots::fork(&connect().await?, args).await?,
+        Command::Attach(options) => {
+            images::attach(&connect().await?, options, controller.token_file).await?
+        }
+
+        // Programs in a sandbox.
+        Command::Run(args) => return exec::run(&connect().await?, args).await,
+        Command::Exec(args) => return Ok(exec::exec(connect().await, args).await),
+        Command::Shell { id, user } => return Ok(exec::shell(&connect().await?, id, user).await),
+        Command::Forward(args) => forward::run(&target, args).await?,
+
+        // Files.
         Command::Cp {
             source,
             destination,
-        } => copy::cp(&connect().await?, &source, &destination).await?,
-        Command::Tools(options) => tools::list(&connect().await?, options).await?,
-        Command::Approvals {
-            call_id: Some(id),
-            listing,
-            ..
-        } => approvals::show(&connect().await?, id, listing).await?,
-        Command::Approvals {
-            watch: true,
-            listing,
-            ..
-        } => approvals::watch(&connect().await?, listing).await?,
-        Command::Approvals { listing, .. } => approvals::list(&connect().await?, listing).await?,
+        } => copy::run(&connect().await?, &source, &destination).await?,
+        Command::Diff { repository, base } => {
+            diff::run(&connect().await?, repository, base).await?
+        }
+        Command::Pull(args) => pull::run(&connect().await?, args).await?,
+        Command::Artifacts(command) => artifacts::run(&connect().await?, command).await?,
+
+        // Tool calls.
+        Command::Agent(args) => return agent::run(&connect().await?, args).await,
+        Command::Mcp(args) if args.print_setting => mcp::print_client_config()?,
+        Command::Mcp(args) => mcp::serve(target.clone(), args).await?,
+        Command::Tools(args) => tools::list(&connect().await?, args).await?,
+        Command::Call(args) => return calls::call(&connect().await?, args).await,
+        Command::Result { call_id, listing } => {
+            return calls::await_result(&connect().await?, call_id, listing).await;
+        }
+        Command::Cancel { call_id } => calls::cancel(&connect().await?, call_id).await?,
+        Command::Policy(Policy::Check(args)) => {
+            calls::check_policy(&connect().await?, args).await?
+        }
+        Command::Approvals(args) => approvals::run(&connect().await?, args).await?,
         Command::Approve { call_id, always } => {
-            approvals::decide(
-                &connect().await?,
-                DecideRequest {
-                    call_id,
-                    approve: true,
-                    always,
-                    ..Default::default()
-                },
-            )
-            .await?
+            approvals::approve(&connect().await?, call_id, always).await?
         }
         Command::Deny { call_id, reason } => {
-            approvals::decide(
-                &connect().await?,
-                DecideRequest {
-                    call_id,
-                    reason,
-                    ..Default::default()
-                },
-            )
-            .await?
+            approvals::deny(&connect().await?, call_id, reason).await?
         }
         Command::Answer { call_id, answers } => {
             questions::answer(&connect().await?, call_id, &answers).await?
         }
-        Command::Artifacts(command) => artifacts::artifacts(&connect().await?, command).await?,
-        Command::Diff { repository, base } => {
-            repository::diff(&connect().await?, repository, base).await?
-        }
-        Command::Pull(which) => repository::pull(&connect().await?, which).await?,
-        Command::Forward {
-            id,
-            port,
-            local_port,
-            any_user,
-        } => forward::forward(&target, id, port, local_port, any_user).await?,
-        Command::Attach(options) => {
-            images::attach(&connect().await?, options, controller.token_file).await?
-        }
-        Command::Image(args::Image::Build {
+        Command::Log(args) => history::log(&connect().await?, args).await?,
+        Command::Todos { id, listing } => history::todos(&connect().await?, id, listing).await?,
+
+        // Images.
+        Command::Image(Image::Build {
             name,
             base,
             tag,
             build_arg,
         }) => images::build(&name, base, tag, build_arg).await?,
-        Command::Image(args::Image::Add { image, tag }) => images::add(&image, tag).await?,
-        Command::Image(args::Image::Check {
+        Command::Image(Image::Add { image, tag }) => images::add(&image, tag).await?,
+        Command::Image(Image::Check {
             image,
             profile,
             listing,
         }) => {
             return image_check::check(&connect().await?, image, profile, listing).await;
         }
-        Command::Daemon(args::Daemon::Export { path }) => images::export(path)?,
-        Command::Update {
-            id,
-            mode,
-            allow_host: allow_hosts,
-            reload,
-            lifetimes,
-        } => {
-            sandboxes::update(
-                &connect().await?,
-                UpdateRequest {
-                    sandbox: id,
-                    mode,
-                    allow_hosts,
-                    reload,
-                    lifetimes: Some(lifetimes.into()),
-                },
-            )
-            .await?
-        }
-        Command::Policy(args::Policy::Check(check)) => {
-            calls::check(&connect().await?, check).await?
-        }
-        Command::Secret(command) => secrets::secret(&connect().await?, command).await?,
-        Command::Log {
-            id: sandbox,
-            follow,
-            end_user: for_end_user,
-            listing,
-        } => {
-            history::log(
-                &connect().await?,
-                LogRequest {
-                    sandbox,
-                    follow,
-                    for_end_user,
-                },
-                listing,
-            )
-            .await?
-        }
-        Command::Todos { id, listing } => history::todos(&connect().await?, id, listing).await?,
+        Command::Daemon(Daemon::Export { path }) => images::export(path)?,
+
+        // The controller and this machine.
         Command::Serve(options) => server::serve(&Home::from_env()?, options).await?,
+        Command::Status(listing) => return server::status(&target, listing).await,
         Command::Stop { now } => server::stop(&target, now).await?,
+        Command::Token(command) => tokens::run(&connect().await?, command).await?,
+        Command::Secret(command) => secrets::run(&connect().await?, command).await?,
+        Command::Doctor(listing) => return Ok(doctor::doctor(&Home::from_env()?, listing).await),
+        Command::Manual { folder } => clap_mangen::generate_to(self::command(), folder)
+            .map_err(|error| Failure::io("write the man pages", error))?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut self::command(), "sandboxctl", &mut script);

@@ -1,4 +1,5 @@
-//! What `--copy` sends of a folder: all that git does not ignore, less credential files and the credentials in `.git`.
+//! Selects what `--copy` sends of a directory: everything that git does not ignore, except credential files and the
+//! credentials in `.git`.
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -7,7 +8,7 @@ use std::{
     sync::mpsc,
 };
 
-use ignore::WalkBuilder;
+use ignore::{Walk, WalkBuilder};
 use sandboxctl_host::{
     folder,
     folder::{CredentialBlobs, Root, Survey, repository},
@@ -16,140 +17,135 @@ use sandboxctl_host::{
 };
 use sandboxd_proto::{Failure, Reason, Result};
 
-use super::{copy::Archive, git_folder};
+use crate::{copy::Archive, git_folder};
 
-pub(super) struct Project {
+/// The directory given to `--copy`.
+pub(crate) struct Project {
     pub root: PathBuf,
-    /// The controller's own files, which may lie inside the folder.
-    private: Vec<PathBuf>,
-    /// The untracked credential files, which stay behind. They are relative to the folder.
+    /// The controller's own files, which may be inside the directory.
+    controller_files: Vec<PathBuf>,
+    /// The untracked credential files, relative to `root`. These are not copied.
     pub withheld: BTreeSet<PathBuf>,
-    /// The files that the operator has shared by name. They are copied even if git ignores them.
+    /// The paths given to `--share`. These are copied even if git ignores them.
     shared: Vec<PathBuf>,
 }
 
 impl Project {
-    pub(super) fn open(folder: &Path, share: &[String], home: &Home) -> Result<Self> {
-        let root = fs::canonicalize(folder)
-            .and_then(|root| fs::read_dir(&root).map(|_| root))
-            .map_err(|error| {
-                let message = Failure::io(format_args!("copy {}", folder.display()), error).message;
-                Reason::Setup
-                    .because(message)
-                    .hint("--copy takes a folder; `sandboxctl cp` copies single files")
-            })?;
-        if home::user_homes()
-            .iter()
-            .any(|home| home.starts_with(&root))
-        {
-            return Err(Reason::Setup
-                .because(format!(
-                    "cannot copy {}: it holds your home folder",
-                    root.display()
-                ))
-                .hint("copy a folder that holds only the work"));
+    pub(crate) fn open(folder: &Path, share: &[String], home: &Home) -> Result<Self> {
+        let root = resolve_readable_dir(folder).map_err(|error| {
+            let message = Failure::io(format_args!("copy {}", folder.display()), error).message;
+            Reason::Setup
+                .because(message)
+                .hint("--copy takes a directory; to copy a single file, use `sandboxctl cp`")
+        })?;
+        let cannot_copy =
+            |cause: &str| Reason::Setup.because(format!("cannot copy {}: {cause}", root.display()));
+        let user_homes = home::user_homes();
+        if user_homes.iter().any(|home| home.starts_with(&root)) {
+            return Err(cannot_copy("it contains your home directory")
+                .hint("copy only the project's directory"));
         }
-        let private: Vec<_> = home.own_files().into_iter().map(|(path, _)| path).collect();
-        if private.iter().any(|private| root.starts_with(private)) {
-            return Err(Reason::Setup
-                .because(format!(
-                    "cannot copy {}: it is part of the controller's state",
-                    root.display()
-                ))
-                .hint("use `sandboxctl cp`"));
+        let controller_files: Vec<_> = home.own_files().into_iter().map(|(path, _)| path).collect();
+        if is_inside_any(&root, &controller_files) {
+            return Err(
+                cannot_copy("it is part of the controller's state").hint("use `sandboxctl cp`")
+            );
         }
         folder::refuse_credential_store(&root, "copy")?;
-        let shared = share
-            .iter()
-            .map(|path| folder::shared_path(path.as_ref(), &root))
-            .collect::<Result<Vec<_>>>()?;
+        let mut shared = Vec::new();
+        for path in share {
+            shared.push(folder::shared_path(path.as_ref(), &root)?);
+        }
         let survey = Survey::once(&root)
             .map_err(|error| Failure::io(format_args!("copy {}", root.display()), error))?;
         let mut withheld = folder::untracked_credentials(&survey.root, &survey.found(), &shared);
-        withheld.retain(|path| !private.iter().any(|own| root.join(path).starts_with(own)));
+        withheld.retain(|path| !is_inside_any(&root.join(path), &controller_files));
         Ok(Self {
             root,
-            private,
+            controller_files,
             withheld,
             shared,
         })
     }
 
-    pub(super) fn pack(&self, archive: &mut Archive) -> io::Result<()> {
+    pub(crate) fn pack(&self, archive: &mut Archive) -> io::Result<()> {
         if repository::is_git_folder(&self.root) {
             return git_folder::pack_bare(archive, &self.root, ".".as_ref());
         }
-        let enclosing = repository::enclosing_tree(&self.root);
-        let mut walk = WalkBuilder::new(&self.root);
-        walk.hidden(false)
-            .ignore(false)
-            .require_git(enclosing.is_some())
-            .parents(enclosing.is_some())
-            .current_dir(&self.root);
-        if let Some((tree, file)) =
-            enclosing.and_then(|tree| Some((tree, repository::setting(tree, "excludesfile")?)))
-        {
-            let in_home = file
-                .strip_prefix("~/")
-                .and_then(|inside| Some(std::env::home_dir()?.join(inside)));
-            // Git passes over one that is missing.
-            walk.current_dir(tree)
-                .add_ignore(in_home.unwrap_or_else(|| tree.join(file)));
+        let enclosing_tree = repository::enclosing_tree(&self.root);
+        let mut working_trees = BTreeSet::new();
+        if let Some(tree) = enclosing_tree {
+            working_trees.insert(tree.to_owned());
         }
-        let (private, (found, bare)) = (self.private.clone(), mpsc::channel());
-        walk.filter_entry(move |entry| {
-            let wanted =
-                entry.file_name() != ".git" && !private.iter().any(|own| own == entry.path());
-            let is_bare = || {
-                entry.file_type().is_some_and(|kind| kind.is_dir())
-                    && repository::is_git_folder(entry.path())
-            };
-            wanted && !(is_bare() && found.send(entry.path().to_owned()).is_ok())
-        });
-        let (mut packed, mut trees) = (
-            HashSet::new(),
-            BTreeSet::from_iter(enclosing.map(Path::to_owned)),
-        );
-        for entry in walk.build() {
-            let path = entry
-                .map_err(|error| {
-                    io::Error::new(
-                        error
-                            .io_error()
-                            .map_or(io::ErrorKind::Other, io::Error::kind),
-                        error,
-                    )
-                })?
-                .into_path();
-            if self.add(archive, &path)? && fs::symlink_metadata(path.join(".git")).is_ok() {
-                git_folder::pack(archive, &path, &self.name(&path), self)?;
-                trees.insert(path.clone());
+        let mut packed = HashSet::new();
+        let (bare_sender, bare_repositories) = mpsc::channel();
+        for entry in self.walk(enclosing_tree, bare_sender) {
+            let path = entry.map_err(to_io_error)?.into_path();
+            let is_dir = self.add(archive, &path)?;
+            if is_dir && fs::symlink_metadata(path.join(".git")).is_ok() {
+                git_folder::pack(archive, &path, &self.archive_name(&path), self)?;
+                working_trees.insert(path.clone());
             }
             packed.insert(path);
         }
-        // Ignore rules hold neither for what git tracks nor for what the operator shares.
-        let tracked = trees.iter().flat_map(|tree| {
-            repository::tracked(tree)
-                .into_iter()
-                .map(|path| tree.join(path))
-        });
-        for path in tracked.chain(self.shared_files()) {
-            if !packed.contains(&path) && self.holds(&path) {
-                self.add(archive, &path)?;
-                packed.insert(path);
+        // Ignore rules apply neither to the files that git tracks nor to those that the operator shares.
+        for tree in &working_trees {
+            for path in repository::tracked(tree) {
+                self.add_if_missing(archive, tree.join(path), &mut packed)?;
             }
         }
-        // One that is tracked, as a test's fixture may be, has just been packed as it is.
-        let untracked = bare
-            .try_iter()
-            .filter(|folder| !packed.contains(&folder.join("HEAD")));
-        untracked
-            .into_iter()
-            .try_for_each(|folder| git_folder::pack_bare(archive, &folder, &self.name(&folder)))
+        for path in &self.shared {
+            let mut walk = WalkBuilder::new(self.root.join(path));
+            for entry in walk.standard_filters(false).build().flatten() {
+                self.add_if_missing(archive, entry.into_path(), &mut packed)?;
+            }
+        }
+        for git_dir in bare_repositories.try_iter() {
+            // A bare repository that git tracks, such as a test fixture, has just been packed unchanged.
+            if !packed.contains(&git_dir.join("HEAD")) {
+                git_folder::pack_bare(archive, &git_dir, &self.archive_name(&git_dir))?;
+            }
+        }
+        Ok(())
     }
 
-    /// The copies of credential files among the git objects of a working tree in the project.
-    pub(super) fn credential_blobs(&self, tree: &Path) -> io::Result<CredentialBlobs> {
+    /// Walks the files that git does not ignore. Skips `.git`, the controller's files and bare repositories, and sends
+    /// the last to `bare_repositories`.
+    fn walk(
+        &self,
+        enclosing_tree: Option<&Path>,
+        bare_repositories: mpsc::Sender<PathBuf>,
+    ) -> Walk {
+        let mut walk = WalkBuilder::new(&self.root);
+        walk.hidden(false)
+            .ignore(false)
+            .require_git(enclosing_tree.is_some())
+            .parents(enclosing_tree.is_some())
+            .current_dir(&self.root);
+        if let Some(tree) = enclosing_tree
+            && let Some(file) = excludes_file(tree)
+        {
+            // The error for a missing file is ignored, as in git.
+            walk.current_dir(tree).add_ignore(file);
+        }
+        let controller_files = self.controller_files.clone();
+        walk.filter_entry(move |entry| {
+            let path = entry.path();
+            if entry.file_name() == ".git" || controller_files.iter().any(|file| file == path) {
+                return false;
+            }
+            let is_dir = entry.file_type().is_some_and(|kind| kind.is_dir());
+            if is_dir && repository::is_git_folder(path) {
+                let _ = bare_repositories.send(path.to_owned());
+                return false;
+            }
+            true
+        });
+        walk.build()
+    }
+
+    /// Finds the copies of credential files among the git objects of a working tree in the project.
+    pub(crate) fn credential_blobs(&self, tree: &Path) -> io::Result<CredentialBlobs> {
         let mut blobs = CredentialBlobs::new(tree);
         blobs
             .update(&Root::open(&self.root)?, &self.withheld, &self.shared)
@@ -157,40 +153,73 @@ impl Project {
         Ok(blobs)
     }
 
-    fn shared_files(&self) -> impl Iterator<Item = PathBuf> {
-        let walks = self.shared.iter().map(|path| {
-            WalkBuilder::new(self.root.join(path))
-                .standard_filters(false)
-                .build()
-        });
-        walks.flatten().flatten().map(ignore::DirEntry::into_path)
+    fn add_if_missing(
+        &self,
+        archive: &mut Archive,
+        path: PathBuf,
+        packed: &mut HashSet<PathBuf>,
+    ) -> io::Result<()> {
+        if !packed.contains(&path) && self.contains_file(&path) {
+            self.add(archive, &path)?;
+            packed.insert(path);
+        }
+        Ok(())
     }
 
-    /// Whether a path from an index is really one of the project's files.
-    fn holds(&self, path: &Path) -> bool {
-        path.strip_prefix(&self.root)
-            .is_ok_and(|inside| inside.iter().all(|part| part != ".git" && part != ".."))
-            && path
-                .parent()
-                .is_some_and(|parent| parent.canonicalize().is_ok_and(|real| real == parent))
-            && path
-                .symlink_metadata()
-                .is_ok_and(|metadata| !metadata.is_dir())
-            && !self.private.iter().any(|own| path.starts_with(own))
+    /// Whether `path` is really one of the project's files. A git index can name any path.
+    fn contains_file(&self, path: &Path) -> bool {
+        let Ok(relative) = path.strip_prefix(&self.root) else {
+            return false;
+        };
+        if relative.iter().any(|part| part == ".git" || part == "..") {
+            return false;
+        }
+        let Some(parent) = path.parent() else {
+            return false;
+        };
+        let has_no_links = parent.canonicalize().is_ok_and(|real| real == parent);
+        has_no_links
+            && path.symlink_metadata().is_ok_and(|file| !file.is_dir())
+            && !is_inside_any(path, &self.controller_files)
     }
 
-    /// Returns whether it is a folder.
+    /// Adds one entry, unless it is withheld. Returns whether a directory was added.
     fn add(&self, archive: &mut Archive, path: &Path) -> io::Result<bool> {
-        if path
-            .strip_prefix(&self.root)
-            .is_ok_and(|relative| self.withheld.contains(relative))
+        if let Ok(relative) = path.strip_prefix(&self.root)
+            && self.withheld.contains(relative)
         {
             return Ok(false);
         }
-        Ok(archive.entry(path, &self.name(path))?.is_dir())
+        Ok(archive.entry(path, &self.archive_name(path))?.is_dir())
     }
 
-    fn name(&self, path: &Path) -> PathBuf {
+    fn archive_name(&self, path: &Path) -> PathBuf {
         Path::new(".").join(path.strip_prefix(&self.root).unwrap_or(path))
     }
+}
+
+fn resolve_readable_dir(path: &Path) -> io::Result<PathBuf> {
+    let resolved = fs::canonicalize(path)?;
+    fs::read_dir(&resolved)?;
+    Ok(resolved)
+}
+
+fn is_inside_any(path: &Path, roots: &[PathBuf]) -> bool {
+    roots.iter().any(|root| path.starts_with(root))
+}
+
+/// Resolves the `core.excludesFile` setting of the repository at `tree`.
+fn excludes_file(tree: &Path) -> Option<PathBuf> {
+    let setting = repository::setting(tree, "excludesfile")?;
+    if let Some(relative) = setting.strip_prefix("~/")
+        && let Some(home) = std::env::home_dir()
+    {
+        return Some(home.join(relative));
+    }
+    Some(tree.join(setting))
+}
+
+fn to_io_error(error: ignore::Error) -> io::Error {
+    let kind = error.io_error().map(io::Error::kind);
+    io::Error::new(kind.unwrap_or(io::ErrorKind::Other), error)
 }

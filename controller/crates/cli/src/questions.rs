@@ -1,4 +1,4 @@
-//! `answer`, and the form of `ask_user` on a terminal.
+//! The `answer` command, and the prompts for the questions of `ask_user` on a terminal.
 
 use std::io;
 
@@ -8,101 +8,113 @@ use sandboxd_proto::{
     controller::{Approval, DecideRequest, Question, Reply},
 };
 
-use super::{approvals, terminal::Prompter};
+use crate::{approvals, terminal::Prompter};
 
-pub(super) async fn answer(client: &Client, call_id: String, answers: &[String]) -> Result<()> {
-    let (
-        Approval {
-            call_id, questions, ..
-        },
-        unasked,
-    ) = (approvals::get(client, call_id).await?, Question::default());
-    let replies = answers
-        .iter()
-        .enumerate()
-        .map(|(place, typed)| reply(questions.get(place).unwrap_or(&unasked), typed))
-        .collect();
-    approvals::decide(
-        client,
-        DecideRequest {
-            call_id,
-            approve: true,
-            replies,
-            ..Default::default()
-        },
-    )
-    .await
+pub(crate) async fn answer(client: &Client, call_id: String, answers: &[String]) -> Result<()> {
+    let approval = approvals::get(client, call_id).await?;
+    // Surplus answers are sent as free text, so that the controller reports the wrong count.
+    let free_text = Question::default();
+    let mut replies = Vec::new();
+    for (index, answer) in answers.iter().enumerate() {
+        let question = approval.questions.get(index).unwrap_or(&free_text);
+        replies.push(parse_reply(question, answer));
+    }
+    let request = DecideRequest {
+        call_id: approval.call_id,
+        approve: true,
+        replies,
+        ..Default::default()
+    };
+    approvals::decide(client, request).await
 }
 
-/// The end of input declines.
-pub(super) fn fill_in(terminal: &Prompter, approval: &Approval) -> io::Result<DecideRequest> {
+/// Prompts for each question in turn. The end of input declines the call.
+pub(crate) fn prompt_for_answers(
+    prompter: &Prompter,
+    approval: &Approval,
+) -> io::Result<DecideRequest> {
     let mut request = DecideRequest {
         call_id: approval.call_id.clone(),
         ..Default::default()
     };
+    let mut replies = Vec::new();
     let mut heading = format!("The agent in sandbox {} asks:\n", approval.sandbox_name);
     for question in &approval.questions {
-        let how = match (question.choices.is_empty(), question.multiple) {
-            (true, _) => "Answer",
-            (_, true) if !text::is_numbered(question) => "Choices, with commas between",
-            (_, false) if !text::is_numbered(question) => "Choice",
-            (_, true) => "Numbers, with commas between",
-            (_, false) => "Number",
+        let Some(reply) = prompt_until_valid(prompter, &heading, question)? else {
+            return Ok(request);
         };
-        let mut prompt = format!(
-            "{}{}\n{how}: ",
-            std::mem::take(&mut heading),
-            text::form_field(question)
-        );
-        request.replies.push(loop {
-            let Some(typed) = terminal.prompt(&prompt)? else {
-                return Ok(DecideRequest {
-                    replies: Vec::new(),
-                    ..request
-                });
-            };
-            let reply = reply(question, &typed);
-            match sandboxctl_core::approvals::misfit(question, &reply) {
-                Some(problem) => prompt = format!("That {}. {how}: ", text::cell(&problem)),
-                None => break reply,
-            }
-        });
+        replies.push(reply);
+        heading.clear();
     }
-    Ok(DecideRequest {
-        approve: true,
-        ..request
-    })
+    request.approve = true;
+    request.replies = replies;
+    Ok(request)
 }
 
-/// A choice is given as itself, or by its number.
-fn reply(question: &Question, typed: &str) -> Reply {
-    let named = |typed: &str| {
-        question
-            .choices
-            .iter()
-            .find(|choice| choice.to_lowercase() == typed.trim().to_lowercase())
-    };
-    let numbered = |typed: &str| {
-        question
-            .choices
-            .get(typed.trim().parse::<usize>().ok()?.checked_sub(1)?)
-    };
-    let one = |typed: &str| {
-        named(typed)
-            .or_else(|| numbered(typed).filter(|_| text::is_numbered(question)))
-            .cloned()
-            .unwrap_or_else(|| typed.trim().into())
-    };
-    let is_list = question.multiple && named(typed).is_none();
-    Reply {
-        values: if is_list {
-            typed
-                .split(',')
-                .filter(|part| !part.trim().is_empty())
-                .map(one)
-                .collect()
-        } else {
-            vec![one(typed)]
-        },
+/// Returns `None` at the end of input.
+fn prompt_until_valid(
+    prompter: &Prompter,
+    heading: &str,
+    question: &Question,
+) -> io::Result<Option<Reply>> {
+    let label = input_label(question);
+    let mut prompt = format!("{heading}{}\n{label}: ", text::format_question(question));
+    while let Some(answer) = prompter.prompt(&prompt)? {
+        let reply = parse_reply(question, &answer);
+        let Some(problem) = sandboxctl_core::approvals::misfit(question, &reply) else {
+            return Ok(Some(reply));
+        };
+        prompt = format!("That {}. {label}: ", text::sanitize_line(&problem));
     }
+    Ok(None)
+}
+
+fn input_label(question: &Question) -> &'static str {
+    if question.choices.is_empty() {
+        return "Answer";
+    }
+    match (text::is_numbered(question), question.multiple) {
+        (true, true) => "Numbers, separated by commas",
+        (true, false) => "Number",
+        (false, true) => "Choices, separated by commas",
+        (false, false) => "Choice",
+    }
+}
+
+fn parse_reply(question: &Question, answer: &str) -> Reply {
+    // A choice may itself contain commas.
+    let is_list = question.multiple && choice_by_name(question, answer).is_none();
+    if !is_list {
+        let values = vec![parse_value(question, answer)];
+        return Reply { values };
+    }
+    let mut values = Vec::new();
+    for part in answer.split(',') {
+        if !part.trim().is_empty() {
+            values.push(parse_value(question, part));
+        }
+    }
+    Reply { values }
+}
+
+/// Resolves the name or the number of a choice. Any other answer is free text.
+fn parse_value(question: &Question, answer: &str) -> String {
+    match choice_by_name(question, answer).or_else(|| choice_by_number(question, answer)) {
+        Some(choice) => choice.clone(),
+        None => answer.trim().to_owned(),
+    }
+}
+
+fn choice_by_name<'a>(question: &'a Question, answer: &str) -> Option<&'a String> {
+    let answer = answer.trim().to_lowercase();
+    let mut choices = question.choices.iter();
+    choices.find(|choice| choice.to_lowercase() == answer)
+}
+
+fn choice_by_number<'a>(question: &'a Question, answer: &str) -> Option<&'a String> {
+    if !text::is_numbered(question) {
+        return None;
+    }
+    let number: usize = answer.trim().parse().ok()?;
+    question.choices.get(number.checked_sub(1)?)
 }

@@ -1,7 +1,8 @@
-//! `create`, `ls`, `inspect`, `update`, `renew`, `rm` and `prune`.
+//! The commands that create, list, change and remove sandboxes.
 
 use std::path::{Path, PathBuf};
 
+use futures_util::future::join_all;
 use sandboxctl_config::Span;
 use sandboxctl_host::home::Home;
 use sandboxctl_sandbox as sandbox;
@@ -14,20 +15,26 @@ use sandboxd_proto::{
 use serde_json::{Value, json};
 use tonic::Streaming;
 
-use super::{
-    args::{LifetimeOptions, Listing, SandboxOptions},
-    copy, display,
+use crate::{
+    args::{Create, LifetimeOptions, List, Listing, Remove, SandboxOptions, Update},
+    bar::Bar,
+    copy,
+    display::{self, PathList},
     project::Project,
 };
 
-pub(super) struct Created {
+/// How many withheld files a notice names. The rest are counted.
+const MAX_NAMED: usize = 20;
+
+pub(crate) struct CreatedSandbox {
     pub id: String,
-    /// A throwaway sandbox lasts as long as this is open.
+    /// The controller removes an ephemeral sandbox when this stream closes.
     _stream: Streaming<CreateResponse>,
 }
 
 impl From<LifetimeOptions> for Lifetimes {
-    fn from(LifetimeOptions { ttl, idle, lease }: LifetimeOptions) -> Self {
+    fn from(options: LifetimeOptions) -> Self {
+        let LifetimeOptions { ttl, idle, lease } = options;
         Self {
             ttl_ms: ttl.map(Span::ms),
             idle_ms: idle.map(Span::ms),
@@ -36,188 +43,213 @@ impl From<LifetimeOptions> for Lifetimes {
     }
 }
 
-/// `rest` has what the options do not say.
-pub(super) async fn create(
+/// Runs the `create` command.
+pub(crate) async fn create_and_print(client: &Client, args: Create) -> Result<()> {
+    let base = CreateRequest {
+        if_absent: args.if_absent,
+        idempotency_key: args.idempotency_key,
+        ..Default::default()
+    };
+    let created = create(client, args.options, base, &Bar::reporter()).await?;
+    display::line(&created.id);
+    Ok(())
+}
+
+/// Creates a sandbox, and uploads the `--copy` directory. `base` has the request fields that no option sets.
+pub(crate) async fn create(
     client: &Client,
     options: SandboxOptions,
-    rest: CreateRequest,
-    show: &(dyn Fn(Progress) + Sync),
-) -> Result<Created> {
-    let open_project = |folder| Project::open(folder, &options.share, &Home::from_env()?);
-    let project = options.copy.as_deref().map(open_project).transpose()?;
-    let repo = options.repo.map(repository).transpose()?;
-    if !client.is_local
-        && (options.mount.is_some() || repo.as_ref().is_some_and(|repo| repo.starts_with('/')))
-    {
-        return Err(Reason::InvalidInput
-            .because("a remote controller does not see this machine's folders")
-            .hint("use --copy"));
-    }
-    let request = CreateRequest {
-        profile: options.profile,
-        name: options.name,
-        backend: options.backend,
-        image: options.image,
-        pull: options.pull,
-        mode: options.mode,
-        mount: options.mount.as_deref().map(absolute).transpose()?,
-        share: if project.is_some() {
-            Vec::new()
-        } else {
-            options.share
-        },
-        working_directory: options.workdir,
-        user: options.user,
-        env: options.env.into_iter().collect(),
-        memory: options.memory.map(|size| size.0),
-        cpus: options.cpus,
-        pids: options.pids,
-        memory_scope: options.memory_scope,
-        read_only_root: options.read_only_root,
-        provisional: project.is_some(),
-        allow_hosts: options.allow_host,
-        languages: options.lsp,
-        repo,
-        host_env: client.is_local.then(sandbox::host_env).unwrap_or_default(),
-        labels: options.label.into_iter().collect(),
-        lifetimes: Some(options.lifetimes.into()),
-        snapshot: options.from,
-        ..rest
+    base: CreateRequest,
+    on_progress: &(dyn Fn(Progress) + Sync),
+) -> Result<CreatedSandbox> {
+    let project = match &options.copy {
+        Some(folder) => Some(Project::open(folder, &options.share, &Home::from_env()?)?),
+        None => None,
     };
+    let request = create_request(client, options, base)?;
     let is_kept = !request.ephemeral;
     let mut stream = client.sandboxes().create(request).await?.into_inner();
-    let (sandbox, existed) = ready(&mut stream, show).await?;
+    let (sandbox, existed) = ready(&mut stream, on_progress).await?;
     if is_kept && ends_with_its_pod(&sandbox) {
         let action =
-            "note: the workspace ends with the pod; `kubernetes.storage_class` puts it on a claim"
+            "note: the workspace ends with the pod; set `kubernetes.storage_class` to keep it on a persistent volume"
                 .into();
-        show(Progress {
+        on_progress(Progress {
             action,
             announcement: true,
             ..Default::default()
         });
     }
     report_withheld(sandbox.withheld.iter().map(Path::new));
-    if let Some(project) = project.filter(|_| !existed) {
-        report_withheld(project.withheld.iter().map(PathBuf::as_path));
-        let copied = copy::upload(
-            client,
-            &sandbox.id,
-            ".",
-            sandbox.workspace(),
-            move |packer| project.pack(packer),
-        )
-        .await;
-        if let Err(failure) = copied {
-            let _ = client
-                .sandboxes()
-                .remove(RemoveRequest {
-                    sandbox: sandbox.id,
-                    force: false,
-                })
-                .await;
-            return Err(failure);
-        }
-        client
-            .sandboxes()
-            .keep(KeepRequest {
-                sandbox: sandbox.id.clone(),
-            })
-            .await?;
+    if !existed && let Some(project) = project {
+        upload_project(client, &sandbox, project).await?;
     }
-    Ok(Created {
+    Ok(CreatedSandbox {
         id: sandbox.id,
         _stream: stream,
     })
 }
 
-/// Names the files of a shared folder that the sandbox does not get.
-fn report_withheld<'a>(paths: impl Iterator<Item = &'a Path>) {
-    const MAX_NAMED: usize = 20;
-    let list = |paths: &[&Path]| {
-        let names: Vec<_> = paths
-            .iter()
-            .take(MAX_NAMED)
-            .map(|path| path.display().to_string())
-            .collect();
-        let rest = if paths.len() > MAX_NAMED {
-            format!(" and {} more", paths.len() - MAX_NAMED)
-        } else {
-            String::new()
-        };
-        names.join(", ") + &rest
+fn create_request(
+    client: &Client,
+    options: SandboxOptions,
+    base: CreateRequest,
+) -> Result<CreateRequest> {
+    // No `..` here: a new option must not compile until it is sent.
+    let SandboxOptions {
+        profile,
+        name,
+        backend,
+        image,
+        pull,
+        read_only_root,
+        mode,
+        copy,
+        repo,
+        mount,
+        share,
+        from,
+        workdir,
+        user,
+        env,
+        allow_host,
+        lsp,
+        memory,
+        cpus,
+        pids,
+        memory_scope,
+        label,
+        lifetimes,
+    } = options;
+    let repo = repo.map(resolve_repository).transpose()?;
+    let is_local_repo = repo.as_ref().is_some_and(|repo| repo.starts_with('/'));
+    if !client.is_local && (mount.is_some() || is_local_repo) {
+        return Err(Reason::InvalidInput
+            .because("a remote controller cannot access directories on this machine")
+            .hint("use --copy"));
+    }
+    let host_env = if client.is_local {
+        sandbox::host_env()
+    } else {
+        Default::default()
     };
-    let (in_git, files): (Vec<_>, Vec<_>) =
-        paths.partition(|path| path.iter().any(names::is_dot_git));
-    let has_pack = in_git
-        .iter()
-        .any(|path| path.extension() == Some("pack".as_ref()));
+    Ok(CreateRequest {
+        profile,
+        name,
+        backend,
+        image,
+        pull,
+        mode,
+        mount: mount.as_deref().map(absolute_utf8).transpose()?,
+        // With `--copy`, the shared files are part of the upload.
+        share: if copy.is_some() { Vec::new() } else { share },
+        working_directory: workdir,
+        user,
+        env: env.into_iter().collect(),
+        memory: memory.map(|size| size.0),
+        cpus,
+        pids,
+        memory_scope,
+        read_only_root,
+        provisional: copy.is_some(),
+        allow_hosts: allow_host,
+        languages: lsp,
+        repo,
+        host_env,
+        labels: label.into_iter().collect(),
+        lifetimes: Some(lifetimes.into()),
+        snapshot: from,
+        ..base
+    })
+}
+
+/// Uploads the `--copy` directory to a provisional sandbox. Keeps the sandbox if that works, and removes it if not.
+async fn upload_project(client: &Client, sandbox: &Sandbox, project: Project) -> Result<()> {
+    report_withheld(project.withheld.iter().map(PathBuf::as_path));
+    let pack = move |archive: &mut copy::Archive| project.pack(archive);
+    if let Err(failure) = copy::upload(client, &sandbox.id, ".", sandbox.workspace(), pack).await {
+        let _ = remove(client, sandbox.id.clone()).await;
+        return Err(failure);
+    }
+    let request = KeepRequest {
+        sandbox: sandbox.id.clone(),
+    };
+    client.sandboxes().keep(request).await?;
+    Ok(())
+}
+
+/// Lists the files of a mounted or copied directory that the sandbox does not get.
+fn report_withheld<'a>(paths: impl Iterator<Item = &'a Path>) {
+    let mut files = PathList::<MAX_NAMED>::default();
+    let mut git_files = PathList::<MAX_NAMED>::default();
+    let mut has_pack = false;
+    for path in paths {
+        if path.iter().any(names::is_dot_git) {
+            has_pack |= path.extension() == Some("pack".as_ref());
+            git_files.push(path.display().to_string());
+        } else {
+            files.push(path.display().to_string());
+        }
+    }
     if !files.is_empty() {
-        display::tell(&format!(
-            "Withheld from the sandbox: {}. To share one, add --share PATH.",
-            list(&files)
+        display::notice(&format!(
+            "Withheld from the sandbox: {files}. To share one, add --share PATH."
         ));
     }
-    if !in_git.is_empty() {
-        display::tell(&format!(
-            "Withheld from the sandbox: anything that may be a credential in {}.",
-            list(&in_git)
+    if !git_files.is_empty() {
+        display::notice(&format!(
+            "Withheld from the sandbox: anything that may be a credential in {git_files}."
         ));
     }
     if has_pack {
-        display::tell(
-            "That pack holds a copy of a credential file, so git in the sandbox cannot read the history in it. Use \
-             --copy, or drop any stash of the file and run `git gc --prune=now`.",
+        display::notice(
+            "The withheld pack file contains a copy of a credential file, so git in the sandbox cannot read the \
+             history in that pack. Use --copy, or drop any stash of the file and run `git gc --prune=now`.",
         );
     }
 }
 
-pub(super) fn options_with_id() -> Failure {
+/// The failure for a command that got both a sandbox ID and options for creating a sandbox.
+pub(crate) fn options_conflict_with_id() -> Failure {
     Reason::InvalidInput
-        .because("options are for a new sandbox, and an ID is given")
-        .hint("give one or the other")
+        .because("options for a new sandbox cannot be used with a sandbox ID")
+        .hint("remove either the options or the ID")
 }
 
-/// A folder that exists is meant as a folder.
-fn repository(given: String) -> Result<String> {
-    match std::fs::canonicalize(given.strip_prefix("file://").unwrap_or(&given)) {
-        Ok(folder) => absolute(&folder),
-        Err(error) if given.starts_with(['.', '/']) => {
-            Err(Reason::Setup.because(Failure::io(format_args!("clone {given}"), error).message))
+/// Resolves `--repo`. An existing directory becomes an absolute path, even if it also looks like OWNER/NAME.
+fn resolve_repository(repo: String) -> Result<String> {
+    match std::fs::canonicalize(repo.strip_prefix("file://").unwrap_or(&repo)) {
+        Ok(folder) => absolute_utf8(&folder),
+        Err(error) if repo.starts_with(['.', '/']) => {
+            Err(Reason::Setup.because(Failure::io(format_args!("clone {repo}"), error).message))
         }
-        Err(_) => Ok(given),
+        Err(_) => Ok(repo),
     }
 }
 
-fn absolute(folder: &Path) -> Result<String> {
+fn absolute_utf8(folder: &Path) -> Result<String> {
     let path =
-        std::path::absolute(folder).map_err(|error| Failure::io("find the folder", error))?;
-    let not_text = |_| {
+        std::path::absolute(folder).map_err(|error| Failure::io("resolve the directory", error))?;
+    path.into_os_string().into_string().map_err(|_| {
         Reason::InvalidInput
-            .because(format!("the name of {} is not UTF-8", folder.display()))
-            .hint("rename it")
-    };
-    path.into_os_string().into_string().map_err(not_text)
+            .because(format!("the path {} is not UTF-8", folder.display()))
+            .hint("rename the directory")
+    })
 }
 
-/// With whether it was there before.
-pub(super) async fn ready(
+/// Follows a create stream until the sandbox is ready. Returns the sandbox, and whether it already existed.
+pub(crate) async fn ready(
     stream: &mut Streaming<CreateResponse>,
-    show: &(dyn Fn(Progress) + Sync),
+    on_progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<(Sandbox, bool)> {
     loop {
-        let CreateResponse {
-            event,
-            existed,
-            reloaded,
-            ..
-        } = stream.message().await?.unwrap_or_default();
-        if let Some(reloaded) = reloaded {
-            report_reload(&reloaded);
+        let response = stream.message().await?.unwrap_or_default();
+        if let Some(reloaded) = &response.reloaded {
+            report_reload(reloaded);
         }
-        match event {
-            Some(Event::Ready(sandbox)) => return Ok((sandbox, existed)),
-            Some(Event::Progress(progress)) => show(progress),
+        match response.event {
+            Some(Event::Ready(sandbox)) => return Ok((sandbox, response.existed)),
+            Some(Event::Progress(progress)) => on_progress(progress),
             None => {
                 return Err(Reason::Unavailable
                     .because("the controller stopped before the sandbox was ready"));
@@ -226,78 +258,75 @@ pub(super) async fn ready(
     }
 }
 
-pub(super) async fn list(client: &Client, labels: Vec<String>, listing: Listing) -> Result<()> {
-    let sandboxes = client
-        .sandboxes()
-        .list_sandboxes(ListSandboxesRequest { labels })
-        .await?
-        .into_inner()
-        .sandboxes;
-    if listing.json {
-        display::json(&sandboxes.iter().map(facts).collect());
-        return Ok(());
+/// Looks up a sandbox by ID or name.
+pub(crate) async fn get(client: &Client, sandbox: String) -> Result<Sandbox> {
+    let request = InspectRequest { sandbox };
+    let response = client.sandboxes().inspect(request).await?;
+    Ok(response.into_inner().sandbox.unwrap_or_default())
+}
+
+async fn find_by_labels(client: &Client, labels: Vec<String>) -> Result<Vec<Sandbox>> {
+    let request = ListSandboxesRequest { labels };
+    let response = client.sandboxes().list_sandboxes(request).await?;
+    Ok(response.into_inner().sandboxes)
+}
+
+pub(crate) async fn list(client: &Client, args: List) -> Result<()> {
+    let sandboxes = find_by_labels(client, args.label).await?;
+    if args.listing.json {
+        display::json(&sandboxes.iter().map(to_json).collect());
+    } else {
+        let header = [
+            "ID", "NAME", "BACKEND", "STATE", "MODE", "TEAM", "CREATED", "IMAGE",
+        ];
+        display::table_with_header(header, sandboxes.into_iter().map(to_row));
     }
-    let heading = [
-        "ID", "NAME", "BACKEND", "STATE", "MODE", "TEAM", "CREATED", "IMAGE",
-    ]
-    .map(str::to_owned);
-    let row = |s: Sandbox| {
-        let state = if s.lease_ended {
-            format!("{} (lease ended)", s.state)
-        } else {
-            s.state
-        };
-        [
-            s.id,
-            s.name,
-            s.backend,
-            state,
-            s.mode,
-            s.team,
-            display::time(s.created_ms),
-            s.image.unwrap_or_default(),
-        ]
+    Ok(())
+}
+
+fn to_row(sandbox: Sandbox) -> [String; 8] {
+    let state = if sandbox.lease_ended {
+        format!("{} (lease ended)", sandbox.state)
+    } else {
+        sandbox.state
     };
-    display::table([heading].into_iter().chain(sandboxes.into_iter().map(row)));
+    [
+        sandbox.id,
+        sandbox.name,
+        sandbox.backend,
+        state,
+        sandbox.mode,
+        sandbox.team,
+        display::time(sandbox.created_ms),
+        sandbox.image.unwrap_or_default(),
+    ]
+}
+
+pub(crate) async fn inspect(client: &Client, id: String, listing: Listing) -> Result<()> {
+    let sandbox = get(client, id).await?;
+    display::object(&to_json(&sandbox), listing);
     Ok(())
 }
 
-pub(super) async fn inspect(client: &Client, sandbox: String, listing: Listing) -> Result<()> {
-    let sandbox = client
-        .sandboxes()
-        .inspect(InspectRequest { sandbox })
-        .await?
-        .into_inner()
-        .sandbox;
-    display::facts(&facts(&sandbox.unwrap_or_default()), listing);
-    Ok(())
-}
-
-pub(super) async fn update(client: &Client, request: UpdateRequest) -> Result<()> {
-    let (sandbox, is_brake) = (request.sandbox.clone(), request.mode() == "read_only");
-    if let Some(reloaded) = client
-        .sandboxes()
-        .update(request)
-        .await?
-        .into_inner()
-        .reloaded
-    {
-        report_reload(&reloaded);
+pub(crate) async fn update(client: &Client, args: Update) -> Result<()> {
+    let becomes_read_only = args.mode.as_deref() == Some("read_only");
+    let request = UpdateRequest {
+        sandbox: args.id.clone(),
+        mode: args.mode,
+        allow_hosts: args.allow_host,
+        reload: args.reload,
+        lifetimes: Some(args.lifetimes.into()),
+    };
+    let response = client.sandboxes().update(request).await?.into_inner();
+    if let Some(reloaded) = &response.reloaded {
+        report_reload(reloaded);
     }
-    if is_brake {
-        let allow = client
-            .sandboxes()
-            .inspect(InspectRequest { sandbox })
-            .await?
-            .into_inner()
-            .sandbox
-            .unwrap_or_default()
-            .allow;
-        allow.iter().for_each(|rule| {
-            display::tell(&format!(
-                "Rules come before the mode, so this still runs: {rule}"
-            ))
-        });
+    if becomes_read_only {
+        for rule in get(client, args.id).await?.allow {
+            display::notice(&format!(
+                "Allow rules take precedence over the mode, so this still runs: {rule}"
+            ));
+        }
     }
     Ok(())
 }
@@ -308,88 +337,92 @@ fn report_reload(reloaded: &Reloaded) {
     } else {
         reloaded.changed.join(", ")
     };
-    display::tell(&format!("Reloaded the profile. Changed: {changed}."));
+    display::notice(&format!("Reloaded the profile. Changed: {changed}."));
     if !reloaded.needs_new_sandbox.is_empty() {
         let settings = reloaded.needs_new_sandbox.join(", ");
-        display::tell(&format!(
+        display::notice(&format!(
             "Not applied, because they need a new sandbox: {settings}."
         ));
     }
     for note in &reloaded.notes {
-        display::tell(note);
+        display::notice(note);
     }
 }
 
-/// One that cannot be removed does not keep the others.
-pub(super) async fn remove(
-    client: &Client,
-    mut ids: Vec<String>,
-    labels: Vec<String>,
-    force: bool,
-) -> Result<u8> {
-    if !labels.is_empty() {
-        let labelled = client
-            .sandboxes()
-            .list_sandboxes(ListSandboxesRequest { labels })
-            .await?
-            .into_inner()
-            .sandboxes;
-        ids.extend(
-            labelled
-                .into_iter()
-                .map(|sandbox| sandbox.id)
-                .inspect(|id| display::line(id)),
-        );
+pub(crate) async fn pause(client: &Client, sandbox: String) -> Result<()> {
+    client.sandboxes().pause(PauseRequest { sandbox }).await?;
+    Ok(())
+}
+
+pub(crate) async fn resume(client: &Client, sandbox: String) -> Result<()> {
+    client.sandboxes().resume(ResumeRequest { sandbox }).await?;
+    Ok(())
+}
+
+pub(crate) async fn remove(client: &Client, sandbox: String) -> Result<()> {
+    let request = RemoveRequest {
+        sandbox,
+        force: false,
+    };
+    client.sandboxes().remove(request).await?;
+    Ok(())
+}
+
+/// Runs the `rm` command. A sandbox that cannot be removed does not stop the removal of the others.
+pub(crate) async fn remove_all(client: &Client, args: Remove) -> Result<u8> {
+    let Remove {
+        mut ids,
+        label,
+        force,
+    } = args;
+    if !label.is_empty() {
+        for sandbox in find_by_labels(client, label).await? {
+            display::line(&sandbox.id);
+            ids.push(sandbox.id);
+        }
     }
     let removals = ids.into_iter().map(async |sandbox| {
-        client
-            .sandboxes()
-            .remove(RemoveRequest { sandbox, force })
-            .await
+        let request = RemoveRequest { sandbox, force };
+        client.sandboxes().remove(request).await
     });
-    let failures = futures_util::future::join_all(removals)
-        .await
-        .into_iter()
-        .filter_map(Result::err);
-    Ok(u8::from(
-        failures
-            .map(|status| display::complain(&status.into()))
-            .count()
-            > 0,
-    ))
+    let mut exit_code = 0;
+    for result in join_all(removals).await {
+        if let Err(status) = result {
+            display::error(&status.into());
+            exit_code = 1;
+        }
+    }
+    Ok(exit_code)
 }
 
-pub(super) async fn renew(client: &Client, sandboxes: Vec<String>) -> Result<()> {
-    let RenewResponse { missing, refused } = client
-        .sandboxes()
-        .renew(RenewRequest { sandboxes })
-        .await?
-        .into_inner();
+pub(crate) async fn renew(client: &Client, sandboxes: Vec<String>) -> Result<()> {
+    let response = client.sandboxes().renew(RenewRequest { sandboxes }).await?;
+    let RenewResponse { missing, refused } = response.into_inner();
     if let Some(name) = missing.first() {
         return Err(Reason::NotFound
             .because(format!("there is no sandbox {name:?}"))
-            .hint("one is deleted when its TTL ends, or a day after its lease does"));
+            .hint("a sandbox is removed when its TTL expires, or a day after its lease ends"));
     }
-    match refused.into_values().next() {
-        Some(cause) => Err(Reason::LeaseEnded
+    if let Some(cause) = refused.into_values().next() {
+        return Err(Reason::LeaseEnded
             .because(cause)
-            .hint("remove another sandbox, or raise `max_sandboxes`")),
-        None => Ok(()),
+            .hint("remove another sandbox, or raise `max_sandboxes`"));
     }
+    Ok(())
 }
 
-pub(super) async fn prune(client: &Client, older_than: Option<Span>) -> Result<()> {
+pub(crate) async fn prune(client: &Client, older_than: Option<Span>) -> Result<()> {
     let request = PruneRequest {
         older_than_ms: older_than.map(Span::ms),
     };
-    let PruneResponse {
-        sandboxes,
-        histories,
-    } = client.controller().prune(request).await?.into_inner();
-    sandboxes.iter().for_each(|id| display::line(id));
-    display::tell(&format!(
-        "Sandboxes removed: {}. Histories forgotten: {histories}.",
-        sandboxes.len()
+    let pruned = client.controller().prune(request).await?.into_inner();
+    for id in &pruned.sandboxes {
+        display::line(id);
+    }
+    display::notice(&format!(
+        "Sandboxes removed: {}. Histories deleted: {}.",
+        pruned.sandboxes.len(),
+        pruned.histories
     ));
     Ok(())
 }
@@ -398,7 +431,7 @@ fn ends_with_its_pod(sandbox: &Sandbox) -> bool {
     sandbox.pod.is_some() && sandbox.claim.is_none()
 }
 
-fn facts(sandbox: &Sandbox) -> Value {
+fn to_json(sandbox: &Sandbox) -> Value {
     json!({
         "id": sandbox.id,
         "name": sandbox.name,

@@ -1,4 +1,4 @@
-//! `secret`.
+//! The `secret` commands.
 
 use std::io::{self, IsTerminal, Read, Write};
 
@@ -9,78 +9,87 @@ use sandboxd_proto::{
     controller::{ListSecretsRequest, RemoveSecretRequest, SetSecretRequest},
 };
 
-use super::{args::Secret, display, terminal::RawMode};
+use crate::{args::Secret, display, terminal::RawMode};
 
-pub(super) async fn secret(client: &Client, command: Secret) -> Result<()> {
+const CTRL_C: u8 = 0x03;
+const CTRL_D: u8 = 0x04;
+const BACKSPACE: u8 = 0x08;
+const DELETE: u8 = 0x7f;
+
+pub(crate) async fn run(client: &Client, command: Secret) -> Result<()> {
     match command {
         Secret::Set { value, .. } if !value.is_empty() => {
             return Err(Reason::InvalidInput
-                .because("a secret is not taken as an argument, where other users and the shell's history can see it")
-                .hint("give it on standard input"));
+                .because("a secret cannot be passed as an argument, where other users and the shell's history can see it")
+                .hint("pass it on standard input"));
         }
-        Secret::Set { name, .. } => drop(
-            client
-                .secrets()
-                .set_secret(SetSecretRequest {
-                    name,
-                    value: read_value()?,
-                })
-                .await?,
-        ),
-        Secret::Rm { name } => drop(
-            client
-                .secrets()
-                .remove_secret(RemoveSecretRequest { name })
-                .await?,
-        ),
+        Secret::Set { name, .. } => {
+            let value = read_value()?;
+            let request = SetSecretRequest { name, value };
+            client.secrets().set_secret(request).await?;
+        }
+        Secret::Rm { name } => {
+            let request = RemoveSecretRequest { name };
+            client.secrets().remove_secret(request).await?;
+        }
         Secret::Ls(listing) => {
-            let secrets = client
-                .secrets()
-                .list_secrets(ListSecretsRequest {})
-                .await?
-                .into_inner()
-                .secrets;
-            let rows = secrets
-                .into_iter()
-                .map(|secret| [secret.name, display::time(secret.set_ms)].map(Some));
+            let response = client.secrets().list_secrets(ListSecretsRequest {}).await?;
+            let secrets = response.into_inner().secrets.into_iter();
+            let rows = secrets.map(|secret| [secret.name, display::time(secret.set_ms)].map(Some));
             display::records(["name", "set"], rows, listing);
         }
     }
     Ok(())
 }
 
-/// The white space around a value is never part of it, and nor is a byte-order mark.
+/// Reads a secret from standard input, without any byte-order mark or surrounding whitespace.
 fn read_value() -> Result<String> {
-    let mut bytes = Vec::new();
-    let read = if io::stdin().is_terminal() {
-        read_unseen(&mut bytes)
+    let bytes = if io::stdin().is_terminal() {
+        prompt_without_echo()
     } else {
-        io::stdin()
-            .take(4 * MAX_BYTES as u64)
-            .read_to_end(&mut bytes)
-            .map(drop)
+        read_piped()
     };
-    read.map_err(|error| Failure::io("read the secret", error))?;
-    match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) if !text.contains('\0') => Ok(text.trim().replace("\r\n", "\n")),
-        _ => Err(Reason::InvalidInput
+    let bytes = bytes.map_err(|error| Failure::io("read the secret", error))?;
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed || text.contains('\0') {
+        return Err(Reason::InvalidInput
             .because("the secret is not UTF-8 text")
-            .hint("convert it, or store it in base64")),
+            .hint("convert it to UTF-8, or encode it as base64"));
     }
+    Ok(text.trim().replace("\r\n", "\n"))
 }
 
-/// One line, with nothing echoed. Ctrl-C is read as a key, so that the terminal is always put back.
-fn read_unseen(line: &mut Vec<u8>) -> io::Result<()> {
-    let raw = RawMode::enter();
+fn read_piped() -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let limit = 4 * MAX_BYTES as u64;
+    io::stdin().take(limit).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// Reads one line. Ctrl-C arrives as a key and not as a signal, so the terminal is always restored.
+fn prompt_without_echo() -> io::Result<Vec<u8>> {
+    let raw_mode = RawMode::enter();
     write!(io::stderr(), "Value (not shown): ")?;
+    let mut line = Vec::new();
     for key in io::stdin().lock().bytes() {
         match key? {
-            b'\r' | b'\n' | 0x04 => break,
-            0x03 => return Err(io::ErrorKind::Interrupted.into()),
-            0x08 | 0x7f => while line.pop().is_some_and(|byte| byte & 0xc0 == 0x80) {},
+            b'\r' | b'\n' | CTRL_D => break,
+            CTRL_C => return Err(io::ErrorKind::Interrupted.into()),
+            BACKSPACE | DELETE => pop_character(&mut line),
             key => line.push(key),
         }
     }
-    drop(raw);
-    writeln!(io::stderr())
+    drop(raw_mode);
+    writeln!(io::stderr())?;
+    Ok(line)
+}
+
+/// Removes the last UTF-8 character.
+fn pop_character(line: &mut Vec<u8>) {
+    while let Some(byte) = line.pop() {
+        let is_continuation = byte & 0xc0 == 0x80;
+        if !is_continuation {
+            break;
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! `serve`, `status` and `stop`.
+//! The `serve`, `status` and `stop` commands.
 
 use std::{fs::File, sync::Arc, time::Duration};
 
@@ -19,100 +19,116 @@ use serde_json::json;
 use tokio::time::{self, Instant};
 use tracing_subscriber::{layer::SubscriberExt, util::SubscriberInitExt};
 
-use super::{
+use crate::{
     args::{Listing, Serve},
     display,
 };
 
-/// How long a controller that is ending may keep its state locked.
-const HANDOVER: Duration = Duration::from_secs(35);
-const POLL: Duration = Duration::from_millis(5);
+/// How long a controller that is shutting down may keep the state directory locked.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(35);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+const MAX_OPEN_FILES: u64 = 65_536;
 
-pub(super) async fn serve(home: &Home, options: Serve) -> Result<()> {
-    let Serve {
-        listen,
-        tls_cert,
-        tls_key,
-        log_format,
-        otlp,
-        replace,
-        auto,
-    } = options;
-    let level = if auto {
+pub(crate) async fn serve(home: &Home, options: Serve) -> Result<()> {
+    init_logging(&options);
+    let tls = options.tls_cert.clone().zip(options.tls_key.clone());
+    let port = match &options.listen {
+        Some(address) => Some(Port::new(address, tls).await?),
+        None => None,
+    };
+    let telemetry = Arc::new(Telemetry::new(Collector::find(options.otlp.clone())?));
+    raise_open_file_limit();
+    let Some(controller) = open_controller(home, &options, telemetry).await? else {
+        return Ok(());
+    };
+    if !options.auto {
+        controller.fill_pools()?;
+    }
+    api::serve(controller, port, options.auto).await
+}
+
+fn init_logging(options: &Serve) {
+    let level = if options.auto {
         tracing::Level::WARN
     } else {
         tracing::Level::INFO
     };
-    // Libraries log what clients send them.
-    let own = tracing_subscriber::filter::Targets::new().with_target("sandboxctl", level);
-    // It would complain of a full disk with `eprintln!`, which panics on one.
-    let log = tracing_subscriber::fmt()
+    // Log only our own crates: libraries log what clients send them.
+    let filter = tracing_subscriber::filter::Targets::new().with_target("sandboxctl", level);
+    let subscriber = tracing_subscriber::fmt()
+        // Internal errors are reported with `eprintln!`, which panics when the error is a full disk.
         .log_internal_errors(false)
         .with_writer(std::io::stderr)
         .with_target(false)
         .with_max_level(level);
-    if log_format == "json" {
-        log.json().flatten_event(true).finish().with(own).init()
+    if options.log_format == "json" {
+        let subscriber = subscriber.json().flatten_event(true);
+        subscriber.finish().with(filter).init();
     } else {
-        log.finish().with(own).init()
+        subscriber.finish().with(filter).init();
     }
-    let port = match listen {
-        Some(address) => Some(Port::new(&address, tls_cert.zip(tls_key)).await?),
-        None => None,
-    };
-    let telemetry = Arc::new(Telemetry::new(Collector::find(otlp)?));
-    // Each sandbox takes a few descriptors, and its daemon three for each command.
-    if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, most.min(65_536), most);
-    }
-    let controller = take_state(home, (auto, replace), telemetry).await?;
-    let Some(controller) = controller else {
-        return Ok(());
-    };
-    if !auto {
-        controller.fill_pools()?;
-    }
-    api::serve(controller, port, auto).await
 }
 
-/// `None` for one that started by itself and is not needed.
-async fn take_state(
+/// Each sandbox takes a few file descriptors, and its daemon three for each command.
+fn raise_open_file_limit() {
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard.min(MAX_OPEN_FILES), hard);
+    }
+}
+
+/// Opens the controller, once the previous one has released the state directory.
+///
+/// Returns `None` if this process was started automatically and another controller is already serving.
+async fn open_controller(
     home: &Home,
-    (auto, replace): (bool, bool),
+    options: &Serve,
     telemetry: Arc<Telemetry>,
 ) -> Result<Option<Arc<Controller>>> {
-    // While an operator's own waits for the state, one that a client has started must not slip in.
-    let turn = File::create(home.prepare()?.state.join("turn.lock"))
-        .map_err(|error| Failure::io("lock the state", error))?;
-    let _ = (!auto).then(|| turn.lock_shared());
-    let give_up = Instant::now() + HANDOVER;
+    let auto = options.auto;
+    // An operator's `serve` holds this lock while it waits, so that an auto-started controller cannot get in first.
+    let priority_lock = File::create(home.prepare()?.state.join("turn.lock"))
+        .map_err(|error| Failure::io("lock the state directory", error))?;
+    if !auto {
+        let _ = priority_lock.lock_shared();
+    }
+    let deadline = Instant::now() + SHUTDOWN_TIMEOUT;
     loop {
-        let is_turn = !auto
-            || turn.try_lock().is_ok_and(|()| turn.unlock().is_ok())
-            || Instant::now() > give_up;
-        let taken = match is_turn
-            .then(|| Controller::open(home, !auto, telemetry.clone(), Default::default()))
-        {
-            Some(Err(failure)) if failure.reason == Reason::AlreadyExists => Some(failure),
-            Some(opened) => return opened.map(Some),
-            None => None,
-        };
-        match (Client::connect_if_running(home).await?, taken) {
-            // Two commands started one each, and the other won.
-            (Some(_), _) if auto => return Ok(None),
-            (Some(client), _) if replace => {
-                drop(client.controller().stop(StopRequest::default()).await)
+        let mut state_locked = None;
+        if !auto || is_unlocked(&priority_lock) || Instant::now() > deadline {
+            match Controller::open(home, !auto, telemetry.clone(), Default::default()) {
+                Ok(controller) => return Ok(Some(controller)),
+                Err(failure) if failure.reason == Reason::AlreadyExists => {
+                    state_locked = Some(failure);
+                }
+                Err(failure) => return Err(failure),
             }
-            (running, Some(failure)) if running.is_some() || Instant::now() > give_up => {
-                return Err(failure);
-            }
-            _ => time::sleep(POLL).await,
         }
+        let running = Client::connect_if_running(home).await?;
+        if let Some(client) = &running {
+            if auto {
+                // Two commands each started a controller, and the other one won.
+                return Ok(None);
+            }
+            if options.replace {
+                let _ = client.controller().stop(StopRequest::default()).await;
+                continue;
+            }
+        }
+        if let Some(failure) = state_locked
+            && (running.is_some() || Instant::now() > deadline)
+        {
+            return Err(failure);
+        }
+        time::sleep(POLL_INTERVAL).await;
     }
 }
 
-/// Starts none.
-async fn running(target: &Target, home: &Home) -> Result<Option<Client>> {
+fn is_unlocked(file: &File) -> bool {
+    file.try_lock().is_ok() && file.unlock().is_ok()
+}
+
+/// Connects to the target, but never starts a local controller.
+async fn connect_if_running(target: &Target, home: &Home) -> Result<Option<Client>> {
     if target.remote.is_some() {
         target.connect().await.map(Some)
     } else {
@@ -120,20 +136,18 @@ async fn running(target: &Target, home: &Home) -> Result<Option<Client>> {
     }
 }
 
-pub(super) async fn status(target: &Target, listing: Listing) -> Result<u8> {
-    let home = &Home::from_env()?;
-    let Some(Client {
-        status, is_local, ..
-    }) = running(target, home).await?
-    else {
+pub(crate) async fn status(target: &Target, listing: Listing) -> Result<u8> {
+    let home = Home::from_env()?;
+    let Some(client) = connect_if_running(target, &home).await? else {
         if listing.json {
             display::json(&json!({"running": false, "pid": null}));
         } else {
-            display::line("No controller is running. Any other command starts one.");
+            display::line("No controller is running. Other commands start one automatically.");
         }
         return Ok(1);
     };
-    let facts = json!({
+    let status = &client.status;
+    let object = json!({
         "running": true,
         "pid": status.pid,
         "version": status.version,
@@ -144,37 +158,37 @@ pub(super) async fn status(target: &Target, listing: Listing) -> Result<u8> {
         "url": status.url,
         "role": status.role,
         "team": status.team,
-        "socket": is_local.then(|| home.socket().0.to_string_lossy().into_owned()),
-        "config": is_local.then(|| home.config.to_string_lossy()),
+        "socket": client.is_local.then(|| home.socket().0.to_string_lossy().into_owned()),
+        "config": client.is_local.then(|| home.config.to_string_lossy()),
     });
-    display::facts(&facts, listing);
+    display::object(&object, listing);
     Ok(0)
 }
 
-/// Returns once the controller has let go of its state.
-pub(super) async fn stop(target: &Target, now: bool) -> Result<()> {
-    let home = &Home::from_env()?;
-    let Some(client) = running(target, home).await? else {
+/// Stops the controller. For a local one, waits until it has released the state directory.
+pub(crate) async fn stop(target: &Target, now: bool) -> Result<()> {
+    let home = Home::from_env()?;
+    let Some(client) = connect_if_running(target, &home).await? else {
         return Ok(());
     };
-    let answer = client.controller().stop(StopRequest { now }).await;
+    let response = client.controller().stop(StopRequest { now }).await;
     if !client.is_local {
-        return Ok(answer.map(drop)?);
+        response?;
+        return Ok(());
     }
-    let give_up = Instant::now() + HANDOVER;
-    while controller::take_lock(home).is_err() {
-        if Client::connect_if_running(home)
-            .await?
-            .is_some_and(|next| next.status.pid != client.status.pid)
-        {
+    let deadline = Instant::now() + SHUTDOWN_TIMEOUT;
+    while controller::take_lock(&home).is_err() {
+        let current = Client::connect_if_running(&home).await?;
+        let was_replaced = current.is_some_and(|current| current.status.pid != client.status.pid);
+        if was_replaced {
             break;
         }
-        if Instant::now() > give_up {
+        if Instant::now() > deadline {
             return Err(Reason::TimedOut
-                .because("the controller has not ended")
+                .because("the controller did not stop in time")
                 .hint(format!("kill process {}", client.status.pid)));
         }
-        time::sleep(POLL).await;
+        time::sleep(POLL_INTERVAL).await;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! `snapshot` and `fork`.
+//! The `snapshot` and `fork` commands.
 
 use sandboxctl_server::client::Client;
 use sandboxd_proto::{
@@ -6,82 +6,62 @@ use sandboxd_proto::{
     controller::{CreateSnapshotRequest, ForkRequest, ListSnapshotsRequest, RemoveSnapshotRequest},
 };
 
-use super::{
-    args::{Fork, Snapshot},
+use crate::{
+    args::{Fork, Listing, Snapshot},
     display,
 };
 
-pub(super) async fn snapshot(client: &Client, command: Snapshot) -> Result<()> {
-    let mut snapshots = client.snapshots();
+pub(crate) async fn run(client: &Client, command: Snapshot) -> Result<()> {
     match command {
         Snapshot::Create { id, name } => {
-            let taken = snapshots
-                .create_snapshot(CreateSnapshotRequest { sandbox: id, name })
-                .await?;
-            display::line(&taken.into_inner().snapshot.unwrap_or_default().id);
+            let request = CreateSnapshotRequest { sandbox: id, name };
+            let response = client.snapshots().create_snapshot(request).await?;
+            display::line(&response.into_inner().snapshot.unwrap_or_default().id);
         }
-        Snapshot::Ls(listing) => {
-            let all = snapshots
-                .list_snapshots(ListSnapshotsRequest {})
-                .await?
-                .into_inner()
-                .snapshots
-                .into_iter();
-            let rows = all.map(|s| {
-                [
-                    s.id,
-                    s.name,
-                    s.backend,
-                    s.profile,
-                    s.sandbox,
-                    s.team,
-                    display::time(s.created_ms),
-                ]
-                .map(Some)
-            });
-            display::records(
-                [
-                    "id", "name", "backend", "profile", "sandbox", "team", "created",
-                ],
-                rows,
-                listing,
-            );
-        }
+        Snapshot::Ls(listing) => list(client, listing).await?,
         Snapshot::Rm { ids } => {
             for snapshot in ids {
-                snapshots
-                    .remove_snapshot(RemoveSnapshotRequest { snapshot })
-                    .await?;
+                let request = RemoveSnapshotRequest { snapshot };
+                client.snapshots().remove_snapshot(request).await?;
             }
         }
     }
     Ok(())
 }
 
-pub(super) async fn fork(
-    client: &Client,
-    Fork {
-        id,
-        count,
-        name,
-        label,
-        lifetimes,
-    }: Fork,
-) -> Result<()> {
+async fn list(client: &Client, listing: Listing) -> Result<()> {
+    let request = ListSnapshotsRequest {};
+    let response = client.snapshots().list_snapshots(request).await?;
+    let fields = [
+        "id", "name", "backend", "profile", "sandbox", "team", "created",
+    ];
+    let rows = response.into_inner().snapshots.into_iter().map(|snapshot| {
+        [
+            snapshot.id,
+            snapshot.name,
+            snapshot.backend,
+            snapshot.profile,
+            snapshot.sandbox,
+            snapshot.team,
+            display::time(snapshot.created_ms),
+        ]
+        .map(Some)
+    });
+    display::records(fields, rows, listing);
+    Ok(())
+}
+
+pub(crate) async fn fork(client: &Client, args: Fork) -> Result<()> {
     let request = ForkRequest {
-        sandbox: id,
-        count,
-        name,
-        labels: label.into_iter().collect(),
-        lifetimes: Some(lifetimes.into()),
+        sandbox: args.id,
+        count: args.count,
+        name: args.name,
+        labels: args.label.into_iter().collect(),
+        lifetimes: Some(args.lifetimes.into()),
     };
-    client
-        .snapshots()
-        .fork(request)
-        .await?
-        .into_inner()
-        .sandboxes
-        .iter()
-        .for_each(|fork| display::line(&fork.id));
+    let response = client.snapshots().fork(request).await?;
+    for fork in response.into_inner().sandboxes {
+        display::line(&fork.id);
+    }
     Ok(())
 }

@@ -17,43 +17,43 @@ use sandboxd_proto::{daemon::TerminalSize, transport::CHUNK};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-pub(super) fn is_interactive() -> bool {
+/// How often a prompt checks for input and for cancellation.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+pub(crate) fn is_interactive() -> bool {
     io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal()
 }
 
-/// A job in the background would be stopped for touching its terminal.
-pub(super) fn is_in_background() -> bool {
+/// Whether this process is a background job, which the kernel would stop if it read or changed its terminal.
+pub(crate) fn is_in_background() -> bool {
     termios::tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != rustix::process::getpgrp())
 }
 
-pub(super) fn size() -> TerminalSize {
-    let size = termios::tcgetwinsize(io::stdout())
-        .or_else(|_| termios::tcgetwinsize(io::stdin()))
-        .ok()
-        .filter(|size| size.ws_row > 0);
-    size.map_or(
-        TerminalSize {
-            rows: 24,
-            columns: 80,
-        },
-        |size| TerminalSize {
+/// Returns the size of the user's terminal, or 80 by 24 if it is unknown.
+pub(crate) fn size() -> TerminalSize {
+    match termios::tcgetwinsize(io::stdout()).or_else(|_| termios::tcgetwinsize(io::stdin())) {
+        Ok(size) if size.ws_row > 0 => TerminalSize {
             rows: size.ws_row.into(),
             columns: size.ws_col.into(),
         },
-    )
+        _ => TerminalSize {
+            rows: 24,
+            columns: 80,
+        },
+    }
 }
 
-/// While this lives, every key goes to the sandbox's terminal unread.
-pub(super) struct RawMode(Termios);
+/// Keeps the terminal in raw mode until dropped: keys are neither echoed nor interpreted.
+pub(crate) struct RawMode(Termios);
 
 impl RawMode {
-    pub(super) fn enter() -> Option<Self> {
-        let before = termios::tcgetattr(io::stdin()).ok()?;
-        let mut raw = before.clone();
+    /// Returns `None` if standard input is not a terminal.
+    pub(crate) fn enter() -> Option<Self> {
+        let original = termios::tcgetattr(io::stdin()).ok()?;
+        let mut raw = original.clone();
         raw.make_raw();
-        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)
-            .ok()
-            .map(|()| Self(before))
+        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw).ok()?;
+        Some(Self(original))
     }
 }
 
@@ -63,16 +63,14 @@ impl Drop for RawMode {
     }
 }
 
-/// The pieces of standard input, until its end.
-pub(super) fn input() -> mpsc::Receiver<Bytes> {
+/// Reads standard input on a separate thread. The channel closes at the end of the input.
+pub(crate) fn read_stdin() -> mpsc::Receiver<Bytes> {
     let (sender, receiver) = mpsc::channel(2);
     thread::spawn(move || {
         let mut buffer = vec![0; 4 * CHUNK];
         while let Ok(length @ 1..) = io::stdin().read(&mut buffer) {
-            if sender
-                .blocking_send(Bytes::copy_from_slice(&buffer[..length]))
-                .is_err()
-            {
+            let chunk = Bytes::copy_from_slice(&buffer[..length]);
+            if sender.blocking_send(chunk).is_err() {
                 return;
             }
         }
@@ -80,86 +78,99 @@ pub(super) fn input() -> mpsc::Receiver<Bytes> {
     receiver
 }
 
-pub(super) enum Piece {
+pub(crate) enum OutputChunk {
     Stdout(Bytes),
     Stderr(Bytes),
 }
 
-/// Writes on a thread of its own, so that a slow reader keeps no signal from being passed on.
-pub(super) struct Printer {
-    pieces: mpsc::Sender<Piece>,
-    ended: oneshot::Receiver<io::Result<()>>,
+/// Writes output on a separate thread, so that a slow reader cannot delay the forwarding of signals.
+pub(crate) struct Printer {
+    chunks: mpsc::Sender<OutputChunk>,
+    result: oneshot::Receiver<io::Result<()>>,
 }
 
 impl Printer {
-    pub(super) fn start() -> Self {
-        let ((pieces, mut queue), (end, ended)) = (mpsc::channel(8), oneshot::channel());
-        let mut print = move || {
-            // Standard output's own buffer would hold back a line that is not finished.
-            let mut stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-            while let Some(piece) = queue.blocking_recv() {
-                match piece {
-                    Piece::Stdout(data) => stdout.write_all(&data)?,
-                    Piece::Stderr(data) => io::stderr().write_all(&data)?,
-                }
-            }
-            Ok(())
-        };
-        thread::spawn(move || end.send(print()));
-        Self { pieces, ended }
+    pub(crate) fn start() -> Self {
+        let (chunks, mut queue) = mpsc::channel(8);
+        let (result_sender, result) = oneshot::channel();
+        thread::spawn(move || {
+            let _ = result_sender.send(write_chunks(&mut queue));
+        });
+        Self { chunks, result }
     }
 
-    /// A failure shows in `failed` and `finish`.
-    pub(super) async fn print(&self, piece: Piece) {
-        let _ = self.pieces.send(piece).await;
+    /// Queues a chunk. A write error is reported by `failed` and `finish`.
+    pub(crate) async fn print(&self, chunk: OutputChunk) {
+        let _ = self.chunks.send(chunk).await;
     }
 
-    pub(super) async fn failed(&self) {
-        self.pieces.closed().await;
+    /// Completes when a write has failed.
+    pub(crate) async fn failed(&self) {
+        self.chunks.closed().await;
     }
 
-    pub(super) async fn finish(self) -> io::Result<()> {
-        drop(self.pieces);
-        self.ended.await.map_err(io::Error::other)?
+    /// Waits until all queued chunks are written.
+    pub(crate) async fn finish(self) -> io::Result<()> {
+        drop(self.chunks);
+        self.result.await.map_err(io::Error::other)?
     }
 }
 
-/// Where this command's user can be asked.
-pub(super) struct Prompter {
+fn write_chunks(queue: &mut mpsc::Receiver<OutputChunk>) -> io::Result<()> {
+    // `io::stdout()` is line-buffered, and would hold back an unfinished line.
+    let mut stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    while let Some(chunk) = queue.blocking_recv() {
+        match chunk {
+            OutputChunk::Stdout(data) => stdout.write_all(&data)?,
+            OutputChunk::Stderr(data) => io::stderr().write_all(&data)?,
+        }
+    }
+    Ok(())
+}
+
+/// Prompts the user on the controlling terminal.
+pub(crate) struct Prompter {
     terminal: File,
-    /// Cancelled once no answer is wanted.
-    pub abandoned: CancellationToken,
+    /// Cancel this to interrupt a prompt whose answer is no longer needed.
+    pub cancel: CancellationToken,
 }
 
 impl Prompter {
-    /// A program that runs this command through pipes, or a job in the background, must not take over the user's terminal.
-    pub(super) fn open() -> Option<Self> {
+    /// Returns `None` in a background job, or if another program runs this one through pipes. Neither may take over
+    /// the user's terminal.
+    pub(crate) fn open() -> Option<Self> {
         let terminal = File::options()
             .read(true)
             .write(true)
             .open("/dev/tty")
             .ok()?;
-        let is_ours = termios::tcgetpgrp(&terminal) == Ok(rustix::process::getpgrp());
-        (is_ours && io::stderr().is_terminal()).then(|| Self {
+        let is_foreground = termios::tcgetpgrp(&terminal) == Ok(rustix::process::getpgrp());
+        if !is_foreground || !io::stderr().is_terminal() {
+            return None;
+        }
+        Some(Self {
             terminal,
-            abandoned: CancellationToken::new(),
+            cancel: CancellationToken::new(),
         })
     }
 
-    /// One line, or `None` at the end of input.
-    pub(super) fn prompt(&self, question: &str) -> io::Result<Option<String>> {
-        let (mut reader, mut line) = (BufReader::new(&self.terminal), String::new());
+    /// Prints `question` and reads one line. Returns `None` at the end of input.
+    pub(crate) fn prompt(&self, question: &str) -> io::Result<Option<String>> {
+        let mut reader = BufReader::new(&self.terminal);
+        let mut line = String::new();
         // Keys that were typed before the question are not an answer to it.
         termios::tcflush(&self.terminal, termios::QueueSelector::IFlush)?;
         ioctl_fionbio(&self.terminal, false)?;
         write!(&self.terminal, "{question}")?;
         ioctl_fionbio(&self.terminal, true)?;
-        while !self.abandoned.is_cancelled() {
+        while !self.cancel.is_cancelled() {
             match reader.read_line(&mut line) {
+                Ok(0) => return Ok(None),
+                Ok(_) => return Ok(Some(line.trim().to_owned())),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    thread::sleep(Duration::from_millis(20))
+                    thread::sleep(POLL_INTERVAL)
                 }
-                length => return Ok((length? > 0).then(|| line.trim().to_owned())),
+                Err(error) => return Err(error),
             }
         }
         Err(io::ErrorKind::Interrupted.into())

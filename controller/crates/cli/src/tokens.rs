@@ -1,4 +1,4 @@
-//! `token`.
+//! The `token` commands.
 
 use sandboxctl_config::Span;
 use sandboxctl_server::client::Client;
@@ -7,10 +7,12 @@ use sandboxd_proto::{
     controller::{CreateTokenRequest, ListTokensRequest, RevokeTokenRequest},
 };
 
-use super::{args::Token, display};
+use crate::{
+    args::{Listing, Token},
+    display,
+};
 
-pub(super) async fn token(client: &Client, command: Token) -> Result<()> {
-    let mut tokens = client.tokens();
+pub(crate) async fn run(client: &Client, command: Token) -> Result<()> {
     match command {
         Token::Create {
             role,
@@ -22,41 +24,36 @@ pub(super) async fn token(client: &Client, command: Token) -> Result<()> {
                 role,
                 sandbox,
                 name: name.unwrap_or_default(),
-                ttl_ms: ttl.map(Span).map(Span::ms),
+                ttl_ms: ttl.map(|ttl| Span(ttl).ms()),
             };
-            display::line(&tokens.create_token(request).await?.into_inner().secret);
+            let response = client.tokens().create_token(request).await?;
+            display::line(&response.into_inner().secret);
         }
-        Token::Ls(listing) => {
-            let rows = tokens
-                .list_tokens(ListTokensRequest {})
-                .await?
-                .into_inner()
-                .tokens
-                .into_iter()
-                .map(|token| {
-                    let (created, expires) = (
-                        display::time(token.created_ms),
-                        token.expires_ms.map(display::time),
-                    );
-                    [
-                        Some(token.id),
-                        Some(token.name),
-                        Some(token.role),
-                        token.team,
-                        token.sandbox,
-                        Some(created),
-                        expires,
-                    ]
-                });
-            display::records(
-                [
-                    "id", "name", "role", "team", "sandbox", "created", "expires",
-                ],
-                rows,
-                listing,
-            );
+        Token::Ls(listing) => list(client, listing).await?,
+        Token::Revoke { token } => {
+            let request = RevokeTokenRequest { token };
+            client.tokens().revoke_token(request).await?;
         }
-        Token::Revoke { token } => drop(tokens.revoke_token(RevokeTokenRequest { token }).await?),
     }
+    Ok(())
+}
+
+async fn list(client: &Client, listing: Listing) -> Result<()> {
+    let response = client.tokens().list_tokens(ListTokensRequest {}).await?;
+    let fields = [
+        "id", "name", "role", "team", "sandbox", "created", "expires",
+    ];
+    let rows = response.into_inner().tokens.into_iter().map(|token| {
+        [
+            Some(token.id),
+            Some(token.name),
+            Some(token.role),
+            token.team,
+            token.sandbox,
+            Some(display::time(token.created_ms)),
+            token.expires_ms.map(display::time),
+        ]
+    });
+    display::records(fields, rows, listing);
     Ok(())
 }

@@ -1,166 +1,144 @@
-//! `tools`.
+//! The `tools` command.
 
 use sandboxctl_server::client::Client;
 use sandboxd_proto::{
     Reason, Result,
-    controller::{ListToolsRequest, ListToolsResponse, Tool, View},
+    controller::{ListToolsRequest, Tool, View},
 };
 use serde_json::{Value, json};
 
-use super::{
+use crate::{
     args::{Format, Tools},
-    display,
+    display::{self, format_value},
 };
 
-pub(super) async fn list(client: &Client, options: Tools) -> Result<()> {
-    let format = if options.json {
-        Format::Mcp
-    } else {
-        options.format
-    };
-    let shows_all = options.all
-        || options.tool.is_some()
-        || format == Format::Table && options.message.is_none();
-    let view = if shows_all {
+pub(crate) async fn list(client: &Client, args: Tools) -> Result<()> {
+    let format = if args.json { Format::Mcp } else { args.format };
+    let is_overview = format == Format::Table && args.message.is_none();
+    let view = if args.all || args.tool.is_some() || is_overview {
         View::All
     } else {
         View::Unspecified
-    }
-    .into();
+    };
     let request = ListToolsRequest {
-        sandbox: options.id,
-        profile: options.profile,
-        view,
-        message: options.message,
+        sandbox: args.id,
+        profile: args.profile,
+        view: view.into(),
+        message: args.message,
         user_token: None,
     };
-    let ListToolsResponse {
-        mut tools, notes, ..
-    } = client.tools().list_tools(request).await?.into_inner();
-    notes
-        .iter()
-        .for_each(|note| display::tell(&format!("note: {note}")));
-    if let Some(name) = &options.tool {
-        let names: Vec<_> = tools.iter().map(|tool| tool.name.clone()).collect();
-        tools.retain(|tool| tool.name == *name);
-        if tools.is_empty() {
-            return Err(Reason::NotFound
-                .because(format!("there is no tool {name:?} here"))
-                .hint(format!("the tools are: {}", names.join(", "))));
-        }
+    let response = client.tools().list_tools(request).await?.into_inner();
+    for note in &response.notes {
+        display::notice(&format!("note: {note}"));
     }
-    match format {
-        Format::Table if options.tool.is_some() => tools.iter().for_each(describe),
-        Format::Table => overview(&tools),
-        format => display::json(&tools.iter().map(|tool| declaration(tool, format)).collect()),
+    let tools = match &args.tool {
+        Some(name) => filter_by_name(response.tools, name)?,
+        None => response.tools,
+    };
+    if format != Format::Table {
+        let definitions = tools.iter().map(|tool| definition_json(tool, format));
+        display::json(&definitions.collect());
+    } else if args.tool.is_some() {
+        for tool in &tools {
+            print_details(tool);
+        }
+    } else {
+        print_overview(&tools);
     }
     Ok(())
 }
 
-fn declaration(tool: &Tool, format: Format) -> Value {
+fn filter_by_name(mut tools: Vec<Tool>, name: &str) -> Result<Vec<Tool>> {
+    if !tools.iter().any(|tool| tool.name == name) {
+        let names: Vec<_> = tools.iter().map(|tool| tool.name.as_str()).collect();
+        return Err(Reason::NotFound
+            .because(format!("there is no tool named {name:?}"))
+            .hint(format!("the tools are: {}", names.join(", "))));
+    }
+    tools.retain(|tool| tool.name == name);
+    Ok(tools)
+}
+
+fn definition_json(tool: &Tool, format: Format) -> Value {
     let tool = sandboxctl_tools::tool::ToolDefinition::new(tool.clone());
     match format {
         Format::Openai => tool.to_openai(),
         Format::Anthropic => tool.to_anthropic(),
-        Format::Mcp | Format::Table => {
-            json!({"name": tool.name, "description": tool.description, "inputSchema": tool.input_schema})
-        }
+        Format::Mcp | Format::Table => json!({
+            "name": tool.name,
+            "description": tool.description,
+            "inputSchema": tool.input_schema,
+        }),
     }
 }
 
-fn overview(tools: &[Tool]) {
-    let purpose = |tool: &Tool| match &tool.configuration_needed {
-        Some(what) => format!("configuration needed: {what}"),
-        None => tool
-            .description
-            .split_inclusive(". ")
-            .next()
-            .unwrap_or_default()
-            .to_owned(),
-    };
+/// Prints one row for each tool. The exposure column is omitted if every tool has the default.
+fn print_overview(tools: &[Tool]) {
+    let has_default_exposure = |tool: &Tool| tool.bound && tool.exposure == "direct_only";
+    if tools.iter().all(has_default_exposure) {
+        let row = |tool: &Tool| [tool.name.clone(), tool.safety.clone(), purpose(tool)];
+        display::table_with_header(["TOOL", "SAFETY", "PURPOSE"], tools.iter().map(row));
+        return;
+    }
     let rows = tools.iter().map(|tool| {
-        let state = if tool.bound || tool.exposure == "hidden" {
-            ""
-        } else {
-            ", unbound"
-        };
         [
             tool.name.clone(),
             tool.safety.clone(),
-            format!("{}{state}", tool.exposure),
+            exposure(tool),
             purpose(tool),
         ]
     });
-    let rows = [["TOOL", "SAFETY", "EXPOSURE", "PURPOSE"].map(str::to_owned)]
-        .into_iter()
-        .chain(rows);
-    if tools
-        .iter()
-        .all(|tool| tool.bound && tool.exposure == "direct_only")
-    {
-        return display::table(rows.map(|[name, safety, _, purpose]| [name, safety, purpose]));
-    }
-    display::table(rows);
+    display::table_with_header(["TOOL", "SAFETY", "EXPOSURE", "PURPOSE"], rows);
 }
 
-fn describe(tool: &Tool) {
+fn exposure(tool: &Tool) -> String {
+    if tool.bound || tool.exposure == "hidden" {
+        tool.exposure.clone()
+    } else {
+        format!("{}, unbound", tool.exposure)
+    }
+}
+
+/// Returns the first sentence of the description, or the configuration that the tool is missing.
+fn purpose(tool: &Tool) -> String {
+    if let Some(missing) = &tool.configuration_needed {
+        return format!("configuration needed: {missing}");
+    }
+    let first_sentence = tool.description.split_inclusive(". ").next();
+    first_sentence.unwrap_or_default().to_owned()
+}
+
+fn print_details(tool: &Tool) {
     display::untrusted(&format!(
         "{} ({})\n\n{}\n\n",
         tool.name, tool.safety, tool.description
     ));
-    let schema = schema(tool);
-    let text = |value: &Value| {
-        value.as_str().map_or_else(
-            || {
-                if value.is_null() {
-                    String::new()
-                } else {
-                    value.to_string()
-                }
-            },
-            str::to_owned,
-        )
-    };
-    let row = |(name, field): (&String, &Value)| {
-        let required = schema["required"]
-            .as_array()
-            .is_some_and(|required| required.contains(&name.as_str().into()));
-        let choices: Vec<_> = field["enum"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .map(text)
-            .collect();
-        let required = if required { "yes" } else { "no" }.to_owned();
-        [
+    let schema: Value = serde_json::from_str(&tool.input_schema_json).unwrap_or_default();
+    let mut rows = Vec::new();
+    for (name, parameter) in schema["properties"].as_object().into_iter().flatten() {
+        let is_required = array(&schema["required"]).iter().any(|item| item == name);
+        let choices: Vec<_> = array(&parameter["enum"]).iter().map(format_value).collect();
+        rows.push([
             name.clone(),
-            text(&field["type"]),
-            required,
-            text(&field["default"]),
+            format_value(&parameter["type"]),
+            if is_required { "yes" } else { "no" }.to_owned(),
+            format_value(&parameter["default"]),
             choices.join(", "),
-            text(&field["description"]),
-        ]
-    };
-    let heading = [
+            format_value(&parameter["description"]),
+        ]);
+    }
+    let header = [
         "PARAMETER",
         "TYPE",
         "REQUIRED",
         "DEFAULT",
         "CHOICES",
         "DESCRIPTION",
-    ]
-    .map(str::to_owned);
-    display::table(
-        [heading].into_iter().chain(
-            schema["properties"]
-                .as_object()
-                .into_iter()
-                .flatten()
-                .map(row),
-        ),
-    );
+    ];
+    display::table_with_header(header, rows);
 }
 
-fn schema(tool: &Tool) -> Value {
-    serde_json::from_str(&tool.input_schema_json).unwrap_or_default()
+/// Returns the items of a JSON array, and none for any other value.
+fn array(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
 }

@@ -14,7 +14,8 @@ const ATTEMPTS: usize = 3;
 
 /// Fails on a machine where [`socket_owner`] cannot work.
 pub(super) fn check_support() -> io::Result<()> {
-    File::open(IPV4_TABLE).map(drop)
+    File::open(IPV4_TABLE)?;
+    Ok(())
 }
 
 /// The ID of the user whose socket at `client` is connected to `server`. `None` if the client has closed that socket.
@@ -59,10 +60,8 @@ fn parse_address(text: &str) -> Option<SocketAddr> {
         Ok(ipv4) => IpAddr::from(ipv4),
         Err(_) => IpAddr::from(<[u8; 16]>::try_from(bytes.as_slice()).ok()?).to_canonical(),
     };
-    Some(SocketAddr::new(
-        address,
-        u16::from_str_radix(port, 16).ok()?,
-    ))
+    let port = u16::from_str_radix(port, 16).ok()?;
+    Some(SocketAddr::new(address, port))
 }
 
 #[cfg(test)]
@@ -77,10 +76,11 @@ mod tests {
         let server = listener.local_addr().unwrap();
         let mut clients = vec![TcpStream::connect(server).unwrap()];
         // This fails on a machine without IPv6.
-        clients.extend(TcpStream::connect((
-            Ipv4Addr::LOCALHOST.to_ipv6_mapped(),
-            server.port(),
-        )));
+        if let Ok(client) =
+            TcpStream::connect((Ipv4Addr::LOCALHOST.to_ipv6_mapped(), server.port()))
+        {
+            clients.push(client);
+        }
         for client in clients {
             let (_accepted, address) = listener.accept().unwrap();
             assert_eq!(

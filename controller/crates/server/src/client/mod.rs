@@ -1,21 +1,20 @@
-//! The connection to a controller: a remote one, or this user's own, which is started if none runs.
+//! A gRPC client of the controller.
+//!
+//! A [`Target`] says which controller to use: a [`Remote`] one, or this user's own, which is started if it is not
+//! running. Connecting to it gives a [`Client`], which has a method for each gRPC service.
 
+mod local;
 mod remote;
 pub mod text;
 
 use std::{
-    env,
-    fs::{self, File},
     io::{self, Write},
-    os::unix::process::CommandExt,
-    process::{Child, Command, Stdio},
     sync::Once,
-    time::Duration,
 };
 
 use sandboxctl_host::home::Home;
 use sandboxd_proto::{
-    Failure, Reason, Result,
+    Result,
     controller::{
         StatusRequest, StatusResponse, agent_service_client::AgentServiceClient,
         approval_service_client::ApprovalServiceClient,
@@ -29,39 +28,22 @@ use sandboxd_proto::{
     },
     transport::Channel,
 };
-use tokio::time::{self, Instant};
 
 pub use self::remote::Remote;
 
-/// All that a controller inherits: where its files are, and what Docker's helpers and ssh need. No secret is among it.
-const INHERITED: [&str; 12] = [
-    "DBUS_SESSION_BUS_ADDRESS",
-    "GNUPGHOME",
-    "HOME",
-    "KUBECONFIG",
-    "PASSWORD_STORE_DIR",
-    "PATH",
-    "SANDBOXD_BINARY",
-    "SSH_AUTH_SOCK",
-    "USER",
-    "XDG_CONFIG_HOME",
-    "XDG_RUNTIME_DIR",
-    "XDG_STATE_HOME",
-];
-/// The one before it may take a while to end.
-const START: Duration = Duration::from_secs(40);
-/// An approval holds a diff of the largest arguments, with their escapes.
-const MAX_REPLY: usize = 128 << 20;
+/// An approval can hold a diff of the largest allowed arguments, with escapes.
+const MAX_RESPONSE: usize = 128 << 20;
 
 #[derive(Clone)]
 pub struct Client {
     channel: Channel,
+    /// The controller's status at the time of connecting.
     pub status: StatusResponse,
-    /// It is on this machine, and knows this user's paths.
+    /// Whether this is the user's own controller, which can access paths on this machine.
     pub is_local: bool,
 }
 
-/// Which controller, and as whom.
+/// Which controller to connect to, and for which team.
 #[derive(Clone, Default)]
 pub struct Target {
     pub remote: Option<Remote>,
@@ -79,19 +61,19 @@ impl Target {
             return Ok(client);
         };
         sandboxctl_host::principal::check_name("team", team)?;
-        Ok(Client {
-            is_local: client.is_local,
-            ..Client::greet(client.channel.with_header("sandboxctl-team", team)?).await?
-        })
+        // The status depends on the team, so it is fetched again.
+        let channel = client.channel.with_header("sandboxctl-team", team)?;
+        let mut team_client = Client::greet(channel).await?;
+        team_client.is_local = client.is_local;
+        Ok(team_client)
     }
 }
 
 impl Client {
-    pub async fn greet(channel: Channel) -> Result<Self> {
-        let status = ControllerServiceClient::new(channel.clone())
-            .status(StatusRequest {})
-            .await?
-            .into_inner();
+    /// Makes a client from an open channel, by fetching the controller's status.
+    pub(crate) async fn greet(channel: Channel) -> Result<Self> {
+        let mut controller = ControllerServiceClient::new(channel.clone());
+        let status = controller.status(StatusRequest {}).await?.into_inner();
         Ok(Self {
             channel,
             status,
@@ -99,86 +81,14 @@ impl Client {
         })
     }
 
-    /// Its calls are part of the caller's trace.
-    pub fn in_trace(self, traceparent: &str) -> Result<Self> {
-        Ok(Self {
-            channel: self.channel.with_header("traceparent", traceparent)?,
-            ..self
-        })
+    /// Makes this client's requests part of the caller's trace.
+    pub(crate) fn with_traceparent(mut self, traceparent: &str) -> Result<Self> {
+        self.channel = self.channel.with_header("traceparent", traceparent)?;
+        Ok(self)
     }
 
-    pub async fn connect(home: &Home) -> Result<Self> {
-        let client = match Self::connect_if_running(home).await? {
-            Some(client) => client,
-            None => Self::start(home).await?,
-        };
-        let (theirs, ours) = (&client.status.version, env!("CARGO_PKG_VERSION"));
-        if theirs != ours {
-            return Err(Reason::Setup
-                .because(format!(
-                    "the running controller is version {theirs}, and this program {ours}"
-                ))
-                .hint("run `sandboxctl stop`; sandboxes keep running"));
-        }
-        Ok(client)
-    }
-
-    pub async fn connect_if_running(home: &Home) -> Result<Option<Self>> {
-        let Ok(stream) = home.socket().connect().await else {
-            return Ok(None);
-        };
-        let own = nix::unistd::geteuid().as_raw();
-        if !stream.peer_cred().is_ok_and(|peer| peer.uid() == own) {
-            return Err(Reason::Setup
-                .because(format!(
-                    "the controller on {} is another user's",
-                    home.state.display()
-                ))
-                .hint("run as that user, or set SANDBOXCTL_HOME to a folder of your own"));
-        }
-        let greet = async {
-            Some(Self {
-                is_local: true,
-                ..Self::greet(Channel::open(stream).await.ok()?).await.ok()?
-            })
-        };
-        time::timeout(START, greet).await.map_err(|_| {
-            Reason::TimedOut
-                .because("the controller does not answer")
-                .hint("kill its process; the next command starts another")
-        })
-    }
-
-    async fn start(home: &Home) -> Result<Self> {
-        let log = home.prepare()?.state.join("controller.log");
-        let start = || spawn(home, File::options().create(true).append(true).open(&log)?);
-        let earlier = fs::metadata(&log).map_or(0, |metadata| metadata.len() as usize);
-        let mut controller = start().map_err(|error| Failure::io("start the controller", error))?;
-        let (give_up, mut pause) = (Instant::now() + START, Duration::from_micros(500));
-        while Instant::now() < give_up {
-            time::sleep(pause).await;
-            pause = (pause * 5 / 4).min(Duration::from_millis(100));
-            if let Some(client) = Self::connect_if_running(home).await? {
-                return Ok(client);
-            }
-            if controller
-                .try_wait()
-                .is_ok_and(|status| status.is_some_and(|status| !status.success()))
-            {
-                break;
-            }
-        }
-        let said = fs::read(&log).unwrap_or_default();
-        let said = String::from_utf8_lossy(said.get(earlier..).unwrap_or_default());
-        let said = Some(said.trim().trim_start_matches("error: ")).filter(|said| !said.is_empty());
-        let silence = format!(
-            "{} has no word from it; check that its disk is not full",
-            log.display()
-        );
-        Err(Reason::Setup.because(format!(
-            "the controller did not start: {}",
-            said.unwrap_or(&silence)
-        )))
+    pub fn is_closed(&self) -> bool {
+        self.channel.is_closed()
     }
 
     pub fn controller(&self) -> ControllerServiceClient<Channel> {
@@ -186,27 +96,27 @@ impl Client {
     }
 
     pub fn sandboxes(&self) -> SandboxServiceClient<Channel> {
-        SandboxServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
+        SandboxServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE)
     }
 
     pub fn tools(&self) -> ToolServiceClient<Channel> {
-        ToolServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
+        ToolServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE)
     }
 
     pub fn approvals(&self) -> ApprovalServiceClient<Channel> {
-        ApprovalServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
+        ApprovalServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE)
     }
 
     pub fn agents(&self) -> AgentServiceClient<Channel> {
-        AgentServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
+        AgentServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE)
     }
 
     pub fn artifacts(&self) -> ArtifactServiceClient<Channel> {
-        ArtifactServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
+        ArtifactServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE)
     }
 
     pub fn history(&self) -> HistoryServiceClient<Channel> {
-        HistoryServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
+        HistoryServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE)
     }
 
     pub fn secrets(&self) -> SecretServiceClient<Channel> {
@@ -214,19 +124,15 @@ impl Client {
     }
 
     pub fn repositories(&self) -> RepositoryServiceClient<Channel> {
-        RepositoryServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
+        RepositoryServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE)
     }
 
     pub fn snapshots(&self) -> SnapshotServiceClient<Channel> {
-        SnapshotServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
+        SnapshotServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE)
     }
 
     pub fn tokens(&self) -> TokenServiceClient<Channel> {
         TokenServiceClient::new(self.channel.clone())
-    }
-
-    pub fn is_closed(&self) -> bool {
-        self.channel.is_closed()
     }
 
     pub fn forwards(&self) -> ForwardServiceClient<Channel> {
@@ -246,46 +152,6 @@ impl Client {
 pub fn warn_once(warning: &str) {
     static WARNED: Once = Once::new();
     WARNED.call_once(|| {
-        let _ = writeln!(io::stderr(), "warning: {}", text::harmless(warning));
+        let _ = writeln!(io::stderr(), "warning: {}", text::sanitize(warning));
     });
-}
-
-/// The controller outlives this command, so it keeps none of its terminal, folder, descriptors or secrets.
-#[allow(unsafe_code)]
-fn spawn(home: &Home, log: File) -> io::Result<Child> {
-    let mut command = Command::new(env::current_exe()?);
-    command
-        .args(["serve", "--auto"])
-        .current_dir("/")
-        .stdin(Stdio::null())
-        .stdout(Stdio::null())
-        .stderr(log);
-    command.env_clear().envs(
-        INHERITED
-            .iter()
-            .filter_map(|name| Some((name, env::var_os(name)?))),
-    );
-    if let Some(daemon) = env::var_os("SANDBOXD_BINARY") {
-        command.env("SANDBOXD_BINARY", std::path::absolute(daemon)?);
-    }
-    if env::var_os("SANDBOXCTL_HOME").is_some_and(|value| !value.is_empty()) {
-        command.env(
-            "SANDBOXCTL_HOME",
-            home.state.parent().unwrap_or(&home.state),
-        );
-    }
-    let detach = || {
-        // SAFETY: with this flag the call closes nothing now. It only marks descriptors to close at `exec`.
-        unsafe {
-            libc::syscall(
-                libc::SYS_close_range,
-                3,
-                u32::MAX,
-                libc::CLOSE_RANGE_CLOEXEC,
-            )
-        };
-        Ok(rustix::process::setsid().map(drop)?)
-    };
-    // SAFETY: `detach` makes two system calls, and neither allocates nor takes a lock.
-    unsafe { command.pre_exec(detach) }.spawn()
 }

@@ -1,4 +1,4 @@
-//! Reaches a controller over TCP.
+//! Connects to a remote controller over TCP.
 
 use std::{fs, path::PathBuf, sync::Arc, time::Duration};
 
@@ -13,83 +13,101 @@ use url::Url;
 
 use super::Client;
 
-const ANSWER: Duration = Duration::from_secs(20);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
 pub struct Remote {
     pub url: String,
     pub token_file: Option<PathBuf>,
-    /// In place of the system's authorities.
+    /// CA certificates to trust instead of the system's.
     pub ca_file: Option<PathBuf>,
 }
 
 impl Remote {
     pub(super) async fn connect(&self) -> Result<Client> {
-        let is_plain = |url: &Url| {
-            ["http", "https"].contains(&url.scheme())
-                && url.username().is_empty()
-                && url.path() == "/"
-        };
-        let url = Url::parse(&self.url).ok().filter(is_plain).ok_or_else(|| {
-            Reason::Setup
-                .because("--url is not a controller's address")
-                .hint("give https://HOST:PORT, or http://127.0.0.1:PORT")
-        })?;
-        let token = read_token(self.token_file.as_ref().ok_or_else(|| {
-            Reason::Setup
+        let url = self.parse_url()?;
+        let Some(token_file) = &self.token_file else {
+            return Err(Reason::Setup
                 .because("--url needs a token")
-                .hint("put one from `sandboxctl token create` in a file, and give --token-file")
-        })?)?;
-        let greet = async { Client::greet(self.dial(&url).await?.with_token(&token)?).await };
-        let silent = || Reason::Unavailable.because(format!("{} does not answer", self.url));
-        tokio::time::timeout(ANSWER, greet).await.unwrap_or_else(|_| Err(silent())).map_err(|failure| {
-            match failure.reason {
-                Reason::Unavailable => failure
-                    .hint("check that `sandboxctl serve --listen` runs there, and whether it takes http or https"),
-                _ => failure,
-            }
-        })
+                .hint("save the output of `sandboxctl token create` to a file, and pass that file with --token-file"));
+        };
+        let token = read_token(token_file)?;
+        let handshake = async {
+            let channel = self.open_channel(&url).await?.with_token(&token)?;
+            Client::greet(channel).await
+        };
+        let failure = match tokio::time::timeout(CONNECT_TIMEOUT, handshake).await {
+            Ok(Ok(client)) => return Ok(client),
+            Ok(Err(failure)) => failure,
+            Err(_) => Reason::Unavailable.because(format!("{} is not responding", self.url)),
+        };
+        if failure.reason != Reason::Unavailable {
+            return Err(failure);
+        }
+        Err(failure.hint("check that `sandboxctl serve --listen` is running there, and whether it uses http or https"))
     }
 
-    async fn dial(&self, url: &Url) -> Result<Channel> {
-        let cannot = |error| {
+    fn parse_url(&self) -> Result<Url> {
+        if let Ok(url) = Url::parse(&self.url)
+            && matches!(url.scheme(), "http" | "https")
+            && url.username().is_empty()
+            && url.path() == "/"
+        {
+            return Ok(url);
+        }
+        Err(Reason::Setup
+            .because("--url is not a valid controller URL")
+            .hint("use https://HOST:PORT, or http://127.0.0.1:PORT"))
+    }
+
+    async fn open_channel(&self, url: &Url) -> Result<Channel> {
+        let unreachable = |error| {
             Reason::Unavailable
                 .because(Failure::io(format_args!("reach {}", self.url), error).message)
         };
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let found =
-            tokio::net::lookup_host((host, url.port_or_known_default().unwrap_or(443))).await;
-        let addresses = Vec::from_iter(found.map_err(cannot)?);
-        if url.scheme() == "http" && !addresses.iter().all(|address| address.ip().is_loopback()) {
+        let port = url.port_or_known_default().unwrap_or(443);
+        let resolved = tokio::net::lookup_host((host, port)).await;
+        let addresses = Vec::from_iter(resolved.map_err(unreachable)?);
+        let is_plaintext = url.scheme() == "http";
+        if is_plaintext && !addresses.iter().all(|address| address.ip().is_loopback()) {
             return Err(Reason::Setup
                 .because(format!(
-                    "{host} is not on loopback, so the token would travel in the clear"
+                    "{host} is not on loopback, so http would send the token unencrypted"
                 ))
                 .hint("use https"));
         }
-        let stream = TcpStream::connect(&addresses[..]).await.map_err(cannot)?;
-        stream.set_nodelay(true).map_err(cannot)?;
-        if url.scheme() == "http" {
+        let stream = TcpStream::connect(&addresses[..])
+            .await
+            .map_err(unreachable)?;
+        stream.set_nodelay(true).map_err(unreachable)?;
+        if is_plaintext {
             return Channel::open(stream).await;
         }
         let name = ServerName::try_from(host.to_owned())
             .map_err(|error| Reason::Setup.because(format!("{host}: {error}")))?;
-        let secured = self.connector()?.connect(name, stream).await.map_err(|error| {
+        let handshake = self.tls_connector()?.connect(name, stream).await;
+        let tls_stream = handshake.map_err(|error| {
             Reason::Setup
-                .because(format!("no TLS connection to {} can be made: {error}", self.url))
-                .hint("check the name and that it serves TLS, and give a private authority with --ca-file")
+                .because(format!("the TLS handshake with {} failed: {error}", self.url))
+                .hint("check the host name and that the controller serves TLS; for a private CA, pass --ca-file")
         })?;
-        Channel::open(secured).await
+        Channel::open(tls_stream).await
     }
 
-    fn connector(&self) -> Result<TlsConnector> {
-        let own = self.ca_file.as_ref().map(|file| {
-            fs::read(file)
-                .map_err(|error| Failure::io(format_args!("read {}", file.display()), error))
-        });
-        let bundle = own.transpose()?.map_or_else(trust::system_bundle, |bytes| {
-            encoding_rs::UTF_8.decode(&bytes).0.into_owned()
-        });
+    /// Returns the trusted CA certificates, in PEM format.
+    fn ca_bundle(&self) -> Result<String> {
+        let Some(file) = &self.ca_file else {
+            return Ok(trust::system_bundle());
+        };
+        let bytes = fs::read(file)
+            .map_err(|error| Failure::io(format_args!("read {}", file.display()), error))?;
+        let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
+        Ok(text.into_owned())
+    }
+
+    fn tls_connector(&self) -> Result<TlsConnector> {
+        let bundle = self.ca_bundle()?;
         let mut roots = RootCertStore::empty();
         roots
             .add_parsable_certificates(CertificateDer::pem_slice_iter(bundle.as_bytes()).flatten());

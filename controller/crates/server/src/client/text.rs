@@ -1,12 +1,16 @@
-//! Text from a model or a sandbox, for a person to read. It cannot move the cursor, recolour, or reorder what is shown.
+//! Formats text from a model or a sandbox for a person to read. The result cannot move the cursor, change colours or
+//! reorder what a terminal shows.
 
 use std::borrow::Cow;
 
 use sandboxd_proto::controller::{Approval, Question};
 
-/// Every line of the detail is marked, so that none can pass for the controller's own words. One that would scroll out
-/// of sight is counted at the end.
-pub fn question(approval: &Approval) -> String {
+/// A detail with more lines or bytes than this may scroll out of sight, so its size is shown after it.
+const LONG_DETAIL_LINES: usize = 20;
+const LONG_DETAIL_BYTES: usize = 1500;
+
+/// Describes a call that is waiting for approval or for answers.
+pub fn format_approval(approval: &Approval) -> String {
     let Approval {
         call_id,
         sandbox_name: sandbox,
@@ -15,55 +19,46 @@ pub fn question(approval: &Approval) -> String {
         ..
     } = approval;
     if !approval.questions.is_empty() {
-        let fields = Vec::from_iter(approval.questions.iter().map(form_field)).join("\n\n");
-        return format!("The agent in sandbox {sandbox} (call {call_id}) asks:\n{fields}");
+        let questions = Vec::from_iter(approval.questions.iter().map(format_question)).join("\n\n");
+        return format!("The agent in sandbox {sandbox} (call {call_id}) asks:\n{questions}");
     }
-    let lines: Vec<_> = detail
-        .trim_end_matches('\n')
-        .split('\n')
-        .map(|line| format!("  | {line}"))
-        .collect();
-    let long = lines.len() > 20 || detail.len() > 1500;
-    let size = if long {
-        format!(
-            "\n({} lines and {} bytes in all)",
+    let reason = sanitize_line(&approval.reason);
+    let lines = Vec::from_iter(detail.trim_end_matches('\n').split('\n').map(quote));
+    let mut text = format!(
+        "{tool} in sandbox {sandbox} (call {call_id}) needs approval because {reason}:\n{}",
+        lines.join("\n")
+    );
+    if lines.len() > LONG_DETAIL_LINES || detail.len() > LONG_DETAIL_BYTES {
+        text += &format!(
+            "\n({} lines and {} bytes in total)",
             lines.len(),
             detail.len()
-        )
-    } else {
-        String::new()
-    };
-    let reason = cell(&approval.reason);
-    harmless(&format!(
-        "{tool} in sandbox {sandbox} (call {call_id}) asks because {reason}:\n{}{size}",
-        lines.join("\n")
-    ))
-    .into_owned()
+        );
+    }
+    sanitize(&text).into_owned()
 }
 
-/// Its lines are marked too.
-pub fn form_field(question @ Question { text, choices, .. }: &Question) -> String {
-    let mark = |number| {
-        if is_numbered(question) {
-            format!("{number}.")
+/// Formats one question of `ask_user`, followed by its choices.
+pub fn format_question(question: &Question) -> String {
+    let mut lines = Vec::from_iter(sanitize(&question.text).lines().map(quote));
+    let is_numbered = is_numbered(question);
+    for (index, choice) in question.choices.iter().enumerate() {
+        let marker = if is_numbered {
+            format!("{}.", index + 1)
         } else {
             "-".into()
-        }
-    };
-    let choices = (1..)
-        .zip(choices)
-        .map(|(number, choice)| format!("  {} {}", mark(number), cell(choice)));
-    Vec::from_iter(
-        harmless(text)
-            .lines()
-            .map(str::to_owned)
-            .chain(choices)
-            .map(|line| format!("  | {line}")),
-    )
-    .join("\n")
+        };
+        lines.push(quote(&format!("  {marker} {}", sanitize_line(choice))));
+    }
+    lines.join("\n")
 }
 
-/// Choices that are numbers themselves get none.
+/// Marks a line as untrusted, so that it cannot pass for the controller's own words.
+fn quote(line: &str) -> String {
+    format!("  | {line}")
+}
+
+/// Whether the choices are shown with numbers. They are not if any choice is itself a number.
 pub fn is_numbered(question: &Question) -> bool {
     question
         .choices
@@ -71,44 +66,52 @@ pub fn is_numbered(question: &Question) -> bool {
         .all(|choice| choice.parse::<usize>().is_err())
 }
 
-/// On one line.
-pub fn cell(text: &str) -> Cow<'_, str> {
-    escape(text, is_deceptive, spell)
+/// Escapes every deceptive character, including line breaks and tabs.
+pub fn sanitize_line(text: &str) -> Cow<'_, str> {
+    escape(text, is_deceptive, rust_escape)
 }
 
-/// Keeps line breaks and tabs.
-pub fn harmless(text: &str) -> Cow<'_, str> {
-    escape(
-        text,
-        |character| is_deceptive(character) && !matches!(character, '\n' | '\t'),
-        spell,
-    )
+/// Escapes every deceptive character except line breaks and tabs.
+pub fn sanitize(text: &str) -> Cow<'_, str> {
+    let needs_escape = |character| is_deceptive(character) && !matches!(character, '\n' | '\t');
+    escape(text, needs_escape, rust_escape)
 }
 
-fn spell(character: char) -> String {
+fn rust_escape(character: char) -> String {
     character.escape_default().to_string()
 }
 
-/// Controls, characters that turn the direction of text, and ones that take no room.
+/// Whether the character is a control character, changes the direction of text, or is invisible.
 pub fn is_deceptive(character: char) -> bool {
     character.is_control()
-        || matches!(character, '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}' | '\u{e0000}'..='\u{e007f}')
+        || matches!(
+            character,
+            '\u{61c}'
+                | '\u{200b}'
+                | '\u{200e}'
+                | '\u{200f}'
+                | '\u{2028}'..='\u{202e}'
+                | '\u{2060}'..='\u{2069}'
+                | '\u{feff}'
+                | '\u{e0000}'..='\u{e007f}'
+        )
 }
 
+/// Replaces each character for which `needs_escape` is true with its `replacement`.
 pub fn escape(
     text: &str,
-    picks: impl Fn(char) -> bool,
-    spell: impl Fn(char) -> String,
+    needs_escape: impl Fn(char) -> bool,
+    replacement: impl Fn(char) -> String,
 ) -> Cow<'_, str> {
-    if !text.contains(&picks) {
+    if !text.contains(&needs_escape) {
         return text.into();
     }
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
-        if picks(character) {
-            escaped += &spell(character)
+        if needs_escape(character) {
+            escaped += &replacement(character);
         } else {
-            escaped.push(character)
+            escaped.push(character);
         }
     }
     escaped.into()

@@ -1,4 +1,5 @@
-//! Streamable HTTP. Each request acts as the caller whose token it brought, and finds only that token's sessions.
+//! The Streamable HTTP transport. Each request acts as the caller whose token it carries, and can use only the sessions
+//! of that token.
 
 use std::sync::Arc;
 
@@ -18,101 +19,103 @@ use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 use tonic::body::Body;
 
-use super::{Context, Server, Source, TIMEOUT};
+use super::{Context, DEFAULT_RESPONSE_TIMEOUT, SandboxSource, Server};
 use crate::client::Client;
 
-/// Among a request's extensions: connects as its caller.
+/// A request extension that connects to the controller as the request's caller.
 #[derive(Clone)]
-pub struct Dial(pub Arc<dyn Fn() -> BoxFuture<'static, Result<Client>> + Send + Sync>);
+pub(crate) struct Dial(pub Arc<dyn Fn() -> BoxFuture<'static, Result<Client>> + Send + Sync>);
 
-const SESSION: &str = "mcp-session-id";
+const SESSION_HEADER: &str = "mcp-session-id";
+/// A session ID that is never issued.
+const UNKNOWN_SESSION: &str = "none";
 
-pub struct Http {
+pub(crate) struct Http {
     service: StreamableHttpService<Server, LocalSessionManager>,
-    /// Seals each session's ID to its token.
-    secret: String,
+    /// The key that binds each session ID to a token.
+    signing_key: String,
 }
 
 impl Http {
-    pub fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         let server = Server {
-            source: Arc::new(ByToken),
-            patience: TIMEOUT,
+            source: Arc::new(TokenSandbox),
+            response_timeout: DEFAULT_RESPONSE_TIMEOUT,
             calls: Default::default(),
         };
-        // A name that was made to lead here brings no token.
+        // The `Host` check guards against DNS rebinding, and such a request has no token anyway.
         let config = StreamableHttpServerConfig::default()
             .disable_allowed_hosts()
             .with_max_request_body_bytes(MAX_REQUEST);
         Ok(Self {
             service: StreamableHttpService::new(move || Ok(server.clone()), Arc::default(), config),
-            secret: stamp::new_id(32)?,
+            signing_key: stamp::new_id(32)?,
         })
     }
 
-    pub async fn answer(&self, token: &str, mut request: Request<Incoming>) -> Response<Body> {
-        let seal = |id: &str| {
-            format!(
-                "{id}.{}",
-                hex::encode(&Sha256::digest(format!("{} {token} {id}", self.secret))[..16])
-            )
-        };
-        // One that is not theirs becomes one that nobody has.
-        rewrite_session(request.headers_mut(), |given| {
-            given
-                .split_once('.')
-                .filter(|(id, _)| seal(id) == given)
-                .map_or("none", |(id, _)| id)
-                .into()
-        });
-        let is_farewell = request.method() == Method::DELETE;
+    /// Handles a request that was authenticated with `token`.
+    pub(crate) async fn answer(
+        &self,
+        token: &str,
+        mut request: Request<Incoming>,
+    ) -> Response<Body> {
+        rewrite_session_id(request.headers_mut(), |signed| self.verify(token, signed));
+        let is_delete = request.method() == Method::DELETE;
         let mut response = self.service.handle(request).await.map(Body::new);
-        // The official client takes the library's 202 for a failure.
-        if is_farewell && response.status().is_success() {
+        // rmcp responds with 202, which the official client treats as a failure.
+        if is_delete && response.status().is_success() {
             *response.status_mut() = StatusCode::NO_CONTENT;
         }
-        rewrite_session(response.headers_mut(), seal);
+        rewrite_session_id(response.headers_mut(), |id| self.sign(token, id));
         response
     }
-}
 
-fn rewrite_session(headers: &mut HeaderMap, rewrite: impl Fn(&str) -> String) {
-    if let Some(new) = headers
-        .remove(SESSION)
-        .and_then(|old| rewrite(old.to_str().ok()?).parse().ok())
-    {
-        headers.insert(SESSION, new);
+    fn sign(&self, token: &str, id: &str) -> String {
+        let digest = Sha256::digest(format!("{} {token} {id}", self.signing_key));
+        format!("{id}.{}", hex::encode(&digest[..16]))
+    }
+
+    /// Strips the signature from a session ID. Another token's session looks like one that does not exist.
+    fn verify(&self, token: &str, signed: &str) -> String {
+        match signed.split_once('.') {
+            Some((id, _)) if self.sign(token, id) == signed => id.into(),
+            _ => UNKNOWN_SESSION.into(),
+        }
     }
 }
 
-/// A caller need not name its sandbox.
-struct ByToken;
+/// Replaces the session header. A header that is not valid text is removed.
+fn rewrite_session_id(headers: &mut HeaderMap, rewrite: impl Fn(&str) -> String) {
+    if let Some(old) = headers.remove(SESSION_HEADER)
+        && let Ok(old) = old.to_str()
+        && let Ok(new) = rewrite(old).parse()
+    {
+        headers.insert(SESSION_HEADER, new);
+    }
+}
+
+/// The sandbox that the request's token is for. The controller infers it, so requests leave its name empty.
+struct TokenSandbox;
 
 #[tonic::async_trait]
-impl Source for ByToken {
+impl SandboxSource for TokenSandbox {
     async fn connect(&self, context: &Context) -> Result<Client> {
-        let dial = context
-            .extensions
-            .get::<Parts>()
-            .and_then(|parts| parts.extensions.get::<Dial>());
-        dial.ok_or_else(|| Reason::Internal.because("the request has no caller"))?
-            .0()
-        .await
+        let parts = context.extensions.get::<Parts>();
+        let Some(Dial(connect)) = parts.and_then(|parts| parts.extensions.get()) else {
+            return Err(Reason::Internal.because("the request has no caller"));
+        };
+        connect().await
     }
 
-    async fn tools(&self, client: &Client) -> Result<Vec<Tool>> {
-        Ok(client
-            .tools()
-            .list_tools(ListToolsRequest {
-                view: View::Fixed.into(),
-                ..Default::default()
-            })
-            .await?
-            .into_inner()
-            .tools)
+    async fn list_tools(&self, client: &Client) -> Result<Vec<Tool>> {
+        let request = ListToolsRequest {
+            view: View::Fixed.into(),
+            ..Default::default()
+        };
+        Ok(client.tools().list_tools(request).await?.into_inner().tools)
     }
 
-    async fn sandbox(&self, _: &Client, _: watch::Sender<String>) -> Result<String> {
+    async fn ensure_sandbox(&self, _: &Client, _: watch::Sender<String>) -> Result<String> {
         Ok(String::new())
     }
 }

@@ -1,9 +1,11 @@
-//! The tools of one sandbox, over MCP. It is a client of the controller like any other, and keeps nothing of a call.
+//! Serves the tools of one sandbox over MCP. The server is an ordinary client of the controller, and keeps no state
+//! about a call.
 //!
-//! A [`Source`] gives the connection and the sandbox. [`call`] follows one call, and [`consent`] asks the client's user.
+//! [`Server`] implements the protocol, and gets its connection and its sandbox from a [`SandboxSource`]. It runs over a
+//! [`StdioTransport`] or over HTTP. The module `call` runs one tool call, and `elicitation` asks the client's user.
 
 mod call;
-mod consent;
+mod elicitation;
 mod http;
 mod stdio;
 
@@ -17,45 +19,49 @@ use rmcp::{
     },
     service::RequestContext,
 };
-use sandboxd_proto::{Result, controller::Tool};
+use sandboxd_proto::{Failure, Result, controller::Tool};
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
-pub use self::{
-    http::{Dial, Http},
-    stdio::Stdio,
-};
+pub(crate) use self::http::{Dial, Http};
+pub use self::stdio::StdioTransport;
 use crate::client::Client;
 
-/// Many clients give up on an answer after a minute, whatever progress they are sent.
-const TIMEOUT: Duration = Duration::from_secs(50);
-const INSTRUCTIONS: &str = "These tools work in an isolated sandbox, whose files last between calls. A call that takes long, \
-    or waits for approval, is answered with its call_id and goes on: wait for it with read_tool_result, and do not repeat it.";
+/// Many clients give up on a request after a minute, even if they receive progress notifications.
+const DEFAULT_RESPONSE_TIMEOUT: Duration = Duration::from_secs(50);
+const INSTRUCTIONS: &str = "These tools run in an isolated sandbox, whose files persist between calls. A call that is slow \
+    or needs approval returns its call_id and keeps running: wait for it with read_tool_result, and do not repeat it.";
 
 pub type Context = RequestContext<RoleServer>;
 
+/// Provides a [`Server`] with a connection to the controller, and with the sandbox to serve.
 #[tonic::async_trait]
-pub trait Source: Send + Sync {
+pub trait SandboxSource: Send + Sync {
     async fn connect(&self, context: &Context) -> Result<Client>;
 
-    /// It starts no sandbox that it can do without.
-    async fn tools(&self, client: &Client) -> Result<Vec<Tool>>;
+    /// Lists the tools. Starts the sandbox only if the list cannot be made without it.
+    async fn list_tools(&self, client: &Client) -> Result<Vec<Tool>>;
 
-    /// What to call the sandbox, once it is there. It keeps `news` current meanwhile. Dropping this cancels nothing.
-    async fn sandbox(&self, client: &Client, news: watch::Sender<String>) -> Result<String>;
+    /// Waits until the sandbox exists, and returns how requests should name it. Reports progress to `status`.
+    /// Dropping the future does not cancel the sandbox's creation.
+    async fn ensure_sandbox(
+        &self,
+        client: &Client,
+        status: watch::Sender<String>,
+    ) -> Result<String>;
 
-    /// Hears that this sandbox is gone, and says whether the next call will make another.
-    fn replace(&self, _sandbox: &str) -> bool {
+    /// Called when the sandbox turns out to be gone. Returns whether the next call will create another.
+    fn forget_sandbox(&self, _sandbox: &str) -> bool {
         false
     }
 }
 
 #[derive(Clone)]
 pub struct Server {
-    pub source: Arc<dyn Source>,
-    /// A call that takes longer is answered with its ID.
-    pub patience: Duration,
-    /// The calls that are being followed or cancelled.
+    pub source: Arc<dyn SandboxSource>,
+    /// A call that takes longer keeps running, and the response has its ID instead of its result.
+    pub response_timeout: Duration,
+    /// The tasks that are following or cancelling a call.
     pub calls: TaskTracker,
 }
 
@@ -71,17 +77,11 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         context: Context,
     ) -> Result<ListToolsResult, ErrorData> {
-        let tools = async {
-            self.source
-                .tools(&self.source.connect(&context).await?)
-                .await
-        };
-        let tools = tools
-            .await
-            .map_err(|failure| ErrorData::internal_error(failure.to_string(), None))?;
-        Ok(ListToolsResult::with_all_items(
-            tools.into_iter().map(declare).collect(),
-        ))
+        let to_error = |failure: Failure| ErrorData::internal_error(failure.to_string(), None);
+        let client = self.source.connect(&context).await.map_err(to_error)?;
+        let tools = self.source.list_tools(&client).await.map_err(to_error)?;
+        let tools = tools.into_iter().map(to_mcp_tool).collect();
+        Ok(ListToolsResult::with_all_items(tools))
     }
 
     async fn call_tool(
@@ -89,37 +89,26 @@ impl ServerHandler for Server {
         request: CallToolRequestParams,
         context: Context,
     ) -> Result<CallToolResponse, ErrorData> {
-        // A task of its own, so that a request that is dropped still cancels its call.
-        let (server, dropped) = (self.clone(), context.ct.clone().drop_guard());
-        let answer = self
-            .calls
-            .spawn(async move { call::follow(&server, request, &context).await })
-            .await;
-        dropped.disarm();
-        answer.map_err(|error| ErrorData::internal_error(error.to_string(), None))?
+        // The call runs in a separate task, so that it can still be cancelled after this future has been dropped.
+        let cancel_on_drop = context.ct.clone().drop_guard();
+        let server = self.clone();
+        let task = async move { call::handle(&server, request, &context).await };
+        let response = self.calls.spawn(task).await;
+        cancel_on_drop.disarm();
+        response.map_err(|error| ErrorData::internal_error(error.to_string(), None))?
     }
 }
 
-fn declare(
-    Tool {
-        name,
-        description,
-        input_schema_json,
-        safety,
-        outward,
-        ..
-    }: Tool,
-) -> model::Tool {
-    let (schema, reads) = (
-        serde_json::from_str::<model::JsonObject>(&input_schema_json).unwrap_or_default(),
-        safety == "read",
-    );
-    let hints = ToolAnnotations::new()
-        .read_only(reads)
-        .idempotent(reads)
-        .open_world(outward);
-    // A push is never forced, and a pull request only adds.
-    model::Tool::new(name, description, schema).with_annotations(
-        hints.destructive(["write", "execute", "destructive"].contains(&&*safety)),
-    )
+fn to_mcp_tool(tool: Tool) -> model::Tool {
+    let schema: model::JsonObject =
+        serde_json::from_str(&tool.input_schema_json).unwrap_or_default();
+    let is_read_only = tool.safety == "read";
+    // Publishing is not destructive: a push is never forced, and a pull request only adds.
+    let is_destructive = matches!(tool.safety.as_str(), "write" | "execute" | "destructive");
+    let annotations = ToolAnnotations::new()
+        .read_only(is_read_only)
+        .idempotent(is_read_only)
+        .open_world(tool.outward)
+        .destructive(is_destructive);
+    model::Tool::new(tool.name, tool.description, schema).with_annotations(annotations)
 }

@@ -1,4 +1,4 @@
-//! `mcp --print-setting`: an MCP client's setting that carries the variables of this shell.
+//! `mcp --print-setting`: prints an MCP client's configuration, with this shell's environment variables.
 //!
 //! Many clients start a server with only a few variables. The server would then read another configuration, or use
 //! another engine, than the user's own commands do.
@@ -8,10 +8,10 @@ use std::{collections::BTreeMap, env};
 use sandboxd_proto::{Failure, Result};
 use serde_json::json;
 
-use super::display;
+use crate::{display, non_empty_env};
 
 /// The variables that choose a configuration, a controller, an engine or a cluster. None of them holds a secret.
-const LOCATORS: [&str; 19] = [
+const FORWARDED_VARIABLES: [&str; 19] = [
     "DOCKER_CERT_PATH",
     "DOCKER_CONFIG",
     "DOCKER_CONTEXT",
@@ -33,8 +33,8 @@ const LOCATORS: [&str; 19] = [
     "XDG_STATE_HOME",
 ];
 
-/// A client starts the server in a folder of its own choice, so these must not be relative.
-const PATHS: [&str; 6] = [
+/// A client starts the server in a directory of its own choice, so these variables are made absolute.
+const PATH_VARIABLES: [&str; 6] = [
     "DOCKER_CERT_PATH",
     "DOCKER_CONFIG",
     "SANDBOXCTL_CA_FILE",
@@ -43,25 +43,26 @@ const PATHS: [&str; 6] = [
     "SANDBOXD_BINARY",
 ];
 
-pub(super) fn print() -> Result<()> {
+pub(crate) fn print_client_config() -> Result<()> {
     let mut variables = BTreeMap::new();
-    for name in LOCATORS {
-        let Some(mut value) = env::var(name).ok().filter(|value| !value.is_empty()) else {
+    for name in FORWARDED_VARIABLES {
+        let Some(mut value) = non_empty_env(name) else {
             continue;
         };
-        if PATHS.contains(&name) {
+        if PATH_VARIABLES.contains(&name) {
             let path = std::path::absolute(&value)
-                .map_err(|error| Failure::io(format_args!("find {value}"), error))?;
+                .map_err(|error| Failure::io(format_args!("resolve {value}"), error))?;
             value = path.display().to_string();
         }
         variables.insert(name, value);
     }
-    let arguments = env::args_os()
-        .skip(1)
-        .map(|argument| argument.to_string_lossy().into_owned());
-    let arguments = Vec::from_iter(arguments.filter(|argument| argument != "--print-setting"));
-    display::json(
-        &json!({"mcpServers": {"sandbox": {"command": "sandboxctl", "args": arguments, "env": variables}}}),
-    );
+    let mut arguments = Vec::new();
+    for argument in env::args_os().skip(1) {
+        if argument != "--print-setting" {
+            arguments.push(argument.to_string_lossy().into_owned());
+        }
+    }
+    let server = json!({"command": "sandboxctl", "args": arguments, "env": variables});
+    display::json(&json!({"mcpServers": {"sandbox": server}}));
     Ok(())
 }

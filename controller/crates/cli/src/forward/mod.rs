@@ -1,4 +1,4 @@
-//! `forward`.
+//! The `forward` command.
 
 mod peer;
 
@@ -15,7 +15,7 @@ use sandboxctl_host::lock;
 use sandboxctl_server::client::{Client, Target};
 use sandboxd_proto::{
     Failure, Reason, Result,
-    controller::{ForwardRequest, InspectRequest},
+    controller::ForwardRequest,
     pipe::{self, Pipe},
 };
 use tokio::{
@@ -23,40 +23,33 @@ use tokio::{
     task::{JoinSet, spawn_blocking},
 };
 
-use super::display;
+use crate::{args::Forward, display, sandboxes};
 
 /// How long to wait after `accept` has failed, as it does when no file descriptor is left.
-const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 
-/// Prints the address, and serves it until the sandbox is gone. Without `any_user`, only this user may connect.
-pub(super) async fn forward(
-    target: &Target,
-    sandbox: String,
-    port: u16,
-    local_port: Option<u16>,
-    any_user: bool,
-) -> Result<()> {
+/// Prints the local address, and forwards connections to it until the sandbox is gone.
+pub(crate) async fn run(target: &Target, args: Forward) -> Result<()> {
+    let Forward {
+        id,
+        port,
+        local_port,
+        any_user,
+    } = args;
     if !any_user {
-        peer::check_support().map_err(cannot_identify)?;
+        peer::check_support().map_err(peer_lookup_failure)?;
     }
     let client = target.connect().await?;
-    let sandbox = client
-        .sandboxes()
-        .inspect(InspectRequest { sandbox })
-        .await?
-        .into_inner()
-        .sandbox
-        .unwrap_or_default()
-        .id;
+    let sandbox = sandboxes::get(&client, id).await?.id;
     let local_port = local_port.unwrap_or(port);
-    let cannot = |error| {
+    let listen_failure = |error| {
         Failure::io(format_args!("listen on port {local_port}"), error)
-            .hint("choose another with --local-port, or 0 for any")
+            .hint("choose another port with --local-port, or use --local-port 0 for any free port")
     };
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local_port))
         .await
-        .map_err(cannot)?;
-    display::line(&listener.local_addr().map_err(cannot)?.to_string());
+        .map_err(listen_failure)?;
+    display::line(&listener.local_addr().map_err(listen_failure)?.to_string());
     let forwarder = Arc::new(Forwarder {
         target: target.clone(),
         client,
@@ -68,18 +61,20 @@ pub(super) async fn forward(
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
-            Ok((stream, _)) = listener.accept() => drop(connections.spawn(forwarder.clone().serve(stream))),
-            Some(Ok(carried)) = connections.join_next() => match carried {
+            Ok((stream, _)) = listener.accept() => {
+                connections.spawn(forwarder.clone().serve(stream));
+            }
+            Some(Ok(outcome)) = connections.join_next() => match outcome {
                 Err(failure) if failure.reason == Reason::NotFound => return Err(failure),
-                Err(failure) => display::complain(&failure),
+                Err(failure) => display::error(&failure),
                 Ok(()) => {}
             },
-            else => tokio::time::sleep(ACCEPT_RETRY).await,
+            else => tokio::time::sleep(ACCEPT_RETRY_DELAY).await,
         }
     }
 }
 
-/// What the connections to one forwarded port share.
+/// The state that all connections to the forwarded port share.
 struct Forwarder {
     target: Target,
     client: Client,
@@ -110,18 +105,14 @@ impl Forwarder {
             data,
             ..Default::default()
         });
-        let replies = client
-            .forwards()
-            .forward(futures_util::stream::iter([first]).chain(rest))
-            .await?
-            .into_inner();
-        Pipe::of_client(sender, replies.map(|reply| Some(reply.ok()?.data)))
-            .join(stream)
-            .await;
+        let requests = futures_util::stream::iter([first]).chain(rest);
+        let responses = client.forwards().forward(requests).await?.into_inner();
+        let incoming = responses.map(|response| Some(response.ok()?.data));
+        Pipe::of_client(sender, incoming).join(stream).await;
         Ok(())
     }
 
-    /// Tells the operator about a connection that is not.
+    /// Checks which user opened the connection, and reports one that is refused.
     async fn is_from_this_user(&self, stream: &TcpStream) -> Result<bool> {
         // A connection that was reset has no peer, and nothing to forward.
         let (Ok(client), Ok(server)) = (stream.peer_addr(), stream.local_addr()) else {
@@ -132,7 +123,7 @@ impl Forwarder {
             .await
             .map_err(io::Error::other)
             .flatten()
-            .map_err(cannot_identify)?;
+            .map_err(peer_lookup_failure)?;
         if owner == Some(nix::unistd::geteuid().as_raw()) {
             return Ok(true);
         }
@@ -141,16 +132,16 @@ impl Forwarder {
                 Some(uid) => format!("a connection from another user (uid {uid})"),
                 None => "a connection that closed before its user could be checked".to_owned(),
             };
-            display::tell(&format!(
-                "note: refused {connection}. --any-user accepts every user of this machine"
+            display::notice(&format!(
+                "note: refused {connection}. To accept all users of this machine, pass --any-user"
             ));
         }
         Ok(false)
     }
 }
 
-fn cannot_identify(error: io::Error) -> Failure {
+fn peer_lookup_failure(error: io::Error) -> Failure {
     Reason::Setup
         .because(Failure::io("read /proc/net/tcp to check which user connects", error).message)
-        .hint("pass --any-user to accept every user of this machine")
+        .hint("to accept all users of this machine, pass --any-user")
 }

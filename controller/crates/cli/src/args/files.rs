@@ -1,0 +1,41 @@
+//! Arguments of the commands that get a repository or an artifact out of a sandbox.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+
+use super::Listing;
+
+#[derive(Args)]
+pub(crate) struct Repository {
+    /// Sandbox ID or name
+    pub id: String,
+    /// Directory of the repository inside the sandbox, if there is more than one
+    #[arg(long, value_name = "DIR")]
+    pub path: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Artifacts {
+    /// List artifacts
+    Ls {
+        /// Show only the artifacts of this sandbox, even if it has been removed
+        id: Option<String>,
+        #[command(flatten)]
+        listing: Listing,
+    },
+    /// Download an artifact to a file, and print the file's path
+    Get {
+        /// Artifact ID, or its name if that is unique
+        artifact: String,
+        /// Output file, or - for standard output. Given a directory, uses the artifact's name and never overwrites a file
+        #[arg(default_value = ".")]
+        path: PathBuf,
+    },
+    /// Remove artifacts
+    Rm {
+        /// Artifact IDs
+        #[arg(required = true, value_name = "ARTIFACT")]
+        artifacts: Vec<String>,
+    },
+}
