@@ -221,7 +221,7 @@ fn a_git_file_cannot_pull_in_another_repository() {
 fn a_copy_leaves_out_the_controllers_files_and_refuses_a_home() {
     let mut rig = Rig::default();
     rig.run(&["create", "--copy", "user"])
-        .refused(2, &["your home folder"]);
+        .refused(2, &["your home directory"]);
     rig.run(&["create", "--copy", "missing"])
         .refused(2, &["cannot copy missing"]);
     rig.run(&["stop"]).ok();

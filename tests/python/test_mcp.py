@@ -219,7 +219,7 @@ async def test_a_sandbox_that_is_slow_to_come_holds_up_nothing(monkeypatch):
         monkeypatch.setenv("DOCKER_HOST", f"tcp://127.0.0.1:{silent_engine.getsockname()[1]}")
         async with stdio("--image", "slow", "--patience", "1s") as client:
             assert (await client.list_tools()).tools
-            assert "still being made" in await text(client, "ls")
+            assert "still being created" in await text(client, "ls")
 
 
 def test_nothing_but_the_protocol_is_on_its_standard_streams(tmp_path):
@@ -253,7 +253,7 @@ async def test_a_name_is_not_reused_with_other_options_and_their_spelling_makes_
     assert "kept" in await listing("--copy", "project", "-e", "A=1", "-e", "B=2")
     assert "kept" in await listing("-e", "B=2", "-e", "A=1", "--copy", "./project/")
     for options in [[], ["--mode", "read_only"]]:
-        assert re.match("failed: .*not made with the options", await listing(*options))
+        assert re.match("failed: .*not created with the options", await listing(*options))
 
 
 @pytest.mark.parametrize("options_were_recorded", [True, False])
@@ -348,7 +348,7 @@ def test_lines_that_cannot_be_read_are_answered_and_its_end_cancels_its_calls(en
         assert "result" in json.loads(server.stdout.readline())
         send(b'{"jsonrpc": "2.0", "method": "notifications/initialized"}\n')
         for number, content, cause in [
-            (1, rb"\ud83d", "whole"),
+            (1, rb"\ud83d", "partial characters"),
             (2, b"\xe9", "UTF-8"),
             (3, b"a" * (21 << 20), "20 MiB"),
         ]:

@@ -373,6 +373,6 @@ fn what_cannot_work_is_a_setup_error_and_leaves_no_sandbox() {
         .refused(2, &["put it in quotes"]);
     rig.run(&["agent", " "]).refused(2, &["the task is empty"]);
     rig.run(&["agent", "--image", "a", "box", "Go"])
-        .refused(2, &["options are for a new sandbox"]);
+        .refused(2, &["options for a new sandbox"]);
     assert_eq!(rig.run(&["ls", "--json"]).json(), json!([]));
 }

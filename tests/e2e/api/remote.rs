@@ -48,7 +48,7 @@ fn off_loopback_it_takes_tls_and_a_client_checks_the_certificate() {
     assert_eq!(served.run_as(&token, &run).ok(), "from afar\n");
     served
         .run_as(&token, &["run", "true"])
-        .refused(125, &["no TLS connection", "--ca-file"]);
+        .refused(125, &["the TLS handshake", "--ca-file"]);
     served
         .run_as(&token, &["--ca-file", run[1], "create", "--mount", "."])
         .refused(2, &["use --copy"]);

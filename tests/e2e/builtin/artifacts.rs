@@ -65,8 +65,8 @@ fn files_are_kept_whole_past_the_sandbox_and_replace_nothing_when_got() {
     };
     get(kept[0]["id"].as_str().unwrap(), "").ok();
     assert_eq!(fs::read(folder.join("résumé.bin")).unwrap(), bytes);
-    get("empty", "").refused(1, &["give another path"]);
-    get(".profile", "").refused(2, &["give the file's path yourself"]);
+    get("empty", "").refused(1, &["choose another path"]);
+    get(".profile", "").refused(2, &["specify the path of the output file"]);
     assert_eq!(
         (
             fs::read_dir(&folder).unwrap().count(),

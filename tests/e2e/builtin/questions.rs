@@ -86,7 +86,7 @@ fn a_terminal_shows_the_form_in_place() {
     assert!(!terminal.expect("Number: ").contains("\u{1b}[2J"));
     for (keys, next) in [
         ("7\n", "is none of"),
-        ("2\n", "between: "),
+        ("2\n", "by commas: "),
         ("\n", "Answer: "),
         ("ça va\n", r#"answered: "ça va""#),
     ] {

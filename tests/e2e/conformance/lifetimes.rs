@@ -376,7 +376,7 @@ fn a_lease_lasts_while_it_is_renewed_and_a_ttl_does_not() {
     assert!(
         rig.run(&["prune", "--older-than", "0"])
             .stderr
-            .contains("Histories forgotten: 2")
+            .contains("Histories deleted: 2")
     );
     assert_eq!(rig.run(&["log", "--json"]).json(), json!([]));
 }

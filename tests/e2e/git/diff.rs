@@ -305,7 +305,7 @@ fn a_submodule_is_named_only_once_it_has_changed(target: Target) {
     assert!(
         diff(&sandbox, &[])
             .stderr
-            .contains("library is a repository of its own")
+            .contains("library is a nested repository")
     );
     assert_eq!(
         changes(diff(&sandbox, &["--path", "library"])),

@@ -166,7 +166,7 @@ fn a_mounted_repository_is_compared_with_its_head_and_an_unclear_one_is_asked_fo
         .run(&["diff", &sandbox.id])
         .refused(1, &["a, b", "--path"]);
     let ran = sandbox.rig.run(&["diff", &sandbox.id, "--path", "a"]);
-    assert!(ran.stderr.contains("inner is a repository of its own") && ran.ok().ends_with("+1\n"));
+    assert!(ran.stderr.contains("inner is a nested repository") && ran.ok().ends_with("+1\n"));
 }
 
 #[test]
@@ -220,7 +220,7 @@ fn pull_brings_branches_and_lfs_files_and_nothing_else() {
     assert!(
         pull(&sandbox, &project)
             .stderr
-            .contains("Left out fix: an earlier pull")
+            .contains("Left out fix, because it conflicts")
     );
     let expected = expected.replace(
         "refs/remotes/sandbox/box/fix",

@@ -56,6 +56,8 @@ pub struct Call<'a> {
     root: Option<String>,
     /// A later controller could take it over from its entry alone.
     is_plain: bool,
+    /// The call named a tool that does not exist.
+    unknown_tool: bool,
 }
 
 impl<'a> Call<'a> {
@@ -88,14 +90,21 @@ impl<'a> Call<'a> {
             publishing: None,
             root,
             is_plain,
+            unknown_tool: false,
         };
         let steps = async {
             if oversized {
                 return Err(result::oversized());
             }
             let tool = tool_session
-                .find(&call.entry.tool, call.context.via, || call.context.means())
+                .lookup(&call.entry.tool, call.context.via, || call.context.means())
                 .await?;
+            let Some(tool) = tool else {
+                let means = call.context.means()?;
+                let failure = tool_session.unknown(&call.entry.tool, &means).await;
+                call.unknown_tool = true;
+                return Err(failure);
+            };
             (shown, call.entry.activity) = (
                 tool.conduct().shown,
                 tool.conduct()
@@ -369,6 +378,9 @@ impl<'a> Call<'a> {
         let shown = output.finish(limit);
         let body_bytes = shown.body_bytes;
         let mut result = result::ended(&self.entry, outcome, shown);
+        if self.unknown_tool {
+            result.data_json = result::UNKNOWN_TOOL_DATA.into();
+        }
         self.entry.result = Some((result.clone(), body_bytes));
         let store = &self.context.store;
         if let Err(failure) = store.save(&self.entry).and_then(|()| {

@@ -24,7 +24,7 @@ pub use self::{
     builder::{Addition, CatalogBuilder},
     call::{Call, Caller, MAX_ARGUMENTS},
     options::is_always_offered,
-    result::{cut_off, pending, running},
+    result::{cut_off, is_unknown_tool, pending, running},
     tool_session::ToolSession,
 };
 use self::{listed::Listed, selection::Index};

@@ -32,6 +32,14 @@ pub(super) fn ended(
     }
 }
 
+/// The `data_json` of a call that named a tool which does not exist.
+pub(super) const UNKNOWN_TOOL_DATA: &str = r#"{"unknown_tool":true}"#;
+
+/// Whether the call failed because its tool does not exist. The reason `not_found` alone could also mean a missing file.
+pub fn is_unknown_tool(result: &ToolResult) -> bool {
+    result.error.is_some() && result.data_json == UNKNOWN_TOOL_DATA
+}
+
 /// For a caller that does not wait for the operator.
 pub fn pending(
     Approval {

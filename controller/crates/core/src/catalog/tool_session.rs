@@ -143,6 +143,19 @@ impl ToolSession {
         via: Via,
         means: impl Fn() -> Result<ProviderContext>,
     ) -> Result<Arc<dyn Listed>> {
+        match self.lookup(name, via, &means).await? {
+            Some(tool) => Ok(tool),
+            None => Err(self.unknown(name, &means()?).await),
+        }
+    }
+
+    /// Like `find`, but returns `None` if no tool has this name.
+    pub(super) async fn lookup(
+        &self,
+        name: &str,
+        via: Via,
+        means: impl Fn() -> Result<ProviderContext>,
+    ) -> Result<Option<Arc<dyn Listed>>> {
         let catalog = &self.catalog;
         let (found, gaps) = match catalog.fixed.iter().find(|tool| tool.name() == name) {
             Some(tool) => (Some(tool.clone()), Vec::new()),
@@ -154,13 +167,13 @@ impl ToolSession {
         let Some(tool) = found
             .filter(|tool| via == Via::Host || catalog.exposure(&**tool) != ToolExposure::Hidden)
         else {
-            return Err(match gaps.into_iter().next() {
-                Some(gap) => Failure {
+            return match gaps.into_iter().next() {
+                Some(gap) => Err(Failure {
                     message: format!("cannot call {name:.80}: {}", gap.message),
                     ..gap
-                },
-                None => self.unknown(name, &means()?).await,
-            });
+                }),
+                None => Ok(None),
+            };
         };
         let misplaced = |problem: &str, hint: String| {
             Err(Reason::InvalidInput
@@ -168,7 +181,7 @@ impl ToolSession {
                 .hint(hint))
         };
         match (via, catalog.exposure(&*tool)) {
-            (Via::Host, _) => Ok(tool),
+            (Via::Host, _) => Ok(Some(tool)),
             (Via::Model, exposure) if !exposure.is_direct() => misplaced(
                 "can be called only from a cell",
                 format!("use run_code, with `await tools.{name}(...)`"),
@@ -176,7 +189,7 @@ impl ToolSession {
             (Via::Cell, exposure) if !exposure.is_in_code() => {
                 misplaced("cannot be called from a cell", "call it by itself".into())
             }
-            _ if self.is_bound(name) => Ok(tool),
+            _ if self.is_bound(name) => Ok(Some(tool)),
             _ => Err(Reason::NotBound
                 .because(format!("the tool {name} is not bound, so nothing has run"))
                 .hint(format!(
@@ -186,7 +199,7 @@ impl ToolSession {
         }
     }
 
-    async fn unknown(&self, name: &str, means: &ProviderContext) -> Failure {
+    pub(super) async fn unknown(&self, name: &str, means: &ProviderContext) -> Failure {
         let tools = self.visible(means).await.tools;
         let guess = tools
             .iter()
