@@ -1,3 +1,6 @@
+use sandboxctl_builtin::BUILT_INS;
+use sandboxctl_core::catalog::CatalogBuilder;
+
 fn main() -> std::process::ExitCode {
-    sandboxctl::cli::main()
+    sandboxctl::cli::main(CatalogBuilder::new(BUILT_INS))
 }

@@ -8,7 +8,7 @@ use sandboxctl_policy::is_built_in;
 use sandboxctl_tools::tool::{CodeModeHost, Dynamic, DynamicToolProvider, FunctionTool, Provider};
 
 /// Chooses tools, and the sandbox and the rules that they run under. Start with [`Tools::builder`](crate::Tools::builder).
-#[derive(Clone, Default)]
+#[derive(Clone)]
 #[must_use]
 pub struct ToolsBuilder {
     pub(crate) catalog: CatalogBuilder,
@@ -18,6 +18,18 @@ pub struct ToolsBuilder {
     source_ids: Vec<String>,
     /// The first error, which `build` reports.
     error: Option<ToolsBuildError>,
+}
+
+impl Default for ToolsBuilder {
+    fn default() -> Self {
+        Self {
+            catalog: CatalogBuilder::new(sandboxctl_builtin::BUILT_INS),
+            setup: Default::default(),
+            declared_names: Vec::new(),
+            source_ids: Vec::new(),
+            error: None,
+        }
+    }
 }
 
 /// What [`ToolsBuilder::add`] takes: one tool, or several that belong together.

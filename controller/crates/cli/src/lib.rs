@@ -38,6 +38,7 @@ mod tools;
 use std::{path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, Parser};
+use sandboxctl_core::catalog::CatalogBuilder;
 use sandboxctl_host::home::Home;
 use sandboxctl_server::client::{Remote, Target};
 use sandboxd_proto::{Failure, Reason, Result};
@@ -51,13 +52,13 @@ pub fn command() -> clap::Command {
 }
 
 /// Parses the process's arguments and runs the command.
-pub fn main() -> ExitCode {
+pub fn main(catalog: CatalogBuilder) -> ExitCode {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => return report_parse_error(&error).into(),
     };
     let reporter = FailureReporter::for_command(&cli.command);
-    match execute(cli.command, cli.controller) {
+    match execute(cli.command, cli.controller, catalog) {
         Ok(code) => code.into(),
         Err(failure) => reporter.report(&failure).into(),
     }
@@ -132,7 +133,7 @@ impl FailureReporter {
 }
 
 /// Runs the command on a new async runtime.
-fn execute(command: Command, controller: ControllerOptions) -> Result<u8> {
+fn execute(command: Command, controller: ControllerOptions, catalog: CatalogBuilder) -> Result<u8> {
     let mut builder = match command {
         Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
@@ -141,7 +142,7 @@ fn execute(command: Command, controller: ControllerOptions) -> Result<u8> {
         .enable_all()
         .build()
         .map_err(|error| Failure::io("start the async runtime", error))?;
-    let outcome = runtime.block_on(dispatch(command, controller));
+    let outcome = runtime.block_on(dispatch(command, controller, catalog));
     // Do not wait for blocking threads: one may still be reading from the terminal.
     runtime.shutdown_background();
     outcome
@@ -195,7 +196,11 @@ fn validate_target(command: &Command, options: &ControllerOptions, target: &Targ
 }
 
 /// Runs the command and returns its exit code. The arms that do not `return` exit with 0.
-async fn dispatch(command: Command, controller: ControllerOptions) -> Result<u8> {
+async fn dispatch(
+    command: Command,
+    controller: ControllerOptions,
+    catalog: CatalogBuilder,
+) -> Result<u8> {
     let target = resolve_target(&controller);
     validate_target(&command, &controller, &target)?;
     let connect = async || target.connect().await;
@@ -279,7 +284,7 @@ async fn dispatch(command: Command, controller: ControllerOptions) -> Result<u8>
         Command::Daemon(Daemon::Export { path }) => images::export(path)?,
 
         // The controller and this machine.
-        Command::Serve(options) => server::serve(&Home::from_env()?, options).await?,
+        Command::Serve(options) => server::serve(&Home::from_env()?, options, catalog).await?,
         Command::Status(listing) => return server::status(&target, listing).await,
         Command::Stop { now } => server::stop(&target, now).await?,
         Command::Token(command) => tokens::run(&connect().await?, command).await?,

@@ -4,6 +4,7 @@ use std::{fs::File, sync::Arc, time::Duration};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sandboxctl_core::{
+    catalog::CatalogBuilder,
     controller,
     controller::Controller,
     telemetry::{Collector, Telemetry},
@@ -29,7 +30,7 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(35);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 const MAX_OPEN_FILES: u64 = 65_536;
 
-pub(crate) async fn serve(home: &Home, options: Serve) -> Result<()> {
+pub(crate) async fn serve(home: &Home, options: Serve, catalog: CatalogBuilder) -> Result<()> {
     init_logging(&options);
     let tls = options.tls_cert.clone().zip(options.tls_key.clone());
     let port = match &options.listen {
@@ -38,7 +39,7 @@ pub(crate) async fn serve(home: &Home, options: Serve) -> Result<()> {
     };
     let telemetry = Arc::new(Telemetry::new(Collector::find(options.otlp.clone())?));
     raise_open_file_limit();
-    let Some(controller) = open_controller(home, &options, telemetry).await? else {
+    let Some(controller) = open_controller(home, &options, telemetry, catalog).await? else {
         return Ok(());
     };
     if !options.auto {
@@ -83,6 +84,7 @@ async fn open_controller(
     home: &Home,
     options: &Serve,
     telemetry: Arc<Telemetry>,
+    catalog: CatalogBuilder,
 ) -> Result<Option<Arc<Controller>>> {
     let auto = options.auto;
     // An operator's `serve` holds this lock while it waits, so that an auto-started controller cannot get in first.
@@ -95,7 +97,7 @@ async fn open_controller(
     loop {
         let mut state_locked = None;
         if !auto || is_unlocked(&priority_lock) || Instant::now() > deadline {
-            match Controller::open(home, !auto, telemetry.clone(), Default::default()) {
+            match Controller::open(home, !auto, telemetry.clone(), catalog.clone()) {
                 Ok(controller) => return Ok(Some(controller)),
                 Err(failure) if failure.reason == Reason::AlreadyExists => {
                     state_locked = Some(failure);

@@ -5,14 +5,12 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{
-    Activity, HeaderSetting, HostPattern, Outline, SecretName, ServiceUrl, Span, ToolExposure,
-};
+use super::{Activity, HeaderSetting, HostPattern, SecretName, ServiceUrl, Span, ToolExposure};
 
-/// What stands between a provider's name and that of each of its tools.
+/// Separates a provider's name from the name of each of its tools.
 pub const JOINT: &str = "__";
 
-/// The keys of every type are in one table, so that a mistake is reported with its own line.
+/// One `[tool.NAME]` table. The keys of all types are in one struct, so that a mistake is reported with its own line.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Declared {
@@ -31,7 +29,7 @@ pub struct Declared {
     pub activity: Option<Activity>,
     pub exposure: Option<ToolExposure>,
     pub enabled: Option<bool>,
-    /// The team that owns it, and whose secrets it uses.
+    /// The team that owns the tool. The tool uses that team's secrets.
     pub team: Option<String>,
     pub shared_with: Vec<String>,
 
@@ -47,7 +45,7 @@ pub struct Declared {
 
     pub command: Option<Program>,
     pub env: BTreeMap<String, String>,
-    /// Of a provider's tools.
+    /// Which of a provider's tools to offer.
     pub include: Option<Vec<String>>,
     pub read_only_tools: Vec<String>,
 
@@ -64,15 +62,37 @@ pub struct Declared {
 
 impl Declared {
     pub fn outline(&self) -> Outline {
-        let teams = self
-            .team
-            .as_ref()
-            .map(|owner| self.shared_with.iter().chain([owner]).cloned().collect());
+        let mut teams = None;
+        if let Some(owner) = &self.team {
+            let mut all = self.shared_with.clone();
+            all.push(owner.clone());
+            teams = Some(all);
+        }
         Outline {
             kind: self.kind,
             exposure: self.exposure,
             teams,
             is_named: false,
+        }
+    }
+}
+
+/// The part of a declared tool that a profile needs to know.
+#[derive(Clone, Default)]
+pub struct Outline {
+    /// The teams that have the tool. `None` means all.
+    pub teams: Option<Vec<String>>,
+    /// The profile lists the tool by its exact name, and not only through a `*`.
+    pub is_named: bool,
+    pub kind: Option<ToolType>,
+    pub exposure: Option<ToolExposure>,
+}
+
+impl Outline {
+    pub(crate) fn is_available_to(&self, team: &str) -> bool {
+        match &self.teams {
+            Some(teams) => teams.iter().any(|name| name == team || name == "*"),
+            None => true,
         }
     }
 }
@@ -94,12 +114,12 @@ pub enum ToolType {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ToolSafety {
-    /// It changes nothing, so it runs without asking and may be repeated.
+    /// The tool changes nothing, so it runs without asking and may be repeated.
     Read,
-    /// It changes something.
+    /// The tool changes something.
     #[default]
     Write,
-    /// What it changes cannot be undone, so an approval never covers later calls.
+    /// What the tool changes cannot be undone, so an approval never covers later calls.
     Destructive,
 }
 
@@ -131,7 +151,7 @@ pub enum Program {
 )]
 pub enum Auth {
     None {},
-    /// In `X-API-Key`, unless a header or a query parameter is named.
+    /// Sent in `X-API-Key`, unless a header or a query parameter is named.
     ApiKey {
         key: SecretName,
         header: Option<String>,
@@ -154,7 +174,7 @@ pub enum Auth {
     Connection {
         name: String,
     },
-    /// As a bearer token, unless a header is named.
+    /// The end user's token, sent as a bearer token, unless a header is named.
     UserToken {
         header: Option<String>,
     },
@@ -166,7 +186,7 @@ pub struct OAuth {
     pub token_url: ServiceUrl,
     pub client_id: String,
     pub client_secret: Option<SecretName>,
-    /// Without one, the grant is `client_credentials`.
+    /// Without a refresh token, the grant is `client_credentials`.
     pub refresh_token: Option<SecretName>,
     #[serde(default)]
     pub scopes: Vec<String>,
@@ -175,7 +195,7 @@ pub struct OAuth {
     pub basic: bool,
 }
 
-/// Such as `10/min` or `100/5m`.
+/// A rate limit, such as `10/min` or `100/5m`.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Rate {
@@ -187,23 +207,24 @@ impl TryFrom<String> for Rate {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, &'static str> {
-        let read = || {
-            let (calls, per) = text
-                .split_once('/')
-                .map(|(calls, per)| (calls.trim(), per.trim()))?;
-            let per = humantime::parse_duration(per)
-                .or_else(|_| humantime::parse_duration(&format!("1{per}")))
-                .ok()?;
-            Some(Self {
-                calls: calls
-                    .parse()
-                    .ok()
-                    .filter(|calls| (1..=1_000_000).contains(calls))?,
-                per,
-            })
-        };
-        read()
-            .filter(|rate| !rate.per.is_zero())
-            .ok_or(r#"a rate is written as "10/min" or "100/5m""#)
+        Self::parse(&text).ok_or(r#"a rate is written as "10/min" or "100/5m""#)
+    }
+}
+
+impl Rate {
+    const MAX_CALLS: usize = 1_000_000;
+
+    fn parse(text: &str) -> Option<Self> {
+        let (calls, per) = text.split_once('/')?;
+        let calls = calls.trim().parse().ok()?;
+        let per = per.trim();
+        // A bare unit stands for one of it.
+        let per = humantime::parse_duration(per)
+            .or_else(|_| humantime::parse_duration(&format!("1{per}")))
+            .ok()?;
+        if !(1..=Self::MAX_CALLS).contains(&calls) || per.is_zero() {
+            return None;
+        }
+        Some(Self { calls, per })
     }
 }

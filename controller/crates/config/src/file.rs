@@ -1,16 +1,20 @@
-//! Reads the file, and says where in it a mistake is.
+//! Reads `config.toml`, and explains a mistake in it with its line and a fix.
 
-use std::{collections::BTreeMap, fs, io, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs, io,
+    path::{Path, PathBuf},
+};
 
 use sandboxd_proto::{Failure, Reason, Result};
 use serde::Deserialize;
-use toml::de::DeTable;
 
 use super::{
-    Auth, Declared, JOINT, Outline, Profile, SandboxSettings, profile::MAX_SANDBOXES, wildcard,
+    Auth, Declared, JOINT, Origins, Outline, Profile, SandboxSettings, closest, origins::LineIndex,
+    profile::DEFAULT_MAX_SANDBOXES, wildcard,
 };
 
-/// Names the defaults themselves, whatever the file makes of `default`.
+/// The name of the built-in default profile, which a `[profile.default]` table does not replace.
 pub const BUILT_IN: &str = "(built in)";
 
 #[derive(Default, Deserialize)]
@@ -32,116 +36,58 @@ pub struct Declarations {
 
 impl Declarations {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(path, &text_of(path)?)
+        Self::parse(path, &read_text(path)?)
     }
 
-    /// `path` is only for messages.
+    /// Parses `text`. `path` appears in messages, and relative folders start from its parent.
     pub fn parse(path: &Path, text: &str) -> Result<Self> {
-        let File {
-            tool: tools,
-            connection: connections,
-            ..
-        } = parse(path, text)?;
+        let file = parse(path, text)?;
         Ok(Self {
-            tools,
-            connections,
-            origins: Origins::of(path, text, None),
+            tools: file.tool,
+            connections: file.connection,
+            origins: Origins::of_tools(path, text),
         })
     }
 }
 
-/// The file and line of each option of a profile, each key in those, and as `OPTION.KEY.INDEX` each item of a list.
-/// A declared tool is `tool.NAME`, and each of its keys `tool.NAME.KEY`.
-#[derive(Clone, Default)]
-pub struct Origins(BTreeMap<String, String>);
-
-impl Origins {
-    fn of(path: &Path, text: &str, profile: Option<&str>) -> Self {
-        let starts = Vec::from_iter(text.match_indices('\n').map(|(offset, _)| offset));
-        let place = |offset| {
-            format!(
-                "{}:{}",
-                path.display(),
-                1 + starts.partition_point(|start| *start < offset)
-            )
-        };
-        Self(
-            key_offsets(text, profile)
-                .into_iter()
-                .map(|(key, offset)| (key, place(offset)))
-                .collect(),
-        )
-    }
-
-    pub fn has(&self, key: &str) -> bool {
-        self.0.contains_key(key)
-    }
-
-    /// Makes a failure a setup error that points at `key`, if the profile set it.
-    pub fn blame(&self, key: &str, failure: Failure) -> Failure {
-        let place = self
-            .0
-            .get(key)
-            .map(|place| format!("\n  at {place}"))
-            .unwrap_or_default();
-        Failure {
-            reason: Reason::Setup,
-            message: failure.message + &place,
-            hint: failure.hint,
-        }
-    }
-
-    /// An option has taken the place of the profile's value.
-    pub fn forget(&mut self, key: &str) {
-        self.0.remove(key);
-    }
-}
-
-/// Reads the file afresh. Without a file, or without a profile of that name in it, `default` is a `local` sandbox.
+/// Reads the file afresh, and returns one profile. If the file does not define `default`, that is a `local` sandbox.
 pub fn load(path: &Path, name: &str) -> Result<Profile> {
-    let text = text_of(path)?;
+    let text = read_text(path)?;
     let mut file = parse(path, &text)?;
-    let max_sandboxes = file.max_sandboxes.unwrap_or(MAX_SANDBOXES);
-    let descriptions = file
-        .profile
-        .iter()
-        .map(|(name, profile)| (name.clone(), profile.description.clone()))
-        .collect();
+    let max_sandboxes = file.max_sandboxes.unwrap_or(DEFAULT_MAX_SANDBOXES);
+    let mut descriptions = BTreeMap::new();
+    for (name, profile) in &file.profile {
+        descriptions.insert(name.clone(), profile.description.clone());
+    }
+
     let Some(profile) = file.profile.remove(name) else {
-        if name == "default" || name == BUILT_IN {
-            // An operator who has written profiles has not offered teams one more.
-            let teams = (!file.profile.is_empty()).then(Vec::new);
-            return Ok(Profile {
-                max_sandboxes,
-                teams,
-                ..Profile::plain()
-            });
+        if name != "default" && name != BUILT_IN {
+            return Err(unknown_profile(path, name, &file));
         }
-        file.profile.entry("default".into()).or_default();
-        let known: Vec<_> = file.profile.into_keys().collect();
-        return Err(Reason::Setup
-            .because(format!(
-                "there is no profile {name:?} in {}",
-                path.display()
-            ))
-            .hint(format!(
-                "add a [profile.{name}] table, or use one of: {}",
-                known.join(", ")
-            )));
+        // Once an operator has written any profile, teams get only those that are written.
+        let teams = if file.profile.is_empty() {
+            None
+        } else {
+            Some(Vec::new())
+        };
+        return Ok(Profile {
+            max_sandboxes,
+            teams,
+            ..Profile::plain()
+        });
     };
-    let origins = Origins::of(path, &text, Some(name));
-    let tools = switched_on(&profile.tools, &file.tool)
+
+    let origins = Origins::of_profile(path, &text, name);
+    let tools = expand_tool_patterns(&profile.tools, &file.tool)
         .map_err(|failure| origins.blame("tools", failure))?;
-    let outline = |(name, tool): (String, Declared)| {
-        (
-            name.clone(),
-            Outline {
-                is_named: profile.tools.contains(&name),
-                ..tool.outline()
-            },
-        )
-    };
-    let declared = file.tool.into_iter().map(outline).collect();
+    let mut declared = BTreeMap::new();
+    for (name, tool) in file.tool {
+        let outline = Outline {
+            is_named: profile.tools.contains(&name),
+            ..tool.outline()
+        };
+        declared.insert(name, outline);
+    }
     Ok(Profile {
         max_sandboxes,
         origins,
@@ -152,77 +98,87 @@ pub fn load(path: &Path, name: &str) -> Result<Profile> {
     })
 }
 
-/// Each once, in the order of the patterns.
-fn switched_on(patterns: &[String], declared: &BTreeMap<String, Declared>) -> Result<Vec<String>> {
-    let (mut names, mut seen) = (Vec::new(), std::collections::BTreeSet::new());
+fn unknown_profile(path: &Path, name: &str, file: &File) -> Failure {
+    let mut known: BTreeSet<&str> = file.profile.keys().map(String::as_str).collect();
+    known.insert("default");
+    Reason::Setup
+        .because(format!(
+            "there is no profile {name:?} in {}",
+            path.display()
+        ))
+        .hint(format!(
+            "add a [profile.{name}] table, or use one of: {}",
+            Vec::from_iter(known).join(", ")
+        ))
+}
+
+/// The declared tools that the patterns match, each once, in the order of the patterns.
+fn expand_tool_patterns(
+    patterns: &[String],
+    declared: &BTreeMap<String, Declared>,
+) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    let mut seen = BTreeSet::new();
     for pattern in patterns {
-        let found = Vec::from_iter(
-            declared
-                .keys()
-                .filter(|name| wildcard(pattern.split('*'), name)),
-        );
-        if found.is_empty() {
-            let near = closest(pattern, declared.keys().map(String::as_str))
-                .map(|near| format!("write {near:?}"));
-            let hint = match pattern.split_once(JOINT) {
-                Some((provider, _)) => {
-                    format!(
-                        "name {provider:?} here, and pick among its tools with its own `include`"
-                    )
-                }
-                None => {
-                    "add a [tool.NAME] table for it; a built-in tool is turned on by its own option"
-                        .into()
-                }
-            };
-            return Err(Reason::Setup
-                .because(format!("no tool {pattern:?} is declared"))
-                .hint(near.filter(|_| !pattern.contains(JOINT)).unwrap_or(hint)));
+        let matches: Vec<_> = declared
+            .keys()
+            .filter(|name| wildcard(pattern.split('*'), name))
+            .collect();
+        if matches.is_empty() {
+            return Err(undeclared_tool(pattern, declared));
         }
-        names.extend(found.into_iter().filter(|name| seen.insert(*name)).cloned());
+        for name in matches {
+            if seen.insert(name) {
+                names.push(name.clone());
+            }
+        }
     }
     Ok(names)
 }
 
-/// The names of the profiles whose sandbox `is_picked`.
-pub fn names(path: &Path, is_picked: fn(&SandboxSettings) -> bool) -> Result<Vec<String>> {
-    let all = parse(path, &text_of(path)?)?.profile.into_iter();
-    Ok(all
-        .filter(|(_, profile)| profile.sandbox.as_ref().is_some_and(is_picked))
-        .map(|(name, _)| name)
-        .collect())
-}
-
-fn place(path: &Path, text: &str, offset: usize) -> String {
-    format!(
-        "{}:{}",
-        path.display(),
-        1 + text
-            .bytes()
-            .take(offset)
-            .filter(|byte| *byte == b'\n')
-            .count()
-    )
-}
-
-fn text_of(path: &Path) -> Result<String> {
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-        bytes => bytes.map_err(|error| {
-            Reason::Setup
-                .because(Failure::io(format_args!("read {}", path.display()), error).message)
-        })?,
+fn undeclared_tool(pattern: &str, declared: &BTreeMap<String, Declared>) -> Failure {
+    let hint = if let Some((provider, _)) = pattern.split_once(JOINT) {
+        format!("name {provider:?} here, and pick among its tools with its own `include`")
+    } else if let Some(name) = closest(pattern, declared.keys().map(String::as_str)) {
+        format!("write {name:?}")
+    } else {
+        "add a [tool.NAME] table for it; a built-in tool is turned on by its own option".into()
     };
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if let Some(offset) = text
-        .find(['\u{fffd}', '\0'])
-        .filter(|_| malformed || text.contains('\0'))
+    Reason::Setup
+        .because(format!("no tool {pattern:?} is declared"))
+        .hint(hint)
+}
+
+/// The names of the profiles whose sandbox settings satisfy `predicate`.
+pub fn names(path: &Path, predicate: fn(&SandboxSettings) -> bool) -> Result<Vec<String>> {
+    let file = parse(path, &read_text(path)?)?;
+    let mut names = Vec::new();
+    for (name, profile) in file.profile {
+        if profile.sandbox.as_ref().is_some_and(predicate) {
+            names.push(name);
+        }
+    }
+    Ok(names)
+}
+
+/// Reads UTF-8, or UTF-16 with a byte-order mark. A missing file is empty.
+fn read_text(path: &Path) -> Result<String> {
+    let bytes = match fs::read(path) {
+        Ok(bytes) => bytes,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        Err(error) => {
+            let failure = Failure::io(format_args!("read {}", path.display()), error);
+            return Err(Reason::Setup.because(failure.message));
+        }
+    };
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    // UTF-16 without a mark decodes without an error, but is full of NULs.
+    if (is_malformed || text.contains('\0'))
+        && let Some(offset) = text.find(['\u{fffd}', '\0'])
     {
+        let location = LineIndex::new(path, &text).locate(offset);
         return Err(Reason::Setup
-            .because(format!(
-                "the configuration is not UTF-8\n  at {}",
-                place(path, &text, offset)
-            ))
+            .because(format!("the configuration is not UTF-8\n  at {location}"))
             .hint("save it as UTF-8"));
     }
     Ok(text.into_owned())
@@ -231,121 +187,65 @@ fn text_of(path: &Path) -> Result<String> {
 fn parse(path: &Path, text: &str) -> Result<File> {
     let mut file: File = toml::from_str(text).map_err(|error| {
         let (problem, hint) = explain(error.message().trim());
-        let place = place(path, text, error.span().unwrap_or_default().start);
+        let offset = error.span().unwrap_or_default().start;
+        let location = LineIndex::new(path, text).locate(offset);
         Reason::Setup
-            .because(format!("{problem}\n  at {place}"))
+            .because(format!("{problem}\n  at {location}"))
             .hint(hint)
     })?;
-    let of_profiles = file
-        .profile
-        .values_mut()
-        .flat_map(|profile| profile.knowledge.iter_mut().chain(&mut profile.skills));
-    for given in of_profiles
-        .map(|folders| &mut folders.paths)
-        .chain(file.tool.values_mut().map(|tool| &mut tool.paths))
-        .flatten()
-    {
-        let (start, rest) = match given.strip_prefix("~") {
-            Ok(rest) => (std::env::home_dir(), rest),
-            Err(_) => (path.parent().map(Path::to_owned), given.as_path()),
-        };
-        *given = start
-            .and_then(|start| fs::canonicalize(start).ok())
-            .unwrap_or_default()
-            .join(rest)
-            .components()
-            .collect();
+    for profile in file.profile.values_mut() {
+        if let Some(knowledge) = &mut profile.knowledge {
+            make_absolute(&mut knowledge.paths, path);
+        }
+        if let Some(skills) = &mut profile.skills {
+            make_absolute(&mut skills.paths, path);
+        }
+    }
+    for tool in file.tool.values_mut() {
+        make_absolute(&mut tool.paths, path);
     }
     Ok(file)
 }
 
-/// Splits serde's complaint into the problem and its fix.
-fn explain(complaint: &str) -> (String, String) {
-    let Some((problem, expected)) = complaint
-        .split_once(", expected ")
-        .filter(|_| complaint.starts_with("unknown "))
-    else {
-        let fix = if complaint.ends_with("expected a string") && !complaint.contains(": map") {
-            "put the value in quotes"
-        } else {
-            "correct that line"
+/// Resolves `~` to the home folder, and a relative path from the folder of `config_file`.
+fn make_absolute(paths: &mut [PathBuf], config_file: &Path) {
+    for path in paths {
+        let (base, rest) = match path.strip_prefix("~") {
+            Ok(rest) => (std::env::home_dir(), rest),
+            Err(_) => (config_file.parent().map(Path::to_owned), path.as_path()),
         };
-        return (
-            complaint.replace("expected u8", "expected a small whole number"),
-            fix.to_owned(),
-        );
-    };
-    let wrong = problem.split('`').nth(1).unwrap_or_default();
-    let fix = match closest(wrong, expected.split('`').skip(1).step_by(2)) {
-        Some(near) => format!("write `{near}`"),
-        None => format!("remove it, or write {expected}"),
-    };
-    (
-        problem
-            .replace("unknown field", "unknown key")
-            .replace("unknown variant", "unknown value"),
-        fix,
-    )
+        let base = base
+            .and_then(|base| fs::canonicalize(base).ok())
+            .unwrap_or_default();
+        // Collecting the components removes each `.` and any trailing slash.
+        *path = base.join(rest).components().collect();
+    }
 }
 
-/// The choice that `wrong` is most likely a slip for.
-pub fn closest<'a>(wrong: &str, choices: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let wrong = wrong.get(..wrong.floor_char_boundary(100))?.to_lowercase();
-    let scored = choices.map(|choice| (strsim::jaro_winkler(&wrong, choice), choice));
-    scored
-        .filter(|(score, _)| *score > 0.85)
-        .max_by(|a, b| a.0.total_cmp(&b.0))
-        .map(|(_, choice)| choice)
-}
-
-fn key_offsets(text: &str, profile: Option<&str>) -> Vec<(String, usize)> {
-    let (root, mut offsets) = (
-        DeTable::parse(text)
-            .map(|root| root.into_inner())
-            .unwrap_or_default(),
-        Vec::new(),
-    );
-    for (name, tool) in root
-        .get("tool")
-        .and_then(|tools| tools.get_ref().as_table())
-        .into_iter()
-        .flatten()
+/// Rewrites serde's message as a problem and a hint.
+fn explain(message: &str) -> (String, String) {
+    if message.starts_with("unknown ")
+        && let Some((problem, expected)) = message.split_once(", expected ")
     {
-        let keys = tool
-            .get_ref()
-            .as_table()
-            .into_iter()
-            .flatten()
-            .filter(|_| profile.is_none());
-        offsets.extend(keys.map(|(key, _)| {
-            (
-                format!("tool.{}.{}", name.get_ref(), key.get_ref()),
-                key.span().start,
-            )
-        }));
-        offsets.push((format!("tool.{}", name.get_ref()), name.span().start));
+        // Serde puts each name in backticks.
+        let unknown = problem.split('`').nth(1).unwrap_or_default();
+        let choices = expected.split('`').skip(1).step_by(2);
+        let hint = match closest(unknown, choices) {
+            Some(choice) => format!("write `{choice}`"),
+            None => format!("remove it, or write {expected}"),
+        };
+        let problem = problem
+            .replace("unknown field", "unknown key")
+            .replace("unknown variant", "unknown value");
+        return (problem, hint);
     }
-    let options = profile.and_then(|name| {
-        root.get("profile")?
-            .get_ref()
-            .get(name)?
-            .get_ref()
-            .as_table()
-    });
-    for (option, settings) in options.into_iter().flatten() {
-        offsets.push((option.get_ref().to_string(), settings.span().start));
-        for (key, value) in settings.get_ref().as_table().into_iter().flatten() {
-            offsets.push((key.get_ref().to_string(), key.span().start));
-            let items = value.get_ref().as_array().into_iter().flatten().enumerate();
-            offsets.extend(items.map(|(index, item)| {
-                (
-                    format!("{}.{}.{index}", option.get_ref(), key.get_ref()),
-                    item.span().start,
-                )
-            }));
-        }
-    }
-    offsets
+    let hint = if message.ends_with("expected a string") && !message.contains(": map") {
+        "put the value in quotes"
+    } else {
+        "correct that line"
+    };
+    let problem = message.replace("expected u8", "expected a small whole number");
+    (problem, hint.to_owned())
 }
 
 #[cfg(test)]

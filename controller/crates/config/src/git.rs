@@ -28,7 +28,7 @@ pub enum ForgeKind {
     GitLab,
 }
 
-/// `{ secret = "NAME" }`.
+/// A reference to a secret, written as `{ secret = "NAME" }`.
 #[derive(Clone, Debug, Serialize)]
 pub struct SecretName {
     pub secret: String,
@@ -38,9 +38,9 @@ impl<'de> Deserialize<'de> for SecretName {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         const FORM: &str =
             r#"{ secret = "NAME" }, with the value stored by `sandboxctl secret set NAME`"#;
-        struct Name;
+        struct NameVisitor;
 
-        impl<'de> Visitor<'de> for Name {
+        impl<'de> Visitor<'de> for NameVisitor {
             type Value = SecretName;
 
             fn expecting(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -55,17 +55,16 @@ impl<'de> Deserialize<'de> for SecretName {
             }
 
             fn visit_map<A: MapAccess<'de>>(self, mut table: A) -> Result<SecretName, A::Error> {
-                match (
-                    table.next_entry::<String, String>()?,
-                    table.next_key::<String>()?,
-                ) {
+                let first_entry = table.next_entry::<String, String>()?;
+                let second_key = table.next_key::<String>()?;
+                match (first_entry, second_key) {
                     (Some((key, secret)), None) if key == "secret" => Ok(SecretName { secret }),
                     _ => Err(de::Error::custom(format!("write {FORM}"))),
                 }
             }
         }
 
-        deserializer.deserialize_any(Name)
+        deserializer.deserialize_any(NameVisitor)
     }
 }
 
@@ -77,10 +76,10 @@ impl TryFrom<String> for RepositoryPattern {
     type Error = &'static str;
 
     fn try_from(pattern: String) -> Result<Self, &'static str> {
-        Some(pattern)
-            .filter(|pattern| is_repository_pattern(pattern))
-            .map(Self)
-            .ok_or(r#"a repository is written as "OWNER/NAME" or "OWNER/*""#)
+        if !is_repository_pattern(&pattern) {
+            return Err(r#"a repository is written as "OWNER/NAME" or "OWNER/*""#);
+        }
+        Ok(Self(pattern))
     }
 }
 
@@ -93,17 +92,17 @@ impl TryFrom<String> for ServiceUrl {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, &'static str> {
-        let url = Url::parse(&text)
-            .ok()
-            .filter(|url| ["http", "https"].contains(&url.scheme()));
-        let url = url.ok_or("the address must be a URL that starts with https:// or http://")?;
-        let plain = url.username().is_empty()
-            && url.password().is_none()
-            && url.query().is_none()
-            && url.fragment().is_none();
-        plain
-            .then_some(Self(url))
-            .ok_or("the address must hold no user, password or query; a token belongs in a secret")
+        let url = match Url::parse(&text) {
+            Ok(url) if matches!(url.scheme(), "http" | "https") => url,
+            _ => return Err("the address must be a URL that starts with https:// or http://"),
+        };
+        let has_credentials = !url.username().is_empty() || url.password().is_some();
+        if has_credentials || url.query().is_some() || url.fragment().is_some() {
+            return Err(
+                "the address must hold no user, password or query; a token belongs in a secret",
+            );
+        }
+        Ok(Self(url))
     }
 }
 
@@ -113,7 +112,7 @@ impl From<ServiceUrl> for String {
     }
 }
 
-/// `"Name <address>"`, or a table with `name` and `email`.
+/// The author of commits, written as `"Name <address>"` or as a table with `name` and `email`.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(try_from = "WrittenAuthor")]
 pub struct Author {
@@ -145,21 +144,23 @@ impl TryFrom<WrittenAuthor> for Author {
     type Error = &'static str;
 
     fn try_from(written: WrittenAuthor) -> Result<Self, &'static str> {
+        const FORM: &str = r#"an author is written as "Name <address>""#;
+
         let (name, email) = match &written {
-            WrittenAuthor::Line(line) => line
-                .trim()
-                .strip_suffix('>')
-                .and_then(|line| line.split_once('<'))
-                .unwrap_or_default(),
+            WrittenAuthor::Line(line) => {
+                let unclosed = line.trim().strip_suffix('>').ok_or(FORM)?;
+                unclosed.split_once('<').ok_or(FORM)?
+            }
             WrittenAuthor::Table { name, email } => (name.as_str(), email.as_str()),
         };
-        let fits = [name, email]
-            .iter()
-            .all(|part| !part.trim().is_empty() && !part.contains(['<', '>', '\n', '\0']));
-        fits.then(|| Self {
+        let is_valid =
+            |part: &str| !part.trim().is_empty() && !part.contains(['<', '>', '\n', '\0']);
+        if !is_valid(name) || !is_valid(email) {
+            return Err(FORM);
+        }
+        Ok(Self {
             name: name.trim().into(),
             email: email.trim().into(),
         })
-        .ok_or(r#"an author is written as "Name <address>""#)
     }
 }

@@ -1,4 +1,4 @@
-//! `sandbox.kubernetes`.
+//! A profile's `sandbox.kubernetes` table.
 
 use serde::Deserialize;
 
@@ -12,7 +12,7 @@ pub struct KubernetesSettings {
     pub daemon_image: Option<String>,
     /// A table, or the name of a file.
     pub pod_template: Option<serde_json::Value>,
-    /// Empty for no claim.
+    /// An empty string means no persistent volume claim.
     pub storage_class: Option<String>,
     pub storage_size: Option<Size>,
     pub allow_root: bool,

@@ -1,31 +1,44 @@
 //! Profiles and declared tools, from the operator's `config.toml` and from nowhere else.
+//!
+//! [`load`] reads one [`Profile`]. [`Profile::options`] derives the [`Options`] that a sandbox stores, which decide its
+//! tools. [`Declarations`] holds the file's `[tool.NAME]` tables, which are read afresh as they are used. [`Origins`]
+//! remembers the line of each key, so that a later check can point at it.
+//!
+//! This crate checks only the form of each value. The crates that use the values check whether they fit together.
 
 mod declared;
 mod file;
 mod git;
 mod kubernetes;
 mod lsp;
+mod macros;
 mod network;
 mod options;
+mod origins;
+mod patterns;
+mod permissions;
 mod profile;
+mod sandbox;
 mod values;
 mod web;
 
 pub use self::{
-    declared::{Auth, BodyType, Declared, JOINT, OAuth, Program, Rate, ToolSafety, ToolType},
-    file::{BUILT_IN, Declarations, Origins, closest, load, names},
+    declared::{
+        Auth, BodyType, Declared, JOINT, OAuth, Outline, Program, Rate, ToolSafety, ToolType,
+    },
+    file::{BUILT_IN, Declarations, load, names},
     git::{Author, ForgeKind, GitSettings, RepositoryPattern, SecretName, ServiceUrl},
     kubernetes::KubernetesSettings,
     lsp::LspSettings,
     network::{HeaderSetting, HostPattern, NetworkSettings, Route},
     options::{
-        Activity, Endpoint, Folders, MemorySettings, Options, Peer, Selection, SelectionMode,
-        ToolExposure,
+        Activity, Endpoint, Folders, MemorySettings, Peer, Selection, SelectionMode, ToolExposure,
     },
-    profile::{Outline, Permissions, Profile, SandboxSettings},
-    values::{
-        Approver, BackendName, ImagePattern, Mode, Size, Span, Toolchain, is_name,
-        is_repository_pattern, names_tool, parse_choice, wildcard,
-    },
+    origins::Origins,
+    patterns::{closest, is_name, is_repository_pattern, names_tool, wildcard},
+    permissions::Permissions,
+    profile::{Options, Profile},
+    sandbox::SandboxSettings,
+    values::{Approver, BackendName, ImagePattern, Mode, Size, Span, Toolchain, parse_choice},
     web::{Engine, EngineSettings, SearchSettings, WebSettings},
 };

@@ -50,12 +50,15 @@ impl fmt::Display for Language {
 }
 
 impl LspSettings {
-    /// The operator's own come first, and so win an extension. Unless `may_run_code`, those of the four languages are
-    /// told to run none of the project's.
+    /// The servers to run. Those that the operator defines come first, so they win when two claim an extension. Unless
+    /// `may_run_code`, the servers of the preset languages are configured to run none of the project's code.
     pub fn servers(&self, may_run_code: bool) -> Vec<LanguageServer> {
         let mut names: Vec<_> = self.servers.keys().cloned().collect();
-        for language in self.languages.iter().map(ToString::to_string) {
-            names.extend(Some(language).filter(|language| !names.contains(language)));
+        for language in &self.languages {
+            let name = language.to_string();
+            if !names.contains(&name) {
+                names.push(name);
+            }
         }
         names
             .into_iter()
@@ -63,66 +66,48 @@ impl LspSettings {
             .collect()
     }
 
+    /// The preset of that name, if there is one, with the operator's settings laid over it.
     fn server(&self, name: String, may_run_code: bool) -> LanguageServer {
-        let own = self.servers.get(&name).cloned().unwrap_or_default();
-        let Preset {
-            mut server,
-            mut options,
-            mut settings,
-            careful_options,
-            careful_env,
-            guarded_paths,
-            hazards,
-        } = parse_choice("language", &name)
-            .map(Language::preset)
-            .unwrap_or_default();
-        if let Some(command) = own.command {
+        let overrides = self.servers.get(&name).cloned().unwrap_or_default();
+        let mut preset = match parse_choice::<Language>("language", &name) {
+            Ok(language) => language.preset(),
+            Err(_) => Preset::default(),
+        };
+        let server = &mut preset.server;
+        server.name = name;
+        if let Some(command) = overrides.command {
             server.command = match command {
                 Command::Words(words) => words,
                 Command::Line(line) => words(&line),
             };
-            (server.needs, server.trial) = Default::default();
+            // These checks are about the preset's own command.
+            server.needs.clear();
+            server.trial.clear();
         }
-        if !own.extensions.is_empty() {
-            server.extensions = extensions(&own.extensions.join(" "));
+        if !overrides.extensions.is_empty() {
+            server.extensions = extensions(&overrides.extensions.join(" "));
         }
         server
             .root_markers
-            .splice(..0, own.root_markers.iter().cloned());
-        server.project_files.extend(own.root_markers);
-        server.env.extend(own.env);
-        merge(&mut options, own.initialization_options.into());
+            .splice(..0, overrides.root_markers.iter().cloned());
+        server.project_files.extend(overrides.root_markers);
+        server.env.extend(overrides.env);
+        merge(&mut preset.options, overrides.initialization_options.into());
         if !may_run_code {
-            let is_deno = server
-                .command
-                .iter()
-                .any(|word| word.rsplit('/').next() == Some("deno"));
-            if name == "typescript" && is_deno {
-                for file in ["deno.json", "deno.jsonc"] {
-                    server.hazards.insert(file.into(), DENO_HAZARD.into());
-                }
-            } else if name == "typescript" {
-                server
-                    .tsservers
-                    .extend(options["tsserver"]["path"].as_str().map(str::to_owned));
-                server.tsservers.push("tsserver".into());
-            }
-            server.guarded_paths = words(guarded_paths);
-            merge(&mut options, careful_options);
-            let owned = |(name, value): &(&str, &str)| ((*name).to_owned(), (*value).to_owned());
-            server.env.extend(careful_env.iter().map(owned));
-            server.hazards.extend(hazards.iter().map(owned));
+            preset.forbid_project_code();
         }
-        // Some servers ask again for what they were given at the start, under their program's name.
-        let program = server
-            .command
-            .first()
-            .and_then(|program| program.rsplit('/').next())
-            .unwrap_or_default();
+
+        let Preset {
+            server,
+            options,
+            mut settings,
+            ..
+        } = preset;
+        // Some servers ask again for their initialization options, under their program's name.
+        let program = server.command.first().map_or("", |path| file_name(path));
         merge(&mut settings, json!({program: options}));
-        merge(&mut settings, own.settings.into());
+        merge(&mut settings, overrides.settings.into());
         LanguageServer {
-            name,
             initialization_options_json: options.to_string(),
             settings_json: settings.to_string(),
             ..server
@@ -130,22 +115,49 @@ impl LspSettings {
     }
 }
 
+/// The default configuration of one language's server.
 #[derive(Default)]
 struct Preset {
     server: LanguageServer,
     options: Value,
     settings: Value,
-    /// What keeps it from running the project's code.
-    careful_options: Value,
-    careful_env: &'static [(&'static str, &'static str)],
-    /// Variables that must not lead it to code in the workspace.
+    /// The options that keep the server from running the project's code.
+    safe_options: Value,
+    safe_env: &'static [(&'static str, &'static str)],
+    /// Variables that must not lead the server to code in the workspace.
     guarded_paths: &'static str,
-    /// Settings in a project's files that nothing overrides.
+    /// Project files, each with a pattern for settings that would run code and that no option overrides.
     hazards: &'static [(&'static str, &'static str)],
 }
 
-const NONSENSE: &str = "\n}{ )(\n";
-/// A backslash could spell any of the others.
+impl Preset {
+    fn forbid_project_code(&mut self) {
+        let server = &mut self.server;
+        let is_deno = server.command.iter().any(|word| file_name(word) == "deno");
+        if server.name == "typescript" && is_deno {
+            for file in ["deno.json", "deno.jsonc"] {
+                server.hazards.insert(file.into(), DENO_HAZARD.into());
+            }
+        } else if server.name == "typescript" {
+            if let Some(path) = self.options["tsserver"]["path"].as_str() {
+                server.tsservers.push(path.into());
+            }
+            server.tsservers.push("tsserver".into());
+        }
+        server.guarded_paths = words(self.guarded_paths);
+        merge(&mut self.options, self.safe_options.take());
+        for &(variable, value) in self.safe_env {
+            server.env.insert(variable.into(), value.into());
+        }
+        for &(file, pattern) in self.hazards {
+            server.hazards.insert(file.into(), pattern.into());
+        }
+    }
+}
+
+/// Text that is a syntax error in any file. A server that reports no error for it is not checking the file.
+const SYNTAX_ERROR: &str = "\n}{ )(\n";
+/// Cargo settings that load or run code. An escape sequence matches too, since it could spell any of them.
 const CARGO_HAZARD: &str =
     r#"\bPATH\b|\bLD_\w*|\bRUSTUP_\w*|codegen.backend|llvm.plugins|\binclude\b|["']@|\\[uUx]"#;
 /// rust-analyzer runs the `rustc` in the sysroot that a project names.
@@ -172,7 +184,7 @@ impl Language {
         match self {
             Self::Typescript => Preset {
                 server: LanguageServer {
-                    canary: NONSENSE.into(),
+                    canary: SYNTAX_ERROR.into(),
                     ..server(
                         "typescript-language-server --stdio",
                         "ts tsx mts cts js jsx mjs cjs",
@@ -184,7 +196,7 @@ impl Language {
                 // The syntax server would answer before the project is loaded, from the one file.
                 options: json!({"disableAutomaticTypingAcquisition": true, "tsserver": {"useSyntaxServer": "never"}}),
                 // The daemon replaces this with the path of a TypeScript from outside the workspace.
-                careful_options: json!({"tsserver": {"path": "tsserver"}}),
+                safe_options: json!({"tsserver": {"path": "tsserver"}}),
                 guarded_paths: "PATH",
                 hazards: &[(".tool-versions", ASDF_HAZARD)],
                 ..Default::default()
@@ -192,7 +204,7 @@ impl Language {
             Self::Python => Preset {
                 server: LanguageServer {
                     needs: words("node"),
-                    canary: NONSENSE.into(),
+                    canary: SYNTAX_ERROR.into(),
                     env: [("PYRIGHT_PYTHON_IGNORE_WARNINGS".into(), "1".into())].into(),
                     ..server(
                         "pyright-langserver --stdio",
@@ -217,7 +229,7 @@ impl Language {
             Self::Go => Preset {
                 server: LanguageServer {
                     needs: words("go"),
-                    // It finds errors of syntax even where it cannot load the package.
+                    // gopls finds syntax errors even where it cannot load the package, so this is a type error.
                     canary: "\nvar _ int = \"\"\n".into(),
                     ..server(
                         "gopls",
@@ -227,9 +239,9 @@ impl Language {
                         "~/go/pkg/mod/* $GOPATH/pkg/mod/* $GOMODCACHE/*",
                     )
                 },
-                // With a delay, it publishes a quick and partial pass first.
+                // With a delay, gopls publishes a quick and partial pass first.
                 options: json!({"diagnosticsDelay": "0s", "symbolScope": "workspace"}),
-                careful_env: &[("GOTOOLCHAIN", "local")],
+                safe_env: &[("GOTOOLCHAIN", "local")],
                 guarded_paths: "PATH",
                 hazards: &[(".tool-versions", ASDF_HAZARD)],
                 ..Default::default()
@@ -254,13 +266,13 @@ impl Language {
                     "cachePriming": {"enable": false},
                     // Otherwise the standard library resolves only if its own dependencies have been fetched.
                     "cargo": {"sysrootQueryMetadata": "none"},
-                    // Its own check of types is among these.
+                    // rust-analyzer's own type check is among these.
                     "diagnostics": {"experimental": {"enable": true}},
                     "workspace": {"symbol": {"search": {"kind": "all_symbols"}}},
                 }),
-                careful_options: json!({"checkOnSave": false, "cargo": {"buildScripts": {"enable": false}}, "procMacro": {"enable": false}}),
+                safe_options: json!({"checkOnSave": false, "cargo": {"buildScripts": {"enable": false}}, "procMacro": {"enable": false}}),
                 // These win over a project's .cargo/config.toml.
-                careful_env: &[
+                safe_env: &[
                     ("RUSTC", "rustc"),
                     ("RUSTC_WRAPPER", ""),
                     ("RUSTC_WORKSPACE_WRAPPER", ""),
@@ -285,7 +297,11 @@ fn words(line: &str) -> Vec<String> {
     line.split_whitespace().map(str::to_owned).collect()
 }
 
-/// Each with the protocol's name for its language, which for most is the extension itself.
+fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or_default()
+}
+
+/// Maps each extension to the protocol's ID for its language, which for most is the extension itself.
 fn extensions(list: &str) -> BTreeMap<String, String> {
     let entry = |given: &str| {
         let extension = given.trim_start_matches(['*', '.']).to_lowercase();
@@ -311,12 +327,15 @@ fn extensions(list: &str) -> BTreeMap<String, String> {
     list.split_whitespace().map(entry).collect()
 }
 
-fn merge(base: &mut Value, over: Value) {
-    match (base, over) {
-        (Value::Object(base), Value::Object(over)) => over
-            .into_iter()
-            .for_each(|(key, value)| merge(base.entry(key).or_insert(Value::Null), value)),
+/// Lays `overrides` over `base`, table by table. A `null` overrides nothing.
+fn merge(base: &mut Value, overrides: Value) {
+    match (base, overrides) {
+        (Value::Object(base), Value::Object(overrides)) => {
+            for (key, value) in overrides {
+                merge(base.entry(key).or_insert(Value::Null), value);
+            }
+        }
         (_, Value::Null) => {}
-        (base, over) => *base = over,
+        (base, overrides) => *base = overrides,
     }
 }

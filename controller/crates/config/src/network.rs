@@ -1,6 +1,6 @@
 //! A profile's `network` option. A sandbox stores it as it is, so it holds only the names of secrets.
 
-use std::{collections::BTreeMap, fmt, net::IpAddr, path::PathBuf, str::FromStr};
+use std::{collections::BTreeMap, fmt, net::IpAddr, num::NonZeroU16, path::PathBuf, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 use url::Host;
@@ -15,10 +15,10 @@ pub struct NetworkSettings {
     pub allow: Vec<HostPattern>,
     pub allow_private: Vec<HostPattern>,
     pub routes: BTreeMap<String, Route>,
-    /// Names that are not looked up.
+    /// Fixed addresses for names, used in place of DNS.
     pub hosts: BTreeMap<String, IpAddr>,
     pub upstream_proxy: Option<ServiceUrl>,
-    /// Its value is `USER:PASSWORD`.
+    /// A secret whose value is `USER:PASSWORD`.
     pub upstream_proxy_auth: Option<SecretName>,
     pub no_proxy: Vec<HostPattern>,
     pub ca_file: Option<PathBuf>,
@@ -28,16 +28,11 @@ pub struct NetworkSettings {
 pub(super) fn table_or_cluster<'de, D: serde::Deserializer<'de>>(
     input: D,
 ) -> Result<Option<NetworkSettings>, D::Error> {
-    super::values::table_or_word(
-        input,
-        Some((
-            "cluster",
-            NetworkSettings {
-                cluster: true,
-                ..Default::default()
-            },
-        )),
-    )
+    let cluster = NetworkSettings {
+        cluster: true,
+        ..Default::default()
+    };
+    super::values::table_or_word(input, Some(("cluster", cluster)))
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -46,7 +41,7 @@ pub struct Route {
     pub url: ServiceUrl,
     #[serde(default)]
     pub headers: BTreeMap<String, HeaderSetting>,
-    /// The variable that gets its address.
+    /// The environment variable that gets the route's address.
     pub env: Option<String>,
 }
 
@@ -59,12 +54,13 @@ impl Route {
     }
 
     pub fn variable(&self, name: &str) -> String {
-        self.env.clone().unwrap_or_else(|| {
-            format!(
+        match &self.env {
+            Some(variable) => variable.clone(),
+            None => format!(
                 "SANDBOX_ROUTE_{}",
                 name.to_uppercase().replace(['-', '.'], "_")
-            )
-        })
+            ),
+        }
     }
 }
 
@@ -87,43 +83,44 @@ pub enum HeaderSetting {
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct HostPattern {
-    /// As [`HostPattern::spelling`] gives it. Empty for every host.
+    /// The host in the form that [`HostPattern::spelling`] gives. Empty for every host.
     pub host: String,
-    /// It stands for the names below `host`, and not for `host` itself.
+    /// The pattern matches the subdomains of `host`, and not `host` itself.
     pub below: bool,
     pub port: Option<u16>,
 }
 
 impl HostPattern {
-    /// The one spelling of a host: lower case, punycode, no final dot, and an address in its usual form.
+    /// The normal form of a host: lower case, punycode, no final dot, and an address in its usual form.
     pub fn spelling(host: &str) -> Option<String> {
         let host = Host::parse(host).ok()?.to_string();
-        let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:[]".contains(&byte);
-        // With an empty label, a number would pass for a name.
-        Some(host.strip_suffix('.').unwrap_or(&host).to_owned()).filter(|host| {
-            host.len() <= 253 && host.bytes().all(plain) && !host.split('.').any(str::is_empty)
-        })
+        let host = host.strip_suffix('.').unwrap_or(&host);
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:[]".contains(&byte);
+        // With an empty label, a numeric address would pass for a name.
+        let has_empty_label = host.split('.').any(str::is_empty);
+        if host.len() > 253 || !host.bytes().all(is_allowed) || has_empty_label {
+            return None;
+        }
+        Some(host.to_owned())
     }
 
-    /// With no port named, it takes 80 and 443.
+    /// For allow lists: a pattern without a port matches only ports 80 and 443.
     pub fn admits(&self, host: &str, port: u16) -> bool {
         self.matches(host, port) && (self.port.is_some() || [80, 443].contains(&port))
     }
 
-    /// With no port named, it takes any.
+    /// For rules: a pattern without a port matches every port.
     pub fn matches(&self, host: &str, port: u16) -> bool {
-        let is_below = || {
-            self.host.is_empty()
-                || host
-                    .strip_suffix(&self.host)
-                    .is_some_and(|start| start.ends_with('.'))
-        };
-        self.port.is_none_or(|own| own == port)
-            && if self.below {
-                is_below()
-            } else {
-                self.host == host
-            }
+        if self.port.is_some_and(|required| required != port) {
+            return false;
+        }
+        if !self.below {
+            return self.host == host;
+        }
+        self.host.is_empty()
+            || host
+                .strip_suffix(&self.host)
+                .is_some_and(|subdomain| subdomain.ends_with('.'))
     }
 }
 
@@ -132,24 +129,26 @@ impl FromStr for HostPattern {
 
     fn from_str(text: &str) -> Result<Self, &'static str> {
         const FORM: &str = "a host is written as example.com, *.example.com or example.com:8080, with no scheme and no path";
-        let (host, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
-            Some((host, port)) => (
-                host,
-                Some(port.parse().ok().filter(|port| *port != 0).ok_or(FORM)?),
-            ),
-            None => (text, None),
-        };
-        let (below, name) = host
-            .strip_prefix("*.")
-            .or(host.strip_prefix('.'))
-            .map_or((host == "*", host), |name| (true, name));
+        let mut host = text;
+        let mut port = None;
+        // The colons of an IPv6 address are inside its brackets.
+        if !text.ends_with(']')
+            && let Some((before, after)) = text.rsplit_once(':')
+        {
+            host = before;
+            port = Some(after.parse::<NonZeroU16>().map_err(|_| FORM)?.get());
+        }
+        if host == "*" {
+            return Ok(Self {
+                host: String::new(),
+                below: true,
+                port,
+            });
+        }
+        let parent = host.strip_prefix("*.").or(host.strip_prefix('.'));
         Ok(Self {
-            host: if host == "*" {
-                String::new()
-            } else {
-                Self::spelling(name).ok_or(FORM)?
-            },
-            below,
+            host: Self::spelling(parent.unwrap_or(host)).ok_or(FORM)?,
+            below: parent.is_some(),
             port,
         })
     }
@@ -157,17 +156,16 @@ impl FromStr for HostPattern {
 
 impl fmt::Display for HostPattern {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let start = match (self.below, self.host.is_empty()) {
+        let prefix = match (self.below, self.host.is_empty()) {
             (true, true) => "*",
             (true, false) => "*.",
             (false, _) => "",
         };
-        write!(
-            out,
-            "{start}{}{}",
-            self.host,
-            self.port.map(|port| format!(":{port}")).unwrap_or_default()
-        )
+        write!(out, "{prefix}{}", self.host)?;
+        if let Some(port) = self.port {
+            write!(out, ":{port}")?;
+        }
+        Ok(())
     }
 }
 

@@ -1,48 +1,13 @@
-//! The options of a profile that shape its catalog. A sandbox stores them as they are.
+//! The values of a profile's options for tools and models. A sandbox stores them as they are.
 
-use std::{fmt, path::PathBuf};
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Mode, SecretName, ServiceUrl};
-
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(default)]
-pub struct Options {
-    /// The names of the declared tools that are switched on.
-    pub tools: Vec<String>,
-    pub exposure: ToolExposure,
-    pub activity: Activity,
-    pub code_mode: bool,
-    /// Its sandbox is there only to run cells.
-    pub no_workspace: bool,
-    pub selection: Option<Selection>,
-    pub embeddings: Option<Endpoint>,
-    pub utilities: bool,
-    pub memory: Option<MemorySettings>,
-    /// Divides the memory of one profile, as among end users.
-    pub memory_scope: Option<String>,
-    pub knowledge: Option<Folders>,
-    pub skills: Option<Folders>,
-    pub documents: bool,
-    pub artifacts: bool,
-    pub ask_user: bool,
-    pub computer: bool,
-    /// A declared tool needs Chromium.
-    pub browser: bool,
-    pub image_generation: Option<Endpoint>,
-    pub video_generation: Option<Endpoint>,
-    pub model: Option<Endpoint>,
-    pub instructions: Option<String>,
-    pub max_iterations: Option<u32>,
-    pub subagents: Vec<Peer>,
-    pub handoffs: Vec<Peer>,
-    /// The profile's own, by which to tell one that an operator has given.
-    pub mode: Mode,
-    /// It has the tools for messages and tasks.
-    pub team: bool,
-    pub is_subagent: bool,
-}
+use super::{SecretName, ServiceUrl};
 
 /// A profile that an agent may give work to.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -54,9 +19,9 @@ pub struct Peer {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct MemorySettings {
-    /// Profiles that name the same one share their memory. By default it is the profile's name.
+    /// Profiles with the same scope share their memory. By default it is the profile's name.
     pub scope: Option<String>,
-    /// The agent may write to it.
+    /// The agent may write to the memory.
     pub auto_extract: bool,
 }
 
@@ -75,21 +40,34 @@ impl Default for MemorySettings {
     expecting = r#"a table such as { paths = ["/srv/handbook"] }"#
 )]
 pub struct Folders {
-    /// On the host. Once they are loaded, they are absolute.
+    /// Folders on the host. Loading makes them absolute.
     pub paths: Vec<PathBuf>,
 }
 
-impl Options {
-    /// Each with its key in the profile.
-    pub fn endpoints(&self) -> impl Iterator<Item = (&'static str, &Endpoint)> {
-        [
-            ("model", &self.model),
-            ("embeddings", &self.embeddings),
-            ("image_generation", &self.image_generation),
-            ("video_generation", &self.video_generation),
-        ]
-        .into_iter()
-        .filter_map(|(key, endpoint)| Some((key, endpoint.as_ref()?)))
+impl Folders {
+    /// The folders that lie within both sets. `None` if there are none.
+    pub(crate) fn intersection(first: Option<&Self>, second: Option<&Self>) -> Option<Self> {
+        let first = first?;
+        let second = second?;
+        let mut paths = Vec::new();
+        for path in &second.paths {
+            if first.covers(path) {
+                paths.push(path.clone());
+            }
+        }
+        for path in &first.paths {
+            if second.covers(path) && !second.paths.contains(path) {
+                paths.push(path.clone());
+            }
+        }
+        if paths.is_empty() {
+            return None;
+        }
+        Some(Self { paths })
+    }
+
+    fn covers(&self, path: &Path) -> bool {
+        self.paths.iter().any(|root| path.starts_with(root))
     }
 }
 
@@ -97,14 +75,14 @@ impl Options {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ToolExposure {
-    /// A model calls it from a cell of `run_code`.
+    /// A model calls the tool from a cell of `run_code`.
     CodeModeOnly,
-    /// A model calls it either way.
+    /// A model calls the tool by name, or from a cell.
     DirectAndCodeMode,
-    /// A model calls it by name.
+    /// A model calls the tool by name.
     #[default]
     DirectOnly,
-    /// The host may call it, and a model may not.
+    /// The host may call the tool, and a model may not.
     Hidden,
 }
 
@@ -146,7 +124,7 @@ pub struct Selection {
     pub mode: SelectionMode,
     /// How many tools a message selects.
     pub max: usize,
-    /// Names, perhaps with `*`, or [`Self::BUILT_IN`].
+    /// The tools that are always offered: names, which may hold `*`, or [`Self::BUILT_IN`].
     pub pinned: Vec<String>,
 }
 
@@ -171,11 +149,11 @@ impl Default for Selection {
 pub enum SelectionMode {
     /// Every tool is offered.
     All,
-    /// By the words that they share with it. This needs no model.
+    /// By the words that a tool shares with the message. This needs no model.
     Keyword,
     /// By embeddings.
     Vector,
-    /// By both.
+    /// By keywords and embeddings together.
     Hybrid,
 }
 

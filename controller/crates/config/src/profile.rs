@@ -1,128 +1,130 @@
-//! One `[profile.NAME]` table.
+//! The keys of a `[profile.NAME]` table, and the [`Options`] that a sandbox gets from them.
+//!
+//! To add an option for a tool, add a `shared` field below. The compiler then asks what a sub-agent gets of it, in
+//! [`Options::for_subagent`].
 
-use std::{collections::BTreeMap, path::PathBuf};
-
-use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 use super::{
-    Activity, Approver, BackendName, Endpoint, Folders, GitSettings, ImagePattern,
-    KubernetesSettings, LspSettings, MemorySettings, Mode, NetworkSettings, Options, Origins, Peer,
-    Selection, Size, Span, ToolExposure, ToolType, Toolchain, WebSettings, network, values,
+    Activity, Endpoint, Folders, GitSettings, LspSettings, MemorySettings, Mode, NetworkSettings,
+    Origins, Outline, Peer, Permissions, SandboxSettings, Selection, SelectionMode, ToolExposure,
+    ToolType, WebSettings, macros::declare_options, network, values,
 };
 
-pub(super) const MAX_SANDBOXES: usize = 1000;
+pub(super) const DEFAULT_MAX_SANDBOXES: usize = 1000;
 
-#[derive(Clone, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Profile {
-    /// Absent after `sandbox = false`.
-    #[serde(default = "local", deserialize_with = "values::table_or_switch")]
-    pub sandbox: Option<SandboxSettings>,
-    #[serde(deserialize_with = "values::table_or_switch")]
-    pub git: Option<GitSettings>,
-    #[serde(deserialize_with = "values::table_or_switch")]
-    pub web: Option<WebSettings>,
+declare_options!(fields {
+    /// `None` for `sandbox = false`.
+    #[serde(default = "default_sandbox", deserialize_with = "values::table_or_bool")]
+    profile sandbox: Option<SandboxSettings>,
+    #[serde(deserialize_with = "values::table_or_bool")]
+    profile git: Option<GitSettings>,
+    #[serde(deserialize_with = "values::table_or_bool")]
+    profile web: Option<WebSettings>,
     #[serde(deserialize_with = "network::table_or_cluster")]
-    pub network: Option<NetworkSettings>,
-    #[serde(deserialize_with = "values::table_or_switch")]
-    pub lsp: Option<LspSettings>,
-    pub permissions: Permissions,
-    /// Those that may use it. None for all.
-    pub teams: Option<Vec<String>>,
+    profile network: Option<NetworkSettings>,
+    #[serde(deserialize_with = "values::table_or_bool")]
+    profile lsp: Option<LspSettings>,
+    profile permissions: Permissions,
+    /// The teams that may use the profile. `None` means all.
+    profile teams: Option<Vec<String>>,
 
-    /// Once it is loaded, they hold no `*`.
-    pub tools: Vec<String>,
-    pub exposure: Option<ToolExposure>,
-    pub activity: Activity,
-    pub code_mode: Option<bool>,
-    #[serde(deserialize_with = "values::table_or_switch")]
-    pub selection: Option<Selection>,
-    pub embeddings: Option<Endpoint>,
-    pub utilities: bool,
-    #[serde(deserialize_with = "values::table_or_switch")]
-    pub memory: Option<MemorySettings>,
-    pub knowledge: Option<Folders>,
-    pub skills: Option<Folders>,
-    pub documents: bool,
-    pub artifacts: bool,
-    pub ask_user: bool,
-    pub computer: bool,
-    pub image_generation: Option<Endpoint>,
-    pub video_generation: Option<Endpoint>,
+    /// The declared tools to enable. Loading expands each `*`.
+    profile tools: Vec<String>,
+    /// The names of the declared tools that are enabled.
+    derived tools: Vec<String>,
+    profile exposure: Option<ToolExposure>,
+    derived exposure: ToolExposure,
+    shared activity: Activity,
+    profile code_mode: Option<bool>,
+    derived code_mode: bool,
+    /// The profile has `sandbox = false`, so a sandbox serves only to run cells.
+    derived no_workspace: bool,
+    #[serde(deserialize_with = "values::table_or_bool")]
+    shared selection: Option<Selection>,
+    shared embeddings: Option<Endpoint>,
 
-    /// For the agents that may give it work.
-    pub description: Option<String>,
-    pub model: Option<Endpoint>,
-    pub instructions: Option<String>,
-    pub max_iterations: Option<u32>,
-    pub subagents: Vec<String>,
-    pub handoffs: Vec<String>,
+    shared utilities: bool,
+    #[serde(deserialize_with = "values::table_or_bool")]
+    shared memory: Option<MemorySettings>,
+    /// Partitions the memory of one profile, for example by end user.
+    derived memory_scope: Option<String>,
+    shared knowledge: Option<Folders>,
+    shared skills: Option<Folders>,
+    shared documents: bool,
+    shared artifacts: bool,
+    shared ask_user: bool,
+    shared computer: bool,
+    /// A declared tool needs Chromium.
+    derived browser: bool,
+    shared image_generation: Option<Endpoint>,
+    shared video_generation: Option<Endpoint>,
 
-    /// The description of each profile of the file.
+    /// Shown to the agents that may give work to this profile.
+    profile description: Option<String>,
+    shared model: Option<Endpoint>,
+    shared instructions: Option<String>,
+    shared max_iterations: Option<u32>,
+    profile subagents: Vec<String>,
+    derived subagents: Vec<Peer>,
+    profile handoffs: Vec<String>,
+    derived handoffs: Vec<Peer>,
+    /// The profile's own mode. If the sandbox's mode differs, an operator has set it.
+    derived mode: Mode,
+    /// Enables the tools for messages and shared tasks.
+    derived team: bool,
+    derived is_subagent: bool,
+
+    // The remaining fields are not keys. `load` or the library fills them in.
+
+    /// The description of each profile in the file.
     #[serde(skip)]
-    pub descriptions: BTreeMap<String, Option<String>>,
-    /// The file's, for all profiles together.
+    profile descriptions: BTreeMap<String, Option<String>>,
+    /// The file's limit, for all profiles together.
     #[serde(skip)]
-    pub max_sandboxes: usize,
+    profile max_sandboxes: usize,
     /// Every tool that the file declares.
     #[serde(skip)]
-    pub declared: BTreeMap<String, Outline>,
-    /// Those that the library has added.
+    profile declared: BTreeMap<String, Outline>,
+    /// The names of the tools that a library user has added.
     #[serde(skip)]
-    pub added_tools: Vec<String>,
-    /// The library has added a provider.
+    profile added_tools: Vec<String>,
+    /// A library user has added a provider, whose tools are not known in advance.
     #[serde(skip)]
-    pub has_unknown_tools: bool,
-    /// A tool that the library has added needs cells.
+    profile has_unknown_tools: bool,
+    /// A tool that a library user has added needs Code Mode.
     #[serde(skip)]
-    pub needs_cells: bool,
-    /// The library runs cells elsewhere.
+    profile needs_cells: bool,
+    /// A library user runs cells outside the sandbox.
     #[serde(skip)]
-    pub has_cell_host: bool,
+    profile has_cell_host: bool,
     #[serde(skip)]
-    pub origins: Origins,
-}
+    profile origins: Origins,
+});
 
-/// What a profile must know of a declared tool.
-#[derive(Clone, Default)]
-pub struct Outline {
-    /// Those that have it. None for all.
-    pub teams: Option<Vec<String>>,
-    /// The profile names it without `*`.
-    pub is_named: bool,
-    pub kind: Option<ToolType>,
-    pub exposure: Option<ToolExposure>,
-}
-
-fn local() -> Option<SandboxSettings> {
+fn default_sandbox() -> Option<SandboxSettings> {
     Some(SandboxSettings::default())
 }
 
 impl Profile {
-    /// What an empty table gives.
+    /// The profile that an empty table gives.
     pub fn plain() -> Self {
         Self {
-            sandbox: local(),
-            max_sandboxes: MAX_SANDBOXES,
+            sandbox: default_sandbox(),
+            max_sandboxes: DEFAULT_MAX_SANDBOXES,
             ..Self::default()
         }
     }
 
-    /// A pattern does not stand for the tools of other teams.
+    /// Drops the tools of other teams that only a `*` pattern had enabled.
     pub fn narrow_to(&mut self, team: &str) {
-        let is_theirs = |tool: &Outline| {
-            tool.teams
-                .as_ref()
-                .is_none_or(|teams| teams.iter().any(|own| own == team || own == "*"))
-        };
-        self.tools.retain(|name| {
-            self.declared
-                .get(name)
-                .is_none_or(|tool| tool.is_named || is_theirs(tool))
+        self.tools.retain(|name| match self.declared.get(name) {
+            Some(tool) => tool.is_named || tool.is_available_to(team),
+            None => true,
         });
     }
 
-    /// Whether it turns on any tool that takes its `exposure`.
+    /// Whether the profile turns on any tool to which its `exposure` applies.
     pub fn has_tools_of_its_own(&self) -> bool {
         self.sandbox.is_some()
             || self.web.is_some()
@@ -131,103 +133,123 @@ impl Profile {
     }
 
     pub fn options(&self) -> Options {
-        let implied = if self.code_mode == Some(true) {
-            ToolExposure::DirectAndCodeMode
-        } else {
-            Default::default()
+        let asks_for_code_mode = self.code_mode == Some(true);
+        let exposure = match self.exposure {
+            Some(exposure) => exposure,
+            None if asks_for_code_mode => ToolExposure::DirectAndCodeMode,
+            None => ToolExposure::default(),
         };
-        let exposure = self.exposure.unwrap_or(implied);
-        let own = self
-            .tools
-            .iter()
-            .filter_map(|name| self.declared.get(name)?.exposure);
-        let peers = |names: &[String]| {
-            let peer = |name: &String| Peer {
-                name: name.clone(),
-                description: self.descriptions.get(name).cloned().flatten(),
-            };
-            names.iter().map(peer).collect()
-        };
+        let declared_tool_needs_cells = self
+            .enabled_tools()
+            .any(|tool| tool.exposure.is_some_and(ToolExposure::is_in_code));
         Options {
             tools: self.tools.clone(),
             exposure,
-            activity: self.activity,
-            code_mode: self.code_mode == Some(true)
+            code_mode: asks_for_code_mode
                 || self.needs_cells
-                || own.chain([exposure]).any(ToolExposure::is_in_code),
+                || declared_tool_needs_cells
+                || exposure.is_in_code(),
             no_workspace: self.sandbox.is_none(),
-            selection: self.selection.clone(),
-            embeddings: self.embeddings.clone(),
-            utilities: self.utilities,
-            memory: self.memory.clone(),
-            memory_scope: None,
-            knowledge: self.knowledge.clone(),
-            skills: self.skills.clone(),
-            documents: self.documents,
-            artifacts: self.artifacts,
-            ask_user: self.ask_user,
-            computer: self.computer,
-            browser: self.tools.iter().any(|name| {
-                self.declared
-                    .get(name)
-                    .is_some_and(|tool| tool.kind == Some(ToolType::Browser))
-            }),
-            image_generation: self.image_generation.clone(),
-            video_generation: self.video_generation.clone(),
-            model: self.model.clone(),
-            instructions: self.instructions.clone(),
-            max_iterations: self.max_iterations,
-            subagents: peers(&self.subagents),
-            handoffs: peers(&self.handoffs),
+            browser: self
+                .enabled_tools()
+                .any(|tool| tool.kind == Some(ToolType::Browser)),
+            subagents: self.peers(&self.subagents),
+            handoffs: self.peers(&self.handoffs),
             mode: self.permissions.mode,
             team: !self.subagents.is_empty(),
-            is_subagent: false,
+            ..self.shared_options()
         }
+    }
+
+    fn enabled_tools(&self) -> impl Iterator<Item = &Outline> {
+        self.tools.iter().filter_map(|name| self.declared.get(name))
+    }
+
+    fn peers(&self, names: &[String]) -> Vec<Peer> {
+        let peer = |name: &String| Peer {
+            name: name.clone(),
+            description: self.descriptions.get(name).cloned().flatten(),
+        };
+        names.iter().map(peer).collect()
     }
 }
 
-#[derive(Clone, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct SandboxSettings {
-    pub backend: Option<BackendName>,
-    pub image: Option<String>,
-    pub runtime: Option<String>,
-    pub read_only_root: bool,
-    pub working_directory: Option<String>,
-    pub user: Option<String>,
-    pub shell: Option<String>,
-    pub init: Option<String>,
-    pub env: BTreeMap<String, String>,
-    pub memory: Option<Size>,
-    pub cpus: Option<f64>,
-    pub pids: Option<u64>,
-    pub host_paths: Vec<PathBuf>,
-    pub toolchains: Vec<Toolchain>,
-    /// What an orchestrator may pick.
-    pub images: Vec<ImagePattern>,
-    pub ttl: Option<Span>,
-    pub idle: Option<Span>,
-    pub pool: u16,
-    pub kubernetes: Option<KubernetesSettings>,
-}
+impl Options {
+    /// Each configured model, with its key in the profile.
+    pub fn endpoints(&self) -> impl Iterator<Item = (&'static str, &Endpoint)> {
+        [
+            ("model", &self.model),
+            ("embeddings", &self.embeddings),
+            ("image_generation", &self.image_generation),
+            ("video_generation", &self.video_generation),
+        ]
+        .into_iter()
+        .filter_map(|(key, endpoint)| Some((key, endpoint.as_ref()?)))
+    }
 
-impl SandboxSettings {
-    pub fn backend_for_images(&self) -> &'static str {
-        if self.backend == Some(BackendName::Kubernetes) {
-            "kubernetes"
+    /// The options of a sub-agent whose profile has `child`. It gets only the tools that both have, set up as the parent's
+    /// are, so it brings no credential or folder of its own. `profile` is the name of the parent's profile.
+    pub fn for_subagent(&self, profile: &str, child: Self) -> Self {
+        let code_mode = self.code_mode && child.code_mode;
+        let exposure = if self.exposure == ToolExposure::Hidden {
+            ToolExposure::Hidden
+        } else if child.exposure.is_in_code() && !code_mode {
+            ToolExposure::DirectOnly
         } else {
-            "docker"
+            child.exposure
+        };
+        let mut tools = child.tools;
+        tools.retain(|name| self.tools.contains(name));
+        let mut selection = self.selection.as_ref().and(child.selection);
+        if let Some(selection) = &mut selection
+            && matches!(
+                selection.mode,
+                SelectionMode::Vector | SelectionMode::Hybrid
+            )
+            && self.embeddings.is_none()
+        {
+            selection.mode = SelectionMode::Keyword;
+        }
+        let memory = match (&self.memory, child.memory) {
+            (Some(parent), Some(child)) => Some(MemorySettings {
+                scope: Some(parent.scope.as_deref().unwrap_or(profile).to_owned()),
+                auto_extract: parent.auto_extract && child.auto_extract,
+            }),
+            _ => None,
+        };
+        // There is no `..` here, so that each new option must be given a rule.
+        Self {
+            tools,
+            exposure,
+            activity: self.activity,
+            code_mode,
+            no_workspace: self.no_workspace || child.no_workspace,
+            selection,
+            embeddings: self.embeddings.clone(),
+            utilities: self.utilities && child.utilities,
+            memory,
+            memory_scope: self.memory_scope.clone(),
+            knowledge: Folders::intersection(self.knowledge.as_ref(), child.knowledge.as_ref()),
+            skills: Folders::intersection(self.skills.as_ref(), child.skills.as_ref()),
+            documents: self.documents && child.documents,
+            artifacts: self.artifacts && child.artifacts,
+            ask_user: self.ask_user && child.ask_user,
+            computer: self.computer && child.computer,
+            browser: self.browser && child.browser,
+            image_generation: child.image_generation.and(self.image_generation.clone()),
+            video_generation: child.video_generation.and(self.video_generation.clone()),
+            model: child.model.or_else(|| self.model.clone()),
+            instructions: child.instructions,
+            max_iterations: child.max_iterations,
+            subagents: if self.subagents.is_empty() {
+                Vec::new()
+            } else {
+                child.subagents
+            },
+            handoffs: Vec::new(),
+            mode: self.mode,
+            team: self.team,
+            is_subagent: true,
         }
     }
-}
-
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Permissions {
-    pub mode: Mode,
-    pub allow: Vec<String>,
-    pub ask: Vec<String>,
-    pub deny: Vec<String>,
-    /// Who answers when an MCP client makes the call. By default that depends on who started the server.
-    pub approver: Option<Approver>,
 }

@@ -1,4 +1,4 @@
-//! The values that profiles and options share.
+//! The types of values that profiles and command-line options share.
 
 use std::{fmt, str::FromStr, time::Duration};
 
@@ -13,14 +13,14 @@ use serde::{
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
-    /// What only reads.
+    /// Calls that only read.
     #[default]
     Default,
-    /// That, and edits inside the workspace.
+    /// Calls that only read, and edits inside the workspace.
     AcceptEdits,
-    /// What only reads, and the rest is denied.
+    /// Calls that only read. All others are denied.
     ReadOnly,
-    /// Everything.
+    /// Every call.
     AllowAll,
 }
 
@@ -50,11 +50,11 @@ pub enum Toolchain {
 #[serde(rename_all = "snake_case")]
 pub enum Approver {
     Operator,
-    /// The user of an MCP client too.
+    /// The user of an MCP client, as well as an operator.
     Client,
 }
 
-/// Reads one of an enum's names.
+/// Parses the name of an enum's variant. `what` names the kind of value in the error.
 pub fn parse_choice<T: DeserializeOwned>(what: &str, name: &str) -> Result<T> {
     T::deserialize(value::StrDeserializer::<value::Error>::new(name))
         .map_err(|error| Reason::Setup.because(error.to_string().replace("variant", what)))
@@ -69,9 +69,12 @@ impl FromStr for Size {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let size = text.parse::<bytesize::ByteSize>();
-        size.map(|size| Self(size.0))
-            .map_err(|_| format!("{text:?} is not a size such as \"512MiB\" or \"4GiB\""))
+        match text.parse::<bytesize::ByteSize>() {
+            Ok(size) => Ok(Self(size.0)),
+            Err(_) => Err(format!(
+                "{text:?} is not a size such as \"512MiB\" or \"4GiB\""
+            )),
+        }
     }
 }
 
@@ -105,12 +108,17 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let seconds = || Duration::try_from_secs_f64(text.parse().ok()?).ok();
-        let span = seconds().or_else(|| humantime::parse_duration(text).ok());
-        span.filter(|span| span.is_zero() || span.as_millis() > 0)
-            .map(Self)
-            .ok_or_else(|| "give a time such as 30s, 5m or 2h".into())
+        let duration = parse_seconds(text).or_else(|| humantime::parse_duration(text).ok());
+        match duration {
+            // Times are passed on in milliseconds, where a shorter one would turn into zero.
+            Some(duration) if duration.is_zero() || duration.as_millis() > 0 => Ok(Self(duration)),
+            _ => Err("give a time such as 30s, 5m or 2h".into()),
+        }
     }
+}
+
+fn parse_seconds(text: &str) -> Option<Duration> {
+    Duration::try_from_secs_f64(text.parse().ok()?).ok()
 }
 
 impl TryFrom<WrittenSpan> for Span {
@@ -124,7 +132,7 @@ impl TryFrom<WrittenSpan> for Span {
     }
 }
 
-/// Names of images. `*` stops at a `/`, so that it cannot stand for another registry.
+/// A pattern for image names. `*` stops at a `/`, so that it cannot match another registry.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct ImagePattern(pub GlobMatcher);
@@ -133,39 +141,33 @@ impl TryFrom<String> for ImagePattern {
     type Error = globset::Error;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        GlobBuilder::new(&text)
-            .literal_separator(true)
-            .build()
-            .map(|glob| Self(glob.compile_matcher()))
+        let glob = GlobBuilder::new(&text).literal_separator(true).build()?;
+        Ok(Self(glob.compile_matcher()))
     }
 }
 
 /// Reads an option that is a table of settings, `true` for its defaults, or `false`.
-pub(super) fn table_or_switch<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+pub(super) fn table_or_bool<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {
     table_or_word(deserializer, None)
 }
 
-/// The same, or a word that stands for some settings.
+/// Like [`table_or_bool`], and also accepts one word as a shorthand for the given settings.
 pub(super) fn table_or_word<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     deserializer: D,
     word: Option<(&'static str, T)>,
 ) -> Result<Option<T>, D::Error> {
-    struct Either<T>(Option<(&'static str, T)>);
+    struct TableVisitor<T>(Option<(&'static str, T)>);
 
-    impl<'de, T: Deserialize<'de> + Default> Visitor<'de> for Either<T> {
+    impl<'de, T: Deserialize<'de> + Default> Visitor<'de> for TableVisitor<T> {
         type Value = Option<T>;
 
         fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-            write!(
-                out,
-                "a table, {}or false",
-                self.0
-                    .as_ref()
-                    .map(|(word, _)| format!("{word:?}, "))
-                    .unwrap_or_default()
-            )
+            match &self.0 {
+                Some((word, _)) => write!(out, "a table, {word:?}, or false"),
+                None => write!(out, "a table, or false"),
+            }
         }
 
         fn visit_bool<E: de::Error>(self, on: bool) -> Result<Option<T>, E> {
@@ -184,49 +186,5 @@ pub(super) fn table_or_word<'de, D: Deserializer<'de>, T: Deserialize<'de> + Def
         }
     }
 
-    deserializer.deserialize_any(Either(word))
-}
-
-/// `OWNER/NAME` with `*` in it as needed, or `*` alone.
-pub fn is_repository_pattern(pattern: &str) -> bool {
-    let is_part = |part: &str| {
-        !part.is_empty()
-            && part
-                .bytes()
-                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.*".contains(&byte))
-    };
-    let open_inside = pattern.trim_end_matches("**").contains("**");
-    matches!(pattern, "*" | "**")
-        || (pattern.contains('/') && pattern.split('/').all(is_part) && !open_inside)
-}
-
-/// Whether `text` is these parts in order, with anything between them.
-pub fn wildcard<'a>(parts: impl Iterator<Item = &'a str>, text: &str) -> bool {
-    let mut parts = parts.peekable();
-    let Some(mut rest) = text.strip_prefix(parts.next().unwrap_or_default()) else {
-        return false;
-    };
-    while let Some(part) = parts.next() {
-        match rest.find(part) {
-            _ if parts.peek().is_none() => return rest.ends_with(part),
-            Some(start) => rest = &rest[start + part.len()..],
-            None => return false,
-        }
-    }
-    rest.is_empty()
-}
-
-/// Whether a name, with `*` in it as needed, stands for `tool`. A provider's stands for all of its tools.
-pub fn names_tool(pattern: &str, tool: &str) -> bool {
-    let provider = tool.split_once(super::JOINT).map(|(provider, _)| provider);
-    wildcard(pattern.split('*'), tool)
-        || provider.is_some_and(|provider| wildcard(pattern.split('*'), provider))
-}
-
-/// What every model API takes as the name of a tool. It is safe as a file's name too.
-pub fn is_name(name: &str) -> bool {
-    (1..=64).contains(&name.len())
-        && name
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
+    deserializer.deserialize_any(TableVisitor(word))
 }

@@ -12,7 +12,7 @@ pub struct WebSettings {
     pub fetch: bool,
     pub feeds: bool,
     #[serde(
-        deserialize_with = "values::table_or_switch",
+        deserialize_with = "values::table_or_bool",
         skip_serializing_if = "Option::is_none"
     )]
     pub search: Option<SearchSettings>,
@@ -76,15 +76,16 @@ impl SearchSettings {
         }
     }
 
-    /// The one that is tried first.
+    /// The engine that is tried first. For `auto`, that is the first with a key, or else DuckDuckGo.
     pub fn first(&self) -> Engine {
-        let keyed = [Engine::Tavily, Engine::Bocha, Engine::Exa, Engine::Brave]
-            .into_iter()
-            .find(|engine| self.of(*engine).key.is_some());
-        if self.backend == Engine::Auto {
-            keyed.unwrap_or(Engine::DuckDuckGo)
-        } else {
-            self.backend
+        if self.backend != Engine::Auto {
+            return self.backend;
         }
+        for engine in [Engine::Tavily, Engine::Bocha, Engine::Exa, Engine::Brave] {
+            if self.of(engine).key.is_some() {
+                return engine;
+            }
+        }
+        Engine::DuckDuckGo
     }
 }

@@ -19,7 +19,7 @@ const MAX_BYTES_PER_SANDBOX: usize = 64 << 20;
 const MAX_REPLY_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
-pub struct Approvals {
+pub(crate) struct Approvals {
     /// Oldest first.
     waiting: Mutex<Vec<WaitingCall>>,
     added: watch::Sender<()>,
@@ -72,7 +72,8 @@ impl Approvals {
     pub(crate) fn ask(
         &self,
         team: &str,
-        (approval, argument_bytes): (Approval, usize),
+        approval: Approval,
+        argument_bytes: usize,
         allow_rules: Result<Vec<String>, String>,
     ) -> Ticket<'_> {
         let (sender, receiver) = oneshot::channel();
@@ -248,7 +249,7 @@ mod tests {
             call_id: "abc".into(),
             ..Approval::default()
         };
-        let ticket = approvals.ask("a", (approval, 0), Ok(Vec::new()));
+        let ticket = approvals.ask("a", approval, 0, Ok(Vec::new()));
         assert_eq!(approve("").unwrap_err().reason, Reason::NotFound);
 
         let (answer, _) = ticket.answer(Duration::from_millis(1)).await;

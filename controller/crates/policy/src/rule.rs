@@ -10,8 +10,10 @@ use super::{
     shell::{Command, Script},
 };
 
+/// What the pattern in a tool's rules matches.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
+    /// The tool's rules take no pattern.
     Bare,
     Command,
     Path,
@@ -19,7 +21,10 @@ pub enum Kind {
     Repository,
 }
 
-/// Every built-in tool, and what its pattern is about.
+/// The name of every built-in tool, and the kind of pattern that its rules take. No custom tool may use these names.
+///
+/// Profiles are validated in crates that cannot see the tools themselves. A test in `sandboxctl-builtin` checks that this
+/// table matches them, in the same order.
 pub const TOOLS: &[(&str, Kind)] = &[
     ("bash", Kind::Command),
     ("process", Kind::Command),
@@ -78,10 +83,10 @@ pub fn is_built_in(tool: &str) -> bool {
 
 pub(super) struct Rule {
     pub text: String,
-    /// It may hold `*`, which in a rule that allows stands for no built-in tool.
+    /// The tool's name, which may hold `*`. In an allow rule, `*` matches no built-in tool.
     pub tool: String,
     pub pattern: Pattern,
-    /// It denies or asks. Such a rule reaches as far as it may be meant to, and one that allows no further than it must.
+    /// This is a deny or an ask rule. Where there is doubt, such a rule matches, and an allow rule does not.
     restricts: bool,
 }
 
@@ -103,89 +108,11 @@ impl Rule {
         restricts: bool,
         is_own: &dyn Fn(&str) -> bool,
     ) -> Result<Self, Flaw> {
-        let (name, pattern) = match text.trim().split_once('(') {
-            None => (text.trim(), None),
-            Some((name, rest)) => {
-                let unclosed = || {
-                    (
-                        "does not end in `)`".to_owned(),
-                        "write it as TOOL or TOOL(PATTERN)".to_owned(),
-                    )
-                };
-                (
-                    name,
-                    Some(rest.strip_suffix(')').ok_or_else(unclosed)?.trim()),
-                )
-            }
-        };
-        let names = || TOOLS.iter().map(|(name, _)| *name);
-        if name == "call_tool" {
-            return Err((
-                "names call_tool, which is judged as the tool that it calls".into(),
-                "name that tool".into(),
-            ));
-        }
-        let is_wide = restricts && names().any(|known| wildcard(name.split('*'), known));
-        let own = || {
-            (config::is_name(&name.replace('*', "_")) && (is_wide || is_own(name)))
-                .then_some((name, Kind::Bare))
-        };
-        let (tool, kind) = TOOLS
-            .iter()
-            .copied()
-            .find(|(known, _)| *known == name)
-            .or_else(own)
-            .ok_or_else(|| {
-                let all = || {
-                    format!(
-                        "name a tool as `sandboxctl tools` lists it, such as one of: {}",
-                        names().collect::<Vec<_>>().join(", ")
-                    )
-                };
-                (
-                    "names no tool".to_owned(),
-                    config::closest(name, names())
-                        .map_or_else(all, |near| format!("write `{near}`")),
-                )
-            })?;
-        let pattern = match (kind, pattern) {
-            (_, None) | (Kind::Command, Some("*")) => Pattern::Any,
-            (_, Some("")) => {
-                return Err((
-                    "has an empty pattern".into(),
-                    format!("write `{tool}` to mean every call"),
-                ));
-            }
-            (Kind::Bare, Some(_)) => {
-                return Err((
-                    "has a pattern, and its tool takes none".into(),
-                    format!("write `{tool}`"),
-                ));
-            }
-            (Kind::Command, Some(pattern))
-                if tool == "process"
-                    && !["list", "read", "write", "kill", "*"]
-                        .contains(&pattern.split(' ').next().unwrap_or_default()) =>
-            {
-                return Err((
-                    "names no action".into(),
-                    "start it with list, read, write or kill".into(),
-                ));
-            }
-            (Kind::Command, Some(pattern)) if pattern.ends_with(":*") && !pattern.contains(' ') => {
-                return Err((
-                    "would match no program".into(),
-                    format!("write `{tool}({} *)`", pattern.trim_end_matches(":*")),
-                ));
-            }
-            (Kind::Command, Some(pattern)) => Pattern::Command(CommandPattern::parse(pattern)?),
-            (Kind::Path, Some(pattern)) => Pattern::Path(PathPattern::parse(pattern, restricts)?),
-            (Kind::Host, Some(pattern)) => Pattern::Host(
-                pattern
-                    .parse()
-                    .map_err(|form: &str| ("is not about a host".into(), form.into()))?,
-            ),
-            (Kind::Repository, Some(pattern)) => parse_repository(tool, pattern)?,
+        let (tool, pattern) = split_rule(text.trim())?;
+        let kind = pattern_kind(tool, restricts, is_own)?;
+        let pattern = match pattern {
+            Some(pattern) => parse_pattern(tool, kind, pattern, restricts)?,
+            None => Pattern::Any,
         };
         Ok(Self {
             text: text.trim().to_owned(),
@@ -215,7 +142,7 @@ impl Rule {
         }
     }
 
-    /// Its pattern, if that is about the paths that `tool` touches. A file can be changed, or read, by several tools.
+    /// The rule's pattern, if it applies to the paths that `tool` touches. A file can be changed, or read, by several tools.
     pub(super) fn path_for(&self, tool: &str) -> Option<&PathPattern> {
         let applies = match (self.tool.as_str(), tool) {
             ("edit" | "write", "edit" | "write" | "notebook_edit")
@@ -225,22 +152,20 @@ impl Rule {
             ("read", "edit" | "notebook_edit") => self.restricts,
             (own, other) => own == other,
         };
-        if let (Pattern::Path(pattern), true) = (&self.pattern, applies) {
-            Some(pattern)
-        } else {
-            None
+        match &self.pattern {
+            Pattern::Path(pattern) if applies => Some(pattern),
+            _ => None,
         }
     }
 
     pub(super) fn command_for(&self, tool: &str) -> Option<&CommandPattern> {
-        if let (Pattern::Command(pattern), true) = (&self.pattern, self.tool == tool) {
-            Some(pattern)
-        } else {
-            None
+        match &self.pattern {
+            Pattern::Command(pattern) if self.tool == tool => Some(pattern),
+            _ => None,
         }
     }
 
-    /// For a rule that restricts: whether it is about this call.
+    /// Whether a deny or an ask rule applies to a call. It also matches a path as it was given, and any one command of a script.
     pub(super) fn catches(
         &self,
         tool: &str,
@@ -248,19 +173,25 @@ impl Rule {
         script: Option<&Script>,
         places: &Places,
     ) -> bool {
-        let by_given_path = matches!(subject, Subject::Path(given, _) if self.path_for(tool).is_some_and(|pattern| pattern.matches(&places.absolute(given), places)));
-        let by_command = |script: &Script| {
-            self.command_for(tool).is_some_and(|pattern| {
-                script
-                    .commands
-                    .iter()
-                    .any(|command| pattern.catches(command))
-            })
-        };
-        by_given_path || script.is_some_and(by_command) || self.allows(tool, subject, places)
+        if let Subject::Path(given, _) = subject
+            && let Some(pattern) = self.path_for(tool)
+            && pattern.matches(&places.absolute(given), places)
+        {
+            return true;
+        }
+        if let Some(script) = script
+            && let Some(pattern) = self.command_for(tool)
+            && script
+                .commands
+                .iter()
+                .any(|command| pattern.catches(command))
+        {
+            return true;
+        }
+        self.allows(tool, subject, places)
     }
 
-    /// Whether it matches the whole of a call. A script is matched command by command, and not here.
+    /// Whether the rule matches the whole of a call. A script is matched command by command, and not here.
     pub(super) fn allows(&self, tool: &str, subject: &Subject, places: &Places) -> bool {
         match (&self.pattern, subject) {
             (_, Subject::Path(given, resolved)) if let Some(pattern) = self.path_for(tool) => {
@@ -297,12 +228,94 @@ impl Rule {
     }
 }
 
+/// Splits `TOOL(PATTERN)` into its parts.
+fn split_rule(text: &str) -> Result<(&str, Option<&str>), Flaw> {
+    let Some((tool, rest)) = text.split_once('(') else {
+        return Ok((text, None));
+    };
+    match rest.strip_suffix(')') {
+        Some(pattern) => Ok((tool, Some(pattern.trim()))),
+        None => Err((
+            "does not end in `)`".into(),
+            "write it as TOOL or TOOL(PATTERN)".into(),
+        )),
+    }
+}
+
+/// The kind of pattern that rules for `tool` take. Fails if the name matches no tool.
+fn pattern_kind(tool: &str, restricts: bool, is_own: &dyn Fn(&str) -> bool) -> Result<Kind, Flaw> {
+    if tool == "call_tool" {
+        return Err((
+            "names call_tool, which is judged as the tool that it calls".into(),
+            "name that tool".into(),
+        ));
+    }
+    if let Some((_, kind)) = TOOLS.iter().find(|(name, _)| *name == tool) {
+        return Ok(*kind);
+    }
+    let built_in_names = || TOOLS.iter().map(|(name, _)| *name);
+    let matches_built_in =
+        restricts && built_in_names().any(|name| wildcard(tool.split('*'), name));
+    if config::is_name(&tool.replace('*', "_")) && (matches_built_in || is_own(tool)) {
+        return Ok(Kind::Bare);
+    }
+    let hint = match config::closest(tool, built_in_names()) {
+        Some(name) => format!("write `{name}`"),
+        None => format!(
+            "name a tool as `sandboxctl tools` lists it, such as one of: {}",
+            built_in_names().collect::<Vec<_>>().join(", ")
+        ),
+    };
+    Err(("names no tool".into(), hint))
+}
+
+fn parse_pattern(tool: &str, kind: Kind, pattern: &str, restricts: bool) -> Result<Pattern, Flaw> {
+    if pattern.is_empty() {
+        return Err((
+            "has an empty pattern".into(),
+            format!("write `{tool}` to mean every call"),
+        ));
+    }
+    match kind {
+        Kind::Bare => Err((
+            "has a pattern, and its tool takes none".into(),
+            format!("write `{tool}`"),
+        )),
+        Kind::Command => parse_command(tool, pattern),
+        Kind::Path => Ok(Pattern::Path(PathPattern::parse(pattern, restricts)?)),
+        Kind::Host => match pattern.parse::<HostPattern>() {
+            Ok(host) => Ok(Pattern::Host(host)),
+            Err(form) => Err(("is not about a host".into(), form.into())),
+        },
+        Kind::Repository => parse_repository(tool, pattern),
+    }
+}
+
+fn parse_command(tool: &str, pattern: &str) -> Result<Pattern, Flaw> {
+    if pattern == "*" {
+        return Ok(Pattern::Any);
+    }
+    let first_word = pattern.split(' ').next().unwrap_or_default();
+    if tool == "process" && !["list", "read", "write", "kill", "*"].contains(&first_word) {
+        return Err((
+            "names no action".into(),
+            "start it with list, read, write or kill".into(),
+        ));
+    }
+    if pattern.ends_with(":*") && !pattern.contains(' ') {
+        return Err((
+            "would match no program".into(),
+            format!("write `{tool}({} *)`", pattern.trim_end_matches(":*")),
+        ));
+    }
+    Ok(Pattern::Command(CommandPattern::parse(pattern)?))
+}
+
 fn parse_repository(tool: &str, pattern: &str) -> Result<Pattern, Flaw> {
-    let (repository, branch) = pattern
-        .split_once(':')
-        .map_or((pattern, None), |(repository, branch)| {
-            (repository, Some(branch))
-        });
+    let (repository, branch) = match pattern.split_once(':') {
+        Some((repository, branch)) => (repository, Some(branch)),
+        None => (pattern, None),
+    };
     if branch.is_some()
         && config::is_repository_pattern(repository)
         && matches!(tool, "git_clone" | "git_fetch")

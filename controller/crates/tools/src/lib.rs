@@ -1,9 +1,12 @@
-//! The tools that a model can call, and the services behind them.
+//! What a tool is, and the host's services that tools use.
 //!
-//! [`tool`] defines what a tool is. [`builtin`] holds the product's own tools, and [`declared`] builds those that a
-//! profile declares. The other modules reach forges, the web and model APIs for them.
+//! Every tool implements [`tool::Tool`], and gets a [`tool::Context`] for each call. The product's own tools are in the
+//! crate `sandboxctl-builtin`. [`declared`] builds the tools that `config.toml` declares. The core holds both kinds as
+//! [`tool::AnyTool`], and takes each call through the same checks.
+//!
+//! The other modules reach forges ([`git`]), the web ([`web`]) and model APIs ([`model`]), and search the operator's
+//! files ([`corpus`], [`rank`]).
 
-pub mod builtin;
 pub mod corpus;
 pub mod declared;
 pub mod git;

@@ -1,33 +1,42 @@
-//! Puts a catalog together, for a profile as for the library.
+//! Assembles a catalog, for a profile or for a library user.
 
 use std::sync::Arc;
 
 use sandboxctl_sandbox::Spec;
-use sandboxctl_tools::tool::{CodeModeHost, Custom, Provider};
+use sandboxctl_tools::tool::{AnyTool, BuiltIns, CodeModeHost, CustomTool, Provider};
 
-use super::{Catalog, options};
+use super::Catalog;
 
-/// What a program adds to the built-in tools of every sandbox.
-#[derive(Clone, Default)]
+/// The tools that a program gives its controller, for every sandbox.
+#[derive(Clone)]
 pub struct CatalogBuilder {
+    built_ins: BuiltIns,
     pub added: Vec<Addition>,
     pub cell_host: Option<Arc<dyn CodeModeHost>>,
 }
 
 #[derive(Clone)]
 pub enum Addition {
-    Tool(Arc<Custom>),
+    Tool(Arc<CustomTool>),
     Provider(Arc<dyn Provider>),
 }
 
 impl CatalogBuilder {
-    /// The built-in tools that `spec` turns on, and then those that were added.
-    pub fn build(self, spec: Spec) -> Catalog {
-        let mut fixed = options::built_in(&spec);
+    pub fn new(built_ins: BuiltIns) -> Self {
+        Self {
+            built_ins,
+            added: Vec::new(),
+            cell_host: None,
+        }
+    }
+
+    /// A catalog of the built-in tools that `spec` turns on, followed by the added ones.
+    pub(crate) fn build(self, spec: Spec) -> Catalog {
+        let mut fixed = (self.built_ins.tools)(&spec);
         let mut providers = Vec::new();
         for addition in self.added {
             match addition {
-                Addition::Tool(tool) => fixed.push(tool),
+                Addition::Tool(tool) => fixed.push(AnyTool::shared(tool)),
                 Addition::Provider(provider) => providers.push(provider),
             }
         }
@@ -35,6 +44,7 @@ impl CatalogBuilder {
             spec: Arc::new(spec),
             bounds: Vec::new(),
             cell_host: self.cell_host,
+            read_page: self.built_ins.read_page,
             fixed,
             providers,
             index: Default::default(),

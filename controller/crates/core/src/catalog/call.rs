@@ -1,263 +1,261 @@
-//! The path of every call: look up, validate, decide, prepare, wait for approval, run, redact, store, trim.
+//! The one path that every tool call takes. Nothing else runs a tool.
+//!
+//! | Step | Method | What can stop the call |
+//! |---|---|---|
+//! | 1 | `look_up` | The tool is unknown, hidden from this caller, or not bound |
+//! | 2 | `parse` | The input is invalid, or a profile rules it out |
+//! | 3 | `judge` | The path cannot be resolved |
+//! | 4 | `prepare` | The policy denies the call, or the tool cannot make a plan |
+//! | 5 | `wait_for_approval` | An operator denies the call, or nobody answers |
+//! | 6 | `record_start` | The history cannot be written |
+//! | 7 | `run` | |
+//! | 8 | `finish` | Nothing: every call ends with a redacted result, which is stored |
+//!
+//! Each step has a `tracing` span. Spans hold the call's ID and the tool's name, and never arguments or results, which
+//! may contain secrets.
 
-use std::{
-    panic::AssertUnwindSafe,
-    time::{Duration, Instant},
-};
+mod approval;
+mod finish;
 
-use futures_util::{FutureExt, future::OptionFuture};
+use std::{panic::AssertUnwindSafe, time::Duration};
+
+use futures_util::FutureExt;
 use sandboxctl_host::{
-    lock, stamp,
+    lock,
     store::{Entry, Status},
 };
-use sandboxctl_policy::{Decision, Effect, Held, Intent, Permit, Ruling, Subject, Verdict};
-use sandboxctl_sandbox::{Backend, Sandbox};
-use sandboxctl_tools::{
-    builtin::results::ReadToolResult,
-    tool::{Context, DEADLINE, MAX_SHOWN, Output, Safety, Tool, ToolOutcome, Via},
+use sandboxctl_policy::{Decision, Effect, Intent, Places, Ruling, Subject};
+use sandboxctl_sandbox::Sandbox;
+use sandboxctl_tools::tool::{
+    AnyTool, Clock, Context, DEFAULT_STEP_TIMEOUT, MAX_SHOWN, Output, ParsedCall, PermittedCall,
+    PreparedCall, Safety, ToolMetadata, ToolOutcome, mebibytes, names, with_timeout,
 };
 use sandboxd_proto::{
-    Failure, Reason, Result,
+    Reason, Result,
     controller::{Approval, ToolResult},
     daemon::StatRequest,
 };
-use sha2::{Digest, Sha256};
+use tracing::{Instrument, debug_span};
 
-use super::{
-    ToolSession,
-    listed::{Steps, ToolMetadata},
-    result,
-};
-use crate::{approvals, approvals::Approvals};
+use super::ToolSession;
+use crate::approvals::Approvals;
 
+/// The largest arguments of a call, in bytes.
 pub const MAX_ARGUMENTS: usize = 16 << 20;
 
 /// Whoever waits for a call.
 pub trait Caller: Send + Sync {
-    /// The call has this ID, and an idempotency key.
+    /// Reports the ID of a call that has an idempotency key.
     fn started(&self, _call_id: &str) {}
 
-    /// The call has begun to wait for an operator.
+    /// Reports that the call has begun to wait for an operator.
     fn asking(&self, approval: Approval);
 }
 
-pub struct Call<'a> {
+pub(crate) struct CallRequest<'a> {
+    pub tool_session: &'a ToolSession,
+    pub approvals: &'a Approvals,
+    pub caller: &'a dyn Caller,
+    /// The arguments as they were given. The history entry has them redacted.
+    pub arguments: &'a str,
+    /// The outermost call that waits for this one, such as a `run_code`.
+    pub root_call_id: Option<String>,
+}
+
+pub(crate) struct Call<'a> {
+    request: CallRequest<'a>,
     context: Context,
-    approvals: &'a Approvals,
-    caller: &'a dyn Caller,
+    /// The call's history entry. It names the tool, and each step adds what it decided.
     entry: Entry,
-    /// As they were given. The entry has them redacted.
-    arguments: &'a str,
-    /// It has begun to run, and can change something.
-    acting: bool,
-    /// What it has begun to change outside the sandbox.
-    publishing: Option<Safety>,
-    /// The outermost call that waits on it.
-    root: Option<String>,
-    /// A later controller could take it over from its entry alone.
-    is_plain: bool,
+    /// How many bytes of text the model gets.
+    max_shown: usize,
+    /// The tool has begun to run, and may have changed the sandbox.
+    may_have_changed_sandbox: bool,
+    /// The tool's safety, once it has begun to run and may have changed something outside the sandbox.
+    outside_change: Option<Safety>,
     /// The call named a tool that does not exist.
     unknown_tool: bool,
 }
 
 impl<'a> Call<'a> {
-    /// Makes one call and records it. Any failure is a result.
-    pub async fn make(
-        context: Context,
-        (tool_session, root): (&ToolSession, Option<String>),
-        approvals: &'a Approvals,
-        (entry, arguments): (Entry, &'a str),
-        caller: &'a dyn Caller,
-        cancelled: impl Future<Output = ()>,
-    ) -> ToolResult {
-        let oversized = arguments.len() > MAX_ARGUMENTS;
-        let mut output = Output::new(
-            &entry.id,
-            context.store.output_path(&entry.id),
-            context.secrets.redactor(),
-        );
-        let (sandbox, mut shown) = (context.sandbox.clone(), MAX_SHOWN);
-        let is_plain = context.via == Via::Model
-            && tool_session.is_of_sandbox()
-            && context.user_token.is_none();
-        let mut call = Self {
+    pub(crate) fn new(request: CallRequest<'a>, context: Context, entry: Entry) -> Self {
+        Self {
+            request,
             context,
-            approvals,
-            caller,
             entry,
-            arguments,
-            acting: false,
-            publishing: None,
-            root,
-            is_plain,
+            max_shown: MAX_SHOWN,
+            may_have_changed_sandbox: false,
+            outside_change: None,
             unknown_tool: false,
-        };
-        let steps = async {
-            if oversized {
-                return Err(result::oversized());
-            }
-            let tool = tool_session
-                .lookup(&call.entry.tool, call.context.via, || call.context.means())
-                .await?;
-            let Some(tool) = tool else {
-                let means = call.context.means()?;
-                let failure = tool_session.unknown(&call.entry.tool, &means).await;
-                call.unknown_tool = true;
-                return Err(failure);
-            };
-            (shown, call.entry.activity) = (
-                tool.conduct().shown,
-                tool.conduct()
-                    .activity
-                    .or(Some(call.context.spec.options.activity)),
-            );
-            let outcome = AssertUnwindSafe(tool.call(&mut call, &mut output))
-                .catch_unwind()
-                .await;
-            outcome.unwrap_or_else(|_| {
-                Err(Reason::Internal.because("the controller hit a bug in this call"))
-            })
-        };
+        }
+    }
+
+    /// Makes the call and records it. A failure is a result too.
+    pub(crate) async fn execute(mut self, cancelled: impl Future<Output = ()>) -> ToolResult {
+        let sandbox = self.context.sandbox.clone();
+        let mut output = Output::new(
+            &self.entry.id,
+            self.context.store.output_path(&self.entry.id),
+            self.context.secrets.redactor(),
+        );
+
         let outcome = tokio::select! {
             biased;
             () = sandbox.removed.cancelled() => Err(sandbox.gone()),
             () = cancelled => Err(Reason::Cancelled.because("the caller cancelled this call")),
-            outcome = steps => outcome,
+            outcome = self.look_up_and_run(&mut output) => outcome,
         };
-        if outcome
-            .as_ref()
-            .is_err_and(|failure| failure.reason == Reason::TimedOut)
+
+        if let Err(failure) = &outcome
+            && failure.reason == Reason::TimedOut
         {
             sandbox.end_if_hung().await;
         }
-        lock(&sandbox.news)
-            .take()
-            .into_iter()
-            .for_each(|news| output.note(format!("[Before this call, {news}]")));
+        if let Some(notice) = lock(&sandbox.news).take() {
+            output.note(format!("[Before this call, {notice}]"));
+        }
         let outcome = match outcome {
+            Ok(outcome) => Ok(outcome),
             Err(failure) => Err(sandbox.explain(failure).await),
-            done => done,
         };
-        call.finish(outcome, output, shown)
+        debug_span!("finish").in_scope(|| self.finish(outcome, output))
     }
 
-    pub(super) async fn steps<T: Steps>(
+    async fn look_up_and_run(&mut self, output: &mut Output) -> Result<ToolOutcome> {
+        let tool = self.look_up().instrument(debug_span!("look_up")).await?;
+
+        // A panic in a tool fails this one call, which is still recorded.
+        let steps = self
+            .authorize_and_run(&tool, output)
+            .instrument(debug_span!("tool", name = tool.name()));
+        match AssertUnwindSafe(steps).catch_unwind().await {
+            Ok(outcome) => outcome,
+            Err(_panic) => Err(Reason::Internal.because("the controller hit a bug in this call")),
+        }
+    }
+
+    /// Steps 2 to 7. Only a `PermittedCall` can run, and only the policy's ruling or an approval yields one.
+    async fn authorize_and_run(
         &mut self,
-        tool: &T,
+        tool: &AnyTool,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let conduct @ ToolMetadata {
-            safety, patience, ..
-        } = tool.conduct();
-        let in_bounds = self
-            .context
-            .bounds
-            .iter()
-            .try_for_each(|spec| tool.intent(self.arguments, spec).map(drop));
-        let (input, mut intent) = in_bounds
-            .and_then(|()| tool.read(self.arguments, &self.context.spec))
-            .inspect_err(|failure| {
-                if failure.reason == Reason::Denied {
-                    let entry = &mut self.entry;
-                    (entry.status, entry.decision, entry.decided_by, entry.rule) = (
-                        Status::Denied,
-                        Some("deny"),
-                        Some("policy".into()),
-                        Some("profile".into()),
-                    );
-                }
-            })?;
-        self.entry.summarize(&intent.summary);
-        self.context.sandbox.refuse_if_paused().or_else(|failure| {
-            if tool.name() == ReadToolResult::NAME {
-                Ok(())
-            } else {
-                Err(failure)
-            }
-        })?;
         let sandbox = self.context.sandbox.clone();
-        let ruling = within(
+        let metadata = tool.metadata();
+
+        let (parsed, mut intent) = debug_span!("parse").in_scope(|| self.parse(tool))?;
+
+        // Stored results can be read while the sandbox is paused.
+        if metadata.name != names::READ_TOOL_RESULT {
+            sandbox.refuse_if_paused()?;
+        }
+
+        let ruling = with_step_timeout(
             &sandbox,
-            DEADLINE,
-            self.judge(tool.name(), conduct, &mut intent),
+            DEFAULT_STEP_TIMEOUT,
+            self.judge(metadata, &mut intent),
         )
+        .instrument(debug_span!("judge"))
         .await?;
-        let verdict = ruling
-            .on(within(
-                &sandbox,
-                patience,
-                tool.prepare(input, &mut intent, &self.context),
-            ))
+
+        let prepare = parsed.prepare(&ruling, &mut intent, &self.context);
+        let prepared = with_step_timeout(&sandbox, metadata.step_timeout, prepare)
+            .instrument(debug_span!("prepare"))
             .await?;
+        // The tool may have made its summary more exact.
         self.entry.summarize(&intent.summary);
-        let permit = match verdict {
-            Verdict::Allow(permit) => permit,
-            Verdict::Ask(held) => self.ask(tool, held, ruling).await?,
-            Verdict::Deny(failure) => {
+
+        let permitted = match prepared {
+            PreparedCall::Permitted(permitted) => permitted,
+            PreparedCall::NeedsApproval(held) => {
+                self.wait_for_approval(held, ruling, metadata.step_timeout)
+                    .instrument(debug_span!("wait_for_approval"))
+                    .await?
+            }
+            PreparedCall::Denied(failure) => {
                 self.entry.status = Status::Denied;
                 return Err(failure);
             }
         };
-        // Nothing runs that is not on record.
-        self.entry.status = Status::Running;
-        self.context.store.save(&self.entry)?;
-        // After a power cut, one that is still on record as waiting would be asked about, and could run twice.
-        let publishing = Some(safety).filter(|_| {
-            conduct.outward && matches!(safety, Safety::Publish | Safety::Change | Safety::Destroy)
-        });
-        if publishing.is_some() || permit.was_approved() {
-            self.context.store.sync()?;
-        }
-        self.publishing = publishing;
-        if matches!(intent.effect, Effect::Edit | Effect::Execute) {
-            within(&sandbox, DEADLINE, self.context.daemon()).await?;
-            self.acting = true;
-        }
-        let _writing =
-            OptionFuture::from((safety == Safety::Write).then(|| self.context.sandbox.writing()))
-                .await;
-        within(
-            &sandbox,
-            tool.deadline(permit.plan()),
-            tool.run(permit, &self.context, output),
-        )
-        .await
+
+        debug_span!("record_start")
+            .in_scope(|| self.record_start(metadata, permitted.was_approved()))?;
+
+        self.run(permitted, metadata.safety, intent.effect, output)
+            .instrument(debug_span!("run"))
+            .await
     }
 
-    /// A path is judged by the file that it would really touch.
-    async fn judge(
-        &mut self,
-        tool: &str,
-        conduct: ToolMetadata,
-        intent: &mut Intent,
-    ) -> Result<Ruling> {
-        let (policy, mut places) = (self.context.policy(), self.context.sandbox.spec.places());
-        if let Subject::Path(given, resolved) = &mut intent.subject
-            && (intent.effect == Effect::Edit || policy.has_path_rules())
-        {
-            let daemon = self.context.daemon().await?;
-            let real = daemon
-                .files()
-                .stat(StatRequest {
-                    path: given.clone(),
-                })
-                .await?
-                .into_inner()
-                .resolved_path;
-            if real.len() >= libc::PATH_MAX as usize || !real.starts_with('/') {
-                return Err(Reason::InvalidInput
-                    .because(format!("{given} leads to no path that a file can have")));
+    /// Step 1: finds the tool, if this caller may call it.
+    async fn look_up(&mut self) -> Result<AnyTool> {
+        if self.request.arguments.len() > MAX_ARGUMENTS {
+            return Err(Reason::LimitExceeded
+                .because(format!(
+                    "the arguments are larger than {}",
+                    mebibytes(MAX_ARGUMENTS as u64)
+                ))
+                .hint("send a large file in parts, or with `sandboxctl cp`"));
+        }
+        let tool_session = self.request.tool_session;
+        let name = &self.entry.tool;
+        let services = &self.context.services;
+        let Some(tool) = tool_session
+            .try_find(name, self.context.via, services)
+            .await?
+        else {
+            let failure = tool_session.unknown_tool(name, services).await;
+            self.unknown_tool = true;
+            return Err(failure);
+        };
+        let metadata = tool.metadata();
+        self.max_shown = metadata.max_shown;
+        self.entry.activity = Some(
+            metadata
+                .activity
+                .unwrap_or(self.context.spec.options.activity),
+        );
+        Ok(tool)
+    }
+
+    /// Step 2: parses and validates the arguments. A profile can deny a call here, before any rule is read: for example
+    /// if it does not list the repository.
+    fn parse(&mut self, tool: &AnyTool) -> Result<(Box<dyn ParsedCall>, Intent)> {
+        let catalog = &self.request.tool_session.catalog;
+        let result = catalog.parse(tool, self.request.arguments);
+        match &result {
+            Ok((_, intent)) => self.entry.summarize(&intent.summary),
+            Err(failure) if failure.reason == Reason::Denied => {
+                self.entry.status = Status::Denied;
+                self.entry.decision = Some("deny");
+                self.entry.decided_by = Some("policy".into());
+                self.entry.rule = Some("profile".into());
             }
-            (*resolved, places) = (Some(real.into()), daemon.places());
+            Err(_) => {}
+        }
+        result
+    }
+
+    /// Step 3: gets the policy's ruling, and notes it in the history entry.
+    async fn judge(&mut self, tool: ToolMetadata<'_>, intent: &mut Intent) -> Result<Ruling> {
+        let policy = self.context.policy();
+        let mut places = self.context.sandbox.spec.places();
+        if intent.effect == Effect::Edit || policy.has_path_rules() {
+            resolve_path(&self.context, &mut intent.subject, &mut places).await?;
         }
         places.mount_rules = self.context.sandbox.mount_rules();
-        let mut ruling = conduct.tighten(policy.judge(tool, intent, &places));
+
+        let mut ruling = policy.judge(tool.name, intent, &places);
+        apply_tool_requirements(&mut ruling, tool);
+        // The call was waiting for approval when the last controller stopped. Rules added since then do not approve it.
         if self.entry.shown.is_some() {
             ruling.keep_asking();
         }
+
         self.entry.decision = Some(ruling.decision().name());
-        self.entry.decided_by =
-            Some("policy".into()).filter(|_| ruling.decision() != Decision::Ask);
+        self.entry.decided_by = match ruling.decision() {
+            Decision::Allow | Decision::Deny => Some("policy".into()),
+            Decision::Ask => None,
+        };
         self.entry.rule = Some(if ruling.rules.is_empty() {
             format!("mode {}", policy.mode())
         } else {
@@ -266,196 +264,97 @@ impl<'a> Call<'a> {
         Ok(ruling)
     }
 
-    async fn ask<T: Steps>(
-        &mut self,
-        tool: &T,
-        mut held: Held<T::Plan>,
-        ruling: Ruling,
-    ) -> Result<Permit<T::Plan>> {
-        let (detail, redactor) = (
-            within(
-                &self.context.sandbox,
-                tool.conduct().patience,
-                tool.preview(held.plan(), &self.context),
-            )
-            .await?,
-            self.context.secrets.redactor(),
-        );
-        let rules = match ruling.narrowest {
-            Ok(rules) if rules.iter().any(|rule| redactor.finds(rule.as_bytes())) => {
-                Err("the rule would hold a secret".into())
-            }
-            rules => rules.map_err(|why| redactor.text(&why).into_owned()),
-        };
-        let approval = Approval {
-            detail: redactor
-                .text(if detail.is_empty() {
-                    self.arguments
-                } else {
-                    &detail
-                })
-                .into_owned(),
-            reason: redactor.text(&ruling.why).into_owned(),
-            narrowest_rules: rules.clone().unwrap_or_default(),
-            call_id: self.entry.id.clone(),
-            sandbox: self.entry.sandbox.clone(),
-            sandbox_name: self.context.sandbox.name.clone(),
-            tool: self.entry.tool.clone(),
-            summary: self.entry.summary().to_owned(),
-            asked_ms: if self.entry.shown.is_some() {
-                self.entry.started_ms
-            } else {
-                stamp::now_ms()
-            },
-            client_may_decide: false,
-            questions: tool.questions(held.plan()),
-            parent_call_id: self.root.clone(),
-        };
-        let shown = hex::encode(
-            Sha256::new()
-                .chain_update(&approval.summary)
-                .chain_update(&approval.detail)
-                .finalize(),
-        );
-        if self
-            .entry
-            .shown
-            .as_ref()
-            .is_some_and(|earlier| *earlier != shown)
-        {
-            return Err(Reason::StaleFile
-                .because("what this call would do has changed since it asked for approval, so it did not run")
-                .hint("make the call again"));
-        }
-        // The history has the arguments redacted, and those must not be run.
-        (self.entry.status, self.entry.shown) = (
-            Status::Pending,
-            Some(shown).filter(|_| self.is_plain && self.entry.arguments() == self.arguments),
-        );
-        self.approvals.has_room(&approval, self.arguments.len())?;
+    /// Step 6: nothing runs before the history says so.
+    fn record_start(&mut self, tool: ToolMetadata<'_>, was_approved: bool) -> Result<()> {
+        self.entry.status = Status::Running;
         self.context.store.save(&self.entry)?;
-        let waited = Duration::from_millis((stamp::now_ms() - approval.asked_ms).max(0) as u64);
-        let (question, asked) = (
-            self.approvals.ask(
-                &self.entry.team,
-                (approval.clone(), self.arguments.len()),
-                rules,
-            ),
-            Instant::now(),
-        );
-        self.caller.asking(approval);
-        let (answer, by) = question
-            .answer(approvals::TIMEOUT.saturating_sub(waited))
-            .await;
-        (self.entry.decided_by, self.entry.waited) = (Some(by), asked.elapsed());
-        held.settle(answer)
-            .inspect_err(|_| self.entry.status = Status::Denied)
-    }
 
-    fn finish(
-        mut self,
-        outcome: Result<ToolOutcome>,
-        mut output: Output,
-        limit: usize,
-    ) -> ToolResult {
-        let redactor = self.context.secrets.redactor();
-        let mut outcome = outcome.map_err(|failure| redactor.failure(self.qualify(failure)));
-        outcome
-            .iter_mut()
-            .for_each(|done| redactor.json(&mut done.data));
-        match &outcome {
-            Ok(done) => self.entry.end(Status::Ok, &done.outcome),
-            Err(failure) => {
-                let status = if self.entry.status == Status::Denied {
-                    Status::Denied
-                } else {
-                    Status::Error
-                };
-                self.entry.end(status, &failure.message);
-                output.note(failure.to_string());
-            }
-        }
-        let shown = output.finish(limit);
-        let body_bytes = shown.body_bytes;
-        let mut result = result::ended(&self.entry, outcome, shown);
-        if self.unknown_tool {
-            result.data_json = result::UNKNOWN_TOOL_DATA.into();
-        }
-        self.entry.result = Some((result.clone(), body_bytes));
-        let store = &self.context.store;
-        if let Err(failure) = store.save(&self.entry).and_then(|()| {
-            if self.publishing.is_some() {
-                store.sync()
-            } else {
-                Ok(())
-            }
-        }) {
-            tracing::error!(
-                "the result of call {} was not recorded: {}",
-                self.entry.id,
-                failure.message
+        let changes_outside = tool.outward
+            && matches!(
+                tool.safety,
+                Safety::Publish | Safety::Change | Safety::Destroy
             );
-            if result
-                .error
-                .as_ref()
-                .is_none_or(|error| error.message != failure.message)
-            {
-                result.text += &format!("\n[The history lacks this result: {}]", failure.message);
-            }
+        // These entries must survive a power cut. A call that was still on record as waiting would ask again, and
+        // could run twice.
+        if changes_outside || was_approved {
+            self.context.store.sync()?;
         }
-        result
+        if changes_outside {
+            self.outside_change = Some(tool.safety);
+        }
+        Ok(())
     }
 
-    /// A change or a command that was cut off must not be reported as safe to try again. Nor can a sandbox pass its own
-    /// failure off as a decision.
-    fn qualify(&self, failure: Failure) -> Failure {
-        match failure.reason {
-            Reason::Cancelled | Reason::TimedOut if let Some(safety) = self.publishing => {
-                Reason::OutcomeUnknown
-                    .because(format!(
-                        "{}, and what it sent may have arrived",
-                        failure.message
-                    ))
-                    .hint(match safety {
-                        Safety::Publish => {
-                            "make the call again: it asks the forge first, and does nothing twice"
-                        }
-                        _ => "check what was done before you repeat it",
-                    })
-            }
-            Reason::Unavailable | Reason::TimedOut if self.acting => {
-                let of_pod = failure.hint.filter(|_| {
-                    matches!(self.context.sandbox.spec.backend, Backend::Kubernetes(_))
-                });
-                let next =
-                    of_pod.unwrap_or("it starts again with its files on the next call".into());
-                Reason::OutcomeUnknown
-                    .because(format!(
-                        "the sandbox stopped answering during the call: {}",
-                        failure.message
-                    ))
-                    .hint(format!(
-                        "{next}; check what was done before you repeat this one"
-                    ))
-            }
-            Reason::Denied if self.entry.status != Status::Denied => Failure {
-                reason: Reason::PermissionDenied,
-                ..failure
-            },
-            _ => failure,
+    /// Step 7: runs the tool.
+    async fn run(
+        &mut self,
+        permitted: Box<dyn PermittedCall>,
+        safety: Safety,
+        effect: Effect,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let sandbox = &self.context.sandbox;
+        if matches!(effect, Effect::Edit | Effect::Execute) {
+            // Connect first, so that a sandbox that fails to start is not reported as a call with an unknown outcome.
+            with_step_timeout(sandbox, DEFAULT_STEP_TIMEOUT, sandbox.daemon()).await?;
+            self.may_have_changed_sandbox = true;
         }
+        let _write_guard = match safety {
+            Safety::Write => Some(sandbox.writing().await),
+            _ => None,
+        };
+        let timeout = permitted.run_timeout();
+        with_step_timeout(sandbox, timeout, permitted.run(&self.context, output)).await
     }
 }
 
-/// Runs one step of a call. Time in which the sandbox is frozen does not count toward the deadline.
-async fn within<T>(
+/// If `subject` is a path, asks the sandbox where it leads, so that the call is judged by the file that it would really
+/// touch. `places` then become the sandbox's own, which are resolved too.
+async fn resolve_path(context: &Context, subject: &mut Subject, places: &mut Places) -> Result<()> {
+    let Subject::Path(given, resolved) = subject else {
+        return Ok(());
+    };
+    let daemon = context.daemon().await?;
+    let request = StatRequest {
+        path: given.clone(),
+    };
+    let path = daemon
+        .files()
+        .stat(request)
+        .await?
+        .into_inner()
+        .resolved_path;
+    // The daemon is not trusted.
+    if path.len() >= libc::PATH_MAX as usize || !path.starts_with('/') {
+        return Err(
+            Reason::InvalidInput.because(format!("{given} leads to no path that a file can have"))
+        );
+    }
+    *resolved = Some(path.into());
+    *places = daemon.places();
+    Ok(())
+}
+
+/// Makes a ruling stricter where the tool itself demands that. It never allows more.
+pub(super) fn apply_tool_requirements(ruling: &mut Ruling, tool: ToolMetadata<'_>) {
+    if tool.safety == Safety::Destroy {
+        ruling.narrowest =
+            Err("the tool is destructive, so only the profile's own rules can allow it".into());
+    }
+    if tool.requires_approval {
+        ruling.insist();
+    }
+}
+
+/// Time in which the sandbox is paused does not count toward the timeout.
+fn with_step_timeout<T>(
     sandbox: &Sandbox,
-    deadline: Duration,
+    timeout: Duration,
     step: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    sandbox.clock.timeout(deadline, step).await.ok_or_else(|| {
+) -> impl Future<Output = Result<T>> {
+    with_timeout(Clock::Sandbox(sandbox), timeout, step, move || {
         Reason::TimedOut
-            .because(format!("no answer came in {} seconds", deadline.as_secs()))
+            .because(format!("no answer came in {} seconds", timeout.as_secs()))
             .hint("try again with less to do")
-    })?
+    })
 }

@@ -1,118 +1,98 @@
-//! The tools that a sandbox offers, and the one path that every [`call`] of them takes.
+//! The tools that a sandbox offers, and the one path that every [`call`] takes.
 //!
-//! A [`CatalogBuilder`] makes a [`Catalog`], for a profile as for the library. A [`ToolSession`] is one model's use of a catalog: it
-//! knows which tools are bound, gives the [`listing`], and finds the tool of a call.
+//! A [`CatalogBuilder`] makes a [`Catalog`] from a spec. A [`ToolSession`] is one model's use of a catalog: it lists the
+//! tools, finds the tool of a call, and remembers which tools are *bound*. With `selection`, a model may call a tool only
+//! once a message or a search has bound it, or if the profile *pins* it. Without `selection`, every tool is pinned.
 
 mod builder;
 mod call;
-mod listed;
+mod exposure;
 mod listing;
-mod options;
 mod result;
 mod selection;
 mod tool_session;
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex},
+};
 
-use sandboxctl_config::{Selection, SelectionMode, ToolExposure, is_name, names_tool};
-use sandboxctl_policy::is_built_in;
+use sandboxctl_config::{ToolExposure, is_name};
+use sandboxctl_policy::{Intent, is_built_in};
 use sandboxctl_sandbox::Spec;
-use sandboxctl_tools::tool::{CodeModeHost, Provider, ProviderContext, Supply};
-use sandboxd_proto::{Failure, Reason};
+use sandboxctl_tools::tool::{
+    AnyTool, CodeModeHost, PageReader, ParsedCall, ProvidedTools, Provider, ProviderContext,
+};
+use sandboxd_proto::{Failure, Reason, Result};
 
+pub(crate) use self::call::{Call, CallRequest};
+use self::selection::Index;
 pub use self::{
     builder::{Addition, CatalogBuilder},
-    call::{Call, Caller, MAX_ARGUMENTS},
-    options::is_always_offered,
+    call::{Caller, MAX_ARGUMENTS},
+    exposure::is_always_offered,
     result::{cut_off, is_unknown_tool, pending, running},
     tool_session::ToolSession,
 };
-use self::{listed::Listed, selection::Index};
 
 pub struct Catalog {
     pub spec: Arc<Spec>,
-    /// See [`Context::bounds`](sandboxctl_tools::tool::Context::bounds).
-    pub bounds: Vec<Arc<Spec>>,
-    pub cell_host: Option<Arc<dyn CodeModeHost>>,
-    /// Those that never change.
-    fixed: Vec<Arc<dyn Listed>>,
+    /// In a sub-agent's catalog, the specs of the agents above it. Each of them must allow a call too.
+    pub(crate) bounds: Vec<Arc<Spec>>,
+    pub(crate) cell_host: Option<Arc<dyn CodeModeHost>>,
+    pub(crate) read_page: PageReader,
+    /// The tools that never change: the built-in ones, and those that a library user added.
+    fixed: Vec<AnyTool>,
     providers: Vec<Arc<dyn Provider>>,
-    /// The one that it last ranked by.
-    index: std::sync::Mutex<Option<Arc<Index>>>,
+    /// Keeps the latest search index alive.
+    index: Mutex<Option<Arc<Index>>>,
 }
 
 /// A catalog's tools at one moment.
 struct ToolList {
-    tools: Vec<Arc<dyn Listed>>,
-    /// Why there are not more.
-    gaps: Vec<Failure>,
+    tools: Vec<AnyTool>,
+    /// Why some tools are missing.
+    problems: Vec<Failure>,
+    /// Some tools can be listed only once a sandbox runs.
     needs_sandbox: bool,
 }
 
 impl Catalog {
-    /// Where only one is `wanted`, others may be missing.
-    async fn stock(&self, wanted: Option<&str>, means: &ProviderContext) -> ToolList {
-        let mut supply = Supply::default();
+    /// The fixed tools, and those that the providers have now. If only one is `wanted`, others may be missing.
+    async fn tools(&self, wanted: Option<&str>, services: &ProviderContext) -> ToolList {
+        let mut provided = ProvidedTools::default();
         for provider in &self.providers {
-            provider.supply(wanted, means, &mut supply).await;
+            provider.provide(wanted, services, &mut provided).await;
         }
-        let (
-            Supply {
-                tools: supplied,
-                mut gaps,
-                needs_sandbox,
-            },
-            mut tools,
-        ) = (supply, self.fixed.clone());
-        let mut taken = HashSet::<&str>::from_iter(self.fixed.iter().map(|tool| tool.name()));
-        for tool in &supplied {
-            let name = &tool.declaration.name;
-            if !self.spec.options.code_mode && self.exposure(&**tool) == ToolExposure::CodeModeOnly
-            {
-                gaps.push(Reason::Setup.because(format!(
+        let mut list = ToolList {
+            tools: self.fixed.clone(),
+            problems: provided.problems,
+            needs_sandbox: provided.needs_sandbox,
+        };
+        let mut taken: HashSet<&str> = self.fixed.iter().map(AnyTool::name).collect();
+        for custom in &provided.tools {
+            let name = &custom.declaration.name;
+            let tool = AnyTool::shared(custom.clone());
+            if !self.spec.options.code_mode && self.exposure(&tool) == ToolExposure::CodeModeOnly {
+                list.problems.push(Reason::Setup.because(format!(
                     "{name} is only for Code Mode, which was off when the profile was last loaded"
                 )));
             } else if is_name(name) && !is_built_in(name) && taken.insert(name) {
-                tools.push(tool.clone());
+                list.tools.push(tool);
             } else {
-                gaps.push(Reason::Setup.because(format!(
+                list.problems.push(Reason::Setup.because(format!(
                     "a provider's tool {name:?} is left out: its name is taken, or not valid"
                 )));
             }
         }
-        ToolList {
-            tools,
-            gaps,
-            needs_sandbox,
+        list
+    }
+
+    /// Parses a call, which must be valid under the spec of every agent above this one, and then under its own.
+    fn parse(&self, tool: &AnyTool, arguments: &str) -> Result<(Box<dyn ParsedCall>, Intent)> {
+        for ancestor in &self.bounds {
+            tool.intent(arguments, ancestor)?;
         }
-    }
-
-    fn exposure(&self, tool: &dyn Listed) -> ToolExposure {
-        let own = options::fixed_exposure(tool.name(), self.spec.options.code_mode);
-        own.or(tool.conduct().exposure)
-            .unwrap_or(self.spec.options.exposure)
-    }
-
-    /// Whether a model has it without a message or a search to bind it.
-    fn is_pinned(&self, name: &str) -> bool {
-        let pins = |pattern: &String| {
-            if pattern == Selection::BUILT_IN {
-                is_built_in(name)
-            } else {
-                names_tool(pattern, name)
-            }
-        };
-        self.narrowing().is_none_or(|selection| {
-            options::is_always_offered(name) || selection.pinned.iter().any(pins)
-        })
-    }
-
-    /// Its selection, unless that offers everything.
-    fn narrowing(&self) -> Option<&Selection> {
-        self.spec
-            .options
-            .selection
-            .as_ref()
-            .filter(|selection| selection.mode != SelectionMode::All)
+        tool.parse(arguments, &self.spec)
     }
 }

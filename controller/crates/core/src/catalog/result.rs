@@ -8,27 +8,28 @@ use sandboxd_proto::{
 };
 use serde_json::json;
 
+/// The result of a call that has ended, well or badly.
 pub(super) fn ended(
     entry: &Entry,
     outcome: Result<ToolOutcome>,
-    shown: RenderedOutput,
+    rendered: RenderedOutput,
 ) -> ToolResult {
-    let (mut done, error) = match outcome {
-        Ok(done) => (done, None),
-        Err(failure) => (ToolOutcome::new("", json!({})), Some(error(failure))),
+    let (mut outcome, error) = match outcome {
+        Ok(outcome) => (outcome, None),
+        Err(failure) => (ToolOutcome::new("", json!({})), Some(tool_error(failure))),
     };
-    if shown.dropped > 0 {
-        done.data["dropped_bytes"] = shown.dropped.into();
+    if rendered.dropped > 0 {
+        outcome.data["dropped_bytes"] = rendered.dropped.into();
     }
     ToolResult {
         call_id: entry.id.clone(),
         tool: entry.tool.clone(),
         status: entry.status.name().into(),
-        text: shown.text,
-        truncated: shown.body_bytes.is_none() || done.cut_short,
-        data_json: done.data.to_string(),
+        text: rendered.text,
+        truncated: rendered.body_bytes.is_none() || outcome.cut_short,
+        data_json: outcome.data.to_string(),
         error,
-        images: done.images,
+        images: outcome.images,
     }
 }
 
@@ -40,28 +41,26 @@ pub fn is_unknown_tool(result: &ToolResult) -> bool {
     result.error.is_some() && result.data_json == UNKNOWN_TOOL_DATA
 }
 
-/// For a caller that does not wait for the operator.
-pub fn pending(
-    Approval {
-        call_id: asking,
-        parent_call_id,
-        tool,
-        questions,
-        ..
-    }: Approval,
-) -> ToolResult {
-    let (call_id, principal, tool) = match parent_call_id {
-        Some(parent) => (parent, format!("its call of {tool}"), String::new()),
-        None => (asking.clone(), "it".into(), tool),
+/// The result for a caller that does not wait for the operator. If the approval is for a nested call, the result is
+/// about the outer call, which is the one that the caller made.
+pub fn pending(approval: Approval) -> ToolResult {
+    let approval_id = &approval.call_id;
+    let (call_id, subject, tool) = match approval.parent_call_id {
+        Some(parent) => (
+            parent,
+            format!("its call of {}", approval.tool),
+            String::new(),
+        ),
+        None => (approval_id.clone(), "it".into(), approval.tool),
     };
-    let (what, command) = if questions.is_empty() {
+    let (awaited, command) = if approval.questions.is_empty() {
         ("an operator's approval, and has not run yet", "approve")
     } else {
         ("the user's answers", "answer")
     };
     let text = format!(
-        "Call {call_id} is pending: {principal} waits for {what}. The operator's command is `sandboxctl {command} \
-         {asking}`. Do not repeat the call: read_tool_result with this call_id waits for its outcome."
+        "Call {call_id} is pending: {subject} waits for {awaited}. The operator's command is `sandboxctl {command} \
+         {approval_id}`. Do not repeat the call: read_tool_result with this call_id waits for its outcome."
     );
     ToolResult {
         call_id,
@@ -73,7 +72,7 @@ pub fn pending(
     }
 }
 
-/// For a caller that waits no longer.
+/// The result for a caller that stops waiting while the call still runs.
 pub fn running(call_id: String) -> ToolResult {
     let text = format!(
         "Call {call_id} is pending: it is still running. Do not repeat it: read_tool_result with this call_id waits for its outcome."
@@ -87,7 +86,7 @@ pub fn running(call_id: String) -> ToolResult {
     }
 }
 
-/// For a call that was open when its controller ended.
+/// The result of a call that was still open when its controller stopped.
 pub fn cut_off(entry: &HistoryEntry) -> ToolResult {
     let failure = if entry.status == Status::Pending.name() {
         Reason::Cancelled
@@ -104,24 +103,17 @@ pub fn cut_off(entry: &HistoryEntry) -> ToolResult {
         status: Status::Error.name().into(),
         text: failure.to_string(),
         data_json: "{}".into(),
-        error: Some(error(failure)),
+        error: Some(tool_error(failure)),
         ..Default::default()
     }
 }
 
-pub(super) fn oversized() -> Failure {
-    Reason::LimitExceeded
-        .because("the arguments are larger than 16 MiB")
-        .hint("send a large file in parts, or with `sandboxctl cp`")
-}
-
-fn error(
-    Failure {
+fn tool_error(failure: Failure) -> ToolError {
+    let Failure {
         reason,
         mut message,
         hint,
-    }: Failure,
-) -> ToolError {
+    } = failure;
     message.truncate(message.floor_char_boundary(MAX_SHOWN));
     ToolError {
         reason: reason.name().into(),

@@ -1,213 +1,207 @@
-//! Ranks tools by how well they fit a message.
+//! Ranks tools by how well they match a message or a query.
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
     sync::{Arc, Mutex, Weak},
 };
 
-use sandboxctl_config::{Endpoint, SelectionMode, ToolExposure};
-use sandboxctl_host::lock;
+use sandboxctl_config::SelectionMode;
+use sandboxctl_host::{lock, store::Store};
 use sandboxctl_tools::{
-    rank,
-    rank::Keywords,
-    tool::{Declaration, ProviderContext},
+    model::Model,
+    rank::{self, Keywords},
+    tool::{AnyTool, Declaration, ProviderContext, SearchResult},
 };
 use sandboxd_proto::{Failure, Result};
 use tokio::sync::OnceCell;
 
-use super::{Catalog, Listed, ToolSession, options};
+use super::{Catalog, ToolSession, is_always_offered};
 
-/// Of a long message, its start and its end count.
-const MAX_MESSAGE: usize = 1800;
+/// Only the start and the end of a longer query count.
+const MAX_QUERY_BYTES: usize = 1800;
 
-/// Every sandbox that has the same tools shares one.
+const NAME_WEIGHT: f32 = 2.0;
+const DESCRIPTION_WEIGHT: f32 = 1.0;
+const FIELD_WEIGHT: f32 = 0.5;
+
+/// The indexes that are in use. Sandboxes with the same tools share one.
 static INDEXES: Mutex<Vec<Weak<Index>>> = Mutex::new(Vec::new());
 
-pub(super) struct Index {
-    /// Of the tools, in order, and of the model.
-    digest: u64,
-    keywords: Keywords,
-    vectors: OnceCell<Vec<Vec<f32>>>,
+pub(super) struct Query<'a> {
+    pub text: &'a str,
+    /// How many tools to return at most.
+    pub max: usize,
+    pub include_pinned: bool,
 }
 
 impl ToolSession {
-    pub async fn search(
+    pub(crate) async fn search(
         &self,
-        query: &str,
-        most: usize,
-        means: &ProviderContext,
-    ) -> Result<(Vec<String>, Option<Failure>)> {
-        self.catalog
-            .rank(
-                &self.visible(means).await.tools,
-                (query, most),
-                |_| true,
-                means,
-            )
-            .await
+        text: &str,
+        max: usize,
+        services: &ProviderContext,
+    ) -> Result<SearchResult> {
+        let visible = self.visible(services).await;
+        let query = Query {
+            text,
+            max,
+            include_pinned: true,
+        };
+        self.catalog.search(&visible.tools, query, services).await
     }
 }
 
 impl Catalog {
-    /// The names of the best of those that are `wanted`. If embeddings fail in the hybrid mode, words alone decide, and the
-    /// failure comes along.
-    pub(super) async fn rank(
+    /// Finds the best matches among `tools`. If embeddings fail in the hybrid mode, keywords alone decide, and the
+    /// result has a warning.
+    pub(super) async fn search(
         &self,
-        tools: &[Arc<dyn Listed>],
-        (message, most): (&str, usize),
-        wanted: impl Fn(&str) -> bool,
-        means: &ProviderContext,
-    ) -> Result<(Vec<String>, Option<Failure>)> {
-        let is_ranked = |tool: &&Arc<dyn Listed>| {
-            !options::is_always_offered(tool.name())
-                && self.exposure(&***tool) != ToolExposure::Hidden
-        };
-        let tools = Vec::from_iter(
-            tools
-                .iter()
-                .filter(is_ranked)
-                .map(|tool| tool.declaration(&self.spec)),
-        );
-        let mode = self
-            .narrowing()
-            .map_or(SelectionMode::Keyword, |selection| selection.mode);
-        let endpoint = self
-            .spec
-            .options
-            .embeddings
-            .as_ref()
-            .filter(|_| mode != SelectionMode::Keyword);
-        let (index, message) = (
-            self.index(
-                &tools,
-                endpoint.map(|endpoint| means.model(endpoint).identity()),
-            ),
-            ends_of(message, means),
-        );
-        let (by_words, mut gap) = (index.keywords.scores(&message), None);
-        let by_meaning = match endpoint.filter(|_| !message.trim().is_empty()) {
-            None => None,
-            Some(endpoint) => {
-                match means
-                    .model(endpoint)
-                    .promptly(index.likeness(&tools, &message, endpoint, means))
-                    .await
-                {
-                    Err(failure) if mode == SelectionMode::Hybrid => {
-                        gap = Some(Failure {
-                            message: format!("only keywords chose the tools: {}", failure.message),
-                            ..failure
-                        });
-                        None
-                    }
-                    scores => Some(scores?),
-                }
+        tools: &[AnyTool],
+        query: Query<'_>,
+        services: &ProviderContext,
+    ) -> Result<SearchResult> {
+        let mut candidates = Vec::new();
+        for tool in tools {
+            if !is_always_offered(tool.name()) && !self.is_hidden(tool) {
+                candidates.push(tool.declaration(&self.spec));
             }
+        }
+        let mode = match self.active_selection() {
+            Some(selection) => selection.mode,
+            None => SelectionMode::Keyword,
         };
-        let (scores, least) = match by_meaning {
-            Some(by_meaning) if mode == SelectionMode::Hybrid => {
-                (rank::blend(&by_words, &by_meaning), f32::MIN)
-            }
-            Some(by_meaning) => (by_meaning, f32::MIN),
-            None => (by_words, 0.0),
+        let client = services.model_client()?;
+        let model = match &self.spec.options.embeddings {
+            Some(endpoint) if mode != SelectionMode::Keyword => Some(client.model(endpoint)),
+            _ => None,
         };
-        let fitting = scores
-            .into_iter()
-            .enumerate()
-            .filter(|(place, score)| *score > least && wanted(&tools[*place].name));
-        Ok((
-            rank::best(fitting, most)
-                .into_iter()
-                .map(|place| tools[place].name.clone())
-                .collect(),
-            gap,
-        ))
-    }
+        let index = Index::shared(&candidates, model.as_ref());
+        *lock(&self.index) = Some(index.clone());
+        // Redact first, since a secret that was cut in half would not be found.
+        let text = shorten(&services.secrets.redactor().text(query.text));
 
-    fn index(&self, tools: &[Arc<Declaration>], model: Option<String>) -> Arc<Index> {
-        let mut hasher = DefaultHasher::new();
-        (model, Vec::from_iter(tools.iter().map(|tool| tool.digest))).hash(&mut hasher);
-        let digest = hasher.finish();
-        let known = lock(&INDEXES)
-            .iter()
-            .filter_map(Weak::upgrade)
-            .find(|index| index.digest == digest);
-        let index = known.unwrap_or_else(|| {
-            let mut keywords = Keywords::default();
-            for tool in tools {
-                let fields = fields(tool).flat_map(|(name, field)| {
-                    [
-                        name.as_str(),
-                        field["description"].as_str().unwrap_or_default(),
-                    ]
-                });
-                keywords.add(
-                    [(tool.name.as_str(), 2.0), (&tool.description, 1.0)]
-                        .into_iter()
-                        .chain(fields.map(|text| (text, 0.5))),
-                );
+        // By keywords alone, a tool must share a word with the query. With embeddings, every tool has a rank.
+        let mut scores = index.keywords.scores(&text);
+        let mut threshold = 0.0;
+        let mut warning = None;
+        if let Some(model) = &model
+            && !text.trim().is_empty()
+        {
+            let similarities = index.similarities(&candidates, &text, model, &services.store);
+            match model.promptly(similarities).await {
+                Ok(similarities) => {
+                    scores = match mode {
+                        SelectionMode::Hybrid => rank::blend(&scores, &similarities),
+                        _ => similarities,
+                    };
+                    threshold = f32::MIN;
+                }
+                Err(failure) if mode == SelectionMode::Hybrid => {
+                    warning = Some(Failure {
+                        message: format!("only keywords chose the tools: {}", failure.message),
+                        ..failure
+                    });
+                }
+                Err(failure) => return Err(failure),
             }
-            let (index, mut all) = (
-                Arc::new(Index {
-                    digest,
-                    keywords,
-                    vectors: OnceCell::new(),
-                }),
-                lock(&INDEXES),
-            );
-            all.retain(|index| index.strong_count() > 0);
-            all.push(Arc::downgrade(&index));
-            index
+        }
+
+        let matches = scores.into_iter().enumerate().filter(|&(position, score)| {
+            score > threshold
+                && (query.include_pinned || !self.is_pinned(&candidates[position].name))
         });
-        lock(&self.index).insert(index).clone()
+        let mut names = Vec::new();
+        for position in rank::best(matches, query.max) {
+            names.push(candidates[position].name.clone());
+        }
+        Ok(SearchResult { names, warning })
     }
+}
+
+/// A search index of one list of tools.
+pub(super) struct Index {
+    /// A hash of the embedding model and of the tools, in order.
+    digest: u64,
+    keywords: Keywords,
+    /// The embedding of each tool, computed at the first search that needs them.
+    vectors: OnceCell<Vec<Vec<f32>>>,
 }
 
 impl Index {
-    async fn likeness(
+    /// The index of these tools, which is built unless another catalog has it.
+    fn shared(tools: &[Arc<Declaration>], model: Option<&Model<'_>>) -> Arc<Self> {
+        let mut hasher = DefaultHasher::new();
+        model.map(Model::identity).hash(&mut hasher);
+        for tool in tools {
+            tool.digest.hash(&mut hasher);
+        }
+        let digest = hasher.finish();
+        for index in lock(&INDEXES).iter().filter_map(Weak::upgrade) {
+            if index.digest == digest {
+                return index;
+            }
+        }
+
+        let index = Arc::new(Self {
+            digest,
+            keywords: index_keywords(tools),
+            vectors: OnceCell::new(),
+        });
+        let mut indexes = lock(&INDEXES);
+        indexes.retain(|index| index.strong_count() > 0);
+        indexes.push(Arc::downgrade(&index));
+        index
+    }
+
+    /// How similar each tool's embedding is to that of `query`.
+    async fn similarities(
         &self,
         tools: &[Arc<Declaration>],
-        message: &str,
-        endpoint: &Endpoint,
-        means: &ProviderContext,
+        query: &str,
+        model: &Model<'_>,
+        store: &Store,
     ) -> Result<Vec<f32>> {
-        let model = means.model(endpoint);
-        let embed = async || {
-            let texts = Vec::from_iter(tools.iter().map(|tool| in_words(tool)));
-            model
-                .embed_once(
-                    &Vec::from_iter(texts.iter().map(String::as_str)),
-                    &means.store,
-                )
-                .await
+        let embed_tools = async || {
+            let texts: Vec<String> = tools.iter().map(|tool| embedding_text(tool)).collect();
+            let texts: Vec<&str> = texts.iter().map(String::as_str).collect();
+            model.embed_once(&texts, store).await
         };
-        let (vectors, asked) = (
-            self.vectors.get_or_try_init(embed).await?,
-            model.embed(&[message]).await?.concat(),
-        );
-        model.compare(&asked, vectors)
+        let tool_vectors = self.vectors.get_or_try_init(embed_tools).await?;
+        let query_vector = model.embed(&[query]).await?.concat();
+        model.compare(&query_vector, tool_vectors)
     }
 }
 
-fn fields(tool: &Declaration) -> impl Iterator<Item = (&String, &serde_json::Value)> {
-    tool.input["properties"].as_object().into_iter().flatten()
-}
-
-/// What is embedded of a tool.
-fn in_words(tool: &Declaration) -> String {
-    let fields = Vec::from_iter(fields(tool).map(|(name, _)| name.as_str())).join(", ");
-    format!("{}: {} {fields}", tool.name, tool.description).replace('_', " ")
-}
-
-fn ends_of(message: &str, means: &ProviderContext) -> String {
-    // A secret must be found before a cut can halve it.
-    let message = means.secrets.redactor().text(message);
-    if message.len() <= MAX_MESSAGE {
-        return message.into_owned();
+fn index_keywords(tools: &[Arc<Declaration>]) -> Keywords {
+    let mut keywords = Keywords::default();
+    for tool in tools {
+        let mut texts = vec![
+            (tool.name.as_str(), NAME_WEIGHT),
+            (tool.description.as_str(), DESCRIPTION_WEIGHT),
+        ];
+        for (name, field) in tool.input_fields() {
+            texts.push((name, FIELD_WEIGHT));
+            texts.push((
+                field["description"].as_str().unwrap_or_default(),
+                FIELD_WEIGHT,
+            ));
+        }
+        keywords.add(texts);
     }
-    let (head, tail) = (
-        message.floor_char_boundary(MAX_MESSAGE / 2),
-        message.ceil_char_boundary(message.len() - MAX_MESSAGE / 2),
-    );
-    format!("{}\n{}", &message[..head], &message[tail..])
+    keywords
+}
+
+fn embedding_text(tool: &Declaration) -> String {
+    let fields: Vec<&str> = tool.input_fields().map(|(name, _)| name.as_str()).collect();
+    format!("{}: {} {}", tool.name, tool.description, fields.join(", ")).replace('_', " ")
+}
+
+/// Cuts the middle out of a long query.
+fn shorten(query: &str) -> String {
+    if query.len() <= MAX_QUERY_BYTES {
+        return query.to_owned();
+    }
+    let head_end = query.floor_char_boundary(MAX_QUERY_BYTES / 2);
+    let tail_start = query.ceil_char_boundary(query.len() - MAX_QUERY_BYTES / 2);
+    format!("{}\n{}", &query[..head_end], &query[tail_start..])
 }

@@ -1,289 +1,314 @@
-//! One model's use of a catalog.
+//! One model's use of a catalog: which tools it has bound, and which it may call.
 
 use std::{
     collections::BTreeSet,
     sync::{Arc, Mutex},
 };
 
-use sandboxctl_config as config;
-use sandboxctl_config::{JOINT, ToolExposure};
+use sandboxctl_config::{self as config, JOINT};
 use sandboxctl_host::{
     lock,
     store::{Notes, Store},
 };
 use sandboxctl_policy::{Policy, Ruling};
-use sandboxctl_tools::{
-    builtin::selection::CallTool,
-    tool::{Offer, ProviderContext, Tool, Via},
-};
+use sandboxctl_tools::tool::{AnyTool, CallToolInput, ProviderContext, Via, VisibleTool, names};
 use sandboxd_proto::{Failure, Reason, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Catalog, Listed, ToolList};
+use super::{Catalog, ToolList, call::apply_tool_requirements};
 
-/// Older ones can still be called, but are no longer listed.
+/// How many tools from searches are listed. Older ones can still be called.
 const MAX_SEARCHED: usize = 20;
-/// How many names an error lists.
-const MAX_NAMED: usize = 50;
+const MAX_NAMES_IN_HINT: usize = 50;
 
 pub struct ToolSession {
     pub catalog: Arc<Catalog>,
     pub(super) bound: Mutex<Bound>,
-    /// The sandbox with which `bound` is stored.
-    home: Option<(Arc<Store>, String)>,
+    /// Where `bound` is stored, if this is a sandbox's own session.
+    storage: Option<Storage>,
 }
 
-/// It is stored as JSON, so a change here is a change of format.
+struct Storage {
+    store: Arc<Store>,
+    sandbox_id: String,
+}
+
+/// The names of the bound tools. This is stored as JSON, so a change here is a change of format.
 #[derive(Clone, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default)]
 pub(super) struct Bound {
-    /// What a model has once been given, it may go on calling.
+    /// Every tool that was ever bound. A model may go on calling a tool that it was once given.
     pub ever: BTreeSet<String>,
-    /// By the latest message.
+    /// The tools that the latest message selected.
     pub selected: Vec<String>,
-    /// Oldest first.
+    /// The tools that searches bound, oldest first.
     pub searched: Vec<String>,
 }
 
 impl ToolSession {
-    /// One that nothing remembers.
-    pub fn new(catalog: Arc<Catalog>) -> Self {
+    /// A session that lives only in memory.
+    pub(crate) fn new(catalog: Arc<Catalog>) -> Self {
         Self {
             catalog,
             bound: Mutex::default(),
-            home: None,
+            storage: None,
         }
     }
 
-    pub fn of_sandbox(catalog: Catalog, store: &Arc<Store>, id: &str) -> Result<Self> {
-        let stored = if catalog.narrowing().is_some() {
-            serde_json::from_str(&store.notes(id, Notes::Bound)?).ok()
-        } else {
-            None
-        };
+    /// A sandbox's own session, whose bound tools survive a restart.
+    pub(crate) fn of_sandbox(
+        catalog: Catalog,
+        store: &Arc<Store>,
+        sandbox_id: &str,
+    ) -> Result<Self> {
+        let mut bound = Bound::default();
+        if catalog.active_selection().is_some() {
+            bound =
+                serde_json::from_str(&store.notes(sandbox_id, Notes::Bound)?).unwrap_or_default();
+        }
         Ok(Self {
             catalog: Arc::new(catalog),
-            bound: Mutex::new(stored.unwrap_or_default()),
-            home: Some((store.clone(), id.into())),
+            bound: Mutex::new(bound),
+            storage: Some(Storage {
+                store: store.clone(),
+                sandbox_id: sandbox_id.into(),
+            }),
         })
     }
 
-    pub(super) fn is_of_sandbox(&self) -> bool {
-        self.home.is_some()
+    pub(super) fn is_stored(&self) -> bool {
+        self.storage.is_some()
     }
 
-    pub fn bind(&self, names: &[String]) -> Result<()> {
-        self.change(|bound| {
+    /// Binds the tools that a search found.
+    pub(crate) fn bind(&self, names: &[String]) -> Result<()> {
+        self.update_bound(|bound| {
             bound.searched.retain(|name| !names.contains(name));
-            bound.searched.extend(
-                names
-                    .iter()
-                    .filter(|name| !self.catalog.is_pinned(name))
-                    .cloned(),
-            );
-            bound.searched.drain(
-                ..bound
-                    .searched
-                    .len()
-                    .saturating_sub(MAX_SEARCHED.max(names.len())),
-            );
-        })
-        .map(drop)
+            for name in names {
+                if !self.catalog.is_pinned(name) {
+                    bound.searched.push(name.clone());
+                }
+            }
+            let keep = MAX_SEARCHED.max(names.len());
+            let excess = bound.searched.len().saturating_sub(keep);
+            bound.searched.drain(..excess);
+        })?;
+        Ok(())
     }
 
-    /// Returns how it stands then.
-    pub(super) fn change(&self, change: impl FnOnce(&mut Bound)) -> Result<Bound> {
+    /// Applies `update`, and returns the new state. Nothing changes if that cannot be stored.
+    pub(super) fn update_bound(&self, update: impl FnOnce(&mut Bound)) -> Result<Bound> {
         let mut bound = lock(&self.bound);
-        let mut changed = bound.clone();
-        change(&mut changed);
-        changed
-            .ever
-            .extend(changed.selected.iter().chain(&changed.searched).cloned());
-        if let Some((store, id)) = self.home.as_ref().filter(|_| changed != *bound) {
-            store.set_notes(id, Notes::Bound, &json!(changed).to_string())?;
+        let mut updated = bound.clone();
+        update(&mut updated);
+        updated.ever.extend(updated.selected.iter().cloned());
+        updated.ever.extend(updated.searched.iter().cloned());
+        if let Some(Storage { store, sandbox_id }) = &self.storage
+            && updated != *bound
+        {
+            store.set_notes(sandbox_id, Notes::Bound, &json!(updated).to_string())?;
         }
-        bound.clone_from(&changed);
-        Ok(changed)
+        bound.clone_from(&updated);
+        Ok(updated)
     }
 
     pub(super) fn is_bound(&self, name: &str) -> bool {
         self.catalog.is_pinned(name) || lock(&self.bound).ever.contains(name)
     }
 
-    /// What a model may know of.
-    pub(super) async fn visible(&self, means: &ProviderContext) -> ToolList {
-        let mut stock = self.catalog.stock(None, means).await;
-        stock
-            .tools
-            .retain(|tool| self.catalog.exposure(&**tool) != ToolExposure::Hidden);
-        stock
+    /// The tools that a model may know of.
+    pub(super) async fn visible(&self, services: &ProviderContext) -> ToolList {
+        let mut list = self.catalog.tools(None, services).await;
+        list.tools.retain(|tool| !self.catalog.is_hidden(tool));
+        list
     }
 
-    pub async fn offers(&self, means: &ProviderContext) -> (Vec<Offer>, Vec<Failure>) {
-        let ToolList { tools, gaps, .. } = self.visible(means).await;
-        let offer = |tool: &Arc<dyn Listed>| Offer {
-            declaration: tool.declaration(&self.catalog.spec),
-            exposure: self.catalog.exposure(&**tool),
-            is_bound: self.is_bound(tool.name()),
-        };
-        (tools.iter().map(offer).collect(), gaps)
+    /// The tools that a model may know of, and the reasons why some may be missing.
+    pub(crate) async fn visible_tools(
+        &self,
+        services: &ProviderContext,
+    ) -> (Vec<VisibleTool>, Vec<Failure>) {
+        let list = self.visible(services).await;
+        let mut tools = Vec::new();
+        for tool in &list.tools {
+            tools.push(VisibleTool {
+                declaration: tool.declaration(&self.catalog.spec),
+                exposure: self.catalog.exposure(tool),
+                is_bound: self.is_bound(tool.name()),
+            });
+        }
+        (tools, list.problems)
     }
 
-    /// A call of `call_tool` is one of the tool that it names.
-    pub fn open(&self, tool: &str, arguments: &str) -> Option<(String, String)> {
-        (tool == CallTool::NAME && self.catalog.spec.options.selection.is_some())
-            .then(|| CallTool::open(arguments))?
+    /// For a valid call of `call_tool`, the name and the arguments of the inner call, which takes its place.
+    pub(crate) fn open(&self, tool: &str, arguments: &str) -> Option<(String, String)> {
+        if tool != names::CALL_TOOL || self.catalog.spec.options.selection.is_none() {
+            return None;
+        }
+        CallToolInput::inner_call(arguments)
     }
 
-    /// `means` are needed only for a tool that is not fixed.
+    /// Finds a tool, and fails unless this kind of caller may call it.
     pub(super) async fn find(
         &self,
         name: &str,
         via: Via,
-        means: impl Fn() -> Result<ProviderContext>,
-    ) -> Result<Arc<dyn Listed>> {
-        match self.lookup(name, via, &means).await? {
+        services: &ProviderContext,
+    ) -> Result<AnyTool> {
+        match self.try_find(name, via, services).await? {
             Some(tool) => Ok(tool),
-            None => Err(self.unknown(name, &means()?).await),
+            None => Err(self.unknown_tool(name, services).await),
         }
     }
 
-    /// Like `find`, but returns `None` if no tool has this name.
-    pub(super) async fn lookup(
+    /// Like `find`, but returns `None` if no tool has this name. A provider's failure is still an error.
+    pub(super) async fn try_find(
         &self,
         name: &str,
         via: Via,
-        means: impl Fn() -> Result<ProviderContext>,
-    ) -> Result<Option<Arc<dyn Listed>>> {
-        let catalog = &self.catalog;
-        let (found, gaps) = match catalog.fixed.iter().find(|tool| tool.name() == name) {
-            Some(tool) => (Some(tool.clone()), Vec::new()),
-            None => {
-                let ToolList { tools, gaps, .. } = catalog.stock(Some(name), &means()?).await;
-                (tools.into_iter().find(|tool| tool.name() == name), gaps)
+        services: &ProviderContext,
+    ) -> Result<Option<AnyTool>> {
+        let (found, problems) = self.look_up(name, services).await;
+        match found {
+            // Exposure and selection do not apply to the host.
+            Some(tool) if via == Via::Host => Ok(Some(tool)),
+            Some(tool) if !self.catalog.is_hidden(&tool) => {
+                self.check_callable(&tool, via)?;
+                Ok(Some(tool))
             }
-        };
-        let Some(tool) = found
-            .filter(|tool| via == Via::Host || catalog.exposure(&**tool) != ToolExposure::Hidden)
-        else {
-            return match gaps.into_iter().next() {
-                Some(gap) => Err(Failure {
-                    message: format!("cannot call {name:.80}: {}", gap.message),
-                    ..gap
+            // To a model, a hidden tool looks like one that does not exist.
+            _ => match problems.into_iter().next() {
+                Some(problem) => Err(Failure {
+                    message: format!("cannot call {name:.80}: {}", problem.message),
+                    ..problem
                 }),
                 None => Ok(None),
-            };
-        };
-        let misplaced = |problem: &str, hint: String| {
-            Err(Reason::InvalidInput
-                .because(format!("{name} {problem}"))
-                .hint(hint))
-        };
-        match (via, catalog.exposure(&*tool)) {
-            (Via::Host, _) => Ok(Some(tool)),
-            (Via::Model, exposure) if !exposure.is_direct() => misplaced(
-                "can be called only from a cell",
-                format!("use run_code, with `await tools.{name}(...)`"),
-            ),
-            (Via::Cell, exposure) if !exposure.is_in_code() => {
-                misplaced("cannot be called from a cell", "call it by itself".into())
-            }
-            _ if self.is_bound(name) => Ok(Some(tool)),
-            _ => Err(Reason::NotBound
+            },
+        }
+    }
+
+    /// The tool of that name, and the reasons why it may be missing. Providers are asked only if no fixed tool has the name.
+    async fn look_up(
+        &self,
+        name: &str,
+        services: &ProviderContext,
+    ) -> (Option<AnyTool>, Vec<Failure>) {
+        if let Some(tool) = self.catalog.fixed.iter().find(|tool| tool.name() == name) {
+            return (Some(tool.clone()), Vec::new());
+        }
+        let list = self.catalog.tools(Some(name), services).await;
+        let tool = list.tools.into_iter().find(|tool| tool.name() == name);
+        (tool, list.problems)
+    }
+
+    /// Applies exposure and selection to a call by a model or a cell.
+    fn check_callable(&self, tool: &AnyTool, via: Via) -> Result<()> {
+        let name = tool.name();
+        let exposure = self.catalog.exposure(tool);
+        if via == Via::Model && !exposure.is_direct() {
+            return Err(Reason::InvalidInput
+                .because(format!("{name} can be called only from a cell"))
+                .hint(format!("use run_code, with `await tools.{name}(...)`")));
+        }
+        if via == Via::Cell && !exposure.is_in_code() {
+            return Err(Reason::InvalidInput
+                .because(format!("{name} cannot be called from a cell"))
+                .hint("call it by itself"));
+        }
+        if !self.is_bound(name) {
+            return Err(Reason::NotBound
                 .because(format!("the tool {name} is not bound, so nothing has run"))
                 .hint(format!(
                     "bind it first, with search_tools {}",
                     json!({"names": [name]})
-                ))),
+                )));
         }
+        Ok(())
     }
 
-    pub(super) async fn unknown(&self, name: &str, means: &ProviderContext) -> Failure {
-        let tools = self.visible(means).await.tools;
-        let guess = tools
-            .iter()
-            .map(|tool| tool.name())
-            .find(|own| own.split_once(JOINT).is_some_and(|(_, own)| own == name))
-            .or_else(|| config::closest(name, tools.iter().map(|tool| tool.name())))
-            .map(|name| format!("did you mean {name}? "));
-        let bound = Vec::from_iter(
-            tools
-                .iter()
-                .map(|tool| tool.name())
-                .filter(|name| self.is_bound(name)),
-        );
-        let more = if tools.len() > MAX_NAMED.min(bound.len()) {
-            ", and more"
-        } else {
-            ""
-        };
-        let hint = format!(
-            "{}the tools are: {}{more}",
-            guess.unwrap_or_default(),
-            bound[..MAX_NAMED.min(bound.len())].join(", ")
-        );
+    pub(super) async fn unknown_tool(&self, name: &str, services: &ProviderContext) -> Failure {
+        let tools = self.visible(services).await.tools;
+        let visible: Vec<&str> = tools.iter().map(AnyTool::name).collect();
+        let mut hint = String::new();
+        if let Some(suggestion) = suggest(name, &visible) {
+            hint = format!("did you mean {suggestion}? ");
+        }
+        let mut listed = visible.clone();
+        listed.retain(|name| self.is_bound(name));
+        listed.truncate(MAX_NAMES_IN_HINT);
+        hint += &format!("the tools are: {}", listed.join(", "));
+        if visible.len() > listed.len() {
+            hint += ", and more";
+        }
         Reason::NotFound
             .because(format!("there is no tool {name:?} here"))
             .hint(hint)
     }
 
-    /// What the history will say of a model's call. For one that cannot be made, its arguments.
-    pub async fn summary(&self, tool: &str, arguments: &str, means: &ProviderContext) -> String {
-        let tool = self
-            .find(tool, Via::Model, || {
-                Ok(ProviderContext {
-                    may_dial: false,
-                    ..means.clone()
-                })
-            })
-            .await;
+    /// The summary that the history will have for a model's call. For an invalid call, its arguments.
+    pub(crate) async fn summary(
+        &self,
+        tool: &str,
+        arguments: &str,
+        services: &ProviderContext,
+    ) -> String {
+        let offline = ProviderContext {
+            may_dial: false,
+            ..services.clone()
+        };
+        let tool = self.find(tool, Via::Model, &offline).await;
         let intent = tool.and_then(|tool| tool.intent(arguments, &self.catalog.spec));
-        format!(
-            "{:.200}",
-            means
-                .secrets
-                .redactor()
-                .text(intent.as_ref().map_or(arguments, |intent| &intent.summary))
-        )
+        let summary = match &intent {
+            Ok(intent) => &intent.summary,
+            Err(_) => arguments,
+        };
+        format!("{:.200}", services.secrets.redactor().text(summary))
     }
 
-    /// What `policy` would make of a call, with its paths taken as they are written.
+    /// How `policy` would rule on a call. Nothing runs, so paths are taken as they are written.
     pub async fn check(
         &self,
         policy: &Policy,
         tool: &str,
         arguments: &str,
-        means: &ProviderContext,
+        services: &ProviderContext,
     ) -> Result<Ruling> {
         let (name, arguments) = self
             .open(tool, arguments)
             .unwrap_or_else(|| (tool.into(), arguments.into()));
-        let (tool, spec) = (
-            self.find(&name, Via::Host, || {
-                Ok(ProviderContext {
-                    may_dial: false,
-                    is_for_host: true,
-                    ..means.clone()
-                })
-            })
-            .await?,
-            &self.catalog.spec,
-        );
-        match tool.intent(&arguments, spec) {
+        let offline = ProviderContext {
+            may_dial: false,
+            is_for_host: true,
+            ..services.clone()
+        };
+        let tool = self.find(&name, Via::Host, &offline).await?;
+        let intent = match tool.intent(&arguments, &self.catalog.spec) {
+            Ok(intent) => intent,
             Err(failure) if matches!(failure.reason, Reason::Denied | Reason::BlockedAddress) => {
-                Ok(Ruling::refusal(failure.message))
+                return Ok(Ruling::refusal(failure.message));
             }
-            intent => {
-                let mut places = spec.places();
-                places.mount_rules = means
-                    .sandbox
-                    .as_ref()
-                    .and_then(|sandbox| sandbox.mount_rules());
-                Ok(tool
-                    .conduct()
-                    .tighten(policy.judge(&name, &intent?, &places)))
-            }
+            Err(failure) => return Err(failure),
+        };
+        let mut places = self.catalog.spec.places();
+        places.mount_rules = services
+            .scope
+            .sandbox()
+            .and_then(|sandbox| sandbox.mount_rules());
+        let mut ruling = policy.judge(&name, &intent, &places);
+        apply_tool_requirements(&mut ruling, tool.metadata());
+        Ok(ruling)
+    }
+}
+
+/// The tool that `name` probably meant: one that has the name after its provider's prefix, or else the closest spelling.
+fn suggest<'a>(name: &str, tools: &[&'a str]) -> Option<&'a str> {
+    for tool in tools {
+        if let Some((_provider, unprefixed)) = tool.split_once(JOINT)
+            && unprefixed == name
+        {
+            return Some(tool);
         }
     }
+    config::closest(name, tools.iter().copied())
 }

@@ -1,59 +1,77 @@
-//! Who makes a call and from where, and how that call reaches the other tools.
+//! Who makes a call, and how that becomes the [`Context`] that the tool sees.
 
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use sandboxctl_host::{principal::Principal, progress::ProgressReporter, secrets::EphemeralSecret};
+use sandboxctl_host::{
+    principal::Principal, progress::ProgressReporter, secrets::EphemeralSecret, store::Entry,
+};
 use sandboxctl_policy::Policy;
 use sandboxctl_sandbox::Sandbox;
-use sandboxctl_tools::tool::{CodeModeHost, Context, Offer, ProviderContext, Toolbox, Via};
+use sandboxctl_tools::tool::{
+    CodeModeHost, Context, PageReader, ProviderContext, SearchResult, ToolScope, Toolbox, Via,
+    VisibleTool,
+};
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{Approval, ToolResult},
 };
 use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
 
 use super::{Controller, agent::Agent};
-use crate::catalog::{Caller, ToolSession};
+use crate::catalog::{Call, CallRequest, Caller, ToolSession};
 
+/// Who makes calls, and in which sandbox. Front ends and the agent loop fill this in. A tool never sees it.
 #[derive(Clone)]
-pub struct CallOrigin {
+pub(crate) struct CallOrigin {
     pub principal: Principal,
     pub sandbox: Arc<Sandbox>,
     pub tool_session: Arc<ToolSession>,
     pub via: Via,
-    /// A call of the host waits on it.
+    /// One of the calls in `lineage` was made by the host.
     pub is_for_host: bool,
     pub user_token: Option<Arc<EphemeralSecret>>,
     pub caller: Arc<dyn Caller>,
     pub progress: ProgressReporter,
-    /// The calls that wait on this one, outermost first.
+    /// The IDs of the calls that wait for this one, outermost first.
     pub lineage: Vec<String>,
-    /// Absent where the model is not this controller's to run.
+    /// The agent that makes the call, if this controller runs the model.
     pub agent: Option<Arc<Agent>>,
 }
 
 impl CallOrigin {
-    /// As it is now.
+    /// The current policy: the agent's, or else the sandbox's.
     pub(super) fn policy(&self) -> Arc<Policy> {
-        self.agent
-            .as_ref()
-            .map_or_else(|| self.sandbox.policy(), |agent| agent.policy())
+        match &self.agent {
+            Some(agent) => agent.policy(),
+            None => self.sandbox.policy(),
+        }
+    }
+
+    /// The origin of the calls that the call `call_id` makes in turn.
+    fn nested(&self, call_id: &str) -> Self {
+        let mut nested = self.clone();
+        nested.via = Via::Cell;
+        nested.is_for_host = self.is_for_host || self.via == Via::Host;
+        nested.lineage.push(call_id.into());
+        nested
     }
 }
 
-struct Nobody;
+/// A caller that ignores notifications.
+struct SilentCaller;
 
-impl Caller for Nobody {
+impl Caller for SilentCaller {
     fn asking(&self, _: Approval) {}
 }
 
-/// The toolbox of one call. Its asker is that of the calls which this one makes.
+/// The [`Toolbox`] of one call: the controller, and the origin of that call's nested calls.
 pub(super) struct Inner(pub Arc<Controller>, pub CallOrigin);
 
 impl Controller {
-    /// A sandbox's own model, with nobody listening.
-    pub fn call_origin(
+    /// The default origin: the sandbox's own model, with nobody listening for progress or approvals.
+    pub(crate) fn call_origin(
         self: &Arc<Self>,
         principal: &Principal,
         sandbox: &Arc<Sandbox>,
@@ -65,53 +83,70 @@ impl Controller {
             via: Via::Model,
             is_for_host: false,
             user_token: None,
-            caller: Arc::new(Nobody),
+            caller: Arc::new(SilentCaller),
             progress: ProgressReporter::new(|_| {}),
             lineage: Vec::new(),
             agent: None,
         })
     }
 
-    pub(super) fn context(self: &Arc<Self>, call_origin: &CallOrigin, call_id: &str) -> Context {
-        let mut inner = CallOrigin {
-            via: Via::Cell,
-            is_for_host: call_origin.is_for_host || call_origin.via == Via::Host,
-            ..call_origin.clone()
+    /// Sets up the call that `entry` names, for [`Call::execute`].
+    pub(super) fn new_call<'a>(
+        self: &'a Arc<Self>,
+        origin: &'a CallOrigin,
+        entry: Entry,
+        arguments: &'a str,
+    ) -> Call<'a> {
+        let request = CallRequest {
+            tool_session: &origin.tool_session,
+            approvals: &self.approvals,
+            caller: &*origin.caller,
+            arguments,
+            root_call_id: origin.lineage.first().cloned(),
         };
-        inner.lineage.push(call_id.into());
+        let context = self.context(origin, &entry.id);
+        Call::new(request, context, entry)
+    }
+
+    pub(super) fn context(self: &Arc<Self>, origin: &CallOrigin, call_id: &str) -> Context {
+        let sandbox = &origin.sandbox;
+        let scope = ToolScope::Sandbox(sandbox.clone());
+        let services = ProviderContext {
+            is_for_host: origin.via == Via::Host,
+            user_token: origin.user_token.clone(),
+            ..self.services_for_team(sandbox.team(), sandbox.recorder.secrets.clone(), scope)
+        };
         Context {
             call_id: call_id.into(),
-            sandbox: call_origin.sandbox.clone(),
-            spec: call_origin.tool_session.catalog.spec.clone(),
-            bounds: call_origin.tool_session.catalog.bounds.clone(),
-            store: self.store.clone(),
-            secrets: call_origin.sandbox.recorder.secrets.clone(),
-            vault: self.vault.clone(),
+            sandbox: sandbox.clone(),
+            spec: origin.tool_session.catalog.spec.clone(),
+            bounds: origin.tool_session.catalog.bounds.clone(),
+            via: origin.via,
+            progress: origin.progress.clone(),
+            toolbox: Arc::new(Inner(self.clone(), origin.nested(call_id))),
             git: self.git.clone(),
-            corpora: self.corpora.clone(),
-            via: call_origin.via,
-            progress: call_origin.progress.clone(),
-            user_token: call_origin.user_token.clone(),
-            toolbox: Arc::new(Inner(self.clone(), inner)),
+            services,
         }
     }
 
-    /// The call goes on in a task of its own, so that one whose future is dropped still ends on record.
-    pub fn call_apart(
+    /// Makes a call in a task of its own. Dropping the future cancels the call, and the task still records its end.
+    pub(crate) fn call_apart(
         self: &Arc<Self>,
-        call_origin: CallOrigin,
+        origin: CallOrigin,
         tool: String,
         arguments: String,
     ) -> BoxFuture<'static, Result<ToolResult>> {
-        let (controller, dropped) = (self.clone(), CancellationToken::new());
+        let controller = self.clone();
         Box::pin(async move {
-            let _guard = dropped.clone().drop_guard();
-            let call = tokio::spawn(async move {
+            let cancel = CancellationToken::new();
+            let _cancel_on_drop = cancel.clone().drop_guard();
+            let call = async move {
                 controller
-                    .call(call_origin, (&tool, &arguments, None), dropped.cancelled())
+                    .call(origin, &tool, &arguments, None, cancel.cancelled())
                     .await
-            });
-            call.await
+            };
+            tokio::spawn(call.in_current_span())
+                .await
                 .map_err(|error| Reason::Internal.because(error.to_string()))?
         })
     }
@@ -123,17 +158,17 @@ impl Toolbox for Inner {
         self.1.policy()
     }
 
-    async fn offers(&self, means: &ProviderContext) -> (Vec<Offer>, Vec<Failure>) {
-        self.1.tool_session.offers(means).await
+    async fn visible_tools(&self, services: &ProviderContext) -> (Vec<VisibleTool>, Vec<Failure>) {
+        self.1.tool_session.visible_tools(services).await
     }
 
     async fn search(
         &self,
         query: &str,
-        most: usize,
-        means: &ProviderContext,
-    ) -> Result<(Vec<String>, Option<Failure>)> {
-        self.1.tool_session.search(query, most, means).await
+        max: usize,
+        services: &ProviderContext,
+    ) -> Result<SearchResult> {
+        self.1.tool_session.search(query, max, services).await
     }
 
     fn bind(&self, names: &[String]) -> Result<()> {
@@ -146,5 +181,9 @@ impl Toolbox for Inner {
 
     fn cell_host(&self) -> Option<Arc<dyn CodeModeHost>> {
         self.1.tool_session.catalog.cell_host.clone()
+    }
+
+    fn page_reader(&self) -> PageReader {
+        self.1.tool_session.catalog.read_page
     }
 }

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, debug_span};
 
 use super::{CallOrigin, Controller, caller_gone};
-use crate::catalog::{Call, Caller, MAX_ARGUMENTS};
+use crate::catalog::{Caller, MAX_ARGUMENTS};
 
 impl Controller {
     /// Makes a call, or joins the earlier call that has the same idempotency key.
@@ -23,7 +23,9 @@ impl Controller {
     pub(crate) async fn call(
         self: &Arc<Self>,
         origin: CallOrigin,
-        (tool, arguments, key): (&str, &str, Option<&str>),
+        tool: &str,
+        arguments: &str,
+        idempotency_key: Option<&str>,
         disconnected: impl Future<Output = ()>,
     ) -> Result<ToolResult> {
         origin.check_still_valid()?;
@@ -35,7 +37,7 @@ impl Controller {
             None => (tool, arguments),
         };
         let mut entry = history_entry(&origin, tool, arguments)?;
-        let Some(key) = key else {
+        let Some(key) = idempotency_key else {
             return Ok(self.run_call(origin, entry, arguments, disconnected).await);
         };
         entry.key = Some(Key::new(
@@ -124,18 +126,11 @@ impl Controller {
                 () = origin.sandbox.until_suspended() => {}
             }
         };
-        let context = self.context(&origin, &id);
-        let root_call_id = origin.lineage.first().cloned();
-        let result = Call::make(
-            context,
-            (&*origin.tool_session, root_call_id),
-            &self.approvals,
-            (entry, arguments),
-            &*origin.caller,
-            cancelled,
-        )
-        .instrument(span)
-        .await;
+        let result = self
+            .new_call(&origin, entry, arguments)
+            .execute(cancelled)
+            .instrument(span)
+            .await;
         lock(&self.open_calls).remove(&id);
         result
     }

@@ -7,71 +7,72 @@ use sandboxctl_host::{
     lock,
     net::Net,
     principal::{Principal, Role},
+    secrets::Secrets,
 };
 use sandboxctl_policy::Policy;
 use sandboxctl_sandbox::{Sandbox, Spec};
-use sandboxctl_tools::{corpus::Skill, declared::EnabledTools, tool::ProviderContext};
+use sandboxctl_tools::{
+    corpus::Skill,
+    declared::EnabledTools,
+    tool::{ProviderContext, ToolScope},
+};
 use sandboxd_proto::{Result, controller::ListToolsRequest};
 
 use super::Controller;
 use crate::catalog::{Addition, Catalog, ToolSession};
 
 /// A sandbox's tools or a profile's, for listing them and for judging a call.
-pub struct CatalogView {
+pub(crate) struct CatalogView {
     pub tool_session: Arc<ToolSession>,
     pub means: ProviderContext,
     pub policy: Arc<Policy>,
 }
 
 impl Controller {
-    /// A catalog is built at the sandbox's first use, and again after a reload has changed the tools.
+    /// A sandbox's own session. Its catalog is built at the first use, and again after a reload has changed the tools.
     pub(super) fn tool_session(
         self: &Arc<Self>,
         sandbox: &Arc<Sandbox>,
     ) -> Result<Arc<ToolSession>> {
-        let mut tool_sessions = lock(&self.tool_sessions);
-        if let Some(tool_session) = tool_sessions.get(&sandbox.id)
-            && tool_session.catalog.spec.provenance.tools_revision == sandbox.tools_revision()
+        let mut sessions = lock(&self.tool_sessions);
+        if let Some(session) = sessions.get(&sandbox.id)
+            && session.catalog.spec.provenance.tools_revision == sandbox.tools_revision()
         {
-            return Ok(tool_session.clone());
+            return Ok(session.clone());
         }
-        let tool_session = Arc::new(ToolSession::of_sandbox(
-            self.catalog(sandbox.current_spec())?,
-            &self.store,
-            &sandbox.id,
-        )?);
-        if tool_sessions
-            .insert(sandbox.id.clone(), tool_session.clone())
-            .is_some()
-        {
-            return Ok(tool_session);
+        let catalog = self.catalog(sandbox.current_spec())?;
+        let session = Arc::new(ToolSession::of_sandbox(catalog, &self.store, &sandbox.id)?);
+        let previous = sessions.insert(sandbox.id.clone(), session.clone());
+        if previous.is_none() {
+            self.drop_tool_session_on_removal(sandbox);
         }
-        let (controller, removed, id) = (
-            Arc::downgrade(self),
-            sandbox.removed.clone(),
-            sandbox.id.clone(),
-        );
+        Ok(session)
+    }
+
+    fn drop_tool_session_on_removal(self: &Arc<Self>, sandbox: &Sandbox) {
+        let controller = Arc::downgrade(self);
+        let removed = sandbox.removed.clone();
+        let id = sandbox.id.clone();
         tokio::spawn(async move {
             removed.cancelled().await;
-            controller
-                .upgrade()
-                .map(|controller| lock(&controller.tool_sessions).remove(&id))
+            if let Some(controller) = controller.upgrade() {
+                // The session may close connections as it is dropped, so it outlives the lock.
+                let _session = lock(&controller.tool_sessions).remove(&id);
+            }
         });
-        Ok(tool_session)
     }
 
     pub(super) fn catalog(&self, spec: Spec) -> Result<Catalog> {
         let mut builder = self.builder.clone();
         if !spec.options.tools.is_empty() {
-            // First, so that no other provider can take one of their names, and with it their rules.
-            builder
-                .added
-                .insert(0, Addition::Provider(Arc::new(self.declared(&spec))));
+            // Declared tools come first, so that no other provider can take one of their names, and with it their rules.
+            let declared = Arc::new(self.declared_tools(&spec));
+            builder.added.insert(0, Addition::Provider(declared));
         }
         Ok(builder.build(spec))
     }
 
-    fn declared(&self, spec: &Spec) -> EnabledTools {
+    fn declared_tools(&self, spec: &Spec) -> EnabledTools {
         EnabledTools::new(
             self.shelf.clone(),
             spec.options.tools.clone(),
@@ -79,7 +80,7 @@ impl Controller {
         )
     }
 
-    /// Refuses a spec whose tools cannot work for this team.
+    /// Fails if the spec's tools cannot work for this team.
     pub(super) fn vet(&self, spec: &Spec, team: &str, origins: &Origins) -> Result<()> {
         if let Some(knowledge) = &spec.options.knowledge {
             self.corpora
@@ -87,85 +88,99 @@ impl Controller {
                 .map_err(|failure| origins.blame("knowledge", failure))?;
         }
         if let Some(skills) = &spec.options.skills {
-            self.corpora
-                .check(&skills.paths)
-                .and_then(|()| Skill::check_all(&skills.paths))
-                .map_err(|failure| origins.blame("skills", failure))?;
+            let blame = |failure| origins.blame("skills", failure);
+            self.corpora.check(&skills.paths).map_err(blame)?;
+            Skill::check_all(&skills.paths).map_err(blame)?;
         }
         if spec.options.tools.is_empty() {
             return Ok(());
         }
-        self.declared(spec).vet(
-            !spec.options.no_workspace,
-            team,
-            Some(&self.means(team, Arc::new(Net::plain()), None)?),
-        )
+        let scope = ToolScope::Profile(Arc::new(Net::plain()));
+        let services = self.services_for_team(team, self.vault.of(team)?, scope);
+        let has_sandbox = !spec.options.no_workspace;
+        self.declared_tools(spec)
+            .vet(has_sandbox, team, Some(&services))
     }
 
-    /// A caller need not name its sandbox.
-    pub fn outlook(
+    /// The catalog that a request names. A principal that is tied to one sandbox need not name it.
+    pub(crate) fn outlook(
         self: &Arc<Self>,
         principal: &Principal,
-        ListToolsRequest {
-            sandbox, profile, ..
-        }: ListToolsRequest,
+        request: ListToolsRequest,
     ) -> Result<CatalogView> {
-        if let Some(sandbox) =
-            sandbox.or_else(|| principal.sandbox.clone().filter(|_| profile.is_none()))
-        {
-            let sandbox = self.sandboxes.find(principal, &sandbox)?;
-            return Ok(CatalogView {
-                tool_session: self.tool_session(&sandbox)?,
-                means: self.means_in(&sandbox)?,
-                policy: sandbox.policy(),
-            });
+        let mut sandbox = request.sandbox;
+        if sandbox.is_none() && request.profile.is_none() {
+            sandbox = principal.sandbox.clone();
         }
-        principal.must_be(Role::Orchestrator, "look at a profile")?;
-        let (spec, team) = (
-            Spec::of_profile(principal, profile, &self.home)?,
-            principal.own_team(),
-        );
-        self.declared(&spec)
-            .vet(!spec.options.no_workspace, team, None)?;
-        let net = Net::new(&spec.network, self.vault.of(team)?, &self.home.scratch())?;
-        let (means, policy) = (
-            self.means(team, Arc::new(net), None)?,
-            Arc::new(Policy::new(spec.permissions.clone())?),
-        );
+        match sandbox {
+            Some(sandbox) => self.sandbox_catalog_view(principal, &sandbox),
+            None => self.profile_catalog_view(principal, request.profile),
+        }
+    }
+
+    fn sandbox_catalog_view(
+        self: &Arc<Self>,
+        principal: &Principal,
+        sandbox: &str,
+    ) -> Result<CatalogView> {
+        let sandbox = self.sandboxes.find(principal, sandbox)?;
         Ok(CatalogView {
-            tool_session: Arc::new(ToolSession::new(Arc::new(self.catalog(spec)?))),
-            means,
-            policy,
+            tool_session: self.tool_session(&sandbox)?,
+            means: self.means_in(&sandbox)?,
+            policy: sandbox.policy(),
         })
     }
 
-    pub fn means_in(&self, sandbox: &Arc<Sandbox>) -> Result<ProviderContext> {
-        self.means(
-            sandbox.team(),
-            sandbox.gateway.net()?,
-            Some(sandbox.clone()),
-        )
+    fn profile_catalog_view(
+        &self,
+        principal: &Principal,
+        profile: Option<String>,
+    ) -> Result<CatalogView> {
+        principal.must_be(Role::Orchestrator, "look at a profile")?;
+        let spec = Spec::of_profile(principal, profile, &self.home)?;
+        let team = principal.own_team();
+        let has_sandbox = !spec.options.no_workspace;
+        self.declared_tools(&spec).vet(has_sandbox, team, None)?;
+
+        let secrets = self.vault.of(team)?;
+        let net = Net::new(&spec.network, secrets.clone(), &self.home.scratch())?;
+        let policy = Policy::new(spec.permissions.clone())?;
+        let catalog = self.catalog(spec)?;
+        Ok(CatalogView {
+            tool_session: Arc::new(ToolSession::new(Arc::new(catalog))),
+            means: self.services_for_team(team, secrets, ToolScope::Profile(Arc::new(net))),
+            policy: Arc::new(policy),
+        })
     }
 
-    fn means(
+    /// The services of a sandbox's tools, for use outside a call.
+    pub(crate) fn means_in(&self, sandbox: &Arc<Sandbox>) -> Result<ProviderContext> {
+        // Wrong network settings fail the request here, and not each provider later.
+        sandbox.gateway.net()?;
+        let team = sandbox.team();
+        Ok(self.services_for_team(
+            team,
+            self.vault.of(team)?,
+            ToolScope::Sandbox(sandbox.clone()),
+        ))
+    }
+
+    pub(super) fn services_for_team(
         &self,
         team: &str,
-        net: Arc<Net>,
-        sandbox: Option<Arc<Sandbox>>,
-    ) -> Result<ProviderContext> {
-        let (secrets, vault, store) =
-            (self.vault.of(team)?, self.vault.clone(), self.store.clone());
-        Ok(ProviderContext {
+        secrets: Arc<Secrets>,
+        scope: ToolScope,
+    ) -> ProviderContext {
+        ProviderContext {
             team: team.into(),
-            net,
+            scope,
             secrets,
-            vault,
-            store,
+            vault: self.vault.clone(),
+            store: self.store.clone(),
             corpora: self.corpora.clone(),
-            sandbox,
             may_dial: true,
             is_for_host: false,
             user_token: None,
-        })
+        }
     }
 }

@@ -33,7 +33,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::Instrument;
 
 use self::agent::Teams;
-pub use self::{call_origin::CallOrigin, catalogs::CatalogView};
+pub(crate) use self::call_origin::CallOrigin;
 use crate::{
     approvals::Approvals,
     catalog::{CatalogBuilder, ToolSession},

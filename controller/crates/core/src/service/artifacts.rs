@@ -81,10 +81,7 @@ impl Service {
 }
 
 fn find(store: &Store, principal: &Principal, id_or_name: &str) -> Result<Artifact> {
-    store.artifact(
-        (principal.team.as_deref(), principal.own_team()),
-        id_or_name,
-    )
+    store.artifact(principal.team.as_deref(), principal.own_team(), id_or_name)
 }
 
 fn read_failure(error: std::io::Error) -> Failure {

@@ -118,7 +118,9 @@ async fn stream_call(
     let result = controller
         .call(
             origin,
-            (&request.tool, &request.arguments_json, key),
+            &request.tool,
+            &request.arguments_json,
+            key,
             cancelled,
         )
         .await?;

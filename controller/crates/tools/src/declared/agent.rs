@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{build::Table, template::Template};
 use crate::tool::{
-    Action, ActionError, Answer, CallLimits, Context, Place, SubagentRequest, WORKING_TIME,
+    Action, ActionError, ActionOutput, CallLimits, Context, Location, SubagentRequest, WORKING_TIME,
 };
 
 pub(super) struct Agent {
@@ -41,11 +41,11 @@ impl Agent {
 
 #[tonic::async_trait]
 impl Action for Agent {
-    fn place(&self) -> Place {
-        Place::ThisProgram
+    fn location(&self) -> Location {
+        Location::InProcess
     }
 
-    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, ActionError> {
+    async fn run(&self, input: &Value, context: &Context) -> Result<ActionOutput, ActionError> {
         let report = context
             .toolbox
             .spawn(SubagentRequest {
@@ -53,7 +53,7 @@ impl Action for Agent {
                 ..self.errand.clone()
             })
             .await?;
-        Ok(Answer {
+        Ok(ActionOutput {
             text: Some(report.text()),
             ..report.data().into()
         })

@@ -140,8 +140,8 @@ impl Access {
     }
 
     /// A list can do without their token, and a call cannot.
-    pub(super) fn has_end_user(&self, means: &ProviderContext) -> Result<()> {
-        if self.is_of_end_user() && means.user_token.is_none() {
+    pub(super) fn has_end_user(&self, services: &ProviderContext) -> Result<()> {
+        if self.is_of_end_user() && services.user_token.is_none() {
             return Err(Reason::Unauthorized
                 .because("this tool acts as an end user, and no token of theirs came with the call")
                 .hint("the host must pass one as user_token"));
@@ -155,8 +155,8 @@ impl Access {
             .any(|(slot, _)| matches!(slot, Slot::Query(_)))
     }
 
-    pub(super) fn needs(&self, means: &ProviderContext) -> Result<()> {
-        let secrets = means.secrets_of(self.owner.as_deref())?;
+    pub(super) fn check_setup(&self, services: &ProviderContext) -> Result<()> {
+        let secrets = services.secrets_of(self.owner.as_deref())?;
         self.names()
             .iter()
             .try_for_each(|name| secrets.get(name).map(drop))
@@ -182,26 +182,26 @@ impl Access {
     /// `refused` is an access token that must not be used again.
     pub(super) async fn credential(
         &self,
-        means: &ProviderContext,
+        services: &ProviderContext,
         refused: Option<&Arc<EphemeralSecret>>,
     ) -> Result<Credential> {
         let (secrets, mut credential) = (
-            means.secrets_of(self.owner.as_deref())?,
+            services.secrets_of(self.owner.as_deref())?,
             Credential::default(),
         );
         for (slot, source) in &self.parts {
             let passing = match source {
                 Source::Secret(_) => None,
                 Source::Granted(oauth) => {
-                    let team = self.owner.as_ref().unwrap_or(&means.team);
+                    let team = self.owner.as_ref().unwrap_or(&services.team);
                     let token = self
                         .grants
-                        .token(oauth, (team, &secrets), &means.net, refused)
+                        .token(oauth, (team, &secrets), &services.net()?, refused)
                         .await?;
                     Some(credential.granted.insert(token).clone())
                 }
-                Source::EndUser if means.user_token.is_none() => continue,
-                Source::EndUser => means.user_token.clone(),
+                Source::EndUser if services.user_token.is_none() => continue,
+                Source::EndUser => services.user_token.clone(),
             };
             let value = match source {
                 Source::Secret(name) => secrets.get(name)?,

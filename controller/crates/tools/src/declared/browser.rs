@@ -10,11 +10,8 @@ use url::Url;
 
 use super::{build::Table, request::Form};
 use crate::{
-    tool::{Action, ActionError, Answer, Context, MAX_ANSWER, Place},
-    web::{
-        extract::{Extracted, Format, extract},
-        fetch,
-    },
+    tool::{Action, ActionError, ActionOutput, Context, Location, MAX_ANSWER, Page},
+    web::fetch,
 };
 
 /// Chromium's own sandbox needs namespaces that a sandbox may not make. Scripts get five seconds of the page's own time.
@@ -46,8 +43,8 @@ impl Browser {
 
 #[tonic::async_trait]
 impl Action for Browser {
-    fn place(&self) -> Place {
-        Place::Outside
+    fn location(&self) -> Location {
+        Location::Remote
     }
 
     fn needs_sandbox(&self) -> bool {
@@ -58,7 +55,7 @@ impl Action for Browser {
         Ok(Some(self.url(input)?.into()))
     }
 
-    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, ActionError> {
+    async fn run(&self, input: &Value, context: &Context) -> Result<ActionOutput, ActionError> {
         let (url, start, daemon) = (
             self.url(input)?,
             Instant::now(),
@@ -99,10 +96,10 @@ impl Action for Browser {
                 .hint("check the address, and that the sandbox may reach its host")
                 .into());
         }
-        let Extracted { title, text, .. } =
-            extract(Format::Html, stdout, &url, Some(encoding_rs::UTF_8)).await?;
+        let read_page = context.toolbox.page_reader();
+        let Page { title, text } = read_page(stdout, &url).await?;
         let shown = format!("Source: {url}\nTitle: {title:.300}\n\n{text}");
-        Ok(Answer {
+        Ok(ActionOutput {
             text: Some(shown),
             ..json!({"url": url.as_str(), "title": title, "text": text}).into()
         })

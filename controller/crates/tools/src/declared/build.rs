@@ -10,14 +10,16 @@ use super::{
     agent::Agent, browser::Browser, file::File, function::Function, http::Http, mcp::Server,
     oauth::Grants, retriever::Retriever, template::Template,
 };
-use crate::tool::{Action, CallLimits, Checker, Custom, Declaration, ProviderContext, RateLimiter};
+use crate::tool::{
+    Action, CallLimits, CustomTool, Declaration, ProviderContext, RateLimiter, SchemaValidator,
+};
 
 const MAX_RETRIES: u8 = 10;
 const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone)]
 pub(super) enum Built {
-    Tool(Arc<Custom>),
+    Tool(Arc<CustomTool>),
     Server(Arc<Server>),
 }
 
@@ -29,10 +31,10 @@ impl Built {
         }
     }
 
-    pub(super) fn needs(&self, means: &ProviderContext) -> Result<()> {
+    pub(super) fn check_setup(&self, services: &ProviderContext) -> Result<()> {
         match self {
-            Self::Tool(tool) => tool.action.needs(means),
-            Self::Server(server) => server.needs(means),
+            Self::Tool(tool) => tool.action.check_setup(services),
+            Self::Server(server) => server.check_setup(services),
         }
     }
 }
@@ -165,7 +167,7 @@ impl Table<'_> {
         }
         let has_wrong_default = |field: &Value| {
             field.get("default").is_some_and(|default| {
-                Checker::new(field).is_ok_and(|own| own.problem(default).is_some())
+                SchemaValidator::new(field).is_ok_and(|own| own.validate(default).is_err())
             })
         };
         match fields
@@ -256,7 +258,7 @@ impl Table<'_> {
             requires_approval: self.declared.requires_approval,
             timeout,
             retries: *retry,
-            pace: self
+            rate_limiter: self
                 .declared
                 .rate_limit
                 .map(|rate| Arc::new(RateLimiter::new(rate))),
@@ -328,7 +330,7 @@ pub(super) fn build(name: &str, file: &Declarations, grants: &Arc<Grants>) -> Re
         ToolType::File => Box::new(File::new(&table)?),
     };
     let checker = |key: &str, schema: &Value| {
-        Checker::new(schema).map_err(|problem| {
+        SchemaValidator::new(schema).map_err(|problem| {
             table.refuse(
                 key,
                 format_args!("has an `{key}` that is no JSON Schema: {problem}"),
@@ -353,7 +355,7 @@ pub(super) fn build(name: &str, file: &Declarations, grants: &Arc<Grants>) -> Re
         table.input.clone(),
         declared.output.clone(),
     ));
-    Ok(Built::Tool(Arc::new(Custom {
+    Ok(Built::Tool(Arc::new(CustomTool {
         declaration,
         terms,
         input: Some(input),

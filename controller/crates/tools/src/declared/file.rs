@@ -4,7 +4,7 @@ use sandboxd_proto::{Reason, Result, daemon::Target};
 use serde_json::{Value, json};
 
 use super::{build::Table, template::Template};
-use crate::tool::{Action, ActionError, Answer, Context, MAX_ANSWER, Place};
+use crate::tool::{Action, ActionError, ActionOutput, Context, Location, MAX_ANSWER};
 
 pub(super) struct File {
     /// One for each part.
@@ -51,8 +51,8 @@ impl File {
 
 #[tonic::async_trait]
 impl Action for File {
-    fn place(&self) -> Place {
-        Place::Sandbox
+    fn location(&self) -> Location {
+        Location::Sandbox
     }
 
     fn describe(&self, input: &Value) -> Result<Option<String>> {
@@ -66,14 +66,14 @@ impl Action for File {
         }))
     }
 
-    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, ActionError> {
+    async fn run(&self, input: &Value, context: &Context) -> Result<ActionOutput, ActionError> {
         let verb = if self.content.is_some() {
             "write"
         } else {
             "read"
         };
         let path = context
-            .unguarded_path(verb, &self.path(input)?)
+            .authorize_path(verb, &self.path(input)?)
             .await
             .map_err(ActionError::harmless)?;
         let daemon = context.daemon().await.map_err(ActionError::harmless)?;
@@ -103,7 +103,7 @@ impl Action for File {
         let value = serde_json::from_str(&text)
             .ok()
             .filter(|_| path.ends_with(".json"));
-        Ok(Answer {
+        Ok(ActionOutput {
             value: value.unwrap_or_else(|| text.as_ref().into()),
             text: Some(text.into()),
             ..Default::default()

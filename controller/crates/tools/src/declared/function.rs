@@ -6,7 +6,7 @@ use sandboxd_proto::{Reason, Result, daemon::StartRequest};
 use serde_json::Value;
 
 use super::{build::Table, template::Template};
-use crate::tool::{Action, ActionError, Answer, Context, MAX_ANSWER, Place};
+use crate::tool::{Action, ActionError, ActionOutput, Context, Location, MAX_ANSWER};
 
 pub(super) struct Function(StartRequest);
 
@@ -60,11 +60,11 @@ impl Function {
 
 #[tonic::async_trait]
 impl Action for Function {
-    fn place(&self) -> Place {
-        Place::Sandbox
+    fn location(&self) -> Location {
+        Location::Sandbox
     }
 
-    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, ActionError> {
+    async fn run(&self, input: &Value, context: &Context) -> Result<ActionOutput, ActionError> {
         let request = StartRequest {
             init: context.sandbox.spec.init.clone().unwrap_or_default(),
             ..self.0.clone()
@@ -87,7 +87,7 @@ impl Action for Function {
                 Reason::ToolFailed.because(format!("its command failed: {}", describe_exit(&exit)))
             }
             Ok(value) => {
-                return Ok(Answer {
+                return Ok(ActionOutput {
                     text: value.is_null().then(String::new),
                     ..value.into()
                 });
@@ -99,7 +99,7 @@ impl Action for Function {
                 .hint("the command should print all else to standard error"),
         };
         Err(ActionError {
-            said: format!("{text}\n{complaint}").trim().into(),
+            tool_output: format!("{text}\n{complaint}").trim().into(),
             ..failure.into()
         })
     }

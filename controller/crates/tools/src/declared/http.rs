@@ -22,7 +22,9 @@ use super::{
     build::Table,
     request::{Form, Request},
 };
-use crate::tool::{Action, ActionError, Answer, Context, MAX_ANSWER, Place, ProviderContext};
+use crate::tool::{
+    Action, ActionError, ActionOutput, Context, Location, MAX_ANSWER, ProviderContext,
+};
 
 const MAX_REDIRECTS: usize = 5;
 const IMAGES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
@@ -176,8 +178,8 @@ impl Http {
 
 #[tonic::async_trait]
 impl Action for Http {
-    fn place(&self) -> Place {
-        Place::Outside
+    fn location(&self) -> Location {
+        Location::Remote
     }
 
     fn describe(&self, input: &Value) -> Result<Option<String>> {
@@ -197,20 +199,21 @@ impl Action for Http {
         )))
     }
 
-    fn needs(&self, means: &ProviderContext) -> Result<()> {
-        self.access.needs(means)
+    fn check_setup(&self, services: &ProviderContext) -> Result<()> {
+        self.access.check_setup(services)
     }
 
-    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, ActionError> {
-        let means = context.means().map_err(ActionError::harmless)?;
+    async fn run(&self, input: &Value, context: &Context) -> Result<ActionOutput, ActionError> {
+        // If the network settings are wrong, nothing is sent.
+        context.net().map_err(ActionError::harmless)?;
         self.access
-            .has_end_user(&means)
+            .has_end_user(context)
             .map_err(ActionError::harmless)?;
         let (mut has_acted, mut refused) = (false, None);
         let answer = loop {
             let credential = self
                 .access
-                .credential(&means, refused.as_ref())
+                .credential(context, refused.as_ref())
                 .await
                 .map_err(ActionError::harmless)?;
             let response = match self
@@ -238,8 +241,8 @@ impl Action for Http {
     }
 }
 
-async fn read(response: Response, credential: &Credential) -> Result<Answer, ActionError> {
-    let (status, pause) = (response.status(), net::retry_after(response.headers()));
+async fn read(response: Response, credential: &Credential) -> Result<ActionOutput, ActionError> {
+    let (status, retry_delay) = (response.status(), net::retry_after(response.headers()));
     let declared = response
         .headers()
         .get(CONTENT_TYPE)
@@ -257,7 +260,7 @@ async fn read(response: Response, credential: &Credential) -> Result<Answer, Act
             media_type: media_type.into(),
             data: body.into(),
         }];
-        return Ok(Answer {
+        return Ok(ActionOutput {
             value: format!("An image of type {media_type}").into(),
             text: None,
             http_status,
@@ -279,15 +282,15 @@ async fn read(response: Response, credential: &Credential) -> Result<Answer, Act
             }
         });
         credential.hide_in_json(&mut value);
-        return Ok(Answer {
+        return Ok(ActionOutput {
             value,
             text: Some(text),
             http_status,
             images: Vec::new(),
         });
     }
-    let wait = pause.map_or("try again later".into(), |pause| {
-        format!("try again in {} seconds", pause.as_secs())
+    let wait = retry_delay.map_or("try again later".into(), |retry_delay| {
+        format!("try again in {} seconds", retry_delay.as_secs())
     });
     let (reason, hint) = match status.as_u16() {
         401 | 403 => (
@@ -300,8 +303,8 @@ async fn read(response: Response, credential: &Credential) -> Result<Answer, Act
         _ => (Reason::Rejected, "check the input"),
     };
     Err(ActionError {
-        pause,
-        said: text,
+        retry_delay,
+        tool_output: text,
         ..reason
             .because(format!("the service answered {status}"))
             .hint(hint)

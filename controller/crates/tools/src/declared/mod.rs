@@ -33,7 +33,7 @@ use self::{
     mcp::{Server, Session},
     oauth::Grants,
 };
-use crate::tool::{Provider, ProviderContext, Supply};
+use crate::tool::{ProvidedTools, Provider, ProviderContext};
 
 /// Tells one state of a file from another.
 type Stamp = Option<(u64, u64, i64, i64)>;
@@ -146,12 +146,12 @@ impl EnabledTools {
         }
     }
 
-    /// Refuses what could never work, and with `means` also what lacks a secret. It dials nothing.
+    /// Refuses what could never work, and with `services` also what lacks a secret. It dials nothing.
     pub fn vet(
         &self,
         has_sandbox: bool,
         team: &str,
-        means: Option<&ProviderContext>,
+        services: Option<&ProviderContext>,
     ) -> Result<()> {
         if self.names.is_empty() {
             return Ok(());
@@ -170,9 +170,9 @@ impl EnabledTools {
                     failure.hint("remove `sandbox = false`, or take the tool out of `tools`"),
                 ));
             }
-            means
+            services
                 .into_iter()
-                .try_for_each(|means| built.needs(means))
+                .try_for_each(|services| built.check_setup(services))
                 .map_err(blame)?;
         }
         Ok(())
@@ -192,7 +192,12 @@ impl EnabledTools {
 
 #[tonic::async_trait]
 impl Provider for EnabledTools {
-    async fn supply(&self, wanted: Option<&str>, means: &ProviderContext, supply: &mut Supply) {
+    async fn provide(
+        &self,
+        wanted: Option<&str>,
+        services: &ProviderContext,
+        provided: &mut ProvidedTools,
+    ) {
         let own = wanted.map(|wanted| {
             wanted
                 .split_once(JOINT)
@@ -206,13 +211,13 @@ impl Provider for EnabledTools {
         let file = match self.shelf.current() {
             Ok(file) => file,
             Err(_) if names.is_empty() => return,
-            Err(failure) if means.is_for_host => return supply.gaps.push(failure),
+            Err(failure) if services.is_for_host => return provided.problems.push(failure),
             // Its words may quote the file, and these go to a model.
             Err(_) => {
                 let failure = Reason::Setup
                     .because("the declared tools are off, because the configuration has a mistake");
-                return supply
-                    .gaps
+                return provided
+                    .problems
                     .push(failure.hint("the operator can see it with `sandboxctl tools ID`"));
             }
         };
@@ -223,12 +228,12 @@ impl Provider for EnabledTools {
                 .unwrap_or(self.exposure)
         };
         let (mut sessions, may_tell) = (Vec::new(), |name: &str| {
-            means.is_for_host || exposure(name) != ToolExposure::Hidden
+            services.is_for_host || exposure(name) != ToolExposure::Hidden
         });
         for name in names {
-            match self.shelf.find(&file, name, &means.team) {
-                Ok(Some(Built::Tool(tool))) => supply.tools.push(tool),
-                Ok(Some(Built::Server(server))) if !means.may_dial => supply
+            match self.shelf.find(&file, name, &services.team) {
+                Ok(Some(Built::Tool(tool))) => provided.tools.push(tool),
+                Ok(Some(Built::Server(server))) if !services.may_dial => provided
                     .tools
                     .extend(wanted.and_then(|tool| server.presumed(tool))),
                 Ok(Some(Built::Server(server))) => {
@@ -238,25 +243,26 @@ impl Provider for EnabledTools {
                     lock(&self.sessions).remove(name);
                     let failure = Reason::NotFound
                         .because(format!("the operator has disabled the tool {name}"));
-                    supply.gaps.extend(
+                    provided.problems.extend(
                         wanted
                             .filter(|_| may_tell(name))
                             .map(|_| failure.hint("take another approach")),
                     );
                 }
-                Err(failure) => supply.gaps.extend(may_tell(name).then_some(failure)),
+                Err(failure) => provided.problems.extend(may_tell(name).then_some(failure)),
             }
         }
-        let is_out_of_reach =
-            |session: &Arc<Session>| session.server.is_in_sandbox() && means.sandbox.is_none();
-        supply.needs_sandbox |= sessions.iter().any(is_out_of_reach);
+        let is_out_of_reach = |session: &Arc<Session>| {
+            session.server.is_in_sandbox() && services.scope.sandbox().is_none()
+        };
+        provided.needs_sandbox |= sessions.iter().any(is_out_of_reach);
         for tools in
-            futures_util::future::join_all(sessions.iter().map(|session| session.tools(means)))
+            futures_util::future::join_all(sessions.iter().map(|session| session.tools(services)))
                 .await
         {
             match tools {
-                Ok(tools) => supply.tools.extend(tools),
-                Err(failure) => supply.gaps.push(failure),
+                Ok(tools) => provided.tools.extend(tools),
+                Err(failure) => provided.problems.push(failure),
             }
         }
     }

@@ -6,7 +6,7 @@ use sandboxd_proto::Result;
 use serde_json::{Value, json};
 
 use super::build::Table;
-use crate::tool::{Action, ActionError, Answer, Context, Place, ProviderContext};
+use crate::tool::{Action, ActionError, ActionOutput, Context, Location, ProviderContext};
 
 pub(super) struct Retriever {
     roots: Vec<PathBuf>,
@@ -30,15 +30,15 @@ impl Retriever {
 
 #[tonic::async_trait]
 impl Action for Retriever {
-    fn place(&self) -> Place {
-        Place::ThisProgram
+    fn location(&self) -> Location {
+        Location::InProcess
     }
 
-    fn needs(&self, means: &ProviderContext) -> Result<()> {
-        means.corpora.check(&self.roots)
+    fn check_setup(&self, services: &ProviderContext) -> Result<()> {
+        services.corpora.check(&self.roots)
     }
 
-    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, ActionError> {
+    async fn run(&self, input: &Value, context: &Context) -> Result<ActionOutput, ActionError> {
         let found = context
             .search_files(
                 &self.roots,
@@ -46,7 +46,7 @@ impl Action for Retriever {
                 self.most,
             )
             .await?;
-        Ok(Answer {
+        Ok(ActionOutput {
             text: Some(found.text()),
             ..found.data().into()
         })

@@ -25,9 +25,11 @@ async fn status_failure(response: Response) -> Failure {
     let number = |name: &str| headers.get(name)?.to_str().ok()?.parse::<i64>().ok();
     let is_exhausted = number("x-ratelimit-remaining") == Some(0);
     let mut wait = net::retry_after_seconds(&headers).map(i64::from);
-    let throttled = is_exhausted || wait.is_some() || explanation.to_lowercase().contains("rate limit");
+    let throttled =
+        is_exhausted || wait.is_some() || explanation.to_lowercase().contains("rate limit");
     if wait.is_none() && is_exhausted {
-        wait = number("x-ratelimit-reset").map(|reset| reset.saturating_sub(stamp::now_ms() / 1000));
+        wait =
+            number("x-ratelimit-reset").map(|reset| reset.saturating_sub(stamp::now_ms() / 1000));
     }
 
     let mut message = format!("the forge answered {status}");

@@ -7,7 +7,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 /// Runs cells somewhere other than in the sandbox. A model writes them, so choose a place that is as well isolated.
 #[tonic::async_trait]
 pub trait CodeModeHost: Send + Sync + 'static {
-    /// Starts `sandboxd cell`, or another engine that speaks its lines, for one cell.
+    /// Starts the engine for one cell: `sandboxd cell`, or another program with the same line protocol.
     async fn start(&self) -> io::Result<CellProcess>;
 }
 
@@ -37,7 +37,7 @@ impl CellProcess {
 pub struct CommandHost(Vec<OsString>);
 
 impl CommandHost {
-    /// A program and its arguments.
+    /// `words` are a program and its arguments.
     pub fn new(words: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
         Self(words.into_iter().map(Into::into).collect())
     }
@@ -46,10 +46,9 @@ impl CommandHost {
 #[tonic::async_trait]
 impl CodeModeHost for CommandHost {
     async fn start(&self) -> io::Result<CellProcess> {
-        let (program, arguments) = self
-            .0
-            .split_first()
-            .ok_or_else(|| io::Error::other("the command is empty"))?;
+        let Some((program, arguments)) = self.0.split_first() else {
+            return Err(io::Error::other("the command is empty"));
+        };
         let mut command = tokio::process::Command::new(program);
         let mut child = command
             .args(arguments)
@@ -57,11 +56,8 @@ impl CodeModeHost for CommandHost {
             .stdout(Stdio::piped())
             .kill_on_drop(true)
             .spawn()?;
-        let (input, output) = child
-            .stdin
-            .take()
-            .zip(child.stdout.take())
-            .ok_or(io::ErrorKind::BrokenPipe)?;
+        let input = child.stdin.take().ok_or(io::ErrorKind::BrokenPipe)?;
+        let output = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
         Ok(CellProcess::new(input, output, child))
     }
 }

@@ -1,139 +1,102 @@
-//! What a call may use.
+//! What a tool may use during a call.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{ops::Deref, path::PathBuf, sync::Arc};
 
 use futures_util::future::BoxFuture;
-use sandboxctl_config::{Endpoint, ToolExposure};
-use sandboxctl_host::{
-    net::{Guard, Net},
-    progress::ProgressReporter,
-    secrets::{EphemeralSecret, Secrets, Vault},
-    store::Store,
-};
+use sandboxctl_config::ToolExposure;
+use sandboxctl_host::{net::Guard, progress::ProgressReporter};
 use sandboxctl_policy::{Decision, Effect, Intent, Places, Policy, Subject};
 use sandboxctl_sandbox::{Daemon, Sandbox, Spec};
 use sandboxd_proto::{
     Failure, Reason, Result, controller::ToolResult, daemon::StatRequest, host_files::Protection,
 };
 
-use super::{AgentCoordinator, CodeModeHost, Declaration};
+use super::{AgentCoordinator, CodeModeHost, Declaration, PageReader, ProviderContext};
 use crate::{
-    corpus::{Corpora, Found},
+    corpus::Found,
     git::{GitHost, GitStore},
-    model::Model,
 };
 
+/// The context of one call. It dereferences to its `services`, so a tool writes `context.secrets` or `context.net()`.
 pub struct Context {
     pub call_id: String,
     pub sandbox: Arc<Sandbox>,
-    /// The settings of its tools.
+    /// The settings of the caller's tools. For a sub-agent they differ from the sandbox's own.
     pub spec: Arc<Spec>,
-    /// A sub-agent's call must also be one that these settings allow.
+    /// For a sub-agent, the specs of the agents above it. Each of them must allow the call too.
     pub bounds: Vec<Arc<Spec>>,
-    pub store: Arc<Store>,
-    pub secrets: Arc<Secrets>,
-    pub vault: Arc<Vault>,
-    pub git: Arc<GitStore>,
-    pub corpora: Arc<Corpora>,
     pub via: Via,
     pub progress: ProgressReporter,
-    pub user_token: Option<Arc<EphemeralSecret>>,
     pub toolbox: Arc<dyn Toolbox>,
+    pub git: Arc<GitStore>,
+    pub services: ProviderContext,
 }
 
-/// How a call comes.
+impl Deref for Context {
+    type Target = ProviderContext;
+
+    fn deref(&self) -> &ProviderContext {
+        &self.services
+    }
+}
+
+/// Who makes a call.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Via {
     Model,
+    /// JavaScript that `run_code` is running.
     Cell,
+    /// The program that hosts the model.
     Host,
 }
 
-/// The other tools, as one call sees them.
+/// A call's access to the other tools of its catalog.
 #[tonic::async_trait]
 pub trait Toolbox: AgentCoordinator {
-    /// As it is now.
+    /// The current policy. An approval or a reload may change it during a call.
     fn policy(&self) -> Arc<Policy>;
 
-    /// Those that a model may use, and why there may be more.
-    async fn offers(&self, means: &ProviderContext) -> (Vec<Offer>, Vec<Failure>);
+    /// The tools that a model may know of, and the reasons why some may be missing.
+    async fn visible_tools(&self, services: &ProviderContext) -> (Vec<VisibleTool>, Vec<Failure>);
 
-    /// The names of those that fit best, and what fell short in ranking them.
     async fn search(
         &self,
         query: &str,
-        most: usize,
-        means: &ProviderContext,
-    ) -> Result<(Vec<String>, Option<Failure>)>;
+        max: usize,
+        services: &ProviderContext,
+    ) -> Result<SearchResult>;
 
+    /// Lets the model call these tools from now on.
     fn bind(&self, names: &[String]) -> Result<()>;
 
-    /// A cell's call, which is checked and recorded by itself. Dropping the future cancels it.
+    /// Makes a cell's call, which is checked and recorded like any other. Dropping the future cancels the call.
     fn call(&self, tool: String, arguments: String) -> BoxFuture<'static, Result<ToolResult>>;
 
     /// Where cells run, if not in the sandbox.
     fn cell_host(&self) -> Option<Arc<dyn CodeModeHost>>;
+
+    fn page_reader(&self) -> PageReader;
 }
 
-pub struct Offer {
+pub struct VisibleTool {
     pub declaration: Arc<Declaration>,
     pub exposure: ToolExposure,
     pub is_bound: bool,
 }
 
-/// What it takes to ask a provider or a model. A profile has these too, but for the sandbox.
-#[derive(Clone)]
-pub struct ProviderContext {
-    pub team: String,
-    pub net: Arc<Net>,
-    pub secrets: Arc<Secrets>,
-    pub vault: Arc<Vault>,
-    pub store: Arc<Store>,
-    pub corpora: Arc<Corpora>,
-    pub sandbox: Option<Arc<Sandbox>>,
-    /// Otherwise a provider's tools are taken to be there, and it is not asked.
-    pub may_dial: bool,
-    /// No model will read the answer, so it may tell of hidden tools and of the configuration.
-    pub is_for_host: bool,
-    pub user_token: Option<Arc<EphemeralSecret>>,
-}
-
-impl ProviderContext {
-    pub fn model<'a>(&'a self, endpoint: &'a Endpoint) -> Model<'a> {
-        Model {
-            endpoint,
-            net: &self.net,
-            secrets: &self.secrets,
-        }
-    }
-
-    /// A tool that a team owns uses that team's, whoever calls it.
-    pub fn secrets_of(&self, owner: Option<&str>) -> Result<Arc<Secrets>> {
-        owner.map_or_else(|| Ok(self.secrets.clone()), |team| self.vault.of(team))
-    }
+pub struct SearchResult {
+    /// The tools that match, best first.
+    pub names: Vec<String>,
+    /// Why the ranking fell back to keywords, if it did.
+    pub warning: Option<Failure>,
 }
 
 impl Context {
-    pub fn means(&self) -> Result<ProviderContext> {
-        Ok(ProviderContext {
-            team: self.sandbox.team().into(),
-            net: self.sandbox.gateway.net()?,
-            secrets: self.secrets.clone(),
-            vault: self.vault.clone(),
-            store: self.store.clone(),
-            corpora: self.corpora.clone(),
-            sandbox: Some(self.sandbox.clone()),
-            may_dial: true,
-            is_for_host: self.via == Via::Host,
-            user_token: self.user_token.clone(),
-        })
-    }
-
     pub fn git(&self) -> Result<GitHost> {
         let storage = Guard::new("network.allow_private", &self.spec.network.allow_private);
         Ok(GitHost {
             shared: self.git.clone(),
-            net: self.sandbox.gateway.net()?,
+            net: self.net()?,
             storage,
             secrets: self.secrets.clone(),
         })
@@ -147,24 +110,20 @@ impl Context {
         self.toolbox.policy()
     }
 
-    /// By meaning too, where the profile has embeddings.
-    pub async fn search_files(&self, roots: &[PathBuf], query: &str, most: usize) -> Result<Found> {
+    /// Searches the operator's files by keyword, and by embeddings too if the profile has them.
+    pub async fn search_files(&self, roots: &[PathBuf], query: &str, max: usize) -> Result<Found> {
         if query.trim().is_empty() {
             return Err(Reason::InvalidInput
                 .because("the query is empty")
                 .hint("give a few words"));
         }
-        let means = self.means()?;
-        let model = self
-            .spec
-            .options
-            .embeddings
-            .as_ref()
-            .map(|endpoint| (means.model(endpoint), &*self.store));
-        self.corpora.search(roots, query, most, model).await
+        let client = self.model_client()?;
+        let endpoint = self.spec.options.embeddings.as_ref();
+        let embeddings = endpoint.map(|endpoint| (client.model(endpoint), &*self.store));
+        self.corpora.search(roots, query, max, embeddings).await
     }
 
-    /// For what is about to leave the host.
+    /// Fails if `text`, which is about to leave the host, contains a secret.
     pub fn refuse_secrets(&self, text: &str) -> Result<()> {
         if self.secrets.redactor().finds(text.as_bytes()) {
             return Err(Reason::SecretFound
@@ -174,27 +133,26 @@ impl Context {
         Ok(())
     }
 
-    /// Resolves a path for a tool that is not judged by paths. Leave to call it is no leave to do what a rule keeps
-    /// from `tool`, which is `read` or `write`.
-    pub async fn unguarded_path(&self, tool: &str, path: &str) -> Result<String> {
+    /// Resolves `path`, and fails unless the policy lets `tool` (`read` or `write`) touch it without asking.
+    ///
+    /// This is for tools whose own rules have no paths. Permission to call one must not bypass the rules about files.
+    pub async fn authorize_path(&self, tool: &str, path: &str) -> Result<String> {
         let daemon = self.daemon().await?;
-        let real = daemon
+        let stat = daemon
             .files()
             .stat(StatRequest { path: path.into() })
-            .await?
-            .into_inner()
-            .resolved_path;
-        let subject = Subject::Path(path.into(), Some(real.clone().into()));
+            .await?;
+        let resolved = stat.into_inner().resolved_path;
         let intent = Intent {
             effect: Effect::Read,
-            subject,
+            subject: Subject::Path(path.into(), Some(resolved.clone().into())),
             summary: String::new(),
         };
         let places = Places {
             mount_rules: self.sandbox.mount_rules(),
             ..daemon.places()
         };
-        if tool == "write" && self.sandbox.settings_file(&real).await?.is_some() {
+        if tool == "write" && self.sandbox.settings_file(&resolved).await?.is_some() {
             return Err(Reason::PermissionDenied
                 .because(format!(
                     "cannot write {path}: it {}",
@@ -202,11 +160,12 @@ impl Context {
                 ))
                 .hint("only the write and edit tools can ask about that file"));
         }
-        match self.policy().judge(tool, &intent, &places) {
-            ruling if ruling.decision() == Decision::Allow => Ok(real),
-            ruling => Err(Reason::PermissionDenied
+        let ruling = self.policy().judge(tool, &intent, &places);
+        if ruling.decision() != Decision::Allow {
+            return Err(Reason::PermissionDenied
                 .because(format!("cannot {tool} {path}: {}", ruling.why))
-                .hint(format!("only the {tool} tool can ask about that file"))),
+                .hint(format!("only the {tool} tool can ask about that file")));
         }
+        Ok(resolved)
     }
 }

@@ -1,4 +1,4 @@
-//! The other agents, as one call sees them.
+//! A call's access to the other agents of its team.
 
 use std::time::Duration;
 
@@ -14,16 +14,16 @@ pub trait AgentCoordinator: Send + Sync {
     fn membership(&self) -> (String, String);
 
     /// Runs a sub-agent to its end.
-    async fn spawn(&self, errand: SubagentRequest) -> Result<Report>;
+    async fn spawn(&self, request: SubagentRequest) -> Result<Report>;
 
-    /// A sub-agent of the sender's that has ended goes on, and then there is a report.
+    /// Sends a message. If the recipient is a finished sub-agent of the sender, it resumes, and its report is returned.
     async fn send(&self, to: &str, message: &str) -> Result<Option<Report>>;
 
-    /// The messages that have come since it last looked.
+    /// The messages that have arrived for this agent since the last call.
     fn take_messages(&self) -> Vec<String>;
 
-    /// The loop passes its conversation on after this round. For any other caller, the next agent starts from `note` and
-    /// there is a report.
+    /// Hands the task to an agent of another profile. The built-in agent loop passes its conversation on after this round.
+    /// For any other caller, the next agent starts from `note`, and its report is returned.
     async fn hand_off(&self, profile: &str, note: &str) -> Result<Option<Report>>;
 }
 
@@ -35,39 +35,46 @@ pub struct SubagentRequest {
     pub name: Option<String>,
     pub fork: bool,
     pub only_reads: bool,
-    /// No message reaches it. One that did would get round the terms of the tool that started it.
+    /// The sub-agent receives no messages, since they would bypass the limits of the tool that started it.
     pub is_private: bool,
 }
 
 pub struct Report {
     pub name: String,
     pub end: AgentEnd,
-    /// The ID of its own sandbox.
+    /// The ID of the agent's own sandbox, if it worked in a fork.
     pub fork: Option<String>,
 }
 
 impl Report {
     pub fn text(&self) -> String {
         let Self { name, end, fork } = self;
-        let how = if end.reason == "answer" {
+        let ending = if end.reason == "answer" {
             "answered".into()
         } else {
             format!("stopped unfinished, at {},", end.reason)
         };
-        let place = fork
-            .as_ref()
-            .map(|id| format!(". Its changes are in the sandbox {id}, and not in yours"))
-            .unwrap_or_default();
-        format!(
-            "{}\n\n[The agent {name} {how} in round {}{place}]",
+        let fork_note = match fork {
+            Some(id) => format!(". Its changes are in the sandbox {id}, and not in yours"),
+            None => String::new(),
+        };
+        let text = format!(
+            "{}\n\n[The agent {name} {ending} in round {}{fork_note}]",
             end.answer, end.iterations
-        )
-        .trim_start()
-        .into()
+        );
+        text.trim_start().into()
     }
 
     pub fn data(&self) -> Value {
         let Self { name, end, fork } = self;
-        json!({"agent": name, "answer": end.answer, "reason": end.reason, "iterations": end.iterations, "sandbox": fork, "input_tokens": end.input_tokens, "output_tokens": end.output_tokens})
+        json!({
+            "agent": name,
+            "answer": end.answer,
+            "reason": end.reason,
+            "iterations": end.iterations,
+            "sandbox": fork,
+            "input_tokens": end.input_tokens,
+            "output_tokens": end.output_tokens,
+        })
     }
 }

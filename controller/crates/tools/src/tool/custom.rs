@@ -1,7 +1,7 @@
-//! A user's own tool: declared, written in Rust, or a provider's.
+//! A user's own tool: declared in `config.toml`, written in Rust, or from a provider such as an MCP server.
 //!
-//! Its [`Action`] does the work. All else is the same for each kind, and is here: the checks of input and output, the
-//! timeout, retries and the rate limit.
+//! The tool's [`Action`] does the work. [`CustomTool`] adds what all kinds share: validation of the input and the output,
+//! the timeout, retries and the rate limit.
 
 use std::{
     sync::Arc,
@@ -10,27 +10,31 @@ use std::{
 
 use sandboxctl_config::{Activity, ToolExposure, ToolSafety};
 use sandboxctl_policy::{Effect, Intent, Permit, Subject};
+use sandboxctl_sandbox::Spec;
 use sandboxd_proto::{Failure, Reason, Result, controller::Image};
 use serde_json::{Value, json};
 
 use super::{
-    Checker, Context, Declaration, Output, ProviderContext, RateLimiter, Safety, ToolOutcome,
-    parse_object, schema::wrong_input, untrusted,
+    Clock, Context, Declaration, Output, ProviderContext, RateLimiter, Safety, SchemaValidator,
+    Tool, ToolMetadata, ToolOutcome, count,
+    schema::{InputProblem, invalid_input, is_nullable, parse_object},
+    untrusted, with_timeout,
 };
 
+/// The largest output of an action, in bytes.
 pub const MAX_ANSWER: usize = 8 << 20;
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-/// A service that asks for more is not waited for.
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const DEFAULT_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(60);
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(250);
+/// If a service asks for a longer delay, the call is not retried.
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(30);
 
-pub struct Custom {
+pub struct CustomTool {
     pub declaration: Arc<Declaration>,
     pub terms: CallLimits,
-    /// A provider's schemas are not trusted enough to be run on the host, so its tools have neither.
-    pub input: Option<Checker>,
-    pub output: Option<Checker>,
-    pub action: Box<dyn Action>,
+    /// A provider's schemas are not trusted enough to be evaluated on the host, so its tools have no validators.
+    pub(crate) input: Option<SchemaValidator>,
+    pub(crate) output: Option<SchemaValidator>,
+    pub(crate) action: Box<dyn Action>,
 }
 
 /// How a tool may be called.
@@ -38,54 +42,56 @@ pub struct Custom {
 pub struct CallLimits {
     pub safety: ToolSafety,
     pub requires_approval: bool,
-    /// For each try.
+    /// The timeout of each attempt.
     pub timeout: Option<Duration>,
     pub retries: u8,
-    pub pace: Option<Arc<RateLimiter>>,
+    pub rate_limiter: Option<Arc<RateLimiter>>,
     pub activity: Option<Activity>,
     pub exposure: Option<ToolExposure>,
 }
 
-/// Where an action happens.
+/// Where an action runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Place {
-    /// So what it brings is untrusted, and no secret may go along.
-    Outside,
+pub enum Location {
+    /// An outside service. Its output is untrusted, and its input must hold no secret.
+    Remote,
     Sandbox,
-    ThisProgram,
+    /// The library user's own program.
+    InProcess,
 }
 
 #[tonic::async_trait]
 pub trait Action: Send + Sync {
-    fn place(&self) -> Place;
+    fn location(&self) -> Location;
 
     fn needs_sandbox(&self) -> bool {
-        self.place() == Place::Sandbox
+        self.location() == Location::Sandbox
     }
 
-    /// What a call would do, if there is more to say than its input. It runs, resolves and dials nothing.
+    /// What a call would do, if there is more to say than its input. Must not run, resolve or connect to anything.
     fn describe(&self, _input: &Value) -> Result<Option<String>> {
         Ok(None)
     }
 
-    /// What must be set up before any call can work.
-    fn needs(&self, _means: &ProviderContext) -> Result<()> {
+    /// See [`Tool::check_setup`].
+    fn check_setup(&self, _services: &ProviderContext) -> Result<()> {
         Ok(())
     }
 
-    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, ActionError>;
+    /// Makes one attempt.
+    async fn run(&self, input: &Value, context: &Context) -> Result<ActionOutput, ActionError>;
 }
 
 #[derive(Default)]
-pub struct Answer {
+pub struct ActionOutput {
     pub value: Value,
-    /// What the model reads, if not the value.
+    /// What the model reads. By default, the value.
     pub text: Option<String>,
     pub http_status: Option<u16>,
     pub images: Vec<Image>,
 }
 
-impl From<Value> for Answer {
+impl From<Value> for ActionOutput {
     fn from(value: Value) -> Self {
         Self {
             value,
@@ -94,16 +100,24 @@ impl From<Value> for Answer {
     }
 }
 
+/// A string as it is, and any other value as JSON.
+pub(super) fn value_to_text(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
+}
+
 pub struct ActionError {
     pub failure: Failure,
-    /// It is certain that nothing was done.
+    /// The attempt certainly had no effect, so it is safe to retry.
     pub is_harmless: bool,
-    /// Whatever the failure is, the change may be made.
+    /// The change may have been made, whatever the failure's reason is.
     pub may_have_acted: bool,
-    /// How long the service asks to be left alone.
-    pub pause: Option<Duration>,
-    /// The tool's own words.
-    pub said: String,
+    /// How long the service asks to wait before a retry.
+    pub retry_delay: Option<Duration>,
+    /// What the tool itself printed or replied.
+    pub tool_output: String,
 }
 
 impl ActionError {
@@ -121,247 +135,256 @@ impl From<Failure> for ActionError {
             failure,
             is_harmless: false,
             may_have_acted: false,
-            pause: None,
-            said: String::new(),
+            retry_delay: None,
+            tool_output: String::new(),
         }
     }
 }
 
-/// Has tools that may change while a sandbox lives.
-#[tonic::async_trait]
-pub trait Provider: Send + Sync {
-    /// Adds those that it has now. Where only one is `wanted`, it may leave out the others.
-    async fn supply(&self, wanted: Option<&str>, means: &ProviderContext, supply: &mut Supply);
-}
+impl Tool for CustomTool {
+    type Input = Value;
+    type Plan = Value;
 
-#[derive(Default)]
-pub struct Supply {
-    pub tools: Vec<Arc<Custom>>,
-    /// Why there are not more.
-    pub gaps: Vec<Failure>,
-    /// Some are known only once a sandbox runs.
-    pub needs_sandbox: bool,
-}
-
-impl Custom {
-    pub fn safety(&self) -> Safety {
-        match self.terms.safety {
+    fn metadata(&self) -> ToolMetadata<'_> {
+        let safety = match self.terms.safety {
             ToolSafety::Read => Safety::Read,
             ToolSafety::Write => Safety::Change,
             ToolSafety::Destructive => Safety::Destroy,
+        };
+        ToolMetadata {
+            outward: self.action.location() != Location::Sandbox,
+            requires_approval: self.terms.requires_approval,
+            activity: self.terms.activity,
+            exposure: self.terms.exposure,
+            ..ToolMetadata::new(
+                &self.declaration.name,
+                &self.declaration.description,
+                safety,
+            )
         }
     }
 
-    /// The input with its defaults filled in, and what the call would do.
-    pub fn read(&self, arguments: &str) -> Result<(Value, Intent)> {
-        let Declaration {
-            name,
-            input: schema,
-            ..
-        } = &*self.declaration;
-        let mut input =
-            parse_object(arguments).map_err(|problem| wrong_input(name, schema, &problem))?;
-        for (name, field) in schema["properties"].as_object().into_iter().flatten() {
-            let allows_null = |kinds: &Vec<Value>| {
-                kinds
-                    .iter()
-                    .any(|kind| kind == "null" || kind["type"] == "null")
-            };
-            let is_nullable = field["type"]
-                .as_array()
-                .or(field["anyOf"].as_array())
-                .is_some_and(allows_null);
-            // `null` counts as absent, unless the field takes it.
-            let was_null = || {
-                serde_json::from_str::<Value>(arguments)
-                    .is_ok_and(|given| given.get(name) == Some(&Value::Null))
-            };
-            let null =
-                (is_nullable && input.get(name).is_none() && was_null()).then_some(&Value::Null);
-            let default = field
-                .get("default")
-                .filter(|default| !default.is_null() && self.input.is_some());
-            if let Some(default) = null.or(default).filter(|_| input.get(name).is_none()) {
-                input[name] = default.clone();
-            }
+    fn declaration(&self, _: &Spec) -> Arc<Declaration> {
+        self.declaration.clone()
+    }
+
+    fn check_setup(&self, _: &Spec, services: &ProviderContext) -> Result<()> {
+        self.action.check_setup(services)
+    }
+
+    fn parse(&self, arguments: &str) -> Result<Value> {
+        let invalid = |problem: InputProblem| {
+            invalid_input(&self.declaration.name, &self.declaration.input, &problem)
+        };
+        let mut input = parse_object(arguments).map_err(invalid)?;
+        self.fill_absent_fields(&mut input, arguments);
+        if let Some(validator) = &self.input {
+            validator.validate(&input).map_err(invalid)?;
         }
-        if let Some(problem) = self
-            .input
-            .as_ref()
-            .and_then(|checker| checker.problem(&input))
-        {
-            return Err(wrong_input(name, schema, &problem));
-        }
-        let summary = self
-            .action
-            .describe(&input)?
-            .unwrap_or_else(|| input.to_string());
-        let effect = match (self.terms.safety, self.action.place()) {
+        Ok(input)
+    }
+
+    fn intent(&self, input: &Value, _: &Spec) -> Result<Intent> {
+        let description = self.action.describe(input)?;
+        let effect = match (self.terms.safety, self.action.location()) {
             (ToolSafety::Read, _) => Effect::Read,
-            (_, Place::Sandbox) => Effect::Execute,
+            (_, Location::Sandbox) => Effect::Execute,
             _ => Effect::Remote,
         };
-        Ok((
-            input,
-            Intent {
-                effect,
-                subject: Subject::None,
-                summary,
-            },
-        ))
+        Ok(Intent {
+            effect,
+            subject: Subject::None,
+            summary: description.unwrap_or_else(|| input.to_string()),
+        })
     }
 
-    pub fn preview(&self, input: &Value) -> Result<String> {
-        Ok(self
-            .action
-            .describe(input)?
-            .unwrap_or_else(|| format!("{input:#}")))
+    async fn prepare(&self, input: Value, _: &mut Intent, context: &Context) -> Result<Value> {
+        if self.action.location() != Location::InProcess {
+            context.refuse_secrets(&input.to_string())?;
+        }
+        Ok(input)
     }
 
-    /// All its tries are over by then.
-    pub fn deadline(&self) -> Duration {
-        self.timeout()
-            .saturating_add(LONGEST_PAUSE)
+    async fn preview(&self, input: &mut Value, _: &Context) -> Result<String> {
+        let description = self.action.describe(input)?;
+        Ok(description.unwrap_or_else(|| format!("{input:#}")))
+    }
+
+    /// Long enough for every attempt, and the delays between them.
+    fn run_timeout(&self, _: &Value) -> Duration {
+        self.attempt_timeout()
+            .saturating_add(MAX_RETRY_DELAY)
             .saturating_mul(u32::from(self.terms.retries) + 1)
     }
 
-    fn timeout(&self) -> Duration {
-        self.terms.timeout.unwrap_or(DEFAULT_TIMEOUT)
-    }
-
-    pub async fn run(
+    async fn run(
         &self,
         permit: Permit<Value>,
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let mut show = |text: &str| {
-            let is_outside = self.action.place() == Place::Outside && !text.is_empty();
-            output.push(&if is_outside {
-                untrusted(text)?
-            } else {
-                text.into()
-            });
-            Ok::<_, Failure>(())
-        };
-        let Answer {
+        let ActionOutput {
             value,
             text,
             http_status,
             images,
-        } = match self.persist(permit.plan(), context).await {
-            Ok(answer) => answer,
-            Err(action_error) => {
-                return show(&action_error.said).and(Err(self.qualify(action_error)));
+        } = match self.run_with_retries(permit.plan(), context).await {
+            Ok(action_output) => action_output,
+            Err(error) => {
+                self.write_text(&error.tool_output, output)?;
+                return Err(self.classify_error(error));
             }
         };
-        let text = text.unwrap_or_else(|| {
-            value
-                .as_str()
-                .map_or_else(|| value.to_string(), str::to_owned)
-        });
-        show(&text)?;
-        if let Some(problem) = self
-            .output
-            .as_ref()
-            .and_then(|checker| checker.problem(&value))
-        {
-            return Err(Reason::InvalidOutput
-                .because(format!(
-                    "the tool ran, but its answer does not fit its output schema: {problem}"
-                ))
-                .hint("do not rely on the answer; the operator must mend the tool or its schema"));
-        }
-        let outcome = http_status.map_or("done".into(), |status| format!("HTTP {status}"));
-        if text.is_empty() {
-            output.note(if images.is_empty() {
-                format!("[no content; {outcome}]")
-            } else {
-                format!("[{}]", super::count(images.len() as u64, "image", "images"))
-            });
-        }
+        let text = text.unwrap_or_else(|| value_to_text(&value));
+        self.write_text(&text, output)?;
+        self.validate_output(&value)?;
+
+        let mut outcome = "done".to_owned();
         let mut data = json!({"result": value});
         if let Some(status) = http_status {
+            outcome = format!("HTTP {status}");
             data["status"] = status.into();
+        }
+        if text.is_empty() && images.is_empty() {
+            output.note(format!("[no content; {outcome}]"));
+        } else if text.is_empty() {
+            output.note(format!(
+                "[{}]",
+                count(images.len() as u64, "image", "images")
+            ));
         }
         Ok(ToolOutcome {
             images,
             ..ToolOutcome::new(outcome, data)
         })
     }
+}
 
-    /// Tries again only where that is safe: for a tool that reads, or a request that never left.
-    async fn persist(&self, input: &Value, context: &Context) -> Result<Answer, ActionError> {
-        let admit = || {
-            self.terms
-                .pace
-                .iter()
-                .try_for_each(|pace| pace.admit(Instant::now()))
-        };
-        admit().map_err(ActionError::harmless)?;
-        let mut tries = 0;
-        loop {
-            let late = || {
-                let failure = Reason::TimedOut.because(format!(
-                    "no answer came in {}",
-                    humantime::format_duration(self.timeout())
-                ));
-                Err(failure
-                    .hint("try again, or have the operator raise the tool's timeout")
-                    .into())
-            };
-            let attempt = self.action.run(input, context);
-            let outcome = if self.action.place() == Place::Sandbox {
-                context.sandbox.clock.timeout(self.timeout(), attempt).await
-            } else {
-                tokio::time::timeout(self.timeout(), attempt).await.ok()
-            };
-            let action_error = match outcome.unwrap_or_else(late) {
-                Ok(answer) => return Ok(answer),
-                Err(action_error) => action_error,
-            };
-            let is_safe = action_error.is_harmless || self.terms.safety == ToolSafety::Read;
-            let pause = action_error
-                .pause
-                .unwrap_or((FIRST_PAUSE * (1 << tries.min(10))).min(LONGEST_PAUSE));
-            if tries == self.terms.retries
-                || !is_safe
-                || !action_error.failure.reason.retryable()
-                || pause > LONGEST_PAUSE
-            {
-                return Err(action_error);
+impl CustomTool {
+    /// Parsing drops every `null`. This restores it in the fields that accept it, and gives other absent fields their
+    /// defaults. A provider applies its own defaults.
+    fn fill_absent_fields(&self, input: &mut Value, arguments: &str) {
+        for (name, field) in self.declaration.input_fields() {
+            if input.get(name).is_some() {
+                continue;
             }
-            tokio::time::sleep(pause).await;
-            if admit().is_err() {
-                return Err(action_error);
+            if is_nullable(field) && was_given_as_null(arguments, name) {
+                input[name] = Value::Null;
+            } else if self.input.is_some() && !field["default"].is_null() {
+                input[name] = field["default"].clone();
             }
-            tries += 1;
         }
     }
 
-    /// A change that was cut off must not be reported as safe to try again.
-    fn qualify(
+    fn validate_output(&self, value: &Value) -> Result<()> {
+        let Some(validator) = &self.output else {
+            return Ok(());
+        };
+        validator.validate(value).map_err(|problem| {
+            Reason::InvalidOutput
+                .because(format!(
+                    "the tool ran, but its answer does not fit its output schema: {}",
+                    problem.message
+                ))
+                .hint("do not rely on the answer; the operator must fix the tool or its schema")
+        })
+    }
+
+    /// Writes the action's text, marked as untrusted if it comes from outside.
+    fn write_text(&self, text: &str, output: &mut Output) -> Result<()> {
+        if self.action.location() == Location::Remote && !text.is_empty() {
+            output.push(&untrusted(text)?);
+        } else {
+            output.push(text);
+        }
+        Ok(())
+    }
+
+    async fn run_with_retries(
         &self,
-        ActionError {
-            failure,
-            is_harmless,
-            may_have_acted,
-            ..
-        }: ActionError,
-    ) -> Failure {
-        let was_cut_off = !is_harmless
+        input: &Value,
+        context: &Context,
+    ) -> Result<ActionOutput, ActionError> {
+        self.check_rate_limit().map_err(ActionError::harmless)?;
+        let mut retries = 0;
+        loop {
+            let error = match self.attempt(input, context).await {
+                Ok(action_output) => return Ok(action_output),
+                Err(error) => error,
+            };
+            let Some(delay) = self.delay_before_retry(&error, retries) else {
+                return Err(error);
+            };
+            tokio::time::sleep(delay).await;
+            if self.check_rate_limit().is_err() {
+                return Err(error);
+            }
+            retries += 1;
+        }
+    }
+
+    async fn attempt(&self, input: &Value, context: &Context) -> Result<ActionOutput, ActionError> {
+        let timeout = self.attempt_timeout();
+        let clock = match self.action.location() {
+            Location::Sandbox => Clock::Sandbox(&context.sandbox),
+            Location::Remote | Location::InProcess => Clock::Real,
+        };
+        let timed_out = || {
+            Reason::TimedOut
+                .because(format!(
+                    "no answer came in {}",
+                    humantime::format_duration(timeout)
+                ))
+                .hint("try again, or have the operator raise the tool's timeout")
+                .into()
+        };
+        with_timeout(clock, timeout, self.action.run(input, context), timed_out).await
+    }
+
+    fn attempt_timeout(&self) -> Duration {
+        self.terms.timeout.unwrap_or(DEFAULT_ATTEMPT_TIMEOUT)
+    }
+
+    fn check_rate_limit(&self) -> Result<()> {
+        match &self.terms.rate_limiter {
+            Some(limiter) => limiter.admit(Instant::now()),
+            None => Ok(()),
+        }
+    }
+
+    /// `None` if the call must not be retried. A retry is safe only if the tool just reads, or the attempt had no effect.
+    fn delay_before_retry(&self, error: &ActionError, retries: u8) -> Option<Duration> {
+        let is_safe = error.is_harmless || self.terms.safety == ToolSafety::Read;
+        if retries == self.terms.retries || !is_safe || !error.failure.reason.retryable() {
+            return None;
+        }
+        match error.retry_delay {
+            Some(requested) if requested > MAX_RETRY_DELAY => None,
+            Some(requested) => Some(requested),
+            None => Some((FIRST_RETRY_DELAY * (1 << retries.min(10))).min(MAX_RETRY_DELAY)),
+        }
+    }
+
+    /// Reports an interrupted change as `OutcomeUnknown`, so that the caller does not take it as safe to retry.
+    fn classify_error(&self, error: ActionError) -> Failure {
+        let was_interrupted = !error.is_harmless
             && matches!(
-                failure.reason,
+                error.failure.reason,
                 Reason::TimedOut | Reason::Unavailable | Reason::LimitExceeded
             );
-        if (may_have_acted || was_cut_off) && self.terms.safety != ToolSafety::Read {
+        if (error.may_have_acted || was_interrupted) && self.terms.safety != ToolSafety::Read {
             return Reason::OutcomeUnknown
                 .because(format!(
                     "{}, and the call may have taken effect",
-                    failure.message
+                    error.failure.message
                 ))
                 .hint("check what was done before you repeat it");
         }
-        failure
+        error.failure
     }
+}
+
+fn was_given_as_null(arguments: &str, field: &str) -> bool {
+    serde_json::from_str::<Value>(arguments)
+        .is_ok_and(|given| given.get(field) == Some(&Value::Null))
 }

@@ -7,27 +7,20 @@ use serde_json::{Value, json};
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ToolDefinition {
-    /// What a call names.
+    /// The name by which the tool is called.
     pub name: String,
-    /// For the model.
+    /// What the tool does, written for the model.
     pub description: String,
-    /// A JSON Schema.
+    /// The JSON Schema of the input.
     pub input_schema: Value,
 }
 
 impl ToolDefinition {
-    pub fn new(
-        Tool {
-            name,
-            description,
-            input_schema_json,
-            ..
-        }: Tool,
-    ) -> Self {
+    pub fn new(tool: Tool) -> Self {
         Self {
-            name,
-            description,
-            input_schema: serde_json::from_str(&input_schema_json).unwrap_or_default(),
+            name: tool.name,
+            description: tool.description,
+            input_schema: serde_json::from_str(&tool.input_schema_json).unwrap_or_default(),
         }
     }
 

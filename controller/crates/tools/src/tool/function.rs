@@ -1,6 +1,6 @@
 //! Tools that are written in Rust.
 
-use std::{fmt::Display, sync::Arc, time::Duration};
+use std::{fmt::Display, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use sandboxctl_config::{Rate, ToolExposure, ToolSafety};
@@ -8,18 +8,18 @@ use sandboxd_proto::{Reason, Result};
 use schemars::JsonSchema;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
-use tokio::sync::Mutex;
 
 use super::{
-    Action, ActionError, Answer, CallLimits, Checker, Context, Custom, Declaration, MAX_ANSWER,
-    Place, Provider, ProviderContext, RateLimiter, Supply, input_schema,
+    Action, ActionError, ActionOutput, CallLimits, Context, CustomTool, Declaration, Location,
+    MAX_ANSWER, RateLimiter, SchemaValidator, custom::value_to_text, mebibytes,
+    schema::input_schema,
 };
 
 type Handler = Arc<dyn Fn(Value) -> BoxFuture<'static, Result<Value>> + Send + Sync>;
 
-/// A tool that runs in your own program. [`macro@crate::tool`] makes one from a function.
+/// A tool that runs in your own program. The `#[tool]` attribute makes one from a function.
 ///
-/// It counts as [`ToolSafety::Write`] unless you say otherwise, and so asks for approval in the default mode.
+/// Its safety is [`ToolSafety::Write`] unless you set another, so it asks for approval in the default mode.
 #[derive(Clone)]
 pub struct FunctionTool {
     declaration: Arc<Declaration>,
@@ -40,17 +40,16 @@ impl FunctionTool {
         Error: Display,
         Work: Future<Output = Result<Output, Error>> + Send + 'static,
     {
-        let settings = schemars::generate::SchemaSettings::draft2020_12().for_serialize();
-        let output = settings
-            .with(|settings| settings.meta_schema = None)
-            .into_generator()
-            .into_root_schema_for::<Output>();
+        let mut settings = schemars::generate::SchemaSettings::draft2020_12().for_serialize();
+        settings.meta_schema = None;
+        let output = settings.into_generator().into_root_schema_for::<Output>();
         let handler = move |input| {
-            let wrong =
-                |error| Reason::InvalidInput.because(format!("the input is wrong: {error}"));
-            let work = serde_path_to_error::deserialize(input)
-                .map(&handler)
-                .map_err(wrong);
+            let work = match serde_path_to_error::deserialize(input) {
+                Ok(input) => Ok(handler(input)),
+                Err(error) => {
+                    Err(Reason::InvalidInput.because(format!("the input is wrong: {error}")))
+                }
+            };
             async move {
                 let output = work?
                     .await
@@ -95,7 +94,7 @@ impl FunctionTool {
         }
     }
 
-    /// What a call names.
+    /// The name by which the tool is called.
     pub fn name(&self) -> &str {
         &self.declaration.name
     }
@@ -124,7 +123,7 @@ impl FunctionTool {
     /// Refuses more than `calls` in any span of `per`.
     #[must_use]
     pub fn rate_limit(mut self, calls: std::num::NonZeroUsize, per: Duration) -> Self {
-        self.terms.pace = Some(Arc::new(RateLimiter::new(Rate {
+        self.terms.rate_limiter = Some(Arc::new(RateLimiter::new(Rate {
             calls: calls.get(),
             per,
         })));
@@ -138,13 +137,13 @@ impl FunctionTool {
         self
     }
 
-    /// Fails with what is wrong with its schema.
-    pub fn into_custom(self) -> Result<Arc<Custom>, String> {
+    /// The error says what is wrong with the input schema.
+    pub fn into_custom(self) -> Result<Arc<CustomTool>, String> {
         if self.declaration.input["type"] != "object" {
             return Err("its input is not an object".into());
         }
-        Ok(Arc::new(Custom {
-            input: Some(Checker::new(&self.declaration.input)?),
+        Ok(Arc::new(CustomTool {
+            input: Some(SchemaValidator::new(&self.declaration.input)?),
             output: None,
             declaration: self.declaration,
             terms: self.terms,
@@ -155,81 +154,29 @@ impl FunctionTool {
 
 #[tonic::async_trait]
 impl Action for Handler {
-    fn place(&self) -> Place {
-        Place::ThisProgram
+    fn location(&self) -> Location {
+        Location::InProcess
     }
 
-    async fn run(&self, input: &Value, _: &Context) -> Result<Answer, ActionError> {
-        let work = std::panic::AssertUnwindSafe(async { self(input.clone()).await }).catch_unwind();
-        let answer = Answer::from(
-            work.await
-                .map_err(|_| Reason::ToolFailed.because("the tool panicked"))??,
-        );
-        let text = answer
-            .value
-            .as_str()
-            .map_or_else(|| answer.value.to_string(), str::to_owned);
+    async fn run(&self, input: &Value, _: &Context) -> Result<ActionOutput, ActionError> {
+        let work = AssertUnwindSafe(async { self(input.clone()).await });
+        let value = match work.catch_unwind().await {
+            Ok(result) => result?,
+            Err(_) => return Err(Reason::ToolFailed.because("the tool panicked").into()),
+        };
+        let text = value_to_text(&value);
         if text.len() > MAX_ANSWER {
             return Err(Reason::LimitExceeded
-                .because("the answer is larger than 8 MiB")
+                .because(format!(
+                    "the answer is larger than {}",
+                    mebibytes(MAX_ANSWER as u64)
+                ))
                 .hint("ask for less")
                 .into());
         }
-        Ok(Answer {
+        Ok(ActionOutput {
             text: Some(text),
-            ..answer
+            ..value.into()
         })
-    }
-}
-
-/// Has tools that may come and go.
-#[tonic::async_trait]
-pub trait DynamicToolProvider: Send + Sync + 'static {
-    /// Those that it has now. One whose name is taken is left out.
-    async fn tools(&self) -> Result<Vec<FunctionTool>, Box<dyn std::error::Error + Send + Sync>>;
-
-    /// If it gives a number, it is asked for its tools only when that has changed. Otherwise it is asked each time.
-    fn revision(&self) -> Option<u64> {
-        None
-    }
-}
-
-/// A provider, and the tools of its last revision.
-pub struct Dynamic(Arc<dyn DynamicToolProvider>, Mutex<(Option<u64>, Supply)>);
-
-impl Dynamic {
-    pub fn new(provider: Arc<dyn DynamicToolProvider>) -> Self {
-        Self(provider, Mutex::default())
-    }
-}
-
-#[tonic::async_trait]
-impl Provider for Dynamic {
-    async fn supply(&self, _: Option<&str>, _: &ProviderContext, supply: &mut Supply) {
-        let (mut last, revision) = (self.1.lock().await, self.0.revision());
-        if revision.is_none() || last.0 != revision {
-            let tools = tokio::time::timeout(Duration::from_secs(30), self.0.tools()).await;
-            let tools = match tools.unwrap_or_else(|late| Err(late.into())) {
-                Ok(tools) => tools,
-                Err(error) => {
-                    return supply
-                        .gaps
-                        .push(Reason::Unavailable.because(format!("a provider failed: {error}")));
-                }
-            };
-            *last = (revision, Supply::default());
-            for tool in tools {
-                let name = tool.name().to_owned();
-                match tool.into_custom() {
-                    Ok(tool) => last.1.tools.push(tool),
-                    Err(problem) => last
-                        .1
-                        .gaps
-                        .push(Reason::Setup.because(format!("{name} is left out: {problem}"))),
-                }
-            }
-        }
-        supply.tools.extend_from_slice(&last.1.tools);
-        supply.gaps.extend_from_slice(&last.1.gaps);
     }
 }

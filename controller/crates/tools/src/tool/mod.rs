@@ -1,28 +1,35 @@
-//! What a tool is.
+//! The [`Tool`] trait, which built-in and custom tools both implement.
 //!
-//! A [`Tool`] is declared once, and its schema, listings and reference page derive from that. It states its intent, and
-//! prepares a plan that pins what would happen. It runs that plan only on a permit, and writes what the model reads to an [`Output`].
-//! A [`Custom`] tool is a user's own, whose declaration is known only at run time.
+//! A call goes through a tool's methods in this order:
+//!
+//! 1. [`parse`](Tool::parse) reads the arguments.
+//! 2. [`intent`](Tool::intent) says what the call would do. The policy judges that.
+//! 3. [`prepare`](Tool::prepare) makes a plan, unless the policy denied the call.
+//! 4. [`preview`](Tool::preview) shows the plan to an operator, if the call needs approval.
+//! 5. [`run`](Tool::run) carries the plan out. It takes a [`Permit`], which only the policy or an approval can make.
 
+mod any_tool;
+mod built_ins;
 mod cell_host;
 mod context;
 mod coordinator;
 mod custom;
 mod definition;
+mod dynamic;
 mod function;
+mod metadata;
 mod output;
-mod pace;
+mod provider;
+mod rate_limiter;
 mod schema;
+mod services;
 mod terminal;
+mod timeout;
 mod typescript;
 mod untrusted;
 
-use std::{
-    hash::{DefaultHasher, Hash, Hasher},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use sandboxctl_host::secrets::Secrets;
 use sandboxctl_policy::{Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxd_proto::{
@@ -34,97 +41,64 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 pub use self::{
+    any_tool::{AnyTool, HeldCall, ParsedCall, PermittedCall, PreparedCall},
+    built_ins::{BuiltIns, CallToolInput, Page, PageReader, names},
     cell_host::{CellProcess, CodeModeHost, CommandHost},
-    context::{Context, Offer, ProviderContext, Toolbox, Via},
+    context::{Context, SearchResult, Toolbox, Via, VisibleTool},
     coordinator::{AgentCoordinator, Report, SubagentRequest, WORKING_TIME},
-    custom::{
-        Action, ActionError, Answer, CallLimits, Custom, MAX_ANSWER, Place, Provider, Supply,
-    },
+    custom::{Action, ActionError, ActionOutput, CallLimits, CustomTool, Location, MAX_ANSWER},
     definition::ToolDefinition,
-    function::{Dynamic, DynamicToolProvider, FunctionTool},
+    dynamic::{Dynamic, DynamicToolProvider},
+    function::FunctionTool,
+    metadata::{DEFAULT_STEP_TIMEOUT, Declaration, Safety, ToolMetadata},
     output::{MAX_SHOWN, Output, RenderedOutput},
-    pace::RateLimiter,
-    schema::{Checker, input_schema, one_or_many, parse_input, parse_object},
+    provider::{ProvidedTools, Provider},
+    rate_limiter::RateLimiter,
+    schema::{SchemaValidator, one_or_many},
+    services::{ModelClient, ProviderContext, ToolScope},
     terminal::TerminalText,
-    typescript::signature,
+    timeout::{Clock, with_timeout},
+    typescript::{code_mode_declarations, signature},
     untrusted::{WRAPPER_BYTES, is_wrapped, untrusted, unwrapped, without_hidden},
 };
-
-/// How long a step may take, unless the tool sets another time.
-pub const DEADLINE: Duration = Duration::from_secs(300);
-
-/// The most that any call of a tool can do.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Safety {
-    Read,
-    Write,
-    Execute,
-    /// Changes something on a forge, and does nothing twice if it is repeated.
-    Publish,
-    /// Changes something that may lie anywhere.
-    Change,
-    /// The same, for good.
-    Destroy,
-}
-
-impl Safety {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Read => "read",
-            Self::Write | Self::Change => "write",
-            Self::Execute => "execute",
-            Self::Publish => "publish",
-            Self::Destroy => "destructive",
-        }
-    }
-}
-
-/// What a model is told of a tool.
-pub struct Declaration {
-    pub name: String,
-    pub description: String,
-    pub input: Value,
-    pub output: Option<Value>,
-    /// Of its name, its description and its input.
-    pub digest: u64,
-}
-
-impl Declaration {
-    pub fn new(name: String, description: String, input: Value, output: Option<Value>) -> Self {
-        let mut hasher = DefaultHasher::new();
-        (&name, &description, &input).hash(&mut hasher);
-        Self {
-            name,
-            description,
-            input,
-            output,
-            digest: hasher.finish(),
-        }
-    }
-}
+pub use crate::plan_is_input;
 
 pub trait Tool: Send + Sync + 'static {
-    const NAME: &str;
-    /// For the model: the purpose, the result, and the right moment. The input's doc comments describe its fields.
-    const DESCRIPTION: &str;
-    const SAFETY: Safety;
-    /// It reaches an outside service, though it changes nothing there.
-    const OUTWARD: bool = false;
-    /// It waits for a user's answers to its `questions`, as others wait for approval.
-    const ASKS: bool = false;
-    /// How many bytes of text the model gets.
-    const SHOWN: usize = MAX_SHOWN;
-
-    /// How long each step may take.
-    const TIMEOUT: Duration = DEADLINE;
-
+    /// The call's arguments. Models read the doc comments of its fields.
     type Input: DeserializeOwned + JsonSchema + Send;
+    /// Exactly what the call will do. See [`plan_is_input`] for a tool that needs no more than its input.
     type Plan: Send;
 
-    /// Checks the input, and says what the call would do. It runs, resolves and dials nothing.
-    fn intent(input: &Self::Input, spec: &Spec) -> Result<Intent>;
+    fn metadata(&self) -> ToolMetadata<'_>;
 
-    /// Pins what would happen, and changes nothing. A path in `intent` is resolved where the ruling depends on that.
+    /// Text that follows the description and depends on the settings, such as a list of skills.
+    fn description_suffix(&self, _spec: &Spec) -> String {
+        String::new()
+    }
+
+    /// What a model is told of the tool. By default the schema is derived from [`Self::Input`].
+    fn declaration(&self, spec: &Spec) -> Arc<Declaration> {
+        Declaration::derive(
+            self.metadata(),
+            &self.description_suffix(spec),
+            schema::input_schema::<Self::Input>,
+        )
+    }
+
+    /// Fails if the operator must set something up, such as a secret, before any call can work. Listings show the failure.
+    fn check_setup(&self, _spec: &Spec, _services: &ProviderContext) -> Result<()> {
+        Ok(())
+    }
+
+    fn parse(&self, arguments: &str) -> Result<Self::Input> {
+        schema::parse_input(self.metadata().name, arguments)
+    }
+
+    /// Validates the input, and says what the call would do. It must not run, resolve or connect to anything, because
+    /// the policy has not seen the call yet.
+    fn intent(&self, input: &Self::Input, spec: &Spec) -> Result<Intent>;
+
+    /// Pins down what would happen, and changes nothing. A path in `intent` is already resolved if the ruling depended on it.
     fn prepare(
         &self,
         input: Self::Input,
@@ -132,17 +106,8 @@ pub trait Tool: Send + Sync + 'static {
         context: &Context,
     ) -> impl Future<Output = Result<Self::Plan>> + Send;
 
-    /// What follows the description, under these settings.
-    fn details(_spec: &Spec) -> String {
-        String::new()
-    }
-
-    /// What must be set up before any call can work.
-    fn needs(_spec: &Spec, _secrets: &Secrets) -> Result<()> {
-        Ok(())
-    }
-
-    /// All that an operator needs in order to decide. It may pin more of the plan, to match what it shows.
+    /// All that an operator needs in order to approve the call. If this is empty, the operator sees the arguments. The
+    /// method may pin down more of the plan, so that what runs matches what was shown.
     fn preview(
         &self,
         _plan: &mut Self::Plan,
@@ -151,14 +116,16 @@ pub trait Tool: Send + Sync + 'static {
         async { Ok(String::new()) }
     }
 
-    fn questions(_plan: &Self::Plan) -> Vec<Question> {
+    /// Questions that the user answers along with the approval. [`Permit::replies`] has the answers.
+    fn questions(&self, _plan: &Self::Plan) -> Vec<Question> {
         Vec::new()
     }
 
-    fn deadline(_plan: &Self::Plan) -> Duration {
-        Self::TIMEOUT
+    fn run_timeout(&self, _plan: &Self::Plan) -> Duration {
+        self.metadata().step_timeout
     }
 
+    /// Carries out the plan, and writes the text for the model to `output`.
     fn run(
         &self,
         permit: Permit<Self::Plan>,
@@ -167,7 +134,8 @@ pub trait Tool: Send + Sync + 'static {
     ) -> impl Future<Output = Result<ToolOutcome>> + Send;
 }
 
-/// The `Plan` and the `prepare` of a tool that has nothing to pin.
+/// Defines `Plan` and `prepare` for a tool whose plan is just its input.
+#[macro_export]
 macro_rules! plan_is_input {
     () => {
         type Plan = Self::Input;
@@ -175,24 +143,23 @@ macro_rules! plan_is_input {
         async fn prepare(
             &self,
             input: Self::Input,
-            _: &mut Intent,
-            _: &Context,
-        ) -> Result<Self::Input> {
+            _: &mut sandboxctl_policy::Intent,
+            _: &$crate::tool::Context,
+        ) -> sandboxd_proto::Result<Self::Input> {
             Ok(input)
         }
     };
 }
-pub(crate) use plan_is_input;
 
 /// The part of a result that is not text.
 #[derive(Default)]
 pub struct ToolOutcome {
     /// A JSON object of facts for programs.
     pub data: Value,
-    /// How it ended, in a few words, for the history.
+    /// How the call ended, in a few words, for the history.
     pub outcome: String,
     pub images: Vec<Image>,
-    /// The tool stopped short of what was asked in order to fit, and its note says how to go on.
+    /// The tool returned less than was asked in order to fit the limit. Its note says how to get the rest.
     pub cut_short: bool,
 }
 
@@ -206,12 +173,19 @@ impl ToolOutcome {
     }
 }
 
-/// "1 file", "2 files".
-pub fn count(number: u64, one: &str, many: &str) -> String {
-    format!("{number} {}", if number == 1 { one } else { many })
+/// A number with its noun: "1 file", "2 files".
+pub fn count(number: u64, singular: &str, plural: &str) -> String {
+    let noun = if number == 1 { singular } else { plural };
+    format!("{number} {noun}")
 }
 
-/// The next message from a daemon. However fast they come, a deadline or a cancellation gets its turn in between.
+/// A size limit as messages give it: "16 MiB".
+pub fn mebibytes(bytes: u64) -> String {
+    format!("{} MiB", bytes >> 20)
+}
+
+/// The next message from a daemon. Yields to the runtime, so that a flood of messages cannot starve a timeout or a
+/// cancellation.
 pub async fn next<T>(stream: &mut tonic::Streaming<T>) -> Result<Option<T>> {
     tokio::task::coop::consume_budget().await;
     Ok(stream.message().await?)

@@ -1,4 +1,5 @@
-//! The text of a result: redacted, stored whole, and shown as head and tail if it is long. It holds about a mebibyte at most.
+//! The text of a result: redacted, stored whole, and shown as head and tail if it is long. About 1 MiB at most is
+//! kept in memory.
 
 use std::{fs::File, io::Write, path::PathBuf, sync::Arc};
 
@@ -9,12 +10,14 @@ use sandboxctl_host::{
 
 /// How many bytes of text a model gets.
 pub const MAX_SHOWN: usize = 30_000;
-/// How many are stored. Beyond it the middle is dropped.
+/// How many bytes are stored. The middle of a longer text is dropped.
 const MAX_STORED: u64 = 1 << 30;
 /// How much of the end is always kept.
 const TAIL: usize = 256 * 1024;
 const MAX_NOTES: usize = 12_000;
-/// Room for the lines that stand in for what is left out.
+/// How much text is buffered before the older part goes to the file.
+const MAX_BUFFERED: usize = 4 * TAIL;
+/// Room for the lines that say what is left out.
 const MARKERS: usize = 400;
 
 pub struct Output {
@@ -42,28 +45,27 @@ pub struct RenderedOutput {
 impl Output {
     /// The file at `path` is made only if the text is too long to show.
     pub fn new(call_id: &str, path: PathBuf, redactor: Arc<Redactor>) -> Self {
-        let (head, recent, notes) = Default::default();
         Self {
             call_id: call_id.into(),
             path,
             max_stored: MAX_STORED,
             redacting: Redacting::new(redactor),
-            head,
-            recent,
+            head: String::new(),
+            recent: String::new(),
             file: None,
             stored: 0,
             dropped: 0,
-            notes,
+            notes: String::new(),
         }
     }
 
     pub fn push(&mut self, mut text: &str) {
         while !text.is_empty() {
-            let piece;
-            (piece, text) = text.split_at(text.floor_char_boundary(4 * TAIL));
+            let (piece, rest) = text.split_at(text.floor_char_boundary(MAX_BUFFERED));
+            text = rest;
             self.redacting
                 .push(piece, &mut |clean| self.recent.push_str(clean));
-            if self.recent.len() >= 4 * TAIL {
+            if self.recent.len() >= MAX_BUFFERED {
                 self.store_all_but(TAIL);
             }
         }
@@ -79,9 +81,8 @@ impl Output {
         if !self.notes.is_empty() {
             self.notes.push('\n');
         }
-        self.notes.push_str(
-            &note[..note.floor_char_boundary(MAX_NOTES.saturating_sub(self.notes.len()))],
-        );
+        let room = MAX_NOTES.saturating_sub(self.notes.len());
+        self.notes.push_str(prefix(&note, room));
     }
 
     /// The text that the model gets, of `limit` bytes at most.
@@ -89,14 +90,14 @@ impl Output {
         self.redacting
             .finish(&mut |clean| self.recent.push_str(clean));
         let room = limit - self.notes.len() - usize::from(!self.notes.is_empty());
-        let body_bytes =
-            Some(self.recent.len()).filter(|length| self.head.is_empty() && *length <= room);
-        let mut text = if body_bytes.is_some() {
+        let fits = self.head.is_empty() && self.recent.len() <= room;
+        let body_bytes = fits.then_some(self.recent.len());
+        let mut text = if fits {
             std::mem::take(&mut self.recent)
         } else {
             self.trim(room)
         };
-        if !(self.notes.is_empty() || text.is_empty() || text.ends_with('\n')) {
+        if !self.notes.is_empty() && !text.is_empty() && !text.ends_with('\n') {
             text.push('\n');
         }
         RenderedOutput {
@@ -106,60 +107,66 @@ impl Output {
         }
     }
 
+    /// Stores the rest of the text, and returns its head and tail in at most `room` bytes.
     fn trim(&mut self, room: usize) -> String {
         self.store_all_but(TAIL);
-        let (total, half) = (
-            self.stored + self.dropped + self.recent.len() as u64,
-            (room - MARKERS) / 2,
-        );
-        let gap = if self.dropped > 0 {
-            format!("\n[{} bytes were dropped here]\n", self.dropped)
-        } else {
-            String::new()
-        };
-        let end = gap + &self.recent;
-        let kept = self.append(&end);
-        let head = &self.head[..self.head.floor_char_boundary(half)];
-        let tail = &self.recent[self
-            .recent
-            .ceil_char_boundary(self.recent.len().saturating_sub(half))..];
-        let left_out = total - (head.len() + tail.len()) as u64;
+        let total = self.stored + self.dropped + self.recent.len() as u64;
+        let mut end = String::new();
+        if self.dropped > 0 {
+            end = format!("\n[{} bytes were dropped here]\n", self.dropped);
+        }
+        end += &self.recent;
+        let end_is_stored = self.append(&end);
+
+        let half = (room - MARKERS) / 2;
+        let head = prefix(&self.head, half);
+        let tail = suffix(&self.recent, half);
+        let omitted = total - (head.len() + tail.len()) as u64;
         let read_on = format!(
             r#"Read on with read_tool_result {{"call_id": "{}", "offset": {}}}"#,
             self.call_id,
             head.len()
         );
-        let fate = match (kept, self.dropped) {
-            (false, _) => {
-                "The controller's disk is full, so not all of them were stored".to_owned()
-            }
-            (true, 0) => read_on,
-            (true, dropped) => format!("{dropped} of them were dropped and not stored. {read_on}"),
+        let advice = if !end_is_stored {
+            "The controller's disk is full, so not all of them were stored".to_owned()
+        } else if self.dropped > 0 {
+            format!(
+                "{} of them were dropped and not stored. {read_on}",
+                self.dropped
+            )
+        } else {
+            read_on
         };
-        format!("{head}\n[{left_out} of {total} bytes are left out here. {fate}]\n{tail}")
+        format!("{head}\n[{omitted} of {total} bytes are left out here. {advice}]\n{tail}")
     }
 
+    /// Moves all but the last `keep` bytes of `recent` to the file. Once any text has been dropped, so is all later text
+    /// but the tail, so that the file has a single gap.
     fn store_all_but(&mut self, keep: usize) {
         let mut recent = std::mem::take(&mut self.recent);
         if self.head.is_empty() {
-            self.head = recent[..recent.floor_char_boundary(TAIL)].to_owned();
+            self.head = prefix(&recent, TAIL).to_owned();
         }
-        let older = &recent[..recent.floor_char_boundary(recent.len().saturating_sub(keep))];
+        let older = prefix(&recent, recent.len().saturating_sub(keep));
         let room = if self.dropped > 0 {
             0
         } else {
             self.max_stored
                 .saturating_sub(self.stored + (TAIL + MARKERS) as u64)
         };
-        let fits = &older[..older.floor_char_boundary(room as usize)];
-        let stored = if self.append(fits) { fits.len() } else { 0 };
+        let storable = prefix(older, room as usize);
+        let stored = if self.append(storable) {
+            storable.len()
+        } else {
+            0
+        };
         self.stored += stored as u64;
         self.dropped += (older.len() - stored) as u64;
         recent.drain(..older.len());
         self.recent = recent;
     }
 
-    /// A full disk costs the stored text, and not the result.
+    /// Returns whether the text was written. A full disk loses the stored text, but must not fail the call.
     fn append(&mut self, text: &str) -> bool {
         if self.file.is_none() {
             self.file = File::options()
@@ -171,12 +178,26 @@ impl Output {
         let Some(file) = &mut self.file else {
             return false;
         };
-        leaves_room(file, text.len())
-            && file
-                .write_all(text.as_bytes())
-                .inspect_err(|_| drop(file.set_len(self.stored)))
-                .is_ok()
+        if !leaves_room(file, text.len()) {
+            return false;
+        }
+        if file.write_all(text.as_bytes()).is_err() {
+            // Undo a partial write.
+            let _ = file.set_len(self.stored);
+            return false;
+        }
+        true
     }
+}
+
+/// The start of `text`, of at most `max_bytes`.
+fn prefix(text: &str, max_bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(max_bytes)]
+}
+
+/// The end of `text`, of at most `max_bytes`.
+fn suffix(text: &str, max_bytes: usize) -> &str {
+    &text[text.ceil_char_boundary(text.len().saturating_sub(max_bytes))..]
 }
 
 #[cfg(test)]
@@ -195,7 +216,9 @@ mod tests {
             max_stored,
             ..Output::new("id", folder.path().join("id"), Arc::default())
         };
-        pieces.iter().for_each(|piece| output.push(piece));
+        for piece in pieces {
+            output.push(piece);
+        }
         output.note(note);
         let shown = output.finish(MAX_SHOWN);
         let stored = shown

@@ -1,15 +1,17 @@
-//! A tool's input: its JSON Schema, and the reading of arguments against it.
+//! A tool's input: its JSON Schema, and the parsing of arguments.
 
+use jsonschema::error::ValidationErrorKind;
 use sandboxctl_config as config;
 use sandboxd_proto::{Failure, Reason, Result};
 use schemars::{JsonSchema, generate::SchemaSettings};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-/// A flat schema with no references and no unions, which is all that some model APIs take.
-pub fn input_schema<Input: JsonSchema>() -> Value {
-    let settings = SchemaSettings::draft2020_12()
-        .with(|settings| (settings.inline_subschemas, settings.meta_schema) = (true, None));
+/// A flat schema with no references and no unions, which is all that some model APIs accept.
+pub(super) fn input_schema<Input: JsonSchema>() -> Value {
+    let mut settings = SchemaSettings::draft2020_12();
+    settings.inline_subschemas = true;
+    settings.meta_schema = None;
     let mut schema = settings
         .into_generator()
         .into_root_schema_for::<Input>()
@@ -22,19 +24,11 @@ fn simplify(schema: &mut Value) {
     let Some(schema) = schema.as_object_mut() else {
         return;
     };
-    schema.retain(|keyword, value| {
-        !["title", "format"].contains(&keyword.as_str()) && !value.is_null()
-    });
-    // An optional field is one that is not required. That it may be null goes without saying.
+    schema.retain(|keyword, value| keyword != "title" && keyword != "format" && !value.is_null());
+    // A field is optional if it is not in `required`, so `null` need not be among its types or choices.
     if let Some(Value::Array(types)) = schema.get("type") {
-        schema.insert(
-            "type".into(),
-            types
-                .iter()
-                .find(|name| *name != "null")
-                .cloned()
-                .unwrap_or_default(),
-        );
+        let non_null = types.iter().find(|name| *name != "null").cloned();
+        schema.insert("type".into(), non_null.unwrap_or_default());
     }
     if let Some(Value::Array(choices)) = schema.get_mut("enum") {
         choices.retain(|choice| !choice.is_null());
@@ -42,129 +36,172 @@ fn simplify(schema: &mut Value) {
     if let Some(Value::String(description)) = schema.get_mut("description") {
         *description = description.replace('\n', " ");
     }
-    schema.get_mut("items").into_iter().for_each(simplify);
-    schema
-        .get_mut("properties")
-        .and_then(Value::as_object_mut)
-        .into_iter()
-        .flatten()
-        .for_each(|(_, field)| simplify(field));
-}
-
-/// Unknown fields are errors, and `null` counts as absent.
-pub fn parse_input<Input: DeserializeOwned + JsonSchema>(
-    tool: &str,
-    arguments: &str,
-) -> Result<Input> {
-    let wrong = |problem: String| wrong_input(tool, &input_schema::<Input>(), &problem);
-    let value = parse_object(arguments).map_err(wrong)?;
-    serde_path_to_error::deserialize(value).map_err(|error| {
-        let problem = error
-            .inner()
-            .to_string()
-            .replace("u64", "a whole number, 0 or more")
-            .replace("u32", "a whole number, 0 or more");
-        wrong(
-            if problem.starts_with("unknown field") || error.path().iter().next().is_none() {
-                problem
-            } else {
-                format!("`{}`: {problem}", error.path())
-            },
-        )
-    })
-}
-
-/// Fails with what is wrong with it.
-pub fn parse_object(arguments: &str) -> Result<Value, String> {
-    let arguments = if arguments.trim().is_empty() {
-        "{}"
-    } else {
-        arguments
-    };
-    let mut value: Value =
-        serde_json::from_str(arguments).map_err(|error| format!("it is not JSON ({error})"))?;
-    let fields = value.as_object_mut().ok_or("it is not a JSON object")?;
-    fields.retain(|_, field| !field.is_null());
-    // To JSON Schema, 2.0 is an integer.
-    for field in fields.values_mut().filter(|field| field.is_f64()) {
-        if let Some(whole) = field
-            .as_f64()
-            .filter(|number| number.fract() == 0.0 && number.abs() < 1e15)
-        {
-            *field = (whole as i64).into();
+    if let Some(items) = schema.get_mut("items") {
+        simplify(items);
+    }
+    if let Some(Value::Object(fields)) = schema.get_mut("properties") {
+        for field in fields.values_mut() {
+            simplify(field);
         }
     }
-    Ok(value)
 }
 
-pub(super) fn wrong_input(tool: &str, schema: &Value, problem: &str) -> Failure {
-    let names = || {
-        schema["properties"]
-            .as_object()
-            .into_iter()
-            .flatten()
-            .map(|(name, _)| name.as_str())
-    };
-    let fields = Vec::from_iter(
-        names().map(|name| format!("{name}{}", if is_required(schema, name) { "" } else { "?" })),
-    );
-    let slip = problem
-        .split_once("unknown field `")
-        .and_then(|(_, rest)| config::closest(rest.split('`').next()?, names()));
-    let guess = slip
-        .map(|name| format!("did you mean `{name}`? "))
-        .unwrap_or_default();
-    let fields = if fields.is_empty() {
-        "no field".into()
-    } else {
-        fields.join(", ")
-    };
-    Reason::InvalidInput
-        .because(format!("the input of {tool} is wrong: {problem:.500}"))
-        .hint(format!("{guess}{tool} takes: {fields}"))
+/// The name and the schema of each field of an object's schema.
+pub(super) fn properties(schema: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    schema["properties"].as_object().into_iter().flatten()
 }
 
 pub(super) fn is_required(schema: &Value, name: &str) -> bool {
     schema["required"]
         .as_array()
-        .is_some_and(|required| required.iter().any(|own| own == name))
+        .is_some_and(|required| required.iter().any(|field| field == name))
 }
 
-/// A schema that an operator or a library's user wrote. It fetches nothing, and its patterns take linear time.
-pub struct Checker(jsonschema::Validator);
+pub(super) fn is_nullable(schema: &Value) -> bool {
+    let Some(types) = schema["type"].as_array().or(schema["anyOf"].as_array()) else {
+        return false;
+    };
+    types
+        .iter()
+        .any(|option| option == "null" || option["type"] == "null")
+}
 
-impl Checker {
-    /// Fails with what is wrong with the schema.
+/// What is wrong with a value.
+pub(crate) struct InputProblem {
+    pub message: String,
+    /// The field that the schema lacks, if that is the problem.
+    unknown_field: Option<String>,
+}
+
+impl InputProblem {
+    fn new(message: impl Into<String>) -> Self {
+        Self {
+            message: message.into(),
+            unknown_field: None,
+        }
+    }
+
+    /// Serde's errors have no structure, so this reads their text.
+    fn from_serde(error: &serde_path_to_error::Error<serde_json::Error>) -> Self {
+        let mut message = error
+            .inner()
+            .to_string()
+            .replace("u64", "a whole number, 0 or more")
+            .replace("u32", "a whole number, 0 or more");
+        let mut unknown_field = None;
+        if let Some(rest) = message.strip_prefix("unknown field `") {
+            unknown_field = rest.split('`').next().map(str::to_owned);
+        } else if error.path().iter().next().is_some() {
+            message = format!("`{}`: {message}", error.path());
+        }
+        Self {
+            message,
+            unknown_field,
+        }
+    }
+}
+
+/// Parses arguments into a type. `null` counts as absent.
+pub(super) fn parse_input<Input: DeserializeOwned + JsonSchema>(
+    tool: &str,
+    arguments: &str,
+) -> Result<Input> {
+    let invalid = |problem| invalid_input(tool, &input_schema::<Input>(), &problem);
+    let value = parse_object(arguments).map_err(invalid)?;
+    serde_path_to_error::deserialize(value)
+        .map_err(|error| invalid(InputProblem::from_serde(&error)))
+}
+
+/// Parses arguments into a JSON object without its `null` fields. Empty text is an empty object.
+pub(super) fn parse_object(arguments: &str) -> Result<Value, InputProblem> {
+    let arguments = if arguments.trim().is_empty() {
+        "{}"
+    } else {
+        arguments
+    };
+    let mut value: Value = serde_json::from_str(arguments)
+        .map_err(|error| InputProblem::new(format!("it is not JSON ({error})")))?;
+    let Some(fields) = value.as_object_mut() else {
+        return Err(InputProblem::new("it is not a JSON object"));
+    };
+    fields.retain(|_, field| !field.is_null());
+    // JSON Schema counts 2.0 as an integer, and serde does not.
+    for field in fields.values_mut() {
+        if field.is_f64()
+            && let Some(number) = field.as_f64()
+            && number.fract() == 0.0
+            && number.abs() < 1e15
+        {
+            *field = (number as i64).into();
+        }
+    }
+    Ok(value)
+}
+
+/// The failure for a wrong input. Its hint lists the tool's fields.
+pub(super) fn invalid_input(tool: &str, schema: &Value, problem: &InputProblem) -> Failure {
+    let names = || properties(schema).map(|(name, _)| name.as_str());
+    let mut hint = String::new();
+    if let Some(unknown) = &problem.unknown_field
+        && let Some(name) = config::closest(unknown, names())
+    {
+        hint = format!("did you mean `{name}`? ");
+    }
+    let mut fields = Vec::new();
+    for name in names() {
+        let optional = if is_required(schema, name) { "" } else { "?" };
+        fields.push(format!("{name}{optional}"));
+    }
+    if fields.is_empty() {
+        fields.push("no field".into());
+    }
+    Reason::InvalidInput
+        .because(format!(
+            "the input of {tool} is wrong: {:.500}",
+            problem.message
+        ))
+        .hint(format!("{hint}{tool} takes: {}", fields.join(", ")))
+}
+
+/// Validates values against a schema that an operator or a library user wrote. It fetches no remote references, and its
+/// patterns match in linear time.
+pub struct SchemaValidator(jsonschema::Validator);
+
+impl SchemaValidator {
+    /// The error says what is wrong with the schema.
     pub fn new(schema: &Value) -> Result<Self, String> {
         let options = jsonschema::options()
             .offline()
             .with_pattern_options(jsonschema::PatternOptions::regex());
-        options
-            .build(schema)
-            .map(Self)
-            .map_err(|error| format!("{error} at {:?}", error.instance_path().as_str()))
+        match options.build(schema) {
+            Ok(validator) => Ok(Self(validator)),
+            Err(error) => Err(format!("{error} at {:?}", error.instance_path().as_str())),
+        }
     }
 
-    /// The first thing that is wrong. It quotes no value, which may be long or from outside.
-    pub fn problem(&self, value: &Value) -> Option<String> {
-        let error = self.0.validate(value).err()?;
-        let problem = match error.kind() {
-            jsonschema::error::ValidationErrorKind::AdditionalProperties { unexpected } => {
-                format!(
-                    "unknown field `{:.80}`",
-                    unexpected.first().map_or("", String::as_str)
-                )
-            }
-            _ => error.masked_with("the value").to_string(),
+    /// Reports the first problem. The message quotes no value, since that may be long or untrusted.
+    pub(crate) fn validate(&self, value: &Value) -> Result<(), InputProblem> {
+        let Err(error) = self.0.validate(value) else {
+            return Ok(());
         };
-        Some(match error.instance_path().as_str() {
-            "" => problem,
-            path => format!("`{:.200}`: {problem}", &path[1..]),
-        })
+        let mut problem = match error.kind() {
+            ValidationErrorKind::AdditionalProperties { unexpected } => {
+                let field = format!("{:.80}", unexpected.first().map_or("", String::as_str));
+                InputProblem {
+                    message: format!("unknown field `{field}`"),
+                    unknown_field: Some(field),
+                }
+            }
+            _ => InputProblem::new(error.masked_with("the value").to_string()),
+        };
+        if let Some(path) = error.instance_path().as_str().strip_prefix('/') {
+            problem.message = format!("`{path:.200}`: {}", problem.message);
+        }
+        Err(problem)
     }
 }
 
-/// For a list of strings that a model may give as one string.
+/// Deserializes a list of strings that a model may give as a single string.
 pub fn one_or_many<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
     match <Value as serde::Deserialize>::deserialize(input)? {
         Value::String(one) => Ok(vec![one]),

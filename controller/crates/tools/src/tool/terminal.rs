@@ -4,8 +4,12 @@ use encoding_rs::{Decoder, UTF_8};
 
 /// A longer line is passed on before its end, and can no longer be redrawn.
 const MAX_HELD: usize = 64 * 1024;
-/// An escape sequence that goes on longer than this was not one.
+/// An escape sequence that runs longer than this is abandoned, and what follows is text.
 const MAX_SEQUENCE: usize = 4096;
+
+const BELL: u8 = 0x07;
+const BACKSPACE: u8 = 0x08;
+const ESCAPE: u8 = 0x1b;
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -24,7 +28,7 @@ pub struct TerminalText {
     sequence_length: usize,
     /// The line being written.
     line: String,
-    /// Part of it was already passed on.
+    /// Part of `line` was already emitted.
     overflowed: bool,
     /// A carriage return came, so the next text replaces the line.
     returned: bool,
@@ -32,11 +36,10 @@ pub struct TerminalText {
 
 impl Default for TerminalText {
     fn default() -> Self {
-        let (decoder, state) = (UTF_8.new_decoder_without_bom_handling(), State::Text);
         Self {
-            decoder,
+            decoder: UTF_8.new_decoder_without_bom_handling(),
             decoded: String::new(),
-            state,
+            state: State::Text,
             sequence_length: 0,
             line: String::new(),
             overflowed: false,
@@ -59,24 +62,28 @@ impl TerminalText {
     fn feed(&mut self, bytes: &[u8], last: bool, emit: &mut impl FnMut(&str)) {
         let mut decoded = std::mem::take(&mut self.decoded);
         decoded.clear();
-        decoded.reserve(
-            self.decoder
-                .max_utf8_buffer_length(bytes.len())
-                .unwrap_or_default(),
-        );
+        let max_length = self.decoder.max_utf8_buffer_length(bytes.len());
+        decoded.reserve(max_length.unwrap_or_default());
         let _ = self.decoder.decode_to_string(bytes, &mut decoded, last);
         let mut rest = decoded.as_str();
         while let Some(&first) = rest.as_bytes().first() {
             if self.state != State::Text {
-                let taken = self.continue_sequence(first);
-                rest = &rest[if taken { rest.ceil_char_boundary(1) } else { 0 }..];
+                if self.continue_sequence(first) {
+                    rest = &rest[rest.ceil_char_boundary(1)..];
+                }
                 continue;
             }
-            let plain = memchr::memchr3(0x1b, b'\r', 0x08, rest.as_bytes()).unwrap_or(rest.len());
+            let plain =
+                memchr::memchr3(ESCAPE, b'\r', BACKSPACE, rest.as_bytes()).unwrap_or(rest.len());
             match first {
-                0x1b => (self.state, self.sequence_length) = (State::Escape, 0),
+                ESCAPE => {
+                    self.state = State::Escape;
+                    self.sequence_length = 0;
+                }
                 b'\r' => self.returned = true,
-                0x08 => drop(self.line.pop()),
+                BACKSPACE => {
+                    self.line.pop();
+                }
                 _ => self.write(&rest[..plain], emit),
             }
             rest = &rest[plain.max(1)..];
@@ -89,11 +96,11 @@ impl TerminalText {
         self.sequence_length += 1;
         let (state, taken) = match (self.state, byte) {
             _ if byte == b'\n' || self.sequence_length > MAX_SEQUENCE => (State::Text, false),
-            (_, 0x1b) => (State::Escape, true),
+            (_, ESCAPE) => (State::Escape, true),
             (State::Escape, b'[') => (State::Control, true),
             (State::Escape, b']' | b'P' | b'X' | b'^' | b'_') => (State::Command, true),
             (State::Escape, 0x20..=0x2f) | (State::Control, 0x20..=0x3f) => (self.state, true),
-            (State::Escape | State::Control, 0x30..=0x7e) | (State::Command, 0x07) => {
+            (State::Escape | State::Control, 0x30..=0x7e) | (State::Command, BELL) => {
                 (State::Text, true)
             }
             (State::Command, _) => (State::Command, true),
@@ -111,15 +118,15 @@ impl TerminalText {
             }
             self.line.clear();
         }
-        let (whole, begun) =
-            text.split_at(memchr::memrchr(b'\n', text.as_bytes()).map_or(0, |end| end + 1));
-        if !whole.is_empty() {
+        let last_line_start = memchr::memrchr(b'\n', text.as_bytes()).map_or(0, |end| end + 1);
+        let (whole_lines, partial_line) = text.split_at(last_line_start);
+        if !whole_lines.is_empty() {
             emit(&self.line);
-            emit(whole);
+            emit(whole_lines);
             self.line.clear();
             self.overflowed = false;
         }
-        self.line.push_str(begun);
+        self.line.push_str(partial_line);
         if self.line.len() > MAX_HELD {
             emit(&self.line);
             self.line.clear();
@@ -135,10 +142,11 @@ mod tests {
     use super::*;
 
     fn clean(bytes: &[u8], piece: usize) -> String {
-        let (mut terminal, mut text) = (TerminalText::default(), String::new());
-        bytes
-            .chunks(piece)
-            .for_each(|piece| terminal.push(piece, &mut |clean| text.push_str(clean)));
+        let mut terminal = TerminalText::default();
+        let mut text = String::new();
+        for piece in bytes.chunks(piece) {
+            terminal.push(piece, &mut |clean| text.push_str(clean));
+        }
         terminal.finish(&mut |clean| text.push_str(clean));
         text
     }

@@ -1,5 +1,5 @@
-//! The wrapper around text from outside. Its tags carry a random mark that the text cannot know, and tags of its kind
-//! in the text are defused.
+//! Marks text from outside as untrusted. The wrapper's tags carry a random ID that the text cannot guess, and similar
+//! tags inside the text are defused.
 
 use std::sync::LazyLock;
 
@@ -18,7 +18,7 @@ pub fn is_wrapped(text: &str) -> bool {
     text.starts_with(WARNING)
 }
 
-/// Tag characters show as nothing, and models read them as text. An escape would steer the operator's terminal.
+/// Unicode tag characters are invisible, but models read them as text. An escape could control the operator's terminal.
 fn is_hidden(character: char) -> bool {
     matches!(character, '\u{e0000}'..='\u{e007f}' | '\x1b' | '\u{80}'..='\u{9f}')
 }
@@ -59,16 +59,13 @@ fn wrap(mut text: String, mut emit: impl FnMut(&str)) -> Result<()> {
     Ok(())
 }
 
-/// For a program, which is to wrap anew what it passes on.
+/// Removes the wrapper, if there is one. The caller must wrap again whatever it passes on to a model.
 pub fn unwrapped(text: &str) -> &str {
-    let inside = || {
-        Some(
-            text.strip_prefix(WARNING)?
-                .split_once(">\n")?
-                .1
-                .rsplit_once("\n</untrusted-")?
-                .0,
-        )
-    };
-    inside().unwrap_or(text)
+    if let Some(tagged) = text.strip_prefix(WARNING)
+        && let Some((_, rest)) = tagged.split_once(">\n")
+        && let Some((inside, _)) = rest.rsplit_once("\n</untrusted-")
+    {
+        return inside;
+    }
+    text
 }

@@ -139,7 +139,9 @@ impl Page {
             let retry_after = net::retry_after_seconds(response.headers());
             return Err(refusal(response.status(), retry_after));
         }
-        let content_type = header_text(&response, header::CONTENT_TYPE).unwrap_or_default().to_lowercase();
+        let content_type = header_text(&response, header::CONTENT_TYPE)
+            .unwrap_or_default()
+            .to_lowercase();
         let charset = net::charset(response.headers());
         Ok(Self {
             url,

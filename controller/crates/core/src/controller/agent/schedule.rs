@@ -8,25 +8,18 @@ use std::{cell::OnceCell, path::Path};
 use sandboxctl_config::Declarations;
 use sandboxctl_policy::is_built_in;
 use sandboxctl_tools::{
-    builtin::{
-        agents::{SendMessage, SpawnAgent},
-        questions::AskUser,
-        selection::SearchTools,
-        skills::LoadSkill,
-        todos::TodoWrite,
-    },
     model::ToolCall,
-    tool::{Safety, Tool},
+    tool::{Safety, names},
 };
 use sandboxd_proto::controller;
 use serde_json::Value;
 
 /// The tools that count as reading for permissions, but change something that a later call can see.
 const READS_WITH_EFFECTS: [&str; 4] = [
-    AskUser::NAME,
-    LoadSkill::NAME,
-    SearchTools::NAME,
-    TodoWrite::NAME,
+    names::ASK_USER,
+    names::LOAD_SKILL,
+    names::SEARCH_TOOLS,
+    names::TODO_WRITE,
 ];
 
 pub(super) struct Schedule<'a> {
@@ -90,8 +83,8 @@ impl<'a> Schedule<'a> {
             .iter()
             .any(|tool| tool.name == name && tool.safety == Safety::Read.name());
         match name {
-            SpawnAgent::NAME => CallKind::Subagent,
-            SendMessage::NAME => {
+            names::SPAWN_AGENT => CallKind::Subagent,
+            names::SEND_MESSAGE => {
                 let arguments: Value = serde_json::from_str(&call.arguments).unwrap_or_default();
                 CallKind::Message {
                     to: arguments["to"].clone(),

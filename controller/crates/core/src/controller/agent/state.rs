@@ -17,7 +17,7 @@ use crate::{catalog::Caller, controller::CallOrigin};
 const DEFAULT_INSTRUCTIONS: &str = "Do the task with the tools that you are given, and check your work. Then answer in a few \
     sentences, and say what you could not do.";
 
-pub struct Agent {
+pub(crate) struct Agent {
     pub(crate) name: String,
     pub(super) team: Arc<Team>,
     pub(super) task: Arc<TaskState>,

@@ -190,7 +190,8 @@ async fn ask_model(
         .iter()
         .map(|tool| ToolDefinition::new(tool.clone()).to_openai())
         .collect();
-    let model = context.model(model_of(spec)?);
+    let client = context.model_client()?;
+    let model = client.model(model_of(spec)?);
     loop {
         let messages = conversation.messages(agent.instructions(spec));
         let failure = match model.chat(messages, &functions).await {

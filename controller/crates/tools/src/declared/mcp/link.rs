@@ -29,7 +29,7 @@ use sandboxctl_host::{
 use sandboxctl_sandbox::Running;
 use sandboxd_proto::{Failure, Reason, Result, daemon::StartRequest};
 use serde_json::Value;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 use url::Url;
 
@@ -41,7 +41,7 @@ use crate::{
         function,
         request::header_name,
     },
-    tool::{ActionError, MAX_ANSWER, ProviderContext},
+    tool::{ActionError, Clock, MAX_ANSWER, ProviderContext, mebibytes, with_timeout},
 };
 
 /// For connecting, and for listing.
@@ -126,7 +126,7 @@ impl Link {
     pub(super) async fn open(
         address: &Address,
         credential: Credential,
-        means: &ProviderContext,
+        services: &ProviderContext,
     ) -> Result<Self> {
         let (listener, mut program) = (Listener::default(), None);
         let eras = ClientLifecycleMode::Auto {
@@ -136,8 +136,8 @@ impl Link {
         let connect = async {
             let service = match address {
                 Address::Url(url, headers, _) => {
-                    let (client, _) = means
-                        .net
+                    let (client, _) = services
+                        .net()?
                         .request(
                             Method::POST,
                             url.clone(),
@@ -168,7 +168,7 @@ impl Link {
                         Reason::Setup
                             .because("it runs in a sandbox, so only a sandbox can list its tools")
                     };
-                    let sandbox = means.sandbox.as_ref().ok_or_else(absent)?;
+                    let sandbox = services.scope.sandbox().ok_or_else(absent)?;
                     let request = StartRequest {
                         init: sandbox.spec.init.clone().unwrap_or_default(),
                         ..request.clone()
@@ -203,7 +203,7 @@ impl Link {
             };
             Ok::<_, Failure>((service, news))
         };
-        let (service, news) = timeout(TIMEOUT, connect).await.map_err(|_| silence())??;
+        let (service, news) = with_timeout(Clock::Real, TIMEOUT, connect, silence).await?;
         let listening = news.map(|mut news| {
             AbortOnDropHandle::new(tokio::spawn(async move {
                 while let Ok(Some(_)) = news.next().await {
@@ -248,8 +248,10 @@ impl Link {
                 bytes += serde_json::to_vec(&page.tools).unwrap_or_default().len();
                 tools.extend(page.tools);
                 if tools.len() > MAX_TOOLS || bytes > MAX_LIST {
-                    return Err(Reason::LimitExceeded
-                        .because(format!("it lists more than {MAX_TOOLS} tools, or 16 MiB")));
+                    return Err(Reason::LimitExceeded.because(format!(
+                        "it lists more than {MAX_TOOLS} tools, or {}",
+                        mebibytes(MAX_LIST as u64)
+                    )));
                 }
                 cursor = page.next_cursor;
                 if cursor.is_none() {
@@ -257,7 +259,7 @@ impl Link {
                 }
             }
         };
-        timeout(TIMEOUT, pages).await.map_err(|_| silence())?
+        with_timeout(Clock::Real, TIMEOUT, pages, silence).await
     }
 
     /// Dropping this tells the server to stop.
@@ -296,7 +298,7 @@ impl Link {
                 error.code.0
             ));
             return ActionError {
-                said: self.credential.hide_in_text(&error.message),
+                tool_output: self.credential.hide_in_text(&error.message),
                 ..failure.into()
             };
         }

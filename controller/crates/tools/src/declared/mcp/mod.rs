@@ -24,8 +24,8 @@ use tokio::sync::Mutex;
 use self::link::{Address, Link};
 use super::{auth::Access, build::Table};
 use crate::tool::{
-    Action, ActionError, Answer, CallLimits, Context, Custom, Declaration, Place, ProviderContext,
-    without_hidden,
+    Action, ActionError, ActionOutput, CallLimits, Context, CustomTool, Declaration, Location,
+    ProviderContext, without_hidden,
 };
 
 const MAX_DESCRIPTION: usize = 4000;
@@ -65,11 +65,11 @@ impl Server {
         matches!(self.address, Address::Command(_))
     }
 
-    pub(super) fn needs(&self, means: &ProviderContext) -> Result<()> {
+    pub(super) fn check_setup(&self, services: &ProviderContext) -> Result<()> {
         self.address
             .access()
             .into_iter()
-            .try_for_each(|access| access.needs(means))
+            .try_for_each(|access| access.check_setup(services))
     }
 
     /// A name that had to be changed ends in a digest of the real one, so that no rule for another tool fits it.
@@ -94,7 +94,12 @@ impl Server {
     }
 
     /// `tool` is as the server names it.
-    fn custom(&self, tool: &str, declaration: Declaration, session: Weak<Session>) -> Arc<Custom> {
+    fn custom(
+        &self,
+        tool: &str,
+        declaration: Declaration,
+        session: Weak<Session>,
+    ) -> Arc<CustomTool> {
         let only_reads = self
             .read_only_tools
             .iter()
@@ -111,12 +116,12 @@ impl Server {
             session,
             name: tool.into(),
             place: if self.is_in_sandbox() {
-                Place::Sandbox
+                Location::Sandbox
             } else {
-                Place::Outside
+                Location::Remote
             },
         });
-        Arc::new(Custom {
+        Arc::new(CustomTool {
             declaration: Arc::new(declaration),
             terms,
             input: None,
@@ -126,7 +131,7 @@ impl Server {
     }
 
     /// What a tool of this name would be, for judging a call without asking the server.
-    pub(super) fn presumed(&self, name: &str) -> Option<Arc<Custom>> {
+    pub(super) fn presumed(&self, name: &str) -> Option<Arc<CustomTool>> {
         let (_, tool) = name
             .split_once(JOINT)
             .filter(|(_, tool)| self.includes(tool))?;
@@ -153,7 +158,7 @@ pub(super) struct Session {
 #[derive(Default)]
 struct State {
     link: Option<Arc<Link>>,
-    tools: Option<Vec<Arc<Custom>>>,
+    tools: Option<Vec<Arc<CustomTool>>>,
     /// The access token of the last connection, and one that the server has refused.
     granted: Option<Arc<EphemeralSecret>>,
     refused: Option<Arc<EphemeralSecret>>,
@@ -172,8 +177,8 @@ impl Session {
     /// It asks the server again when that has said that its list has changed, and after a new connection.
     pub(super) async fn tools(
         self: &Arc<Self>,
-        means: &ProviderContext,
-    ) -> Result<Vec<Arc<Custom>>> {
+        services: &ProviderContext,
+    ) -> Result<Vec<Arc<CustomTool>>> {
         let mut state = self.state.lock().await;
         if let Some(tools) = state
             .tools
@@ -189,13 +194,13 @@ impl Session {
         {
             return Err(failure);
         }
-        let mut tools = self.list(&mut state, means).await;
+        let mut tools = self.list(&mut state, services).await;
         if tools
             .as_ref()
             .is_err_and(|failure| failure.reason == Reason::Unauthorized)
             && state.refuse_token()
         {
-            tools = self.list(&mut state, means).await;
+            tools = self.list(&mut state, services).await;
         }
         let tools = tools.map_err(|failure| self.server.blame(failure));
         let silence = tools
@@ -209,9 +214,12 @@ impl Session {
     async fn list(
         self: &Arc<Self>,
         state: &mut State,
-        means: &ProviderContext,
-    ) -> Result<Vec<Arc<Custom>>> {
-        let (is_personal, link) = (self.is_personal(means), self.link(state, means).await?);
+        services: &ProviderContext,
+    ) -> Result<Vec<Arc<CustomTool>>> {
+        let (is_personal, link) = (
+            self.is_personal(services),
+            self.link(state, services).await?,
+        );
         let (mut listed, mut seen) = (
             link.list().await.inspect_err(|_| state.link = None)?,
             HashSet::new(),
@@ -226,15 +234,15 @@ impl Session {
         let tools = Vec::from_iter(
             listed
                 .into_iter()
-                .map(|tool| self.adopt(tool, &link, means)),
+                .map(|tool| self.adopt(tool, &link, services)),
         );
         state.tools = Some(tools.clone()).filter(|_| !is_personal);
         Ok(tools)
     }
 
     /// An end user's token is for one call, so neither a connection that has it nor what that lists is kept.
-    fn is_personal(&self, means: &ProviderContext) -> bool {
-        means.user_token.is_some()
+    fn is_personal(&self, services: &ProviderContext) -> bool {
+        services.user_token.is_some()
             && self
                 .server
                 .address
@@ -242,12 +250,17 @@ impl Session {
                 .is_some_and(Access::is_of_end_user)
     }
 
-    fn adopt(self: &Arc<Self>, tool: Tool, link: &Link, means: &ProviderContext) -> Arc<Custom> {
+    fn adopt(
+        self: &Arc<Self>,
+        tool: Tool,
+        link: &Link,
+        services: &ProviderContext,
+    ) -> Arc<CustomTool> {
         let clean = |value: Value| {
             let mut value =
                 serde_json::from_str(&without_hidden(&value.to_string())).unwrap_or_default();
             link.credential.hide_in_json(&mut value);
-            means.secrets.redactor().json(&mut value);
+            services.secrets.redactor().json(&mut value);
             value
         };
         let schema = |schema: &rmcp::model::JsonObject| {
@@ -275,11 +288,11 @@ impl Session {
     }
 
     /// The one that it keeps, unless that has ended or its credential has changed.
-    async fn link(&self, state: &mut State, means: &ProviderContext) -> Result<Arc<Link>> {
+    async fn link(&self, state: &mut State, services: &ProviderContext) -> Result<Arc<Link>> {
         let credential = match self.server.address.access() {
             Some(access) => {
                 access
-                    .credential(means, state.refused.take().as_ref())
+                    .credential(services, state.refused.take().as_ref())
                     .await?
             }
             None => Default::default(),
@@ -292,8 +305,8 @@ impl Session {
         {
             return Ok(link);
         }
-        let link = Arc::new(Link::open(&self.server.address, credential, means).await?);
-        if !self.is_personal(means) {
+        let link = Arc::new(Link::open(&self.server.address, credential, services).await?);
+        if !self.is_personal(services) {
             (state.tools, state.link) = (None, Some(link.clone()));
         }
         Ok(link)
@@ -303,15 +316,15 @@ impl Session {
         &self,
         tool: &str,
         input: &Value,
-        means: &ProviderContext,
+        services: &ProviderContext,
     ) -> Result<CallToolResult, ActionError> {
         self.server
             .address
             .access()
             .into_iter()
-            .try_for_each(|access| access.has_end_user(means))
+            .try_for_each(|access| access.has_end_user(services))
             .map_err(ActionError::harmless)?;
-        let link = self.link(&mut *self.state.lock().await, means).await;
+        let link = self.link(&mut *self.state.lock().await, services).await;
         link.map_err(|failure| ActionError::harmless(self.server.blame(failure)))?
             .call(tool, input)
             .await
@@ -330,16 +343,16 @@ struct Remote {
     session: Weak<Session>,
     /// As its server has it.
     name: String,
-    place: Place,
+    place: Location,
 }
 
 #[tonic::async_trait]
 impl Action for Remote {
-    fn place(&self) -> Place {
+    fn location(&self) -> Location {
         self.place
     }
 
-    async fn run(&self, input: &Value, context: &Context) -> Result<Answer, ActionError> {
+    async fn run(&self, input: &Value, context: &Context) -> Result<ActionOutput, ActionError> {
         let changed = || {
             ActionError::harmless(
                 Reason::StaleFile
@@ -347,16 +360,15 @@ impl Action for Remote {
                     .hint("make the call again"),
             )
         };
-        let (session, means) = (
-            self.session.upgrade().ok_or_else(changed)?,
-            context.means()?,
-        );
-        match session.call(&self.name, input, &means).await {
+        let session = self.session.upgrade().ok_or_else(changed)?;
+        // Wrong network settings fail the call even if a connection is still open.
+        context.net()?;
+        match session.call(&self.name, input, context).await {
             Err(action_error)
                 if action_error.failure.reason == Reason::Unauthorized
                     && session.state.lock().await.refuse_token() =>
             {
-                answer(session.call(&self.name, input, &means).await?)
+                answer(session.call(&self.name, input, context).await?)
             }
             result => answer(result?),
         }
@@ -370,7 +382,7 @@ fn answer(
         is_error,
         ..
     }: CallToolResult,
-) -> Result<Answer, ActionError> {
+) -> Result<ActionOutput, ActionError> {
     let (mut texts, mut images) = (Vec::new(), Vec::new());
     for block in content {
         match block {
@@ -393,11 +405,11 @@ fn answer(
     let text =
         Some(texts.join("\n")).filter(|text| !text.is_empty() || structured_content.is_none());
     if is_error == Some(true) {
-        let said = text
+        let tool_output = text
             .or(structured_content.map(|value| value.to_string()))
             .unwrap_or_default();
         return Err(ActionError {
-            said,
+            tool_output,
             ..Reason::ToolFailed
                 .because("the tool reported an error")
                 .into()
@@ -409,7 +421,7 @@ fn answer(
             .filter(|_| text.starts_with(['{', '[']))
             .unwrap_or_else(|| text.as_str().into())
     };
-    Ok(Answer {
+    Ok(ActionOutput {
         value: structured_content
             .or_else(|| text.as_ref().map(of_text))
             .unwrap_or_default(),

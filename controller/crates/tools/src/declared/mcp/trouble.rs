@@ -34,14 +34,15 @@ pub(super) fn of_transport(
     credential: &Credential,
 ) -> ActionError {
     let http = error.downcast_ref::<StreamableHttpError<reqwest::Error>>();
-    let said = program
+    let tool_output = program
         .map(Running::complaint)
-        .filter(|said| !said.is_empty());
-    let words = match (said, http) {
-        (Some(said), _) => {
+        .filter(|tool_output| !tool_output.is_empty());
+    let words = match (tool_output, http) {
+        (Some(tool_output), _) => {
             format!(
                 "it ended, and said: {}",
-                &said[said.ceil_char_boundary(said.len().saturating_sub(600))..]
+                &tool_output
+                    [tool_output.ceil_char_boundary(tool_output.len().saturating_sub(600))..]
             )
         }
         (_, Some(StreamableHttpError::Client(error))) => net::cause(error),

@@ -1,0 +1,149 @@
+//! `run_code`. The engine is as hostile as the sandbox around it, so each of its calls takes the whole call path.
+
+mod cell;
+
+use std::time::Duration;
+
+use sandboxctl_policy::{Effect, Intent, Permit, Subject};
+use sandboxctl_sandbox::{Spec, own_program};
+use sandboxctl_tools::tool::{
+    CellProcess, Clock, Context, DEFAULT_STEP_TIMEOUT, Output, Safety, Tool, ToolMetadata,
+    ToolOutcome, count, names, plan_is_input, untrusted, with_timeout,
+};
+use sandboxd_proto::{Failure, Reason, Result};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::json;
+
+use self::cell::Cell;
+
+const MAX_TIMEOUT_MS: u64 = 600_000;
+const MEMORY: u64 = 256 << 20;
+
+pub(crate) struct RunCode;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Input {
+    /// JavaScript, without types. It may use await at its top level.
+    code: String,
+    /// How long the code itself may run. Waiting for tools does not count.
+    #[serde(default = "default_timeout")]
+    #[schemars(range(min = 1, max = 600_000))]
+    timeout_ms: u64,
+}
+
+fn default_timeout() -> u64 {
+    30_000
+}
+
+impl Tool for RunCode {
+    type Input = Input;
+    plan_is_input!();
+
+    fn metadata(&self) -> ToolMetadata<'_> {
+        let description = "Runs a cell of JavaScript that calls tools, as in `const x = await tools.NAME({...})`. Use it \
+            to chain calls, to make many at once with Promise.all, or to cut large results down. Returns only what it prints \
+            with console.log. A call that fails throws a ToolError with `reason`, `hint` and `body`. Each cell starts afresh. \
+            It is plain ECMAScript: no imports, fetch, timers, URL or Intl, and no locale formats.";
+        ToolMetadata::new(names::RUN_CODE, description, Safety::Execute)
+    }
+
+    /// By itself a cell can only compute. What it calls is judged call by call.
+    fn intent(&self, input: &Input, _: &Spec) -> Result<Intent> {
+        if !(1..=MAX_TIMEOUT_MS).contains(&input.timeout_ms) {
+            return Err(Reason::InvalidInput
+                .because(format!("timeout_ms must be from 1 to {MAX_TIMEOUT_MS}"))
+                .hint("leave it out"));
+        }
+        Ok(Intent {
+            effect: Effect::Read,
+            subject: Subject::None,
+            summary: input.code.clone(),
+        })
+    }
+
+    async fn preview(&self, plan: &mut Input, _: &Context) -> Result<String> {
+        Ok(plan.code.clone())
+    }
+
+    fn run_timeout(&self, _: &Input) -> Duration {
+        Duration::from_secs(24 * 3600)
+    }
+
+    async fn run(
+        &self,
+        permit: Permit<Input>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (Input { code, timeout_ms }, (visible_tools, _)) = (
+            permit.into_plan(),
+            context.toolbox.visible_tools(context).await,
+        );
+        let callable = visible_tools
+            .iter()
+            .filter(|offer| offer.is_bound && offer.exposure.is_in_code());
+        let tools = Vec::from_iter(callable.map(|offer| &offer.declaration.name));
+        let memory = context
+            .sandbox
+            .spec
+            .memory
+            .map_or(MEMORY, |limit| MEMORY.min(limit / 2));
+        let fenced = code
+            .trim()
+            .strip_prefix("```")
+            .and_then(|rest| rest.strip_suffix("```")?.split_once('\n'));
+        let first = json!({"code": fenced.map_or(code.as_str(), |(_, code)| code), "tools": tools, "timeout_ms": timeout_ms, "memory_bytes": memory});
+        let mut cell = Cell::new(context, Duration::from_millis(timeout_ms), memory);
+        let ended = cell.run(start(context).await?, &first).await;
+        let is_outside = cell.has_read_outside && !cell.printed.is_empty();
+        output.push(&if is_outside {
+            untrusted(&cell.printed)?
+        } else {
+            std::mem::take(&mut cell.printed)
+        });
+        let calls = count(cell.calls as u64, "tool call", "tool calls");
+        let kept = if cell.succeeded.is_empty() {
+            String::new()
+        } else {
+            format!(
+                ". read_tool_result has what these gave: {}",
+                cell.succeeded.join(", ")
+            )
+        };
+        if let Err(failure) = ended {
+            if cell.calls == 0 {
+                return Err(failure);
+            }
+            output.note(format!(
+                "[The cell had made {calls}, and none is undone{kept}]"
+            ));
+            let reason = if failure.reason.retryable() {
+                Reason::OutcomeUnknown
+            } else {
+                failure.reason
+            };
+            return Err(Failure { reason, ..failure });
+        }
+        if output.is_empty() {
+            output.note(format!("[The cell printed nothing, and made {calls}{kept}. A value is shown only by console.log, and not by return]"));
+        }
+        Ok(ToolOutcome::new(calls, json!({"calls": cell.calls})))
+    }
+}
+
+async fn start(context: &Context) -> Result<CellProcess> {
+    if let Some(host) = context.toolbox.cell_host() {
+        return host
+            .start()
+            .await
+            .map_err(|error| Failure::io("start the host of cells", error));
+    }
+    let start = async { context.daemon().await?.start(own_program("cell")).await };
+    let timed_out = || Reason::TimedOut.because("the sandbox did not start the cell");
+    let (stream, running) =
+        with_timeout(Clock::Real, DEFAULT_STEP_TIMEOUT, start, timed_out).await?;
+    let (output, input) = tokio::io::split(stream);
+    Ok(CellProcess::new(input, output, running))
+}

@@ -1,0 +1,179 @@
+//! `open_pull_request`.
+
+use sandboxctl_policy::{Intent, Permit};
+use sandboxctl_sandbox::Spec;
+use sandboxctl_tools::{
+    git::{
+        Forge, RefName, RepoName,
+        pulls::{Api, Proposal, PullRequest},
+    },
+    tool::{Context, Output, ProviderContext, Safety, Tool, ToolMetadata, ToolOutcome},
+};
+use sandboxd_proto::{Reason, Result};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::locate;
+
+pub(crate) struct OpenPullRequest;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Input {
+    /// The repository, as OWNER/NAME.
+    repo: String,
+    /// The branch with the change, already pushed. For one in a fork, OWNER:BRANCH.
+    head: String,
+    /// One line that says what changes.
+    title: String,
+    /// The branch to merge into. By default, the repository's default branch.
+    base: Option<String>,
+    /// The description, in Markdown.
+    body: Option<String>,
+    /// Opens it as a draft.
+    #[serde(default)]
+    draft: bool,
+}
+
+pub(crate) struct Plan {
+    forge: Forge,
+    name: RepoName,
+    proposal: Proposal,
+}
+
+impl Input {
+    /// The owner of the fork, if any, and the branch. The fork must be among the profile's repositories too.
+    fn head(&self, forge: &Forge, name: &RepoName) -> Result<(Option<String>, RefName)> {
+        let (owner, branch) = self
+            .head
+            .split_once(':')
+            .unwrap_or((name.owner(), &self.head));
+        if owner.eq_ignore_ascii_case(name.owner()) {
+            return Ok((None, RefName::branch(branch)?));
+        }
+        Ok((
+            Some(
+                forge
+                    .repository(&format!("{owner}/{}", name.short()))?
+                    .owner()
+                    .to_owned(),
+            ),
+            RefName::branch(branch)?,
+        ))
+    }
+}
+
+impl Tool for OpenPullRequest {
+    type Input = Input;
+    type Plan = Plan;
+
+    fn metadata(&self) -> ToolMetadata<'_> {
+        let description = "Opens a pull request, or on GitLab a merge request. Use it after git_push has pushed \
+            the branch. Returns its number and its address. If one is already open for these branches, it returns that \
+            one and changes nothing; later pushes to the branch join it by themselves.";
+        ToolMetadata::new("open_pull_request", description, Safety::Publish)
+    }
+
+    fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
+        super::needs(spec, &services.secrets)
+    }
+
+    fn intent(&self, input: &Input, spec: &Spec) -> Result<Intent> {
+        let (forge, name) = locate(&input.repo, spec)?;
+        let ((_, head), _) = (
+            input.head(&forge, &name)?,
+            input.base.as_deref().map(RefName::branch).transpose()?,
+        );
+        if input.title.trim().is_empty() || input.title.trim().contains(['\n', '\r']) {
+            return Err(Reason::InvalidInput
+                .because("the title is empty, or more than one line")
+                .hint("give one line, and put the rest in body"));
+        }
+        Ok(super::intent(
+            &name,
+            Some(&head),
+            format!("{name}:{}: {}", input.head, input.title),
+        ))
+    }
+
+    async fn prepare(&self, input: Input, _: &mut Intent, context: &Context) -> Result<Plan> {
+        let host = context.git()?;
+        let (forge, name) = locate(&input.repo, &context.spec)?;
+        let (api, (fork, head)) = (
+            Api {
+                host: &host,
+                forge: &forge,
+                name: &name,
+            },
+            input.head(&forge, &name)?,
+        );
+        let base = match &input.base {
+            Some(base) => RefName::branch(base)?,
+            None => api.default_branch().await?,
+        };
+        let proposal = Proposal {
+            head,
+            fork,
+            base,
+            title: input.title.trim().into(),
+            body: input.body.unwrap_or_default(),
+            draft: input.draft,
+        };
+        api.check(&proposal)?;
+        Ok(Plan {
+            forge,
+            name,
+            proposal,
+        })
+    }
+
+    async fn preview(&self, Plan { name, proposal, .. }: &mut Plan, _: &Context) -> Result<String> {
+        let Proposal {
+            base,
+            title,
+            body,
+            draft,
+            ..
+        } = &*proposal;
+        Ok(format!(
+            "{}{name}: merge {} into {base}\n\n{title}\n\n{body}",
+            if *draft { "draft in " } else { "" },
+            proposal.qualified_head()
+        ))
+    }
+
+    async fn run(
+        &self,
+        permit: Permit<Plan>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let host = context.git()?;
+        let Plan {
+            forge,
+            name,
+            proposal,
+        } = permit.into_plan();
+        let PullRequest {
+            number,
+            url,
+            existing,
+        } = Api {
+            host: &host,
+            forge: &forge,
+            name: &name,
+        }
+        .open(&proposal)
+        .await?;
+        output.push(&if existing {
+            format!("Pull request {number} is already open, and was not changed: {url}")
+        } else {
+            format!("Opened pull request {number}: {url}")
+        });
+        Ok(ToolOutcome::new(
+            url.clone(),
+            json!({"url": url, "number": number, "existing": existing, "base": proposal.base.as_str()}),
+        ))
+    }
+}

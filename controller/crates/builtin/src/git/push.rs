@@ -1,0 +1,210 @@
+//! `git_push`.
+
+use sandboxctl_policy::{Intent, Permit};
+use sandboxctl_sandbox::Spec;
+use sandboxctl_tools::{
+    git::{RefName, RepoName, deliver::remote_of, push::Push},
+    tool::{
+        Context, DEFAULT_STEP_TIMEOUT, Output, ProviderContext, Safety, Tool, ToolMetadata,
+        ToolOutcome, count,
+    },
+};
+use sandboxd_proto::{
+    Result,
+    daemon::{Arrival, ReceiveRequest, receive_request::Step},
+};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{find_clone, locate};
+
+pub(crate) struct GitPush;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Input {
+    /// The repository, as OWNER/NAME.
+    repo: String,
+    /// The local branch to push. It has the same name on the remote.
+    branch: String,
+    /// The clone's folder. By default, the repository's name.
+    path: Option<String>,
+}
+
+pub(crate) struct Plan {
+    name: RepoName,
+    push: Push,
+    path: String,
+    /// The clone's remote for this repository, if it has one.
+    remote: Option<String>,
+}
+
+impl Tool for GitPush {
+    type Input = Input;
+    type Plan = Plan;
+
+    fn metadata(&self) -> ToolMetadata<'_> {
+        let description = "Pushes the commits of a local branch to the forge, with their LFS files. Use it in place \
+            of `git push`, once you have committed: changes that are not committed stay behind. It makes the branch or \
+            moves it forward, and never forces or deletes. If the remote has moved, use git_fetch, merge or rebase, and \
+            push again. Returns the commit that the branch is now at.";
+        ToolMetadata {
+            step_timeout: super::TIMEOUT,
+            ..ToolMetadata::new("git_push", description, Safety::Publish)
+        }
+    }
+
+    fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
+        super::needs(spec, &services.secrets)
+    }
+
+    fn intent(&self, input: &Input, spec: &Spec) -> Result<Intent> {
+        let ((_, name), branch) = (locate(&input.repo, spec)?, RefName::branch(&input.branch)?);
+        Ok(super::intent(
+            &name,
+            Some(&branch),
+            format!("{name}:{branch}"),
+        ))
+    }
+
+    async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
+        let host = context.git()?;
+        let ((forge, name), branch) = (
+            locate(&input.repo, &context.spec)?,
+            RefName::branch(&input.branch)?,
+        );
+        let (survey, daemon) = (
+            find_clone(input.path, &forge, &name, context).await?,
+            context.daemon().await?,
+        );
+        let push = Push::pin(
+            &host,
+            &forge,
+            &name,
+            branch,
+            &daemon,
+            &survey,
+            &context.progress,
+        )
+        .await?;
+        intent.summary += &format!(
+            " to {} ({})",
+            push.new.short(),
+            count(push.commits, "commit", "commits")
+        );
+        Ok(Plan {
+            remote: remote_of(&survey, &forge, &name),
+            path: survey.path,
+            name,
+            push,
+        })
+    }
+
+    async fn preview(&self, Plan { push, .. }: &mut Plan, _: &Context) -> Result<String> {
+        let branch = format!(
+            "{}{}",
+            push.branch,
+            if push.is_to_default_branch() {
+                ", the default branch"
+            } else {
+                ""
+            }
+        );
+        let from = push.old.as_ref().map_or("which is new".to_owned(), |old| {
+            format!("from {}", old.short())
+        });
+        let large = match push.large_files.len() as u64 {
+            0 => String::new(),
+            files => format!(
+                "with {} of {} bytes\n",
+                count(files, "LFS file", "LFS files"),
+                push.large_files.iter().map(|file| file.size).sum::<u64>()
+            ),
+        };
+        let commits = count(push.commits, "commit", "commits");
+        Ok(format!(
+            "push {commits} to {}\nbranch {branch}, {from}, to {}\n{large}\n{}",
+            push.url(),
+            push.new,
+            push.describe().await?
+        ))
+    }
+
+    async fn run(
+        &self,
+        permit: Permit<Plan>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let host = context.git()?;
+        let Plan {
+            name,
+            push,
+            path,
+            remote,
+        } = permit.into_plan();
+        let (branch, commit, changes) = (
+            push.branch.to_string(),
+            push.new.to_string(),
+            push.old.as_ref() != Some(&push.new),
+        );
+        let outcome = if changes {
+            let said = push.send(&host, &context.progress).await?;
+            let pushed = format!(
+                "Pushed {} to {name}: {branch} is now at {}.",
+                count(push.commits, "commit", "commits"),
+                push.new.short()
+            );
+            output.push(format!("{pushed}\n{said}").trim_end());
+            format!("pushed {commit}")
+        } else {
+            output.push(&format!(
+                "Nothing to push: {name} already has {branch} at {}.",
+                push.new.short()
+            ));
+            "up to date".to_owned()
+        };
+        for submodule in push
+            .moved_submodules()
+            .await
+            .unwrap_or_default()
+            .iter()
+            .filter(|_| changes)
+        {
+            output.note(format!(
+                "[This moves the submodule {submodule}. If its commit is new, push that repository too]"
+            ));
+        }
+        if let Some(remote) = remote {
+            let arrival = Arrival {
+                path,
+                remote,
+                branches: [(branch.clone(), commit.clone())].into(),
+                track: branch.clone(),
+                ..Default::default()
+            };
+            let steps = [Step::Arrival(arrival), Step::Commit(true)]
+                .map(|step| ReceiveRequest { step: Some(step) });
+            let noted = async {
+                context
+                    .daemon()
+                    .await
+                    .ok()?
+                    .repos()
+                    .receive(tokio_stream::iter(steps))
+                    .await
+                    .ok()
+            };
+            if !matches!(
+                tokio::time::timeout(DEFAULT_STEP_TIMEOUT, noted).await,
+                Ok(Some(_))
+            ) {
+                output.note("[The clone's remote branch was not updated. git_fetch does that]");
+            }
+        }
+        let old = push.old.as_ref().map(ToString::to_string);
+        let data = json!({"branch": branch, "commit": commit, "previous": old, "commits": push.commits, "changed": changes, "bytes": push.bytes()});
+        Ok(ToolOutcome::new(outcome, data))
+    }
+}

@@ -1,0 +1,64 @@
+//! `search_knowledge`.
+
+use sandboxctl_policy::{Effect, Intent, Permit};
+use sandboxctl_sandbox::Spec;
+use sandboxctl_tools::tool::{
+    Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, count, plan_is_input,
+};
+use sandboxd_proto::Result;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+pub(crate) struct SearchKnowledge;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Input {
+    /// A question, or words that the passage is likely to hold.
+    query: String,
+    /// How many passages to return, from 1 to 20.
+    #[serde(default = "default_count")]
+    top_k: i64,
+}
+
+fn default_count() -> i64 {
+    5
+}
+
+impl Tool for SearchKnowledge {
+    type Input = Input;
+    plan_is_input!();
+
+    fn metadata(&self) -> ToolMetadata<'_> {
+        let description = "Searches the documents that the operator has given you, which no other tool can open. Use it \
+            before you answer from memory about their product or their rules. Returns the passages that fit best, each with \
+            its file and line.";
+        ToolMetadata::new("search_knowledge", description, Safety::Read)
+    }
+
+    fn intent(&self, input: &Input, _: &Spec) -> Result<Intent> {
+        Ok(Intent::bare(Effect::Read, &input.query))
+    }
+
+    async fn run(
+        &self,
+        permit: Permit<Input>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (Input { query, top_k }, folders) =
+            (permit.into_plan(), context.spec.options.knowledge.as_ref());
+        let found = context
+            .search_files(
+                folders.map_or(&[], |folders| &folders.paths),
+                &query,
+                top_k.clamp(1, 20) as usize,
+            )
+            .await?;
+        output.push(&found.text());
+        Ok(ToolOutcome::new(
+            count(found.passages.len() as u64, "passage", "passages"),
+            found.data(),
+        ))
+    }
+}

@@ -1,0 +1,14 @@
+//! The tools of the `utilities` option.
+
+mod calculate;
+mod estimate;
+mod expression;
+mod number;
+mod time;
+mod units;
+
+pub(crate) use self::{
+    calculate::Calculate,
+    time::{FormatDatetime, GetCurrentTime},
+    units::UnitConvert,
+};

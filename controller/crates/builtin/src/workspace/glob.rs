@@ -1,0 +1,107 @@
+//! `glob`.
+
+use sandboxctl_policy::{Intent, Permit};
+use sandboxctl_sandbox::Spec;
+use sandboxctl_tools::tool::{
+    Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, count, next,
+};
+use sandboxd_proto::{
+    Reason, Result,
+    daemon::{GlobRequest, Scope},
+};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{
+    listed,
+    search::{glob_advice, search_of, with_omissions},
+};
+
+pub(crate) struct Glob;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct GlobInput {
+    /// Such as `*.rs`, `src/**/test_*.py` or `*.{yml,yaml}`. Without a slash it matches names at any depth.
+    pattern: String,
+    /// The folder to search. By default, the working directory.
+    path: Option<String>,
+    /// Also lists what .gitignore and .ignore files exclude.
+    #[serde(default)]
+    include_ignored: bool,
+}
+
+impl Tool for Glob {
+    type Input = GlobInput;
+    type Plan = GlobRequest;
+
+    fn metadata(&self) -> ToolMetadata<'_> {
+        let description = "Finds files, and not folders, by name. Use it when you know part of a name or an extension; to search \
+            inside files, use grep. Returns a path on each line, in name order. Hidden files are included. What .gitignore \
+            excludes is left out unless you name its folder, and the result says when something was left out.";
+        ToolMetadata::new("glob", description, Safety::Read)
+    }
+
+    fn intent(&self, input: &GlobInput, _: &Spec) -> Result<Intent> {
+        if input.pattern.is_empty() {
+            return Err(Reason::InvalidInput
+                .because("the pattern is empty")
+                .hint("`*` matches every file"));
+        }
+        search_of(&input.pattern, &input.path)
+    }
+
+    async fn prepare(&self, input: GlobInput, _: &mut Intent, _: &Context) -> Result<GlobRequest> {
+        let GlobInput {
+            pattern: glob,
+            path,
+            include_ignored,
+        } = input;
+        Ok(GlobRequest {
+            scope: Some(Scope {
+                path: path.unwrap_or_default(),
+                glob,
+                include_ignored,
+                withheld: Vec::new(),
+            }),
+        })
+    }
+
+    async fn run(
+        &self,
+        permit: Permit<GlobRequest>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let request = permit.into_plan();
+        let advice = glob_advice(request.scope.as_ref());
+        let (mut pages, mut files, mut omissions) = (
+            context
+                .daemon()
+                .await?
+                .search()
+                .glob(request)
+                .await?
+                .into_inner(),
+            0,
+            None,
+        );
+        while let Some(page) = next(&mut pages).await? {
+            output.push(
+                &page
+                    .paths
+                    .iter()
+                    .fold(String::new(), |text, path| text + &listed(path) + "\n"),
+            );
+            (files, omissions) = (files + page.paths.len() as u64, page.omissions);
+        }
+        if files == 0 {
+            output.note(format!("No files match.{advice}"));
+        }
+        Ok(ToolOutcome::new(
+            count(files, "file", "files"),
+            with_omissions(json!({"files": files}), omissions, output)?,
+        ))
+    }
+}

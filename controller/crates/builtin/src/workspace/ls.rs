@@ -1,0 +1,85 @@
+//! `ls`.
+
+use sandboxctl_policy::{Effect, Intent, Permit};
+use sandboxctl_sandbox::Spec;
+use sandboxctl_tools::tool::{
+    Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, count, next,
+};
+use sandboxd_proto::{
+    Result,
+    daemon::{EntryKind, ListRequest},
+};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{judged_path, listed, on_path, or_here};
+
+pub(crate) struct Ls;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Input {
+    /// The folder. By default, the working directory.
+    path: Option<String>,
+}
+
+impl Tool for Ls {
+    type Input = Input;
+    type Plan = ListRequest;
+
+    fn metadata(&self) -> ToolMetadata<'_> {
+        let description = "Lists one folder in name order, hidden and ignored names included. Use it to see how a \
+            project is laid out; to find files at any depth, use glob. Returns a name on each line: a folder ends in \"/\", \
+            a file has its size, and a link its target.";
+        ToolMetadata::new("ls", description, Safety::Read)
+    }
+
+    fn intent(&self, input: &Input, _: &Spec) -> Result<Intent> {
+        on_path(Effect::Read, or_here(&input.path))
+    }
+
+    async fn prepare(&self, _: Input, intent: &mut Intent, _: &Context) -> Result<ListRequest> {
+        Ok(ListRequest {
+            path: judged_path(intent),
+        })
+    }
+
+    async fn run(
+        &self,
+        permit: Permit<ListRequest>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let (mut pages, mut entries) = (
+            context
+                .daemon()
+                .await?
+                .list(permit.into_plan().path)
+                .await?
+                .into_inner(),
+            0,
+        );
+        while let Some(page) = next(&mut pages).await? {
+            for entry in &page.entries {
+                let name = listed(&entry.name);
+                output.push(&match entry.kind() {
+                    EntryKind::Folder => format!("{name}/\n"),
+                    EntryKind::File => {
+                        format!("{name}  ({})\n", count(entry.size, "byte", "bytes"))
+                    }
+                    EntryKind::Link => format!("{name} -> {}\n", listed(&entry.link_target)),
+                    EntryKind::Unspecified => format!("{name}  (device, pipe or socket)\n"),
+                });
+            }
+            entries += page.entries.len() as u64;
+        }
+        if entries == 0 {
+            output.note("The folder is empty.");
+        }
+        Ok(ToolOutcome::new(
+            count(entries, "entry", "entries"),
+            json!({"entries": entries}),
+        ))
+    }
+}

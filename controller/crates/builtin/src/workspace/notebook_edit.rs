@@ -1,0 +1,270 @@
+//! `notebook_edit`.
+
+use sandboxctl_policy::{Intent, Permit};
+use sandboxctl_sandbox::Spec;
+use sandboxctl_tools::tool::{Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, count};
+use sandboxd_proto::{
+    Reason, Result,
+    daemon::{
+        CellChange, EditNotebookRequest, EditNotebookResponse, Excerpt, Hunk, Target,
+        edit_notebook_request::Cell,
+    },
+};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{
+    cells, change_of, diff,
+    existing::ExistingFile,
+    judged_path,
+    placeholders::{self, Replacement},
+    report_split_links,
+};
+
+pub(crate) struct NotebookEdit;
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Mode {
+    #[default]
+    Replace,
+    Insert,
+    Delete,
+}
+
+#[derive(Clone, Copy, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum CellType {
+    Code,
+    Markdown,
+    Raw,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Input {
+    /// The notebook: absolute, or relative to the working directory.
+    path: String,
+    /// All that the cell is to hold.
+    new_source: Option<String>,
+    /// The cell, by the id that read shows. insert puts the new cell after it.
+    cell_id: Option<String>,
+    /// The cell, by its index from 0. insert gives the new cell this index. With neither, insert adds it at the end.
+    cell_index: Option<u64>,
+    /// A new cell is code by default, and one that is replaced keeps its type.
+    cell_type: Option<CellType>,
+    /// What to do with the cell.
+    #[serde(default)]
+    mode: Mode,
+}
+
+impl Tool for NotebookEdit {
+    type Input = Input;
+    type Plan = EditNotebookRequest;
+
+    fn metadata(&self) -> ToolMetadata<'_> {
+        let description = "Replaces, inserts or deletes one cell of a Jupyter notebook, and leaves the rest of the \
+            file as it was. Use it in place of edit for .ipynb files, once read has shown you the cells. It runs nothing, \
+            and a code cell that changes loses its old outputs. Returns the diff, and the cell's id and index.";
+        ToolMetadata::new("notebook_edit", description, Safety::Write)
+    }
+
+    fn intent(&self, input: &Input, _: &Spec) -> Result<Intent> {
+        let (problem, hint) = match (input.mode, &input.cell_id, input.cell_index) {
+            (_, Some(_), Some(_)) => ("cell_id and cell_index are both given", "give one of them"),
+            (Mode::Replace | Mode::Delete, None, None) => {
+                ("no cell is named", "give cell_id or cell_index")
+            }
+            (Mode::Insert, ..) if input.new_source.is_none() => {
+                ("new_source is missing", "give the text of the new cell")
+            }
+            (Mode::Replace, ..) if input.new_source.is_none() && input.cell_type.is_none() => {
+                ("new_source is missing", "give it, or set mode to delete")
+            }
+            (Mode::Delete, ..)
+                if input
+                    .new_source
+                    .as_ref()
+                    .is_some_and(|source| !source.is_empty()) =>
+            {
+                (
+                    "delete takes no new_source",
+                    "leave it out, or set mode to replace",
+                )
+            }
+            _ => return change_of(&input.path, None),
+        };
+        Err(Reason::InvalidInput.because(problem).hint(hint))
+    }
+
+    async fn prepare(
+        &self,
+        input: Input,
+        intent: &mut Intent,
+        context: &Context,
+    ) -> Result<EditNotebookRequest> {
+        intent.summary = judged_path(intent);
+        let change = match input.mode {
+            Mode::Replace => CellChange::Unspecified,
+            Mode::Insert => CellChange::Insert,
+            Mode::Delete => CellChange::Delete,
+        };
+        let mut request = EditNotebookRequest {
+            target: Some(Target {
+                path: judged_path(intent),
+                resolved: true,
+                expected_sha256: None,
+            }),
+            change: change.into(),
+            cell: input
+                .cell_id
+                .map(Cell::Id)
+                .or(input.cell_index.map(Cell::Index)),
+            source: input.new_source,
+            cell_type: input
+                .cell_type
+                .and_then(|kind| json!(kind).as_str().map(str::to_owned)),
+            dry_run: false,
+        };
+        check_placeholders(&mut request, context).await?;
+        Ok(request)
+    }
+
+    async fn preview(&self, plan: &mut EditNotebookRequest, context: &Context) -> Result<String> {
+        let mut changed = apply(
+            EditNotebookRequest {
+                dry_run: true,
+                ..plan.clone()
+            },
+            context,
+        )
+        .await?;
+        plan.target.get_or_insert_default().expected_sha256 = Some(changed.old_sha256.clone());
+        let verb = ["replaces", "inserts", "deletes"][plan.change() as usize];
+        // A new cell gets its ID when it is really made.
+        changed
+            .cell
+            .iter_mut()
+            .filter(|_| plan.change() == CellChange::Insert)
+            .for_each(|cell| cell.id.clear());
+        let cell = changed.cell.clone().unwrap_or_default();
+        let was = match changed.old_cell_type.as_str() {
+            old if old.is_empty() || old == cell.cell_type => String::new(),
+            old => format!(", which was {old:.20}"),
+        };
+        Ok(format!(
+            "# {verb} {}{was}{}\n{}",
+            cells::name(&cell),
+            loss(&changed, "removes"),
+            difference(plan, &changed)
+        ))
+    }
+
+    async fn run(
+        &self,
+        permit: Permit<EditNotebookRequest>,
+        context: &Context,
+        output: &mut Output,
+    ) -> Result<ToolOutcome> {
+        let request = permit.into_plan();
+        let changed = apply(request.clone(), context).await?;
+        output.push(&difference(&request, &changed));
+        let removed = loss(&changed, "removed");
+        let (cell, summary) = (
+            changed.cell.unwrap_or_default(),
+            changed.summary.unwrap_or_default(),
+        );
+        let verb = ["Replaced", "Inserted", "Deleted"][request.change() as usize];
+        output.note(format!(
+            "[{verb} {}{removed}. The notebook has {}]",
+            cells::name(&cell),
+            count(summary.cells, "cell", "cells")
+        ));
+        let data = json!({
+            "path": request.target.map(|target| target.path),
+            "cell_id": Some(cell.id).filter(|id| !id.is_empty()),
+            "cell_index": cell.index,
+            "cells": summary.cells,
+            "sha256": summary.sha256,
+        });
+        let mut done = ToolOutcome::new(verb.to_lowercase(), data);
+        report_split_links(changed.split_links, output, &mut done);
+        Ok(done)
+    }
+}
+
+/// If the new source needs checking, this also pins the request to the notebook that it was checked against.
+async fn check_placeholders(request: &mut EditNotebookRequest, context: &Context) -> Result<()> {
+    let (Some(target), Some(new_text)) = (&request.target, &request.source) else {
+        return Ok(());
+    };
+    if !placeholders::appear_in(new_text) {
+        return Ok(());
+    }
+    let trial = apply(
+        EditNotebookRequest {
+            dry_run: true,
+            ..request.clone()
+        },
+        context,
+    )
+    .await?;
+    let file = ExistingFile::load(&target.path, context)
+        .await?
+        .unwrap_or_default();
+    let replacement = Replacement {
+        path: &target.path,
+        file: &file,
+        old_text: &trial.old_source,
+        argument: "new_source",
+        new_text,
+    };
+    let hint =
+        "use edit on the part of the cell that you want to change; it sees the notebook as JSON";
+    replacement.check(&context.secrets.redactor(), hint)?;
+    request.target.get_or_insert_default().expected_sha256 = Some(trial.old_sha256);
+    Ok(())
+}
+
+async fn apply(request: EditNotebookRequest, context: &Context) -> Result<EditNotebookResponse> {
+    Ok(context
+        .daemon()
+        .await?
+        .notebooks()
+        .edit_notebook(request)
+        .await?
+        .into_inner())
+}
+
+fn loss(changed: &EditNotebookResponse, verb: &str) -> String {
+    match changed.removed_outputs {
+        0 => String::new(),
+        some => format!(
+            ", and {verb} its {}",
+            count(some, "output or attachment", "outputs and attachments")
+        ),
+    }
+}
+
+fn difference(request: &EditNotebookRequest, changed: &EditNotebookResponse) -> String {
+    let new = if request.change() == CellChange::Delete {
+        ""
+    } else {
+        request.source.as_ref().unwrap_or(&changed.old_source)
+    };
+    // A source seldom ends in a line break, and a last line must not differ for that.
+    let excerpt = |text: &str| {
+        Some(Excerpt {
+            line: 1,
+            text: text.lines().flat_map(|line| [line, "\n"]).collect(),
+        })
+    };
+    diff::unified(
+        request.target.as_ref().map_or("", |target| &target.path),
+        &[Hunk {
+            before: excerpt(&changed.old_source),
+            after: excerpt(new),
+        }],
+    )
+}

@@ -1,9 +1,0 @@
-//! The tools of the `subagents` and `handoffs` options.
-
-mod delegate;
-mod tasks;
-
-pub use self::{
-    delegate::{Handoff, SendMessage, SpawnAgent},
-    tasks::{TeamTaskClaim, TeamTaskCreate, TeamTaskUpdate},
-};

@@ -1,7 +1,0 @@
-//! The tools of the `selection` option.
-
-mod call;
-mod history;
-mod search;
-
-pub use self::{call::CallTool, history::ToolHistory, search::SearchTools};

@@ -1,0 +1,205 @@
+//! Type erasure, so that the core can hold tools with different `Input` and `Plan` types in one list. The author of a
+//! tool needs nothing here but [`AnyTool::new`].
+//!
+//! Each stage of a call is a value that the next stage consumes:
+//!
+//! ```text
+//! AnyTool::parse -> ParsedCall::prepare -+-> PermittedCall::run
+//!                                        +-> HeldCall::resolve -> PermittedCall::run
+//!                                        +-> denied
+//! ```
+//!
+//! A [`PermittedCall`] wraps the policy's [`Permit`], so there is no way to `run` without one.
+
+use std::{sync::Arc, time::Duration};
+
+use sandboxctl_policy::{Answer, Held, Intent, Permit, Ruling, Verdict};
+use sandboxctl_sandbox::Spec;
+use sandboxd_proto::{Failure, Result, controller::Question};
+
+use super::{Context, Declaration, Output, ProviderContext, Tool, ToolMetadata, ToolOutcome};
+
+/// A [`Tool`] of any type.
+#[derive(Clone)]
+pub struct AnyTool(Arc<dyn ErasedTool>);
+
+impl AnyTool {
+    pub fn new(tool: impl Tool) -> Self {
+        Self(Arc::new(tool))
+    }
+
+    pub fn shared(tool: Arc<impl Tool>) -> Self {
+        Self(tool)
+    }
+
+    pub fn name(&self) -> &str {
+        self.metadata().name
+    }
+
+    pub fn metadata(&self) -> ToolMetadata<'_> {
+        self.0.metadata()
+    }
+
+    pub fn declaration(&self, spec: &Spec) -> Arc<Declaration> {
+        self.0.declaration(spec)
+    }
+
+    pub fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
+        self.0.check_setup(spec, services)
+    }
+
+    /// Parses and validates the arguments, and says what the call would do. Has no effects.
+    pub fn parse(&self, arguments: &str, spec: &Spec) -> Result<(Box<dyn ParsedCall>, Intent)> {
+        self.0.clone().parse(arguments, spec)
+    }
+
+    /// Like [`parse`](Self::parse), for a call that will not be made.
+    pub fn intent(&self, arguments: &str, spec: &Spec) -> Result<Intent> {
+        let (_, intent) = self.parse(arguments, spec)?;
+        Ok(intent)
+    }
+}
+
+/// A call whose input is valid.
+#[tonic::async_trait]
+pub trait ParsedCall: Send {
+    /// Applies the policy's ruling. The tool's `prepare` runs only if the ruling does not deny the call.
+    async fn prepare(
+        self: Box<Self>,
+        ruling: &Ruling,
+        intent: &mut Intent,
+        context: &Context,
+    ) -> Result<PreparedCall>;
+}
+
+pub enum PreparedCall {
+    Permitted(Box<dyn PermittedCall>),
+    NeedsApproval(Box<dyn HeldCall>),
+    Denied(Failure),
+}
+
+/// A call that waits for an operator.
+#[tonic::async_trait]
+pub trait HeldCall: Send {
+    async fn preview(&mut self, context: &Context) -> Result<String>;
+
+    fn questions(&mut self) -> Vec<Question>;
+
+    /// Fails unless the answer is an approval.
+    fn resolve(self: Box<Self>, answer: Answer) -> Result<Box<dyn PermittedCall>>;
+}
+
+/// A call that may run.
+#[tonic::async_trait]
+pub trait PermittedCall: Send {
+    /// Whether an operator allowed the call, rather than the policy.
+    fn was_approved(&self) -> bool;
+
+    fn run_timeout(&self) -> Duration;
+
+    async fn run(self: Box<Self>, context: &Context, output: &mut Output) -> Result<ToolOutcome>;
+}
+
+/// The object-safe part of [`Tool`].
+trait ErasedTool: Send + Sync {
+    fn metadata(&self) -> ToolMetadata<'_>;
+
+    fn declaration(&self, spec: &Spec) -> Arc<Declaration>;
+
+    fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()>;
+
+    fn parse(
+        self: Arc<Self>,
+        arguments: &str,
+        spec: &Spec,
+    ) -> Result<(Box<dyn ParsedCall>, Intent)>;
+}
+
+/// A tool, with the state of one call: its input, its held plan or its permit.
+struct Adapter<T, State> {
+    tool: Arc<T>,
+    state: State,
+}
+
+impl<T, State> Adapter<T, State> {
+    fn boxed(tool: Arc<T>, state: State) -> Box<Self> {
+        Box::new(Self { tool, state })
+    }
+}
+
+impl<T: Tool> ErasedTool for T {
+    fn metadata(&self) -> ToolMetadata<'_> {
+        Tool::metadata(self)
+    }
+
+    fn declaration(&self, spec: &Spec) -> Arc<Declaration> {
+        Tool::declaration(self, spec)
+    }
+
+    fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
+        Tool::check_setup(self, spec, services)
+    }
+
+    fn parse(
+        self: Arc<Self>,
+        arguments: &str,
+        spec: &Spec,
+    ) -> Result<(Box<dyn ParsedCall>, Intent)> {
+        let input = Tool::parse(&*self, arguments)?;
+        let intent = self.intent(&input, spec)?;
+        Ok((Adapter::boxed(self, input), intent))
+    }
+}
+
+#[tonic::async_trait]
+impl<T: Tool> ParsedCall for Adapter<T, T::Input> {
+    async fn prepare(
+        self: Box<Self>,
+        ruling: &Ruling,
+        intent: &mut Intent,
+        context: &Context,
+    ) -> Result<PreparedCall> {
+        let Self { tool, state: input } = *self;
+        let prepare = async { tool.prepare(input, intent, context).await };
+        Ok(match ruling.on(prepare).await? {
+            Verdict::Allow(permit) => PreparedCall::Permitted(Adapter::boxed(tool, permit)),
+            Verdict::Ask(held) => PreparedCall::NeedsApproval(Adapter::boxed(tool, held)),
+            Verdict::Deny(failure) => PreparedCall::Denied(failure),
+        })
+    }
+}
+
+#[tonic::async_trait]
+impl<T: Tool> HeldCall for Adapter<T, Held<T::Plan>> {
+    async fn preview(&mut self, context: &Context) -> Result<String> {
+        self.tool.preview(self.state.plan(), context).await
+    }
+
+    fn questions(&mut self) -> Vec<Question> {
+        self.tool.questions(self.state.plan())
+    }
+
+    fn resolve(self: Box<Self>, answer: Answer) -> Result<Box<dyn PermittedCall>> {
+        let permit = self.state.settle(answer)?;
+        Ok(Adapter::boxed(self.tool, permit))
+    }
+}
+
+#[tonic::async_trait]
+impl<T: Tool> PermittedCall for Adapter<T, Permit<T::Plan>> {
+    fn was_approved(&self) -> bool {
+        self.state.was_approved()
+    }
+
+    fn run_timeout(&self) -> Duration {
+        self.tool.run_timeout(self.state.plan())
+    }
+
+    async fn run(self: Box<Self>, context: &Context, output: &mut Output) -> Result<ToolOutcome> {
+        let Self {
+            tool,
+            state: permit,
+        } = *self;
+        tool.run(permit, context, output).await
+    }
+}
