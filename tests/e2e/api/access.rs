@@ -447,7 +447,7 @@ fn an_orchestrator_may_narrow_a_profile_and_never_widen_it() {
         .ok();
     served
         .run_as(&orchestrator, &["--team", "blue", "ls"])
-        .refused(1, &["of the team red"]);
+        .refused(1, &["belongs to the team red"]);
 
     // What an operator gave one sandbox does not come back through a snapshot of it.
     served
