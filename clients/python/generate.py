@@ -1,4 +1,4 @@
-"""Writes the two parts of the package that are not written by hand: the gRPC stubs, and the blocking client."""
+"""Generates the gRPC stubs in `_proto`, and the blocking client in `_sync`. Neither directory is committed."""
 
 import re
 import shutil
@@ -7,9 +7,14 @@ from pathlib import Path
 
 from grpc_tools import protoc
 
-PACKAGE = Path(__file__).resolve().parent / "src/sandboxctl"
-CONTRACTS = PACKAGE.parents[3] / "proto"
-BLOCKING = {
+PACKAGE_DIR = Path(__file__).resolve().parent / "src/sandboxctl"
+PROTO_DIR = PACKAGE_DIR.parents[3] / "proto"
+STUBS_DIR = PACKAGE_DIR / "_proto"
+ASYNC_DIR = PACKAGE_DIR / "_async"
+SYNC_DIR = PACKAGE_DIR / "_sync"
+
+# Regular expressions that turn the asyncio client into the blocking client. They also apply to comments and strings.
+ASYNC_TO_SYNC = {
     r"\basync (def|for|with) ": r"\1 ",
     r"\bawait ": "",
     r"\bAsync(Iterator|Generator)\b": r"\1",
@@ -21,28 +26,44 @@ BLOCKING = {
 
 
 def generate() -> list[str]:
-    """Returns the requirements of the stubs."""
-    stubs, blocking = PACKAGE / "_proto", PACKAGE / "_sync"
-    for folder in (stubs, blocking):
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-    outputs = [f"--{kind}_out={stubs}" for kind in ("python", "pyi", "grpc_python")]
-    if protoc.main(["protoc", f"-I{CONTRACTS}", *outputs, *map(str, CONTRACTS.glob("*/v1/*.proto"))]) != 0:
-        raise SystemExit(f"The contracts in {CONTRACTS} cannot be compiled. Build from a whole checkout.")
-    for file in list(stubs.rglob("*.py*")):
-        own = re.sub(r"(?m)^from (?=sandbox(ctl|d)\.v1 )", "from sandboxctl._proto.", file.read_text())
-        file.write_text(re.sub(r"(?<=DESCRIPTOR, ')(?=sandbox)", "sandboxctl._proto.", own))
-    for folder in [stubs, *stubs.glob("*"), *stubs.glob("*/v1")]:
-        (folder / "__init__.py").touch()
+    """Generates both directories, and returns the package requirements that the stubs have at run time."""
+    for directory in (STUBS_DIR, SYNC_DIR):
+        shutil.rmtree(directory, ignore_errors=True)
+        directory.mkdir()
+    generate_stubs()
+    generate_sync_client()
+    return stub_requirements()
 
-    for file in (PACKAGE / "_async").glob("*.py"):
+
+def generate_stubs() -> None:
+    outputs = [f"--{kind}_out={STUBS_DIR}" for kind in ("python", "pyi", "grpc_python")]
+    protos = [str(path) for path in PROTO_DIR.glob("*/v1/*.proto")]
+    if protoc.main(["protoc", f"-I{PROTO_DIR}", *outputs, *protos]) != 0:
+        raise SystemExit(f"Cannot compile the .proto files in {PROTO_DIR}. Build from a complete checkout.")
+
+    # protoc assumes that the proto packages are top-level modules, so move their imports and names under `_proto`.
+    for file in list(STUBS_DIR.rglob("*.py*")):
         text = file.read_text()
-        for pattern, replacement in BLOCKING.items():
-            text = re.sub(pattern, replacement, text)
-        (blocking / file.name).write_text(f"# Generated from ../_async/{file.name}.\n{text}")
+        text = re.sub(r"(?m)^from (?=sandbox(ctl|d)\.v1 )", "from sandboxctl._proto.", text)
+        text = re.sub(r"(?<=DESCRIPTOR, ')(?=sandbox)", "sandboxctl._proto.", text)
+        file.write_text(text)
+    for directory in [STUBS_DIR, *STUBS_DIR.glob("*"), *STUBS_DIR.glob("*/v1")]:
+        (directory / "__init__.py").touch()
 
-    runtime = re.findall(r"Protobuf Python Version: (\S+)", (stubs / "sandboxd/v1/file_pb2.py").read_text())[0]
-    return [f"grpcio>={version('grpcio-tools')}", f"protobuf>={runtime}"]
+
+def generate_sync_client() -> None:
+    for file in ASYNC_DIR.glob("*.py"):
+        text = file.read_text()
+        for pattern, replacement in ASYNC_TO_SYNC.items():
+            text = re.sub(pattern, replacement, text)
+        (SYNC_DIR / file.name).write_text(f"# Generated from ../_async/{file.name}.\n{text}")
+
+
+def stub_requirements() -> list[str]:
+    """The stubs need grpcio and protobuf runtimes that are at least as new as their generator."""
+    stub = (STUBS_DIR / "sandboxd/v1/file_pb2.py").read_text()
+    protobuf_version = re.findall(r"Protobuf Python Version: (\S+)", stub)[0]
+    return [f"grpcio>={version('grpcio-tools')}", f"protobuf>={protobuf_version}"]
 
 
 if __name__ == "__main__":

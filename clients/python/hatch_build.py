@@ -1,4 +1,4 @@
-"""Generates the client's stubs whenever a wheel is built."""
+"""A Hatch build hook that runs generate.py whenever a wheel is built."""
 
 import runpy
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-class Generate(BuildHookInterface):
+class GenerateHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        build_data["dependencies"] += runpy.run_path(f"{self.root}/generate.py")["generate"]()
+        generate = runpy.run_path(f"{self.root}/generate.py")["generate"]
+        requirements = generate()
+        build_data["dependencies"] += requirements

@@ -1,4 +1,4 @@
-"""The client of sandboxctl. `sandboxctl.aio` has the same for asyncio.
+"""The blocking Python client for sandboxctl. `sandboxctl.aio` has the same API for asyncio.
 
 with sandboxctl.connect().create(image="sandboxd/python") as box:
     box.write_file("hello.py", "print('hello')")

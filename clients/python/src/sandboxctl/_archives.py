@@ -1,4 +1,4 @@
-"""Files and folders as tar. An archive from a sandbox is hostile."""
+"""Packs and unpacks tar archives. An archive that comes from a sandbox is untrusted."""
 
 import filecmp
 import os
@@ -14,107 +14,152 @@ from typing import IO
 from .errors import AlreadyExists, InvalidInput, LimitExceeded, PermissionDenied
 
 MAX_BYTES = 32 << 30
-ENTRY_COST = 4096
-MAX_HEADER = 64 << 10
+"""The size limit of a download."""
+ENTRY_OVERHEAD_BYTES = 4096
+"""Each entry counts this much toward `MAX_BYTES` on top of its content, which also limits the number of entries."""
+MAX_LONG_NAME_BYTES = 64 << 10
+MAX_PATHS_IN_WARNING = 20
+
+MAX_SIZE_BY_TYPE = {
+    tarfile.REGTYPE: MAX_BYTES,
+    tarfile.DIRTYPE: 0,
+    tarfile.SYMTYPE: 0,
+    tarfile.GNUTYPE_LONGNAME: MAX_LONG_NAME_BYTES,
+    tarfile.GNUTYPE_LONGLINK: MAX_LONG_NAME_BYTES,
+}
+"""The entry types that a daemon sends, and the largest valid size of each."""
 
 
-class _Entry(tarfile.TarInfo):
-    """Refuses, before it is acted on, any header that a daemon would not send."""
+class _ValidatedTarInfo(tarfile.TarInfo):
+    """Rejects a header that a daemon would never send, before `tarfile` acts on it."""
 
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
-        most = {tarfile.REGTYPE: MAX_BYTES, tarfile.DIRTYPE: 0, tarfile.SYMTYPE: 0}
-        most |= dict.fromkeys([tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK], MAX_HEADER)
-        if not 0 <= self.size <= most.get(self.type, -1):
-            raise ValueError(f"{self.name!r} is not a file, a folder or a symbolic link of a possible size")
+        if self.type not in MAX_SIZE_BY_TYPE:
+            raise _unsupported_type(self)
+        if not 0 <= self.size <= MAX_SIZE_BY_TYPE[self.type]:
+            raise ValueError(f"{self.name!r} has an invalid size")
         return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
 
 
-def pack(source: Path, name: str, into: IO[bytes]) -> None:
-    """It follows no link below `source`, and leaves out pipes, sockets and devices."""
+def pack(source: Path, name: str, output: IO[bytes]) -> None:
+    """Archives `source` under `name`, and rewinds `output`.
 
-    def plain(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    Symbolic links below `source` are not followed. Pipes, sockets and devices are skipped.
+    """
+
+    def filter_entry(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
         if entry.islnk():
+            # The daemon does not accept hard links, so store another copy of the content.
             original = source / PurePosixPath(entry.name).relative_to(name)
-            entry.type, entry.linkname, entry.size = tarfile.REGTYPE, "", original.stat().st_size
-        return entry if entry.isfile() or entry.isdir() or entry.issym() else None
+            entry.type = tarfile.REGTYPE
+            entry.linkname = ""
+            entry.size = original.stat().st_size
+        if entry.isfile() or entry.isdir() or entry.issym():
+            return entry
+        return None
 
-    with tarfile.open(fileobj=into, mode="w", format=tarfile.GNU_FORMAT) as archive:
-        archive.add(source.resolve(strict=True), name, filter=plain)
-    into.seek(0)
+    with tarfile.open(fileobj=output, mode="w", format=tarfile.GNU_FORMAT) as archive:
+        archive.add(source.resolve(strict=True), name, filter=filter_entry)
+    output.seek(0)
 
 
 def unpack(archive: IO[bytes], destination: Path) -> None:
-    """Makes its one item `destination`. Only a file replaces a file, and nothing lands unless all does."""
+    """Extracts the archive's single top-level file or directory to `destination`, completely or not at all.
+
+    An existing `destination` is replaced only if both it and the extracted item are regular files.
+    """
     archive.seek(0)
-    with tempfile.TemporaryDirectory(prefix=".sandboxctl-", dir=destination.parent) as hidden:
-        item = Path(hidden, "item")
+    with tempfile.TemporaryDirectory(prefix=".sandboxctl-", dir=destination.parent) as staging_dir:
+        staged = Path(staging_dir, "item")
         try:
-            with tarfile.open(fileobj=archive, mode="r:", tarinfo=_Entry) as entries:
-                _extract(entries, item)
+            with tarfile.open(fileobj=archive, mode="r:", tarinfo=_ValidatedTarInfo) as tar:
+                _extract(tar, staged)
         except (tarfile.TarError, FileExistsError, ValueError, OverflowError, RecursionError) as error:
-            raise InvalidInput(f"the sandbox sent a damaged archive: {error}") from None
-        is_file = destination.is_file() and not destination.is_symlink()
-        if os.path.lexists(destination) and not (is_file and item.is_file()):
-            raise AlreadyExists(f"{destination} is in the way", "name a path that does not exist yet")
-        if is_file:
-            _replace_file(item, destination)
+            raise InvalidInput(f"the sandbox sent an invalid archive: {error}") from None
+
+        if destination.is_file() and not destination.is_symlink() and staged.is_file():
+            _replace_file(staged, destination)
+        elif os.path.lexists(destination):
+            raise AlreadyExists(f"{destination} already exists", "choose a path that does not exist yet")
         else:
-            item.replace(destination)
+            staged.replace(destination)
 
 
-def warn_of_split_links(count: int, paths: Sequence[str]) -> None:
-    """`count` files were replaced that had other hard links, and `paths` names the first few."""
-    if count > 0:
-        names = ", ".join(map(repr, paths[:20])) + (f" and {count - len(paths)} more" if count > len(paths) else "")
-        warnings.warn(f"split from other hard links, which keep the old content: {names}", stacklevel=2)
+def warn_about_split_links(count: int, paths: Sequence[str]) -> None:
+    """Warns that `count` replaced files had other hard links. `paths` lists the first few of those files."""
+    if count <= 0:
+        return
+    names = ", ".join(repr(path) for path in paths[:MAX_PATHS_IN_WARNING])
+    if count > len(paths):
+        names += f" and {count - len(paths)} more"
+    warnings.warn(
+        f"these files were split from their other hard links, which keep the old content: {names}", stacklevel=2
+    )
 
 
-def _replace_file(new: Path, destination: Path) -> None:
-    """Follows `sandboxctl cp`: a read-only file is refused, and any other keeps its owner and mode."""
+def _replace_file(staged: Path, destination: Path) -> None:
+    """Replaces a file as `sandboxctl cp` does: keeps its owner and mode, and refuses to change a read-only file."""
     old = destination.stat()
-    # A rename ignores the permissions of the file that it replaces, and `os.access` allows root everything.
-    if not old.st_mode & 0o222 or not os.access(destination, os.W_OK):
+    # Both checks are needed: a rename ignores the permissions of the file that it replaces, and `os.access` always
+    # succeeds for root.
+    is_writable = old.st_mode & 0o222 and os.access(destination, os.W_OK)
+    if not is_writable:
         with suppress(PermissionError):
-            if filecmp.cmp(new, destination, shallow=False):
+            if filecmp.cmp(staged, destination, shallow=False):
                 return
         raise PermissionDenied(f"{destination} is read-only", "make it writable with `chmod u+w`, or remove it")
+
     mode = old.st_mode & 0o777
-    if new.stat().st_mode & 0o100:
-        # An executable stays so for all who may read it.
+    if staged.stat().st_mode & 0o100:
+        # The new content is executable, so give execute permission to everyone who has read permission.
         mode |= (mode & 0o444) >> 2
-    new.chmod(mode)
-    # Only root may give a file away. Any other user keeps the group if they are in it.
-    for owner in (-1, old.st_uid):
-        with suppress(OSError):
-            os.chown(new, owner, old.st_gid)
-    new.replace(destination)
+    staged.chmod(mode)
+    # Set the group first, which any member of the group may do. Only root may change the owner.
+    with suppress(OSError):
+        os.chown(staged, -1, old.st_gid)
+    with suppress(OSError):
+        os.chown(staged, old.st_uid, old.st_gid)
+
+    staged.replace(destination)
     if old.st_nlink > 1:
-        warn_of_split_links(1, [str(destination)])
+        warn_about_split_links(1, [str(destination)])
 
 
-def _extract(entries: tarfile.TarFile, item: Path) -> None:
-    # An entry may lie only in a folder that was made here, so no link is ever followed.
-    folders, room, top = {item.parent}, MAX_BYTES, None
-    while entry := entries.next():
-        top = top or entry.name
-        entries.members.clear()  # type: ignore[attr-defined]
-        parts = PurePosixPath(entry.name).relative_to(top).parts
-        place = item.joinpath(*parts)
-        if ".." in parts or place.parent not in folders:
-            raise ValueError(f"{entry.name!r} leads out of it")
-        if (room := room - entry.size - ENTRY_COST) < 0:
-            raise LimitExceeded("it is larger than 32 GiB", "download less at a time")
+def _extract(tar: tarfile.TarFile, root: Path) -> None:
+    """Extracts the first entry to `root`, and the other entries below it."""
+    # An entry's parent must be a directory that this function created, so no symbolic link is ever followed.
+    directories = {root.parent}
+    remaining_bytes = MAX_BYTES
+    root_name = ""
+    while entry := tar.next():
+        if not root_name:
+            root_name = entry.name
+        # `tarfile` would otherwise keep every header in memory.
+        tar.members.clear()  # type: ignore[attr-defined]
+
+        parts = PurePosixPath(entry.name).relative_to(root_name).parts
+        path = root.joinpath(*parts)
+        if ".." in parts or path.parent not in directories:
+            raise ValueError(f"{entry.name!r} is outside the destination")
+        remaining_bytes -= entry.size + ENTRY_OVERHEAD_BYTES
+        if remaining_bytes < 0:
+            raise LimitExceeded("the download is larger than 32 GiB", "download it in smaller parts")
+
         if entry.isdir():
-            place.mkdir(entry.mode & 0o777 | 0o700)
-            folders.add(place)
-        elif entry.issym() and place != item:
-            place.symlink_to(entry.linkname)
-        elif entry.type == tarfile.REGTYPE and (content := entries.extractfile(entry)):
-            with place.open("xb") as file:
+            path.mkdir(entry.mode & 0o777 | 0o700)
+            directories.add(path)
+        elif entry.issym() and path != root:
+            path.symlink_to(entry.linkname)
+        elif entry.type == tarfile.REGTYPE and (content := tar.extractfile(entry)):
+            with path.open("xb") as file:
                 shutil.copyfileobj(content, file)
-            place.chmod(entry.mode & 0o777)
-            os.utime(place, (entry.mtime, entry.mtime))
+            path.chmod(entry.mode & 0o777)
+            os.utime(path, (entry.mtime, entry.mtime))
         else:
-            raise ValueError(f"{entry.name!r} is not a file, a folder or a symbolic link")
-    if not item.exists():
-        raise ValueError("it is empty")
+            raise _unsupported_type(entry)
+    if not root.exists():
+        raise ValueError("it has no entries")
+
+
+def _unsupported_type(entry: tarfile.TarInfo) -> ValueError:
+    return ValueError(f"{entry.name!r} has an unsupported file type")

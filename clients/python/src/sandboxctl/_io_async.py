@@ -1,4 +1,4 @@
-"""What the client for asyncio does in its own way. `_io_sync` has the same names."""
+"""The I/O primitives of the asyncio client. `_io_sync` defines the same names for the blocking client."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
@@ -10,7 +10,7 @@ from ._target import Target
 
 T = TypeVar("T")
 sleep = asyncio.sleep
-blocking = asyncio.to_thread
+run_blocking = asyncio.to_thread
 
 
 def open_channel(target: Target) -> grpc.aio.Channel:
@@ -20,14 +20,19 @@ def open_channel(target: Target) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(target.address, options)
 
 
-def beside(work: Callable[[], Coroutine[Any, Any, None]]) -> object:
-    return asyncio.create_task(work())
+def spawn(function: Callable[[], Coroutine[Any, Any, None]]) -> object:
+    """Runs `function` in a task. Keep the returned handle until it finishes, or the task may be garbage collected."""
+    return asyncio.create_task(function())
 
 
-async def settled(value: T | Awaitable[T]) -> T:
-    return await value if isinstance(value, Awaitable) else value
+async def maybe_await(value: T | Awaitable[T]) -> T:
+    """Returns the result of a user's callback, which may be a plain function or a coroutine function."""
+    if isinstance(value, Awaitable):
+        return await value
+    return value
 
 
-async def requests(messages: Iterator[T]) -> AsyncIterator[T]:
+async def request_stream(messages: Iterator[T]) -> AsyncIterator[T]:
+    """Adapts an iterator that may block, such as one that reads a file, into a gRPC request stream."""
     while (message := await asyncio.to_thread(lambda: next(messages, None))) is not None:
         yield message

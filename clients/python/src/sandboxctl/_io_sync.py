@@ -1,4 +1,4 @@
-"""What the blocking client does in its own way. `_io_async` has the same names."""
+"""The I/O primitives of the blocking client. `_io_async` defines the same names for the asyncio client."""
 
 import threading
 import time
@@ -20,22 +20,20 @@ def open_channel(target: Target) -> grpc.Channel:
     return grpc.insecure_channel(target.address, options)
 
 
-def blocking(work: Callable[..., T], *arguments: Any) -> T:
-    return work(*arguments)
+def run_blocking(function: Callable[..., T], *arguments: Any) -> T:
+    return function(*arguments)
 
 
-def beside(work: Callable[[], None]) -> object:
-    """Starts `work`, which must end by itself. Keep what this returns until it has."""
-    thread = threading.Thread(target=work, daemon=True)
+def spawn(function: Callable[[], None]) -> object:
+    """Runs `function` in a thread. Nothing cancels the thread, so `function` must finish by itself."""
+    thread = threading.Thread(target=function, daemon=True)
     thread.start()
     return thread
 
 
-def settled(value: T) -> T:
-    """What a user's callback has returned."""
+def maybe_await(value: T) -> T:
     return value
 
 
-def requests(messages: Iterator[T]) -> Iterator[T]:
-    """For messages whose making may block."""
+def request_stream(messages: Iterator[T]) -> Iterator[T]:
     return messages

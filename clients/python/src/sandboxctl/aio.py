@@ -1,4 +1,4 @@
-"""The client of sandboxctl, for asyncio.
+"""The asyncio client for sandboxctl.
 
 async with await sandboxctl.aio.connect() as client, await client.create() as box:
     print((await box.exec("uname")).stdout)

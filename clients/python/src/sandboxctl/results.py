@@ -1,4 +1,4 @@
-"""What calls return. Those that are no dataclass are the API's own messages."""
+"""The types that the client returns. Some are dataclasses, and the rest are aliases of the API's protobuf messages."""
 
 import json
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ Snapshot = snapshot_pb2.Snapshot
 
 @dataclass(frozen=True)
 class Output:
-    """A piece of what a command prints. It may end inside a character."""
+    """A chunk of a command's output. A chunk may end in the middle of a multi-byte character."""
 
     stream: Literal["stdout", "stderr"]
     data: bytes
@@ -39,7 +39,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Exit:
-    """How a command ended. `exit_code` is None if a signal ended it."""
+    """A command's exit status. `exit_code` is None if a signal killed the command."""
 
     exit_code: int | None
     signal: int | None
@@ -48,20 +48,27 @@ class Exit:
 
     @property
     def ok(self) -> bool:
+        """Whether the command exited with 0 before its timeout."""
         return self.exit_code == 0 and not self.timed_out
 
 
 def exit_of(end: process_pb2.Exit) -> Exit:
-    code, signal = (end.code if end.HasField("code") else None), (end.signal if end.HasField("signal") else None)
-    return Exit(code, signal, end.timed_out, end.oom_killed)
+    return Exit(
+        exit_code=end.code if end.HasField("code") else None,
+        signal=end.signal if end.HasField("signal") else None,
+        timed_out=end.timed_out,
+        oom_killed=end.oom_killed,
+    )
 
 
 @dataclass(frozen=True)
 class ExecResult(Exit):
+    """A command's exit status and output."""
+
     stdout_bytes: bytes
     stderr_bytes: bytes
     dropped_bytes: int
-    """From the middle of a stream that is longer than 64 MiB."""
+    """The number of bytes dropped from the middle of output streams that exceeded 64 MiB."""
 
     @property
     def stdout(self) -> str:
@@ -72,31 +79,40 @@ class ExecResult(Exit):
         return self.stderr_bytes.decode(errors="replace")
 
     def check(self) -> "ExecResult":
-        """Raises `CommandFailed` unless it is `ok`."""
+        """Returns this result if it is `ok`, and otherwise raises `CommandFailed`."""
         if self.ok:
             return self
-        ended = f"exited with {self.exit_code}" if self.signal is None else f"was killed by signal {self.signal}"
-        raise errors.CommandFailed(f"the command {'timed out' if self.timed_out else ended}: {self.stderr[-2000:]!r}")
+        if self.timed_out:
+            outcome = "timed out"
+        elif self.signal is not None:
+            outcome = f"was killed by signal {self.signal}"
+        else:
+            outcome = f"exited with {self.exit_code}"
+        raise errors.CommandFailed(f"the command {outcome}: {self.stderr[-2000:]!r}")
 
 
 @dataclass(frozen=True)
 class ToolResult:
+    """The result of a tool call."""
+
     call_id: str
     tool: str
     status: str
-    """`ok`, `error`, `denied` or `pending`."""
+    """One of `ok`, `error`, `denied` or `pending`."""
     text: str
-    """What the model reads. It is enough on its own."""
+    """The text for the model, which does not need the other fields to understand it."""
     truncated: bool
     data: dict[str, Any]
     error: errors.SandboxError | None
     images: list[tuple[str, bytes]]
-    """Each with its media type."""
+    """Pairs of a media type and the image's content."""
 
 
 def result_of(result: tool_pb2.ToolResult) -> ToolResult:
-    failure = result.error
-    error = errors.of_reason(failure.reason, failure.message, failure.hint or None, failure.retryable)
+    error = None
+    if result.HasField("error"):
+        failure = result.error
+        error = errors.of_reason(failure.reason, failure.message, failure.hint or None, failure.retryable)
     return ToolResult(
         call_id=result.call_id,
         tool=result.tool,
@@ -104,6 +120,6 @@ def result_of(result: tool_pb2.ToolResult) -> ToolResult:
         text=result.text,
         truncated=result.truncated,
         data=json.loads(result.data_json),
-        error=error if result.HasField("error") else None,
+        error=error,
         images=[(image.media_type, image.data) for image in result.images],
     )

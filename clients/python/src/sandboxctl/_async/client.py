@@ -1,4 +1,4 @@
-"""A controller."""
+"""The `Client` class, which creates sandboxes and handles everything that is not specific to one sandbox."""
 
 import os
 import uuid
@@ -16,34 +16,36 @@ from .._proto.sandboxctl.v1 import (
     snapshot_pb2,
     tool_pb2,
 )
-from .._target import File, Target
+from .._target import StrPath, Target
 from ..results import Approval, Artifact, Event, Info, Progress, Snapshot, ToolResult, result_of
-from .connection import Connection, lifetimes
-from .sandbox import LEASE, Sandbox
+from .connection import Connection, Retry, lifetimes
+from .sandbox import DEFAULT_LEASE_SECONDS, Sandbox
 
 
 async def connect(
     url: str | None = None,
     *,
     token: str | None = None,
-    token_file: File | None = None,
-    ca_file: File | None = None,
+    token_file: StrPath | None = None,
+    ca_file: StrPath | None = None,
     team: str | None = None,
 ) -> "Client":
-    """What is left out comes from SANDBOXCTL_URL, SANDBOXCTL_TOKEN_FILE, SANDBOXCTL_CA_FILE and SANDBOXCTL_TEAM.
+    """Connects to a controller.
 
-    With no url, it is this user's own controller, which is started if none runs.
+    Omitted arguments default to SANDBOXCTL_URL, SANDBOXCTL_TOKEN_FILE, SANDBOXCTL_CA_FILE and SANDBOXCTL_TEAM. Without
+    a URL, this connects to the current user's local controller, and starts it if necessary.
     """
-    connection = Connection(await io.blocking(Target, url, token, token_file, ca_file, team))
-    await connection.attempt(connection.controller.Status, controller_pb2.StatusRequest())
+    target = await io.run_blocking(Target, url, token, token_file, ca_file, team)
+    connection = Connection(target)
+    await connection.call(connection.controller.Status, controller_pb2.StatusRequest())
     return Client(connection)
 
 
 class Client:
-    """One serves any number of sandboxes, threads or tasks. Times are in seconds."""
+    """A client for one controller. Any number of sandboxes, threads or tasks can share it. Durations are in seconds."""
 
     def __init__(self, connection: Connection):
-        self._api = connection
+        self._connection = connection
 
     async def __aenter__(self) -> "Client":
         return self
@@ -52,9 +54,9 @@ class Client:
         await self.close()
 
     async def close(self) -> None:
-        """Leases are no longer renewed."""
-        self._api.leases.release_all()
-        await self._api.channel.close()
+        """Stops renewing leases, and closes the connection."""
+        self._connection.leases.release_all()
+        await self._connection.channel.close()
 
     async def create(
         self,
@@ -71,7 +73,7 @@ class Client:
         pids: int | None = None,
         ttl: float | None = None,
         idle: float | None = None,
-        lease: float | None = LEASE,
+        lease: float | None = DEFAULT_LEASE_SECONDS,
         memory_scope: str | None = None,
         if_absent: bool = False,
         idempotency_key: str | None = None,
@@ -79,25 +81,29 @@ class Client:
         user: str | None = None,
         allow_hosts: Sequence[str] = (),
         repo: str | None = None,
-        mount: File | None = None,
+        mount: StrPath | None = None,
         share: Sequence[str] = (),
         on_progress: Callable[[Progress], None] | None = None,
     ) -> Sandbox:
-        """Starts a sandbox. Unless `lease` is None, it stops that long after this process ends, and is deleted a day later.
+        """Creates a sandbox.
 
-        `memory` is in bytes. `mode`, `user`, `allow_hosts`, `repo` and `mount` take an operator. `share` names
-        the credential and settings files of the mounted folder that the sandbox may read and change.
+        The client renews the sandbox's lease in the background. If this process exits, the sandbox stops after `lease`
+        seconds, and is deleted a day later. Pass `lease=None` to disable this.
+
+        `memory` is in bytes. `mode`, `user`, `allow_hosts`, `repo` and `mount` require the operator role. `share` lists
+        the credential and settings files in the mounted directory that the sandbox may read and change.
         """
-        if mount and not self._api.target.is_local:
-            raise errors.InvalidInput("a remote controller does not see this machine's folders", "use upload")
+        if mount and not self._connection.target.is_local:
+            raise errors.InvalidInput("a remote controller cannot mount a local directory", "use `upload` instead")
         if isinstance(allow_hosts, str):
-            raise TypeError("allow_hosts is a list of hosts, not one string")
+            raise TypeError("allow_hosts must be a list of hosts, not a string")
         if isinstance(share, str):
-            raise TypeError("share is a list of paths, not one string")
+            raise TypeError("share must be a list of paths, not a string")
         if isinstance(memory, str):
-            raise TypeError("memory is a number of bytes, such as 4 << 30")
-        if not all(isinstance(text, str) for pairs in (labels, env) for pair in (pairs or {}).items() for text in pair):
-            raise TypeError("the names and values of labels and env are strings")
+            raise TypeError("memory must be a number of bytes, such as 4 << 30")
+        _require_strings("labels", labels)
+        _require_strings("env", env)
+
         request = sandbox_pb2.CreateRequest(
             profile=profile,
             image=image,
@@ -109,7 +115,7 @@ class Client:
             memory=memory,
             cpus=cpus,
             pids=pids,
-            lifetimes=lifetimes(ttl, idle, lease),
+            lifetimes=lifetimes(ttl=ttl, idle=idle, lease=lease),
             memory_scope=memory_scope,
             if_absent=if_absent,
             idempotency_key=idempotency_key or str(uuid.uuid4()),
@@ -119,91 +125,131 @@ class Client:
             repo=repo,
             mount=os.path.abspath(mount) if mount else None,
             share=share,
-            host_env=self._api.target.host_env(),
+            host_env=self._connection.target.host_env(),
         )
-        ready = None
-        async with aclosing(self._api.stream(self._api.sandboxes.Create, request, again=True)) as replies:
-            async for reply in replies:
-                if reply.HasField("ready"):
-                    ready = reply
+        result = None
+        responses = self._connection.stream(self._connection.sandboxes.Create, request, retry=Retry.ALWAYS)
+        async with aclosing(responses):
+            async for response in responses:
+                if response.HasField("ready"):
+                    result = response
                 elif on_progress:
-                    on_progress(reply.progress)
-        if ready is None:
+                    on_progress(response.progress)
+        if result is None:
             raise errors.Disconnected("the controller stopped before the sandbox was ready", retryable=True)
-        self._api.leases.hold(ready.ready)
-        return Sandbox(self._api, ready.ready, is_own=not ready.found_by_name)
+        self._connection.leases.hold(result.ready)
+        return Sandbox(self._connection, result.ready, is_own=not result.found_by_name)
 
     async def get(self, sandbox: str) -> Sandbox:
-        """By its ID or its name. Its lease is not renewed, and `with` does not remove it."""
-        reply = await self._api.ask(self._api.sandboxes.Inspect, sandbox_pb2.InspectRequest(sandbox=sandbox))
-        return Sandbox(self._api, reply.sandbox, is_own=False)
+        """Returns an existing sandbox by name or ID.
+
+        The client does not renew the sandbox's lease, and leaving a `with` block does not remove it.
+        """
+        request = sandbox_pb2.InspectRequest(sandbox=sandbox)
+        response = await self._connection.call_with_retry(self._connection.sandboxes.Inspect, request)
+        return Sandbox(self._connection, response.sandbox, is_own=False)
 
     async def sandboxes(self, labels: Mapping[str, str] | None = None) -> list[Info]:
-        request = sandbox_pb2.ListSandboxesRequest(labels=[f"{name}={value}" for name, value in (labels or {}).items()])
-        return list((await self._api.ask(self._api.sandboxes.ListSandboxes, request)).sandboxes)
+        """Lists the sandboxes that have all the given labels, oldest first."""
+        selectors = [f"{name}={value}" for name, value in (labels or {}).items()]
+        request = sandbox_pb2.ListSandboxesRequest(labels=selectors)
+        response = await self._connection.call_with_retry(self._connection.sandboxes.ListSandboxes, request)
+        return list(response.sandboxes)
 
     async def snapshots(self) -> list[Snapshot]:
-        reply = await self._api.ask(self._api.snapshots.ListSnapshots, snapshot_pb2.ListSnapshotsRequest())
-        return list(reply.snapshots)
+        """Lists snapshots, oldest first."""
+        request = snapshot_pb2.ListSnapshotsRequest()
+        response = await self._connection.call_with_retry(self._connection.snapshots.ListSnapshots, request)
+        return list(response.snapshots)
 
     async def remove_snapshot(self, snapshot: str) -> None:
-        await self._api.ask(self._api.snapshots.RemoveSnapshot, snapshot_pb2.RemoveSnapshotRequest(snapshot=snapshot))
+        """Deletes a snapshot by name or ID."""
+        request = snapshot_pb2.RemoveSnapshotRequest(snapshot=snapshot)
+        await self._connection.call_with_retry(self._connection.snapshots.RemoveSnapshot, request)
 
     async def artifacts(self, sandbox: str | None = None) -> list[Artifact]:
-        """The files that tools have kept. A model chose their names."""
+        """Lists the files that tools have stored on the host. Their names come from a model, so do not trust them."""
         request = artifact_pb2.ListArtifactsRequest(sandbox=sandbox)
-        return list((await self._api.ask(self._api.artifacts.ListArtifacts, request)).artifacts)
+        response = await self._connection.call_with_retry(self._connection.artifacts.ListArtifacts, request)
+        return list(response.artifacts)
 
     async def read_artifact(self, artifact: str) -> bytes:
+        """Returns an artifact's content."""
         request = artifact_pb2.GetArtifactRequest(artifact=artifact)
-        pieces = self._api.stream(self._api.artifacts.GetArtifact, request, reads=True)
-        return b"".join([piece.data async for piece in pieces])
+        chunks = self._connection.stream(
+            self._connection.artifacts.GetArtifact, request, retry=Retry.UNTIL_FIRST_RESPONSE
+        )
+        return b"".join([chunk.data async for chunk in chunks])
 
     async def remove_artifact(self, artifact: str) -> None:
-        await self._api.ask(self._api.artifacts.RemoveArtifact, artifact_pb2.RemoveArtifactRequest(artifact=artifact))
+        """Deletes an artifact."""
+        request = artifact_pb2.RemoveArtifactRequest(artifact=artifact)
+        await self._connection.call_with_retry(self._connection.artifacts.RemoveArtifact, request)
 
     async def approvals(self) -> list[Approval]:
-        """The calls that wait, without their details."""
-        replies = self._api.stream(self._api.approvals.ListApprovals, approval_pb2.ListApprovalsRequest(), reads=True)
-        return [reply.approval async for reply in replies]
+        """Lists the calls that are waiting for approval. Use `approval` to get a call's `detail`."""
+        request = approval_pb2.ListApprovalsRequest()
+        responses = self._connection.stream(
+            self._connection.approvals.ListApprovals, request, retry=Retry.UNTIL_FIRST_RESPONSE
+        )
+        return [response.approval async for response in responses]
 
     async def approval(self, call_id: str) -> Approval:
-        """With the whole command or diff. A model wrote its texts, so escape them before you show them."""
+        """Returns a pending approval, including the full command or diff.
+
+        The text comes from a model, so escape it before you display it.
+        """
         request = approval_pb2.GetApprovalRequest(call_id=call_id)
-        approval: Approval = (await self._api.ask(self._api.approvals.GetApproval, request)).approval
+        response = await self._connection.call_with_retry(self._connection.approvals.GetApproval, request)
+        approval: Approval = response.approval
         return approval
 
     async def approve(self, call_id: str, *, always: bool = False) -> None:
+        """Approves a pending call. With `always`, also adds the narrowest rules that allow it in its sandbox."""
         request = approval_pb2.DecideRequest(call_id=call_id, approve=True, always=always)
-        await self._api.ask(self._api.approvals.Decide, request)
+        await self._connection.call_with_retry(self._connection.approvals.Decide, request)
 
     async def answer(self, call_id: str, *answers: str | Sequence[str]) -> None:
-        """One for each of an approval's `questions`: a text or a choice, or a list of choices."""
-        replies = [approval_pb2.Reply(values=[given] if isinstance(given, str) else given) for given in answers]
+        """Answers an approval's `questions`, in order. Each answer is free text, a choice, or a list of choices."""
+        replies = [approval_pb2.Reply(values=[answer] if isinstance(answer, str) else answer) for answer in answers]
         request = approval_pb2.DecideRequest(call_id=call_id, approve=True, replies=replies)
-        await self._api.ask(self._api.approvals.Decide, request)
+        await self._connection.call_with_retry(self._connection.approvals.Decide, request)
 
     async def deny(self, call_id: str, reason: str | None = None) -> None:
-        await self._api.ask(self._api.approvals.Decide, approval_pb2.DecideRequest(call_id=call_id, reason=reason))
+        """Denies a pending call. The model sees `reason`."""
+        request = approval_pb2.DecideRequest(call_id=call_id, reason=reason)
+        await self._connection.call_with_retry(self._connection.approvals.Decide, request)
 
     async def result(self, call_id: str) -> ToolResult:
-        """Waits for a call to end."""
-        reply = await self._api.ask(self._api.tools.AwaitResult, tool_pb2.AwaitResultRequest(call_id=call_id))
-        return result_of(reply.result)
+        """Waits for a call to finish, and returns its result."""
+        request = tool_pb2.AwaitResultRequest(call_id=call_id)
+        response = await self._connection.call_with_retry(self._connection.tools.AwaitResult, request)
+        return result_of(response.result)
 
     async def cancel(self, call_id: str) -> None:
-        await self._api.ask(self._api.tools.Cancel, tool_pb2.CancelRequest(call_id=call_id))
+        """Cancels a running or pending call. Has no effect on a finished call."""
+        request = tool_pb2.CancelRequest(call_id=call_id)
+        await self._connection.call_with_retry(self._connection.tools.Cancel, request)
 
     async def events(
         self, *, after: int | None = None, sandbox: str | None = None, for_end_user: bool = False
     ) -> AsyncIterator[Event]:
-        """Each change to the history, across restarts. `after` is an event's `cursor`, or 0 for all that is kept.
+        """Yields each change to the history, and continues across controller restarts.
 
-        `for_end_user` gives only what each tool's `activity` lets end users see.
+        `after` is the `cursor` of the event to resume after, or 0 for all retained entries. By default, only new
+        changes are yielded. `for_end_user` limits events to what each tool's `activity` setting lets end users see.
         """
         request = history_pb2.WatchRequest(after=after, sandbox=sandbox, for_end_user=for_end_user)
-        async with aclosing(self._api.stream(self._api.history.Watch, request, again=True)) as replies:
-            async for reply in replies:
-                request.after = reply.cursor
-                if reply.HasField("entry"):
-                    yield reply
+        responses = self._connection.stream(self._connection.history.Watch, request, retry=Retry.ALWAYS)
+        async with aclosing(responses):
+            async for response in responses:
+                # After a reconnect, the stream resumes from this cursor.
+                request.after = response.cursor
+                if response.HasField("entry"):
+                    yield response
+
+
+def _require_strings(parameter: str, mapping: Mapping[str, str] | None) -> None:
+    for key, value in (mapping or {}).items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise TypeError(f"the keys and values of {parameter} must be strings")

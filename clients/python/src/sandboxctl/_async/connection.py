@@ -1,15 +1,16 @@
-"""The stubs, and the two shapes of call."""
+"""The gRPC channel and stubs, and the retry logic that all calls share."""
 
 import time
 import warnings
 from collections.abc import AsyncGenerator
+from enum import Enum, auto
 from typing import Any
 
 import grpc
 
 from .. import _io_async as io
 from .. import errors
-from .._leases import Leases
+from .._leases import LeaseRenewer
 from .._proto.sandboxctl.v1 import (
     agent_pb2_grpc,
     approval_pb2_grpc,
@@ -28,14 +29,38 @@ from .._proto.sandboxctl.v1 import (
 )
 from .._target import Target
 
-PATIENCE = 45
-"""How many seconds a controller may be away, as it is while it restarts."""
+CHUNK_BYTES = 1 << 20
+"""The most file content or command input to send in one message."""
+RECONNECT_TIMEOUT_SECONDS = 45
+"""How long to keep retrying while the controller is unreachable, for example during a restart."""
+RETRY_DELAY_SECONDS = 0.2
+READY_CACHE_SECONDS = 1
+"""How long a successful readiness check remains valid."""
+
+
+class Retry(Enum):
+    """When to resend a streaming request after the connection is lost."""
+
+    NEVER = auto()
+    """For a request that must not run twice."""
+    UNTIL_FIRST_RESPONSE = auto()
+    """For a read. After the first response, a retry would deliver the same data again."""
+    ALWAYS = auto()
+    """For a request with an idempotency key or a cursor."""
 
 
 class Connection:
+    """A connection to one controller, shared by a `Client` and its sandboxes.
+
+    If a request is rejected because a lease that this client holds has expired, the connection renews the lease and
+    resends the request once. That is always safe, because a rejected request has not run.
+    """
+
     def __init__(self, target: Target):
-        self.target, self.leases, self.channel = target, Leases(target), io.open_channel(target)
-        self._trusted_until = 0.0
+        self.target = target
+        self.leases = LeaseRenewer(target)
+        self.channel = io.open_channel(target)
+        self._ready_until = 0.0
         self.agents = agent_pb2_grpc.AgentServiceStub(self.channel)
         self.approvals = approval_pb2_grpc.ApprovalServiceStub(self.channel)
         self.artifacts = artifact_pb2_grpc.ArtifactServiceStub(self.channel)
@@ -49,111 +74,121 @@ class Connection:
         self.tools = tool_pb2_grpc.ToolServiceStub(self.channel)
         self.transfers = transfer_pb2_grpc.TransferServiceStub(self.channel)
 
-    async def ready(self) -> None:
-        """Waits for a controller that may be away, before a call that cannot be made again."""
-        if time.monotonic() > self._trusted_until:
-            await self.ask(self.controller.Status, controller_pb2.StatusRequest())
-            self._trusted_until = time.monotonic() + 1
-
-    async def once(self, method: Any, request: Any) -> Any:
-        """For a call that must not be made twice."""
-        await self.ready()
-        # The request may be a stream, which cannot be sent again after a refusal.
-        if overdue := self.leases.overdue():
-            await self.renew(overdue)
-        return await self.attempt(method, request)
-
-    async def renew(self, sandboxes: list[str]) -> sandbox_pb2.RenewResponse:
-        request = sandbox_pb2.RenewRequest(sandboxes=sandboxes)
-        sent_at = time.time()
-        reply: sandbox_pb2.RenewResponse = await self.ask(self.sandboxes.Renew, request)
-        self.leases.record(request, reply, sent_at)
-        return reply
-
-    async def revive(self, sandbox: str) -> None:
-        """Renews one lease, and raises if the sandbox is gone or stays stopped."""
-        reply = await self.renew([sandbox])
-        if reply.missing:
-            hint = "one is deleted when its TTL ends, or a day after its lease does"
-            raise errors.NotFound(f"there is no sandbox {sandbox}", hint)
-        if reply.refused:
-            raise errors.LeaseEnded(reply.refused[sandbox], "remove another sandbox, or raise `max_sandboxes`")
-
-    async def attempt(self, method: Any, request: Any) -> Any:
-        """Waits for no controller."""
-        may_revive = True
+    async def call(self, method: Any, request: Any) -> Any:
+        """Makes a call with a single response, and fails immediately if the controller is unreachable."""
+        may_renew = True
         while True:
             try:
                 return await method(request, metadata=self.target.metadata())
-            except grpc.RpcError as error:
-                failure = await self._failure(error)
-                if not (may_revive and self._is_own_ended_lease(failure, request)):
-                    raise failure from None
-            await self.revive(request.sandbox)
-            may_revive = False
+            except grpc.RpcError as rpc_error:
+                error = await self._handle_rpc_error(rpc_error)
+                if not (may_renew and self._held_lease_expired(error, request)):
+                    raise error from None
+            await self.renew_lease(request.sandbox)
+            may_renew = False
 
-    async def ask(self, method: Any, request: Any) -> Any:
-        """For a call that is safe to repeat."""
-        give_up = time.monotonic() + PATIENCE
+    async def call_with_retry(self, method: Any, request: Any) -> Any:
+        """Makes a call that is safe to repeat, and retries while the controller is unreachable."""
+        deadline = time.monotonic() + RECONNECT_TIMEOUT_SECONDS
         while True:
             try:
-                return await self.attempt(method, request)
+                return await self.call(method, request)
             except errors.Disconnected:
-                if time.monotonic() > give_up:
+                if time.monotonic() > deadline:
                     raise
-            await io.sleep(0.2)
+            await io.sleep(RETRY_DELAY_SECONDS)
 
-    async def stream(
-        self, method: Any, request: Any, *, again: bool = False, reads: bool = False
-    ) -> AsyncGenerator[Any, None]:
-        """With `again`, `request` is sent anew, as it then is, whenever the connection is lost. Closing cancels.
+    async def call_once(self, method: Any, request: Any) -> Any:
+        """Makes a call that must not run twice, after waiting for the controller to be reachable."""
+        await self.wait_until_ready()
+        # Renew overdue leases first, because a request stream cannot be resent after it is rejected.
+        if overdue := self.leases.overdue():
+            await self._renew_leases(overdue)
+        return await self.call(method, request)
 
-        One that only `reads` is sent anew until it is first answered.
+    async def stream(self, method: Any, request: Any, *, retry: Retry = Retry.NEVER) -> AsyncGenerator[Any, None]:
+        """Makes a call with a stream of responses. Closing the generator cancels the call.
+
+        A retry sends `request` in its current state, so the caller can advance a cursor in it between responses.
         """
-        give_up = None
-        may_revive = True
-        if not again and not reads:
-            await self.ready()
+        if retry is Retry.NEVER:
+            await self.wait_until_ready()
+        may_retry = retry is not Retry.NEVER
+        may_renew = True
+        deadline = None
         while True:
             call = method(request, metadata=self.target.metadata())
             try:
-                async for reply in call:
-                    give_up, reads = None, False
-                    may_revive = again
-                    yield reply
-                if warning := dict(iter(await call.initial_metadata() or ())).get("sandboxctl-warning"):
+                async for response in call:
+                    deadline = None
+                    may_retry = retry is Retry.ALWAYS
+                    may_renew = may_retry
+                    yield response
+                headers = dict(iter(await call.initial_metadata() or ()))
+                if warning := headers.get("sandboxctl-warning"):
                     warnings.warn(warning, stacklevel=2)
                 return
-            except grpc.RpcError as error:
-                failure, give_up = await self._failure(error), give_up or time.monotonic() + PATIENCE
-                if may_revive and self._is_own_ended_lease(failure, request):
-                    await self.revive(request.sandbox)
-                    may_revive = False
+            except grpc.RpcError as rpc_error:
+                error = await self._handle_rpc_error(rpc_error)
+                if deadline is None:
+                    deadline = time.monotonic() + RECONNECT_TIMEOUT_SECONDS
+                if may_renew and self._held_lease_expired(error, request):
+                    await self.renew_lease(request.sandbox)
+                    may_renew = False
                     continue
-                if not ((again or reads) and isinstance(failure, errors.Disconnected) and time.monotonic() < give_up):
-                    raise failure from None
+                if not may_retry or not isinstance(error, errors.Disconnected) or time.monotonic() >= deadline:
+                    raise error from None
             finally:
                 call.cancel()
-            await io.sleep(0.2)
+            await io.sleep(RETRY_DELAY_SECONDS)
 
-    def _is_own_ended_lease(self, failure: errors.SandboxError, request: Any) -> bool:
-        """Whether a request was refused only because this client was late to renew a lease that it holds."""
-        return isinstance(failure, errors.LeaseEnded) and self.leases.holds(getattr(request, "sandbox", ""))
+    async def wait_until_ready(self) -> None:
+        """Waits until the controller is reachable. Use this before a request that cannot be retried."""
+        if time.monotonic() > self._ready_until:
+            await self.call_with_retry(self.controller.Status, controller_pb2.StatusRequest())
+            self._ready_until = time.monotonic() + READY_CACHE_SECONDS
 
-    async def _failure(self, error: grpc.RpcError) -> errors.SandboxError:
-        failure = errors.of_rpc(error)
-        if isinstance(failure, errors.Disconnected):
-            self._trusted_until = 0.0
-            await io.blocking(self.target.revive)
-        return failure
+    async def renew_lease(self, sandbox_id: str) -> None:
+        """Renews one lease, and raises if the sandbox no longer exists or cannot be revived."""
+        response = await self._renew_leases([sandbox_id])
+        if response.missing:
+            hint = "a sandbox is removed when its TTL expires, or a day after its lease ends"
+            raise errors.NotFound(f"there is no sandbox {sandbox_id}", hint)
+        if response.refused:
+            raise errors.LeaseEnded(response.refused[sandbox_id], "remove another sandbox, or raise `max_sandboxes`")
+
+    async def _renew_leases(self, sandbox_ids: list[str]) -> sandbox_pb2.RenewResponse:
+        request = sandbox_pb2.RenewRequest(sandboxes=sandbox_ids)
+        sent_at = time.time()
+        response: sandbox_pb2.RenewResponse = await self.call_with_retry(self.sandboxes.Renew, request)
+        self.leases.record_renewal(request, response, sent_at)
+        return response
+
+    def _held_lease_expired(self, error: errors.SandboxError, request: Any) -> bool:
+        """Whether a request was rejected only because this client was late to renew a lease that it holds."""
+        return isinstance(error, errors.LeaseEnded) and self.leases.holds(getattr(request, "sandbox", ""))
+
+    async def _handle_rpc_error(self, rpc_error: grpc.RpcError) -> errors.SandboxError:
+        """Converts a gRPC error, and restarts the local controller if it has exited."""
+        error = errors.of_rpc(rpc_error)
+        if isinstance(error, errors.Disconnected):
+            self._ready_until = 0.0
+            await io.run_blocking(self.target.ensure_running)
+        return error
 
 
-def milliseconds(seconds: float | None) -> int | None:
-    """Only zero stands for no limit, so no other time is rounded to it."""
-    if seconds is not None and seconds < 0:
-        raise errors.InvalidInput(f"{seconds} is a negative time", "give seconds from now")
-    return None if seconds is None else max(round(seconds * 1000), int(seconds > 0))
+def to_milliseconds(seconds: float | None) -> int | None:
+    """Converts a duration. A positive duration is never rounded down to zero, because zero means no limit."""
+    if seconds is None:
+        return None
+    if seconds < 0:
+        raise errors.InvalidInput(f"the duration {seconds} is negative", "pass a number of seconds from now")
+    if seconds == 0:
+        return 0
+    return max(round(seconds * 1000), 1)
 
 
-def lifetimes(ttl: float | None, idle: float | None, lease: float | None) -> sandbox_pb2.Lifetimes:
-    return sandbox_pb2.Lifetimes(ttl_ms=milliseconds(ttl), idle_ms=milliseconds(idle), lease_ms=milliseconds(lease))
+def lifetimes(*, ttl: float | None = None, idle: float | None = None, lease: float | None) -> sandbox_pb2.Lifetimes:
+    return sandbox_pb2.Lifetimes(
+        ttl_ms=to_milliseconds(ttl), idle_ms=to_milliseconds(idle), lease_ms=to_milliseconds(lease)
+    )

@@ -5,43 +5,52 @@ from typing import Any
 from .._proto.sandboxctl.v1 import exec_pb2
 from .._proto.sandboxd.v1 import process_pb2
 from ..results import Exit, exit_of
-from .connection import Connection, milliseconds
-
-CHUNK = 1 << 20
+from .connection import CHUNK_BYTES, Connection, to_milliseconds
 
 
 class Process:
+    """A background command, as returned by `Sandbox.start`."""
+
     def __init__(self, connection: Connection, sandbox: str, process_id: str):
-        self._api, self._sandbox, self._cursor = connection, sandbox, 0
+        self._connection = connection
+        self._sandbox = sandbox
+        self._cursor = 0
         self.id = process_id
         self.exit: Exit | None = None
-        """How it ended, as of the last read."""
+        """The exit status as of the last `read`, or None if the command was still running."""
         self.dropped_bytes = 0
-        """Of output that was not read in time."""
+        """The number of output bytes that were dropped because they were not read in time."""
 
     async def read(self, wait: float = 0) -> bytes:
-        """What it has printed since the last read. It waits this long at most for output or for the end."""
-        read = process_pb2.ReadOutputRequest(process_id=self.id, cursor=self._cursor, wait_ms=milliseconds(wait))
+        """Returns the output since the last read. Waits up to `wait` seconds for output, or for the command to exit."""
+        read = process_pb2.ReadOutputRequest(process_id=self.id, cursor=self._cursor, wait_ms=to_milliseconds(wait))
         request = exec_pb2.ReadProcessRequest(sandbox=self._sandbox, read=read)
-        output: process_pb2.ReadOutputResponse = (await self._api.ask(self._api.commands.ReadProcess, request)).output
-        self._cursor, self.dropped_bytes = output.next_cursor, self.dropped_bytes + output.dropped
+        response = await self._connection.call_with_retry(self._connection.commands.ReadProcess, request)
+        output: process_pb2.ReadOutputResponse = response.output
+        self._cursor = output.next_cursor
+        self.dropped_bytes += output.dropped
         self.exit = exit_of(output.process.exit) if output.process.HasField("exit") else None
         return output.head + output.tail
 
     async def write(self, data: str | bytes, *, close: bool = False) -> None:
-        data = data.encode() if isinstance(data, str) else data
-        for start in range(0, len(data) or 1, CHUNK):
-            piece, is_last = data[start : start + CHUNK], start + CHUNK >= len(data)
-            await self._control(
-                input=process_pb2.WriteInputRequest(process_id=self.id, data=piece, close=close and is_last)
-            )
+        """Writes to the command's standard input. With `close`, closes the input afterwards."""
+        if isinstance(data, str):
+            data = data.encode()
+        # Empty data still needs one request, to deliver `close`.
+        for start in range(0, max(len(data), 1), CHUNK_BYTES):
+            end = start + CHUNK_BYTES
+            is_last = end >= len(data)
+            request = process_pb2.WriteInputRequest(process_id=self.id, data=data[start:end], close=close and is_last)
+            await self._control(input=request)
 
     async def signal(self, number: int) -> None:
+        """Sends a signal to the command's process group."""
         await self._control(signal=process_pb2.SignalRequest(process_id=self.id, signal=number))
 
     async def kill(self) -> None:
-        """With all that it started."""
+        """Kills the command and all its descendants."""
         await self._control(kill=process_pb2.KillRequest(process_id=self.id))
 
     async def _control(self, **action: Any) -> None:
-        await self._api.once(self._api.commands.Control, exec_pb2.ControlRequest(sandbox=self._sandbox, **action))
+        request = exec_pb2.ControlRequest(sandbox=self._sandbox, **action)
+        await self._connection.call_once(self._connection.commands.Control, request)

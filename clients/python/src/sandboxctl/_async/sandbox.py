@@ -1,4 +1,4 @@
-"""One sandbox."""
+"""The `Sandbox` class, which runs commands, tools and agents in one sandbox."""
 
 import contextlib
 import json
@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from .. import _io_async as io
 from .. import errors
+from .._output import OutputBuffer
 from .._proto.sandboxctl.v1 import agent_pb2, approval_pb2, exec_pb2, sandbox_pb2, snapshot_pb2, token_pb2, tool_pb2
 from .._proto.sandboxd.v1 import process_pb2
 from ..results import (
@@ -27,26 +28,31 @@ from ..results import (
     exit_of,
     result_of,
 )
-from .connection import Connection, lifetimes, milliseconds
+from .connection import Connection, Retry, lifetimes, to_milliseconds
 from .files import Files
 from .process import Process
 
-LEASE = 60
-MAX_KEPT = 32 << 20
-"""Of each end of each stream."""
+DEFAULT_LEASE_SECONDS = 60
+SCHEMA_KEY_BY_FORMAT = {"mcp": "inputSchema", "openai": "parameters", "anthropic": "input_schema"}
 
 Command = str | Sequence[str]
 """A script for the sandbox's shell, or a program and its arguments."""
 Verdict = bool | str | None
-"""True approves, False or a reason denies, and None leaves it to an operator."""
+"""True approves a call. False, or a string with the reason, denies it. None leaves the decision to an operator."""
+ApprovalCallback = Callable[[Approval], Verdict | Awaitable[Verdict]]
 
 
 class Sandbox(Files):
-    """`with` removes it at the end, if this client made it. Times are in seconds."""
+    """A handle to a sandbox. Durations are in seconds.
+
+    If this client created the sandbox, leaving a `with` block removes it.
+    """
 
     def __init__(self, connection: Connection, info: Info, *, is_own: bool):
-        self._api, self._is_own = connection, is_own
-        self.id, self.name = info.id, info.name
+        self._connection = connection
+        self._is_own = is_own
+        self.id = info.id
+        self.name = info.name
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.name}>"
@@ -68,21 +74,27 @@ class Sandbox(Files):
         user: str = "",
         input: str | bytes | None = None,
     ) -> ExecResult:
-        """Runs your own command, which nobody is asked about. A timeout kills all that it started."""
-        kept, dropped = {stream: (bytearray(), bytearray()) for stream in ("stdout", "stderr")}, 0
-        async with aclosing(self.stream(command, timeout=timeout, cwd=cwd, env=env, user=user, input=input)) as events:
+        """Runs a command, and returns its exit status and output.
+
+        The command never needs approval. A timeout kills the command and all its descendants.
+        """
+        buffers = {"stdout": OutputBuffer(), "stderr": OutputBuffer()}
+        events = self.stream(command, timeout=timeout, cwd=cwd, env=env, user=user, input=input)
+        async with aclosing(events):
             async for event in events:
                 if isinstance(event, Output):
-                    head, tail = kept[event.stream]
-                    room = MAX_KEPT - len(head)
-                    head += event.data[:room]
-                    tail += event.data[room:]
-                    dropped += max(len(tail) - MAX_KEPT, 0)
-                    del tail[:-MAX_KEPT]
+                    buffers[event.stream].append(event.data)
                 else:
-                    end = event
-        stdout, stderr = map(b"".join, kept.values())
-        return ExecResult(end.exit_code, end.signal, end.timed_out, end.oom_killed, stdout, stderr, dropped)
+                    status = event
+        return ExecResult(
+            exit_code=status.exit_code,
+            signal=status.signal,
+            timed_out=status.timed_out,
+            oom_killed=status.oom_killed,
+            stdout_bytes=buffers["stdout"].getvalue(),
+            stderr_bytes=buffers["stderr"].getvalue(),
+            dropped_bytes=buffers["stdout"].dropped_bytes + buffers["stderr"].dropped_bytes,
+        )
 
     async def stream(
         self,
@@ -94,37 +106,44 @@ class Sandbox(Files):
         user: str = "",
         input: str | bytes | None = None,
     ) -> AsyncGenerator[Output | Exit, None]:
-        """Like `exec`, but yields output as it comes, and then one `Exit`. Closing it kills the command."""
-        request = self._request(command, timeout, cwd=cwd, env=env, user=user, stdin=input is not None)
-        process, end = None, None
-        await self._api.ready()
+        """Like `exec`, but yields output as it arrives, then one `Exit`. Closing the generator kills the command."""
+        request = self._exec_request(command, timeout, cwd=cwd, env=env, user=user, stdin=input is not None)
+        process = None
+        status = None
+        await self._connection.wait_until_ready()
 
-        async def feed() -> None:
-            # A command may end without reading it all.
+        async def write_input() -> None:
+            # The command may exit without reading all its input.
             with contextlib.suppress(errors.SandboxError):
                 if process and input is not None:
                     await process.write(input, close=True)
 
         try:
-            async with aclosing(self._api.stream(self._api.commands.Exec, request)) as replies:
-                async for reply in replies:
-                    kind = reply.event.WhichOneof("event")
+            responses = self._connection.stream(self._connection.commands.Exec, request)
+            async with aclosing(responses):
+                async for response in responses:
+                    kind = response.event.WhichOneof("event")
                     if kind == "started" and process is None:
-                        process = Process(self._api, self.id, reply.event.started)
-                        _feeding = io.beside(feed) if input is not None else None
+                        process = Process(self._connection, self.id, response.event.started)
+                        if input is not None:
+                            # The variable keeps the background task alive.
+                            _input_task = io.spawn(write_input)
                     elif kind == "exit":
-                        end = exit_of(reply.event.exit)
-                        if reply.history_warning:
-                            warnings.warn(reply.history_warning, stacklevel=2)
+                        status = exit_of(response.event.exit)
+                        if response.history_warning:
+                            warnings.warn(response.history_warning, stacklevel=2)
                     elif kind in ("stdout", "stderr"):
-                        yield Output(kind, getattr(reply.event, kind))
+                        yield Output(kind, getattr(response.event, kind))
         except errors.Unavailable as error:
-            # A connection that is lost says nothing of whether the request arrived.
+            # The command is known not to have run only if the controller itself refused it before it started. After a
+            # lost connection, the request may or may not have arrived.
             if process is None and not isinstance(error, errors.Disconnected):
                 raise
-        if end is None:
-            raise errors.OutcomeUnknown("the connection was lost during the command", "check what it has done")
-        yield end
+        if status is None:
+            raise errors.OutcomeUnknown(
+                "the connection was lost during the command", "check its effects before you retry"
+            )
+        yield status
 
     async def start(
         self,
@@ -136,14 +155,21 @@ class Sandbox(Files):
         user: str = "",
         tty: bool = False,
     ) -> Process:
-        """Starts a command that outlasts this client and the controller. Its two streams are one."""
+        """Starts a background command, which keeps running after this client or the controller exits.
+
+        The command's standard error is merged into its standard output.
+        """
         terminal = process_pb2.TerminalSize(rows=24, columns=80) if tty else None
-        request = self._request(command, timeout, cwd=cwd, env=env, user=user, terminal=terminal, stdin=True)
-        request.command.background = request.command.merge_output = True
-        async with aclosing(self._api.stream(self._api.commands.Exec, request)) as replies:
-            async for reply in replies:
-                return Process(self._api, self.id, reply.event.started)
-        raise errors.OutcomeUnknown("the sandbox did not say that the command started", "check what it has done")
+        request = self._exec_request(command, timeout, cwd=cwd, env=env, user=user, terminal=terminal, stdin=True)
+        request.command.background = True
+        request.command.merge_output = True
+        responses = self._connection.stream(self._connection.commands.Exec, request)
+        async with aclosing(responses):
+            async for response in responses:
+                return Process(self._connection, self.id, response.event.started)
+        raise errors.OutcomeUnknown(
+            "the sandbox did not confirm that the command started", "check its effects before you retry"
+        )
 
     async def tools(
         self,
@@ -152,19 +178,17 @@ class Sandbox(Files):
         message: str | None = None,
         user_token: str | None = None,
     ) -> list[dict[str, Any]]:
-        """What a model is to be given now, as that API takes it. Under `selection`, `message` binds those that fit it."""
-        keys = {"mcp": "inputSchema", "openai": "parameters", "anthropic": "input_schema"}
-        if format not in keys:
-            raise errors.InvalidInput(f"{format!r} is not a format", "give mcp, openai or anthropic")
+        """Returns the tool definitions to give a model now, in the format of the chosen API.
+
+        If the profile uses `selection`, pass the user's `message` to bind the tools that are relevant to it.
+        """
+        if format not in SCHEMA_KEY_BY_FORMAT:
+            raise errors.InvalidInput(f"{format!r} is not a supported tool format", "use mcp, openai or anthropic")
         request = tool_pb2.ListToolsRequest(sandbox=self.id, message=message, user_token=user_token)
-        reply = await self._api.ask(self._api.tools.ListTools, request)
-        for note in reply.notes:
+        response = await self._connection.call_with_retry(self._connection.tools.ListTools, request)
+        for note in response.notes:
             warnings.warn(note, stacklevel=2)
-        tools = [
-            {"name": tool.name, "description": tool.description, keys[format]: json.loads(tool.input_schema_json)}
-            for tool in reply.tools
-        ]
-        return [{"type": "function", "function": tool} for tool in tools] if format == "openai" else tools
+        return [_format_tool(tool, format) for tool in response.tools]
 
     async def call(
         self,
@@ -172,63 +196,80 @@ class Sandbox(Files):
         arguments: Mapping[str, Any] | str | None = None,
         /,
         *,
-        on_approval: Callable[[Approval], Verdict | Awaitable[Verdict]] | None = None,
+        on_approval: ApprovalCallback | None = None,
         wait: bool = True,
         idempotency_key: str | None = None,
         user_token: str | None = None,
         as_host: bool = False,
         **fields: Any,
     ) -> ToolResult:
-        """Makes one call as an agent would, under policy. It runs once, even if the connection is lost on the way.
+        """Calls a tool as an agent would, subject to policy. The call runs only once, even if the connection is lost.
 
-        Give a model's input as `arguments`, a mapping or its JSON, so that it cannot pass for an option of this method.
-        A call that needs approval goes to `on_approval`, which takes an operator. Otherwise it waits for one, or without
-        `wait` returns `pending`. `user_token` is an end user's, for a tool that forwards one. `as_host` reaches hidden
-        and unbound tools too. The questions of `ask_user` wait for `Client.answer`.
+        Pass a model's input as `arguments` (a mapping or a JSON string) and not as keywords, so that it cannot set this
+        method's own options.
+
+        If the call needs approval, `on_approval` decides it, which requires the operator role. Without a verdict, the
+        call waits for an operator, or returns a `pending` result if `wait` is false. Questions from `ask_user` do not
+        go to `on_approval`: answer them with `Client.answer`.
+
+        `user_token` is an end user's token, for tools that forward one. `as_host` also allows hidden and unbound tools.
         """
         if isinstance(arguments, str) and fields:
-            raise errors.InvalidInput("the input is given both as JSON and by name", "give one or the other")
-        text = arguments if isinstance(arguments, str) else json.dumps({**(arguments or {}), **fields})
-        key = idempotency_key or str(uuid.uuid4())
+            raise errors.InvalidInput(
+                "cannot combine a JSON string with keyword arguments", "pass the tool's arguments in one form"
+            )
+        arguments_json = arguments if isinstance(arguments, str) else json.dumps({**(arguments or {}), **fields})
         request = tool_pb2.CallRequest(
-            sandbox=self.id, tool=tool, arguments_json=text, idempotency_key=key, user_token=user_token, as_host=as_host
+            sandbox=self.id,
+            tool=tool,
+            arguments_json=arguments_json,
+            idempotency_key=idempotency_key or str(uuid.uuid4()),
+            user_token=user_token,
+            as_host=as_host,
         )
         call_id = None
         try:
-            async with aclosing(self._api.stream(self._api.tools.Call, request, again=True)) as replies:
-                async for reply in replies:
-                    call_id = reply.started or call_id
-                    if reply.HasField("result"):
-                        return result_of(reply.result)
-                    if reply.HasField("asking") and not await self._decide(reply.asking, on_approval) and not wait:
-                        asked = tool_pb2.AwaitResultRequest(call_id=call_id, no_wait=True)
-                        return result_of((await self._api.ask(self._api.tools.AwaitResult, asked)).result)
+            responses = self._connection.stream(self._connection.tools.Call, request, retry=Retry.ALWAYS)
+            async with aclosing(responses):
+                async for response in responses:
+                    if response.started:
+                        call_id = response.started
+                    if response.HasField("result"):
+                        return result_of(response.result)
+                    if response.HasField("asking"):
+                        decided = await self._decide(response.asking, on_approval)
+                        if not decided and not wait:
+                            return await self._poll_result(call_id)
         except BaseException:
-            # With a key of their own, the caller may mean to come back for it.
+            # A call with an idempotency key outlives its stream, so cancel it explicitly. If the caller chose the key,
+            # leave the call running, because they may use the key to fetch the result later.
             if call_id and not idempotency_key:
                 with contextlib.suppress(errors.SandboxError):
-                    await self._api.attempt(self._api.tools.Cancel, tool_pb2.CancelRequest(call_id=call_id))
+                    cancel = tool_pb2.CancelRequest(call_id=call_id)
+                    await self._connection.call(self._connection.tools.Cancel, cancel)
             raise
-        raise errors.OutcomeUnknown("the controller did not say how the call ended", "look at the history")
+        raise errors.OutcomeUnknown("the controller did not send the call's result", "check `sandboxctl log`")
 
     async def agent(
         self,
         task: str,
         *,
         on_event: Callable[[AgentEvent], None] | None = None,
-        on_approval: Callable[[Approval], Verdict | Awaitable[Verdict]] | None = None,
+        on_approval: ApprovalCallback | None = None,
         fresh: bool = False,
         max_iterations: int | None = None,
         user_token: str | None = None,
     ) -> AgentEnd:
-        """Has the profile's model do a task. It remembers this sandbox's earlier ones, unless `fresh`.
+        """Runs a task with the profile's model.
 
-        Check the result's `reason` before you rely on its `answer`. Approvals are as for `call`.
+        The model remembers this sandbox's earlier tasks, unless `fresh` is set. Check the result's `reason` before you
+        rely on its `answer`. Approvals work as in `call`.
         """
         request = agent_pb2.RunAgentRequest(
             sandbox=self.id, task=task, fresh=fresh, max_iterations=max_iterations, user_token=user_token
         )
-        async with aclosing(self._api.stream(self._api.agents.RunAgent, request)) as events:
+        events = self._connection.stream(self._connection.agents.RunAgent, request)
+        async with aclosing(events):
             async for event in events:
                 if event.HasField("end"):
                     end: AgentEnd = event.end
@@ -237,89 +278,126 @@ class Sandbox(Files):
                     on_event(event)
                 if event.HasField("asking"):
                     await self._decide(event.asking, on_approval)
-        raise errors.OutcomeUnknown("the controller did not say how the task ended", "look at the history")
+        raise errors.OutcomeUnknown("the controller did not send the task's result", "check `sandboxctl log`")
 
     async def info(self) -> Info:
-        reply = await self._api.ask(self._api.sandboxes.Inspect, sandbox_pb2.InspectRequest(sandbox=self.id))
-        info: Info = reply.sandbox
+        """Returns the sandbox's current settings and state."""
+        request = sandbox_pb2.InspectRequest(sandbox=self.id)
+        response = await self._connection.call_with_retry(self._connection.sandboxes.Inspect, request)
+        info: Info = response.sandbox
         return info
 
     async def pause(self) -> None:
-        await self._api.ask(self._api.sandboxes.Pause, sandbox_pb2.PauseRequest(sandbox=self.id))
+        """Suspends the sandbox's processes. The sandbox rejects calls until `resume`."""
+        request = sandbox_pb2.PauseRequest(sandbox=self.id)
+        await self._connection.call_with_retry(self._connection.sandboxes.Pause, request)
 
     async def resume(self) -> None:
-        await self._api.ask(self._api.sandboxes.Resume, sandbox_pb2.ResumeRequest(sandbox=self.id))
+        """Resumes a paused sandbox."""
+        request = sandbox_pb2.ResumeRequest(sandbox=self.id)
+        await self._connection.call_with_retry(self._connection.sandboxes.Resume, request)
 
     async def snapshot(self, name: str | None = None) -> Snapshot:
-        """It lasts until `Client.remove_snapshot`."""
+        """Saves a copy of the sandbox's files. The snapshot remains until `Client.remove_snapshot` deletes it."""
         request = snapshot_pb2.CreateSnapshotRequest(sandbox=self.id, name=name)
-        snapshot: Snapshot = (await self._api.once(self._api.snapshots.CreateSnapshot, request)).snapshot
+        response = await self._connection.call_once(self._connection.snapshots.CreateSnapshot, request)
+        snapshot: Snapshot = response.snapshot
         return snapshot
 
-    async def fork(self, *, lease: float | None = LEASE) -> "Sandbox":
-        """A sandbox with the files and settings that this one has now, and none of its processes."""
-        return (await self.forks(1, lease=lease))[0]
+    async def fork(self, *, lease: float | None = DEFAULT_LEASE_SECONDS) -> "Sandbox":
+        """Creates a sandbox with a copy of this sandbox's files and settings. Processes are not copied."""
+        forks = await self.forks(1, lease=lease)
+        return forks[0]
 
-    async def forks(self, count: int, *, lease: float | None = LEASE) -> list["Sandbox"]:
-        """Quicker than `fork` for each, and all of one moment."""
+    async def forks(self, count: int, *, lease: float | None = DEFAULT_LEASE_SECONDS) -> list["Sandbox"]:
+        """Creates `count` forks from the same point in time. This is faster than calling `fork` repeatedly."""
         if count == 0:
             return []
-        request = snapshot_pb2.ForkRequest(sandbox=self.id, count=count, lifetimes=lifetimes(None, None, lease))
-        forks = (await self._api.once(self._api.snapshots.Fork, request)).sandboxes
-        for fork in forks:
-            self._api.leases.hold(fork)
-        return [Sandbox(self._api, fork, is_own=True) for fork in forks]
+        request = snapshot_pb2.ForkRequest(sandbox=self.id, count=count, lifetimes=lifetimes(lease=lease))
+        response = await self._connection.call_once(self._connection.snapshots.Fork, request)
+        for fork in response.sandboxes:
+            self._connection.leases.hold(fork)
+        return [Sandbox(self._connection, fork, is_own=True) for fork in response.sandboxes]
 
     async def reload(self) -> Reloaded:
-        """Applies its profile as it is now, and warns of settings that need a new sandbox. It takes an operator."""
+        """Applies the current version of the sandbox's profile. Requires the operator role.
+
+        Warns about settings that were not applied because they need a new sandbox.
+        """
         request = sandbox_pb2.UpdateRequest(sandbox=self.id, reload=True)
-        reloaded: Reloaded = (await self._api.ask(self._api.sandboxes.Update, request)).reloaded
+        response = await self._connection.call_with_retry(self._connection.sandboxes.Update, request)
+        reloaded: Reloaded = response.reloaded
         if reloaded.needs_new_sandbox:
             settings = ", ".join(reloaded.needs_new_sandbox)
             warnings.warn(f"not applied, because they need a new sandbox: {settings}", stacklevel=2)
         return reloaded
 
     async def renew(self) -> None:
-        """Revives it if its lease has ended. This client then keeps the lease renewed."""
-        await self._api.revive(self.id)
-        self._api.leases.hold(await self.info())
+        """Renews the lease, and revives the sandbox if the lease has expired. This client then keeps renewing it."""
+        await self._connection.renew_lease(self.id)
+        self._connection.leases.hold(await self.info())
 
     async def keep(self, *, ttl: float | None = None) -> None:
-        """Ends its lease, so that it outlasts this process and `with`."""
-        request = sandbox_pb2.UpdateRequest(sandbox=self.id, lifetimes=lifetimes(ttl, None, 0))
-        await self._api.ask(self._api.sandboxes.Update, request)
-        self._api.leases.release(self.id)
+        """Removes the lease, so that the sandbox outlives this process and the `with` block."""
+        request = sandbox_pb2.UpdateRequest(sandbox=self.id, lifetimes=lifetimes(ttl=ttl, lease=0))
+        await self._connection.call_with_retry(self._connection.sandboxes.Update, request)
+        self._connection.leases.release(self.id)
         self._is_own = False
 
     async def caller_token(self, *, ttl: float | None = None) -> str:
-        """For an agent's MCP client. It gives this sandbox's tools, and nothing else."""
-        request = token_pb2.CreateTokenRequest(role="caller", sandbox=self.id, ttl_ms=milliseconds(ttl))
-        return str((await self._api.once(self._api.tokens.CreateToken, request)).secret)
+        """Creates a token for an agent's MCP client. The token gives access only to this sandbox's tools."""
+        request = token_pb2.CreateTokenRequest(role="caller", sandbox=self.id, ttl_ms=to_milliseconds(ttl))
+        response = await self._connection.call_once(self._connection.tokens.CreateToken, request)
+        return str(response.secret)
 
     async def remove(self) -> None:
-        """One that is already gone is no error."""
-        self._api.leases.release(self.id)
+        """Deletes the sandbox. Does nothing if the sandbox no longer exists."""
+        self._connection.leases.release(self.id)
         with contextlib.suppress(errors.NotFound):
-            await self._api.ask(self._api.sandboxes.Remove, sandbox_pb2.RemoveRequest(sandbox=self.id))
+            request = sandbox_pb2.RemoveRequest(sandbox=self.id)
+            await self._connection.call_with_retry(self._connection.sandboxes.Remove, request)
 
-    def _request(self, command: Command, timeout: float | None, **options: Any) -> exec_pb2.ExecRequest:
-        if not command or timeout == 0:
-            raise errors.InvalidInput("the command is empty, or has no time", "give None for no timeout")
-        words = {"script": command} if isinstance(command, str) else {"argv": list(map(os.fsencode, command))}
-        start = process_pb2.StartRequest(timeout_ms=milliseconds(timeout), **(options | words))
+    def _exec_request(self, command: Command, timeout: float | None, **options: Any) -> exec_pb2.ExecRequest:
+        if not command:
+            raise errors.InvalidInput("the command is empty", "pass a script, or a program and its arguments")
+        if timeout == 0:
+            raise errors.InvalidInput("the timeout is zero", "pass None for no timeout")
+        if isinstance(command, str):
+            options["script"] = command
+        else:
+            options["argv"] = [os.fsencode(argument) for argument in command]
+        start = process_pb2.StartRequest(timeout_ms=to_milliseconds(timeout), **options)
         return exec_pb2.ExecRequest(sandbox=self.id, command=start)
 
-    async def _decide(
-        self, approval: Approval, judge: Callable[[Approval], Verdict | Awaitable[Verdict]] | None
-    ) -> bool:
-        verdict: Verdict = await io.settled(judge(approval)) if judge and not approval.questions else None
+    async def _poll_result(self, call_id: str | None) -> ToolResult:
+        """Returns a call's result without waiting. The status is `pending` if the call has not finished."""
+        request = tool_pb2.AwaitResultRequest(call_id=call_id, no_wait=True)
+        response = await self._connection.call_with_retry(self._connection.tools.AwaitResult, request)
+        return result_of(response.result)
+
+    async def _decide(self, approval: Approval, on_approval: ApprovalCallback | None) -> bool:
+        """Asks the callback for a verdict, and sends it to the controller. Returns whether there was a verdict."""
+        if not on_approval or approval.questions:
+            return False
+        verdict: Verdict = await io.maybe_await(on_approval(approval))
         if verdict is None:
             return False
         if not isinstance(verdict, bool | str):
             raise TypeError(f"on_approval must return True, False, a reason or None, not {type(verdict).__name__}")
         reason = verdict if isinstance(verdict, str) else None
         request = approval_pb2.DecideRequest(call_id=approval.call_id, approve=verdict is True, reason=reason)
-        # An operator may have been quicker.
+        # An operator may already have decided the call.
         with contextlib.suppress(errors.NotFound):
-            await self._api.ask(self._api.approvals.Decide, request)
+            await self._connection.call_with_retry(self._connection.approvals.Decide, request)
         return True
+
+
+def _format_tool(tool: tool_pb2.Tool, format: str) -> dict[str, Any]:
+    definition = {
+        "name": tool.name,
+        "description": tool.description,
+        SCHEMA_KEY_BY_FORMAT[format]: json.loads(tool.input_schema_json),
+    }
+    if format == "openai":
+        return {"type": "function", "function": definition}
+    return definition
