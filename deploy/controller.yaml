@@ -1,4 +1,4 @@
-# One controller. It needs rbac.yaml, and the ConfigMap and Secrets that docs/guides/kubernetes.md makes.
+# Deploys one controller. First apply rbac.yaml, and create the ConfigMap and Secrets as in docs/guides/kubernetes.md.
 apiVersion: v1
 kind: Service
 metadata: { name: sandboxctl, namespace: sandboxctl }
@@ -10,7 +10,7 @@ apiVersion: apps/v1
 kind: StatefulSet
 metadata: { name: sandboxctl, namespace: sandboxctl }
 spec:
-  # Controllers share no state, so a second one needs a Service of its own.
+  # Controllers share no state, so do not add replicas. A second controller needs its own Service.
   replicas: 1
   serviceName: sandboxctl
   selector:

@@ -1,4 +1,4 @@
-# The namespaces, and all that a controller may do in the cluster. It can read no Secret.
+# Creates the namespaces, and grants the controller its permissions in the cluster. These do not include reading Secrets.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -45,7 +45,8 @@ metadata: { name: sandboxctl, namespace: sandboxes }
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: sandboxctl }
 subjects: [{ kind: ServiceAccount, name: sandboxctl, namespace: sandboxctl }]
 ---
-# To find the default storage class. A profile that sets `storage_class` does not need these two.
+# This ClusterRole and its binding let the controller find the default storage class. You can omit both if your profiles
+# set `storage_class`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: { name: sandboxctl }

@@ -1,6 +1,8 @@
-"""Runs a job in each of many sandboxes, 64 at a time, as an evaluation harness does.
+"""Runs one job per sandbox, up to 64 at a time, as an evaluation harness does.
 
-Usage: python examples/many.py [IMAGE ...]. With no image, it runs 64 local sandboxes.
+Usage: python examples/many.py [IMAGE ...]
+
+Each image gets one job. Without arguments, the script runs 64 jobs in local sandboxes.
 """
 
 import asyncio
@@ -8,27 +10,31 @@ import sys
 
 import sandboxctl.aio
 
-AT_ONCE = 64
+MAX_CONCURRENT = 64
 
 
-async def evaluate(client: sandboxctl.aio.Client, turns: asyncio.Semaphore, number: int, image: str | None) -> bool:
+async def evaluate(client: sandboxctl.aio.Client, slots: asyncio.Semaphore, number: int, image: str | None) -> bool:
     try:
-        async with turns, await client.create(image=image, labels={"example": "many"}) as box:
+        async with slots, await client.create(image=image, labels={"example": "many"}) as box:
             await box.write_file("solution.sh", f"echo $(({number} * {number}))")
             result = await box.exec(["sh", "solution.sh"], timeout=600)
             return result.stdout == f"{number * number}\n"
     except sandboxctl.SandboxError as error:
-        print(f"job {number}: {error}", "(worth another try)" * error.retryable, file=sys.stderr)
+        suffix = " (retryable)" if error.retryable else ""
+        print(f"job {number}: {error}{suffix}", file=sys.stderr)
         return False
 
 
 async def main() -> int:
-    images: list[str | None] = [*sys.argv[1:]] or [None] * AT_ONCE
+    images: list[str | None] = list(sys.argv[1:])
+    if not images:
+        images = [None] * MAX_CONCURRENT
     async with await sandboxctl.aio.connect() as client:
-        turns = asyncio.Semaphore(AT_ONCE)
-        passed = await asyncio.gather(*(evaluate(client, turns, *job) for job in enumerate(images)))
+        slots = asyncio.Semaphore(MAX_CONCURRENT)
+        jobs = [evaluate(client, slots, number, image) for number, image in enumerate(images)]
+        passed = await asyncio.gather(*jobs)
     print(f"{sum(passed)} of {len(passed)} passed")
-    return int(not all(passed))
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

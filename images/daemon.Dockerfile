@@ -1,4 +1,4 @@
-# The daemon alone, for a pod's init container. `sandboxctl daemon export` gives the file.
+# Contains only the daemon, for a pod's init container. Get the binary with `sandboxctl daemon export`.
 FROM scratch
 COPY sandboxd /sandboxd
 USER 1000:1000

@@ -1,4 +1,4 @@
-# The base must be Debian 13.
+# BASE must be a Debian 13 image.
 ARG BASE=debian:13.1-slim
 FROM ${BASE}
 ARG DEBIAN_FRONTEND=noninteractive
