@@ -286,7 +286,7 @@ async def test_a_client_that_passes_on_few_variables_gets_the_users_configuratio
     page = (Path(__file__).parents[2] / "docs/guides/mcp.md").read_text()
     codex = tomllib.loads(re.search("(?s)```toml\n(.*?)```", page)[1])["mcp_servers"]["sandbox"]
     with monkeypatch.context() as changed:
-        read_by_sandboxctl = (Path(__file__).parents[2] / "controller/crates/cli/src/mcp_setting.rs").read_text()
+        read_by_sandboxctl = (Path(__file__).parents[2] / "controller/crates/cli/src/mcp/client_config.rs").read_text()
         for name in re.findall('"([A-Z_]+)",', read_by_sandboxctl):
             assert name == "PATH" or name in codex["env_vars"]
         changed.setenv("DOCKER_HOST", "unix:///made/up.sock")
