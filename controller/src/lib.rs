@@ -3,9 +3,11 @@
 #![doc = include_str!("../../docs/guides/library.md")]
 #![warn(missing_docs)]
 
+mod backends;
 mod library;
 
 pub use reqwest;
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use sandboxctl_cli as cli;
 pub use sandboxctl_config::{Mode, SelectionMode, ToolExposure, ToolSafety};
@@ -20,6 +22,8 @@ pub use serde_json;
 /// For implementing [`DynamicToolProvider`] and [`CodeModeHost`].
 pub use tonic::async_trait;
 
+#[doc(hidden)]
+pub use self::backends::backends;
 pub use self::library::{
     CallOptions, DeclaredTools, ModelEndpoint, ToolOutput, ToolSource, Tools, ToolsBuildError,
     ToolsBuilder, WebSearch, WorkspaceTools,

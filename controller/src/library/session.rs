@@ -14,7 +14,6 @@ use sandboxctl_core::{
     service::{EmbeddedRequest, EmbeddedSandbox, Service},
 };
 use sandboxctl_host::{home::Home, principal::Principal};
-use sandboxctl_sandbox::host_env;
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{
@@ -50,9 +49,11 @@ impl Session {
             None => state.join("config.toml"),
         };
         let home = Home { config, state };
+        let backends = crate::backends();
+        let host_env = backends.host_env();
         let open = tokio::task::spawn_blocking(move || {
             wait_until_unlocked(&home);
-            Controller::open(&home, true, Arc::default(), catalog)
+            Controller::open(&home, true, Arc::default(), catalog, backends)
         });
         let controller = open
             .await
@@ -67,7 +68,7 @@ impl Session {
                     .map(|folder| folder.to_string_lossy().into_owned()),
                 share: setup.share,
                 ephemeral: true,
-                host_env: host_env(),
+                host_env,
                 ..Default::default()
             },
             profile,

@@ -10,6 +10,7 @@ use sandboxctl_config as config;
 use sandboxctl_config::{Mode, Profile, SandboxSettings, SelectionMode, ToolExposure};
 use sandboxctl_core::catalog::Addition;
 use sandboxctl_sandbox::Spec;
+use sandboxctl_tools::settings::ProfileSpec;
 use sandboxd_proto::{Failure, controller::Approval};
 
 use super::{ModelEndpoint, Tools, ToolsBuildError, ToolsBuilder, WebSearch, setup::ProfileSource};

@@ -46,8 +46,10 @@ impl Tool for SearchKnowledge {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (Input { query, top_k }, folders) =
-            (permit.into_plan(), context.spec.options.knowledge.as_ref());
+        let (Input { query, top_k }, folders) = (
+            permit.into_plan(),
+            context.spec.tools.options.knowledge.as_ref(),
+        );
         let found = context
             .search_files(
                 folders.map_or(&[], |folders| &folders.paths),

@@ -39,8 +39,8 @@ pub const BUILT_INS: BuiltIns = BuiltIns {
 
 /// The tools that `spec` turns on, in the order in which they are listed.
 fn enabled_tools(spec: &Spec) -> Vec<AnyTool> {
-    let options = &spec.options;
-    let web = spec.web.clone().unwrap_or_default();
+    let options = &spec.tools.options;
+    let web = spec.tools.web.clone().unwrap_or_default();
     let mut tools = Vec::new();
     if spec.has_files() && !options.no_workspace {
         tools.push(AnyTool::new(workspace::Bash));
@@ -53,10 +53,10 @@ fn enabled_tools(spec: &Spec) -> Vec<AnyTool> {
         tools.push(AnyTool::new(workspace::Grep));
         tools.push(AnyTool::new(workspace::NotebookEdit));
     }
-    if spec.lsp.is_some() {
+    if spec.tools.lsp.is_some() {
         tools.push(AnyTool::new(lsp::Lsp));
     }
-    if spec.git.is_some() {
+    if spec.tools.git.is_some() {
         tools.push(AnyTool::new(git::GitClone));
         tools.push(AnyTool::new(git::GitFetch));
         tools.push(AnyTool::new(git::GitPush));
@@ -151,6 +151,8 @@ fn enabled_tools(spec: &Spec) -> Vec<AnyTool> {
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
+
+    use sandboxctl_tools::settings::ProfileSpec;
 
     use super::*;
 

@@ -85,7 +85,7 @@ impl Tool for GenerateImage {
     }
 
     fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
-        has_key(&spec.options.image_generation, &services.secrets)
+        has_key(&spec.tools.options.image_generation, &services.secrets)
     }
 
     fn intent(&self, input: &ImageInput, spec: &Spec) -> Result<Intent> {
@@ -94,7 +94,7 @@ impl Tool for GenerateImage {
                 .because("n is out of range")
                 .hint("give 1 to 4"));
         }
-        if input.path.is_some() && spec.options.no_workspace {
+        if input.path.is_some() && spec.tools.options.no_workspace {
             return Err(Reason::InvalidInput
                 .because("there is no sandbox to write to")
                 .hint("leave path out"));
@@ -173,7 +173,7 @@ impl Tool for GenerateImage {
             client,
         ) = (permit.into_plan(), context.model_client()?);
         let guard = Guard::new("network.allow_private", &context.spec.network.allow_private);
-        let model = client.model(configured(&context.spec.options.image_generation)?);
+        let model = client.model(configured(&context.spec.tools.options.image_generation)?);
         let (mut drafts, mut images) = (Vec::new(), Vec::new());
         for (number, bytes) in (1..).zip(
             model
@@ -255,7 +255,7 @@ impl Tool for GenerateVideo {
     }
 
     fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
-        has_key(&spec.options.video_generation, &services.secrets)
+        has_key(&spec.tools.options.video_generation, &services.secrets)
     }
 
     fn intent(&self, input: &VideoInput, _: &Spec) -> Result<Intent> {
@@ -276,7 +276,7 @@ impl Tool for GenerateVideo {
             },
             client,
         ) = (permit.into_plan(), context.model_client()?);
-        let model = client.model(configured(&context.spec.options.video_generation)?);
+        let model = client.model(configured(&context.spec.tools.options.video_generation)?);
         let mut video = model
             .film(
                 json!({"prompt": prompt, "seconds": seconds, "size": size}),

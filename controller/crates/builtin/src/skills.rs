@@ -35,7 +35,8 @@ pub(crate) struct Input {
 }
 
 fn roots(spec: &Spec) -> &[PathBuf] {
-    spec.options
+    spec.tools
+        .options
         .skills
         .as_ref()
         .map_or(&[], |skills| &skills.paths)

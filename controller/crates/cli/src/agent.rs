@@ -1,5 +1,6 @@
 //! The `agent` command. The model's answer goes to standard output, and everything else to standard error.
 
+use sandboxctl_sandbox::Backends;
 use sandboxctl_server::client::{Client, text::sanitize_line};
 use sandboxctl_tools::tool::count;
 use sandboxd_proto::{
@@ -14,7 +15,7 @@ use crate::{approvals, args::Agent, bar::Bar, display, input, sandboxes};
 const EXIT_UNFINISHED: u8 = 3;
 const EXIT_INTERRUPTED: u8 = 130;
 
-pub(crate) async fn run(client: &Client, mut args: Agent) -> Result<u8> {
+pub(crate) async fn run(client: &Client, backends: &Backends, mut args: Agent) -> Result<u8> {
     let mut task = args.words.pop().unwrap_or_default();
     let id = args.words.pop();
     if !args.words.is_empty() {
@@ -36,7 +37,8 @@ pub(crate) async fn run(client: &Client, mut args: Agent) -> Result<u8> {
         Some(id) => id,
         None => {
             let base = CreateRequest::default();
-            let created = sandboxes::create(client, args.options, base, &Bar::reporter()).await?;
+            let created =
+                sandboxes::create(client, backends, args.options, base, &Bar::reporter()).await?;
             created.id
         }
     };

@@ -1,11 +1,8 @@
 //! `doctor`. It tries each thing for real, and looks for a cause only where one fails.
 
-use std::{env, fs};
-
 use sandboxctl_config as config;
-use sandboxctl_config::{BackendName, SandboxSettings};
 use sandboxctl_host::home::Home;
-use sandboxctl_sandbox as sandbox;
+use sandboxctl_sandbox::{Backends, backend::Probe};
 use sandboxctl_server::client::Client;
 use sandboxd_proto::{
     Failure, Result,
@@ -21,7 +18,7 @@ struct Finding {
 }
 
 /// Exits with 0 if the configuration reads and some backend works.
-pub(super) async fn doctor(home: &Home, listing: Listing) -> u8 {
+pub(super) async fn doctor(home: &Home, backends: &Backends, listing: Listing) -> u8 {
     let client = Client::connect(home).await;
     let controller = client.clone().map(|client| {
         format!(
@@ -52,83 +49,63 @@ pub(super) async fn doctor(home: &Home, listing: Listing) -> u8 {
         },
     ];
     let ready = findings.iter().all(|finding| finding.outcome.is_ok());
-    if let Some(client) = client.ok().filter(|_| ready) {
-        let local = try_profile(&client, config::BUILT_IN, CreateRequest::default())
-            .await
-            .map_err(mend_namespaces);
-        let works = local.is_ok();
-        findings.push(Finding {
-            check: "local",
-            outcome: local.map(|()| "sandboxes start".into()),
-        });
-        let limits = [
-            (
-                "local --memory",
-                CreateRequest {
-                    memory: Some(256 << 20),
-                    ..Default::default()
-                },
-            ),
-            (
-                "local --cpus",
-                CreateRequest {
-                    cpus: Some(0.5),
-                    ..Default::default()
-                },
-            ),
-        ];
-        for (check, request) in limits.into_iter().filter(|_| works) {
-            findings.push(Finding {
-                check,
-                outcome: try_profile(&client, config::BUILT_IN, request)
-                    .await
-                    .map(|()| "a cgroup enforces it".into()),
-            });
+    let factories = backends.factories();
+    let host_env = backends.host_env();
+    if ready && let Ok(client) = &client {
+        for factory in factories {
+            for probe in factory.probes(home, &host_env) {
+                run_probe(client, probe, &mut findings).await;
+            }
         }
-        let has_pods = |sandbox: &SandboxSettings| {
-            sandbox.backend == Some(BackendName::Kubernetes) && sandbox.image.is_some()
-        };
-        for profile in config::names(&home.config, has_pods).unwrap_or_default() {
-            let outcome = try_profile(
-                &client,
-                &profile,
-                CreateRequest {
-                    host_env: sandbox::host_env(),
-                    ..Default::default()
-                },
-            )
-            .await;
-            let outcome = outcome.map_err(|failure| Failure {
-                message: format!("profile {profile}: {}", failure.message),
-                ..failure
-            });
+    }
+    for factory in factories {
+        if let Some(outcome) = factory.probe_service(&host_env).await {
             findings.push(Finding {
-                check: "kubernetes",
-                outcome: outcome.map(|()| format!("pods of the profile {profile} start")),
+                check: factory.name(),
+                outcome,
             });
         }
     }
-    findings.push(Finding {
-        check: "docker",
-        outcome: sandbox::probe_docker(&sandboxctl_sandbox::host_env()).await,
-    });
     findings.push(Finding {
         check: "git",
         outcome: sandboxctl_host::git::check_installed().await,
     });
     print(&findings, listing);
-    u8::from(
-        !(ready
-            && findings.iter().any(|finding| {
-                ["local", "docker", "kubernetes"].contains(&finding.check)
-                    && finding.outcome.is_ok()
-            })),
-    )
+    let has_passed = |check| {
+        findings
+            .iter()
+            .any(|finding| finding.check == check && finding.outcome.is_ok())
+    };
+    let some_backend_works = factories.iter().any(|factory| has_passed(factory.name()));
+    if ready && some_backend_works { 0 } else { 1 }
 }
 
-async fn try_profile(client: &Client, profile: &str, request: CreateRequest) -> Result<()> {
+async fn run_probe(client: &Client, probe: Probe, findings: &mut Vec<Finding>) {
+    let Probe {
+        check,
+        request,
+        success,
+        diagnose,
+        follow_ups,
+    } = probe;
+    if let Err(failure) = create_and_remove(client, request).await {
+        findings.push(Finding {
+            check,
+            outcome: Err(diagnose(failure)),
+        });
+        return;
+    }
+    findings.push(Finding {
+        check,
+        outcome: Ok(success),
+    });
+    for follow_up in follow_ups {
+        Box::pin(run_probe(client, follow_up, findings)).await;
+    }
+}
+
+async fn create_and_remove(client: &Client, request: CreateRequest) -> Result<()> {
     let request = CreateRequest {
-        profile: Some(profile.into()),
         ephemeral: true,
         ..request
     };
@@ -142,40 +119,6 @@ async fn try_profile(client: &Client, profile: &str, request: CreateRequest) -> 
         })
         .await?;
     Ok(())
-}
-
-fn mend_namespaces(failure: Failure) -> Failure {
-    let setting = |name: &str| {
-        fs::read_to_string(format!("/proc/sys/{name}"))
-            .unwrap_or_default()
-            .trim()
-            .to_owned()
-    };
-    let release: Vec<u32> = setting("kernel/osrelease")
-        .split(['.', '-'])
-        .take(2)
-        .flat_map(str::parse)
-        .collect();
-    let fix = if !failure.message.contains("local sandbox") {
-        return failure;
-    } else if sandbox::restricted_by_apparmor() {
-        let advice = sandbox::apparmor_advice(&env::current_exe().unwrap_or_default());
-        format!(
-            "AppArmor keeps programs without a profile from using user namespaces. Give sandboxctl one:\n{advice}"
-        )
-    } else if setting("user/max_user_namespaces") == "0" {
-        "user namespaces are turned off: sudo sysctl user.max_user_namespaces=15000".to_owned()
-    } else if setting("kernel/unprivileged_userns_clone") == "0" {
-        "user namespaces are for root only: sudo sysctl kernel.unprivileged_userns_clone=1"
-            .to_owned()
-    } else if release < vec![5, 14] {
-        "local sandboxes need Linux 5.14 or later; use --image".to_owned()
-    } else {
-        "inside a container, allow namespaces with --security-opt seccomp=unconfined --security-opt apparmor=unconfined \
-         --security-opt systempaths=unconfined; or use --image"
-            .to_owned()
-    };
-    failure.hint(fix)
 }
 
 fn print(findings: &[Finding], listing: Listing) {

@@ -6,6 +6,7 @@ use futures_util::{
     StreamExt,
     stream::{self, SelectAll},
 };
+use sandboxctl_sandbox::Backends;
 use sandboxctl_server::client::{Client, warn_once};
 use sandboxd_proto::{
     Failure, Reason, Result,
@@ -37,12 +38,12 @@ const MAX_CAPTURED: usize = 64 << 20;
 /// How long to wait for the controller to accept a forwarded signal.
 const SIGNAL_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(crate) async fn run(client: &Client, args: Run) -> Result<u8> {
+pub(crate) async fn run(client: &Client, backends: &Backends, args: Run) -> Result<u8> {
     let base = CreateRequest {
         ephemeral: true,
         ..Default::default()
     };
-    let created = sandboxes::create(client, args.options, base, &Bar::reporter()).await?;
+    let created = sandboxes::create(client, backends, args.options, base, &Bar::reporter()).await?;
     let interactive = !terminal::is_in_background();
     let command = Exec {
         id: created.id.clone(),

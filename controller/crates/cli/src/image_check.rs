@@ -1,5 +1,6 @@
 //! `image check`. It makes real calls in a throwaway sandbox, and demands the right answer of each.
 
+use sandboxctl_sandbox::Backends;
 use sandboxctl_server::client::Client;
 use sandboxd_proto::{
     Failure, Reason, Result,
@@ -12,9 +13,11 @@ use serde_json::{Value, json};
 
 use super::{args::Listing, display, images, sandboxes};
 
-/// It lies in the workspace, so that a workspace that cannot be written fails.
+/// The checks' files go in this folder of the workspace, so that a workspace that cannot be written fails.
 const FOLDER: &str = "sandboxctl-check";
 const NOTEBOOK: &str = r#"{"cells": [], "metadata": {}, "nbformat": 4, "nbformat_minor": 5}"#;
+/// What a shell prints, as part of a command's output, when the profile's `init` fails.
+const INIT_FAILED: &str = "init ended with status";
 const USER_FIX: &str = "give the image's USER a WORKDIR that it can write to";
 
 /// For each language, a project whose last file has a type error on its second line.
@@ -74,18 +77,19 @@ struct Checker<'a> {
 /// Exits with 0 if all passed, and 1 if not. A failure means that nothing could be checked.
 pub(super) async fn check(
     client: &Client,
+    backends: &Backends,
     image: String,
     profile: Option<String>,
     listing: Listing,
 ) -> Result<u8> {
-    let languages = images::engine().await?.languages(&image).await?;
+    let languages = images::builder(backends).await?.languages(&image).await?;
     let request = CreateRequest {
         profile,
         image: Some(image.clone()),
         languages,
         trial: true,
         ephemeral: true,
-        host_env: sandboxctl_sandbox::host_env(),
+        host_env: backends.host_env(),
         ..Default::default()
     };
     let mut stream = client.sandboxes().create(request).await?.into_inner();
@@ -110,7 +114,7 @@ pub(super) async fn check(
         checker.language(&server.name, &server.extensions).await;
     }
     let text = format!("{FOLDER}/file.txt");
-    for (tool, input, words, fix) in [
+    for (tool, input, expected, fix) in [
         (
             "run_code",
             json!({"code": "console.log(6 * 7)"}),
@@ -132,7 +136,7 @@ pub(super) async fn check(
         ("computer_screenshot", json!({}), "pixels", "install Xvfb"),
     ] {
         if tools.iter().any(|own| own.name == tool) {
-            checker.expect(tool, input, words, fix).await;
+            checker.expect(tool, input, expected, fix).await;
         }
     }
     for tool in tools.into_iter().filter(|tool| tool.name != "lsp") {
@@ -162,7 +166,8 @@ pub(super) async fn check(
 impl Checker<'_> {
     async fn workspace(&mut self) {
         const SHELL_FIX: &str = "install bash, or at least sh, and check the profile's init";
-        let (file, notebook) = (format!("{FOLDER}/file.txt"), format!("{FOLDER}/book.ipynb"));
+        let file = format!("{FOLDER}/file.txt");
+        let notebook = format!("{FOLDER}/book.ipynb");
         self.expect(
             "write",
             json!({"path": file, "content": "first é\n"}),
@@ -222,10 +227,8 @@ impl Checker<'_> {
                 "install bash, or at least sh, and let the image's USER write to its HOME and /tmp",
             )
             .await;
-        if let Some(row) = self
-            .rows
-            .last_mut()
-            .filter(|_| result.text.contains("init ended with status"))
+        if result.text.contains(INIT_FAILED)
+            && let Some(row) = self.rows.last_mut()
         {
             row.outcome = Some(Err(Reason::Setup
                 .because(result.text.trim())
@@ -277,55 +280,40 @@ impl Checker<'_> {
         }
         let fix =
             "run the server in `sandboxctl shell`, as the image's USER, and see what it lacks";
-        let (outcome, detail) = match self
+        let diagnostics = self
             .call("lsp", &json!({"operation": "diagnostics", "path": path}))
-            .await
-        {
-            Err(failure) if failure.reason == Reason::Setup => (Err(failure), String::new()),
-            Err(failure) => (Err(failure.hint(fix)), String::new()),
-            Ok(result) => {
-                let data = data(&result);
-                let is_ours = |found: &&Value| {
-                    found["kind"] == "error" && (known.is_none() || found["line"] == 2)
-                };
-                match data["results"]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .find(is_ours)
-                    .filter(|_| data["complete"] == true)
-                {
-                    Some(found) => (
-                        Ok(()),
-                        found["text"]
-                            .as_str()
-                            .and_then(|text| text.lines().next())
-                            .unwrap_or_default()
-                            .to_owned(),
-                    ),
-                    None => (
-                        Err(Reason::Setup
-                            .because(format!(
-                                "for a file with an error, it said: {}",
-                                result.text.trim()
-                            ))
-                            .hint(fix)),
-                        String::new(),
-                    ),
-                }
-            }
+            .await;
+        let found = match diagnostics {
+            Err(failure) if failure.reason == Reason::Setup => Err(failure),
+            Err(failure) => Err(failure.hint(fix)),
+            Ok(result) => first_error(&result, known.is_some()).ok_or_else(|| {
+                Reason::Setup
+                    .because(format!(
+                        "for a file with an error, it said: {}",
+                        result.text.trim()
+                    ))
+                    .hint(fix)
+            }),
         };
-        self.rows.push(Row {
-            check: format!("lsp {name}"),
-            outcome: Some(outcome),
-            detail,
+        let check = format!("lsp {name}");
+        self.rows.push(match found {
+            Ok(detail) => Row {
+                check,
+                outcome: Some(Ok(())),
+                detail,
+            },
+            Err(failure) => Row {
+                check,
+                outcome: Some(Err(failure)),
+                detail: String::new(),
+            },
         });
     }
 
-    async fn expect(&mut self, tool: &str, input: Value, words: &str, fix: &str) -> ToolResult {
+    async fn expect(&mut self, tool: &str, input: Value, expected: &str, fix: &str) -> ToolResult {
         let result = self.call(tool, &input).await;
         let outcome = match &result {
-            Ok(result) if result.text.contains(words) => Ok(()),
+            Ok(result) if result.text.contains(expected) => Ok(()),
             Ok(result) => Err(Reason::Setup
                 .because(format!("it gave: {}", result.text.trim()))
                 .hint(fix)),
@@ -360,6 +348,21 @@ impl Checker<'_> {
         }
         Err(Reason::Unavailable.because("the controller stopped"))
     }
+}
+
+/// The first line of the first error in complete diagnostics. In one of the `PROJECTS`, the error must be on line 2.
+fn first_error(result: &ToolResult, is_known_project: bool) -> Option<String> {
+    let data = data(result);
+    if data["complete"] != true {
+        return None;
+    }
+    for finding in data["results"].as_array()? {
+        if finding["kind"] == "error" && (!is_known_project || finding["line"] == 2) {
+            let text = finding["text"].as_str().unwrap_or_default();
+            return Some(text.lines().next().unwrap_or_default().to_owned());
+        }
+    }
+    None
 }
 
 fn data(result: &ToolResult) -> Value {

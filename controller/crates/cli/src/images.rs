@@ -1,6 +1,7 @@
 //! `image build`, `image add`, `daemon export` and `attach`.
 
 use std::{
+    collections::HashMap,
     fs::Permissions,
     io::Write,
     os::unix::fs::PermissionsExt,
@@ -8,8 +9,7 @@ use std::{
 };
 
 use sandboxctl_host::progress::ProgressReporter;
-use sandboxctl_sandbox as sandbox;
-use sandboxctl_sandbox::Images;
+use sandboxctl_sandbox::{Backends, backend::ImageBuilder};
 use sandboxctl_server::client::Client;
 use sandboxctl_tools::tool::TerminalText;
 use sandboxd_proto::{
@@ -20,10 +20,11 @@ use sandboxd_proto::{
 
 use super::{args::Attach, bar::Bar, display, sandboxes};
 
-pub(super) async fn engine() -> Result<Images> {
+pub(super) async fn builder(backends: &Backends) -> Result<Box<dyn ImageBuilder>> {
     let bar = Bar::default();
     let show = move |mut progress: sandboxd_proto::controller::Progress| {
-        let (mut cleaner, mut plain) = (TerminalText::default(), String::new());
+        let mut cleaner = TerminalText::default();
+        let mut plain = String::new();
         cleaner.push(progress.action.as_bytes(), &mut |text| plain.push_str(text));
         cleaner.finish(&mut |text| plain.push_str(text));
         progress.action = plain;
@@ -31,59 +32,55 @@ pub(super) async fn engine() -> Result<Images> {
             bar.show(progress);
         }
     };
-    Images::open(sandboxctl_sandbox::host_env(), ProgressReporter::new(show)).await
+    backends.image_builder(ProgressReporter::new(show)).await
 }
 
 pub(super) async fn build(
+    backends: &Backends,
     name: &str,
     base: Option<String>,
     tag: Option<String>,
     arguments: Vec<(String, String)>,
 ) -> Result<()> {
-    let (tag, base) = (
-        tag.unwrap_or_else(|| format!("sandboxd/{name}")),
-        base.map(|base| ("BASE".to_owned(), base)),
-    );
-    engine()
+    let tag = tag.unwrap_or_else(|| format!("sandboxd/{name}"));
+    let mut arguments = HashMap::from_iter(arguments);
+    if let Some(base) = base {
+        arguments.insert("BASE".to_owned(), base);
+    }
+    builder(backends)
         .await?
-        .build(name, &tag, arguments.into_iter().chain(base).collect())
-        .await
-        .map(|()| display::line(&tag))
+        .build(name, &tag, arguments)
+        .await?;
+    display::line(&tag);
+    Ok(())
 }
 
-pub(super) async fn add(image: &str, tag: Option<String>) -> Result<()> {
-    let tag = tag.unwrap_or_else(|| {
-        let name = image.split('@').next().unwrap_or(image);
-        format!(
-            "{name}{}sandboxd",
-            if name
-                .rsplit('/')
-                .next()
-                .is_some_and(|last| last.contains(':'))
-            {
-                '-'
-            } else {
-                ':'
-            }
-        )
-    });
-    engine()
-        .await?
-        .add_daemon(image, &tag)
-        .await
-        .map(|()| display::line(&tag))
+pub(super) async fn add(backends: &Backends, image: &str, tag: Option<String>) -> Result<()> {
+    let tag = tag.unwrap_or_else(|| default_tag(image));
+    builder(backends).await?.add_daemon(image, &tag).await?;
+    display::line(&tag);
+    Ok(())
 }
 
-/// A file is replaced at once, since one that runs cannot be written to.
-pub(super) fn export(path: PathBuf) -> Result<()> {
-    let (daemon, path) = (
-        sandbox::daemon_program()?,
-        if path.is_dir() {
-            path.join("sandboxd")
-        } else {
-            path
-        },
-    );
+/// `NAME:sandboxd`, or `NAME:TAG-sandboxd` for an image that has a tag.
+fn default_tag(image: &str) -> String {
+    let name = image.split('@').next().unwrap_or(image);
+    let has_tag = name
+        .rsplit('/')
+        .next()
+        .is_some_and(|last| last.contains(':'));
+    let separator = if has_tag { '-' } else { ':' };
+    format!("{name}{separator}sandboxd")
+}
+
+/// Writes the daemon to `path`. An existing file is replaced by a rename, because a running executable cannot be written to.
+pub(super) fn export(backends: &Backends, path: PathBuf) -> Result<()> {
+    let daemon = backends.daemon().content()?;
+    let path = if path.is_dir() {
+        path.join("sandboxd")
+    } else {
+        path
+    };
     if path == Path::new("-") {
         display::write(&daemon);
         return Ok(());
@@ -119,10 +116,8 @@ pub(super) async fn attach(
     token_file: Option<PathBuf>,
 ) -> Result<()> {
     // A relative path is this program's, and not the controller's.
-    let (address, token) = (
-        address.parse::<Address>()?.to_string(),
-        token_file.as_deref().map(read_token).transpose()?,
-    );
+    let address = address.parse::<Address>()?.to_string();
+    let token = token_file.as_deref().map(read_token).transpose()?;
     let request = CreateRequest {
         profile,
         name,
@@ -131,7 +126,7 @@ pub(super) async fn attach(
         ..Default::default()
     };
     let mut stream = client.sandboxes().create(request).await?.into_inner();
-    sandboxes::ready(&mut stream, &Bar::reporter())
-        .await
-        .map(|(sandbox, _)| display::line(&sandbox.id))
+    let (sandbox, _) = sandboxes::ready(&mut stream, &Bar::reporter()).await?;
+    display::line(&sandbox.id);
+    Ok(())
 }

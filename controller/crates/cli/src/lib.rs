@@ -40,6 +40,7 @@ use std::{path::PathBuf, process::ExitCode};
 use clap::{CommandFactory, Parser};
 use sandboxctl_core::catalog::CatalogBuilder;
 use sandboxctl_host::home::Home;
+use sandboxctl_sandbox::Backends;
 use sandboxctl_server::client::{Remote, Target};
 use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::json;
@@ -52,13 +53,13 @@ pub fn command() -> clap::Command {
 }
 
 /// Parses the process's arguments and runs the command.
-pub fn main(catalog: CatalogBuilder) -> ExitCode {
+pub fn main(catalog: CatalogBuilder, backends: Backends) -> ExitCode {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => return report_parse_error(&error).into(),
     };
     let reporter = FailureReporter::for_command(&cli.command);
-    match execute(cli.command, cli.controller, catalog) {
+    match execute(cli.command, cli.controller, catalog, &backends) {
         Ok(code) => code.into(),
         Err(failure) => reporter.report(&failure).into(),
     }
@@ -133,7 +134,12 @@ impl FailureReporter {
 }
 
 /// Runs the command on a new async runtime.
-fn execute(command: Command, controller: ControllerOptions, catalog: CatalogBuilder) -> Result<u8> {
+fn execute(
+    command: Command,
+    controller: ControllerOptions,
+    catalog: CatalogBuilder,
+    backends: &Backends,
+) -> Result<u8> {
     let mut builder = match command {
         Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
@@ -142,7 +148,7 @@ fn execute(command: Command, controller: ControllerOptions, catalog: CatalogBuil
         .enable_all()
         .build()
         .map_err(|error| Failure::io("start the async runtime", error))?;
-    let outcome = runtime.block_on(dispatch(command, controller, catalog));
+    let outcome = runtime.block_on(dispatch(command, controller, catalog, backends));
     // Do not wait for blocking threads: one may still be reading from the terminal.
     runtime.shutdown_background();
     outcome
@@ -200,13 +206,16 @@ async fn dispatch(
     command: Command,
     controller: ControllerOptions,
     catalog: CatalogBuilder,
+    backends: &Backends,
 ) -> Result<u8> {
     let target = resolve_target(&controller);
     validate_target(&command, &controller, &target)?;
     let connect = async || target.connect().await;
     match command {
         // Sandboxes and snapshots.
-        Command::Create(args) => sandboxes::create_and_print(&connect().await?, args).await?,
+        Command::Create(args) => {
+            sandboxes::create_and_print(&connect().await?, backends, args).await?
+        }
         Command::Ls(args) => sandboxes::list(&connect().await?, args).await?,
         Command::Inspect { id, listing } => {
             sandboxes::inspect(&connect().await?, id, listing).await?
@@ -224,7 +233,7 @@ async fn dispatch(
         }
 
         // Programs in a sandbox.
-        Command::Run(args) => return exec::run(&connect().await?, args).await,
+        Command::Run(args) => return exec::run(&connect().await?, backends, args).await,
         Command::Exec(args) => return Ok(exec::exec(connect().await, args).await),
         Command::Shell { id, user } => return Ok(exec::shell(&connect().await?, id, user).await),
         Command::Forward(args) => forward::run(&target, args).await?,
@@ -241,9 +250,9 @@ async fn dispatch(
         Command::Artifacts(command) => artifacts::run(&connect().await?, command).await?,
 
         // Tool calls.
-        Command::Agent(args) => return agent::run(&connect().await?, args).await,
+        Command::Agent(args) => return agent::run(&connect().await?, backends, args).await,
         Command::Mcp(args) if args.print_setting => mcp::print_client_config()?,
-        Command::Mcp(args) => mcp::serve(target.clone(), args).await?,
+        Command::Mcp(args) => mcp::serve(target.clone(), backends.clone(), args).await?,
         Command::Tools(args) => tools::list(&connect().await?, args).await?,
         Command::Call(args) => return calls::call(&connect().await?, args).await,
         Command::Result { call_id, listing } => {
@@ -272,24 +281,28 @@ async fn dispatch(
             base,
             tag,
             build_arg,
-        }) => images::build(&name, base, tag, build_arg).await?,
-        Command::Image(Image::Add { image, tag }) => images::add(&image, tag).await?,
+        }) => images::build(backends, &name, base, tag, build_arg).await?,
+        Command::Image(Image::Add { image, tag }) => images::add(backends, &image, tag).await?,
         Command::Image(Image::Check {
             image,
             profile,
             listing,
         }) => {
-            return image_check::check(&connect().await?, image, profile, listing).await;
+            return image_check::check(&connect().await?, backends, image, profile, listing).await;
         }
-        Command::Daemon(Daemon::Export { path }) => images::export(path)?,
+        Command::Daemon(Daemon::Export { path }) => images::export(backends, path)?,
 
         // The controller and this machine.
-        Command::Serve(options) => server::serve(&Home::from_env()?, options, catalog).await?,
+        Command::Serve(options) => {
+            server::serve(&Home::from_env()?, options, catalog, backends).await?
+        }
         Command::Status(listing) => return server::status(&target, listing).await,
         Command::Stop { now } => server::stop(&target, now).await?,
         Command::Token(command) => tokens::run(&connect().await?, command).await?,
         Command::Secret(command) => secrets::run(&connect().await?, command).await?,
-        Command::Doctor(listing) => return Ok(doctor::doctor(&Home::from_env()?, listing).await),
+        Command::Doctor(listing) => {
+            return Ok(doctor::doctor(&Home::from_env()?, backends, listing).await);
+        }
         Command::Manual { folder } => clap_mangen::generate_to(self::command(), folder)
             .map_err(|error| Failure::io("write the man pages", error))?,
         Command::Completions { shell } => {

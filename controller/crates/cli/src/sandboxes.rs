@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use futures_util::future::join_all;
 use sandboxctl_config::Span;
 use sandboxctl_host::home::Home;
-use sandboxctl_sandbox as sandbox;
+use sandboxctl_sandbox::Backends;
 use sandboxctl_server::client::Client;
 use sandboxd_proto::{
     Failure, Reason, Result,
@@ -44,13 +44,17 @@ impl From<LifetimeOptions> for Lifetimes {
 }
 
 /// Runs the `create` command.
-pub(crate) async fn create_and_print(client: &Client, args: Create) -> Result<()> {
+pub(crate) async fn create_and_print(
+    client: &Client,
+    backends: &Backends,
+    args: Create,
+) -> Result<()> {
     let base = CreateRequest {
         if_absent: args.if_absent,
         idempotency_key: args.idempotency_key,
         ..Default::default()
     };
-    let created = create(client, args.options, base, &Bar::reporter()).await?;
+    let created = create(client, backends, args.options, base, &Bar::reporter()).await?;
     display::line(&created.id);
     Ok(())
 }
@@ -58,6 +62,7 @@ pub(crate) async fn create_and_print(client: &Client, args: Create) -> Result<()
 /// Creates a sandbox, and uploads the `--copy` directory. `base` has the request fields that no option sets.
 pub(crate) async fn create(
     client: &Client,
+    backends: &Backends,
     options: SandboxOptions,
     base: CreateRequest,
     on_progress: &(dyn Fn(Progress) + Sync),
@@ -66,7 +71,7 @@ pub(crate) async fn create(
         Some(folder) => Some(Project::open(folder, &options.share, &Home::from_env()?)?),
         None => None,
     };
-    let request = create_request(client, options, base)?;
+    let request = create_request(client, backends, options, base)?;
     let is_kept = !request.ephemeral;
     let mut stream = client.sandboxes().create(request).await?.into_inner();
     let (sandbox, existed) = ready(&mut stream, on_progress).await?;
@@ -92,6 +97,7 @@ pub(crate) async fn create(
 
 fn create_request(
     client: &Client,
+    backends: &Backends,
     options: SandboxOptions,
     base: CreateRequest,
 ) -> Result<CreateRequest> {
@@ -129,7 +135,7 @@ fn create_request(
             .hint("use --copy"));
     }
     let host_env = if client.is_local {
-        sandbox::host_env()
+        backends.host_env()
     } else {
         Default::default()
     };

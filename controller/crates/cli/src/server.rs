@@ -10,6 +10,7 @@ use sandboxctl_core::{
     telemetry::{Collector, Telemetry},
 };
 use sandboxctl_host::home::Home;
+use sandboxctl_sandbox::Backends;
 use sandboxctl_server::{
     api,
     api::Port,
@@ -30,7 +31,12 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(35);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 const MAX_OPEN_FILES: u64 = 65_536;
 
-pub(crate) async fn serve(home: &Home, options: Serve, catalog: CatalogBuilder) -> Result<()> {
+pub(crate) async fn serve(
+    home: &Home,
+    options: Serve,
+    catalog: CatalogBuilder,
+    backends: &Backends,
+) -> Result<()> {
     init_logging(&options);
     let tls = options.tls_cert.clone().zip(options.tls_key.clone());
     let port = match &options.listen {
@@ -39,7 +45,8 @@ pub(crate) async fn serve(home: &Home, options: Serve, catalog: CatalogBuilder) 
     };
     let telemetry = Arc::new(Telemetry::new(Collector::find(options.otlp.clone())?));
     raise_open_file_limit();
-    let Some(controller) = open_controller(home, &options, telemetry, catalog).await? else {
+    let Some(controller) = open_controller(home, &options, telemetry, catalog, backends).await?
+    else {
         return Ok(());
     };
     if !options.auto {
@@ -85,6 +92,7 @@ async fn open_controller(
     options: &Serve,
     telemetry: Arc<Telemetry>,
     catalog: CatalogBuilder,
+    backends: &Backends,
 ) -> Result<Option<Arc<Controller>>> {
     let auto = options.auto;
     // An operator's `serve` holds this lock while it waits, so that an auto-started controller cannot get in first.
@@ -97,7 +105,13 @@ async fn open_controller(
     loop {
         let mut state_locked = None;
         if !auto || is_unlocked(&priority_lock) || Instant::now() > deadline {
-            match Controller::open(home, !auto, telemetry.clone(), catalog.clone()) {
+            match Controller::open(
+                home,
+                !auto,
+                telemetry.clone(),
+                catalog.clone(),
+                backends.clone(),
+            ) {
                 Ok(controller) => return Ok(Some(controller)),
                 Err(failure) if failure.reason == Reason::AlreadyExists => {
                     state_locked = Some(failure);

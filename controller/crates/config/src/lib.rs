@@ -6,6 +6,7 @@
 //!
 //! This crate checks only the form of each value. The crates that use the values check whether they fit together.
 
+mod backend;
 mod declared;
 mod file;
 mod git;
@@ -23,6 +24,7 @@ mod values;
 mod web;
 
 pub use self::{
+    backend::BackendName,
     declared::{
         Auth, BodyType, Declared, JOINT, OAuth, Outline, Program, Rate, ToolSafety, ToolType,
     },
@@ -39,6 +41,6 @@ pub use self::{
     permissions::Permissions,
     profile::{Options, Profile},
     sandbox::SandboxSettings,
-    values::{Approver, BackendName, ImagePattern, Mode, Size, Span, Toolchain, parse_choice},
+    values::{Approver, ImagePattern, Mode, Size, Span, Toolchain, parse_choice},
     web::{Engine, EngineSettings, SearchSettings, WebSettings},
 };

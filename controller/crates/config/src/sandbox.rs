@@ -30,14 +30,3 @@ pub struct SandboxSettings {
     pub pool: u16,
     pub kubernetes: Option<KubernetesSettings>,
 }
-
-impl SandboxSettings {
-    /// The name of the backend that runs an image under these settings.
-    pub fn backend_for_images(&self) -> &'static str {
-        if self.backend == Some(BackendName::Kubernetes) {
-            "kubernetes"
-        } else {
-            "docker"
-        }
-    }
-}

@@ -32,14 +32,6 @@ impl fmt::Display for Mode {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum BackendName {
-    Local,
-    Docker,
-    Kubernetes,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
 pub enum Toolchain {
     Rust,
     Python,

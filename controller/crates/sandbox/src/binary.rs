@@ -1,4 +1,4 @@
-//! The daemon's program, as a file that sandboxes can run.
+//! The daemon's executable, as a file that sandboxes can run.
 
 use std::{
     borrow::Cow,
@@ -11,44 +11,56 @@ use std::{
 
 use sandboxd_proto::{Failure, Reason, Result};
 
-static EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/sandboxd"));
+/// The daemon that the program was built with.
+#[derive(Clone, Copy)]
+pub struct EmbeddedDaemon {
+    pub bytes: &'static [u8],
+    /// A hash of `bytes`, which names the installed file.
+    pub hash: &'static str,
+}
 
-pub(super) struct Binary {
+impl EmbeddedDaemon {
+    /// The embedded executable, unless `SANDBOXD_BINARY` names another.
+    pub fn content(self) -> Result<Cow<'static, [u8]>> {
+        let Some(path) = env::var_os("SANDBOXD_BINARY") else {
+            return Ok(Cow::Borrowed(self.bytes));
+        };
+        let content = fs::read(path).map_err(|error| Failure::io("read SANDBOXD_BINARY", error))?;
+        Ok(Cow::Owned(content))
+    }
+}
+
+/// The daemon as it is installed in the controller's state.
+pub struct Binary {
     pub path: PathBuf,
-    /// In the words that images use.
+    /// The architecture as images name it, such as `amd64`.
     pub architecture: &'static str,
 }
 
 impl Binary {
-    /// Call it before the controller starts any process: a file that a child holds open for writing cannot be run.
-    pub(super) fn install(state: &Path) -> Result<Self> {
-        let content = content()?;
-        let (name, architecture) = (
-            if matches!(content, Cow::Owned(_)) {
-                "supplied"
-            } else {
-                env!("SANDBOXD_HASH")
-            },
-            architecture(&content)?,
-        );
+    /// Call this before the controller starts any process: a file that a child holds open for writing cannot be run.
+    pub(crate) fn install(daemon: EmbeddedDaemon, state: &Path) -> Result<Self> {
+        let content = daemon.content()?;
+        let architecture = architecture(&content)?;
+        let is_supplied = matches!(content, Cow::Owned(_));
         let folder = state.join("daemon");
-        let path = folder.join(name);
-        if matches!(content, Cow::Owned(_)) || !path.exists() {
+        let path = folder.join(if is_supplied { "supplied" } else { daemon.hash });
+        if is_supplied || !path.exists() {
             write(&folder, &path, &content)
                 .map_err(|error| Failure::io(format_args!("write {}", path.display()), error))?;
         }
         Ok(Self { path, architecture })
     }
 
-    /// Puts the program in a sandbox's own folder, where it stays whatever a later controller installs.
-    pub(super) fn link_into(&self, folder: &Path) -> io::Result<()> {
+    /// Links the daemon into a sandbox's own folder, where it stays whatever a later controller installs.
+    pub fn link_into(&self, folder: &Path) -> io::Result<()> {
         let link = folder.join("sandboxd");
         let _ = fs::remove_file(&link);
         fs::hard_link(&self.path, link)
     }
 }
 
-/// Also deletes the programs of earlier controllers.
+/// Writes the executable, and deletes those of earlier controllers.
 fn write(folder: &Path, path: &Path, content: &[u8]) -> io::Result<()> {
     sandboxd_archive::remove_tree(folder)?;
     fs::create_dir(folder)?;
@@ -61,21 +73,12 @@ fn write(folder: &Path, path: &Path, content: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-/// The embedded one, unless `SANDBOXD_BINARY` names another.
-pub fn content() -> Result<Cow<'static, [u8]>> {
-    let Some(path) = env::var_os("SANDBOXD_BINARY") else {
-        return Ok(EMBEDDED.into());
-    };
-    Ok(fs::read(path)
-        .map_err(|error| Failure::io("read SANDBOXD_BINARY", error))?
-        .into())
-}
-
-pub(super) fn architecture(program: &[u8]) -> Result<&'static str> {
-    match program
+/// Reads an executable's architecture from the `e_machine` field of its ELF header.
+pub fn architecture(program: &[u8]) -> Result<&'static str> {
+    let machine = program
         .strip_prefix(b"\x7fELF")
-        .and_then(|rest| rest.get(14..16))
-    {
+        .and_then(|header| header.get(14..16));
+    match machine {
         Some([62, 0]) => Ok("amd64"),
         Some([183, 0]) => Ok("arm64"),
         Some([243, 0]) => Ok("riscv64"),

@@ -29,94 +29,112 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tonic::{Response, Status, Streaming};
 
+use crate::with_daemon_timeout;
+
 /// Room for about 200,000 refs.
-const MAX_REFS: usize = 16 << 20;
+const MAX_REFS_BYTES: usize = 16 << 20;
 /// Room for the longest answer of a language server. Empty findings take eighty times their size once decoded.
-const MAX_FINDINGS: usize = 2 << 20;
+const MAX_FINDINGS_BYTES: usize = 2 << 20;
 /// Room for the processes of a sandbox, and for the paths that a patch leaves out.
-const MAX_LIST: usize = 1 << 20;
-const GREETING: Duration = Duration::from_secs(15);
+const MAX_LIST_BYTES: usize = 1 << 20;
+const CONTROL_TIMEOUT: Duration = Duration::from_secs(15);
 /// A daemon sends listings, search results and tunnelled bytes in messages far smaller than this.
-const MAX_PIECE: usize = 512 * 1024;
+const MAX_CHUNK_BYTES: usize = 512 * 1024;
 
 #[derive(Clone)]
 pub struct Daemon {
     channel: Channel,
     pub facts: Arc<HelloResponse>,
-    /// For a stream that can drop while the daemon lives. It is cancelled then.
-    pub(super) cut: Option<CancellationToken>,
+    /// Set if the stream can drop while the daemon lives. Fires when it does.
+    pub(crate) stream_closed: Option<CancellationToken>,
     /// The other spelling of the workspace, which path rules also match.
-    pub(super) workspace_alias: Option<Arc<Path>>,
+    pub(crate) workspace_alias: Option<Arc<Path>>,
 }
 
 impl Daemon {
-    pub(super) async fn greet(
+    /// Opens gRPC on a stream to a daemon, and checks that both sides speak the same protocol.
+    pub async fn handshake(
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     ) -> Result<Self> {
-        Self::greet_on(Channel::open(stream).await?).await
+        Self::handshake_on(Channel::open(stream).await?).await
     }
 
-    pub(super) async fn greet_on(channel: Channel) -> Result<Self> {
-        let unknown = Self {
+    pub(crate) async fn handshake_on(channel: Channel) -> Result<Self> {
+        let mut daemon = Self {
             channel,
             facts: Arc::default(),
-            cut: None,
+            stream_closed: None,
             workspace_alias: None,
         };
-        let facts = unknown.hello(false).await?;
-        if facts.protocol_version != PROTOCOL_VERSION {
-            let theirs = facts.protocol_version;
+        let facts = daemon.ping().await?;
+        let version = facts.protocol_version;
+        if version != PROTOCOL_VERSION {
             return Err(Reason::Setup
-                .because(format!(
-                    "the sandbox's daemon speaks protocol {theirs}, and this controller {PROTOCOL_VERSION}"
-                ))
-                .hint("use a daemon and a controller of the same release"));
+            .because(format!("the sandbox's daemon speaks protocol {version}, and this controller {PROTOCOL_VERSION}"))
+            .hint("use a daemon and a controller of the same release"));
         }
-        Ok(Self {
-            facts: Arc::new(facts),
-            ..unknown
-        })
+        daemon.facts = Arc::new(facts);
+        Ok(daemon)
     }
 
-    pub(super) fn ending_with(self, cut: CancellationToken) -> Self {
+    /// Marks the stream as one that can drop while the daemon lives. The backend fires `closed` when it does.
+    pub fn with_close_signal(self, closed: CancellationToken) -> Self {
         Self {
-            cut: Some(cut),
+            stream_closed: Some(closed),
             ..self
         }
     }
 
-    /// With `strict`, a working directory or a shell that cannot be used is a failure.
-    pub(super) async fn hello(&self, strict: bool) -> Result<HelloResponse> {
-        promptly(self.itself().hello(HelloRequest { strict })).await
+    pub(crate) async fn ping(&self) -> Result<HelloResponse> {
+        control_call(self.control().hello(HelloRequest { strict: false })).await
     }
 
-    pub(super) async fn set_deadline(&self, after_ms: Option<u64>) -> Result<()> {
-        promptly(self.itself().set_deadline(SetDeadlineRequest { after_ms }))
-            .await
-            .map(drop)
+    /// Fails if the sandbox's working directory or shell cannot be used.
+    pub(crate) async fn check_setup(&self) -> Result<()> {
+        control_call(self.control().hello(HelloRequest { strict: true })).await?;
+        Ok(())
     }
 
-    pub(super) async fn freeze(&self, request: FreezeRequest) -> Result<()> {
-        promptly(self.itself().freeze(request)).await.map(drop)
+    pub(crate) async fn set_deadline(&self, after_ms: Option<u64>) -> Result<()> {
+        control_call(self.control().set_deadline(SetDeadlineRequest { after_ms })).await?;
+        Ok(())
     }
 
-    pub(super) async fn set_guard_rules(&self, rules: SetRulesRequest) -> Result<()> {
-        promptly(GuardServiceClient::new(self.channel.clone()).set_rules(rules))
-            .await
-            .map(drop)
+    pub(crate) async fn set_frozen(&self, frozen: bool) -> Result<()> {
+        control_call(self.control().freeze(FreezeRequest {
+            frozen,
+            brief: false,
+        }))
+        .await?;
+        Ok(())
     }
 
-    pub(super) async fn list_own_files(&self) -> Result<ListOwnFilesResponse> {
-        let mut guard =
-            GuardServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_PIECE);
-        promptly(guard.list_own_files(ListOwnFilesRequest {})).await
+    /// Freezes the sandbox's processes until they are thawed or the connection ends.
+    pub(crate) async fn freeze_briefly(&self) -> Result<()> {
+        control_call(self.control().freeze(FreezeRequest {
+            frozen: true,
+            brief: true,
+        }))
+        .await?;
+        Ok(())
     }
 
-    fn itself(&self) -> DaemonServiceClient<Channel> {
+    pub(crate) async fn set_guard_rules(&self, rules: SetRulesRequest) -> Result<()> {
+        control_call(GuardServiceClient::new(self.channel.clone()).set_rules(rules)).await?;
+        Ok(())
+    }
+
+    pub(crate) async fn list_own_files(&self) -> Result<ListOwnFilesResponse> {
+        let mut guard = GuardServiceClient::new(self.channel.clone())
+            .max_decoding_message_size(MAX_CHUNK_BYTES);
+        control_call(guard.list_own_files(ListOwnFilesRequest {})).await
+    }
+
+    fn control(&self) -> DaemonServiceClient<Channel> {
         DaemonServiceClient::new(self.channel.clone())
     }
 
-    pub(super) fn is_connected(&self) -> bool {
+    pub(crate) fn is_connected(&self) -> bool {
         !self.channel.is_closed()
     }
 
@@ -146,22 +164,18 @@ impl Daemon {
 
     pub async fn list(&self, path: String) -> Result<Response<Streaming<ListResponse>>, Status> {
         self.files()
-            .max_decoding_message_size(MAX_PIECE)
+            .max_decoding_message_size(MAX_CHUNK_BYTES)
             .list(ListRequest { path })
             .await
     }
 
-    /// A whole file, of up to `limit` bytes.
+    /// Reads a whole file of up to `limit` bytes.
     pub async fn read_file(&self, path: &str, limit: usize) -> Result<Vec<u8>> {
-        let (mut pieces, mut content) = (
-            self.files()
-                .read(ReadRequest { path: path.into() })
-                .await?
-                .into_inner(),
-            Vec::new(),
-        );
-        while let Some(piece) = pieces.message().await? {
-            content.extend_from_slice(&piece.data);
+        let request = ReadRequest { path: path.into() };
+        let mut chunks = self.files().read(request).await?.into_inner();
+        let mut content = Vec::new();
+        while let Some(chunk) = chunks.message().await? {
+            content.extend_from_slice(&chunk.data);
             if content.len() > limit {
                 return Err(Reason::LimitExceeded
                     .because(format!("{path} is larger than {} MiB", limit >> 20)));
@@ -173,15 +187,15 @@ impl Daemon {
 
     pub async fn write_file(&self, target: Target, content: Bytes) -> Result<WriteResponse> {
         use sandboxd_proto::daemon::write_request::Step;
-        let size = content.len();
-        let data = (0..size)
-            .step_by(CHUNK)
-            .map(|start| Step::Data(content.slice(start..size.min(start + CHUNK))));
-        let steps = [Step::Target(target)]
+        let mut steps = vec![Step::Target(target)];
+        for start in (0..content.len()).step_by(CHUNK) {
+            let end = content.len().min(start + CHUNK);
+            steps.push(Step::Data(content.slice(start..end)));
+        }
+        steps.push(Step::Commit(true));
+        let steps = steps
             .into_iter()
-            .chain(data)
-            .chain([Step::Commit(true)]);
-        let steps = Vec::from_iter(steps.map(|step| WriteRequest { step: Some(step) }));
+            .map(|step| WriteRequest { step: Some(step) });
         Ok(self
             .files()
             .write(tokio_stream::iter(steps))
@@ -191,7 +205,7 @@ impl Daemon {
 
     pub async fn list_processes(&self) -> Result<Response<ListProcessesResponse>, Status> {
         self.processes()
-            .max_decoding_message_size(MAX_LIST)
+            .max_decoding_message_size(MAX_LIST_BYTES)
             .list_processes(ListProcessesRequest {})
             .await
     }
@@ -201,7 +215,7 @@ impl Daemon {
         request: SendRequest,
     ) -> Result<Response<Streaming<SendResponse>>, Status> {
         self.repos()
-            .max_decoding_message_size(MAX_LIST)
+            .max_decoding_message_size(MAX_LIST_BYTES)
             .send(request)
             .await
     }
@@ -211,7 +225,8 @@ impl Daemon {
     }
 
     pub fn languages(&self) -> LanguageServiceClient<Channel> {
-        LanguageServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_FINDINGS)
+        LanguageServiceClient::new(self.channel.clone())
+            .max_decoding_message_size(MAX_FINDINGS_BYTES)
     }
 
     pub fn archives(&self) -> ArchiveServiceClient<Channel> {
@@ -219,45 +234,44 @@ impl Daemon {
     }
 
     pub fn repos(&self) -> RepoServiceClient<Channel> {
-        RepoServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REFS)
+        RepoServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REFS_BYTES)
     }
 
-    pub(super) fn tunnels(&self) -> TunnelServiceClient<Channel> {
-        TunnelServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_PIECE)
+    pub(crate) fn tunnels(&self) -> TunnelServiceClient<Channel> {
+        TunnelServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_CHUNK_BYTES)
     }
 
-    /// A connection on the sandbox's loopback. It holds `place` for as long as it holds any memory.
-    pub async fn carry(&self, target: Step, place: Option<OwnedSemaphorePermit>) -> Result<Pipe> {
-        /// Keeps `place` for as long as the stream lives.
-        fn holding<S: Stream, T>(stream: S, place: T) -> impl Stream<Item = S::Item> {
+    /// Opens a connection on the sandbox's loopback. The connection holds `permit` for as long as it holds any memory.
+    pub async fn carry(&self, target: Step, permit: Option<OwnedSemaphorePermit>) -> Result<Pipe> {
+        /// Keeps `permit` for as long as the stream lives.
+        fn holding<S: Stream, T>(stream: S, permit: T) -> impl Stream<Item = S::Item> {
             stream.inspect(move |_| {
-                let _held = &place;
+                let _held = &permit;
             })
         }
-        let ((sender, outgoing), place) = (pipe::outgoing(), Arc::new(place));
+        let (sender, outgoing) = pipe::outgoing();
+        let permit = Arc::new(permit);
         let steps = futures_util::stream::iter([target])
             .chain(outgoing.map(Step::Data))
             .map(|step| CarryRequest { step: Some(step) });
         let replies = self
             .tunnels()
-            .carry(holding(steps, place.clone()))
+            .carry(holding(steps, permit.clone()))
             .await?
             .into_inner();
         Ok(Pipe::of_client(
             sender,
-            holding(replies, place).map(|reply| Some(reply.ok()?.data)),
+            holding(replies, permit).map(|reply| Some(reply.ok()?.data)),
         ))
     }
 
     pub fn search(&self) -> SearchServiceClient<Channel> {
-        SearchServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_PIECE)
+        SearchServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_CHUNK_BYTES)
     }
 }
 
-async fn promptly<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
-    let silent = |_| Reason::TimedOut.because("the sandbox's daemon does not answer");
-    Ok(tokio::time::timeout(GREETING, call)
-        .await
-        .map_err(silent)??
-        .into_inner())
+/// Makes a call that a healthy daemon answers at once.
+async fn control_call<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
+    let response = with_daemon_timeout(CONTROL_TIMEOUT, call).await??;
+    Ok(response.into_inner())
 }

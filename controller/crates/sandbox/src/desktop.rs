@@ -5,10 +5,11 @@ use std::time::Duration;
 use sandboxd_proto::{Reason, Result};
 use serde_json::{Value, json};
 
-use super::{Daemon, Ran, own_program};
+use crate::{Daemon, Ran, own_program, with_timeout};
 
-/// Where the profile names no other.
-pub(super) const DISPLAY: &str = ":99";
+const START_TIMEOUT: Duration = Duration::from_secs(50);
+/// The X display, unless the profile names another.
+pub(crate) const DISPLAY: &str = ":99";
 const MAX_SCREENSHOT: usize = 5 << 20;
 
 impl Daemon {
@@ -38,18 +39,19 @@ impl Daemon {
             .hint(hint))
     }
 
-    pub(super) async fn start_desktop(&self) -> Result<()> {
-        let silent = |_| {
+    /// Starts the desktop, unless it already runs.
+    pub async fn start_desktop(&self) -> Result<()> {
+        let timed_out = || {
             Reason::TimedOut
                 .because("the desktop did not start in time")
                 .hint("try again")
         };
-        tokio::time::timeout(
-            Duration::from_secs(50),
+        with_timeout(
+            START_TIMEOUT,
             self.desktop(&json!({"action": "start"})),
+            timed_out,
         )
-        .await
-        .map_err(silent)?
-        .map(drop)
+        .await??;
+        Ok(())
     }
 }

@@ -2,18 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sandboxctl_config::{KubernetesSettings, SandboxSettings, Span};
+use sandboxctl_config::{BackendName, KubernetesSettings, SandboxSettings, Span};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Backend, Spec, local, wanted::SandboxRequest};
+use crate::{
+    Sandbox,
+    backend::StopMode,
+    host_paths::{expand_home, toolchain_program},
+    request::SandboxRequest,
+    reuse::has_read_only_root,
+};
 
 /// Values by their key in the profile, with the creation options laid over them. A setting that is not set has no entry.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-pub(super) struct FixedSettings(BTreeMap<String, Value>);
+pub(crate) struct FixedSettings(BTreeMap<String, Value>);
 
 impl FixedSettings {
-    pub(super) fn requested(wanted: &SandboxRequest) -> Self {
+    pub(crate) fn requested(request: &SandboxRequest) -> Self {
         // No `..`, so that a new setting must be given its place here.
         let SandboxSettings {
             backend: _,
@@ -35,16 +41,11 @@ impl FixedSettings {
             host_paths,
             toolchains,
             kubernetes,
-        } = &wanted.settings;
+        } = &request.machine.settings;
         let mut fixed = Self::default();
-        fixed.set(
-            "sandbox.backend",
-            wanted
-                .backend
-                .map(|backend| format!("{backend:?}").to_lowercase()),
-        );
-        fixed.set("sandbox.ttl", wanted.lifetimes.ttl_ms);
-        fixed.set("sandbox.idle", wanted.lifetimes.idle_ms);
+        fixed.set("sandbox.backend", request.backend.map(BackendName::as_str));
+        fixed.set("sandbox.ttl", request.machine.lifetimes.ttl_ms);
+        fixed.set("sandbox.idle", request.machine.lifetimes.idle_ms);
         fixed.set("sandbox.image", image);
         fixed.set("sandbox.runtime", runtime);
         fixed.set("sandbox.read_only_root", read_only_root);
@@ -57,13 +58,13 @@ impl FixedSettings {
         fixed.set("sandbox.pids", pids);
         fixed.set(
             "sandbox.host_paths",
-            BTreeSet::from_iter(host_paths.iter().map(|path| local::expand_home(path))),
+            BTreeSet::from_iter(host_paths.iter().map(|path| expand_home(path))),
         );
         fixed.set(
             "sandbox.toolchains",
-            BTreeSet::from_iter(toolchains.iter().copied().map(local::toolchain_program)),
+            BTreeSet::from_iter(toolchains.iter().copied().map(toolchain_program)),
         );
-        fixed.set("network.cluster", wanted.spec.network.cluster);
+        fixed.set("network.cluster", request.spec.network.cluster);
         fixed.set_env(env);
         if let Some(kubernetes) = kubernetes {
             fixed.set_kubernetes(kubernetes);
@@ -72,14 +73,15 @@ impl FixedSettings {
     }
 
     /// For a sandbox that recorded no settings. Whatever its spec does not contradict is taken to be as `requested`.
-    pub(super) fn inferred(spec: &Spec, requested: &Self) -> Self {
+    pub(crate) fn inferred(sandbox: &Sandbox, requested: &Self) -> Self {
+        let spec = &sandbox.spec;
         let mut actual = Self::default();
-        actual.set("sandbox.image", spec.image());
-        actual.set("sandbox.user", &spec.user);
-        actual.set("sandbox.memory", spec.memory);
-        actual.set("sandbox.cpus", spec.cpus);
-        actual.set("sandbox.pids", spec.pids);
-        actual.set_env(&spec.env);
+        actual.set("sandbox.image", sandbox.image());
+        actual.set("sandbox.user", &spec.machine.user);
+        actual.set("sandbox.memory", spec.machine.memory);
+        actual.set("sandbox.cpus", spec.machine.cpus);
+        actual.set("sandbox.pids", spec.machine.pids);
+        actual.set_env(&spec.machine.env);
 
         // An option, an image or a default may have set these, so they count only where the profile sets them.
         let mut inferred = requested.clone();
@@ -99,36 +101,30 @@ impl FixedSettings {
             .0
             .get("sandbox.working_directory")
             .and_then(Value::as_str);
-        if directory.is_some_and(|directory| !spec.working_directory.ends_with(directory)) {
-            inferred.set("sandbox.working_directory", &spec.working_directory);
+        if directory.is_some_and(|directory| !spec.machine.working_directory.ends_with(directory)) {
+            inferred.set("sandbox.working_directory", &spec.machine.working_directory);
         }
 
-        inferred.set("sandbox.shell", &spec.shell);
-        inferred.set("sandbox.init", &spec.init);
+        inferred.set("sandbox.shell", &spec.machine.shell);
+        inferred.set("sandbox.init", &spec.machine.init);
         inferred.set("network.cluster", spec.network.cluster);
-        let (runtime, read_only_root) = match &spec.backend {
-            Backend::None | Backend::Attached { .. } => return inferred,
-            Backend::Docker(container) => (container.runtime.as_ref(), container.read_only_root),
-            Backend::Kubernetes(pod) => (pod.runtime.as_ref(), pod.read_only_root),
-            Backend::Local(settings) => {
-                let has_toolchains = requested.0.contains_key("sandbox.toolchains");
-                let paths = settings.shares.iter().map(|share| &share.path);
-                let host_paths =
-                    paths.filter(|path| !(has_toolchains && local::is_toolchain_part(path)));
-                inferred.set("sandbox.host_paths", BTreeSet::from_iter(host_paths));
-                (None, true)
-            }
-        };
-        inferred.set("sandbox.backend", spec.backend.name());
-        inferred.set("sandbox.runtime", runtime);
-        if !read_only_root {
+        if sandbox.capabilities().stop_mode == StopMode::Unmanaged {
+            return inferred;
+        }
+        let has_toolchains = requested.0.contains_key("sandbox.toolchains");
+        if let Some(host_paths) = sandbox.backend.host_paths(has_toolchains) {
+            inferred.set("sandbox.host_paths", BTreeSet::from_iter(host_paths));
+        }
+        inferred.set("sandbox.backend", spec.machine.backend.name());
+        inferred.set("sandbox.runtime", sandbox.backend.stored_settings().runtime);
+        if !has_read_only_root(sandbox) {
             inferred.set("sandbox.read_only_root", false);
         }
         inferred
     }
 
     /// The keys whose values differ, in order.
-    pub(super) fn differences(&self, other: &Self) -> Vec<String> {
+    pub(crate) fn differences(&self, other: &Self) -> Vec<String> {
         let keys = BTreeSet::from_iter(self.0.keys().chain(other.0.keys()));
         keys.into_iter()
             .filter(|key| self.0.get(*key) != other.0.get(*key))

@@ -12,19 +12,19 @@ use sandboxd_proto::{
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Daemon;
+use crate::Daemon;
 
 /// How much of the end of standard error is kept.
-const MAX_COMPLAINT: usize = 4000;
+const MAX_STDERR_BYTES: usize = 4000;
 
-/// Dropping it kills the program.
+/// A running program, which is killed when this is dropped.
 pub struct Running {
     exit: AbortOnDropHandle<Result<Exit>>,
     complaint: Arc<Mutex<Vec<u8>>>,
 }
 
 impl Running {
-    /// The last of its standard error.
+    /// The end of the program's standard error.
     pub fn complaint(&self) -> String {
         String::from_utf8_lossy(&lock(&self.complaint))
             .trim()
@@ -39,7 +39,7 @@ pub struct Ran {
 }
 
 impl Daemon {
-    /// The stream is its standard input and output.
+    /// Starts a program. The returned stream is its standard input and output.
     pub async fn start(&self, request: StartRequest) -> Result<(DuplexStream, Running)> {
         let mut processes = self.processes();
         let mut events = processes
@@ -49,17 +49,18 @@ impl Daemon {
             })
             .await?
             .into_inner();
-        let silent =
+        let no_status =
             || Reason::Unavailable.because("the sandbox did not say what became of the program");
         let Some(Event::Started(process_id)) =
             events.message().await?.and_then(|message| message.event)
         else {
-            return Err(silent());
+            return Err(no_status());
         };
-        let ((ours, theirs), complaint) =
-            (tokio::io::duplex(CHUNK), Arc::new(Mutex::new(Vec::new())));
-        let ((mut input, mut output), said) = (tokio::io::split(ours), complaint.clone());
-        let feed = async move {
+        let (ours, theirs) = tokio::io::duplex(CHUNK);
+        let (mut input, mut output) = tokio::io::split(ours);
+        let complaint = Arc::new(Mutex::new(Vec::new()));
+        let stderr = complaint.clone();
+        let forward_input = async move {
             loop {
                 let mut data = BytesMut::with_capacity(CHUNK);
                 let close = !input
@@ -77,21 +78,24 @@ impl Daemon {
                 }
             }
         };
-        let drain = async move {
+        let forward_output = async move {
             loop {
                 tokio::task::coop::consume_budget().await;
                 match events
                     .message()
                     .await?
                     .and_then(|message| message.event)
-                    .ok_or_else(silent)?
+                    .ok_or_else(no_status)?
                 {
-                    Event::Stdout(data) => drop(output.write_all(&data).await),
+                    Event::Stdout(data) => {
+                        // The caller may have stopped reading, and still want the exit status.
+                        let _ = output.write_all(&data).await;
+                    }
                     Event::Stderr(data) => {
-                        let mut said = lock(&said);
-                        said.extend_from_slice(&data);
-                        let excess = said.len().saturating_sub(MAX_COMPLAINT);
-                        said.drain(..excess);
+                        let mut stderr = lock(&stderr);
+                        stderr.extend_from_slice(&data);
+                        let excess = stderr.len().saturating_sub(MAX_STDERR_BYTES);
+                        stderr.drain(..excess);
                     }
                     Event::Exit(exit) => return Ok(exit),
                     Event::Started(_) => {}
@@ -99,7 +103,7 @@ impl Daemon {
             }
         };
         let exit = tokio::spawn(async {
-            tokio::select! { exit = drain => exit, never = feed => never }
+            tokio::select! { exit = forward_output => exit, never = forward_input => never }
         });
         Ok((
             theirs,
@@ -110,16 +114,18 @@ impl Daemon {
         ))
     }
 
-    /// Runs a program to its end. It fails if that prints more than `limit` bytes.
+    /// Runs a program to its end. Fails if the program prints more than `limit` bytes.
     pub async fn run(&self, request: StartRequest, input: &[u8], limit: usize) -> Result<Ran> {
         let (stream, mut running) = self.start(request).await?;
-        let ((output, mut stdin), mut stdout) = (tokio::io::split(stream), Vec::new());
-        let feed = async {
-            let _ = stdin.write_all(input).await.and(stdin.shutdown().await);
+        let (output, mut stdin) = tokio::io::split(stream);
+        let mut stdout = Vec::new();
+        let forward_input = async {
+            let _ = stdin.write_all(input).await;
+            let _ = stdin.shutdown().await;
             std::future::pending::<()>().await
         };
         let mut output = output.take(limit as u64 + 1);
-        tokio::select! { _ = output.read_to_end(&mut stdout) => {}, () = feed => {} }
+        tokio::select! { _ = output.read_to_end(&mut stdout) => {}, () = forward_input => {} }
         if stdout.len() > limit {
             return Err(Reason::LimitExceeded
                 .because(format!("the program printed more than {} MiB", limit >> 20))

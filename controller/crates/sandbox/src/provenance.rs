@@ -6,15 +6,15 @@ use sandboxctl_config::{HostPattern, Mode};
 use sandboxd_proto::controller::{CreateRequest, Lifetimes};
 use serde::{Deserialize, Serialize};
 
-use super::{Spec, fixed_settings::FixedSettings};
+use crate::{Spec, fixed_settings::FixedSettings};
 
 /// Part of the stored [`Spec`].
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Provenance {
-    pub(super) overrides: Overrides,
+    pub(crate) overrides: Overrides,
     /// Absent for a sandbox from an earlier release, which recorded neither these settings nor its creation options.
-    pub(super) fixed: Option<FixedSettings>,
+    pub(crate) fixed: Option<FixedSettings>,
     /// Rises each time a reload changes the tools. A catalog built at another revision is out of date.
     pub tools_revision: u32,
 }
@@ -22,7 +22,7 @@ pub struct Provenance {
 /// The options of `create`, with what `update` and `approve --always` have added since.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
-pub(super) struct Overrides {
+pub(crate) struct Overrides {
     pub mode: Option<String>,
     pub allow_hosts: Vec<String>,
     pub allow_rules: Vec<String>,
@@ -41,29 +41,63 @@ pub(super) struct Overrides {
 }
 
 impl Overrides {
-    pub(super) fn from_request(request: &CreateRequest) -> Self {
-        let lifetimes = request.lifetimes.unwrap_or_default();
+    pub(crate) fn from_request(request: &CreateRequest) -> Self {
+        // No `..`, so that a reload cannot lose a new option silently.
+        let CreateRequest {
+            mode,
+            allow_hosts,
+            image,
+            languages,
+            backend,
+            read_only_root,
+            working_directory,
+            user,
+            env,
+            memory,
+            cpus,
+            pids,
+            lifetimes,
+            // These override no key of the profile, or the spec itself keeps them.
+            profile: _,
+            name: _,
+            labels: _,
+            memory_scope: _,
+            if_absent: _,
+            reload: _,
+            idempotency_key: _,
+            snapshot: _,
+            ephemeral: _,
+            provisional: _,
+            host_env: _,
+            pull: _,
+            mount: _,
+            share: _,
+            repo: _,
+            attach: _,
+            trial: _,
+        } = request.clone();
+        let lifetimes = lifetimes.unwrap_or_default();
         Self {
-            mode: request.mode.clone(),
-            allow_hosts: request.allow_hosts.clone(),
+            mode,
+            allow_hosts,
             allow_rules: Vec::new(),
-            image: request.image.clone(),
-            languages: request.languages.clone(),
-            backend: request.backend.clone(),
-            read_only_root: request.read_only_root,
-            working_directory: request.working_directory.clone(),
-            user: request.user.clone(),
-            env: request.env.clone(),
-            memory: request.memory,
-            cpus: request.cpus,
-            pids: request.pids,
+            image,
+            languages,
+            backend,
+            read_only_root,
+            working_directory,
+            user,
+            env,
+            memory,
+            cpus,
+            pids,
             ttl_ms: lifetimes.ttl_ms,
             idle_ms: lifetimes.idle_ms,
         }
     }
 
     /// The request that lays these options over `profile`. No request can carry `allow_rules`.
-    pub(super) fn to_request(&self, profile: &str) -> CreateRequest {
+    pub(crate) fn to_request(&self, profile: &str) -> CreateRequest {
         let Self {
             mode,
             allow_hosts,
@@ -112,7 +146,7 @@ impl Spec {
         self.provenance.overrides.mode = Some(mode.to_string());
     }
 
-    pub(super) fn add_allowed_hosts(&mut self, hosts: &[HostPattern]) {
+    pub(crate) fn add_allowed_hosts(&mut self, hosts: &[HostPattern]) {
         for host in hosts {
             push_if_absent(&mut self.network.allow, host.clone());
             push_if_absent(&mut self.provenance.overrides.allow_hosts, host.to_string());

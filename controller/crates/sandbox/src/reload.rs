@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use sandboxctl_config as config;
-use sandboxctl_config::{NetworkSettings, Options, Origins, Profile};
+use sandboxctl_config::{Options, Origins, Profile};
 use sandboxctl_host::{lock, principal::Principal};
 use sandboxd_proto::{
     Reason, Result,
@@ -11,12 +11,12 @@ use sandboxd_proto::{
 };
 use serde_json::{Value, json};
 
-use super::{
-    Sandbox, Sandboxes, Spec,
+use crate::{
+    Sandbox, Sandboxes, SetupError, Spec,
     fixed_settings::FixedSettings,
     provenance::{Overrides, Provenance},
+    request::SandboxRequest,
     rights, spec,
-    wanted::SandboxRequest,
 };
 
 /// Refuses a spec whose tools cannot work.
@@ -33,7 +33,7 @@ impl Sandboxes {
         created_with: Option<&CreateRequest>,
         validate_tools: ValidateTools<'_>,
     ) -> Result<Reloaded> {
-        let _updating = lock(&sandbox.updating);
+        let _updating = lock(&sandbox.locks.update);
         let old = sandbox.current_spec();
         let profile = config::load(&self.host.home.config, &old.profile)?;
         let request = CreateRequest {
@@ -42,23 +42,28 @@ impl Sandboxes {
         };
         rights::check(principal, &request, &profile)?;
 
-        let overrides = overrides_of(&old, created_with, &profile);
+        let overrides = overrides_of(sandbox, &old, created_with, &profile);
         // Each override was authorized just above, or when it was recorded.
         let owner = Principal {
             team: Some(sandbox.team().into()),
             ..Principal::controller()
         };
-        let wanted = SandboxRequest::of(&owner, overrides.to_request(&old.profile), profile)?;
-        check_same_kind(sandbox, &old, &wanted)?;
+        let merged = SandboxRequest::new(
+            &owner,
+            overrides.to_request(&old.profile),
+            profile,
+            &*self.host.tool_validator,
+        )?;
+        check_same_kind(sandbox, &old, &merged)?;
 
-        let requested = FixedSettings::requested(&wanted);
+        let requested = FixedSettings::requested(&merged);
         let fixed = old
             .provenance
             .fixed
             .clone()
-            .unwrap_or_else(|| FixedSettings::inferred(&old, &requested));
+            .unwrap_or_else(|| FixedSettings::inferred(sandbox, &requested));
         let mut needs_new_sandbox = fixed.differences(&requested);
-        let mut new = with_rights_of(&old, wanted.spec.clone());
+        let mut new = with_rights_of(&old, merged.spec.clone());
         new.add_allow_rules(&overrides.allow_rules);
         new.provenance = Provenance {
             overrides,
@@ -66,24 +71,29 @@ impl Sandboxes {
             ..old.provenance
         };
         // The desktop's DISPLAY is among the variables that the daemon starts with.
-        if new.options.computer && !new.env.contains_key("DISPLAY") {
-            new.options.computer = false;
+        if new.tools.options.computer && !new.machine.env.contains_key("DISPLAY") {
+            new.tools.options.computer = false;
             needs_new_sandbox.push("computer".into());
         }
-        validate_tools(new.clone(), &wanted.origins)?;
-        wanted.check_secrets(&new, &self.host)?;
+        validate_tools(new.clone(), &merged.machine.origins)?;
+        merged.check_secrets(&new, &self.host)?;
 
         let changed = changed_settings(&old, &new);
         if changed.iter().any(|setting| shapes_tools(setting)) {
             new.provenance.tools_revision += 1;
         }
-        let mut notes = Vec::from_iter(describe_overrides(&new, &wanted.spec.options));
-        if old.provenance.fixed.is_none() {
-            notes.extend(describe_dropped_grants(&old, &new));
+        let mut notes = Vec::new();
+        if let Some(note) = describe_overrides(&new, &merged.spec.tools.options) {
+            notes.push(note);
+        }
+        if old.provenance.fixed.is_none()
+            && let Some(note) = describe_dropped_grants(&old, &new)
+        {
+            notes.push(note);
         }
         if changed.is_empty() {
             self.store.set_spec(&sandbox.id, &spec::encode(&new)?)?;
-            *lock(&sandbox.updated_spec) = new;
+            lock(&sandbox.settings).spec = new;
         } else {
             self.apply_spec(
                 principal,
@@ -120,7 +130,8 @@ impl Sandbox {
         let takes_calls = self.refuse_if_paused().is_ok() && !self.lease_has_ended();
         if needs_programs
             && takes_calls
-            && let Err(failure) = self.check_requirements().await
+            && let Err(SetupError { failure, .. }) =
+                self.host.tool_validator.check_requirements(self).await
         {
             let hint = failure
                 .hint
@@ -141,7 +152,13 @@ impl Sandbox {
     }
 }
 
-fn overrides_of(spec: &Spec, created_with: Option<&CreateRequest>, profile: &Profile) -> Overrides {
+/// The recorded overrides, or for a sandbox that recorded none, those that its spec implies.
+fn overrides_of(
+    sandbox: &Sandbox,
+    spec: &Spec,
+    created_with: Option<&CreateRequest>,
+    profile: &Profile,
+) -> Overrides {
     let recorded = spec.provenance.overrides.clone();
     if spec.provenance.fixed.is_some() {
         return recorded;
@@ -152,7 +169,7 @@ fn overrides_of(spec: &Spec, created_with: Option<&CreateRequest>, profile: &Pro
     overrides.allow_hosts.extend(recorded.allow_hosts);
     overrides.allow_rules = recorded.allow_rules;
     // `options.mode` is the mode that the profile had, so any other came from an operator.
-    if recorded.mode.is_some() || spec.permissions.mode != spec.options.mode {
+    if recorded.mode.is_some() || spec.permissions.mode != spec.tools.options.mode {
         overrides.mode = Some(spec.permissions.mode.to_string());
     }
     if profile
@@ -160,18 +177,18 @@ fn overrides_of(spec: &Spec, created_with: Option<&CreateRequest>, profile: &Pro
         .as_ref()
         .is_some_and(|settings| settings.image.is_none())
     {
-        overrides.image = spec.image().map(str::to_owned);
+        overrides.image = sandbox.image().map(str::to_owned);
     }
     overrides
 }
 
 /// A profile that has gained or lost its sandbox has other tools altogether, so none of it can be applied.
-fn check_same_kind(sandbox: &Sandbox, old: &Spec, wanted: &SandboxRequest) -> Result<()> {
-    let has_workspace = old.has_files() && !old.options.no_workspace;
-    let wants_workspace = !wanted.spec.options.no_workspace;
+fn check_same_kind(sandbox: &Sandbox, old: &Spec, merged: &SandboxRequest) -> Result<()> {
+    let has_workspace = old.has_files() && !old.tools.options.no_workspace;
+    let wants_workspace = !merged.spec.tools.options.no_workspace;
     let setting = if has_workspace != wants_workspace {
         "sandbox"
-    } else if wanted.backend.is_some() && !old.has_files() {
+    } else if merged.backend.is_some() && !old.has_files() {
         "code_mode"
     } else {
         return Ok(());
@@ -185,31 +202,24 @@ fn check_same_kind(sandbox: &Sandbox, old: &Spec, wanted: &SandboxRequest) -> Re
             "change it back, or copy out what you need and run `sandboxctl rm {}`",
             sandbox.name
         ));
-    Err(wanted.blame(setting, failure))
+    Err(merged.machine.blame(setting, failure))
 }
 
 /// The machine of `old`, with the rules, the network and the tools of `profile`.
 fn with_rights_of(old: &Spec, profile: Spec) -> Spec {
-    Spec {
-        permissions: profile.permissions,
-        git: profile.git,
-        web: profile.web,
-        lsp: profile.lsp,
-        network: NetworkSettings {
-            cluster: old.network.cluster,
-            ..profile.network
-        },
-        options: Options {
-            memory_scope: old.options.memory_scope.clone(),
-            ..profile.options
-        },
-        ..old.clone()
-    }
+    let mut spec = old.clone();
+    spec.permissions = profile.permissions;
+    spec.network = profile.network;
+    spec.network.cluster = old.network.cluster;
+    spec.tools = profile.tools;
+    spec.tools.options.memory_scope = old.tools.options.memory_scope.clone();
+    spec
 }
 
 /// The keys of the profile whose values differ, in order.
 fn changed_settings(old: &Spec, new: &Spec) -> Vec<String> {
-    let tools = |spec: &Spec| json!({"git": spec.git, "web": spec.web, "lsp": spec.lsp});
+    let tools =
+        |spec: &Spec| json!({"git": spec.tools.git, "web": spec.tools.web, "lsp": spec.tools.lsp});
     let mut changed = changed_keys(
         "permissions.",
         &json!(old.permissions),
@@ -221,12 +231,16 @@ fn changed_settings(old: &Spec, new: &Spec) -> Vec<String> {
         &json!(new.network),
     ));
     changed.extend(changed_keys("", &tools(old), &tools(new)));
-    for option in changed_keys("", &json!(old.options), &json!(new.options)) {
+    for option in changed_keys("", &json!(old.tools.options), &json!(new.tools.options)) {
         // These three options are derived, and are no keys of a profile.
         match option.as_str() {
             "mode" | "team" => {}
-            "browser" => drop(changed.insert("tools".into())),
-            _ => drop(changed.insert(option)),
+            "browser" => {
+                changed.insert("tools".into());
+            }
+            _ => {
+                changed.insert(option);
+            }
         }
     }
     changed.into_iter().collect()
@@ -253,47 +267,45 @@ fn describe_overrides(spec: &Spec, profile: &Options) -> Option<String> {
     if spec.permissions.mode != profile.mode {
         kept.push(format!("mode {}", spec.permissions.mode));
     }
-    kept.extend(
-        overrides
-            .allow_hosts
-            .iter()
-            .map(|host| format!("host {host}")),
-    );
-    kept.extend(
-        overrides
-            .allow_rules
-            .iter()
-            .map(|rule| format!("allow rule {rule}")),
-    );
-    (!kept.is_empty()).then(|| {
-        format!(
-            "Options and approvals still override the profile: {}.",
-            kept.join(", ")
-        )
-    })
+    for host in &overrides.allow_hosts {
+        kept.push(format!("host {host}"));
+    }
+    for rule in &overrides.allow_rules {
+        kept.push(format!("allow rule {rule}"));
+    }
+    if kept.is_empty() {
+        return None;
+    }
+    Some(format!(
+        "Options and approvals still override the profile: {}.",
+        kept.join(", ")
+    ))
 }
 
 /// Where options were not recorded, what they granted looks like something that the profile has since lost.
 fn describe_dropped_grants(old: &Spec, new: &Spec) -> Option<String> {
-    let grants = |spec: &Spec| {
-        let hosts = spec.network.allow.iter().map(|host| format!("host {host}"));
-        let rules = spec
-            .permissions
-            .allow
-            .iter()
-            .map(|rule| format!("allow rule {rule}"));
-        let languages = spec
-            .lsp
-            .iter()
-            .flat_map(|lsp| &lsp.languages)
-            .map(|name| format!("language {name}"));
-        BTreeSet::from_iter(hosts.chain(rules).chain(languages))
-    };
-    let dropped = Vec::from_iter(grants(old).difference(&grants(new)).cloned());
-    (!dropped.is_empty()).then(|| {
-        format!(
-            "An earlier release made this sandbox and did not record its options. Dropped, as the profile lacks them: {}.",
-            dropped.join(", ")
-        )
-    })
+    let dropped: Vec<_> = grants(old).difference(&grants(new)).cloned().collect();
+    if dropped.is_empty() {
+        return None;
+    }
+    Some(format!(
+        "An earlier release made this sandbox and did not record its options. Dropped, as the profile lacks them: {}.",
+        dropped.join(", ")
+    ))
+}
+
+fn grants(spec: &Spec) -> BTreeSet<String> {
+    let mut grants = BTreeSet::new();
+    for host in &spec.network.allow {
+        grants.insert(format!("host {host}"));
+    }
+    for rule in &spec.permissions.allow {
+        grants.insert(format!("allow rule {rule}"));
+    }
+    if let Some(lsp) = &spec.tools.lsp {
+        for language in &lsp.languages {
+            grants.insert(format!("language {language}"));
+        }
+    }
+    grants
 }

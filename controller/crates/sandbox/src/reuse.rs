@@ -1,118 +1,245 @@
-//! Whether the sandbox that `create --if-absent` finds by its name has what the request asks for.
+//! Finds the sandbox that a repeated create refers to: by its idempotency key, or with `--if-absent` by its name.
 
-use std::{collections::BTreeSet, fs, path::Path};
+use std::{collections::BTreeSet, fs, path::Path, sync::Arc};
 
-use sandboxctl_host::folder::relative_to;
-use sandboxd_proto::{Reason, Result, controller::CreateRequest};
+use sandboxctl_host::{folder::relative_to, lock, principal::Principal};
+use sandboxd_proto::{Failure, Reason, Result, controller::CreateRequest};
 
-use super::{Backend, Sandbox, Spec, parse_hosts};
+use crate::{MachineSpec, Sandbox, Sandboxes, Spec, lifecycle::Identity, parse_hosts};
 
-/// An option that the request leaves out matches any value.
-pub(super) fn check_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<()> {
+impl Sandboxes {
+    /// Returns the sandbox of an earlier request, and renews its lease. If that request is still under way, this waits for it.
+    pub(crate) async fn find_existing(
+        &self,
+        principal: &Principal,
+        identity: &Identity,
+        request: &CreateRequest,
+    ) -> Result<Option<Arc<Sandbox>>> {
+        loop {
+            let Some(existing) = self.find_by_identity(identity, request.if_absent) else {
+                if self.has_key_appeared(identity)? {
+                    continue;
+                }
+                return Ok(None);
+            };
+            tokio::select! {
+                () = existing.kept.cancelled() => {}
+                () = existing.removed.cancelled() => {}
+            }
+            if existing.is_being_removed() {
+                self.remove(&Principal::controller(), &existing).await?;
+                continue;
+            }
+            match (&identity.idempotency_key, &existing.idempotency_key) {
+                (Some(key), Some(recorded)) if identity.has_key_of(&existing) => {
+                    key.check(&recorded.digest)?
+                }
+                _ => check_reusable(principal, &existing, request).await?,
+            }
+            self.renew(&existing)?;
+            return Ok(Some(existing));
+        }
+    }
+
+    fn find_by_identity(&self, identity: &Identity, match_name: bool) -> Option<Arc<Sandbox>> {
+        let all = lock(&self.all);
+        let found = all.values().find(|other| {
+            identity.has_key_of(other) || (match_name && identity.has_name_of(other))
+        });
+        found.cloned()
+    }
+
+    /// Whether a sandbox with this key has been created since the last lookup. Fails if the key's sandbox was removed.
+    fn has_key_appeared(&self, identity: &Identity) -> Result<bool> {
+        let Some(key) = &identity.idempotency_key else {
+            return Ok(false);
+        };
+        let Some(id) = self.store.made_by(&identity.team, key)? else {
+            return Ok(false);
+        };
+        if lock(&self.all).contains_key(&id) {
+            return Ok(true);
+        }
+        Err(Reason::NotFound
+            .because(format!(
+                "this idempotency key made the sandbox {id}, which has since been removed"
+            ))
+            .hint("use a new key"))
+    }
+}
+
+/// Refuses a sandbox that has the requested name, but not what the request asks for.
+async fn check_reusable(
+    principal: &Principal,
+    sandbox: &Sandbox,
+    request: &CreateRequest,
+) -> Result<()> {
+    let name = &sandbox.name;
+    if !sandbox.is_visible_to(principal) || !has_same_source(sandbox, request) {
+        return Err(conflict(
+            name,
+            format!("the sandbox {name} is there, but of another profile, image or memory scope"),
+        ));
+    }
+    if sandbox.observe().await.lost {
+        return Err(Reason::AlreadyExists
+            .because(format!(
+                "the sandbox {name} is there, but it has lost its files"
+            ))
+            .hint(format!("run `sandboxctl rm {name}`")));
+    }
+    let differing = differing_options(sandbox, request)?;
+    if !differing.is_empty() {
+        return Err(conflict(
+            name,
+            format!(
+                "the sandbox {name} exists, but differs in {}",
+                differing.join(", ")
+            ),
+        ));
+    }
+    Ok(())
+}
+
+fn conflict(name: &str, problem: String) -> Failure {
+    Reason::AlreadyExists.because(problem).hint(format!(
+        "choose another name, or run `sandboxctl rm {name}`"
+    ))
+}
+
+fn has_same_source(sandbox: &Sandbox, request: &CreateRequest) -> bool {
+    let memory_scope = &sandbox.spec.tools.options.memory_scope;
+    // A request for a snapshot may leave the scope to the snapshot.
+    let inherits_scope = request.snapshot.is_some() && request.memory_scope.is_none();
+    matches(request.profile.as_ref(), Some(&sandbox.spec.profile))
+        && matches(request.image.as_deref(), sandbox.image())
+        && (inherits_scope || request.memory_scope == *memory_scope)
+}
+
+/// The options whose values the sandbox does not have. An option that the request leaves out matches any value.
+fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&'static str>> {
+    // No `..`, so that a new option cannot be ignored silently.
+    let CreateRequest {
+        backend,
+        mode,
+        mount,
+        share,
+        user,
+        memory,
+        cpus,
+        pids,
+        read_only_root,
+        working_directory,
+        env,
+        allow_hosts,
+        languages,
+        reload,
+        // `has_same_source` compares these.
+        profile: _,
+        image: _,
+        memory_scope: _,
+        snapshot: _,
+        // These apply only when a sandbox is created.
+        name: _,
+        labels: _,
+        lifetimes: _,
+        if_absent: _,
+        idempotency_key: _,
+        ephemeral: _,
+        provisional: _,
+        host_env: _,
+        pull: _,
+        repo: _,
+        attach: _,
+        trial: _,
+    } = request;
     let spec = sandbox.current_spec();
-    let hosts = parse_hosts(&request.allow_hosts)?;
-    let languages = Vec::from_iter(
-        spec.lsp
-            .iter()
-            .flat_map(|lsp| &lsp.languages)
-            .map(ToString::to_string),
-    );
-    let mount = request
-        .mount
+    let machine = &spec.machine;
+    let mount = mount
         .as_ref()
         .map(|folder| fs::canonicalize(folder).unwrap_or_else(|_| folder.into()));
+    let actual_mount = machine.mount.as_ref().map(|mount| &mount.path);
+    // A request with `reload` takes the sandbox with whatever `update` has changed since.
+    let same_mode = *reload || matches(mode.as_ref(), Some(&spec.permissions.mode.to_string()));
+    let has_hosts = *reload || allows_hosts(&spec, allow_hosts)?;
+    let has_languages = *reload
+        || languages
+            .iter()
+            .all(|language| has_language(&spec, language));
     let options = [
         (
             "--backend",
-            matches(request.backend.as_deref(), Some(spec.backend.name())),
+            matches(backend.as_deref(), Some(machine.backend.name())),
         ),
-        (
-            "--mode",
-            matches(
-                request.mode.clone(),
-                Some(spec.permissions.mode.to_string()),
-            ),
-        ),
-        (
-            "--mount",
-            matches(mount.as_ref(), spec.mount.as_ref().map(|mount| &mount.path)),
-        ),
+        ("--mode", same_mode),
+        ("--mount", matches(mount.as_ref(), actual_mount)),
         (
             "--share",
-            request.mount.is_none() || shares_same_files(&spec, &request.share),
+            mount.is_none() || shares_same_files(machine, share),
         ),
-        ("--user", matches(request.user.as_ref(), spec.user.as_ref())),
-        ("--memory", matches(request.memory, spec.memory)),
-        ("--cpus", matches(request.cpus, spec.cpus)),
-        ("--pids", matches(request.pids, spec.pids)),
+        ("--user", matches(user.as_ref(), machine.user.as_ref())),
+        ("--memory", matches(*memory, machine.memory)),
+        ("--cpus", matches(*cpus, machine.cpus)),
+        ("--pids", matches(*pids, machine.pids)),
         (
             "--read-only-root",
-            !request.read_only_root || has_read_only_root(&spec),
+            !read_only_root || has_read_only_root(sandbox),
         ),
         (
             "--workdir",
-            request
-                .working_directory
-                .iter()
-                .all(|folder| is_working_directory(&spec, folder)),
+            working_directory
+                .as_ref()
+                .is_none_or(|folder| is_working_directory(machine, folder)),
         ),
         (
             "--env",
-            request
-                .env
-                .iter()
-                .all(|(name, value)| spec.env.get(name) == Some(value)),
+            env.iter()
+                .all(|(name, value)| machine.env.get(name) == Some(value)),
         ),
-        (
-            "--allow-host",
-            hosts.iter().all(|host| spec.network.allow.contains(host)),
-        ),
-        (
-            "--lsp",
-            request
-                .languages
-                .iter()
-                .all(|language| languages.contains(language)),
-        ),
+        ("--allow-host", has_hosts),
+        ("--lsp", has_languages),
     ];
-    let differing = Vec::from_iter(
-        options
-            .into_iter()
-            .filter(|(_, agrees)| !agrees)
-            .map(|(option, _)| option),
-    );
-    if differing.is_empty() {
-        return Ok(());
+    let mut differing = Vec::new();
+    for (option, agrees) in options {
+        if !agrees {
+            differing.push(option);
+        }
     }
-    Err(Reason::AlreadyExists
-        .because(format!(
-            "the sandbox {} exists, but differs in {}",
-            sandbox.name,
-            differing.join(", ")
-        ))
-        .hint(format!(
-            "choose another name, or run `sandboxctl rm {}`",
-            sandbox.name
-        )))
+    Ok(differing)
 }
 
 fn matches<T: PartialEq>(requested: Option<T>, actual: Option<T>) -> bool {
     requested.is_none() || requested == actual
 }
 
-fn is_working_directory(spec: &Spec, folder: &str) -> bool {
-    let through_alias = spec
-        .workspace_alias
-        .as_ref()
-        .and_then(|alias| Path::new(folder).strip_prefix(alias).ok());
-    spec.workspace
-        .join(through_alias.unwrap_or(folder.as_ref()))
-        == spec.working_directory
+fn allows_hosts(spec: &Spec, hosts: &[String]) -> Result<bool> {
+    Ok(parse_hosts(hosts)?
+        .iter()
+        .all(|host| spec.network.allow.contains(host)))
 }
 
-/// A sandbox that shares more than is asked for would hand out a credential.
-fn shares_same_files(spec: &Spec, requested: &[String]) -> bool {
-    let Some(mount) = &spec.mount else {
+fn has_language(spec: &Spec, name: &str) -> bool {
+    let Some(lsp) = &spec.tools.lsp else {
+        return false;
+    };
+    lsp.languages
+        .iter()
+        .any(|language| language.to_string() == name)
+}
+
+fn is_working_directory(machine: &MachineSpec, folder: &str) -> bool {
+    let mut folder = Path::new(folder);
+    if let Some(alias) = &machine.workspace_alias
+        && let Ok(inside) = folder.strip_prefix(alias)
+    {
+        folder = inside;
+    }
+    machine.workspace.join(folder) == machine.working_directory
+}
+
+/// The sets must be equal, because a sandbox that shares more than is asked for would hand out a credential.
+fn shares_same_files(machine: &MachineSpec, requested: &[String]) -> bool {
+    let Some(mount) = &machine.mount else {
         return false;
     };
     let requested: BTreeSet<_> = requested
@@ -122,11 +249,6 @@ fn shares_same_files(spec: &Spec, requested: &[String]) -> bool {
     requested == mount.shared.iter().cloned().collect()
 }
 
-fn has_read_only_root(spec: &Spec) -> bool {
-    match &spec.backend {
-        Backend::Docker(container) => container.read_only_root,
-        Backend::Kubernetes(pod) => pod.read_only_root,
-        Backend::Local(_) => true,
-        Backend::None | Backend::Attached { .. } => false,
-    }
+pub(crate) fn has_read_only_root(sandbox: &Sandbox) -> bool {
+    sandbox.capabilities().always_read_only_root || sandbox.backend.stored_settings().read_only_root
 }

@@ -1,13 +1,13 @@
-//! What each role may lay over a profile.
+//! Which options of a create each role may use to override a profile.
 
 use sandboxctl_config as config;
-use sandboxctl_config::{BackendName, Profile};
+use sandboxctl_config::Profile;
 use sandboxctl_host::principal::{Principal, Role};
 use sandboxd_proto::{Reason, Result, controller::CreateRequest};
 
-use super::wanted::DEFAULT_PIDS;
+use crate::{layout::DEFAULT_PIDS, request::DEFAULT_PROFILE};
 
-pub(super) fn check(
+pub(crate) fn check(
     principal: &Principal,
     request: &CreateRequest,
     profile: &Profile,
@@ -47,7 +47,7 @@ pub(super) fn check(
     } = request;
     let is_on_forge =
         |repo: &String| profile.git.is_some() && !repo.starts_with('/') && !repo.contains(':');
-    let of_host = [
+    let needs_host_owner = [
         ("mount a folder", mount.is_some() || !share.is_empty()),
         (
             "clone from anywhere but the profile's forge",
@@ -59,20 +59,19 @@ pub(super) fn check(
             name.as_deref() == Some(config::BUILT_IN),
         ),
     ];
-    of_host
-        .into_iter()
-        .filter(|(_, is_asked)| *is_asked)
-        .try_for_each(|(action, _)| principal.must_own_host(action))?;
+    for (action, is_requested) in needs_host_owner {
+        if is_requested {
+            principal.must_own_host(action)?;
+        }
+    }
     if !principal.owns_host
-        && profile
-            .teams
-            .as_ref()
-            .is_some_and(|teams| !teams.iter().any(|team| team == principal.own_team()))
+        && let Some(teams) = &profile.teams
+        && !teams.iter().any(|team| team == principal.own_team())
     {
         return Err(Reason::PermissionDenied
             .because(format!(
                 "the profile {} is not for the team {}",
-                name.as_deref().unwrap_or("default"),
+                name.as_deref().unwrap_or(DEFAULT_PROFILE),
                 principal.own_team()
             ))
             .hint(
@@ -80,23 +79,24 @@ pub(super) fn check(
             ));
     }
 
-    let own = profile.sandbox.clone().unwrap_or_default();
-    let is_local = own
-        .backend
-        .map_or(own.image.is_none(), |backend| backend == BackendName::Local);
-    let implied = if is_local && image.is_none() {
-        "local"
-    } else {
-        own.backend_for_images()
+    let settings = profile.sandbox.clone().unwrap_or_default();
+    let implied_backend = match image {
+        Some(_) => settings.backend_for_images(),
+        None => settings.effective_backend(),
     };
     let is_listed = |image: &String| {
-        own.image.as_ref() == Some(image)
-            || own.images.iter().any(|pattern| pattern.0.is_match(image))
+        settings.image.as_ref() == Some(image)
+            || settings
+                .images
+                .iter()
+                .any(|pattern| pattern.0.is_match(image))
     };
-    let of_operator = [
+    let needs_operator = [
         (
             "choose the backend",
-            backend.as_ref().is_some_and(|backend| backend != implied),
+            backend
+                .as_ref()
+                .is_some_and(|backend| backend != implied_backend.as_str()),
         ),
         (
             "pick an image that the profile's `images` does not list",
@@ -108,16 +108,17 @@ pub(super) fn check(
         (
             "raise the memory limit",
             memory
-                .zip(own.memory)
-                .is_some_and(|(asked, most)| asked > most.0),
+                .zip(settings.memory)
+                .is_some_and(|(requested, max)| requested > max.0),
         ),
         (
             "raise the CPU limit",
-            cpus.zip(own.cpus).is_some_and(|(asked, most)| asked > most),
+            cpus.zip(settings.cpus)
+                .is_some_and(|(requested, max)| requested > max),
         ),
         (
             "raise the process limit",
-            pids.is_some_and(|asked| asked > own.pids.unwrap_or(DEFAULT_PIDS)),
+            pids.is_some_and(|requested| requested > settings.pids.unwrap_or(DEFAULT_PIDS)),
         ),
         (
             "clone as it creates, but only with git_clone",
@@ -126,8 +127,10 @@ pub(super) fn check(
         ("allow hosts", !allow_hosts.is_empty()),
         ("add language servers", !languages.is_empty()),
     ];
-    of_operator
-        .into_iter()
-        .filter(|(_, is_asked)| *is_asked)
-        .try_for_each(|(action, _)| principal.must_be(Role::Operator, action))
+    for (action, is_requested) in needs_operator {
+        if is_requested {
+            principal.must_be(Role::Operator, action)?;
+        }
+    }
+    Ok(())
 }

@@ -1,8 +1,7 @@
-//! Copies of a sandbox's files, which outlast it. A snapshot holds no process, and no rights.
+//! Copies of a sandbox's files, which outlast the sandbox. A snapshot holds no process and no rights.
 
 use std::{
-    fs, io,
-    path::PathBuf,
+    fs,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
@@ -17,136 +16,157 @@ use sandboxd_proto::{
 use serde_json::json;
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
-use super::{Backend, Host, Sandbox, Spec, docker, leftovers, lifecycle::unwritable, local, spec};
+use crate::{
+    Sandbox, Spec,
+    backend::{Backend, SnapshotFolder},
+    host::{Host, blocking_io, state_write_error},
+    mounted,
+    spec::{self, Original},
+};
 
-/// What one may bring to the host's disk, besides an image.
-pub(super) const MAX_BYTES: u64 = 32 << 30;
+/// How much one snapshot may write to the host's disk, besides an image.
+pub const MAX_SNAPSHOT_BYTES: u64 = 32 << 30;
 
 pub struct Snapshots {
     host: Arc<Host>,
-    /// Oldest first.
-    kept: Mutex<Vec<Arc<Snapshot>>>,
+    /// Oldest first. The temporary snapshot of a fork is not here.
+    listed: Mutex<Vec<Arc<Snapshot>>>,
 }
 
 pub struct Snapshot {
     pub facts: controller::Snapshot,
-    /// That of a fork.
-    pub(super) spec: Spec,
-    pub(super) folder: PathBuf,
-    /// Held for reading while a sandbox is made from it.
-    readers: Arc<RwLock<()>>,
-    is_gone: AtomicBool,
-    /// Held to copy it by a user who must lend itself the right to read some of it.
-    pub(super) lending: tokio::sync::Mutex<()>,
+    /// The spec of a sandbox that is forked from the snapshot.
+    pub(crate) spec: Spec,
+    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) folder: SnapshotFolder,
+    /// Shared while a sandbox is created from the snapshot, and exclusive for its removal.
+    in_use: Arc<RwLock<()>>,
+    is_removed: AtomicBool,
+}
+
+/// A snapshot that cannot be removed until this is dropped.
+pub(crate) struct BorrowedSnapshot {
+    pub snapshot: Arc<Snapshot>,
+    _in_use: OwnedRwLockReadGuard<()>,
 }
 
 impl Snapshot {
-    fn new(host: &Host, row: &SnapshotRow) -> Result<Self> {
+    fn load(host: &Host, row: &SnapshotRow) -> Result<Self> {
         let spec: Spec = spec::decode(&row.spec)?;
-        let facts = controller::Snapshot {
-            id: row.id.clone(),
-            name: row.name.clone(),
-            team: row.team.clone(),
-            sandbox: row.sandbox.clone(),
-            profile: spec.profile.clone(),
-            backend: spec.backend.name().into(),
-            created_ms: row.created_ms,
-        };
-        let folder = host.home.state.join("snapshots").join(&row.id);
         Ok(Self {
-            facts,
+            facts: controller::Snapshot {
+                id: row.id.clone(),
+                name: row.name.clone(),
+                team: row.team.clone(),
+                sandbox: row.sandbox.clone(),
+                profile: spec.profile.clone(),
+                backend: spec.machine.backend.name().into(),
+                created_ms: row.created_ms,
+            },
+            backend: host.backends.load(&spec.machine.backend)?,
             spec,
-            folder,
-            readers: Arc::default(),
-            is_gone: AtomicBool::new(false),
-            lending: Default::default(),
+            folder: SnapshotFolder {
+                path: host.home.state.join("snapshots").join(&row.id),
+                copy_lock: Default::default(),
+            },
+            in_use: Arc::default(),
+            is_removed: AtomicBool::new(false),
         })
     }
 
+    /// A later controller deletes a snapshot whose row is not `kept`.
     fn row(&self, kept: bool) -> Result<SnapshotRow> {
-        let controller::Snapshot {
-            id,
-            name,
-            team,
-            sandbox,
-            created_ms,
-            ..
-        } = self.facts.clone();
         Ok(SnapshotRow {
-            id,
-            name,
-            team,
-            sandbox,
+            id: self.facts.id.clone(),
+            name: self.facts.name.clone(),
+            team: self.facts.team.clone(),
+            sandbox: self.facts.sandbox.clone(),
             spec: spec::encode(&self.spec)?,
             kept,
-            created_ms,
+            created_ms: self.facts.created_ms,
         })
+    }
+
+    /// Copies the files of a sandbox whose processes are frozen.
+    async fn save(&mut self, sandbox: &Arc<Sandbox>) -> Result<()> {
+        // Another sandbox may have put a link in the place of a mounted folder.
+        if let Some(mount) = &sandbox.spec.machine.mount {
+            mount.repository()?;
+        }
+        fs::create_dir_all(&self.folder.path).map_err(state_write_error)?;
+        let files = sandbox
+            .backend
+            .save_files(&sandbox.context, &self.folder.path)
+            .await?;
+        if let Some(copy) = &files.workspace {
+            mounted::remove_withheld_files(sandbox, copy).await?;
+        }
+        let settings = sandbox
+            .backend
+            .commit_snapshot(&sandbox.context, &self.facts.id, files)
+            .await?;
+        self.backend = sandbox.host.backends.load(&settings)?;
+        self.spec.machine.backend = settings;
+        Ok(())
     }
 
     async fn delete_folder(&self) -> Result<()> {
-        let folder = self.folder.clone();
-        let deleted = blocking(move || sandboxd_archive::remove_tree(&folder)).await;
-        deleted.map_err(|error| Failure::io("delete the snapshot", error))
+        let folder = self.folder.path.clone();
+        blocking_io(move || sandboxd_archive::remove_tree(&folder))
+            .await
+            .map_err(|error| Failure::io("delete the snapshot", error))
     }
 
-    /// Has a request ask for the backend and the image that this was taken on, so that it needs the right to those.
-    pub(super) fn shape(&self, request: &mut CreateRequest) -> Result<()> {
-        let CreateRequest {
-            backend,
-            image,
-            mount,
-            repo,
-            ..
-        } = &request;
-        if [backend, image, mount, repo]
-            .iter()
-            .any(|given| given.is_some())
+    /// Makes a request ask for the snapshot's backend and image, so that its principal needs the right to those.
+    pub(crate) fn fill_request(&self, request: &mut CreateRequest) -> Result<()> {
+        let has_own_source = request.backend.is_some()
+            || request.image.is_some()
+            || request.mount.is_some()
+            || request.repo.is_some()
             || request.attach.is_some()
-            || request.pull
-        {
+            || request.pull;
+        if has_own_source {
             return Err(Reason::InvalidInput
                 .because("a snapshot brings its own backend, image and workspace")
                 .hint("leave those options out"));
         }
-        (request.backend, request.image) = (
-            Some(self.facts.backend.clone()),
-            self.spec.image().map(str::to_owned),
-        );
-        request.read_only_root |=
-            matches!(&self.spec.backend, Backend::Docker(container) if container.read_only_root);
-        if *request
+        let stored = self.backend.stored_settings();
+        request.backend = Some(self.facts.backend.clone());
+        request.image = stored.image.map(str::to_owned);
+        request.read_only_root |= stored.read_only_root;
+        let profile = request
             .profile
-            .get_or_insert_with(|| self.spec.profile.clone())
-            == self.spec.profile
-        {
-            request.memory_scope = request
-                .memory_scope
-                .take()
-                .or_else(|| self.spec.options.memory_scope.clone());
+            .get_or_insert_with(|| self.spec.profile.clone());
+        if *profile == self.spec.profile && request.memory_scope.is_none() {
+            request.memory_scope = self.spec.tools.options.memory_scope.clone();
         }
-        request
-            .working_directory
-            .get_or_insert_with(|| self.spec.working_directory.to_string_lossy().into_owned());
+        if request.working_directory.is_none() {
+            request.working_directory = Some(
+                self.spec
+                    .machine
+                    .working_directory
+                    .to_string_lossy()
+                    .into_owned(),
+            );
+        }
         Ok(())
     }
 }
 
 impl Snapshots {
-    /// It deletes what an earlier controller left half done.
-    pub(super) fn open(host: Arc<Host>) -> Result<Arc<Self>> {
+    /// Loads the stored snapshots, and deletes those that an earlier controller left half done.
+    pub(crate) fn open(host: Arc<Host>) -> Result<Arc<Self>> {
         let snapshots = Arc::new(Self {
             host,
-            kept: Mutex::default(),
+            listed: Mutex::default(),
         });
         for row in snapshots.host.store.snapshots()? {
-            let (snapshot, snapshots) = (
-                Arc::new(Snapshot::new(&snapshots.host, &row)?),
-                snapshots.clone(),
-            );
+            let snapshot = Snapshot::load(&snapshots.host, &row)?;
             if row.kept {
-                lock(&snapshots.kept).push(snapshot);
+                lock(&snapshots.listed).push(Arc::new(snapshot));
             } else {
-                tokio::spawn(async move { snapshots.discard_interrupted(&snapshot).await });
+                let snapshots = snapshots.clone();
+                tokio::spawn(async move { snapshots.discard_interrupted(snapshot).await });
             }
         }
         Ok(snapshots)
@@ -158,86 +178,59 @@ impl Snapshots {
         sandbox: &Arc<Sandbox>,
         name: Option<String>,
     ) -> Result<Arc<Snapshot>> {
-        let is_free = |kept: &[Arc<Snapshot>]| {
-            let is_same = |other: &Arc<Snapshot>, name| {
-                other.facts.team == sandbox.team()
-                    && [&other.facts.name, &other.facts.id].contains(&name)
-            };
-            match name
-                .as_ref()
-                .filter(|name| kept.iter().any(|other| is_same(other, name)))
-            {
-                Some(name) => Err(Reason::AlreadyExists
-                    .because(format!("there is already a snapshot named {name}"))
-                    .hint(format!(
-                        "choose another name, or run `sandboxctl snapshot rm {name}`"
-                    ))),
-                None => Ok(()),
-            }
-        };
-        name.iter()
-            .try_for_each(|name| principal::check_name("snapshot", name))?;
-        is_free(&lock(&self.kept))?;
+        if let Some(name) = &name {
+            principal::check_name("snapshot", name)?;
+            check_name_is_free(&lock(&self.listed), sandbox.team(), name)?;
+        }
         let snapshot = Arc::new(self.take(principal, sandbox, name.clone()).await?);
-        let keep = async {
-            let folder = snapshot.folder.clone();
-            blocking(move || Ok(rustix::fs::syncfs(fs::File::open(folder)?)?))
-                .await
-                .map_err(unwritable)?;
-            let mut kept = lock(&self.kept);
-            is_free(&kept)?;
-            self.host
-                .store
-                .put_snapshot(&snapshot.row(true)?)
-                .and_then(|()| self.host.store.sync())?;
-            kept.push(snapshot.clone());
-            Ok(())
-        };
-        if let Err(failure) = keep.await {
+        if let Err(failure) = self.persist(&snapshot, name.as_deref()).await {
             self.discard(&snapshot).await;
             return Err(failure);
         }
         Ok(snapshot)
     }
 
-    /// One that is not listed, and that goes with this controller.
-    pub(super) async fn take(
+    /// Syncs a snapshot to disk, and lists it if its name is still free.
+    async fn persist(&self, snapshot: &Arc<Snapshot>, name: Option<&str>) -> Result<()> {
+        let folder = snapshot.folder.path.clone();
+        blocking_io(move || Ok(rustix::fs::syncfs(fs::File::open(folder)?)?))
+            .await
+            .map_err(state_write_error)?;
+        let mut listed = lock(&self.listed);
+        if let Some(name) = name {
+            check_name_is_free(&listed, &snapshot.facts.team, name)?;
+        }
+        self.host.store.put_snapshot(&snapshot.row(true)?)?;
+        self.host.store.sync()?;
+        listed.push(snapshot.clone());
+        Ok(())
+    }
+
+    /// Takes a snapshot that is not listed, and that does not outlast this controller.
+    pub(crate) async fn take(
         &self,
         principal: &Principal,
         sandbox: &Arc<Sandbox>,
         name: Option<String>,
     ) -> Result<Snapshot> {
-        if !matches!(sandbox.spec.backend, Backend::Local(_) | Backend::Docker(_)) {
+        let backend_name = sandbox.spec.machine.backend.name();
+        self.host.backends.factory(backend_name)?;
+        if !sandbox.capabilities().snapshots {
             return Err(Reason::Setup
-                .because(format!(
-                    "the backend {} has no snapshots",
-                    sandbox.spec.backend.name()
-                ))
+                .because(format!("the backend {backend_name} has no snapshots"))
                 .hint("copy files out with `sandboxctl cp`"));
         }
         let id = stamp::new_id(6)?;
-        let mut ancestors = sandbox.spec.original.ancestors.clone();
-        ancestors.push(sandbox.id.clone());
-        let original = spec::Original {
-            created_ms: Some(sandbox.created_ms),
-            was_mounted: sandbox.spec.mount.is_some(),
-            ancestors,
-        };
         let row = SnapshotRow {
             name: name.unwrap_or_else(|| id.clone()),
             id,
             team: sandbox.team().into(),
             sandbox: sandbox.id.clone(),
-            spec: spec::encode(&Spec {
-                mount: None,
-                original,
-                ephemeral: false,
-                ..sandbox.current_spec()
-            })?,
+            spec: spec::encode(&spec_for_forks(sandbox))?,
             kept: false,
             created_ms: stamp::now_ms(),
         };
-        let mut snapshot = Snapshot::new(&self.host, &row)?;
+        let mut snapshot = Snapshot::load(&self.host, &row)?;
         let entry = sandbox.recorder.command(
             principal,
             "snapshot",
@@ -245,75 +238,71 @@ impl Snapshots {
             &json!({"snapshot": row.id}),
         )?;
         self.host.store.put_snapshot(&row)?;
-        let save = async {
-            // Another sandbox may have put a link in the place of a mounted folder.
-            sandbox
-                .spec
-                .mount
-                .iter()
-                .try_for_each(|mount| mount.repository().map(drop))?;
-            fs::create_dir_all(&snapshot.folder).map_err(unwritable)?;
-            match &mut snapshot.spec.backend {
-                Backend::Docker(container) => {
-                    docker::save(sandbox, container, &row.id, &snapshot.folder).await
-                }
-                _ => local::save(sandbox, &snapshot.folder).await,
-            }
-        };
-        let saved = sandbox.holding_still(save).await;
-        // The row now names the image, which tells a later controller that the engine is done with it.
-        let saved = saved.and_then(|()| self.host.store.put_snapshot(&snapshot.row(false)?));
+        let saved = self.save_and_store(&mut snapshot, sandbox).await;
         self.host
             .store
             .conclude(entry, saved.as_ref().map(|()| "taken"));
-        if saved.is_err() {
-            self.discard_interrupted(&snapshot).await;
+        if let Err(failure) = saved {
+            self.discard_interrupted(snapshot).await;
+            return Err(failure);
         }
-        saved.map(|()| snapshot)
+        Ok(snapshot)
     }
 
-    /// Oldest first.
+    async fn save_and_store(&self, snapshot: &mut Snapshot, sandbox: &Arc<Sandbox>) -> Result<()> {
+        sandbox.while_frozen(snapshot.save(sandbox)).await?;
+        // The row now has the committed settings, which tell a later controller that the backend has finished.
+        self.host.store.put_snapshot(&snapshot.row(false)?)
+    }
+
+    /// The snapshots that the principal can see, oldest first.
     pub fn list(&self, principal: &Principal) -> Vec<Arc<Snapshot>> {
-        lock(&self.kept)
+        let listed = lock(&self.listed);
+        listed
             .iter()
             .filter(|snapshot| principal.sees_team(&snapshot.facts.team))
             .cloned()
             .collect()
     }
 
-    /// It is not deleted while the guard lasts. It must be of the team that the new sandbox is to be of.
-    pub(super) async fn borrow(
+    /// Finds a snapshot to create a sandbox from. It must belong to the new sandbox's team.
+    pub(crate) async fn borrow(
         &self,
         principal: &Principal,
-        wanted: &str,
-    ) -> Result<(Arc<Snapshot>, OwnedRwLockReadGuard<()>)> {
-        let snapshot = self.find(principal, wanted)?;
-        if snapshot.facts.team != principal.own_team() {
-            let team = &snapshot.facts.team;
+        query: &str,
+    ) -> Result<BorrowedSnapshot> {
+        let snapshot = self.find(principal, query)?;
+        let team = &snapshot.facts.team;
+        if team != principal.own_team() {
             return Err(Reason::InvalidInput
                 .because(format!("that snapshot is of the team {team}"))
                 .hint(format!("add --team {team}")));
         }
-        let reading = snapshot.readers.clone().read_owned().await;
-        if snapshot.is_gone.load(Ordering::Acquire) {
-            Err(unknown(wanted))
-        } else {
-            Ok((snapshot, reading))
+        let in_use = snapshot.in_use.clone().read_owned().await;
+        if snapshot.is_removed.load(Ordering::Acquire) {
+            return Err(no_such_snapshot(query));
         }
+        Ok(BorrowedSnapshot {
+            snapshot,
+            _in_use: in_use,
+        })
     }
 
-    pub async fn remove(&self, principal: &Principal, wanted: &str) -> Result<()> {
-        let snapshot = self.find(principal, wanted)?;
-        let _sole = snapshot.readers.write().await;
+    pub async fn remove(&self, principal: &Principal, query: &str) -> Result<()> {
+        let snapshot = self.find(principal, query)?;
+        // Without its backend, only a part of the snapshot could be deleted.
+        self.host.backends.factory(&snapshot.facts.backend)?;
+        let _removing = snapshot.in_use.write().await;
         // On a full disk this cannot be recorded until the files are gone.
         let _ = self.host.store.put_snapshot(&snapshot.row(false)?);
-        snapshot.is_gone.store(true, Ordering::Release);
+        snapshot.is_removed.store(true, Ordering::Release);
         self.delete(&snapshot).await?;
-        lock(&self.kept).retain(|other| !Arc::ptr_eq(other, &snapshot));
+        lock(&self.listed).retain(|other| !Arc::ptr_eq(other, &snapshot));
         Ok(())
     }
 
-    pub(super) async fn discard(&self, snapshot: &Snapshot) {
+    /// Deletes a snapshot when there is no caller to report a failure to.
+    pub(crate) async fn discard(&self, snapshot: &Snapshot) {
         if let Err(failure) = self.delete(snapshot).await {
             tracing::error!(
                 "snapshot {} was not removed: {}",
@@ -323,75 +312,95 @@ impl Snapshots {
         }
     }
 
-    /// For a snapshot whose making or removal was cut off. An engine may still be writing its image.
-    async fn discard_interrupted(&self, snapshot: &Snapshot) {
-        let controller::Snapshot { id, created_ms, .. } = &snapshot.facts;
-        match &snapshot.spec.backend {
-            Backend::Docker(container)
-                if container
-                    .snapshot
-                    .as_ref()
-                    .is_none_or(|saved| saved.id != *id) =>
-            {
-                if let Err(failure) = snapshot.delete_folder().await {
-                    tracing::error!("snapshot {id} was not removed: {}", failure.message);
-                }
-                tokio::spawn(leftovers::remove_late_image(
-                    self.host.clone(),
-                    container.clone(),
-                    id.clone(),
-                    *created_ms,
-                ));
-            }
-            _ => self.discard(snapshot).await,
+    /// Deletes a snapshot whose creation or removal was cut off.
+    async fn discard_interrupted(&self, snapshot: Snapshot) {
+        let id = &snapshot.facts.id;
+        if !snapshot.backend.may_still_commit(id) {
+            return self.discard(&snapshot).await;
         }
+        if let Err(failure) = snapshot.delete_folder().await {
+            tracing::error!("snapshot {id} was not removed: {}", failure.message);
+        }
+        tokio::spawn(forget_unfinished(self.host.clone(), snapshot));
     }
 
     async fn delete(&self, snapshot: &Snapshot) -> Result<()> {
         let id = &snapshot.facts.id;
         snapshot.delete_folder().await?;
-        let Backend::Docker(container) = &snapshot.spec.backend else {
-            return self.host.store.forget_snapshot(id);
-        };
-        docker::remove_saved(&self.host, container, id).await?;
+        snapshot.backend.remove_snapshot(id).await?;
         self.host.store.forget_snapshot(id)?;
-        // The last container of the image leaves it alone while the row exists, and may have gone just now.
-        docker::remove_saved(&self.host, container, id).await
+        // The last machine that uses the snapshot's image leaves it alone while the row exists, and may have gone just now.
+        snapshot.backend.remove_snapshot(id).await
     }
 
-    /// A name is looked for in their own team only.
-    fn find(&self, principal: &Principal, wanted: &str) -> Result<Arc<Snapshot>> {
-        let is_it = |snapshot: &Arc<Snapshot>| {
-            snapshot.facts.id == wanted
-                || snapshot.facts.name == wanted && snapshot.facts.team == principal.own_team()
-        };
-        let seen = self.list(principal);
-        seen.iter()
-            .find(|snapshot| is_it(snapshot))
-            .cloned()
-            .ok_or_else(
-                || match seen.iter().find(|other| other.facts.name == wanted) {
-                    Some(other) => unknown(wanted).hint(format!(
-                        "a team has one of that name; add --team {}",
-                        other.facts.team
-                    )),
-                    None => unknown(wanted),
-                },
-            )
+    /// Finds a snapshot by its ID, or by its name in the principal's own team.
+    fn find(&self, principal: &Principal, query: &str) -> Result<Arc<Snapshot>> {
+        let visible = self.list(principal);
+        for snapshot in &visible {
+            let facts = &snapshot.facts;
+            if facts.id == query || (facts.name == query && facts.team == principal.own_team()) {
+                return Ok(snapshot.clone());
+            }
+        }
+        let failure = no_such_snapshot(query);
+        match visible.iter().find(|other| other.facts.name == query) {
+            Some(other) => Err(failure.hint(format!(
+                "a team has one of that name; add --team {}",
+                other.facts.team
+            ))),
+            None => Err(failure),
+        }
     }
 }
 
-fn unknown(wanted: &str) -> Failure {
-    Reason::NotFound
-        .because(format!("there is no snapshot {wanted:?}"))
-        .hint("`sandboxctl snapshot ls` lists them")
-}
-
-pub(super) async fn blocking(
-    work: impl FnOnce() -> io::Result<()> + Send + 'static,
-) -> io::Result<()> {
-    tokio::task::spawn_blocking(work)
+/// The row stays until the backend has dealt with the commit, so that a later controller carries on if this one ends first.
+async fn forget_unfinished(host: Arc<Host>, snapshot: Snapshot) {
+    let id = &snapshot.facts.id;
+    if let Err(failure) = snapshot
+        .backend
+        .remove_unfinished_snapshot(id, snapshot.facts.created_ms)
         .await
-        .map_err(io::Error::other)
-        .flatten()
+    {
+        tracing::error!(
+            "the image of snapshot {id} was not removed: {}",
+            failure.message
+        );
+        return;
+    }
+    if let Err(failure) = host.store.forget_snapshot(id) {
+        tracing::error!("snapshot {id} was not forgotten: {}", failure.message);
+    }
+}
+
+fn spec_for_forks(sandbox: &Sandbox) -> Spec {
+    let mut spec = sandbox.current_spec();
+    let mut ancestors = spec.original.ancestors;
+    ancestors.push(sandbox.id.clone());
+    spec.original = Original {
+        created_ms: Some(sandbox.created_ms),
+        was_mounted: spec.machine.mount.is_some(),
+        ancestors,
+    };
+    spec.machine.mount = None;
+    spec.machine.ephemeral = false;
+    spec
+}
+
+fn check_name_is_free(listed: &[Arc<Snapshot>], team: &str, name: &str) -> Result<()> {
+    for other in listed {
+        if other.facts.team == team && (other.facts.name == name || other.facts.id == name) {
+            return Err(Reason::AlreadyExists
+                .because(format!("there is already a snapshot named {name}"))
+                .hint(format!(
+                    "choose another name, or run `sandboxctl snapshot rm {name}`"
+                )));
+        }
+    }
+    Ok(())
+}
+
+fn no_such_snapshot(query: &str) -> Failure {
+    Reason::NotFound
+        .because(format!("there is no snapshot {query:?}"))
+        .hint("`sandboxctl snapshot ls` lists them")
 }

@@ -1,43 +1,46 @@
-//! All that is needed to start a sandbox again. It is stored as JSON, so a change here is a change of format.
+//! All that is needed to start a sandbox again. A spec is stored as JSON, so a change here is a change of format.
 
 use std::{collections::BTreeMap, path::PathBuf};
 
 use sandboxctl_config::{
-    GitSettings, LspSettings, NetworkSettings, Options, Permissions, Route, WebSettings,
+    GitSettings, LspSettings, NetworkSettings, Options, Permissions, WebSettings,
 };
 use sandboxctl_policy::Places;
-use sandboxd_proto::{Reason, Result, daemon::LanguageServer};
+use sandboxd_proto::{Failure, Reason, Result, daemon::LanguageServer};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Map, Value};
 
-use super::{local::Toolchains, provenance::Provenance};
+use crate::{
+    backend::none,
+    layout::{DAEMON, HOME, SOCKET},
+    provenance::Provenance,
+};
 
-/// The folder inside a sandbox that holds the daemon and its socket.
-pub(super) const RUN: &str = "/.sandboxd";
-pub(super) const DAEMON: &str = "/.sandboxd/sandboxd";
-pub(super) const SOCKET: &str = "/.sandboxd/controller.sock";
-pub(super) const HOME: &str = "/home/sandbox";
-
-/// What a package manager needs in order to work as root, and the daemon in order to run commands as another user.
-pub(super) const CAPABILITIES: [&str; 7] = [
-    "CHOWN",
-    "DAC_OVERRIDE",
-    "FOWNER",
-    "KILL",
-    "NET_BIND_SERVICE",
-    "SETGID",
-    "SETUID",
-];
-
+/// A sandbox's settings. `machine` is fixed at creation. An update or a reload can replace the rest.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Spec {
     pub profile: String,
-    /// In `Sandbox::spec`, this field and those from `git` on date from load time. See `Sandbox::current_spec`.
     pub permissions: Permissions,
-    /// It ends with the stream that made it.
+    #[serde(flatten)]
+    pub machine: MachineSpec,
+    /// In a snapshot's spec, the sandbox that the snapshot was taken of.
+    #[serde(default)]
+    pub original: Original,
+    #[serde(flatten)]
+    pub tools: ToolSettings,
+    pub network: NetworkSettings,
+    #[serde(default)]
+    pub provenance: Provenance,
+}
+
+/// Where and how a sandbox's daemon runs. This is the only part of a spec that a backend sees.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct MachineSpec {
+    /// The sandbox ends with the stream that created it.
     pub ephemeral: bool,
-    pub backend: Backend,
+    pub backend: BackendSpec,
     pub workspace: PathBuf,
-    /// A symbolic link to the workspace, at its usual place, where a mounted folder is at its own path.
+    /// A symbolic link at the workspace's usual path, when a mounted folder keeps its host path.
     #[serde(default)]
     pub workspace_alias: Option<PathBuf>,
     pub working_directory: PathBuf,
@@ -46,108 +49,54 @@ pub struct Spec {
     pub init: Option<String>,
     pub env: BTreeMap<String, String>,
     pub mount: Option<Mount>,
-    /// In a snapshot's spec: the sandbox that it was taken of.
-    #[serde(default)]
-    pub original: Original,
     pub memory: Option<u64>,
     pub cpus: Option<f64>,
     pub pids: Option<u64>,
+}
+
+/// Which tools a sandbox offers, and how they are configured.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct ToolSettings {
     pub git: Option<GitSettings>,
     pub web: Option<WebSettings>,
     pub lsp: Option<LspSettings>,
-    pub network: NetworkSettings,
     pub options: Options,
-    #[serde(default)]
-    pub provenance: Provenance,
 }
 
+/// A backend's name with its own settings, which only that backend parses.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Backend {
-    /// A profile with `sandbox = false`.
-    None,
-    Local(Local),
-    Docker(Container),
-    Kubernetes(Box<Pod>),
-    Attached {
-        address: String,
-    },
+pub struct BackendSpec {
+    kind: String,
+    #[serde(flatten)]
+    settings: Map<String, Value>,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Local {
-    /// Who its one user is on the host.
-    pub host_user: Owner,
-    pub shares: Vec<Share>,
-    /// The part of `shares` and of the variables that toolchains brought. An earlier release did not record it.
-    #[serde(default)]
-    pub toolchains: Option<Toolchains>,
-}
+impl BackendSpec {
+    /// `settings` must serialize as a JSON object.
+    pub fn new(name: &str, settings: &impl Serialize) -> Result<Self> {
+        let settings = serde_json::to_value(settings).map_err(encode_error)?;
+        let settings = serde_json::from_value(settings).map_err(encode_error)?;
+        Ok(Self {
+            kind: name.into(),
+            settings,
+        })
+    }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Container {
-    pub engine: EngineAddress,
-    /// As it was named. Under a snapshot, it is what the first sandbox of that line was made from.
-    pub image: String,
-    pub image_id: String,
-    /// That image's own.
-    pub image_user: Option<String>,
-    pub snapshot: Option<Saved>,
-    pub runtime: Option<String>,
-    pub read_only_root: bool,
-    /// The image or the profile sets HOME.
-    pub home: Option<String>,
-}
+    /// Names a backend that has no settings, or has not resolved them yet.
+    pub(crate) fn named(name: &str) -> Self {
+        Self {
+            kind: name.into(),
+            settings: Map::new(),
+        }
+    }
 
-/// What a snapshot holds of a container besides its image.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Saved {
-    pub id: String,
-    /// The folders that were no part of the image. The snapshot has an archive of each.
-    pub volumes: Vec<PathBuf>,
-}
+    pub fn name(&self) -> &str {
+        &self.kind
+    }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
-pub struct EngineAddress {
-    pub host: String,
-    /// The folder of `ca.pem`, `cert.pem` and `key.pem`, for TLS.
-    pub certificates: Option<PathBuf>,
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Pod {
-    pub cluster: ClusterAddress,
-    pub image: String,
-    pub pull: bool,
-    pub daemon_image: Option<String>,
-    pub runtime: Option<String>,
-    pub read_only_root: bool,
-    pub template: serde_json::Value,
-    pub claim: Option<Claim>,
-    /// The cluster's.
-    pub has_network: bool,
-    /// How long it may wait for a node.
-    pub scheduling_ms: u64,
-    pub run_as: Owner,
-    /// Absent where the daemon picks one.
-    pub home: Option<String>,
-    /// The image's own /tmp cannot be written.
-    pub needs_tmp: bool,
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Claim {
-    pub class: String,
-    pub bytes: u64,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
-pub struct ClusterAddress {
-    /// None for the cluster that the controller runs in.
-    pub kubeconfig: Vec<PathBuf>,
-    pub context: Option<String>,
-    pub server: String,
-    pub namespace: String,
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        T::deserialize(&self.settings).map_err(decode_error)
+    }
 }
 
 /// What `diff` needs to know of the sandbox that a snapshot was taken of.
@@ -156,7 +105,7 @@ pub struct Original {
     /// Absent in a snapshot from an earlier release.
     pub created_ms: Option<i64>,
     pub was_mounted: bool,
-    /// The IDs of that sandbox and of those that it descends from.
+    /// The IDs of that sandbox and of its ancestors.
     #[serde(default)]
     pub ancestors: Vec<String>,
 }
@@ -171,158 +120,100 @@ pub struct Mount {
     pub shared: Vec<PathBuf>,
 }
 
-/// Something of the host that is shown read-only.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub struct Share {
-    pub source: PathBuf,
-    pub path: PathBuf,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Owner {
     pub uid: u32,
     pub gid: u32,
 }
 
-impl Backend {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::None => "none",
-            Self::Local(_) => "local",
-            Self::Docker(_) => "docker",
-            Self::Kubernetes(_) => "kubernetes",
-            Self::Attached { .. } => "attached",
-        }
-    }
+pub(crate) fn encode(value: &impl Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(encode_error)
 }
 
-pub(super) fn encode(part: &impl Serialize) -> Result<String> {
-    serde_json::to_string(part)
-        .map_err(|error| Reason::Setup.because(format!("cannot store the sandbox: {error}")))
+pub(crate) fn decode<T: DeserializeOwned>(json: &str) -> Result<T> {
+    serde_json::from_str(json).map_err(decode_error)
 }
 
-pub(super) fn decode<T: DeserializeOwned>(json: &str) -> Result<T> {
-    serde_json::from_str(json)
-        .map_err(|error| Reason::Internal.because(format!("a stored sandbox is damaged: {error}")))
+fn encode_error(error: serde_json::Error) -> Failure {
+    Reason::Setup.because(format!("cannot store the sandbox: {error}"))
+}
+
+fn decode_error(error: serde_json::Error) -> Failure {
+    Reason::Internal.because(format!("a stored sandbox is damaged: {error}"))
 }
 
 impl Spec {
-    /// All that is fixed once its daemon has started. Two sandboxes that agree in this can stand in for each other.
-    pub(super) fn machine(&self) -> Result<String> {
-        let Self {
-            workspace,
-            working_directory,
-            user,
-            shell,
-            env,
-            mount,
-            memory,
-            cpus,
-            pids,
-            ..
-        } = self;
-        let backend = match &self.backend {
-            Backend::Local(local) => encode(&local.shares)?,
-            other => encode(other)?,
-        };
-        encode(&(
-            backend,
-            workspace,
-            working_directory,
-            user,
-            shell,
-            env,
-            mount,
-            memory,
-            cpus,
-            pids,
-        ))
-    }
-
     /// False for a profile with `sandbox = false`.
     pub fn has_files(&self) -> bool {
-        !matches!(self.backend, Backend::None)
+        self.machine.backend.name() != none::NAME
     }
 
-    /// The names of the secrets that it needs, each with the key of the profile that names it.
+    /// The names of the secrets that the sandbox needs, each after the profile key that refers to it.
     pub fn secrets(&self) -> Vec<(&'static str, &str)> {
-        let search = self
-            .web
-            .iter()
-            .flat_map(|web| &web.search)
-            .flat_map(|search| &search.of(search.first()).key)
-            .map(|name| ("search", name));
-        let named = self
-            .git
-            .iter()
-            .flat_map(|git| &git.credential)
-            .map(|name| ("credential", name))
-            .chain(search);
-        let named = named.chain(
-            self.network
-                .upstream_proxy_auth
-                .iter()
-                .map(|name| ("upstream_proxy_auth", name)),
-        );
-        let named = named.chain(
-            self.options
-                .endpoints()
-                .flat_map(|(key, endpoint)| Some((key, endpoint.key.as_ref()?))),
-        );
-        let headers = self
-            .network
-            .routes
-            .values()
-            .flat_map(Route::secrets)
-            .map(|name| ("routes", name));
-        named
-            .map(|(key, name)| (key, name.secret.as_str()))
-            .chain(headers)
-            .collect()
+        let mut references = Vec::new();
+        if let Some(git) = &self.tools.git
+            && let Some(credential) = &git.credential
+        {
+            references.push(("credential", credential.secret.as_str()));
+        }
+        if let Some(web) = &self.tools.web
+            && let Some(search) = &web.search
+            && let Some(key) = &search.of(search.first()).key
+        {
+            references.push(("search", key.secret.as_str()));
+        }
+        if let Some(auth) = &self.network.upstream_proxy_auth {
+            references.push(("upstream_proxy_auth", auth.secret.as_str()));
+        }
+        for (profile_key, endpoint) in self.tools.options.endpoints() {
+            if let Some(key) = &endpoint.key {
+                references.push((profile_key, key.secret.as_str()));
+            }
+        }
+        for route in self.network.routes.values() {
+            for name in route.secrets() {
+                references.push(("routes", name));
+            }
+        }
+        references
     }
 
     pub fn language_servers(&self, may_run_code: bool) -> Vec<LanguageServer> {
-        let servers = self.lsp.iter().flat_map(|lsp| lsp.servers(may_run_code));
+        let Some(lsp) = &self.tools.lsp else {
+            return Vec::new();
+        };
+        let mut servers = lsp.servers(may_run_code);
+        for server in &mut servers {
+            server.init = self.machine.init.clone().unwrap_or_default();
+        }
         servers
-            .map(|server| LanguageServer {
-                init: self.init.clone().unwrap_or_default(),
-                ..server
-            })
-            .collect()
     }
 
-    /// As far as they are known without asking the daemon.
+    /// The sandbox's well-known paths, as far as they are known without asking the daemon.
     pub fn places(&self) -> Places {
-        let home = self.env.get("HOME").map_or(HOME, String::as_str);
+        let machine = &self.machine;
+        let home = machine.env.get("HOME").map_or(HOME, String::as_str);
         Places {
-            workspace: self.workspace.clone(),
-            workspace_alias: self.workspace_alias.clone(),
-            workdir: self.working_directory.clone(),
+            workspace: machine.workspace.clone(),
+            workspace_alias: machine.workspace_alias.clone(),
+            workdir: machine.working_directory.clone(),
             home: home.into(),
             mount_rules: None,
         }
     }
+}
 
-    pub(super) fn image(&self) -> Option<&str> {
-        match &self.backend {
-            Backend::Docker(container) => Some(&container.image),
-            Backend::Kubernetes(pod) => Some(&pod.image),
-            _ => None,
-        }
-    }
-
-    /// What /dev/shm may hold. No kill frees it, so it must leave room for the command that would.
-    pub(super) fn shared_memory(&self) -> Option<u64> {
+impl MachineSpec {
+    /// The size of /dev/shm. Killing a process does not free it, so it must leave room for the command that would.
+    pub fn shared_memory(&self) -> Option<u64> {
         self.memory.map(|bytes| bytes / 4)
     }
 
     /// The daemon's path and the arguments that every backend gives it.
-    pub(super) fn daemon_command(&self) -> Vec<String> {
-        let (workspace, workdir) = (
-            self.workspace.to_string_lossy(),
-            self.working_directory.to_string_lossy(),
-        );
-        let mut words = vec![
+    pub fn daemon_command(&self) -> Vec<String> {
+        let workspace = self.workspace.to_string_lossy();
+        let workdir = self.working_directory.to_string_lossy();
+        let mut argv = vec![
             DAEMON,
             "--connect",
             SOCKET,
@@ -331,9 +222,15 @@ impl Spec {
             "--workdir",
             &workdir,
         ];
-        words.extend(self.shell.iter().flat_map(|shell| ["--shell", shell]));
-        words.extend(self.mount.as_ref().map(|_| "--shared-workspace"));
-        words.extend(self.ephemeral.then_some("--exit-on-disconnect"));
-        words.into_iter().map(str::to_owned).collect()
+        if let Some(shell) = &self.shell {
+            argv.extend(["--shell", shell]);
+        }
+        if self.mount.is_some() {
+            argv.push("--shared-workspace");
+        }
+        if self.ephemeral {
+            argv.push("--exit-on-disconnect");
+        }
+        argv.into_iter().map(str::to_owned).collect()
     }
 }

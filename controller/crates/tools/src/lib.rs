@@ -12,5 +12,6 @@ pub mod declared;
 pub mod git;
 pub mod model;
 pub mod rank;
+pub mod settings;
 pub mod tool;
 pub mod web;

@@ -99,7 +99,7 @@ impl Tool for SpawnAgent {
     }
 
     fn description_suffix(&self, spec: &Spec) -> String {
-        listed(&spec.options.subagents)
+        listed(&spec.tools.options.subagents)
     }
 
     fn intent(&self, input: &SpawnInput, spec: &Spec) -> Result<Intent> {
@@ -109,7 +109,7 @@ impl Tool for SpawnAgent {
                 .hint("use up to 64 ASCII letters, digits, `_` and `-`"));
         }
         intent(
-            chosen(&spec.options.subagents, &input.profile)?,
+            chosen(&spec.tools.options.subagents, &input.profile)?,
             "task",
             &input.task,
         )
@@ -127,7 +127,7 @@ impl Tool for SpawnAgent {
             name,
             fork,
         } = permit.into_plan();
-        let profile = chosen(&context.spec.options.subagents, &profile)?.into();
+        let profile = chosen(&context.spec.tools.options.subagents, &profile)?.into();
         let report = context
             .toolbox
             .spawn(SubagentRequest {
@@ -211,12 +211,12 @@ impl Tool for Handoff {
     }
 
     fn description_suffix(&self, spec: &Spec) -> String {
-        listed(&spec.options.handoffs)
+        listed(&spec.tools.options.handoffs)
     }
 
     fn intent(&self, input: &HandoffInput, spec: &Spec) -> Result<Intent> {
         intent(
-            chosen(&spec.options.handoffs, &input.profile)?,
+            chosen(&spec.tools.options.handoffs, &input.profile)?,
             "note",
             &input.note,
         )
@@ -229,7 +229,7 @@ impl Tool for Handoff {
         output: &mut Output,
     ) -> Result<ToolOutcome> {
         let HandoffInput { note, profile } = permit.into_plan();
-        let profile = chosen(&context.spec.options.handoffs, &profile)?;
+        let profile = chosen(&context.spec.tools.options.handoffs, &profile)?;
         let report = context.toolbox.hand_off(profile, &note).await?;
         Ok(conclude(
             report,

@@ -88,6 +88,7 @@ impl Tool for RunCode {
         let memory = context
             .sandbox
             .spec
+            .machine
             .memory
             .map_or(MEMORY, |limit| MEMORY.min(limit / 2));
         let fenced = code

@@ -29,7 +29,8 @@ pub(crate) use self::{
 const TIMEOUT: Duration = Duration::from_secs(3600);
 
 fn settings(spec: &Spec) -> Result<&GitSettings> {
-    spec.git
+    spec.tools
+        .git
         .as_ref()
         .ok_or_else(|| Reason::Setup.because("the profile has no git option"))
 }

@@ -129,6 +129,7 @@ impl Tool for Lsp {
         };
         let timeout_ms = context
             .spec
+            .tools
             .lsp
             .as_ref()
             .and_then(|lsp| lsp.timeout_ms)

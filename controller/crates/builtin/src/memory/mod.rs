@@ -21,7 +21,7 @@ const MAX_NAME: usize = 200;
 
 /// That of the call's team and scope.
 async fn open(context: &Context) -> Memory {
-    let options = &context.spec.options;
+    let options = &context.spec.tools.options;
     let name = options
         .memory
         .as_ref()

@@ -182,6 +182,7 @@ impl Tool for SearchMemory {
                 .filter(|kind| !kind.is_empty()),
             context
                 .spec
+                .tools
                 .options
                 .embeddings
                 .as_ref()

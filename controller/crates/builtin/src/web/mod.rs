@@ -19,7 +19,8 @@ pub(crate) use self::{
 };
 
 fn settings(spec: &Spec) -> Result<&WebSettings> {
-    spec.web
+    spec.tools
+        .web
         .as_ref()
         .ok_or_else(|| Reason::Setup.because("the profile has no web option"))
 }
@@ -27,7 +28,10 @@ fn settings(spec: &Spec) -> Result<&WebSettings> {
 pub(super) fn guard(spec: &Spec) -> Guard {
     Guard::new(
         "web.allow_private",
-        spec.web.as_ref().map_or(&[], |web| &web.allow_private),
+        spec.tools
+            .web
+            .as_ref()
+            .map_or(&[], |web| &web.allow_private),
     )
 }
 

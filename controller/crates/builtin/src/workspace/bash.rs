@@ -95,7 +95,13 @@ impl Tool for Bash {
             }),
             merge_output: true,
             background: input.background,
-            init: context.sandbox.spec.init.clone().unwrap_or_default(),
+            init: context
+                .sandbox
+                .spec
+                .machine
+                .init
+                .clone()
+                .unwrap_or_default(),
             ..StartRequest::default()
         })
     }
@@ -178,6 +184,7 @@ impl Tool for Bash {
         if let Some(pids) = context
             .sandbox
             .spec
+            .machine
             .pids
             .filter(|pids| could_not_fork || is_near(pids))
         {
@@ -185,7 +192,7 @@ impl Tool for Bash {
                 "[The sandbox may have {pids} processes and threads at once. The process tool lists and kills commands]"
             ));
         }
-        if context.sandbox.spec.shell.is_none() && !daemon.facts.shell.ends_with("/bash") {
+        if context.sandbox.spec.machine.shell.is_none() && !daemon.facts.shell.ends_with("/bash") {
             output.note("[Ran with sh: the sandbox has no bash]");
         }
         Ok(done)

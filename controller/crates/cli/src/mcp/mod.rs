@@ -9,6 +9,7 @@ mod source;
 use std::{fs::File, io, os::fd::AsFd, sync::Arc, time::Duration};
 
 use rmcp::ServiceExt;
+use sandboxctl_sandbox::Backends;
 use sandboxctl_server::{
     client::Target,
     mcp::{Server, StdioTransport},
@@ -29,14 +30,14 @@ const GRACE_PERIOD: Duration = Duration::from_secs(1);
 /// How long to wait at exit for the remaining calls to be cancelled.
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(crate) async fn serve(target: Target, args: Mcp) -> Result<()> {
+pub(crate) async fn serve(target: Target, backends: Backends, args: Mcp) -> Result<()> {
     let identity = SandboxIdentity::resolve(args.id, args.options, args.new)?;
     let (input, output) = take_standard_streams()
         .map_err(|error| Failure::io("take over standard input and output", error))?;
     let shutdown = CancellationToken::new();
     cancel_on_signal(&shutdown)?;
 
-    let source = Arc::new(SessionSandbox::new(target, identity));
+    let source = Arc::new(SessionSandbox::new(target, backends, identity));
     tokio::spawn(source.clone().keep_lease_alive());
     let calls = TaskTracker::new();
     let server = Server {

@@ -6,6 +6,7 @@ use std::{
 };
 
 use sandboxctl_host::lock;
+use sandboxctl_sandbox::Backends;
 use sandboxctl_server::{
     client::{Client, Target},
     mcp::{Context, SandboxSource},
@@ -27,6 +28,7 @@ use crate::{display, sandboxes};
 /// The sandbox of one `sandboxctl mcp` process, and the connection to its controller.
 pub(super) struct SessionSandbox {
     target: Target,
+    backends: Backends,
     identity: SandboxIdentity,
     client: Mutex<Option<Client>>,
     /// The ID of the sandbox that this session created or reused. The cell is replaced if that sandbox is removed.
@@ -36,9 +38,10 @@ pub(super) struct SessionSandbox {
 }
 
 impl SessionSandbox {
-    pub(super) fn new(target: Target, identity: SandboxIdentity) -> Self {
+    pub(super) fn new(target: Target, backends: Backends, identity: SandboxIdentity) -> Self {
         Self {
             target,
+            backends,
             identity,
             client: Mutex::default(),
             acquired: Mutex::default(),
@@ -188,11 +191,12 @@ impl SandboxSource for SessionSandbox {
         }
         let acquired = lock(&self.acquired).clone();
         let client = client.clone();
+        let backends = self.backends.clone();
         let identity = self.identity.clone();
         // A separate task, so that the sandbox is still created if this request times out.
         let task = tokio::spawn(async move {
             status.send_replace("starting the sandbox".into());
-            let acquire = || create_or_reuse(&client, &identity, &status);
+            let acquire = || create_or_reuse(&client, &backends, &identity, &status);
             let id = acquired.get_or_try_init(acquire).await.cloned();
             status.send_replace("running".into());
             id
@@ -214,6 +218,7 @@ impl SandboxSource for SessionSandbox {
 /// Creates the sandbox, or reuses the one with its name if that has the same options. Returns its ID.
 async fn create_or_reuse(
     client: &Client,
+    backends: &Backends,
     identity: &SandboxIdentity,
     status: &watch::Sender<String>,
 ) -> Result<String> {
@@ -226,7 +231,7 @@ async fn create_or_reuse(
         status.send_replace(format_progress(progress));
     };
     let options = identity.options.clone();
-    let id = sandboxes::create(client, options, base, &on_progress)
+    let id = sandboxes::create(client, backends, options, base, &on_progress)
         .await?
         .id;
     identity.verify(&sandboxes::get(client, id.clone()).await?)?;

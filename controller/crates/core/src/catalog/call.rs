@@ -212,7 +212,7 @@ impl<'a> Call<'a> {
         self.entry.activity = Some(
             metadata
                 .activity
-                .unwrap_or(self.context.spec.options.activity),
+                .unwrap_or(self.context.spec.tools.options.activity),
         );
         Ok(tool)
     }

@@ -22,7 +22,7 @@ pub fn is_always_offered(name: &str) -> bool {
 
 impl Catalog {
     pub(super) fn exposure(&self, tool: &AnyTool) -> ToolExposure {
-        let options = &self.spec.options;
+        let options = &self.spec.tools.options;
         let metadata = tool.metadata();
         match metadata.name {
             names::READ_TOOL_RESULT | names::TOOL_HISTORY if options.code_mode => {
@@ -56,7 +56,7 @@ impl Catalog {
 
     /// The profile's `selection`, unless its mode offers every tool.
     pub(super) fn active_selection(&self) -> Option<&Selection> {
-        let selection = self.spec.options.selection.as_ref()?;
+        let selection = self.spec.tools.options.selection.as_ref()?;
         (selection.mode != SelectionMode::All).then_some(selection)
     }
 }

@@ -73,7 +73,9 @@ impl Catalog {
         for custom in &provided.tools {
             let name = &custom.declaration.name;
             let tool = AnyTool::shared(custom.clone());
-            if !self.spec.options.code_mode && self.exposure(&tool) == ToolExposure::CodeModeOnly {
+            if !self.spec.tools.options.code_mode
+                && self.exposure(&tool) == ToolExposure::CodeModeOnly
+            {
                 list.problems.push(Reason::Setup.because(format!(
                     "{name} is only for Code Mode, which was off when the profile was last loaded"
                 )));

@@ -71,7 +71,7 @@ impl Catalog {
             None => SelectionMode::Keyword,
         };
         let client = services.model_client()?;
-        let model = match &self.spec.options.embeddings {
+        let model = match &self.spec.tools.options.embeddings {
             Some(endpoint) if mode != SelectionMode::Keyword => Some(client.model(endpoint)),
             _ => None,
         };

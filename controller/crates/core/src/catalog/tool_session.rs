@@ -143,7 +143,7 @@ impl ToolSession {
 
     /// For a valid call of `call_tool`, the name and the arguments of the inner call, which takes its place.
     pub(crate) fn open(&self, tool: &str, arguments: &str) -> Option<(String, String)> {
-        if tool != names::CALL_TOOL || self.catalog.spec.options.selection.is_none() {
+        if tool != names::CALL_TOOL || self.catalog.spec.tools.options.selection.is_none() {
             return None;
         }
         CallToolInput::inner_call(arguments)

@@ -14,6 +14,7 @@ use sandboxctl_sandbox::{Sandbox, Spec};
 use sandboxctl_tools::{
     corpus::Skill,
     declared::EnabledTools,
+    settings::ProfileSpec,
     tool::{ProviderContext, ToolScope},
 };
 use sandboxd_proto::{Result, controller::ListToolsRequest};
@@ -64,7 +65,7 @@ impl Controller {
 
     pub(super) fn catalog(&self, spec: Spec) -> Result<Catalog> {
         let mut builder = self.builder.clone();
-        if !spec.options.tools.is_empty() {
+        if !spec.tools.options.tools.is_empty() {
             // Declared tools come first, so that no other provider can take one of their names, and with it their rules.
             let declared = Arc::new(self.declared_tools(&spec));
             builder.added.insert(0, Addition::Provider(declared));
@@ -75,29 +76,29 @@ impl Controller {
     fn declared_tools(&self, spec: &Spec) -> EnabledTools {
         EnabledTools::new(
             self.shelf.clone(),
-            spec.options.tools.clone(),
-            spec.options.exposure,
+            spec.tools.options.tools.clone(),
+            spec.tools.options.exposure,
         )
     }
 
     /// Fails if the spec's tools cannot work for this team.
     pub(super) fn vet(&self, spec: &Spec, team: &str, origins: &Origins) -> Result<()> {
-        if let Some(knowledge) = &spec.options.knowledge {
+        if let Some(knowledge) = &spec.tools.options.knowledge {
             self.corpora
                 .check(&knowledge.paths)
                 .map_err(|failure| origins.blame("knowledge", failure))?;
         }
-        if let Some(skills) = &spec.options.skills {
+        if let Some(skills) = &spec.tools.options.skills {
             let blame = |failure| origins.blame("skills", failure);
             self.corpora.check(&skills.paths).map_err(blame)?;
             Skill::check_all(&skills.paths).map_err(blame)?;
         }
-        if spec.options.tools.is_empty() {
+        if spec.tools.options.tools.is_empty() {
             return Ok(());
         }
         let scope = ToolScope::Profile(Arc::new(Net::plain()));
         let services = self.services_for_team(team, self.vault.of(team)?, scope);
-        let has_sandbox = !spec.options.no_workspace;
+        let has_sandbox = !spec.tools.options.no_workspace;
         self.declared_tools(spec)
             .vet(has_sandbox, team, Some(&services))
     }
@@ -139,7 +140,7 @@ impl Controller {
         principal.must_be(Role::Orchestrator, "look at a profile")?;
         let spec = Spec::of_profile(principal, profile, &self.home)?;
         let team = principal.own_team();
-        let has_sandbox = !spec.options.no_workspace;
+        let has_sandbox = !spec.tools.options.no_workspace;
         self.declared_tools(&spec).vet(has_sandbox, team, None)?;
 
         let secrets = self.vault.of(team)?;

@@ -5,10 +5,13 @@ use std::sync::Arc;
 use sandboxctl_config::{Origins, Profile};
 use sandboxctl_host::{principal::Principal, progress::ProgressReporter};
 use sandboxctl_sandbox::{CreateOutcome, Recipe, Sandbox, Spec};
-use sandboxctl_tools::git::{
-    Forge,
-    deliver::{Delivery, Order},
-    origin::Origin,
+use sandboxctl_tools::{
+    git::{
+        Forge,
+        deliver::{Delivery, Order},
+        origin::Origin,
+    },
+    settings::ProfileSpec,
 };
 use sandboxd_proto::{Failure, Reason, Result, controller::CreateRequest};
 use serde_json::json;
@@ -44,7 +47,7 @@ impl Controller {
         let span = debug_span!("create", sandbox = field::Empty);
         let outcome = self
             .sandboxes
-            .create(principal, (request, recipe), progress, cancelled())
+            .create(principal, request, recipe, progress, cancelled())
             .instrument(span.clone())
             .await?;
         let sandbox = &outcome.sandbox;
@@ -93,7 +96,7 @@ impl Controller {
         repo: &str,
     ) -> Result<Origin> {
         let spec = Spec::of_profile(principal, profile, &self.home)?;
-        let forge = spec.git.as_ref().map(Forge::new).transpose()?;
+        let forge = spec.tools.git.as_ref().map(Forge::new).transpose()?;
         Origin::of_operator(repo, forge).map_err(|failure| Failure {
             reason: Reason::Setup,
             ..failure
@@ -112,10 +115,11 @@ impl Controller {
         let call_origin = self.call_origin(&Principal::controller(), sandbox)?;
         let host = self.context(&call_origin, "").git()?;
         let order = Order {
-            path: spec.workspace.to_string_lossy().into_owned(),
+            path: spec.machine.workspace.to_string_lossy().into_owned(),
             ..Default::default()
         };
         let author = spec
+            .tools
             .git
             .as_ref()
             .map(|git| git.author.clone())

@@ -25,8 +25,10 @@ use sandboxctl_host::{
     stamp,
     store::{RETENTION, Store},
 };
-use sandboxctl_sandbox::{InUse, Sandboxes};
-use sandboxctl_tools::{corpus::Corpora, declared::DeclaredToolRegistry, git::GitStore};
+use sandboxctl_sandbox::{Backends, InUse, Sandboxes};
+use sandboxctl_tools::{
+    corpus::Corpora, declared::DeclaredToolRegistry, git::GitStore, settings::ToolChecks,
+};
 use sandboxd_proto::{Failure, Reason, Result};
 use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -82,6 +84,7 @@ impl Controller {
         secrets_from_environment: bool,
         telemetry: Arc<Telemetry>,
         builder: CatalogBuilder,
+        backends: Backends,
     ) -> Result<Arc<Self>> {
         let home = home.prepare()?;
         let state_lock = take_lock(&home)?;
@@ -94,7 +97,13 @@ impl Controller {
         let controller = Arc::new(Self {
             tokens: Tokens::open(store.clone())?,
             git: Arc::new(GitStore::open(&home.state)?),
-            sandboxes: Sandboxes::open(home.clone(), store.clone(), vault.clone())?,
+            sandboxes: Sandboxes::open(
+                home.clone(),
+                store.clone(),
+                vault.clone(),
+                backends,
+                Arc::new(ToolChecks),
+            )?,
             shelf: DeclaredToolRegistry::of_file(home.config.clone()),
             corpora: Arc::new(Corpora::new(&home)),
             builder,
@@ -141,7 +150,9 @@ impl Controller {
             let drain = self.skip_drain.run_until_cancelled(self.drain());
             let _ = timeout(DRAIN_TIMEOUT, drain).await;
             let sandboxes = self.sandboxes.list(&Principal::controller());
-            let ephemeral = sandboxes.iter().filter(|sandbox| sandbox.spec.ephemeral);
+            let ephemeral = sandboxes
+                .iter()
+                .filter(|sandbox| sandbox.spec.machine.ephemeral);
             join_all(ephemeral.map(|sandbox| self.sandboxes.discard(sandbox))).await;
         };
         let close_pools = timeout(DRAIN_TIMEOUT, self.sandboxes.close_pools());

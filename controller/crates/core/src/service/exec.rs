@@ -36,7 +36,7 @@ impl Service {
         let controller = self.authorize(principal, Operation::Exec)?;
         let sandbox = controller.use_sandbox(principal, &request.sandbox)?;
         let command = StartRequest {
-            init: sandbox.spec.init.clone().unwrap_or_default(),
+            init: sandbox.spec.machine.init.clone().unwrap_or_default(),
             ..request.command.unwrap_or_default()
         };
         if !command.user.is_empty() {

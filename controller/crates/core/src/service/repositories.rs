@@ -42,7 +42,7 @@ impl Service {
         let command = match &mut item.item {
             Some(Item::Patch(patch)) => {
                 // The repository of a mounted folder is read-only, so its HEAD is where the sandbox started.
-                patch.from_head = sandbox.spec.mount.is_some();
+                patch.from_head = sandbox.spec.machine.mount.is_some();
                 patch.sandbox_created_ms = sandbox.created_ms;
                 patch.ancestors = sandbox.spec.original.ancestors.clone();
                 "diff"

@@ -43,10 +43,15 @@ impl Service {
     pub async fn keep(&self, principal: &Principal, request: KeepRequest) -> Result<KeepResponse> {
         let controller = self.authorize(principal, Operation::Keep)?;
         let sandbox = controller.use_sandbox(principal, &request.sandbox)?;
-        if !sandbox.spec.ephemeral && !sandbox.kept.is_cancelled() {
+        if !sandbox.spec.machine.ephemeral && !sandbox.kept.is_cancelled() {
             // `diff` starts from here. Most failures mean that the workspace is no repository, and `diff` reports the rest.
             let mark = MarkRequest {
-                path: sandbox.spec.workspace.to_string_lossy().into_owned(),
+                path: sandbox
+                    .spec
+                    .machine
+                    .workspace
+                    .to_string_lossy()
+                    .into_owned(),
             };
             let mut repos = sandbox.daemon().await?.repos();
             let _ = with_stall_timeout(repos.mark(mark)).await;
@@ -236,13 +241,13 @@ async fn create_and_hold(
 
     tokio::select! {
         biased;
-        () = sandbox.kept.cancelled(), if !sandbox.spec.ephemeral => {}
+        () = sandbox.kept.cancelled(), if !sandbox.spec.machine.ephemeral => {}
         () = sandbox.removed.cancelled() => {}
         () = responder.closed() => {}
     }
     // If the sandbox can be found by its key or name, a retry may already be using it.
     let is_orphaned = sent.is_err() && !can_be_found_again;
-    if sandbox.spec.ephemeral || is_orphaned || !sandbox.kept.is_cancelled() {
+    if sandbox.spec.machine.ephemeral || is_orphaned || !sandbox.kept.is_cancelled() {
         controller.sandboxes.discard(&sandbox).await;
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! The host's side of a sandbox's one way out. The sandbox has no route: its daemon only hands over the connections that
+//! The host's side of a sandbox's egress. The sandbox has no route: its daemon only hands over the connections that
 //! programs make to its loopback, and all HTTP is read here.
 
 mod grant;
@@ -33,49 +33,46 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use self::grant::{Grant, listed_hosts, transport};
-use super::{Daemon, Host};
+use crate::{Daemon, host::Host, lifecycle::State, with_daemon_timeout};
 
-/// More wait until one ends.
+/// Further connections wait until one ends.
 const MAX_CONNECTIONS: usize = 256;
 const MAX_REMEMBERED: usize = 20;
-const ANSWER: Duration = Duration::from_secs(30);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Gateway {
     recorder: Recorder,
     host: Arc<Host>,
     /// Each request is judged by the current settings, and each open connection watches them.
     settings: watch::Sender<Arc<NetworkSettings>>,
-    /// While this is true, no connection lasts.
-    suspended: watch::Receiver<bool>,
+    /// No connection lasts while the sandbox is suspended.
+    state: watch::Receiver<State>,
     net: Mutex<Option<Arc<Net>>>,
-    /// What was refused of late, in words for the model, and when.
+    /// The recent refusals, each with its time and its message for the model.
     refused: Mutex<VecDeque<(Instant, String)>>,
     room: Arc<Semaphore>,
     listening: Mutex<Option<AbortOnDropHandle<()>>>,
     /// Ends every connection, even one whose server stays silent.
-    pub(super) closed: CancellationToken,
+    pub(crate) closed: CancellationToken,
 }
 
 impl Gateway {
-    pub(super) fn new(
+    pub(crate) fn new(
         recorder: Recorder,
         host: Arc<Host>,
         settings: NetworkSettings,
-        suspended: watch::Receiver<bool>,
+        state: watch::Receiver<State>,
     ) -> Self {
-        let settings = watch::Sender::new(Arc::new(settings));
-        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        let (net, refused, listening, closed) = Default::default();
         Self {
             recorder,
             host,
-            settings,
-            suspended,
-            net,
-            refused,
-            room,
-            listening,
-            closed,
+            settings: watch::Sender::new(Arc::new(settings)),
+            state,
+            net: Mutex::default(),
+            refused: Mutex::default(),
+            room: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            listening: Mutex::default(),
+            closed: CancellationToken::new(),
         }
     }
 
@@ -84,7 +81,7 @@ impl Gateway {
     }
 
     /// Closes the connections that `settings` do not allow. The daemon's variables follow at the next [`Self::listen`].
-    pub(super) fn set_settings(&self, settings: NetworkSettings) {
+    pub(crate) fn set_settings(&self, settings: NetworkSettings) {
         let mut net = lock(&self.net);
         if transport(&settings) != transport(&self.settings()) {
             *net = None;
@@ -95,26 +92,23 @@ impl Gateway {
     /// The way to the network for this sandbox, and for the host's tools that work for it.
     pub fn net(&self) -> Result<Arc<Net>> {
         let mut net = lock(&self.net);
-        let made = net.take().map_or_else(
-            || {
-                Net::new(
-                    &self.settings(),
-                    self.recorder.secrets.clone(),
-                    &self.host.scratch,
-                )
-                .map(Arc::new)
-            },
-            Ok,
+        if let Some(net) = &*net {
+            return Ok(net.clone());
+        }
+        let created = Net::new(
+            &self.settings(),
+            self.recorder.secrets.clone(),
+            &self.host.scratch,
         )?;
-        Ok(net.insert(made).clone())
+        Ok(net.insert(Arc::new(created)).clone())
     }
 
-    /// Whether the sandbox has any way out.
-    pub(super) fn is_open(&self) -> bool {
+    /// Whether the sandbox has any egress.
+    pub(crate) fn is_open(&self) -> bool {
         self.has_proxy() || !self.settings().routes.is_empty()
     }
 
-    pub(super) fn has_proxy(&self) -> bool {
+    pub(crate) fn has_proxy(&self) -> bool {
         listed_hosts(&self.settings()).next().is_some()
     }
 
@@ -126,8 +120,8 @@ impl Gateway {
             .collect()
     }
 
-    /// Listens, if the sandbox has any way out.
-    pub(super) async fn open(self: &Arc<Self>, daemon: &Daemon) -> Result<()> {
+    /// Listens, if the sandbox has any egress.
+    pub(crate) async fn open(self: &Arc<Self>, daemon: &Daemon) -> Result<()> {
         if self.is_open() {
             self.listen(daemon).await
         } else {
@@ -137,7 +131,7 @@ impl Gateway {
 
     /// Has the daemon listen, and serves what comes. Commands that start after this have the variables of the current
     /// settings, and no others.
-    pub(super) async fn listen(self: &Arc<Self>, daemon: &Daemon) -> Result<()> {
+    pub(crate) async fn listen(self: &Arc<Self>, daemon: &Daemon) -> Result<()> {
         let settings = self.settings();
         let hosts = Vec::from_iter(listed_hosts(&settings));
         // Loopback is the sandbox's own, unless the operator has opened the host's under that name.
@@ -166,14 +160,9 @@ impl Gateway {
             let mut events = daemon.tunnels().listen(request).await?.into_inner();
             events.message().await.map(|_| events)
         };
-        let silent = |_| Reason::TimedOut.because("the sandbox's daemon does not answer");
-        let (mut events, daemon, gateway) = (
-            tokio::time::timeout(ANSWER, listen)
-                .await
-                .map_err(silent)??,
-            daemon.clone(),
-            self.clone(),
-        );
+        let mut events = with_daemon_timeout(RESPONSE_TIMEOUT, listen).await??;
+        let daemon = daemon.clone();
+        let gateway = self.clone();
         let accept = async move {
             while let (Ok(Some(waiting)), Ok(place)) = (
                 events.message().await,
@@ -205,11 +194,11 @@ impl Gateway {
     }
 
     fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
-        let mut suspended = self.suspended.clone();
+        let mut state = self.state.clone();
         let until_suspended = async move {
             tokio::select! {
                 biased;
-                _ = suspended.wait_for(|suspended| *suspended) => {}
+                _ = state.wait_for(|state| state.suspended) => {}
                 () = work => {}
             }
         };
@@ -227,7 +216,7 @@ impl Gateway {
         place: OwnedSemaphorePermit,
     ) {
         let Ok(Ok(pipe)) = tokio::time::timeout(
-            ANSWER,
+            RESPONSE_TIMEOUT,
             daemon.carry(Step::Connection(waiting.connection), Some(place)),
         )
         .await

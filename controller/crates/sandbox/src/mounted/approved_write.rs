@@ -31,7 +31,8 @@ pub struct HostFile {
 impl Sandbox {
     /// Reads the file at a resolved path of the sandbox, if that is a settings file in its mounted folder.
     pub async fn settings_file(self: &Arc<Self>, path: &str) -> Result<Option<HostFile>> {
-        let (Some(mount), Some(rules)) = (self.spec.mount.clone(), self.mount_rules()) else {
+        let (Some(mount), Some(rules)) = (self.spec.machine.mount.clone(), self.mount_rules())
+        else {
             return Ok(None);
         };
         let daemon = self.daemon().await?;

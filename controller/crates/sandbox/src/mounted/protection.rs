@@ -32,7 +32,7 @@ use tokio::{
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::tracker::{MountChanges, Tracker};
-use crate::{Backend, Daemon, Sandbox, docker, local};
+use crate::{Daemon, Sandbox, with_timeout};
 
 /// The pause between updates while the folder keeps changing, so that a build's events are read in batches.
 const BATCH: Duration = Duration::from_millis(10);
@@ -66,7 +66,7 @@ type SessionLock = OwnedMutexGuard<Option<Session>>;
 impl Sandbox {
     /// The rules of the sandbox's mounted folder, if it has one.
     pub fn mount_rules(&self) -> Option<Arc<Rules>> {
-        let mount = self.spec.mount.as_ref()?;
+        let mount = self.spec.machine.mount.as_ref()?;
         Some(
             lock(&self.mount_state.rules)
                 .clone()
@@ -81,13 +81,13 @@ impl Sandbox {
 
     /// Whether the sandbox has only a stand-in for the file at this absolute path.
     pub fn is_withheld(&self, path: &Path) -> bool {
-        let relative = path.strip_prefix(&self.spec.workspace);
+        let relative = path.strip_prefix(&self.spec.machine.workspace);
         relative.is_ok_and(|relative| lock(&self.mount_state.withheld).contains_key(relative))
     }
 
     /// Brings the protection up to date. No call may use `daemon` unless this has succeeded.
     pub(crate) async fn protect_mount(self: &Arc<Self>, daemon: &Daemon) -> Result<()> {
-        let Some(mount) = &self.spec.mount else {
+        let Some(mount) = &self.spec.machine.mount else {
             return Ok(());
         };
         let mut session = self.mount_state.session.clone().lock_owned().await;
@@ -184,23 +184,13 @@ impl Sandbox {
     }
 
     async fn run_helper(&self, plan: ProtectPlan) -> Result<()> {
-        let run =
-            async {
-                match &self.spec.backend {
-                    Backend::Local(_) => local::protect(self, plan).await,
-                    Backend::Docker(container) => docker::protect(self, container, plan).await,
-                    other => Err(Reason::Internal
-                        .because(format!("the backend {} cannot mount", other.name()))),
-                }
-            };
+        let run = self.backend.protect_mount(&self.context, plan);
         let timed_out = || {
             Reason::TimedOut
                 .because("protecting the mounted folder took too long")
                 .hint("try again")
         };
-        tokio::time::timeout(HELPER_TIMEOUT, run)
-            .await
-            .unwrap_or_else(|_| Err(timed_out()))
+        with_timeout(HELPER_TIMEOUT, run, timed_out).await?
     }
 
     /// Updates the protection whenever the folder changes, so that background processes are held to it between calls.
@@ -222,7 +212,8 @@ impl Sandbox {
             while let Some(Ok(mut ready)) = stop.run_until_cancelled(signal.readable()).await {
                 ready.clear_ready();
                 // A daemon that is still starting is not yet in `connected`.
-                drop(self.changing.lock().await);
+                let start_finished = self.locks.daemon.lock().await;
+                drop(start_finished);
                 let Some(daemon) = self.connected() else {
                     break;
                 };
@@ -237,13 +228,11 @@ impl Sandbox {
                 }
                 tokio::time::sleep(BATCH).await;
             }
-            let is_replaced = || stop.is_cancelled() && !self.removed.is_cancelled();
-            let session = self
-                .mount_state
-                .session
-                .lock()
-                .await
-                .take_if(|_| !is_replaced());
+            let session = {
+                let mut current = self.mount_state.session.lock().await;
+                let is_replaced = stop.is_cancelled() && !self.is_being_removed();
+                if is_replaced { None } else { current.take() }
+            };
             // Closing an inotify descriptor blocks for several milliseconds.
             let descriptor = signal.into_inner();
             tokio::task::spawn_blocking(move || drop((session, descriptor)));
@@ -251,12 +240,9 @@ impl Sandbox {
     }
 
     async fn stop_unprotected(&self, daemon: &Daemon) {
-        let _sole = self.changing.lock().await;
-        if self
-            .connected()
-            .is_some_and(|current| Arc::ptr_eq(&current.facts, &daemon.facts))
-        {
-            self.kill_daemon().await;
+        let _stopping = self.locks.daemon.lock().await;
+        if self.is_connected_to(daemon) {
+            self.stop_daemon_or_warn().await;
             *lock(&self.news) = Some(
                 "the sandbox was restarted, because its mounted folder could not be protected"
                     .into(),

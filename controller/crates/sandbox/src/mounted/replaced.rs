@@ -2,46 +2,43 @@
 
 use std::{fs, path::PathBuf};
 
-use sandboxctl_host::{lock, principal::Principal};
+use sandboxctl_host::principal::Principal;
 use sandboxd_proto::Result;
 use serde_json::json;
 
-use crate::{Backend, Sandbox, docker, lifecycle::unwritable, local};
+use crate::{Sandbox, host::state_write_error};
 
 impl Sandbox {
     /// The file that records which folder the daemon was started on.
     fn mount_record(&self) -> PathBuf {
-        self.folder.join("mounted")
+        self.context.folder.join("mounted")
     }
 
-    /// Records the folder, before a daemon starts on it.
-    pub(crate) fn note_mount(&self) -> Result<()> {
-        let Some(mount) = self
-            .spec
-            .mount
-            .as_ref()
-            .filter(|_| !self.mount_record().exists())
-        else {
-            return Ok(());
-        };
-        fs::write(self.mount_record(), mount.identity()?).map_err(unwritable)
+    /// Records the folder's identity. Call this before a daemon starts on it.
+    pub(crate) fn record_mount(&self) -> Result<()> {
+        if let Some(mount) = &self.spec.machine.mount
+            && !self.mount_record().exists()
+        {
+            fs::write(self.mount_record(), mount.identity()?).map_err(state_write_error)?;
+        }
+        Ok(())
     }
 
-    fn is_mount_stale(&self) -> Result<bool> {
-        let Some(mount) = &self.spec.mount else {
+    fn is_mount_replaced(&self) -> Result<bool> {
+        let Some(mount) = &self.spec.machine.mount else {
             return Ok(false);
         };
-        let now = mount.identity()?;
-        Ok(fs::read_to_string(self.mount_record()).is_ok_and(|then| then != now))
+        let current = mount.identity()?;
+        Ok(fs::read_to_string(self.mount_record()).is_ok_and(|recorded| recorded != current))
     }
 
     /// Stops the sandbox if its folder has been replaced, so that it starts again on the new one.
-    pub(crate) async fn follow_mount(&self) -> Result<()> {
-        if !self.is_mount_stale()? {
+    pub(crate) async fn stop_if_mount_replaced(&self) -> Result<()> {
+        if !self.is_mount_replaced()? {
             return Ok(());
         }
-        let _sole = self.changing.lock().await;
-        if !self.is_mount_stale()? {
+        let _stopping = self.locks.daemon.lock().await;
+        if !self.is_mount_replaced()? {
             return Ok(());
         }
         let entry = self.recorder.command(
@@ -50,15 +47,12 @@ impl Sandbox {
             "its mounted folder was replaced",
             &json!({}),
         )?;
-        let stopped = match &self.spec.backend {
-            Backend::Docker(container) => docker::stop_for_remount(self, container).await,
-            _ => local::stop(self).await,
-        };
+        let stopped = self.backend.stop_for_remount(&self.context).await;
         self.host
             .store
             .conclude(entry, stopped.as_ref().map(|()| "stopped"));
         stopped?;
-        lock(&self.daemon).take();
-        fs::remove_file(self.mount_record()).map_err(unwritable)
+        self.connection.clear();
+        fs::remove_file(self.mount_record()).map_err(state_write_error)
     }
 }

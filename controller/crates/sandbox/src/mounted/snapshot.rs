@@ -16,30 +16,29 @@ use sandboxctl_host::{
 use sandboxd_proto::Result;
 
 use super::tracker::unlistable;
-use crate::{Sandbox, lifecycle::unwritable};
+use crate::{Sandbox, backend::WorkspaceCopy, host::state_write_error};
 
 type Withheld = BTreeMap<PathBuf, Cover>;
 
 /// Removes the withheld files from a copy of the mounted folder.
-pub(crate) async fn clean_copy(sandbox: &Arc<Sandbox>, copy: PathBuf) -> Result<()> {
+pub(crate) async fn remove_withheld_files(
+    sandbox: &Arc<Sandbox>,
+    copy: &WorkspaceCopy,
+) -> Result<()> {
     let withheld = currently_withheld(sandbox).await?;
     if withheld.is_empty() {
         return Ok(());
     }
-    blocking(move || remove_from_folder(&copy, &withheld).map_err(unwritable)).await
-}
-
-/// Removes the withheld files from a tar archive of the mounted folder.
-pub(crate) async fn clean_archive(sandbox: &Arc<Sandbox>, archive: PathBuf) -> Result<()> {
-    let withheld = currently_withheld(sandbox).await?;
-    if withheld.is_empty() {
-        return Ok(());
-    }
-    blocking(move || remove_from_archive(&archive, &withheld).map_err(unwritable)).await
+    let copy = copy.clone();
+    let remove = move || match &copy {
+        WorkspaceCopy::Folder(path) => remove_from_folder(path, &withheld),
+        WorkspaceCopy::TarArchive(path) => remove_from_archive(path, &withheld),
+    };
+    blocking(move || remove().map_err(state_write_error)).await
 }
 
 async fn currently_withheld(sandbox: &Arc<Sandbox>) -> Result<Withheld> {
-    let Some(mount) = sandbox.spec.mount.clone() else {
+    let Some(mount) = sandbox.spec.machine.mount.clone() else {
         return Ok(Withheld::new());
     };
     if let Some(daemon) = sandbox.connected() {

@@ -64,7 +64,13 @@ impl Action for Browser {
         let request = StartRequest {
             script: Some(SCRIPT.into()),
             env: [("SANDBOXD_PAGE".into(), url.to_string())].into(),
-            init: context.sandbox.spec.init.clone().unwrap_or_default(),
+            init: context
+                .sandbox
+                .spec
+                .machine
+                .init
+                .clone()
+                .unwrap_or_default(),
             ..Default::default()
         };
         let Ran {

@@ -66,7 +66,13 @@ impl Action for Function {
 
     async fn run(&self, input: &Value, context: &Context) -> Result<ActionOutput, ActionError> {
         let request = StartRequest {
-            init: context.sandbox.spec.init.clone().unwrap_or_default(),
+            init: context
+                .sandbox
+                .spec
+                .machine
+                .init
+                .clone()
+                .unwrap_or_default(),
             ..self.0.clone()
         };
         let daemon = context.daemon().await.map_err(ActionError::harmless)?;

@@ -118,7 +118,7 @@ impl Context {
                 .hint("give a few words"));
         }
         let client = self.model_client()?;
-        let endpoint = self.spec.options.embeddings.as_ref();
+        let endpoint = self.spec.tools.options.embeddings.as_ref();
         let embeddings = endpoint.map(|endpoint| (client.model(endpoint), &*self.store));
         self.corpora.search(roots, query, max, embeddings).await
     }

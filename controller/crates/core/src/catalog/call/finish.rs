@@ -1,7 +1,6 @@
 //! The last step of a call: redacting, trimming and storing its result.
 
 use sandboxctl_host::store::Status;
-use sandboxctl_sandbox::Backend;
 use sandboxctl_tools::tool::{Output, Safety, ToolOutcome};
 use sandboxd_proto::{Failure, Reason, Result, controller::ToolResult};
 
@@ -82,9 +81,9 @@ impl Call<'_> {
 
     fn interrupted_in_sandbox(&self, failure: Failure) -> Failure {
         // A pod may have lost its files, and then the backend's own hint says so.
-        let is_pod = matches!(self.context.sandbox.spec.backend, Backend::Kubernetes(_));
+        let explains_disconnects = self.context.sandbox.capabilities().explains_disconnects;
         let recovery = match &failure.hint {
-            Some(hint) if is_pod => hint,
+            Some(hint) if explains_disconnects => hint,
             _ => "it starts again with its files on the next call",
         };
         Reason::OutcomeUnknown

@@ -6,7 +6,10 @@ use sandboxctl_config::{Declarations, Endpoint, Mode, Options, Origins, Permissi
 use sandboxctl_host::principal::Principal;
 use sandboxctl_policy::Policy;
 use sandboxctl_sandbox::Spec;
-use sandboxctl_tools::tool::{SubagentRequest, Via};
+use sandboxctl_tools::{
+    settings::{Delegation, ProfileSpec},
+    tool::{SubagentRequest, Via},
+};
 use sandboxd_proto::{Reason, Result};
 
 use super::Agent;
@@ -27,7 +30,7 @@ enum PeerKind {
 
 pub(super) fn model_of(spec: &Spec) -> Result<&Endpoint> {
     let profile = &spec.profile;
-    spec.options.model.as_ref().ok_or_else(|| {
+    spec.tools.options.model.as_ref().ok_or_else(|| {
         let hint = format!(
             r#"add model = {{ base_url = "...", name = "..." }} to [profile.{profile}] in config.toml, and run `sandboxctl update ID --reload`"#
         );
@@ -43,7 +46,7 @@ impl Controller {
         principal: &Principal,
         origins: &Origins,
     ) -> Result<()> {
-        let options = &spec.options;
+        let options = &spec.tools.options;
         let declared = if options.tools.is_empty() {
             Default::default()
         } else {
@@ -89,7 +92,7 @@ impl Controller {
             PeerKind::Handoff => spec.handed_to(peer),
             PeerKind::Subagent => spec.shared_with(&peer),
         };
-        if effective.options.model.is_none() {
+        if effective.tools.options.model.is_none() {
             return Err(Reason::Setup
                 .because(format!("neither this profile nor {name} has a model"))
                 .hint("add `model` to one"));
@@ -133,7 +136,7 @@ impl Controller {
     ) -> Result<CallOrigin> {
         let parent_catalog = &parent_origin.tool_session.catalog;
         let team = parent_origin.sandbox.team();
-        let own = self.load_peer(&parent_origin.principal, team, &request.profile)?;
+        let mut own = self.load_peer(&parent_origin.principal, team, &request.profile)?;
         let depth = parent.depth() + 1;
         if depth > MAX_DEPTH {
             return Err(Reason::LimitExceeded
@@ -142,11 +145,11 @@ impl Controller {
         }
         let mut spec = parent_catalog.spec.shared_with(&own);
         if depth == MAX_DEPTH {
-            spec.options.subagents.clear();
+            spec.tools.options.subagents.clear();
         }
         if parent_origin.is_for_host {
             // No other model may learn what the host gave this one.
-            spec.options.team = false;
+            spec.tools.options.team = false;
         }
 
         let mut policies = vec![Policy::new(own.permissions.clone())?];
@@ -160,17 +163,17 @@ impl Controller {
 
         // Only the sub-agent's own list says which profiles it may start.
         let options = Options {
-            subagents: spec.options.subagents.clone(),
-            ..own.options
+            subagents: spec.tools.options.subagents.clone(),
+            ..own.tools.options
         };
         let mut bounds = Vec::new();
         for inherited in &parent_catalog.bounds {
-            bounds.push(Arc::new(Spec {
-                options: options.clone(),
-                ..Spec::clone(inherited)
-            }));
+            let mut bound = Spec::clone(inherited);
+            bound.tools.options = options.clone();
+            bounds.push(Arc::new(bound));
         }
-        bounds.push(Arc::new(Spec { options, ..own }));
+        own.tools.options = options;
+        bounds.push(Arc::new(own));
         self.agent_origin(parent_origin, agent, spec, bounds)
     }
 

@@ -116,7 +116,7 @@ impl Agent {
         if let Some(handoff_policy) = &self.handoff_policy {
             let mut replacement = handoff_policy.within(None);
             // A mode that the operator gave the sandbox outlasts a handoff.
-            if policy.permissions.mode != sandbox.current_spec().options.mode {
+            if policy.permissions.mode != sandbox.current_spec().tools.options.mode {
                 replacement.permissions.mode = policy.permissions.mode;
             }
             policy = Arc::new(replacement);
@@ -129,14 +129,14 @@ impl Agent {
 
     /// The system prompt.
     pub(super) fn instructions(&self, spec: &Spec) -> String {
-        let options = &spec.options;
+        let options = &spec.tools.options;
         let mut text = options
             .instructions
             .as_deref()
             .unwrap_or(DEFAULT_INSTRUCTIONS)
             .to_owned();
         if spec.has_files() && !options.no_workspace {
-            let directory = spec.working_directory.display();
+            let directory = spec.machine.working_directory.display();
             text += &format!("\n\nYou work in a sandbox, in {directory}.");
         }
         if options.is_subagent {

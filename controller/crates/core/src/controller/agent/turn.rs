@@ -32,7 +32,13 @@ impl Controller {
     ) -> Result<AgentEnd> {
         let _in_use = InUse::new(origin.sandbox.clone());
         let max_iterations = max_iterations
-            .or(origin.tool_session.catalog.spec.options.max_iterations)
+            .or(origin
+                .tool_session
+                .catalog
+                .spec
+                .tools
+                .options
+                .max_iterations)
             .unwrap_or(DEFAULT_MAX_ITERATIONS);
         save(conversation)?;
         // What the model has not seen yet. The tools to offer are selected by it.

@@ -170,7 +170,7 @@ impl Link {
                     };
                     let sandbox = services.scope.sandbox().ok_or_else(absent)?;
                     let request = StartRequest {
-                        init: sandbox.spec.init.clone().unwrap_or_default(),
+                        init: sandbox.spec.machine.init.clone().unwrap_or_default(),
                         ..request.clone()
                     };
                     let (stream, running) = sandbox.daemon().await?.start(request).await?;

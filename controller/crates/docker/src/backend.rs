@@ -1,0 +1,202 @@
+//! The backend's implementation of the traits.
+
+use std::{path::Path, sync::Arc};
+
+use sandboxctl_host::progress::ProgressReporter;
+use sandboxctl_sandbox::{
+    Daemon, EmbeddedDaemon, MachineSpec,
+    backend::{
+        Backend, BackendFactory, BackendSpec, Capabilities, Host, HostEnv, ImageBuilder, Location,
+        MachineRequest, MachineSource, MachineStatus, SandboxContext, SavedFiles, StoredSettings,
+        async_trait, copy_variables,
+    },
+};
+use sandboxd_proto::{Result, daemon::ProtectPlan};
+
+use crate::{
+    build::Images,
+    engine::{self, Engine, Engines},
+    leftovers, protect, resolve,
+    settings::{Container, Saved},
+    snapshot,
+};
+
+pub(crate) const NAME: &str = "docker";
+
+#[derive(Default)]
+pub struct DockerFactory {
+    engines: Arc<Engines>,
+}
+
+#[async_trait]
+impl BackendFactory for DockerFactory {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    async fn resolve(
+        &self,
+        request: &MachineRequest,
+        spec: MachineSpec,
+        _: &str,
+        host: &Host,
+        progress: &ProgressReporter,
+    ) -> Result<MachineSpec> {
+        resolve::resolve(&self.engines, request, spec, host, progress).await
+    }
+
+    fn load(&self, spec: &BackendSpec) -> Result<Arc<dyn Backend>> {
+        Ok(Arc::new(DockerBackend {
+            engines: self.engines.clone(),
+            settings: spec.parse()?,
+        }))
+    }
+
+    fn collect_host_env(&self, env: &mut HostEnv) {
+        copy_variables(
+            &[
+                "DOCKER_CERT_PATH",
+                "DOCKER_CONFIG",
+                "DOCKER_TLS_VERIFY",
+                "HOME",
+            ],
+            env,
+        );
+        // A context that cannot be read must fail where an engine is needed, and not fall back to another engine.
+        let host = bollard::context::resolve_host("").unwrap_or_else(|error| format!("({error})"));
+        if !host.is_empty() {
+            env.insert("DOCKER_HOST".into(), host);
+        }
+    }
+
+    /// The controller's TLS settings are not for an engine that the caller names.
+    fn is_host_env_complete(&self, env: &HostEnv) -> bool {
+        env.contains_key("DOCKER_HOST")
+    }
+
+    async fn probe_service(&self, env: &HostEnv) -> Option<Result<String>> {
+        Some(engine::probe(env).await)
+    }
+
+    async fn image_builder(
+        &self,
+        daemon: EmbeddedDaemon,
+        env: &HostEnv,
+        progress: &ProgressReporter,
+    ) -> Option<Result<Box<dyn ImageBuilder>>> {
+        match Images::open(daemon, env.clone(), progress.clone()).await {
+            Ok(images) => Some(Ok(Box::new(images))),
+            Err(failure) => Some(Err(failure)),
+        }
+    }
+}
+
+pub(crate) struct DockerBackend {
+    engines: Arc<Engines>,
+    pub settings: Container,
+}
+
+impl DockerBackend {
+    pub(crate) async fn engine(&self) -> Result<Arc<Engine>> {
+        self.engines.get(&self.settings.engine).await
+    }
+}
+
+#[async_trait]
+impl Backend for DockerBackend {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            snapshots: true,
+            stop_requires_running: true,
+            ..Capabilities::default()
+        }
+    }
+
+    async fn create(&self, sandbox: &SandboxContext, _: MachineSource<'_>) -> Result<()> {
+        sandbox.create_run_folder()?;
+        crate::create(sandbox, self).await
+    }
+
+    async fn connect(&self, sandbox: &SandboxContext) -> Result<Daemon> {
+        crate::connect(sandbox, self).await
+    }
+
+    async fn observe(&self, sandbox: &SandboxContext) -> MachineStatus {
+        crate::observe(sandbox, self).await
+    }
+
+    async fn stop(&self, sandbox: &SandboxContext) -> Result<()> {
+        crate::kill(sandbox, self).await
+    }
+
+    async fn remove(&self, sandbox: &SandboxContext) -> Result<()> {
+        crate::remove(sandbox, self).await
+    }
+
+    async fn remove_leftovers(&self, sandbox: &SandboxContext) {
+        leftovers::remove_late_container(sandbox, self).await;
+    }
+
+    fn stored_settings(&self) -> StoredSettings<'_> {
+        StoredSettings {
+            image: Some(&self.settings.image),
+            runtime: self.settings.runtime.as_deref(),
+            read_only_root: self.settings.read_only_root,
+        }
+    }
+
+    fn location(&self, sandbox: &SandboxContext) -> Location {
+        Location {
+            container: Some(crate::container_name(sandbox)),
+            ..Location::default()
+        }
+    }
+
+    async fn protect_mount(&self, sandbox: &SandboxContext, plan: ProtectPlan) -> Result<()> {
+        protect::protect(sandbox, self, plan).await
+    }
+
+    async fn stop_for_remount(&self, sandbox: &SandboxContext) -> Result<()> {
+        crate::stop_for_remount(sandbox, self).await
+    }
+
+    async fn save_files(&self, sandbox: &SandboxContext, folder: &Path) -> Result<SavedFiles> {
+        snapshot::save_volumes(sandbox, self, folder).await
+    }
+
+    async fn commit_snapshot(
+        &self,
+        sandbox: &SandboxContext,
+        id: &str,
+        files: SavedFiles,
+    ) -> Result<BackendSpec> {
+        let settings = Container {
+            image_id: snapshot::commit(sandbox, self, id).await?,
+            snapshot: Some(Saved {
+                id: id.into(),
+                volumes: files.volumes,
+            }),
+            ..self.settings.clone()
+        };
+        BackendSpec::new(NAME, &settings)
+    }
+
+    async fn restore_files(&self, sandbox: &SandboxContext, folder: &Path) -> Result<()> {
+        snapshot::restore(sandbox, self, folder).await
+    }
+
+    async fn remove_snapshot(&self, id: &str) -> Result<()> {
+        snapshot::remove_saved(self, id).await
+    }
+
+    fn may_still_commit(&self, id: &str) -> bool {
+        self.settings
+            .snapshot
+            .as_ref()
+            .is_none_or(|saved| saved.id != id)
+    }
+
+    async fn remove_unfinished_snapshot(&self, id: &str, began_ms: i64) -> Result<()> {
+        leftovers::remove_late_image(self, id, began_ms).await
+    }
+}

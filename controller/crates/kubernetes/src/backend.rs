@@ -1,0 +1,173 @@
+//! The backend's implementation of the traits.
+
+use std::{env, sync::Arc};
+
+use sandboxctl_config as config;
+use sandboxctl_config::{BackendName, SandboxSettings};
+use sandboxctl_host::{home::Home, progress::ProgressReporter};
+use sandboxctl_sandbox::{
+    Daemon, MachineSpec,
+    backend::{
+        Backend, BackendFactory, BackendSpec, Capabilities, Host, HostEnv, Location,
+        MachineRequest, MachineSource, MachineStatus, Probe, SandboxContext, StopMode,
+        StoredSettings, async_trait, copy_variables,
+    },
+};
+use sandboxd_proto::{Failure, Result, controller::CreateRequest};
+
+use crate::{cluster::Clusters, resolve, settings::Pod, start::START};
+
+pub(crate) const NAME: &str = "kubernetes";
+
+#[derive(Default)]
+pub struct KubernetesFactory {
+    clusters: Arc<Clusters>,
+}
+
+#[async_trait]
+impl BackendFactory for KubernetesFactory {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    async fn resolve(
+        &self,
+        request: &MachineRequest,
+        spec: MachineSpec,
+        _: &str,
+        host: &Host,
+        progress: &ProgressReporter,
+    ) -> Result<MachineSpec> {
+        resolve::resolve(&self.clusters, request, spec, host, progress).await
+    }
+
+    fn load(&self, spec: &BackendSpec) -> Result<Arc<dyn Backend>> {
+        Ok(Arc::new(KubernetesBackend {
+            clusters: self.clusters.clone(),
+            settings: spec.parse()?,
+        }))
+    }
+
+    fn collect_host_env(&self, host_env: &mut HostEnv) {
+        copy_variables(&["HOME", "KUBECONFIG"], host_env);
+        // The controller has another working directory.
+        if let Some(paths) = host_env.get_mut("KUBECONFIG") {
+            let absolute =
+                env::split_paths(paths).filter_map(|path| std::path::absolute(path).ok());
+            *paths = env::join_paths(absolute)
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned();
+        }
+    }
+
+    fn probes(&self, home: &Home, env: &HostEnv) -> Vec<Probe> {
+        let has_pods = |sandbox: &SandboxSettings| {
+            sandbox.backend == Some(BackendName::Kubernetes) && sandbox.image.is_some()
+        };
+        let profiles = config::names(&home.config, has_pods).unwrap_or_default();
+        profiles
+            .into_iter()
+            .map(|profile| probe(profile, env))
+            .collect()
+    }
+
+    async fn close(&self) {
+        self.clusters.close().await;
+    }
+}
+
+fn probe(profile: String, env: &HostEnv) -> Probe {
+    Probe {
+        check: NAME,
+        request: CreateRequest {
+            profile: Some(profile.clone()),
+            host_env: env.clone(),
+            ..Default::default()
+        },
+        success: format!("pods of the profile {profile} start"),
+        diagnose: Box::new(move |failure| Failure {
+            message: format!("profile {profile}: {}", failure.message),
+            ..failure
+        }),
+        follow_ups: Vec::new(),
+    }
+}
+
+pub(crate) struct KubernetesBackend {
+    pub clusters: Arc<Clusters>,
+    pub settings: Pod,
+}
+
+#[async_trait]
+impl Backend for KubernetesBackend {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            // A pod with no claim holds the only copy of its files.
+            stop_mode: match self.settings.claim {
+                Some(_) => StopMode::Kill,
+                None => StopMode::Freeze,
+            },
+            // A pod's own waits end sooner, with the cluster's explanation.
+            start_timeout: 3 * START,
+            cancellable_start: true,
+            explains_disconnects: true,
+            ..Capabilities::default()
+        }
+    }
+
+    async fn create(&self, sandbox: &SandboxContext, _: MachineSource<'_>) -> Result<()> {
+        sandbox.create_run_folder()?;
+        crate::create(sandbox, self).await
+    }
+
+    async fn connect(&self, sandbox: &SandboxContext) -> Result<Daemon> {
+        crate::connect(sandbox, self).await
+    }
+
+    async fn observe(&self, sandbox: &SandboxContext) -> MachineStatus {
+        crate::observe(sandbox, self).await
+    }
+
+    async fn stop(&self, sandbox: &SandboxContext) -> Result<()> {
+        crate::stop(sandbox, self).await
+    }
+
+    async fn remove(&self, sandbox: &SandboxContext) -> Result<()> {
+        crate::remove(sandbox, self).await
+    }
+
+    fn stored_settings(&self) -> StoredSettings<'_> {
+        StoredSettings {
+            image: Some(&self.settings.image),
+            runtime: self.settings.runtime.as_deref(),
+            read_only_root: self.settings.read_only_root,
+        }
+    }
+
+    fn location(&self, sandbox: &SandboxContext) -> Location {
+        let name = crate::pod_name(sandbox);
+        Location {
+            pod: Some(format!("{}/{name}", self.settings.cluster.namespace)),
+            claim: self.settings.claim.is_some().then_some(name),
+            ..Location::default()
+        }
+    }
+
+    async fn validate_lifetimes(
+        &self,
+        sandbox: &SandboxContext,
+        idle_ms: Option<u64>,
+        ttl_ends_ms: Option<i64>,
+    ) -> Result<()> {
+        crate::check_life(sandbox, self, idle_ms, ttl_ends_ms).await
+    }
+
+    async fn explain_disconnect(&self, sandbox: &SandboxContext) -> Option<Failure> {
+        crate::explain(sandbox, self).await
+    }
+
+    async fn claim_from_pool(&self, sandbox: &SandboxContext, started_ms: i64) -> Result<()> {
+        crate::hand_out(sandbox, self, started_ms).await
+    }
+}

@@ -1,0 +1,91 @@
+//! What `sandboxctl doctor` tries of this backend, and the fixes that it suggests.
+
+use std::{env, fs};
+
+use sandboxctl_config::BUILT_IN;
+use sandboxctl_sandbox::backend::Probe;
+use sandboxd_proto::{Failure, controller::CreateRequest};
+
+use crate::{
+    backend::NAME,
+    process::{JAIL_REFUSED, apparmor_advice, restricted_by_apparmor},
+};
+
+const MIN_KERNEL: [u32; 2] = [5, 14];
+
+pub(crate) fn probe() -> Probe {
+    let request = CreateRequest {
+        profile: Some(BUILT_IN.into()),
+        ..Default::default()
+    };
+    let with_memory = CreateRequest {
+        memory: Some(256 << 20),
+        ..request.clone()
+    };
+    let with_cpus = CreateRequest {
+        cpus: Some(0.5),
+        ..request.clone()
+    };
+    Probe {
+        check: NAME,
+        request,
+        success: "sandboxes start".into(),
+        diagnose: Box::new(diagnose),
+        follow_ups: vec![
+            limit_probe("local --memory", with_memory),
+            limit_probe("local --cpus", with_cpus),
+        ],
+    }
+}
+
+fn limit_probe(check: &'static str, request: CreateRequest) -> Probe {
+    Probe {
+        check,
+        request,
+        success: "a cgroup enforces it".into(),
+        diagnose: Box::new(|failure| failure),
+        follow_ups: Vec::new(),
+    }
+}
+
+fn diagnose(failure: Failure) -> Failure {
+    // The failure has crossed the API, where nothing but its message tells it from other setup errors.
+    if failure.message.starts_with(JAIL_REFUSED) {
+        return failure.hint(user_namespace_fix());
+    }
+    failure
+}
+
+fn user_namespace_fix() -> String {
+    if restricted_by_apparmor() {
+        let advice = apparmor_advice(&env::current_exe().unwrap_or_default());
+        return format!(
+            "AppArmor keeps programs without a profile from using user namespaces. Give sandboxctl one:\n{advice}"
+        );
+    }
+    let fix = if sysctl("user/max_user_namespaces") == "0" {
+        "user namespaces are turned off: sudo sysctl user.max_user_namespaces=15000"
+    } else if sysctl("kernel/unprivileged_userns_clone") == "0" {
+        "user namespaces are for root only: sudo sysctl kernel.unprivileged_userns_clone=1"
+    } else if kernel_version()[..] < MIN_KERNEL[..] {
+        "local sandboxes need Linux 5.14 or later; use --image"
+    } else {
+        "inside a container, allow namespaces with --security-opt seccomp=unconfined --security-opt apparmor=unconfined \
+         --security-opt systempaths=unconfined; or use --image"
+    };
+    fix.to_owned()
+}
+
+/// The major and the minor version.
+fn kernel_version() -> Vec<u32> {
+    sysctl("kernel/osrelease")
+        .split(['.', '-'])
+        .take(2)
+        .flat_map(str::parse)
+        .collect()
+}
+
+fn sysctl(name: &str) -> String {
+    let value = fs::read_to_string(format!("/proc/sys/{name}")).unwrap_or_default();
+    value.trim().to_owned()
+}

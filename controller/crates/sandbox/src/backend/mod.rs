@@ -1,0 +1,213 @@
+//! The interface between a sandbox's lifecycle and whatever runs its daemon.
+//!
+//! [`Backends`] is the registry. Each entry is a [`BackendFactory`], which resolves a [`MachineRequest`] into a
+//! [`MachineSpec`] and later loads a [`Backend`] from the settings that it stored there. A `Backend` drives the machine of
+//! one sandbox: a process tree, a container or a pod. Its [`Capabilities`] say where it differs from the others, so that no
+//! caller needs its name.
+//!
+//! The lifecycle calls a backend, and a backend never calls back. All that it gets is a [`SandboxContext`].
+
+pub(crate) mod attached;
+mod context;
+#[cfg(test)]
+pub(crate) mod fake;
+mod missing;
+pub(crate) mod none;
+mod registry;
+mod request;
+mod types;
+
+use std::{path::Path, sync::Arc};
+
+use sandboxctl_host::{home::Home, progress::ProgressReporter};
+use sandboxd_proto::{Failure, Reason, Result, daemon::ProtectPlan};
+pub use tonic::async_trait;
+
+pub use self::{
+    context::{DaemonListener, SandboxContext},
+    registry::Backends,
+    request::MachineRequest,
+    types::{
+        Capabilities, HostEnv, ImageBuilder, Location, MachineSource, MachineStatus, Probe,
+        SavedFiles, SnapshotFolder, StopMode, StoredSettings, WorkspaceCopy, copy_variables,
+    },
+};
+use crate::{Daemon, EmbeddedDaemon, MachineSpec};
+pub use crate::{
+    binary::{Binary, architecture},
+    host::{Host, blocking_io, state_write_error},
+    host_paths::{expand_home, resolve_shareable, toolchain_program},
+    layout::{
+        DAEMON, DEFAULT_PIDS, HOME, LINUX_CAPABILITIES, RUN, SOCKET, SYSTEM_FOLDERS, is_reserved,
+        is_system,
+    },
+    snapshots::MAX_SNAPSHOT_BYTES,
+    spec::{BackendSpec, Mount, Owner},
+};
+
+/// One kind of backend, with what all its sandboxes share, such as connections to an engine.
+#[async_trait]
+pub trait BackendFactory: Send + Sync {
+    /// The name in profiles, in `--backend` and in stored specs.
+    fn name(&self) -> &'static str;
+
+    /// Refuses what the backend cannot enforce, and completes `spec` for the sandbox `id`, `spec.backend` included.
+    /// An image is pulled here.
+    async fn resolve(
+        &self,
+        request: &MachineRequest,
+        spec: MachineSpec,
+        id: &str,
+        host: &Host,
+        progress: &ProgressReporter,
+    ) -> Result<MachineSpec>;
+
+    /// Parses the settings that `resolve` stored. Does no I/O.
+    fn load(&self, spec: &BackendSpec) -> Result<Arc<dyn Backend>>;
+
+    /// Adds the variables of this process that the backend needs from a caller, such as an engine's address.
+    fn collect_host_env(&self, _env: &mut HostEnv) {}
+
+    /// Whether a caller's variables must be used alone, with none of the controller's own as defaults.
+    fn is_host_env_complete(&self, _env: &HostEnv) -> bool {
+        false
+    }
+
+    /// The trial sandboxes with which `doctor` tests the backend.
+    fn probes(&self, _home: &Home, _env: &HostEnv) -> Vec<Probe> {
+        Vec::new()
+    }
+
+    /// Describes the service behind the backend, if `doctor` can test that without a controller.
+    async fn probe_service(&self, _env: &HostEnv) -> Option<Result<String>> {
+        None
+    }
+
+    /// Returns `None` if the backend cannot build images.
+    async fn image_builder(
+        &self,
+        _daemon: EmbeddedDaemon,
+        _env: &HostEnv,
+        _progress: &ProgressReporter,
+    ) -> Option<Result<Box<dyn ImageBuilder>>> {
+        None
+    }
+
+    /// Releases what the factory holds, as the controller ends.
+    async fn close(&self) {}
+}
+
+/// The machine of one sandbox. The lifecycle never runs two of `connect`, `stop` and `remove` at once.
+#[async_trait]
+pub trait Backend: Send + Sync {
+    fn capabilities(&self) -> Capabilities;
+
+    /// Creates the machine. Called once, before the first `connect`.
+    async fn create(&self, sandbox: &SandboxContext, source: MachineSource<'_>) -> Result<()>;
+
+    /// Connects to the daemon, and first starts it if it does not run.
+    async fn connect(&self, sandbox: &SandboxContext) -> Result<Daemon>;
+
+    /// Reports the machine's state without starting it.
+    async fn observe(&self, sandbox: &SandboxContext) -> MachineStatus;
+
+    /// Ends the machine's processes and keeps its files.
+    async fn stop(&self, sandbox: &SandboxContext) -> Result<()>;
+
+    /// Deletes the machine, which may be half created or already gone. The lifecycle then deletes `sandbox.folder`.
+    async fn remove(&self, sandbox: &SandboxContext) -> Result<()>;
+
+    /// Follows `remove` when an earlier controller died during `create`, whose effects may still arrive.
+    async fn remove_leftovers(&self, _sandbox: &SandboxContext) {}
+
+    /// The profile settings that the machine was created with.
+    fn stored_settings(&self) -> StoredSettings<'_> {
+        StoredSettings::default()
+    }
+
+    /// The `host_paths` that the machine was created with, if the backend has that setting.
+    fn host_paths(&self, _has_toolchains: bool) -> Option<Vec<&Path>> {
+        None
+    }
+
+    /// Where an operator finds the machine.
+    fn location(&self, _sandbox: &SandboxContext) -> Location {
+        Location::default()
+    }
+
+    /// Refuses an idle timeout or an end of the TTL that the machine could not honour.
+    async fn validate_lifetimes(
+        &self,
+        _sandbox: &SandboxContext,
+        _idle_ms: Option<u64>,
+        _ttl_ends_ms: Option<i64>,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    /// Says why the daemon's connection has just dropped. Needs [`Capabilities::explains_disconnects`].
+    async fn explain_disconnect(&self, _sandbox: &SandboxContext) -> Option<Failure> {
+        None
+    }
+
+    /// The part of the settings that must match for a pooled machine to serve a request. `None` means all of them.
+    fn pool_key(&self) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// Gives a pooled machine the identity of the sandbox that it becomes.
+    async fn claim_from_pool(&self, _sandbox: &SandboxContext, _started_ms: i64) -> Result<()> {
+        Ok(())
+    }
+
+    /// Adds the read-only and hiding mounts of `plan` to the running machine.
+    async fn protect_mount(&self, sandbox: &SandboxContext, _plan: ProtectPlan) -> Result<()> {
+        let name = sandbox.spec.backend.name();
+        Err(Reason::Internal.because(format!("the backend {name} cannot mount")))
+    }
+
+    /// Stops the machine, so that it starts again on the folder that has replaced its mounted one.
+    async fn stop_for_remount(&self, sandbox: &SandboxContext) -> Result<()> {
+        self.stop(sandbox).await
+    }
+
+    /// Copies the machine's files into a snapshot's `folder`. Needs [`Capabilities::snapshots`].
+    async fn save_files(&self, _sandbox: &SandboxContext, _folder: &Path) -> Result<SavedFiles> {
+        Err(Reason::Internal.because("the backend cannot save its files"))
+    }
+
+    /// Completes the snapshot `id`, and returns the settings of a machine that starts from it.
+    async fn commit_snapshot(
+        &self,
+        sandbox: &SandboxContext,
+        _id: &str,
+        _files: SavedFiles,
+    ) -> Result<BackendSpec> {
+        Ok(sandbox.spec.backend.clone())
+    }
+
+    /// Restores those files of a snapshot that `create` could not, now that the daemon runs.
+    async fn restore_files(&self, _sandbox: &SandboxContext, _folder: &Path) -> Result<()> {
+        Ok(())
+    }
+
+    /// The settings of the fork `id`, if they differ from those of its snapshot.
+    fn fork_settings(&self, _id: &str) -> Result<Option<BackendSpec>> {
+        Ok(None)
+    }
+
+    /// Deletes what the snapshot `id` holds outside its folder. Safe to repeat.
+    async fn remove_snapshot(&self, _id: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether an interrupted `commit_snapshot` may still be running outside the controller.
+    fn may_still_commit(&self, _id: &str) -> bool {
+        false
+    }
+
+    /// Waits for such a commit, and deletes its result.
+    async fn remove_unfinished_snapshot(&self, _id: &str, _began_ms: i64) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,65 @@
+//! What all the sandboxes of one controller share.
+
+use std::{fs, io, path::PathBuf, sync::Arc};
+
+use sandboxctl_host::{home::Home, secrets::Vault, store::Store};
+use sandboxd_proto::{Failure, Result};
+
+use crate::{Backends, ToolValidator, binary::Binary};
+
+/// The controller's side of every sandbox. A backend sees only the public part.
+pub struct Host {
+    pub home: Home,
+    /// The paths that no sandbox may see, each with a description for error messages.
+    pub private: Vec<(PathBuf, &'static str)>,
+    /// The daemon's executable.
+    pub binary: Binary,
+    pub(crate) backends: Backends,
+    pub(crate) tool_validator: Arc<dyn ToolValidator>,
+    pub(crate) vault: Arc<Vault>,
+    pub(crate) store: Arc<Store>,
+    /// A folder that is emptied each time the controller starts.
+    pub(crate) scratch: PathBuf,
+}
+
+impl Host {
+    pub(crate) fn open(
+        home: Home,
+        store: Arc<Store>,
+        vault: Arc<Vault>,
+        backends: Backends,
+        tool_validator: Arc<dyn ToolValidator>,
+    ) -> Result<Self> {
+        let binary = Binary::install(backends.daemon(), &home.state)?;
+        let scratch = home.scratch();
+        sandboxd_archive::remove_tree(&scratch).map_err(state_write_error)?;
+        fs::create_dir(&scratch).map_err(state_write_error)?;
+        Ok(Self {
+            private: home.private(),
+            home,
+            binary,
+            backends,
+            tool_validator,
+            vault,
+            store,
+            scratch,
+        })
+    }
+
+    /// Whether the store still has the snapshot with this ID.
+    pub fn has_snapshot(&self, id: &str) -> Result<bool> {
+        self.store.has_snapshot(id)
+    }
+}
+
+/// The failure for a write to a sandbox's folder in the controller's state.
+pub fn state_write_error(error: io::Error) -> Failure {
+    Failure::io("write the sandbox's state", error)
+}
+
+/// Runs blocking file I/O on a thread that may block.
+pub async fn blocking_io(work: impl FnOnce() -> io::Result<()> + Send + 'static) -> io::Result<()> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(io::Error::other)?
+}

@@ -1,0 +1,194 @@
+//! Which files of the host a sandbox may be shown.
+
+use std::{
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use sandboxctl_config::Toolchain;
+use sandboxctl_host::folder;
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    host_files::{Rules, names},
+};
+
+use crate::{
+    host::Host,
+    spec::{Mount, Owner},
+};
+
+/// The host's sockets, devices and processes live below these. A read-only mount does not stop a connection.
+const RUNTIME_FOLDERS: [&str; 4] = ["/dev", "/proc", "/run", "/sys"];
+/// Ordinary files live here, although it is below one of those.
+const REMOVABLE_MEDIA: &str = "/run/media";
+/// Every program leaves sockets and secrets directly in these.
+const PUBLIC_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/etc"];
+
+/// Resolves a path, and refuses it if it would show a sandbox something private.
+pub fn resolve_shareable(given: &Path, host: &Host) -> Result<PathBuf> {
+    let refuse = |problem: String, hint: &str| {
+        Reason::Setup
+            .because(format!("cannot share {}: {problem}", given.display()))
+            .hint(hint)
+    };
+    if !given.is_absolute() {
+        return Err(refuse(
+            "it is a relative path".into(),
+            "give the whole path",
+        ));
+    }
+    let path = fs::canonicalize(given).map_err(|error| {
+        Reason::Setup
+            .because(Failure::io(format_args!("share {}", given.display()), error).message)
+            .hint("check the path")
+    })?;
+    if let Some((_, name)) = host
+        .private
+        .iter()
+        .find(|(private, _)| private.starts_with(&path))
+    {
+        return Err(refuse(
+            format!("it holds {name}"),
+            "share a folder that holds only the work",
+        ));
+    }
+    if path.starts_with(&host.home.state) {
+        return Err(refuse(
+            "it is part of the controller's state".into(),
+            "use `sandboxctl cp`",
+        ));
+    }
+    let is_runtime_path = RUNTIME_FOLDERS.iter().any(|live| path.starts_with(live))
+        && !path.starts_with(REMOVABLE_MEDIA);
+    let holds_public_folder = PUBLIC_FOLDERS
+        .iter()
+        .any(|public| Path::new(public).starts_with(&path));
+    let is_special_file = !path.is_dir() && !path.is_file();
+    if is_runtime_path || holds_public_folder || is_special_file {
+        return Err(refuse(
+            "it is or holds the host's sockets, devices or keys".into(),
+            "share a folder that holds only the work",
+        ));
+    }
+    Ok(path)
+}
+
+/// Checks the folder of `--mount`.
+pub(crate) fn resolve_mount(folder: &Path, share: &[String], host: &Host) -> Result<Mount> {
+    let path = resolve_shareable(folder, host)?;
+    let metadata = fs::metadata(&path)
+        .ok()
+        .filter(fs::Metadata::is_dir)
+        .ok_or_else(|| {
+            Reason::Setup
+                .because(format!(
+                    "cannot mount {}: it is not a folder",
+                    folder.display()
+                ))
+                .hint("mount the folder that holds it")
+        })?;
+    folder::refuse_credential_store(&path, "mount")?;
+    if path.iter().any(names::is_dot_git) || folder::repository::is_git_folder(&path) {
+        return Err(Reason::Setup
+            .because(format!(
+                "cannot mount {}: it holds git's configuration or hooks",
+                path.display()
+            ))
+            .hint("mount a working tree, or use --copy"));
+    }
+    let shared = share
+        .iter()
+        .map(|given| folder::shared_path(given.as_ref(), &path))
+        .collect::<Result<_>>()?;
+    let mount = Mount {
+        path,
+        owner: Owner {
+            uid: metadata.uid(),
+            gid: metadata.gid(),
+        },
+        shared,
+    };
+    mount.repository()?;
+    Ok(mount)
+}
+
+impl Mount {
+    /// The rules that hold before the folder has been scanned.
+    pub(crate) fn rules_by_name(&self) -> Arc<Rules> {
+        Arc::new(Rules::new(&folder::Plan::default().rules(&self.shared)))
+    }
+
+    fn holds_its_own_git_folder(&self, pointer: &Path) -> bool {
+        let text = fs::read_to_string(pointer).unwrap_or_default();
+        let folder = self.path.join(text.trim_start_matches("gitdir:").trim());
+        fs::canonicalize(&folder)
+            .unwrap_or(folder)
+            .starts_with(&self.path)
+    }
+
+    /// The folder's device and inode, which tell it from any folder that takes its place while it is in use.
+    pub(crate) fn identity(&self) -> Result<String> {
+        let folder = fs::symlink_metadata(&self.path)
+            .ok()
+            .filter(fs::Metadata::is_dir)
+            .ok_or_else(|| self.moved())?;
+        if folder.uid() != self.owner.uid {
+            return Err(Reason::Setup
+                .because(format!(
+                    "cannot mount {}: it now has another owner",
+                    self.path.display()
+                ))
+                .hint("change that back, or remove the sandbox"));
+        }
+        Ok(format!("{} {}", folder.dev(), folder.ino()))
+    }
+
+    fn moved(&self) -> Failure {
+        Reason::Setup
+            .because(format!(
+                "cannot mount {}: it has been moved or deleted",
+                self.path.display()
+            ))
+            .hint("put it back, or remove the sandbox")
+    }
+
+    /// The `.git` to show read-only, if there is one. Call it at each start: another sandbox may share a folder above.
+    pub fn repository(&self) -> Result<Option<PathBuf>> {
+        let refuse = |problem: &str| {
+            Reason::Setup.because(format!("cannot mount {}: {problem}", self.path.display()))
+        };
+        if fs::canonicalize(&self.path).ok().as_ref() != Some(&self.path) {
+            return Err(self.moved());
+        }
+        let git = self.path.join(".git");
+        match fs::symlink_metadata(&git) {
+            Ok(metadata) if metadata.is_symlink() => {
+                Err(refuse("its .git is a link, which cannot be made read-only").hint("use --copy"))
+            }
+            Ok(metadata) if metadata.is_file() && self.holds_its_own_git_folder(&git) => Err(
+                refuse("its .git leads to a folder inside it, which cannot be made read-only")
+                    .hint("use --copy, or mount a worktree"),
+            ),
+            found => Ok(found.ok().map(|_| git)),
+        }
+    }
+}
+
+/// Replaces a leading `~` with the home folder of the controller's user.
+pub fn expand_home(path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(inside), Some(home)) => home.join(inside),
+        _ => path.to_owned(),
+    }
+}
+
+/// The program by which a toolchain is found.
+pub fn toolchain_program(toolchain: Toolchain) -> &'static str {
+    match toolchain {
+        Toolchain::Rust => "rustc",
+        Toolchain::Python => "python3",
+        Toolchain::Node => "node",
+    }
+}

@@ -1,0 +1,50 @@
+//! Records the repositories that a new sandbox starts with, so that `diff` shows only later changes.
+
+use std::{sync::Arc, time::Duration};
+
+use sandboxd_proto::{
+    Reason, Result,
+    daemon::{MarkAllRequest, Patch},
+};
+
+use crate::{Sandbox, backend::StopMode, snapshots::Snapshot, with_timeout};
+
+/// The daemon reads every file of each repository once.
+const TIMEOUT: Duration = Duration::from_secs(600);
+
+impl Sandbox {
+    #[tracing::instrument(level = "debug", skip_all)]
+    pub(super) async fn record_repositories(
+        self: &Arc<Self>,
+        snapshot: Option<&Snapshot>,
+    ) -> Result<()> {
+        // A mounted repository is the user's own, and that of an unmanaged machine may be. Nothing is written there.
+        if self.capabilities().stop_mode == StopMode::Unmanaged || self.spec.machine.mount.is_some()
+        {
+            return Ok(());
+        }
+        let request = MarkAllRequest {
+            original: snapshot.map(patch_base),
+        };
+        let mut repos = self.daemon().await?.repos();
+        let timed_out = || {
+            Reason::TimedOut
+                .because("the sandbox did not finish reading the repositories in its workspace")
+                .hint("have git ignore their large untracked folders, or choose another --workdir")
+        };
+        // A failure of the daemon leaves repositories without a record, which `diff` reports.
+        let _ = with_timeout(TIMEOUT, repos.mark_all(request), timed_out).await?;
+        Ok(())
+    }
+}
+
+/// A sandbox that is created from a snapshot starts its patches where the original did.
+fn patch_base(snapshot: &Snapshot) -> Patch {
+    let original = &snapshot.spec.original;
+    Patch {
+        from_head: original.was_mounted,
+        sandbox_created_ms: original.created_ms.unwrap_or(snapshot.facts.created_ms),
+        ancestors: original.ancestors.clone(),
+        base: None,
+    }
+}

@@ -1,0 +1,445 @@
+//! Merges a request's options into its profile, and has a backend resolve the result.
+
+use std::path::PathBuf;
+
+use sandboxctl_config::{
+    BackendName, HostPattern, Mode, Options, Origins, Permissions, Profile, SandboxSettings, Size,
+    Span, parse_choice,
+};
+use sandboxctl_host::{
+    net::Net,
+    principal::{Principal, Role},
+    progress::ProgressReporter,
+};
+use sandboxd_proto::{Failure, Reason, Result, controller::CreateRequest};
+
+use crate::{
+    MachineSpec, SetupError, Spec, ToolSettings, ToolValidator,
+    backend::{BackendSpec, Host, MachineRequest, attached, none},
+    desktop,
+    fixed_settings::FixedSettings,
+    host_paths,
+    layout::WORKSPACE,
+    provenance::{Overrides, Provenance},
+    rights,
+};
+
+pub(crate) const DEFAULT_PROFILE: &str = "default";
+const MAX_MEMORY_SCOPE_BYTES: usize = 256;
+
+/// A create request that is merged with its profile and validated, but that no backend has seen yet.
+pub(crate) struct SandboxRequest {
+    pub machine: MachineRequest,
+    /// `None` for a profile with no sandbox.
+    pub backend: Option<BackendName>,
+    /// The sandbox is for `image check`, which tests the image's programs itself.
+    pub trial: bool,
+    pub mount: Option<PathBuf>,
+    /// The files of the mounted folder that the operator shares by name.
+    pub share: Vec<String>,
+    pub max_sandboxes: usize,
+    /// The spec that the backend completes.
+    pub spec: Spec,
+}
+
+/// The spec that a profile gives before a backend resolves it. An image's WORKDIR is not known yet.
+pub fn unresolved_spec(
+    principal: &Principal,
+    name: Option<String>,
+    profile: Profile,
+    validator: &dyn ToolValidator,
+) -> Result<Spec> {
+    let request = CreateRequest {
+        profile: name,
+        ..Default::default()
+    };
+    Ok(SandboxRequest::new(principal, request, profile, validator)?.unresolved_spec())
+}
+
+impl SandboxRequest {
+    pub(crate) fn new(
+        principal: &Principal,
+        request: CreateRequest,
+        mut profile: Profile,
+        validator: &dyn ToolValidator,
+    ) -> Result<Self> {
+        rights::check(principal, &request, &profile)?;
+        validator.validate_profile(&profile)?;
+        let overrides = Overrides::from_request(&request);
+        // No `..`, so that a new option cannot be ignored silently.
+        let CreateRequest {
+            profile: profile_name,
+            backend,
+            image,
+            pull,
+            read_only_root,
+            working_directory,
+            user,
+            env,
+            memory,
+            cpus,
+            pids,
+            mount,
+            share,
+            repo,
+            attach,
+            mode,
+            allow_hosts,
+            languages,
+            memory_scope,
+            lifetimes,
+            ephemeral,
+            trial,
+            host_env,
+            // `Sandboxes::create` handles these.
+            name: _,
+            labels: _,
+            if_absent: _,
+            reload: _,
+            idempotency_key: _,
+            snapshot: _,
+            provisional: _,
+        } = request;
+        let profile_name = profile_name.unwrap_or_else(|| DEFAULT_PROFILE.to_owned());
+
+        profile.narrow_to(principal.own_team());
+        let options = Options {
+            memory_scope,
+            ..profile.options()
+        };
+        validate_memory_scope(&options)?;
+        let runs_cells = options.code_mode && !profile.has_cell_host;
+
+        let has_sandbox = profile.sandbox.is_some();
+        let mut origins = profile.origins;
+        let mut settings = profile.sandbox.unwrap_or_default();
+        let profile_limits_memory = settings.memory.is_some();
+        let profile_limits_cpus = settings.cpus.is_some();
+        let machine_options = MachineOptions {
+            backend,
+            image,
+            read_only_root,
+            working_directory,
+            user,
+            memory,
+            cpus,
+            pids,
+        };
+        let overrides_settings = machine_options.apply(&mut settings, &mut origins)?;
+        let needs_sandbox = overrides_settings
+            || pull
+            || mount.is_some()
+            || repo.is_some()
+            || attach.is_some()
+            || !env.is_empty();
+        settings.env.extend(env);
+        if needs_sandbox && !has_sandbox {
+            let failure = Reason::Setup
+                .because(format!(
+                    "profile {profile_name:?} has no sandbox for these options to apply to"
+                ))
+                .hint("remove `sandbox = false`, or leave the options out");
+            return Err(origins.blame("sandbox", failure));
+        }
+
+        let mut permissions = profile.permissions;
+        if let Some(mode) = &mode {
+            permissions.mode = parse_choice("mode", mode)?;
+        }
+        if trial {
+            permissions = Permissions {
+                mode: Mode::AllowAll,
+                ..Default::default()
+            };
+        }
+        let mut network = profile.network.unwrap_or_default();
+        network.allow.extend(parse_hosts(&allow_hosts)?);
+        let mut lsp = profile.lsp;
+        for language in &languages {
+            let language = parse_choice("language", language)?;
+            lsp.get_or_insert_default().languages.push(language);
+        }
+        let mut lifetimes = lifetimes.unwrap_or_default();
+        lifetimes.ttl_ms = lifetimes.ttl_ms.or(settings.ttl.map(Span::ms));
+        lifetimes.idle_ms = lifetimes.idle_ms.or(settings.idle.map(Span::ms));
+
+        let spec = Spec {
+            profile: profile_name,
+            permissions,
+            machine: initial_machine(&settings, ephemeral),
+            original: Default::default(),
+            tools: ToolSettings {
+                git: profile.git,
+                web: profile.web,
+                lsp,
+                options,
+            },
+            network,
+            provenance: Provenance {
+                overrides,
+                ..Default::default()
+            },
+        };
+        let mut merged = Self {
+            backend: has_sandbox.then(|| settings.effective_backend()),
+            machine: MachineRequest {
+                settings,
+                pull,
+                host_env: if principal.owns_host {
+                    host_env
+                } else {
+                    Default::default()
+                },
+                attachment: attach,
+                snapshot: None,
+                lifetimes,
+                cluster_network: spec.network.cluster,
+                profile_limits_memory,
+                profile_limits_cpus,
+                principal: principal.clone(),
+                origins,
+            },
+            trial,
+            mount: mount.map(PathBuf::from),
+            share,
+            max_sandboxes: profile.max_sandboxes,
+            spec,
+        };
+        merged.validate()?;
+        validator.validate_settings(&merged.spec.tools, &merged.machine.origins)?;
+        merged.add_implied_settings(runs_cells);
+        Ok(merged)
+    }
+
+    fn add_implied_settings(&mut self, runs_cells: bool) {
+        if self.spec.tools.options.computer {
+            self.spec
+                .machine
+                .env
+                .entry("DISPLAY".into())
+                .or_insert(desktop::DISPLAY.into());
+        }
+        // Cells need a sandbox, if only an empty one.
+        if runs_cells && self.backend.is_none() {
+            self.backend = Some(BackendName::DEFAULT);
+        }
+        self.spec.machine.backend = BackendSpec::named(self.backend_name());
+        self.spec.provenance.fixed = Some(FixedSettings::requested(self));
+    }
+
+    fn backend_name(&self) -> &'static str {
+        if self.machine.attachment.is_some() {
+            return attached::NAME;
+        }
+        self.backend.map_or(none::NAME, BackendName::as_str)
+    }
+
+    /// Fills in the controller's own variables for those that the caller did not send.
+    pub(crate) fn complete_host_env(&mut self, host: &Host) {
+        let caller_env = std::mem::take(&mut self.machine.host_env);
+        self.machine.host_env = host.backends.complete_host_env(caller_env);
+    }
+
+    /// Takes from a snapshot whatever the profile and the options leave open.
+    pub(crate) fn start_from(&mut self, snapshot: &MachineSpec) {
+        let machine = &mut self.spec.machine;
+        let mut env = snapshot.env.clone();
+        env.append(&mut machine.env);
+        machine.env = env;
+        // Only an operator may choose the user, and another principal may have chosen it for the original.
+        if machine.user.is_none() && self.machine.principal.role == Role::Operator {
+            machine.user = snapshot.user.clone();
+        }
+        self.machine.snapshot = Some(snapshot.clone());
+    }
+
+    /// Has the backend validate the rest and complete the spec of the sandbox `id`. An image is pulled here.
+    #[tracing::instrument(level = "debug", name = "resolve", skip_all, fields(backend = self.backend_name()))]
+    pub(crate) async fn resolve_spec(
+        &self,
+        id: &str,
+        host: &Host,
+        progress: &ProgressReporter,
+    ) -> Result<Spec> {
+        let mut spec = self.spec.clone();
+        if let Some(folder) = &self.mount {
+            spec.machine.mount = Some(host_paths::resolve_mount(folder, &self.share, host)?);
+        }
+        self.check_secrets(&spec, host)?;
+        let factory = host
+            .backends
+            .factory(self.backend_name())
+            .map_err(|failure| self.machine.blame("backend", failure))?;
+        spec.machine = factory
+            .resolve(&self.machine, spec.machine, id, host, progress)
+            .await?;
+        Ok(spec)
+    }
+
+    /// Refuses a spec that names a missing secret or `ca_file`.
+    pub(crate) fn check_secrets(&self, spec: &Spec, host: &Host) -> Result<()> {
+        let secrets = host.vault.of(self.machine.principal.own_team())?;
+        for (key, name) in spec.secrets() {
+            secrets
+                .get(name)
+                .map_err(|failure| self.machine.blame(key, failure))?;
+        }
+        if spec.network.ca_file.is_some() {
+            Net::new(&spec.network, secrets, &host.scratch)
+                .map_err(|failure| self.machine.blame("ca_file", failure))?;
+        }
+        Ok(())
+    }
+
+    /// The spec as far as it is known without the backend.
+    pub(crate) fn unresolved_spec(&self) -> Spec {
+        let mut spec = self.spec.clone();
+        self.machine
+            .place_workspace(&mut spec.machine, WORKSPACE.as_ref(), |_| true);
+        spec
+    }
+
+    /// Adds to a failure of the first start where the configuration sets its cause.
+    pub(crate) fn blame_start(&self, error: SetupError) -> Failure {
+        let SetupError { key, failure } = error;
+        if failure.reason != Reason::Setup {
+            return failure;
+        }
+        let key = key.or_else(|| setting_refused_by_daemon(&failure));
+        self.machine.blame(key.unwrap_or("sandbox"), failure)
+    }
+}
+
+/// The setting that a daemon has refused at its start. The protocol has no field for that, so it is read from the message.
+/// A miss only makes the error point at the whole `sandbox` table.
+fn setting_refused_by_daemon(failure: &Failure) -> Option<&'static str> {
+    let phrases = [
+        ("no user", "user"),
+        ("no group", "user"),
+        ("no shell", "shell"),
+        ("cannot work in", "working_directory"),
+    ];
+    for (phrase, key) in phrases {
+        if failure.message.contains(phrase) {
+            return Some(key);
+        }
+    }
+    None
+}
+
+/// The options of a request that each replace a key of the profile's `sandbox` table.
+struct MachineOptions {
+    backend: Option<String>,
+    image: Option<String>,
+    read_only_root: bool,
+    working_directory: Option<String>,
+    user: Option<String>,
+    memory: Option<u64>,
+    cpus: Option<f64>,
+    pids: Option<u64>,
+}
+
+impl MachineOptions {
+    /// Returns whether any key was replaced. Errors about such a key no longer point at the configuration.
+    fn apply(self, settings: &mut SandboxSettings, origins: &mut Origins) -> Result<bool> {
+        let Self {
+            backend,
+            image,
+            read_only_root,
+            working_directory,
+            user,
+            memory,
+            cpus,
+            pids,
+        } = self;
+        let mut replaced = Vec::new();
+        if let Some(name) = backend {
+            settings.backend = Some(parse_choice("backend", &name)?);
+            replaced.push("backend");
+        } else if image.is_some() {
+            // An image asks for a container, even if the profile's backend takes none.
+            settings.backend = Some(settings.backend_for_images());
+            replaced.push("backend");
+        }
+        if image.is_some() {
+            settings.image = image;
+            // The image brings its own programs.
+            settings.host_paths.clear();
+            settings.toolchains.clear();
+            replaced.push("image");
+        }
+        if read_only_root {
+            settings.read_only_root = true;
+            replaced.push("read_only_root");
+        }
+        if working_directory.is_some() {
+            settings.working_directory = working_directory;
+            replaced.push("working_directory");
+        }
+        if user.is_some() {
+            settings.user = user;
+            replaced.push("user");
+        }
+        if let Some(bytes) = memory {
+            settings.memory = Some(Size(bytes));
+            replaced.push("memory");
+        }
+        if cpus.is_some() {
+            settings.cpus = cpus;
+            replaced.push("cpus");
+        }
+        if pids.is_some() {
+            settings.pids = pids;
+            replaced.push("pids");
+        }
+        for key in &replaced {
+            origins.forget(key);
+        }
+        Ok(!replaced.is_empty())
+    }
+}
+
+fn initial_machine(settings: &SandboxSettings, ephemeral: bool) -> MachineSpec {
+    MachineSpec {
+        ephemeral,
+        backend: BackendSpec::named(none::NAME),
+        workspace: WORKSPACE.into(),
+        workspace_alias: None,
+        working_directory: WORKSPACE.into(),
+        user: settings.user.clone(),
+        shell: settings.shell.clone(),
+        init: settings.init.clone(),
+        env: settings.env.clone(),
+        mount: None,
+        memory: settings.memory.map(|size| size.0),
+        cpus: settings.cpus,
+        pids: settings.pids,
+    }
+}
+
+fn validate_memory_scope(options: &Options) -> Result<()> {
+    let Some(scope) = &options.memory_scope else {
+        return Ok(());
+    };
+    if options.memory.is_some() && (1..=MAX_MEMORY_SCOPE_BYTES).contains(&scope.len()) {
+        return Ok(());
+    }
+    Err(Reason::Setup
+        .because(
+            "a memory scope is given, and it is empty or too long, or the profile has no memory",
+        )
+        .hint("give 1 to 256 bytes, with a profile that has `memory = true`"))
+}
+
+pub fn parse_hosts(hosts: &[String]) -> Result<Vec<HostPattern>> {
+    let mut patterns = Vec::new();
+    for host in hosts {
+        let invalid = |expected_form| {
+            Reason::Setup
+                .because(format!("{host:?} is not a host"))
+                .hint(expected_form)
+        };
+        patterns.push(host.parse().map_err(invalid)?);
+    }
+    Ok(patterns)
+}

@@ -1,0 +1,154 @@
+//! One sandbox's data. What happens to it over time is in [`crate::lifecycle`].
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
+
+use sandboxctl_host::{
+    lock,
+    store::{Key, Recorder, SandboxRow},
+};
+use sandboxctl_policy::Policy;
+use sandboxd_proto::{Result, clock::StoppableClock};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Spec,
+    backend::{Backend, Capabilities, Host, MachineStatus, SandboxContext},
+    gateway::Gateway,
+    lifecycle::{Connection, Life, Locks, State, Usage},
+    mounted::MountState,
+    spec,
+};
+
+pub struct Sandbox {
+    pub id: String,
+    pub name: String,
+    pub created_ms: i64,
+    /// The spec as it was at load time. Read rules, network settings and tool settings from [`Self::current_spec`].
+    pub spec: Spec,
+    pub labels: BTreeMap<String, String>,
+    pub recorder: Recorder,
+    pub gateway: Arc<Gateway>,
+    /// The clock for the deadlines of calls. It stops while the sandbox is paused or being copied.
+    pub clock: StoppableClock,
+    /// Fires when the sandbox is committed, and so no longer depends on the request that created it.
+    pub kept: CancellationToken,
+    /// Fires when the sandbox's removal starts.
+    pub removed: CancellationToken,
+    /// Something that happened between calls, for the next result to report.
+    pub news: Arc<Mutex<Option<String>>>,
+
+    pub(crate) idempotency_key: Option<Key>,
+    pub(crate) host: Arc<Host>,
+    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) context: SandboxContext,
+    pub(crate) settings: Mutex<CurrentSettings>,
+    pub(crate) mount_state: MountState,
+
+    /// Changed only by [`Self::transition`].
+    pub(crate) state: watch::Sender<State>,
+    pub(crate) life: watch::Sender<Life>,
+    pub(crate) usage: watch::Sender<Usage>,
+    pub(crate) connection: Connection,
+    pub(crate) locks: Locks,
+}
+
+/// The spec with every update applied, and the policy that is compiled from it.
+pub(crate) struct CurrentSettings {
+    pub spec: Spec,
+    pub policy: Arc<Policy>,
+}
+
+impl Sandbox {
+    pub(crate) fn load(host: Arc<Host>, row: &SandboxRow) -> Result<Self> {
+        let spec: Spec = spec::decode(&row.spec)?;
+        let backend = host.backends.load(&spec.machine.backend)?;
+        let recorder = Recorder {
+            sandbox: row.id.clone(),
+            team: row.team.clone(),
+            secrets: host.vault.of(&row.team)?,
+        };
+        let policy = Arc::new(Policy::new(spec.permissions.clone())?);
+        let labels: BTreeMap<String, String> = spec::decode(&row.labels)?;
+        let life = watch::Sender::new(spec::decode(&row.life)?);
+        let state = watch::Sender::new(State::default());
+        let pending_notice = Arc::new(Mutex::new(None));
+        let gateway = Gateway::new(
+            recorder.clone(),
+            host.clone(),
+            spec.network.clone(),
+            state.subscribe(),
+        );
+        let context = SandboxContext {
+            id: row.id.clone(),
+            name: row.name.clone(),
+            profile: spec.profile.clone(),
+            labels: labels.clone(),
+            spec: spec.machine.clone(),
+            folder: host.home.state.join("sandboxes").join(&row.id),
+            host: host.clone(),
+            recorder: recorder.clone(),
+            life: life.subscribe(),
+            pending_notice: pending_notice.clone(),
+        };
+        Ok(Self {
+            id: row.id.clone(),
+            name: row.name.clone(),
+            created_ms: row.created_ms,
+            settings: Mutex::new(CurrentSettings {
+                spec: spec.clone(),
+                policy,
+            }),
+            spec,
+            labels,
+            recorder,
+            gateway: Arc::new(gateway),
+            clock: StoppableClock::default(),
+            kept: CancellationToken::new(),
+            removed: CancellationToken::new(),
+            news: pending_notice,
+            idempotency_key: row.key.clone(),
+            host,
+            backend,
+            context,
+            mount_state: MountState::default(),
+            state,
+            life,
+            usage: watch::Sender::default(),
+            connection: Connection::default(),
+            locks: Locks::default(),
+        })
+    }
+
+    pub fn team(&self) -> &str {
+        &self.recorder.team
+    }
+
+    /// The spec with every update and reload applied.
+    pub fn current_spec(&self) -> Spec {
+        lock(&self.settings).spec.clone()
+    }
+
+    pub fn tools_revision(&self) -> u32 {
+        lock(&self.settings).spec.provenance.tools_revision
+    }
+
+    pub fn policy(&self) -> Arc<Policy> {
+        lock(&self.settings).policy.clone()
+    }
+
+    pub fn capabilities(&self) -> Capabilities {
+        self.backend.capabilities()
+    }
+
+    pub(crate) fn image(&self) -> Option<&str> {
+        self.backend.stored_settings().image
+    }
+
+    pub(crate) async fn observe(&self) -> MachineStatus {
+        self.backend.observe(&self.context).await
+    }
+}
