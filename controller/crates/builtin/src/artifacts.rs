@@ -1,4 +1,4 @@
-//! `artifact`.
+//! `artifact`: copies files from the sandbox to the store, where they outlive it.
 
 use sandboxctl_host::store::Draft;
 use sandboxctl_policy::{Effect, Intent, Permit};
@@ -9,7 +9,7 @@ use sandboxctl_tools::tool::{
 use sandboxd_proto::{Reason, Result, controller::Artifact, daemon::ReadRequest};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 const MAX_FILES: usize = 20;
 
@@ -23,16 +23,21 @@ pub(crate) struct Input {
     paths: Vec<String>,
 }
 
+pub(crate) struct SourceFile {
+    /// The name of the artifact, with secrets redacted.
+    name: String,
+    resolved_path: String,
+}
+
 impl Tool for KeepArtifact {
     type Input = Input;
+    type Plan = Vec<SourceFile>;
 
     fn metadata(&self) -> ToolMetadata<'_> {
         let description = "Keeps copies of files for the user, who can get them even after the sandbox is gone. Use it \
             for the finished results of a task, such as a report. Returns the ID of each.";
         ToolMetadata::new("artifact", description, Safety::Change)
     }
-    /// Each file's name, and its resolved path.
-    type Plan = Vec<(String, String)>;
 
     fn intent(&self, Input { paths }: &Input, _: &Spec) -> Result<Intent> {
         if !(1..=MAX_FILES).contains(&paths.len()) || paths.iter().any(String::is_empty) {
@@ -46,14 +51,13 @@ impl Tool for KeepArtifact {
     async fn prepare(&self, input: Input, _: &mut Intent, context: &Context) -> Result<Self::Plan> {
         let mut files = Vec::new();
         for path in input.paths {
-            let name = format!(
-                "{:.255}",
-                context
-                    .secrets
-                    .redactor()
-                    .text(sandboxd_archive::item_name(&path))
-            );
-            files.push((name, context.authorize_path("read", &path).await?));
+            let file_name = sandboxd_archive::item_name(&path);
+            let name = format!("{:.255}", context.secrets.redactor().text(file_name));
+            let resolved_path = context.authorize_path("read", &path).await?;
+            files.push(SourceFile {
+                name,
+                resolved_path,
+            });
         }
         Ok(files)
     }
@@ -64,41 +68,53 @@ impl Tool for KeepArtifact {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (mut files, mut drafts) = (context.daemon().await?.files(), Vec::new());
-        for (name, path) in permit.into_plan() {
-            let draft = drafts.push_mut(draft(&name, context)?);
-            let mut pieces = files.read(ReadRequest { path }).await?.into_inner();
-            while let Some(piece) = next(&mut pieces).await? {
-                draft.push(&piece.data)?;
+        let mut files = context.daemon().await?.files();
+        let mut drafts = Vec::new();
+        for file in permit.into_plan() {
+            let mut draft = new_draft(&file.name, context)?;
+            let request = ReadRequest {
+                path: file.resolved_path,
+            };
+            let mut chunks = files.read(request).await?.into_inner();
+            while let Some(chunk) = next(&mut chunks).await? {
+                draft.push(&chunk.data)?;
             }
+            drafts.push(draft);
         }
-        keep(drafts, context, output).await
+        commit(drafts, context, output).await
     }
 }
 
-pub(super) fn draft(name: &str, context: &Context) -> Result<Draft> {
+pub(super) fn new_draft(name: &str, context: &Context) -> Result<Draft> {
     context
         .store
         .draft(context.sandbox.team(), &context.sandbox.id, name)
 }
 
-/// Keeps them all, and says so.
-pub(super) async fn keep(
+/// Stores the drafts as artifacts, and reports the ID of each.
+pub(super) async fn commit(
     drafts: Vec<Draft>,
     context: &Context,
     output: &mut Output,
 ) -> Result<ToolOutcome> {
     let store = context.store.clone();
-    let kept = sandboxctl_host::blocking(move || store.keep_artifacts(drafts)).await?;
-    let facts = kept.iter().map(|Artifact { id, name, size, media_type, sha256, .. }| {
+    let artifacts = sandboxctl_host::blocking(move || store.keep_artifacts(drafts)).await?;
+    let mut entries = Vec::new();
+    for artifact in &artifacts {
+        let Artifact {
+            id,
+            name,
+            size,
+            media_type,
+            sha256,
+            ..
+        } = artifact;
         output.note(format!(
             "Kept {name:?} ({}) as artifact {id}. The user gets it with `sandboxctl artifacts get {id}`",
             count(*size, "byte", "bytes")
         ));
-        json!({"id": id, "name": name, "size": size, "media_type": media_type, "sha256": sha256})
-    });
-    Ok(ToolOutcome::new(
-        count(kept.len() as u64, "artifact", "artifacts"),
-        json!({"artifacts": Value::from_iter(facts)}),
-    ))
+        entries.push(json!({"id": id, "name": name, "size": size, "media_type": media_type, "sha256": sha256}));
+    }
+    let summary = count(artifacts.len() as u64, "artifact", "artifacts");
+    Ok(ToolOutcome::new(summary, json!({"artifacts": entries})))
 }

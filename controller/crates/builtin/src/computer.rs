@@ -1,4 +1,4 @@
-//! `computer` and `computer_screenshot`.
+//! `computer` and `computer_screenshot`: control the sandbox's desktop through its daemon.
 
 use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
@@ -8,10 +8,10 @@ use sandboxctl_tools::tool::{
 use sandboxd_proto::{Reason, Result, controller::Image};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
-const MAX_TEXT: usize = 10_000;
-const MAX_STEPS: u32 = 50;
+const MAX_TEXT_BYTES: usize = 10_000;
+const MAX_SCROLL_STEPS: u32 = 50;
 
 pub(crate) struct Computer;
 
@@ -60,6 +60,67 @@ enum Direction {
     Right,
 }
 
+impl Action {
+    fn required_fields(self) -> &'static [&'static str] {
+        match self {
+            Self::Click | Self::DoubleClick | Self::RightClick | Self::Scroll => &[],
+            Self::Move => &["x", "y"],
+            Self::Drag => &["x", "y", "to_x", "to_y"],
+            Self::Type => &["text"],
+            Self::Key => &["key"],
+        }
+    }
+
+    fn allowed_fields(self) -> &'static [&'static str] {
+        match self {
+            Self::Click | Self::DoubleClick | Self::RightClick => &["x", "y"],
+            Self::Scroll => &["x", "y", "direction", "amount"],
+            Self::Move | Self::Drag | Self::Type | Self::Key => self.required_fields(),
+        }
+    }
+}
+
+impl Input {
+    /// Checks that the fields suit the action. `given` has the fields that are set, other than `action`.
+    fn validate(&self, given: &Map<String, Value>) -> Result<()> {
+        let action = json!(self.action);
+        let allowed = self.action.allowed_fields();
+        let invalid = |problem: String| {
+            Reason::InvalidInput
+                .because(problem)
+                .hint(format!("its fields are: {}", allowed.join(", ")))
+        };
+        for name in self.action.required_fields() {
+            if !given.contains_key(*name) {
+                return Err(invalid(format!("{action} needs {name}")));
+            }
+        }
+        for name in given.keys() {
+            if !allowed.contains(&name.as_str()) {
+                return Err(invalid(format!("{action} takes no {name}")));
+            }
+        }
+        if self.x.is_some() != self.y.is_some() {
+            return Err(invalid("x and y go together".into()));
+        }
+        if let Some(steps) = self.amount
+            && !(1..=MAX_SCROLL_STEPS).contains(&steps)
+        {
+            return Err(invalid(format!(
+                "amount must be from 1 to {MAX_SCROLL_STEPS}"
+            )));
+        }
+        for text in [&self.text, &self.key].into_iter().flatten() {
+            if text.is_empty() || text.len() > MAX_TEXT_BYTES {
+                return Err(invalid(
+                    "the text is empty, or longer than 10,000 bytes".into(),
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
 impl Tool for Computer {
     type Input = Input;
     plan_is_input!();
@@ -71,51 +132,13 @@ impl Tool for Computer {
     }
 
     fn intent(&self, input: &Input, _: &Spec) -> Result<Intent> {
-        let (needs, takes) = match input.action {
-            Action::Click | Action::DoubleClick | Action::RightClick => ("", "x y"),
-            Action::Move => ("x y", ""),
-            Action::Drag => ("x y to_x to_y", ""),
-            Action::Scroll => ("", "x y direction amount"),
-            Action::Type => ("text", ""),
-            Action::Key => ("key", ""),
-        };
         let mut fields = json!(input).as_object().cloned().unwrap_or_default();
         let action = fields.shift_remove("action").unwrap_or_default();
         fields.retain(|_, value| !value.is_null());
-        let all = Vec::from_iter(needs.split_whitespace().chain(takes.split_whitespace()));
-        let problem = match (
-            needs
-                .split_whitespace()
-                .find(|name| !fields.contains_key(*name)),
-            fields.keys().find(|name| !all.contains(&name.as_str())),
-        ) {
-            (Some(name), _) => format!("{action} needs {name}"),
-            (_, Some(name)) => format!("{action} takes no {name}"),
-            _ if input.x.is_some() != input.y.is_some() => "x and y go together".into(),
-            _ if input
-                .amount
-                .is_some_and(|steps| !(1..=MAX_STEPS).contains(&steps)) =>
-            {
-                format!("amount must be from 1 to {MAX_STEPS}")
-            }
-            _ if input
-                .text
-                .iter()
-                .chain(&input.key)
-                .any(|text| text.is_empty() || text.len() > MAX_TEXT) =>
-            {
-                "the text is empty, or longer than 10,000 bytes".into()
-            }
-            _ => {
-                return Ok(Intent::bare(
-                    Effect::Execute,
-                    format!("{} {}", action.as_str().unwrap_or_default(), json!(fields)),
-                ));
-            }
-        };
-        Err(Reason::InvalidInput
-            .because(problem)
-            .hint(format!("its fields are: {}", all.join(", "))))
+        input.validate(&fields)?;
+        let action = action.as_str().unwrap_or_default();
+        let summary = format!("{action} {}", json!(fields));
+        Ok(Intent::bare(Effect::Execute, summary))
     }
 
     async fn run(
@@ -137,10 +160,10 @@ pub(crate) struct ComputerScreenshot;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(extend("properties" = {}))]
-pub(crate) struct Nothing {}
+pub(crate) struct ScreenshotInput {}
 
 impl Tool for ComputerScreenshot {
-    type Input = Nothing;
+    type Input = ScreenshotInput;
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
@@ -148,13 +171,13 @@ impl Tool for ComputerScreenshot {
         ToolMetadata::new("computer_screenshot", description, Safety::Read)
     }
 
-    fn intent(&self, _: &Nothing, _: &Spec) -> Result<Intent> {
+    fn intent(&self, _: &ScreenshotInput, _: &Spec) -> Result<Intent> {
         Ok(Intent::bare(Effect::Read, ""))
     }
 
     async fn run(
         &self,
-        _: Permit<Nothing>,
+        _: Permit<ScreenshotInput>,
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
@@ -163,12 +186,7 @@ impl Tool for ComputerScreenshot {
             .await?
             .desktop(&json!({"action": "screenshot"}))
             .await?;
-        let side = |start: usize| {
-            Some(u32::from_be_bytes(
-                *png.strip_prefix(b"\x89PNG")?.get(start..)?.first_chunk()?,
-            ))
-        };
-        let (width, height) = side(12).zip(side(16)).ok_or_else(|| {
+        let (width, height) = png_dimensions(&png).ok_or_else(|| {
             Reason::Unavailable
                 .because("the desktop gave no image")
                 .hint("try again")
@@ -183,4 +201,14 @@ impl Tool for ComputerScreenshot {
             ..ToolOutcome::new("taken", json!({"width": width, "height": height}))
         })
     }
+}
+
+/// Reads the width and height from a PNG's header.
+fn png_dimensions(png: &[u8]) -> Option<(u32, u32)> {
+    if !png.starts_with(b"\x89PNG") {
+        return None;
+    }
+    let width = png.get(16..20)?.try_into().ok()?;
+    let height = png.get(20..24)?.try_into().ok()?;
+    Some((u32::from_be_bytes(width), u32::from_be_bytes(height)))
 }

@@ -1,4 +1,4 @@
-//! `search_knowledge`.
+//! `search_knowledge`: searches the operator's documents, which stay on the host.
 
 use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
@@ -46,17 +46,13 @@ impl Tool for SearchKnowledge {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (Input { query, top_k }, folders) = (
-            permit.into_plan(),
-            context.spec.tools.options.knowledge.as_ref(),
-        );
-        let found = context
-            .search_files(
-                folders.map_or(&[], |folders| &folders.paths),
-                &query,
-                top_k.clamp(1, 20) as usize,
-            )
-            .await?;
+        let Input { query, top_k } = permit.into_plan();
+        let paths = match &context.spec.tools.options.knowledge {
+            Some(knowledge) => knowledge.paths.as_slice(),
+            None => &[],
+        };
+        let limit = top_k.clamp(1, 20) as usize;
+        let found = context.search_files(paths, &query, limit).await?;
         output.push(&found.text());
         Ok(ToolOutcome::new(
             count(found.passages.len() as u64, "passage", "passages"),

@@ -32,6 +32,7 @@ mod workspace;
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::tool::{AnyTool, BuiltIns};
 
+/// Everything that the core needs from this crate.
 pub const BUILT_INS: BuiltIns = BuiltIns {
     tools: enabled_tools,
     read_page: web::read_page,
@@ -77,20 +78,16 @@ fn enabled_tools(spec: &Spec) -> Vec<AnyTool> {
         tools.push(AnyTool::new(utilities::Calculate));
         tools.push(AnyTool::new(utilities::UnitConvert));
     }
-    if options.memory.is_some() {
+    if let Some(settings) = &options.memory {
         tools.push(AnyTool::new(memory::SearchMemory));
         tools.push(AnyTool::new(memory::GetMemorySubgraph));
-    }
-    if options
-        .memory
-        .as_ref()
-        .is_some_and(|memory| memory.auto_extract)
-    {
-        tools.push(AnyTool::new(memory::SaveMemory));
-        tools.push(AnyTool::new(memory::ForgetMemory));
-        tools.push(AnyTool::new(memory::CreateMemoryEntity));
-        tools.push(AnyTool::new(memory::CreateMemoryRelation));
-        tools.push(AnyTool::new(memory::UpdateMemoryEntity));
+        if settings.auto_extract {
+            tools.push(AnyTool::new(memory::SaveMemory));
+            tools.push(AnyTool::new(memory::ForgetMemory));
+            tools.push(AnyTool::new(memory::CreateMemoryEntity));
+            tools.push(AnyTool::new(memory::CreateMemoryRelation));
+            tools.push(AnyTool::new(memory::UpdateMemoryEntity));
+        }
     }
     if options.knowledge.is_some() {
         tools.push(AnyTool::new(knowledge::SearchKnowledge));
@@ -138,7 +135,7 @@ fn enabled_tools(spec: &Spec) -> Vec<AnyTool> {
         tools.push(AnyTool::new(selection::SearchTools));
         tools.push(AnyTool::new(selection::CallTool));
     }
-    // The history would show a sub-agent what its own rules keep from it.
+    // The history would show a sub-agent results that its own rules deny it.
     if options.selection.is_some() && !options.is_subagent {
         tools.push(AnyTool::new(selection::ToolHistory));
     }

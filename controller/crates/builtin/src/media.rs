@@ -1,6 +1,6 @@
-//! `generate_image` and `generate_video`. The key stays on the host, and what is made becomes an artifact.
+//! `generate_image` and `generate_video`. The API key stays on the host, and each result is stored as an artifact.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 use sandboxctl_config::Endpoint;
 use sandboxctl_host::{net, net::Guard, secrets::Secrets};
@@ -20,33 +20,42 @@ use serde_json::json;
 
 use super::artifacts;
 
-const MAX_PROMPT: usize = 32_000;
+const MAX_PROMPT_CHARS: usize = 32_000;
 const MAX_IMAGES: u32 = 4;
-/// A larger image is kept, and not shown to the model.
-const MAX_SHOWN: usize = 5 << 20;
-/// How each kind starts, after so many bytes.
-const KINDS: [(&str, usize, &[u8]); 4] = [
-    ("png", 0, b"\x89PNG"),
-    ("jpeg", 0, b"\xff\xd8\xff"),
-    ("webp", 8, b"WEBP"),
-    ("gif", 0, b"GIF8"),
-];
+/// An image larger than this is stored, but not shown to the model.
+const MAX_SHOWN_BYTES: usize = 5 << 20;
 
-fn configured(endpoint: &Option<Endpoint>) -> Result<&Endpoint> {
+/// Identifies an image's format by its magic bytes. The name is both the file extension and the media subtype.
+fn image_format(bytes: &[u8]) -> Result<&'static str> {
+    if bytes.starts_with(b"\x89PNG") {
+        Ok("png")
+    } else if bytes.starts_with(b"\xff\xd8\xff") {
+        Ok("jpeg")
+    } else if bytes.get(8..12) == Some(b"WEBP") {
+        Ok("webp")
+    } else if bytes.starts_with(b"GIF8") {
+        Ok("gif")
+    } else {
+        Err(Reason::InvalidOutput
+            .because("the model returned an image that is not PNG, JPEG, WebP or GIF"))
+    }
+}
+
+fn require_endpoint(endpoint: &Option<Endpoint>) -> Result<&Endpoint> {
     endpoint
         .as_ref()
         .ok_or_else(|| Reason::Setup.because("the profile names no model for this"))
 }
 
-fn has_key(endpoint: &Option<Endpoint>, secrets: &Secrets) -> Result<()> {
-    configured(endpoint)?
-        .key
-        .iter()
-        .try_for_each(|key| secrets.get(&key.secret).map(drop))
+fn check_api_key(endpoint: &Option<Endpoint>, secrets: &Secrets) -> Result<()> {
+    if let Some(key) = &require_endpoint(endpoint)?.key {
+        secrets.get(&key.secret)?;
+    }
+    Ok(())
 }
 
-fn intent(prompt: &str) -> Result<Intent> {
-    if prompt.trim().is_empty() || prompt.chars().count() > MAX_PROMPT {
+fn prompt_intent(prompt: &str) -> Result<Intent> {
+    if prompt.trim().is_empty() || prompt.chars().count() > MAX_PROMPT_CHARS {
         return Err(Reason::InvalidInput
             .because("the prompt is empty, or longer than 32,000 characters")
             .hint("describe what is to be seen"));
@@ -85,7 +94,7 @@ impl Tool for GenerateImage {
     }
 
     fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
-        has_key(&spec.tools.options.image_generation, &services.secrets)
+        check_api_key(&spec.tools.options.image_generation, &services.secrets)
     }
 
     fn intent(&self, input: &ImageInput, spec: &Spec) -> Result<Intent> {
@@ -99,18 +108,11 @@ impl Tool for GenerateImage {
                 .because("there is no sandbox to write to")
                 .hint("leave path out"));
         }
-        let Intent {
-            effect, summary, ..
-        } = intent(&input.prompt)?;
-        Ok(Intent::bare(
-            effect,
-            input
-                .path
-                .as_ref()
-                .map(|path| format!("{path}: "))
-                .unwrap_or_default()
-                + &summary,
-        ))
+        let mut intent = prompt_intent(&input.prompt)?;
+        if let Some(path) = &input.path {
+            intent.summary = format!("{path}: {}", intent.summary);
+        }
+        Ok(intent)
     }
 
     async fn prepare(
@@ -121,38 +123,7 @@ impl Tool for GenerateImage {
     ) -> Result<ImageInput> {
         if let Some(path) = &mut input.path {
             *path = context.authorize_path("write", path).await?;
-            let (daemon, subject) = (
-                context.daemon().await?,
-                Subject::Path(path.clone(), Some(path.as_str().into())),
-            );
-            let (places, writing) = (
-                daemon.places(),
-                Intent {
-                    effect: Effect::Edit,
-                    subject,
-                    summary: String::new(),
-                },
-            );
-            let problem = match context.policy().judge("write", &writing, &places) {
-                ruling if ruling.decision() == Decision::Deny => ruling.why,
-                _ if !std::path::Path::new(path).starts_with(&places.workspace) => {
-                    "it lies outside the workspace".into()
-                }
-                _ if daemon
-                    .files()
-                    .stat(StatRequest { path: path.clone() })
-                    .await?
-                    .into_inner()
-                    .entry
-                    .is_some() =>
-                {
-                    "a file is there".into()
-                }
-                _ => return Ok(input),
-            };
-            return Err(Reason::PermissionDenied
-                .because(format!("cannot write {path}: {problem}"))
-                .hint("give another path, or none"));
+            check_destination(path, context).await?;
         }
         Ok(input)
     }
@@ -163,68 +134,90 @@ impl Tool for GenerateImage {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (
-            ImageInput {
-                prompt,
-                size,
-                n,
-                path,
-            },
-            client,
-        ) = (permit.into_plan(), context.model_client()?);
+        let ImageInput {
+            prompt,
+            size,
+            n,
+            path,
+        } = permit.into_plan();
+        let client = context.model_client()?;
         let guard = Guard::new("network.allow_private", &context.spec.network.allow_private);
-        let model = client.model(configured(&context.spec.tools.options.image_generation)?);
-        let (mut drafts, mut images) = (Vec::new(), Vec::new());
-        for (number, bytes) in (1..).zip(
-            model
-                .draw(json!({"prompt": prompt, "size": size, "n": n}), &guard)
-                .await?,
-        ) {
-            let kind = KINDS.iter().find(|(_, offset, start)| {
-                bytes
-                    .get(*offset..)
-                    .is_some_and(|rest| rest.starts_with(start))
-            });
-            let (kind, ..) = kind.ok_or_else(|| {
-                Reason::InvalidOutput.because("what the model made is no PNG, JPEG, WebP or GIF")
-            })?;
-            drafts
-                .push_mut(artifacts::draft(
-                    &format!("image-{:.8}-{number}.{kind}", context.call_id),
-                    context,
-                )?)
-                .push(&bytes)?;
+        let model = client.model(require_endpoint(&context.spec.tools.options.image_generation)?);
+        let request = json!({"prompt": prompt, "size": size, "n": n});
+        let generated = model.draw(request, &guard).await?;
+
+        let mut drafts = Vec::new();
+        let mut images = Vec::new();
+        for (number, bytes) in (1..).zip(generated) {
+            let format = image_format(&bytes)?;
+            let name = format!("image-{:.8}-{number}.{format}", context.call_id);
+            let mut draft = artifacts::new_draft(&name, context)?;
+            draft.push(&bytes)?;
+            drafts.push(draft);
             images.push(Image {
-                media_type: format!("image/{kind}"),
+                media_type: format!("image/{format}"),
                 data: bytes.into(),
             });
         }
-        let done = artifacts::keep(drafts, context, output).await?;
-        if let Some((path, first)) = path.zip(images.first()) {
-            let (target, _writing) = (
-                Target {
-                    path: path.clone(),
-                    resolved: true,
-                    expected_sha256: Some(String::new()),
-                },
-                context.sandbox.writing().await,
-            );
-            let written = async {
-                context
-                    .daemon()
-                    .await?
-                    .write_file(target, first.data.clone())
-                    .await
+        let outcome = artifacts::commit(drafts, context, output).await?;
+        if let Some(path) = path
+            && let Some(first) = images.first()
+        {
+            // The artifact is already stored, so a failure to write is only a note.
+            match write_image(&path, first, context).await {
+                Ok(()) => output.note(format!("Wrote {path}, as {}", first.media_type)),
+                Err(Failure { message, .. }) => {
+                    output.note(format!("[It is not in the sandbox: {message}]"))
+                }
             }
-            .await;
-            output.note(written.map_or_else(
-                |Failure { message, .. }| format!("[It is not in the sandbox: {message}]"),
-                |_| format!("Wrote {path}, as {}", first.media_type),
-            ));
         }
-        images.retain(|image| image.data.len() <= MAX_SHOWN);
-        Ok(ToolOutcome { images, ..done })
+        images.retain(|image| image.data.len() <= MAX_SHOWN_BYTES);
+        Ok(ToolOutcome { images, ..outcome })
     }
+}
+
+/// Checks that the resolved `path` is a new file in the workspace, and that the policy does not deny writing it.
+async fn check_destination(path: &str, context: &Context) -> Result<()> {
+    let denied = |problem: &str| {
+        Reason::PermissionDenied
+            .because(format!("cannot write {path}: {problem}"))
+            .hint("give another path, or none")
+    };
+    let daemon = context.daemon().await?;
+    let places = daemon.places();
+    let write = Intent {
+        effect: Effect::Edit,
+        subject: Subject::Path(path.to_owned(), Some(path.into())),
+        summary: String::new(),
+    };
+    let ruling = context.policy().judge("write", &write, &places);
+    if ruling.decision() == Decision::Deny {
+        return Err(denied(&ruling.why));
+    }
+    if !Path::new(path).starts_with(&places.workspace) {
+        return Err(denied("it lies outside the workspace"));
+    }
+    let request = StatRequest {
+        path: path.to_owned(),
+    };
+    let stat = daemon.files().stat(request).await?.into_inner();
+    if stat.entry.is_some() {
+        return Err(denied("the file already exists"));
+    }
+    Ok(())
+}
+
+async fn write_image(path: &str, image: &Image, context: &Context) -> Result<()> {
+    let target = Target {
+        path: path.to_owned(),
+        resolved: true,
+        // An empty hash means that the file must not exist.
+        expected_sha256: Some(String::new()),
+    };
+    let _write_guard = context.sandbox.writing().await;
+    let daemon = context.daemon().await?;
+    daemon.write_file(target, image.data.clone()).await?;
+    Ok(())
 }
 
 pub(crate) struct GenerateVideo;
@@ -255,11 +248,11 @@ impl Tool for GenerateVideo {
     }
 
     fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
-        has_key(&spec.tools.options.video_generation, &services.secrets)
+        check_api_key(&spec.tools.options.video_generation, &services.secrets)
     }
 
     fn intent(&self, input: &VideoInput, _: &Spec) -> Result<Intent> {
-        intent(&input.prompt)
+        prompt_intent(&input.prompt)
     }
 
     async fn run(
@@ -268,25 +261,20 @@ impl Tool for GenerateVideo {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (
-            VideoInput {
-                prompt,
-                seconds,
-                size,
-            },
-            client,
-        ) = (permit.into_plan(), context.model_client()?);
-        let model = client.model(configured(&context.spec.tools.options.video_generation)?);
-        let mut video = model
-            .film(
-                json!({"prompt": prompt, "seconds": seconds, "size": size}),
-                &context.progress,
-            )
-            .await?;
-        let mut draft = artifacts::draft(&format!("video-{:.8}.mp4", context.call_id), context)?;
-        while let Some(piece) = net::piece(&mut video).await? {
-            draft.push(&piece)?;
+        let VideoInput {
+            prompt,
+            seconds,
+            size,
+        } = permit.into_plan();
+        let client = context.model_client()?;
+        let model = client.model(require_endpoint(&context.spec.tools.options.video_generation)?);
+        let request = json!({"prompt": prompt, "seconds": seconds, "size": size});
+        let mut video = model.film(request, &context.progress).await?;
+        let name = format!("video-{:.8}.mp4", context.call_id);
+        let mut draft = artifacts::new_draft(&name, context)?;
+        while let Some(chunk) = net::piece(&mut video).await? {
+            draft.push(&chunk)?;
         }
-        artifacts::keep(vec![draft], context, output).await
+        artifacts::commit(vec![draft], context, output).await
     }
 }

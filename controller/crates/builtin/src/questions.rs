@@ -1,4 +1,4 @@
-//! `ask_user`. It waits among the approvals, and its permit brings the answers.
+//! `ask_user`. The call waits in the approval queue, and its permit carries the user's answers.
 
 use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
@@ -6,11 +6,11 @@ use sandboxctl_tools::tool::{Context, Output, Safety, Tool, ToolMetadata, ToolOu
 use sandboxd_proto::{Reason, Result, controller::Question};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 const MAX_QUESTIONS: usize = 10;
 const MAX_CHOICES: usize = 20;
-const MAX_TEXT: usize = 2000;
+const MAX_TEXT_BYTES: usize = 2000;
 
 pub(crate) struct AskUser;
 
@@ -34,6 +34,26 @@ struct Field {
     multiple: Option<bool>,
 }
 
+impl Field {
+    fn is_valid(&self) -> bool {
+        let choices = self.choices.as_deref().unwrap_or_default();
+        if !is_valid_text(&self.question) || choices.len() > MAX_CHOICES {
+            return false;
+        }
+        for (index, choice) in choices.iter().enumerate() {
+            if !is_valid_text(choice) || choices[..index].contains(choice) {
+                return false;
+            }
+        }
+        let needs_choices = self.multiple == Some(true);
+        !needs_choices || !choices.is_empty()
+    }
+}
+
+fn is_valid_text(text: &str) -> bool {
+    !text.trim().is_empty() && text.len() <= MAX_TEXT_BYTES
+}
+
 impl Tool for AskUser {
     type Input = Input;
     type Plan = Vec<Question>;
@@ -48,39 +68,21 @@ impl Tool for AskUser {
     }
 
     fn intent(&self, Input { questions }: &Input, _: &Spec) -> Result<Intent> {
-        let is_fit = |text: &String| !text.trim().is_empty() && text.len() <= MAX_TEXT;
-        let is_wrong = |Field {
-                            question,
-                            choices,
-                            multiple,
-                        }: &Field| {
-            let choices = choices.as_deref().unwrap_or_default();
-            let are_distinct = || {
-                choices
-                    .iter()
-                    .enumerate()
-                    .all(|(place, choice)| !choices[..place].contains(choice))
-            };
-            !is_fit(question)
-                || choices.len() > MAX_CHOICES
-                || !choices.iter().all(is_fit)
-                || !are_distinct()
-                || *multiple == Some(true) && choices.is_empty()
-        };
         if !(1..=MAX_QUESTIONS).contains(&questions.len()) {
             return Err(Reason::InvalidInput
                 .because("there is no question, or there are too many")
                 .hint("ask 1 to 10"));
         }
-        if let Some(place) = questions.iter().position(is_wrong) {
-            return Err(Reason::InvalidInput.because(format!("questions[{place}] cannot be shown")).hint(
+        if let Some(index) = questions.iter().position(|field| !field.is_valid()) {
+            return Err(Reason::InvalidInput.because(format!("questions[{index}] cannot be shown")).hint(
                 "give it text of up to 2,000 bytes, and up to 20 choices that differ; `multiple` needs choices",
             ));
         }
-        Ok(Intent::bare(
-            Effect::Read,
-            Vec::from_iter(questions.iter().map(|field| field.question.as_str())).join(" "),
-        ))
+        let texts: Vec<_> = questions
+            .iter()
+            .map(|field| field.question.as_str())
+            .collect();
+        Ok(Intent::bare(Effect::Read, texts.join(" ")))
     }
 
     async fn prepare(
@@ -90,10 +92,10 @@ impl Tool for AskUser {
         context: &Context,
     ) -> Result<Vec<Question>> {
         let redactor = context.secrets.redactor();
-        let clean = |text: &String| redactor.text(text.trim()).into_owned();
+        let redact = |text: &String| redactor.text(text.trim()).into_owned();
         let question = |field: &Field| Question {
-            text: clean(&field.question),
-            choices: field.choices.iter().flatten().map(clean).collect(),
+            text: redact(&field.question),
+            choices: field.choices.iter().flatten().map(redact).collect(),
             multiple: field.multiple.unwrap_or_default(),
         };
         Ok(input.questions.iter().map(question).collect())
@@ -109,22 +111,16 @@ impl Tool for AskUser {
         _: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let answers = permit
-            .plan()
-            .iter()
-            .zip(permit.replies())
-            .map(|(question, reply)| {
-                let answer = if question.multiple {
-                    json!(reply.values)
-                } else {
-                    json!(reply.values.concat())
-                };
-                output.push(&format!("{}\nThe user answered: {answer}\n", question.text));
-                json!({"question": question.text, "answer": answer})
-            });
-        Ok(ToolOutcome::new(
-            "answered",
-            json!({"answers": Value::from_iter(answers)}),
-        ))
+        let mut answers = Vec::new();
+        for (question, reply) in permit.plan().iter().zip(permit.replies()) {
+            let answer = if question.multiple {
+                json!(reply.values)
+            } else {
+                json!(reply.values.concat())
+            };
+            output.push(&format!("{}\nThe user answered: {answer}\n", question.text));
+            answers.push(json!({"question": question.text, "answer": answer}));
+        }
+        Ok(ToolOutcome::new("answered", json!({"answers": answers})))
     }
 }

@@ -1,9 +1,9 @@
-//! `read_tool_result`.
+//! `read_tool_result`: pages through the stored output of a call, after waiting for the call to end.
 
 use std::{fs::File, io, os::unix::fs::FileExt, time::Duration};
 
 use sandboxctl_host::store::{Body, Scope};
-use sandboxctl_policy::{Effect, Intent, Permit, Subject};
+use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::tool::{
     Context, MAX_SHOWN, Output, Safety, Tool, ToolMetadata, ToolOutcome, Via, WRAPPER_BYTES,
@@ -14,10 +14,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-const MAX_PAGE: u64 = 65_536;
-/// For a call that has not ended. Many MCP clients give up on an answer after a minute.
-const TIMEOUT: Duration = Duration::from_secs(45);
-/// The longest character has this many bytes after its first.
+const MAX_PAGE_BYTES: u64 = 65_536;
+/// How long to wait for a call to end. Many MCP clients time out after a minute.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(45);
+/// The maximum number of bytes after the first in a UTF-8 character.
 const MARGIN: u64 = 3;
 
 pub(crate) struct ReadToolResult;
@@ -49,7 +49,7 @@ impl Tool for ReadToolResult {
             were left out, in place of running the call again, or to wait for a call that is pending. Returns one page, and the offset of the next. To find one \
             thing in a very long output, a narrower command or search is quicker than paging.";
         ToolMetadata {
-            max_shown: MAX_PAGE as usize + WRAPPER_BYTES + MAX_SHOWN,
+            max_shown: MAX_PAGE_BYTES as usize + WRAPPER_BYTES + MAX_SHOWN,
             ..ToolMetadata::new(names::READ_TOOL_RESULT, description, Safety::Read)
         }
     }
@@ -60,11 +60,8 @@ impl Tool for ReadToolResult {
                 .because("length is 0")
                 .hint("give 1 or more, or leave it out"));
         }
-        Ok(Intent {
-            summary: format!("{} from {}", input.call_id, input.offset),
-            effect: Effect::Read,
-            subject: Subject::None,
-        })
+        let summary = format!("{} from {}", input.call_id, input.offset);
+        Ok(Intent::bare(Effect::Read, summary))
     }
 
     async fn run(
@@ -78,20 +75,23 @@ impl Tool for ReadToolResult {
             offset,
             length,
         } = permit.into_plan();
-        let (store, sandbox) = (&context.store, &context.sandbox.id);
-        let standing = || {
+        let store = &context.store;
+        let sandbox = &context.sandbox.id;
+        let call_status = || {
             store.standing(sandbox, &call_id)?.ok_or_else(|| {
                 Reason::NotFound
                     .because(format!("there is no call {call_id:?} in this sandbox"))
                     .hint("copy call_id from the result")
             })
         };
-        standing()?;
+        // The call must belong to this sandbox, and a model may read only the calls in its own scope.
+        call_status()?;
         if context.via != Via::Host {
             store.find_call(&Scope::Model(sandbox.clone()), &call_id)?;
         }
-        let Ok(result) = tokio::time::timeout(TIMEOUT, store.await_result(&call_id)).await else {
-            let (status, _) = standing()?;
+        let Ok(result) = tokio::time::timeout(WAIT_TIMEOUT, store.await_result(&call_id)).await
+        else {
+            let (status, _) = call_status()?;
             let state = if status == "pending" {
                 "still waits for an operator's approval"
             } else {
@@ -102,9 +102,14 @@ impl Tool for ReadToolResult {
             ));
             return Ok(ToolOutcome::new("not ended", json!({"status": status})));
         };
-        let (result, (_, outcome)) = (result?, standing()?);
-        let (tool, body) = (&result.tool, store.body(&result)?);
-        let (content, start, total) = page(&body, offset, length.min(MAX_PAGE))
+        let result = result?;
+        let (_, outcome) = call_status()?;
+        let body = store.body(&result)?;
+        let Page {
+            content,
+            start,
+            total,
+        } = read_page(&body, offset, length.min(MAX_PAGE_BYTES))
             .map_err(|error| Failure::io("read the stored output", error))?;
         if offset > total {
             return Err(Reason::InvalidInput
@@ -112,18 +117,13 @@ impl Tool for ReadToolResult {
                 .hint(format!("the output has {total} bytes")));
         }
         let end = start + content.len() as u64;
-        let next_offset = Some(end).filter(|end| *end < total);
-        if tool == names::READ_TOOL_RESULT {
+        let next_offset = (end < total).then_some(end);
+        if result.tool == names::READ_TOOL_RESULT {
             return Err(Reason::InvalidInput
                 .because(format!("{call_id} is itself a page of another call"))
                 .hint("give the call_id of that call"));
         }
-        // A page from the middle has neither end of the wrapper.
-        output.push(&if is_wrapped(&result.text) {
-            untrusted(&content)?
-        } else {
-            content.clone()
-        });
+        push_excerpt(&content, &result.text, output)?;
         output.note(match next_offset {
             Some(_) => format!(
                 r#"[Bytes {start} to {end} of {total}. Read on with {{"call_id": "{call_id}", "offset": {end}}}]"#
@@ -131,7 +131,7 @@ impl Tool for ReadToolResult {
             None => format!("[Bytes {start} to {end}, which is the end]"),
         });
         // What followed the output, such as an exit code or an error, is no part of the pages.
-        let closing = match body {
+        let trailer = match body {
             Body::Text(text) => result
                 .text
                 .get(text.len()..)
@@ -144,47 +144,82 @@ impl Tool for ReadToolResult {
                 outcome.unwrap_or_default()
             ),
         };
-        if next_offset.is_none() && !closing.is_empty() {
-            output.note(closing);
+        if next_offset.is_none() && !trailer.is_empty() {
+            output.note(trailer);
         }
-        let data = json!({"content": content, "offset": start, "next_offset": next_offset, "total_bytes": total, "status": result.status});
-        Ok(ToolOutcome {
-            images: if offset == 0 {
-                result.images
-            } else {
-                Vec::new()
-            },
-            ..ToolOutcome::new(format!("{} bytes", end - start), data)
-        })
+        let data = json!({
+            "content": content,
+            "offset": start,
+            "next_offset": next_offset,
+            "total_bytes": total,
+            "status": result.status,
+        });
+        let mut page_outcome = ToolOutcome::new(format!("{} bytes", end - start), data);
+        if offset == 0 {
+            page_outcome.images = result.images;
+        }
+        Ok(page_outcome)
     }
 }
 
-/// Whole characters, and at least one. Also returns where they start, and the size of the whole.
-fn page(body: &Body, offset: u64, length: u64) -> io::Result<(String, u64, u64)> {
+/// Shows part of a stored result. If the result was wrapped as untrusted, the excerpt is wrapped again, because one
+/// from the middle has neither end of the original wrapper.
+pub(crate) fn push_excerpt(excerpt: &str, result_text: &str, output: &mut Output) -> Result<()> {
+    if is_wrapped(result_text) {
+        output.push(&untrusted(excerpt)?);
+    } else {
+        output.push(excerpt);
+    }
+    Ok(())
+}
+
+/// Whether `byte` is the first of a UTF-8 character.
+pub(crate) fn starts_character(byte: u8) -> bool {
+    byte & 0xc0 != 0x80
+}
+
+struct Page {
+    content: String,
+    /// The byte offset of `content` in the output.
+    start: u64,
+    /// The size of the whole output, in bytes.
+    total: u64,
+}
+
+/// Reads up to `length` bytes from `offset`, in whole characters. A page has at least one character, even if that
+/// exceeds `length`, so that paging always advances.
+fn read_page(body: &Body, offset: u64, length: u64) -> io::Result<Page> {
     let total = match body {
         Body::Text(text) => text.len() as u64,
         Body::File(path) => path.metadata()?.len(),
     };
     let offset = offset.min(total);
-    let first = offset.saturating_sub(MARGIN);
-    let mut bytes = vec![0; (total.min(offset + length + MARGIN + 1) - first) as usize];
+
+    // Read a margin on both sides, in which to find the character boundaries.
+    let window_start = offset.saturating_sub(MARGIN);
+    let window_end = total.min(offset + length + MARGIN + 1);
+    let mut bytes = vec![0; (window_end - window_start) as usize];
     match body {
-        Body::Text(text) => bytes = text.as_bytes()[first as usize..][..bytes.len()].to_vec(),
-        Body::File(path) => File::open(path)?.read_exact_at(&mut bytes, first)?,
+        Body::Text(text) => {
+            bytes.copy_from_slice(&text.as_bytes()[window_start as usize..window_end as usize])
+        }
+        Body::File(path) => File::open(path)?.read_exact_at(&mut bytes, window_start)?,
     }
-    let begins_character = |index: &usize| bytes.get(*index).is_none_or(|byte| byte & 0xc0 != 0x80);
-    let start = (0..=(offset - first) as usize)
-        .rfind(begins_character)
+
+    let is_boundary = |index: &usize| bytes.get(*index).copied().is_none_or(starts_character);
+    let start = (0..=(offset - window_start) as usize)
+        .rfind(is_boundary)
         .unwrap_or(0);
-    let within = (start + 1..=bytes.len().min(start + length as usize)).rfind(begins_character);
-    let end = within
-        .or_else(|| (start + 1..=bytes.len()).find(begins_character))
-        .unwrap_or(start);
-    Ok((
-        String::from_utf8_lossy(&bytes[start..end]).into_owned(),
-        first + start as u64,
+    let max_end = bytes.len().min(start + length as usize);
+    let end = match (start + 1..=max_end).rfind(is_boundary) {
+        Some(end) => end,
+        None => (start + 1..=bytes.len()).find(is_boundary).unwrap_or(start),
+    };
+    Ok(Page {
+        content: String::from_utf8_lossy(&bytes[start..end]).into_owned(),
+        start: window_start + start as u64,
         total,
-    ))
+    })
 }
 
 #[cfg(test)]
@@ -198,9 +233,11 @@ mod tests {
 
         #[test]
         fn pages_from_any_offset_join_to_the_rest(text in "[aé€😀]{0,12}", offset in 0..40_usize, length in 1..9_u64) {
-            let (body, mut joined, mut next) = (Body::Text(text.clone()), String::new(), offset as u64);
+            let body = Body::Text(text.clone());
+            let mut joined = String::new();
+            let mut next = offset as u64;
             while next < text.len() as u64 {
-                let (content, start, _) = page(&body, next, length).unwrap();
+                let Page { content, start, .. } = read_page(&body, next, length).unwrap();
                 prop_assert!(content.len() as u64 <= length || content.chars().count() == 1);
                 next = start + content.len() as u64;
                 joined += &content;

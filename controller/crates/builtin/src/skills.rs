@@ -1,4 +1,4 @@
-//! `load_skill`.
+//! `load_skill`: copies a skill's files into the sandbox, and returns its instructions.
 
 use std::path::PathBuf;
 
@@ -22,8 +22,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-/// How many of its files a result names.
-const MAX_NAMED: usize = 50;
+/// The maximum number of files, and of warnings, that a result lists.
+const MAX_LISTED: usize = 50;
 
 pub(crate) struct LoadSkill;
 
@@ -34,9 +34,8 @@ pub(crate) struct Input {
     name: String,
 }
 
-fn roots(spec: &Spec) -> &[PathBuf] {
-    spec.tools
-        .options
+fn skill_paths(spec: &Spec) -> &[PathBuf] {
+    spec.tools.options
         .skills
         .as_ref()
         .map_or(&[], |skills| &skills.paths)
@@ -57,15 +56,15 @@ impl Tool for LoadSkill {
     }
 
     fn description_suffix(&self, spec: &Spec) -> String {
-        let skills = Skill::all(roots(spec))
-            .into_iter()
-            .flatten()
-            .map(|skill| format!("\n- {}: {}", skill.name, skill.description));
-        format!("\n\nThe skills are:{}", skills.collect::<String>())
+        let mut text = "\n\nThe skills are:".to_owned();
+        for skill in Skill::all(skill_paths(spec)).into_iter().flatten() {
+            text += &format!("\n- {}: {}", skill.name, skill.description);
+        }
+        text
     }
 
     fn check_setup(&self, spec: &Spec, _: &ProviderContext) -> Result<()> {
-        Skill::check_all(roots(spec))
+        Skill::check_all(skill_paths(spec))
     }
 
     fn intent(&self, input: &Input, _: &Spec) -> Result<Intent> {
@@ -83,12 +82,16 @@ impl Tool for LoadSkill {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (name, spec) = (permit.into_plan().name, context.spec.clone());
-        let load = sandboxctl_host::blocking(move || {
-            find(&name, &spec).and_then(|skill| Ok((skill.pack()?, skill)))
-        });
-        let ((archive, files, gaps), skill) = load.await?;
-        let (archive, daemon) = (Bytes::from(archive), context.daemon().await?);
+        let name = permit.into_plan().name;
+        let spec = context.spec.clone();
+        let (skill, packed) = sandboxctl_host::blocking(move || {
+            let skill = find_skill(&name, &spec)?;
+            let packed = skill.pack()?;
+            Ok((skill, packed))
+        })
+        .await?;
+        let (archive, files, warnings) = packed;
+        let daemon = context.daemon().await?;
         let folder = format!(
             "{}/.skills/{}",
             daemon.facts.home.trim_end_matches('/'),
@@ -102,35 +105,23 @@ impl Tool for LoadSkill {
                 ))
                 .hint("the operator must take it out"));
         }
-        let data = (0..archive.len())
-            .step_by(CHUNK)
-            .map(|start| Step::Data(archive.slice(start..archive.len().min(start + CHUNK))));
-        let steps = [Step::Destination(Destination {
-            path: format!("{folder}/"),
-            name: ".".into(),
-        })]
-        .into_iter()
-        .chain(data)
-        .chain([Step::Commit(true)]);
+        let requests = unpack_requests(archive.into(), &folder);
         daemon
             .archives()
-            .unpack(tokio_stream::iter(Vec::from_iter(
-                steps.map(|step| UnpackRequest { step: Some(step) }),
-            )))
+            .unpack(tokio_stream::iter(requests))
             .await?;
+
         output.push(&skill.instructions);
-        let more = files
-            .len()
-            .checked_sub(MAX_NAMED + 1)
-            .map(|more| format!(", and {} more", more + 1))
-            .unwrap_or_default();
+        let mut listed = files[..files.len().min(MAX_LISTED)].join(", ");
+        if files.len() > MAX_LISTED {
+            listed += &format!(", and {} more", files.len() - MAX_LISTED);
+        }
         output.note(format!(
-            "[Its files are in {folder}, where the paths above start: {}{more}]",
-            files[..files.len().min(MAX_NAMED)].join(", ")
+            "[Its files are in {folder}, where the paths above start: {listed}]"
         ));
-        gaps.iter()
-            .take(MAX_NAMED)
-            .for_each(|gap| output.note(format!("[{gap}]")));
+        for warning in warnings.iter().take(MAX_LISTED) {
+            output.note(format!("[{warning}]"));
+        }
         Ok(ToolOutcome::new(
             "loaded",
             json!({"name": skill.name, "path": folder, "files": files}),
@@ -138,22 +129,38 @@ impl Tool for LoadSkill {
     }
 }
 
-fn find(name: &str, spec: &Spec) -> Result<Skill> {
-    let (mut skills, mut flaws) = (Vec::new(), Vec::new());
-    Skill::all(roots(spec))
-        .into_iter()
-        .for_each(|skill| skill.map_or_else(|flaw| flaws.push(flaw), |skill| skills.push(skill)));
-    let Some(place) = skills.iter().position(|skill| skill.name == name) else {
-        let (names, flaw) = (
-            Vec::from_iter(skills.iter().map(|skill| skill.name.as_str())),
-            flaws.first().map(|flaw| format!(", and {}", flaw.message)),
-        );
-        return Err(Reason::NotFound
-            .because(format!(
-                "there is no skill {name}{}",
-                flaw.unwrap_or_default()
-            ))
-            .hint(format!("the skills are: {}", names.join(", "))));
+/// The messages that make the daemon unpack `archive` into `folder`.
+fn unpack_requests(mut archive: Bytes, folder: &str) -> Vec<UnpackRequest> {
+    let request = |step| UnpackRequest { step: Some(step) };
+    let destination = Destination {
+        path: format!("{folder}/"),
+        name: ".".into(),
     };
-    Ok(skills.swap_remove(place))
+    let mut requests = vec![request(Step::Destination(destination))];
+    while !archive.is_empty() {
+        let chunk = archive.split_to(archive.len().min(CHUNK));
+        requests.push(request(Step::Data(chunk)));
+    }
+    requests.push(request(Step::Commit(true)));
+    requests
+}
+
+fn find_skill(name: &str, spec: &Spec) -> Result<Skill> {
+    let mut other_names = Vec::new();
+    let mut load_errors = Vec::new();
+    for skill in Skill::all(skill_paths(spec)) {
+        match skill {
+            Ok(skill) if skill.name == name => return Ok(skill),
+            Ok(skill) => other_names.push(skill.name),
+            Err(error) => load_errors.push(error),
+        }
+    }
+    let mut message = format!("there is no skill {name}");
+    // The requested skill may be the one that failed to load.
+    if let Some(error) = load_errors.first() {
+        message += &format!(", and {}", error.message);
+    }
+    Err(Reason::NotFound
+        .because(message)
+        .hint(format!("the skills are: {}", other_names.join(", "))))
 }

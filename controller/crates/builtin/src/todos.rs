@@ -1,7 +1,7 @@
-//! `todo_write`.
+//! `todo_write`: replaces the sandbox's to-do list.
 
 use sandboxctl_host::store::Notes;
-use sandboxctl_policy::{Effect, Intent, Permit, Subject};
+use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::tool::{Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, names};
 use sandboxd_proto::{Reason, Result};
@@ -51,11 +51,7 @@ impl Tool for TodoWrite {
                 .because(format!("todos[{index}] has no content"))
                 .hint("describe it, or leave it out"));
         }
-        Ok(Intent {
-            summary: progress(todos),
-            effect: Effect::Read,
-            subject: Subject::None,
-        })
+        Ok(Intent::bare(Effect::Read, progress(todos)))
     }
 
     async fn prepare(&self, input: Input, _: &mut Intent, _: &Context) -> Result<Vec<Todo>> {
@@ -75,11 +71,9 @@ impl Tool for TodoWrite {
             .store
             .set_notes(&context.sandbox.id, Notes::Todos, &stored.to_string())?;
         for todo in &todos {
-            output.push(&format!(
-                "[{}] {}\n",
-                json!(todo.status).as_str().unwrap_or_default(),
-                todo.content
-            ));
+            let status = json!(todo.status);
+            let status = status.as_str().unwrap_or_default();
+            output.push(&format!("[{status}] {}\n", todo.content));
         }
         output.note(progress(&todos));
         Ok(ToolOutcome::new("stored", json!({"todos": todos})))
@@ -87,12 +81,9 @@ impl Tool for TodoWrite {
 }
 
 fn progress(todos: &[Todo]) -> String {
-    format!(
-        "{} of {} completed",
-        todos
-            .iter()
-            .filter(|todo| todo.status == Status::Completed)
-            .count(),
-        todos.len()
-    )
+    let completed = todos
+        .iter()
+        .filter(|todo| todo.status == Status::Completed)
+        .count();
+    format!("{completed} of {} completed", todos.len())
 }

@@ -1,4 +1,6 @@
-//! `spawn_agent`, `send_message` and `handoff`. Each call that another agent makes is judged by itself, so these ask nobody.
+//! `spawn_agent`, `send_message` and `handoff`.
+//!
+//! These tools need no approval, because the policy checks each call that the other agent makes.
 
 use sandboxctl_config::{Peer, is_name};
 use sandboxctl_policy::{Effect, Intent, Permit};
@@ -12,37 +14,39 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-const MAX_TEXT: usize = 64 << 10;
+const MAX_TEXT_BYTES: usize = 64 << 10;
 
-fn listed(peers: &[Peer]) -> String {
-    let line = |Peer { name, description }: &Peer| {
-        description.as_ref().map_or(format!("\n- {name}"), |about| {
-            format!("\n- {name}: {about}")
-        })
+/// Lists the available profiles, for the end of a tool's description.
+fn describe_profiles(peers: &[Peer]) -> String {
+    let mut text = "\n\nThe profiles are:".to_owned();
+    for peer in peers {
+        text += &format!("\n- {}", peer.name);
+        if let Some(description) = &peer.description {
+            text += &format!(": {description}");
+        }
+    }
+    text
+}
+
+/// Finds the requested profile among `peers`. If there is only one, it is the default.
+fn resolve_profile<'a>(peers: &'a [Peer], requested: &Option<String>) -> Result<&'a str> {
+    let peer = match requested {
+        Some(name) => peers.iter().find(|peer| peer.name == *name),
+        None if peers.len() == 1 => peers.first(),
+        None => None,
     };
-    format!(
-        "\n\nThe profiles are:{}",
-        peers.iter().map(line).collect::<String>()
-    )
+    if let Some(peer) = peer {
+        return Ok(&peer.name);
+    }
+    let names: Vec<_> = peers.iter().map(|peer| peer.name.as_str()).collect();
+    Err(Reason::InvalidInput
+        .because("`profile` must name a profile that you may use")
+        .hint(format!("give one of: {}", names.join(", "))))
 }
 
-/// Where there is only one, it need not be named.
-fn chosen<'a>(peers: &'a [Peer], given: &Option<String>) -> Result<&'a str> {
-    let peer = peers.iter().find(|peer| {
-        given
-            .as_ref()
-            .map_or(peers.len() == 1, |given| *given == peer.name)
-    });
-    peer.map(|peer| peer.name.as_str()).ok_or_else(|| {
-        let names = Vec::from_iter(peers.iter().map(|peer| peer.name.as_str()));
-        Reason::InvalidInput
-            .because("`profile` is none that you may use")
-            .hint(format!("give one of: {}", names.join(", ")))
-    })
-}
-
-fn intent(to: &str, field: &str, text: &str) -> Result<Intent> {
-    if text.trim().is_empty() || text.len() > MAX_TEXT {
+/// Validates the text in the input field `field`, and returns the intent of sending it to the agent `to`.
+fn message_intent(to: &str, field: &str, text: &str) -> Result<Intent> {
+    if text.trim().is_empty() || text.len() > MAX_TEXT_BYTES {
         return Err(Reason::InvalidInput
             .because(format!("{field} is empty, or longer than 64 KiB"))
             .hint("put long texts in a file, and name that"));
@@ -50,23 +54,24 @@ fn intent(to: &str, field: &str, text: &str) -> Result<Intent> {
     Ok(Intent::bare(Effect::Read, format!("{to}: {text}")))
 }
 
-/// Without a report, it says `otherwise`.
-fn conclude(
+/// Shows the other agent's report, or `fallback` if there is none, and then the caller's unread messages.
+fn render_report(
     report: Option<Report>,
-    otherwise: &str,
+    fallback: &str,
     context: &Context,
     output: &mut Output,
 ) -> ToolOutcome {
-    output.push(&report.as_ref().map_or(otherwise.into(), Report::text));
-    context
-        .toolbox
-        .take_messages()
-        .into_iter()
-        .for_each(|message| output.push(&format!("\n\n{message}")));
-    report.map_or_else(
-        || ToolOutcome::new("done", json!({})),
-        |report| ToolOutcome::new(&report.end.reason, report.data()),
-    )
+    match &report {
+        Some(report) => output.push(&report.text()),
+        None => output.push(fallback),
+    }
+    for message in context.toolbox.take_messages() {
+        output.push(&format!("\n\n{message}"));
+    }
+    match report {
+        Some(report) => ToolOutcome::new(&report.end.reason, report.data()),
+        None => ToolOutcome::new("done", json!({})),
+    }
 }
 
 pub(crate) struct SpawnAgent;
@@ -99,7 +104,7 @@ impl Tool for SpawnAgent {
     }
 
     fn description_suffix(&self, spec: &Spec) -> String {
-        listed(&spec.tools.options.subagents)
+        describe_profiles(&spec.tools.options.subagents)
     }
 
     fn intent(&self, input: &SpawnInput, spec: &Spec) -> Result<Intent> {
@@ -108,11 +113,8 @@ impl Tool for SpawnAgent {
                 .because("an agent cannot have that name")
                 .hint("use up to 64 ASCII letters, digits, `_` and `-`"));
         }
-        intent(
-            chosen(&spec.tools.options.subagents, &input.profile)?,
-            "task",
-            &input.task,
-        )
+        let profile = resolve_profile(&spec.tools.options.subagents, &input.profile)?;
+        message_intent(profile, "task", &input.task)
     }
 
     async fn run(
@@ -127,18 +129,16 @@ impl Tool for SpawnAgent {
             name,
             fork,
         } = permit.into_plan();
-        let profile = chosen(&context.spec.tools.options.subagents, &profile)?.into();
-        let report = context
-            .toolbox
-            .spawn(SubagentRequest {
-                profile,
-                task,
-                name,
-                fork,
-                ..Default::default()
-            })
-            .await?;
-        Ok(conclude(Some(report), "", context, output))
+        let profile = resolve_profile(&context.spec.tools.options.subagents, &profile)?.into();
+        let request = SubagentRequest {
+            profile,
+            task,
+            name,
+            fork,
+            ..Default::default()
+        };
+        let report = context.toolbox.spawn(request).await?;
+        Ok(render_report(Some(report), "", context, output))
     }
 }
 
@@ -167,7 +167,7 @@ impl Tool for SendMessage {
     }
 
     fn intent(&self, input: &MessageInput, _: &Spec) -> Result<Intent> {
-        intent(&input.to, "message", &input.message)
+        message_intent(&input.to, "message", &input.message)
     }
 
     async fn run(
@@ -177,8 +177,9 @@ impl Tool for SendMessage {
         output: &mut Output,
     ) -> Result<ToolOutcome> {
         let MessageInput { to, message } = permit.into_plan();
-        Ok(conclude(
-            context.toolbox.send(&to, &message).await?,
+        let report = context.toolbox.send(&to, &message).await?;
+        Ok(render_report(
+            report,
             &format!("Sent to {to}"),
             context,
             output,
@@ -211,15 +212,12 @@ impl Tool for Handoff {
     }
 
     fn description_suffix(&self, spec: &Spec) -> String {
-        listed(&spec.tools.options.handoffs)
+        describe_profiles(&spec.tools.options.handoffs)
     }
 
     fn intent(&self, input: &HandoffInput, spec: &Spec) -> Result<Intent> {
-        intent(
-            chosen(&spec.tools.options.handoffs, &input.profile)?,
-            "note",
-            &input.note,
-        )
+        let profile = resolve_profile(&spec.tools.options.handoffs, &input.profile)?;
+        message_intent(profile, "note", &input.note)
     }
 
     async fn run(
@@ -229,9 +227,9 @@ impl Tool for Handoff {
         output: &mut Output,
     ) -> Result<ToolOutcome> {
         let HandoffInput { note, profile } = permit.into_plan();
-        let profile = chosen(&context.spec.tools.options.handoffs, &profile)?;
+        let profile = resolve_profile(&context.spec.tools.options.handoffs, &profile)?;
         let report = context.toolbox.hand_off(profile, &note).await?;
-        Ok(conclude(
+        Ok(render_report(
             report,
             &format!("Handed off. You are now the agent of {profile}: go on with the task"),
             context,

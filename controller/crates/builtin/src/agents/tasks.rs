@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 const MAX_TASKS: usize = 200;
-const MAX_TEXT: usize = 4000;
+const MAX_TEXT_BYTES: usize = 4000;
 
-/// It is stored as JSON, so a change here is a change of format.
+/// A task on the board. Tasks are stored as JSON, so changing a field changes the stored format.
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
 struct Task {
     id: usize,
@@ -37,36 +37,42 @@ enum Status {
 }
 
 impl Task {
-    fn line(&self) -> String {
-        let (owner, result) = (
-            self.owner.iter().map(|name| format!(" by {name}")),
-            self.result
-                .iter()
-                .map(|text| format!("\n   Result: {text}")),
-        );
-        let status =
-            json!(self.status).as_str().unwrap_or_default().to_owned() + &owner.collect::<String>();
-        format!(
-            "{}. [{status}] {}{}\n",
-            self.id,
-            self.description,
-            result.collect::<String>()
-        )
+    fn render(&self) -> String {
+        let mut status = json!(self.status).as_str().unwrap_or_default().to_owned();
+        if let Some(owner) = &self.owner {
+            status += &format!(" by {owner}");
+        }
+        let mut text = format!("{}. [{status}] {}\n", self.id, self.description);
+        if let Some(result) = &self.result {
+            text += &format!("   Result: {result}\n");
+        }
+        text
+    }
+
+    fn is_finished(&self) -> bool {
+        matches!(self.status, Status::Done | Status::Failed)
+    }
+
+    fn is_owned_by(&self, agent: &str) -> bool {
+        self.owner.as_deref() == Some(agent)
     }
 }
 
-/// Makes one change while no other is made, and shows the tasks that `change` returns. That is given the agent's name.
-fn on_board(
+/// Loads the board, applies `change` and stores the result, all under one lock.
+///
+/// `change` receives the tasks and the calling agent's name, and returns the tasks to show.
+fn update_board(
     context: &Context,
     output: &mut Output,
     change: impl FnOnce(&mut Vec<Task>, String) -> Result<Vec<Task>>,
 ) -> Result<ToolOutcome> {
-    static TURN: Mutex<()> = Mutex::new(());
-    let ((sandbox, agent), _turn) = (context.toolbox.membership(), lock(&TURN));
-    let before: Vec<Task> = serde_json::from_str(&context.store.notes(&sandbox, Notes::Board)?)
-        .map_err(|error| {
-            Reason::Internal.because(format!("the stored tasks are damaged: {error}"))
-        })?;
+    static BOARD_LOCK: Mutex<()> = Mutex::new(());
+    let (sandbox, agent) = context.toolbox.membership();
+    let _guard = lock(&BOARD_LOCK);
+    let stored = context.store.notes(&sandbox, Notes::Board)?;
+    let before: Vec<Task> = serde_json::from_str(&stored).map_err(|error| {
+        Reason::Internal.because(format!("the stored tasks are damaged: {error}"))
+    })?;
     let mut board = before.clone();
     let shown = change(&mut board, agent)?;
     if board != before {
@@ -74,16 +80,22 @@ fn on_board(
             .store
             .set_notes(&sandbox, Notes::Board, &json!(board).to_string())?;
     }
-    shown.iter().for_each(|task| output.push(&task.line()));
-    let [open, claimed, done, failed] =
-        [Status::Open, Status::Claimed, Status::Done, Status::Failed]
-            .map(|status| board.iter().filter(|task| task.status == status).count());
-    let counts = format!("{open} open, {claimed} claimed, {done} done, {failed} failed");
+    for task in &shown {
+        output.push(&task.render());
+    }
+    let count = |status| board.iter().filter(|task| task.status == status).count();
+    let counts = format!(
+        "{} open, {} claimed, {} done, {} failed",
+        count(Status::Open),
+        count(Status::Claimed),
+        count(Status::Done),
+        count(Status::Failed)
+    );
     output.note(format!("[{counts}]"));
     Ok(ToolOutcome::new(counts, json!({"tasks": shown})))
 }
 
-fn task(board: &mut [Task], id: usize) -> Result<&mut Task> {
+fn find_task(board: &mut [Task], id: usize) -> Result<&mut Task> {
     board.iter_mut().find(|task| task.id == id).ok_or_else(|| {
         Reason::NotFound
             .because(format!("there is no task {id}"))
@@ -91,8 +103,29 @@ fn task(board: &mut [Task], id: usize) -> Result<&mut Task> {
     })
 }
 
-fn fit(field: &str, text: &str, context: &Context) -> Result<String> {
-    if text.trim().is_empty() || text.len() > MAX_TEXT {
+fn first_open_id(board: &[Task]) -> Result<usize> {
+    match board.iter().find(|task| task.status == Status::Open) {
+        Some(task) => Ok(task.id),
+        None => Err(Reason::NotFound
+            .because("no task is open")
+            .hint("there is nothing more to take")),
+    }
+}
+
+/// Makes room on a full board.
+fn evict_oldest_finished(board: &mut Vec<Task>) -> Result<()> {
+    let Some(index) = board.iter().position(Task::is_finished) else {
+        return Err(Reason::LimitExceeded
+            .because(format!("the board has {MAX_TASKS} unfinished tasks"))
+            .hint("finish some first"));
+    };
+    board.remove(index);
+    Ok(())
+}
+
+/// Checks the length of a text field, and returns it trimmed and with secrets redacted.
+fn sanitize_text(field: &str, text: &str, context: &Context) -> Result<String> {
+    if text.trim().is_empty() || text.len() > MAX_TEXT_BYTES {
         return Err(Reason::InvalidInput
             .because(format!("{field} is empty, or longer than 4,000 bytes"))
             .hint("put long texts in a file, and name that"));
@@ -129,21 +162,11 @@ impl Tool for TeamTaskCreate {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let description = fit("description", &permit.plan().description, context)?;
-        on_board(context, output, |board, creator| {
+        let description = sanitize_text("description", &permit.plan().description, context)?;
+        update_board(context, output, |board, creator| {
             let id = board.last().map_or(1, |last| last.id + 1);
             if board.len() == MAX_TASKS {
-                let full = || {
-                    Reason::LimitExceeded
-                        .because(format!("the board has {MAX_TASKS} unfinished tasks"))
-                        .hint("finish some first")
-                };
-                board.remove(
-                    board
-                        .iter()
-                        .position(|task| matches!(task.status, Status::Done | Status::Failed))
-                        .ok_or_else(full)?,
-                );
+                evict_oldest_finished(board)?;
             }
             let task = Task {
                 id,
@@ -153,7 +176,8 @@ impl Tool for TeamTaskCreate {
                 status: Status::Open,
                 result: None,
             };
-            Ok(vec![board.push_mut(task).clone()])
+            board.push(task.clone());
+            Ok(vec![task])
         })
     }
 }
@@ -190,27 +214,20 @@ impl Tool for TeamTaskClaim {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        on_board(context, output, |board, agent| {
-            let id = permit
-                .plan()
-                .task_id
-                .or_else(|| Some(board.iter().find(|task| task.status == Status::Open)?.id));
-            let task = task(
-                board,
-                id.ok_or_else(|| {
-                    Reason::NotFound
-                        .because("no task is open")
-                        .hint("there is nothing more to take")
-                })?,
-            )?;
-            if task.status != Status::Open
-                && (task.status, task.owner.as_ref()) != (Status::Claimed, Some(&agent))
-            {
+        update_board(context, output, |board, agent| {
+            let id = match permit.plan().task_id {
+                Some(id) => id,
+                None => first_open_id(board)?,
+            };
+            let task = find_task(board, id)?;
+            let is_own_claim = task.status == Status::Claimed && task.is_owned_by(&agent);
+            if task.status != Status::Open && !is_own_claim {
                 return Err(Reason::AlreadyExists
-                    .because(format!("that task is taken: {}", task.line().trim()))
+                    .because(format!("that task is taken: {}", task.render().trim()))
                     .hint("leave task_id out to get one that is open"));
             }
-            (task.status, task.owner) = (Status::Claimed, Some(agent));
+            task.status = Status::Claimed;
+            task.owner = Some(agent);
             Ok(vec![task.clone()])
         })
     }
@@ -239,15 +256,12 @@ impl Tool for TeamTaskUpdate {
         ToolMetadata::new("team_task_update", description, Safety::Change)
     }
 
-    fn intent(
-        &self,
-        UpdateInput {
+    fn intent(&self, input: &UpdateInput, _: &Spec) -> Result<Intent> {
+        let UpdateInput {
             task_id,
             status,
             result,
-        }: &UpdateInput,
-        _: &Spec,
-    ) -> Result<Intent> {
+        } = input;
         if task_id.is_none() && (status.is_some() || result.is_some()) {
             return Err(Reason::InvalidInput
                 .because("task_id is missing")
@@ -270,30 +284,36 @@ impl Tool for TeamTaskUpdate {
             status,
             result,
         } = permit.into_plan();
-        let result = result
-            .filter(|text| !text.is_empty())
-            .map(|text| fit("result", &text, context))
-            .transpose()?;
-        on_board(context, output, |board, agent| {
-            let Some(task) = task_id.map(|id| task(board, id)).transpose()? else {
+        let result = match result {
+            Some(text) if !text.is_empty() => Some(sanitize_text("result", &text, context)?),
+            _ => None,
+        };
+        update_board(context, output, |board, agent| {
+            let Some(id) = task_id else {
                 return Ok(board.clone());
             };
-            if (status.is_some() || result.is_some())
-                && task.creator != agent
-                && task.owner.as_ref() != Some(&agent)
-            {
+            let task = find_task(board, id)?;
+            let is_change = status.is_some() || result.is_some();
+            let may_change = task.creator == agent || task.is_owned_by(&agent);
+            if is_change && !may_change {
                 return Err(Reason::PermissionDenied
-                    .because(format!("that task is not yours: {}", task.line().trim()))
+                    .because(format!("that task is not yours: {}", task.render().trim()))
                     .hint("claim one first"));
             }
             if status == Some(Status::Claimed) && task.status != Status::Claimed {
                 return Err(Reason::InvalidInput
-                    .because("a task is not claimed this way")
+                    .because("team_task_update cannot claim a task")
                     .hint("use team_task_claim"));
             }
-            (task.status, task.result) =
-                (status.unwrap_or(task.status), result.or(task.result.take()));
-            task.owner.take_if(|_| task.status == Status::Open);
+            if let Some(status) = status {
+                task.status = status;
+            }
+            if result.is_some() {
+                task.result = result;
+            }
+            if task.status == Status::Open {
+                task.owner = None;
+            }
             Ok(vec![task.clone()])
         })
     }

@@ -1,8 +1,10 @@
 //! The tools of the `git` option. The host talks to the forge, and the sandbox never sees the credential.
 
 mod clone;
+mod fetch;
 mod pull_request;
 mod push;
+mod transfer;
 
 use std::time::Duration;
 
@@ -20,13 +22,11 @@ use sandboxd_proto::{
 };
 
 pub(crate) use self::{
-    clone::{GitClone, GitFetch},
-    pull_request::OpenPullRequest,
-    push::GitPush,
+    clone::GitClone, fetch::GitFetch, pull_request::OpenPullRequest, push::GitPush,
 };
 
-/// A large repository may take this long to cross.
-const TIMEOUT: Duration = Duration::from_secs(3600);
+/// The time limit for a clone, a fetch or a push. A large repository may need all of it.
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(3600);
 
 fn settings(spec: &Spec) -> Result<&GitSettings> {
     spec.tools
@@ -35,14 +35,18 @@ fn settings(spec: &Spec) -> Result<&GitSettings> {
         .ok_or_else(|| Reason::Setup.because("the profile has no git option"))
 }
 
-fn needs(spec: &Spec, secrets: &Secrets) -> Result<()> {
-    Forge::new(settings(spec)?)?.token(secrets).map(drop)
+/// Checks that the forge is configured, and that its token is available.
+fn check_credentials(spec: &Spec, secrets: &Secrets) -> Result<()> {
+    let forge = Forge::new(settings(spec)?)?;
+    forge.token(secrets)?;
+    Ok(())
 }
 
-/// The forge, and a repository on it that the profile allows.
-fn locate(repo: &str, spec: &Spec) -> Result<(Forge, RepoName)> {
+/// Returns the forge and the repository's validated name. Fails unless the profile allows the repository.
+fn resolve_repo(repo: &str, spec: &Spec) -> Result<(Forge, RepoName)> {
     let forge = Forge::new(settings(spec)?)?;
-    forge.repository(repo).map(|name| (forge, name))
+    let name = forge.repository(repo)?;
+    Ok((forge, name))
 }
 
 fn intent(name: &RepoName, branch: Option<&RefName>, summary: String) -> Intent {
@@ -53,33 +57,29 @@ fn intent(name: &RepoName, branch: Option<&RefName>, summary: String) -> Intent 
     }
 }
 
-/// The sandbox's clone. Without a path it is the folder of the repository's name, or else the working directory if that
-/// is a clone of it.
+/// Inspects the sandbox's clone at `path`. The default is the folder named after the repository or, if that is
+/// missing, the working directory, provided that it is a clone of the same repository.
 async fn find_clone(
     path: Option<String>,
     forge: &Forge,
     name: &RepoName,
     context: &Context,
 ) -> Result<SurveyResponse> {
-    let survey = async |path: String| {
-        Ok(context
-            .daemon()
-            .await?
-            .repos()
-            .survey(SurveyRequest { path: Some(path) })
-            .await?
-            .into_inner())
-    };
-    let (named, found): (_, Result<SurveyResponse>) = (
-        path.is_some(),
-        survey(path.unwrap_or_else(|| name.short().to_owned())).await,
-    );
-    match found {
-        Err(failure) if !named && failure.reason == Reason::NotFound => survey(".".into())
-            .await
-            .ok()
-            .filter(|here| remote_of(here, forge, name).is_some())
-            .ok_or(failure),
-        found => found,
+    if let Some(path) = path {
+        return survey(path, context).await;
     }
+    let not_found = match survey(name.short().to_owned(), context).await {
+        Err(failure) if failure.reason == Reason::NotFound => failure,
+        other => return other,
+    };
+    match survey(".".into(), context).await {
+        Ok(clone) if remote_of(&clone, forge, name).is_some() => Ok(clone),
+        _ => Err(not_found),
+    }
+}
+
+async fn survey(path: String, context: &Context) -> Result<SurveyResponse> {
+    let daemon = context.daemon().await?;
+    let request = SurveyRequest { path: Some(path) };
+    Ok(daemon.repos().survey(request).await?.into_inner())
 }

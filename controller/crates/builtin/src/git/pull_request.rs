@@ -14,7 +14,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::locate;
+use super::resolve_repo;
 
 pub(crate) struct OpenPullRequest;
 
@@ -43,8 +43,8 @@ pub(crate) struct Plan {
 }
 
 impl Input {
-    /// The owner of the fork, if any, and the branch. The fork must be among the profile's repositories too.
-    fn head(&self, forge: &Forge, name: &RepoName) -> Result<(Option<String>, RefName)> {
+    /// Splits `head` into the owner of the fork, if any, and the branch. The profile must allow the fork too.
+    fn parse_head(&self, forge: &Forge, name: &RepoName) -> Result<(Option<String>, RefName)> {
         let (owner, branch) = self
             .head
             .split_once(':')
@@ -52,15 +52,8 @@ impl Input {
         if owner.eq_ignore_ascii_case(name.owner()) {
             return Ok((None, RefName::branch(branch)?));
         }
-        Ok((
-            Some(
-                forge
-                    .repository(&format!("{owner}/{}", name.short()))?
-                    .owner()
-                    .to_owned(),
-            ),
-            RefName::branch(branch)?,
-        ))
+        let fork = forge.repository(&format!("{owner}/{}", name.short()))?;
+        Ok((Some(fork.owner().to_owned()), RefName::branch(branch)?))
     }
 }
 
@@ -76,16 +69,18 @@ impl Tool for OpenPullRequest {
     }
 
     fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
-        super::needs(spec, &services.secrets)
+        super::check_credentials(spec, &services.secrets)
     }
 
     fn intent(&self, input: &Input, spec: &Spec) -> Result<Intent> {
-        let (forge, name) = locate(&input.repo, spec)?;
-        let ((_, head), _) = (
-            input.head(&forge, &name)?,
-            input.base.as_deref().map(RefName::branch).transpose()?,
-        );
-        if input.title.trim().is_empty() || input.title.trim().contains(['\n', '\r']) {
+        let (forge, name) = resolve_repo(&input.repo, spec)?;
+        let (_, head) = input.parse_head(&forge, &name)?;
+        if let Some(base) = &input.base {
+            // Reject an invalid name before asking for approval.
+            RefName::branch(base)?;
+        }
+        let title = input.title.trim();
+        if title.is_empty() || title.contains(['\n', '\r']) {
             return Err(Reason::InvalidInput
                 .because("the title is empty, or more than one line")
                 .hint("give one line, and put the rest in body"));
@@ -99,15 +94,13 @@ impl Tool for OpenPullRequest {
 
     async fn prepare(&self, input: Input, _: &mut Intent, context: &Context) -> Result<Plan> {
         let host = context.git()?;
-        let (forge, name) = locate(&input.repo, &context.spec)?;
-        let (api, (fork, head)) = (
-            Api {
-                host: &host,
-                forge: &forge,
-                name: &name,
-            },
-            input.head(&forge, &name)?,
-        );
+        let (forge, name) = resolve_repo(&input.repo, &context.spec)?;
+        let (fork, head) = input.parse_head(&forge, &name)?;
+        let api = Api {
+            host: &host,
+            forge: &forge,
+            name: &name,
+        };
         let base = match &input.base {
             Some(base) => RefName::branch(base)?,
             None => api.default_branch().await?,
@@ -128,18 +121,15 @@ impl Tool for OpenPullRequest {
         })
     }
 
-    async fn preview(&self, Plan { name, proposal, .. }: &mut Plan, _: &Context) -> Result<String> {
+    async fn preview(&self, plan: &mut Plan, _: &Context) -> Result<String> {
+        let Plan { name, proposal, .. } = &*plan;
         let Proposal {
-            base,
-            title,
-            body,
-            draft,
-            ..
-        } = &*proposal;
+            base, title, body, ..
+        } = proposal;
+        let prefix = if proposal.draft { "draft in " } else { "" };
+        let head = proposal.qualified_head();
         Ok(format!(
-            "{}{name}: merge {} into {base}\n\n{title}\n\n{body}",
-            if *draft { "draft in " } else { "" },
-            proposal.qualified_head()
+            "{prefix}{name}: merge {head} into {base}\n\n{title}\n\n{body}"
         ))
     }
 
@@ -155,22 +145,23 @@ impl Tool for OpenPullRequest {
             name,
             proposal,
         } = permit.into_plan();
+        let api = Api {
+            host: &host,
+            forge: &forge,
+            name: &name,
+        };
         let PullRequest {
             number,
             url,
             existing,
-        } = Api {
-            host: &host,
-            forge: &forge,
-            name: &name,
-        }
-        .open(&proposal)
-        .await?;
-        output.push(&if existing {
-            format!("Pull request {number} is already open, and was not changed: {url}")
+        } = api.open(&proposal).await?;
+        if existing {
+            output.push(&format!(
+                "Pull request {number} is already open, and was not changed: {url}"
+            ));
         } else {
-            format!("Opened pull request {number}: {url}")
-        });
+            output.push(&format!("Opened pull request {number}: {url}"));
+        }
         Ok(ToolOutcome::new(
             url.clone(),
             json!({"url": url, "number": number, "existing": existing, "base": proposal.base.as_str()}),

@@ -17,7 +17,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{find_clone, locate};
+use super::{find_clone, resolve_repo};
 
 pub(crate) struct GitPush;
 
@@ -50,17 +50,18 @@ impl Tool for GitPush {
             moves it forward, and never forces or deletes. If the remote has moved, use git_fetch, merge or rebase, and \
             push again. Returns the commit that the branch is now at.";
         ToolMetadata {
-            step_timeout: super::TIMEOUT,
+            step_timeout: super::TRANSFER_TIMEOUT,
             ..ToolMetadata::new("git_push", description, Safety::Publish)
         }
     }
 
     fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
-        super::needs(spec, &services.secrets)
+        super::check_credentials(spec, &services.secrets)
     }
 
     fn intent(&self, input: &Input, spec: &Spec) -> Result<Intent> {
-        let ((_, name), branch) = (locate(&input.repo, spec)?, RefName::branch(&input.branch)?);
+        let (_, name) = resolve_repo(&input.repo, spec)?;
+        let branch = RefName::branch(&input.branch)?;
         Ok(super::intent(
             &name,
             Some(&branch),
@@ -70,14 +71,10 @@ impl Tool for GitPush {
 
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
         let host = context.git()?;
-        let ((forge, name), branch) = (
-            locate(&input.repo, &context.spec)?,
-            RefName::branch(&input.branch)?,
-        );
-        let (survey, daemon) = (
-            find_clone(input.path, &forge, &name, context).await?,
-            context.daemon().await?,
-        );
+        let (forge, name) = resolve_repo(&input.repo, &context.spec)?;
+        let branch = RefName::branch(&input.branch)?;
+        let survey = find_clone(input.path, &forge, &name, context).await?;
+        let daemon = context.daemon().await?;
         let push = Push::pin(
             &host,
             &forge,
@@ -101,20 +98,17 @@ impl Tool for GitPush {
         })
     }
 
-    async fn preview(&self, Plan { push, .. }: &mut Plan, _: &Context) -> Result<String> {
-        let branch = format!(
-            "{}{}",
-            push.branch,
-            if push.is_to_default_branch() {
-                ", the default branch"
-            } else {
-                ""
-            }
-        );
-        let from = push.old.as_ref().map_or("which is new".to_owned(), |old| {
-            format!("from {}", old.short())
-        });
-        let large = match push.large_files.len() as u64 {
+    async fn preview(&self, plan: &mut Plan, _: &Context) -> Result<String> {
+        let push = &mut plan.push;
+        let mut branch = push.branch.to_string();
+        if push.is_to_default_branch() {
+            branch += ", the default branch";
+        }
+        let from = match &push.old {
+            Some(old) => format!("from {}", old.short()),
+            None => "which is new".to_owned(),
+        };
+        let lfs_line = match push.large_files.len() as u64 {
             0 => String::new(),
             files => format!(
                 "with {} of {} bytes\n",
@@ -124,7 +118,7 @@ impl Tool for GitPush {
         };
         let commits = count(push.commits, "commit", "commits");
         Ok(format!(
-            "push {commits} to {}\nbranch {branch}, {from}, to {}\n{large}\n{}",
+            "push {commits} to {}\nbranch {branch}, {from}, to {}\n{lfs_line}\n{}",
             push.url(),
             push.new,
             push.describe().await?
@@ -144,19 +138,17 @@ impl Tool for GitPush {
             path,
             remote,
         } = permit.into_plan();
-        let (branch, commit, changes) = (
-            push.branch.to_string(),
-            push.new.to_string(),
-            push.old.as_ref() != Some(&push.new),
-        );
-        let outcome = if changes {
-            let said = push.send(&host, &context.progress).await?;
+        let branch = push.branch.to_string();
+        let commit = push.new.to_string();
+        let changed = push.old.as_ref() != Some(&push.new);
+        let outcome = if changed {
+            let remote_output = push.send(&host, &context.progress).await?;
             let pushed = format!(
                 "Pushed {} to {name}: {branch} is now at {}.",
                 count(push.commits, "commit", "commits"),
                 push.new.short()
             );
-            output.push(format!("{pushed}\n{said}").trim_end());
+            output.push(format!("{pushed}\n{remote_output}").trim_end());
             format!("pushed {commit}")
         } else {
             output.push(&format!(
@@ -165,16 +157,12 @@ impl Tool for GitPush {
             ));
             "up to date".to_owned()
         };
-        for submodule in push
-            .moved_submodules()
-            .await
-            .unwrap_or_default()
-            .iter()
-            .filter(|_| changes)
-        {
-            output.note(format!(
-                "[This moves the submodule {submodule}. If its commit is new, push that repository too]"
-            ));
+        if changed {
+            for submodule in push.moved_submodules().await.unwrap_or_default() {
+                output.note(format!(
+                    "[This moves the submodule {submodule}. If its commit is new, push that repository too]"
+                ));
+            }
         }
         if let Some(remote) = remote {
             let arrival = Arrival {
@@ -184,27 +172,30 @@ impl Tool for GitPush {
                 track: branch.clone(),
                 ..Default::default()
             };
-            let steps = [Step::Arrival(arrival), Step::Commit(true)]
-                .map(|step| ReceiveRequest { step: Some(step) });
-            let noted = async {
-                context
-                    .daemon()
-                    .await
-                    .ok()?
-                    .repos()
-                    .receive(tokio_stream::iter(steps))
-                    .await
-                    .ok()
-            };
-            if !matches!(
-                tokio::time::timeout(DEFAULT_STEP_TIMEOUT, noted).await,
-                Ok(Some(_))
-            ) {
+            // The push has succeeded, so a failure here is only a note.
+            let update = update_tracking_branch(arrival, context);
+            let updated = tokio::time::timeout(DEFAULT_STEP_TIMEOUT, update).await;
+            if !matches!(updated, Ok(Ok(()))) {
                 output.note("[The clone's remote branch was not updated. git_fetch does that]");
             }
         }
-        let old = push.old.as_ref().map(ToString::to_string);
-        let data = json!({"branch": branch, "commit": commit, "previous": old, "commits": push.commits, "changed": changes, "bytes": push.bytes()});
+        let data = json!({
+            "branch": branch,
+            "commit": commit,
+            "previous": push.old.as_ref().map(ToString::to_string),
+            "commits": push.commits,
+            "changed": changed,
+            "bytes": push.bytes(),
+        });
         Ok(ToolOutcome::new(outcome, data))
     }
+}
+
+/// Moves the remote-tracking branch in the sandbox's clone, as `git push` would.
+async fn update_tracking_branch(arrival: Arrival, context: &Context) -> Result<()> {
+    let steps = [Step::Arrival(arrival), Step::Commit(true)];
+    let requests = steps.map(|step| ReceiveRequest { step: Some(step) });
+    let daemon = context.daemon().await?;
+    daemon.repos().receive(tokio_stream::iter(requests)).await?;
+    Ok(())
 }

@@ -6,17 +6,21 @@ use sandboxctl_host::{
 };
 use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
-use sandboxctl_tools::tool::{
-    Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, count, plan_is_input,
+use sandboxctl_tools::{
+    corpus::Memory,
+    tool::{Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, count, plan_is_input},
 };
 use sandboxd_proto::{Reason, Result};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{MAX_CONTENT, MAX_NAME, facts, find, kept, line, new_row, open, type_name};
+use super::{
+    MAX_CONTENT_BYTES, MAX_NAME_BYTES, find, new_row, normalize_type, open_memory, render_row,
+    row_json, sanitize_description, sanitize_text,
+};
 
-const MAX_STARTS: usize = 5;
+const MAX_START_ENTITIES: usize = 5;
 const MAX_DEPTH: u32 = 3;
 const MAX_RELATIONS: usize = 200;
 
@@ -56,62 +60,51 @@ impl Tool for CreateMemoryEntity {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (
-            CreateInput {
-                name,
-                entity_type,
-                description,
-                properties,
-            },
-            mut memory,
-        ) = (permit.into_plan(), open(context).await);
-        let (name, kind) = (
-            kept("name", &name, MAX_NAME, context)?,
-            kept("entity_type", &entity_type, MAX_NAME, context)?,
-        );
-        if let Some(same) = context.store.same_memory(&memory.scope, Some(&name), "")? {
-            return Err(Reason::AlreadyExists
-                .because(format!("that entity is there: {}", line(&same).trim()))
-                .hint("change it with update_memory_entity"));
-        }
-        let row = changed(
-            new_row(Some(name), type_name(&kind), String::new())?,
+        let CreateInput {
+            name,
+            entity_type,
             description,
             properties,
-            context,
-        )?;
+        } = permit.into_plan();
+        let mut memory = open_memory(context).await;
+        let name = sanitize_text("name", &name, MAX_NAME_BYTES, context)?;
+        let entity_type = sanitize_text("entity_type", &entity_type, MAX_NAME_BYTES, context)?;
+        if let Some(existing) = context.store.same_memory(&memory.scope, Some(&name), "")? {
+            return Err(Reason::AlreadyExists
+                .because(format!(
+                    "that entity already exists: {}",
+                    render_row(&existing).trim()
+                ))
+                .hint("change it with update_memory_entity"));
+        }
+        let mut row = new_row(Some(name), normalize_type(&entity_type), String::new())?;
+        apply_changes(&mut row, description, properties, context)?;
         memory.put(&row)?;
-        output.push(&format!("Created {}", line(&row)));
-        Ok(ToolOutcome::new("created", facts(&row)))
+        output.push(&format!("Created {}", render_row(&row)));
+        Ok(ToolOutcome::new("created", row_json(&row)))
     }
 }
 
-/// A property that is null is taken out.
-fn changed(
-    mut row: MemoryRow,
+/// Replaces the description, if one is given, and merges in `properties`. A null value removes its property.
+fn apply_changes(
+    row: &mut MemoryRow,
     description: Option<String>,
     properties: Map<String, Value>,
     context: &Context,
-) -> Result<MemoryRow> {
+) -> Result<()> {
     if let Some(text) = description {
-        row.content = if text.trim().is_empty() {
-            String::new()
-        } else {
-            kept("description", &text, MAX_CONTENT, context)?
-        };
+        row.content = sanitize_description(&text, context)?;
     }
-    let mut given = Value::Object(properties);
-    context.secrets.redactor().json(&mut given);
-    row.properties
-        .extend(given.as_object().cloned().unwrap_or_default());
+    let mut redacted = Value::Object(properties);
+    context.secrets.redactor().json(&mut redacted);
+    if let Value::Object(properties) = redacted {
+        row.properties.extend(properties);
+    }
     row.properties.retain(|_, value| !value.is_null());
-    kept(
-        "properties",
-        &json!(row.properties).to_string(),
-        MAX_CONTENT,
-        context,
-    )
-    .map(|_| row)
+    // Only the size check matters here: the values are already redacted.
+    let serialized = json!(row.properties).to_string();
+    sanitize_text("properties", &serialized, MAX_CONTENT_BYTES, context)?;
+    Ok(())
 }
 
 pub(crate) struct UpdateMemoryEntity;
@@ -157,35 +150,32 @@ impl Tool for UpdateMemoryEntity {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (
-            UpdateInput {
-                name,
-                description,
-                entity_type,
-                properties,
-            },
-            mut memory,
-        ) = (permit.into_plan(), open(context).await);
-        let mut row = changed(
-            MemoryRow {
-                updated_ms: now_ms(),
-                ..find(&memory, &name, context)?
-            },
+        let UpdateInput {
+            name,
             description,
+            entity_type,
             properties,
-            context,
-        )?;
+        } = permit.into_plan();
+        let mut memory = open_memory(context).await;
+        let mut row = find(&memory, &name, context)?;
+        row.updated_ms = now_ms();
+        apply_changes(&mut row, description, properties, context)?;
         if row.name.is_none() {
             return Err(Reason::InvalidInput
                 .because(format!("{name} is a plain memory"))
                 .hint("save the new fact, and forget this one"));
         }
         if let Some(kind) = entity_type {
-            row.entity_type = type_name(&kept("entity_type", &kind, MAX_NAME, context)?);
+            row.entity_type = normalize_type(&sanitize_text(
+                "entity_type",
+                &kind,
+                MAX_NAME_BYTES,
+                context,
+            )?);
         }
         memory.put(&row)?;
-        output.push(&format!("Updated {}", line(&row)));
-        Ok(ToolOutcome::new("updated", facts(&row)))
+        output.push(&format!("Updated {}", render_row(&row)));
+        Ok(ToolOutcome::new("updated", row_json(&row)))
     }
 }
 
@@ -217,20 +207,9 @@ impl Tool for CreateMemoryRelation {
         ToolMetadata::new("create_memory_relation", description, Safety::Change)
     }
 
-    fn intent(
-        &self,
-        RelateInput {
-            source,
-            target,
-            relation_type,
-            ..
-        }: &RelateInput,
-        _: &Spec,
-    ) -> Result<Intent> {
-        Ok(Intent::bare(
-            Effect::Remote,
-            format!("{source} {relation_type} {target}"),
-        ))
+    fn intent(&self, input: &RelateInput, _: &Spec) -> Result<Intent> {
+        let summary = format!("{} {} {}", input.source, input.relation_type, input.target);
+        Ok(Intent::bare(Effect::Remote, summary))
     }
 
     async fn run(
@@ -239,56 +218,46 @@ impl Tool for CreateMemoryRelation {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (
-            RelateInput {
-                source,
-                target,
-                relation_type,
-                description,
-            },
-            memory,
-        ) = (permit.into_plan(), open(context).await);
-        let ends = [
-            find(&memory, &source, context)?,
-            find(&memory, &target, context)?,
-        ];
+        let input = permit.into_plan();
+        let memory = open_memory(context).await;
+        let source = find(&memory, &input.source, context)?;
+        let target = find(&memory, &input.target, context)?;
+        let relation_type = sanitize_text(
+            "relation_type",
+            &input.relation_type,
+            MAX_NAME_BYTES,
+            context,
+        )?;
         let relation = Relation {
-            source: ends[0].id.clone(),
-            target: ends[1].id.clone(),
-            relation_type: type_name(&kept("relation_type", &relation_type, MAX_NAME, context)?),
-            description: if description.trim().is_empty() {
-                String::new()
-            } else {
-                kept("description", &description, MAX_CONTENT, context)?
-            },
+            source: source.id.clone(),
+            target: target.id.clone(),
+            relation_type: normalize_type(&relation_type),
+            description: sanitize_description(&input.description, context)?,
         };
         context.store.relate(&relation)?;
-        output.push(&format!("Linked {}", link(&relation, &ends)));
+        let rendered = render_relation(&relation, &[source, target]);
+        output.push(&format!("Linked {rendered}"));
         Ok(ToolOutcome::new("linked", json!(relation)))
     }
 }
 
-fn link(
-    Relation {
-        source,
-        target,
-        relation_type,
-        description,
-    }: &Relation,
-    rows: &[MemoryRow],
-) -> String {
-    let name = |id: &String| {
-        rows.iter()
-            .find(|row| row.id == *id)
-            .and_then(|row| row.name.clone())
-            .unwrap_or_else(|| id.clone())
+/// Renders `SOURCE -TYPE-> TARGET`. Each end is shown by its name in `rows`, or else by its ID.
+fn render_relation(relation: &Relation, rows: &[MemoryRow]) -> String {
+    let label = |id: &str| {
+        let row = rows.iter().find(|row| row.id == id);
+        let name = row.and_then(|row| row.name.as_deref());
+        name.unwrap_or(id).to_owned()
     };
-    format!(
-        "{} -{relation_type}-> {}{}{description}\n",
-        name(source),
-        name(target),
-        if description.is_empty() { "" } else { ": " }
-    )
+    let mut text = format!(
+        "{} -{}-> {}",
+        label(&relation.source),
+        relation.relation_type,
+        label(&relation.target)
+    );
+    if !relation.description.is_empty() {
+        text += &format!(": {}", relation.description);
+    }
+    text + "\n"
 }
 
 pub(crate) struct GetMemorySubgraph;
@@ -299,7 +268,7 @@ pub(crate) struct SubgraphInput {
     /// The names or IDs of up to 5 entities to start from.
     entity_ids: Vec<String>,
     /// How many relations away to go, up to 3.
-    #[serde(default = "one")]
+    #[serde(default = "default_depth")]
     #[schemars(range(min = 1, max = 3))]
     max_depth: u32,
     /// Which way relations are followed.
@@ -307,7 +276,7 @@ pub(crate) struct SubgraphInput {
     direction: Direction,
 }
 
-fn one() -> u32 {
+fn default_depth() -> u32 {
     1
 }
 
@@ -331,7 +300,7 @@ impl Tool for GetMemorySubgraph {
     }
 
     fn intent(&self, input: &SubgraphInput, _: &Spec) -> Result<Intent> {
-        if !(1..=MAX_STARTS).contains(&input.entity_ids.len())
+        if !(1..=MAX_START_ENTITIES).contains(&input.entity_ids.len())
             || !(1..=MAX_DEPTH).contains(&input.max_depth)
         {
             return Err(Reason::InvalidInput
@@ -347,62 +316,92 @@ impl Tool for GetMemorySubgraph {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (
-            SubgraphInput {
-                entity_ids,
-                max_depth,
-                direction,
-            },
-            memory,
-        ) = (permit.into_plan(), open(context).await);
-        let (mut rows, mut relations) = (Vec::<MemoryRow>::new(), Vec::<Relation>::new());
-        let reach = |wanted: &str, rows: &mut Vec<MemoryRow>| {
-            find(&memory, wanted, context).map(|row| {
-                rows.extend(Some(row).filter(|row| rows.iter().all(|known| known.id != row.id)))
-            })
-        };
-        entity_ids
-            .iter()
-            .try_for_each(|wanted| reach(wanted, &mut rows))?;
-        let (ways, mut followed, mut is_whole) = (
-            Directions {
-                outgoing: direction != Direction::Incoming,
-                incoming: direction != Direction::Outgoing,
-            },
-            0,
-            true,
-        );
-        for _ in 0..max_depth {
-            for place in std::mem::replace(&mut followed, rows.len())..rows.len() {
-                for relation in context
-                    .store
-                    .relations(&rows[place].id, ways, MAX_RELATIONS + 1)?
-                {
-                    if !relations.contains(&relation) {
-                        is_whole &= relations.len() < MAX_RELATIONS;
-                        if is_whole {
-                            reach(&relation.source, &mut rows)
-                                .and(reach(&relation.target, &mut rows))?;
-                            relations.push(relation);
-                        }
-                    }
-                }
-            }
+        let input = permit.into_plan();
+        let memory = open_memory(context).await;
+        let Subgraph {
+            entities,
+            relations,
+            is_truncated,
+        } = Subgraph::collect(&input, &memory, context)?;
+        for entity in &entities {
+            output.push(&render_row(entity));
         }
-        rows.iter()
-            .map(line)
-            .chain(relations.iter().map(|relation| link(relation, &rows)))
-            .for_each(|line| output.push(&line));
+        for relation in &relations {
+            output.push(&render_relation(relation, &entities));
+        }
         let found = count(relations.len() as u64, "relation", "relations");
-        output.note(if is_whole {
-            format!("[{found}]")
+        if is_truncated {
+            output.note(format!(
+                "[The nearest {found}. There are more: go less deep, or one way]"
+            ));
         } else {
-            format!("[The nearest {found}. There are more: go less deep, or one way]")
-        });
-        let data = json!({"entities": Value::from_iter(rows.iter().map(facts)), "relations": relations, "complete": is_whole});
+            output.note(format!("[{found}]"));
+        }
+        let entities: Value = entities.iter().map(row_json).collect();
+        let data = json!({"entities": entities, "relations": relations, "complete": !is_truncated});
         Ok(ToolOutcome {
-            cut_short: !is_whole,
+            cut_short: is_truncated,
             ..ToolOutcome::new(found, data)
         })
+    }
+}
+
+#[derive(Default)]
+struct Subgraph {
+    entities: Vec<MemoryRow>,
+    relations: Vec<Relation>,
+    /// Whether relations were left out because of [`MAX_RELATIONS`].
+    is_truncated: bool,
+}
+
+impl Subgraph {
+    /// Searches breadth first, so that a truncated result has the nearest relations.
+    fn collect(input: &SubgraphInput, memory: &Memory, context: &Context) -> Result<Self> {
+        let directions = Directions {
+            outgoing: input.direction != Direction::Incoming,
+            incoming: input.direction != Direction::Outgoing,
+        };
+        let mut graph = Self::default();
+        for id_or_name in &input.entity_ids {
+            graph.add_entity(find(memory, id_or_name, context)?);
+        }
+        let mut level_start = 0;
+        for _ in 0..input.max_depth {
+            let level_end = graph.entities.len();
+            for index in level_start..level_end {
+                let id = &graph.entities[index].id;
+                for relation in context.store.relations(id, directions, MAX_RELATIONS + 1)? {
+                    graph.add_relation(relation, memory, context)?;
+                }
+            }
+            level_start = level_end;
+        }
+        Ok(graph)
+    }
+
+    fn add_entity(&mut self, entity: MemoryRow) {
+        if !self.entities.iter().any(|known| known.id == entity.id) {
+            self.entities.push(entity);
+        }
+    }
+
+    /// Adds a new relation and the entities at its ends, if there is room.
+    fn add_relation(
+        &mut self,
+        relation: Relation,
+        memory: &Memory,
+        context: &Context,
+    ) -> Result<()> {
+        if self.relations.contains(&relation) {
+            return Ok(());
+        }
+        if self.relations.len() >= MAX_RELATIONS {
+            self.is_truncated = true;
+            return Ok(());
+        }
+        self.add_entity(find(memory, &relation.source, context)?);
+        self.add_entity(find(memory, &relation.target, context)?);
+        self.relations.push(relation);
+        Ok(())
     }
 }

@@ -16,11 +16,11 @@ pub(crate) use self::{
     notes::{ForgetMemory, SaveMemory, SearchMemory},
 };
 
-const MAX_CONTENT: usize = 8192;
-const MAX_NAME: usize = 200;
+const MAX_CONTENT_BYTES: usize = 8192;
+const MAX_NAME_BYTES: usize = 200;
 
-/// That of the call's team and scope.
-async fn open(context: &Context) -> Memory {
+/// Opens the memory for the call's team and scope. The default scope is the profile's name.
+async fn open_memory(context: &Context) -> Memory {
     let options = &context.spec.tools.options;
     let name = options
         .memory
@@ -34,30 +34,39 @@ async fn open(context: &Context) -> Memory {
     context.corpora.memory(scope, context.store.clone()).await
 }
 
-/// By ID, or by name.
-fn find(memory: &Memory, wanted: &str, context: &Context) -> Result<MemoryRow> {
-    context.store.memory(&memory.scope, wanted)?.ok_or_else(|| {
-        Reason::NotFound
-            .because(format!(
-                "there is no memory or entity {:?}",
-                format!("{wanted:.80}")
-            ))
-            .hint("search_memory gives IDs and names")
-    })
+/// Finds a memory or an entity by ID or by name.
+fn find(memory: &Memory, id_or_name: &str, context: &Context) -> Result<MemoryRow> {
+    if let Some(row) = context.store.memory(&memory.scope, id_or_name)? {
+        return Ok(row);
+    }
+    let shortened = format!("{id_or_name:.80}");
+    Err(Reason::NotFound
+        .because(format!("there is no memory or entity {shortened:?}"))
+        .hint("search_memory gives IDs and names"))
 }
 
-/// Text that is fit to be kept: it is there, is not too long, and holds no secret.
-fn kept(field: &str, text: &str, most: usize, context: &Context) -> Result<String> {
-    if text.trim().is_empty() || text.len() > most {
+/// Checks that a text field is neither blank nor too long, and returns it trimmed and with secrets redacted.
+fn sanitize_text(field: &str, text: &str, max_bytes: usize, context: &Context) -> Result<String> {
+    if text.trim().is_empty() || text.len() > max_bytes {
         return Err(Reason::InvalidInput
-            .because(format!("{field} is empty, or longer than {most} bytes"))
+            .because(format!(
+                "{field} is empty, or longer than {max_bytes} bytes"
+            ))
             .hint("keep one fact in each memory"));
     }
     Ok(context.secrets.redactor().text(text.trim()).into_owned())
 }
 
-/// The one spelling of a type.
-fn type_name(given: &str) -> String {
+/// Like [`sanitize_text`], but a description may be blank.
+fn sanitize_description(text: &str, context: &Context) -> Result<String> {
+    if text.trim().is_empty() {
+        return Ok(String::new());
+    }
+    sanitize_text("description", text, MAX_CONTENT_BYTES, context)
+}
+
+/// Converts an entity or relation type to snake case, so that `Works on` and `works-on` are the same type.
+fn normalize_type(given: &str) -> String {
     given.trim().to_lowercase().replace([' ', '-'], "_")
 }
 
@@ -74,48 +83,31 @@ fn new_row(name: Option<String>, entity_type: String, content: String) -> Result
     })
 }
 
-fn facts(
-    MemoryRow {
-        id,
-        name,
-        entity_type,
-        content,
-        properties,
-        updated_ms,
-        ..
-    }: &MemoryRow,
-) -> Value {
-    json!({"id": id, "name": name, "entity_type": entity_type, "content": content, "properties": properties, "updated": date(*updated_ms)})
+fn row_json(row: &MemoryRow) -> Value {
+    json!({
+        "id": row.id,
+        "name": row.name,
+        "entity_type": row.entity_type,
+        "content": row.content,
+        "properties": row.properties,
+        "updated": format_timestamp(row.updated_ms),
+    })
 }
 
-fn line(
-    MemoryRow {
-        id,
-        name,
-        entity_type,
-        content,
-        properties,
-        updated_ms,
-        ..
-    }: &MemoryRow,
-) -> String {
-    let name = name
-        .as_ref()
-        .map(|name| format!("{name} ({entity_type}): "))
-        .unwrap_or_default();
-    let properties = if properties.is_empty() {
-        String::new()
-    } else {
-        format!(" {}", json!(properties))
-    };
-    format!(
-        "[{id}, {:.10}] {name}{}{properties}\n",
-        date(*updated_ms),
-        content.replace('\n', "\n  ")
-    )
+fn render_row(row: &MemoryRow) -> String {
+    // The first 10 characters of the timestamp are the date.
+    let mut text = format!("[{}, {:.10}] ", row.id, format_timestamp(row.updated_ms));
+    if let Some(name) = &row.name {
+        text += &format!("{name} ({}): ", row.entity_type);
+    }
+    text += &row.content.replace('\n', "\n  ");
+    if !row.properties.is_empty() {
+        text += &format!(" {}", json!(row.properties));
+    }
+    text + "\n"
 }
 
-fn date(milliseconds: i64) -> String {
+fn format_timestamp(milliseconds: i64) -> String {
     format!(
         "{:.0}",
         jiff::Timestamp::from_millisecond(milliseconds).unwrap_or_default()

@@ -12,7 +12,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{MAX_CONTENT, facts, find, kept, line, new_row, open, type_name};
+use super::{
+    MAX_CONTENT_BYTES, find, new_row, normalize_type, open_memory, render_row, row_json,
+    sanitize_text,
+};
+
+const MS_PER_DAY: f64 = 86_400_000.0;
 
 pub(crate) struct SaveMemory;
 
@@ -38,7 +43,7 @@ impl Tool for SaveMemory {
     }
 
     async fn prepare(&self, input: SaveInput, _: &mut Intent, context: &Context) -> Result<String> {
-        kept("content", &input.content, MAX_CONTENT, context)
+        sanitize_text("content", &input.content, MAX_CONTENT_BYTES, context)
     }
 
     async fn run(
@@ -47,15 +52,13 @@ impl Tool for SaveMemory {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (content, mut memory) = (permit.into_plan(), open(context).await);
+        let content = permit.into_plan();
+        let mut memory = open_memory(context).await;
         let (row, outcome) = match context.store.same_memory(&memory.scope, None, &content)? {
-            Some(same) => (
-                MemoryRow {
-                    updated_ms: now_ms(),
-                    ..same
-                },
-                "Already known",
-            ),
+            Some(mut existing) => {
+                existing.updated_ms = now_ms();
+                (existing, "Already known")
+            }
             None => (new_row(None, "memory".into(), content)?, "Saved"),
         };
         memory.put(&row)?;
@@ -96,11 +99,11 @@ impl Tool for ForgetMemory {
         _: &mut Intent,
         context: &Context,
     ) -> Result<MemoryRow> {
-        find(&open(context).await, &input.id, context)
+        find(&open_memory(context).await, &input.id, context)
     }
 
     async fn preview(&self, row: &mut MemoryRow, _: &Context) -> Result<String> {
-        Ok(line(row))
+        Ok(render_row(row))
     }
 
     async fn run(
@@ -109,8 +112,8 @@ impl Tool for ForgetMemory {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        open(context).await.forget(&permit.plan().id)?;
-        output.push(&format!("Forgot {}", line(permit.plan())));
+        open_memory(context).await.forget(&permit.plan().id)?;
+        output.push(&format!("Forgot {}", render_row(permit.plan())));
         Ok(ToolOutcome::new(
             "forgotten",
             json!({"id": permit.plan().id}),
@@ -163,53 +166,35 @@ impl Tool for SearchMemory {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (
-            SearchInput {
-                query,
-                top_k,
-                time_window_days,
-                entity_type,
-            },
-            client,
-        ) = (permit.into_plan(), context.model_client()?);
-        let since_ms = time_window_days.map_or(0, |days| {
-            now_ms().saturating_sub((days * 86_400_000.0) as i64)
-        });
-        let (kind, model) = (
-            entity_type
-                .as_deref()
-                .map(type_name)
-                .filter(|kind| !kind.is_empty()),
-            context
-                .spec
-                .tools
-                .options
-                .embeddings
-                .as_ref()
-                .map(|own| client.model(own)),
-        );
-        let (rows, gap) = open(context)
-            .await
-            .search(
-                MemoryQuery {
-                    text: &query,
-                    limit: top_k.clamp(1, 10) as usize,
-                    kind: kind.as_deref(),
-                    since_ms,
-                },
-                model,
-            )
-            .await?;
-        rows.iter().for_each(|row| output.push(&line(row)));
-        let none = rows
-            .is_empty()
-            .then(|| r#"No memory matches. Try other words, or "" for the latest"#.to_owned());
-        none.iter()
-            .chain(&gap)
-            .for_each(|note| output.note(format!("[{note}]")));
+        let input = permit.into_plan();
+        let client = context.model_client()?;
+        let since_ms = match input.time_window_days {
+            Some(days) => now_ms().saturating_sub((days * MS_PER_DAY) as i64),
+            None => 0,
+        };
+        let entity_type = input.entity_type.as_deref().map(normalize_type);
+        let query = MemoryQuery {
+            text: &input.query,
+            limit: input.top_k.clamp(1, 10) as usize,
+            kind: entity_type.as_deref().filter(|name| !name.is_empty()),
+            since_ms,
+        };
+        let embeddings = context.spec.tools.options.embeddings.as_ref();
+        let model = embeddings.map(|endpoint| client.model(endpoint));
+        let (rows, warning) = open_memory(context).await.search(query, model).await?;
+
+        for row in &rows {
+            output.push(&render_row(row));
+        }
+        if rows.is_empty() {
+            output.note(r#"[No memory matches. Try other words, or "" for the latest]"#);
+        }
+        if let Some(warning) = warning {
+            output.note(format!("[{warning}]"));
+        }
         Ok(ToolOutcome::new(
             count(rows.len() as u64, "memory", "memories"),
-            json!({"memories": Value::from_iter(rows.iter().map(facts))}),
+            json!({"memories": Value::from_iter(rows.iter().map(row_json))}),
         ))
     }
 }

@@ -21,19 +21,19 @@ impl Tool for CallTool {
     }
 
     fn intent(&self, _: &CallToolInput, _: &Spec) -> Result<Intent> {
-        Err(nested())
+        Err(recursion_error())
     }
 
     async fn prepare(&self, _: CallToolInput, _: &mut Intent, _: &Context) -> Result<()> {
-        Err(nested())
+        Err(recursion_error())
     }
 
     async fn run(&self, _: Permit<()>, _: &Context, _: &mut Output) -> Result<ToolOutcome> {
-        Err(nested())
+        Err(recursion_error())
     }
 }
 
-fn nested() -> Failure {
+fn recursion_error() -> Failure {
     Reason::InvalidInput
         .because("call_tool cannot call itself")
         .hint("name the tool that you want")

@@ -1,4 +1,4 @@
-//! `tool_history`.
+//! `tool_history`: lists a sandbox's earlier calls, or reads the result of one.
 
 use std::{
     fs::File,
@@ -6,17 +6,20 @@ use std::{
 };
 
 use sandboxctl_host::store::{Body, Scope};
-use sandboxctl_policy::{Effect, Intent, Permit, Subject};
+use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::tool::{
-    Context, MAX_SHOWN, Output, Safety, Tool, ToolMetadata, ToolOutcome, count, is_wrapped, names,
-    plan_is_input, untrusted,
+    Context, MAX_SHOWN, Output, Safety, Tool, ToolMetadata, ToolOutcome, count, names,
+    plan_is_input,
 };
 use sandboxd_proto::{Failure, Reason, Result, controller::HistoryEntry};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::results::{push_excerpt, starts_character};
+
+const DEFAULT_CALLS: u64 = 20;
 const MAX_CALLS: u64 = 100;
 const MAX_CHARACTERS: u64 = 20_000;
 
@@ -56,11 +59,8 @@ impl Tool for ToolHistory {
                 .because("length is 0")
                 .hint("give 1 or more, or leave it out"));
         }
-        Ok(Intent {
-            effect: Effect::Read,
-            subject: Subject::None,
-            summary: input.call_id.clone().unwrap_or("list".into()),
-        })
+        let summary = input.call_id.as_deref().unwrap_or("list");
+        Ok(Intent::bare(Effect::Read, summary))
     }
 
     async fn run(
@@ -69,85 +69,106 @@ impl Tool for ToolHistory {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (
-            Input {
-                call_id,
-                tool,
-                offset,
-                length,
-            },
-            store,
-        ) = (permit.into_plan(), &context.store);
-        let Some(call_id) = call_id else {
-            let most = length.unwrap_or(20).min(MAX_CALLS);
-            let calls = store.past_calls(&context.sandbox.id, tool.as_deref(), offset, most + 1)?;
-            let next = (calls.len() as u64 > most).then(|| offset + most);
-            let data = json!({"calls": Value::from_iter(calls.into_iter().take(most as usize).map(facts)), "next_offset": next});
-            output.push(&data.to_string());
-            return Ok(ToolOutcome::new("listed", data));
-        };
-        let hint = "tool_history with no call_id lists the calls";
-        let id = store
-            .find_call(&Scope::Model(context.sandbox.id.clone()), &call_id)
-            .map_err(|failure| failure.hint(hint))?;
-        let open = || {
-            Reason::InvalidInput
-                .because(format!("call {id} has not ended"))
-                .hint("read_tool_result waits for it")
-        };
-        let (result, length) = (
-            store.result(&id)?.ok_or_else(open)?,
-            length.unwrap_or(MAX_CHARACTERS).min(MAX_CHARACTERS),
-        );
-        let (content, total) = match store.body(&result)? {
-            Body::Text(_) => range(result.text.as_bytes(), offset, length),
-            Body::File(path) => {
-                tokio::task::spawn_blocking(move || range(File::open(path)?, offset, length))
-                    .await
-                    .map_err(io::Error::other)
-                    .flatten()
-            }
+        let input = permit.into_plan();
+        match &input.call_id {
+            Some(call_id) => read_result(call_id, &input, context, output).await,
+            None => list_calls(&input, context, output),
         }
-        .map_err(|error| Failure::io("read the stored output", error))?;
-        if offset > total {
-            return Err(Reason::InvalidInput
-                .because(format!("offset {offset} is past the end"))
-                .hint(format!("the result has {total} characters")));
-        }
-        let end = total.min(offset + length);
-        output.push(&if is_wrapped(&result.text) {
-            untrusted(&content)?
-        } else {
-            content.clone()
-        });
-        output.note(format!(
-            "[Characters {offset} to {end} of {total}, from a call of {} whose status is {}]",
-            result.tool, result.status
-        ));
-        let data = json!({"content": content, "next_offset": (end < total).then_some(end), "total_characters": total, "status": result.status});
-        Ok(ToolOutcome::new(
-            count(end - offset, "character", "characters"),
-            data,
-        ))
     }
 }
 
-fn facts(entry: HistoryEntry) -> Value {
-    json!({"call_id": entry.call_id, "tool": entry.tool, "summary": entry.summary, "status": entry.status, "outcome": entry.outcome})
+fn list_calls(input: &Input, context: &Context, output: &mut Output) -> Result<ToolOutcome> {
+    let limit = input.length.unwrap_or(DEFAULT_CALLS).min(MAX_CALLS);
+    // One extra row shows whether there is another page.
+    let mut entries = context.store.past_calls(
+        &context.sandbox.id,
+        input.tool.as_deref(),
+        input.offset,
+        limit + 1,
+    )?;
+    let next_offset = (entries.len() as u64 > limit).then(|| input.offset + limit);
+    entries.truncate(limit as usize);
+    let calls: Value = entries.into_iter().map(entry_json).collect();
+    let data = json!({"calls": calls, "next_offset": next_offset});
+    output.push(&data.to_string());
+    Ok(ToolOutcome::new("listed", data))
 }
 
-/// Some characters of UTF-8 text, and how many it has in all.
-fn range(mut text: impl Read, offset: u64, length: u64) -> io::Result<(String, u64)> {
-    let (mut buffer, mut kept, mut begun) = (vec![0; 256 << 10], Vec::new(), 0);
+fn entry_json(entry: HistoryEntry) -> Value {
+    json!({
+        "call_id": entry.call_id,
+        "tool": entry.tool,
+        "summary": entry.summary,
+        "status": entry.status,
+        "outcome": entry.outcome,
+    })
+}
+
+async fn read_result(
+    call_id: &str,
+    input: &Input,
+    context: &Context,
+    output: &mut Output,
+) -> Result<ToolOutcome> {
+    let store = &context.store;
+    let id = store
+        .find_call(&Scope::Model(context.sandbox.id.clone()), call_id)
+        .map_err(|failure| failure.hint("tool_history with no call_id lists the calls"))?;
+    let Some(result) = store.result(&id)? else {
+        return Err(Reason::InvalidInput
+            .because(format!("call {id} has not ended"))
+            .hint("read_tool_result waits for it"));
+    };
+    let offset = input.offset;
+    let length = input.length.unwrap_or(MAX_CHARACTERS).min(MAX_CHARACTERS);
+    let excerpt = match store.body(&result)? {
+        Body::Text(_) => read_characters(result.text.as_bytes(), offset, length),
+        Body::File(path) => {
+            let read = move || read_characters(File::open(path)?, offset, length);
+            tokio::task::spawn_blocking(read)
+                .await
+                .map_err(io::Error::other)
+                .flatten()
+        }
+    };
+    let (content, total) = excerpt.map_err(|error| Failure::io("read the stored output", error))?;
+    if offset > total {
+        return Err(Reason::InvalidInput
+            .because(format!("offset {offset} is past the end"))
+            .hint(format!("the result has {total} characters")));
+    }
+    let end = total.min(offset + length);
+    push_excerpt(&content, &result.text, output)?;
+    output.note(format!(
+        "[Characters {offset} to {end} of {total}, from a call of {} whose status is {}]",
+        result.tool, result.status
+    ));
+    let data = json!({
+        "content": content,
+        "next_offset": (end < total).then_some(end),
+        "total_characters": total,
+        "status": result.status,
+    });
+    Ok(ToolOutcome::new(
+        count(end - offset, "character", "characters"),
+        data,
+    ))
+}
+
+/// Returns up to `length` characters of UTF-8 text from `offset`, and the number of characters in the whole text.
+fn read_characters(mut text: impl Read, offset: u64, length: u64) -> io::Result<(String, u64)> {
+    let mut buffer = vec![0; 256 << 10];
+    let mut selected = Vec::new();
+    let mut characters = 0;
     loop {
-        let piece = match text.read(&mut buffer)? {
-            0 => return Ok((String::from_utf8_lossy(&kept).into_owned(), begun)),
-            size => &buffer[..size],
-        };
-        for byte in piece {
-            begun += u64::from(byte & 0xc0 != 0x80);
-            if begun > offset && begun - offset <= length {
-                kept.push(*byte);
+        let size = text.read(&mut buffer)?;
+        if size == 0 {
+            return Ok((String::from_utf8_lossy(&selected).into_owned(), characters));
+        }
+        for &byte in &buffer[..size] {
+            characters += u64::from(starts_character(byte));
+            if characters > offset && characters - offset <= length {
+                selected.push(byte);
             }
         }
     }

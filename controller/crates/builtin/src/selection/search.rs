@@ -1,19 +1,19 @@
-//! `search_tools`.
+//! `search_tools`: lists the available tools, or binds some so that the model can call them.
 
 use sandboxctl_config as config;
-use sandboxctl_policy::{Effect, Intent, Permit, Subject};
+use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::tool::{
-    Context, Output, Safety, SearchResult, Tool, ToolMetadata, ToolOutcome, VisibleTool, count,
-    names, plan_is_input, signature,
+    Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, VisibleTool, count, names,
+    plan_is_input, signature,
 };
-use sandboxd_proto::{Reason, Result};
+use sandboxd_proto::{Failure, Reason, Result};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 const MAX_BOUND: usize = 20;
-const PAGE: usize = 100;
+const PAGE_SIZE: usize = 100;
 
 pub(crate) struct SearchTools;
 
@@ -59,12 +59,8 @@ impl Tool for SearchTools {
                 .because("limit is 0, or there are too many names")
                 .hint("ask for 1 to 20 tools"));
         }
-        let summary = Vec::from_iter(input.query.iter().chain(&input.names).cloned()).join(", ");
-        Ok(Intent {
-            effect: Effect::Read,
-            subject: Subject::None,
-            summary,
-        })
+        let terms: Vec<_> = input.query.iter().chain(&input.names).cloned().collect();
+        Ok(Intent::bare(Effect::Read, terms.join(", ")))
     }
 
     async fn run(
@@ -79,113 +75,110 @@ impl Tool for SearchTools {
             limit,
             offset,
         } = permit.into_plan();
-        let (query, (visible_tools, mut gaps)) = (
-            query.filter(|query| !query.trim().is_empty()),
-            context.toolbox.visible_tools(context).await,
-        );
-        let find = |name: &str| {
-            visible_tools
-                .iter()
-                .find(|offer| offer.declaration.name == name)
-        };
-        if let Some(unknown) = names.iter().find(|name| find(name).is_none()) {
-            let near = config::closest(
-                unknown,
-                visible_tools
-                    .iter()
-                    .map(|offer| offer.declaration.name.as_str()),
-            );
-            let gap = gaps
-                .first()
-                .map(|gap| format!(" ({})", gap.message))
-                .unwrap_or_default();
-            return Err(Reason::NotFound
-                .because(format!(
-                    "no tool is named {unknown:?}, so nothing was bound{gap}"
-                ))
-                .hint(
-                    near.map_or("give a query in place of names".into(), |near| {
-                        format!("did you mean {near}?")
-                    }),
-                ));
+        let query = query.filter(|query| !query.trim().is_empty());
+        let (tools, mut warnings) = context.toolbox.visible_tools(context).await;
+        for name in &names {
+            if find_tool(&tools, name).is_none() {
+                return Err(unknown_tool(name, &tools, &warnings));
+            }
         }
         if let Some(query) = &query {
-            let SearchResult {
-                names: found,
-                warning: gap,
-            } = context
+            let found = context
                 .toolbox
                 .search(query, limit.min(MAX_BOUND), context)
                 .await?;
-            names.retain(|name| !found.contains(name));
-            names.extend(found);
-            gaps.extend(gap);
+            names.retain(|name| !found.names.contains(name));
+            names.extend(found.names);
+            if let Some(warning) = found.warning {
+                warnings.push(warning);
+            }
         }
-        let (mut data, outcome) = if query.is_none() && names.is_empty() {
-            let next = Some(offset.saturating_add(PAGE)).filter(|next| *next < visible_tools.len());
-            let page = Value::from_iter(visible_tools.iter().skip(offset).take(PAGE).map(brief));
-            (
-                json!({"tools": page, "total": visible_tools.len(), "next_offset": next}),
-                "listed".to_owned(),
-            )
+
+        let mut data;
+        let summary;
+        if query.is_none() && names.is_empty() {
+            data = list_page(&tools, offset);
+            summary = "listed".to_owned();
         } else {
             context.toolbox.bind(&names)?;
-            let bound = Value::from_iter(names.iter().filter_map(|name| find(name)).map(whole));
-            (
-                json!({"tools": bound}),
-                format!("bound {}", count(names.len() as u64, "tool", "tools")),
-            )
-        };
-        let none = (query.is_some() && names.is_empty())
-            .then(|| "No tool has those words. Try others, or list all with no query".to_owned());
-        let notes = Vec::from_iter(gaps.into_iter().map(|gap| gap.message).chain(none));
+            let bound: Value = names
+                .iter()
+                .filter_map(|name| find_tool(&tools, name))
+                .map(bound_json)
+                .collect();
+            data = json!({"tools": bound});
+            summary = format!("bound {}", count(names.len() as u64, "tool", "tools"));
+        }
+
+        let mut notes: Vec<_> = warnings
+            .into_iter()
+            .map(|warning| warning.message)
+            .collect();
+        if query.is_some() && names.is_empty() {
+            notes.push("No tool has those words. Try others, or list all with no query".to_owned());
+        }
         if !notes.is_empty() {
             data["notes"] = notes.into();
         }
         output.push(&data.to_string());
-        Ok(ToolOutcome::new(outcome, data))
+        Ok(ToolOutcome::new(summary, data))
     }
 }
 
-fn brief(
-    VisibleTool {
-        declaration,
-        is_bound,
-        ..
-    }: &VisibleTool,
-) -> Value {
-    let purpose = format!(
-        "{:.160}",
-        declaration
-            .description
-            .split_inclusive(". ")
-            .next()
-            .unwrap_or_default()
-            .trim()
-    );
-    let mut facts = json!({"name": declaration.name, "description": purpose, "state": if *is_bound { "bound" } else { "unbound" }});
-    if !is_bound {
-        facts["bind"] =
-            json!({"tool": names::SEARCH_TOOLS, "input": {"names": [declaration.name]}});
-    }
-    facts
+fn find_tool<'a>(tools: &'a [VisibleTool], name: &str) -> Option<&'a VisibleTool> {
+    tools.iter().find(|tool| tool.declaration.name == name)
 }
 
-fn whole(
-    VisibleTool {
-        declaration,
-        exposure,
-        ..
-    }: &VisibleTool,
-) -> Value {
-    let mut facts = json!({"name": declaration.name, "state": "bound"});
-    if exposure.is_direct() {
-        (facts["description"], facts["input_schema"]) = (
-            declaration.description.as_str().into(),
-            declaration.input.clone(),
-        );
+fn unknown_tool(name: &str, tools: &[VisibleTool], warnings: &[Failure]) -> Failure {
+    let mut message = format!("no tool is named {name:?}, so nothing was bound");
+    // The tool may belong to a provider that could not be listed.
+    if let Some(warning) = warnings.first() {
+        message += &format!(" ({})", warning.message);
+    }
+    let known = tools.iter().map(|tool| tool.declaration.name.as_str());
+    let hint = match config::closest(name, known) {
+        Some(closest) => format!("did you mean {closest}?"),
+        None => "give a query in place of names".to_owned(),
+    };
+    Reason::NotFound.because(message).hint(hint)
+}
+
+fn list_page(tools: &[VisibleTool], offset: usize) -> Value {
+    let page: Value = tools
+        .iter()
+        .skip(offset)
+        .take(PAGE_SIZE)
+        .map(listed_json)
+        .collect();
+    let end = offset.saturating_add(PAGE_SIZE);
+    let next_offset = (end < tools.len()).then_some(end);
+    json!({"tools": page, "total": tools.len(), "next_offset": next_offset})
+}
+
+/// Describes a tool in the list: one sentence, and the call that would bind it.
+fn listed_json(tool: &VisibleTool) -> Value {
+    let name = &tool.declaration.name;
+    let mut sentences = tool.declaration.description.split_inclusive(". ");
+    let first_sentence = sentences.next().unwrap_or_default().trim();
+    let mut entry = json!({"name": name, "description": format!("{first_sentence:.160}")});
+    if tool.is_bound {
+        entry["state"] = "bound".into();
     } else {
-        facts["in_run_code"] = signature(declaration).into();
+        entry["state"] = "unbound".into();
+        entry["bind"] = json!({"tool": names::SEARCH_TOOLS, "input": {"names": [name]}});
     }
-    facts
+    entry
+}
+
+/// Describes a newly bound tool, with all that the model needs to call it.
+fn bound_json(tool: &VisibleTool) -> Value {
+    let declaration = &tool.declaration;
+    let mut entry = json!({"name": declaration.name, "state": "bound"});
+    if tool.exposure.is_direct() {
+        entry["description"] = declaration.description.as_str().into();
+        entry["input_schema"] = declaration.input.clone();
+    } else {
+        entry["in_run_code"] = signature(declaration).into();
+    }
+    entry
 }

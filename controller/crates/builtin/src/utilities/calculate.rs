@@ -1,4 +1,4 @@
-//! `calculate`. Long numbers take long, so it works in a process apart.
+//! `calculate`. Arithmetic on huge numbers is slow, so it runs in a worker process with a CPU limit.
 
 use sandboxctl_host::worker::{Worker, register_worker};
 use sandboxctl_policy::{Effect, Intent, Permit};
@@ -11,15 +11,14 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{expression, number::TOO_LARGE};
+use super::{error::EvalError, expression, number::Formatted};
 
-const MAX_EXPRESSION: usize = 2000;
+const MAX_EXPRESSION_BYTES: usize = 2000;
 
-/// Gives the result in decimals, and exactly if that is known.
-static CALCULATOR: Worker<String, Result<(String, Option<String>), String>> = Worker {
+static CALCULATOR: Worker<String, Result<Formatted, EvalError>> = Worker {
     name: "calculator",
     cpu_seconds: 1,
-    work: |text, _| expression::evaluate(&text)?.spell(),
+    work: |text, _| expression::evaluate(&text)?.format(),
 };
 register_worker!(CALCULATOR);
 
@@ -44,7 +43,7 @@ impl Tool for Calculate {
     }
 
     fn intent(&self, Input { expression }: &Input, _: &Spec) -> Result<Intent> {
-        if expression.len() > MAX_EXPRESSION {
+        if expression.len() > MAX_EXPRESSION_BYTES {
             return Err(Reason::InvalidInput
                 .because("the expression is longer than 2,000 bytes")
                 .hint("work it out in parts"));
@@ -58,20 +57,14 @@ impl Tool for Calculate {
         _: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let worked_out = CALCULATOR
-            .ask(permit.into_plan().expression, Vec::new())
-            .await?;
-        let (result, exact) = worked_out
-            .unwrap_or(Err(TOO_LARGE.into()))
-            .map_err(|problem| match problem.split_once("; ") {
-                _ if problem == TOO_LARGE => Reason::LimitExceeded
-                    .because(problem)
-                    .hint("use smaller numbers, or work with logarithms"),
-                Some((problem, hint)) => Reason::InvalidInput.because(problem).hint(hint),
-                None => Reason::InvalidInput
-                    .because(problem)
-                    .hint("correct the expression"),
-            })?;
+        let expression = permit.into_plan().expression;
+        // No answer means that the worker was killed, normally for exceeding a limit.
+        let answer = CALCULATOR.ask(expression, Vec::new()).await?;
+        let answer = answer.unwrap_or(Err(EvalError::TooLarge));
+        let Formatted {
+            decimal: result,
+            exact,
+        } = answer.map_err(EvalError::into_failure)?;
         output.push(&match &exact {
             Some(exact) if *exact == result => result.clone(),
             Some(exact) => format!("approx. {result}, and exactly {exact}"),

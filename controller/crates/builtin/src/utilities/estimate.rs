@@ -1,5 +1,7 @@
 //! A float with a bound on its rounding error, so that `calculate` shows no digit that rounding has spoilt.
 
+use super::error::EvalError;
+
 /// How many digits are shown if all of them are known.
 const MAX_DIGITS: usize = 12;
 /// A result that cannot be told from 0, such as `sin(pi)`, is shown as 0 if its error is below this.
@@ -17,7 +19,7 @@ impl Estimate {
         Self { value, error: 0.0 }
     }
 
-    /// A value that is right but for its last bit.
+    /// A value that is accurate except for its last bit.
     pub(super) fn rounded(value: f64) -> Self {
         Self {
             value,
@@ -37,10 +39,10 @@ impl Estimate {
     pub(super) fn combine(self, other: Self, function: impl Fn(f64, f64) -> f64) -> Self {
         let result = Self::rounded(function(self.value, other.value));
         let mut spread = 0.0_f64;
-        for one in [self.value - self.error, self.value + self.error] {
-            for another in [other.value - other.error, other.value + other.error] {
-                // `max` passes over the NaN of an end that is outside the function's domain.
-                spread = spread.max((function(one, another) - result.value).abs());
+        for left in [self.value - self.error, self.value + self.error] {
+            for right in [other.value - other.error, other.value + other.error] {
+                // `max` ignores the NaN of an end that is outside the function's domain.
+                spread = spread.max((function(left, right) - result.value).abs());
             }
         }
         Self {
@@ -50,13 +52,13 @@ impl Estimate {
     }
 
     /// Rounds to the digits that are known. Fails if there is none.
-    pub(super) fn to_decimal(self) -> Result<String, String> {
+    pub(super) fn to_decimal(self) -> Result<String, EvalError> {
         let known_digits = (self.value.abs() / self.error).log10().floor();
         if self.value == 0.0 || known_digits < 1.0 {
             if self.value.abs() + self.error < NEGLIGIBLE {
                 return Ok("0".into());
             }
-            return Err(lost_to_rounding());
+            return Err(EvalError::lost_to_rounding());
         }
         let decimals = (known_digits as usize).min(MAX_DIGITS) - 1;
         let value: f64 = format!("{:.decimals$e}", self.value)
@@ -68,8 +70,4 @@ impl Estimate {
             format!("{value:e}")
         })
     }
-}
-
-pub(super) fn lost_to_rounding() -> String {
-    "rounding leaves no digit of the result known; rewrite it so that no nearly equal numbers are subtracted".into()
 }

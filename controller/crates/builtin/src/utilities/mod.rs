@@ -1,6 +1,7 @@
 //! The tools of the `utilities` option.
 
 mod calculate;
+mod error;
 mod estimate;
 mod expression;
 mod number;

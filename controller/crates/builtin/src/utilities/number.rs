@@ -5,28 +5,58 @@ use std::f64::consts::{LN_2, LN_10};
 use num_bigint::BigInt;
 use num_rational::BigRational;
 use num_traits::{One, Pow, Signed, ToPrimitive, Zero};
+use serde::{Deserialize, Serialize};
 
-use self::Number::{Exact, Near};
-use super::estimate::{Estimate, lost_to_rounding};
+use self::Number::{Approximate, Exact};
+use super::{error::EvalError, estimate::Estimate};
 
-pub(super) const TOO_LARGE: &str = "that takes more than a second, or a number in it is too long";
-const NOT_REAL: &str = "that has no value among the real numbers";
+/// The maximum length of a result.
 const MAX_DIGITS: usize = 10_000;
-/// Of a step on the way.
+/// The maximum size of an intermediate value.
 const MAX_BITS: u64 = 100_000;
+const MAX_ROOT_DEGREE: u32 = 1000;
+const MAX_FACTORIAL: u32 = 9000;
 
 #[derive(Clone)]
 pub(super) enum Number {
     Exact(BigRational),
-    Near(Estimate),
+    Approximate(Estimate),
 }
 
-fn near(estimate: Estimate) -> Result<Number, String> {
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Operator {
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+}
+
+impl Operator {
+    fn apply<T: num_traits::NumOps>(self, left: T, right: T) -> T {
+        match self {
+            Self::Add => left + right,
+            Self::Subtract => left - right,
+            Self::Multiply => left * right,
+            Self::Divide => left / right,
+        }
+    }
+}
+
+/// A number as text. The two forms are equal if the decimal is exact.
+#[derive(Deserialize, Serialize)]
+pub(super) struct Formatted {
+    pub decimal: String,
+    /// The exact value as a decimal or a fraction, if it is known and not too long.
+    pub exact: Option<String>,
+}
+
+/// Wraps an estimate, and rejects one that is not finite.
+fn approximate(estimate: Estimate) -> Result<Number, EvalError> {
     match estimate.value {
-        value if value.is_nan() => Err(NOT_REAL.into()),
-        value if value.is_infinite() => Err(TOO_LARGE.into()),
-        _ if !estimate.error.is_finite() => Err(lost_to_rounding()),
-        _ => Ok(Near(estimate)),
+        value if value.is_nan() => Err(EvalError::not_real()),
+        value if value.is_infinite() => Err(EvalError::TooLarge),
+        _ if !estimate.error.is_finite() => Err(EvalError::lost_to_rounding()),
+        _ => Ok(Approximate(estimate)),
     }
 }
 
@@ -35,33 +65,31 @@ fn bits(value: &BigRational) -> u64 {
 }
 
 impl Number {
-    pub(super) fn whole(value: impl Into<BigInt>) -> Self {
+    pub(super) fn integer(value: impl Into<BigInt>) -> Self {
         Exact(value.into().into())
     }
 
-    /// Digits, perhaps with a point and an exponent.
-    pub(super) fn parse(text: &str) -> Result<Self, String> {
+    /// Parses digits with an optional decimal point and exponent.
+    pub(super) fn parse(text: &str) -> Result<Self, EvalError> {
         let (digits, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
-        let (whole, decimals) = digits.split_once('.').unwrap_or((digits, ""));
-        let exponent = exponent
-            .parse::<i16>()
-            .ok()
-            .filter(|power| usize::from(power.unsigned_abs()) <= MAX_DIGITS)
-            .ok_or(TOO_LARGE)?;
-        let digits: BigInt = [whole, decimals]
-            .concat()
-            .parse()
-            .map_err(|_| format!("{text} is no number"))?;
+        let (integer, decimals) = digits.split_once('.').unwrap_or((digits, ""));
+        let exponent: i16 = exponent.parse().map_err(|_| EvalError::TooLarge)?;
+        if usize::from(exponent.unsigned_abs()) > MAX_DIGITS {
+            return Err(EvalError::TooLarge);
+        }
+        let Ok(mantissa) = format!("{integer}{decimals}").parse::<BigInt>() else {
+            return Err(EvalError::invalid(format!("{text} is not a number")));
+        };
+        let scale = i32::from(exponent) - decimals.len() as i32;
         Ok(Exact(
-            BigRational::from(BigInt::from(10)).pow(i32::from(exponent) - decimals.len() as i32)
-                * digits,
+            BigRational::from(BigInt::from(10)).pow(scale) * mantissa,
         ))
     }
 
     fn float(&self) -> f64 {
         match self {
             Exact(value) => value.to_f64().unwrap_or(f64::NAN),
-            Near(estimate) => estimate.value,
+            Approximate(estimate) => estimate.value,
         }
     }
 
@@ -71,11 +99,11 @@ impl Number {
                 Estimate::exact(self.float())
             }
             Exact(_) => Estimate::rounded(self.float()),
-            Near(estimate) => *estimate,
+            Approximate(estimate) => *estimate,
         }
     }
 
-    /// Good to a float's last digits, even near 1 and beyond a float's range.
+    /// The natural logarithm, accurate to a float's last digits even near 1 and beyond a float's range.
     fn ln(&self) -> Estimate {
         match self {
             Exact(value) if (0.5..2.0).contains(&self.float()) => {
@@ -93,107 +121,104 @@ impl Number {
         }
     }
 
-    /// `sign` is `+`, `-`, `*` or `/`.
-    pub(super) fn combine(self, sign: &str, other: Self) -> Result<Self, String> {
-        fn apply<T: num_traits::NumOps>(one: T, sign: &str, other: T) -> T {
-            match sign {
-                "+" => one + other,
-                "-" => one - other,
-                "*" => one * other,
-                _ => one / other,
+    /// Whether converting to a float would overflow or underflow.
+    fn exceeds_float_range(&self) -> bool {
+        matches!(self, Exact(value) if !value.is_zero()) && !self.float().is_normal()
+    }
+
+    pub(super) fn combine(self, operator: Operator, other: Self) -> Result<Self, EvalError> {
+        if operator == Operator::Divide {
+            match &other {
+                Exact(divisor) if divisor.is_zero() => return Err(EvalError::division_by_zero()),
+                Approximate(divisor) if divisor.may_be_zero() => {
+                    return Err(EvalError::invalid(
+                        "that divides by zero, or by a number that rounding cannot tell from it",
+                    ));
+                }
+                _ => {}
             }
         }
         match (self, other) {
-            (_, Exact(divisor)) if sign == "/" && divisor.is_zero() => {
-                Err("that divides by zero".into())
+            (Exact(left), Exact(right)) => {
+                if bits(&left) + bits(&right) > 2 * MAX_BITS {
+                    return Err(EvalError::TooLarge);
+                }
+                Ok(Exact(operator.apply(left, right)))
             }
-            (_, Near(divisor)) if sign == "/" && divisor.may_be_zero() => {
-                Err("that divides by zero, or by a number that rounding cannot tell from it".into())
+            (left, right) => {
+                if left.exceeds_float_range() || right.exceeds_float_range() {
+                    return Err(EvalError::TooLarge);
+                }
+                let apply = |left, right| operator.apply(left, right);
+                approximate(left.estimate().combine(right.estimate(), apply))
             }
-            (Exact(one), Exact(other)) if bits(&one) + bits(&other) > 2 * MAX_BITS => {
-                Err(TOO_LARGE.into())
-            }
-            (Exact(one), Exact(other)) => Ok(Exact(apply(one, sign, other))),
-            (one, other)
-                if [&one, &other].iter().any(|side| {
-                    matches!(side, Exact(value) if !value.is_zero()) && !side.float().is_normal()
-                }) =>
-            {
-                Err(TOO_LARGE.into())
-            }
-            (one, other) => near(
-                one.estimate()
-                    .combine(other.estimate(), |one, other| apply(one, sign, other)),
-            ),
         }
     }
 
-    pub(super) fn power(self, exponent: Self) -> Result<Self, String> {
-        if let (Exact(base), Exact(exponent)) = (&self, &exponent) {
+    pub(super) fn power(self, exponent: Self) -> Result<Self, EvalError> {
+        if let Exact(base) = &self
+            && let Exact(exponent) = &exponent
+        {
             if base.is_zero() {
-                return if exponent.is_negative() {
-                    Err("that divides by zero".into())
-                } else {
-                    Ok(Self::whole(u8::from(exponent.is_zero())))
-                };
+                if exponent.is_negative() {
+                    return Err(EvalError::division_by_zero());
+                }
+                return Ok(Self::integer(if exponent.is_zero() { 1 } else { 0 }));
             }
-            let degree = exponent
-                .denom()
-                .to_u32()
-                .filter(|degree| *degree == 1 || base.is_positive() && *degree <= 1000);
-            let root = degree.map(|degree| {
-                (
-                    BigRational::new_raw(
-                        base.numer().nth_root(degree),
-                        base.denom().nth_root(degree),
-                    ),
-                    degree,
-                )
-            });
-            if let (Some((root, degree)), Some(times)) = (root, exponent.numer().to_i32())
-                && (bits(&root) - 1).saturating_mul(times.unsigned_abs().into()) <= MAX_BITS
-                && Pow::pow(&root, degree) == *base
-            {
-                return Ok(Exact(root.pow(times)));
+            if let Some(power) = exact_power(base, exponent) {
+                return Ok(Exact(power));
             }
         }
-        match &exponent {
-            _ if matches!(self, Near(base) if base.may_be_zero()) && exponent.float() < 0.0 => {
-                Err(lost_to_rounding())
+        if matches!(self, Approximate(base) if base.may_be_zero()) && exponent.float() < 0.0 {
+            return Err(EvalError::lost_to_rounding());
+        }
+        // Going through the logarithm also handles a base beyond a float's range.
+        if self.float().is_sign_positive() && !self.ln().value.is_nan() {
+            let ln_power = self
+                .ln()
+                .combine(exponent.estimate(), |ln, times| ln * times);
+            return approximate(ln_power.map(f64::exp));
+        }
+        if let Exact(times) = &exponent
+            && times.is_integer()
+            && self.float().is_sign_negative()
+        {
+            let is_odd = times.numer().bit(0);
+            let sign = if is_odd { -1.0 } else { 1.0 };
+            let magnitude = self.apply("abs")?.power(exponent)?;
+            return approximate(magnitude.estimate().map(|value| sign * value));
+        }
+        approximate(self.estimate().combine(exponent.estimate(), f64::powf))
+    }
+
+    pub(super) fn factorial(self) -> Result<Self, EvalError> {
+        let value = match self {
+            Exact(value) if value.is_integer() && !value.is_negative() => value,
+            _ => return Err(EvalError::invalid("`!` takes a whole number, 0 or more")),
+        };
+        match value.to_u32() {
+            Some(last) if last <= MAX_FACTORIAL => {
+                let product: BigInt = (1..=last).map(BigInt::from).product();
+                Ok(Self::integer(product))
             }
-            _ if self.float().is_sign_positive() && !self.ln().value.is_nan() => near(
-                self.ln()
-                    .combine(exponent.estimate(), |ln, times| ln * times)
-                    .map(f64::exp),
-            ),
-            Exact(times) if times.is_integer() && self.float().is_sign_negative() => {
-                let sign = if times.numer().bit(0) { -1.0 } else { 1.0 };
-                near(
-                    self.apply("abs")?
-                        .power(exponent)?
-                        .estimate()
-                        .map(|size| sign * size),
-                )
-            }
-            _ => near(self.estimate().combine(exponent.estimate(), f64::powf)),
+            _ => Err(EvalError::TooLarge),
         }
     }
 
-    pub(super) fn factorial(self) -> Result<Self, String> {
-        match self {
-            Exact(value) if value.is_integer() && !value.is_negative() => Ok(Self::whole(
-                (1..=value
-                    .to_u32()
-                    .filter(|last| *last <= 9000)
-                    .ok_or(TOO_LARGE)?)
-                    .map(BigInt::from)
-                    .product::<BigInt>(),
-            )),
-            _ => Err("`!` takes a whole number, 0 or more".into()),
+    /// The logarithm to `base`, which is exact for an exact power of `base`.
+    fn log(&self, base: u32, ln_base: f64) -> Result<Self, EvalError> {
+        let estimate = self.ln().map(|ln| ln / ln_base);
+        let nearest = Self::integer(estimate.value.round() as i32);
+        if let Exact(value) = self
+            && let Ok(Exact(power)) = Self::integer(base).power(nearest.clone())
+            && *value == power
+        {
+            return Ok(nearest);
         }
+        approximate(estimate)
     }
 
-    pub(super) fn apply(self, function: &str) -> Result<Self, String> {
+    pub(super) fn apply(self, function: &str) -> Result<Self, EvalError> {
         let estimate = self.estimate();
         let float = estimate.value;
         match (function, &self) {
@@ -201,78 +226,102 @@ impl Number {
             ("floor", Exact(value)) => Ok(Exact(value.floor())),
             ("ceil", Exact(value)) => Ok(Exact(value.ceil())),
             ("round", Exact(value)) => Ok(Exact(value.round())),
-            ("floor" | "ceil" | "round", _) => {
-                let shifted = float + if function == "round" { 0.5 } else { 0.0 };
-                if (shifted - shifted.round()).abs()
-                    <= (float.abs().max(1.0) * 1e-12).max(estimate.error)
-                {
-                    return Err(format!(
-                        "what {function} is given is approximate, and so near an edge that it could go either way"
-                    ));
-                }
-                Ok(Self::whole(
-                    shifted.floor() as i64 + i64::from(function == "ceil"),
-                ))
-            }
+            ("floor" | "ceil" | "round", _) => round_estimate(estimate, function),
             ("sqrt", _) => self.power(Exact(BigRational::new(1.into(), 2.into()))),
-            ("log2" | "log10", _) => {
-                let (base, ln_base) = if function == "log2" {
-                    (2, LN_2)
-                } else {
-                    (10, LN_10)
-                };
-                let value = self.ln().map(|ln| ln / ln_base);
-                let whole = Self::whole(value.value.round() as i32);
-                let is_power = matches!((&self, Self::whole(base).power(whole.clone())), (Exact(own), Ok(Exact(power))) if *own == power);
-                if is_power { Ok(whole) } else { near(value) }
+            ("log2", _) => self.log(2, LN_2),
+            ("log10", _) => self.log(10, LN_10),
+            ("sin" | "cos" | "tan", _) if float.abs() > 1e4 => Err(EvalError::with_hint(
+                "the angle is too large to be known well",
+                "take whole turns off it",
+            )),
+            ("sin" | "cos" | "tan", _) if estimate.error > 0.1 => {
+                Err(EvalError::lost_to_rounding())
             }
-            ("sin" | "cos" | "tan", _) if float.abs() > 1e4 => {
-                Err("the angle is too large to be known well; take whole turns off it".into())
+            ("tan", _) if float.cos().abs() < estimate.error.max(1e-12) => {
+                Err(EvalError::not_real())
             }
-            ("sin" | "cos" | "tan", _) if estimate.error > 0.1 => Err(lost_to_rounding()),
-            ("tan", _) if float.cos().abs() < estimate.error.max(1e-12) => Err(NOT_REAL.into()),
-            ("ln", _) => near(self.ln()),
-            ("abs", _) => near(estimate.map(f64::abs)),
-            ("exp", _) => near(estimate.map(f64::exp)),
-            ("sin", _) => near(estimate.map(f64::sin)),
-            ("cos", _) => near(estimate.map(f64::cos)),
-            ("tan", _) => near(estimate.map(f64::tan)),
-            ("asin", _) => near(estimate.map(f64::asin)),
-            ("acos", _) => near(estimate.map(f64::acos)),
-            ("atan", _) => near(estimate.map(f64::atan)),
-            _ => Err(format!(
-                "there is no function {function:.40}; the tool's description lists them"
+            ("ln", _) => approximate(self.ln()),
+            ("abs", _) => approximate(estimate.map(f64::abs)),
+            ("exp", _) => approximate(estimate.map(f64::exp)),
+            ("sin", _) => approximate(estimate.map(f64::sin)),
+            ("cos", _) => approximate(estimate.map(f64::cos)),
+            ("tan", _) => approximate(estimate.map(f64::tan)),
+            ("asin", _) => approximate(estimate.map(f64::asin)),
+            ("acos", _) => approximate(estimate.map(f64::acos)),
+            ("atan", _) => approximate(estimate.map(f64::atan)),
+            _ => Err(EvalError::with_hint(
+                format!("there is no function {function:.40}"),
+                "the tool's description lists them",
             )),
         }
     }
 
-    /// In decimals, and exactly if that is known and is not too long. The two are equal where the decimals end.
-    pub(super) fn spell(self) -> Result<(String, Option<String>), String> {
-        let Exact(value) = &self else {
-            return Ok((self.estimate().to_decimal()?, None));
-        };
-        let places = value.denom().bits() as usize;
-        let shifted = value.numer().abs() * BigInt::from(10).pow(places);
-        let decimals = (&shifted % value.denom()).is_zero().then(|| {
-            let digits = (shifted / value.denom()).to_string();
-            let digits = "0".repeat((places + 1).saturating_sub(digits.len())) + &digits;
-            let (whole, rest) = digits.split_at(digits.len() - places);
-            format!(
-                "{}{whole}.{}",
-                if value.is_negative() { "-" } else { "" },
-                rest.trim_end_matches('0')
-            )
-            .trim_end_matches('.')
-            .to_owned()
-        });
-        let fits = |text: &String| text.len() <= MAX_DIGITS;
-        match decimals.filter(fits) {
-            Some(decimals) => Ok((decimals.clone(), Some(decimals))),
-            None if self.float().is_normal() => Ok((
-                self.estimate().to_decimal()?,
-                Some(value.to_string()).filter(fits),
-            )),
-            None => Err(TOO_LARGE.into()),
+    pub(super) fn format(self) -> Result<Formatted, EvalError> {
+        let mut exact = None;
+        if let Exact(value) = &self {
+            if let Some(decimal) = terminating_decimal(value)
+                && decimal.len() <= MAX_DIGITS
+            {
+                return Ok(Formatted {
+                    exact: Some(decimal.clone()),
+                    decimal,
+                });
+            }
+            if !self.float().is_normal() {
+                return Err(EvalError::TooLarge);
+            }
+            let fraction = value.to_string();
+            if fraction.len() <= MAX_DIGITS {
+                exact = Some(fraction);
+            }
         }
+        let decimal = self.estimate().to_decimal()?;
+        Ok(Formatted { decimal, exact })
+    }
+}
+
+/// Raises a nonzero `base` to `exponent`. Returns `None` if the result is irrational or too large.
+fn exact_power(base: &BigRational, exponent: &BigRational) -> Option<BigRational> {
+    let degree = exponent.denom().to_u32()?;
+    if degree > MAX_ROOT_DEGREE || (degree > 1 && !base.is_positive()) {
+        return None;
+    }
+    let times = exponent.numer().to_i32()?;
+    let root = BigRational::new_raw(base.numer().nth_root(degree), base.denom().nth_root(degree));
+    let result_bits = (bits(&root) - 1).saturating_mul(times.unsigned_abs().into());
+    if result_bits > MAX_BITS || Pow::pow(&root, degree) != *base {
+        return None;
+    }
+    Some(root.pow(times))
+}
+
+/// Applies `floor`, `ceil` or `round`. Fails if the rounding error could change the result.
+fn round_estimate(estimate: Estimate, function: &str) -> Result<Number, EvalError> {
+    let shifted = estimate.value + if function == "round" { 0.5 } else { 0.0 };
+    let tolerance = (estimate.value.abs().max(1.0) * 1e-12).max(estimate.error);
+    if (shifted - shifted.round()).abs() <= tolerance {
+        return Err(EvalError::invalid(format!(
+            "what {function} is given is approximate, and so near an edge that it could go either way"
+        )));
+    }
+    let floor = shifted.floor() as i64;
+    Ok(Number::integer(floor + i64::from(function == "ceil")))
+}
+
+/// Writes `value` as a decimal. Returns `None` if its digits repeat forever.
+fn terminating_decimal(value: &BigRational) -> Option<String> {
+    // A terminating decimal has no more places than its denominator has bits.
+    let places = value.denom().bits() as usize;
+    let shifted = value.numer().abs() * BigInt::from(10).pow(places);
+    if !(&shifted % value.denom()).is_zero() {
+        return None;
+    }
+    let digits = (shifted / value.denom()).to_string();
+    let padded = "0".repeat((places + 1).saturating_sub(digits.len())) + &digits;
+    let (integer, fraction) = padded.split_at(padded.len() - places);
+    let sign = if value.is_negative() { "-" } else { "" };
+    match fraction.trim_end_matches('0') {
+        "" => Some(format!("{sign}{integer}")),
+        fraction => Some(format!("{sign}{integer}.{fraction}")),
     }
 }

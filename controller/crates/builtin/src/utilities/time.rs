@@ -12,7 +12,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-const MAX_FORMAT: usize = 500;
+const MAX_FORMAT_BYTES: usize = 500;
 
 pub(crate) struct GetCurrentTime;
 
@@ -39,7 +39,8 @@ impl Tool for GetCurrentTime {
     }
 
     fn intent(&self, input: &NowInput, _: &Spec) -> Result<Intent> {
-        zone(&input.timezone_name).map(|_| Intent::bare(Effect::Read, &input.timezone_name))
+        find_zone(&input.timezone_name)?;
+        Ok(Intent::bare(Effect::Read, &input.timezone_name))
     }
 
     async fn run(
@@ -48,11 +49,9 @@ impl Tool for GetCurrentTime {
         _: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let zone = zone(&permit.plan().timezone_name)?;
-        let (name, now) = (
-            zone.iana_name().unwrap_or("UTC"),
-            Timestamp::now().to_zoned_datetime(zone.clone()),
-        );
+        let zone = find_zone(&permit.plan().timezone_name)?;
+        let name = zone.iana_name().unwrap_or("UTC");
+        let now = Timestamp::now().to_zoned_datetime(zone.clone());
         let [date, time, weekday, offset] = ["%F", "%T", "%A", "%:z"]
             .map(|format| strtime::format(format, &now).unwrap_or_default());
         let timestamp = now.timestamp().as_second();
@@ -74,14 +73,14 @@ pub(crate) struct FormatInput {
     /// Seconds since 1970 in UTC. By default, now.
     timestamp: Option<f64>,
     /// As for strftime.
-    #[serde(default = "usual_format")]
+    #[serde(default = "default_format")]
     format_string: String,
     /// An IANA time zone, such as Europe/Paris.
     #[serde(default = "utc")]
     timezone_name: String,
 }
 
-fn usual_format() -> String {
+fn default_format() -> String {
     "%Y-%m-%d %H:%M:%S".into()
 }
 
@@ -110,40 +109,25 @@ impl Tool for FormatDatetime {
             format_string,
             timezone_name,
         } = permit.into_plan();
-        // Finer digits than these are noise in a float.
-        let moment = |seconds: f64| {
-            Timestamp::from_duration(SignedDuration::from_micros((seconds * 1e6).round() as i64))
-                .ok()
+        let moment = match timestamp {
+            Some(seconds) => timestamp_from_seconds(seconds)?,
+            None => Timestamp::now(),
         };
-        let moment = timestamp
-            .map_or_else(|| Some(Timestamp::now()), moment)
-            .ok_or_else(|| {
-                Reason::InvalidInput
-                    .because("the timestamp lies beyond the year 9999")
-                    .hint("give seconds; divide milliseconds by 1000")
-            })?;
-        let wrong = |problem: String| {
+        let invalid_format = |problem: String| {
             Reason::InvalidInput
                 .because(format!("format_string is wrong: {problem}"))
                 .hint("use strftime's codes, as in %Y-%m-%d, and %% for a percent sign")
         };
-        if format_string.len() > MAX_FORMAT {
-            return Err(wrong(format!("it is longer than {MAX_FORMAT} bytes")));
+        if format_string.len() > MAX_FORMAT_BYTES {
+            return Err(invalid_format(format!(
+                "it is longer than {MAX_FORMAT_BYTES} bytes"
+            )));
         }
-        // In Python's strftime, which models know, `%f` is six digits.
-        let format = Vec::from_iter(
-            format_string
-                .split("%%")
-                .map(|part| part.replace("%f", "%6f")),
-        )
-        .join("%%");
-        let time = strtime::BrokenDownTime::from(&moment.to_zoned_datetime(zone(&timezone_name)?));
-        let text = time
-            .to_string_with_config(
-                &strtime::Config::new().custom(strtime::PosixCustom::new()),
-                format,
-            )
-            .map_err(|error| wrong(error.to_string()))?;
+        let zoned = moment.to_zoned_datetime(find_zone(&timezone_name)?);
+        let config = strtime::Config::new().custom(strtime::PosixCustom::new());
+        let text = strtime::BrokenDownTime::from(&zoned)
+            .to_string_with_config(&config, with_python_fractions(&format_string))
+            .map_err(|error| invalid_format(error.to_string()))?;
         output.push(&text);
         Ok(ToolOutcome::new(
             &text,
@@ -152,37 +136,58 @@ impl Tool for FormatDatetime {
     }
 }
 
-fn zone(name: &str) -> Result<TimeZone> {
-    jiff::tz::db()
-        .get(name.trim())
-        .ok()
-        .filter(|zone| !zone.is_unknown())
-        .ok_or_else(|| {
-            let all = Vec::from_iter(
-                jiff::tz::db()
-                    .available()
-                    .map(|own| (own.as_str().to_lowercase(), own.to_string())),
-            );
-            let city = name
-                .rsplit('/')
-                .next()
-                .unwrap_or_default()
-                .trim()
-                .replace(' ', "_");
-            let near = config::closest(
-                &city,
-                all.iter().filter_map(|(own, _)| own.rsplit('/').next()),
-            );
-            let near = near.and_then(|city| {
-                all.iter()
-                    .find(|(own, _)| own.rsplit('/').next() == Some(city))
-            });
-            let hint = near.filter(|_| !name.contains(['+', '-'])).map_or(
-                "give an IANA name, such as America/New_York or UTC".into(),
-                |(_, own)| format!("did you mean {own}?"),
-            );
-            Reason::InvalidInput
-                .because(format!("there is no time zone {:?}", format!("{name:.60}")))
-                .hint(hint)
-        })
+fn timestamp_from_seconds(seconds: f64) -> Result<Timestamp> {
+    // Digits finer than a microsecond are noise in a float.
+    let duration = SignedDuration::from_micros((seconds * 1e6).round() as i64);
+    Timestamp::from_duration(duration).map_err(|_| {
+        Reason::InvalidInput
+            .because("the timestamp lies beyond the year 9999")
+            .hint("give seconds; divide milliseconds by 1000")
+    })
+}
+
+/// Makes `%f` six digits, as in Python's strftime, which models know.
+fn with_python_fractions(format: &str) -> String {
+    let parts: Vec<_> = format
+        .split("%%")
+        .map(|part| part.replace("%f", "%6f"))
+        .collect();
+    parts.join("%%")
+}
+
+fn find_zone(name: &str) -> Result<TimeZone> {
+    if let Ok(zone) = jiff::tz::db().get(name.trim())
+        && !zone.is_unknown()
+    {
+        return Ok(zone);
+    }
+    let hint = match suggest_zone(name) {
+        Some(suggestion) => format!("did you mean {suggestion}?"),
+        None => "give an IANA name, such as America/New_York or UTC".to_owned(),
+    };
+    let shortened = format!("{name:.60}");
+    Err(Reason::InvalidInput
+        .because(format!("there is no time zone {shortened:?}"))
+        .hint(hint))
+}
+
+/// Finds the zone whose city is spelled most like the one in `name`.
+fn suggest_zone(name: &str) -> Option<String> {
+    // An offset such as UTC+2 resembles Etc/GMT+2, whose sign means the opposite.
+    if name.contains(['+', '-']) {
+        return None;
+    }
+    let zones: Vec<_> = jiff::tz::db()
+        .available()
+        .map(|zone| zone.to_string())
+        .collect();
+    let cities: Vec<_> = zones.iter().map(|zone| city(zone).to_lowercase()).collect();
+    let requested = city(name).trim().replace(' ', "_");
+    let closest = config::closest(&requested, cities.iter().map(String::as_str))?;
+    let index = cities.iter().position(|city| city == closest)?;
+    Some(zones[index].clone())
+}
+
+fn city(zone: &str) -> &str {
+    zone.rsplit('/').next().unwrap_or_default()
 }

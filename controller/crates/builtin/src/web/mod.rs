@@ -1,6 +1,7 @@
-//! The tools of the `web` option. They run on the host, and all that they bring is wrapped as untrusted.
+//! The tools of the `web` option. They run on the host, and everything they return is wrapped as untrusted.
 
 mod engines;
+mod feed;
 mod fetch;
 mod search;
 
@@ -13,10 +14,7 @@ use sandboxctl_tools::tool::Page;
 use sandboxd_proto::{Reason, Result};
 use url::Url;
 
-pub(crate) use self::{
-    fetch::{RssFeedReader, WebFetch},
-    search::WebSearch,
-};
+pub(crate) use self::{feed::RssFeedReader, fetch::WebFetch, search::WebSearch};
 
 fn settings(spec: &Spec) -> Result<&WebSettings> {
     spec.tools
@@ -25,6 +23,7 @@ fn settings(spec: &Spec) -> Result<&WebSettings> {
         .ok_or_else(|| Reason::Setup.because("the profile has no web option"))
 }
 
+/// The guard that blocks private addresses, except those in `web.allow_private`.
 pub(super) fn guard(spec: &Spec) -> Guard {
     Guard::new(
         "web.allow_private",
@@ -35,29 +34,20 @@ pub(super) fn guard(spec: &Spec) -> Guard {
     )
 }
 
-fn list(items: &[Item]) -> String {
-    let entry = |(
-        number,
-        Item {
-            title,
-            url,
-            published,
-            summary,
-        },
-    ): (usize, &Item)| {
-        let lines = [
-            url.as_str(),
-            published.as_deref().unwrap_or_default(),
-            summary,
-        ]
-        .into_iter()
-        .filter(|line| !line.is_empty());
-        format!(
-            "{number}. {title}\n{}\n",
-            lines.map(|line| format!("   {line}\n")).collect::<String>()
-        )
-    };
-    (1..).zip(items).map(entry).collect()
+/// Renders search results or feed entries as a numbered list.
+fn render_items(items: &[Item]) -> String {
+    let mut text = String::new();
+    for (number, item) in (1..).zip(items) {
+        text += &format!("{number}. {}\n", item.title);
+        let published = item.published.as_deref().unwrap_or_default();
+        for line in [item.url.as_str(), published, &item.summary] {
+            if !line.is_empty() {
+                text += &format!("   {line}\n");
+            }
+        }
+        text.push('\n');
+    }
+    text
 }
 
 /// The core's [`PageReader`](sandboxctl_tools::tool::PageReader).

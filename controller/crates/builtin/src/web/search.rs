@@ -1,7 +1,7 @@
 //! `web_search`.
 
 use sandboxctl_config::{Engine, HostPattern, SearchSettings};
-use sandboxctl_policy::{Effect, Intent, Permit, Subject};
+use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::tool::{
     Context, Output, ProviderContext, Safety, Tool, ToolMetadata, ToolOutcome, count, untrusted,
@@ -13,12 +13,12 @@ use serde_json::json;
 
 use super::{
     engines::{Query, Searcher},
-    list, settings,
+    render_items, settings,
 };
 
 const MAX_RESULTS: usize = 10;
-/// What every engine takes.
-const MAX_QUERY: usize = 400;
+/// The longest query that every engine accepts.
+const MAX_QUERY_CHARS: usize = 400;
 const MAX_DOMAINS: usize = 20;
 
 pub(crate) struct WebSearch;
@@ -46,32 +46,18 @@ fn default_count() -> usize {
 
 impl Input {
     fn query(&self) -> Result<Query> {
-        let wrong = |problem: &str, hint: &str| Reason::InvalidInput.because(problem).hint(hint);
-        if self.query.trim().is_empty() || self.query.chars().count() > MAX_QUERY {
-            return Err(wrong(
-                "the query is empty, or longer than 400 characters",
-                "give a few words",
-            ));
+        if self.query.trim().is_empty() || self.query.chars().count() > MAX_QUERY_CHARS {
+            return Err(Reason::InvalidInput
+                .because("the query is empty, or longer than 400 characters")
+                .hint("give a few words"));
         }
         if self.num_results == 0 {
-            return Err(wrong("num_results is 0", "give 1 or more, or leave it out"));
+            return Err(Reason::InvalidInput
+                .because("num_results is 0")
+                .hint("give 1 or more, or leave it out"));
         }
-        let domains = |given: &[String]| {
-            let spelt: Option<Vec<_>> = given
-                .iter()
-                .map(|domain| HostPattern::spelling(domain.trim().trim_start_matches(['*', '.'])))
-                .collect();
-            spelt.filter(|all| all.len() <= MAX_DOMAINS).ok_or_else(|| {
-                wrong(
-                    "a domain filter is not valid",
-                    "give up to 20 names such as example.com, with no https:// and no path",
-                )
-            })
-        };
-        let (allowed, blocked) = (
-            domains(&self.allowed_domains)?,
-            domains(&self.blocked_domains)?,
-        );
+        let allowed = normalize_domains(&self.allowed_domains)?;
+        let blocked = normalize_domains(&self.blocked_domains)?;
         Ok(Query {
             text: self.query.trim().into(),
             count: self.num_results.min(MAX_RESULTS),
@@ -81,7 +67,24 @@ impl Input {
     }
 }
 
-fn engines(spec: &Spec) -> Result<&SearchSettings> {
+fn normalize_domains(domains: &[String]) -> Result<Vec<String>> {
+    let invalid = || {
+        Reason::InvalidInput
+            .because("a domain filter is not valid")
+            .hint("give up to 20 names such as example.com, with no https:// and no path")
+    };
+    if domains.len() > MAX_DOMAINS {
+        return Err(invalid());
+    }
+    let mut normalized = Vec::new();
+    for domain in domains {
+        let name = domain.trim().trim_start_matches(['*', '.']);
+        normalized.push(HostPattern::spelling(name).ok_or_else(invalid)?);
+    }
+    Ok(normalized)
+}
+
+fn search_settings(spec: &Spec) -> Result<&SearchSettings> {
     settings(spec)?
         .search
         .as_ref()
@@ -103,20 +106,15 @@ impl Tool for WebSearch {
     }
 
     fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
-        let engines = engines(spec)?;
-        engines
-            .of(engines.first())
-            .key
-            .iter()
-            .try_for_each(|name| services.secrets.get(&name.secret).map(drop))
+        let settings = search_settings(spec)?;
+        if let Some(key) = &settings.of(settings.first()).key {
+            services.secrets.get(&key.secret)?;
+        }
+        Ok(())
     }
 
     fn intent(&self, input: &Input, _: &Spec) -> Result<Intent> {
-        Ok(Intent {
-            effect: Effect::Remote,
-            subject: Subject::None,
-            summary: input.query()?.text,
-        })
+        Ok(Intent::bare(Effect::Remote, input.query()?.text))
     }
 
     async fn prepare(&self, input: Input, _: &mut Intent, context: &Context) -> Result<Query> {
@@ -132,41 +130,42 @@ impl Tool for WebSearch {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (query, settings, net) = (
-            permit.into_plan(),
-            engines(&context.spec)?,
-            context.sandbox.gateway.net()?,
-        );
-        let (searcher, mut engine, mut fell_back) = (
-            Searcher {
-                net: &net,
-                settings,
-                secrets: &context.secrets,
-            },
-            settings.first(),
-            None,
-        );
+        let query = permit.into_plan();
+        let settings = search_settings(&context.spec)?;
+        let net = context.sandbox.gateway.net()?;
+        let searcher = Searcher {
+            net: &net,
+            settings,
+            secrets: &context.secrets,
+        };
+
+        // With `auto`, a failed search is retried on DuckDuckGo, which needs no key.
+        let mut engine = settings.first();
+        let mut fallback_cause = None;
         let (hits, filtered) = match searcher.search(engine, &query).await {
             Err(first) if settings.backend == Engine::Auto && engine != Engine::DuckDuckGo => {
                 engine = Engine::DuckDuckGo;
-                let both = |second: Failure| Failure {
+                let combine_failures = |second: Failure| Failure {
                     message: format!("{}; and then {}", first.message, second.message),
                     ..second
                 };
-                let found = searcher.search(engine, &query).await.map_err(both)?;
-                fell_back = Some(first);
+                let found = searcher
+                    .search(engine, &query)
+                    .await
+                    .map_err(combine_failures)?;
+                fallback_cause = Some(first);
                 found
             }
             found => found?,
         };
         if !hits.is_empty() {
-            output.push(&untrusted(&list(&hits))?);
+            output.push(&untrusted(&render_items(&hits))?);
         }
         let found = format!(
             "{} from {engine}",
             count(hits.len() as u64, "result", "results")
         );
-        output.note(match &fell_back {
+        output.note(match &fallback_cause {
             Some(failure) => format!("[{found}, as a fallback. {}]", failure.message),
             None if settings.backend == Engine::Auto && engine == Engine::DuckDuckGo => {
                 format!("[{found}, since no other backend has a key]")
@@ -178,7 +177,7 @@ impl Tool for WebSearch {
         }
         Ok(ToolOutcome::new(
             found,
-            json!({"backend": engine, "fallback_reason": fell_back.map(|failure| failure.reason.name()), "results": hits}),
+            json!({"backend": engine, "fallback_reason": fallback_cause.map(|failure| failure.reason.name()), "results": hits}),
         ))
     }
 }
