@@ -142,7 +142,9 @@ impl Tool for GenerateImage {
         } = permit.into_plan();
         let client = context.model_client()?;
         let guard = Guard::new("network.allow_private", &context.spec.network.allow_private);
-        let model = client.model(require_endpoint(&context.spec.tools.options.image_generation)?);
+        let model = client.model(require_endpoint(
+            &context.spec.tools.options.image_generation,
+        )?);
         let request = json!({"prompt": prompt, "size": size, "n": n});
         let generated = model.draw(request, &guard).await?;
 
@@ -267,7 +269,9 @@ impl Tool for GenerateVideo {
             size,
         } = permit.into_plan();
         let client = context.model_client()?;
-        let model = client.model(require_endpoint(&context.spec.tools.options.video_generation)?);
+        let model = client.model(require_endpoint(
+            &context.spec.tools.options.video_generation,
+        )?);
         let request = json!({"prompt": prompt, "seconds": seconds, "size": size});
         let mut video = model.film(request, &context.progress).await?;
         let name = format!("video-{:.8}.mp4", context.call_id);

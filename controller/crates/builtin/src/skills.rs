@@ -35,7 +35,8 @@ pub(crate) struct Input {
 }
 
 fn skill_paths(spec: &Spec) -> &[PathBuf] {
-    spec.tools.options
+    spec.tools
+        .options
         .skills
         .as_ref()
         .map_or(&[], |skills| &skills.paths)

@@ -1,4 +1,6 @@
-//! `run_code`. The engine is as hostile as the sandbox around it, so each of its calls takes the whole call path.
+//! The `run_code` tool: runs a cell of JavaScript that can call other tools.
+//!
+//! The engine is as untrusted as the sandbox around it, so each of its calls goes through the whole call path.
 
 mod cell;
 
@@ -18,7 +20,7 @@ use serde_json::json;
 use self::cell::Cell;
 
 const MAX_TIMEOUT_MS: u64 = 600_000;
-const MEMORY: u64 = 256 << 20;
+const MAX_MEMORY: u64 = 256 << 20;
 
 pub(crate) struct RunCode;
 
@@ -49,7 +51,7 @@ impl Tool for RunCode {
         ToolMetadata::new(names::RUN_CODE, description, Safety::Execute)
     }
 
-    /// By itself a cell can only compute. What it calls is judged call by call.
+    /// A cell by itself can only compute, so it counts as a read. The policy checks each of its calls separately.
     fn intent(&self, input: &Input, _: &Spec) -> Result<Intent> {
         if !(1..=MAX_TIMEOUT_MS).contains(&input.timeout_ms) {
             return Err(Reason::InvalidInput
@@ -77,35 +79,37 @@ impl Tool for RunCode {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (Input { code, timeout_ms }, (visible_tools, _)) = (
-            permit.into_plan(),
-            context.toolbox.visible_tools(context).await,
-        );
-        let callable = visible_tools
-            .iter()
-            .filter(|offer| offer.is_bound && offer.exposure.is_in_code());
-        let tools = Vec::from_iter(callable.map(|offer| &offer.declaration.name));
-        let memory = context
-            .sandbox
-            .spec
-            .machine
-            .memory
-            .map_or(MEMORY, |limit| MEMORY.min(limit / 2));
-        let fenced = code
-            .trim()
-            .strip_prefix("```")
-            .and_then(|rest| rest.strip_suffix("```")?.split_once('\n'));
-        let first = json!({"code": fenced.map_or(code.as_str(), |(_, code)| code), "tools": tools, "timeout_ms": timeout_ms, "memory_bytes": memory});
-        let mut cell = Cell::new(context, Duration::from_millis(timeout_ms), memory);
-        let ended = cell.run(start(context).await?, &first).await;
-        let is_outside = cell.has_read_outside && !cell.printed.is_empty();
-        output.push(&if is_outside {
-            untrusted(&cell.printed)?
-        } else {
-            std::mem::take(&mut cell.printed)
+        let Input { code, timeout_ms } = permit.into_plan();
+        let (visible_tools, _) = context.toolbox.visible_tools(context).await;
+        let mut tools = Vec::new();
+        for tool in &visible_tools {
+            if tool.is_bound && tool.exposure.is_in_code() {
+                tools.push(&tool.declaration.name);
+            }
+        }
+        let memory = match context.sandbox.spec.machine.memory {
+            Some(limit) => MAX_MEMORY.min(limit / 2),
+            None => MAX_MEMORY,
+        };
+        let start_message = json!({
+            "code": strip_code_fence(&code).unwrap_or(&code),
+            "tools": tools,
+            "timeout_ms": timeout_ms,
+            "memory_bytes": memory,
         });
+
+        let mut cell = Cell::new(context, Duration::from_millis(timeout_ms), memory);
+        let engine = start_engine(context).await?;
+        let result = cell.run(engine, &start_message).await;
+        let printed = std::mem::take(&mut cell.printed);
+        if cell.has_read_untrusted && !printed.is_empty() {
+            output.push(&untrusted(&printed)?);
+        } else {
+            output.push(&printed);
+        }
+
         let calls = count(cell.calls as u64, "tool call", "tool calls");
-        let kept = if cell.succeeded.is_empty() {
+        let stored_results = if cell.succeeded.is_empty() {
             String::new()
         } else {
             format!(
@@ -113,13 +117,14 @@ impl Tool for RunCode {
                 cell.succeeded.join(", ")
             )
         };
-        if let Err(failure) = ended {
+        if let Err(failure) = result {
             if cell.calls == 0 {
                 return Err(failure);
             }
             output.note(format!(
-                "[The cell had made {calls}, and none is undone{kept}]"
+                "[The cell had made {calls}, and none is undone{stored_results}]"
             ));
+            // A retry would repeat the calls that the cell has already made.
             let reason = if failure.reason.retryable() {
                 Reason::OutcomeUnknown
             } else {
@@ -128,13 +133,23 @@ impl Tool for RunCode {
             return Err(Failure { reason, ..failure });
         }
         if output.is_empty() {
-            output.note(format!("[The cell printed nothing, and made {calls}{kept}. A value is shown only by console.log, and not by return]"));
+            output.note(format!(
+                "[The cell printed nothing, and made {calls}{stored_results}. A value is \
+                 shown only by console.log, and not by return]"
+            ));
         }
         Ok(ToolOutcome::new(calls, json!({"calls": cell.calls})))
     }
 }
 
-async fn start(context: &Context) -> Result<CellProcess> {
+/// Returns the code inside a Markdown code fence, or `None` if there is no fence.
+fn strip_code_fence(code: &str) -> Option<&str> {
+    let fenced = code.trim().strip_prefix("```")?.strip_suffix("```")?;
+    let (_language, code) = fenced.split_once('\n')?;
+    Some(code)
+}
+
+async fn start_engine(context: &Context) -> Result<CellProcess> {
     if let Some(host) = context.toolbox.cell_host() {
         return host
             .start()

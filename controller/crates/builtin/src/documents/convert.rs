@@ -152,7 +152,13 @@ async fn run_markitdown(
             ("PYTHONWARNINGS".into(), "ignore".into()),
         ]
         .into(),
-        init: context.sandbox.spec.machine.init.clone().unwrap_or_default(),
+        init: context
+            .sandbox
+            .spec
+            .machine
+            .init
+            .clone()
+            .unwrap_or_default(),
         timeout_ms: CONVERT_TIMEOUT.as_millis() as u64,
         ..Default::default()
     };

@@ -1,6 +1,6 @@
 //! The `lsp` tool, and the errors that `edit` and `write` report once a server is warm.
 
-mod introduced;
+mod baseline;
 mod report;
 
 use std::{path::Path, time::Duration};
@@ -9,20 +9,20 @@ use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::{Daemon, Spec};
 use sandboxctl_tools::tool::{Context, Output, Safety, Tool, ToolMetadata, ToolOutcome};
 use sandboxd_proto::{
-    Reason, Result,
+    Failure, Reason, Result,
     daemon::{self, LanguageServer, QueryRequest, QueryResponse},
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-pub(super) use self::introduced::Baseline;
-use super::workspace::{judged_path, on_path};
+pub(super) use self::baseline::Baseline;
+use super::workspace::{checked_path, path_intent};
 
 const DEFAULT_TIMEOUT_MS: u32 = 60_000;
-/// A daemon sends no more, unless it is hostile.
+/// The daemon applies the same limit, but is not trusted to.
 const MAX_FINDINGS: usize = 500;
-/// What the daemon may take on top of the server's time.
-const GRACE: Duration = Duration::from_secs(120);
+/// How long the daemon may take beyond the language server's timeout.
+const GRACE_PERIOD: Duration = Duration::from_secs(120);
 
 pub(crate) struct Lsp;
 
@@ -74,49 +74,23 @@ impl Tool for Lsp {
     }
 
     fn intent(&self, input: &Input, _: &Spec) -> Result<Intent> {
-        let has_query = input.query.as_ref().is_some_and(|query| !query.is_empty());
-        let lacking = match input.operation {
-            Operation::Diagnostics | Operation::Symbols => None,
-            Operation::WorkspaceSymbols => Some("query").filter(|_| !has_query),
-            _ if input.line.is_none_or(|line| line == 0) => Some("line, which counts from 1"),
-            _ if input
-                .character
-                .map_or(!has_query, |character| character == 0) =>
-            {
-                Some("character, which counts from 1, or the name as query")
-            }
-            _ => None,
-        };
-        match lacking {
-            Some(field) => Err(Reason::InvalidInput
+        if let Some(field) = missing_field(input) {
+            return Err(Reason::InvalidInput
                 .because(format!("this operation needs {field}"))
-                .hint("add it")),
-            None => on_path(Effect::Read, &input.path),
+                .hint("add it"));
         }
+        path_intent(Effect::Read, &input.path)
     }
 
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
-        let (path, all) = (
-            judged_path(intent),
-            context
-                .spec
-                .language_servers(context.policy().may_run_code()),
-        );
-        let servers = match server_of(&path, &all) {
+        let path = checked_path(intent);
+        let configured = context
+            .spec
+            .language_servers(context.policy().may_run_code());
+        let servers = match server_for(&path, &configured) {
             Some(server) => vec![server],
-            None if input.operation == Operation::WorkspaceSymbols => all,
-            None => {
-                let extensions =
-                    Vec::from_iter(all.iter().flat_map(|server| {
-                        server.extensions.keys().map(|name| format!(".{name}"))
-                    }));
-                return Err(Reason::InvalidInput
-                    .because(format!("no language server takes {path}"))
-                    .hint(format!(
-                        "name one file that ends in {}",
-                        extensions.join(", ")
-                    )));
-            }
+            None if input.operation == Operation::WorkspaceSymbols => configured,
+            None => return Err(unsupported_file(&path, &configured)),
         };
         let operation = match input.operation {
             Operation::Diagnostics => daemon::Operation::Diagnostics,
@@ -152,12 +126,11 @@ impl Tool for Lsp {
     }
 
     fn run_timeout(&self, plan: &Plan) -> Duration {
-        GRACE
-            + Duration::from_millis(
-                plan.requests
-                    .first()
-                    .map_or(0, |request| request.timeout_ms),
-            )
+        let timeout_ms = plan
+            .requests
+            .first()
+            .map_or(0, |request| request.timeout_ms);
+        Duration::from_millis(timeout_ms) + GRACE_PERIOD
     }
 
     async fn run(
@@ -166,48 +139,77 @@ impl Tool for Lsp {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (
-            Plan {
-                operation,
-                requests,
-            },
-            daemon,
-        ) = (permit.into_plan(), context.daemon().await?);
-        let ask = |request| ask(&daemon, request);
-        let mut answers: Vec<Result<_>> =
-            futures_util::future::join_all(requests.into_iter().map(ask)).await;
-        // A folder need not hold a file of every language.
-        if answers.iter().any(Result::is_ok) {
-            answers.retain(|answer| {
-                !answer
-                    .as_ref()
-                    .is_err_and(|failure| failure.reason == Reason::NotFound)
-            });
-        }
-        let (policy, places) = (context.policy(), daemon.places());
-        let reader = report::Reader {
-            policy: &policy,
-            places: &places,
-        };
-        Ok(reader.report(
+        let Plan {
             operation,
-            answers.into_iter().collect::<Result<_>>()?,
-            output,
-        ))
+            requests,
+        } = permit.into_plan();
+        let daemon = context.daemon().await?;
+        let queries = requests
+            .into_iter()
+            .map(|request| query_server(&daemon, request));
+        let results = futures_util::future::join_all(queries).await;
+
+        let any_succeeded = results.iter().any(Result::is_ok);
+        let mut answers = Vec::new();
+        for result in results {
+            match result {
+                Ok(answer) => answers.push(answer),
+                // A folder need not have a file of every language.
+                Err(failure) if any_succeeded && failure.reason == Reason::NotFound => {}
+                Err(failure) => return Err(failure),
+            }
+        }
+        let reporter = report::Reporter {
+            policy: &context.policy(),
+            places: &daemon.places(),
+        };
+        Ok(reporter.report(operation, answers, output))
     }
 }
 
-async fn ask(daemon: &Daemon, request: QueryRequest) -> Result<QueryResponse> {
+/// Describes the field that the operation needs and the input lacks, if there is one.
+fn missing_field(input: &Input) -> Option<&'static str> {
+    let has_query = input.query.as_ref().is_some_and(|query| !query.is_empty());
+    let has_line = input.line.is_some_and(|line| line > 0);
+    let has_column = match input.character {
+        Some(character) => character > 0,
+        None => has_query,
+    };
+    match input.operation {
+        Operation::Diagnostics | Operation::Symbols => None,
+        Operation::WorkspaceSymbols if has_query => None,
+        Operation::WorkspaceSymbols => Some("query"),
+        _ if !has_line => Some("line, which counts from 1"),
+        _ if !has_column => Some("character, which counts from 1, or the name as query"),
+        _ => None,
+    }
+}
+
+fn unsupported_file(path: &str, servers: &[LanguageServer]) -> Failure {
+    let mut extensions = Vec::new();
+    for server in servers {
+        for extension in server.extensions.keys() {
+            extensions.push(format!(".{extension}"));
+        }
+    }
+    Reason::InvalidInput
+        .because(format!("no language server takes {path}"))
+        .hint(format!(
+            "name one file that ends in {}",
+            extensions.join(", ")
+        ))
+}
+
+async fn query_server(daemon: &Daemon, request: QueryRequest) -> Result<QueryResponse> {
     let mut answer = daemon.languages().query(request).await?.into_inner();
-    answer.omitted = answer
-        .omitted
-        .saturating_add(answer.findings.len().saturating_sub(MAX_FINDINGS) as u64);
+    let excess = answer.findings.len().saturating_sub(MAX_FINDINGS);
+    answer.omitted = answer.omitted.saturating_add(excess as u64);
     answer.findings.truncate(MAX_FINDINGS);
     answer.findings.shrink_to_fit();
     Ok(answer)
 }
 
-fn server_of(path: &str, servers: &[LanguageServer]) -> Option<LanguageServer> {
+fn server_for(path: &str, servers: &[LanguageServer]) -> Option<LanguageServer> {
     let extension = Path::new(path).extension()?.to_str()?.to_lowercase();
     servers
         .iter()

@@ -1,4 +1,4 @@
-//! Puts a language server's answer into words. Only a whole answer may say that there is nothing.
+//! Formats a language server's answer. Only a complete answer may claim that there is nothing to find.
 
 use std::path::Path;
 
@@ -8,21 +8,24 @@ use sandboxd_proto::daemon::{Finding, QueryResponse, Readiness};
 use serde_json::{Value, json};
 
 use super::Operation;
-use crate::workspace::listed;
+use crate::workspace::quote_name;
 
-pub(super) struct Reader<'a> {
+/// Formats findings, and withholds those in files that the policy forbids reading.
+pub(super) struct Reporter<'a> {
     pub policy: &'a Policy,
     pub places: &'a Places,
 }
 
-impl Reader<'_> {
+impl Reporter<'_> {
     pub(super) fn report(
         &self,
         operation: Operation,
         answers: Vec<QueryResponse>,
         output: &mut Output,
     ) -> ToolOutcome {
-        let (mut findings, mut notes, mut hover) = (Vec::new(), Vec::new(), String::new());
+        let mut findings = Vec::new();
+        let mut notes = Vec::new();
+        let mut hover = String::new();
         let indexing = answers.iter().any(|answer| {
             ![Readiness::Ready, Readiness::Unconfirmed].contains(&answer.readiness())
         });
@@ -31,19 +34,17 @@ impl Reader<'_> {
             hover += &answer.text;
             findings.extend(answer.findings);
         }
-        // The file that was asked about has been judged. A symbol or a place may be in any other.
+        // The policy has checked only the queried file. The other operations can return locations in any file.
         let total = findings.len();
         if ![Operation::Diagnostics, Operation::Symbols].contains(&operation)
             && self.policy.has_path_rules()
         {
             findings.retain(|finding| self.may_read(&finding.path));
         }
-        notes.extend((total > findings.len()).then(|| {
-            format!(
-                "{} more are withheld by a permission rule",
-                total - findings.len()
-            )
-        }));
+        let withheld = total - findings.len();
+        if withheld > 0 {
+            notes.push(format!("{withheld} more are withheld by a permission rule"));
+        }
         if indexing {
             notes.insert(
                 0,
@@ -52,25 +53,29 @@ impl Reader<'_> {
         }
 
         output.push(&hover);
-        findings
-            .iter()
-            .for_each(|finding| output.push(&self.line(operation, finding)));
-        let (is_empty, complete) = (findings.is_empty() && hover.is_empty(), notes.is_empty());
+        for finding in &findings {
+            output.push(&self.format_finding(operation, finding));
+        }
+        let is_empty = findings.is_empty() && hover.is_empty();
+        let complete = notes.is_empty();
         let outcome = match operation {
             _ if indexing => "indexing".to_owned(),
             Operation::Hover if !is_empty => "described".to_owned(),
             Operation::Diagnostics => count(findings.len() as u64, "problem", "problems"),
             _ => count(findings.len() as u64, "result", "results"),
         };
-        match operation {
-            _ if indexing || !is_empty => {}
-            Operation::Diagnostics if complete => output.note("[Clean: no problems in this file]"),
-            _ if complete => output.note("[Nothing was found]"),
-            _ => output.note("[Nothing was found, but that is not certain]"),
+        if is_empty && !indexing {
+            if !complete {
+                output.note("[Nothing was found, but that is not certain]");
+            } else if operation == Operation::Diagnostics {
+                output.note("[Clean: no problems in this file]");
+            } else {
+                output.note("[Nothing was found]");
+            }
         }
-        notes
-            .iter()
-            .for_each(|note| output.note(format!("[{note}]")));
+        for note in &notes {
+            output.note(format!("[{note}]"));
+        }
         let state = match operation {
             _ if indexing => "indexing",
             Operation::Diagnostics if !is_empty => "problems",
@@ -80,7 +85,7 @@ impl Reader<'_> {
         };
         ToolOutcome::new(
             outcome,
-            json!({"state": state, "complete": complete, "results": Value::from_iter(findings.iter().map(facts))}),
+            json!({"state": state, "complete": complete, "results": Value::from_iter(findings.iter().map(to_json))}),
         )
     }
 
@@ -93,7 +98,7 @@ impl Reader<'_> {
         self.policy.judge("lsp", &intent, self.places).decision() == Decision::Allow
     }
 
-    pub(super) fn line(&self, operation: Operation, finding: &Finding) -> String {
+    pub(super) fn format_finding(&self, operation: Operation, finding: &Finding) -> String {
         let Finding {
             path,
             line,
@@ -104,10 +109,11 @@ impl Reader<'_> {
             code,
             depth,
         } = finding;
-        let near = Path::new(path)
-            .strip_prefix(&self.places.workdir)
-            .map_or(path.into(), Path::to_string_lossy);
-        let place = format!("{}:{line}:{column}", listed(&near));
+        let relative_path = match Path::new(path).strip_prefix(&self.places.workdir) {
+            Ok(relative) => relative.to_string_lossy(),
+            Err(_) => path.into(),
+        };
+        let place = format!("{}:{line}:{column}", quote_name(&relative_path));
         match operation {
             Operation::Diagnostics => {
                 let code = if code.is_empty() {
@@ -132,43 +138,54 @@ impl Reader<'_> {
     }
 }
 
-/// Why an answer may not be all there is.
-fn caveats(answer: &QueryResponse) -> impl Iterator<Item = String> {
-    [
-        (answer.omitted > 0).then(|| format!("{} more are left out", answer.omitted)),
-        answer.unversioned.then(|| {
-            "This server does not say which version of the file it has checked. Confirm this with the compiler".into()
-        }),
-        (answer.readiness() == Readiness::Unconfirmed && !answer.unversioned)
-            .then(|| "This server never says when it knows the whole project, so there may be more".into()),
-        answer.uncompiled.then(|| {
-            "The mode does not allow commands, so the compiler and macros did not run. Only they can be sure".into()
-        }),
-        (!answer.complaint.is_empty())
-            .then(|| format!("The server has trouble with the project: {:.600}", answer.complaint)),
-    ]
-    .into_iter()
-    .flatten()
+/// Lists the reasons why an answer may be incomplete.
+fn caveats(answer: &QueryResponse) -> Vec<String> {
+    let mut caveats = Vec::new();
+    if answer.omitted > 0 {
+        caveats.push(format!("{} more are left out", answer.omitted));
+    }
+    if answer.unversioned {
+        caveats.push(
+            "This server does not say which version of the file it has checked. Confirm \
+             this with the compiler"
+                .into(),
+        );
+    } else if answer.readiness() == Readiness::Unconfirmed {
+        caveats.push(
+            "This server never says when it knows the whole project, so there may be more".into(),
+        );
+    }
+    if answer.uncompiled {
+        caveats.push(
+            "The mode does not allow commands, so the compiler and macros did not run. \
+             Only they can be sure"
+                .into(),
+        );
+    }
+    if !answer.complaint.is_empty() {
+        caveats.push(format!(
+            "The server has trouble with the project: {:.600}",
+            answer.complaint
+        ));
+    }
+    caveats
 }
 
-pub(super) fn facts(
-    Finding {
-        path,
-        line,
-        column,
-        source,
-        kind,
-        text,
-        code,
-        ..
-    }: &Finding,
-) -> Value {
-    let mut facts = json!({"path": path, "line": line, "character": column, "source": source});
-    for (key, value) in [("kind", kind), ("text", text), ("code", code)]
-        .into_iter()
-        .filter(|(_, value)| !value.is_empty())
-    {
-        facts[key] = value.as_str().into();
+pub(super) fn to_json(finding: &Finding) -> Value {
+    let mut data = json!({
+        "path": finding.path,
+        "line": finding.line,
+        "character": finding.column,
+        "source": finding.source,
+    });
+    for (key, value) in [
+        ("kind", &finding.kind),
+        ("text", &finding.text),
+        ("code", &finding.code),
+    ] {
+        if !value.is_empty() {
+            data[key] = value.as_str().into();
+        }
     }
-    facts
+    data
 }

@@ -1,9 +1,9 @@
-//! `bash`.
+//! The `bash` tool: runs a script in the sandbox, and streams its output into the result.
 
 use std::time::{Duration, Instant};
 
 use sandboxctl_policy::{Effect, Intent, Permit, Subject};
-use sandboxctl_sandbox::{Spec, describe_exit};
+use sandboxctl_sandbox::{Daemon, Spec, describe_exit};
 use sandboxctl_tools::tool::{
     Context, DEFAULT_STEP_TIMEOUT, Output, Safety, TerminalText, Tool, ToolMetadata, ToolOutcome,
     next,
@@ -18,8 +18,21 @@ use serde_json::json;
 
 const DEFAULT_TIMEOUT_MS: u64 = 120_000;
 const MAX_TIMEOUT_MS: u64 = 24 * 3600 * 1000;
-/// How long after its timeout the daemon has to report a command's end.
-const GRACE: Duration = Duration::from_secs(30);
+/// The daemon reads a timeout of 0 as "no timeout".
+const NO_TIMEOUT: u64 = 0;
+/// How long after a command's timeout the daemon may take to report the exit.
+const EXIT_GRACE_PERIOD: Duration = Duration::from_secs(30);
+const TERMINAL_SIZE: TerminalSize = TerminalSize {
+    rows: 50,
+    columns: 200,
+};
+/// The daemon is untrusted, so the process ID that it sends is truncated.
+const MAX_PROCESS_ID_CHARS: usize = 32;
+
+/// What bash, dash and BusyBox print when `fork` fails. None of them names the process limit.
+const FORK_ERRORS: [&str; 3] = ["fork: retry: ", "fork: Resource temporarily", "Cannot fork"];
+/// A fork error arrives in a short chunk, so only this many bytes at the end of each chunk are searched.
+const FORK_ERROR_WINDOW: usize = 200;
 
 pub(crate) struct Bash;
 
@@ -55,9 +68,8 @@ impl Tool for Bash {
     }
 
     fn intent(&self, input: &Input, _: &Spec) -> Result<Intent> {
-        if input
-            .timeout_ms
-            .is_some_and(|timeout| !(1..=MAX_TIMEOUT_MS).contains(&timeout))
+        if let Some(timeout_ms) = input.timeout_ms
+            && !(1..=MAX_TIMEOUT_MS).contains(&timeout_ms)
         {
             return Err(Reason::InvalidInput
                 .because(format!("timeout_ms must be from 1 to {MAX_TIMEOUT_MS}"))
@@ -80,19 +92,17 @@ impl Tool for Bash {
         _: &mut Intent,
         context: &Context,
     ) -> Result<StartRequest> {
+        let default_timeout_ms = if input.background {
+            NO_TIMEOUT
+        } else {
+            DEFAULT_TIMEOUT_MS
+        };
         Ok(StartRequest {
             script: Some(input.command),
             cwd: input.cwd.unwrap_or_default(),
-            timeout_ms: input.timeout_ms.unwrap_or(if input.background {
-                0
-            } else {
-                DEFAULT_TIMEOUT_MS
-            }),
+            timeout_ms: input.timeout_ms.unwrap_or(default_timeout_ms),
             stdin: input.background,
-            terminal: input.tty.then_some(TerminalSize {
-                rows: 50,
-                columns: 200,
-            }),
+            terminal: input.tty.then_some(TERMINAL_SIZE),
             merge_output: true,
             background: input.background,
             init: context
@@ -107,27 +117,22 @@ impl Tool for Bash {
     }
 
     async fn preview(&self, plan: &mut StartRequest, _: &Context) -> Result<String> {
-        let place = if plan.cwd.is_empty() {
-            String::new()
-        } else {
-            format!("# in {:?}\n", plan.cwd)
-        };
-        Ok(format!(
-            "{place}{}{}",
-            if plan.background {
-                "# in the background\n"
-            } else {
-                ""
-            },
-            plan.script()
-        ))
+        let mut preview = String::new();
+        if !plan.cwd.is_empty() {
+            preview += &format!("# in {:?}\n", plan.cwd);
+        }
+        if plan.background {
+            preview += "# in the background\n";
+        }
+        preview += plan.script();
+        Ok(preview)
     }
 
     fn run_timeout(&self, plan: &StartRequest) -> Duration {
         if plan.background {
             DEFAULT_STEP_TIMEOUT
         } else {
-            Duration::from_millis(plan.timeout_ms) + GRACE
+            Duration::from_millis(plan.timeout_ms) + EXIT_GRACE_PERIOD
         }
     }
 
@@ -137,99 +142,96 @@ impl Tool for Bash {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (request, daemon) = (permit.into_plan(), context.daemon().await?);
-        let (background, timeout_ms, start) =
-            (request.background, request.timeout_ms, Instant::now());
-        let mut events = daemon.processes().start(request).await?.into_inner();
-        let (mut text, mut process_id, mut could_not_fork) =
-            (TerminalText::default(), String::new(), false);
-        let ended = loop {
-            match next(&mut events).await.map(|message| message?.event) {
-                Ok(Some(Event::Started(id))) => {
-                    process_id = id.chars().take(32).collect();
-                    if background {
-                        break Ok(None);
-                    }
-                }
-                Ok(Some(Event::Stdout(data) | Event::Stderr(data))) => {
-                    could_not_fork = could_not_fork || says_it_cannot_fork(&data);
-                    text.push(&data, &mut |clean| output.push(clean))
-                }
-                Ok(Some(Event::Exit(exit))) => break Ok(Some(exit)),
-                Ok(None) => {
-                    break Err(Reason::Unavailable
-                        .because("the sandbox did not say how the command ended"));
-                }
-                Err(failure) => break Err(failure),
-            }
+        let request = permit.into_plan();
+        let timeout_ms = request.timeout_ms;
+        let daemon = context.daemon().await?;
+
+        let started_at = Instant::now();
+        let command = run_command(&daemon, request, output).await?;
+
+        let outcome = match &command.exit {
+            Some(exit) => report_exit(exit, &command.process_id, timeout_ms, output),
+            None => report_background_start(&command.process_id, output),
         };
-        text.finish(&mut |clean| output.push(clean));
-        let ended = ended?;
-        let done = match ended {
-            Some(exit) => report(exit, &process_id, timeout_ms, output),
-            None => {
-                output.note(format!(
-                    "Started process {process_id} in the background. The process tool reads, writes to and kills it."
-                ));
-                ToolOutcome::new(
-                    format!("started {process_id}"),
-                    json!({"exit_code": null, "timed_out": false, "process_id": process_id}),
-                )
-            }
-        };
-        note_refusals(context, start, output);
-        // The command itself, and any that failed with it, had ended before the count.
-        let is_near =
-            |pids: &u64| ended.is_some_and(|exit| u64::from(exit.tasks) >= pids - pids / 8);
-        if let Some(pids) = context
-            .sandbox
-            .spec
-            .machine
-            .pids
-            .filter(|pids| could_not_fork || is_near(pids))
-        {
-            output.note(format!(
-                "[The sandbox may have {pids} processes and threads at once. The process tool lists and kills commands]"
-            ));
-        }
-        if context.sandbox.spec.machine.shell.is_none() && !daemon.facts.shell.ends_with("/bash") {
-            output.note("[Ran with sh: the sandbox has no bash]");
-        }
-        Ok(done)
+        note_network_denials(context, started_at, output);
+        note_process_limit(context, &command, output);
+        note_shell_fallback(context, &daemon, output);
+        Ok(outcome)
     }
 }
 
-/// In the words of bash, dash and BusyBox, none of which names the limit. Such a message comes in a short piece.
-fn says_it_cannot_fork(piece: &[u8]) -> bool {
-    let end = String::from_utf8_lossy(&piece[piece.len().saturating_sub(200)..]);
-    ["fork: retry: ", "fork: Resource temporarily", "Cannot fork"]
-        .iter()
-        .any(|words| end.contains(words))
+/// What the daemon's events have said about a command.
+#[derive(Default)]
+struct CommandStatus {
+    process_id: String,
+    /// `None` for a background command, which is still running.
+    exit: Option<Exit>,
+    /// Whether the output contains one of [`FORK_ERRORS`].
+    fork_failed: bool,
 }
 
-/// Says what the sandbox's way out has refused, since programs seldom do.
-pub(super) fn note_refusals(context: &Context, since: Instant, output: &mut Output) {
-    context
-        .sandbox
-        .gateway
-        .refused_since(since)
-        .iter()
-        .for_each(|words| output.note(format!("[Network: {words}]")));
+/// Starts a command, and copies its output to `output` until it exits. For a background command, returns once it has
+/// started.
+async fn run_command(
+    daemon: &Daemon,
+    request: StartRequest,
+    output: &mut Output,
+) -> Result<CommandStatus> {
+    let background = request.background;
+    let mut events = daemon.processes().start(request).await?.into_inner();
+    let mut status = CommandStatus::default();
+    let mut terminal = TerminalText::default();
+    let result = loop {
+        let event = match next(&mut events).await {
+            Ok(message) => message.and_then(|message| message.event),
+            Err(failure) => break Err(failure),
+        };
+        match event {
+            Some(Event::Started(id)) => {
+                status.process_id = id.chars().take(MAX_PROCESS_ID_CHARS).collect();
+                if background {
+                    break Ok(status);
+                }
+            }
+            Some(Event::Stdout(chunk) | Event::Stderr(chunk)) => {
+                status.fork_failed = status.fork_failed || has_fork_error(&chunk);
+                terminal.push(&chunk, &mut |text| output.push(text));
+            }
+            Some(Event::Exit(exit)) => {
+                status.exit = Some(exit);
+                break Ok(status);
+            }
+            None => {
+                let message = "the sandbox did not say how the command ended";
+                break Err(Reason::Unavailable.because(message));
+            }
+        }
+    };
+    // Flush after a failure too, so that the caller sees all that the command printed.
+    terminal.finish(&mut |text| output.push(text));
+    result
 }
 
-fn report(exit: Exit, process_id: &str, timeout_ms: u64, output: &mut Output) -> ToolOutcome {
-    let ending = describe_exit(&exit);
+fn has_fork_error(chunk: &[u8]) -> bool {
+    let start = chunk.len().saturating_sub(FORK_ERROR_WINDOW);
+    let tail = String::from_utf8_lossy(&chunk[start..]);
+    FORK_ERRORS.iter().any(|error| tail.contains(error))
+}
+
+fn report_exit(exit: &Exit, process_id: &str, timeout_ms: u64, output: &mut Output) -> ToolOutcome {
+    let summary = describe_exit(exit);
     if exit.timed_out {
         output.note(format!(
-            "[The command timed out after {timeout_ms} ms and was killed. Raise timeout_ms, or set background to true]"
+            "[The command timed out after {timeout_ms} ms and was killed. Raise \
+             timeout_ms, or set background to true]"
         ));
     } else if exit.code != Some(0) || exit.oom_killed {
-        output.note(format!("[{ending}]"));
+        output.note(format!("[{summary}]"));
     } else if output.is_empty() {
-        output.note(format!("[no output; {ending}]"));
+        output.note(format!("[no output; {summary}]"));
     }
     let mut data = json!({
-        "exit_code": exit_code(&exit),
+        "exit_code": exit_code(exit),
         "timed_out": exit.timed_out,
         "signal": exit.signal,
         "oom_killed": exit.oom_killed,
@@ -240,12 +242,55 @@ fn report(exit: Exit, process_id: &str, timeout_ms: u64, output: &mut Output) ->
         ));
         data["process_id"] = process_id.into();
     }
-    ToolOutcome::new(ending, data)
+    ToolOutcome::new(summary, data)
 }
 
-/// As a shell would report it. A command that timed out has none.
+fn report_background_start(process_id: &str, output: &mut Output) -> ToolOutcome {
+    output.note(format!(
+        "Started process {process_id} in the background. The process tool reads, \
+         writes to and kills it."
+    ));
+    let data = json!({"exit_code": null, "timed_out": false, "process_id": process_id});
+    ToolOutcome::new(format!("started {process_id}"), data)
+}
+
+/// Notes the connections that the egress gateway has denied, because programs rarely report the cause.
+pub(super) fn note_network_denials(context: &Context, since: Instant, output: &mut Output) {
+    for denial in context.sandbox.gateway.refused_since(since) {
+        output.note(format!("[Network: {denial}]"));
+    }
+}
+
+/// Notes the sandbox's process limit if the command probably hit it.
+fn note_process_limit(context: &Context, command: &CommandStatus, output: &mut Output) {
+    let Some(limit) = context.sandbox.spec.machine.pids else {
+        return;
+    };
+    // Tasks are counted after the command, and any that failed with it, have exited. So the count can be below the
+    // limit.
+    let near_limit = command
+        .exit
+        .is_some_and(|exit| u64::from(exit.tasks) >= limit - limit / 8);
+    if command.fork_failed || near_limit {
+        output.note(format!(
+            "[The sandbox may have {limit} processes and threads at once. The process \
+             tool lists and kills commands]"
+        ));
+    }
+}
+
+/// Notes that the script ran with `sh`, unless the profile chose the shell.
+fn note_shell_fallback(context: &Context, daemon: &Daemon, output: &mut Output) {
+    if context.sandbox.spec.machine.shell.is_none() && !daemon.facts.shell.ends_with("/bash") {
+        output.note("[Ran with sh: the sandbox has no bash]");
+    }
+}
+
+/// The exit code as a shell reports it: 128 plus the signal for a killed command. A command that timed out has none.
 pub(super) fn exit_code(exit: &Exit) -> Option<i32> {
-    exit.code
-        .or(exit.signal.map(|signal| signal.saturating_add(128)))
-        .filter(|_| !exit.timed_out)
+    if exit.timed_out {
+        return None;
+    }
+    let signal_code = exit.signal.map(|signal| signal.saturating_add(128));
+    exit.code.or(signal_code)
 }

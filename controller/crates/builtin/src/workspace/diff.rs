@@ -1,58 +1,67 @@
 //! Shows a change as a unified diff.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sandboxd_proto::daemon::{Excerpt, Hunk};
 use similar::TextDiff;
 
 use super::format::LineEndings;
 
+/// After this long, the diff algorithm settles for a diff that is not minimal.
+const DIFF_TIMEOUT: Duration = Duration::from_millis(200);
+const CONTEXT_LINES: usize = 3;
+
 pub(super) fn unified(path: &str, hunks: &[Hunk]) -> String {
-    let (path, nothing) = (super::listed(path), Excerpt::default());
+    let path = super::quote_name(path);
     let mut text = format!("--- {path}\n+++ {path}\n");
-    let give_up = std::time::Instant::now() + Duration::from_millis(200);
+    let deadline = Instant::now() + DIFF_TIMEOUT;
+    let empty = Excerpt::default();
     for hunk in hunks {
-        let (before, after) = (
-            hunk.before.as_ref().unwrap_or(&nothing),
-            hunk.after.as_ref().unwrap_or(&nothing),
-        );
-        let [old, new] =
-            [before, after].map(|excerpt| excerpt.text.split_inclusive('\n').collect::<Vec<_>>());
-        // Line endings are shown only where they are what changes.
-        let same_endings = match (LineEndings::of(&before.text), LineEndings::of(&after.text)) {
-            (Some(old), Some(new)) => old == new && old != LineEndings::Mixed,
-            _ => true,
+        let before = hunk.before.as_ref().unwrap_or(&empty);
+        let after = hunk.after.as_ref().unwrap_or(&empty);
+        append_hunk(&mut text, before, after, deadline);
+    }
+    text
+}
+
+fn append_hunk(text: &mut String, before: &Excerpt, after: &Excerpt, deadline: Instant) {
+    let old_lines: Vec<_> = before.text.split_inclusive('\n').collect();
+    let new_lines: Vec<_> = after.text.split_inclusive('\n').collect();
+    // A carriage return is shown only where the line endings are what changes.
+    let same_endings = match (LineEndings::of(&before.text), LineEndings::of(&after.text)) {
+        (Some(old), Some(new)) => old == new && old != LineEndings::Mixed,
+        _ => true,
+    };
+    let diff = TextDiff::configure()
+        .deadline(deadline)
+        .diff_slices(&old_lines, &new_lines);
+    for group in diff.grouped_ops(CONTEXT_LINES) {
+        let (Some(first), Some(last)) = (group.first(), group.last()) else {
+            continue;
         };
-        let diff = TextDiff::configure()
-            .deadline(give_up)
-            .diff_slices(&old, &new);
-        for group in diff.grouped_ops(3) {
-            let (Some(first), Some(last)) = (group.first(), group.last()) else {
-                continue;
-            };
-            let range = |line: u64, start: usize, end: usize| {
-                format!("{},{}", line.saturating_add(start as u64), end - start)
-            };
-            let removed = range(before.line, first.old_range().start, last.old_range().end);
-            let added = range(after.line, first.new_range().start, last.new_range().end);
-            text += &format!("@@ -{removed} +{added} @@\n");
-            for change in group
-                .iter()
-                .flat_map(|operation| diff.iter_changes(operation))
-            {
+        let removed = line_range(before.line, first.old_range().start, last.old_range().end);
+        let added = line_range(after.line, first.new_range().start, last.new_range().end);
+        *text += &format!("@@ -{removed} +{added} @@\n");
+        for operation in &group {
+            for change in diff.iter_changes(operation) {
                 let line = change.value();
-                text += &format!(
-                    "{}{}\n",
-                    change.tag(),
-                    line.strip_suffix("\r\n")
-                        .filter(|_| same_endings)
-                        .or(line.strip_suffix('\n'))
-                        .unwrap_or(line)
-                );
+                let content = match line.strip_suffix("\r\n") {
+                    Some(content) if same_endings => content,
+                    _ => line.strip_suffix('\n').unwrap_or(line),
+                };
+                *text += &format!("{}{content}\n", change.tag());
             }
         }
     }
-    text
+}
+
+/// Formats `LINE,COUNT` for a hunk header. `start` and `end` are offsets from `first_line`.
+fn line_range(first_line: u64, start: usize, end: usize) -> String {
+    format!(
+        "{},{}",
+        first_line.saturating_add(start as u64),
+        end - start
+    )
 }
 
 /// The diff of a whole file. A new kind of line ending is left out, or it would bury the other changes.

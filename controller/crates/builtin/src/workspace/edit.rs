@@ -1,4 +1,4 @@
-//! `edit`.
+//! The `edit` tool: replaces exact text in a file.
 
 use sandboxctl_host::secrets::REDACTED;
 use sandboxctl_policy::{Intent, Permit};
@@ -13,9 +13,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{
-    change_of, diff,
+    checked_path, diff, edit_intent,
     existing::ExistingFile,
-    format, format_heading, judged_path,
+    format, format_heading,
     placeholders::{self, Replacement},
     report_format_changes, report_split_links,
     settings::SettingsChange,
@@ -69,29 +69,23 @@ impl Tool for Edit {
                 .because("old_string and new_string are the same")
                 .hint("put the changed text in new_string"));
         }
-        change_of(&input.path, input.expected_sha256.as_deref())
+        edit_intent(&input.path, input.expected_sha256.as_deref())
     }
 
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
-        check_placeholders(&judged_path(intent), &input, context).await?;
-        let Input {
-            old_string: old_text,
-            new_string: new_text,
-            replace_all,
-            expected_sha256,
-            ..
-        } = input;
-        intent.summary = judged_path(intent);
-        let target = Some(Target {
-            path: judged_path(intent),
+        let path = checked_path(intent);
+        check_placeholders(&path, &input, context).await?;
+        intent.summary = path.clone();
+        let target = Target {
+            path,
             resolved: true,
-            expected_sha256,
-        });
+            expected_sha256: input.expected_sha256,
+        };
         let request = EditRequest {
-            target,
-            old_text,
-            new_text,
-            replace_all,
+            target: Some(target),
+            old_text: input.old_string,
+            new_text: input.new_string,
+            replace_all: input.replace_all,
             ..Default::default()
         };
         Ok(Plan {
@@ -102,33 +96,28 @@ impl Tool for Edit {
 
     async fn preview(&self, plan: &mut Plan, context: &Context) -> Result<String> {
         let request = &mut plan.request;
-        if let Some(file) = context.sandbox.settings_file(path(request)).await? {
+        if let Some(file) = context.sandbox.settings_file(target_path(request)).await? {
             file.check_size(request.new_text.len())?;
-            let edited = apply(
-                EditRequest {
-                    dry_run: true,
-                    return_content: true,
-                    ..request.clone()
-                },
-                context,
-            )
-            .await?;
-            let change = SettingsChange::new(path(request), file, edited.content.to_vec(), None)?;
+            let dry_run = EditRequest {
+                dry_run: true,
+                return_content: true,
+                ..request.clone()
+            };
+            let edited = apply(dry_run, context).await?;
+            let change =
+                SettingsChange::new(target_path(request), file, edited.content.to_vec(), None)?;
             let shown = change.preview();
             plan.settings_change = Some((change, edited));
             return Ok(shown);
         }
-        let edited = apply(
-            EditRequest {
-                dry_run: true,
-                ..request.clone()
-            },
-            context,
-        )
-        .await?;
+        let dry_run = EditRequest {
+            dry_run: true,
+            ..request.clone()
+        };
+        let edited = apply(dry_run, context).await?;
         request.expected_places = Some(edited.places);
         let mut shown = format_heading(&format::changes_in_hunks(&edited.hunks));
-        shown += &diff::unified(path(request), &edited.hunks);
+        shown += &diff::unified(target_path(request), &edited.hunks);
         if edited.not_shown > 0 {
             shown += &format!(
                 "# and in {} more, this:\n{}\n# becomes:\n{}\n",
@@ -150,7 +139,7 @@ impl Tool for Edit {
             request,
             settings_change,
         } = permit.into_plan();
-        let path = path(&request).to_owned();
+        let path = target_path(&request).to_owned();
         let baseline = Baseline::take(&path, context).await;
         let Edited {
             replacements,
@@ -174,16 +163,16 @@ impl Tool for Edit {
             String::new()
         };
         output.note(format!("[Made {made}{hidden}. sha256 {sha256}]"));
-        let mut done = ToolOutcome::new(
+        let mut outcome = ToolOutcome::new(
             made,
             json!({"path": path, "replacements": replacements, "sha256": sha256}),
         );
-        report_format_changes(format::changes_in_hunks(&hunks), output, &mut done);
-        report_split_links(split_links, output, &mut done);
+        report_format_changes(format::changes_in_hunks(&hunks), output, &mut outcome);
+        report_split_links(split_links, output, &mut outcome);
         if let Some(baseline) = baseline {
-            baseline.report(context, output, &mut done).await;
+            baseline.report(context, output, &mut outcome).await;
         }
-        Ok(done)
+        Ok(outcome)
     }
 }
 
@@ -206,24 +195,16 @@ async fn check_placeholders(path: &str, input: &Input, context: &Context) -> Res
     replacement.check(&context.secrets.redactor(), hint)
 }
 
-fn path(request: &EditRequest) -> &str {
+fn target_path(request: &EditRequest) -> &str {
     request.target.as_ref().map_or("", |target| &target.path)
 }
 
 async fn apply(request: EditRequest, context: &Context) -> Result<Edited> {
-    let (path, quotes_a_secret) = (
-        path(&request).to_owned(),
-        request.old_text.contains(REDACTED),
-    );
-    match context
-        .daemon()
-        .await?
-        .files()
-        .edit(request)
-        .await?
-        .into_inner()
-        .outcome
-    {
+    let path = target_path(&request).to_owned();
+    let quotes_a_secret = request.old_text.contains(REDACTED);
+    let daemon = context.daemon().await?;
+    let response = daemon.files().edit(request).await?.into_inner();
+    match response.outcome {
         Some(Outcome::Edited(edited)) => Ok(edited),
         Some(Outcome::NoMatch(missing)) if quotes_a_secret => Err(no_match(&path, missing).hint(
             "[redacted] stands for a secret, and is not in the file; match the text beside it",
@@ -244,12 +225,16 @@ fn no_match(path: &str, NoMatch { closest, malformed }: NoMatch) -> Failure {
             message += &format!("\n{:>6}\t{line}", closest.line.saturating_add(index as u64));
         }
     }
-    Reason::NotFound.because(message).hint(match closest {
-        _ if path.ends_with(".ipynb") => "edit sees a notebook as JSON; change a cell with notebook_edit",
-        _ if malformed => "the file is not UTF-8, so only its ASCII parts can be matched; copy one of those exactly",
-        Some(_) => "copy the text exactly, with its tabs and spaces",
-        None => "nothing in the file is like it; read the file again",
-    })
+    let hint = if path.ends_with(".ipynb") {
+        "edit sees a notebook as JSON; change a cell with notebook_edit"
+    } else if malformed {
+        "the file is not UTF-8, so only its ASCII parts can be matched; copy one of those exactly"
+    } else if closest.is_some() {
+        "copy the text exactly, with its tabs and spaces"
+    } else {
+        "nothing in the file is like it; read the file again"
+    };
+    Reason::NotFound.because(message).hint(hint)
 }
 
 fn several_matches(path: &str, SeveralMatches { count, matches }: SeveralMatches) -> Failure {

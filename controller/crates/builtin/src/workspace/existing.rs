@@ -50,10 +50,6 @@ impl ExistingFile {
 
     /// The hash that pins a change to this content. A very large file has none.
     pub(super) fn sha256(&self) -> Option<String> {
-        if self.summary.sha256.is_empty() {
-            None
-        } else {
-            Some(self.summary.sha256.clone())
-        }
+        super::non_empty(self.summary.sha256.clone())
     }
 }

@@ -1,4 +1,4 @@
-//! `glob`.
+//! The `glob` tool: finds files by name.
 
 use sandboxctl_policy::{Intent, Permit};
 use sandboxctl_sandbox::Spec;
@@ -14,8 +14,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{
-    listed,
-    search::{glob_advice, search_of, with_omissions},
+    quote_name,
+    search::{glob_advice, search_intent, with_omissions},
 };
 
 pub(crate) struct Glob;
@@ -49,7 +49,7 @@ impl Tool for Glob {
                 .because("the pattern is empty")
                 .hint("`*` matches every file"));
         }
-        search_of(&input.pattern, &input.path)
+        search_intent(&input.pattern, input.path.as_deref())
     }
 
     async fn prepare(&self, input: GlobInput, _: &mut Intent, _: &Context) -> Result<GlobRequest> {
@@ -76,32 +76,29 @@ impl Tool for Glob {
     ) -> Result<ToolOutcome> {
         let request = permit.into_plan();
         let advice = glob_advice(request.scope.as_ref());
-        let (mut pages, mut files, mut omissions) = (
-            context
-                .daemon()
-                .await?
-                .search()
-                .glob(request)
-                .await?
-                .into_inner(),
-            0,
-            None,
-        );
+        let mut pages = context
+            .daemon()
+            .await?
+            .search()
+            .glob(request)
+            .await?
+            .into_inner();
+        let mut files = 0;
+        let mut omissions = None;
         while let Some(page) = next(&mut pages).await? {
-            output.push(
-                &page
-                    .paths
-                    .iter()
-                    .fold(String::new(), |text, path| text + &listed(path) + "\n"),
-            );
-            (files, omissions) = (files + page.paths.len() as u64, page.omissions);
+            let mut text = String::new();
+            for path in &page.paths {
+                text += &quote_name(path);
+                text.push('\n');
+            }
+            output.push(&text);
+            files += page.paths.len() as u64;
+            omissions = page.omissions;
         }
         if files == 0 {
             output.note(format!("No files match.{advice}"));
         }
-        Ok(ToolOutcome::new(
-            count(files, "file", "files"),
-            with_omissions(json!({"files": files}), omissions, output)?,
-        ))
+        let data = with_omissions(json!({"files": files}), omissions, output)?;
+        Ok(ToolOutcome::new(count(files, "file", "files"), data))
     }
 }

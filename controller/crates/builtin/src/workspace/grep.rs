@@ -1,4 +1,4 @@
-//! `grep`.
+//! The `grep` tool: searches the content of files.
 
 use std::fmt::Write as _;
 
@@ -16,8 +16,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{
-    listed,
-    search::{glob_advice, search_of, with_omissions},
+    quote_name,
+    search::{glob_advice, search_intent, with_omissions},
 };
 
 const MAX_CONTEXT: u32 = 1000;
@@ -72,7 +72,7 @@ impl Tool for Grep {
                 .because(format!("context is above {MAX_CONTEXT}"))
                 .hint("use read to see more of a file"));
         }
-        search_of(&input.pattern, &input.path)
+        search_intent(&input.pattern, input.path.as_deref())
     }
 
     async fn prepare(
@@ -119,34 +119,37 @@ impl Tool for Grep {
         output: &mut Output,
     ) -> Result<ToolOutcome> {
         let request = permit.into_plan();
-        let (advice, mut in_scope) = (glob_advice(request.scope.as_ref()), 0);
+        let advice = glob_advice(request.scope.as_ref());
         let mut printer = Printer {
-            separates: request.context > 0,
+            use_separators: request.context > 0,
             ..Printer::default()
         };
-        let (mut pages, mut omissions) = (
-            context
-                .daemon()
-                .await?
-                .search()
-                .grep(request)
-                .await?
-                .into_inner(),
-            None,
-        );
+        let mut pages = context
+            .daemon()
+            .await?
+            .search()
+            .grep(request)
+            .await?
+            .into_inner();
+        // Only the last page has the final values of these two.
+        let mut omissions = None;
+        let mut files_in_scope = 0;
         while let Some(page) = next(&mut pages).await? {
-            page.files
-                .into_iter()
-                .for_each(|file| printer.print(file, output));
-            (omissions, in_scope) = (page.omissions, page.files_in_scope);
+            for file in page.files {
+                printer.print(file, output);
+            }
+            omissions = page.omissions;
+            files_in_scope = page.files_in_scope;
         }
         let Printer { files, matches, .. } = printer;
         if files == 0 {
-            output.note(if in_scope > 0 {
-                "No matches.".into()
+            if files_in_scope > 0 {
+                output.note("No matches.");
             } else {
-                format!("No matches: the path and the glob pick no file.{advice}")
-            });
+                output.note(format!(
+                    "No matches: the path and the glob pick no file.{advice}"
+                ));
+            }
         }
         let data = with_omissions(
             json!({"files": files, "matches": matches}),
@@ -160,52 +163,58 @@ impl Tool for Grep {
     }
 }
 
+/// Prints matches in grep's format, and counts them. One file's matches can span several pages.
 #[derive(Default)]
 struct Printer {
-    /// Puts `--` between lines that do not follow each other.
-    separates: bool,
-    path: String,
-    line: u64,
+    /// Whether to put `--` between lines that are not adjacent.
+    use_separators: bool,
+    last_path: String,
+    /// The number of the last line printed, or 0 before the first.
+    last_line: u64,
     files: u64,
     matches: u64,
 }
 
 impl Printer {
     fn print(&mut self, file: FileMatches, output: &mut Output) {
-        let path = &file.path[..file.path.floor_char_boundary(super::MAX_PATH)];
-        let (path, mut same_file, mut text) = (listed(path), file.path == self.path, String::new());
+        let path = quote_name(&file.path[..file.path.floor_char_boundary(super::MAX_PATH)]);
+        let mut same_file = file.path == self.last_path;
+        if !same_file {
+            self.files += 1;
+        }
         if file.lines.is_empty() {
             output.push(&format!("{path}\n"));
         }
+        let mut text = String::new();
         for line in &file.lines {
             text.clear();
-            if self.separates
-                && self.line > 0
-                && !(same_file && line.number.checked_sub(1) == Some(self.line))
-            {
+            let is_adjacent = same_file && line.number.checked_sub(1) == Some(self.last_line);
+            if self.use_separators && self.last_line > 0 && !is_adjacent {
                 text += "--\n";
             }
             let mark = if line.context { '-' } else { ':' };
-            let cut = |characters| {
-                if characters > 0 {
-                    format!("[…{characters} characters…]")
-                } else {
-                    String::new()
-                }
-            };
+            let before = omission_marker(line.characters_before);
+            let after = omission_marker(line.characters_after);
             let _ = writeln!(
                 text,
-                "{path}{mark}{}{mark}{}{}{}",
-                line.number,
-                cut(line.characters_before),
-                line.text,
-                cut(line.characters_after)
+                "{path}{mark}{}{mark}{before}{}{after}",
+                line.number, line.text
             );
             output.push(&text);
-            (self.line, same_file) = (line.number, true);
-            self.matches += u64::from(!line.context);
+            self.last_line = line.number;
+            same_file = true;
+            if !line.context {
+                self.matches += 1;
+            }
         }
-        self.files += u64::from(file.path != self.path);
-        self.path = file.path;
+        self.last_path = file.path;
+    }
+}
+
+fn omission_marker(characters: u64) -> String {
+    if characters > 0 {
+        format!("[…{characters} characters…]")
+    } else {
+        String::new()
     }
 }

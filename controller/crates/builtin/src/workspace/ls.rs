@@ -1,4 +1,4 @@
-//! `ls`.
+//! The `ls` tool: lists one folder.
 
 use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
@@ -13,7 +13,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{judged_path, listed, on_path, or_here};
+use super::{checked_path, path_intent, path_or_workdir, quote_name};
 
 pub(crate) struct Ls;
 
@@ -36,12 +36,12 @@ impl Tool for Ls {
     }
 
     fn intent(&self, input: &Input, _: &Spec) -> Result<Intent> {
-        on_path(Effect::Read, or_here(&input.path))
+        path_intent(Effect::Read, path_or_workdir(input.path.as_deref()))
     }
 
     async fn prepare(&self, _: Input, intent: &mut Intent, _: &Context) -> Result<ListRequest> {
         Ok(ListRequest {
-            path: judged_path(intent),
+            path: checked_path(intent),
         })
     }
 
@@ -51,24 +51,18 @@ impl Tool for Ls {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (mut pages, mut entries) = (
-            context
-                .daemon()
-                .await?
-                .list(permit.into_plan().path)
-                .await?
-                .into_inner(),
-            0,
-        );
+        let path = permit.into_plan().path;
+        let mut pages = context.daemon().await?.list(path).await?.into_inner();
+        let mut entries = 0;
         while let Some(page) = next(&mut pages).await? {
             for entry in &page.entries {
-                let name = listed(&entry.name);
+                let name = quote_name(&entry.name);
                 output.push(&match entry.kind() {
                     EntryKind::Folder => format!("{name}/\n"),
                     EntryKind::File => {
                         format!("{name}  ({})\n", count(entry.size, "byte", "bytes"))
                     }
-                    EntryKind::Link => format!("{name} -> {}\n", listed(&entry.link_target)),
+                    EntryKind::Link => format!("{name} -> {}\n", quote_name(&entry.link_target)),
                     EntryKind::Unspecified => format!("{name}  (device, pipe or socket)\n"),
                 });
             }

@@ -1,4 +1,7 @@
-//! The tools of the `sandbox` option. The daemon finds and does, and these put it in words.
+//! The tools that the `sandbox` option enables: commands, files and search.
+//!
+//! Each tool validates its input, sends a request to the sandbox's daemon, and formats the response for a model.
+//! This file has the helpers that several tools share.
 
 mod bash;
 mod cells;
@@ -10,6 +13,7 @@ mod glob;
 mod grep;
 mod ls;
 mod notebook_edit;
+mod page;
 mod placeholders;
 mod process;
 mod read;
@@ -28,49 +32,57 @@ pub(crate) use self::{
     process::Process, read::Read, write::Write,
 };
 
-/// The kernel's own limit.
+/// Linux's `PATH_MAX`.
 const MAX_PATH: usize = 4096;
 
-pub(super) fn on_path(effect: Effect, path: &str) -> Result<Intent> {
-    let problem = match path {
-        "" => "the path is empty",
-        _ if path.contains('\0') => "the path holds a NUL byte",
-        _ if path.len() >= MAX_PATH => "the path is longer than any file's",
-        _ => {
-            return Ok(Intent {
-                effect,
-                subject: Subject::Path(path.to_owned(), None),
-                summary: path.to_owned(),
-            });
-        }
+/// Validates `path`, and returns the intent to access it.
+pub(super) fn path_intent(effect: Effect, path: &str) -> Result<Intent> {
+    let invalid = |problem: &str| {
+        Reason::InvalidInput
+            .because(problem)
+            .hint("give one that is absolute, or relative to the working directory")
     };
-    Err(Reason::InvalidInput
-        .because(problem)
-        .hint("give one that is absolute, or relative to the working directory"))
+    if path.is_empty() {
+        return Err(invalid("the path is empty"));
+    }
+    if path.contains('\0') {
+        return Err(invalid("the path holds a NUL byte"));
+    }
+    if path.len() >= MAX_PATH {
+        return Err(invalid("the path is longer than any file's"));
+    }
+    Ok(Intent {
+        effect,
+        subject: Subject::Path(path.to_owned(), None),
+        summary: path.to_owned(),
+    })
 }
 
-fn change_of(path: &str, expected_sha256: Option<&str>) -> Result<Intent> {
+/// Validates the target of a change, and returns the intent to edit it.
+fn edit_intent(path: &str, expected_sha256: Option<&str>) -> Result<Intent> {
     if path.ends_with('/') {
         return Err(Reason::InvalidInput
             .because(format!("{path} names a folder"))
             .hint("name a file; its folders are made with it"));
     }
-    if expected_sha256
-        .is_some_and(|hash| !hash.is_empty() && (hash.len() != 64 || hex::decode(hash).is_err()))
+    // An empty hash is valid, and means that the file must not exist.
+    if let Some(hash) = expected_sha256
+        && !hash.is_empty()
+        && (hash.len() != 64 || hex::decode(hash).is_err())
     {
         return Err(Reason::InvalidInput
             .because("expected_sha256 is not 64 hex digits")
             .hint("copy it from the result of read, write or edit"));
     }
-    on_path(Effect::Edit, path)
+    path_intent(Effect::Edit, path)
 }
 
 fn is_notebook(path: &str) -> bool {
     path.to_lowercase().ends_with(".ipynb")
 }
 
-/// Says in a result that the file no longer shares its content with its other hard links.
-fn report_split_links(split_links: u64, output: &mut Output, done: &mut ToolOutcome) {
+/// Notes in the result that the file no longer shares its content with its other hard links.
+fn report_split_links(split_links: u64, output: &mut Output, outcome: &mut ToolOutcome) {
     if split_links > 0 {
         let links = count(
             split_links,
@@ -80,21 +92,21 @@ fn report_split_links(split_links: u64, output: &mut Output, done: &mut ToolOutc
         output.note(format!(
             "[The file was split from its {links} the old content]"
         ));
-        done.data["split_links"] = split_links.into();
+        outcome.data["split_links"] = split_links.into();
     }
 }
 
-/// Says in a result how the encoding, the byte-order mark or the line endings changed.
-fn report_format_changes(changes: Vec<String>, output: &mut Output, done: &mut ToolOutcome) {
+/// Notes in the result how the encoding, the byte-order mark or the line endings changed.
+fn report_format_changes(changes: Vec<String>, output: &mut Output, outcome: &mut ToolOutcome) {
     for change in &changes {
         output.note(format!("[This {change}]"));
     }
     if !changes.is_empty() {
-        done.data["format_changes"] = changes.into();
+        outcome.data["format_changes"] = changes.into();
     }
 }
 
-/// The same for an approval, as lines above its diff.
+/// Formats the changes of format as comment lines, which an approval shows above its diff.
 fn format_heading(changes: &[String]) -> String {
     changes
         .iter()
@@ -102,14 +114,20 @@ fn format_heading(changes: &[String]) -> String {
         .collect()
 }
 
-fn or_here(path: &Option<String>) -> &str {
-    path.as_deref()
-        .filter(|path| !path.is_empty())
-        .unwrap_or(".")
+fn path_or_workdir(path: Option<&str>) -> &str {
+    match path {
+        None | Some("") => ".",
+        Some(path) => path,
+    }
 }
 
-/// The path that policy judged, which is the one to use.
-pub(super) fn judged_path(intent: &Intent) -> String {
+/// Converts a protobuf string, which is empty when it is unset, to an `Option`.
+fn non_empty(text: String) -> Option<String> {
+    if text.is_empty() { None } else { Some(text) }
+}
+
+/// The path that the policy checked. A tool must use this path, and not the one in its input.
+pub(super) fn checked_path(intent: &Intent) -> String {
     match &intent.subject {
         Subject::Path(_, Some(resolved)) => resolved.to_string_lossy().into_owned(),
         Subject::Path(given, None) => given.clone(),
@@ -117,8 +135,8 @@ pub(super) fn judged_path(intent: &Intent) -> String {
     }
 }
 
-/// A name on a line of its own. One that holds a line break could pass for two, so it is quoted.
-pub(super) fn listed(name: &str) -> Cow<'_, str> {
+/// Quotes a name that has control characters. In a list, a name with a line break could otherwise pass for two.
+pub(super) fn quote_name(name: &str) -> Cow<'_, str> {
     if name.contains(char::is_control) {
         serde_json::json!(name).to_string().into()
     } else {

@@ -1,4 +1,4 @@
-//! `notebook_edit`.
+//! The `notebook_edit` tool: replaces, inserts or deletes one cell of a Jupyter notebook.
 
 use sandboxctl_policy::{Intent, Permit};
 use sandboxctl_sandbox::Spec;
@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
-    cells, change_of, diff,
+    cells, checked_path, diff, edit_intent,
     existing::ExistingFile,
-    judged_path,
+    non_empty,
     placeholders::{self, Replacement},
     report_split_links,
 };
@@ -71,31 +71,28 @@ impl Tool for NotebookEdit {
     }
 
     fn intent(&self, input: &Input, _: &Spec) -> Result<Intent> {
-        let (problem, hint) = match (input.mode, &input.cell_id, input.cell_index) {
-            (_, Some(_), Some(_)) => ("cell_id and cell_index are both given", "give one of them"),
-            (Mode::Replace | Mode::Delete, None, None) => {
-                ("no cell is named", "give cell_id or cell_index")
+        let invalid =
+            |problem: &str, hint: &str| Err(Reason::InvalidInput.because(problem).hint(hint));
+        if input.cell_id.is_some() && input.cell_index.is_some() {
+            return invalid("cell_id and cell_index are both given", "give one of them");
+        }
+        if input.mode != Mode::Insert && input.cell_id.is_none() && input.cell_index.is_none() {
+            return invalid("no cell is named", "give cell_id or cell_index");
+        }
+        let source = input.new_source.as_deref();
+        match input.mode {
+            Mode::Insert if source.is_none() => {
+                invalid("new_source is missing", "give the text of the new cell")
             }
-            (Mode::Insert, ..) if input.new_source.is_none() => {
-                ("new_source is missing", "give the text of the new cell")
+            Mode::Replace if source.is_none() && input.cell_type.is_none() => {
+                invalid("new_source is missing", "give it, or set mode to delete")
             }
-            (Mode::Replace, ..) if input.new_source.is_none() && input.cell_type.is_none() => {
-                ("new_source is missing", "give it, or set mode to delete")
-            }
-            (Mode::Delete, ..)
-                if input
-                    .new_source
-                    .as_ref()
-                    .is_some_and(|source| !source.is_empty()) =>
-            {
-                (
-                    "delete takes no new_source",
-                    "leave it out, or set mode to replace",
-                )
-            }
-            _ => return change_of(&input.path, None),
-        };
-        Err(Reason::InvalidInput.because(problem).hint(hint))
+            Mode::Delete if source.is_some_and(|source| !source.is_empty()) => invalid(
+                "delete takes no new_source",
+                "leave it out, or set mode to replace",
+            ),
+            _ => edit_intent(&input.path, None),
+        }
     }
 
     async fn prepare(
@@ -104,7 +101,7 @@ impl Tool for NotebookEdit {
         intent: &mut Intent,
         context: &Context,
     ) -> Result<EditNotebookRequest> {
-        intent.summary = judged_path(intent);
+        intent.summary = checked_path(intent);
         let change = match input.mode {
             Mode::Replace => CellChange::Unspecified,
             Mode::Insert => CellChange::Insert,
@@ -112,7 +109,7 @@ impl Tool for NotebookEdit {
         };
         let mut request = EditNotebookRequest {
             target: Some(Target {
-                path: judged_path(intent),
+                path: checked_path(intent),
                 resolved: true,
                 expected_sha256: None,
             }),
@@ -132,23 +129,18 @@ impl Tool for NotebookEdit {
     }
 
     async fn preview(&self, plan: &mut EditNotebookRequest, context: &Context) -> Result<String> {
-        let mut changed = apply(
-            EditNotebookRequest {
-                dry_run: true,
-                ..plan.clone()
-            },
-            context,
-        )
-        .await?;
+        let changed = dry_run(plan, context).await?;
         plan.target.get_or_insert_default().expected_sha256 = Some(changed.old_sha256.clone());
-        let verb = ["replaces", "inserts", "deletes"][plan.change() as usize];
-        // A new cell gets its ID when it is really made.
-        changed
-            .cell
-            .iter_mut()
-            .filter(|_| plan.change() == CellChange::Insert)
-            .for_each(|cell| cell.id.clear());
-        let cell = changed.cell.clone().unwrap_or_default();
+        let verb = match plan.change() {
+            CellChange::Unspecified => "replaces",
+            CellChange::Insert => "inserts",
+            CellChange::Delete => "deletes",
+        };
+        let mut cell = changed.cell.clone().unwrap_or_default();
+        if plan.change() == CellChange::Insert {
+            // The real run gives the new cell a different ID.
+            cell.id.clear();
+        }
         let was = match changed.old_cell_type.as_str() {
             old if old.is_empty() || old == cell.cell_type => String::new(),
             old => format!(", which was {old:.20}"),
@@ -156,8 +148,8 @@ impl Tool for NotebookEdit {
         Ok(format!(
             "# {verb} {}{was}{}\n{}",
             cells::name(&cell),
-            loss(&changed, "removes"),
-            difference(plan, &changed)
+            describe_removed_outputs(&changed, "removes"),
+            source_diff(plan, &changed)
         ))
     }
 
@@ -169,13 +161,15 @@ impl Tool for NotebookEdit {
     ) -> Result<ToolOutcome> {
         let request = permit.into_plan();
         let changed = apply(request.clone(), context).await?;
-        output.push(&difference(&request, &changed));
-        let removed = loss(&changed, "removed");
-        let (cell, summary) = (
-            changed.cell.unwrap_or_default(),
-            changed.summary.unwrap_or_default(),
-        );
-        let verb = ["Replaced", "Inserted", "Deleted"][request.change() as usize];
+        output.push(&source_diff(&request, &changed));
+        let removed = describe_removed_outputs(&changed, "removed");
+        let cell = changed.cell.unwrap_or_default();
+        let summary = changed.summary.unwrap_or_default();
+        let verb = match request.change() {
+            CellChange::Unspecified => "Replaced",
+            CellChange::Insert => "Inserted",
+            CellChange::Delete => "Deleted",
+        };
         output.note(format!(
             "[{verb} {}{removed}. The notebook has {}]",
             cells::name(&cell),
@@ -183,14 +177,14 @@ impl Tool for NotebookEdit {
         ));
         let data = json!({
             "path": request.target.map(|target| target.path),
-            "cell_id": Some(cell.id).filter(|id| !id.is_empty()),
+            "cell_id": non_empty(cell.id),
             "cell_index": cell.index,
             "cells": summary.cells,
             "sha256": summary.sha256,
         });
-        let mut done = ToolOutcome::new(verb.to_lowercase(), data);
-        report_split_links(changed.split_links, output, &mut done);
-        Ok(done)
+        let mut outcome = ToolOutcome::new(verb.to_lowercase(), data);
+        report_split_links(changed.split_links, output, &mut outcome);
+        Ok(outcome)
     }
 }
 
@@ -202,14 +196,7 @@ async fn check_placeholders(request: &mut EditNotebookRequest, context: &Context
     if !placeholders::appear_in(new_text) {
         return Ok(());
     }
-    let trial = apply(
-        EditNotebookRequest {
-            dry_run: true,
-            ..request.clone()
-        },
-        context,
-    )
-    .await?;
+    let trial = dry_run(request, context).await?;
     let file = ExistingFile::load(&target.path, context)
         .await?
         .unwrap_or_default();
@@ -228,16 +215,20 @@ async fn check_placeholders(request: &mut EditNotebookRequest, context: &Context
 }
 
 async fn apply(request: EditNotebookRequest, context: &Context) -> Result<EditNotebookResponse> {
-    Ok(context
-        .daemon()
-        .await?
-        .notebooks()
-        .edit_notebook(request)
-        .await?
-        .into_inner())
+    let daemon = context.daemon().await?;
+    let response = daemon.notebooks().edit_notebook(request).await?;
+    Ok(response.into_inner())
 }
 
-fn loss(changed: &EditNotebookResponse, verb: &str) -> String {
+async fn dry_run(request: &EditNotebookRequest, context: &Context) -> Result<EditNotebookResponse> {
+    let request = EditNotebookRequest {
+        dry_run: true,
+        ..request.clone()
+    };
+    apply(request, context).await
+}
+
+fn describe_removed_outputs(changed: &EditNotebookResponse, verb: &str) -> String {
     match changed.removed_outputs {
         0 => String::new(),
         some => format!(
@@ -247,7 +238,7 @@ fn loss(changed: &EditNotebookResponse, verb: &str) -> String {
     }
 }
 
-fn difference(request: &EditNotebookRequest, changed: &EditNotebookResponse) -> String {
+fn source_diff(request: &EditNotebookRequest, changed: &EditNotebookResponse) -> String {
     let new = if request.change() == CellChange::Delete {
         ""
     } else {

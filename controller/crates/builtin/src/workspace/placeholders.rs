@@ -94,7 +94,7 @@ impl Replacement<'_> {
             .find_iter(self.old_text)
             .map(|marker| marker.as_str())
             .collect();
-        let extent = Extent {
+        let extent = TextSize {
             bytes: self.old_text.len(),
             longest_line: self.old_text.lines().map(str::len).max().unwrap_or(0),
             // A notebook's pages count the lines of its outline, which are not those of the file.
@@ -115,14 +115,14 @@ impl Replacement<'_> {
 }
 
 /// The measures of the old text that a marker's figures are compared with.
-struct Extent {
+struct TextSize {
     bytes: usize,
     longest_line: usize,
     /// `None` where any count could be right.
     file_lines: Option<u64>,
 }
 
-impl Extent {
+impl TextSize {
     fn fits(&self, marker: &Captures<'_>) -> bool {
         let figure = |name: &str| {
             marker

@@ -1,4 +1,4 @@
-//! `process`.
+//! The `process` tool: lists, reads from, writes to and kills the processes that `bash` left running.
 
 use std::time::{Duration, Instant};
 
@@ -17,17 +17,17 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    bash::{exit_code, note_refusals},
-    listed,
+    bash::{exit_code, note_network_denials},
+    quote_name,
 };
 
 const MAX_LISTED: usize = 1000;
-/// How far back a read looks for what the network refused. It is not known which process asked.
-const LATELY: Duration = Duration::from_secs(60);
+/// How far back a read looks for denied connections. The gateway does not know which process made them.
+const DENIAL_WINDOW: Duration = Duration::from_secs(60);
 const MAX_WAIT_MS: u64 = 600_000;
 const WAIT_AFTER_WRITE_MS: u64 = 1000;
-/// How long a process has to take its input.
-const WRITE: Duration = Duration::from_secs(30);
+/// How long a process may take to accept its input.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Process;
 
@@ -72,23 +72,23 @@ impl Tool for Process {
     }
 
     fn intent(&self, input: &Input, _: &Spec) -> Result<Intent> {
-        let wrong =
+        let invalid =
             |problem: &str, hint: &str| Err(Reason::InvalidInput.because(problem).hint(hint));
         let id = input.process_id.as_deref().unwrap_or_default();
         if input.action != Action::List && id.is_empty() {
-            return wrong(
+            return invalid(
                 "this action needs a process_id",
                 "the action list names the processes",
             );
         }
         if (input.action == Action::Write) != (input.input.is_some() || input.close_input) {
-            return wrong(
+            return invalid(
                 "input and close_input belong to the action write, which needs one of them",
                 "add or remove them",
             );
         }
         if input.wait_ms.is_some_and(|wait| wait > MAX_WAIT_MS) {
-            return wrong("wait_ms is above 600000", "wait in several calls");
+            return invalid("wait_ms is above 600000", "wait in several calls");
         }
         let (effect, action) = match input.action {
             Action::List => (Effect::Read, "list"),
@@ -96,17 +96,14 @@ impl Tool for Process {
             Action::Write => (Effect::Execute, "write"),
             Action::Kill => (Effect::Execute, "kill"),
         };
-        let words: Vec<_> = [action, id]
-            .into_iter()
-            .filter(|word| !word.is_empty())
-            .map(str::to_owned)
-            .collect();
-        let summary = words.join(" ")
-            + &input
-                .input
-                .as_ref()
-                .map(|text| format!(": {text}"))
-                .unwrap_or_default();
+        let mut words = vec![action.to_owned()];
+        if !id.is_empty() {
+            words.push(id.to_owned());
+        }
+        let mut summary = words.join(" ");
+        if let Some(text) = &input.input {
+            summary += &format!(": {text}");
+        }
         Ok(Intent {
             effect,
             subject: Subject::Words(words),
@@ -119,24 +116,16 @@ impl Tool for Process {
     }
 
     async fn preview(&self, plan: &mut Input, context: &Context) -> Result<String> {
-        let all = context
-            .daemon()
-            .await?
-            .list_processes()
-            .await?
-            .into_inner()
-            .processes;
-        let process = all
+        let daemon = context.daemon().await?;
+        let processes = daemon.list_processes().await?.into_inner().processes;
+        let id = plan.process_id.as_deref();
+        let process = processes
             .iter()
-            .find(|process| Some(&process.process_id) == plan.process_id.as_ref())
-            .ok_or_else(|| {
-                Reason::NotFound
-                    .because(format!(
-                        "there is no process {:?}",
-                        plan.process_id.as_deref().unwrap_or_default()
-                    ))
-                    .hint("list the processes")
-            })?;
+            .find(|process| Some(process.process_id.as_str()) == id);
+        let Some(process) = process else {
+            let message = format!("there is no process {:?}", id.unwrap_or_default());
+            return Err(Reason::NotFound.because(message).hint("list the processes"));
+        };
         let action = if plan.action == Action::Kill {
             "kill"
         } else {
@@ -144,7 +133,7 @@ impl Tool for Process {
         };
         Ok(format!(
             "# {action} {}\n{}",
-            listed(&process.command),
+            quote_name(&process.command),
             plan.input.as_deref().unwrap_or_default()
         ))
     }
@@ -159,105 +148,130 @@ impl Tool for Process {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (input, daemon) = (permit.into_plan(), context.daemon().await?);
-        let (process_id, mut processes) =
-            (input.process_id.unwrap_or_default(), daemon.processes());
+        let input = permit.into_plan();
+        let daemon = context.daemon().await?;
+        let process_id = input.process_id.unwrap_or_default();
         match input.action {
             Action::List => return list(&daemon, output).await,
             Action::Read => {}
-            Action::Kill => drop(
-                processes
-                    .kill(KillRequest {
-                        process_id: process_id.clone(),
-                    })
-                    .await?,
-            ),
-            Action::Write => {
-                let data = input.input.unwrap_or_default().into();
-                let write = processes.write_input(WriteInputRequest {
+            Action::Kill => {
+                let request = KillRequest {
                     process_id: process_id.clone(),
-                    data,
-                    close: input.close_input,
-                });
-                let timed_out = || {
-                    Reason::OutcomeUnknown
-                        .because("the process has stopped reading, and took only part of the input")
-                        .hint("read its output")
                 };
-                let write = async { Ok(write.await?) };
-                with_timeout(Clock::Sandbox(&context.sandbox), WRITE, write, timed_out).await?;
+                daemon.processes().kill(request).await?;
+            }
+            Action::Write => {
+                let request = WriteInputRequest {
+                    process_id: process_id.clone(),
+                    data: input.input.unwrap_or_default().into(),
+                    close: input.close_input,
+                };
+                write_input(&daemon, request, context).await?;
             }
         }
-        let wait_ms = input.wait_ms.unwrap_or(if input.action == Action::Write {
+
+        // Every action on one process ends with a read.
+        let default_wait_ms = if input.action == Action::Write {
             WAIT_AFTER_WRITE_MS
         } else {
             0
-        });
-        let read = processes
-            .read_output(ReadOutputRequest {
-                process_id,
-                cursor: input.cursor,
-                wait_ms,
-            })
-            .await?
-            .into_inner();
-        let gap = if read.dropped > 0 {
-            format!("\n[{} bytes were dropped here]\n", read.dropped)
-        } else {
-            String::new()
         };
-        for part in [&read.head[..], gap.as_bytes(), &read.tail] {
-            let mut text = TerminalText::default();
-            text.push(part, &mut |clean| output.push(clean));
-            text.finish(&mut |clean| output.push(clean));
-        }
-        let process = read.process.unwrap_or_default();
-        let news = match read.dropped {
-            0 if output.is_empty() => "no new output; ".to_owned(),
-            0 => String::new(),
-            dropped => format!("{dropped} bytes of output were dropped; "),
+        let request = ReadOutputRequest {
+            process_id,
+            cursor: input.cursor,
+            wait_ms: input.wait_ms.unwrap_or(default_wait_ms),
         };
-        output.note(format!("[{news}{}]", state(&process)));
-        if let Some(lately) = Instant::now()
-            .checked_sub(LATELY)
-            .filter(|_| !read.tail.is_empty())
-        {
-            note_refusals(context, lately, output);
-        }
-        let mut data = facts(&process);
-        (data["next_cursor"], data["dropped_bytes"]) =
-            (read.next_cursor.into(), read.dropped.into());
-        Ok(ToolOutcome::new(state(&process), data))
+        read_output(&daemon, request, context, output).await
     }
+}
+
+async fn write_input(daemon: &Daemon, request: WriteInputRequest, context: &Context) -> Result<()> {
+    let write = async {
+        daemon.processes().write_input(request).await?;
+        Ok(())
+    };
+    let timed_out = || {
+        Reason::OutcomeUnknown
+            .because("the process has stopped reading, and took only part of the input")
+            .hint("read its output")
+    };
+    with_timeout(
+        Clock::Sandbox(&context.sandbox),
+        WRITE_TIMEOUT,
+        write,
+        timed_out,
+    )
+    .await
+}
+
+async fn read_output(
+    daemon: &Daemon,
+    request: ReadOutputRequest,
+    context: &Context,
+    output: &mut Output,
+) -> Result<ToolOutcome> {
+    let response = daemon.processes().read_output(request).await?.into_inner();
+    let gap = if response.dropped > 0 {
+        format!("\n[{} bytes were dropped here]\n", response.dropped)
+    } else {
+        String::new()
+    };
+    for part in [&response.head[..], gap.as_bytes(), &response.tail] {
+        let mut terminal = TerminalText::default();
+        terminal.push(part, &mut |text| output.push(text));
+        terminal.finish(&mut |text| output.push(text));
+    }
+
+    let process = response.process.unwrap_or_default();
+    let state = describe_state(&process);
+    if response.dropped > 0 {
+        output.note(format!(
+            "[{} bytes of output were dropped; {state}]",
+            response.dropped
+        ));
+    } else if output.is_empty() {
+        output.note(format!("[no new output; {state}]"));
+    } else {
+        output.note(format!("[{state}]"));
+    }
+    if !response.tail.is_empty()
+        && let Some(since) = Instant::now().checked_sub(DENIAL_WINDOW)
+    {
+        note_network_denials(context, since, output);
+    }
+
+    let mut data = to_json(&process);
+    data["next_cursor"] = response.next_cursor.into();
+    data["dropped_bytes"] = response.dropped.into();
+    Ok(ToolOutcome::new(state, data))
 }
 
 async fn list(daemon: &Daemon, output: &mut Output) -> Result<ToolOutcome> {
     let mut processes = daemon.list_processes().await?.into_inner().processes;
     if processes.len() > MAX_LISTED {
-        output.note(format!(
-            "[The {} oldest are left out]",
-            processes.drain(..processes.len() - MAX_LISTED).count()
-        ));
+        let excess = processes.len() - MAX_LISTED;
+        processes.drain(..excess);
+        output.note(format!("[The {excess} oldest are left out]"));
     }
     for process in &processes {
         output.push(&format!(
             "{}  {}  {}\n",
             process.process_id,
-            state(process),
-            listed(&process.command)
+            describe_state(process),
+            quote_name(&process.command)
         ));
     }
     if processes.is_empty() {
         output.note("No background processes.");
     }
-    let data = json!({"processes": processes.iter().map(facts).collect::<Vec<_>>()});
+    let data = json!({"processes": processes.iter().map(to_json).collect::<Vec<_>>()});
     Ok(ToolOutcome::new(
         count(processes.len() as u64, "process", "processes"),
         data,
     ))
 }
 
-fn state(process: &daemon::Process) -> String {
+fn describe_state(process: &daemon::Process) -> String {
     match (&process.exit, process.running) {
         (None, _) => "running".to_owned(),
         (Some(exit), true) => format!(
@@ -268,7 +282,7 @@ fn state(process: &daemon::Process) -> String {
     }
 }
 
-fn facts(process: &daemon::Process) -> Value {
+fn to_json(process: &daemon::Process) -> Value {
     json!({
         "process_id": process.process_id,
         "command": process.command,

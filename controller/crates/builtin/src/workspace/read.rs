@@ -1,10 +1,9 @@
-//! `read`.
+//! The `read` tool: returns a page of a text file, the cells of a notebook, or an image.
 
 use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::{Daemon, Spec};
 use sandboxctl_tools::tool::{
-    Context, MAX_SHOWN, Output, Safety, Tool, ToolMetadata, ToolOutcome, Via, count, mebibytes,
-    next,
+    Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, Via, count, mebibytes, next,
 };
 use sandboxd_proto::{
     Reason, Result,
@@ -15,14 +14,16 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{cells, is_notebook, judged_path, on_path};
+use super::{
+    cells, checked_path, is_notebook, non_empty,
+    page::{MAX_PAGE_BYTES, Page, PageStyle},
+    path_intent,
+};
 
-/// What the lines of one read may take. The rest of what is shown is for its notes.
-const PAGE: usize = MAX_SHOWN - 600;
 const DEFAULT_LINES: u64 = 2000;
-/// A cell is no model, and takes the text as it is.
-const PAGE_OF_CELL: u64 = 15 << 20;
-/// The largest image that model APIs take.
+/// The page size for a call from `run_code`, whose result does not go into a model's context.
+const MAX_CODE_PAGE_BYTES: u64 = 15 << 20;
+/// The largest image that model APIs accept.
 const MAX_IMAGE: usize = 5 << 20;
 
 pub(crate) struct Read;
@@ -63,12 +64,12 @@ impl Tool for Read {
                 .because("limit is 0")
                 .hint("give 1 or more, or leave it out"));
         }
-        on_path(Effect::Read, &input.path)
+        path_intent(Effect::Read, &input.path)
     }
 
     async fn prepare(&self, input: Input, intent: &mut Intent, _: &Context) -> Result<Input> {
         Ok(Input {
-            path: judged_path(intent),
+            path: checked_path(intent),
             ..input
         })
     }
@@ -79,19 +80,19 @@ impl Tool for Read {
         context: &Context,
         output: &mut Output,
     ) -> Result<ToolOutcome> {
-        let (
-            Input {
-                path,
-                offset,
-                limit,
-            },
-            daemon,
-        ) = (permit.into_plan(), context.daemon().await?);
-        let (first, is_for_cell) = (offset.max(1), context.via == Via::Cell);
-        let (limit, max_bytes) = if is_for_cell {
-            (limit.unwrap_or(u64::MAX), PAGE_OF_CELL)
+        let Input {
+            path,
+            offset,
+            limit,
+        } = permit.into_plan();
+        let daemon = context.daemon().await?;
+        let first = offset.max(1);
+        let from_code = context.via == Via::Cell;
+        let limit = limit.unwrap_or(if from_code { u64::MAX } else { DEFAULT_LINES });
+        let max_bytes = if from_code {
+            MAX_CODE_PAGE_BYTES
         } else {
-            (limit.unwrap_or(DEFAULT_LINES), PAGE as u64)
+            MAX_PAGE_BYTES as u64
         };
         let request = ReadTextRequest {
             path: path.clone(),
@@ -99,69 +100,45 @@ impl Tool for Read {
             max_lines: limit,
             max_bytes,
         };
-        let mut page = Page {
-            output,
-            first,
-            lines: 0,
-            bytes: 0,
-            line: String::new(),
-            inside_long_line: false,
-            full: false,
-            is_numbered: !is_notebook(&path),
-            is_for_cell,
-        };
-        let as_cells = if page.is_numbered || is_for_cell {
-            None
+
+        let style = if from_code {
+            PageStyle::Raw
+        } else if is_notebook(&path) {
+            PageStyle::Outline
         } else {
-            Some(
-                cells::read(&daemon, path.clone(), first - 1, limit, |text| {
-                    page.push(text)
-                })
-                .await,
-            )
+            PageStyle::Numbered
         };
-        let summary = match as_cells {
-            Some(Ok(summary)) => summary,
-            Some(Err(failure))
-                if ![Reason::InvalidInput, Reason::LimitExceeded].contains(&failure.reason) =>
-            {
-                return Err(failure);
-            }
-            // Only its lines can show what is wrong with it.
-            unreadable => {
-                page.is_numbered = true;
-                let summary = read_text(&daemon, request, |text| page.push(text)).await?;
-                unreadable.and_then(Result::err).iter().for_each(|failure| {
-                    page.output
-                        .note(format!("[Shown as text: {}]", failure.message))
-                });
-                summary
-            }
+        let mut page = Page::new(output, first, style);
+        let summary = if style == PageStyle::Outline {
+            read_notebook(&daemon, request, &mut page).await?
+        } else {
+            read_text(&daemon, request, |text| page.push(text)).await?
         };
         let lines = page.finish();
         if summary.binary {
-            return image(&daemon, path, summary, output).await;
+            return read_image(&daemon, path, summary, output).await;
         }
-        let (last, total) = ((first - 1).saturating_add(lines), summary.total_lines);
-        let next_offset = Some(last.saturating_add(1))
-            .filter(|_| lines > 0 && total.is_none_or(|total| last < total));
-        match (next_offset, total) {
-            (Some(next), _) => {
-                let of = total
-                    .map(|total| format!(" of {total}"))
-                    .unwrap_or_default();
-                output.note(format!(
-                    "[Lines {first} to {last}{of}. Read on with offset {next}]"
-                ));
-            }
-            (None, Some(0)) => output.note("[The file is empty]"),
-            (None, Some(total)) if lines == 0 => {
-                let problem = format!("offset {first} is past the end of {path}");
-                return Err(Reason::InvalidInput
-                    .because(problem)
-                    .hint(format!("it has {}", count(total, "line", "lines"))));
-            }
-            _ => {}
+
+        let last = (first - 1).saturating_add(lines);
+        let total = summary.total_lines;
+        let has_more = lines > 0 && total.is_none_or(|total| last < total);
+        let next_offset = has_more.then_some(last.saturating_add(1));
+        if let Some(next) = next_offset {
+            let of_total = match total {
+                Some(total) => format!(" of {total}"),
+                None => String::new(),
+            };
+            output.note(format!(
+                "[Lines {first} to {last}{of_total}. Read on with offset {next}]"
+            ));
+        } else if total == Some(0) {
+            output.note("[The file is empty]");
+        } else if lines == 0
+            && let Some(total) = total
+        {
+            return Err(Reason::InvalidInput
+                .because(format!("offset {first} is past the end of {path}"))
+                .hint(format!("it has {}", count(total, "line", "lines"))));
         }
         if summary.malformed {
             output.note(format!(
@@ -170,7 +147,7 @@ impl Tool for Read {
             ));
         }
         let data = json!({
-            "sha256": Some(summary.sha256).filter(|hash| !hash.is_empty()),
+            "sha256": non_empty(summary.sha256),
             "total_lines": total,
             "next_offset": next_offset,
             "encoding": summary.encoding,
@@ -183,90 +160,51 @@ impl Tool for Read {
     }
 }
 
+/// Reads a notebook as an outline of its cells. Falls back to numbered text for a notebook that is invalid or too
+/// large, because only its lines can show what is wrong.
+async fn read_notebook(
+    daemon: &Daemon,
+    request: ReadTextRequest,
+    page: &mut Page<'_>,
+) -> Result<TextSummary> {
+    let outline = cells::read(
+        daemon,
+        request.path.clone(),
+        request.skip_lines,
+        request.max_lines,
+        |text| page.push(text),
+    );
+    let failure = match outline.await {
+        Ok(summary) => return Ok(summary),
+        Err(failure) => failure,
+    };
+    if !matches!(failure.reason, Reason::InvalidInput | Reason::LimitExceeded) {
+        return Err(failure);
+    }
+    page.style = PageStyle::Numbered;
+    let summary = read_text(daemon, request, |text| page.push(text)).await?;
+    page.output
+        .note(format!("[Shown as text: {}]", failure.message));
+    Ok(summary)
+}
+
+/// Streams a file's decoded text to `on_text`.
 pub(super) async fn read_text(
     daemon: &Daemon,
     request: ReadTextRequest,
-    mut take: impl FnMut(&str),
+    mut on_text: impl FnMut(&str),
 ) -> Result<TextSummary> {
     let mut events = daemon.files().read_text(request).await?.into_inner();
     loop {
         match next(&mut events).await?.and_then(|message| message.event) {
-            Some(Event::Text(text)) => take(&text),
+            Some(Event::Text(text)) => on_text(&text),
             Some(Event::Summary(summary)) => return Ok(summary),
             None => return Err(Reason::Unavailable.because("the sandbox did not finish the read")),
         }
     }
 }
 
-/// Numbers whole lines for as long as they fit. A first line that does not fit goes out whole, to be trimmed and stored.
-struct Page<'a> {
-    output: &'a mut Output,
-    first: u64,
-    lines: u64,
-    bytes: usize,
-    line: String,
-    inside_long_line: bool,
-    full: bool,
-    is_numbered: bool,
-    is_for_cell: bool,
-}
-
-impl Page<'_> {
-    fn push(&mut self, text: &str) {
-        if self.is_for_cell && !text.is_empty() {
-            (self.lines, self.inside_long_line) = (
-                self.lines + text.matches('\n').count() as u64,
-                !text.ends_with('\n'),
-            );
-            return self.output.push(text);
-        }
-        for piece in text.split_inclusive('\n') {
-            if self.full {
-                return;
-            }
-            if self.is_numbered && self.line.is_empty() && !self.inside_long_line {
-                self.line = format!("{:>6}\t", self.first.saturating_add(self.lines));
-            }
-            self.line.push_str(piece);
-            if self.bytes + self.line.len() > PAGE && self.lines > 0 {
-                self.full = true;
-            } else if piece.ends_with('\n') {
-                self.end_line();
-            } else if self.line.len() > PAGE {
-                // A CR at the end may be half of a line ending.
-                let sure = self.line.len() - usize::from(self.line.ends_with('\r'));
-                self.output.push(self.line.drain(..sure).as_str());
-                (self.bytes, self.inside_long_line) = (PAGE, true);
-            }
-        }
-    }
-
-    fn end_line(&mut self) {
-        let text = self
-            .line
-            .strip_suffix("\r\n")
-            .or(self.line.strip_suffix('\n'))
-            .unwrap_or(&self.line);
-        self.output.push(text);
-        self.output.push("\n");
-        (self.lines, self.bytes, self.inside_long_line) =
-            (self.lines + 1, self.bytes + text.len() + 1, false);
-        self.line.clear();
-    }
-
-    /// Returns how many lines went out.
-    fn finish(mut self) -> u64 {
-        if self.is_for_cell {
-            return self.lines + u64::from(self.inside_long_line);
-        }
-        if !self.full && (self.inside_long_line || !self.line.is_empty()) {
-            self.end_line();
-        }
-        self.lines
-    }
-}
-
-async fn image(
+async fn read_image(
     daemon: &Daemon,
     path: String,
     summary: TextSummary,
@@ -293,16 +231,11 @@ async fn image(
             ))
             .hint("scale it down with a command")
     };
-    let (mut pieces, mut data) = (
-        daemon
-            .files()
-            .read(ReadRequest { path: path.clone() })
-            .await?
-            .into_inner(),
-        Vec::new(),
-    );
-    while let Some(piece) = next(&mut pieces).await? {
-        data.extend_from_slice(&piece.data);
+    let request = ReadRequest { path: path.clone() };
+    let mut chunks = daemon.files().read(request).await?.into_inner();
+    let mut data = Vec::new();
+    while let Some(chunk) = next(&mut chunks).await? {
+        data.extend_from_slice(&chunk.data);
         if data.len().max(size as usize) > MAX_IMAGE {
             return Err(too_large());
         }

@@ -4,13 +4,15 @@ use sandboxctl_policy::{Effect, Intent};
 use sandboxctl_tools::tool::{Output, count};
 use sandboxd_proto::{
     Reason, Result,
-    daemon::{Omissions, Scope},
+    daemon::{Omissions, Omitted, Scope},
 };
 use serde_json::{Value, json};
 
-use super::{listed, on_path, or_here};
+use super::{path_intent, path_or_workdir, quote_name};
 
-/// For a glob that picked nothing, the slip that it most likely holds.
+const MAX_EXAMPLES: usize = 5;
+
+/// Suggests the most likely mistake in a glob that matched no file.
 pub(super) fn glob_advice(scope: Option<&Scope>) -> &'static str {
     match scope {
         Some(Scope { glob, .. }) if glob.contains('[') => {
@@ -26,14 +28,24 @@ pub(super) fn glob_advice(scope: Option<&Scope>) -> &'static str {
     }
 }
 
-pub(super) fn search_of(pattern: &str, path: &Option<String>) -> Result<Intent> {
-    let summary = path
-        .as_ref()
-        .map_or_else(|| pattern.to_owned(), |path| format!("{pattern} in {path}"));
+pub(super) fn search_intent(pattern: &str, path: Option<&str>) -> Result<Intent> {
+    let summary = match path {
+        Some(path) => format!("{pattern} in {path}"),
+        None => pattern.to_owned(),
+    };
     Ok(Intent {
         summary,
-        ..on_path(Effect::Read, or_here(path))?
+        ..path_intent(Effect::Read, path_or_workdir(path))?
     })
+}
+
+/// One reason for which a search skips paths.
+struct OmissionKind {
+    /// The key under `omitted` in the result's data.
+    key: &'static str,
+    paths: Option<Omitted>,
+    reason: &'static str,
+    advice: &'static str,
 }
 
 /// Says what a search left out, in the text and in `data`.
@@ -45,49 +57,65 @@ pub(super) fn with_omissions(
     let all = omissions
         .ok_or_else(|| Reason::Unavailable.because("the sandbox did not finish the search"))?;
     let kinds = [
-        (
-            "ignored",
-            all.ignored,
-            "hidden by ignore rules",
-            "; set include_ignored to true, or name the path",
-        ),
-        (
-            "withheld",
-            all.withheld,
-            "withheld by a permission rule",
-            "",
-        ),
-        ("binary", all.binary, "binary", ""),
-        (
-            "links",
-            all.links,
-            "symbolic links",
-            "; name one as the path to follow it",
-        ),
-        ("unreadable", all.unreadable, "unreadable", ""),
-        (
-            "too_large",
-            all.too_large,
-            "with too much to hold in memory at once",
-            "",
-        ),
-        (
-            "not_utf8",
-            all.not_utf8,
-            "not in UTF-8, where only an ASCII pattern can match",
-            "",
-        ),
+        OmissionKind {
+            key: "ignored",
+            paths: all.ignored,
+            reason: "hidden by ignore rules",
+            advice: "; set include_ignored to true, or name the path",
+        },
+        OmissionKind {
+            key: "withheld",
+            paths: all.withheld,
+            reason: "withheld by a permission rule",
+            advice: "",
+        },
+        OmissionKind {
+            key: "binary",
+            paths: all.binary,
+            reason: "binary",
+            advice: "",
+        },
+        OmissionKind {
+            key: "links",
+            paths: all.links,
+            reason: "symbolic links",
+            advice: "; name one as the path to follow it",
+        },
+        OmissionKind {
+            key: "unreadable",
+            paths: all.unreadable,
+            reason: "unreadable",
+            advice: "",
+        },
+        OmissionKind {
+            key: "too_large",
+            paths: all.too_large,
+            reason: "with too much to hold in memory at once",
+            advice: "",
+        },
+        OmissionKind {
+            key: "not_utf8",
+            paths: all.not_utf8,
+            reason: "not in UTF-8, where only an ASCII pattern can match",
+            advice: "",
+        },
     ];
     data["omitted"] = json!({});
-    for (key, omitted, why, advice) in kinds {
-        let Some(mut omitted) = omitted else { continue };
-        omitted.examples.truncate(5);
+    for OmissionKind {
+        key,
+        paths,
+        reason,
+        advice,
+    } in kinds
+    {
+        let Some(mut omitted) = paths else { continue };
+        omitted.examples.truncate(MAX_EXAMPLES);
         // Ignored files are many and seldom wanted. Ignored folders say more.
         let named: Vec<_> = omitted
             .examples
             .iter()
             .filter(|path| key != "ignored" || path.ends_with('/'))
-            .map(|path| listed(path))
+            .map(|path| quote_name(path))
             .collect();
         let more = if omitted.count > named.len() as u64 {
             ", …"
@@ -100,7 +128,7 @@ pub(super) fn with_omissions(
             format!(" ({}{more})", named.join(", "))
         };
         output.note(format!(
-            "[Not searched: {}, {why}{named}{advice}]",
+            "[Not searched: {}, {reason}{named}{advice}]",
             count(omitted.count, "path", "paths")
         ));
         data["omitted"][key] = json!({"count": omitted.count, "examples": omitted.examples});

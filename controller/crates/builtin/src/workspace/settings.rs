@@ -8,7 +8,7 @@ use sandboxctl_tools::tool::Context;
 use sandboxd_proto::{Reason, Result, daemon::WriteResponse};
 use sha2::{Digest, Sha256};
 
-use super::{diff, listed};
+use super::{diff, quote_name};
 
 pub(super) struct SettingsChange {
     path: String,
@@ -41,15 +41,18 @@ impl SettingsChange {
         let text = |bytes| encoding_rs::UTF_8.decode(bytes).0;
         let old = self.file.content.as_deref();
         let verb = if old.is_some() { "changes" } else { "makes" };
-        let difference = diff::whole_file(
+        let diff_text = diff::whole_file(
             &self.path,
             &text(old.unwrap_or_default()),
             &text(&self.content),
         );
-        format!("# {verb} {} on the host\n{difference}", listed(&self.path))
+        format!(
+            "# {verb} {} on the host\n{diff_text}",
+            quote_name(&self.path)
+        )
     }
 
-    /// Only a change that has been previewed is ever planned, and so only one that an operator has approved gets here.
+    /// Writes the file on the host. Only `preview` creates a `SettingsChange`, so an operator has approved this change.
     pub(super) async fn write(self, context: &Context) -> Result<WriteResponse> {
         let written = WriteResponse {
             sha256: sha256(&self.content),
@@ -57,7 +60,7 @@ impl SettingsChange {
             split_links: 0,
         };
         self.file.replace(self.content).await?;
-        // This protects a new file before the call returns.
+        // Getting the daemon write-protects a newly created file, which must happen before the call returns.
         context.daemon().await?;
         Ok(written)
     }

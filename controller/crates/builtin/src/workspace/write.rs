@@ -1,4 +1,4 @@
-//! `write`.
+//! The `write` tool: creates or replaces a whole file.
 
 use bytes::Bytes;
 use sandboxctl_policy::{Intent, Permit};
@@ -13,12 +13,12 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{
-    cells, change_of, diff,
+    cells, checked_path, diff, edit_intent,
     existing::ExistingFile,
     format::TextFormat,
-    format_heading, is_notebook, judged_path, listed,
+    format_heading, is_notebook,
     placeholders::{self, Replacement},
-    report_format_changes, report_split_links,
+    quote_name, report_format_changes, report_split_links,
     settings::SettingsChange,
 };
 use crate::lsp::Baseline;
@@ -77,7 +77,7 @@ impl Plan {
         Ok(())
     }
 
-    /// Makes the write fail if the file no longer has this hash. A hash that is already expected stays.
+    /// Makes the write fail if the file no longer has this hash. Does not replace a hash that is already expected.
     fn pin(&mut self, sha256: Option<String>) {
         if self.target.expected_sha256.is_none() {
             self.target.expected_sha256 = sha256;
@@ -97,12 +97,12 @@ impl Tool for Write {
     }
 
     fn intent(&self, input: &Input, _: &Spec) -> Result<Intent> {
-        change_of(&input.path, input.expected_sha256.as_deref())
+        edit_intent(&input.path, input.expected_sha256.as_deref())
     }
 
     async fn prepare(&self, input: Input, intent: &mut Intent, context: &Context) -> Result<Plan> {
         let target = Target {
-            path: judged_path(intent),
+            path: checked_path(intent),
             resolved: true,
             expected_sha256: input.expected_sha256,
         };
@@ -137,15 +137,16 @@ impl Tool for Write {
             let content = plan.content.clone().into_bytes();
             let change =
                 SettingsChange::new(&path, file, content, plan.target.expected_sha256.as_deref())?;
-            return Ok(format_heading(&plan.format_changes)
-                + &plan.settings_change.insert(change).preview());
+            let preview = format_heading(&plan.format_changes) + &change.preview();
+            plan.settings_change = Some(change);
+            return Ok(preview);
         }
         // The operator approves a change to what is there now, and to nothing else.
         let Some(file) = ExistingFile::load(&path, context).await? else {
             plan.pin(Some(String::new()));
             return Ok(format!(
                 "# makes {}\n{}",
-                listed(&path),
+                quote_name(&path),
                 diff::whole_file(&path, "", &plan.content)
             ));
         };
@@ -159,7 +160,7 @@ impl Tool for Write {
                 &format!(
                     "# replaces all {} bytes of {}\n",
                     file.summary.size,
-                    listed(&path)
+                    quote_name(&path)
                 ),
             );
             old = "";
@@ -179,7 +180,9 @@ impl Tool for Write {
             format_changes,
             settings_change,
         } = permit.into_plan();
-        let (path, size, content) = (target.path.clone(), content.len(), Bytes::from(content));
+        let path = target.path.clone();
+        let size = content.len();
+        let content = Bytes::from(content);
         let baseline = Baseline::take(&path, context).await;
         let WriteResponse {
             sha256,
@@ -194,15 +197,15 @@ impl Tool for Write {
             "{verb} {path}: {}, sha256 {sha256}",
             count(size as u64, "byte", "bytes")
         ));
-        let mut done = ToolOutcome::new(
+        let mut outcome = ToolOutcome::new(
             verb.to_lowercase(),
             json!({"path": path, "sha256": sha256, "created": created, "size": size}),
         );
-        report_format_changes(format_changes, output, &mut done);
-        report_split_links(split_links, output, &mut done);
+        report_format_changes(format_changes, output, &mut outcome);
+        report_split_links(split_links, output, &mut outcome);
         if let Some(baseline) = baseline {
-            baseline.report(context, output, &mut done).await;
+            baseline.report(context, output, &mut outcome).await;
         }
-        Ok(done)
+        Ok(outcome)
     }
 }

@@ -2,32 +2,32 @@
 
 use sandboxctl_config::ToolSafety;
 use sandboxd_proto::Result;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::{build::Table, template::Template};
+use super::{build::ToolTable, template::Template};
 use crate::tool::{
     Action, ActionError, ActionOutput, CallLimits, Context, Location, SubagentRequest, WORKING_TIME,
 };
 
 pub(super) struct Agent {
-    errand: SubagentRequest,
+    request: SubagentRequest,
     task: Template,
 }
 
 impl Agent {
-    pub(super) fn new(table: &mut Table<'_>, terms: &mut CallLimits) -> Result<Self> {
+    pub(super) fn new(table: &mut ToolTable<'_>, terms: &mut CallLimits) -> Result<Self> {
         let declared = table.declared;
         if declared.task.is_none() {
-            table.input["properties"] = json!({"task": {"type": "string", "description": "All that the agent needs to know. It sees nothing of your conversation."}});
-            table.input["required"] = json!(["task"]);
+            table.set_string_input(
+                "task",
+                "All that the agent needs to know. It sees nothing of your conversation.",
+            );
         }
         terms.timeout.get_or_insert(WORKING_TIME);
-        let (profile, only_reads) = (
-            table.required("profile", &declared.profile)?.clone(),
-            terms.safety == ToolSafety::Read,
-        );
+        let profile = table.required("profile", &declared.profile)?.clone();
+        let only_reads = terms.safety == ToolSafety::Read;
         Ok(Self {
-            errand: SubagentRequest {
+            request: SubagentRequest {
                 profile,
                 fork: declared.fork,
                 only_reads,
@@ -46,13 +46,11 @@ impl Action for Agent {
     }
 
     async fn run(&self, input: &Value, context: &Context) -> Result<ActionOutput, ActionError> {
-        let report = context
-            .toolbox
-            .spawn(SubagentRequest {
-                task: self.task.fill_plain(input)?,
-                ..self.errand.clone()
-            })
-            .await?;
+        let request = SubagentRequest {
+            task: self.task.render_unescaped(input)?,
+            ..self.request.clone()
+        };
+        let report = context.toolbox.spawn(request).await?;
         Ok(ActionOutput {
             text: Some(report.text()),
             ..report.data().into()

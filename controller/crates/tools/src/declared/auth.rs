@@ -1,4 +1,4 @@
-//! The credentials of a declared tool. They are read at each call, and what comes back is searched for them.
+//! The credentials of a declared tool. They are read for each call, and redacted from the response.
 
 use std::sync::Arc;
 
@@ -13,113 +13,152 @@ use sandboxd_proto::{Reason, Result};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
-use super::{build::Table, oauth::Grants, request::header_name};
+use super::{build::ToolTable, oauth::TokenCache, request::header_name};
 use crate::tool::ProviderContext;
 
-pub(super) struct Access {
-    /// The team whose secrets these are, if not the caller's.
+/// The redactor does not search for the base64 form of a secret that is shorter than this.
+const MIN_BASE64_REDACTED_LEN: usize = 6;
+
+/// A tool's authentication settings, from which each call gets a [`Credential`].
+pub(super) struct Authenticator {
+    /// The team that owns the secrets. `None` means the caller's team.
     owner: Option<String>,
-    parts: Vec<(Slot, Source)>,
+    parts: Vec<AuthPart>,
     signing_key: Option<SecretName>,
-    grants: Arc<Grants>,
+    token_cache: Arc<TokenCache>,
 }
 
+/// One secret value in a request.
+struct AuthPart {
+    slot: Slot,
+    source: Source,
+}
+
+/// Where in the request a value goes.
 enum Slot {
-    /// With what comes before the value.
-    Header(HeaderName, String),
+    Header { name: HeaderName, prefix: String },
     Query(String),
-    /// With the user's name.
-    Basic(String),
+    Basic { username: String },
 }
 
+/// Where a value comes from.
 enum Source {
     Secret(String),
-    Granted(OAuth),
+    OAuth(OAuth),
     EndUser,
 }
 
+/// The secret values for one call.
 #[derive(Default)]
 pub(super) struct Credential {
     pub headers: HeaderMap,
     pub query: Option<(String, SecretString)>,
     pub signing_key: Option<SecretString>,
-    /// The access token in it, which a server may refuse before its time.
-    pub granted: Option<Arc<EphemeralSecret>>,
+    /// The OAuth access token in `headers`. A server may reject it before it expires.
+    pub access_token: Option<Arc<EphemeralSecret>>,
     redactors: Vec<Arc<Redactor>>,
 }
 
-/// With a connection's own in place of its name. Fails with a name that stands for none.
-pub(super) fn resolved<'a>(
+/// Returns a tool's `auth`, or that of the connection that it names. The error is the name of an unknown connection.
+pub(super) fn resolve<'a>(
     declared: &'a Declared,
     file: &'a Declarations,
 ) -> Result<&'a Auth, &'a str> {
     match declared.auth.as_ref().unwrap_or(&Auth::None {}) {
         Auth::Connection { name } => file.connections.get(name).ok_or(name),
-        own => Ok(own),
+        auth => Ok(auth),
     }
 }
 
-impl Access {
-    pub(super) fn new(table: &Table<'_>) -> Result<Self> {
-        let auth = resolved(table.declared, table.file).map_err(|name| {
-            table.refuse(
-                "auth",
-                format_args!("names the connection {name:?}, which is not there"),
-                format!("add a [connection.{name}] table"),
-            )
-        })?;
-        let header = |name: &str, prefix: &str| {
-            header_name(table, "auth", name).map(|name| Slot::Header(name, prefix.into()))
-        };
-        let (bearer, stored) = (
-            Slot::Header(AUTHORIZATION, "Bearer ".into()),
-            |name: &SecretName| Source::Secret(name.secret.clone()),
-        );
-        let mut parts = Vec::from_iter(match auth {
-            Auth::None {} => None,
-            Auth::ApiKey {
-                key,
-                header: name,
-                query: None,
-            } => Some((
-                header(name.as_deref().unwrap_or("x-api-key"), "")?,
-                stored(key),
-            )),
-            Auth::ApiKey {
-                key,
-                header: None,
-                query: Some(name),
-            } => Some((Slot::Query(name.clone()), stored(key))),
-            Auth::ApiKey { .. } => {
-                return Err(table.refuse(
-                    "auth",
-                    "puts its key in a header and in the query",
-                    "keep one",
-                ));
+impl Slot {
+    fn header(table: &ToolTable<'_>, name: &str, prefix: &str) -> Result<Self> {
+        Ok(Self::Header {
+            name: header_name(table, "auth", name)?,
+            prefix: prefix.into(),
+        })
+    }
+
+    fn bearer() -> Self {
+        Self::Header {
+            name: AUTHORIZATION,
+            prefix: "Bearer ".into(),
+        }
+    }
+}
+
+impl AuthPart {
+    fn secret(slot: Slot, name: &str) -> Self {
+        Self {
+            slot,
+            source: Source::Secret(name.into()),
+        }
+    }
+
+    /// Converts a resolved `auth` setting. Returns `None` if the tool has no authentication.
+    fn from_auth(table: &ToolTable<'_>, auth: &Auth) -> Result<Option<Self>> {
+        let part = match auth {
+            Auth::None {} => return Ok(None),
+            Auth::ApiKey { key, header, query } => {
+                let slot = match (header, query) {
+                    (None, None) => Slot::header(table, "x-api-key", "")?,
+                    (Some(name), None) => Slot::header(table, name, "")?,
+                    (None, Some(name)) => Slot::Query(name.clone()),
+                    (Some(_), Some(_)) => {
+                        let problem = "puts its key in a header and in the query";
+                        return Err(table.setup_error("auth", problem, "keep one"));
+                    }
+                };
+                Self::secret(slot, &key.secret)
             }
-            Auth::Bearer { token } => Some((bearer, stored(token))),
+            Auth::Bearer { token } => Self::secret(Slot::bearer(), &token.secret),
             Auth::Basic { username, password } => {
-                Some((Slot::Basic(username.clone()), stored(password)))
+                let username = username.clone();
+                Self::secret(Slot::Basic { username }, &password.secret)
             }
             Auth::Header {
                 name,
                 value,
                 prefix,
-            } => Some((header(name, prefix)?, stored(value))),
-            Auth::Oauth2(settings) => Some((bearer, Source::Granted(settings.clone()))),
-            Auth::UserToken { header: None } => Some((bearer, Source::EndUser)),
-            Auth::UserToken { header: Some(name) } => Some((header(name, "")?, Source::EndUser)),
-            Auth::Connection { .. } => {
-                return Err(table.refuse(
-                    "auth",
-                    "names a connection that names another",
-                    "name that one",
-                ));
+            } => Self::secret(Slot::header(table, name, prefix)?, &value.secret),
+            Auth::Oauth2(settings) => Self {
+                slot: Slot::bearer(),
+                source: Source::OAuth(settings.clone()),
+            },
+            Auth::UserToken { header } => {
+                let slot = match header {
+                    Some(name) => Slot::header(table, name, "")?,
+                    None => Slot::bearer(),
+                };
+                Self {
+                    slot,
+                    source: Source::EndUser,
+                }
             }
-        });
+            Auth::Connection { .. } => {
+                let problem = "names a connection that names another";
+                return Err(table.setup_error("auth", problem, "name that one"));
+            }
+        };
+        Ok(Some(part))
+    }
+}
+
+impl Authenticator {
+    pub(super) fn new(table: &ToolTable<'_>) -> Result<Self> {
+        let auth = resolve(table.declared, table.file).map_err(|name| {
+            table.setup_error(
+                "auth",
+                format_args!("names the connection {name:?}, which is not there"),
+                format!("add a [connection.{name}] table"),
+            )
+        })?;
+        let mut parts = Vec::new();
+        if let Some(part) = AuthPart::from_auth(table, auth)? {
+            parts.push(part);
+        }
         for (name, setting) in &table.declared.headers {
             if let HeaderSetting::Secret { secret, prefix } = setting {
-                parts.push((header(name, prefix)?, Source::Secret(secret.clone())));
+                parts.push(AuthPart::secret(Slot::header(table, name, prefix)?, secret));
             }
         }
         let Declared {
@@ -129,19 +168,20 @@ impl Access {
             owner: team.clone(),
             parts,
             signing_key: signing_key.clone(),
-            grants: table.grants.clone(),
+            token_cache: table.token_cache.clone(),
         })
     }
 
-    pub(super) fn is_of_end_user(&self) -> bool {
+    pub(super) fn uses_user_token(&self) -> bool {
         self.parts
             .iter()
-            .any(|(_, source)| matches!(source, Source::EndUser))
+            .any(|part| matches!(part.source, Source::EndUser))
     }
 
-    /// A list can do without their token, and a call cannot.
-    pub(super) fn has_end_user(&self, services: &ProviderContext) -> Result<()> {
-        if self.is_of_end_user() && services.user_token.is_none() {
+    /// Fails if the tool acts as an end user and the call has no user token. Listing a server's tools does not need
+    /// one.
+    pub(super) fn require_user_token(&self, services: &ProviderContext) -> Result<()> {
+        if self.uses_user_token() && services.user_token.is_none() {
             return Err(Reason::Unauthorized
                 .because("this tool acts as an end user, and no token of theirs came with the call")
                 .hint("the host must pass one as user_token"));
@@ -152,113 +192,117 @@ impl Access {
     pub(super) fn is_in_query(&self) -> bool {
         self.parts
             .iter()
-            .any(|(slot, _)| matches!(slot, Slot::Query(_)))
+            .any(|part| matches!(part.slot, Slot::Query(_)))
     }
 
     pub(super) fn check_setup(&self, services: &ProviderContext) -> Result<()> {
         let secrets = services.secrets_of(self.owner.as_deref())?;
-        self.names()
-            .iter()
-            .try_for_each(|name| secrets.get(name).map(drop))
+        for name in self.secret_names() {
+            secrets.get(&name)?;
+        }
+        Ok(())
     }
 
-    fn names(&self) -> Vec<String> {
-        let names = self.parts.iter().flat_map(|(_, source)| match source {
-            Source::Secret(name) => vec![name],
-            Source::Granted(oauth) => oauth
-                .client_secret
-                .iter()
-                .chain(&oauth.refresh_token)
-                .map(|name| &name.secret)
-                .collect(),
-            Source::EndUser => Vec::new(),
-        });
+    fn secret_names(&self) -> Vec<String> {
+        let mut names = Vec::new();
+        for part in &self.parts {
+            match &part.source {
+                Source::Secret(name) => names.push(name.clone()),
+                Source::OAuth(oauth) => {
+                    if let Some(name) = &oauth.client_secret {
+                        names.push(name.secret.clone());
+                    }
+                    if let Some(name) = &oauth.refresh_token {
+                        names.push(name.secret.clone());
+                    }
+                }
+                Source::EndUser => {}
+            }
+        }
+        if let Some(name) = &self.signing_key {
+            names.push(name.secret.clone());
+        }
         names
-            .chain(self.signing_key.iter().map(|name| &name.secret))
-            .cloned()
-            .collect()
     }
 
-    /// `refused` is an access token that must not be used again.
+    /// Reads the secrets for one call. `rejected_token` is an access token that the server has rejected, and must not
+    /// be reused.
     pub(super) async fn credential(
         &self,
         services: &ProviderContext,
-        refused: Option<&Arc<EphemeralSecret>>,
+        rejected_token: Option<&Arc<EphemeralSecret>>,
     ) -> Result<Credential> {
-        let (secrets, mut credential) = (
-            services.secrets_of(self.owner.as_deref())?,
-            Credential::default(),
-        );
-        for (slot, source) in &self.parts {
-            let passing = match source {
-                Source::Secret(_) => None,
-                Source::Granted(oauth) => {
-                    let team = self.owner.as_ref().unwrap_or(&services.team);
-                    let token = self
-                        .grants
-                        .token(oauth, (team, &secrets), &services.net()?, refused)
-                        .await?;
-                    Some(credential.granted.insert(token).clone())
-                }
-                Source::EndUser if services.user_token.is_none() => continue,
-                Source::EndUser => services.user_token.clone(),
-            };
-            let value = match source {
+        let secrets = services.secrets_of(self.owner.as_deref())?;
+        let mut credential = Credential::default();
+        for part in &self.parts {
+            let value = match &part.source {
                 Source::Secret(name) => secrets.get(name)?,
-                _ => passing
-                    .as_ref()
-                    .map(|token| token.value.clone())
-                    .unwrap_or_default(),
-            };
-            credential
-                .redactors
-                .extend(passing.map(|token| token.redactor.clone()));
-            let (name, text) = match slot {
-                Slot::Header(name, prefix) => {
-                    (name.clone(), format!("{prefix}{}", value.expose_secret()))
+                Source::OAuth(oauth) => {
+                    let team = self.owner.as_ref().unwrap_or(&services.team);
+                    let net = services.net()?;
+                    let token = self
+                        .token_cache
+                        .token(oauth, team, &secrets, &net, rejected_token)
+                        .await?;
+                    credential.redactors.push(token.redactor.clone());
+                    credential.access_token = Some(token.clone());
+                    token.value.clone()
                 }
-                Slot::Basic(user) => {
-                    let pair = BASE64_STANDARD.encode(format!("{user}:{}", value.expose_secret()));
-                    // So short a password is not looked for in base64.
-                    if value.expose_secret().len() < 6 {
-                        credential
-                            .redactors
-                            .push(EphemeralSecret::new(&pair)?.redactor.clone());
-                    }
-                    (AUTHORIZATION, format!("Basic {pair}"))
-                }
-                Slot::Query(name) => {
-                    credential.query = Some((name.clone(), value));
-                    continue;
+                Source::EndUser => {
+                    let Some(token) = &services.user_token else {
+                        continue;
+                    };
+                    credential.redactors.push(token.redactor.clone());
+                    token.value.clone()
                 }
             };
-            credential.headers.insert(name, net::sensitive(&text)?);
+            credential.insert(&part.slot, value)?;
         }
-        credential.signing_key = self
-            .signing_key
-            .as_ref()
-            .map(|name| secrets.get(&name.secret))
-            .transpose()?;
-        // The call's own redactor knows only the caller's team, and only as it was when the call began.
-        if !self.names().is_empty() {
-            credential
-                .redactors
-                .push(secrets.redactor_of(self.names())?);
+        if let Some(name) = &self.signing_key {
+            credential.signing_key = Some(secrets.get(&name.secret)?);
+        }
+        // The call's own redactor knows only the secrets of the caller's team, as they were when the call began.
+        let names = self.secret_names();
+        if !names.is_empty() {
+            credential.redactors.push(secrets.redactor_of(names)?);
         }
         Ok(credential)
     }
 }
 
 impl Credential {
-    pub(super) fn hide_in_text(&self, text: &str) -> String {
-        self.redactors.iter().fold(text.into(), |text, redactor| {
-            redactor.text(&text).into_owned()
-        })
+    fn insert(&mut self, slot: &Slot, value: SecretString) -> Result<()> {
+        match slot {
+            Slot::Header { name, prefix } => {
+                let header = net::sensitive(&format!("{prefix}{}", value.expose_secret()))?;
+                self.headers.insert(name.clone(), header);
+            }
+            Slot::Basic { username } => {
+                let password = value.expose_secret();
+                let encoded = BASE64_STANDARD.encode(format!("{username}:{password}"));
+                if password.len() < MIN_BASE64_REDACTED_LEN {
+                    let secret = EphemeralSecret::new(&encoded)?;
+                    self.redactors.push(secret.redactor.clone());
+                }
+                let header = net::sensitive(&format!("Basic {encoded}"))?;
+                self.headers.insert(AUTHORIZATION, header);
+            }
+            Slot::Query(name) => self.query = Some((name.clone(), value)),
+        }
+        Ok(())
     }
 
-    pub(super) fn hide_in_json(&self, value: &mut Value) {
-        self.redactors
-            .iter()
-            .for_each(|redactor| redactor.json(value));
+    pub(super) fn redact_text(&self, text: &str) -> String {
+        let mut text = text.to_owned();
+        for redactor in &self.redactors {
+            text = redactor.text(&text).into_owned();
+        }
+        text
+    }
+
+    pub(super) fn redact_json(&self, value: &mut Value) {
+        for redactor in &self.redactors {
+            redactor.json(value);
+        }
     }
 }

@@ -8,7 +8,7 @@ use sandboxd_proto::{Reason, Result, daemon::StartRequest};
 use serde_json::{Value, json};
 use url::Url;
 
-use super::{build::Table, request::Form};
+use super::{build::ToolTable, request::RequestTemplate};
 use crate::{
     tool::{Action, ActionError, ActionOutput, Context, Location, MAX_ANSWER, Page},
     web::fetch,
@@ -20,25 +20,42 @@ trap 'rm -rf "$profile"' EXIT
 chromium --headless --no-sandbox --disable-gpu --disable-dev-shm-usage --no-first-run --disable-background-networking \
   --disable-component-update --user-data-dir="$profile" --virtual-time-budget=5000 --dump-dom "$SANDBOXD_PAGE""#;
 
-/// Without a form, the model gives the address.
-pub(super) struct Browser(Option<Form>);
+pub(super) struct Browser {
+    /// The declared URL. If it is `None`, the model gives the URL.
+    url: Option<RequestTemplate>,
+}
 
 impl Browser {
-    pub(super) fn new(table: &mut Table<'_>) -> Result<Self> {
+    pub(super) fn new(table: &mut ToolTable<'_>) -> Result<Self> {
         if table.declared.url.is_some() {
-            return Form::new(table).map(|form| Self(Some(form)));
+            return Ok(Self {
+                url: Some(RequestTemplate::new(table)?),
+            });
         }
-        table.input["properties"] = json!({"url": {"type": "string", "description": "The address, starting with https:// or http://."}});
-        table.input["required"] = json!(["url"]);
-        Ok(Self(None))
+        table.set_string_input("url", "The address, starting with https:// or http://.");
+        Ok(Self { url: None })
     }
 
     fn url(&self, input: &Value) -> Result<Url> {
-        self.0.as_ref().map_or_else(
-            || fetch::parse_url(input["url"].as_str().unwrap_or_default()),
-            |form| Ok(form.fill(input)?.url),
-        )
+        match &self.url {
+            Some(template) => Ok(template.render(input)?.url),
+            None => fetch::parse_url(input["url"].as_str().unwrap_or_default()),
+        }
     }
+}
+
+/// Extracts the error code from the page that Chromium renders in place of one that it cannot load.
+fn error_page_code(page: &str) -> Option<&str> {
+    if !page.contains(r#"id="main-frame-error""#) {
+        return None;
+    }
+    let (_, rest) = page.split_once(r#"<div class="error-code">"#)?;
+    rest.split('<').next()
+}
+
+/// Extracts a code such as `ERR_CONNECTION_REFUSED` from Chromium's standard error.
+fn net_error_code(stderr: &str) -> Option<&str> {
+    stderr.split("net::").nth(1)?.split_whitespace().next()
 }
 
 #[tonic::async_trait]
@@ -56,11 +73,9 @@ impl Action for Browser {
     }
 
     async fn run(&self, input: &Value, context: &Context) -> Result<ActionOutput, ActionError> {
-        let (url, start, daemon) = (
-            self.url(input)?,
-            Instant::now(),
-            context.daemon().await.map_err(ActionError::harmless)?,
-        );
+        let url = self.url(input)?;
+        let started_at = Instant::now();
+        let daemon = context.daemon().await.map_err(ActionError::harmless)?;
         let request = StartRequest {
             script: Some(SCRIPT.into()),
             env: [("SANDBOXD_PAGE".into(), url.to_string())].into(),
@@ -79,25 +94,23 @@ impl Action for Browser {
             exit,
         } = daemon.run(request, b"", MAX_ANSWER).await?;
         let (host, port) = net::endpoint(&url)?;
-        let refused = context.sandbox.gateway.refused_since(start);
-        if let Some(words) = refused.iter().find(|words| {
-            words.starts_with(&format!("{host} ")) || words.starts_with(&format!("{host}:{port} "))
-        }) {
-            return Err(ActionError::harmless(Reason::BlockedAddress.because(words)));
+        for denial in context.sandbox.gateway.refused_since(started_at) {
+            if denial.starts_with(&format!("{host} "))
+                || denial.starts_with(&format!("{host}:{port} "))
+            {
+                return Err(ActionError::harmless(
+                    Reason::BlockedAddress.because(denial),
+                ));
+            }
         }
         let page = String::from_utf8_lossy(&stdout);
-        // For a page that it cannot load, Chromium renders one of its own.
-        let own_error = page
-            .split_once(r#"<div class="error-code">"#)
-            .filter(|_| page.contains(r#"id="main-frame-error""#))
-            .and_then(|(_, rest)| rest.split('<').next());
-        if own_error.is_some() || exit.code != Some(0) || page.trim().is_empty() {
-            let code =
-                own_error.or_else(|| complaint.split("net::").nth(1)?.split_whitespace().next());
-            let failure = Reason::Rejected.because(format!(
-                "the page did not load: {:.60}",
-                code.map_or_else(|| describe_exit(&exit), str::to_owned)
-            ));
+        let page_error = error_page_code(&page);
+        if page_error.is_some() || exit.code != Some(0) || page.trim().is_empty() {
+            let cause = match page_error.or_else(|| net_error_code(&complaint)) {
+                Some(code) => code.to_owned(),
+                None => describe_exit(&exit),
+            };
+            let failure = Reason::Rejected.because(format!("the page did not load: {cause:.60}"));
             return Err(failure
                 .hint("check the address, and that the sandbox may reach its host")
                 .into());

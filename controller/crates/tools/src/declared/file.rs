@@ -3,50 +3,44 @@
 use sandboxd_proto::{Reason, Result, daemon::Target};
 use serde_json::{Value, json};
 
-use super::{build::Table, template::Template};
+use super::{build::ToolTable, template::Template};
 use crate::tool::{Action, ActionError, ActionOutput, Context, Location, MAX_ANSWER};
 
 pub(super) struct File {
-    /// One for each part.
+    /// One template for each segment of the path.
     path: Vec<Template>,
     content: Option<Template>,
 }
 
 impl File {
-    pub(super) fn new(table: &Table<'_>) -> Result<Self> {
-        let parts = table
-            .required("path", &table.declared.path)?
-            .split('/')
-            .map(|part| table.template("path", part));
-        let content = table
-            .declared
-            .content
-            .as_ref()
-            .map(|content| table.template("content", content));
-        Ok(Self {
-            path: parts.collect::<Result<_>>()?,
-            content: content.transpose()?,
-        })
+    pub(super) fn new(table: &ToolTable<'_>) -> Result<Self> {
+        let mut path = Vec::new();
+        for segment in table.required("path", &table.declared.path)?.split('/') {
+            path.push(table.template("path", segment)?);
+        }
+        let content = match &table.declared.content {
+            Some(content) => Some(table.template("content", content)?),
+            None => None,
+        };
+        Ok(Self { path, content })
     }
 
     fn path(&self, input: &Value) -> Result<String> {
-        let name = |text: &str| match text {
-            _ if text.contains(|character: char| character == '/' || character.is_control())
-                || text == "~" =>
-            {
-                Err(
-                    "is part of a file's name, and so cannot be `~`, or hold `/` or a control character",
-                )
-            }
-            _ => Ok(text.to_owned()),
-        };
-        Ok(self
-            .path
-            .iter()
-            .map(|part| part.fill_part(input, name))
-            .collect::<Result<Vec<_>>>()?
-            .join("/"))
+        let mut segments = Vec::new();
+        for segment in &self.path {
+            segments.push(segment.render_path_segment(input, validate_file_name)?);
+        }
+        Ok(segments.join("/"))
     }
+}
+
+fn validate_file_name(text: &str) -> Result<String, &'static str> {
+    if text == "~" || text.contains('/') || text.contains(char::is_control) {
+        return Err(
+            "is part of a file's name, and so cannot be `~`, or hold `/` or a control character",
+        );
+    }
+    Ok(text.to_owned())
 }
 
 #[tonic::async_trait]
@@ -56,14 +50,12 @@ impl Action for File {
     }
 
     fn describe(&self, input: &Value) -> Result<Option<String>> {
-        Ok(Some(match &self.content {
-            Some(content) => format!(
-                "write {}\n\n{}",
-                self.path(input)?,
-                content.fill_plain(input)?
-            ),
-            None => format!("read {}", self.path(input)?),
-        }))
+        let path = self.path(input)?;
+        let description = match &self.content {
+            Some(content) => format!("write {path}\n\n{}", content.render_unescaped(input)?),
+            None => format!("read {path}"),
+        };
+        Ok(Some(description))
     }
 
     async fn run(&self, input: &Value, context: &Context) -> Result<ActionOutput, ActionError> {
@@ -78,18 +70,15 @@ impl Action for File {
             .map_err(ActionError::harmless)?;
         let daemon = context.daemon().await.map_err(ActionError::harmless)?;
         if let Some(content) = &self.content {
-            let (content, _writing) = (content.fill_plain(input)?, context.sandbox.writing().await);
+            let content = content.render_unescaped(input)?;
+            let _write_guard = context.sandbox.writing().await;
             let written = json!({"path": path, "size": content.len()});
-            daemon
-                .write_file(
-                    Target {
-                        path,
-                        resolved: true,
-                        expected_sha256: None,
-                    },
-                    content.into(),
-                )
-                .await?;
+            let target = Target {
+                path,
+                resolved: true,
+                expected_sha256: None,
+            };
+            daemon.write_file(target, content.into()).await?;
             return Ok(written.into());
         }
         let bytes = daemon.read_file(&path, MAX_ANSWER).await?;
@@ -100,11 +89,15 @@ impl Action for File {
                 .hint("convert it, as with iconv")
                 .into());
         }
-        let value = serde_json::from_str(&text)
-            .ok()
-            .filter(|_| path.ends_with(".json"));
+        let value = if path.ends_with(".json")
+            && let Ok(json) = serde_json::from_str(&text)
+        {
+            json
+        } else {
+            Value::from(text.as_ref())
+        };
         Ok(ActionOutput {
-            value: value.unwrap_or_else(|| text.as_ref().into()),
+            value,
             text: Some(text.into()),
             ..Default::default()
         })

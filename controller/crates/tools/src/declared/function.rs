@@ -2,26 +2,25 @@
 
 use sandboxctl_config::Program;
 use sandboxctl_sandbox::{Ran, describe_exit};
-use sandboxd_proto::{Reason, Result, daemon::StartRequest};
+use sandboxd_proto::{Failure, Reason, Result, daemon::StartRequest};
 use serde_json::Value;
 
-use super::{build::Table, template::Template};
+use super::{build::ToolTable, template::Template};
 use crate::tool::{Action, ActionError, ActionOutput, Context, Location, MAX_ANSWER};
 
-pub(super) struct Function(StartRequest);
+pub(super) struct Function {
+    command: StartRequest,
+}
 
-/// The table's `command` and `env`.
-pub(super) fn command(table: &Table<'_>) -> Result<StartRequest> {
+/// Validates the table's `command` and `env`, and converts them to a request for the daemon.
+pub(super) fn command(table: &ToolTable<'_>) -> Result<StartRequest> {
     let (script, words) = match table.required("command", &table.declared.command)? {
         Program::Script(script) => (Some(script.clone()), Vec::new()),
         Program::Words(words) => (None, words.clone()),
     };
-    if script
-        .iter()
-        .chain(&words)
-        .all(|text| text.trim().is_empty())
-    {
-        return Err(table.refuse(
+    let command_parts: Vec<&String> = script.iter().chain(&words).collect();
+    if command_parts.iter().all(|part| part.trim().is_empty()) {
+        return Err(table.setup_error(
             "command",
             "has an empty command",
             "give a script, or a program and its arguments",
@@ -30,15 +29,10 @@ pub(super) fn command(table: &Table<'_>) -> Result<StartRequest> {
     let takes_input = |text: &String| {
         Template::parse(text)
             .fields()
-            .any(|field| table.input["properties"].get(field).is_some())
+            .any(|field| table.has_input_field(field))
     };
-    if script
-        .iter()
-        .chain(&words)
-        .chain(table.declared.env.values())
-        .any(takes_input)
-    {
-        return Err(table.refuse(
+    if command_parts.into_iter().any(takes_input) || table.declared.env.values().any(takes_input) {
+        return Err(table.setup_error(
             "command",
             "has a placeholder in its command",
             "read the input as JSON from standard input",
@@ -53,8 +47,10 @@ pub(super) fn command(table: &Table<'_>) -> Result<StartRequest> {
 }
 
 impl Function {
-    pub(super) fn new(table: &Table<'_>) -> Result<Self> {
-        command(table).map(Self)
+    pub(super) fn new(table: &ToolTable<'_>) -> Result<Self> {
+        Ok(Self {
+            command: command(table)?,
+        })
     }
 }
 
@@ -73,7 +69,7 @@ impl Action for Function {
                 .init
                 .clone()
                 .unwrap_or_default(),
-            ..self.0.clone()
+            ..self.command.clone()
         };
         let daemon = context.daemon().await.map_err(ActionError::harmless)?;
         let Ran {
@@ -84,29 +80,32 @@ impl Action for Function {
             .run(request, format!("{input}\n").as_bytes(), MAX_ANSWER)
             .await?;
         let text = encoding_rs::UTF_8.decode(&stdout).0;
-        let failure = match serde_json::from_str::<Value>(if text.trim().is_empty() {
+        let with_output = |failure: Failure| ActionError {
+            tool_output: format!("{text}\n{complaint}").trim().into(),
+            ..failure.into()
+        };
+        if exit.code != Some(0) {
+            let message = format!("its command failed: {}", describe_exit(&exit));
+            return Err(with_output(Reason::ToolFailed.because(message)));
+        }
+        let json = if text.trim().is_empty() {
             "null"
         } else {
             &text
-        }) {
-            _ if exit.code != Some(0) => {
-                Reason::ToolFailed.because(format!("its command failed: {}", describe_exit(&exit)))
-            }
-            Ok(value) => {
-                return Ok(ActionOutput {
-                    text: value.is_null().then(String::new),
-                    ..value.into()
-                });
-            }
-            Err(error) => Reason::InvalidOutput
-                .because(format!(
-                    "its command ran, but did not print one JSON value ({error})"
-                ))
-                .hint("the command should print all else to standard error"),
         };
-        Err(ActionError {
-            tool_output: format!("{text}\n{complaint}").trim().into(),
-            ..failure.into()
-        })
+        match serde_json::from_str::<Value>(json) {
+            Ok(value) => Ok(ActionOutput {
+                text: value.is_null().then(String::new),
+                ..value.into()
+            }),
+            Err(error) => {
+                let message =
+                    format!("its command ran, but did not print one JSON value ({error})");
+                let failure = Reason::InvalidOutput
+                    .because(message)
+                    .hint("the command should print all else to standard error");
+                Err(with_output(failure))
+            }
+        }
     }
 }

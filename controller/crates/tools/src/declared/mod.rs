@@ -1,10 +1,12 @@
 //! The tools that an operator declares.
 //!
-//! A [`DeclaredToolRegistry`] holds those of one file for all sandboxes, and follows the file as it changes. [`EnabledTools`] is one
-//! sandbox's view of it: the tools that its profile names, with its own connection to each MCP server.
+//! A [`DeclaredToolRegistry`] holds the tools of one configuration file for all sandboxes, and reloads the file when it
+//! changes. [`EnabledTools`] is one sandbox's view of a registry: the tools that its profile names, and its own
+//! connection to each MCP server.
 
 mod agent;
 mod auth;
+mod body;
 mod browser;
 mod build;
 mod file;
@@ -20,34 +22,63 @@ use std::{
     collections::HashMap,
     fs,
     os::unix::fs::MetadataExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
 };
 
-use sandboxctl_config::{Declarations, Declared, JOINT, ToolExposure};
+use sandboxctl_config::{Declarations, JOINT, ToolExposure};
 use sandboxctl_host::lock;
-use sandboxd_proto::{Reason, Result};
+use sandboxd_proto::{Failure, Reason, Result};
 
 use self::{
-    build::Built,
+    build::BuiltTool,
     mcp::{Server, Session},
-    oauth::Grants,
+    oauth::TokenCache,
 };
 use crate::tool::{ProvidedTools, Provider, ProviderContext};
 
-/// Tells one state of a file from another.
-type Stamp = Option<(u64, u64, i64, i64)>;
+/// The metadata that shows whether a file has changed.
+#[derive(PartialEq)]
+struct FileVersion {
+    inode: u64,
+    size: u64,
+    ctime: i64,
+    ctime_nsec: i64,
+}
 
-/// A tool with the file that it was last seen in, and its settings. While those stay, so does what it has counted.
-type Kept = (Arc<Declarations>, String, Built);
-type Read = Result<Arc<Declarations>>;
+impl FileVersion {
+    fn read(path: &Path) -> Option<Self> {
+        let metadata = fs::metadata(path).ok()?;
+        Some(Self {
+            inode: metadata.ino(),
+            size: metadata.len(),
+            ctime: metadata.ctime(),
+            ctime_nsec: metadata.ctime_nsec(),
+        })
+    }
+}
+
+/// The result of the last attempt to load the declarations.
+struct LoadedFile {
+    /// `None` if there is no file.
+    version: Option<FileVersion>,
+    declarations: Result<Arc<Declarations>>,
+}
+
+/// A built tool. It is reused while its settings stay the same, so that its rate limit survives a reload.
+struct CachedTool {
+    /// The declarations that `settings` was last compared with.
+    file: Arc<Declarations>,
+    settings: String,
+    built: BuiltTool,
+}
 
 pub struct DeclaredToolRegistry {
-    /// Absent for declarations that are in no file.
+    /// `None` for declarations that do not come from a file.
     path: Option<PathBuf>,
-    file: Mutex<Option<(Stamp, Read)>>,
-    built: Mutex<HashMap<String, Kept>>,
-    grants: Arc<Grants>,
+    file: Mutex<Option<LoadedFile>>,
+    built: Mutex<HashMap<String, CachedTool>>,
+    token_cache: Arc<TokenCache>,
 }
 
 impl DeclaredToolRegistry {
@@ -56,97 +87,108 @@ impl DeclaredToolRegistry {
             path: Some(path),
             file: Mutex::default(),
             built: Mutex::default(),
-            grants: Arc::default(),
+            token_cache: Arc::default(),
         })
     }
 
     pub fn of(declarations: Declarations) -> Arc<Self> {
-        let file = Mutex::new(Some((None, Ok(Arc::new(declarations)))));
+        let file = Mutex::new(Some(LoadedFile {
+            version: None,
+            declarations: Ok(Arc::new(declarations)),
+        }));
         Arc::new(Self {
             path: None,
             file,
             built: Mutex::default(),
-            grants: Arc::default(),
+            token_cache: Arc::default(),
         })
     }
 
+    /// Returns the declarations, after reloading the file if it has changed.
     fn current(&self) -> Result<Arc<Declarations>> {
-        let facts = self.path.as_ref().and_then(|path| fs::metadata(path).ok());
-        let (stamp, mut file) = (
-            facts.map(|facts| (facts.ino(), facts.len(), facts.ctime(), facts.ctime_nsec())),
-            lock(&self.file),
-        );
-        let read = || {
-            (
-                stamp,
-                Declarations::read(self.path.as_deref().unwrap_or("".as_ref())).map(Arc::new),
-            )
-        };
-        file.take_if(|(seen, _)| *seen != stamp);
-        file.get_or_insert_with(read).1.clone()
+        let path = self.path.as_deref();
+        let version = path.and_then(FileVersion::read);
+        let mut file = lock(&self.file);
+        if let Some(loaded) = &*file
+            && loaded.version == version
+        {
+            return loaded.declarations.clone();
+        }
+        let declarations = Declarations::read(path.unwrap_or(Path::new(""))).map(Arc::new);
+        *file = Some(LoadedFile {
+            version,
+            declarations: declarations.clone(),
+        });
+        declarations
     }
 
-    /// `None` for one that is disabled.
-    fn find(&self, file: &Arc<Declarations>, name: &str, team: &str) -> Result<Option<Built>> {
-        let gone = || Reason::NotFound.because(format!("the tool {name} is no longer declared"));
-        let declared = file.tools.get(name).ok_or_else(gone)?;
+    /// Returns the tool `name` for `team`, building it if needed. Returns `None` if the tool is disabled.
+    fn find(&self, file: &Arc<Declarations>, name: &str, team: &str) -> Result<Option<BuiltTool>> {
+        let Some(declared) = file.tools.get(name) else {
+            return Err(Reason::NotFound.because(format!("the tool {name} is no longer declared")));
+        };
         if declared.enabled == Some(false) {
             return Ok(None);
         }
-        let Declared {
-            team: owner,
-            shared_with,
-            ..
-        } = declared;
-        if owner.as_ref().is_some_and(|owner| owner != team)
-            && !shared_with.iter().any(|own| own == team || own == "*")
-        {
+        let has_other_owner = declared.team.as_ref().is_some_and(|owner| owner != team);
+        let is_shared = declared
+            .shared_with
+            .iter()
+            .any(|shared| shared == team || shared == "*");
+        if has_other_owner && !is_shared {
             return Err(Reason::PermissionDenied
                 .because(format!(
                     "the tool {name} is not shared with the team {team}"
                 ))
                 .hint("add that team to its `shared_with`, or use another profile"));
         }
-        let mut all = lock(&self.built);
-        if let Some((_, _, built)) = all
-            .get(name)
-            .filter(|(seen_in, ..)| Arc::ptr_eq(seen_in, file))
+        let mut cache = lock(&self.built);
+        if let Some(cached) = cache.get(name)
+            && Arc::ptr_eq(&cached.file, file)
         {
-            return Ok(Some(built.clone()));
+            return Ok(Some(cached.built.clone()));
         }
-        let settings = format!("{declared:?}{:?}", auth::resolved(declared, file).ok());
-        let built = match all.remove(name) {
-            Some((_, earlier, built)) if earlier == settings => built,
-            _ => build::build(name, file, &self.grants)?,
+        let settings = format!("{declared:?}{:?}", auth::resolve(declared, file).ok());
+        let built = match cache.remove(name) {
+            Some(cached) if cached.settings == settings => cached.built,
+            _ => build::build(name, file, &self.token_cache)?,
         };
-        all.insert(name.into(), (file.clone(), settings, built.clone()));
+        cache.insert(
+            name.into(),
+            CachedTool {
+                file: file.clone(),
+                settings,
+                built: built.clone(),
+            },
+        );
         Ok(Some(built))
     }
 }
 
 pub struct EnabledTools {
-    shelf: Arc<DeclaredToolRegistry>,
+    registry: Arc<DeclaredToolRegistry>,
     names: Vec<String>,
-    /// Of those that have none of their own.
+    /// The exposure of tools that do not set their own.
     exposure: ToolExposure,
     sessions: Mutex<HashMap<String, Arc<Session>>>,
 }
 
 impl EnabledTools {
     pub fn new(
-        shelf: Arc<DeclaredToolRegistry>,
+        registry: Arc<DeclaredToolRegistry>,
         names: Vec<String>,
         exposure: ToolExposure,
     ) -> Self {
         Self {
-            shelf,
+            registry,
             names,
             exposure,
             sessions: Mutex::default(),
         }
     }
 
-    /// Refuses what could never work, and with `services` also what lacks a secret. It dials nothing.
+    /// Rejects tools that could never work. With `services`, also rejects those that lack a secret. Opens no
+    /// connection.
     pub fn vet(
         &self,
         has_sandbox: bool,
@@ -156,37 +198,55 @@ impl EnabledTools {
         if self.names.is_empty() {
             return Ok(());
         }
-        let file = self.shelf.current()?;
+        let file = self.registry.current()?;
         for name in &self.names {
-            let Some(built) = self.shelf.find(&file, name, team)? else {
+            let Some(built) = self.registry.find(&file, name, team)? else {
                 continue;
             };
-            let blame = |failure| file.origins.blame(&format!("tool.{name}"), failure);
+            let locate = |failure| file.origins.blame(&format!("tool.{name}"), failure);
             if built.is_in_sandbox() && !has_sandbox {
                 let failure = Reason::Setup.because(format!(
                     "the tool {name} needs a sandbox, and this profile has none"
                 ));
-                return Err(blame(
+                return Err(locate(
                     failure.hint("remove `sandbox = false`, or take the tool out of `tools`"),
                 ));
             }
-            services
-                .into_iter()
-                .try_for_each(|services| built.check_setup(services))
-                .map_err(blame)?;
+            if let Some(services) = services {
+                built.check_setup(services).map_err(locate)?;
+            }
         }
         Ok(())
     }
 
+    /// Returns this sandbox's session with a server. A server that has been rebuilt gets a new session.
     fn session(&self, name: &str, server: Arc<Server>) -> Arc<Session> {
         let mut sessions = lock(&self.sessions);
-        let kept = sessions
-            .remove(name)
-            .filter(|session| Arc::ptr_eq(&session.server, &server));
-        sessions
-            .entry(name.into())
-            .or_insert(kept.unwrap_or_else(|| Session::new(server)))
-            .clone()
+        if let Some(session) = sessions.get(name)
+            && Arc::ptr_eq(&session.server, &server)
+        {
+            return session.clone();
+        }
+        let session = Session::new(server);
+        sessions.insert(name.into(), session.clone());
+        session
+    }
+
+    /// The enabled names that could provide the tool `wanted`, or all of them if it is `None`.
+    fn names_for(&self, wanted: Option<&str>) -> Vec<&String> {
+        let Some(wanted) = wanted else {
+            return self.names.iter().collect();
+        };
+        let provider = match wanted.split_once(JOINT) {
+            Some((server, _tool)) => server,
+            None => wanted,
+        };
+        self.names.iter().filter(|name| *name == provider).collect()
+    }
+
+    fn is_hidden(&self, file: &Declarations, name: &str) -> bool {
+        let exposure = file.tools.get(name).and_then(|tool| tool.exposure);
+        exposure.unwrap_or(self.exposure) == ToolExposure::Hidden
     }
 }
 
@@ -198,72 +258,76 @@ impl Provider for EnabledTools {
         services: &ProviderContext,
         provided: &mut ProvidedTools,
     ) {
-        let own = wanted.map(|wanted| {
-            wanted
-                .split_once(JOINT)
-                .map_or(wanted, |(provider, _)| provider)
-        });
-        let names = Vec::from_iter(
-            self.names
-                .iter()
-                .filter(|name| own.is_none_or(|own| own == *name)),
-        );
-        let file = match self.shelf.current() {
+        let names = self.names_for(wanted);
+        let file = match self.registry.current() {
             Ok(file) => file,
-            Err(_) if names.is_empty() => return,
-            Err(failure) if services.is_for_host => return provided.problems.push(failure),
-            // Its words may quote the file, and these go to a model.
-            Err(_) => {
-                let failure = Reason::Setup
-                    .because("the declared tools are off, because the configuration has a mistake");
-                return provided
-                    .problems
-                    .push(failure.hint("the operator can see it with `sandboxctl tools ID`"));
+            Err(failure) => {
+                if !names.is_empty() {
+                    provided
+                        .problems
+                        .push(configuration_failure(failure, services));
+                }
+                return;
             }
         };
-        let exposure = |name: &str| {
-            file.tools
-                .get(name)
-                .and_then(|tool| tool.exposure)
-                .unwrap_or(self.exposure)
-        };
-        let (mut sessions, may_tell) = (Vec::new(), |name: &str| {
-            services.is_for_host || exposure(name) != ToolExposure::Hidden
-        });
+
+        let mut sessions = Vec::new();
         for name in names {
-            match self.shelf.find(&file, name, &services.team) {
-                Ok(Some(Built::Tool(tool))) => provided.tools.push(tool),
-                Ok(Some(Built::Server(server))) if !services.may_dial => provided
-                    .tools
-                    .extend(wanted.and_then(|tool| server.presumed(tool))),
-                Ok(Some(Built::Server(server))) => {
-                    sessions.extend(may_tell(name).then(|| self.session(name, server)))
+            // A model must not learn that a hidden tool exists.
+            let is_visible = services.is_for_host || !self.is_hidden(&file, name);
+            match self.registry.find(&file, name, &services.team) {
+                Ok(Some(BuiltTool::Tool(tool))) => provided.tools.push(tool),
+                Ok(Some(BuiltTool::Server(server))) if !services.may_dial => {
+                    if let Some(wanted) = wanted
+                        && let Some(tool) = server.placeholder_tool(wanted)
+                    {
+                        provided.tools.push(tool);
+                    }
+                }
+                Ok(Some(BuiltTool::Server(server))) => {
+                    if is_visible {
+                        sessions.push(self.session(name, server));
+                    }
                 }
                 Ok(None) => {
                     lock(&self.sessions).remove(name);
-                    let failure = Reason::NotFound
-                        .because(format!("the operator has disabled the tool {name}"));
-                    provided.problems.extend(
-                        wanted
-                            .filter(|_| may_tell(name))
-                            .map(|_| failure.hint("take another approach")),
-                    );
+                    if is_visible && wanted.is_some() {
+                        let failure = Reason::NotFound
+                            .because(format!("the operator has disabled the tool {name}"))
+                            .hint("take another approach");
+                        provided.problems.push(failure);
+                    }
                 }
-                Err(failure) => provided.problems.extend(may_tell(name).then_some(failure)),
+                Err(failure) => {
+                    if is_visible {
+                        provided.problems.push(failure);
+                    }
+                }
             }
         }
-        let is_out_of_reach = |session: &Arc<Session>| {
-            session.server.is_in_sandbox() && services.scope.sandbox().is_none()
-        };
-        provided.needs_sandbox |= sessions.iter().any(is_out_of_reach);
-        for tools in
-            futures_util::future::join_all(sessions.iter().map(|session| session.tools(services)))
-                .await
-        {
-            match tools {
+
+        let any_in_sandbox = sessions
+            .iter()
+            .any(|session| session.server.is_in_sandbox());
+        if any_in_sandbox && services.scope.sandbox().is_none() {
+            provided.needs_sandbox = true;
+        }
+        let listings = sessions.iter().map(|session| session.tools(services));
+        for listing in futures_util::future::join_all(listings).await {
+            match listing {
                 Ok(tools) => provided.tools.extend(tools),
                 Err(failure) => provided.problems.push(failure),
             }
         }
     }
+}
+
+/// The failure to report for a file that does not load. The original may quote the file, so a model gets a generic one.
+fn configuration_failure(failure: Failure, services: &ProviderContext) -> Failure {
+    if services.is_for_host {
+        return failure;
+    }
+    Reason::Setup
+        .because("the declared tools are off, because the configuration has a mistake")
+        .hint("the operator can see it with `sandboxctl tools ID`")
 }

@@ -1,4 +1,5 @@
-//! OAuth 2.0 access tokens. They are kept in memory, and a refresh token that is replaced is stored.
+//! Gets and caches OAuth 2.0 access tokens. They stay in memory. A rotated refresh token is written to the secret
+//! store.
 
 use std::{
     collections::HashMap,
@@ -6,69 +7,89 @@ use std::{
     time::{Duration, Instant},
 };
 
-use reqwest::{Method, header::ACCEPT};
+use reqwest::{Method, RequestBuilder, StatusCode, header::ACCEPT};
 use sandboxctl_config::{OAuth, SecretName};
 use sandboxctl_host::{
     lock, net,
     net::{Encoding, Guard, Net},
     secrets::{EphemeralSecret, Secrets},
 };
-use sandboxd_proto::{Reason, Result};
+use sandboxd_proto::{Failure, Reason, Result};
 use secrecy::ExposeSecret;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use url::form_urlencoded::byte_serialize;
 
-/// A token is renewed this long before its end, or after half of a short life.
-const MARGIN: Duration = Duration::from_secs(30);
-const USUAL_LIFE: Duration = Duration::from_secs(3600);
+/// A token is renewed this long before it expires, or halfway through its lifetime if that is later.
+const RENEWAL_MARGIN: Duration = Duration::from_secs(30);
+const DEFAULT_LIFETIME: Duration = Duration::from_secs(3600);
+const MAX_LIFETIME_SECONDS: u64 = 1 << 24;
+const MAX_RESPONSE_BYTES: usize = 1 << 20;
 
-/// One for each team and client, since two refreshes at once could each void the other's token.
+/// The error codes of RFC 6749. Nothing else of an error response is passed on, because it may quote the request.
+const STANDARD_ERROR_CODES: [&str; 6] = [
+    "invalid_request",
+    "invalid_client",
+    "invalid_grant",
+    "unauthorized_client",
+    "unsupported_grant_type",
+    "invalid_scope",
+];
+
+/// The access tokens of each team and client. Each list has its own lock, because two concurrent refreshes could
+/// invalidate each other's tokens.
 #[derive(Default)]
-pub(super) struct Grants(Mutex<HashMap<String, Arc<tokio::sync::Mutex<Vec<Grant>>>>>);
+pub(super) struct TokenCache(Mutex<HashMap<String, Arc<tokio::sync::Mutex<Vec<Grant>>>>>);
 
 struct Grant {
     scopes: Vec<String>,
     token: Arc<EphemeralSecret>,
-    until: Instant,
-    /// Of the secrets behind it. The operator may set others.
+    renew_at: Instant,
+    /// A digest of the secrets that the token was issued for. The token is not reused once the operator changes them.
     digest: [u8; 32],
 }
 
-impl Grants {
+impl TokenCache {
+    /// Returns a cached access token other than `rejected_token`, or requests a new one.
     pub(super) async fn token(
         &self,
         oauth: &OAuth,
-        (team, secrets): (&str, &Arc<Secrets>),
+        team: &str,
+        secrets: &Arc<Secrets>,
         net: &Arc<Net>,
-        refused: Option<&Arc<EphemeralSecret>>,
+        rejected_token: Option<&Arc<EphemeralSecret>>,
     ) -> Result<Arc<EphemeralSecret>> {
-        let key = format!(
-            "{:?}",
-            (
-                team,
-                oauth.token_url.0.as_str(),
-                &oauth.client_id,
-                &oauth.refresh_token
-            )
+        let client = (
+            team,
+            oauth.token_url.0.as_str(),
+            &oauth.client_id,
+            &oauth.refresh_token,
         );
+        let key = format!("{client:?}");
         let grants = lock(&self.0).entry(key).or_default().clone();
-        let (mut grants, digest) = (grants.lock_owned().await, digest(oauth, secrets)?);
-        let is_refused =
-            |grant: &Grant| refused.is_some_and(|refused| Arc::ptr_eq(refused, &grant.token));
-        grants.retain(|grant| grant.until > Instant::now() && !is_refused(grant));
-        if let Some(grant) = grants
-            .iter()
-            .find(|grant| grant.digest == digest && grant.scopes == oauth.scopes)
-        {
-            return Ok(grant.token.clone());
+        let mut grants = grants.lock_owned().await;
+        let digest = secrets_digest(oauth, secrets)?;
+        grants.retain(|grant| grant.renew_at > Instant::now());
+        if let Some(rejected_token) = rejected_token {
+            grants.retain(|grant| !Arc::ptr_eq(rejected_token, &grant.token));
         }
-        // A task of its own: a call that gives up must not lose the refresh token that the server has just replaced.
-        let (oauth, secrets, net) = (oauth.clone(), secrets.clone(), net.clone());
+        for grant in grants.iter() {
+            if grant.digest == digest && grant.scopes == oauth.scopes {
+                return Ok(grant.token.clone());
+            }
+        }
+
+        // Renew in a separate task, so that a cancelled call does not lose a refresh token that the server has just
+        // rotated.
+        let oauth = oauth.clone();
+        let secrets = secrets.clone();
+        let net = net.clone();
         let renew = tokio::spawn(async move {
-            let grant = ask(&oauth, &secrets, &net).await?;
+            let grant = request_grant(&oauth, &secrets, &net).await?;
+            let token = grant.token.clone();
             grants.retain(|earlier| earlier.scopes != grant.scopes);
-            Ok(grants.push_mut(grant).token.clone())
+            grants.push(grant);
+            Ok(token)
         });
         renew
             .await
@@ -76,116 +97,118 @@ impl Grants {
     }
 }
 
-fn value(name: &Option<SecretName>, secrets: &Secrets) -> Result<Option<String>> {
-    name.as_ref()
-        .map(|name| Ok(secrets.get(&name.secret)?.expose_secret().to_owned()))
-        .transpose()
+fn read_secret(name: Option<&SecretName>, secrets: &Secrets) -> Result<Option<String>> {
+    let Some(name) = name else {
+        return Ok(None);
+    };
+    Ok(Some(secrets.get(&name.secret)?.expose_secret().to_owned()))
 }
 
-fn digest(oauth: &OAuth, secrets: &Secrets) -> Result<[u8; 32]> {
-    let values = (
-        value(&oauth.client_secret, secrets)?,
-        value(&oauth.refresh_token, secrets)?,
-    );
-    Ok(Sha256::digest(format!("{values:?}")).into())
+fn secrets_digest(oauth: &OAuth, secrets: &Secrets) -> Result<[u8; 32]> {
+    let client_secret = read_secret(oauth.client_secret.as_ref(), secrets)?;
+    let refresh_token = read_secret(oauth.refresh_token.as_ref(), secrets)?;
+    Ok(Sha256::digest(format!("({client_secret:?}, {refresh_token:?})")).into())
 }
 
-async fn ask(oauth: &OAuth, secrets: &Secrets, net: &Net) -> Result<Grant> {
-    let (secret, refresh) = (
-        value(&oauth.client_secret, secrets)?,
-        value(&oauth.refresh_token, secrets)?,
-    );
-    if refresh.is_some() && !secrets.lasts() {
+async fn request_grant(oauth: &OAuth, secrets: &Secrets, net: &Net) -> Result<Grant> {
+    let client_secret = read_secret(oauth.client_secret.as_ref(), secrets)?;
+    let refresh_token = read_secret(oauth.refresh_token.as_ref(), secrets)?;
+    if refresh_token.is_some() && !secrets.lasts() {
         return Err(Reason::Setup
             .because(
-                "the server may replace the refresh token, and the new one would be lost with this temporary state",
+                "the server may replace the refresh token, and the new one would be lost with \
+                 this temporary state",
             )
             .hint("give the builder a state_directory"));
     }
+    let request = token_request(
+        oauth,
+        client_secret.as_deref(),
+        refresh_token.as_deref(),
+        net,
+    )?;
+    let requested_at = Instant::now();
+    let response = net::send(request).await?;
+    let status = response.status();
+    let body = net::body(response, MAX_RESPONSE_BYTES).await?;
+    let body: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let token = match body["access_token"].as_str() {
+        Some(token) if status.is_success() => token,
+        _ => return Err(token_failure(status, &body)),
+    };
+
+    if let Some(name) = &oauth.refresh_token
+        && let Some(old) = &refresh_token
+        && let Some(new) = body["refresh_token"].as_str()
+        && !new.is_empty()
+        && new != old
+    {
+        secrets.rotate(&name.secret, old, new.into())?;
+    }
+    let lifetime = token_lifetime(&body["expires_in"]);
+    Ok(Grant {
+        scopes: oauth.scopes.clone(),
+        token: EphemeralSecret::new(token)?,
+        renew_at: requested_at + lifetime - RENEWAL_MARGIN.min(lifetime / 2),
+        digest: secrets_digest(oauth, secrets)?,
+    })
+}
+
+fn token_request(
+    oauth: &OAuth,
+    client_secret: Option<&str>,
+    refresh_token: Option<&str>,
+    net: &Net,
+) -> Result<RequestBuilder> {
     let mut request = net.request(
         Method::POST,
         oauth.token_url.0.clone(),
         &Guard::TRUSTING,
         Encoding::Decoded,
     )?;
-    let mut form = vec![(
-        "grant_type",
-        if refresh.is_some() {
-            "refresh_token"
-        } else {
-            "client_credentials"
-        }
-        .to_owned(),
-    )];
-    form.extend(refresh.clone().map(|token| ("refresh_token", token)));
-    form.extend(Some(("scope", oauth.scopes.join(" "))).filter(|_| !oauth.scopes.is_empty()));
-    if oauth.basic {
-        let encoded = |text: &str| byte_serialize(text.as_bytes()).collect::<String>();
-        request = request.basic_auth(encoded(&oauth.client_id), secret.as_deref().map(encoded));
-    } else {
-        form.extend(
-            [("client_id", oauth.client_id.clone())]
-                .into_iter()
-                .chain(secret.map(|secret| ("client_secret", secret))),
-        );
-    }
-    let (asked, response) = (
-        Instant::now(),
-        net::send(request.header(ACCEPT, "application/json").form(&form)).await?,
-    );
-    let status = response.status();
-    let answer: Value =
-        serde_json::from_slice(&net::body(response, 1 << 20).await?).unwrap_or_default();
-    let Some(token) = answer["access_token"]
-        .as_str()
-        .filter(|_| status.is_success())
-    else {
-        // Only the standard's own words are passed on. The rest may quote what was sent.
-        let codes = [
-            "invalid_request",
-            "invalid_client",
-            "invalid_grant",
-            "unauthorized_client",
-            "unsupported_grant_type",
-            "invalid_scope",
-        ];
-        let code = codes
-            .iter()
-            .find(|code| answer["error"] == **code)
-            .map(|code| format!(" ({code})"))
-            .unwrap_or_default();
-        let (reason, hint) = match status.as_u16() {
-            429 | 500.. => (Reason::Unavailable, "try again"),
-            _ => (
-                Reason::Unauthorized,
-                "the operator must check the client's settings, or set a new refresh token",
-            ),
-        };
-        return Err(reason
-            .because(format!("the OAuth server gave no token: {status}{code}"))
-            .hint(hint));
+    let mut form = match refresh_token {
+        Some(token) => vec![("grant_type", "refresh_token"), ("refresh_token", token)],
+        None => vec![("grant_type", "client_credentials")],
     };
-    let new = answer["refresh_token"]
-        .as_str()
-        .filter(|new| !new.is_empty() && refresh.as_deref() != Some(new));
-    if let Some((name, new)) = oauth.refresh_token.as_ref().zip(new) {
-        secrets.rotate(
-            &name.secret,
-            refresh.as_deref().unwrap_or_default(),
-            new.into(),
-        )?;
+    let scope = oauth.scopes.join(" ");
+    if !oauth.scopes.is_empty() {
+        form.push(("scope", &scope));
     }
-    let seconds = answer["expires_in"]
-        .as_u64()
-        .or_else(|| answer["expires_in"].as_str()?.parse().ok());
-    let life = seconds.map_or(USUAL_LIFE, |seconds| {
-        Duration::from_secs(seconds.min(1 << 24))
-    });
-    let until = asked + life - MARGIN.min(life / 2);
-    Ok(Grant {
-        scopes: oauth.scopes.clone(),
-        token: EphemeralSecret::new(token)?,
-        until,
-        digest: digest(oauth, secrets)?,
-    })
+    if oauth.basic {
+        let encode = |text: &str| byte_serialize(text.as_bytes()).collect::<String>();
+        request = request.basic_auth(encode(&oauth.client_id), client_secret.map(encode));
+    } else {
+        form.push(("client_id", &oauth.client_id));
+        if let Some(secret) = client_secret {
+            form.push(("client_secret", secret));
+        }
+    }
+    Ok(request.header(ACCEPT, "application/json").form(&form))
+}
+
+/// Parses `expires_in`, which some servers send as a string.
+fn token_lifetime(expires_in: &Value) -> Duration {
+    let seconds = match expires_in {
+        Value::String(text) => text.parse().ok(),
+        other => other.as_u64(),
+    };
+    match seconds {
+        Some(seconds) => Duration::from_secs(seconds.min(MAX_LIFETIME_SECONDS)),
+        None => DEFAULT_LIFETIME,
+    }
+}
+
+fn token_failure(status: StatusCode, body: &Value) -> Failure {
+    let mut message = format!("the OAuth server gave no token: {status}");
+    if let Some(code) = body["error"].as_str()
+        && STANDARD_ERROR_CODES.contains(&code)
+    {
+        message += &format!(" ({code})");
+    }
+    match status.as_u16() {
+        429 | 500.. => Reason::Unavailable.because(message).hint("try again"),
+        _ => Reason::Unauthorized
+            .because(message)
+            .hint("the operator must check the client's settings, or set a new refresh token"),
+    }
 }

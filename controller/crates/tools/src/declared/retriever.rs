@@ -3,27 +3,33 @@
 use std::path::PathBuf;
 
 use sandboxd_proto::Result;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::build::Table;
+use super::build::ToolTable;
 use crate::tool::{Action, ActionError, ActionOutput, Context, Location, ProviderContext};
 
 pub(super) struct Retriever {
     roots: Vec<PathBuf>,
-    most: usize,
+    top_k: usize,
 }
 
 impl Retriever {
-    pub(super) fn new(table: &mut Table<'_>) -> Result<Self> {
-        let most = table.declared.top_k.unwrap_or(5);
-        if !(1..=20).contains(&most) {
-            return Err(table.refuse("top_k", "has a top_k that is out of range", "give 1 to 20"));
+    pub(super) fn new(table: &mut ToolTable<'_>) -> Result<Self> {
+        let top_k = table.declared.top_k.unwrap_or(5);
+        if !(1..=20).contains(&top_k) {
+            return Err(table.setup_error(
+                "top_k",
+                "has a top_k that is out of range",
+                "give 1 to 20",
+            ));
         }
-        table.input["properties"] = json!({"query": {"type": "string", "description": "A question, or words that the passage is likely to hold."}});
-        table.input["required"] = json!(["query"]);
+        table.set_string_input(
+            "query",
+            "A question, or words that the passage is likely to hold.",
+        );
         Ok(Self {
             roots: table.declared.paths.clone(),
-            most,
+            top_k,
         })
     }
 }
@@ -39,13 +45,8 @@ impl Action for Retriever {
     }
 
     async fn run(&self, input: &Value, context: &Context) -> Result<ActionOutput, ActionError> {
-        let found = context
-            .search_files(
-                &self.roots,
-                input["query"].as_str().unwrap_or_default(),
-                self.most,
-            )
-            .await?;
+        let query = input["query"].as_str().unwrap_or_default();
+        let found = context.search_files(&self.roots, query, self.top_k).await?;
         Ok(ActionOutput {
             text: Some(found.text()),
             ..found.data().into()

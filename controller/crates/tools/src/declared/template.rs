@@ -1,4 +1,4 @@
-//! Text with `{{field}}` in it. What is put in is never read as a template again.
+//! Templates: text with `{{field}}` placeholders. A substituted value is never parsed as a template again.
 
 use std::{borrow::Cow, sync::LazyLock};
 
@@ -13,8 +13,9 @@ pub(super) static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| {
 
 #[derive(Clone, Debug)]
 pub(super) struct Template {
-    /// One more than there are `paths`.
-    texts: Vec<String>,
+    /// The literal text around the placeholders. Has one more element than `paths`.
+    literals: Vec<String>,
+    /// The field path in each placeholder.
     paths: Vec<String>,
 }
 
@@ -25,104 +26,107 @@ impl Template {
             .map(|found| found[1].to_owned())
             .collect();
         Self {
-            texts: PLACEHOLDER.split(text).map(str::to_owned).collect(),
+            literals: PLACEHOLDER.split(text).map(str::to_owned).collect(),
             paths,
         }
     }
 
-    pub(super) fn of_field(name: &str) -> Self {
+    pub(super) fn for_field(name: &str) -> Self {
         Self {
-            texts: vec![String::new(); 2],
+            literals: vec![String::new(); 2],
             paths: vec![name.into()],
         }
     }
 
-    /// The fields of the input that it uses.
+    /// The top-level input fields that the template uses.
     pub(super) fn fields(&self) -> impl Iterator<Item = &str> {
         self.paths.iter().filter_map(|path| path.split('.').next())
     }
 
-    /// As in `${TOKEN}`, or with `any` also in `{id}`.
-    pub(super) fn has_stray_brace(&self, any: bool) -> bool {
-        self.texts
-            .iter()
-            .any(|text| text.contains(if any { "{" } else { "${" }))
+    /// Whether the text outside the placeholders contains `needle`.
+    pub(super) fn literal_contains(&self, needle: &str) -> bool {
+        self.literals.iter().any(|text| text.contains(needle))
     }
 
-    pub(super) fn is_fixed(&self) -> bool {
+    pub(super) fn is_literal(&self) -> bool {
         self.paths.is_empty()
     }
 
-    /// The path of its placeholder, if it is nothing but that.
-    pub(super) fn sole(&self) -> Option<&str> {
-        self.paths
-            .first()
-            .filter(|_| self.texts == ["", ""])
-            .map(String::as_str)
+    /// The placeholder's path, if the template is exactly one placeholder.
+    pub(super) fn sole_placeholder(&self) -> Option<&str> {
+        if self.literals != ["", ""] {
+            return None;
+        }
+        self.paths.first().map(String::as_str)
     }
 
-    /// Whether it names a field that the call has left out.
-    pub(super) fn lacks(&self, input: &Value) -> bool {
+    /// Whether the template uses a field that `input` does not have.
+    pub(super) fn has_missing_field(&self, input: &Value) -> bool {
         self.paths.iter().any(|path| find(input, path).is_none())
     }
 
-    /// `encode` is given each value as text, and fails with what it must not hold.
-    pub(super) fn fill(
+    /// Substitutes the input's values. `encode` escapes each value, or returns the reason why the value is not allowed.
+    pub(super) fn render(
         &self,
         input: &Value,
         encode: impl Fn(&str) -> Result<String, &'static str>,
     ) -> Result<String> {
-        let mut filled = self.texts[0].clone();
-        for (path, after) in self.paths.iter().zip(&self.texts[1..]) {
-            let value = find(input, path).ok_or_else(|| unfit(path, "is needed"))?;
-            filled += &encode(&text(value)).map_err(|problem| unfit(path, problem))?;
+        let mut filled = self.literals[0].clone();
+        for (path, after) in self.paths.iter().zip(&self.literals[1..]) {
+            let value = find(input, path).ok_or_else(|| invalid_field(path, "is needed"))?;
+            filled += &encode(&text(value)).map_err(|problem| invalid_field(path, problem))?;
             filled += after;
         }
         Ok(filled)
     }
 
-    /// For where any text is safe.
-    pub(super) fn fill_plain(&self, input: &Value) -> Result<String> {
-        self.fill(input, |text| Ok(text.into()))
+    /// Substitutes values without escaping them. Only for places where any text is safe.
+    pub(super) fn render_unescaped(&self, input: &Value) -> Result<String> {
+        self.render(input, |text| Ok(text.into()))
     }
 
-    /// For one part of a path, which must stay one part.
-    pub(super) fn fill_part(
+    /// Renders one segment of a path, and rejects values that would make it empty, `.` or `..`.
+    pub(super) fn render_path_segment(
         &self,
         input: &Value,
         encode: fn(&str) -> Result<String, &'static str>,
     ) -> Result<String> {
-        let part = self.fill(input, encode)?;
-        match self.paths.first() {
-            Some(path) if ["", ".", ".."].contains(&&*part.to_lowercase().replace("%2e", ".")) => {
-                Err(unfit(
+        let segment = self.render(input, encode)?;
+        if let Some(path) = self.paths.first() {
+            let decoded = segment.to_lowercase().replace("%2e", ".");
+            if matches!(decoded.as_str(), "" | "." | "..") {
+                return Err(invalid_field(
                     path,
                     "is part of a path, and so cannot be empty, `.` or `..`",
-                ))
+                ));
             }
-            _ => Ok(part),
         }
+        Ok(segment)
     }
 }
 
+/// Looks up `path` as one field name, and then as a dotted path. A null counts as missing.
 pub(super) fn find<'a>(input: &'a Value, path: &str) -> Option<&'a Value> {
-    input
-        .get(path)
-        .or_else(|| {
-            path.split('.')
-                .try_fold(input, |value, name| value.get(name))
-        })
-        .filter(|value| !value.is_null())
+    let value = input.get(path).or_else(|| find_nested(input, path))?;
+    if value.is_null() { None } else { Some(value) }
 }
 
-/// A string as it is, and all else as JSON.
+fn find_nested<'a>(mut value: &'a Value, path: &str) -> Option<&'a Value> {
+    for name in path.split('.') {
+        value = value.get(name)?;
+    }
+    Some(value)
+}
+
+/// Returns a string without its quotes, and any other value as JSON.
 pub(super) fn text(value: &Value) -> Cow<'_, str> {
-    value
-        .as_str()
-        .map_or_else(|| value.to_string().into(), Into::into)
+    match value {
+        Value::String(text) => text.into(),
+        other => other.to_string().into(),
+    }
 }
 
-fn unfit(path: &str, problem: &str) -> Failure {
+fn invalid_field(path: &str, problem: &str) -> Failure {
     Reason::InvalidInput
         .because(format!("`{path}` {problem}"))
         .hint("correct it, and make the call again")

@@ -1,11 +1,11 @@
 //! The type `mcp`: a server whose tools become ours, as `NAME__TOOL`.
 //!
-//! A [`Server`] is its settings, and a [`Session`] one sandbox's use of it. All that a server says is untrusted: its
-//! annotations are not read, its schemas are not run, and its texts are bounded.
+//! A [`Server`] holds the settings, and a [`Session`] is one sandbox's use of that server. Everything that a server
+//! sends is untrusted: its annotations are ignored, its schemas are not evaluated, and its texts have size limits.
 
-mod calm;
-mod link;
-mod trouble;
+mod connection;
+mod errors;
+mod transport;
 
 use std::{
     collections::HashSet,
@@ -21,8 +21,8 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 
-use self::link::{Address, Link};
-use super::{auth::Access, build::Table};
+use self::connection::{Address, Connection};
+use super::{auth::Authenticator, build::ToolTable};
 use crate::tool::{
     Action, ActionError, ActionOutput, CallLimits, Context, CustomTool, Declaration, Location,
     ProviderContext, without_hidden,
@@ -40,24 +40,20 @@ pub(super) struct Server {
 }
 
 impl Server {
-    pub(super) fn new(table: &Table<'_>, terms: CallLimits) -> Result<Self> {
+    pub(super) fn new(table: &ToolTable<'_>, terms: CallLimits) -> Result<Self> {
         if table.name.len() > 32 {
-            return Err(table.refuse(
+            return Err(table.setup_error(
                 "",
                 "has too long a name to start those of its tools",
                 "use up to 32 characters",
             ));
         }
-        let (include, read_only_tools) = (
-            table.declared.include.clone(),
-            table.declared.read_only_tools.clone(),
-        );
         Ok(Self {
             name: table.name.into(),
             address: Address::new(table)?,
             terms,
-            include,
-            read_only_tools,
+            include: table.declared.include.clone(),
+            read_only_tools: table.declared.read_only_tools.clone(),
         })
     }
 
@@ -66,13 +62,14 @@ impl Server {
     }
 
     pub(super) fn check_setup(&self, services: &ProviderContext) -> Result<()> {
-        self.address
-            .access()
-            .into_iter()
-            .try_for_each(|access| access.check_setup(services))
+        match self.address.authenticator() {
+            Some(authenticator) => authenticator.check_setup(services),
+            None => Ok(()),
+        }
     }
 
-    /// A name that had to be changed ends in a digest of the real one, so that no rule for another tool fits it.
+    /// Returns `NAME__TOOL`. An invalid name is sanitized and gets a digest of the original, so that no permission rule
+    /// for another tool matches it.
     fn name_for(&self, tool: &str) -> String {
         let whole = format!("{}{JOINT}{tool}", self.name);
         if is_name(&whole) {
@@ -86,36 +83,27 @@ impl Server {
     }
 
     fn includes(&self, tool: &str) -> bool {
-        self.include.as_ref().is_none_or(|patterns| {
-            patterns
-                .iter()
-                .any(|pattern| wildcard(pattern.split('*'), tool))
-        })
+        match &self.include {
+            Some(patterns) => matches_any(patterns, tool),
+            None => true,
+        }
     }
 
-    /// `tool` is as the server names it.
-    fn custom(
+    /// Wraps one of the server's tools. `tool` is the server's own name for it.
+    fn wrap_tool(
         &self,
         tool: &str,
         declaration: Declaration,
         session: Weak<Session>,
     ) -> Arc<CustomTool> {
-        let only_reads = self
-            .read_only_tools
-            .iter()
-            .any(|pattern| wildcard(pattern.split('*'), tool));
-        let terms = CallLimits {
-            safety: if only_reads {
-                ToolSafety::Read
-            } else {
-                self.terms.safety
-            },
-            ..self.terms.clone()
-        };
-        let action = Box::new(Remote {
+        let mut terms = self.terms.clone();
+        if matches_any(&self.read_only_tools, tool) {
+            terms.safety = ToolSafety::Read;
+        }
+        let action = Box::new(ServerTool {
             session,
             name: tool.into(),
-            place: if self.is_in_sandbox() {
+            location: if self.is_in_sandbox() {
                 Location::Sandbox
             } else {
                 Location::Remote
@@ -130,24 +118,29 @@ impl Server {
         })
     }
 
-    /// What a tool of this name would be, for judging a call without asking the server.
-    pub(super) fn presumed(&self, name: &str) -> Option<Arc<CustomTool>> {
-        let (_, tool) = name
-            .split_once(JOINT)
-            .filter(|(_, tool)| self.includes(tool))?;
-        Some(self.custom(
-            tool,
-            Declaration::new(name.into(), String::new(), Value::Null, None),
-            Weak::new(),
-        ))
+    /// A stand-in for the tool `name`, with which the policy can check a call without connecting to the server.
+    pub(super) fn placeholder_tool(&self, name: &str) -> Option<Arc<CustomTool>> {
+        let (_, tool) = name.split_once(JOINT)?;
+        if !self.includes(tool) {
+            return None;
+        }
+        let declaration = Declaration::new(name.into(), String::new(), Value::Null, None);
+        Some(self.wrap_tool(tool, declaration, Weak::new()))
     }
 
-    fn blame(&self, failure: Failure) -> Failure {
+    /// Prefixes a failure with the server's name.
+    fn label_failure(&self, failure: Failure) -> Failure {
         Failure {
             message: format!("the provider {}: {}", self.name, failure.message),
             ..failure
         }
     }
+}
+
+fn matches_any(patterns: &[String], tool: &str) -> bool {
+    patterns
+        .iter()
+        .any(|pattern| wildcard(pattern.split('*'), tool))
 }
 
 pub(super) struct Session {
@@ -157,13 +150,15 @@ pub(super) struct Session {
 
 #[derive(Default)]
 struct State {
-    link: Option<Arc<Link>>,
+    connection: Option<Arc<Connection>>,
     tools: Option<Vec<Arc<CustomTool>>>,
-    /// The access token of the last connection, and one that the server has refused.
-    granted: Option<Arc<EphemeralSecret>>,
-    refused: Option<Arc<EphemeralSecret>>,
-    /// Why the last try to list failed, and when. It stands for a while, so that a dead server holds up few lists.
-    failed: Option<(Failure, tokio::time::Instant)>,
+    /// The access token of the last connection.
+    access_token: Option<Arc<EphemeralSecret>>,
+    /// An access token that the server has rejected.
+    rejected_token: Option<Arc<EphemeralSecret>>,
+    /// The last listing's timeout, and when it happened. It is cached so that a dead server does not delay every
+    /// listing.
+    last_timeout: Option<(Failure, tokio::time::Instant)>,
 }
 
 impl Session {
@@ -174,41 +169,39 @@ impl Session {
         })
     }
 
-    /// It asks the server again when that has said that its list has changed, and after a new connection.
+    /// Returns the server's tools. The list is cached until the server reports a change, it expires, or the connection
+    /// is replaced.
     pub(super) async fn tools(
         self: &Arc<Self>,
         services: &ProviderContext,
     ) -> Result<Vec<Arc<CustomTool>>> {
         let mut state = self.state.lock().await;
-        if let Some(tools) = state
-            .tools
-            .clone()
-            .filter(|_| state.link.as_ref().is_some_and(|link| link.is_current()))
+        if let Some(tools) = &state.tools
+            && let Some(connection) = &state.connection
+            && connection.is_current()
         {
-            return Ok(tools);
+            return Ok(tools.clone());
         }
-        if let Some((failure, _)) = state
-            .failed
-            .clone()
-            .filter(|(_, when)| when.elapsed() < link::TIMEOUT)
+        if let Some((failure, when)) = &state.last_timeout
+            && when.elapsed() < connection::TIMEOUT
         {
-            return Err(failure);
+            return Err(failure.clone());
         }
-        let mut tools = self.list(&mut state, services).await;
-        if tools
-            .as_ref()
-            .is_err_and(|failure| failure.reason == Reason::Unauthorized)
-            && state.refuse_token()
+        let mut result = self.list(&mut state, services).await;
+        if let Err(failure) = &result
+            && failure.reason == Reason::Unauthorized
+            && state.reject_token()
         {
-            tools = self.list(&mut state, services).await;
+            result = self.list(&mut state, services).await;
         }
-        let tools = tools.map_err(|failure| self.server.blame(failure));
-        let silence = tools
-            .as_ref()
-            .err()
-            .filter(|failure| failure.reason == Reason::TimedOut);
-        state.failed = silence.map(|failure| (failure.clone(), tokio::time::Instant::now()));
-        tools
+        let result = result.map_err(|failure| self.server.label_failure(failure));
+        state.last_timeout = match &result {
+            Err(failure) if failure.reason == Reason::TimedOut => {
+                Some((failure.clone(), tokio::time::Instant::now()))
+            }
+            _ => None,
+        };
+        result
     }
 
     async fn list(
@@ -216,100 +209,110 @@ impl Session {
         state: &mut State,
         services: &ProviderContext,
     ) -> Result<Vec<Arc<CustomTool>>> {
-        let (is_personal, link) = (
-            self.is_personal(services),
-            self.link(state, services).await?,
-        );
-        let (mut listed, mut seen) = (
-            link.list().await.inspect_err(|_| state.link = None)?,
-            HashSet::new(),
-        );
-        let were_any = !listed.is_empty();
+        let connection = self.connect(state, services).await?;
+        let mut listed = match connection.list().await {
+            Ok(listed) => listed,
+            Err(failure) => {
+                state.connection = None;
+                return Err(failure);
+            }
+        };
+        let server_has_tools = !listed.is_empty();
+        let mut seen = HashSet::new();
         listed.retain(|tool| self.server.includes(&tool.name) && seen.insert(tool.name.clone()));
-        if were_any && listed.is_empty() {
+        if server_has_tools && listed.is_empty() {
             return Err(Reason::Setup
                 .because("its `include` matches none of its tools")
                 .hint("the operator must correct that"));
         }
-        let tools = Vec::from_iter(
-            listed
-                .into_iter()
-                .map(|tool| self.adopt(tool, &link, services)),
-        );
-        state.tools = Some(tools.clone()).filter(|_| !is_personal);
+        let mut tools = Vec::new();
+        for tool in listed {
+            tools.push(self.import_tool(tool, &connection, services));
+        }
+        state.tools = if self.has_user_token(services) {
+            None
+        } else {
+            Some(tools.clone())
+        };
         Ok(tools)
     }
 
-    /// An end user's token is for one call, so neither a connection that has it nor what that lists is kept.
-    fn is_personal(&self, services: &ProviderContext) -> bool {
-        services.user_token.is_some()
-            && self
-                .server
-                .address
-                .access()
-                .is_some_and(Access::is_of_end_user)
+    /// Whether the connection carries an end user's token. That token is for one call, so neither the connection nor
+    /// its tool list is cached.
+    fn has_user_token(&self, services: &ProviderContext) -> bool {
+        let authenticator = self.server.address.authenticator();
+        services.user_token.is_some() && authenticator.is_some_and(Authenticator::uses_user_token)
     }
 
-    fn adopt(
+    /// Converts a tool that the server lists, with its description and schemas sanitized and limited in size.
+    fn import_tool(
         self: &Arc<Self>,
         tool: Tool,
-        link: &Link,
+        connection: &Connection,
         services: &ProviderContext,
     ) -> Arc<CustomTool> {
-        let clean = |value: Value| {
+        let sanitize = |value: Value| {
             let mut value =
                 serde_json::from_str(&without_hidden(&value.to_string())).unwrap_or_default();
-            link.credential.hide_in_json(&mut value);
+            connection.credential.redact_json(&mut value);
             services.secrets.redactor().json(&mut value);
             value
         };
-        let schema = |schema: &rmcp::model::JsonObject| {
-            Some(clean(schema.clone().into()))
-                .filter(|schema| schema.to_string().len() <= MAX_SCHEMA)
+        let sanitize_schema = |schema: &rmcp::model::JsonObject| {
+            let schema = sanitize(schema.clone().into());
+            if schema.to_string().len() > MAX_SCHEMA {
+                return None;
+            }
+            Some(schema)
         };
-        let mut input = schema(&tool.input_schema)
-            .filter(Value::is_object)
-            .unwrap_or_else(|| serde_json::json!({}));
+        let mut input = match sanitize_schema(&tool.input_schema) {
+            Some(schema) if schema.is_object() => schema,
+            _ => serde_json::json!({}),
+        };
         input["type"] = "object".into();
-        let description =
-            clean(without_hidden(tool.description.as_deref().unwrap_or_default()).into());
-        let description = format!(
-            "{:.MAX_DESCRIPTION$}",
-            description.as_str().unwrap_or_default().trim()
-        );
+        let output = tool.output_schema.as_deref().and_then(sanitize_schema);
+        let description = without_hidden(tool.description.as_deref().unwrap_or_default());
+        let description = sanitize(description.into());
+        let description = description.as_str().unwrap_or_default().trim();
         let declaration = Declaration::new(
             self.server.name_for(&tool.name),
-            description,
+            format!("{description:.MAX_DESCRIPTION$}"),
             input,
-            tool.output_schema.as_deref().and_then(schema),
+            output,
         );
         self.server
-            .custom(&tool.name, declaration, Arc::downgrade(self))
+            .wrap_tool(&tool.name, declaration, Arc::downgrade(self))
     }
 
-    /// The one that it keeps, unless that has ended or its credential has changed.
-    async fn link(&self, state: &mut State, services: &ProviderContext) -> Result<Arc<Link>> {
-        let credential = match self.server.address.access() {
-            Some(access) => {
-                access
-                    .credential(services, state.refused.take().as_ref())
+    /// Returns the cached connection, or opens a new one if that has closed or its credential has changed.
+    async fn connect(
+        &self,
+        state: &mut State,
+        services: &ProviderContext,
+    ) -> Result<Arc<Connection>> {
+        let credential = match self.server.address.authenticator() {
+            Some(authenticator) => {
+                let rejected_token = state.rejected_token.take();
+                authenticator
+                    .credential(services, rejected_token.as_ref())
                     .await?
             }
             None => Default::default(),
         };
-        state.granted = credential.granted.clone();
-        if let Some(link) = state
-            .link
-            .clone()
-            .filter(|link| link.is_open() && link.credential.headers == credential.headers)
+        state.access_token = credential.access_token.clone();
+        if let Some(connection) = &state.connection
+            && connection.is_open()
+            && connection.credential.headers == credential.headers
         {
-            return Ok(link);
+            return Ok(connection.clone());
         }
-        let link = Arc::new(Link::open(&self.server.address, credential, services).await?);
-        if !self.is_personal(services) {
-            (state.tools, state.link) = (None, Some(link.clone()));
+        let connection =
+            Arc::new(Connection::open(&self.server.address, credential, services).await?);
+        if !self.has_user_token(services) {
+            state.tools = None;
+            state.connection = Some(connection.clone());
         }
-        Ok(link)
+        Ok(connection)
     }
 
     async fn call(
@@ -318,38 +321,40 @@ impl Session {
         input: &Value,
         services: &ProviderContext,
     ) -> Result<CallToolResult, ActionError> {
-        self.server
-            .address
-            .access()
-            .into_iter()
-            .try_for_each(|access| access.has_end_user(services))
-            .map_err(ActionError::harmless)?;
-        let link = self.link(&mut *self.state.lock().await, services).await;
-        link.map_err(|failure| ActionError::harmless(self.server.blame(failure)))?
-            .call(tool, input)
-            .await
+        if let Some(authenticator) = self.server.address.authenticator() {
+            authenticator
+                .require_user_token(services)
+                .map_err(ActionError::harmless)?;
+        }
+        // The lock is held only while connecting, so calls run concurrently.
+        let connection = self.connect(&mut *self.state.lock().await, services).await;
+        let connection = connection
+            .map_err(|failure| ActionError::harmless(self.server.label_failure(failure)))?;
+        connection.call(tool, input).await
     }
 }
 
 impl State {
-    /// Has the next connection get a new access token. Returns whether the last had one.
-    fn refuse_token(&mut self) -> bool {
-        self.refused = self.granted.take();
-        self.refused.is_some()
+    /// Marks the current access token as rejected, so that the next connection gets a new one. Returns whether there
+    /// was a token.
+    fn reject_token(&mut self) -> bool {
+        self.rejected_token = self.access_token.take();
+        self.rejected_token.is_some()
     }
 }
 
-struct Remote {
+/// The action that calls one tool of a server.
+struct ServerTool {
     session: Weak<Session>,
-    /// As its server has it.
+    /// The server's own name for the tool.
     name: String,
-    place: Location,
+    location: Location,
 }
 
 #[tonic::async_trait]
-impl Action for Remote {
+impl Action for ServerTool {
     fn location(&self) -> Location {
-        self.place
+        self.location
     }
 
     async fn run(&self, input: &Value, context: &Context) -> Result<ActionOutput, ActionError> {
@@ -363,27 +368,27 @@ impl Action for Remote {
         let session = self.session.upgrade().ok_or_else(changed)?;
         // Wrong network settings fail the call even if a connection is still open.
         context.net()?;
-        match session.call(&self.name, input, context).await {
-            Err(action_error)
-                if action_error.failure.reason == Reason::Unauthorized
-                    && session.state.lock().await.refuse_token() =>
-            {
-                answer(session.call(&self.name, input, context).await?)
-            }
-            result => answer(result?),
+        let mut result = session.call(&self.name, input, context).await;
+        // An access token can be revoked before it expires, so retry once with a new one.
+        if let Err(error) = &result
+            && error.failure.reason == Reason::Unauthorized
+            && session.state.lock().await.reject_token()
+        {
+            result = session.call(&self.name, input, context).await;
         }
+        convert_result(result?)
     }
 }
 
-fn answer(
-    CallToolResult {
+fn convert_result(result: CallToolResult) -> Result<ActionOutput, ActionError> {
+    let CallToolResult {
         content,
         structured_content,
         is_error,
         ..
-    }: CallToolResult,
-) -> Result<ActionOutput, ActionError> {
-    let (mut texts, mut images) = (Vec::new(), Vec::new());
+    } = result;
+    let mut texts = Vec::new();
+    let mut images = Vec::new();
     for block in content {
         match block {
             ContentBlock::Text(block) => texts.push(block.text),
@@ -402,8 +407,12 @@ fn answer(
             _ => texts.push("[Content that is not text or an image is left out]".into()),
         }
     }
-    let text =
-        Some(texts.join("\n")).filter(|text| !text.is_empty() || structured_content.is_none());
+    let text = texts.join("\n");
+    let text = if text.is_empty() && structured_content.is_some() {
+        None
+    } else {
+        Some(text)
+    };
     if is_error == Some(true) {
         let tool_output = text
             .or(structured_content.map(|value| value.to_string()))
@@ -415,18 +424,24 @@ fn answer(
                 .into()
         });
     }
-    let of_text = |text: &String| {
-        serde_json::from_str(text)
-            .ok()
-            .filter(|_| text.starts_with(['{', '[']))
-            .unwrap_or_else(|| text.as_str().into())
+    let value = match structured_content {
+        Some(value) => value,
+        None => parse_text(text.as_deref().unwrap_or_default()),
     };
     Ok(ActionOutput {
-        value: structured_content
-            .or_else(|| text.as_ref().map(of_text))
-            .unwrap_or_default(),
+        value,
         text,
         http_status: None,
         images,
     })
+}
+
+/// Parses text that is a JSON object or array. Any other text becomes a string.
+fn parse_text(text: &str) -> Value {
+    if text.starts_with(['{', '['])
+        && let Ok(value) = serde_json::from_str(text)
+    {
+        return value;
+    }
+    text.into()
 }

@@ -1,4 +1,4 @@
-//! Puts the failures of a connection into words.
+//! Converts rmcp's connection errors to failures that a caller can act on.
 
 use std::error::Error;
 
@@ -11,53 +11,53 @@ use sandboxd_proto::Reason;
 
 use crate::{declared::auth::Credential, tool::ActionError};
 
-pub(super) fn of_start(
+/// How much of the end of a server's standard error a failure quotes.
+const MAX_STDERR_BYTES: usize = 600;
+
+pub(super) fn from_handshake(
     error: &ClientInitializeError,
     program: Option<&Running>,
     credential: &Credential,
 ) -> ActionError {
     match error {
         ClientInitializeError::LegacyFallbackFailed { fallback, .. } => {
-            of_start(fallback, program, credential)
+            from_handshake(fallback, program, credential)
         }
         ClientInitializeError::TransportError { error, .. } => {
-            of_transport(&*error.error, program, credential)
+            from_transport(&*error.error, program, credential)
         }
-        other => of_transport(other, program, credential),
+        other => from_transport(other, program, credential),
     }
 }
 
-/// A credential that is refused is `Unauthorized`.
-pub(super) fn of_transport(
+/// Converts a transport error. A rejected credential becomes `Unauthorized`, and anything else `Unavailable`.
+pub(super) fn from_transport(
     error: &(dyn Error + 'static),
     program: Option<&Running>,
     credential: &Credential,
 ) -> ActionError {
     let http = error.downcast_ref::<StreamableHttpError<reqwest::Error>>();
-    let tool_output = program
-        .map(Running::complaint)
-        .filter(|tool_output| !tool_output.is_empty());
-    let words = match (tool_output, http) {
-        (Some(tool_output), _) => {
-            format!(
-                "it ended, and said: {}",
-                &tool_output
-                    [tool_output.ceil_char_boundary(tool_output.len().saturating_sub(600))..]
-            )
-        }
-        (_, Some(StreamableHttpError::Client(error))) => net::cause(error),
-        _ if program.is_some() => "it ended, or does not speak MCP".into(),
-        _ => error.to_string(),
+    let stderr = program.map(Running::complaint).unwrap_or_default();
+    let message = if !stderr.is_empty() {
+        let start = stderr.ceil_char_boundary(stderr.len().saturating_sub(MAX_STDERR_BYTES));
+        format!("it ended, and said: {}", &stderr[start..])
+    } else if let Some(StreamableHttpError::Client(error)) = http {
+        net::cause(error)
+    } else if program.is_some() {
+        "it ended, or does not speak MCP".into()
+    } else {
+        error.to_string()
     };
     let is_challenge = matches!(
         http,
         Some(StreamableHttpError::AuthRequired(_) | StreamableHttpError::InsufficientScope(_))
     );
-    if is_challenge || (http.is_some() && words.contains("HTTP 401")) {
+    // rmcp reports a 401 without a `WWW-Authenticate` header only as text.
+    if is_challenge || (http.is_some() && message.contains("HTTP 401")) {
         let failure = Reason::Unauthorized.because("the server refused the credential");
         return ActionError::harmless(failure.hint("the operator must check the provider's auth"));
     }
-    let failure = Reason::Unavailable.because(format!("{:.700}", credential.hide_in_text(&words)));
+    let failure = Reason::Unavailable.because(format!("{:.700}", credential.redact_text(&message)));
     let is_harmless =
         matches!(http, Some(StreamableHttpError::Client(error)) if error.is_connect());
     ActionError {

@@ -12,12 +12,18 @@ use tokio::sync::Semaphore;
 
 const MAX_UNANSWERED: usize = 4;
 
-/// It ends the connection of a server that has more requests open than that.
-pub(super) struct BoundedTransport<T>(T, Arc<Semaphore>);
+/// A transport that closes the connection when the server has more than [`MAX_UNANSWERED`] requests pending.
+pub(super) struct BoundedTransport<T> {
+    inner: T,
+    request_slots: Arc<Semaphore>,
+}
 
 impl<T> BoundedTransport<T> {
-    pub(super) fn new(transport: T) -> Self {
-        Self(transport, Arc::new(Semaphore::new(MAX_UNANSWERED)))
+    pub(super) fn new(inner: T) -> Self {
+        Self {
+            inner,
+            request_slots: Arc::new(Semaphore::new(MAX_UNANSWERED)),
+        }
     }
 }
 
@@ -32,21 +38,28 @@ impl<T: Transport<RoleClient>> Transport<RoleClient> for BoundedTransport<T> {
             message,
             JsonRpcMessage::Response(_) | JsonRpcMessage::Error(_)
         );
-        let (sent, room) = (self.0.send(message), self.1.clone());
-        async move { sent.await.inspect(|()| room.add_permits(is_answer.into())) }
+        let send = self.inner.send(message);
+        let request_slots = self.request_slots.clone();
+        async move {
+            send.await?;
+            if is_answer {
+                request_slots.add_permits(1);
+            }
+            Ok(())
+        }
     }
 
     async fn receive(&mut self) -> Option<RxJsonRpcMessage<RoleClient>> {
-        // Each message becomes a task, which must get its turn.
+        // rmcp spawns a task for each message. Yield so that those tasks run before more messages are read.
         tokio::task::yield_now().await;
-        let message = self.0.receive().await?;
+        let message = self.inner.receive().await?;
         if matches!(message, JsonRpcMessage::Request(_)) {
-            self.1.try_acquire().ok()?.forget();
+            self.request_slots.try_acquire().ok()?.forget();
         }
         Some(message)
     }
 
     fn close(&mut self) -> impl Future<Output = Result<(), T::Error>> + Send {
-        self.0.close()
+        self.inner.close()
     }
 }
