@@ -98,7 +98,7 @@ impl Staged {
     /// Drops each entry below the item that `is_protected`, and returns those that would have changed something.
     ///
     /// `is_protected` takes a path relative to the item, and whether a folder arrives there.
-    pub fn spare(&self, is_protected: impl Fn(&Path, bool) -> bool) -> io::Result<Vec<PathBuf>> {
+    pub fn exclude(&self, is_protected: impl Fn(&Path, bool) -> bool) -> io::Result<Vec<PathBuf>> {
         let Ok(source) = fs::openat(&self.staging, ITEM, FOLDER_FLAGS, Mode::empty()) else {
             return Ok(Vec::new());
         };

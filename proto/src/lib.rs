@@ -12,9 +12,9 @@ pub mod host_files;
 pub mod lfs;
 pub mod packets;
 pub mod pipe;
-pub mod strangers;
 pub mod transport;
 pub mod trust;
+pub mod unauthenticated;
 
 pub use failure::{Failure, Reason, Result};
 pub use generated::{sandboxctl::v1 as controller, sandboxd::v1 as daemon};

@@ -54,7 +54,7 @@ impl Pipe {
     }
 
     /// The server's end. `incoming` gives `None` for a message that is not data.
-    pub fn of_server(
+    pub fn for_server(
         outgoing: mpsc::Sender<Bytes>,
         incoming: impl Stream<Item = Option<Bytes>> + Send + 'static,
     ) -> Self {
@@ -69,11 +69,11 @@ impl Pipe {
     }
 
     /// The client's end. It keeps `incoming` until the server has taken the last byte.
-    pub fn of_client(
+    pub fn for_client(
         outgoing: mpsc::Sender<Bytes>,
         incoming: impl Stream<Item = Option<Bytes>> + Send + 'static,
     ) -> Self {
-        let mut pipe = Self::of_server(outgoing, incoming);
+        let mut pipe = Self::for_server(outgoing, incoming);
         pipe.is_client = true;
         pipe
     }

@@ -12,8 +12,8 @@ use nix::sys::stat::{Mode, umask};
 use sandboxd_proto::{
     DESCRIPTORS, Failure, Reason, Result,
     address::{self, Address},
-    strangers::{Standing, UnauthenticatedConnections},
     transport::{self, Channel},
+    unauthenticated::{AuthState, UnauthenticatedConnections},
 };
 use sha2::{Digest, Sha256};
 use tokio::{
@@ -75,16 +75,17 @@ impl AsyncSocket {
         token_hash: Option<TokenHash>,
         unauthenticated: &mut UnauthenticatedConnections,
     ) -> io::Result<()> {
-        let authorizer = |standing: Standing| {
+        let authorizer = |standing: AuthState| {
             move |request: &http::request::Parts| {
                 let has_token = has_token(request, token_hash);
-                standing.note(has_token) && (has_token || request.uri.path() == HEALTH_CHECK_PATH)
+                standing.record_request(has_token)
+                    && (has_token || request.uri.path() == HEALTH_CHECK_PATH)
             }
         };
         match self {
             Self::Unix(listener) => {
                 let (stream, _) = listener.accept().await?;
-                let authorize = authorizer(Standing::default());
+                let authorize = authorizer(AuthState::default());
                 tokio::spawn(transport::serve_guarded(stream, routes.clone(), authorize));
             }
             Self::Tcp(listener) => {

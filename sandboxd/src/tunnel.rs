@@ -189,7 +189,7 @@ impl TunnelService for Tunnels {
             Some(Step::Data(data)) => Some(data),
             _ => None,
         });
-        tokio::spawn(Pipe::of_server(sender, incoming).join(stream));
+        tokio::spawn(Pipe::for_server(sender, incoming).join(stream));
         Ok(Response::new(Box::pin(
             outgoing.map(|data| Ok(CarryResponse { data })),
         )))

@@ -2,10 +2,12 @@
 
 use std::{collections::HashSet, fmt, sync::Arc};
 
-use sandboxctl_config::{JOINT, ToolExposure, is_name};
+use sandboxctl_config::{PROVIDER_SEPARATOR, ToolExposure, is_valid_tool_name};
 use sandboxctl_core::catalog::{Addition, CatalogBuilder, is_always_offered};
 use sandboxctl_policy::is_built_in;
-use sandboxctl_tools::tool::{CodeModeHost, Dynamic, DynamicToolProvider, FunctionTool, Provider};
+use sandboxctl_tools::tool::{
+    CachedProvider, CodeModeHost, DynamicToolProvider, FunctionTool, Provider,
+};
 
 /// Chooses tools, and the sandbox and the rules that they run under. Start with [`Tools::builder`](crate::Tools::builder).
 #[derive(Clone)]
@@ -82,7 +84,7 @@ impl fmt::Display for ToolsBuildError {
             }
             Self::ReservedName(name) => write!(
                 out,
-                "the name {name} is reserved; choose another, without `{JOINT}`"
+                "the name {name} is reserved; choose another, without `{PROVIDER_SEPARATOR}`"
             ),
             Self::EmptyName => write!(out, "a tool has an empty name; give it one"),
             Self::InvalidName(name) => {
@@ -151,7 +153,7 @@ impl ToolsBuilder {
     /// Like [`provider`](Self::provider), for a provider that you keep, or that several catalogs use.
     pub fn shared_provider(mut self, provider: Arc<dyn DynamicToolProvider>) -> Self {
         self.setup.profile.has_unknown_tools = true;
-        self.add_provider(Arc::new(Dynamic::new(provider)))
+        self.add_provider(Arc::new(CachedProvider::new(provider)))
     }
 
     /// Runs the cells of `run_code` there, and not in the sandbox.
@@ -199,13 +201,13 @@ fn validate_name(name: &str) -> Result<(), ToolsBuildError> {
     if name.trim().is_empty() {
         return Err(ToolsBuildError::EmptyName);
     }
-    if is_always_offered(name) || name.contains(JOINT) {
+    if is_always_offered(name) || name.contains(PROVIDER_SEPARATOR) {
         return Err(ToolsBuildError::ReservedName(name.into()));
     }
     if is_built_in(name) {
         return Err(ToolsBuildError::BuiltInName(name.into()));
     }
-    if !is_name(name) {
+    if !is_valid_tool_name(name) {
         return Err(ToolsBuildError::InvalidName(name.into()));
     }
     Ok(())

@@ -225,7 +225,7 @@ impl ToolsBuilder {
             match addition {
                 Addition::Provider(_) => uses_default_exposure = true,
                 Addition::Tool(tool) => {
-                    match tool.terms.exposure {
+                    match tool.limits.exposure {
                         Some(exposure) => profile.needs_cells |= exposure.is_in_code(),
                         None => uses_default_exposure = true,
                     }

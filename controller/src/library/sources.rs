@@ -81,7 +81,7 @@ impl ToolSource for DeclaredTools {
         }
         builder.declared_names.extend_from_slice(&names);
         let tools = EnabledTools::new(DeclaredToolRegistry::of(self.0), names, Default::default());
-        match tools.vet(true, sandboxctl_host::principal::DEFAULT_TEAM, None) {
+        match tools.validate(true, sandboxctl_host::principal::DEFAULT_TEAM, None) {
             Ok(()) => builder.add_provider(Arc::new(tools)),
             Err(failure) => builder.refuse(ToolsBuildError::Setup(failure)),
         }

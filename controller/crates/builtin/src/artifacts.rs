@@ -98,7 +98,7 @@ pub(super) async fn commit(
     output: &mut Output,
 ) -> Result<ToolOutcome> {
     let store = context.store.clone();
-    let artifacts = sandboxctl_host::blocking(move || store.keep_artifacts(drafts)).await?;
+    let artifacts = sandboxctl_host::blocking(move || store.commit_artifacts(drafts)).await?;
     let mut entries = Vec::new();
     for artifact in &artifacts {
         let Artifact {

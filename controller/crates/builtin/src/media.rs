@@ -7,7 +7,7 @@ use sandboxctl_host::{net, net::Guard, secrets::Secrets};
 use sandboxctl_policy::{Decision, Effect, Intent, Permit, Subject};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::tool::{
-    Context, Output, ProviderContext, Safety, Tool, ToolMetadata, ToolOutcome, plan_is_input,
+    Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, ToolServices, plan_is_input,
 };
 use sandboxd_proto::{
     Failure, Reason, Result,
@@ -93,7 +93,7 @@ impl Tool for GenerateImage {
         }
     }
 
-    fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
+    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
         check_api_key(&spec.tools.options.image_generation, &services.secrets)
     }
 
@@ -146,7 +146,7 @@ impl Tool for GenerateImage {
             &context.spec.tools.options.image_generation,
         )?);
         let request = json!({"prompt": prompt, "size": size, "n": n});
-        let generated = model.draw(request, &guard).await?;
+        let generated = model.generate_images(request, &guard).await?;
 
         let mut drafts = Vec::new();
         let mut images = Vec::new();
@@ -249,7 +249,7 @@ impl Tool for GenerateVideo {
         }
     }
 
-    fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
+    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
         check_api_key(&spec.tools.options.video_generation, &services.secrets)
     }
 
@@ -273,10 +273,10 @@ impl Tool for GenerateVideo {
             &context.spec.tools.options.video_generation,
         )?);
         let request = json!({"prompt": prompt, "seconds": seconds, "size": size});
-        let mut video = model.film(request, &context.progress).await?;
+        let mut video = model.generate_video(request, &context.progress).await?;
         let name = format!("video-{:.8}.mp4", context.call_id);
         let mut draft = artifacts::new_draft(&name, context)?;
-        while let Some(chunk) = net::piece(&mut video).await? {
+        while let Some(chunk) = net::next_chunk(&mut video).await? {
             draft.push(&chunk)?;
         }
         artifacts::commit(vec![draft], context, output).await

@@ -78,7 +78,7 @@ impl Tool for ReadToolResult {
         let store = &context.store;
         let sandbox = &context.sandbox.id;
         let call_status = || {
-            store.standing(sandbox, &call_id)?.ok_or_else(|| {
+            store.call_status(sandbox, &call_id)?.ok_or_else(|| {
                 Reason::NotFound
                     .because(format!("there is no call {call_id:?} in this sandbox"))
                     .hint("copy call_id from the result")

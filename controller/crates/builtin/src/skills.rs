@@ -9,7 +9,7 @@ use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::{
     corpus::Skill,
     tool::{
-        Context, Output, ProviderContext, Safety, Tool, ToolMetadata, ToolOutcome, names,
+        Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, ToolServices, names,
         plan_is_input,
     },
 };
@@ -64,12 +64,12 @@ impl Tool for LoadSkill {
         text
     }
 
-    fn check_setup(&self, spec: &Spec, _: &ProviderContext) -> Result<()> {
+    fn check_setup(&self, spec: &Spec, _: &ToolServices) -> Result<()> {
         Skill::check_all(skill_paths(spec))
     }
 
     fn intent(&self, input: &Input, _: &Spec) -> Result<Intent> {
-        if !config::is_name(&input.name) {
+        if !config::is_valid_tool_name(&input.name) {
             return Err(Reason::InvalidInput
                 .because("that is not the name of a skill")
                 .hint("give a name from the list, and not a path"));

@@ -13,7 +13,7 @@ use sandboxd_proto::{
 use serde_json::{Value, json};
 
 use crate::{
-    args::{Approvals, Listing},
+    args::{Approvals, OutputOptions},
     display, questions,
     terminal::Prompter,
 };
@@ -32,7 +32,7 @@ pub(crate) async fn run(client: &Client, args: Approvals) -> Result<()> {
     }
 }
 
-async fn list(client: &Client, listing: Listing) -> Result<()> {
+async fn list(client: &Client, listing: OutputOptions) -> Result<()> {
     let request = ListApprovalsRequest { watch: false };
     let mut stream = client
         .approvals()
@@ -54,7 +54,7 @@ async fn list(client: &Client, listing: Listing) -> Result<()> {
     Ok(())
 }
 
-async fn watch(client: &Client, listing: Listing) -> Result<()> {
+async fn watch(client: &Client, listing: OutputOptions) -> Result<()> {
     let request = ListApprovalsRequest { watch: true };
     let mut stream = client
         .approvals()
@@ -75,7 +75,7 @@ async fn watch(client: &Client, listing: Listing) -> Result<()> {
     Ok(())
 }
 
-async fn show(client: &Client, call_id: String, listing: Listing) -> Result<()> {
+async fn show(client: &Client, call_id: String, listing: OutputOptions) -> Result<()> {
     let approval = get(client, call_id).await?;
     if listing.json {
         let mut object = to_json(&approval);

@@ -20,7 +20,7 @@ use tempfile::NamedTempFile;
 use tonic::Streaming;
 
 use crate::{
-    args::{Artifacts, Listing},
+    args::{Artifacts, OutputOptions},
     display,
 };
 
@@ -40,7 +40,7 @@ pub(crate) async fn run(client: &Client, command: Artifacts) -> Result<()> {
     }
 }
 
-async fn list(client: &Client, sandbox: Option<String>, listing: Listing) -> Result<()> {
+async fn list(client: &Client, sandbox: Option<String>, listing: OutputOptions) -> Result<()> {
     let request = ListArtifactsRequest { sandbox };
     let response = client.artifacts().list_artifacts(request).await?;
     let artifacts = response.into_inner().artifacts.into_iter();

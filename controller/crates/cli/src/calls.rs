@@ -14,7 +14,7 @@ use tonic::Streaming;
 
 use crate::{
     approvals,
-    args::{Call, Listing, PolicyCheck},
+    args::{Call, OutputOptions, PolicyCheck},
     bar::Bar,
     display, input,
 };
@@ -91,7 +91,11 @@ async fn prompt_until_next_event(
     })
 }
 
-pub(crate) async fn await_result(client: &Client, call_id: String, listing: Listing) -> Result<u8> {
+pub(crate) async fn await_result(
+    client: &Client,
+    call_id: String,
+    listing: OutputOptions,
+) -> Result<u8> {
     let request = AwaitResultRequest {
         call_id,
         no_wait: false,

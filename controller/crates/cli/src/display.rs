@@ -11,7 +11,7 @@ use sandboxctl_server::client::text::{escape, is_deceptive, sanitize, sanitize_l
 use sandboxd_proto::Failure;
 use serde_json::{Value, json};
 
-use crate::args::Listing;
+use crate::args::OutputOptions;
 
 /// The exit code that a shell reports for a process killed by SIGPIPE.
 const EXIT_BROKEN_PIPE: i32 = 141;
@@ -86,7 +86,7 @@ pub(crate) fn error(failure: &Failure) {
 }
 
 /// Prints an object as JSON, or as a table with one row for each field that is not empty.
-pub(crate) fn object(object: &Value, listing: Listing) {
+pub(crate) fn object(object: &Value, listing: OutputOptions) {
     if listing.json {
         return json(object);
     }
@@ -122,7 +122,7 @@ pub(crate) fn format_value(value: &Value) -> String {
 pub(crate) fn records<const N: usize>(
     fields: [&str; N],
     rows: impl Iterator<Item = [Option<String>; N]>,
-    listing: Listing,
+    listing: OutputOptions,
 ) {
     if listing.json {
         let objects = rows.map(|cells| Value::from_iter(fields.into_iter().zip(cells)));

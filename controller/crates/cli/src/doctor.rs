@@ -10,7 +10,7 @@ use sandboxd_proto::{
 };
 use serde_json::json;
 
-use super::{args::Listing, display};
+use super::{args::OutputOptions, display};
 
 struct Finding {
     check: &'static str,
@@ -18,7 +18,7 @@ struct Finding {
 }
 
 /// Exits with 0 if the configuration reads and some backend works.
-pub(super) async fn doctor(home: &Home, backends: &Backends, listing: Listing) -> u8 {
+pub(super) async fn doctor(home: &Home, backends: &Backends, listing: OutputOptions) -> u8 {
     let client = Client::connect(home).await;
     let controller = client.clone().map(|client| {
         format!(
@@ -110,7 +110,7 @@ async fn create_and_remove(client: &Client, request: CreateRequest) -> Result<()
         ..request
     };
     let mut stream = client.sandboxes().create(request).await?.into_inner();
-    let (sandbox, _) = super::sandboxes::ready(&mut stream, &|_| {}).await?;
+    let (sandbox, _) = super::sandboxes::wait_until_ready(&mut stream, &|_| {}).await?;
     client
         .sandboxes()
         .remove(RemoveRequest {
@@ -121,7 +121,7 @@ async fn create_and_remove(client: &Client, request: CreateRequest) -> Result<()
     Ok(())
 }
 
-fn print(findings: &[Finding], listing: Listing) {
+fn print(findings: &[Finding], listing: OutputOptions) {
     if listing.json {
         let object = |Finding { check, outcome }: &Finding| match outcome {
             Ok(detail) => json!({"check": check, "ok": true, "detail": detail, "fix": null}),

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tonic::Streaming;
 
 use crate::{
-    args::{Listing, Log},
+    args::{Log, OutputOptions},
     display,
 };
 
@@ -111,7 +111,7 @@ fn to_json(entry: HistoryEntry) -> Value {
     })
 }
 
-pub(crate) async fn todos(client: &Client, sandbox: String, listing: Listing) -> Result<()> {
+pub(crate) async fn todos(client: &Client, sandbox: String, listing: OutputOptions) -> Result<()> {
     let request = ListTodosRequest { sandbox };
     let response = client.history().list_todos(request).await?;
     let todos = response.into_inner().todos.into_iter();

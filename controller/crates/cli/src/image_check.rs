@@ -11,7 +11,7 @@ use sandboxd_proto::{
 };
 use serde_json::{Value, json};
 
-use super::{args::Listing, display, images, sandboxes};
+use super::{args::OutputOptions, display, images, sandboxes};
 
 /// The checks' files go in this folder of the workspace, so that a workspace that cannot be written fails.
 const FOLDER: &str = "sandboxctl-check";
@@ -80,7 +80,7 @@ pub(super) async fn check(
     backends: &Backends,
     image: String,
     profile: Option<String>,
-    listing: Listing,
+    listing: OutputOptions,
 ) -> Result<u8> {
     let languages = images::builder(backends).await?.languages(&image).await?;
     let request = CreateRequest {
@@ -93,7 +93,8 @@ pub(super) async fn check(
         ..Default::default()
     };
     let mut stream = client.sandboxes().create(request).await?.into_inner();
-    let (sandbox, _) = sandboxes::ready(&mut stream, &super::bar::Bar::reporter()).await?;
+    let (sandbox, _) =
+        sandboxes::wait_until_ready(&mut stream, &super::bar::Bar::reporter()).await?;
     let tools = client
         .tools()
         .list_tools(ListToolsRequest {
@@ -369,7 +370,7 @@ fn data(result: &ToolResult) -> Value {
     serde_json::from_str(&result.data_json).unwrap_or_default()
 }
 
-fn print(image: &str, passed: bool, rows: Vec<Row>, listing: Listing) {
+fn print(image: &str, passed: bool, rows: Vec<Row>, listing: OutputOptions) {
     let cells = |Row {
                      check,
                      outcome,

@@ -126,7 +126,7 @@ pub(super) async fn attach(
         ..Default::default()
     };
     let mut stream = client.sandboxes().create(request).await?.into_inner();
-    let (sandbox, _) = sandboxes::ready(&mut stream, &Bar::reporter()).await?;
+    let (sandbox, _) = sandboxes::wait_until_ready(&mut stream, &Bar::reporter()).await?;
     display::line(&sandbox.id);
     Ok(())
 }

@@ -13,7 +13,7 @@ use std::{
 use futures_util::{StreamExt, TryStreamExt};
 use sandboxctl_host::{progress::ProgressReporter, secrets::Redactor};
 use sandboxctl_server::client::Client;
-use sandboxctl_tools::git::{ObjectId, Pieces, Quarantine, RefName, object_ids};
+use sandboxctl_tools::git::{ByteStream, ObjectId, Quarantine, RefName, object_ids};
 use sandboxd_proto::{
     Failure, Reason, Result,
     daemon::{Range, send_request::Item},
@@ -61,7 +61,7 @@ pub(crate) async fn run(client: &Client, args: Repository) -> Result<()> {
         .collect();
     let mut quarantine = Quarantine::new(&git_dir, &git_dir, local_tips.iter())?;
     let advertised = object_ids(repository.refs.values().chain(&repository.shallow));
-    let mut haves = Vec::from_iter(quarantine.known(advertised).await?);
+    let mut haves = Vec::from_iter(quarantine.known_commits(advertised).await?);
     haves.extend(local_tips);
     let wants = Vec::from_iter(branches.values().cloned());
     let source = Source {
@@ -169,7 +169,7 @@ struct Source<'a> {
 }
 
 impl Source<'_> {
-    fn stream(&self, item: Item) -> Pieces<'static> {
+    fn stream(&self, item: Item) -> ByteStream<'static> {
         export(self.client, self.sandbox, self.path, item)
             .map_ok(|chunk| chunk.data)
             .boxed()
@@ -189,7 +189,7 @@ impl Source<'_> {
         }));
         let bar = Bar::default();
         let progress = ProgressReporter::new(move |progress| bar.show(progress));
-        quarantine.take(pack, wants, &progress).await?;
+        quarantine.receive_pack(pack, wants, &progress).await?;
         // Clear the bar before anything else is printed.
         drop(progress);
 
@@ -200,7 +200,7 @@ impl Source<'_> {
                 _ => continue,
             };
             let content = self.stream(Item::Lfs(pointer.oid.clone()));
-            let downloaded = quarantine.take_large_file(&pointer, &path, content, &redactor);
+            let downloaded = quarantine.receive_lfs_file(&pointer, &path, content, &redactor);
             match downloaded.await {
                 Ok(file) => fs::create_dir_all(destination.parent().unwrap_or(git_dir))
                     .and_then(|()| fs::rename(file, &destination))

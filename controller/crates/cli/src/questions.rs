@@ -61,7 +61,7 @@ fn prompt_until_valid(
     let mut prompt = format!("{heading}{}\n{label}: ", text::format_question(question));
     while let Some(answer) = prompter.prompt(&prompt)? {
         let reply = parse_reply(question, &answer);
-        let Some(problem) = sandboxctl_core::approvals::misfit(question, &reply) else {
+        let Some(problem) = sandboxctl_core::approvals::reply_problem(question, &reply) else {
             return Ok(Some(reply));
         };
         prompt = format!("That {}. {label}: ", text::sanitize_line(&problem));

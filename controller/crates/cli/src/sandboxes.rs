@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use futures_util::future::join_all;
-use sandboxctl_config::Span;
+use sandboxctl_config::DurationSetting;
 use sandboxctl_host::home::Home;
 use sandboxctl_sandbox::Backends;
 use sandboxctl_server::client::Client;
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tonic::Streaming;
 
 use crate::{
-    args::{Create, LifetimeOptions, List, Listing, Remove, SandboxOptions, Update},
+    args::{Create, LifetimeOptions, List, OutputOptions, Remove, SandboxOptions, Update},
     bar::Bar,
     copy,
     display::{self, PathList},
@@ -36,9 +36,9 @@ impl From<LifetimeOptions> for Lifetimes {
     fn from(options: LifetimeOptions) -> Self {
         let LifetimeOptions { ttl, idle, lease } = options;
         Self {
-            ttl_ms: ttl.map(Span::ms),
-            idle_ms: idle.map(Span::ms),
-            lease_ms: lease.map(Span::ms),
+            ttl_ms: ttl.map(DurationSetting::ms),
+            idle_ms: idle.map(DurationSetting::ms),
+            lease_ms: lease.map(DurationSetting::ms),
         }
     }
 }
@@ -74,7 +74,7 @@ pub(crate) async fn create(
     let request = create_request(client, backends, options, base)?;
     let is_kept = !request.ephemeral;
     let mut stream = client.sandboxes().create(request).await?.into_inner();
-    let (sandbox, existed) = ready(&mut stream, on_progress).await?;
+    let (sandbox, existed) = wait_until_ready(&mut stream, on_progress).await?;
     if is_kept && ends_with_its_pod(&sandbox) {
         let action =
             "note: the workspace ends with the pod; set `kubernetes.storage_class` to keep it on a persistent volume"
@@ -244,7 +244,7 @@ fn absolute_utf8(folder: &Path) -> Result<String> {
 }
 
 /// Follows a create stream until the sandbox is ready. Returns the sandbox, and whether it already existed.
-pub(crate) async fn ready(
+pub(crate) async fn wait_until_ready(
     stream: &mut Streaming<CreateResponse>,
     on_progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<(Sandbox, bool)> {
@@ -308,7 +308,7 @@ fn to_row(sandbox: Sandbox) -> [String; 8] {
     ]
 }
 
-pub(crate) async fn inspect(client: &Client, id: String, listing: Listing) -> Result<()> {
+pub(crate) async fn inspect(client: &Client, id: String, listing: OutputOptions) -> Result<()> {
     let sandbox = get(client, id).await?;
     display::object(&to_json(&sandbox), listing);
     Ok(())
@@ -417,9 +417,9 @@ pub(crate) async fn renew(client: &Client, sandboxes: Vec<String>) -> Result<()>
     Ok(())
 }
 
-pub(crate) async fn prune(client: &Client, older_than: Option<Span>) -> Result<()> {
+pub(crate) async fn prune(client: &Client, older_than: Option<DurationSetting>) -> Result<()> {
     let request = PruneRequest {
-        older_than_ms: older_than.map(Span::ms),
+        older_than_ms: older_than.map(DurationSetting::ms),
     };
     let pruned = client.controller().prune(request).await?.into_inner();
     for id in &pruned.sandboxes {

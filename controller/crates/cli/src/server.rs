@@ -22,7 +22,7 @@ use tokio::time::{self, Instant};
 use tracing_subscriber::{layer::SubscriberExt, util::SubscriberInitExt};
 
 use crate::{
-    args::{Listing, Serve},
+    args::{OutputOptions, Serve},
     display,
 };
 
@@ -43,7 +43,9 @@ pub(crate) async fn serve(
         Some(address) => Some(Port::new(address, tls).await?),
         None => None,
     };
-    let telemetry = Arc::new(Telemetry::new(Collector::find(options.otlp.clone())?));
+    let telemetry = Arc::new(Telemetry::new(Collector::from_environment(
+        options.otlp.clone(),
+    )?));
     raise_open_file_limit();
     let Some(controller) = open_controller(home, &options, telemetry, catalog, backends).await?
     else {
@@ -152,7 +154,7 @@ async fn connect_if_running(target: &Target, home: &Home) -> Result<Option<Clien
     }
 }
 
-pub(crate) async fn status(target: &Target, listing: Listing) -> Result<u8> {
+pub(crate) async fn status(target: &Target, listing: OutputOptions) -> Result<u8> {
     let home = Home::from_env()?;
     let Some(client) = connect_if_running(target, &home).await? else {
         if listing.json {

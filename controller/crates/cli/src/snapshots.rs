@@ -7,7 +7,7 @@ use sandboxd_proto::{
 };
 
 use crate::{
-    args::{Fork, Listing, Snapshot},
+    args::{Fork, OutputOptions, Snapshot},
     display,
 };
 
@@ -29,7 +29,7 @@ pub(crate) async fn run(client: &Client, command: Snapshot) -> Result<()> {
     Ok(())
 }
 
-async fn list(client: &Client, listing: Listing) -> Result<()> {
+async fn list(client: &Client, listing: OutputOptions) -> Result<()> {
     let request = ListSnapshotsRequest {};
     let response = client.snapshots().list_snapshots(request).await?;
     let fields = [

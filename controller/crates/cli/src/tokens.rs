@@ -1,6 +1,6 @@
 //! The `token` commands.
 
-use sandboxctl_config::Span;
+use sandboxctl_config::DurationSetting;
 use sandboxctl_server::client::Client;
 use sandboxd_proto::{
     Result,
@@ -8,7 +8,7 @@ use sandboxd_proto::{
 };
 
 use crate::{
-    args::{Listing, Token},
+    args::{OutputOptions, Token},
     display,
 };
 
@@ -24,7 +24,7 @@ pub(crate) async fn run(client: &Client, command: Token) -> Result<()> {
                 role,
                 sandbox,
                 name: name.unwrap_or_default(),
-                ttl_ms: ttl.map(|ttl| Span(ttl).ms()),
+                ttl_ms: ttl.map(|ttl| DurationSetting(ttl).ms()),
             };
             let response = client.tokens().create_token(request).await?;
             display::line(&response.into_inner().secret);
@@ -38,7 +38,7 @@ pub(crate) async fn run(client: &Client, command: Token) -> Result<()> {
     Ok(())
 }
 
-async fn list(client: &Client, listing: Listing) -> Result<()> {
+async fn list(client: &Client, listing: OutputOptions) -> Result<()> {
     let response = client.tokens().list_tokens(ListTokensRequest {}).await?;
     let fields = [
         "id", "name", "role", "team", "sandbox", "created", "expires",

@@ -5,15 +5,17 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Activity, HeaderSetting, HostPattern, SecretName, ServiceUrl, Span, ToolExposure};
+use super::{
+    Activity, DurationSetting, HeaderSetting, HostPattern, SecretName, ServiceUrl, ToolExposure,
+};
 
 /// Separates a provider's name from the name of each of its tools.
-pub const JOINT: &str = "__";
+pub const PROVIDER_SEPARATOR: &str = "__";
 
 /// One `[tool.NAME]` table. The keys of all types are in one struct, so that a mistake is reported with its own line.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Declared {
+pub struct DeclaredTool {
     #[serde(rename = "type")]
     pub kind: Option<ToolType>,
     pub description: Option<String>,
@@ -23,7 +25,7 @@ pub struct Declared {
     pub safety: Option<ToolSafety>,
     pub read_only: Option<bool>,
     pub requires_approval: bool,
-    pub timeout: Option<Span>,
+    pub timeout: Option<DurationSetting>,
     pub retry: u8,
     pub rate_limit: Option<Rate>,
     pub activity: Option<Activity>,
@@ -60,15 +62,15 @@ pub struct Declared {
     pub fork: bool,
 }
 
-impl Declared {
-    pub fn outline(&self) -> Outline {
+impl DeclaredTool {
+    pub fn outline(&self) -> ToolSummary {
         let mut teams = None;
         if let Some(owner) = &self.team {
             let mut all = self.shared_with.clone();
             all.push(owner.clone());
             teams = Some(all);
         }
-        Outline {
+        ToolSummary {
             kind: self.kind,
             exposure: self.exposure,
             teams,
@@ -79,7 +81,7 @@ impl Declared {
 
 /// The part of a declared tool that a profile needs to know.
 #[derive(Clone, Default)]
-pub struct Outline {
+pub struct ToolSummary {
     /// The teams that have the tool. `None` means all.
     pub teams: Option<Vec<String>>,
     /// The profile lists the tool by its exact name, and not only through a `*`.
@@ -88,7 +90,7 @@ pub struct Outline {
     pub exposure: Option<ToolExposure>,
 }
 
-impl Outline {
+impl ToolSummary {
     pub(crate) fn is_available_to(&self, team: &str) -> bool {
         match &self.teams {
             Some(teams) => teams.iter().any(|name| name == team || name == "*"),

@@ -10,8 +10,8 @@ use sandboxd_proto::{Failure, Reason, Result};
 use serde::Deserialize;
 
 use super::{
-    Auth, Declared, JOINT, Origins, Outline, Profile, SandboxSettings, closest, origins::LineIndex,
-    profile::DEFAULT_MAX_SANDBOXES, wildcard,
+    Auth, DeclaredTool, Origins, PROVIDER_SEPARATOR, Profile, SandboxSettings, ToolSummary,
+    closest, matches_wildcard, origins::LineIndex, profile::DEFAULT_MAX_SANDBOXES,
 };
 
 /// The name of the built-in default profile, which a `[profile.default]` table does not replace.
@@ -22,14 +22,14 @@ pub const BUILT_IN: &str = "(built in)";
 struct File {
     max_sandboxes: Option<usize>,
     profile: BTreeMap<String, Profile>,
-    tool: BTreeMap<String, Declared>,
+    tool: BTreeMap<String, DeclaredTool>,
     connection: BTreeMap<String, Auth>,
 }
 
 /// The tools that a file declares.
 #[derive(Default)]
 pub struct Declarations {
-    pub tools: BTreeMap<String, Declared>,
+    pub tools: BTreeMap<String, DeclaredTool>,
     pub connections: BTreeMap<String, Auth>,
     pub origins: Origins,
 }
@@ -79,10 +79,10 @@ pub fn load(path: &Path, name: &str) -> Result<Profile> {
 
     let origins = Origins::of_profile(path, &text, name);
     let tools = expand_tool_patterns(&profile.tools, &file.tool)
-        .map_err(|failure| origins.blame("tools", failure))?;
+        .map_err(|failure| origins.locate_error("tools", failure))?;
     let mut declared = BTreeMap::new();
     for (name, tool) in file.tool {
-        let outline = Outline {
+        let outline = ToolSummary {
             is_named: profile.tools.contains(&name),
             ..tool.outline()
         };
@@ -115,14 +115,14 @@ fn unknown_profile(path: &Path, name: &str, file: &File) -> Failure {
 /// The declared tools that the patterns match, each once, in the order of the patterns.
 fn expand_tool_patterns(
     patterns: &[String],
-    declared: &BTreeMap<String, Declared>,
+    declared: &BTreeMap<String, DeclaredTool>,
 ) -> Result<Vec<String>> {
     let mut names = Vec::new();
     let mut seen = BTreeSet::new();
     for pattern in patterns {
         let matches: Vec<_> = declared
             .keys()
-            .filter(|name| wildcard(pattern.split('*'), name))
+            .filter(|name| matches_wildcard(pattern.split('*'), name))
             .collect();
         if matches.is_empty() {
             return Err(undeclared_tool(pattern, declared));
@@ -136,8 +136,8 @@ fn expand_tool_patterns(
     Ok(names)
 }
 
-fn undeclared_tool(pattern: &str, declared: &BTreeMap<String, Declared>) -> Failure {
-    let hint = if let Some((provider, _)) = pattern.split_once(JOINT) {
+fn undeclared_tool(pattern: &str, declared: &BTreeMap<String, DeclaredTool>) -> Failure {
+    let hint = if let Some((provider, _)) = pattern.split_once(PROVIDER_SEPARATOR) {
         format!("name {provider:?} here, and pick among its tools with its own `include`")
     } else if let Some(name) = closest(pattern, declared.keys().map(String::as_str)) {
         format!("write {name:?}")
@@ -150,7 +150,7 @@ fn undeclared_tool(pattern: &str, declared: &BTreeMap<String, Declared>) -> Fail
 }
 
 /// The names of the profiles whose sandbox settings satisfy `predicate`.
-pub fn names(path: &Path, predicate: fn(&SandboxSettings) -> bool) -> Result<Vec<String>> {
+pub fn profile_names(path: &Path, predicate: fn(&SandboxSettings) -> bool) -> Result<Vec<String>> {
     let file = parse(path, &read_text(path)?)?;
     let mut names = Vec::new();
     for (name, profile) in file.profile {

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::{Size, Span};
+use super::{DurationSetting, Size};
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -16,5 +16,5 @@ pub struct KubernetesSettings {
     pub storage_class: Option<String>,
     pub storage_size: Option<Size>,
     pub allow_root: bool,
-    pub scheduling_timeout: Option<Span>,
+    pub scheduling_timeout: Option<DurationSetting>,
 }

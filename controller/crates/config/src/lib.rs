@@ -26,9 +26,10 @@ mod web;
 pub use self::{
     backend::BackendName,
     declared::{
-        Auth, BodyType, Declared, JOINT, OAuth, Outline, Program, Rate, ToolSafety, ToolType,
+        Auth, BodyType, DeclaredTool, OAuth, PROVIDER_SEPARATOR, Program, Rate, ToolSafety,
+        ToolSummary, ToolType,
     },
-    file::{BUILT_IN, Declarations, load, names},
+    file::{BUILT_IN, Declarations, load, profile_names},
     git::{Author, ForgeKind, GitSettings, RepositoryPattern, SecretName, ServiceUrl},
     kubernetes::KubernetesSettings,
     lsp::LspSettings,
@@ -37,10 +38,12 @@ pub use self::{
         Activity, Endpoint, Folders, MemorySettings, Peer, Selection, SelectionMode, ToolExposure,
     },
     origins::Origins,
-    patterns::{closest, is_name, is_repository_pattern, names_tool, wildcard},
+    patterns::{
+        closest, is_repository_pattern, is_valid_tool_name, matches_tool, matches_wildcard,
+    },
     permissions::Permissions,
     profile::{Options, Profile},
     sandbox::SandboxSettings,
-    values::{Approver, ImagePattern, Mode, Size, Span, Toolchain, parse_choice},
+    values::{Approver, DurationSetting, ImagePattern, Mode, Size, Toolchain, parse_choice},
     web::{Engine, EngineSettings, SearchSettings, WebSettings},
 };

@@ -86,13 +86,13 @@ pub struct HostPattern {
     /// The host in the form that [`HostPattern::spelling`] gives. Empty for every host.
     pub host: String,
     /// The pattern matches the subdomains of `host`, and not `host` itself.
-    pub below: bool,
+    pub subdomains: bool,
     pub port: Option<u16>,
 }
 
 impl HostPattern {
     /// The normal form of a host: lower case, punycode, no final dot, and an address in its usual form.
-    pub fn spelling(host: &str) -> Option<String> {
+    pub fn normalize(host: &str) -> Option<String> {
         let host = Host::parse(host).ok()?.to_string();
         let host = host.strip_suffix('.').unwrap_or(&host);
         let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:[]".contains(&byte);
@@ -114,7 +114,7 @@ impl HostPattern {
         if self.port.is_some_and(|required| required != port) {
             return false;
         }
-        if !self.below {
+        if !self.subdomains {
             return self.host == host;
         }
         self.host.is_empty()
@@ -141,14 +141,14 @@ impl FromStr for HostPattern {
         if host == "*" {
             return Ok(Self {
                 host: String::new(),
-                below: true,
+                subdomains: true,
                 port,
             });
         }
         let parent = host.strip_prefix("*.").or(host.strip_prefix('.'));
         Ok(Self {
-            host: Self::spelling(parent.unwrap_or(host)).ok_or(FORM)?,
-            below: parent.is_some(),
+            host: Self::normalize(parent.unwrap_or(host)).ok_or(FORM)?,
+            subdomains: parent.is_some(),
             port,
         })
     }
@@ -156,7 +156,7 @@ impl FromStr for HostPattern {
 
 impl fmt::Display for HostPattern {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let prefix = match (self.below, self.host.is_empty()) {
+        let prefix = match (self.subdomains, self.host.is_empty()) {
             (true, true) => "*",
             (true, false) => "*.",
             (false, _) => "",
@@ -205,7 +205,7 @@ mod tests {
         ] {
             let pattern: HostPattern = pattern.parse().unwrap();
             assert_eq!(
-                pattern.admits(&HostPattern::spelling(host).unwrap(), port),
+                pattern.admits(&HostPattern::normalize(host).unwrap(), port),
                 expected,
                 "{pattern} {host}:{port}"
             );

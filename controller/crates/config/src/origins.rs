@@ -71,7 +71,7 @@ impl Origins {
     }
 
     /// Turns a failure into a setup error. If the file sets `key`, the message names that line.
-    pub fn blame(&self, key: &str, mut failure: Failure) -> Failure {
+    pub fn locate_error(&self, key: &str, mut failure: Failure) -> Failure {
         failure.reason = Reason::Setup;
         if let Some(location) = self.0.get(key) {
             failure.message += &format!("\n  at {location}");

@@ -1,9 +1,9 @@
 //! Names, and the patterns that match them.
 
-use super::JOINT;
+use super::PROVIDER_SEPARATOR;
 
 /// Whether every model API accepts this as the name of a tool. Such a name is also safe as a file name.
-pub fn is_name(name: &str) -> bool {
+pub fn is_valid_tool_name(name: &str) -> bool {
     (1..=64).contains(&name.len())
         && name
             .bytes()
@@ -26,7 +26,7 @@ pub fn is_repository_pattern(pattern: &str) -> bool {
 }
 
 /// Whether `text` consists of these parts in order, with anything between them. The parts are a pattern split at each `*`.
-pub fn wildcard<'a>(parts: impl Iterator<Item = &'a str>, text: &str) -> bool {
+pub fn matches_wildcard<'a>(parts: impl Iterator<Item = &'a str>, text: &str) -> bool {
     let mut parts = parts.peekable();
     let Some(mut rest) = text.strip_prefix(parts.next().unwrap_or_default()) else {
         return false;
@@ -45,12 +45,12 @@ pub fn wildcard<'a>(parts: impl Iterator<Item = &'a str>, text: &str) -> bool {
 }
 
 /// Whether a pattern, which may hold `*`, matches `tool`. A pattern that matches a provider matches all of its tools.
-pub fn names_tool(pattern: &str, tool: &str) -> bool {
-    if wildcard(pattern.split('*'), tool) {
+pub fn matches_tool(pattern: &str, tool: &str) -> bool {
+    if matches_wildcard(pattern.split('*'), tool) {
         return true;
     }
-    match tool.split_once(JOINT) {
-        Some((provider, _)) => wildcard(pattern.split('*'), provider),
+    match tool.split_once(PROVIDER_SEPARATOR) {
+        Some((provider, _)) => matches_wildcard(pattern.split('*'), provider),
         None => false,
     }
 }

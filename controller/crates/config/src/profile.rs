@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 
 use super::{
     Activity, Endpoint, Folders, GitSettings, LspSettings, MemorySettings, Mode, NetworkSettings,
-    Origins, Outline, Peer, Permissions, SandboxSettings, Selection, SelectionMode, ToolExposure,
-    ToolType, WebSettings, macros::declare_options, network, values,
+    Origins, Peer, Permissions, SandboxSettings, Selection, SelectionMode, ToolExposure,
+    ToolSummary, ToolType, WebSettings, macros::declare_options, network, values,
 };
 
 pub(super) const DEFAULT_MAX_SANDBOXES: usize = 1000;
@@ -85,7 +85,7 @@ declare_options!(fields {
     profile max_sandboxes: usize,
     /// Every tool that the file declares.
     #[serde(skip)]
-    profile declared: BTreeMap<String, Outline>,
+    profile declared: BTreeMap<String, ToolSummary>,
     /// The names of the tools that a library user has added.
     #[serde(skip)]
     profile added_tools: Vec<String>,
@@ -117,7 +117,7 @@ impl Profile {
     }
 
     /// Drops the tools of other teams that only a `*` pattern had enabled.
-    pub fn narrow_to(&mut self, team: &str) {
+    pub fn restrict_to_team(&mut self, team: &str) {
         self.tools.retain(|name| match self.declared.get(name) {
             Some(tool) => tool.is_named || tool.is_available_to(team),
             None => true,
@@ -161,7 +161,7 @@ impl Profile {
         }
     }
 
-    fn enabled_tools(&self) -> impl Iterator<Item = &Outline> {
+    fn enabled_tools(&self) -> impl Iterator<Item = &ToolSummary> {
         self.tools.iter().filter_map(|name| self.declared.get(name))
     }
 

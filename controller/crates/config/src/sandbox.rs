@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::Deserialize;
 
-use super::{BackendName, ImagePattern, KubernetesSettings, Size, Span, Toolchain};
+use super::{BackendName, DurationSetting, ImagePattern, KubernetesSettings, Size, Toolchain};
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -25,8 +25,8 @@ pub struct SandboxSettings {
     pub toolchains: Vec<Toolchain>,
     /// The images that an orchestrator may pick.
     pub images: Vec<ImagePattern>,
-    pub ttl: Option<Span>,
-    pub idle: Option<Span>,
+    pub ttl: Option<DurationSetting>,
+    pub idle: Option<DurationSetting>,
     pub pool: u16,
     pub kubernetes: Option<KubernetesSettings>,
 }

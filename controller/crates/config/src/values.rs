@@ -81,7 +81,7 @@ impl TryFrom<String> for Size {
 /// A length of time. A bare number is in seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "WrittenSpan")]
-pub struct Span(pub Duration);
+pub struct DurationSetting(pub Duration);
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "give a time such as 30s, 5m or 2h")]
@@ -90,13 +90,13 @@ enum WrittenSpan {
     Seconds(f64),
 }
 
-impl Span {
+impl DurationSetting {
     pub fn ms(self) -> u64 {
         self.0.as_millis().try_into().unwrap_or(u64::MAX)
     }
 }
 
-impl FromStr for Span {
+impl FromStr for DurationSetting {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -113,7 +113,7 @@ fn parse_seconds(text: &str) -> Option<Duration> {
     Duration::try_from_secs_f64(text.parse().ok()?).ok()
 }
 
-impl TryFrom<WrittenSpan> for Span {
+impl TryFrom<WrittenSpan> for DurationSetting {
     type Error = String;
 
     fn try_from(written: WrittenSpan) -> Result<Self, String> {

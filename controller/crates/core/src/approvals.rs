@@ -49,7 +49,7 @@ pub(crate) struct Ticket<'a> {
 
 impl Approvals {
     /// Refuses a call whose sandbox has too much waiting already. A single call may be of any size.
-    pub(crate) fn has_room(&self, new: &Approval, argument_bytes: usize) -> Result<()> {
+    pub(crate) fn check_capacity(&self, new: &Approval, argument_bytes: usize) -> Result<()> {
         let mut calls = 0;
         let mut bytes = 0;
         for call in lock(&self.waiting).iter() {
@@ -193,7 +193,7 @@ impl Drop for Ticket<'_> {
 }
 
 /// What is wrong with a reply, in words that complete "the answer ...".
-pub fn misfit(question: &Question, reply: &Reply) -> Option<String> {
+pub fn reply_problem(question: &Question, reply: &Reply) -> Option<String> {
     let choices = &question.choices;
     let values = &reply.values;
     if values.iter().map(String::len).sum::<usize>() > MAX_REPLY_BYTES {
@@ -230,7 +230,7 @@ pub(crate) fn validate_replies(
         )));
     }
     for (index, (question, reply)) in questions.iter().zip(replies).enumerate() {
-        if let Some(problem) = misfit(question, reply) {
+        if let Some(problem) = reply_problem(question, reply) {
             return Err(invalid(format!("answer {} {problem}", index + 1)));
         }
     }

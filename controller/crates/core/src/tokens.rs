@@ -105,7 +105,7 @@ impl Tokens {
     ) -> Result<CreateTokenResponse> {
         let role: Role = parse_choice("role", &request.role)?;
         if role != Role::Caller {
-            principal.must_be(Role::Operator, "make tokens for others than callers")?;
+            principal.require_role(Role::Operator, "make tokens for others than callers")?;
         }
         let team = team_of_new_token(principal, role, sandbox)?;
         let id = stamp::new_id(6)?;
@@ -116,7 +116,7 @@ impl Tokens {
         } else {
             request.name
         };
-        principal::check_name("token", &name)?;
+        principal::validate_name("token", &name)?;
 
         let mut grants = lock(&self.grants);
         let requested_expiry = request.ttl_ms.map(|ttl| stamp::later(now, ttl));

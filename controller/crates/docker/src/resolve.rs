@@ -87,7 +87,7 @@ pub(crate) async fn resolve(
         // It may be another team's.
         None if snapshot::is_snapshot(&config) => request
             .principal
-            .must_own_host("name the image of a snapshot")?,
+            .require_host_owner("name the image of a snapshot")?,
         None => {}
     }
     let workdir = config
@@ -175,7 +175,7 @@ fn check_limits(request: &MachineRequest, spec: &mut MachineSpec, engine: &Engin
     {
         request
             .principal
-            .must_be(Role::Operator, "raise the memory limit")?;
+            .require_role(Role::Operator, "raise the memory limit")?;
     }
     spec.memory = spec.memory.or(half);
     spec.pids = spec.pids.or(pids.then_some(DEFAULT_PIDS));

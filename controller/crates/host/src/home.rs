@@ -68,7 +68,7 @@ impl Home {
     }
 
     /// The resolved paths that no sandbox may see, each with a description for error messages.
-    pub fn private(&self) -> Vec<(PathBuf, &'static str)> {
+    pub fn private_paths(&self) -> Vec<(PathBuf, &'static str)> {
         let mut paths = Vec::new();
         for home in user_homes() {
             paths.push((home, "your home folder"));

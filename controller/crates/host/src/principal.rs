@@ -81,7 +81,7 @@ impl Principal {
 
     /// Narrows this principal to `team`. Fails if the principal belongs to another team.
     pub fn for_team(self, team: &str) -> Result<Self> {
-        check_name("team", team)?;
+        validate_name("team", team)?;
         match &self.team {
             Some(own) if own != team => Err(Reason::PermissionDenied
                 .because(format!("this token belongs to the team {own}"))
@@ -94,7 +94,7 @@ impl Principal {
     }
 
     /// Fails unless the role is at least `required`. `action` completes "cannot ...".
-    pub fn must_be(&self, required: Role, action: &str) -> Result<()> {
+    pub fn require_role(&self, required: Role, action: &str) -> Result<()> {
         if self.role >= required {
             return Ok(());
         }
@@ -104,8 +104,8 @@ impl Principal {
     }
 
     /// Fails unless this principal is an operator of every team. `action` completes "cannot ...".
-    pub fn must_own_host(&self, action: &str) -> Result<()> {
-        self.must_be(Role::Operator, action)?;
+    pub fn require_host_owner(&self, action: &str) -> Result<()> {
+        self.require_role(Role::Operator, action)?;
         if self.owns_host {
             return Ok(());
         }
@@ -125,7 +125,7 @@ impl Principal {
 }
 
 /// Validates the name of a sandbox, snapshot, token or team. `kind` says which, for the error.
-pub fn check_name(kind: &str, name: &str) -> Result<()> {
+pub fn validate_name(kind: &str, name: &str) -> Result<()> {
     let is_valid = name.len() <= 63
         && name.starts_with(|first: char| first.is_ascii_alphanumeric())
         && name

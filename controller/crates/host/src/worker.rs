@@ -64,7 +64,7 @@ pub use register_worker;
 
 impl<Job: Serialize + DeserializeOwned, Answer: Serialize + DeserializeOwned> Worker<Job, Answer> {
     /// Runs one job in a new process. Returns `None` if the worker crashed or exceeded a limit.
-    pub async fn ask(&self, job: Job, bytes: Vec<u8>) -> Result<Option<Answer>> {
+    pub async fn run(&self, job: Job, bytes: Vec<u8>) -> Result<Option<Answer>> {
         static IS_IN_EXECUTABLE: LazyLock<bool> =
             LazyLock::new(|| is_in_executable().unwrap_or(false));
         if !*IS_IN_EXECUTABLE {

@@ -65,7 +65,7 @@ impl BackendFactory for KubernetesFactory {
         let has_pods = |sandbox: &SandboxSettings| {
             sandbox.backend == Some(BackendName::Kubernetes) && sandbox.image.is_some()
         };
-        let profiles = config::names(&home.config, has_pods).unwrap_or_default();
+        let profiles = config::profile_names(&home.config, has_pods).unwrap_or_default();
         profiles
             .into_iter()
             .map(|profile| probe(profile, env))

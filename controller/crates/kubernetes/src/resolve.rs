@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use sandboxctl_config::{KubernetesSettings, Span};
+use sandboxctl_config::{DurationSetting, KubernetesSettings};
 use sandboxctl_host::{principal::Role, progress::ProgressReporter};
 use sandboxctl_sandbox::{
     MachineSpec,
@@ -87,7 +87,7 @@ pub(crate) async fn resolve(
     {
         request
             .principal
-            .must_be(Role::Operator, "change a limit of the pod template")?;
+            .require_role(Role::Operator, "change a limit of the pod template")?;
     }
     let cluster = clusters
         .get(
@@ -115,7 +115,7 @@ pub(crate) async fn resolve(
             bytes: own.storage_size.map_or(DEFAULT_STORAGE, |size| size.0),
         }),
         has_network: request.cluster_network,
-        scheduling_ms: own.scheduling_timeout.map_or(0, Span::ms),
+        scheduling_ms: own.scheduling_timeout.map_or(0, DurationSetting::ms),
         run_as: DEFAULT_USER,
         home: None,
         needs_tmp: false,

@@ -11,7 +11,7 @@
 //! | [`may_match`](CommandPattern::may_match) | could match once it runs | keeping allow rules off such a command |
 
 use crate::{
-    rule::Flaw,
+    rule::RuleError,
     shell::Command,
     words::{Word, base_name},
 };
@@ -48,7 +48,7 @@ pub(crate) struct CommandPattern {
 }
 
 impl CommandPattern {
-    pub(crate) fn parse(pattern: &str) -> Result<Self, Flaw> {
+    pub(crate) fn parse(pattern: &str) -> Result<Self, RuleError> {
         let mut words = Vec::new();
         let mut rest = pattern;
         while !rest.is_empty() {
@@ -181,7 +181,7 @@ impl CommandPattern {
 }
 
 /// Returns the text of a pattern that matches only this command. There is none if the shell expands one of its words.
-pub(crate) fn exactly(command: &Command) -> Option<String> {
+pub(crate) fn exact_pattern(command: &Command) -> Option<String> {
     let mut words = Vec::new();
     for word in significant_words(command) {
         if !word.is_literal() {

@@ -2,22 +2,22 @@
 
 use sandboxd_proto::host_files::Protection;
 
-use crate::{Decision, Effect, Intent, Places, Ruling, Subject};
+use crate::{Decision, Effect, Intent, Ruling, SandboxPaths, Subject};
 
 /// Replaces `ruling` with an ask or a denial if the call touches a protected file. A denial is never replaced.
-pub(crate) fn tighten(ruling: Ruling, intent: &Intent, places: &Places) -> Ruling {
+pub(crate) fn tighten(ruling: Ruling, intent: &Intent, places: &SandboxPaths) -> Ruling {
     if ruling.decision == Decision::Deny {
         return ruling;
     }
     protection_ruling(intent, places).unwrap_or(ruling)
 }
 
-fn protection_ruling(intent: &Intent, places: &Places) -> Option<Ruling> {
+fn protection_ruling(intent: &Intent, places: &SandboxPaths) -> Option<Ruling> {
     let rules = places.mount_rules.as_ref()?;
     let Subject::Path(given, resolved) = &intent.subject else {
         return None;
     };
-    let path = places.real(given, resolved);
+    let path = places.effective_path(given, resolved);
     let relative = path.strip_prefix(&places.workspace).ok()?;
     let name = relative.display();
     let is_edit = intent.effect == Effect::Edit;

@@ -8,11 +8,11 @@ use std::{
 use globset::{GlobBuilder, GlobMatcher};
 use sandboxd_proto::host_files::Rules;
 
-use crate::rule::Flaw;
+use crate::rule::RuleError;
 
 /// The folders of a sandbox that paths and patterns can be relative to.
 #[derive(Default)]
-pub struct Places {
+pub struct SandboxPaths {
     pub workspace: PathBuf,
     /// A symbolic link to the workspace. Paths and patterns may use either spelling.
     pub workspace_alias: Option<PathBuf>,
@@ -22,7 +22,7 @@ pub struct Places {
     pub mount_rules: Option<Arc<Rules>>,
 }
 
-impl Places {
+impl SandboxPaths {
     /// Makes a path absolute, and resolves `~`, `..` and the workspace's alias, without reading the file system.
     pub fn absolute(&self, given: &str) -> PathBuf {
         let joined = match Path::new(given).strip_prefix("~") {
@@ -44,7 +44,7 @@ impl Places {
     }
 
     /// The path that a call would really touch: the one with links resolved, if that is known.
-    pub(crate) fn real(&self, given: &str, resolved: &Option<PathBuf>) -> PathBuf {
+    pub(crate) fn effective_path(&self, given: &str, resolved: &Option<PathBuf>) -> PathBuf {
         match resolved {
             Some(path) => path.clone(),
             None => self.absolute(given),
@@ -77,7 +77,7 @@ pub(crate) struct PathPattern {
 impl PathPattern {
     /// `restricts` is true for a deny or ask rule. A relative pattern of such a rule applies in any folder, because a
     /// repository may be cloned anywhere.
-    pub(crate) fn parse(pattern: &str, restricts: bool) -> Result<Self, Flaw> {
+    pub(crate) fn parse(pattern: &str, restricts: bool) -> Result<Self, RuleError> {
         if pattern.split('/').any(|part| part == "..") {
             return Err(("holds `..`".into(), "write the path without it".into()));
         }
@@ -112,7 +112,7 @@ impl PathPattern {
     }
 
     /// Returns the text of a pattern that matches only this path.
-    pub(crate) fn exactly(path: &Path) -> String {
+    pub(crate) fn escape(path: &Path) -> String {
         let mut pattern = String::new();
         for character in path.to_string_lossy().chars() {
             if character == '\\' {
@@ -128,7 +128,7 @@ impl PathPattern {
     }
 
     /// Whether the pattern matches `path`, or a folder that contains it.
-    pub(crate) fn matches(&self, path: &Path, places: &Places) -> bool {
+    pub(crate) fn matches(&self, path: &Path, places: &SandboxPaths) -> bool {
         let Some(aliased) = places.through_alias(path) else {
             return self.matches_as_spelled(path, places);
         };
@@ -139,7 +139,7 @@ impl PathPattern {
         self.matches_as_spelled(path, places) || self.matches_as_spelled(&aliased, places)
     }
 
-    fn matches_as_spelled(&self, path: &Path, places: &Places) -> bool {
+    fn matches_as_spelled(&self, path: &Path, places: &SandboxPaths) -> bool {
         let Ok(relative) = path.strip_prefix(self.base(places)) else {
             return false;
         };
@@ -147,7 +147,7 @@ impl PathPattern {
     }
 
     /// Returns the pattern as absolute globs, for a search that starts at `start`.
-    pub(crate) fn absolute_globs(&self, start: &Path, places: &Places) -> Vec<String> {
+    pub(crate) fn absolute_globs(&self, start: &Path, places: &SandboxPaths) -> Vec<String> {
         let glob = self.glob.glob().glob();
         let as_written = join_glob(self.base(places), glob);
         let Some(alias) = &places.workspace_alias else {
@@ -159,9 +159,9 @@ impl PathPattern {
 
         // A search sees real paths, so a pattern that names the alias needs the workspace's real spelling too.
         let mut globs = vec![as_written.clone()];
-        if let Some(after_alias) = as_written.strip_prefix(&Self::exactly(alias)) {
+        if let Some(after_alias) = as_written.strip_prefix(&Self::escape(alias)) {
             if after_alias.is_empty() {
-                globs.push(Self::exactly(&places.workspace));
+                globs.push(Self::escape(&places.workspace));
             } else if let Some(relative) = after_alias.strip_prefix('/') {
                 globs.push(join_glob(&places.workspace, relative));
             }
@@ -169,7 +169,7 @@ impl PathPattern {
         globs
     }
 
-    fn base<'a>(&self, places: &'a Places) -> &'a Path {
+    fn base<'a>(&self, places: &'a SandboxPaths) -> &'a Path {
         match self.anchor {
             Anchor::Anywhere | Anchor::Root => Path::new("/"),
             Anchor::Workspace => &places.workspace,
@@ -180,6 +180,6 @@ impl PathPattern {
 
 /// Returns a glob that applies the relative `glob` inside `folder`.
 fn join_glob(folder: &Path, glob: &str) -> String {
-    let folder = PathPattern::exactly(folder);
+    let folder = PathPattern::escape(folder);
     format!("{}/{glob}", folder.trim_end_matches('/'))
 }

@@ -7,14 +7,14 @@ use crate::{Decision, Ruling};
 /// A ruling together with the call's prepared plan.
 pub enum Verdict<Plan> {
     Allow(Permit<Plan>),
-    Ask(Held<Plan>),
+    Ask(PendingPlan<Plan>),
     Deny(Failure),
 }
 
 impl Ruling {
     /// Awaits `prepare` for the call's plan, unless the call is denied. A denied call is not even prepared, because
     /// preparing may use the operator's credential.
-    pub async fn on<Plan>(
+    pub async fn prepare<Plan>(
         &self,
         prepare: impl Future<Output = Result<Plan>>,
     ) -> Result<Verdict<Plan>> {
@@ -23,7 +23,7 @@ impl Ruling {
                 plan: prepare.await?,
                 approval: None,
             })),
-            Decision::Ask => Ok(Verdict::Ask(Held(prepare.await?))),
+            Decision::Ask => Ok(Verdict::Ask(PendingPlan(prepare.await?))),
             Decision::Deny => {
                 let message = format!("this call is denied: {}", self.why);
                 Ok(Verdict::Deny(denial(message)))
@@ -59,7 +59,7 @@ impl<Plan> Permit<Plan> {
 }
 
 /// A plan that waits for an operator's approval.
-pub struct Held<Plan>(Plan);
+pub struct PendingPlan<Plan>(Plan);
 
 /// How a request for approval ended.
 #[derive(Debug, PartialEq)]
@@ -71,14 +71,14 @@ pub enum Answer {
     Expired,
 }
 
-impl<Plan> Held<Plan> {
+impl<Plan> PendingPlan<Plan> {
     /// Mutable, so that a tool can pin the plan to the state that the operator is about to be shown.
-    pub fn plan(&mut self) -> &mut Plan {
+    pub fn plan_mut(&mut self) -> &mut Plan {
         &mut self.0
     }
 
     /// Returns a permit if the answer is an approval, and a denial otherwise.
-    pub fn settle(self, answer: Answer) -> Result<Permit<Plan>> {
+    pub fn into_permit(self, answer: Answer) -> Result<Permit<Plan>> {
         match answer {
             Answer::Approved(replies) => Ok(Permit {
                 plan: self.0,

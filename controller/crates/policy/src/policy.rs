@@ -6,7 +6,7 @@ use sandboxctl_config::{Mode, Origins, Permissions};
 use sandboxd_proto::{Reason, Result};
 
 use crate::{
-    Decision, Effect, Intent, Places, Ruling, Subject, commands, mounted,
+    Decision, Effect, Intent, Ruling, SandboxPaths, Subject, commands, mounted,
     rule::{Pattern, Rule},
     shell::{Command, Script},
 };
@@ -43,11 +43,11 @@ impl NotAllowed {
 impl Policy {
     /// Parses permissions that [`Self::checked`] has already accepted.
     pub fn new(permissions: Permissions) -> Result<Self> {
-        Self::checked(permissions, &Origins::default(), &|_| true)
+        Self::parse(permissions, &Origins::default(), &|_| true)
     }
 
     /// Parses and validates permissions. `is_custom_tool` says whether a name matches any tool that is not built in.
-    pub fn checked(
+    pub fn parse(
         permissions: Permissions,
         origins: &Origins,
         is_custom_tool: &dyn Fn(&str) -> bool,
@@ -67,7 +67,7 @@ impl Policy {
     }
 
     /// Returns this policy for an agent of another profile. The result allows no more than `outer` does.
-    pub fn within(&self, outer: Option<Arc<Self>>) -> Self {
+    pub fn nested_in(&self, outer: Option<Arc<Self>>) -> Self {
         Self {
             outer,
             is_delegated: true,
@@ -99,9 +99,9 @@ impl Policy {
 
     /// Returns absolute globs of the files that a search of `subject` must skip. A search cannot ask for approval file
     /// by file, so an ask rule withholds files as a deny rule does.
-    pub fn withheld(&self, subject: &Subject, places: &Places) -> Vec<String> {
+    pub fn withheld_globs(&self, subject: &Subject, places: &SandboxPaths) -> Vec<String> {
         let start = match subject {
-            Subject::Path(given, resolved) => places.real(given, resolved),
+            Subject::Path(given, resolved) => places.effective_path(given, resolved),
             _ => PathBuf::new(),
         };
         let deny_rules = self.layers().flat_map(|layer| layer.deny.iter());
@@ -121,7 +121,7 @@ impl Policy {
     }
 
     /// Judges a call by this policy, by the protected files of a mounted folder, and by the enclosing policies.
-    pub fn judge(&self, tool: &str, intent: &Intent, places: &Places) -> Ruling {
+    pub fn judge(&self, tool: &str, intent: &Intent, places: &SandboxPaths) -> Ruling {
         let mut ruling = self.judge_layer(tool, intent, places);
         ruling = mounted::tighten(ruling, intent, places);
         if !self.is_delegated {
@@ -135,7 +135,7 @@ impl Policy {
     }
 
     /// Judges a call by this policy's own rules and mode.
-    fn judge_layer(&self, tool: &str, intent: &Intent, places: &Places) -> Ruling {
+    fn judge_layer(&self, tool: &str, intent: &Intent, places: &SandboxPaths) -> Ruling {
         let subject = &intent.subject;
         let mode = self.permissions.mode;
         let is_restricted = self.restrictions().any(|rule| rule.tool == tool);
@@ -162,7 +162,7 @@ impl Policy {
             let why = "the script is too large or complex to check against the rules";
             return Ruling {
                 decision: mode_decision.max(Decision::Ask),
-                ..Ruling::refusal(why.into())
+                ..Ruling::denial(why.into())
             };
         }
 
@@ -199,7 +199,7 @@ impl Policy {
         tool: &str,
         subject: &Subject,
         script: Option<&Script>,
-        places: &Places,
+        places: &SandboxPaths,
     ) -> Result<Vec<String>, NotAllowed> {
         for rule in self.allow.iter() {
             if rule.allows(tool, subject, places) {
@@ -294,7 +294,7 @@ fn parse_rules(
                     .because(format!("the rule {text:?} {problem}"))
                     .hint(hint);
                 let key = format!("permissions.{}.{index}", decision.name());
-                return Err(origins.blame(&key, failure));
+                return Err(origins.locate_error(&key, failure));
             }
         }
     }
@@ -313,7 +313,7 @@ fn restricted_by(rule: &Rule, decision: Decision) -> Ruling {
 }
 
 /// Returns the mode's decision and the reason for it.
-fn judge_by_mode(mode: Mode, intent: &Intent, places: &Places) -> (Decision, String) {
+fn judge_by_mode(mode: Mode, intent: &Intent, places: &SandboxPaths) -> (Decision, String) {
     let allow = |calls: &str| (Decision::Allow, format!("mode {mode} allows {calls}"));
     let calls = match intent.effect {
         Effect::Read => "read-only calls",
@@ -340,18 +340,20 @@ fn judge_by_mode(mode: Mode, intent: &Intent, places: &Places) -> (Decision, Str
     }
 }
 
-fn is_in_workspace(subject: &Subject, places: &Places) -> bool {
+fn is_in_workspace(subject: &Subject, places: &SandboxPaths) -> bool {
     let Subject::Path(given, resolved) = subject else {
         return false;
     };
-    places.real(given, resolved).starts_with(&places.workspace)
+    places
+        .effective_path(given, resolved)
+        .starts_with(&places.workspace)
 }
 
 /// Returns a rule for each command that allows only that command, or the reason that one of them can have none.
 fn exact_rules(tool: &str, commands: &[&Command]) -> Result<Vec<String>, String> {
     let mut rules = Vec::new();
     for command in commands {
-        let Some(pattern) = commands::exactly(command) else {
+        let Some(pattern) = commands::exact_pattern(command) else {
             return Err(format!(
                 "`{command}` has a word that the shell expands, so no rule matches it exactly"
             ));

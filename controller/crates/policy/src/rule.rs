@@ -1,12 +1,12 @@
 //! One rule: `TOOL`, or `TOOL(PATTERN)`.
 
 use sandboxctl_config as config;
-use sandboxctl_config::{HostPattern, wildcard};
+use sandboxctl_config::{HostPattern, matches_wildcard};
 
 use super::{
     Subject,
     commands::{self, CommandPattern},
-    paths::{PathPattern, Places},
+    paths::{PathPattern, SandboxPaths},
     shell::{Command, Script},
 };
 
@@ -99,7 +99,7 @@ pub(super) enum Pattern {
 }
 
 /// What is wrong with a rule, completing "the rule ...", and its fix.
-pub(super) type Flaw = (String, String);
+pub(super) type RuleError = (String, String);
 
 impl Rule {
     /// `is_own` says whether a name stands for any tool that is not built in.
@@ -107,7 +107,7 @@ impl Rule {
         text: &str,
         restricts: bool,
         is_own: &dyn Fn(&str) -> bool,
-    ) -> Result<Self, Flaw> {
+    ) -> Result<Self, RuleError> {
         let (tool, pattern) = split_rule(text.trim())?;
         let kind = pattern_kind(tool, restricts, is_own)?;
         let pattern = match pattern {
@@ -123,17 +123,17 @@ impl Rule {
     }
 
     /// A rule that allows this one call and as little else as can be.
-    pub(super) fn narrowest(tool: &str, subject: &Subject, places: &Places) -> String {
+    pub(super) fn narrowest(tool: &str, subject: &Subject, places: &SandboxPaths) -> String {
         match subject {
             Subject::None | Subject::Script(_) => tool.to_owned(),
             Subject::Words(words) => format!(
                 "{tool}({})",
-                commands::exactly(&Command::of(words)).unwrap_or_default()
+                commands::exact_pattern(&Command::from_words(words)).unwrap_or_default()
             ),
             Subject::Path(given, resolved) => {
                 format!(
                     "{tool}({})",
-                    PathPattern::exactly(&places.real(given, resolved))
+                    PathPattern::escape(&places.effective_path(given, resolved))
                 )
             }
             Subject::Host(host, port) => format!("{tool}({host}:{port})"),
@@ -171,7 +171,7 @@ impl Rule {
         tool: &str,
         subject: &Subject,
         script: Option<&Script>,
-        places: &Places,
+        places: &SandboxPaths,
     ) -> bool {
         if let Subject::Path(given, _) = subject
             && let Some(pattern) = self.path_for(tool)
@@ -192,10 +192,10 @@ impl Rule {
     }
 
     /// Whether the rule matches the whole of a call. A script is matched command by command, and not here.
-    pub(super) fn allows(&self, tool: &str, subject: &Subject, places: &Places) -> bool {
+    pub(super) fn allows(&self, tool: &str, subject: &Subject, places: &SandboxPaths) -> bool {
         match (&self.pattern, subject) {
             (_, Subject::Path(given, resolved)) if let Some(pattern) = self.path_for(tool) => {
-                pattern.matches(&places.real(given, resolved), places)
+                pattern.matches(&places.effective_path(given, resolved), places)
             }
             // A fetch brings what a clone would.
             (Pattern::Repository(repository, _), Subject::Repository(name, None))
@@ -210,16 +210,16 @@ impl Rule {
                 pattern.matches(host, *port)
             }
             (Pattern::Any, _) if self.restricts || !is_built_in(tool) => {
-                config::names_tool(&self.tool, tool)
+                config::matches_tool(&self.tool, tool)
             }
             _ if self.tool != tool => false,
             (Pattern::Any, _) => true,
             (Pattern::Command(pattern), Subject::Words(words)) => {
-                pattern.allows(&Command::of(words))
+                pattern.allows(&Command::from_words(words))
             }
             (Pattern::Repository(repository, branches), Subject::Repository(name, branch)) => {
                 let branch_matches = |pattern: &String| {
-                    wildcard(pattern.split('*'), branch.as_deref().unwrap_or_default())
+                    matches_wildcard(pattern.split('*'), branch.as_deref().unwrap_or_default())
                 };
                 repository_matches(repository, name) && branches.as_ref().is_none_or(branch_matches)
             }
@@ -229,7 +229,7 @@ impl Rule {
 }
 
 /// Splits `TOOL(PATTERN)` into its parts.
-fn split_rule(text: &str) -> Result<(&str, Option<&str>), Flaw> {
+fn split_rule(text: &str) -> Result<(&str, Option<&str>), RuleError> {
     let Some((tool, rest)) = text.split_once('(') else {
         return Ok((text, None));
     };
@@ -243,7 +243,11 @@ fn split_rule(text: &str) -> Result<(&str, Option<&str>), Flaw> {
 }
 
 /// The kind of pattern that rules for `tool` take. Fails if the name matches no tool.
-fn pattern_kind(tool: &str, restricts: bool, is_own: &dyn Fn(&str) -> bool) -> Result<Kind, Flaw> {
+fn pattern_kind(
+    tool: &str,
+    restricts: bool,
+    is_own: &dyn Fn(&str) -> bool,
+) -> Result<Kind, RuleError> {
     if tool == "call_tool" {
         return Err((
             "names call_tool, which is judged as the tool that it calls".into(),
@@ -255,8 +259,8 @@ fn pattern_kind(tool: &str, restricts: bool, is_own: &dyn Fn(&str) -> bool) -> R
     }
     let built_in_names = || TOOLS.iter().map(|(name, _)| *name);
     let matches_built_in =
-        restricts && built_in_names().any(|name| wildcard(tool.split('*'), name));
-    if config::is_name(&tool.replace('*', "_")) && (matches_built_in || is_own(tool)) {
+        restricts && built_in_names().any(|name| matches_wildcard(tool.split('*'), name));
+    if config::is_valid_tool_name(&tool.replace('*', "_")) && (matches_built_in || is_own(tool)) {
         return Ok(Kind::Bare);
     }
     let hint = match config::closest(tool, built_in_names()) {
@@ -269,7 +273,12 @@ fn pattern_kind(tool: &str, restricts: bool, is_own: &dyn Fn(&str) -> bool) -> R
     Err(("names no tool".into(), hint))
 }
 
-fn parse_pattern(tool: &str, kind: Kind, pattern: &str, restricts: bool) -> Result<Pattern, Flaw> {
+fn parse_pattern(
+    tool: &str,
+    kind: Kind,
+    pattern: &str,
+    restricts: bool,
+) -> Result<Pattern, RuleError> {
     if pattern.is_empty() {
         return Err((
             "has an empty pattern".into(),
@@ -291,7 +300,7 @@ fn parse_pattern(tool: &str, kind: Kind, pattern: &str, restricts: bool) -> Resu
     }
 }
 
-fn parse_command(tool: &str, pattern: &str) -> Result<Pattern, Flaw> {
+fn parse_command(tool: &str, pattern: &str) -> Result<Pattern, RuleError> {
     if pattern == "*" {
         return Ok(Pattern::Any);
     }
@@ -311,7 +320,7 @@ fn parse_command(tool: &str, pattern: &str) -> Result<Pattern, Flaw> {
     Ok(Pattern::Command(CommandPattern::parse(pattern)?))
 }
 
-fn parse_repository(tool: &str, pattern: &str) -> Result<Pattern, Flaw> {
+fn parse_repository(tool: &str, pattern: &str) -> Result<Pattern, RuleError> {
     let (repository, branch) = match pattern.split_once(':') {
         Some((repository, branch)) => (repository, Some(branch)),
         None => (pattern, None),
@@ -350,7 +359,7 @@ pub fn repository_matches(pattern: &str, name: &str) -> bool {
     for expected in pattern.split('/') {
         match parts.next() {
             Some(_) if expected == "**" || pattern == "*" => return true,
-            Some(part) if wildcard(expected.split('*'), part) => {}
+            Some(part) if matches_wildcard(expected.split('*'), part) => {}
             _ => return false,
         }
     }

@@ -32,7 +32,7 @@ pub struct Ruling {
 
 impl Ruling {
     /// A denial that no rule can lift, for a call that the profile itself rules out.
-    pub fn refusal(why: String) -> Self {
+    pub fn denial(why: String) -> Self {
         Self {
             decision: Decision::Deny,
             rules: Vec::new(),
@@ -55,7 +55,7 @@ impl Ruling {
     }
 
     /// Turns `Allow` into `Ask` for a tool that needs approval whatever the mode and the allow rules say.
-    pub fn insist(&mut self) {
+    pub fn require_approval(&mut self) {
         let why = "the tool requires approval for every call";
         if self.decision == Decision::Allow {
             self.decision = Decision::Ask;

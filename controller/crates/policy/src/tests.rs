@@ -10,7 +10,7 @@ use sandboxctl_config::{Mode, Permissions};
 
 use crate::{
     Decision::{self, Allow, Ask, Deny},
-    Effect, Intent, Places, Policy, Ruling, Subject,
+    Effect, Intent, Policy, Ruling, SandboxPaths, Subject,
     rule::Rule,
 };
 
@@ -32,11 +32,11 @@ fn judge(policy: &Policy, tool: &str, subject: Subject) -> Ruling {
         "edit" | "write" => Effect::Edit,
         _ => Effect::Execute,
     };
-    let places = Places {
+    let places = SandboxPaths {
         workspace: "/work".into(),
         workdir: "/work".into(),
         home: "/home/me".into(),
-        ..Places::default()
+        ..SandboxPaths::default()
     };
     policy.judge(
         tool,

@@ -1,6 +1,6 @@
 //! Parses one shell word: its text without quotes, and whether the shell would expand it.
 
-use sandboxctl_config::wildcard;
+use sandboxctl_config::matches_wildcard;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Word {
@@ -113,7 +113,7 @@ impl Word {
         let starts = [0].into_iter().chain(after_wildcards);
         let ends = self.wildcards.iter().copied().chain([self.text.len()]);
         let literal_parts = starts.zip(ends).map(|(start, end)| &self.text[start..end]);
-        wildcard(literal_parts, text)
+        matches_wildcard(literal_parts, text)
     }
 
     /// Returns shell text that parses back to this word, if the word is literal. Any other word is left unquoted.

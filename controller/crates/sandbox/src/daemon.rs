@@ -4,7 +4,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
-use sandboxctl_policy::Places;
+use sandboxctl_policy::SandboxPaths;
 use sandboxd_proto::{
     PROTOCOL_VERSION, Reason, Result,
     daemon::{
@@ -138,14 +138,14 @@ impl Daemon {
         !self.channel.is_closed()
     }
 
-    pub fn places(&self) -> Places {
+    pub fn places(&self) -> SandboxPaths {
         let HelloResponse {
             workspace,
             workdir,
             home,
             ..
         } = &*self.facts;
-        Places {
+        SandboxPaths {
             workspace: workspace.into(),
             workspace_alias: self.workspace_alias.as_deref().map(Path::to_owned),
             workdir: workdir.into(),
@@ -242,7 +242,11 @@ impl Daemon {
     }
 
     /// Opens a connection on the sandbox's loopback. The connection holds `permit` for as long as it holds any memory.
-    pub async fn carry(&self, target: Step, permit: Option<OwnedSemaphorePermit>) -> Result<Pipe> {
+    pub async fn open_tunnel(
+        &self,
+        target: Step,
+        permit: Option<OwnedSemaphorePermit>,
+    ) -> Result<Pipe> {
         /// Keeps `permit` for as long as the stream lives.
         fn holding<S: Stream, T>(stream: S, permit: T) -> impl Stream<Item = S::Item> {
             stream.inspect(move |_| {
@@ -259,7 +263,7 @@ impl Daemon {
             .carry(holding(steps, permit.clone()))
             .await?
             .into_inner();
-        Ok(Pipe::of_client(
+        Ok(Pipe::for_client(
             sender,
             holding(replies, permit).map(|reply| Some(reply.ok()?.data)),
         ))

@@ -5,7 +5,7 @@ use std::time::Duration;
 use sandboxd_proto::{Reason, Result};
 use serde_json::{Value, json};
 
-use crate::{Daemon, Ran, own_program, with_timeout};
+use crate::{Daemon, ProgramOutput, helper_program, with_timeout};
 
 const START_TIMEOUT: Duration = Duration::from_secs(50);
 /// The X display, unless the profile names another.
@@ -15,20 +15,20 @@ const MAX_SCREENSHOT: usize = 5 << 20;
 impl Daemon {
     /// Returns what the action prints, which for a screenshot is a PNG.
     pub async fn desktop(&self, action: &Value) -> Result<Vec<u8>> {
-        let Ran {
+        let ProgramOutput {
             stdout,
-            complaint,
+            stderr_tail,
             exit,
         } = self
             .run(
-                own_program("desktop"),
+                helper_program("desktop"),
                 action.to_string().as_bytes(),
                 MAX_SCREENSHOT,
             )
             .await?;
-        let (message, hint) = complaint
+        let (message, hint) = stderr_tail
             .split_once("\nhint: ")
-            .unwrap_or((&complaint, "try again"));
+            .unwrap_or((&stderr_tail, "try again"));
         let reason = match exit.code {
             Some(0) => return Ok(stdout),
             Some(2) => Reason::InvalidInput,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sandboxctl_config::{BackendName, KubernetesSettings, SandboxSettings, Span};
+use sandboxctl_config::{BackendName, DurationSetting, KubernetesSettings, SandboxSettings};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -171,7 +171,7 @@ impl FixedSettings {
         self.set("sandbox.kubernetes.allow_root", allow_root);
         self.set(
             "sandbox.kubernetes.scheduling_timeout",
-            scheduling_timeout.map(Span::ms),
+            scheduling_timeout.map(DurationSetting::ms),
         );
     }
 }

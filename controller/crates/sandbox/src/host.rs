@@ -35,7 +35,7 @@ impl Host {
         sandboxd_archive::remove_tree(&scratch).map_err(state_write_error)?;
         fs::create_dir(&scratch).map_err(state_write_error)?;
         Ok(Self {
-            private: home.private(),
+            private: home.private_paths(),
             home,
             binary,
             backends,

@@ -94,7 +94,7 @@ impl Sandboxes {
 
     /// Starts to fill the pool of every profile that has one. Meant for a controller that will serve for long.
     pub fn fill_pools(self: &Arc<Self>) -> Result<()> {
-        for profile in config::names(&self.host.home.config, |sandbox| sandbox.pool > 0)? {
+        for profile in config::profile_names(&self.host.home.config, |sandbox| sandbox.pool > 0)? {
             self.refill(&profile, 1, HostEnv::new());
         }
         Ok(())

@@ -18,29 +18,29 @@ use crate::Daemon;
 const MAX_STDERR_BYTES: usize = 4000;
 
 /// A running program, which is killed when this is dropped.
-pub struct Running {
+pub struct RunningProgram {
     exit: AbortOnDropHandle<Result<Exit>>,
-    complaint: Arc<Mutex<Vec<u8>>>,
+    stderr_tail: Arc<Mutex<Vec<u8>>>,
 }
 
-impl Running {
+impl RunningProgram {
     /// The end of the program's standard error.
-    pub fn complaint(&self) -> String {
-        String::from_utf8_lossy(&lock(&self.complaint))
+    pub fn stderr_tail(&self) -> String {
+        String::from_utf8_lossy(&lock(&self.stderr_tail))
             .trim()
             .into()
     }
 }
 
-pub struct Ran {
+pub struct ProgramOutput {
     pub stdout: Vec<u8>,
-    pub complaint: String,
+    pub stderr_tail: String,
     pub exit: Exit,
 }
 
 impl Daemon {
     /// Starts a program. The returned stream is its standard input and output.
-    pub async fn start(&self, request: StartRequest) -> Result<(DuplexStream, Running)> {
+    pub async fn start(&self, request: StartRequest) -> Result<(DuplexStream, RunningProgram)> {
         let mut processes = self.processes();
         let mut events = processes
             .start(StartRequest {
@@ -58,8 +58,8 @@ impl Daemon {
         };
         let (ours, theirs) = tokio::io::duplex(CHUNK);
         let (mut input, mut output) = tokio::io::split(ours);
-        let complaint = Arc::new(Mutex::new(Vec::new()));
-        let stderr = complaint.clone();
+        let stderr_tail = Arc::new(Mutex::new(Vec::new()));
+        let stderr = stderr_tail.clone();
         let forward_input = async move {
             loop {
                 let mut data = BytesMut::with_capacity(CHUNK);
@@ -107,15 +107,20 @@ impl Daemon {
         });
         Ok((
             theirs,
-            Running {
+            RunningProgram {
                 exit: AbortOnDropHandle::new(exit),
-                complaint,
+                stderr_tail,
             },
         ))
     }
 
     /// Runs a program to its end. Fails if the program prints more than `limit` bytes.
-    pub async fn run(&self, request: StartRequest, input: &[u8], limit: usize) -> Result<Ran> {
+    pub async fn run(
+        &self,
+        request: StartRequest,
+        input: &[u8],
+        limit: usize,
+    ) -> Result<ProgramOutput> {
         let (stream, mut running) = self.start(request).await?;
         let (output, mut stdin) = tokio::io::split(stream);
         let mut stdout = Vec::new();
@@ -134,9 +139,9 @@ impl Daemon {
         let exit = (&mut running.exit)
             .await
             .map_err(|error| Reason::Internal.because(error.to_string()))??;
-        Ok(Ran {
+        Ok(ProgramOutput {
             stdout,
-            complaint: running.complaint(),
+            stderr_tail: running.stderr_tail(),
             exit,
         })
     }
@@ -161,7 +166,7 @@ pub fn describe_exit(exit: &Exit) -> String {
 }
 
 /// One of the helpers that share the daemon's binary.
-pub fn own_program(name: &'static str) -> StartRequest {
+pub fn helper_program(name: &'static str) -> StartRequest {
     StartRequest {
         argv: vec!["/proc/self/exe".into(), name.into()],
         cwd: "/".into(),

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use sandboxctl_config::{
-    BackendName, HostPattern, Mode, Options, Origins, Permissions, Profile, SandboxSettings, Size,
-    Span, parse_choice,
+    BackendName, DurationSetting, HostPattern, Mode, Options, Origins, Permissions, Profile,
+    SandboxSettings, Size, parse_choice,
 };
 use sandboxctl_host::{
     net::Net,
@@ -102,7 +102,7 @@ impl SandboxRequest {
         } = request;
         let profile_name = profile_name.unwrap_or_else(|| DEFAULT_PROFILE.to_owned());
 
-        profile.narrow_to(principal.own_team());
+        profile.restrict_to_team(principal.own_team());
         let options = Options {
             memory_scope,
             ..profile.options()
@@ -139,7 +139,7 @@ impl SandboxRequest {
                     "profile {profile_name:?} has no sandbox for these options to apply to"
                 ))
                 .hint("remove `sandbox = false`, or leave the options out");
-            return Err(origins.blame("sandbox", failure));
+            return Err(origins.locate_error("sandbox", failure));
         }
 
         let mut permissions = profile.permissions;
@@ -160,8 +160,8 @@ impl SandboxRequest {
             lsp.get_or_insert_default().languages.push(language);
         }
         let mut lifetimes = lifetimes.unwrap_or_default();
-        lifetimes.ttl_ms = lifetimes.ttl_ms.or(settings.ttl.map(Span::ms));
-        lifetimes.idle_ms = lifetimes.idle_ms.or(settings.idle.map(Span::ms));
+        lifetimes.ttl_ms = lifetimes.ttl_ms.or(settings.ttl.map(DurationSetting::ms));
+        lifetimes.idle_ms = lifetimes.idle_ms.or(settings.idle.map(DurationSetting::ms));
 
         let spec = Spec {
             profile: profile_name,
@@ -278,7 +278,7 @@ impl SandboxRequest {
 
     /// Refuses a spec that names a missing secret or `ca_file`.
     pub(crate) fn check_secrets(&self, spec: &Spec, host: &Host) -> Result<()> {
-        let secrets = host.vault.of(self.machine.principal.own_team())?;
+        let secrets = host.vault.for_team(self.machine.principal.own_team())?;
         for (key, name) in spec.secrets() {
             secrets
                 .get(name)

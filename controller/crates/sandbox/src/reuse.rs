@@ -23,7 +23,7 @@ impl Sandboxes {
                 return Ok(None);
             };
             tokio::select! {
-                () = existing.kept.cancelled() => {}
+                () = existing.committed.cancelled() => {}
                 () = existing.removed.cancelled() => {}
             }
             if existing.is_being_removed() {
@@ -54,7 +54,7 @@ impl Sandboxes {
         let Some(key) = &identity.idempotency_key else {
             return Ok(false);
         };
-        let Some(id) = self.store.made_by(&identity.team, key)? else {
+        let Some(id) = self.store.sandbox_by_key(&identity.team, key)? else {
             return Ok(false);
         };
         if lock(&self.all).contains_key(&id) {

@@ -61,7 +61,7 @@ pub(crate) fn check(
     ];
     for (action, is_requested) in needs_host_owner {
         if is_requested {
-            principal.must_own_host(action)?;
+            principal.require_host_owner(action)?;
         }
     }
     if !principal.owns_host
@@ -129,7 +129,7 @@ pub(crate) fn check(
     ];
     for (action, is_requested) in needs_operator {
         if is_requested {
-            principal.must_be(Role::Operator, action)?;
+            principal.require_role(Role::Operator, action)?;
         }
     }
     Ok(())

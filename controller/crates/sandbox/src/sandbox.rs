@@ -35,11 +35,11 @@ pub struct Sandbox {
     /// The clock for the deadlines of calls. It stops while the sandbox is paused or being copied.
     pub clock: StoppableClock,
     /// Fires when the sandbox is committed, and so no longer depends on the request that created it.
-    pub kept: CancellationToken,
+    pub committed: CancellationToken,
     /// Fires when the sandbox's removal starts.
     pub removed: CancellationToken,
     /// Something that happened between calls, for the next result to report.
-    pub news: Arc<Mutex<Option<String>>>,
+    pub pending_notice: Arc<Mutex<Option<String>>>,
 
     pub(crate) idempotency_key: Option<Key>,
     pub(crate) host: Arc<Host>,
@@ -69,7 +69,7 @@ impl Sandbox {
         let recorder = Recorder {
             sandbox: row.id.clone(),
             team: row.team.clone(),
-            secrets: host.vault.of(&row.team)?,
+            secrets: host.vault.for_team(&row.team)?,
         };
         let policy = Arc::new(Policy::new(spec.permissions.clone())?);
         let labels: BTreeMap<String, String> = spec::decode(&row.labels)?;
@@ -107,9 +107,9 @@ impl Sandbox {
             recorder,
             gateway: Arc::new(gateway),
             clock: StoppableClock::default(),
-            kept: CancellationToken::new(),
+            committed: CancellationToken::new(),
             removed: CancellationToken::new(),
-            news: pending_notice,
+            pending_notice: pending_notice,
             idempotency_key: row.key.clone(),
             host,
             backend,

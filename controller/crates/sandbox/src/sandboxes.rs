@@ -124,7 +124,7 @@ impl Sandboxes {
             let hint = format!("a team has one of that name; add --team {}", other.team());
             return Err(no_such_sandbox(query).hint(hint));
         }
-        if query.len() < MIN_ID_PREFIX || self.store.was_a_name(query, principal.own_team())? {
+        if query.len() < MIN_ID_PREFIX || self.store.name_was_used(query, principal.own_team())? {
             return Err(self.not_found(principal, query));
         }
         let matches: Vec<_> = visible()

@@ -179,7 +179,7 @@ impl Snapshots {
         name: Option<String>,
     ) -> Result<Arc<Snapshot>> {
         if let Some(name) = &name {
-            principal::check_name("snapshot", name)?;
+            principal::validate_name("snapshot", name)?;
             check_name_is_free(&lock(&self.listed), sandbox.team(), name)?;
         }
         let snapshot = Arc::new(self.take(principal, sandbox, name.clone()).await?);
@@ -328,7 +328,7 @@ impl Snapshots {
         let id = &snapshot.facts.id;
         snapshot.delete_folder().await?;
         snapshot.backend.remove_snapshot(id).await?;
-        self.host.store.forget_snapshot(id)?;
+        self.host.store.delete_snapshot(id)?;
         // The last machine that uses the snapshot's image leaves it alone while the row exists, and may have gone just now.
         snapshot.backend.remove_snapshot(id).await
     }
@@ -367,7 +367,7 @@ async fn forget_unfinished(host: Arc<Host>, snapshot: Snapshot) {
         );
         return;
     }
-    if let Err(failure) = host.store.forget_snapshot(id) {
+    if let Err(failure) = host.store.delete_snapshot(id) {
         tracing::error!("snapshot {id} was not forgotten: {}", failure.message);
     }
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use sandboxctl_config::{
     GitSettings, LspSettings, NetworkSettings, Options, Permissions, WebSettings,
 };
-use sandboxctl_policy::Places;
+use sandboxctl_policy::SandboxPaths;
 use sandboxd_proto::{Failure, Reason, Result, daemon::LanguageServer};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
@@ -190,10 +190,10 @@ impl Spec {
     }
 
     /// The sandbox's well-known paths, as far as they are known without asking the daemon.
-    pub fn places(&self) -> Places {
+    pub fn places(&self) -> SandboxPaths {
         let machine = &self.machine;
         let home = machine.env.get("HOME").map_or(HOME, String::as_str);
-        Places {
+        SandboxPaths {
             workspace: machine.workspace.clone(),
             workspace_alias: machine.workspace_alias.clone(),
             workdir: machine.working_directory.clone(),

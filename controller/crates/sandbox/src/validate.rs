@@ -179,7 +179,7 @@ impl SandboxRequest {
             .allow_private
             .iter()
             .chain(private_for_web)
-            .any(|pattern| pattern.below)
+            .any(|pattern| pattern.subdomains)
         {
             return self.refuse(
                 "allow_private",

@@ -2,12 +2,12 @@
 //!
 //! These tools need no approval, because the policy checks each call that the other agent makes.
 
-use sandboxctl_config::{Peer, is_name};
+use sandboxctl_config::{Peer, is_valid_tool_name};
 use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::tool::{
-    Context, Output, Report, Safety, SubagentRequest, Tool, ToolMetadata, ToolOutcome,
-    WORKING_TIME, names, plan_is_input,
+    AGENT_TIMEOUT, AgentReport, Context, Output, Safety, SubagentRequest, Tool, ToolMetadata,
+    ToolOutcome, names, plan_is_input,
 };
 use sandboxd_proto::{Reason, Result};
 use schemars::JsonSchema;
@@ -56,7 +56,7 @@ fn message_intent(to: &str, field: &str, text: &str) -> Result<Intent> {
 
 /// Shows the other agent's report, or `fallback` if there is none, and then the caller's unread messages.
 fn render_report(
-    report: Option<Report>,
+    report: Option<AgentReport>,
     fallback: &str,
     context: &Context,
     output: &mut Output,
@@ -98,7 +98,7 @@ impl Tool for SpawnAgent {
         let description = "Starts another agent on a task, waits for it, and returns its answer. Use it for work that \
             stands apart from yours. To run several at once, make the calls together. It has no tool or right that you lack.";
         ToolMetadata {
-            step_timeout: WORKING_TIME,
+            step_timeout: AGENT_TIMEOUT,
             ..ToolMetadata::new(names::SPAWN_AGENT, description, Safety::Execute)
         }
     }
@@ -108,7 +108,11 @@ impl Tool for SpawnAgent {
     }
 
     fn intent(&self, input: &SpawnInput, spec: &Spec) -> Result<Intent> {
-        if input.name.as_ref().is_some_and(|name| !is_name(name)) {
+        if input
+            .name
+            .as_ref()
+            .is_some_and(|name| !is_valid_tool_name(name))
+        {
             return Err(Reason::InvalidInput
                 .because("an agent cannot have that name")
                 .hint("use up to 64 ASCII letters, digits, `_` and `-`"));
@@ -161,7 +165,7 @@ impl Tool for SendMessage {
         let description = "Sends a message to another agent of your team, which reads it before its next step. An agent \
             that you started and that has ended goes on with all that it knew, and then this returns its new answer.";
         ToolMetadata {
-            step_timeout: WORKING_TIME,
+            step_timeout: AGENT_TIMEOUT,
             ..ToolMetadata::new(names::SEND_MESSAGE, description, Safety::Execute)
         }
     }
@@ -206,7 +210,7 @@ impl Tool for Handoff {
         let description = "Passes the task and the sandbox to an agent that fits them better, which has its own \
             instructions and tools. That agent answers the user in your place.";
         ToolMetadata {
-            step_timeout: WORKING_TIME,
+            step_timeout: AGENT_TIMEOUT,
             ..ToolMetadata::new("handoff", description, Safety::Execute)
         }
     }

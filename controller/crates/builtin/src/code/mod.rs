@@ -7,7 +7,7 @@ mod cell;
 use std::time::Duration;
 
 use sandboxctl_policy::{Effect, Intent, Permit, Subject};
-use sandboxctl_sandbox::{Spec, own_program};
+use sandboxctl_sandbox::{Spec, helper_program};
 use sandboxctl_tools::tool::{
     CellProcess, Clock, Context, DEFAULT_STEP_TIMEOUT, Output, Safety, Tool, ToolMetadata,
     ToolOutcome, count, names, plan_is_input, untrusted, with_timeout,
@@ -156,7 +156,7 @@ async fn start_engine(context: &Context) -> Result<CellProcess> {
             .await
             .map_err(|error| Failure::io("start the host of cells", error));
     }
-    let start = async { context.daemon().await?.start(own_program("cell")).await };
+    let start = async { context.daemon().await?.start(helper_program("cell")).await };
     let timed_out = || Reason::TimedOut.because("the sandbox did not start the cell");
     let (stream, running) =
         with_timeout(Clock::Real, DEFAULT_STEP_TIMEOUT, start, timed_out).await?;

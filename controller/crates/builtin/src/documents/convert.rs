@@ -6,7 +6,7 @@ use sandboxctl_parsers::{
     spreadsheet::{self, Kind},
     web::html,
 };
-use sandboxctl_sandbox::{Ran, describe_exit};
+use sandboxctl_sandbox::{ProgramOutput, describe_exit};
 use sandboxctl_tools::{
     tool::{Context, Output, count},
     web::charset,
@@ -162,9 +162,9 @@ async fn run_markitdown(
         timeout_ms: CONVERT_TIMEOUT.as_millis() as u64,
         ..Default::default()
     };
-    let Ran {
+    let ProgramOutput {
         stdout,
-        complaint,
+        stderr_tail,
         exit,
     } = context
         .daemon()
@@ -174,7 +174,7 @@ async fn run_markitdown(
     if exit.code == Some(0) {
         return Ok(String::from_utf8_lossy(&stdout).into_owned());
     }
-    let cause = match last_python_error(&complaint) {
+    let cause = match last_python_error(&stderr_tail) {
         Some(line) => line.to_owned(),
         None => describe_exit(&exit),
     };

@@ -84,5 +84,5 @@ fn download_extension(page: &Page, bytes: &[u8]) -> Option<String> {
 fn path_extension(path: &str) -> Option<String> {
     let (_, extension) = path.rsplit_once('.')?;
     let extension = extension.to_lowercase();
-    sandboxctl_config::is_name(&extension).then_some(extension)
+    sandboxctl_config::is_valid_tool_name(&extension).then_some(extension)
 }

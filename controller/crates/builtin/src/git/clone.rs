@@ -6,7 +6,7 @@ use sandboxctl_policy::{Decision, Effect, Intent, Permit, Policy, Subject};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::{
     git::{RepoName, deliver::Delivery, origin::Origin},
-    tool::{Context, Output, ProviderContext, Safety, Tool, ToolMetadata, ToolOutcome, next},
+    tool::{Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, ToolServices, next},
 };
 use sandboxd_proto::{
     Reason, Result,
@@ -38,7 +38,7 @@ impl Tool for GitClone {
         }
     }
 
-    fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
+    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
         super::check_credentials(spec, &services.secrets)
     }
 
@@ -102,7 +102,7 @@ impl Tool for GitClone {
         let authorize =
             |submodule: &RepoName| authorize_submodule(submodule, &policy, approved, context);
         let delivered = delivery
-            .clone_all(origin, order, author, &authorize)
+            .clone_recursive(origin, order, author, &authorize)
             .await?;
 
         let state = match (&delivered.branch, &delivered.commit) {
@@ -165,7 +165,7 @@ fn authorize_submodule(
     approved: bool,
     context: &Context,
 ) -> Result<()> {
-    for spec in &context.bounds {
+    for spec in &context.ancestor_specs {
         if resolve_repo(&submodule.to_string(), spec).is_err() {
             return Err(
                 Reason::Denied.because("it is not among the `repos` of the sub-agent's profile")

@@ -4,7 +4,7 @@ use sandboxctl_policy::{Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::{
     git::deliver::Delivery,
-    tool::{Context, Output, ProviderContext, Safety, Tool, ToolMetadata, ToolOutcome},
+    tool::{Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, ToolServices},
 };
 use sandboxd_proto::Result;
 use serde_json::json;
@@ -35,7 +35,7 @@ impl Tool for GitFetch {
         }
     }
 
-    fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
+    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
         super::check_credentials(spec, &services.secrets)
     }
 

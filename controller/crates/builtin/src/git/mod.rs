@@ -13,7 +13,7 @@ use sandboxctl_host::secrets::Secrets;
 use sandboxctl_policy::{Effect, Intent, Subject};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::{
-    git::{Forge, RefName, RepoName, deliver::remote_of},
+    git::{Forge, RefName, RepoName, deliver::find_remote},
     tool::Context,
 };
 use sandboxd_proto::{
@@ -73,7 +73,7 @@ async fn find_clone(
         other => return other,
     };
     match survey(".".into(), context).await {
-        Ok(clone) if remote_of(&clone, forge, name).is_some() => Ok(clone),
+        Ok(clone) if find_remote(&clone, forge, name).is_some() => Ok(clone),
         _ => Err(not_found),
     }
 }

@@ -5,9 +5,9 @@ use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::{
     git::{
         Forge, RefName, RepoName,
-        pulls::{Api, Proposal, PullRequest},
+        pulls::{ForgeApi, NewPullRequest, PullRequest},
     },
-    tool::{Context, Output, ProviderContext, Safety, Tool, ToolMetadata, ToolOutcome},
+    tool::{Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, ToolServices},
 };
 use sandboxd_proto::{Reason, Result};
 use schemars::JsonSchema;
@@ -39,7 +39,7 @@ pub(crate) struct Input {
 pub(crate) struct Plan {
     forge: Forge,
     name: RepoName,
-    proposal: Proposal,
+    proposal: NewPullRequest,
 }
 
 impl Input {
@@ -68,7 +68,7 @@ impl Tool for OpenPullRequest {
         ToolMetadata::new("open_pull_request", description, Safety::Publish)
     }
 
-    fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
+    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
         super::check_credentials(spec, &services.secrets)
     }
 
@@ -96,7 +96,7 @@ impl Tool for OpenPullRequest {
         let host = context.git()?;
         let (forge, name) = resolve_repo(&input.repo, &context.spec)?;
         let (fork, head) = input.parse_head(&forge, &name)?;
-        let api = Api {
+        let api = ForgeApi {
             host: &host,
             forge: &forge,
             name: &name,
@@ -105,7 +105,7 @@ impl Tool for OpenPullRequest {
             Some(base) => RefName::branch(base)?,
             None => api.default_branch().await?,
         };
-        let proposal = Proposal {
+        let proposal = NewPullRequest {
             head,
             fork,
             base,
@@ -123,7 +123,7 @@ impl Tool for OpenPullRequest {
 
     async fn preview(&self, plan: &mut Plan, _: &Context) -> Result<String> {
         let Plan { name, proposal, .. } = &*plan;
-        let Proposal {
+        let NewPullRequest {
             base, title, body, ..
         } = proposal;
         let prefix = if proposal.draft { "draft in " } else { "" };
@@ -145,7 +145,7 @@ impl Tool for OpenPullRequest {
             name,
             proposal,
         } = permit.into_plan();
-        let api = Api {
+        let api = ForgeApi {
             host: &host,
             forge: &forge,
             name: &name,

@@ -3,10 +3,10 @@
 use sandboxctl_policy::{Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::{
-    git::{RefName, RepoName, deliver::remote_of, push::Push},
+    git::{RefName, RepoName, deliver::find_remote, push::Push},
     tool::{
-        Context, DEFAULT_STEP_TIMEOUT, Output, ProviderContext, Safety, Tool, ToolMetadata,
-        ToolOutcome, count,
+        Context, DEFAULT_STEP_TIMEOUT, Output, Safety, Tool, ToolMetadata, ToolOutcome,
+        ToolServices, count,
     },
 };
 use sandboxd_proto::{
@@ -55,7 +55,7 @@ impl Tool for GitPush {
         }
     }
 
-    fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
+    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
         super::check_credentials(spec, &services.secrets)
     }
 
@@ -91,7 +91,7 @@ impl Tool for GitPush {
             count(push.commits, "commit", "commits")
         );
         Ok(Plan {
-            remote: remote_of(&survey, &forge, &name),
+            remote: find_remote(&survey, &forge, &name),
             path: survey.path,
             name,
             push,
@@ -108,12 +108,12 @@ impl Tool for GitPush {
             Some(old) => format!("from {}", old.short()),
             None => "which is new".to_owned(),
         };
-        let lfs_line = match push.large_files.len() as u64 {
+        let lfs_line = match push.lfs_files.len() as u64 {
             0 => String::new(),
             files => format!(
                 "with {} of {} bytes\n",
                 count(files, "LFS file", "LFS files"),
-                push.large_files.iter().map(|file| file.size).sum::<u64>()
+                push.lfs_files.iter().map(|file| file.size).sum::<u64>()
             ),
         };
         let commits = count(push.commits, "commit", "commits");

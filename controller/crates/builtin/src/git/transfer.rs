@@ -5,7 +5,7 @@ use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::{
     git::{
         Forge, RefName, RepoName,
-        deliver::{Arrived, Order},
+        deliver::{DeliveryReport, DeliveryRequest},
     },
     tool::Output,
 };
@@ -37,7 +37,7 @@ pub(crate) struct Input {
 pub(crate) struct Plan {
     pub(super) forge: Forge,
     pub(super) name: RepoName,
-    pub(super) order: Order,
+    pub(super) order: DeliveryRequest,
 }
 
 impl Input {
@@ -52,7 +52,7 @@ impl Input {
         }
         let reference = self.reference.as_deref().map(RefName::new).transpose()?;
         let path = self.path.clone().unwrap_or_else(|| name.short().into());
-        let order = Order {
+        let order = DeliveryRequest {
             path,
             reference,
             depth: self.depth,
@@ -80,7 +80,7 @@ impl Plan {
 }
 
 /// Writes what was not fetched to `output`, and returns the result fields that both tools have.
-pub(super) fn report(delivered: &Arrived, path: &str, output: &mut Output) -> Value {
+pub(super) fn report(delivered: &DeliveryReport, path: &str, output: &mut Output) -> Value {
     if delivered.shallow {
         output.push("Its history is shallow. git_fetch with a larger depth brings more.\n");
     }

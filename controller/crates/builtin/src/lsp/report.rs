@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sandboxctl_policy::{Decision, Effect, Intent, Places, Policy, Subject};
+use sandboxctl_policy::{Decision, Effect, Intent, Policy, SandboxPaths, Subject};
 use sandboxctl_tools::tool::{Output, ToolOutcome, count};
 use sandboxd_proto::daemon::{Finding, QueryResponse, Readiness};
 use serde_json::{Value, json};
@@ -13,7 +13,7 @@ use crate::workspace::quote_name;
 /// Formats findings, and withholds those in files that the policy forbids reading.
 pub(super) struct Reporter<'a> {
     pub policy: &'a Policy,
-    pub places: &'a Places,
+    pub places: &'a SandboxPaths,
 }
 
 impl Reporter<'_> {

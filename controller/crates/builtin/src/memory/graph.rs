@@ -69,7 +69,11 @@ impl Tool for CreateMemoryEntity {
         let mut memory = open_memory(context).await;
         let name = sanitize_text("name", &name, MAX_NAME_BYTES, context)?;
         let entity_type = sanitize_text("entity_type", &entity_type, MAX_NAME_BYTES, context)?;
-        if let Some(existing) = context.store.same_memory(&memory.scope, Some(&name), "")? {
+        if let Some(existing) =
+            context
+                .store
+                .find_duplicate_memory(&memory.scope, Some(&name), "")?
+        {
             return Err(Reason::AlreadyExists
                 .because(format!(
                     "that entity already exists: {}",

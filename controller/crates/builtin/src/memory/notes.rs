@@ -54,13 +54,17 @@ impl Tool for SaveMemory {
     ) -> Result<ToolOutcome> {
         let content = permit.into_plan();
         let mut memory = open_memory(context).await;
-        let (row, outcome) = match context.store.same_memory(&memory.scope, None, &content)? {
-            Some(mut existing) => {
-                existing.updated_ms = now_ms();
-                (existing, "Already known")
-            }
-            None => (new_row(None, "memory".into(), content)?, "Saved"),
-        };
+        let (row, outcome) =
+            match context
+                .store
+                .find_duplicate_memory(&memory.scope, None, &content)?
+            {
+                Some(mut existing) => {
+                    existing.updated_ms = now_ms();
+                    (existing, "Already known")
+                }
+                None => (new_row(None, "memory".into(), content)?, "Saved"),
+            };
         memory.put(&row)?;
         output.note(format!("{outcome} as memory {}", row.id));
         Ok(ToolOutcome::new(

@@ -59,7 +59,7 @@ impl Tool for Calculate {
     ) -> Result<ToolOutcome> {
         let expression = permit.into_plan().expression;
         // No answer means that the worker was killed, normally for exceeding a limit.
-        let answer = CALCULATOR.ask(expression, Vec::new()).await?;
+        let answer = CALCULATOR.run(expression, Vec::new()).await?;
         let answer = answer.unwrap_or(Err(EvalError::TooLarge));
         let Formatted {
             decimal: result,

@@ -4,7 +4,7 @@ use sandboxctl_config::{Engine, HostPattern, SearchSettings};
 use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::tool::{
-    Context, Output, ProviderContext, Safety, Tool, ToolMetadata, ToolOutcome, count, untrusted,
+    Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, ToolServices, count, untrusted,
 };
 use sandboxd_proto::{Failure, Reason, Result};
 use schemars::JsonSchema;
@@ -79,7 +79,7 @@ fn normalize_domains(domains: &[String]) -> Result<Vec<String>> {
     let mut normalized = Vec::new();
     for domain in domains {
         let name = domain.trim().trim_start_matches(['*', '.']);
-        normalized.push(HostPattern::spelling(name).ok_or_else(invalid)?);
+        normalized.push(HostPattern::normalize(name).ok_or_else(invalid)?);
     }
     Ok(normalized)
 }
@@ -105,7 +105,7 @@ impl Tool for WebSearch {
         }
     }
 
-    fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
+    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
         let settings = search_settings(spec)?;
         if let Some(key) = &settings.of(settings.first()).key {
             services.secrets.get(&key.secret)?;

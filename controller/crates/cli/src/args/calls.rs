@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Subcommand, ValueEnum};
 
-use super::{Listing, MODES, SandboxOptions, parse_nonzero_duration};
+use super::{MODES, OutputOptions, SandboxOptions, parse_nonzero_duration};
 
 #[derive(Args)]
 #[command(override_usage = "sandboxctl agent [OPTIONS] [ID] <TASK>")]
@@ -122,7 +122,7 @@ pub(crate) struct PolicyCheck {
     #[arg(long, value_parser = MODES)]
     pub mode: Option<String>,
     #[command(flatten)]
-    pub listing: Listing,
+    pub listing: OutputOptions,
     /// Tool name
     pub tool: String,
     /// Tool arguments: NAME=VALUE pairs, a JSON object, or `-` to read a JSON object from standard input
@@ -138,7 +138,7 @@ pub(crate) struct Approvals {
     #[arg(long)]
     pub watch: bool,
     #[command(flatten)]
-    pub listing: Listing,
+    pub listing: OutputOptions,
 }
 
 #[derive(Args)]
@@ -152,5 +152,5 @@ pub(crate) struct Log {
     #[arg(long)]
     pub end_user: bool,
     #[command(flatten)]
-    pub listing: Listing,
+    pub listing: OutputOptions,
 }

@@ -4,7 +4,7 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, Subcommand};
 
-use super::{Listing, parse_nonzero_duration};
+use super::{OutputOptions, parse_nonzero_duration};
 
 #[derive(Args)]
 #[command(next_help_heading = "Controller")]
@@ -66,7 +66,7 @@ pub(crate) enum Token {
         ttl: Option<Duration>,
     },
     /// List tokens
-    Ls(Listing),
+    Ls(OutputOptions),
     /// Revoke a token immediately, along with any tokens created with it
     Revoke {
         /// Token ID or name
@@ -85,7 +85,7 @@ pub(crate) enum Secret {
         value: Vec<OsString>,
     },
     /// List the names of the stored secrets
-    Ls(Listing),
+    Ls(OutputOptions),
     /// Remove a secret
     Rm {
         /// Secret name

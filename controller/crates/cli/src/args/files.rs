@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 
-use super::Listing;
+use super::OutputOptions;
 
 #[derive(Args)]
 pub(crate) struct Repository {
@@ -22,7 +22,7 @@ pub(crate) enum Artifacts {
         /// Show only the artifacts of this sandbox, even if it has been removed
         id: Option<String>,
         #[command(flatten)]
-        listing: Listing,
+        listing: OutputOptions,
     },
     /// Download an artifact to a file, and print the file's path
     Get {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 
-use super::{Listing, parse_key_value};
+use super::{OutputOptions, parse_key_value};
 
 #[derive(Subcommand)]
 pub(crate) enum Image {
@@ -39,7 +39,7 @@ pub(crate) enum Image {
         #[arg(long, short)]
         profile: Option<String>,
         #[command(flatten)]
-        listing: Listing,
+        listing: OutputOptions,
     },
 }
 

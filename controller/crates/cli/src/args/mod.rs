@@ -13,7 +13,7 @@ mod sandboxes;
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand};
-use sandboxctl_config::Span;
+use sandboxctl_config::DurationSetting;
 
 pub(crate) use self::{calls::*, controller::*, exec::*, files::*, images::*, sandboxes::*};
 
@@ -47,7 +47,7 @@ pub(crate) enum Command {
         /// Sandbox ID or name
         id: String,
         #[command(flatten)]
-        listing: Listing,
+        listing: OutputOptions,
     },
     /// Change the settings of a running sandbox
     Update(Update),
@@ -57,7 +57,7 @@ pub(crate) enum Command {
     Prune {
         /// Delete the history of sandboxes that were removed at least this long ago [default: 30days]
         #[arg(long, value_name = "TIME")]
-        older_than: Option<Span>,
+        older_than: Option<DurationSetting>,
     },
     /// Renew the leases of sandboxes, including leases that have already ended
     Renew {
@@ -130,7 +130,7 @@ pub(crate) enum Command {
         /// Call ID
         call_id: String,
         #[command(flatten)]
-        listing: Listing,
+        listing: OutputOptions,
     },
     /// Cancel a running or pending tool call
     Cancel {
@@ -179,7 +179,7 @@ pub(crate) enum Command {
         /// Sandbox ID or name
         id: String,
         #[command(flatten)]
-        listing: Listing,
+        listing: OutputOptions,
     },
     /// Run the controller in the foreground. Other commands start one automatically
     Serve(Serve),
@@ -187,7 +187,7 @@ pub(crate) enum Command {
     #[command(subcommand)]
     Token(Token),
     /// Show the status of the controller. Exits with 1 if it is not running
-    Status(Listing),
+    Status(OutputOptions),
     /// Stop the controller, giving running calls up to 20 seconds to finish. Sandboxes keep running
     Stop {
         /// Do not wait for running calls
@@ -201,7 +201,7 @@ pub(crate) enum Command {
         folder: PathBuf,
     },
     /// Check what works on this machine, and suggest fixes for what does not
-    Doctor(Listing),
+    Doctor(OutputOptions),
     /// Print a shell completion script
     Completions {
         /// Shell to generate the script for
@@ -210,7 +210,7 @@ pub(crate) enum Command {
 }
 
 #[derive(Args, Clone, Copy)]
-pub(crate) struct Listing {
+pub(crate) struct OutputOptions {
     /// Print the output as JSON
     #[arg(long)]
     pub json: bool,
@@ -227,7 +227,7 @@ fn parse_key_value(text: &str) -> Result<(String, String), &'static str> {
 
 fn parse_nonzero_duration(text: &str) -> Result<Duration, &'static str> {
     match text.parse() {
-        Ok(Span(duration)) if !duration.is_zero() => Ok(duration),
+        Ok(DurationSetting(duration)) if !duration.is_zero() => Ok(duration),
         _ => Err("expected a duration above zero, such as 500ms, 30s or 5m"),
     }
 }

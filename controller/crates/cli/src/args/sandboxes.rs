@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand, ValueHint};
-use sandboxctl_config::{Size, Span};
+use sandboxctl_config::{DurationSetting, Size};
 
-use super::{Listing, MODES, parse_key_value};
+use super::{MODES, OutputOptions, parse_key_value};
 
 // Shared by every command that can create a sandbox.
 #[derive(Args, Clone, Debug, Default, PartialEq)]
@@ -84,13 +84,13 @@ pub(crate) struct SandboxOptions {
 pub(crate) struct LifetimeOptions {
     /// Remove the sandbox after this long, such as 90m. 0 means never
     #[arg(long, value_name = "TIME")]
-    pub ttl: Option<Span>,
+    pub ttl: Option<DurationSetting>,
     /// Stop the sandbox when it has been idle for this long, keeping its files. 0 means never
     #[arg(long, value_name = "TIME")]
-    pub idle: Option<Span>,
+    pub idle: Option<DurationSetting>,
     /// Stop the sandbox if it is not renewed within this time, and remove it a day later. 0 means never
     #[arg(long, value_name = "TIME")]
-    pub lease: Option<Span>,
+    pub lease: Option<DurationSetting>,
 }
 
 #[derive(Args)]
@@ -111,7 +111,7 @@ pub(crate) struct List {
     #[arg(long, short, value_name = "NAME[=VALUE]")]
     pub label: Vec<String>,
     #[command(flatten)]
-    pub listing: Listing,
+    pub listing: OutputOptions,
 }
 
 #[derive(Args)]
@@ -159,7 +159,7 @@ pub(crate) enum Snapshot {
         name: Option<String>,
     },
     /// List snapshots
-    Ls(Listing),
+    Ls(OutputOptions),
     /// Remove snapshots. Sandboxes created from them are not affected
     Rm {
         /// Snapshot IDs or names

@@ -84,7 +84,7 @@ fn unpack(archive: impl Read, name: &str, destination: &Path) -> io::Result<Spli
     let repository_rules =
         rules_of_enclosing_repository(parent)?.filter(|rules| rules.protection(item).is_none());
     if folder_rules.is_some() || repository_rules.is_some() {
-        let protected = staged.spare(|path, is_folder| {
+        let protected = staged.exclude(|path, is_folder| {
             let is_new = parent.join(item).join(path).symlink_metadata().is_err();
             is_protected(folder_rules.as_ref(), path, is_folder)
                 || is_protected(repository_rules.as_ref(), &item.join(path), is_folder)

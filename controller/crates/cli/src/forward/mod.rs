@@ -108,7 +108,7 @@ impl Forwarder {
         let requests = futures_util::stream::iter([first]).chain(rest);
         let responses = client.forwards().forward(requests).await?.into_inner();
         let incoming = responses.map(|response| Some(response.ok()?.data));
-        Pipe::of_client(sender, incoming).join(stream).await;
+        Pipe::for_client(sender, incoming).join(stream).await;
         Ok(())
     }
 

@@ -42,7 +42,7 @@ impl CatalogBuilder {
         }
         Catalog {
             spec: Arc::new(spec),
-            bounds: Vec::new(),
+            ancestor_specs: Vec::new(),
             cell_host: self.cell_host,
             read_page: self.built_ins.read_page,
             fixed,

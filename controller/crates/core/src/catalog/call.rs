@@ -24,7 +24,7 @@ use sandboxctl_host::{
     lock,
     store::{Entry, Status},
 };
-use sandboxctl_policy::{Decision, Effect, Intent, Places, Ruling, Subject};
+use sandboxctl_policy::{Decision, Effect, Intent, Ruling, SandboxPaths, Subject};
 use sandboxctl_sandbox::Sandbox;
 use sandboxctl_tools::tool::{
     AnyTool, Clock, Context, DEFAULT_STEP_TIMEOUT, MAX_SHOWN, Output, ParsedCall, PermittedCall,
@@ -101,7 +101,7 @@ impl<'a> Call<'a> {
 
         let outcome = tokio::select! {
             biased;
-            () = sandbox.removed.cancelled() => Err(sandbox.gone()),
+            () = sandbox.removed.cancelled() => Err(sandbox.removed_error()),
             () = cancelled => Err(Reason::Cancelled.because("the caller cancelled this call")),
             outcome = self.look_up_and_run(&mut output) => outcome,
         };
@@ -109,9 +109,9 @@ impl<'a> Call<'a> {
         if let Err(failure) = &outcome
             && failure.reason == Reason::TimedOut
         {
-            sandbox.end_if_hung().await;
+            sandbox.kill_if_hung().await;
         }
-        if let Some(notice) = lock(&sandbox.news).take() {
+        if let Some(notice) = lock(&sandbox.pending_notice).take() {
             output.note(format!("[Before this call, {notice}]"));
         }
         let outcome = match outcome {
@@ -310,7 +310,11 @@ impl<'a> Call<'a> {
 
 /// If `subject` is a path, asks the sandbox where it leads, so that the call is judged by the file that it would really
 /// touch. `places` then become the sandbox's own, which are resolved too.
-async fn resolve_path(context: &Context, subject: &mut Subject, places: &mut Places) -> Result<()> {
+async fn resolve_path(
+    context: &Context,
+    subject: &mut Subject,
+    places: &mut SandboxPaths,
+) -> Result<()> {
     let Subject::Path(given, resolved) = subject else {
         return Ok(());
     };
@@ -342,7 +346,7 @@ pub(super) fn apply_tool_requirements(ruling: &mut Ruling, tool: ToolMetadata<'_
             Err("the tool is destructive, so only the profile's own rules can allow it".into());
     }
     if tool.requires_approval {
-        ruling.insist();
+        ruling.require_approval();
     }
 }
 

@@ -1,6 +1,6 @@
 //! Who may call each tool of a catalog, and which tools a model has from the start.
 
-use sandboxctl_config::{Selection, SelectionMode, ToolExposure, names_tool};
+use sandboxctl_config::{Selection, SelectionMode, ToolExposure, matches_tool};
 use sandboxctl_policy::is_built_in;
 use sandboxctl_tools::tool::{AnyTool, names};
 
@@ -50,7 +50,7 @@ impl Catalog {
             .iter()
             .any(|pattern| match pattern.as_str() {
                 Selection::BUILT_IN => is_built_in(name),
-                _ => names_tool(pattern, name),
+                _ => matches_tool(pattern, name),
             })
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sandboxctl_host::lock;
-use sandboxctl_tools::tool::{AnyTool, ProviderContext, code_mode_declarations, names};
+use sandboxctl_tools::tool::{AnyTool, ToolServices, code_mode_declarations, names};
 use sandboxd_proto::{
     Result,
     controller::{self, ListToolsResponse, View},
@@ -17,7 +17,7 @@ impl ToolSession {
         &self,
         view: View,
         message: Option<&str>,
-        services: &ProviderContext,
+        services: &ToolServices,
     ) -> Result<ListToolsResponse> {
         let catalog = &self.catalog;
         let mut list = match view {
@@ -98,7 +98,7 @@ impl ToolSession {
         &self,
         tool: &AnyTool,
         offered: &[&AnyTool],
-        services: &ProviderContext,
+        services: &ToolServices,
     ) -> controller::Tool {
         let spec = &self.catalog.spec;
         let declaration = tool.declaration(spec);

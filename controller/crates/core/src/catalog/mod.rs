@@ -17,11 +17,11 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use sandboxctl_config::{ToolExposure, is_name};
+use sandboxctl_config::{ToolExposure, is_valid_tool_name};
 use sandboxctl_policy::{Intent, is_built_in};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::tool::{
-    AnyTool, CodeModeHost, PageReader, ParsedCall, ProvidedTools, Provider, ProviderContext,
+    AnyTool, CodeModeHost, PageReader, ParsedCall, ProvidedTools, Provider, ToolServices,
 };
 use sandboxd_proto::{Failure, Reason, Result};
 
@@ -31,14 +31,14 @@ pub use self::{
     builder::{Addition, CatalogBuilder},
     call::{Caller, MAX_ARGUMENTS},
     exposure::is_always_offered,
-    result::{cut_off, is_unknown_tool, pending, running},
+    result::{interrupted, is_unknown_tool, pending, running},
     tool_session::ToolSession,
 };
 
 pub struct Catalog {
     pub spec: Arc<Spec>,
     /// In a sub-agent's catalog, the specs of the agents above it. Each of them must allow a call too.
-    pub(crate) bounds: Vec<Arc<Spec>>,
+    pub(crate) ancestor_specs: Vec<Arc<Spec>>,
     pub(crate) cell_host: Option<Arc<dyn CodeModeHost>>,
     pub(crate) read_page: PageReader,
     /// The tools that never change: the built-in ones, and those that a library user added.
@@ -59,7 +59,7 @@ struct ToolList {
 
 impl Catalog {
     /// The fixed tools, and those that the providers have now. If only one is `wanted`, others may be missing.
-    async fn tools(&self, wanted: Option<&str>, services: &ProviderContext) -> ToolList {
+    async fn tools(&self, wanted: Option<&str>, services: &ToolServices) -> ToolList {
         let mut provided = ProvidedTools::default();
         for provider in &self.providers {
             provider.provide(wanted, services, &mut provided).await;
@@ -79,7 +79,7 @@ impl Catalog {
                 list.problems.push(Reason::Setup.because(format!(
                     "{name} is only for Code Mode, which was off when the profile was last loaded"
                 )));
-            } else if is_name(name) && !is_built_in(name) && taken.insert(name) {
+            } else if is_valid_tool_name(name) && !is_built_in(name) && taken.insert(name) {
                 list.tools.push(tool);
             } else {
                 list.problems.push(Reason::Setup.because(format!(
@@ -92,7 +92,7 @@ impl Catalog {
 
     /// Parses a call, which must be valid under the spec of every agent above this one, and then under its own.
     fn parse(&self, tool: &AnyTool, arguments: &str) -> Result<(Box<dyn ParsedCall>, Intent)> {
-        for ancestor in &self.bounds {
+        for ancestor in &self.ancestor_specs {
             tool.intent(arguments, ancestor)?;
         }
         tool.parse(arguments, &self.spec)

@@ -87,7 +87,7 @@ pub fn running(call_id: String) -> ToolResult {
 }
 
 /// The result of a call that was still open when its controller stopped.
-pub fn cut_off(entry: &HistoryEntry) -> ToolResult {
+pub fn interrupted(entry: &HistoryEntry) -> ToolResult {
     let failure = if entry.status == Status::Pending.name() {
         Reason::Cancelled
             .because("the controller stopped before this call was approved, so it did not run")

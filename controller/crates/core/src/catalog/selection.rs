@@ -9,8 +9,8 @@ use sandboxctl_config::SelectionMode;
 use sandboxctl_host::{lock, store::Store};
 use sandboxctl_tools::{
     model::Model,
-    rank::{self, Keywords},
-    tool::{AnyTool, Declaration, ProviderContext, SearchResult},
+    rank::{self, KeywordIndex},
+    tool::{AnyTool, Declaration, SearchResult, ToolServices},
 };
 use sandboxd_proto::{Failure, Result};
 use tokio::sync::OnceCell;
@@ -39,7 +39,7 @@ impl ToolSession {
         &self,
         text: &str,
         max: usize,
-        services: &ProviderContext,
+        services: &ToolServices,
     ) -> Result<SearchResult> {
         let visible = self.visible(services).await;
         let query = Query {
@@ -58,7 +58,7 @@ impl Catalog {
         &self,
         tools: &[AnyTool],
         query: Query<'_>,
-        services: &ProviderContext,
+        services: &ToolServices,
     ) -> Result<SearchResult> {
         let mut candidates = Vec::new();
         for tool in tools {
@@ -88,7 +88,7 @@ impl Catalog {
             && !text.trim().is_empty()
         {
             let similarities = index.similarities(&candidates, &text, model, &services.store);
-            match model.promptly(similarities).await {
+            match model.with_search_timeout(similarities).await {
                 Ok(similarities) => {
                     scores = match mode {
                         SelectionMode::Hybrid => rank::blend(&scores, &similarities),
@@ -122,7 +122,7 @@ impl Catalog {
 pub(super) struct Index {
     /// A hash of the embedding model and of the tools, in order.
     digest: u64,
-    keywords: Keywords,
+    keywords: KeywordIndex,
     /// The embedding of each tool, computed at the first search that needs them.
     vectors: OnceCell<Vec<Vec<f32>>>,
 }
@@ -164,7 +164,7 @@ impl Index {
         let embed_tools = async || {
             let texts: Vec<String> = tools.iter().map(|tool| embedding_text(tool)).collect();
             let texts: Vec<&str> = texts.iter().map(String::as_str).collect();
-            model.embed_once(&texts, store).await
+            model.embed_cached(&texts, store).await
         };
         let tool_vectors = self.vectors.get_or_try_init(embed_tools).await?;
         let query_vector = model.embed(&[query]).await?.concat();
@@ -172,8 +172,8 @@ impl Index {
     }
 }
 
-fn index_keywords(tools: &[Arc<Declaration>]) -> Keywords {
-    let mut keywords = Keywords::default();
+fn index_keywords(tools: &[Arc<Declaration>]) -> KeywordIndex {
+    let mut keywords = KeywordIndex::default();
     for tool in tools {
         let mut texts = vec![
             (tool.name.as_str(), NAME_WEIGHT),

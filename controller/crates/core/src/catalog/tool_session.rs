@@ -5,13 +5,13 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use sandboxctl_config::{self as config, JOINT};
+use sandboxctl_config::{self as config, PROVIDER_SEPARATOR};
 use sandboxctl_host::{
     lock,
     store::{Notes, Store},
 };
 use sandboxctl_policy::{Policy, Ruling};
-use sandboxctl_tools::tool::{AnyTool, CallToolInput, ProviderContext, Via, VisibleTool, names};
+use sandboxctl_tools::tool::{AnyTool, CallToolInput, ToolServices, Via, VisibleTool, names};
 use sandboxd_proto::{Failure, Reason, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -118,7 +118,7 @@ impl ToolSession {
     }
 
     /// The tools that a model may know of.
-    pub(super) async fn visible(&self, services: &ProviderContext) -> ToolList {
+    pub(super) async fn visible(&self, services: &ToolServices) -> ToolList {
         let mut list = self.catalog.tools(None, services).await;
         list.tools.retain(|tool| !self.catalog.is_hidden(tool));
         list
@@ -127,7 +127,7 @@ impl ToolSession {
     /// The tools that a model may know of, and the reasons why some may be missing.
     pub(crate) async fn visible_tools(
         &self,
-        services: &ProviderContext,
+        services: &ToolServices,
     ) -> (Vec<VisibleTool>, Vec<Failure>) {
         let list = self.visible(services).await;
         let mut tools = Vec::new();
@@ -142,7 +142,7 @@ impl ToolSession {
     }
 
     /// For a valid call of `call_tool`, the name and the arguments of the inner call, which takes its place.
-    pub(crate) fn open(&self, tool: &str, arguments: &str) -> Option<(String, String)> {
+    pub(crate) fn unwrap_call_tool(&self, tool: &str, arguments: &str) -> Option<(String, String)> {
         if tool != names::CALL_TOOL || self.catalog.spec.tools.options.selection.is_none() {
             return None;
         }
@@ -154,7 +154,7 @@ impl ToolSession {
         &self,
         name: &str,
         via: Via,
-        services: &ProviderContext,
+        services: &ToolServices,
     ) -> Result<AnyTool> {
         match self.try_find(name, via, services).await? {
             Some(tool) => Ok(tool),
@@ -167,7 +167,7 @@ impl ToolSession {
         &self,
         name: &str,
         via: Via,
-        services: &ProviderContext,
+        services: &ToolServices,
     ) -> Result<Option<AnyTool>> {
         let (found, problems) = self.look_up(name, services).await;
         match found {
@@ -192,7 +192,7 @@ impl ToolSession {
     async fn look_up(
         &self,
         name: &str,
-        services: &ProviderContext,
+        services: &ToolServices,
     ) -> (Option<AnyTool>, Vec<Failure>) {
         if let Some(tool) = self.catalog.fixed.iter().find(|tool| tool.name() == name) {
             return (Some(tool.clone()), Vec::new());
@@ -227,7 +227,7 @@ impl ToolSession {
         Ok(())
     }
 
-    pub(super) async fn unknown_tool(&self, name: &str, services: &ProviderContext) -> Failure {
+    pub(super) async fn unknown_tool(&self, name: &str, services: &ToolServices) -> Failure {
         let tools = self.visible(services).await.tools;
         let visible: Vec<&str> = tools.iter().map(AnyTool::name).collect();
         let mut hint = String::new();
@@ -251,9 +251,9 @@ impl ToolSession {
         &self,
         tool: &str,
         arguments: &str,
-        services: &ProviderContext,
+        services: &ToolServices,
     ) -> String {
-        let offline = ProviderContext {
+        let offline = ToolServices {
             may_dial: false,
             ..services.clone()
         };
@@ -272,12 +272,12 @@ impl ToolSession {
         policy: &Policy,
         tool: &str,
         arguments: &str,
-        services: &ProviderContext,
+        services: &ToolServices,
     ) -> Result<Ruling> {
         let (name, arguments) = self
-            .open(tool, arguments)
+            .unwrap_call_tool(tool, arguments)
             .unwrap_or_else(|| (tool.into(), arguments.into()));
-        let offline = ProviderContext {
+        let offline = ToolServices {
             may_dial: false,
             is_for_host: true,
             ..services.clone()
@@ -286,7 +286,7 @@ impl ToolSession {
         let intent = match tool.intent(&arguments, &self.catalog.spec) {
             Ok(intent) => intent,
             Err(failure) if matches!(failure.reason, Reason::Denied | Reason::BlockedAddress) => {
-                return Ok(Ruling::refusal(failure.message));
+                return Ok(Ruling::denial(failure.message));
             }
             Err(failure) => return Err(failure),
         };
@@ -304,7 +304,7 @@ impl ToolSession {
 /// The tool that `name` probably meant: one that has the name after its provider's prefix, or else the closest spelling.
 fn suggest<'a>(name: &str, tools: &[&'a str]) -> Option<&'a str> {
     for tool in tools {
-        if let Some((_provider, unprefixed)) = tool.split_once(JOINT)
+        if let Some((_provider, unprefixed)) = tool.split_once(PROVIDER_SEPARATOR)
             && unprefixed == name
         {
             return Some(tool);

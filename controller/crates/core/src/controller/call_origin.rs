@@ -9,7 +9,7 @@ use sandboxctl_host::{
 use sandboxctl_policy::Policy;
 use sandboxctl_sandbox::Sandbox;
 use sandboxctl_tools::tool::{
-    CodeModeHost, Context, PageReader, ProviderContext, SearchResult, ToolScope, Toolbox, Via,
+    CodeModeHost, Context, PageReader, SearchResult, ToolScope, ToolServices, Toolbox, Via,
     VisibleTool,
 };
 use sandboxd_proto::{
@@ -67,7 +67,7 @@ impl Caller for SilentCaller {
 }
 
 /// The [`Toolbox`] of one call: the controller, and the origin of that call's nested calls.
-pub(super) struct Inner(pub Arc<Controller>, pub CallOrigin);
+pub(super) struct CallToolbox(pub Arc<Controller>, pub CallOrigin);
 
 impl Controller {
     /// The default origin: the sandbox's own model, with nobody listening for progress or approvals.
@@ -111,7 +111,7 @@ impl Controller {
     pub(super) fn context(self: &Arc<Self>, origin: &CallOrigin, call_id: &str) -> Context {
         let sandbox = &origin.sandbox;
         let scope = ToolScope::Sandbox(sandbox.clone());
-        let services = ProviderContext {
+        let services = ToolServices {
             is_for_host: origin.via == Via::Host,
             user_token: origin.user_token.clone(),
             ..self.services_for_team(sandbox.team(), sandbox.recorder.secrets.clone(), scope)
@@ -120,17 +120,17 @@ impl Controller {
             call_id: call_id.into(),
             sandbox: sandbox.clone(),
             spec: origin.tool_session.catalog.spec.clone(),
-            bounds: origin.tool_session.catalog.bounds.clone(),
+            ancestor_specs: origin.tool_session.catalog.ancestor_specs.clone(),
             via: origin.via,
             progress: origin.progress.clone(),
-            toolbox: Arc::new(Inner(self.clone(), origin.nested(call_id))),
+            toolbox: Arc::new(CallToolbox(self.clone(), origin.nested(call_id))),
             git: self.git.clone(),
             services,
         }
     }
 
     /// Makes a call in a task of its own. Dropping the future cancels the call, and the task still records its end.
-    pub(crate) fn call_apart(
+    pub(crate) fn spawn_call(
         self: &Arc<Self>,
         origin: CallOrigin,
         tool: String,
@@ -153,12 +153,12 @@ impl Controller {
 }
 
 #[tonic::async_trait]
-impl Toolbox for Inner {
+impl Toolbox for CallToolbox {
     fn policy(&self) -> Arc<Policy> {
         self.1.policy()
     }
 
-    async fn visible_tools(&self, services: &ProviderContext) -> (Vec<VisibleTool>, Vec<Failure>) {
+    async fn visible_tools(&self, services: &ToolServices) -> (Vec<VisibleTool>, Vec<Failure>) {
         self.1.tool_session.visible_tools(services).await
     }
 
@@ -166,7 +166,7 @@ impl Toolbox for Inner {
         &self,
         query: &str,
         max: usize,
-        services: &ProviderContext,
+        services: &ToolServices,
     ) -> Result<SearchResult> {
         self.1.tool_session.search(query, max, services).await
     }
@@ -176,7 +176,7 @@ impl Toolbox for Inner {
     }
 
     fn call(&self, tool: String, arguments: String) -> BoxFuture<'static, Result<ToolResult>> {
-        self.0.call_apart(self.1.clone(), tool, arguments)
+        self.0.spawn_call(self.1.clone(), tool, arguments)
     }
 
     fn cell_host(&self) -> Option<Arc<dyn CodeModeHost>> {

@@ -31,7 +31,7 @@ impl Controller {
         origin.check_still_valid()?;
         let in_use = InUse::new(origin.sandbox.clone());
         // A call of `call_tool` counts as a call of the tool that it names.
-        let unwrapped = origin.tool_session.open(tool, arguments);
+        let unwrapped = origin.tool_session.unwrap_call_tool(tool, arguments);
         let (tool, arguments) = match &unwrapped {
             Some((tool, arguments)) => (&**tool, &**arguments),
             None => (tool, arguments),

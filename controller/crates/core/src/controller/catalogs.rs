@@ -15,7 +15,7 @@ use sandboxctl_tools::{
     corpus::Skill,
     declared::EnabledTools,
     settings::ProfileSpec,
-    tool::{ProviderContext, ToolScope},
+    tool::{ToolScope, ToolServices},
 };
 use sandboxd_proto::{Result, controller::ListToolsRequest};
 
@@ -25,7 +25,7 @@ use crate::catalog::{Addition, Catalog, ToolSession};
 /// A sandbox's tools or a profile's, for listing them and for judging a call.
 pub(crate) struct CatalogView {
     pub tool_session: Arc<ToolSession>,
-    pub means: ProviderContext,
+    pub services: ToolServices,
     pub policy: Arc<Policy>,
 }
 
@@ -75,21 +75,26 @@ impl Controller {
 
     fn declared_tools(&self, spec: &Spec) -> EnabledTools {
         EnabledTools::new(
-            self.shelf.clone(),
+            self.declared_tools.clone(),
             spec.tools.options.tools.clone(),
             spec.tools.options.exposure,
         )
     }
 
     /// Fails if the spec's tools cannot work for this team.
-    pub(super) fn vet(&self, spec: &Spec, team: &str, origins: &Origins) -> Result<()> {
+    pub(super) fn validate_tools_for_team(
+        &self,
+        spec: &Spec,
+        team: &str,
+        origins: &Origins,
+    ) -> Result<()> {
         if let Some(knowledge) = &spec.tools.options.knowledge {
             self.corpora
                 .check(&knowledge.paths)
-                .map_err(|failure| origins.blame("knowledge", failure))?;
+                .map_err(|failure| origins.locate_error("knowledge", failure))?;
         }
         if let Some(skills) = &spec.tools.options.skills {
-            let blame = |failure| origins.blame("skills", failure);
+            let blame = |failure| origins.locate_error("skills", failure);
             self.corpora.check(&skills.paths).map_err(blame)?;
             Skill::check_all(&skills.paths).map_err(blame)?;
         }
@@ -97,14 +102,14 @@ impl Controller {
             return Ok(());
         }
         let scope = ToolScope::Profile(Arc::new(Net::plain()));
-        let services = self.services_for_team(team, self.vault.of(team)?, scope);
+        let services = self.services_for_team(team, self.vault.for_team(team)?, scope);
         let has_sandbox = !spec.tools.options.no_workspace;
         self.declared_tools(spec)
-            .vet(has_sandbox, team, Some(&services))
+            .validate(has_sandbox, team, Some(&services))
     }
 
     /// The catalog that a request names. A principal that is tied to one sandbox need not name it.
-    pub(crate) fn outlook(
+    pub(crate) fn catalog_view(
         self: &Arc<Self>,
         principal: &Principal,
         request: ListToolsRequest,
@@ -127,7 +132,7 @@ impl Controller {
         let sandbox = self.sandboxes.find(principal, sandbox)?;
         Ok(CatalogView {
             tool_session: self.tool_session(&sandbox)?,
-            means: self.means_in(&sandbox)?,
+            services: self.tool_services(&sandbox)?,
             policy: sandbox.policy(),
         })
     }
@@ -137,31 +142,32 @@ impl Controller {
         principal: &Principal,
         profile: Option<String>,
     ) -> Result<CatalogView> {
-        principal.must_be(Role::Orchestrator, "look at a profile")?;
+        principal.require_role(Role::Orchestrator, "look at a profile")?;
         let spec = Spec::of_profile(principal, profile, &self.home)?;
         let team = principal.own_team();
         let has_sandbox = !spec.tools.options.no_workspace;
-        self.declared_tools(&spec).vet(has_sandbox, team, None)?;
+        self.declared_tools(&spec)
+            .validate(has_sandbox, team, None)?;
 
-        let secrets = self.vault.of(team)?;
+        let secrets = self.vault.for_team(team)?;
         let net = Net::new(&spec.network, secrets.clone(), &self.home.scratch())?;
         let policy = Policy::new(spec.permissions.clone())?;
         let catalog = self.catalog(spec)?;
         Ok(CatalogView {
             tool_session: Arc::new(ToolSession::new(Arc::new(catalog))),
-            means: self.services_for_team(team, secrets, ToolScope::Profile(Arc::new(net))),
+            services: self.services_for_team(team, secrets, ToolScope::Profile(Arc::new(net))),
             policy: Arc::new(policy),
         })
     }
 
     /// The services of a sandbox's tools, for use outside a call.
-    pub(crate) fn means_in(&self, sandbox: &Arc<Sandbox>) -> Result<ProviderContext> {
+    pub(crate) fn tool_services(&self, sandbox: &Arc<Sandbox>) -> Result<ToolServices> {
         // Wrong network settings fail the request here, and not each provider later.
         sandbox.gateway.net()?;
         let team = sandbox.team();
         Ok(self.services_for_team(
             team,
-            self.vault.of(team)?,
+            self.vault.for_team(team)?,
             ToolScope::Sandbox(sandbox.clone()),
         ))
     }
@@ -171,8 +177,8 @@ impl Controller {
         team: &str,
         secrets: Arc<Secrets>,
         scope: ToolScope,
-    ) -> ProviderContext {
-        ProviderContext {
+    ) -> ToolServices {
+        ToolServices {
             team: team.into(),
             scope,
             secrets,

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use sandboxctl_config::{Origins, Profile};
 use sandboxctl_host::{principal::Principal, progress::ProgressReporter};
-use sandboxctl_sandbox::{CreateOutcome, Recipe, Sandbox, Spec};
+use sandboxctl_sandbox::{CreateOptions, CreateOutcome, Sandbox, Spec};
 use sandboxctl_tools::{
     git::{
         Forge,
-        deliver::{Delivery, Order},
+        deliver::{Delivery, DeliveryRequest},
         origin::Origin,
     },
     settings::ProfileSpec,
@@ -40,9 +40,11 @@ impl Controller {
             request.provisional = true;
         }
 
-        let recipe = Recipe {
+        let recipe = CreateOptions {
             profile,
-            vet: &|spec: Spec, origins: &Origins| self.validate_tools(&spec, principal, origins),
+            validate_tools: &|spec: Spec, origins: &Origins| {
+                self.validate_tools(&spec, principal, origins)
+            },
         };
         let span = debug_span!("create", sandbox = field::Empty);
         let outcome = self
@@ -85,7 +87,7 @@ impl Controller {
         principal: &Principal,
         origins: &Origins,
     ) -> Result<()> {
-        self.vet(spec, principal.own_team(), origins)?;
+        self.validate_tools_for_team(spec, principal.own_team(), origins)?;
         self.validate_peers(spec, principal, origins)
     }
 
@@ -97,7 +99,7 @@ impl Controller {
     ) -> Result<Origin> {
         let spec = Spec::of_profile(principal, profile, &self.home)?;
         let forge = spec.tools.git.as_ref().map(Forge::new).transpose()?;
-        Origin::of_operator(repo, forge).map_err(|failure| Failure {
+        Origin::from_repo_option(repo, forge).map_err(|failure| Failure {
             reason: Reason::Setup,
             ..failure
         })
@@ -114,7 +116,7 @@ impl Controller {
         let spec = &sandbox.spec;
         let call_origin = self.call_origin(&Principal::controller(), sandbox)?;
         let host = self.context(&call_origin, "").git()?;
-        let order = Order {
+        let order = DeliveryRequest {
             path: spec.machine.workspace.to_string_lossy().into_owned(),
             ..Default::default()
         };
@@ -130,7 +132,7 @@ impl Controller {
             progress,
         };
         let cloned = match delivery
-            .clone_all(origin, order, &author, &|_| Ok(()))
+            .clone_recursive(origin, order, &author, &|_| Ok(()))
             .await
         {
             Ok(cloned) => cloned,
@@ -147,6 +149,6 @@ impl Controller {
             let redactor = sandbox.recorder.secrets.redactor();
             progress.announce(&redactor.text(&lines.join("\n")));
         }
-        self.sandboxes.keep(sandbox)
+        self.sandboxes.commit(sandbox)
     }
 }

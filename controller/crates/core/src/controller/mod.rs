@@ -68,7 +68,7 @@ pub struct Controller {
     teams: Teams,
     /// What every catalog starts from.
     builder: CatalogBuilder,
-    shelf: Arc<DeclaredToolRegistry>,
+    declared_tools: Arc<DeclaredToolRegistry>,
     corpora: Arc<Corpora>,
     /// By sandbox ID.
     tool_sessions: Mutex<HashMap<String, Arc<ToolSession>>>,
@@ -104,7 +104,7 @@ impl Controller {
                 backends,
                 Arc::new(ToolChecks),
             )?,
-            shelf: DeclaredToolRegistry::of_file(home.config.clone()),
+            declared_tools: DeclaredToolRegistry::of_file(home.config.clone()),
             corpora: Arc::new(Corpora::new(&home)),
             builder,
             tool_sessions: Mutex::default(),

@@ -35,7 +35,10 @@ impl Controller {
     ) {
         let Some((entry, mut origin)) = self.reopen_call(&earlier, preview_hash) else {
             // On a full disk this fails, and the controller must still start so that `rm` can make room.
-            if let Err(failure) = self.store.cut_off(&catalog::cut_off(&earlier)) {
+            if let Err(failure) = self
+                .store
+                .end_interrupted_call(&catalog::interrupted(&earlier))
+            {
                 tracing::error!("{}", failure.message);
             }
             return;

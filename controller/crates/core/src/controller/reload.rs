@@ -39,7 +39,7 @@ impl Controller {
         sandbox.finish_reload(&mut reloaded).await;
         // An MCP client's user seldom reads the server's log, so the next result says it too.
         if reused_by.is_some() && !reloaded.needs_new_sandbox.is_empty() {
-            *lock(&sandbox.news) = Some(format!(
+            *lock(&sandbox.pending_notice) = Some(format!(
                 "the profile was reloaded, except for settings that need a new sandbox: {}. Tell the user, who gets one \
                  after `sandboxctl rm {}`",
                 reloaded.needs_new_sandbox.join(", "),

@@ -25,7 +25,7 @@ impl Service {
         principal: &Principal,
         operation: Operation,
     ) -> Result<&Arc<Controller>> {
-        principal.must_be(operation.required_role(), &format!("call {operation:?}"))?;
+        principal.require_role(operation.required_role(), &format!("call {operation:?}"))?;
         Ok(&self.controller)
     }
 

@@ -92,9 +92,9 @@ impl Service {
         if !is_relayed {
             if has_questions {
                 // An answer grants nothing, so whoever faces the user may pass one on.
-                principal.must_be(Role::Orchestrator, "answer for the user")?;
+                principal.require_role(Role::Orchestrator, "answer for the user")?;
             } else {
-                principal.must_be(Role::Operator, "approve or deny a call")?;
+                principal.require_role(Role::Operator, "approve or deny a call")?;
             }
         }
         let PendingApproval {

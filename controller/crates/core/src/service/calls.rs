@@ -85,7 +85,7 @@ pub(super) fn apply_call_options(origin: &mut CallOrigin, request: &CallRequest)
     if request.as_host {
         origin
             .principal
-            .must_be(Role::Orchestrator, "call as the host")?;
+            .require_role(Role::Orchestrator, "call as the host")?;
         origin.via = Via::Host;
     }
     origin.user_token = parse_user_token(request.user_token.as_deref())?;

@@ -52,10 +52,13 @@ impl Service {
         let controller = self.authorize(principal, Operation::Embed)?;
         let team = principal.own_team();
         if request.has_temporary_state {
-            controller.vault.of(team)?.mark_fleeting();
+            controller.vault.for_team(team)?.mark_temporary();
         }
         for (name, value) in request.secrets {
-            controller.vault.of(team)?.lend(&name, value)?;
+            controller
+                .vault
+                .for_team(team)?
+                .set_in_memory(&name, value)?;
         }
         let progress = ProgressReporter::new(|_| {});
         // Unoptimized, this future would fill a small thread's stack.
@@ -85,7 +88,7 @@ impl Service {
     ) -> Result<ListToolsResponse> {
         let controller = self.authorize(principal, Operation::ListTools)?;
         let origin = &sandbox.origin;
-        let context = controller.means_in(&origin.sandbox)?;
+        let context = controller.tool_services(&origin.sandbox)?;
         origin
             .tool_session
             .list(View::Unspecified, message, &context)
@@ -107,7 +110,7 @@ impl Service {
         apply_call_options(&mut origin, &request)?;
         let span = debug_span!("service.call", sandbox = origin.sandbox.id);
         controller
-            .call_apart(origin, request.tool, request.arguments_json)
+            .spawn_call(origin, request.tool, request.arguments_json)
             .instrument(span)
             .await
     }

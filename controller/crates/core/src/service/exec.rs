@@ -40,7 +40,7 @@ impl Service {
             ..request.command.unwrap_or_default()
         };
         if !command.user.is_empty() {
-            principal.must_be(Role::Operator, "choose the user")?;
+            principal.require_role(Role::Operator, "choose the user")?;
         }
         let entry = history_entry(principal, &sandbox, &command)?;
         let store = controller.store.clone();
@@ -49,7 +49,7 @@ impl Service {
             let running = run_command(&sandbox, command, &responder);
             let end = match responder.until_closed(running).await {
                 Ok(end) => Ok(end),
-                Err(_) if sandbox.removed.is_cancelled() => Err(sandbox.gone()),
+                Err(_) if sandbox.removed.is_cancelled() => Err(sandbox.removed_error()),
                 Err(failure) => Err(sandbox.explain(failure).await),
             };
             store.conclude(entry, end.as_ref().map(|end| end.outcome.as_str()));
@@ -223,7 +223,7 @@ async fn await_daemon<T>(
 
 /// Ends the daemon if it hangs, and returns the failure to report.
 async fn handle_unresponsive(sandbox: &Sandbox) -> Failure {
-    sandbox.end_if_hung().await;
+    sandbox.kill_if_hung().await;
     Reason::OutcomeUnknown
         .because("the sandbox stopped answering")
         .hint("it starts again with its files on its next use")

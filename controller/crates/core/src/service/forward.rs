@@ -32,7 +32,7 @@ impl Service {
         let store = controller.store.clone();
         let connect = async {
             let daemon = sandbox.daemon().await?;
-            with_stall_timeout(daemon.carry(Step::Port(port), None)).await?
+            with_stall_timeout(daemon.open_tunnel(Step::Port(port), None)).await?
         };
         let server = match connect.await {
             Ok(server) => server,
@@ -47,7 +47,7 @@ impl Service {
         let incoming = rest.map(|request| Some(request.ok()?.data));
         tokio::spawn(async move {
             let _in_use = sandbox;
-            let client = Pipe::of_server(sender, incoming);
+            let client = Pipe::for_server(sender, incoming);
             let outcome = match pipe::join(client, server).await {
                 Ok((bytes_in, bytes_out)) => format!("{bytes_in} bytes in, {bytes_out} out"),
                 Err(error) => format!("ended: {}", error.kind()),

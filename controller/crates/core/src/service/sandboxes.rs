@@ -43,7 +43,7 @@ impl Service {
     pub async fn keep(&self, principal: &Principal, request: KeepRequest) -> Result<KeepResponse> {
         let controller = self.authorize(principal, Operation::Keep)?;
         let sandbox = controller.use_sandbox(principal, &request.sandbox)?;
-        if !sandbox.spec.machine.ephemeral && !sandbox.kept.is_cancelled() {
+        if !sandbox.spec.machine.ephemeral && !sandbox.committed.is_cancelled() {
             // `diff` starts from here. Most failures mean that the workspace is no repository, and `diff` reports the rest.
             let mark = MarkRequest {
                 path: sandbox
@@ -56,7 +56,7 @@ impl Service {
             let mut repos = sandbox.daemon().await?.repos();
             let _ = with_stall_timeout(repos.mark(mark)).await;
         }
-        controller.sandboxes.keep(&sandbox)?;
+        controller.sandboxes.commit(&sandbox)?;
         Ok(KeepResponse {})
     }
 
@@ -97,7 +97,7 @@ impl Service {
         let sandbox = controller.use_sandbox(principal, &request.sandbox)?;
         let hosts = parse_hosts(&request.allow_hosts)?;
         if request.mode.is_some() || !hosts.is_empty() {
-            principal.must_be(Role::Operator, "set the mode or allow hosts")?;
+            principal.require_role(Role::Operator, "set the mode or allow hosts")?;
         }
         let mode = match &request.mode {
             Some(mode) => Some(parse_choice("mode", mode)?),
@@ -107,7 +107,7 @@ impl Service {
 
         let mut reloaded = None;
         if request.reload {
-            principal.must_be(Role::Operator, "reload a profile")?;
+            principal.require_role(Role::Operator, "reload a profile")?;
             let controller = controller.clone();
             let principal = principal.clone();
             let sandbox = Arc::clone(&sandbox);
@@ -143,8 +143,8 @@ impl Service {
         let sandboxes = controller.sandboxes.clone();
         let sandbox = sandboxes.find(principal, &request.sandbox)?;
         if request.force {
-            principal.must_be(Role::Operator, "force a removal")?;
-            sandbox.give_up_on();
+            principal.require_role(Role::Operator, "force a removal")?;
+            sandbox.force_removal();
         }
         let principal = principal.clone();
         run_to_completion(async move { sandboxes.remove(&principal, &sandbox).await }).await?;
@@ -241,13 +241,13 @@ async fn create_and_hold(
 
     tokio::select! {
         biased;
-        () = sandbox.kept.cancelled(), if !sandbox.spec.machine.ephemeral => {}
+        () = sandbox.committed.cancelled(), if !sandbox.spec.machine.ephemeral => {}
         () = sandbox.removed.cancelled() => {}
         () = responder.closed() => {}
     }
     // If the sandbox can be found by its key or name, a retry may already be using it.
     let is_orphaned = sent.is_err() && !can_be_found_again;
-    if sandbox.spec.machine.ephemeral || is_orphaned || !sandbox.kept.is_cancelled() {
+    if sandbox.spec.machine.ephemeral || is_orphaned || !sandbox.committed.is_cancelled() {
         controller.sandboxes.discard(&sandbox).await;
     }
     Ok(())

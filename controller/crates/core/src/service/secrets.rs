@@ -12,14 +12,14 @@ impl Service {
         request: SetSecretRequest,
     ) -> Result<SetSecretResponse> {
         let controller = self.authorize(principal, Operation::SetSecret)?;
-        let secrets = controller.vault.of(principal.own_team())?;
+        let secrets = controller.vault.for_team(principal.own_team())?;
         secrets.set(&request.name, request.value.into())?;
         Ok(SetSecretResponse {})
     }
 
     pub fn list_secrets(&self, principal: &Principal) -> Result<ListSecretsResponse> {
         let controller = self.authorize(principal, Operation::ListSecrets)?;
-        let stored = controller.vault.of(principal.own_team())?.list()?;
+        let stored = controller.vault.for_team(principal.own_team())?.list()?;
         let secrets = stored
             .into_iter()
             .map(|(name, set_ms)| StoredSecret { name, set_ms })
@@ -33,7 +33,7 @@ impl Service {
         request: RemoveSecretRequest,
     ) -> Result<RemoveSecretResponse> {
         let controller = self.authorize(principal, Operation::RemoveSecret)?;
-        let secrets = controller.vault.of(principal.own_team())?;
+        let secrets = controller.vault.for_team(principal.own_team())?;
         secrets.remove(&request.name)?;
         Ok(RemoveSecretResponse {})
     }

@@ -42,7 +42,7 @@ impl Service {
 
     pub fn stop(&self, principal: &Principal, request: StopRequest) -> Result<StopResponse> {
         let controller = self.authorize(principal, Operation::Stop)?;
-        principal.must_own_host("stop the controller")?;
+        principal.require_host_owner("stop the controller")?;
         if request.now {
             controller.skip_drain.cancel();
         }

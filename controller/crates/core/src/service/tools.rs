@@ -25,8 +25,8 @@ impl Service {
         let user_token = parse_user_token(request.user_token.take().as_deref())?;
         let is_caller = principal.role == Role::Caller;
 
-        let catalog = controller.outlook(principal, request)?;
-        let mut context = catalog.means;
+        let catalog = controller.catalog_view(principal, request)?;
+        let mut context = catalog.services;
         context.user_token = user_token;
         context.is_for_host = view == View::All && !is_caller;
         let mut list = catalog
@@ -52,7 +52,7 @@ impl Service {
             tool,
             arguments_json,
         } = request;
-        let catalog = controller.outlook(principal, scope.unwrap_or_default())?;
+        let catalog = controller.catalog_view(principal, scope.unwrap_or_default())?;
         let mode = match mode {
             Some(mode) => parse_choice("mode", &mode)?,
             None => catalog.policy.permissions.mode,
@@ -61,7 +61,7 @@ impl Service {
             mode,
             ..catalog.policy.permissions.clone()
         })?;
-        let context = &catalog.means;
+        let context = &catalog.services;
         let redactor = context.secrets.redactor();
         let ruling = catalog
             .tool_session

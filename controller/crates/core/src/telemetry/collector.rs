@@ -23,7 +23,7 @@ pub struct Collector {
 
 impl Collector {
     /// `endpoint` wins over OpenTelemetry's usual variables. Returns `None` if neither names a collector.
-    pub fn find(endpoint: Option<String>) -> Result<Option<Self>> {
+    pub fn from_environment(endpoint: Option<String>) -> Result<Option<Self>> {
         let Some(url) = traces_url(endpoint) else {
             return Ok(None);
         };

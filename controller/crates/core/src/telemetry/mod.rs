@@ -5,7 +5,7 @@ mod metrics;
 mod otlp;
 mod traces;
 
-use sandboxctl_config::JOINT;
+use sandboxctl_config::PROVIDER_SEPARATOR;
 use sandboxctl_host::store::Entry;
 use sandboxctl_policy::is_built_in;
 
@@ -69,7 +69,7 @@ fn tool_label(entry: &Entry) -> &str {
     if !tool_exists {
         return "unknown";
     }
-    match entry.tool.split_once(JOINT) {
+    match entry.tool.split_once(PROVIDER_SEPARATOR) {
         Some((provider, _)) => provider,
         None => &entry.tool,
     }

@@ -17,7 +17,7 @@ use tokio::{
     task::JoinHandle,
 };
 
-pub use self::outcome::Ran;
+pub use self::outcome::GitOutput;
 use self::stderr::ProgressTarget;
 use crate::progress::ProgressReporter;
 
@@ -110,7 +110,7 @@ impl Git {
 
     /// Lets git connect to one remote. The credential is set for that URL alone, and redirects are off because one
     /// would carry it elsewhere.
-    pub fn reaching(self, remote: &Remote) -> Self {
+    pub fn remote(self, remote: &Remote) -> Self {
         let scheme = remote.url.split(':').next().unwrap_or_default();
         let mut git = self
             .env("GIT_ALLOW_PROTOCOL", scheme)
@@ -130,13 +130,13 @@ impl Git {
     }
 
     /// Limits git's memory. Use this for hostile objects, where a few small trees can expand to billions of files.
-    pub fn within(mut self, bytes: u64) -> Self {
+    pub fn max_memory(mut self, bytes: u64) -> Self {
         self.max_memory_bytes = Some(bytes);
         self
     }
 
     /// Forwards the progress that git prints to `reporter`, labelled with `action`.
-    pub fn reporting(mut self, reporter: &ProgressReporter, action: String) -> Self {
+    pub fn progress(mut self, reporter: &ProgressReporter, action: String) -> Self {
         self.progress = Some(ProgressTarget {
             reporter: reporter.clone(),
             action,
@@ -144,7 +144,7 @@ impl Git {
         self
     }
 
-    pub fn spawn(mut self, input: Stdio) -> Result<Running> {
+    pub fn spawn(mut self, input: Stdio) -> Result<GitProcess> {
         let spawned = self
             .command
             .stdin(input)
@@ -163,7 +163,7 @@ impl Git {
         let (Some(stdout), Some(stderr)) = (child.stdout.take(), child.stderr.take()) else {
             return Err(Reason::Internal.because("git has no pipes"));
         };
-        Ok(Running {
+        Ok(GitProcess {
             input: child.stdin.take(),
             output: BufReader::with_capacity(128 << 10, stdout),
             stderr: tokio::spawn(stderr::collect(stderr, self.progress)),
@@ -172,7 +172,7 @@ impl Git {
     }
 
     /// Runs git to its end. An exit status other than 0 is not an error here.
-    pub async fn attempt(self, input: Vec<u8>) -> Result<Ran> {
+    pub async fn attempt(self, input: Vec<u8>) -> Result<GitOutput> {
         let mut running = self.spawn(Stdio::piped())?;
         running.feed(input);
         running.finish().await
@@ -197,14 +197,14 @@ impl Default for Git {
 }
 
 /// A git process. Dropping this kills git and its helpers.
-pub struct Running {
+pub struct GitProcess {
     pub input: Option<ChildStdin>,
     pub output: BufReader<ChildStdout>,
     stderr: JoinHandle<String>,
     child: Child,
 }
 
-impl Running {
+impl GitProcess {
     /// Writes all of git's input in the background, so that the output can be read meanwhile.
     pub fn feed(&mut self, input: Vec<u8>) {
         if let Some(mut pipe) = self.input.take() {
@@ -214,7 +214,7 @@ impl Running {
     }
 
     /// Closes git's input, reads the rest of its output, and waits for it to exit.
-    pub async fn finish(mut self) -> Result<Ran> {
+    pub async fn finish(mut self) -> Result<GitOutput> {
         let read_failure = |error| Failure::io("read from git", error);
         self.input = None;
         let mut output = Vec::new();
@@ -228,15 +228,15 @@ impl Running {
                 .because("the repository has more refs, files or objects than can be listed"));
         }
         let status = self.child.wait().await.map_err(read_failure)?;
-        Ok(Ran {
+        Ok(GitOutput {
             succeeded: status.success(),
             output,
-            complaint: (&mut self.stderr).await.unwrap_or_default(),
+            stderr_tail: (&mut self.stderr).await.unwrap_or_default(),
         })
     }
 }
 
-impl Drop for Running {
+impl Drop for GitProcess {
     fn drop(&mut self) {
         if let Some(group) = pid(&self.child) {
             // SIGTERM lets each process delete its lock files.

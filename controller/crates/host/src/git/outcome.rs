@@ -7,14 +7,14 @@ use sandboxd_proto::{Reason, Result};
 use super::Remote;
 
 /// The outcome of a git command.
-pub struct Ran {
+pub struct GitOutput {
     pub succeeded: bool,
     pub output: Vec<u8>,
     /// The last lines of git's standard error, without its progress reports.
-    pub complaint: String,
+    pub stderr_tail: String,
 }
 
-impl Ran {
+impl GitOutput {
     /// Returns the output of a local command, or an error if the command failed.
     pub fn checked(self) -> Result<Vec<u8>> {
         if self.succeeded {
@@ -24,16 +24,16 @@ impl Ran {
             return Err(Reason::LimitExceeded
                 .because("the commits need more memory to check than git on the host may take"));
         }
-        Err(Reason::Internal.because(format!("git failed on the host: {}", self.complaint)))
+        Err(Reason::Internal.because(format!("git failed on the host: {}", self.stderr_tail)))
     }
 
     /// Returns the output of a command that contacted `remote`, or an error that quotes the forge's own message.
-    pub fn answered(self, remote: &Remote) -> Result<Vec<u8>> {
+    pub fn checked_remote(self, remote: &Remote) -> Result<Vec<u8>> {
         if self.succeeded {
             return Ok(self.output);
         }
         let mut lines = Vec::new();
-        for line in self.complaint.lines() {
+        for line in self.stderr_tail.lines() {
             // Git says this when the forge asks for a login and prompts are off.
             if line.contains("could not read Username") {
                 lines.push("authentication failed");
@@ -79,7 +79,7 @@ impl Ran {
 
     /// `phrases` must be in lower case.
     fn stderr_mentions(&self, phrases: &[&str]) -> bool {
-        let stderr = self.complaint.to_lowercase();
+        let stderr = self.stderr_tail.to_lowercase();
         phrases.iter().any(|phrase| stderr.contains(phrase))
     }
 }

@@ -21,7 +21,7 @@ pub fn failure(error: reqwest::Error) -> Failure {
         |reason: Reason, why: &str| reason.because(format!("cannot reach {origin}: {why}"));
 
     // The client exposes the errors of proxies and of TLS only as text.
-    let cause = cause(&error.without_url());
+    let cause = root_cause(&error.without_url());
     if cause.ends_with("proxy authorization required") {
         proxy_refusal(407)
     } else if cause == "tunnel error: unsuccessful" {
@@ -51,7 +51,7 @@ pub fn proxy_refusal(status: u16) -> Failure {
 }
 
 /// The message of the innermost source of an error.
-pub fn cause(error: &dyn Error) -> String {
+pub fn root_cause(error: &dyn Error) -> String {
     match sources(error).last() {
         Some(root) => root.to_string(),
         None => error.to_string(),

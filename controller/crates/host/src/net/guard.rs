@@ -134,7 +134,7 @@ mod tests {
         let guard = Guard::new("allow_private", &["10.0.0.1:8080".parse().unwrap()]);
         let passes = |host: &str, port| {
             guard
-                .check_name(&HostPattern::spelling(host).unwrap(), port)
+                .check_name(&HostPattern::normalize(host).unwrap(), port)
                 .is_ok()
         };
         for host in [

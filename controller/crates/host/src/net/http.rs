@@ -17,14 +17,14 @@ pub async fn send(request: RequestBuilder) -> Result<Response> {
 }
 
 /// Reads the next chunk of a body. Returns `None` at its end.
-pub async fn piece(response: &mut Response) -> Result<Option<Bytes>> {
+pub async fn next_chunk(response: &mut Response) -> Result<Option<Bytes>> {
     with_timeout(response.chunk()).await
 }
 
 /// Reads a body until it ends or has at least `limit` bytes. The last chunk is kept whole, so it may exceed the limit.
 pub async fn body(mut response: Response, limit: usize) -> Result<Vec<u8>> {
     let mut body = Vec::new();
-    while let Some(chunk) = piece(&mut response).await? {
+    while let Some(chunk) = next_chunk(&mut response).await? {
         if body.len() >= limit {
             break;
         }

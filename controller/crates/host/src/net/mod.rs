@@ -30,10 +30,10 @@ use self::{
     upstream::UpstreamProxy,
 };
 pub use self::{
-    errors::{cause, failure, proxy_refusal},
+    errors::{failure, proxy_refusal, root_cause},
     guard::Guard,
     headers::{charset, retry_after, retry_after_seconds, sensitive},
-    http::{body, piece, send, whole_body},
+    http::{body, next_chunk, send, whole_body},
 };
 use crate::{lock, secrets::Secrets};
 
@@ -126,7 +126,7 @@ impl Net {
             .build_client(resolver, proxy, encoding)
             .map_err(|error| {
                 Reason::Setup
-                    .because(format!("cannot set up HTTPS: {}", cause(&error)))
+                    .because(format!("cannot set up HTTPS: {}", root_cause(&error)))
                     .hint("install the system's CA certificates")
             })?;
         let request = client.request(method, url);
@@ -252,7 +252,7 @@ impl Net {
 
 /// Returns the normalized host and the port of an HTTP or HTTPS URL.
 pub fn endpoint(url: &Url) -> Result<(String, u16)> {
-    let host = url.host_str().and_then(HostPattern::spelling);
+    let host = url.host_str().and_then(HostPattern::normalize);
     match (url.scheme(), host, url.port_or_known_default()) {
         ("http" | "https", Some(host), Some(port)) => Ok((host, port)),
         _ => Err(Reason::InvalidInput

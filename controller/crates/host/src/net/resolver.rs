@@ -25,7 +25,7 @@ pub(super) type Lookup =
 pub(super) fn system_lookup(settings: &NetworkSettings) -> Lookup {
     let mut static_hosts = BTreeMap::new();
     for (name, address) in &settings.hosts {
-        if let Some(name) = HostPattern::spelling(name) {
+        if let Some(name) = HostPattern::normalize(name) {
             static_hosts.insert(name, *address);
         }
     }

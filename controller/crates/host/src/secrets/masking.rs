@@ -10,12 +10,12 @@ use super::Redactor;
 /// No encoder wraps base64 into shorter lines.
 const MIN_WRAPPED_LINE_BYTES: usize = 16;
 
-pub struct Masking {
+pub struct StreamMasker {
     redactor: Arc<Redactor>,
     pending: Vec<u8>,
 }
 
-impl Masking {
+impl StreamMasker {
     pub fn new(redactor: Arc<Redactor>) -> Self {
         Self {
             redactor,
@@ -75,8 +75,8 @@ fn may_be_wrapped_base64(line: &[u8]) -> bool {
 mod tests {
     use super::*;
 
-    fn masking() -> Masking {
-        Masking::new(Arc::new(
+    fn masking() -> StreamMasker {
+        StreamMasker::new(Arc::new(
             Redactor::new(&["made-up-key".into(), "made-up".into()]).unwrap(),
         ))
     }

@@ -1,7 +1,7 @@
 //! Stores each team's secrets, and finds them in text so that they are never shown.
 //!
 //! The [`Vault`] holds a [`Secrets`] for each team. That keeps one file for each secret, readable only by its owner, and
-//! a [`Redactor`] for all of the team's values. [`Redacting`], [`Masking`] and [`Watch`] apply a redactor to streams.
+//! a [`Redactor`] for all of the team's values. [`StreamRedactor`], [`StreamMasker`] and [`Watch`] apply a redactor to streams.
 //!
 //! A team's results are not redacted for another team's secrets, because that would confirm a guess at one.
 
@@ -21,9 +21,9 @@ use sandboxd_proto::{Reason, Result};
 use secrecy::SecretString;
 
 pub use self::{
-    masking::Masking,
+    masking::StreamMasker,
     redactor::{REDACTED, Redactor},
-    stream::{Redacting, Watch},
+    stream::{SecretScanner, StreamRedactor},
     team::Secrets,
 };
 use crate::{lock, principal::DEFAULT_TEAM};
@@ -72,7 +72,7 @@ impl Vault {
     }
 
     /// Returns a team's secrets, which are loaded on first use.
-    pub fn of(&self, team: &str) -> Result<Arc<Secrets>> {
+    pub fn for_team(&self, team: &str) -> Result<Arc<Secrets>> {
         let mut teams = lock(&self.teams);
         if let Some(secrets) = teams.get(team) {
             return Ok(secrets.clone());

@@ -121,7 +121,7 @@ impl Redactor {
     }
 
     /// Whether text that was converted to lower case, such as the name of a header, holds a secret.
-    pub fn finds_in_any_case(&self, text: &str) -> bool {
+    pub fn contains_secret_lowercase(&self, text: &str) -> bool {
         self.lowercase_secrets
             .iter()
             .any(|secret| text.contains(secret))
@@ -214,7 +214,7 @@ mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
-    use crate::secrets::{Redacting, Watch, patterns::FRAGMENT_BYTES};
+    use crate::secrets::{SecretScanner, StreamRedactor, patterns::FRAGMENT_BYTES};
 
     const SECRET: &str = "made-up/\"tökén\" ~~~?+1";
 
@@ -313,7 +313,7 @@ mod tests {
             |input| {
                 let text = String::from_utf8_lossy(input);
                 let whole = redactor.text(&text);
-                let mut stream = Redacting::new(redactor.clone());
+                let mut stream = StreamRedactor::new(redactor.clone());
                 let mut clean = String::new();
                 for characters in text.chars().collect::<Vec<_>>().chunks(1 + input.len() % 9) {
                     stream.push(&String::from_iter(characters), &mut |piece| {
@@ -338,14 +338,14 @@ mod tests {
             let parts: Vec<_> = gaps.iter().map(|gap| "€".repeat(*gap)).collect();
             let text = parts.join(SECRET);
             let redactor = redactor();
-            let mut stream = Redacting::new(redactor.clone());
+            let mut stream = StreamRedactor::new(redactor.clone());
             let mut clean = String::new();
             for characters in text.chars().collect::<Vec<_>>().chunks(piece) {
                 stream.push(&String::from_iter(characters), &mut |piece| clean.push_str(piece));
             }
             stream.finish(&mut |piece| clean.push_str(piece));
             prop_assert_eq!(clean, parts.join(REDACTED));
-            let mut watch = Watch::new(&redactor);
+            let mut watch = SecretScanner::new(&redactor);
             prop_assert_eq!(text.as_bytes().chunks(piece).any(|piece| watch.finds(piece)), parts.len() > 1);
         }
     }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use super::Redactor;
 
 /// Redacts a stream of text. The end of the text is held back while it could be the start of a secret.
-pub struct Redacting {
+pub struct StreamRedactor {
     pub redactor: Arc<Redactor>,
     pending: String,
 }
 
-impl Redacting {
+impl StreamRedactor {
     pub fn new(redactor: Arc<Redactor>) -> Self {
         Self {
             redactor,
@@ -50,12 +50,12 @@ impl Redacting {
 }
 
 /// Detects a whole secret in a stream of bytes.
-pub struct Watch<'a> {
+pub struct SecretScanner<'a> {
     redactor: &'a Redactor,
     window: Vec<u8>,
 }
 
-impl<'a> Watch<'a> {
+impl<'a> SecretScanner<'a> {
     pub fn new(redactor: &'a Redactor) -> Self {
         Self {
             redactor,

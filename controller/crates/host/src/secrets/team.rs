@@ -14,7 +14,7 @@ use std::{
     time::UNIX_EPOCH,
 };
 
-use sandboxctl_config::is_name;
+use sandboxctl_config::is_valid_tool_name;
 use sandboxd_proto::{Failure, Reason, Result};
 use secrecy::{ExposeSecret, SecretString};
 use sha2::{Digest, Sha256};
@@ -34,7 +34,7 @@ pub struct Secrets {
     is_temporary: AtomicBool,
     /// Every value seen since the start, because one that was replaced or removed may still be valid.
     seen: Mutex<RedactedValues>,
-    /// The cache of [`Self::redactor_of`], by the list of names.
+    /// The cache of [`Self::redactor_for`], by the list of names.
     subsets: Mutex<BTreeMap<Vec<String>, RedactedValues>>,
 }
 
@@ -99,11 +99,11 @@ impl Secrets {
     ///
     /// A stored secret takes precedence. But if [`Self::rotate`] stored it as the successor of a different provided
     /// value, then it belongs to an older login, and is deleted.
-    pub fn lend(&self, name: &str, value: SecretString) -> Result<()> {
+    pub fn set_in_memory(&self, name: &str, value: SecretString) -> Result<()> {
         validate_name(name)?;
         self.add_to_redactor([value.clone()])?;
         let origin = self.origin_path(name);
-        if self.lasts()
+        if self.is_persistent()
             && let Ok(origin_digest) = fs::read(&origin)
             && origin_digest != digest(&value)
         {
@@ -147,7 +147,7 @@ impl Secrets {
         let mut secrets = Vec::new();
         for entry in entries.flatten() {
             if let Ok(name) = entry.file_name().into_string()
-                && is_name(&name)
+                && is_valid_tool_name(&name)
                 && let Some(set_ms) = modified_ms(&entry)
             {
                 secrets.push((name, set_ms));
@@ -158,17 +158,17 @@ impl Secrets {
     }
 
     /// Records that the folder will be deleted when this process ends.
-    pub fn mark_fleeting(&self) {
+    pub fn mark_temporary(&self) {
         self.is_temporary.store(true, Ordering::Release);
     }
 
     /// Whether a stored secret will be there for the next process.
-    pub fn lasts(&self) -> bool {
+    pub fn is_persistent(&self) -> bool {
         !self.is_temporary.load(Ordering::Acquire)
     }
 
     /// Redacts a credential that is kept elsewhere.
-    pub fn watch_for(&self, value: &str) -> Result<()> {
+    pub fn redact_value(&self, value: &str) -> Result<()> {
         self.add_to_redactor([value.into()])
     }
 
@@ -178,7 +178,7 @@ impl Secrets {
     }
 
     /// Returns a redactor for the named secrets only, so that it alters as little data as possible.
-    pub fn redactor_of(&self, names: Vec<String>) -> Result<Arc<Redactor>> {
+    pub fn redactor_for(&self, names: Vec<String>) -> Result<Arc<Redactor>> {
         let mut values = Vec::new();
         for name in &names {
             values.push(self.get(name)?);
@@ -264,7 +264,7 @@ impl Secrets {
 
 /// The error does not repeat the name, because the user may have given the secret's value in its place.
 fn validate_name(name: &str) -> Result<()> {
-    if is_name(name) {
+    if is_valid_tool_name(name) {
         return Ok(());
     }
     Err(Reason::InvalidInput

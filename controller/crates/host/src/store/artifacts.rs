@@ -11,7 +11,7 @@ use sandboxd_proto::{Failure, Reason, Result, controller::Artifact};
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
-use super::{Store, leaves_room};
+use super::{Store, has_disk_space};
 use crate::stamp::{new_id, now_ms};
 
 const MAX_ARTIFACT_BYTES: u64 = 1 << 30;
@@ -35,7 +35,7 @@ impl Draft {
                 .because(format!("{} is larger than 1 GiB", self.metadata.name))
                 .hint("split it, or compress it"));
         }
-        if !leaves_room(self.file.as_file(), bytes.len()) {
+        if !has_disk_space(self.file.as_file(), bytes.len()) {
             return Err(Reason::LimitExceeded
                 .because("the controller's disk is full")
                 .hint("the operator must make room"));
@@ -46,7 +46,7 @@ impl Draft {
 }
 
 impl Store {
-    /// Starts an artifact, which [`Self::keep_artifacts`] stores once it is complete.
+    /// Starts an artifact, which [`Self::commit_artifacts`] stores once it is complete.
     pub fn draft(&self, team: &str, sandbox: &str, name: &str) -> Result<Draft> {
         let media_type = mime_guess::from_path(name)
             .first_or_octet_stream()
@@ -68,7 +68,7 @@ impl Store {
     }
 
     /// Stores drafts, which must all belong to one team. Blocks until they are on disk.
-    pub fn keep_artifacts(&self, drafts: Vec<Draft>) -> Result<Vec<Artifact>> {
+    pub fn commit_artifacts(&self, drafts: Vec<Draft>) -> Result<Vec<Artifact>> {
         let Some(first) = drafts.first() else {
             return Ok(Vec::new());
         };

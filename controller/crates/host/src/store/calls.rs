@@ -16,7 +16,8 @@ impl Store {
     /// Records an entry. If that fails for the end of a call whose start is on record, the end goes to the backlog.
     pub fn save(&self, entry: &Entry) -> Result<()> {
         let is_end_of_recorded_call = || {
-            entry.ended.is_some() && matches!(self.standing(&entry.sandbox, &entry.id), Ok(Some(_)))
+            entry.ended.is_some()
+                && matches!(self.call_status(&entry.sandbox, &entry.id), Ok(Some(_)))
         };
         self.write_entry(entry, is_end_of_recorded_call)
     }
@@ -62,7 +63,7 @@ impl Store {
     }
 
     /// Ends one of the [`Self::open_calls`] with `result`, and deletes its partial output.
-    pub fn cut_off(&self, result: &ToolResult) -> Result<()> {
+    pub fn end_interrupted_call(&self, result: &ToolResult) -> Result<()> {
         let update = "UPDATE calls SET revision = ?, status = ?, ended_ms = ?, outcome = ?, body_bytes = 0, result = ?
                       WHERE id = ?";
         let outcome = result.error.as_ref().map(|error| &error.reason);

@@ -128,7 +128,7 @@ impl Store {
     }
 
     /// Returns a call's status and, once it has ended, its outcome. `None` if the sandbox has no such call.
-    pub fn standing(&self, sandbox: &str, id: &str) -> Result<Option<(String, Option<String>)>> {
+    pub fn call_status(&self, sandbox: &str, id: &str) -> Result<Option<(String, Option<String>)>> {
         let select = "SELECT status, outcome FROM calls WHERE id = ? AND sandbox = ?";
         self.query_optional(select, [id, sandbox], |row| row.try_into())
     }

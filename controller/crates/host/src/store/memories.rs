@@ -98,7 +98,7 @@ impl Store {
     }
 
     /// Deletes a memory and its relations.
-    pub fn forget_memory(&self, scope: &MemoryScope, id: &str) -> Result<()> {
+    pub fn delete_memory(&self, scope: &MemoryScope, id: &str) -> Result<()> {
         let delete = "DELETE FROM memories WHERE team = ? AND scope = ? AND id = ?";
         self.execute(delete, [&scope.team, &scope.name, id])
     }
@@ -108,11 +108,11 @@ impl Store {
         if let Some(row) = self.find_memory_by("id", scope, id_or_name.trim())? {
             return Ok(Some(row));
         }
-        self.same_memory(scope, Some(id_or_name), "")
+        self.find_duplicate_memory(scope, Some(id_or_name), "")
     }
 
     /// Finds the entity with this name or, if `name` is `None`, the note with this content.
-    pub fn same_memory(
+    pub fn find_duplicate_memory(
         &self,
         scope: &MemoryScope,
         name: Option<&str>,
@@ -134,7 +134,11 @@ impl Store {
 
     /// Calls `visit` with each memory of a scope, oldest first. The database is unlocked between pages, so that calls
     /// can be recorded meanwhile.
-    pub fn each_memory(&self, scope: &MemoryScope, mut visit: impl FnMut(MemoryRow)) -> Result<()> {
+    pub fn visit_memories(
+        &self,
+        scope: &MemoryScope,
+        mut visit: impl FnMut(MemoryRow),
+    ) -> Result<()> {
         let select = format!(
             "SELECT {COLUMNS}, rowid FROM memories WHERE team = ? AND scope = ? AND rowid > ? ORDER BY rowid LIMIT 1000"
         );

@@ -189,7 +189,7 @@ fn initial_revision(database: &Connection) -> rusqlite::Result<i64> {
 
 /// Whether writing `bytes` more to `file` leaves enough of its disk free to keep recording calls. True if the disk's
 /// size is unknown.
-pub fn leaves_room(file: &fs::File, bytes: usize) -> bool {
+pub fn has_disk_space(file: &fs::File, bytes: usize) -> bool {
     let Ok(disk) = rustix::fs::fstatvfs(file) else {
         return true;
     };
@@ -215,7 +215,9 @@ mod tests {
                 ..Default::default()
             })
             .unwrap();
-        let secrets = Vault::new(&store.output_folder, false).of("a").unwrap();
+        let secrets = Vault::new(&store.output_folder, false)
+            .for_team("a")
+            .unwrap();
         let entry = Recorder {
             sandbox: id.into(),
             team: "a".into(),
@@ -264,7 +266,7 @@ mod tests {
         let recorder = Recorder {
             sandbox: "one".into(),
             team: "a".into(),
-            secrets: Vault::new(state.path(), false).of("a").unwrap(),
+            secrets: Vault::new(state.path(), false).for_team("a").unwrap(),
         };
         let mut first = recorder.call(&Principal::owner(), "bash", "{}").unwrap();
         let second = recorder.call(&Principal::owner(), "bash", "{}").unwrap();
@@ -283,7 +285,7 @@ mod tests {
         store.save(&second).unwrap();
 
         assert_eq!(
-            store.standing("one", &first.id),
+            store.call_status("one", &first.id),
             Ok(Some(("ok".into(), Some("done".into()))))
         );
     }

@@ -71,7 +71,7 @@ impl Notes {
 
 impl Store {
     /// Inserts a sandbox, or replaces the row that it had in a warm pool. `row.key` is not stored until
-    /// [`Self::keep_sandbox`].
+    /// [`Self::commit_sandbox`].
     pub fn put_sandbox(&self, row: &SandboxRow) -> Result<()> {
         let insert =
             "REPLACE INTO sandboxes (id, name, team, phase, spec, labels, life, created_ms)
@@ -90,7 +90,7 @@ impl Store {
     }
 
     /// Commits a sandbox's creation: moves it from `Creating` to `Ready`, and stores its idempotency key.
-    pub fn keep_sandbox(&self, id: &str, key: Option<&Key>) -> Result<()> {
+    pub fn commit_sandbox(&self, id: &str, key: Option<&Key>) -> Result<()> {
         let update = "UPDATE sandboxes SET phase = 'ready', key = ?, digest = ? WHERE id = ? AND phase = 'creating'";
         let text = key.map(|key| &key.text);
         let digest = key.map(|key| &key.digest);
@@ -98,13 +98,13 @@ impl Store {
     }
 
     /// Deletes a sandbox's row and history at once. Use this for a sandbox that was never handed out.
-    pub fn forget_sandbox(&self, id: &str) -> Result<()> {
+    pub fn delete_sandbox(&self, id: &str) -> Result<()> {
         self.execute("DELETE FROM sandboxes WHERE id = ?", [id])
     }
 
     /// Returns the ID of the sandbox that was created with `key`, even if it has been removed. Fails if the key was used
     /// for a different request.
-    pub fn made_by(&self, team: &str, key: &Key) -> Result<Option<String>> {
+    pub fn sandbox_by_key(&self, team: &str, key: &Key) -> Result<Option<String>> {
         let select = "SELECT id, digest FROM sandboxes WHERE team = ? AND key = ?";
         let row: Option<(String, String)> =
             self.query_optional(select, [team, &key.text], |row| row.try_into())?;
@@ -168,7 +168,7 @@ impl Store {
     }
 
     /// Whether any sandbox of `team` has this name, including the removed ones.
-    pub fn was_a_name(&self, name: &str, team: &str) -> Result<bool> {
+    pub fn name_was_used(&self, name: &str, team: &str) -> Result<bool> {
         let select = "SELECT 1 FROM sandboxes WHERE name = ? AND team = ?";
         self.exists(select, [name, team])
     }

@@ -39,7 +39,7 @@ impl Store {
         self.exists("SELECT 1 FROM snapshots WHERE id = ?", [id])
     }
 
-    pub fn forget_snapshot(&self, id: &str) -> Result<()> {
+    pub fn delete_snapshot(&self, id: &str) -> Result<()> {
         self.execute("DELETE FROM snapshots WHERE id = ?", [id])
     }
 

@@ -41,7 +41,7 @@ pub fn may_be_workbook(bytes: &[u8]) -> bool {
 
 /// Returns `None` for a container that holds something other than a workbook.
 pub async fn to_markdown(kind: Kind, bytes: Vec<u8>) -> Result<Option<Converted>> {
-    let answer = READER.ask(kind, bytes).await?;
+    let answer = READER.run(kind, bytes).await?;
     Ok(answer.unwrap_or(Err(SpreadsheetError::TooLarge))?)
 }
 

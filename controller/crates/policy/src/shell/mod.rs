@@ -79,7 +79,7 @@ pub(crate) struct Command {
 
 impl Command {
     /// A command of literal words.
-    pub(crate) fn of(words: &[String]) -> Self {
+    pub(crate) fn from_words(words: &[String]) -> Self {
         Self {
             words: words.iter().map(|word| Word::literal(word)).collect(),
             ..Self::default()

@@ -81,7 +81,7 @@ impl SandboxContext {
 
     /// Has `secret` redacted from every result.
     pub fn redact(&self, secret: &str) -> Result<()> {
-        self.recorder.secrets.watch_for(secret)
+        self.recorder.secrets.redact_value(secret)
     }
 }
 

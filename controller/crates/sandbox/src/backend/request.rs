@@ -45,7 +45,7 @@ impl MachineRequest {
 
     /// Makes `failure` a setup error that says where the configuration sets `key`.
     pub fn blame(&self, key: &str, failure: Failure) -> Failure {
-        self.origins.blame(key, failure)
+        self.origins.locate_error(key, failure)
     }
 
     /// The settings of the snapshot to start from, if there is one and it was taken on `backend`.

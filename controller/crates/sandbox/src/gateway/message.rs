@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{HeaderMap, Method, Response, header};
 use reqwest::Body;
-use sandboxctl_host::secrets::{Masking, Redactor};
+use sandboxctl_host::secrets::{Redactor, StreamMasker};
 use sandboxd_proto::{Reason, Result};
 
 /// The headers that are about the message, and not about one connection.
@@ -54,16 +54,17 @@ pub(super) fn masked(answer: reqwest::Response, redactor: Arc<Redactor>) -> Resu
     let headers = end_to_end(answer.headers().clone());
     for (name, value) in headers
         .iter()
-        .filter(|(name, _)| !redactor.finds_in_any_case(name.as_str()))
+        .filter(|(name, _)| !redactor.contains_secret_lowercase(name.as_str()))
     {
-        let mut masking = Masking::new(redactor.clone());
+        let mut masking = StreamMasker::new(redactor.clone());
         response = response.header(
             name,
             [masking.push(value.as_bytes()), masking.finish()].concat(),
         );
     }
-    let body =
-        futures_util::stream::try_unfold(Some((answer, Masking::new(redactor))), async |state| {
+    let body = futures_util::stream::try_unfold(
+        Some((answer, StreamMasker::new(redactor))),
+        async |state| {
             let Some((mut answer, mut masking)) = state else {
                 return Ok(None);
             };
@@ -71,7 +72,8 @@ pub(super) fn masked(answer: reqwest::Response, redactor: Arc<Redactor>) -> Resu
                 Some(piece) => (Bytes::from(masking.push(&piece)), Some((answer, masking))),
                 None => (masking.finish().into(), None),
             }))
-        });
+        },
+    );
     response
         .body(Body::wrap_stream(body))
         .map_err(|error| Reason::Unavailable.because(error.to_string()))

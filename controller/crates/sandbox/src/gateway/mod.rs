@@ -185,7 +185,7 @@ impl Gateway {
             .upstream_proxy_auth
             .iter()
             .map(|name| name.secret.clone());
-        self.recorder.secrets.redactor_of(
+        self.recorder.secrets.redactor_for(
             sent.into_iter()
                 .map(str::to_owned)
                 .chain(password)
@@ -217,7 +217,7 @@ impl Gateway {
     ) {
         let Ok(Ok(pipe)) = tokio::time::timeout(
             RESPONSE_TIMEOUT,
-            daemon.carry(Step::Connection(waiting.connection), Some(place)),
+            daemon.open_tunnel(Step::Connection(waiting.connection), Some(place)),
         )
         .await
         else {

@@ -54,7 +54,7 @@ impl Gateway {
         }
         let (host, port) = uri
             .host()
-            .and_then(HostPattern::spelling)
+            .and_then(HostPattern::normalize)
             .zip(uri.port_u16())
             .ok_or_else(wrong)?;
         let mut record = self.admit(&settings, "", &host, port)?;
@@ -139,7 +139,7 @@ impl Gateway {
         );
         let named = HostPattern {
             host: host.into(),
-            below: false,
+            subdomains: false,
             port: Some(port).filter(|port| ![80, 443].contains(port)),
         };
         let hint = format!(

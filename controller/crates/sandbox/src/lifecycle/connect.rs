@@ -178,7 +178,7 @@ impl Sandbox {
     pub(super) async fn connect(self: &Arc<Self>) -> Result<Daemon> {
         let _starting = self.locks.daemon.lock().await;
         if self.is_being_removed() {
-            return Err(self.gone());
+            return Err(self.removed_error());
         }
         self.record_mount()?;
         if let Some(daemon) = self.connected() {
@@ -227,7 +227,7 @@ impl Sandbox {
         }
         match self.removed.run_until_cancelled(connect).await {
             Some(connected) => connected,
-            None => Err(self.gone()),
+            None => Err(self.removed_error()),
         }
     }
 
@@ -299,7 +299,7 @@ impl Sandbox {
     }
 
     /// Kills a daemon that no longer answers at all, so that the next use starts another. Call it after a missed deadline.
-    pub async fn end_if_hung(&self) {
+    pub async fn kill_if_hung(&self) {
         let Some(daemon) = self.connected() else {
             return;
         };

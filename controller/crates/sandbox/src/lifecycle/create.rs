@@ -37,11 +37,11 @@ pub struct CreateOutcome {
 }
 
 /// What a sandbox is created from, besides the request.
-pub struct Recipe<'a> {
+pub struct CreateOptions<'a> {
     /// Replaces the profile that the request names.
     pub profile: Option<Profile>,
     /// Refuses a spec whose tools cannot work, before anything is pulled or started.
-    pub vet: &'a (dyn Fn(Spec, &Origins) -> Result<()> + Sync),
+    pub validate_tools: &'a (dyn Fn(Spec, &Origins) -> Result<()> + Sync),
 }
 
 /// What a new sandbox will be known by.
@@ -80,7 +80,7 @@ impl Identity {
 
     pub(super) fn validate(&self) -> Result<()> {
         if let Some(name) = &self.name {
-            principal::check_name("sandbox", name)?;
+            principal::validate_name("sandbox", name)?;
         }
         if self.labels.len() <= MAX_LABELS
             && self
@@ -149,7 +149,7 @@ impl Sandboxes {
         self: &Arc<Self>,
         principal: &Principal,
         request: CreateRequest,
-        recipe: Recipe<'_>,
+        recipe: CreateOptions<'_>,
         progress: &ProgressReporter,
         cancelled: impl Future<Output = ()>,
     ) -> Result<CreateOutcome> {
@@ -215,7 +215,7 @@ impl Sandboxes {
                     .await?;
             }
             if !request.provisional {
-                self.keep(&sandbox)?;
+                self.commit(&sandbox)?;
             }
             Ok(())
         };
@@ -243,7 +243,7 @@ impl Sandboxes {
         &self,
         principal: &Principal,
         mut request: CreateRequest,
-        recipe: Recipe<'_>,
+        recipe: CreateOptions<'_>,
         snapshot: Option<&Snapshot>,
     ) -> Result<SandboxRequest> {
         if let Some(snapshot) = snapshot {
@@ -259,7 +259,7 @@ impl Sandboxes {
         let mut merged =
             SandboxRequest::new(principal, request, profile, &*self.host.tool_validator)?;
         merged.complete_host_env(&self.host);
-        (recipe.vet)(merged.unresolved_spec(), &merged.machine.origins)?;
+        (recipe.validate_tools)(merged.unresolved_spec(), &merged.machine.origins)?;
         if let Some(snapshot) = snapshot {
             merged.start_from(&snapshot.spec.machine);
         }
@@ -373,14 +373,14 @@ impl Sandboxes {
     }
 
     /// Commits a sandbox. Until then it is provisional, and is removed if its creator or the controller goes away.
-    pub fn keep(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<()> {
+    pub fn commit(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<()> {
         if sandbox.is_committed() {
             return Ok(());
         }
         // The creator could not renew the lease before now.
         sandbox.renew();
         self.store
-            .keep_sandbox(&sandbox.id, sandbox.idempotency_key.as_ref())?;
+            .commit_sandbox(&sandbox.id, sandbox.idempotency_key.as_ref())?;
         sandbox.transition(Event::Committed);
         tokio::spawn(self.clone().enforce_lifetimes(sandbox.clone()));
         Ok(())

@@ -87,7 +87,7 @@ impl Sandboxes {
     fn commit_forks(self: &Arc<Self>, results: Vec<Result<Arc<Sandbox>>>) -> Result<()> {
         let forks = results.into_iter().collect::<Result<Vec<_>>>()?;
         for fork in &forks {
-            self.keep(fork)?;
+            self.commit(fork)?;
         }
         Ok(())
     }

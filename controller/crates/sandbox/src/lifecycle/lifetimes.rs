@@ -179,7 +179,7 @@ impl Sandbox {
             .validate_lifetimes(&self.context, proposed.idle_ms, proposed.ttl_ends)
             .await?;
         if self.is_being_removed() {
-            return Err(self.gone());
+            return Err(self.removed_error());
         }
         let arguments = json!({"ttl_ms": ttl_ms, "idle_ms": idle_ms, "lease_ms": lease_ms});
         let entry =

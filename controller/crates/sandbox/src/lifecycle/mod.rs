@@ -27,7 +27,7 @@ pub(crate) use self::{
     state::{Event, State},
 };
 pub use self::{
-    create::{CreateOutcome, Recipe},
+    create::{CreateOptions, CreateOutcome},
     lifetimes::InUse,
 };
 

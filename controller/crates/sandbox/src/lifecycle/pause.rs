@@ -75,7 +75,7 @@ impl Sandbox {
         let _no_calls = self.locks.pause.write().await;
         let _no_removal = self.locks.removal.lock().await;
         if self.is_being_removed() {
-            return Err(self.gone());
+            return Err(self.removed_error());
         }
         let _stopped_clock = self.clock.stop_briefly();
         let is_paused = self.life().paused;

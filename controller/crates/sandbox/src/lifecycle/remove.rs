@@ -25,7 +25,7 @@ impl Sandboxes {
         if sandbox.team() == POOL_TEAM {
             // A pooled sandbox leaves no history.
             sandbox.destroy().await?;
-            return self.store.forget_sandbox(&sandbox.id);
+            return self.store.delete_sandbox(&sandbox.id);
         }
         let _removing = sandbox.locks.removal.lock().await;
         if sandbox.state().phase == Phase::Removed || !is_due() {
@@ -94,7 +94,7 @@ impl Sandboxes {
 
 impl Sandbox {
     /// The failure for work that the sandbox's removal has cut off.
-    pub fn gone(&self) -> Failure {
+    pub fn removed_error(&self) -> Failure {
         let mut message = format!("the sandbox {} was removed", self.name);
         if let Some(cause) = self.life().expiry_cause(now_ms()) {
             message += &format!(" {cause}");
@@ -103,7 +103,7 @@ impl Sandbox {
     }
 
     /// Makes the sandbox's removal succeed even if its engine or its cluster fails.
-    pub fn give_up_on(&self) {
+    pub fn force_removal(&self) {
         self.transition(Event::RemovalForced);
     }
 

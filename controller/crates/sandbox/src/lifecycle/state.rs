@@ -100,7 +100,7 @@ impl Sandbox {
             *state != before
         });
         match event {
-            Event::Committed => self.kept.cancel(),
+            Event::Committed => self.committed.cancel(),
             Event::RemovalStarted => self.removed.cancel(),
             _ => {}
         }
@@ -108,7 +108,7 @@ impl Sandbox {
 
     /// Whether the sandbox was ever committed. This stays true during its removal.
     pub fn is_committed(&self) -> bool {
-        self.kept.is_cancelled()
+        self.committed.is_cancelled()
     }
 
     /// Whether a removal has started. This stays true if the removal fails.

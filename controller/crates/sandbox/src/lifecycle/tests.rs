@@ -15,8 +15,8 @@ use sandboxd_proto::{
 
 use super::state::Phase;
 use crate::{
-    Backends, CreateOutcome, EmbeddedDaemon, Recipe, Sandbox, Sandboxes, SetupError, ToolSettings,
-    ToolValidator,
+    Backends, CreateOptions, CreateOutcome, EmbeddedDaemon, Sandbox, Sandboxes, SetupError,
+    ToolSettings, ToolValidator,
     backend::{async_trait, fake::Fake},
 };
 
@@ -81,9 +81,9 @@ impl Rig {
             if_absent: true,
             ..Default::default()
         };
-        let recipe = Recipe {
+        let recipe = CreateOptions {
             profile: Some(Profile::plain()),
-            vet: &|_, _| Ok(()),
+            validate_tools: &|_, _| Ok(()),
         };
         let progress = ProgressReporter::new(|_| {});
         Box::pin(

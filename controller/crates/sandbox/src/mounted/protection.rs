@@ -119,7 +119,7 @@ impl Sandbox {
         let newly_withheld = Box::pin(self.apply_changes(session, daemon, &mount.shared)).await?;
         if !is_first && !newly_withheld.is_empty() {
             let named = &newly_withheld[..newly_withheld.len().min(10)];
-            *lock(&self.news) = Some(format!(
+            *lock(&self.pending_notice) = Some(format!(
                 "these files of the host were withheld from the sandbox: {named:?}"
             ));
         }
@@ -243,7 +243,7 @@ impl Sandbox {
         let _stopping = self.locks.daemon.lock().await;
         if self.is_connected_to(daemon) {
             self.stop_daemon_or_warn().await;
-            *lock(&self.news) = Some(
+            *lock(&self.pending_notice) = Some(
                 "the sandbox was restarted, because its mounted folder could not be protected"
                     .into(),
             );

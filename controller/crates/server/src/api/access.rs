@@ -18,7 +18,7 @@ pub(super) fn check(service: &Service, principal: &Principal, path: &str) -> Res
         None => Role::Operator,
     };
     let method = path.rsplit('/').next().unwrap_or(path);
-    principal.must_be(required_role, &format!("call {method:.100}"))?;
+    principal.require_role(required_role, &format!("call {method:.100}"))?;
     if service.is_stopping() && !operation.is_some_and(Operation::is_allowed_while_stopping) {
         return Err(Reason::Unavailable
             .because("the controller is stopping")

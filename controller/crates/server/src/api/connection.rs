@@ -20,7 +20,7 @@ use sandboxctl_host::{
     lock,
     principal::{Principal, Role, TraceParent},
 };
-use sandboxd_proto::{Failure, Reason, Result, strangers::Standing, transport};
+use sandboxd_proto::{Failure, Reason, Result, transport, unauthenticated::AuthState};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Status, body::Body, codegen::Service as _, service::Routes};
@@ -41,7 +41,7 @@ const MAX_STREAMS: u32 = 10_000;
 pub(super) struct Server {
     service: Service,
     routes: Routes,
-    mcp: mcp::Http,
+    mcp: mcp::HttpService,
     /// Cancelled to close every connection.
     pub closing: CancellationToken,
     pub connections: TaskTracker,
@@ -52,7 +52,7 @@ pub(super) enum Peer {
     /// A process on the private socket, or a client in this process.
     Known(Principal),
     /// A TCP client, which must send a token with each request.
-    Remote(Standing),
+    Remote(AuthState),
 }
 
 struct Connection {
@@ -69,7 +69,7 @@ impl Server {
         Ok(Arc::new(Self {
             service: api.service.clone(),
             routes: handlers::routes(api)?,
-            mcp: mcp::Http::new()?,
+            mcp: mcp::HttpService::new()?,
             closing: CancellationToken::new(),
             connections: TaskTracker::new(),
         }))
@@ -122,7 +122,7 @@ impl Server {
     fn dial(self: Arc<Self>, principal: Principal) -> BoxFuture<'static, Result<Client>> {
         let (client_end, server_end) = tokio::io::duplex(transport::CHUNK);
         tokio::spawn(self.serve(server_end, Peer::Known(principal)));
-        Box::pin(async { Client::greet(transport::Channel::open(client_end).await?).await })
+        Box::pin(async { Client::handshake(transport::Channel::open(client_end).await?).await })
     }
 
     async fn handle_grpc(
@@ -163,9 +163,9 @@ impl Server {
         let token_id = principal.token.clone().unwrap_or_default();
         principal.relays_answers = true;
         let server = self.clone();
-        let dial = mcp::Dial(Arc::new(move || server.clone().dial(principal.clone())));
+        let dial = mcp::CallerConnector(Arc::new(move || server.clone().dial(principal.clone())));
         request.extensions_mut().insert(dial);
-        self.mcp.answer(&token_id, request).await
+        self.mcp.handle(&token_id, request).await
     }
 }
 
@@ -215,12 +215,12 @@ impl Connection {
             Peer::Known(principal) => return Ok(principal.clone()),
             Peer::Remote(standing) => standing,
         };
-        if parts.uri.path() == access::HEALTH_PATH && standing.note(false) {
+        if parts.uri.path() == access::HEALTH_PATH && standing.record_request(false) {
             return Ok(Principal::default());
         }
         let secret = bearer_token(parts).unwrap_or_default();
         let grant = self.server.service.authenticate(secret);
-        standing.note(grant.is_ok());
+        standing.record_request(grant.is_ok());
         let grant = grant?;
         self.close_when_ended(&grant);
         Ok(grant.principal.clone())

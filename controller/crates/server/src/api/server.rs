@@ -14,7 +14,7 @@ use std::{
 
 use sandboxctl_core::{controller::Controller, service::Service};
 use sandboxctl_host::principal::Principal;
-use sandboxd_proto::{Failure, Result, strangers::UnauthenticatedConnections};
+use sandboxd_proto::{Failure, Result, unauthenticated::UnauthenticatedConnections};
 use tokio::{
     net::{TcpStream, UnixStream},
     signal::unix::{Signal, SignalKind, signal},

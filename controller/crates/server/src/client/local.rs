@@ -72,7 +72,7 @@ impl Client {
         }
         let handshake = async {
             let channel = Channel::open(stream).await.ok()?;
-            let mut client = Self::greet(channel).await.ok()?;
+            let mut client = Self::handshake(channel).await.ok()?;
             client.is_local = true;
             Some(client)
         };

@@ -60,10 +60,10 @@ impl Target {
         let Some(team) = &self.team else {
             return Ok(client);
         };
-        sandboxctl_host::principal::check_name("team", team)?;
+        sandboxctl_host::principal::validate_name("team", team)?;
         // The status depends on the team, so it is fetched again.
         let channel = client.channel.with_header("sandboxctl-team", team)?;
-        let mut team_client = Client::greet(channel).await?;
+        let mut team_client = Client::handshake(channel).await?;
         team_client.is_local = client.is_local;
         Ok(team_client)
     }
@@ -71,7 +71,7 @@ impl Target {
 
 impl Client {
     /// Makes a client from an open channel, by fetching the controller's status.
-    pub(crate) async fn greet(channel: Channel) -> Result<Self> {
+    pub(crate) async fn handshake(channel: Channel) -> Result<Self> {
         let mut controller = ControllerServiceClient::new(channel.clone());
         let status = controller.status(StatusRequest {}).await?.into_inner();
         Ok(Self {

@@ -34,7 +34,7 @@ impl Remote {
         let token = read_token(token_file)?;
         let handshake = async {
             let channel = self.open_channel(&url).await?.with_token(&token)?;
-            Client::greet(channel).await
+            Client::handshake(channel).await
         };
         let failure = match tokio::time::timeout(CONNECT_TIMEOUT, handshake).await {
             Ok(Ok(client)) => return Ok(client),

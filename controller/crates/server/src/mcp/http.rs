@@ -24,19 +24,21 @@ use crate::client::Client;
 
 /// A request extension that connects to the controller as the request's caller.
 #[derive(Clone)]
-pub(crate) struct Dial(pub Arc<dyn Fn() -> BoxFuture<'static, Result<Client>> + Send + Sync>);
+pub(crate) struct CallerConnector(
+    pub Arc<dyn Fn() -> BoxFuture<'static, Result<Client>> + Send + Sync>,
+);
 
 const SESSION_HEADER: &str = "mcp-session-id";
 /// A session ID that is never issued.
 const UNKNOWN_SESSION: &str = "none";
 
-pub(crate) struct Http {
+pub(crate) struct HttpService {
     service: StreamableHttpService<Server, LocalSessionManager>,
     /// The key that binds each session ID to a token.
     signing_key: String,
 }
 
-impl Http {
+impl HttpService {
     pub(crate) fn new() -> Result<Self> {
         let server = Server {
             source: Arc::new(TokenSandbox),
@@ -54,7 +56,7 @@ impl Http {
     }
 
     /// Handles a request that was authenticated with `token`.
-    pub(crate) async fn answer(
+    pub(crate) async fn handle(
         &self,
         token: &str,
         mut request: Request<Incoming>,
@@ -101,7 +103,7 @@ struct TokenSandbox;
 impl SandboxSource for TokenSandbox {
     async fn connect(&self, context: &Context) -> Result<Client> {
         let parts = context.extensions.get::<Parts>();
-        let Some(Dial(connect)) = parts.and_then(|parts| parts.extensions.get()) else {
+        let Some(CallerConnector(connect)) = parts.and_then(|parts| parts.extensions.get()) else {
             return Err(Reason::Internal.because("the request has no caller"));
         };
         connect().await

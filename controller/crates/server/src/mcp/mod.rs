@@ -23,7 +23,7 @@ use sandboxd_proto::{Failure, Result, controller::Tool};
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use self::http::{Dial, Http};
+pub(crate) use self::http::{CallerConnector, HttpService};
 pub use self::stdio::StdioTransport;
 use crate::client::Client;
 

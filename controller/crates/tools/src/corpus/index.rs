@@ -7,7 +7,7 @@ use sandboxd_proto::Result;
 
 use crate::{
     model::Model,
-    rank::{self, Keywords},
+    rank::{self, KeywordIndex},
 };
 
 /// How long one search spends on missing embeddings. The next search continues with the rest.
@@ -24,7 +24,7 @@ pub(super) struct SearchIndex<T> {
     /// A removed document leaves `None`, so that positions stay valid.
     documents: Vec<Option<T>>,
     removed_count: usize,
-    keywords: Keywords,
+    keywords: KeywordIndex,
     /// The embeddings of a prefix of `documents`. Empty for a document that was removed before it was embedded.
     embeddings: Vec<Vec<f32>>,
     /// The [`Model::identity`] of the model that made `embeddings`.
@@ -43,7 +43,7 @@ impl<T> Default for SearchIndex<T> {
         Self {
             documents: Vec::new(),
             removed_count: 0,
-            keywords: Keywords::default(),
+            keywords: KeywordIndex::default(),
             embeddings: Vec::new(),
             model_identity: String::new(),
         }
@@ -95,7 +95,7 @@ impl<T: Document> SearchIndex<T> {
         let has_documents = self.documents.len() > self.removed_count;
         if has_documents && let Some((model, store)) = embedder {
             match model
-                .promptly(self.semantic_scores(query, &model, store))
+                .with_search_timeout(self.semantic_scores(query, &model, store))
                 .await
             {
                 Ok(semantic_scores) => {
@@ -155,7 +155,7 @@ impl<T: Document> SearchIndex<T> {
             texts.push(format!("{}\n{}", document.title(), document.body()));
         }
         let texts: Vec<_> = texts.iter().map(String::as_str).collect();
-        let mut embeddings = model.embed_once(&texts, store).await?.into_iter();
+        let mut embeddings = model.embed_cached(&texts, store).await?.into_iter();
         for document in &self.documents[start..end] {
             let embedding = match document {
                 Some(_) => embeddings.next().unwrap_or_default(),

@@ -37,14 +37,14 @@ pub struct Hit {
 }
 
 /// The result of a knowledge search.
-pub struct Found {
+pub struct KnowledgeResults {
     pub passages: Vec<Hit>,
     /// Says which files were skipped, and whether embeddings were missing.
     warnings: Vec<String>,
     file_count: usize,
 }
 
-impl Found {
+impl KnowledgeResults {
     /// Formats the result for a model.
     pub fn text(&self) -> String {
         let mut output = String::new();
@@ -76,7 +76,7 @@ impl Corpora {
         query: &str,
         limit: usize,
         embedder: Option<(Model<'_>, &Store)>,
-    ) -> Result<Found> {
+    ) -> Result<KnowledgeResults> {
         self.check(roots)?;
         let index = self.knowledge.get_or_default(roots.to_vec());
         let mut index = index.lock_owned().await;
@@ -95,7 +95,7 @@ impl Corpora {
         if let Some(warning) = results.warning {
             warnings.push(warning);
         }
-        Ok(Found {
+        Ok(KnowledgeResults {
             passages: results
                 .hits
                 .into_iter()

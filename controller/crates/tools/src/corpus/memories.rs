@@ -57,7 +57,7 @@ impl Memory {
     }
 
     pub fn forget(&mut self, id: &str) -> Result<()> {
-        self.store.forget_memory(&self.scope, id)?;
+        self.store.delete_memory(&self.scope, id)?;
         if let Some(index) = &mut *self.index {
             index.remove(id);
         }
@@ -113,7 +113,8 @@ impl Memory {
 
     fn rebuild_index(mut self) -> Result<Self> {
         let mut index = MemoryIndex::default();
-        self.store.each_memory(&self.scope, |row| index.put(row))?;
+        self.store
+            .visit_memories(&self.scope, |row| index.put(row))?;
         *self.index = Some(index);
         Ok(self)
     }

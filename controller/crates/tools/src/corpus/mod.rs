@@ -17,12 +17,12 @@ use std::{
 
 use sandboxctl_host::{home::Home, lock, store::MemoryScope};
 
+use self::{knowledge::KnowledgeIndex, memories::MemoryIndex};
 pub use self::{
-    knowledge::Found,
+    knowledge::KnowledgeResults,
     memories::{Memory, MemoryQuery},
     skills::Skill,
 };
-use self::{knowledge::KnowledgeIndex, memories::MemoryIndex};
 
 const MAX_CACHED_INDEXES: usize = 32;
 
@@ -41,7 +41,7 @@ impl Corpora {
     pub fn new(home: &Home) -> Self {
         let [(state_dir, _), _config] = home.own_files();
         Self {
-            private_paths: home.private(),
+            private_paths: home.private_paths(),
             state_dir,
             knowledge: LruCache::new(),
             memories: LruCache::new(),

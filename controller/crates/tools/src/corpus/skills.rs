@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use sandboxctl_config::is_name;
+use sandboxctl_config::is_valid_tool_name;
 use sandboxd_proto::{Failure, Reason, Result};
 use serde::Deserialize;
 
@@ -82,7 +82,7 @@ impl Skill {
         let (front_matter, instructions) = split_front_matter(folder, &text)?;
         let folder_name = folder.file_name().unwrap_or_default().to_string_lossy();
         let name = front_matter.name.unwrap_or(folder_name.into_owned());
-        if !is_name(&name) {
+        if !is_valid_tool_name(&name) {
             let hint = "use up to 64 ASCII letters, digits, `_` and `-`";
             return Err(invalid_skill(
                 folder,

@@ -6,7 +6,8 @@ use serde_json::Value;
 
 use super::{build::ToolTable, template::Template};
 use crate::tool::{
-    Action, ActionError, ActionOutput, CallLimits, Context, Location, SubagentRequest, WORKING_TIME,
+    AGENT_TIMEOUT, Action, ActionError, ActionOutput, CallLimits, Context, Location,
+    SubagentRequest,
 };
 
 pub(super) struct Agent {
@@ -15,7 +16,7 @@ pub(super) struct Agent {
 }
 
 impl Agent {
-    pub(super) fn new(table: &mut ToolTable<'_>, terms: &mut CallLimits) -> Result<Self> {
+    pub(super) fn new(table: &mut ToolTable<'_>, limits: &mut CallLimits) -> Result<Self> {
         let declared = table.declared;
         if declared.task.is_none() {
             table.set_string_input(
@@ -23,9 +24,9 @@ impl Agent {
                 "All that the agent needs to know. It sees nothing of your conversation.",
             );
         }
-        terms.timeout.get_or_insert(WORKING_TIME);
+        limits.timeout.get_or_insert(AGENT_TIMEOUT);
         let profile = table.required("profile", &declared.profile)?.clone();
-        let only_reads = terms.safety == ToolSafety::Read;
+        let only_reads = limits.safety == ToolSafety::Read;
         Ok(Self {
             request: SubagentRequest {
                 profile,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName};
-use sandboxctl_config::{Auth, Declarations, Declared, HeaderSetting, OAuth, SecretName};
+use sandboxctl_config::{Auth, Declarations, DeclaredTool, HeaderSetting, OAuth, SecretName};
 use sandboxctl_host::{
     net,
     secrets::{EphemeralSecret, Redactor},
@@ -14,7 +14,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
 use super::{build::ToolTable, oauth::TokenCache, request::header_name};
-use crate::tool::ProviderContext;
+use crate::tool::ToolServices;
 
 /// The redactor does not search for the base64 form of a secret that is shorter than this.
 const MIN_BASE64_REDACTED_LEN: usize = 6;
@@ -61,7 +61,7 @@ pub(super) struct Credential {
 
 /// Returns a tool's `auth`, or that of the connection that it names. The error is the name of an unknown connection.
 pub(super) fn resolve<'a>(
-    declared: &'a Declared,
+    declared: &'a DeclaredTool,
     file: &'a Declarations,
 ) -> Result<&'a Auth, &'a str> {
     match declared.auth.as_ref().unwrap_or(&Auth::None {}) {
@@ -161,7 +161,7 @@ impl Authenticator {
                 parts.push(AuthPart::secret(Slot::header(table, name, prefix)?, secret));
             }
         }
-        let Declared {
+        let DeclaredTool {
             team, signing_key, ..
         } = table.declared;
         Ok(Self {
@@ -180,7 +180,7 @@ impl Authenticator {
 
     /// Fails if the tool acts as an end user and the call has no user token. Listing a server's tools does not need
     /// one.
-    pub(super) fn require_user_token(&self, services: &ProviderContext) -> Result<()> {
+    pub(super) fn require_user_token(&self, services: &ToolServices) -> Result<()> {
         if self.uses_user_token() && services.user_token.is_none() {
             return Err(Reason::Unauthorized
                 .because("this tool acts as an end user, and no token of theirs came with the call")
@@ -195,7 +195,7 @@ impl Authenticator {
             .any(|part| matches!(part.slot, Slot::Query(_)))
     }
 
-    pub(super) fn check_setup(&self, services: &ProviderContext) -> Result<()> {
+    pub(super) fn check_setup(&self, services: &ToolServices) -> Result<()> {
         let secrets = services.secrets_of(self.owner.as_deref())?;
         for name in self.secret_names() {
             secrets.get(&name)?;
@@ -229,7 +229,7 @@ impl Authenticator {
     /// be reused.
     pub(super) async fn credential(
         &self,
-        services: &ProviderContext,
+        services: &ToolServices,
         rejected_token: Option<&Arc<EphemeralSecret>>,
     ) -> Result<Credential> {
         let secrets = services.secrets_of(self.owner.as_deref())?;
@@ -264,7 +264,7 @@ impl Authenticator {
         // The call's own redactor knows only the secrets of the caller's team, as they were when the call began.
         let names = self.secret_names();
         if !names.is_empty() {
-            credential.redactors.push(secrets.redactor_of(names)?);
+            credential.redactors.push(secrets.redactor_for(names)?);
         }
         Ok(credential)
     }

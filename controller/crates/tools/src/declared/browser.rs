@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use sandboxctl_host::net;
-use sandboxctl_sandbox::{Ran, describe_exit};
+use sandboxctl_sandbox::{ProgramOutput, describe_exit};
 use sandboxd_proto::{Reason, Result, daemon::StartRequest};
 use serde_json::{Value, json};
 use url::Url;
@@ -88,9 +88,9 @@ impl Action for Browser {
                 .unwrap_or_default(),
             ..Default::default()
         };
-        let Ran {
+        let ProgramOutput {
             stdout,
-            complaint,
+            stderr_tail,
             exit,
         } = daemon.run(request, b"", MAX_ANSWER).await?;
         let (host, port) = net::endpoint(&url)?;
@@ -106,7 +106,7 @@ impl Action for Browser {
         let page = String::from_utf8_lossy(&stdout);
         let page_error = error_page_code(&page);
         if page_error.is_some() || exit.code != Some(0) || page.trim().is_empty() {
-            let cause = match page_error.or_else(|| net_error_code(&complaint)) {
+            let cause = match page_error.or_else(|| net_error_code(&stderr_tail)) {
                 Some(code) => code.to_owned(),
                 None => describe_exit(&exit),
             };

@@ -2,7 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use sandboxctl_config::{Declarations, Declared, JOINT, ToolSafety, ToolType, is_name};
+use sandboxctl_config::{
+    Declarations, DeclaredTool, PROVIDER_SEPARATOR, ToolSafety, ToolType, is_valid_tool_name,
+};
 use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::{Map, Value, json};
 
@@ -11,7 +13,7 @@ use super::{
     oauth::TokenCache, retriever::Retriever, template::Template,
 };
 use crate::tool::{
-    Action, CallLimits, CustomTool, Declaration, ProviderContext, RateLimiter, SchemaValidator,
+    Action, CallLimits, CustomTool, Declaration, RateLimiter, SchemaValidator, ToolServices,
 };
 
 const MAX_RETRIES: u8 = 10;
@@ -39,7 +41,7 @@ impl BuiltTool {
         }
     }
 
-    pub(super) fn check_setup(&self, services: &ProviderContext) -> Result<()> {
+    pub(super) fn check_setup(&self, services: &ToolServices) -> Result<()> {
         match self {
             Self::Tool(tool) => tool.action.check_setup(services),
             Self::Server(server) => server.check_setup(services),
@@ -50,7 +52,7 @@ impl BuiltTool {
 /// A `[tool.NAME]` table whose tool is being built.
 pub(super) struct ToolTable<'a> {
     pub name: &'a str,
-    pub declared: &'a Declared,
+    pub declared: &'a DeclaredTool,
     pub file: &'a Declarations,
     pub token_cache: &'a Arc<TokenCache>,
     /// The JSON Schema of the tool's input.
@@ -77,7 +79,7 @@ impl ToolTable<'_> {
         let failure = Reason::Setup
             .because(format!("the tool {} {problem}", self.name))
             .hint(hint);
-        origins.blame(&path, failure)
+        origins.locate_error(&path, failure)
     }
 
     pub(super) fn required<'v, T>(&self, key: &str, value: &'v Option<T>) -> Result<&'v T> {
@@ -133,7 +135,10 @@ impl ToolTable<'_> {
     }
 
     fn validate_name(&self) -> Result<()> {
-        if !is_name(self.name) || self.name.contains(JOINT) || self.name.ends_with('_') {
+        if !is_valid_tool_name(self.name)
+            || self.name.contains(PROVIDER_SEPARATOR)
+            || self.name.ends_with('_')
+        {
             let hint = "use up to 64 ASCII letters, digits, `-` and single `_` between those";
             return Err(self.setup_error("", "has a name that a model cannot be given", hint));
         }
@@ -247,7 +252,7 @@ impl ToolTable<'_> {
 
     /// Resolves `safety` and `read_only`, and checks that they agree with each other and with what the tool does.
     fn resolve_safety(&self, kind: ToolType) -> Result<ToolSafety> {
-        let Declared {
+        let DeclaredTool {
             safety,
             read_only,
             content,
@@ -313,7 +318,7 @@ impl ToolTable<'_> {
     }
 
     fn validate_teams(&self) -> Result<()> {
-        let Declared {
+        let DeclaredTool {
             team, shared_with, ..
         } = self.declared;
         if team.is_none() && !shared_with.is_empty() {
@@ -325,7 +330,7 @@ impl ToolTable<'_> {
         }
         let named_teams = shared_with.iter().filter(|team| *team != "*");
         for team in team.iter().chain(named_teams) {
-            if let Err(failure) = sandboxctl_host::principal::check_name("team", team) {
+            if let Err(failure) = sandboxctl_host::principal::validate_name("team", team) {
                 return Err(self.setup_error(
                     "team",
                     "names no team",
@@ -366,18 +371,18 @@ pub(super) fn build(
     table.validate_name()?;
     let kind = *table.required("type", &declared.kind)?;
     table.validate_keys(kind)?;
-    let mut terms = table.call_limits(kind)?;
+    let mut limits = table.call_limits(kind)?;
     table.validate_teams()?;
     table.complete_input_schema()?;
     table.validate_input_schema()?;
 
     let action: Box<dyn Action> = match kind {
-        ToolType::Mcp => return Ok(BuiltTool::Server(Arc::new(Server::new(&table, terms)?))),
+        ToolType::Mcp => return Ok(BuiltTool::Server(Arc::new(Server::new(&table, limits)?))),
         ToolType::Http | ToolType::Webhook => Box::new(Http::new(&table)?),
         ToolType::Function => Box::new(Function::new(&table)?),
         ToolType::Retriever => Box::new(Retriever::new(&mut table)?),
         ToolType::Browser => Box::new(Browser::new(&mut table)?),
-        ToolType::Agent => Box::new(Agent::new(&mut table, &mut terms)?),
+        ToolType::Agent => Box::new(Agent::new(&mut table, &mut limits)?),
         ToolType::File => Box::new(File::new(&table)?),
     };
 
@@ -398,7 +403,7 @@ pub(super) fn build(
     ));
     Ok(BuiltTool::Tool(Arc::new(CustomTool {
         declaration,
-        terms,
+        limits,
         input: Some(input),
         output,
         action,

@@ -1,7 +1,7 @@
 //! The type `function`: a command in the sandbox, with JSON on its standard input and output.
 
 use sandboxctl_config::Program;
-use sandboxctl_sandbox::{Ran, describe_exit};
+use sandboxctl_sandbox::{ProgramOutput, describe_exit};
 use sandboxd_proto::{Failure, Reason, Result, daemon::StartRequest};
 use serde_json::Value;
 
@@ -72,16 +72,16 @@ impl Action for Function {
             ..self.command.clone()
         };
         let daemon = context.daemon().await.map_err(ActionError::harmless)?;
-        let Ran {
+        let ProgramOutput {
             stdout,
-            complaint,
+            stderr_tail,
             exit,
         } = daemon
             .run(request, format!("{input}\n").as_bytes(), MAX_ANSWER)
             .await?;
         let text = encoding_rs::UTF_8.decode(&stdout).0;
         let with_output = |failure: Failure| ActionError {
-            tool_output: format!("{text}\n{complaint}").trim().into(),
+            tool_output: format!("{text}\n{stderr_tail}").trim().into(),
             ..failure.into()
         };
         if exit.code != Some(0) {

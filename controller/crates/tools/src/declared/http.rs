@@ -25,9 +25,7 @@ use super::{
     build::ToolTable,
     request::{Request, RequestTemplate},
 };
-use crate::tool::{
-    Action, ActionError, ActionOutput, Context, Location, MAX_ANSWER, ProviderContext,
-};
+use crate::tool::{Action, ActionError, ActionOutput, Context, Location, MAX_ANSWER, ToolServices};
 
 const MAX_REDIRECTS: usize = 5;
 const MAX_IMAGE_BYTES: usize = 5 << 20;
@@ -210,7 +208,7 @@ impl Action for Http {
         Ok(Some(text))
     }
 
-    fn check_setup(&self, services: &ProviderContext) -> Result<()> {
+    fn check_setup(&self, services: &ToolServices) -> Result<()> {
         self.authenticator.check_setup(services)
     }
 

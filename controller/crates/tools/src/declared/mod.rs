@@ -26,7 +26,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use sandboxctl_config::{Declarations, JOINT, ToolExposure};
+use sandboxctl_config::{Declarations, PROVIDER_SEPARATOR, ToolExposure};
 use sandboxctl_host::lock;
 use sandboxd_proto::{Failure, Reason, Result};
 
@@ -35,7 +35,7 @@ use self::{
     mcp::{Server, Session},
     oauth::TokenCache,
 };
-use crate::tool::{ProvidedTools, Provider, ProviderContext};
+use crate::tool::{ProvidedTools, Provider, ToolServices};
 
 /// The metadata that shows whether a file has changed.
 #[derive(PartialEq)]
@@ -189,11 +189,11 @@ impl EnabledTools {
 
     /// Rejects tools that could never work. With `services`, also rejects those that lack a secret. Opens no
     /// connection.
-    pub fn vet(
+    pub fn validate(
         &self,
         has_sandbox: bool,
         team: &str,
-        services: Option<&ProviderContext>,
+        services: Option<&ToolServices>,
     ) -> Result<()> {
         if self.names.is_empty() {
             return Ok(());
@@ -203,7 +203,7 @@ impl EnabledTools {
             let Some(built) = self.registry.find(&file, name, team)? else {
                 continue;
             };
-            let locate = |failure| file.origins.blame(&format!("tool.{name}"), failure);
+            let locate = |failure| file.origins.locate_error(&format!("tool.{name}"), failure);
             if built.is_in_sandbox() && !has_sandbox {
                 let failure = Reason::Setup.because(format!(
                     "the tool {name} needs a sandbox, and this profile has none"
@@ -237,7 +237,7 @@ impl EnabledTools {
         let Some(wanted) = wanted else {
             return self.names.iter().collect();
         };
-        let provider = match wanted.split_once(JOINT) {
+        let provider = match wanted.split_once(PROVIDER_SEPARATOR) {
             Some((server, _tool)) => server,
             None => wanted,
         };
@@ -255,7 +255,7 @@ impl Provider for EnabledTools {
     async fn provide(
         &self,
         wanted: Option<&str>,
-        services: &ProviderContext,
+        services: &ToolServices,
         provided: &mut ProvidedTools,
     ) {
         let names = self.names_for(wanted);
@@ -323,7 +323,7 @@ impl Provider for EnabledTools {
 }
 
 /// The failure to report for a file that does not load. The original may quote the file, so a model gets a generic one.
-fn configuration_failure(failure: Failure, services: &ProviderContext) -> Failure {
+fn configuration_failure(failure: Failure, services: &ToolServices) -> Failure {
     if services.is_for_host {
         return failure;
     }

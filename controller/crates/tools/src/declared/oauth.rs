@@ -113,7 +113,7 @@ fn secrets_digest(oauth: &OAuth, secrets: &Secrets) -> Result<[u8; 32]> {
 async fn request_grant(oauth: &OAuth, secrets: &Secrets, net: &Net) -> Result<Grant> {
     let client_secret = read_secret(oauth.client_secret.as_ref(), secrets)?;
     let refresh_token = read_secret(oauth.refresh_token.as_ref(), secrets)?;
-    if refresh_token.is_some() && !secrets.lasts() {
+    if refresh_token.is_some() && !secrets.is_persistent() {
         return Err(Reason::Setup
             .because(
                 "the server may replace the refresh token, and the new one would be lost with \

@@ -6,7 +6,7 @@ use sandboxd_proto::Result;
 use serde_json::Value;
 
 use super::build::ToolTable;
-use crate::tool::{Action, ActionError, ActionOutput, Context, Location, ProviderContext};
+use crate::tool::{Action, ActionError, ActionOutput, Context, Location, ToolServices};
 
 pub(super) struct Retriever {
     roots: Vec<PathBuf>,
@@ -40,7 +40,7 @@ impl Action for Retriever {
         Location::InProcess
     }
 
-    fn check_setup(&self, services: &ProviderContext) -> Result<()> {
+    fn check_setup(&self, services: &ToolServices) -> Result<()> {
         services.corpora.check(&self.roots)
     }
 

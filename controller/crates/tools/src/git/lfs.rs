@@ -174,7 +174,7 @@ impl LfsClient<'_> {
         let action = download_action(actions?)?;
         let response = self.get_following_redirects(action).await?;
         let chunks = stream::try_unfold(response, async |mut response| {
-            let chunk = net::piece(&mut response).await?;
+            let chunk = net::next_chunk(&mut response).await?;
             Ok(chunk.map(|chunk| (chunk, response)))
         });
         store_verified(git_dir, pointer, chunks).await?;

@@ -153,7 +153,7 @@ impl Mirrors {
             .args([staging.path()])
             .attempt(Vec::new())
             .await?
-            .answered(remote)?;
+            .checked_remote(remote)?;
         let refs = Refs::read(staging.path()).await?;
         let trash = tempfile::tempdir_in(&self.scratch).map_err(storage_error)?;
         let _ = fs::rename(git_dir, trash.path().join("damaged"));
@@ -207,7 +207,7 @@ impl MirrorLease {
         }
         clear_exact_marker(git_dir);
         let fetch = Git::at(git_dir)
-            .reaching(&self.remote)
+            .remote(&self.remote)
             .set("fetch.unpackLimit", "1")
             .args(["fetch", "--no-tags"])
             .args(options)
@@ -217,11 +217,11 @@ impl MirrorLease {
         let not_found = || Reason::NotFound.because(format!("the forge has no {reference}"));
         let is_missing = MISSING_REF_MESSAGES
             .iter()
-            .any(|message| fetch.complaint.contains(message));
+            .any(|message| fetch.stderr_tail.contains(message));
         if is_missing {
             return Err(not_found());
         }
-        fetch.answered(&self.remote)?;
+        fetch.checked_remote(&self.remote)?;
         let commit = Git::at(git_dir)
             .args(["rev-parse", "--verify", "FETCH_HEAD^{commit}"])
             .run()
@@ -233,20 +233,20 @@ impl MirrorLease {
 /// Lists the forge's refs. This is also the access check: the forge answers only if the token may read the repository.
 pub(super) async fn list_remote_refs(remote: &Remote) -> Result<Refs> {
     let listing = Git::new()
-        .reaching(remote)
+        .remote(remote)
         .args(["ls-remote", "--symref", "--", &remote.url])
         .args(["HEAD", "refs/heads/*", "refs/tags/*"])
         .attempt(Vec::new())
         .await?
-        .answered(remote)?;
+        .checked_remote(remote)?;
     Refs::parse(&listing)
 }
 
 /// Returns a git command that authenticates to `remote`, reports progress, and stores what it receives as a pack.
 fn git_for_download(remote: &Remote, progress: &ProgressReporter) -> Git {
     Git::new()
-        .reaching(remote)
-        .reporting(progress, format!("Fetching {}", remote.url))
+        .remote(remote)
+        .progress(progress, format!("Fetching {}", remote.url))
         .set("fetch.unpackLimit", "1")
 }
 
@@ -294,7 +294,7 @@ async fn fetch_all(git_dir: &Path, remote: &Remote, progress: &ProgressReporter)
             .run()
             .await?;
     }
-    fetch.answered(remote)?;
+    fetch.checked_remote(remote)?;
     Ok(())
 }
 

@@ -35,7 +35,7 @@ use sandboxd_proto::{Failure, Result};
 pub use self::{
     forge::Forge,
     names::{ObjectId, RefName, RepoName},
-    quarantine::{Pieces, Quarantine, object_ids},
+    quarantine::{ByteStream, Quarantine, object_ids},
 };
 
 /// The mirrors and temporary files on the host, shared by all sandboxes.

@@ -23,7 +23,7 @@ pub enum Origin {
 
 impl Origin {
     /// Parses the operator's `--repo`: an absolute path, a repository of `forge`, or the URL of a public repository.
-    pub fn of_operator(text: &str, forge: Option<Forge>) -> Result<Self> {
+    pub fn from_repo_option(text: &str, forge: Option<Forge>) -> Result<Self> {
         if text.starts_with('/') {
             return Ok(Self::Folder(text.into()));
         }

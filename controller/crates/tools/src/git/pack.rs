@@ -3,7 +3,7 @@
 use std::process::Stdio;
 
 use bytes::{Buf, Bytes};
-use sandboxctl_host::git::Running;
+use sandboxctl_host::git::GitProcess;
 use sandboxd_proto::{Reason, Result, packets};
 use tokio::io::AsyncReadExt;
 
@@ -55,7 +55,7 @@ pub(super) struct PackStream {
     /// The commits that leave the receiver's shallow boundary.
     pub unshallow: Vec<String>,
     /// `None` once the pack has ended, or if nothing was wanted.
-    git: Option<Running>,
+    git: Option<GitProcess>,
 }
 
 enum Packet {
@@ -131,7 +131,7 @@ impl PackStream {
 }
 
 /// Returns `None` if git's output has ended or is malformed.
-async fn read_packet(git: &mut Running) -> Option<Packet> {
+async fn read_packet(git: &mut GitProcess) -> Option<Packet> {
     let mut header = [0; 4];
     git.output.read_exact(&mut header).await.ok()?;
     let Some(length) = packets::length(header).ok()? else {

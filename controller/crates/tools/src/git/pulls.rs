@@ -19,7 +19,7 @@ const MAX_RESPONSE_BYTES: usize = 16 << 20;
 const MAX_PAGES: u32 = 100;
 
 /// A pull request that is yet to be opened.
-pub struct Proposal {
+pub struct NewPullRequest {
     pub head: RefName,
     /// The owner of the fork that holds `head`, if `head` is in a fork.
     pub fork: Option<String>,
@@ -37,13 +37,13 @@ pub struct PullRequest {
 }
 
 /// A client for the forge's REST API, for one repository.
-pub struct Api<'a> {
+pub struct ForgeApi<'a> {
     pub host: &'a GitHost,
     pub forge: &'a Forge,
     pub name: &'a RepoName,
 }
 
-impl Proposal {
+impl NewPullRequest {
     /// Returns `OWNER:BRANCH` for a head in a fork, and otherwise `BRANCH`.
     pub fn qualified_head(&self) -> String {
         match &self.fork {
@@ -83,7 +83,7 @@ impl Proposal {
     }
 }
 
-impl Api<'_> {
+impl ForgeApi<'_> {
     pub async fn default_branch(&self) -> Result<RefName> {
         let repo = self.get(self.repo_url()).await?;
         if let Some(branch) = repo["default_branch"].as_str()
@@ -97,7 +97,7 @@ impl Api<'_> {
     }
 
     /// Makes the checks that need no request, so that nobody is asked to approve an invalid pull request.
-    pub fn check(&self, proposal: &Proposal) -> Result<()> {
+    pub fn check(&self, proposal: &NewPullRequest) -> Result<()> {
         let redactor = self.host.secrets.redactor();
         let head = proposal.qualified_head();
         for text in [
@@ -134,7 +134,7 @@ impl Api<'_> {
     }
 
     /// Opens a pull request, or returns the one that is already open for the same branches.
-    pub async fn open(&self, proposal: &Proposal) -> Result<PullRequest> {
+    pub async fn open(&self, proposal: &NewPullRequest) -> Result<PullRequest> {
         if self.forge.kind == ForgeKind::Gitea {
             self.check_has_commits(proposal).await?;
         }
@@ -165,7 +165,7 @@ impl Api<'_> {
 
     /// Gitea would open a pull request with no commits. If the comparison itself fails, the check passes, since the
     /// request to open the pull request gets a better error.
-    async fn check_has_commits(&self, proposal: &Proposal) -> Result<()> {
+    async fn check_has_commits(&self, proposal: &NewPullRequest) -> Result<()> {
         let base = &proposal.base;
         let head = proposal.qualified_head();
         let path = format!("compare/{base}...{head}");
@@ -180,7 +180,7 @@ impl Api<'_> {
         Ok(())
     }
 
-    async fn find_open(&self, proposal: &Proposal) -> Result<Option<PullRequest>> {
+    async fn find_open(&self, proposal: &NewPullRequest) -> Result<Option<PullRequest>> {
         for page in 1..=MAX_PAGES {
             let response = self.get(self.search_url(proposal, page)).await?;
             let candidates = response.as_array().map_or(&[][..], Vec::as_slice);
@@ -197,7 +197,7 @@ impl Api<'_> {
         Ok(None)
     }
 
-    fn search_url(&self, proposal: &Proposal, page: u32) -> Url {
+    fn search_url(&self, proposal: &NewPullRequest, page: u32) -> Url {
         let head = proposal.head.as_str();
         let base = proposal.base.as_str();
         let qualified_head = format!("{}:{head}", self.head_owner(proposal));
@@ -222,7 +222,7 @@ impl Api<'_> {
     }
 
     /// Checks what the filters of [`Self::search_url`] cannot express.
-    fn has_same_branches(&self, candidate: &Value, proposal: &Proposal) -> bool {
+    fn has_same_branches(&self, candidate: &Value, proposal: &NewPullRequest) -> bool {
         match self.forge.kind {
             ForgeKind::GitHub => true,
             ForgeKind::GitLab => candidate["source_project_id"] == candidate["target_project_id"],
@@ -236,7 +236,7 @@ impl Api<'_> {
         }
     }
 
-    fn head_owner<'a>(&'a self, proposal: &'a Proposal) -> &'a str {
+    fn head_owner<'a>(&'a self, proposal: &'a NewPullRequest) -> &'a str {
         proposal.fork.as_deref().unwrap_or(self.name.owner())
     }
 

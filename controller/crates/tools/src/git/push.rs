@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use futures_util::{StreamExt, TryStreamExt};
 use sandboxctl_host::{
-    git::{Ran, Remote},
+    git::{GitOutput, Remote},
     progress::ProgressReporter,
     secrets::Redactor,
 };
@@ -19,7 +19,7 @@ use sandboxd_proto::{
 };
 
 use super::{
-    Forge, GitHost, ObjectId, Pieces, Quarantine, RefName, RepoName,
+    ByteStream, Forge, GitHost, ObjectId, Quarantine, RefName, RepoName,
     lfs::LfsClient,
     mirror, object_ids,
     origin::open_mirror,
@@ -41,7 +41,7 @@ pub struct Push {
     /// How many commits the branch gains. A new branch is compared with the default branch.
     pub commits: u64,
     /// The LFS objects in the quarantine.
-    pub large_files: Vec<Pointer>,
+    pub lfs_files: Vec<Pointer>,
     quarantine: Quarantine,
     remote: Remote,
     /// The mirror. Its lease keeps the objects that the quarantine borrows.
@@ -75,7 +75,7 @@ impl Push {
             branch,
             new,
             commits: 0,
-            large_files: Vec::new(),
+            lfs_files: Vec::new(),
             quarantine,
             remote,
             source,
@@ -96,7 +96,7 @@ impl Push {
         progress: &ProgressReporter,
     ) -> Result<()> {
         let candidates = object_ids(repo.survey.refs.values().chain(&repo.survey.shallow));
-        let known = self.quarantine.known(candidates).await?;
+        let known = self.quarantine.known_commits(candidates).await?;
         if known.contains(&self.new) {
             return Ok(());
         }
@@ -106,7 +106,7 @@ impl Push {
             haves: haves.map(ToString::to_string).collect(),
         }));
         let tips = std::slice::from_ref(&self.new);
-        self.quarantine.take(pack, tips, progress).await
+        self.quarantine.receive_pack(pack, tips, progress).await
     }
 
     async fn check_fast_forward(&self) -> Result<()> {
@@ -142,10 +142,10 @@ impl Push {
             let content = repo.export(Item::Lfs(pointer.oid.clone()));
             let result = self
                 .quarantine
-                .take_large_file(pointer, path, content, redactor)
+                .receive_lfs_file(pointer, path, content, redactor)
                 .await;
             match result {
-                Ok(_) => self.large_files.push(pointer.clone()),
+                Ok(_) => self.lfs_files.push(pointer.clone()),
                 Err(failure) if failure.reason == Reason::NotFound => {
                     not_in_sandbox.push(pointer.clone())
                 }
@@ -249,11 +249,11 @@ impl Push {
     /// Pushes, and returns the forge's messages. LFS files go first, so that no pointer arrives without its content.
     pub async fn send(&self, host: &GitHost, progress: &ProgressReporter) -> Result<String> {
         self.lfs(host)
-            .upload(self.quarantine.path(), &self.large_files, progress)
+            .upload(self.quarantine.path(), &self.lfs_files, progress)
             .await?;
         let result = self.run_git_push(progress).await?;
         let remote_lines: Vec<_> = result
-            .complaint
+            .stderr_tail
             .lines()
             .filter_map(|line| line.strip_prefix("remote: "))
             .collect();
@@ -275,7 +275,7 @@ impl Push {
         self.resolve_unknown_outcome(result).await
     }
 
-    async fn run_git_push(&self, progress: &ProgressReporter) -> Result<Ran> {
+    async fn run_git_push(&self, progress: &ProgressReporter) -> Result<GitOutput> {
         let target = format!("refs/heads/{}", self.branch);
         let expected = self.old.as_ref().map_or("", ObjectId::as_str);
         // This never forces: `new` descends from `old`, and the lease makes the forge refuse if the branch is anywhere
@@ -284,8 +284,8 @@ impl Push {
         let refspec = format!("{}:{target}", self.new);
         self.quarantine
             .git()
-            .reaching(&self.remote)
-            .reporting(progress, format!("Pushing to {}", self.remote.url))
+            .remote(&self.remote)
+            .progress(progress, format!("Pushing to {}", self.remote.url))
             .args(["push", "--porcelain", "--progress", "--no-verify", &lease])
             .args(["--", &self.remote.url, &refspec])
             .attempt(Vec::new())
@@ -293,8 +293,8 @@ impl Push {
     }
 
     /// Asks the forge whether a push arrived, after git failed without a status for the branch. Never retries the push.
-    async fn resolve_unknown_outcome(&self, result: Ran) -> Result<String> {
-        let mut failure = match result.answered(&self.remote) {
+    async fn resolve_unknown_outcome(&self, result: GitOutput) -> Result<String> {
+        let mut failure = match result.checked_remote(&self.remote) {
             Err(failure) => failure,
             Ok(_) => Reason::Unavailable.because("the push failed"),
         };
@@ -412,7 +412,7 @@ impl SandboxRepo<'_> {
     }
 
     /// Streams a pack or an LFS object out of the sandbox. The request is sent when the stream is first polled.
-    fn export(&self, item: Item) -> Pieces<'static> {
+    fn export(&self, item: Item) -> ByteStream<'static> {
         let daemon = self.daemon.clone();
         let request = SendRequest {
             path: self.survey.path.clone(),

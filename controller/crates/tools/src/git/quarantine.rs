@@ -15,7 +15,7 @@ use futures_util::{StreamExt, stream::BoxStream};
 use sandboxctl_host::{
     git::Git,
     progress::ProgressReporter,
-    secrets::{Redactor, Watch},
+    secrets::{Redactor, SecretScanner},
 };
 use sandboxd_proto::{Failure, Reason, Result, lfs::Pointer};
 use tempfile::TempDir;
@@ -33,7 +33,7 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(600);
 const SCAN_BUFFER_BYTES: usize = 256 << 10;
 
 /// An untrusted stream of bytes from a sandbox.
-pub type Pieces<'a> = BoxStream<'a, Result<Bytes>>;
+pub type ByteStream<'a> = BoxStream<'a, Result<Bytes>>;
 
 /// Parses object IDs that a sandbox sent, and skips the invalid ones.
 pub fn object_ids<'a>(texts: impl IntoIterator<Item = &'a String>) -> std::vec::IntoIter<ObjectId> {
@@ -76,7 +76,7 @@ impl Quarantine {
     /// Returns a git command with resource limits, since the objects that it reads are hostile.
     pub(super) fn git(&self) -> Git {
         Git::at(self.path())
-            .within(MAX_GIT_MEMORY)
+            .max_memory(MAX_GIT_MEMORY)
             .set("pack.threads", "2")
             .set("core.bigFileThreshold", "16m")
     }
@@ -89,7 +89,7 @@ impl Quarantine {
     }
 
     /// Returns the `candidates` that are commits in the quarantine or its base, and so need not be sent.
-    pub async fn known(
+    pub async fn known_commits(
         &self,
         candidates: impl Iterator<Item = ObjectId>,
     ) -> Result<BTreeSet<ObjectId>> {
@@ -110,9 +110,9 @@ impl Quarantine {
     }
 
     /// Receives a pack. Fails unless the pack is valid, and completes the history of each of `commits`.
-    pub async fn take(
+    pub async fn receive_pack(
         &mut self,
-        mut pack: Pieces<'_>,
+        mut pack: ByteStream<'_>,
         commits: &[ObjectId],
         progress: &ProgressReporter,
     ) -> Result<()> {
@@ -122,7 +122,7 @@ impl Quarantine {
 
     async fn index_pack(
         &mut self,
-        pack: &mut Pieces<'_>,
+        pack: &mut ByteStream<'_>,
         progress: &ProgressReporter,
     ) -> Result<()> {
         let mut git = self
@@ -144,7 +144,7 @@ impl Quarantine {
         }
         let result = git.finish().await?;
         if !result.succeeded {
-            return Err(invalid_history(&result.complaint));
+            return Err(invalid_history(&result.stderr_tail));
         }
         Ok(())
     }
@@ -152,7 +152,7 @@ impl Quarantine {
     /// Fails unless each of `commits` exists, is a commit, and has every object that it refers to.
     async fn check_connectivity(&self, commits: &[ObjectId]) -> Result<()> {
         let expected: BTreeSet<_> = commits.iter().cloned().collect();
-        if self.known(commits.iter().cloned()).await? != expected {
+        if self.known_commits(commits.iter().cloned()).await? != expected {
             return Err(invalid_history("a commit that it names is missing"));
         }
         let result = self
@@ -161,7 +161,7 @@ impl Quarantine {
             .attempt(self.untrusted_range(commits))
             .await?;
         if !result.succeeded {
-            return Err(invalid_history(&result.complaint));
+            return Err(invalid_history(&result.stderr_tail));
         }
         Ok(())
     }
@@ -199,7 +199,7 @@ impl Quarantine {
             let line = String::from_utf8_lossy(&line);
             let header = ObjectHeader::parse(&line)?;
 
-            let mut secret_scanner = Watch::new(redactor);
+            let mut secret_scanner = SecretScanner::new(redactor);
             // A line break follows the content.
             let mut remaining = header.size + 1;
             while remaining > 0 {
@@ -224,15 +224,15 @@ impl Quarantine {
     }
 
     /// Receives an LFS object, and returns where it is stored. Fails if it does not match `pointer` or contains a secret.
-    pub async fn take_large_file(
+    pub async fn receive_lfs_file(
         &mut self,
         pointer: &Pointer,
         path: &str,
-        content: Pieces<'_>,
+        content: ByteStream<'_>,
         redactor: &Redactor,
     ) -> Result<PathBuf> {
         self.add_received_bytes(pointer.size)?;
-        let mut secret_scanner = Watch::new(redactor);
+        let mut secret_scanner = SecretScanner::new(redactor);
         let scanned = content.map(|chunk| {
             let chunk = chunk?;
             if secret_scanner.finds(&chunk) {
@@ -363,7 +363,7 @@ mod tests {
             let chunks = futures_util::stream::iter([Ok(Bytes::copy_from_slice(pack))]).boxed();
             assert_eq!(
                 quarantine
-                    .take(chunks, &commit, &ProgressReporter::new(drop))
+                    .receive_pack(chunks, &commit, &ProgressReporter::new(drop))
                     .await
                     .is_ok(),
                 is_valid,

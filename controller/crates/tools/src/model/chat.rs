@@ -9,7 +9,7 @@ use sandboxd_proto::{Reason, Result};
 use serde_json::{Value, json};
 use sse_stream::SseStream;
 
-use super::{Finish, IDLE_TIMEOUT, MAX_RESPONSE_BYTES, MAX_RETRIES, Model, Reply, backoff};
+use super::{FinishReason, IDLE_TIMEOUT, MAX_RESPONSE_BYTES, MAX_RETRIES, Model, Reply, backoff};
 
 impl Model<'_> {
     /// Returns a complete reply. Retries one that breaks off, fails or is empty, which is safe because nothing acts on
@@ -49,15 +49,15 @@ impl Model<'_> {
     /// A reply that a limit or a filter cut short passes, even if it is empty: asking again would end the same way.
     fn check_usable(&self, reply: &Reply) -> Result<()> {
         let problem = match &reply.finish {
-            Some(Finish::Length | Finish::Filtered) => return Ok(()),
-            Some(Finish::Failed(reason)) => {
+            Some(FinishReason::Length | FinishReason::Filtered) => return Ok(()),
+            Some(FinishReason::Failed(reason)) => {
                 format!(
                     "ended its reply with {:.100}",
                     self.secrets.redactor().text(reason)
                 )
             }
             _ if !reply.calls.is_empty() => return Ok(()),
-            Some(Finish::ToolCalls) => "announced tool calls and sent none".into(),
+            Some(FinishReason::ToolCalls) => "announced tool calls and sent none".into(),
             _ if reply.text.trim().is_empty() => "sent an empty reply".into(),
             _ => return Ok(()),
         };

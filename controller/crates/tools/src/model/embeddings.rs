@@ -37,7 +37,7 @@ impl Model<'_> {
     }
 
     /// Limits the embedding step of a search to a minute, so that the search can fall back to keywords.
-    pub async fn promptly<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn with_search_timeout<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
         match tokio::time::timeout(SEARCH_TIMEOUT, step).await {
             Ok(result) => result,
             Err(_) => Err(Reason::TimedOut
@@ -90,7 +90,7 @@ impl Model<'_> {
     }
 
     /// Like [`Self::embed`], with `store` as a cache. Stores each batch as it arrives, so a timeout loses little.
-    pub async fn embed_once(&self, texts: &[&str], store: &Store) -> Result<Vec<Vec<f32>>> {
+    pub async fn embed_cached(&self, texts: &[&str], store: &Store) -> Result<Vec<Vec<f32>>> {
         let model_hasher = Sha256::new().chain_update(self.identity());
         let keys: Vec<[u8; 32]> = texts
             .iter()

@@ -2,7 +2,7 @@
 
 /// The variants are ordered from best to worst, so that `max` keeps the worst.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub enum Finish {
+pub enum FinishReason {
     Complete,
     ToolCalls,
     /// A limit on tokens cut the reply short.
@@ -44,7 +44,7 @@ const LENGTH_KEYWORDS: [&str; 4] = [
     "context_window",
 ];
 
-impl Finish {
+impl FinishReason {
     /// Matches substrings, since servers combine reasons, as in `function_call_filter: MALFORMED_FUNCTION_CALL`. Any
     /// other reason is one of the many words for a normal end, such as `stop`, `end_turn` or `eos`.
     pub(super) fn parse(reason: &str) -> Self {

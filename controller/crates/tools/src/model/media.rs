@@ -32,7 +32,7 @@ struct GeneratedImage {
 
 impl Model<'_> {
     /// Generates images, and returns the bytes of each. `guard` restricts downloads from other origins than the API's.
-    pub async fn draw(&self, fields: Value, guard: &Guard) -> Result<Vec<Vec<u8>>> {
+    pub async fn generate_images(&self, fields: Value, guard: &Guard) -> Result<Vec<Vec<u8>>> {
         let response = self.post(&["images", "generations"], fields).await?;
         let response: ImagesResponse = self.read_json(response).await?;
         if response.data.is_empty() {
@@ -72,7 +72,11 @@ impl Model<'_> {
     }
 
     /// Starts a video job, and polls until it completes. Returns the response whose body is the video.
-    pub async fn film(&self, fields: Value, progress: &ProgressReporter) -> Result<Response> {
+    pub async fn generate_video(
+        &self,
+        fields: Value,
+        progress: &ProgressReporter,
+    ) -> Result<Response> {
         let fields = self.request_body(fields);
         let create_job = || {
             let request = self.request(Method::POST, &["videos"])?;

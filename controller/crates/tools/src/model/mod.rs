@@ -20,7 +20,7 @@ use secrecy::ExposeSecret;
 use serde_json::Value;
 
 pub use self::{
-    finish::Finish,
+    finish::FinishReason,
     reply::{Reply, ToolCall},
 };
 

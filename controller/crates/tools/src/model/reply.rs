@@ -4,7 +4,7 @@ use sandboxd_proto::{Reason, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Finish;
+use super::FinishReason;
 
 const MAX_TOOL_CALLS: usize = 128;
 
@@ -14,7 +14,7 @@ pub struct Reply {
     /// The model's reasoning. Some APIs require it to be sent back with the tool calls.
     pub reasoning: String,
     pub calls: Vec<ToolCall>,
-    pub finish: Option<Finish>,
+    pub finish: Option<FinishReason>,
     /// The numbers of input tokens and output tokens.
     pub tokens: Option<(u64, u64)>,
 }
@@ -55,12 +55,12 @@ impl Reply {
     fn add_refusal(&mut self, refusal: &Value) {
         if let Some(text) = refusal.as_str().filter(|text| !text.is_empty()) {
             self.text += text;
-            self.finish_with(Finish::Filtered);
+            self.finish_with(FinishReason::Filtered);
         }
     }
 
     /// A later `stop` does not undo an earlier failure.
-    fn finish_with(&mut self, finish: Finish) {
+    fn finish_with(&mut self, finish: FinishReason) {
         self.finish = self.finish.take().max(Some(finish));
     }
 
@@ -77,7 +77,7 @@ impl Reply {
         for field in ["finish_reason", "native_finish_reason"] {
             let reason = str_or_empty(&choice[field]);
             if !reason.is_empty() {
-                self.finish_with(Finish::parse(reason));
+                self.finish_with(FinishReason::parse(reason));
             }
         }
         let delta = if choice["delta"].is_object() {

@@ -11,7 +11,7 @@ const B: f32 = 0.75;
 
 /// Identifies each text by its index in the order of insertion. Removing a text does not change the other indexes.
 #[derive(Default)]
-pub struct Keywords {
+pub struct KeywordIndex {
     /// The term ID of each word seen so far, so that a word is stemmed only once.
     term_id_by_word: HashMap<String, usize>,
     term_id_by_stem: HashMap<String, usize>,
@@ -30,7 +30,7 @@ struct Posting {
     frequency: f32,
 }
 
-impl Keywords {
+impl KeywordIndex {
     /// Adds one text, given as fields. Each field comes with the weight of its words.
     pub fn add<'a>(&mut self, fields: impl IntoIterator<Item = (&'a str, f32)>) {
         let text_index = self.lengths.len() as u32;
@@ -115,7 +115,7 @@ mod tests {
             ("公司的退款政策v2", "退款 V２"),
             ("환불정책은", "환불"),
         ] {
-            let mut index = Keywords::default();
+            let mut index = KeywordIndex::default();
             index.add([(text, 1.0)]);
             index.add([("something else", 1.0)]);
             for query in queries.split(' ') {
@@ -132,8 +132,8 @@ mod tests {
 
         #[test]
         fn a_removed_text_leaves_no_trace_in_the_scores(texts in prop::collection::vec(("[b-e ]{0,12}", any::<bool>()), 0..12), query in "[b-e ]{1,6}") {
-            let mut changed = Keywords::default();
-            let mut fresh = Keywords::default();
+            let mut changed = KeywordIndex::default();
+            let mut fresh = KeywordIndex::default();
             for (index, (text, stays)) in texts.iter().enumerate() {
                 changed.add([(text.as_str(), 1.0)]);
                 if *stays {

@@ -1,12 +1,12 @@
 //! Ranks texts by their relevance to a query, without any I/O.
 //!
-//! [`Keywords`] scores texts with BM25, and `cosine_similarity` scores them by their embeddings. [`blend`] combines the two
+//! [`KeywordIndex`] scores texts with BM25, and `cosine_similarity` scores them by their embeddings. [`blend`] combines the two
 //! scores, and [`best`] picks the highest.
 
 mod keywords;
 mod terms;
 
-pub use self::keywords::Keywords;
+pub use self::keywords::KeywordIndex;
 
 /// The share of a blended score that comes from embeddings.
 const SEMANTIC_WEIGHT: f32 = 0.8;

@@ -1,8 +1,8 @@
 //! The tool settings that make a profile a setup error on any machine.
 
 use sandboxctl_config::{
-    Engine, JOINT, Options, Origins, Profile, Selection, SelectionMode, ToolType, names_tool,
-    wildcard,
+    Engine, Options, Origins, PROVIDER_SEPARATOR, Profile, Selection, SelectionMode, ToolType,
+    matches_tool, matches_wildcard,
 };
 use sandboxctl_policy::{Policy, is_built_in};
 use sandboxctl_sandbox::ToolSettings;
@@ -16,7 +16,7 @@ fn refuse(
     problem: impl Into<String>,
     hint: impl Into<String>,
 ) -> Result<()> {
-    Err(origins.blame(key, Reason::Setup.because(problem).hint(hint)))
+    Err(origins.locate_error(key, Reason::Setup.because(problem).hint(hint)))
 }
 
 pub(super) fn validate_profile(profile: &Profile) -> Result<()> {
@@ -26,7 +26,7 @@ pub(super) fn validate_profile(profile: &Profile) -> Result<()> {
         let hint = "choose another name, or keep it from running with a deny rule";
         return refuse(origins, &format!("tool.{name}"), problem, hint);
     }
-    Policy::checked(profile.permissions.clone(), origins, &|pattern: &str| {
+    Policy::parse(profile.permissions.clone(), origins, &|pattern: &str| {
         may_name_own_tool(profile, pattern)
     })?;
     let options = profile.options();
@@ -74,7 +74,7 @@ fn may_name_own_tool(profile: &Profile, pattern: &str) -> bool {
         return true;
     }
     for name in profile.tools.iter().chain(&profile.added_tools) {
-        if names_tool(pattern, name) {
+        if matches_tool(pattern, name) {
             return true;
         }
         let is_provider = profile
@@ -82,8 +82,8 @@ fn may_name_own_tool(profile: &Profile, pattern: &str) -> bool {
             .get(name)
             .is_some_and(|tool| tool.kind == Some(ToolType::Mcp));
         if is_provider
-            && let Some((provider, _)) = pattern.split_once(JOINT)
-            && wildcard(provider.split('*'), name)
+            && let Some((provider, _)) = pattern.split_once(PROVIDER_SEPARATOR)
+            && matches_wildcard(provider.split('*'), name)
         {
             return true;
         }

@@ -13,11 +13,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use sandboxctl_policy::{Answer, Held, Intent, Permit, Ruling, Verdict};
+use sandboxctl_policy::{Answer, Intent, PendingPlan, Permit, Ruling, Verdict};
 use sandboxctl_sandbox::Spec;
 use sandboxd_proto::{Failure, Result, controller::Question};
 
-use super::{Context, Declaration, Output, ProviderContext, Tool, ToolMetadata, ToolOutcome};
+use super::{Context, Declaration, Output, Tool, ToolMetadata, ToolOutcome, ToolServices};
 
 /// A [`Tool`] of any type.
 #[derive(Clone)]
@@ -44,7 +44,7 @@ impl AnyTool {
         self.0.declaration(spec)
     }
 
-    pub fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
+    pub fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
         self.0.check_setup(spec, services)
     }
 
@@ -106,7 +106,7 @@ trait ErasedTool: Send + Sync {
 
     fn declaration(&self, spec: &Spec) -> Arc<Declaration>;
 
-    fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()>;
+    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()>;
 
     fn parse(
         self: Arc<Self>,
@@ -136,7 +136,7 @@ impl<T: Tool> ErasedTool for T {
         Tool::declaration(self, spec)
     }
 
-    fn check_setup(&self, spec: &Spec, services: &ProviderContext) -> Result<()> {
+    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
         Tool::check_setup(self, spec, services)
     }
 
@@ -161,7 +161,7 @@ impl<T: Tool> ParsedCall for Adapter<T, T::Input> {
     ) -> Result<PreparedCall> {
         let Self { tool, state: input } = *self;
         let prepare = async { tool.prepare(input, intent, context).await };
-        Ok(match ruling.on(prepare).await? {
+        Ok(match ruling.prepare(prepare).await? {
             Verdict::Allow(permit) => PreparedCall::Permitted(Adapter::boxed(tool, permit)),
             Verdict::Ask(held) => PreparedCall::NeedsApproval(Adapter::boxed(tool, held)),
             Verdict::Deny(failure) => PreparedCall::Denied(failure),
@@ -170,17 +170,17 @@ impl<T: Tool> ParsedCall for Adapter<T, T::Input> {
 }
 
 #[tonic::async_trait]
-impl<T: Tool> HeldCall for Adapter<T, Held<T::Plan>> {
+impl<T: Tool> HeldCall for Adapter<T, PendingPlan<T::Plan>> {
     async fn preview(&mut self, context: &Context) -> Result<String> {
-        self.tool.preview(self.state.plan(), context).await
+        self.tool.preview(self.state.plan_mut(), context).await
     }
 
     fn questions(&mut self) -> Vec<Question> {
-        self.tool.questions(self.state.plan())
+        self.tool.questions(self.state.plan_mut())
     }
 
     fn resolve(self: Box<Self>, answer: Answer) -> Result<Box<dyn PermittedCall>> {
-        let permit = self.state.settle(answer)?;
+        let permit = self.state.into_permit(answer)?;
         Ok(Adapter::boxed(self.tool, permit))
     }
 }

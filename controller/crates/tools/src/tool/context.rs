@@ -5,15 +5,15 @@ use std::{ops::Deref, path::PathBuf, sync::Arc};
 use futures_util::future::BoxFuture;
 use sandboxctl_config::ToolExposure;
 use sandboxctl_host::{net::Guard, progress::ProgressReporter};
-use sandboxctl_policy::{Decision, Effect, Intent, Places, Policy, Subject};
+use sandboxctl_policy::{Decision, Effect, Intent, Policy, SandboxPaths, Subject};
 use sandboxctl_sandbox::{Daemon, Sandbox, Spec};
 use sandboxd_proto::{
     Failure, Reason, Result, controller::ToolResult, daemon::StatRequest, host_files::Protection,
 };
 
-use super::{AgentCoordinator, CodeModeHost, Declaration, PageReader, ProviderContext};
+use super::{AgentCoordinator, CodeModeHost, Declaration, PageReader, ToolServices};
 use crate::{
-    corpus::Found,
+    corpus::KnowledgeResults,
     git::{GitHost, GitStore},
 };
 
@@ -24,18 +24,18 @@ pub struct Context {
     /// The settings of the caller's tools. For a sub-agent they differ from the sandbox's own.
     pub spec: Arc<Spec>,
     /// For a sub-agent, the specs of the agents above it. Each of them must allow the call too.
-    pub bounds: Vec<Arc<Spec>>,
+    pub ancestor_specs: Vec<Arc<Spec>>,
     pub via: Via,
     pub progress: ProgressReporter,
     pub toolbox: Arc<dyn Toolbox>,
     pub git: Arc<GitStore>,
-    pub services: ProviderContext,
+    pub services: ToolServices,
 }
 
 impl Deref for Context {
-    type Target = ProviderContext;
+    type Target = ToolServices;
 
-    fn deref(&self) -> &ProviderContext {
+    fn deref(&self) -> &ToolServices {
         &self.services
     }
 }
@@ -57,13 +57,13 @@ pub trait Toolbox: AgentCoordinator {
     fn policy(&self) -> Arc<Policy>;
 
     /// The tools that a model may know of, and the reasons why some may be missing.
-    async fn visible_tools(&self, services: &ProviderContext) -> (Vec<VisibleTool>, Vec<Failure>);
+    async fn visible_tools(&self, services: &ToolServices) -> (Vec<VisibleTool>, Vec<Failure>);
 
     async fn search(
         &self,
         query: &str,
         max: usize,
-        services: &ProviderContext,
+        services: &ToolServices,
     ) -> Result<SearchResult>;
 
     /// Lets the model call these tools from now on.
@@ -111,7 +111,12 @@ impl Context {
     }
 
     /// Searches the operator's files by keyword, and by embeddings too if the profile has them.
-    pub async fn search_files(&self, roots: &[PathBuf], query: &str, max: usize) -> Result<Found> {
+    pub async fn search_files(
+        &self,
+        roots: &[PathBuf],
+        query: &str,
+        max: usize,
+    ) -> Result<KnowledgeResults> {
         if query.trim().is_empty() {
             return Err(Reason::InvalidInput
                 .because("the query is empty")
@@ -148,7 +153,7 @@ impl Context {
             subject: Subject::Path(path.into(), Some(resolved.clone().into())),
             summary: String::new(),
         };
-        let places = Places {
+        let places = SandboxPaths {
             mount_rules: self.sandbox.mount_rules(),
             ..daemon.places()
         };

@@ -6,7 +6,7 @@ use sandboxd_proto::{Result, controller::AgentEnd};
 use serde_json::{Value, json};
 
 /// How long a call may wait for another agent.
-pub const WORKING_TIME: Duration = Duration::from_secs(24 * 3600);
+pub const AGENT_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 #[tonic::async_trait]
 pub trait AgentCoordinator: Send + Sync {
@@ -14,17 +14,17 @@ pub trait AgentCoordinator: Send + Sync {
     fn membership(&self) -> (String, String);
 
     /// Runs a sub-agent to its end.
-    async fn spawn(&self, request: SubagentRequest) -> Result<Report>;
+    async fn spawn(&self, request: SubagentRequest) -> Result<AgentReport>;
 
     /// Sends a message. If the recipient is a finished sub-agent of the sender, it resumes, and its report is returned.
-    async fn send(&self, to: &str, message: &str) -> Result<Option<Report>>;
+    async fn send(&self, to: &str, message: &str) -> Result<Option<AgentReport>>;
 
     /// The messages that have arrived for this agent since the last call.
     fn take_messages(&self) -> Vec<String>;
 
     /// Hands the task to an agent of another profile. The built-in agent loop passes its conversation on after this round.
     /// For any other caller, the next agent starts from `note`, and its report is returned.
-    async fn hand_off(&self, profile: &str, note: &str) -> Result<Option<Report>>;
+    async fn hand_off(&self, profile: &str, note: &str) -> Result<Option<AgentReport>>;
 }
 
 /// What a sub-agent is started for.
@@ -39,14 +39,14 @@ pub struct SubagentRequest {
     pub is_private: bool,
 }
 
-pub struct Report {
+pub struct AgentReport {
     pub name: String,
     pub end: AgentEnd,
     /// The ID of the agent's own sandbox, if it worked in a fork.
     pub fork: Option<String>,
 }
 
-impl Report {
+impl AgentReport {
     pub fn text(&self) -> String {
         let Self { name, end, fork } = self;
         let ending = if end.reason == "answer" {

@@ -15,8 +15,8 @@ use sandboxd_proto::{Failure, Reason, Result, controller::Image};
 use serde_json::{Value, json};
 
 use super::{
-    Clock, Context, Declaration, Output, ProviderContext, RateLimiter, Safety, SchemaValidator,
-    Tool, ToolMetadata, ToolOutcome, count,
+    Clock, Context, Declaration, Output, RateLimiter, Safety, SchemaValidator, Tool, ToolMetadata,
+    ToolOutcome, ToolServices, count,
     schema::{InputProblem, invalid_input, is_nullable, parse_object},
     untrusted, with_timeout,
 };
@@ -30,7 +30,7 @@ const MAX_RETRY_DELAY: Duration = Duration::from_secs(30);
 
 pub struct CustomTool {
     pub declaration: Arc<Declaration>,
-    pub terms: CallLimits,
+    pub limits: CallLimits,
     /// A provider's schemas are not trusted enough to be evaluated on the host, so its tools have no validators.
     pub(crate) input: Option<SchemaValidator>,
     pub(crate) output: Option<SchemaValidator>,
@@ -74,7 +74,7 @@ pub trait Action: Send + Sync {
     }
 
     /// See [`Tool::check_setup`].
-    fn check_setup(&self, _services: &ProviderContext) -> Result<()> {
+    fn check_setup(&self, _services: &ToolServices) -> Result<()> {
         Ok(())
     }
 
@@ -146,16 +146,16 @@ impl Tool for CustomTool {
     type Plan = Value;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let safety = match self.terms.safety {
+        let safety = match self.limits.safety {
             ToolSafety::Read => Safety::Read,
             ToolSafety::Write => Safety::Change,
             ToolSafety::Destructive => Safety::Destroy,
         };
         ToolMetadata {
             outward: self.action.location() != Location::Sandbox,
-            requires_approval: self.terms.requires_approval,
-            activity: self.terms.activity,
-            exposure: self.terms.exposure,
+            requires_approval: self.limits.requires_approval,
+            activity: self.limits.activity,
+            exposure: self.limits.exposure,
             ..ToolMetadata::new(
                 &self.declaration.name,
                 &self.declaration.description,
@@ -168,7 +168,7 @@ impl Tool for CustomTool {
         self.declaration.clone()
     }
 
-    fn check_setup(&self, _: &Spec, services: &ProviderContext) -> Result<()> {
+    fn check_setup(&self, _: &Spec, services: &ToolServices) -> Result<()> {
         self.action.check_setup(services)
     }
 
@@ -186,7 +186,7 @@ impl Tool for CustomTool {
 
     fn intent(&self, input: &Value, _: &Spec) -> Result<Intent> {
         let description = self.action.describe(input)?;
-        let effect = match (self.terms.safety, self.action.location()) {
+        let effect = match (self.limits.safety, self.action.location()) {
             (ToolSafety::Read, _) => Effect::Read,
             (_, Location::Sandbox) => Effect::Execute,
             _ => Effect::Remote,
@@ -214,7 +214,7 @@ impl Tool for CustomTool {
     fn run_timeout(&self, _: &Value) -> Duration {
         self.attempt_timeout()
             .saturating_add(MAX_RETRY_DELAY)
-            .saturating_mul(u32::from(self.terms.retries) + 1)
+            .saturating_mul(u32::from(self.limits.retries) + 1)
     }
 
     async fn run(
@@ -342,11 +342,11 @@ impl CustomTool {
     }
 
     fn attempt_timeout(&self) -> Duration {
-        self.terms.timeout.unwrap_or(DEFAULT_ATTEMPT_TIMEOUT)
+        self.limits.timeout.unwrap_or(DEFAULT_ATTEMPT_TIMEOUT)
     }
 
     fn check_rate_limit(&self) -> Result<()> {
-        match &self.terms.rate_limiter {
+        match &self.limits.rate_limiter {
             Some(limiter) => limiter.admit(Instant::now()),
             None => Ok(()),
         }
@@ -354,8 +354,8 @@ impl CustomTool {
 
     /// `None` if the call must not be retried. A retry is safe only if the tool just reads, or the attempt had no effect.
     fn delay_before_retry(&self, error: &ActionError, retries: u8) -> Option<Duration> {
-        let is_safe = error.is_harmless || self.terms.safety == ToolSafety::Read;
-        if retries == self.terms.retries || !is_safe || !error.failure.reason.retryable() {
+        let is_safe = error.is_harmless || self.limits.safety == ToolSafety::Read;
+        if retries == self.limits.retries || !is_safe || !error.failure.reason.retryable() {
             return None;
         }
         match error.retry_delay {
@@ -372,7 +372,7 @@ impl CustomTool {
                 error.failure.reason,
                 Reason::TimedOut | Reason::Unavailable | Reason::LimitExceeded
             );
-        if (error.may_have_acted || was_interrupted) && self.terms.safety != ToolSafety::Read {
+        if (error.may_have_acted || was_interrupted) && self.limits.safety != ToolSafety::Read {
             return Reason::OutcomeUnknown
                 .because(format!(
                     "{}, and the call may have taken effect",

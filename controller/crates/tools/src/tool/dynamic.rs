@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use sandboxd_proto::Reason;
 use tokio::sync::Mutex;
 
-use super::{FunctionTool, ProvidedTools, Provider, ProviderContext};
+use super::{FunctionTool, ProvidedTools, Provider, ToolServices};
 
 const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -25,7 +25,7 @@ pub trait DynamicToolProvider: Send + Sync + 'static {
 }
 
 /// Adapts a [`DynamicToolProvider`], and caches the tools of its latest revision.
-pub struct Dynamic {
+pub struct CachedProvider {
     provider: Arc<dyn DynamicToolProvider>,
     cache: Mutex<Cache>,
 }
@@ -36,7 +36,7 @@ struct Cache {
     provided: ProvidedTools,
 }
 
-impl Dynamic {
+impl CachedProvider {
     pub fn new(provider: Arc<dyn DynamicToolProvider>) -> Self {
         Self {
             provider,
@@ -62,8 +62,8 @@ impl Dynamic {
 }
 
 #[tonic::async_trait]
-impl Provider for Dynamic {
-    async fn provide(&self, _: Option<&str>, _: &ProviderContext, provided: &mut ProvidedTools) {
+impl Provider for CachedProvider {
+    async fn provide(&self, _: Option<&str>, _: &ToolServices, provided: &mut ProvidedTools) {
         let mut cache = self.cache.lock().await;
         let revision = self.provider.revision();
         if revision.is_none() || cache.revision != revision {

@@ -23,7 +23,7 @@ type Handler = Arc<dyn Fn(Value) -> BoxFuture<'static, Result<Value>> + Send + S
 #[derive(Clone)]
 pub struct FunctionTool {
     declaration: Arc<Declaration>,
-    terms: CallLimits,
+    limits: CallLimits,
     handler: Handler,
 }
 
@@ -67,7 +67,7 @@ impl FunctionTool {
         );
         Self {
             declaration: Arc::new(declaration),
-            terms: CallLimits::default(),
+            limits: CallLimits::default(),
             handler: Arc::new(handler),
         }
     }
@@ -102,28 +102,28 @@ impl FunctionTool {
     /// The most that a call can do.
     #[must_use]
     pub fn safety(mut self, safety: ToolSafety) -> Self {
-        self.terms.safety = safety;
+        self.limits.safety = safety;
         self
     }
 
     /// Asks about every call, whatever the mode and the allow rules.
     #[must_use]
     pub fn requires_approval(mut self) -> Self {
-        self.terms.requires_approval = true;
+        self.limits.requires_approval = true;
         self
     }
 
     /// How long a call may take. By default, a minute.
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.terms.timeout = Some(timeout);
+        self.limits.timeout = Some(timeout);
         self
     }
 
     /// Refuses more than `calls` in any span of `per`.
     #[must_use]
     pub fn rate_limit(mut self, calls: std::num::NonZeroUsize, per: Duration) -> Self {
-        self.terms.rate_limiter = Some(Arc::new(RateLimiter::new(Rate {
+        self.limits.rate_limiter = Some(Arc::new(RateLimiter::new(Rate {
             calls: calls.get(),
             per,
         })));
@@ -133,7 +133,7 @@ impl FunctionTool {
     /// Who may call it, whatever the builder's default is.
     #[must_use]
     pub fn exposure(mut self, exposure: ToolExposure) -> Self {
-        self.terms.exposure = Some(exposure);
+        self.limits.exposure = Some(exposure);
         self
     }
 
@@ -146,7 +146,7 @@ impl FunctionTool {
             input: Some(SchemaValidator::new(&self.declaration.input)?),
             output: None,
             declaration: self.declaration,
-            terms: self.terms,
+            limits: self.limits,
             action: Box::new(self.handler),
         }))
     }

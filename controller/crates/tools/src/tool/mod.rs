@@ -45,17 +45,17 @@ pub use self::{
     built_ins::{BuiltIns, CallToolInput, Page, PageReader, names},
     cell_host::{CellProcess, CodeModeHost, CommandHost},
     context::{Context, SearchResult, Toolbox, Via, VisibleTool},
-    coordinator::{AgentCoordinator, Report, SubagentRequest, WORKING_TIME},
+    coordinator::{AGENT_TIMEOUT, AgentCoordinator, AgentReport, SubagentRequest},
     custom::{Action, ActionError, ActionOutput, CallLimits, CustomTool, Location, MAX_ANSWER},
     definition::ToolDefinition,
-    dynamic::{Dynamic, DynamicToolProvider},
+    dynamic::{CachedProvider, DynamicToolProvider},
     function::FunctionTool,
     metadata::{DEFAULT_STEP_TIMEOUT, Declaration, Safety, ToolMetadata},
     output::{MAX_SHOWN, Output, RenderedOutput},
     provider::{ProvidedTools, Provider},
     rate_limiter::RateLimiter,
     schema::{SchemaValidator, one_or_many},
-    services::{ModelClient, ProviderContext, ToolScope},
+    services::{ModelClient, ToolScope, ToolServices},
     terminal::TerminalText,
     timeout::{Clock, with_timeout},
     typescript::{code_mode_declarations, signature},
@@ -86,7 +86,7 @@ pub trait Tool: Send + Sync + 'static {
     }
 
     /// Fails if the operator must set something up, such as a secret, before any call can work. Listings show the failure.
-    fn check_setup(&self, _spec: &Spec, _services: &ProviderContext) -> Result<()> {
+    fn check_setup(&self, _spec: &Spec, _services: &ToolServices) -> Result<()> {
         Ok(())
     }
 

@@ -4,8 +4,8 @@
 use std::{fs::File, io::Write, path::PathBuf, sync::Arc};
 
 use sandboxctl_host::{
-    secrets::{Redacting, Redactor},
-    store::leaves_room,
+    secrets::{Redactor, StreamRedactor},
+    store::has_disk_space,
 };
 
 /// How many bytes of text a model gets.
@@ -24,7 +24,7 @@ pub struct Output {
     call_id: String,
     path: PathBuf,
     max_stored: u64,
-    redacting: Redacting,
+    redacting: StreamRedactor,
     /// The start of the text, once it has left `recent`.
     head: String,
     recent: String,
@@ -49,7 +49,7 @@ impl Output {
             call_id: call_id.into(),
             path,
             max_stored: MAX_STORED,
-            redacting: Redacting::new(redactor),
+            redacting: StreamRedactor::new(redactor),
             head: String::new(),
             recent: String::new(),
             file: None,
@@ -178,7 +178,7 @@ impl Output {
         let Some(file) = &mut self.file else {
             return false;
         };
-        if !leaves_room(file, text.len()) {
+        if !has_disk_space(file, text.len()) {
             return false;
         }
         if file.write_all(text.as_bytes()).is_err() {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sandboxd_proto::Failure;
 
-use super::{CustomTool, ProviderContext};
+use super::{CustomTool, ToolServices};
 
 #[tonic::async_trait]
 pub trait Provider: Send + Sync {
@@ -12,7 +12,7 @@ pub trait Provider: Send + Sync {
     async fn provide(
         &self,
         wanted: Option<&str>,
-        services: &ProviderContext,
+        services: &ToolServices,
         provided: &mut ProvidedTools,
     );
 }

@@ -15,7 +15,7 @@ use crate::{corpus::Corpora, model::Model};
 
 /// The host's services, as one team may use them.
 #[derive(Clone)]
-pub struct ProviderContext {
+pub struct ToolServices {
     pub team: String,
     pub scope: ToolScope,
     /// The secrets of `team`.
@@ -47,7 +47,7 @@ impl ToolScope {
     }
 }
 
-impl ProviderContext {
+impl ToolServices {
     /// The guarded HTTP client. A sandbox's is looked up at each use, since a reload may replace it.
     pub fn net(&self) -> Result<Arc<Net>> {
         match &self.scope {
@@ -66,7 +66,7 @@ impl ProviderContext {
     /// The secrets for a tool. A tool that a team owns uses that team's secrets, whoever calls it.
     pub(crate) fn secrets_of(&self, owner: Option<&str>) -> Result<Arc<Secrets>> {
         match owner {
-            Some(team) => self.vault.of(team),
+            Some(team) => self.vault.for_team(team),
             None => Ok(self.secrets.clone()),
         }
     }

@@ -157,7 +157,7 @@ impl Page {
     pub async fn read(&mut self) -> (Vec<u8>, Option<&'static str>) {
         let mut body = Vec::new();
         let stop_reason = loop {
-            let chunk = match timeout_at(self.deadline, net::piece(&mut self.response)).await {
+            let chunk = match timeout_at(self.deadline, net::next_chunk(&mut self.response)).await {
                 Ok(Ok(Some(chunk))) => chunk,
                 Ok(Ok(None)) => break None,
                 Ok(Err(_)) => break Some("the connection broke, or the compression is damaged"),

@@ -93,7 +93,7 @@ impl Call<'_> {
         self.entry.shown = self.can_resume_after_restart().then_some(digest);
         self.request
             .approvals
-            .has_room(approval, self.request.arguments.len())?;
+            .check_capacity(approval, self.request.arguments.len())?;
         self.context.store.save(&self.entry)
     }
 

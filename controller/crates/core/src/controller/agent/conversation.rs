@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use sandboxctl_config::is_name;
+use sandboxctl_config::is_valid_tool_name;
 use sandboxctl_host::secrets::Redactor;
 use sandboxctl_tools::{model::ToolCall, tool::is_wrapped};
 use sandboxd_proto::{
@@ -302,7 +302,7 @@ impl CompletedCall {
         };
         redactor.json(&mut arguments);
         call.arguments = arguments.to_string();
-        if !is_name(&call.name) {
+        if !is_valid_tool_name(&call.name) {
             call.name = "invalid_name".into();
         }
         Self {

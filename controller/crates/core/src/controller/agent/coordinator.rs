@@ -4,7 +4,7 @@ use std::sync::{Arc, atomic::Ordering};
 
 use sandboxctl_host::{lock, stamp};
 use sandboxctl_sandbox::Sandbox;
-use sandboxctl_tools::tool::{AgentCoordinator, Report, SubagentRequest};
+use sandboxctl_tools::tool::{AgentCoordinator, AgentReport, SubagentRequest};
 use sandboxd_proto::{Reason, Result, controller::AgentEnd};
 use tokio::sync::Mutex as AsyncMutex;
 
@@ -14,19 +14,19 @@ use super::{
     team::{AgentIdentity, LEAD, Member, MemberState, Team},
     turn::OUT_OF_ITERATIONS,
 };
-use crate::controller::{CallOrigin, Controller, call_origin::Inner, run_to_completion};
+use crate::controller::{CallOrigin, Controller, call_origin::CallToolbox, run_to_completion};
 
 /// How often one task may start or wake a sub-agent.
 const MAX_SUBAGENT_RUNS: usize = 64;
 
 #[tonic::async_trait]
-impl AgentCoordinator for Inner {
+impl AgentCoordinator for CallToolbox {
     fn membership(&self) -> (String, String) {
         let agent = self.calling_agent();
         (agent.team.sandbox.id.clone(), agent.name.clone())
     }
 
-    async fn spawn(&self, mut request: SubagentRequest) -> Result<Report> {
+    async fn spawn(&self, mut request: SubagentRequest) -> Result<AgentReport> {
         let parent = self.calling_agent();
         let task = std::mem::take(&mut request.task);
         request.is_private |= self.origin().is_for_host;
@@ -55,7 +55,7 @@ impl AgentCoordinator for Inner {
     }
 
     /// A message wakes an idle agent, whose report is returned. For an agent that is at work, the message is queued.
-    async fn send(&self, to: &str, message: &str) -> Result<Option<Report>> {
+    async fn send(&self, to: &str, message: &str) -> Result<Option<AgentReport>> {
         let sender = self.calling_agent();
         let message = self
             .origin()
@@ -98,7 +98,7 @@ impl AgentCoordinator for Inner {
         self.calling_agent().team.take_messages(LEAD)
     }
 
-    async fn hand_off(&self, profile: &str, note: &str) -> Result<Option<Report>> {
+    async fn hand_off(&self, profile: &str, note: &str) -> Result<Option<AgentReport>> {
         let agent = self.calling_agent();
         let origin = self
             .controller()
@@ -125,7 +125,7 @@ impl AgentCoordinator for Inner {
     }
 }
 
-impl Inner {
+impl CallToolbox {
     fn controller(&self) -> &Arc<Controller> {
         &self.0
     }
@@ -176,7 +176,7 @@ impl Inner {
         name: &str,
         state: &mut MemberState,
         task: String,
-    ) -> Result<Report> {
+    ) -> Result<AgentReport> {
         let mut fork_id = None;
         if let Some(fork) = &state.fork {
             origin.sandbox = fork.clone();
@@ -188,7 +188,7 @@ impl Inner {
             .run_turn(origin, &mut state.conversation, None, &|_| Ok(()))
             .await;
         match end.and_then(require_answer) {
-            Ok(end) => Ok(Report {
+            Ok(end) => Ok(AgentReport {
                 name: name.into(),
                 end,
                 fork: fork_id,

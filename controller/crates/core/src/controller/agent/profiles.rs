@@ -54,7 +54,7 @@ impl Controller {
         };
         let validate = |key: &str, name: &str, kind| {
             self.validate_peer(spec, principal, name, kind)
-                .map_err(|failure| origins.blame(key, failure))
+                .map_err(|failure| origins.locate_error(key, failure))
         };
         for peer in &options.subagents {
             validate("subagents", &peer.name, PeerKind::Subagent)?;
@@ -97,11 +97,11 @@ impl Controller {
                 .because(format!("neither this profile nor {name} has a model"))
                 .hint("add `model` to one"));
         }
-        let secrets = self.vault.of(team)?;
+        let secrets = self.vault.for_team(team)?;
         for (_, secret_name) in effective.secrets() {
             secrets.get(secret_name)?;
         }
-        self.vet(&effective, team, &Origins::default())
+        self.validate_tools_for_team(&effective, team, &Origins::default())
     }
 
     /// Reads a profile afresh, as the team may see it.
@@ -167,7 +167,7 @@ impl Controller {
             ..own.tools.options
         };
         let mut bounds = Vec::new();
-        for inherited in &parent_catalog.bounds {
+        for inherited in &parent_catalog.ancestor_specs {
             let mut bound = Spec::clone(inherited);
             bound.tools.options = options.clone();
             bounds.push(Arc::new(bound));
@@ -186,7 +186,7 @@ impl Controller {
         bounds: Vec<Arc<Spec>>,
     ) -> Result<CallOrigin> {
         let mut catalog = self.catalog(spec)?;
-        catalog.bounds = bounds;
+        catalog.ancestor_specs = bounds;
         let agent = Arc::new(agent);
         let mut origin = base.clone();
         origin.tool_session = Arc::new(ToolSession::new(Arc::new(catalog)));

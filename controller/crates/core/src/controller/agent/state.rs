@@ -114,7 +114,7 @@ impl Agent {
         let sandbox = &self.team.sandbox;
         let mut policy = sandbox.policy();
         if let Some(handoff_policy) = &self.handoff_policy {
-            let mut replacement = handoff_policy.within(None);
+            let mut replacement = handoff_policy.nested_in(None);
             // A mode that the operator gave the sandbox outlasts a handoff.
             if policy.permissions.mode != sandbox.current_spec().tools.options.mode {
                 replacement.permissions.mode = policy.permissions.mode;
@@ -122,7 +122,7 @@ impl Agent {
             policy = Arc::new(replacement);
         }
         for narrower in &self.subagent_policies {
-            policy = Arc::new(narrower.within(Some(policy)));
+            policy = Arc::new(narrower.nested_in(Some(policy)));
         }
         policy
     }

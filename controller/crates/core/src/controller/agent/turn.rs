@@ -6,8 +6,8 @@ use futures_util::future::join_all;
 use sandboxctl_host::lock;
 use sandboxctl_sandbox::InUse;
 use sandboxctl_tools::{
-    model::{Finish, Reply, ToolCall},
-    tool::{ProviderContext, ToolDefinition},
+    model::{FinishReason, Reply, ToolCall},
+    tool::{ToolDefinition, ToolServices},
 };
 use sandboxd_proto::{
     Reason, Result,
@@ -49,7 +49,7 @@ impl Controller {
             let Some(agent) = origin.agent.clone() else {
                 return Err(Reason::Internal.because("no agent makes these calls"));
             };
-            let mut context = self.means_in(&origin.sandbox)?;
+            let mut context = self.tool_services(&origin.sandbox)?;
             context.user_token = origin.user_token.clone();
             for message in agent.team.take_messages(&agent.name) {
                 new_message = Some(new_message.unwrap_or_default() + "\n" + &message);
@@ -63,7 +63,7 @@ impl Controller {
                         .because("the controller is stopping")
                         .hint("give the task again to go on"));
                 }
-                () = origin.sandbox.removed.cancelled() => return Err(origin.sandbox.gone()),
+                () = origin.sandbox.removed.cancelled() => return Err(origin.sandbox.removed_error()),
                 reply = ask_model(&origin, &agent, conversation, new_message.take(), &context) => reply?,
             };
             let Reply {
@@ -137,7 +137,7 @@ impl Controller {
         origin: &CallOrigin,
         agent: &Agent,
         call: &ToolCall,
-        context: &ProviderContext,
+        context: &ToolServices,
     ) -> ToolResult {
         let summary = origin
             .tool_session
@@ -152,7 +152,7 @@ impl Controller {
         };
         agent.emit(Event::Step(step.clone()));
         let result = self
-            .call_apart(origin.clone(), call.name.clone(), call.arguments.clone())
+            .spawn_call(origin.clone(), call.name.clone(), call.arguments.clone())
             .await
             .unwrap_or_else(|failure| ToolResult {
                 status: "error".into(),
@@ -179,7 +179,7 @@ async fn ask_model(
     agent: &Agent,
     conversation: &mut Conversation,
     new_message: Option<String>,
-    context: &ProviderContext,
+    context: &ToolServices,
 ) -> Result<(Reply, Vec<Tool>)> {
     let spec = &origin.tool_session.catalog.spec;
     let list = origin
@@ -216,8 +216,8 @@ async fn ask_model(
 }
 
 /// Empty arguments mean none, unless the reply was cut off. The call must then fail as malformed.
-fn fill_empty_arguments(calls: &mut [ToolCall], finish: &Option<Finish>) {
-    let is_cut_off = matches!(finish, Some(Finish::Length | Finish::Filtered));
+fn fill_empty_arguments(calls: &mut [ToolCall], finish: &Option<FinishReason>) {
+    let is_cut_off = matches!(finish, Some(FinishReason::Length | FinishReason::Filtered));
     let replacement = if is_cut_off { "{" } else { "{}" };
     for call in calls {
         if call.arguments.trim().is_empty() {
@@ -226,10 +226,10 @@ fn fill_empty_arguments(calls: &mut [ToolCall], finish: &Option<Finish>) {
     }
 }
 
-fn end_reason(finish: &Option<Finish>) -> &'static str {
+fn end_reason(finish: &Option<FinishReason>) -> &'static str {
     match finish {
-        Some(Finish::Length) => "length",
-        Some(Finish::Filtered) => "content_filter",
+        Some(FinishReason::Length) => "length",
+        Some(FinishReason::Filtered) => "content_filter",
         _ => "answer",
     }
 }

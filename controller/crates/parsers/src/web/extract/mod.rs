@@ -108,7 +108,7 @@ pub async fn parse_in_worker(
         url: url.to_string(),
         charset: charset.map(|charset| charset.name().into()),
     };
-    let response = parsers::worker()?.ask(job, body).await?;
+    let response = parsers::worker()?.run(job, body).await?;
     response.ok_or_else(|| {
         Reason::LimitExceeded
             .because("it is damaged, or too complex to read")

@@ -29,7 +29,7 @@ use sandboxctl_host::{
     lock,
     net::{Encoding, Guard},
 };
-use sandboxctl_sandbox::Running;
+use sandboxctl_sandbox::RunningProgram;
 use sandboxd_proto::{Failure, Reason, Result, daemon::StartRequest};
 use serde_json::Value;
 use tokio::{io::DuplexStream, time::Instant};
@@ -44,7 +44,7 @@ use crate::{
         function,
         request::header_name,
     },
-    tool::{ActionError, Clock, MAX_ANSWER, ProviderContext, mebibytes, with_timeout},
+    tool::{ActionError, Clock, MAX_ANSWER, ToolServices, mebibytes, with_timeout},
 };
 
 /// The timeout for connecting, and for listing tools.
@@ -132,7 +132,7 @@ pub(super) struct Connection {
     listed_at: std::sync::Mutex<Instant>,
     is_broken: AtomicBool,
     /// The server's process, if it runs in the sandbox.
-    program: Option<Running>,
+    program: Option<RunningProgram>,
     _subscription: Option<AbortOnDropHandle<()>>,
 }
 
@@ -140,7 +140,7 @@ impl Connection {
     pub(super) async fn open(
         address: &Address,
         credential: Credential,
-        services: &ProviderContext,
+        services: &ToolServices,
     ) -> Result<Self> {
         let listener = Listener::default();
         let mut program = None;
@@ -291,7 +291,7 @@ fn http_transport(
     url: &Url,
     headers: &HeaderMap,
     credential: &Credential,
-    services: &ProviderContext,
+    services: &ToolServices,
 ) -> Result<StreamableHttpClientTransport<reqwest::Client>> {
     let request = services.net()?.request(
         Method::POST,
@@ -312,8 +312,8 @@ fn http_transport(
 /// Starts a server in the sandbox. The stream is its standard input and output.
 async fn start_server(
     request: &StartRequest,
-    services: &ProviderContext,
-) -> Result<(DuplexStream, Running)> {
+    services: &ToolServices,
+) -> Result<(DuplexStream, RunningProgram)> {
     let Some(sandbox) = services.scope.sandbox() else {
         return Err(
             Reason::Setup.because("it runs in a sandbox, so only a sandbox can list its tools")

@@ -6,7 +6,7 @@ use rmcp::{
     service::ClientInitializeError, transport::streamable_http_client::StreamableHttpError,
 };
 use sandboxctl_host::net;
-use sandboxctl_sandbox::Running;
+use sandboxctl_sandbox::RunningProgram;
 use sandboxd_proto::Reason;
 
 use crate::{declared::auth::Credential, tool::ActionError};
@@ -16,7 +16,7 @@ const MAX_STDERR_BYTES: usize = 600;
 
 pub(super) fn from_handshake(
     error: &ClientInitializeError,
-    program: Option<&Running>,
+    program: Option<&RunningProgram>,
     credential: &Credential,
 ) -> ActionError {
     match error {
@@ -33,16 +33,16 @@ pub(super) fn from_handshake(
 /// Converts a transport error. A rejected credential becomes `Unauthorized`, and anything else `Unavailable`.
 pub(super) fn from_transport(
     error: &(dyn Error + 'static),
-    program: Option<&Running>,
+    program: Option<&RunningProgram>,
     credential: &Credential,
 ) -> ActionError {
     let http = error.downcast_ref::<StreamableHttpError<reqwest::Error>>();
-    let stderr = program.map(Running::complaint).unwrap_or_default();
+    let stderr = program.map(RunningProgram::stderr_tail).unwrap_or_default();
     let message = if !stderr.is_empty() {
         let start = stderr.ceil_char_boundary(stderr.len().saturating_sub(MAX_STDERR_BYTES));
         format!("it ended, and said: {}", &stderr[start..])
     } else if let Some(StreamableHttpError::Client(error)) = http {
-        net::cause(error)
+        net::root_cause(error)
     } else if program.is_some() {
         "it ended, or does not speak MCP".into()
     } else {

@@ -14,7 +14,7 @@ use std::{
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rmcp::model::{CallToolResult, ContentBlock, ResourceContents, Tool};
-use sandboxctl_config::{JOINT, ToolSafety, is_name, wildcard};
+use sandboxctl_config::{PROVIDER_SEPARATOR, ToolSafety, is_valid_tool_name, matches_wildcard};
 use sandboxctl_host::secrets::EphemeralSecret;
 use sandboxd_proto::{Failure, Reason, Result, controller::Image};
 use serde_json::Value;
@@ -25,7 +25,7 @@ use self::connection::{Address, Connection};
 use super::{auth::Authenticator, build::ToolTable};
 use crate::tool::{
     Action, ActionError, ActionOutput, CallLimits, Context, CustomTool, Declaration, Location,
-    ProviderContext, without_hidden,
+    ToolServices, without_hidden,
 };
 
 const MAX_DESCRIPTION: usize = 4000;
@@ -34,13 +34,13 @@ const MAX_SCHEMA: usize = 64 << 10;
 pub(super) struct Server {
     name: String,
     address: Address,
-    terms: CallLimits,
+    limits: CallLimits,
     include: Option<Vec<String>>,
     read_only_tools: Vec<String>,
 }
 
 impl Server {
-    pub(super) fn new(table: &ToolTable<'_>, terms: CallLimits) -> Result<Self> {
+    pub(super) fn new(table: &ToolTable<'_>, limits: CallLimits) -> Result<Self> {
         if table.name.len() > 32 {
             return Err(table.setup_error(
                 "",
@@ -51,7 +51,7 @@ impl Server {
         Ok(Self {
             name: table.name.into(),
             address: Address::new(table)?,
-            terms,
+            limits,
             include: table.declared.include.clone(),
             read_only_tools: table.declared.read_only_tools.clone(),
         })
@@ -61,7 +61,7 @@ impl Server {
         matches!(self.address, Address::Command(_))
     }
 
-    pub(super) fn check_setup(&self, services: &ProviderContext) -> Result<()> {
+    pub(super) fn check_setup(&self, services: &ToolServices) -> Result<()> {
         match self.address.authenticator() {
             Some(authenticator) => authenticator.check_setup(services),
             None => Ok(()),
@@ -71,8 +71,8 @@ impl Server {
     /// Returns `NAME__TOOL`. An invalid name is sanitized and gets a digest of the original, so that no permission rule
     /// for another tool matches it.
     fn name_for(&self, tool: &str) -> String {
-        let whole = format!("{}{JOINT}{tool}", self.name);
-        if is_name(&whole) {
+        let whole = format!("{}{PROVIDER_SEPARATOR}{tool}", self.name);
+        if is_valid_tool_name(&whole) {
             return whole;
         }
         let plain = whole.replace(
@@ -96,9 +96,9 @@ impl Server {
         declaration: Declaration,
         session: Weak<Session>,
     ) -> Arc<CustomTool> {
-        let mut terms = self.terms.clone();
+        let mut limits = self.limits.clone();
         if matches_any(&self.read_only_tools, tool) {
-            terms.safety = ToolSafety::Read;
+            limits.safety = ToolSafety::Read;
         }
         let action = Box::new(ServerTool {
             session,
@@ -111,7 +111,7 @@ impl Server {
         });
         Arc::new(CustomTool {
             declaration: Arc::new(declaration),
-            terms,
+            limits,
             input: None,
             output: None,
             action,
@@ -120,7 +120,7 @@ impl Server {
 
     /// A stand-in for the tool `name`, with which the policy can check a call without connecting to the server.
     pub(super) fn placeholder_tool(&self, name: &str) -> Option<Arc<CustomTool>> {
-        let (_, tool) = name.split_once(JOINT)?;
+        let (_, tool) = name.split_once(PROVIDER_SEPARATOR)?;
         if !self.includes(tool) {
             return None;
         }
@@ -140,7 +140,7 @@ impl Server {
 fn matches_any(patterns: &[String], tool: &str) -> bool {
     patterns
         .iter()
-        .any(|pattern| wildcard(pattern.split('*'), tool))
+        .any(|pattern| matches_wildcard(pattern.split('*'), tool))
 }
 
 pub(super) struct Session {
@@ -173,7 +173,7 @@ impl Session {
     /// is replaced.
     pub(super) async fn tools(
         self: &Arc<Self>,
-        services: &ProviderContext,
+        services: &ToolServices,
     ) -> Result<Vec<Arc<CustomTool>>> {
         let mut state = self.state.lock().await;
         if let Some(tools) = &state.tools
@@ -207,7 +207,7 @@ impl Session {
     async fn list(
         self: &Arc<Self>,
         state: &mut State,
-        services: &ProviderContext,
+        services: &ToolServices,
     ) -> Result<Vec<Arc<CustomTool>>> {
         let connection = self.connect(state, services).await?;
         let mut listed = match connection.list().await {
@@ -239,7 +239,7 @@ impl Session {
 
     /// Whether the connection carries an end user's token. That token is for one call, so neither the connection nor
     /// its tool list is cached.
-    fn has_user_token(&self, services: &ProviderContext) -> bool {
+    fn has_user_token(&self, services: &ToolServices) -> bool {
         let authenticator = self.server.address.authenticator();
         services.user_token.is_some() && authenticator.is_some_and(Authenticator::uses_user_token)
     }
@@ -249,7 +249,7 @@ impl Session {
         self: &Arc<Self>,
         tool: Tool,
         connection: &Connection,
-        services: &ProviderContext,
+        services: &ToolServices,
     ) -> Arc<CustomTool> {
         let sanitize = |value: Value| {
             let mut value =
@@ -285,11 +285,7 @@ impl Session {
     }
 
     /// Returns the cached connection, or opens a new one if that has closed or its credential has changed.
-    async fn connect(
-        &self,
-        state: &mut State,
-        services: &ProviderContext,
-    ) -> Result<Arc<Connection>> {
+    async fn connect(&self, state: &mut State, services: &ToolServices) -> Result<Arc<Connection>> {
         let credential = match self.server.address.authenticator() {
             Some(authenticator) => {
                 let rejected_token = state.rejected_token.take();
@@ -319,7 +315,7 @@ impl Session {
         &self,
         tool: &str,
         input: &Value,
-        services: &ProviderContext,
+        services: &ToolServices,
     ) -> Result<CallToolResult, ActionError> {
         if let Some(authenticator) = self.server.address.authenticator() {
             authenticator

@@ -4,7 +4,7 @@ use sandboxctl_config::Author;
 use sandboxd_proto::{Reason, Result, daemon::Checkout};
 
 use super::{
-    Arrived, Delivery, Order,
+    Delivery, DeliveryReport, DeliveryRequest,
     transfer::{Branches, Transfer, new_arrival},
 };
 use crate::git::{
@@ -19,7 +19,7 @@ const MAX_SUBMODULES: usize = 200;
 
 struct ClonedRepo {
     origin: Origin,
-    report: Arrived,
+    report: DeliveryReport,
     /// The repository's direct submodules, which are not cloned yet.
     submodules: Vec<Submodule>,
 }
@@ -34,14 +34,14 @@ struct PendingSubmodule {
 impl Delivery<'_> {
     /// Clones a repository and, depth first, its submodules. `authorize` may deny a submodule's repository.
     ///
-    /// A submodule that fails is listed in [`Arrived::missing`], and does not fail the clone.
-    pub async fn clone_all(
+    /// A submodule that fails is listed in [`DeliveryReport::missing`], and does not fail the clone.
+    pub async fn clone_recursive(
         &self,
         origin: Origin,
-        order: Order,
+        order: DeliveryRequest,
         author: &Author,
         authorize: &(dyn Fn(&RepoName) -> Result<()> + Sync),
-    ) -> Result<Arrived> {
+    ) -> Result<DeliveryReport> {
         let root = self.clone_one(origin, &order, author).await?;
         let mut report = root.report;
         let mut stack = Vec::new();
@@ -79,7 +79,7 @@ impl Delivery<'_> {
     async fn clone_submodule(
         &self,
         pending: &PendingSubmodule,
-        root_order: &Order,
+        root_order: &DeliveryRequest,
         author: &Author,
         authorize: &(dyn Fn(&RepoName) -> Result<()> + Sync),
     ) -> Result<ClonedRepo> {
@@ -93,7 +93,7 @@ impl Delivery<'_> {
         if let Origin::Forge(_, name) = &origin {
             authorize(name)?;
         }
-        let order = Order {
+        let order = DeliveryRequest {
             path: format!("{}/{}", root_order.path, pending.full_path),
             reference: Some(RefName::new(commit.as_str())?),
             depth: root_order.depth,
@@ -104,7 +104,7 @@ impl Delivery<'_> {
     async fn clone_one(
         &self,
         origin: Origin,
-        order: &Order,
+        order: &DeliveryRequest,
         author: &Author,
     ) -> Result<ClonedRepo> {
         let has_full_history = order.depth.is_none();
@@ -163,7 +163,7 @@ impl Delivery<'_> {
         };
         Ok(ClonedRepo {
             origin,
-            report: Arrived {
+            report: DeliveryReport {
                 branch: target.branch,
                 commit: target.commit,
                 shallow,

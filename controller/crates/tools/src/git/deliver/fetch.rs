@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use sandboxd_proto::{Result, daemon::SurveyResponse};
 
 use super::{
-    Arrived, Delivery, Order,
+    Delivery, DeliveryReport, DeliveryRequest,
     transfer::{Branches, Transfer, new_arrival},
 };
 use crate::git::{
@@ -21,13 +21,13 @@ impl Delivery<'_> {
         &self,
         forge: &Forge,
         name: &RepoName,
-        order: &Order,
+        order: &DeliveryRequest,
         survey: &SurveyResponse,
-    ) -> Result<Arrived> {
+    ) -> Result<DeliveryReport> {
         let mut source = open_mirror(self.host, forge, name, false, self.progress).await?;
         let target = source.resolve(order.reference.as_ref()).await?;
         let remote =
-            remote_of(survey, forge, name).unwrap_or_else(|| unused_remote_name(survey, name));
+            find_remote(survey, forge, name).unwrap_or_else(|| unused_remote_name(survey, name));
         let planner = FetchPlanner {
             order,
             survey,
@@ -56,7 +56,7 @@ impl Delivery<'_> {
             existing_clone: Some(&survey.path),
         };
         let sent = self.send(transfer).await?;
-        Ok(Arrived {
+        Ok(DeliveryReport {
             branch: target.branch,
             commit: target.commit,
             shallow,
@@ -69,7 +69,7 @@ impl Delivery<'_> {
 
 /// Compares the forge's refs with the sandbox's, to decide what a fetch sends.
 struct FetchPlanner<'a> {
-    order: &'a Order,
+    order: &'a DeliveryRequest,
     /// The state of the clone in the sandbox.
     survey: &'a SurveyResponse,
     /// The forge's refs.
@@ -136,7 +136,7 @@ impl<'a> FetchPlanner<'a> {
         }
     }
 
-    /// Returns the value of [`Arrived::moved`].
+    /// Returns the value of [`DeliveryReport::moved`].
     fn moved_branches(&self, branches: &Branches<'a>) -> Vec<(String, Option<ObjectId>)> {
         let mut moved = Vec::new();
         for (&branch, &commit) in branches {
@@ -162,7 +162,7 @@ impl<'a> FetchPlanner<'a> {
 }
 
 /// Returns the name of the clone's remote that points at the repository `name`. Prefers `origin`.
-pub fn remote_of(survey: &SurveyResponse, forge: &Forge, name: &RepoName) -> Option<String> {
+pub fn find_remote(survey: &SurveyResponse, forge: &Forge, name: &RepoName) -> Option<String> {
     let points_at_repo = |url: &str| {
         forge
             .locate(url)

@@ -9,7 +9,7 @@ mod transfer;
 use sandboxctl_host::progress::ProgressReporter;
 use sandboxctl_sandbox::Daemon;
 
-pub use self::fetch::remote_of;
+pub use self::fetch::find_remote;
 use super::{GitHost, ObjectId, RefName};
 
 /// Sends repositories to one sandbox.
@@ -21,7 +21,7 @@ pub struct Delivery<'a> {
 
 /// What to clone or fetch, and where to put it.
 #[derive(Clone, Default)]
-pub struct Order {
+pub struct DeliveryRequest {
     /// The root of the working tree in the sandbox.
     pub path: String,
     pub reference: Option<RefName>,
@@ -30,7 +30,7 @@ pub struct Order {
 
 /// The result of a clone or a fetch.
 #[derive(Default)]
-pub struct Arrived {
+pub struct DeliveryReport {
     /// The requested branch, or else the default one. `None` if a tag or a commit was requested.
     pub branch: Option<RefName>,
     /// `None` in an empty repository.

@@ -19,7 +19,7 @@ use sandboxd_proto::{
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::{Arrived, Delivery};
+use super::{Delivery, DeliveryReport};
 use crate::git::{
     ObjectId, RefName,
     contents::{ExternalContents, Submodule},
@@ -50,7 +50,7 @@ pub(super) struct Transfer<'a> {
 
 pub(super) struct TransferResult {
     /// Only `bytes`, `missing` and `kept_tags` are set.
-    pub report: Arrived,
+    pub report: DeliveryReport,
     /// The submodules of [`Transfer::commit`].
     pub submodules: Vec<Submodule>,
 }
@@ -111,7 +111,7 @@ impl Delivery<'_> {
         let missing = self.send_lfs_files(source, &contents, &mut sender).await?;
         sender.send(Step::Commit(true)).await?;
         Ok(TransferResult {
-            report: Arrived {
+            report: DeliveryReport {
                 bytes: sender.sent_bytes,
                 missing,
                 ..Default::default()
@@ -133,7 +133,7 @@ impl Delivery<'_> {
         entry.is_some_and(|entry| entry.size == pointer.size)
     }
 
-    /// Sends the LFS files, after downloading those that a mirror lacks. Returns the value of [`Arrived::missing`].
+    /// Sends the LFS files, after downloading those that a mirror lacks. Returns the value of [`DeliveryReport::missing`].
     async fn send_lfs_files(
         &self,
         source: &Source,

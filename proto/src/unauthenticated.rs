@@ -13,17 +13,17 @@ use std::{
 use tokio::{sync::Notify, task::AbortHandle};
 
 /// Beyond this many unauthenticated connections, the oldest is closed.
-pub const MAX_STRANGERS: usize = 256;
+pub const MAX_UNAUTHENTICATED: usize = 256;
 /// The maximum number of requests before authentication. Each may hold memory for as long as the connection lasts.
 const MAX_REQUESTS: u32 = 32;
 const AUTH_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct UnauthenticatedConnections(VecDeque<(Standing, AbortHandle)>);
+pub struct UnauthenticatedConnections(VecDeque<(AuthState, AbortHandle)>);
 
 /// Whether one connection has shown a token.
 #[derive(Clone, Default)]
-pub struct Standing(Arc<Counters>);
+pub struct AuthState(Arc<Counters>);
 
 #[derive(Default)]
 struct Counters {
@@ -32,9 +32,9 @@ struct Counters {
     too_many: Notify,
 }
 
-impl Standing {
+impl AuthState {
     /// Records a request. Returns false once an unauthenticated connection has sent too many.
-    pub fn note(&self, has_token: bool) -> bool {
+    pub fn record_request(&self, has_token: bool) -> bool {
         if has_token {
             self.0.is_authenticated.store(true, Ordering::Relaxed);
         } else if !self.is_authenticated()
@@ -55,23 +55,23 @@ impl UnauthenticatedConnections {
     /// Serves a connection in its own task, and closes it if it does not authenticate in time.
     pub fn admit<F: Future<Output = ()> + Send + 'static>(
         &mut self,
-        serve: impl FnOnce(Standing) -> F,
+        serve: impl FnOnce(AuthState) -> F,
     ) {
         self.0
             .retain(|(standing, task)| !standing.is_authenticated() && !task.is_finished());
-        if self.0.len() >= MAX_STRANGERS
+        if self.0.len() >= MAX_UNAUTHENTICATED
             && let Some((_, oldest)) = self.0.pop_front()
         {
             oldest.abort();
         }
-        let standing = Standing::default();
+        let standing = AuthState::default();
         let connection = serve(standing.clone());
         let task = tokio::spawn(serve_if_authenticated(connection, standing.clone()));
         self.0.push_back((standing, task.abort_handle()));
     }
 }
 
-async fn serve_if_authenticated(connection: impl Future<Output = ()>, standing: Standing) {
+async fn serve_if_authenticated(connection: impl Future<Output = ()>, standing: AuthState) {
     let mut connection = std::pin::pin!(connection);
     tokio::select! {
         () = &mut connection => return,
