@@ -38,8 +38,8 @@ fn build(out: &Path) -> Result<PathBuf, Box<dyn Error>> {
     } else {
         "daemon-dev"
     };
-    // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. Builds, checks and tests have one each, and share this folder.
-    let folder = out.ancestors().nth(4).unwrap_or(out).join("embedded");
+    // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. Builds, checks and tests have one each, and share this directory.
+    let directory = out.ancestors().nth(4).unwrap_or(out).join("embedded");
     let status = Command::new(env::var("CARGO")?)
         .args([
             "build",
@@ -51,12 +51,12 @@ fn build(out: &Path) -> Result<PathBuf, Box<dyn Error>> {
             &target,
             "--target-dir",
         ])
-        .arg(&folder)
+        .arg(&directory)
         .env(
             "CARGO_ENCODED_RUSTFLAGS",
             "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static",
         )
-        .env("CARGO_BUILD_BUILD_DIR", &folder)
+        .env("CARGO_BUILD_BUILD_DIR", &directory)
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .stdout(std::io::stderr())
         .status()?;
@@ -66,5 +66,5 @@ fn build(out: &Path) -> Result<PathBuf, Box<dyn Error>> {
                 .into(),
         );
     }
-    Ok(folder.join(target).join(profile).join("sandboxd"))
+    Ok(directory.join(target).join(profile).join("sandboxd"))
 }

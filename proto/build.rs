@@ -6,9 +6,9 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let mut files = Vec::new();
-    for folder in ["sandboxd/v1", "sandboxctl/v1"] {
-        println!("cargo::rerun-if-changed={folder}");
-        for entry in fs::read_dir(folder)? {
+    for directory in ["sandboxd/v1", "sandboxctl/v1"] {
+        println!("cargo::rerun-if-changed={directory}");
+        for entry in fs::read_dir(directory)? {
             files.push(entry?.path());
         }
     }

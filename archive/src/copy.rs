@@ -26,7 +26,7 @@ use crate::{ENTRY_COST, MAX_DEPTH, remove::list_names, with_path};
 
 const PIN_FLAGS: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
-/// Copies the folder `from` to `to`, up to `limit` bytes. The path `from` must contain no symlink, and no other process
+/// Copies the directory `from` to `to`, up to `limit` bytes. The path `from` must contain no symlink, and no other process
 /// may have access to `to`.
 ///
 /// The copy keeps modes, times, holes, hard links, symlinks and pipes, and drops setuid bits, sockets and devices. With
@@ -47,8 +47,8 @@ pub fn copy_tree(from: &Path, to: &Path, owner: Option<(u32, u32)>, limit: u64) 
         deferred_modes: Vec::new(),
     };
     copier.copy_item(&top, to, 0)?;
-    for (folder, mode) in copier.deferred_modes {
-        set_mode(&folder, mode)?;
+    for (directory, mode) in copier.deferred_modes {
+        set_mode(&directory, mode)?;
     }
     Ok(())
 }
@@ -59,7 +59,7 @@ struct Copier<'a> {
     remaining: u64,
     /// The first copy of each file that has several names.
     hard_links: HashMap<(u64, u64), PathBuf>,
-    /// Folders that their owner may not enter, innermost first. Their modes are set last, because a later hard link may
+    /// Directories that their owner may not enter, innermost first. Their modes are set last, because a later hard link may
     /// need a path through them.
     deferred_modes: Vec<(PathBuf, u32)>,
 }
@@ -74,7 +74,7 @@ impl Copier<'_> {
             if depth > MAX_DEPTH {
                 return Err(io::Error::new(
                     ErrorKind::InvalidData,
-                    "its folders are nested too deeply",
+                    "its directories are nested too deeply",
                 ));
             }
             let source = Readable::open(pinned, &metadata, 0o500).map_err(add_path)?;
@@ -95,7 +95,7 @@ impl Copier<'_> {
         self.copy_metadata(to, &metadata).map_err(add_path)
     }
 
-    /// Copies anything but a folder. Returns whether it created a new inode, which then needs its metadata.
+    /// Copies anything but a directory. Returns whether it created a new inode, which then needs its metadata.
     fn copy_leaf(&mut self, pinned: &File, metadata: &Metadata, to: &Path) -> io::Result<bool> {
         if metadata.is_symlink() {
             symlink(

@@ -1,8 +1,8 @@
 //! Moves trees of files across a trust boundary, as tar streams. The daemon and the host both use it.
 //!
-//! A [`Packer`] writes a stream. [`Staged::unpack`] reads one, as hostile input, into a hidden folder, and
+//! A [`Packer`] writes a stream. [`Staged::unpack`] reads one, as hostile input, into a hidden directory, and
 //! [`Staged::commit`] moves it into place. Both block, and [`channel`] joins them to async code. [`copy_tree`] and
-//! [`remove_tree`] work on a sandbox's own folders from the host.
+//! [`remove_tree`] work on a sandbox's own directories from the host.
 
 pub mod channel;
 mod copy;

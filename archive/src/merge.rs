@@ -20,7 +20,7 @@ use rustix::{
 };
 
 use crate::{
-    remove::{FOLDER_FLAGS, list_names},
+    remove::{DIR_FLAGS, list_names},
     with_path,
 };
 
@@ -31,20 +31,20 @@ const MAX_NAMED: usize = 20;
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct SplitLinks {
     pub count: u64,
-    /// The first few, relative to the folder that took the item.
+    /// The first few, relative to the directory that took the item.
     pub paths: Vec<String>,
 }
 
-/// A name in an open folder. No operation on it follows a link.
+/// A name in an open directory. No operation on it follows a link.
 #[derive(Clone, Copy)]
 pub(crate) struct EntryRef<'a> {
-    pub folder: &'a OwnedFd,
+    pub directory: &'a OwnedFd,
     pub name: &'a CStr,
 }
 
 impl EntryRef<'_> {
     fn stat(self) -> io::Result<Option<Stat>> {
-        match fs::statat(self.folder, self.name, AtFlags::SYMLINK_NOFOLLOW) {
+        match fs::statat(self.directory, self.name, AtFlags::SYMLINK_NOFOLLOW) {
             Ok(stat) => Ok(Some(stat)),
             Err(Errno::NOENT) => Ok(None),
             Err(error) => Err(error.into()),
@@ -53,19 +53,24 @@ impl EntryRef<'_> {
 
     fn open_file(self) -> io::Result<File> {
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        Ok(fs::openat(self.folder, self.name, flags, Mode::empty())?.into())
+        Ok(fs::openat(self.directory, self.name, flags, Mode::empty())?.into())
     }
 
     fn check_writable(self) -> io::Result<()> {
         // Without `EACCESS` the kernel judges by the real user, which the daemon's file calls do not run as.
-        match fs::accessat(self.folder, self.name, Access::WRITE_OK, AtFlags::EACCESS) {
+        match fs::accessat(
+            self.directory,
+            self.name,
+            Access::WRITE_OK,
+            AtFlags::EACCESS,
+        ) {
             Err(error @ (Errno::ACCESS | Errno::ROFS)) => Err(error.into()),
             _ => Ok(()),
         }
     }
 }
 
-/// Moves `source` onto `target`. Folders merge and files replace. `display_path` is the target's name in errors.
+/// Moves `source` onto `target`. Directories merge and files replace. `display_path` is the target's name in errors.
 pub(crate) fn merge(
     source: EntryRef<'_>,
     target: EntryRef<'_>,
@@ -102,7 +107,7 @@ pub(crate) fn merge(
         display_path,
         &mut |source, target, display_path| {
             if !up_to_date.contains(display_path) {
-                fs::renameat(source.folder, source.name, target.folder, target.name)?;
+                fs::renameat(source.directory, source.name, target.directory, target.name)?;
             }
             Ok(())
         },
@@ -110,33 +115,33 @@ pub(crate) fn merge(
     Ok(split_links)
 }
 
-/// Calls `visit` for each entry that moves as a whole: every one but a folder that meets a folder.
+/// Calls `visit` for each entry that moves as a whole: every one but a directory that meets a directory.
 fn for_each_move(
     source: EntryRef<'_>,
     target: EntryRef<'_>,
     display_path: &Path,
     visit: &mut impl FnMut(EntryRef<'_>, EntryRef<'_>, &Path) -> io::Result<()>,
 ) -> io::Result<()> {
-    let is_folder = |entry: EntryRef<'_>| match entry.stat() {
+    let is_dir = |entry: EntryRef<'_>| match entry.stat() {
         Ok(stat) => Ok(stat.is_some_and(|stat| file_type(&stat).is_dir())),
         Err(error) => Err(with_path(display_path, error)),
     };
-    if !(is_folder(source)? && is_folder(target)?) {
+    if !(is_dir(source)? && is_dir(target)?) {
         return visit(source, target, display_path).map_err(|error| with_path(display_path, error));
     }
     let open = |entry: EntryRef<'_>| {
-        fs::openat(entry.folder, entry.name, FOLDER_FLAGS, Mode::empty())
+        fs::openat(entry.directory, entry.name, DIR_FLAGS, Mode::empty())
             .map_err(|error| with_path(display_path, error))
     };
-    let source_folder = open(source)?;
-    let target_folder = open(target)?;
-    for name in &list_names(&source_folder)? {
+    let source_dir = open(source)?;
+    let target_dir = open(target)?;
+    for name in &list_names(&source_dir)? {
         let source = EntryRef {
-            folder: &source_folder,
+            directory: &source_dir,
             name,
         };
         let target = EntryRef {
-            folder: &target_folder,
+            directory: &target_dir,
             name,
         };
         for_each_move(
@@ -163,7 +168,7 @@ fn prepare(source: EntryRef<'_>, target: EntryRef<'_>, display_path: &Path) -> i
         .stat()?
         .ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "the archive is empty"))?;
     let parent = EntryRef {
-        folder: target.folder,
+        directory: target.directory,
         name: c".",
     };
     let Some(old) = target.stat()? else {
@@ -173,13 +178,13 @@ fn prepare(source: EntryRef<'_>, target: EntryRef<'_>, display_path: &Path) -> i
     if file_type(&old).is_dir() {
         return Err(io::Error::new(
             ErrorKind::AlreadyExists,
-            "a folder is in the way",
+            "a directory is in the way",
         ));
     }
     if file_type(&new).is_dir() {
         return Err(io::Error::new(
             ErrorKind::AlreadyExists,
-            "a file or link is in the way of a folder",
+            "a file or link is in the way of a directory",
         ));
     }
     let are_files = file_type(&old).is_file() && file_type(&new).is_file();
@@ -217,7 +222,7 @@ impl GitFile {
     fn classify(path: &Path) -> Option<Self> {
         let objects = path
             .ancestors()
-            .find(|folder| folder.ends_with(".git/objects"))?;
+            .find(|directory| directory.ends_with(".git/objects"))?;
         let is_index = path.starts_with(objects.join("info"))
             || path
                 .file_name()?
@@ -242,7 +247,7 @@ pub(crate) fn is_same_file(one: EntryRef<'_>, other: EntryRef<'_>) -> bool {
     let (Ok(Some(first)), Ok(Some(second))) = (one.stat(), other.stat()) else {
         return false;
     };
-    let link_target = |entry: EntryRef<'_>| fs::readlinkat(entry.folder, entry.name, Vec::new());
+    let link_target = |entry: EntryRef<'_>| fs::readlinkat(entry.directory, entry.name, Vec::new());
     match (file_type(&first), file_type(&second)) {
         (FileType::RegularFile, FileType::RegularFile) => {
             first.st_size == second.st_size && have_same_content(one, other).unwrap_or(false)

@@ -1,4 +1,4 @@
-//! Writes files, folders and links as a tar stream.
+//! Writes files, directories and links as a tar stream.
 
 use std::{
     fs::{self, File, Metadata},
@@ -12,7 +12,7 @@ use tar::{EntryType, Header};
 
 use crate::with_path;
 
-/// The name of `path` in an archive: its last component, or "." if it stands for the contents of a folder.
+/// The name of `path` in an archive: its last component, or "." if it stands for the contents of a directory.
 pub fn item_name(path: &str) -> &str {
     match path.trim_end_matches('/').rsplit('/').next() {
         None | Some("" | "." | "..") => ".",
@@ -71,7 +71,7 @@ impl<W: Write> Packer<W> {
         Ok(())
     }
 
-    /// Adds one file, link or empty folder, and says what it was.
+    /// Adds one file, link or empty directory, and says what it was.
     pub fn entry(&mut self, source: &Path, name: &Path) -> io::Result<fs::FileType> {
         self.append(source, name)
             .map_err(|error| with_path(source, error))

@@ -12,16 +12,16 @@ use rustix::{
     io::Errno,
 };
 
-pub(crate) const FOLDER_FLAGS: OFlags = OFlags::RDONLY
+pub(crate) const DIR_FLAGS: OFlags = OFlags::RDONLY
     .union(OFlags::DIRECTORY)
     .union(OFlags::NOFOLLOW)
     .union(OFlags::CLOEXEC);
 
 /// Deletes `path` and all below it, whatever the depth and the modes. It follows no link. A missing path is fine.
 ///
-/// Folders are moved up to the top before they are emptied, so depth costs neither stack nor descriptors.
+/// Directories are moved up to the top before they are emptied, so depth costs neither stack nor descriptors.
 pub fn remove_tree(path: &Path) -> io::Result<()> {
-    let top = match fs::open(path, FOLDER_FLAGS, Mode::empty()) {
+    let top = match fs::open(path, DIR_FLAGS, Mode::empty()) {
         Err(Errno::NOENT) => return Ok(()),
         other => other?,
     };
@@ -31,12 +31,12 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
         if unlink(&top, &name)? {
             continue;
         }
-        let folder = open_writable(&top, &name)?;
-        for child in list_names(&folder)? {
-            if unlink(&folder, &child)? {
+        let directory = open_writable(&top, &name)?;
+        for child in list_names(&directory)? {
+            if unlink(&directory, &child)? {
                 continue;
             }
-            open_writable(&folder, &child)?;
+            open_writable(&directory, &child)?;
             let new_name = loop {
                 moved += 1;
                 let candidate = CString::new(format!(".removing-{moved}"))?;
@@ -44,7 +44,7 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
                     break candidate;
                 }
             };
-            fs::renameat(&folder, &child, &top, &new_name)?;
+            fs::renameat(&directory, &child, &top, &new_name)?;
             pending.push(new_name);
         }
         fs::unlinkat(&top, &name, AtFlags::REMOVEDIR)?;
@@ -52,9 +52,9 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
     std::fs::remove_dir(path)
 }
 
-pub(crate) fn list_names(folder: impl AsFd) -> io::Result<Vec<CString>> {
+pub(crate) fn list_names(directory: impl AsFd) -> io::Result<Vec<CString>> {
     let mut entries = Vec::new();
-    for entry in Dir::read_from(folder)? {
+    for entry in Dir::read_from(directory)? {
         let entry = entry?;
         if entry.file_name() != c"." && entry.file_name() != c".." {
             entries.push(entry.file_name().to_owned());
@@ -63,26 +63,26 @@ pub(crate) fn list_names(folder: impl AsFd) -> io::Result<Vec<CString>> {
     Ok(entries)
 }
 
-/// Removes a file. Returns false, and removes nothing, if `name` is a folder.
-fn unlink(folder: impl AsFd, name: &CStr) -> io::Result<bool> {
-    match fs::unlinkat(folder, name, AtFlags::empty()) {
+/// Removes a file. Returns false, and removes nothing, if `name` is a directory.
+fn unlink(directory: impl AsFd, name: &CStr) -> io::Result<bool> {
+    match fs::unlinkat(directory, name, AtFlags::empty()) {
         Ok(()) | Err(Errno::NOENT) => Ok(true),
         Err(Errno::ISDIR) => Ok(false),
         Err(error) => Err(error.into()),
     }
 }
 
-/// Opens a folder and gives its owner every right to it.
+/// Opens a directory and gives its owner every right to it.
 fn open_writable(parent: &OwnedFd, name: &CStr) -> io::Result<OwnedFd> {
-    let folder = match fs::openat(parent, name, FOLDER_FLAGS, Mode::empty()) {
+    let directory = match fs::openat(parent, name, DIR_FLAGS, Mode::empty()) {
         Err(Errno::ACCESS) => {
             fs::chmodat(parent, name, Mode::RWXU, AtFlags::empty())?;
-            fs::openat(parent, name, FOLDER_FLAGS, Mode::empty())?
+            fs::openat(parent, name, DIR_FLAGS, Mode::empty())?
         }
         other => other?,
     };
-    fs::fchmod(&folder, Mode::RWXU)?;
-    Ok(folder)
+    fs::fchmod(&directory, Mode::RWXU)?;
+    Ok(directory)
 }
 
 #[cfg(test)]
@@ -95,12 +95,12 @@ mod tests {
         let (tree, kept) = (scratch.path().join("tree"), scratch.path().join("kept"));
         std::fs::create_dir_all(tree.join(".removing-1/x")).unwrap();
         std::fs::create_dir_all(kept.join("inner")).unwrap();
-        let mut folder = fs::open(&tree, FOLDER_FLAGS, Mode::empty()).unwrap();
+        let mut directory = fs::open(&tree, DIR_FLAGS, Mode::empty()).unwrap();
         for _ in 0..5000 {
-            fs::mkdirat(&folder, "deep", Mode::RWXU).unwrap();
-            let next = fs::openat(&folder, "deep", FOLDER_FLAGS, Mode::empty()).unwrap();
-            fs::symlinkat(&kept, &folder, "link").unwrap();
-            fs::fchmod(std::mem::replace(&mut folder, next), Mode::empty()).unwrap();
+            fs::mkdirat(&directory, "deep", Mode::RWXU).unwrap();
+            let next = fs::openat(&directory, "deep", DIR_FLAGS, Mode::empty()).unwrap();
+            fs::symlinkat(&kept, &directory, "link").unwrap();
+            fs::fchmod(std::mem::replace(&mut directory, next), Mode::empty()).unwrap();
         }
         fs::chmod(&tree, Mode::RWXU).unwrap();
 

@@ -1,6 +1,6 @@
 //! Reads a tar stream that may be hostile.
 //!
-//! Every step goes through a folder descriptor and refuses links, so neither the archive nor someone who changes the
+//! Every step goes through a directory descriptor and refuses links, so neither the archive nor someone who changes the
 //! destination meanwhile can lead a write elsewhere.
 
 use std::{
@@ -23,11 +23,11 @@ use crate::{
     ENTRY_COST, MAX_DEPTH,
     exclude::Excluder,
     merge::{EntryRef, SplitLinks, merge},
-    remove::{FOLDER_FLAGS, remove_tree},
+    remove::{DIR_FLAGS, remove_tree},
     with_path,
 };
 
-/// The item's name inside the hidden folder.
+/// The item's name inside the hidden directory.
 const ITEM: &str = "item";
 /// What the headers of one entry may take. The tar reader holds them in memory.
 const MAX_HEADER_BYTES: u64 = 64 * 1024;
@@ -36,15 +36,15 @@ const MAX_HEADER_BYTES: u64 = 64 * 1024;
 pub struct Staged {
     staging_path: PathBuf,
     staging: OwnedFd,
-    /// The folder that takes the item, and its name there. "." merges it into the folder itself.
-    folder: OwnedFd,
+    /// The directory that takes the item, and its name there. "." merges it into the directory itself.
+    directory: OwnedFd,
     name: OsString,
 }
 
 impl Staged {
     /// Unpacks entries that all start with `name`, up to `limit` bytes.
     ///
-    /// An existing folder, or a `destination` that ends in "/", takes the item. Any other path becomes the item.
+    /// An existing directory, or a `destination` that ends in "/", takes the item. Any other path becomes the item.
     pub fn unpack(
         input: impl Read,
         name: &str,
@@ -87,7 +87,7 @@ impl Staged {
         Ok(staged)
     }
 
-    /// The folder that takes the item, and the item's name there.
+    /// The directory that takes the item, and the item's name there.
     pub fn destination(&self) -> (&Path, &OsStr) {
         (
             self.staging_path.parent().unwrap_or(&self.staging_path),
@@ -97,12 +97,12 @@ impl Staged {
 
     /// Drops each entry below the item that `is_protected`, and returns those that would have changed something.
     ///
-    /// `is_protected` takes a path relative to the item, and whether a folder arrives there.
+    /// `is_protected` takes a path relative to the item, and whether a directory arrives there.
     pub fn exclude(&self, is_protected: impl Fn(&Path, bool) -> bool) -> io::Result<Vec<PathBuf>> {
-        let Ok(source) = fs::openat(&self.staging, ITEM, FOLDER_FLAGS, Mode::empty()) else {
+        let Ok(source) = fs::openat(&self.staging, ITEM, DIR_FLAGS, Mode::empty()) else {
             return Ok(Vec::new());
         };
-        let target = fs::openat(&self.folder, &self.name, FOLDER_FLAGS, Mode::empty()).ok();
+        let target = fs::openat(&self.directory, &self.name, DIR_FLAGS, Mode::empty()).ok();
         let mut excluder = Excluder {
             is_protected: &is_protected,
             discarded: &self.staging,
@@ -113,16 +113,16 @@ impl Staged {
         Ok(excluder.excluded)
     }
 
-    /// Moves the item into place. Folders merge, and a file replaces a file and takes over its permissions.
+    /// Moves the item into place. Directories merge, and a file replaces a file and takes over its permissions.
     ///
-    /// If a folder meets a file, or a read-only file would get other content, nothing changes.
+    /// If a directory meets a file, or a read-only file would get other content, nothing changes.
     pub fn commit(self) -> io::Result<SplitLinks> {
         let source = EntryRef {
-            folder: &self.staging,
+            directory: &self.staging,
             name: &CString::new(ITEM)?,
         };
         let target = EntryRef {
-            folder: &self.folder,
+            directory: &self.directory,
             name: &CString::new(self.name.as_bytes())?,
         };
         merge(source, target, Path::new(&self.name))
@@ -132,21 +132,21 @@ impl Staged {
         if destination.as_os_str().as_bytes().ends_with(b"/") {
             std::fs::create_dir_all(destination)?;
         }
-        let (folder, name) = match (destination.parent(), destination.file_name()) {
+        let (directory, name) = match (destination.parent(), destination.file_name()) {
             (Some(parent), Some(own)) if !destination.is_dir() => {
                 (Path::new(".").join(parent), own)
             }
             _ => (destination.to_owned(), OsStr::new(name)),
         };
         let opened = fs::open(
-            &folder,
-            FOLDER_FLAGS.difference(OFlags::NOFOLLOW),
+            &directory,
+            DIR_FLAGS.difference(OFlags::NOFOLLOW),
             Mode::empty(),
         )
         .map_err(|error| match error {
             Errno::NOENT => io::Error::new(
                 ErrorKind::NotFound,
-                "its folder is missing; a path that ends in / is made",
+                "its directory is missing; a path that ends in / is made",
             ),
             other => other.into(),
         })?;
@@ -154,18 +154,18 @@ impl Staged {
             .map(|stat| FileType::from_raw_mode(stat.st_mode));
         if existing.is_ok_and(|kind| !kind.is_file() && !kind.is_dir()) {
             return Err(invalid(
-                "a link, a pipe or a device is there; name a file or a folder",
+                "a link, a pipe or a device is there; name a file or a directory",
             ));
         }
         let staging_path = tempfile::Builder::new()
             .prefix(".sandboxd-")
-            .tempdir_in(&folder)?
+            .tempdir_in(&directory)?
             .keep();
-        let staging = fs::open(&staging_path, FOLDER_FLAGS, Mode::empty())?;
+        let staging = fs::open(&staging_path, DIR_FLAGS, Mode::empty())?;
         Ok(Self {
             staging_path,
             staging,
-            folder: opened,
+            directory: opened,
             name: name.to_owned(),
         })
     }
@@ -178,7 +178,7 @@ impl Drop for Staged {
     }
 }
 
-/// Where an entry goes inside the hidden folder.
+/// Where an entry goes inside the hidden directory.
 fn staged_path(path: &Path, name: &str) -> io::Result<PathBuf> {
     let mut parts = path.components().filter(|part| *part != Component::CurDir);
     if name != "." && parts.next() != Some(Component::Normal(name.as_ref())) {
@@ -197,11 +197,11 @@ fn staged_path(path: &Path, name: &str) -> io::Result<PathBuf> {
     Ok(place)
 }
 
-/// Creates entries. Keeps the last entry's folder open, since the next one is likely to share it.
+/// Creates entries. Keeps the last entry's directory open, since the next one is likely to share it.
 #[derive(Default)]
 struct EntryWriter {
     last: Option<(PathBuf, OwnedFd)>,
-    /// How many folders were made that no entry named.
+    /// How many directories were made that no entry named.
     implied: u64,
 }
 
@@ -212,24 +212,24 @@ impl EntryWriter {
         place: &Path,
         entry: &mut tar::Entry<'_, impl Read>,
     ) -> io::Result<()> {
-        let folder = self.open(top, place.parent().unwrap_or(place))?;
+        let directory = self.open(top, place.parent().unwrap_or(place))?;
         let name = place.file_name().unwrap_or_default();
         let mode = Mode::from_raw_mode(entry.header().mode()? & 0o777);
         match entry.header().entry_type() {
             EntryType::Directory => Ok(fs::fchmod(
-                open_or_create_dir(folder, name)?,
+                open_or_create_dir(directory, name)?,
                 mode | Mode::RWXU,
             )?),
             // The sender follows a link that it is given. One in the item's place would redirect the next copy.
             EntryType::Symlink if place != Path::new(ITEM) => Ok(fs::symlinkat(
                 entry.link_name()?.unwrap_or_default().as_ref(),
-                folder,
+                directory,
                 name,
             )?),
             EntryType::Regular => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let mut file =
-                    File::from(fs::openat(folder, name, flags, Mode::RUSR | Mode::WUSR)?);
+                    File::from(fs::openat(directory, name, flags, Mode::RUSR | Mode::WUSR)?);
                 let size = entry.size();
                 let mut content = io::BufReader::with_capacity(buffer_size(size), &mut *entry);
                 if io::copy(&mut content, &mut file)? != size {
@@ -246,29 +246,29 @@ impl EntryWriter {
                 }
                 Ok(())
             }
-            _ => Err(invalid("it is not a file, a folder or a symbolic link")),
+            _ => Err(invalid("it is not a file, a directory or a symbolic link")),
         }
     }
 
     fn open(&mut self, top: &OwnedFd, path: &Path) -> io::Result<&OwnedFd> {
         let opened = match self.last.take() {
-            Some((last_path, folder)) if last_path == path => (last_path, folder),
+            Some((last_path, directory)) if last_path == path => (last_path, directory),
             _ => (path.to_owned(), self.open_from_top(top, path)?),
         };
-        let (_, folder) = self.last.insert(opened);
-        Ok(folder)
+        let (_, directory) = self.last.insert(opened);
+        Ok(directory)
     }
 
-    /// Opens `path` one component at a time, creating the folders that are missing.
+    /// Opens `path` one component at a time, creating the directories that are missing.
     fn open_from_top(&mut self, top: &OwnedFd, path: &Path) -> io::Result<OwnedFd> {
-        let mut folder = top.try_clone()?;
+        let mut directory = top.try_clone()?;
         for name in path {
-            if fs::statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW).is_err() {
+            if fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW).is_err() {
                 self.implied += 1;
             }
-            folder = open_or_create_dir(&folder, name)?;
+            directory = open_or_create_dir(&directory, name)?;
         }
-        Ok(folder)
+        Ok(directory)
     }
 }
 
@@ -276,10 +276,10 @@ fn buffer_size(file_size: u64) -> usize {
     file_size.clamp(1, 256 * 1024) as usize
 }
 
-/// Opens a folder, making it if need be.
+/// Opens a directory, making it if need be.
 fn open_or_create_dir(parent: &OwnedFd, name: &OsStr) -> io::Result<OwnedFd> {
     match fs::mkdirat(parent, name, Mode::from_raw_mode(0o755)) {
-        Ok(()) | Err(Errno::EXIST) => Ok(fs::openat(parent, name, FOLDER_FLAGS, Mode::empty())?),
+        Ok(()) | Err(Errno::EXIST) => Ok(fs::openat(parent, name, DIR_FLAGS, Mode::empty())?),
         Err(error) => Err(error.into()),
     }
 }
@@ -371,7 +371,7 @@ mod tests {
             .into_iter()
             .try_for_each(std::fs::create_dir_all)
             .unwrap();
-        let count = |folder: &Path| std::fs::read_dir(folder).unwrap().count();
+        let count = |directory: &Path| std::fs::read_dir(directory).unwrap().count();
         sandboxd_fuzz::run(&samples, |lines| {
             let climbs = lines.windows(2).filter(|pair| pair == b"..").count();
             let Some(archive) = archive(lines, &middle).filter(|_| climbs < 5) else {
@@ -386,7 +386,10 @@ mod tests {
             let landed =
                 Staged::unpack(&archive[..], "item", &middle, 1 << 20).and_then(Staged::commit);
             assert!(
-                middle.ancestors().take(5).all(|folder| count(folder) == 1)
+                middle
+                    .ancestors()
+                    .take(5)
+                    .all(|directory| count(directory) == 1)
                     && count(top.path()) + count(&away) == 2
             );
             assert!(

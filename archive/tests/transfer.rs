@@ -37,9 +37,9 @@ fn land(archive: &[u8], name: &str, destination: &Path) -> io::Result<SplitLinks
     Staged::unpack(archive, name, destination, 1 << 20)?.commit()
 }
 
-fn listing(folder: &Path) -> Vec<PathBuf> {
+fn listing(directory: &Path) -> Vec<PathBuf> {
     let mut all = Vec::new();
-    for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
+    for entry in fs::read_dir(directory).unwrap().map(Result::unwrap) {
         all.push(entry.path());
         if entry.file_type().unwrap().is_dir() {
             all.extend(listing(&entry.path()));
@@ -88,7 +88,7 @@ fn a_tree_keeps_its_content_modes_times_and_links() {
     land(&archive, "src", &copy).unwrap();
     assert!(
         copy.join("src/empty").is_dir(),
-        "an existing folder takes the item"
+        "an existing directory takes the item"
     );
 }
 

@@ -53,16 +53,13 @@ fn is_oid(text: &str) -> bool {
             .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-/// The path of an object in a git folder's LFS store. `None` if `oid` is not a valid object ID.
-pub fn object_path(git_folder: &Path, oid: &str) -> Option<PathBuf> {
+/// The path of an object in a git directory's LFS store. `None` if `oid` is not a valid object ID.
+pub fn object_path(git_dir: &Path, oid: &str) -> Option<PathBuf> {
     if !is_oid(oid) {
         return None;
     }
-    let folder = git_folder
-        .join("lfs/objects")
-        .join(&oid[..2])
-        .join(&oid[2..4]);
-    Some(folder.join(oid))
+    let directory = git_dir.join("lfs/objects").join(&oid[..2]).join(&oid[2..4]);
+    Some(directory.join(oid))
 }
 
 #[cfg(test)]

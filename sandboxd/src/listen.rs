@@ -183,7 +183,7 @@ fn read_token_hash(token_file: &Path, workspace: &Path) -> Result<TokenHash> {
                 "the token file lies in the workspace, {}, where any search would show it",
                 workspace.display()
             ))
-            .hint("move it out, or name another folder with --workspace"));
+            .hint("move it out, or name another directory with --workspace"));
     }
     let token = address::read_token(token_file)?;
     Ok(Sha256::digest(format!("Bearer {token}")).into())

@@ -15,7 +15,7 @@ Usage: sandboxd --listen ADDRESS [OPTIONS]
   --listen ADDRESS      unix:PATH, or IP:PORT with a token
   --token-file FILE     Holds the token that every call except a health check must send
   --connect SOCKET      Dials a controller's Unix socket, which is how sandboxctl starts it
-  --workspace DIR       The folder that holds the work [default: the current folder, or /workspace if that is /]
+  --workspace DIR       The directory that holds the work [default: the current directory, or /workspace if that is /]
   --alias PATH          Replaces PATH with a symbolic link to the workspace
   --workdir DIR         Where relative paths start [default: the workspace]
   --user USER           NAME, UID, or either with :GROUP, for commands and file calls

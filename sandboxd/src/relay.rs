@@ -1,4 +1,4 @@
-//! `sandboxd relay`: replaces the controller's socket where no folder can be shared, and forwards the daemon's
+//! `sandboxd relay`: replaces the controller's socket where no directory can be shared, and forwards the daemon's
 //! connection over stdin and stdout.
 
 use std::{

@@ -74,7 +74,7 @@ fn confinement_rules() -> Result<Rules, BackendError> {
     Ok(rules)
 }
 
-/// Installs the filter of a sandbox that shares a host folder, where a setuid file would outlive the sandbox.
+/// Installs the filter of a sandbox that shares a host directory, where a setuid file would outlive the sandbox.
 pub(crate) fn forbid_setuid_files() -> Result<()> {
     // The call, the index of its mode argument, and the index of its flags if they decide whether a file is created.
     let calls = [

@@ -117,8 +117,8 @@ async fn serve_controller(
     }
 }
 
-/// Retries until the controller accepts. Gives up at the deadline, or once the socket's folder is empty or unreadable.
-/// That folder also holds the daemon's binary, so it is empty only after the state has been deleted.
+/// Retries until the controller accepts. Gives up at the deadline, or once the socket's directory is empty or unreadable.
+/// That directory also holds the daemon's binary, so it is empty only after the state has been deleted.
 async fn dial(socket: &Path) -> Option<UnixStream> {
     let mut backoff = Duration::from_millis(1);
     loop {

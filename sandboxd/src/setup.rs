@@ -1,4 +1,4 @@
-//! Prepares the sandbox's user, folders, environment and shell.
+//! Prepares the sandbox's user, directories, environment and shell.
 
 use std::{
     collections::BTreeMap,
@@ -106,36 +106,36 @@ impl DaemonContext {
     }
 }
 
-fn unusable_dir(folder: &Path, error: io::Error) -> Failure {
-    let message = Failure::io(format_args!("work in {}", folder.display()), error).message;
+fn unusable_dir(directory: &Path, error: io::Error) -> Failure {
+    let message = Failure::io(format_args!("work in {}", directory.display()), error).message;
     Reason::Setup
         .because(message)
-        .hint("choose another folder with --workdir")
+        .hint("choose another directory with --workdir")
 }
 
-/// Creates `folder` if it is missing. If it is empty and owned by root, as a fresh volume is, gives it to `user`.
-fn ensure_owned_dir(folder: &Path, user: &User) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
+/// Creates `directory` if it is missing. If it is empty and owned by root, as a fresh volume is, gives it to `user`.
+fn ensure_owned_dir(directory: &Path, user: &User) -> io::Result<()> {
+    fs::create_dir_all(directory)?;
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let Ok(opened) = rustix::fs::open(folder, flags, Mode::empty()) else {
+    let Ok(opened) = rustix::fs::open(directory, flags, Mode::empty()) else {
         return Ok(());
     };
     if user.uid != 0
         && rustix::fs::fstat(&opened)?.st_uid == 0
-        && fs::read_dir(folder)?.next().is_none()
+        && fs::read_dir(directory)?.next().is_none()
     {
         std::os::unix::fs::fchown(opened, Some(user.uid), Some(user.gid))?;
     }
     Ok(())
 }
 
-/// Replaces the image's own folder at `alias`, as a mount there would have hidden it.
+/// Replaces the image's own directory at `alias`, as a mount there would have hidden it.
 fn link_to_workspace(alias: &Path, workspace: &Path) -> io::Result<()> {
     let Some(parent) = alias.parent() else {
         return Err(io::ErrorKind::InvalidInput.into());
     };
     fs::create_dir_all(parent)?;
-    // Through a link in the image, the alias could be part of the mounted folder, which must never be deleted.
+    // Through a link in the image, the alias could be part of the mounted directory, which must never be deleted.
     let alias = fs::canonicalize(parent)?.join(alias.file_name().unwrap_or_default());
     let real_workspace = fs::canonicalize(workspace)?;
     if alias.starts_with(&real_workspace) || real_workspace.starts_with(&alias) {
@@ -157,7 +157,7 @@ fn ensure_tmp() {
     }
 }
 
-/// Returns the first candidate folder that the user owns and can write to, creating it if needed.
+/// Returns the first candidate directory that the user owns and can write to, creating it if needed.
 fn choose_home(user: &User) -> &str {
     let is_usable = |home: &str| {
         ensure_owned_dir(home.as_ref(), user).is_ok()
@@ -199,9 +199,9 @@ fn switch_user(user: &User, permanent: bool) -> nix::Result<()> {
 
 fn find_shell(requested: Option<&str>, path: &OsString) -> Result<Option<PathBuf>> {
     let find = |name: &str| {
-        let folders = env::split_paths(path).chain(env::split_paths(DEFAULT_PATH));
-        folders
-            .map(|folder| folder.join(name))
+        let directories = env::split_paths(path).chain(env::split_paths(DEFAULT_PATH));
+        directories
+            .map(|directory| directory.join(name))
             .find(|file| file.is_absolute() && file.is_file())
     };
     let Some(requested) = requested else {

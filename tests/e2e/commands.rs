@@ -259,7 +259,7 @@ fn the_completion_script_completes() {
     let rig = Rig::default();
     let script = rig.run(&["completions", "bash"]).ok()
         + "\nCOMP_WORDS=(sandboxctl appr); COMP_CWORD=1; _sandboxctl sandboxctl appr sandboxctl; echo ${COMPREPLY[@]}";
-    let script = rig.folder(&[("script", &script)]).join("script");
+    let script = rig.directory(&[("script", &script)]).join("script");
     assert_eq!(
         rig.program("bash").arg(script).output().unwrap().stdout,
         b"approvals approve\n"

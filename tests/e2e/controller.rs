@@ -43,7 +43,7 @@ fn commands_that_start_together_share_one_controller_which_keeps_nothing_of_thei
 }
 
 #[test]
-fn without_a_home_of_its_own_it_uses_the_xdg_folders() {
+fn without_a_home_of_its_own_it_uses_the_xdg_directories() {
     let rig = Rig::default();
     let run = |arguments: &[&str]| {
         Ran::from(
@@ -74,7 +74,7 @@ fn a_controller_that_cannot_start_says_why() {
     let mut rig = Rig::default();
     rig.env.push((
         "SANDBOXD_BINARY",
-        rig.folder(&[("daemon", "not a program")])
+        rig.directory(&[("daemon", "not a program")])
             .join("daemon")
             .into(),
     ));

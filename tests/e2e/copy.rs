@@ -7,7 +7,7 @@ use serde_json::json;
 
 everywhere!(a_copy_is_the_project_less_what_git_ignores_and_its_credentials);
 
-pub(crate) fn git(rig: &Rig, folder: &Path, arguments: &[&str]) -> String {
+pub(crate) fn git(rig: &Rig, directory: &Path, arguments: &[&str]) -> String {
     let settings = [
         "-c",
         "user.name=Test",
@@ -20,7 +20,7 @@ pub(crate) fn git(rig: &Rig, folder: &Path, arguments: &[&str]) -> String {
     ];
     Ran::from(
         rig.program("git")
-            .current_dir(folder)
+            .current_dir(directory)
             .args(settings)
             .args(arguments)
             .output()
@@ -30,15 +30,15 @@ pub(crate) fn git(rig: &Rig, folder: &Path, arguments: &[&str]) -> String {
 }
 
 pub(crate) fn repository(rig: &Rig, files: &[(&str, &str)]) -> std::path::PathBuf {
-    let folder = rig.folder(files);
+    let directory = rig.directory(files);
     for command in [
         &["init", "--initial-branch=main"][..],
         &["add", "--force", "."],
         &["commit", "--message=first"],
     ] {
-        git(rig, &folder, command);
+        git(rig, &directory, command);
     }
-    folder
+    directory
 }
 
 fn a_copy_is_the_project_less_what_git_ignores_and_its_credentials(target: Target) {
@@ -178,11 +178,11 @@ fn a_linked_worktree_and_a_submodule_arrive_as_repositories() {
         &project,
         &["worktree", "add", "-b", "side", worktree.to_str().unwrap()],
     );
-    let inside = |folder: &Path, script: &str| {
+    let inside = |directory: &Path, script: &str| {
         rig.run(&[
             "run",
             "--copy",
-            folder.to_str().unwrap(),
+            directory.to_str().unwrap(),
             "--",
             "sh",
             "-c",
@@ -211,7 +211,7 @@ fn a_linked_worktree_and_a_submodule_arrive_as_repositories() {
 fn a_git_file_cannot_pull_in_another_repository() {
     let rig = Rig::default();
     let other = repository(&rig, &[("private", "")]);
-    let pointer = rig.folder(&[(".git", format!("gitdir: {}/.git", other.display()))]);
+    let pointer = rig.directory(&[(".git", format!("gitdir: {}/.git", other.display()))]);
     let ran = rig.run(&["run", "--copy", pointer.to_str().unwrap(), "--", "ls", "-A"]);
     assert!(ran.stderr.contains("Left out"));
     assert_eq!(ran.ok(), "");
@@ -225,7 +225,7 @@ fn a_copy_leaves_out_the_controllers_files_and_refuses_a_home() {
     rig.run(&["create", "--copy", "missing"])
         .refused(2, &["cannot copy missing"]);
     rig.run(&["stop"]).ok();
-    let project = rig.folder(&[("file", ""), ("own/config.toml", "")]);
+    let project = rig.directory(&[("file", ""), ("own/config.toml", "")]);
     rig.env
         .push(("SANDBOXCTL_HOME", project.join("own").into()));
     assert_eq!(
@@ -246,7 +246,7 @@ fn a_copy_leaves_out_the_controllers_files_and_refuses_a_home() {
 #[test]
 fn a_copy_that_fails_leaves_no_sandbox() {
     let rig = Rig::ordinary();
-    let project = rig.folder(&[("closed", "")]);
+    let project = rig.directory(&[("closed", "")]);
     fs::set_permissions(project.join("closed"), PermissionsExt::from_mode(0o0)).unwrap();
     rig.run(&["create", "--copy", project.to_str().unwrap()])
         .refused(1, &["closed", "Permission denied"]);
@@ -260,7 +260,7 @@ fn cp_names_its_item_as_cp_does_and_trusts_nothing_that_comes_out() {
         &sandbox.rig,
         sandbox
             .rig
-            .folder(&[("tree/a", "a"), ("outside/kept", "kept")]),
+            .directory(&[("tree/a", "a"), ("outside/kept", "kept")]),
     );
     let cp = |from: &str, to: &str| {
         let [from, to] = [from, to].map(|path| {
@@ -321,7 +321,7 @@ fn cp_names_its_item_as_cp_does_and_trusts_nothing_that_comes_out() {
 }
 
 #[test]
-fn a_git_folder_of_any_name_loses_its_credentials_unless_it_is_a_tracked_fixture() {
+fn a_git_directory_of_any_name_loses_its_credentials_unless_it_is_a_tracked_fixture() {
     let rig = Rig::default();
     let project = repository(
         &rig,
@@ -343,11 +343,11 @@ fn a_git_folder_of_any_name_loses_its_credentials_unless_it_is_a_tracked_fixture
             "https://u:made-up-token@git.example.com/a.git",
         ],
     );
-    let inside = |folder: &Path, script: &str| {
+    let inside = |directory: &Path, script: &str| {
         rig.run(&[
             "run",
             "--copy",
-            folder.to_str().unwrap(),
+            directory.to_str().unwrap(),
             "--",
             "sh",
             "-c",
@@ -437,7 +437,7 @@ fn copying_work_back_changes_no_credential_and_no_file_that_the_host_runs() {
         " M file\n?? .env\n?? other/\n"
     );
     assert_eq!(fs::read(project.join(".env")).unwrap(), b"mine");
-    // A new folder inside the repository may be a submodule's, whose configuration the host's git reads.
+    // A new directory inside the repository may be a submodule's, whose configuration the host's git reads.
     fs::remove_dir(project.join("nested")).unwrap();
     assert!(
         cp("nested").stderr.contains("Not copied: .git") && !project.join("nested/.git").exists()
@@ -458,7 +458,7 @@ fn copying_work_back_changes_no_credential_and_no_file_that_the_host_runs() {
 }
 
 #[test]
-fn copying_a_git_folder_back_keeps_the_hosts_objects_and_configuration() {
+fn copying_a_git_directory_back_keeps_the_hosts_objects_and_configuration() {
     let rig = Rig::default();
     let project = repository(&rig, &[("file", "old")]);
     let sandbox = Target::Local.sandbox_in(rig, &["--copy", project.to_str().unwrap()]);
@@ -480,7 +480,7 @@ fn copying_a_git_folder_back_keeps_the_hosts_objects_and_configuration() {
 #[test]
 fn a_copy_that_is_interrupted_leaves_no_sandbox() {
     let rig = Rig::default();
-    let project = rig.folder(&[("endless", "")]);
+    let project = rig.directory(&[("endless", "")]);
     fs::File::create(project.join("endless"))
         .unwrap()
         .set_len(1 << 40)

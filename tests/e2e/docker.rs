@@ -117,7 +117,7 @@ fn a_daemon_for_another_architecture_is_refused() {
     let mut rig = Rig::default();
     rig.env.push((
         "SANDBOXD_BINARY",
-        rig.folder(&[("riscv", [&b"\x7fELF"[..], &[0; 14], &[243, 0]].concat())])
+        rig.directory(&[("riscv", [&b"\x7fELF"[..], &[0; 14], &[243, 0]].concat())])
             .join("riscv")
             .into(),
     ));
@@ -214,16 +214,19 @@ fn a_private_image_is_pulled_from_a_registry_with_a_credential_helper() {
 
     let helper = "#!/bin/sh\ncat >/dev/null; echo '{\"Username\": \"user\", \"Secret\": \"made-up-password\"}'";
     let config = json!({"credHelpers": {&registry: "test"}}).to_string();
-    let folder = rig.folder(&[("docker-credential-test", helper), ("config.json", &config)]);
+    let directory = rig.directory(&[("docker-credential-test", helper), ("config.json", &config)]);
     fs::set_permissions(
-        folder.join("docker-credential-test"),
+        directory.join("docker-credential-test"),
         PermissionsExt::from_mode(0o755),
     )
     .unwrap();
     rig.run(&["stop"]).ok();
     rig.env.extend([
-        ("DOCKER_CONFIG", folder.clone().into()),
-        ("PATH", format!("{}:/usr/bin:/bin", folder.display()).into()),
+        ("DOCKER_CONFIG", directory.clone().into()),
+        (
+            "PATH",
+            format!("{}:/usr/bin:/bin", directory.display()).into(),
+        ),
     ]);
     let runs = [&[][..], &[], &["--pull"]].map(|pull| {
         rig.run(
@@ -334,10 +337,10 @@ fn kill_controller_during(
     assert!(!client.wait().unwrap().success());
     eventually("the next controller has tidied up", || {
         rig.run(&["snapshot", "ls"]).ok();
-        let count = |folder: &str| {
+        let count = |directory: &str| {
             rig.home()
                 .join("state")
-                .join(folder)
+                .join(directory)
                 .read_dir()
                 .unwrap()
                 .count()

@@ -40,13 +40,13 @@ fn blocks(page: &str, language: &str) -> Vec<String> {
         .collect()
 }
 
-fn shell(rig: &Rig, folder: &Path, script: &str) -> String {
+fn shell(rig: &Rig, directory: &Path, script: &str) -> String {
     let script = format!("sandboxctl() {{ \"$0\" \"$@\"; }}\n{script}");
     Ran::from(
         rig.program("sh")
             .args(["-ec", &script])
             .arg(&rig.binary)
-            .current_dir(folder)
+            .current_dir(directory)
             .output()
             .unwrap(),
     )
@@ -199,8 +199,8 @@ fn the_readmes_session_runs_as_typed() {
 #[test]
 fn those_of_rules_secrets_snapshots_and_options_run_as_typed() {
     let rig = Rig::default();
-    let folder = rig.folder(&[("token.txt", "made-up")]);
-    let run = |script: &str| shell(&rig, &folder, script);
+    let directory = rig.directory(&[("token.txt", "made-up")]);
+    let run = |script: &str| shell(&rig, &directory, script);
     rig.configure(&blocks("docs/guides/permissions.md", "toml")[0]);
     let session = blocks("docs/guides/permissions.md", "console").remove(0);
     let (command, output) = session.split_once('\n').unwrap();
@@ -230,7 +230,7 @@ fn those_of_rules_secrets_snapshots_and_options_run_as_typed() {
     run("id=$(sandboxctl create --profile assistant --mode allow_all); sandboxctl call $id load_skill name=release-notes
          sandboxctl call $id write path=report.pdf content=made; sandboxctl call $id artifact paths=report.pdf");
     run(&blocks("docs/guides/optional-tools.md", "sh")[0]);
-    assert_eq!(fs::read(folder.join("report.pdf")).unwrap(), b"made");
+    assert_eq!(fs::read(directory.join("report.pdf")).unwrap(), b"made");
 }
 
 #[test]

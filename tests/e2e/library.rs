@@ -173,14 +173,14 @@ async fn by_default_a_model_gets_run_code_and_what_would_ask_is_denied() {
 }
 
 #[tokio::test]
-async fn a_folder_is_mounted_and_the_callback_decides() {
+async fn a_directory_is_mounted_and_the_callback_decides() {
     let rig = Rig::default();
-    let (folder, state) = (
-        rig.folder(&[("sub/a.txt", "made-up-key")]),
+    let (directory, state) = (
+        rig.directory(&[("sub/a.txt", "made-up-key")]),
         rig.root.join("state"),
     );
     let tools = direct()
-        .add(WorkspaceTools::new(&folder))
+        .add(WorkspaceTools::new(&directory))
         .working_directory("sub")
         .default_shell("sh")
         .process_environment([("WHO", "Zoë")])
@@ -201,9 +201,12 @@ async fn a_folder_is_mounted_and_the_callback_decides() {
     assert_eq!(
         (
             &*output.text,
-            &*fs::read_to_string(folder.join("sub/b.txt")).unwrap()
+            &*fs::read_to_string(directory.join("sub/b.txt")).unwrap()
         ),
-        ("[redacted]", &*format!("Zoë {}/sub sh\n", folder.display()))
+        (
+            "[redacted]",
+            &*format!("Zoë {}/sub sh\n", directory.display())
+        )
     );
     assert_eq!(
         reason(&tools, "bash", json!({"command": "rm a.txt"})).await,
@@ -211,7 +214,7 @@ async fn a_folder_is_mounted_and_the_callback_decides() {
     );
     tools.close().await.unwrap();
     assert!(
-        folder.join("sub/a.txt").exists()
+        directory.join("sub/a.txt").exists()
             && !state.join("secrets").exists()
             && fs::read_dir(state.join("sandboxes")).unwrap().count() == 0
     );

@@ -12,25 +12,29 @@ use serde_json::json;
 #[test]
 fn a_host_path_is_read_only_and_a_link_left_in_its_way_leads_nowhere() {
     let rig = Rig::default();
-    let folder = rig.folder(&[("shared/data", "data"), ("beside", "")]);
-    fs::set_permissions(folder.join("shared/data"), PermissionsExt::from_mode(0o666)).unwrap();
+    let directory = rig.directory(&[("shared/data", "data"), ("beside", "")]);
+    fs::set_permissions(
+        directory.join("shared/data"),
+        PermissionsExt::from_mode(0o666),
+    )
+    .unwrap();
     rig.configure(&format!(
         "profile.default.sandbox.host_paths = ['{}/shared']",
-        folder.display()
+        directory.display()
     ));
     let sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all"]);
     assert_eq!(
-        sandbox.sh(&format!("cd {}; ls; cat shared/data", folder.display())),
+        sandbox.sh(&format!("cd {}; ls; cat shared/data", directory.display())),
         "shared\ndata"
     );
     sandbox.failure(
         "write",
-        json!({"path": folder.join("shared/data"), "content": ""}),
+        json!({"path": directory.join("shared/data"), "content": ""}),
         "permission_denied",
     );
 
-    // Under /tmp the sandbox owns the folders above the share, and can put a link to the host's in their place.
-    let victim = sandbox.rig.folder::<&str>(&[]);
+    // Under /tmp the sandbox owns the directories above the share, and can put a link to the host's in their place.
+    let victim = sandbox.rig.directory::<&str>(&[]);
     fs::set_permissions(&victim, PermissionsExt::from_mode(0o777)).unwrap();
     sandbox.exec(
         &[],
@@ -39,7 +43,7 @@ fn a_host_path_is_read_only_and_a_link_left_in_its_way_leads_nowhere() {
             "-c",
             &format!(
                 "mv {0} {0}.aside; ln -s {1} {0}",
-                folder.display(),
+                directory.display(),
                 victim.display()
             ),
         ],
@@ -73,7 +77,7 @@ fn the_users_own_rust_builds_a_program() {
 fn a_snapshot_brings_its_toolchains_whatever_the_path_of_the_shell() {
     let mut rig = Rig::default();
     let install = |program: &str, version: &str| {
-        let prefix = rig.folder(&[(
+        let prefix = rig.directory(&[(
             &format!("bin/{program}"),
             format!("#!/bin/sh\necho {version}"),
         )]);
@@ -87,7 +91,7 @@ fn a_snapshot_brings_its_toolchains_whatever_the_path_of_the_shell() {
     let first_node = install("node", "first");
     let second_node = install("node", "second");
     let python = install("python3", "python");
-    let shared = rig.folder(&[("file", "")]).display().to_string();
+    let shared = rig.directory(&[("file", "")]).display().to_string();
     rig.configure(&format!(
         "profile.default.sandbox = {{ toolchains = ['node'], host_paths = ['{shared}'] }}"
     ));
@@ -143,13 +147,13 @@ fn a_snapshot_brings_its_toolchains_whatever_the_path_of_the_shell() {
 fn a_toolchain_comes_through_its_links_and_shims_without_its_credentials() {
     let mut rig = Rig::default();
     let script = "#!/bin/sh\necho $(cat ${0%/*}/../lib/version)";
-    let home = rig.folder(&[
+    let home = rig.directory(&[
         ("node/bin/node", script),
         ("node/lib/version", "node 1"),
         ("node/etc/npmrc", "made-up-token"),
         ("shims/node", ""),
     ]);
-    let python = rig.folder(&[
+    let python = rig.directory(&[
         ("real/bin/python3", "#!/bin/sh\necho python 3"),
         ("venv/bin/pip", ""),
         ("venv/pip.conf", "made-up-token"),
@@ -173,7 +177,7 @@ fn a_toolchain_comes_through_its_links_and_shims_without_its_credentials() {
     }
     ["user/bin", "user/lib"]
         .iter()
-        .for_each(|folder| fs::create_dir(rig.root.join(folder)).unwrap());
+        .for_each(|directory| fs::create_dir(rig.root.join(directory)).unwrap());
     fs::write(rig.root.join("user/lib/key"), "made-up-token").unwrap();
     symlink(
         python.join("venv/bin/python3"),
@@ -234,7 +238,7 @@ fn a_cgroup_holds_the_limits() {
     let sandbox = Target::Local.sandbox_in(Rig::default(), &["--memory", "64MiB", "--cpus", "0.5"]);
     let limits = sandbox.sh("cd /sys/fs/cgroup; cat memory.max cpu.max 2>/dev/null || cat memory/memory.limit_in_bytes cpu/cpu.cfs_quota_us");
     assert!(limits.starts_with("67108864\n50000"), "{limits}");
-    let folders = fs::read_to_string(
+    let directories = fs::read_to_string(
         sandbox
             .rig
             .home()
@@ -244,14 +248,18 @@ fn a_cgroup_holds_the_limits() {
     )
     .unwrap();
     let daemon = host::daemon_pid(&sandbox).to_string();
-    assert!(folders.lines().all(|folder| {
-        fs::read_to_string(format!("{folder}/cgroup.procs"))
+    assert!(directories.lines().all(|directory| {
+        fs::read_to_string(format!("{directory}/cgroup.procs"))
             .unwrap()
             .lines()
             .any(|pid| pid == daemon)
     }));
     sandbox.rig.run(&["rm", &sandbox.id]).ok();
-    assert!(!folders.lines().any(|folder| Path::new(folder).exists()));
+    assert!(
+        !directories
+            .lines()
+            .any(|directory| Path::new(directory).exists())
+    );
 }
 
 #[test]

@@ -73,11 +73,15 @@ fn a_setup_error_names_the_file_the_line_and_the_fix() {
             "cannot share /absent",
             "check the path",
         ),
-        ("host_paths = ['~']", "your home folder", "share a folder"),
+        (
+            "host_paths = ['~']",
+            "your home directory",
+            "share a directory",
+        ),
         (
             "host_paths = ['/dev']",
             "sockets, devices",
-            "share a folder",
+            "share a directory",
         ),
     ] {
         rig.configure(&format!("# A comment\n[profile.coder.sandbox]\n{line}\n"));

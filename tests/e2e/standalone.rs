@@ -10,7 +10,7 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use sandboxd_proto::strangers::MAX_STRANGERS;
+use sandboxd_proto::unauthenticated::MAX_UNAUTHENTICATED;
 use sandboxd_tests::{Ran, Rig, Sandbox, Target, eventually, host, loopback};
 use serde_json::json;
 
@@ -21,11 +21,11 @@ struct Standalone {
     address: String,
 }
 
-/// Exports the daemon, and writes its token as an editor on Windows would. Returns a folder to work in.
+/// Exports the daemon, and writes its token as an editor on Windows would. Returns a directory to work in.
 fn prepare(rig: &Rig) -> PathBuf {
     rig.run(&["daemon", "export", "."]).ok();
     fs::write(rig.root.join("token"), format!("\u{feff}{TOKEN}\r\n")).unwrap();
-    rig.folder(&[("file", "content\n")])
+    rig.directory(&[("file", "content\n")])
 }
 
 fn daemon(rig: &Rig, arguments: &[&str]) -> Ran {
@@ -203,12 +203,12 @@ fn over_tcp_it_is_attached_only_with_its_token_and_outlives_rm() {
 
     // A crowd with no token displaces its own first member, and not the controller.
     let crowd = Vec::from_iter(
-        (0..=MAX_STRANGERS).map(|_| TcpStream::connect(&standalone.address).unwrap()),
+        (0..=MAX_UNAUTHENTICATED).map(|_| TcpStream::connect(&standalone.address).unwrap()),
     );
     let _ = (&crowd[0]).read_to_end(&mut Vec::new());
-    crowd[MAX_STRANGERS].set_nonblocking(true).unwrap();
+    crowd[MAX_UNAUTHENTICATED].set_nonblocking(true).unwrap();
     assert!(
-        (&crowd[MAX_STRANGERS])
+        (&crowd[MAX_UNAUTHENTICATED])
             .read_to_end(&mut Vec::new())
             .is_err()
     );
@@ -258,7 +258,7 @@ fn grpcurl_runs_a_command_with_the_token_and_is_refused_without() {
                 .contains("\nservice ")
         })
         .count();
-    // Only the daemon of a mounted folder has a guard.
+    // Only the daemon of a mounted directory has a guard.
     assert_eq!(
         services.matches("sandboxd.v1.").count(),
         defined - 1,

@@ -65,7 +65,7 @@ def test_files_and_folders_cross_byte_for_byte(tmp_path):
         box.write_file(Path("new/empty"), "")
         with pytest.raises(errors.InvalidInput):
             box.upload(source / "café 1.txt", "folder/")
-        with pytest.raises(errors.SandboxError, match="folder"):
+        with pytest.raises(errors.SandboxError, match="directory"):
             box.write_file("folder/", "text")
         with pytest.raises(TypeError):
             box.write_file("nothing", None)

@@ -69,15 +69,15 @@ pub fn namespace(name: &str, level: &str) {
 
 /// Makes a volume that one claim of this class can have.
 pub fn volume(name: &str, class: &str) {
-    let folder = Path::new(&env::var("CLUSTER").unwrap()).join(name);
-    fs::create_dir(&folder).unwrap();
+    let directory = Path::new(&env::var("CLUSTER").unwrap()).join(name);
+    fs::create_dir(&directory).unwrap();
     let anywhere =
         json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]});
     let spec = json!({
         "storageClassName": class,
         "accessModes": ["ReadWriteOnce"],
         "capacity": {"storage": "100Gi"},
-        "local": {"path": folder},
+        "local": {"path": directory},
         "nodeAffinity": {"required": {"nodeSelectorTerms": [anywhere]}},
     });
     apply(

@@ -45,14 +45,14 @@ impl Gitea {
              [actions]\nENABLED = false\n[log]\nLEVEL = Error\n",
             address.port()
         );
-        let folder = rig.folder(&[("custom/conf/app.ini", settings)]);
+        let directory = rig.directory(&[("custom/conf/app.ini", settings)]);
         // The program may lie where only root can go.
         let found = std::env::split_paths(&std::env::var_os("PATH").unwrap())
             .map(|path| path.join("gitea"))
             .find(|file| file.is_file());
         let (found, program) = (
             fs::canonicalize(found.expect("gitea is not installed")).unwrap(),
-            folder.join("gitea"),
+            directory.join("gitea"),
         );
         if fs::hard_link(&found, &program).is_err() {
             assert!(
@@ -67,7 +67,7 @@ impl Gitea {
         let gitea = |arguments: &str| {
             let mut command = rig.program(&program);
             command
-                .env("GITEA_WORK_DIR", &folder)
+                .env("GITEA_WORK_DIR", &directory)
                 .env("USER", "gitea")
                 .env("PATH", "/usr/local/bin:/usr/bin:/bin")
                 .args(arguments.split(' '));

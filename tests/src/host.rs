@@ -94,9 +94,9 @@ pub fn is_alive(pid: i32) -> bool {
 
 /// The installation that holds a program on PATH, such as a conda environment.
 pub fn prefix_of(program: &str) -> PathBuf {
-    let folder = env::split_paths(&env::var_os("PATH").unwrap())
-        .find(|folder| folder.join(program).is_file());
-    folder
+    let directory = env::split_paths(&env::var_os("PATH").unwrap())
+        .find(|directory| directory.join(program).is_file());
+    directory
         .unwrap_or_else(|| panic!("{program} is not on PATH"))
         .parent()
         .unwrap()
@@ -117,7 +117,7 @@ pub struct BuiltImage {
 }
 
 impl BuiltImage {
-    /// Writes `recipe` into the folder `context` as its Dockerfile, and builds that.
+    /// Writes `recipe` into the directory `context` as its Dockerfile, and builds that.
     pub fn new(context: &Path, recipe: &str) -> Self {
         static BUILT: AtomicUsize = AtomicUsize::new(0);
         let name = format!(

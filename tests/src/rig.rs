@@ -113,13 +113,13 @@ impl Default for Rig {
     }
 }
 
-/// Cargo puts it beside the benchmark, and one folder above a test.
+/// Cargo puts it beside the benchmark, and one directory above a test.
 fn built_binary() -> PathBuf {
     let beside = |own: PathBuf| {
         own.ancestors()
             .skip(1)
             .take(2)
-            .map(|folder| folder.join("sandboxctl"))
+            .map(|directory| directory.join("sandboxctl"))
             .find(|file| file.is_file())
     };
     let binary = env::var_os("SANDBOXCTL_BINARY")
@@ -148,7 +148,7 @@ impl Rig {
             (rig.binary, rig.user) = (reachable, Some(ORDINARY));
             [rig.root.clone(), rig.home(), rig.root.join("user")]
                 .iter()
-                .for_each(|folder| rig.give(folder));
+                .for_each(|directory| rig.give(directory));
         }
         rig
     }
@@ -172,21 +172,21 @@ impl Rig {
         fs::write(self.home().join("config.toml"), toml).unwrap();
     }
 
-    /// Makes a new folder with these files in it, for the rig's user.
-    pub fn folder<Content: AsRef<[u8]>>(&self, files: &[(&str, Content)]) -> PathBuf {
-        let folder = tempfile::tempdir_in(&self.root).unwrap().keep();
-        fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
+    /// Makes a new directory with these files in it, for the rig's user.
+    pub fn directory<Content: AsRef<[u8]>>(&self, files: &[(&str, Content)]) -> PathBuf {
+        let directory = tempfile::tempdir_in(&self.root).unwrap().keep();
+        fs::set_permissions(&directory, Permissions::from_mode(0o755)).unwrap();
         for (name, content) in files {
-            let path = folder.join(name);
+            let path = directory.join(name);
             fs::create_dir_all(path.parent().unwrap())
                 .and_then(|()| fs::write(&path, content))
                 .unwrap();
             path.ancestors()
-                .take_while(|path| *path != folder)
+                .take_while(|path| *path != directory)
                 .for_each(|path| self.give(path));
         }
-        self.give(&folder);
-        folder
+        self.give(&directory);
+        directory
     }
 
     fn give(&self, path: &Path) {

@@ -109,22 +109,22 @@ impl Sandbox {
 
     /// Puts files in the working directory. It needs no shell.
     pub fn put<Content: AsRef<[u8]>>(&self, files: &[(&str, Content)]) {
-        self.put_folder(&self.rig.folder(files));
+        self.put_dir(&self.rig.directory(files));
     }
 
-    pub fn put_folder(&self, folder: &Path) {
+    pub fn put_dir(&self, directory: &Path) {
         self.rig
             .run(&[
                 "cp",
-                &format!("{}/.", folder.display()),
+                &format!("{}/.", directory.display()),
                 &format!("{}:.", self.id),
             ])
             .ok();
     }
 
-    /// Copies a file or a folder out, and returns where it is.
+    /// Copies a file or a directory out, and returns where it is.
     pub fn fetch(&self, path: &str) -> std::path::PathBuf {
-        let copy = self.rig.folder::<&str>(&[]).join("copy");
+        let copy = self.rig.directory::<&str>(&[]).join("copy");
         self.rig
             .run(&["cp", &format!("{}:{path}", self.id), copy.to_str().unwrap()])
             .ok();

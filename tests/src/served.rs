@@ -44,16 +44,16 @@ impl Served {
 
     /// Runs a command as a user on another machine would.
     pub fn run_as(&self, token: &str, arguments: &[&str]) -> Ran {
-        let folder = self
+        let directory = self
             .rig
-            .folder(&[("token", format!("\u{feff}{token}\r\n"))]);
+            .directory(&[("token", format!("\u{feff}{token}\r\n"))]);
         let mut command = self
             .rig
             .command(&["--url", &self.url, "--token-file", "token"]);
         command
             .args(arguments)
-            .current_dir(&folder)
-            .env("SANDBOXCTL_HOME", &folder)
+            .current_dir(&directory)
+            .env("SANDBOXCTL_HOME", &directory)
             .output()
             .unwrap()
             .into()

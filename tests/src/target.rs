@@ -14,7 +14,7 @@ pub enum Target {
     NoShell,
     /// Debian, with a USER that has no account, on a read-only root.
     ReadOnly,
-    /// Debian, through a TCP proxy to the engine, as with an engine that shares no folder.
+    /// Debian, through a TCP proxy to the engine, as with an engine that shares no directory.
     Relay,
     /// Debian, as a restricted pod with no claim.
     Kubernetes,

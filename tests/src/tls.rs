@@ -33,10 +33,10 @@ impl Authority {
     pub fn file(&self, rig: &Rig) -> PathBuf {
         let text = format!("\u{feff}{}{}", self.0.key().serialize_pem(), self.0.pem())
             .replace('\n', "\r\n");
-        rig.folder(&[("ca.pem", text)]).join("ca.pem")
+        rig.directory(&[("ca.pem", text)]).join("ca.pem")
     }
 
-    /// A folder with `chain.pem` and `key.pem` for a server on 127.0.0.1, saved on Windows.
+    /// A directory with `chain.pem` and `key.pem` for a server on 127.0.0.1, saved on Windows.
     pub fn issue(&self, rig: &Rig) -> PathBuf {
         let (key, params) = (
             KeyPair::generate().unwrap(),
@@ -46,7 +46,7 @@ impl Authority {
             ("chain.pem", params.signed_by(&key, &self.0).unwrap().pem()),
             ("key.pem", key.serialize_pem()),
         ];
-        rig.folder(
+        rig.directory(
             &files.map(|(name, text)| (name, format!("\u{feff}{text}").replace('\n', "\r\n"))),
         )
     }

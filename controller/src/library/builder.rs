@@ -67,7 +67,7 @@ pub enum ToolsBuildError {
     InvalidName(String),
     /// A source with this ID was added twice.
     DuplicateSource(String),
-    /// The working directory, or the folder to mount, is an empty path.
+    /// The working directory, or the directory to mount, is an empty path.
     EmptyDirectory,
     /// The shell is an empty string.
     EmptyShell,

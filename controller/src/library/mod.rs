@@ -95,7 +95,7 @@ impl Tools {
         self.session().await?.read_artifact(id).await
     }
 
-    /// Removes the sandbox, and waits for that. A mounted folder stays.
+    /// Removes the sandbox, and waits for that. A mounted directory stays.
     pub async fn close(self) -> Result<()> {
         match self.session.get() {
             Some(session) => session.close().await,

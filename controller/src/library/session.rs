@@ -41,7 +41,7 @@ impl Session {
         let mut temporary_state = None;
         let state = match &setup.state {
             Some(state) => std::path::absolute(state)
-                .map_err(|error| Failure::io("find the state folder", error))?,
+                .map_err(|error| Failure::io("find the state directory", error))?,
             None => temporary_state.insert(TemporaryState::create()?).0.clone(),
         };
         let config = match &setup.profile_source {
@@ -65,7 +65,7 @@ impl Session {
                 profile: setup.profile_source.map(|source| source.name),
                 mount: setup
                     .mount
-                    .map(|folder| folder.to_string_lossy().into_owned()),
+                    .map(|directory| directory.to_string_lossy().into_owned()),
                 share: setup.share,
                 ephemeral: true,
                 host_env,
@@ -143,16 +143,16 @@ impl Drop for Session {
     }
 }
 
-/// A state folder that is deleted with its session.
+/// A state directory that is deleted with its session.
 struct TemporaryState(PathBuf);
 
 impl TemporaryState {
     fn create() -> Result<Self> {
-        let folder = tempfile::Builder::new()
+        let directory = tempfile::Builder::new()
             .prefix("sandboxctl-")
             .tempdir()
-            .map_err(|error| Failure::io("make a state folder", error))?;
-        Ok(Self(folder.keep()))
+            .map_err(|error| Failure::io("make a state directory", error))?;
+        Ok(Self(directory.keep()))
     }
 }
 

@@ -44,7 +44,7 @@ impl ToolsBuilder {
     }
 
     /// Turns the workspace tools on or off. They work in an empty sandbox, unless [`WorkspaceTools`](crate::WorkspaceTools)
-    /// gives it a folder.
+    /// gives it a directory.
     pub fn workspace(mut self, is_on: bool) -> Self {
         self.setup.workspace = Some(is_on);
         self
@@ -176,10 +176,10 @@ impl ToolsBuilder {
         self
     }
 
-    /// Keeps the history and the caches in this folder, which one `Tools` can use at a time. By default they are in a
-    /// temporary one. The folder's disk must let programs run.
-    pub fn state_directory(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.setup.state = Some(folder.into());
+    /// Keeps the history and the caches in this directory, which one `Tools` can use at a time. By default they are in a
+    /// temporary one. The directory's disk must let programs run.
+    pub fn state_directory(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.setup.state = Some(directory.into());
         self
     }
 

@@ -19,7 +19,7 @@ pub(crate) struct Setup {
     /// A declared tool has an exposure of its own that needs cells.
     pub needs_cells: bool,
     pub mount: Option<PathBuf>,
-    /// The files of the mounted folder that are shared by name.
+    /// The files of the mounted directory that are shared by name.
     pub share: Vec<String>,
     pub state: Option<PathBuf>,
     pub secrets: Vec<(String, SecretString)>,

@@ -11,24 +11,24 @@ use sandboxd_proto::{Failure, Reason, Result};
 
 use super::{ToolSource, ToolsBuildError, ToolsBuilder};
 
-/// The workspace tools, on a folder of this machine. The folder is mounted in a `local` sandbox, as by `--mount`: untracked
+/// The workspace tools, on a directory of this machine. The directory is mounted in a `local` sandbox, as by `--mount`: untracked
 /// credential files are withheld, and files that the host runs are protected.
 #[derive(Clone, Debug)]
 pub struct WorkspaceTools {
-    folder: PathBuf,
+    directory: PathBuf,
     shared: Vec<String>,
 }
 
 impl WorkspaceTools {
     /// A relative path is taken from the current directory.
-    pub fn new(folder: impl Into<PathBuf>) -> Self {
+    pub fn new(directory: impl Into<PathBuf>) -> Self {
         Self {
-            folder: folder.into(),
+            directory: directory.into(),
             shared: Vec::new(),
         }
     }
 
-    /// Lets the tools read and change one credential or settings file, such as `.env`. The path is relative to the folder.
+    /// Lets the tools read and change one credential or settings file, such as `.env`. The path is relative to the directory.
     #[must_use]
     pub fn share(mut self, path: impl Into<String>) -> Self {
         self.shared.push(path.into());
@@ -42,10 +42,10 @@ impl ToolSource for WorkspaceTools {
     }
 
     fn install(self, mut builder: ToolsBuilder) -> ToolsBuilder {
-        let Ok(folder) = std::path::absolute(self.folder) else {
+        let Ok(directory) = std::path::absolute(self.directory) else {
             return builder.refuse(ToolsBuildError::EmptyDirectory);
         };
-        builder.setup.mount = Some(folder);
+        builder.setup.mount = Some(directory);
         builder.setup.share = self.shared;
         builder.workspace(true)
     }

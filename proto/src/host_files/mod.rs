@@ -1,7 +1,7 @@
-//! Which files of a host folder a sandbox must not read, and which it must not change.
+//! Which files of a host directory a sandbox must not read, and which it must not change.
 //!
 //! [`names`] is the list. It has two classes: credential files, and files that the host runs without the user choosing to.
-//! [`Rules`] combines the list with what the controller found in one folder. The controller judges tool calls by those
+//! [`Rules`] combines the list with what the controller found in one directory. The controller judges tool calls by those
 //! rules, and the daemon judges system calls by them.
 
 pub mod names;
@@ -18,7 +18,7 @@ pub const PLACEHOLDER: &str =
 /// A larger file counts as the user's even if the sandbox wrote it.
 pub const MAX_OWN_FILE_BYTES: u64 = 4 << 20;
 
-/// A settings folder with this many entries counts as the user's.
+/// A settings directory with this many entries counts as the user's.
 pub const MAX_OWN_SETTINGS_ENTRIES: usize = 256;
 
 /// When a file was made, which tells it from an earlier one with the same inode number. Zero where that is not recorded.

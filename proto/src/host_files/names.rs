@@ -1,6 +1,6 @@
 //! The list of credential files, and of files that the host runs.
 //!
-//! Names are compared without regard to ASCII case, because a folder may lie on a file system that ignores case. In a
+//! Names are compared without regard to ASCII case, because a directory may lie on a file system that ignores case. In a
 //! pattern, `*` stands for any text.
 
 use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path, sync::LazyLock};
@@ -72,8 +72,8 @@ const PUBLIC_FILES: &[&str] = &[
 const VIM_SUFFIXES: &[&str] = &[".swo", ".swp", ".un~"];
 const BACKUP_SUFFIXES: &[&str] = &["~", "#", ".backup", ".bak", ".old", ".orig"];
 
-/// Every file below one of these folders is a credential.
-const CREDENTIAL_FOLDERS: &[&str] = &[
+/// Every file below one of these directories is a credential.
+const CREDENTIAL_DIRS: &[&str] = &[
     ".aws",
     ".azure",
     ".gnupg",
@@ -82,7 +82,7 @@ const CREDENTIAL_FOLDERS: &[&str] = &[
     ".ssh",
 ];
 
-/// Files and folders that a shell, a version control tool, an editor or an agent loads when it enters a project.
+/// Files and directories that a shell, a version control tool, an editor or an agent loads when it enters a project.
 const SETTINGS: &[&str] = &[
     // Shells and their environment managers.
     ".bash_login",
@@ -143,7 +143,7 @@ const SETTINGS: &[&str] = &[
     "opencode.jsonc",
 ];
 
-/// Settings that lie one folder below the top of a project.
+/// Settings that lie one directory below the top of a project.
 pub const NESTED_SETTINGS: [&str; 3] = [".config/mise", ".config/mise.toml", ".github/hooks"];
 
 /// Whether a file at this relative path is named like a credential. Git may still track it, which makes it shared.
@@ -155,10 +155,10 @@ pub fn is_credential(path: &Path) -> bool {
         return true;
     }
     path.parent()
-        .is_some_and(|folder| folder.iter().any(is_credential_folder))
+        .is_some_and(|directory| directory.iter().any(is_credential_dir))
 }
 
-/// Like [`is_credential`], without looking at the folders above the file.
+/// Like [`is_credential`], without looking at the directories above the file.
 pub fn is_credential_name(name: &OsStr) -> bool {
     let is_listed =
         |name: &OsStr| INDEXED_CREDENTIAL_FILES.matches(name) && !matches_any(PUBLIC_FILES, name);
@@ -175,11 +175,11 @@ pub fn is_credential_name(name: &OsStr) -> bool {
     is_listed(without_backup_marks(name))
 }
 
-pub fn is_credential_folder(name: &OsStr) -> bool {
-    matches_any(CREDENTIAL_FOLDERS, name)
+pub fn is_credential_dir(name: &OsStr) -> bool {
+    matches_any(CREDENTIAL_DIRS, name)
 }
 
-/// Whether this is the name of an editor, shell or agent settings file or folder.
+/// Whether this is the name of an editor, shell or agent settings file or directory.
 pub fn is_settings(name: &OsStr) -> bool {
     INDEXED_SETTINGS.matches(name)
 }
@@ -188,7 +188,7 @@ pub fn is_dot_git(name: &OsStr) -> bool {
     name.eq_ignore_ascii_case(".git")
 }
 
-/// Git takes a folder of any name for a repository, and obeys its configuration, if the folder holds this file.
+/// Git takes a directory of any name for a repository, and obeys its configuration, if the directory holds this file.
 pub const GIT_HEAD: &str = "HEAD";
 
 /// The name of the file that an editor's or a person's backup copy was made from.
@@ -204,7 +204,7 @@ fn without_backup_marks(name: &OsStr) -> &OsStr {
 static INDEXED_CREDENTIAL_FILES: LazyLock<Index> = LazyLock::new(|| Index::new(CREDENTIAL_FILES));
 static INDEXED_SETTINGS: LazyLock<Index> = LazyLock::new(|| Index::new(SETTINGS));
 
-/// A long list of patterns, grouped by the last byte of the names that they can match. A scan looks up every name of a folder.
+/// A long list of patterns, grouped by the last byte of the names that they can match. A scan looks up every name of a directory.
 struct Index(Vec<Vec<&'static str>>);
 
 impl Index {
@@ -284,7 +284,7 @@ mod tests {
 
     #[test]
     fn every_pattern_matches_its_own_example_in_either_case() {
-        for pattern in [CREDENTIAL_FILES, PUBLIC_FILES, CREDENTIAL_FOLDERS, SETTINGS].concat() {
+        for pattern in [CREDENTIAL_FILES, PUBLIC_FILES, CREDENTIAL_DIRS, SETTINGS].concat() {
             let example = pattern.replacen('*', "x", 1);
             assert!(!example.contains('*'), "{pattern} has two stars");
             let index = Index::new(&[pattern]);

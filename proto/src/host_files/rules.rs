@@ -1,4 +1,4 @@
-//! Decides what protects a path in one mounted folder.
+//! Decides what protects a path in one mounted directory.
 
 use std::{
     collections::HashSet,
@@ -28,20 +28,20 @@ impl Protection {
     pub fn describe(self) -> &'static str {
         match self {
             Self::Settings => "is a settings file that the host's editor, shell or agent may run",
-            Self::Git => "is a git file or hook, and those are read-only in a mounted folder",
+            Self::Git => "is a git file or hook, and those are read-only in a mounted directory",
             Self::Withheld => "is withheld from the sandbox, because it may hold a credential",
         }
     }
 }
 
-/// The rules of one mounted folder. Every path is relative to that folder, and has no symbolic link in it.
+/// The rules of one mounted directory. Every path is relative to that directory, and has no symbolic link in it.
 #[derive(Debug, Default)]
 pub struct Rules {
     git: PathSet,
     settings: PathSet,
     withheld: PathSet,
     work_trees: PathSet,
-    /// The folders above all of those.
+    /// The directories above all of those.
     pinned: PathSet,
     shared: Vec<PathBuf>,
 }
@@ -59,8 +59,8 @@ impl Rules {
         ] {
             for path in paths(list) {
                 set.insert(path);
-                for folder in path.ancestors().skip(1) {
-                    rules.pinned.insert(folder);
+                for directory in path.ancestors().skip(1) {
+                    rules.pinned.insert(directory);
                 }
             }
         }
@@ -97,7 +97,7 @@ impl Rules {
         }
     }
 
-    /// Whether a protected path lies below this one. Such a folder cannot be renamed, or replaced by a link.
+    /// Whether a protected path lies below this one. Such a directory cannot be renamed, or replaced by a link.
     pub fn is_pinned(&self, path: &Path) -> bool {
         self.pinned.contains(path)
     }
@@ -108,10 +108,11 @@ impl Rules {
 
     /// New settings are refused only at the top of a project. Deeper down, package managers and generators make their own.
     fn is_project_settings(&self, path: &Path) -> bool {
-        let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else {
+        let (Some(directory), Some(name)) = (path.parent(), path.file_name()) else {
             return false;
         };
-        let is_project_top = folder.as_os_str().is_empty() || self.work_trees.contains(folder);
+        let is_project_top =
+            directory.as_os_str().is_empty() || self.work_trees.contains(directory);
         is_project_top && names::is_settings(name)
     }
 }
@@ -137,7 +138,7 @@ impl PathSet {
                 .contains(&path.as_os_str().as_bytes().to_ascii_lowercase())
     }
 
-    /// Whether the set holds this path or a folder above it.
+    /// Whether the set holds this path or a directory above it.
     fn covers(&self, path: &Path) -> bool {
         path.ancestors().any(|ancestor| self.contains(ancestor))
     }
@@ -176,7 +177,7 @@ mod tests {
         assert!(
             ["tools", "lib", "docs", "api"]
                 .iter()
-                .all(|folder| rules.is_pinned(folder.as_ref()))
+                .all(|directory| rules.is_pinned(directory.as_ref()))
         );
         assert!(!rules.is_pinned("src".as_ref()));
     }

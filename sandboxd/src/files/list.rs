@@ -1,4 +1,4 @@
-//! Describes what is at a path, and lists folders.
+//! Describes what is at a path, and lists directories.
 
 use std::{fs, io, os::unix::fs::MetadataExt, path::Path};
 
@@ -31,18 +31,18 @@ pub(super) fn stat(path: &Path) -> Result<StatResponse> {
     })
 }
 
-pub(super) fn list(folder: &Path, replies: &Replies<ListResponse>) -> Result<()> {
+pub(super) fn list(directory: &Path, replies: &Replies<ListResponse>) -> Result<()> {
     let mut names = Vec::new();
-    for entry in fs::read_dir(folder).map_err(cannot("list", folder))? {
-        names.push(entry.map_err(cannot("list", folder))?.file_name());
+    for entry in fs::read_dir(directory).map_err(cannot("list", directory))? {
+        names.push(entry.map_err(cannot("list", directory))?.file_name());
     }
     names.sort_unstable();
     let mut entries = Vec::new();
     let mut bytes = 0;
     for name in names {
-        let entry = match describe(&folder.join(name)) {
+        let entry = match describe(&directory.join(name)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-            entry => entry.map_err(cannot("list", folder))?,
+            entry => entry.map_err(cannot("list", directory))?,
         };
         bytes += entry.name.len() + entry.link_target.len() + 16;
         entries.push(entry);

@@ -47,7 +47,7 @@ fn require_regular(path: &Path, metadata: &std::fs::Metadata) -> Result<()> {
     let shown = path.display();
     if metadata.is_dir() {
         return Err(Reason::InvalidInput
-            .because(format!("{shown} is a folder"))
+            .because(format!("{shown} is a directory"))
             .hint("list it, and name a file in it"));
     }
     if !metadata.is_file() {

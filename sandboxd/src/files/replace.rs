@@ -56,7 +56,7 @@ impl Drop for Locked {
 pub(crate) fn locate(target: &Target, context: &DaemonContext) -> Result<PathBuf> {
     if target.path.ends_with('/') {
         return Err(Reason::InvalidInput
-            .because(format!("{} names a folder", target.path))
+            .because(format!("{} names a directory", target.path))
             .hint("name a file in it"));
     }
     let given = context.absolute(&target.path);
@@ -148,13 +148,13 @@ impl Draft {
         existing
             .iter()
             .try_for_each(|metadata| require_regular(path, metadata))?;
-        let folder = path
+        let directory = path
             .ancestors()
             .skip(1)
-            .find(|folder| folder.exists())
+            .find(|directory| directory.exists())
             .unwrap_or(path);
-        match Self::inside(folder, if existing.is_some() { 0o600 } else { 0o666 }) {
-            // A file may be writable in a folder that is not.
+        match Self::inside(directory, if existing.is_some() { 0o600 } else { 0o666 }) {
+            // A file may be writable in a directory that is not.
             Err(error) if existing.is_some() => {
                 Self::inside(Path::new("/tmp"), 0o600).map_err(|_| error)
             }
@@ -163,9 +163,9 @@ impl Draft {
         .map_err(cannot("write", path))
     }
 
-    fn inside(folder: &Path, mode: u32) -> io::Result<Self> {
+    fn inside(directory: &Path, mode: u32) -> io::Result<Self> {
         let nameless = rustix::fs::open(
-            folder,
+            directory,
             OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC,
             Mode::from(mode),
         );
@@ -187,7 +187,7 @@ impl Draft {
         };
         let (file, name) = tempfile::Builder::new()
             .prefix(PREFIX)
-            .make_in(folder, create)?
+            .make_in(directory, create)?
             .into_parts();
         Ok(Self {
             file,

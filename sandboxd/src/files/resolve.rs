@@ -54,7 +54,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn links_are_followed_from_the_folder_that_really_holds_them() {
+    fn links_are_followed_from_the_directory_that_really_holds_them() {
         let scratch = tempfile::tempdir().unwrap();
         let root = scratch.path().canonicalize().unwrap();
         fs::create_dir_all(root.join("real/inner")).unwrap();

@@ -112,7 +112,7 @@ impl Broker {
         match request {
             Request::Open { at, flags, mode } => return call.open(&at, flags, mode),
             Request::Truncate { at, length } => call.truncate(&at, length)?,
-            Request::MakeFolder { at, mode } => call.make_folder(&at, mode)?,
+            Request::MakeDirectory { at, mode } => call.make_dir(&at, mode)?,
             Request::MakeNode {
                 at,
                 type_and_mode,
@@ -120,7 +120,7 @@ impl Broker {
             } => call.make_node(&at, type_and_mode, device)?,
             Request::Symlink { target, at } => {
                 let entry = call.new_entry(&at, FileType::Symlink)?;
-                fs::symlinkat(target, &entry.folder, &entry.name)?;
+                fs::symlinkat(target, &entry.directory, &entry.name)?;
                 call.record(entry);
             }
             Request::Link { from, to, flags } => call.link(&from, &to, flags)?,
@@ -154,7 +154,7 @@ impl Call<'_> {
                 self.check_new_name(&path, FileType::RegularFile)?;
                 let own_flags = flags | OFlags::NOFOLLOW | OFlags::NOCTTY | OFlags::CLOEXEC;
                 let file = self.create(&entry, mode, |mode| {
-                    fs::openat(&entry.folder, &entry.name, own_flags, mode)
+                    fs::openat(&entry.directory, &entry.name, own_flags, mode)
                 })?;
                 self.record_opened(&path, || entry.open_path());
                 self.record_settings(&path, &entry);
@@ -199,10 +199,10 @@ impl Call<'_> {
         }
     }
 
-    fn make_folder(&mut self, at: &PathAt, mode: Mode) -> Result<(), Errno> {
+    fn make_dir(&mut self, at: &PathAt, mode: Mode) -> Result<(), Errno> {
         let entry = self.new_entry(at, FileType::Directory)?;
         self.create(&entry, mode, |mode| {
-            fs::mkdirat(&entry.folder, &entry.name, mode)
+            fs::mkdirat(&entry.directory, &entry.name, mode)
         })?;
         self.record(entry);
         Ok(())
@@ -216,13 +216,13 @@ impl Call<'_> {
         let entry = self.new_entry(at, FileType::RegularFile)?;
         let mode = Mode::from_raw_mode(type_and_mode);
         self.create(&entry, mode, |mode| {
-            fs::mknodat(&entry.folder, &entry.name, kind, mode, device)
+            fs::mknodat(&entry.directory, &entry.name, kind, mode, device)
         })
     }
 
     fn link(&mut self, from: &PathAt, to: &PathAt, flags: AtFlags) -> Result<(), Errno> {
         let source = if from.path.is_empty() && flags.contains(AtFlags::EMPTY_PATH) {
-            self.caller.descriptor(from.folder)?
+            self.caller.descriptor(from.directory)?
         } else {
             let entry = self.resolver.entry(from)?;
             match self
@@ -240,7 +240,7 @@ impl Call<'_> {
         fs::linkat(
             CWD,
             proc_fd_path(&source),
-            &entry.folder,
+            &entry.directory,
             &entry.name,
             AtFlags::SYMLINK_FOLLOW,
         )?;
@@ -267,9 +267,9 @@ impl Call<'_> {
             self.check_not_pinned(&path)?;
         }
         fs::renameat_with(
-            &source.folder,
+            &source.directory,
             &source.name,
-            &destination.folder,
+            &destination.directory,
             &destination.name,
             flags,
         )?;
@@ -317,7 +317,7 @@ impl Call<'_> {
             Some(parent) if kind.is_dir() && path.ends_with(names::GIT_HEAD) => {
                 self.check_change(parent)
             }
-            // A new folder is empty, and each name in it is checked in turn. A link could lead to anything.
+            // A new directory is empty, and each name in it is checked in turn. A link could lead to anything.
             _ if kind.is_dir() => self.check_change(path),
             _ => self
                 .check_change(path)
@@ -337,14 +337,14 @@ impl Call<'_> {
                 "The write and edit tools can ask for approval to make or change it"
             }
             Protection::Git => {
-                "Commit on the host, and keep new repositories outside the mounted folder"
+                "Commit on the host, and keep new repositories outside the mounted directory"
             }
             Protection::Withheld => "An operator can share it with --share",
         };
         // Even `git status` tries to take a lock in `.git`, and goes on quietly without it.
         if !relative
             .parent()
-            .is_some_and(|folder| folder.iter().any(names::is_dot_git))
+            .is_some_and(|directory| directory.iter().any(names::is_dot_git))
         {
             self.caller.write_to_stderr(&format!(
                 "{relative:?} {}. {next_step}.",
@@ -378,7 +378,7 @@ impl Call<'_> {
             return Ok(());
         }
         self.caller.write_to_stderr(&format!(
-            "{path:?} has another hard link, which may lie outside the mounted folder. Replace the file instead of \
+            "{path:?} has another hard link, which may lie outside the mounted directory. Replace the file instead of \
              writing into it, as the edit tool and `sed -i` do."
         ));
         Err(Errno::PERM)
@@ -408,9 +408,7 @@ impl Call<'_> {
         {
             match file_type(&file) {
                 Ok(FileType::RegularFile) => self.own_files.add_complete_file(&file),
-                Ok(FileType::Directory) if target == path => {
-                    self.own_files.add_complete_folder(&path)
-                }
+                Ok(FileType::Directory) if target == path => self.own_files.add_complete_dir(&path),
                 _ => {}
             }
         }

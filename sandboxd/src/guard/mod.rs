@@ -1,10 +1,10 @@
-//! Keeps the sandbox from creating, in a mounted host folder, files that the host would run.
+//! Keeps the sandbox from creating, in a mounted host directory, files that the host would run.
 //!
 //! Read-only mounts protect the files that exist. A mount cannot cover a name that does not exist yet, so a seccomp filter
 //! sends every system call that makes a name, or opens a file for writing, to one thread of the daemon. That thread
 //! resolves the path, checks it against the [`Rules`], and makes the call itself. It never lets the original call
 //! continue, because the caller could change the path, or a link in it, after the check. And since all renames pass
-//! through this one thread, none can move a folder between a check and its call.
+//! through this one thread, none can move a directory between a check and its call.
 //!
 //! [`listener`] is the filter and its descriptor. [`request`] decodes a call, [`resolve`] walks its paths as the
 //! [`caller`] would, and [`broker`] checks and runs it. [`own_files`] and [`sockets`] tell the controller what the
@@ -78,7 +78,7 @@ fn require_readable_callers() -> Result<()> {
     if matches!(scope.trim(), "2" | "3") {
         return Err(Reason::Setup
             .because(format!(
-                "cannot guard a mounted folder: kernel.yama.ptrace_scope is {}",
+                "cannot guard a mounted directory: kernel.yama.ptrace_scope is {}",
                 scope.trim()
             ))
             .hint("use --copy, or set kernel.yama.ptrace_scope to 1"));
@@ -87,7 +87,11 @@ fn require_readable_callers() -> Result<()> {
 }
 
 fn unsupported(error: std::io::Error) -> Failure {
-    let cause = Failure::io("guard a mounted folder with seccomp notifications", error).message;
+    let cause = Failure::io(
+        "guard a mounted directory with seccomp notifications",
+        error,
+    )
+    .message;
     Reason::Setup
         .because(cause)
         .hint("use --copy; --mount needs Linux 5.14 or later, and does not work under gVisor")

@@ -47,7 +47,7 @@ struct State {
     /// The files that are open for writing, by inotify watch.
     open: BTreeMap<i32, OpenFile>,
     hashes: VecDeque<[u8; 32]>,
-    /// The inode number and birth time of each settings file or folder.
+    /// The inode number and birth time of each settings file or directory.
     settings: BTreeSet<(u64, i64)>,
 }
 
@@ -72,9 +72,9 @@ impl OwnFiles {
         lock(&self.0).remember_content(file);
     }
 
-    /// Records the files of a settings folder that the sandbox filled under another name.
-    pub(super) fn add_complete_folder(&self, folder: &Path) {
-        let walk = WalkBuilder::new(folder).standard_filters(false).build();
+    /// Records the files of a settings directory that the sandbox filled under another name.
+    pub(super) fn add_complete_dir(&self, directory: &Path) {
+        let walk = WalkBuilder::new(directory).standard_filters(false).build();
         for entry in walk.take(MAX_OWN_SETTINGS_ENTRIES).flatten() {
             if let Ok(file) = rustix::fs::open(
                 entry.path(),

@@ -49,9 +49,9 @@ const SYS_RENAMEAT: c_long = if cfg!(target_arch = "x86_64") {
     38
 };
 
-/// A path, and the caller's descriptor of the folder that it is relative to.
+/// A path, and the caller's descriptor of the directory that it is relative to.
 pub(super) struct PathAt {
-    pub folder: i32,
+    pub directory: i32,
     pub path: OsString,
 }
 
@@ -65,7 +65,7 @@ pub(super) enum Request {
         at: PathAt,
         length: i64,
     },
-    MakeFolder {
+    MakeDirectory {
         at: PathAt,
         mode: Mode,
     },
@@ -95,13 +95,13 @@ impl Request {
         let args = call.args;
         let path = |index: usize| {
             Ok::<_, Errno>(PathAt {
-                folder: AT_FDCWD,
+                directory: AT_FDCWD,
                 path: caller.read_path(args[index])?,
             })
         };
         let path_at = |index: usize| {
             Ok::<_, Errno>(PathAt {
-                folder: args[index] as i32,
+                directory: args[index] as i32,
                 ..path(index + 1)?
             })
         };
@@ -117,7 +117,7 @@ impl Request {
                 at: path(0)?,
                 length: args[1] as i64,
             },
-            libc::SYS_mkdirat => Self::MakeFolder {
+            libc::SYS_mkdirat => Self::MakeDirectory {
                 at: path_at(0)?,
                 mode: mode(2),
             },
@@ -159,7 +159,7 @@ impl Request {
                 mode: mode(1),
             },
             #[cfg(target_arch = "x86_64")]
-            libc::SYS_mkdir => Self::MakeFolder {
+            libc::SYS_mkdir => Self::MakeDirectory {
                 at: path(0)?,
                 mode: mode(1),
             },

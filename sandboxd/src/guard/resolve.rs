@@ -22,23 +22,23 @@ use super::{caller::Caller, request::PathAt};
 /// The kernel's own limit.
 const MAX_LINKS: u32 = 40;
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
-const FOLDER: OFlags = HANDLE.union(OFlags::DIRECTORY);
+const DIRECTORY: OFlags = HANDLE.union(OFlags::DIRECTORY);
 
-/// A name in a folder. A file may or may not be there.
+/// A name in a directory. A file may or may not be there.
 pub(super) struct Entry {
-    pub folder: OwnedFd,
+    pub directory: OwnedFd,
     /// The name keeps the trailing slash of the path, so that the kernel gives the errors that go with one.
     pub name: OsString,
 }
 
 impl Entry {
     pub(super) fn stat(&self) -> Result<Stat, Errno> {
-        fs::statat(&self.folder, self.bare_name(), AtFlags::SYMLINK_NOFOLLOW)
+        fs::statat(&self.directory, self.bare_name(), AtFlags::SYMLINK_NOFOLLOW)
     }
 
     pub(super) fn open_path(&self) -> Result<OwnedFd, Errno> {
         fs::openat(
-            &self.folder,
+            &self.directory,
             self.bare_name(),
             HANDLE | OFlags::NOFOLLOW,
             Mode::empty(),
@@ -46,7 +46,7 @@ impl Entry {
     }
 
     pub(super) fn path(&self) -> Result<PathBuf, Errno> {
-        Ok(real_path(&self.folder)?.join(self.bare_name()))
+        Ok(real_path(&self.directory)?.join(self.bare_name()))
     }
 
     fn bare_name(&self) -> &OsStr {
@@ -84,28 +84,28 @@ impl Resolver {
         let start = if is_absolute {
             root()?
         } else {
-            self.caller.descriptor(at.folder)?
+            self.caller.descriptor(at.directory)?
         };
         self.walk(start, at.path.as_bytes())
     }
 
     /// Resolves the last name too. With `follow`, a symbolic link there is followed.
     pub(super) fn finish(&mut self, entry: Entry, follow: bool) -> Result<Resolved, Errno> {
-        let must_be_folder = entry.name.as_bytes().ends_with(b"/");
+        let must_be_dir = entry.name.as_bytes().ends_with(b"/");
         let file = match entry.open_path() {
             Err(Errno::NOENT) => return Ok(Resolved::Missing(entry)),
             opened => opened?,
         };
-        let resolved = if (follow || must_be_folder) && file_type(&file)?.is_symlink() {
+        let resolved = if (follow || must_be_dir) && file_type(&file)?.is_symlink() {
             self.follow(entry)?
         } else {
             Resolved::Existing(file)
         };
         match resolved {
-            Resolved::Existing(file) if must_be_folder && !file_type(&file)?.is_dir() => {
+            Resolved::Existing(file) if must_be_dir && !file_type(&file)?.is_dir() => {
                 Err(Errno::NOTDIR)
             }
-            Resolved::Missing(_) if must_be_folder => Err(Errno::NOENT),
+            Resolved::Missing(_) if must_be_dir => Err(Errno::NOENT),
             resolved => Ok(resolved),
         }
     }
@@ -128,7 +128,7 @@ impl Resolver {
         }
     }
 
-    fn walk(&mut self, mut folder: OwnedFd, path: &[u8]) -> Result<Entry, Errno> {
+    fn walk(&mut self, mut directory: OwnedFd, path: &[u8]) -> Result<Entry, Errno> {
         if path.is_empty() {
             return Err(Errno::NOENT);
         }
@@ -137,26 +137,31 @@ impl Resolver {
             .filter(|name| !name.is_empty());
         let mut last_name = names.next_back().unwrap_or(b".").to_vec();
         for name in names {
-            folder = self.enter(folder, OsStr::from_bytes(name))?;
+            directory = self.enter(directory, OsStr::from_bytes(name))?;
         }
         if path.ends_with(b"/") {
             last_name.push(b'/');
         }
         Ok(Entry {
-            folder,
+            directory,
             name: OsString::from_vec(last_name),
         })
     }
 
-    fn enter(&mut self, folder: OwnedFd, name: &OsStr) -> Result<OwnedFd, Errno> {
-        match fs::openat(&folder, name, FOLDER | OFlags::NOFOLLOW, Mode::empty()) {
+    fn enter(&mut self, directory: OwnedFd, name: &OsStr) -> Result<OwnedFd, Errno> {
+        match fs::openat(
+            &directory,
+            name,
+            DIRECTORY | OFlags::NOFOLLOW,
+            Mode::empty(),
+        ) {
             // A symbolic link gives this error too.
             Err(Errno::NOTDIR) => {}
             opened => return opened,
         }
         let mut name = name.to_owned();
         name.push("/");
-        match self.finish(Entry { folder, name }, true)? {
+        match self.finish(Entry { directory, name }, true)? {
             Resolved::Existing(inner) => Ok(inner),
             Resolved::Missing(_) => Err(Errno::NOENT),
         }
@@ -167,14 +172,14 @@ impl Resolver {
         if self.links_followed > MAX_LINKS {
             return Err(Errno::LOOP);
         }
-        if is_on_proc(&link.folder)? {
+        if is_on_proc(&link.directory)? {
             return self.follow_on_proc(&link).map(Resolved::Existing);
         }
-        let target = fs::readlinkat(&link.folder, link.bare_name(), Vec::new())?;
+        let target = fs::readlinkat(&link.directory, link.bare_name(), Vec::new())?;
         let start = if target.as_bytes().starts_with(b"/") {
             root()?
         } else {
-            link.folder
+            link.directory
         };
         let entry = self.walk(start, target.as_bytes())?;
         self.finish(entry, true)
@@ -182,16 +187,16 @@ impl Resolver {
 
     /// A link such as `/proc/PID/fd/1` leads to an open file, which may have no path. Only the kernel can follow it.
     fn follow_on_proc(&self, link: &Entry) -> Result<OwnedFd, Errno> {
-        self.refuse_daemon_internals(&link.folder)?;
+        self.refuse_daemon_internals(&link.directory)?;
         if matches!(link.bare_name().as_bytes(), b"self" | b"thread-self") {
             return fs::openat(
-                &link.folder,
+                &link.directory,
                 self.caller.thread_id.to_string(),
-                FOLDER,
+                DIRECTORY,
                 Mode::empty(),
             );
         }
-        fs::openat(&link.folder, link.bare_name(), HANDLE, Mode::empty())
+        fs::openat(&link.directory, link.bare_name(), HANDLE, Mode::empty())
     }
 }
 
@@ -214,5 +219,5 @@ fn is_on_proc(file: &OwnedFd) -> Result<bool, Errno> {
 
 /// Every process of the sandbox has the same root, since none may call `chroot`.
 fn root() -> Result<OwnedFd, Errno> {
-    fs::open("/", FOLDER, Mode::empty())
+    fs::open("/", DIRECTORY, Mode::empty())
 }

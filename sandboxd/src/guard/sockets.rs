@@ -18,9 +18,9 @@ const REPLY_BYTES: usize = 16;
 const UDIAG_SHOW_VFS: u32 = 2;
 const UNIX_DIAG_VFS: u16 = 1;
 
-/// The inode numbers of the sandbox's sockets on the file system of `folder`.
-pub(super) fn bound_on(folder: &Path) -> io::Result<Vec<u32>> {
-    let wanted_device = kernel_device(folder)?;
+/// The inode numbers of the sandbox's sockets on the file system of `directory`.
+pub(super) fn bound_on(directory: &Path) -> io::Result<Vec<u32>> {
+    let wanted_device = kernel_device(directory)?;
     let socket = net::socket_with(
         AddressFamily::NETLINK,
         SocketType::RAW,
@@ -68,9 +68,10 @@ fn request() -> Vec<u8> {
     message
 }
 
-/// The kernel's own number for the file system of a folder. On Btrfs, `stat` reports another.
-fn kernel_device(folder: &Path) -> io::Result<u32> {
-    let mount_id = rustix::fs::statx(CWD, folder, AtFlags::empty(), StatxFlags::MNT_ID)?.stx_mnt_id;
+/// The kernel's own number for the file system of a directory. On Btrfs, `stat` reports another.
+fn kernel_device(directory: &Path) -> io::Result<u32> {
+    let mount_id =
+        rustix::fs::statx(CWD, directory, AtFlags::empty(), StatxFlags::MNT_ID)?.stx_mnt_id;
     let mounts = fs::read("/proc/self/mountinfo")?;
     let prefix = format!("{mount_id} ");
     let device = String::from_utf8_lossy(&mounts).lines().find_map(|line| {

@@ -1,7 +1,7 @@
 //! The file system of a jail.
 //!
 //! Everything from the host is first opened as detached mounts. Then the host's root is dropped, and only then are the
-//! mounts attached. So a symlink that the sandbox left in its own folders can only lead into the sandbox.
+//! mounts attached. So a symlink that the sandbox left in its own directories can only lead into the sandbox.
 
 use std::{
     ffi::CString,
@@ -52,7 +52,7 @@ pub(super) struct Sources {
 }
 
 impl Sources {
-    /// Opens the mounts that only the host's root can: ID-mapped folders, and folders inside another user's private
+    /// Opens the mounts that only the host's root can: ID-mapped directories, and directories inside another user's private
     /// one.
     pub(super) fn open_as_root(jail: &Jail) -> Result<Self> {
         let mut nodes = Vec::new();
@@ -109,7 +109,7 @@ pub(super) fn build(jail: &Jail, sources: Sources) -> Result<()> {
                 (Some(Kind::File(content)), _) => fs::write(path, content),
                 _ => {
                     mount::mount("tmpfs", path, "tmpfs", NOSUID_NODEV, c"mode=755")?;
-                    to_seal.push(open_folder(path)?);
+                    to_seal.push(open_dir(path)?);
                     Ok(())
                 }
             }
@@ -118,7 +118,7 @@ pub(super) fn build(jail: &Jail, sources: Sources) -> Result<()> {
     }
     attach(&proc, "/proc".as_ref()).step("mount /proc")?;
     hide_keys().step("mount /proc")?;
-    to_seal.push(open_folder("/".as_ref()).step("open the root")?);
+    to_seal.push(open_dir("/".as_ref()).step("open the root")?);
     for mount in &to_seal {
         namespaces::restrict(mount, MOUNT_ATTR_RDONLY, None, false).step("seal the root")?;
     }
@@ -136,7 +136,7 @@ fn detach_as_root(bind: &Bind, jail: &Jail) -> Result<Option<OwnedFd>> {
                 "{} belongs to root, and cannot be ID-mapped here: {error}",
                 bind.source
             ))
-            .hint("use --copy, or give the folder to another user")
+            .hint("use --copy, or give the directory to another user")
     };
     let mapping =
         namespaces::mapping(owner, jail.outside.unwrap_or_default()).map_err(mapping_error)?;
@@ -182,7 +182,7 @@ fn attach(source: &OwnedFd, path: &Path) -> io::Result<()> {
     )?)
 }
 
-fn open_folder(path: &Path) -> io::Result<OwnedFd> {
+fn open_dir(path: &Path) -> io::Result<OwnedFd> {
     Ok(rustix::fs::open(
         path,
         OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,

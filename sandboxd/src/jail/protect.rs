@@ -1,7 +1,7 @@
-//! `sandboxd protect`: adds read-only and hiding mounts to the mounted folder of a running sandbox.
+//! `sandboxd protect`: adds read-only and hiding mounts to the mounted directory of a running sandbox.
 //!
 //! This runs outside the sandbox, with the right to mount, and enters only the sandbox's mount namespace. The sandbox's
-//! commands may be running, so every path is opened below the folder with no symbolic link followed.
+//! commands may be running, so every path is opened below the directory with no symbolic link followed.
 
 use std::{
     ffi::OsStr,
@@ -34,7 +34,7 @@ use sandboxd_proto::{
 
 use super::{Step, namespaces};
 
-/// Where replacements are prepared, in a namespace of this process's own. Every sandbox has this folder.
+/// Where replacements are prepared, in a namespace of this process's own. Every sandbox has this directory.
 const SCRATCH: &str = "/proc";
 
 /// Reads the plan from a file, or from standard input.
@@ -56,7 +56,7 @@ pub(crate) fn protect(plan_file: Option<&str>) -> Result<()> {
         Mode::empty(),
         ResolveFlags::NO_SYMLINKS,
     )
-    .step("open the mounted folder")?;
+    .step("open the mounted directory")?;
     let mut protector = Protector {
         workspace,
         daemon,
@@ -133,7 +133,7 @@ impl Protector {
         )?)
     }
 
-    /// A cover is on another file system than the folder, which a read-only view of the file itself is not.
+    /// A cover is on another file system than the directory, which a read-only view of the file itself is not.
     fn is_cover(&self, file: &OwnedFd) -> io::Result<bool> {
         Ok(is_read_only_mount(file)? && device(file)? != device(&self.workspace)?)
     }
@@ -184,7 +184,7 @@ fn attach(source: &OwnedFd, target: &OwnedFd) -> io::Result<()> {
     Ok(mount::move_mount(source, "", target, "", by_descriptors)?)
 }
 
-/// Returns a detached mount of the file or folder that `make` creates.
+/// Returns a detached mount of the file or directory that `make` creates.
 ///
 /// Before Linux 6.15, a mount can be cloned only from an attached one. So this works in a temporary mount namespace,
 /// where the sandbox cannot see it.
@@ -203,13 +203,13 @@ fn prepare(daemon: &OwnedFd, make: impl FnOnce(&Path) -> io::Result<()>) -> io::
     Ok(cover)
 }
 
-/// Clones a file or folder with the mounts below it.
-fn clone_tree(folder: impl std::os::fd::AsFd, path: impl AsRef<Path>) -> io::Result<OwnedFd> {
+/// Clones a file or directory with the mounts below it.
+fn clone_tree(directory: impl std::os::fd::AsFd, path: impl AsRef<Path>) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::AT_RECURSIVE
         | OpenTreeFlags::AT_EMPTY_PATH
         | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
-    Ok(mount::open_tree(folder, path.as_ref(), flags)?)
+    Ok(mount::open_tree(directory, path.as_ref(), flags)?)
 }
 
 fn device(file: &OwnedFd) -> io::Result<u64> {

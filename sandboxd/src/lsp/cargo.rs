@@ -25,7 +25,7 @@ const MAX_STDERR: usize = 64 << 10;
 
 /// One run of `cargo check`, on behalf of one file.
 pub(super) struct Check {
-    /// How the server was started. Cargo gets the same folder and environment.
+    /// How the server was started. Cargo gets the same directory and environment.
     pub server: StartRequest,
     /// rust-analyzer's options, which say how to check.
     pub options: Value,
@@ -58,7 +58,7 @@ impl Check {
         Ok(report)
     }
 
-    /// The folder that the paths in the compiler's messages start from.
+    /// The directory that the paths in the compiler's messages start from.
     async fn workspace_root(&self) -> Result<PathBuf> {
         let command = words("cargo locate-project --workspace --quiet --message-format=plain");
         let (found, output) = program::output(self.request(command), &self.context).await?;
@@ -166,7 +166,7 @@ fn command(options: &Value) -> Vec<String> {
     command.extend(targets.iter().map(|target| format!("--target={target}")));
     match &options["cargo"]["targetDir"] {
         Value::Bool(true) => command.push("--target-dir=target/rust-analyzer".into()),
-        Value::String(folder) => command.push(format!("--target-dir={folder}")),
+        Value::String(directory) => command.push(format!("--target-dir={directory}")),
         _ => {}
     }
     command.extend(strings(&options["cargo"]["extraArgs"]));

@@ -50,7 +50,7 @@ pub(super) struct ServerState {
 struct Shared {
     name: String,
     settings: Value,
-    folder: Value,
+    directory: Value,
     outgoing: mpsc::UnboundedSender<Value>,
     pending_requests: Mutex<HashMap<u64, oneshot::Sender<Value>>>,
     server_state: watch::Sender<ServerState>,
@@ -68,7 +68,7 @@ impl Connection {
         name: &str,
         start: &StartRequest,
         settings: Value,
-        folder: Value,
+        directory: Value,
         context: &DaemonContext,
     ) -> Result<Self> {
         let (process, events) = process::spawn(start, context).await?;
@@ -76,7 +76,7 @@ impl Connection {
         let shared = Arc::new(Shared {
             name: name.into(),
             settings,
-            folder,
+            directory,
             outgoing,
             pending_requests: Mutex::default(),
             server_state: watch::Sender::default(),
@@ -281,7 +281,7 @@ impl Shared {
                     .map(|item| self.settings_section(&item["section"]))
                     .collect(),
             ),
-            "workspace/workspaceFolders" => Some(json!([self.folder])),
+            "workspace/workspaceFolders" => Some(json!([self.directory])),
             "workspace/applyEdit" => Some(json!({"applied": false})),
             "client/registerCapability"
             | "client/unregisterCapability"

@@ -93,7 +93,7 @@ impl Dialect {
 }
 
 /// Adds the packages of the project's virtual environment to pyright's paths. Naming its interpreter instead would make
-/// pyright run it. `import_paths` are the folders that were removed from `PYTHONPATH` for the same reason.
+/// pyright run it. `import_paths` are the directories that were removed from `PYTHONPATH` for the same reason.
 pub(super) fn add_environment(settings: &mut Value, root: &Path, import_paths: &[PathBuf]) {
     let packages = project::library_stamps(
         &[".venv", "venv"].map(|name| root.join(name).join("lib/*/site-packages")),
@@ -102,11 +102,12 @@ pub(super) fn add_environment(settings: &mut Value, root: &Path, import_paths: &
         .pointer_mut("/python/analysis")
         .and_then(Value::as_object_mut)
     {
-        let folders = import_paths
+        let directories = import_paths
             .iter()
-            .map(|folder| root.join(folder))
+            .map(|directory| root.join(directory))
             .chain(packages.into_keys());
-        let folders = Vec::from_iter(folders.map(|folder| folder.to_string_lossy().into_owned()));
-        analysis.entry("extraPaths").or_insert(json!(folders));
+        let directories =
+            Vec::from_iter(directories.map(|directory| directory.to_string_lossy().into_owned()));
+        analysis.entry("extraPaths").or_insert(json!(directories));
     }
 }

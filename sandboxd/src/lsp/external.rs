@@ -1,7 +1,7 @@
 //! Notices changes to sources that the [`Watch`] does not follow: installed packages, and what lies behind a link that
 //! leaves the workspace.
 //!
-//! Only a fingerprint of them is kept. inotify says when to recompute it. If there are so many folders that they would
+//! Only a fingerprint of them is kept. inotify says when to recompute it. If there are so many directories that they would
 //! use up the user's inotify watches, it is recomputed before each query instead.
 
 use std::{
@@ -24,7 +24,7 @@ const MAX_ENTRIES: usize = 500_000;
 const MAX_WATCHES: usize = 2000;
 
 pub(super) struct ExternalSources {
-    /// Folders of installed packages.
+    /// Directories of installed packages.
     libraries: Vec<PathBuf>,
     server: LanguageServer,
     /// Changes when a source is added, changed or deleted.
@@ -81,7 +81,7 @@ impl ExternalSources {
                 self.watch(&path);
                 fingerprint = fingerprint.wrapping_add(hash_file(&path));
             }
-            if !metadata.is_dir() || watch.follows_folder(&path) || is_build_output(&path) {
+            if !metadata.is_dir() || watch.follows_dir(&path) || is_build_output(&path) {
                 continue;
             }
             if entries > MAX_ENTRIES || !listed.insert((metadata.dev(), metadata.ino())) {
@@ -121,9 +121,9 @@ impl ExternalSources {
     }
 }
 
-fn is_build_output(folder: &Path) -> bool {
-    folder.ends_with("__pycache__")
-        || folder.join("CACHEDIR.TAG").exists() && !folder.join("pyvenv.cfg").exists()
+fn is_build_output(directory: &Path) -> bool {
+    directory.ends_with("__pycache__")
+        || directory.join("CACHEDIR.TAG").exists() && !directory.join("pyvenv.cfg").exists()
 }
 
 fn hash_file(file: &Path) -> u64 {

@@ -28,17 +28,17 @@ pub(super) struct ServerProgram {
     pub program: String,
     /// The `tsserver.js` that the server must use.
     pub tsserver: Option<PathBuf>,
-    /// The project's folders that were taken out of search paths other than PATH.
+    /// The project's directories that were taken out of search paths other than PATH.
     pub project_import_paths: Vec<PathBuf>,
     /// PATH, as it was searched, and the server's other guarded paths.
     search_paths: BTreeMap<String, String>,
 }
 
-/// The folders of `PATH` in which programs are looked for.
+/// The directories of `PATH` in which programs are looked for.
 struct SearchPath<'a> {
     context: &'a DaemonContext,
-    folders: Vec<PathBuf>,
-    /// Folders that were left out because they are in the project.
+    directories: Vec<PathBuf>,
+    /// Directories that were left out because they are in the project.
     skipped: Vec<PathBuf>,
 }
 
@@ -46,22 +46,22 @@ impl<'a> SearchPath<'a> {
     async fn new(server: &LanguageServer, context: &'a DaemonContext) -> Result<Self> {
         let is_guarded = server.guarded_paths.iter().any(|name| name == "PATH");
         let path = variable("PATH", server, context).await?;
-        let mut folders = Vec::new();
+        let mut directories = Vec::new();
         let mut skipped = Vec::new();
-        for folder in env::split_paths(&path).chain(env::split_paths(DEFAULT_PATH)) {
-            // A relative folder would find one of the project's programs.
-            if !folder.is_absolute() || folders.contains(&folder) {
+        for directory in env::split_paths(&path).chain(env::split_paths(DEFAULT_PATH)) {
+            // A relative directory would find one of the project's programs.
+            if !directory.is_absolute() || directories.contains(&directory) {
                 continue;
             }
-            if is_guarded && is_in_project(&folder, context) {
-                skipped.push(folder);
+            if is_guarded && is_in_project(&directory, context) {
+                skipped.push(directory);
             } else {
-                folders.push(folder);
+                directories.push(directory);
             }
         }
         Ok(Self {
             context,
-            folders,
+            directories,
             skipped,
         })
     }
@@ -71,9 +71,9 @@ impl<'a> SearchPath<'a> {
         let mut files = if name.contains('/') {
             vec![self.context.absolute(name)]
         } else {
-            self.folders
+            self.directories
                 .iter()
-                .map(|folder| folder.join(name))
+                .map(|directory| directory.join(name))
                 .collect()
         };
         files.retain(|file| {
@@ -102,11 +102,11 @@ impl<'a> SearchPath<'a> {
     }
 
     fn cannot_run(&self, server: &LanguageServer, problem: &str) -> Failure {
-        let list = |folders: &[PathBuf]| join(folders).replace(':', ", ");
+        let list = |directories: &[PathBuf]| join(directories).replace(':', ", ");
         let mut message = format!(
             "the {} language server cannot run: {problem}. Searched {}",
             server.name,
-            list(&self.folders)
+            list(&self.directories)
         );
         if !self.skipped.is_empty() {
             message.push_str(". Only the mode allow_all searches the workspace's ");
@@ -130,7 +130,7 @@ pub(super) async fn find(
     let mut found = ServerProgram::default();
     found
         .search_paths
-        .insert("PATH".to_owned(), join(&search_path.folders));
+        .insert("PATH".to_owned(), join(&search_path.directories));
     for guarded in &server.guarded_paths {
         if guarded == "PATH" {
             continue;
@@ -140,7 +140,7 @@ pub(super) async fn find(
             continue;
         }
         let (inside, elsewhere): (Vec<_>, Vec<_>) =
-            env::split_paths(&value).partition(|folder| is_in_project(folder, context));
+            env::split_paths(&value).partition(|directory| is_in_project(directory, context));
         found.project_import_paths.extend(inside);
         found.search_paths.insert(guarded.clone(), join(&elsewhere));
     }
@@ -187,7 +187,7 @@ impl ServerProgram {
         let mut env = server.env.clone();
         env.extend(self.search_paths.clone());
         let mut argv = Vec::new();
-        // `init` runs first, and would put the project's folders back.
+        // `init` runs first, and would put the project's directories back.
         if let Some(shell) = &context.shell
             && !server.init.is_empty()
             && !server.guarded_paths.is_empty()
@@ -214,19 +214,24 @@ impl ServerProgram {
     }
 }
 
-/// A relative folder starts from the project's root, where the server runs.
-fn is_in_project(folder: &Path, context: &DaemonContext) -> bool {
-    // The folder may be made later, below a link that is there now.
-    let resolved = folder
+/// A relative directory starts from the project's root, where the server runs.
+fn is_in_project(directory: &Path, context: &DaemonContext) -> bool {
+    // The directory may be made later, below a link that is there now.
+    let resolved = directory
         .ancestors()
         .find_map(|existing| existing.canonicalize().ok());
-    !folder.is_absolute()
-        || folder.starts_with(&context.workspace)
+    !directory.is_absolute()
+        || directory.starts_with(&context.workspace)
         || resolved.is_some_and(|resolved| resolved.starts_with(&context.workspace))
 }
 
-fn join(folders: &[PathBuf]) -> String {
-    Vec::from_iter(folders.iter().map(|folder| folder.to_string_lossy())).join(":")
+fn join(directories: &[PathBuf]) -> String {
+    Vec::from_iter(
+        directories
+            .iter()
+            .map(|directory| directory.to_string_lossy()),
+    )
+    .join(":")
 }
 
 /// Returns the value of an environment variable as a command would see it, after `init`.

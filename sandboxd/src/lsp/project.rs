@@ -20,7 +20,7 @@ pub(super) struct Subject {
     pub root: PathBuf,
 }
 
-/// Resolves `path`. With `any_file`, a folder stands for the shallowest file in it that the server handles.
+/// Resolves `path`. With `any_file`, a directory stands for the shallowest file in it that the server handles.
 pub(super) fn subject(
     path: &str,
     any_file: bool,
@@ -42,20 +42,21 @@ pub(super) fn subject(
     } else {
         Path::new("/")
     };
-    let folders = || {
+    let directories = || {
         file.ancestors()
             .skip(1)
-            .take_while(|folder| folder.starts_with(top))
+            .take_while(|directory| directory.starts_with(top))
     };
     let mut markers = server
         .root_markers
         .iter()
         .map(String::as_str)
         .chain([".git"]);
-    let marked = markers.find_map(|marker| folders().find(|folder| folder.join(marker).exists()));
+    let marked =
+        markers.find_map(|marker| directories().find(|directory| directory.join(marker).exists()));
     let fallback = [&context.workdir, &context.workspace]
         .into_iter()
-        .find(|folder| file.starts_with(folder));
+        .find(|directory| file.starts_with(directory));
     let root = marked
         .or(fallback.map(PathBuf::as_path))
         .or(file.parent())
@@ -71,9 +72,9 @@ pub(super) fn language<'a>(file: &Path, server: &'a LanguageServer) -> Option<&'
 }
 
 fn first_source(top: PathBuf, server: &LanguageServer) -> Option<PathBuf> {
-    let mut folders = VecDeque::from([top]);
-    while let Some(folder) = folders.pop_front() {
-        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut directories = VecDeque::from([top]);
+    while let Some(directory) = directories.pop_front() {
+        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
         let sorted: BTreeMap<_, _> = entries
             .filter_map(|entry| Some((entry.path(), entry.file_type().ok()?)))
             .collect();
@@ -82,7 +83,7 @@ fn first_source(top: PathBuf, server: &LanguageServer) -> Option<PathBuf> {
                 return Some(path);
             }
             if kind.is_dir() && !watch::is_excluded(&path) {
-                folders.push_back(path);
+                directories.push_back(path);
             }
         }
     }
@@ -90,7 +91,7 @@ fn first_source(top: PathBuf, server: &LanguageServer) -> Option<PathBuf> {
 }
 
 /// Fails if a settings file could make the server run the project's code. `hazards` maps file names to the patterns
-/// that they must not contain. Checks `files`, and the `nearby` folders, which may be symlinks or unwatched.
+/// that they must not contain. Checks `files`, and the `nearby` directories, which may be symlinks or unwatched.
 pub(super) fn refuse_hazards(
     hazards: &BTreeMap<String, String>,
     files: impl Iterator<Item = PathBuf>,
@@ -101,7 +102,7 @@ pub(super) fn refuse_hazards(
     }
     let near = nearby
         .iter()
-        .flat_map(|folder| hazards.keys().map(|name| folder.join(name)));
+        .flat_map(|directory| hazards.keys().map(|name| directory.join(name)));
     for file in near.chain(files) {
         let Some((_, pattern)) = hazards.iter().find(|(name, _)| file.ends_with(name)) else {
             continue;
@@ -133,13 +134,13 @@ fn refusal(cause: String) -> Failure {
         .hint("use grep, or the compiler through bash; the server starts where the mode allows commands")
 }
 
-/// When each folder of packages last gained or lost an entry. One part of a pattern may be `*`.
+/// When each directory of packages last gained or lost an entry. One part of a pattern may be `*`.
 pub(super) fn library_stamps(patterns: &[PathBuf]) -> BTreeMap<PathBuf, (i64, i64)> {
     let mut stamps = BTreeMap::new();
     for pattern in patterns {
-        for folder in expand_wildcard(pattern) {
-            if let Ok(metadata) = folder.metadata() {
-                stamps.insert(folder, (metadata.mtime(), metadata.mtime_nsec()));
+        for directory in expand_wildcard(pattern) {
+            if let Ok(metadata) = directory.metadata() {
+                stamps.insert(directory, (metadata.mtime(), metadata.mtime_nsec()));
             }
         }
     }

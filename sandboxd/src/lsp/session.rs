@@ -105,17 +105,17 @@ impl Session {
         } else {
             root.to_owned()
         };
-        let folders: Vec<_> = root
+        let directories: Vec<_> = root
             .ancestors()
-            .take_while(|folder| folder.starts_with(&top))
+            .take_while(|directory| directory.starts_with(&top))
             .collect();
-        let libraries = library_patterns(server, &folders, context);
-        let mut nearby = Vec::from_iter(folders.into_iter().map(Path::to_owned));
+        let libraries = library_patterns(server, &directories, context);
+        let mut nearby = Vec::from_iter(directories.into_iter().map(Path::to_owned));
         let hazards = server.hazards.clone();
         let root_entries = fs::read_dir(root);
         let start_watch = move || {
             let watch = Watch::new(&top)?;
-            // A server that finds no project in its root looks one folder down.
+            // A server that finds no project in its root looks one directory down.
             if let Ok(entries) = root_entries {
                 nearby.extend(entries.flatten().map(|entry| entry.path()));
             }
@@ -129,11 +129,11 @@ impl Session {
             stdin: true,
             ..found.start_request(server, &server.command[1..], context)
         };
-        let folder = json!({"uri": text::uri(root), "name": root.file_name().unwrap_or_default().to_string_lossy()});
+        let directory = json!({"uri": text::uri(root), "name": root.file_name().unwrap_or_default().to_string_lossy()});
         let connection =
-            Connection::open(&server.name, &start, settings, folder.clone(), context).await?;
+            Connection::open(&server.name, &start, settings, directory.clone(), context).await?;
         let params = json!({
-            "processId": null, "clientInfo": {"name": "sandboxd"}, "rootUri": folder["uri"], "workspaceFolders": [folder],
+            "processId": null, "clientInfo": {"name": "sandboxd"}, "rootUri": directory["uri"], "workspaceFolders": [directory],
             "initializationOptions": options, "capabilities": capabilities(),
         });
         let mut initialize_result = CLOCK
@@ -291,8 +291,8 @@ impl Session {
     async fn scan_external(&self) -> Result<ExternalSources> {
         let mut libraries = Vec::from_iter(project::library_stamps(&self.libraries).into_keys());
         // The caches of Go and Cargo are large, and a package in them never changes.
-        libraries.retain(|folder| {
-            self.dialect == Dialect::Pyright || folder.starts_with(&self.context.workspace)
+        libraries.retain(|directory| {
+            self.dialect == Dialect::Pyright || directory.starts_with(&self.context.workspace)
         });
         let watch = self.watch.clone();
         let server = self.server.clone();
@@ -310,10 +310,10 @@ impl Session {
         if !self.is_warm {
             // Libraries are scanned only now, because a server may install packages as it starts.
             if dialect == Dialect::Pyright {
-                // Pyright names its own package folders in its watchers.
+                // Pyright names its own package directories in its watchers.
                 for pattern in self.watchers() {
-                    if let Some(folder) = text::path_of(&pattern["baseUri"]) {
-                        self.libraries.push(folder);
+                    if let Some(directory) = text::path_of(&pattern["baseUri"]) {
+                        self.libraries.push(directory);
                     }
                 }
             }
@@ -335,10 +335,10 @@ fn parse_options(json: &str) -> Result<Value> {
 }
 
 /// Makes the server's library patterns absolute. A pattern starts with `$VARIABLE/`, `~` or `/`, or else is relative to
-/// each of `project_folders`.
+/// each of `project_dirs`.
 fn library_patterns(
     server: &LanguageServer,
-    project_folders: &[&Path],
+    project_dirs: &[&Path],
     context: &DaemonContext,
 ) -> Vec<PathBuf> {
     let mut patterns = Vec::new();
@@ -346,15 +346,15 @@ fn library_patterns(
         if let Some(rest) = pattern.strip_prefix('$')
             && let Some((name, rest)) = rest.split_once('/')
         {
-            if let Some(folder) = server.env.get(name) {
-                patterns.push(Path::new(folder).join(rest));
-            } else if let Some(folder) = context.env.get(OsStr::new(name)) {
-                patterns.push(Path::new(folder).join(rest));
+            if let Some(directory) = server.env.get(name) {
+                patterns.push(Path::new(directory).join(rest));
+            } else if let Some(directory) = context.env.get(OsStr::new(name)) {
+                patterns.push(Path::new(directory).join(rest));
             }
         } else if pattern.starts_with(['~', '/']) {
             patterns.push(context.absolute(pattern));
         } else {
-            patterns.extend(project_folders.iter().map(|folder| folder.join(pattern)));
+            patterns.extend(project_dirs.iter().map(|directory| directory.join(pattern)));
         }
     }
     patterns

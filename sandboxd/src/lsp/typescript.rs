@@ -1,7 +1,7 @@
 //! Finds a TypeScript from outside the workspace for typescript-language-server.
 //!
 //! That server runs the copy in the project's `node_modules` whenever it cannot use the one that it is given. So it is
-//! given only a `tsserver.js` that passes its own test: a file in the `lib` folder of a package that has a version.
+//! given only a `tsserver.js` that passes its own test: a file in the `lib` directory of a package that has a version.
 
 use std::{
     fs,
@@ -15,7 +15,7 @@ pub(super) fn tsserver_of(program: &Path, workspace: &Path) -> Option<PathBuf> {
     let program = program.canonicalize().ok()?;
     let package = program
         .ancestors()
-        .find(|folder| folder.join("package.json").is_file())?;
+        .find(|directory| directory.join("package.json").is_file())?;
     let manifest: Value =
         serde_json::from_slice(&fs::read(package.join("package.json")).ok()?).ok()?;
     let has_version = manifest["version"]

@@ -1,7 +1,7 @@
 //! Reports which files of a tree have changed since the last call.
 //!
-//! Changes are found by comparing listings of each folder. inotify only says which folders to list again, and it is
-//! read only on a call, so nothing wakes in between. A folder is listed on every call if it cannot be watched, or if
+//! Changes are found by comparing listings of each directory. inotify only says which directories to list again, and it is
+//! read only on a call, so nothing wakes in between. A directory is listed on every call if it cannot be watched, or if
 //! another machine or a virtual machine's host can change it without inotify knowing.
 
 use std::{
@@ -52,7 +52,7 @@ pub(super) type Changes = BTreeMap<PathBuf, Change>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Entry {
-    Folder {
+    Directory {
         inode: u64,
     },
     File {
@@ -65,24 +65,24 @@ enum Entry {
 
 pub(super) struct Watch {
     inotify: Option<OwnedFd>,
-    folders: BTreeMap<PathBuf, BTreeMap<OsString, Entry>>,
+    directories: BTreeMap<PathBuf, BTreeMap<OsString, Entry>>,
     entries: usize,
     watched: HashMap<i32, PathBuf>,
     unwatched: BTreeSet<PathBuf>,
 }
 
-/// Folders of version control, installed packages and build products.
-pub(super) fn is_excluded(folder: &Path) -> bool {
+/// Directories of version control, installed packages and build products.
+pub(super) fn is_excluded(directory: &Path) -> bool {
     let names = [".git", ".hg", ".jj", ".svn", "__pycache__", "node_modules"];
-    names.iter().any(|name| folder.ends_with(name))
+    names.iter().any(|name| directory.ends_with(name))
         || ["CACHEDIR.TAG", "pyvenv.cfg"]
             .iter()
-            .any(|marker| folder.join(marker).exists())
+            .any(|marker| directory.join(marker).exists())
 }
 
-/// Whether the folder can change without this kernel taking part, so that inotify would not tell.
-pub(super) fn is_shared(folder: &Path) -> bool {
-    rustix::fs::statfs(folder)
+/// Whether the directory can change without this kernel taking part, so that inotify would not tell.
+pub(super) fn is_shared(directory: &Path) -> bool {
+    rustix::fs::statfs(directory)
         .is_ok_and(|metadata| SHARED_FILE_SYSTEMS.contains(&(metadata.f_type as u32)))
 }
 
@@ -95,10 +95,10 @@ impl Watch {
     }
 
     fn with_inotify(inotify: Option<OwnedFd>, top: &Path) -> Result<Self> {
-        let folders = BTreeMap::from([(top.to_owned(), BTreeMap::new())]);
+        let directories = BTreeMap::from([(top.to_owned(), BTreeMap::new())]);
         let mut watch = Self {
             inotify,
-            folders,
+            directories,
             entries: 0,
             watched: HashMap::new(),
             unwatched: [top.to_owned()].into(),
@@ -109,20 +109,20 @@ impl Watch {
 
     pub(super) fn follows(&self, file: &Path) -> bool {
         file.parent()
-            .is_some_and(|folder| self.follows_folder(folder))
+            .is_some_and(|directory| self.follows_dir(directory))
     }
 
-    pub(super) fn follows_folder(&self, folder: &Path) -> bool {
-        self.folders.contains_key(folder)
+    pub(super) fn follows_dir(&self, directory: &Path) -> bool {
+        self.directories.contains_key(directory)
     }
 
     /// The targets of the tree's symlinks. A server may know a file there by the symlink's name.
     pub(super) fn link_targets(&self) -> Vec<PathBuf> {
         let mut targets = Vec::new();
-        for (folder, entries) in &self.folders {
+        for (directory, entries) in &self.directories {
             for (name, entry) in entries {
                 if matches!(entry, Entry::File { is_link: true, .. })
-                    && let Ok(target) = folder.join(name).canonicalize()
+                    && let Ok(target) = directory.join(name).canonicalize()
                 {
                     targets.push(target);
                 }
@@ -132,32 +132,32 @@ impl Watch {
     }
 
     pub(super) fn files(&self) -> impl Iterator<Item = PathBuf> {
-        self.folders
+        self.directories
             .iter()
-            .flat_map(|(folder, entries)| entries.keys().map(|name| folder.join(name)))
+            .flat_map(|(directory, entries)| entries.keys().map(|name| directory.join(name)))
     }
 
     pub(super) fn changes(&mut self) -> Result<Changes> {
         let mut stale = std::mem::take(&mut self.unwatched);
         let written = self.read_events(&mut stale);
         let mut changes = Changes::new();
-        while let Some(folder) = stale.pop_first() {
-            let Some(before) = self.folders.remove(&folder) else {
+        while let Some(directory) = stale.pop_first() {
+            let Some(before) = self.directories.remove(&directory) else {
                 continue;
             };
-            let now = self.list(&folder);
+            let now = self.list(&directory);
             for (name, old) in &before {
                 if now.get(name) != Some(old) {
-                    self.remove_entry(folder.join(name), *old, &mut changes);
+                    self.remove_entry(directory.join(name), *old, &mut changes);
                 }
             }
             for (name, entry) in &now {
-                let path = folder.join(name);
+                let path = directory.join(name);
                 let is_same = before.get(name) == Some(entry);
                 match entry {
-                    Entry::Folder { .. } if is_same => {}
-                    Entry::Folder { .. } => {
-                        self.folders.insert(path.clone(), BTreeMap::new());
+                    Entry::Directory { .. } if is_same => {}
+                    Entry::Directory { .. } => {
+                        self.directories.insert(path.clone(), BTreeMap::new());
                         stale.insert(path);
                     }
                     Entry::File { .. } if is_same && !written.contains(&path) => {}
@@ -172,17 +172,17 @@ impl Watch {
                 }
             }
             self.entries = self.entries + now.len() - before.len();
-            self.folders.insert(folder, now);
+            self.directories.insert(directory, now);
             if self.entries > MAX_ENTRIES {
                 let message = "there are more than 500,000 files around the project, which is too many to follow";
-                let hint = "use the compiler, or put a file named CACHEDIR.TAG in each large folder that holds no source";
+                let hint = "use the compiler, or put a file named CACHEDIR.TAG in each large directory that holds no source";
                 return Err(Reason::LimitExceeded.because(message).hint(hint));
             }
         }
         Ok(changes)
     }
 
-    /// Drains inotify, and adds the folders that had events to `stale`. Returns the paths that the events named, since
+    /// Drains inotify, and adds the directories that had events to `stale`. Returns the paths that the events named, since
     /// a listing cannot reveal a second write within one tick of the clock.
     fn read_events(&mut self, stale: &mut BTreeSet<PathBuf>) -> BTreeSet<PathBuf> {
         let mut written = BTreeSet::new();
@@ -193,15 +193,15 @@ impl Watch {
         let mut events = inotify::Reader::new(inotify, &mut buffer);
         while let Ok(event) = events.next() {
             if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
-                stale.extend(self.folders.keys().cloned());
+                stale.extend(self.directories.keys().cloned());
             }
-            let Some(folder) = self.watched.get(&event.wd()) else {
+            let Some(directory) = self.watched.get(&event.wd()) else {
                 continue;
             };
             if let Some(name) = event.file_name() {
-                written.insert(folder.join(OsStr::from_bytes(name.to_bytes())));
+                written.insert(directory.join(OsStr::from_bytes(name.to_bytes())));
             }
-            stale.insert(folder.clone());
+            stale.insert(directory.clone());
             if event.events().contains(ReadFlags::IGNORED) {
                 self.watched.remove(&event.wd());
             }
@@ -209,20 +209,20 @@ impl Watch {
         written
     }
 
-    /// Watches `folder` and then lists it. In that order, no change is missed in between.
-    fn list(&mut self, folder: &Path) -> BTreeMap<OsString, Entry> {
+    /// Watches `directory` and then lists it. In that order, no change is missed in between.
+    fn list(&mut self, directory: &Path) -> BTreeMap<OsString, Entry> {
         let descriptor = self
             .inotify
             .as_ref()
-            .and_then(|inotify| inotify::add_watch(inotify, folder, EVENTS).ok());
+            .and_then(|inotify| inotify::add_watch(inotify, directory, EVENTS).ok());
         if let Some(descriptor) = descriptor {
-            self.watched.insert(descriptor, folder.to_owned());
+            self.watched.insert(descriptor, directory.to_owned());
         }
-        if descriptor.is_none() || is_shared(folder) {
-            self.unwatched.insert(folder.to_owned());
+        if descriptor.is_none() || is_shared(directory) {
+            self.unwatched.insert(directory.to_owned());
         }
         let mut listing = BTreeMap::new();
-        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
             let Ok(metadata) = entry.metadata() else {
                 continue;
             };
@@ -236,7 +236,7 @@ impl Watch {
                 };
                 listing.insert(entry.file_name(), file);
             } else if !is_excluded(&entry.path()) {
-                listing.insert(entry.file_name(), Entry::Folder { inode });
+                listing.insert(entry.file_name(), Entry::Directory { inode });
             }
         }
         listing
@@ -249,8 +249,8 @@ impl Watch {
                 Entry::File { .. } => {
                     changes.insert(path, Change::Deleted);
                 }
-                Entry::Folder { .. } => {
-                    let inside = self.folders.remove(&path).unwrap_or_default();
+                Entry::Directory { .. } => {
+                    let inside = self.directories.remove(&path).unwrap_or_default();
                     self.entries -= inside.len();
                     removed.extend(
                         inside
@@ -269,8 +269,8 @@ mod tests {
 
     use super::*;
 
-    fn contents(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
-        let paths = fs::read_dir(folder)
+    fn contents(directory: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+        let paths = fs::read_dir(directory)
             .unwrap()
             .map(|entry| entry.unwrap().path());
         paths

@@ -12,23 +12,23 @@ use sandboxd_proto::{Failure, Reason, Result};
 
 use crate::users::User;
 
-/// Copies this program to `into`, with the ID of the sandbox's own `folder`. A new folder gets a new ID.
-pub(super) fn install(into: &Path, folder: Option<&&str>) -> Result<()> {
+/// Copies this program to `into`, with the ID of the sandbox's own `directory`. A new directory gets a new ID.
+pub(super) fn install(into: &Path, directory: Option<&&str>) -> Result<()> {
     fs::copy("/proc/self/exe", into.join("sandboxd"))
         .map_err(|error| Failure::io("copy the daemon", error))?;
     // The parent will hold the socket of a daemon that runs as root. For any other user this fails, which is harmless.
     if let Some(parent) = into.parent() {
         let _ = set_plain_mode(parent);
     }
-    let Some(folder) = folder.map(Path::new) else {
+    let Some(directory) = directory.map(Path::new) else {
         return Ok(());
     };
-    let file = folder.join("id");
+    let file = directory.join("id");
     let mut id = [0; 8];
     getrandom::fill(&mut id).map_err(|error| Reason::Internal.because(error.to_string()))?;
     let write_id = || {
         if fs::read(&file).unwrap_or_default().is_empty() {
-            fs::create_dir_all(folder)?;
+            fs::create_dir_all(directory)?;
             fs::write(&file, hex::encode(id))?;
             fs::File::open(&file)?.sync_all()?;
         }
@@ -65,9 +65,9 @@ pub(super) fn seed(user: &str, from: &Path, to: &Path) -> Result<()> {
     fs::rename(staging, to).map_err(unwritable)
 }
 
-/// Sets mode 755, which clears the setgid bit that folders inherit from a volume's root.
-fn set_plain_mode(folder: &Path) -> io::Result<()> {
-    fs::set_permissions(folder, Permissions::from_mode(0o755))
+/// Sets mode 755, which clears the setgid bit that directories inherit from a volume's root.
+fn set_plain_mode(directory: &Path) -> io::Result<()> {
+    fs::set_permissions(directory, Permissions::from_mode(0o755))
 }
 
 fn unwritable(error: io::Error) -> Failure {

@@ -8,9 +8,9 @@ use sandboxd_proto::{Reason, Result};
 
 pub(crate) fn run(arguments: &[&str]) -> Result<()> {
     match arguments {
-        ["install", program, folder @ ..] => files::install(program.as_ref(), folder.first()),
-        ["gate", program, folder @ ..] => {
-            files::install(program.as_ref(), folder.first())?;
+        ["install", program, directory @ ..] => files::install(program.as_ref(), directory.first()),
+        ["gate", program, directory @ ..] => {
+            files::install(program.as_ref(), directory.first())?;
             probe::gate(program.as_ref())
         }
         ["seed", user, pairs @ ..] => {

@@ -19,12 +19,12 @@ pub(super) fn listen() -> Result<()> {
     accept_and_close(&listener)
 }
 
-/// Listens, and returns once [`answer`] has put a file in `folder`.
-pub(super) fn gate(folder: &Path) -> Result<()> {
+/// Listens, and returns once [`answer`] has put a file in `directory`.
+pub(super) fn gate(directory: &Path) -> Result<()> {
     // Without a thread that accepts, the backlog would fill, and that would look like an enforced policy.
     let listener = bind().map_err(|error| Failure::io("listen", error))?;
     thread::spawn(move || accept_and_close(&listener));
-    while fs::remove_file(folder.join("open")).is_err() {
+    while fs::remove_file(directory.join("open")).is_err() {
         thread::sleep(Duration::from_millis(100));
     }
     Ok(())
@@ -32,7 +32,7 @@ pub(super) fn gate(folder: &Path) -> Result<()> {
 
 /// Prints `y`, then answers each address on stdin with `y` or `n` for whether it is reachable. The line `open` ends a
 /// [`gate`].
-pub(super) fn answer(folder: &Path) -> Result<()> {
+pub(super) fn answer(directory: &Path) -> Result<()> {
     let reply = |yes: bool| {
         io::stdout()
             .write_all(if yes { b"y" } else { b"n" })
@@ -45,7 +45,7 @@ pub(super) fn answer(folder: &Path) -> Result<()> {
             if line == "open" {
                 // Reply first, because this process ends when the gate's does.
                 reply(true)?;
-                fs::write(folder.join("open"), "")?;
+                fs::write(directory.join("open"), "")?;
                 continue;
             }
             let address: IpAddr = line.parse().map_err(io::Error::other)?;

@@ -280,8 +280,8 @@ fn candidate_programs(name: &[u8], env: &BTreeMap<OsString, OsString>) -> Vec<Ve
         return Vec::new();
     };
     env::split_paths(path)
-        .map(|folder| {
-            folder
+        .map(|directory| {
+            directory
                 .join(OsStr::from_bytes(name))
                 .into_os_string()
                 .into_vec()

@@ -84,7 +84,7 @@ fn serve() -> io::Result<()> {
 
 /// This process's `oom_score_adj`, which a child inherits.
 ///
-/// The file stays open, because under a mounted folder's guard each `open` for writing is a round trip to the daemon.
+/// The file stays open, because under a mounted directory's guard each `open` for writing is a round trip to the daemon.
 struct OomScore {
     file: File,
     original: Vec<u8>,

@@ -84,7 +84,7 @@ pub(super) fn count_tasks() -> u32 {
     for entry in entries.flatten() {
         let is_process = entry.file_name().as_encoded_bytes()[0].is_ascii_digit();
         if is_process && let Ok(threads) = fs::metadata(entry.path().join("task")) {
-            // A folder has two links, plus one for each subfolder.
+            // A directory has two links, plus one for each subdirectory.
             tasks += threads.nlink().saturating_sub(2) as u32;
         }
     }

@@ -16,8 +16,8 @@ use sandboxd_proto::daemon::Patch;
 use super::{base, configure, mark, open, worktree};
 use crate::setup::DaemonContext;
 
-/// How many folders one search reads. It takes the shallow ones first.
-const MAX_FOLDERS: usize = 5000;
+/// How many directories one search reads. It takes the shallow ones first.
+const MAX_DIRS: usize = 5000;
 
 /// Marks the repositories in the workspace and the working directory.
 pub(super) fn mark_all(context: &DaemonContext, original: Option<&Patch>) {
@@ -54,7 +54,7 @@ fn mark_as_in_original(
 /// changes like any other.
 pub(crate) struct Upload<'a> {
     context: &'a DaemonContext,
-    /// The file or folder that the upload becomes, or is merged into.
+    /// The file or directory that the upload becomes, or is merged into.
     target: PathBuf,
     /// Every file that the upload writes has this change time or a later one.
     started: (i64, i64),
@@ -178,29 +178,29 @@ fn head_inode(top: &Path) -> Option<u64> {
     metadata.ok().map(|metadata| metadata.ino())
 }
 
-/// The top folders of the repositories at and below `start`. The search follows no link and enters no other mount.
+/// The top directories of the repositories at and below `start`. The search follows no link and enters no other mount.
 fn repositories_in(start: &Path) -> Vec<PathBuf> {
     let device_of = |path: &Path| path.metadata().ok().map(|metadata| metadata.dev());
     let device = device_of(start);
     let mut tops = Vec::new();
-    let mut folders = VecDeque::from([start.to_owned()]);
-    for _ in 0..MAX_FOLDERS {
-        let Some(folder) = folders.pop_front() else {
+    let mut directories = VecDeque::from([start.to_owned()]);
+    for _ in 0..MAX_DIRS {
+        let Some(directory) = directories.pop_front() else {
             break;
         };
-        if device_of(&folder) != device {
+        if device_of(&directory) != device {
             continue;
         }
-        for entry in fs::read_dir(&folder).into_iter().flatten().flatten() {
+        for entry in fs::read_dir(&directory).into_iter().flatten().flatten() {
             let name = entry.file_name();
             let is_staged_upload = name.as_bytes().starts_with(b".sandboxd-");
             if name == ".git" {
-                tops.push(folder.clone());
+                tops.push(directory.clone());
             } else if entry.file_type().is_ok_and(|kind| kind.is_dir())
                 && !is_staged_upload
                 && name != "node_modules"
             {
-                folders.push_back(entry.path());
+                directories.push_back(entry.path());
             }
         }
     }

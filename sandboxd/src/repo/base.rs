@@ -43,7 +43,7 @@ pub(super) fn choose<'a>(
     }
     // Reflogs count whole seconds, and a mounted repository may have been made just before its sandbox.
     let beginning = beginning_since(repository, created + i64::from(patch.from_head));
-    // A mounted folder outlives its sandboxes, and may hold the mark of an earlier one.
+    // A mounted directory outlives its sandboxes, and may hold the mark of an earlier one.
     let trusts_mark = !patch.from_head
         || beginning.is_some()
         || mark::was_set_since(repository, patch.sandbox_created_ms);

@@ -23,9 +23,9 @@ use sandboxd_proto::{
 use super::git_error;
 use crate::files::copy_hashed;
 
-/// Puts content in the store of a git folder.
-pub(super) fn store(git_folder: &Path, content: impl Read) -> io::Result<Pointer> {
-    let scratch = git_folder.join("lfs/tmp");
+/// Puts content in the store of a git directory.
+pub(super) fn store(git_dir: &Path, content: impl Read) -> io::Result<Pointer> {
+    let scratch = git_dir.join("lfs/tmp");
     fs::create_dir_all(&scratch)?;
     let mut temporary = tempfile::Builder::new()
         .permissions(PermissionsExt::from_mode(0o644))
@@ -34,8 +34,8 @@ pub(super) fn store(git_folder: &Path, content: impl Read) -> io::Result<Pointer
         oid: copy_hashed(content, &mut temporary)?,
         size: temporary.as_file().metadata()?.len(),
     };
-    let path = object_path(git_folder, &pointer.oid).ok_or(io::ErrorKind::InvalidData)?;
-    fs::create_dir_all(path.parent().unwrap_or(git_folder))?;
+    let path = object_path(git_dir, &pointer.oid).ok_or(io::ErrorKind::InvalidData)?;
+    fs::create_dir_all(path.parent().unwrap_or(git_dir))?;
     temporary.persist(path)?;
     Ok(pointer)
 }
@@ -161,7 +161,7 @@ pub(crate) fn filter() -> Result<()> {
     .map_err(|error| Failure::io("filter for git", error))
 }
 
-fn serve(git_folder: &Path, git: &mut impl Read, output: &mut impl Write) -> io::Result<()> {
+fn serve(git_dir: &Path, git: &mut impl Read, output: &mut impl Write) -> io::Result<()> {
     // Git sends its version and then its capabilities, and waits for ours after each.
     for handshake in [
         ["git-filter-server", "version=2"],
@@ -178,13 +178,11 @@ fn serve(git_folder: &Path, git: &mut impl Read, output: &mut impl Write) -> io:
             other => other?,
         };
         // Git sends the whole file before it reads a reply. Content that git holds instead of a pointer is stored too.
-        let cleaned = clean(SectionReader::new(git), |content| {
-            store(git_folder, content)
-        })?;
+        let cleaned = clean(SectionReader::new(git), |content| store(git_dir, content))?;
         if request.starts_with(b"command=smudge")
             && let Some(pointer) = Pointer::parse(&cleaned)
         {
-            if let Some(path) = object_path(git_folder, &pointer.oid)
+            if let Some(path) = object_path(git_dir, &pointer.oid)
                 && let Ok(object) = File::open(path)
             {
                 write_success(output, object)?;

@@ -129,12 +129,12 @@ pub(super) fn has_arrived_at(top: &Path, context: &DaemonContext) -> bool {
     cache_entry(top, context).exists()
 }
 
-/// Makes a bare repository in `folder`, which from now on takes the objects that `repository` writes.
+/// Makes a bare repository in `directory`, which from now on takes the objects that `repository` writes.
 pub(super) fn redirect_writes(
     repository: &Repository,
-    folder: &Path,
+    directory: &Path,
 ) -> Result<Repository, git2::Error> {
-    let store = Repository::init_bare(folder)?;
+    let store = Repository::init_bare(directory)?;
     {
         let objects = store.odb()?;
         objects.add_disk_alternate(&repository.commondir().join("objects").to_string_lossy())?;
@@ -157,9 +157,11 @@ fn side_store(repository: &Repository, context: &DaemonContext) -> PathBuf {
     cache_entry(repository.path(), context)
 }
 
-/// A place in the user's home that stands for `folder`.
-fn cache_entry(folder: &Path, context: &DaemonContext) -> PathBuf {
-    let folder = folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
-    let name = hex::encode(Sha1::digest(folder.as_os_str().as_bytes()));
+/// A place in the user's home that stands for `directory`.
+fn cache_entry(directory: &Path, context: &DaemonContext) -> PathBuf {
+    let directory = directory
+        .canonicalize()
+        .unwrap_or_else(|_| directory.to_owned());
+    let name = hex::encode(Sha1::digest(directory.as_os_str().as_bytes()));
     context.absolute("~/.cache/sandboxd/arrived").join(name)
 }

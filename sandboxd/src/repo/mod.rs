@@ -156,10 +156,10 @@ fn open(path: &Path) -> Result<Repository> {
             match error.code() {
                 ErrorCode::NotFound => Reason::NotFound
                     .because(format!(
-                        "{} is not the top folder of a git repository",
+                        "{} is not the top directory of a git repository",
                         path.display()
                     ))
-                    .hint("give that folder as the path, or clone first"),
+                    .hint("give that directory as the path, or clone first"),
                 _ => git_error(error),
             }
         })?;
@@ -178,9 +178,9 @@ fn find_repository(path: Option<&str>, context: &DaemonContext) -> Result<PathBu
         return Ok(context.absolute(path).components().collect());
     }
     let is_repository = |path: &Path| path.join(".git").exists();
-    for folder in [&context.workdir, &context.workspace] {
-        if is_repository(folder) {
-            return Ok(folder.clone());
+    for directory in [&context.workdir, &context.workspace] {
+        if is_repository(directory) {
+            return Ok(directory.clone());
         }
     }
     let mut found = Vec::new();
@@ -211,7 +211,7 @@ fn find_repository(path: Option<&str>, context: &DaemonContext) -> Result<PathBu
                 "there is no git repository in {}",
                 context.workdir.display()
             ))
-            .hint("name its folder with --path")
+            .hint("name its directory with --path")
     })
 }
 

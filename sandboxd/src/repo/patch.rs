@@ -79,10 +79,10 @@ pub(super) fn send(
     })
 }
 
-/// Sends new objects to a folder that goes with the result: looking changes nothing, and `.git` may be read-only.
+/// Sends new objects to a directory that goes with the result: looking changes nothing, and `.git` may be read-only.
 fn write_to_scratch(repository: &Repository) -> Result<TempDir> {
     let scratch = tempfile::tempdir_in("/tmp")
-        .map_err(|error| Failure::io("make a scratch folder", error))?;
+        .map_err(|error| Failure::io("make a scratch directory", error))?;
     mark::redirect_writes(repository, scratch.path()).map_err(git_error)?;
     Ok(scratch)
 }

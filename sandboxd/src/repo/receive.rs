@@ -66,33 +66,33 @@ pub(super) fn receive(
     Ok(response)
 }
 
-/// The folder of a new repository. The clone is built in a hidden subfolder, and moved up once it is complete.
+/// The directory of a new repository. The clone is built in a hidden subdirectory, and moved up once it is complete.
 struct CloneTarget {
-    folder: PathBuf,
+    directory: PathBuf,
     staging: PathBuf,
-    /// The folders that were created for the clone, innermost first. They are removed if it fails.
+    /// The directories that were created for the clone, innermost first. They are removed if it fails.
     created: Vec<PathBuf>,
 }
 
 impl CloneTarget {
-    fn claim(folder: &Path) -> Result<Self> {
+    fn claim(directory: &Path) -> Result<Self> {
         let clone_error =
-            |error| Failure::io(format_args!("clone into {}", folder.display()), error);
+            |error| Failure::io(format_args!("clone into {}", directory.display()), error);
         let not_empty = || {
             Reason::AlreadyExists
                 .because(format!(
-                    "{} already exists, and is not an empty folder",
-                    folder.display()
+                    "{} already exists, and is not an empty directory",
+                    directory.display()
                 ))
                 .hint("give another path; to update a clone that is there, use git_fetch")
         };
-        let created = folder
+        let created = directory
             .ancestors()
-            .take_while(|folder| folder.symlink_metadata().is_err())
+            .take_while(|directory| directory.symlink_metadata().is_err())
             .map(Path::to_owned)
             .collect();
-        fs::create_dir_all(folder).map_err(|error| {
-            if folder.exists() {
+        fs::create_dir_all(directory).map_err(|error| {
+            if directory.exists() {
                 not_empty()
             } else {
                 clone_error(error)
@@ -100,16 +100,20 @@ impl CloneTarget {
         })?;
         let staging = tempfile::Builder::new()
             .prefix(".sandboxd-")
-            .tempdir_in(folder)
+            .tempdir_in(directory)
             .map_err(clone_error)?
             .keep();
         let target = Self {
-            folder: folder.to_owned(),
+            directory: directory.to_owned(),
             staging,
             created,
         };
-        // Checking after the hidden folder exists also stops two concurrent clones into one folder.
-        if fs::read_dir(folder).map_err(clone_error)?.nth(1).is_some() {
+        // Checking after the hidden directory exists also stops two concurrent clones into one directory.
+        if fs::read_dir(directory)
+            .map_err(clone_error)?
+            .nth(1)
+            .is_some()
+        {
             Err(not_empty())
         } else {
             Ok(target)
@@ -117,23 +121,27 @@ impl CloneTarget {
     }
 
     fn finish(mut self) -> Result<()> {
-        let clone_error =
-            |error| Failure::io(format_args!("clone into {}", self.folder.display()), error);
+        let clone_error = |error| {
+            Failure::io(
+                format_args!("clone into {}", self.directory.display()),
+                error,
+            )
+        };
         let mut names = Vec::new();
         for entry in fs::read_dir(&self.staging).map_err(clone_error)? {
             names.push(entry.map_err(clone_error)?.file_name());
         }
         if names
             .iter()
-            .any(|name| self.folder.join(name).symlink_metadata().is_ok())
+            .any(|name| self.directory.join(name).symlink_metadata().is_ok())
         {
             return Err(Reason::AlreadyExists.because(format!(
                 "files were put in {} during the clone",
-                self.folder.display()
+                self.directory.display()
             )));
         }
         for name in &names {
-            fs::rename(self.staging.join(name), self.folder.join(name)).map_err(clone_error)?;
+            fs::rename(self.staging.join(name), self.directory.join(name)).map_err(clone_error)?;
         }
         self.created.clear();
         Ok(())
@@ -146,8 +154,8 @@ impl Drop for CloneTarget {
         if sandboxd_archive::remove_tree(&self.staging).is_err() {
             return;
         }
-        for folder in &self.created {
-            if fs::remove_dir(folder).is_err() {
+        for directory in &self.created {
+            if fs::remove_dir(directory).is_err() {
                 break;
             }
         }
@@ -221,10 +229,10 @@ impl Write for ChecksumWriter<'_> {
 }
 
 /// Stores the current part as the pack or index `name`, if its checksum matches.
-fn store_verified(folder: &Path, name: &str, steps: &mut StepReader) -> io::Result<()> {
+fn store_verified(directory: &Path, name: &str, steps: &mut StepReader) -> io::Result<()> {
     let temporary = tempfile::Builder::new()
         .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o444))
-        .tempfile_in(folder)?;
+        .tempfile_in(directory)?;
     let mut writer = ChecksumWriter {
         file: temporary.as_file(),
         hash: Sha1::new(),
@@ -237,7 +245,7 @@ fn store_verified(folder: &Path, name: &str, steps: &mut StepReader) -> io::Resu
             "a pack does not match its checksum",
         ));
     }
-    temporary.persist(folder.join(name))?;
+    temporary.persist(directory.join(name))?;
     Ok(())
 }
 
@@ -406,12 +414,12 @@ mod tests {
 
     use super::*;
 
-    fn sh(folder: &Path, script: &str) -> Vec<u8> {
+    fn sh(directory: &Path, script: &str) -> Vec<u8> {
         let script = format!(
             "git() {{ command git -c user.name=Test -c user.email=test@example.com \"$@\"; }}; set -e; {script}"
         );
         let output = Command::new("sh")
-            .current_dir(folder)
+            .current_dir(directory)
             .args(["-c", &script])
             .output()
             .unwrap();
@@ -422,16 +430,16 @@ mod tests {
     #[test]
     fn a_fetch_whose_pack_is_truncated_corrupt_or_never_committed_changes_no_ref() {
         let scratch = tempfile::tempdir().unwrap();
-        let folder = scratch.path();
+        let directory = scratch.path();
         sh(
-            folder,
+            directory,
             "git init -q far; cd far; seq 999 >a; git add a; git commit -qm one; git clone -q . ../near; seq 1200 >a; git commit -qam two",
         );
         let pack = sh(
-            &folder.join("far"),
+            &directory.join("far"),
             "printf 'HEAD\\n^HEAD~\\n' | git pack-objects --revs --thin --stdout -q",
         );
-        let commit = String::from_utf8(sh(folder, "git -C far rev-parse HEAD"))
+        let commit = String::from_utf8(sh(directory, "git -C far rev-parse HEAD"))
             .unwrap()
             .trim()
             .to_owned();
@@ -454,11 +462,11 @@ mod tests {
                 .take(2 + usize::from(committed))
                 .for_each(|step| sender.try_send(step).unwrap());
             drop(sender);
-            let repository = open(&folder.join("near")).unwrap();
+            let repository = open(&directory.join("near")).unwrap();
             store_parts(&repository, &mut StepReader::new(queue))
                 .and_then(|_| update_refs(&repository, &arrival))
         };
-        let state = || sh(folder, "find near -type f -exec cksum {} + | sort");
+        let state = || sh(directory, "find near -type f -exec cksum {} + | sort");
         let before = state();
         for cut in [0, 11, pack.len() / 2, pack.len() - 1] {
             let mut corrupt = pack.clone();
@@ -473,7 +481,7 @@ mod tests {
         send(&pack, true).unwrap();
         assert_eq!(
             sh(
-                folder,
+                directory,
                 "git -C near fsck --strict; git -C near log --format=%s origin/new"
             ),
             b"two\none\n"

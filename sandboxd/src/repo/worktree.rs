@@ -1,6 +1,6 @@
 //! Stores a work tree as a git tree, and lists what that tree cannot hold.
 //!
-//! This module walks the folders itself, because libgit2's comparison takes an unreadable folder for an empty one,
+//! This module walks the directories itself, because libgit2's comparison takes an unreadable directory for an empty one,
 //! fails on an unreadable file, and believes `assume-unchanged`.
 
 use std::{
@@ -29,9 +29,9 @@ pub(super) struct Snapshot {
     pub submodules: Vec<PathBuf>,
     /// Untracked repositories inside this one.
     pub nested: Vec<PathBuf>,
-    /// Files and folders that cannot be read, and sockets, pipes and devices.
+    /// Files and directories that cannot be read, and sockets, pipes and devices.
     pub unreadable: Vec<PathBuf>,
-    /// Untracked files and folders that git ignores. A folder ends in a slash.
+    /// Untracked files and directories that git ignores. A directory ends in a slash.
     pub ignored: Vec<PathBuf>,
 }
 
@@ -52,9 +52,9 @@ pub(super) fn snapshot(
         base_index.read_tree(base)?;
     }
     let mut walk = Walk::new(repository, top, &index, &base_index);
-    let mut folders = vec![PathBuf::new()];
-    while let Some(folder) = folders.pop() {
-        folders.extend(walk.read_folder(&folder)?);
+    let mut directories = vec![PathBuf::new()];
+    while let Some(directory) = directories.pop() {
+        directories.extend(walk.read_dir(&directory)?);
     }
     let Walk {
         present,
@@ -119,7 +119,7 @@ struct Walk<'a> {
     /// When the index was written, in seconds. It cannot vouch for a file that changed in or after that second.
     index_time: i64,
     tracked_files: BTreeSet<PathBuf>,
-    tracked_folders: BTreeSet<PathBuf>,
+    tracked_dirs: BTreeSet<PathBuf>,
     present: BTreeSet<PathBuf>,
     /// Files that the index lacks, or holds with other content.
     changed: Vec<(PathBuf, FileMode)>,
@@ -132,11 +132,11 @@ struct Walk<'a> {
 impl<'a> Walk<'a> {
     fn new(repository: &'a Repository, top: &'a Path, index: &'a Index, base: &Index) -> Self {
         let mut tracked_files = BTreeSet::new();
-        let mut tracked_folders = BTreeSet::new();
+        let mut tracked_dirs = BTreeSet::new();
         for entry in index.iter().chain(base.iter()) {
             let path = path_of(&entry);
-            for folder in path.ancestors().skip(1) {
-                if !tracked_folders.insert(folder.to_owned()) {
+            for directory in path.ancestors().skip(1) {
+                if !tracked_dirs.insert(directory.to_owned()) {
                     break;
                 }
             }
@@ -153,7 +153,7 @@ impl<'a> Walk<'a> {
                 .metadata()
                 .map_or(0, |metadata| metadata.mtime()),
             tracked_files,
-            tracked_folders,
+            tracked_dirs,
             present: BTreeSet::new(),
             changed: Vec::new(),
             submodules: Vec::new(),
@@ -163,25 +163,25 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// Sorts the entries of one folder, and returns the subfolders to read next.
-    fn read_folder(&mut self, folder: &Path) -> Result<Vec<PathBuf>, git2::Error> {
-        let entries = match fs::read_dir(self.top.join(folder))
+    /// Sorts the entries of one directory, and returns the subdirectories to read next.
+    fn read_dir(&mut self, directory: &Path) -> Result<Vec<PathBuf>, git2::Error> {
+        let entries = match fs::read_dir(self.top.join(directory))
             .and_then(Iterator::collect::<Result<Vec<_>, _>>)
         {
             Ok(entries) => entries,
-            Err(error) if folder.as_os_str().is_empty() => {
+            Err(error) if directory.as_os_str().is_empty() => {
                 return Err(git2::Error::from_str(&error.to_string()));
             }
             Err(_) => {
-                self.unreadable.insert(folder.to_owned());
+                self.unreadable.insert(directory.to_owned());
                 return Ok(Vec::new());
             }
         };
-        let mut subfolders = Vec::new();
+        let mut subdirectories = Vec::new();
         for entry in entries.iter().filter(|entry| entry.file_name() != ".git") {
-            let path = folder.join(entry.file_name());
+            let path = directory.join(entry.file_name());
             match entry.metadata() {
-                Ok(metadata) if metadata.is_dir() => subfolders.extend(self.visit_folder(path)?),
+                Ok(metadata) if metadata.is_dir() => subdirectories.extend(self.visit_dir(path)?),
                 Ok(metadata) => self.visit_file(path, &metadata)?,
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 Err(_) => {
@@ -189,11 +189,11 @@ impl<'a> Walk<'a> {
                 }
             }
         }
-        Ok(subfolders)
+        Ok(subdirectories)
     }
 
-    /// Returns the folder if its files belong to this repository.
-    fn visit_folder(&mut self, path: PathBuf) -> Result<Option<PathBuf>, git2::Error> {
+    /// Returns the directory if its files belong to this repository.
+    fn visit_dir(&mut self, path: PathBuf) -> Result<Option<PathBuf>, git2::Error> {
         if self
             .index
             .get_path(&path, 0)
@@ -201,7 +201,7 @@ impl<'a> Walk<'a> {
         {
             self.present.insert(path.clone());
             self.submodules.push(path);
-        } else if self.tracked_folders.contains(&path) {
+        } else if self.tracked_dirs.contains(&path) {
             return Ok(Some(path));
         } else if self.repository.is_path_ignored(&path)? {
             self.ignored.insert(path.join(""));

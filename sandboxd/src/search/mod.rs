@@ -1,7 +1,7 @@
 //! Finds files and lines, in process.
 //!
 //! A [`scope`] says where to start and which names match. A [`dir_filter`] applies that and the ignore [`rules`] to one
-//! folder. A [`walk`] yields the files in a stable order, while other threads may [`prefetch`] folders. [`grep`]
+//! directory. A [`walk`] yields the files in a stable order, while other threads may [`prefetch`] directories. [`grep`]
 //! searches the files on all cores, and [`ordered`] restores the order of its results.
 //!
 //! Every skipped path is counted, so that an empty result never hides files that were not searched.

@@ -1,11 +1,11 @@
-//! Reads folders on helper threads before the walk reaches them, in bounded memory.
+//! Reads directories on helper threads before the walk reaches them, in bounded memory.
 
 use std::{
     io,
     sync::{Arc, Condvar, Mutex, PoisonError},
 };
 
-use super::dir_filter::{DirFilter, Folder, Item};
+use super::dir_filter::{DirFilter, Directory, Item};
 use crate::lock;
 
 /// Helpers pause once this many items are buffered, and resume when the walk has taken half of them.
@@ -15,10 +15,10 @@ const RULES_COST: usize = 256;
 
 pub(super) type Listing = io::Result<Vec<Item<Arc<Slot>>>>;
 
-/// A folder, and its listing once some thread has read it.
+/// A directory, and its listing once some thread has read it.
 pub(super) struct Slot {
-    pub folder: Folder,
-    /// Held while the folder is read.
+    pub directory: Directory,
+    /// Held while the directory is read.
     state: Mutex<State>,
 }
 
@@ -30,9 +30,9 @@ enum State {
 }
 
 impl Slot {
-    pub(super) fn new(folder: Folder) -> Arc<Self> {
+    pub(super) fn new(directory: Directory) -> Arc<Self> {
         Arc::new(Self {
-            folder,
+            directory,
             state: Mutex::new(State::Unread),
         })
     }
@@ -46,7 +46,7 @@ pub(super) struct Prefetcher {
 
 #[derive(Default)]
 struct Queue {
-    /// A stack, with the folder that the walk needs next on top.
+    /// A stack, with the directory that the walk needs next on top.
     unread: Vec<Arc<Slot>>,
     buffered: usize,
     idle_helpers: usize,
@@ -72,12 +72,12 @@ impl Prefetcher {
         }
     }
 
-    /// Returns a folder's listing, and reads it now if no helper has. The walk calls this once for each slot.
+    /// Returns a directory's listing, and reads it now if no helper has. The walk calls this once for each slot.
     pub(super) fn take(&self, slot: &Arc<Slot>) -> Listing {
         lock(&self.queue)
             .unread
             .pop_if(|next| Arc::ptr_eq(next, slot));
-        // While a helper reads this folder, read others instead of waiting.
+        // While a helper reads this directory, read others instead of waiting.
         while slot.state.try_lock().is_err() {
             let Some(other) = lock(&self.queue).next() else {
                 break;
@@ -93,7 +93,7 @@ impl Prefetcher {
         listing
     }
 
-    /// Reads queued folders until [`Self::stop`] is called.
+    /// Reads queued directories until [`Self::stop`] is called.
     pub(super) fn run_helper(&self) {
         let mut queue = lock(&self.queue);
         while !queue.stopped {
@@ -122,21 +122,21 @@ impl Prefetcher {
         if !matches!(*state, State::Unread) {
             return;
         }
-        let listing = self.dir_filter.read(&slot.folder, Slot::new);
+        let listing = self.dir_filter.read(&slot.directory, Slot::new);
         let items = listing.as_deref().unwrap_or_default();
-        let subfolders = items.iter().rev().filter_map(|item| match item {
-            Item::Folder(slot) => Some(slot),
+        let subdirectories = items.iter().rev().filter_map(|item| match item {
+            Item::Directory(slot) => Some(slot),
             _ => None,
         });
         let mut cost = 1 + items.len();
-        // If this folder has ignore rules of its own, its subfolders keep them in memory.
-        if let Some(subfolder) = subfolders.clone().next()
-            && !subfolder.folder.rules.ptr_eq(&slot.folder.rules)
+        // If this directory has ignore rules of its own, its subdirectories keep them in memory.
+        if let Some(subdirectory) = subdirectories.clone().next()
+            && !subdirectory.directory.rules.ptr_eq(&slot.directory.rules)
         {
             cost += RULES_COST;
         }
         self.update_queue(|queue| {
-            queue.unread.extend(subfolders.cloned());
+            queue.unread.extend(subdirectories.cloned());
             queue.buffered += cost;
         });
         *state = State::Read(listing, cost);

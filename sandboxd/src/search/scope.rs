@@ -8,7 +8,7 @@ use sandboxd_proto::{Reason, Result};
 use crate::setup::DaemonContext;
 
 pub(super) struct GlobFilter {
-    /// The literal folders at the start of the glob. They are treated like a path that the caller named.
+    /// The literal directories at the start of the glob. They are treated like a path that the caller named.
     pub prefix: PathBuf,
     /// How many levels below the prefix can hold a match.
     pub depth: usize,
@@ -34,7 +34,7 @@ impl GlobFilter {
         };
         let (prefix, rest) = pattern.split_at(split);
         let rest = rest.trim_start_matches("./");
-        // A glob that ends in a slash names folders, and so stands for all that is in them.
+        // A glob that ends in a slash names directories, and so stands for all that is in them.
         let rest = if !by_name && (rest.is_empty() || rest.ends_with('/')) {
             format!("{rest}**")
         } else {
@@ -82,8 +82,8 @@ impl GlobFilter {
         matcher.is_match(subject) != self.inverted
     }
 
-    /// Whether the glob excludes a whole folder, as `!vendor` does.
-    pub(super) fn excludes_folder(&self, path: &Path) -> bool {
+    /// Whether the glob excludes a whole directory, as `!vendor` does.
+    pub(super) fn excludes_dir(&self, path: &Path) -> bool {
         self.inverted && !self.accepts(path)
     }
 }

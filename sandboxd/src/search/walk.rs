@@ -14,7 +14,7 @@ use sandboxd_proto::{
 
 use super::{
     OmissionKind,
-    dir_filter::{DirFilter, Folder, Item},
+    dir_filter::{DirFilter, Directory, Item},
     prefetch::{Prefetcher, Slot},
     record_omission,
     rules::inherited_rules,
@@ -29,9 +29,9 @@ pub(super) struct Walk<'a> {
     is_cancelled: &'a (dyn Fn() -> bool + Sync),
     /// Helper threads may run this until the walk is dropped.
     pub prefetcher: Arc<Prefetcher>,
-    /// Set if the scope is one file instead of a folder.
+    /// Set if the scope is one file instead of a directory.
     single_file: Option<PathBuf>,
-    /// The folders being walked, outermost first, each with its remaining items.
+    /// The directories being walked, outermost first, each with its remaining items.
     stack: Vec<(Arc<Slot>, Items)>,
     pub omissions: Omissions,
     pub yielded: u64,
@@ -48,7 +48,7 @@ impl<'a> Walk<'a> {
         let requested = context.absolute(&scope.path);
         let search_error =
             |error| Failure::io(format_args!("search {}", requested.display()), error);
-        let is_folder = fs::metadata(&requested).map_err(search_error)?.is_dir();
+        let is_dir = fs::metadata(&requested).map_err(search_error)?.is_dir();
         let root = if filter.prefix.starts_with("~") {
             context.absolute(&filter.prefix.to_string_lossy())
         } else {
@@ -59,7 +59,7 @@ impl<'a> Walk<'a> {
             root = fs::canonicalize(&root).unwrap_or(root);
         }
         let withheld = Withheld::new(&scope.withheld, &root)?;
-        let rules = if scope.include_ignored || !is_folder {
+        let rules = if scope.include_ignored || !is_dir {
             None
         } else {
             inherited_rules(&root, context)
@@ -80,18 +80,18 @@ impl<'a> Walk<'a> {
             omissions: Omissions::default(),
             yielded: 0,
         };
-        if !is_folder {
+        if !is_dir {
             walk.single_file = Some(requested);
             walk.yielded = 1;
             return Ok(walk);
         }
-        let root = Slot::new(Folder {
+        let root = Slot::new(Directory {
             path: root,
             rules: rules.unwrap_or_default(),
             depth: 1,
         });
         match walk.enter(&root) {
-            // A glob whose folder is missing matches nothing.
+            // A glob whose directory is missing matches nothing.
             Err(error)
                 if matches!(
                     error.kind(),
@@ -133,15 +133,15 @@ impl Iterator for Walk<'_> {
                 }
                 Some(Item::File(name)) => {
                     self.yielded += 1;
-                    return Some(slot.folder.path.join(name));
+                    return Some(slot.directory.path.join(name));
                 }
                 Some(Item::Omitted(kind, name)) => {
-                    let path = slot.folder.path.join(name);
+                    let path = slot.directory.path.join(name);
                     self.omit(kind, &path);
                 }
-                Some(Item::Folder(inner)) => {
+                Some(Item::Directory(inner)) => {
                     if self.enter(&inner).is_err() {
-                        self.omit(OmissionKind::Unreadable, &inner.folder.path.join(""));
+                        self.omit(OmissionKind::Unreadable, &inner.directory.path.join(""));
                     }
                 }
             }

@@ -127,7 +127,7 @@ fn a_sub_agent_has_no_tool_or_right_that_its_parent_lacks_nor_one_that_its_profi
         &rig,
         &[
             "--copy",
-            rig.folder(&[("keep", ""), ("private", "hush-hush")])
+            rig.directory(&[("keep", ""), ("private", "hush-hush")])
                 .to_str()
                 .unwrap(),
         ],

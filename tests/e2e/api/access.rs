@@ -573,14 +573,14 @@ fn a_teams_secrets_and_names_are_its_own() {
         );
     }
     rig.run(&["rm", "same"]).refused(1, &["add --team"]);
-    // The default team's tokens get neither the operator's own folders, nor a profile that nobody wrote.
-    let (token, folder) = (served.token(&[]), rig.folder(&[("file", "")]));
+    // The default team's tokens get neither the operator's own directories, nor a profile that nobody wrote.
+    let (token, directory) = (served.token(&[]), rig.directory(&[("file", "")]));
     rig.run(&[
         "create",
         "--name",
         "mine",
         "--mount",
-        folder.to_str().unwrap(),
+        directory.to_str().unwrap(),
     ])
     .ok();
     served

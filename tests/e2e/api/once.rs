@@ -8,7 +8,7 @@ use serde_json::json;
 #[test]
 fn if_absent_refuses_a_sandbox_that_lacks_what_its_options_ask_for() {
     let rig = Rig::default();
-    let folder = rig.folder(&[("file", "")]).display().to_string();
+    let directory = rig.directory(&[("file", "")]).display().to_string();
     let create = |options: &[&str]| {
         rig.run(&[&["create", "--name", "one", "--if-absent"], options].concat())
     };
@@ -28,7 +28,7 @@ fn if_absent_refuses_a_sandbox_that_lacks_what_its_options_ask_for() {
     assert_eq!(create(&[]).ok(), id);
     for other in [
         ["--mode", "read_only"],
-        ["--mount", &folder],
+        ["--mount", &directory],
         ["--env", "A=2"],
         ["--workdir", "other"],
         ["--pids", "100"],
@@ -41,7 +41,7 @@ fn if_absent_refuses_a_sandbox_that_lacks_what_its_options_ask_for() {
 #[test]
 fn creates_with_one_name_or_one_key_make_one_sandbox_even_at_once() {
     let rig = Rig::default();
-    let project = rig.folder(&[("file", "first")]).display().to_string();
+    let project = rig.directory(&[("file", "first")]).display().to_string();
     for options in [
         &["--name", "one", "--if-absent"][..],
         &["--idempotency-key", "key"],

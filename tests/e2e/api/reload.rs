@@ -134,7 +134,7 @@ fn options_updates_and_approvals_still_override_the_profile() {
 #[test]
 fn settings_that_need_a_new_sandbox_are_named_until_they_are_changed_back() {
     let rig = Rig::default();
-    let shared = rig.folder(&[("file", "")]).display().to_string();
+    let shared = rig.directory(&[("file", "")]).display().to_string();
     let original = format!(
         "sandbox = {{ host_paths = ['{shared}'], env = {{ A = '1', B = '1' }}, pids = 100 }}"
     );

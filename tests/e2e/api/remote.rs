@@ -34,7 +34,7 @@ fn off_loopback_it_takes_tls_and_a_client_checks_the_certificate() {
     let mut served = Served::start(rig, &["--tls-cert", &chain, "--tls-key", &key]);
     let (token, project) = (
         served.token(&[]),
-        served.rig.folder(&[("file", "from afar\n")]),
+        served.rig.directory(&[("file", "from afar\n")]),
     );
     let run = [
         "--ca-file",

@@ -54,32 +54,32 @@ fn files_are_kept_whole_past_the_sandbox_and_replace_nothing_when_got() {
         ],
         [3, 3, 0]
     );
-    let folder = rig.folder(&[("empty", "mine")]);
+    let directory = rig.directory(&[("empty", "mine")]);
     let get = |artifact: &str, path: &str| {
         rig.run(&[
             "artifacts",
             "get",
             artifact,
-            folder.join(path).to_str().unwrap(),
+            directory.join(path).to_str().unwrap(),
         ])
     };
     get(kept[0]["id"].as_str().unwrap(), "").ok();
-    assert_eq!(fs::read(folder.join("résumé.bin")).unwrap(), bytes);
+    assert_eq!(fs::read(directory.join("résumé.bin")).unwrap(), bytes);
     get("empty", "").refused(1, &["choose another path"]);
     get(".profile", "").refused(2, &["specify the path of the output file"]);
     assert_eq!(
         (
-            fs::read_dir(&folder).unwrap().count(),
-            fs::read(folder.join("empty")).unwrap()
+            fs::read_dir(&directory).unwrap().count(),
+            fs::read(directory.join("empty")).unwrap()
         ),
         (2, b"mine".into())
     );
     assert_eq!(rig.run(&["artifacts", "get", ".profile", "-"]).ok(), "x\n");
 
-    nix::unistd::mkfifo(&folder.join("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    nix::unistd::mkfifo(&directory.join("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| get(".profile", "pipe").ok());
-        assert_eq!(fs::read(folder.join("pipe")).unwrap(), b"x\n");
+        assert_eq!(fs::read(directory.join("pipe")).unwrap(), b"x\n");
     });
 
     rig.run(&["artifacts", "rm", "empty", "résumé.bin"]).ok();

@@ -28,7 +28,7 @@ fn places(sandbox: &Sandbox, tool: &str, query: &str) -> Vec<String> {
 #[test]
 fn passages_come_with_file_and_line_from_an_index_that_follows_changes() {
     let rig = Rig::default();
-    let folder = rig.folder(&[
+    let directory = rig.directory(&[
         (
             "rules.md",
             "# Travel\n\nBook trains early.\n\n# Refunds\n\nMoney comes back within 14 days.\n",
@@ -38,18 +38,20 @@ fn passages_come_with_file_and_line_from_an_index_that_follows_changes() {
         (".hidden/notes", "refund"),
     ]);
     symlink(
-        rig.folder(&[("private", "refund of a zebra")])
+        rig.directory(&[("private", "refund of a zebra")])
             .join("private"),
-        folder.join("link"),
+        directory.join("link"),
     )
     .unwrap();
     let tool = format!(
         "[tool.handbook]\ntype = 'retriever'\ndescription = 'Searches it.'\npaths = [{:?}]\ntop_k = 1",
-        folder.join("zh")
+        directory.join("zh")
     );
     let sandbox = sandbox_with(
         rig,
-        &format!("sandbox = false\nknowledge.paths = [{folder:?}]\ntools = ['handbook']\n{tool}"),
+        &format!(
+            "sandbox = false\nknowledge.paths = [{directory:?}]\ntools = ['handbook']\n{tool}"
+        ),
     );
     let search = |query| places(&sandbox, "search_knowledge", query);
     assert_eq!(search("how do I get refunded?"), ["rules.md:5"]);
@@ -71,13 +73,13 @@ fn passages_come_with_file_and_line_from_an_index_that_follows_changes() {
         "{text}"
     );
 
-    fs::write(folder.join("fr.txt"), "Le thé  est fermé en août.\n").unwrap();
-    fs::rename(folder.join("rules.md"), folder.join("new.md")).unwrap();
+    fs::write(directory.join("fr.txt"), "Le thé  est fermé en août.\n").unwrap();
+    fs::rename(directory.join("rules.md"), directory.join("new.md")).unwrap();
     assert_eq!(
         [search("café"), search("thé"), search("trains")],
         [vec![], vec!["fr.txt:1"], vec!["new.md:1"]]
     );
-    fs::remove_dir_all(&folder).unwrap();
+    fs::remove_dir_all(&directory).unwrap();
     sandbox.failure("search_knowledge", json!({"query": "trains"}), "setup");
 }
 
@@ -87,16 +89,16 @@ fn a_file_as_people_save_it_gives_the_same_passage_or_is_named() {
         Rig::default(),
         "# One\n\nFirst.\n\n# Two\n\nThe café\nopens late.\n",
     );
-    let folder = rig.folder(&as_saved(text));
+    let directory = rig.directory(&as_saved(text));
     fs::write(
-        folder.join("latin"),
+        directory.join("latin"),
         encoding_rs::WINDOWS_1252.encode("Déjà vu at noon").0,
     )
     .unwrap();
-    fs::write(folder.join("scan.pdf"), "%PDF-1.7 café").unwrap();
+    fs::write(directory.join("scan.pdf"), "%PDF-1.7 café").unwrap();
     let sandbox = sandbox_with(
         rig,
-        &format!("sandbox = false\nknowledge.paths = [{folder:?}]"),
+        &format!("sandbox = false\nknowledge.paths = [{directory:?}]"),
     );
     let result = sandbox.call("search_knowledge", json!({"query": "café", "top_k": 20}));
     let passages = result["data"]["passages"].as_array().unwrap();
@@ -126,7 +128,7 @@ fn with_embeddings_it_is_hybrid_and_no_secret_is_sent_or_shown() {
         Service::embeddings(&["car automobile", "tea drink"]),
     );
     rig.set_secret("KEY", "made-up-value");
-    let folder = rig.folder(&[
+    let directory = rig.directory(&[
         ("a", "Park the car outside. made-up-value"),
         ("b", "Brew the tea."),
     ]);
@@ -136,7 +138,7 @@ fn with_embeddings_it_is_hybrid_and_no_secret_is_sent_or_shown() {
     );
     let sandbox = sandbox_with(
         rig,
-        &format!("sandbox = false\nknowledge.paths = [{folder:?}]\n{model}"),
+        &format!("sandbox = false\nknowledge.paths = [{directory:?}]\n{model}"),
     );
     let result = sandbox.call(
         "search_knowledge",

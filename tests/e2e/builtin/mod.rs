@@ -39,9 +39,9 @@ fn as_saved(text: &str) -> [(&'static str, Vec<u8>); 6] {
 #[test]
 fn each_option_turns_on_its_tools_and_no_other() {
     let rig = Rig::default();
-    let folder = rig.folder(&[("SKILL.md", "---\nname: one\ndescription: Does it.\n---\n")]);
+    let directory = rig.directory(&[("SKILL.md", "---\nname: one\ndescription: Does it.\n---\n")]);
     let (paths, model) = (
-        format!("paths = [{folder:?}]"),
+        format!("paths = [{directory:?}]"),
         "{ base_url = 'http://127.0.0.1:1', name = 'a' }",
     );
     let listed = |keys: &str| {
@@ -88,7 +88,7 @@ fn each_option_turns_on_its_tools_and_no_other() {
 #[test]
 fn an_option_that_the_setup_cannot_support_is_a_setup_error() {
     let rig = Rig::default();
-    let (empty, state) = (rig.folder(&[("notes", "")]), rig.home());
+    let (empty, state) = (rig.directory(&[("notes", "")]), rig.home());
     for (keys, words) in [
         (
             "sandbox = false\nartifacts = true",

@@ -14,21 +14,21 @@ with_a_shell!(a_skill_is_listed_and_its_files_are_copied_in);
 
 fn a_skill_is_listed_and_its_files_are_copied_in(target: Target) {
     let rig = target.rig();
-    let folder = rig.folder(&[
+    let directory = rig.directory(&[
         ("cv/SKILL.md", SKILL),
         ("cv/scripts/go", "\u{feff}#!/bin/sh\r\necho ran\r\n"),
         ("cv/.env", ""),
         ("cv/scripts/plain.sh", "cd /tmp\r\necho too\r\n"),
     ]);
     symlink(
-        rig.folder(&[("private", "")]).join("private"),
-        folder.join("cv/link"),
+        rig.directory(&[("private", "")]).join("private"),
+        directory.join("cv/link"),
     )
     .unwrap();
     let config = fs::read_to_string(rig.home().join("config.toml")).unwrap_or_default();
     fs::write(
         rig.home().join("config.toml"),
-        format!("{config}\n[profile.default.skills]\npaths = [{folder:?}]"),
+        format!("{config}\n[profile.default.skills]\npaths = [{directory:?}]"),
     )
     .unwrap();
     let sandbox = target.sandbox_in(rig, &[]);
@@ -65,14 +65,14 @@ fn a_skill_is_listed_and_its_files_are_copied_in(target: Target) {
 #[test]
 fn a_skill_as_people_save_it_loads_the_same_or_names_its_flaw() {
     let (rig, saved) = (Rig::default(), as_saved(SKILL));
-    let folder = rig.folder::<&str>(&[]);
+    let directory = rig.directory::<&str>(&[]);
     let save = |name: &str, bytes: &[u8]| {
-        fs::create_dir_all(folder.join(name))
-            .and_then(|()| fs::write(folder.join(name).join("SKILL.md"), bytes))
+        fs::create_dir_all(directory.join(name))
+            .and_then(|()| fs::write(directory.join(name).join("SKILL.md"), bytes))
             .unwrap();
     };
     saved.iter().for_each(|(name, bytes)| save(name, bytes));
-    let sandbox = sandbox_with(rig, &format!("skills.paths = [{folder:?}]"));
+    let sandbox = sandbox_with(rig, &format!("skills.paths = [{directory:?}]"));
     assert_eq!(
         sandbox
             .rig

@@ -171,7 +171,7 @@ fn an_end_users_token_goes_only_to_its_tool_even_from_a_cell() {
     let sandbox = sandbox_with(Rig::default(), "code_mode = true", &tools);
     let file = sandbox
         .rig
-        .folder(&[("token", "made-up.user.token\r\n")])
+        .directory(&[("token", "made-up.user.token\r\n")])
         .join("token");
     let call = |words: &[&str]| {
         sandbox.rig.run(

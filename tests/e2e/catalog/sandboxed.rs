@@ -53,7 +53,7 @@ fn a_function_takes_and_gives_json(target: Target) {
 }
 
 #[test]
-fn a_file_tool_stays_in_its_folder_and_under_the_rules_for_paths() {
+fn a_file_tool_stays_in_its_directory_and_under_the_rules_for_paths() {
     let path = "path = 'notes/{{id}}'";
     let tools = tool("load", "file", path)
         + &tool(

@@ -20,7 +20,7 @@ everywhere!(
     what_is_not_text_is_an_image_or_a_clear_error,
     large_files_cross_whole,
     parallel_edits_all_land,
-    a_write_makes_folders_and_honours_a_hash,
+    a_write_makes_directories_and_honours_a_hash,
     no_placeholder_is_written_over_the_data_that_it_stands_for,
     text_that_only_looks_like_a_placeholder_is_written,
     cp_refuses_a_read_only_file_and_copies_nothing,
@@ -28,7 +28,7 @@ everywhere!(
 );
 
 with_a_shell!(
-    a_huge_folder_is_listed_whole,
+    a_huge_directory_is_listed_whole,
     an_edit_keeps_the_owner_and_obeys_permissions,
     splitting_a_hard_link_is_reported
 );
@@ -188,18 +188,22 @@ fn a_failed_edit_says_where_to_look(target: Target) {
 
 fn an_edit_keeps_the_mode_and_goes_through_links(target: Target) {
     let sandbox = target.sandbox();
-    let folder = sandbox
+    let directory = sandbox
         .rig
-        .folder(&[("real/script", "one two\n"), ("real/inner/other", "")]);
-    fs::set_permissions(folder.join("real/script"), PermissionsExt::from_mode(0o750)).unwrap();
+        .directory(&[("real/script", "one two\n"), ("real/inner/other", "")]);
+    fs::set_permissions(
+        directory.join("real/script"),
+        PermissionsExt::from_mode(0o750),
+    )
+    .unwrap();
     for (link, to) in [
         ("link", "real/script"),
         ("short", "real/inner"),
         ("real/inner/up", "../script"),
     ] {
-        symlink(to, folder.join(link)).unwrap();
+        symlink(to, directory.join(link)).unwrap();
     }
-    sandbox.put_folder(&folder);
+    sandbox.put_dir(&directory);
     assert!(edit(&sandbox, "link", "one", "1").contains("/real/script\n"));
     edit(&sandbox, "short/up", "two", "2");
     let copy = sandbox.fetch(".");
@@ -354,7 +358,7 @@ fn large_files_cross_whole(target: Target) {
     }
 }
 
-fn a_huge_folder_is_listed_whole(target: Target) {
+fn a_huge_directory_is_listed_whole(target: Target) {
     let sandbox = target.sandbox();
     // In memory, where making and deleting that many takes no time.
     sandbox.sh("cd /dev/shm; seq 1000001 1200000 | sed s/^/a-name-of-some-length-/ | xargs touch");
@@ -383,9 +387,9 @@ fn parallel_edits_all_land(target: Target) {
             .map(|number| format!("<{word} {number}>\n"))
             .collect::<String>()
     };
-    let folder = sandbox.rig.folder(&[("file", content("old"))]);
-    symlink("file", folder.join("link")).unwrap();
-    sandbox.put_folder(&folder);
+    let directory = sandbox.rig.directory(&[("file", content("old"))]);
+    symlink("file", directory.join("link")).unwrap();
+    sandbox.put_dir(&directory);
     thread::scope(|scope| {
         for number in 0..20 {
             scope.spawn(move || {
@@ -401,7 +405,7 @@ fn parallel_edits_all_land(target: Target) {
     assert_eq!(sandbox.get("file"), content("new").as_bytes());
 }
 
-fn a_write_makes_folders_and_honours_a_hash(target: Target) {
+fn a_write_makes_directories_and_honours_a_hash(target: Target) {
     let sandbox = target.sandbox();
     let path = "new folder/$(odd) 'ñame'.txt";
     let first = sandbox.call(
@@ -417,11 +421,11 @@ fn a_write_makes_folders_and_honours_a_hash(target: Target) {
     sandbox.failure("write", again, "stale_file");
     sandbox.failure(
         "write",
-        json!({"path": "new folder", "content": ""}),
+        json!({"path": "new directory", "content": ""}),
         "invalid_input",
     );
     assert_eq!(
-        sandbox.text("ls", json!({"path": "new folder"})),
+        sandbox.text("ls", json!({"path": "new directory"})),
         "$(odd) 'ñame'.txt  (3 bytes)\n"
     );
 }
@@ -520,14 +524,14 @@ fn mode(path: &Path) -> u32 {
 fn cp_refuses_a_read_only_file_and_copies_nothing(target: Target) {
     let sandbox = target.sandbox();
     let rig = &sandbox.rig;
-    let old = rig.folder(&[("a", "old"), ("sub/locked", "old")]);
-    let new = rig.folder(&[("a", "new"), ("sub/locked", "new"), ("z", "new")]);
+    let old = rig.directory(&[("a", "old"), ("sub/locked", "old")]);
+    let new = rig.directory(&[("a", "new"), ("sub/locked", "new"), ("z", "new")]);
     set_mode(&old.join("sub/locked"), 0o444);
     let inside = |path: &str| format!("{}:{path}", sandbox.id);
-    let contents = |folder: &Path| format!("{}/.", folder.display());
+    let contents = |directory: &Path| format!("{}/.", directory.display());
     // The second copy meets a read-only file that already has the content.
-    for (folder, name) in [(&old, "old/"), (&old, "old/"), (&new, "new/")] {
-        rig.run(&["cp", &contents(folder), &inside(name)]).ok();
+    for (directory, name) in [(&old, "old/"), (&old, "old/"), (&new, "new/")] {
+        rig.run(&["cp", &contents(directory), &inside(name)]).ok();
     }
 
     rig.run(&["cp", &contents(&new), &inside("old")])
@@ -541,13 +545,13 @@ fn cp_refuses_a_read_only_file_and_copies_nothing(target: Target) {
     ])
     .refused(1, &["read-only"]);
 
-    for folder in [sandbox.fetch("old"), old] {
-        assert_eq!(folder.read_dir().unwrap().count(), 2);
+    for directory in [sandbox.fetch("old"), old] {
+        assert_eq!(directory.read_dir().unwrap().count(), 2);
         assert_eq!(
-            ["a", "sub/locked"].map(|name| fs::read_to_string(folder.join(name)).unwrap()),
+            ["a", "sub/locked"].map(|name| fs::read_to_string(directory.join(name)).unwrap()),
             ["old", "old"]
         );
-        assert_eq!(mode(&folder.join("sub/locked")), 0o444);
+        assert_eq!(mode(&directory.join("sub/locked")), 0o444);
     }
 }
 
@@ -559,28 +563,28 @@ fn cp_keeps_the_mode_of_a_file_that_it_replaces(target: Target) {
         (0o755, 0o444, 0o755),
         (0o640, 0o777, 0o750),
     ] {
-        let folder = rig.folder(&[("old", "old"), ("new", "new")]);
-        set_mode(&folder.join("old"), old_mode);
-        set_mode(&folder.join("new"), new_mode);
+        let directory = rig.directory(&[("old", "old"), ("new", "new")]);
+        set_mode(&directory.join("old"), old_mode);
+        set_mode(&directory.join("new"), new_mode);
         let inside = format!("{}:{old_mode}", sandbox.id);
-        rig.run(&["cp", folder.to_str().unwrap(), &inside]).ok();
+        rig.run(&["cp", directory.to_str().unwrap(), &inside]).ok();
 
         rig.run(&[
             "cp",
-            folder.join("new").to_str().unwrap(),
+            directory.join("new").to_str().unwrap(),
             &format!("{inside}/old"),
         ])
         .ok();
         rig.run(&[
             "cp",
             &format!("{inside}/new"),
-            folder.join("old").to_str().unwrap(),
+            directory.join("old").to_str().unwrap(),
         ])
         .ok();
 
         for file in [
             sandbox.fetch(&format!("{old_mode}/old")),
-            folder.join("old"),
+            directory.join("old"),
         ] {
             assert_eq!(
                 (fs::read_to_string(&file).unwrap().as_str(), mode(&file)),
@@ -623,9 +627,9 @@ fn splitting_a_hard_link_is_reported(target: Target) {
     );
 
     sandbox.sh("ln -f twin file");
-    let folder = sandbox.rig.folder(&[("file", "host")]);
-    fs::hard_link(folder.join("file"), folder.join("twin")).unwrap();
-    let on_host = folder.join("file").display().to_string();
+    let directory = sandbox.rig.directory(&[("file", "host")]);
+    fs::hard_link(directory.join("file"), directory.join("twin")).unwrap();
+    let on_host = directory.join("file").display().to_string();
     let inside = format!("{}:file", sandbox.id);
     sandbox
         .rig

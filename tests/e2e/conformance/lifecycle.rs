@@ -80,7 +80,7 @@ fn a_killed_controller_costs_only_its_throwaway_sandboxes(target: Target) {
             .ok()
             .contains("sleep $((4320 + 1)) -> outcome_unknown")
     );
-    eventually("only the kept sandbox has a folder", || {
+    eventually("only the kept sandbox has a directory", || {
         rig.home()
             .join("state/sandboxes")
             .read_dir()

@@ -260,7 +260,7 @@ fn a_warm_sandbox_is_used_once_and_gets_the_rights_of_its_request(target: Target
             "profile.default.sandbox = {{ {image} pool = {size}, env.EDITION = '{edition}' }}"
         ))
     };
-    let folders = || {
+    let directories = || {
         Vec::from_iter(
             rig.home()
                 .join("state/sandboxes")
@@ -271,9 +271,9 @@ fn a_warm_sandbox_is_used_once_and_gets_the_rights_of_its_request(target: Target
     };
     let warm = |count: usize| {
         eventually("the pool is full", || {
-            rig.run(&["status", "--json"]).json()["warm"] == count && folders().len() == count
+            rig.run(&["status", "--json"]).json()["warm"] == count && directories().len() == count
         });
-        folders()
+        directories()
     };
     let take = |options: &[&str], script: &str| {
         let id = rig
@@ -310,7 +310,9 @@ fn a_warm_sandbox_is_used_once_and_gets_the_rights_of_its_request(target: Target
     assert_eq!(take(&["--env", "EDITION=own"], "echo $EDITION").1, "own\n");
     configure("second", 1);
     assert_eq!(take(&[], "echo $EDITION").1, "second\n");
-    eventually("the stale one is gone", || !folders().contains(&ready[0]));
+    eventually("the stale one is gone", || {
+        !directories().contains(&ready[0])
+    });
 
     let ready = warm(1);
     let kept = rig.run(&["create"]).ok();
@@ -332,7 +334,7 @@ fn a_warm_sandbox_is_used_once_and_gets_the_rights_of_its_request(target: Target
         .contains("sleep\x004321")
     );
     eventually("only the one that was handed out is left", || {
-        folders() == ready
+        directories() == ready
     });
     assert!(!rig.run(&["log", "--json"]).ok().contains("(pool)"));
 }

@@ -241,20 +241,20 @@ fn an_approval_shows_the_cell_and_holds_only_for_the_notebook_as_it_was() {
 #[ignore = "run by tests/run"]
 fn conda_nbformat_finds_each_minor_version_valid_and_written_as_it_would_write_it() {
     let sandbox = Target::Local.sandbox();
-    let python = |script: &str, folder: &std::path::Path| {
+    let python = |script: &str, directory: &std::path::Path| {
         let mut python = sandbox
             .rig
             .program(host::prefix_of("jupyter-trust").join("bin/python3"));
         Ran::from(
             python
                 .args(["-W", "error", "-c", script])
-                .current_dir(folder)
+                .current_dir(directory)
                 .output()
                 .unwrap(),
         )
         .ok()
     };
-    let folder = sandbox.rig.folder::<&str>(&[]);
+    let directory = sandbox.rig.directory::<&str>(&[]);
     let make = r#"
 import nbformat, nbformat.v4 as v4
 for minor in range(6):
@@ -263,8 +263,8 @@ for minor in range(6):
     if minor < 5: [cell.pop("id") for cell in cells]
     notebook = v4.new_notebook(nbformat_minor=minor, cells=cells)
     nbformat.write(notebook, f"{minor}.ipynb")"#;
-    python(make, &folder);
-    sandbox.put_folder(&folder);
+    python(make, &directory);
+    sandbox.put_dir(&directory);
     for minor in 0..6 {
         for mut input in [
             json!({"cell_index": 0, "cell_type": "markdown"}),

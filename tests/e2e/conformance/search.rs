@@ -195,9 +195,9 @@ fn a_tree_larger_than_what_is_read_ahead_comes_whole_and_in_order() {
     );
     let mut files = vec![("7/.gitignore".to_owned(), "3/\n")];
     for number in 0..25_000 {
-        let folders =
+        let directories =
             Vec::from_iter((0..random.below(4)).map(|_| format!("{}/", random.below(10))));
-        let path = format!("{}f{number}.txt", folders.concat());
+        let path = format!("{}f{number}.txt", directories.concat());
         if !(path.starts_with("7/") && path.contains("/3/")) {
             expected.push(path.clone() + "\n");
         }

@@ -180,11 +180,11 @@ fn an_ordinary_users_forks_keep_the_modes_of_what_it_cannot_read() {
 }
 
 #[test]
-fn a_link_in_the_place_of_a_mounted_folder_is_not_followed() {
+fn a_link_in_the_place_of_a_mounted_directory_is_not_followed() {
     let rig = Rig::default();
     let (outer, private) = (
-        rig.folder(&[("a/b/file", "")]),
-        rig.folder(&[("b/key", "")]),
+        rig.directory(&[("a/b/file", "")]),
+        rig.directory(&[("b/key", "")]),
     );
     let sandbox = Target::Local.sandbox_in(rig, &["--mount", outer.join("a/b").to_str().unwrap()]);
     std::fs::rename(outer.join("a"), outer.join("moved")).unwrap();
@@ -208,11 +208,11 @@ fn a_stopped_sandbox_can_be_forked(target: Target) {
 }
 
 fn assert_nothing_left(rig: &Rig, target: Target, original: &str) {
-    for folder in ["state/snapshots", "state/sandboxes"] {
+    for directory in ["state/snapshots", "state/sandboxes"] {
         assert_eq!(
-            rig.home().join(folder).read_dir().unwrap().count(),
+            rig.home().join(directory).read_dir().unwrap().count(),
             0,
-            "{folder}"
+            "{directory}"
         );
     }
     if !target.is_local() {
@@ -231,29 +231,29 @@ fn assert_nothing_left(rig: &Rig, target: Target, original: &str) {
 }
 
 #[test]
-fn a_fork_has_a_copy_of_a_mounted_folder() {
+fn a_fork_has_a_copy_of_a_mounted_directory() {
     forks_a_mount(Rig::ordinary(), Target::Local);
 }
 
 #[test]
 #[ignore = "run by tests/run"]
-fn docker_as_root_a_fork_has_a_copy_of_a_mounted_folder() {
+fn docker_as_root_a_fork_has_a_copy_of_a_mounted_directory() {
     forks_a_mount(Rig::default(), Target::Debian);
 }
 
 fn forks_a_mount(rig: Rig, target: Target) {
-    let folder = rig.folder(&[("file", "host\n"), (".git/HEAD", "head\n")]);
+    let directory = rig.directory(&[("file", "host\n"), (".git/HEAD", "head\n")]);
     if !target.is_local() {
         assert!(
             rig.program("chown")
                 .args(["-R", "61234:61234"])
-                .arg(&folder)
+                .arg(&directory)
                 .status()
                 .unwrap()
                 .success()
         );
     }
-    let sandbox = target.sandbox_in(rig, &["--mount", folder.to_str().unwrap()]);
+    let sandbox = target.sandbox_in(rig, &["--mount", directory.to_str().unwrap()]);
     let fork = sandbox.rig.run(&["fork", &sandbox.id]).ok();
     let said = sandbox
         .rig

@@ -17,7 +17,7 @@ use serde_json::json;
 struct Disk(PathBuf);
 
 impl Disk {
-    fn at(folder: &Path, options: &str) -> Self {
+    fn at(directory: &Path, options: &str) -> Self {
         unshare(CloneFlags::CLONE_NEWNS).unwrap();
         mount(
             None::<&str>,
@@ -29,13 +29,13 @@ impl Disk {
         .unwrap();
         mount(
             Some("tmpfs"),
-            folder,
+            directory,
             Some("tmpfs"),
             MsFlags::empty(),
             Some(options),
         )
         .unwrap();
-        Self(folder.into())
+        Self(directory.into())
     }
 
     fn fill(&self) -> PathBuf {
@@ -53,7 +53,7 @@ impl Drop for Disk {
         self.0
             .ancestors()
             .take(2)
-            .for_each(|folder| drop(fs::remove_dir(folder)));
+            .for_each(|directory| drop(fs::remove_dir(directory)));
     }
 }
 
@@ -61,11 +61,16 @@ impl Drop for Disk {
 #[ignore = "run by tests/run"]
 fn as_root_a_full_workspace_is_named_and_leaves_each_file_whole() {
     let rig = Rig::default();
-    let folder = rig.folder::<&str>(&[]);
-    let _disk = Disk::at(&folder, "size=1m,mode=755,uid=61234,gid=61234");
+    let directory = rig.directory::<&str>(&[]);
+    let _disk = Disk::at(&directory, "size=1m,mode=755,uid=61234,gid=61234");
     let sandbox = Target::Local.sandbox_in(
         rig,
-        &["--mode", "allow_all", "--mount", folder.to_str().unwrap()],
+        &[
+            "--mode",
+            "allow_all",
+            "--mount",
+            directory.to_str().unwrap(),
+        ],
     );
     assert!(
         sandbox

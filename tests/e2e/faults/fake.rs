@@ -310,7 +310,10 @@ fn an_archive_writes_nothing_outside_its_target() {
     use tar::EntryType::{Char, Directory, Link, Regular, Symlink};
     let fake = Fake::attach();
     let rig = &fake.sandbox.rig;
-    let (outside, target) = (rig.folder(&[("kept", "old")]), rig.folder::<&str>(&[]));
+    let (outside, target) = (
+        rig.directory(&[("kept", "old")]),
+        rig.directory::<&str>(&[]),
+    );
     let (absolute, climbing) = (
         outside.display().to_string(),
         format!("a/../../../{}", outside.file_name().unwrap().display()),

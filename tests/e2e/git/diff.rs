@@ -21,7 +21,7 @@ on_local_and_docker!(
     a_submodule_is_named_only_once_it_has_changed
 );
 with_a_mount!(
-    a_fork_of_a_mounted_folder_shows_the_work_that_was_done_before_it,
+    a_fork_of_a_mounted_directory_shows_the_work_that_was_done_before_it,
     a_mount_names_a_covered_file_and_is_never_marked
 );
 
@@ -99,7 +99,7 @@ fn an_uploaded_repository_shows_only_later_changes(target: Target) {
 
 fn commits_restarts_and_forks_do_not_move_the_start(target: Target) {
     let mut sandbox = target.sandbox();
-    sandbox.put_folder(&dirty_project(&sandbox.rig));
+    sandbox.put_dir(&dirty_project(&sandbox.rig));
     sandbox.sh(&format!(
         "echo new >file; git add .; {COMMIT} -m all; git gc -q --prune=now"
     ));
@@ -119,23 +119,23 @@ fn commits_restarts_and_forks_do_not_move_the_start(target: Target) {
 fn a_second_upload_keeps_the_changes_that_it_does_not_overwrite(target: Target) {
     let sandbox = target.sandbox();
     let project = dirty_project(&sandbox.rig);
-    sandbox.put_folder(&project);
+    sandbox.put_dir(&project);
     sandbox.sh("echo applied >file; echo mine >new");
     fs::write(project.join("file"), "applied\n").unwrap();
     fs::write(project.join("deep/kept"), "changed on the host\n").unwrap();
-    sandbox.put_folder(&project);
+    sandbox.put_dir(&project);
     assert_eq!(changes(diff(&sandbox, &[])), ["+mine"]);
 }
 
 fn work_stays_in_the_patch_when_it_is_copied_out_and_back(target: Target) {
     let sandbox = target.sandbox();
-    sandbox.put_folder(&dirty_project(&sandbox.rig));
+    sandbox.put_dir(&dirty_project(&sandbox.rig));
     sandbox.sh("echo new >file");
-    sandbox.put_folder(&sandbox.fetch("."));
+    sandbox.put_dir(&sandbox.fetch("."));
     assert_eq!(changes(diff(&sandbox, &[])), ["-old", "+new"]);
 }
 
-fn a_fork_of_a_mounted_folder_shows_the_work_that_was_done_before_it(target: Target) {
+fn a_fork_of_a_mounted_directory_shows_the_work_that_was_done_before_it(target: Target) {
     let mut sandbox = Project::new(target, &[("file", "old\n")])
         .mount(&[])
         .sandbox;
@@ -153,12 +153,12 @@ fn a_fork_of_a_mounted_folder_shows_the_work_that_was_done_before_it(target: Tar
 #[test]
 fn a_repository_from_another_sandbox_starts_afresh() {
     let first = Target::Local.sandbox();
-    first.put_folder(&dirty_project(&first.rig));
+    first.put_dir(&dirty_project(&first.rig));
     first.sh(&format!("echo new >file; git add .; {COMMIT} -m all"));
     let copied_out = first.fetch(".");
 
     let second = Target::Local.sandbox();
-    second.put_folder(&copied_out);
+    second.put_dir(&copied_out);
     assert_eq!(diff(&second, &[]).ok(), "");
 }
 
@@ -209,7 +209,7 @@ fn a_repository_with_no_record_starts_where_it_began_in_the_sandbox_or_is_refuse
 
 fn a_repository_that_was_made_anew_in_place_of_the_one_that_arrived_is_refused(target: Target) {
     let sandbox = target.sandbox();
-    sandbox.put_folder(&dirty_project(&sandbox.rig));
+    sandbox.put_dir(&dirty_project(&sandbox.rig));
     for script in [
         "rm -rf .git; git init -q",
         &format!("git add .; {COMMIT} -m all"),
@@ -221,7 +221,7 @@ fn a_repository_that_was_made_anew_in_place_of_the_one_that_arrived_is_refused(t
 
 fn git_settings_neither_hide_a_change_nor_delete_a_file_that_exists(target: Target) {
     let sandbox = target.sandbox();
-    sandbox.put_folder(&dirty_project(&sandbox.rig));
+    sandbox.put_dir(&dirty_project(&sandbox.rig));
     sandbox.sh("git config diff.noprefix true; git update-index --assume-unchanged file; git update-index --skip-worktree deep/kept
                 echo new >file; echo edited >deep/kept; git rm -q --cached dirty; printf 'dirty\\nuntracked\\n' >.git/info/exclude");
     let patch = diff(&sandbox, &[]);
@@ -244,7 +244,7 @@ mod ignored_and_unreadable_files_are_named_and_never_deleted {
 
 fn ignored_and_unreadable_files_are_named_and_never_deleted(target: Target) {
     let sandbox = target.sandbox();
-    sandbox.put_folder(&dirty_project(&sandbox.rig));
+    sandbox.put_dir(&dirty_project(&sandbox.rig));
     sandbox.sh("echo new >file; printf '*.log\\nbuild\\n' >.git/info/exclude; mkdir build; touch a.log build/out .env
                     mkfifo pipe; echo hidden >dirty; chmod 0 .env dirty");
     let patch = diff(&sandbox, &[]);
@@ -275,7 +275,7 @@ fn a_mount_names_a_covered_file_and_is_never_marked(target: Target) {
          echo KEY=made-up >.env",
     );
     let Mounted {
-        sandbox, folder, ..
+        sandbox, directory, ..
     } = project.mount(&[]);
     sandbox.sh("echo new >file");
     let patch = diff(&sandbox, &[]);
@@ -284,7 +284,7 @@ fn a_mount_names_a_covered_file_and_is_never_marked(target: Target) {
         "{patch:?}"
     );
     assert_eq!(changes(patch), ["-old", "+new"]);
-    assert!(!folder.join(".git/refs/sandboxd/arrived").exists());
+    assert!(!directory.join(".git/refs/sandboxd/arrived").exists());
 }
 
 fn a_submodule_is_named_only_once_it_has_changed(target: Target) {
@@ -297,7 +297,7 @@ fn a_submodule_is_named_only_once_it_has_changed(target: Target) {
         &["submodule", "add", library.to_str().unwrap(), "library"],
     );
     fs::write(project.join("library/code"), "arrived\n").unwrap();
-    sandbox.put_folder(&project);
+    sandbox.put_dir(&project);
     let patch = diff(&sandbox, &[]);
     assert_eq!((patch.stdout.as_str(), patch.stderr.as_str()), ("", ""));
 
@@ -316,11 +316,11 @@ fn a_submodule_is_named_only_once_it_has_changed(target: Target) {
 #[test]
 fn a_repository_that_a_command_unpacks_from_another_sandbox_is_refused() {
     let first = Target::Local.sandbox();
-    first.put_folder(&dirty_project(&first.rig));
+    first.put_dir(&dirty_project(&first.rig));
     first.sh("echo new >file; git gc -q; mkdir /tmp/out; tar -cf /tmp/out/project.tar .");
 
     let mut second = Target::Local.sandbox();
-    second.put_folder(&first.fetch("/tmp/out/."));
+    second.put_dir(&first.fetch("/tmp/out/."));
     second.sh("tar -xf project.tar; rm project.tar");
     diff(&second, &[]).refused(2, &["another sandbox", "--base HEAD"]);
     second.id = second.rig.run(&["fork", &second.id]).ok().trim().to_owned();

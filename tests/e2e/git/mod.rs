@@ -48,7 +48,7 @@ impl Scene {
     fn with(settings: &str, permissions: &str) -> Self {
         let rig = Rig::default();
         let (served, requests) = (
-            rig.folder::<&str>(&[]),
+            rig.directory::<&str>(&[]),
             Arc::<Mutex<Vec<Request>>>::default(),
         );
         let hook = Arc::new(Mutex::new(Arc::<Hook>::new(Box::new(|_, git| git()))));
@@ -116,8 +116,8 @@ impl Scene {
         self.git(work, &["rev-parse", "HEAD"]).trim().to_owned()
     }
 
-    fn git(&self, folder: &Path, arguments: &[&str]) -> String {
-        git(&self.sandbox.rig, folder, arguments)
+    fn git(&self, directory: &Path, arguments: &[&str]) -> String {
+        git(&self.sandbox.rig, directory, arguments)
     }
 
     /// The refs of a repository on the forge.

@@ -273,7 +273,7 @@ fn a_repository_of_the_forge_becomes_the_workspace_with_a_progress_bar() {
     rig.run(&["create", "--repo", &format!("{}/other/app", scene.url)])
         .refused(1, &["needs `credential`"]);
     rig.run(&["create", "--repo", "user"])
-        .refused(2, &["not the top folder of a git repository"]);
+        .refused(2, &["not the top directory of a git repository"]);
     assert_eq!(
         rig.run(&["ls", "--json"]).json().as_array().unwrap().len(),
         2

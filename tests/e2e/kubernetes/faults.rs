@@ -67,7 +67,7 @@ fn a_claim_outlasts_an_evicted_pod_and_goes_with_the_sandbox() {
             json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
         let file = sandbox
             .rig
-            .folder(&[("eviction", eviction.to_string())])
+            .directory(&[("eviction", eviction.to_string())])
             .join("eviction");
         let address = format!("/api/v1/namespaces/sandboxes/pods/{name}/eviction");
         cluster::kubectl(&[

@@ -70,7 +70,7 @@ fn limits_labels_and_the_ttl_are_the_clusters_own_and_no_token_is_inside() {
             &[
                 "create",
                 "--mount",
-                rig.folder::<&str>(&[]).to_str().unwrap(),
+                rig.directory::<&str>(&[]).to_str().unwrap(),
             ],
             "use --copy",
         ),

@@ -10,11 +10,11 @@ use super::{diagnostics, places};
 /// `more` goes in the profile.
 fn with_server(oddities: &str, more: &str) -> Sandbox {
     let rig = Rig::default();
-    let folder = rig.folder(&[("server.py", include_str!("server.py"))]);
+    let directory = rig.directory(&[("server.py", include_str!("server.py"))]);
     rig.configure(&format!(
         "[profile.default]\nsandbox.host_paths = ['{0}']\n{more}\n\
          lsp.servers.mock = {{ command = 'python3 {0}/server.py {oddities}', extensions = ['.txt'], settings.own.level = 3, root_markers = ['project'] }}",
-        folder.display()
+        directory.display()
     ));
     let sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all"]);
     sandbox.put(&[("a.txt", "fine\nBAD\n"), ("target.txt", "the target\n")]);
@@ -255,7 +255,7 @@ fn a_wrong_question_names_what_is_wrong() {
 /// The mock as rust-analyzer, with the real cargo that builds these tests.
 fn with_rust_analyzer(mode: &str) -> Sandbox {
     let rig = Rig::default();
-    let folder = rig.folder(&[("server.py", include_str!("server.py"))]);
+    let directory = rig.directory(&[("server.py", include_str!("server.py"))]);
     let sysroot = Ran::from(
         Command::new("rustc")
             .args(["--print", "sysroot"])
@@ -266,7 +266,7 @@ fn with_rust_analyzer(mode: &str) -> Sandbox {
     rig.configure(&format!(
         "[profile.default]\nsandbox = {{ host_paths = ['{0}', '{1}'], env.PATH = '{1}/bin:/usr/bin:/bin' }}\n\
          lsp.servers.rust.command = 'python3 {0}/server.py rust pull'",
-        folder.display(),
+        directory.display(),
         sysroot.trim(),
     ));
     let sandbox = Target::Local.sandbox_in(rig, &["--mode", mode]);

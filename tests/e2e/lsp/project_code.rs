@@ -19,7 +19,7 @@ fn make_executable(file: &Path) {
 
 fn typescript_comes_from_outside_the_workspace_or_is_a_setup_error(target: Target) {
     let rig = Rig::default();
-    let tools = rig.folder(&[
+    let tools = rig.directory(&[
         ("server.py", include_str!("server.py")),
         (
             "bin/typescript-language-server",

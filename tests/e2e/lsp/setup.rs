@@ -19,23 +19,23 @@ fn a_missing_server_or_interpreter_is_a_setup_error_that_names_what_was_searched
         ("cargo", ""),
         ("rustc", ""),
     ];
-    let folder = rig.folder(&scripts);
+    let directory = rig.directory(&scripts);
     scripts.iter().for_each(|(name, _)| {
-        fs::set_permissions(folder.join(name), fs::Permissions::from_mode(0o755)).unwrap()
+        fs::set_permissions(directory.join(name), fs::Permissions::from_mode(0o755)).unwrap()
     });
     let create = |path: &str, lsp: &str| {
         rig.configure(&format!(
             "[profile.default]\nsandbox = {{ host_paths = ['{}'], {path} }}\nlsp = {{ {lsp} }}",
-            folder.display()
+            directory.display()
         ));
         rig.run(&["create"])
     };
-    let (by_env, server) = (format!("env.PATH = '{}'", folder.display()), |name| {
+    let (by_env, server) = (format!("env.PATH = '{}'", directory.display()), |name| {
         format!("servers.own = {{ command = ['{name}'], extensions = ['a'] }}")
     });
     let searched = format!(
         "Searched {}, /usr/local/sbin, /usr/local/bin, /usr/sbin, /usr/bin, /sbin, /bin\n",
-        folder.display()
+        directory.display()
     );
     for (name, words) in [
         ("absent", "there is no absent"),
@@ -47,7 +47,7 @@ fn a_missing_server_or_interpreter_is_a_setup_error_that_names_what_was_searched
     }
     if !["/usr/local/bin", "/usr/bin"]
         .iter()
-        .any(|folder| fs::exists(format!("{folder}/rust-analyzer")).unwrap())
+        .any(|directory| fs::exists(format!("{directory}/rust-analyzer")).unwrap())
     {
         create(&by_env, "languages = ['rust']").refused(2, &["not in this toolchain"]);
     }
@@ -60,7 +60,7 @@ fn a_missing_server_or_interpreter_is_a_setup_error_that_names_what_was_searched
         (by_env.clone(), "works"),
         (by_env, "cat"),
         (
-            format!("init = 'echo hello; PATH={}'", folder.display()),
+            format!("init = 'echo hello; PATH={}'", directory.display()),
             "works",
         ),
     ] {

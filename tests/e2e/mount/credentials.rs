@@ -93,7 +93,7 @@ fn untracked_credentials_are_withheld_and_named(target: Target) {
         sandbox.rig.run(&[
             "cp",
             &format!("{}:{path}", sandbox.id),
-            mounted.folder.to_str().unwrap(),
+            mounted.directory.to_str().unwrap(),
         ])
     };
     out(".env").refused(1, &["withheld"]);
@@ -218,11 +218,11 @@ fn a_credential_cannot_be_moved_out_of_sight_before_a_restart(target: Target) {
 
 fn a_socket_of_the_host_is_unreachable_and_the_sandboxs_own_works(target: Target) {
     let project = Project::new(target, &[("file", "")]);
-    let folder = project.folder.clone();
+    let directory = project.directory.clone();
     let listen = |name: &str| {
-        let listener = UnixListener::bind(folder.join(name)).unwrap();
+        let listener = UnixListener::bind(directory.join(name)).unwrap();
         fs::set_permissions(
-            folder.join(name),
+            directory.join(name),
             std::os::unix::fs::PermissionsExt::from_mode(0o777),
         )
         .unwrap();

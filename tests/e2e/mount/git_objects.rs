@@ -149,6 +149,6 @@ fn a_withheld_pack_is_explained() {
 fn copy(project: Project, options: &[&str]) -> Sandbox {
     project.target.sandbox_in(
         project.rig,
-        &[&["--copy", project.folder.to_str().unwrap()], options].concat(),
+        &[&["--copy", project.directory.to_str().unwrap()], options].concat(),
     )
 }

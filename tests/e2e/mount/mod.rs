@@ -18,20 +18,20 @@ use sandboxd_tests::{Ran, Rig, Sandbox, Target};
 
 use crate::copy::repository;
 
-/// Owns the folder in a container, whose commands never run as the host's root.
+/// Owns the directory in a container, whose commands never run as the host's root.
 const CONTAINER_USER: u32 = 4321;
 
 /// A repository on the host, and its user.
 pub(crate) struct Project {
     rig: Rig,
     target: Target,
-    folder: PathBuf,
+    directory: PathBuf,
 }
 
 /// A project that a sandbox has mounted.
 pub(crate) struct Mounted {
     pub sandbox: Sandbox,
-    pub folder: PathBuf,
+    pub directory: PathBuf,
     /// What `create` printed on standard error.
     notes: String,
 }
@@ -39,14 +39,14 @@ pub(crate) struct Mounted {
 impl Project {
     pub(crate) fn new(target: Target, tracked: &[(&str, &str)]) -> Self {
         let rig = target.rig();
-        let folder = repository(&rig, tracked);
+        let directory = repository(&rig, tracked);
         if !target.is_local() {
             let owner = format!("{CONTAINER_USER}:{CONTAINER_USER}");
             let mut chown = rig.program("chown");
             assert!(
                 chown
                     .args(["-R", &owner])
-                    .arg(&folder)
+                    .arg(&directory)
                     .arg(rig.root.join("user"))
                     .status()
                     .unwrap()
@@ -56,13 +56,13 @@ impl Project {
         Self {
             rig,
             target,
-            folder,
+            directory,
         }
     }
 
     #[track_caller]
     pub(crate) fn on_host(&self, script: &str) -> String {
-        run_as_owner(&self.rig, &self.folder, script)
+        run_as_owner(&self.rig, &self.directory, script)
     }
 
     #[track_caller]
@@ -70,7 +70,7 @@ impl Project {
         let created = self.target.run(
             &self.rig,
             "create",
-            &[&["--mount", self.folder.to_str().unwrap()], options].concat(),
+            &[&["--mount", self.directory.to_str().unwrap()], options].concat(),
         );
         let notes = created.stderr.clone();
         let sandbox = Sandbox {
@@ -80,7 +80,7 @@ impl Project {
         };
         Mounted {
             sandbox,
-            folder: self.folder,
+            directory: self.directory,
             notes,
         }
     }
@@ -89,7 +89,7 @@ impl Project {
 impl Mounted {
     #[track_caller]
     fn on_host(&self, script: &str) -> String {
-        run_as_owner(&self.sandbox.rig, &self.folder, script)
+        run_as_owner(&self.sandbox.rig, &self.directory, script)
     }
 
     /// Runs a script in the sandbox that must fail, and not for lack of a program. Returns its error output.
@@ -116,10 +116,10 @@ impl Mounted {
     }
 }
 
-/// Runs a script in the folder, as the user who owns it.
+/// Runs a script in the directory, as the user who owns it.
 #[track_caller]
-fn run_as_owner(rig: &Rig, folder: &Path, script: &str) -> String {
-    let owner = fs::metadata(folder).unwrap();
+fn run_as_owner(rig: &Rig, directory: &Path, script: &str) -> String {
+    let owner = fs::metadata(directory).unwrap();
     let mut shell = rig.program("sh");
     shell.uid(owner.uid()).gid(owner.gid());
     for role in ["AUTHOR", "COMMITTER"] {
@@ -129,7 +129,7 @@ fn run_as_owner(rig: &Rig, folder: &Path, script: &str) -> String {
     }
     Ran::from(
         shell
-            .current_dir(folder)
+            .current_dir(directory)
             .args(["-ec", script])
             .output()
             .unwrap(),

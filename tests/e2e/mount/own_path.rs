@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::Project;
 
-with_a_mount!(both_spellings_lead_to_the_folder_and_match_path_rules);
+with_a_mount!(both_spellings_lead_to_the_directory_and_match_path_rules);
 
 fn usual_path(target: Target) -> &'static str {
     if target.is_local() {
@@ -17,7 +17,7 @@ fn usual_path(target: Target) -> &'static str {
     }
 }
 
-fn both_spellings_lead_to_the_folder_and_match_path_rules(target: Target) {
+fn both_spellings_lead_to_the_directory_and_match_path_rules(target: Target) {
     let project = Project::new(
         target,
         &[
@@ -26,9 +26,9 @@ fn both_spellings_lead_to_the_folder_and_match_path_rules(target: Target) {
             ("two/file", "text"),
         ],
     );
-    let own = project.folder.display().to_string();
+    let own = project.directory.display().to_string();
     let usual = usual_path(target);
-    // The last rule names a folder above the project on the host, and must not match the project for that.
+    // The last rule names a directory above the project on the host, and must not match the project for that.
     let above = project.rig.root.file_name().unwrap().display();
     let rules = format!("['read({own}/one/**)', 'read({usual}/two/**)', 'read({above}/**)']");
     project
@@ -99,7 +99,7 @@ fn a_virtual_environment_works_on_both_sides(target: Target, python: &str) {
         "{python} -m venv --without-pip .venv; echo '*' >.venv/.gitignore"
     ));
     let packages = project
-        .folder
+        .directory
         .join(project.on_host("echo .venv/lib/*/site-packages").trim());
     let copy = "import pytest, shutil, sys, pathlib; source = pathlib.Path(pytest.__file__).parents[1]\n\
         for name in 'pytest _pytest pluggy iniconfig packaging pygments'.split():\n\
@@ -117,9 +117,9 @@ fn a_virtual_environment_works_on_both_sides(target: Target, python: &str) {
     );
     let script = format!(
         "#!{}/.venv/bin/python\nimport pytest\nraise SystemExit(pytest.main())\n",
-        project.folder.display()
+        project.directory.display()
     );
-    fs::write(project.folder.join("launcher"), script).unwrap();
+    fs::write(project.directory.join("launcher"), script).unwrap();
     project.on_host("install launcher .venv/bin/pytest");
     let mounted = project.mount(&[]);
 
@@ -158,14 +158,14 @@ fn as_root_pytest_runs_from_a_virtual_environment_in_a_docker_container() {
 }
 
 #[test]
-fn a_shared_folder_that_holds_the_project_does_not_uncover_its_credentials() {
+fn a_shared_directory_that_holds_the_project_does_not_uncover_its_credentials() {
     let mut project = Project::new(Target::Local, &[("file", "")]);
     project.on_host("mkdir app; echo made-up-token >app/.env; echo beside >sibling");
     project.rig.configure(&format!(
         "profile.default.sandbox.host_paths = [{:?}]",
-        project.folder
+        project.directory
     ));
-    project.folder.push("app");
+    project.directory.push("app");
     let mounted = project.mount(&[]);
     assert_eq!(mounted.sandbox.sh("touch new; cat ../sibling"), "beside\n");
     assert!(mounted.sandbox.sh("cat ../app/.env").contains("withholds"));

@@ -30,7 +30,7 @@ const PROTECTED: [&str; 17] = [
     "vendor/library/.git",
     "vendor/library/.vscode",
 ];
-/// Free names, the folders above protected paths, and names that would be protected in the right place.
+/// Free names, the directories above protected paths, and names that would be protected in the right place.
 const OTHER: [&str; 22] = [
     "a",
     "b",

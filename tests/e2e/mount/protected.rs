@@ -12,7 +12,7 @@ with_a_mount!(
     settings_cannot_be_changed_or_added_by_a_command,
     a_tool_changes_settings_only_with_approval,
     what_the_user_adds_stays_and_is_protected,
-    a_hard_link_does_not_carry_a_write_out_of_the_folder,
+    a_hard_link_does_not_carry_a_write_out_of_the_directory,
 );
 
 /// A configuration under which `git status` makes the marker file.
@@ -130,7 +130,7 @@ fn settings_cannot_be_changed_or_added_by_a_command(target: Target) {
             mounted.refuses(&format!("ln -sf {path} link; echo new >link"));
             mounted.refuses(&format!("rm {path}"));
             assert_eq!(
-                fs::read_to_string(mounted.folder.join(path)).ok(),
+                fs::read_to_string(mounted.directory.join(path)).ok(),
                 is_present.then(|| "old\n".to_owned())
             );
         }
@@ -261,7 +261,7 @@ fn what_the_user_adds_stays_and_is_protected(target: Target) {
     mounted.assert_host_git_is_safe();
 }
 
-fn a_hard_link_does_not_carry_a_write_out_of_the_folder(target: Target) {
+fn a_hard_link_does_not_carry_a_write_out_of_the_directory(target: Target) {
     let project = Project::new(target, &[("file", "old")]);
     project.on_host("echo cached >~/cached; ln ~/cached package.py");
     let mounted = project.mount(&["--mode", "allow_all"]);

@@ -1,4 +1,4 @@
-//! Which folders can be mounted, who owns what is written there, and what happens when one is replaced.
+//! Which directories can be mounted, who owns what is written there, and what happens when one is replaced.
 
 use std::{
     fs,
@@ -14,24 +14,29 @@ use crate::copy::repository;
 
 fn is_shared_safely(target: Target, owner: Option<&str>) {
     let rig = target.rig();
-    let folder = repository(&rig, &[("file", "old")]);
+    let directory = repository(&rig, &[("file", "old")]);
     if let Some(owner) = owner {
         assert!(
             rig.program("chown")
                 .args(["-R", owner])
-                .arg(&folder)
+                .arg(&directory)
                 .status()
                 .unwrap()
                 .success()
         );
     }
     let (owner, config) = (
-        fs::metadata(&folder).unwrap().uid(),
-        fs::read(folder.join(".git/config")).unwrap(),
+        fs::metadata(&directory).unwrap().uid(),
+        fs::read(directory.join(".git/config")).unwrap(),
     );
     let sandbox = target.sandbox_in(
         rig,
-        &["--mode", "allow_all", "--mount", folder.to_str().unwrap()],
+        &[
+            "--mode",
+            "allow_all",
+            "--mount",
+            directory.to_str().unwrap(),
+        ],
     );
 
     sandbox.text(
@@ -42,9 +47,9 @@ fn is_shared_safely(target: Target, owner: Option<&str>) {
         sandbox.sh("cp /bin/true program; git log --format=%s; touch ~/writable"),
         "first\n"
     );
-    assert_eq!(fs::read(folder.join("file")).unwrap(), b"new");
+    assert_eq!(fs::read(directory.join("file")).unwrap(), b"new");
     assert_eq!(
-        ["file", "program"].map(|name| fs::metadata(folder.join(name)).unwrap().uid()),
+        ["file", "program"].map(|name| fs::metadata(directory.join(name)).unwrap().uid()),
         [owner; 2]
     );
     let status =
@@ -76,21 +81,21 @@ fn is_shared_safely(target: Target, owner: Option<&str>) {
         .refused(125, &["only the user"]);
 
     sandbox.rig.run(&["rm", &sandbox.id]).ok();
-    assert_eq!(fs::read(folder.join(".git/config")).unwrap(), config);
+    assert_eq!(fs::read(directory.join(".git/config")).unwrap(), config);
     assert_eq!(
-        fs::metadata(folder.join("program")).unwrap().mode() & 0o6000,
+        fs::metadata(directory.join("program")).unwrap().mode() & 0o6000,
         0
     );
 }
 
 #[test]
-fn an_ordinary_users_folder_is_shared_safely() {
+fn an_ordinary_users_directory_is_shared_safely() {
     is_shared_safely(Target::LocalAsUser, None);
 }
 
 #[test]
 #[ignore = "run by tests/run"]
-fn as_root_any_users_folder_is_shared_safely() {
+fn as_root_any_users_directory_is_shared_safely() {
     is_shared_safely(Target::Local, Some("4321:4321"));
     is_shared_safely(Target::Local, Some("0:0"));
 }
@@ -108,75 +113,78 @@ fn as_root_a_docker_container_runs_as_the_owner_and_never_as_root() {
             .run(
                 &rig,
                 "create",
-                &["--mount", rig.folder(&[("a", "")]).to_str().unwrap()],
+                &["--mount", rig.directory(&[("a", "")]).to_str().unwrap()],
             )
             .refused(2, &[cause, "--copy"]);
     }
 }
 
 #[test]
-fn a_folder_that_would_give_the_host_away_is_refused() {
+fn a_directory_that_would_give_the_host_away_is_refused() {
     let rig = Rig::ordinary();
-    let linked = rig.folder(&[("real/HEAD", "")]);
+    let linked = rig.directory(&[("real/HEAD", "")]);
     symlink("real", linked.join(".git")).unwrap();
     symlink(rig.home(), rig.root.join("alias")).unwrap();
     let cases = [
-        (Path::new("user"), "your home folder"),
+        (Path::new("user"), "your home directory"),
         (Path::new("alias"), "the controller's state"),
         (&rig.home().join("state/output"), "the controller's state"),
         (Path::new("/proc/self"), "sockets, devices"),
         (Path::new("/usr/share"), "another user"),
         (&linked, ".git is a link"),
         (
-            &rig.folder(&[(".git", "gitdir: ./.bare"), (".bare/HEAD", "")]),
-            "a folder inside it",
+            &rig.directory(&[(".git", "gitdir: ./.bare"), (".bare/HEAD", "")]),
+            "a directory inside it",
         ),
     ];
-    for (folder, cause) in cases {
-        rig.run(&["create", "--mount", folder.to_str().unwrap()])
+    for (directory, cause) in cases {
+        rig.run(&["create", "--mount", directory.to_str().unwrap()])
             .refused(2, &[cause]);
     }
 }
 
 #[test]
-fn a_folder_that_was_swapped_for_a_link_is_not_mounted_again() {
+fn a_directory_that_was_swapped_for_a_link_is_not_mounted_again() {
     let rig = Rig::ordinary();
-    let folder = rig.folder(&[("a", "")]);
-    let sandbox = Target::LocalAsUser.sandbox_in(rig, &["--mount", folder.to_str().unwrap()]);
+    let directory = rig.directory(&[("a", "")]);
+    let sandbox = Target::LocalAsUser.sandbox_in(rig, &["--mount", directory.to_str().unwrap()]);
     host::kill(host::daemon_pid(&sandbox));
-    fs::rename(&folder, sandbox.rig.root.join("aside"))
-        .and_then(|()| symlink("user", &folder))
+    fs::rename(&directory, sandbox.rig.root.join("aside"))
+        .and_then(|()| symlink("user", &directory))
         .unwrap();
     sandbox
         .exec(&[], &["ls"])
         .refused(125, &["moved or deleted"]);
 }
 
-fn follows_a_folder_that_is_replaced(target: Target, owner: Option<&str>) -> (Sandbox, PathBuf) {
+fn follows_a_directory_that_is_replaced(target: Target, owner: Option<&str>) -> (Sandbox, PathBuf) {
     let rig = target.rig();
-    let (folder, fresh, aside) = (
-        rig.folder(&[("old", "")]),
-        rig.folder(&[("new", "")]),
+    let (directory, fresh, aside) = (
+        rig.directory(&[("old", "")]),
+        rig.directory(&[("new", "")]),
         rig.root.join("aside"),
     );
     if let Some(owner) = owner {
         assert!(
             rig.program("chown")
                 .args(["-R", owner])
-                .args([&folder, &fresh])
+                .args([&directory, &fresh])
                 .status()
                 .unwrap()
                 .success()
         );
     }
-    let sandbox = target.sandbox_in(rig, &["--lease", "1h", "--mount", folder.to_str().unwrap()]);
+    let sandbox = target.sandbox_in(
+        rig,
+        &["--lease", "1h", "--mount", directory.to_str().unwrap()],
+    );
     let first = host::daemon_pid(&sandbox);
-    fs::rename(&folder, &aside).unwrap();
+    fs::rename(&directory, &aside).unwrap();
     sandbox
         .exec(&[], &["touch", "lost"])
         .refused(125, &["moved or deleted"]);
     sandbox.rig.run(&["pause", &sandbox.id]).ok();
-    fs::rename(&fresh, &folder).unwrap();
+    fs::rename(&fresh, &directory).unwrap();
     for command in ["renew", "resume"] {
         sandbox.rig.run(&[command, &sandbox.id]).ok();
     }
@@ -189,33 +197,34 @@ fn follows_a_folder_that_is_replaced(target: Target, owner: Option<&str>) -> (Sa
         (sandbox.sh("ls"), host::daemon_pid(&sandbox)),
         ("made\nnew\n".into(), second)
     );
-    assert!(folder.join("made").exists() && fs::read_dir(aside).unwrap().count() == 1);
+    assert!(directory.join("made").exists() && fs::read_dir(aside).unwrap().count() == 1);
     assert!(
         sandbox
             .rig
             .run(&["log"])
             .ok()
-            .contains("folder was replaced")
+            .contains("directory was replaced")
     );
-    (sandbox, folder)
+    (sandbox, directory)
 }
 
 #[test]
-fn a_folder_that_is_replaced_is_mounted_anew() {
-    follows_a_folder_that_is_replaced(Target::LocalAsUser, None);
+fn a_directory_that_is_replaced_is_mounted_anew() {
+    follows_a_directory_that_is_replaced(Target::LocalAsUser, None);
 }
 
 #[test]
 #[ignore = "run by tests/run"]
-fn as_root_a_docker_container_follows_its_folder_but_not_to_another_owner() {
-    let (sandbox, folder) = follows_a_folder_that_is_replaced(Target::Debian, Some("4321:4321"));
-    fs::rename(&folder, sandbox.rig.root.join("second"))
-        .and_then(|()| fs::create_dir_all(folder.join(".git")))
+fn as_root_a_docker_container_follows_its_directory_but_not_to_another_owner() {
+    let (sandbox, directory) =
+        follows_a_directory_that_is_replaced(Target::Debian, Some("4321:4321"));
+    fs::rename(&directory, sandbox.rig.root.join("second"))
+        .and_then(|()| fs::create_dir_all(directory.join(".git")))
         .unwrap();
     sandbox
         .exec(&[], &["true"])
         .refused(125, &["another owner"]);
-    chown(&folder, Some(4321), None).unwrap();
+    chown(&directory, Some(4321), None).unwrap();
     sandbox.exec(&[], &["rmdir", ".git"]).refused(1, &["busy"]);
 }
 
@@ -224,7 +233,7 @@ fn as_root_a_docker_container_follows_its_folder_but_not_to_another_owner() {
 fn as_root_a_docker_image_that_covers_the_daemon_gets_no_mount() {
     let project = Project::new(Target::Debian, &[("file", "")]);
     let rig = &project.rig;
-    let files = rig.folder(&[
+    let files = rig.directory(&[
         (".sandboxd/sandboxd", "another program"),
         ("deep/er/file", ""),
     ]);
@@ -254,7 +263,7 @@ fn as_root_a_docker_image_that_covers_the_daemon_gets_no_mount() {
         "--image",
         image.trim(),
         "--mount",
-        project.folder.to_str().unwrap(),
+        project.directory.to_str().unwrap(),
     ]);
     host::docker(&["rmi", image.trim()]).ok();
     created.refused(2, &["a volume of the image covers /.sandboxd"]);

@@ -67,5 +67,5 @@ os.close(2)
 for _ in range(300): libc.close(libc.open(path, os.O_WRONLY | os.O_CREAT, 0o644))
 done = True";
     mounted.sandbox.exec(&[], &["python3", "-c", race]).ok();
-    assert!(!mounted.folder.join(".envrc").exists());
+    assert!(!mounted.directory.join(".envrc").exists());
 }

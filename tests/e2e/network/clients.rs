@@ -14,8 +14,8 @@ use sha2::{Digest, Sha256};
 use super::{NAMES, recorded};
 use crate::copy::{git, repository};
 
-/// A sandbox that may reach a folder, and the folder's addresses: plain, and over TLS.
-fn serving(target: Target, rig: Rig, folder: &Path, settings: &str) -> (Sandbox, [String; 2]) {
+/// A sandbox that may reach a directory, and the directory's addresses: plain, and over TLS.
+fn serving(target: Target, rig: Rig, directory: &Path, settings: &str) -> (Sandbox, [String; 2]) {
     let files = |root: PathBuf| {
         move |request: &Request| {
             let path = root.join(&request.path.split('?').next().unwrap()[1..]);
@@ -29,8 +29,8 @@ fn serving(target: Target, rig: Rig, folder: &Path, settings: &str) -> (Sandbox,
     };
     let authority = Authority::default();
     let [plain, secure] = [
-        loopback::http(files(folder.into())),
-        authority.https(files(folder.into())),
+        loopback::http(files(directory.into())),
+        authority.https(files(directory.into())),
     ]
     .map(|address| format!("files.example.com:{}", address.port()));
     rig.configure(&format!(
@@ -43,10 +43,10 @@ fn serving(target: Target, rig: Rig, folder: &Path, settings: &str) -> (Sandbox,
     )
 }
 
-fn shell(rig: &Rig, folder: &Path, script: &str) {
+fn shell(rig: &Rig, directory: &Path, script: &str) {
     sandboxd_tests::Ran::from(
         rig.program("sh")
-            .current_dir(folder)
+            .current_dir(directory)
             .args(["-ec", script])
             .output()
             .unwrap(),
@@ -56,7 +56,7 @@ fn shell(rig: &Rig, folder: &Path, script: &str) {
 
 fn pip_curl_and_git(target: Target) {
     let rig = target.rig();
-    let folder = rig.folder(&[
+    let directory = rig.directory(&[
         (
             "simple/greeting/index.html",
             "<a href='../../greeting-1-py3-none-any.whl'>greeting-1-py3-none-any.whl</a>",
@@ -74,12 +74,12 @@ fn pip_curl_and_git(target: Target) {
     ]);
     shell(
         &rig,
-        &folder,
+        &directory,
         "python3 -m zipfile -c greeting-1-py3-none-any.whl greeting.py greeting-1.dist-info",
     );
     git(
         &rig,
-        &folder,
+        &directory,
         &[
             "clone",
             "--bare",
@@ -87,8 +87,8 @@ fn pip_curl_and_git(target: Target) {
             "repo.git",
         ],
     );
-    git(&rig, &folder.join("repo.git"), &["update-server-info"]);
-    let (sandbox, urls) = serving(target, rig, &folder, "");
+    git(&rig, &directory.join("repo.git"), &["update-server-info"]);
+    let (sandbox, urls) = serving(target, rig, &directory, "");
     for url in &urls {
         let trust = if url.starts_with("https") {
             ""
@@ -133,23 +133,23 @@ fn apt_works_on_docker() {
     const CONTROL: &str =
         "Package: greeting\nVersion: 1\nArchitecture: all\nMaintainer: test\nDescription: test\n";
     let rig = Rig::default();
-    let folder = rig.folder(&[
+    let directory = rig.directory(&[
         ("package/DEBIAN/control", CONTROL),
         ("package/opt/greeting", "hello\n"),
     ]);
     shell(
         &rig,
-        &folder,
+        &directory,
         "dpkg-deb --root-owner-group --build package greeting.deb",
     );
-    let package = fs::read(folder.join("greeting.deb")).unwrap();
+    let package = fs::read(directory.join("greeting.deb")).unwrap();
     let index = format!(
         "{CONTROL}Filename: greeting.deb\nSize: {}\nSHA256: {}\n",
         package.len(),
         hex::encode(Sha256::digest(&package))
     );
-    fs::write(folder.join("Packages"), index).unwrap();
-    let (sandbox, urls) = serving(Target::Debian, rig, &folder, "");
+    fs::write(directory.join("Packages"), index).unwrap();
+    let (sandbox, urls) = serving(Target::Debian, rig, &directory, "");
     for url in urls {
         // The image's own apt settings would name the mirror and the proxy of the machine that made it.
         let script = format!(
@@ -168,22 +168,31 @@ fn cargo_works_on_local() {
     let rustup = std::env::var_os("RUSTUP_HOME")
         .unwrap_or_else(|| std::env::home_dir().unwrap().join(".rustup").into());
     rig.env.push(("RUSTUP_HOME", rustup));
-    let folder = rig.folder(&[
+    let directory = rig.directory(&[
         ("greeting-1.0.0/Cargo.toml", MANIFEST),
         ("greeting-1.0.0/src/lib.rs", ""),
     ]);
     shell(
         &rig,
-        &folder,
+        &directory,
         "mkdir -p gr/ee greeting/1.0.0 && tar -czf greeting/1.0.0/download greeting-1.0.0",
     );
     let sum = hex::encode(Sha256::digest(
-        fs::read(folder.join("greeting/1.0.0/download")).unwrap(),
+        fs::read(directory.join("greeting/1.0.0/download")).unwrap(),
     ));
     let entry = serde_json::json!({"name": "greeting", "vers": "1.0.0", "deps": [], "cksum": sum, "features": {}});
-    fs::write(folder.join("gr/ee/greeting"), entry.to_string()).unwrap();
-    let (sandbox, [_, url]) = serving(Target::Local, rig, &folder, "sandbox.toolchains = ['rust']");
-    fs::write(folder.join("config.json"), format!(r#"{{"dl": "{url}"}}"#)).unwrap();
+    fs::write(directory.join("gr/ee/greeting"), entry.to_string()).unwrap();
+    let (sandbox, [_, url]) = serving(
+        Target::Local,
+        rig,
+        &directory,
+        "sandbox.toolchains = ['rust']",
+    );
+    fs::write(
+        directory.join("config.json"),
+        format!(r#"{{"dl": "{url}"}}"#),
+    )
+    .unwrap();
     let manifest = MANIFEST.replace("greeting", "user")
         + "[dependencies]\ngreeting = { version = '1', registry = 'own' }";
     sandbox.put(&[("Cargo.toml", manifest.as_str()), ("src/lib.rs", "")]);

@@ -1,4 +1,4 @@
-//! A state folder that a released build wrote opens whole. `write_state.py` made each archive.
+//! A state directory that a released build wrote opens whole. `write_state.py` made each archive.
 
 use std::{fs, path::Path};
 
@@ -10,7 +10,7 @@ const VOLATILE_FIELDS: [&str; 3] = ["daemon_pid", "state", "transport"];
 
 #[test]
 #[ignore = "run by tests/run"]
-fn as_root_a_state_folder_of_format_2_opens_whole() {
+fn as_root_a_state_directory_of_format_2_opens_whole() {
     let rig = Rig::default();
     let archive = Path::new(env!("CARGO_MANIFEST_DIR")).join("e2e/released/format-2.tar.gz");
     let mut tar = rig.program("tar");

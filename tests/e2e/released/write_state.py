@@ -1,8 +1,8 @@
-"""Has a released sandboxctl write a state folder, for the test that every later build opens it whole.
+"""Has a released sandboxctl write a state directory, for the test that every later build opens it whole.
 
 Usage, as root and after tests/images: write_state.py RELEASED_SANDBOXCTL format-2
 
-This writes NAME.tar.gz beside this script. It holds the home folder, and expected.json with what the release printed for it.
+This writes NAME.tar.gz beside this script. It holds the home directory, and expected.json with what the release printed for it.
 """
 
 import json
@@ -54,10 +54,10 @@ def is_stored(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
 
 
 def main(binary: str, name: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        home = Path(folder)
+    with tempfile.TemporaryDirectory() as directory:
+        home = Path(directory)
         home.chmod(0o755)
-        environment = {"PATH": os.environ["PATH"], "SANDBOXCTL_HOME": folder}
+        environment = {"PATH": os.environ["PATH"], "SANDBOXCTL_HOME": directory}
 
         def run(*arguments: str, stdin: str = "") -> str:
             command = [binary, *arguments]

@@ -197,7 +197,7 @@ fn behind_a_proxy_names_are_its_to_resolve_and_addresses_are_still_judged() {
 #[test]
 fn a_setup_error_in_web_or_network_names_the_line_and_the_fix() {
     let rig = Rig::default();
-    let not_pem = rig.folder(&[("ca.der", [48, 130, 1])]).join("ca.der");
+    let not_pem = rig.directory(&[("ca.der", [48, 130, 1])]).join("ca.der");
     for (line, problem, fix) in [
         ("web = {}", "turns on no tool", "set fetch"),
         ("web.search.backend = 'exa'", "exa needs a key", "add exa"),

@@ -18,7 +18,7 @@ pub(crate) struct KeepArtifact;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// Up to 20 files. To keep a folder, pack it first, as with tar.
+    /// Up to 20 files. To keep a directory, pack it first, as with tar.
     #[serde(deserialize_with = "one_or_many")]
     paths: Vec<String>,
 }

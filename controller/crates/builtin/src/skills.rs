@@ -93,7 +93,7 @@ impl Tool for LoadSkill {
         .await?;
         let (archive, files, warnings) = packed;
         let daemon = context.daemon().await?;
-        let folder = format!(
+        let directory = format!(
             "{}/.skills/{}",
             daemon.facts.home.trim_end_matches('/'),
             skill.name
@@ -106,7 +106,7 @@ impl Tool for LoadSkill {
                 ))
                 .hint("the operator must take it out"));
         }
-        let requests = unpack_requests(archive.into(), &folder);
+        let requests = unpack_requests(archive.into(), &directory);
         daemon
             .archives()
             .unpack(tokio_stream::iter(requests))
@@ -118,23 +118,23 @@ impl Tool for LoadSkill {
             listed += &format!(", and {} more", files.len() - MAX_LISTED);
         }
         output.note(format!(
-            "[Its files are in {folder}, where the paths above start: {listed}]"
+            "[Its files are in {directory}, where the paths above start: {listed}]"
         ));
         for warning in warnings.iter().take(MAX_LISTED) {
             output.note(format!("[{warning}]"));
         }
         Ok(ToolOutcome::new(
             "loaded",
-            json!({"name": skill.name, "path": folder, "files": files}),
+            json!({"name": skill.name, "path": directory, "files": files}),
         ))
     }
 }
 
-/// The messages that make the daemon unpack `archive` into `folder`.
-fn unpack_requests(mut archive: Bytes, folder: &str) -> Vec<UnpackRequest> {
+/// The messages that make the daemon unpack `archive` into `directory`.
+fn unpack_requests(mut archive: Bytes, directory: &str) -> Vec<UnpackRequest> {
     let request = |step| UnpackRequest { step: Some(step) };
     let destination = Destination {
-        path: format!("{folder}/"),
+        path: format!("{directory}/"),
         name: ".".into(),
     };
     let mut requests = vec![request(Step::Destination(destination))];

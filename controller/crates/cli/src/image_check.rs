@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 
 use super::{args::OutputOptions, display, images, sandboxes};
 
-/// The checks' files go in this folder of the workspace, so that a workspace that cannot be written fails.
-const FOLDER: &str = "sandboxctl-check";
+/// The checks' files go in this directory of the workspace, so that a workspace that cannot be written fails.
+const DIRECTORY: &str = "sandboxctl-check";
 const NOTEBOOK: &str = r#"{"cells": [], "metadata": {}, "nbformat": 4, "nbformat_minor": 5}"#;
 /// What a shell prints, as part of a command's output, when the profile's `init` fails.
 const INIT_FAILED: &str = "init ended with status";
@@ -114,7 +114,7 @@ pub(super) async fn check(
     for server in &sandbox.language_servers {
         checker.language(&server.name, &server.extensions).await;
     }
-    let text = format!("{FOLDER}/file.txt");
+    let text = format!("{DIRECTORY}/file.txt");
     for (tool, input, expected, fix) in [
         (
             "run_code",
@@ -167,8 +167,8 @@ pub(super) async fn check(
 impl Checker<'_> {
     async fn workspace(&mut self) {
         const SHELL_FIX: &str = "install bash, or at least sh, and check the profile's init";
-        let file = format!("{FOLDER}/file.txt");
-        let notebook = format!("{FOLDER}/book.ipynb");
+        let file = format!("{DIRECTORY}/file.txt");
+        let notebook = format!("{DIRECTORY}/book.ipynb");
         self.expect(
             "write",
             json!({"path": file, "content": "first é\n"}),
@@ -193,18 +193,18 @@ impl Checker<'_> {
             USER_FIX,
         )
         .await;
-        self.expect("ls", json!({"path": FOLDER}), "file.txt", USER_FIX)
+        self.expect("ls", json!({"path": DIRECTORY}), "file.txt", USER_FIX)
             .await;
         self.expect(
             "glob",
-            json!({"pattern": "*.txt", "path": FOLDER}),
+            json!({"pattern": "*.txt", "path": DIRECTORY}),
             "file.txt",
             USER_FIX,
         )
         .await;
         self.expect(
             "grep",
-            json!({"pattern": "second", "path": FOLDER}),
+            json!({"pattern": "second", "path": DIRECTORY}),
             ":1:second é",
             USER_FIX,
         )
@@ -274,7 +274,7 @@ impl Checker<'_> {
         });
         let mut path = String::new();
         for (file, content) in files {
-            path = format!("{FOLDER}/{name}/{file}");
+            path = format!("{DIRECTORY}/{name}/{file}");
             let _ = self
                 .call("write", &json!({"path": path, "content": content}))
                 .await;

@@ -17,7 +17,7 @@ mod display;
 mod doctor;
 mod exec;
 mod forward;
-mod git_folder;
+mod git_dir;
 mod history;
 mod image_check;
 mod images;
@@ -303,7 +303,7 @@ async fn dispatch(
         Command::Doctor(listing) => {
             return Ok(doctor::doctor(&Home::from_env()?, backends, listing).await);
         }
-        Command::Manual { folder } => clap_mangen::generate_to(self::command(), folder)
+        Command::Manual { directory } => clap_mangen::generate_to(self::command(), directory)
             .map_err(|error| Failure::io("write the man pages", error))?,
         Command::Completions { shell } => {
             let mut script = Vec::new();

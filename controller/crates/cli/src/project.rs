@@ -10,14 +10,14 @@ use std::{
 
 use ignore::{Walk, WalkBuilder};
 use sandboxctl_host::{
-    folder,
-    folder::{CredentialBlobs, Root, Survey, repository},
+    directory,
+    directory::{CredentialBlobs, Root, Survey, repository},
     home,
     home::Home,
 };
 use sandboxd_proto::{Failure, Reason, Result};
 
-use crate::{copy::Archive, git_folder};
+use crate::{copy::Archive, git_dir};
 
 /// The directory given to `--copy`.
 pub(crate) struct Project {
@@ -31,9 +31,9 @@ pub(crate) struct Project {
 }
 
 impl Project {
-    pub(crate) fn open(folder: &Path, share: &[String], home: &Home) -> Result<Self> {
-        let root = resolve_readable_dir(folder).map_err(|error| {
-            let message = Failure::io(format_args!("copy {}", folder.display()), error).message;
+    pub(crate) fn open(directory: &Path, share: &[String], home: &Home) -> Result<Self> {
+        let root = resolve_readable_dir(directory).map_err(|error| {
+            let message = Failure::io(format_args!("copy {}", directory.display()), error).message;
             Reason::Setup
                 .because(message)
                 .hint("--copy takes a directory; to copy a single file, use `sandboxctl cp`")
@@ -51,14 +51,14 @@ impl Project {
                 cannot_copy("it is part of the controller's state").hint("use `sandboxctl cp`")
             );
         }
-        folder::refuse_credential_store(&root, "copy")?;
+        directory::refuse_credential_store(&root, "copy")?;
         let mut shared = Vec::new();
         for path in share {
-            shared.push(folder::shared_path(path.as_ref(), &root)?);
+            shared.push(directory::shared_path(path.as_ref(), &root)?);
         }
         let survey = Survey::once(&root)
             .map_err(|error| Failure::io(format_args!("copy {}", root.display()), error))?;
-        let mut withheld = folder::untracked_credentials(&survey.root, &survey.found(), &shared);
+        let mut withheld = directory::untracked_credentials(&survey.root, &survey.found(), &shared);
         withheld.retain(|path| !is_inside_any(&root.join(path), &controller_files));
         Ok(Self {
             root,
@@ -69,8 +69,8 @@ impl Project {
     }
 
     pub(crate) fn pack(&self, archive: &mut Archive) -> io::Result<()> {
-        if repository::is_git_folder(&self.root) {
-            return git_folder::pack_bare(archive, &self.root, ".".as_ref());
+        if repository::is_git_dir(&self.root) {
+            return git_dir::pack_bare(archive, &self.root, ".".as_ref());
         }
         let enclosing_tree = repository::enclosing_tree(&self.root);
         let mut working_trees = BTreeSet::new();
@@ -83,7 +83,7 @@ impl Project {
             let path = entry.map_err(to_io_error)?.into_path();
             let is_dir = self.add(archive, &path)?;
             if is_dir && fs::symlink_metadata(path.join(".git")).is_ok() {
-                git_folder::pack(archive, &path, &self.archive_name(&path), self)?;
+                git_dir::pack(archive, &path, &self.archive_name(&path), self)?;
                 working_trees.insert(path.clone());
             }
             packed.insert(path);
@@ -103,7 +103,7 @@ impl Project {
         for git_dir in bare_repositories.try_iter() {
             // A bare repository that git tracks, such as a test fixture, has just been packed unchanged.
             if !packed.contains(&git_dir.join("HEAD")) {
-                git_folder::pack_bare(archive, &git_dir, &self.archive_name(&git_dir))?;
+                git_dir::pack_bare(archive, &git_dir, &self.archive_name(&git_dir))?;
             }
         }
         Ok(())
@@ -135,7 +135,7 @@ impl Project {
                 return false;
             }
             let is_dir = entry.file_type().is_some_and(|kind| kind.is_dir());
-            if is_dir && repository::is_git_folder(path) {
+            if is_dir && repository::is_git_dir(path) {
                 let _ = bare_repositories.send(path.to_owned());
                 return false;
             }

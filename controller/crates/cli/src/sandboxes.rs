@@ -68,7 +68,11 @@ pub(crate) async fn create(
     on_progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<CreatedSandbox> {
     let project = match &options.copy {
-        Some(folder) => Some(Project::open(folder, &options.share, &Home::from_env()?)?),
+        Some(directory) => Some(Project::open(
+            directory,
+            &options.share,
+            &Home::from_env()?,
+        )?),
         None => None,
     };
     let request = create_request(client, backends, options, base)?;
@@ -225,7 +229,7 @@ pub(crate) fn options_conflict_with_id() -> Failure {
 /// Resolves `--repo`. An existing directory becomes an absolute path, even if it also looks like OWNER/NAME.
 fn resolve_repository(repo: String) -> Result<String> {
     match std::fs::canonicalize(repo.strip_prefix("file://").unwrap_or(&repo)) {
-        Ok(folder) => absolute_utf8(&folder),
+        Ok(directory) => absolute_utf8(&directory),
         Err(error) if repo.starts_with(['.', '/']) => {
             Err(Reason::Setup.because(Failure::io(format_args!("clone {repo}"), error).message))
         }
@@ -233,12 +237,12 @@ fn resolve_repository(repo: String) -> Result<String> {
     }
 }
 
-fn absolute_utf8(folder: &Path) -> Result<String> {
-    let path =
-        std::path::absolute(folder).map_err(|error| Failure::io("resolve the directory", error))?;
+fn absolute_utf8(directory: &Path) -> Result<String> {
+    let path = std::path::absolute(directory)
+        .map_err(|error| Failure::io("resolve the directory", error))?;
     path.into_os_string().into_string().map_err(|_| {
         Reason::InvalidInput
-            .because(format!("the path {} is not UTF-8", folder.display()))
+            .because(format!("the path {} is not UTF-8", directory.display()))
             .hint("rename the directory")
     })
 }

@@ -39,7 +39,7 @@ impl Declarations {
         Self::parse(path, &read_text(path)?)
     }
 
-    /// Parses `text`. `path` appears in messages, and relative folders start from its parent.
+    /// Parses `text`. `path` appears in messages, and relative directories start from its parent.
     pub fn parse(path: &Path, text: &str) -> Result<Self> {
         let file = parse(path, text)?;
         Ok(Self {
@@ -207,7 +207,7 @@ fn parse(path: &Path, text: &str) -> Result<File> {
     Ok(file)
 }
 
-/// Resolves `~` to the home folder, and a relative path from the folder of `config_file`.
+/// Resolves `~` to the home directory, and a relative path from the directory of `config_file`.
 fn make_absolute(paths: &mut [PathBuf], config_file: &Path) {
     for path in paths {
         let (base, rest) = match path.strip_prefix("~") {

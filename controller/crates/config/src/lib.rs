@@ -35,7 +35,8 @@ pub use self::{
     lsp::LspSettings,
     network::{HeaderSetting, HostPattern, NetworkSettings, Route},
     options::{
-        Activity, Endpoint, Folders, MemorySettings, Peer, Selection, SelectionMode, ToolExposure,
+        Activity, Directories, Endpoint, MemorySettings, Peer, Selection, SelectionMode,
+        ToolExposure,
     },
     origins::Origins,
     patterns::{

@@ -162,7 +162,7 @@ const CARGO_HAZARD: &str =
     r#"\bPATH\b|\bLD_\w*|\bRUSTUP_\w*|codegen.backend|llvm.plugins|\binclude\b|["']@|\\[uUx]"#;
 /// rust-analyzer runs the `rustc` in the sysroot that a project names.
 const SYSROOT_HAZARD: &str = r#""sysroot"|\\u"#;
-/// asdf and mise run a tool from the folder that follows this.
+/// asdf and mise run a tool from the directory that follows this.
 const ASDF_HAZARD: &str = r"\bpath:";
 /// Deno loads the lint plugins that a project names.
 const DENO_HAZARD: &str = r"\bplugins\b|\\[ux]";

@@ -39,13 +39,13 @@ impl Default for MemorySettings {
     deny_unknown_fields,
     expecting = r#"a table such as { paths = ["/srv/handbook"] }"#
 )]
-pub struct Folders {
-    /// Folders on the host. Loading makes them absolute.
+pub struct Directories {
+    /// Directories on the host. Loading makes them absolute.
     pub paths: Vec<PathBuf>,
 }
 
-impl Folders {
-    /// The folders that lie within both sets. `None` if there are none.
+impl Directories {
+    /// The directories that lie within both sets. `None` if there are none.
     pub(crate) fn intersection(first: Option<&Self>, second: Option<&Self>) -> Option<Self> {
         let first = first?;
         let second = second?;

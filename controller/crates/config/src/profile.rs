@@ -6,9 +6,9 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Activity, Endpoint, Folders, GitSettings, LspSettings, MemorySettings, Mode, NetworkSettings,
-    Origins, Peer, Permissions, SandboxSettings, Selection, SelectionMode, ToolExposure,
-    ToolSummary, ToolType, WebSettings, macros::declare_options, network, values,
+    Activity, Directories, Endpoint, GitSettings, LspSettings, MemorySettings, Mode,
+    NetworkSettings, Origins, Peer, Permissions, SandboxSettings, Selection, SelectionMode,
+    ToolExposure, ToolSummary, ToolType, WebSettings, macros::declare_options, network, values,
 };
 
 pub(super) const DEFAULT_MAX_SANDBOXES: usize = 1000;
@@ -49,8 +49,8 @@ declare_options!(fields {
     shared memory: Option<MemorySettings>,
     /// Partitions the memory of one profile, for example by end user.
     derived memory_scope: Option<String>,
-    shared knowledge: Option<Folders>,
-    shared skills: Option<Folders>,
+    shared knowledge: Option<Directories>,
+    shared skills: Option<Directories>,
     shared documents: bool,
     shared artifacts: bool,
     shared ask_user: bool,
@@ -188,7 +188,7 @@ impl Options {
     }
 
     /// The options of a sub-agent whose profile has `child`. It gets only the tools that both have, set up as the parent's
-    /// are, so it brings no credential or folder of its own. `profile` is the name of the parent's profile.
+    /// are, so it brings no credential or directory of its own. `profile` is the name of the parent's profile.
     pub fn for_subagent(&self, profile: &str, child: Self) -> Self {
         let code_mode = self.code_mode && child.code_mode;
         let exposure = if self.exposure == ToolExposure::Hidden {
@@ -229,8 +229,8 @@ impl Options {
             utilities: self.utilities && child.utilities,
             memory,
             memory_scope: self.memory_scope.clone(),
-            knowledge: Folders::intersection(self.knowledge.as_ref(), child.knowledge.as_ref()),
-            skills: Folders::intersection(self.skills.as_ref(), child.skills.as_ref()),
+            knowledge: Directories::intersection(self.knowledge.as_ref(), child.knowledge.as_ref()),
+            skills: Directories::intersection(self.skills.as_ref(), child.skills.as_ref()),
             documents: self.documents && child.documents,
             artifacts: self.artifacts && child.artifacts,
             ask_user: self.ask_user && child.ask_user,

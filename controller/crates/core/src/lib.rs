@@ -1,6 +1,6 @@
 //! The controller's core: a complete service that the front ends call.
 //!
-//! A [`controller::Controller`] owns one state folder: the store, the vault, the sandboxes and the pending [`approvals`].
+//! A [`controller::Controller`] owns one state directory: the store, the vault, the sandboxes and the pending [`approvals`].
 //! It gives each sandbox a [`catalog`] of tools, and runs every tool call on one path.
 //!
 //! A front end opens a controller, wraps it in a [`service::Service`], and does everything else through that. Each method

@@ -113,7 +113,7 @@ impl Backend for DockerBackend {
     }
 
     async fn create(&self, sandbox: &SandboxContext, _: MachineSource<'_>) -> Result<()> {
-        sandbox.create_run_folder()?;
+        sandbox.create_run_dir()?;
         crate::create(sandbox, self).await
     }
 
@@ -160,8 +160,8 @@ impl Backend for DockerBackend {
         crate::stop_for_remount(sandbox, self).await
     }
 
-    async fn save_files(&self, sandbox: &SandboxContext, folder: &Path) -> Result<SavedFiles> {
-        snapshot::save_volumes(sandbox, self, folder).await
+    async fn save_files(&self, sandbox: &SandboxContext, directory: &Path) -> Result<SavedFiles> {
+        snapshot::save_volumes(sandbox, self, directory).await
     }
 
     async fn commit_snapshot(
@@ -181,8 +181,8 @@ impl Backend for DockerBackend {
         BackendSpec::new(NAME, &settings)
     }
 
-    async fn restore_files(&self, sandbox: &SandboxContext, folder: &Path) -> Result<()> {
-        snapshot::restore(sandbox, self, folder).await
+    async fn restore_files(&self, sandbox: &SandboxContext, directory: &Path) -> Result<()> {
+        snapshot::restore(sandbox, self, directory).await
     }
 
     async fn remove_snapshot(&self, id: &str) -> Result<()> {

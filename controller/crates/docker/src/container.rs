@@ -72,7 +72,7 @@ pub(super) fn body(
         hostname: Some(sandbox.id.clone()),
         cmd: Some(command.split_off(1)),
         entrypoint: Some(command),
-        // The daemon prepares the folders as root, and then acts as the image's user.
+        // The daemon prepares the directories as root, and then acts as the image's user.
         user: Some("0:0".into()),
         working_dir: Some("/".into()),
         env: Some(
@@ -107,7 +107,7 @@ pub(super) fn write_hosts(sandbox: &SandboxContext, path: &Path) -> io::Result<(
 
 /// The volumes have no names, so they go with the container.
 fn mounts(sandbox: &SandboxContext, settings: &Container, relayed: bool) -> Result<Vec<Mount>> {
-    let (spec, run) = (&sandbox.spec, sandbox.run_folder());
+    let (spec, run) = (&sandbox.spec, sandbox.run_dir());
     let text = |path: &Path| Some(path.to_string_lossy().into_owned());
     let bind = |source: &Path, target: &Path, read_only| Mount {
         typ: Some(MountType::BIND),

@@ -55,14 +55,14 @@ pub(super) fn address(caller: &BTreeMap<String, String>) -> EngineAddress {
     let certificates = caller
         .get("DOCKER_CERT_PATH")
         .map(PathBuf::from)
-        .or_else(|| config_folder(caller));
+        .or_else(|| config_dir(caller));
     EngineAddress {
         host,
         certificates: certificates.filter(|_| secure),
     }
 }
 
-pub(super) fn config_folder(caller: &BTreeMap<String, String>) -> Option<PathBuf> {
+pub(super) fn config_dir(caller: &BTreeMap<String, String>) -> Option<PathBuf> {
     caller
         .get("DOCKER_CONFIG")
         .map(PathBuf::from)
@@ -100,9 +100,9 @@ impl Engine {
         let connect = async {
             let client = match certificates {
                 None => Docker::connect_with_host(host)?,
-                Some(folder) => {
+                Some(directory) => {
                     let [key, certificate, authority] =
-                        ["key.pem", "cert.pem", "ca.pem"].map(|name| folder.join(name));
+                        ["key.pem", "cert.pem", "ca.pem"].map(|name| directory.join(name));
                     Docker::connect_with_ssl(
                         host,
                         &key,
@@ -162,7 +162,7 @@ impl Engine {
         self.host.starts_with("unix://")
     }
 
-    /// A socket in a mounted folder works only within one kernel, and where no label or remapped user stands between.
+    /// A socket in a mounted directory works only within one kernel, and where no label or remapped user stands between.
     pub(super) fn shares_sockets(&self, runtime: Option<&str>) -> bool {
         let kernel = nix::sys::utsname::uname()
             .ok()

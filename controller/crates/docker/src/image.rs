@@ -128,8 +128,8 @@ async fn credentials(
     image: &str,
     caller: &BTreeMap<String, String>,
 ) -> Result<Option<DockerCredentials>> {
-    let Some(config) = engine::config_folder(caller)
-        .and_then(|folder| File::open(folder.join("config.json")).ok())
+    let Some(config) = engine::config_dir(caller)
+        .and_then(|directory| File::open(directory.join("config.json")).ok())
     else {
         return Ok(None);
     };

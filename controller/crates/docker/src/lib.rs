@@ -37,9 +37,9 @@ fn container_name(sandbox: &SandboxContext) -> String {
     format!("sandboxctl-{}", sandbox.id)
 }
 
-/// A sandbox whose daemon is not in its folder has it in a volume.
+/// A sandbox whose daemon is not in its directory has it in a volume.
 fn is_relayed(sandbox: &SandboxContext) -> bool {
-    !sandbox.run_folder().join("hosts").exists()
+    !sandbox.run_dir().join("hosts").exists()
 }
 
 async fn create(sandbox: &SandboxContext, backend: &DockerBackend) -> Result<()> {
@@ -59,10 +59,10 @@ async fn create(sandbox: &SandboxContext, backend: &DockerBackend) -> Result<()>
                 .await,
         )
     };
-    let hosts = sandbox.run_folder().join("hosts");
+    let hosts = sandbox.run_dir().join("hosts");
     if engine.shares_sockets(backend.settings.runtime.as_deref()) {
         container::write_hosts(sandbox, &hosts)
-            .and_then(|()| sandbox.host.binary.link_into(&sandbox.run_folder()))
+            .and_then(|()| sandbox.host.binary.link_into(&sandbox.run_dir()))
             .map_err(state_write_error)?;
         match create(false).await? {
             // The controller is itself in a container, and the engine does not see its files.
@@ -74,7 +74,7 @@ async fn create(sandbox: &SandboxContext, backend: &DockerBackend) -> Result<()>
                 if sandbox.spec.mount.is_some() {
                     return Err(Reason::Setup
                         .because(
-                            "cannot mount a folder: the engine does not see this machine's files",
+                            "cannot mount a directory: the engine does not see this machine's files",
                         )
                         .hint("use --copy"));
                 }
@@ -119,7 +119,7 @@ async fn connect(sandbox: &SandboxContext, backend: &DockerBackend) -> Result<Da
             sandbox
                 .host
                 .binary
-                .link_into(&sandbox.run_folder())
+                .link_into(&sandbox.run_dir())
                 .map_err(state_write_error)?;
         }
         if listener.is_none()
@@ -270,7 +270,7 @@ async fn stop_for_remount(sandbox: &SandboxContext, backend: &DockerBackend) -> 
     if guards_git && !has_git {
         return Err(Reason::Setup
             .because(format!(
-                "the folder that {} mounts was replaced by one that has no .git",
+                "the directory that {} mounts was replaced by one that has no .git",
                 sandbox.name
             ))
             .hint("put the old one back, or remove the sandbox"));

@@ -26,7 +26,7 @@ use crate::backend::DockerBackend;
 
 /// An image with no files.
 const IMAGE: &str = "sandboxctl-empty:1";
-/// To enter the namespace of another user's process, mount there, and reach every file of the folder.
+/// To enter the namespace of another user's process, mount there, and reach every file of the directory.
 const CAPABILITIES: [&str; 4] = ["DAC_OVERRIDE", "SYS_ADMIN", "SYS_CHROOT", "SYS_PTRACE"];
 
 pub(crate) async fn protect(
@@ -37,10 +37,10 @@ pub(crate) async fn protect(
     let engine = backend.engine().await?;
     let cannot = |error| {
         engine
-            .failure("protect the mounted folder", error)
+            .failure("protect the mounted directory", error)
             .hint("use --copy")
     };
-    let plan_path = sandbox.folder.join("protect.plan");
+    let plan_path = sandbox.directory.join("protect.plan");
     fs::write(
         &plan_path,
         ProtectPlan {
@@ -94,9 +94,9 @@ pub(crate) async fn protect(
     outcome
 }
 
-/// Refuses a container with a mounted folder whose image would run another program in place of the daemon.
+/// Refuses a container with a mounted directory whose image would run another program in place of the daemon.
 ///
-/// A volume of the image can cover the daemon's file through a symbolic link. That program would start before the folder is
+/// A volume of the image can cover the daemon's file through a symbolic link. That program would start before the directory is
 /// protected, and with no guard.
 pub(super) async fn require_own_daemon(engine: &Engine, sandbox: &SandboxContext) -> Result<()> {
     if sandbox.spec.mount.is_none() {
@@ -114,9 +114,9 @@ pub(super) async fn require_own_daemon(engine: &Engine, sandbox: &SandboxContext
     if mounts.iter().all(|mount| mount.name.is_none()) {
         return Ok(());
     }
-    // The image cannot know this file's name, so the file shows only if the daemon's own folder is in view.
+    // The image cannot know this file's name, so the file shows only if the daemon's own directory is in view.
     let marker = sandboxctl_host::stamp::new_id(16)?;
-    let marker_on_host = sandbox.run_folder().join(&marker);
+    let marker_on_host = sandbox.run_dir().join(&marker);
     fs::write(&marker_on_host, "").map_err(state_write_error)?;
     let options = ContainerArchiveInfoOptions {
         path: format!("{RUN}/{marker}"),
@@ -130,7 +130,7 @@ pub(super) async fn require_own_daemon(engine: &Engine, sandbox: &SandboxContext
         Ok(_) => Ok(()),
         Err(error) if status(&error) == Some(404) => Err(Reason::Setup
             .because(format!(
-                "cannot mount a folder: a volume of the image covers {RUN}, which holds the daemon"
+                "cannot mount a directory: a volume of the image covers {RUN}, which holds the daemon"
             ))
             .hint("use another image, or --copy")),
         Err(error) => Err(cannot(error)),

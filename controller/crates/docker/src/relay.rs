@@ -1,4 +1,4 @@
-//! Reaches a daemon through an exec stream, for engines that share no folder with the controller.
+//! Reaches a daemon through an exec stream, for engines that share no directory with the controller.
 
 use std::{fs::File, io, path::Path};
 

@@ -92,7 +92,7 @@ pub(crate) async fn resolve(
     }
     let workdir = config
         .working_dir
-        .filter(|folder| folder.starts_with('/') && Path::new(folder).parent().is_some());
+        .filter(|directory| directory.starts_with('/') && Path::new(directory).parent().is_some());
     request.place_workspace(
         &mut spec,
         workdir.as_deref().unwrap_or("/workspace").as_ref(),
@@ -182,7 +182,7 @@ fn check_limits(request: &MachineRequest, spec: &mut MachineSpec, engine: &Engin
     Ok(())
 }
 
-/// Who commands run as in order to be the folder's owner on the host.
+/// Who commands run as in order to be the directory's owner on the host.
 fn mount_user(mount: &Mount, engine: &Engine) -> Result<String> {
     let refuse = |problem: &str| {
         Err(Reason::Setup
@@ -193,7 +193,7 @@ fn mount_user(mount: &Mount, engine: &Engine) -> Result<String> {
     match mount.owner.uid {
         _ if !engine.is_on_this_machine() => refuse("the engine may be on another machine"),
         _ if engine.has_security_option("userns") => {
-            refuse("the engine remaps users, so none is the folder's owner")
+            refuse("the engine remaps users, so none is the directory's owner")
         }
         0 => refuse("it belongs to root, and commands never run as the host's root"),
         uid if uid != own && own != 0 => refuse("it belongs to another user"),

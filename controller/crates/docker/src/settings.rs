@@ -23,13 +23,13 @@ pub(crate) struct Container {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Saved {
     pub id: String,
-    /// The folders that were no part of the image. The snapshot has an archive of each.
+    /// The directories that were no part of the image. The snapshot has an archive of each.
     pub volumes: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub(crate) struct EngineAddress {
     pub host: String,
-    /// The folder of `ca.pem`, `cert.pem` and `key.pem`, for TLS.
+    /// The directory of `ca.pem`, `cert.pem` and `key.pem`, for TLS.
     pub certificates: Option<PathBuf>,
 }

@@ -34,7 +34,7 @@ const REPOSITORY: &str = "sandboxctl-snapshot";
 const LABEL: &str = "sandboxctl.snapshot";
 const TIMEOUT: Duration = Duration::from_secs(3600);
 
-/// Archives each volume of the container in the folder `into`.
+/// Archives each volume of the container in the directory `into`.
 pub(crate) async fn save_volumes(
     sandbox: &SandboxContext,
     backend: &DockerBackend,
@@ -50,7 +50,7 @@ pub(crate) async fn save_volumes(
         .map_err(cannot)?
         .mounts
         .unwrap_or_default();
-    // What is read-only is ours, or lies in the mounted folder.
+    // What is read-only is ours, or lies in the mounted directory.
     let own = mounts
         .into_iter()
         .filter(|mount| mount.rw == Some(true))
@@ -118,7 +118,7 @@ pub(crate) async fn commit(
 
 /// Fills the volumes of a new container, whose daemon has given its own to the user.
 ///
-/// An archive holds its volume's own folder, with the owner and mode of that, unless it must be unpacked inside: on a
+/// An archive holds its volume's own directory, with the owner and mode of that, unless it must be unpacked inside: on a
 /// read-only root, the engine takes it nowhere else.
 pub(crate) async fn restore(
     sandbox: &SandboxContext,
@@ -236,6 +236,6 @@ fn patient(engine: &Engine) -> Docker {
     engine.client.clone().with_timeout(TIMEOUT)
 }
 
-fn archive_path(folder: &Path, index: usize) -> PathBuf {
-    folder.join(format!("volume-{index}.tar"))
+fn archive_path(directory: &Path, index: usize) -> PathBuf {
+    directory.join(format!("volume-{index}.tar"))
 }

@@ -1,4 +1,4 @@
-//! Locates the controller's configuration file and state folder.
+//! Locates the controller's configuration file and state directory.
 
 use std::{
     env,
@@ -19,7 +19,7 @@ use tokio::net::{UnixListener, UnixStream};
 pub struct Home {
     /// The configuration file.
     pub config: PathBuf,
-    /// The state folder, which only the controller's user may enter.
+    /// The state directory, which only the controller's user may enter.
     pub state: PathBuf,
 }
 
@@ -35,14 +35,14 @@ impl Home {
             });
         }
         Ok(Self {
-            config: xdg_folder("XDG_CONFIG_HOME", ".config")?.join("config.toml"),
-            state: xdg_folder("XDG_STATE_HOME", ".local/state")?,
+            config: xdg_dir("XDG_CONFIG_HOME", ".config")?.join("config.toml"),
+            state: xdg_dir("XDG_STATE_HOME", ".local/state")?,
         })
     }
 
-    /// Creates the state folder, and returns this home with the folder's symbolic links resolved.
+    /// Creates the state directory, and returns this home with the directory's symbolic links resolved.
     pub fn prepare(&self) -> Result<Self> {
-        let state = create_private_folder(&self.state).map_err(|error| {
+        let state = create_private_dir(&self.state).map_err(|error| {
             let message = Failure::io(
                 format_args!("keep state in {}", self.state.display()),
                 error,
@@ -50,7 +50,7 @@ impl Home {
             .message;
             Reason::Setup
                 .because(message)
-                .hint("set SANDBOXCTL_HOME to a folder of your own")
+                .hint("set SANDBOXCTL_HOME to a directory of your own")
         })?;
         Ok(Self {
             state,
@@ -58,7 +58,7 @@ impl Home {
         })
     }
 
-    /// A folder for temporary files, which is emptied when the controller starts.
+    /// A directory for temporary files, which is emptied when the controller starts.
     pub fn scratch(&self) -> PathBuf {
         self.state.join("scratch")
     }
@@ -71,7 +71,7 @@ impl Home {
     pub fn private_paths(&self) -> Vec<(PathBuf, &'static str)> {
         let mut paths = Vec::new();
         for home in user_homes() {
-            paths.push((home, "your home folder"));
+            paths.push((home, "your home directory"));
         }
         paths.extend(self.own_files());
         paths
@@ -86,7 +86,7 @@ impl Home {
     }
 }
 
-/// The user's home folder according to `HOME` and according to their account. The two may differ.
+/// The user's home directory according to `HOME` and according to their account. The two may differ.
 pub fn user_homes() -> Vec<PathBuf> {
     let mut homes = Vec::new();
     if let Some(home) = env::home_dir() {
@@ -105,8 +105,8 @@ fn path_from_env(variable: &str) -> Option<PathBuf> {
         .map(PathBuf::from)
 }
 
-/// Our folder in the XDG base directory that `variable` names. `default` is relative to the user's home folder.
-fn xdg_folder(variable: &str, default: &str) -> Result<PathBuf> {
+/// Our directory in the XDG base directory that `variable` names. `default` is relative to the user's home directory.
+fn xdg_dir(variable: &str, default: &str) -> Result<PathBuf> {
     if let Some(base) = path_from_env(variable)
         && base.is_absolute()
     {
@@ -114,14 +114,14 @@ fn xdg_folder(variable: &str, default: &str) -> Result<PathBuf> {
     }
     let Some(home) = env::home_dir() else {
         return Err(Reason::Setup
-            .because("this user has no home folder")
+            .because("this user has no home directory")
             .hint("set SANDBOXCTL_HOME"));
     };
     Ok(home.join(default).join("sandboxctl"))
 }
 
-/// Ensures that `path` is a folder that only this user can enter, and returns its canonical path.
-fn create_private_folder(path: &Path) -> io::Result<PathBuf> {
+/// Ensures that `path` is a directory that only this user can enter, and returns its canonical path.
+fn create_private_dir(path: &Path) -> io::Result<PathBuf> {
     // The parents keep the default mode.
     fs::create_dir_all(path.parent().unwrap_or(path))?;
     DirBuilder::new().recursive(true).mode(0o700).create(path)?;
@@ -144,13 +144,13 @@ fn resolved(path: &Path) -> PathBuf {
 }
 
 /// A Unix socket at a path of any length. A socket address holds only 107 bytes, so the socket is reached through a
-/// file descriptor of its folder.
+/// file descriptor of its directory.
 pub struct Socket(pub PathBuf);
 
 impl Socket {
-    /// Listens at the path, replacing any file there. The permissions of the parent folders decide who may connect.
+    /// Listens at the path, replacing any file there. The permissions of the parent directories decide who may connect.
     pub fn listen(&self) -> io::Result<UnixListener> {
-        let (_folder, address) = self.address()?;
+        let (_directory, address) = self.address()?;
         let _ = fs::remove_file(&self.0);
         let listener = UnixListener::bind(address)?;
         fs::set_permissions(&self.0, Permissions::from_mode(0o666))?;
@@ -158,14 +158,17 @@ impl Socket {
     }
 
     pub async fn connect(&self) -> io::Result<UnixStream> {
-        let (_folder, address) = self.address()?;
+        let (_directory, address) = self.address()?;
         UnixStream::connect(address).await
     }
 
-    /// Returns the open folder and a short address, which is valid only while the folder stays open.
+    /// Returns the open directory and a short address, which is valid only while the directory stays open.
     fn address(&self) -> io::Result<(File, PathBuf)> {
-        let folder = File::open(self.0.parent().unwrap_or(&self.0))?;
-        let address = Path::new("/proc/self/fd").join(folder.as_raw_fd().to_string());
-        Ok((folder, address.join(self.0.file_name().unwrap_or_default())))
+        let directory = File::open(self.0.parent().unwrap_or(&self.0))?;
+        let address = Path::new("/proc/self/fd").join(directory.as_raw_fd().to_string());
+        Ok((
+            directory,
+            address.join(self.0.file_name().unwrap_or_default()),
+        ))
     }
 }

@@ -1,6 +1,6 @@
 //! The controller's resources on the host. This crate knows nothing of sandboxes' backends or of tools.
 //!
-//! [`home::Home`] locates the configuration and the state folder. In that folder, the [`store::Store`] holds sandboxes
+//! [`home::Home`] locates the configuration and the state directory. In that directory, the [`store::Store`] holds sandboxes
 //! and the history of calls, and the [`secrets::Vault`] holds each team's secrets. A team's [`secrets::Redactor`] removes
 //! those secrets from results, and a [`store::Recorder`] applies it to all text that goes into the history. A
 //! [`principal::Principal`] is whoever makes a request, and limits what a lookup in the store finds.
@@ -10,9 +10,9 @@
 //! - [`net`] makes outbound connections, and refuses private addresses.
 //! - [`git`] runs the host's git without the user's configuration or hooks.
 //! - [`worker`] parses hostile input in a separate process.
-//! - [`folder`] inspects a host folder that is shared with a sandbox.
+//! - [`directory`] inspects a host directory that is shared with a sandbox.
 
-pub mod folder;
+pub mod directory;
 pub mod git;
 pub mod home;
 pub mod net;

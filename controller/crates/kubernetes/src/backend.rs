@@ -117,7 +117,7 @@ impl Backend for KubernetesBackend {
     }
 
     async fn create(&self, sandbox: &SandboxContext, _: MachineSource<'_>) -> Result<()> {
-        sandbox.create_run_folder()?;
+        sandbox.create_run_dir()?;
         crate::create(sandbox, self).await
     }
 

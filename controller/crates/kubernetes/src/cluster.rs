@@ -114,7 +114,7 @@ impl Clusters {
         let _ = time::timeout(Duration::from_secs(5), closed).await;
     }
 
-    /// The ID that marks this controller's objects. It is kept in the `state` folder.
+    /// The ID that marks this controller's objects. It is kept in the `state` directory.
     fn id(&self, state: &Path) -> Result<String> {
         let id_file = state.join("controller-id");
         let _sole = lock(&self.opening);
@@ -128,12 +128,12 @@ impl Clusters {
         }
         let id = stamp::new_id(6)?;
         let keep = || {
-            let folder = id_file.parent().unwrap_or(&id_file);
-            let mut file = tempfile::NamedTempFile::new_in(folder)?;
+            let directory = id_file.parent().unwrap_or(&id_file);
+            let mut file = tempfile::NamedTempFile::new_in(directory)?;
             file.write_all(id.as_bytes())
                 .and_then(|()| file.as_file().sync_data())?;
             file.persist(&id_file)?;
-            fs::File::open(folder)?.sync_all()
+            fs::File::open(directory)?.sync_all()
         };
         keep().map(|()| id).map_err(state_write_error)
     }

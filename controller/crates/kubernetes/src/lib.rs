@@ -106,7 +106,7 @@ async fn hand_out(
 
 /// Holds the UID of the pod that was last connected to, and how often it had restarted.
 fn record(sandbox: &SandboxContext) -> PathBuf {
-    sandbox.folder.join("pod")
+    sandbox.directory.join("pod")
 }
 
 fn last_met(sandbox: &SandboxContext) -> Option<(String, u64)> {
@@ -190,14 +190,14 @@ async fn check_volume(sandbox: &SandboxContext, daemon: &Daemon) -> Result<()> {
     let id = with_daemon_timeout(ANSWER, read).await??;
     let (id, file) = (
         id.unwrap_or_default().data,
-        sandbox.folder.join("volume-id"),
+        sandbox.directory.join("volume-id"),
     );
     match fs::read(&file).unwrap_or_default() {
         known if known.is_empty() => {
             fs::write(file, &id[..id.len().min(64)]).map_err(state_write_error)
         }
         // It may have been put back.
-        known if known == id => fs::remove_file(sandbox.folder.join("lost")).or(Ok(())),
+        known if known == id => fs::remove_file(sandbox.directory.join("lost")).or(Ok(())),
         _ => Err(without_files(
             sandbox,
             format!(
@@ -210,7 +210,7 @@ async fn check_volume(sandbox: &SandboxContext, daemon: &Daemon) -> Result<()> {
 
 /// From now on it is listed as lost.
 fn without_files(sandbox: &SandboxContext, problem: String) -> Failure {
-    let _ = fs::write(sandbox.folder.join("lost"), "");
+    let _ = fs::write(sandbox.directory.join("lost"), "");
     Reason::NotFound
         .because(problem)
         .hint(format!("run `sandboxctl rm {}`", sandbox.name))
@@ -320,7 +320,7 @@ async fn observe(sandbox: &SandboxContext, backend: &KubernetesBackend) -> Machi
             seen.as_ref()
                 .is_some_and(|seen| seen.stage == Stage::Running),
         ),
-        lost: sandbox.folder.join("lost").exists()
+        lost: sandbox.directory.join("lost").exists()
             || settings.claim.is_none() && seen.is_none_or(|seen| seen.ending().is_some()),
         relayed: true,
         daemon_pid: None,

@@ -167,15 +167,15 @@ pub(super) fn pod(sandbox: &SandboxContext, settings: &Pod, controller: &str) ->
         );
     }
     // A volume that is used again shows a new sandbox nothing of the one before.
-    let mut folders = vec![(
+    let mut directories = vec![(
         format!("{}/workspace", sandbox.id),
         spec.workspace.to_string_lossy().into_owned(),
     )];
-    folders.extend(
+    directories.extend(
         (spec.workspace != Path::new(HOME)).then(|| (format!("{}/home", sandbox.id), HOME.into())),
     );
     mounts.extend(
-        folders
+        directories
             .iter()
             .map(|(own, at)| json!({"name": "sandboxd-files", "mountPath": at, "subPath": own})),
     );
@@ -188,7 +188,7 @@ pub(super) fn pod(sandbox: &SandboxContext, settings: &Pod, controller: &str) ->
         json!({"metadata": {"name": name(sandbox)}, "spec": own}),
     );
     let resources = pod["spec"]["containers"][0]["resources"].clone();
-    let mut first = preparers(sandbox, settings, &folders).to_vec();
+    let mut first = preparers(sandbox, settings, &directories).to_vec();
     first
         .iter_mut()
         .for_each(|container| container["resources"] = resources.clone());
@@ -239,8 +239,12 @@ fn main(spec: &MachineSpec, settings: &Pod) -> Value {
     main
 }
 
-/// The init containers. Each of `folders` is a place on the volume, and where the sandbox has it.
-fn preparers(sandbox: &SandboxContext, settings: &Pod, folders: &[(String, String)]) -> [Value; 2] {
+/// The init containers. Each of `directories` is a place on the volume, and where the sandbox has it.
+fn preparers(
+    sandbox: &SandboxContext,
+    settings: &Pod,
+    directories: &[(String, String)],
+) -> [Value; 2] {
     let files = json!({"name": "sandboxd-files", "mountPath": VOLUME});
     let mut install = installer(settings, Some(format!("{VOLUME}/{}", sandbox.id)));
     merge(
@@ -256,7 +260,7 @@ fn preparers(sandbox: &SandboxContext, settings: &Pod, folders: &[(String, Strin
     .map(str::to_owned)
     .to_vec();
     command.extend(
-        folders
+        directories
             .iter()
             .flat_map(|(own, at)| [at.clone(), format!("{VOLUME}/{own}")]),
     );
@@ -378,8 +382,8 @@ pub(super) fn in_daemon_image(
     own
 }
 
-/// Copies the daemon to where the other containers run it from, with the ID of the sandbox's `folder` on its volume.
-pub(super) fn installer(settings: &Pod, folder: Option<String>) -> Value {
+/// Copies the daemon to where the other containers run it from, with the ID of the sandbox's `directory` on its volume.
+pub(super) fn installer(settings: &Pod, directory: Option<String>) -> Value {
     let step = if settings.has_network {
         "install"
     } else {
@@ -388,7 +392,7 @@ pub(super) fn installer(settings: &Pod, folder: Option<String>) -> Value {
     let mut own = in_daemon_image(
         GATE,
         settings,
-        [step.into(), PROGRAM.into()].into_iter().chain(folder),
+        [step.into(), PROGRAM.into()].into_iter().chain(directory),
     );
     own["volumeMounts"] = json!([{"name": "sandboxd-program", "mountPath": PROGRAM}]);
     own

@@ -46,7 +46,7 @@ pub(crate) async fn resolve(
     if spec.mount.is_some() {
         return Err(request.refuse(
             "mount",
-            "a pod cannot mount a folder of this machine",
+            "a pod cannot mount a directory of this machine",
             "use --copy",
         ));
     }
@@ -125,7 +125,7 @@ pub(crate) async fn resolve(
     }
     let survey = cluster.survey(&pod, progress).await?;
     let workdir = Some(Path::new(&survey.workdir))
-        .filter(|folder| folder.is_absolute() && folder.parent().is_some());
+        .filter(|directory| directory.is_absolute() && directory.parent().is_some());
     request.place_workspace(&mut spec, workdir.unwrap_or("/workspace".as_ref()), |_| {
         true
     });

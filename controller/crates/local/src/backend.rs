@@ -67,9 +67,9 @@ impl Backend for LocalBackend {
     }
 
     async fn create(&self, sandbox: &SandboxContext, source: MachineSource<'_>) -> Result<()> {
-        sandbox.create_run_folder()?;
+        sandbox.create_run_dir()?;
         let snapshot = match source {
-            MachineSource::Snapshot(folder) => Some(folder),
+            MachineSource::Snapshot(directory) => Some(directory),
             MachineSource::Empty | MachineSource::Attachment { .. } => None,
         };
         crate::create(sandbox, &self.settings, snapshot).await
@@ -87,7 +87,7 @@ impl Backend for LocalBackend {
         crate::stop(sandbox).await
     }
 
-    /// All the sandbox's files are in its folder, so only its processes are left to end.
+    /// All the sandbox's files are in its directory, so only its processes are left to end.
     async fn remove(&self, sandbox: &SandboxContext) -> Result<()> {
         crate::stop(sandbox).await
     }
@@ -113,8 +113,8 @@ impl Backend for LocalBackend {
         crate::protect(sandbox, plan).await
     }
 
-    async fn save_files(&self, sandbox: &SandboxContext, folder: &Path) -> Result<SavedFiles> {
-        crate::save(sandbox, folder).await
+    async fn save_files(&self, sandbox: &SandboxContext, directory: &Path) -> Result<SavedFiles> {
+        crate::save(sandbox, directory).await
     }
 
     fn fork_settings(&self, id: &str) -> Result<Option<BackendSpec>> {

@@ -14,7 +14,7 @@ const ROOT: &str = "/sys/fs/cgroup";
 const CPU_PERIOD: f64 = 100_000.0;
 
 pub(super) struct Cgroup {
-    pub folder: PathBuf,
+    pub directory: PathBuf,
     /// Where programs in the sandbox look for their limits.
     pub shown_at: PathBuf,
 }
@@ -36,22 +36,25 @@ fn is_unified() -> bool {
 /// The cgroup below which one with `controller` can be made.
 pub(super) fn parent(controller: &str) -> Result<PathBuf> {
     let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let writable = |folder: &Path| access(&folder.join("cgroup.procs"), AccessFlags::W_OK).is_ok();
+    let writable =
+        |directory: &Path| access(&directory.join("cgroup.procs"), AccessFlags::W_OK).is_ok();
     let found = if is_unified() {
         unified_parent(ROOT.as_ref(), &own, controller, writable)
     } else {
         legacy_parent(&own, controller)
     };
-    found.filter(|folder| writable(folder)).ok_or_else(|| {
-        Reason::Setup
-            .because(format!(
-                "a {controller} limit needs a cgroup, and this user can make none here"
-            ))
-            .hint(
-                "use --image, or run the controller in a delegated cgroup: \
+    found
+        .filter(|directory| writable(directory))
+        .ok_or_else(|| {
+            Reason::Setup
+                .because(format!(
+                    "a {controller} limit needs a cgroup, and this user can make none here"
+                ))
+                .hint(
+                    "use --image, or run the controller in a delegated cgroup: \
              `sandboxctl stop; systemd-run --user -p Delegate=yes sandboxctl serve`",
-            )
-    })
+                )
+        })
 }
 
 fn legacy_parent(own: &str, controller: &str) -> Option<PathBuf> {
@@ -63,7 +66,7 @@ fn legacy_parent(own: &str, controller: &str) -> Option<PathBuf> {
     let top = fs::canonicalize(Path::new(ROOT).join(controller)).ok()?;
     // A container is shown its own cgroup as the top.
     Some(top.join(path.trim_start_matches('/')))
-        .filter(|folder| folder.exists())
+        .filter(|directory| directory.exists())
         .or(Some(top))
 }
 
@@ -75,13 +78,14 @@ fn unified_parent(
     writable: impl Fn(&Path) -> bool,
 ) -> Option<PathBuf> {
     let own = top.join(own.lines().find_map(|line| line.strip_prefix("0::/"))?);
-    let hands_down = |folder: &Path| {
-        let enabled = fs::read_to_string(folder.join("cgroup.subtree_control")).unwrap_or_default();
+    let hands_down = |directory: &Path| {
+        let enabled =
+            fs::read_to_string(directory.join("cgroup.subtree_control")).unwrap_or_default();
         enabled.split_whitespace().any(|name| name == controller)
     };
     own.ancestors()
-        .take_while(|folder| folder.starts_with(top))
-        .find(|folder| hands_down(folder) && writable(folder))
+        .take_while(|directory| directory.starts_with(top))
+        .find(|directory| hands_down(directory) && writable(directory))
         .map(Path::to_owned)
 }
 
@@ -96,29 +100,29 @@ pub(super) fn renew(sandbox: &SandboxContext) -> Result<Vec<Cgroup>> {
             Path::new(ROOT).join(controller)
         };
         cgroups.push(Cgroup {
-            folder: parent(controller)?.join(&name),
+            directory: parent(controller)?.join(&name),
             shown_at,
         });
     }
     if unified {
         // A process is in one cgroup only. The higher parent hands down all that the lower does.
-        cgroups.sort_by_key(|cgroup| cgroup.folder.components().count());
+        cgroups.sort_by_key(|cgroup| cgroup.directory.components().count());
         cgroups.truncate(1);
     }
     let make = || {
         remove(sandbox)?;
-        let folders: Vec<_> = cgroups
+        let directories: Vec<_> = cgroups
             .iter()
-            .map(|cgroup| cgroup.folder.to_string_lossy())
+            .map(|cgroup| cgroup.directory.to_string_lossy())
             .collect();
-        fs::write(record(sandbox), folders.join("\n"))?;
+        fs::write(record(sandbox), directories.join("\n"))?;
         cgroups
             .iter()
-            .try_for_each(|cgroup| fs::create_dir(&cgroup.folder))?;
+            .try_for_each(|cgroup| fs::create_dir(&cgroup.directory))?;
         for (file, value, required) in limits(&sandbox.spec, unified) {
             match cgroups
                 .iter()
-                .map(|cgroup| cgroup.folder.join(file))
+                .map(|cgroup| cgroup.directory.join(file))
                 .find(|path| path.exists())
             {
                 Some(path) => fs::write(path, value)?,
@@ -166,11 +170,11 @@ fn limits(spec: &MachineSpec, unified: bool) -> Vec<(&'static str, String, bool)
 }
 
 pub(super) fn remove(sandbox: &SandboxContext) -> io::Result<()> {
-    for folder in fs::read_to_string(record(sandbox))
+    for directory in fs::read_to_string(record(sandbox))
         .unwrap_or_default()
         .lines()
     {
-        match fs::remove_dir(folder) {
+        match fs::remove_dir(directory) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             _ => {}
         }
@@ -179,7 +183,7 @@ pub(super) fn remove(sandbox: &SandboxContext) -> io::Result<()> {
 }
 
 fn record(sandbox: &SandboxContext) -> PathBuf {
-    sandbox.folder.join("cgroups")
+    sandbox.directory.join("cgroups")
 }
 
 #[cfg(test)]
@@ -189,23 +193,26 @@ mod tests {
     #[test]
     fn under_v2_the_parent_is_the_nearest_writable_cgroup_that_hands_the_controller_down() {
         let top = tempfile::tempdir().unwrap();
-        for (folder, enabled) in [
+        for (directory, enabled) in [
             ("", "cpu memory"),
             ("user", "cpu memory"),
             ("user/app", "memory"),
             ("user/app/shell", ""),
         ] {
-            fs::create_dir_all(top.path().join(folder)).unwrap();
+            fs::create_dir_all(top.path().join(directory)).unwrap();
             fs::write(
-                top.path().join(folder).join("cgroup.subtree_control"),
+                top.path().join(directory).join("cgroup.subtree_control"),
                 enabled,
             )
             .unwrap();
         }
         let parent = |controller, mine: &str| {
-            unified_parent(top.path(), "0::/user/app/shell\n", controller, |folder| {
-                folder.starts_with(top.path().join(mine))
-            })
+            unified_parent(
+                top.path(),
+                "0::/user/app/shell\n",
+                controller,
+                |directory| directory.starts_with(top.path().join(mine)),
+            )
         };
         assert_eq!(parent("memory", "user"), Some(top.path().join("user/app")));
         assert_eq!(parent("cpu", "user"), Some(top.path().join("user")));

@@ -21,8 +21,8 @@ use sandboxctl_sandbox::{
     Daemon, MachineSpec,
     backend::{
         BackendSpec, DEFAULT_PIDS, Host, MAX_SNAPSHOT_BYTES, MachineRequest, MachineStatus, Mount,
-        Owner, SandboxContext, SavedFiles, SnapshotFolder, WorkspaceCopy, blocking_io, expand_home,
-        is_reserved, resolve_shareable, state_write_error,
+        Owner, SandboxContext, SavedFiles, SnapshotDirectory, WorkspaceCopy, blocking_io,
+        expand_home, is_reserved, resolve_shareable, state_write_error,
     },
 };
 use sandboxd_archive::copy_tree;
@@ -40,7 +40,7 @@ use crate::{
 const HOST_USERS: u32 = 0x7000_0000;
 const NOBODY: u32 = 65534;
 /// What is its own, with the mode of each.
-const FOLDERS: [(&str, u32); 3] = [("workspace", 0o755), ("home", 0o700), ("tmp", 0o1777)];
+const DIRECTORIES: [(&str, u32); 3] = [("workspace", 0o755), ("home", 0o700), ("tmp", 0o1777)];
 
 async fn resolve(
     request: &MachineRequest,
@@ -60,8 +60,8 @@ async fn resolve(
     for (key, controller) in cgroup::needed(&spec) {
         cgroup::parent(controller).map_err(|failure| request.blame(key, failure))?;
     }
-    request.place_workspace(&mut spec, "/workspace".as_ref(), |folder| {
-        !is_reserved(folder)
+    request.place_workspace(&mut spec, "/workspace".as_ref(), |directory| {
+        !is_reserved(directory)
     });
     request.keep_host_path(&mut spec, |_| true);
     let mut shares = Vec::new();
@@ -99,7 +99,7 @@ async fn resolve(
     Ok(spec)
 }
 
-/// Never root. With a mounted folder it is the folder's owner, unless that is root, whose files are then ID-mapped.
+/// Never root. With a mounted directory it is the directory's owner, unless that is root, whose files are then ID-mapped.
 fn host_user(mount: Option<&Mount>, id: &str) -> Result<Owner> {
     let own = Owner {
         uid: Uid::effective().as_raw(),
@@ -149,7 +149,7 @@ fn exists_here(uid: u32) -> bool {
 async fn create(
     sandbox: &SandboxContext,
     local: &Local,
-    saved: Option<&SnapshotFolder>,
+    saved: Option<&SnapshotDirectory>,
 ) -> Result<()> {
     let _sole = OptionFuture::from(
         saved
@@ -158,24 +158,24 @@ async fn create(
     )
     .await;
     let Owner { uid, gid } = local.host_user;
-    for (name, mode) in FOLDERS {
-        let folder = sandbox.folder.join(name);
+    for (name, mode) in DIRECTORIES {
+        let directory = sandbox.directory.join(name);
         let made = match saved.map(|saved| saved.path.join(name)) {
             Some(saved) => {
-                blocking_io(move || copy_tree(&saved, &folder, Some((uid, gid)), u64::MAX)).await
+                blocking_io(move || copy_tree(&saved, &directory, Some((uid, gid)), u64::MAX)).await
             }
-            None => fs::create_dir(&folder)
-                .and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(mode)))
-                .and_then(|()| chown(&folder, Some(uid), Some(gid))),
+            None => fs::create_dir(&directory)
+                .and_then(|()| fs::set_permissions(&directory, Permissions::from_mode(mode)))
+                .and_then(|()| chown(&directory, Some(uid), Some(gid))),
         };
         made.map_err(state_write_error)?;
     }
     Ok(())
 }
 
-/// Copies its folders into that of a snapshot.
+/// Copies its directories into that of a snapshot.
 async fn save(sandbox: &SandboxContext, into: &Path) -> Result<SavedFiles> {
-    for (name, _) in FOLDERS {
+    for (name, _) in DIRECTORIES {
         let mounted = sandbox
             .spec
             .mount
@@ -183,14 +183,14 @@ async fn save(sandbox: &SandboxContext, into: &Path) -> Result<SavedFiles> {
             .filter(|_| name == "workspace")
             .map(|mount| mount.path.clone());
         let (from, to) = (
-            mounted.unwrap_or_else(|| sandbox.folder.join(name)),
+            mounted.unwrap_or_else(|| sandbox.directory.join(name)),
             into.join(name),
         );
         let copied = blocking_io(move || copy_tree(&from, &to, None, MAX_SNAPSHOT_BYTES)).await;
         copied.map_err(|error| Failure::io(format_args!("copy the sandbox's {name}"), error))?;
     }
     Ok(SavedFiles {
-        workspace: Some(WorkspaceCopy::Folder(into.join("workspace"))),
+        workspace: Some(WorkspaceCopy::Directory(into.join("workspace"))),
         volumes: Vec::new(),
     })
 }
@@ -212,7 +212,7 @@ async fn connect(sandbox: &SandboxContext, local: &Local) -> Result<Daemon> {
     sandbox
         .host
         .binary
-        .link_into(&sandbox.run_folder())
+        .link_into(&sandbox.run_dir())
         .map_err(state_write_error)?;
     let cgroups = cgroup::renew(sandbox)?;
     let process = DaemonProcess::start(
@@ -271,5 +271,5 @@ async fn stop(sandbox: &SandboxContext) -> Result<()> {
 }
 
 fn record(sandbox: &SandboxContext) -> PathBuf {
-    Path::new(&sandbox.folder).join("process")
+    Path::new(&sandbox.directory).join("process")
 }

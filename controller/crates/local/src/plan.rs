@@ -7,7 +7,7 @@ use std::{
 };
 
 use sandboxctl_sandbox::backend::{
-    DEFAULT_PIDS, HOME, Owner, RUN, SYSTEM_FOLDERS, SandboxContext, is_system,
+    DEFAULT_PIDS, HOME, Owner, RUN, SYSTEM_DIRS, SandboxContext, is_system,
 };
 use sandboxd_proto::{
     Reason, Result,
@@ -47,7 +47,7 @@ const ETC: &[&str] = &[
     "ssl/certs",
     "ssl/openssl.cnf",
 ];
-/// Runtimes whose files under `/usr` link to a folder in `/etc` that starts so.
+/// Runtimes whose files under `/usr` link to a directory in `/etc` that starts so.
 const ETC_FAMILIES: [&str; 3] = ["java", "ld-musl", "python3"];
 
 pub(super) fn jail(sandbox: &SandboxContext, local: &Local, cgroups: &[Cgroup]) -> Result<Jail> {
@@ -75,11 +75,11 @@ pub(super) fn jail(sandbox: &SandboxContext, local: &Local, cgroups: &[Cgroup]) 
         ]
         .map(|(name, content)| node(Path::new("/etc").join(name), Kind::File(content))),
     );
-    nodes.push(bind(sandbox.run_folder(), RUN, false, None));
-    nodes.push(bind(sandbox.folder.join("tmp"), "/tmp", true, None));
+    nodes.push(bind(sandbox.run_dir(), RUN, false, None));
+    nodes.push(bind(sandbox.directory.join("tmp"), "/tmp", true, None));
     nodes.push(node("/var/tmp", Kind::Link("/tmp".into())));
-    nodes.push(bind(sandbox.folder.join("home"), HOME, true, None));
-    // A shared folder may hold the mounted one, which must then lie on top of it.
+    nodes.push(bind(sandbox.directory.join("home"), HOME, true, None));
+    // A shared directory may hold the mounted one, which must then lie on top of it.
     let (outer_shares, other_shares): (Vec<_>, Vec<_>) = local
         .shares
         .iter()
@@ -89,7 +89,7 @@ pub(super) fn jail(sandbox: &SandboxContext, local: &Local, cgroups: &[Cgroup]) 
     }
     match &spec.mount {
         None => nodes.push(bind(
-            sandbox.folder.join("workspace"),
+            sandbox.directory.join("workspace"),
             &spec.workspace,
             true,
             None,
@@ -115,7 +115,7 @@ pub(super) fn jail(sandbox: &SandboxContext, local: &Local, cgroups: &[Cgroup]) 
     nodes.extend(
         cgroups
             .iter()
-            .map(|cgroup| bind(&cgroup.folder, &cgroup.shown_at, false, None)),
+            .map(|cgroup| bind(&cgroup.directory, &cgroup.shown_at, false, None)),
     );
     let defaults = [("HOME", HOME), ("LANG", "C.UTF-8"), ("PATH", PATH)]
         .map(|(name, value)| (name.to_owned(), value.to_owned()));
@@ -124,7 +124,10 @@ pub(super) fn jail(sandbox: &SandboxContext, local: &Local, cgroups: &[Cgroup]) 
         inside: Some(USER),
         outside: Some(ids(local.host_user)),
         nodes,
-        cgroups: cgroups.iter().map(|cgroup| text(&cgroup.folder)).collect(),
+        cgroups: cgroups
+            .iter()
+            .map(|cgroup| text(&cgroup.directory))
+            .collect(),
         max_processes: spec.pids.unwrap_or(DEFAULT_PIDS),
         argv: spec.daemon_command(),
         env: defaults
@@ -137,7 +140,7 @@ pub(super) fn jail(sandbox: &SandboxContext, local: &Local, cgroups: &[Cgroup]) 
 }
 
 fn bind_share(share: &Share) -> Result<Node> {
-    // Another sandbox may share a folder above it, and have put a link in its place.
+    // Another sandbox may share a directory above it, and have put a link in its place.
     if fs::canonicalize(&share.source).ok().as_ref() != Some(&share.source) {
         return Err(Reason::Setup
             .because(format!(
@@ -161,7 +164,7 @@ fn host_programs() -> Vec<Node> {
             .iter()
             .any(|family| name.as_encoded_bytes().starts_with(family.as_bytes()))
     });
-    let paths = SYSTEM_FOLDERS
+    let paths = SYSTEM_DIRS
         .iter()
         .map(PathBuf::from)
         .chain(ETC.iter().map(|name| etc.join(name)))

@@ -41,13 +41,13 @@ pub(crate) struct Toolchains {
     /// The [`toolchain_program`] of each.
     programs: BTreeSet<String>,
     pub shares: Vec<Share>,
-    folders: Vec<PathBuf>,
+    directories: Vec<PathBuf>,
     variables: Variables,
 }
 
 impl Toolchains {
     /// Takes those of the snapshot, if there is one, and finds the profile's others on the caller's PATH. It adds the Python
-    /// behind each virtual environment of a mounted folder.
+    /// behind each virtual environment of a mounted directory.
     ///
     /// Their variables are added to `env`, unless the profile or an option has set them.
     pub(super) async fn resolve(
@@ -101,7 +101,7 @@ impl Toolchains {
             return local.toolchains.clone();
         }
         // The snapshot does not say which of its shares are toolchains, so they are told by their names.
-        let own_folders = snapshot
+        let own_dirs = snapshot
             .env
             .get("PATH")
             .and_then(|path| path.strip_suffix(&format!(":{}", plan::PATH)));
@@ -117,7 +117,7 @@ impl Toolchains {
                 .filter(|share| is_toolchain_part(&share.path))
                 .cloned()
                 .collect(),
-            folders: own_folders.into_iter().flat_map(env::split_paths).collect(),
+            directories: own_dirs.into_iter().flat_map(env::split_paths).collect(),
             variables: rust_variables
                 .map(|(name, value)| (name.clone(), value.clone()))
                 .collect(),
@@ -142,13 +142,13 @@ impl Toolchains {
             Toolchain::Python => &["-I", "-c", "import sys; print(sys.executable)"],
             Toolchain::Node => &["-p", "process.execPath"],
         };
-        let folders = caller
+        let directories = caller
             .get("PATH")
             .into_iter()
             .flat_map(env::split_paths)
-            .filter(|folder| folder.is_absolute());
-        let mut program = folders
-            .map(|folder| folder.join(name))
+            .filter(|directory| directory.is_absolute());
+        let mut program = directories
+            .map(|directory| directory.join(name))
             .find(|file| file.is_file())
             .ok_or_else(|| {
                 Reason::Setup
@@ -157,13 +157,14 @@ impl Toolchains {
             })?;
         if program
             .parent()
-            .is_some_and(|folder| folder.ends_with("shims"))
+            .is_some_and(|directory| directory.ends_with("shims"))
             && !own_path.is_empty()
         {
             program = behind_shim(&program, own_path, caller).await?;
         }
-        let is_new = |folder: &&Path| !env::split_paths(plan::PATH).any(|known| known == *folder);
-        self.folders
+        let is_new =
+            |directory: &&Path| !env::split_paths(plan::PATH).any(|known| known == *directory);
+        self.directories
             .extend(program.parent().filter(is_new).map(Path::to_owned));
         // A virtual environment or a version manager leads through several installations.
         for step in std::iter::successors(Some(program), |link| {
@@ -216,15 +217,15 @@ impl Toolchains {
 
     fn environment(&self) -> Variables {
         let mut variables = self.variables.clone();
-        if !self.folders.is_empty() {
-            let folders: Vec<_> = self
-                .folders
+        if !self.directories.is_empty() {
+            let directories: Vec<_> = self
+                .directories
                 .iter()
-                .map(|folder| folder.to_string_lossy())
+                .map(|directory| directory.to_string_lossy())
                 .collect();
             variables.insert(
                 "PATH".into(),
-                format!("{}:{}", folders.join(":"), plan::PATH),
+                format!("{}:{}", directories.join(":"), plan::PATH),
             );
         }
         variables

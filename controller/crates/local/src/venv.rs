@@ -40,7 +40,7 @@ fn is_installed_interpreter(path: &Path, project: &Path) -> bool {
     let is_named_python = path
         .file_name()
         .is_some_and(|name| name.as_encoded_bytes().starts_with(b"python"));
-    let Some(bin) = path.parent().filter(|folder| folder.ends_with("bin")) else {
+    let Some(bin) = path.parent().filter(|directory| directory.ends_with("bin")) else {
         return false;
     };
     let mut libraries = fs::read_dir(bin.with_file_name("lib"))

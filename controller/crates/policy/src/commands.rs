@@ -105,7 +105,7 @@ impl CommandPattern {
         true
     }
 
-    /// Whether the command matches the pattern, ignoring variables, wrappers, the program's folder and options.
+    /// Whether the command matches the pattern, ignoring variables, wrappers, the program's directory and options.
     pub(crate) fn catches(&self, command: &Command) -> bool {
         if self.allows(command) {
             return true;
@@ -209,7 +209,7 @@ fn is_harmless(assignment: &Word) -> bool {
     HARMLESS_VARIABLES.contains(&name) && value.chars().all(is_plain)
 }
 
-/// Whether `program` matches `expected`, with or without its folder.
+/// Whether `program` matches `expected`, with or without its directory.
 fn matches_program(expected: &Word, program: &str) -> bool {
     expected.matches(program) || expected.matches(base_name(program))
 }

@@ -1,4 +1,4 @@
-//! Restricts calls on the protected files of a mounted folder. No mode or allow rule lifts these restrictions.
+//! Restricts calls on the protected files of a mounted directory. No mode or allow rule lifts these restrictions.
 
 use sandboxd_proto::host_files::Protection;
 
@@ -45,7 +45,7 @@ fn protection_ruling(intent: &Intent, places: &SandboxPaths) -> Option<Ruling> {
 fn restriction(decision: Decision, why: String) -> Ruling {
     Ruling {
         decision,
-        rules: vec!["mounted folder".into()],
+        rules: vec!["mounted directory".into()],
         narrowest: Err(why.clone()),
         why,
     }

@@ -10,7 +10,7 @@ use sandboxd_proto::host_files::Rules;
 
 use crate::rule::RuleError;
 
-/// The folders of a sandbox that paths and patterns can be relative to.
+/// The directories of a sandbox that paths and patterns can be relative to.
 #[derive(Default)]
 pub struct SandboxPaths {
     pub workspace: PathBuf,
@@ -18,7 +18,7 @@ pub struct SandboxPaths {
     pub workspace_alias: Option<PathBuf>,
     pub workdir: PathBuf,
     pub home: PathBuf,
-    /// Says which files of the workspace are protected, if the workspace is a mounted folder of the host.
+    /// Says which files of the workspace are protected, if the workspace is a mounted directory of the host.
     pub mount_rules: Option<Arc<Rules>>,
 }
 
@@ -59,10 +59,10 @@ impl SandboxPaths {
     }
 }
 
-/// The folder that a pattern is relative to.
+/// The directory that a pattern is relative to.
 #[derive(Clone, Copy, PartialEq)]
 enum Anchor {
-    /// The pattern applies in any folder.
+    /// The pattern applies in any directory.
     Anywhere,
     Root,
     Workspace,
@@ -75,7 +75,7 @@ pub(crate) struct PathPattern {
 }
 
 impl PathPattern {
-    /// `restricts` is true for a deny or ask rule. A relative pattern of such a rule applies in any folder, because a
+    /// `restricts` is true for a deny or ask rule. A relative pattern of such a rule applies in any directory, because a
     /// repository may be cloned anywhere.
     pub(crate) fn parse(pattern: &str, restricts: bool) -> Result<Self, RuleError> {
         if pattern.split('/').any(|part| part == "..") {
@@ -127,12 +127,12 @@ impl PathPattern {
         pattern
     }
 
-    /// Whether the pattern matches `path`, or a folder that contains it.
+    /// Whether the pattern matches `path`, or a directory that contains it.
     pub(crate) fn matches(&self, path: &Path, places: &SandboxPaths) -> bool {
         let Some(aliased) = places.through_alias(path) else {
             return self.matches_as_spelled(path, places);
         };
-        // `build/**` must not match a whole project only because the host keeps it in a folder named build.
+        // `build/**` must not match a whole project only because the host keeps it in a directory named build.
         if self.anchor == Anchor::Anywhere {
             return self.matches_as_spelled(&aliased, places);
         }
@@ -178,8 +178,8 @@ impl PathPattern {
     }
 }
 
-/// Returns a glob that applies the relative `glob` inside `folder`.
-fn join_glob(folder: &Path, glob: &str) -> String {
-    let folder = PathPattern::escape(folder);
-    format!("{}/{glob}", folder.trim_end_matches('/'))
+/// Returns a glob that applies the relative `glob` inside `directory`.
+fn join_glob(directory: &Path, glob: &str) -> String {
+    let directory = PathPattern::escape(directory);
+    format!("{}/{glob}", directory.trim_end_matches('/'))
 }

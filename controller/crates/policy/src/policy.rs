@@ -120,7 +120,7 @@ impl Policy {
         globs
     }
 
-    /// Judges a call by this policy, by the protected files of a mounted folder, and by the enclosing policies.
+    /// Judges a call by this policy, by the protected files of a mounted directory, and by the enclosing policies.
     pub fn judge(&self, tool: &str, intent: &Intent, places: &SandboxPaths) -> Ruling {
         let mut ruling = self.judge_layer(tool, intent, places);
         ruling = mounted::tighten(ruling, intent, places);

@@ -448,12 +448,12 @@ fn no_script_runs_unasked_unless_the_shell_would_run_only_allowed_commands() {
         prop::collection::vec(prop::sample::select(pieces.to_vec()), 1..8),
     );
     let policy = policy(&["bash(ok *)", "bash(exact one)"], &[], &[]);
-    let folder = tempfile::tempdir().unwrap();
-    let programs = folder.path().join("programs");
-    let work = folder.path().join("work");
+    let directory = tempfile::tempdir().unwrap();
+    let programs = directory.path().join("programs");
+    let work = directory.path().join("work");
     fs::create_dir(&programs).unwrap();
     fs::create_dir(&work).unwrap();
-    let logger = folder.path().join("logger");
+    let logger = directory.path().join("logger");
     fs::write(
         &logger,
         "#!/bin/sh\ncase ${0##*/}:$A:$#:$1 in ok::*|exact::1:one) ;; *) echo \"$0 $*\" >>\"$LOG\" ;; esac\n",

@@ -128,7 +128,7 @@ impl Word {
     }
 }
 
-/// The name of a program without its folder.
+/// The name of a program without its directory.
 pub(crate) fn base_name(program: &str) -> &str {
     program.rsplit('/').next().unwrap_or(program)
 }

@@ -43,28 +43,28 @@ impl Binary {
         let content = daemon.content()?;
         let architecture = architecture(&content)?;
         let is_supplied = matches!(content, Cow::Owned(_));
-        let folder = state.join("daemon");
-        let path = folder.join(if is_supplied { "supplied" } else { daemon.hash });
+        let directory = state.join("daemon");
+        let path = directory.join(if is_supplied { "supplied" } else { daemon.hash });
         if is_supplied || !path.exists() {
-            write(&folder, &path, &content)
+            write(&directory, &path, &content)
                 .map_err(|error| Failure::io(format_args!("write {}", path.display()), error))?;
         }
         Ok(Self { path, architecture })
     }
 
-    /// Links the daemon into a sandbox's own folder, where it stays whatever a later controller installs.
-    pub fn link_into(&self, folder: &Path) -> io::Result<()> {
-        let link = folder.join("sandboxd");
+    /// Links the daemon into a sandbox's own directory, where it stays whatever a later controller installs.
+    pub fn link_into(&self, directory: &Path) -> io::Result<()> {
+        let link = directory.join("sandboxd");
         let _ = fs::remove_file(&link);
         fs::hard_link(&self.path, link)
     }
 }
 
 /// Writes the executable, and deletes those of earlier controllers.
-fn write(folder: &Path, path: &Path, content: &[u8]) -> io::Result<()> {
-    sandboxd_archive::remove_tree(folder)?;
-    fs::create_dir(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+fn write(directory: &Path, path: &Path, content: &[u8]) -> io::Result<()> {
+    sandboxd_archive::remove_tree(directory)?;
+    fs::create_dir(directory)?;
+    let mut file = tempfile::NamedTempFile::new_in(directory)?;
     file.write_all(content)?;
     file.as_file()
         .set_permissions(Permissions::from_mode(0o755))?;

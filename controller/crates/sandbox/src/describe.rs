@@ -12,7 +12,7 @@ use crate::{
 
 impl Sandbox {
     pub(crate) fn is_visible_to(&self, principal: &Principal) -> bool {
-        // A folder of the host is a team's to use only if the operator has named that team.
+        // A directory of the host is a team's to use only if the operator has named that team.
         let is_for_host_owner = self.spec.machine.mount.is_some() && self.team() == DEFAULT_TEAM;
         self.state().is_listed()
             && principal.sees(self.team(), &self.id)

@@ -18,7 +18,7 @@ pub struct Host {
     pub(crate) tool_validator: Arc<dyn ToolValidator>,
     pub(crate) vault: Arc<Vault>,
     pub(crate) store: Arc<Store>,
-    /// A folder that is emptied each time the controller starts.
+    /// A directory that is emptied each time the controller starts.
     pub(crate) scratch: PathBuf,
 }
 
@@ -52,7 +52,7 @@ impl Host {
     }
 }
 
-/// The failure for a write to a sandbox's folder in the controller's state.
+/// The failure for a write to a sandbox's directory in the controller's state.
 pub fn state_write_error(error: io::Error) -> Failure {
     Failure::io("write the sandbox's state", error)
 }

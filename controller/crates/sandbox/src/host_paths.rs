@@ -8,7 +8,7 @@ use std::{
 };
 
 use sandboxctl_config::Toolchain;
-use sandboxctl_host::folder;
+use sandboxctl_host::directory;
 use sandboxd_proto::{
     Failure, Reason, Result,
     host_files::{Rules, names},
@@ -20,11 +20,11 @@ use crate::{
 };
 
 /// The host's sockets, devices and processes live below these. A read-only mount does not stop a connection.
-const RUNTIME_FOLDERS: [&str; 4] = ["/dev", "/proc", "/run", "/sys"];
+const RUNTIME_DIRS: [&str; 4] = ["/dev", "/proc", "/run", "/sys"];
 /// Ordinary files live here, although it is below one of those.
 const REMOVABLE_MEDIA: &str = "/run/media";
 /// Every program leaves sockets and secrets directly in these.
-const PUBLIC_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/etc"];
+const PUBLIC_DIRS: [&str; 3] = ["/tmp", "/var/tmp", "/etc"];
 
 /// Resolves a path, and refuses it if it would show a sandbox something private.
 pub fn resolve_shareable(given: &Path, host: &Host) -> Result<PathBuf> {
@@ -51,7 +51,7 @@ pub fn resolve_shareable(given: &Path, host: &Host) -> Result<PathBuf> {
     {
         return Err(refuse(
             format!("it holds {name}"),
-            "share a folder that holds only the work",
+            "share a directory that holds only the work",
         ));
     }
     if path.starts_with(&host.home.state) {
@@ -60,37 +60,37 @@ pub fn resolve_shareable(given: &Path, host: &Host) -> Result<PathBuf> {
             "use `sandboxctl cp`",
         ));
     }
-    let is_runtime_path = RUNTIME_FOLDERS.iter().any(|live| path.starts_with(live))
+    let is_runtime_path = RUNTIME_DIRS.iter().any(|live| path.starts_with(live))
         && !path.starts_with(REMOVABLE_MEDIA);
-    let holds_public_folder = PUBLIC_FOLDERS
+    let holds_public_dir = PUBLIC_DIRS
         .iter()
         .any(|public| Path::new(public).starts_with(&path));
     let is_special_file = !path.is_dir() && !path.is_file();
-    if is_runtime_path || holds_public_folder || is_special_file {
+    if is_runtime_path || holds_public_dir || is_special_file {
         return Err(refuse(
             "it is or holds the host's sockets, devices or keys".into(),
-            "share a folder that holds only the work",
+            "share a directory that holds only the work",
         ));
     }
     Ok(path)
 }
 
-/// Checks the folder of `--mount`.
-pub(crate) fn resolve_mount(folder: &Path, share: &[String], host: &Host) -> Result<Mount> {
-    let path = resolve_shareable(folder, host)?;
+/// Checks the directory of `--mount`.
+pub(crate) fn resolve_mount(directory: &Path, share: &[String], host: &Host) -> Result<Mount> {
+    let path = resolve_shareable(directory, host)?;
     let metadata = fs::metadata(&path)
         .ok()
         .filter(fs::Metadata::is_dir)
         .ok_or_else(|| {
             Reason::Setup
                 .because(format!(
-                    "cannot mount {}: it is not a folder",
-                    folder.display()
+                    "cannot mount {}: it is not a directory",
+                    directory.display()
                 ))
-                .hint("mount the folder that holds it")
+                .hint("mount the directory that holds it")
         })?;
-    folder::refuse_credential_store(&path, "mount")?;
-    if path.iter().any(names::is_dot_git) || folder::repository::is_git_folder(&path) {
+    directory::refuse_credential_store(&path, "mount")?;
+    if path.iter().any(names::is_dot_git) || directory::repository::is_git_dir(&path) {
         return Err(Reason::Setup
             .because(format!(
                 "cannot mount {}: it holds git's configuration or hooks",
@@ -100,7 +100,7 @@ pub(crate) fn resolve_mount(folder: &Path, share: &[String], host: &Host) -> Res
     }
     let shared = share
         .iter()
-        .map(|given| folder::shared_path(given.as_ref(), &path))
+        .map(|given| directory::shared_path(given.as_ref(), &path))
         .collect::<Result<_>>()?;
     let mount = Mount {
         path,
@@ -115,26 +115,26 @@ pub(crate) fn resolve_mount(folder: &Path, share: &[String], host: &Host) -> Res
 }
 
 impl Mount {
-    /// The rules that hold before the folder has been scanned.
+    /// The rules that hold before the directory has been scanned.
     pub(crate) fn rules_by_name(&self) -> Arc<Rules> {
-        Arc::new(Rules::new(&folder::Plan::default().rules(&self.shared)))
+        Arc::new(Rules::new(&directory::Plan::default().rules(&self.shared)))
     }
 
-    fn holds_its_own_git_folder(&self, pointer: &Path) -> bool {
+    fn holds_its_own_git_directory(&self, pointer: &Path) -> bool {
         let text = fs::read_to_string(pointer).unwrap_or_default();
-        let folder = self.path.join(text.trim_start_matches("gitdir:").trim());
-        fs::canonicalize(&folder)
-            .unwrap_or(folder)
+        let directory = self.path.join(text.trim_start_matches("gitdir:").trim());
+        fs::canonicalize(&directory)
+            .unwrap_or(directory)
             .starts_with(&self.path)
     }
 
-    /// The folder's device and inode, which tell it from any folder that takes its place while it is in use.
+    /// The directory's device and inode, which tell it from any directory that takes its place while it is in use.
     pub(crate) fn identity(&self) -> Result<String> {
-        let folder = fs::symlink_metadata(&self.path)
+        let directory = fs::symlink_metadata(&self.path)
             .ok()
             .filter(fs::Metadata::is_dir)
             .ok_or_else(|| self.moved())?;
-        if folder.uid() != self.owner.uid {
+        if directory.uid() != self.owner.uid {
             return Err(Reason::Setup
                 .because(format!(
                     "cannot mount {}: it now has another owner",
@@ -142,7 +142,7 @@ impl Mount {
                 ))
                 .hint("change that back, or remove the sandbox"));
         }
-        Ok(format!("{} {}", folder.dev(), folder.ino()))
+        Ok(format!("{} {}", directory.dev(), directory.ino()))
     }
 
     fn moved(&self) -> Failure {
@@ -154,7 +154,7 @@ impl Mount {
             .hint("put it back, or remove the sandbox")
     }
 
-    /// The `.git` to show read-only, if there is one. Call it at each start: another sandbox may share a folder above.
+    /// The `.git` to show read-only, if there is one. Call it at each start: another sandbox may share a directory above.
     pub fn repository(&self) -> Result<Option<PathBuf>> {
         let refuse = |problem: &str| {
             Reason::Setup.because(format!("cannot mount {}: {problem}", self.path.display()))
@@ -167,8 +167,8 @@ impl Mount {
             Ok(metadata) if metadata.is_symlink() => {
                 Err(refuse("its .git is a link, which cannot be made read-only").hint("use --copy"))
             }
-            Ok(metadata) if metadata.is_file() && self.holds_its_own_git_folder(&git) => Err(
-                refuse("its .git leads to a folder inside it, which cannot be made read-only")
+            Ok(metadata) if metadata.is_file() && self.holds_its_own_git_directory(&git) => Err(
+                refuse("its .git leads to a directory inside it, which cannot be made read-only")
                     .hint("use --copy, or mount a worktree"),
             ),
             found => Ok(found.ok().map(|_| git)),
@@ -176,7 +176,7 @@ impl Mount {
     }
 }
 
-/// Replaces a leading `~` with the home folder of the controller's user.
+/// Replaces a leading `~` with the home directory of the controller's user.
 pub fn expand_home(path: &Path) -> PathBuf {
     match (path.strip_prefix("~"), std::env::home_dir()) {
         (Ok(inside), Some(home)) => home.join(inside),

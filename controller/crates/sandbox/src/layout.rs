@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-/// The folder that holds the daemon and its socket.
+/// The directory that holds the daemon and its socket.
 pub const RUN: &str = "/.sandboxd";
 pub const DAEMON: &str = "/.sandboxd/sandboxd";
 pub const SOCKET: &str = "/.sandboxd/controller.sock";
@@ -23,24 +23,24 @@ pub const LINUX_CAPABILITIES: [&str; 7] = [
     "SETUID",
 ];
 
-/// The folders that hold the system's programs and libraries.
-pub const SYSTEM_FOLDERS: [&str; 7] = [
+/// The directories that hold the system's programs and libraries.
+pub const SYSTEM_DIRS: [&str; 7] = [
     "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32",
 ];
 
 pub fn is_system(path: &Path) -> bool {
-    SYSTEM_FOLDERS.iter().any(|system| path.starts_with(system))
+    SYSTEM_DIRS.iter().any(|system| path.starts_with(system))
 }
 
 /// Whether a sandbox needs this path for files of its own.
 pub fn is_reserved(path: &Path) -> bool {
     let reserved = ["/etc", "/dev", "/proc", "/sys", RUN];
     is_system(path)
-        || reserved.iter().any(|folder| path.starts_with(folder))
+        || reserved.iter().any(|directory| path.starts_with(directory))
         || Path::new(HOME).starts_with(path)
 }
 
-/// Whether a host folder, mounted at its own path, would hide something that a sandbox needs.
+/// Whether a host directory, mounted at its own path, would hide something that a sandbox needs.
 pub(crate) fn would_hide_system_files(path: &Path) -> bool {
     let is_project_in_system = path.starts_with("/usr/src") || path.starts_with("/usr/local/src");
     (is_reserved(path) && !is_project_in_system) || path == Path::new("/var")

@@ -35,7 +35,7 @@ pub(crate) struct SandboxRequest {
     /// The sandbox is for `image check`, which tests the image's programs itself.
     pub trial: bool,
     pub mount: Option<PathBuf>,
-    /// The files of the mounted folder that the operator shares by name.
+    /// The files of the mounted directory that the operator shares by name.
     pub share: Vec<String>,
     pub max_sandboxes: usize,
     /// The spec that the backend completes.
@@ -262,8 +262,8 @@ impl SandboxRequest {
         progress: &ProgressReporter,
     ) -> Result<Spec> {
         let mut spec = self.spec.clone();
-        if let Some(folder) = &self.mount {
-            spec.machine.mount = Some(host_paths::resolve_mount(folder, &self.share, host)?);
+        if let Some(directory) = &self.mount {
+            spec.machine.mount = Some(host_paths::resolve_mount(directory, &self.share, host)?);
         }
         self.check_secrets(&spec, host)?;
         let factory = host

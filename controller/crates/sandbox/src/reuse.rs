@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fs, path::Path, sync::Arc};
 
-use sandboxctl_host::{folder::relative_to, lock, principal::Principal};
+use sandboxctl_host::{directory::relative_to, lock, principal::Principal};
 use sandboxd_proto::{Failure, Reason, Result, controller::CreateRequest};
 
 use crate::{MachineSpec, Sandbox, Sandboxes, Spec, lifecycle::Identity, parse_hosts};
@@ -157,7 +157,7 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
     let machine = &spec.machine;
     let mount = mount
         .as_ref()
-        .map(|folder| fs::canonicalize(folder).unwrap_or_else(|_| folder.into()));
+        .map(|directory| fs::canonicalize(directory).unwrap_or_else(|_| directory.into()));
     let actual_mount = machine.mount.as_ref().map(|mount| &mount.path);
     // A request with `reload` takes the sandbox with whatever `update` has changed since.
     let same_mode = *reload || matches(mode.as_ref(), Some(&spec.permissions.mode.to_string()));
@@ -189,7 +189,7 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
             "--workdir",
             working_directory
                 .as_ref()
-                .is_none_or(|folder| is_working_directory(machine, folder)),
+                .is_none_or(|directory| is_working_directory(machine, directory)),
         ),
         (
             "--env",
@@ -227,14 +227,14 @@ fn has_language(spec: &Spec, name: &str) -> bool {
         .any(|language| language.to_string() == name)
 }
 
-fn is_working_directory(machine: &MachineSpec, folder: &str) -> bool {
-    let mut folder = Path::new(folder);
+fn is_working_directory(machine: &MachineSpec, directory: &str) -> bool {
+    let mut directory = Path::new(directory);
     if let Some(alias) = &machine.workspace_alias
-        && let Ok(inside) = folder.strip_prefix(alias)
+        && let Ok(inside) = directory.strip_prefix(alias)
     {
-        folder = inside;
+        directory = inside;
     }
-    machine.workspace.join(folder) == machine.working_directory
+    machine.workspace.join(directory) == machine.working_directory
 }
 
 /// The sets must be equal, because a sandbox that shares more than is asked for would hand out a credential.

@@ -48,7 +48,7 @@ pub(crate) fn check(
     let is_on_forge =
         |repo: &String| profile.git.is_some() && !repo.starts_with('/') && !repo.contains(':');
     let needs_host_owner = [
-        ("mount a folder", mount.is_some() || !share.is_empty()),
+        ("mount a directory", mount.is_some() || !share.is_empty()),
         (
             "clone from anywhere but the profile's forge",
             repo.as_ref().is_some_and(|repo| !is_on_forge(repo)),

@@ -88,7 +88,7 @@ impl Sandbox {
             profile: spec.profile.clone(),
             labels: labels.clone(),
             spec: spec.machine.clone(),
-            folder: host.home.state.join("sandboxes").join(&row.id),
+            directory: host.home.state.join("sandboxes").join(&row.id),
             host: host.clone(),
             recorder: recorder.clone(),
             life: life.subscribe(),

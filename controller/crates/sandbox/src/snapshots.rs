@@ -18,7 +18,7 @@ use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use crate::{
     Sandbox, Spec,
-    backend::{Backend, SnapshotFolder},
+    backend::{Backend, SnapshotDirectory},
     host::{Host, blocking_io, state_write_error},
     mounted,
     spec::{self, Original},
@@ -38,7 +38,7 @@ pub struct Snapshot {
     /// The spec of a sandbox that is forked from the snapshot.
     pub(crate) spec: Spec,
     pub(crate) backend: Arc<dyn Backend>,
-    pub(crate) folder: SnapshotFolder,
+    pub(crate) directory: SnapshotDirectory,
     /// Shared while a sandbox is created from the snapshot, and exclusive for its removal.
     in_use: Arc<RwLock<()>>,
     is_removed: AtomicBool,
@@ -65,7 +65,7 @@ impl Snapshot {
             },
             backend: host.backends.load(&spec.machine.backend)?,
             spec,
-            folder: SnapshotFolder {
+            directory: SnapshotDirectory {
                 path: host.home.state.join("snapshots").join(&row.id),
                 copy_lock: Default::default(),
             },
@@ -89,14 +89,14 @@ impl Snapshot {
 
     /// Copies the files of a sandbox whose processes are frozen.
     async fn save(&mut self, sandbox: &Arc<Sandbox>) -> Result<()> {
-        // Another sandbox may have put a link in the place of a mounted folder.
+        // Another sandbox may have put a link in the place of a mounted directory.
         if let Some(mount) = &sandbox.spec.machine.mount {
             mount.repository()?;
         }
-        fs::create_dir_all(&self.folder.path).map_err(state_write_error)?;
+        fs::create_dir_all(&self.directory.path).map_err(state_write_error)?;
         let files = sandbox
             .backend
-            .save_files(&sandbox.context, &self.folder.path)
+            .save_files(&sandbox.context, &self.directory.path)
             .await?;
         if let Some(copy) = &files.workspace {
             mounted::remove_withheld_files(sandbox, copy).await?;
@@ -110,9 +110,9 @@ impl Snapshot {
         Ok(())
     }
 
-    async fn delete_folder(&self) -> Result<()> {
-        let folder = self.folder.path.clone();
-        blocking_io(move || sandboxd_archive::remove_tree(&folder))
+    async fn delete_dir(&self) -> Result<()> {
+        let directory = self.directory.path.clone();
+        blocking_io(move || sandboxd_archive::remove_tree(&directory))
             .await
             .map_err(|error| Failure::io("delete the snapshot", error))
     }
@@ -192,8 +192,8 @@ impl Snapshots {
 
     /// Syncs a snapshot to disk, and lists it if its name is still free.
     async fn persist(&self, snapshot: &Arc<Snapshot>, name: Option<&str>) -> Result<()> {
-        let folder = snapshot.folder.path.clone();
-        blocking_io(move || Ok(rustix::fs::syncfs(fs::File::open(folder)?)?))
+        let directory = snapshot.directory.path.clone();
+        blocking_io(move || Ok(rustix::fs::syncfs(fs::File::open(directory)?)?))
             .await
             .map_err(state_write_error)?;
         let mut listed = lock(&self.listed);
@@ -318,7 +318,7 @@ impl Snapshots {
         if !snapshot.backend.may_still_commit(id) {
             return self.discard(&snapshot).await;
         }
-        if let Err(failure) = snapshot.delete_folder().await {
+        if let Err(failure) = snapshot.delete_dir().await {
             tracing::error!("snapshot {id} was not removed: {}", failure.message);
         }
         tokio::spawn(forget_unfinished(self.host.clone(), snapshot));
@@ -326,7 +326,7 @@ impl Snapshots {
 
     async fn delete(&self, snapshot: &Snapshot) -> Result<()> {
         let id = &snapshot.facts.id;
-        snapshot.delete_folder().await?;
+        snapshot.delete_dir().await?;
         snapshot.backend.remove_snapshot(id).await?;
         self.host.store.delete_snapshot(id)?;
         // The last machine that uses the snapshot's image leaves it alone while the row exists, and may have gone just now.

@@ -40,7 +40,7 @@ pub struct MachineSpec {
     pub ephemeral: bool,
     pub backend: BackendSpec,
     pub workspace: PathBuf,
-    /// A symbolic link at the workspace's usual path, when a mounted folder keeps its host path.
+    /// A symbolic link at the workspace's usual path, when a mounted directory keeps its host path.
     #[serde(default)]
     pub workspace_alias: Option<PathBuf>,
     pub working_directory: PathBuf,
@@ -110,12 +110,12 @@ pub struct Original {
     pub ancestors: Vec<String>,
 }
 
-/// A host folder that is the workspace.
+/// A host directory that is the workspace.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Mount {
     pub path: PathBuf,
     pub owner: Owner,
-    /// The credential and settings files that the operator has shared, relative to the folder.
+    /// The credential and settings files that the operator has shared, relative to the directory.
     #[serde(default)]
     pub shared: Vec<PathBuf>,
 }

@@ -120,14 +120,14 @@ impl SandboxRequest {
         if self.mount.is_some() && machine.user.is_some() {
             return self.refuse(
                 "user",
-                "with --mount, commands run as the folder's owner",
+                "with --mount, commands run as the directory's owner",
                 "name no user, or use --copy",
             );
         }
         if self.mount.is_none() && !self.share.is_empty() {
             return self.refuse(
                 "share",
-                "there is no folder to share a file of",
+                "there is no directory to share a file of",
                 "add --mount or --copy",
             );
         }

@@ -96,7 +96,7 @@ pub(crate) fn measure() {
     );
 }
 
-fn git(rig: &Rig, folder: &Path, arguments: &[&str]) -> String {
+fn git(rig: &Rig, directory: &Path, arguments: &[&str]) -> String {
     let settings = [
         "-c",
         "user.name=Test",
@@ -109,7 +109,7 @@ fn git(rig: &Rig, folder: &Path, arguments: &[&str]) -> String {
     ];
     Ran::from(
         rig.program("git")
-            .current_dir(folder)
+            .current_dir(directory)
             .args(settings)
             .args(arguments)
             .output()

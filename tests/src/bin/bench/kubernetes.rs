@@ -53,7 +53,9 @@ pub(crate) fn measure() {
         || direct(rig.command(&["exec", &id, "--"]).args(flood)),
         || kubectl(&flood),
     );
-    let file = rig.folder(&[("large", vec![1; 100_000_000])]).join("large");
+    let file = rig
+        .directory(&[("large", vec![1; 100_000_000])])
+        .join("large");
     let copy_in = || {
         direct(
             rig.command(&["cp"])

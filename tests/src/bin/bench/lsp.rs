@@ -63,7 +63,7 @@ pub(crate) fn measure() {
             "def double(number: int) -> int:\n    return 2 * number\n",
         )
     });
-    let project = rig.folder(&Vec::from_iter(modules.chain([("user.py", USER)])));
+    let project = rig.directory(&Vec::from_iter(modules.chain([("user.py", USER)])));
     rig.configure(&format!(
         "profile.default.sandbox = {{ host_paths = ['{0}'], env.PATH = '{0}/bin' }}",
         tools.display()

@@ -1,4 +1,4 @@
-//! What protecting a mounted folder costs.
+//! What protecting a mounted directory costs.
 
 use std::{fs, path::Path, thread, time::Duration};
 
@@ -7,14 +7,14 @@ use serde_json::json;
 
 use crate::{compare, direct, figures::heading, succeed, timed};
 
-const FOLDERS: usize = 5_000;
-const FILES_PER_FOLDER: usize = 20;
+const DIRECTORIES: usize = 5_000;
+const FILES_PER_DIR: usize = 20;
 
 pub(crate) fn measure() {
-    heading("A mounted folder of 100,000 files");
+    heading("A mounted directory of 100,000 files");
     let rig = Rig::default();
     let project = project(&rig);
-    let folder = project.to_str().unwrap();
+    let directory = project.to_str().unwrap();
     let create = |options: &[&str]| {
         rig.run(&[&["create", "--mode", "allow_all"], options].concat())
             .ok()
@@ -29,17 +29,17 @@ pub(crate) fn measure() {
         thread::sleep(Duration::from_millis(100));
         took
     };
-    let git_status = || direct(rig.program("git").args(["-C", folder, "status"]));
+    let git_status = || direct(rig.program("git").args(["-C", directory, "status"]));
     let plain = create(&[]);
     compare(
         "`create --mount`, whole process; `git status`",
         Some(1.0),
         20,
-        || timed_create(&["--mount", folder]),
+        || timed_create(&["--mount", directory]),
         git_status,
     );
 
-    let mounted = create(&["--mount", folder]);
+    let mounted = create(&["--mount", directory]);
     let api = Api::connect(&rig);
     let compare_calls = |what: &str, goal, rounds, tool: &str, input: serde_json::Value| {
         let call = |id: &str| timed(|| assert!(api.call(id, tool, &input).error.is_none()));
@@ -93,10 +93,10 @@ pub(crate) fn measure() {
     api.remove(mounted);
 
     if nix::unistd::geteuid().is_root() {
-        direct(rig.program("chown").args(["-R", "4321:4321", folder]));
+        direct(rig.program("chown").args(["-R", "4321:4321", directory]));
     }
     let image = image("debian");
-    let with_mount = || timed_create(&["--image", &image, "--mount", folder]);
+    let with_mount = || timed_create(&["--image", &image, "--mount", directory]);
     compare(
         "`create --mount` on Docker; without a mount",
         None,
@@ -108,15 +108,18 @@ pub(crate) fn measure() {
 
 /// A repository with an untracked `.env`, so that the index has to be read.
 fn project(rig: &Rig) -> std::path::PathBuf {
-    let project = rig.folder(&[
+    let project = rig.directory(&[
         (".gitignore", ".env\n"),
         (".env", "KEY=made-up\n"),
         (".vscode/settings.json", "{}"),
     ]);
-    for folder in 0..FOLDERS {
-        let path = project.join(format!("packages/package-{}/module_{folder}", folder / 50));
+    for directory in 0..DIRECTORIES {
+        let path = project.join(format!(
+            "packages/package-{}/module_{directory}",
+            directory / 50
+        ));
         fs::create_dir_all(&path).unwrap();
-        for file in 0..FILES_PER_FOLDER {
+        for file in 0..FILES_PER_DIR {
             fs::write(path.join(format!("source_{file}.py")), "").unwrap();
         }
     }

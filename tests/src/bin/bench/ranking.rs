@@ -30,7 +30,7 @@ fn filled(scale: usize, random: &mut Random) -> (Sandbox, Api) {
             .collect::<String>()
     };
     let files = Vec::from_iter((0..scale * 10).map(|number| (format!("{number}.md"), page())));
-    let folder = rig.folder(&Vec::from_iter(
+    let directory = rig.directory(&Vec::from_iter(
         files.iter().map(|(name, text)| (name.as_str(), text)),
     ));
     let tool = |number| {
@@ -41,7 +41,7 @@ fn filled(scale: usize, random: &mut Random) -> (Sandbox, Api) {
     };
     let tools: String = (0..scale * 10).map(tool).collect();
     rig.configure(&format!(
-        "[profile.default]\nsandbox = false\ntools = ['*']\nselection = true\nmemory = true\nknowledge.paths = [{folder:?}]\n{tools}"
+        "[profile.default]\nsandbox = false\ntools = ['*']\nselection = true\nmemory = true\nknowledge.paths = [{directory:?}]\n{tools}"
     ));
     let sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all"]);
     let api = Api::connect(&sandbox.rig);

@@ -30,7 +30,7 @@ impl Tool for GitClone {
         let description = "Clones a repository into the sandbox, with its submodules and LFS files. Use it in place \
             of `git clone`, which cannot reach the forge from here. The result is an ordinary repository that is ready to \
             commit in: use git in bash for all local work, and git_fetch and git_push to exchange commits. It never \
-            overwrites a folder that has content. Returns the branch and the commit, and lists anything that did not arrive.";
+            overwrites a directory that has content. Returns the branch and the commit, and lists anything that did not arrive.";
         ToolMetadata {
             outward: true,
             step_timeout: super::TRANSFER_TIMEOUT,
@@ -56,13 +56,13 @@ impl Tool for GitClone {
         let found = files.stat(request).await?.into_inner();
         let is_free = match found.entry.map(|entry| entry.kind()) {
             None => true,
-            Some(EntryKind::Folder) => is_empty_folder(&found.resolved_path, context).await?,
+            Some(EntryKind::Folder) => is_empty_dir(&found.resolved_path, context).await?,
             Some(_) => false,
         };
         if !is_free {
             return Err(Reason::AlreadyExists
                 .because(format!(
-                    "{} already exists, and is not an empty folder",
+                    "{} already exists, and is not an empty directory",
                     found.resolved_path
                 ))
                 .hint("give another path; to update a clone that is there, use git_fetch"));
@@ -123,7 +123,7 @@ impl Tool for GitClone {
     }
 }
 
-async fn is_empty_folder(path: &str, context: &Context) -> Result<bool> {
+async fn is_empty_dir(path: &str, context: &Context) -> Result<bool> {
     let daemon = context.daemon().await?;
     let mut listing = daemon.list(path.to_owned()).await?.into_inner();
     let first_page = next(&mut listing).await?;

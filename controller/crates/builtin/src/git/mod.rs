@@ -57,7 +57,7 @@ fn intent(name: &RepoName, branch: Option<&RefName>, summary: String) -> Intent 
     }
 }
 
-/// Inspects the sandbox's clone at `path`. The default is the folder named after the repository or, if that is
+/// Inspects the sandbox's clone at `path`. The default is the directory named after the repository or, if that is
 /// missing, the working directory, provided that it is a clone of the same repository.
 async fn find_clone(
     path: Option<String>,

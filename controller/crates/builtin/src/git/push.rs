@@ -28,7 +28,7 @@ pub(crate) struct Input {
     repo: String,
     /// The local branch to push. It has the same name on the remote.
     branch: String,
-    /// The clone's folder. By default, the repository's name.
+    /// The clone's directory. By default, the repository's name.
     path: Option<String>,
 }
 

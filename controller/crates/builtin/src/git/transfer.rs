@@ -27,7 +27,7 @@ pub(crate) struct Input {
     /// A branch, a tag, a commit, or another ref such as refs/pull/7/head. By default, the default branch, and the others too.
     #[serde(rename = "ref")]
     reference: Option<String>,
-    /// The clone's folder. By default, the repository's name.
+    /// The clone's directory. By default, the repository's name.
     pub(super) path: Option<String>,
     /// Brings only this many commits of history.
     #[schemars(range(min = 1))]

@@ -43,7 +43,7 @@ enum Operation {
 pub(crate) struct Input {
     /// What to ask. definition, references, hover and implementation are about the name at line and character.
     operation: Operation,
-    /// The file: absolute, or relative to the working directory. For workspace_symbols, a file or a folder of the project.
+    /// The file: absolute, or relative to the working directory. For workspace_symbols, a file or a directory of the project.
     path: String,
     /// The line of the name, counting from 1.
     #[schemars(range(min = 1))]
@@ -154,7 +154,7 @@ impl Tool for Lsp {
         for result in results {
             match result {
                 Ok(answer) => answers.push(answer),
-                // A folder need not have a file of every language.
+                // A directory need not have a file of every language.
                 Err(failure) if any_succeeded && failure.reason == Reason::NotFound => {}
                 Err(failure) => return Err(failure),
             }

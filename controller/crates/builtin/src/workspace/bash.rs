@@ -44,7 +44,7 @@ pub(crate) struct Input {
     /// Kills the command and all that it started after this long. A background command has no timeout unless given one.
     #[schemars(range(min = 1, max = 86_400_000), extend("default" = DEFAULT_TIMEOUT_MS))]
     timeout_ms: Option<u64>,
-    /// The folder to run in. By default, the working directory.
+    /// The directory to run in. By default, the working directory.
     cwd: Option<String>,
     /// Returns at once with a process_id for the process tool. For servers, long jobs and programs that take input.
     #[serde(default)]

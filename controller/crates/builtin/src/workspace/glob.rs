@@ -25,7 +25,7 @@ pub(crate) struct Glob;
 pub(crate) struct GlobInput {
     /// Such as `*.rs`, `src/**/test_*.py` or `*.{yml,yaml}`. Without a slash it matches names at any depth.
     pattern: String,
-    /// The folder to search. By default, the working directory.
+    /// The directory to search. By default, the working directory.
     path: Option<String>,
     /// Also lists what .gitignore and .ignore files exclude.
     #[serde(default)]
@@ -37,9 +37,9 @@ impl Tool for Glob {
     type Plan = GlobRequest;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Finds files, and not folders, by name. Use it when you know part of a name or an extension; to search \
+        let description = "Finds files, and not directories, by name. Use it when you know part of a name or an extension; to search \
             inside files, use grep. Returns a path on each line, in name order. Hidden files are included. What .gitignore \
-            excludes is left out unless you name its folder, and the result says when something was left out.";
+            excludes is left out unless you name its directory, and the result says when something was left out.";
         ToolMetadata::new("glob", description, Safety::Read)
     }
 

@@ -29,7 +29,7 @@ pub(crate) struct Grep;
 pub(crate) struct GrepInput {
     /// A regular expression in ripgrep's syntax, which has no look-around and no back-references.
     pattern: String,
-    /// The folder or file to search. By default, the working directory.
+    /// The directory or file to search. By default, the working directory.
     path: Option<String>,
     /// Searches only files that match this, such as `*.{ts,tsx}`. With a leading `!`, only those that do not.
     glob: Option<String>,

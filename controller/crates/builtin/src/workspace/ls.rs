@@ -1,4 +1,4 @@
-//! The `ls` tool: lists one folder.
+//! The `ls` tool: lists one directory.
 
 use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
@@ -20,7 +20,7 @@ pub(crate) struct Ls;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// The folder. By default, the working directory.
+    /// The directory. By default, the working directory.
     path: Option<String>,
 }
 
@@ -29,8 +29,8 @@ impl Tool for Ls {
     type Plan = ListRequest;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Lists one folder in name order, hidden and ignored names included. Use it to see how a \
-            project is laid out; to find files at any depth, use glob. Returns a name on each line: a folder ends in \"/\", \
+        let description = "Lists one directory in name order, hidden and ignored names included. Use it to see how a \
+            project is laid out; to find files at any depth, use glob. Returns a name on each line: a directory ends in \"/\", \
             a file has its size, and a link its target.";
         ToolMetadata::new("ls", description, Safety::Read)
     }
@@ -69,7 +69,7 @@ impl Tool for Ls {
             entries += page.entries.len() as u64;
         }
         if entries == 0 {
-            output.note("The folder is empty.");
+            output.note("The directory is empty.");
         }
         Ok(ToolOutcome::new(
             count(entries, "entry", "entries"),

@@ -62,8 +62,8 @@ pub(super) fn path_intent(effect: Effect, path: &str) -> Result<Intent> {
 fn edit_intent(path: &str, expected_sha256: Option<&str>) -> Result<Intent> {
     if path.ends_with('/') {
         return Err(Reason::InvalidInput
-            .because(format!("{path} names a folder"))
-            .hint("name a file; its folders are made with it"));
+            .because(format!("{path} names a directory"))
+            .hint("name a file; its directories are made with it"));
     }
     // An empty hash is valid, and means that the file must not exist.
     if let Some(hash) = expected_sha256

@@ -110,7 +110,7 @@ pub(super) fn with_omissions(
     {
         let Some(mut omitted) = paths else { continue };
         omitted.examples.truncate(MAX_EXAMPLES);
-        // Ignored files are many and seldom wanted. Ignored folders say more.
+        // Ignored files are many and seldom wanted. Ignored directories say more.
         let named: Vec<_> = omitted
             .examples
             .iter()

@@ -1,4 +1,4 @@
-//! A change by `write` or `edit` to a settings file in a mounted folder, which the host would run.
+//! A change by `write` or `edit` to a settings file in a mounted directory, which the host would run.
 //!
 //! The approval is made here from the host's own file and the exact new bytes. So not even a hostile daemon can show one change
 //! and have another written.

@@ -90,7 +90,7 @@ impl Tool for Write {
     type Plan = Plan;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Makes a file, with any folders that it needs, or replaces all of one. Use it for new \
+        let description = "Makes a file, with any directories that it needs, or replaces all of one. Use it for new \
             files; to change part of a file, use edit. A file that is replaced keeps its mode and owner. Returns the size \
             and the hash.";
         ToolMetadata::new("write", description, Safety::Write)

@@ -198,7 +198,7 @@ pub(crate) enum Command {
     #[command(hide = true)]
     Manual {
         /// An existing directory
-        folder: PathBuf,
+        directory: PathBuf,
     },
     /// Check what works on this machine, and suggest fixes for what does not
     Doctor(OutputOptions),

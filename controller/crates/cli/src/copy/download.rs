@@ -7,8 +7,8 @@ use std::{
 };
 
 use sandboxctl_host::{
-    folder,
-    folder::{Plan, Root, Survey, repository},
+    directory,
+    directory::{Plan, Root, Survey, repository},
 };
 use sandboxctl_server::client::Client;
 use sandboxd_archive::{
@@ -72,7 +72,7 @@ pub(super) async fn download(
 
 /// Unpacks into a staging area, drops the protected files, and moves the rest into place.
 fn unpack(archive: impl Read, name: &str, destination: &Path) -> io::Result<SplitLinks> {
-    let folder_rules = rules_of_existing_folder(&destination.join(name))?;
+    let dir_rules = rules_of_existing_dir(&destination.join(name))?;
     let staged = Staged::unpack(archive, name, destination, MAX_DOWNLOAD)?;
     let (parent, item) = staged.destination();
     let item = if item == "." {
@@ -83,12 +83,12 @@ fn unpack(archive: impl Read, name: &str, destination: &Path) -> io::Result<Spli
     // If the item itself is protected, the user has asked for it by name, so the repository's rules do not apply.
     let repository_rules =
         rules_of_enclosing_repository(parent)?.filter(|rules| rules.protection(item).is_none());
-    if folder_rules.is_some() || repository_rules.is_some() {
-        let protected = staged.exclude(|path, is_folder| {
+    if dir_rules.is_some() || repository_rules.is_some() {
+        let protected = staged.exclude(|path, is_dir| {
             let is_new = parent.join(item).join(path).symlink_metadata().is_err();
-            is_protected(folder_rules.as_ref(), path, is_folder)
-                || is_protected(repository_rules.as_ref(), &item.join(path), is_folder)
-                || (is_new && is_settings_or_credential(path, is_folder))
+            is_protected(dir_rules.as_ref(), path, is_dir)
+                || is_protected(repository_rules.as_ref(), &item.join(path), is_dir)
+                || (is_new && is_settings_or_credential(path, is_dir))
         })?;
         report_protected(&protected);
     }
@@ -96,41 +96,41 @@ fn unpack(archive: impl Read, name: &str, destination: &Path) -> io::Result<Spli
 }
 
 /// Returns the rules of the directory that the copy is merged into. A new or empty one has nothing to protect.
-fn rules_of_existing_folder(folder: &Path) -> io::Result<Option<Rules>> {
-    let has_entries = fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some());
+fn rules_of_existing_dir(directory: &Path) -> io::Result<Option<Rules>> {
+    let has_entries = fs::read_dir(directory).is_ok_and(|mut entries| entries.next().is_some());
     if !has_entries {
         return Ok(None);
     }
-    let survey = Survey::once(&folder.canonicalize()?)?;
+    let survey = Survey::once(&directory.canonicalize()?)?;
     let plan = Plan::new(&survey.root, &survey.found(), &[]);
     Ok(Some(Rules::new(&plan.rules(&[]))))
 }
 
-/// Returns the rules for new files in a repository at or above `folder`, whose git would obey a new submodule too.
-fn rules_of_enclosing_repository(folder: &Path) -> io::Result<Option<Rules>> {
-    let folder = folder.canonicalize()?;
-    if repository::enclosing_tree(&folder).is_none() {
+/// Returns the rules for new files in a repository at or above `directory`, whose git would obey a new submodule too.
+fn rules_of_enclosing_repository(directory: &Path) -> io::Result<Option<Rules>> {
+    let directory = directory.canonicalize()?;
+    if repository::enclosing_tree(&directory).is_none() {
         return Ok(None);
     }
-    let root = Root::open(&folder)?;
+    let root = Root::open(&directory)?;
     let plan = Plan::new(&root, &[], &[]);
     Ok(Some(Rules::new(&plan.rules(&[]))))
 }
 
-fn is_protected(rules: Option<&Rules>, path: &Path, is_folder: bool) -> bool {
+fn is_protected(rules: Option<&Rules>, path: &Path, is_dir: bool) -> bool {
     let Some(rules) = rules else {
         return false;
     };
     // A link in place of a pinned directory could lead git to other hooks.
-    rules.protection(path).is_some() || (!is_folder && rules.is_pinned(path))
+    rules.protection(path).is_some() || (!is_dir && rules.is_pinned(path))
 }
 
 /// Rules list only the settings and credential files that exist, so a new one has to be recognised by its name.
-fn is_settings_or_credential(path: &Path, is_folder: bool) -> bool {
-    if path.iter().any(folder::is_package_folder) {
+fn is_settings_or_credential(path: &Path, is_dir: bool) -> bool {
+    if path.iter().any(directory::is_package_dir) {
         return false;
     }
-    path.iter().any(names::is_settings) || (!is_folder && names::is_credential(path))
+    path.iter().any(names::is_settings) || (!is_dir && names::is_credential(path))
 }
 
 fn report_protected(paths: &[PathBuf]) {

@@ -23,7 +23,7 @@ pub struct EmbeddedRequest {
     pub profile: Profile,
     /// Names and values, which are kept only in memory.
     pub secrets: Vec<(String, SecretString)>,
-    /// The state folder will be deleted, so a secret that is stored in it does not last.
+    /// The state directory will be deleted, so a secret that is stored in it does not last.
     pub has_temporary_state: bool,
     /// The client for configured services.
     pub http_client: Option<reqwest::Client>,

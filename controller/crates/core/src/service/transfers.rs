@@ -1,4 +1,4 @@
-//! Folders in and out of sandboxes. The archives pass through unread.
+//! Directories in and out of sandboxes. The archives pass through unread.
 
 use std::sync::Arc;
 
@@ -96,7 +96,7 @@ async fn send_archive(
             .because(format!(
                 "cannot copy {path}: it is withheld from the sandbox"
             ))
-            .hint("take it from the mounted folder on the host"));
+            .hint("take it from the mounted directory on the host"));
     }
     let pieces = with_stall_timeout(daemon.archives().pack(PackRequest { path })).await??;
     relay_to_client(

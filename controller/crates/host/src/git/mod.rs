@@ -84,9 +84,9 @@ impl Git {
         git
     }
 
-    /// A command that runs in the repository at `git_folder`.
-    pub fn at(git_folder: &Path) -> Self {
-        Self::new().env("GIT_DIR", git_folder)
+    /// A command that runs in the repository at `git_dir`.
+    pub fn at(git_dir: &Path) -> Self {
+        Self::new().env("GIT_DIR", git_dir)
     }
 
     pub fn args(mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {

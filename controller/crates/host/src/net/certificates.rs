@@ -21,7 +21,7 @@ pub(super) struct CustomCertificates {
 }
 
 impl CustomCertificates {
-    /// Reads `ca_file`, and writes the bundle into the folder `scratch`.
+    /// Reads `ca_file`, and writes the bundle into the directory `scratch`.
     pub(super) fn load(ca_file: &Path, scratch: &Path) -> Result<Self> {
         let pem = read_certificates(ca_file)?;
         let bundle = write_bundle(&pem, scratch)

@@ -60,7 +60,7 @@ pub struct Net {
 }
 
 impl Net {
-    /// `scratch` is a folder for temporary files.
+    /// `scratch` is a directory for temporary files.
     pub fn new(settings: &NetworkSettings, secrets: Arc<Secrets>, scratch: &Path) -> Result<Self> {
         let custom_certificates = match &settings.ca_file {
             Some(path) => Some(CustomCertificates::load(path, scratch)?),

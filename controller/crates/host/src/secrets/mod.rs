@@ -56,7 +56,7 @@ impl EphemeralSecret {
 
 /// The secrets of all teams.
 pub struct Vault {
-    folder: PathBuf,
+    directory: PathBuf,
     /// The default team may also use this process's environment variables as secrets.
     from_environment: bool,
     teams: Mutex<BTreeMap<String, Arc<Secrets>>>,
@@ -65,7 +65,7 @@ pub struct Vault {
 impl Vault {
     pub fn new(state: &Path, from_environment: bool) -> Self {
         Self {
-            folder: state.join("secrets"),
+            directory: state.join("secrets"),
             from_environment,
             teams: Mutex::default(),
         }
@@ -78,7 +78,7 @@ impl Vault {
             return Ok(secrets.clone());
         }
         let from_environment = self.from_environment && team == DEFAULT_TEAM;
-        let secrets = Arc::new(Secrets::open(self.folder.join(team), from_environment)?);
+        let secrets = Arc::new(Secrets::open(self.directory.join(team), from_environment)?);
         teams.insert(team.into(), secrets.clone());
         Ok(secrets)
     }

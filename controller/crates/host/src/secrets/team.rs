@@ -25,12 +25,12 @@ use crate::lock;
 
 /// One team's secrets. A name is looked up in the stored files, then in memory, and then in the environment.
 pub struct Secrets {
-    folder: PathBuf,
+    directory: PathBuf,
     /// This process's environment variables count as secrets.
     from_environment: bool,
     /// The secrets that a user of the library has provided. They are never written to disk.
     in_memory: Mutex<BTreeMap<String, SecretString>>,
-    /// The folder will be deleted when this process ends.
+    /// The directory will be deleted when this process ends.
     is_temporary: AtomicBool,
     /// Every value seen since the start, because one that was replaced or removed may still be valid.
     seen: Mutex<RedactedValues>,
@@ -58,9 +58,9 @@ impl RedactedValues {
 }
 
 impl Secrets {
-    pub(super) fn open(folder: PathBuf, from_environment: bool) -> Result<Self> {
+    pub(super) fn open(directory: PathBuf, from_environment: bool) -> Result<Self> {
         let secrets = Self {
-            folder,
+            directory,
             from_environment,
             in_memory: Mutex::default(),
             is_temporary: AtomicBool::new(false),
@@ -140,10 +140,10 @@ impl Secrets {
 
     /// Returns the stored secrets' names in order, each with the time that it was set, in milliseconds since 1970.
     pub fn list(&self) -> Result<Vec<(String, i64)>> {
-        if !self.folder.exists() {
+        if !self.directory.exists() {
             return Ok(Vec::new());
         }
-        let entries = fs::read_dir(&self.folder).map_err(storage_failure)?;
+        let entries = fs::read_dir(&self.directory).map_err(storage_failure)?;
         let mut secrets = Vec::new();
         for entry in entries.flatten() {
             if let Ok(name) = entry.file_name().into_string()
@@ -157,7 +157,7 @@ impl Secrets {
         Ok(secrets)
     }
 
-    /// Records that the folder will be deleted when this process ends.
+    /// Records that the directory will be deleted when this process ends.
     pub fn mark_temporary(&self) {
         self.is_temporary.store(true, Ordering::Release);
     }
@@ -243,8 +243,8 @@ impl Secrets {
         DirBuilder::new()
             .recursive(true)
             .mode(0o700)
-            .create(&self.folder)?;
-        let mut file = NamedTempFile::new_in(&self.folder)?;
+            .create(&self.directory)?;
+        let mut file = NamedTempFile::new_in(&self.directory)?;
         file.write_all(value.expose_secret().as_bytes())?;
         file.as_file().sync_data()?;
         file.persist(path)?;
@@ -253,12 +253,12 @@ impl Secrets {
 
     fn path(&self, name: &str) -> Result<PathBuf> {
         validate_name(name)?;
-        Ok(self.folder.join(name))
+        Ok(self.directory.join(name))
     }
 
     /// The file with the digest of the in-memory value that the stored secret `name` was rotated from.
     fn origin_path(&self, name: &str) -> PathBuf {
-        self.folder.join(format!(".{name}"))
+        self.directory.join(format!(".{name}"))
     }
 }
 

@@ -60,8 +60,7 @@ impl Store {
             ..Default::default()
         };
         Ok(Draft {
-            file: NamedTempFile::new_in(self.state_folder.join("scratch"))
-                .map_err(storage_failure)?,
+            file: NamedTempFile::new_in(self.state_dir.join("scratch")).map_err(storage_failure)?,
             hash: Sha256::new(),
             metadata,
         })
@@ -74,7 +73,7 @@ impl Store {
         };
         let new_bytes = drafts.iter().map(|draft| draft.metadata.size).sum();
         self.check_artifact_quota(&first.metadata.team, new_bytes)?;
-        fs::create_dir_all(self.artifact_folder()).map_err(storage_failure)?;
+        fs::create_dir_all(self.artifact_dir()).map_err(storage_failure)?;
         let mut artifacts = Vec::new();
         for draft in drafts {
             artifacts.push(self.persist_draft(draft)?);
@@ -131,11 +130,11 @@ impl Store {
     }
 
     pub fn artifact_path(&self, artifact: &Artifact) -> PathBuf {
-        self.artifact_folder().join(&artifact.id)
+        self.artifact_dir().join(&artifact.id)
     }
 
-    fn artifact_folder(&self) -> PathBuf {
-        self.state_folder.join("artifacts")
+    fn artifact_dir(&self) -> PathBuf {
+        self.state_dir.join("artifacts")
     }
 
     /// Lists artifacts, oldest first. A filter that is `None` matches every artifact.

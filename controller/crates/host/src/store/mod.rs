@@ -47,8 +47,8 @@ const STATEMENT_CACHE_CAPACITY: usize = 128;
 
 pub struct Store {
     database: Mutex<Connection>,
-    state_folder: PathBuf,
-    output_folder: PathBuf,
+    state_dir: PathBuf,
+    output_dir: PathBuf,
     /// Called with each entry that has ended.
     on_call_ended: Box<dyn Fn(&Entry) + Send + Sync>,
     /// Increases with each change to a call.
@@ -58,17 +58,16 @@ pub struct Store {
 }
 
 impl Store {
-    /// Opens or creates the store in the state folder. A store of an unsupported format is left untouched.
+    /// Opens or creates the store in the state directory. A store of an unsupported format is left untouched.
     pub fn open(
-        state_folder: &Path,
+        state_dir: &Path,
         on_call_ended: impl Fn(&Entry) + Send + Sync + 'static,
     ) -> Result<Self> {
-        let output_folder = state_folder.join("output");
-        fs::create_dir_all(&output_folder).map_err(|error| {
-            Failure::io(format_args!("make {}", output_folder.display()), error)
-        })?;
+        let output_dir = state_dir.join("output");
+        fs::create_dir_all(&output_dir)
+            .map_err(|error| Failure::io(format_args!("make {}", output_dir.display()), error))?;
 
-        let path = state_folder.join("state.db");
+        let path = state_dir.join("state.db");
         let open_failure = |error| {
             Reason::Setup
                 .because(format!("cannot open {}: {error}", path.display()))
@@ -86,8 +85,8 @@ impl Store {
 
         Ok(Self {
             database: Mutex::new(database),
-            state_folder: state_folder.into(),
-            output_folder,
+            state_dir: state_dir.into(),
+            output_dir,
             on_call_ended: Box::new(on_call_ended),
             revision: watch::Sender::new(revision),
             backlog: Mutex::default(),
@@ -96,7 +95,7 @@ impl Store {
 
     /// The file for the output of a call, if that is too long to show.
     pub fn output_path(&self, call_id: &str) -> PathBuf {
-        self.output_folder.join(call_id)
+        self.output_dir.join(call_id)
     }
 
     /// Makes all writes so far survive a power cut. Call this before and after an action outside the machine.
@@ -215,9 +214,7 @@ mod tests {
                 ..Default::default()
             })
             .unwrap();
-        let secrets = Vault::new(&store.output_folder, false)
-            .for_team("a")
-            .unwrap();
+        let secrets = Vault::new(&store.output_dir, false).for_team("a").unwrap();
         let entry = Recorder {
             sandbox: id.into(),
             team: "a".into(),

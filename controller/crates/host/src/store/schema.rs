@@ -26,12 +26,12 @@ pub(super) fn validate_format(format: u32, path: &Path) -> Result<()> {
             .because(format!(
                 "{path} has format {format}, which is from a development build and is not supported"
             ))
-            .hint("move the state folder aside to start afresh, or set SANDBOXCTL_HOME to another folder")),
+            .hint("move the state directory aside to start afresh, or set SANDBOXCTL_HOME to another directory")),
         _ => Err(Reason::Setup
             .because(format!(
                 "{path} has format {format}, which a newer sandboxctl wrote"
             ))
-            .hint("upgrade sandboxctl, or set SANDBOXCTL_HOME to another folder")),
+            .hint("upgrade sandboxctl, or set SANDBOXCTL_HOME to another directory")),
     }
 }
 

@@ -110,14 +110,14 @@ impl Package<'_> {
 
     /// The parts that the part at `path` refers to, each with its path from the archive's top.
     fn relationships(&mut self, path: &str) -> Result<Vec<Relationship>, SpreadsheetError> {
-        let (folder, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
-        let listing = format!("{folder}_rels/{name}.rels");
+        let (directory, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
+        let listing = format!("{directory}_rels/{name}.rels");
         if self.index_of(&listing).is_none() {
             return Ok(Vec::new());
         }
         let mut relationships = self.parse::<Relationships>(&listing)?.items;
         for part in &mut relationships {
-            part.target = resolve_path(folder, &part.target);
+            part.target = resolve_path(directory, &part.target);
         }
         Ok(relationships)
     }
@@ -148,8 +148,12 @@ impl Package<'_> {
     }
 }
 
-fn resolve_path(folder: &str, target: &str) -> String {
-    let start = if target.starts_with('/') { "" } else { folder };
+fn resolve_path(directory: &str, target: &str) -> String {
+    let start = if target.starts_with('/') {
+        ""
+    } else {
+        directory
+    };
     let mut segments = Vec::new();
     for segment in start.split('/').chain(target.split(['/', '\\'])) {
         match segment {

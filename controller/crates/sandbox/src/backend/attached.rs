@@ -22,7 +22,7 @@ use crate::{Daemon, MachineSpec, with_timeout};
 pub(crate) const NAME: &str = "attached";
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 const OBSERVE_TIMEOUT: Duration = Duration::from_secs(2);
-/// The token is kept in this file of the sandbox's folder, because rows of the store are shown to users.
+/// The token is kept in this file of the sandbox's directory, because rows of the store are shown to users.
 const TOKEN_FILE: &str = "token";
 
 pub(super) struct AttachedFactory;
@@ -116,13 +116,13 @@ impl Backend for AttachedBackend {
 
     async fn create(&self, sandbox: &SandboxContext, source: MachineSource<'_>) -> Result<()> {
         if let MachineSource::Attachment { token: Some(token) } = source {
-            write_token(&sandbox.folder, token).map_err(state_write_error)?;
+            write_token(&sandbox.directory, token).map_err(state_write_error)?;
         }
         Ok(())
     }
 
     async fn connect(&self, sandbox: &SandboxContext) -> Result<Daemon> {
-        let token = fs::read_to_string(sandbox.folder.join(TOKEN_FILE)).ok();
+        let token = fs::read_to_string(sandbox.directory.join(TOKEN_FILE)).ok();
         if let Some(token) = &token {
             sandbox.redact(token)?;
         }
@@ -153,13 +153,13 @@ impl Backend for AttachedBackend {
     }
 }
 
-fn write_token(folder: &Path, token: &str) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
+fn write_token(directory: &Path, token: &str) -> io::Result<()> {
+    fs::create_dir_all(directory)?;
     let mut file = fs::File::options()
         .write(true)
         .create_new(true)
         .mode(0o600)
-        .open(folder.join(TOKEN_FILE))?;
+        .open(directory.join(TOKEN_FILE))?;
     file.write_all(token.as_bytes())?;
     file.sync_data()
 }

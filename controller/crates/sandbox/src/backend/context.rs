@@ -26,8 +26,8 @@ pub struct SandboxContext {
     pub profile: String,
     pub labels: BTreeMap<String, String>,
     pub spec: MachineSpec,
-    /// The sandbox's own folder in the controller's state.
-    pub folder: PathBuf,
+    /// The sandbox's own directory in the controller's state.
+    pub directory: PathBuf,
     pub host: Arc<Host>,
     pub(crate) recorder: Recorder,
     pub(crate) life: watch::Receiver<Life>,
@@ -47,20 +47,20 @@ impl SandboxContext {
         self.life.borrow().ttl_ends
     }
 
-    /// The folder that the sandbox sees, read-only, as `/.sandboxd`.
-    pub fn run_folder(&self) -> PathBuf {
-        self.folder.join("run")
+    /// The directory that the sandbox sees, read-only, as `/.sandboxd`.
+    pub fn run_dir(&self) -> PathBuf {
+        self.directory.join("run")
     }
 
-    pub fn create_run_folder(&self) -> Result<()> {
-        let folder = self.run_folder();
-        fs::create_dir_all(&folder).map_err(state_write_error)?;
-        fs::set_permissions(&folder, Permissions::from_mode(0o755)).map_err(state_write_error)
+    pub fn create_run_dir(&self) -> Result<()> {
+        let directory = self.run_dir();
+        fs::create_dir_all(&directory).map_err(state_write_error)?;
+        fs::set_permissions(&directory, Permissions::from_mode(0o755)).map_err(state_write_error)
     }
 
     /// Listens for the daemon. Drop the listener once it connects, so that no second connection can displace it.
     pub fn listen(&self) -> Result<DaemonListener> {
-        let socket = Socket(self.run_folder().join("controller.sock"));
+        let socket = Socket(self.run_dir().join("controller.sock"));
         Ok(DaemonListener(socket.listen().map_err(state_write_error)?))
     }
 

@@ -29,7 +29,7 @@ pub use self::{
     request::MachineRequest,
     types::{
         Capabilities, HostEnv, ImageBuilder, Location, MachineSource, MachineStatus, Probe,
-        SavedFiles, SnapshotFolder, StopMode, StoredSettings, WorkspaceCopy, copy_variables,
+        SavedFiles, SnapshotDirectory, StopMode, StoredSettings, WorkspaceCopy, copy_variables,
     },
 };
 use crate::{Daemon, EmbeddedDaemon, MachineSpec};
@@ -38,7 +38,7 @@ pub use crate::{
     host::{Host, blocking_io, state_write_error},
     host_paths::{expand_home, resolve_shareable, toolchain_program},
     layout::{
-        DAEMON, DEFAULT_PIDS, HOME, LINUX_CAPABILITIES, RUN, SOCKET, SYSTEM_FOLDERS, is_reserved,
+        DAEMON, DEFAULT_PIDS, HOME, LINUX_CAPABILITIES, RUN, SOCKET, SYSTEM_DIRS, is_reserved,
         is_system,
     },
     snapshots::MAX_SNAPSHOT_BYTES,
@@ -114,7 +114,7 @@ pub trait Backend: Send + Sync {
     /// Ends the machine's processes and keeps its files.
     async fn stop(&self, sandbox: &SandboxContext) -> Result<()>;
 
-    /// Deletes the machine, which may be half created or already gone. The lifecycle then deletes `sandbox.folder`.
+    /// Deletes the machine, which may be half created or already gone. The lifecycle then deletes `sandbox.directory`.
     async fn remove(&self, sandbox: &SandboxContext) -> Result<()>;
 
     /// Follows `remove` when an earlier controller died during `create`, whose effects may still arrive.
@@ -166,13 +166,13 @@ pub trait Backend: Send + Sync {
         Err(Reason::Internal.because(format!("the backend {name} cannot mount")))
     }
 
-    /// Stops the machine, so that it starts again on the folder that has replaced its mounted one.
+    /// Stops the machine, so that it starts again on the directory that has replaced its mounted one.
     async fn stop_for_remount(&self, sandbox: &SandboxContext) -> Result<()> {
         self.stop(sandbox).await
     }
 
-    /// Copies the machine's files into a snapshot's `folder`. Needs [`Capabilities::snapshots`].
-    async fn save_files(&self, _sandbox: &SandboxContext, _folder: &Path) -> Result<SavedFiles> {
+    /// Copies the machine's files into a snapshot's `directory`. Needs [`Capabilities::snapshots`].
+    async fn save_files(&self, _sandbox: &SandboxContext, _directory: &Path) -> Result<SavedFiles> {
         Err(Reason::Internal.because("the backend cannot save its files"))
     }
 
@@ -187,7 +187,7 @@ pub trait Backend: Send + Sync {
     }
 
     /// Restores those files of a snapshot that `create` could not, now that the daemon runs.
-    async fn restore_files(&self, _sandbox: &SandboxContext, _folder: &Path) -> Result<()> {
+    async fn restore_files(&self, _sandbox: &SandboxContext, _directory: &Path) -> Result<()> {
         Ok(())
     }
 
@@ -196,7 +196,7 @@ pub trait Backend: Send + Sync {
         Ok(None)
     }
 
-    /// Deletes what the snapshot `id` holds outside its folder. Safe to repeat.
+    /// Deletes what the snapshot `id` holds outside its directory. Safe to repeat.
     async fn remove_snapshot(&self, _id: &str) -> Result<()> {
         Ok(())
     }

@@ -78,10 +78,10 @@ impl MachineRequest {
 
     /// Moves a mounted workspace to its host path, and makes its usual path a symbolic link to that.
     ///
-    /// Absolute paths in the folder, such as those of a virtual environment, then hold on both sides. `can_link` says whether
+    /// Absolute paths in the directory, such as those of a virtual environment, then hold on both sides. `can_link` says whether
     /// the backend can put a link at a path.
     pub fn keep_host_path(&self, spec: &mut MachineSpec, can_link: impl Fn(&Path) -> bool) {
-        // A snapshot of a mounted folder keeps both paths.
+        // A snapshot of a mounted directory keeps both paths.
         if let Some(original) = &self.snapshot
             && original.workspace_alias.is_some()
         {

@@ -30,7 +30,7 @@ pub struct Capabilities {
     pub stop_mode: StopMode,
     /// `stop` fails for a machine that does not run.
     pub stop_requires_running: bool,
-    /// `rm --force` may forget the sandbox when `remove` fails. False if its processes would still use its folder.
+    /// `rm --force` may forget the sandbox when `remove` fails. False if its processes would still use its directory.
     pub forcible_removal: bool,
     /// Someone else started the daemon, so the controller must not stop it when it is idle.
     pub external_daemon: bool,
@@ -104,15 +104,15 @@ pub struct Location {
 #[derive(Clone, Copy)]
 pub enum MachineSource<'a> {
     Empty,
-    Snapshot(&'a SnapshotFolder),
+    Snapshot(&'a SnapshotDirectory),
     /// A daemon that already runs.
     Attachment {
         token: Option<&'a str>,
     },
 }
 
-/// A snapshot's folder in the controller's state.
-pub struct SnapshotFolder {
+/// A snapshot's directory in the controller's state.
+pub struct SnapshotDirectory {
     pub path: PathBuf,
     /// Held during a copy by a user other than root, who must briefly change modes to read some files.
     pub copy_lock: tokio::sync::Mutex<()>,
@@ -121,15 +121,15 @@ pub struct SnapshotFolder {
 /// What `Backend::save_files` has written.
 #[derive(Default)]
 pub struct SavedFiles {
-    /// The lifecycle removes a mounted folder's withheld files from this copy.
+    /// The lifecycle removes a mounted directory's withheld files from this copy.
     pub workspace: Option<WorkspaceCopy>,
-    /// The machine's folders that were archived one by one.
+    /// The machine's directories that were archived one by one.
     pub volumes: Vec<PathBuf>,
 }
 
 #[derive(Clone)]
 pub enum WorkspaceCopy {
-    Folder(PathBuf),
+    Directory(PathBuf),
     TarArchive(PathBuf),
 }
 

@@ -85,9 +85,9 @@ impl Sandbox {
             }
         }
         let daemon = self.daemon().await?;
-        if let Origin::New(MachineSource::Snapshot(folder)) = origin {
+        if let Origin::New(MachineSource::Snapshot(directory)) = origin {
             self.backend
-                .restore_files(&self.context, &folder.path)
+                .restore_files(&self.context, &directory.path)
                 .await?;
         }
         daemon.check_setup().await
@@ -147,7 +147,7 @@ impl Sandbox {
     }
 
     /// Connects to a stored sandbox that cannot wait for its next use: one with egress to serve, a deadline to be told, or a
-    /// mounted folder to watch.
+    /// mounted directory to watch.
     pub(crate) async fn connect_after_restart(self: Arc<Self>) {
         let needs_connection = self.gateway.is_open()
             || self.life().deadline().is_some()

@@ -392,7 +392,7 @@ fn machine_source<'a>(
     snapshot: Option<&'a Snapshot>,
 ) -> MachineSource<'a> {
     if let Some(snapshot) = snapshot {
-        return MachineSource::Snapshot(&snapshot.folder);
+        return MachineSource::Snapshot(&snapshot.directory);
     }
     match &request.machine.attachment {
         Some(attachment) => MachineSource::Attachment {

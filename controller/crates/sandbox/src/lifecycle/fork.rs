@@ -13,7 +13,7 @@ use super::{Identity, Life, Origin, create::too_many_sandboxes, lease::count_act
 use crate::{Sandbox, Sandboxes, backend::MachineSource, snapshots::Snapshot};
 
 impl Sandboxes {
-    /// Creates all the forks or none. Each has the original's current files and settings, but not its lease. A mounted folder
+    /// Creates all the forks or none. Each has the original's current files and settings, but not its lease. A mounted directory
     /// is copied.
     #[tracing::instrument(level = "debug", skip_all, fields(sandbox = original.id))]
     pub async fn fork(
@@ -72,7 +72,7 @@ impl Sandboxes {
         }
         let fork = self.reserve(&id, &spec, life, &identity, max_sandboxes)?;
         let build = async {
-            fork.build(Origin::New(MachineSource::Snapshot(&snapshot.folder)))
+            fork.build(Origin::New(MachineSource::Snapshot(&snapshot.directory)))
                 .await?;
             fork.record_repositories(Some(snapshot)).await?;
             Ok(())

@@ -107,7 +107,7 @@ impl Sandbox {
         self.transition(Event::RemovalForced);
     }
 
-    /// Ends the sandbox's processes and deletes its files. A mounted folder was never among those.
+    /// Ends the sandbox's processes and deletes its files. A mounted directory was never among those.
     async fn destroy(&self) -> Result<()> {
         self.transition(Event::RemovalStarted);
         self.gateway.closed.cancel();
@@ -121,12 +121,12 @@ impl Sandbox {
             }
         }
         self.connection.clear();
-        let folder = self.context.folder.clone();
-        blocking_io(move || sandboxd_archive::remove_tree(&folder))
+        let directory = self.context.directory.clone();
+        blocking_io(move || sandboxd_archive::remove_tree(&directory))
             .await
             .map_err(|error| {
                 Failure::io(
-                    format_args!("delete {}", self.context.folder.display()),
+                    format_args!("delete {}", self.context.directory.display()),
                     error,
                 )
             })

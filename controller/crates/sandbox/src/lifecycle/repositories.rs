@@ -30,7 +30,7 @@ impl Sandbox {
         let timed_out = || {
             Reason::TimedOut
                 .because("the sandbox did not finish reading the repositories in its workspace")
-                .hint("have git ignore their large untracked folders, or choose another --workdir")
+                .hint("have git ignore their large untracked directories, or choose another --workdir")
         };
         // A failure of the daemon leaves repositories without a record, which `diff` reports.
         let _ = with_timeout(TIMEOUT, repos.mark_all(request), timed_out).await?;

@@ -47,13 +47,13 @@ struct Rig {
     sandboxes: Arc<Sandboxes>,
     fake: Fake,
     owner: Principal,
-    folder: tempfile::TempDir,
+    directory: tempfile::TempDir,
 }
 
-fn open(folder: &tempfile::TempDir, backends: Backends) -> Result<Arc<Sandboxes>> {
+fn open(directory: &tempfile::TempDir, backends: Backends) -> Result<Arc<Sandboxes>> {
     let home = Home {
-        config: folder.path().join("config.toml"),
-        state: folder.path().join("state"),
+        config: directory.path().join("config.toml"),
+        state: directory.path().join("state"),
     }
     .prepare()?;
     let store = Arc::new(Store::open(&home.state, |_| {})?);
@@ -63,15 +63,15 @@ fn open(folder: &tempfile::TempDir, backends: Backends) -> Result<Arc<Sandboxes>
 
 impl Rig {
     fn new() -> Result<Self> {
-        let folder = tempfile::tempdir().expect("a temporary folder");
+        let directory = tempfile::tempdir().expect("a temporary directory");
         let fake = Fake::default();
         let mut backends = Backends::new(DAEMON);
         backends.register(fake.clone());
         Ok(Self {
-            sandboxes: open(&folder, backends)?,
+            sandboxes: open(&directory, backends)?,
             fake,
             owner: Principal::owner(),
-            folder,
+            directory,
         })
     }
 
@@ -280,7 +280,7 @@ async fn a_renewal_during_the_kill_starts_a_new_daemon() -> Result<()> {
 async fn a_sandbox_survives_a_build_without_its_backend() -> Result<()> {
     let rig = Rig::new()?;
     rig.running_sandbox().await?;
-    let sandbox = open(&rig.folder, Backends::new(DAEMON))?.find(&rig.owner, "box")?;
+    let sandbox = open(&rig.directory, Backends::new(DAEMON))?.find(&rig.owner, "box")?;
     assert_eq!(reason(sandbox.daemon().await), Some(Reason::Setup));
     assert_eq!(rig.sandboxes.store.sandboxes()?.len(), 1);
     Ok(())

@@ -1,4 +1,4 @@
-//! Changes a settings file in a mounted folder, once an operator has approved the change.
+//! Changes a settings file in a mounted directory, once an operator has approved the change.
 //!
 //! The sandbox has such a file read-only, so the controller writes it on the host.
 
@@ -11,7 +11,7 @@ use std::{
 };
 
 use rustix::fs::{Mode, OFlags};
-use sandboxctl_host::{blocking, folder::Root};
+use sandboxctl_host::{blocking, directory::Root};
 use sandboxd_proto::{Failure, Reason, Result};
 
 use crate::{Sandbox, spec::Mount};
@@ -22,14 +22,14 @@ const MAX_BYTES: usize = 1 << 20;
 /// A settings file, as it was when the change was prepared.
 pub struct HostFile {
     mount: Mount,
-    /// Relative to the mounted folder.
+    /// Relative to the mounted directory.
     path: PathBuf,
     /// Absent if there is no such file.
     pub content: Option<Vec<u8>>,
 }
 
 impl Sandbox {
-    /// Reads the file at a resolved path of the sandbox, if that is a settings file in its mounted folder.
+    /// Reads the file at a resolved path of the sandbox, if that is a settings file in its mounted directory.
     pub async fn settings_file(self: &Arc<Self>, path: &str) -> Result<Option<HostFile>> {
         let (Some(mount), Some(rules)) = (self.spec.machine.mount.clone(), self.mount_rules())
         else {
@@ -93,7 +93,7 @@ impl HostFile {
         let mut file = match self.content {
             Some(_) => root.open_file(&self.path, OFlags::WRONLY | OFlags::NONBLOCK)?,
             None => {
-                self.make_folder(&root, self.path.parent().unwrap_or(Path::new("")))?;
+                self.make_dir(&root, self.path.parent().unwrap_or(Path::new("")))?;
                 self.give_to_owner(
                     root.open_file(&self.path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?,
                 )?
@@ -104,12 +104,12 @@ impl HostFile {
         file.sync_data()
     }
 
-    fn make_folder(&self, root: &Root, path: &Path) -> io::Result<File> {
+    fn make_dir(&self, root: &Root, path: &Path) -> io::Result<File> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY;
         match (root.open_file(path, flags), path.parent(), path.file_name()) {
             (Err(error), Some(parent), Some(name)) if error.kind() == ErrorKind::NotFound => {
                 rustix::fs::mkdirat(
-                    self.make_folder(root, parent)?,
+                    self.make_dir(root, parent)?,
                     name,
                     Mode::from_raw_mode(0o777),
                 )?;

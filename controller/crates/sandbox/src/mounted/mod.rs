@@ -1,8 +1,8 @@
-//! A host folder that a sandbox has mounted.
+//! A host directory that a sandbox has mounted.
 //!
-//! [`protection`] keeps the folder's credentials hidden and the files that the host runs read-only, while both sides change
-//! the folder. It follows the plan of the [`tracker`]. [`approved_write`] changes a protected file once an operator has
-//! agreed. [`snapshot`] keeps withheld files out of snapshots, and [`replaced`] notices when the folder itself is replaced.
+//! [`protection`] keeps the directory's credentials hidden and the files that the host runs read-only, while both sides change
+//! the directory. It follows the plan of the [`tracker`]. [`approved_write`] changes a protected file once an operator has
+//! agreed. [`snapshot`] keeps withheld files out of snapshots, and [`replaced`] notices when the directory itself is replaced.
 
 mod approved_write;
 mod protection;

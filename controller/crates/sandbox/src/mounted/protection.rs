@@ -1,8 +1,8 @@
-//! Keeps the protection of a mounted folder in step with the folder.
+//! Keeps the protection of a mounted directory in step with the directory.
 //!
 //! Two things enforce it. The daemon's guard gets rules, by which it refuses new names and renames. A helper process
 //! outside the sandbox adds a read-only or hiding mount for each file that exists. The kernel drops such a mount when the
-//! host replaces the file, as editors and git do. So the folder is watched, and both are brought up to date as soon as it
+//! host replaces the file, as editors and git do. So the directory is watched, and both are brought up to date as soon as it
 //! changes, and in any case before each call.
 
 use std::{
@@ -17,7 +17,7 @@ use std::{
 use futures_util::future::BoxFuture;
 use sandboxctl_host::{
     blocking,
-    folder::{Backlog, Cover},
+    directory::{Backlog, Cover},
     lock,
 };
 use sandboxd_proto::{
@@ -34,7 +34,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::tracker::{MountChanges, Tracker};
 use crate::{Daemon, Sandbox, with_timeout};
 
-/// The pause between updates while the folder keeps changing, so that a build's events are read in batches.
+/// The pause between updates while the directory keeps changing, so that a build's events are read in batches.
 const BATCH: Duration = Duration::from_millis(10);
 /// The time that the helper has to add its mounts.
 const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -47,11 +47,11 @@ pub(crate) struct MountState {
     withheld: Mutex<BTreeMap<PathBuf, Cover>>,
 }
 
-/// The protection of the folder during one connection to a daemon.
+/// The protection of the directory during one connection to a daemon.
 struct Session {
     connection: Weak<HelloResponse>,
     tracker: Tracker,
-    /// Ends the task that follows the folder's changes.
+    /// Ends the task that follows the directory's changes.
     _stop_following: DropGuard,
 }
 
@@ -64,7 +64,7 @@ impl Session {
 type SessionLock = OwnedMutexGuard<Option<Session>>;
 
 impl Sandbox {
-    /// The rules of the sandbox's mounted folder, if it has one.
+    /// The rules of the sandbox's mounted directory, if it has one.
     pub fn mount_rules(&self) -> Option<Arc<Rules>> {
         let mount = self.spec.machine.mount.as_ref()?;
         Some(
@@ -74,7 +74,7 @@ impl Sandbox {
         )
     }
 
-    /// The files of the mounted folder that the sandbox cannot read, or reads only without their credentials.
+    /// The files of the mounted directory that the sandbox cannot read, or reads only without their credentials.
     pub(crate) fn withheld(&self) -> BTreeMap<PathBuf, Cover> {
         lock(&self.mount_state.withheld).clone()
     }
@@ -95,8 +95,8 @@ impl Sandbox {
             .as_ref()
             .is_some_and(|session| session.is_for(daemon));
         if is_first {
-            let folder = mount.path.clone();
-            let tracker = blocking(move || Tracker::start(&folder)).await?;
+            let directory = mount.path.clone();
+            let tracker = blocking(move || Tracker::start(&directory)).await?;
             let stop = self.removed.child_token();
             if let Some(signal) = tracker.survey.change_signal() {
                 tokio::spawn(self.clone().follow_changes(signal, stop.clone()));
@@ -187,13 +187,13 @@ impl Sandbox {
         let run = self.backend.protect_mount(&self.context, plan);
         let timed_out = || {
             Reason::TimedOut
-                .because("protecting the mounted folder took too long")
+                .because("protecting the mounted directory took too long")
                 .hint("try again")
         };
         with_timeout(HELPER_TIMEOUT, run, timed_out).await?
     }
 
-    /// Updates the protection whenever the folder changes, so that background processes are held to it between calls.
+    /// Updates the protection whenever the directory changes, so that background processes are held to it between calls.
     fn follow_changes(
         self: Arc<Self>,
         signal: Arc<OwnedFd>,
@@ -204,7 +204,7 @@ impl Sandbox {
                 Ok(signal) => signal,
                 Err(error) => {
                     return tracing::warn!(
-                        "the mounted folder of {} is not watched: {error}",
+                        "the mounted directory of {} is not watched: {error}",
                         self.id
                     );
                 }
@@ -219,7 +219,7 @@ impl Sandbox {
                 };
                 if let Err(failure) = self.protect_mount(&daemon).await {
                     tracing::warn!(
-                        "{} is stopped, since its mounted folder is not protected: {}",
+                        "{} is stopped, since its mounted directory is not protected: {}",
                         self.id,
                         failure.message
                     );
@@ -244,7 +244,7 @@ impl Sandbox {
         if self.is_connected_to(daemon) {
             self.stop_daemon_or_warn().await;
             *lock(&self.pending_notice) = Some(
-                "the sandbox was restarted, because its mounted folder could not be protected"
+                "the sandbox was restarted, because its mounted directory could not be protected"
                     .into(),
             );
         }
@@ -308,9 +308,9 @@ async fn with_tracker<T: Send + 'static>(
     work: impl FnOnce(&mut Tracker) -> Result<T> + Send + 'static,
 ) -> Result<(SessionLock, T)> {
     blocking(move || {
-        let current = session
-            .as_mut()
-            .ok_or_else(|| Reason::Internal.because("the mounted folder has not been scanned"))?;
+        let current = session.as_mut().ok_or_else(|| {
+            Reason::Internal.because("the mounted directory has not been scanned")
+        })?;
         let outcome = work(&mut current.tracker)?;
         Ok((session, outcome))
     })

@@ -1,4 +1,4 @@
-//! A running sandbox holds on to the folder that it started with, even after another has taken its place.
+//! A running sandbox holds on to the directory that it started with, even after another has taken its place.
 
 use std::{fs, path::PathBuf};
 
@@ -9,12 +9,12 @@ use serde_json::json;
 use crate::{Sandbox, host::state_write_error};
 
 impl Sandbox {
-    /// The file that records which folder the daemon was started on.
+    /// The file that records which directory the daemon was started on.
     fn mount_record(&self) -> PathBuf {
-        self.context.folder.join("mounted")
+        self.context.directory.join("mounted")
     }
 
-    /// Records the folder's identity. Call this before a daemon starts on it.
+    /// Records the directory's identity. Call this before a daemon starts on it.
     pub(crate) fn record_mount(&self) -> Result<()> {
         if let Some(mount) = &self.spec.machine.mount
             && !self.mount_record().exists()
@@ -32,7 +32,7 @@ impl Sandbox {
         Ok(fs::read_to_string(self.mount_record()).is_ok_and(|recorded| recorded != current))
     }
 
-    /// Stops the sandbox if its folder has been replaced, so that it starts again on the new one.
+    /// Stops the sandbox if its directory has been replaced, so that it starts again on the new one.
     pub(crate) async fn stop_if_mount_replaced(&self) -> Result<()> {
         if !self.is_mount_replaced()? {
             return Ok(());
@@ -44,7 +44,7 @@ impl Sandbox {
         let entry = self.recorder.command(
             &Principal::controller(),
             "stop",
-            "its mounted folder was replaced",
+            "its mounted directory was replaced",
             &json!({}),
         )?;
         let stopped = self.backend.stop_for_remount(&self.context).await;

@@ -1,4 +1,4 @@
-//! Keeps the withheld files of a mounted folder out of snapshots and forks, which copy the folder as the host sees it.
+//! Keeps the withheld files of a mounted directory out of snapshots and forks, which copy the directory as the host sees it.
 
 use std::{
     collections::BTreeMap,
@@ -11,7 +11,7 @@ use std::{
 use rustix::fs::OFlags;
 use sandboxctl_host::{
     blocking,
-    folder::{Cover, Plan, Root, Survey},
+    directory::{Cover, Plan, Root, Survey},
 };
 use sandboxd_proto::Result;
 
@@ -20,7 +20,7 @@ use crate::{Sandbox, backend::WorkspaceCopy, host::state_write_error};
 
 type Withheld = BTreeMap<PathBuf, Cover>;
 
-/// Removes the withheld files from a copy of the mounted folder.
+/// Removes the withheld files from a copy of the mounted directory.
 pub(crate) async fn remove_withheld_files(
     sandbox: &Arc<Sandbox>,
     copy: &WorkspaceCopy,
@@ -31,7 +31,7 @@ pub(crate) async fn remove_withheld_files(
     }
     let copy = copy.clone();
     let remove = move || match &copy {
-        WorkspaceCopy::Folder(path) => remove_from_folder(path, &withheld),
+        WorkspaceCopy::Directory(path) => remove_from_dir(path, &withheld),
         WorkspaceCopy::TarArchive(path) => remove_from_archive(path, &withheld),
     };
     blocking(move || remove().map_err(state_write_error)).await
@@ -54,7 +54,7 @@ async fn currently_withheld(sandbox: &Arc<Sandbox>) -> Result<Withheld> {
     .await
 }
 
-fn remove_from_folder(copy: &Path, withheld: &Withheld) -> io::Result<()> {
+fn remove_from_dir(copy: &Path, withheld: &Withheld) -> io::Result<()> {
     let root = Root::open(copy)?;
     for (path, cover) in withheld {
         // This lookup follows no link, so nothing outside the copy is deleted. A socket was never copied.
@@ -103,7 +103,7 @@ fn remove_from_archive(path: &Path, withheld: &Withheld) -> io::Result<()> {
     fs::rename(cleaned_path, path)
 }
 
-/// The first part of each name in the archive stands for the folder itself, and may be `.`.
+/// The first part of each name in the archive stands for the directory itself, and may be `.`.
 fn cover_of<'a>(name: &Path, withheld: &'a Withheld) -> Option<&'a Cover> {
     let relative: PathBuf = name
         .components()

@@ -1,4 +1,4 @@
-//! What is known of a mounted folder, and which mounts a sandbox has for it.
+//! What is known of a mounted directory, and which mounts a sandbox has for it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,7 +8,7 @@ use std::{
 };
 
 use ignore::WalkBuilder;
-use sandboxctl_host::folder::{Cover, CredentialBlobs, Found, Kind, Plan, Survey, path_bytes};
+use sandboxctl_host::directory::{Cover, CredentialBlobs, Found, Kind, Plan, Survey, path_bytes};
 use sandboxd_proto::{
     Failure, Reason, Result,
     daemon::{ListOwnFilesResponse, OwnSettings, ProtectedPath, protected_path::Mount},
@@ -19,7 +19,7 @@ use sha2::{Digest, Sha256};
 /// Each protected path takes a mount, and the kernel allows 100,000 in a namespace.
 const MAX_MOUNTS: usize = 10_000;
 
-/// The folder as it was just before the daemon was asked which files are the sandbox's own.
+/// The directory as it was just before the daemon was asked which files are the sandbox's own.
 pub(super) struct Observation {
     found: Vec<Found>,
     /// The regular files at or below each settings path that may be the sandbox's own.
@@ -54,8 +54,8 @@ pub(super) struct MountChanges {
 }
 
 impl Tracker {
-    pub(super) fn start(folder: &Path) -> Result<Self> {
-        let survey = Survey::watching(folder).map_err(|error| unlistable(folder, error))?;
+    pub(super) fn start(directory: &Path) -> Result<Self> {
+        let survey = Survey::watching(directory).map_err(|error| unlistable(directory, error))?;
         Ok(Self {
             survey,
             plan: Plan::default(),
@@ -67,7 +67,7 @@ impl Tracker {
         })
     }
 
-    /// Takes in the changes to the folder. `rules` are those of the current plan.
+    /// Takes in the changes to the directory. `rules` are those of the current plan.
     pub(super) fn update(&mut self, rules: &Rules) -> Result<()> {
         let was_pending = std::mem::replace(&mut self.is_pending, true);
         let is_relevant = |path: &Path| {
@@ -86,7 +86,7 @@ impl Tracker {
         Ok(())
     }
 
-    /// Looks at what the survey has found, and at the files in each settings folder that is not protected yet.
+    /// Looks at what the survey has found, and at the files in each settings directory that is not protected yet.
     pub(super) fn observe(&mut self) -> Observation {
         self.own_settings.clear();
         let found = self.survey.found();
@@ -156,7 +156,7 @@ impl Tracker {
         });
         let mut plan = Plan::new(&self.survey.root, &found, shared);
         plan.withhold_git_objects(&self.survey.root, shared, &mut self.credential_blobs)?;
-        // The sandbox could drop a hooks path from the plan by making the folder of its repository unreadable for a moment.
+        // The sandbox could drop a hooks path from the plan by making the directory of its repository unreadable for a moment.
         let deleted_trees: Vec<_> = self
             .plan
             .work_trees
@@ -226,7 +226,7 @@ impl Tracker {
         if wanted.len() > MAX_MOUNTS {
             return Err(Reason::LimitExceeded
                 .because(format!("{} has more than {MAX_MOUNTS} files to protect", self.survey.root.path.display()))
-                .hint("delete generated keys and the like on the host, mount a smaller folder, or use --copy"));
+                .hint("delete generated keys and the like on the host, mount a smaller directory, or use --copy"));
         }
         let step = |path: &Path, mount: &Mount| ProtectedPath {
             path: path_bytes(path),
@@ -260,7 +260,7 @@ impl Tracker {
         self.is_pending = false;
     }
 
-    /// The mounts for the files of the plan that exist. A folder sorts before what is in it, and so is mounted first.
+    /// The mounts for the files of the plan that exist. A directory sorts before what is in it, and so is mounted first.
     fn wanted_mounts(&self) -> Mounts {
         let read_only: BTreeSet<&PathBuf> = self.plan.git.union(&self.plan.settings).collect();
         let mut by_path: BTreeMap<&PathBuf, Vec<Mount>> = BTreeMap::new();
@@ -312,13 +312,13 @@ fn was_made_by_sandbox(item: &Found, own: &ListOwnFilesResponse) -> bool {
     }
 }
 
-pub(super) fn unlistable(folder: &Path, error: io::Error) -> Failure {
+pub(super) fn unlistable(directory: &Path, error: io::Error) -> Failure {
     let cause = Failure::io(
-        format_args!("look for credentials in {}", folder.display()),
+        format_args!("look for credentials in {}", directory.display()),
         error,
     )
     .message;
     Reason::Setup
         .because(cause)
-        .hint("make the folder readable, or mount another")
+        .hint("make the directory readable, or mount another")
 }

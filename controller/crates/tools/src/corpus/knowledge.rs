@@ -1,4 +1,4 @@
-//! Searches the operator's knowledge folders. Each search first reindexes the files that have changed.
+//! Searches the operator's knowledge directories. Each search first reindexes the files that have changed.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use super::{
     Corpora,
-    folders::{self, DecodedText, WalkEntry},
+    directories::{self, DecodedText, WalkEntry},
     index::{Document, SearchIndex},
     passages::{self, Passage},
 };
@@ -188,7 +188,7 @@ impl KnowledgeIndex {
         self.generation += 1;
         let stable_before_ms = stamp::now_ms() - TIMESTAMP_GRANULARITY_MS;
         for root in roots {
-            for WalkEntry { path, metadata } in folders::walk(root)? {
+            for WalkEntry { path, metadata } in directories::walk(root)? {
                 let fingerprint = metadata.as_ref().ok().map(Fingerprint::of);
                 if let Some(file) = self.files.get_mut(&path) {
                     let is_in_earlier_root = file.last_seen_generation == self.generation;
@@ -298,9 +298,9 @@ fn display_name(root: &Path, path: &Path) -> Arc<str> {
         .into()
 }
 
-/// An error is a phrase, as from [`folders::read_file`].
+/// An error is a phrase, as from [`directories::read_file`].
 fn read_plain_text(path: &Path) -> Result<DecodedText, String> {
-    let decoded = folders::decode_text(&folders::read_file(path, MAX_FILE_BYTES)?);
+    let decoded = directories::decode_text(&directories::read_file(path, MAX_FILE_BYTES)?);
     if decoded.text.contains('\0') || decoded.text.starts_with("%PDF-") {
         return Err("is not plain text".into());
     }

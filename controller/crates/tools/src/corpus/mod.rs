@@ -1,9 +1,9 @@
-//! Text that lives on the host: memories, the operator's knowledge folders, and skills.
+//! Text that lives on the host: memories, the operator's knowledge directories, and skills.
 //!
 //! Memories and knowledge are searched through an in-memory index, which is built at the first search. [`Corpora`]
 //! caches the most recently used indexes.
 
-mod folders;
+mod directories;
 mod index;
 mod knowledge;
 mod memories;
@@ -29,9 +29,9 @@ const MAX_CACHED_INDEXES: usize = 32;
 pub struct Corpora {
     /// The paths that no model may read, each with a description.
     private_paths: Vec<(PathBuf, &'static str)>,
-    /// One of `private_paths`. Unlike the others, its subfolders are private too.
+    /// One of `private_paths`. Unlike the others, its subdirectories are private too.
     state_dir: PathBuf,
-    /// Keyed by the list of root folders.
+    /// Keyed by the list of root directories.
     knowledge: LruCache<Vec<PathBuf>, KnowledgeIndex>,
     /// An entry is `None` until its scope is first searched.
     memories: LruCache<MemoryScope, Option<MemoryIndex>>,

@@ -1,4 +1,4 @@
-//! Loads skills. A skill is a folder with a `SKILL.md`, which has YAML front matter followed by instructions.
+//! Loads skills. A skill is a directory with a `SKILL.md`, which has YAML front matter followed by instructions.
 
 use std::{
     fmt::Display,
@@ -11,7 +11,7 @@ use sandboxctl_config::is_valid_tool_name;
 use sandboxd_proto::{Failure, Reason, Result};
 use serde::Deserialize;
 
-use super::folders::{self, DecodedText, WalkEntry};
+use super::directories::{self, DecodedText, WalkEntry};
 
 const SKILL_FILE: &str = "SKILL.md";
 const MAX_SKILL_FILE_BYTES: u64 = 1 << 20;
@@ -22,24 +22,24 @@ pub struct Skill {
     pub name: String,
     pub description: String,
     pub instructions: String,
-    folder: PathBuf,
+    directory: PathBuf,
 }
 
 #[derive(Deserialize)]
 struct FrontMatter {
-    /// Defaults to the name of the folder.
+    /// Defaults to the name of the directory.
     name: Option<String>,
     description: String,
 }
 
 impl Skill {
-    /// Loads every skill. Each root is a skill or a folder of skills. A skill whose name is already taken is an error.
+    /// Loads every skill. Each root is a skill or a directory of skills. A skill whose name is already taken is an error.
     pub fn all(roots: &[PathBuf]) -> Vec<Result<Self>> {
         let mut skills = Vec::new();
         for root in roots {
-            for folder in skill_folders(root) {
+            for directory in skill_dirs(root) {
                 let skill =
-                    Self::load(&folder).and_then(|skill| skill.require_unique_name(&skills));
+                    Self::load(&directory).and_then(|skill| skill.require_unique_name(&skills));
                 skills.push(skill);
             }
         }
@@ -51,8 +51,8 @@ impl Skill {
         let skills = Self::all(roots);
         if skills.is_empty() {
             return Err(Reason::Setup
-                .because("the skills' folders hold no SKILL.md")
-                .hint("name a skill's folder, or the one above it"));
+                .because("the skills' directories hold no SKILL.md")
+                .hint("name a skill's directory, or the one above it"));
         }
         for skill in skills {
             skill?;
@@ -68,24 +68,26 @@ impl Skill {
         else {
             return Ok(self);
         };
-        let problem = format!("has the name of the one in {}", other.folder.display());
-        Err(invalid_skill(&self.folder, problem, "rename one"))
+        let problem = format!("has the name of the one in {}", other.directory.display());
+        Err(invalid_skill(&self.directory, problem, "rename one"))
     }
 
-    fn load(folder: &Path) -> Result<Self> {
-        let bytes = folders::read_file(&folder.join(SKILL_FILE), MAX_SKILL_FILE_BYTES)
-            .map_err(|problem| invalid_skill(folder, problem, "name its real folder in `paths`"))?;
-        let DecodedText { text, is_malformed } = folders::decode_text(&bytes);
+    fn load(directory: &Path) -> Result<Self> {
+        let bytes = directories::read_file(&directory.join(SKILL_FILE), MAX_SKILL_FILE_BYTES)
+            .map_err(|problem| {
+                invalid_skill(directory, problem, "name its real directory in `paths`")
+            })?;
+        let DecodedText { text, is_malformed } = directories::decode_text(&bytes);
         if is_malformed || text.contains('\0') {
-            return Err(invalid_skill(folder, "is not UTF-8", "save it as UTF-8"));
+            return Err(invalid_skill(directory, "is not UTF-8", "save it as UTF-8"));
         }
-        let (front_matter, instructions) = split_front_matter(folder, &text)?;
-        let folder_name = folder.file_name().unwrap_or_default().to_string_lossy();
-        let name = front_matter.name.unwrap_or(folder_name.into_owned());
+        let (front_matter, instructions) = split_front_matter(directory, &text)?;
+        let dir_name = directory.file_name().unwrap_or_default().to_string_lossy();
+        let name = front_matter.name.unwrap_or(dir_name.into_owned());
         if !is_valid_tool_name(&name) {
             let hint = "use up to 64 ASCII letters, digits, `_` and `-`";
             return Err(invalid_skill(
-                folder,
+                directory,
                 format!("has the name {name:?}"),
                 hint,
             ));
@@ -99,19 +101,19 @@ impl Skill {
                 .take(MAX_DESCRIPTION_CHARS)
                 .collect(),
             instructions: instructions.trim().into(),
-            folder: folder.into(),
+            directory: directory.into(),
         })
     }
 
-    /// Returns a tar archive of the skill's folder, the names of the files in it, and a warning for each file left out.
+    /// Returns a tar archive of the skill's directory, the names of the files in it, and a warning for each file left out.
     pub fn pack(&self) -> Result<(Vec<u8>, Vec<String>, Vec<String>)> {
         let io_error = |error| Failure::io(format_args!("pack the skill {}", self.name), error);
         let mut archive = tar::Builder::new(Vec::new());
         let mut names = Vec::new();
         let mut warnings = Vec::new();
-        for WalkEntry { path, metadata } in folders::walk(&self.folder)? {
-            let name = path.strip_prefix(&self.folder).unwrap_or(&path);
-            let mut bytes = match folders::read_file(&path, MAX_ARCHIVE_BYTES as u64) {
+        for WalkEntry { path, metadata } in directories::walk(&self.directory)? {
+            let name = path.strip_prefix(&self.directory).unwrap_or(&path);
+            let mut bytes = match directories::read_file(&path, MAX_ARCHIVE_BYTES as u64) {
                 Ok(bytes) => bytes,
                 Err(problem) => {
                     warnings.push(format!("{} is left out: it {problem}", name.display()));
@@ -144,33 +146,33 @@ impl Skill {
 }
 
 /// Returns `root` if it is a skill, and otherwise the skills directly inside it, in order of name.
-fn skill_folders(root: &Path) -> Vec<PathBuf> {
-    let is_skill = |folder: &Path| folder.join(SKILL_FILE).symlink_metadata().is_ok();
+fn skill_dirs(root: &Path) -> Vec<PathBuf> {
+    let is_skill = |directory: &Path| directory.join(SKILL_FILE).symlink_metadata().is_ok();
     if is_skill(root) {
         return vec![root.to_owned()];
     }
     let Ok(entries) = fs::read_dir(root) else {
         return Vec::new();
     };
-    let mut folders: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
-    folders.retain(|folder| is_skill(folder));
-    folders.sort();
-    folders
+    let mut directories: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
+    directories.retain(|directory| is_skill(directory));
+    directories.sort();
+    directories
 }
 
 /// Returns the front matter of a `SKILL.md`, and the text after it.
-fn split_front_matter<'a>(folder: &Path, text: &'a str) -> Result<(FrontMatter, &'a str)> {
+fn split_front_matter<'a>(directory: &Path, text: &'a str) -> Result<(FrontMatter, &'a str)> {
     const HINT: &str =
         "start it with a line `---`, lines for `name:` and `description:`, and a line `---`";
     let after_opening = text.trim_start().strip_prefix("---");
     let Some((yaml, rest)) = after_opening.and_then(|text| text.split_once("\n---")) else {
-        return Err(invalid_skill(folder, "has no front matter", HINT));
+        return Err(invalid_skill(directory, "has no front matter", HINT));
     };
     let front_matter = serde_saphyr::from_str(yaml).map_err(|error| {
         let message = error.to_string();
         let summary = message.lines().next().unwrap_or_default();
         invalid_skill(
-            folder,
+            directory,
             format!("has wrong front matter ({summary})"),
             &format!("{HINT}; quote a value that holds `: `"),
         )
@@ -180,7 +182,7 @@ fn split_front_matter<'a>(folder: &Path, text: &'a str) -> Result<(FrontMatter, 
 
 /// Returns the normalized text of a file, if the file is a script.
 fn decode_script(path: &Path, bytes: &[u8]) -> Option<String> {
-    let DecodedText { text, is_malformed } = folders::decode_text(bytes);
+    let DecodedText { text, is_malformed } = directories::decode_text(bytes);
     let is_script =
         text.starts_with("#!") || path.extension().is_some_and(|extension| extension == "sh");
     (is_script && !is_malformed).then_some(text)
@@ -193,8 +195,11 @@ fn first_line(bytes: &[u8]) -> &[u8] {
         .unwrap_or_default()
 }
 
-fn invalid_skill(folder: &Path, problem: impl Display, hint: &str) -> Failure {
+fn invalid_skill(directory: &Path, problem: impl Display, hint: &str) -> Failure {
     Reason::Setup
-        .because(format!("{} {problem}", folder.join(SKILL_FILE).display()))
+        .because(format!(
+            "{} {problem}",
+            directory.join(SKILL_FILE).display()
+        ))
         .hint(hint)
 }

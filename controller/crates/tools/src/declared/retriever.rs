@@ -1,4 +1,4 @@
-//! The type `retriever`: `search_knowledge` on folders of its own.
+//! The type `retriever`: `search_knowledge` on directories of its own.
 
 use std::path::PathBuf;
 

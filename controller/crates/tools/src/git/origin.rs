@@ -18,14 +18,14 @@ use super::{
 pub enum Origin {
     Forge(Box<Forge>, RepoName),
     /// The root of one of the operator's repositories on the host.
-    Folder(PathBuf),
+    Directory(PathBuf),
 }
 
 impl Origin {
     /// Parses the operator's `--repo`: an absolute path, a repository of `forge`, or the URL of a public repository.
     pub fn from_repo_option(text: &str, forge: Option<Forge>) -> Result<Self> {
         if text.starts_with('/') {
-            return Ok(Self::Folder(text.into()));
+            return Ok(Self::Directory(text.into()));
         }
         let http_url = Url::parse(text)
             .ok()
@@ -41,8 +41,8 @@ impl Origin {
             // The token is only for the repositories that the profile allows.
             (_, Some(url)) => Forge::anonymous(url)?,
             (None, None) => {
-                return Err(Reason::Setup.because("--repo names no folder and no web address").hint(
-                    "OWNER/NAME and ssh addresses need a profile with the git option; or clone it, and name the folder",
+                return Err(Reason::Setup.because("--repo names no directory and no web address").hint(
+                    "OWNER/NAME and ssh addresses need a profile with the git option; or clone it, and name the directory",
                 ));
             }
         };
@@ -61,7 +61,7 @@ impl Origin {
             Self::Forge(forge, name) => {
                 open_mirror(host, forge, name, is_full_clone, progress).await
             }
-            Self::Folder(root) => open_local(root).await,
+            Self::Directory(root) => open_local(root).await,
         }
     }
 
@@ -73,14 +73,14 @@ impl Origin {
                 let name = forge_submodule(forge, parent, url)?;
                 Ok(Self::Forge(forge.clone(), name))
             }
-            Self::Folder(root) => {
-                let folder = root.join(path);
+            Self::Directory(root) => {
+                let directory = root.join(path);
                 // A symlink could lead out of the repository.
-                let is_canonical = folder.canonicalize().is_ok_and(|real| real == folder);
-                if !is_canonical || !folder.join(".git").exists() {
+                let is_canonical = directory.canonicalize().is_ok_and(|real| real == directory);
+                if !is_canonical || !directory.join(".git").exists() {
                     return Err(Reason::NotFound.because("it is not checked out on the host"));
                 }
-                Ok(Self::Folder(folder))
+                Ok(Self::Directory(directory))
             }
         }
     }
@@ -158,10 +158,10 @@ async fn find_git_dir(root: &Path) -> Result<PathBuf> {
     let Ok(output) = result.checked() else {
         return Err(Reason::Setup
             .because(format!(
-                "{} is not the top folder of a git repository",
+                "{} is not the top directory of a git repository",
                 root.display()
             ))
-            .hint("name that folder, or use --copy"));
+            .hint("name that directory, or use --copy"));
     };
     Ok(String::from_utf8_lossy(&output)
         .trim_end_matches('\n')

@@ -9,7 +9,7 @@ pub trait Delegation {
     fn handed_to(&self, next: Self) -> Self;
 
     /// For a sub-agent: only the tools that both specs have, configured as in this one. So a child brings no credential or
-    /// folder of its own.
+    /// directory of its own.
     fn shared_with(&self, child: &Self) -> Self;
 }
 

@@ -211,10 +211,10 @@ mod tests {
         note: &str,
         max_stored: u64,
     ) -> (RenderedOutput, String) {
-        let folder = tempfile::tempdir().unwrap();
+        let directory = tempfile::tempdir().unwrap();
         let mut output = Output {
             max_stored,
-            ..Output::new("id", folder.path().join("id"), Arc::default())
+            ..Output::new("id", directory.path().join("id"), Arc::default())
         };
         for piece in pieces {
             output.push(piece);
@@ -226,7 +226,7 @@ mod tests {
             .map(|length| shown.text[..length].to_owned());
         (
             shown,
-            stored.unwrap_or_else(|| std::fs::read_to_string(folder.path().join("id")).unwrap()),
+            stored.unwrap_or_else(|| std::fs::read_to_string(directory.path().join("id")).unwrap()),
         )
     }
 

@@ -24,7 +24,7 @@ const NAMES: [&str; 5] = [
 ];
 const LARGE: usize = 100_000_000;
 
-/// Each has a folder of its own to work in.
+/// Each has a directory of its own to work in.
 #[tonic::async_trait(?Send)]
 trait Runner {
     /// Runs `true` in bash, `count` times at once.
@@ -39,7 +39,7 @@ trait Runner {
 /// What all but the controller's sandbox share.
 #[derive(Clone)]
 struct Place {
-    folder: PathBuf,
+    directory: PathBuf,
     /// The sandbox's own: a locale costs bash time.
     env: Vec<(String, String)>,
 }
@@ -71,7 +71,7 @@ pub(crate) fn measure() {
             .map(|(name, value)| (name.into(), value.into())),
     );
     let place = || Place {
-        folder: sandbox.rig.folder::<&str>(&[]),
+        directory: sandbox.rig.directory::<&str>(&[]),
         env: env.clone(),
     };
     let mut runners: [Box<dyn Runner>; 5] = runtime.block_on(async {
@@ -87,8 +87,8 @@ pub(crate) fn measure() {
     runners
         .iter_mut()
         .for_each(|runner| runtime.block_on(runner.write("small", text.slice(..4096))));
-    let source = sandbox.rig.folder(&[("source", &text)]).join("source");
-    sandbox.put_folder(source.parent().unwrap());
+    let source = sandbox.rig.directory(&[("source", &text)]).join("source");
+    sandbox.put_dir(source.parent().unwrap());
 
     println!(
         "\n### Beside the peers\n\n| Work | {} |\n|---|---|---|---|---|---|",

@@ -61,11 +61,11 @@ impl Runner for Direct {
     }
 
     async fn read(&mut self, name: &str) -> usize {
-        count_bytes(fs::File::open(self.0.folder.join(name)).unwrap())
+        count_bytes(fs::File::open(self.0.directory.join(name)).unwrap())
     }
 
     async fn write(&mut self, name: &str, content: Bytes) {
-        fs::write(self.0.folder.join(name), content).unwrap();
+        fs::write(self.0.directory.join(name), content).unwrap();
     }
 }
 
@@ -156,7 +156,7 @@ impl Runner for SweRex {
     }
 
     async fn read(&mut self, name: &str) -> usize {
-        let request = json!({"path": self.place.folder.join(name)}).to_string();
+        let request = json!({"path": self.place.directory.join(name)}).to_string();
         self.post("read_file", "application/json", request.into())
             .await["content"]
             .as_str()
@@ -168,7 +168,7 @@ impl Runner for SweRex {
         let field = "--EDGE\r\ncontent-disposition: form-data; name=";
         let head = format!(
             "{field}target_path\r\n\r\n{}\r\n{field}file; filename=f\r\n\r\n",
-            self.place.folder.join(name).display()
+            self.place.directory.join(name).display()
         );
         self.post(
             "upload",
@@ -276,7 +276,7 @@ impl Codex {
     }
 
     fn url(&self, name: &str) -> String {
-        format!("file://{}/{name}", self.place.folder.display())
+        format!("file://{}/{name}", self.place.directory.display())
     }
 }
 

@@ -180,7 +180,7 @@ pub(super) struct Daemon {
 }
 
 impl Daemon {
-    pub(super) async fn start(rig: &Rig, Place { folder, env }: Place) -> Self {
+    pub(super) async fn start(rig: &Rig, Place { directory, env }: Place) -> Self {
         rig.run(&["daemon", "export", "."]).ok();
         let (socket, mut command) = (
             rig.root.join("daemon.sock"),
@@ -189,7 +189,7 @@ impl Daemon {
         command
             .args(["--keep-home", "--listen"])
             .arg(&socket)
-            .current_dir(folder)
+            .current_dir(directory)
             .env_clear()
             .envs(env);
         let mut process = command

@@ -4,26 +4,28 @@ use std::path::{Path, PathBuf};
 
 use super::{git_config, git_index};
 
-/// The nearest folder, from this one upward, that is the top of a working tree.
-pub fn enclosing_tree(folder: &Path) -> Option<&Path> {
-    folder
+/// The nearest directory, from this one upward, that is the top of a working tree.
+pub fn enclosing_tree(directory: &Path) -> Option<&Path> {
+    directory
         .ancestors()
         .find(|ancestor| ancestor.join(".git").exists())
 }
 
-/// Whether this is a git folder, whatever its name.
-pub fn is_git_folder(folder: &Path) -> bool {
-    folder.join("HEAD").is_file() && folder.join("objects").is_dir() && folder.join("refs").is_dir()
+/// Whether this is a git directory, whatever its name.
+pub fn is_git_dir(directory: &Path) -> bool {
+    directory.join("HEAD").is_file()
+        && directory.join("objects").is_dir()
+        && directory.join("refs").is_dir()
 }
 
-/// The git folder of a working tree. For a submodule or a linked worktree, `.git` is a file that names it.
-pub(super) fn git_folder(tree: &Path) -> PathBuf {
+/// The git directory of a working tree. For a submodule or a linked worktree, `.git` is a file that names it.
+pub(super) fn git_dir(tree: &Path) -> PathBuf {
     named_in(&tree.join(".git"), "gitdir:").unwrap_or_else(|| tree.join(".git"))
 }
 
-/// The git folder that holds the configuration and the hooks. A linked worktree shares that of the main one.
-pub(super) fn common_folder(git_folder: &Path) -> PathBuf {
-    named_in(&git_folder.join("commondir"), "").unwrap_or_else(|| git_folder.to_owned())
+/// The git directory that holds the configuration and the hooks. A linked worktree shares that of the main one.
+pub(super) fn common_dir(git_dir: &Path) -> PathBuf {
+    named_in(&git_dir.join("commondir"), "").unwrap_or_else(|| git_dir.to_owned())
 }
 
 /// The path that a file such as `.git` or `commondir` holds after `prefix`. No file need be at that path.
@@ -35,7 +37,7 @@ pub fn named_in(file: &Path, prefix: &str) -> Option<PathBuf> {
 /// The last value of a key in the configuration of a working tree's repository, in whichever section.
 pub fn setting(tree: &Path, key: &str) -> Option<String> {
     git_config::last_value(
-        &git_config::read(&common_folder(&git_folder(tree)).join("config"))?,
+        &git_config::read(&common_dir(&git_dir(tree)).join("config"))?,
         key,
     )
 }
@@ -43,7 +45,7 @@ pub fn setting(tree: &Path, key: &str) -> Option<String> {
 /// The files that the repository of a working tree tracks, relative to that tree.
 pub fn tracked(tree: &Path) -> Vec<PathBuf> {
     let hash_bytes = if uses_sha256(tree) { 32 } else { 20 };
-    git_index::tracked(&git_folder(tree), hash_bytes)
+    git_index::tracked(&git_dir(tree), hash_bytes)
 }
 
 pub(super) fn uses_sha256(tree: &Path) -> bool {

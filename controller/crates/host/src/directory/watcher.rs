@@ -1,4 +1,4 @@
-//! Reports which paths in a folder have changed, with inotify.
+//! Reports which paths in a directory have changed, with inotify.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -16,31 +16,31 @@ use std::{
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, Reader, WatchFlags};
 
-/// Past this many changed paths, a new scan of the whole folder is cheaper than reading on.
+/// Past this many changed paths, a new scan of the whole directory is cheaper than reading on.
 const MAX_CHANGES: usize = 65_536;
 
 pub(super) struct Watcher {
     pub descriptor: Arc<OwnedFd>,
-    /// The relative path of each watched folder.
-    folders: HashMap<i32, PathBuf>,
+    /// The relative path of each watched directory.
+    directories: HashMap<i32, PathBuf>,
 }
 
 #[derive(Default)]
 pub(super) struct Changes {
-    /// The empty path stands for the whole folder.
+    /// The empty path stands for the whole directory.
     pub paths: BTreeSet<PathBuf>,
-    /// The mode of some folder may have changed.
-    pub has_folder_mode: bool,
-    /// Some path is or was a folder.
-    pub has_folder: bool,
+    /// The mode of some directory may have changed.
+    pub has_dir_mode: bool,
+    /// Some path is or was a directory.
+    pub has_dir: bool,
 }
 
 impl Changes {
-    pub(super) fn whole_folder() -> Self {
+    pub(super) fn whole_dir() -> Self {
         Self {
             paths: BTreeSet::from([PathBuf::new()]),
-            has_folder_mode: false,
-            has_folder: true,
+            has_dir_mode: false,
+            has_dir: true,
         }
     }
 }
@@ -50,11 +50,11 @@ impl Watcher {
         let descriptor = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
         Ok(Self {
             descriptor: Arc::new(descriptor),
-            folders: HashMap::new(),
+            directories: HashMap::new(),
         })
     }
 
-    pub(super) fn watch(&mut self, folder: &File, path: &Path) -> io::Result<()> {
+    pub(super) fn watch(&mut self, directory: &File, path: &Path) -> io::Result<()> {
         let events = WatchFlags::CREATE
             | WatchFlags::DELETE
             | WatchFlags::MOVE
@@ -62,10 +62,10 @@ impl Watcher {
             | WatchFlags::ATTRIB;
         let id = inotify::add_watch(
             &self.descriptor,
-            format!("/proc/self/fd/{}", folder.as_raw_fd()),
+            format!("/proc/self/fd/{}", directory.as_raw_fd()),
             events,
         )?;
-        self.folders.insert(id, path.to_owned());
+        self.directories.insert(id, path.to_owned());
         Ok(())
     }
 
@@ -74,7 +74,7 @@ impl Watcher {
         rustix::io::ioctl_fionread(&self.descriptor).unwrap_or(u64::MAX)
     }
 
-    /// Returns `changes` with what has changed since. If events were lost, that is the whole folder.
+    /// Returns `changes` with what has changed since. If events were lost, that is the whole directory.
     pub(super) fn add_changes(&mut self, mut changes: Changes) -> Changes {
         let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
         let mut reader = Reader::new(&self.descriptor, &mut buffer);
@@ -83,22 +83,22 @@ impl Watcher {
             && let Ok(event) = reader.next()
         {
             let flags = event.events();
-            changes.has_folder |= flags.contains(ReadFlags::ISDIR);
+            changes.has_dir |= flags.contains(ReadFlags::ISDIR);
             has_lost_events |= flags.contains(ReadFlags::QUEUE_OVERFLOW);
             if flags.contains(ReadFlags::IGNORED) {
-                self.folders.remove(&event.wd());
+                self.directories.remove(&event.wd());
             } else if flags.contains(ReadFlags::ATTRIB) {
-                changes.has_folder_mode |= flags.contains(ReadFlags::ISDIR);
-            } else if let (Some(folder), Some(name)) =
-                (self.folders.get(&event.wd()), event.file_name())
+                changes.has_dir_mode |= flags.contains(ReadFlags::ISDIR);
+            } else if let (Some(directory), Some(name)) =
+                (self.directories.get(&event.wd()), event.file_name())
             {
                 changes
                     .paths
-                    .insert(folder.join(OsStr::from_bytes(name.to_bytes())));
+                    .insert(directory.join(OsStr::from_bytes(name.to_bytes())));
             }
         }
         if has_lost_events || changes.paths.len() >= MAX_CHANGES {
-            Changes::whole_folder()
+            Changes::whole_dir()
         } else {
             changes
         }

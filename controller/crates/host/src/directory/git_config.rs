@@ -99,7 +99,7 @@ const COMMAND_KEYS: [&str; 15] = [
 pub(super) enum Reference {
     /// Another configuration file, relative to this one.
     Include(PathBuf),
-    /// The folder of the hooks, relative to the working tree.
+    /// The directory of the hooks, relative to the working tree.
     HooksPath(PathBuf),
     /// One word of a command, which may name a script relative to the working tree.
     CommandWord(PathBuf),
@@ -121,8 +121,9 @@ pub(super) fn user_files() -> Vec<PathBuf> {
     if let Some(home) = env::home_dir() {
         files.extend([home.join(".gitconfig"), home.join(".config/git/config")]);
     }
-    files
-        .extend(env::var_os("XDG_CONFIG_HOME").map(|folder| Path::new(&folder).join("git/config")));
+    files.extend(
+        env::var_os("XDG_CONFIG_HOME").map(|directory| Path::new(&directory).join("git/config")),
+    );
     files.extend(env::var_os("GIT_CONFIG_GLOBAL").map(PathBuf::from));
     files.retain(|file| file.is_absolute());
     files

@@ -1,4 +1,4 @@
-//! Reads which paths a repository tracks. A sandbox may have written the folder, so git itself is not run on it.
+//! Reads which paths a repository tracks. A sandbox may have written the directory, so git itself is not run on it.
 
 use std::{
     ffi::OsStr,
@@ -11,9 +11,9 @@ use std::{
 const STAT_BYTES: usize = 40;
 const EXTENDED: u8 = 0x40;
 
-/// The paths in the index of the git folder `folder`, relative to its working tree. A split index has two files.
-pub(super) fn tracked(folder: &Path, hash_bytes: usize) -> Vec<PathBuf> {
-    let files = fs::read_dir(folder)
+/// The paths in the index of the git directory `directory`, relative to its working tree. A split index has two files.
+pub(super) fn tracked(directory: &Path, hash_bytes: usize) -> Vec<PathBuf> {
+    let files = fs::read_dir(directory)
         .into_iter()
         .flatten()
         .flatten()

@@ -1,4 +1,4 @@
-//! Walks a folder for the files that may need protecting, and keeps that list current.
+//! Walks a directory for the files that may need protecting, and keeps that list current.
 
 use std::{
     collections::BTreeMap,
@@ -23,25 +23,25 @@ use super::{
 };
 
 /// Installed packages bring test keys and editor settings of their own, which are neither the user's nor run by the host.
-const PACKAGE_FOLDERS: [&str; 2] = ["node_modules", "site-packages"];
+const PACKAGE_DIRS: [&str; 2] = ["node_modules", "site-packages"];
 /// Room for a few dozen events.
 const FEW_EVENT_BYTES: u64 = 2048;
-/// The large parts of a git folder, which hold no configuration.
-const GIT_DATA_FOLDERS: [&str; 4] = ["lfs", "objects", "refs", "rr-cache"];
+/// The large parts of a git directory, which hold no configuration.
+const GIT_DATA_DIRS: [&str; 4] = ["lfs", "objects", "refs", "rr-cache"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Credential,
     Settings,
-    /// A `.git` file or folder, which marks the top of a working tree.
+    /// A `.git` file or directory, which marks the top of a working tree.
     DotGit,
-    /// A git folder with another name.
+    /// A git directory with another name.
     BareRepository,
     GitConfig,
     /// A file of git's that may quote the URL of a remote.
     GitLog,
     Socket,
-    /// A folder that the controller cannot list, but that the sandbox could enter or make readable.
+    /// A directory that the controller cannot list, but that the sandbox could enter or make readable.
     Unlistable,
 }
 
@@ -50,14 +50,14 @@ pub enum Backlog {
     None,
     /// A few files, each of which takes one lookup.
     Small,
-    /// Many files, or folders to walk.
+    /// Many files, or directories to walk.
     Large,
 }
 
 pub struct Found {
     pub path: PathBuf,
     pub kind: Kind,
-    /// Absent if a folder above the file has been made unreadable since it was found.
+    /// Absent if a directory above the file has been made unreadable since it was found.
     pub metadata: Option<Metadata>,
 }
 
@@ -67,40 +67,40 @@ pub struct Survey {
     watcher: Option<Watcher>,
     /// Changes that have been read from the watcher, and not yet taken in.
     changes: Changes,
-    /// A folder was closed when it was to be listed. It is tried again when the mode of any folder changes.
-    has_unwatched_folders: bool,
+    /// A directory was closed when it was to be listed. It is tried again when the mode of any directory changes.
+    has_unwatched_dirs: bool,
 }
 
 impl Survey {
-    /// Scans a folder once.
-    pub fn once(folder: &Path) -> io::Result<Self> {
-        Self::scan(folder, None)
+    /// Scans a directory once.
+    pub fn once(directory: &Path) -> io::Result<Self> {
+        Self::scan(directory, None)
     }
 
-    /// Scans a folder and watches it. If inotify's limits do not allow that, every backlog is the whole folder.
-    pub fn watching(folder: &Path) -> io::Result<Self> {
+    /// Scans a directory and watches it. If inotify's limits do not allow that, every backlog is the whole directory.
+    pub fn watching(directory: &Path) -> io::Result<Self> {
         let warn = |error: &io::Error| {
             tracing::warn!(
                 "{} is not watched, so each call scans it: {error}",
-                folder.display()
+                directory.display()
             )
         };
-        Self::scan(folder, Watcher::new().inspect_err(warn).ok())
+        Self::scan(directory, Watcher::new().inspect_err(warn).ok())
     }
 
-    fn scan(folder: &Path, watcher: Option<Watcher>) -> io::Result<Self> {
+    fn scan(directory: &Path, watcher: Option<Watcher>) -> io::Result<Self> {
         let mut survey = Self {
-            root: Root::open(folder)?,
+            root: Root::open(directory)?,
             found: BTreeMap::new(),
             watcher,
             changes: Changes::default(),
-            has_unwatched_folders: false,
+            has_unwatched_dirs: false,
         };
         survey.walk(PathBuf::new(), true)?;
         Ok(survey)
     }
 
-    /// A descriptor that becomes readable when the folder changes.
+    /// A descriptor that becomes readable when the directory changes.
     pub fn change_signal(&self) -> Option<Arc<OwnedFd>> {
         self.watcher
             .as_ref()
@@ -119,7 +119,7 @@ impl Survey {
             }
             _ => return Backlog::Large,
         }
-        if self.changes.has_folder
+        if self.changes.has_dir
             || self
                 .changes
                 .paths
@@ -138,7 +138,7 @@ impl Survey {
     pub fn read_backlog(&mut self) {
         self.changes = match &mut self.watcher {
             Some(watcher) => watcher.add_changes(std::mem::take(&mut self.changes)),
-            None => Changes::whole_folder(),
+            None => Changes::whole_dir(),
         };
     }
 
@@ -149,8 +149,8 @@ impl Survey {
         let changes = std::mem::take(&mut self.changes);
         let mut affects_plan = false;
         for mut path in changes.paths {
-            let is_in_git_folder = self.is_in_git_folder(&path);
-            if path.ends_with(names::GIT_HEAD) && !is_in_git_folder {
+            let is_in_git_dir = self.is_in_git_dir(&path);
+            if path.ends_with(names::GIT_HEAD) && !is_in_git_dir {
                 path.pop();
             }
             let kind = match self.root.metadata(&path) {
@@ -158,33 +158,33 @@ impl Survey {
                     affects_plan |= self.is_hard_link_to_credential(&metadata);
                     Some(FileType::from_raw_mode(metadata.mode()))
                 }
-                // The sandbox may have closed a folder above it. What was found there must stay protected.
+                // The sandbox may have closed a directory above it. What was found there must stay protected.
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                    self.has_unwatched_folders = true;
+                    self.has_unwatched_dirs = true;
                     continue;
                 }
                 Err(_) => None,
             };
-            let is_whole_folder = path.as_os_str().is_empty();
-            affects_plan |= is_whole_folder | self.forget(&path);
-            if is_whole_folder {
+            let is_whole_dir = path.as_os_str().is_empty();
+            affects_plan |= is_whole_dir | self.forget(&path);
+            if is_whole_dir {
                 self.walk(path, true)?;
                 continue;
             }
             // Git changes its own files all the time, and few changes matter: the index says what is tracked, a new link may
             // lead to a hook, and a new pack may hold a stashed credential.
-            affects_plan |= match is_in_git_folder {
+            affects_plan |= match is_in_git_dir {
                 true if path.ends_with("index") => self.has_credentials(),
                 true => kind == Some(FileType::Symlink) || path.extension() == Some("idx".as_ref()),
                 false => is_relevant(&path),
             };
             let count_before = self.found.len();
-            if kind.is_some_and(|kind| self.visit(&path, kind, is_in_git_folder)) {
+            if kind.is_some_and(|kind| self.visit(&path, kind, is_in_git_dir)) {
                 self.walk(path, false)?;
             }
             affects_plan |= self.found.len() > count_before;
         }
-        if changes.has_folder_mode && std::mem::take(&mut self.has_unwatched_folders) {
+        if changes.has_dir_mode && std::mem::take(&mut self.has_unwatched_dirs) {
             let count_before = self.found.len();
             self.walk(PathBuf::new(), false)?;
             affects_plan |= self.found.len() > count_before;
@@ -238,61 +238,59 @@ impl Survey {
         !stale.is_empty()
     }
 
-    fn is_in_git_folder(&self, path: &Path) -> bool {
-        path.ancestors().skip(1).any(|folder| {
+    fn is_in_git_dir(&self, path: &Path) -> bool {
+        path.ancestors().skip(1).any(|directory| {
             matches!(
-                self.found.get(folder),
+                self.found.get(directory),
                 Some(Kind::DotGit | Kind::BareRepository)
             )
         })
     }
 
-    /// A folder that cannot be listed is recorded only in a full scan. One that a command has just made holds nothing.
+    /// A directory that cannot be listed is recorded only in a full scan. One that a command has just made holds nothing.
     fn walk(&mut self, top: PathBuf, is_full_scan: bool) -> io::Result<()> {
         let mut buffer = vec![MaybeUninit::uninit(); 64 * 1024];
         let mut pending = vec![top];
-        while let Some(folder) = pending.pop() {
-            let entries = match self.list(&folder, &mut buffer) {
+        while let Some(directory) = pending.pop() {
+            let entries = match self.list(&directory, &mut buffer) {
                 Ok(entries) => entries,
-                Err(error) if folder.as_os_str().is_empty() => return Err(error),
+                Err(error) if directory.as_os_str().is_empty() => return Err(error),
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                    if self.could_be_entered(&folder)
-                        && self.found.get(&folder) != Some(&Kind::Unlistable)
+                    if self.could_be_entered(&directory)
+                        && self.found.get(&directory) != Some(&Kind::Unlistable)
                     {
                         if is_full_scan {
-                            self.found.insert(folder, Kind::Unlistable);
+                            self.found.insert(directory, Kind::Unlistable);
                         } else {
-                            self.has_unwatched_folders = true;
+                            self.has_unwatched_dirs = true;
                         }
                     }
                     continue;
                 }
-                // The folder has been deleted or replaced, or lies deeper than any path can reach.
+                // The directory has been deleted or replaced, or lies deeper than any path can reach.
                 Err(error) if is_gone(&error) => continue,
                 Err(error) => return Err(error),
             };
             let has_head = entries
                 .iter()
                 .any(|(name, kind)| name == names::GIT_HEAD && !kind.is_dir());
-            let mut is_git_folder =
-                self.is_in_git_folder(&folder) || self.found.get(&folder) == Some(&Kind::DotGit);
-            if has_head && !is_git_folder && self.has_valid_head(&folder) {
-                self.found.insert(folder.clone(), Kind::BareRepository);
-                is_git_folder = true;
+            let mut is_git_dir =
+                self.is_in_git_dir(&directory) || self.found.get(&directory) == Some(&Kind::DotGit);
+            if has_head && !is_git_dir && self.has_valid_head(&directory) {
+                self.found.insert(directory.clone(), Kind::BareRepository);
+                is_git_dir = true;
             }
-            let is_in_credential_folder = folder.iter().any(names::is_credential_folder);
+            let is_in_credential_dir = directory.iter().any(names::is_credential_dir);
             for (name, kind) in entries {
-                let is_plain_file = kind.is_file()
-                    && !is_git_folder
-                    && !is_in_credential_folder
-                    && !is_listed(&name);
+                let is_plain_file =
+                    kind.is_file() && !is_git_dir && !is_in_credential_dir && !is_listed(&name);
                 if is_plain_file {
                     continue;
                 }
-                let path = folder.join(name);
-                if self.visit(&path, kind, is_git_folder) {
+                let path = directory.join(name);
+                if self.visit(&path, kind, is_git_dir) {
                     pending.push(path);
-                } else if is_git_folder && path.ends_with("objects") {
+                } else if is_git_dir && path.ends_with("objects") {
                     // Packs are watched because `git gc` can move a withheld object into a new one.
                     pending.push(path.join("pack"));
                 }
@@ -301,18 +299,18 @@ impl Survey {
         Ok(())
     }
 
-    /// Watches a folder before listing it, so that no new file is missed by both.
+    /// Watches a directory before listing it, so that no new file is missed by both.
     fn list(
         &mut self,
         path: &Path,
         buffer: &mut [MaybeUninit<u8>],
     ) -> io::Result<Vec<(OsString, FileType)>> {
-        let folder = self
+        let directory = self
             .root
             .open_file(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
-        self.watch(&folder, path)?;
+        self.watch(&directory, path)?;
         let mut entries = Vec::new();
-        let mut listing = RawDir::new(&folder, buffer);
+        let mut listing = RawDir::new(&directory, buffer);
         while let Some(entry) = listing.next() {
             let entry = entry?;
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
@@ -329,15 +327,15 @@ impl Survey {
         Ok(entries)
     }
 
-    fn watch(&mut self, folder: &File, path: &Path) -> io::Result<()> {
+    fn watch(&mut self, directory: &File, path: &Path) -> io::Result<()> {
         let Some(watcher) = &mut self.watcher else {
             return Ok(());
         };
-        match watcher.watch(folder, path) {
+        match watcher.watch(directory, path) {
             Err(error) if error.kind() == ErrorKind::StorageFull => {
                 let root = self.root.path.display();
                 tracing::warn!(
-                    "{root} has more folders than fs.inotify.max_user_watches, so each call scans it again"
+                    "{root} has more directories than fs.inotify.max_user_watches, so each call scans it again"
                 );
                 self.watcher = None;
                 Ok(())
@@ -346,42 +344,40 @@ impl Survey {
         }
     }
 
-    /// Records a path if it may need protecting. Returns whether it is a folder to walk.
-    fn visit(&mut self, path: &Path, file_type: FileType, is_in_git_folder: bool) -> bool {
+    /// Records a path if it may need protecting. Returns whether it is a directory to walk.
+    fn visit(&mut self, path: &Path, file_type: FileType, is_in_git_dir: bool) -> bool {
         let name = path.file_name().unwrap_or_default();
-        let is_folder = file_type.is_dir();
+        let is_dir = file_type.is_dir();
         let kind = match name.as_bytes() {
             _ if file_type.is_socket() => Some(Kind::Socket),
             _ if names::is_dot_git(name) => Some(Kind::DotGit),
-            _ if is_in_git_folder && is_folder => None,
-            b"FETCH_HEAD" | b"MERGE_MSG" if is_in_git_folder => Some(Kind::GitLog),
-            _ if is_in_git_folder && self.is_reflog(path) => Some(Kind::GitLog),
+            _ if is_in_git_dir && is_dir => None,
+            b"FETCH_HEAD" | b"MERGE_MSG" if is_in_git_dir => Some(Kind::GitLog),
+            _ if is_in_git_dir && self.is_reflog(path) => Some(Kind::GitLog),
             // Backups count too. The lock file lasts only for a moment.
             bytes
-                if is_in_git_folder
-                    && bytes.starts_with(b"config")
-                    && !bytes.ends_with(b".lock") =>
+                if is_in_git_dir && bytes.starts_with(b"config") && !bytes.ends_with(b".lock") =>
             {
                 Some(Kind::GitConfig)
             }
-            _ if !is_folder && names::is_credential(path) => Some(Kind::Credential),
+            _ if !is_dir && names::is_credential(path) => Some(Kind::Credential),
             _ if names::is_settings(name) => Some(Kind::Settings),
             _ => None,
         };
         if let Some(kind) = kind {
             self.found.insert(path.to_owned(), kind);
         }
-        let is_skipped = match is_in_git_folder {
-            true => GIT_DATA_FOLDERS.iter().any(|data| name == *data) && self.is_beside_head(path),
-            false => is_package_folder(name),
+        let is_skipped = match is_in_git_dir {
+            true => GIT_DATA_DIRS.iter().any(|data| name == *data) && self.is_beside_head(path),
+            false => is_package_dir(name),
         };
-        is_folder && !is_skipped
+        is_dir && !is_skipped
     }
 
     fn is_reflog(&self, path: &Path) -> bool {
         path.ancestors()
             .skip(1)
-            .any(|folder| folder.ends_with("logs") && self.is_beside_head(folder))
+            .any(|directory| directory.ends_with("logs") && self.is_beside_head(directory))
     }
 
     /// Tells git's own `logs` or `refs` from a submodule or a branch of that name.
@@ -395,8 +391,8 @@ impl Survey {
     }
 
     /// As git decides it. A `HEAD` that cannot be read, or is a link, may be valid too.
-    fn has_valid_head(&self, folder: &Path) -> bool {
-        match self.root.read(&folder.join(names::GIT_HEAD), 40) {
+    fn has_valid_head(&self, directory: &Path) -> bool {
+        match self.root.read(&directory.join(names::GIT_HEAD), 40) {
             Ok(head) => {
                 head.starts_with(b"ref:")
                     || (head.len() == 40 && head.iter().all(u8::is_ascii_hexdigit))
@@ -405,17 +401,17 @@ impl Survey {
         }
     }
 
-    fn could_be_entered(&self, folder: &Path) -> bool {
+    fn could_be_entered(&self, directory: &Path) -> bool {
         let own_user = nix::unistd::geteuid().as_raw();
-        match self.root.metadata(folder) {
+        match self.root.metadata(directory) {
             Ok(metadata) => metadata.uid() == own_user || metadata.mode() & 0o011 != 0,
             Err(error) => error.kind() == ErrorKind::PermissionDenied,
         }
     }
 }
 
-pub fn is_package_folder(name: &OsStr) -> bool {
-    PACKAGE_FOLDERS.iter().any(|packages| name == *packages)
+pub fn is_package_dir(name: &OsStr) -> bool {
+    PACKAGE_DIRS.iter().any(|packages| name == *packages)
 }
 
 fn is_listed(name: &OsStr) -> bool {

@@ -1,4 +1,4 @@
-//! Decides, from a survey, which files of a folder are withheld and which are read-only.
+//! Decides, from a survey, which files of a directory are withheld and which are read-only.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
@@ -23,12 +23,12 @@ use super::{
     root::ResolvedPath,
 };
 
-/// How far below a hooks or settings folder a symbolic link is looked for.
+/// How far below a hooks or settings directory a symbolic link is looked for.
 const LINK_DEPTH: usize = 2;
 /// How much of a configuration or log file of git's is read.
 const MAX_GIT_FILE: u64 = 16 << 20;
 
-/// The hooks that git runs on a client. They are listed only for a hooks path that is the whole folder.
+/// The hooks that git runs on a client. They are listed only for a hooks path that is the whole directory.
 const HOOKS: [&str; 17] = [
     "applypatch-msg",
     "commit-msg",
@@ -57,7 +57,7 @@ pub enum Cover {
     Replaced(Vec<u8>),
 }
 
-/// All paths are relative to the folder.
+/// All paths are relative to the directory.
 #[derive(Debug, Default)]
 pub struct Plan {
     /// Git's configuration and hooks. A path here need not exist.
@@ -65,7 +65,7 @@ pub struct Plan {
     /// Editor, shell and agent settings. A path here need not exist.
     pub settings: BTreeSet<PathBuf>,
     pub withheld: BTreeMap<PathBuf, Cover>,
-    /// The top folders of submodules and nested repositories.
+    /// The top directories of submodules and nested repositories.
     pub work_trees: BTreeSet<PathBuf>,
     /// The withheld files that are credentials, each with the symbolic links that give it a credential's name.
     pub credentials: BTreeMap<PathBuf, Vec<PathBuf>>,
@@ -87,7 +87,7 @@ impl Plan {
         for enclosing in root
             .path
             .ancestors()
-            .filter(|folder| folder.join(".git").exists())
+            .filter(|directory| directory.join(".git").exists())
         {
             planner.add_repository(enclosing);
         }
@@ -112,7 +112,7 @@ impl Plan {
             let blobs = repositories
                 .entry(tree.clone())
                 .or_insert_with(|| CredentialBlobs::new(&root.path.join(tree)));
-            if !blobs.objects_folder().starts_with(&root.path) {
+            if !blobs.objects_dir().starts_with(&root.path) {
                 continue;
             }
             let files_before = blobs.files();
@@ -239,7 +239,7 @@ impl<'a> Planner<'a> {
                 self.add_nested_settings(tree);
                 self.add_repository(absolute.parent().unwrap_or(&absolute));
             }
-            Kind::BareRepository => self.add_git_folder(&absolute, &absolute),
+            Kind::BareRepository => self.add_git_dir(&absolute, &absolute),
             Kind::GitConfig => self.sanitize(&absolute, git_config::without_private_settings),
             Kind::GitLog => self.sanitize(&absolute, git_config::without_url_passwords),
             Kind::Socket if !self.is_bound(&item.path) => {}
@@ -249,7 +249,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// For a symbolic link, the secret is in its target. A target outside the folder is out of the sandbox's reach.
+    /// For a symbolic link, the secret is in its target. A target outside the directory is out of the sandbox's reach.
     fn add_credential(&mut self, absolute: &Path) {
         let resolved = ResolvedPath::of(absolute);
         let Some(path) = self
@@ -278,7 +278,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Withholds the other names that a credential has in the folder. Few have any, so the walk is seldom needed.
+    /// Withholds the other names that a credential has in the directory. Few have any, so the walk is seldom needed.
     fn add_hard_links(&mut self) {
         let mut inodes = HashSet::new();
         for path in self.plan.credentials.keys() {
@@ -334,17 +334,17 @@ impl<'a> Planner<'a> {
 
     fn add_repository(&mut self, tree: &Path) {
         self.protect(&tree.join(".git"), Class::Git, 0);
-        let own = repository::git_folder(tree);
-        self.add_git_folder(&own, tree);
-        self.add_git_folder(&repository::common_folder(&own), tree);
+        let own = repository::git_dir(tree);
+        self.add_git_dir(&own, tree);
+        self.add_git_dir(&repository::common_dir(&own), tree);
     }
 
-    fn add_git_folder(&mut self, folder: &Path, tree: &Path) {
-        self.protect(folder, Class::Git, 0);
-        self.protect(&folder.join("hooks"), Class::Git, LINK_DEPTH);
-        // This file names another git folder, whose configuration and hooks git then uses.
-        self.protect(&folder.join("commondir"), Class::Git, 0);
-        let own_configs = ["config", "config.worktree"].map(|name| folder.join(name));
+    fn add_git_dir(&mut self, directory: &Path, tree: &Path) {
+        self.protect(directory, Class::Git, 0);
+        self.protect(&directory.join("hooks"), Class::Git, LINK_DEPTH);
+        // This file names another git directory, whose configuration and hooks git then uses.
+        self.protect(&directory.join("commondir"), Class::Git, 0);
+        let own_configs = ["config", "config.worktree"].map(|name| directory.join(name));
         for config in own_configs.into_iter().chain(git_config::user_files()) {
             self.add_config(&config, tree);
         }
@@ -368,11 +368,11 @@ impl<'a> Planner<'a> {
                     }
                 }
                 Reference::HooksPath(path) => {
-                    let folder = tree.join(path);
-                    self.protect(&folder, Class::Git, LINK_DEPTH);
-                    if ResolvedPath::of(&folder).end == self.root.path {
+                    let directory = tree.join(path);
+                    self.protect(&directory, Class::Git, LINK_DEPTH);
+                    if ResolvedPath::of(&directory).end == self.root.path {
                         for hook in HOOKS {
-                            self.protect(&folder.join(hook), Class::Git, 0);
+                            self.protect(&directory.join(hook), Class::Git, 0);
                         }
                     }
                 }
@@ -384,7 +384,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// The user's own `~/.bashrc` or `~/.gitconfig` may be a link into the folder.
+    /// The user's own `~/.bashrc` or `~/.gitconfig` may be a link into the directory.
     fn add_user_files(&mut self) {
         for config in git_config::user_files() {
             self.add_config(&config, &self.root.path);
@@ -397,7 +397,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Protects a path, each link on the way to it, and the targets of the links up to `depth` folders below it.
+    /// Protects a path, each link on the way to it, and the targets of the links up to `depth` directories below it.
     fn protect(&mut self, absolute: &Path, class: Class, depth: usize) {
         let resolved = ResolvedPath::of(absolute);
         let paths = match class {
@@ -425,8 +425,8 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn protect_link_targets(&mut self, folder: &Path, class: Class, depth: usize) {
-        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+    fn protect_link_targets(&mut self, directory: &Path, class: Class, depth: usize) {
+        for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
             match entry.file_type() {
                 Ok(kind) if kind.is_symlink() => self.protect(&entry.path(), class, depth - 1),
                 Ok(kind) if kind.is_dir() && depth > 1 => {

@@ -1,4 +1,4 @@
-//! Reads the operator's folders on the host. A sandbox may have one mounted, so no symlink in or above them is followed.
+//! Reads the operator's directories on the host. A sandbox may have one mounted, so no symlink in or above them is followed.
 
 use std::{
     fs::{self, File, Metadata},
@@ -19,7 +19,7 @@ impl Corpora {
         if roots.is_empty() {
             return Err(Reason::Setup
                 .because("`paths` is empty")
-                .hint("name a folder"));
+                .hint("name a directory"));
         }
         for root in roots {
             self.check_root(root)?;
@@ -42,7 +42,7 @@ impl Corpora {
             if contains_private || is_inside_state {
                 return Err(Reason::Setup
                     .because(format!("cannot use {shown}: it holds {description}"))
-                    .hint("name a folder that holds only what agents may read"));
+                    .hint("name a directory that holds only what agents may read"));
             }
         }
         if canonical != root {
@@ -58,11 +58,11 @@ impl Corpora {
 
 pub(super) struct WalkEntry {
     pub path: PathBuf,
-    /// An error if the file cannot be examined, or if `path` is a folder that cannot be listed.
+    /// An error if the file cannot be examined, or if `path` is a directory that cannot be listed.
     pub metadata: io::Result<Metadata>,
 }
 
-/// Lists the files below `root` in order of name. Skips hidden files and folders.
+/// Lists the files below `root` in order of name. Skips hidden files and directories.
 pub(super) fn walk(root: &Path) -> Result<Vec<WalkEntry>> {
     let mut stack = vec![WalkEntry {
         path: root.to_owned(),
@@ -84,16 +84,16 @@ pub(super) fn walk(root: &Path) -> Result<Vec<WalkEntry>> {
         if files.len() + stack.len() > MAX_FILES {
             return Err(Reason::LimitExceeded
                 .because(format!("{} holds more than 200,000 files", root.display()))
-                .hint("name a smaller folder"));
+                .hint("name a smaller directory"));
         }
     }
     Ok(files)
 }
 
-/// Lists the entries of one folder that are not hidden, in order of name.
-fn list_visible(folder: &Path) -> io::Result<Vec<WalkEntry>> {
+/// Lists the entries of one directory that are not hidden, in order of name.
+fn list_visible(directory: &Path) -> io::Result<Vec<WalkEntry>> {
     let mut named = Vec::new();
-    for entry in fs::read_dir(folder)?.flatten() {
+    for entry in fs::read_dir(directory)?.flatten() {
         let name = entry.file_name();
         if !name.as_encoded_bytes().starts_with(b".") {
             named.push((name, entry));
@@ -101,7 +101,7 @@ fn list_visible(folder: &Path) -> io::Result<Vec<WalkEntry>> {
     }
     named.sort_unstable_by(|(left, _), (right, _)| left.cmp(right));
     let entries = named.into_iter().map(|(name, entry)| WalkEntry {
-        path: folder.join(name),
+        path: directory.join(name),
         metadata: entry.metadata(),
     });
     Ok(entries.collect())

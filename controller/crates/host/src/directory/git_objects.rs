@@ -21,7 +21,7 @@ use sha1::Sha1;
 use sha2::{Digest, Sha256};
 use tokio::{io::AsyncBufReadExt, runtime::Handle};
 
-use super::{Root, repository, survey::is_package_folder};
+use super::{Root, repository, survey::is_package_dir};
 use crate::git::Git;
 
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -65,12 +65,12 @@ impl CredentialBlobs {
         credentials: impl IntoIterator<Item = &'a PathBuf>,
         shared: &[PathBuf],
     ) -> Result<()> {
-        if !repository::is_git_folder(&self.common_folder()) {
+        if !repository::is_git_dir(&self.common_dir()) {
             return Ok(());
         }
         match self.search(root, credentials, shared) {
             // The repository was deleted during the search.
-            Err(_) if !repository::is_git_folder(&self.common_folder()) => Ok(()),
+            Err(_) if !repository::is_git_dir(&self.common_dir()) => Ok(()),
             Err(failure) => Err(Reason::Setup
                 .because(format!(
                     "cannot look for credentials in {}/.git: {}",
@@ -95,7 +95,7 @@ impl CredentialBlobs {
             let is_shared = shared
                 .iter()
                 .any(|shared| self.tree.join(&path).starts_with(root.path.join(shared)));
-            if names::is_credential(&path) && !path.iter().any(is_package_folder) && !is_shared {
+            if names::is_credential(&path) && !path.iter().any(is_package_dir) && !is_shared {
                 candidates.insert(blob);
             }
         }
@@ -106,7 +106,7 @@ impl CredentialBlobs {
         }
 
         // Searching the index is quick, and often saves the walk through the history.
-        let index = fs::read(repository::git_folder(&self.tree).join("index")).unwrap_or_default();
+        let index = fs::read(repository::git_dir(&self.tree).join("index")).unwrap_or_default();
         new_blobs.retain(|blob| !lists_object(&index, blob));
         self.withheld.retain(|blob| !lists_object(&index, blob));
 
@@ -122,7 +122,7 @@ impl CredentialBlobs {
         if self.withheld.is_empty() {
             return Vec::new();
         }
-        let objects = self.objects_folder();
+        let objects = self.objects_dir();
         let mut files: Vec<_> = self
             .withheld
             .iter()
@@ -148,8 +148,8 @@ impl CredentialBlobs {
         files
     }
 
-    pub fn objects_folder(&self) -> PathBuf {
-        let objects = self.common_folder().join("objects");
+    pub fn objects_dir(&self) -> PathBuf {
+        let objects = self.common_dir().join("objects");
         objects.canonicalize().unwrap_or(objects)
     }
 
@@ -207,8 +207,8 @@ impl CredentialBlobs {
 
     /// The files that some stash holds, and that the commit below that stash lacks.
     fn stashed_files(&self) -> Result<Vec<(PathBuf, ObjectName)>> {
-        let folder = self.common_folder();
-        if !folder.join("logs/refs/stash").exists() && !folder.join("reftable").exists() {
+        let directory = self.common_dir();
+        if !directory.join("logs/refs/stash").exists() && !directory.join("reftable").exists() {
             return Ok(Vec::new());
         }
         let list = self.git([
@@ -304,11 +304,11 @@ impl CredentialBlobs {
     }
 
     fn git<const N: usize>(&self, arguments: [&str; N]) -> Git {
-        Git::at(&repository::git_folder(&self.tree)).args(arguments)
+        Git::at(&repository::git_dir(&self.tree)).args(arguments)
     }
 
-    fn common_folder(&self) -> PathBuf {
-        repository::common_folder(&repository::git_folder(&self.tree))
+    fn common_dir(&self) -> PathBuf {
+        repository::common_dir(&repository::git_dir(&self.tree))
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use sandboxctl_host::{
-    folder::{CredentialBlobs, PRIVATE_REFS, repository, safe_settings},
+    directory::{CredentialBlobs, PRIVATE_REFS, repository, safe_settings},
     git::without_credentials,
 };
 

@@ -1,4 +1,4 @@
-//! Opens files below a folder that a sandbox may be changing at the same time.
+//! Opens files below a directory that a sandbox may be changing at the same time.
 
 use std::{
     fs::{self, File, Metadata},
@@ -14,21 +14,21 @@ const MAX_LINKS: usize = 40;
 pub struct Root {
     /// Absolute, with no symbolic link in it.
     pub path: PathBuf,
-    folder: File,
+    directory: File,
 }
 
 impl Root {
     pub fn open(path: &Path) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let folder =
+        let directory =
             rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
         Ok(Self {
             path: path.to_owned(),
-            folder: folder.into(),
+            directory: directory.into(),
         })
     }
 
-    /// Opens a relative path, and follows no symbolic link. The empty path is the folder itself.
+    /// Opens a relative path, and follows no symbolic link. The empty path is the directory itself.
     pub fn open_file(&self, path: &Path, flags: OFlags) -> io::Result<File> {
         let mode = if flags.contains(OFlags::CREATE) {
             Mode::from_raw_mode(0o666)
@@ -38,7 +38,7 @@ impl Root {
         let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let strictly_below = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         Ok(rustix::fs::openat2(
-            &self.folder,
+            &self.directory,
             Path::new(".").join(path),
             flags,
             mode,
@@ -65,7 +65,7 @@ impl Root {
         Ok(content)
     }
 
-    /// The relative form of an absolute path, if it lies in this folder.
+    /// The relative form of an absolute path, if it lies in this directory.
     pub fn relative(&self, path: &Path) -> Option<PathBuf> {
         path.strip_prefix(&self.path).ok().map(Path::to_owned)
     }

@@ -1,10 +1,10 @@
-//! Finds what needs protecting in a host folder that is shared with `--mount` or `--copy`.
+//! Finds what needs protecting in a host directory that is shared with `--mount` or `--copy`.
 //!
-//! A [`Survey`] walks the folder for the names on the list in [`sandboxd_proto::host_files::names`], and can follow later
+//! A [`Survey`] walks the directory for the names on the list in [`sandboxd_proto::host_files::names`], and can follow later
 //! changes with inotify. A [`Plan`] turns what it found into files to withhold and paths to make read-only. For that it
 //! reads what git tracks, where git's configuration points, and where symbolic links lead.
 //!
-//! A sandbox may have written anything in the folder, so no git command that obeys a repository's hooks or helpers is
+//! A sandbox may have written anything in the directory, so no git command that obeys a repository's hooks or helpers is
 //! run in it.
 
 mod git_config;
@@ -25,11 +25,11 @@ pub use self::{
     git_objects::{CredentialBlobs, PRIVATE_REFS},
     plan::{Cover, Plan, path_bytes, untracked_credentials},
     root::Root,
-    survey::{Backlog, Found, Kind, Survey, is_package_folder},
+    survey::{Backlog, Found, Kind, Survey, is_package_dir},
 };
 
-/// Folders of the home that hold logins, besides those whose names say so anywhere.
-const LOGIN_FOLDERS: [&str; 13] = [
+/// Directories of the home that hold logins, besides those whose names say so anywhere.
+const LOGIN_DIRS: [&str; 13] = [
     ".cargo",
     ".claude",
     ".codex",
@@ -45,46 +45,46 @@ const LOGIN_FOLDERS: [&str; 13] = [
     ".mozilla",
 ];
 
-/// Refuses a folder that is itself a store of credentials, such as `~/.ssh`. `verb` is "mount" or "copy".
-pub fn refuse_credential_store(folder: &Path, verb: &str) -> Result<()> {
-    let is_login_folder = |home: &PathBuf| {
-        LOGIN_FOLDERS.iter().any(|name| {
+/// Refuses a directory that is itself a store of credentials, such as `~/.ssh`. `verb` is "mount" or "copy".
+pub fn refuse_credential_store(directory: &Path, verb: &str) -> Result<()> {
+    let is_login_dir = |home: &PathBuf| {
+        LOGIN_DIRS.iter().any(|name| {
             home.join(name)
                 .canonicalize()
-                .is_ok_and(|path| path == folder)
+                .is_ok_and(|path| path == directory)
         })
     };
-    if folder.iter().any(names::is_credential_folder)
-        || crate::home::user_homes().iter().any(is_login_folder)
+    if directory.iter().any(names::is_credential_dir)
+        || crate::home::user_homes().iter().any(is_login_dir)
     {
         return Err(Reason::Setup
             .because(format!(
                 "cannot {verb} {}: it holds credentials",
-                folder.display()
+                directory.display()
             ))
             .hint(
-                "share a folder that holds only the work; `sandboxctl cp` copies a single file",
+                "share a directory that holds only the work; `sandboxctl cp` copies a single file",
             ));
     }
     Ok(())
 }
 
-/// Checks a value of `--share`, and makes it relative to the folder.
-pub fn shared_path(given: &Path, folder: &Path) -> Result<PathBuf> {
+/// Checks a value of `--share`, and makes it relative to the directory.
+pub fn shared_path(given: &Path, directory: &Path) -> Result<PathBuf> {
     let refuse = |problem: &str, hint: &str| {
         Err(Reason::Setup
             .because(format!("cannot share {}: {problem}", given.display()))
             .hint(hint))
     };
-    let path = relative_to(given, folder);
+    let path = relative_to(given, directory);
     if path.as_os_str().is_empty()
         || !path
             .components()
             .all(|part| matches!(part, Component::Normal(_)))
     {
         return refuse(
-            "it is not inside the shared folder",
-            "give a path relative to that folder, such as .env",
+            "it is not inside the shared directory",
+            "give a path relative to that directory, such as .env",
         );
     }
     if path.iter().any(names::is_dot_git) {
@@ -93,18 +93,18 @@ pub fn shared_path(given: &Path, folder: &Path) -> Result<PathBuf> {
             "give the profile a `git` credential instead",
         );
     }
-    if folder.join(&path).symlink_metadata().is_err() && !path.iter().any(names::is_settings) {
+    if directory.join(&path).symlink_metadata().is_err() && !path.iter().any(names::is_settings) {
         return refuse(
-            "there is no such file in the shared folder",
-            "give a path relative to that folder",
+            "there is no such file in the shared directory",
+            "give a path relative to that directory",
         );
     }
     Ok(path)
 }
 
-/// One spelling for a path that is given either in full or relative to `folder`.
-pub fn relative_to(given: &Path, folder: &Path) -> PathBuf {
-    let relative = given.strip_prefix(folder).unwrap_or(given);
+/// One spelling for a path that is given either in full or relative to `directory`.
+pub fn relative_to(given: &Path, directory: &Path) -> PathBuf {
+    let relative = given.strip_prefix(directory).unwrap_or(given);
     relative
         .components()
         .filter(|part| *part != Component::CurDir)
