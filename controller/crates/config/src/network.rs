@@ -83,7 +83,7 @@ pub enum HeaderSetting {
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct HostPattern {
-    /// The host in the form that [`HostPattern::spelling`] gives. Empty for every host.
+    /// The host in the form that [`HostPattern::normalize`] gives. Empty for every host.
     pub host: String,
     /// The pattern matches the subdomains of `host`, and not `host` itself.
     pub subdomains: bool,

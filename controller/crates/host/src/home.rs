@@ -77,7 +77,7 @@ impl Home {
         paths
     }
 
-    /// The part of [`Self::private`] that belongs to the controller.
+    /// The part of [`Self::private_paths`] that belongs to the controller.
     pub fn own_files(&self) -> [(PathBuf, &'static str); 2] {
         [
             (resolved(&self.state), "the controller's state"),

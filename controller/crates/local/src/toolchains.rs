@@ -41,6 +41,7 @@ pub(crate) struct Toolchains {
     /// The [`toolchain_program`] of each.
     programs: BTreeSet<String>,
     pub shares: Vec<Share>,
+    #[serde(rename = "folders")]
     directories: Vec<PathBuf>,
     variables: Variables,
 }

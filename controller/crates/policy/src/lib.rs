@@ -3,7 +3,7 @@
 //! 1. A tool describes its call as an [`Intent`].
 //! 2. A [`Policy`] judges the intent and returns a [`Ruling`]. Deny rules are tried first, then ask rules, then allow
 //!    rules, and then the mode.
-//! 3. [`Ruling::on`] prepares the call's plan and returns a [`Verdict`]: a [`Permit`], a [`PendingPlan`] plan that becomes a
+//! 3. [`Ruling::prepare`] prepares the call's plan and returns a [`Verdict`]: a [`Permit`], a [`PendingPlan`] plan that becomes a
 //!    permit if an operator approves it, or a denial.
 //!
 //! A tool runs only with a permit, which owns the plan and which only a ruling can create. So code that skips the policy

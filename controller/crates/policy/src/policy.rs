@@ -41,7 +41,7 @@ impl NotAllowed {
 }
 
 impl Policy {
-    /// Parses permissions that [`Self::checked`] has already accepted.
+    /// Parses permissions that [`Self::parse`] has already accepted.
     pub fn new(permissions: Permissions) -> Result<Self> {
         Self::parse(permissions, &Origins::default(), &|_| true)
     }

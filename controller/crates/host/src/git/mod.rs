@@ -1,6 +1,6 @@
 //! Runs the host's git in a cleared environment, with no user or system configuration, no hooks and no redirects.
 //!
-//! [`Git`] builds a command. Spawning it gives a [`Running`] process, and that finishes as a [`Ran`].
+//! [`Git`] builds a command. Spawning it gives a [`GitProcess`] process, and that finishes as a [`GitOutput`].
 
 mod outcome;
 mod stderr;

@@ -1,7 +1,7 @@
 //! Stores each team's secrets, and finds them in text so that they are never shown.
 //!
 //! The [`Vault`] holds a [`Secrets`] for each team. That keeps one file for each secret, readable only by its owner, and
-//! a [`Redactor`] for all of the team's values. [`StreamRedactor`], [`StreamMasker`] and [`Watch`] apply a redactor to streams.
+//! a [`Redactor`] for all of the team's values. [`StreamRedactor`], [`StreamMasker`] and [`SecretScanner`] apply a redactor to streams.
 //!
 //! A team's results are not redacted for another team's secrets, because that would confirm a guess at one.
 
