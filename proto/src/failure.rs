@@ -157,17 +157,27 @@ fn truncate(text: &str) -> String {
     }
 }
 
-impl From<Failure> for Status {
-    fn from(failure: Failure) -> Self {
-        let mut metadata = HashMap::from([(
-            "retryable".to_owned(),
-            failure.reason.retryable().to_string(),
-        )]);
-        if let Some(hint) = &failure.hint {
+impl Failure {
+    /// Converts to a status whose `ErrorInfo` also has `controller_stopping: "true"`. Clients treat such a status as a
+    /// lost connection, which the reason alone (`unavailable`) does not tell them.
+    pub fn into_stopping_status(self) -> Status {
+        let metadata = HashMap::from([("controller_stopping".to_owned(), "true".to_owned())]);
+        self.into_status(metadata)
+    }
+
+    fn into_status(self, mut metadata: HashMap<String, String>) -> Status {
+        metadata.insert("retryable".to_owned(), self.reason.retryable().to_string());
+        if let Some(hint) = &self.hint {
             metadata.insert("hint".to_owned(), truncate(hint));
         }
-        let details = ErrorDetails::with_error_info(failure.reason.name(), "sandboxd", metadata);
-        Self::with_error_details(failure.reason.code(), truncate(&failure.message), details)
+        let details = ErrorDetails::with_error_info(self.reason.name(), "sandboxd", metadata);
+        Status::with_error_details(self.reason.code(), truncate(&self.message), details)
+    }
+}
+
+impl From<Failure> for Status {
+    fn from(failure: Failure) -> Self {
+        failure.into_status(HashMap::new())
     }
 }
 
@@ -202,6 +212,15 @@ mod tests {
             .because("café changed\nsince")
             .hint("read it again");
         assert_eq!(Failure::from(Status::from(failure.clone())), failure);
+    }
+
+    #[test]
+    fn a_stopping_status_has_the_flag_that_clients_read() {
+        let failure = Reason::Unavailable.because("stopping").hint("try again");
+        let status = failure.clone().into_stopping_status();
+        let info = status.get_details_error_info().unwrap();
+        assert_eq!(info.metadata["controller_stopping"], "true");
+        assert_eq!(Failure::from(status), failure);
     }
 
     #[test]

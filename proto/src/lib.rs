@@ -11,6 +11,7 @@ mod failure;
 pub mod host_files;
 pub mod lfs;
 pub mod packets;
+pub mod phrases;
 pub mod pipe;
 pub mod transport;
 pub mod trust;

@@ -12,7 +12,10 @@ use std::{
 
 use nix::unistd::{self, Gid, Uid};
 use rustix::fs::{Access, Mode, OFlags};
-use sandboxd_proto::{Failure, Reason, Result};
+use sandboxd_proto::{
+    Failure, Reason, Result,
+    phrases::{NO_SHELL, WORK_IN},
+};
 
 use crate::{options::Options, seccomp, users::User};
 
@@ -107,7 +110,7 @@ impl DaemonContext {
 }
 
 fn unusable_dir(directory: &Path, error: io::Error) -> Failure {
-    let message = Failure::io(format_args!("work in {}", directory.display()), error).message;
+    let message = Failure::io(format_args!("{WORK_IN} {}", directory.display()), error).message;
     Reason::Setup
         .because(message)
         .hint("choose another directory with --workdir")
@@ -209,7 +212,7 @@ fn find_shell(requested: Option<&str>, path: &OsString) -> Result<Option<PathBuf
     };
     find(requested).map(Some).ok_or_else(|| {
         Reason::Setup
-            .because(format!("the sandbox has no shell {requested:?}"))
+            .because(format!("the sandbox has {NO_SHELL} {requested:?}"))
             .hint("install it in the image, or remove `shell` from the profile")
     })
 }

@@ -14,10 +14,10 @@ use sandboxd_proto::{
 use sha2::{Digest, Sha256};
 
 use super::{
-    MAX_EDIT_BYTES, cannot,
+    MAX_EDIT_BYTES,
     excerpts::{self, Hunks},
-    open,
-    replace::{Draft, Locked, check_hash, locate},
+    io_failure, open,
+    replace::{Draft, PathLock, check_hash, locate},
     splice::Search,
 };
 use crate::{memory, setup::DaemonContext};
@@ -32,7 +32,7 @@ pub(super) fn edit(request: &EditRequest, context: &DaemonContext) -> Result<Out
     }
     let target = request.target.clone().unwrap_or_default();
     let path = locate(&target, context)?;
-    let locked = Locked::take(&path);
+    let locked = PathLock::acquire(&path);
     let raw = load(&path)?;
     check_hash(&target, || Ok(hex::encode(Sha256::digest(&raw))))?;
     let file = Text::decode(&raw, &path)?;
@@ -65,7 +65,7 @@ pub(super) fn edit(request: &EditRequest, context: &DaemonContext) -> Result<Out
         draft
             .file
             .write_all(&content)
-            .map_err(cannot("write", &path))?;
+            .map_err(io_failure("write", &path))?;
         split_links = draft.commit(&locked)?.split_links;
     }
     let sha256 = hex::encode(Sha256::digest(&content));
@@ -186,7 +186,7 @@ fn check_matches(search: &Search<'_>, file: &Text<'_>, request: &EditRequest) ->
 /// Reads a whole file for editing, within the size and memory limits.
 pub(crate) fn load(path: &Path) -> Result<Vec<u8>> {
     let file = open(path)?;
-    let size = file.metadata().map_err(cannot("read", path))?.len();
+    let size = file.metadata().map_err(io_failure("read", path))?.len();
     if size > MAX_EDIT_BYTES {
         return Err(too_large(path));
     }
@@ -201,7 +201,7 @@ pub(crate) fn load(path: &Path) -> Result<Vec<u8>> {
     let mut raw = Vec::with_capacity(size as usize + 1);
     file.take(MAX_EDIT_BYTES + 1)
         .read_to_end(&mut raw)
-        .map_err(cannot("read", path))?;
+        .map_err(io_failure("read", path))?;
     // The file may have grown since its size was read.
     if raw.len() as u64 > MAX_EDIT_BYTES {
         return Err(too_large(path));

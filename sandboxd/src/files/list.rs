@@ -8,14 +8,14 @@ use sandboxd_proto::{
     transport::CHUNK,
 };
 
-use super::{cannot, resolve::resolve};
+use super::{io_failure, resolve::resolve};
 use crate::blocking::Replies;
 
 pub(super) fn stat(path: &Path) -> Result<StatResponse> {
-    let resolved = resolve(path).map_err(cannot("find", path))?;
+    let resolved = resolve(path).map_err(io_failure("find", path))?;
     let entry = match describe(&resolved) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-        entry => Some(entry.map_err(cannot("find", path))?),
+        entry => Some(entry.map_err(io_failure("find", path))?),
     };
     let resolved_path = resolved.into_os_string().into_string().map_err(|_| {
         Reason::InvalidInput
@@ -33,8 +33,8 @@ pub(super) fn stat(path: &Path) -> Result<StatResponse> {
 
 pub(super) fn list(directory: &Path, replies: &Replies<ListResponse>) -> Result<()> {
     let mut names = Vec::new();
-    for entry in fs::read_dir(directory).map_err(cannot("list", directory))? {
-        names.push(entry.map_err(cannot("list", directory))?.file_name());
+    for entry in fs::read_dir(directory).map_err(io_failure("list", directory))? {
+        names.push(entry.map_err(io_failure("list", directory))?.file_name());
     }
     names.sort_unstable();
     let mut entries = Vec::new();
@@ -42,7 +42,7 @@ pub(super) fn list(directory: &Path, replies: &Replies<ListResponse>) -> Result<
     for name in names {
         let entry = match describe(&directory.join(name)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-            entry => entry.map_err(cannot("list", directory))?,
+            entry => entry.map_err(io_failure("list", directory))?,
         };
         bytes += entry.name.len() + entry.link_target.len() + 16;
         entries.push(entry);

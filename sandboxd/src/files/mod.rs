@@ -20,7 +20,7 @@ use sandboxd_proto::{Failure, Reason, Result};
 
 pub(crate) use self::{
     edit::{Text, load},
-    replace::{Draft, Locked, check_hash, copy_hashed, locate},
+    replace::{Draft, PathLock, check_hash, copy_hashed, locate},
     text::is_malformed,
 };
 use crate::setup::DaemonContext;
@@ -38,8 +38,8 @@ pub(crate) struct Files {
 pub(crate) fn open(path: &Path) -> Result<File> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let file =
-        File::from(rustix::fs::open(path, flags, Mode::empty()).map_err(cannot("read", path))?);
-    require_regular(path, &file.metadata().map_err(cannot("read", path))?)?;
+        File::from(rustix::fs::open(path, flags, Mode::empty()).map_err(io_failure("read", path))?);
+    require_regular(path, &file.metadata().map_err(io_failure("read", path))?)?;
     Ok(file)
 }
 
@@ -59,6 +59,6 @@ fn require_regular(path: &Path, metadata: &std::fs::Metadata) -> Result<()> {
 }
 
 /// Returns a function for `map_err` that reports "cannot VERB PATH".
-pub(crate) fn cannot<E: Into<io::Error>>(verb: &str, path: &Path) -> impl Fn(E) -> Failure {
+pub(crate) fn io_failure<E: Into<io::Error>>(verb: &str, path: &Path) -> impl Fn(E) -> Failure {
     move |error| Failure::io(format_args!("{verb} {}", path.display()), error)
 }

@@ -1,4 +1,4 @@
-//! The one way that a file's content changes: under a lock, keeping its mode and owner, and all at once.
+//! Replaces a file's content atomically, under a lock, keeping its mode and owner. Every write and edit goes through here.
 
 use std::{
     collections::BTreeSet,
@@ -24,31 +24,33 @@ use sandboxd_proto::{
 use sha2::{Digest, Sha256};
 use tempfile::TempPath;
 
-use super::{cannot, open, require_regular, resolve::resolve};
+use super::{io_failure, open, require_regular, resolve::resolve};
 use crate::{lock, setup::DaemonContext};
 
-const PREFIX: &str = ".sandboxd-";
+const TEMP_PREFIX: &str = ".sandboxd-";
+/// The kernel's limit on the list of a file's extended attributes, and on the value of each.
+const MAX_XATTR_BYTES: usize = 64 * 1024;
 
-static LOCKED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
-static UNLOCKED: Condvar = Condvar::new();
+static LOCKED_PATHS: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+static PATH_UNLOCKED: Condvar = Condvar::new();
 
-/// The sole right to change one resolved path.
-pub(crate) struct Locked(PathBuf);
+/// An exclusive lock on one resolved path.
+pub(crate) struct PathLock(PathBuf);
 
-impl Locked {
-    pub(crate) fn take(path: &Path) -> Self {
-        let waited = UNLOCKED.wait_while(lock(&LOCKED), |locked| locked.contains(path));
-        waited
+impl PathLock {
+    pub(crate) fn acquire(path: &Path) -> Self {
+        PATH_UNLOCKED
+            .wait_while(lock(&LOCKED_PATHS), |locked| locked.contains(path))
             .unwrap_or_else(PoisonError::into_inner)
             .insert(path.to_owned());
         Self(path.to_owned())
     }
 }
 
-impl Drop for Locked {
+impl Drop for PathLock {
     fn drop(&mut self) {
-        lock(&LOCKED).remove(&self.0);
-        UNLOCKED.notify_all();
+        lock(&LOCKED_PATHS).remove(&self.0);
+        PATH_UNLOCKED.notify_all();
     }
 }
 
@@ -60,7 +62,7 @@ pub(crate) fn locate(target: &Target, context: &DaemonContext) -> Result<PathBuf
             .hint("name a file in it"));
     }
     let given = context.absolute(&target.path);
-    let path = resolve(&given).map_err(cannot("find", &given))?;
+    let path = resolve(&given).map_err(io_failure("find", &given))?;
     if target.resolved && path != given {
         return Err(Reason::StaleFile
             .because(format!(
@@ -78,10 +80,14 @@ pub(crate) fn check_hash(target: &Target, actual: impl FnOnce() -> Result<String
     let Some(expected) = &target.expected_sha256 else {
         return Ok(());
     };
-    let change = match actual()? {
-        actual if actual.eq_ignore_ascii_case(expected) => return Ok(()),
-        actual if actual.is_empty() => "does not exist".to_owned(),
-        actual => format!("has changed: its sha256 is now {actual}"),
+    let actual = actual()?;
+    if actual.eq_ignore_ascii_case(expected) {
+        return Ok(());
+    }
+    let change = if actual.is_empty() {
+        "does not exist".to_owned()
+    } else {
+        format!("has changed: its sha256 is now {actual}")
     };
     Err(Reason::StaleFile
         .because(format!("{} {change}", target.path))
@@ -96,11 +102,11 @@ pub(super) fn write(
 ) -> Result<WriteResponse> {
     let path = locate(target, context)?;
     let mut draft = Draft::beside(&path)?;
-    let sha256 = copy_hashed(content, &mut draft.file).map_err(cannot("write", &path))?;
-    let locked = Locked::take(&path);
+    let sha256 = copy_hashed(content, &mut draft.file).map_err(io_failure("write", &path))?;
+    let locked = PathLock::acquire(&path);
     check_hash(target, || match open(&path) {
         Err(failure) if failure.reason == Reason::NotFound => Ok(String::new()),
-        file => copy_hashed(file?, &mut io::sink()).map_err(cannot("read", &path)),
+        file => copy_hashed(file?, &mut io::sink()).map_err(io_failure("read", &path)),
     })?;
     let Committed {
         created,
@@ -113,9 +119,10 @@ pub(super) fn write(
     })
 }
 
-/// Returns the SHA-256 in hex.
+/// Copies all of `from` to `to`, and returns its SHA-256 in hex.
 pub(crate) fn copy_hashed(mut from: impl Read, to: &mut impl Write) -> io::Result<String> {
-    let (mut hash, mut buffer) = (Sha256::new(), vec![0; CHUNK]);
+    let mut hash = Sha256::new();
+    let mut buffer = vec![0; CHUNK];
     loop {
         let length = from.read(&mut buffer)?;
         if length == 0 {
@@ -138,41 +145,40 @@ pub(crate) struct Committed {
 /// New content that is not yet in place. Dropping it changes nothing.
 pub(crate) struct Draft {
     pub file: File,
-    /// It has none where the file system allows that, so that a daemon that is killed leaves no part of it behind.
+    /// `None` where the file system supports `O_TMPFILE`, so that a killed daemon leaves no partial file behind.
     name: Option<TempPath>,
 }
 
 impl Draft {
+    /// Creates an empty draft for `path`, in the nearest directory above it that exists.
     pub(crate) fn beside(path: &Path) -> Result<Self> {
         let existing = fs::metadata(path).ok();
-        existing
-            .iter()
-            .try_for_each(|metadata| require_regular(path, metadata))?;
+        if let Some(metadata) = &existing {
+            require_regular(path, metadata)?;
+        }
         let directory = path
             .ancestors()
             .skip(1)
             .find(|directory| directory.exists())
             .unwrap_or(path);
-        match Self::inside(directory, if existing.is_some() { 0o600 } else { 0o666 }) {
-            // A file may be writable in a directory that is not.
-            Err(error) if existing.is_some() => {
-                Self::inside(Path::new("/tmp"), 0o600).map_err(|_| error)
-            }
-            other => other,
+        if existing.is_none() {
+            return Self::create_in(directory, 0o666).map_err(io_failure("write", path));
         }
-        .map_err(cannot("write", path))
+        // A file may be writable in a directory that is not.
+        Self::create_in(directory, 0o600)
+            .or_else(|error| Self::create_in(Path::new("/tmp"), 0o600).map_err(|_| error))
+            .map_err(io_failure("write", path))
     }
 
-    fn inside(directory: &Path, mode: u32) -> io::Result<Self> {
-        let nameless = rustix::fs::open(
+    fn create_in(directory: &Path, mode: u32) -> io::Result<Self> {
+        let unnamed = rustix::fs::open(
             directory,
             OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC,
             Mode::from(mode),
         );
-        if let Some(file) = nameless
-            .ok()
-            .map(File::from)
-            .filter(|file| handle(file).exists())
+        // An unnamed file can only be linked through /proc.
+        if let Ok(file) = unnamed.map(File::from)
+            && proc_fd_path(&file).exists()
         {
             return Ok(Self { file, name: None });
         }
@@ -186,7 +192,7 @@ impl Draft {
                 .open(name)
         };
         let (file, name) = tempfile::Builder::new()
-            .prefix(PREFIX)
+            .prefix(TEMP_PREFIX)
             .make_in(directory, create)?
             .into_parts();
         Ok(Self {
@@ -195,15 +201,17 @@ impl Draft {
         })
     }
 
-    pub(crate) fn commit(self, Locked(path): &Locked) -> Result<Committed> {
-        self.put(path).map_err(cannot("write", path))
+    /// Puts the draft in place at the locked path.
+    pub(crate) fn commit(self, locked: &PathLock) -> Result<Committed> {
+        let path = &locked.0;
+        self.install(path).map_err(io_failure("write", path))
     }
 
-    fn take_place_of(&mut self, path: &Path, is_new: bool) -> io::Result<()> {
+    fn move_to(&mut self, path: &Path, is_new: bool) -> io::Result<()> {
         let link = |name: &Path| {
             Ok(rustix::fs::linkat(
                 CWD,
-                handle(&self.file),
+                proc_fd_path(&self.file),
                 CWD,
                 name,
                 AtFlags::SYMLINK_FOLLOW,
@@ -213,21 +221,21 @@ impl Draft {
             Some(name) => name,
             None if is_new && link(path).is_ok() => return Ok(()),
             None => tempfile::Builder::new()
-                .prefix(PREFIX)
+                .prefix(TEMP_PREFIX)
                 .make_in(path.parent().unwrap_or(path), link)?
                 .into_temp_path(),
         };
         Ok(name.persist(path)?)
     }
 
-    fn put(mut self, path: &Path) -> io::Result<Committed> {
-        // Renaming would get round a file's own permissions, so it must open for writing.
+    fn install(mut self, path: &Path) -> io::Result<Committed> {
+        // Renaming would bypass a file's own permissions, so it must open for writing.
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let mut old = match rustix::fs::open(path, flags, Mode::empty()).map_err(io::Error::from) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 fs::create_dir_all(path.parent().unwrap_or(path))?;
                 self.file.sync_data()?;
-                self.take_place_of(path, true)?;
+                self.move_to(path, true)?;
                 return Ok(Committed {
                     created: true,
                     split_links: 0,
@@ -236,46 +244,56 @@ impl Draft {
             old => File::from(old?),
         };
         let metadata = old.metadata()?;
-        let replaced = copy_attributes(&old, &metadata, &self.file);
-        match replaced
-            .and_then(|()| self.file.sync_data())
-            .and_then(|()| self.take_place_of(path, false))
-        {
-            Ok(()) => {
-                return Ok(Committed {
-                    created: false,
-                    split_links: metadata.nlink().saturating_sub(1),
-                });
+        match self.replace_atomically(path, &old, &metadata) {
+            Ok(()) => Ok(Committed {
+                created: false,
+                split_links: metadata.nlink().saturating_sub(1),
+            }),
+            Err(error) if is_disk_failure(&error) => Err(error),
+            // A new file cannot replace one that has another owner, or that is a mount point.
+            Err(_) => {
+                self.overwrite(&mut old)?;
+                Ok(Committed::default())
             }
-            Err(error) if is_trouble(&error) => return Err(error),
-            Err(_) => {}
         }
-        // No new file can stand in for one that has another owner, or is a mount point. Room is claimed first, so that
-        // a full disk does not leave half of each.
+    }
+
+    fn replace_atomically(
+        &mut self,
+        path: &Path,
+        old: &File,
+        metadata: &Metadata,
+    ) -> io::Result<()> {
+        copy_attributes(old, metadata, &self.file)?;
+        self.file.sync_data()?;
+        self.move_to(path, false)
+    }
+
+    /// Copies the draft into `old`. Space is allocated first, so that a full disk does not leave half of each content.
+    fn overwrite(&mut self, old: &mut File) -> io::Result<()> {
         let length = self.file.metadata()?.len();
-        match rustix::fs::fallocate(&old, FallocateFlags::KEEP_SIZE, 0, length)
-            .map_err(io::Error::from)
+        let allocated = rustix::fs::fallocate(&*old, FallocateFlags::KEEP_SIZE, 0, length);
+        if let Err(error) = allocated.map_err(io::Error::from)
+            && is_disk_failure(&error)
         {
-            Err(error) if is_trouble(&error) => return Err(error),
-            _ => {}
+            return Err(error);
         }
         self.file.rewind()?;
-        io::copy(&mut self.file, &mut old)?;
+        io::copy(&mut self.file, old)?;
         old.set_len(length)?;
-        old.sync_data()?;
-        Ok(Committed::default())
+        old.sync_data()
     }
 }
 
-/// The disk is full or failing, so a write in place could stop halfway.
-fn is_trouble(error: &io::Error) -> bool {
+/// Whether the disk is full or failing, so a write in place could stop halfway.
+fn is_disk_failure(error: &io::Error) -> bool {
     matches!(
         error.kind(),
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded
     ) || Errno::from_io_error(error) == Some(Errno::IO)
 }
 
-fn handle(file: &File) -> PathBuf {
+fn proc_fd_path(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
@@ -285,14 +303,15 @@ fn copy_attributes(old: &File, metadata: &Metadata, new: &File) -> io::Result<()
         std::os::unix::fs::fchown(new, Some(metadata.uid()), Some(metadata.gid()))?;
     }
     new.set_permissions(metadata.permissions())?;
-    let (mut names, mut value) = (vec![0_u8; 64 * 1024], Vec::new());
+    let mut names = vec![0_u8; MAX_XATTR_BYTES];
+    let mut value = Vec::new();
     let length = rustix::fs::flistxattr(old, &mut names[..]).unwrap_or(0);
-    // The kernel gives a new file its own security label.
-    for name in names[..length]
-        .split(|byte| *byte == 0)
-        .filter(|name| !name.is_empty() && !name.starts_with(b"security."))
-    {
-        value.resize(64 * 1024, 0);
+    for name in names[..length].split(|byte| *byte == 0) {
+        // The kernel gives a new file its own security label.
+        if name.is_empty() || name.starts_with(b"security.") {
+            continue;
+        }
+        value.resize(MAX_XATTR_BYTES, 0);
         let length = rustix::fs::fgetxattr(old, name, &mut value[..])?;
         rustix::fs::fsetxattr(new, name, &value[..length], XattrFlags::empty())?;
     }

@@ -7,7 +7,7 @@ use sandboxd_proto::{
 };
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Files, cannot, edit, list, open, replace, text};
+use super::{Files, edit, io_failure, list, open, replace, text};
 use crate::blocking::{self, Stream};
 
 #[tonic::async_trait]
@@ -41,7 +41,7 @@ impl FileService for Files {
         Ok(Response::new(blocking::stream(move |replies| {
             let mut file = open(&path)?;
             loop {
-                match text::next_chunk(&mut file).map_err(cannot("read", &path))? {
+                match text::next_chunk(&mut file).map_err(io_failure("read", &path))? {
                     data if data.is_empty() => return Ok(()),
                     data => replies.send(ReadResponse { data: data.into() })?,
                 }

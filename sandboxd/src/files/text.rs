@@ -14,7 +14,7 @@ use sandboxd_proto::{
 };
 use sha2::{Digest, Sha256};
 
-use super::{MAX_EDIT_BYTES, cannot, open};
+use super::{MAX_EDIT_BYTES, io_failure, open};
 use crate::blocking::Replies;
 
 pub(super) fn read(
@@ -23,8 +23,8 @@ pub(super) fn read(
     replies: &Replies<ReadTextResponse>,
 ) -> Result<()> {
     let mut file = open(path)?;
-    let size = file.metadata().map_err(cannot("read", path))?.len();
-    let mut chunk = next_chunk(&mut file).map_err(cannot("read", path))?;
+    let size = file.metadata().map_err(io_failure("read", path))?.len();
+    let mut chunk = next_chunk(&mut file).map_err(io_failure("read", path))?;
     let encoding = Encoding::for_bom(&chunk).map_or(UTF_8, |(encoding, _)| encoding);
     let image_type = image_type(&chunk);
     let binary = image_type.is_some() || (encoding == UTF_8 && chunk.contains(&0));
@@ -61,7 +61,7 @@ pub(super) fn read(
         if size.max(bytes_read) > MAX_EDIT_BYTES && (binary || selection.complete) {
             break;
         }
-        chunk = next_chunk(&mut file).map_err(cannot("read", path))?;
+        chunk = next_chunk(&mut file).map_err(io_failure("read", path))?;
     }
     replies.send(ReadTextResponse {
         event: Some(Event::Summary(summary)),

@@ -194,7 +194,7 @@ impl State {
 }
 
 fn is_open_for_writing_in_a_command(file: &File) -> bool {
-    let Ok(wanted) = file.metadata() else {
+    let Ok(expected) = file.metadata() else {
         return false;
     };
     let daemon = std::process::id().to_string();
@@ -213,7 +213,7 @@ fn is_open_for_writing_in_a_command(file: &File) -> bool {
                 .metadata()
                 .is_ok_and(|link| link.mode() & 0o200 != 0);
             let is_this_file =
-                |open: fs::Metadata| open.dev() == wanted.dev() && open.ino() == wanted.ino();
+                |open: fs::Metadata| open.dev() == expected.dev() && open.ino() == expected.ino();
             if is_writable && fs::metadata(descriptor.path()).is_ok_and(is_this_file) {
                 return true;
             }

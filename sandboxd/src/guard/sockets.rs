@@ -20,7 +20,7 @@ const UNIX_DIAG_VFS: u16 = 1;
 
 /// The inode numbers of the sandbox's sockets on the file system of `directory`.
 pub(super) fn bound_on(directory: &Path) -> io::Result<Vec<u32>> {
-    let wanted_device = kernel_device(directory)?;
+    let expected_device = kernel_device(directory)?;
     let socket = net::socket_with(
         AddressFamily::NETLINK,
         SocketType::RAW,
@@ -43,7 +43,7 @@ pub(super) fn bound_on(directory: &Path) -> io::Result<Vec<u32>> {
                 .get(HEADER_BYTES + REPLY_BYTES..)
                 .unwrap_or_default();
             if u16_at(attribute, 2) == Some(UNIX_DIAG_VFS)
-                && u32_at(attribute, 8) == Some(wanted_device)
+                && u32_at(attribute, 8) == Some(expected_device)
             {
                 inodes.extend(u32_at(attribute, 4));
             }

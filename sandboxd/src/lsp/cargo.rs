@@ -317,7 +317,8 @@ fn discard_outdated(reused: &[PathBuf], watch: &Mutex<Watch>) -> Result<bool> {
         };
         let built = (metadata.mtime(), metadata.mtime_nsec());
         if backdated.iter().any(|period| period.contains(&built)) {
-            fs::remove_file(output).map_err(crate::files::cannot("delete the outdated", output))?;
+            fs::remove_file(output)
+                .map_err(crate::files::io_failure("delete the outdated", output))?;
             discarded = true;
         }
     }

@@ -36,7 +36,7 @@ struct DiskState {
     link_targets: Vec<PathBuf>,
     external: Option<ExternalSources>,
     external_changed: bool,
-    library_stamps: BTreeMap<PathBuf, (i64, i64)>,
+    library_mtimes: BTreeMap<PathBuf, (i64, i64)>,
 }
 
 impl DiskState {
@@ -66,7 +66,7 @@ impl DiskState {
             link_targets,
             external,
             external_changed,
-            library_stamps: project::library_stamps(libraries),
+            library_mtimes: project::library_mtimes(libraries),
         })
     }
 }
@@ -85,7 +85,7 @@ impl Session {
         else {
             return Ok(false);
         };
-        if disk.external_changed || (self.is_warm && disk.library_stamps != self.library_stamps) {
+        if disk.external_changed || (self.is_warm && disk.library_mtimes != self.library_mtimes) {
             return Ok(false);
         }
         self.external = disk.external;

@@ -95,7 +95,7 @@ impl Dialect {
 /// Adds the packages of the project's virtual environment to pyright's paths. Naming its interpreter instead would make
 /// pyright run it. `import_paths` are the directories that were removed from `PYTHONPATH` for the same reason.
 pub(super) fn add_environment(settings: &mut Value, root: &Path, import_paths: &[PathBuf]) {
-    let packages = project::library_stamps(
+    let packages = project::library_mtimes(
         &[".venv", "venv"].map(|name| root.join(name).join("lib/*/site-packages")),
     );
     if let Some(analysis) = settings

@@ -135,16 +135,16 @@ fn refusal(cause: String) -> Failure {
 }
 
 /// When each directory of packages last gained or lost an entry. One part of a pattern may be `*`.
-pub(super) fn library_stamps(patterns: &[PathBuf]) -> BTreeMap<PathBuf, (i64, i64)> {
-    let mut stamps = BTreeMap::new();
+pub(super) fn library_mtimes(patterns: &[PathBuf]) -> BTreeMap<PathBuf, (i64, i64)> {
+    let mut mtimes = BTreeMap::new();
     for pattern in patterns {
         for directory in expand_wildcard(pattern) {
             if let Ok(metadata) = directory.metadata() {
-                stamps.insert(directory, (metadata.mtime(), metadata.mtime_nsec()));
+                mtimes.insert(directory, (metadata.mtime(), metadata.mtime_nsec()));
             }
         }
     }
-    stamps
+    mtimes
 }
 
 fn expand_wildcard(pattern: &Path) -> Vec<PathBuf> {

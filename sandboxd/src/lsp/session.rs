@@ -48,7 +48,7 @@ pub(super) struct Session {
     pub is_warm: bool,
     pub watch: Arc<Mutex<Watch>>,
     pub libraries: Vec<PathBuf>,
-    pub library_stamps: BTreeMap<PathBuf, (i64, i64)>,
+    pub library_mtimes: BTreeMap<PathBuf, (i64, i64)>,
     /// The sources that `watch` does not follow, from when the server became ready.
     pub external: Option<ExternalSources>,
     /// The run of `cargo check` whose result has not been taken.
@@ -159,7 +159,7 @@ impl Session {
             is_warm: false,
             watch,
             libraries,
-            library_stamps: BTreeMap::new(),
+            library_mtimes: BTreeMap::new(),
             external: None,
             check: None,
         })
@@ -289,7 +289,7 @@ impl Session {
     }
 
     async fn scan_external(&self) -> Result<ExternalSources> {
-        let mut libraries = Vec::from_iter(project::library_stamps(&self.libraries).into_keys());
+        let mut libraries = Vec::from_iter(project::library_mtimes(&self.libraries).into_keys());
         // The caches of Go and Cargo are large, and a package in them never changes.
         libraries.retain(|directory| {
             self.dialect == Dialect::Pyright || directory.starts_with(&self.context.workspace)
@@ -318,7 +318,7 @@ impl Session {
                 }
             }
             self.external = Some(self.scan_external().await?);
-            self.library_stamps = project::library_stamps(&self.libraries);
+            self.library_mtimes = project::library_mtimes(&self.libraries);
             self.is_warm = true;
         }
         Ok(())

@@ -33,7 +33,7 @@ impl Text {
         files::open(path)?
             .take(MAX_BYTES + 1)
             .read_to_end(&mut bytes)
-            .map_err(files::cannot("read", path))?;
+            .map_err(files::io_failure("read", path))?;
         if bytes.len() as u64 > MAX_BYTES {
             return Err(Reason::LimitExceeded
                 .because(format!("{} is larger than 16 MiB", path.display()))

@@ -17,7 +17,7 @@ use super::{
     layout::{CELL_DEPTH, Layout},
 };
 use crate::{
-    files::{self, Draft, Locked, Text},
+    files::{self, Draft, PathLock, Text},
     setup::DaemonContext,
 };
 
@@ -30,7 +30,7 @@ pub(super) fn edit(
 ) -> Result<EditNotebookResponse> {
     let target = request.target.clone().unwrap_or_default();
     let path = files::locate(&target, context)?;
-    let locked = Locked::take(&path);
+    let locked = PathLock::acquire(&path);
     let raw = files::load(&path)?;
     let old_sha256 = hex::encode(Sha256::digest(&raw));
     files::check_hash(&target, || Ok(old_sha256.clone()))?;
@@ -51,7 +51,7 @@ pub(super) fn edit(
         draft
             .file
             .write_all(&content)
-            .map_err(files::cannot("write", &path))?;
+            .map_err(files::io_failure("write", &path))?;
         response.split_links = draft.commit(&locked)?.split_links;
     }
     let cells = match request.change() {

@@ -15,7 +15,7 @@ use std::{
 
 use nix::errno::Errno;
 use rustix::fs::{MemfdFlags, SealFlags};
-use sandboxd_proto::{Failure, Reason, Result, daemon::StartRequest};
+use sandboxd_proto::{Failure, Reason, Result, daemon::StartRequest, phrases::INIT_FAILED};
 
 use super::protocol::{Credentials, Launch, Report};
 use crate::{setup::DaemonContext, users::User};
@@ -231,7 +231,7 @@ fn init_prefix(request: &StartRequest) -> String {
         r#"cd "$SANDBOXD_CWD" || exit; "#
     };
     format!(
-        r#"{builtin} "$SANDBOXD_INIT" || echo "[The profile's init ended with status $?]" >&2; {restore_cwd}"#
+        r#"{builtin} "$SANDBOXD_INIT" || echo "[The profile's {INIT_FAILED} $?]" >&2; {restore_cwd}"#
     )
 }
 

@@ -5,10 +5,6 @@ from typing import Any, ClassVar
 import grpc
 from google.rpc import error_details_pb2, status_pb2
 
-# A controller that is shutting down rejects requests with this message. The reason alone (`unavailable`) does not
-# identify that case.
-_STOPPING_MESSAGE = "the controller is stopping"
-
 
 class SandboxError(Exception):
     """The base class of the client's exceptions.
@@ -129,7 +125,7 @@ def of_rpc(error: Any) -> SandboxError:
     """Converts a gRPC error. A controller that is shutting down counts as `Disconnected`, so that callers retry."""
     message = error.details() or ""
     info = _error_info(error)
-    if info is not None and message != _STOPPING_MESSAGE:
+    if info is not None and info.metadata.get("controller_stopping") != "true":
         retryable = info.metadata.get("retryable") == "true"
         return of_reason(info.reason, message, info.metadata.get("hint"), retryable)
     if error.code() in (grpc.StatusCode.OUT_OF_RANGE, grpc.StatusCode.RESOURCE_EXHAUSTED):

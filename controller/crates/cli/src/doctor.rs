@@ -1,14 +1,14 @@
-//! `doctor`. It tries each thing for real, and looks for a cause only where one fails.
+//! The `doctor` command. Each check performs the real operation, and a cause is diagnosed only if that fails.
 
 use sandboxctl_config as config;
 use sandboxctl_host::home::Home;
 use sandboxctl_sandbox::{Backends, backend::Probe};
 use sandboxctl_server::client::Client;
 use sandboxd_proto::{
-    Failure, Result,
+    Result,
     controller::{CreateRequest, RemoveRequest},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{args::OutputOptions, display};
 
@@ -17,27 +17,43 @@ struct Finding {
     outcome: Result<String>,
 }
 
-/// Exits with 0 if the configuration reads and some backend works.
-pub(super) async fn doctor(home: &Home, backends: &Backends, listing: OutputOptions) -> u8 {
+impl Finding {
+    fn to_json(&self) -> Value {
+        let check = self.check;
+        match &self.outcome {
+            Ok(detail) => json!({"check": check, "ok": true, "detail": detail, "fix": null}),
+            Err(failure) => {
+                json!({"check": check, "ok": false, "detail": failure.message, "fix": failure.hint})
+            }
+        }
+    }
+
+    fn to_text(&self) -> String {
+        let check = self.check;
+        let failure = match &self.outcome {
+            Ok(detail) => return format!("ok    {check:<14}  {detail}"),
+            Err(failure) => failure,
+        };
+        let mut text = format!("no    {check:<14}  {}", failure.message);
+        if let Some(fix) = &failure.hint {
+            text += &format!("\n      fix: {fix}");
+        }
+        text
+    }
+}
+
+/// Exits with 0 if the controller answers, the configuration loads and some backend works.
+pub(super) async fn doctor(home: &Home, backends: &Backends, output: OutputOptions) -> u8 {
     let client = Client::connect(home).await;
-    let controller = client.clone().map(|client| {
-        format!(
+    let controller = match &client {
+        Ok(client) => Ok(format!(
             "process {}, with its state in {}",
             client.status.pid,
             home.state.display()
-        )
-    });
-    let configuration = config::load(&home.config, "default").map(|_| {
-        format!(
-            "{}{}",
-            home.config.display(),
-            if home.config.exists() {
-                ""
-            } else {
-                " is absent, so the defaults hold"
-            }
-        )
-    });
+        )),
+        Err(failure) => Err(failure.clone()),
+    };
+    let configuration = check_configuration(home);
     let mut findings = vec![
         Finding {
             check: "controller",
@@ -70,7 +86,7 @@ pub(super) async fn doctor(home: &Home, backends: &Backends, listing: OutputOpti
         check: "git",
         outcome: sandboxctl_host::git::check_installed().await,
     });
-    print(&findings, listing);
+    print(&findings, output);
     let has_passed = |check| {
         findings
             .iter()
@@ -80,6 +96,17 @@ pub(super) async fn doctor(home: &Home, backends: &Backends, listing: OutputOpti
     if ready && some_backend_works { 0 } else { 1 }
 }
 
+fn check_configuration(home: &Home) -> Result<String> {
+    config::load(&home.config, "default")?;
+    let path = home.config.display();
+    if home.config.exists() {
+        Ok(path.to_string())
+    } else {
+        Ok(format!("{path} is absent, so the defaults hold"))
+    }
+}
+
+/// Runs a probe and, if it passes, its follow-ups.
 async fn run_probe(client: &Client, probe: Probe, findings: &mut Vec<Finding>) {
     let Probe {
         check,
@@ -121,29 +148,12 @@ async fn create_and_remove(client: &Client, request: CreateRequest) -> Result<()
     Ok(())
 }
 
-fn print(findings: &[Finding], listing: OutputOptions) {
-    if listing.json {
-        let object = |Finding { check, outcome }: &Finding| match outcome {
-            Ok(detail) => json!({"check": check, "ok": true, "detail": detail, "fix": null}),
-            Err(failure) => {
-                json!({"check": check, "ok": false, "detail": failure.message, "fix": failure.hint})
-            }
-        };
-        return display::json(&findings.iter().map(object).collect());
+fn print(findings: &[Finding], output: OutputOptions) {
+    if output.json {
+        display::json(&findings.iter().map(Finding::to_json).collect());
+        return;
     }
-    for Finding { check, outcome } in findings {
-        display::untrusted(&match outcome {
-            Ok(detail) => format!("ok    {check:<14}  {detail}"),
-            Err(Failure {
-                message,
-                hint: None,
-                ..
-            }) => format!("no    {check:<14}  {message}"),
-            Err(Failure {
-                message,
-                hint: Some(fix),
-                ..
-            }) => format!("no    {check:<14}  {message}\n      fix: {fix}"),
-        });
+    for finding in findings {
+        display::untrusted(&finding.to_text());
     }
 }

@@ -1,13 +1,14 @@
-//! `image check`. It makes real calls in a throwaway sandbox, and demands the right answer of each.
+//! The `image check` command: calls each tool in a throwaway sandbox, and checks its result.
 
 use sandboxctl_sandbox::Backends;
 use sandboxctl_server::client::Client;
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{
-        CallRequest, CreateRequest, ListToolsRequest, RemoveRequest, ToolResult,
+        CallRequest, CreateRequest, ListToolsRequest, RemoveRequest, ToolError, ToolResult, View,
         call_response::Event,
     },
+    phrases::INIT_FAILED,
 };
 use serde_json::{Value, json};
 
@@ -16,8 +17,6 @@ use super::{args::OutputOptions, display, images, sandboxes};
 /// The checks' files go in this directory of the workspace, so that a workspace that cannot be written fails.
 const DIRECTORY: &str = "sandboxctl-check";
 const NOTEBOOK: &str = r#"{"cells": [], "metadata": {}, "nbformat": 4, "nbformat_minor": 5}"#;
-/// What a shell prints, as part of a command's output, when the profile's `init` fails.
-const INIT_FAILED: &str = "init ended with status";
 const USER_FIX: &str = "give the image's USER a WORKDIR that it can write to";
 
 /// For each language, a project whose last file has a type error on its second line.
@@ -63,24 +62,69 @@ const PROJECTS: [(&str, &[(&str, &str)]); 4] = [
 
 struct Row {
     check: String,
-    /// `None` if it was not tried.
+    /// `None` if the check was skipped.
     outcome: Option<Result<()>>,
     detail: String,
 }
 
+impl Row {
+    fn passed(check: String, detail: String) -> Self {
+        Self {
+            check,
+            outcome: Some(Ok(())),
+            detail,
+        }
+    }
+
+    fn failed(check: String, failure: Failure) -> Self {
+        Self {
+            check,
+            outcome: Some(Err(failure)),
+            detail: String::new(),
+        }
+    }
+
+    fn has_failed(&self) -> bool {
+        matches!(self.outcome, Some(Err(_)))
+    }
+
+    fn result(&self) -> &'static str {
+        match self.outcome {
+            None => "skipped",
+            Some(Ok(())) => "ok",
+            Some(Err(_)) => "failed",
+        }
+    }
+
+    fn message(&self) -> &str {
+        match &self.outcome {
+            Some(Err(failure)) => &failure.message,
+            _ => &self.detail,
+        }
+    }
+
+    fn fix(&self) -> Option<&str> {
+        match &self.outcome {
+            Some(Err(failure)) => failure.hint.as_deref().filter(|hint| !hint.is_empty()),
+            _ => None,
+        }
+    }
+}
+
+/// Runs the checks in one sandbox, and collects a row for each.
 struct Checker<'a> {
     client: &'a Client,
     sandbox: String,
     rows: Vec<Row>,
 }
 
-/// Exits with 0 if all passed, and 1 if not. A failure means that nothing could be checked.
+/// Exits with 0 if every check passed, and 1 if not. An error means that nothing could be checked.
 pub(super) async fn check(
     client: &Client,
     backends: &Backends,
     image: String,
     profile: Option<String>,
-    listing: OutputOptions,
+    output: OutputOptions,
 ) -> Result<u8> {
     let languages = images::builder(backends).await?.languages(&image).await?;
     let request = CreateRequest {
@@ -99,7 +143,7 @@ pub(super) async fn check(
         .tools()
         .list_tools(ListToolsRequest {
             sandbox: Some(sandbox.id.clone()),
-            view: sandboxd_proto::controller::View::All.into(),
+            view: View::All.into(),
             ..Default::default()
         })
         .await?
@@ -110,45 +154,16 @@ pub(super) async fn check(
         sandbox: sandbox.id.clone(),
         rows: Vec::new(),
     };
-    checker.workspace().await;
+    checker.check_file_tools().await;
+    checker.check_command_tools().await;
     for server in &sandbox.language_servers {
-        checker.language(&server.name, &server.extensions).await;
+        checker
+            .check_language(&server.name, &server.extensions)
+            .await;
     }
-    let text = format!("{DIRECTORY}/file.txt");
-    for (tool, input, expected, fix) in [
-        (
-            "run_code",
-            json!({"code": "console.log(6 * 7)"}),
-            "42",
-            "run `sandboxctl doctor`",
-        ),
-        (
-            "markitdown",
-            json!({"files_url": [text]}),
-            "second é",
-            "install markitdown",
-        ),
-        (
-            "computer",
-            json!({"action": "move", "x": 1, "y": 1}),
-            "Done",
-            "install Xvfb",
-        ),
-        ("computer_screenshot", json!({}), "pixels", "install Xvfb"),
-    ] {
-        if tools.iter().any(|own| own.name == tool) {
-            checker.expect(tool, input, expected, fix).await;
-        }
-    }
-    for tool in tools.into_iter().filter(|tool| tool.name != "lsp") {
-        if checker.rows.iter().all(|row| row.check != tool.name) {
-            checker.rows.push(Row {
-                check: tool.name,
-                outcome: None,
-                detail: "it needs an outside service, or nothing of the image".into(),
-            });
-        }
-    }
+    let tool_names: Vec<String> = tools.into_iter().map(|tool| tool.name).collect();
+    checker.check_optional_tools(&tool_names).await;
+    checker.skip_unchecked(tool_names);
     client
         .sandboxes()
         .remove(RemoveRequest {
@@ -156,17 +171,17 @@ pub(super) async fn check(
             force: false,
         })
         .await?;
-    let passed = !checker
-        .rows
-        .iter()
-        .any(|row| matches!(row.outcome, Some(Err(_))));
-    print(&image, passed, checker.rows, listing);
+    let passed = !checker.rows.iter().any(Row::has_failed);
+    if output.json {
+        print_json(&image, passed, &checker.rows);
+    } else {
+        print_table(&checker.rows);
+    }
     Ok(u8::from(!passed))
 }
 
 impl Checker<'_> {
-    async fn workspace(&mut self) {
-        const SHELL_FIX: &str = "install bash, or at least sh, and check the profile's init";
+    async fn check_file_tools(&mut self) {
         let file = format!("{DIRECTORY}/file.txt");
         let notebook = format!("{DIRECTORY}/book.ipynb");
         self.expect(
@@ -219,6 +234,10 @@ impl Checker<'_> {
             USER_FIX,
         )
         .await;
+    }
+
+    async fn check_command_tools(&mut self) {
+        const SHELL_FIX: &str = "install bash, or at least sh, and check the profile's init";
         let script = r#"for place in "$HOME" /tmp; do : >"$place/.sandboxctl-check" || exit; done; echo $((6 * 7))"#;
         let result = self
             .expect(
@@ -233,7 +252,7 @@ impl Checker<'_> {
         {
             row.outcome = Some(Err(Reason::Setup
                 .because(result.text.trim())
-                .hint("mend the profile's init, or add what it needs to the image")));
+                .hint("fix the profile's init, or add what it needs to the image")));
         }
         let started = self
             .call(
@@ -246,11 +265,9 @@ impl Checker<'_> {
                 let input = json!({"action": "write", "process_id": data(&started)["process_id"], "input": "it\n", "wait_ms": 20_000});
                 self.expect("process", input, "got it", SHELL_FIX).await;
             }
-            Err(failure) => self.rows.push(Row {
-                check: "process".into(),
-                outcome: Some(Err(failure.hint(SHELL_FIX))),
-                detail: String::new(),
-            }),
+            Err(failure) => self
+                .rows
+                .push(Row::failed("process".into(), failure.hint(SHELL_FIX))),
         }
         self.expect(
             "todo_write",
@@ -261,17 +278,50 @@ impl Checker<'_> {
         .await;
     }
 
-    async fn language(&mut self, name: &str, extensions: &[String]) {
-        let extension =
-            |files: &[(&str, &str)]| files.last()?.0.rsplit('.').next().map(str::to_owned);
-        let known = PROJECTS.iter().find(|(_, files)| {
-            extension(files).is_some_and(|extension| extensions.contains(&extension))
-        });
-        // Of another language, all that is known is that this is not valid in it.
-        let nonsense = format!("main.{}", extensions.first().map_or("", String::as_str));
-        let files = known.map_or(vec![(nonsense.as_str(), "\n}{ )( \"\n")], |(_, files)| {
-            files.to_vec()
-        });
+    /// Checks the tools that a profile may turn on, and that need something from the image.
+    async fn check_optional_tools(&mut self, tool_names: &[String]) {
+        let has_tool = |tool: &str| tool_names.iter().any(|name| name == tool);
+        if has_tool("run_code") {
+            let input = json!({"code": "console.log(6 * 7)"});
+            self.expect("run_code", input, "42", "run `sandboxctl doctor`")
+                .await;
+        }
+        if has_tool("markitdown") {
+            let input = json!({"files_url": [format!("{DIRECTORY}/file.txt")]});
+            self.expect("markitdown", input, "second é", "install markitdown")
+                .await;
+        }
+        if has_tool("computer") {
+            let input = json!({"action": "move", "x": 1, "y": 1});
+            self.expect("computer", input, "Done", "install Xvfb").await;
+        }
+        if has_tool("computer_screenshot") {
+            self.expect("computer_screenshot", json!({}), "pixels", "install Xvfb")
+                .await;
+        }
+    }
+
+    /// Adds a "skipped" row for each tool that has no row yet. `lsp` has a row for each language instead.
+    fn skip_unchecked(&mut self, tool_names: Vec<String>) {
+        for name in tool_names {
+            if name == "lsp" || self.rows.iter().any(|row| row.check == name) {
+                continue;
+            }
+            self.rows.push(Row {
+                check: name,
+                outcome: None,
+                detail: "it needs an outside service, or nothing of the image".into(),
+            });
+        }
+    }
+
+    /// Checks that a language server reports the error in a faulty file.
+    async fn check_language(&mut self, name: &str, extensions: &[String]) {
+        let project = project_for(extensions);
+        // A language without a project gets a file that is invalid in any language.
+        let invalid_file = format!("main.{}", extensions.first().map_or("", String::as_str));
+        let fallback = [(invalid_file.as_str(), "\n}{ )( \"\n")];
+        let files = project.unwrap_or(&fallback);
         let mut path = String::new();
         for (file, content) in files {
             path = format!("{DIRECTORY}/{name}/{file}");
@@ -287,7 +337,7 @@ impl Checker<'_> {
         let found = match diagnostics {
             Err(failure) if failure.reason == Reason::Setup => Err(failure),
             Err(failure) => Err(failure.hint(fix)),
-            Ok(result) => first_error(&result, known.is_some()).ok_or_else(|| {
+            Ok(result) => first_error(&result, project.is_some()).ok_or_else(|| {
                 Reason::Setup
                     .because(format!(
                         "for a file with an error, it said: {}",
@@ -298,19 +348,12 @@ impl Checker<'_> {
         };
         let check = format!("lsp {name}");
         self.rows.push(match found {
-            Ok(detail) => Row {
-                check,
-                outcome: Some(Ok(())),
-                detail,
-            },
-            Err(failure) => Row {
-                check,
-                outcome: Some(Err(failure)),
-                detail: String::new(),
-            },
+            Ok(detail) => Row::passed(check, detail),
+            Err(failure) => Row::failed(check, failure),
         });
     }
 
+    /// Calls a tool, and adds a row that passes if the result contains `expected`.
     async fn expect(&mut self, tool: &str, input: Value, expected: &str, fix: &str) -> ToolResult {
         let result = self.call(tool, &input).await;
         let outcome = match &result {
@@ -339,16 +382,35 @@ impl Checker<'_> {
         let mut events = self.client.tools().call(request).await?.into_inner();
         while let Some(message) = events.message().await? {
             if let Some(Event::Result(mut result)) = message.event {
-                let failure = |error: sandboxd_proto::controller::ToolError| Failure {
-                    reason: Reason::from_name(&error.reason).unwrap_or(Reason::Internal),
-                    message: error.message,
-                    hint: error.hint,
+                return match result.error.take() {
+                    Some(error) => Err(to_failure(error)),
+                    None => Ok(result),
                 };
-                return result.error.take().map(failure).map_or(Ok(result), Err);
             }
         }
         Err(Reason::Unavailable.because("the controller stopped"))
     }
+}
+
+fn to_failure(error: ToolError) -> Failure {
+    Failure {
+        reason: Reason::from_name(&error.reason).unwrap_or(Reason::Internal),
+        message: error.message,
+        hint: error.hint,
+    }
+}
+
+/// The files of the first of the [`PROJECTS`] whose faulty file has one of these extensions.
+fn project_for(extensions: &[String]) -> Option<&'static [(&'static str, &'static str)]> {
+    for (_, files) in PROJECTS {
+        if let Some((faulty_file, _)) = files.last()
+            && let Some((_, extension)) = faulty_file.rsplit_once('.')
+            && extensions.iter().any(|known| known == extension)
+        {
+            return Some(files);
+        }
+    }
+    None
 }
 
 /// The first line of the first error in complete diagnostics. In one of the `PROJECTS`, the error must be on line 2.
@@ -370,40 +432,27 @@ fn data(result: &ToolResult) -> Value {
     serde_json::from_str(&result.data_json).unwrap_or_default()
 }
 
-fn print(image: &str, passed: bool, rows: Vec<Row>, listing: OutputOptions) {
-    let cells = |Row {
-                     check,
-                     outcome,
-                     detail,
-                 }: Row| match outcome {
-        None => [check, "skipped".into(), detail, String::new()],
-        Some(Ok(())) => [check, "ok".into(), detail, String::new()],
-        Some(Err(failure)) => [
-            check,
-            "failed".into(),
-            failure.message,
-            failure.hint.unwrap_or_default(),
-        ],
-    };
-    if listing.json {
-        let object = |[check, result, detail, fix]: [String; 4]| json!({"check": check, "result": result, "detail": detail, "fix": Some(fix).filter(|fix| !fix.is_empty())});
-        return display::json(
-            &json!({"image": image, "ok": passed, "checks": Value::from_iter(rows.into_iter().map(cells).map(object))}),
-        );
+fn print_json(image: &str, passed: bool, rows: &[Row]) {
+    let mut checks = Vec::new();
+    for row in rows {
+        checks.push(json!({
+            "check": row.check,
+            "result": row.result(),
+            "detail": row.message(),
+            "fix": row.fix(),
+        }));
     }
-    let lines = |[check, result, detail, fix]: [String; 4]| {
-        let fix = (!fix.is_empty()).then(|| [String::new(), String::new(), format!("fix: {fix}")]);
-        [[
-            check,
-            result,
-            detail.split_whitespace().collect::<Vec<_>>().join(" "),
-        ]]
-        .into_iter()
-        .chain(fix)
-    };
-    display::table(
-        [["CHECK", "RESULT", "DETAIL"].map(str::to_owned)]
-            .into_iter()
-            .chain(rows.into_iter().map(cells).flat_map(lines)),
-    );
+    display::json(&json!({"image": image, "ok": passed, "checks": checks}));
+}
+
+fn print_table(rows: &[Row]) {
+    let mut lines = vec![["CHECK", "RESULT", "DETAIL"].map(str::to_owned)];
+    for row in rows {
+        let words: Vec<_> = row.message().split_whitespace().collect();
+        lines.push([row.check.clone(), row.result().to_owned(), words.join(" ")]);
+        if let Some(fix) = row.fix() {
+            lines.push([String::new(), String::new(), format!("fix: {fix}")]);
+        }
+    }
+    display::table(lines);
 }

@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     fs::Permissions,
-    io::Write,
+    io::{self, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
@@ -15,24 +15,29 @@ use sandboxctl_tools::tool::TerminalText;
 use sandboxd_proto::{
     Failure, Reason, Result,
     address::{Address, read_token},
-    controller::{Attachment, CreateRequest},
+    controller::{Attachment, CreateRequest, Progress},
 };
 
 use super::{args::Attach, bar::Bar, display, sandboxes};
 
+/// An image builder that shows its progress on a bar.
 pub(super) async fn builder(backends: &Backends) -> Result<Box<dyn ImageBuilder>> {
     let bar = Bar::default();
-    let show = move |mut progress: sandboxd_proto::controller::Progress| {
-        let mut cleaner = TerminalText::default();
-        let mut plain = String::new();
-        cleaner.push(progress.action.as_bytes(), &mut |text| plain.push_str(text));
-        cleaner.finish(&mut |text| plain.push_str(text));
-        progress.action = plain;
+    let show = move |mut progress: Progress| {
+        progress.action = strip_terminal_codes(&progress.action);
         if !progress.action.is_empty() {
             bar.show(progress);
         }
     };
     backends.image_builder(ProgressReporter::new(show)).await
+}
+
+fn strip_terminal_codes(raw: &str) -> String {
+    let mut terminal = TerminalText::default();
+    let mut plain = String::new();
+    terminal.push(raw.as_bytes(), &mut |text| plain.push_str(text));
+    terminal.finish(&mut |text| plain.push_str(text));
+    plain
 }
 
 pub(super) async fn build(
@@ -73,7 +78,7 @@ fn default_tag(image: &str) -> String {
     format!("{name}{separator}sandboxd")
 }
 
-/// Writes the daemon to `path`. An existing file is replaced by a rename, because a running executable cannot be written to.
+/// Writes the daemon to `path`.
 pub(super) fn export(backends: &Backends, path: PathBuf) -> Result<()> {
     let daemon = backends.daemon().content()?;
     let path = if path.is_dir() {
@@ -90,32 +95,34 @@ pub(super) fn export(backends: &Backends, path: PathBuf) -> Result<()> {
             .because(format!("{} is not a file", path.display()))
             .hint("give `-` for standard output"));
     }
-    let write = || {
-        let path = path
-            .canonicalize()
-            .or_else(|_| std::path::absolute(&path))?;
-        let mut file =
-            tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path).canonicalize()?)?;
-        file.write_all(&daemon).and_then(|()| {
-            file.as_file()
-                .set_permissions(Permissions::from_mode(0o755))
-        })?;
-        std::io::Result::Ok(file.persist(path).map(drop)?)
-    };
-    write().map_err(|error| Failure::io(format_args!("write {}", path.display()), error))
+    write_executable(&path, &daemon)
+        .map_err(|error| Failure::io(format_args!("write {}", path.display()), error))
+}
+
+/// Replaces an existing file by a rename, because a running executable cannot be written to.
+fn write_executable(path: &Path, content: &[u8]) -> io::Result<()> {
+    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    let directory = path.parent().unwrap_or(&path).canonicalize()?;
+    let mut file = tempfile::NamedTempFile::new_in(directory)?;
+    file.write_all(content)?;
+    file.as_file()
+        .set_permissions(Permissions::from_mode(0o755))?;
+    file.persist(path)?;
+    Ok(())
 }
 
 pub(super) async fn attach(
     client: &Client,
-    Attach {
+    args: Attach,
+    token_file: Option<PathBuf>,
+) -> Result<()> {
+    let Attach {
         address,
         profile,
         name,
         mode,
-    }: Attach,
-    token_file: Option<PathBuf>,
-) -> Result<()> {
-    // A relative path is this program's, and not the controller's.
+    } = args;
+    // Parsing makes a socket path absolute, since the controller has another working directory.
     let address = address.parse::<Address>()?.to_string();
     let token = token_file.as_deref().map(read_token).transpose()?;
     let request = CreateRequest {

@@ -351,10 +351,8 @@ fn parse_repository(tool: &str, pattern: &str) -> Result<Pattern, RuleError> {
 /// `*` stays within one part of the name, `**` at the end takes any parts, and `*` alone is every repository. Forges
 /// take names in either case, so this does too.
 pub fn repository_matches(pattern: &str, name: &str) -> bool {
-    let (pattern, name) = (
-        pattern.trim_end_matches(".git").to_lowercase(),
-        name.to_lowercase(),
-    );
+    let pattern = pattern.trim_end_matches(".git").to_lowercase();
+    let name = name.to_lowercase();
     let mut parts = name.split('/');
     for expected in pattern.split('/') {
         match parts.next() {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use sandboxd_proto::{Reason, Result};
 use serde_json::{Value, json};
 
-use crate::{Daemon, ProgramOutput, helper_program, with_timeout};
+use crate::{Clock, Daemon, ProgramOutput, helper_program, with_timeout};
 
 const START_TIMEOUT: Duration = Duration::from_secs(50);
 /// The X display, unless the profile names another.
@@ -47,11 +47,12 @@ impl Daemon {
                 .hint("try again")
         };
         with_timeout(
+            Clock::Real,
             START_TIMEOUT,
             self.desktop(&json!({"action": "start"})),
             timed_out,
         )
-        .await??;
+        .await?;
         Ok(())
     }
 }

@@ -39,13 +39,16 @@ pub use self::{
     backend::Backends,
     binary::EmbeddedDaemon,
     daemon::Daemon,
+    gateway::{Endpoint, Refusal},
     lifecycle::{CreateOptions, CreateOutcome, InUse},
     mounted::HostFile,
-    program::{ProgramOutput, RunningProgram, describe_exit, helper_program},
+    program::{
+        CommandEvent, CommandEvents, ProgramOutput, RunningProgram, describe_exit, helper_program,
+    },
     request::{parse_hosts, unresolved_spec},
     sandbox::Sandbox,
     sandboxes::Sandboxes,
     spec::{MachineSpec, Spec, ToolSettings},
-    timeout::{with_daemon_timeout, with_timeout},
+    timeout::{Clock, with_daemon_timeout, with_timeout},
     tool_validator::{SetupError, ToolValidator},
 };

@@ -1,21 +1,68 @@
-//! A program in a sandbox that the controller talks to on its standard streams.
+//! Runs commands in a sandbox: as a stream of events, or as a program that the controller talks to on its standard
+//! streams.
 
 use std::sync::{Arc, Mutex};
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use sandboxctl_host::lock;
 use sandboxd_proto::{
-    Reason, Result,
-    daemon::{Exit, StartRequest, WriteInputRequest, start_response::Event},
+    Failure, Reason, Result,
+    daemon::{Exit, StartRequest, StartResponse, WriteInputRequest, start_response::Event},
     transport::CHUNK,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio_util::task::AbortOnDropHandle;
+use tonic::Streaming;
 
 use crate::Daemon;
 
 /// How much of the end of standard error is kept.
 const MAX_STDERR_BYTES: usize = 4000;
+
+/// What a started command does next.
+pub enum CommandEvent {
+    Stdout(Bytes),
+    Stderr(Bytes),
+    Exit(Exit),
+}
+
+/// The events of a started command. Dropping this only closes the stream.
+pub struct CommandEvents {
+    process_id: String,
+    stream: Streaming<StartResponse>,
+}
+
+impl CommandEvents {
+    /// The ID as the daemon sent it. The daemon is untrusted, so the ID may be of any length.
+    pub fn process_id(&self) -> &str {
+        &self.process_id
+    }
+
+    /// Waits for the next event. [`CommandEvent::Exit`] is the last, and a stream that ends before it is an error.
+    pub async fn next(&mut self) -> Result<CommandEvent> {
+        loop {
+            match next_event(&mut self.stream).await? {
+                Event::Stdout(data) => return Ok(CommandEvent::Stdout(data)),
+                Event::Stderr(data) => return Ok(CommandEvent::Stderr(data)),
+                Event::Exit(exit) => return Ok(CommandEvent::Exit(exit)),
+                Event::Started(_) => {}
+            }
+        }
+    }
+}
+
+/// Yields to the runtime, so that a flood of output cannot starve a timeout or a cancellation.
+async fn next_event(stream: &mut Streaming<StartResponse>) -> Result<Event> {
+    tokio::task::coop::consume_budget().await;
+    let message = stream.message().await?;
+    message
+        .and_then(|message| message.event)
+        .ok_or_else(no_exit_status)
+}
+
+fn no_exit_status() -> Failure {
+    Reason::Unavailable.because("the sandbox did not say how the command ended")
+}
 
 /// A running program, which is killed when this is dropped.
 pub struct RunningProgram {
@@ -39,23 +86,24 @@ pub struct ProgramOutput {
 }
 
 impl Daemon {
+    /// Starts a command, and returns once the daemon has reported its process ID.
+    pub async fn spawn(&self, request: StartRequest) -> Result<CommandEvents> {
+        let mut stream = self.processes().start(request).await?.into_inner();
+        let Event::Started(process_id) = next_event(&mut stream).await? else {
+            return Err(no_exit_status());
+        };
+        Ok(CommandEvents { process_id, stream })
+    }
+
     /// Starts a program. The returned stream is its standard input and output.
     pub async fn start(&self, request: StartRequest) -> Result<(DuplexStream, RunningProgram)> {
-        let mut processes = self.processes();
-        let mut events = processes
-            .start(StartRequest {
-                stdin: true,
-                ..request
-            })
-            .await?
-            .into_inner();
-        let no_status =
-            || Reason::Unavailable.because("the sandbox did not say what became of the program");
-        let Some(Event::Started(process_id)) =
-            events.message().await?.and_then(|message| message.event)
-        else {
-            return Err(no_status());
+        let request = StartRequest {
+            stdin: true,
+            ..request
         };
+        let mut events = self.spawn(request).await?;
+        let process_id = events.process_id().to_owned();
+        let mut processes = self.processes();
         let (ours, theirs) = tokio::io::duplex(CHUNK);
         let (mut input, mut output) = tokio::io::split(ours);
         let stderr_tail = Arc::new(Mutex::new(Vec::new()));
@@ -80,25 +128,18 @@ impl Daemon {
         };
         let forward_output = async move {
             loop {
-                tokio::task::coop::consume_budget().await;
-                match events
-                    .message()
-                    .await?
-                    .and_then(|message| message.event)
-                    .ok_or_else(no_status)?
-                {
-                    Event::Stdout(data) => {
+                match events.next().await? {
+                    CommandEvent::Stdout(data) => {
                         // The caller may have stopped reading, and still want the exit status.
                         let _ = output.write_all(&data).await;
                     }
-                    Event::Stderr(data) => {
+                    CommandEvent::Stderr(data) => {
                         let mut stderr = lock(&stderr);
                         stderr.extend_from_slice(&data);
                         let excess = stderr.len().saturating_sub(MAX_STDERR_BYTES);
                         stderr.drain(..excess);
                     }
-                    Event::Exit(exit) => return Ok(exit),
-                    Event::Started(_) => {}
+                    CommandEvent::Exit(exit) => return Ok(exit),
                 }
             }
         };

@@ -11,7 +11,7 @@ use sandboxctl_host::{
     principal::{Principal, Role},
     progress::ProgressReporter,
 };
-use sandboxd_proto::{Failure, Reason, Result, controller::CreateRequest};
+use sandboxd_proto::{Failure, Reason, Result, controller::CreateRequest, phrases};
 
 use crate::{
     MachineSpec, SetupError, Spec, ToolSettings, ToolValidator,
@@ -310,21 +310,21 @@ impl SandboxRequest {
     }
 }
 
-/// The setting that a daemon has refused at its start. The protocol has no field for that, so it is read from the message.
-/// A miss only makes the error point at the whole `sandbox` table.
+/// The setting that a daemon has refused at its start.
+///
+/// Backends pass the refusal on as a plain [`Failure`], so the setting is read from the message. A miss only makes the
+/// error point at the whole `sandbox` table.
 fn setting_refused_by_daemon(failure: &Failure) -> Option<&'static str> {
-    let phrases = [
-        ("no user", "user"),
-        ("no group", "user"),
-        ("no shell", "shell"),
-        ("cannot work in", "working_directory"),
-    ];
-    for (phrase, key) in phrases {
-        if failure.message.contains(phrase) {
-            return Some(key);
-        }
+    let message = &failure.message;
+    if message.contains(phrases::NO_USER) || message.contains(phrases::NO_GROUP) {
+        Some("user")
+    } else if message.contains(phrases::NO_SHELL) {
+        Some("shell")
+    } else if message.contains(&format!("cannot {}", phrases::WORK_IN)) {
+        Some("working_directory")
+    } else {
+        None
     }
-    None
 }
 
 /// The options of a request that each replace a key of the profile's `sandbox` table.

@@ -109,7 +109,7 @@ impl Sandbox {
             clock: StoppableClock::default(),
             committed: CancellationToken::new(),
             removed: CancellationToken::new(),
-            pending_notice: pending_notice,
+            pending_notice,
             idempotency_key: row.key.clone(),
             host,
             backend,

@@ -7,10 +7,10 @@ mod cell;
 use std::time::Duration;
 
 use sandboxctl_policy::{Effect, Intent, Permit, Subject};
-use sandboxctl_sandbox::{Spec, helper_program};
+use sandboxctl_sandbox::{Clock, Spec, helper_program, with_timeout};
 use sandboxctl_tools::tool::{
-    CellProcess, Clock, Context, DEFAULT_STEP_TIMEOUT, Output, Safety, Tool, ToolMetadata,
-    ToolOutcome, count, names, plan_is_input, untrusted, with_timeout,
+    CellProcess, Context, DEFAULT_STEP_TIMEOUT, Output, Safety, Tool, ToolMetadata, ToolOutcome,
+    count, names, plan_is_input, untrusted,
 };
 use sandboxd_proto::{Failure, Reason, Result};
 use schemars::JsonSchema;

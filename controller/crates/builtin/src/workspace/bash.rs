@@ -3,14 +3,13 @@
 use std::time::{Duration, Instant};
 
 use sandboxctl_policy::{Effect, Intent, Permit, Subject};
-use sandboxctl_sandbox::{Daemon, Spec, describe_exit};
+use sandboxctl_sandbox::{CommandEvent, Daemon, Spec, describe_exit};
 use sandboxctl_tools::tool::{
     Context, DEFAULT_STEP_TIMEOUT, Output, Safety, TerminalText, Tool, ToolMetadata, ToolOutcome,
-    next,
 };
 use sandboxd_proto::{
     Reason, Result,
-    daemon::{Exit, StartRequest, TerminalSize, start_response::Event},
+    daemon::{Exit, StartRequest, TerminalSize},
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -178,33 +177,30 @@ async fn run_command(
     output: &mut Output,
 ) -> Result<CommandStatus> {
     let background = request.background;
-    let mut events = daemon.processes().start(request).await?.into_inner();
-    let mut status = CommandStatus::default();
+    let mut events = daemon.spawn(request).await?;
+    let mut status = CommandStatus {
+        process_id: events
+            .process_id()
+            .chars()
+            .take(MAX_PROCESS_ID_CHARS)
+            .collect(),
+        ..CommandStatus::default()
+    };
+    if background {
+        return Ok(status);
+    }
     let mut terminal = TerminalText::default();
     let result = loop {
-        let event = match next(&mut events).await {
-            Ok(message) => message.and_then(|message| message.event),
-            Err(failure) => break Err(failure),
-        };
-        match event {
-            Some(Event::Started(id)) => {
-                status.process_id = id.chars().take(MAX_PROCESS_ID_CHARS).collect();
-                if background {
-                    break Ok(status);
-                }
-            }
-            Some(Event::Stdout(chunk) | Event::Stderr(chunk)) => {
+        match events.next().await {
+            Ok(CommandEvent::Stdout(chunk) | CommandEvent::Stderr(chunk)) => {
                 status.fork_failed = status.fork_failed || has_fork_error(&chunk);
                 terminal.push(&chunk, &mut |text| output.push(text));
             }
-            Some(Event::Exit(exit)) => {
+            Ok(CommandEvent::Exit(exit)) => {
                 status.exit = Some(exit);
                 break Ok(status);
             }
-            None => {
-                let message = "the sandbox did not say how the command ended";
-                break Err(Reason::Unavailable.because(message));
-            }
+            Err(failure) => break Err(failure),
         }
     };
     // Flush after a failure too, so that the caller sees all that the command printed.
@@ -256,8 +252,8 @@ fn report_background_start(process_id: &str, output: &mut Output) -> ToolOutcome
 
 /// Notes the connections that the egress gateway has denied, because programs rarely report the cause.
 pub(super) fn note_network_denials(context: &Context, since: Instant, output: &mut Output) {
-    for denial in context.sandbox.gateway.refused_since(since) {
-        output.note(format!("[Network: {denial}]"));
+    for refusal in context.sandbox.gateway.refused_since(since) {
+        output.note(format!("[Network: {}]", refusal.message));
     }
 }
 

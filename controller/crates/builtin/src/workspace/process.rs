@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use sandboxctl_policy::{Effect, Intent, Permit, Subject};
-use sandboxctl_sandbox::{Daemon, Spec, describe_exit};
+use sandboxctl_sandbox::{Clock, Daemon, Spec, describe_exit, with_timeout};
 use sandboxctl_tools::tool::{
-    Clock, Context, DEFAULT_STEP_TIMEOUT, Output, Safety, TerminalText, Tool, ToolMetadata,
-    ToolOutcome, count, with_timeout,
+    Context, DEFAULT_STEP_TIMEOUT, Output, Safety, TerminalText, Tool, ToolMetadata, ToolOutcome,
+    count,
 };
 use sandboxd_proto::{
     Reason, Result,

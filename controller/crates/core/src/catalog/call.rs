@@ -25,10 +25,10 @@ use sandboxctl_host::{
     store::{Entry, Status},
 };
 use sandboxctl_policy::{Decision, Effect, Intent, Ruling, SandboxPaths, Subject};
-use sandboxctl_sandbox::Sandbox;
+use sandboxctl_sandbox::{Clock, Sandbox, with_timeout};
 use sandboxctl_tools::tool::{
-    AnyTool, Clock, Context, DEFAULT_STEP_TIMEOUT, MAX_SHOWN, Output, ParsedCall, PermittedCall,
-    PreparedCall, Safety, ToolMetadata, ToolOutcome, mebibytes, names, with_timeout,
+    AnyTool, Context, DEFAULT_STEP_TIMEOUT, MAX_SHOWN, Output, ParsedCall, PermittedCall,
+    PreparedCall, Safety, ToolMetadata, ToolOutcome, mebibytes, names,
 };
 use sandboxd_proto::{
     Reason, Result,

@@ -58,11 +58,11 @@ struct ToolList {
 }
 
 impl Catalog {
-    /// The fixed tools, and those that the providers have now. If only one is `wanted`, others may be missing.
-    async fn tools(&self, wanted: Option<&str>, services: &ToolServices) -> ToolList {
+    /// The fixed tools, and those that the providers have now. If only one is `requested`, others may be missing.
+    async fn tools(&self, requested: Option<&str>, services: &ToolServices) -> ToolList {
         let mut provided = ProvidedTools::default();
         for provider in &self.providers {
-            provider.provide(wanted, services, &mut provided).await;
+            provider.provide(requested, services, &mut provided).await;
         }
         let mut list = ToolList {
             tools: self.fixed.clone(),

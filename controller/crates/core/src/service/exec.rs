@@ -197,9 +197,13 @@ async fn run_command(
                 );
             }
         };
+        let refusals = sandbox.gateway.refused_since(start.into_std());
         let last_response = ExecResponse {
             event,
-            refusals: sandbox.gateway.refused_since(start.into_std()),
+            refusals: refusals
+                .into_iter()
+                .map(|refusal| refusal.message)
+                .collect(),
             history_warning: None,
         };
         return Ok(CommandEnd {

@@ -281,7 +281,8 @@ fn first_word(text: &str) -> String {
 }
 
 fn without_comment(line: &str) -> &str {
-    let (mut quoted, mut escaped) = (false, false);
+    let mut quoted = false;
+    let mut escaped = false;
     let starts_comment = |character| {
         quoted ^= character == '"' && !escaped;
         escaped = character == '\\' && !escaped;

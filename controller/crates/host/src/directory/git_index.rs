@@ -31,7 +31,8 @@ pub(super) fn tracked(directory: &Path, hash_bytes: usize) -> Vec<PathBuf> {
 fn paths(index: &[u8], hash_bytes: usize) -> Option<Vec<PathBuf>> {
     let (&[_, _, _, version], rest) = index.strip_prefix(b"DIRC")?.split_first_chunk()?;
     let (count, mut rest) = rest.split_first_chunk()?;
-    let (mut paths, mut name) = (Vec::new(), Vec::new());
+    let mut paths = Vec::new();
+    let mut name = Vec::new();
     for _ in 0..u32::from_be_bytes(*count) {
         let mut start = STAT_BYTES + hash_bytes;
         start += if rest.get(start)? & EXTENDED == 0 {

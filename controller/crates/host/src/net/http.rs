@@ -13,12 +13,12 @@ const READ_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Sends a request. The timeout includes the upload, so the request's body must not be large.
 pub async fn send(request: RequestBuilder) -> Result<Response> {
-    with_timeout(request.send()).await
+    with_read_timeout(request.send()).await
 }
 
 /// Reads the next chunk of a body. Returns `None` at its end.
 pub async fn next_chunk(response: &mut Response) -> Result<Option<Bytes>> {
-    with_timeout(response.chunk()).await
+    with_read_timeout(response.chunk()).await
 }
 
 /// Reads a body until it ends or has at least `limit` bytes. The last chunk is kept whole, so it may exceed the limit.
@@ -44,7 +44,7 @@ pub async fn whole_body(response: Response, limit: usize) -> Result<Vec<u8>> {
     Ok(body)
 }
 
-async fn with_timeout<T>(operation: impl Future<Output = reqwest::Result<T>>) -> Result<T> {
+async fn with_read_timeout<T>(operation: impl Future<Output = reqwest::Result<T>>) -> Result<T> {
     match tokio::time::timeout(READ_TIMEOUT, operation).await {
         Ok(result) => result.map_err(failure),
         Err(_) => Err(Reason::Unavailable

@@ -17,7 +17,7 @@ use super::{
     Backend, BackendFactory, BackendSpec, Capabilities, Host, Location, MachineRequest,
     MachineSource, MachineStatus, SandboxContext, StopMode, async_trait, state_write_error,
 };
-use crate::{Daemon, MachineSpec, with_timeout};
+use crate::{Clock, Daemon, MachineSpec, with_timeout};
 
 pub(crate) const NAME: &str = "attached";
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -173,9 +173,7 @@ async fn dial(address: &Address, token: Option<&str>) -> Result<Daemon> {
         Daemon::handshake_on(channel).await
     };
     let no_answer = || Reason::Unavailable.because(format!("{address} does not answer"));
-    let daemon = with_timeout(DIAL_TIMEOUT, handshake, no_answer)
-        .await
-        .flatten();
+    let daemon = with_timeout(Clock::Real, DIAL_TIMEOUT, handshake, no_answer).await;
     daemon.map_err(|failure| match failure.reason {
         Reason::Unauthorized => {
             failure.hint("attach it with the --token-file that the daemon was given")

@@ -1,4 +1,4 @@
-//! What let a connection out, so that the connection can be closed when the settings no longer allow it.
+//! Records why a connection was allowed, so that the connection can be closed when the settings no longer allow it.
 
 use std::sync::Arc;
 
@@ -19,22 +19,23 @@ pub(super) enum Destination {
 }
 
 impl Grant {
-    pub(super) fn holds_under(&self, now: &NetworkSettings) -> bool {
-        if transport(&self.settings) != transport(now) {
+    /// Whether the `current` settings still allow the connection, and would make it in the same way.
+    pub(super) fn is_valid_under(&self, current: &NetworkSettings) -> bool {
+        if transport_settings(&self.settings) != transport_settings(current) {
             return false;
         }
         match &self.destination {
             Destination::Route(name) => {
-                json!(self.settings.routes.get(name)) == json!(now.routes.get(name))
+                json!(self.settings.routes.get(name)) == json!(current.routes.get(name))
             }
             Destination::Host { name, port } => {
-                let mut closed = self
-                    .settings
-                    .allow_private
-                    .iter()
-                    .filter(|old| !now.allow_private.contains(old));
-                listed_hosts(now).any(|pattern| pattern.admits(name, *port))
-                    && !closed.any(|pattern| may_have_opened(pattern, name, *port))
+                for pattern in &self.settings.allow_private {
+                    let was_removed = !current.allow_private.contains(pattern);
+                    if was_removed && may_have_allowed(pattern, name, *port) {
+                        return false;
+                    }
+                }
+                listed_hosts(current).any(|pattern| pattern.admits(name, *port))
             }
         }
     }
@@ -45,7 +46,7 @@ pub(super) fn listed_hosts(settings: &NetworkSettings) -> impl Iterator<Item = &
 }
 
 /// The settings that decide how a connection is made, as opposed to whether it may be.
-pub(super) fn transport(settings: &NetworkSettings) -> Value {
+pub(super) fn transport_settings(settings: &NetworkSettings) -> Value {
     let NetworkSettings {
         cluster: _,
         allow: _,
@@ -66,14 +67,14 @@ pub(super) fn transport(settings: &NetworkSettings) -> Value {
     ])
 }
 
-/// An address in `allow_private` also opens every name that resolves to it.
-fn may_have_opened(private: &HostPattern, name: &str, port: u16) -> bool {
+/// An address in `allow_private` also allows every name that resolves to it.
+fn may_have_allowed(private: &HostPattern, name: &str, port: u16) -> bool {
     let is_address = private
         .host
         .trim_matches(['[', ']'])
         .parse::<std::net::IpAddr>()
         .is_ok();
-    private.admits(name, port) || is_address && private.admits(&private.host, port)
+    private.admits(name, port) || (is_address && private.admits(&private.host, port))
 }
 
 #[cfg(test)]
@@ -111,7 +112,7 @@ mod tests {
                 destination,
             };
             assert_eq!(
-                grant.holds_under(&parse(after)),
+                grant.is_valid_under(&parse(after)),
                 holds,
                 "{before} -> {after}"
             );

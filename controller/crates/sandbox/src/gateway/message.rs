@@ -8,73 +8,76 @@ use reqwest::Body;
 use sandboxctl_host::secrets::{Redactor, StreamMasker};
 use sandboxd_proto::{Reason, Result};
 
-/// The headers that are about the message, and not about one connection.
-pub(super) fn end_to_end(mut headers: HeaderMap) -> HeaderMap {
-    let named = headers
-        .get_all(header::CONNECTION)
-        .iter()
-        .flat_map(|value| value.to_str().unwrap_or_default().split(','));
-    let named: Vec<_> = named.map(|name| name.trim().to_owned()).collect();
-    let own = [
-        "connection",
-        "expect",
-        "host",
-        "keep-alive",
-        "proxy-authenticate",
-        "proxy-authorization",
-        "proxy-connection",
-        "te",
-        "trailer",
-        "transfer-encoding",
-        "upgrade",
-    ];
-    for name in named.iter().map(String::as_str).chain(own) {
+/// The headers that apply to one connection, and that a proxy must not forward.
+const HOP_BY_HOP_HEADERS: [&str; 11] = [
+    "connection",
+    "expect",
+    "host",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
+
+/// Removes the standard hop-by-hop headers, and those that `Connection` names.
+pub(super) fn strip_hop_by_hop(mut headers: HeaderMap) -> HeaderMap {
+    let mut named = Vec::new();
+    for value in headers.get_all(header::CONNECTION) {
+        for name in value.to_str().unwrap_or_default().split(',') {
+            named.push(name.trim().to_owned());
+        }
+    }
+    for name in named.iter().map(String::as_str).chain(HOP_BY_HOP_HEADERS) {
         headers.remove(name);
     }
     headers
 }
 
-/// Its answer is the request, with every credential. Some servers take it in any case.
+/// The response to TRACE echoes the request, with every credential. Some servers accept the method in lower case too.
 pub(super) fn is_trace(method: &Method) -> bool {
     method.as_str().eq_ignore_ascii_case("TRACE")
 }
 
-/// The answer as it streams, with each secret in its headers and its body blotted out.
-pub(super) fn masked(answer: reqwest::Response, redactor: Arc<Redactor>) -> Result<Response<Body>> {
-    if answer
-        .headers()
-        .get_all(header::CONTENT_ENCODING)
-        .iter()
-        .any(|encoding| encoding != "identity")
-    {
-        return Err(Reason::Unavailable
-            .because("the server answered in an encoding that cannot be checked for secrets"));
+/// Streams a server's response, with each secret in its headers and its body masked.
+pub(super) fn mask_response(
+    upstream: reqwest::Response,
+    redactor: Arc<Redactor>,
+) -> Result<Response<Body>> {
+    for encoding in upstream.headers().get_all(header::CONTENT_ENCODING) {
+        if encoding != "identity" {
+            return Err(Reason::Unavailable
+                .because("the server answered in an encoding that cannot be checked for secrets"));
+        }
     }
-    let mut response = Response::builder().status(answer.status());
-    let headers = end_to_end(answer.headers().clone());
-    for (name, value) in headers
-        .iter()
-        .filter(|(name, _)| !redactor.contains_secret_lowercase(name.as_str()))
-    {
-        let mut masking = StreamMasker::new(redactor.clone());
-        response = response.header(
-            name,
-            [masking.push(value.as_bytes()), masking.finish()].concat(),
-        );
+    let mut response = Response::builder().status(upstream.status());
+    for (name, value) in &strip_hop_by_hop(upstream.headers().clone()) {
+        if redactor.contains_secret_lowercase(name.as_str()) {
+            continue;
+        }
+        let mut masker = StreamMasker::new(redactor.clone());
+        let masked_value = [masker.push(value.as_bytes()), masker.finish()].concat();
+        response = response.header(name, masked_value);
     }
-    let body = futures_util::stream::try_unfold(
-        Some((answer, StreamMasker::new(redactor))),
-        async |state| {
-            let Some((mut answer, mut masking)) = state else {
-                return Ok(None);
-            };
-            Ok::<_, reqwest::Error>(Some(match answer.chunk().await? {
-                Some(piece) => (Bytes::from(masking.push(&piece)), Some((answer, masking))),
-                None => (masking.finish().into(), None),
-            }))
-        },
-    );
     response
-        .body(Body::wrap_stream(body))
+        .body(mask_body(upstream, StreamMasker::new(redactor)))
         .map_err(|error| Reason::Unavailable.because(error.to_string()))
+}
+
+fn mask_body(upstream: reqwest::Response, masker: StreamMasker) -> Body {
+    // The state is `None` once the masker has been flushed.
+    let chunks = futures_util::stream::try_unfold(Some((upstream, masker)), async |state| {
+        let Some((mut upstream, mut masker)) = state else {
+            return Ok::<_, reqwest::Error>(None);
+        };
+        let Some(chunk) = upstream.chunk().await? else {
+            return Ok(Some((Bytes::from(masker.finish()), None)));
+        };
+        let masked = Bytes::from(masker.push(&chunk));
+        Ok(Some((masked, Some((upstream, masker)))))
+    });
+    Body::wrap_stream(chunks)
 }

@@ -4,27 +4,22 @@
 mod grant;
 mod message;
 mod proxy;
+mod record;
+mod refusal;
 mod route;
 
 use std::{
-    collections::VecDeque,
     convert::Infallible,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
-use http::{Response, StatusCode};
-use hyper::{server::conn::http1, service::service_fn};
+use http::{Request, Response, StatusCode};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use reqwest::Body;
 use sandboxctl_config::NetworkSettings;
-use sandboxctl_host::{
-    lock,
-    net::Net,
-    principal::Principal,
-    secrets::Redactor,
-    store::{Entry, Recorder, Status},
-};
+use sandboxctl_host::{lock, net::Net, secrets::Redactor, store::Recorder};
 use sandboxd_proto::{
     Failure, Reason, Result,
     daemon::{ListenRequest, ListenResponse, carry_request::Step},
@@ -32,14 +27,20 @@ use sandboxd_proto::{
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use self::grant::{Grant, listed_hosts, transport};
+use self::{
+    grant::{Grant, listed_hosts, transport_settings},
+    proxy::ProxyTarget,
+    refusal::RefusalLog,
+};
+pub use self::{proxy::Endpoint, refusal::Refusal};
 use crate::{Daemon, host::Host, lifecycle::State, with_daemon_timeout};
 
 /// Further connections wait until one ends.
 const MAX_CONNECTIONS: usize = 256;
-const MAX_REMEMBERED: usize = 20;
+const MAX_HTTP_BUFFER_BYTES: usize = 256 << 10;
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// One sandbox's HTTP proxy and credential routes.
 pub struct Gateway {
     recorder: Recorder,
     host: Arc<Host>,
@@ -48,10 +49,9 @@ pub struct Gateway {
     /// No connection lasts while the sandbox is suspended.
     state: watch::Receiver<State>,
     net: Mutex<Option<Arc<Net>>>,
-    /// The recent refusals, each with its time and its message for the model.
-    refused: Mutex<VecDeque<(Instant, String)>>,
-    room: Arc<Semaphore>,
-    listening: Mutex<Option<AbortOnDropHandle<()>>>,
+    refusals: Mutex<RefusalLog>,
+    connection_slots: Arc<Semaphore>,
+    accept_task: Mutex<Option<AbortOnDropHandle<()>>>,
     /// Ends every connection, even one whose server stays silent.
     pub(crate) closed: CancellationToken,
 }
@@ -69,9 +69,9 @@ impl Gateway {
             settings: watch::Sender::new(Arc::new(settings)),
             state,
             net: Mutex::default(),
-            refused: Mutex::default(),
-            room: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
-            listening: Mutex::default(),
+            refusals: Mutex::default(),
+            connection_slots: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            accept_task: Mutex::default(),
             closed: CancellationToken::new(),
         }
     }
@@ -83,13 +83,13 @@ impl Gateway {
     /// Closes the connections that `settings` do not allow. The daemon's variables follow at the next [`Self::listen`].
     pub(crate) fn set_settings(&self, settings: NetworkSettings) {
         let mut net = lock(&self.net);
-        if transport(&settings) != transport(&self.settings()) {
+        if transport_settings(&settings) != transport_settings(&self.settings()) {
             *net = None;
         }
         self.settings.send_replace(Arc::new(settings));
     }
 
-    /// The way to the network for this sandbox, and for the host's tools that work for it.
+    /// The network client for this sandbox, and for the host's tools that work for it.
     pub fn net(&self) -> Result<Arc<Net>> {
         let mut net = lock(&self.net);
         if let Some(net) = &*net {
@@ -112,12 +112,9 @@ impl Gateway {
         listed_hosts(&self.settings()).next().is_some()
     }
 
-    pub fn refused_since(&self, start: Instant) -> Vec<String> {
-        lock(&self.refused)
-            .iter()
-            .filter(|(when, _)| *when >= start)
-            .map(|(_, words)| words.clone())
-            .collect()
+    /// The requests that the gateway has refused since `start`, oldest first.
+    pub fn refused_since(&self, start: Instant) -> Vec<Refusal> {
+        lock(&self.refusals).since(start)
     }
 
     /// Listens, if the sandbox has any egress.
@@ -129,70 +126,60 @@ impl Gateway {
         }
     }
 
-    /// Has the daemon listen, and serves what comes. Commands that start after this have the variables of the current
-    /// settings, and no others.
+    /// Has the daemon listen, and serves the connections that it hands over. Commands that start afterwards get the
+    /// proxy and route variables of the current settings.
     pub(crate) async fn listen(self: &Arc<Self>, daemon: &Daemon) -> Result<()> {
         let settings = self.settings();
-        let hosts = Vec::from_iter(listed_hosts(&settings));
-        // Loopback is the sandbox's own, unless the operator has opened the host's under that name.
-        let direct = ["127.0.0.1", "localhost", "::1"]
-            .into_iter()
-            .filter(|name| {
-                !hosts
-                    .iter()
-                    .any(|open| open.host.trim_matches(['[', ']']) == *name)
-            });
+        // If the CA file is gone, each connection reports that, and the sandbox must still start.
+        let certificates = match self.net() {
+            Ok(net) => net.certificates().to_owned(),
+            Err(_) => Default::default(),
+        };
         let request = ListenRequest {
-            proxy: !hosts.is_empty(),
-            direct: direct.map(str::to_owned).collect(),
+            proxy: listed_hosts(&settings).next().is_some(),
+            direct: direct_hosts(&settings),
             routes: settings
                 .routes
                 .iter()
                 .map(|(name, route)| route.variable(name))
                 .collect(),
-            // If the file is gone, each connection says so, and the sandbox must still start.
-            certificates: self
-                .net()
-                .map(|net| net.certificates().to_owned())
-                .unwrap_or_default(),
+            certificates,
         };
         let listen = async {
             let mut events = daemon.tunnels().listen(request).await?.into_inner();
-            events.message().await.map(|_| events)
+            // The first message confirms that the daemon is listening.
+            events.message().await?;
+            Ok::<_, tonic::Status>(events)
         };
         let mut events = with_daemon_timeout(RESPONSE_TIMEOUT, listen).await??;
         let daemon = daemon.clone();
         let gateway = self.clone();
         let accept = async move {
-            while let (Ok(Some(waiting)), Ok(place)) = (
-                events.message().await,
-                gateway.room.clone().acquire_owned().await,
-            ) {
-                gateway.spawn(gateway.clone().serve(daemon.clone(), waiting, place));
+            while let Ok(Some(incoming)) = events.message().await {
+                let Ok(slot) = gateway.connection_slots.clone().acquire_owned().await else {
+                    return;
+                };
+                gateway.spawn(gateway.clone().serve(daemon.clone(), incoming, slot));
             }
         };
-        *lock(&self.listening) = Some(AbortOnDropHandle::new(tokio::spawn(accept)));
+        *lock(&self.accept_task) = Some(AbortOnDropHandle::new(tokio::spawn(accept)));
         Ok(())
     }
 
-    /// For the answer to a request that carried these secrets, and perhaps the upstream proxy's.
+    /// A redactor for the response to a request that carried the secrets named in `sent`, and the upstream proxy's
+    /// password if there is one.
     fn redactor_for<'a>(
         &'a self,
         sent: impl IntoIterator<Item = &'a str>,
     ) -> Result<Arc<Redactor>> {
-        let settings = self.settings();
-        let password = settings
-            .upstream_proxy_auth
-            .iter()
-            .map(|name| name.secret.clone());
-        self.recorder.secrets.redactor_for(
-            sent.into_iter()
-                .map(str::to_owned)
-                .chain(password)
-                .collect(),
-        )
+        let mut names: Vec<String> = sent.into_iter().map(str::to_owned).collect();
+        if let Some(password) = &self.settings().upstream_proxy_auth {
+            names.push(password.secret.clone());
+        }
+        self.recorder.secrets.redactor_for(names)
     }
 
+    /// Runs `work` in a task that ends when the sandbox is suspended or the gateway is closed.
     fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
         let mut state = self.state.clone();
         let until_suspended = async move {
@@ -209,40 +196,35 @@ impl Gateway {
         );
     }
 
+    /// Serves HTTP on one connection, until it ends or the settings no longer allow it.
     async fn serve(
         self: Arc<Self>,
         daemon: Daemon,
-        waiting: ListenResponse,
-        place: OwnedSemaphorePermit,
+        incoming: ListenResponse,
+        slot: OwnedSemaphorePermit,
     ) {
-        let Ok(Ok(pipe)) = tokio::time::timeout(
-            RESPONSE_TIMEOUT,
-            daemon.open_tunnel(Step::Connection(waiting.connection), Some(place)),
-        )
-        .await
-        else {
+        let open_tunnel = daemon.open_tunnel(Step::Connection(incoming.connection), Some(slot));
+        let Ok(Ok(pipe)) = tokio::time::timeout(RESPONSE_TIMEOUT, open_tunnel).await else {
             return;
         };
         // Subscribed before the first request, so that no change after its admission is missed.
         let mut settings = self.settings.subscribe();
         let latest_grant = Mutex::new(None::<Grant>);
-        let answer = service_fn(|request| async {
-            let answered = match waiting.route.as_str() {
-                "" => self.proxy(request, &latest_grant).await,
-                variable => self.forward_route(variable, request, &latest_grant).await,
-            };
-            Ok::<_, Infallible>(answered.unwrap_or_else(|failure| self.refusal(failure)))
+        let service = service_fn(|request| async {
+            let response = self
+                .handle_request(&incoming.route, request, &latest_grant)
+                .await;
+            Ok::<_, Infallible>(response)
         });
         let connection = http1::Builder::new()
-            .max_buf_size(256 << 10)
-            .serve_connection(TokioIo::new(pipe), answer)
+            .max_buf_size(MAX_HTTP_BUFFER_BYTES)
+            .serve_connection(TokioIo::new(pipe), service)
             .with_upgrades();
         let revoked = async {
             while settings.changed().await.is_ok() {
-                let now = self.settings();
-                if lock(&latest_grant)
-                    .as_ref()
-                    .is_some_and(|grant| !grant.holds_under(&now))
+                let current = self.settings();
+                if let Some(grant) = &*lock(&latest_grant)
+                    && !grant.is_valid_under(&current)
                 {
                     return;
                 }
@@ -256,7 +238,28 @@ impl Gateway {
         }
     }
 
-    fn refusal(&self, failure: Failure) -> Response<Body> {
+    /// Answers one request. `route` is the variable of the route that was dialled, or empty for the proxy.
+    async fn handle_request(
+        &self,
+        route: &str,
+        request: Request<Incoming>,
+        latest_grant: &Mutex<Option<Grant>>,
+    ) -> Response<Body> {
+        if !route.is_empty() {
+            let response = self.forward_route(route, request, latest_grant).await;
+            return response.unwrap_or_else(|failure| self.refuse(failure, None));
+        }
+        let target = match ProxyTarget::parse(&request) {
+            Ok(target) => target,
+            Err(failure) => return self.refuse(failure, None),
+        };
+        let endpoint = target.endpoint.clone();
+        let response = self.proxy(target, request, latest_grant).await;
+        response.unwrap_or_else(|failure| self.refuse(failure, Some(endpoint)))
+    }
+
+    /// Makes the error response for `failure`, and remembers it for [`Self::refused_since`].
+    fn refuse(&self, failure: Failure, endpoint: Option<Endpoint>) -> Response<Body> {
         let failure = self.recorder.secrets.redactor().failure(failure);
         let mut response = Response::new(format!("{failure}\n").into());
         *response.status_mut() = match failure.reason {
@@ -264,90 +267,21 @@ impl Gateway {
             Reason::InvalidInput => StatusCode::BAD_REQUEST,
             _ => StatusCode::BAD_GATEWAY,
         };
-        // Many programs show no more of a refusal than its status.
-        let (words, mut refused) = (
-            failure.message
-                + &failure
-                    .hint
-                    .map(|hint| format!(": {hint}"))
-                    .unwrap_or_default(),
-            lock(&self.refused),
-        );
-        refused.retain(|(_, earlier)| *earlier != words);
-        refused.push_back((Instant::now(), words));
-        if refused.len() > MAX_REMEMBERED {
-            refused.pop_front();
-        }
+        lock(&self.refusals).push(failure, endpoint);
         response
     }
-
-    /// Nothing goes out that is not on record.
-    fn record(&self, tool: &str, summary: &str, rule: Option<String>) -> Result<Record> {
-        let mut entry = self.recorder.call(
-            &Principal {
-                title: Some("sandbox"),
-                ..Principal::default()
-            },
-            tool,
-            "{}",
-        )?;
-        entry.summarize(summary);
-        (entry.decision, entry.decided_by, entry.rule) = (
-            Some(if rule.is_some() { "allow" } else { "deny" }),
-            Some("policy".into()),
-            rule,
-        );
-        self.host.store.save(&entry)?;
-        Ok(Record {
-            entry,
-            host: self.host.clone(),
-        })
-    }
 }
 
-/// A connection's entry in the history. It ends when this is dropped.
-struct Record {
-    entry: Entry,
-    host: Arc<Host>,
-}
-
-impl Record {
-    /// Notes a failure, and hands the outcome on.
-    fn checked<T>(&mut self, outcome: Result<T>) -> Result<T> {
-        outcome.inspect_err(|failure| {
-            let refused = matches!(failure.reason, Reason::Denied | Reason::BlockedAddress);
-            self.entry.decision = if refused {
-                Some("deny")
-            } else {
-                self.entry.decision
-            };
-            self.entry.end(
-                if refused {
-                    Status::Denied
-                } else {
-                    Status::Error
-                },
-                &failure.message,
-            );
-        })
-    }
-
-    fn done(&mut self, outcome: &str) {
-        self.entry.end(Status::Ok, outcome);
-    }
-}
-
-impl Drop for Record {
-    fn drop(&mut self) {
-        if self.entry.status == Status::Running {
-            self.entry.end(Status::Error, "cut off");
-        }
-        if let Err(failure) = self.host.store.save(&self.entry) {
-            tracing::error!(
-                "connection {} was not recorded: {}",
-                self.entry.id,
-                failure.message
-            );
+/// The loopback names that bypass the proxy. Loopback is the sandbox's own, unless the operator has listed the host's
+/// under that name.
+fn direct_hosts(settings: &NetworkSettings) -> Vec<String> {
+    let mut direct = Vec::new();
+    for name in ["127.0.0.1", "localhost", "::1"] {
+        let is_listed =
+            listed_hosts(settings).any(|pattern| pattern.host.trim_matches(['[', ']']) == name);
+        if !is_listed {
+            direct.push(name.to_owned());
         }
     }
+    direct
 }

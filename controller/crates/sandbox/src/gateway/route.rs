@@ -1,4 +1,4 @@
-//! Credential routes: a plain request from the sandbox goes to one origin with the operator's secret, and its answer
+//! Credential routes: a plain request from the sandbox goes to one origin with the operator's secret, and its response
 //! comes back with no secret in it.
 
 use std::sync::Mutex;
@@ -17,11 +17,12 @@ use secrecy::ExposeSecret;
 use super::{
     Gateway,
     grant::{Destination, Grant},
-    message::{end_to_end, is_trace, masked},
+    message::{is_trace, mask_response, strip_hop_by_hop},
 };
 
-/// With these, an answer could carry a secret in parts, or in a form that is not looked into.
-const WITHHELD: [HeaderName; 4] = [
+/// Request headers that are removed. With them, a response could carry a secret in parts, or in an encoding that the
+/// redactor does not search.
+const REMOVED_HEADERS: [HeaderName; 4] = [
     header::ACCEPT_CHARSET,
     header::ACCEPT_ENCODING,
     header::IF_RANGE,
@@ -50,20 +51,27 @@ impl Gateway {
         });
         let summary = format!("{name}: {} {}", request.method(), request.uri().path());
         let mut record = self.record("route", &summary, Some(format!("route {name}")))?;
-        let response = record.checked(self.exchange(route, request).await)?;
-        record.done(response.status().as_str());
+        let response = record.end_on_error(self.send_with_credentials(route, request).await)?;
+        record.end_ok(response.status().as_str());
         Ok(response)
     }
 
-    async fn exchange(&self, route: &Route, request: Request<Incoming>) -> Result<Response<Body>> {
+    async fn send_with_credentials(
+        &self,
+        route: &Route,
+        request: Request<Incoming>,
+    ) -> Result<Response<Body>> {
         let (parts, body) = request.into_parts();
         if parts.method == Method::CONNECT || is_trace(&parts.method) {
             return Err(Reason::Denied.because(format!("a route does not take {}", parts.method)));
         }
         let redactor = self.redactor_for(route.secrets())?;
-        let (url, mut headers) = (below(&route.url.0, &parts.uri)?, end_to_end(parts.headers));
-        WITHHELD.iter().for_each(|name| drop(headers.remove(name)));
-        // An answer that is compressed would come in bursts.
+        let url = upstream_url(&route.url.0, &parts.uri)?;
+        let mut headers = strip_hop_by_hop(parts.headers);
+        for name in &REMOVED_HEADERS {
+            headers.remove(name);
+        }
+        // A compressed response would arrive in bursts.
         headers.insert(
             header::ACCEPT_ENCODING,
             HeaderValue::from_static("identity"),
@@ -88,56 +96,55 @@ impl Gateway {
             &Guard::TRUSTING,
             Encoding::Decoded,
         )?;
-        let answer = request
+        let upstream = request
             .headers(headers)
             .body(Body::wrap(body))
             .send()
             .await
             .map_err(net::failure)?;
-        let mut response = masked(answer, redactor)?;
+        let mut response = mask_response(upstream, redactor)?;
         // A redirect within the route comes back to the route.
         if let Some(location) = response.headers_mut().get_mut(header::LOCATION)
-            && let Some(inside) = location
-                .to_str()
-                .ok()
-                .and_then(|location| relocate(&route.url.0, &url, location))
+            && let Ok(target) = location.to_str()
+            && let Some(rewritten) = rewrite_location(&route.url.0, &url, target)
         {
-            *location = inside;
+            *location = rewritten;
         }
         Ok(response)
     }
 }
 
-/// The address that a request stands for. It has the route's origin, and stays below its path.
-fn below(base: &Url, asked: &http::Uri) -> Result<Url> {
-    let decoded = percent_encoding::percent_decode_str(asked.path()).decode_utf8_lossy();
-    if !asked.path().starts_with('/') || decoded.split(['/', '\\', ';']).any(|part| part == "..") {
+/// The URL that a request is forwarded to, which has the route's origin and stays under its path.
+fn upstream_url(base: &Url, requested: &http::Uri) -> Result<Url> {
+    let decoded = percent_encoding::percent_decode_str(requested.path()).decode_utf8_lossy();
+    if !requested.path().starts_with('/')
+        || decoded.split(['/', '\\', ';']).any(|part| part == "..")
+    {
         return Err(Reason::Denied.because("the path leads out of the route"));
     }
     let mut url = base.clone();
-    if asked.path() != "/" {
+    if requested.path() != "/" {
         url.set_path(&format!(
             "{}{}",
             base.path().trim_end_matches('/'),
-            asked.path()
+            requested.path()
         ));
     }
-    url.set_query(asked.query());
+    url.set_query(requested.query());
     Ok(url)
 }
 
-/// A target outside the route gets its whole address, or a client would look for it inside.
-fn relocate(base: &Url, asked: &Url, location: &str) -> Option<HeaderValue> {
-    let target = asked.join(location).ok()?;
-    match target
-        .as_str()
-        .strip_prefix(base.as_str().trim_end_matches('/'))
-    {
+/// Makes a redirect target within the route relative to the route. Any other target becomes absolute, or the client
+/// would look for it within the route.
+fn rewrite_location(base: &Url, requested: &Url, location: &str) -> Option<HeaderValue> {
+    let target = requested.join(location).ok()?;
+    let prefix = base.as_str().trim_end_matches('/');
+    let rewritten = match target.as_str().strip_prefix(prefix) {
         Some(rest) if rest.starts_with('/') && !rest.starts_with("//") => rest.parse(),
         Some(rest) if rest.is_empty() || rest.starts_with('?') => format!("/{rest}").parse(),
         _ => target.as_str().parse(),
-    }
-    .ok()
+    };
+    rewritten.ok()
 }
 
 #[cfg(test)]
@@ -150,9 +157,9 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn no_request_leaves_the_origin_or_the_path_of_its_route(asked in r"(http://example\.org)?(/|/|\.|\.\.|%2e|%2F|%5c|\\|@|:|a|\?){1,7}") {
+        fn no_request_leaves_the_origin_or_the_path_of_its_route(requested in r"(http://example\.org)?(/|/|\.|\.\.|%2e|%2F|%5c|\\|@|:|a|\?){1,7}") {
             let base = Url::parse("https://api.example.com/v1").unwrap();
-            if let Some(url) = asked.parse().ok().and_then(|asked| below(&base, &asked).ok()) {
+            if let Some(url) = requested.parse().ok().and_then(|requested| upstream_url(&base, &requested).ok()) {
                 prop_assert!(url.origin() == base.origin() && format!("{}/", url.path()).starts_with("/v1/"), "{url}");
             }
         }

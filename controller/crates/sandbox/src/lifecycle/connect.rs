@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use crate::{
-    Daemon, Sandbox,
+    Clock, Daemon, Sandbox,
     backend::{MachineSource, StopMode},
     with_timeout,
 };
@@ -204,10 +204,7 @@ impl Sandbox {
         let limit = self.capabilities().start_timeout;
         let timed_out =
             || Reason::TimedOut.because(format!("the daemon of {} did not connect", self.name));
-        match with_timeout(limit, self.connect_backend(), timed_out)
-            .await
-            .flatten()
-        {
+        match with_timeout(Clock::Real, limit, self.connect_backend(), timed_out).await {
             Ok(daemon) => Ok(daemon),
             Err(failure) if failure.reason == Reason::TimedOut => {
                 self.stop_daemon_or_warn().await;

@@ -7,7 +7,7 @@ use sandboxd_proto::{Reason, Result};
 use serde_json::json;
 use tokio::sync::RwLockReadGuard;
 
-use crate::{Sandbox, with_timeout};
+use crate::{Clock, Sandbox, with_timeout};
 
 /// How long a snapshot waits for a copy or a clone into the sandbox.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -70,8 +70,9 @@ impl Sandbox {
                 .because("a copy or a clone into the sandbox is still under way")
                 .hint("try again when it has ended")
         };
+        let lock_writes = async { Ok(self.locks.writes.write().await) };
         let _no_writes =
-            with_timeout(WRITE_TIMEOUT, self.locks.writes.write(), still_writing).await?;
+            with_timeout(Clock::Real, WRITE_TIMEOUT, lock_writes, still_writing).await?;
         let _no_calls = self.locks.pause.write().await;
         let _no_removal = self.locks.removal.lock().await;
         if self.is_being_removed() {

@@ -7,7 +7,7 @@ use sandboxd_proto::{
     daemon::{MarkAllRequest, Patch},
 };
 
-use crate::{Sandbox, backend::StopMode, snapshots::Snapshot, with_timeout};
+use crate::{Clock, Sandbox, backend::StopMode, snapshots::Snapshot, with_timeout};
 
 /// The daemon reads every file of each repository once.
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -33,8 +33,11 @@ impl Sandbox {
                 .hint("have git ignore their large untracked directories, or choose another --workdir")
         };
         // A failure of the daemon leaves repositories without a record, which `diff` reports.
-        let _ = with_timeout(TIMEOUT, repos.mark_all(request), timed_out).await?;
-        Ok(())
+        let mark_all = async {
+            let _ = repos.mark_all(request).await;
+            Ok(())
+        };
+        with_timeout(Clock::Real, TIMEOUT, mark_all, timed_out).await
     }
 }
 

@@ -31,8 +31,10 @@ pub struct HostFile {
 impl Sandbox {
     /// Reads the file at a resolved path of the sandbox, if that is a settings file in its mounted directory.
     pub async fn settings_file(self: &Arc<Self>, path: &str) -> Result<Option<HostFile>> {
-        let (Some(mount), Some(rules)) = (self.spec.machine.mount.clone(), self.mount_rules())
-        else {
+        let Some(mount) = self.spec.machine.mount.clone() else {
+            return Ok(None);
+        };
+        let Some(rules) = self.mount_rules() else {
             return Ok(None);
         };
         let daemon = self.daemon().await?;
@@ -57,8 +59,10 @@ impl Sandbox {
 }
 
 impl HostFile {
+    /// Refuses a change whose old or new content is too large to review.
     pub fn check_size(&self, new_size: usize) -> Result<()> {
-        if new_size.max(self.content.as_ref().map_or(0, Vec::len)) > MAX_BYTES {
+        let old_size = self.content.as_ref().map_or(0, Vec::len);
+        if new_size.max(old_size) > MAX_BYTES {
             return Err(Reason::LimitExceeded
                 .because(format!(
                     "{} is too large for an operator to review",
@@ -69,12 +73,12 @@ impl HostFile {
         Ok(())
     }
 
-    /// Refuses if the file has changed since it was read.
+    /// Writes the new content, unless the file has changed since it was read.
     pub async fn replace(self, content: Vec<u8>) -> Result<()> {
         blocking(move || {
-            let cannot_write =
+            let write_error =
                 |error| Failure::io(format_args!("write {}", self.path.display()), error);
-            if read(&self.mount, &self.path).map_err(cannot_write)? != self.content {
+            if read(&self.mount, &self.path).map_err(write_error)? != self.content {
                 return Err(Reason::StaleFile
                     .because(format!(
                         "{} has changed since the approval was asked for",
@@ -82,21 +86,20 @@ impl HostFile {
                     ))
                     .hint("read it again, and work from what it holds now"));
             }
-            self.write(&content).map_err(cannot_write)
+            self.write(&content).map_err(write_error)
         })
         .await
     }
 
-    /// Writes in place. A temporary file beside it would be one that the sandbox can change before the rename.
+    /// Writes in place. The sandbox could change a temporary file beside it before the rename.
     fn write(&self, content: &[u8]) -> io::Result<()> {
         let root = Root::open(&self.mount.path)?;
         let mut file = match self.content {
             Some(_) => root.open_file(&self.path, OFlags::WRONLY | OFlags::NONBLOCK)?,
             None => {
-                self.make_dir(&root, self.path.parent().unwrap_or(Path::new("")))?;
-                self.give_to_owner(
-                    root.open_file(&self.path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?,
-                )?
+                self.create_dir_all(&root, self.path.parent().unwrap_or(Path::new("")))?;
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
+                self.chown_to_mount_owner(root.open_file(&self.path, flags)?)?
             }
         };
         file.write_all(content)?;
@@ -104,22 +107,27 @@ impl HostFile {
         file.sync_data()
     }
 
-    fn make_dir(&self, root: &Root, path: &Path) -> io::Result<File> {
+    /// Opens a directory, first creating it and its parents if they are missing.
+    fn create_dir_all(&self, root: &Root, path: &Path) -> io::Result<File> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY;
-        match (root.open_file(path, flags), path.parent(), path.file_name()) {
-            (Err(error), Some(parent), Some(name)) if error.kind() == ErrorKind::NotFound => {
-                rustix::fs::mkdirat(
-                    self.make_dir(root, parent)?,
-                    name,
-                    Mode::from_raw_mode(0o777),
-                )?;
-                self.give_to_owner(root.open_file(path, flags)?)
-            }
-            (opened, ..) => opened,
+        let opened = root.open_file(path, flags);
+        if let Err(error) = &opened
+            && error.kind() == ErrorKind::NotFound
+            && let Some(parent) = path.parent()
+            && let Some(name) = path.file_name()
+        {
+            rustix::fs::mkdirat(
+                self.create_dir_all(root, parent)?,
+                name,
+                Mode::from_raw_mode(0o777),
+            )?;
+            return self.chown_to_mount_owner(root.open_file(path, flags)?);
         }
+        opened
     }
 
-    fn give_to_owner(&self, file: File) -> io::Result<File> {
+    /// Gives a file that a root controller has created to the owner of the mounted directory.
+    fn chown_to_mount_owner(&self, file: File) -> io::Result<File> {
         if nix::unistd::geteuid().is_root() {
             std::os::unix::fs::fchown(
                 &file,
@@ -131,6 +139,7 @@ impl HostFile {
     }
 }
 
+/// Returns `None` if there is no such file.
 fn read(mount: &Mount, path: &Path) -> io::Result<Option<Vec<u8>>> {
     let root = Root::open(&mount.path)?;
     if root

@@ -32,13 +32,16 @@ use tokio::{
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::tracker::{MountChanges, Tracker};
-use crate::{Daemon, Sandbox, with_timeout};
+use crate::{Clock, Daemon, Sandbox, with_timeout};
 
 /// The pause between updates while the directory keeps changing, so that a build's events are read in batches.
-const BATCH: Duration = Duration::from_millis(10);
+const BATCH_INTERVAL: Duration = Duration::from_millis(10);
+/// How many newly withheld files a notice names.
+const MAX_NOTICE_PATHS: usize = 10;
 /// The time that the helper has to add its mounts.
 const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The current protection of a sandbox's mounted directory.
 #[derive(Default)]
 pub(crate) struct MountState {
     /// Absent until a daemon has connected.
@@ -51,8 +54,8 @@ pub(crate) struct MountState {
 struct Session {
     connection: Weak<HelloResponse>,
     tracker: Tracker,
-    /// Ends the task that follows the directory's changes.
-    _stop_following: DropGuard,
+    /// Ends the task that watches the directory's changes.
+    _stop_watching: DropGuard,
 }
 
 impl Session {
@@ -67,11 +70,8 @@ impl Sandbox {
     /// The rules of the sandbox's mounted directory, if it has one.
     pub fn mount_rules(&self) -> Option<Arc<Rules>> {
         let mount = self.spec.machine.mount.as_ref()?;
-        Some(
-            lock(&self.mount_state.rules)
-                .clone()
-                .unwrap_or_else(|| mount.rules_by_name()),
-        )
+        let current = lock(&self.mount_state.rules).clone();
+        Some(current.unwrap_or_else(|| mount.rules_by_name()))
     }
 
     /// The files of the mounted directory that the sandbox cannot read, or reads only without their credentials.
@@ -95,30 +95,19 @@ impl Sandbox {
             .as_ref()
             .is_some_and(|session| session.is_for(daemon));
         if is_first {
-            let directory = mount.path.clone();
-            let tracker = blocking(move || Tracker::start(&directory)).await?;
-            let stop = self.removed.child_token();
-            if let Some(signal) = tracker.survey.change_signal() {
-                tokio::spawn(self.clone().follow_changes(signal, stop.clone()));
-            }
-            let connection = Arc::downgrade(&daemon.facts);
-            *session = Some(Session {
-                connection,
-                tracker,
-                _stop_following: stop.drop_guard(),
-            });
+            *session = Some(self.start_session(&mount.path, daemon).await?);
         } else {
-            session = self.take_in_changes(session).await?;
+            session = self.read_changes(session).await?;
         }
-        if !session
+        let is_pending = session
             .as_ref()
-            .is_some_and(|session| session.tracker.is_pending)
-        {
+            .is_some_and(|session| session.tracker.is_pending);
+        if !is_pending {
             return Ok(());
         }
         let newly_withheld = Box::pin(self.apply_changes(session, daemon, &mount.shared)).await?;
         if !is_first && !newly_withheld.is_empty() {
-            let named = &newly_withheld[..newly_withheld.len().min(10)];
+            let named = &newly_withheld[..newly_withheld.len().min(MAX_NOTICE_PATHS)];
             *lock(&self.pending_notice) = Some(format!(
                 "these files of the host were withheld from the sandbox: {named:?}"
             ));
@@ -126,8 +115,24 @@ impl Sandbox {
         Ok(())
     }
 
-    /// A small backlog is handled in place, since moving to another thread would take longer than the work.
-    async fn take_in_changes(&self, mut session: SessionLock) -> Result<SessionLock> {
+    /// Scans the directory, and starts the task that watches it.
+    async fn start_session(self: &Arc<Self>, directory: &Path, daemon: &Daemon) -> Result<Session> {
+        let directory = directory.to_owned();
+        let tracker = blocking(move || Tracker::start(&directory)).await?;
+        let stop = self.removed.child_token();
+        if let Some(signal) = tracker.survey.change_signal() {
+            tokio::spawn(self.clone().watch_changes(signal, stop.clone()));
+        }
+        Ok(Session {
+            connection: Arc::downgrade(&daemon.facts),
+            tracker,
+            _stop_watching: stop.drop_guard(),
+        })
+    }
+
+    /// Feeds the directory's pending changes to the tracker. A small backlog is handled on this thread, since moving to
+    /// another would take longer than the work.
+    async fn read_changes(&self, mut session: SessionLock) -> Result<SessionLock> {
         let Some(Session { tracker, .. }) = session.as_mut() else {
             return Ok(session);
         };
@@ -174,13 +179,9 @@ impl Sandbox {
             &mut *lock(&self.mount_state.withheld),
             tracker.plan.withheld.clone(),
         );
-        Ok(tracker
-            .plan
-            .withheld
-            .keys()
-            .filter(|path| !before.contains_key(*path))
-            .cloned()
-            .collect())
+        let withheld = tracker.plan.withheld.keys();
+        let newly_withheld = withheld.filter(|path| !before.contains_key(*path));
+        Ok(newly_withheld.cloned().collect())
     }
 
     async fn run_helper(&self, plan: ProtectPlan) -> Result<()> {
@@ -190,11 +191,11 @@ impl Sandbox {
                 .because("protecting the mounted directory took too long")
                 .hint("try again")
         };
-        with_timeout(HELPER_TIMEOUT, run, timed_out).await?
+        with_timeout(Clock::Real, HELPER_TIMEOUT, run, timed_out).await
     }
 
-    /// Updates the protection whenever the directory changes, so that background processes are held to it between calls.
-    fn follow_changes(
+    /// Updates the protection whenever the directory changes, so that it also binds background processes between calls.
+    fn watch_changes(
         self: Arc<Self>,
         signal: Arc<OwnedFd>,
         stop: CancellationToken,
@@ -226,7 +227,7 @@ impl Sandbox {
                     self.stop_unprotected(&daemon).await;
                     break;
                 }
-                tokio::time::sleep(BATCH).await;
+                tokio::time::sleep(BATCH_INTERVAL).await;
             }
             let session = {
                 let mut current = self.mount_state.session.lock().await;
@@ -239,6 +240,7 @@ impl Sandbox {
         })
     }
 
+    /// Stops `daemon`, unless another has replaced it, and leaves a notice for the next call.
     async fn stop_unprotected(&self, daemon: &Daemon) {
         let _stopping = self.locks.daemon.lock().await;
         if self.is_connected_to(daemon) {
@@ -251,7 +253,7 @@ impl Sandbox {
     }
 }
 
-/// Makes a plan that leaves the sandbox its own files.
+/// Makes a plan that leaves the files that the sandbox itself wrote unprotected.
 async fn replan(
     session: SessionLock,
     daemon: &Daemon,
@@ -261,11 +263,8 @@ async fn replan(
     let (session, observation) = with_tracker(session, |tracker| Ok(tracker.observe())).await?;
     let own = daemon.list_own_files().await?;
     let find_settings = move |tracker: &mut Tracker| {
-        Ok((
-            tracker.find_own_settings(&observation, &own),
-            observation,
-            own,
-        ))
+        let has_foreign_content = tracker.find_own_settings(&observation, &own);
+        Ok((has_foreign_content, observation, own))
     };
     let (session, (has_foreign_content, observation, own)) =
         with_tracker(session, find_settings).await?;
@@ -281,28 +280,28 @@ async fn replan(
         }
         let plan = tracker.draft(observation, &own, &shared)?;
         let candidates = tracker.newly_withheld(&plan).into_iter();
-        let (own_credentials, others): (BTreeSet<_>, BTreeSet<_>) =
+        let (own_credentials, unconfirmed): (BTreeSet<_>, BTreeSet<_>) =
             candidates.partition(|path| tracker.is_own_file(path, &own));
-        Ok((plan, own_credentials, others))
+        Ok((plan, own_credentials, unconfirmed))
     };
-    let (session, (plan, mut own_credentials, others)) = with_tracker(session, draft).await?;
-    let own = if others.is_empty() {
+    let (session, (plan, mut own_credentials, unconfirmed)) = with_tracker(session, draft).await?;
+    let own = if unconfirmed.is_empty() {
         Default::default()
     } else {
         daemon.list_own_files().await?
     };
     with_tracker(session, move |tracker| {
-        own_credentials.extend(
-            others
-                .into_iter()
-                .filter(|path| tracker.is_own_file(path, &own)),
-        );
+        for path in unconfirmed {
+            if tracker.is_own_file(&path, &own) {
+                own_credentials.insert(path);
+            }
+        }
         tracker.adopt(plan, own_credentials)
     })
     .await
 }
 
-/// Runs blocking work on the tracker. The work keeps the lock, so it ends whole even if its caller gives up.
+/// Runs blocking work on the tracker. The work keeps the lock, so it runs to its end even if the caller is cancelled.
 async fn with_tracker<T: Send + 'static>(
     mut session: SessionLock,
     work: impl FnOnce(&mut Tracker) -> Result<T> + Send + 'static,

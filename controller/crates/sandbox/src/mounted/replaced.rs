@@ -1,4 +1,4 @@
-//! A running sandbox holds on to the directory that it started with, even after another has taken its place.
+//! Detects that the host has replaced a mounted directory. A running sandbox would keep the directory that it started with.
 
 use std::{fs, path::PathBuf};
 

@@ -15,7 +15,7 @@ use sandboxctl_host::{
 };
 use sandboxd_proto::Result;
 
-use super::tracker::unlistable;
+use super::tracker::scan_error;
 use crate::{Sandbox, backend::WorkspaceCopy, host::state_write_error};
 
 type Withheld = BTreeMap<PathBuf, Cover>;
@@ -46,7 +46,7 @@ async fn currently_withheld(sandbox: &Arc<Sandbox>) -> Result<Withheld> {
         return Ok(sandbox.withheld());
     }
     blocking(move || {
-        let survey = Survey::once(&mount.path).map_err(|error| unlistable(&mount.path, error))?;
+        let survey = Survey::once(&mount.path).map_err(|error| scan_error(&mount.path, error))?;
         let mut plan = Plan::new(&survey.root, &survey.found(), &mount.shared);
         plan.withhold_git_objects(&survey.root, &mount.shared, &mut BTreeMap::new())?;
         Ok(plan.withheld)
@@ -80,30 +80,34 @@ fn remove_from_archive(path: &Path, withheld: &Withheld) -> io::Result<()> {
         let entry = entry?;
         let name = entry.path()?.into_owned();
         let mut header = entry.header().clone();
-        match (
-            cover_of(&name, withheld),
-            entry.link_name()?.map(|target| target.into_owned()),
-        ) {
-            (Some(Cover::Hidden), _) => {}
-            (Some(Cover::Replaced(content)), _) => {
+        let link_target = entry.link_name()?.map(|target| target.into_owned());
+        match cover_of(&name, withheld) {
+            Some(Cover::Hidden) => continue,
+            Some(Cover::Replaced(content)) => {
                 header.set_entry_type(tar::EntryType::Regular);
                 header.set_size(content.len() as u64);
                 cleaned.append_data(&mut header, name, &content[..])?;
+                continue;
             }
-            (None, Some(target))
-                if header.entry_type().is_hard_link() && cover_of(&target, withheld).is_some() => {}
-            (None, Some(target)) => cleaned.append_link(&mut header, name, target)?,
-            (None, None) => {
-                header.set_size(entry.size());
-                cleaned.append_data(&mut header, name, entry)?;
+            None => {}
+        }
+        if let Some(target) = link_target {
+            let links_to_withheld =
+                header.entry_type().is_hard_link() && cover_of(&target, withheld).is_some();
+            if !links_to_withheld {
+                cleaned.append_link(&mut header, name, target)?;
             }
+        } else {
+            header.set_size(entry.size());
+            cleaned.append_data(&mut header, name, entry)?;
         }
     }
     cleaned.into_inner()?.flush()?;
     fs::rename(cleaned_path, path)
 }
 
-/// The first part of each name in the archive stands for the directory itself, and may be `.`.
+/// The cover of an archive entry, or of a directory above it. The first component of each entry's name is the mounted
+/// directory itself, and may be `.`.
 fn cover_of<'a>(name: &Path, withheld: &'a Withheld) -> Option<&'a Cover> {
     let relative: PathBuf = name
         .components()

@@ -26,6 +26,7 @@ pub(super) struct Observation {
     settings_files: BTreeMap<PathBuf, Vec<PathBuf>>,
 }
 
+/// Turns a survey of the directory into a plan, and the plan into changes to the sandbox's mounts.
 pub(super) struct Tracker {
     pub survey: Survey,
     pub plan: Plan,
@@ -40,8 +41,14 @@ pub(super) struct Tracker {
     mounted: Mounts,
 }
 
-/// The mounts on each path, with the file that they were put on.
-type Mounts = BTreeMap<PathBuf, (Vec<Mount>, FileIdentity)>;
+type Mounts = BTreeMap<PathBuf, PathMounts>;
+
+/// The mounts on one path, with the file that they were put on.
+#[derive(PartialEq)]
+struct PathMounts {
+    mounts: Vec<Mount>,
+    identity: FileIdentity,
+}
 
 /// The inode number and birth time of a file. Absent for one that the controller may not look at.
 type FileIdentity = Option<(u64, i64)>;
@@ -55,7 +62,7 @@ pub(super) struct MountChanges {
 
 impl Tracker {
     pub(super) fn start(directory: &Path) -> Result<Self> {
-        let survey = Survey::watching(directory).map_err(|error| unlistable(directory, error))?;
+        let survey = Survey::watching(directory).map_err(|error| scan_error(directory, error))?;
         Ok(Self {
             survey,
             plan: Plan::default(),
@@ -67,7 +74,8 @@ impl Tracker {
         })
     }
 
-    /// Takes in the changes to the directory. `rules` are those of the current plan.
+    /// Updates the survey, and sets `is_pending` if the plan is affected or the update fails.
+    /// `rules` are those of the current plan.
     pub(super) fn update(&mut self, rules: &Rules) -> Result<()> {
         let was_pending = std::mem::replace(&mut self.is_pending, true);
         let is_relevant = |path: &Path| {
@@ -81,7 +89,7 @@ impl Tracker {
         let affects_plan = self
             .survey
             .update(is_relevant)
-            .map_err(|error| unlistable(&self.survey.root.path, error))?;
+            .map_err(|error| scan_error(&self.survey.root.path, error))?;
         self.is_pending = was_pending || affects_plan;
         Ok(())
     }
@@ -91,20 +99,12 @@ impl Tracker {
         self.own_settings.clear();
         let found = self.survey.found();
         let mut settings_files = BTreeMap::new();
-        for item in found
-            .iter()
-            .filter(|item| item.kind == Kind::Settings && !self.mounted.contains_key(&item.path))
-        {
-            let walk = WalkBuilder::new(self.survey.root.path.join(&item.path))
-                .standard_filters(false)
-                .build();
-            let entries: Vec<_> = walk.take(MAX_OWN_SETTINGS_ENTRIES).flatten().collect();
-            if entries.len() < MAX_OWN_SETTINGS_ENTRIES {
-                let files = entries
-                    .iter()
-                    .filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file()));
-                let paths = files.filter_map(|entry| self.survey.root.relative(entry.path()));
-                settings_files.insert(item.path.clone(), paths.collect());
+        for item in &found {
+            if item.kind == Kind::Settings
+                && !self.mounted.contains_key(&item.path)
+                && let Some(files) = self.list_files(&item.path)
+            {
+                settings_files.insert(item.path.clone(), files);
             }
         }
         Observation {
@@ -113,25 +113,44 @@ impl Tracker {
         }
     }
 
-    /// Notes which settings are the sandbox's own. Returns whether some that it made hold content that it did not write.
+    /// The regular files at or below `path`, or `None` if it has too many entries to be the sandbox's own.
+    fn list_files(&self, path: &Path) -> Option<Vec<PathBuf>> {
+        let root = &self.survey.root;
+        let walk = WalkBuilder::new(root.path.join(path))
+            .standard_filters(false)
+            .build();
+        let entries: Vec<_> = walk.take(MAX_OWN_SETTINGS_ENTRIES).flatten().collect();
+        if entries.len() >= MAX_OWN_SETTINGS_ENTRIES {
+            return None;
+        }
+        let mut files = Vec::new();
+        for entry in entries {
+            if entry.file_type().is_some_and(|kind| kind.is_file())
+                && let Some(relative) = root.relative(entry.path())
+            {
+                files.push(relative);
+            }
+        }
+        Some(files)
+    }
+
+    /// Records which settings are the sandbox's own. Returns whether any that it created hold content that it did not write.
     pub(super) fn find_own_settings(
         &mut self,
         observation: &Observation,
         own: &ListOwnFilesResponse,
     ) -> bool {
         let mut has_foreign_content = false;
-        for item in observation
-            .found
-            .iter()
-            .filter(|item| was_made_by_sandbox(item, own))
-        {
+        for item in &observation.found {
+            if !was_made_by_sandbox(item, own) {
+                continue;
+            }
             let Some(files) = observation.settings_files.get(&item.path) else {
                 continue;
             };
-            if files
-                .iter()
-                .all(|file| self.is_own_file(file, own) || self.identity(file).is_err())
-            {
+            let is_own_or_gone =
+                |file: &PathBuf| self.is_own_file(file, own) || self.identity(file).is_err();
+            if files.iter().all(is_own_or_gone) {
                 self.own_settings.insert(item.path.clone());
             } else {
                 has_foreign_content = true;
@@ -156,35 +175,46 @@ impl Tracker {
         });
         let mut plan = Plan::new(&self.survey.root, &found, shared);
         plan.withhold_git_objects(&self.survey.root, shared, &mut self.credential_blobs)?;
-        // The sandbox could drop a hooks path from the plan by making the directory of its repository unreadable for a moment.
-        let deleted_trees: Vec<_> = self
-            .plan
-            .work_trees
-            .difference(&plan.work_trees)
-            .cloned()
-            .collect();
-        let kept = self
-            .plan
-            .git
-            .iter()
-            .filter(|path| !deleted_trees.iter().any(|tree| path.starts_with(tree)));
-        plan.git.extend(kept.cloned());
-        // A cover stays for as long as its file does, whatever the sandbox has done to hide that file from the survey.
+        self.keep_git_paths(&mut plan);
+        self.keep_covers(&mut plan);
+        Ok(plan)
+    }
+
+    /// Carries the protected git paths over to `plan`, except those of deleted working trees. Otherwise the sandbox could
+    /// drop a hooks path from the plan by making its repository unreadable for a moment.
+    fn keep_git_paths(&self, plan: &mut Plan) {
+        let deleted_trees: Vec<_> = self.plan.work_trees.difference(&plan.work_trees).collect();
+        for path in &self.plan.git {
+            if !deleted_trees.iter().any(|tree| path.starts_with(tree)) {
+                plan.git.insert(path.clone());
+            }
+        }
+    }
+
+    /// Carries each cover over to `plan` for as long as its file exists, whatever the sandbox has done to hide that file
+    /// from the survey.
+    fn keep_covers(&self, plan: &mut Plan) {
         for (path, cover) in &self.plan.withheld {
-            let is_same_file = match (self.identity(path), self.mounted.get(path)) {
-                (Ok(now), Some((_, then))) => now.is_none() || then.is_none() || now == *then,
-                _ => false,
-            };
-            if is_same_file && !plan.tracked_credentials.contains(path) {
+            if self.may_be_mounted_file(path) && !plan.tracked_credentials.contains(path) {
                 plan.withheld
                     .entry(path.clone())
                     .or_insert_with(|| cover.clone());
             }
         }
-        Ok(plan)
     }
 
-    /// The credential files that `plan` would cover anew. The daemon's word never uncovers one that is covered already.
+    /// Whether the file at `path` is the one that was mounted over. A file of unknown identity counts as the same.
+    fn may_be_mounted_file(&self, path: &Path) -> bool {
+        let Ok(current) = self.identity(path) else {
+            return false;
+        };
+        let Some(mounted) = self.mounted.get(path) else {
+            return false;
+        };
+        current.is_none() || mounted.identity.is_none() || current == mounted.identity
+    }
+
+    /// The credential files that `plan` would newly cover. The daemon is untrusted, so its answer never uncovers a file.
     pub(super) fn newly_withheld(&self, plan: &Plan) -> BTreeSet<PathBuf> {
         plan.credentials
             .keys()
@@ -212,6 +242,7 @@ impl Tracker {
             .any(|own_hash| own_hash[..] == hash[..])
     }
 
+    /// Makes `plan`, without `own_credentials`, the current plan. Returns the changes that enforce it.
     pub(super) fn adopt(
         &mut self,
         mut plan: Plan,
@@ -222,8 +253,8 @@ impl Tracker {
         }
         self.plan = plan;
         self.own_credentials = own_credentials;
-        let wanted = self.wanted_mounts();
-        if wanted.len() > MAX_MOUNTS {
+        let desired = self.desired_mounts();
+        if desired.len() > MAX_MOUNTS {
             return Err(Reason::LimitExceeded
                 .because(format!("{} has more than {MAX_MOUNTS} files to protect", self.survey.root.path.display()))
                 .hint("delete generated keys and the like on the host, mount a smaller directory, or use --copy"));
@@ -234,7 +265,7 @@ impl Tracker {
         };
         let mut steps = Vec::new();
         // A file is uncovered once git tracks it, as during a checkout, which writes the index last.
-        for (path, (mounts, _)) in &self.mounted {
+        for (path, PathMounts { mounts, .. }) in &self.mounted {
             let was_covered = mounts
                 .iter()
                 .any(|mount| !matches!(mount, Mount::ReadOnly(_)));
@@ -242,15 +273,15 @@ impl Tracker {
                 steps.push(step(path, &Mount::Uncover(true)));
             }
         }
-        for (path, entry) in &wanted {
-            let (mounts, identity) = entry;
+        for (path, entry) in &desired {
+            let PathMounts { mounts, identity } = entry;
             if identity.is_none() || self.mounted.get(path) != Some(entry) {
                 steps.extend(mounts.iter().map(|mount| step(path, mount)));
             }
         }
         Ok(MountChanges {
             steps,
-            result: wanted,
+            result: desired,
         })
     }
 
@@ -261,15 +292,13 @@ impl Tracker {
     }
 
     /// The mounts for the files of the plan that exist. A directory sorts before what is in it, and so is mounted first.
-    fn wanted_mounts(&self) -> Mounts {
+    fn desired_mounts(&self) -> Mounts {
         let read_only: BTreeSet<&PathBuf> = self.plan.git.union(&self.plan.settings).collect();
         let mut by_path: BTreeMap<&PathBuf, Vec<Mount>> = BTreeMap::new();
         for path in &read_only {
-            if !path
-                .ancestors()
-                .skip(1)
-                .any(|above| read_only.contains(&above.to_owned()))
-            {
+            let mut parents = path.ancestors().skip(1);
+            let has_read_only_parent = parents.any(|parent| read_only.contains(&parent.to_owned()));
+            if !has_read_only_parent {
                 by_path.entry(path).or_default().push(Mount::ReadOnly(true));
             }
         }
@@ -279,13 +308,13 @@ impl Tracker {
                 Cover::Replaced(content) => Mount::Replacement(content.clone().into()),
             });
         }
-        let mut wanted = Mounts::new();
+        let mut desired = Mounts::new();
         for (path, mounts) in by_path {
             if let Ok(identity) = self.identity(path) {
-                wanted.insert(path.clone(), (mounts, identity));
+                desired.insert(path.clone(), PathMounts { mounts, identity });
             }
         }
-        wanted
+        desired
     }
 
     /// Fails if no file is there.
@@ -312,7 +341,7 @@ fn was_made_by_sandbox(item: &Found, own: &ListOwnFilesResponse) -> bool {
     }
 }
 
-pub(super) fn unlistable(directory: &Path, error: io::Error) -> Failure {
+pub(super) fn scan_error(directory: &Path, error: io::Error) -> Failure {
     let cause = Failure::io(
         format_args!("look for credentials in {}", directory.display()),
         error,

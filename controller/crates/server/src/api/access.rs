@@ -4,13 +4,45 @@
 
 use sandboxctl_core::service::{Operation, Service};
 use sandboxctl_host::principal::{Principal, Role};
-use sandboxd_proto::{Reason, Result};
+use sandboxd_proto::{Failure, Reason, Result};
+use tonic::Status;
 
 pub(super) const HEALTH_PATH: &str = "/grpc.health.v1.Health/Check";
 pub(super) const MCP_PATH: &str = "/mcp";
 pub(super) const METRICS_PATH: &str = "/metrics";
 
-pub(super) fn check(service: &Service, principal: &Principal, path: &str) -> Result<()> {
+/// Why a request is not admitted.
+pub(super) enum Rejection {
+    /// The controller is shutting down. Clients retry, as after a lost connection.
+    Stopping,
+    Other(Failure),
+}
+
+impl Rejection {
+    pub(super) fn into_failure(self) -> Failure {
+        match self {
+            Self::Stopping => Reason::Unavailable
+                .because("the controller is stopping")
+                .hint("try again"),
+            Self::Other(failure) => failure,
+        }
+    }
+
+    pub(super) fn into_status(self) -> Status {
+        match self {
+            Self::Stopping => self.into_failure().into_stopping_status(),
+            Self::Other(failure) => failure.into(),
+        }
+    }
+}
+
+impl From<Failure> for Rejection {
+    fn from(failure: Failure) -> Self {
+        Self::Other(failure)
+    }
+}
+
+pub(super) fn check(service: &Service, principal: &Principal, path: &str) -> Result<(), Rejection> {
     let operation = operation_at(path);
     let required_role = match operation {
         Some(operation) => operation.required_role(),
@@ -20,9 +52,7 @@ pub(super) fn check(service: &Service, principal: &Principal, path: &str) -> Res
     let method = path.rsplit('/').next().unwrap_or(path);
     principal.require_role(required_role, &format!("call {method:.100}"))?;
     if service.is_stopping() && !operation.is_some_and(Operation::is_allowed_while_stopping) {
-        return Err(Reason::Unavailable
-            .because("the controller is stopping")
-            .hint("try again"));
+        return Err(Rejection::Stopping);
     }
     Ok(())
 }

@@ -23,7 +23,7 @@ use sandboxctl_host::{
 use sandboxd_proto::{Failure, Reason, Result, transport, unauthenticated::AuthState};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tonic::{Status, body::Body, codegen::Service as _, service::Routes};
+use tonic::{body::Body, codegen::Service as _, service::Routes};
 
 use super::{
     access,
@@ -177,8 +177,8 @@ impl Connection {
             content_type.is_some_and(|content_type| content_type.starts_with("application/grpc"));
         let principal = match self.admit(&parts) {
             Ok(principal) => principal,
-            Err(failure) if is_grpc => return Status::from(failure).into_http(),
-            Err(failure) => return error_response(&failure),
+            Err(rejection) if is_grpc => return rejection.into_status().into_http(),
+            Err(rejection) => return error_response(&rejection.into_failure()),
         };
         let request = Request::from_parts(parts, body);
         if is_grpc {
@@ -198,7 +198,7 @@ impl Connection {
     }
 
     /// Returns who a request is from, if they may make it.
-    fn admit(&self, parts: &Parts) -> Result<Principal> {
+    fn admit(&self, parts: &Parts) -> Result<Principal, access::Rejection> {
         let mut principal = self.authenticate(parts)?;
         if let Some(team) = parts.headers.get("sandboxctl-team") {
             principal = principal.for_team(&String::from_utf8_lossy(team.as_bytes()))?;

@@ -94,13 +94,10 @@ impl Action for Browser {
             exit,
         } = daemon.run(request, b"", MAX_ANSWER).await?;
         let (host, port) = net::endpoint(&url)?;
-        for denial in context.sandbox.gateway.refused_since(started_at) {
-            if denial.starts_with(&format!("{host} "))
-                || denial.starts_with(&format!("{host}:{port} "))
-            {
-                return Err(ActionError::harmless(
-                    Reason::BlockedAddress.because(denial),
-                ));
+        for refusal in context.sandbox.gateway.refused_since(started_at) {
+            if refusal.blocks(&host, port) {
+                let failure = Reason::BlockedAddress.because(refusal.message);
+                return Err(ActionError::harmless(failure));
             }
         }
         let page = String::from_utf8_lossy(&stdout);

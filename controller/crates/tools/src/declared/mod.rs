@@ -232,14 +232,14 @@ impl EnabledTools {
         session
     }
 
-    /// The enabled names that could provide the tool `wanted`, or all of them if it is `None`.
-    fn names_for(&self, wanted: Option<&str>) -> Vec<&String> {
-        let Some(wanted) = wanted else {
+    /// The enabled names that could provide the tool `requested`, or all of them if it is `None`.
+    fn names_for(&self, requested: Option<&str>) -> Vec<&String> {
+        let Some(requested) = requested else {
             return self.names.iter().collect();
         };
-        let provider = match wanted.split_once(PROVIDER_SEPARATOR) {
+        let provider = match requested.split_once(PROVIDER_SEPARATOR) {
             Some((server, _tool)) => server,
-            None => wanted,
+            None => requested,
         };
         self.names.iter().filter(|name| *name == provider).collect()
     }
@@ -254,11 +254,11 @@ impl EnabledTools {
 impl Provider for EnabledTools {
     async fn provide(
         &self,
-        wanted: Option<&str>,
+        requested: Option<&str>,
         services: &ToolServices,
         provided: &mut ProvidedTools,
     ) {
-        let names = self.names_for(wanted);
+        let names = self.names_for(requested);
         let file = match self.registry.current() {
             Ok(file) => file,
             Err(failure) => {
@@ -278,8 +278,8 @@ impl Provider for EnabledTools {
             match self.registry.find(&file, name, &services.team) {
                 Ok(Some(BuiltTool::Tool(tool))) => provided.tools.push(tool),
                 Ok(Some(BuiltTool::Server(server))) if !services.may_dial => {
-                    if let Some(wanted) = wanted
-                        && let Some(tool) = server.placeholder_tool(wanted)
+                    if let Some(requested) = requested
+                        && let Some(tool) = server.placeholder_tool(requested)
                     {
                         provided.tools.push(tool);
                     }
@@ -291,7 +291,7 @@ impl Provider for EnabledTools {
                 }
                 Ok(None) => {
                     lock(&self.sessions).remove(name);
-                    if is_visible && wanted.is_some() {
+                    if is_visible && requested.is_some() {
                         let failure = Reason::NotFound
                             .because(format!("the operator has disabled the tool {name}"))
                             .hint("take another approach");

@@ -1,4 +1,4 @@
-//! The settings of another profile's agent, in a sandbox that is already there.
+//! The settings of another profile's agent, in an existing sandbox.
 
 use sandboxctl_config::WebSettings;
 use sandboxctl_sandbox::{Spec, ToolSettings};
@@ -33,26 +33,35 @@ impl Delegation for Spec {
             .tools
             .options
             .for_subagent(&self.profile, child.tools.options.clone());
-        let web = self
-            .tools
-            .web
-            .clone()
-            .zip(child.tools.web.as_ref())
-            .map(|(own, requested)| WebSettings {
-                fetch: own.fetch && requested.fetch,
-                feeds: own.feeds && requested.feeds,
-                search: requested.search.as_ref().and(own.search),
-                allow_private: own.allow_private,
-            });
+        let mut web = None;
+        if let Some(own) = &self.tools.web
+            && let Some(requested) = &child.tools.web
+        {
+            web = Some(intersect_web(own.clone(), requested));
+        }
         Self {
             profile: child.profile.clone(),
             tools: ToolSettings {
-                git: child.tools.git.as_ref().and(self.tools.git.clone()),
-                lsp: child.tools.lsp.as_ref().and(self.tools.lsp.clone()),
+                git: if_requested(self.tools.git.clone(), child.tools.git.is_some()),
+                lsp: if_requested(self.tools.lsp.clone(), child.tools.lsp.is_some()),
                 web,
                 options,
             },
             ..self.clone()
         }
     }
+}
+
+fn intersect_web(own: WebSettings, requested: &WebSettings) -> WebSettings {
+    WebSettings {
+        fetch: own.fetch && requested.fetch,
+        feeds: own.feeds && requested.feeds,
+        search: if_requested(own.search, requested.search.is_some()),
+        allow_private: own.allow_private,
+    }
+}
+
+/// The parent's settings for a tool, if the child's profile has that tool too.
+fn if_requested<T>(own: Option<T>, is_requested: bool) -> Option<T> {
+    if is_requested { own } else { None }
 }

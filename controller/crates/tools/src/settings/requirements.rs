@@ -29,6 +29,7 @@ const CHROMIUM: RequiredProgram = RequiredProgram {
     hint: "use the image of `sandboxctl image build desktop`",
 };
 
+/// Checks that the sandbox has each language server and program, and that its desktop starts.
 pub(super) async fn check(sandbox: &Arc<Sandbox>) -> Result<(), SetupError> {
     let spec = sandbox.current_spec();
     for server in spec.language_servers(sandbox.policy().may_run_code()) {

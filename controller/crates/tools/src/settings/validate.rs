@@ -1,4 +1,4 @@
-//! The tool settings that make a profile a setup error on any machine.
+//! Validates a profile's tool settings, as far as that is possible without a sandbox.
 
 use sandboxctl_config::{
     Engine, Options, Origins, PROVIDER_SEPARATOR, Profile, Selection, SelectionMode, ToolType,
@@ -8,8 +8,9 @@ use sandboxctl_policy::{Policy, is_built_in};
 use sandboxctl_sandbox::ToolSettings;
 use sandboxd_proto::{Reason, Result};
 
-const MAX_SELECTED: usize = 128;
+const MAX_SELECTED_TOOLS: usize = 128;
 
+/// Fails with a setup error that points at where the configuration sets `key`.
 fn refuse(
     origins: &Origins,
     key: &str,
@@ -27,7 +28,7 @@ pub(super) fn validate_profile(profile: &Profile) -> Result<()> {
         return refuse(origins, &format!("tool.{name}"), problem, hint);
     }
     Policy::parse(profile.permissions.clone(), origins, &|pattern: &str| {
-        may_name_own_tool(profile, pattern)
+        may_match_profile_tool(profile, pattern)
     })?;
     let options = profile.options();
     if profile.code_mode == Some(false) && options.code_mode {
@@ -44,8 +45,8 @@ pub(super) fn validate_profile(profile: &Profile) -> Result<()> {
         ("artifacts", options.artifacts),
         ("computer", options.computer),
     ];
-    for (key, is_on) in needs_sandbox {
-        if is_on && options.no_workspace {
+    for (key, is_enabled) in needs_sandbox {
+        if is_enabled && options.no_workspace {
             let problem = format!("{key} needs a sandbox, and this profile has none");
             return refuse(
                 origins,
@@ -69,7 +70,7 @@ pub(super) fn validate_profile(profile: &Profile) -> Result<()> {
 }
 
 /// Whether `pattern` can match a tool that the profile adds. A provider's tools are not known until it is asked.
-fn may_name_own_tool(profile: &Profile, pattern: &str) -> bool {
+fn may_match_profile_tool(profile: &Profile, pattern: &str) -> bool {
     if profile.has_unknown_tools {
         return true;
     }
@@ -91,6 +92,7 @@ fn may_name_own_tool(profile: &Profile, pattern: &str) -> bool {
     false
 }
 
+/// Validates the profiles that `key` lists as sub-agents or handoff targets.
 fn validate_peers(profile: &Profile, key: &str, names: &[String]) -> Result<()> {
     let origins = &profile.origins;
     for name in names {
@@ -133,17 +135,18 @@ fn validate_selection(profile: &Profile, options: &Options) -> Result<()> {
             hint,
         );
     }
-    if !(1..=MAX_SELECTED).contains(&selection.max) {
+    if !(1..=MAX_SELECTED_TOOLS).contains(&selection.max) {
         return refuse(
             origins,
             "selection",
             "selection.max is out of range",
-            format!("give 1 to {MAX_SELECTED}"),
+            format!("give 1 to {MAX_SELECTED_TOOLS}"),
         );
     }
     for name in &selection.pinned {
-        let exists =
-            name == Selection::BUILT_IN || is_built_in(name) || may_name_own_tool(profile, name);
+        let exists = name == Selection::BUILT_IN
+            || is_built_in(name)
+            || may_match_profile_tool(profile, name);
         if !exists {
             let hint = r#"name a built-in tool, one of the profile's `tools`, or "@built_in""#;
             return refuse(

@@ -10,15 +10,15 @@ use std::{
 
 use sandboxctl_config::{Activity, ToolExposure, ToolSafety};
 use sandboxctl_policy::{Effect, Intent, Permit, Subject};
-use sandboxctl_sandbox::Spec;
+use sandboxctl_sandbox::{Clock, Spec, with_timeout};
 use sandboxd_proto::{Failure, Reason, Result, controller::Image};
 use serde_json::{Value, json};
 
 use super::{
-    Clock, Context, Declaration, Output, RateLimiter, Safety, SchemaValidator, Tool, ToolMetadata,
+    Context, Declaration, Output, RateLimiter, Safety, SchemaValidator, Tool, ToolMetadata,
     ToolOutcome, ToolServices, count,
     schema::{InputProblem, invalid_input, is_nullable, parse_object},
-    untrusted, with_timeout,
+    untrusted,
 };
 
 /// The largest output of an action, in bytes.

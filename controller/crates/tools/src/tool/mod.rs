@@ -24,7 +24,6 @@ mod rate_limiter;
 mod schema;
 mod services;
 mod terminal;
-mod timeout;
 mod typescript;
 mod untrusted;
 
@@ -57,7 +56,6 @@ pub use self::{
     schema::{SchemaValidator, one_or_many},
     services::{ModelClient, ToolScope, ToolServices},
     terminal::TerminalText,
-    timeout::{Clock, with_timeout},
     typescript::{code_mode_declarations, signature},
     untrusted::{WRAPPER_BYTES, is_wrapped, untrusted, unwrapped, without_hidden},
 };

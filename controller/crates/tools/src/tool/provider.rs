@@ -8,10 +8,10 @@ use super::{CustomTool, ToolServices};
 
 #[tonic::async_trait]
 pub trait Provider: Send + Sync {
-    /// Adds the provider's current tools to `provided`. If only one is `wanted`, the others may be left out.
+    /// Adds the provider's current tools to `provided`. If only one is `requested`, the others may be left out.
     async fn provide(
         &self,
-        wanted: Option<&str>,
+        requested: Option<&str>,
         services: &ToolServices,
         provided: &mut ProvidedTools,
     );

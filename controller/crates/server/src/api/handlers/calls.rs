@@ -1,11 +1,15 @@
 //! Tool calls, agents and approvals, and the history and artifacts that they leave.
 
-use sandboxd_proto::controller::{
-    agent_service_server::AgentService, approval_service_server::ApprovalService,
-    artifact_service_server::ArtifactService, history_service_server::HistoryService,
-    tool_service_server::ToolService, *,
+use futures_util::{StreamExt, TryStreamExt};
+use sandboxd_proto::{
+    Failure, Reason,
+    controller::{
+        agent_service_server::AgentService, approval_service_server::ApprovalService,
+        artifact_service_server::ArtifactService, history_service_server::HistoryService,
+        tool_service_server::ToolService, *,
+    },
 };
-use tonic::Request;
+use tonic::{Request, Response};
 
 use super::{Api, GrpcResult, GrpcStream, split, streaming, unary};
 
@@ -57,7 +61,17 @@ impl AgentService for Api {
         request: Request<RunAgentRequest>,
     ) -> GrpcResult<Self::RunAgentStream> {
         let (principal, request) = split(request);
-        streaming(self.service.run_agent(&principal, request))
+        let events = self.service.run_agent(&principal, request)?;
+        // A shutdown interrupts a running task. Clients treat that like a request that is rejected during shutdown.
+        let service = self.service.clone();
+        let to_status = move |failure: Failure| {
+            if failure.reason == Reason::Unavailable && service.is_stopping() {
+                failure.into_stopping_status()
+            } else {
+                failure.into()
+            }
+        };
+        Ok(Response::new(events.map_err(to_status).boxed()))
     }
 }
 

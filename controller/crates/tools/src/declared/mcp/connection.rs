@@ -29,7 +29,7 @@ use sandboxctl_host::{
     lock,
     net::{Encoding, Guard},
 };
-use sandboxctl_sandbox::RunningProgram;
+use sandboxctl_sandbox::{Clock, RunningProgram, with_timeout};
 use sandboxd_proto::{Failure, Reason, Result, daemon::StartRequest};
 use serde_json::Value;
 use tokio::{io::DuplexStream, time::Instant};
@@ -44,7 +44,7 @@ use crate::{
         function,
         request::header_name,
     },
-    tool::{ActionError, Clock, MAX_ANSWER, ToolServices, mebibytes, with_timeout},
+    tool::{ActionError, MAX_ANSWER, ToolServices, mebibytes},
 };
 
 /// The timeout for connecting, and for listing tools.

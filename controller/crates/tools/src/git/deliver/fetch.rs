@@ -96,10 +96,10 @@ impl<'a> FetchPlanner<'a> {
     fn branches(&self) -> Branches<'a> {
         let mut branches = Branches::new();
         for (branch, commit) in &self.refs.branches {
-            let is_wanted = self.is_full_fetch()
+            let is_requested = self.is_full_fetch()
                 || self.target.branch.as_ref() == Some(branch)
                 || (self.order.reference.is_none() && self.tracked_commit(branch).is_some());
-            if is_wanted {
+            if is_requested {
                 branches.insert(branch, commit);
             }
         }
