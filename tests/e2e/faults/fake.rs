@@ -213,9 +213,15 @@ fn calls() -> [(&'static str, Value); 5] {
 fn endless_streams_take_no_more_memory_than_short_ones() {
     let (fake, text) = (Fake::attach(), "x".repeat(60_000));
     fake.answers(move |method| match method {
-        "Start" => endless(StartResponse {
-            event: Some(start_response::Event::Stdout(text.clone().into())),
-        }),
+        "Start" => {
+            let started = once(StartResponse {
+                event: Some(start_response::Event::Started("p1".into())),
+            })?;
+            let output = endless(StartResponse {
+                event: Some(start_response::Event::Stdout(text.clone().into())),
+            })?;
+            Some(Box::new(started.chain(output)))
+        }
         "ReadText" => endless(ReadTextResponse {
             event: Some(read_text_response::Event::Text(text.clone())),
         }),
