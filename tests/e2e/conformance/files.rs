@@ -331,7 +331,7 @@ fn what_is_not_text_is_an_image_or_a_clear_error(target: Target) {
     );
     for (path, reason, cause) in [
         ("program", "invalid_input", "binary"),
-        (".", "invalid_input", "folder"),
+        (".", "invalid_input", "directory"),
         ("/dev/zero", "invalid_input", "device"),
         ("missing", "not_found", "/missing"),
     ] {
@@ -407,7 +407,7 @@ fn parallel_edits_all_land(target: Target) {
 
 fn a_write_makes_directories_and_honours_a_hash(target: Target) {
     let sandbox = target.sandbox();
-    let path = "new folder/$(odd) 'ñame'.txt";
+    let path = "new directory/$(odd) 'ñame'.txt";
     let first = sandbox.call(
         "write",
         json!({"path": path, "content": "one\r\n", "expected_sha256": ""}),

@@ -130,6 +130,37 @@ fn a_shared_credential_does_not_reach_a_second_sandbox_in_the_record_of_its_arri
 }
 
 #[test]
+fn a_copy_leaves_out_the_stash_that_a_bare_repository_holds_for_its_worktree() {
+    let project = Project::new(Target::Local, &TRACKED);
+    project.on_host(
+        "git clone -q --bare . .bare; rm -rf .git .gitignore; git -C .bare worktree add -q ../main
+         cd main; echo made-up-token >.env; git stash -qa",
+    );
+    let search =
+        format!("export GIT_DIR=.bare; git rev-parse -q --verify main >/dev/null; {SEARCH}");
+    assert_eq!(project.on_host(&search), "1\n");
+    assert_eq!(copy(project, &[]).sh(&search), "0\n");
+}
+
+#[test]
+fn an_empty_credential_file_and_a_partial_clone_keep_their_history() {
+    let project = Project::new(Target::Local, &TRACKED);
+    project.on_host(
+        "echo MORE= >>.env.example; git commit -qam more; git config uploadpack.allowFilter true
+         git clone -q --filter=blob:none file://$PWD partial; echo KEY= >partial/.env
+         touch .npmrc draft; git stash -qu; git gc -q",
+    );
+    let mounted = project.mount(&[]);
+    assert!(!mounted.notes.contains("objects"), "{}", mounted.notes);
+    assert_eq!(
+        mounted
+            .sandbox
+            .sh("git show HEAD:file; git -C partial show HEAD:file"),
+        "old\nold\n"
+    );
+}
+
+#[test]
 fn a_withheld_pack_is_explained() {
     let project = Project::new(Target::Local, &TRACKED);
     project.on_host("echo made-up-token >.env; git stash -qa; git gc -q");

@@ -64,20 +64,21 @@ pub(crate) fn pack(
         _ => git_dir.clone(),
     };
     let mut packer = GitDirPacker::new(archive, name.join(".git"));
-    let credentials = project.credential_blobs(tree)?;
-    if !credentials.is_empty() {
-        display::notice(&format!(
-            "Left out the stash and the reflogs of {}, because git has stored a credential file outside the commit history.",
-            tree.display()
-        ));
-        packer.add_history_only(&credentials, &common_dir)?;
-    }
+    packer.leave_out_credentials(CredentialBlobs::new(tree), &common_dir, project)?;
     packer.add_repository(&git_dir, &common_dir, safe_settings)
 }
 
 /// Packs a git directory that is not the `.git` of a working tree.
-pub(crate) fn pack_bare(archive: &mut Archive, git_dir: &Path, name: &Path) -> io::Result<()> {
-    GitDirPacker::new(archive, name.to_owned()).add_repository(git_dir, git_dir, safe_bare_settings)
+pub(crate) fn pack_bare(
+    archive: &mut Archive,
+    git_dir: &Path,
+    name: &Path,
+    project: &Project,
+) -> io::Result<()> {
+    let mut packer = GitDirPacker::new(archive, name.to_owned());
+    let credentials = CredentialBlobs::of_bare_repository(git_dir, &project.root);
+    packer.leave_out_credentials(credentials, git_dir, project)?;
+    packer.add_repository(git_dir, git_dir, safe_bare_settings)
 }
 
 fn safe_bare_settings(config: &[u8]) -> Vec<u8> {
@@ -243,6 +244,32 @@ impl<'a> GitDirPacker<'a> {
         Ok(())
     }
 
+    /// Looks for copies of credential files among the objects. If there are any, only the history is sent.
+    fn leave_out_credentials(
+        &mut self,
+        mut credentials: CredentialBlobs,
+        git_dir: &Path,
+        project: &Project,
+    ) -> io::Result<()> {
+        project.find_credential_blobs(&mut credentials)?;
+        if credentials.is_empty() {
+            return Ok(());
+        }
+        let cause = "git has stored a credential file outside the commit history";
+        if git_dir.join("reftable").exists() {
+            return Err(io::Error::other(format!(
+                "{cause} of {}, and a reftable cannot be copied without the stash; drop that stash, and run \
+                 `git reflog expire --expire-unreachable=now --all && git gc --prune=now`",
+                git_dir.display()
+            )));
+        }
+        display::notice(&format!(
+            "Left out the stash and the reflogs of {}, because {cause}.",
+            git_dir.display()
+        ));
+        self.add_history_only(&credentials, git_dir)
+    }
+
     /// Adds the commit history as one new pack, in place of the object store. The parts that could refer to other
     /// objects are skipped from then on.
     fn add_history_only(
@@ -254,6 +281,14 @@ impl<'a> GitDirPacker<'a> {
         credentials
             .pack_history(&scratch.path().join("pack-history.pack"))
             .map_err(io::Error::other)?;
+        // In a partial clone, this marker tells git that the objects that the pack refers to may be absent.
+        let mut packs = fs::read_dir(git_dir.join("objects/pack"))
+            .into_iter()
+            .flatten()
+            .flatten();
+        if packs.any(|entry| entry.path().extension() == Some("promisor".as_ref())) {
+            fs::write(scratch.path().join("pack-history.promisor"), "")?;
+        }
         self.add(scratch.path(), "objects/pack".as_ref(), None)?;
         self.add(
             &git_dir.join("packed-refs"),

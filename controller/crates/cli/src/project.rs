@@ -70,7 +70,7 @@ impl Project {
 
     pub(crate) fn pack(&self, archive: &mut Archive) -> io::Result<()> {
         if repository::is_git_dir(&self.root) {
-            return git_dir::pack_bare(archive, &self.root, ".".as_ref());
+            return git_dir::pack_bare(archive, &self.root, ".".as_ref(), self);
         }
         let enclosing_tree = repository::enclosing_tree(&self.root);
         let mut working_trees = BTreeSet::new();
@@ -103,7 +103,7 @@ impl Project {
         for git_dir in bare_repositories.try_iter() {
             // A bare repository that git tracks, such as a test fixture, has just been packed unchanged.
             if !packed.contains(&git_dir.join("HEAD")) {
-                git_dir::pack_bare(archive, &git_dir, &self.archive_name(&git_dir))?;
+                git_dir::pack_bare(archive, &git_dir, &self.archive_name(&git_dir), self)?;
             }
         }
         Ok(())
@@ -144,13 +144,12 @@ impl Project {
         walk.build()
     }
 
-    /// Finds the copies of credential files among the git objects of a working tree in the project.
-    pub(crate) fn credential_blobs(&self, tree: &Path) -> io::Result<CredentialBlobs> {
-        let mut blobs = CredentialBlobs::new(tree);
+    /// Finds the copies of the project's credential files among the objects of one of its repositories.
+    pub(crate) fn find_credential_blobs(&self, blobs: &mut CredentialBlobs) -> io::Result<()> {
+        let root = Root::open(&self.root)?;
         blobs
-            .update(&Root::open(&self.root)?, &self.withheld, &self.shared)
-            .map_err(io::Error::other)?;
-        Ok(blobs)
+            .update(&root, &self.withheld, &self.shared)
+            .map_err(io::Error::other)
     }
 
     fn add_if_missing(

@@ -87,10 +87,12 @@ pub enum ToolExposure {
 }
 
 impl ToolExposure {
+    #[doc(hidden)]
     pub fn is_direct(self) -> bool {
         matches!(self, Self::DirectOnly | Self::DirectAndCodeMode)
     }
 
+    #[doc(hidden)]
     pub fn is_in_code(self) -> bool {
         matches!(self, Self::CodeModeOnly | Self::DirectAndCodeMode)
     }

@@ -23,3 +23,22 @@ pub(crate) struct Share {
     pub source: PathBuf,
     pub path: PathBuf,
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn stored_settings_are_read_and_written_back_unchanged() {
+        let share = json!({"source": "/opt/go", "path": "/opt/go"});
+        let stored = json!({
+            "host_user": {"uid": 1000, "gid": 1000},
+            "shares": [share],
+            "toolchains": {"programs": ["go"], "shares": [share], "folders": ["/opt/go/bin"], "variables": {}},
+        });
+        let settings: Local = serde_json::from_value(stored.clone()).unwrap();
+        assert_eq!(serde_json::to_value(settings).unwrap(), stored);
+    }
+}

@@ -60,6 +60,8 @@ pub struct ToolSettings {
     pub git: Option<GitSettings>,
     pub web: Option<WebSettings>,
     pub lsp: Option<LspSettings>,
+    /// The release of format 2 could carry along older rows, which lack this field.
+    #[serde(default)]
     pub options: Options,
 }
 

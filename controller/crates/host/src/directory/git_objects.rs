@@ -26,7 +26,10 @@ use crate::git::Git;
 
 const TIMEOUT: Duration = Duration::from_secs(600);
 /// A larger credential file is looked for in the stash only.
-const MAX_HASHED_BYTES: u64 = 64 << 20;
+const MAX_HASHED_BYTES: u64 = 1 << 20;
+/// The largest index that is searched. A pack with a larger one would hold more than 30 million objects.
+const MAX_INDEX_BYTES: u64 = 1 << 30;
+const MAX_GIT_MEMORY: u64 = 4 << 30;
 
 /// The refs that can lead to untracked files, as prefixes. What only they reach is not part of the history.
 pub const PRIVATE_REFS: [&str; 2] = ["refs/stash", "refs/sandboxd"];
@@ -36,8 +39,10 @@ type ObjectName = String;
 
 /// The credentials in one repository's object store.
 pub struct CredentialBlobs {
-    /// The top of the working tree.
+    /// The directory whose files the repository may have stored.
     tree: PathBuf,
+    /// The git directory of a bare repository. That of a working tree is looked up each time, since it can change.
+    bare_dir: Option<PathBuf>,
     withheld: BTreeSet<ObjectName>,
     /// Blobs with a credential's content that the history holds too, such as a `.env` that equals `.env.example`.
     in_history: BTreeSet<ObjectName>,
@@ -47,8 +52,17 @@ impl CredentialBlobs {
     pub fn new(tree: &Path) -> Self {
         Self {
             tree: tree.to_owned(),
+            bare_dir: None,
             withheld: BTreeSet::new(),
             in_history: BTreeSet::new(),
+        }
+    }
+
+    /// A bare repository can have linked worktrees anywhere in the shared directory `root`, and holds their stash.
+    pub fn of_bare_repository(git_dir: &Path, root: &Path) -> Self {
+        Self {
+            bare_dir: Some(git_dir.to_owned()),
+            ..Self::new(root)
         }
     }
 
@@ -56,7 +70,7 @@ impl CredentialBlobs {
         self.withheld.is_empty()
     }
 
-    /// Looks for new blobs. One that was found earlier stays withheld until git tracks its content.
+    /// Looks for new blobs. A blob that was found earlier stays withheld until git tracks its content.
     ///
     /// `credentials` are the withheld files of `root`, and `shared` is what the operator has shared there.
     pub fn update<'a>(
@@ -73,8 +87,8 @@ impl CredentialBlobs {
             Err(_) if !repository::is_git_dir(&self.common_dir()) => Ok(()),
             Err(failure) => Err(Reason::Setup
                 .because(format!(
-                    "cannot look for credentials in {}/.git: {}",
-                    self.tree.display(),
+                    "cannot look for credentials in {}: {}",
+                    self.git_dir().display(),
                     failure.message
                 ))
                 .hint(
@@ -99,6 +113,8 @@ impl CredentialBlobs {
                 candidates.insert(blob);
             }
         }
+        // An empty file holds no secret.
+        candidates.remove(&self.hash_function()(b""));
         candidates.retain(|blob| !self.withheld.contains(blob) && !self.in_history.contains(blob));
         let mut new_blobs = self.keep_existing(candidates)?;
         if new_blobs.is_empty() && self.withheld.is_empty() {
@@ -106,7 +122,7 @@ impl CredentialBlobs {
         }
 
         // Searching the index is quick, and often saves the walk through the history.
-        let index = fs::read(repository::git_dir(&self.tree).join("index")).unwrap_or_default();
+        let index = read_index(&self.git_dir().join("index")).unwrap_or_default();
         new_blobs.retain(|blob| !lists_object(&index, blob));
         self.withheld.retain(|blob| !lists_object(&index, blob));
 
@@ -135,7 +151,7 @@ impl CredentialBlobs {
         {
             let path = entry.path();
             if path.extension() == Some("idx".as_ref())
-                && let Ok(pack_index) = fs::read(&path)
+                && let Ok(pack_index) = read_index(&path)
                 && self
                     .withheld
                     .iter()
@@ -183,12 +199,7 @@ impl CredentialBlobs {
         root: &Root,
         files: impl IntoIterator<Item = &'a PathBuf>,
     ) -> BTreeSet<ObjectName> {
-        let is_sha256 = repository::uses_sha256(&self.tree);
-        let hash = if is_sha256 {
-            blob_name::<Sha256>
-        } else {
-            blob_name::<Sha1>
-        };
+        let hash = self.hash_function();
         let mut blobs = BTreeSet::new();
         for path in files {
             if !root.path.join(path).starts_with(&self.tree) {
@@ -203,6 +214,14 @@ impl CredentialBlobs {
             }
         }
         blobs
+    }
+
+    fn hash_function(&self) -> fn(&[u8]) -> ObjectName {
+        if repository::uses_sha256(&self.git_dir()) {
+            blob_name::<Sha256>
+        } else {
+            blob_name::<Sha1>
+        }
     }
 
     /// The files that some stash holds, and that the commit below that stash lacks.
@@ -252,19 +271,22 @@ impl CredentialBlobs {
         Ok(files)
     }
 
-    fn keep_existing(&self, mut blobs: BTreeSet<ObjectName>) -> Result<BTreeSet<ObjectName>> {
+    fn keep_existing(&self, blobs: BTreeSet<ObjectName>) -> Result<BTreeSet<ObjectName>> {
         if blobs.is_empty() {
             return Ok(blobs);
         }
         let names: String = blobs.iter().map(|blob| format!("{blob}\n")).collect();
-        let answers = block_on(self.git(["cat-file", "--batch-check"]).run_with(names))?;
-        for missing in answers
-            .lines()
-            .filter_map(|line| line.strip_suffix(" missing"))
-        {
-            blobs.remove(missing);
-        }
-        Ok(blobs)
+        // In a partial clone, `cat-file` would try to fetch a missing blob. With `--missing`, `rev-list` does not.
+        let list = self
+            .git([
+                "rev-list",
+                "--objects",
+                "--no-object-names",
+                "--missing=allow-any",
+            ])
+            .args(["--ignore-missing", "--stdin"]);
+        let existing = block_on(list.run_with(names))?;
+        Ok(existing.lines().map(str::to_owned).collect())
     }
 
     /// Walks the history until it has met every blob.
@@ -304,11 +326,20 @@ impl CredentialBlobs {
     }
 
     fn git<const N: usize>(&self, arguments: [&str; N]) -> Git {
-        Git::at(&repository::git_dir(&self.tree)).args(arguments)
+        Git::at(&self.git_dir())
+            .max_memory(MAX_GIT_MEMORY)
+            .args(arguments)
+    }
+
+    fn git_dir(&self) -> PathBuf {
+        match &self.bare_dir {
+            Some(git_dir) => git_dir.clone(),
+            None => repository::git_dir(&self.tree),
+        }
     }
 
     fn common_dir(&self) -> PathBuf {
-        repository::common_dir(&repository::git_dir(&self.tree))
+        repository::common_dir(&self.git_dir())
     }
 }
 
@@ -318,6 +349,16 @@ fn blob_name<Hash: Digest>(content: &[u8]) -> ObjectName {
             .chain_update(format!("blob {}\0", content.len()))
             .chain_update(content)
             .finalize(),
+    )
+}
+
+/// Reads only a regular file, so that a pipe or a device in its place cannot stall the controller.
+fn read_index(path: &Path) -> io::Result<Vec<u8>> {
+    let path = path.canonicalize()?;
+    let directory = Root::open(path.parent().unwrap_or(&path))?;
+    directory.read(
+        path.file_name().unwrap_or_default().as_ref(),
+        MAX_INDEX_BYTES,
     )
 }
 

@@ -36,18 +36,20 @@ pub fn named_in(file: &Path, prefix: &str) -> Option<PathBuf> {
 
 /// The last value of a key in the configuration of a working tree's repository, in whichever section.
 pub fn setting(tree: &Path, key: &str) -> Option<String> {
-    git_config::last_value(
-        &git_config::read(&common_dir(&git_dir(tree)).join("config"))?,
-        key,
-    )
+    setting_in(&git_dir(tree), key)
+}
+
+fn setting_in(git_dir: &Path, key: &str) -> Option<String> {
+    let config = git_config::read(&common_dir(git_dir).join("config"))?;
+    git_config::last_value(&config, key)
 }
 
 /// The files that the repository of a working tree tracks, relative to that tree.
 pub fn tracked(tree: &Path) -> Vec<PathBuf> {
-    let hash_bytes = if uses_sha256(tree) { 32 } else { 20 };
+    let hash_bytes = if uses_sha256(&git_dir(tree)) { 32 } else { 20 };
     git_index::tracked(&git_dir(tree), hash_bytes)
 }
 
-pub(super) fn uses_sha256(tree: &Path) -> bool {
-    setting(tree, "objectformat").as_deref() == Some("sha256")
+pub(super) fn uses_sha256(git_dir: &Path) -> bool {
+    setting_in(git_dir, "objectformat").as_deref() == Some("sha256")
 }

@@ -13,8 +13,11 @@ pub trait CodeModeHost: Send + Sync + 'static {
 
 /// The standard streams of an engine.
 pub struct CellProcess {
+    #[doc(hidden)]
     pub input: Box<dyn AsyncWrite + Send + Unpin>,
+    #[doc(hidden)]
     pub output: Box<dyn AsyncRead + Send + Unpin>,
+    #[doc(hidden)]
     pub guard: Box<dyn Any + Send>,
 }
 

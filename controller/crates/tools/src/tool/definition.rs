@@ -16,6 +16,7 @@ pub struct ToolDefinition {
 }
 
 impl ToolDefinition {
+    #[doc(hidden)]
     pub fn new(tool: Tool) -> Self {
         Self {
             name: tool.name,

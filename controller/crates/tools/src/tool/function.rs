@@ -138,6 +138,7 @@ impl FunctionTool {
     }
 
     /// The error says what is wrong with the input schema.
+    #[doc(hidden)]
     pub fn into_custom(self) -> Result<Arc<CustomTool>, String> {
         if self.declaration.input["type"] != "object" {
             return Err("its input is not an object".into());
