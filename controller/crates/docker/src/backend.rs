@@ -1,4 +1,4 @@
-//! The backend's implementation of the traits.
+//! Implements [`BackendFactory`] and [`Backend`] by delegating to the other modules.
 
 use std::{path::Path, sync::Arc};
 
@@ -14,18 +14,20 @@ use sandboxctl_sandbox::{
 use sandboxd_proto::{Result, daemon::ProtectPlan};
 
 use crate::{
-    build::Images,
-    engine::{self, Engine, Engines},
+    build::DockerImageBuilder,
+    connect, container,
+    engine::{self, Engine, EngineCache},
     leftovers, protect, resolve,
-    settings::{Container, Saved},
+    settings::{ContainerSettings, SnapshotSettings},
     snapshot,
 };
 
 pub(crate) const NAME: &str = "docker";
 
+/// The factory of the `docker` backend.
 #[derive(Default)]
 pub struct DockerFactory {
-    engines: Arc<Engines>,
+    engines: Arc<EngineCache>,
 }
 
 #[async_trait]
@@ -84,16 +86,16 @@ impl BackendFactory for DockerFactory {
         env: &HostEnv,
         progress: &ProgressReporter,
     ) -> Option<Result<Box<dyn ImageBuilder>>> {
-        match Images::open(daemon, env.clone(), progress.clone()).await {
-            Ok(images) => Some(Ok(Box::new(images))),
+        match DockerImageBuilder::connect(daemon, env.clone(), progress.clone()).await {
+            Ok(builder) => Some(Ok(Box::new(builder))),
             Err(failure) => Some(Err(failure)),
         }
     }
 }
 
 pub(crate) struct DockerBackend {
-    engines: Arc<Engines>,
-    pub settings: Container,
+    engines: Arc<EngineCache>,
+    pub settings: ContainerSettings,
 }
 
 impl DockerBackend {
@@ -114,23 +116,23 @@ impl Backend for DockerBackend {
 
     async fn create(&self, sandbox: &SandboxContext, _: MachineSource<'_>) -> Result<()> {
         sandbox.create_run_dir()?;
-        crate::create(sandbox, self).await
+        container::create(sandbox, self).await
     }
 
     async fn connect(&self, sandbox: &SandboxContext) -> Result<Daemon> {
-        crate::connect(sandbox, self).await
+        connect::connect(sandbox, self).await
     }
 
     async fn observe(&self, sandbox: &SandboxContext) -> MachineStatus {
-        crate::observe(sandbox, self).await
+        container::observe(sandbox, self).await
     }
 
     async fn stop(&self, sandbox: &SandboxContext) -> Result<()> {
-        crate::kill(sandbox, self).await
+        container::kill(sandbox, self).await
     }
 
     async fn remove(&self, sandbox: &SandboxContext) -> Result<()> {
-        crate::remove(sandbox, self).await
+        container::remove(sandbox, self).await
     }
 
     async fn remove_leftovers(&self, sandbox: &SandboxContext) {
@@ -147,17 +149,17 @@ impl Backend for DockerBackend {
 
     fn location(&self, sandbox: &SandboxContext) -> Location {
         Location {
-            container: Some(crate::container_name(sandbox)),
+            container: Some(container::container_name(sandbox)),
             ..Location::default()
         }
     }
 
     async fn protect_mount(&self, sandbox: &SandboxContext, plan: ProtectPlan) -> Result<()> {
-        protect::protect(sandbox, self, plan).await
+        protect::protect_mount(sandbox, self, plan).await
     }
 
     async fn stop_for_remount(&self, sandbox: &SandboxContext) -> Result<()> {
-        crate::stop_for_remount(sandbox, self).await
+        container::stop_for_remount(sandbox, self).await
     }
 
     async fn save_files(&self, sandbox: &SandboxContext, directory: &Path) -> Result<SavedFiles> {
@@ -170,9 +172,9 @@ impl Backend for DockerBackend {
         id: &str,
         files: SavedFiles,
     ) -> Result<BackendSpec> {
-        let settings = Container {
+        let settings = ContainerSettings {
             image_id: snapshot::commit(sandbox, self, id).await?,
-            snapshot: Some(Saved {
+            snapshot: Some(SnapshotSettings {
                 id: id.into(),
                 volumes: files.volumes,
             }),
@@ -186,7 +188,7 @@ impl Backend for DockerBackend {
     }
 
     async fn remove_snapshot(&self, id: &str) -> Result<()> {
-        snapshot::remove_saved(self, id).await
+        snapshot::remove_image(self, id).await
     }
 
     fn may_still_commit(&self, id: &str) -> bool {

@@ -1,25 +1,26 @@
 //! Builds images: those that come with the program, and any other with the daemon added.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    io,
-};
+use std::{collections::HashMap, io, sync::Arc};
 
-use bollard::{models::ImageInspect, query_parameters::BuildImageOptions};
-use flate2::{Compression, write::GzEncoder};
+use bollard::{
+    models::{BuildInfo, ImageInspect},
+    query_parameters::BuildImageOptions,
+};
 use futures_util::StreamExt;
 use sandboxctl_host::progress::ProgressReporter;
 use sandboxctl_sandbox::{
     EmbeddedDaemon,
-    backend::{ImageBuilder, architecture, async_trait},
+    backend::{HostEnv, ImageBuilder, architecture, async_trait},
 };
 use sandboxd_proto::{Failure, Reason, Result};
 
-use super::{
-    engine::{self, Engine, Engines},
+use crate::{
+    archive::Archive,
+    engine::{self, Engine, EngineCache},
     image,
 };
 
+/// Embeds files of the `images` directory, as pairs of name and content.
 macro_rules! files {
     ($($name:literal),* $(,)?) => { [$(($name, include_bytes!(concat!("../../../../images/", $name)) as &[u8])),*] };
 }
@@ -44,64 +45,42 @@ const DEFINITIONS: [(&str, &[u8]); 17] = files![
     "install/rust",
 ];
 
-/// Names the languages whose servers an image holds.
-const LANGUAGES: &str = "sandboxd.languages";
+/// The image label that lists the languages whose servers the image holds.
+const LANGUAGES_LABEL: &str = "sandboxd.languages";
 
-/// The engine that a caller's variables name, for work on images.
-pub(crate) struct Images {
+/// Builds images on the engine that a caller's variables name, and reports each line of a build to `progress`.
+pub(crate) struct DockerImageBuilder {
     daemon: EmbeddedDaemon,
-    engine: std::sync::Arc<Engine>,
-    caller: BTreeMap<String, String>,
+    engine: Arc<Engine>,
+    host_env: HostEnv,
     progress: ProgressReporter,
 }
 
-impl Images {
-    /// Each line of a build is an announcement.
-    pub(crate) async fn open(
-        daemon: EmbeddedDaemon,
-        caller: BTreeMap<String, String>,
-        progress: ProgressReporter,
-    ) -> Result<Self> {
-        let engine = Engines::default().get(&engine::address(&caller)).await;
-        Ok(Self {
-            engine: engine.map_err(|failure| Failure {
-                reason: Reason::Setup,
-                ..failure
-            })?,
-            daemon,
-            caller,
-            progress,
-        })
-    }
-}
-
 #[async_trait]
-impl ImageBuilder for Images {
+impl ImageBuilder for DockerImageBuilder {
     async fn build(&self, name: &str, tag: &str, arguments: HashMap<String, String>) -> Result<()> {
-        // The engine would pull it without the user's credentials.
+        // The engine would pull the base image without the user's credentials.
         if let Some(base) = arguments.get("BASE") {
-            self.obtain(base).await?;
+            self.find_or_pull(base).await?;
         }
         let program = match name {
             "daemon" => Some(("sandboxd", self.daemon.content()?)),
             "controller" => {
-                let own = std::fs::read("/proc/self/exe")
+                let content = std::fs::read("/proc/self/exe")
                     .map_err(|error| Failure::io("read this program", error))?;
-                Some(("sandboxctl", own.into()))
+                Some(("sandboxctl", content.into()))
             }
             _ => None,
         };
-        let files = Vec::from_iter(
-            DEFINITIONS
-                .into_iter()
-                .chain(program.iter().map(|(name, content)| (*name, &**content))),
-        );
-        let built = self
-            .run(&format!("{name}.Dockerfile"), &files, tag, arguments)
-            .await;
-        built.map_err(|failure| {
-            failure.hint("the base must be a Debian 13 that can reach its packages")
-        })
+        let mut files = DEFINITIONS.to_vec();
+        if let Some((file_name, content)) = &program {
+            files.push((file_name, content));
+        }
+        self.run_build(&format!("{name}.Dockerfile"), &files, tag, arguments)
+            .await
+            .map_err(|failure| {
+                failure.hint("the base must be a Debian 13 that can reach its packages")
+            })
     }
 
     async fn add_daemon(&self, name: &str, tag: &str) -> Result<()> {
@@ -110,35 +89,26 @@ impl ImageBuilder for Images {
                 .because(format!("the new image would take the tag of {name}"))
                 .hint("give another --tag"));
         }
-        let (image, daemon) = (self.obtain(name).await?, self.daemon.content()?);
+        let image = self.find_or_pull(name).await?;
+        let daemon = self.daemon.content()?;
         image::check_architecture(&image, name, architecture(&daemon)?)?;
-        if image
-            .config
-            .and_then(|config| config.on_build)
-            .is_some_and(|steps| !steps.is_empty())
-        {
+        let config = image.config.unwrap_or_default();
+        if config.on_build.is_some_and(|steps| !steps.is_empty()) {
             return Err(Reason::Setup
                 .because(format!("{name} has ONBUILD steps, which would run"))
                 .hint("add the daemon to an image that was built from it"));
         }
-        let recipe = format!("FROM {name}\nCOPY sandboxd /usr/local/bin/sandboxd\n");
-        self.run(
-            "Dockerfile",
-            &[("Dockerfile", recipe.as_bytes()), ("sandboxd", &daemon)],
-            tag,
-            HashMap::new(),
-        )
-        .await
+        let dockerfile = format!("FROM {name}\nCOPY sandboxd /usr/local/bin/sandboxd\n");
+        let files = [("Dockerfile", dockerfile.as_bytes()), ("sandboxd", &daemon)];
+        self.run_build("Dockerfile", &files, tag, HashMap::new())
+            .await
     }
 
     async fn languages(&self, name: &str) -> Result<Vec<String>> {
-        let label = self
-            .obtain(name)
-            .await?
-            .config
-            .and_then(|config| config.labels?.remove(LANGUAGES));
-        Ok(label
-            .unwrap_or_default()
+        let config = self.find_or_pull(name).await?.config.unwrap_or_default();
+        let mut labels = config.labels.unwrap_or_default();
+        let languages = labels.remove(LANGUAGES_LABEL).unwrap_or_default();
+        Ok(languages
             .split([',', ' '])
             .filter(|name| !name.is_empty())
             .map(str::to_owned)
@@ -146,23 +116,41 @@ impl ImageBuilder for Images {
     }
 }
 
-impl Images {
-    async fn obtain(&self, name: &str) -> Result<ImageInspect> {
-        image::obtain(&self.engine, name, false, &self.caller, &self.progress).await
+impl DockerImageBuilder {
+    pub(crate) async fn connect(
+        daemon: EmbeddedDaemon,
+        host_env: HostEnv,
+        progress: ProgressReporter,
+    ) -> Result<Self> {
+        let address = engine::address(&host_env);
+        let engine = EngineCache::default()
+            .get(&address)
+            .await
+            .map_err(|failure| Failure {
+                reason: Reason::Setup,
+                ..failure
+            })?;
+        Ok(Self {
+            daemon,
+            engine,
+            host_env,
+            progress,
+        })
     }
 
-    async fn run(
+    async fn find_or_pull(&self, name: &str) -> Result<ImageInspect> {
+        image::find_or_pull(&self.engine, name, false, &self.host_env, &self.progress).await
+    }
+
+    async fn run_build(
         &self,
         dockerfile: &str,
         files: &[(&str, &[u8])],
         tag: &str,
         arguments: HashMap<String, String>,
     ) -> Result<()> {
-        let context = bollard::body_full(
-            pack(files)
-                .map_err(|error| Failure::io("pack the image's files", error))?
-                .into(),
-        );
+        let archive = pack(files).map_err(|error| Failure::io("pack the image's files", error))?;
+        let context = bollard::body_full(archive.into());
         let options = BuildImageOptions {
             dockerfile: dockerfile.into(),
             t: Some(tag.into()),
@@ -175,29 +163,31 @@ impl Images {
         while let Some(event) = events.next().await {
             let event =
                 event.map_err(|error| self.engine.failure(&format!("build {tag}"), error))?;
-            let said = event.stream.or(event.status.filter(|_| {
-                event
-                    .progress_detail
-                    .is_none_or(|detail| detail.current.is_none())
-            }));
-            said.iter()
-                .flat_map(|text| text.lines())
-                .filter(|line| !line.trim().is_empty())
-                .for_each(|line| self.progress.announce(line));
+            for line in event_text(event).unwrap_or_default().lines() {
+                if !line.trim().is_empty() {
+                    self.progress.announce(line);
+                }
+            }
         }
         Ok(())
     }
 }
 
-fn pack(files: &[(&str, &[u8])]) -> io::Result<Vec<u8>> {
-    let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
-    for (name, content) in files {
-        let mut header = tar::Header::new_gnu();
-        header.set_size(content.len() as u64);
-        header.set_mode(0o755);
-        header.set_uid(0);
-        header.set_gid(0);
-        archive.append_data(&mut header, name, *content)?;
+/// The output or the status that a build event carries. Byte counts are left out.
+fn event_text(event: BuildInfo) -> Option<String> {
+    if event.stream.is_some() {
+        return event.stream;
     }
-    archive.into_inner()?.finish()
+    let is_byte_count = event
+        .progress_detail
+        .is_some_and(|detail| detail.current.is_some());
+    if is_byte_count { None } else { event.status }
+}
+
+fn pack(files: &[(&str, &[u8])]) -> io::Result<Vec<u8>> {
+    let mut archive = Archive::new();
+    for (name, content) in files {
+        archive.append(name, content.len() as u64, *content)?;
+    }
+    archive.finish()
 }

@@ -1,167 +1,259 @@
-//! What a sandbox's container is made of.
+//! Creates, inspects, kills and removes the container of a sandbox.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    fs::{self, Permissions},
-    io,
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
+use std::{fs, path::PathBuf, time::Duration};
+
+use bollard::{
+    errors::Error,
+    models::{ContainerCreateBody, ContainerInspectResponse},
+    query_parameters::{CreateContainerOptions, LogsOptions, RemoveContainerOptions},
+};
+use futures_util::StreamExt;
+use sandboxctl_sandbox::backend::{MachineStatus, SandboxContext, state_write_error};
+use sandboxd_proto::{Reason, Result};
+use tokio::time;
+
+use crate::{
+    backend::DockerBackend,
+    config,
+    engine::{Engine, http_status},
+    protect, snapshot,
 };
 
-use bollard::models::{
-    ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType,
-    MountVolumeOptions,
-};
-use sandboxctl_sandbox::backend::{HOME, LINUX_CAPABILITIES, RUN, SandboxContext};
-use sandboxd_proto::Result;
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const OBSERVE_TIMEOUT: Duration = Duration::from_secs(5);
+const REMOVE_TIMEOUT: Duration = Duration::from_secs(60);
+const REMOVE_RETRY_DELAY: Duration = Duration::from_millis(20);
+const LOG_TAIL_LINES: usize = 3;
 
-use super::engine::Engine;
-use crate::settings::Container;
+/// How the daemon gets into a container, and how its connection gets out.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Transport {
+    /// The daemon and the controller's socket are in a read-only bind mount.
+    SharedSocket,
+    /// The daemon is uploaded to a volume, and an exec stream carries its connection.
+    Relay,
+}
 
-pub(super) fn body(
-    sandbox: &SandboxContext,
-    settings: &Container,
+impl Transport {
+    /// The transport of an existing container. Only one with a shared socket has a [`hosts_file`].
+    pub(crate) fn of(sandbox: &SandboxContext) -> Self {
+        if hosts_file(sandbox).exists() {
+            Self::SharedSocket
+        } else {
+            Self::Relay
+        }
+    }
+}
+
+/// The file that is mounted as the container's `/etc/hosts`.
+pub(crate) fn hosts_file(sandbox: &SandboxContext) -> PathBuf {
+    sandbox.run_dir().join("hosts")
+}
+
+pub(crate) fn container_name(sandbox: &SandboxContext) -> String {
+    format!("sandboxctl-{}", sandbox.id)
+}
+
+/// Creates the container with a shared socket if the engine allows that, and otherwise for the relay.
+pub(crate) async fn create(sandbox: &SandboxContext, backend: &DockerBackend) -> Result<()> {
+    let engine = backend.engine().await?;
+    let name = container_name(sandbox);
+    let create_error = |error| engine.failure("create the container", error);
+    if engine.shares_sockets(backend.settings.runtime.as_deref()) {
+        let hosts = hosts_file(sandbox);
+        config::write_hosts(sandbox, &hosts).map_err(state_write_error)?;
+        sandbox
+            .host
+            .binary
+            .link_into(&sandbox.run_dir())
+            .map_err(state_write_error)?;
+        let body =
+            config::create_body(sandbox, &backend.settings, &engine, Transport::SharedSocket)?;
+        match create_named(&engine, &name, body).await {
+            Ok(()) => return protect::require_own_daemon(&engine, sandbox).await,
+            Err(error) if is_missing_bind_source(&error) => {}
+            Err(error) => return Err(create_error(error)),
+        }
+        // The controller is itself in a container, and the engine does not see its files.
+        if sandbox.spec.mount.is_some() {
+            return Err(Reason::Setup
+                .because("cannot mount a directory: the engine does not see this machine's files")
+                .hint("use --copy"));
+        }
+        fs::remove_file(hosts).map_err(state_write_error)?;
+    }
+    let body = config::create_body(sandbox, &backend.settings, &engine, Transport::Relay)?;
+    create_named(&engine, &name, body)
+        .await
+        .map_err(create_error)
+}
+
+pub(crate) async fn create_named(
     engine: &Engine,
-    relayed: bool,
-) -> Result<ContainerCreateBody> {
-    let spec = &sandbox.spec;
-    let mut command = spec.daemon_command();
-    command.extend(
-        spec.user
-            .iter()
-            .flat_map(|user| ["--user".to_owned(), user.clone()]),
-    );
-    command.extend(settings.home.as_ref().map(|_| "--keep-home".to_owned()));
-    command.extend(
-        spec.workspace_alias
-            .iter()
-            .flat_map(|alias| ["--alias".to_owned(), alias.display().to_string()]),
-    );
-    let memory = spec.memory.map(|bytes| bytes as i64);
-    let small_log = HashMap::from([("max-size".to_owned(), "1m".to_owned())]);
-    let host_config = HostConfig {
-        mounts: Some(mounts(sandbox, settings, relayed)?),
-        network_mode: Some("none".into()),
-        cap_drop: Some(vec!["ALL".into()]),
-        cap_add: Some(LINUX_CAPABILITIES.map(str::to_owned).into()),
-        security_opt: Some(vec!["no-new-privileges".into()]),
-        readonly_rootfs: Some(settings.read_only_root),
-        runtime: settings.runtime.clone(),
-        init: Some(false),
-        auto_remove: Some(spec.ephemeral),
-        memory,
-        memory_swap: memory.filter(|_| engine.info.swap_limit == Some(true)),
-        shm_size: spec.shared_memory().map(|bytes| bytes as i64),
-        nano_cpus: spec.cpus.map(|cpus| (cpus * 1e9) as i64),
-        pids_limit: spec.pids.map(|pids| pids as i64),
-        log_config: Some(HostConfigLogConfig {
-            typ: Some("json-file".into()),
-            config: Some(small_log),
-        }),
+    name: &str,
+    body: ContainerCreateBody,
+) -> Result<(), Error> {
+    let options = CreateContainerOptions {
+        name: Some(name.to_owned()),
         ..Default::default()
     };
-    Ok(ContainerCreateBody {
-        image: Some(
-            if settings.snapshot.is_some() {
-                &settings.image_id
-            } else {
-                &settings.image
-            }
-            .clone(),
-        ),
-        hostname: Some(sandbox.id.clone()),
-        cmd: Some(command.split_off(1)),
-        entrypoint: Some(command),
-        // The daemon prepares the directories as root, and then acts as the image's user.
-        user: Some("0:0".into()),
-        working_dir: Some("/".into()),
-        env: Some(
-            spec.env
-                .iter()
-                .map(|(name, value)| format!("{name}={value}"))
-                .collect(),
-        ),
-        labels: Some(HashMap::from([(
-            "sandboxctl.sandbox".to_owned(),
-            sandbox.id.clone(),
-        )])),
-        healthcheck: Some(HealthConfig {
-            test: Some(vec!["NONE".into()]),
-            ..Default::default()
-        }),
-        stop_signal: Some("SIGKILL".into()),
-        // This halves the time to start, and leaves /etc/hosts for us to supply.
-        network_disabled: Some(!relayed),
-        host_config: Some(host_config),
-        ..Default::default()
-    })
+    engine.client.create_container(Some(options), body).await?;
+    Ok(())
 }
 
-pub(super) fn write_hosts(sandbox: &SandboxContext, path: &Path) -> io::Result<()> {
-    fs::write(
-        path,
-        format!("127.0.0.1 localhost {}\n::1 localhost\n", sandbox.id),
-    )?;
-    fs::set_permissions(path, Permissions::from_mode(0o644))
+fn is_missing_bind_source(error: &Error) -> bool {
+    error
+        .to_string()
+        .contains("bind source path does not exist")
 }
 
-/// The volumes have no names, so they go with the container.
-fn mounts(sandbox: &SandboxContext, settings: &Container, relayed: bool) -> Result<Vec<Mount>> {
-    let (spec, run) = (&sandbox.spec, sandbox.run_dir());
-    let text = |path: &Path| Some(path.to_string_lossy().into_owned());
-    let bind = |source: &Path, target: &Path, read_only| Mount {
-        typ: Some(MountType::BIND),
-        source: text(source),
-        target: text(target),
-        read_only: Some(read_only),
+pub(crate) fn is_running(container: &ContainerInspectResponse) -> bool {
+    container
+        .state
+        .as_ref()
+        .is_some_and(|state| state.running == Some(true))
+}
+
+/// Returns once the container is not running, or cannot be inspected.
+pub(crate) async fn wait_until_stopped(engine: &Engine, name: &str) {
+    loop {
+        time::sleep(POLL_INTERVAL).await;
+        match engine.inspect(name).await {
+            Ok(container) if is_running(&container) => {}
+            _ => return,
+        }
+    }
+}
+
+/// Says why a container stopped, from the last lines of its log.
+pub(crate) async fn exit_message(engine: &Engine, name: &str) -> String {
+    let options = LogsOptions {
+        stdout: true,
+        stderr: true,
+        tail: LOG_TAIL_LINES.to_string(),
         ..Default::default()
     };
-    let (mut binds, mut volumes) = (Vec::new(), BTreeSet::<&Path>::new());
-    if relayed {
-        volumes.insert(RUN.as_ref());
+    let logs = engine.client.logs(name, Some(options));
+    let lines: Vec<_> = logs.take(LOG_TAIL_LINES).collect().await;
+    let text: String = lines.iter().flatten().map(ToString::to_string).collect();
+    if text.is_empty() {
+        "its daemon was killed".into()
     } else {
-        binds.extend([
-            bind(&run, RUN.as_ref(), true),
-            bind(&run.join("hosts"), "/etc/hosts".as_ref(), true),
-        ]);
+        text.trim().into()
     }
-    if settings.read_only_root {
-        let home = settings
-            .home
-            .as_deref()
-            .map(Path::new)
-            .filter(|home| home.is_absolute() && home.parent().is_some());
-        volumes.extend([
-            spec.workspace.as_path(),
-            "/tmp".as_ref(),
-            home.unwrap_or(HOME.as_ref()),
-        ]);
+}
+
+pub(crate) async fn observe(sandbox: &SandboxContext, backend: &DockerBackend) -> MachineStatus {
+    let inspect = async {
+        let engine = backend.engine().await.ok()?;
+        Some(engine.inspect(&container_name(sandbox)).await)
+    };
+    let answer = time::timeout(OBSERVE_TIMEOUT, inspect).await;
+    let mut status = MachineStatus {
+        relayed: Transport::of(sandbox) == Transport::Relay,
+        ..MachineStatus::default()
+    };
+    match answer {
+        Ok(Some(Ok(container))) => {
+            status.running = Some(is_running(&container));
+            status.lost = container.id.is_none();
+            if !status.relayed {
+                status.daemon_pid = main_pid(&container);
+            }
+        }
+        Ok(Some(Err(error))) if http_status(&error) == Some(404) => {
+            status.running = Some(false);
+            status.lost = true;
+        }
+        // The engine did not answer, so the state is unknown.
+        _ => {}
     }
-    if let Some(mount) = &spec.mount {
-        volumes.remove(spec.workspace.as_path());
-        binds.push(bind(&mount.path, &spec.workspace, false));
-        binds.extend(
-            mount
-                .repository()?
-                .map(|git| bind(&git, &spec.workspace.join(".git"), true)),
-        );
+    status
+}
+
+fn main_pid(container: &ContainerInspectResponse) -> Option<u32> {
+    match container.state.as_ref()?.pid? {
+        0 => None,
+        pid => pid.try_into().ok(),
     }
-    // These start empty, so that a file of the image that had been deleted does not come back.
-    let saved = BTreeSet::from_iter(
-        settings
-            .snapshot
-            .iter()
-            .flat_map(|saved| &saved.volumes)
-            .map(PathBuf::as_path),
-    );
-    binds.extend(volumes.union(&saved).map(|target| Mount {
-        volume_options: saved.contains(target).then(|| MountVolumeOptions {
-            no_copy: Some(true),
-            ..Default::default()
-        }),
-        typ: Some(MountType::VOLUME),
-        target: text(target),
-        ..Default::default()
-    }));
-    Ok(binds)
+}
+
+pub(crate) async fn kill(sandbox: &SandboxContext, backend: &DockerBackend) -> Result<()> {
+    let engine = backend.engine().await?;
+    engine
+        .client
+        .kill_container(&container_name(sandbox), None)
+        .await
+        .map_err(|error| engine.failure("kill the container", error))
+}
+
+/// Stops the container, unless it could not start again: one that was created with a mount for `.git` needs a `.git`.
+pub(crate) async fn stop_for_remount(
+    sandbox: &SandboxContext,
+    backend: &DockerBackend,
+) -> Result<()> {
+    let engine = backend.engine().await?;
+    let name = container_name(sandbox);
+    let container = engine
+        .inspect(&name)
+        .await
+        .map_err(|error| engine.failure("look at the container", error))?;
+    let git_dir = sandbox.spec.workspace.join(".git");
+    let mounts = container.mounts.as_deref().unwrap_or_default();
+    let mounts_git = mounts
+        .iter()
+        .any(|mount| mount.destination.as_deref() == git_dir.to_str());
+    let has_git = match &sandbox.spec.mount {
+        Some(mount) => mount.repository()?.is_some(),
+        None => false,
+    };
+    if mounts_git && !has_git {
+        return Err(Reason::Setup
+            .because(format!(
+                "the directory that {} mounts was replaced by one that has no .git",
+                sandbox.name
+            ))
+            .hint("put the old one back, or remove the sandbox"));
+    }
+    if is_running(&container) {
+        kill(sandbox, backend).await?;
+        wait_until_stopped(&engine, &name).await;
+    }
+    Ok(())
+}
+
+/// Deletes the container with its volumes.
+pub(crate) async fn remove(sandbox: &SandboxContext, backend: &DockerBackend) -> Result<()> {
+    let engine = backend.engine().await?;
+    if sandbox.spec.mount.is_some() {
+        protect::remove_helper(&engine, sandbox).await;
+    }
+    force_remove(&engine, &container_name(sandbox)).await?;
+    // The image of a deleted snapshot goes with the last container that uses it.
+    if let Some(saved) = &backend.settings.snapshot
+        && !sandbox.host.has_snapshot(&saved.id)?
+    {
+        snapshot::remove_image(backend, &saved.id).await?;
+    }
+    Ok(())
+}
+
+async fn force_remove(engine: &Engine, name: &str) -> Result<()> {
+    let deadline = time::Instant::now() + REMOVE_TIMEOUT;
+    loop {
+        let options = RemoveContainerOptions {
+            force: true,
+            v: true,
+            link: false,
+        };
+        let Err(error) = engine.client.remove_container(name, Some(options)).await else {
+            return Ok(());
+        };
+        match http_status(&error) {
+            Some(404) => return Ok(()),
+            // The engine is already removing the container.
+            Some(409) if time::Instant::now() < deadline => time::sleep(REMOVE_RETRY_DELAY).await,
+            _ => return Err(engine.failure("remove the container", error)),
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! Reaches a container engine, and knows what it can do.
+//! Connects to a container engine, and reports what it supports.
 
 use std::{
     collections::BTreeMap,
@@ -8,33 +8,40 @@ use std::{
     time::Duration,
 };
 
-use bollard::{Docker, errors::Error, models::SystemInfo};
+use bollard::{
+    Docker,
+    errors::Error,
+    models::{ContainerInspectResponse, ImageInspect, SystemInfo},
+    query_parameters::InspectImageOptions,
+};
 use sandboxctl_host::lock;
+use sandboxctl_sandbox::backend::HostEnv;
 use sandboxd_proto::{Failure, Reason, Result};
 use tokio::time::{self, Instant};
 
 use crate::settings::EngineAddress;
 
 const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
-const ANSWER: Duration = Duration::from_secs(20);
-/// How long what an engine said of itself is believed.
-const FRESH: Duration = Duration::from_secs(60);
+const REQUEST_TIMEOUT_SECS: u64 = 120;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a connection and its [`SystemInfo`] are reused.
+const CACHE_TTL: Duration = Duration::from_secs(60);
 
-pub(super) struct Engine {
+pub(crate) struct Engine {
     pub client: Docker,
     pub info: SystemInfo,
     host: String,
-    asked: Instant,
+    connected_at: Instant,
 }
 
+/// A cache of connections, by address.
 #[derive(Default)]
-pub(crate) struct Engines(Mutex<BTreeMap<EngineAddress, Arc<Engine>>>);
+pub(crate) struct EngineCache(Mutex<BTreeMap<EngineAddress, Arc<Engine>>>);
 
-impl Engines {
-    pub(super) async fn get(&self, address: &EngineAddress) -> Result<Arc<Engine>> {
-        if let Some(engine) = lock(&self.0)
-            .get(address)
-            .filter(|engine| engine.asked.elapsed() < FRESH)
+impl EngineCache {
+    pub(crate) async fn get(&self, address: &EngineAddress) -> Result<Arc<Engine>> {
+        if let Some(engine) = lock(&self.0).get(address)
+            && engine.connected_at.elapsed() < CACHE_TTL
         {
             return Ok(engine.clone());
         }
@@ -44,38 +51,39 @@ impl Engines {
     }
 }
 
-/// The engine that a caller's variables name.
-pub(super) fn address(caller: &BTreeMap<String, String>) -> EngineAddress {
-    let host = caller
+/// The address of the engine that a caller's variables name.
+pub(crate) fn address(host_env: &HostEnv) -> EngineAddress {
+    let host = host_env
         .get("DOCKER_HOST")
-        .map_or(DEFAULT_HOST, String::as_str)
-        .to_owned();
-    let secure = host.starts_with("https://")
-        || (host.starts_with("tcp://") && caller.contains_key("DOCKER_TLS_VERIFY"));
-    let certificates = caller
-        .get("DOCKER_CERT_PATH")
-        .map(PathBuf::from)
-        .or_else(|| config_dir(caller));
+        .map_or(DEFAULT_HOST, String::as_str);
+    let uses_tls = host.starts_with("https://")
+        || (host.starts_with("tcp://") && host_env.contains_key("DOCKER_TLS_VERIFY"));
+    let certificates = if !uses_tls {
+        None
+    } else if let Some(directory) = host_env.get("DOCKER_CERT_PATH") {
+        Some(directory.into())
+    } else {
+        config_dir(host_env)
+    };
     EngineAddress {
-        host,
-        certificates: certificates.filter(|_| secure),
+        host: host.to_owned(),
+        certificates,
     }
 }
 
-pub(super) fn config_dir(caller: &BTreeMap<String, String>) -> Option<PathBuf> {
-    caller
-        .get("DOCKER_CONFIG")
-        .map(PathBuf::from)
-        .or_else(|| Some(Path::new(caller.get("HOME")?).join(".docker")))
+pub(crate) fn config_dir(host_env: &HostEnv) -> Option<PathBuf> {
+    if let Some(directory) = host_env.get("DOCKER_CONFIG") {
+        return Some(directory.into());
+    }
+    let home = host_env.get("HOME")?;
+    Some(Path::new(home).join(".docker"))
 }
 
 /// Describes the engine that a caller's variables name.
-pub(crate) async fn probe(caller: &BTreeMap<String, String>) -> Result<String> {
-    let engine = Engine::connect(&address(caller)).await?;
-    let (version, api) = (
-        engine.info.server_version.as_deref().unwrap_or("?"),
-        engine.client.client_version(),
-    );
+pub(crate) async fn probe(host_env: &HostEnv) -> Result<String> {
+    let engine = Engine::connect(&address(host_env)).await?;
+    let version = engine.info.server_version.as_deref().unwrap_or("?");
+    let api = engine.client.client_version();
     let transport = if engine.shares_sockets(None) {
         "a shared socket"
     } else {
@@ -88,7 +96,7 @@ pub(crate) async fn probe(caller: &BTreeMap<String, String>) -> Result<String> {
 }
 
 /// The HTTP status that the engine refused with.
-pub(super) fn status(error: &Error) -> Option<u16> {
+pub(crate) fn http_status(error: &Error) -> Option<u16> {
     match error {
         Error::DockerResponseServerError { status_code, .. } => Some(*status_code),
         _ => None,
@@ -96,74 +104,68 @@ pub(super) fn status(error: &Error) -> Option<u16> {
 }
 
 impl Engine {
-    async fn connect(EngineAddress { host, certificates }: &EngineAddress) -> Result<Self> {
+    async fn connect(address: &EngineAddress) -> Result<Self> {
         let connect = async {
-            let client = match certificates {
-                None => Docker::connect_with_host(host)?,
-                Some(directory) => {
-                    let [key, certificate, authority] =
-                        ["key.pem", "cert.pem", "ca.pem"].map(|name| directory.join(name));
-                    Docker::connect_with_ssl(
-                        host,
-                        &key,
-                        &certificate,
-                        &authority,
-                        120,
-                        bollard::API_DEFAULT_VERSION,
-                    )?
-                }
-            };
-            let client = client.negotiate_version().await?;
+            let client = new_client(address)?.negotiate_version().await?;
+            let info = client.info().await?;
             Ok(Self {
-                info: client.info().await?,
                 client,
-                host: host.clone(),
-                asked: Instant::now(),
+                info,
+                host: address.host.clone(),
+                connected_at: Instant::now(),
             })
         };
-        time::timeout(ANSWER, connect)
+        time::timeout(CONNECT_TIMEOUT, connect)
             .await
             .unwrap_or(Err(Error::RequestTimeoutError))
-            .map_err(|error| unreachable(host, &error))
+            .map_err(|error| connection_error(&address.host, &error))
     }
 
-    /// `action` completes "cannot ...".
-    pub(super) fn failure(&self, action: &str, error: Error) -> Failure {
+    pub(crate) async fn inspect(&self, container: &str) -> Result<ContainerInspectResponse, Error> {
+        self.client.inspect_container(container, None).await
+    }
+
+    pub(crate) async fn inspect_image(&self, image: &str) -> Result<ImageInspect, Error> {
+        self.client
+            .inspect_image(image, None::<InspectImageOptions>)
+            .await
+    }
+
+    /// Converts an error of the engine's. `action` completes "cannot ...".
+    pub(crate) fn failure(&self, action: &str, error: Error) -> Failure {
         match error {
             Error::DockerResponseServerError { message, .. }
             | Error::DockerStreamError { error: message } => {
                 Reason::Setup.because(format!("cannot {action}: {message}"))
             }
-            other => unreachable(&self.host, &other),
+            other => connection_error(&self.host, &other),
         }
     }
 
-    pub(super) fn runtimes(&self) -> Vec<String> {
-        let mut names: Vec<_> = self
-            .info
-            .runtimes
-            .iter()
-            .flatten()
-            .map(|(name, _)| name.clone())
-            .collect();
+    pub(crate) fn runtimes(&self) -> Vec<String> {
+        let Some(runtimes) = &self.info.runtimes else {
+            return Vec::new();
+        };
+        let mut names: Vec<_> = runtimes.keys().cloned().collect();
         names.sort();
         names
     }
 
-    pub(super) fn has_security_option(&self, name: &str) -> bool {
-        self.info
-            .security_options
+    pub(crate) fn has_security_option(&self, name: &str) -> bool {
+        let expected = format!("name={name}");
+        let options = self.info.security_options.as_deref().unwrap_or_default();
+        options
             .iter()
-            .flatten()
-            .any(|option| option.split(',').next() == Some(&format!("name={name}")))
+            .any(|option| option.split(',').next() == Some(&expected))
     }
 
-    pub(super) fn is_on_this_machine(&self) -> bool {
+    pub(crate) fn is_on_this_machine(&self) -> bool {
         self.host.starts_with("unix://")
     }
 
-    /// A socket in a mounted directory works only within one kernel, and where no label or remapped user stands between.
-    pub(super) fn shares_sockets(&self, runtime: Option<&str>) -> bool {
+    /// Whether a container can use a socket in a mounted directory. That needs one kernel, and no SELinux label or
+    /// remapped user in between.
+    pub(crate) fn shares_sockets(&self, runtime: Option<&str>) -> bool {
         let kernel = nix::sys::utsname::uname()
             .ok()
             .map(|names| names.release().to_string_lossy().into_owned());
@@ -179,7 +181,7 @@ impl Engine {
     }
 }
 
-fn unreachable(host: &str, error: &Error) -> Failure {
+fn connection_error(host: &str, error: &Error) -> Failure {
     let root = std::iter::successors(error.source(), |cause| (*cause).source()).last();
     let cause = root.map_or_else(|| error.to_string(), ToString::to_string);
     let hint = if cause.contains("Permission denied") {
@@ -192,4 +194,18 @@ fn unreachable(host: &str, error: &Error) -> Failure {
             "cannot reach the container engine at {host}: {cause}"
         ))
         .hint(hint)
+}
+
+fn new_client(address: &EngineAddress) -> Result<Docker, Error> {
+    let Some(directory) = &address.certificates else {
+        return Docker::connect_with_host(&address.host);
+    };
+    Docker::connect_with_ssl(
+        &address.host,
+        &directory.join("key.pem"),
+        &directory.join("cert.pem"),
+        &directory.join("ca.pem"),
+        REQUEST_TIMEOUT_SECS,
+        bollard::API_DEFAULT_VERSION,
+    )
 }

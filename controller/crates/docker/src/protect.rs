@@ -6,111 +6,105 @@
 use std::{collections::HashMap, fs, path::Path};
 
 use bollard::{
-    models::{ContainerCreateBody, HostConfig, HostConfigLogConfig, Mount, MountType},
+    errors::Error,
+    models::{ContainerCreateBody, HostConfig, HostConfigLogConfig},
     query_parameters::{
-        ContainerArchiveInfoOptions, CreateContainerOptions, CreateImageOptions,
-        RemoveContainerOptions, WaitContainerOptions,
+        ContainerArchiveInfoOptions, CreateImageOptions, RemoveContainerOptions,
+        WaitContainerOptions,
     },
 };
 use futures_util::{StreamExt, TryStreamExt};
 use prost::Message;
 use sandboxctl_sandbox::backend::{RUN, SandboxContext, state_write_error};
-use sandboxd_proto::{Reason, Result, daemon::ProtectPlan};
+use sandboxd_proto::{Failure, Reason, Result, daemon::ProtectPlan};
 
-use super::{
-    container_name,
-    engine::{Engine, status},
-    last_words,
+use crate::{
+    backend::DockerBackend,
+    config::bind_read_only,
+    container::{container_name, create_named, exit_message},
+    engine::{Engine, http_status},
 };
-use crate::backend::DockerBackend;
 
 /// An image with no files.
-const IMAGE: &str = "sandboxctl-empty:1";
-/// To enter the namespace of another user's process, mount there, and reach every file of the directory.
+const EMPTY_IMAGE: &str = "sandboxctl-empty:1";
+/// What the helper needs to enter the namespace of another user's process, mount there, and reach every file of the directory.
 const CAPABILITIES: [&str; 4] = ["DAC_OVERRIDE", "SYS_ADMIN", "SYS_CHROOT", "SYS_PTRACE"];
 
-pub(crate) async fn protect(
+pub(crate) async fn protect_mount(
     sandbox: &SandboxContext,
     backend: &DockerBackend,
     plan: ProtectPlan,
 ) -> Result<()> {
     let engine = backend.engine().await?;
-    let cannot = |error| {
-        engine
-            .failure("protect the mounted directory", error)
-            .hint("use --copy")
+    let plan = ProtectPlan {
+        daemon_pid: 1,
+        ..plan
     };
     let plan_path = sandbox.directory.join("protect.plan");
-    fs::write(
-        &plan_path,
-        ProtectPlan {
-            daemon_pid: 1,
-            ..plan
-        }
-        .encode_to_vec(),
-    )
-    .map_err(state_write_error)?;
+    fs::write(&plan_path, plan.encode_to_vec()).map_err(state_write_error)?;
 
-    let name = helper_name(sandbox);
-    let create = || {
-        let options = CreateContainerOptions {
-            name: Some(name.clone()),
-            ..Default::default()
-        };
-        engine
-            .client
-            .create_container(Some(options), helper(sandbox, &plan_path))
-    };
-    if let Err(error) = create().await {
-        if !matches!(status(&error), Some(404 | 409)) {
-            return Err(cannot(error));
-        }
-        // The image is missing, or an earlier helper was interrupted.
-        import_image(&engine).await.map_err(cannot)?;
-        remove_helper(&engine, sandbox).await;
-        create().await.map_err(cannot)?;
-    }
-    let run = async {
-        engine
-            .client
-            .start_container(&name, None)
-            .await
-            .map_err(cannot)?;
-        if let Some(Ok(_)) = engine
-            .client
-            .wait_container(&name, None::<WaitContainerOptions>)
-            .next()
-            .await
-        {
-            return Ok(());
-        }
-        let cause = last_words(&engine, &name).await;
-        Err(Reason::Setup
-            .because(cause.trim_start_matches("error: "))
-            .hint("use --copy"))
-    };
-    let outcome = run.await;
+    create_helper(&engine, sandbox, &plan_path)
+        .await
+        .map_err(|error| protect_error(&engine, error))?;
+    let result = run_helper(&engine, &helper_name(sandbox)).await;
     remove_helper(&engine, sandbox).await;
-    outcome
+    result
+}
+
+async fn create_helper(
+    engine: &Engine,
+    sandbox: &SandboxContext,
+    plan_path: &Path,
+) -> Result<(), Error> {
+    let name = helper_name(sandbox);
+    match create_named(engine, &name, helper_body(sandbox, plan_path)).await {
+        // The image is missing, or an earlier helper was interrupted.
+        Err(error) if matches!(http_status(&error), Some(404 | 409)) => {}
+        result => return result,
+    }
+    import_empty_image(engine).await?;
+    remove_helper(engine, sandbox).await;
+    create_named(engine, &name, helper_body(sandbox, plan_path)).await
+}
+
+async fn run_helper(engine: &Engine, name: &str) -> Result<()> {
+    let client = &engine.client;
+    client
+        .start_container(name, None)
+        .await
+        .map_err(|error| protect_error(engine, error))?;
+    let exit = client
+        .wait_container(name, None::<WaitContainerOptions>)
+        .next()
+        .await;
+    if let Some(Ok(_)) = exit {
+        return Ok(());
+    }
+    let cause = exit_message(engine, name).await;
+    Err(Reason::Setup
+        .because(cause.trim_start_matches("error: "))
+        .hint("use --copy"))
+}
+
+fn protect_error(engine: &Engine, error: Error) -> Failure {
+    engine
+        .failure("protect the mounted directory", error)
+        .hint("use --copy")
 }
 
 /// Refuses a container with a mounted directory whose image would run another program in place of the daemon.
 ///
 /// A volume of the image can cover the daemon's file through a symbolic link. That program would start before the directory is
 /// protected, and with no guard.
-pub(super) async fn require_own_daemon(engine: &Engine, sandbox: &SandboxContext) -> Result<()> {
+pub(crate) async fn require_own_daemon(engine: &Engine, sandbox: &SandboxContext) -> Result<()> {
     if sandbox.spec.mount.is_none() {
         return Ok(());
     }
     let name = container_name(sandbox);
-    let cannot = |error| engine.failure("check the container's daemon", error);
-    let mounts = engine
-        .client
-        .inspect_container(&name, None)
-        .await
-        .map_err(cannot)?
-        .mounts
-        .unwrap_or_default();
+    let check_error = |error| engine.failure("check the container's daemon", error);
+    let container = engine.inspect(&name).await.map_err(check_error)?;
+    let mounts = container.mounts.unwrap_or_default();
+    // Only a volume has a name.
     if mounts.iter().all(|mount| mount.name.is_none()) {
         return Ok(());
     }
@@ -128,17 +122,17 @@ pub(super) async fn require_own_daemon(engine: &Engine, sandbox: &SandboxContext
     fs::remove_file(marker_on_host).map_err(state_write_error)?;
     match found {
         Ok(_) => Ok(()),
-        Err(error) if status(&error) == Some(404) => Err(Reason::Setup
+        Err(error) if http_status(&error) == Some(404) => Err(Reason::Setup
             .because(format!(
                 "cannot mount a directory: a volume of the image covers {RUN}, which holds the daemon"
             ))
             .hint("use another image, or --copy")),
-        Err(error) => Err(cannot(error)),
+        Err(error) => Err(check_error(error)),
     }
 }
 
-/// A helper that cannot be removed now has ended anyway, and the next one replaces it.
-pub(super) async fn remove_helper(engine: &Engine, sandbox: &SandboxContext) {
+/// Removes the helper container. Errors are ignored: the helper has ended anyway, and the next one replaces it.
+pub(crate) async fn remove_helper(engine: &Engine, sandbox: &SandboxContext) {
     let options = RemoveContainerOptions {
         force: true,
         ..Default::default()
@@ -153,18 +147,11 @@ fn helper_name(sandbox: &SandboxContext) -> String {
     format!("{}-protect", container_name(sandbox))
 }
 
-fn helper(sandbox: &SandboxContext, plan_path: &Path) -> ContainerCreateBody {
-    let bind = |source: &Path, target: &str| Mount {
-        typ: Some(MountType::BIND),
-        source: Some(source.to_string_lossy().into_owned()),
-        target: Some(target.into()),
-        read_only: Some(true),
-        ..Default::default()
-    };
+fn helper_body(sandbox: &SandboxContext, plan_path: &Path) -> ContainerCreateBody {
     let host_config = HostConfig {
         mounts: Some(vec![
-            bind(&sandbox.host.binary.path, "/sandboxd"),
-            bind(plan_path, "/plan"),
+            bind_read_only(&sandbox.host.binary.path, "/sandboxd"),
+            bind_read_only(plan_path, "/plan"),
         ]),
         pid_mode: Some(format!("container:{}", container_name(sandbox))),
         network_mode: Some("none".into()),
@@ -185,7 +172,7 @@ fn helper(sandbox: &SandboxContext, plan_path: &Path) -> ContainerCreateBody {
         ..Default::default()
     };
     ContainerCreateBody {
-        image: Some(IMAGE.into()),
+        image: Some(EMPTY_IMAGE.into()),
         entrypoint: Some(["/sandboxd", "protect", "/plan"].map(str::to_owned).into()),
         user: Some("0:0".into()),
         labels: Some(HashMap::from([(
@@ -198,31 +185,22 @@ fn helper(sandbox: &SandboxContext, plan_path: &Path) -> ContainerCreateBody {
     }
 }
 
-async fn import_image(engine: &Engine) -> Result<(), bollard::errors::Error> {
+async fn import_empty_image(engine: &Engine) -> Result<(), Error> {
     // A second import at the same time would leave an image with no tag.
     static IMPORTING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-    let _sole = IMPORTING.lock().await;
-    if engine
-        .client
-        .inspect_image(
-            IMAGE,
-            None::<bollard::query_parameters::InspectImageOptions>,
-        )
-        .await
-        .is_ok()
-    {
+    let _guard = IMPORTING.lock().await;
+    if engine.inspect_image(EMPTY_IMAGE).await.is_ok() {
         return Ok(());
     }
     let empty_archive = bollard::body_full(vec![0; 1024].into());
     let options = CreateImageOptions {
         from_src: Some("-".into()),
-        repo: Some(IMAGE.into()),
+        repo: Some(EMPTY_IMAGE.into()),
         ..Default::default()
     };
-    engine
+    let events = engine
         .client
-        .create_image(Some(options), Some(empty_archive), None)
-        .try_collect::<Vec<_>>()
-        .await
-        .map(drop)
+        .create_image(Some(options), Some(empty_archive), None);
+    events.try_collect::<Vec<_>>().await?;
+    Ok(())
 }

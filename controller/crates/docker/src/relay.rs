@@ -7,26 +7,22 @@ use bollard::{
     exec::{CreateExecOptions, StartExecOptions, StartExecResults},
     query_parameters::UploadToContainerOptions,
 };
-use flate2::{Compression, write::GzEncoder};
 use futures_util::StreamExt;
 use sandboxctl_sandbox::backend::{DAEMON, RUN, SOCKET, SandboxContext};
 use sandboxd_proto::{Failure, Reason, Result, transport::CHUNK};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::io::StreamReader;
 
-use super::{container_name, engine::Engine};
+use crate::{archive::Archive, container::container_name, engine::Engine};
 
-pub(super) async fn upload_daemon(engine: &Engine, sandbox: &SandboxContext) -> Result<()> {
+pub(crate) async fn upload_daemon(engine: &Engine, sandbox: &SandboxContext) -> Result<()> {
     let program = sandbox.host.binary.path.clone();
-    let archive = tokio::task::spawn_blocking(move || pack(&program))
-        .await
+    let packed = tokio::task::spawn_blocking(move || pack(&program)).await;
+    let archive = packed
         .map_err(io::Error::other)
-        .flatten();
-    let archive = bollard::body_full(
-        archive
-            .map_err(|error| Failure::io("pack the daemon", error))?
-            .into(),
-    );
+        .flatten()
+        .map_err(|error| Failure::io("pack the daemon", error))?;
+    let archive = bollard::body_full(archive.into());
     let options = UploadToContainerOptions {
         path: RUN.into(),
         ..Default::default()
@@ -39,18 +35,15 @@ pub(super) async fn upload_daemon(engine: &Engine, sandbox: &SandboxContext) -> 
 }
 
 fn pack(program: &Path) -> io::Result<Vec<u8>> {
-    let (file, mut header) = (File::open(program)?, tar::Header::new_gnu());
-    header.set_size(file.metadata()?.len());
-    header.set_mode(0o755);
-    header.set_uid(0);
-    header.set_gid(0);
-    let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
-    archive.append_data(&mut header, "sandboxd", file)?;
-    archive.into_inner()?.finish()
+    let file = File::open(program)?;
+    let mut archive = Archive::new();
+    archive.append("sandboxd", file.metadata()?.len(), file)?;
+    archive.finish()
 }
 
-/// An exec stream is not logged, as an attached one would be.
-pub(super) async fn open(
+/// Runs `sandboxd relay` in the container, and returns its standard streams.
+/// An exec stream is used because the engine would log an attached one.
+pub(crate) async fn open(
     engine: &Engine,
     container: &str,
 ) -> Result<impl AsyncRead + AsyncWrite + Unpin + Send + use<>> {

@@ -1,210 +1,219 @@
-//! Checks what is wanted against the engine and the image, and fills in the rest of the spec.
+//! Validates a request against the engine and the image, and fills in the rest of the spec.
 
 use std::path::Path;
 
+use bollard::models::ImageConfig;
 use sandboxctl_host::{principal::Role, progress::ProgressReporter};
 use sandboxctl_sandbox::{
     MachineSpec,
-    backend::{BackendSpec, DEFAULT_PIDS, Host, MachineRequest, Mount},
+    backend::{BackendSpec, DEFAULT_PIDS, Host, MachineRequest, Mount, Owner},
 };
 use sandboxd_proto::{Reason, Result};
 
-use super::{
-    engine::{self, Engine, Engines},
-    image, snapshot,
+use crate::{
+    backend::NAME,
+    engine::{self, Engine, EngineCache},
+    image,
+    settings::ContainerSettings,
+    snapshot,
 };
-use crate::{backend::NAME, settings::Container};
 
 const NOGROUP: u32 = 65534;
 
 pub(crate) async fn resolve(
-    engines: &Engines,
+    engines: &EngineCache,
     request: &MachineRequest,
     mut spec: MachineSpec,
     host: &Host,
     progress: &ProgressReporter,
 ) -> Result<MachineSpec> {
     let settings = &request.settings;
-    let name = settings.image.clone().ok_or_else(|| {
-        request.refuse(
+    let Some(image_name) = settings.image.clone() else {
+        return Err(request.refuse(
             "backend",
             "the docker backend needs an image",
             "add --image, or `image` to the profile",
-        )
-    })?;
-    let from: Option<Container> = request.snapshot_settings(NAME)?;
-    let from = from.as_ref();
-    let address = from.map_or_else(
-        || engine::address(&request.host_env),
-        |saved| saved.engine.clone(),
-    );
-    let engine = engines.get(&address).await?;
-    check_limits(request, &mut spec, &engine)?;
-    if let Some(runtime) = settings
-        .runtime
-        .as_ref()
-        .filter(|runtime| !engine.runtimes().contains(runtime))
-    {
-        let hint = format!(
-            "install it, or use one of: {}",
-            engine.runtimes().join(", ")
-        );
-        return Err(request.refuse(
-            "runtime",
-            format!("the engine has no runtime {runtime:?}"),
-            hint,
         ));
-    }
-    let mount_user = spec
-        .mount
-        .as_ref()
-        .map(|mount| mount_user(mount, &engine))
-        .transpose()?;
-    let image = match from {
-        Some(saved) => snapshot::image(&engine, saved).await,
-        None => image::obtain(&engine, &name, request.pull, &request.host_env, progress).await,
     };
-    let image = image.and_then(|image| {
-        image::check_architecture(&image, &name, host.binary.architecture).map(|()| image)
-    });
+    let saved: Option<ContainerSettings> = request.snapshot_settings(NAME)?;
+    let address = match &saved {
+        Some(saved) => saved.engine.clone(),
+        None => engine::address(&request.host_env),
+    };
+    let engine = engines.get(&address).await?;
+    resolve_limits(request, &mut spec, &engine)?;
+    check_runtime(request, &engine)?;
+    if let Some(mount) = &spec.mount {
+        spec.user = Some(mount_user(mount, &engine)?);
+    }
+
+    let image = match &saved {
+        Some(saved) => snapshot::find_image(&engine, saved).await,
+        None => {
+            image::find_or_pull(
+                &engine,
+                &image_name,
+                request.pull,
+                &request.host_env,
+                progress,
+            )
+            .await
+        }
+    };
     let image = image.map_err(|failure| request.blame("image", failure))?;
+    image::check_architecture(&image, &image_name, host.binary.architecture)
+        .map_err(|failure| request.blame("image", failure))?;
     let mut config = image.config.unwrap_or_default();
-    match request.snapshot.as_ref().zip(from) {
-        // The form of its archives depends on this.
-        Some((_, saved)) if saved.read_only_root != settings.read_only_root => {
+    if let Some(original) = &request.snapshot
+        && let Some(saved) = &saved
+    {
+        // The layout of the snapshot's archives depends on `read_only_root`.
+        if saved.read_only_root != settings.read_only_root {
             return Err(request.refuse(
                 "read_only_root",
                 "the snapshot is of a container whose root could be written",
                 "leave read_only_root out",
             ));
         }
-        Some((original, saved)) => {
-            (config.working_dir, config.user) = (
-                Some(original.workspace.to_string_lossy().into_owned()),
-                saved.image_user.clone(),
-            )
-        }
-        // It may be another team's.
-        None if snapshot::is_snapshot(&config) => request
+        config.working_dir = Some(original.workspace.to_string_lossy().into_owned());
+        config.user = saved.image_user.clone();
+    } else if snapshot::is_snapshot(&config) {
+        // The snapshot may be another team's.
+        request
             .principal
-            .require_host_owner("name the image of a snapshot")?,
-        None => {}
+            .require_host_owner("name the image of a snapshot")?;
     }
-    let workdir = config
-        .working_dir
-        .filter(|directory| directory.starts_with('/') && Path::new(directory).parent().is_some());
-    request.place_workspace(
-        &mut spec,
-        workdir.as_deref().unwrap_or("/workspace").as_ref(),
-        |_| true,
-    );
-    let volumes = config.volumes.unwrap_or_default();
-    let is_clear_of_volumes = |path: &Path| {
-        !volumes
-            .iter()
-            .map(Path::new)
-            .any(|volume| volume.starts_with(path) || path.starts_with(volume))
-    };
-    request.keep_host_path(&mut spec, |path| {
-        !settings.read_only_root && is_clear_of_volumes(path)
-    });
+
+    place_workspace(request, &mut spec, &config);
+    let home = configured_home(&spec, &config);
     let image_user = config.user.filter(|user| !user.is_empty());
-    spec.user = mount_user.or(spec.user).or(image_user.clone());
-    let image_home = config
-        .env
-        .iter()
-        .flatten()
-        .find_map(|variable| variable.strip_prefix("HOME="))
-        .filter(|_| spec.mount.is_none());
-    let home = spec
-        .env
-        .get("HOME")
-        .map(String::as_str)
-        .or(image_home)
-        .map(str::to_owned);
-    let (runtime, read_only_root) = (settings.runtime.clone(), settings.read_only_root);
-    let container = Container {
+    if spec.user.is_none() {
+        spec.user = image_user.clone();
+    }
+    let container = ContainerSettings {
+        engine: address,
+        image: image_name,
         image_id: image.id.unwrap_or_default(),
         image_user,
-        snapshot: from.and_then(|saved| saved.snapshot.clone()),
-        engine: address,
-        image: name,
-        runtime,
-        read_only_root,
+        snapshot: saved.and_then(|saved| saved.snapshot),
+        runtime: settings.runtime.clone(),
+        read_only_root: settings.read_only_root,
         home,
     };
     spec.backend = BackendSpec::new(NAME, &container)?;
     Ok(spec)
 }
 
-/// Refuses a limit that the engine would ignore. Where it can, a container gets half of its memory at most.
-fn check_limits(request: &MachineRequest, spec: &mut MachineSpec, engine: &Engine) -> Result<()> {
-    let info = &engine.info;
-    let (memory, pids) = (
-        info.memory_limit == Some(true),
-        info.pids_limit == Some(true),
-    );
-    let limits = [
-        ("memory", spec.memory.is_some(), memory),
-        ("pids", spec.pids.is_some(), pids),
-        (
-            "cpus",
-            spec.cpus.is_some(),
-            info.cpu_cfs_quota == Some(true),
-        ),
-    ];
-    if let Some((key, ..)) = limits
+fn check_runtime(request: &MachineRequest, engine: &Engine) -> Result<()> {
+    let Some(runtime) = &request.settings.runtime else {
+        return Ok(());
+    };
+    let installed = engine.runtimes();
+    if installed.contains(runtime) {
+        return Ok(());
+    }
+    let problem = format!("the engine has no runtime {runtime:?}");
+    let hint = format!("install it, or use one of: {}", installed.join(", "));
+    Err(request.refuse("runtime", problem, hint))
+}
+
+/// The workspace defaults to the image's WORKDIR, unless that is `/`.
+fn place_workspace(request: &MachineRequest, spec: &mut MachineSpec, config: &ImageConfig) {
+    let default = match config.working_dir.as_deref().map(Path::new) {
+        Some(workdir) if workdir.is_absolute() && workdir.parent().is_some() => workdir,
+        _ => Path::new("/workspace"),
+    };
+    request.place_workspace(spec, default, |_| true);
+    let volumes = config.volumes.as_deref().unwrap_or_default();
+    let overlaps_volume = |path: &Path| {
+        volumes
+            .iter()
+            .map(Path::new)
+            .any(|volume| volume.starts_with(path) || path.starts_with(volume))
+    };
+    request.keep_host_path(spec, |path| {
+        !request.settings.read_only_root && !overlaps_volume(path)
+    });
+}
+
+/// The HOME that the profile or the image sets. With a mount the image's is ignored, since commands run as another user.
+fn configured_home(spec: &MachineSpec, config: &ImageConfig) -> Option<String> {
+    if let Some(home) = spec.env.get("HOME") {
+        return Some(home.clone());
+    }
+    if spec.mount.is_some() {
+        return None;
+    }
+    let variables = config.env.as_ref()?;
+    let home = variables
         .iter()
-        .find(|(_, wanted, enforced)| *wanted && !enforced)
-    {
-        return Err(request.refuse(
+        .find_map(|variable| variable.strip_prefix("HOME="))?;
+    Some(home.to_owned())
+}
+
+/// Refuses a limit that the engine would ignore, and sets the defaults that it can enforce.
+/// By default a container gets at most half of the engine's memory.
+fn resolve_limits(request: &MachineRequest, spec: &mut MachineSpec, engine: &Engine) -> Result<()> {
+    let info = &engine.info;
+    let enforces_memory = info.memory_limit == Some(true);
+    let enforces_pids = info.pids_limit == Some(true);
+    let enforces_cpus = info.cpu_cfs_quota == Some(true);
+    let unenforceable = |key: &str| {
+        request.refuse(
             key,
             format!("this engine cannot enforce `{key}`"),
             "give the engine that cgroup controller, or remove the limit",
-        ));
+        )
+    };
+    if spec.memory.is_some() && !enforces_memory {
+        return Err(unenforceable("memory"));
     }
-    let half = info
-        .mem_total
-        .filter(|_| memory)
-        .map(|total| total.unsigned_abs() / 2);
-    if spec
-        .memory
-        .zip(half)
-        .is_some_and(|(asked, half)| asked > half)
-        && !request.profile_limits_memory
-    {
-        request
-            .principal
-            .require_role(Role::Operator, "raise the memory limit")?;
+    if spec.pids.is_some() && !enforces_pids {
+        return Err(unenforceable("pids"));
     }
-    spec.memory = spec.memory.or(half);
-    spec.pids = spec.pids.or(pids.then_some(DEFAULT_PIDS));
+    if spec.cpus.is_some() && !enforces_cpus {
+        return Err(unenforceable("cpus"));
+    }
+    if enforces_memory && let Some(total) = info.mem_total {
+        let default = total.unsigned_abs() / 2;
+        let memory = spec.memory.unwrap_or(default);
+        if memory > default && !request.profile_limits_memory {
+            request
+                .principal
+                .require_role(Role::Operator, "raise the memory limit")?;
+        }
+        spec.memory = Some(memory);
+    }
+    if enforces_pids && spec.pids.is_none() {
+        spec.pids = Some(DEFAULT_PIDS);
+    }
     Ok(())
 }
 
-/// Who commands run as in order to be the directory's owner on the host.
+/// Returns the container's `UID:GID` that maps to the mounted directory's owner on the host.
 fn mount_user(mount: &Mount, engine: &Engine) -> Result<String> {
     let refuse = |problem: &str| {
         Err(Reason::Setup
             .because(format!("cannot mount {}: {problem}", mount.path.display()))
             .hint("use --copy"))
     };
-    let own = nix::unistd::geteuid().as_raw();
-    match mount.owner.uid {
-        _ if !engine.is_on_this_machine() => refuse("the engine may be on another machine"),
-        _ if engine.has_security_option("userns") => {
-            refuse("the engine remaps users, so none is the directory's owner")
-        }
-        0 => refuse("it belongs to root, and commands never run as the host's root"),
-        uid if uid != own && own != 0 => refuse("it belongs to another user"),
-        _ if engine.has_security_option("rootless") => Ok("0:0".into()),
-        uid => Ok(format!(
-            "{uid}:{}",
-            if mount.owner.gid == 0 {
-                NOGROUP
-            } else {
-                mount.owner.gid
-            }
-        )),
+    let Owner { uid, gid } = mount.owner;
+    let controller_uid = nix::unistd::geteuid().as_raw();
+    if !engine.is_on_this_machine() {
+        return refuse("the engine may be on another machine");
     }
+    if engine.has_security_option("userns") {
+        return refuse("the engine remaps users, so none is the directory's owner");
+    }
+    if uid == 0 {
+        return refuse("it belongs to root, and commands never run as the host's root");
+    }
+    if uid != controller_uid && controller_uid != 0 {
+        return refuse("it belongs to another user");
+    }
+    if engine.has_security_option("rootless") {
+        return Ok("0:0".into());
+    }
+    let gid = if gid == 0 { NOGROUP } else { gid };
+    Ok(format!("{uid}:{gid}"))
 }

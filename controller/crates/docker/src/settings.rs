@@ -5,23 +5,33 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(crate) struct Container {
+pub(crate) struct ContainerSettings {
     pub engine: EngineAddress,
-    /// The image as it was named. For a snapshot, the image that the first sandbox of its line was created from.
+    /// The image as it was named. For a snapshot, the image of the original sandbox.
     pub image: String,
     pub image_id: String,
-    /// That image's own user.
+    /// The USER of `image`.
     pub image_user: Option<String>,
-    pub snapshot: Option<Saved>,
+    pub snapshot: Option<SnapshotSettings>,
     pub runtime: Option<String>,
     pub read_only_root: bool,
     /// HOME, if the image or the profile sets it.
     pub home: Option<String>,
 }
 
+impl ContainerSettings {
+    /// The volumes to restore from a snapshot, in the order of their archives.
+    pub(crate) fn snapshot_volumes(&self) -> &[PathBuf] {
+        match &self.snapshot {
+            Some(saved) => &saved.volumes,
+            None => &[],
+        }
+    }
+}
+
 /// What a snapshot holds of a container besides its image.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(crate) struct Saved {
+pub(crate) struct SnapshotSettings {
     pub id: String,
     /// The directories that were no part of the image. The snapshot has an archive of each.
     pub volumes: Vec<PathBuf>,

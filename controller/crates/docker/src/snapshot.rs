@@ -1,21 +1,21 @@
-//! A container as a snapshot holds it: an image, and an archive of each volume, which an image leaves out.
+//! Snapshots of a container: a committed image, and an archive of each volume, because an image leaves volumes out.
 //!
 //! The engine writes and reads the archives. The host only stores them.
 
 use std::{
     collections::HashMap,
     fs::File,
-    io::{Read, Write},
+    io::{self, Read, Write},
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use bollard::{
     Docker,
-    models::{ContainerConfig, ImageConfig, ImageInspect},
+    models::{ContainerConfig, ContainerInspectResponse, ImageConfig, ImageInspect},
     query_parameters::{
-        CommitContainerOptions, DownloadFromContainerOptions, InspectImageOptions,
-        ListImagesOptions, RemoveImageOptions, UploadToContainerOptions,
+        CommitContainerOptions, DownloadFromContainerOptions, ListImagesOptions,
+        RemoveImageOptions, UploadToContainerOptions,
     },
 };
 use futures_util::StreamExt;
@@ -24,71 +24,78 @@ use sandboxctl_sandbox::backend::{
 };
 use sandboxd_proto::{Failure, Reason, Result, transport::CHUNK};
 
-use super::{
-    container_name,
-    engine::{Engine, status},
+use crate::{
+    backend::DockerBackend,
+    container::container_name,
+    engine::{Engine, http_status},
+    settings::ContainerSettings,
 };
-use crate::{backend::DockerBackend, settings::Container};
 
 const REPOSITORY: &str = "sandboxctl-snapshot";
 const LABEL: &str = "sandboxctl.snapshot";
-const TIMEOUT: Duration = Duration::from_secs(3600);
+const COPY_TIMEOUT: Duration = Duration::from_secs(3600);
 
-/// Archives each volume of the container in the directory `into`.
+/// Archives each volume of the container in `snapshot_dir`.
 pub(crate) async fn save_volumes(
     sandbox: &SandboxContext,
     backend: &DockerBackend,
-    into: &Path,
+    snapshot_dir: &Path,
 ) -> Result<SavedFiles> {
-    let (engine, name) = (backend.engine().await?, container_name(sandbox));
-    let (client, cannot) = (patient(&engine), |error| {
-        engine.failure("copy the container", error)
-    });
-    let mounts = client
+    let engine = backend.engine().await?;
+    let name = container_name(sandbox);
+    let client = long_timeout_client(&engine);
+    let copy_error = |error| engine.failure("copy the container", error);
+    let container = client
         .inspect_container(&name, None)
         .await
-        .map_err(cannot)?
-        .mounts
-        .unwrap_or_default();
-    // What is read-only is ours, or lies in the mounted directory.
-    let own = mounts
-        .into_iter()
-        .filter(|mount| mount.rw == Some(true))
-        .filter_map(|mount| mount.destination);
-    let mut volumes = Vec::from_iter(own.filter(|path| path != RUN).map(PathBuf::from));
-    volumes.sort();
-    let mut total = 0;
-    let mut workspace = None;
+        .map_err(copy_error)?;
+    let volumes = writable_volumes(container);
+
     // The workspace comes last, so that its withheld files are looked up right after it is copied.
     let mut downloads: Vec<_> = volumes.iter().enumerate().collect();
     downloads.sort_by_key(|(_, volume)| **volume == sandbox.spec.workspace);
+    let mut total_bytes = 0;
+    let mut workspace = None;
     for (index, volume) in downloads {
-        let path = format!(
-            "{}{}",
-            volume.display(),
-            if backend.settings.read_only_root {
-                "/."
-            } else {
-                ""
-            }
-        );
-        let mut pieces =
+        let mut path = volume.display().to_string();
+        if backend.settings.read_only_root {
+            // Archive only the contents. See `restore`.
+            path.push_str("/.");
+        }
+        let mut chunks =
             client.download_from_container(&name, Some(DownloadFromContainerOptions { path }));
-        let mut archive = File::create(archive_path(into, index)).map_err(state_write_error)?;
-        while let Some(piece) = pieces.next().await.transpose().map_err(cannot)? {
-            total += piece.len() as u64;
-            if total > MAX_SNAPSHOT_BYTES {
+        let archive_path = archive_path(snapshot_dir, index);
+        let mut archive = File::create(&archive_path).map_err(state_write_error)?;
+        while let Some(chunk) = chunks.next().await {
+            let chunk = chunk.map_err(copy_error)?;
+            total_bytes += chunk.len() as u64;
+            if total_bytes > MAX_SNAPSHOT_BYTES {
                 return Err(Reason::LimitExceeded
                     .because("its volumes hold more than 32 GiB")
                     .hint("delete some files"));
             }
-            archive.write_all(&piece).map_err(state_write_error)?;
+            archive.write_all(&chunk).map_err(state_write_error)?;
         }
         if *volume == sandbox.spec.workspace {
-            workspace = Some(WorkspaceCopy::TarArchive(archive_path(into, index)));
+            workspace = Some(WorkspaceCopy::TarArchive(archive_path));
         }
     }
     Ok(SavedFiles { workspace, volumes })
+}
+
+/// The sorted paths of the mounts to archive. A read-only mount is the controller's, or lies in the mounted directory.
+fn writable_volumes(container: ContainerInspectResponse) -> Vec<PathBuf> {
+    let mut volumes = Vec::new();
+    for mount in container.mounts.unwrap_or_default() {
+        if mount.rw == Some(true)
+            && let Some(path) = mount.destination
+            && path != RUN
+        {
+            volumes.push(PathBuf::from(path));
+        }
+    }
+    volumes.sort();
+    volumes
 }
 
 /// Commits the container as the image of the snapshot `id`, and returns the image's ID.
@@ -109,79 +116,78 @@ pub(crate) async fn commit(
         labels: Some(HashMap::from([(LABEL.into(), id.into())])),
         ..Default::default()
     };
-    let image = patient(&engine)
+    let image = long_timeout_client(&engine)
         .commit_container(options, config)
         .await
         .map_err(|error| engine.failure("copy the container", error))?;
     Ok(image.id)
 }
 
-/// Fills the volumes of a new container, whose daemon has given its own to the user.
+/// Fills the volumes of a new container, after its daemon has given its own directories to the user.
 ///
-/// An archive holds its volume's own directory, with the owner and mode of that, unless it must be unpacked inside: on a
-/// read-only root, the engine takes it nowhere else.
+/// An archive normally holds the volume's directory itself, with its owner and mode, and is unpacked in the parent. On a
+/// read-only root the engine unpacks only inside a volume, so there the archive holds just the contents.
 pub(crate) async fn restore(
     sandbox: &SandboxContext,
     backend: &DockerBackend,
-    from: &Path,
+    snapshot_dir: &Path,
 ) -> Result<()> {
-    let (engine, name) = (backend.engine().await?, container_name(sandbox));
-    for (index, volume) in backend
-        .settings
-        .snapshot
-        .iter()
-        .flat_map(|saved| &saved.volumes)
-        .enumerate()
-    {
-        let mut archive = File::open(archive_path(from, index))
+    let engine = backend.engine().await?;
+    let name = container_name(sandbox);
+    for (index, volume) in backend.settings.snapshot_volumes().iter().enumerate() {
+        let archive = File::open(archive_path(snapshot_dir, index))
             .map_err(|error| Failure::io("read the snapshot", error))?;
-        let pieces = std::iter::from_fn(move || {
-            let mut piece = Vec::new();
-            let read = Read::by_ref(&mut archive)
-                .take(CHUNK as u64)
-                .read_to_end(&mut piece);
-            read.map(|length| (length > 0).then(|| piece.into()))
-                .transpose()
-        });
-        let place = volume
-            .parent()
-            .filter(|_| !backend.settings.read_only_root)
-            .unwrap_or(volume);
+        let destination = match volume.parent() {
+            Some(parent) if !backend.settings.read_only_root => parent,
+            _ => volume,
+        };
         let options = UploadToContainerOptions {
-            path: place.to_string_lossy().into_owned(),
+            path: destination.to_string_lossy().into_owned(),
             ..Default::default()
         };
-        let body = bollard::body_try_stream(futures_util::stream::iter(pieces));
-        let uploaded = patient(&engine)
+        let chunks = read_chunks(archive).map(|chunk| chunk.map(Into::into));
+        let body = bollard::body_try_stream(futures_util::stream::iter(chunks));
+        long_timeout_client(&engine)
             .upload_to_container(&name, Some(options), body)
-            .await;
-        uploaded.map_err(|error| engine.failure(&format!("fill {}", volume.display()), error))?;
+            .await
+            .map_err(|error| engine.failure(&format!("fill {}", volume.display()), error))?;
     }
     Ok(())
 }
 
-/// An image that a container is made of stays, until that container is removed.
-pub(crate) async fn remove_saved(backend: &DockerBackend, id: &str) -> Result<()> {
+fn read_chunks(file: File) -> impl Iterator<Item = io::Result<Vec<u8>>> {
+    std::iter::from_fn(move || {
+        let mut chunk = Vec::new();
+        match (&file).take(CHUNK as u64).read_to_end(&mut chunk) {
+            Ok(0) => None,
+            Ok(_) => Some(Ok(chunk)),
+            Err(error) => Some(Err(error)),
+        }
+    })
+}
+
+/// Removes the image of the snapshot `id`. An image that a container uses stays until that container is removed.
+pub(crate) async fn remove_image(backend: &DockerBackend, id: &str) -> Result<()> {
     // The engine fails the slower of two removals of one image with an error of no known kind.
     static REMOVING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-    let (engine, _sole) = (backend.engine().await?, REMOVING.lock().await);
-    // One that a later snapshot builds on only loses its tag.
-    let untagged = backend
-        .settings
-        .snapshot
-        .as_ref()
-        .filter(|saved| saved.id == id)
-        .map(|_| backend.settings.image_id.clone());
-    for name in [format!("{REPOSITORY}:{id}")].into_iter().chain(untagged) {
-        match engine
+    let engine = backend.engine().await?;
+    let _guard = REMOVING.lock().await;
+    let mut references = vec![format!("{REPOSITORY}:{id}")];
+    // An image that a later snapshot builds on only loses its tag, so it is also removed by ID.
+    if let Some(saved) = &backend.settings.snapshot
+        && saved.id == id
+    {
+        references.push(backend.settings.image_id.clone());
+    }
+    for reference in references {
+        let removed = engine
             .client
-            .remove_image(&name, None::<RemoveImageOptions>, None)
-            .await
+            .remove_image(&reference, None::<RemoveImageOptions>, None)
+            .await;
+        if let Err(error) = removed
+            && !matches!(http_status(&error), Some(404 | 409))
         {
-            Err(error) if !matches!(status(&error), Some(404 | 409)) => {
-                return Err(engine.failure("remove the image", error));
-            }
-            _ => {}
+            return Err(engine.failure("remove the image", error));
         }
     }
     Ok(())
@@ -213,11 +219,8 @@ pub(crate) async fn remove_unfinished(backend: &DockerBackend, id: &str) -> Resu
     Ok(!images.is_empty())
 }
 
-pub(super) async fn image(engine: &Engine, saved: &Container) -> Result<ImageInspect> {
-    let found = engine
-        .client
-        .inspect_image(&saved.image_id, None::<InspectImageOptions>)
-        .await;
+pub(crate) async fn find_image(engine: &Engine, saved: &ContainerSettings) -> Result<ImageInspect> {
+    let found = engine.inspect_image(&saved.image_id).await;
     found.map_err(|error| {
         engine
             .failure("find the snapshot's image", error)
@@ -225,15 +228,15 @@ pub(super) async fn image(engine: &Engine, saved: &Container) -> Result<ImageIns
     })
 }
 
-pub(super) fn is_snapshot(config: &ImageConfig) -> bool {
+pub(crate) fn is_snapshot(config: &ImageConfig) -> bool {
     config
         .labels
         .as_ref()
         .is_some_and(|labels| labels.contains_key(LABEL))
 }
 
-fn patient(engine: &Engine) -> Docker {
-    engine.client.clone().with_timeout(TIMEOUT)
+fn long_timeout_client(engine: &Engine) -> Docker {
+    engine.client.clone().with_timeout(COPY_TIMEOUT)
 }
 
 fn archive_path(directory: &Path, index: usize) -> PathBuf {

@@ -1,8 +1,7 @@
-//! The backend's implementation of the traits.
+//! Implements [`BackendFactory`] and [`Backend`] by delegating to the other modules.
 
 use std::{env, sync::Arc};
 
-use sandboxctl_config as config;
 use sandboxctl_config::{BackendName, SandboxSettings};
 use sandboxctl_host::{home::Home, progress::ProgressReporter};
 use sandboxctl_sandbox::{
@@ -15,13 +14,17 @@ use sandboxctl_sandbox::{
 };
 use sandboxd_proto::{Failure, Result, controller::CreateRequest};
 
-use crate::{cluster::Clusters, resolve, settings::Pod, start::START};
+use crate::{
+    cache::ClusterCache, cluster::Cluster, connect, machine, manifest, resolve,
+    settings::PodSettings, start::START_TIMEOUT,
+};
 
 pub(crate) const NAME: &str = "kubernetes";
 
+/// The factory of the `kubernetes` backend.
 #[derive(Default)]
 pub struct KubernetesFactory {
-    clusters: Arc<Clusters>,
+    clusters: Arc<ClusterCache>,
 }
 
 #[async_trait]
@@ -65,7 +68,7 @@ impl BackendFactory for KubernetesFactory {
         let has_pods = |sandbox: &SandboxSettings| {
             sandbox.backend == Some(BackendName::Kubernetes) && sandbox.image.is_some()
         };
-        let profiles = config::profile_names(&home.config, has_pods).unwrap_or_default();
+        let profiles = sandboxctl_config::profile_names(&home.config, has_pods).unwrap_or_default();
         profiles
             .into_iter()
             .map(|profile| probe(profile, env))
@@ -95,8 +98,15 @@ fn probe(profile: String, env: &HostEnv) -> Probe {
 }
 
 pub(crate) struct KubernetesBackend {
-    pub clusters: Arc<Clusters>,
-    pub settings: Pod,
+    clusters: Arc<ClusterCache>,
+    pub settings: PodSettings,
+}
+
+impl KubernetesBackend {
+    pub(crate) async fn cluster(&self, sandbox: &SandboxContext) -> Result<Arc<Cluster>> {
+        let state_dir = &sandbox.host.home.state;
+        self.clusters.get(&self.settings.cluster, state_dir).await
+    }
 }
 
 #[async_trait]
@@ -109,7 +119,7 @@ impl Backend for KubernetesBackend {
                 None => StopMode::Freeze,
             },
             // A pod's own waits end sooner, with the cluster's explanation.
-            start_timeout: 3 * START,
+            start_timeout: 3 * START_TIMEOUT,
             cancellable_start: true,
             explains_disconnects: true,
             ..Capabilities::default()
@@ -118,23 +128,23 @@ impl Backend for KubernetesBackend {
 
     async fn create(&self, sandbox: &SandboxContext, _: MachineSource<'_>) -> Result<()> {
         sandbox.create_run_dir()?;
-        crate::create(sandbox, self).await
+        machine::create(sandbox, self).await
     }
 
     async fn connect(&self, sandbox: &SandboxContext) -> Result<Daemon> {
-        crate::connect(sandbox, self).await
+        connect::connect(sandbox, self).await
     }
 
     async fn observe(&self, sandbox: &SandboxContext) -> MachineStatus {
-        crate::observe(sandbox, self).await
+        machine::observe(sandbox, self).await
     }
 
     async fn stop(&self, sandbox: &SandboxContext) -> Result<()> {
-        crate::stop(sandbox, self).await
+        machine::stop(sandbox, self).await
     }
 
     async fn remove(&self, sandbox: &SandboxContext) -> Result<()> {
-        crate::remove(sandbox, self).await
+        machine::remove(sandbox, self).await
     }
 
     fn stored_settings(&self) -> StoredSettings<'_> {
@@ -146,7 +156,7 @@ impl Backend for KubernetesBackend {
     }
 
     fn location(&self, sandbox: &SandboxContext) -> Location {
-        let name = crate::pod_name(sandbox);
+        let name = manifest::pod_name(sandbox);
         Location {
             pod: Some(format!("{}/{name}", self.settings.cluster.namespace)),
             claim: self.settings.claim.is_some().then_some(name),
@@ -160,14 +170,14 @@ impl Backend for KubernetesBackend {
         idle_ms: Option<u64>,
         ttl_ends_ms: Option<i64>,
     ) -> Result<()> {
-        crate::check_life(sandbox, self, idle_ms, ttl_ends_ms).await
+        machine::validate_lifetimes(sandbox, self, idle_ms, ttl_ends_ms).await
     }
 
     async fn explain_disconnect(&self, sandbox: &SandboxContext) -> Option<Failure> {
-        crate::explain(sandbox, self).await
+        connect::explain_disconnect(sandbox, self).await
     }
 
     async fn claim_from_pool(&self, sandbox: &SandboxContext, started_ms: i64) -> Result<()> {
-        crate::hand_out(sandbox, self, started_ms).await
+        machine::claim_from_pool(sandbox, self, started_ms).await
     }
 }

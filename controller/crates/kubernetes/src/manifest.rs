@@ -1,4 +1,4 @@
-//! The objects that a controller makes. A pod is our defaults, then the operator's template, then what must be so.
+//! The manifests of pods and claims. A pod has three layers: our defaults, the operator's template, and the required fields.
 
 use std::{collections::BTreeMap, path::Path};
 
@@ -9,107 +9,116 @@ use sandboxctl_sandbox::{
 };
 use serde_json::{Value, json};
 
-use super::status::list;
-use crate::settings::{Claim, Pod};
+use crate::{
+    json::{items, merge},
+    settings::{Claim, PodSettings},
+    template,
+};
 
-pub(super) const CONTROLLER: &str = "sandboxctl/controller";
-pub(super) const SANDBOX: &str = "sandboxctl/sandbox";
-/// `cluster`, `none`, or `probe` until the fence is tested.
-pub(super) const NETWORK: &str = "sandboxctl/network";
-pub(super) const TTL_ENDS: &str = "sandboxctl/ttl-ends";
+pub(crate) const CONTROLLER_LABEL: &str = "sandboxctl/controller";
+pub(crate) const SANDBOX_LABEL: &str = "sandboxctl/sandbox";
+/// The label that selects a pod's network policy: `cluster`, `none`, or `probe` until its isolation is verified.
+pub(crate) const NETWORK_LABEL: &str = "sandboxctl/network";
+pub(crate) const TTL_ENDS_ANNOTATION: &str = "sandboxctl/ttl-ends";
 
-pub(super) const MAIN: &str = "sandbox";
-/// The first container. Behind a fence it holds the others back until that is proved.
-pub(super) const GATE: &str = "sandboxd-install";
-/// A template's container of this name gives the resources of the pods that are no sandboxes.
-pub(super) const HELPER: &str = "helper";
-/// It is never pulled, since anyone could publish under this name.
-pub(super) const DAEMON_IMAGE: &str = "sandboxd/daemon";
-pub(super) const DAEMON: &str = "/.sandboxd/bin/sandboxd";
-/// Differs for each volume that the sandbox has had.
-pub(super) const VOLUME_ID: &str = "/.sandboxd/bin/volume-id";
-/// The daemon in its own image.
-pub(super) const IN_ITS_IMAGE: &str = "/sandboxd";
-pub(super) const DEFAULT_USER: Owner = Owner {
+pub(crate) const MAIN_CONTAINER: &str = "sandbox";
+/// The first init container. In a pod with no network, it holds the others back until the isolation is verified.
+pub(crate) const GATE_CONTAINER: &str = "sandboxd-install";
+/// A template's container of this name gives the resources of survey pods and probe pods.
+pub(crate) const HELPER_CONTAINER: &str = "helper";
+/// The default image of the daemon. It is never pulled, since anyone could publish under this name.
+pub(crate) const DAEMON_IMAGE: &str = "sandboxd/daemon";
+pub(crate) const DAEMON_PATH: &str = "/.sandboxd/bin/sandboxd";
+/// A file whose content differs for each volume that the sandbox has had.
+pub(crate) const VOLUME_ID_PATH: &str = "/.sandboxd/bin/volume-id";
+/// The path of the daemon in its own image.
+pub(crate) const DAEMON_IMAGE_PATH: &str = "/sandboxd";
+pub(crate) const DEFAULT_USER: Owner = Owner {
     uid: 1000,
     gid: 1000,
 };
 
-pub(super) const PROGRAM: &str = "/.sandboxd/bin";
+pub(crate) const PROGRAM_DIR: &str = "/.sandboxd/bin";
 /// Where init containers have the whole volume.
-const VOLUME: &str = "/.sandboxd/files";
+const FILES_DIR: &str = "/.sandboxd/files";
 /// A pod outlasts its TTL by this many seconds, so that its controller can end it first.
-const GRACE: i64 = 60;
+const TTL_GRACE_SECS: i64 = 60;
 
-pub(super) fn name(sandbox: &SandboxContext) -> String {
+pub(crate) fn pod_name(sandbox: &SandboxContext) -> String {
     format!("sandboxctl-{}", sandbox.id)
 }
 
-pub(super) fn labels(
+fn labels(
     sandbox: &SandboxContext,
-    settings: &Pod,
-    controller: &str,
+    settings: &PodSettings,
+    controller_id: &str,
 ) -> BTreeMap<String, String> {
     let network = if settings.has_network {
         "cluster"
     } else {
         "none"
     };
-    let own = [
+    let standard = [
         ("app.kubernetes.io/managed-by", "sandboxctl"),
-        (CONTROLLER, controller),
-        (SANDBOX, &sandbox.id),
-        (NETWORK, network),
+        (CONTROLLER_LABEL, controller_id),
+        (SANDBOX_LABEL, &sandbox.id),
+        (NETWORK_LABEL, network),
         ("sandboxctl/name", &sandbox.name),
         ("sandboxctl/team", sandbox.team()),
         ("sandboxctl/profile", &sandbox.profile),
     ];
-    // Under a prefix, so that no caller can put a pod behind someone's Service or NetworkPolicy.
-    let callers = sandbox.labels.iter().filter(|(name, _)| is_label(name));
-    let callers = callers.map(|(name, value)| (format!("label.sandboxctl/{name}"), value.as_str()));
-    let all = own
-        .into_iter()
-        .map(|(name, value)| (name.to_owned(), value))
-        .chain(callers);
-    all.filter(|(_, value)| value.is_empty() || is_label(value))
-        .map(|(name, value)| (name, value.to_owned()))
-        .collect()
+    let mut labels = BTreeMap::new();
+    for (name, value) in standard {
+        labels.insert(name.to_owned(), value.to_owned());
+    }
+    // A caller's labels get a prefix, so that no caller can put a pod behind someone's Service or NetworkPolicy.
+    for (name, value) in &sandbox.labels {
+        if is_valid_label(name) {
+            labels.insert(format!("label.sandboxctl/{name}"), value.clone());
+        }
+    }
+    labels.retain(|_, value| value.is_empty() || is_valid_label(value));
+    labels
 }
 
-fn is_label(text: &str) -> bool {
-    let is_edge = |edge: char| edge.is_ascii_alphanumeric();
+fn is_valid_label(text: &str) -> bool {
+    let is_alphanumeric = |character: char| character.is_ascii_alphanumeric();
     text.len() <= 63
-        && text.starts_with(is_edge)
-        && text.ends_with(is_edge)
-        && text.chars().all(|one| is_edge(one) || "-_.".contains(one))
+        && text.starts_with(is_alphanumeric)
+        && text.ends_with(is_alphanumeric)
+        && text
+            .chars()
+            .all(|character| is_alphanumeric(character) || "-_.".contains(character))
 }
 
-/// What a warm pod gets only as it is handed out. `since_ms` is no later than its start.
-pub(super) fn identity(
+/// The labels, annotations and deadline that tie a pod to its sandbox. A pooled pod gets them when it is claimed.
+/// `since_ms` is no later than the pod's start.
+pub(crate) fn identity(
     sandbox: &SandboxContext,
-    settings: &Pod,
-    controller: &str,
+    settings: &PodSettings,
+    controller_id: &str,
     since_ms: i64,
 ) -> Value {
     let mut pod = json!({"metadata": {
-        "labels": labels(sandbox, settings, controller),
+        "labels": labels(sandbox, settings, controller_id),
         "annotations": {"sandboxctl/labels": json!(sandbox.labels).to_string()},
     }});
     if let Some(end) = sandbox.ttl_ends_ms() {
-        pod["metadata"]["annotations"][TTL_ENDS] = end.to_string().into();
-        pod["spec"] = json!({"activeDeadlineSeconds": ((end - since_ms).max(0) / 1000 + GRACE).min(i32::MAX.into())});
+        pod["metadata"]["annotations"][TTL_ENDS_ANNOTATION] = end.to_string().into();
+        let seconds = (end - since_ms).max(0) / 1000 + TTL_GRACE_SECS;
+        pod["spec"] = json!({"activeDeadlineSeconds": seconds.min(i32::MAX.into())});
     }
     pod
 }
 
-pub(super) fn claim(
+pub(crate) fn claim(
     sandbox: &SandboxContext,
-    settings: &Pod,
-    controller: &str,
+    settings: &PodSettings,
+    controller_id: &str,
     claim: &Claim,
 ) -> Value {
     json!({
-        "metadata": {"name": name(sandbox), "labels": labels(sandbox, settings, controller)},
+        "metadata": {"name": pod_name(sandbox), "labels": labels(sandbox, settings, controller_id)},
         "spec": {
             "accessModes": ["ReadWriteOnce"],
             "storageClassName": claim.class,
@@ -118,162 +127,225 @@ pub(super) fn claim(
     })
 }
 
-pub(super) fn pod(sandbox: &SandboxContext, settings: &Pod, controller: &str) -> Value {
-    let (spec, user) = (&sandbox.spec, settings.run_as);
-    let mut pod = base(settings);
-    let security = json!({
+pub(crate) fn pod(sandbox: &SandboxContext, settings: &PodSettings, controller_id: &str) -> Value {
+    // The defaults, which the template may override.
+    let mut pod = base_pod(settings);
+    let defaults = json!({
+        "securityContext": security_context(settings),
+        "containers": [base_container(MAIN_CONTAINER, settings.run_as.uid == 0)],
+    });
+    merge(&mut pod, json!({"spec": defaults}));
+
+    merge(&mut pod, settings.template.clone());
+
+    // The required fields, which override the template.
+    merge(
+        &mut pod,
+        identity(sandbox, settings, controller_id, now_ms()),
+    );
+    pod["metadata"]["labels"][NETWORK_LABEL] = initial_network(settings).into();
+    if let Some(containers) = pod["spec"]["containers"].as_array_mut() {
+        containers.retain(|container| container["name"] != HELPER_CONTAINER);
+    }
+    let directories = persistent_directories(sandbox);
+    let storage = Storage::new(sandbox, settings, &directories);
+    let mut main = main_container(&sandbox.spec, settings);
+    main["volumeMounts"] = storage.mounts.into();
+    let required = json!({
+        "metadata": {"name": pod_name(sandbox)},
+        "spec": {
+            "hostname": sandbox.id,
+            "restartPolicy": "OnFailure",
+            "volumes": storage.volumes,
+            "containers": [main],
+        },
+    });
+    merge(&mut pod, required);
+
+    // Our init containers run before the template's, with the resources of the main container.
+    let mut init_containers = vec![
+        sandbox_installer(sandbox, settings),
+        seeder(sandbox, settings, &directories),
+    ];
+    for container in &mut init_containers {
+        container["resources"] = pod["spec"]["containers"][0]["resources"].clone();
+    }
+    init_containers.extend(items(&pod["spec"]["initContainers"]).cloned());
+    pod["spec"]["initContainers"] = init_containers.into();
+    pod
+}
+
+fn security_context(settings: &PodSettings) -> Value {
+    let user = settings.run_as;
+    // As on the other backends, servers may take port 80.
+    let sysctls = if settings.template["spec"]["hostNetwork"] == true {
+        Value::Null
+    } else {
+        json!([{"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}])
+    };
+    json!({
         "runAsNonRoot": user.uid != 0,
         "runAsUser": user.uid,
         "runAsGroup": user.gid,
         "fsGroup": (user.uid != 0).then_some(user.gid),
         // Otherwise each start would change the mode of every file.
         "fsGroupChangePolicy": "OnRootMismatch",
-        // As on the other backends, servers may take port 80.
-        "sysctls": (settings.template["spec"]["hostNetwork"] != true).then(|| json!([{"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}])),
-    });
-    merge(
-        &mut pod,
-        json!({"spec": {"securityContext": security, "containers": [container(MAIN, user.uid == 0)]}}),
-    );
-    merge(&mut pod, settings.template.clone());
-    merge(&mut pod, identity(sandbox, settings, controller, now_ms()));
-    pod["metadata"]["labels"][NETWORK] = first_network(settings).into();
-    pod["spec"]["containers"]
-        .as_array_mut()
-        .into_iter()
-        .for_each(|all| all.retain(|one| one["name"] != HELPER));
-
-    let files = match settings.claim {
-        Some(_) => {
-            json!({"name": "sandboxd-files", "persistentVolumeClaim": {"claimName": name(sandbox)}})
-        }
-        None => json!({"name": "sandboxd-files", "emptyDir": {}}),
-    };
-    let (mut volumes, mut mounts) = (vec![files], Vec::new());
-    let mut add = |name: &str, path: &str, kind: Value| {
-        volumes.push(json!({"name": name, "emptyDir": kind}));
-        mounts.push(json!({"name": name, "mountPath": path, "readOnly": path == PROGRAM}));
-    };
-    add("sandboxd-run", RUN, json!({}));
-    add("sandboxd-program", PROGRAM, json!({}));
-    if settings.needs_tmp && spec.workspace != Path::new("/tmp") {
-        add("sandboxd-tmp", "/tmp", json!({}));
-    }
-    if let Some(bytes) = spec.shared_memory() {
-        add(
-            "sandboxd-shm",
-            "/dev/shm",
-            json!({"medium": "Memory", "sizeLimit": bytes.to_string()}),
-        );
-    }
-    // A volume that is used again shows a new sandbox nothing of the one before.
-    let mut directories = vec![(
-        format!("{}/workspace", sandbox.id),
-        spec.workspace.to_string_lossy().into_owned(),
-    )];
-    directories.extend(
-        (spec.workspace != Path::new(HOME)).then(|| (format!("{}/home", sandbox.id), HOME.into())),
-    );
-    mounts.extend(
-        directories
-            .iter()
-            .map(|(own, at)| json!({"name": "sandboxd-files", "mountPath": at, "subPath": own})),
-    );
-
-    let mut main = main(spec, settings);
-    main["volumeMounts"] = mounts.into();
-    let own = json!({"hostname": sandbox.id, "restartPolicy": "OnFailure", "volumes": volumes, "containers": [main]});
-    merge(
-        &mut pod,
-        json!({"metadata": {"name": name(sandbox)}, "spec": own}),
-    );
-    let resources = pod["spec"]["containers"][0]["resources"].clone();
-    let mut first = preparers(sandbox, settings, &directories).to_vec();
-    first
-        .iter_mut()
-        .for_each(|container| container["resources"] = resources.clone());
-    first.extend(list(&pod["spec"]["initContainers"]).cloned());
-    pod["spec"]["initContainers"] = first.into();
-    pod
+        "sysctls": sysctls,
+    })
 }
 
-fn main(spec: &MachineSpec, settings: &Pod) -> Value {
+/// A directory of the sandbox that is stored on its files volume.
+struct PersistentDirectory {
+    /// The path within the volume. It starts with the sandbox's ID, so that a reused volume shows no earlier sandbox's files.
+    sub_path: String,
+    mount_path: String,
+}
+
+fn persistent_directories(sandbox: &SandboxContext) -> Vec<PersistentDirectory> {
+    let workspace = &sandbox.spec.workspace;
+    let mut directories = vec![PersistentDirectory {
+        sub_path: format!("{}/workspace", sandbox.id),
+        mount_path: workspace.to_string_lossy().into_owned(),
+    }];
+    if workspace != Path::new(HOME) {
+        directories.push(PersistentDirectory {
+            sub_path: format!("{}/home", sandbox.id),
+            mount_path: HOME.into(),
+        });
+    }
+    directories
+}
+
+/// The pod's volumes, and their mounts in the main container.
+struct Storage {
+    volumes: Vec<Value>,
+    mounts: Vec<Value>,
+}
+
+impl Storage {
+    fn new(
+        sandbox: &SandboxContext,
+        settings: &PodSettings,
+        directories: &[PersistentDirectory],
+    ) -> Self {
+        let mut files = json!({"name": "sandboxd-files"});
+        match settings.claim {
+            Some(_) => files["persistentVolumeClaim"] = json!({"claimName": pod_name(sandbox)}),
+            None => files["emptyDir"] = json!({}),
+        }
+        let mut storage = Self {
+            volumes: vec![files],
+            mounts: Vec::new(),
+        };
+        storage.add_empty_dir("sandboxd-run", RUN, json!({}));
+        storage.add_empty_dir("sandboxd-program", PROGRAM_DIR, json!({}));
+        if settings.needs_tmp && sandbox.spec.workspace != Path::new("/tmp") {
+            storage.add_empty_dir("sandboxd-tmp", "/tmp", json!({}));
+        }
+        if let Some(bytes) = sandbox.spec.shared_memory() {
+            let options = json!({"medium": "Memory", "sizeLimit": bytes.to_string()});
+            storage.add_empty_dir("sandboxd-shm", "/dev/shm", options);
+        }
+        for directory in directories {
+            storage.mounts.push(json!({
+                "name": "sandboxd-files",
+                "mountPath": directory.mount_path,
+                "subPath": directory.sub_path,
+            }));
+        }
+        storage
+    }
+
+    fn add_empty_dir(&mut self, name: &str, path: &str, options: Value) {
+        self.volumes
+            .push(json!({"name": name, "emptyDir": options}));
+        self.mounts
+            .push(json!({"name": name, "mountPath": path, "readOnly": path == PROGRAM_DIR}));
+    }
+}
+
+fn main_container(spec: &MachineSpec, settings: &PodSettings) -> Value {
     let mut command = spec.daemon_command();
-    command[0] = DAEMON.into();
-    command.extend(
-        spec.user
-            .iter()
-            .filter(|_| settings.run_as.uid == 0)
-            .flat_map(|user| ["--user".into(), user.clone()]),
-    );
-    command.extend(settings.home.as_ref().map(|_| "--keep-home".into()));
-    let home = settings.home.iter().map(|home| ("HOME", home));
-    let env = BTreeMap::from_iter(
-        home.chain(spec.env.iter().map(|(name, value)| (name.as_str(), value))),
-    );
-    let (memory, cpu) = (
-        spec.memory.map(|bytes| bytes.to_string()),
-        spec.cpus.map(|cpus| format!("{:.0}m", cpus * 1000.0)),
-    );
-    let limits = BTreeMap::from_iter(
-        [("memory", memory), ("cpu", cpu)]
-            .into_iter()
-            .filter(|(_, amount)| amount.is_some()),
-    );
-    // A template may ask for less than the limit.
-    let (mut requests, given) = (
-        limits.clone(),
-        list(&settings.template["spec"]["containers"]).find(|one| one["name"] == MAIN),
-    );
-    requests.retain(|key, _| given.is_none_or(|main| main["resources"]["requests"][key].is_null()));
-    let mut main = in_image(MAIN, settings, &command);
-    let own = json!({
-        "workingDir": "/",
-        "env": Vec::from_iter(env.into_iter().map(|(name, value)| json!({"name": name, "value": literal(value)}))),
-        "resources": {"limits": limits, "requests": requests},
-    });
-    merge(&mut main, own);
+    command[0] = DAEMON_PATH.into();
+    if settings.run_as.uid == 0
+        && let Some(user) = &spec.user
+    {
+        command.extend(["--user".into(), user.clone()]);
+    }
+    if settings.home.is_some() {
+        command.push("--keep-home".into());
+    }
+    let mut main = in_sandbox_image(MAIN_CONTAINER, settings, &command);
+    main["workingDir"] = "/".into();
+    main["env"] = environment(spec, settings);
+    main["resources"] = resources(spec, settings);
     if settings.read_only_root {
         main["securityContext"] = json!({"readOnlyRootFilesystem": true});
     }
     main
 }
 
-/// The init containers. Each of `directories` is a place on the volume, and where the sandbox has it.
-fn preparers(
-    sandbox: &SandboxContext,
-    settings: &Pod,
-    directories: &[(String, String)],
-) -> [Value; 2] {
-    let files = json!({"name": "sandboxd-files", "mountPath": VOLUME});
-    let mut install = installer(settings, Some(format!("{VOLUME}/{}", sandbox.id)));
-    merge(
-        &mut install,
-        json!({"volumeMounts": [{"name": "sandboxd-run", "mountPath": RUN}, files]}),
-    );
-    let mut command = [
-        DAEMON,
-        "pod",
-        "seed",
-        sandbox.spec.user.as_deref().unwrap_or("0"),
-    ]
-    .map(str::to_owned)
-    .to_vec();
-    command.extend(
-        directories
-            .iter()
-            .flat_map(|(own, at)| [at.clone(), format!("{VOLUME}/{own}")]),
-    );
-    let mut seed = container("sandboxd-seed", settings.run_as.uid == 0);
-    merge(&mut seed, in_image("sandboxd-seed", settings, &command));
-    merge(
-        &mut seed,
-        json!({"workingDir": "/", "volumeMounts": [program(), files]}),
-    );
-    [install, seed]
+fn environment(spec: &MachineSpec, settings: &PodSettings) -> Value {
+    let mut env = spec.env.clone();
+    if let Some(home) = &settings.home {
+        env.entry("HOME".into()).or_insert_with(|| home.clone());
+    }
+    env.iter()
+        .map(|(name, value)| json!({"name": name, "value": escape(value)}))
+        .collect()
 }
 
-fn first_network(settings: &Pod) -> &'static str {
+fn resources(spec: &MachineSpec, settings: &PodSettings) -> Value {
+    let mut limits = BTreeMap::new();
+    if let Some(bytes) = spec.memory {
+        limits.insert("memory", bytes.to_string());
+    }
+    if let Some(cpus) = spec.cpus {
+        limits.insert("cpu", format!("{:.0}m", cpus * 1000.0));
+    }
+    // A request equals its limit, unless the template asks for less.
+    let mut requests = limits.clone();
+    if let Some(main) = template::container(&settings.template, MAIN_CONTAINER) {
+        requests.retain(|key, _| main["resources"]["requests"][key].is_null());
+    }
+    json!({"limits": limits, "requests": requests})
+}
+
+fn sandbox_installer(sandbox: &SandboxContext, settings: &PodSettings) -> Value {
+    let directory = format!("{FILES_DIR}/{}", sandbox.id);
+    let mut container = installer(settings, Some(&directory));
+    let mounts = json!([{"name": "sandboxd-run", "mountPath": RUN}, files_mount()]);
+    merge(&mut container["volumeMounts"], mounts);
+    container
+}
+
+/// The init container that fills each of `directories` with what the image has at its path.
+fn seeder(
+    sandbox: &SandboxContext,
+    settings: &PodSettings,
+    directories: &[PersistentDirectory],
+) -> Value {
+    let user = sandbox.spec.user.as_deref().unwrap_or("0");
+    let mut command = [DAEMON_PATH, "pod", "seed", user]
+        .map(str::to_owned)
+        .to_vec();
+    for directory in directories {
+        command.push(directory.mount_path.clone());
+        command.push(format!("{FILES_DIR}/{}", directory.sub_path));
+    }
+    let name = "sandboxd-seed";
+    let mut container = base_container(name, settings.run_as.uid == 0);
+    merge(&mut container, in_sandbox_image(name, settings, &command));
+    container["workingDir"] = "/".into();
+    container["volumeMounts"] = json!([program_mount(), files_mount()]);
+    container
+}
+
+fn files_mount() -> Value {
+    json!({"name": "sandboxd-files", "mountPath": FILES_DIR})
+}
+
+fn initial_network(settings: &PodSettings) -> &'static str {
     if settings.has_network {
         "cluster"
     } else {
@@ -281,50 +353,56 @@ fn first_network(settings: &Pod) -> &'static str {
     }
 }
 
-/// A pod that is no sandbox. It is placed as the template says.
-pub(super) fn helper(
-    settings: &Pod,
-    (name, controller): (&str, &str),
-    seconds: u64,
-    mut own: Value,
+/// A survey pod or a probe pod, with the containers and volumes of `spec`. It is scheduled as the template says.
+pub(crate) fn helper_pod(
+    settings: &PodSettings,
+    name: &str,
+    controller_id: &str,
+    lifetime_secs: u64,
+    mut spec: Value,
 ) -> Value {
-    let (mut pod, mut template) = (base(settings), settings.template.clone());
-    if let Some(spec) = template.get_mut("spec").and_then(Value::as_object_mut) {
-        spec.retain(|key, _| {
-            ![
-                "containers",
-                "initContainers",
-                "volumes",
-                "securityContext",
-                "hostNetwork",
-            ]
-            .contains(&&**key)
-        });
+    let mut template = settings.template.clone();
+    if let Some(Value::Object(template_spec)) = template.get_mut("spec") {
+        let sandbox_only = [
+            "containers",
+            "initContainers",
+            "volumes",
+            "securityContext",
+            "hostNetwork",
+        ];
+        template_spec.retain(|key, _| !sandbox_only.contains(&key.as_str()));
     }
-    let small = json!({"requests": {"cpu": "10m", "memory": "16Mi"}, "limits": {"cpu": "250m", "memory": "128Mi"}});
-    let given = list(&settings.template["spec"]["containers"]).find(|one| one["name"] == HELPER);
-    let small = given.map_or(small, |helper| helper["resources"].clone());
-    for kind in ["containers", "initContainers"] {
-        own.get_mut(kind)
-            .and_then(Value::as_array_mut)
-            .into_iter()
-            .flatten()
-            .for_each(|one| one["resources"] = small.clone());
+    let resources = match template::container(&settings.template, HELPER_CONTAINER) {
+        Some(helper) => helper["resources"].clone(),
+        None => json!({
+            "requests": {"cpu": "10m", "memory": "16Mi"},
+            "limits": {"cpu": "250m", "memory": "128Mi"},
+        }),
+    };
+    for key in ["containers", "initContainers"] {
+        if let Some(Value::Array(containers)) = spec.get_mut(key) {
+            for container in containers {
+                container["resources"] = resources.clone();
+            }
+        }
     }
-    let labels = json!({"app.kubernetes.io/managed-by": "sandboxctl", CONTROLLER: controller, NETWORK: first_network(settings)});
-    merge(
-        &mut own,
-        json!({"restartPolicy": "Never", "activeDeadlineSeconds": seconds}),
-    );
+    spec["restartPolicy"] = "Never".into();
+    spec["activeDeadlineSeconds"] = lifetime_secs.into();
+    let labels = json!({
+        "app.kubernetes.io/managed-by": "sandboxctl",
+        CONTROLLER_LABEL: controller_id,
+        NETWORK_LABEL: initial_network(settings),
+    });
+    let mut pod = base_pod(settings);
     merge(&mut pod, template);
     merge(
         &mut pod,
-        json!({"metadata": {"name": name, "labels": labels}, "spec": own}),
+        json!({"metadata": {"name": name, "labels": labels}, "spec": spec}),
     );
     pod
 }
 
-fn base(settings: &Pod) -> Value {
+fn base_pod(settings: &PodSettings) -> Value {
     json!({
         "apiVersion": "v1",
         "kind": "Pod",
@@ -338,7 +416,7 @@ fn base(settings: &Pod) -> Value {
     })
 }
 
-pub(super) fn container(name: &str, is_root: bool) -> Value {
+pub(crate) fn base_container(name: &str, is_root: bool) -> Value {
     let capabilities =
         json!({"drop": ["ALL"], "add": if is_root { &LINUX_CAPABILITIES[..] } else { &[] }});
     json!({
@@ -348,83 +426,54 @@ pub(super) fn container(name: &str, is_root: bool) -> Value {
     })
 }
 
-pub(super) fn in_image(name: &str, settings: &Pod, command: &[String]) -> Value {
+/// The fields of a container that runs `command` in the sandbox's image.
+pub(crate) fn in_sandbox_image(name: &str, settings: &PodSettings, command: &[String]) -> Value {
     let policy = if settings.pull {
         "Always"
     } else {
         "IfNotPresent"
     };
-    let command = Vec::from_iter(command.iter().map(|word| literal(word)));
+    let command = Vec::from_iter(command.iter().map(|word| escape(word)));
     json!({"name": name, "image": settings.image, "imagePullPolicy": policy, "command": command})
 }
 
-pub(super) fn in_daemon_image(
-    name: &str,
-    settings: &Pod,
-    arguments: impl IntoIterator<Item = String>,
-) -> Value {
-    let mut own = container(name, false);
-    own["image"] = settings
-        .daemon_image
-        .as_deref()
-        .unwrap_or(DAEMON_IMAGE)
-        .into();
-    own["imagePullPolicy"] = if settings.daemon_image.is_some() {
-        "IfNotPresent"
-    } else {
-        "Never"
-    }
-    .into();
-    own["command"] = [IN_ITS_IMAGE.into(), "pod".into()]
-        .into_iter()
-        .chain(arguments)
-        .collect();
-    own
+/// A container of the daemon's own image that runs `sandboxd pod` with `arguments`.
+pub(crate) fn in_daemon_image(name: &str, settings: &PodSettings, arguments: &[&str]) -> Value {
+    let (image, pull_policy) = match &settings.daemon_image {
+        Some(image) => (image.as_str(), "IfNotPresent"),
+        None => (DAEMON_IMAGE, "Never"),
+    };
+    let mut command = vec![DAEMON_IMAGE_PATH, "pod"];
+    command.extend(arguments);
+    let mut container = base_container(name, false);
+    container["image"] = image.into();
+    container["imagePullPolicy"] = pull_policy.into();
+    container["command"] = command.into();
+    container
 }
 
-/// Copies the daemon to where the other containers run it from, with the ID of the sandbox's `directory` on its volume.
-pub(super) fn installer(settings: &Pod, directory: Option<String>) -> Value {
-    let step = if settings.has_network {
+/// The first init container. It copies the daemon to where the other containers run it from, with the ID of the sandbox's
+/// `directory` on its volume. In a pod with no network it is also the gate.
+pub(crate) fn installer(settings: &PodSettings, directory: Option<&str>) -> Value {
+    let subcommand = if settings.has_network {
         "install"
     } else {
         "gate"
     };
-    let mut own = in_daemon_image(
-        GATE,
-        settings,
-        [step.into(), PROGRAM.into()].into_iter().chain(directory),
-    );
-    own["volumeMounts"] = json!([{"name": "sandboxd-program", "mountPath": PROGRAM}]);
-    own
-}
-
-pub(super) fn program() -> Value {
-    json!({"name": "sandboxd-program", "mountPath": PROGRAM, "readOnly": true})
-}
-
-/// Kubernetes would expand `$(NAME)`.
-fn literal(text: &str) -> String {
-    text.replace('$', "$$")
-}
-
-/// Tables merge by key, and lists of tables by `mountPath` or else `name`. Anything else replaces.
-pub(super) fn merge(base: &mut Value, over: Value) {
-    let key = |item: &Value| item.get("mountPath").or(item.get("name")).cloned();
-    match (base, over) {
-        (Value::Object(base), Value::Object(over)) => over
-            .into_iter()
-            .for_each(|(name, value)| merge(base.entry(name).or_insert(Value::Null), value)),
-        (Value::Array(base), Value::Array(over)) if base.iter().any(Value::is_object) => {
-            for item in over {
-                match base
-                    .iter_mut()
-                    .find(|own| key(own).is_some() && key(own) == key(&item))
-                {
-                    Some(own) => merge(own, item),
-                    None => base.push(item),
-                }
-            }
-        }
-        (base, over) => *base = over,
+    let mut arguments = vec![subcommand, PROGRAM_DIR];
+    if let Some(directory) = directory {
+        arguments.push(directory);
     }
+    let mut container = in_daemon_image(GATE_CONTAINER, settings, &arguments);
+    container["volumeMounts"] = json!([{"name": "sandboxd-program", "mountPath": PROGRAM_DIR}]);
+    container
+}
+
+pub(crate) fn program_mount() -> Value {
+    json!({"name": "sandboxd-program", "mountPath": PROGRAM_DIR, "readOnly": true})
+}
+
+/// Escapes `$`, because Kubernetes would expand `$(NAME)`.
+fn escape(text: &str) -> String {
+    text.replace('$', "$$")
 }

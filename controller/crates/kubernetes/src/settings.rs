@@ -6,7 +6,7 @@ use sandboxctl_sandbox::backend::Owner;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(crate) struct Pod {
+pub(crate) struct PodSettings {
     pub cluster: ClusterAddress,
     pub image: String,
     pub pull: bool,

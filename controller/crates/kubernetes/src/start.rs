@@ -5,106 +5,120 @@ use std::time::Duration;
 use sandboxd_proto::{Failure, Reason, Result};
 use tokio::time::Instant;
 
-use super::{
+use crate::{
     cluster::Cluster,
+    errors::HINT_SEPARATOR,
     manifest::DAEMON_IMAGE,
-    status::{Seen, Stage},
+    settings::PodSettings,
+    status::{PodStatus, Stage},
+    watch::PodRef,
 };
-use crate::settings::Pod;
 
-/// With the pull of its image.
-pub(crate) const START: Duration = Duration::from_secs(20 * 60);
-/// For what a node or a provisioner tries again.
-const SETBACK: Duration = Duration::from_secs(30);
-/// A volume may first have to leave another node.
-const ATTACHING: Duration = Duration::from_secs(7 * 60);
-const BINDING: Duration = Duration::from_secs(60);
-/// A node starts a container again at once, and then after 10, 20 and 40 seconds.
-const RESTART: Duration = Duration::from_secs(50);
+/// How long a pod may take to start, the pull of its image included.
+pub(crate) const START_TIMEOUT: Duration = Duration::from_secs(20 * 60);
+/// How long to wait after a warning about something that a node or a provisioner retries.
+const WARNING_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long to wait for a volume, which may first have to leave another node.
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(7 * 60);
+/// How long to wait for a claim to be bound.
+const BIND_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long to wait for a pod to show in the watch.
+const FIRST_STATUS_TIMEOUT: Duration = Duration::from_secs(60);
+/// A node restarts a container at once, and then after 10, 20 and 40 seconds.
+const RESTART_TIMEOUT: Duration = Duration::from_secs(50);
 
 impl Cluster {
-    /// `pod` is a name and a UID.
-    pub(super) async fn await_pod(
+    /// Waits until `is_done` holds. The timeout counts from this call, and changes with the pod's status.
+    pub(crate) async fn wait_for_pod(
         &self,
-        settings: &Pod,
-        pod: (&str, &str),
-        is_done: impl Fn(&Seen) -> bool,
-    ) -> Result<Seen> {
-        let (name, start, scheduling) = (
-            pod.0,
-            Instant::now(),
-            Duration::from_millis(settings.scheduling_ms),
-        );
-        let patience = |seen: &Seen| match &seen.stage {
-            Stage::Starting | Stage::Unschedulable(_) if seen.warning.is_some() => scheduling.max(
-                if seen
-                    .warning
-                    .as_ref()
-                    .is_some_and(|warning| warning.may_be_slow)
-                {
-                    ATTACHING
-                } else {
-                    SETBACK
-                },
-            ),
-            Stage::Starting | Stage::Gated(_) | Stage::Running => START,
-            Stage::Unschedulable(words)
-                if words.to_lowercase().contains("persistentvolumeclaim") =>
-            {
-                scheduling.max(BINDING)
-            }
-            Stage::Unschedulable(_) => scheduling,
-            Stage::Restarting(_) => RESTART,
-            Stage::Stuck(_) | Stage::Ended(_) => Duration::ZERO,
-        };
-        let mut last: Option<Seen> = None;
+        settings: &PodSettings,
+        pod: PodRef<'_>,
+        is_done: impl Fn(&PodStatus) -> bool,
+    ) -> Result<PodStatus> {
+        let started = Instant::now();
+        let mut timeout = None;
         loop {
-            let limit = last.as_ref().map(patience);
-            let is_news = |seen: &Seen| is_done(seen) || Some(patience(seen)) != limit;
-            match self
-                .watch
-                .until(
-                    pod,
-                    limit.unwrap_or(BINDING).saturating_sub(start.elapsed()),
-                    is_news,
-                )
-                .await
-            {
-                Some(seen) if is_done(&seen) => return Ok(seen),
-                None => return Err(not_started(settings, name, self.watch.pod(name))),
-                seen => last = seen,
+            let remaining = timeout
+                .unwrap_or(FIRST_STATUS_TIMEOUT)
+                .saturating_sub(started.elapsed());
+            let should_wake = |status: &PodStatus| {
+                is_done(status) || Some(timeout_for(settings, status)) != timeout
+            };
+            let Some(status) = self.watch.wait_for(pod, remaining, should_wake).await else {
+                return Err(start_error(settings, pod.name, self.watch.pod(pod.name)));
+            };
+            if is_done(&status) {
+                return Ok(status);
             }
+            timeout = Some(timeout_for(settings, &status));
         }
     }
 }
 
-pub(super) fn not_started(settings: &Pod, name: &str, seen: Option<Seen>) -> Failure {
-    let (stage, warning) = seen.map_or((Stage::Starting, None), |seen| (seen.stage, seen.warning));
-    let describe = format!("see `kubectl -n {} get events`", settings.cluster.namespace);
-    let (reason, words, hint) = match stage {
-        Stage::Unschedulable(words) if warning.is_none() => (
-            Reason::LimitExceeded,
-            words,
-            "ask for less, free some room, or wait for a node with a longer `kubernetes.scheduling_timeout`".into(),
-        ),
-        Stage::Stuck(words) if settings.daemon_image.is_none() && words.contains(DAEMON_IMAGE) => (
-            Reason::Setup,
-            words.lines().next().unwrap_or_default().into(),
-            "run `sandboxctl image build daemon --tag NAME`, push it, and set `kubernetes.daemon_image`".into(),
-        ),
-        Stage::Stuck(words) | Stage::Ended(words) | Stage::Unschedulable(words) => match words.split_once("\nhint: ") {
-            Some((words, hint)) => (Reason::Setup, words.into(), hint.into()),
-            None => (Reason::Setup, words, describe),
-        },
-        Stage::Restarting(words) => (Reason::Unavailable, words, "its files are kept; try again".into()),
-        Stage::Starting | Stage::Gated(_) | Stage::Running => {
-            (Reason::Unavailable, "it is still pending".into(), describe)
+fn timeout_for(settings: &PodSettings, status: &PodStatus) -> Duration {
+    let scheduling = Duration::from_millis(settings.scheduling_ms);
+    if let Some(warning) = &status.warning
+        && matches!(status.stage, Stage::Starting | Stage::Unschedulable(_))
+    {
+        let timeout = if warning.may_be_slow {
+            ATTACH_TIMEOUT
+        } else {
+            WARNING_TIMEOUT
+        };
+        return scheduling.max(timeout);
+    }
+    match &status.stage {
+        Stage::Starting | Stage::Gated(_) | Stage::Running => START_TIMEOUT,
+        Stage::Unschedulable(message)
+            if message.to_lowercase().contains("persistentvolumeclaim") =>
+        {
+            scheduling.max(BIND_TIMEOUT)
         }
+        Stage::Unschedulable(_) => scheduling,
+        Stage::Restarting(_) => RESTART_TIMEOUT,
+        Stage::Stuck(_) | Stage::Ended(_) => Duration::ZERO,
+    }
+}
+
+/// Explains, from its last status, why the pod `name` did not start.
+pub(crate) fn start_error(
+    settings: &PodSettings,
+    name: &str,
+    status: Option<PodStatus>,
+) -> Failure {
+    let stage = status
+        .as_ref()
+        .map_or(&Stage::Starting, |status| &status.stage);
+    let warning = status.as_ref().and_then(|status| status.warning.as_ref());
+    let failure = |reason: Reason, cause: &str| {
+        let mut message = format!("the pod {name} did not start: {cause}");
+        if let Some(warning) = warning {
+            message = format!("{message}; {}", warning.message);
+        }
+        reason.because(message)
     };
-    let warning = warning
-        .map(|warning| format!("; {}", warning.words))
-        .unwrap_or_default();
-    reason
-        .because(format!("the pod {name} did not start: {words}{warning}"))
-        .hint(hint)
+    let see_events = format!("see `kubectl -n {} get events`", settings.cluster.namespace);
+    match stage {
+        Stage::Unschedulable(message) if warning.is_none() => failure(Reason::LimitExceeded, message).hint(
+            "ask for less, free some room, or wait for a node with a longer `kubernetes.scheduling_timeout`",
+        ),
+        Stage::Stuck(message) if settings.daemon_image.is_none() && message.contains(DAEMON_IMAGE) => {
+            let first_line = message.lines().next().unwrap_or_default();
+            failure(Reason::Setup, first_line).hint(
+                "run `sandboxctl image build daemon --tag NAME`, push it, and set `kubernetes.daemon_image`",
+            )
+        }
+        Stage::Stuck(message) | Stage::Ended(message) | Stage::Unschedulable(message) => {
+            match message.split_once(HINT_SEPARATOR) {
+                Some((cause, hint)) => failure(Reason::Setup, cause).hint(hint),
+                None => failure(Reason::Setup, message).hint(see_events),
+            }
+        }
+        Stage::Restarting(message) => {
+            failure(Reason::Unavailable, message).hint("its files are kept; try again")
+        }
+        Stage::Starting | Stage::Gated(_) | Stage::Running => {
+            failure(Reason::Unavailable, "it is still pending").hint(see_events)
+        }
+    }
 }

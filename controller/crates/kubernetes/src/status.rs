@@ -1,11 +1,15 @@
-//! Reads how a pod stands, and keeps the cluster's words for it.
+//! Condenses a pod's status into a [`Stage`], and keeps the cluster's messages for errors.
 
 use serde_json::Value;
 
-use super::manifest::{GATE, MAIN, NETWORK, SANDBOX};
+use crate::{
+    errors::HINT_SEPARATOR,
+    json::{find_named, items, text},
+    manifest::{GATE_CONTAINER, MAIN_CONTAINER, NETWORK_LABEL, SANDBOX_LABEL},
+};
 
-/// Why a container waits for what will not come by itself.
-const HOPELESS: [&str; 8] = [
+/// The reasons for a container to wait that will not clear by themselves.
+const FATAL_WAIT_REASONS: [&str; 8] = [
     "CreateContainerConfigError",
     "CreateContainerError",
     "ErrImageNeverPull",
@@ -15,199 +19,222 @@ const HOPELESS: [&str; 8] = [
     "InvalidImageName",
     "RunContainerError",
 ];
-/// What only events tell of, before a pod has its address, and whether a healthy start can meet it for minutes.
-const SETBACKS: [(&str, bool); 4] = [
-    ("FailedAttachVolume", true),
-    ("FailedCreatePodSandBox", false),
-    ("FailedMount", true),
-    ("ProvisioningFailed", false),
-];
+const DAEMON_IMAGE_HINT: &str =
+    "check that `kubernetes.daemon_image` is one that `sandboxctl image build daemon` made";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(crate) enum Stage {
     Starting,
     Unschedulable(String),
-    /// It will not start.
+    /// The pod will not start.
     Stuck(String),
-    /// It waits for its fence to be proved. This is the ID of the container that does.
+    /// The pod waits for its network policy to be verified. Holds the ID of the gate container.
     Gated(String),
     Running,
-    /// Its daemon died, and the node will start it again.
+    /// The daemon died, and the node will start it again.
     Restarting(String),
     Ended(String),
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Seen {
+pub(crate) struct PodStatus {
     pub uid: String,
     pub stage: Stage,
+    /// The pod's object no longer exists.
     pub is_gone: bool,
+    /// The pod is a survey or a probe, and not a sandbox.
     pub is_helper: bool,
-    /// Its node answers, and its containers run.
+    /// The pod's node answers, and its containers run.
     pub is_ready: bool,
+    /// Empty until the pod has an address.
     pub ip: String,
     pub restarts: u64,
-    /// How its daemon last died.
-    pub death: Option<String>,
-    /// For a helper, each container that has ended or cannot start: its name, whether it ended well, and its words.
-    pub outcomes: Vec<(String, bool, String)>,
+    /// How the daemon last exited.
+    pub last_exit: Option<String>,
+    /// For a helper pod, each container that has ended or cannot start.
+    pub outcomes: Vec<Outcome>,
     pub warning: Option<Warning>,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Warning {
-    pub words: String,
+pub(crate) struct Outcome {
+    pub container: String,
+    /// The termination message of a container that succeeded, or why it failed.
+    pub result: Result<String, String>,
+}
+
+/// A problem that only events report, before a pod has its address.
+#[derive(Clone, Debug)]
+pub(crate) struct Warning {
+    pub message: String,
+    /// A healthy start can have this problem for minutes.
     pub may_be_slow: bool,
 }
 
 impl Warning {
-    pub(super) fn read(event: &Value) -> Option<Self> {
-        let (_, may_be_slow) = *SETBACKS
-            .iter()
-            .find(|(reason, _)| event["reason"] == *reason)?;
+    pub(crate) fn parse(event: &Value) -> Option<Self> {
+        let may_be_slow = match text(&event["reason"]) {
+            "FailedAttachVolume" | "FailedMount" => true,
+            "FailedCreatePodSandBox" | "ProvisioningFailed" => false,
+            _ => return None,
+        };
         Some(Self {
-            words: words(event),
+            message: describe(event),
             may_be_slow,
         })
     }
 }
 
-impl Seen {
-    pub(super) fn read(pod: &Value) -> Self {
-        let (status, text) = (&pod["status"], |value: &Value| {
-            value.as_str().unwrap_or_default().to_owned()
-        });
-        let main = list(&status["containerStatuses"])
-            .find(|one| one["name"] == MAIN)
-            .unwrap_or(&Value::Null);
-        let death = ["state", "lastState"]
-            .iter()
-            .find_map(|when| main[when].get("terminated"))
-            .map(words);
-        let is_helper = pod["metadata"]["labels"][SANDBOX].is_null();
-        let outcome = |one: &Value| match one["state"]
+impl Outcome {
+    fn parse(container: &Value) -> Option<Self> {
+        let terminated = &container["state"]["terminated"];
+        let result = if terminated["exitCode"] == 0 {
+            Ok(text(&terminated["message"]).to_owned())
+        } else {
+            Err(container_failure(container)?)
+        };
+        Some(Self {
+            container: text(&container["name"]).to_owned(),
+            result,
+        })
+    }
+}
+
+impl PodStatus {
+    pub(crate) fn parse(pod: &Value) -> Self {
+        let status = &pod["status"];
+        let containers = &status["containerStatuses"];
+        let main = find_named(containers, MAIN_CONTAINER).unwrap_or(&Value::Null);
+        let terminated = main["state"]
             .get("terminated")
-            .filter(|end| end["exitCode"] == 0)
-        {
-            Some(end) => Some((text(&one["name"]), true, text(&end["message"]))),
-            None => Some((text(&one["name"]), false, failure(one)?)),
+            .or(main["lastState"].get("terminated"));
+        let last_exit = terminated.map(describe);
+        let is_helper = pod["metadata"]["labels"][SANDBOX_LABEL].is_null();
+        let outcomes = if is_helper {
+            items(containers).filter_map(Outcome::parse).collect()
+        } else {
+            Vec::new()
         };
         Self {
-            uid: text(&pod["metadata"]["uid"]),
-            stage: stage(pod, main, death.clone()),
+            uid: text(&pod["metadata"]["uid"]).to_owned(),
+            stage: stage(pod, main, last_exit.as_deref()),
             is_gone: false,
             is_helper,
-            is_ready: list(&status["conditions"])
-                .any(|one| one["type"] == "Ready" && one["status"] == "True"),
-            ip: text(&status["podIP"]),
+            is_ready: find_condition(status, "Ready", "True").is_some(),
+            ip: text(&status["podIP"]).to_owned(),
             restarts: main["restartCount"].as_u64().unwrap_or(0),
-            death,
-            outcomes: list(&status["containerStatuses"])
-                .filter(|_| is_helper)
-                .filter_map(outcome)
-                .collect(),
+            last_exit,
+            outcomes,
             warning: None,
         }
     }
 
-    pub(super) fn bury(&mut self) {
+    pub(crate) fn mark_deleted(&mut self) {
         self.is_gone = true;
-        if self.ending().is_none() {
+        if !self.has_ended() {
             self.stage = Stage::Ended("it was deleted".into());
         }
     }
 
-    pub(super) fn ending(&self) -> Option<&str> {
-        if let Stage::Ended(words) = &self.stage {
-            Some(words)
-        } else {
-            None
+    pub(crate) fn has_ended(&self) -> bool {
+        self.end_message().is_some()
+    }
+
+    pub(crate) fn end_message(&self) -> Option<&str> {
+        match &self.stage {
+            Stage::Ended(message) => Some(message),
+            _ => None,
         }
     }
 }
 
-fn stage(pod: &Value, main: &Value, death: Option<String>) -> Stage {
+fn stage(pod: &Value, main: &Value, last_exit: Option<&str>) -> Stage {
     let status = &pod["status"];
-    let condition = |kind: &str, is: &str| {
-        list(&status["conditions"]).find(|one| one["type"] == kind && one["status"] == is)
-    };
-    let cause = Some(status)
-        .filter(|status| status["reason"].is_string())
-        .or(condition("DisruptionTarget", "True"))
-        .map(words);
     if !pod["metadata"]["deletionTimestamp"].is_null() {
-        return Stage::Ended(cause.unwrap_or("it was deleted".into()));
+        return Stage::Ended(disruption(status).unwrap_or("it was deleted".into()));
     }
-    let mut containers =
-        list(&status["initContainerStatuses"]).chain(list(&status["containerStatuses"]));
     if status["phase"] == "Failed" || status["phase"] == "Succeeded" {
-        return Stage::Ended(
-            cause
-                .or(containers.find_map(failure))
-                .unwrap_or("its daemon ended".into()),
-        );
+        let cause = disruption(status).or_else(|| first_container_failure(status));
+        return Stage::Ended(cause.unwrap_or("its daemon ended".into()));
     }
     if main["state"]["running"].is_object() {
         return Stage::Running;
     }
-    let gate = list(&status["initContainerStatuses"])
-        .find(|one| one["name"] == GATE && one["state"]["running"].is_object());
-    if let Some(gate) = gate
-        .filter(|_| pod["metadata"]["labels"][NETWORK] != "cluster" && status["podIP"].is_string())
+    let running_gate = items(&status["initContainerStatuses"]).find(|container| {
+        container["name"] == GATE_CONTAINER && container["state"]["running"].is_object()
+    });
+    if let Some(gate) = running_gate
+        && pod["metadata"]["labels"][NETWORK_LABEL] != "cluster"
+        && status["podIP"].is_string()
     {
         return Stage::Gated(gate["containerID"].to_string());
     }
-    if let Some(death) = death {
-        let wait = main["state"]
-            .get("waiting")
-            .map(|waiting| format!("; {}", words(waiting)));
-        return Stage::Restarting(death + &wait.unwrap_or_default());
+    if let Some(last_exit) = last_exit {
+        return Stage::Restarting(match main["state"].get("waiting") {
+            Some(waiting) => format!("{last_exit}; {}", describe(waiting)),
+            None => last_exit.to_owned(),
+        });
     }
-    let unscheduled =
-        condition("PodScheduled", "False").map(|why| Stage::Unschedulable(words(why)));
-    unscheduled
-        .or(containers.find_map(failure).map(Stage::Stuck))
-        .unwrap_or(Stage::Starting)
+    if let Some(condition) = find_condition(status, "PodScheduled", "False") {
+        return Stage::Unschedulable(describe(condition));
+    }
+    match first_container_failure(status) {
+        Some(message) => Stage::Stuck(message),
+        None => Stage::Starting,
+    }
 }
 
-fn failure(container: &Value) -> Option<String> {
-    let (state, last) = (&container["state"], &container["lastState"]);
-    let crashed = state.get("terminated").or(last
-        .get("terminated")
-        .filter(|_| state["waiting"].is_object()));
-    let hopeless = state
-        .get("waiting")
-        .filter(|waiting| HOPELESS.iter().any(|reason| waiting["reason"] == *reason));
+fn find_condition<'a>(status: &'a Value, kind: &str, value: &str) -> Option<&'a Value> {
+    items(&status["conditions"])
+        .find(|condition| condition["type"] == kind && condition["status"] == value)
+}
+
+/// Why the cluster ended the pod, such as an eviction.
+fn disruption(status: &Value) -> Option<String> {
+    if status["reason"].is_string() {
+        return Some(describe(status));
+    }
+    find_condition(status, "DisruptionTarget", "True").map(describe)
+}
+
+fn first_container_failure(status: &Value) -> Option<String> {
+    items(&status["initContainerStatuses"])
+        .chain(items(&status["containerStatuses"]))
+        .find_map(container_failure)
+}
+
+/// Why a container has crashed or cannot start.
+fn container_failure(container: &Value) -> Option<String> {
+    let waiting = &container["state"]["waiting"];
+    let mut terminated = container["state"].get("terminated");
+    if terminated.is_none() && waiting.is_object() {
+        terminated = container["lastState"].get("terminated");
+    }
+    let message = match terminated {
+        Some(terminated) if terminated["exitCode"] != 0 => describe(terminated),
+        _ if FATAL_WAIT_REASONS.contains(&text(&waiting["reason"])) => describe(waiting),
+        _ => return None,
+    };
     // A node lets only so many pulls start in a second, and tries the rest again.
-    let found = crashed
-        .filter(|end| end["exitCode"] != 0)
-        .or(hopeless)
-        .map(words)
-        .filter(|words| !words.contains("pull QPS"));
-    let is_ours = |words: &str| container["name"] == GATE && !words.contains("\nhint: ");
-    let hint = "\nhint: check that `kubernetes.daemon_image` is one that `sandboxctl image build daemon` made";
-    found.map(|words| if is_ours(&words) { words + hint } else { words })
+    if message.contains("pull QPS") {
+        return None;
+    }
+    if container["name"] == GATE_CONTAINER && !message.contains(HINT_SEPARATOR) {
+        return Some(format!("{message}{HINT_SEPARATOR}{DAEMON_IMAGE_HINT}"));
+    }
+    Some(message)
 }
 
-/// A sandbox can write the message of its own container.
-fn words(about: &Value) -> String {
-    let code = about["exitCode"]
-        .as_i64()
-        .map(|code| format!(", exit code {code}"))
-        .unwrap_or_default();
-    let message = about["message"]
-        .as_str()
-        .map(str::trim)
-        .filter(|message| !message.is_empty());
-    let message = message
-        .map(|message| format!(": {message:.1000}"))
-        .unwrap_or_default();
-    format!(
-        "{}{code}{message}",
-        about["reason"].as_str().unwrap_or("Error")
-    )
-}
-
-pub(super) fn list(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
+/// Joins the reason, exit code and message of a state, a condition or an event.
+/// The message is truncated, because a sandbox can write that of its own container.
+fn describe(subject: &Value) -> String {
+    let mut description = subject["reason"].as_str().unwrap_or("Error").to_owned();
+    if let Some(code) = subject["exitCode"].as_i64() {
+        description += &format!(", exit code {code}");
+    }
+    let message = text(&subject["message"]).trim();
+    if !message.is_empty() {
+        description += &format!(": {message:.1000}");
+    }
+    description
 }

@@ -1,4 +1,4 @@
-//! Learns an image's WORKDIR and USER, which no API of a cluster tells, from a short pod.
+//! Learns an image's WORKDIR and USER from a short-lived pod, because no Kubernetes API reports them.
 
 use std::{
     collections::HashMap,
@@ -13,169 +13,233 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
-use super::{
+use crate::{
     cluster::{Cluster, Kind},
-    fence,
-    manifest::{self, DAEMON, DEFAULT_USER},
-    start::{START, not_started},
-    status::{Seen, Stage},
+    json::merge,
+    manifest::{self, DAEMON_PATH, DEFAULT_USER},
+    network_policy,
+    settings::PodSettings,
+    start::{START_TIMEOUT, start_error},
+    status::{PodStatus, Stage},
+    watch::PodRef,
 };
-use crate::settings::Pod;
 
-const QUIET: Duration = Duration::from_secs(10);
-/// A tag can move.
-const KEPT_FOR: Duration = Duration::from_secs(3600);
+/// How long a survey may take before the caller is told what it waits for.
+const ANNOUNCE_DELAY: Duration = Duration::from_secs(10);
+/// How long a survey is reused. A tag can move to another image.
+const CACHE_TTL: Duration = Duration::from_secs(3600);
+/// The container that inspects the image as [`DEFAULT_USER`].
+const AS_DEFAULT_USER: &str = "ours";
+/// The container that runs as the image's USER. The node refuses it if that is root or not a number, and says which.
+const AS_IMAGE_USER: &str = "theirs";
 
-/// By all that decides one, with when it was begun.
-pub(super) type Surveys = Mutex<HashMap<String, (Instant, Arc<OnceCell<Survey>>)>>;
+/// Finished and running surveys, by the settings that affect their result.
+#[derive(Default)]
+pub(crate) struct SurveyCache(Mutex<HashMap<String, CacheEntry>>);
 
+struct CacheEntry {
+    started: Instant,
+    survey: Arc<OnceCell<Survey>>,
+}
+
+impl SurveyCache {
+    fn entry(&self, settings: &PodSettings) -> Arc<OnceCell<Survey>> {
+        let key = json!([settings.image, settings.template, settings.runtime]).to_string();
+        let mut entries = lock(&self.0);
+        entries.retain(|_, entry| entry.started.elapsed() < CACHE_TTL);
+        if settings.pull {
+            entries.remove(&key);
+        }
+        let entry = entries.entry(key).or_insert_with(|| CacheEntry {
+            started: Instant::now(),
+            survey: Arc::default(),
+        });
+        entry.survey.clone()
+    }
+}
+
+/// What `sandboxd pod survey` reports of an image.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Survey {
+pub(crate) struct Survey {
     pub workdir: String,
-    /// If the image sets it.
+    /// HOME, if the image sets it.
     pub home: Option<String>,
     pub has_tmp: bool,
-    /// Name, user, group and home.
-    pub accounts: Vec<(String, u32, u32, String)>,
+    accounts: Vec<Account>,
     uid: u32,
     gid: u32,
-    /// Absent for root.
+    /// The image's USER, or `None` for root.
     #[serde(skip)]
     pub user: Option<String>,
 }
 
+/// An entry of the image's `/etc/passwd`. The report has it as an array, so the order of the fields matters.
+#[derive(Clone, Deserialize)]
+struct Account {
+    name: String,
+    uid: u32,
+    gid: u32,
+    home: String,
+}
+
+pub(crate) struct User {
+    pub owner: Owner,
+    pub home: Option<String>,
+}
+
 impl Survey {
-    /// Takes NAME or UID, with a numeric :GROUP or none. With it comes its home, if it has an account.
-    pub(super) fn find(&self, request: &str) -> Option<(Owner, Option<String>)> {
-        let (user, group) = request
-            .split_once(':')
-            .map_or((request, None), |(user, group)| (user, Some(group)));
+    /// Looks up `NAME` or `UID`, with an optional numeric `:GROUP`. Only a user with an account has a home.
+    pub(crate) fn find_user(&self, user_and_group: &str) -> Option<User> {
+        let (user, group) = match user_and_group.split_once(':') {
+            Some((user, group)) => (user, Some(group)),
+            None => (user_and_group, None),
+        };
         let account = self
             .accounts
             .iter()
-            .find(|(name, uid, ..)| name == user || uid.to_string() == user);
-        let uid = account.map(|account| account.1).or(user.parse().ok())?;
-        let gid = match group.filter(|group| *group != user) {
-            Some(group) => group.parse().ok()?,
-            None => account
-                .map(|account| account.2)
-                .or(group.and(Some(uid)))
-                .unwrap_or(0),
+            .find(|account| account.name == user || account.uid.to_string() == user);
+        let uid = match account {
+            Some(account) => account.uid,
+            None => user.parse().ok()?,
         };
-        Some((Owner { uid, gid }, account.map(|account| account.3.clone())))
+        let gid = match (group, account) {
+            (Some(group), _) if group != user => group.parse().ok()?,
+            (_, Some(account)) => account.gid,
+            (Some(_), None) => uid,
+            (None, None) => 0,
+        };
+        Some(User {
+            owner: Owner { uid, gid },
+            home: account.map(|account| account.home.clone()),
+        })
     }
 }
 
 impl Cluster {
-    pub(super) async fn survey(
+    pub(crate) async fn survey(
         self: &Arc<Self>,
-        settings: &Pod,
+        settings: &PodSettings,
         progress: &ProgressReporter,
     ) -> Result<Survey> {
-        let cell = {
-            let (mut all, key) = (
-                lock(&self.surveys),
-                json!([settings.image, settings.template, settings.runtime]).to_string(),
-            );
-            all.retain(|other, (begun, _)| {
-                begun.elapsed() < KEPT_FOR && !(settings.pull && *other == key)
-            });
-            all.entry(key)
-                .or_insert_with(|| (Instant::now(), Arc::default()))
-                .1
-                .clone()
-        };
-        let survey = async || {
-            let name = format!("sandboxctl-survey-{}", stamp::new_id(6)?);
-            let pod = manifest::helper(
-                settings,
-                (&name, &self.controller),
-                START.as_secs(),
-                spec(settings),
-            );
-            let _dismissed = Dismissal(self.clone(), name.clone());
-            let uid = self.create(Kind::Pod, &pod).await?;
-            // One of the two may be refused for its user, so that alone is no reason to give up.
-            fence::await_behind(self, settings, (&name, &uid), |seen| {
-                !seen.outcomes.is_empty()
-            })
-            .await?;
-            let is_whole = |seen: &Seen| seen.outcomes.len() == 2 || seen.ending().is_some();
-            let seen = self.watch.until((&name, &uid), START, is_whole).await;
-            let seen = seen.ok_or_else(|| not_started(settings, &name, None))?;
-            read(&seen).map_err(|words| {
-                not_started(
-                    settings,
-                    &name,
-                    Some(Seen {
-                        stage: Stage::Stuck(words),
-                        ..seen
-                    }),
-                )
-            })
-        };
-        let tell = async {
-            tokio::time::sleep(QUIET).await;
+        let cached = self.surveys.entry(settings);
+        let announce_if_slow = async {
+            tokio::time::sleep(ANNOUNCE_DELAY).await;
             progress.announce(&format!(
                 "Waiting for the cluster to pull and start {}",
                 settings.image
             ));
             std::future::pending().await
         };
-        tokio::select! { survey = cell.get_or_try_init(survey) => survey.cloned(), never = tell => never }
+        tokio::select! {
+            survey = cached.get_or_try_init(|| run(self, settings)) => survey.cloned(),
+            never = announce_if_slow => never,
+        }
     }
 }
 
-/// One container looks around as our own user. The other is left to the image's, and is refused if that is no number or root.
-fn spec(settings: &Pod) -> Value {
-    let command = [DAEMON, "pod", "survey"].map(str::to_owned);
-    let [mut ours, theirs] = ["ours", "theirs"].map(|name| {
-        let mut container = manifest::container(name, false);
-        manifest::merge(&mut container, manifest::in_image(name, settings, &command));
-        container["volumeMounts"] = json!([manifest::program()]);
-        container
-    });
-    ours["securityContext"]["runAsUser"] = DEFAULT_USER.uid.into();
+async fn run(cluster: &Arc<Cluster>, settings: &PodSettings) -> Result<Survey> {
+    let name = format!("sandboxctl-survey-{}", stamp::new_id(6)?);
+    let manifest = manifest::helper_pod(
+        settings,
+        &name,
+        &cluster.controller_id,
+        START_TIMEOUT.as_secs(),
+        pod_spec(settings),
+    );
+    let _cleanup = DeletePodOnDrop {
+        cluster,
+        name: &name,
+    };
+    let uid = cluster.create(Kind::Pod, &manifest).await?;
+    let pod = PodRef {
+        name: &name,
+        uid: &uid,
+    };
+
+    // One container may be refused for its user, so the first outcome ends this wait even if it is a failure.
+    network_policy::wait_and_verify(cluster, settings, pod, |status| !status.outcomes.is_empty())
+        .await?;
+    let is_finished = |status: &PodStatus| status.outcomes.len() == 2 || status.has_ended();
+    let Some(mut status) = cluster
+        .watch
+        .wait_for(pod, START_TIMEOUT, is_finished)
+        .await
+    else {
+        return Err(start_error(settings, &name, None));
+    };
+    match parse(&status) {
+        Ok(survey) => Ok(survey),
+        Err(message) => {
+            status.stage = Stage::Stuck(message);
+            Err(start_error(settings, &name, Some(status)))
+        }
+    }
+}
+
+fn pod_spec(settings: &PodSettings) -> Value {
+    let mut as_default_user = survey_container(AS_DEFAULT_USER, settings);
+    as_default_user["securityContext"]["runAsUser"] = DEFAULT_USER.uid.into();
     json!({
         "volumes": [{"name": "sandboxd-program", "emptyDir": {}}],
         "initContainers": [manifest::installer(settings, None)],
-        "containers": [ours, theirs],
+        "containers": [as_default_user, survey_container(AS_IMAGE_USER, settings)],
     })
 }
 
-/// Fails with the cluster's words.
-fn read(seen: &Seen) -> Result<Survey, String> {
-    let report = |name: &str| match seen.outcomes.iter().find(|(own, ..)| own == name) {
-        Some((_, true, report)) => serde_json::from_str::<Survey>(report)
-            .map_err(|error| format!("its report is damaged: {error}")),
-        Some((_, false, words)) => Err(words.clone()),
-        None => Err(seen.ending().unwrap_or_default().to_owned()),
-    };
-    let survey = report("ours")?;
-    let user = match report("theirs") {
-        Ok(Survey { uid, gid, .. }) => Some(format!("{uid}:{gid}")),
-        Err(words) if words.contains("will run as root") => None,
-        Err(words) => {
-            let name = words
-                .split_once("non-numeric user (")
-                .and_then(|(_, rest)| rest.split_once(')'));
-            Some(
-                name.map(|(name, _)| name.to_owned())
-                    .ok_or_else(|| words.clone())?,
-            )
-            .filter(|name| name != "root")
-        }
-    };
-    Ok(Survey { user, ..survey })
+fn survey_container(name: &str, settings: &PodSettings) -> Value {
+    let command = [DAEMON_PATH, "pod", "survey"].map(str::to_owned);
+    let mut container = manifest::base_container(name, false);
+    merge(
+        &mut container,
+        manifest::in_sandbox_image(name, settings, &command),
+    );
+    container["volumeMounts"] = json!([manifest::program_mount()]);
+    container
 }
 
-/// Deletes a pod, also when whoever waited for it has gone.
-struct Dismissal(Arc<Cluster>, String);
+/// Combines the outcomes of the two containers. An error is the cluster's message.
+fn parse(status: &PodStatus) -> Result<Survey, String> {
+    let mut survey = parse_report(status, AS_DEFAULT_USER)?;
+    survey.user = match parse_report(status, AS_IMAGE_USER) {
+        Ok(Survey { uid, gid, .. }) => Some(format!("{uid}:{gid}")),
+        Err(message) if message.contains("will run as root") => None,
+        Err(message) => match non_numeric_user(&message) {
+            Some("root") => None,
+            Some(name) => Some(name.to_owned()),
+            None => return Err(message),
+        },
+    };
+    Ok(survey)
+}
 
-impl Drop for Dismissal {
+fn parse_report(status: &PodStatus, container: &str) -> Result<Survey, String> {
+    let Some(outcome) = status
+        .outcomes
+        .iter()
+        .find(|outcome| outcome.container == container)
+    else {
+        return Err(status.end_message().unwrap_or_default().to_owned());
+    };
+    let report = outcome.result.clone()?;
+    serde_json::from_str(&report).map_err(|error| format!("its report is damaged: {error}"))
+}
+
+/// Extracts the user's name from the kubelet's refusal to run a non-numeric user.
+fn non_numeric_user(message: &str) -> Option<&str> {
+    let (_, rest) = message.split_once("non-numeric user (")?;
+    let (name, _) = rest.split_once(')')?;
+    Some(name)
+}
+
+/// Deletes a pod, even if the future that waits for it is cancelled.
+struct DeletePodOnDrop<'a> {
+    cluster: &'a Arc<Cluster>,
+    name: &'a str,
+}
+
+impl Drop for DeletePodOnDrop<'_> {
     fn drop(&mut self) {
-        let (cluster, name) = (self.0.clone(), std::mem::take(&mut self.1));
-        tokio::spawn(async move { cluster.delete_pod(&name).await });
+        self.cluster.delete_pod_in_background(self.name.to_owned());
     }
 }

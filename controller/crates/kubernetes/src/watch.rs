@@ -1,8 +1,8 @@
-//! What the cluster says of this controller's pods: one watch for them all, and one for their warnings.
+//! Tracks the status of this controller's pods, with one watch for them all, and one for their warnings.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream::BoxStream};
 use kube::{
     Api, Client,
     api::{ApiResource, DynamicObject, GroupVersionKind},
@@ -12,191 +12,200 @@ use kube::{
     },
 };
 use sandboxd_proto::{Failure, Result};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::{sync::watch, time};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{
-    cluster::{ANSWER, refusal, silence},
-    manifest::CONTROLLER,
-    status::{Seen, Warning},
+use crate::{
+    cluster::API_TIMEOUT,
+    errors::{api_error, timeout_error},
+    json::text,
+    manifest::CONTROLLER_LABEL,
+    settings::ClusterAddress,
+    status::{PodStatus, Warning},
 };
-use crate::settings::ClusterAddress;
 
-#[derive(Default)]
-struct Known {
-    /// By name. One that is gone stays, with its last words, until it is forgotten.
-    pods: HashMap<String, Seen>,
-    has_listed: bool,
-    /// Why this may be out of date.
-    trouble: Option<Failure>,
+/// One particular pod. A pod that replaces it has the same name and another UID.
+#[derive(Clone, Copy)]
+pub(crate) struct PodRef<'a> {
+    pub name: &'a str,
+    pub uid: &'a str,
 }
 
-pub(super) struct Watch {
-    known: Arc<watch::Sender<Known>>,
+#[derive(Default)]
+struct State {
+    /// The pods by name. A deleted pod stays, with its last status, until [`Watch::forget`].
+    pods: HashMap<String, PodStatus>,
+    has_listed: bool,
+    /// Why the pods could not be listed.
+    list_error: Option<Failure>,
+}
+
+pub(crate) struct Watch {
+    state: Arc<watch::Sender<State>>,
     server: String,
     _tasks: [AbortOnDropHandle<()>; 2],
 }
 
+type Events = BoxStream<'static, watcher::Result<Event<DynamicObject>>>;
+
 impl Watch {
-    pub(super) fn start(client: &Client, address: &ClusterAddress, controller: &str) -> Self {
-        let known = Arc::new(watch::Sender::new(Known::default()));
-        let follow = |kind, config| {
-            let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", kind));
-            let api = Api::<DynamicObject>::namespaced_with(
-                client.clone(),
-                &address.namespace,
-                &resource,
-            );
-            watcher::watcher(api, config).default_backoff().boxed()
-        };
-        let mut pods = follow(
-            "Pod",
-            watcher::Config::default().labels(&format!("{CONTROLLER}={controller}")),
-        );
-        let mut warnings = follow("Event", watcher::Config::default().fields("type=Warning"));
-        let (of_pods, of_warnings) = (known.clone(), known.clone());
-        let note_pods = async move {
-            let mut listed = Vec::new();
-            while let Some(event) = pods.next().await {
-                of_pods.send_modify(|known| known.note(event, &mut listed));
-            }
-        };
-        let note_warnings = async move {
-            while let Some(event) = warnings.next().await {
-                // A sandbox's claim has the name of its pod.
-                let Ok(Event::Apply(DynamicObject { data, .. })) = event else {
-                    continue;
-                };
-                of_warnings.send_if_modified(|known| {
-                    let pod = known
-                        .pods
-                        .get_mut(data["involvedObject"]["name"].as_str().unwrap_or_default());
-                    let about = &data["involvedObject"];
-                    let pod = pod.filter(|pod| {
-                        pod.ip.is_empty() && (about["kind"] != "Pod" || about["uid"] == pod.uid)
-                    });
-                    pod.zip(Warning::read(&data))
-                        .map(|(pod, warning)| pod.warning = Some(warning))
-                        .is_some()
-                });
-            }
-        };
-        let tasks =
-            [tokio::spawn(note_pods), tokio::spawn(note_warnings)].map(AbortOnDropHandle::new);
+    pub(crate) fn start(client: &Client, address: &ClusterAddress, controller_id: &str) -> Self {
+        let state = Arc::new(watch::Sender::new(State::default()));
+        let own_pods =
+            watcher::Config::default().labels(&format!("{CONTROLLER_LABEL}={controller_id}"));
+        let only_warnings = watcher::Config::default().fields("type=Warning");
+        let pods = watch_kind(client, &address.namespace, "Pod", own_pods);
+        let warnings = watch_kind(client, &address.namespace, "Event", only_warnings);
+        let tasks = [
+            tokio::spawn(track_pods(pods, state.clone())),
+            tokio::spawn(track_warnings(warnings, state.clone())),
+        ];
         Self {
-            known,
+            state,
             server: address.server.clone(),
-            _tasks: tasks,
+            _tasks: tasks.map(AbortOnDropHandle::new),
         }
     }
 
-    pub(super) async fn until_first_list(&self) -> Result<()> {
-        let mut known = self.known.subscribe();
-        match time::timeout(
-            ANSWER,
-            known.wait_for(|known| known.has_listed || known.trouble.is_some()),
-        )
-        .await
-        {
-            Ok(Ok(known)) => known
-                .trouble
-                .clone()
-                .filter(|_| !known.has_listed)
-                .map_or(Ok(()), Err),
-            _ => Err(silence(&self.server)),
+    pub(crate) async fn wait_for_first_list(&self) -> Result<()> {
+        let mut receiver = self.state.subscribe();
+        let answered = receiver.wait_for(|state| state.has_listed || state.list_error.is_some());
+        let Ok(Ok(state)) = time::timeout(API_TIMEOUT, answered).await else {
+            return Err(timeout_error(&self.server));
+        };
+        match &state.list_error {
+            Some(failure) if !state.has_listed => Err(failure.clone()),
+            _ => Ok(()),
         }
     }
 
-    pub(super) fn pod(&self, name: &str) -> Option<Seen> {
-        self.known.borrow().pods.get(name).cloned()
+    pub(crate) fn pod(&self, name: &str) -> Option<PodStatus> {
+        self.state.borrow().pods.get(name).cloned()
     }
 
-    /// The pods that are no sandboxes.
-    pub(super) fn helpers(&self) -> Vec<(String, Seen)> {
-        let known = self.known.borrow();
-        let helpers = known
-            .pods
-            .iter()
-            .filter(|(_, pod)| pod.is_helper && !pod.is_gone);
+    /// The name and the status of each survey pod and probe pod.
+    pub(crate) fn helpers(&self) -> Vec<(String, PodStatus)> {
+        let mut helpers = Vec::new();
+        for (name, status) in &self.state.borrow().pods {
+            if status.is_helper && !status.is_gone {
+                helpers.push((name.clone(), status.clone()));
+            }
+        }
         helpers
-            .map(|(name, pod)| (name.clone(), pod.clone()))
-            .collect()
     }
 
-    /// The pod of that name and UID, once it `holds`.
-    pub(super) async fn until(
+    /// Returns the status of `pod` once it meets `condition`, or `None` after `timeout`.
+    pub(crate) async fn wait_for(
         &self,
-        (name, uid): (&str, &str),
-        patience: Duration,
-        holds: impl Fn(&Seen) -> bool,
-    ) -> Option<Seen> {
-        let mut known = self.known.subscribe();
-        let is_so = known.wait_for(|known| {
-            known
-                .pods
-                .get(name)
-                .is_some_and(|pod| pod.uid == uid && holds(pod))
+        pod: PodRef<'_>,
+        timeout: Duration,
+        condition: impl Fn(&PodStatus) -> bool,
+    ) -> Option<PodStatus> {
+        let mut receiver = self.state.subscribe();
+        let met = receiver.wait_for(|state| match state.pods.get(pod.name) {
+            Some(status) => status.uid == pod.uid && condition(status),
+            None => false,
         });
-        time::timeout(patience, is_so)
-            .await
-            .ok()?
-            .ok()?
-            .pods
-            .get(name)
-            .cloned()
+        let Ok(Ok(state)) = time::timeout(timeout, met).await else {
+            return None;
+        };
+        state.pods.get(pod.name).cloned()
     }
 
-    pub(super) fn forget(&self, name: &str) {
-        self.known.send_if_modified(|known| {
-            known.pods.remove(name);
+    pub(crate) fn forget(&self, name: &str) {
+        self.state.send_if_modified(|state| {
+            state.pods.remove(name);
             false
         });
     }
 }
 
-impl Known {
-    /// `listed` gathers the pods of a list that is not yet whole.
-    fn note(
+fn watch_kind(client: &Client, namespace: &str, kind: &str, config: watcher::Config) -> Events {
+    let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", kind));
+    let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource);
+    watcher::watcher(api, config).default_backoff().boxed()
+}
+
+async fn track_pods(mut events: Events, state: Arc<watch::Sender<State>>) {
+    let mut partial_list = Vec::new();
+    while let Some(event) = events.next().await {
+        state.send_modify(|state| state.on_pod_event(event, &mut partial_list));
+    }
+}
+
+async fn track_warnings(mut events: Events, state: Arc<watch::Sender<State>>) {
+    while let Some(event) = events.next().await {
+        if let Ok(Event::Apply(warning)) = event {
+            state.send_if_modified(|state| state.on_warning(&warning.data));
+        }
+    }
+}
+
+impl State {
+    /// `partial_list` gathers the pods of a list that is not yet complete.
+    fn on_pod_event(
         &mut self,
         event: watcher::Result<Event<DynamicObject>>,
-        listed: &mut Vec<(String, Seen)>,
+        partial_list: &mut Vec<(String, PodStatus)>,
     ) {
-        let read = |pod: DynamicObject| {
-            (
-                pod.metadata.name.clone().unwrap_or_default(),
-                Seen::read(&json!(pod)),
-            )
-        };
         match event {
-            Ok(Event::Init) => listed.clear(),
-            Ok(Event::InitApply(pod)) => listed.push(read(pod)),
+            Ok(Event::Init) => partial_list.clear(),
+            Ok(Event::InitApply(pod)) => partial_list.push(name_and_status(&pod)),
             Ok(Event::InitDone) => {
-                self.pods.values_mut().for_each(Seen::bury);
-                self.pods.extend(listed.drain(..));
+                // A pod that the new list does not replace has been deleted.
+                for status in self.pods.values_mut() {
+                    status.mark_deleted();
+                }
+                self.pods.extend(partial_list.drain(..));
                 self.has_listed = true;
             }
             Ok(Event::Apply(pod)) => {
-                let (name, mut seen) = read(pod);
-                seen.warning = self
-                    .pods
-                    .remove(&name)
-                    .filter(|old| old.uid == seen.uid && seen.ip.is_empty())
-                    .and_then(|old| old.warning);
-                self.pods.insert(name, seen);
+                let (name, mut status) = name_and_status(&pod);
+                // A warning holds until its pod has an address.
+                if let Some(previous) = self.pods.remove(&name)
+                    && previous.uid == status.uid
+                    && status.ip.is_empty()
+                {
+                    status.warning = previous.warning;
+                }
+                self.pods.insert(name, status);
             }
             Ok(Event::Delete(pod)) => {
-                let (name, last) = read(pod);
-                if let Some(seen) = self.pods.get_mut(&name) {
-                    *seen = last;
-                    seen.bury();
+                let (name, last_status) = name_and_status(&pod);
+                if let Some(status) = self.pods.get_mut(&name) {
+                    *status = last_status;
+                    status.mark_deleted();
                 }
             }
             Err(watcher::Error::InitialListFailed(error)) => {
-                self.trouble = Some(refusal("list pods", &error))
+                self.list_error = Some(api_error("list pods", &error));
             }
-            // It goes on where it was, or lists again.
+            // The watcher resumes where it was, or lists again.
             Err(_) => {}
         }
     }
+
+    /// Attaches a warning event to the starting pod that it is about, and returns whether there was one.
+    fn on_warning(&mut self, event: &Value) -> bool {
+        let subject = &event["involvedObject"];
+        // A sandbox's claim has the name of its pod, so this finds the pod for either.
+        let Some(pod) = self.pods.get_mut(text(&subject["name"])) else {
+            return false;
+        };
+        let is_about_another_pod = subject["kind"] == "Pod" && subject["uid"] != pod.uid;
+        if is_about_another_pod || !pod.ip.is_empty() {
+            return false;
+        }
+        let Some(warning) = Warning::parse(event) else {
+            return false;
+        };
+        pod.warning = Some(warning);
+        true
+    }
+}
+
+fn name_and_status(pod: &DynamicObject) -> (String, PodStatus) {
+    let name = pod.metadata.name.clone().unwrap_or_default();
+    (name, PodStatus::parse(&json!(pod)))
 }

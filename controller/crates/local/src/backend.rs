@@ -1,4 +1,4 @@
-//! The backend's implementation of the traits.
+//! Implements [`BackendFactory`] and [`Backend`] by delegating to the other modules.
 
 use std::{path::Path, sync::Arc};
 
@@ -13,10 +13,14 @@ use sandboxctl_sandbox::{
 };
 use sandboxd_proto::{Reason, Result, daemon::ProtectPlan};
 
-use crate::{doctor, settings::Local, toolchains::is_toolchain_part};
+use crate::{
+    doctor, host_user, machine, resolve, settings::LocalSettings, storage,
+    toolchains::is_toolchain_part,
+};
 
 pub(crate) const NAME: &str = "local";
 
+/// The factory of the `local` backend.
 pub struct LocalFactory;
 
 #[async_trait]
@@ -33,7 +37,7 @@ impl BackendFactory for LocalFactory {
         host: &Host,
         _: &ProgressReporter,
     ) -> Result<MachineSpec> {
-        crate::resolve(request, spec, id, host).await
+        resolve::resolve(request, spec, id, host).await
     }
 
     fn load(&self, spec: &BackendSpec) -> Result<Arc<dyn Backend>> {
@@ -52,7 +56,7 @@ impl BackendFactory for LocalFactory {
 }
 
 struct LocalBackend {
-    settings: Local,
+    settings: LocalSettings,
 }
 
 #[async_trait]
@@ -68,28 +72,30 @@ impl Backend for LocalBackend {
 
     async fn create(&self, sandbox: &SandboxContext, source: MachineSource<'_>) -> Result<()> {
         sandbox.create_run_dir()?;
-        let snapshot = match source {
-            MachineSource::Snapshot(directory) => Some(directory),
-            MachineSource::Empty | MachineSource::Attachment { .. } => None,
-        };
-        crate::create(sandbox, &self.settings, snapshot).await
+        let owner = self.settings.host_user;
+        match source {
+            MachineSource::Snapshot(snapshot) => storage::restore(sandbox, owner, snapshot).await,
+            MachineSource::Empty | MachineSource::Attachment { .. } => {
+                storage::create_empty(sandbox, owner)
+            }
+        }
     }
 
     async fn connect(&self, sandbox: &SandboxContext) -> Result<Daemon> {
-        crate::connect(sandbox, &self.settings).await
+        machine::connect(sandbox, &self.settings).await
     }
 
     async fn observe(&self, sandbox: &SandboxContext) -> MachineStatus {
-        crate::observe(sandbox)
+        machine::observe(sandbox)
     }
 
     async fn stop(&self, sandbox: &SandboxContext) -> Result<()> {
-        crate::stop(sandbox).await
+        machine::stop(sandbox).await
     }
 
     /// All the sandbox's files are in its directory, so only its processes are left to end.
     async fn remove(&self, sandbox: &SandboxContext) -> Result<()> {
-        crate::stop(sandbox).await
+        machine::stop(sandbox).await
     }
 
     fn host_paths(&self, has_toolchains: bool) -> Option<Vec<&Path>> {
@@ -110,16 +116,16 @@ impl Backend for LocalBackend {
     }
 
     async fn protect_mount(&self, sandbox: &SandboxContext, plan: ProtectPlan) -> Result<()> {
-        crate::protect(sandbox, plan).await
+        machine::protect_mount(sandbox, plan).await
     }
 
     async fn save_files(&self, sandbox: &SandboxContext, directory: &Path) -> Result<SavedFiles> {
-        crate::save(sandbox, directory).await
+        storage::save(sandbox, directory).await
     }
 
     fn fork_settings(&self, id: &str) -> Result<Option<BackendSpec>> {
-        let settings = Local {
-            host_user: crate::host_user(None, id)?,
+        let settings = LocalSettings {
+            host_user: host_user::choose(None, id)?,
             ..self.settings.clone()
         };
         Ok(Some(BackendSpec::new(NAME, &settings)?))

@@ -10,179 +10,208 @@ use sandboxctl_sandbox::{MachineSpec, backend::SandboxContext};
 use sandboxd_proto::{Failure, Reason, Result};
 
 const ROOT: &str = "/sys/fs/cgroup";
-/// In microseconds. It is the kernel's default.
-const CPU_PERIOD: f64 = 100_000.0;
+/// The kernel's default period for CPU quotas.
+const CPU_PERIOD_MICROS: f64 = 100_000.0;
 
-pub(super) struct Cgroup {
+pub(crate) struct Cgroup {
     pub directory: PathBuf,
     /// Where programs in the sandbox look for their limits.
-    pub shown_at: PathBuf,
+    pub mount_point: PathBuf,
 }
 
-/// Each setting that needs a cgroup, and the kernel's controller for it.
-pub(super) fn needed(spec: &MachineSpec) -> impl Iterator<Item = (&'static str, &'static str)> {
-    [
-        spec.memory.map(|_| ("memory", "memory")),
-        spec.cpus.map(|_| ("cpus", "cpu")),
-    ]
-    .into_iter()
-    .flatten()
+/// A resource limit that needs a cgroup.
+pub(crate) struct Limit {
+    pub profile_key: &'static str,
+    /// The cgroup controller that enforces the limit.
+    pub controller: &'static str,
+}
+
+pub(crate) fn requested_limits(spec: &MachineSpec) -> Vec<Limit> {
+    let mut limits = Vec::new();
+    if spec.memory.is_some() {
+        limits.push(Limit {
+            profile_key: "memory",
+            controller: "memory",
+        });
+    }
+    if spec.cpus.is_some() {
+        limits.push(Limit {
+            profile_key: "cpus",
+            controller: "cpu",
+        });
+    }
+    limits
 }
 
 fn is_unified() -> bool {
     Path::new(ROOT).join("cgroup.controllers").exists()
 }
 
-/// The cgroup below which one with `controller` can be made.
-pub(super) fn parent(controller: &str) -> Result<PathBuf> {
-    let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let writable =
-        |directory: &Path| access(&directory.join("cgroup.procs"), AccessFlags::W_OK).is_ok();
-    let found = if is_unified() {
-        unified_parent(ROOT.as_ref(), &own, controller, writable)
+/// Finds a cgroup in which this user can create a child that has `controller`.
+pub(crate) fn find_parent(controller: &str) -> Result<PathBuf> {
+    let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let parent = if is_unified() {
+        unified_parent(ROOT.as_ref(), &memberships, controller, is_writable)
     } else {
-        legacy_parent(&own, controller)
+        legacy_parent(&memberships, controller)
     };
-    found
-        .filter(|directory| writable(directory))
-        .ok_or_else(|| {
-            Reason::Setup
-                .because(format!(
-                    "a {controller} limit needs a cgroup, and this user can make none here"
-                ))
-                .hint(
-                    "use --image, or run the controller in a delegated cgroup: \
+    if let Some(parent) = parent
+        && is_writable(&parent)
+    {
+        return Ok(parent);
+    }
+    Err(Reason::Setup
+        .because(format!(
+            "a {controller} limit needs a cgroup, and this user can make none here"
+        ))
+        .hint(
+            "use --image, or run the controller in a delegated cgroup: \
              `sandboxctl stop; systemd-run --user -p Delegate=yes sandboxctl serve`",
-                )
-        })
+        ))
 }
 
-fn legacy_parent(own: &str, controller: &str) -> Option<PathBuf> {
-    let mut memberships = own
-        .lines()
-        .filter_map(|line| line.split_once(':')?.1.split_once(':'));
-    let (_, path) = memberships
-        .find(|(controllers, _)| controllers.split(',').any(|name| name == controller))?;
-    let top = fs::canonicalize(Path::new(ROOT).join(controller)).ok()?;
-    // A container is shown its own cgroup as the top.
-    Some(top.join(path.trim_start_matches('/')))
-        .filter(|directory| directory.exists())
-        .or(Some(top))
+fn is_writable(cgroup: &Path) -> bool {
+    access(&cgroup.join("cgroup.procs"), AccessFlags::W_OK).is_ok()
 }
 
-/// A cgroup that holds processes can have no limited children, so this is the nearest one above that hands them down.
+/// Under cgroup v1, the parent is this process's own cgroup.
+fn legacy_parent(memberships: &str, controller: &str) -> Option<PathBuf> {
+    for line in memberships.lines() {
+        let fields: Vec<_> = line.splitn(3, ':').collect();
+        if let [_, controllers, path] = fields[..]
+            && controllers.split(',').any(|name| name == controller)
+        {
+            let root = fs::canonicalize(Path::new(ROOT).join(controller)).ok()?;
+            let current = root.join(path.trim_start_matches('/'));
+            // A container sees its own cgroup as the root.
+            return Some(if current.exists() { current } else { root });
+        }
+    }
+    None
+}
+
+/// Under cgroup v2, the parent is the nearest writable ancestor that enables `controller` for its children.
+/// A cgroup that holds processes cannot do so.
 fn unified_parent(
-    top: &Path,
-    own: &str,
+    root: &Path,
+    memberships: &str,
     controller: &str,
-    writable: impl Fn(&Path) -> bool,
+    is_writable: impl Fn(&Path) -> bool,
 ) -> Option<PathBuf> {
-    let own = top.join(own.lines().find_map(|line| line.strip_prefix("0::/"))?);
-    let hands_down = |directory: &Path| {
+    let current = memberships
+        .lines()
+        .find_map(|line| line.strip_prefix("0::/"))?;
+    for directory in root.join(current).ancestors() {
+        if !directory.starts_with(root) {
+            break;
+        }
         let enabled =
             fs::read_to_string(directory.join("cgroup.subtree_control")).unwrap_or_default();
-        enabled.split_whitespace().any(|name| name == controller)
-    };
-    own.ancestors()
-        .take_while(|directory| directory.starts_with(top))
-        .find(|directory| hands_down(directory) && writable(directory))
-        .map(Path::to_owned)
+        if enabled.split_whitespace().any(|name| name == controller) && is_writable(directory) {
+            return Some(directory.to_owned());
+        }
+    }
+    None
 }
 
-/// Makes the sandbox's cgroups afresh, below wherever this controller runs.
-pub(super) fn renew(sandbox: &SandboxContext) -> Result<Vec<Cgroup>> {
-    let (unified, name) = (is_unified(), format!("sandboxctl-{}", sandbox.id));
+/// Replaces the sandbox's cgroups with new ones, below wherever this controller runs.
+pub(crate) fn recreate(sandbox: &SandboxContext) -> Result<Vec<Cgroup>> {
+    let unified = is_unified();
+    let name = format!("sandboxctl-{}", sandbox.id);
     let mut cgroups = Vec::new();
-    for (_, controller) in needed(&sandbox.spec) {
-        let shown_at = if unified {
+    for Limit { controller, .. } in requested_limits(&sandbox.spec) {
+        let mount_point = if unified {
             ROOT.into()
         } else {
             Path::new(ROOT).join(controller)
         };
         cgroups.push(Cgroup {
-            directory: parent(controller)?.join(&name),
-            shown_at,
+            directory: find_parent(controller)?.join(&name),
+            mount_point,
         });
     }
     if unified {
-        // A process is in one cgroup only. The higher parent hands down all that the lower does.
+        // A process is in one cgroup only. The higher parent enables every controller that the lower does.
         cgroups.sort_by_key(|cgroup| cgroup.directory.components().count());
         cgroups.truncate(1);
     }
-    let make = || {
-        remove(sandbox)?;
-        let directories: Vec<_> = cgroups
-            .iter()
-            .map(|cgroup| cgroup.directory.to_string_lossy())
-            .collect();
-        fs::write(record(sandbox), directories.join("\n"))?;
-        cgroups
-            .iter()
-            .try_for_each(|cgroup| fs::create_dir(&cgroup.directory))?;
-        for (file, value, required) in limits(&sandbox.spec, unified) {
-            match cgroups
-                .iter()
-                .map(|cgroup| cgroup.directory.join(file))
-                .find(|path| path.exists())
-            {
-                Some(path) => fs::write(path, value)?,
-                None if required => {
-                    return Err(io::Error::other(format!("the kernel has no {file}")));
-                }
-                None => {}
-            }
-        }
-        Ok(())
-    };
     if !cgroups.is_empty() {
-        make().map_err(|error| {
+        create(sandbox, &cgroups, unified).map_err(|error| {
             Reason::Setup.because(Failure::io("limit the sandbox", error).message)
         })?;
     }
     Ok(cgroups)
 }
 
-/// Each file to write, its value, and whether it must exist. Swap is not accounted on every kernel.
-fn limits(spec: &MachineSpec, unified: bool) -> Vec<(&'static str, String, bool)> {
-    let mut limits = Vec::new();
-    if let Some(bytes) = spec.memory.map(|bytes| bytes.to_string()) {
-        limits.extend(match unified {
-            true => [
-                ("memory.max", bytes, true),
-                ("memory.swap.max", "0".into(), false),
-            ],
-            false => [
-                ("memory.limit_in_bytes", bytes.clone(), true),
-                ("memory.memsw.limit_in_bytes", bytes, false),
-            ],
-        });
+fn create(sandbox: &SandboxContext, cgroups: &[Cgroup], unified: bool) -> io::Result<()> {
+    remove(sandbox)?;
+    let directories: Vec<_> = cgroups
+        .iter()
+        .map(|cgroup| cgroup.directory.to_string_lossy())
+        .collect();
+    fs::write(list_file(sandbox), directories.join("\n"))?;
+    for cgroup in cgroups {
+        fs::create_dir(&cgroup.directory)?;
     }
-    let file = if unified {
-        "cpu.max"
-    } else {
-        "cpu.cfs_quota_us"
-    };
-    limits.extend(
-        spec.cpus
-            .map(|cpus| (file, format!("{:.0}", cpus * CPU_PERIOD), true)),
-    );
-    limits
+    write_limits(&sandbox.spec, cgroups, unified)
 }
 
-pub(super) fn remove(sandbox: &SandboxContext) -> io::Result<()> {
-    for directory in fs::read_to_string(record(sandbox))
-        .unwrap_or_default()
-        .lines()
-    {
-        match fs::remove_dir(directory) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-            _ => {}
+fn write_limits(spec: &MachineSpec, cgroups: &[Cgroup], unified: bool) -> io::Result<()> {
+    if let Some(bytes) = spec.memory {
+        let bytes = bytes.to_string();
+        // Not every kernel accounts for swap.
+        if unified {
+            write_required(cgroups, "memory.max", &bytes)?;
+            write_if_present(cgroups, "memory.swap.max", "0")?;
+        } else {
+            write_required(cgroups, "memory.limit_in_bytes", &bytes)?;
+            write_if_present(cgroups, "memory.memsw.limit_in_bytes", &bytes)?;
+        }
+    }
+    if let Some(cpus) = spec.cpus {
+        let file = if unified {
+            "cpu.max"
+        } else {
+            "cpu.cfs_quota_us"
+        };
+        write_required(cgroups, file, &format!("{:.0}", cpus * CPU_PERIOD_MICROS))?;
+    }
+    Ok(())
+}
+
+fn write_required(cgroups: &[Cgroup], file: &str, value: &str) -> io::Result<()> {
+    if !write_if_present(cgroups, file, value)? {
+        return Err(io::Error::other(format!("the kernel has no {file}")));
+    }
+    Ok(())
+}
+
+/// Writes `file` in the first cgroup that has it, and returns whether one did.
+fn write_if_present(cgroups: &[Cgroup], file: &str, value: &str) -> io::Result<bool> {
+    for cgroup in cgroups {
+        let path = cgroup.directory.join(file);
+        if path.exists() {
+            fs::write(path, value)?;
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+pub(crate) fn remove(sandbox: &SandboxContext) -> io::Result<()> {
+    let directories = fs::read_to_string(list_file(sandbox)).unwrap_or_default();
+    for directory in directories.lines() {
+        if let Err(error) = fs::remove_dir(directory)
+            && error.kind() != io::ErrorKind::NotFound
+        {
+            return Err(error);
         }
     }
     Ok(())
 }
 
-fn record(sandbox: &SandboxContext) -> PathBuf {
+/// The file that lists the sandbox's cgroups, so that any controller can remove them.
+fn list_file(sandbox: &SandboxContext) -> PathBuf {
     sandbox.directory.join("cgroups")
 }
 

@@ -8,7 +8,7 @@ use sandboxd_proto::{Failure, controller::CreateRequest};
 
 use crate::{
     backend::NAME,
-    process::{JAIL_REFUSED, apparmor_advice, restricted_by_apparmor},
+    process::{JAIL_ERROR_PREFIX, apparmor_advice, restricted_by_apparmor},
 };
 
 const MIN_KERNEL: [u32; 2] = [5, 14];
@@ -50,7 +50,7 @@ fn limit_probe(check: &'static str, request: CreateRequest) -> Probe {
 
 fn diagnose(failure: Failure) -> Failure {
     // The failure has crossed the API, where nothing but its message tells it from other setup errors.
-    if failure.message.starts_with(JAIL_REFUSED) {
+    if failure.message.starts_with(JAIL_ERROR_PREFIX) {
         return failure.hint(user_namespace_fix());
     }
     failure

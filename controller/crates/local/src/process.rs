@@ -15,76 +15,80 @@ use sandboxctl_sandbox::backend::state_write_error;
 use sandboxd_proto::{Failure, Reason, Result, daemon::Jail};
 use tokio::{
     io::{AsyncWriteExt, Interest, unix::AsyncFd},
-    process::Command,
+    process::{Child, Command},
 };
 
-/// How the message of a jail that could not be built starts.
-pub(crate) const JAIL_REFUSED: &str = "cannot start a local sandbox";
+/// The prefix of the error message for a jail that could not be built.
+pub(crate) const JAIL_ERROR_PREFIX: &str = "cannot start a local sandbox";
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_SPAWN_RETRIES: u32 = 500;
+const SPAWN_RETRY_DELAY: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
-pub(super) struct DaemonProcess {
+pub(crate) struct DaemonProcess {
     pid: Pid,
-    handle: Arc<AsyncFd<OwnedFd>>,
+    pidfd: Arc<AsyncFd<OwnedFd>>,
 }
 
 impl DaemonProcess {
-    /// Builds the jail, and writes in `record` how to find its daemon again.
-    pub(super) async fn start(program: &Path, jail: &Jail, record: &Path) -> Result<Self> {
+    /// Builds the jail, and writes its daemon's identity to `pid_file`.
+    pub(crate) async fn start(program: &Path, jail: &Jail, pid_file: &Path) -> Result<Self> {
         let output = run_helper(program, "jail", jail).await?;
-        let pid = String::from_utf8_lossy(&output.stdout)
-            .trim()
-            .parse()
-            .ok()
-            .and_then(Pid::from_raw);
-        let process = pid.and_then(|pid| Self::open(pid).ok());
-        let identity = pid.and_then(identity);
-        if let Some(child) = process.clone() {
-            tokio::spawn(async move { child.ended().await });
+        let failure = || jail_error(&String::from_utf8_lossy(&output.stderr));
+        let pid = parse_pid(String::from_utf8_lossy(&output.stdout).trim()).ok_or_else(failure)?;
+        let process = Self::open(pid).map_err(|_| failure())?;
+        let identity = identity(pid);
+
+        // The process must be reaped even if its jail failed.
+        let child = process.clone();
+        tokio::spawn(async move { child.wait().await });
+
+        if !output.status.success() || !output.stderr.is_empty() {
+            return Err(failure());
         }
-        match process.filter(|_| output.status.success() && output.stderr.is_empty()) {
-            Some(process) => match fs::write(record, identity.unwrap_or_default()) {
-                Ok(()) => Ok(process),
-                Err(error) => process.kill().await.and(Err(state_write_error(error))),
-            },
-            None => Err(refusal(&String::from_utf8_lossy(&output.stderr))),
+        if let Err(error) = fs::write(pid_file, identity.unwrap_or_default()) {
+            process.kill().await?;
+            return Err(state_write_error(error));
         }
+        Ok(process)
     }
 
-    /// The daemon in `record`, if it still runs.
-    pub(super) fn find(record: &Path) -> Option<Self> {
-        let recorded = fs::read_to_string(record).ok()?;
-        let process = Self::open(Pid::from_raw(recorded.split(' ').next()?.parse().ok()?)?).ok()?;
-        (identity(process.pid)? == recorded).then_some(process)
+    /// Returns the daemon that `pid_file` names, if it still runs.
+    pub(crate) fn find(pid_file: &Path) -> Option<Self> {
+        let recorded = fs::read_to_string(pid_file).ok()?;
+        let pid = parse_pid(recorded.split(' ').next()?)?;
+        let process = Self::open(pid).ok()?;
+        (identity(pid)? == recorded).then_some(process)
     }
 
     #[allow(unsafe_code)]
     fn open(pid: Pid) -> io::Result<Self> {
-        let handle = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
+        let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
         // SAFETY: an `OwnedFd` stays open and keeps its number for as long as the `AsyncFd` owns it.
-        let handle = unsafe { AsyncFd::register_with_interest(handle, Interest::READABLE) }?;
+        let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?;
         Ok(Self {
             pid,
-            handle: Arc::new(handle),
+            pidfd: Arc::new(pidfd),
         })
     }
 
-    pub(super) fn pid(&self) -> i32 {
+    pub(crate) fn pid(&self) -> i32 {
         self.pid.as_raw_pid()
     }
 
-    /// Also reaps it, if it is this controller's child.
-    pub(super) async fn ended(&self) {
-        let _ = self.handle.readable().await;
-        let handle = std::os::fd::AsFd::as_fd(self.handle.get_ref());
+    /// Waits for the process to exit, and reaps it if it is this controller's child.
+    pub(crate) async fn wait(&self) {
+        let _ = self.pidfd.readable().await;
+        let pidfd = std::os::fd::AsFd::as_fd(self.pidfd.get_ref());
         let _ = rustix::process::waitid(
-            WaitId::PidFd(handle),
+            WaitId::PidFd(pidfd),
             WaitIdOptions::EXITED | WaitIdOptions::NOHANG,
         );
     }
 
-    pub(super) async fn kill(&self) -> Result<()> {
-        let _ = rustix::process::pidfd_send_signal(self.handle.get_ref(), Signal::KILL);
-        tokio::time::timeout(Duration::from_secs(30), self.ended())
+    pub(crate) async fn kill(&self) -> Result<()> {
+        let _ = rustix::process::pidfd_send_signal(self.pidfd.get_ref(), Signal::KILL);
+        tokio::time::timeout(KILL_TIMEOUT, self.wait())
             .await
             .map_err(|_| {
                 Reason::TimedOut
@@ -95,7 +99,7 @@ impl DaemonProcess {
 }
 
 /// Runs a subcommand of the daemon's program, with `plan` on its standard input.
-pub(super) async fn run_helper(
+pub(crate) async fn run_helper(
     program: &Path,
     subcommand: &str,
     plan: &impl Message,
@@ -108,18 +112,7 @@ pub(super) async fn run_helper(
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        let mut spawned = command.spawn();
-        // In a library's program, another thread's child may still hold the file as it was being written.
-        for _ in 0..500 {
-            if spawned
-                .as_ref()
-                .is_err_and(|error| error.kind() == std::io::ErrorKind::ExecutableFileBusy)
-            {
-                tokio::time::sleep(std::time::Duration::from_millis(10)).await;
-                spawned = command.spawn();
-            }
-        }
-        let mut child = spawned?;
+        let mut child = spawn_when_not_busy(&mut command).await?;
         if let Some(mut input) = child.stdin.take() {
             input.write_all(&plan.encode_to_vec()).await?;
         }
@@ -133,18 +126,42 @@ pub(super) async fn run_helper(
     })
 }
 
-/// A process ID can be given out again, but not with the same start time in the same boot. A dead process has none.
-fn identity(pid: Pid) -> Option<String> {
-    let stat = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?).into_owned();
-    let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    let dead = *fields.first()? == "Z" && *fields.get(17)? == "1";
-    (!dead).then_some(format!("{pid} {} {boot}", fields.get(19)?))
+/// Retries while the program is busy. When the controller is used as a library, a child that another thread forked may
+/// still hold the file open for writing.
+async fn spawn_when_not_busy(command: &mut Command) -> io::Result<Child> {
+    for _ in 0..MAX_SPAWN_RETRIES {
+        match command.spawn() {
+            Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy => {}
+            result => return result,
+        }
+        tokio::time::sleep(SPAWN_RETRY_DELAY).await;
+    }
+    command.spawn()
 }
 
-/// Reads what `sandboxd jail` printed.
-fn refusal(printed: &str) -> Failure {
-    let printed = printed.trim().trim_start_matches("error: ");
+fn parse_pid(text: &str) -> Option<Pid> {
+    Pid::from_raw(text.parse().ok()?)
+}
+
+/// Returns the PID, start time and boot ID of a live process. A PID can be reused, but the three together cannot.
+fn identity(pid: Pid) -> Option<String> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    let (_, after_name) = stat.rsplit_once(')')?;
+    let fields: Vec<_> = after_name.split_whitespace().collect();
+    let state = *fields.first()?;
+    let threads = *fields.get(17)?;
+    let start_time = *fields.get(19)?;
+    if state == "Z" && threads == "1" {
+        return None;
+    }
+    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    Some(format!("{pid} {start_time} {boot_id}"))
+}
+
+/// Turns what `sandboxd jail` printed into an error.
+fn jail_error(stderr: &str) -> Failure {
+    let printed = stderr.trim().trim_start_matches("error: ");
     let (cause, hint) = printed
         .split_once("\nhint: ")
         .unwrap_or((printed, "`sandboxctl doctor` says how to mend this"));
@@ -154,7 +171,7 @@ fn refusal(printed: &str) -> Failure {
         hint
     };
     Reason::Setup
-        .because(format!("{JAIL_REFUSED}: {cause}"))
+        .because(format!("{JAIL_ERROR_PREFIX}: {cause}"))
         .hint(hint)
 }
 
@@ -166,7 +183,7 @@ pub(crate) fn restricted_by_apparmor() -> bool {
         && read("/proc/self/attr/current").trim() == "unconfined"
 }
 
-/// The commands that give `program`, and the daemon that it runs, such a profile.
+/// The commands that give `program`, and the daemon that it runs, an AppArmor profile that allows user namespaces.
 pub(crate) fn apparmor_advice(program: &Path) -> String {
     format!(
         "sudo tee /etc/apparmor.d/sandboxctl <<'END'\n\

@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 use crate::toolchains::Toolchains;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(crate) struct Local {
+pub(crate) struct LocalSettings {
     /// The host user that the sandbox's one user maps to.
     pub host_user: Owner,
     pub shares: Vec<Share>,
-    /// The part of `shares` and of the variables that toolchains brought. An earlier release did not record it.
+    /// The shares and variables that came from toolchains. Absent in state that an earlier release wrote.
     #[serde(default)]
     pub toolchains: Option<Toolchains>,
 }

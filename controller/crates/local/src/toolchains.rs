@@ -10,19 +10,20 @@ use std::{
 
 use sandboxctl_config::Toolchain;
 use sandboxctl_sandbox::backend::{
-    HOME, Host, MachineRequest, Mount, resolve_shareable, toolchain_program,
+    HOME, Host, MachineRequest, Mount, is_system, resolve_shareable, toolchain_program,
 };
 use sandboxd_proto::{Reason, Result};
 use serde::{Deserialize, Serialize};
 
-use super::{plan, venv};
 use crate::{
     backend::NAME,
-    settings::{Local, Share},
+    jail,
+    settings::{LocalSettings, Share},
+    symlinks, venv,
 };
 
-/// What is shown of an installation. Its `etc`, `share` and top-level files may hold tokens.
-const PARTS: [&str; 8] = [
+/// The parts of an installation that are shared. The others are not, because `etc`, `share` and top-level files may hold tokens.
+const SHARED_PARTS: [&str; 8] = [
     "bin",
     "include",
     "lib",
@@ -33,51 +34,56 @@ const PARTS: [&str; 8] = [
     "ssl/cert.pem",
 ];
 
+const SHIM_TIMEOUT: Duration = Duration::from_secs(10);
+
 type Variables = BTreeMap<String, String>;
 
-/// The installations that a sandbox is shown. They are stored with it, so that a snapshot can bring the same ones.
+/// The installations that a sandbox can see. They are stored with it, so that a snapshot can bring the same ones.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(crate) struct Toolchains {
     /// The [`toolchain_program`] of each.
     programs: BTreeSet<String>,
     pub shares: Vec<Share>,
+    /// The directories to put at the front of PATH.
     #[serde(rename = "folders")]
     directories: Vec<PathBuf>,
     variables: Variables,
 }
 
 impl Toolchains {
-    /// Takes those of the snapshot, if there is one, and finds the profile's others on the caller's PATH. It adds the Python
-    /// behind each virtual environment of a mounted directory.
+    /// Collects the snapshot's toolchains, the profile's others from the caller's PATH, and the Python behind each virtual
+    /// environment of a mounted directory.
     ///
     /// Their variables are added to `env`, unless the profile or an option has set them.
-    pub(super) async fn resolve(
+    pub(crate) async fn resolve(
         request: &MachineRequest,
         mount: Option<&Mount>,
         env: &mut Variables,
         host: &Host,
     ) -> Result<Self> {
         let mut toolchains = Self::default();
-        if let Some(local) = request.snapshot_settings(NAME)?
-            && let Some(saved) = Self::of_snapshot(request, &local)
+        if let Some(settings) = request.snapshot_settings(NAME)?
+            && let Some(saved) = Self::from_snapshot(request, &settings)
         {
-            // These came with the snapshot's variables, and are worked out afresh below.
+            // The snapshot's variables include those of its toolchains, which are computed again below.
             for (name, value) in saved.environment() {
                 if env.get(&name) == Some(&value) && !request.settings.env.contains_key(&name) {
                     env.remove(&name);
                 }
             }
-            if saved.may_be_kept(request, host) {
+            if saved.is_reusable(request, host) {
                 toolchains = saved;
             }
         }
-        for toolchain in &request.settings.toolchains {
-            if toolchains
+        for &toolchain in &request.settings.toolchains {
+            let is_new = toolchains
                 .programs
-                .insert(toolchain_program(*toolchain).into())
-            {
-                let added = toolchains.add(*toolchain, &request.host_env, host).await;
-                added.map_err(|failure| request.blame("toolchains", failure))?;
+                .insert(toolchain_program(toolchain).into());
+            if is_new {
+                toolchains
+                    .add(toolchain, &request.host_env, host)
+                    .await
+                    .map_err(|failure| request.blame("toolchains", failure))?;
             }
         }
         if let Some(mount) = mount {
@@ -95,92 +101,60 @@ impl Toolchains {
         Ok(toolchains)
     }
 
-    fn of_snapshot(request: &MachineRequest, local: &Local) -> Option<Self> {
+    fn from_snapshot(request: &MachineRequest, settings: &LocalSettings) -> Option<Self> {
         let snapshot = request.snapshot.as_ref()?;
-
-        if local.toolchains.is_some() || request.settings.toolchains.is_empty() {
-            return local.toolchains.clone();
+        if settings.toolchains.is_some() || request.settings.toolchains.is_empty() {
+            return settings.toolchains.clone();
         }
-        // The snapshot does not say which of its shares are toolchains, so they are told by their names.
-        let own_dirs = snapshot
-            .env
-            .get("PATH")
-            .and_then(|path| path.strip_suffix(&format!(":{}", plan::PATH)));
-        let rust_variables = snapshot
-            .env
-            .iter()
-            .filter(|(name, _)| ["CARGO_HOME", "RUSTUP_HOME"].contains(&name.as_str()));
-        Some(Self {
-            programs: programs_of_profile(request),
-            shares: local
-                .shares
-                .iter()
-                .filter(|share| is_toolchain_part(&share.path))
-                .cloned()
-                .collect(),
-            directories: own_dirs.into_iter().flat_map(env::split_paths).collect(),
-            variables: rust_variables
-                .map(|(name, value)| (name.clone(), value.clone()))
-                .collect(),
-        })
+        // The snapshot does not say which of its shares are toolchains, so they are inferred from their names.
+        let mut inferred = Self {
+            programs: profile_programs(request),
+            ..Self::default()
+        };
+        for share in &settings.shares {
+            if is_toolchain_part(&share.path) {
+                inferred.shares.push(share.clone());
+            }
+        }
+        if let Some(path) = snapshot.env.get("PATH")
+            && let Some(prepended) = path.strip_suffix(&format!(":{}", jail::PATH))
+        {
+            inferred.directories = env::split_paths(prepended).collect();
+        }
+        for name in ["CARGO_HOME", "RUSTUP_HOME"] {
+            if let Some(value) = snapshot.env.get(name) {
+                inferred.variables.insert(name.into(), value.clone());
+            }
+        }
+        Some(inferred)
     }
 
-    /// A toolchain is part of the host, so only the host's owner keeps one that the profile does not grant.
-    fn may_be_kept(&self, request: &MachineRequest, host: &Host) -> bool {
+    /// Whether a snapshot's toolchains are still installed and allowed. A toolchain is part of the host, so only the host's
+    /// owner keeps one that the profile does not grant.
+    fn is_reusable(&self, request: &MachineRequest, host: &Host) -> bool {
         let is_granted =
-            request.principal.owns_host || self.programs.is_subset(&programs_of_profile(request));
+            request.principal.owns_host || self.programs.is_subset(&profile_programs(request));
         let is_installed = |share: &Share| {
-            resolve_shareable(&share.source, host).is_ok_and(|now| now == share.source)
+            resolve_shareable(&share.source, host).is_ok_and(|resolved| resolved == share.source)
         };
         is_granted && self.shares.iter().all(is_installed)
     }
 
-    /// `caller` holds the PATH and HOME of whoever asked for the sandbox.
-    async fn add(&mut self, toolchain: Toolchain, caller: &Variables, host: &Host) -> Result<()> {
-        let name = toolchain_program(toolchain);
-        let own_path: &[&str] = match toolchain {
-            Toolchain::Rust => &[],
-            Toolchain::Python => &["-I", "-c", "import sys; print(sys.executable)"],
-            Toolchain::Node => &["-p", "process.execPath"],
-        };
-        let directories = caller
-            .get("PATH")
-            .into_iter()
-            .flat_map(env::split_paths)
-            .filter(|directory| directory.is_absolute());
-        let mut program = directories
-            .map(|directory| directory.join(name))
-            .find(|file| file.is_file())
-            .ok_or_else(|| {
-                Reason::Setup
-                    .because(format!("{name} is not on your PATH"))
-                    .hint("install it, or take it out of `toolchains`")
-            })?;
-        if program
-            .parent()
-            .is_some_and(|directory| directory.ends_with("shims"))
-            && !own_path.is_empty()
+    /// Finds `toolchain` through the PATH and HOME of whoever asked for the sandbox, and shares it.
+    async fn add(&mut self, toolchain: Toolchain, host_env: &Variables, host: &Host) -> Result<()> {
+        let program = find_program(toolchain, host_env).await?;
+        if let Some(directory) = program.parent()
+            && !env::split_paths(jail::PATH).any(|default| default == directory)
         {
-            program = behind_shim(&program, own_path, caller).await?;
+            self.directories.push(directory.to_owned());
         }
-        let is_new =
-            |directory: &&Path| !env::split_paths(plan::PATH).any(|known| known == *directory);
-        self.directories
-            .extend(program.parent().filter(is_new).map(Path::to_owned));
         // A virtual environment or a version manager leads through several installations.
-        for step in std::iter::successors(Some(program), |link| {
-            Some(link.parent()?.join(fs::read_link(link).ok()?))
-        })
-        .take(40)
-        {
-            self.add_installation(step, host)?;
+        for path in symlinks::chain(program) {
+            self.add_installation(path, host)?;
         }
-        let rustup = caller
-            .get("RUSTUP_HOME")
-            .map(PathBuf::from)
-            .or_else(|| Some(Path::new(caller.get("HOME")?).join(".rustup")));
-        if let Some(rustup) =
-            rustup.filter(|rustup| toolchain == Toolchain::Rust && rustup.exists())
+        if toolchain == Toolchain::Rust
+            && let Some(rustup) = rustup_home(host_env)
+            && rustup.exists()
         {
             self.variables
                 .insert("RUSTUP_HOME".into(), rustup.to_string_lossy().into_owned());
@@ -193,21 +167,25 @@ impl Toolchains {
 
     /// Shares the installation that a program belongs to, or only the program if it belongs to none.
     fn add_installation(&mut self, program: PathBuf, host: &Host) -> Result<()> {
-        match program.parent() {
-            Some(bin) if bin.ends_with("bin") && !is_personal(bin, host) => PARTS
-                .iter()
-                .try_for_each(|part| self.share(bin.with_file_name(part), host)),
-            _ => self.share(program, host),
+        if let Some(bin) = program.parent()
+            && bin.ends_with("bin")
+            && !is_personal_bin(bin, host)
+        {
+            for part in SHARED_PARTS {
+                self.share(bin.with_file_name(part), host)?;
+            }
+            return Ok(());
         }
+        self.share(program, host)
     }
 
     fn share(&mut self, path: PathBuf, host: &Host) -> Result<()> {
-        let shown = sandboxctl_sandbox::backend::is_system(&path)
+        let is_visible = is_system(&path)
             || self
                 .shares
                 .iter()
                 .any(|share| path.starts_with(&share.path));
-        if !shown && path.exists() {
+        if !is_visible && path.exists() {
             self.shares.push(Share {
                 source: resolve_shareable(&path, host)?,
                 path,
@@ -226,14 +204,14 @@ impl Toolchains {
                 .collect();
             variables.insert(
                 "PATH".into(),
-                format!("{}:{}", directories.join(":"), plan::PATH),
+                format!("{}:{}", directories.join(":"), jail::PATH),
             );
         }
         variables
     }
 }
 
-fn programs_of_profile(request: &MachineRequest) -> BTreeSet<String> {
+fn profile_programs(request: &MachineRequest) -> BTreeSet<String> {
     request
         .settings
         .toolchains
@@ -249,11 +227,11 @@ pub(crate) fn is_toolchain_part(path: &Path) -> bool {
         .iter()
         .any(|program| name.starts_with(program))
         && path.is_file();
-    is_program || name.ends_with("rustup") || PARTS.iter().any(|part| path.ends_with(part))
+    is_program || name.ends_with("rustup") || SHARED_PARTS.iter().any(|part| path.ends_with(part))
 }
 
 /// `~/bin` and `~/.local/bin` belong to no installation, and nor does what lies beside them.
-fn is_personal(bin: &Path, host: &Host) -> bool {
+fn is_personal_bin(bin: &Path, host: &Host) -> bool {
     let prefix = bin
         .parent()
         .and_then(|prefix| fs::canonicalize(prefix).ok())
@@ -265,27 +243,63 @@ fn is_personal(bin: &Path, host: &Host) -> bool {
             .any(|(private, _)| private.starts_with(&prefix))
 }
 
-/// Asks a version manager's shim which program it stands for. It runs in `/`, where no project's files steer it.
-async fn behind_shim(shim: &Path, arguments: &[&str], caller: &Variables) -> Result<PathBuf> {
+fn rustup_home(host_env: &Variables) -> Option<PathBuf> {
+    if let Some(directory) = host_env.get("RUSTUP_HOME") {
+        return Some(directory.into());
+    }
+    let home = host_env.get("HOME")?;
+    Some(Path::new(home).join(".rustup"))
+}
+
+/// Finds a toolchain's main program on the caller's PATH, and looks through a version manager's shim.
+async fn find_program(toolchain: Toolchain, host_env: &Variables) -> Result<PathBuf> {
+    let name = toolchain_program(toolchain);
+    let Some(program) = search_path(name, host_env) else {
+        return Err(Reason::Setup
+            .because(format!("{name} is not on your PATH"))
+            .hint("install it, or take it out of `toolchains`"));
+    };
+    let is_shim = program
+        .parent()
+        .is_some_and(|directory| directory.ends_with("shims"));
+    if !is_shim {
+        return Ok(program);
+    }
+    let print_own_path: &[&str] = match toolchain {
+        Toolchain::Rust => return Ok(program),
+        Toolchain::Python => &["-I", "-c", "import sys; print(sys.executable)"],
+        Toolchain::Node => &["-p", "process.execPath"],
+    };
+    resolve_shim(&program, print_own_path, host_env).await
+}
+
+fn search_path(name: &str, host_env: &Variables) -> Option<PathBuf> {
+    for directory in env::split_paths(host_env.get("PATH")?) {
+        let candidate = directory.join(name);
+        if directory.is_absolute() && candidate.is_file() {
+            return Some(candidate);
+        }
+    }
+    None
+}
+
+/// Asks a version manager's shim which program it stands for. The shim runs in `/`, where no project's files steer it.
+async fn resolve_shim(shim: &Path, arguments: &[&str], host_env: &Variables) -> Result<PathBuf> {
     let mut command = tokio::process::Command::new(shim);
     command
         .args(arguments)
         .env_clear()
-        .envs(caller)
+        .envs(host_env)
         .current_dir("/")
         .stdin(Stdio::null())
         .kill_on_drop(true);
-    let output = tokio::time::timeout(Duration::from_secs(10), command.output())
-        .await
-        .ok()
-        .and_then(Result::ok);
-    let program =
-        output.map(|output| PathBuf::from(String::from_utf8_lossy(&output.stdout).trim()));
-    program
-        .filter(|program| program.is_absolute() && program.is_file())
-        .ok_or_else(|| {
-            Reason::Setup
-                .because(format!("{} does not lead to a program", shim.display()))
-                .hint("choose a global version in its manager")
-        })
+    if let Ok(Ok(output)) = tokio::time::timeout(SHIM_TIMEOUT, command.output()).await {
+        let program = PathBuf::from(String::from_utf8_lossy(&output.stdout).trim());
+        if program.is_absolute() && program.is_file() {
+            return Ok(program);
+        }
+    }
+    Err(Reason::Setup
+        .because(format!("{} does not lead to a program", shim.display()))
+        .hint("choose a global version in its manager"))
 }

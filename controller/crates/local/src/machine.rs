@@ -1,0 +1,92 @@
+//! Starts, inspects and stops the process tree of one sandbox.
+
+use std::path::PathBuf;
+
+use sandboxctl_sandbox::{
+    Daemon,
+    backend::{DaemonListener, MachineStatus, SandboxContext, state_write_error},
+};
+use sandboxd_proto::{Failure, Reason, Result, daemon::ProtectPlan};
+use tokio::net::UnixStream;
+
+use crate::{
+    cgroup, jail,
+    process::{self, DaemonProcess},
+    settings::LocalSettings,
+};
+
+/// Connects to the running daemon, or starts one.
+pub(crate) async fn connect(sandbox: &SandboxContext, settings: &LocalSettings) -> Result<Daemon> {
+    let listener = sandbox.listen()?;
+    if let Some(process) = DaemonProcess::find(&pid_file(sandbox))
+        && let Some(stream) = accept(&listener, &process).await?
+    {
+        return Daemon::handshake(stream).await;
+    }
+    let binary = &sandbox.host.binary;
+    binary
+        .link_into(&sandbox.run_dir())
+        .map_err(state_write_error)?;
+    let cgroups = cgroup::recreate(sandbox)?;
+    let jail = jail::plan(sandbox, settings, &cgroups)?;
+    let process = DaemonProcess::start(&binary.path, &jail, &pid_file(sandbox)).await?;
+    let Some(stream) = accept(&listener, &process).await? else {
+        return Err(Reason::Unavailable
+            .because("the sandbox's daemon ended as it started")
+            .hint("run `sandboxctl doctor`"));
+    };
+    Daemon::handshake(stream).await
+}
+
+/// Waits for `process` to connect. Returns `None` if it exits first.
+async fn accept(listener: &DaemonListener, process: &DaemonProcess) -> Result<Option<UnixStream>> {
+    tokio::select! {
+        stream = listener.accept(|peer| peer == process.pid()) => stream.map(Some),
+        () = process.wait() => Ok(None),
+    }
+}
+
+/// Adds mounts to the running sandbox.
+pub(crate) async fn protect_mount(sandbox: &SandboxContext, plan: ProtectPlan) -> Result<()> {
+    let Some(daemon) = DaemonProcess::find(&pid_file(sandbox)) else {
+        return Err(Reason::Unavailable
+            .because("the sandbox's daemon has ended")
+            .hint("try again"));
+    };
+
+    let plan = ProtectPlan {
+        daemon_pid: daemon.pid(),
+        sandbox_user: Some(jail::USER.uid),
+        ..plan
+    };
+    let output = process::run_helper(&sandbox.host.binary.path, "protect", &plan).await?;
+    if output.status.success() {
+        return Ok(());
+    }
+    let cause = String::from_utf8_lossy(&output.stderr);
+    Err(Reason::Setup
+        .because(cause.trim().trim_start_matches("error: "))
+        .hint("use --copy"))
+}
+
+pub(crate) fn observe(sandbox: &SandboxContext) -> MachineStatus {
+    let daemon_pid =
+        DaemonProcess::find(&pid_file(sandbox)).map(|process| process.pid().unsigned_abs());
+    MachineStatus {
+        running: Some(daemon_pid.is_some()),
+        daemon_pid,
+        ..MachineStatus::default()
+    }
+}
+
+/// Kills the daemon. It is the first process of its PID namespace, so all the others end before it does.
+pub(crate) async fn stop(sandbox: &SandboxContext) -> Result<()> {
+    if let Some(process) = DaemonProcess::find(&pid_file(sandbox)) {
+        process.kill().await?;
+    }
+    cgroup::remove(sandbox).map_err(|error| Failure::io("delete the sandbox's cgroup", error))
+}
+
+fn pid_file(sandbox: &SandboxContext) -> PathBuf {
+    sandbox.directory.join("process")
+}
