@@ -38,7 +38,7 @@ mod tests {
             "shares": [share],
             "toolchains": {"programs": ["go"], "shares": [share], "folders": ["/opt/go/bin"], "variables": {}},
         });
-        let settings: Local = serde_json::from_value(stored.clone()).unwrap();
+        let settings: LocalSettings = serde_json::from_value(stored.clone()).unwrap();
         assert_eq!(serde_json::to_value(settings).unwrap(), stored);
     }
 }
