@@ -4,6 +4,7 @@
 //! types themselves take `//` comments, because clap would show a doc comment as the description of the command.
 
 mod calls;
+#[allow(rustdoc::bare_urls, reason = "these comments are the help text")]
 mod controller;
 mod exec;
 mod files;

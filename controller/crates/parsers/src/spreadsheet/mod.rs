@@ -1,6 +1,6 @@
 //! Turns spreadsheets into Markdown tables, with each cell as the spreadsheet shows it.
 //!
-//! The readers [`xlsx`], [`xls`] and [`delimited`] each fill a [`table::Table`], and [`format`] applies a cell's number
+//! The readers [`xlsx`], [`xls`] and [`delimited`] each fill a [`table::Table`], and [`mod@format`] applies a cell's number
 //! format. The files are hostile, so all of this runs in a worker process.
 
 mod delimited;

@@ -1,7 +1,7 @@
 //! `unit_convert`.
 //!
 //! [`table`] defines the units, [`lookup`] finds what a word may stand for, and [`parse`] does so for a whole expression.
-//! [`convert`] answers only if all the readings that fit each other give the same result.
+//! [`mod@convert`] answers only if all the readings that fit each other give the same result.
 
 mod convert;
 mod lookup;
