@@ -97,6 +97,7 @@ impl ProcessService for Processes {
             } else {
                 Some(events)
             };
+            // The script may be large, so free it before the command runs.
             drop(request);
             driver.run(caller).await;
             prune_finished(&mut lock(&table));

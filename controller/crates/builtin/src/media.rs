@@ -186,17 +186,17 @@ async fn check_destination(path: &str, context: &Context) -> Result<()> {
             .hint("give another path, or none")
     };
     let daemon = context.daemon().await?;
-    let places = daemon.places();
+    let sandbox_paths = daemon.sandbox_paths();
     let write = Intent {
         effect: Effect::Edit,
         subject: Subject::Path(path.to_owned(), Some(path.into())),
         summary: String::new(),
     };
-    let ruling = context.policy().judge("write", &write, &places);
+    let ruling = context.policy().judge("write", &write, &sandbox_paths);
     if ruling.decision() == Decision::Deny {
         return Err(denied(&ruling.why));
     }
-    if !Path::new(path).starts_with(&places.workspace) {
+    if !Path::new(path).starts_with(&sandbox_paths.workspace) {
         return Err(denied("it lies outside the workspace"));
     }
     let request = StatRequest {

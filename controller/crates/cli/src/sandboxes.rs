@@ -80,11 +80,9 @@ pub(crate) async fn create(
     let mut stream = client.sandboxes().create(request).await?.into_inner();
     let (sandbox, existed) = wait_until_ready(&mut stream, on_progress).await?;
     if is_kept && ends_with_its_pod(&sandbox) {
-        let action =
-            "note: the workspace ends with the pod; set `kubernetes.storage_class` to keep it on a persistent volume"
-                .into();
+        let note = "note: the workspace ends with the pod; set `kubernetes.storage_class` to keep it on a persistent volume";
         on_progress(Progress {
-            action,
+            action: note.into(),
             announcement: true,
             ..Default::default()
         });

@@ -1,10 +1,11 @@
 //! The controller's core: a complete service that the front ends call.
 //!
 //! A [`controller::Controller`] owns one state directory: the store, the vault, the sandboxes and the pending [`approvals`].
-//! It gives each sandbox a [`catalog`] of tools, and runs every tool call on one path.
+//! The controller gives each sandbox a [`catalog`] of tools, and runs every tool call on one path.
 //!
 //! A front end opens a controller, wraps it in a [`service::Service`], and does everything else through that. Each method
-//! of the service takes a principal, checks its role and writes the history, so no front end can skip either.
+//! of the service takes a principal and checks its role, so no front end can skip that. Tool calls, commands, file transfers
+//! and a sandbox's lifecycle are written to the history by the core, never by a front end.
 //! [`tokens`] turn a bearer token into a principal, and [`telemetry`] derives logs, metrics and traces from the history.
 
 pub mod approvals;

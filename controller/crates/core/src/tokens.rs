@@ -8,10 +8,11 @@ use std::{
 
 use sandboxctl_config::parse_choice;
 use sandboxctl_host::{
+    id::new_id,
     lock,
     principal::{self, Principal, Role},
-    stamp,
     store::{Store, TokenRow},
+    time::{add_ms, now_ms},
 };
 use sandboxctl_sandbox::Sandbox;
 use sandboxd_proto::{
@@ -47,7 +48,7 @@ impl Grant {
     pub async fn ended(&self) {
         while !self.has_ended() {
             let left_ms = match self.token.expires_ms {
-                Some(expires_ms) => expires_ms - stamp::now_ms(),
+                Some(expires_ms) => expires_ms - now_ms(),
                 None => i64::MAX,
             };
             let wait = Duration::from_millis(left_ms.clamp(1, MAX_EXPIRY_WAIT_MS) as u64);
@@ -62,7 +63,7 @@ impl Grant {
     fn has_expired(&self) -> bool {
         self.token
             .expires_ms
-            .is_some_and(|expires_ms| expires_ms <= stamp::now_ms())
+            .is_some_and(|expires_ms| expires_ms <= now_ms())
     }
 
     /// An operator sees all tokens of their teams, and an orchestrator only those of callers.
@@ -108,9 +109,9 @@ impl Tokens {
             principal.require_role(Role::Operator, "make tokens for others than callers")?;
         }
         let team = team_of_new_token(principal, role, sandbox)?;
-        let id = stamp::new_id(6)?;
-        let secret = format!("{SECRET_PREFIX}{}", stamp::new_id(32)?);
-        let now = stamp::now_ms();
+        let id = new_id(6)?;
+        let secret = format!("{SECRET_PREFIX}{}", new_id(32)?);
+        let now = now_ms();
         let name = if request.name.is_empty() {
             id.clone()
         } else {
@@ -119,7 +120,7 @@ impl Tokens {
         principal::validate_name("token", &name)?;
 
         let mut grants = lock(&self.grants);
-        let requested_expiry = request.ttl_ms.map(|ttl| stamp::later(now, ttl));
+        let requested_expiry = request.ttl_ms.map(|ttl| add_ms(now, ttl));
         let parent = find_by_id(&grants, principal.token.as_deref());
         let parent_expiry = parent.and_then(|parent| parent.token.expires_ms);
         let expires_ms = match (requested_expiry, parent_expiry) {

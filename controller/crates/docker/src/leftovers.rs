@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use sandboxctl_host::stamp::{later, now_ms};
+use sandboxctl_host::time::{add_ms, now_ms};
 use sandboxctl_sandbox::backend::SandboxContext;
 use sandboxd_proto::Result;
 
@@ -26,7 +26,7 @@ pub(crate) async fn remove_late_image(
 ) -> Result<()> {
     let mut delay = FIRST_DELAY;
     loop {
-        let window_has_passed = now_ms() > later(began_ms, COMMIT_WINDOW_MS);
+        let window_has_passed = now_ms() > add_ms(began_ms, COMMIT_WINDOW_MS);
         match snapshot::remove_unfinished(backend, id).await {
             Ok(removed) if removed || window_has_passed => return Ok(()),
             Err(failure) if window_has_passed => return Err(failure),

@@ -109,7 +109,7 @@ pub(crate) async fn require_own_daemon(engine: &Engine, sandbox: &SandboxContext
         return Ok(());
     }
     // The image cannot know this file's name, so the file shows only if the daemon's own directory is in view.
-    let marker = sandboxctl_host::stamp::new_id(16)?;
+    let marker = sandboxctl_host::id::new_id(16)?;
     let marker_on_host = sandbox.run_dir().join(&marker);
     fs::write(&marker_on_host, "").map_err(state_write_error)?;
     let options = ContainerArchiveInfoOptions {

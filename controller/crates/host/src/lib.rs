@@ -15,12 +15,13 @@
 pub mod directory;
 pub mod git;
 pub mod home;
+pub mod id;
 pub mod net;
 pub mod principal;
 pub mod progress;
 pub mod secrets;
-pub mod stamp;
 pub mod store;
+pub mod time;
 pub mod worker;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -10,7 +10,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use sandboxctl_host::{lock, stamp};
+use sandboxctl_host::{id::new_id, lock};
 use sandboxctl_sandbox::backend::state_write_error;
 use sandboxd_proto::{Failure, Result};
 use tokio::time;
@@ -109,7 +109,7 @@ impl ClusterCache {
                 ));
             }
         }
-        let id = stamp::new_id(6)?;
+        let id = new_id(6)?;
         write_durably(&id_file, &id).map_err(state_write_error)?;
         Ok(id)
     }

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use http::{Method, header::CONTENT_TYPE};
 use hyper_util::{client::legacy, rt::TokioExecutor};
 use kube::{Client, Config, client::ConfigExt};
-use sandboxctl_host::stamp;
+use sandboxctl_host::time::now_ms;
 use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::{Value, json};
 use tokio::time;
@@ -162,7 +162,7 @@ impl Cluster {
     pub(crate) fn has_expired(&self) -> bool {
         self.client
             .valid_until()
-            .is_some_and(|end| end.as_millisecond() <= stamp::now_ms())
+            .is_some_and(|end| end.as_millisecond() <= now_ms())
     }
 
     /// Reads the status of one of this controller's pods from the API, which can be ahead of the watch.

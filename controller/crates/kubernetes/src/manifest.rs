@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use sandboxctl_host::stamp::now_ms;
+use sandboxctl_host::time::now_ms;
 use sandboxctl_sandbox::{
     MachineSpec,
     backend::{HOME, LINUX_CAPABILITIES, Owner, RUN, SandboxContext},

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
-use sandboxctl_host::stamp;
+use sandboxctl_host::id::new_id;
 use sandboxd_proto::{Failure, PROBE_PORT, Reason, Result};
 use serde_json::{Value, json};
 use tokio::{
@@ -245,7 +245,7 @@ async fn find_or_start_probe_pod(cluster: &Cluster, settings: &PodSettings) -> R
         cluster.delete(Kind::Pod, &name).await?;
         cluster.watch.forget(&name);
     }
-    let name = format!("{PROBE_POD_PREFIX}{}", stamp::new_id(6)?);
+    let name = format!("{PROBE_POD_PREFIX}{}", new_id(6)?);
     let spec =
         json!({"containers": [manifest::in_daemon_image(MAIN_CONTAINER, settings, &["listen"])]});
     let manifest = manifest::helper_pod(

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sandboxctl_host::{lock, progress::ProgressReporter, stamp};
+use sandboxctl_host::{id::new_id, lock, progress::ProgressReporter};
 use sandboxctl_sandbox::backend::Owner;
 use sandboxd_proto::Result;
 use serde::Deserialize;
@@ -139,7 +139,7 @@ impl Cluster {
 }
 
 async fn run(cluster: &Arc<Cluster>, settings: &PodSettings) -> Result<Survey> {
-    let name = format!("sandboxctl-survey-{}", stamp::new_id(6)?);
+    let name = format!("sandboxctl-survey-{}", new_id(6)?);
     let manifest = manifest::helper_pod(
         settings,
         &name,

@@ -5,20 +5,20 @@ use sandboxd_proto::host_files::Protection;
 use crate::{Decision, Effect, Intent, Ruling, SandboxPaths, Subject};
 
 /// Replaces `ruling` with an ask or a denial if the call touches a protected file. A denial is never replaced.
-pub(crate) fn tighten(ruling: Ruling, intent: &Intent, places: &SandboxPaths) -> Ruling {
+pub(crate) fn tighten(ruling: Ruling, intent: &Intent, sandbox_paths: &SandboxPaths) -> Ruling {
     if ruling.decision == Decision::Deny {
         return ruling;
     }
-    protection_ruling(intent, places).unwrap_or(ruling)
+    protection_ruling(intent, sandbox_paths).unwrap_or(ruling)
 }
 
-fn protection_ruling(intent: &Intent, places: &SandboxPaths) -> Option<Ruling> {
-    let rules = places.mount_rules.as_ref()?;
+fn protection_ruling(intent: &Intent, sandbox_paths: &SandboxPaths) -> Option<Ruling> {
+    let rules = sandbox_paths.mount_rules.as_ref()?;
     let Subject::Path(given, resolved) = &intent.subject else {
         return None;
     };
-    let path = places.effective_path(given, resolved);
-    let relative = path.strip_prefix(&places.workspace).ok()?;
+    let path = sandbox_paths.effective_path(given, resolved);
+    let relative = path.strip_prefix(&sandbox_paths.workspace).ok()?;
     let name = relative.display();
     let is_edit = intent.effect == Effect::Edit;
 

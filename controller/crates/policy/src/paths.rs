@@ -128,52 +128,53 @@ impl PathPattern {
     }
 
     /// Whether the pattern matches `path`, or a directory that contains it.
-    pub(crate) fn matches(&self, path: &Path, places: &SandboxPaths) -> bool {
-        let Some(aliased) = places.through_alias(path) else {
-            return self.matches_as_spelled(path, places);
+    pub(crate) fn matches(&self, path: &Path, sandbox_paths: &SandboxPaths) -> bool {
+        let Some(aliased) = sandbox_paths.through_alias(path) else {
+            return self.matches_as_spelled(path, sandbox_paths);
         };
         // `build/**` must not match a whole project only because the host keeps it in a directory named build.
         if self.anchor == Anchor::Anywhere {
-            return self.matches_as_spelled(&aliased, places);
+            return self.matches_as_spelled(&aliased, sandbox_paths);
         }
-        self.matches_as_spelled(path, places) || self.matches_as_spelled(&aliased, places)
+        self.matches_as_spelled(path, sandbox_paths)
+            || self.matches_as_spelled(&aliased, sandbox_paths)
     }
 
-    fn matches_as_spelled(&self, path: &Path, places: &SandboxPaths) -> bool {
-        let Ok(relative) = path.strip_prefix(self.base(places)) else {
+    fn matches_as_spelled(&self, path: &Path, sandbox_paths: &SandboxPaths) -> bool {
+        let Ok(relative) = path.strip_prefix(self.base(sandbox_paths)) else {
             return false;
         };
         relative.ancestors().any(|path| self.glob.is_match(path))
     }
 
     /// Returns the pattern as absolute globs, for a search that starts at `start`.
-    pub(crate) fn absolute_globs(&self, start: &Path, places: &SandboxPaths) -> Vec<String> {
+    pub(crate) fn absolute_globs(&self, start: &Path, sandbox_paths: &SandboxPaths) -> Vec<String> {
         let glob = self.glob.glob().glob();
-        let as_written = join_glob(self.base(places), glob);
-        let Some(alias) = &places.workspace_alias else {
+        let as_written = join_glob(self.base(sandbox_paths), glob);
+        let Some(alias) = &sandbox_paths.workspace_alias else {
             return vec![as_written];
         };
-        if self.anchor == Anchor::Anywhere && start.starts_with(&places.workspace) {
-            return vec![join_glob(&places.workspace, glob)];
+        if self.anchor == Anchor::Anywhere && start.starts_with(&sandbox_paths.workspace) {
+            return vec![join_glob(&sandbox_paths.workspace, glob)];
         }
 
         // A search sees real paths, so a pattern that names the alias needs the workspace's real spelling too.
         let mut globs = vec![as_written.clone()];
         if let Some(after_alias) = as_written.strip_prefix(&Self::escape(alias)) {
             if after_alias.is_empty() {
-                globs.push(Self::escape(&places.workspace));
+                globs.push(Self::escape(&sandbox_paths.workspace));
             } else if let Some(relative) = after_alias.strip_prefix('/') {
-                globs.push(join_glob(&places.workspace, relative));
+                globs.push(join_glob(&sandbox_paths.workspace, relative));
             }
         }
         globs
     }
 
-    fn base<'a>(&self, places: &'a SandboxPaths) -> &'a Path {
+    fn base<'a>(&self, sandbox_paths: &'a SandboxPaths) -> &'a Path {
         match self.anchor {
             Anchor::Anywhere | Anchor::Root => Path::new("/"),
-            Anchor::Workspace => &places.workspace,
-            Anchor::Home => &places.home,
+            Anchor::Workspace => &sandbox_paths.workspace,
+            Anchor::Home => &sandbox_paths.home,
         }
     }
 }

@@ -99,9 +99,9 @@ impl Policy {
 
     /// Returns absolute globs of the files that a search of `subject` must skip. A search cannot ask for approval file
     /// by file, so an ask rule withholds files as a deny rule does.
-    pub fn withheld_globs(&self, subject: &Subject, places: &SandboxPaths) -> Vec<String> {
+    pub fn withheld_globs(&self, subject: &Subject, sandbox_paths: &SandboxPaths) -> Vec<String> {
         let start = match subject {
-            Subject::Path(given, resolved) => places.effective_path(given, resolved),
+            Subject::Path(given, resolved) => sandbox_paths.effective_path(given, resolved),
             _ => PathBuf::new(),
         };
         let deny_rules = self.layers().flat_map(|layer| layer.deny.iter());
@@ -109,33 +109,33 @@ impl Policy {
         let unapproved_ask_rules = self
             .layers()
             .flat_map(|layer| layer.ask.iter())
-            .filter(|rule| !rule.catches("grep", subject, None, places));
+            .filter(|rule| !rule.catches("grep", subject, None, sandbox_paths));
 
         let mut globs = Vec::new();
         for rule in deny_rules.chain(unapproved_ask_rules) {
             if let Some(pattern) = rule.path_for("grep") {
-                globs.extend(pattern.absolute_globs(&start, places));
+                globs.extend(pattern.absolute_globs(&start, sandbox_paths));
             }
         }
         globs
     }
 
     /// Judges a call by this policy, by the protected files of a mounted directory, and by the enclosing policies.
-    pub fn judge(&self, tool: &str, intent: &Intent, places: &SandboxPaths) -> Ruling {
-        let mut ruling = self.judge_layer(tool, intent, places);
-        ruling = mounted::tighten(ruling, intent, places);
+    pub fn judge(&self, tool: &str, intent: &Intent, sandbox_paths: &SandboxPaths) -> Ruling {
+        let mut ruling = self.judge_layer(tool, intent, sandbox_paths);
+        ruling = mounted::tighten(ruling, intent, sandbox_paths);
         if !self.is_delegated {
             return ruling;
         }
         if let Some(outer) = &self.outer {
-            ruling = Ruling::stricter(ruling, outer.judge(tool, intent, places));
+            ruling = Ruling::stricter(ruling, outer.judge(tool, intent, sandbox_paths));
         }
         ruling.narrowest = Err("an agent of another profile made this call".into());
         ruling
     }
 
     /// Judges a call by this policy's own rules and mode.
-    fn judge_layer(&self, tool: &str, intent: &Intent, places: &SandboxPaths) -> Ruling {
+    fn judge_layer(&self, tool: &str, intent: &Intent, sandbox_paths: &SandboxPaths) -> Ruling {
         let subject = &intent.subject;
         let mode = self.permissions.mode;
         let is_restricted = self.restrictions().any(|rule| rule.tool == tool);
@@ -148,7 +148,7 @@ impl Policy {
         };
         let script = script.as_ref();
 
-        let matches_call = |rule: &&Rule| rule.catches(tool, subject, script, places);
+        let matches_call = |rule: &&Rule| rule.catches(tool, subject, script, sandbox_paths);
         if let Some(rule) = self.deny.iter().find(matches_call) {
             return restricted_by(rule, Decision::Deny);
         }
@@ -156,7 +156,7 @@ impl Policy {
             return restricted_by(rule, Decision::Ask);
         }
 
-        let (mode_decision, mode_reason) = judge_by_mode(mode, intent, places);
+        let (mode_decision, mode_reason) = judge_by_mode(mode, intent, sandbox_paths);
         // A script that is too large to parse could hide a restricted command, so it needs approval at least.
         if is_restricted && script.is_some_and(|script| !script.is_fully_parsed) {
             let why = "the script is too large or complex to check against the rules";
@@ -166,7 +166,7 @@ impl Policy {
             };
         }
 
-        let not_allowed = match self.find_allow_rules(tool, subject, script, places) {
+        let not_allowed = match self.find_allow_rules(tool, subject, script, sandbox_paths) {
             Ok(rules) => {
                 return Ruling {
                     decision: Decision::Allow,
@@ -199,10 +199,10 @@ impl Policy {
         tool: &str,
         subject: &Subject,
         script: Option<&Script>,
-        places: &SandboxPaths,
+        sandbox_paths: &SandboxPaths,
     ) -> Result<Vec<String>, NotAllowed> {
         for rule in self.allow.iter() {
-            if rule.allows(tool, subject, places) {
+            if rule.allows(tool, subject, sandbox_paths) {
                 return Ok(vec![rule.text.clone()]);
             }
         }
@@ -210,7 +210,7 @@ impl Policy {
             Some(script) => self.find_allow_rules_for_script(tool, script),
             None => Err(NotAllowed {
                 reason: "no allow rule matches".into(),
-                narrowest: Ok(vec![Rule::narrowest(tool, subject, places)]),
+                narrowest: Ok(vec![Rule::narrowest(tool, subject, sandbox_paths)]),
             }),
         }
     }
@@ -313,7 +313,7 @@ fn restricted_by(rule: &Rule, decision: Decision) -> Ruling {
 }
 
 /// Returns the mode's decision and the reason for it.
-fn judge_by_mode(mode: Mode, intent: &Intent, places: &SandboxPaths) -> (Decision, String) {
+fn judge_by_mode(mode: Mode, intent: &Intent, sandbox_paths: &SandboxPaths) -> (Decision, String) {
     let allow = |calls: &str| (Decision::Allow, format!("mode {mode} allows {calls}"));
     let calls = match intent.effect {
         Effect::Read => "read-only calls",
@@ -328,7 +328,7 @@ fn judge_by_mode(mode: Mode, intent: &Intent, places: &SandboxPaths) -> (Decisio
     match (mode, intent.effect) {
         (Mode::AllowAll, _) => allow("everything"),
         (_, Effect::Read) => allow(calls),
-        (Mode::AcceptEdits, Effect::Edit) if is_in_workspace(&intent.subject, places) => {
+        (Mode::AcceptEdits, Effect::Edit) if is_in_workspace(&intent.subject, sandbox_paths) => {
             allow("edits inside the workspace")
         }
         (Mode::AcceptEdits, Effect::Edit) => match intent.subject {
@@ -340,13 +340,13 @@ fn judge_by_mode(mode: Mode, intent: &Intent, places: &SandboxPaths) -> (Decisio
     }
 }
 
-fn is_in_workspace(subject: &Subject, places: &SandboxPaths) -> bool {
+fn is_in_workspace(subject: &Subject, sandbox_paths: &SandboxPaths) -> bool {
     let Subject::Path(given, resolved) = subject else {
         return false;
     };
-    places
+    sandbox_paths
         .effective_path(given, resolved)
-        .starts_with(&places.workspace)
+        .starts_with(&sandbox_paths.workspace)
 }
 
 /// Returns a rule for each command that allows only that command, or the reason that one of them can have none.

@@ -123,7 +123,7 @@ impl Rule {
     }
 
     /// A rule that allows this one call and as little else as can be.
-    pub(super) fn narrowest(tool: &str, subject: &Subject, places: &SandboxPaths) -> String {
+    pub(super) fn narrowest(tool: &str, subject: &Subject, sandbox_paths: &SandboxPaths) -> String {
         match subject {
             Subject::None | Subject::Script(_) => tool.to_owned(),
             Subject::Words(words) => format!(
@@ -133,7 +133,7 @@ impl Rule {
             Subject::Path(given, resolved) => {
                 format!(
                     "{tool}({})",
-                    PathPattern::escape(&places.effective_path(given, resolved))
+                    PathPattern::escape(&sandbox_paths.effective_path(given, resolved))
                 )
             }
             Subject::Host(host, port) => format!("{tool}({host}:{port})"),
@@ -171,11 +171,11 @@ impl Rule {
         tool: &str,
         subject: &Subject,
         script: Option<&Script>,
-        places: &SandboxPaths,
+        sandbox_paths: &SandboxPaths,
     ) -> bool {
         if let Subject::Path(given, _) = subject
             && let Some(pattern) = self.path_for(tool)
-            && pattern.matches(&places.absolute(given), places)
+            && pattern.matches(&sandbox_paths.absolute(given), sandbox_paths)
         {
             return true;
         }
@@ -188,14 +188,22 @@ impl Rule {
         {
             return true;
         }
-        self.allows(tool, subject, places)
+        self.allows(tool, subject, sandbox_paths)
     }
 
     /// Whether the rule matches the whole of a call. A script is matched command by command, and not here.
-    pub(super) fn allows(&self, tool: &str, subject: &Subject, places: &SandboxPaths) -> bool {
+    pub(super) fn allows(
+        &self,
+        tool: &str,
+        subject: &Subject,
+        sandbox_paths: &SandboxPaths,
+    ) -> bool {
         match (&self.pattern, subject) {
             (_, Subject::Path(given, resolved)) if let Some(pattern) = self.path_for(tool) => {
-                pattern.matches(&places.effective_path(given, resolved), places)
+                pattern.matches(
+                    &sandbox_paths.effective_path(given, resolved),
+                    sandbox_paths,
+                )
             }
             // A fetch brings what a clone would.
             (Pattern::Repository(repository, _), Subject::Repository(name, None))

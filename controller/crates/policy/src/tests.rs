@@ -32,7 +32,7 @@ fn judge(policy: &Policy, tool: &str, subject: Subject) -> Ruling {
         "edit" | "write" => Effect::Edit,
         _ => Effect::Execute,
     };
-    let places = SandboxPaths {
+    let sandbox_paths = SandboxPaths {
         workspace: "/work".into(),
         workdir: "/work".into(),
         home: "/home/me".into(),
@@ -45,7 +45,7 @@ fn judge(policy: &Policy, tool: &str, subject: Subject) -> Ruling {
             subject,
             summary: String::new(),
         },
-        &places,
+        &sandbox_paths,
     )
 }
 

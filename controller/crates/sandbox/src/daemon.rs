@@ -138,7 +138,7 @@ impl Daemon {
         !self.channel.is_closed()
     }
 
-    pub fn places(&self) -> SandboxPaths {
+    pub fn sandbox_paths(&self) -> SandboxPaths {
         let HelloResponse {
             workspace,
             workdir,

@@ -9,7 +9,7 @@ use std::{
 
 use sandboxctl_config as config;
 use sandboxctl_config::NetworkSettings;
-use sandboxctl_host::{lock, principal::Principal, progress::ProgressReporter, stamp};
+use sandboxctl_host::{id::new_id, lock, principal::Principal, progress::ProgressReporter};
 use sandboxd_proto::{Result, controller::CreateRequest};
 use tokio_util::sync::CancellationToken;
 
@@ -198,7 +198,7 @@ impl Sandboxes {
         let size = usize::from(request.machine.settings.pool);
         let no_progress = ProgressReporter::new(|_| {});
         while !self.pool.closed.is_cancelled() {
-            let id = stamp::new_id(6)?;
+            let id = new_id(6)?;
             let resolve = request.resolve_spec(&id, &self.host, &no_progress);
             let Some(resolved) = self.pool.closed.run_until_cancelled(resolve).await else {
                 break;

@@ -299,8 +299,8 @@ impl SandboxRequest {
         spec
     }
 
-    /// Adds to a failure of the first start where the configuration sets its cause.
-    pub(crate) fn blame_start(&self, error: SetupError) -> Failure {
+    /// Points a setup error of the first start at the line of the configuration that caused it.
+    pub(crate) fn locate_start_error(&self, error: SetupError) -> Failure {
         let SetupError { key, failure } = error;
         if failure.reason != Reason::Setup {
             return failure;

@@ -8,7 +8,9 @@ use std::{
     },
 };
 
-use sandboxctl_host::{lock, principal, principal::Principal, stamp, store::SnapshotRow};
+use sandboxctl_host::{
+    id::new_id, lock, principal, principal::Principal, store::SnapshotRow, time::now_ms,
+};
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{self, CreateRequest},
@@ -220,7 +222,7 @@ impl Snapshots {
                 .because(format!("the backend {backend_name} has no snapshots"))
                 .hint("copy files out with `sandboxctl cp`"));
         }
-        let id = stamp::new_id(6)?;
+        let id = new_id(6)?;
         let row = SnapshotRow {
             name: name.unwrap_or_else(|| id.clone()),
             id,
@@ -228,7 +230,7 @@ impl Snapshots {
             sandbox: sandbox.id.clone(),
             spec: spec::encode(&spec_for_forks(sandbox))?,
             kept: false,
-            created_ms: stamp::now_ms(),
+            created_ms: now_ms(),
         };
         let mut snapshot = Snapshot::load(&self.host, &row)?;
         let entry = sandbox.recorder.command(

@@ -192,7 +192,7 @@ impl Spec {
     }
 
     /// The sandbox's well-known paths, as far as they are known without asking the daemon.
-    pub fn places(&self) -> SandboxPaths {
+    pub fn sandbox_paths(&self) -> SandboxPaths {
         let machine = &self.machine;
         let home = machine.env.get("HOME").map_or(HOME, String::as_str);
         SandboxPaths {

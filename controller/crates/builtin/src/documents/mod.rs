@@ -73,7 +73,7 @@ fn authorize_download(url: &Url, context: &Context) -> Result<()> {
     };
     let ruling = context
         .policy()
-        .judge("web_fetch", &intent, &context.spec.places());
+        .judge("web_fetch", &intent, &context.spec.sandbox_paths());
     if ruling.decision() != Decision::Allow {
         return Err(Reason::PermissionDenied
             .because(format!("cannot fetch {url}: {}", ruling.why))

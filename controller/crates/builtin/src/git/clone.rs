@@ -138,14 +138,14 @@ async fn authorize_destination(
     approved: bool,
     context: &Context,
 ) -> Result<()> {
-    let places = context.daemon().await?.places();
+    let sandbox_paths = context.daemon().await?.sandbox_paths();
     let write = Intent {
         effect: Effect::Edit,
         subject: Subject::Path(format!("{path}/.git"), None),
         summary: String::new(),
     };
-    let ruling = policy.judge("write", &write, &places);
-    if ruling.rules.is_empty() && Path::new(path).starts_with(&places.workspace) {
+    let ruling = policy.judge("write", &write, &sandbox_paths);
+    if ruling.rules.is_empty() && Path::new(path).starts_with(&sandbox_paths.workspace) {
         return Ok(());
     }
     match ruling.decision() {
@@ -173,7 +173,7 @@ fn authorize_submodule(
         }
     }
     let intent = super::intent(submodule, None, String::new());
-    let ruling = policy.judge(NAME, &intent, &context.spec.places());
+    let ruling = policy.judge(NAME, &intent, &context.spec.sandbox_paths());
     match ruling.decision() {
         Decision::Allow => Ok(()),
         Decision::Ask if approved && ruling.rules.is_empty() => Ok(()),

@@ -52,10 +52,10 @@ impl Baseline {
             ..Default::default()
         };
         let policy = context.policy();
-        let places = context.daemon().await.ok()?.places();
+        let sandbox_paths = context.daemon().await.ok()?.sandbox_paths();
         let reporter = Reporter {
             policy: &policy,
-            places: &places,
+            sandbox_paths: &sandbox_paths,
         };
         if !reporter.may_read(path) {
             return None;
@@ -104,7 +104,7 @@ impl Baseline {
         }
         let reporter = Reporter {
             policy: &context.policy(),
-            places: &context.sandbox.spec.places(),
+            sandbox_paths: &context.sandbox.spec.sandbox_paths(),
         };
         for error in errors.iter().take(MAX_SHOWN) {
             let text = reporter.format_finding(Operation::Diagnostics, error);

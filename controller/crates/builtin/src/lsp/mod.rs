@@ -161,7 +161,7 @@ impl Tool for Lsp {
         }
         let reporter = report::Reporter {
             policy: &context.policy(),
-            places: &daemon.places(),
+            sandbox_paths: &daemon.sandbox_paths(),
         };
         Ok(reporter.report(operation, answers, output))
     }

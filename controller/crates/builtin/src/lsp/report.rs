@@ -13,7 +13,7 @@ use crate::workspace::quote_name;
 /// Formats findings, and withholds those in files that the policy forbids reading.
 pub(super) struct Reporter<'a> {
     pub policy: &'a Policy,
-    pub places: &'a SandboxPaths,
+    pub sandbox_paths: &'a SandboxPaths,
 }
 
 impl Reporter<'_> {
@@ -95,7 +95,10 @@ impl Reporter<'_> {
             subject: Subject::Path(path.into(), None),
             summary: String::new(),
         };
-        self.policy.judge("lsp", &intent, self.places).decision() == Decision::Allow
+        self.policy
+            .judge("lsp", &intent, self.sandbox_paths)
+            .decision()
+            == Decision::Allow
     }
 
     pub(super) fn format_finding(&self, operation: Operation, finding: &Finding) -> String {
@@ -109,7 +112,7 @@ impl Reporter<'_> {
             code,
             depth,
         } = finding;
-        let relative_path = match Path::new(path).strip_prefix(&self.places.workdir) {
+        let relative_path = match Path::new(path).strip_prefix(&self.sandbox_paths.workdir) {
             Ok(relative) => relative.to_string_lossy(),
             Err(_) => path.into(),
         };

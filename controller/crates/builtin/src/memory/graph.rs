@@ -1,8 +1,8 @@
 //! Entities, and the relations between them.
 
 use sandboxctl_host::{
-    stamp::now_ms,
     store::{Directions, MemoryRow, Relation},
+    time::now_ms,
 };
 use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;

@@ -4,8 +4,9 @@ mod graph;
 mod notes;
 
 use sandboxctl_host::{
-    stamp::{new_id, now_ms},
+    id::new_id,
     store::{MemoryRow, MemoryScope},
+    time::now_ms,
 };
 use sandboxctl_tools::{corpus::Memory, tool::Context};
 use sandboxd_proto::{Reason, Result};

@@ -1,6 +1,6 @@
 //! `save_memory`, `forget_memory` and `search_memory`.
 
-use sandboxctl_host::{stamp::now_ms, store::MemoryRow};
+use sandboxctl_host::{store::MemoryRow, time::now_ms};
 use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::{

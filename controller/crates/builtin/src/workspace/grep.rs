@@ -83,7 +83,7 @@ impl Tool for Grep {
     ) -> Result<GrepRequest> {
         let withheld = context
             .policy()
-            .withheld_globs(&intent.subject, &context.daemon().await?.places());
+            .withheld_globs(&intent.subject, &context.daemon().await?.sandbox_paths());
         let GrepInput {
             pattern,
             path,

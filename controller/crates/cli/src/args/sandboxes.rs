@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, Subcommand, ValueHint};
-use sandboxctl_config::{DurationSetting, Size};
+use clap::{Args, Subcommand, ValueHint, builder::PossibleValuesParser};
+use sandboxctl_config::{BackendName, DurationSetting, Size};
 
 use super::{MODES, OutputOptions, parse_key_value};
 
@@ -17,7 +17,7 @@ pub(crate) struct SandboxOptions {
     #[arg(long)]
     pub name: Option<String>,
     /// Isolation backend [default: docker if an image is set, otherwise local]
-    #[arg(long, value_parser = ["local", "docker", "kubernetes"])]
+    #[arg(long, value_parser = backend_names())]
     pub backend: Option<String>,
     /// Container image to run
     #[arg(long)]
@@ -198,4 +198,8 @@ pub(crate) struct Attach {
     /// Permission mode: which tool calls run without approval
     #[arg(long, value_parser = MODES)]
     pub mode: Option<String>,
+}
+
+fn backend_names() -> PossibleValuesParser {
+    PossibleValuesParser::new(BackendName::ALL.iter().map(|backend| backend.as_str()))
 }

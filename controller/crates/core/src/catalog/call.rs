@@ -238,16 +238,16 @@ impl<'a> Call<'a> {
     /// Step 3: gets the policy's ruling, and notes it in the history entry.
     async fn judge(&mut self, tool: ToolMetadata<'_>, intent: &mut Intent) -> Result<Ruling> {
         let policy = self.context.policy();
-        let mut places = self.context.sandbox.spec.places();
+        let mut sandbox_paths = self.context.sandbox.spec.sandbox_paths();
         if intent.effect == Effect::Edit || policy.has_path_rules() {
-            resolve_path(&self.context, &mut intent.subject, &mut places).await?;
+            resolve_path(&self.context, &mut intent.subject, &mut sandbox_paths).await?;
         }
-        places.mount_rules = self.context.sandbox.mount_rules();
+        sandbox_paths.mount_rules = self.context.sandbox.mount_rules();
 
-        let mut ruling = policy.judge(tool.name, intent, &places);
+        let mut ruling = policy.judge(tool.name, intent, &sandbox_paths);
         apply_tool_requirements(&mut ruling, tool);
         // The call was waiting for approval when the last controller stopped. Rules added since then do not approve it.
-        if self.entry.shown.is_some() {
+        if self.entry.approval_digest.is_some() {
             ruling.keep_asking();
         }
 
@@ -264,7 +264,7 @@ impl<'a> Call<'a> {
         Ok(ruling)
     }
 
-    /// Step 6: nothing runs before the history says so.
+    /// Step 6: records the call as running. If the history cannot be written, the tool does not run.
     fn record_start(&mut self, tool: ToolMetadata<'_>, was_approved: bool) -> Result<()> {
         self.entry.status = Status::Running;
         self.context.store.save(&self.entry)?;
@@ -309,11 +309,11 @@ impl<'a> Call<'a> {
 }
 
 /// If `subject` is a path, asks the sandbox where it leads, so that the call is judged by the file that it would really
-/// touch. `places` then become the sandbox's own, which are resolved too.
+/// touch. Also replaces `sandbox_paths` with the daemon's, in which links are resolved too.
 async fn resolve_path(
     context: &Context,
     subject: &mut Subject,
-    places: &mut SandboxPaths,
+    sandbox_paths: &mut SandboxPaths,
 ) -> Result<()> {
     let Subject::Path(given, resolved) = subject else {
         return Ok(());
@@ -335,7 +335,7 @@ async fn resolve_path(
         );
     }
     *resolved = Some(path.into());
-    *places = daemon.places();
+    *sandbox_paths = daemon.sandbox_paths();
     Ok(())
 }
 
@@ -350,7 +350,7 @@ pub(super) fn apply_tool_requirements(ruling: &mut Ruling, tool: ToolMetadata<'_
     }
 }
 
-/// Time in which the sandbox is paused does not count toward the timeout.
+/// Fails `step` after `timeout`. Time in which the sandbox is paused does not count.
 fn with_step_timeout<T>(
     sandbox: &Sandbox,
     timeout: Duration,

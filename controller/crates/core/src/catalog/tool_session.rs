@@ -290,12 +290,12 @@ impl ToolSession {
             }
             Err(failure) => return Err(failure),
         };
-        let mut places = self.catalog.spec.places();
-        places.mount_rules = services
+        let mut sandbox_paths = self.catalog.spec.sandbox_paths();
+        sandbox_paths.mount_rules = services
             .scope
             .sandbox()
             .and_then(|sandbox| sandbox.mount_rules());
-        let mut ruling = policy.judge(&name, &intent, &places);
+        let mut ruling = policy.judge(&name, &intent, &sandbox_paths);
         apply_tool_requirements(&mut ruling, tool.metadata());
         Ok(ruling)
     }

@@ -45,8 +45,10 @@ impl Controller {
             format!("{tool:?}{arguments}").as_bytes(),
         )?);
         let Some(earlier_id) = self.store.claim(&entry)? else {
+            // This is the first call with the key. A disconnect does not cancel it.
             return Ok(self.run_call(origin, entry, arguments, pending()).await);
         };
+        // Only the earlier call counts as a use of the sandbox.
         drop(in_use);
         self.join_call(&origin, &earlier_id, disconnected).await
     }

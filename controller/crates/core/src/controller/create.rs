@@ -40,7 +40,7 @@ impl Controller {
             request.provisional = true;
         }
 
-        let recipe = CreateOptions {
+        let options = CreateOptions {
             profile,
             validate_tools: &|spec: Spec, origins: &Origins| {
                 self.validate_tools(&spec, principal, origins)
@@ -49,7 +49,7 @@ impl Controller {
         let span = debug_span!("create", sandbox = field::Empty);
         let outcome = self
             .sandboxes
-            .create(principal, request, recipe, progress, cancelled())
+            .create(principal, request, options, progress, cancelled())
             .instrument(span.clone())
             .await?;
         let sandbox = &outcome.sandbox;
@@ -116,7 +116,7 @@ impl Controller {
         let spec = &sandbox.spec;
         let call_origin = self.call_origin(&Principal::controller(), sandbox)?;
         let host = self.context(&call_origin, "").git()?;
-        let order = DeliveryRequest {
+        let request = DeliveryRequest {
             path: spec.machine.workspace.to_string_lossy().into_owned(),
             ..Default::default()
         };
@@ -131,10 +131,10 @@ impl Controller {
             daemon: &daemon,
             progress,
         };
-        let cloned = match delivery
-            .clone_recursive(origin, order, &author, &|_| Ok(()))
-            .await
-        {
+        let result = delivery
+            .clone_recursive(origin, request, &author, &|_| Ok(()))
+            .await;
+        let cloned = match result {
             Ok(cloned) => cloned,
             Err(failure) if failure.reason == Reason::AlreadyExists => {
                 return Err(failure.hint("choose an empty workspace with an absolute --workdir"));

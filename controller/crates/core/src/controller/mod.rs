@@ -22,8 +22,8 @@ use sandboxctl_host::{
     home::Home,
     principal::Principal,
     secrets::{EphemeralSecret, Vault},
-    stamp,
     store::{RETENTION, Store},
+    time::now_ms,
 };
 use sandboxctl_sandbox::{Backends, InUse, Sandboxes};
 use sandboxctl_tools::{
@@ -113,7 +113,7 @@ impl Controller {
             vault,
             telemetry,
             approvals: Approvals::default(),
-            started_ms: stamp::now_ms(),
+            started_ms: now_ms(),
             stopping: CancellationToken::new(),
             skip_drain: CancellationToken::new(),
             open_calls: Mutex::default(),
@@ -196,7 +196,7 @@ impl Controller {
             };
             controller.tokens.prune(sandbox_exists)?;
             let age_ms = older_than.as_millis().try_into().unwrap_or(i64::MAX);
-            let cutoff_ms = stamp::now_ms().saturating_sub(age_ms);
+            let cutoff_ms = now_ms().saturating_sub(age_ms);
             controller.store.prune(cutoff_ms, team.as_deref())
         })
         .await

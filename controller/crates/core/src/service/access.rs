@@ -52,57 +52,107 @@ impl Service {
 /// What a principal can ask for. Errors show the variant's name, which is that of the gRPC method where there is one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
+    /// Waits for a tool call's result.
     AwaitResult,
+    /// Calls a tool.
     Call,
+    /// Cancels a tool call.
     Cancel,
+    /// Asks what the policy would decide on a call, without running it.
     CheckPolicy,
+    /// Sends input, a signal or a terminal size to a running command, or kills it.
     Control,
+    /// Creates a sandbox.
     Create,
+    /// Takes a snapshot of a sandbox.
     CreateSnapshot,
+    /// Creates a bearer token.
     CreateToken,
+    /// Approves or denies a pending call, or answers its questions.
     Decide,
+    /// Reads a file or a directory from a sandbox, as an archive.
     Download,
-    /// Setting up and discarding the sandbox of a program that embeds the controller.
+    /// Sets up or discards the sandbox of a program that embeds the controller.
     Embed,
+    /// Runs a command directly, and not as a tool call.
     Exec,
+    /// Reads a git pack, an LFS object or a patch from a sandbox.
     Export,
+    /// Creates sandboxes from a copy of another.
     Fork,
+    /// Connects to a port in a sandbox.
     Forward,
+    /// Reads one pending approval, with its detail.
     GetApproval,
+    /// Reads an artifact.
     GetArtifact,
+    /// Reads a sandbox's settings and state.
     Inspect,
+    /// Makes a provisional sandbox permanent.
     Keep,
+    /// Lists the pending approvals.
     ListApprovals,
+    /// Lists artifacts.
     ListArtifacts,
+    /// Lists a directory in a sandbox.
     ListFiles,
+    /// Lists the commands whose output `ReadProcess` can read.
     ListProcesses,
+    /// Lists sandboxes.
     ListSandboxes,
+    /// Lists secrets, without their values.
     ListSecrets,
+    /// Lists snapshots.
     ListSnapshots,
+    /// Reads an agent's to-do list.
     ListTodos,
+    /// Lists tokens.
     ListTokens,
+    /// Lists the tools of a sandbox or a profile.
     ListTools,
+    /// Reads the history.
     Log,
+    /// Reads the Prometheus metrics.
     Metrics,
+    /// Suspends a sandbox's processes.
     Pause,
+    /// Deletes expired and lost sandboxes, and old history.
     Prune,
+    /// Reads a file in a sandbox.
     ReadFile,
+    /// Reads a background command's output.
     ReadProcess,
+    /// Deletes a sandbox.
     Remove,
+    /// Deletes an artifact.
     RemoveArtifact,
+    /// Deletes a secret.
     RemoveSecret,
+    /// Deletes a snapshot.
     RemoveSnapshot,
+    /// Renews the leases of sandboxes.
     Renew,
+    /// Resumes a paused sandbox.
     Resume,
+    /// Revokes a token, and the tokens that it created.
     RevokeToken,
+    /// Runs one task in the agent loop.
     RunAgent,
+    /// Stores a secret.
     SetSecret,
+    /// Reads the controller's status.
     Status,
+    /// Stops the controller.
     Stop,
+    /// Reads the refs and remotes of a git repository in a sandbox.
     Survey,
+    /// Changes a sandbox's settings.
     Update,
+    /// Unpacks an archive in a sandbox.
     Upload,
+    /// Follows the history as it changes.
     Watch,
+    /// Writes a file in a sandbox.
     WriteFile,
 }
 

@@ -108,8 +108,9 @@ async fn stream_call(
     });
     origin.caller = caller.clone();
     origin.progress = responder.progress_reporter(|progress| response(Event::Progress(progress)));
-    let cancelled = async {
+    let disconnected = async {
         responder.closed().await;
+        // A client that was told `pending` is expected to leave, so the call goes on.
         if caller.is_detached() {
             pending().await
         }
@@ -121,7 +122,7 @@ async fn stream_call(
             &request.tool,
             &request.arguments_json,
             key,
-            cancelled,
+            disconnected,
         )
         .await?;
     if caller.is_detached() {
@@ -159,7 +160,8 @@ impl StreamCaller {
         self.detached.load(Ordering::Acquire)
     }
 
-    /// Progress leaves room for a few events. A cell can ask for more approvals at once, and those wait in a task.
+    /// Sends events without blocking. Progress reports leave room in the channel for a few. If a cell asks for more
+    /// approvals than fit, a task sends them as room appears.
     fn send(&self, events: Vec<Event>) {
         let Some(responses) = self.responses.upgrade() else {
             return;
@@ -184,6 +186,7 @@ impl Caller for StreamCaller {
     }
 
     fn asking(&self, mut approval: Approval) {
+        // With `no_wait`, the first request for approval detaches the client, which is not told of later ones.
         let was_detached = self.detached.swap(self.no_wait, Ordering::AcqRel);
         if was_detached {
             return;

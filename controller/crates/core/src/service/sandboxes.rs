@@ -43,7 +43,7 @@ impl Service {
     pub async fn keep(&self, principal: &Principal, request: KeepRequest) -> Result<KeepResponse> {
         let controller = self.authorize(principal, Operation::Keep)?;
         let sandbox = controller.use_sandbox(principal, &request.sandbox)?;
-        if !sandbox.spec.machine.ephemeral && !sandbox.committed.is_cancelled() {
+        if !sandbox.spec.machine.ephemeral && !sandbox.is_committed() {
             // `diff` starts from here. Most failures mean that the workspace is no repository, and `diff` reports the rest.
             let mark = MarkRequest {
                 path: sandbox
@@ -239,6 +239,8 @@ async fn create_and_hold(
         return sent;
     }
 
+    // Hold the stream open until the sandbox is kept or removed, or the client goes. The two tokens are cancelled to
+    // signal those events.
     tokio::select! {
         biased;
         () = sandbox.committed.cancelled(), if !sandbox.spec.machine.ephemeral => {}
@@ -247,7 +249,7 @@ async fn create_and_hold(
     }
     // If the sandbox can be found by its key or name, a retry may already be using it.
     let is_orphaned = sent.is_err() && !can_be_found_again;
-    if sandbox.spec.machine.ephemeral || is_orphaned || !sandbox.committed.is_cancelled() {
+    if sandbox.spec.machine.ephemeral || is_orphaned || !sandbox.is_committed() {
         controller.sandboxes.discard(&sandbox).await;
     }
     Ok(())

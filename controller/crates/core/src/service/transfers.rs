@@ -91,7 +91,7 @@ async fn send_archive(
 ) -> Result<()> {
     let daemon = sandbox.daemon_even_if_paused().await?;
     // The sandbox has a placeholder for a withheld file, and a copy of that could overwrite the real one.
-    if sandbox.is_withheld(&daemon.places().absolute(&path)) {
+    if sandbox.is_withheld(&daemon.sandbox_paths().absolute(&path)) {
         return Err(Reason::PermissionDenied
             .because(format!(
                 "cannot copy {path}: it is withheld from the sandbox"

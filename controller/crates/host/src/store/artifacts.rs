@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
 use super::{Store, has_disk_space};
-use crate::stamp::{new_id, now_ms};
+use crate::{id::new_id, time::now_ms};
 
 const MAX_ARTIFACT_BYTES: u64 = 1 << 30;
 const MAX_BYTES_PER_TEAM: u64 = 32 << 30;

@@ -7,7 +7,7 @@ use rusqlite::{Connection, OptionalExtension, params};
 use sandboxd_proto::{Failure, Result, controller::ToolResult};
 
 use super::{Entry, Status, Store};
-use crate::{lock, stamp::now_ms};
+use crate::{lock, time::now_ms};
 
 const MAX_BACKLOG_ENTRIES: usize = 10_000;
 const MAX_BACKLOG_BYTES: usize = 64 << 20;
@@ -206,7 +206,7 @@ fn upsert(database: &Connection, revision: i64, entry: &Entry) -> rusqlite::Resu
         result.map(|(result, _)| result.encode_to_vec()),
         entry.arguments,
         entry.rule.as_ref().map(|rule| entry.redactor.text(rule)),
-        entry.shown,
+        entry.approval_digest,
         entry.team,
         entry.actor,
         key.map(|key| &key.text),

@@ -4,7 +4,7 @@ use rusqlite::{Connection, OptionalExtension};
 use sandboxd_proto::Result;
 
 use super::Store;
-use crate::stamp::now_ms;
+use crate::time::now_ms;
 
 /// An embedding's time of last use is updated at most once a day, so that most lookups write nothing.
 const TOUCH_INTERVAL_MS: i64 = 24 * 3600 * 1000;

@@ -13,9 +13,10 @@ use sandboxd_proto::{
 use sha2::{Digest, Sha256};
 
 use crate::{
+    id::new_id,
     principal::{Principal, TraceParent},
     secrets::{Redactor, Secrets},
-    stamp::{new_id, now_ms},
+    time::now_ms,
 };
 
 const MAX_LINE_BYTES: usize = 200;
@@ -98,7 +99,7 @@ impl Recorder {
             decided_by: None,
             rule: None,
             key: None,
-            shown: None,
+            approval_digest: None,
             parent: None,
             activity: None,
             by_host: false,
@@ -131,7 +132,7 @@ impl Recorder {
     }
 
     /// Recreates the entry of a call that was waiting for approval when an earlier controller stopped.
-    pub fn reopen(&self, earlier: HistoryEntry, shown: String) -> Result<Entry> {
+    pub fn reopen(&self, earlier: HistoryEntry, approval_digest: String) -> Result<Entry> {
         let mut entry = self.call(
             &Principal::controller(),
             &earlier.tool,
@@ -141,7 +142,7 @@ impl Recorder {
         entry.actor = earlier.actor;
         entry.summary = earlier.summary;
         entry.started_ms = earlier.started_ms;
-        entry.shown = Some(shown);
+        entry.approval_digest = Some(approval_digest);
         Ok(entry)
     }
 }
@@ -163,7 +164,7 @@ pub struct Entry {
     pub rule: Option<String>,
     pub key: Option<Key>,
     /// The hash of what the request for approval shows. Set only if a later controller can repeat that request.
-    pub shown: Option<String>,
+    pub approval_digest: Option<String>,
     /// The ID of the call that made this one.
     pub parent: Option<String>,
     /// How much of the call end users see. `None` if they never see it.

@@ -34,7 +34,7 @@ pub use self::{
     snapshots::SnapshotRow,
     tokens::TokenRow,
 };
-use crate::{lock, stamp::now_ms};
+use crate::{lock, time::now_ms};
 
 /// How long the history of a removed sandbox is kept.
 pub const RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);

@@ -4,7 +4,7 @@ use rusqlite::{Row, params};
 use sandboxd_proto::{Reason, Result};
 
 use super::{Key, Store};
-use crate::stamp::now_ms;
+use crate::time::now_ms;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Phase {

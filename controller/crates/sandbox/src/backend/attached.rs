@@ -52,14 +52,14 @@ impl BackendFactory for AttachedFactory {
                 reason: Reason::Setup,
                 ..failure
             })?;
-        let places = daemon.places();
+        let sandbox_paths = daemon.sandbox_paths();
         let settings = AttachedBackend {
             address: address.to_string(),
         };
         Ok(MachineSpec {
             backend: BackendSpec::new(NAME, &settings)?,
-            workspace: places.workspace,
-            working_directory: places.workdir,
+            workspace: sandbox_paths.workspace,
+            working_directory: sandbox_paths.workdir,
             ..spec
         })
     }

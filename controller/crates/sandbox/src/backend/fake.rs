@@ -160,12 +160,12 @@ impl DaemonService for Fake {
         &self,
         request: Request<FreezeRequest>,
     ) -> Result<Response<FreezeResponse>, Status> {
-        self.run(if request.get_ref().frozen {
+        let operation = if request.get_ref().frozen {
             "freeze"
         } else {
             "thaw"
-        })
-        .await?;
+        };
+        self.run(operation).await?;
         Ok(Response::new(FreezeResponse::default()))
     }
 }

@@ -26,7 +26,9 @@ pub fn copy_variables(names: &[&str], env: &mut HostEnv) {
 /// How one machine differs from another, as far as the lifecycle is concerned.
 #[derive(Clone, Copy, Debug)]
 pub struct Capabilities {
+    /// The backend implements `save_files`, so its sandboxes can be snapshotted and forked.
     pub snapshots: bool,
+    /// What happens to the processes when the lease ends.
     pub stop_mode: StopMode,
     /// `stop` fails for a machine that does not run.
     pub stop_requires_running: bool,

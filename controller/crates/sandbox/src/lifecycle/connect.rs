@@ -184,7 +184,8 @@ impl Sandbox {
         if let Some(daemon) = self.connected() {
             return Ok(daemon);
         }
-        // A machine that is frozen for its lease must be reached for that, and connecting to it starts nothing.
+        // With `StopMode::Freeze`, connect even after the lease has ended: the daemon does the freezing, and
+        // connecting starts nothing.
         if self.capabilities().stop_mode != StopMode::Freeze {
             self.refuse_if_lease_ended()?;
         }

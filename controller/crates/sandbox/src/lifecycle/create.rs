@@ -1,4 +1,4 @@
-//! Creates a sandbox once, and whole or not at all: from a profile, a pool or a snapshot.
+//! Creates a sandbox from a profile, a pool or a snapshot. A retry finds the same sandbox, and a failure rolls it back.
 
 use std::{collections::BTreeMap, pin::pin, sync::Arc};
 
@@ -6,11 +6,12 @@ use prost::Message;
 use sandboxctl_config as config;
 use sandboxctl_config::{Origins, Profile};
 use sandboxctl_host::{
+    id::new_id,
     lock, principal,
     principal::Principal,
     progress::ProgressReporter,
-    stamp,
     store::{Key, SandboxRow},
+    time::now_ms,
 };
 use sandboxd_proto::{Failure, Reason, Result, controller::CreateRequest};
 use serde_json::json;
@@ -82,12 +83,11 @@ impl Identity {
         if let Some(name) = &self.name {
             principal::validate_name("sandbox", name)?;
         }
-        if self.labels.len() <= MAX_LABELS
-            && self
-                .labels
-                .iter()
-                .all(|(name, value)| is_valid_label(name, value))
-        {
+        let are_labels_valid = self
+            .labels
+            .iter()
+            .all(|(name, value)| is_valid_label(name, value));
+        if are_labels_valid && self.labels.len() <= MAX_LABELS {
             return Ok(());
         }
         Err(Reason::InvalidInput
@@ -106,7 +106,7 @@ impl Identity {
             labels: spec::encode(&self.labels)?,
             life: spec::encode(&life)?,
             key: self.idempotency_key.clone(),
-            created_ms: stamp::now_ms(),
+            created_ms: now_ms(),
             ..Default::default()
         })
     }
@@ -143,13 +143,14 @@ struct Reserved {
 impl Sandboxes {
     /// Creates a sandbox, or returns the one that an earlier request with the same key or name created.
     ///
-    /// `cancelled` ends a pull, the wait for that earlier request, or a start that the backend lets be cancelled.
+    /// `cancelled` interrupts an image pull or the wait for that earlier request. It interrupts the machine's start only
+    /// if the backend has `cancellable_start`.
     #[tracing::instrument(level = "debug", skip_all, fields(team = principal.own_team()))]
     pub async fn create(
         self: &Arc<Self>,
         principal: &Principal,
         request: CreateRequest,
-        recipe: CreateOptions<'_>,
+        options: CreateOptions<'_>,
         progress: &ProgressReporter,
         cancelled: impl Future<Output = ()>,
     ) -> Result<CreateOutcome> {
@@ -168,12 +169,12 @@ impl Sandboxes {
             None => None,
         };
         let snapshot = borrowed.as_ref().map(|borrowed| &*borrowed.snapshot);
-        let merged = self.merge_request(principal, request.clone(), recipe, snapshot)?;
+        let merged = self.merge_request(principal, request.clone(), options, snapshot)?;
         if !request.if_absent && identity.idempotency_key.is_none() {
             // This fails early, before an image is pulled. `reserve` makes the check that counts.
-            check_room(&lock(&self.all), &identity, merged.max_sandboxes)?;
+            check_name_and_limits(&lock(&self.all), &identity, merged.max_sandboxes)?;
         }
-        let id = stamp::new_id(6)?;
+        let id = new_id(6)?;
         let resolve = Box::pin(merged.resolve_spec(&id, &self.host, progress));
         let spec = unless_cancelled(resolve, &mut cancelled).await?;
 
@@ -227,11 +228,12 @@ impl Sandboxes {
                 built = &mut build => return built,
                 () = cancelled, if may_abandon => sandbox.transition(Event::RemovalStarted),
             }
+            // Starting the removal interrupts the build. Wait for it to end before rolling back.
             build.await
         };
         self.build_or_roll_back(principal, &sandbox, "create", build_or_abandon)
             .await
-            .map_err(|error| merged.blame_start(error))?;
+            .map_err(|error| merged.locate_start_error(error))?;
         Ok(CreateOutcome {
             sandbox,
             existed: false,
@@ -243,13 +245,13 @@ impl Sandboxes {
         &self,
         principal: &Principal,
         mut request: CreateRequest,
-        recipe: CreateOptions<'_>,
+        options: CreateOptions<'_>,
         snapshot: Option<&Snapshot>,
     ) -> Result<SandboxRequest> {
         if let Some(snapshot) = snapshot {
             snapshot.fill_request(&mut request)?;
         }
-        let profile = match recipe.profile {
+        let profile = match options.profile {
             Some(profile) => profile,
             None => config::load(
                 &self.host.home.config,
@@ -259,7 +261,7 @@ impl Sandboxes {
         let mut merged =
             SandboxRequest::new(principal, request, profile, &*self.host.tool_validator)?;
         merged.complete_host_env(&self.host);
-        (recipe.validate_tools)(merged.unresolved_spec(), &merged.machine.origins)?;
+        (options.validate_tools)(merged.unresolved_spec(), &merged.machine.origins)?;
         if let Some(snapshot) = snapshot {
             merged.start_from(&snapshot.spec.machine);
         }
@@ -318,7 +320,7 @@ impl Sandboxes {
         let row = identity.row(id, spec, life)?;
         let sandbox = Arc::new(Sandbox::load(self.host.clone(), &row)?);
         let mut all = lock(&self.all);
-        check_room(&all, identity, max_sandboxes)?;
+        check_name_and_limits(&all, identity, max_sandboxes)?;
         self.store.put_sandbox(&row)?;
         all.insert(row.id, sandbox.clone());
         Ok(sandbox)
@@ -349,10 +351,10 @@ impl Sandboxes {
         let mount = spec.machine.mount.as_ref().map(|mount| &mount.path);
         let arguments =
             json!({"profile": spec.profile, "mode": spec.permissions.mode, "mount": mount});
-        let built = match sandbox
+        let entry = sandbox
             .recorder
-            .command(principal, command, &summary, &arguments)
-        {
+            .command(principal, command, &summary, &arguments);
+        let built = match entry {
             Ok(entry) => {
                 let built = build.await;
                 let outcome = built
@@ -412,8 +414,12 @@ async fn unless_cancelled<T>(
     }
 }
 
-/// Refuses a sandbox whose name or key is taken, or that would pass a limit on their number.
-fn check_room(all: &SandboxMap, identity: &Identity, max_sandboxes: usize) -> Result<()> {
+/// Refuses a sandbox whose name or key is taken, or that would exceed a limit on the number of sandboxes.
+fn check_name_and_limits(
+    all: &SandboxMap,
+    identity: &Identity,
+    max_sandboxes: usize,
+) -> Result<()> {
     if let Some(other) = all
         .values()
         .find(|other| identity.has_name_of(other) || identity.has_key_of(other))

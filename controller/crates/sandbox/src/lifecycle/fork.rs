@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use sandboxctl_host::{lock, principal::Principal, stamp};
+use sandboxctl_host::{id::new_id, lock, principal::Principal};
 use sandboxd_proto::{
     Result,
     controller::{ForkRequest, Lifetimes},
@@ -65,7 +65,7 @@ impl Sandboxes {
         life: Life,
         max_sandboxes: usize,
     ) -> Result<Arc<Sandbox>> {
-        let id = stamp::new_id(6)?;
+        let id = new_id(6)?;
         let mut spec = snapshot.spec.clone();
         if let Some(settings) = snapshot.backend.fork_settings(&id)? {
             spec.machine.backend = settings;

@@ -5,7 +5,7 @@ use std::{ops::Deref, sync::Arc, time::Duration};
 use sandboxctl_host::{
     lock,
     principal::Principal,
-    stamp::{later, now_ms},
+    time::{add_ms, now_ms},
 };
 use sandboxd_proto::{Reason, Result, controller::Lifetimes};
 use serde::{Deserialize, Serialize};
@@ -46,14 +46,14 @@ impl Life {
             lease_ms,
         } = lifetimes;
         if let Some(ttl_ms) = ttl_ms {
-            self.ttl_ends = as_limit(ttl_ms).map(|ms| later(now_ms(), ms));
+            self.ttl_ends = as_limit(ttl_ms).map(|ms| add_ms(now_ms(), ms));
         }
         if let Some(idle_ms) = idle_ms {
             self.idle_ms = as_limit(idle_ms);
         }
         if let Some(lease_ms) = lease_ms {
             self.lease_ms = as_limit(lease_ms);
-            self.lease_ends = self.lease_ms.map(|ms| later(now_ms(), ms));
+            self.lease_ends = self.lease_ms.map(|ms| add_ms(now_ms(), ms));
         }
         self.has_had_deadline |= self.deadline().is_some();
         self
@@ -66,7 +66,7 @@ impl Life {
 
     /// When the sandbox is deleted, unless it is given more time.
     pub(crate) fn deletion_time(&self) -> Option<i64> {
-        let retained_until = self.lease_ends.map(|end| later(end, RETENTION_MS));
+        let retained_until = self.lease_ends.map(|end| add_ms(end, RETENTION_MS));
         earliest(self.ttl_ends, retained_until)
     }
 
@@ -94,7 +94,7 @@ impl Life {
 
 /// Caps a duration at what a timestamp can hold. Zero means no limit.
 fn as_limit(ms: u64) -> Option<u64> {
-    let capped = later(0, ms) as u64;
+    let capped = add_ms(0, ms) as u64;
     (capped > 0).then_some(capped)
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sandboxctl_host::{lock, principal::Principal, stamp::now_ms, store};
+use sandboxctl_host::{lock, principal::Principal, store, time::now_ms};
 use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::json;
 

@@ -81,14 +81,14 @@ impl Rig {
             if_absent: true,
             ..Default::default()
         };
-        let recipe = CreateOptions {
+        let options = CreateOptions {
             profile: Some(Profile::plain()),
             validate_tools: &|_, _| Ok(()),
         };
         let progress = ProgressReporter::new(|_| {});
         Box::pin(
             self.sandboxes
-                .create(&self.owner, request, recipe, &progress, pending()),
+                .create(&self.owner, request, options, &progress, pending()),
         )
         .await
     }
@@ -137,7 +137,7 @@ fn end_lease(sandbox: &Sandbox) -> Result<()> {
             lease_ms: Some(3_600_000),
             ..Default::default()
         });
-        life.lease_ends = Some(sandboxctl_host::stamp::now_ms() - 1);
+        life.lease_ends = Some(sandboxctl_host::time::now_ms() - 1);
     })
 }
 

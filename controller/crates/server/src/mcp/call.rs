@@ -17,7 +17,7 @@ use rmcp::{
     },
 };
 use sandboxctl_core::catalog::is_unknown_tool;
-use sandboxctl_host::stamp;
+use sandboxctl_host::id::new_id;
 use sandboxd_proto::{
     Failure, Reason, Result,
     controller::{
@@ -80,9 +80,7 @@ pub(super) async fn handle(
 ) -> Result<CallToolResponse, ErrorData> {
     let state = match request.request_state.clone() {
         Some(state) => state,
-        None => {
-            stamp::new_id(16).map_err(|failure| ErrorData::internal_error(failure.message, None))?
-        }
+        None => new_id(16).map_err(|failure| ErrorData::internal_error(failure.message, None))?,
     };
     let (status, status_updates) = watch::channel("running".to_owned());
     let outcome = tokio::select! {

@@ -9,7 +9,7 @@ use hyper::body::Incoming;
 use rmcp::transport::streamable_http_server::{
     StreamableHttpServerConfig, StreamableHttpService, session::local::LocalSessionManager,
 };
-use sandboxctl_host::stamp;
+use sandboxctl_host::id::new_id;
 use sandboxd_proto::{
     Reason, Result,
     controller::{ListToolsRequest, Tool, View},
@@ -51,7 +51,7 @@ impl HttpService {
             .with_max_request_body_bytes(MAX_REQUEST);
         Ok(Self {
             service: StreamableHttpService::new(move || Ok(server.clone()), Arc::default(), config),
-            signing_key: stamp::new_id(32)?,
+            signing_key: new_id(32)?,
         })
     }
 

@@ -9,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use sandboxctl_host::{blocking, stamp, store::Store};
+use sandboxctl_host::{blocking, store::Store, time::now_ms};
 use sandboxd_proto::Result;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -186,7 +186,7 @@ impl KnowledgeIndex {
             *self = Self::default();
         }
         self.generation += 1;
-        let stable_before_ms = stamp::now_ms() - TIMESTAMP_GRANULARITY_MS;
+        let stable_before_ms = now_ms() - TIMESTAMP_GRANULARITY_MS;
         for root in roots {
             for WalkEntry { path, metadata } in directories::walk(root)? {
                 let fingerprint = metadata.as_ref().ok().map(Fingerprint::of);

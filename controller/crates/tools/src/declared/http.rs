@@ -12,7 +12,7 @@ use sandboxctl_config::{HostPattern, ToolType};
 use sandboxctl_host::{
     net,
     net::{Encoding, Guard},
-    stamp::now_ms,
+    time::now_ms,
 };
 use sandboxd_proto::{Failure, Reason, Result, controller::Image};
 use secrecy::ExposeSecret;

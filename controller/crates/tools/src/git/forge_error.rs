@@ -1,7 +1,7 @@
 //! Turns a forge's HTTP error responses into failures.
 
 use reqwest::{Response, StatusCode};
-use sandboxctl_host::{net, stamp};
+use sandboxctl_host::{net, time::now_ms};
 use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::Value;
 
@@ -28,8 +28,7 @@ async fn status_failure(response: Response) -> Failure {
     let throttled =
         is_exhausted || wait.is_some() || explanation.to_lowercase().contains("rate limit");
     if wait.is_none() && is_exhausted {
-        wait =
-            number("x-ratelimit-reset").map(|reset| reset.saturating_sub(stamp::now_ms() / 1000));
+        wait = number("x-ratelimit-reset").map(|reset| reset.saturating_sub(now_ms() / 1000));
     }
 
     let mut message = format!("the forge answered {status}");

@@ -153,9 +153,9 @@ impl Context {
             subject: Subject::Path(path.into(), Some(resolved.clone().into())),
             summary: String::new(),
         };
-        let places = SandboxPaths {
+        let sandbox_paths = SandboxPaths {
             mount_rules: self.sandbox.mount_rules(),
-            ..daemon.places()
+            ..daemon.sandbox_paths()
         };
         if tool == "write" && self.sandbox.settings_file(&resolved).await?.is_some() {
             return Err(Reason::PermissionDenied
@@ -165,7 +165,7 @@ impl Context {
                 ))
                 .hint("only the write and edit tools can ask about that file"));
         }
-        let ruling = self.policy().judge(tool, &intent, &places);
+        let ruling = self.policy().judge(tool, &intent, &sandbox_paths);
         if ruling.decision() != Decision::Allow {
             return Err(Reason::PermissionDenied
                 .because(format!("cannot {tool} {path}: {}", ruling.why))

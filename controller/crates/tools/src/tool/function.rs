@@ -19,7 +19,7 @@ type Handler = Arc<dyn Fn(Value) -> BoxFuture<'static, Result<Value>> + Send + S
 
 /// A tool that runs in your own program. The `#[tool]` attribute makes one from a function.
 ///
-/// Its safety is [`ToolSafety::Write`] unless you set another, so it asks for approval in the default mode.
+/// The tool's safety is [`ToolSafety::Write`] unless you set another, so it asks for approval in the default mode.
 #[derive(Clone)]
 pub struct FunctionTool {
     declaration: Arc<Declaration>,

@@ -4,7 +4,7 @@
 use std::sync::LazyLock;
 
 use regex::Regex;
-use sandboxctl_host::stamp::new_id;
+use sandboxctl_host::id::new_id;
 use sandboxd_proto::Result;
 
 use super::Output;

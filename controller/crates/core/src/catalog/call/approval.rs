@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use sandboxctl_host::{secrets::Redactor, stamp, store::Status};
+use sandboxctl_host::{secrets::Redactor, store::Status, time::now_ms};
 use sandboxctl_policy::Ruling;
 use sandboxctl_tools::tool::{HeldCall, PermittedCall, Via};
 use sandboxd_proto::{Reason, Result, controller::Approval};
@@ -34,9 +34,9 @@ impl Call<'_> {
         let redactor = self.context.secrets.redactor();
         let rules = redact_rules(ruling.narrowest, &redactor);
         // A call that an earlier controller left waiting keeps its original expiry.
-        let asked_ms = match self.entry.shown {
+        let asked_ms = match self.entry.approval_digest {
             Some(_) => self.entry.started_ms,
-            None => stamp::now_ms(),
+            None => now_ms(),
         };
         let approval = Approval {
             call_id: self.entry.id.clone(),
@@ -54,11 +54,9 @@ impl Call<'_> {
         };
         self.record_pending(&approval)?;
 
-        let already_waited = Duration::from_millis((stamp::now_ms() - asked_ms).max(0) as u64);
-        let question =
-            self.request
-                .approvals
-                .ask(&self.entry.team, approval.clone(), arguments.len(), rules);
+        let already_waited = Duration::from_millis((now_ms() - asked_ms).max(0) as u64);
+        let queue = self.request.approvals;
+        let question = queue.ask(&self.entry.team, approval.clone(), arguments.len(), rules);
         let waiting_since = Instant::now();
         self.request.caller.asking(approval);
         let (answer, decided_by) = question
@@ -81,7 +79,7 @@ impl Call<'_> {
         hasher.update(&approval.summary);
         hasher.update(&approval.detail);
         let digest = hex::encode(hasher.finalize());
-        if let Some(earlier) = &self.entry.shown
+        if let Some(earlier) = &self.entry.approval_digest
             && *earlier != digest
         {
             return Err(Reason::StaleFile
@@ -90,7 +88,7 @@ impl Call<'_> {
         }
 
         self.entry.status = Status::Pending;
-        self.entry.shown = self.can_resume_after_restart().then_some(digest);
+        self.entry.approval_digest = self.can_resume_after_restart().then_some(digest);
         self.request
             .approvals
             .check_capacity(approval, self.request.arguments.len())?;

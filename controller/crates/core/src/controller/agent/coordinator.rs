@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, atomic::Ordering};
 
-use sandboxctl_host::{lock, stamp};
+use sandboxctl_host::{id::new_id, lock};
 use sandboxctl_sandbox::Sandbox;
 use sandboxctl_tools::tool::{AgentCoordinator, AgentReport, SubagentRequest};
 use sandboxd_proto::{Reason, Result, controller::AgentEnd};
@@ -32,7 +32,7 @@ impl AgentCoordinator for CallToolbox {
         request.is_private |= self.origin().is_for_host;
         let name = match &request.name {
             Some(name) => name.clone(),
-            None => format!("{}-{}", request.profile, stamp::new_id(3)?),
+            None => format!("{}-{}", request.profile, new_id(3)?),
         };
         let origin = self.start_subagent_run(&parent, &name, &request)?;
         let needs_fork = request.fork;
