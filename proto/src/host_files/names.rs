@@ -160,8 +160,7 @@ pub fn is_credential(path: &Path) -> bool {
 
 /// Like [`is_credential`], without looking at the directories above the file.
 pub fn is_credential_name(name: &OsStr) -> bool {
-    let is_listed =
-        |name: &OsStr| INDEXED_CREDENTIAL_FILES.matches(name) && !matches_any(PUBLIC_FILES, name);
+    let is_listed = |name: &OsStr| INDEXED_CREDENTIAL_FILES.matches(name) && !is_public(name);
     // Vim's files start with a dot, which it adds unless the name has one already.
     if let Some(edited) = VIM_SUFFIXES
         .iter()
@@ -173,6 +172,11 @@ pub fn is_credential_name(name: &OsStr) -> bool {
             .any(is_listed);
     }
     is_listed(without_backup_marks(name))
+}
+
+/// Whether a name is that of a template or a public key.
+pub fn is_public(name: &OsStr) -> bool {
+    matches_any(PUBLIC_FILES, name)
 }
 
 pub fn is_credential_dir(name: &OsStr) -> bool {

@@ -13,7 +13,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags, XattrFlags},
+    fs::{Access, AtFlags, CWD, FallocateFlags, Mode, OFlags, XattrFlags},
     io::Errno,
 };
 use sandboxd_proto::{
@@ -229,10 +229,9 @@ impl Draft {
     }
 
     fn install(mut self, path: &Path) -> io::Result<Committed> {
-        // Renaming would bypass a file's own permissions, so it must open for writing.
-        let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let mut old = match rustix::fs::open(path, flags, Mode::empty()).map_err(io::Error::from) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
+        // Renaming would bypass a file's own permissions, so they are checked first.
+        match rustix::fs::accessat(CWD, path, Access::WRITE_OK, AtFlags::EACCESS) {
+            Err(Errno::NOENT) => {
                 fs::create_dir_all(path.parent().unwrap_or(path))?;
                 self.file.sync_data()?;
                 self.move_to(path, true)?;
@@ -241,10 +240,10 @@ impl Draft {
                     split_links: 0,
                 });
             }
-            old => File::from(old?),
-        };
-        let metadata = old.metadata()?;
-        match self.replace_atomically(path, &old, &metadata) {
+            access => access?,
+        }
+        let metadata = fs::metadata(path)?;
+        match self.replace_atomically(path, &metadata) {
             Ok(()) => Ok(Committed {
                 created: false,
                 split_links: metadata.nlink().saturating_sub(1),
@@ -252,34 +251,31 @@ impl Draft {
             Err(error) if is_disk_failure(&error) => Err(error),
             // A new file cannot replace one that has another owner, or that is a mount point.
             Err(_) => {
-                self.overwrite(&mut old)?;
+                self.overwrite(path)?;
                 Ok(Committed::default())
             }
         }
     }
 
-    fn replace_atomically(
-        &mut self,
-        path: &Path,
-        old: &File,
-        metadata: &Metadata,
-    ) -> io::Result<()> {
-        copy_attributes(old, metadata, &self.file)?;
+    fn replace_atomically(&mut self, path: &Path, metadata: &Metadata) -> io::Result<()> {
+        copy_attributes(path, metadata, &self.file)?;
         self.file.sync_data()?;
         self.move_to(path, false)
     }
 
-    /// Copies the draft into `old`. Space is allocated first, so that a full disk does not leave half of each content.
-    fn overwrite(&mut self, old: &mut File) -> io::Result<()> {
+    /// Copies the draft into the file at `path`. Space is allocated first, so that a full disk does not leave half of each content.
+    fn overwrite(&mut self, path: &Path) -> io::Result<()> {
+        let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let mut old = File::from(rustix::fs::open(path, flags, Mode::empty())?);
         let length = self.file.metadata()?.len();
-        let allocated = rustix::fs::fallocate(&*old, FallocateFlags::KEEP_SIZE, 0, length);
+        let allocated = rustix::fs::fallocate(&old, FallocateFlags::KEEP_SIZE, 0, length);
         if let Err(error) = allocated.map_err(io::Error::from)
             && is_disk_failure(&error)
         {
             return Err(error);
         }
         self.file.rewind()?;
-        io::copy(&mut self.file, old)?;
+        io::copy(&mut self.file, &mut old)?;
         old.set_len(length)?;
         old.sync_data()
     }
@@ -297,7 +293,7 @@ fn proc_fd_path(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
-fn copy_attributes(old: &File, metadata: &Metadata, new: &File) -> io::Result<()> {
+fn copy_attributes(old: &Path, metadata: &Metadata, new: &File) -> io::Result<()> {
     let own = new.metadata()?;
     if (own.uid(), own.gid()) != (metadata.uid(), metadata.gid()) {
         std::os::unix::fs::fchown(new, Some(metadata.uid()), Some(metadata.gid()))?;
@@ -305,14 +301,14 @@ fn copy_attributes(old: &File, metadata: &Metadata, new: &File) -> io::Result<()
     new.set_permissions(metadata.permissions())?;
     let mut names = vec![0_u8; MAX_XATTR_BYTES];
     let mut value = Vec::new();
-    let length = rustix::fs::flistxattr(old, &mut names[..]).unwrap_or(0);
+    let length = rustix::fs::listxattr(old, &mut names[..]).unwrap_or(0);
     for name in names[..length].split(|byte| *byte == 0) {
         // The kernel gives a new file its own security label.
         if name.is_empty() || name.starts_with(b"security.") {
             continue;
         }
         value.resize(MAX_XATTR_BYTES, 0);
-        let length = rustix::fs::fgetxattr(old, name, &mut value[..])?;
+        let length = rustix::fs::getxattr(old, name, &mut value[..])?;
         rustix::fs::fsetxattr(new, name, &value[..length], XattrFlags::empty())?;
     }
     Ok(())

@@ -373,8 +373,7 @@ impl Call<'_> {
         if stat.st_nlink <= 1 || !path.starts_with(self.workspace) {
             return Ok(());
         }
-        // The daemon's file calls replace a file. They open the old one only to check that it is writable.
-        if self.caller.is_daemon() || self.made_every_link(stat) {
+        if self.made_every_link(stat) {
             return Ok(());
         }
         self.caller.write_to_stderr(&format!(

@@ -250,7 +250,7 @@ fn ignored_and_unreadable_files_are_named_and_never_deleted(target: Target) {
     let patch = diff(&sandbox, &[]);
     assert_eq!(
         patch.stderr,
-        "Left out, because the sandbox cannot read them: .env, dirty, pipe\n\
+        "Left out, because they are withheld or unreadable in the sandbox: .env, dirty, pipe\n\
              Left out, because git ignores them: a.log, build/\n"
     );
     assert!(!patch.stdout.contains(".env"));
@@ -280,7 +280,7 @@ fn a_mount_names_a_covered_file_and_is_never_marked(target: Target) {
     sandbox.sh("echo new >file");
     let patch = diff(&sandbox, &[]);
     assert!(
-        patch.stderr.contains("cannot read them: .env") && !patch.stdout.contains(".env"),
+        patch.stderr.contains("unreadable in the sandbox: .env") && !patch.stdout.contains(".env"),
         "{patch:?}"
     );
     assert_eq!(changes(patch), ["-old", "+new"]);

@@ -1,4 +1,4 @@
-//! pyright, gopls, rust-analyzer and Deno: from conda-forge on `local`, and as the images have them.
+//! pyright, gopls, rust-analyzer and Deno: from conda-forge or rustup on `local`, and as the images have them.
 
 use sandboxd_tests::{Rig, Sandbox, Target, host, image};
 use serde_json::json;
@@ -98,6 +98,12 @@ pub(super) fn on_local(language: &str, mode: &str) -> Sandbox {
         if language == "typescript" { deno.into() } else { format!("languages = ['{language}']") }
     ));
     Target::Local.sandbox_in(rig, &["--mode", mode])
+}
+
+fn with_rust_toolchain(language: &str, mode: &str) -> Sandbox {
+    let rig = Rig::default();
+    rig.configure("[profile.default]\nsandbox.toolchains = ['rust']");
+    Target::Local.sandbox_in(rig, &["--lsp", language, "--mode", mode])
 }
 
 fn in_image(language: &str, mode: &str) -> Sandbox {
@@ -233,6 +239,7 @@ macro_rules! cases {
 }
 
 cases!(conda_pyright = PYTHON on_local, conda_gopls = GO on_local, conda_deno = TYPESCRIPT on_local);
+cases!(rustup_rust_analyzer = RUST with_rust_toolchain);
 cases!(docker_pyright = PYTHON in_image, docker_gopls = GO in_image, docker_rust_analyzer = RUST in_image);
 
 #[test]

@@ -11,6 +11,7 @@ use crate::copy::repository;
 with_a_mount!(
     untracked_credentials_are_withheld_and_named,
     a_credential_that_the_user_adds_or_saves_is_withheld_but_not_one_that_the_sandbox_made,
+    a_copy_of_a_credential_is_withheld_under_any_name,
     a_file_is_uncovered_once_git_tracks_it,
     a_credential_cannot_be_moved_out_of_sight_before_a_restart,
     a_socket_of_the_host_is_unreachable_and_the_sandboxs_own_works,
@@ -174,6 +175,43 @@ fn a_credential_that_the_user_adds_or_saves_is_withheld_but_not_one_that_the_san
     eventually("the new file is covered", || {
         fs::read_to_string(&mounts).unwrap().contains("/late.env")
     });
+}
+
+fn a_copy_of_a_credential_is_withheld_under_any_name(target: Target) {
+    // With this many files, the controller reads git's index to skip the tracked ones.
+    let setup = "mkdir many build; (cd many; seq 1100 | xargs touch); git add many; git commit -qm many
+        echo made-up-token >.env; ln .env notes.txt; git stash -qa; git stash apply -q
+        mkdir -p build; cp .env build/app.conf; cp .env .envrc; echo made-up-other >same-size
+        echo PUBLIC=value >.env.example; cp .env.example .env.local; echo {} | tee secrets.json >cache";
+    let search = "grep -rl --exclude-dir=.git made-up-token . 2>/dev/null || true";
+    let unrelated = "cat same-size .env.example cache";
+    let unrelated_content = "made-up-other\nPUBLIC=value\n{}\n";
+
+    let project = Project::new(target, &[(".gitignore", ".env\n")]);
+    project.on_host(setup);
+    let directory = project.directory.to_str().unwrap();
+    let copy = target.sandbox_in(target.rig(), &["--copy", directory]);
+    assert_eq!(copy.sh(search), "");
+    assert_eq!(copy.sh(unrelated), unrelated_content);
+
+    let mounted = project.mount(&[]);
+    let sandbox = &mounted.sandbox;
+    assert!(mounted.notes.contains("notes.txt"), "{}", mounted.notes);
+    assert_eq!(sandbox.sh(search), "");
+    assert_eq!(sandbox.sh(unrelated), unrelated_content);
+    for step in [
+        "cp .env later",
+        "mkdir -p new/inner; cp .env new/inner/later",
+        "git stash -qa; git stash apply -q",
+    ] {
+        mounted.on_host(step);
+        assert_eq!(sandbox.sh(search), "", "{step}");
+    }
+
+    sandbox.sh("echo written-inside >own.env; cp own.env own-copy");
+    assert_eq!(sandbox.sh("cat own-copy"), "written-inside\n");
+    mounted.on_host("git add notes.txt");
+    assert_eq!(sandbox.sh(search), "./notes.txt\n");
 }
 
 fn a_file_is_uncovered_once_git_tracks_it(target: Target) {

@@ -9,6 +9,7 @@ with_a_mount!(
     a_stashed_credential_is_withheld_from_a_mount,
     a_credential_that_is_stashed_or_packed_later_is_withheld_until_git_tracks_it,
     a_copy_has_the_history_and_no_stashed_credential,
+    an_earlier_version_of_a_credential_is_withheld,
 );
 
 /// Reads every object that can be read, and counts the lines with the token.
@@ -101,6 +102,88 @@ fn a_copy_has_the_history_and_no_stashed_credential(target: Target) {
             assert_eq!(sandbox.sh(script), "old\nstaged\n", "{way}; {packing}");
         }
     }
+}
+
+/// Each leaves the token in a blob that no stash, and no current file, leads to.
+const WAYS_TO_OUTDATE: [&str; 6] = [
+    "echo made-up-token >.env; git stash -qa; git stash pop -q; echo rotated >.env",
+    "echo made-up-token >.env; git stash -qa; git gc -q; git stash pop -q; rm .env",
+    "echo made-up-token >.env; git stash -qa; git stash pop -q; git gc -q --cruft; rm .env",
+    "echo made-up-token >.env; git add -f .env; git reset -q; echo ANOTHER_KEY=1 >>.env",
+    "echo made-up-token >.env; git add -f .env; git reset -q; git gc -q --cruft; echo A=1 >>.env",
+    "echo made-up-token >.env; git add -f .env; git commit -qm oops; git gc -q
+     git reset -q HEAD~; echo rotated >.env",
+];
+
+fn an_earlier_version_of_a_credential_is_withheld(target: Target) {
+    let ways = if target == Target::Local {
+        &WAYS_TO_OUTDATE[..]
+    } else {
+        &WAYS_TO_OUTDATE[..1]
+    };
+    for way in ways {
+        let project = Project::new(target, &TRACKED);
+        project.on_host(way);
+        assert_eq!(project.on_host(SEARCH), "1\n", "{way}");
+        let directory = project.directory.to_str().unwrap();
+        let copied = target.sandbox_in(target.rig(), &["--copy", directory]);
+        assert_eq!(copied.sh(SEARCH), "0\n", "{way}");
+        assert_eq!(copied.sh("git show HEAD:file"), "old\n", "{way}");
+        assert_eq!(project.mount(&[]).sandbox.sh(SEARCH), "0\n", "{way}");
+    }
+}
+
+#[test]
+fn a_deleted_branch_and_an_interrupted_fetch_withhold_nothing() {
+    let project = Project::new(Target::Local, &TRACKED);
+    project.on_host(
+        r"echo made-up-token >.env; git checkout -qb other; echo fixture >test.key; git add test.key
+          git commit -qm fixture; git checkout -q -; git branch -qD other; git gc -q
+          printf 'tree %040d\nauthor A <a@example.com> 1 +0000\ncommitter A <a@example.com> 1 +0000\n\nlost\n' 1 |
+            git hash-object -w -t commit --stdin",
+    );
+    let mounted = project.mount(&[]);
+    assert!(!mounted.notes.contains("objects"), "{}", mounted.notes);
+    assert_eq!(mounted.sandbox.sh("git show HEAD:file"), "old\n");
+}
+
+#[test]
+fn a_partial_clone_without_its_stash_is_still_a_partial_clone() {
+    let project = Project::new(Target::Local, &TRACKED);
+    project.on_host(
+        "echo new >file; git commit -qam new; git config uploadpack.allowFilter true
+         git clone -q --filter=blob:none file://$PWD partial; cd partial
+         echo made-up-token >.env; git stash -qa",
+    );
+    let partial = project.directory.join("partial");
+    let sandbox = Target::Local.sandbox_in(project.rig, &["--copy", partial.to_str().unwrap()]);
+    assert_eq!(sandbox.sh(SEARCH), "0\n");
+    assert_eq!(
+        sandbox.sh("git fsck --no-progress; git gc -q; git show HEAD:file"),
+        "new\n"
+    );
+}
+
+#[test]
+fn a_copy_of_a_reftable_with_a_stashed_credential_is_refused_until_the_stash_is_gone() {
+    let project = Project::new(Target::Local, &TRACKED);
+    project.on_host(
+        "git clone -q --ref-format=reftable . table; cd table; echo made-up-token >.env; git stash -qa",
+    );
+    let table = project.directory.join("table");
+    let options = ["--copy", table.to_str().unwrap()];
+    let refused = Target::Local.run(&project.rig, "create", &options);
+    let advice = "git reflog expire --expire-unreachable=now --all && git gc --prune=now";
+    assert!(
+        refused.code != 0 && refused.stderr.contains(advice),
+        "{}",
+        refused.stderr
+    );
+
+    project.on_host(&format!("cd table; git stash pop -q; {advice}"));
+    let sandbox = Target::Local.sandbox_in(project.rig, &options);
+    assert_eq!(sandbox.sh(SEARCH), "0\n");
+    assert_eq!(sandbox.sh("git show HEAD:file"), "old\n");
 }
 
 #[test]

@@ -92,7 +92,7 @@ impl OmittedFiles {
         }
         if !self.unreadable.is_empty() {
             display::notice(&format!(
-                "Left out, because the sandbox cannot read them: {}",
+                "Left out, because they are withheld or unreadable in the sandbox: {}",
                 self.unreadable
             ));
         }

@@ -1,41 +1,33 @@
 //! Finds the copies of untracked credential files in a repository's object store.
 //!
-//! `git stash -u` stores an untracked file as a blob, and so does `git add`. The blob stays after `git stash pop` or
-//! `git reset`. It must be withheld like the file itself, unless the history or the index holds the same content.
+//! `git stash -u` stores an untracked file as a blob, and so does `git add`. The blob stays after `git stash pop`,
+//! `git reset` or `git commit --amend`. It must be withheld like the file itself, unless the history or the index holds
+//! the same content.
 //!
-//! Only plumbing that reads objects is run on the repository, and that runs no program that the repository names. Every
-//! function here blocks, and must be called from a blocking thread of the runtime.
+//! Every function here blocks, and must be called from a blocking thread of the runtime.
 
 use std::{
-    collections::BTreeSet,
-    ffi::OsStr,
-    fs, io,
-    os::unix::ffi::OsStrExt,
+    collections::{BTreeMap, BTreeSet, HashSet},
     path::{Path, PathBuf},
-    process::Stdio,
-    time::Duration,
 };
 
-use sandboxd_proto::{Failure, Reason, Result, host_files::names};
+use sandboxd_proto::{Reason, Result, host_files::names};
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
-use tokio::{io::AsyncBufReadExt, runtime::Handle};
 
-use super::{Root, repository, survey::is_package_dir};
-use crate::git::Git;
+use super::{
+    Root,
+    copies::MAX_COMPARED_BYTES,
+    git_reader::GitReader,
+    git_store::{self, NewObjects, ObjectName, StoreListing, lists_object, read_index},
+    repository,
+    survey::is_package_dir,
+};
 
-const TIMEOUT: Duration = Duration::from_secs(600);
-/// A larger credential file is looked for in the stash only.
-const MAX_HASHED_BYTES: u64 = 1 << 20;
-/// The largest index that is searched. A pack with a larger one would hold more than 30 million objects.
-const MAX_INDEX_BYTES: u64 = 1 << 30;
-const MAX_GIT_MEMORY: u64 = 4 << 30;
-
-/// The refs that can lead to untracked files, as prefixes. What only they reach is not part of the history.
-pub const PRIVATE_REFS: [&str; 2] = ["refs/stash", "refs/sandboxd"];
-
-/// An object's name in hexadecimal, of either hash function.
-type ObjectName = String;
+/// A shorter line, such as `DEBUG=1`, is too common to say where a blob came from.
+const MIN_DISTINCTIVE_LINE_BYTES: usize = 12;
+/// How much larger than the largest credential file an earlier version of one is assumed to be, at most.
+const MAX_SHRINKAGE_BYTES: u64 = 4096;
 
 /// The credentials in one repository's object store.
 pub struct CredentialBlobs {
@@ -46,7 +38,11 @@ pub struct CredentialBlobs {
     withheld: BTreeSet<ObjectName>,
     /// Blobs with a credential's content that the history holds too, such as a `.env` that equals `.env.example`.
     in_history: BTreeSet<ObjectName>,
+    searched: StoreListing,
 }
+
+/// The content of each withheld file, by its path in the working tree.
+type Credentials = BTreeMap<PathBuf, Vec<u8>>;
 
 impl CredentialBlobs {
     pub fn new(tree: &Path) -> Self {
@@ -55,6 +51,7 @@ impl CredentialBlobs {
             bare_dir: None,
             withheld: BTreeSet::new(),
             in_history: BTreeSet::new(),
+            searched: StoreListing::default(),
         }
     }
 
@@ -82,7 +79,9 @@ impl CredentialBlobs {
         if !repository::is_git_dir(&self.common_dir()) {
             return Ok(());
         }
-        match self.search(root, credentials, shared) {
+        let credentials = self.read_credentials(root, credentials);
+        let shared: Vec<PathBuf> = shared.iter().map(|path| root.path.join(path)).collect();
+        match self.search(&credentials, &shared) {
             // The repository was deleted during the search.
             Err(_) if !repository::is_git_dir(&self.common_dir()) => Ok(()),
             Err(failure) => Err(Reason::Setup
@@ -92,45 +91,117 @@ impl CredentialBlobs {
                     failure.message
                 ))
                 .hint(
-                    "check that `git fsck` works there, and that git is on the controller's PATH",
+                    "check that `git fsck` works there, and that git is installed and on the controller's PATH",
                 )),
             Ok(()) => Ok(()),
         }
     }
 
-    fn search<'a>(
-        &mut self,
+    fn read_credentials<'a>(
+        &self,
         root: &Root,
-        credentials: impl IntoIterator<Item = &'a PathBuf>,
-        shared: &[PathBuf],
-    ) -> Result<()> {
-        let mut candidates = self.hash_files(root, credentials);
-        for (path, blob) in self.stashed_files()? {
-            let is_shared = shared
-                .iter()
-                .any(|shared| self.tree.join(&path).starts_with(root.path.join(shared)));
-            if names::is_credential(&path) && !path.iter().any(is_package_dir) && !is_shared {
-                candidates.insert(blob);
+        paths: impl IntoIterator<Item = &'a PathBuf>,
+    ) -> Credentials {
+        let mut credentials = Credentials::new();
+        for path in paths {
+            if let Ok(path_in_tree) = root.path.join(path).strip_prefix(&self.tree) {
+                let content = root.read(path, MAX_COMPARED_BYTES).unwrap_or_default();
+                credentials.insert(path_in_tree.to_owned(), content);
             }
         }
+        credentials
+    }
+
+    fn search(&mut self, credentials: &Credentials, shared: &[PathBuf]) -> Result<()> {
+        let git = self.git();
+        let mut searched = self.searched.clone();
+        let new_objects =
+            searched.list_new(&self.objects_dir(), repository::hash_bytes(&git.git_dir));
+        let mut candidates = self.current_versions(credentials);
+        candidates.extend(self.other_versions(new_objects, credentials, shared)?);
+
         // An empty file holds no secret.
         candidates.remove(&self.hash_function()(b""));
         candidates.retain(|blob| !self.withheld.contains(blob) && !self.in_history.contains(blob));
-        let mut new_blobs = self.keep_existing(candidates)?;
-        if new_blobs.is_empty() && self.withheld.is_empty() {
-            return Ok(());
+        let mut new_blobs = git.keep_existing(candidates.into_iter().collect())?;
+        if !new_blobs.is_empty() || !self.withheld.is_empty() {
+            // Searching the index is quick, and often saves the walk through the history.
+            let index = read_index(&git.git_dir.join("index")).unwrap_or_default();
+            new_blobs.retain(|blob| !lists_object(&index, blob));
+            self.withheld.retain(|blob| !lists_object(&index, blob));
         }
-
-        // Searching the index is quick, and often saves the walk through the history.
-        let index = read_index(&self.git_dir().join("index")).unwrap_or_default();
-        new_blobs.retain(|blob| !lists_object(&index, blob));
-        self.withheld.retain(|blob| !lists_object(&index, blob));
-
-        let unreachable = block_on(self.keep_unreachable(new_blobs.clone()))?;
+        let unreachable = git.blobs_outside_history(new_blobs.clone())?;
         self.in_history
             .extend(new_blobs.difference(&unreachable).cloned());
         self.withheld.extend(unreachable);
+        self.searched = searched;
         Ok(())
+    }
+
+    /// The names that the files would have as blobs, also with the line endings that `core.autocrlf` gives them.
+    fn current_versions(&self, credentials: &Credentials) -> BTreeSet<ObjectName> {
+        let hash = self.hash_function();
+        let mut blobs = BTreeSet::new();
+        for content in credentials.values() {
+            blobs.insert(hash(content));
+            if let Ok(text) = str::from_utf8(content) {
+                blobs.insert(hash(text.replace("\r\n", "\n").as_bytes()));
+            }
+        }
+        blobs
+    }
+
+    /// Finds credentials by the name that a commit outside the history gives them. A blob that was only staged has no name,
+    /// and is found by its resemblance to a withheld file.
+    fn other_versions(
+        &self,
+        new_objects: NewObjects,
+        credentials: &Credentials,
+        shared: &[PathBuf],
+    ) -> Result<Vec<ObjectName>> {
+        let git = self.git();
+        let largest_credential = credentials.values().map(Vec::len).max();
+        let mut commits = BTreeSet::from_iter(new_objects.packed_commits);
+        let mut small_blobs = Vec::new();
+        for object in git.describe(&new_objects.loose)? {
+            let is_small = largest_credential
+                .is_some_and(|largest| object.size <= largest as u64 + MAX_SHRINKAGE_BYTES);
+            match object.kind.as_str() {
+                "commit" => {
+                    commits.insert(object.name);
+                }
+                "blob" if is_small => small_blobs.push(object.name),
+                _ => {}
+            }
+        }
+        let credential_lines: Vec<_> = credentials
+            .values()
+            .map(|content| distinctive_lines(content))
+            .collect();
+        let mut blobs = git.filter_blobs(&small_blobs, |content| {
+            let lines = distinctive_lines(content);
+            credential_lines.iter().any(|other| resemble(&lines, other))
+        })?;
+
+        let mut commits = Vec::from_iter(git.commits_outside_history(commits)?);
+        if !credentials.is_empty() {
+            // A deleted branch may hold test keys that were once pushed, so only the paths of withheld files count here.
+            for file in git.committed_files(&commits)? {
+                if credentials.contains_key(&file.path) {
+                    blobs.push(file.blob);
+                }
+            }
+        }
+        commits.extend(git.listed_stashes()?);
+        for file in git.stashed_files(&commits)? {
+            let absolute = self.tree.join(&file.path);
+            let is_shared = shared.iter().any(|shared| absolute.starts_with(shared));
+            let is_in_package = file.path.iter().any(is_package_dir);
+            if names::is_credential(&file.path) && !is_in_package && !is_shared {
+                blobs.push(file.blob);
+            }
+        }
+        Ok(blobs)
     }
 
     /// The loose objects and the packs that hold a withheld blob, as absolute paths.
@@ -144,20 +215,10 @@ impl CredentialBlobs {
             .iter()
             .map(|blob| objects.join(&blob[..2]).join(&blob[2..]))
             .collect();
-        for entry in fs::read_dir(objects.join("pack"))
-            .into_iter()
-            .flatten()
-            .flatten()
-        {
-            let path = entry.path();
-            if path.extension() == Some("idx".as_ref())
-                && let Ok(pack_index) = read_index(&path)
-                && self
-                    .withheld
-                    .iter()
-                    .any(|blob| lists_object(&pack_index, blob))
-            {
-                files.push(path.with_extension("pack"));
+        for index_path in git_store::pack_indexes(&objects) {
+            let index = read_index(&index_path).unwrap_or_default();
+            if self.withheld.iter().any(|blob| lists_object(&index, blob)) {
+                files.push(index_path.with_extension("pack"));
             }
         }
         files.retain(|file| file.exists());
@@ -171,49 +232,7 @@ impl CredentialBlobs {
 
     /// Writes a pack of the history and the index to `pack`, and its index beside it. No withheld blob is in it.
     pub fn pack_history(&self, pack: &Path) -> Result<()> {
-        let cannot_write = |error| Failure::io("pack the repository's history", error);
-        block_on(async {
-            let mut lister = self.list_history().spawn(Stdio::null())?;
-            let mut packer = self
-                .git(["pack-objects", "--stdout", "--quiet"])
-                .spawn(Stdio::piped())?;
-            if let Some(mut input) = packer.input.take() {
-                tokio::io::copy_buf(&mut lister.output, &mut input)
-                    .await
-                    .map_err(cannot_write)?;
-            }
-            lister.finish().await?.checked()?;
-            let mut file = tokio::fs::File::create(pack).await.map_err(cannot_write)?;
-            tokio::io::copy_buf(&mut packer.output, &mut file)
-                .await
-                .map_err(cannot_write)?;
-            packer.finish().await?.checked()?;
-            self.git(["index-pack"]).args([pack]).run().await?;
-            Ok(())
-        })
-    }
-
-    /// The names that these files would have as blobs, also with the line endings that `core.autocrlf` gives them.
-    fn hash_files<'a>(
-        &self,
-        root: &Root,
-        files: impl IntoIterator<Item = &'a PathBuf>,
-    ) -> BTreeSet<ObjectName> {
-        let hash = self.hash_function();
-        let mut blobs = BTreeSet::new();
-        for path in files {
-            if !root.path.join(path).starts_with(&self.tree) {
-                continue;
-            }
-            let Ok(content) = root.read(path, MAX_HASHED_BYTES) else {
-                continue;
-            };
-            blobs.insert(hash(&content));
-            if let Ok(text) = str::from_utf8(&content) {
-                blobs.insert(hash(text.replace("\r\n", "\n").as_bytes()));
-            }
-        }
-        blobs
+        self.git().pack_history(pack)
     }
 
     fn hash_function(&self) -> fn(&[u8]) -> ObjectName {
@@ -224,111 +243,10 @@ impl CredentialBlobs {
         }
     }
 
-    /// The files that some stash holds, and that the commit below that stash lacks.
-    fn stashed_files(&self) -> Result<Vec<(PathBuf, ObjectName)>> {
-        let directory = self.common_dir();
-        if !directory.join("logs/refs/stash").exists() && !directory.join("reftable").exists() {
-            return Ok(Vec::new());
+    fn git(&self) -> GitReader {
+        GitReader {
+            git_dir: self.git_dir(),
         }
-        let list = self.git([
-            "rev-list",
-            "--walk-reflogs",
-            "--parents",
-            "--ignore-missing",
-            "refs/stash",
-            "--",
-        ]);
-        let mut comparisons = String::new();
-        for line in block_on(list.run())?.lines() {
-            // The parents of a stash are HEAD, the index, and with `-u` or `-a` a commit of the untracked files.
-            let mut commits = line.split(' ');
-            let (Some(stash), Some(head)) = (commits.next(), commits.next()) else {
-                continue;
-            };
-            for commit in commits.chain([stash]) {
-                comparisons.push_str(&format!("{commit} {head}\n"));
-            }
-        }
-        let compare = self.git([
-            "diff-tree",
-            "--stdin",
-            "-r",
-            "-z",
-            "--no-commit-id",
-            "--no-renames",
-            "--diff-filter=A",
-        ]);
-        let output = block_on(compare.attempt(comparisons.into_bytes()))?.checked()?;
-
-        // Each change is ":MODE MODE OLD NEW STATUS", a NUL, the path and a NUL.
-        let mut files = Vec::new();
-        let mut fields = output.split(|byte| *byte == 0);
-        while let (Some(change), Some(path)) = (fields.next(), fields.next()) {
-            if let Some(blob) = String::from_utf8_lossy(change).split(' ').nth(3) {
-                files.push((OsStr::from_bytes(path).into(), blob.to_owned()));
-            }
-        }
-        Ok(files)
-    }
-
-    fn keep_existing(&self, blobs: BTreeSet<ObjectName>) -> Result<BTreeSet<ObjectName>> {
-        if blobs.is_empty() {
-            return Ok(blobs);
-        }
-        let names: String = blobs.iter().map(|blob| format!("{blob}\n")).collect();
-        // In a partial clone, `cat-file` would try to fetch a missing blob. With `--missing`, `rev-list` does not.
-        let list = self
-            .git([
-                "rev-list",
-                "--objects",
-                "--no-object-names",
-                "--missing=allow-any",
-            ])
-            .args(["--ignore-missing", "--stdin"]);
-        let existing = block_on(list.run_with(names))?;
-        Ok(existing.lines().map(str::to_owned).collect())
-    }
-
-    /// Walks the history until it has met every blob.
-    async fn keep_unreachable(
-        &self,
-        mut blobs: BTreeSet<ObjectName>,
-    ) -> Result<BTreeSet<ObjectName>> {
-        if blobs.is_empty() {
-            return Ok(blobs);
-        }
-        let cannot_read = |error: io::Error| Failure::io("read from git", error);
-        let mut lister = self
-            .list_history()
-            .args(["--no-object-names"])
-            .spawn(Stdio::null())?;
-        let mut lines = (&mut lister.output).lines();
-        while let Some(object) = lines.next_line().await.map_err(cannot_read)? {
-            blobs.remove(&object);
-            if blobs.is_empty() {
-                return Ok(blobs);
-            }
-        }
-        lister.finish().await?.checked()?;
-        Ok(blobs)
-    }
-
-    fn list_history(&self) -> Git {
-        let exclusions = PRIVATE_REFS.map(|prefix| format!("--exclude={prefix}*"));
-        self.git([
-            "rev-list",
-            "--objects",
-            "--indexed-objects",
-            "--missing=allow-any",
-        ])
-        .args(exclusions)
-        .args(["--all"])
-    }
-
-    fn git<const N: usize>(&self, arguments: [&str; N]) -> Git {
-        Git::at(&self.git_dir())
-            .max_memory(MAX_GIT_MEMORY)
-            .args(arguments)
     }
 
     fn git_dir(&self) -> PathBuf {
@@ -352,27 +270,18 @@ fn blob_name<Hash: Digest>(content: &[u8]) -> ObjectName {
     )
 }
 
-/// Reads only a regular file, so that a pipe or a device in its place cannot stall the controller.
-fn read_index(path: &Path) -> io::Result<Vec<u8>> {
-    let path = path.canonicalize()?;
-    let directory = Root::open(path.parent().unwrap_or(&path))?;
-    directory.read(
-        path.file_name().unwrap_or_default().as_ref(),
-        MAX_INDEX_BYTES,
-    )
+/// The lines that could hold a secret. Comments and the markers around a key are left out.
+fn distinctive_lines(content: &[u8]) -> HashSet<&[u8]> {
+    content
+        .split(|byte| *byte == b'\n')
+        .map(<[u8]>::trim_ascii)
+        .filter(|line| line.len() >= MIN_DISTINCTIVE_LINE_BYTES)
+        .filter(|line| !line.starts_with(b"#") && !line.starts_with(b"-----"))
+        .collect()
 }
 
-/// Whether git's index, or that of a pack, has an entry for an object. Both hold each name as raw bytes.
-fn lists_object(index: &[u8], object: &str) -> bool {
-    hex::decode(object).is_ok_and(|name| memchr::memmem::find(index, &name).is_some())
-}
-
-fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let timed_out =
-        |_| Reason::TimedOut.because("git on the host did not finish reading the repository");
-    Handle::current().block_on(async {
-        tokio::time::timeout(TIMEOUT, work)
-            .await
-            .map_err(timed_out)?
-    })
+/// Whether at least half the lines of the shorter file are in the other one too.
+fn resemble(first: &HashSet<&[u8]>, second: &HashSet<&[u8]>) -> bool {
+    let common = first.intersection(second).count();
+    common > 0 && common * 2 >= first.len().min(second.len())
 }

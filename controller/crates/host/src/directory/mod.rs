@@ -7,9 +7,12 @@
 //! A sandbox may have written anything in the directory, so no git command that obeys a repository's hooks or helpers is
 //! run in it.
 
+mod copies;
 mod git_config;
 mod git_index;
 mod git_objects;
+mod git_reader;
+mod git_store;
 mod plan;
 pub mod repository;
 mod root;
@@ -22,7 +25,8 @@ use sandboxd_proto::{Reason, Result, host_files::names};
 
 pub use self::{
     git_config::safe_settings,
-    git_objects::{CredentialBlobs, PRIVATE_REFS},
+    git_objects::CredentialBlobs,
+    git_reader::PRIVATE_REFS,
     plan::{Cover, Plan, path_bytes, untracked_credentials},
     root::Root,
     survey::{Backlog, Found, Kind, Survey, is_package_dir},

@@ -1,8 +1,7 @@
 //! Decides, from a survey, which files of a directory are withheld and which are read-only.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
-    ffi::OsString,
+    collections::{BTreeMap, BTreeSet, HashSet},
     fs, io,
     os::{
         fd::AsRawFd,
@@ -18,8 +17,9 @@ use sandboxd_proto::{Result, daemon::SetRulesRequest, host_files::names};
 
 use super::{
     CredentialBlobs, Found, Kind, Root,
+    copies::Fingerprints,
     git_config::{self, Reference},
-    repository,
+    repository::{self, TrackedFiles},
     root::ResolvedPath,
 };
 
@@ -83,6 +83,7 @@ impl Plan {
             }
         }
         planner.add_hard_links();
+        planner.add_copies(found);
         planner.add_nested_settings(Path::new(""));
         for enclosing in root
             .path
@@ -173,6 +174,7 @@ pub fn untracked_credentials(
         planner.add_credential(&root.path.join(&item.path));
     }
     planner.add_hard_links();
+    planner.add_copies(found);
     planner.plan.credentials.into_keys().collect()
 }
 
@@ -208,8 +210,7 @@ struct Planner<'a> {
     plan: Plan,
     /// Each configuration file that has been read, with the working tree that it was read for.
     configs_read: HashSet<(PathBuf, PathBuf)>,
-    /// The sorted paths in the index of each working tree that has been looked at.
-    tracked: HashMap<PathBuf, Vec<OsString>>,
+    tracked: TrackedFiles,
 }
 
 impl<'a> Planner<'a> {
@@ -219,7 +220,7 @@ impl<'a> Planner<'a> {
             shared,
             plan: Plan::default(),
             configs_read: HashSet::new(),
-            tracked: HashMap::new(),
+            tracked: TrackedFiles::default(),
         }
     }
 
@@ -232,6 +233,10 @@ impl<'a> Planner<'a> {
                     self.protect(&absolute, Class::Settings, 0);
                 }
             }
+            Kind::Copy if absolute.file_name().is_some_and(names::is_settings) => {
+                self.protect(&absolute, Class::Settings, 0);
+            }
+            Kind::Copy => {}
             Kind::Settings => self.protect(&absolute, Class::Settings, LINK_DEPTH),
             Kind::DotGit => {
                 let tree = item.path.parent().unwrap_or(&item.path);
@@ -259,7 +264,7 @@ impl<'a> Planner<'a> {
         else {
             return;
         };
-        if self.is_tracked(&resolved.end) {
+        if self.tracked.contains(&resolved.end) {
             self.plan.tracked_credentials.insert(path);
         } else if may_hold_secret(self.root, &path) {
             // Without its link, the target would look like any other file at the next start.
@@ -305,21 +310,30 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn is_tracked(&mut self, absolute: &Path) -> bool {
-        let Some(tree) = absolute.parent().and_then(repository::enclosing_tree) else {
-            return false;
-        };
-        let tracked = self.tracked.entry(tree.to_owned()).or_insert_with(|| {
-            let mut paths: Vec<OsString> = repository::tracked(tree)
-                .into_iter()
-                .map(PathBuf::into_os_string)
-                .collect();
-            paths.sort_unstable();
-            paths
-        });
-        absolute
-            .strip_prefix(tree)
-            .is_ok_and(|path| tracked.binary_search(&path.into()).is_ok())
+    /// Withholds the files that have the content of a withheld credential. Call this after those have been added.
+    fn add_copies(&mut self, found: &[Found]) {
+        let copies: Vec<_> = found
+            .iter()
+            .filter(|item| item.kind == Kind::Copy)
+            .collect();
+        if copies.is_empty() {
+            return;
+        }
+        let mut credentials = Fingerprints::default();
+        for path in self.plan.credentials.keys() {
+            credentials.add(self.root, path);
+        }
+        for copy in copies {
+            let absolute = self.root.path.join(&copy.path);
+            let is_copy_of_withheld = copy
+                .metadata
+                .as_ref()
+                .is_some_and(|metadata| credentials.matches(self.root, &copy.path, metadata));
+            // A copy that git has come to track is recorded as such, so that it is uncovered.
+            if is_copy_of_withheld || self.tracked.contains(&absolute) {
+                self.add_credential(&absolute);
+            }
+        }
     }
 
     fn add_nested_settings(&mut self, tree: &Path) {
@@ -363,7 +377,7 @@ impl<'a> Planner<'a> {
                     let included = config.with_file_name("").join(path);
                     self.add_config(&included, tree);
                     let included = ResolvedPath::of(&included).end;
-                    if included.starts_with(&self.root.path) && !self.is_tracked(&included) {
+                    if included.starts_with(&self.root.path) && !self.tracked.contains(&included) {
                         self.sanitize(&included, git_config::without_private_settings);
                     }
                 }

@@ -1,6 +1,10 @@
 //! Finds the parts of a repository on the host by reading its files.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashMap,
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
 
 use super::{git_config, git_index};
 
@@ -46,8 +50,42 @@ fn setting_in(git_dir: &Path, key: &str) -> Option<String> {
 
 /// The files that the repository of a working tree tracks, relative to that tree.
 pub fn tracked(tree: &Path) -> Vec<PathBuf> {
-    let hash_bytes = if uses_sha256(&git_dir(tree)) { 32 } else { 20 };
-    git_index::tracked(&git_dir(tree), hash_bytes)
+    let git_dir = git_dir(tree);
+    git_index::tracked(&git_dir, hash_bytes(&git_dir))
+}
+
+/// Answers whether git tracks a file, and reads the index of each working tree only once.
+#[derive(Default)]
+pub(super) struct TrackedFiles {
+    by_tree: HashMap<PathBuf, Vec<OsString>>,
+}
+
+impl TrackedFiles {
+    pub(super) fn contains(&mut self, absolute: &Path) -> bool {
+        if let Some(tree) = absolute.parent().and_then(enclosing_tree)
+            && let Ok(path) = absolute.strip_prefix(tree)
+        {
+            return self.of(tree).binary_search(&path.into()).is_ok();
+        }
+        false
+    }
+
+    /// The sorted paths that a working tree tracks, relative to its top.
+    pub(super) fn of(&mut self, tree: &Path) -> &[OsString] {
+        self.by_tree.entry(tree.to_owned()).or_insert_with(|| {
+            let mut paths: Vec<OsString> = tracked(tree)
+                .into_iter()
+                .map(PathBuf::into_os_string)
+                .collect();
+            paths.sort_unstable();
+            paths
+        })
+    }
+}
+
+/// The length of an object's name in a repository.
+pub(super) fn hash_bytes(git_dir: &Path) -> usize {
+    if uses_sha256(git_dir) { 32 } else { 20 }
 }
 
 pub(super) fn uses_sha256(git_dir: &Path) -> bool {

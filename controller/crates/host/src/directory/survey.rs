@@ -19,6 +19,8 @@ use sandboxd_proto::host_files::names;
 
 use super::{
     Root,
+    copies::Fingerprints,
+    repository::{self, TrackedFiles},
     watcher::{Changes, Watcher},
 };
 
@@ -26,12 +28,16 @@ use super::{
 const PACKAGE_DIRS: [&str; 2] = ["node_modules", "site-packages"];
 /// Room for a few dozen events.
 const FEW_EVENT_BYTES: u64 = 2048;
+/// Past this many files, reading git's index is quicker than looking up the size of each file.
+const MANY_FILES: usize = 1000;
 /// The large parts of a git directory, which hold no configuration.
 const GIT_DATA_DIRS: [&str; 4] = ["lfs", "objects", "refs", "rr-cache"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Credential,
+    /// A file with another name that has the content of a `Credential`, or had it when it was found.
+    Copy,
     Settings,
     /// A `.git` file or directory, which marks the top of a working tree.
     DotGit,
@@ -69,6 +75,10 @@ pub struct Survey {
     changes: Changes,
     /// A directory was closed when it was to be listed. It is tried again when the mode of any directory changes.
     has_unwatched_dirs: bool,
+    /// Every content that a credential file has had. Git may restore a copy of one before it restores the file itself.
+    credentials: Fingerprints,
+    /// The names of the regular files that have yet to be compared with the credentials, by directory.
+    uncompared: Vec<(PathBuf, Vec<OsString>)>,
 }
 
 impl Survey {
@@ -95,8 +105,12 @@ impl Survey {
             watcher,
             changes: Changes::default(),
             has_unwatched_dirs: false,
+            credentials: Fingerprints::default(),
+            uncompared: Vec::new(),
         };
         survey.walk(PathBuf::new(), true)?;
+        survey.fingerprint_credentials();
+        survey.find_copies();
         Ok(survey)
     }
 
@@ -181,6 +195,13 @@ impl Survey {
             let count_before = self.found.len();
             if kind.is_some_and(|kind| self.visit(&path, kind, is_in_git_dir)) {
                 self.walk(path, false)?;
+            } else if kind == Some(FileType::RegularFile)
+                && !is_in_git_dir
+                && let Some(directory) = path.parent()
+                && let Some(name) = path.file_name()
+            {
+                self.uncompared
+                    .push((directory.to_owned(), vec![name.to_owned()]));
             }
             affects_plan |= self.found.len() > count_before;
         }
@@ -189,11 +210,74 @@ impl Survey {
             self.walk(PathBuf::new(), false)?;
             affects_plan |= self.found.len() > count_before;
         }
+        if affects_plan {
+            self.fingerprint_credentials();
+        }
+        affects_plan |= self.find_copies();
         Ok(affects_plan)
     }
 
     fn has_credentials(&self) -> bool {
-        self.found.values().any(|kind| *kind == Kind::Credential)
+        self.found
+            .values()
+            .any(|kind| matches!(kind, Kind::Credential | Kind::Copy))
+    }
+
+    fn fingerprint_credentials(&mut self) {
+        for (path, kind) in &self.found {
+            if *kind == Kind::Credential {
+                self.credentials.add(&self.root, path);
+            }
+        }
+    }
+
+    /// Compares the files that have been listed with the credentials. Returns whether any is a copy.
+    fn find_copies(&mut self) -> bool {
+        let mut uncompared = std::mem::take(&mut self.uncompared);
+        if self.credentials.is_empty() {
+            return false;
+        }
+        let count: usize = uncompared.iter().map(|(_, names)| names.len()).sum();
+        if count > MANY_FILES {
+            self.remove_tracked(&mut uncompared);
+        }
+        let mut has_copy = false;
+        for (directory, file_names) in uncompared {
+            for name in file_names {
+                let path = directory.join(&name);
+                if let Ok(metadata) = fs::symlink_metadata(self.root.path.join(&path))
+                    && self.credentials.matches(&self.root, &path, &metadata)
+                    && !names::is_public(&name)
+                    && matches!(self.found.get(&path), None | Some(Kind::Settings))
+                {
+                    self.found.insert(path, Kind::Copy);
+                    has_copy = true;
+                }
+            }
+        }
+        has_copy
+    }
+
+    /// A tracked file is shared whatever it holds, so it need not be compared.
+    fn remove_tracked(&self, files: &mut [(PathBuf, Vec<OsString>)]) {
+        let mut tracked = TrackedFiles::default();
+        let enclosing_tree = repository::enclosing_tree(&self.root.path);
+        for (directory, names) in files {
+            let nested_tree = directory
+                .ancestors()
+                .find(|ancestor| self.found.contains_key(&ancestor.join(".git")))
+                .map(|tree| self.root.path.join(tree));
+            if let Some(tree) = nested_tree.as_deref().or(enclosing_tree)
+                && let Ok(directory) = self.root.path.join(directory).strip_prefix(tree)
+            {
+                let tracked = tracked.of(tree);
+                names.retain(|name| {
+                    tracked
+                        .binary_search(&directory.join(name).into_os_string())
+                        .is_err()
+                });
+            }
+        }
     }
 
     fn is_hard_link_to_credential(&self, file: &Metadata) -> bool {
@@ -281,13 +365,17 @@ impl Survey {
                 is_git_dir = true;
             }
             let is_in_credential_dir = directory.iter().any(names::is_credential_dir);
+            let mut files = Vec::new();
             for (name, kind) in entries {
-                let is_plain_file =
-                    kind.is_file() && !is_git_dir && !is_in_credential_dir && !is_listed(&name);
-                if is_plain_file {
+                let is_file = kind.is_file() && !is_git_dir;
+                if is_file && !is_in_credential_dir && !is_listed(&name) {
+                    files.push(name);
                     continue;
                 }
-                let path = directory.join(name);
+                let path = directory.join(&name);
+                if is_file {
+                    files.push(name);
+                }
                 if self.visit(&path, kind, is_git_dir) {
                     pending.push(path);
                 } else if is_git_dir && path.ends_with("objects") {
@@ -295,6 +383,7 @@ impl Survey {
                     pending.push(path.join("pack"));
                 }
             }
+            self.uncompared.push((directory, files));
         }
         Ok(())
     }
