@@ -55,10 +55,7 @@ fn a_host_path_is_read_only_and_a_link_left_in_its_way_leads_nowhere() {
 
 #[test]
 fn the_users_own_rust_builds_a_program() {
-    let mut rig = Rig::default();
-    let rustup = env::var_os("RUSTUP_HOME")
-        .unwrap_or_else(|| env::home_dir().unwrap().join(".rustup").into());
-    rig.env.push(("RUSTUP_HOME", rustup));
+    let rig = Rig::with_rustup();
     rig.configure("profile.default.sandbox.toolchains = ['rust']");
     assert_eq!(
         rig.run(&[

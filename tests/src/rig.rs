@@ -153,6 +153,15 @@ impl Rig {
         rig
     }
 
+    /// A rig in which rustup finds the toolchains of the user who runs the tests.
+    pub fn with_rustup() -> Self {
+        let mut rig = Self::default();
+        let rustup_home = std::env::var_os("RUSTUP_HOME")
+            .unwrap_or_else(|| std::env::home_dir().unwrap().join(".rustup").into());
+        rig.env.push(("RUSTUP_HOME", rustup_home));
+        rig
+    }
+
     pub fn home(&self) -> PathBuf {
         self.env
             .iter()

@@ -101,7 +101,7 @@ pub(super) fn on_local(language: &str, mode: &str) -> Sandbox {
 }
 
 fn with_rust_toolchain(language: &str, mode: &str) -> Sandbox {
-    let rig = Rig::default();
+    let rig = Rig::with_rustup();
     rig.configure("[profile.default]\nsandbox.toolchains = ['rust']");
     Target::Local.sandbox_in(rig, &["--lsp", language, "--mode", mode])
 }

@@ -164,10 +164,7 @@ fn apt_works_on_docker() {
 #[ignore = "run by tests/run"]
 fn cargo_works_on_local() {
     const MANIFEST: &str = "[package]\nname = 'greeting'\nversion = '1.0.0'\nedition = '2021'\n";
-    let mut rig = Rig::default();
-    let rustup = std::env::var_os("RUSTUP_HOME")
-        .unwrap_or_else(|| std::env::home_dir().unwrap().join(".rustup").into());
-    rig.env.push(("RUSTUP_HOME", rustup));
+    let rig = Rig::with_rustup();
     let directory = rig.directory(&[
         ("greeting-1.0.0/Cargo.toml", MANIFEST),
         ("greeting-1.0.0/src/lib.rs", ""),
