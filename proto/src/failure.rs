@@ -13,6 +13,50 @@ pub struct Failure {
     pub reason: Reason,
     pub message: String,
     pub hint: Option<String>,
+    /// For the programs' own use. It is not part of the library's API.
+    #[doc(hidden)]
+    pub detail: Option<Detail>,
+}
+
+/// A cause that our own code must tell from others of the same [`Reason`], so that it never has to read a message.
+///
+/// A sandbox can send any detail, so one may only decide how a failure is presented.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    /// The sandbox has no such user or group.
+    UnknownUser,
+    /// The sandbox lacks the shell that was asked for.
+    MissingShell,
+    /// The daemon cannot use its workspace or its working directory.
+    UnusableDirectory,
+    /// `sandboxd jail` could not isolate a daemon.
+    JailFailed,
+    /// A backend has already said why the daemon cannot be reached.
+    ExplainedByBackend,
+}
+
+impl Detail {
+    const ALL: [Self; 5] = [
+        Self::UnknownUser,
+        Self::MissingShell,
+        Self::UnusableDirectory,
+        Self::JailFailed,
+        Self::ExplainedByBackend,
+    ];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::UnknownUser => "unknown_user",
+            Self::MissingShell => "missing_shell",
+            Self::UnusableDirectory => "unusable_directory",
+            Self::JailFailed => "jail_failed",
+            Self::ExplainedByBackend => "explained_by_backend",
+        }
+    }
+
+    fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|detail| detail.name() == name)
+    }
 }
 
 macro_rules! reasons {
@@ -90,6 +134,7 @@ impl Reason {
             reason: self,
             message: message.into(),
             hint: None,
+            detail: None,
         }
     }
 
@@ -104,6 +149,15 @@ impl Failure {
     pub fn hint(self, hint: impl Into<String>) -> Self {
         Self {
             hint: Some(hint.into()),
+            ..self
+        }
+    }
+
+    #[doc(hidden)]
+    #[must_use]
+    pub fn detail(self, detail: Detail) -> Self {
+        Self {
+            detail: Some(detail),
             ..self
         }
     }
@@ -170,6 +224,9 @@ impl Failure {
         if let Some(hint) = &self.hint {
             metadata.insert("hint".to_owned(), truncate(hint));
         }
+        if let Some(detail) = self.detail {
+            metadata.insert("detail".to_owned(), detail.name().to_owned());
+        }
         let details = ErrorDetails::with_error_info(self.reason.name(), "sandboxd", metadata);
         Status::with_error_details(self.reason.code(), truncate(&self.message), details)
     }
@@ -190,6 +247,10 @@ impl From<Status> for Failure {
                 reason,
                 message,
                 hint: info.metadata.get("hint").map(|hint| truncate(hint)),
+                detail: info
+                    .metadata
+                    .get("detail")
+                    .and_then(|name| Detail::from_name(name)),
             };
         }
         match status.code() {
@@ -212,6 +273,24 @@ mod tests {
             .because("café changed\nsince")
             .hint("read it again");
         assert_eq!(Failure::from(Status::from(failure.clone())), failure);
+    }
+
+    #[test]
+    fn each_detail_crosses_the_wire() {
+        for detail in Detail::ALL {
+            let status = Status::from(Reason::Setup.because("any").detail(detail));
+            assert_eq!(Failure::from(status).detail, Some(detail));
+        }
+    }
+
+    #[test]
+    fn a_detail_of_a_later_release_is_ignored() {
+        let failure = Reason::Setup.because("any");
+        let metadata = HashMap::from([("detail".to_owned(), "unheard_of".to_owned())]);
+        assert_eq!(
+            Failure::from(failure.clone().into_status(metadata)),
+            failure
+        );
     }
 
     #[test]

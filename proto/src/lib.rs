@@ -11,13 +11,12 @@ mod failure;
 pub mod host_files;
 pub mod lfs;
 pub mod packets;
-pub mod phrases;
 pub mod pipe;
 pub mod transport;
 pub mod trust;
 pub mod unauthenticated;
 
-pub use failure::{Failure, Reason, Result};
+pub use failure::{Detail, Failure, Reason, Result};
 pub use generated::{sandboxctl::v1 as controller, sandboxd::v1 as daemon};
 
 /// Rises with each change to [`daemon`] that an older peer cannot follow.
@@ -25,6 +24,9 @@ pub const PROTOCOL_VERSION: u32 = 1;
 
 /// Where `sandboxd pod` listens and dials to test a network policy.
 pub const PROBE_PORT: u16 = 7071;
+
+/// The shell variable that holds the exit status of the profile's `init`. It is set only if that has failed.
+pub const INIT_STATUS_VARIABLE: &str = "SANDBOXD_INIT_STATUS";
 
 /// Every `.proto` file, encoded for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -12,10 +12,7 @@ use std::{
 
 use nix::unistd::{self, Gid, Uid};
 use rustix::fs::{Access, Mode, OFlags};
-use sandboxd_proto::{
-    Failure, Reason, Result,
-    phrases::{NO_SHELL, WORK_IN},
-};
+use sandboxd_proto::{Detail, Failure, Reason, Result};
 
 use crate::{options::Options, seccomp, users::User};
 
@@ -110,10 +107,11 @@ impl DaemonContext {
 }
 
 fn unusable_dir(directory: &Path, error: io::Error) -> Failure {
-    let message = Failure::io(format_args!("{WORK_IN} {}", directory.display()), error).message;
+    let message = Failure::io(format_args!("work in {}", directory.display()), error).message;
     Reason::Setup
         .because(message)
         .hint("choose another directory with --workdir")
+        .detail(Detail::UnusableDirectory)
 }
 
 /// Creates `directory` if it is missing. If it is empty and owned by root, as a fresh volume is, gives it to `user`.
@@ -212,7 +210,8 @@ fn find_shell(requested: Option<&str>, path: &OsString) -> Result<Option<PathBuf
     };
     find(requested).map(Some).ok_or_else(|| {
         Reason::Setup
-            .because(format!("the sandbox has {NO_SHELL} {requested:?}"))
+            .because(format!("the sandbox has no shell {requested:?}"))
             .hint("install it in the image, or remove `shell` from the profile")
+            .detail(Detail::MissingShell)
     })
 }

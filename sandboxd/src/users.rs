@@ -2,10 +2,7 @@
 
 use std::fs;
 
-use sandboxd_proto::{
-    Reason, Result,
-    phrases::{NO_GROUP, NO_USER},
-};
+use sandboxd_proto::{Detail, Reason, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct User {
@@ -42,20 +39,21 @@ impl User {
             Some((user, group)) => (user, Some(group)),
             None => (spec, None),
         };
-        let unknown = |phrase: &str, name: &str, file: &str| {
+        let unknown = |kind: &str, name: &str, file: &str| {
             Reason::Setup
-                .because(format!("the sandbox has {phrase} {name:?}"))
+                .because(format!("the sandbox has no {kind} {name:?}"))
                 .hint(format!("name one from its {file}, or give a number"))
+                .detail(Detail::UnknownUser)
         };
         let entry = rows(passwd).find(|row| row.len() >= 6 && (row[0] == user || row[2] == user));
         let uid = parse_id(entry.as_ref().map_or(user, |row| row[2]))
-            .ok_or_else(|| unknown(NO_USER, user, "/etc/passwd"))?;
+            .ok_or_else(|| unknown("user", user, "/etc/passwd"))?;
         let name = entry.as_ref().map(|row| row[0]);
         let gid = match group {
             Some(group) => {
                 let row = rows(groups).find(|row| row[0] == group);
                 parse_id(row.map_or(group, |row| row[2]))
-                    .ok_or_else(|| unknown(NO_GROUP, group, "/etc/group"))?
+                    .ok_or_else(|| unknown("group", group, "/etc/group"))?
             }
             None => entry.as_ref().and_then(|row| parse_id(row[3])).unwrap_or(0),
         };
@@ -113,7 +111,9 @@ mod tests {
     #[test]
     fn what_is_unknown_is_refused() {
         for spec in ["nobody", "app:nothing", "", "-1", "4294967295"] {
-            assert_eq!(find(spec).unwrap_err().reason, Reason::Setup, "{spec}");
+            let failure = find(spec).unwrap_err();
+            assert_eq!(failure.reason, Reason::Setup, "{spec}");
+            assert_eq!(failure.detail, Some(Detail::UnknownUser), "{spec}");
         }
     }
 }

@@ -23,6 +23,12 @@ fn a_profile_shapes_every_command_and_options_override_it(target: Target) {
         sandbox.call("bash", json!({"command": "pwd", "cwd": "/tmp"}))["text"],
         "[The profile's init ended with status 1]\n/tmp\n"
     );
+    let init_status = "echo ${SANDBOXD_INIT_STATUS-unset}";
+    assert_eq!(sandbox.bash(init_status), "unset\n");
+    assert_eq!(
+        sandbox.call("bash", json!({"command": init_status, "cwd": "/tmp"}))["text"],
+        "[The profile's init ended with status 1]\n1\n"
+    );
     assert_eq!(
         sandbox
             .exec(&[], &["sh", "-c", "echo \"$C $1\"", "-", "a $b"])

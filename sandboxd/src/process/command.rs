@@ -15,7 +15,7 @@ use std::{
 
 use nix::errno::Errno;
 use rustix::fs::{MemfdFlags, SealFlags};
-use sandboxd_proto::{Failure, Reason, Result, daemon::StartRequest, phrases::INIT_FAILED};
+use sandboxd_proto::{Failure, INIT_STATUS_VARIABLE, Reason, Result, daemon::StartRequest};
 
 use super::protocol::{Credentials, Launch, Report};
 use crate::{setup::DaemonContext, users::User};
@@ -230,9 +230,10 @@ fn init_prefix(request: &StartRequest) -> String {
     } else {
         r#"cd "$SANDBOXD_CWD" || exit; "#
     };
-    format!(
-        r#"{builtin} "$SANDBOXD_INIT" || echo "[The profile's {INIT_FAILED} $?]" >&2; {restore_cwd}"#
-    )
+    let save_status = format!("{INIT_STATUS_VARIABLE}=$?");
+    let report =
+        format!(r#"echo "[The profile's init ended with status ${INIT_STATUS_VARIABLE}]" >&2"#);
+    format!(r#"{builtin} "$SANDBOXD_INIT" || {{ {save_status}; {report}; }}; {restore_cwd}"#)
 }
 
 fn shell_argv(init: &str, script: &str, context: &DaemonContext) -> Result<Vec<Vec<u8>>> {

@@ -3,12 +3,11 @@
 use sandboxctl_sandbox::Backends;
 use sandboxctl_server::client::Client;
 use sandboxd_proto::{
-    Failure, Reason, Result,
+    Failure, INIT_STATUS_VARIABLE, Reason, Result,
     controller::{
         CallRequest, CreateRequest, ListToolsRequest, RemoveRequest, ToolError, ToolResult, View,
         call_response::Event,
     },
-    phrases::INIT_FAILED,
 };
 use serde_json::{Value, json};
 
@@ -247,7 +246,7 @@ impl Checker<'_> {
                 "install bash, or at least sh, and let the image's USER write to its HOME and /tmp",
             )
             .await;
-        if result.text.contains(INIT_FAILED)
+        if self.init_fails().await
             && let Some(row) = self.rows.last_mut()
         {
             row.outcome = Some(Err(Reason::Setup
@@ -276,6 +275,15 @@ impl Checker<'_> {
             "run `sandboxctl doctor`",
         )
         .await;
+    }
+
+    /// Whether the profile's `init` fails. Commands run even then, so their own exit codes do not tell.
+    async fn init_fails(&self) -> bool {
+        let command = format!(r#"test -z "${{{INIT_STATUS_VARIABLE}-}}""#);
+        match self.call("bash", &json!({"command": command})).await {
+            Ok(result) => data(&result)["exit_code"] == 1,
+            Err(_) => false,
+        }
     }
 
     /// Checks the tools that a profile may turn on, and that need something from the image.
@@ -397,6 +405,7 @@ fn to_failure(error: ToolError) -> Failure {
         reason: Reason::from_name(&error.reason).unwrap_or(Reason::Internal),
         message: error.message,
         hint: error.hint,
+        detail: None,
     }
 }
 

@@ -4,11 +4,11 @@ use std::{env, fs};
 
 use sandboxctl_config::BUILT_IN;
 use sandboxctl_sandbox::backend::Probe;
-use sandboxd_proto::{Failure, controller::CreateRequest};
+use sandboxd_proto::{Detail, Failure, controller::CreateRequest};
 
 use crate::{
     backend::NAME,
-    process::{JAIL_ERROR_PREFIX, apparmor_advice, restricted_by_apparmor},
+    process::{apparmor_advice, restricted_by_apparmor},
 };
 
 const MIN_KERNEL: [u32; 2] = [5, 14];
@@ -49,8 +49,7 @@ fn limit_probe(check: &'static str, request: CreateRequest) -> Probe {
 }
 
 fn diagnose(failure: Failure) -> Failure {
-    // The failure has crossed the API, where nothing but its message tells it from other setup errors.
-    if failure.message.starts_with(JAIL_ERROR_PREFIX) {
+    if failure.detail == Some(Detail::JailFailed) {
         return failure.hint(user_namespace_fix());
     }
     failure

@@ -12,14 +12,12 @@ use std::{
 use prost::Message;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use sandboxctl_sandbox::backend::state_write_error;
-use sandboxd_proto::{Failure, Reason, Result, daemon::Jail};
+use sandboxd_proto::{Detail, Failure, Reason, Result, daemon::Jail};
 use tokio::{
     io::{AsyncWriteExt, Interest, unix::AsyncFd},
     process::{Child, Command},
 };
 
-/// The prefix of the error message for a jail that could not be built.
-pub(crate) const JAIL_ERROR_PREFIX: &str = "cannot start a local sandbox";
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_SPAWN_RETRIES: u32 = 500;
 const SPAWN_RETRY_DELAY: Duration = Duration::from_millis(10);
@@ -171,8 +169,9 @@ fn jail_error(stderr: &str) -> Failure {
         hint
     };
     Reason::Setup
-        .because(format!("{JAIL_ERROR_PREFIX}: {cause}"))
+        .because(format!("cannot start a local sandbox: {cause}"))
         .hint(hint)
+        .detail(Detail::JailFailed)
 }
 
 /// Ubuntu lets an ordinary user's program use a user namespace only if it has a profile that says so.

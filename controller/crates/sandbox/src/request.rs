@@ -11,7 +11,7 @@ use sandboxctl_host::{
     principal::{Principal, Role},
     progress::ProgressReporter,
 };
-use sandboxd_proto::{Failure, Reason, Result, controller::CreateRequest, phrases};
+use sandboxd_proto::{Detail, Failure, Reason, Result, controller::CreateRequest};
 
 use crate::{
     MachineSpec, SetupError, Spec, ToolSettings, ToolValidator,
@@ -310,20 +310,13 @@ impl SandboxRequest {
     }
 }
 
-/// The setting that a daemon has refused at its start.
-///
-/// Backends pass the refusal on as a plain [`Failure`], so the setting is read from the message. A miss only makes the
-/// error point at the whole `sandbox` table.
+/// The key of the `sandbox` table whose value a daemon has refused at its start.
 fn setting_refused_by_daemon(failure: &Failure) -> Option<&'static str> {
-    let message = &failure.message;
-    if message.contains(phrases::NO_USER) || message.contains(phrases::NO_GROUP) {
-        Some("user")
-    } else if message.contains(phrases::NO_SHELL) {
-        Some("shell")
-    } else if message.contains(&format!("cannot {}", phrases::WORK_IN)) {
-        Some("working_directory")
-    } else {
-        None
+    match failure.detail? {
+        Detail::UnknownUser => Some("user"),
+        Detail::MissingShell => Some("shell"),
+        Detail::UnusableDirectory => Some("working_directory"),
+        _ => None,
     }
 }
 

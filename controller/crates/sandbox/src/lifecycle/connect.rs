@@ -7,7 +7,7 @@ use std::{
 
 use futures_util::future::BoxFuture;
 use sandboxctl_host::lock;
-use sandboxd_proto::{Failure, Reason, Result};
+use sandboxd_proto::{Detail, Failure, Reason, Result};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
@@ -35,8 +35,6 @@ pub(crate) enum Origin<'a> {
 pub(crate) struct Connection {
     /// `None` before the first connection and after a deliberate stop. A daemon whose stream has dropped stays here.
     daemon: Mutex<Option<Daemon>>,
-    /// The backend's last failure to connect, or its last explanation. Such a failure already names its cause.
-    last_explained: Mutex<Option<Failure>>,
 }
 
 impl Connection {
@@ -53,14 +51,6 @@ impl Connection {
 
     fn stream_closed(&self) -> Option<CancellationToken> {
         lock(&self.daemon).as_ref()?.stream_closed.clone()
-    }
-
-    fn mark_explained(&self, failure: &Failure) {
-        *lock(&self.last_explained) = Some(failure.clone());
-    }
-
-    fn is_explained(&self, failure: &Failure) -> bool {
-        lock(&self.last_explained).as_ref() == Some(failure)
     }
 }
 
@@ -211,10 +201,10 @@ impl Sandbox {
                 self.stop_daemon_or_warn().await;
                 Err(failure.hint("try again, or run `sandboxctl doctor`"))
             }
-            Err(failure) => {
-                self.connection.mark_explained(&failure);
-                Err(failure)
+            Err(failure) if failure.reason == Reason::Unavailable => {
+                Err(failure.detail(Detail::ExplainedByBackend))
             }
+            Err(failure) => Err(failure),
         }
     }
 
@@ -277,7 +267,7 @@ impl Sandbox {
         }
         if !self.capabilities().explains_disconnects
             || failure.reason != Reason::Unavailable
-            || self.connection.is_explained(&failure)
+            || failure.detail == Some(Detail::ExplainedByBackend)
         {
             return failure;
         }
@@ -292,8 +282,7 @@ impl Sandbox {
             return failure;
         };
         cause.reason = Reason::Unavailable;
-        self.connection.mark_explained(&cause);
-        cause
+        cause.detail(Detail::ExplainedByBackend)
     }
 
     /// Kills a daemon that no longer answers at all, so that the next use starts another. Call it after a missed deadline.
