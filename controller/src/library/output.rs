@@ -27,6 +27,7 @@ impl ToolOutput {
             reason: Reason::from_name(&error.reason).unwrap_or(Reason::Internal),
             message: error.message,
             hint: error.hint,
+            detail: None,
         });
         let images = result
             .images

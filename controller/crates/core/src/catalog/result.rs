@@ -113,6 +113,7 @@ fn tool_error(failure: Failure) -> ToolError {
         reason,
         mut message,
         hint,
+        detail: _,
     } = failure;
     message.truncate(message.floor_char_boundary(MAX_SHOWN));
     ToolError {

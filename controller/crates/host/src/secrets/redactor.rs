@@ -107,9 +107,9 @@ impl Redactor {
     /// Redacts a failure's message and hint.
     pub fn failure(&self, failure: Failure) -> Failure {
         Failure {
-            reason: failure.reason,
             message: self.text(&failure.message).into_owned(),
             hint: failure.hint.map(|hint| self.text(&hint).into_owned()),
+            ..failure
         }
     }
 
