@@ -153,6 +153,13 @@ impl Failure {
         }
     }
 
+    /// Sets the hint, unless there already is one.
+    #[must_use]
+    pub fn default_hint(mut self, hint: impl Into<String>) -> Self {
+        self.hint.get_or_insert_with(|| hint.into());
+        self
+    }
+
     #[doc(hidden)]
     #[must_use]
     pub fn detail(self, detail: Detail) -> Self {
@@ -189,13 +196,28 @@ impl Failure {
     }
 }
 
+const MESSAGE_PREFIX: &str = "error: ";
+const HINT_PREFIX: &str = "\nhint: ";
+
 impl fmt::Display for Failure {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "error: {}", self.message)?;
+        write!(out, "{MESSAGE_PREFIX}{}", self.message)?;
         if let Some(hint) = &self.hint {
-            write!(out, "\nhint: {hint}")?;
+            write!(out, "{HINT_PREFIX}{hint}")?;
         }
         Ok(())
+    }
+}
+
+impl Failure {
+    /// Reads back a failure that another process has printed with `Display`. Any other text becomes the message.
+    #[doc(hidden)]
+    pub fn from_printed(reason: Reason, printed: &str) -> Self {
+        let text = printed.trim().trim_start_matches(MESSAGE_PREFIX);
+        match text.split_once(HINT_PREFIX) {
+            Some((message, hint)) => reason.because(message).hint(hint),
+            None => reason.because(text),
+        }
     }
 }
 
@@ -291,6 +313,15 @@ mod tests {
             Failure::from(failure.clone().into_status(metadata)),
             failure
         );
+    }
+
+    #[test]
+    fn a_printed_failure_is_read_back() {
+        let plain = Reason::Setup.because("first line\nsecond line");
+        for failure in [plain.clone(), plain.hint("try again")] {
+            let printed = format!("{failure}\n");
+            assert_eq!(Failure::from_printed(Reason::Setup, &printed), failure);
+        }
     }
 
     #[test]

@@ -80,10 +80,8 @@ async fn run_helper(engine: &Engine, name: &str) -> Result<()> {
     if let Some(Ok(_)) = exit {
         return Ok(());
     }
-    let cause = exit_message(engine, name).await;
-    Err(Reason::Setup
-        .because(cause.trim_start_matches("error: "))
-        .hint("use --copy"))
+    let printed = exit_message(engine, name).await;
+    Err(Failure::from_printed(Reason::Setup, &printed).default_hint("use --copy"))
 }
 
 fn protect_error(engine: &Engine, error: Error) -> Failure {

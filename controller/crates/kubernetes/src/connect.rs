@@ -212,8 +212,8 @@ fn report_pod_lost(
 ) -> Failure {
     let cause = status
         .as_ref()
-        .and_then(PodStatus::end_message)
-        .unwrap_or("it was deleted");
+        .and_then(PodStatus::end_cause)
+        .map_or("it was deleted", |cause| &cause.message);
     let problem = format!("the pod {} is lost: {cause}", pod_name(sandbox));
     if settings.claim.is_none() {
         return Reason::NotFound.because(problem).hint(format!(

@@ -4,9 +4,6 @@ use std::error::Error;
 
 use sandboxd_proto::{Failure, Reason};
 
-/// Separates a cause from its hint in what the daemon prints, and so in a container's termination message.
-pub(crate) const HINT_SEPARATOR: &str = "\nhint: ";
-
 pub(crate) fn no_credential() -> Failure {
     Reason::Setup
         .because("the kubeconfig's user gave no credential that can be used")

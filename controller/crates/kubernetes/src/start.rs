@@ -7,7 +7,6 @@ use tokio::time::Instant;
 
 use crate::{
     cluster::Cluster,
-    errors::HINT_SEPARATOR,
     manifest::DAEMON_IMAGE,
     settings::PodSettings,
     status::{PodStatus, Stage},
@@ -98,21 +97,19 @@ pub(crate) fn start_error(
         reason.because(message)
     };
     let see_events = format!("see `kubectl -n {} get events`", settings.cluster.namespace);
+    // The kubelet names the image that it cannot find.
+    let lacks_default_image =
+        |cause: &Failure| settings.daemon_image.is_none() && cause.message.contains(DAEMON_IMAGE);
     match stage {
         Stage::Unschedulable(message) if warning.is_none() => failure(Reason::LimitExceeded, message).hint(
             "ask for less, free some room, or wait for a node with a longer `kubernetes.scheduling_timeout`",
         ),
-        Stage::Stuck(message) if settings.daemon_image.is_none() && message.contains(DAEMON_IMAGE) => {
-            let first_line = message.lines().next().unwrap_or_default();
-            failure(Reason::Setup, first_line).hint(
-                "run `sandboxctl image build daemon --tag NAME`, push it, and set `kubernetes.daemon_image`",
-            )
-        }
-        Stage::Stuck(message) | Stage::Ended(message) | Stage::Unschedulable(message) => {
-            match message.split_once(HINT_SEPARATOR) {
-                Some((cause, hint)) => failure(Reason::Setup, cause).hint(hint),
-                None => failure(Reason::Setup, message).hint(see_events),
-            }
+        Stage::Unschedulable(message) => failure(Reason::Setup, message).hint(see_events),
+        Stage::Stuck(cause) if lacks_default_image(cause) => failure(Reason::Setup, &cause.message).hint(
+            "run `sandboxctl image build daemon --tag NAME`, push it, and set `kubernetes.daemon_image`",
+        ),
+        Stage::Stuck(cause) | Stage::Ended(cause) => {
+            failure(Reason::Setup, &cause.message).hint(cause.hint.clone().unwrap_or(see_events))
         }
         Stage::Restarting(message) => {
             failure(Reason::Unavailable, message).hint("its files are kept; try again")

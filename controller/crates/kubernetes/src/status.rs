@@ -1,9 +1,9 @@
 //! Condenses a pod's status into a [`Stage`], and keeps the cluster's messages for errors.
 
+use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::Value;
 
 use crate::{
-    errors::HINT_SEPARATOR,
     json::{find_named, items, text},
     manifest::{GATE_CONTAINER, MAIN_CONTAINER, NETWORK_LABEL, SANDBOX_LABEL},
 };
@@ -27,13 +27,13 @@ pub(crate) enum Stage {
     Starting,
     Unschedulable(String),
     /// The pod will not start.
-    Stuck(String),
+    Stuck(Failure),
     /// The pod waits for its network policy to be verified. Holds the ID of the gate container.
     Gated(String),
     Running,
     /// The daemon died, and the node will start it again.
     Restarting(String),
-    Ended(String),
+    Ended(Failure),
 }
 
 #[derive(Clone, Debug)]
@@ -60,7 +60,7 @@ pub(crate) struct PodStatus {
 pub(crate) struct Outcome {
     pub container: String,
     /// The termination message of a container that succeeded, or why it failed.
-    pub result: Result<String, String>,
+    pub result: Result<String>,
 }
 
 /// A problem that only events report, before a pod has its address.
@@ -132,17 +132,17 @@ impl PodStatus {
     pub(crate) fn mark_deleted(&mut self) {
         self.is_gone = true;
         if !self.has_ended() {
-            self.stage = Stage::Ended("it was deleted".into());
+            self.stage = Stage::Ended(deleted());
         }
     }
 
     pub(crate) fn has_ended(&self) -> bool {
-        self.end_message().is_some()
+        self.end_cause().is_some()
     }
 
-    pub(crate) fn end_message(&self) -> Option<&str> {
+    pub(crate) fn end_cause(&self) -> Option<&Failure> {
         match &self.stage {
-            Stage::Ended(message) => Some(message),
+            Stage::Ended(cause) => Some(cause),
             _ => None,
         }
     }
@@ -151,11 +151,11 @@ impl PodStatus {
 fn stage(pod: &Value, main: &Value, last_exit: Option<&str>) -> Stage {
     let status = &pod["status"];
     if !pod["metadata"]["deletionTimestamp"].is_null() {
-        return Stage::Ended(disruption(status).unwrap_or("it was deleted".into()));
+        return Stage::Ended(disruption(status).unwrap_or_else(deleted));
     }
     if status["phase"] == "Failed" || status["phase"] == "Succeeded" {
         let cause = disruption(status).or_else(|| first_container_failure(status));
-        return Stage::Ended(cause.unwrap_or("its daemon ended".into()));
+        return Stage::Ended(cause.unwrap_or_else(|| Reason::Setup.because("its daemon ended")));
     }
     if main["state"]["running"].is_object() {
         return Stage::Running;
@@ -179,7 +179,7 @@ fn stage(pod: &Value, main: &Value, last_exit: Option<&str>) -> Stage {
         return Stage::Unschedulable(describe(condition));
     }
     match first_container_failure(status) {
-        Some(message) => Stage::Stuck(message),
+        Some(failure) => Stage::Stuck(failure),
         None => Stage::Starting,
     }
 }
@@ -189,22 +189,28 @@ fn find_condition<'a>(status: &'a Value, kind: &str, value: &str) -> Option<&'a 
         .find(|condition| condition["type"] == kind && condition["status"] == value)
 }
 
-/// Why the cluster ended the pod, such as an eviction.
-fn disruption(status: &Value) -> Option<String> {
-    if status["reason"].is_string() {
-        return Some(describe(status));
-    }
-    find_condition(status, "DisruptionTarget", "True").map(describe)
+fn deleted() -> Failure {
+    Reason::Setup.because("it was deleted")
 }
 
-fn first_container_failure(status: &Value) -> Option<String> {
+/// Why the cluster ended the pod, such as an eviction.
+fn disruption(status: &Value) -> Option<Failure> {
+    let subject = if status["reason"].is_string() {
+        status
+    } else {
+        find_condition(status, "DisruptionTarget", "True")?
+    };
+    Some(Reason::Setup.because(describe(subject)))
+}
+
+fn first_container_failure(status: &Value) -> Option<Failure> {
     items(&status["initContainerStatuses"])
         .chain(items(&status["containerStatuses"]))
         .find_map(container_failure)
 }
 
 /// Why a container has crashed or cannot start.
-fn container_failure(container: &Value) -> Option<String> {
+fn container_failure(container: &Value) -> Option<Failure> {
     let waiting = &container["state"]["waiting"];
     let mut terminated = container["state"].get("terminated");
     if terminated.is_none() && waiting.is_object() {
@@ -219,10 +225,12 @@ fn container_failure(container: &Value) -> Option<String> {
     if message.contains("pull QPS") {
         return None;
     }
-    if container["name"] == GATE_CONTAINER && !message.contains(HINT_SEPARATOR) {
-        return Some(format!("{message}{HINT_SEPARATOR}{DAEMON_IMAGE_HINT}"));
+    // The termination message of one of our containers is what the daemon printed.
+    let failure = Failure::from_printed(Reason::Setup, &message);
+    if container["name"] == GATE_CONTAINER {
+        return Some(failure.default_hint(DAEMON_IMAGE_HINT));
     }
-    Some(message)
+    Some(failure)
 }
 
 /// Joins the reason, exit code and message of a state, a condition or an event.
@@ -237,4 +245,31 @@ fn describe(subject: &Value) -> String {
         description += &format!(": {message:.1000}");
     }
     description
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn gate_failure(termination_message: &str) -> Failure {
+        let terminated = json!({"exitCode": 1, "message": termination_message});
+        let gate = json!({"name": GATE_CONTAINER, "state": {"terminated": terminated}});
+        container_failure(&gate).unwrap()
+    }
+
+    #[test]
+    fn a_gate_that_prints_a_hint_keeps_it() {
+        let printed = Reason::Setup.because("no room").hint("make some");
+        let failure = gate_failure(&printed.to_string());
+        assert!(failure.message.ends_with("no room"), "{}", failure.message);
+        assert_eq!(failure.hint, printed.hint);
+    }
+
+    #[test]
+    fn a_gate_that_prints_no_hint_points_at_the_daemon_image() {
+        let failure = gate_failure("exec format error");
+        assert_eq!(failure.hint.as_deref(), Some(DAEMON_IMAGE_HINT));
+    }
 }

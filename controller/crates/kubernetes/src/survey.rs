@@ -8,7 +8,7 @@ use std::{
 
 use sandboxctl_host::{id::new_id, lock, progress::ProgressReporter};
 use sandboxctl_sandbox::backend::Owner;
-use sandboxd_proto::Result;
+use sandboxd_proto::{Reason, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
@@ -170,8 +170,8 @@ async fn run(cluster: &Arc<Cluster>, settings: &PodSettings) -> Result<Survey> {
     };
     match parse(&status) {
         Ok(survey) => Ok(survey),
-        Err(message) => {
-            status.stage = Stage::Stuck(message);
+        Err(failure) => {
+            status.stage = Stage::Stuck(failure);
             Err(start_error(settings, &name, Some(status)))
         }
     }
@@ -198,31 +198,33 @@ fn survey_container(name: &str, settings: &PodSettings) -> Value {
     container
 }
 
-/// Combines the outcomes of the two containers. An error is the cluster's message.
-fn parse(status: &PodStatus) -> Result<Survey, String> {
+/// Combines the outcomes of the two containers.
+fn parse(status: &PodStatus) -> Result<Survey> {
     let mut survey = parse_report(status, AS_DEFAULT_USER)?;
     survey.user = match parse_report(status, AS_IMAGE_USER) {
         Ok(Survey { uid, gid, .. }) => Some(format!("{uid}:{gid}")),
-        Err(message) if message.contains("will run as root") => None,
-        Err(message) => match non_numeric_user(&message) {
+        Err(refusal) if refusal.message.contains("will run as root") => None,
+        Err(refusal) => match non_numeric_user(&refusal.message) {
             Some("root") => None,
             Some(name) => Some(name.to_owned()),
-            None => return Err(message),
+            None => return Err(refusal),
         },
     };
     Ok(survey)
 }
 
-fn parse_report(status: &PodStatus, container: &str) -> Result<Survey, String> {
+fn parse_report(status: &PodStatus, container: &str) -> Result<Survey> {
     let Some(outcome) = status
         .outcomes
         .iter()
         .find(|outcome| outcome.container == container)
     else {
-        return Err(status.end_message().unwrap_or_default().to_owned());
+        let cause = status.end_cause().cloned();
+        return Err(cause.unwrap_or_else(|| Reason::Setup.because("it gave no report")));
     };
     let report = outcome.result.clone()?;
-    serde_json::from_str(&report).map_err(|error| format!("its report is damaged: {error}"))
+    serde_json::from_str(&report)
+        .map_err(|error| Reason::Setup.because(format!("its report is damaged: {error}")))
 }
 
 /// Extracts the user's name from the kubelet's refusal to run a non-numeric user.

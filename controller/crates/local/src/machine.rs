@@ -63,10 +63,8 @@ pub(crate) async fn protect_mount(sandbox: &SandboxContext, plan: ProtectPlan) -
     if output.status.success() {
         return Ok(());
     }
-    let cause = String::from_utf8_lossy(&output.stderr);
-    Err(Reason::Setup
-        .because(cause.trim().trim_start_matches("error: "))
-        .hint("use --copy"))
+    let printed = String::from_utf8_lossy(&output.stderr);
+    Err(Failure::from_printed(Reason::Setup, &printed).default_hint("use --copy"))
 }
 
 pub(crate) fn observe(sandbox: &SandboxContext) -> MachineStatus {

@@ -159,19 +159,13 @@ fn identity(pid: Pid) -> Option<String> {
 
 /// Turns what `sandboxd jail` printed into an error.
 fn jail_error(stderr: &str) -> Failure {
-    let printed = stderr.trim().trim_start_matches("error: ");
-    let (cause, hint) = printed
-        .split_once("\nhint: ")
-        .unwrap_or((printed, "`sandboxctl doctor` says how to mend this"));
-    let hint = if restricted_by_apparmor() {
-        "AppArmor limits user namespaces here; `sandboxctl doctor` has the fix"
-    } else {
-        hint
-    };
-    Reason::Setup
-        .because(format!("cannot start a local sandbox: {cause}"))
-        .hint(hint)
-        .detail(Detail::JailFailed)
+    let mut failure = Failure::from_printed(Reason::Setup, stderr).detail(Detail::JailFailed);
+    failure.message = format!("cannot start a local sandbox: {}", failure.message);
+    if restricted_by_apparmor() {
+        return failure
+            .hint("AppArmor limits user namespaces here; `sandboxctl doctor` has the fix");
+    }
+    failure.default_hint("`sandboxctl doctor` says how to mend this")
 }
 
 /// Ubuntu lets an ordinary user's program use a user namespace only if it has a profile that says so.

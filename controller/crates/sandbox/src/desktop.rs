@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandboxd_proto::{Reason, Result};
+use sandboxd_proto::{Failure, Reason, Result};
 use serde_json::{Value, json};
 
 use crate::{Clock, Daemon, ProgramOutput, helper_program, with_timeout};
@@ -26,17 +26,12 @@ impl Daemon {
                 MAX_SCREENSHOT,
             )
             .await?;
-        let (message, hint) = stderr_tail
-            .split_once("\nhint: ")
-            .unwrap_or((&stderr_tail, "try again"));
         let reason = match exit.code {
             Some(0) => return Ok(stdout),
             Some(2) => Reason::InvalidInput,
             _ => Reason::Setup,
         };
-        Err(reason
-            .because(message.trim_start_matches("error: "))
-            .hint(hint))
+        Err(Failure::from_printed(reason, &stderr_tail).default_hint("try again"))
     }
 
     /// Starts the desktop, unless it already runs.
