@@ -75,6 +75,8 @@ pub(crate) struct Call<'a> {
     outside_change: Option<Safety>,
     /// The call named a tool that does not exist.
     unknown_tool: bool,
+    /// The call was stopped because its history entry could not be written, and its failure says so.
+    stopped_by_history: bool,
 }
 
 impl<'a> Call<'a> {
@@ -87,6 +89,7 @@ impl<'a> Call<'a> {
             may_have_changed_sandbox: false,
             outside_change: None,
             unknown_tool: false,
+            stopped_by_history: false,
         }
     }
 
@@ -267,7 +270,7 @@ impl<'a> Call<'a> {
     /// Step 6: records the call as running. If the history cannot be written, the tool does not run.
     fn record_start(&mut self, tool: ToolMetadata<'_>, was_approved: bool) -> Result<()> {
         self.entry.status = Status::Running;
-        self.context.store.save(&self.entry)?;
+        self.require_recorded(self.context.store.save(&self.entry))?;
 
         let changes_outside = tool.outward
             && matches!(
@@ -277,12 +280,18 @@ impl<'a> Call<'a> {
         // These entries must survive a power cut. A call that was still on record as waiting would ask again, and
         // could run twice.
         if changes_outside || was_approved {
-            self.context.store.sync()?;
+            self.require_recorded(self.context.store.sync())?;
         }
         if changes_outside {
             self.outside_change = Some(tool.safety);
         }
         Ok(())
+    }
+
+    /// Passes on the result of a write to the history that the call cannot go on without.
+    fn require_recorded(&mut self, written: Result<()>) -> Result<()> {
+        self.stopped_by_history = written.is_err();
+        written
     }
 
     /// Step 7: runs the tool.

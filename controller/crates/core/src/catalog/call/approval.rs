@@ -92,7 +92,7 @@ impl Call<'_> {
         self.request
             .approvals
             .check_capacity(approval, self.request.arguments.len())?;
-        self.context.store.save(&self.entry)
+        self.require_recorded(self.context.store.save(&self.entry))
     }
 
     /// Whether a later controller could make the same call from the history entry alone. Arguments that were changed by

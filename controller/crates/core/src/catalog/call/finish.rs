@@ -41,11 +41,7 @@ impl Call<'_> {
                 self.entry.id,
                 failure.message
             );
-            let is_already_reported = result
-                .error
-                .as_ref()
-                .is_some_and(|error| error.message == failure.message);
-            if !is_already_reported {
+            if !self.stopped_by_history {
                 result.text += &format!("\n[The history lacks this result: {}]", failure.message);
             }
         }
@@ -80,7 +76,7 @@ impl Call<'_> {
     }
 
     fn interrupted_in_sandbox(&self, failure: Failure) -> Failure {
-        // A pod may have lost its files, and then the backend's own hint says so.
+        // The machine may have lost its files, and then the backend's own hint says so.
         let explains_disconnects = self.context.sandbox.capabilities().explains_disconnects;
         let recovery = match &failure.hint {
             Some(hint) if explains_disconnects => hint,
