@@ -15,7 +15,7 @@ use sandboxd_proto::{Detail, Failure, Reason, Result, controller::CreateRequest}
 
 use crate::{
     MachineSpec, SetupError, Spec, ToolSettings, ToolValidator,
-    backend::{BackendSpec, Host, MachineRequest, attached, none},
+    backend::{BackendSpec, Host, MachineRequest, attached},
     desktop,
     fixed_settings::FixedSettings,
     host_paths,
@@ -223,15 +223,16 @@ impl SandboxRequest {
         if runs_cells && self.backend.is_none() {
             self.backend = Some(BackendName::DEFAULT);
         }
-        self.spec.machine.backend = BackendSpec::named(self.backend_name());
+        self.spec.machine.backend = BackendSpec::unresolved(self.backend_name());
         self.spec.provenance.fixed = Some(FixedSettings::requested(self));
     }
 
-    fn backend_name(&self) -> &'static str {
+    /// `None` if the request needs no machine.
+    fn backend_name(&self) -> Option<&'static str> {
         if self.machine.attachment.is_some() {
-            return attached::NAME;
+            return Some(attached::NAME);
         }
-        self.backend.map_or(none::NAME, BackendName::as_str)
+        self.backend.map(BackendName::as_str)
     }
 
     /// Fills in the controller's own variables for those that the caller did not send.
@@ -266,9 +267,12 @@ impl SandboxRequest {
             spec.machine.mount = Some(host_paths::resolve_mount(directory, &self.share, host)?);
         }
         self.check_secrets(&spec, host)?;
+        let Some(backend_name) = self.backend_name() else {
+            return Ok(spec);
+        };
         let factory = host
             .backends
-            .factory(self.backend_name())
+            .factory(backend_name)
             .map_err(|failure| self.machine.blame("backend", failure))?;
         spec.machine = factory
             .resolve(&self.machine, spec.machine, id, host, progress)
@@ -395,7 +399,7 @@ impl MachineOptions {
 fn initial_machine(settings: &SandboxSettings, ephemeral: bool) -> MachineSpec {
     MachineSpec {
         ephemeral,
-        backend: BackendSpec::named(none::NAME),
+        backend: BackendSpec::unresolved(None),
         workspace: WORKSPACE.into(),
         workspace_alias: None,
         working_directory: WORKSPACE.into(),

@@ -215,11 +215,14 @@ impl Snapshots {
         sandbox: &Arc<Sandbox>,
         name: Option<String>,
     ) -> Result<Snapshot> {
-        let backend_name = sandbox.spec.machine.backend.name();
-        self.host.backends.factory(backend_name)?;
+        let backend = &sandbox.spec.machine.backend;
+        if let Some(name) = backend.factory_name() {
+            // A backend that this build lacks is reported as that, and not as one without snapshots.
+            self.host.backends.factory(name)?;
+        }
         if !sandbox.capabilities().snapshots {
             return Err(Reason::Setup
-                .because(format!("the backend {backend_name} has no snapshots"))
+                .because(format!("the backend {} has no snapshots", backend.name()))
                 .hint("copy files out with `sandboxctl cp`"));
         }
         let id = new_id(6)?;

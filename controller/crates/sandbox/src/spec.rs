@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
 use crate::{
-    backend::none,
     layout::{DAEMON, HOME, SOCKET},
     provenance::Provenance,
 };
@@ -68,9 +67,18 @@ pub struct ToolSettings {
 /// A backend's name with its own settings, which only that backend parses.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct BackendSpec {
-    kind: String,
+    kind: Kind,
     #[serde(flatten)]
     settings: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+enum Kind {
+    /// The profile says `sandbox = false`, so there is nothing for a backend to run.
+    #[serde(rename = "none")]
+    NoMachine,
+    #[serde(untagged)]
+    Backend(String),
 }
 
 impl BackendSpec {
@@ -79,21 +87,34 @@ impl BackendSpec {
         let settings = serde_json::to_value(settings).map_err(encode_error)?;
         let settings = serde_json::from_value(settings).map_err(encode_error)?;
         Ok(Self {
-            kind: name.into(),
+            kind: Kind::Backend(name.into()),
             settings,
         })
     }
 
-    /// Names a backend that has no settings, or has not resolved them yet.
-    pub(crate) fn named(name: &str) -> Self {
+    /// Names a backend that has not resolved its settings yet. `None` is for a sandbox with no machine.
+    pub(crate) fn unresolved(name: Option<&str>) -> Self {
+        let kind = match name {
+            Some(name) => Kind::Backend(name.into()),
+            None => Kind::NoMachine,
+        };
         Self {
-            kind: name.into(),
+            kind,
             settings: Map::new(),
         }
     }
 
+    /// The name that users see.
     pub fn name(&self) -> &str {
-        &self.kind
+        self.factory_name().unwrap_or("none")
+    }
+
+    /// The backend's name in the registry, or `None` if the sandbox has no machine.
+    pub(crate) fn factory_name(&self) -> Option<&str> {
+        match &self.kind {
+            Kind::Backend(name) => Some(name),
+            Kind::NoMachine => None,
+        }
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
@@ -147,7 +168,7 @@ fn decode_error(error: serde_json::Error) -> Failure {
 impl Spec {
     /// False for a profile with `sandbox = false`.
     pub fn has_files(&self) -> bool {
-        self.machine.backend.name() != none::NAME
+        self.machine.backend.factory_name().is_some()
     }
 
     /// The names of the secrets that the sandbox needs, each after the profile key that refers to it.
@@ -234,5 +255,22 @@ impl MachineSpec {
             argv.push("--exit-on-disconnect");
         }
         argv.into_iter().map(str::to_owned).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_backend_is_read_and_written_back_unchanged() {
+        for (stored, factory_name) in [
+            (r#"{"kind":"none"}"#, None),
+            (r#"{"kind":"other","image":"debian"}"#, Some("other")),
+        ] {
+            let backend: BackendSpec = decode(stored).unwrap();
+            assert_eq!(backend.factory_name(), factory_name);
+            assert_eq!(encode(&backend).unwrap(), stored);
+        }
     }
 }

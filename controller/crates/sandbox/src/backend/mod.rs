@@ -12,7 +12,7 @@ mod context;
 #[cfg(test)]
 pub(crate) mod fake;
 mod missing;
-pub(crate) mod none;
+mod no_machine;
 mod registry;
 mod request;
 mod types;

@@ -9,7 +9,7 @@ use super::{
     Backend, BackendFactory, BackendSpec, HostEnv, ImageBuilder,
     attached::AttachedFactory,
     missing::{MissingBackend, not_built_in},
-    none::NoneFactory,
+    no_machine::NoMachine,
 };
 use crate::EmbeddedDaemon;
 
@@ -23,10 +23,10 @@ pub struct Backends {
 }
 
 impl Backends {
-    /// A registry with only the two backends that start nothing: `none` and `attached`.
+    /// A registry with only the `attached` backend, which starts nothing.
     pub fn new(daemon: EmbeddedDaemon) -> Self {
         Self {
-            factories: vec![Arc::new(NoneFactory), Arc::new(AttachedFactory)],
+            factories: vec![Arc::new(AttachedFactory)],
             daemon,
         }
     }
@@ -54,7 +54,10 @@ impl Backends {
 
     /// Loads a stored sandbox's backend. If that is not built in, the sandbox is still listed, and each use of it fails.
     pub(crate) fn load(&self, spec: &BackendSpec) -> Result<Arc<dyn Backend>> {
-        match self.factory(spec.name()) {
+        let Some(name) = spec.factory_name() else {
+            return Ok(Arc::new(NoMachine));
+        };
+        match self.factory(name) {
             Ok(factory) => factory.load(spec),
             Err(failure) => Ok(Arc::new(MissingBackend(failure))),
         }

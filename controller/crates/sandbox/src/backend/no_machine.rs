@@ -1,46 +1,16 @@
-//! The `none` backend, for a profile with `sandbox = false`. Only tools that run on the host work.
+//! Stands in for the backend of a profile with `sandbox = false`. Only tools that run on the host work.
 
-use std::sync::Arc;
-
-use sandboxctl_host::progress::ProgressReporter;
 use sandboxd_proto::{Reason, Result};
 
 use super::{
-    Backend, BackendFactory, BackendSpec, Capabilities, Host, MachineRequest, MachineSource,
-    MachineStatus, SandboxContext, StopMode, async_trait,
+    Backend, Capabilities, MachineSource, MachineStatus, SandboxContext, StopMode, async_trait,
 };
-use crate::{Daemon, MachineSpec};
+use crate::Daemon;
 
-pub(crate) const NAME: &str = "none";
-
-pub(super) struct NoneFactory;
+pub(super) struct NoMachine;
 
 #[async_trait]
-impl BackendFactory for NoneFactory {
-    fn name(&self) -> &'static str {
-        NAME
-    }
-
-    async fn resolve(
-        &self,
-        _: &MachineRequest,
-        spec: MachineSpec,
-        _: &str,
-        _: &Host,
-        _: &ProgressReporter,
-    ) -> Result<MachineSpec> {
-        Ok(spec)
-    }
-
-    fn load(&self, _: &BackendSpec) -> Result<Arc<dyn Backend>> {
-        Ok(Arc::new(NoneBackend))
-    }
-}
-
-struct NoneBackend;
-
-#[async_trait]
-impl Backend for NoneBackend {
+impl Backend for NoMachine {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             stop_mode: StopMode::Unmanaged,
