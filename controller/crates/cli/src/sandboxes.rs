@@ -79,10 +79,9 @@ pub(crate) async fn create(
     let is_kept = !request.ephemeral;
     let mut stream = client.sandboxes().create(request).await?.into_inner();
     let (sandbox, existed) = wait_until_ready(&mut stream, on_progress).await?;
-    if is_kept && ends_with_its_pod(&sandbox) {
-        let note = "note: the workspace ends with the pod; set `kubernetes.storage_class` to keep it on a persistent volume";
+    if is_kept && let Some(warning) = &sandbox.storage_warning {
         on_progress(Progress {
-            action: note.into(),
+            action: format!("note: {}; {}", warning.message, warning.hint),
             announcement: true,
             ..Default::default()
         });
@@ -435,10 +434,6 @@ pub(crate) async fn prune(client: &Client, older_than: Option<DurationSetting>) 
     Ok(())
 }
 
-fn ends_with_its_pod(sandbox: &Sandbox) -> bool {
-    sandbox.pod.is_some() && sandbox.claim.is_none()
-}
-
 fn to_json(sandbox: &Sandbox) -> Value {
     json!({
         "id": sandbox.id,
@@ -467,7 +462,7 @@ fn to_json(sandbox: &Sandbox) -> Value {
         "container": sandbox.container,
         "pod": sandbox.pod,
         "claim": sandbox.claim,
-        "storage": ends_with_its_pod(sandbox).then_some("the workspace ends with the pod"),
+        "storage": sandbox.storage_warning.as_ref().map(|warning| &warning.message),
         "transport": sandbox.transport,
         "daemon_pid": sandbox.daemon_pid,
         "address": sandbox.address,

@@ -12,7 +12,10 @@ use sandboxctl_sandbox::{
         StoredSettings, async_trait, copy_variables,
     },
 };
-use sandboxd_proto::{Failure, Result, controller::CreateRequest};
+use sandboxd_proto::{
+    Failure, Result,
+    controller::{CreateRequest, StorageWarning},
+};
 
 use crate::{
     cache::ClusterCache, cluster::Cluster, connect, machine, manifest, resolve,
@@ -162,6 +165,16 @@ impl Backend for KubernetesBackend {
             claim: self.settings.claim.is_some().then_some(name),
             ..Location::default()
         }
+    }
+
+    fn storage_warning(&self) -> Option<StorageWarning> {
+        if self.settings.claim.is_some() {
+            return None;
+        }
+        Some(StorageWarning {
+            message: "the workspace ends with the pod".into(),
+            hint: "set `kubernetes.storage_class` to keep it on a persistent volume".into(),
+        })
     }
 
     async fn validate_lifetimes(

@@ -82,6 +82,7 @@ impl Sandbox {
             transport: has_files.then(|| transport.into()),
             daemon_pid: status.daemon_pid,
             language_servers: language_support(&spec),
+            storage_warning: self.backend.storage_warning(),
             address,
         }
     }

@@ -20,7 +20,7 @@ mod types;
 use std::{path::Path, sync::Arc};
 
 use sandboxctl_host::{home::Home, progress::ProgressReporter};
-use sandboxd_proto::{Failure, Reason, Result, daemon::ProtectPlan};
+use sandboxd_proto::{Failure, Reason, Result, controller::StorageWarning, daemon::ProtectPlan};
 pub use tonic::async_trait;
 
 pub use self::{
@@ -133,6 +133,11 @@ pub trait Backend: Send + Sync {
     /// Where an operator finds the machine.
     fn location(&self, _sandbox: &SandboxContext) -> Location {
         Location::default()
+    }
+
+    /// What to tell the user if the workspace can be lost before the sandbox is removed.
+    fn storage_warning(&self) -> Option<StorageWarning> {
+        None
     }
 
     /// Refuses an idle timeout or an end of the TTL that the machine could not honour.
