@@ -4,7 +4,7 @@
 
 use serde::Deserialize;
 
-use super::SandboxSettings;
+use super::{NetworkSettings, SandboxSettings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -12,6 +12,13 @@ pub enum BackendName {
     Local,
     Docker,
     Kubernetes,
+}
+
+/// A setting that the chosen backend does not take.
+pub struct RefusedKey {
+    pub key: &'static str,
+    /// Says which backends do take it.
+    pub problem: String,
 }
 
 impl BackendName {
@@ -29,7 +36,7 @@ impl BackendName {
     }
 
     /// Whether the backend takes `key`, which is one of those that not every backend takes.
-    pub fn accepts(self, key: &str) -> bool {
+    fn accepts(self, key: &str) -> bool {
         let keys: &[&str] = match self {
             Self::Local => &["host_paths", "toolchains"],
             Self::Docker => &["image", "runtime", "pull"],
@@ -37,6 +44,51 @@ impl BackendName {
         };
         keys.contains(&key)
     }
+
+    /// The first setting that only other backends take. `pull` is the option of that name.
+    pub fn first_refused_key(
+        self,
+        settings: &SandboxSettings,
+        network: &NetworkSettings,
+        pull: bool,
+    ) -> Option<RefusedKey> {
+        let keys = [
+            ("host_paths", !settings.host_paths.is_empty()),
+            ("toolchains", !settings.toolchains.is_empty()),
+            ("image", settings.image.is_some()),
+            ("runtime", settings.runtime.is_some()),
+            ("pull", pull),
+            ("kubernetes", settings.kubernetes.is_some()),
+            ("network", network.cluster),
+        ];
+        for (key, is_set) in keys {
+            if is_set && !self.accepts(key) {
+                let problem = describe_backends_for(key);
+                return Some(RefusedKey { key, problem });
+            }
+        }
+        None
+    }
+}
+
+fn describe_backends_for(key: &str) -> String {
+    let setting = if key == "network" {
+        r#"network = "cluster""#
+    } else {
+        key
+    };
+    let mut text = format!("`{setting}` works only with");
+    let backends = BackendName::ALL
+        .iter()
+        .filter(|backend| backend.accepts(key));
+    for (index, backend) in backends.enumerate() {
+        if index == 0 {
+            text += &format!(" the {} backend", backend.as_str());
+        } else {
+            text += &format!(", or with {}", backend.as_str());
+        }
+    }
+    text
 }
 
 impl SandboxSettings {

@@ -24,7 +24,7 @@ mod values;
 mod web;
 
 pub use self::{
-    backend::BackendName,
+    backend::{BackendName, RefusedKey},
     declared::{
         Auth, BodyType, DeclaredTool, OAuth, PROVIDER_SEPARATOR, Program, Rate, ToolSafety,
         ToolSummary, ToolType,

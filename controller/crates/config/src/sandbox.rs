@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::Deserialize;
+use serde_json::{Value, json};
 
 use super::{BackendName, DurationSetting, ImagePattern, KubernetesSettings, Size, Toolchain};
 
@@ -29,4 +30,51 @@ pub struct SandboxSettings {
     pub idle: Option<DurationSetting>,
     pub pool: u16,
     pub kubernetes: Option<KubernetesSettings>,
+}
+
+impl SandboxSettings {
+    /// The values that are fixed when a sandbox is created, by their keys in this table. Sandboxes store them, so neither a
+    /// key nor a unit may change.
+    pub fn fixed_values(&self) -> Vec<(&'static str, Value)> {
+        // No `..`, so that a new setting must be given its place here.
+        let Self {
+            image,
+            runtime,
+            read_only_root,
+            working_directory,
+            user,
+            shell,
+            init,
+            memory,
+            cpus,
+            pids,
+            kubernetes,
+            // These are fixed too, but the caller must first resolve or normalise them.
+            backend: _,
+            ttl: _,
+            idle: _,
+            env: _,
+            host_paths: _,
+            toolchains: _,
+            // These say nothing about an existing sandbox.
+            images: _,
+            pool: _,
+        } = self;
+        let mut values = vec![
+            ("image", json!(image)),
+            ("runtime", json!(runtime)),
+            ("read_only_root", json!(read_only_root)),
+            ("working_directory", json!(working_directory)),
+            ("user", json!(user)),
+            ("shell", json!(shell)),
+            ("init", json!(init)),
+            ("memory", json!(memory.map(|size| size.0))),
+            ("cpus", json!(cpus)),
+            ("pids", json!(pids)),
+        ];
+        if let Some(kubernetes) = kubernetes {
+            values.extend(kubernetes.fixed_values());
+        }
+        values
+    }
 }

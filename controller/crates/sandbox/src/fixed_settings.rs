@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sandboxctl_config::{BackendName, DurationSetting, KubernetesSettings, SandboxSettings};
+use sandboxctl_config::BackendName;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -20,55 +20,20 @@ pub(crate) struct FixedSettings(BTreeMap<String, Value>);
 
 impl FixedSettings {
     pub(crate) fn requested(request: &SandboxRequest) -> Self {
-        // No `..`, so that a new setting must be given its place here.
-        let SandboxSettings {
-            backend: _,
-            ttl: _,
-            idle: _,
-            images: _,
-            pool: _,
-            image,
-            runtime,
-            read_only_root,
-            working_directory,
-            user,
-            shell,
-            init,
-            env,
-            memory,
-            cpus,
-            pids,
-            host_paths,
-            toolchains,
-            kubernetes,
-        } = &request.machine.settings;
+        let settings = &request.machine.settings;
         let mut fixed = Self::default();
+        for (key, value) in settings.fixed_values() {
+            fixed.set(&format!("sandbox.{key}"), value);
+        }
         fixed.set("sandbox.backend", request.backend.map(BackendName::as_str));
         fixed.set("sandbox.ttl", request.machine.lifetimes.ttl_ms);
         fixed.set("sandbox.idle", request.machine.lifetimes.idle_ms);
-        fixed.set("sandbox.image", image);
-        fixed.set("sandbox.runtime", runtime);
-        fixed.set("sandbox.read_only_root", read_only_root);
-        fixed.set("sandbox.working_directory", working_directory);
-        fixed.set("sandbox.user", user);
-        fixed.set("sandbox.shell", shell);
-        fixed.set("sandbox.init", init);
-        fixed.set("sandbox.memory", memory.map(|size| size.0));
-        fixed.set("sandbox.cpus", cpus);
-        fixed.set("sandbox.pids", pids);
-        fixed.set(
-            "sandbox.host_paths",
-            BTreeSet::from_iter(host_paths.iter().map(|path| expand_home(path))),
-        );
-        fixed.set(
-            "sandbox.toolchains",
-            BTreeSet::from_iter(toolchains.iter().copied().map(toolchain_program)),
-        );
+        let host_paths = settings.host_paths.iter().map(|path| expand_home(path));
+        fixed.set("sandbox.host_paths", BTreeSet::from_iter(host_paths));
+        let toolchains = settings.toolchains.iter().copied().map(toolchain_program);
+        fixed.set("sandbox.toolchains", BTreeSet::from_iter(toolchains));
         fixed.set("network.cluster", request.spec.network.cluster);
-        fixed.set_env(env);
-        if let Some(kubernetes) = kubernetes {
-            fixed.set_kubernetes(kubernetes);
-        }
+        fixed.set_env(&settings.env);
         fixed
     }
 
@@ -146,32 +111,5 @@ impl FixedSettings {
         for (name, value) in env {
             self.set(&format!("sandbox.env.{name}"), value);
         }
-    }
-
-    fn set_kubernetes(&mut self, settings: &KubernetesSettings) {
-        let KubernetesSettings {
-            context,
-            namespace,
-            daemon_image,
-            pod_template,
-            storage_class,
-            storage_size,
-            allow_root,
-            scheduling_timeout,
-        } = settings;
-        self.set("sandbox.kubernetes.context", context);
-        self.set("sandbox.kubernetes.namespace", namespace);
-        self.set("sandbox.kubernetes.daemon_image", daemon_image);
-        self.set("sandbox.kubernetes.pod_template", pod_template);
-        self.set("sandbox.kubernetes.storage_class", storage_class);
-        self.set(
-            "sandbox.kubernetes.storage_size",
-            storage_size.map(|size| size.0),
-        );
-        self.set("sandbox.kubernetes.allow_root", allow_root);
-        self.set(
-            "sandbox.kubernetes.scheduling_timeout",
-            scheduling_timeout.map(DurationSetting::ms),
-        );
     }
 }

@@ -5,7 +5,7 @@ use std::{
     path::{Component, Path},
 };
 
-use sandboxctl_config::{BackendName, ForgeKind};
+use sandboxctl_config::{BackendName, ForgeKind, RefusedKey};
 use sandboxd_proto::Result;
 
 use crate::request::SandboxRequest;
@@ -136,27 +136,14 @@ impl SandboxRequest {
 
     /// Refuses the settings that only other backends take.
     fn validate_backend_keys(&self) -> Result<()> {
-        let settings = &self.machine.settings;
         let backend = self.backend.unwrap_or(BackendName::DEFAULT);
-        let keys = [
-            ("host_paths", !settings.host_paths.is_empty()),
-            ("toolchains", !settings.toolchains.is_empty()),
-            ("image", settings.image.is_some()),
-            ("runtime", settings.runtime.is_some()),
-            ("pull", self.machine.pull),
-            ("kubernetes", settings.kubernetes.is_some()),
-            ("network", self.spec.network.cluster),
-        ];
-        for (key, is_set) in keys {
-            if is_set && !backend.accepts(key) {
-                return self.refuse(
-                    key,
-                    describe_backends_for(key),
-                    "remove it, or use that backend",
-                );
+        let machine = &self.machine;
+        match backend.first_refused_key(&machine.settings, &self.spec.network, machine.pull) {
+            Some(RefusedKey { key, problem }) => {
+                self.refuse(key, problem, "remove it, or use that backend")
             }
+            None => Ok(()),
         }
-        Ok(())
     }
 
     fn validate_network(&self) -> Result<()> {
@@ -236,25 +223,4 @@ fn is_variable_name(name: &str) -> bool {
         && name
             .bytes()
             .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
-}
-
-/// Says which backends accept `key`.
-fn describe_backends_for(key: &str) -> String {
-    let setting = if key == "network" {
-        r#"network = "cluster""#
-    } else {
-        key
-    };
-    let mut text = format!("`{setting}` works only with");
-    let backends = BackendName::ALL
-        .iter()
-        .filter(|backend| backend.accepts(key));
-    for (index, backend) in backends.enumerate() {
-        if index == 0 {
-            text += &format!(" the {} backend", backend.as_str());
-        } else {
-            text += &format!(", or with {}", backend.as_str());
-        }
-    }
-    text
 }
