@@ -4,13 +4,10 @@ use sandboxctl_config as config;
 use sandboxctl_host::home::Home;
 use sandboxctl_sandbox::{Backends, backend::Probe};
 use sandboxctl_server::client::Client;
-use sandboxd_proto::{
-    Result,
-    controller::{CreateRequest, RemoveRequest},
-};
+use sandboxd_proto::{Result, controller::CreateRequest};
 use serde_json::{Value, json};
 
-use super::{args::OutputOptions, display};
+use super::{args::OutputOptions, display, sandboxes};
 
 struct Finding {
     check: &'static str,
@@ -137,15 +134,8 @@ async fn create_and_remove(client: &Client, request: CreateRequest) -> Result<()
         ..request
     };
     let mut stream = client.sandboxes().create(request).await?.into_inner();
-    let (sandbox, _) = super::sandboxes::wait_until_ready(&mut stream, &|_| {}).await?;
-    client
-        .sandboxes()
-        .remove(RemoveRequest {
-            sandbox: sandbox.id,
-            force: false,
-        })
-        .await?;
-    Ok(())
+    let (sandbox, _) = sandboxes::wait_until_ready(&mut stream, &|_| {}).await?;
+    sandboxes::remove(client, sandbox.id).await
 }
 
 fn print(findings: &[Finding], output: OutputOptions) {

@@ -5,7 +5,7 @@ use sandboxctl_server::client::Client;
 use sandboxd_proto::{
     Failure, INIT_STATUS_VARIABLE, Reason, Result,
     controller::{
-        CallRequest, CreateRequest, ListToolsRequest, RemoveRequest, ToolError, ToolResult, View,
+        CallRequest, CreateRequest, ListToolsRequest, ToolError, ToolResult, View,
         call_response::Event,
     },
 };
@@ -163,13 +163,7 @@ pub(super) async fn check(
     let tool_names: Vec<String> = tools.into_iter().map(|tool| tool.name).collect();
     checker.check_optional_tools(&tool_names).await;
     checker.skip_unchecked(tool_names);
-    client
-        .sandboxes()
-        .remove(RemoveRequest {
-            sandbox: sandbox.id,
-            force: false,
-        })
-        .await?;
+    sandboxes::remove(client, sandbox.id).await?;
     let passed = !checker.rows.iter().any(Row::has_failed);
     if output.json {
         print_json(&image, passed, &checker.rows);

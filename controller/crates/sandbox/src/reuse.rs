@@ -111,8 +111,8 @@ fn has_same_source(sandbox: &Sandbox, request: &CreateRequest) -> bool {
     let memory_scope = &sandbox.spec.tools.options.memory_scope;
     // A request for a snapshot may leave the scope to the snapshot.
     let inherits_scope = request.snapshot.is_some() && request.memory_scope.is_none();
-    matches(request.profile.as_ref(), Some(&sandbox.spec.profile))
-        && matches(request.image.as_deref(), sandbox.image())
+    is_unset_or_equal(request.profile.as_ref(), Some(&sandbox.spec.profile))
+        && is_unset_or_equal(request.image.as_deref(), sandbox.image())
         && (inherits_scope || request.memory_scope == *memory_scope)
 }
 
@@ -160,7 +160,8 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
         .map(|directory| fs::canonicalize(directory).unwrap_or_else(|_| directory.into()));
     let actual_mount = machine.mount.as_ref().map(|mount| &mount.path);
     // A request with `reload` takes the sandbox with whatever `update` has changed since.
-    let same_mode = *reload || matches(mode.as_ref(), Some(&spec.permissions.mode.to_string()));
+    let same_mode =
+        *reload || is_unset_or_equal(mode.as_ref(), Some(&spec.permissions.mode.to_string()));
     let has_hosts = *reload || allows_hosts(&spec, allow_hosts)?;
     let has_languages = *reload
         || languages
@@ -169,18 +170,21 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
     let options = [
         (
             "--backend",
-            matches(backend.as_deref(), Some(machine.backend.name())),
+            is_unset_or_equal(backend.as_deref(), Some(machine.backend.name())),
         ),
         ("--mode", same_mode),
-        ("--mount", matches(mount.as_ref(), actual_mount)),
+        ("--mount", is_unset_or_equal(mount.as_ref(), actual_mount)),
         (
             "--share",
             mount.is_none() || shares_same_files(machine, share),
         ),
-        ("--user", matches(user.as_ref(), machine.user.as_ref())),
-        ("--memory", matches(*memory, machine.memory)),
-        ("--cpus", matches(*cpus, machine.cpus)),
-        ("--pids", matches(*pids, machine.pids)),
+        (
+            "--user",
+            is_unset_or_equal(user.as_ref(), machine.user.as_ref()),
+        ),
+        ("--memory", is_unset_or_equal(*memory, machine.memory)),
+        ("--cpus", is_unset_or_equal(*cpus, machine.cpus)),
+        ("--pids", is_unset_or_equal(*pids, machine.pids)),
         (
             "--read-only-root",
             !read_only_root || has_read_only_root(sandbox),
@@ -208,7 +212,7 @@ fn differing_options(sandbox: &Sandbox, request: &CreateRequest) -> Result<Vec<&
     Ok(differing)
 }
 
-fn matches<T: PartialEq>(requested: Option<T>, actual: Option<T>) -> bool {
+fn is_unset_or_equal<T: PartialEq>(requested: Option<T>, actual: Option<T>) -> bool {
     requested.is_none() || requested == actual
 }
 
