@@ -18,7 +18,7 @@ pub(crate) struct KeepArtifact;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// Up to 20 files. To keep a directory, pack it first, as with tar.
+    /// Up to 20 files. To save a directory, archive it first, such as with tar.
     #[serde(deserialize_with = "one_or_many")]
     paths: Vec<String>,
 }
@@ -34,8 +34,8 @@ impl Tool for KeepArtifact {
     type Plan = Vec<SourceFile>;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Keeps copies of files for the user, who can get them even after the sandbox is gone. Use it \
-            for the finished results of a task, such as a report. Returns the ID of each.";
+        let description = "Saves copies of files for the user, who can download them even after the sandbox is \
+            removed. Use it for a task's final results, such as a report. Returns each artifact's ID.";
         ToolMetadata::new("artifact", description, Safety::Change)
     }
 

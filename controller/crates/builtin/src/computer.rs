@@ -20,21 +20,21 @@ pub(crate) struct Computer;
 pub(crate) struct Input {
     /// What to do.
     action: Action,
-    /// Where, in pixels from the left. A click or a scroll without it happens where the pointer is.
+    /// Pixels from the left. If omitted, a click or scroll happens at the pointer.
     x: Option<u32>,
-    /// In pixels from the top.
+    /// Pixels from the top.
     y: Option<u32>,
-    /// For drag: where to let go.
+    /// For drag: the end point's x.
     to_x: Option<u32>,
-    /// For drag: where to let go.
+    /// For drag: the end point's y.
     to_y: Option<u32>,
-    /// For scroll: which way. By default, down.
+    /// For scroll: the direction. Defaults to down.
     direction: Option<Direction>,
-    /// For scroll: how many steps of the wheel, up to 50. By default, 3.
+    /// For scroll: the number of wheel steps, up to 50. Defaults to 3.
     amount: Option<u32>,
     /// For type: the text. A line break presses Enter.
     text: Option<String>,
-    /// For key: such as Enter, Escape, Tab, PageDown, F5 or ctrl+shift+t.
+    /// For key: a key such as Enter, Escape, Tab, PageDown, F5 or ctrl+shift+t.
     key: Option<String>,
 }
 
@@ -126,8 +126,9 @@ impl Tool for Computer {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Uses the mouse and the keyboard of the sandbox's desktop. Start programs with bash, in the \
-            background, and look with computer_screenshot before and after. Click a field before you type in it.";
+        let description = "Controls the mouse and keyboard of the sandbox's desktop. Start programs in the \
+            background with bash. Call computer_screenshot before and after acting. Click a field before typing in \
+            it.";
         ToolMetadata::new("computer", description, Safety::Execute)
     }
 
@@ -167,7 +168,8 @@ impl Tool for ComputerScreenshot {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Shows the sandbox's desktop as an image. Its pixels are the x and y that computer takes.";
+        let description = "Takes a screenshot of the sandbox's desktop. Its pixel coordinates are the x and y for \
+            computer.";
         ToolMetadata::new("computer_screenshot", description, Safety::Read)
     }
 

@@ -14,9 +14,9 @@ pub(crate) struct SearchKnowledge;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// A question, or words that the passage is likely to hold.
+    /// A question, or keywords to search for.
     query: String,
-    /// How many passages to return, from 1 to 20.
+    /// The number of passages, from 1 to 20.
     #[serde(default = "default_count")]
     top_k: i64,
 }
@@ -30,9 +30,9 @@ impl Tool for SearchKnowledge {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Searches the documents that the operator has given you, which no other tool can open. Use it \
-            before you answer from memory about their product or their rules. Returns the passages that fit best, each with \
-            its file and line.";
+        let description = "Searches the operator's documents, which no other tool can open. Use it before answering \
+            from memory about the operator's product or rules. Returns the best-matching passages, each with its \
+            file and line.";
         ToolMetadata::new("search_knowledge", description, Safety::Read)
     }
 

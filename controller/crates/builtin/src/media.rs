@@ -68,14 +68,14 @@ pub(crate) struct GenerateImage;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ImageInput {
-    /// What is to be seen, with its style.
+    /// The image's content and style.
     prompt: String,
-    /// Such as 1024x1024, 1536x1024 or 1024x1536.
+    /// For example 1024x1024, 1536x1024 or 1024x1536.
     size: Option<String>,
-    /// How many to make, up to 4. By default, one.
+    /// The number of images, up to 4. Defaults to 1.
     #[schemars(range(min = 1, max = 4))]
     n: Option<u32>,
-    /// Also writes the first to this new file in the workspace.
+    /// Also write the first image to this new file in the workspace.
     path: Option<String>,
 }
 
@@ -84,8 +84,8 @@ impl Tool for GenerateImage {
     type Plan = ImageInput;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Makes an image from a description, which costs money and may take a minute. Returns the \
-            image, and the ID of the artifact that the user can get it as.";
+        let description = "Generates an image from a description. This costs money and may take a minute. Returns \
+            the image and its artifact ID, for the user to download.";
         ToolMetadata {
             outward: true,
             step_timeout: Duration::from_secs(900),
@@ -227,11 +227,11 @@ pub(crate) struct GenerateVideo;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct VideoInput {
-    /// What is to be seen, and how it and the camera move.
+    /// The scene, its motion and the camera's movement.
     prompt: String,
-    /// How long it is. A model may take only some lengths, such as 4, 8 or 12.
+    /// The duration. A model may accept only some values, such as 4, 8 or 12.
     seconds: Option<u32>,
-    /// Such as 1280x720 or 720x1280.
+    /// For example 1280x720 or 720x1280.
     size: Option<String>,
 }
 
@@ -240,8 +240,8 @@ impl Tool for GenerateVideo {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Makes a short video from a description, which costs money and may take many minutes. Returns \
-            the ID of the artifact that the user can get it as.";
+        let description = "Generates a short video from a description. This costs money and may take many minutes. \
+            Returns its artifact ID, for the user to download.";
         ToolMetadata {
             outward: true,
             step_timeout: Duration::from_secs(3600),

@@ -17,7 +17,7 @@ pub(crate) struct AskUser;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// Up to 10. Each has `question`, and perhaps `choices` and `multiple`.
+    /// Up to 10 questions. Each has `question`, and optionally `choices` and `multiple`.
     questions: Vec<Field>,
 }
 
@@ -59,8 +59,8 @@ impl Tool for AskUser {
     type Plan = Vec<Question>;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Shows the user a form, and waits for their answers. Use it when you cannot go on without a \
-            choice or a fact that only they have, and ask all at once. Never ask for a password or a key.";
+        let description = "Shows the user a form and waits for the answers. Use it when you cannot continue without \
+            a decision or fact from the user. Ask all questions in one call. Never ask for a password or key.";
         ToolMetadata {
             requires_approval: true,
             ..ToolMetadata::new(names::ASK_USER, description, Safety::Read)

@@ -25,12 +25,12 @@ pub(crate) struct ReadToolResult;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// The call whose output to read, as its result names it.
+    /// The call's ID, as given in its result.
     call_id: String,
-    /// Where to start, in bytes.
+    /// The byte offset to start at.
     #[serde(default)]
     offset: u64,
-    /// How many bytes to read, 65536 at most.
+    /// The number of bytes, up to 65536.
     #[serde(default = "default_length")]
     #[schemars(range(min = 1))]
     length: u64,
@@ -45,9 +45,9 @@ impl Tool for ReadToolResult {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Reads part of the whole output of an earlier call. Use it when a result says that bytes \
-            were left out, in place of running the call again, or to wait for a call that is pending. Returns one page, and the offset of the next. To find one \
-            thing in a very long output, a narrower command or search is quicker than paging.";
+        let description = "Reads part of an earlier call's full output. When a result was truncated, use this \
+            instead of repeating the call. Also use it to wait for a pending call. Returns one page and the next \
+            offset. To find one thing in very long output, a narrower command or search is faster than paging.";
         ToolMetadata {
             max_shown: MAX_PAGE_BYTES as usize + WRAPPER_BYTES + MAX_SHOWN,
             ..ToolMetadata::new(names::READ_TOOL_RESULT, description, Safety::Read)

@@ -30,7 +30,7 @@ pub(crate) struct LoadSkill;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// As this tool's description lists it.
+    /// A skill listed in this tool's description.
     name: String,
 }
 
@@ -47,9 +47,9 @@ impl Tool for LoadSkill {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Loads a skill: instructions for one kind of task, with any scripts and templates that go with \
-            them. Use it before you start a task that a skill fits. Returns the instructions, and where in the sandbox its files \
-            now are.";
+        let description = "Loads a skill: instructions for one kind of task, with any scripts and templates. Use it \
+            before starting a task that matches a skill. Returns the instructions and the location of the skill's \
+            files in the sandbox.";
         ToolMetadata {
             max_shown: 100_000,
             ..ToolMetadata::new(names::LOAD_SKILL, description, Safety::Read)

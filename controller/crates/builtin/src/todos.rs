@@ -21,9 +21,9 @@ pub(crate) struct Input {
 #[derive(Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Todo {
-    /// What is to be done.
+    /// The task.
     content: String,
-    /// How far it has come.
+    /// The task's progress.
     status: Status,
 }
 
@@ -40,8 +40,9 @@ impl Tool for TodoWrite {
     type Plan = Vec<Todo>;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Replaces your task list, which the user can watch. Use it to plan work of three or more \
-            steps, and again as each step starts or ends. Send the whole list each time. Returns the list as stored.";
+        let description = "Replaces your task list, which the user can see. Use it to plan work of three or more \
+            steps, and update it as each step starts or ends. Send the whole list each time. Returns the stored \
+            list.";
         ToolMetadata::new(names::TODO_WRITE, description, Safety::Read)
     }
 

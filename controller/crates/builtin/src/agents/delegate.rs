@@ -79,13 +79,13 @@ pub(crate) struct SpawnAgent;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct SpawnInput {
-    /// All that it needs to know, and what to report. It sees nothing of your conversation.
+    /// Everything the agent needs to know, and what to report. It cannot see your conversation.
     task: String,
-    /// As this tool's description lists it. Where there is only one, leave it out.
+    /// A profile listed in this tool's description. Omit it if there is only one.
     profile: Option<String>,
-    /// For other agents to send it messages by.
+    /// The name that other agents use to message it.
     name: Option<String>,
-    /// Gives it a copy of the sandbox, whose changes do not reach yours. By default it works in yours.
+    /// Run it in a copy of the sandbox, so its changes do not affect yours. By default it shares yours.
     #[serde(default)]
     fork: bool,
 }
@@ -95,8 +95,9 @@ impl Tool for SpawnAgent {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Starts another agent on a task, waits for it, and returns its answer. Use it for work that \
-            stands apart from yours. To run several at once, make the calls together. It has no tool or right that you lack.";
+        let description = "Starts a sub-agent on a task, waits for it, and returns its answer. Use it for \
+            independent work. To run several in parallel, make the calls together. It has no tools or permissions \
+            beyond yours.";
         ToolMetadata {
             step_timeout: AGENT_TIMEOUT,
             ..ToolMetadata::new(names::SPAWN_AGENT, description, Safety::Execute)
@@ -151,9 +152,9 @@ pub(crate) struct SendMessage;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct MessageInput {
-    /// An agent's name. The one that the user talks to is `lead`.
+    /// An agent's name. The agent that talks to the user is `lead`.
     to: String,
-    /// What to say.
+    /// The message.
     message: String,
 }
 
@@ -162,8 +163,9 @@ impl Tool for SendMessage {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Sends a message to another agent of your team, which reads it before its next step. An agent \
-            that you started and that has ended goes on with all that it knew, and then this returns its new answer.";
+        let description = "Sends a message to another agent on your team, which reads it before its next step. If \
+            you started that agent and it has finished, it resumes with its full context, and this call returns its \
+            new answer.";
         ToolMetadata {
             step_timeout: AGENT_TIMEOUT,
             ..ToolMetadata::new(names::SEND_MESSAGE, description, Safety::Execute)
@@ -196,9 +198,9 @@ pub(crate) struct Handoff;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct HandoffInput {
-    /// What is done so far, and what the next agent is to do.
+    /// What has been done, and what the next agent should do.
     note: String,
-    /// As this tool's description lists it. Where there is only one, leave it out.
+    /// A profile listed in this tool's description. Omit it if there is only one.
     profile: Option<String>,
 }
 
@@ -207,8 +209,8 @@ impl Tool for Handoff {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Passes the task and the sandbox to an agent that fits them better, which has its own \
-            instructions and tools. That agent answers the user in your place.";
+        let description = "Hands the task and the sandbox to a better-suited agent, which has its own instructions \
+            and tools. That agent then answers the user instead of you.";
         ToolMetadata {
             step_timeout: AGENT_TIMEOUT,
             ..ToolMetadata::new("handoff", description, Safety::Execute)

@@ -138,7 +138,7 @@ pub(crate) struct TeamTaskCreate;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct CreateInput {
-    /// What is to be done, in words that need no other context.
+    /// A self-contained description of the task.
     description: String,
 }
 
@@ -147,8 +147,8 @@ impl Tool for TeamTaskCreate {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Puts a task on your team's board, for any one agent to claim. Use it to divide work among \
-            agents that run at once. Returns its ID.";
+        let description = "Adds a task to your team's board for one agent to claim. Use it to divide work among \
+            parallel agents. Returns the task's ID.";
         ToolMetadata::new("team_task_create", description, Safety::Change)
     }
 
@@ -187,7 +187,7 @@ pub(crate) struct TeamTaskClaim;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ClaimInput {
-    /// By default, the first that is open.
+    /// Defaults to the first open task.
     task_id: Option<usize>,
 }
 
@@ -196,8 +196,8 @@ impl Tool for TeamTaskClaim {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Makes an open task yours, and returns it. Only one agent can win a task, so claim before you \
-            start on it, and mark it with team_task_update when it is over.";
+        let description = "Claims an open task and returns it. Only one agent can claim a task, so claim it before \
+            you start. When you finish, mark it with team_task_update.";
         ToolMetadata::new("team_task_claim", description, Safety::Change)
     }
 
@@ -238,11 +238,11 @@ pub(crate) struct TeamTaskUpdate;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct UpdateInput {
-    /// Without it, the whole board is shown.
+    /// Omit it to list all tasks.
     task_id: Option<usize>,
-    /// With `open`, the task is free to be claimed again.
+    /// `open` lets the task be claimed again.
     status: Option<Status>,
-    /// What came of it.
+    /// The task's outcome.
     result: Option<String>,
 }
 
@@ -251,8 +251,8 @@ impl Tool for TeamTaskUpdate {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Sets the status or the result of a task that you own or created. With no input, it shows \
-            every task with its owner and its result.";
+        let description = "Sets the status or result of a task that you own or created. With no input, lists every \
+            task with its owner and result.";
         ToolMetadata::new("team_task_update", description, Safety::Change)
     }
 

@@ -27,9 +27,9 @@ pub(crate) struct RunCode;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// JavaScript, without types. It may use await at its top level.
+    /// JavaScript, without types. Top-level await is allowed.
     code: String,
-    /// How long the code itself may run. Waiting for tools does not count.
+    /// The code's time limit. Time spent waiting for tools does not count.
     #[serde(default = "default_timeout")]
     #[schemars(range(min = 1, max = 600_000))]
     timeout_ms: u64,
@@ -44,10 +44,10 @@ impl Tool for RunCode {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Runs a cell of JavaScript that calls tools, as in `const x = await tools.NAME({...})`. Use it \
-            to chain calls, to make many at once with Promise.all, or to cut large results down. Returns only what it prints \
-            with console.log. A call that fails throws a ToolError with `reason`, `hint` and `body`. Each cell starts afresh. \
-            It is plain ECMAScript: no imports, fetch, timers, URL or Intl, and no locale formats.";
+        let description = "Runs a JavaScript cell that calls tools, as in `const x = await tools.NAME({...})`. Use \
+            it to chain calls, run many in parallel with Promise.all, or reduce large results. Returns only \
+            console.log output. A failed call throws a ToolError with `reason`, `hint` and `body`. Cells share no \
+            state. Only plain ECMAScript is available: no imports, fetch, timers, URL, Intl or locale formats.";
         ToolMetadata::new(names::RUN_CODE, description, Safety::Execute)
     }
 

@@ -27,10 +27,11 @@ impl Tool for GitClone {
     type Plan = Plan;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Clones a repository into the sandbox, with its submodules and LFS files. Use it in place \
-            of `git clone`, which cannot reach the forge from here. The result is an ordinary repository that is ready to \
-            commit in: use git in bash for all local work, and git_fetch and git_push to exchange commits. It never \
-            overwrites a directory that has content. Returns the branch and the commit, and lists anything that did not arrive.";
+        let description = "Clones a repository into the sandbox, with its submodules and LFS files. Use it instead \
+            of `git clone`, which cannot reach the forge from here. The clone is an ordinary repository, ready for \
+            commits: use git in bash for local work, and git_fetch and git_push to exchange commits. Never \
+            overwrites a non-empty directory. Returns the branch and commit, and lists anything that was not \
+            fetched.";
         ToolMetadata {
             outward: true,
             step_timeout: super::TRANSFER_TIMEOUT,

@@ -24,10 +24,11 @@ impl Tool for GitFetch {
     type Plan = Plan;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Brings new commits from the forge into a clone in the sandbox, as `git fetch` would. Use \
-            it before you merge or rebase, and when git_push says that the remote has moved. It updates the remote branches, \
-            such as origin/main, and the tags, and never touches your branches or files. With ref it fetches only that, as \
-            FETCH_HEAD too, and brings its LFS files. A larger depth deepens a shallow clone. Returns what moved.";
+        let description = "Fetches new commits from the forge into a clone in the sandbox, like `git fetch`. Use it \
+            before a merge or rebase, or when git_push says that the remote has moved. Updates tags and \
+            remote-tracking branches such as origin/main, never your branches or files. With ref, fetches only that \
+            ref and its LFS files, and sets FETCH_HEAD. A larger depth deepens a shallow clone. Returns what \
+            changed.";
         ToolMetadata {
             outward: true,
             step_timeout: super::TRANSFER_TIMEOUT,

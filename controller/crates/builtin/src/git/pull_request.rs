@@ -23,15 +23,15 @@ pub(crate) struct OpenPullRequest;
 pub(crate) struct Input {
     /// The repository, as OWNER/NAME.
     repo: String,
-    /// The branch with the change, already pushed. For one in a fork, OWNER:BRANCH.
+    /// The pushed branch with the changes. For a fork, OWNER:BRANCH.
     head: String,
-    /// One line that says what changes.
+    /// A one-line summary of the change.
     title: String,
-    /// The branch to merge into. By default, the repository's default branch.
+    /// The branch to merge into. Defaults to the repository's default branch.
     base: Option<String>,
     /// The description, in Markdown.
     body: Option<String>,
-    /// Opens it as a draft.
+    /// Open it as a draft.
     #[serde(default)]
     draft: bool,
 }
@@ -62,9 +62,9 @@ impl Tool for OpenPullRequest {
     type Plan = Plan;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Opens a pull request, or on GitLab a merge request. Use it after git_push has pushed \
-            the branch. Returns its number and its address. If one is already open for these branches, it returns that \
-            one and changes nothing; later pushes to the branch join it by themselves.";
+        let description = "Opens a pull request (a merge request on GitLab). Push the branch with git_push first. \
+            Returns the number and URL. If one is already open for these branches, returns it unchanged. Later \
+            pushes to the branch update it automatically.";
         ToolMetadata::new("open_pull_request", description, Safety::Publish)
     }
 

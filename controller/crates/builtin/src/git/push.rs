@@ -26,9 +26,9 @@ pub(crate) struct GitPush;
 pub(crate) struct Input {
     /// The repository, as OWNER/NAME.
     repo: String,
-    /// The local branch to push. It has the same name on the remote.
+    /// The local branch to push. The remote branch has the same name.
     branch: String,
-    /// The clone's directory. By default, the repository's name.
+    /// The clone's directory. Defaults to the repository's name.
     path: Option<String>,
 }
 
@@ -45,10 +45,10 @@ impl Tool for GitPush {
     type Plan = Plan;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Pushes the commits of a local branch to the forge, with their LFS files. Use it in place \
-            of `git push`, once you have committed: changes that are not committed stay behind. It makes the branch or \
-            moves it forward, and never forces or deletes. If the remote has moved, use git_fetch, merge or rebase, and \
-            push again. Returns the commit that the branch is now at.";
+        let description = "Pushes a local branch's commits and their LFS files to the forge. Use it instead of `git \
+            push`. Commit first: uncommitted changes are not pushed. Creates or fast-forwards the remote branch, and \
+            never force-pushes or deletes. If the remote has moved, call git_fetch, merge or rebase, and push again. \
+            Returns the branch's new commit.";
         ToolMetadata {
             step_timeout: super::TRANSFER_TIMEOUT,
             ..ToolMetadata::new("git_push", description, Safety::Publish)

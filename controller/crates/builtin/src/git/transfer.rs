@@ -24,12 +24,12 @@ const MAX_LISTED: usize = 50;
 pub(crate) struct Input {
     /// The repository, as OWNER/NAME.
     repo: String,
-    /// A branch, a tag, a commit, or another ref such as refs/pull/7/head. By default, the default branch, and the others too.
+    /// A branch, tag, commit or other ref, such as refs/pull/7/head. Defaults to the default branch plus all others.
     #[serde(rename = "ref")]
     reference: Option<String>,
-    /// The clone's directory. By default, the repository's name.
+    /// The clone's directory. Defaults to the repository's name.
     pub(super) path: Option<String>,
-    /// Brings only this many commits of history.
+    /// Limit history to this many commits.
     #[schemars(range(min = 1))]
     depth: Option<u32>,
 }

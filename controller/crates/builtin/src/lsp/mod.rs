@@ -41,17 +41,17 @@ enum Operation {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// What to ask. definition, references, hover and implementation are about the name at line and character.
+    /// The query. definition, references, hover and implementation apply to the symbol at line and character.
     operation: Operation,
-    /// The file: absolute, or relative to the working directory. For workspace_symbols, a file or a directory of the project.
+    /// File path, absolute or relative to the working directory. For workspace_symbols, any file or directory in the project.
     path: String,
-    /// The line of the name, counting from 1.
+    /// The symbol's line, counting from 1.
     #[schemars(range(min = 1))]
     line: Option<u32>,
-    /// Its column, in characters from 1. Leave it out and give the name as query, and it is found on the line.
+    /// The symbol's column, in characters from 1. Optional if query names the symbol.
     #[schemars(range(min = 1))]
     character: Option<u32>,
-    /// The name: for workspace_symbols the one to look for, and otherwise the one on the line.
+    /// The symbol's name: to search for with workspace_symbols, otherwise to find on the line.
     query: Option<String>,
 }
 
@@ -66,10 +66,10 @@ impl Tool for Lsp {
     type Plan = Plan;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Asks a language server about code as it is on the disk now. Use diagnostics to check a \
-            file after you change it, and the other operations where grep would confuse names. Returns each place as \
-            path:line:column with its source line. The first call for a project may take a while. If the server is still \
-            indexing, the result says so, and may be incomplete.";
+        let description = "Queries a language server about the code currently on disk. Use diagnostics to check a \
+            file after changing it, and the other operations when grep would confuse names. Returns each location as \
+            path:line:column with its source line. The first call in a project may be slow. If the server is still \
+            indexing, the result says so and may be incomplete.";
         ToolMetadata::new("lsp", description, Safety::Read)
     }
 

@@ -29,13 +29,13 @@ pub(crate) struct CreateMemoryEntity;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct CreateInput {
-    /// What it is called. No two entities share a name.
+    /// The entity's name, which must be unique.
     name: String,
-    /// Such as person, project, preference, organization or concept.
+    /// For example person, project, preference, organization or concept.
     entity_type: String,
-    /// What is known of it.
+    /// What is known about it.
     description: Option<String>,
-    /// Facts by name, such as {"role": "editor"}.
+    /// Key-value facts, such as {"role": "editor"}.
     #[serde(default)]
     properties: Map<String, Value>,
 }
@@ -45,8 +45,9 @@ impl Tool for CreateMemoryEntity {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Keeps a named thing, such as a person or a project, for later conversations. Use it for what \
-            you will add to or link to others; for a lone fact, use save_memory. Returns its ID.";
+        let description = "Saves a named entity, such as a person or project, for later conversations. Use it for \
+            something you will update or link to others. For a single fact, use save_memory. Returns the entity's \
+            ID.";
         ToolMetadata::new("create_memory_entity", description, Safety::Change)
     }
 
@@ -116,14 +117,14 @@ pub(crate) struct UpdateMemoryEntity;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct UpdateInput {
-    /// Its name or its ID.
+    /// The entity's name or ID.
     #[serde(alias = "entity_name", alias = "id")]
     name: String,
-    /// Takes the place of its description.
+    /// The new description.
     description: Option<String>,
-    /// Takes the place of its type.
+    /// The new type.
     entity_type: Option<String>,
-    /// Are laid over its own. One that is null is taken out.
+    /// Merged into the existing properties. null removes one.
     #[serde(default)]
     properties: Map<String, Value>,
 }
@@ -133,8 +134,8 @@ impl Tool for UpdateMemoryEntity {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Changes what is known of an entity, and keeps its relations. Use it when a fact has changed \
-            or you learn more. Returns the entity as it is then.";
+        let description = "Updates an entity and keeps its relations. Use it when a fact has changed or you learn \
+            more. Returns the updated entity.";
         ToolMetadata::new("update_memory_entity", description, Safety::Change)
     }
 
@@ -188,15 +189,15 @@ pub(crate) struct CreateMemoryRelation;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct RelateInput {
-    /// The name or the ID of the entity that it starts from.
+    /// The source entity's name or ID.
     #[serde(alias = "source_entity_name")]
     source: String,
-    /// Of the one that it leads to.
+    /// The target entity's name or ID.
     #[serde(alias = "target_entity_name")]
     target: String,
-    /// Such as works_on, prefers or depends_on.
+    /// For example works_on, prefers or depends_on.
     relation_type: String,
-    /// More about it.
+    /// Details of the relation.
     #[serde(default)]
     description: String,
 }
@@ -206,8 +207,8 @@ impl Tool for CreateMemoryRelation {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Links two entities that are already kept, as in SOURCE works_on TARGET. \
-            get_memory_subgraph follows such links.";
+        let description = "Links two saved entities, as in SOURCE works_on TARGET. get_memory_subgraph follows these \
+            links.";
         ToolMetadata::new("create_memory_relation", description, Safety::Change)
     }
 
@@ -271,11 +272,11 @@ pub(crate) struct GetMemorySubgraph;
 pub(crate) struct SubgraphInput {
     /// The names or IDs of up to 5 entities to start from.
     entity_ids: Vec<String>,
-    /// How many relations away to go, up to 3.
+    /// How many relations deep to go, up to 3.
     #[serde(default = "default_depth")]
     #[schemars(range(min = 1, max = 3))]
     max_depth: u32,
-    /// Which way relations are followed.
+    /// The direction to follow relations in.
     #[serde(default)]
     direction: Direction,
 }
@@ -298,8 +299,8 @@ impl Tool for GetMemorySubgraph {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Gives some entities, those that are linked to them, and the relations between them. Use it \
-            after search_memory, to learn what surrounds a person or a project.";
+        let description = "Returns the given entities, the entities linked to them, and their relations. Use it \
+            after search_memory to see what a person or project is connected to.";
         ToolMetadata::new("get_memory_subgraph", description, Safety::Read)
     }
 

@@ -24,7 +24,7 @@ pub(crate) struct SaveMemory;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct SaveInput {
-    /// One fact, in a sentence that makes sense by itself.
+    /// One fact, as a self-contained sentence.
     content: String,
 }
 
@@ -33,8 +33,8 @@ impl Tool for SaveMemory {
     type Plan = String;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Keeps a fact for later conversations. Use it for what will still matter then, such as a \
-            preference or a decision, and not for the state of this task. Returns its ID.";
+        let description = "Saves a fact for later conversations. Use it for lasting facts, such as a preference or a \
+            decision, not for the state of this task. Returns the memory's ID.";
         ToolMetadata::new("save_memory", description, Safety::Change)
     }
 
@@ -79,7 +79,7 @@ pub(crate) struct ForgetMemory;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ForgetInput {
-    /// As search_memory gives it. For an entity, its name will do.
+    /// An ID from search_memory, or an entity's name.
     id: String,
 }
 
@@ -88,8 +88,8 @@ impl Tool for ForgetMemory {
     type Plan = MemoryRow;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Deletes a memory, or an entity with its relations, for good. Use it when one no longer \
-            holds, or the user asks. Returns what was deleted.";
+        let description = "Permanently deletes a memory, or an entity and its relations. Use it when a fact is no \
+            longer true or the user asks. Returns what was deleted.";
         ToolMetadata::new("forget_memory", description, Safety::Destroy)
     }
 
@@ -130,12 +130,12 @@ pub(crate) struct SearchMemory;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct SearchInput {
-    /// Words that the memory is likely to hold. With "", the latest are returned.
+    /// Keywords to search for. "" returns the latest memories.
     query: String,
-    /// How many to return, from 1 to 10.
+    /// The number of results, from 1 to 10.
     #[serde(default = "default_count")]
     top_k: i64,
-    /// Only those that were saved or changed in this many days.
+    /// Only results saved or changed within this many days.
     time_window_days: Option<f64>,
     /// Only entities of this type, such as person. Plain memories have the type `memory`.
     entity_type: Option<String>,
@@ -150,8 +150,8 @@ impl Tool for SearchMemory {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Searches what was kept in earlier conversations, both plain memories and entities. Use it \
-            before you ask the user what they may already have said. Returns the best matches, each with its ID and date.";
+        let description = "Searches the memories and entities saved in earlier conversations. Use it before asking \
+            the user something they may already have said. Returns the best matches, each with its ID and date.";
         ToolMetadata::new("search_memory", description, Safety::Read)
     }
 

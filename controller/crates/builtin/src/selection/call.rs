@@ -15,8 +15,8 @@ impl Tool for CallTool {
     type Plan = ();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Calls a tool that search_tools has bound, and returns what that tool does. Use it for a \
-            tool that is not in your own list.";
+        let description = "Calls a tool that search_tools has bound, and returns its result. Use it for a tool that \
+            is not in your tool list.";
         ToolMetadata::new(names::CALL_TOOL, description, Safety::Execute)
     }
 

@@ -28,14 +28,14 @@ pub(crate) struct ToolHistory;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// Reads this call's result. Without it, the calls are listed, newest first.
+    /// The call whose result to read. Omit it to list calls, newest first.
     call_id: Option<String>,
-    /// Lists only the calls of this tool.
+    /// List only calls to this tool.
     tool: Option<String>,
-    /// How many characters of the result, or how many calls, to pass over.
+    /// How many characters or calls to skip.
     #[serde(default)]
     offset: u64,
-    /// How many characters to read, 20000 at most. Or how many calls to list: 20 by default, and 100 at most.
+    /// How many characters to read (up to 20000), or calls to list (default 20, up to 100).
     #[schemars(range(min = 1))]
     length: Option<u64>,
 }
@@ -45,8 +45,8 @@ impl Tool for ToolHistory {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Lists your earlier tool calls in this sandbox, or reads any one's result by character \
-            range. Use it to get back a result that you no longer have, in place of making the call again.";
+        let description = "Lists your earlier tool calls in this sandbox, or reads a character range of one call's \
+            result. Use it to recover a result that you no longer have, instead of repeating the call.";
         ToolMetadata {
             max_shown: 4 * MAX_CHARACTERS as usize + MAX_SHOWN,
             ..ToolMetadata::new(names::TOOL_HISTORY, description, Safety::Read)

@@ -20,16 +20,16 @@ pub(crate) struct SearchTools;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// What you need done, in a few words. The tools that fit best are bound.
+    /// What you need to do, in a few words. The best matches are bound.
     query: Option<String>,
-    /// Binds the tools of exactly these names.
+    /// The exact names of tools to bind.
     #[serde(default)]
     names: Vec<String>,
-    /// How many tools a query binds, 20 at most.
+    /// How many tools a query binds, up to 20.
     #[serde(default = "default_limit")]
     #[schemars(range(min = 1))]
     limit: usize,
-    /// With no query and no names: how many tools of the list to pass over.
+    /// When listing all tools, how many to skip.
     #[serde(default)]
     offset: usize,
 }
@@ -43,10 +43,10 @@ impl Tool for SearchTools {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Finds more tools than those that you have, and binds them so that you can call them. Use \
-            it before you conclude that something cannot be done. Give a query, or exact names; it returns JSON with each \
-            tool's input_schema. With neither, it lists every tool with its state and the call that would bind it. If a \
-            bound tool does not appear among yours, call it through call_tool.";
+        let description = "Finds additional tools and binds them, which makes them callable. Use it before \
+            concluding that something cannot be done. Given a query or exact names, returns JSON with each tool's \
+            input_schema. With neither, lists every tool with its state and the call that binds it. If a bound tool \
+            is not in your tool list, call it through call_tool.";
         ToolMetadata {
             max_shown: 100_000,
             ..ToolMetadata::new(names::SEARCH_TOOLS, description, Safety::Read)

@@ -27,7 +27,7 @@ pub(crate) struct Calculate;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// Such as (1.1 + 2/3) * 2^70, 15% of 80, 17 mod 5, 20!, or sqrt(2) * ln(10). Write every `*`, and no comma.
+    /// For example (1.1 + 2/3) * 2^70, 15% of 80, 17 mod 5, 20! or sqrt(2) * ln(10). Write every `*`, and use no commas.
     expression: String,
 }
 
@@ -36,9 +36,10 @@ impl Tool for Calculate {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Works out arithmetic exactly, with whole numbers and fractions of up to 10,000 digits. Use it in \
-            place of doing sums yourself. It has + - * / // ^ mod !, pi, e, and sqrt, abs, round, floor, ceil, exp, ln, log2, log10, \
-            sin, cos, tan, asin, acos and atan, in radians. A result that had to be rounded starts with `approx.`.";
+        let description = "Evaluates arithmetic exactly, with integers and fractions of up to 10,000 digits. Use it \
+            instead of calculating yourself. Supports + - * / // ^ mod !, pi, e, sqrt, abs, round, floor, ceil, exp, \
+            ln, log2, log10, sin, cos, tan, asin, acos and atan. Angles are in radians. A rounded result starts with \
+            `approx.`.";
         ToolMetadata::new("calculate", description, Safety::Read)
     }
 

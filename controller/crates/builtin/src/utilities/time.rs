@@ -33,8 +33,8 @@ impl Tool for GetCurrentTime {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Gives the date, the time, the weekday and the Unix timestamp, now, in a time zone. Use it \
-            before you work out any date: you cannot know today's otherwise.";
+        let description = "Returns the current date, time, weekday and Unix timestamp in a time zone. Use it before \
+            calculating any date: you have no other way to know today's date.";
         ToolMetadata::new("get_current_time", description, Safety::Read)
     }
 
@@ -70,9 +70,9 @@ pub(crate) struct FormatDatetime;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct FormatInput {
-    /// Seconds since 1970 in UTC. By default, now.
+    /// Seconds since 1970 UTC. Defaults to now.
     timestamp: Option<f64>,
-    /// As for strftime.
+    /// A strftime format.
     #[serde(default = "default_format")]
     format_string: String,
     /// An IANA time zone, such as Europe/Paris.
@@ -89,8 +89,8 @@ impl Tool for FormatDatetime {
     plan_is_input!();
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Writes a Unix timestamp as a date and a time, in any format and time zone. Use it to read a \
-            timestamp, or to find the weekday of one.";
+        let description = "Formats a Unix timestamp as a date and time, in any format and time zone. Use it to read \
+            a timestamp or find its weekday.";
         ToolMetadata::new("format_datetime", description, Safety::Read)
     }
 

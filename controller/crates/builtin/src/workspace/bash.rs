@@ -38,17 +38,17 @@ pub(crate) struct Bash;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// The script. It may have several lines.
+    /// The script, on one or more lines.
     command: String,
-    /// Kills the command and all that it started after this long. A background command has no timeout unless given one.
+    /// Time limit, after which the whole process tree is killed. Background commands have none by default.
     #[schemars(range(min = 1, max = 86_400_000), extend("default" = DEFAULT_TIMEOUT_MS))]
     timeout_ms: Option<u64>,
-    /// The directory to run in. By default, the working directory.
+    /// The directory to run in. Defaults to the working directory.
     cwd: Option<String>,
-    /// Returns at once with a process_id for the process tool. For servers, long jobs and programs that take input.
+    /// Return immediately with a process_id for the process tool. For servers, long jobs and programs that take input.
     #[serde(default)]
     background: bool,
-    /// Runs on a terminal. Together with background, this gives an interactive shell or REPL that keeps its state.
+    /// Run in a terminal. With background, this gives an interactive shell or REPL that keeps its state.
     #[serde(default)]
     tty: bool,
 }
@@ -58,11 +58,10 @@ impl Tool for Bash {
     type Plan = StartRequest;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Runs a shell script in the sandbox. Use it to build, test and run programs; to read, \
-            change or find files, prefer read, edit, grep and glob. Each call is a fresh shell: files last, but `cd` and \
-            variables do not. Standard input is empty. Returns standard output and error together, without colours or \
-            redrawn lines, then the exit code unless it is 0. Long output is shown as its head and tail, and \
-            read_tool_result has the rest.";
+        let description = "Runs a shell script in the sandbox. Use it to build, test and run programs. For files, \
+            prefer read, edit, grep and glob. Each call starts a new shell: files persist, but `cd` and variables do \
+            not. Stdin is empty. Returns stdout and stderr combined, without colours or redrawn lines, then the exit \
+            code if it is not 0. Long output is cut to its start and end; read_tool_result returns the rest.";
         ToolMetadata::new("bash", description, Safety::Execute)
     }
 

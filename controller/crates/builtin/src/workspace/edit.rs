@@ -27,16 +27,16 @@ pub(crate) struct Edit;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// The file: absolute, or relative to the working directory.
+    /// File path, absolute or relative to the working directory.
     path: String,
     /// The exact text to replace, with its indentation and without the line numbers that read shows.
     old_string: String,
-    /// The text to put in its place. Empty to delete.
+    /// The replacement text. Empty to delete.
     new_string: String,
-    /// Replaces every match. Otherwise old_string must be in the file exactly once.
+    /// Replace every match. Otherwise old_string must occur exactly once.
     #[serde(default)]
     replace_all: bool,
-    /// Refuses the edit unless the file still has this hash, which read, write and edit return.
+    /// Fail unless the file still has this hash, as returned by read, write or edit.
     expected_sha256: Option<String>,
 }
 
@@ -51,10 +51,10 @@ impl Tool for Edit {
     type Plan = Plan;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Replaces exact text in a file, and leaves all else as it was. Use it for any change to \
-            part of a file, once you have read that part. Include enough lines around the change to make old_string \
-            unique. Write line breaks as \"\\n\": the file keeps its own line endings and encoding. Returns the diff. If \
-            the text is missing or ambiguous nothing changes, and the result shows the closest match or lists the matches.";
+        let description = "Replaces exact text in a file and leaves the rest unchanged. Use it to change part of a \
+            file, after reading that part. Include enough surrounding lines to make old_string unique. Write line \
+            breaks as \"\\n\"; the file keeps its line endings and encoding. Returns the diff. If the text is \
+            missing or ambiguous, nothing changes and the result shows the closest match or lists the matches.";
         ToolMetadata::new("edit", description, Safety::Write)
     }
 

@@ -23,11 +23,11 @@ pub(crate) struct Glob;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct GlobInput {
-    /// Such as `*.rs`, `src/**/test_*.py` or `*.{yml,yaml}`. Without a slash it matches names at any depth.
+    /// A glob, such as `*.rs`, `src/**/test_*.py` or `*.{yml,yaml}`. Without a slash it matches names at any depth.
     pattern: String,
-    /// The directory to search. By default, the working directory.
+    /// The directory to search. Defaults to the working directory.
     path: Option<String>,
-    /// Also lists what .gitignore and .ignore files exclude.
+    /// Include files excluded by .gitignore and .ignore.
     #[serde(default)]
     include_ignored: bool,
 }
@@ -37,9 +37,10 @@ impl Tool for Glob {
     type Plan = GlobRequest;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Finds files, and not directories, by name. Use it when you know part of a name or an extension; to search \
-            inside files, use grep. Returns a path on each line, in name order. Hidden files are included. What .gitignore \
-            excludes is left out unless you name its directory, and the result says when something was left out.";
+        let description = "Finds files (not directories) by name. Use it when you know part of a name or an \
+            extension. To search file contents, use grep. Returns one path per line, sorted by name. Includes hidden \
+            files. Skips files that .gitignore excludes, unless you name their directory. The result says if \
+            anything was skipped.";
         ToolMetadata::new("glob", description, Safety::Read)
     }
 

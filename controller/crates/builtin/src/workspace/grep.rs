@@ -27,29 +27,29 @@ pub(crate) struct Grep;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct GrepInput {
-    /// A regular expression in ripgrep's syntax, which has no look-around and no back-references.
+    /// A regular expression in ripgrep syntax: no look-around or backreferences.
     pattern: String,
-    /// The directory or file to search. By default, the working directory.
+    /// The directory or file to search. Defaults to the working directory.
     path: Option<String>,
-    /// Searches only files that match this, such as `*.{ts,tsx}`. With a leading `!`, only those that do not.
+    /// Search only files that match this glob, such as `*.{ts,tsx}`. A leading `!` excludes them instead.
     glob: Option<String>,
-    /// Matches either case.
+    /// Match case-insensitively.
     #[serde(default)]
     ignore_case: bool,
-    /// Takes the pattern as plain text.
+    /// Treat the pattern as plain text.
     #[serde(default)]
     literal: bool,
-    /// Lets a match span lines. `\n` matches a line ending, and `(?s)` makes `.` match one too.
+    /// Let a match span lines. `\n` matches a line ending, and so does `.` after `(?s)`.
     #[serde(default)]
     multiline: bool,
-    /// How many lines to show before and after each match, as `path-line-text`.
+    /// Lines to show before and after each match, as `path-line-text`.
     #[serde(default)]
     #[schemars(range(max = 1000))]
     context: u32,
-    /// Returns only the paths of the files that match.
+    /// Return only the paths of matching files.
     #[serde(default)]
     files_only: bool,
-    /// Also searches what .gitignore and .ignore files exclude.
+    /// Include files excluded by .gitignore and .ignore.
     #[serde(default)]
     include_ignored: bool,
 }
@@ -59,10 +59,10 @@ impl Tool for Grep {
     type Plan = GrepRequest;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Searches inside files. Use it to find where something is defined or used, in place of \
-            grep or rg in bash. Returns `path:line:text` for each matching line, in name order, and of a very long line \
-            the part around the match. Hidden files are included. Binary files are left out, and so is what .gitignore \
-            excludes unless you name it; the result says when something was left out.";
+        let description = "Searches file contents. Use it instead of grep or rg in bash, to find where something is \
+            defined or used. Returns `path:line:text` for each matching line, sorted by path. Very long lines are \
+            cut around the match. Includes hidden files. Skips binary files. Also skips paths that .gitignore \
+            excludes, unless you name them. The result says if anything was skipped.";
         ToolMetadata::new("grep", description, Safety::Read)
     }
 

@@ -20,7 +20,7 @@ pub(crate) struct Ls;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// The directory. By default, the working directory.
+    /// The directory. Defaults to the working directory.
     path: Option<String>,
 }
 
@@ -29,9 +29,9 @@ impl Tool for Ls {
     type Plan = ListRequest;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Lists one directory in name order, hidden and ignored names included. Use it to see how a \
-            project is laid out; to find files at any depth, use glob. Returns a name on each line: a directory ends in \"/\", \
-            a file has its size, and a link its target.";
+        let description = "Lists one directory, sorted by name, including hidden and ignored entries. Use it to see \
+            a project's layout. To find files at any depth, use glob. Returns one entry per line: directories end in \
+            \"/\", files show their size and links their target.";
         ToolMetadata::new("ls", description, Safety::Read)
     }
 

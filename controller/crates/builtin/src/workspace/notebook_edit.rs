@@ -44,15 +44,15 @@ enum CellType {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// The notebook: absolute, or relative to the working directory.
+    /// Notebook path, absolute or relative to the working directory.
     path: String,
-    /// All that the cell is to hold.
+    /// The cell's full new source.
     new_source: Option<String>,
-    /// The cell, by the id that read shows. insert puts the new cell after it.
+    /// The cell's id, as shown by read. insert adds the new cell after it.
     cell_id: Option<String>,
-    /// The cell, by its index from 0. insert gives the new cell this index. With neither, insert adds it at the end.
+    /// The cell's index, from 0. insert puts the new cell at this index, or at the end if no index or id is given.
     cell_index: Option<u64>,
-    /// A new cell is code by default, and one that is replaced keeps its type.
+    /// Defaults to code for a new cell. A replaced cell keeps its type by default.
     cell_type: Option<CellType>,
     /// What to do with the cell.
     #[serde(default)]
@@ -64,9 +64,9 @@ impl Tool for NotebookEdit {
     type Plan = EditNotebookRequest;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Replaces, inserts or deletes one cell of a Jupyter notebook, and leaves the rest of the \
-            file as it was. Use it in place of edit for .ipynb files, once read has shown you the cells. It runs nothing, \
-            and a code cell that changes loses its old outputs. Returns the diff, and the cell's id and index.";
+        let description = "Replaces, inserts or deletes one cell of a Jupyter notebook, and leaves the rest \
+            unchanged. Use it instead of edit for .ipynb files, after viewing the cells with read. It runs nothing. \
+            Changing a code cell clears its outputs. Returns the diff and the cell's id and index.";
         ToolMetadata::new("notebook_edit", description, Safety::Write)
     }
 

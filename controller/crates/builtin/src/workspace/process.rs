@@ -36,17 +36,17 @@ pub(crate) struct Process;
 pub(crate) struct Input {
     /// What to do.
     action: Action,
-    /// From the result of bash. Every action but list needs it.
+    /// The ID that bash returned. Required except for list.
     process_id: Option<String>,
     /// For write: the exact text to send. End a line with "\n". On a terminal, "\u0003" is Ctrl-C.
     input: Option<String>,
-    /// For write: ends the input after the text.
+    /// For write: close stdin after the text.
     #[serde(default)]
     close_input: bool,
-    /// Waits up to this long for the process to end, or to print and fall quiet. By default 1000 after write, else 0.
+    /// How long to wait for the process to exit, or to print and go idle. Defaults to 1000 for write, otherwise 0.
     #[schemars(range(max = 600_000))]
     wait_ms: Option<u64>,
-    /// Reads from this byte of the output. By default, from where the last read ended.
+    /// The byte offset to read from. Defaults to where the last read ended.
     cursor: Option<u64>,
 }
 
@@ -64,10 +64,10 @@ impl Tool for Process {
     type Plan = Input;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Works with what bash left running: background commands, and children of commands that \
-            have ended. `list` names them. `read` returns the output since the last read, and whether the process still \
-            runs. `write` sends input and then reads. `kill` ends the process and all that it started. To wait for a server \
-            or a long job, read with wait_ms in place of sleeping.";
+        let description = "Manages processes that bash left running: background commands and children of finished \
+            commands. `list` lists them. `read` returns new output and whether the process is still running. `write` \
+            sends input, then reads. `kill` kills the process tree. To wait for a server or a long job, read with \
+            wait_ms instead of sleeping.";
         ToolMetadata::new("process", description, Safety::Execute)
     }
 

@@ -31,13 +31,13 @@ pub(crate) struct Read;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// The file: absolute, or relative to the working directory.
+    /// File path, absolute or relative to the working directory.
     path: String,
     /// The first line to read, counting from 1.
     #[serde(default = "first_line")]
     #[schemars(range(min = 1))]
     offset: u64,
-    /// How many lines to read at most.
+    /// The maximum number of lines.
     #[schemars(range(min = 1), extend("default" = DEFAULT_LINES))]
     limit: Option<u64>,
 }
@@ -51,10 +51,10 @@ impl Tool for Read {
     type Plan = Input;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Reads a file in the sandbox. Use it before you edit a file, and to look at an image. \
-            Returns each line after its number and a tab, which are not part of the file. If more follows, the result \
-            gives the offset that reads on. PNG, JPEG, GIF and WebP files come back as images, and a notebook as its cells, \
-            with their ids and short outputs. To find something in a long file, use grep.";
+        let description = "Reads a file in the sandbox. Use it before editing a file, or to view an image. Each line \
+            is prefixed with its number and a tab, which are not part of the file. If there is more, the result \
+            gives the next offset. Returns PNG, JPEG, GIF and WebP files as images, and notebooks as cells with \
+            their ids and short outputs. To search a long file, use grep.";
         ToolMetadata::new("read", description, Safety::Read)
     }
 

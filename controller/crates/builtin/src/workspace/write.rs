@@ -31,12 +31,11 @@ pub(crate) struct Write;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Input {
-    /// The file: absolute, or relative to the working directory.
+    /// File path, absolute or relative to the working directory.
     path: String,
-    /// All that the file is to hold. It is written exactly, as UTF-8.
+    /// The file's full content, written exactly as given, in UTF-8.
     content: String,
-    /// Refuses the write unless the file still has this hash, which read, write and edit return. "" means that there
-    /// must be no file yet.
+    /// Fail unless the file still has this hash, as returned by read, write or edit. "" requires that the file does not exist.
     expected_sha256: Option<String>,
 }
 
@@ -90,9 +89,8 @@ impl Tool for Write {
     type Plan = Plan;
 
     fn metadata(&self) -> ToolMetadata<'_> {
-        let description = "Makes a file, with any directories that it needs, or replaces all of one. Use it for new \
-            files; to change part of a file, use edit. A file that is replaced keeps its mode and owner. Returns the size \
-            and the hash.";
+        let description = "Creates or overwrites a file, and creates missing parent directories. To change part of a \
+            file, use edit instead. An overwritten file keeps its mode and owner. Returns the size and hash.";
         ToolMetadata::new("write", description, Safety::Write)
     }
 

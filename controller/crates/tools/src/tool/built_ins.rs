@@ -46,9 +46,9 @@ pub mod names {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CallToolInput {
-    /// The tool, as search_tools names it.
+    /// The tool's name, from search_tools.
     name: String,
-    /// Its input, which must fit the input_schema that search_tools gave.
+    /// The tool's input, matching the input_schema from search_tools.
     #[serde(default)]
     arguments: Map<String, Value>,
 }

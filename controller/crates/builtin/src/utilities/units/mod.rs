@@ -31,9 +31,9 @@ pub(crate) struct UnitConvert;
 pub(crate) struct ConvertInput {
     /// The amount.
     value: f64,
-    /// The unit of the value, such as km, lb, celsius, km/h, m^2, kWh or MiB. Case matters: MB is not Mb.
+    /// The value's unit, such as km, lb, celsius, km/h, m^2, kWh or MiB. Case matters: MB is not Mb.
     from_unit: String,
-    /// The unit to give it in.
+    /// The unit to convert to.
     to_unit: String,
 }
 
@@ -43,7 +43,7 @@ impl Tool for UnitConvert {
 
     fn metadata(&self) -> ToolMetadata<'_> {
         let description = "Converts an amount between units of length, area, volume, mass, time, speed, temperature, \
-            energy, pressure, data and more. Gallons, cups and ounces are American. It has no currencies.";
+            energy, pressure, data and more. Gallons, cups and ounces are US units. Does not convert currencies.";
         ToolMetadata::new("unit_convert", description, Safety::Read)
     }
 
