@@ -1,5 +1,8 @@
 //! Turns what a program wrote for a terminal into plain text: no escapes, and of a redrawn line only the last frame.
+//!
+//! Escape sequences go through `anstyle_parse`'s state table. Plain text bypasses it, and is copied in whole runs.
 
+use anstyle_parse::state::{Action, State, state_change};
 use encoding_rs::{Decoder, UTF_8};
 
 /// A longer line is passed on before its end, and can no longer be redrawn.
@@ -7,19 +10,8 @@ const MAX_HELD: usize = 64 * 1024;
 /// An escape sequence that runs longer than this is abandoned, and what follows is text.
 const MAX_SEQUENCE: usize = 4096;
 
-const BELL: u8 = 0x07;
 const BACKSPACE: u8 = 0x08;
 const ESCAPE: u8 = 0x1b;
-
-#[derive(Clone, Copy, PartialEq)]
-enum State {
-    Text,
-    Escape,
-    /// After `ESC [`.
-    Control,
-    /// After `ESC ]` and its like, which run to a terminator.
-    Command,
-}
 
 pub struct TerminalText {
     decoder: Decoder,
@@ -39,7 +31,7 @@ impl Default for TerminalText {
         Self {
             decoder: UTF_8.new_decoder_without_bom_handling(),
             decoded: String::new(),
-            state: State::Text,
+            state: State::Ground,
             sequence_length: 0,
             line: String::new(),
             overflowed: false,
@@ -67,7 +59,7 @@ impl TerminalText {
         let _ = self.decoder.decode_to_string(bytes, &mut decoded, last);
         let mut rest = decoded.as_str();
         while let Some(&first) = rest.as_bytes().first() {
-            if self.state != State::Text {
+            if self.state != State::Ground {
                 if self.continue_sequence(first) {
                     rest = &rest[rest.ceil_char_boundary(1)..];
                 }
@@ -91,23 +83,26 @@ impl TerminalText {
         self.decoded = decoded;
     }
 
-    /// Returns whether the character that starts with `byte` belongs to the sequence.
+    /// Advances the escape sequence. Returns whether the character that starts with `byte` belongs to it.
+    ///
+    /// Unlike a terminal, this abandons a malformed or unterminated sequence, so that it cannot hide the output after it.
     fn continue_sequence(&mut self, byte: u8) -> bool {
         self.sequence_length += 1;
-        let (state, taken) = match (self.state, byte) {
-            _ if byte == b'\n' || self.sequence_length > MAX_SEQUENCE => (State::Text, false),
-            (_, ESCAPE) => (State::Escape, true),
-            (State::Escape, b'[') => (State::Control, true),
-            (State::Escape, b']' | b'P' | b'X' | b'^' | b'_') => (State::Command, true),
-            (State::Escape, 0x20..=0x2f) | (State::Control, 0x20..=0x3f) => (self.state, true),
-            (State::Escape | State::Control, 0x30..=0x7e) | (State::Command, BELL) => {
-                (State::Text, true)
-            }
-            (State::Command, _) => (State::Command, true),
-            _ => (State::Text, false),
-        };
-        self.state = state;
-        taken
+        let (next, action) = state_change(self.state, byte);
+        let in_string = matches!(
+            self.state,
+            State::OscString | State::DcsPassthrough | State::DcsIgnore | State::SosPmApcString
+        );
+        let malformed = action == Action::Execute || (!byte.is_ascii() && !in_string);
+        if malformed || byte == b'\n' || self.sequence_length > MAX_SEQUENCE {
+            self.state = State::Ground;
+            return false;
+        }
+        // `Anywhere` means that the state does not change.
+        if next != State::Anywhere {
+            self.state = next;
+        }
+        true
     }
 
     fn write(&mut self, text: &str, emit: &mut impl FnMut(&str)) {
@@ -164,6 +159,8 @@ mod tests {
                 "link x",
             ),
             (b"\x1b]never ended\nnext", "\nnext"),
+            ("\x1b]0;é\x07a\x1bPqé\x1b\\b\x1b[3é".as_bytes(), "abé"),
+            (b"1%\x1b[3\r2%", "2%"),
             (b"a\xff\0\xfeb", "a\u{fffd}\0\u{fffd}b"),
             (b"-\x08|\x08ok", "ok"),
         ] {
