@@ -20,7 +20,7 @@ pub use pack::{Packer, item_name};
 pub use remove::remove_tree;
 pub use unpack::Staged;
 
-/// What each entry counts toward a limit besides its content.
+/// The bytes that each entry counts toward a limit, in addition to its content.
 const ENTRY_COST: u64 = 4096;
 const MAX_DEPTH: usize = 256;
 

@@ -24,14 +24,14 @@ use crate::{
     with_path,
 };
 
-/// How many files [`SplitLinks`] names.
+/// The maximum number of files that [`SplitLinks`] names.
 const MAX_NAMED: usize = 20;
 
 /// The replaced files that had other hard links. Those links keep the old content.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct SplitLinks {
     pub count: u64,
-    /// The first few, relative to the directory that took the item.
+    /// The first few paths, relative to the directory that received the item.
     pub paths: Vec<String>,
 }
 

@@ -27,16 +27,16 @@ use crate::{
     with_path,
 };
 
-/// The item's name inside the hidden directory.
+/// The unpacked item's name inside the hidden directory.
 const ITEM: &str = "item";
-/// What the headers of one entry may take. The tar reader holds them in memory.
+/// The maximum size of one entry's headers. The tar reader holds them in memory.
 const MAX_HEADER_BYTES: u64 = 64 * 1024;
 
 /// An unpacked item that is not yet in place. Dropping it leaves the destination as it was.
 pub struct Staged {
     staging_path: PathBuf,
     staging: OwnedFd,
-    /// The directory that takes the item, and its name there. "." merges it into the directory itself.
+    /// The directory that receives the item, and the item's name there. "." merges the item into the directory itself.
     directory: OwnedFd,
     name: OsString,
 }
@@ -44,7 +44,8 @@ pub struct Staged {
 impl Staged {
     /// Unpacks entries that all start with `name`, up to `limit` bytes.
     ///
-    /// An existing directory, or a `destination` that ends in "/", takes the item. Any other path becomes the item.
+    /// If `destination` is an existing directory or ends in "/", the item goes inside it. Otherwise it becomes the item's
+    /// path.
     pub fn unpack(
         input: impl Read,
         name: &str,
@@ -82,12 +83,12 @@ impl Staged {
                 .map_err(|error| with_path(&path, error))?;
             allowance.set(MAX_HEADER_BYTES);
         }
-        // The stream must reach its own end, which is how a sender commits.
+        // The stream must be read to its end, because a sender commits the transfer by ending it.
         io::copy(&mut archive.into_inner(), &mut io::sink())?;
         Ok(staged)
     }
 
-    /// The directory that takes the item, and the item's name there.
+    /// Returns the directory that receives the item, and the item's name there.
     pub fn destination(&self) -> (&Path, &OsStr) {
         (
             self.staging_path.parent().unwrap_or(&self.staging_path),
@@ -95,7 +96,8 @@ impl Staged {
         )
     }
 
-    /// Drops each entry below the item that `is_protected`, and returns those that would have changed something.
+    /// Drops each entry below the item that `is_protected`. Returns the dropped entries that would have changed
+    /// something.
     ///
     /// `is_protected` takes a path relative to the item, and whether a directory arrives there.
     pub fn exclude(&self, is_protected: impl Fn(&Path, bool) -> bool) -> io::Result<Vec<PathBuf>> {
@@ -178,7 +180,7 @@ impl Drop for Staged {
     }
 }
 
-/// Where an entry goes inside the hidden directory.
+/// Returns an entry's path inside the hidden directory.
 fn staged_path(path: &Path, name: &str) -> io::Result<PathBuf> {
     let mut parts = path.components().filter(|part| *part != Component::CurDir);
     if name != "." && parts.next() != Some(Component::Normal(name.as_ref())) {
@@ -201,7 +203,7 @@ fn staged_path(path: &Path, name: &str) -> io::Result<PathBuf> {
 #[derive(Default)]
 struct EntryWriter {
     last: Option<(PathBuf, OwnedFd)>,
-    /// How many directories were made that no entry named.
+    /// The number of parent directories that were created without an entry of their own.
     implied: u64,
 }
 
@@ -220,7 +222,8 @@ impl EntryWriter {
                 open_or_create_dir(directory, name)?,
                 mode | Mode::RWXU,
             )?),
-            // The sender follows a link that it is given. One in the item's place would redirect the next copy.
+            // The sender follows a link that it is given, so the item is never a link. A link in its place would redirect
+            // the next copy.
             EntryType::Symlink if place != Path::new(ITEM) => Ok(fs::symlinkat(
                 entry.link_name()?.unwrap_or_default().as_ref(),
                 directory,
@@ -284,7 +287,7 @@ fn open_or_create_dir(parent: &OwnedFd, name: &OsStr) -> io::Result<OwnedFd> {
     }
 }
 
-/// Fails once more has been read than the current entry can account for.
+/// A reader that fails once more has been read than the current entry can account for.
 struct LimitedReader<'a, R> {
     input: R,
     allowance: &'a Cell<u64>,
@@ -310,7 +313,8 @@ mod tests {
 
     use super::*;
 
-    /// Each line is an entry: its kind, its name, and its content or target. An absolute path starts at `top`.
+    /// Builds an archive. Each line is an entry: its kind, its name, and its content or target. Absolute paths start at
+    /// `top`.
     fn archive(lines: &[u8], top: &Path) -> Option<Vec<u8>> {
         let within = |path: &[u8]| {
             [
@@ -364,7 +368,7 @@ mod tests {
             "0 item/old new\n1 item/h /away\n0 item/planted/x y",
         ];
         let top = tempfile::tempdir().unwrap();
-        // Even an unpacker that is broken gets no higher than `top`.
+        // The destination is nested deeply, so that even a broken unpacker stays inside `top`.
         let (away, middle) = (top.path().join("away"), top.path().join("a/a/a/a/a"));
         let item = middle.join("item");
         [&away, &middle]

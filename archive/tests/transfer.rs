@@ -10,7 +10,7 @@ use std::{
 use sandboxd_archive::{Packer, SplitLinks, Staged, item_name};
 use tar::EntryType::{self, Directory, Fifo, GNULongName, Link, Regular, Symlink};
 
-/// Entries as (kind, name, content or link target), with none of the checks of a tar writer.
+/// Builds an archive from (kind, name, content or link target) entries, without the checks of a tar writer.
 fn raw(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
     let mut builder = tar::Builder::new(Vec::new());
     for &(kind, name, text) in entries {

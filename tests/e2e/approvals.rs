@@ -25,7 +25,7 @@ fn call_without_waiting(sandbox: &Sandbox, tool: &str, input: &Value) -> Ran {
     ])
 }
 
-/// Returns the ID of a call that now waits.
+/// Returns the ID of a call that now waits for approval.
 fn ask(sandbox: &Sandbox, tool: &str, input: Value) -> String {
     let ran = call_without_waiting(sandbox, tool, &input);
     assert_eq!((ran.code, &ran.json()["status"]), (3, &json!("pending")));

@@ -1,4 +1,4 @@
-//! What only the `docker` backend has.
+//! Behaviour that is specific to the `docker` backend.
 
 use std::{
     fs,
@@ -202,7 +202,7 @@ fn the_api_version_is_one_that_the_engine_takes() {
     }
 }
 
-/// The engine must reach the stand-in registry, so `tests/run` keeps this one in the host's network.
+/// The engine must reach the mock registry, so `tests/run` runs this test in the host's network.
 #[test]
 #[ignore = "run by tests/run"]
 fn a_private_image_is_pulled_from_a_registry_with_a_credential_helper() {
@@ -372,7 +372,7 @@ fn an_image_that_the_engine_finishes_after_the_controller_died_is_removed() {
         // The watch for the image must also outlast this controller.
         sandbox.rig.run(&["stop", "--now"]).ok();
 
-        // The test makes the commit in the place of a slow engine.
+        // The test makes the commit itself, to simulate a slow engine.
         let tag = query_value(&request, "tag");
         let label = format!("--change=LABEL sandboxctl.snapshot={tag}");
         host::docker(&[

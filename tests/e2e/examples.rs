@@ -105,7 +105,7 @@ fn every_command_parses() {
             .concat()
             .lines()
         {
-            // The innermost, without what the shell would do around it.
+            // Take the line's innermost command, without the shell syntax around it.
             let Some((_, rest)) = line.rsplit_once("sandboxctl ").filter(|(start, _)| {
                 ["", "$ ", "$(", "-- ", "sudo "]
                     .iter()

@@ -3,7 +3,7 @@
 use sandboxd_tests::{Rig, Sandbox, Target, eventually, host::docker, image};
 use serde_json::{Value, json};
 
-/// The exit code, and each row that is not ok as its name, its result and its fix.
+/// Runs `image check`. Returns the exit code, and the name, result and fix of each row that is not ok.
 fn check(rig: &Rig, name: &str) -> (i32, Vec<String>, Value) {
     let ran = rig.run(&["image", "check", "--json", &image(name)]);
     let rows = ran.json()["checks"].take();
@@ -141,7 +141,7 @@ fn docker_the_daemon_is_added_as_one_layer_and_serves_as_a_containers_first_proc
         .code
             == 0
     });
-    // The socket is root's.
+    // The socket belongs to root.
     if nix::unistd::geteuid().is_root() {
         let id = rig
             .run(&["attach", "./socket", "--mode", "allow_all"])

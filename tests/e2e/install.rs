@@ -1,4 +1,4 @@
-//! The product as a new user gets it.
+//! Installing the product as a new user would.
 
 use std::{path::Path, process::Command};
 

@@ -1,4 +1,4 @@
-//! What only the `local` backend has.
+//! Behaviour that is specific to the `local` backend.
 
 use std::{
     env, fs,
@@ -262,7 +262,7 @@ fn a_cgroup_holds_the_limits() {
 #[test]
 fn without_user_namespaces_nothing_runs_and_doctor_has_the_fix() {
     let rig = Rig::ordinary();
-    // The limit is set in a user namespace of the test's own, and binds only what runs in it.
+    // The limit is set in the test's own user namespace, so it affects nothing else.
     let script = "echo 0 >/proc/sys/user/max_user_namespaces; \"$0\" run touch ran; echo exit $?; \"$0\" doctor; \"$0\" stop";
     let mut unshare = rig.program("unshare");
     let ran = Ran::from(

@@ -1,8 +1,8 @@
 //! The end-to-end tests. They drive the real binary.
 //!
-//! Those that need more than Rust, git, curl, python3 and user namespaces are ignored, and `tests/run` runs them. It
+//! Tests that need more than Rust, git, curl, python3 and user namespaces are ignored, and `tests/run` runs them. It
 //! skips by name what a machine cannot run: `docker`, `as_root`, `cgroup`, `gitea`, `grpcurl`, `conda` and `network`. The
-//! `kubernetes` ones run under `tests/cluster`, and the `slow` ones are for `tests/run full`.
+//! `kubernetes` tests run under `tests/cluster`, and the `slow` tests are for `tests/run full`.
 #![allow(clippy::unwrap_used, reason = "tests")]
 
 /// Runs each case, which takes a `Target`, on every target that has a shell.
@@ -10,12 +10,12 @@ macro_rules! with_a_shell {
     ($($case:ident),* $(,)?) => { $(on_targets!($case, kubernetes = Kubernetes);)* };
 }
 
-/// Also on the image that has none.
+/// Runs each case on every target, including the image without a shell.
 macro_rules! everywhere {
     ($($case:ident),* $(,)?) => { $(on_targets!($case, docker_no_shell = NoShell, kubernetes = Kubernetes);)* };
 }
 
-/// Alone, it leaves out Kubernetes, for what a pod refuses.
+/// Runs a case on every target with a shell except Kubernetes, and on any others given. Use it for what a pod refuses.
 macro_rules! on_targets {
     ($case:ident $(, $name:ident = $target:ident)*) => {
         mod $case {

@@ -1,4 +1,4 @@
-//! Rules, through the real binary. What each rule matches is tested beside the policy.
+//! Rules, through the real binary. The `policy` crate tests what each rule matches.
 
 use sandboxd_tests::{Rig, Sandbox, Target, Terminal};
 use serde_json::{Value, json};

@@ -29,7 +29,7 @@ fn a_secret_is_redacted_before_it_is_stored_or_trimmed(target: Target) {
         sandbox.text("read", json!({"path": "key"})),
         "     1\t[redacted]\n"
     );
-    // With nothing between them, one lies across each edge of a chunk and each trim point.
+    // The copies of the secret are adjacent, so one of them spans each chunk boundary and each trim point.
     let result = sandbox.call(
         "bash",
         json!({"command": "yes $(cat key) | head -n 20000 | tr -d '\\n'"}),

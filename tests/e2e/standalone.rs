@@ -201,7 +201,7 @@ fn over_tcp_it_is_attached_only_with_its_token_and_outlives_rm() {
         .ok();
     assert_eq!(sandbox.bash(&format!("echo {TOKEN}")), "[redacted]\n");
 
-    // A crowd with no token displaces its own first member, and not the controller.
+    // Too many unauthenticated connections evict the oldest of them, and not the controller.
     let crowd = Vec::from_iter(
         (0..=MAX_UNAUTHENTICATED).map(|_| TcpStream::connect(&standalone.address).unwrap()),
     );

@@ -1,4 +1,4 @@
-//! A gRPC client of a rig's controller, for where starting a process for each call would hide what is measured.
+//! A gRPC client of a rig's controller, for measurements that starting a process for each call would distort.
 
 use std::{fs::File, os::fd::AsRawFd};
 
@@ -21,7 +21,7 @@ pub struct Api {
 }
 
 impl Api {
-    /// The controller must be running.
+    /// Connects to the rig's controller, which must be running.
     pub fn connect(rig: &Rig) -> Self {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
@@ -45,7 +45,7 @@ impl Api {
             .ok()
     }
 
-    /// A sandbox of the default profile, in which nothing asks.
+    /// Creates a sandbox from the default profile. No call in it needs approval.
     pub fn create(&self) -> String {
         self.runtime.block_on(async {
             let host_env = std::env::vars()
@@ -82,7 +82,7 @@ impl Api {
             .unwrap();
     }
 
-    /// How many tools a model is given for a message.
+    /// Returns how many tools a model is given for a message.
     pub fn select(&self, sandbox: &str, message: String) -> usize {
         let request = ListToolsRequest {
             sandbox: Some(sandbox.into()),

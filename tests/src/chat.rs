@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::{Service, loopback::Response};
 
-/// One request.
+/// The body of one chat request.
 pub struct Chat(pub Value);
 
 impl Chat {
@@ -24,7 +24,7 @@ impl Chat {
         self.texts("system")[0]
     }
 
-    /// What the user said last.
+    /// Returns the user's last message.
     pub fn task(&self) -> &str {
         self.texts("user")
             .into_iter()
@@ -32,7 +32,7 @@ impl Chat {
             .unwrap()
     }
 
-    /// How often the model has replied since then.
+    /// Returns how many times the model has replied since the user's last message.
     pub fn round(&self) -> usize {
         let since = self
             .messages()
@@ -44,7 +44,7 @@ impl Chat {
             .count()
     }
 
-    /// Those of its last calls.
+    /// Returns the results of the model's last tool calls.
     pub fn results(&self) -> Vec<&str> {
         let start = self
             .messages()
@@ -101,8 +101,9 @@ impl Chat {
                 .is_some_and(|last| last["role"] != "assistant")
     }
 
-    /// A reply is an answer, or a list of calls: each a name and its arguments, which as a string are sent as they are.
-    /// It costs 10 tokens in and 3 out.
+    /// Streams `reply`: an answer, or a list of calls. Each call is a name and its arguments, and string arguments are
+    /// sent unchanged.
+    /// The reply uses 10 input tokens and 3 output tokens.
     pub fn stream(reply: &Value) -> Response {
         let pieces = |text: &str| {
             Vec::from_iter(
@@ -165,7 +166,7 @@ impl Service {
             .collect()
     }
 
-    /// The line of a profile that names this as its model.
+    /// Returns the profile line that makes this service the model.
     pub fn as_model(&self) -> String {
         format!(
             "model = {{ base_url = '{}/v1', name = 'scripted' }}",

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::{Ran, Sandbox, eventually};
 
-/// As an administrator, in the namespace `sandboxes` unless another is named.
+/// Runs kubectl as an administrator, in the namespace `sandboxes` unless another is named.
 pub fn kubectl(arguments: &[&str]) -> Ran {
     command().args(arguments).output().unwrap().into()
 }
@@ -102,7 +102,7 @@ pub fn pod(sandbox: &Sandbox) -> Value {
     on_pod(sandbox, "get", &["--output=json"]).json()
 }
 
-/// The processes of a sandbox's pod whose first argument is this.
+/// Returns the processes in a sandbox's pod whose first argument is `argument`.
 pub fn processes(sandbox: &Sandbox, argument: &str) -> Vec<i32> {
     let uid = pod(sandbox)["metadata"]["uid"].as_str().unwrap().to_owned();
     let is_its = |pid: &i32| {

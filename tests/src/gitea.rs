@@ -32,7 +32,7 @@ impl Gitea {
     }
 
     fn start() -> Self {
-        // It refuses to run as root.
+        // Gitea refuses to run as root.
         let rig = Rig::ordinary();
         let address = TcpListener::bind("127.0.0.1:0")
             .unwrap()
@@ -46,7 +46,7 @@ impl Gitea {
             address.port()
         );
         let directory = rig.directory(&[("custom/conf/app.ini", settings)]);
-        // The program may lie where only root can go.
+        // The gitea binary may be in a directory that only root can enter.
         let found = std::env::split_paths(&std::env::var_os("PATH").unwrap())
             .map(|path| path.join("gitea"))
             .find(|file| file.is_file());
@@ -134,7 +134,7 @@ impl Gitea {
         )
     }
 
-    /// Gitea notes a first push a moment after it, and until then has no pull requests there.
+    /// Waits until Gitea has noticed a repository's first push. Until then, it refuses pull requests there.
     pub fn await_content(&self, repo: &str) {
         crate::eventually("it is not empty", || {
             self.api("GET", &format!("/repos/{repo}"), &Value::Null)["empty"] == false

@@ -15,7 +15,7 @@ use nix::{
 
 use crate::{Ran, Sandbox, eventually};
 
-/// A figure of a process's memory, such as `VmHWM`, in KiB.
+/// Returns a memory statistic of a process, such as `VmHWM`, in KiB.
 pub fn memory_kib(pid: i32, field: &str) -> u64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let line = status
@@ -25,12 +25,12 @@ pub fn memory_kib(pid: i32, field: &str) -> u64 {
     line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
-/// The most that a process has held, apart from its code, which is large in a debug build.
+/// Returns a process's peak memory, excluding its code, which is large in a debug build.
 pub fn peak_data_kib(pid: i32) -> u64 {
     memory_kib(pid, "VmHWM").saturating_sub(memory_kib(pid, "RssFile"))
 }
 
-/// How often the threads of a process have gone to sleep.
+/// Returns how many times the threads of a process have gone to sleep.
 pub fn switches(pid: i32) -> u64 {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
     threads
@@ -43,7 +43,7 @@ pub fn switches(pid: i32) -> u64 {
         .sum()
 }
 
-/// Of the threads that a process has now.
+/// Returns the CPU time of a process's current threads.
 pub fn processor_time(pid: i32) -> Duration {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
     let stats =
@@ -53,7 +53,7 @@ pub fn processor_time(pid: i32) -> Duration {
         .sum()
 }
 
-/// The processes whose command line holds `marker`.
+/// Returns the processes whose command line contains `marker`.
 pub fn processes_with(marker: &str) -> Vec<i32> {
     let pids = fs::read_dir("/proc")
         .unwrap()
@@ -76,7 +76,7 @@ pub fn kill(pid: i32) {
     eventually("the process is dead", || !is_alive(pid));
 }
 
-/// For a pod it also waits until the cluster knows, since a stream takes a moment to close.
+/// Kills a sandbox's daemon. For a pod, also waits until the cluster notices, because a stream takes a moment to close.
 pub fn kill_daemon(sandbox: &Sandbox) {
     let restarts =
         || crate::cluster::pod(sandbox)["status"]["containerStatuses"][0]["restartCount"].as_u64();
@@ -92,7 +92,7 @@ pub fn is_alive(pid: i32) -> bool {
     status.is_ok_and(|status| !(status.contains("(zombie)") && status.contains("Threads:\t1\n")))
 }
 
-/// The installation that holds a program on PATH, such as a conda environment.
+/// Returns the installation prefix of a program on PATH, such as a conda environment.
 pub fn prefix_of(program: &str) -> PathBuf {
     let directory = env::split_paths(&env::var_os("PATH").unwrap())
         .find(|directory| directory.join(program).is_file());
@@ -144,7 +144,7 @@ impl Drop for BuiltImage {
     }
 }
 
-/// The daemon's process on the host.
+/// Returns the daemon's process ID on the host.
 pub fn daemon_pid(sandbox: &Sandbox) -> i32 {
     let facts = sandbox.facts();
     match facts["container"].as_str() {

@@ -22,12 +22,12 @@ pub fn listen(serve: impl Fn(TcpStream) + Send + Sync + 'static) -> SocketAddr {
     address
 }
 
-/// The real engine, behind an address that tells nothing of where it runs.
+/// Proxies the real engine at a TCP address, which hides that the engine is local.
 pub fn engine_proxy() -> SocketAddr {
     tapped_engine_proxy(|_| {})
 }
 
-/// `tap` sees every byte on its way to the engine.
+/// Like [`engine_proxy`], and passes every byte that goes to the engine to `tap`.
 pub fn tapped_engine_proxy(tap: impl Fn(&[u8]) + Send + Sync + 'static) -> SocketAddr {
     let host = env::var("DOCKER_HOST").unwrap_or_else(|_| "unix:///var/run/docker.sock".into());
     listen(move |client| {
@@ -68,13 +68,13 @@ fn carry(
 pub struct Request {
     pub method: String,
     pub path: String,
-    /// One to a line.
+    /// The headers, one per line.
     pub headers: String,
     pub body: Vec<u8>,
 }
 
 impl Request {
-    /// Empty if there is none.
+    /// Returns a header's first value, or "" if the header is missing.
     pub fn header(&self, name: &str) -> &str {
         let mut headers = self
             .headers
@@ -88,7 +88,7 @@ impl Request {
 
 pub struct Response {
     pub status: u16,
-    /// Each ends in CRLF.
+    /// The header lines, each ending in CRLF.
     pub headers: String,
     pub body: Vec<u8>,
 }
@@ -163,7 +163,7 @@ pub fn read_request(stream: &mut impl Read) -> Option<Request> {
     Some(request)
 }
 
-/// An HTTP proxy that takes every name for loopback. `refuse` sees each request, and may answer it itself.
+/// Starts an HTTP proxy that resolves every name to loopback. `refuse` sees each request, and may answer it itself.
 pub fn proxy(refuse: impl Fn(&Request) -> Option<Response> + Send + Sync + 'static) -> SocketAddr {
     listen(move |mut client| {
         let Some(request) = read_request(&mut client) else {

@@ -24,14 +24,14 @@ pub struct Rig {
     /// Holds the home, the user's home, and whatever else the test puts on the host.
     pub root: PathBuf,
     pub binary: PathBuf,
-    /// Variables on top of the cleared environment.
+    /// Variables to add to the cleared environment.
     pub env: Vec<(&'static str, OsString)>,
     user: Option<u32>,
-    /// Whatever it is configured with runs on Kubernetes.
+    /// Whether `configure` moves every profile to Kubernetes.
     pub(crate) in_cluster: bool,
 }
 
-/// How a command ended.
+/// The exit code and output of a command.
 #[derive(Debug)]
 pub struct Ran {
     pub code: i32,
@@ -53,7 +53,7 @@ impl From<Output> for Ran {
 }
 
 impl Ran {
-    /// Its output, which it must have ended well to have.
+    /// Asserts that the command succeeded, and returns its stdout.
     #[track_caller]
     pub fn ok(self) -> String {
         assert_eq!(self.code, 0, "{}{}", self.stdout, self.stderr);
@@ -66,7 +66,7 @@ impl Ran {
             .unwrap_or_else(|error| panic!("{error}: {}{}", self.stdout, self.stderr))
     }
 
-    /// Asserts that it failed with `code`, and said each of `words`.
+    /// Asserts that the command exited with `code`, and printed each of `words`.
     #[track_caller]
     pub fn refused(self, code: i32, words: &[&str]) {
         let said = self.stdout + &self.stderr;
@@ -88,7 +88,7 @@ impl Default for Rig {
             .canonicalize()
             .unwrap();
         fs::set_permissions(&root, Permissions::from_mode(0o755)).unwrap();
-        // Longer than a socket's address can be, and with a space.
+        // The path has a space, and is longer than a socket address can be.
         let home = root.join(format!("home of {}", "sandboxctl-".repeat(10)));
         [&home, &root.join("user")]
             .into_iter()
@@ -113,7 +113,7 @@ impl Default for Rig {
     }
 }
 
-/// Cargo puts it beside the benchmark, and one directory above a test.
+/// Finds `sandboxctl`, which Cargo puts next to the benchmark and one directory above a test.
 fn built_binary() -> PathBuf {
     let beside = |own: PathBuf| {
         own.ancestors()
@@ -133,7 +133,8 @@ impl Rig {
     pub fn ordinary() -> Self {
         let mut rig = Self::default();
         if nix::unistd::geteuid().is_root() {
-            // The build may lie where only root can go. Another process copies it, so that no thread here has it open.
+            // The build may be in a directory that only root can enter. Another process copies the binary, so that no
+            // thread here has it open.
             let reachable = rig.root.join("sandboxctl");
             if fs::hard_link(&rig.binary, &reachable).is_err() {
                 assert!(
@@ -202,7 +203,7 @@ impl Rig {
         lchown(path, self.user, self.user).unwrap();
     }
 
-    /// Any program, in the rig's environment and as its user.
+    /// Returns a command that runs `program` in the rig's environment, as the rig's user.
     pub fn program(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         command
@@ -237,7 +238,7 @@ impl Rig {
             .unwrap();
         let mut stdin = child.stdin.take().unwrap();
         thread::scope(|scope| {
-            // A command may end without reading it all.
+            // A command may exit without reading all of its input.
             scope.spawn(move || stdin.write_all(input).is_ok());
             child.wait_with_output().unwrap().into()
         })
@@ -248,7 +249,7 @@ impl Rig {
             .ok();
     }
 
-    /// Whether any file of the state holds this text.
+    /// Returns whether any state file contains `text`.
     pub fn has_stored(&self, text: &str) -> bool {
         let mut grep = Command::new("grep");
         grep.args(["-rqF", "--exclude-dir=secrets", "--", text])
@@ -276,7 +277,7 @@ impl Rig {
 }
 
 impl Rig {
-    /// Removes what its controller has, and stops that.
+    /// Removes the controller's resources, and stops the controller.
     pub(crate) fn clear(&self) {
         let ids = |listing: &[&str]| {
             let listed: Value =

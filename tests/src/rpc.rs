@@ -51,7 +51,7 @@ impl Rpc {
         }
     }
 
-    /// `request` is one message, or an array of them.
+    /// Starts a call, and returns its replies. `request` is one message, or an array of messages.
     pub fn open(&self, name: &str, request: Value) -> Result<Replies<'_>> {
         let method = methods()
             .into_iter()
@@ -79,7 +79,7 @@ impl Rpc {
         Ok(Replies(&self.runtime, replies.into_inner()))
     }
 
-    /// The last reply of a call that must succeed.
+    /// Makes a call that must succeed, and returns its last reply.
     #[track_caller]
     pub fn last(&self, name: &str, request: Value) -> Value {
         self.open(name, request)
@@ -103,7 +103,7 @@ impl Iterator for Replies<'_> {
     }
 }
 
-/// Has the type of the replies.
+/// A codec for dynamic messages. It holds the type of the replies.
 #[derive(Clone)]
 struct Dynamic(MessageDescriptor);
 

@@ -13,7 +13,7 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    /// The result of a tool call, whatever its status.
+    /// Calls a tool, and returns the result whatever its status.
     pub fn call(&self, tool: &str, input: Value) -> Value {
         self.rig
             .run_with_input(
@@ -23,7 +23,7 @@ impl Sandbox {
             .json()
     }
 
-    /// The text of a call that must succeed.
+    /// Makes a call that must succeed, and returns its text.
     #[track_caller]
     pub fn text(&self, tool: &str, input: Value) -> String {
         let result = self.call(tool, input);
@@ -39,7 +39,7 @@ impl Sandbox {
         text.to_owned()
     }
 
-    /// The text of a call that must fail for `reason`.
+    /// Makes a call that must fail for `reason`, and returns its text.
     #[track_caller]
     pub fn failure(&self, tool: &str, input: Value, reason: &str) -> String {
         let result = self.call(tool, input);
@@ -51,7 +51,7 @@ impl Sandbox {
         result["text"].as_str().unwrap().to_owned()
     }
 
-    /// The data of a call that must succeed.
+    /// Makes a call that must succeed, and returns its data.
     #[track_caller]
     pub fn data(&self, tool: &str, input: Value) -> Value {
         let mut result = self.call(tool, input);
@@ -59,7 +59,7 @@ impl Sandbox {
         result["data"].take()
     }
 
-    /// The names that `tools --json` lists with these options.
+    /// Returns the names that `tools --json` lists with these options.
     pub fn tools(&self, options: &[&str]) -> Vec<String> {
         let listed = self
             .rig
@@ -92,13 +92,13 @@ impl Sandbox {
             .run(&[&["exec"], options, &[&self.id, "--"], argv].concat())
     }
 
-    /// The output of a script that must succeed.
+    /// Runs a script that must succeed, and returns its output.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
         self.exec(&[], &["sh", "-c", script]).ok()
     }
 
-    /// The command lines of its processes.
+    /// Returns the command lines of the sandbox's processes.
     pub fn processes(&self) -> String {
         self.sh("for p in /proc/[0-9]*; do tr '\\0' ' ' <$p/cmdline; echo; done 2>/dev/null")
     }
@@ -135,7 +135,7 @@ impl Sandbox {
         fs::read(self.fetch(path)).unwrap()
     }
 
-    /// All that a call wrote, by paging through `read_tool_result`.
+    /// Returns a call's full output, by paging through `read_tool_result`.
     pub fn whole_output(&self, result: &Value) -> String {
         let (mut whole, mut offset) = (String::new(), json!(0));
         while !offset.is_null() {

@@ -18,7 +18,7 @@ impl Served {
         Self { rig, url, process }
     }
 
-    /// Ends it with `signal`, and starts another, on another port.
+    /// Ends the controller with `signal`, and starts a new one on another port.
     pub fn restart(&mut self, signal: Signal) {
         host::signal(self.process.id() as i32, signal);
         self.process.wait().unwrap();
@@ -29,7 +29,7 @@ impl Served {
         fs::read_to_string(self.rig.root.join("serve.log")).unwrap()
     }
 
-    /// `options` are those of `token create`.
+    /// Creates a token with these options of `token create`.
     pub fn token(&self, options: &[&str]) -> String {
         self.rig
             .run(&[&["token", "create"], options].concat())

@@ -1,4 +1,4 @@
-//! An HTTP server on loopback that remembers what it was asked.
+//! An HTTP server on loopback that records its requests.
 
 use std::sync::{Arc, Mutex};
 
@@ -7,13 +7,13 @@ use serde_json::Value;
 use crate::loopback::{self, Request, Response};
 
 pub struct Service {
-    /// With no path.
+    /// The base URL, without a path.
     pub url: String,
     seen: Arc<Mutex<Vec<Request>>>,
 }
 
 impl Service {
-    /// `answer` is also told how many requests came before.
+    /// Starts a server. `answer` takes a request and the number of earlier requests.
     pub fn new(answer: impl Fn(&Request, usize) -> Response + Send + Sync + 'static) -> Self {
         let seen = Arc::new(Mutex::new(Vec::new()));
         let log = seen.clone();

@@ -4,11 +4,11 @@ use crate::{Rig, Sandbox, loopback};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
-    /// As whoever runs the tests.
+    /// The `local` backend, as the user who runs the tests.
     Local,
-    /// As an ordinary user, for when root runs them.
+    /// The `local` backend as an ordinary user, when root runs the tests.
     LocalAsUser,
-    /// Its entrypoint is a shell, and it has ENV and WORKDIR.
+    /// A Debian image whose entrypoint is a shell, with ENV and WORKDIR.
     Debian,
     Busybox,
     NoShell,
@@ -20,7 +20,7 @@ pub enum Target {
     Kubernetes,
 }
 
-/// An image that `tests/images` makes.
+/// Returns the full name of an image that `tests/images` builds.
 pub fn image(name: &str) -> String {
     format!("sandboxd-test/{name}:2")
 }
@@ -49,7 +49,7 @@ impl Target {
         rig
     }
 
-    /// What `create` and `run` take in order to run here.
+    /// Returns the options that make `create` and `run` use this target.
     pub fn options(self) -> Vec<String> {
         match self {
             Self::Local | Self::LocalAsUser => vec![],
@@ -66,7 +66,7 @@ impl Target {
         }
     }
 
-    /// A sandbox in which nothing asks.
+    /// Creates a sandbox in which no call needs approval.
     pub fn sandbox(self) -> Sandbox {
         self.sandbox_in(self.rig(), &["--mode", "allow_all"])
     }

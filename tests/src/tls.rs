@@ -29,14 +29,14 @@ impl Default for Authority {
 }
 
 impl Authority {
-    /// Its certificate, saved on Windows and with its key in the same file.
+    /// Writes the authority's certificate and key to one file, as an editor on Windows would.
     pub fn file(&self, rig: &Rig) -> PathBuf {
         let text = format!("\u{feff}{}{}", self.0.key().serialize_pem(), self.0.pem())
             .replace('\n', "\r\n");
         rig.directory(&[("ca.pem", text)]).join("ca.pem")
     }
 
-    /// A directory with `chain.pem` and `key.pem` for a server on 127.0.0.1, saved on Windows.
+    /// Returns a directory with `chain.pem` and `key.pem` for a server on 127.0.0.1, saved as on Windows.
     pub fn issue(&self, rig: &Rig) -> PathBuf {
         let (key, params) = (
             KeyPair::generate().unwrap(),

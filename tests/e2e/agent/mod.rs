@@ -10,14 +10,14 @@ mod teams;
 use sandboxd_tests::{Rig, Service};
 use serde_json::Value;
 
-/// The default profile has the model, and then `more`.
+/// Returns a rig whose default profile uses `model`, followed by the keys in `more`.
 fn rig(model: &Service, more: &str) -> Rig {
     let rig = Rig::default();
     rig.configure(&format!("[profile.default]\n{}\n{more}", model.as_model()));
     rig
 }
 
-/// How a task in a new sandbox named `box` ended.
+/// Runs a task in a new sandbox named `box`, and returns its outcome.
 #[track_caller]
 fn run(rig: &Rig, options: &[&str], task: &str) -> Value {
     let ran = rig.run(&[&["agent", "--json", "--name", "box"], options, &[task]].concat());

@@ -1,4 +1,4 @@
-//! Every call against every role, and against another team.
+//! Access control: every call is tried with every role, and against another team.
 
 use std::collections::BTreeSet;
 
@@ -14,10 +14,10 @@ const OPERATOR: usize = 2;
 /// An operator of every team.
 const OWNER: usize = 3;
 
-/// One of each thing that a team can have.
+/// One object of each kind that a team can own.
 struct Things {
     sandbox: String,
-    /// One that has ended, and one that waits for approval.
+    /// A finished call, and a call that waits for approval.
     calls: [String; 2],
     process: String,
     snapshot: String,
@@ -79,7 +79,7 @@ impl Things {
         }
     }
 
-    /// Each call with the least role that it takes, and a request that is about these things.
+    /// Lists each method with its minimum role, and a request that refers to these objects.
     fn table(&self) -> Vec<(&'static str, usize, Value)> {
         let Self {
             sandbox,
@@ -252,7 +252,7 @@ impl Things {
 }
 
 fn ask(rpc: &Rpc, method: &str, request: &Value) -> Result<String> {
-    // Its first message is only a cursor, and it has no last one.
+    // `Watch` never ends, and its first message is only a cursor.
     let most = if method == "Watch" { 2 } else { usize::MAX };
     rpc.open(method, request.clone())?
         .take(most)
@@ -338,7 +338,7 @@ fn each_call_takes_its_role_and_neither_shows_nor_changes_what_is_another_teams(
         }
     }
     assert_eq!(everything(), before);
-    // A caller has nothing of its team's other sandboxes either.
+    // A caller cannot reach its team's other sandboxes either.
     let neighbour = Things::make(&red);
     for (method, _, request) in target.table().into_iter().filter(|(_, least, request)| {
         *least == CALLER
@@ -369,7 +369,7 @@ fn each_call_takes_its_role_and_neither_shows_nor_changes_what_is_another_teams(
             let things = Things::make(&red);
             let (method, _, request) = &things.table()[row];
             match ask(&served.rpc(&things.secrets[role]), method, request) {
-                // Nothing listens on that port.
+                // Nothing listens on the forwarded port.
                 Err(failure) if *method == "Forward" && failure.reason == Reason::Unavailable => {}
                 said => assert!(
                     !said
@@ -449,7 +449,7 @@ fn an_orchestrator_may_narrow_a_profile_and_never_widen_it() {
         .run_as(&orchestrator, &["--team", "blue", "ls"])
         .refused(1, &["belongs to the team red"]);
 
-    // What an operator gave one sandbox does not come back through a snapshot of it.
+    // A snapshot does not pass on the rights that an operator gave its sandbox.
     served
         .run_as(
             &operator,
@@ -556,7 +556,7 @@ fn a_teams_secrets_and_names_are_its_own() {
     rig.run(&["create", "--profile", "git", "--team", "blue"])
         .refused(2, &["the secret KEY is not set"]);
     rig.run(&["create", "--profile", "git"]).ok();
-    // To hide it from another team would tell that team that its guess is right.
+    // Redacting the value for another team would confirm that team's guess.
     for (team, shown) in [("red", "[redacted]\n"), ("blue", "value-of-red\n")] {
         rig.run(&["create", "--name", "same", "--team", team]).ok();
         assert_eq!(

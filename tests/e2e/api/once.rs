@@ -1,4 +1,4 @@
-//! What is asked for twice happens once.
+//! Idempotency: a repeated request takes effect once.
 
 use std::{collections::BTreeSet, thread};
 

@@ -14,7 +14,7 @@ use serde_json::json;
 
 with_a_shell!(rights_and_tools_follow_the_profile_and_files_and_processes_stay);
 
-/// What the command says.
+/// Replaces the profile, reloads the sandbox, and returns the command's output.
 #[track_caller]
 fn reload(sandbox: &Sandbox, profile: &str) -> String {
     sandbox
@@ -118,7 +118,7 @@ fn options_updates_and_approvals_still_override_the_profile() {
     assert_eq!(facts["allow"], approved);
     assert_eq!(facts["mode"], "default");
 
-    // A brake is not lifted, in the sandbox or in a fork of it.
+    // A reload does not lift a restriction set by `update`, in the sandbox or in its forks.
     rig.run(&["update", &sandbox.id, "--mode", "read_only"])
         .ok();
     rig.run(&["fork", &sandbox.id, "--name", "fork"]).ok();
@@ -246,7 +246,7 @@ fn a_running_task_cannot_use_a_tool_that_a_reload_has_taken_away() {
         if chat.round() > 0 {
             return json!("done");
         }
-        // The reload happens between these two.
+        // The reload happens between these two waits.
         model_turn.wait();
         model_turn.wait();
         json!([["calculate", {"expression": "6 * 7"}]])

@@ -1,4 +1,4 @@
-//! A graceful stop, and what systemd is told.
+//! Graceful shutdown, and the notifications to systemd.
 
 use std::os::unix::net::UnixDatagram;
 

@@ -1,4 +1,4 @@
-//! `artifact`, and `artifacts`. Who may reach them is tested with the API.
+//! The `artifact` tool and the `artifacts` command. The API tests cover access to artifacts.
 
 use std::fs;
 

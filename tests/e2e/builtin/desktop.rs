@@ -29,7 +29,7 @@ fn desktop(keys: &str) -> Sandbox {
     }
 }
 
-/// How many pixels of a screenshot have each colour.
+/// Takes a screenshot, and counts the pixels of each colour.
 fn pixels<const N: usize>(sandbox: &Sandbox, colours: [[u8; 3]; N]) -> [usize; N] {
     let result = sandbox.call("computer_screenshot", json!({}));
     let png = BASE64_STANDARD
@@ -44,7 +44,7 @@ fn pixels<const N: usize>(sandbox: &Sandbox, colours: [[u8; 3]; N]) -> [usize; N
     colours.map(|colour| bytes.chunks(3).filter(|pixel| *pixel == colour).count())
 }
 
-/// It fills the screen, and shows and reports what it is given.
+/// A page that fills the screen, and shows and reports the input that it receives.
 const PAGE: &str = r#"<meta charset=utf-8><body style="margin: 0; height: 9000px">
 <textarea id=box style="position: fixed; width: 100%; height: 50%; font-size: 90px; color: #00f; background: #f00; caret-color: transparent"></textarea>
 <script>

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{as_saved, sandbox_with};
 
-/// Each passage's file, without its root, and its first line.
+/// Returns each passage's relative path and first line number.
 fn places(sandbox: &Sandbox, tool: &str, query: &str) -> Vec<String> {
     let place = |hit: &Value| {
         format!(

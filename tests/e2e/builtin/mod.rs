@@ -11,13 +11,13 @@ mod utilities;
 
 use sandboxd_tests::{Rig, Sandbox, Target};
 
-/// Of the default profile, which holds `keys`. Nothing asks in it.
+/// Creates a sandbox from a default profile that holds `keys`. No call in it needs approval.
 fn sandbox_with(rig: Rig, keys: &str) -> Sandbox {
     rig.configure(&format!("[profile.default]\n{keys}"));
     Target::Local.sandbox_in(rig, &["--mode", "allow_all"])
 }
 
-/// A text in each of the ways that editors save it.
+/// Encodes `text` in each of the ways that editors save files.
 fn as_saved(text: &str) -> [(&'static str, Vec<u8>); 6] {
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     [

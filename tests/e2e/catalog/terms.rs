@@ -1,4 +1,4 @@
-//! What every declared tool has: safety, approval, limits, exposure and activity.
+//! The settings of every declared tool: safety, approval, limits, exposure and activity.
 
 use std::{io::Read, net::TcpListener};
 

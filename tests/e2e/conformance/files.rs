@@ -360,7 +360,7 @@ fn large_files_cross_whole(target: Target) {
 
 fn a_huge_directory_is_listed_whole(target: Target) {
     let sandbox = target.sandbox();
-    // In memory, where making and deleting that many takes no time.
+    // The directory is in memory, where this many files are quick to create and delete.
     sandbox.sh("cd /dev/shm; seq 1000001 1200000 | sed s/^/a-name-of-some-length-/ | xargs touch");
     for (tool, input, count) in [
         ("ls", json!({"path": "/dev/shm"}), "entries"),
@@ -430,7 +430,7 @@ fn a_write_makes_directories_and_honours_a_hash(target: Target) {
     );
 }
 
-/// What a model would write back: the text of a `read`, without its line numbers.
+/// Returns the text of a `read` without its line numbers, as a model would write it back.
 fn read_without_numbers(sandbox: &Sandbox, path: &str) -> String {
     let shown = sandbox.text("read", json!({"path": path}));
     shown

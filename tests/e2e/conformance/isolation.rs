@@ -1,4 +1,4 @@
-//! From inside a sandbox, nothing that the test planted on the host can be reached, nor another sandbox.
+//! A sandbox can reach neither another sandbox nor anything that the test planted on the host.
 
 use std::{
     io::ErrorKind,

@@ -17,7 +17,7 @@ fn a_sandbox_whose_daemon_died_starts_again_with_its_files(target: Target) {
     }
     for waits_until_it_shows in [true, false] {
         host::kill_daemon(&sandbox);
-        // A node starts it again unasked.
+        // On Kubernetes, the node restarts the daemon by itself.
         if waits_until_it_shows && target != Target::Kubernetes {
             eventually("it is listed as stopped", || {
                 sandbox.facts()["state"] == "stopped"

@@ -24,7 +24,7 @@ fn names(rig: &Rig, options: &[&str]) -> Vec<String> {
 
 fn with_no_controller_a_daemon_ends_with_its_lease_and_its_files_stay(target: Target) {
     let rig = target.rig();
-    // With no claim, a pod stays for as long as its files are kept.
+    // A pod without a volume claim stays for as long as its files are kept.
     if target == Target::Kubernetes {
         ["leased", "kept"]
             .into_iter()
@@ -205,7 +205,7 @@ fn an_idle_sandbox_stops_and_keeps_its_files(target: Target) {
     }
     let sandbox = target.sandbox_in(rig, &["--idle", "300ms", "--mode", "allow_all"]);
     for _ in 0..2 {
-        // A call that runs is a use, however long it takes. Looking is none.
+        // A running call counts as activity, however long it takes. Inspecting the sandbox does not.
         assert_eq!(
             sandbox.bash("sleep 1; echo kept >>file; echo whole"),
             "whole\n"
@@ -305,7 +305,7 @@ fn a_warm_sandbox_is_used_once_and_gets_the_rights_of_its_request(target: Target
         warm(1);
         assert_eq!(take(&["--from", snapshot.trim()], "cat file").1, "saved\n");
     }
-    // One that differs from what is asked for is never handed out.
+    // A warm sandbox that differs from the request is never handed out.
     let ready = warm(1);
     assert_eq!(take(&["--env", "EDITION=own"], "echo $EDITION").1, "own\n");
     configure("second", 1);
@@ -371,7 +371,7 @@ fn a_lease_lasts_while_it_is_renewed_and_a_ttl_does_not() {
             .stderr
             .contains("when its TTL ended")
     });
-    // A TTL also ends the day for which an ended lease keeps the files.
+    // A TTL also cuts short the day for which files are kept after a lease ends.
     rig.run(&["update", "leased", "--lease", "1ms", "--ttl", "500ms"])
         .ok();
     eventually("the leased one is gone", || names(&rig, &[]).is_empty());

@@ -1,4 +1,4 @@
-//! The daemon outlives what a command does with its memory and its processes.
+//! The daemon survives a command that exhausts memory or processes.
 
 use sandboxd_tests::{Sandbox, Target, eventually, host};
 use serde_json::json;
@@ -14,7 +14,7 @@ fn memory_is_limited_and_named_as_the_cause_or_the_limit_is_refused(target: Targ
         &["--mode", "allow_all", "--memory", "64MiB", "--cpus", "0.9"],
     );
     if created.code != 0 && target.is_local() {
-        // `local::a_cgroup_holds_the_limits` shows that this is not every user's fate.
+        // `local::a_cgroup_holds_the_limits` covers users who can create cgroups.
         return created.refused(2, &["limit needs a cgroup", "hint:"]);
     }
     let sandbox = Sandbox {

@@ -1,4 +1,4 @@
-//! What becomes of output: cleaned, trimmed, stored and paged.
+//! Command output is cleaned, trimmed, stored and paged.
 
 use std::io::Read;
 

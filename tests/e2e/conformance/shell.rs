@@ -23,7 +23,7 @@ fn process(sandbox: &Sandbox, id: &Value, mut input: Value) -> Value {
     sandbox.call("process", input)
 }
 
-/// Reads on until the output holds `text`.
+/// Reads a process's output until it contains `text`.
 fn read_until(sandbox: &Sandbox, id: &Value, text: &str) {
     eventually(text, || {
         process(

@@ -16,7 +16,7 @@ on_targets!(time_frozen_for_a_fork_does_not_count_toward_a_timeout);
 on_targets!(a_stopped_sandbox_can_be_forked, docker_no_shell = NoShell);
 on_local_and_docker!(time_paused_does_not_count_toward_a_timeout);
 
-/// What a copy could lose or bring back.
+/// A script that creates the kinds of files that a copy could lose or bring back.
 const FILL: &str = "mkdir -p sub/empty locked; echo é >'sub/a file'; ln 'sub/a file' twin; ln -s /etc/passwd link; mkfifo pipe
     printf '#!/bin/sh' >tool; chmod 751 tool; touch -d '2001-02-03 04:05:06' tool; echo hid >locked/file; chmod 0 locked/file locked
     dd of=holes bs=1 seek=2000000 count=0 2>/dev/null; echo home >~/note; echo tmp >/tmp/note";
@@ -106,7 +106,7 @@ fn forks_part_ways_and_leave_nothing(target: Target) {
     rig.run(&["exec", "try-1", "sh", "-c", "echo second >>file"])
         .ok();
     rig.run(&["fork", "try-1", "--name", "deeper"]).ok();
-    // It is all of them or none.
+    // `fork --count` creates all of the forks or none.
     rig.run(&["rm", "try-1"]).ok();
     rig.run(&["fork", "deeper", "--count", "2", "--name", "try"])
         .refused(1, &["already a sandbox named try-2"]);
@@ -305,7 +305,7 @@ fn time_frozen_for_a_fork_does_not_count_toward_a_timeout(target: Target) {
     let sandbox = target.sandbox();
     let marker = format!("frozen-{}", sandbox.id);
     let controller = sandbox.rig.controller_pid();
-    // These keep the copy going for long enough to be caught.
+    // These files make the copy last long enough to be interrupted.
     sandbox.sh("mkdir many; cd many; seq 8000 | xargs touch");
     let exec = start_waiting_command(&sandbox, &marker);
     let processes = host::processes_with(&marker);

@@ -13,7 +13,7 @@ use nix::{
 use sandboxd_tests::{Rig, Sandbox, Target};
 use serde_json::json;
 
-/// A small disk that only this thread and what it starts can see.
+/// A small disk that is visible only to this thread and its child processes.
 struct Disk(PathBuf);
 
 impl Disk {
@@ -49,7 +49,7 @@ impl Disk {
 impl Drop for Disk {
     fn drop(&mut self) {
         let _ = umount2(&self.0, MntFlags::MNT_DETACH);
-        // The rig could not remove these two while it was mounted.
+        // The rig could not remove these two directories while the disk was mounted.
         self.0
             .ancestors()
             .take(2)
@@ -148,7 +148,7 @@ fn as_root_with_the_state_on_a_full_disk_calls_fail_clearly_and_the_store_opens_
     names_the_disk(refusal.unwrap());
     names_the_disk(sandbox.rig.run(&["create"]).stderr);
     sandbox.rig.run(&["ls"]).ok();
-    // It is too long for any room that is left inside the store's files.
+    // The command is too long to fit in any free space inside the store's files.
     let unrecorded = sandbox.exec(&[], &["true", &"x".repeat(100_000)]);
     unrecorded.refused(0, &["the history cannot be written", "disk is full"]);
     sandbox.rig.run(&["rm", spare.trim()]).ok();

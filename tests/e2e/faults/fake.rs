@@ -1,4 +1,4 @@
-//! A daemon that greets properly and then answers as it likes. The controller stays up, and stays small.
+//! A fake daemon that completes the handshake and then misbehaves. The controller stays up, and its memory stays small.
 
 use std::{
     convert::Infallible,
@@ -23,7 +23,7 @@ use serde_json::{Value, json};
 use tokio::{net::UnixListener, runtime::Runtime};
 
 type Pieces = Box<dyn Iterator<Item = Bytes> + Send>;
-/// What to send for a method. Nothing is silence.
+/// Returns the reply to a method, or `None` to stay silent.
 type Script = Box<dyn Fn(&str) -> Option<Pieces> + Send>;
 
 struct Reply(Box<dyn Iterator<Item = Frame<Bytes>> + Send>);
@@ -142,7 +142,7 @@ impl Fake {
         }
     }
 
-    /// Every path is a small file, unless `script` is asked.
+    /// Reports every path as a small file, and answers the other methods with `script`.
     fn answers(&self, script: impl Fn(&str) -> Option<Pieces> + Send + 'static) {
         let entry = Some(Entry {
             name: "a".into(),

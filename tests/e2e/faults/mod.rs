@@ -1,4 +1,4 @@
-//! What holds when processes are killed, disks fill and a daemon misbehaves.
+//! Guarantees that hold when processes are killed, disks fill or a daemon misbehaves.
 
 mod disk;
 mod fake;

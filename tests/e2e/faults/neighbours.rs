@@ -1,4 +1,4 @@
-//! One sandbox does its worst within its limits. It is told why its call ended, it recovers, and the next one is served.
+//! One sandbox exhausts its limits. Its call reports the cause, the sandbox recovers, and its neighbour is still served.
 
 use std::{io::Read, process::Stdio};
 

@@ -1,4 +1,4 @@
-//! What `diff` starts from, and what it says that it leaves out.
+//! The baseline of `diff`, and the omissions that it reports.
 
 use std::{fs, path::PathBuf};
 
@@ -27,7 +27,7 @@ with_a_mount!(
 
 const COMMIT: &str = "git -c user.name=a -c user.email=a@example.com commit -q";
 
-/// A repository with an uncommitted change and an untracked file.
+/// Creates a repository with an uncommitted change and an untracked file.
 fn dirty_project(rig: &Rig) -> PathBuf {
     let project = repository(
         rig,
@@ -46,7 +46,7 @@ fn diff(sandbox: &Sandbox, options: &[&str]) -> Ran {
     sandbox.rig.run(&[&["diff", &sandbox.id], options].concat())
 }
 
-/// The lines that a patch adds and removes.
+/// Returns the lines that a patch adds and removes.
 #[track_caller]
 fn changes(patch: Ran) -> Vec<String> {
     let is_change = |line: &&str| {

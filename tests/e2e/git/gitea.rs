@@ -1,4 +1,4 @@
-//! From a private repository on a real Gitea to an open pull request.
+//! The whole path from a private repository on a real Gitea to an open pull request.
 
 use std::{
     fs,
@@ -18,7 +18,7 @@ fn reaches_a_pull_request_and_never_the_token(target: Target) {
         Arc::new(Mutex::new(Vec::new())),
     );
     if target == Target::Relay {
-        // Here every byte for the sandbox passes the test: how it is made, and all of its connection.
+        // The test taps every byte that goes to the sandbox: the request that creates it, and its whole connection.
         let sent = sent.clone();
         rig.env.push((
             "DOCKER_HOST",

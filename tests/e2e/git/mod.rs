@@ -23,7 +23,7 @@ use sandboxd_tests::{
 
 use crate::copy::{git, repository};
 
-/// With characters that mean something in a URL, a header or a shell.
+/// The forge's token. It has characters that are special in a URL, a header or a shell.
 const TOKEN: &str = "made-up/to:k@en%20+$(x)#1";
 
 type Hook = Box<dyn Fn(&Request, &dyn Fn() -> Response) -> Response + Send + Sync>;
@@ -44,7 +44,7 @@ impl Scene {
         Self::with("", "mode = 'allow_all'")
     }
 
-    /// `settings` go in the `git` table, and `permissions` in theirs.
+    /// Adds `settings` to the profile's `git` table, and `permissions` to its `permissions` table.
     fn with(settings: &str, permissions: &str) -> Self {
         let rig = Rig::default();
         let (served, requests) = (
@@ -95,7 +95,7 @@ impl Scene {
         self.served.join(format!("{name}.git"))
     }
 
-    /// Makes one with this many commits. Returns a work tree that pushes to it.
+    /// Creates a repository on the forge with this many commits. Returns a work tree that pushes to it.
     fn publish(&self, name: &str, commits: usize) -> PathBuf {
         let (bare, work) = (
             self.empty(name),
@@ -108,7 +108,7 @@ impl Scene {
         work
     }
 
-    /// Returns the new commit.
+    /// Commits a file, and returns the commit's ID.
     fn commit(&self, work: &Path, file: &str, content: &str) -> String {
         fs::write(work.join(file), content).unwrap();
         self.git(work, &["add", "."]);
@@ -120,7 +120,7 @@ impl Scene {
         git(&self.sandbox.rig, directory, arguments)
     }
 
-    /// The refs of a repository on the forge.
+    /// Lists the refs of a repository on the forge.
     fn refs(&self, name: &str) -> String {
         self.git(
             &self.served.join(format!("{name}.git")),
@@ -197,7 +197,7 @@ fn serve_git(root: &Path, request: &Request) -> Response {
     }
 }
 
-/// Whether a secret, in any of its usual encodings, is in these bytes.
+/// Returns whether `bytes` contain the secret in any of its usual encodings.
 fn holds(bytes: &[u8], secret: &str) -> bool {
     let in_base64 = (0..3).map(|skip| {
         BASE64_STANDARD.encode(&secret.as_bytes()[skip..][..(secret.len() - skip) / 3 * 3])
@@ -218,7 +218,7 @@ fn holds(bytes: &[u8], secret: &str) -> bool {
         .any(|form| text.contains(&form))
 }
 
-/// All that the controller has written, but for the secrets' own files.
+/// Returns everything that the controller has written, except the secrets' own files.
 fn state_without_secrets(rig: &Rig) -> Vec<u8> {
     let script = "find . -path ./state/secrets -prune -o -type f ! -name sandboxd ! -path './state/daemon/*' -exec cat {} +";
     rig.program("sh")

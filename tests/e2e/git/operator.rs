@@ -228,7 +228,7 @@ fn pull_brings_branches_and_lfs_files_and_nothing_else() {
     );
     assert_eq!(refs(), expected);
 
-    // A tree that would write into .git on checkout.
+    // This tree would write into .git on checkout.
     sandbox.sh("git branch odd $(git commit-tree -m odd $(printf '100644 blob %s\\t.git' $(git rev-parse HEAD:file) | git mktree))");
     pull(&sandbox, &project).refused(2, &["corrupt or incomplete history"]);
     assert_eq!(refs(), expected);
@@ -241,7 +241,7 @@ fn a_repository_of_the_forge_becomes_the_workspace_with_a_progress_bar() {
     scene.publish("acme/app", 2);
     let rig = &scene.sandbox.rig;
     scene.intercept(|_, git| {
-        // A transfer that is over at once shows no bar.
+        // The delay is needed because an instant transfer shows no progress bar.
         std::thread::sleep(std::time::Duration::from_millis(150));
         git()
     });

@@ -89,7 +89,7 @@ fn a_push_is_pinned_and_shown_before_it_is_approved() {
         "denied"
     );
     ask(&scene, "other");
-    // A new branch at a commit that the forge has, and then nothing at all.
+    // The first push creates a branch at a commit that the forge has. The second has nothing to do.
     assert_eq!(
         scene.sandbox.call("git_push", of("agent/a/b"))["data"]["commits"],
         0
@@ -134,7 +134,7 @@ fn a_push_never_forces_or_deletes_and_says_to_fetch_first() {
     let (scene, work) = cloned("");
     let (sandbox, rig) = (&scene.sandbox, &scene.sandbox.rig);
     commit(&scene, "trunk", "touch mine", "mine");
-    // Someone else pushes while it waits, and later rewinds the branch while it waits.
+    // While the push waits for approval, someone else pushes. The second time, they rewind the branch.
     for refspec in ["trunk", "+HEAD~2:trunk"] {
         let id = ask(&scene, "trunk");
         if refspec == "trunk" {

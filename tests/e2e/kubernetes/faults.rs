@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{OPEN, create, rig};
 
-/// The result of a call that is running when `fault` happens.
+/// Triggers `fault` while a call is running, and returns the call's result.
 fn during(sandbox: &Sandbox, fault: impl FnOnce()) -> Value {
     std::thread::scope(|scope| {
         let call = scope.spawn(|| sandbox.call("bash", json!({"command": "sleep $((4320 + 1))"})));
@@ -117,7 +117,7 @@ fn a_claim_outlasts_an_evicted_pod_and_goes_with_the_sandbox() {
 fn a_daemon_that_runs_out_of_memory_is_named_and_keeps_its_workspace() {
     let sandbox = create(rig("debian", OPEN), &["--memory", "64MiB"]);
     let (daemon, _) = (host::daemon_pid(&sandbox), sandbox.sh("echo kept >file"));
-    // Under cgroup v2 the kernel ends the whole container. Here the daemon is made its first choice.
+    // Under cgroup v2, the OOM killer ends the whole container. The test simulates that by making it pick the daemon.
     std::fs::write(format!("/proc/{daemon}/oom_score_adj"), "1000").unwrap();
     let hog = "echo 0 >/proc/self/oom_score_adj; held=$(yes | head -c 10000000); tail /dev/zero; :";
     assert_says(

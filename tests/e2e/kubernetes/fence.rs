@@ -66,7 +66,7 @@ fn enforcing(namespace: &str, ways: &[&str], test: impl FnOnce()) {
                         .filter(|ip| fenced.insert(ip.to_string()))
                     {
                         for way in ways {
-                            // Only the start of a connection, so that each way can be left open alone.
+                            // The rule drops only SYN packets, so that each direction can be left open separately.
                             let rule =
                                 ["-A", "FORWARD", way, ip, "-p", "tcp", "--syn", "-j", "DROP"];
                             assert!(

@@ -1,4 +1,4 @@
-//! What only a cluster has. The conformance suite runs on one too.
+//! Behaviour that is specific to the `kubernetes` backend. The conformance suite runs on a cluster too.
 
 mod deployed;
 mod faults;
@@ -7,7 +7,7 @@ mod pods;
 
 use sandboxd_tests::{Rig, Sandbox, Target, image};
 
-/// `more` are keys of the profile.
+/// Returns a rig whose profile uses this image, with the keys in `more`.
 fn rig(image_name: &str, more: &str) -> Rig {
     let rig = Rig::default();
     configure(&rig, image_name, more);

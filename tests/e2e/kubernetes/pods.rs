@@ -1,4 +1,4 @@
-//! What a pod is made of, and what is refused.
+//! The pod's specification, and the settings that the backend refuses.
 
 use sandboxd_tests::{cluster, eventually, image};
 use serde_json::json;

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{diagnostics, places};
 
-/// `more` goes in the profile.
+/// Creates a sandbox with the mock server, and with the keys in `more` in its profile.
 fn with_server(oddities: &str, more: &str) -> Sandbox {
     let rig = Rig::default();
     let directory = rig.directory(&[("server.py", include_str!("server.py"))]);
@@ -32,7 +32,7 @@ fn starts(sandbox: &Sandbox) -> usize {
 fn only_results_for_the_content_on_the_disk_count_however_a_server_gives_them() {
     for oddities in ["", "versions", "pull", "typescript", "demanding"] {
         let sandbox = with_server(oddities, "");
-        // A list with no version may be for older content.
+        // Diagnostics without a version may be for older content.
         let is_unversioned = ["", "demanding"].contains(&oddities);
         let none = if is_unversioned {
             "[Nothing was found, but"
@@ -252,7 +252,7 @@ fn a_wrong_question_names_what_is_wrong() {
     }
 }
 
-/// The mock as rust-analyzer, with the real cargo that builds these tests.
+/// Creates a sandbox in which the mock acts as rust-analyzer, with the real cargo that builds these tests.
 fn with_rust_analyzer(mode: &str) -> Sandbox {
     let rig = Rig::default();
     let directory = rig.directory(&[("server.py", include_str!("server.py"))]);
@@ -288,7 +288,7 @@ fn rust_diagnostics_are_for_the_files_as_they_are_whatever_the_server_publishes(
     for (change, state) in [
         ("cp /tmp/bad.rs src/lib.rs", "problems"),
         (mend, "clean"),
-        // Cargo would not notice these two, as the file is older than its last check.
+        // Cargo would not notice these two changes, because the file is older than its last check.
         ("cp -p /tmp/bad.rs src/lib.rs", "problems"),
         (mend, "clean"),
         ("rm -r src; mv older src", "problems"),

@@ -13,7 +13,7 @@ fn diagnostics(sandbox: &Sandbox, path: &str) -> Value {
     sandbox.call("lsp", json!({"operation": "diagnostics", "path": path}))
 }
 
-/// The places that an operation on a name gives, each as its file and its line.
+/// Runs an operation on a symbol, and returns the file and line of each result.
 #[track_caller]
 fn places(
     sandbox: &Sandbox,

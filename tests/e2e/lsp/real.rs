@@ -13,7 +13,7 @@ struct Project {
     library: (&'static str, &'static str),
     user: (&'static str, &'static str),
     other: (&'static str, &'static str),
-    /// The type of the parameter, and that of text.
+    /// The names of the parameter's type and of the string type.
     types: [&'static str; 2],
 }
 
@@ -146,7 +146,7 @@ fn works(project: &Project, start: fn(&str, &str) -> Sandbox) {
             .map_or_else(|| result.to_string(), str::to_owned)
     };
 
-    // Each is the first call of a cold server.
+    // Each query is the first call to a cold server.
     let found = places(&sandbox, "references", (library, 2, "double"));
     assert!(
         [
@@ -184,7 +184,7 @@ fn works(project: &Project, start: fn(&str, &str) -> Sandbox) {
     );
     sandbox.bash(&format!("sed -i 's/\"21\"/21/' {user}"));
     assert_eq!([state(user), state(user)], ["clean", "clean"]);
-    // The file that is asked about does not change, and the one that does has never been asked about.
+    // The queried file does not change, and the changed file has never been queried.
     for ([old, new], expected) in [(*types, "problems"), ([types[1], types[0]], "clean")] {
         sandbox.bash(&format!("sed -i '2s/{old})/{new})/' {library}"));
         assert_eq!(state(other), expected);
@@ -401,7 +401,7 @@ fn docker_rust_analyzer_runs_the_projects_code_only_where_commands_are_allowed()
     }
 }
 
-/// Each case has files, the one to ask about, and a change that gives it an error or takes it out of the server's sight.
+/// Each case has files, the file to query, and a change that gives that file an error or hides it from the server.
 fn never_stays_clean(language: &str, cases: &[(&str, &str, &str, &str)]) {
     let sandbox = on_local(language, "allow_all");
     for (index, (setup, file, change, expected)) in cases.iter().enumerate() {

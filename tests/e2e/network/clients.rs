@@ -1,4 +1,4 @@
-//! Package managers and git, as they come, through the proxy.
+//! Unmodified package managers and git, through the proxy.
 
 use std::{
     fs,
@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 use super::{NAMES, recorded};
 use crate::copy::{git, repository};
 
-/// A sandbox that may reach a directory, and the directory's addresses: plain, and over TLS.
+/// Serves a directory. Returns a sandbox that may reach it, and its HTTP and HTTPS URLs.
 fn serving(target: Target, rig: Rig, directory: &Path, settings: &str) -> (Sandbox, [String; 2]) {
     let files = |root: PathBuf| {
         move |request: &Request| {

@@ -1,4 +1,4 @@
-//! A sandbox's way out, with real clients, against servers on the host's loopback.
+//! A sandbox's egress, with real clients, against servers on the host's loopback.
 
 mod clients;
 mod forward;
@@ -17,7 +17,7 @@ fn sandbox(target: Target, rig: Rig, network: &str) -> Sandbox {
     target.sandbox_in(rig, &["--mode", "allow_all"])
 }
 
-/// The command that prints a page, or fails.
+/// Returns a command that prints a page, or fails.
 fn get(sandbox: &Sandbox, url: &str) -> String {
     format!(
         "{} {url}",
@@ -29,7 +29,7 @@ fn get(sandbox: &Sandbox, url: &str) -> String {
     )
 }
 
-/// Each entry of the history for `tool`, oldest first, as its summary and its status.
+/// Returns the summary and status of each history entry for `tool`, oldest first.
 fn recorded(sandbox: &Sandbox, tool: &str) -> Vec<String> {
     let log = sandbox.rig.run(&["log", "--json", &sandbox.id]).json();
     let words = |entry: &Value| {

@@ -1,4 +1,4 @@
-//! The proxy: its list of hosts, its guard and its record.
+//! The proxy: its allowlist, its address guard and its history entries.
 
 use std::{
     io::{Read, Write},

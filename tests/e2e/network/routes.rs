@@ -58,7 +58,7 @@ fn a_routes_key_reaches_its_server_and_is_nowhere_in_the_sandbox(target: Target)
         &sandbox,
         &format!("{with_headers} $SANDBOX_ROUTE_MY_API/models?a=b"),
     ) + " >answer 2>&1"));
-    // A copy is not redacted, so this is what the sandbox holds.
+    // `cp` does not redact, so `answer` is exactly what the sandbox received.
     let answer = String::from_utf8(sandbox.get("answer")).unwrap();
     let masked = format!("Bearer {}", "*".repeat(KEY.len()));
     assert!(

@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use sandboxd_tests::Rig;
 use serde_json::Value;
 
-/// These describe a sandbox's process, which the archive does not hold.
+/// These fields describe a sandbox's process, which the archive does not hold.
 const VOLATILE_FIELDS: [&str; 3] = ["daemon_pid", "state", "transport"];
 
 #[test]

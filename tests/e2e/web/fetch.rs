@@ -237,7 +237,7 @@ fn text_and_json_come_as_they_are_whatever_their_compression() {
                     .and_then(|()| encoder.finish())
                     .unwrap()
             }
-            // One block that is stored as it is, and an empty last one.
+            // The Brotli stream has one uncompressed block and an empty final block.
             "br" => [
                 &((JSON.len() as u32 - 1) << 4 | 1 << 20).to_le_bytes()[..3],
                 JSON.as_bytes(),

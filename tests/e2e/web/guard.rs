@@ -1,4 +1,4 @@
-//! Where the web tools may go: addresses, rules, certificates and a company's proxy.
+//! The limits on the web tools' destinations: addresses, rules, certificates and a corporate proxy.
 
 use std::sync::{Arc, Mutex};
 

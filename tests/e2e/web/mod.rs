@@ -40,7 +40,7 @@ impl Site {
             .text("web_fetch", json!({"url": format!("{}{path}", self.url)}))
     }
 
-    /// The text of a page, without its wrapper and its heading.
+    /// Returns the text of a page, without its wrapper and its heading.
     #[track_caller]
     fn content(&self, path: &str) -> String {
         unwrapped(&self.fetch(path))
@@ -67,7 +67,7 @@ fn agent(rig: Rig, web: &str, network: &str) -> Sandbox {
     Target::Local.sandbox_in(rig, &["--mode", "allow_all"])
 }
 
-/// What is inside the wrapper. The text must start with it, and only our own notes may follow it.
+/// Returns the content of the wrapper. `text` must start with the wrapper, and only the controller's notes may follow it.
 #[track_caller]
 fn unwrapped(text: &str) -> &str {
     let (warning, rest) = text.split_once("\n<").unwrap_or_else(|| panic!("{text}"));

@@ -22,7 +22,7 @@ const HITS: [&str; 4] = [
 struct Engines {
     agent: Sandbox,
     requests: Arc<Mutex<Vec<Request>>>,
-    /// What the next requests get in place of hits, last first.
+    /// The responses to send to the next requests instead of results, last first.
     planned: Arc<Mutex<Vec<Response>>>,
 }
 
@@ -80,7 +80,7 @@ fn reply(status: u16, body: Value) -> Response {
     Response::new(status, "application/json", body.to_string())
 }
 
-/// Takes only the engine's own method, path and header. It ignores domain filters.
+/// Answers a search. Accepts only the engine's own method, path and header, and ignores domain filters.
 fn answer(request: &Request, urls: &[&str]) -> Response {
     let hits = |hit: fn(&str) -> Value| Value::from_iter(urls.iter().map(|url| hit(url)));
     let bearer = request.header("authorization") == format!("Bearer {KEY}");

@@ -31,7 +31,7 @@ enum Victims {
     All,
 }
 
-/// Each lasts until this many hundredths of the calls are made.
+/// The stages of a run. Each stage lasts until this percentage of the calls has been made.
 const STAGES: [(u64, Victims); 5] = [
     (5, Victims::None),
     (50, Victims::All),
@@ -45,7 +45,7 @@ pub struct Plan {
     pub seed: u64,
     pub calls: u64,
     pub sandboxes: u64,
-    /// One kill for about this many calls.
+    /// The average number of calls between kills.
     pub calls_per_kill: u64,
 }
 
@@ -54,22 +54,22 @@ pub struct Report {
     pub calls: u64,
     pub controllers_killed: u64,
     pub daemons_killed: u64,
-    /// Calls that a kill cut off.
+    /// The number of calls that a kill interrupted.
     pub cut_off: u64,
     pub approved: usize,
-    /// After each of the `STAGES`.
+    /// The resource usage after each of the `STAGES`.
     pub usage: [Usage; 5],
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Usage {
     pub controller_kib: u64,
-    /// Of those that are spared.
+    /// The memory of the daemons that are never killed.
     pub daemons_kib: u64,
     pub descriptors: usize,
 }
 
-/// Panics at the first promise that is broken.
+/// Runs the plan, and panics as soon as a guarantee is broken.
 pub fn run(plan: &Plan) -> Report {
     let (rig, calls, mut random) = (Rig::default(), AtomicU64::new(0), Random(plan.seed));
     rig.configure("[profile.default.permissions]\nmode = \"allow_all\"\nask = [\"bash(tee *)\"]\n");
@@ -223,7 +223,7 @@ fn measure(rig: &Rig, ids: &[String]) -> Usage {
     }
 }
 
-/// The status of each call, by its ID.
+/// Returns the status of each call, by its ID.
 async fn history(rig: &Rig) -> BTreeMap<String, String> {
     let mut log = HistoryServiceClient::new(Api::channel(rig).await)
         .log(LogRequest::default())

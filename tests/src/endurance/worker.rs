@@ -28,9 +28,9 @@ pub(super) struct Worker<'a> {
     channel: Option<Channel>,
     is_stormy: bool,
     step: u64,
-    /// What `data` may hold: the last change that was acknowledged, and each one since that was cut off.
+    /// The possible contents of `data`: the last acknowledged change, and each interrupted change since then.
     possible: Vec<String>,
-    /// The ID and the status of each result that it was given.
+    /// The ID and status of each result that the worker received.
     answered: Vec<(String, String)>,
     /// The steps that were approved, and whether each is known to have run.
     pub approved: Vec<(u64, bool)>,
@@ -163,7 +163,7 @@ impl<'a> Worker<'a> {
         );
     }
 
-    /// The text, or nothing if a kill cut it off.
+    /// Makes a call. Returns its text, or `None` if a kill interrupted it.
     async fn call(&mut self, tool: &str, input: Value) -> Option<String> {
         let request = CallRequest {
             sandbox: self.id.into(),
@@ -258,7 +258,7 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Checks the history and the sandbox against all that it was told.
+    /// Checks the history and the sandbox against every result that the worker received.
     pub(super) fn audit(&self, history: &BTreeMap<String, String>) {
         self.answered
             .iter()
@@ -281,7 +281,7 @@ impl<'a> Worker<'a> {
             );
         }
         assert_eq!((runs, run("ls")), (BTreeMap::new(), "data\nran\n".into()));
-        // A kill between the two calls that name a finished draft and move it into place leaves it. None is ever partial.
+        // A kill between linking a finished draft and renaming it leaves the draft behind. A draft is never partial.
         for draft in run("ls -A").lines().filter(|name| name.starts_with('.')) {
             let content = run(&format!("cat {draft}"));
             let (mark, lines) = content.split_once('\n').unwrap();

@@ -130,7 +130,7 @@ impl Tool for ReadToolResult {
             ),
             None => format!("[Bytes {start} to {end}, which is the end]"),
         });
-        // What followed the output, such as an exit code or an error, is no part of the pages.
+        // The pages leave out the text that followed the output, such as an exit code or an error.
         let trailer = match body {
             Body::Text(text) => result
                 .text

@@ -31,7 +31,7 @@ struct NotAllowed {
 }
 
 impl NotAllowed {
-    /// For a call that no added rule could allow either.
+    /// Explains a call that no added rule could allow either.
     fn by_any_rule(reason: String) -> Self {
         Self {
             narrowest: Err(reason.clone()),

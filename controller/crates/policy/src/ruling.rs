@@ -20,7 +20,7 @@ impl Decision {
 
 #[derive(Clone, Debug)]
 pub struct Ruling {
-    /// Not public, so that no other crate can create a ruling that allows a call.
+    /// This field is not public, so that no other crate can create a ruling that allows a call.
     pub(crate) decision: Decision,
     /// The rules that made the decision. Empty if the mode made it.
     pub rules: Vec<String>,

@@ -57,7 +57,7 @@ pub(crate) struct Input {
 
 pub(crate) struct Plan {
     operation: Operation,
-    /// One for each server to ask.
+    /// One request for each server to ask.
     requests: Vec<QueryRequest>,
 }
 

@@ -73,7 +73,7 @@ impl TextFormat {
         }
     }
 
-    /// One phrase for each difference, such as "changes the line endings from CRLF to LF".
+    /// Returns one phrase for each difference, such as "changes the line endings from CRLF to LF".
     pub(super) fn changes_to(self, new: Self) -> Vec<String> {
         let mut changes = Vec::new();
         if self.encoding != new.encoding {

@@ -131,7 +131,7 @@ impl Tool for Grep {
             .grep(request)
             .await?
             .into_inner();
-        // Only the last page has the final values of these two.
+        // Only the last page has the final values of these two fields.
         let mut omissions = None;
         let mut files_in_scope = 0;
         while let Some(page) = next(&mut pages).await? {

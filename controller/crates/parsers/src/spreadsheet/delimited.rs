@@ -9,10 +9,11 @@ use super::{
     workbook::{Converted, SpreadsheetError, UnclosedQuotes},
 };
 
-/// In order of preference. A file with semicolons often has a decimal comma in every row too, and seldom the reverse.
+/// The delimiters, in order of preference. A file with semicolons often has a decimal comma in every row too, and seldom
+/// the reverse.
 const DELIMITERS: [u8; 4] = *b"\t;,|";
 const SAMPLED_RECORDS: usize = 1000;
-/// Never occurs in UTF-8, so it splits nothing.
+/// A byte that never occurs in UTF-8, so it splits nothing.
 const NO_DELIMITER: u8 = 0xff;
 
 /// `text` is UTF-8 without a byte-order mark.

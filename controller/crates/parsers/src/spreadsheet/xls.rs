@@ -93,7 +93,7 @@ pub(super) fn read(bytes: &[u8]) -> Result<Option<Converted>> {
 
 struct Sheet {
     name: String,
-    /// Where its records start in the stream.
+    /// The offset of the sheet's records in the stream.
     offset: usize,
     is_hidden: bool,
 }
@@ -107,7 +107,7 @@ struct SheetCells {
     has_formula_result: bool,
 }
 
-/// What the records before the first sheet say.
+/// The data in the records before the first sheet.
 struct Globals {
     sheets: Vec<Sheet>,
     styles: Styles,
@@ -321,7 +321,7 @@ fn encoding_of(code_page: u16) -> Result<&'static Encoding> {
 /// A cursor over one record and the CONTINUE records that carry its overflow.
 struct Record<'a> {
     kind: u16,
-    /// What is unread of the current fragment.
+    /// The unread part of the current fragment.
     current: &'a [u8],
     continuations: std::vec::IntoIter<&'a [u8]>,
 }
@@ -398,7 +398,7 @@ impl<'a> Record<'a> {
         };
         let mut units = Vec::new();
         for _ in 0..length {
-            // Where the characters run on into the next fragment, that starts by giving their width anew.
+            // If the characters continue in the next fragment, that fragment starts by giving their width again.
             if self.current.is_empty() {
                 flags = self.u8()?;
             }

@@ -20,7 +20,7 @@ use super::{
 };
 
 pub(super) const SIGNATURE: &[u8] = b"PK\x03\x04";
-/// Of one part, unpacked.
+/// The maximum size of one part, unpacked.
 const MAX_PART: u64 = 512 << 20;
 
 /// Returns `None` for an archive that holds no spreadsheet.
@@ -122,7 +122,7 @@ impl Package<'_> {
         Ok(relationships)
     }
 
-    /// In lower case, since the names of parts ignore case. Some writers put backslashes in them.
+    /// Returns the parts' names in lower case, because names ignore case. Some writers put backslashes in them.
     fn names(&self) -> impl Iterator<Item = String> {
         self.0
             .file_names()
@@ -296,7 +296,7 @@ struct Relationship {
 }
 
 impl Relationship {
-    /// Only the end of the URL counts, since strict and transitional files differ in the rest.
+    /// Compares only the end of the type's URL, because strict and transitional files differ in the rest.
     fn is(&self, kind: &str) -> bool {
         self.type_url.rsplit('/').next() == Some(kind)
     }

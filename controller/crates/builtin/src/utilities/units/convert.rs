@@ -9,7 +9,7 @@ use super::{
     unit::{Unit, UnitError, parse_decimal},
 };
 
-/// As many significant digits as a float always keeps.
+/// The number of significant digits that a float always keeps.
 const PRECISION: usize = 15;
 
 pub(super) struct Conversion {

@@ -12,12 +12,12 @@ use super::{
 /// How far to look for readings.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Search {
-    /// Only symbols exactly as they are written. For the table's own definitions.
+    /// Matches symbols only as they are written. The table's own definitions use this.
     Exact,
-    /// Also what the word may have been typed for, unless it is a customary symbol as it stands.
+    /// Also matches what the word may have been meant as, unless it is already a customary symbol.
     Likely,
-    /// Also customary symbols of any other case. For when the likely readings are of the wrong kind, as siemens is for
-    /// the `S` in "MIN to S".
+    /// Also matches customary symbols in any case. This is used when the likely readings are of the wrong kind, as
+    /// siemens is for the `S` in "MIN to S".
     Wide,
 }
 

@@ -36,9 +36,9 @@ pub(super) struct Unit {
     /// For a scale of temperature, how many of its degrees its zero lies above absolute zero. Within a product or a
     /// power a degree is a difference, and this is `None`.
     pub zero: Option<BigRational>,
-    /// Whether it is one quantity per another, as miles per gallon is.
+    /// Whether the unit is one quantity per another, such as miles per gallon.
     pub is_rate: bool,
-    /// How many of its words are read in a way that only a wide search finds.
+    /// The number of the unit's words whose reading only a wide search finds.
     pub unlikely_words: usize,
     /// The conventions that its size rests on.
     pub notes: Vec<&'static str>,
@@ -71,7 +71,7 @@ impl Unit {
         self.dimension == [0; BASES]
     }
 
-    /// Whether one is a rate and the other the same rate turned over, as with km/h and min/km.
+    /// Whether one unit is a rate and the other is its reciprocal, as with km/h and min/km.
     pub(super) fn is_reciprocal_of(&self, other: &Self) -> bool {
         self.is_rate
             && other.is_rate

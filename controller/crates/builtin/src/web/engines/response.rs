@@ -184,7 +184,8 @@ fn is_brave_quota_exhausted(error: &Value) -> bool {
     error["code"] == "QUOTA_LIMITED" || (limit > 0 && used >= limit)
 }
 
-/// Never quotes the engine's response, because an error reaches the model without being marked as untrusted.
+/// Builds the error for a refused search. The error never quotes the engine's response, because errors reach the model
+/// without being marked as untrusted.
 fn refusal(reason: Reason, status: u16, wait: Option<u32>) -> Failure {
     let (problem, hint) = match reason {
         Reason::Unauthorized => (

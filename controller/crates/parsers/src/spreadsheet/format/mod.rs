@@ -68,7 +68,8 @@ impl NumberFormat {
         shown.map_or_else(|| number::general(value), |text| text.trim().into())
     }
 
-    /// Also says whether the section is only for negative numbers. Such a section writes its own sign, if any.
+    /// Returns the section for `value`, and whether it is only for negative numbers. Such a section writes its own sign,
+    /// if any.
     fn section_for(&self, value: f64) -> Option<(&Section, bool)> {
         let count = self.number_sections.len();
         for (position, section) in self.number_sections.iter().enumerate() {

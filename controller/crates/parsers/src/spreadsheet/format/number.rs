@@ -229,7 +229,7 @@ fn write_scientific(
 
 /// A format such as `# ?/?` or `0/16`.
 struct Fraction<'a> {
-    /// All before the numerator. If it has no placeholder, the fraction may be above 1.
+    /// The tokens before the numerator. If they include no placeholder, the fraction may be above 1.
     whole: &'a [Token],
     denominators: std::ops::RangeInclusive<u32>,
     suffix: &'a [Token],

@@ -26,7 +26,7 @@ static WORKER: ParserWorker = Worker {
 };
 register_worker!(WORKER);
 
-/// Never fails. The stand-in for builds without the feature `pages` always does.
+/// Returns the parser worker. This fails only in the version for builds without the feature `pages`.
 pub(super) fn worker() -> Result<&'static ParserWorker> {
     Ok(&WORKER)
 }

@@ -5,7 +5,7 @@ use dom_query::{Document, Selection};
 const MAX_SPAN: usize = 100;
 
 pub(super) fn reshape_all(page: &Document) {
-    // In reverse, so that a nested table is reshaped before the table around it.
+    // Tables are visited in reverse, so that a nested table is reshaped before the table around it.
     for table in page.select("table").iter().rev() {
         if is_for_layout(&table) {
             convert_to_blocks(&table);
