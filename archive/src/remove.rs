@@ -92,7 +92,8 @@ mod tests {
     #[test]
     fn a_deep_locked_tree_goes_and_what_its_links_name_stays() {
         let scratch = tempfile::tempdir().unwrap();
-        let (tree, kept) = (scratch.path().join("tree"), scratch.path().join("kept"));
+        let tree = scratch.path().join("tree");
+        let kept = scratch.path().join("kept");
         std::fs::create_dir_all(tree.join(".removing-1/x")).unwrap();
         std::fs::create_dir_all(kept.join("inner")).unwrap();
         let mut directory = fs::open(&tree, DIR_FLAGS, Mode::empty()).unwrap();

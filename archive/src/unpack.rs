@@ -317,32 +317,22 @@ mod tests {
     /// `top`.
     fn archive(lines: &[u8], top: &Path) -> Option<Vec<u8>> {
         let within = |path: &[u8]| {
-            [
-                if path.starts_with(b"/") {
-                    top.as_os_str().as_bytes()
-                } else {
-                    b""
-                },
-                path,
-            ]
-            .concat()
+            if path.starts_with(b"/") {
+                [top.as_os_str().as_bytes(), path].concat()
+            } else {
+                path.to_vec()
+            }
         };
         let mut builder = tar::Builder::new(Vec::new());
         for line in lines.split(|byte| *byte == b'\n') {
-            let (mut words, mut header) =
-                (line.split(|byte| *byte == b' '), tar::Header::new_gnu());
-            let (kind, name, rest) = (
-                EntryType::new(*words.next()?.first()?),
-                within(words.next()?),
-                within(words.next()?),
-            );
-            header
-                .as_old_mut()
-                .name
-                .get_mut(..name.len())?
-                .copy_from_slice(&name);
-            header
-                .as_old_mut()
+            let mut words = line.split(|byte| *byte == b' ');
+            let mut header = tar::Header::new_gnu();
+            let kind = EntryType::new(*words.next()?.first()?);
+            let name = within(words.next()?);
+            let rest = within(words.next()?);
+            let fields = header.as_old_mut();
+            fields.name.get_mut(..name.len())?.copy_from_slice(&name);
+            fields
                 .linkname
                 .get_mut(..rest.len())?
                 .copy_from_slice(&rest);
@@ -369,37 +359,34 @@ mod tests {
         ];
         let top = tempfile::tempdir().unwrap();
         // The destination is nested deeply, so that even a broken unpacker stays inside `top`.
-        let (away, middle) = (top.path().join("away"), top.path().join("a/a/a/a/a"));
+        let away = top.path().join("away");
+        let middle = top.path().join("a/a/a/a/a");
         let item = middle.join("item");
-        [&away, &middle]
-            .into_iter()
-            .try_for_each(std::fs::create_dir_all)
-            .unwrap();
+        std::fs::create_dir_all(&away).unwrap();
+        std::fs::create_dir_all(&middle).unwrap();
         let count = |directory: &Path| std::fs::read_dir(directory).unwrap().count();
         sandboxd_fuzz::run(&samples, |lines| {
             let climbs = lines.windows(2).filter(|pair| pair == b"..").count();
-            let Some(archive) = archive(lines, &middle).filter(|_| climbs < 5) else {
+            if climbs >= 5 {
+                return false;
+            }
+            let Some(archive) = archive(lines, &middle) else {
                 return false;
             };
-            remove_tree(&item)
-                .and_then(|()| std::fs::create_dir(&item))
-                .unwrap();
-            symlink(&away, item.join("planted"))
-                .and_then(|()| std::fs::write(item.join("old"), "old"))
-                .unwrap();
+            remove_tree(&item).unwrap();
+            std::fs::create_dir(&item).unwrap();
+            symlink(&away, item.join("planted")).unwrap();
+            std::fs::write(item.join("old"), "old").unwrap();
             let landed =
                 Staged::unpack(&archive[..], "item", &middle, 1 << 20).and_then(Staged::commit);
-            assert!(
-                middle
-                    .ancestors()
-                    .take(5)
-                    .all(|directory| count(directory) == 1)
-                    && count(top.path()) + count(&away) == 2
-            );
-            assert!(
-                landed.is_ok()
-                    || count(&item) == 2 && std::fs::read(item.join("old")).unwrap() == b"old"
-            );
+            for directory in middle.ancestors().take(5) {
+                assert_eq!(count(directory), 1);
+            }
+            assert_eq!(count(top.path()) + count(&away), 2);
+            if landed.is_err() {
+                assert_eq!(count(&item), 2);
+                assert_eq!(std::fs::read(item.join("old")).unwrap(), b"old");
+            }
             landed.is_ok()
         });
     }

@@ -95,16 +95,15 @@ fn a_tree_keeps_its_content_modes_times_and_links() {
 #[test]
 fn a_hostile_archive_changes_nothing() {
     let scratch = tempfile::tempdir().unwrap();
-    let (inside, outside) = (
-        scratch.path().join("inside"),
-        scratch.path().join("outside"),
-    );
+    let inside = scratch.path().join("inside");
+    let outside = scratch.path().join("outside");
     fs::create_dir_all(inside.join("item")).unwrap();
     fs::create_dir(&outside).unwrap();
     symlink(&outside, inside.join("item/planted")).unwrap();
     let before = listing(scratch.path());
     let away = outside.to_str().unwrap();
-    let (absolute, huge) = (format!("{away}/x"), "x".repeat(2 << 20));
+    let absolute = format!("{away}/x");
+    let huge = "x".repeat(2 << 20);
     let good = (Regular, "item/good", "fine");
     let mut truncated = raw(&[(Regular, "item/cut", &huge[..5000])]);
     truncated.truncate(2000);

@@ -10,7 +10,11 @@ fn commands_that_start_together_share_one_controller_which_keeps_nothing_of_thei
     let mut rig = Rig::default();
     rig.env.push(("SOME_TOKEN", "made-up-value".into()));
     rig.run(&["status"]).refused(1, &["No controller"]);
-    thread::scope(|scope| (0..8).for_each(|_| drop(scope.spawn(|| rig.run(&["create"]).ok()))));
+    thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| rig.run(&["create"]).ok());
+        }
+    });
     assert_eq!(rig.run(&["status", "--json"]).json()["sandboxes"], 8);
     let pid = rig.controller_pid();
     assert!(
@@ -95,9 +99,11 @@ fn deleting_the_state_ends_the_controller_and_its_daemons() {
 #[test]
 #[ignore = "run by tests/run full"]
 fn slow_a_controller_leaves_only_when_it_has_no_sandbox() {
-    let (busy, idle) = (Target::Local.sandbox(), Rig::default());
+    let busy = Target::Local.sandbox();
+    let idle = Rig::default();
     idle.run(&["ls"]).ok();
-    let (stays, leaves) = (busy.rig.controller_pid(), idle.controller_pid());
+    let stays = busy.rig.controller_pid();
+    let leaves = idle.controller_pid();
     eventually("the idle one has left", || !host::is_alive(leaves));
     assert!(host::is_alive(stays));
 }

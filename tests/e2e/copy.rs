@@ -147,10 +147,8 @@ fn a_copy_is_the_project_less_what_git_ignores_and_its_credentials(target: Targe
 #[test]
 fn a_linked_worktree_and_a_submodule_arrive_as_repositories() {
     let rig = Rig::default();
-    let (library, project) = (
-        repository(&rig, &[("lib", "")]),
-        repository(&rig, &[("app", "")]),
-    );
+    let library = repository(&rig, &[("lib", "")]);
+    let project = repository(&rig, &[("app", "")]);
     git(
         &rig,
         &project,
@@ -256,12 +254,10 @@ fn a_copy_that_fails_leaves_no_sandbox() {
 #[test]
 fn cp_names_its_item_as_cp_does_and_trusts_nothing_that_comes_out() {
     let sandbox = Target::Local.sandbox();
-    let (rig, host) = (
-        &sandbox.rig,
-        sandbox
-            .rig
-            .directory(&[("tree/a", "a"), ("outside/kept", "kept")]),
-    );
+    let rig = &sandbox.rig;
+    let host = sandbox
+        .rig
+        .directory(&[("tree/a", "a"), ("outside/kept", "kept")]);
     let cp = |from: &str, to: &str| {
         let [from, to] = [from, to].map(|path| {
             path.strip_prefix(':')

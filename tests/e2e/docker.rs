@@ -257,7 +257,8 @@ fn a_private_image_is_pulled_from_a_registry_with_a_credential_helper() {
 
 /// Serves `private:latest`, an image with one file that holds `content`, to `user` with this password.
 fn registry(password: &str, content: &str) -> String {
-    let (mut layer, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+    let mut layer = tar::Builder::new(Vec::new());
+    let mut header = tar::Header::new_gnu();
     header.set_size(content.len() as u64);
     layer
         .append_data(&mut header, "file", content.as_bytes())

@@ -55,7 +55,8 @@ fn shell(rig: &Rig, directory: &Path, script: &str) -> String {
 
 #[test]
 fn every_configuration_loads() {
-    let (rig, mut profiles) = (Rig::default(), 0);
+    let rig = Rig::default();
+    let mut profiles = 0;
     for (page, _) in pages()
         .into_iter()
         .filter(|(page, _)| page != "docs/guides/library.md")
@@ -98,7 +99,8 @@ fn every_configuration_loads() {
 
 #[test]
 fn every_command_parses() {
-    let (rig, mut commands) = (Rig::default(), 0);
+    let rig = Rig::default();
+    let mut commands = 0;
     for (page, _) in pages() {
         for line in [blocks(&page, "sh"), blocks(&page, "console")]
             .concat()
@@ -176,7 +178,8 @@ fn every_link_leads_somewhere() {
 
 #[test]
 fn the_readmes_session_runs_as_typed() {
-    let (rig, script) = (Rig::default(), blocks("README.md", "sh").remove(1));
+    let rig = Rig::default();
+    let script = blocks("README.md", "sh").remove(1);
     let project = repository(
         &rig,
         &[
@@ -219,9 +222,9 @@ fn those_of_rules_secrets_snapshots_and_options_run_as_typed() {
     );
 
     rig.configure(&blocks("docs/guides/optional-tools.md", "toml")[0]);
-    ["handbook", "skills/notes"]
-        .iter()
-        .for_each(|name| fs::create_dir_all(rig.home().join(name)).unwrap());
+    for name in ["handbook", "skills/notes"] {
+        fs::create_dir_all(rig.home().join(name)).unwrap();
+    }
     fs::write(
         rig.home().join("skills/notes/SKILL.md"),
         &blocks("docs/guides/optional-tools.md", "markdown")[0],
@@ -242,10 +245,8 @@ fn the_cell_of_code_mode_runs_as_typed() {
             &serde_json::json!({"id": id, "state": if id == "2" { "late" } else { "sent" }}),
         )
     });
-    let (rig, declared) = (
-        Rig::default(),
-        blocks("docs/guides/declared.md", "toml").remove(0),
-    );
+    let rig = Rig::default();
+    let declared = blocks("docs/guides/declared.md", "toml").remove(0);
     rig.configure(&format!(
         "[profile.default]\ntools = ['*']\ncode_mode = true\n{}",
         declared.replace("https://shop.example.com", &shop.url)

@@ -111,9 +111,9 @@ fn docker_the_daemon_is_added_as_one_layer_and_serves_as_a_containers_first_proc
         new["RootFS"]["Layers"].as_array().unwrap().len(),
         old["RootFS"]["Layers"].as_array().unwrap().len() + 1
     );
-    ["Cmd", "Entrypoint", "Env", "User", "WorkingDir"]
-        .iter()
-        .for_each(|key| assert_eq!(new["Config"][key], old["Config"][key]));
+    for key in ["Cmd", "Entrypoint", "Env", "User", "WorkingDir"] {
+        assert_eq!(new["Config"][key], old["Config"][key]);
+    }
 
     let shared = format!("{}:/shared", rig.root.display());
     let start = [

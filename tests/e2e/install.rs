@@ -9,7 +9,8 @@ use crate::copy::git;
 #[test]
 #[ignore = "run by tests/run full"]
 fn slow_installed_from_git_outside_the_checkout_it_runs_the_first_example() {
-    let (builder, mut rig) = (Rig::default(), Rig::ordinary());
+    let builder = Rig::default();
+    let mut rig = Rig::ordinary();
     let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
     git(
         &builder,

@@ -175,10 +175,8 @@ async fn by_default_a_model_gets_run_code_and_what_would_ask_is_denied() {
 #[tokio::test]
 async fn a_directory_is_mounted_and_the_callback_decides() {
     let rig = Rig::default();
-    let (directory, state) = (
-        rig.directory(&[("sub/a.txt", "made-up-key")]),
-        rig.root.join("state"),
-    );
+    let directory = rig.directory(&[("sub/a.txt", "made-up-key")]);
+    let state = rig.root.join("state");
     let tools = direct()
         .add(WorkspaceTools::new(&directory))
         .working_directory("sub")
@@ -266,11 +264,10 @@ async fn a_provider_is_followed_and_cannot_take_a_name() {
 #[tokio::test]
 async fn services_go_through_the_given_client_and_cells_to_the_given_host() {
     let page = r#"<div id="links"><div class="web-result"><h2><a class="result__a" href="https://example.com/a">Found</a></h2></div></div>"#;
-    let (service, rig) = (
-        Service::new(move |_, _| Response::new(200, "text/html", page)),
-        Rig::default(),
-    );
-    let (engine, mark) = (rig.root.join("sandboxd"), rig.root.join("ran"));
+    let service = Service::new(move |_, _| Response::new(200, "text/html", page));
+    let rig = Rig::default();
+    let engine = rig.root.join("sandboxd");
+    let mark = rig.root.join("ran");
     rig.run(&["daemon", "export", engine.to_str().unwrap()])
         .ok();
     #[allow(deprecated, reason = "there is only one provider")]

@@ -172,9 +172,9 @@ fn a_toolchain_comes_through_its_links_and_shims_without_its_credentials() {
     ] {
         fs::set_permissions(program, PermissionsExt::from_mode(0o755)).unwrap();
     }
-    ["user/bin", "user/lib"]
-        .iter()
-        .for_each(|directory| fs::create_dir(rig.root.join(directory)).unwrap());
+    for directory in ["user/bin", "user/lib"] {
+        fs::create_dir(rig.root.join(directory)).unwrap();
+    }
     fs::write(rig.root.join("user/lib/key"), "made-up-token").unwrap();
     symlink(
         python.join("venv/bin/python3"),

@@ -183,9 +183,9 @@ fn a_file_that_may_not_be_read_cannot_be_reached_by_a_link_a_search_or_an_edit()
 #[test]
 fn always_adds_the_narrowest_rule_to_one_sandbox_and_the_history_says_who_decided() {
     let sandbox = sandbox();
-    let (rig, status) = (&sandbox.rig, |command: &str| {
-        call(&sandbox, "bash", json!({"command": command}))["status"].clone()
-    });
+    let rig = &sandbox.rig;
+    let status =
+        |command: &str| call(&sandbox, "bash", json!({"command": command}))["status"].clone();
     let mut terminal = Terminal::run(
         rig,
         &["call", &sandbox.id, "bash", "command=echo a; touch 'b c'"],

@@ -240,10 +240,8 @@ fn grpcurl_runs_a_command_with_the_token_and_is_refused_without() {
                 .unwrap(),
         )
     };
-    let (header, start) = (
-        format!("authorization: Bearer {TOKEN}"),
-        "sandboxd.v1.ProcessService/Start",
-    );
+    let header = format!("authorization: Bearer {TOKEN}");
+    let start = "sandboxd.v1.ProcessService/Start";
     assert!(
         grpcurl(&["-H", &header, "-d", r#"{"script": "cat file"}"#], start)
             .ok()

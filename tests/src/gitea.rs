@@ -50,10 +50,8 @@ impl Gitea {
         let found = std::env::split_paths(&std::env::var_os("PATH").unwrap())
             .map(|path| path.join("gitea"))
             .find(|file| file.is_file());
-        let (found, program) = (
-            fs::canonicalize(found.expect("gitea is not installed")).unwrap(),
-            directory.join("gitea"),
-        );
+        let found = fs::canonicalize(found.expect("gitea is not installed")).unwrap();
+        let program = directory.join("gitea");
         if fs::hard_link(&found, &program).is_err() {
             assert!(
                 std::process::Command::new("cp")

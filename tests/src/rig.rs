@@ -90,10 +90,8 @@ impl Default for Rig {
         fs::set_permissions(&root, Permissions::from_mode(0o755)).unwrap();
         // The path has a space, and is longer than a socket address can be.
         let home = root.join(format!("home of {}", "sandboxctl-".repeat(10)));
-        [&home, &root.join("user")]
-            .into_iter()
-            .try_for_each(fs::create_dir)
-            .unwrap();
+        fs::create_dir(&home).unwrap();
+        fs::create_dir(root.join("user")).unwrap();
         let inherited = ["PATH", "DOCKER_HOST", "KUBECONFIG"]
             .into_iter()
             .filter_map(|name| Some((name, env::var_os(name)?)));
@@ -146,10 +144,11 @@ impl Rig {
                         .success()
                 );
             }
-            (rig.binary, rig.user) = (reachable, Some(ORDINARY));
-            [rig.root.clone(), rig.home(), rig.root.join("user")]
-                .iter()
-                .for_each(|directory| rig.give(directory));
+            rig.binary = reachable;
+            rig.user = Some(ORDINARY);
+            for directory in &[rig.root.clone(), rig.home(), rig.root.join("user")] {
+                rig.give(directory);
+            }
         }
         rig
     }
@@ -191,9 +190,9 @@ impl Rig {
             fs::create_dir_all(path.parent().unwrap())
                 .and_then(|()| fs::write(&path, content))
                 .unwrap();
-            path.ancestors()
-                .take_while(|path| *path != directory)
-                .for_each(|path| self.give(path));
+            for path in path.ancestors().take_while(|path| *path != directory) {
+                self.give(path);
+            }
         }
         self.give(&directory);
         directory

@@ -67,10 +67,8 @@ impl Rpc {
                 .into_iter()
                 .map(|one| DynamicMessage::deserialize(method.input(), one).unwrap()),
         );
-        let (path, mut grpc) = (
-            format!("/{}/{name}", method.parent_service().full_name()),
-            Grpc::new(self.channel.clone()),
-        );
+        let path = format!("/{}/{name}", method.parent_service().full_name());
+        let mut grpc = Grpc::new(self.channel.clone());
         let request = tonic::Request::new(futures_util::stream::iter(requests));
         let replies = self.runtime.block_on(async {
             grpc.streaming(request, path.parse().unwrap(), Dynamic(method.output()))

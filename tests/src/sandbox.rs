@@ -137,7 +137,8 @@ impl Sandbox {
 
     /// Returns a call's full output, by paging through `read_tool_result`.
     pub fn whole_output(&self, result: &Value) -> String {
-        let (mut whole, mut offset) = (String::new(), json!(0));
+        let mut whole = String::new();
+        let mut offset = json!(0);
         while !offset.is_null() {
             let page = self.call(
                 "read_tool_result",

@@ -56,7 +56,8 @@ impl Service {
                     group.split(' ').filter(|word| text.contains(word)).count() as f32 + 0.01
                 }))
             };
-            let (body, mut data) = (request.json(), Vec::new());
+            let body = request.json();
+            let mut data = Vec::new();
             for (index, text) in body["input"].as_array().unwrap().iter().enumerate().rev() {
                 data.push(
                     serde_json::json!({"index": index, "embedding": embed(text.as_str().unwrap())}),

@@ -48,8 +48,10 @@ impl Terminal {
             .stdin(open())
             .stdout(open())
             .stderr(open());
-        let (child, keyboard) = (command.spawn().unwrap(), File::from(OwnedFd::from(master)));
-        let ((sender, output), mut screen) = (mpsc::channel(), keyboard.try_clone().unwrap());
+        let child = command.spawn().unwrap();
+        let keyboard = File::from(OwnedFd::from(master));
+        let (sender, output) = mpsc::channel();
+        let mut screen = keyboard.try_clone().unwrap();
         thread::spawn(move || {
             let mut buffer = [0; 4096];
             while screen

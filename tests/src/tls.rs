@@ -20,10 +20,8 @@ impl Default for Authority {
         params
             .distinguished_name
             .push(DnType::CommonName, "Authority of a test");
-        (params.is_ca, params.key_usages) = (
-            IsCa::Ca(BasicConstraints::Unconstrained),
-            vec![KeyUsagePurpose::KeyCertSign],
-        );
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
     }
 }
@@ -38,10 +36,8 @@ impl Authority {
 
     /// Returns a directory with `chain.pem` and `key.pem` for a server on 127.0.0.1, saved as on Windows.
     pub fn issue(&self, rig: &Rig) -> PathBuf {
-        let (key, params) = (
-            KeyPair::generate().unwrap(),
-            CertificateParams::new(["127.0.0.1".into()]).unwrap(),
-        );
+        let key = KeyPair::generate().unwrap();
+        let params = CertificateParams::new(["127.0.0.1".into()]).unwrap();
         let files = [
             ("chain.pem", params.signed_by(&key, &self.0).unwrap().pem()),
             ("key.pem", key.serialize_pem()),
@@ -56,10 +52,8 @@ impl Authority {
         &self,
         answer: impl Fn(&Request) -> Response + Send + Sync + 'static,
     ) -> SocketAddr {
-        let (key, mut params) = (
-            KeyPair::generate().unwrap(),
-            CertificateParams::new(["*.example.com".into()]).unwrap(),
-        );
+        let key = KeyPair::generate().unwrap();
+        let mut params = CertificateParams::new(["*.example.com".into()]).unwrap();
         params.use_authority_key_identifier_extension = true;
         let chain = vec![params.signed_by(&key, &self.0).unwrap().der().clone()];
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();

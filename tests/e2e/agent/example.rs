@@ -10,24 +10,21 @@ use crate::copy::{git, repository};
 #[test]
 #[ignore = "run by tests/run"]
 fn gitea_an_agent_mends_a_failing_test_and_opens_a_pull_request() {
-    let (gitea, rig, page) = (
-        Gitea::shared(),
-        Rig::default(),
-        include_str!("../../../docs/guides/agents.md"),
-    );
+    let gitea = Gitea::shared();
+    let rig = Rig::default();
+    let page = include_str!("../../../docs/guides/agents.md");
     let files = [
         ("sum.sh", "echo $(($1 - $2))\n"),
         ("test.sh", "[ $(sh sum.sh 2 3) = 5 ]\n"),
     ];
-    let ((repo, address), work) = (gitea.repository(&rig, "app"), repository(&rig, &files));
+    let (repo, address) = gitea.repository(&rig, "app");
+    let work = repository(&rig, &files);
     git(&rig, &work, &["push", &address, "main:trunk"]);
     gitea.await_content(&repo);
     let name = repo.clone();
     let model = Service::chat(move |chat| {
-        let (test, last) = (
-            json!([["bash", {"cwd": "app", "command": "sh test.sh"}]]),
-            chat.results().concat(),
-        );
+        let test = json!([["bash", {"cwd": "app", "command": "sh test.sh"}]]);
+        let last = chat.results().concat();
         match chat.round() {
             0 => json!([["git_clone", {"repo": name, "path": "app"}]]),
             1 | 3 => test,

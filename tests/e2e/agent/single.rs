@@ -46,7 +46,8 @@ fn mistakes_go_back_and_only_the_answer_is_on_standard_output() {
             ran.stderr
         );
     }
-    let (chat, request) = (model.chats().remove(1), model.last());
+    let chat = model.chats().remove(1);
+    let request = model.last();
     let [first, second, malformed, unknown, listed] = chat.results()[..] else {
         panic!("{}", chat.0)
     };
@@ -99,7 +100,9 @@ fn a_later_task_sees_earlier_answers_and_the_latest_calls_as_compact_pairs() {
     assert!(model.chats()[1].results()[0].ends_with("2000\n"));
     rig.run(&["agent", "box", "two"]).ok();
     rig.run(&["stop"]).ok();
-    (0..2).for_each(|_| drop(rig.run(&["agent", "box", "talk"]).ok()));
+    for _ in 0..2 {
+        rig.run(&["agent", "box", "talk"]).ok();
+    }
 
     let chat = model.chats().pop().unwrap();
     assert_eq!(
@@ -328,10 +331,8 @@ fn an_interrupt_cancels_running_and_waiting_calls_and_keeps_the_sandbox() {
 
 #[test]
 fn what_cannot_work_is_a_setup_error_and_leaves_no_sandbox() {
-    let (rig, model) = (
-        Rig::default(),
-        "model = { base_url = 'http://127.0.0.1:1', name = 'a' }",
-    );
+    let rig = Rig::default();
+    let model = "model = { base_url = 'http://127.0.0.1:1', name = 'a' }";
     for (keys, words) in [
         ("", "no model"),
         ("subagents = ['default']", "subagents needs a model"),

@@ -135,13 +135,11 @@ fn a_sub_agent_has_no_tool_or_right_that_its_parent_lacks_nor_one_that_its_profi
     );
 
     let chats = model.chats();
-    let (parents, tried) = (
-        chats[0].tools(),
-        Vec::from_iter(
-            chats
-                .iter()
-                .filter(|chat| chat.task() == "try" && chat.round() == 1),
-        ),
+    let parents = chats[0].tools();
+    let tried = Vec::from_iter(
+        chats
+            .iter()
+            .filter(|chat| chat.task() == "try" && chat.round() == 1),
     );
     assert_eq!(tried.len(), 2);
     for chat in tried {
@@ -150,7 +148,9 @@ fn a_sub_agent_has_no_tool_or_right_that_its_parent_lacks_nor_one_that_its_profi
             "{:?}",
             chat.tools()
         );
-        let (denied, absent, outside) = ("this call is denied", "there is no tool", "repos");
+        let denied = "this call is denied";
+        let absent = "there is no tool";
+        let outside = "repos";
         let reasons = [
             denied,
             denied,
@@ -206,10 +206,8 @@ fn its_approvals_go_to_the_operator_and_it_follows_a_change_of_mode_even_in_a_fo
             &format!("parent={}", end["sandbox"].as_str().unwrap()),
         ])
         .json();
-    let (fork, answer) = (
-        forks[0]["id"].as_str().unwrap(),
-        end["answer"].as_str().unwrap(),
-    );
+    let fork = forks[0]["id"].as_str().unwrap();
+    let answer = end["answer"].as_str().unwrap();
     assert!(
         answer.contains("mode read_only denies") && answer.contains(fork),
         "{answer}"
@@ -257,7 +255,8 @@ fn depth_and_count_are_bounded() {
 
 #[test]
 fn messages_reach_a_working_agent_before_it_ends_and_wake_one_that_has_ended() {
-    let ((sent, has_sent), began) = (mpsc::channel(), Barrier::new(2));
+    let (sent, has_sent) = mpsc::channel();
+    let began = Barrier::new(2);
     let has_sent = Mutex::new(has_sent);
     let model = Service::chat(move |chat| {
         let send =
@@ -288,10 +287,8 @@ fn messages_reach_a_working_agent_before_it_ends_and_wake_one_that_has_ended() {
             ),
         }
     });
-    let (rig, from) = (
-        rig(&model, "subagents = ['default']"),
-        "[A message from the agent a, and not from the user]",
-    );
+    let rig = rig(&model, "subagents = ['default']");
+    let from = "[A message from the agent a, and not from the user]";
     rig.set_secret("KEY", "made-up-key");
     let answer = run(&rig, &[], "go")["answer"].take();
     for words in [
@@ -314,7 +311,8 @@ fn messages_reach_a_working_agent_before_it_ends_and_wake_one_that_has_ended() {
 #[test]
 #[ignore = "run by tests/run"]
 fn gitea_a_sub_agent_clones_by_a_rule_and_gets_no_submodule_beyond_its_own_repos() {
-    let (gitea, rig) = (Gitea::shared(), Rig::default());
+    let gitea = Gitea::shared();
+    let rig = Rig::default();
     let [(app, address), (private, other)] =
         ["app", "private"].map(|name| gitea.repository(&rig, name));
     let inner = repository(&rig, &[("hush", "")]);
@@ -353,10 +351,8 @@ fn gitea_a_sub_agent_clones_by_a_rule_and_gets_no_submodule_beyond_its_own_repos
         _ => json!(chat.results().concat()),
     });
     gitea.configure(&rig);
-    let (forge, allow) = (
-        std::fs::read_to_string(rig.home().join("config.toml")).unwrap(),
-        "permissions.allow = ['git_clone']",
-    );
+    let forge = std::fs::read_to_string(rig.home().join("config.toml")).unwrap();
+    let allow = "permissions.allow = ['git_clone']";
     rig.configure(&format!(
         "[profile.default]\n{}\nsubagents = ['child']\n{allow}\n[profile.child]\n{allow}\ngit.repos = ['{app}']\n{forge}",
         model.as_model()

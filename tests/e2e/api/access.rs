@@ -90,10 +90,8 @@ impl Things {
             token,
             ..
         } = self;
-        let (it, file) = (
-            json!({"sandbox": sandbox}),
-            json!({"sandbox": sandbox, "path": "file"}),
-        );
+        let it = json!({"sandbox": sandbox});
+        let file = json!({"sandbox": sandbox, "path": "file"});
         let mut archive = tar::Builder::new(Vec::new());
         archive
             .append_path_with_name(concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml"), "new")
@@ -262,7 +260,8 @@ fn ask(rpc: &Rpc, method: &str, request: &Value) -> Result<String> {
 
 #[test]
 fn each_call_takes_its_role_and_neither_shows_nor_changes_what_is_another_teams() {
-    let (rig, model) = (Rig::default(), Service::chat(|_| json!("done")));
+    let rig = Rig::default();
+    let model = Service::chat(|_| json!("done"));
     rig.configure(&format!(
         "[profile.default]\nartifacts = true\npermissions.allow = ['artifact']\n{}",
         model.as_model()
@@ -271,7 +270,8 @@ fn each_call_takes_its_role_and_neither_shows_nor_changes_what_is_another_teams(
     let owner = served.token(&["--role", "operator"]);
     let [red, blue] =
         ["red", "blue"].map(|team| served.rpc(&owner).with_header("sandboxctl-team", team));
-    let (target, other) = (Things::make(&red), Things::make(&blue));
+    let target = Things::make(&red);
+    let other = Things::make(&blue);
     let listed = BTreeSet::from_iter(target.table().into_iter().map(|row| row.0.to_owned()));
     assert_eq!(
         listed,
@@ -574,7 +574,8 @@ fn a_teams_secrets_and_names_are_its_own() {
     }
     rig.run(&["rm", "same"]).refused(1, &["add --team"]);
     // The default team's tokens get neither the operator's own directories, nor a profile that nobody wrote.
-    let (token, directory) = (served.token(&[]), rig.directory(&[("file", "")]));
+    let token = served.token(&[]);
+    let directory = rig.directory(&[("file", "")]);
     rig.run(&[
         "create",
         "--name",

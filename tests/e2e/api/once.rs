@@ -150,10 +150,8 @@ fn a_call_that_waits_for_approval_outlasts_the_controller_unless_it_has_changed(
             .json();
         result["call_id"].as_str().unwrap().to_owned()
     };
-    let (same, changed) = (
-        ask(&["bash", "command=echo ran >>runs; exit 3"]),
-        ask(&["write", "path=file", "content=new"]),
-    );
+    let same = ask(&["bash", "command=echo ran >>runs; exit 3"]);
+    let changed = ask(&["write", "path=file", "content=new"]);
     let redacted = ask(&["bash", "command=echo made-up-value >>runs"]);
     let mut waiting = rig
         .command(&["call", &sandbox.id, "bash", "command=true"])

@@ -9,14 +9,14 @@ use serde_json::{Value, json};
 
 #[test]
 fn off_loopback_it_takes_tls_and_a_client_checks_the_certificate() {
-    let (rig, authority) = (Rig::default(), Authority::default());
+    let rig = Rig::default();
+    let authority = Authority::default();
     rig.run(&["serve", "--listen", "0.0.0.0:0"])
         .refused(2, &["not on loopback", "--tls-cert"]);
-    let ([own, other], ca) = (
-        [0; 2].map(|_| authority.issue(&rig).display().to_string()),
-        authority.file(&rig),
-    );
-    let (chain, key) = (format!("{own}/chain.pem"), format!("{own}/key.pem"));
+    let [own, other] = [0; 2].map(|_| authority.issue(&rig).display().to_string());
+    let ca = authority.file(&rig);
+    let chain = format!("{own}/chain.pem");
+    let key = format!("{own}/key.pem");
     let serve = |chain: &str, key: &str| {
         rig.run(&[
             "serve",
@@ -32,10 +32,8 @@ fn off_loopback_it_takes_tls_and_a_client_checks_the_certificate() {
     serve(&chain, &format!("{other}/key.pem")).refused(2, &["belong together"]);
 
     let mut served = Served::start(rig, &["--tls-cert", &chain, "--tls-key", &key]);
-    let (token, project) = (
-        served.token(&[]),
-        served.rig.directory(&[("file", "from afar\n")]),
-    );
+    let token = served.token(&[]);
+    let project = served.rig.directory(&[("file", "from afar\n")]);
     let run = [
         "--ca-file",
         ca.to_str().unwrap(),
@@ -65,10 +63,8 @@ fn off_loopback_it_takes_tls_and_a_client_checks_the_certificate() {
 #[test]
 fn a_token_is_stored_hashed_and_ends_with_its_streams_and_its_offspring() {
     let mut served = Served::start(Rig::default(), &[]);
-    let (token, brief) = (
-        served.token(&["--name", "harness"]),
-        served.token(&["--ttl", "1s"]),
-    );
+    let token = served.token(&["--name", "harness"]);
+    let brief = served.token(&["--ttl", "1s"]);
     served.run_as(&token, &["create", "--name", "box"]).ok();
     let caller = served
         .run_as(

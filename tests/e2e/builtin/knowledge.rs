@@ -85,10 +85,8 @@ fn passages_come_with_file_and_line_from_an_index_that_follows_changes() {
 
 #[test]
 fn a_file_as_people_save_it_gives_the_same_passage_or_is_named() {
-    let (rig, text) = (
-        Rig::default(),
-        "# One\n\nFirst.\n\n# Two\n\nThe café\nopens late.\n",
-    );
+    let rig = Rig::default();
+    let text = "# One\n\nFirst.\n\n# Two\n\nThe café\nopens late.\n";
     let directory = rig.directory(&as_saved(text));
     fs::write(
         directory.join("latin"),
@@ -123,10 +121,8 @@ fn a_file_as_people_save_it_gives_the_same_passage_or_is_named() {
 
 #[test]
 fn with_embeddings_it_is_hybrid_and_no_secret_is_sent_or_shown() {
-    let (rig, api) = (
-        Rig::default(),
-        Service::embeddings(&["car automobile", "tea drink"]),
-    );
+    let rig = Rig::default();
+    let api = Service::embeddings(&["car automobile", "tea drink"]);
     rig.set_secret("KEY", "made-up-value");
     let directory = rig.directory(&[
         ("a", "Park the car outside. made-up-value"),

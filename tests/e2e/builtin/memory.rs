@@ -133,12 +133,12 @@ fn a_scope_holds_through_a_snapshot_a_fork_and_a_name() {
 #[test]
 fn a_search_is_clamped_and_narrowed_by_type_and_age() {
     let sandbox = sandbox_with(Rig::default(), "sandbox = false\nmemory = true");
-    (0..12).for_each(|number| {
-        drop(sandbox.data(
+    for number in 0..12 {
+        sandbox.data(
             "save_memory",
             json!({"content": format!("tea number {number}")}),
-        ))
-    });
+        );
+    }
     sandbox.data(
         "create_memory_entity",
         json!({"name": "Tea house", "entity_type": "Local Shop"}),
@@ -272,9 +272,9 @@ fn with_embeddings_a_memory_is_found_by_its_meaning() {
         api.url
     );
     let sandbox = sandbox_with(Rig::default(), &keys);
-    ["Owns a car", "Likes tea"]
-        .iter()
-        .for_each(|content| drop(sandbox.data("save_memory", json!({"content": content}))));
+    for content in ["Owns a car", "Likes tea"] {
+        sandbox.data("save_memory", json!({"content": content}));
+    }
     assert_eq!(
         found(&sandbox, json!({"query": "automobile", "top_k": 1})),
         ["Owns a car"]

@@ -40,10 +40,8 @@ fn as_saved(text: &str) -> [(&'static str, Vec<u8>); 6] {
 fn each_option_turns_on_its_tools_and_no_other() {
     let rig = Rig::default();
     let directory = rig.directory(&[("SKILL.md", "---\nname: one\ndescription: Does it.\n---\n")]);
-    let (paths, model) = (
-        format!("paths = [{directory:?}]"),
-        "{ base_url = 'http://127.0.0.1:1', name = 'a' }",
-    );
+    let paths = format!("paths = [{directory:?}]");
+    let model = "{ base_url = 'http://127.0.0.1:1', name = 'a' }";
     let listed = |keys: &str| {
         rig.configure(&format!("[profile.default]\n{keys}"));
         let tools = rig.run(&["tools", "--json"]).json();
@@ -88,7 +86,8 @@ fn each_option_turns_on_its_tools_and_no_other() {
 #[test]
 fn an_option_that_the_setup_cannot_support_is_a_setup_error() {
     let rig = Rig::default();
-    let (empty, state) = (rig.directory(&[("notes", "")]), rig.home());
+    let empty = rig.directory(&[("notes", "")]);
+    let state = rig.home();
     for (keys, words) in [
         (
             "sandbox = false\nartifacts = true",

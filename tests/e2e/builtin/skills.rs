@@ -64,14 +64,17 @@ fn a_skill_is_listed_and_its_files_are_copied_in(target: Target) {
 
 #[test]
 fn a_skill_as_people_save_it_loads_the_same_or_names_its_flaw() {
-    let (rig, saved) = (Rig::default(), as_saved(SKILL));
+    let rig = Rig::default();
+    let saved = as_saved(SKILL);
     let directory = rig.directory::<&str>(&[]);
     let save = |name: &str, bytes: &[u8]| {
         fs::create_dir_all(directory.join(name))
             .and_then(|()| fs::write(directory.join(name).join("SKILL.md"), bytes))
             .unwrap();
     };
-    saved.iter().for_each(|(name, bytes)| save(name, bytes));
+    for (name, bytes) in &saved {
+        save(name, bytes);
+    }
     let sandbox = sandbox_with(rig, &format!("skills.paths = [{directory:?}]"));
     assert_eq!(
         sandbox

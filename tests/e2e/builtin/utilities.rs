@@ -11,16 +11,15 @@ fn sandbox() -> Sandbox {
 
 #[test]
 fn the_time_is_told_and_written_in_any_zone() {
-    let (sandbox, now) = (sandbox(), || {
+    let sandbox = sandbox();
+    let now = || {
         SystemTime::now()
             .duration_since(UNIX_EPOCH)
             .unwrap()
             .as_secs()
-    });
-    let (before, told) = (
-        now(),
-        sandbox.data("get_current_time", json!({"timezone_name": "asia/kolkata"})),
-    );
+    };
+    let before = now();
+    let told = sandbox.data("get_current_time", json!({"timezone_name": "asia/kolkata"}));
     assert!((before..=now()).contains(&told["timestamp"].as_u64().unwrap()));
     assert_eq!(
         [&told["timezone"], &told["utc_offset"]],

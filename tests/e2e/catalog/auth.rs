@@ -15,11 +15,9 @@ const KEY: &str = "made-up/key+1";
 
 #[test]
 fn each_kind_arrives_and_is_never_shown_or_stored() {
-    let (echo, rig, basic) = (
-        Service::echo(),
-        Rig::default(),
-        BASE64_STANDARD.encode(format!("zoë:{KEY}")),
-    );
+    let echo = Service::echo();
+    let rig = Rig::default();
+    let basic = BASE64_STANDARD.encode(format!("zoë:{KEY}"));
     rig.set_secret("KEY", KEY);
     let kinds = [
         ("none", "authorization", String::new()),
@@ -129,7 +127,9 @@ fn oauth_refreshes_once_for_all_and_keeps_the_new_refresh_token() {
     let call = |id| sandbox.data("user", json!({"id": id}))["result"].clone();
 
     thread::scope(|scope| {
-        (0..6).for_each(|_| drop(scope.spawn(|| assert_eq!(call("a"), "Bearer [redacted]"))))
+        for _ in 0..6 {
+            scope.spawn(|| assert_eq!(call("a"), "Bearer [redacted]"));
+        }
     });
     assert_eq!(
         (issuer.seen().len(), &*form(&issuer.last())["client_secret"]),
@@ -214,7 +214,8 @@ fn an_end_users_token_goes_only_to_its_tool_even_from_a_cell() {
 
 #[test]
 fn a_shared_tool_uses_its_owners_secret_and_no_other_team_has_it() {
-    let (echo, mut rig) = (Service::echo(), Rig::default());
+    let echo = Service::echo();
+    let mut rig = Rig::default();
     let keys = format!(
         "url = '{}'\nauth = {{ type = 'bearer', token.secret = 'KEY' }}\nteam = 'shop'",
         echo.url

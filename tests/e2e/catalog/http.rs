@@ -57,7 +57,8 @@ fn the_example_in_the_docs_works_however_the_file_was_saved() {
 
 #[test]
 fn bad_input_is_named_and_nothing_is_sent() {
-    let (echo, rig) = (Service::echo(), Rig::default());
+    let echo = Service::echo();
+    let rig = Rig::default();
     rig.set_secret("OTHER", "made-up-token");
     let keys = format!(
         "url = '{}/a/{{{{id}}}}'\nheaders.X-Note = '{{{{note}}}}'\ninput.properties.note.type = 'string'\ninput.required = ['id']",
@@ -255,11 +256,11 @@ fn an_answer_is_decoded_checked_paged_and_bounded() {
 
 #[test]
 fn a_redirect_leaves_only_for_an_allowed_host_and_takes_no_credential() {
-    let (other, untouched, rig) = (Service::echo(), Untouched::default(), Rig::default());
-    let (elsewhere, closed) = (
-        other.url.replace("127.0.0.1", "cdn.example.com"),
-        untouched.port(),
-    );
+    let other = Service::echo();
+    let untouched = Untouched::default();
+    let rig = Rig::default();
+    let elsewhere = other.url.replace("127.0.0.1", "cdn.example.com");
+    let closed = untouched.port();
     let cdn = elsewhere.trim_start_matches("http://").to_owned();
     let service = Service::new(move |request, _| match request.path.as_str() {
         "/here" => Response::json(200, &json!(!request.header("x-api-key").is_empty())),
@@ -324,8 +325,10 @@ fn a_change_sends_what_its_schema_allows_and_is_never_said_to_have_failed_after_
 
 #[test]
 fn a_key_in_the_query_does_not_follow_a_redirect() {
-    let (other, rig) = (Service::echo(), Rig::default());
-    let (elsewhere, host) = (other.url.clone(), other.url.trim_start_matches("http://"));
+    let other = Service::echo();
+    let rig = Rig::default();
+    let elsewhere = other.url.clone();
+    let host = other.url.trim_start_matches("http://");
     let service = Service::new(move |request, _| {
         Response::new(301, "", "").with("Location", &format!("{elsewhere}{}", request.path))
     });
@@ -345,7 +348,8 @@ fn a_key_in_the_query_does_not_follow_a_redirect() {
 
 #[test]
 fn a_webhook_is_signed() {
-    let (receiver, rig) = (Service::echo(), Rig::default());
+    let receiver = Service::echo();
+    let rig = Rig::default();
     rig.set_secret(
         "KEY",
         &format!("whsec_{}", BASE64_STANDARD.encode("made-up signing key")),

@@ -29,10 +29,8 @@ fn a_function_takes_and_gives_json(target: Target) {
         ),
     ];
     rig.configure(&config("", &tools.concat()));
-    let (sandbox, awkward) = (
-        target.sandbox_in(rig, &["--mode", "allow_all"]),
-        "'$(id)' é\n".repeat(50_000),
-    );
+    let sandbox = target.sandbox_in(rig, &["--mode", "allow_all"]);
+    let awkward = "'$(id)' é\n".repeat(50_000);
 
     assert!(
         sandbox.data("same", json!({"id": awkward}))["result"] == json!({"id": awkward, "n": 3})

@@ -97,10 +97,8 @@ fn a_message_or_a_search_binds_tools_and_an_unbound_one_says_how() {
 
 #[test]
 fn embeddings_are_asked_for_once_and_hybrid_says_when_it_lacks_them() {
-    let (api, rig) = (
-        Service::embeddings(&["flight plane", "refund money", "invoice bill"]),
-        Rig::default(),
-    );
+    let api = Service::embeddings(&["flight plane", "refund money", "invoice bill"]);
+    let rig = Rig::default();
     rig.set_secret("KEY", "made-up-key");
     let profile = |mode, url: &str| {
         format!(

@@ -12,7 +12,8 @@ use super::{config, sandbox_with, tool};
 
 #[test]
 fn safety_and_rules_decide_and_requires_approval_always_asks() {
-    let (rig, url) = (Rig::default(), "url = 'https://example.com'");
+    let rig = Rig::default();
+    let url = "url = 'https://example.com'";
     let tools = [
         ("look", "safety = 'read'"),
         ("change", ""),
@@ -75,7 +76,8 @@ fn a_star_denies_built_in_tools_too_and_allows_none_of_them() {
 
 #[test]
 fn an_approval_shows_the_request_and_outlasts_the_controller() {
-    let (echo, rig) = (Service::echo(), Rig::default());
+    let echo = Service::echo();
+    let rig = Rig::default();
     let keys = format!("url = '{}/a'\nbody.order = '{{{{id}}}}'", echo.url);
     rig.configure(&config(
         "",
@@ -205,7 +207,8 @@ fn a_rate_limit_counts_all_sandboxes_and_disabling_acts_at_once() {
 
 #[test]
 fn a_hidden_tool_is_the_hosts_alone_and_activity_decides_what_end_users_see() {
-    let (echo, served) = (Service::echo(), Served::start(Rig::default(), &[]));
+    let echo = Service::echo();
+    let served = Served::start(Rig::default(), &[]);
     let tools = [
         ("secret_one", "exposure = 'hidden'\nactivity = 'hidden'"),
         ("quiet", "activity = 'hidden'"),
@@ -264,9 +267,9 @@ fn a_hidden_tool_is_the_hosts_alone_and_activity_decides_what_end_users_see() {
         .map(|event| event.unwrap()["entry"].take());
     assert_eq!(events.next(), Some(Value::Null));
     served.rig.run(&["exec", "box", "true"]).ok();
-    ["quiet", "usual", "open"]
-        .iter()
-        .for_each(|name| drop(as_model(&["call", "box", name, "id=private"]).ok()));
+    for name in ["quiet", "usual", "open"] {
+        as_model(&["call", "box", name, "id=private"]).ok();
+    }
     let seen = Vec::from_iter(events.filter(|entry| entry["status"] != "running").take(2));
     assert!(
         seen[0]["tool"] == "usual" && !seen[0].to_string().contains("private"),

@@ -268,7 +268,8 @@ fn reads_are_paged_by_lines_and_inside_a_huge_one(target: Target) {
         ("huge", &huge),
         ("empty", &String::new()),
     ]);
-    let (mut joined, mut offset) = (String::new(), json!(1));
+    let mut joined = String::new();
+    let mut offset = json!(1);
     while !offset.is_null() {
         let page = sandbox.call("read", json!({"path": "lines", "offset": offset}));
         joined.extend(

@@ -37,9 +37,9 @@ fn nothing_planted_on_the_host_is_in_reach(target: Target) {
         rig.home().join("key"),
         rig.root.join("key"),
     ];
-    files
-        .iter()
-        .for_each(|file| std::fs::write(file, &marker).unwrap());
+    for file in &files {
+        std::fs::write(file, &marker).unwrap();
+    }
     let mut process = rig
         .program("sh")
         .args(["-c", "read line", &marker])

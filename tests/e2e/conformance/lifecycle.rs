@@ -36,8 +36,10 @@ fn a_sandbox_whose_daemon_died_starts_again_with_its_files(target: Target) {
 }
 
 fn a_killed_controller_costs_only_its_throwaway_sandboxes(target: Target) {
-    let (sandbox, other) = (target.sandbox(), target.sandbox());
-    let (rig, daemons) = (&sandbox.rig, [&sandbox, &other].map(host::daemon_pid));
+    let sandbox = target.sandbox();
+    let other = target.sandbox();
+    let rig = &sandbox.rig;
+    let daemons = [&sandbox, &other].map(host::daemon_pid);
     let job = sandbox.call(
         "bash",
         json!({"command": "echo kept >file; echo before; cat", "background": true}),
@@ -92,11 +94,9 @@ fn a_killed_controller_costs_only_its_throwaway_sandboxes(target: Target) {
 
 fn rm_leaves_nothing(target: Target) {
     let sandbox = target.sandbox();
-    let (marker, facts, daemon) = (
-        format!("lingering-{}", sandbox.id),
-        sandbox.facts(),
-        host::daemon_pid(&sandbox),
-    );
+    let marker = format!("lingering-{}", sandbox.id);
+    let facts = sandbox.facts();
+    let daemon = host::daemon_pid(&sandbox);
     sandbox.bash(&format!(
         "mkdir -p a/b; touch a/b/c; chmod 0 a/b a; setsid sh -c 'trap \"\" TERM; sleep 300; :' {marker} &"
     ));

@@ -26,13 +26,14 @@ fn with_no_controller_a_daemon_ends_with_its_lease_and_its_files_stay(target: Ta
     let rig = target.rig();
     // A pod without a volume claim stays for as long as its files are kept.
     if target == Target::Kubernetes {
-        ["leased", "kept"]
-            .into_iter()
-            .for_each(|name| cluster::volume(name, "leased"));
+        for name in ["leased", "kept"] {
+            cluster::volume(name, "leased");
+        }
         rig.configure("profile.default.sandbox.kubernetes.storage_class = 'leased'");
     }
     let sandbox = target.sandbox_in(rig, &["--lease", "1h"]);
-    let (rig, leased) = (&sandbox.rig, host::daemon_pid(&sandbox));
+    let rig = &sandbox.rig;
+    let leased = host::daemon_pid(&sandbox);
     sandbox.sh("echo work >file");
     // A pod's own deadline cannot be lifted.
     target
@@ -217,7 +218,8 @@ fn an_idle_sandbox_stops_and_keeps_its_files(target: Target) {
 
 fn a_paused_sandbox_stands_still_until_it_is_resumed(target: Target) {
     let sandbox = target.sandbox();
-    let (rig, marker) = (&sandbox.rig, format!("counter-{}", sandbox.id));
+    let rig = &sandbox.rig;
+    let marker = format!("counter-{}", sandbox.id);
     sandbox.bash(&format!(
         "touch count; setsid sh -c 'while :; do echo >>count; sleep 0.01; done' {marker} &"
     ));
@@ -250,7 +252,8 @@ fn a_paused_sandbox_stands_still_until_it_is_resumed(target: Target) {
 }
 
 fn a_warm_sandbox_is_used_once_and_gets_the_rights_of_its_request(target: Target) {
-    let (rig, options) = (target.rig(), target.options());
+    let rig = target.rig();
+    let options = target.options();
     let image = options
         .get(1)
         .map(|image| format!("image = '{image}', read_only_root = {},", options.len() > 2))

@@ -46,10 +46,8 @@ fn edit(sandbox: &Sandbox, mut input: Value) -> Value {
 
 fn one_cell_changes_and_no_byte_outside_it(target: Target) {
     let sandbox = target.sandbox();
-    let (start, end) = (
-        NOTEBOOK.find("\"outputs\"").unwrap(),
-        NOTEBOOK.find("\"source\": [").unwrap(),
-    );
+    let start = NOTEBOOK.find("\"outputs\"").unwrap();
+    let end = NOTEBOOK.find("\"source\": [").unwrap();
     let expected = NOTEBOOK
         .replace(&NOTEBOOK[start..end], "\"outputs\": [],\n   ")
         .replace(": 3,", ": null,")
@@ -158,10 +156,8 @@ fn a_new_cell_goes_where_it_was_asked_for_and_a_wrong_call_changes_nothing() {
         (r#"{"nbformat": 3, "worksheets": []}"#, "its format is 3"),
     ] {
         sandbox.put(&[("a.ipynb", content)]);
-        let (result, shown) = (
-            edit(&sandbox, json!({"mode": "insert", "new_source": ""})),
-            sandbox.text("read", json!({"path": "a.ipynb"})),
-        );
+        let result = edit(&sandbox, json!({"mode": "insert", "new_source": ""}));
+        let shown = sandbox.text("read", json!({"path": "a.ipynb"}));
         assert!(
             result["text"].as_str().unwrap().contains(words)
                 && shown.starts_with("     1\t{")
@@ -180,7 +176,8 @@ fn a_long_notebook_is_read_in_pages_with_its_outputs_cut_short() {
         "a.ipynb",
         json!({"cells": cells, "nbformat": 4, "nbformat_minor": 4}).to_string(),
     )]);
-    let (mut whole, mut offset) = (String::new(), json!(1));
+    let mut whole = String::new();
+    let mut offset = json!(1);
     while !offset.is_null() {
         let mut page = sandbox.call("read", json!({"path": "a.ipynb", "offset": offset}));
         whole += page["text"].as_str().unwrap();

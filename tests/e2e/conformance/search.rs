@@ -188,11 +188,9 @@ fn results_come_in_name_order(target: Target) {
 
 #[test]
 fn a_tree_larger_than_what_is_read_ahead_comes_whole_and_in_order() {
-    let (sandbox, mut random, mut expected) = (
-        Target::Local.sandbox(),
-        sandboxd_fuzz::Random(1),
-        Vec::new(),
-    );
+    let sandbox = Target::Local.sandbox();
+    let mut random = sandboxd_fuzz::Random(1);
+    let mut expected = Vec::new();
     let mut files = vec![("7/.gitignore".to_owned(), "3/\n")];
     for number in 0..25_000 {
         let directories =

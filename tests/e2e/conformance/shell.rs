@@ -105,7 +105,11 @@ fn no_tail_and_no_status_is_lost_under_load(target: Target) {
             );
         }
     };
-    thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(quarter))));
+    thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(quarter);
+        }
+    });
     assert_eq!(sandbox.exec(&[], &["printf", "abc"]).ok(), "abc");
 }
 

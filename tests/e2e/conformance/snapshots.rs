@@ -28,10 +28,8 @@ fn a_snapshot_outlasts_its_sandbox_and_gives_each_new_one_the_same_files(target:
     let sandbox = target.sandbox_in(target.rig(), &["--env", "KEY=value", "--mode", "allow_all"]);
     let rig = &sandbox.rig;
     sandbox.sh(FILL);
-    let (before, job) = (
-        sandbox.sh(DESCRIBE),
-        sandbox.call("bash", json!({"command": "cat", "background": true})),
-    );
+    let before = sandbox.sh(DESCRIBE);
+    let job = sandbox.call("bash", json!({"command": "cat", "background": true}));
 
     let id = rig
         .run(&["snapshot", "create", &sandbox.id, "--name", "ready"])
@@ -119,25 +117,18 @@ fn forks_part_ways_and_leave_nothing(target: Target) {
         [&facts["mode"], &facts["expires"]],
         [&json!("accept_edits"), &json!(null)]
     );
-    let images = Vec::from_iter(
-        ["try-2", "deeper"]
-            .into_iter()
-            .filter(|_| !target.is_local())
-            .map(|name| {
-                let container = rig.run(&["inspect", "--json", name]).json()["container"].take();
-                host::docker(&[
-                    "inspect",
-                    "--format",
-                    "{{.Image}}",
-                    container.as_str().unwrap(),
-                ])
-                .ok()
-            }),
-    );
+    let mut images = Vec::new();
+    if !target.is_local() {
+        for name in ["try-2", "deeper"] {
+            let facts = rig.run(&["inspect", "--json", name]).json();
+            let container = facts["container"].as_str().unwrap();
+            images.push(host::docker(&["inspect", "--format", "{{.Image}}", container]).ok());
+        }
+    }
     assert_eq!(rig.run(&["rm", "--label", "run=1"]).ok().lines().count(), 3);
-    images.iter().for_each(|image| {
-        host::docker(&["image", "inspect", image.trim()]).refused(1, &["o such"])
-    });
+    for image in &images {
+        host::docker(&["image", "inspect", image.trim()]).refused(1, &["o such"]);
+    }
     assert_nothing_left(rig, target, &sandbox.id);
 }
 
@@ -182,10 +173,8 @@ fn an_ordinary_users_forks_keep_the_modes_of_what_it_cannot_read() {
 #[test]
 fn a_link_in_the_place_of_a_mounted_directory_is_not_followed() {
     let rig = Rig::default();
-    let (outer, private) = (
-        rig.directory(&[("a/b/file", "")]),
-        rig.directory(&[("b/key", "")]),
-    );
+    let outer = rig.directory(&[("a/b/file", "")]);
+    let private = rig.directory(&[("b/key", "")]);
     let sandbox = Target::Local.sandbox_in(rig, &["--mount", outer.join("a/b").to_str().unwrap()]);
     std::fs::rename(outer.join("a"), outer.join("moved")).unwrap();
     std::os::unix::fs::symlink(private, outer.join("a")).unwrap();

@@ -50,10 +50,9 @@ impl Drop for Disk {
     fn drop(&mut self) {
         let _ = umount2(&self.0, MntFlags::MNT_DETACH);
         // The rig could not remove these two directories while the disk was mounted.
-        self.0
-            .ancestors()
-            .take(2)
-            .for_each(|directory| drop(fs::remove_dir(directory)));
+        for directory in self.0.ancestors().take(2) {
+            let _ = fs::remove_dir(directory);
+        }
     }
 }
 

@@ -68,19 +68,16 @@ struct Fake {
 
 impl Fake {
     fn attach() -> Self {
-        let (rig, runtime) = (
-            Rig::default(),
-            tokio::runtime::Builder::new_multi_thread()
-                .worker_threads(1)
-                .enable_all()
-                .build()
-                .unwrap(),
-        );
-        let (script, sent) = (
-            Arc::new(Mutex::new(Box::new(|_: &str| None) as Script)),
-            Arc::new(AtomicUsize::new(0)),
-        );
-        let (own_script, own_sent) = (script.clone(), sent.clone());
+        let rig = Rig::default();
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .unwrap();
+        let script = Arc::new(Mutex::new(Box::new(|_: &str| None) as Script));
+        let sent = Arc::new(AtomicUsize::new(0));
+        let own_script = script.clone();
+        let own_sent = sent.clone();
         let answer = service_fn(move |request: Request<_>| {
             let text = |text: &str| text.to_owned();
             let pieces = match request.uri().path().rsplit('/').next().unwrap() {
@@ -211,7 +208,8 @@ fn calls() -> [(&'static str, Value); 5] {
 
 #[test]
 fn endless_streams_take_no_more_memory_than_short_ones() {
-    let (fake, text) = (Fake::attach(), "x".repeat(60_000));
+    let fake = Fake::attach();
+    let text = "x".repeat(60_000);
     fake.answers(move |method| match method {
         "Start" => {
             let started = once(StartResponse {
@@ -262,7 +260,8 @@ fn endless_streams_take_no_more_memory_than_short_ones() {
 #[test]
 fn empty_messages_and_lists_of_empty_items_are_refused() {
     let fake = Fake::attach();
-    let (rig, id) = (&fake.sandbox.rig, fake.sandbox.id.as_str());
+    let rig = &fake.sandbox.rig;
+    let id = fake.sandbox.id.as_str();
     fake.answers(|method| match method {
         "Pack" => endless(PackResponse::default()),
         "Survey" => once(SurveyResponse {
@@ -316,14 +315,10 @@ fn an_archive_writes_nothing_outside_its_target() {
     use tar::EntryType::{Char, Directory, Link, Regular, Symlink};
     let fake = Fake::attach();
     let rig = &fake.sandbox.rig;
-    let (outside, target) = (
-        rig.directory(&[("kept", "old")]),
-        rig.directory::<&str>(&[]),
-    );
-    let (absolute, climbing) = (
-        outside.display().to_string(),
-        format!("a/../../../{}", outside.file_name().unwrap().display()),
-    );
+    let outside = rig.directory(&[("kept", "old")]);
+    let target = rig.directory::<&str>(&[]);
+    let absolute = outside.display().to_string();
+    let climbing = format!("a/../../../{}", outside.file_name().unwrap().display());
     for entries in [
         vec![(Regular, format!("{climbing}/kept"), "")],
         vec![(Regular, format!("{absolute}/kept"), "")],
@@ -348,10 +343,8 @@ fn an_archive_writes_nothing_outside_its_target() {
     ] {
         let mut archive = tar::Builder::new(Vec::new());
         for (kind, name, link) in [(Directory, "a".into(), "")].iter().chain(&entries) {
-            let (mut header, content) = (
-                tar::Header::new_gnu(),
-                if *kind == Regular { &b"new"[..] } else { b"" },
-            );
+            let mut header = tar::Header::new_gnu();
+            let content = if *kind == Regular { &b"new"[..] } else { b"" };
             header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
             header.as_old_mut().linkname[..link.len()].copy_from_slice(link.as_bytes());
             header.set_entry_type(*kind);

@@ -53,10 +53,9 @@ fn survives(target: Target) {
             .contains("may have 48 processes"),
         "{said}"
     );
-    said["data"]["process_id"]
-        .as_str()
-        .into_iter()
-        .for_each(|id| drop(sandbox.text("process", json!({"action": "kill", "process_id": id}))));
+    if let Some(id) = said["data"]["process_id"].as_str() {
+        sandbox.text("process", json!({"action": "kill", "process_id": id}));
+    }
     eventually("the storm is over", || {
         !sandbox.processes().contains("sleep 600")
     });
@@ -95,7 +94,9 @@ fn survives(target: Target) {
         .unwrap()
         .read_exact(&mut [0; 1000])
         .unwrap();
-    (0..20).for_each(|_| has_recovered(&sandbox));
+    for _ in 0..20 {
+        has_recovered(&sandbox);
+    }
     assert!(
         host::memory_kib(daemon, "RssAnon") < 16 << 10
             && host::memory_kib(sandbox.rig.controller_pid(), "RssAnon") < 48 << 10

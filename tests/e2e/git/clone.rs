@@ -21,7 +21,8 @@ fn a_clone_is_an_ordinary_repository() {
         "author = 'Zoë Agent <zoe@example.com>'",
         "mode = 'allow_all'",
     );
-    let (work, sandbox) = (scene.publish("acme/app", 2), &scene.sandbox);
+    let work = scene.publish("acme/app", 2);
+    let sandbox = &scene.sandbox;
     std::os::unix::fs::symlink("file", work.join("link")).unwrap();
     fs::write(work.join(".gitattributes"), "*.bat eol=crlf\n").unwrap();
     scene.commit(&work, "run é.bat", "a\nb\n");
@@ -64,7 +65,8 @@ fn a_clone_is_an_ordinary_repository() {
 #[test]
 fn a_branch_a_tag_a_commit_or_another_ref_can_be_cloned_at_any_depth() {
     let scene = Scene::new();
-    let (work, sandbox) = (scene.publish("acme/app", 5), &scene.sandbox);
+    let work = scene.publish("acme/app", 5);
+    let sandbox = &scene.sandbox;
     let third = scene.git(&work, &["rev-parse", "HEAD~2"]);
     scene.git(
         &work,
@@ -126,7 +128,8 @@ fn a_branch_a_tag_a_commit_or_another_ref_can_be_cloned_at_any_depth() {
 #[test]
 fn a_clone_never_overwrites_and_a_fetch_never_touches_the_work_tree() {
     let scene = Scene::new();
-    let (work, sandbox) = (scene.publish("acme/app", 1), &scene.sandbox);
+    let work = scene.publish("acme/app", 1);
+    let sandbox = &scene.sandbox;
     scene.git(&work, &["push", "origin", "HEAD:refs/heads/doomed"]);
     sandbox.sh("mkdir full empty; echo mine >full/.hidden; touch plain");
     for path in ["full", "plain", "."] {
@@ -173,7 +176,8 @@ fn a_clone_never_overwrites_and_a_fetch_never_touches_the_work_tree() {
 #[test]
 fn a_shallow_clone_fetches_pushes_and_deepens() {
     let scene = Scene::new();
-    let (work, sandbox) = (scene.publish("acme/app", 5), &scene.sandbox);
+    let work = scene.publish("acme/app", 5);
+    let sandbox = &scene.sandbox;
     let commits = || {
         sandbox.sh("cd app; git fsck --no-dangling && git rev-list --count origin/trunk; git rev-parse --is-shallow-repository")
     };
@@ -229,10 +233,8 @@ fn leave_to_clone_is_not_leave_to_write_anywhere() {
 #[test]
 fn a_second_repository_is_fetched_as_a_remote_of_its_own() {
     let scene = Scene::new();
-    let (_, upstream) = (
-        scene.publish("acme/app", 1),
-        scene.publish("acme/upstream", 3),
-    );
+    let _ = scene.publish("acme/app", 1);
+    let upstream = scene.publish("acme/upstream", 3);
     scene.git(&upstream, &["push", "origin", "HEAD~:refs/pull/1/head"]);
     scene.sandbox.text("git_clone", app(json!({})));
     scene
@@ -368,15 +370,12 @@ fn allowed_submodules_arrive_and_the_others_are_listed_and_never_contacted() {
 #[test]
 fn a_mirror_is_shared_safely_and_served_only_to_a_credential_that_the_forge_takes() {
     let scene = Scene::new();
-    let (work, sandbox) = (scene.publish("acme/app", 3), &scene.sandbox);
+    let work = scene.publish("acme/app", 3);
+    let sandbox = &scene.sandbox;
     thread::scope(|scope| {
-        (0..6).for_each(|path| {
-            drop(
-                scope.spawn(move || {
-                    sandbox.text("git_clone", app(json!({"path": path.to_string()})))
-                }),
-            )
-        })
+        for path in 0..6 {
+            scope.spawn(move || sandbox.text("git_clone", app(json!({"path": path.to_string()}))));
+        }
     });
     let packs_sent = || {
         scene
@@ -439,7 +438,8 @@ fn a_mirror_is_shared_safely_and_served_only_to_a_credential_that_the_forge_take
 #[test]
 fn a_truncated_or_corrupt_pack_changes_nothing_and_the_mirror_mends_itself() {
     let scene = Scene::new();
-    let (work, sandbox) = (scene.publish("acme/app", 3), &scene.sandbox);
+    let work = scene.publish("acme/app", 3);
+    let sandbox = &scene.sandbox;
     sandbox.text("git_clone", app(json!({"path": "first"})));
     let damages: [fn(&mut Vec<u8>); 2] = [
         |pack| pack.truncate(pack.len() / 2),
@@ -462,10 +462,8 @@ fn a_truncated_or_corrupt_pack_changes_nothing_and_the_mirror_mends_itself() {
         fs::remove_file(&path)
             .and_then(|()| fs::write(&path, pack))
             .unwrap();
-        let (before, input) = (
-            sandbox.sh("ls -A"),
-            app(json!({"path": format!("new/{index}")})),
-        );
+        let before = sandbox.sh("ls -A");
+        let input = app(json!({"path": format!("new/{index}")}));
         assert_eq!(sandbox.call("git_clone", input.clone())["status"], "error");
         assert_eq!(
             sandbox.sh("ls -A; ls -A new 2>/dev/null | grep -v '^0$' || :"),
@@ -494,7 +492,8 @@ fn a_truncated_or_corrupt_pack_changes_nothing_and_the_mirror_mends_itself() {
 #[test]
 fn the_token_goes_only_to_its_forge_and_shows_in_no_argument_error_or_record() {
     let scene = Scene::new();
-    let (_, sandbox) = (scene.publish("acme/app", 1), &scene.sandbox);
+    let _ = scene.publish("acme/app", 1);
+    let sandbox = &scene.sandbox;
     assert_eq!(
         sandbox.call("git_clone", json!({"repo": "other/app"}))["status"],
         "denied"
@@ -514,7 +513,7 @@ fn the_token_goes_only_to_its_forge_and_shows_in_no_argument_error_or_record() {
         ("open_pull_request", "head"),
     ] {
         for name in ["--upload-pack=touch", "+trunk", "a..b", "a b:c", "trunk^"] {
-            let title = Some("title").filter(|_| tool == "open_pull_request");
+            let title = (tool == "open_pull_request").then_some("title");
             sandbox.failure(
                 tool,
                 app(json!({field: name, "title": title})),
@@ -525,7 +524,8 @@ fn the_token_goes_only_to_its_forge_and_shows_in_no_argument_error_or_record() {
     assert_eq!(scene.count_requests(""), 0);
 
     let leaked = Arc::new(std::sync::Mutex::new(Vec::new()));
-    let (seen, arguments) = (leaked.clone(), leaked.clone());
+    let seen = leaked.clone();
+    let arguments = leaked.clone();
     let elsewhere = loopback::http(move |request| {
         seen.lock().unwrap().push(request.headers.clone());
         Response::new(404, "", "")
@@ -619,8 +619,10 @@ fn git_is_set_up_by_the_profile_or_refused_with_the_line() {
 
 #[test]
 fn the_hosts_git_goes_through_a_companys_proxy_and_trusts_its_authority() {
-    let (scene, authority) = (Scene::new(), sandboxd_tests::Authority::default());
-    let (rig, served) = (&scene.sandbox.rig, scene.served.clone());
+    let scene = Scene::new();
+    let authority = sandboxd_tests::Authority::default();
+    let rig = &scene.sandbox.rig;
+    let served = scene.served.clone();
     scene.publish("acme/app", 1);
     let forge = authority.https(move |request| super::serve_git(&served, request));
     // Only the proxy can find the forge by its name. The password is `made-up`.

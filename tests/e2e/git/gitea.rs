@@ -12,11 +12,9 @@ use super::{holds, state_without_secrets};
 use crate::copy::{git, repository};
 
 fn reaches_a_pull_request_and_never_the_token(target: Target) {
-    let (gitea, mut rig, sent) = (
-        Gitea::shared(),
-        target.rig(),
-        Arc::new(Mutex::new(Vec::new())),
-    );
+    let gitea = Gitea::shared();
+    let mut rig = target.rig();
+    let sent = Arc::new(Mutex::new(Vec::new()));
     if target == Target::Relay {
         // The test taps every byte that goes to the sandbox: the request that creates it, and its whole connection.
         let sent = sent.clone();
@@ -29,10 +27,8 @@ fn reaches_a_pull_request_and_never_the_token(target: Target) {
             .into(),
         ));
     }
-    let ((repo, address), work) = (
-        gitea.repository(&rig, "app"),
-        repository(&rig, &[("README.md", "old\n")]),
-    );
+    let (repo, address) = gitea.repository(&rig, "app");
+    let work = repository(&rig, &[("README.md", "old\n")]);
     git(&rig, &work, &["push", &address, "main:trunk", "main:same"]);
     gitea.await_content(&repo);
     gitea.configure(&rig);
@@ -117,11 +113,10 @@ on!(
 #[test]
 #[ignore = "run by tests/run"]
 fn lfs_files_cross_both_ways_and_the_real_client_agrees() {
-    let (gitea, rig) = (Gitea::shared(), Rig::default());
-    let ((repo, address), work) = (
-        gitea.repository(&rig, "large"),
-        repository(&rig, &[(".gitattributes", "*.bin filter=lfs -text\n")]),
-    );
+    let gitea = Gitea::shared();
+    let rig = Rig::default();
+    let (repo, address) = gitea.repository(&rig, "large");
+    let work = repository(&rig, &[(".gitattributes", "*.bin filter=lfs -text\n")]);
     let commit = |name: &str, content: &[u8], branch: &str| {
         fs::write(work.join(name), content).unwrap();
         for command in [
@@ -170,11 +165,10 @@ fn lfs_files_cross_both_ways_and_the_real_client_agrees() {
 #[test]
 #[ignore = "run by tests/run"]
 fn an_empty_repository_and_a_private_submodule_work() {
-    let (gitea, rig) = (Gitea::shared(), Rig::default());
-    let ((app, _), (library, address)) = (
-        gitea.repository(&rig, "app"),
-        gitea.repository(&rig, "library"),
-    );
+    let gitea = Gitea::shared();
+    let rig = Rig::default();
+    let (app, _) = gitea.repository(&rig, "app");
+    let (library, address) = gitea.repository(&rig, "library");
     let work = repository(&rig, &[("lib", "library\n")]);
     git(&rig, &work, &["push", &address, "main:trunk"]);
     let commit = git(&rig, &work, &["rev-parse", "HEAD"]);

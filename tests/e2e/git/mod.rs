@@ -47,12 +47,12 @@ impl Scene {
     /// Adds `settings` to the profile's `git` table, and `permissions` to its `permissions` table.
     fn with(settings: &str, permissions: &str) -> Self {
         let rig = Rig::default();
-        let (served, requests) = (
-            rig.directory::<&str>(&[]),
-            Arc::<Mutex<Vec<Request>>>::default(),
-        );
+        let served = rig.directory::<&str>(&[]);
+        let requests = Arc::<Mutex<Vec<Request>>>::default();
         let hook = Arc::new(Mutex::new(Arc::<Hook>::new(Box::new(|_, git| git()))));
-        let (root, seen, current) = (served.clone(), requests.clone(), hook.clone());
+        let root = served.clone();
+        let seen = requests.clone();
+        let current = hook.clone();
         let address = loopback::http(move |request| {
             seen.lock().unwrap().push(request.clone());
             let hook = current.lock().unwrap().clone();
@@ -97,13 +97,13 @@ impl Scene {
 
     /// Creates a repository on the forge with this many commits. Returns a work tree that pushes to it.
     fn publish(&self, name: &str, commits: usize) -> PathBuf {
-        let (bare, work) = (
-            self.empty(name),
-            repository(&self.sandbox.rig, &[("file", "1\n")]),
-        );
+        let bare = self.empty(name);
+        let work = repository(&self.sandbox.rig, &[("file", "1\n")]);
         self.git(&work, &["branch", "--move", "trunk"]);
         self.git(&work, &["remote", "add", "origin", bare.to_str().unwrap()]);
-        (2..=commits).for_each(|number| drop(self.commit(&work, "file", &format!("{number}\n"))));
+        for number in 2..=commits {
+            self.commit(&work, "file", &format!("{number}\n"));
+        }
         self.git(&work, &["push", "origin", "trunk"]);
         work
     }

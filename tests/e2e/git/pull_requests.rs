@@ -233,7 +233,8 @@ fn lfs_files_that_are_wrong_missing_or_on_a_private_address_are_listed_as_not_fe
     scene.commit(&work, ".gitattributes", "*.bin filter=lfs\n");
     scene.git(&work, &["push", "origin", "trunk"]);
     let contacts = Arc::new(AtomicUsize::new(0));
-    let (counter, url) = (contacts.clone(), scene.url.clone());
+    let counter = contacts.clone();
+    let url = scene.url.clone();
     let private = loopback::http(move |_| {
         Response::new(200, "", counter.fetch_add(1, Ordering::SeqCst).to_string())
     });

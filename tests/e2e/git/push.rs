@@ -132,7 +132,8 @@ fn commits_that_the_forge_has_on_another_branch_are_shown_all_the_same() {
 #[test]
 fn a_push_never_forces_or_deletes_and_says_to_fetch_first() {
     let (scene, work) = cloned("");
-    let (sandbox, rig) = (&scene.sandbox, &scene.sandbox.rig);
+    let sandbox = &scene.sandbox;
+    let rig = &scene.sandbox.rig;
     commit(&scene, "trunk", "touch mine", "mine");
     // While the push waits for approval, someone else pushes. The second time, they rewind the branch.
     for refspec in ["trunk", "+HEAD~2:trunk"] {
@@ -235,7 +236,8 @@ fn a_push_that_holds_a_secret_anywhere_in_its_history_is_refused() {
 #[test]
 fn nothing_of_the_sandboxs_repository_runs_on_the_host_or_enters_a_mirror() {
     let (scene, _) = cloned("");
-    let (sandbox, marker) = (&scene.sandbox, scene.sandbox.rig.root.join("marker"));
+    let sandbox = &scene.sandbox;
+    let marker = scene.sandbox.rig.root.join("marker");
     commit(
         &scene,
         "agent/x",
@@ -246,10 +248,8 @@ fn nothing_of_the_sandboxs_repository_runs_on_the_host_or_enters_a_mirror() {
     let touch = format!("touch {}", marker.display());
     sandbox.sh(&format!("cd app; for key in {keys}; do git config $key '!{touch}'; done; git config remote.origin.pushurl 'ext::{touch}'"));
     sandbox.sh("cd app; git branch unpushed");
-    let (id, mine) = (
-        ask(&scene, "unpushed"),
-        sandbox.sh("git -C app rev-parse HEAD"),
-    );
+    let id = ask(&scene, "unpushed");
+    let mine = sandbox.sh("git -C app rev-parse HEAD");
     sandbox.rig.run(&["deny", &id]).ok();
     let mirror = sandbox
         .rig
@@ -359,7 +359,8 @@ fn a_push_whose_answer_is_lost_is_settled_by_asking_and_never_repeated() {
     .into_iter()
     .enumerate()
     {
-        let (branch, down) = (format!("agent/{index}"), AtomicBool::new(false));
+        let branch = format!("agent/{index}");
+        let down = AtomicBool::new(false);
         commit(&scene, &branch, &format!("touch {index}"), "mine");
         scene.intercept(move |request, git| {
             if !request.path.ends_with("/git-receive-pack") {

@@ -9,9 +9,9 @@ const SECRET: &str = "a-secret-of-the-cluster";
 #[test]
 #[ignore = "run by tests/run"]
 fn a_controller_in_the_cluster_keeps_its_state_on_a_claim_and_takes_secrets_from_a_secret() {
-    let (rig, kubectl) = (Rig::default(), |arguments: &[&str]| {
-        cluster::kubectl(&[&["--namespace=sandboxctl"], arguments].concat())
-    });
+    let rig = Rig::default();
+    let kubectl =
+        |arguments: &[&str]| cluster::kubectl(&[&["--namespace=sandboxctl"], arguments].concat());
     let config = format!(
         "[profile.default]\nsandbox = {{ backend = 'kubernetes', image = '{}', kubernetes.namespace = 'sandboxes' }}\n\
          network = 'cluster'\npermissions.mode = 'allow_all'\ngit = {{ credential.secret = 'GITHUB_TOKEN', repos = ['acme/*'] }}",

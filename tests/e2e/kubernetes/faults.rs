@@ -116,7 +116,8 @@ fn a_claim_outlasts_an_evicted_pod_and_goes_with_the_sandbox() {
 #[ignore = "run by tests/run"]
 fn a_daemon_that_runs_out_of_memory_is_named_and_keeps_its_workspace() {
     let sandbox = create(rig("debian", OPEN), &["--memory", "64MiB"]);
-    let (daemon, _) = (host::daemon_pid(&sandbox), sandbox.sh("echo kept >file"));
+    let daemon = host::daemon_pid(&sandbox);
+    let _ = sandbox.sh("echo kept >file");
     // Under cgroup v2, the OOM killer ends the whole container. The test simulates that by making it pick the daemon.
     std::fs::write(format!("/proc/{daemon}/oom_score_adj"), "1000").unwrap();
     let hog = "echo 0 >/proc/self/oom_score_adj; held=$(yes | head -c 10000000); tail /dev/zero; :";
@@ -150,9 +151,9 @@ fn a_broken_stream_comes_back_by_itself_with_the_processes_and_the_way_out() {
     let daemon = host::daemon_pid(&sandbox);
 
     let result = during(&sandbox, || {
-        cluster::processes(&sandbox, "relay")
-            .into_iter()
-            .for_each(host::kill)
+        for pid in cluster::processes(&sandbox, "relay") {
+            host::kill(pid);
+        }
     });
 
     assert_says(&result, "outcome_unknown", "stopped answering");
@@ -174,8 +175,10 @@ fn a_restarted_controller_adopts_its_own_pods_and_only_those() {
     cluster::namespace("adopted", "restricted");
     let profile = format!("{OPEN}sandbox.kubernetes.namespace = 'adopted'");
     let [kept, others] = [(); 2].map(|()| create(rig("debian", &profile), &[]));
-    let (rig, taken) = (&kept.rig, kept.rig.run(&["create"]).ok());
-    let (taken, uid) = (taken.trim(), cluster::pod(&kept)["metadata"]["uid"].clone());
+    let rig = &kept.rig;
+    let taken = kept.rig.run(&["create"]).ok();
+    let taken = taken.trim();
+    let uid = cluster::pod(&kept)["metadata"]["uid"].clone();
     kept.bash("echo kept >file; sleep 4321 &");
 
     host::kill(rig.controller_pid());

@@ -140,10 +140,8 @@ fn a_network_that_carries_nothing_proves_nothing() {
 #[test]
 #[ignore = "run by tests/run"]
 fn a_fenced_pod_reaches_its_allowed_hosts_through_the_controller_and_no_other_pod() {
-    let (rig, port) = (
-        in_namespace("fenced"),
-        loopback::http(|_| loopback::Response::new(200, "text/plain", "hello\n")).port(),
-    );
+    let rig = in_namespace("fenced");
+    let port = loopback::http(|_| loopback::Response::new(200, "text/plain", "hello\n")).port();
     let network = format!(
         "network = {{ allow_private = ['files.example.com:{port}'], hosts.'files.example.com' = '127.0.0.1' }}"
     );
@@ -192,10 +190,8 @@ fn a_fenced_pod_reaches_its_allowed_hosts_through_the_controller_and_no_other_po
 #[test]
 #[ignore = "run by tests/run"]
 fn a_warm_pod_and_a_pod_that_replaces_another_are_tested_too() {
-    let (rig, settings) = (
-        in_namespace("later"),
-        "sandbox.kubernetes = { namespace = 'later', storage_class = 'later' }",
-    );
+    let rig = in_namespace("later");
+    let settings = "sandbox.kubernetes = { namespace = 'later', storage_class = 'later' }";
     cluster::volume("later", "later");
     cluster::apply(
         "apiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata: { name: web, namespace: later }\n\

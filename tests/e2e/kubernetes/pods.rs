@@ -20,7 +20,8 @@ fn limits_labels_and_the_ttl_are_the_clusters_own_and_no_token_is_inside() {
     std::fs::write(rig.home().join("pod.yaml"), template).unwrap();
     let options = "--memory 128MiB --cpus 0.25 --ttl 1h --label app=web --label é=ü --env TEXT=$(HOSTNAME)$$ --workdir $(HOME)";
     let sandbox = create(rig, &Vec::from_iter(options.split(' ')));
-    let (pod, rig) = (cluster::pod(&sandbox), &sandbox.rig);
+    let pod = cluster::pod(&sandbox);
+    let rig = &sandbox.rig;
 
     assert_eq!(
         pod["spec"]["containers"][0]["resources"]["limits"],

@@ -90,7 +90,8 @@ const TYPESCRIPT: Project = Project {
 };
 
 pub(super) fn on_local(language: &str, mode: &str) -> Sandbox {
-    let (rig, tools) = (Rig::default(), host::prefix_of("pyright-langserver"));
+    let rig = Rig::default();
+    let tools = host::prefix_of("pyright-langserver");
     let deno = "servers.typescript = { command = ['deno', 'lsp'], initialization_options.enable = true, env.DENO_NO_UPDATE_CHECK = '1' }";
     rig.configure(&format!(
         "[profile.default]\nsandbox = {{ host_paths = ['{0}'], env = {{ PATH = '/usr/bin:/bin:{0}/bin', CGO_ENABLED = '0' }} }}\nlsp = {{ {1} }}",
@@ -121,16 +122,14 @@ fn in_image(language: &str, mode: &str) -> Sandbox {
 }
 
 fn works(project: &Project, start: fn(&str, &str) -> Sandbox) {
-    let (
-        sandbox,
-        Project {
-            library: (library, _),
-            user: (user, call),
-            other: (other, _),
-            types,
-            ..
-        },
-    ) = (start(project.language, "allow_all"), project);
+    let sandbox = start(project.language, "allow_all");
+    let Project {
+        library: (library, _),
+        user: (user, call),
+        other: (other, _),
+        types,
+        ..
+    } = project;
     sandbox.put(
         &[
             project.settings,
@@ -140,10 +139,10 @@ fn works(project: &Project, start: fn(&str, &str) -> Sandbox) {
     );
     let state = |path| {
         let result = diagnostics(&sandbox, path);
-        result["data"]["state"]
-            .as_str()
-            .filter(|_| result["data"]["complete"] == true)
-            .map_or_else(|| result.to_string(), str::to_owned)
+        match result["data"]["state"].as_str() {
+            Some(state) if result["data"]["complete"] == true => state.to_owned(),
+            _ => result.to_string(),
+        }
     };
 
     // Each query is the first call to a cold server.

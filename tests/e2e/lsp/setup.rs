@@ -20,9 +20,9 @@ fn a_missing_server_or_interpreter_is_a_setup_error_that_names_what_was_searched
         ("rustc", ""),
     ];
     let directory = rig.directory(&scripts);
-    scripts.iter().for_each(|(name, _)| {
-        fs::set_permissions(directory.join(name), fs::Permissions::from_mode(0o755)).unwrap()
-    });
+    for (name, _) in &scripts {
+        fs::set_permissions(directory.join(name), fs::Permissions::from_mode(0o755)).unwrap();
+    }
     let create = |path: &str, lsp: &str| {
         rig.configure(&format!(
             "[profile.default]\nsandbox = {{ host_paths = ['{}'], {path} }}\nlsp = {{ {lsp} }}",
@@ -30,9 +30,8 @@ fn a_missing_server_or_interpreter_is_a_setup_error_that_names_what_was_searched
         ));
         rig.run(&["create"])
     };
-    let (by_env, server) = (format!("env.PATH = '{}'", directory.display()), |name| {
-        format!("servers.own = {{ command = ['{name}'], extensions = ['a'] }}")
-    });
+    let by_env = format!("env.PATH = '{}'", directory.display());
+    let server = |name| format!("servers.own = {{ command = ['{name}'], extensions = ['a'] }}");
     let searched = format!(
         "Searched {}, /usr/local/sbin, /usr/local/bin, /usr/sbin, /usr/bin, /sbin, /bin\n",
         directory.display()

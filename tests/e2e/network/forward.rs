@@ -13,7 +13,8 @@ use super::recorded;
 with_a_shell!(a_sandboxs_port_comes_to_the_hosts_loopback);
 
 fn a_sandboxs_port_comes_to_the_hosts_loopback(target: Target) {
-    let (sandbox, page) = (target.sandbox(), "a line of the page\n".repeat(200_000));
+    let sandbox = target.sandbox();
+    let page = "a line of the page\n".repeat(200_000);
     sandbox.put(&[("page", &page)]);
     let mut forward = sandbox
         .rig

@@ -35,7 +35,8 @@ fn hello() -> u16 {
 }
 
 fn only_listed_hosts_are_reached_and_only_through_the_proxy(target: Target) {
-    let (port, blocked) = (hello(), Untouched::default());
+    let port = hello();
+    let blocked = Untouched::default();
     let closed = blocked.port();
     let network =
         format!("allow = ['*.example.com:{closed}']\nallow_private = ['files.example.com:{port}']");
@@ -95,10 +96,8 @@ fn the_way_out_comes_back_after_a_crash(target: Target) {
         target.rig(),
         &format!("allow_private = ['files.example.com:{port}']"),
     );
-    let (command, proxy) = (
-        get(&sandbox, &format!("http://files.example.com:{port}/")),
-        sandbox.sh("echo $http_proxy"),
-    );
+    let command = get(&sandbox, &format!("http://files.example.com:{port}/"));
+    let proxy = sandbox.sh("echo $http_proxy");
     host::kill(sandbox.rig.controller_pid());
     assert!(sandbox.sh(&command).starts_with("hello"));
     assert_eq!(sandbox.sh("echo $http_proxy"), proxy);
@@ -112,7 +111,9 @@ fn the_way_out_comes_back_after_a_crash(target: Target) {
 #[test]
 fn there_is_no_way_out_until_a_host_is_allowed_and_then_at_once() {
     // The upstream proxy stands for the public internet.
-    let (rig, first, second) = (Rig::default(), hello(), hello());
+    let rig = Rig::default();
+    let first = hello();
+    let second = hello();
     let sandbox = sandbox(
         Target::Local,
         rig,
@@ -328,7 +329,9 @@ fn a_download_that_breaks_is_not_taken_for_whole() {
 #[test]
 fn a_companys_proxy_carries_the_traffic_and_its_password_stays_on_the_host() {
     const CREDENTIAL: &str = "me:made-up-password";
-    let (rig, authority, plain) = (Rig::default(), Authority::default(), hello());
+    let rig = Rig::default();
+    let authority = Authority::default();
+    let plain = hello();
     let secure = authority
         .https(|_| Response::new(200, "text/plain", "secure\n"))
         .port();

@@ -31,7 +31,8 @@ fn with_route(target: Target, rig: Rig, url: &str, more: &str) -> Sandbox {
 }
 
 fn a_routes_key_reaches_its_server_and_is_nowhere_in_the_sandbox(target: Target) {
-    let (rig, authority) = (target.rig(), Authority::default());
+    let rig = target.rig();
+    let authority = Authority::default();
     let server = authority.https(|request| {
         let given = request.header("authorization");
         let known = given == format!("Bearer {KEY}") && request.header("x-version") == "2";

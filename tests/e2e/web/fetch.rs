@@ -32,21 +32,17 @@ fn pdf(pages: &[&str]) -> Vec<u8> {
         "<< /Type /Font /Subtype /Type1 /BaseFont /Helvetica /Encoding /WinAnsiEncoding >>".into(),
     ];
     for text in pages {
-        let (page, content) = (
-            "/Type /Page /Parent 2 0 R /MediaBox [0 0 600 800] /Resources << /Font << /F 3 0 R >> >>",
-            format!("BT /F 12 Tf 50 700 Td ({text}) Tj ET"),
-        );
+        let page = "/Type /Page /Parent 2 0 R /MediaBox [0 0 600 800] /Resources << /Font << /F 3 0 R >> >>";
+        let content = format!("BT /F 12 Tf 50 700 Td ({text}) Tj ET");
         objects.push(format!("<< {page} /Contents {} 0 R >>", objects.len() + 2));
         objects.push(format!(
             "<< /Length {} >>\nstream\n{content}\nendstream",
             content.len()
         ));
     }
-    let (mut file, mut table, size) = (
-        "%PDF-1.4\n".to_owned(),
-        "0000000000 65535 f \n".to_owned(),
-        objects.len() + 1,
-    );
+    let mut file = "%PDF-1.4\n".to_owned();
+    let mut table = "0000000000 65535 f \n".to_owned();
+    let size = objects.len() + 1;
     for (number, object) in (1..).zip(objects) {
         table += &format!("{:010} 00000 n \n", file.len());
         file += &format!("{number} 0 obj\n{object}\nendobj\n");
@@ -156,10 +152,8 @@ fn an_article_is_told_from_what_surrounds_it_without_marks() {
 fn a_charset_comes_from_the_mark_then_the_header_then_the_page_and_is_otherwise_detected() {
     const TEXT: &str = "日本語のページ";
     let site = Site::new(|request| {
-        let (japanese, meta) = (
-            |text: String| encoding_rs::SHIFT_JIS.encode(&text).0.into_owned(),
-            "<meta charset=",
-        );
+        let japanese = |text: String| encoding_rs::SHIFT_JIS.encode(&text).0.into_owned();
+        let meta = "<meta charset=";
         let (kind, body) = match &request.path[1..] {
             "header" => (
                 "text/html; charset=Shift_JIS",
@@ -398,7 +392,8 @@ fn a_long_page_is_paged_and_every_page_is_wrapped() {
     let body: String = (0..20_000)
         .map(|number| format!("line {number} é\n"))
         .collect();
-    let (served, expected) = (body.clone(), body);
+    let served = body.clone();
+    let expected = body;
     let site = Site::new(move |_| Response::new(200, "text/plain", served.clone()));
     let result = site.agent.call("web_fetch", json!({"url": site.url}));
     assert!(

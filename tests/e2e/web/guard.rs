@@ -27,10 +27,8 @@ fn a_private_address_is_reached_by_no_name_and_no_redirect() {
             let result = site
                 .agent
                 .call(tool, json!({"url": format!("http://{host}:{port}/")}));
-            let (error, fix) = (
-                &result["error"],
-                format!("{}:{port}\"]", host.to_lowercase().trim_end_matches('.')),
-            );
+            let error = &result["error"];
+            let fix = format!("{}:{port}\"]", host.to_lowercase().trim_end_matches('.'));
             assert!(
                 error["reason"] == "blocked_address"
                     && error["hint"].as_str().unwrap().contains(&fix),
@@ -45,7 +43,8 @@ fn a_private_address_is_reached_by_no_name_and_no_redirect() {
 
 #[test]
 fn the_tools_ask_and_rules_name_hosts() {
-    let (rig, port) = (Rig::default(), loopback::http(|_| html("page")).port());
+    let rig = Rig::default();
+    let port = loopback::http(|_| html("page")).port();
     rig.configure(&format!(
         "[profile.default]\nweb = {{ fetch = true, feeds = true, search = true, allow_private = ['127.0.0.1:{port}'] }}\nnetwork = {{ {NAMES} }}\n\
          permissions = {{ mode = 'accept_edits', allow = ['web_fetch(*.example.org)'], deny = ['web_fetch(bad.example.org)'] }}"
@@ -119,10 +118,8 @@ fn https_is_verified_and_a_companys_authority_can_vouch() {
             }
         })
         .port();
-    let (web, url) = (
-        format!("fetch = true, allow_private = ['127.0.0.1:{port}']"),
-        format!("https://docs.example.com:{port}"),
-    );
+    let web = format!("fetch = true, allow_private = ['127.0.0.1:{port}']");
+    let url = format!("https://docs.example.com:{port}");
     let text =
         agent(Rig::default(), &web, NAMES).failure("web_fetch", json!({"url": url}), "rejected");
     assert!(text.contains("network.ca_file"), "{text}");
@@ -138,15 +135,11 @@ fn https_is_verified_and_a_companys_authority_can_vouch() {
 
 #[test]
 fn behind_a_proxy_names_are_its_to_resolve_and_addresses_are_still_judged() {
-    let (rig, authority, seen) = (
-        Rig::default(),
-        Authority::default(),
-        Arc::<Mutex<Vec<String>>>::default(),
-    );
-    let (plain, secure) = (
-        loopback::http(|request| html(format!("plain {}", request.headers))),
-        authority.https(|_| html("secure")),
-    );
+    let rig = Rig::default();
+    let authority = Authority::default();
+    let seen = Arc::<Mutex<Vec<String>>>::default();
+    let plain = loopback::http(|request| html(format!("plain {}", request.headers)));
+    let secure = authority.https(|_| html("secure"));
     let noted = seen.clone();
     let proxy = loopback::proxy(move |request| {
         noted
@@ -159,7 +152,8 @@ fn behind_a_proxy_names_are_its_to_resolve_and_addresses_are_still_judged() {
     });
     rig.run_with_input(&["secret", "set", "PROXY"], b"me:made-up/p@ss:%41")
         .ok();
-    let (plain, secure) = (plain.port(), secure.port());
+    let plain = plain.port();
+    let secure = secure.port();
     let network = format!(
         "upstream_proxy = 'http://{proxy}', upstream_proxy_auth = {{ secret = 'PROXY' }}, ca_file = '{}', no_proxy = ['.example.org', 'near.example.com'], \
          hosts = {{ 'near.example.com' = '127.0.0.1' }}",

@@ -28,12 +28,11 @@ struct Engines {
 
 impl Engines {
     fn new(backend: &str, keyed: &[&str]) -> Self {
-        let (rig, requests, planned) = (
-            Rig::default(),
-            Arc::<Mutex<Vec<Request>>>::default(),
-            Arc::<Mutex<Vec<Response>>>::default(),
-        );
-        let (seen, next) = (requests.clone(), planned.clone());
+        let rig = Rig::default();
+        let requests = Arc::<Mutex<Vec<Request>>>::default();
+        let planned = Arc::<Mutex<Vec<Response>>>::default();
+        let seen = requests.clone();
+        let next = planned.clone();
         let address = loopback::http(move |request| {
             seen.lock().unwrap().push(request.clone());
             next.lock()
@@ -184,14 +183,12 @@ fn each_backend_gives_its_hits_and_keeps_to_the_domain_filters() {
     ] {
         let engines = Engines::new(backend, &KEYED);
         let search = |input| engines.agent.call("web_search", input);
-        let (result, date) = (
-            search(json!({"query": "a", "num_results": 1})),
-            if backend == "duckduckgo" {
-                ""
-            } else {
-                "   2024-01-02\n"
-            },
-        );
+        let result = search(json!({"query": "a", "num_results": 1}));
+        let date = if backend == "duckduckgo" {
+            ""
+        } else {
+            "   2024-01-02\n"
+        };
         assert_eq!(
             unwrapped(result["text"].as_str().unwrap()),
             format!("1. A & B\n   {}\n{date}   The excerpt", HITS[0])
@@ -238,7 +235,9 @@ fn a_bad_key_no_credit_and_throttling_differ_and_a_forced_backend_never_falls_ba
         |status, code: &str| reply(status, json!({"code": code, "message": KEY, "log_id": "1"}));
     let exa =
         |status, tag: &str| reply(status, json!({"requestId": "1", "error": KEY, "tag": tag}));
-    let (bad_key, no_credit, throttled) = ("unauthorized", "no_credit", "rate_limited");
+    let bad_key = "unauthorized";
+    let no_credit = "no_credit";
+    let throttled = "rate_limited";
     for (backend, cases) in [
         (
             "tavily",
@@ -294,7 +293,8 @@ fn a_bad_key_no_credit_and_throttling_differ_and_a_forced_backend_never_falls_ba
             .chain(unknown.map(|response| (response, "unavailable")))
         {
             let result = engines.search_with(vec![response]);
-            let (error, text) = (&result["error"], result["text"].as_str().unwrap());
+            let error = &result["error"];
+            let text = result["text"].as_str().unwrap();
             assert!(
                 error["reason"] == reason && text.contains(backend) && !text.contains(KEY),
                 "{backend} {reason}: {result}"

@@ -71,7 +71,9 @@ pub struct Usage {
 
 /// Runs the plan, and panics as soon as a guarantee is broken.
 pub fn run(plan: &Plan) -> Report {
-    let (rig, calls, mut random) = (Rig::default(), AtomicU64::new(0), Random(plan.seed));
+    let rig = Rig::default();
+    let calls = AtomicU64::new(0);
+    let mut random = Random(plan.seed);
     rig.configure("[profile.default.permissions]\nmode = \"allow_all\"\nask = [\"bash(tee *)\"]\n");
     let ids =
         Vec::from_iter((0..plan.sandboxes).map(|_| rig.run(&["create"]).ok().trim().to_owned()));
@@ -93,7 +95,8 @@ pub fn run(plan: &Plan) -> Report {
         )
     };
 
-    let (mut controllers_killed, mut daemons_killed) = (0, 0);
+    let mut controllers_killed = 0;
+    let mut daemons_killed = 0;
     let usage = STAGES.map(|(share, victims)| {
         let until = plan.calls * share / 100;
         let (controllers, daemons) = thread::scope(|scope| {
@@ -109,11 +112,11 @@ pub fn run(plan: &Plan) -> Report {
             }
             killer.join().unwrap()
         });
-        (controllers_killed, daemons_killed) =
-            (controllers_killed + controllers, daemons_killed + daemons);
-        ids.iter().for_each(|id| {
-            eventually("it runs again", || rig.run(&["exec", id, "true"]).code == 0)
-        });
+        controllers_killed += controllers;
+        daemons_killed += daemons;
+        for id in &ids {
+            eventually("it runs again", || rig.run(&["exec", id, "true"]).code == 0);
+        }
         measure(&rig, &ids)
     });
     let [warm, halfway, last_controller, _, end] = usage;
@@ -136,7 +139,9 @@ pub fn run(plan: &Plan) -> Report {
             .find(|(_, status)| ["running", "pending"].contains(&status.as_str())),
         None
     );
-    workers.iter().for_each(|worker| worker.audit(&history));
+    for worker in &workers {
+        worker.audit(&history);
+    }
     let daemons = Vec::from_iter(ids.iter().filter_map(|id| daemon(&rig, id)));
     assert!(rig.command(&["rm"]).args(&ids).status().unwrap().success());
     eventually("no daemon is left", || {
@@ -166,7 +171,9 @@ fn kill_at_random(
     random: &mut Random,
     calls: &AtomicU64,
 ) -> (u64, u64) {
-    let (mut due, mut controllers, mut daemons) = (calls.load(Ordering::Relaxed), 0, 0);
+    let mut due = calls.load(Ordering::Relaxed);
+    let mut controllers = 0;
+    let mut daemons = 0;
     let exposed = Vec::from_iter(
         ids.iter()
             .enumerate()
@@ -175,8 +182,10 @@ fn kill_at_random(
     );
     loop {
         due += 1 + random.below(2 * plan.calls_per_kill);
-        let victim = exposed.get(random.below(exposed.len().max(1) as u64) as usize);
-        let victim = victim.filter(|_| random.below(3) > 0 || victims == Victims::Daemons);
+        let mut victim = exposed.get(random.below(exposed.len().max(1) as u64) as usize);
+        if victim.is_some() && random.below(3) == 0 && victims != Victims::Daemons {
+            victim = None;
+        }
         while calls.load(Ordering::Relaxed) < due.min(until) {
             thread::sleep(Duration::from_millis(1));
         }
@@ -204,10 +213,8 @@ fn daemon(rig: &Rig, id: &str) -> Option<i32> {
 }
 
 fn measure(rig: &Rig, ids: &[String]) -> Usage {
-    let (controller, daemons) = (
-        rig.controller_pid(),
-        Vec::from_iter(ids.iter().map(|id| daemon(rig, id).unwrap())),
-    );
+    let controller = rig.controller_pid();
+    let daemons = Vec::from_iter(ids.iter().map(|id| daemon(rig, id).unwrap()));
     Usage {
         controller_kib: host::memory_kib(controller, "RssAnon"),
         daemons_kib: daemons

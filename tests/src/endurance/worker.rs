@@ -61,12 +61,11 @@ impl<'a> Worker<'a> {
         self.is_stormy = is_stormy;
         while self.calls.load(Ordering::Relaxed) < until {
             self.step += 1;
-            let (mark, kind, size) = (
-                format!("mark {}.", self.step),
-                self.random.below(10),
-                self.random.below(14),
-            );
-            let (content, is_known) = (self.possible[0].clone(), self.possible.len() == 1);
+            let mark = format!("mark {}.", self.step);
+            let kind = self.random.below(10);
+            let size = self.random.below(14);
+            let content = self.possible[0].clone();
+            let is_known = self.possible.len() == 1;
             let old_mark = content.lines().next().unwrap();
             match kind {
                 0..2 if is_known => {
@@ -137,13 +136,11 @@ impl<'a> Worker<'a> {
             path: "data".into(),
         };
         let read = async |channel| {
-            let (mut pieces, mut content) = (
-                FileServiceClient::new(channel)
-                    .read_file(request.clone())
-                    .await?
-                    .into_inner(),
-                Vec::new(),
-            );
+            let mut pieces = FileServiceClient::new(channel)
+                .read_file(request.clone())
+                .await?
+                .into_inner();
+            let mut content = Vec::new();
             while let Some(piece) = pieces.message().await? {
                 content.extend(piece.data);
             }
@@ -260,9 +257,9 @@ impl<'a> Worker<'a> {
 
     /// Checks the history and the sandbox against every result that the worker received.
     pub(super) fn audit(&self, history: &BTreeMap<String, String>) {
-        self.answered
-            .iter()
-            .for_each(|(id, status)| assert_eq!(history.get(id), Some(status), "the row of {id}"));
+        for (id, status) in &self.answered {
+            assert_eq!(history.get(id), Some(status), "the row of {id}");
+        }
         let run = |script: &str| {
             self.rig
                 .run(&["exec", self.id, "--", "sh", "-c", script])
@@ -270,9 +267,9 @@ impl<'a> Worker<'a> {
         };
         self.assert_possible(run("cat data").as_bytes());
         let mut runs = BTreeMap::<u64, u32>::new();
-        run("cat ran")
-            .lines()
-            .for_each(|line| *runs.entry(line.parse().unwrap()).or_default() += 1);
+        for line in run("cat ran").lines() {
+            *runs.entry(line.parse().unwrap()).or_default() += 1;
+        }
         for (step, has_run) in &self.approved {
             let times = runs.remove(step).unwrap_or(0);
             assert!(
