@@ -2,10 +2,15 @@
 
 mod clone;
 mod diff;
+mod fetch;
 mod gitea;
+mod lfs;
+mod mirror;
 mod operator;
 mod pull_requests;
 mod push;
+mod setup;
+mod submodules;
 
 use std::{
     fs,
@@ -20,6 +25,7 @@ use sandboxd_tests::{
     Rig, Sandbox, Target,
     loopback::{self, Request, Response},
 };
+use serde_json::Value;
 
 use crate::copy::{git, repository};
 
@@ -136,6 +142,12 @@ impl Scene {
             .filter(|request| request.path.ends_with(end))
             .count()
     }
+}
+
+/// Adds the repository `acme/app` to a tool's input.
+fn app(mut input: Value) -> Value {
+    input["repo"] = "acme/app".into();
+    input
 }
 
 fn serve_git(root: &Path, request: &Request) -> Response {
