@@ -74,3 +74,29 @@ fn lfs_files_that_are_wrong_missing_or_on_a_private_address_are_listed_as_not_fe
     );
     assert_eq!(contacts.load(Ordering::SeqCst), 0);
 }
+
+#[test]
+fn an_actions_authorization_header_replaces_the_token() {
+    let scene = Scene::new();
+    publish_pointers(&scene, &["good"]);
+    let href = format!("{}/acme/app.git/info/lfs/objects/good", scene.url);
+    let download = json!({"href": href, "header": {"Authorization": "Bearer for-one-object"}});
+    let batch = json!({"objects": [{"oid": oid("good"), "actions": {"download": download}}]});
+    scene.intercept(move |request, git| match request.path.as_str() {
+        "/acme/app.git/info/lfs/objects/batch" => Response::json(200, &batch),
+        "/acme/app.git/info/lfs/objects/good" => Response::new(200, "", "good"),
+        _ => git(),
+    });
+
+    scene.sandbox.text("git_clone", json!({"repo": "acme/app"}));
+
+    assert_eq!(scene.sandbox.sh("cat app/good.bin"), "good");
+    let requests = scene.requests.lock().unwrap();
+    let download = requests
+        .iter()
+        .find(|request| request.path.ends_with("/objects/good"))
+        .unwrap();
+    let headers = download.headers.to_lowercase();
+    assert_eq!(headers.matches("authorization: ").count(), 1, "{headers}");
+    assert_eq!(download.header("authorization"), "Bearer for-one-object");
+}

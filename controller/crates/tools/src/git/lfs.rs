@@ -271,7 +271,8 @@ impl LfsClient<'_> {
             if let Ok(name) = name.parse::<HeaderName>()
                 && let Ok(value) = sensitive(value)
             {
-                headers.append(name, value);
+                // The action's own `Authorization` header replaces the token.
+                headers.insert(name, value);
             }
         }
         Ok(headers)
