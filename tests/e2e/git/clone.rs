@@ -132,7 +132,7 @@ fn leave_to_clone_is_not_leave_to_write_anywhere() {
 #[test]
 fn the_token_goes_only_to_its_forge_and_shows_in_no_argument_error_or_record() {
     let scene = Scene::new();
-    let _ = scene.publish("acme/app", 1);
+    scene.publish("acme/app", 1);
     let sandbox = &scene.sandbox;
     assert_eq!(
         sandbox.call("git_clone", json!({"repo": "other/app"}))["status"],

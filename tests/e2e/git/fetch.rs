@@ -100,7 +100,7 @@ fn a_shallow_clone_fetches_pushes_and_deepens() {
 #[test]
 fn a_second_repository_is_fetched_as_a_remote_of_its_own() {
     let scene = Scene::new();
-    let _ = scene.publish("acme/app", 1);
+    scene.publish("acme/app", 1);
     let upstream = scene.publish("acme/upstream", 3);
     scene.git(&upstream, &["push", "origin", "HEAD~:refs/pull/1/head"]);
     scene.sandbox.text("git_clone", app(json!({})));

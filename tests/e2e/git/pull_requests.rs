@@ -1,9 +1,6 @@
 //! `open_pull_request`, against stand-ins for GitHub and GitLab.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering},
-};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use sandboxd_tests::loopback::{Request, Response};
 use serde_json::{Value, json};

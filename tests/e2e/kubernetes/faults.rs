@@ -117,7 +117,7 @@ fn a_claim_outlasts_an_evicted_pod_and_goes_with_the_sandbox() {
 fn a_daemon_that_runs_out_of_memory_is_named_and_keeps_its_workspace() {
     let sandbox = create(rig("debian", OPEN), &["--memory", "64MiB"]);
     let daemon = host::daemon_pid(&sandbox);
-    let _ = sandbox.sh("echo kept >file");
+    sandbox.sh("echo kept >file");
     // Under cgroup v2, the OOM killer ends the whole container. The test simulates that by making it pick the daemon.
     std::fs::write(format!("/proc/{daemon}/oom_score_adj"), "1000").unwrap();
     let hog = "echo 0 >/proc/self/oom_score_adj; held=$(yes | head -c 10000000); tail /dev/zero; :";
