@@ -29,7 +29,7 @@ pub const PROBE_PORT: u16 = 7071;
 pub const INIT_STATUS_VARIABLE: &str = "SANDBOXD_INIT_STATUS";
 
 /// Every `.proto` file, encoded for gRPC reflection.
-pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+pub const DESCRIPTORS: &[u8] = include_bytes!("generated/descriptors.bin");
 
 /// The descriptors of the error details that a [`Failure`] is sent with.
 pub const ERROR_DESCRIPTORS: &[u8] = tonic_types::pb::FILE_DESCRIPTOR_SET;
@@ -38,13 +38,13 @@ pub const ERROR_DESCRIPTORS: &[u8] = tonic_types::pb::FILE_DESCRIPTOR_SET;
 mod generated {
     pub(crate) mod sandboxd {
         pub mod v1 {
-            tonic::include_proto!("sandboxd.v1");
+            include!("generated/sandboxd.v1.rs");
         }
     }
 
     pub(crate) mod sandboxctl {
         pub mod v1 {
-            tonic::include_proto!("sandboxctl.v1");
+            include!("generated/sandboxctl.v1.rs");
         }
     }
 }

@@ -36,16 +36,32 @@ const MAX_HEADERS: u32 = 64 * 1024;
 /// The response header in which the controller sends a warning for the user, whatever the call.
 pub const WARNING_HEADER: &str = "sandboxctl-warning";
 
+/// A connection of any kind.
+pub trait ByteStream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> ByteStream for T {}
+
+type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
+
 /// Serves `routes` until the peer goes away.
-pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, routes: Routes) {
+pub async fn serve(stream: impl ByteStream, routes: Routes) {
     serve_guarded(stream, routes, |_| true).await
 }
 
 /// Like [`serve`], but rejects each request for which `authorize` returns false, before its body is read.
 pub async fn serve_guarded(
-    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    stream: impl ByteStream,
     routes: Routes,
-    authorize: impl Fn(&http::request::Parts) -> bool,
+    authorize: impl Fn(&http::request::Parts) -> bool + Send + 'static,
+) {
+    serve_boxed(Box::new(stream), routes, Box::new(authorize)).await
+}
+
+/// This is not generic, so that the daemon holds one copy of hyper's server, and not one for each kind of stream.
+async fn serve_boxed(
+    stream: Box<dyn ByteStream>,
+    routes: Routes,
+    authorize: Box<dyn Fn(&http::request::Parts) -> bool + Send>,
 ) {
     let service = service_fn(move |request: http::Request<Incoming>| {
         let (parts, body) = request.into_parts();
@@ -85,9 +101,16 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub async fn open(
-        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    ) -> Result<Self> {
+    pub async fn open(stream: impl ByteStream) -> Result<Self> {
+        Self::open_boxed(Box::new(stream)).await
+    }
+
+    /// The stream and the future are boxed, so that hyper's client is compiled once, here, and not in each crate that calls this.
+    fn open_boxed(stream: Box<dyn ByteStream>) -> BoxFuture<Result<Self>> {
+        Box::pin(Self::handshake(stream))
+    }
+
+    async fn handshake(stream: Box<dyn ByteStream>) -> Result<Self> {
         let (sender, connection) = client::Builder::new(TokioExecutor::new())
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
@@ -156,7 +179,7 @@ impl Channel {
 impl Service<http::Request<Body>> for Channel {
     type Response = http::Response<Incoming>;
     type Error = hyper::Error;
-    type Future = Pin<Box<dyn Future<Output = hyper::Result<Self::Response>> + Send>>;
+    type Future = BoxFuture<hyper::Result<Self::Response>>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<hyper::Result<()>> {
         self.sender.poll_ready(context)

@@ -8,6 +8,7 @@
 //! The other modules are the guarded ways in which the controller handles what it cannot trust:
 //!
 //! - [`net`] makes outbound connections, and refuses private addresses.
+//! - [`http_server`] serves the connections of clients.
 //! - [`git`] runs the host's git without the user's configuration or hooks.
 //! - [`worker`] parses hostile input in a separate process.
 //! - [`directory`] inspects a host directory that is shared with a sandbox.
@@ -15,6 +16,7 @@
 pub mod directory;
 pub mod git;
 pub mod home;
+pub mod http_server;
 pub mod id;
 pub mod net;
 pub mod principal;

@@ -20,6 +20,11 @@ pub struct EmbeddedDaemon {
 }
 
 impl EmbeddedDaemon {
+    pub const BUILT_IN: Self = Self {
+        bytes: sandboxctl_embedded::DAEMON,
+        hash: sandboxctl_embedded::DAEMON_HASH,
+    };
+
     /// The embedded executable, unless `SANDBOXD_BINARY` names another.
     pub fn content(self) -> Result<Cow<'static, [u8]>> {
         let Some(path) = env::var_os("SANDBOXD_BINARY") else {

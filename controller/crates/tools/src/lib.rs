@@ -5,13 +5,12 @@
 //! [`tool::AnyTool`], and takes each call through the same checks.
 //!
 //! The other modules reach forges ([`git`]), the web ([`web`]) and model APIs ([`model`]), and search the operator's
-//! files ([`corpus`], [`rank`]).
+//! files ([`corpus`]).
 
 pub mod corpus;
 pub mod declared;
 pub mod git;
 pub mod model;
-pub mod rank;
 pub mod settings;
 pub mod tool;
 pub mod web;

@@ -7,9 +7,9 @@ use std::{
 
 use sandboxctl_config::SelectionMode;
 use sandboxctl_host::{lock, store::Store};
+use sandboxctl_ranking::{self as ranking, KeywordIndex};
 use sandboxctl_tools::{
     model::Model,
-    rank::{self, KeywordIndex},
     tool::{AnyTool, Declaration, SearchResult, ToolServices},
 };
 use sandboxd_proto::{Failure, Result};
@@ -91,7 +91,7 @@ impl Catalog {
             match model.with_search_timeout(similarities).await {
                 Ok(similarities) => {
                     scores = match mode {
-                        SelectionMode::Hybrid => rank::blend(&scores, &similarities),
+                        SelectionMode::Hybrid => ranking::blend(&scores, &similarities),
                         _ => similarities,
                     };
                     threshold = f32::MIN;
@@ -111,7 +111,7 @@ impl Catalog {
                 && (query.include_pinned || !self.is_pinned(&candidates[position].name))
         });
         let mut names = Vec::new();
-        for position in rank::best(matches, query.max) {
+        for position in ranking::best(matches, query.max) {
             names.push(candidates[position].name.clone());
         }
         Ok(SearchResult { names, warning })

@@ -2,26 +2,18 @@
 
 use std::{
     collections::HashSet,
-    convert::Infallible,
-    pin::pin,
     sync::{Arc, Mutex},
-    time::Duration,
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{Request, Response, StatusCode, header, request::Parts};
-use hyper::{body::Incoming, service::service_fn};
-use hyper_util::{
-    rt::{TokioExecutor, TokioIo, TokioTimer},
-    server::conn::auto,
-};
+use hyper::body::Incoming;
 use sandboxctl_core::{service::Service, tokens::Grant};
 use sandboxctl_host::{
-    lock,
+    http_server, lock,
     principal::{Principal, Role, TraceParent},
 };
 use sandboxd_proto::{Failure, Reason, Result, transport, unauthenticated::AuthState};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{body::Body, codegen::Service as _, service::Routes};
 
@@ -30,12 +22,6 @@ use super::{
     handlers::{self, Api},
 };
 use crate::{client::Client, mcp};
-
-/// How long a connection that is to be closed has to send its last responses.
-const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(200);
-/// A client that has vanished must not keep its calls and ephemeral sandboxes.
-const KEEP_ALIVE: Duration = Duration::from_secs(30);
-const MAX_STREAMS: u32 = 10_000;
 
 /// What all connections share.
 pub(super) struct Server {
@@ -78,43 +64,24 @@ impl Server {
     /// Serves until the peer goes away, a token that it used ends, or the server closes.
     pub(super) fn serve(
         self: Arc<Self>,
-        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        stream: impl transport::ByteStream,
         peer: Peer,
     ) -> BoxFuture<'static, ()> {
         let closing = self.closing.child_token();
         let tracked = self.connections.token();
-        let mut builder = auto::Builder::new(TokioExecutor::new());
-        builder
-            .http2()
-            .timer(TokioTimer::new())
-            .keep_alive_interval(matches!(peer, Peer::Remote(_)).then_some(KEEP_ALIVE))
-            .keep_alive_timeout(KEEP_ALIVE)
-            .initial_stream_window_size(transport::STREAM_WINDOW)
-            .initial_connection_window_size(transport::CONNECTION_WINDOW)
-            .max_frame_size(transport::MAX_FRAME)
-            .max_concurrent_streams(MAX_STREAMS)
-            .max_pending_accept_reset_streams(4096);
+        let is_remote = matches!(peer, Peer::Remote(_));
         let connection = Arc::new(Connection {
             server: self,
             peer,
             closing: closing.clone(),
             tokens: Mutex::default(),
         });
-        let handler =
-            service_fn(move |request| connection.clone().handle(request).map(Ok::<_, Infallible>));
+        let handler = Box::new(move |request| connection.clone().handle(request).boxed());
+        let serving = http_server::serve(Box::new(stream), is_remote, handler, closing.clone());
         Box::pin(async move {
             let _tracked = tracked;
-            let _cancel_on_end = closing.clone().drop_guard();
-            let mut serving = pin!(builder.serve_connection(TokioIo::new(stream), handler));
-            // A connection's error is ignored: however it ends, the client's next step is the same.
-            if closing
-                .run_until_cancelled(serving.as_mut())
-                .await
-                .is_none()
-            {
-                serving.as_mut().graceful_shutdown();
-                let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, serving).await;
-            }
+            let _cancel_on_end = closing.drop_guard();
+            serving.await;
         })
     }
 

@@ -3,12 +3,10 @@
 use std::time::{Duration, Instant};
 
 use sandboxctl_host::store::Store;
+use sandboxctl_ranking::{self as ranking, KeywordIndex};
 use sandboxd_proto::Result;
 
-use crate::{
-    model::Model,
-    rank::{self, KeywordIndex},
-};
+use crate::model::Model;
 
 /// How long one search spends on missing embeddings. The next search continues with the rest.
 const BACKFILL_TIME: Duration = Duration::from_secs(20);
@@ -99,7 +97,7 @@ impl<T: Document> SearchIndex<T> {
                 .await
             {
                 Ok(semantic_scores) => {
-                    scores = rank::blend(&scores, &semantic_scores);
+                    scores = ranking::blend(&scores, &semantic_scores);
                     threshold = f32::MIN;
                     let missing = self.documents.len() - self.embeddings.len();
                     if missing > 0 {
@@ -116,7 +114,7 @@ impl<T: Document> SearchIndex<T> {
         let candidates = scores.into_iter().enumerate().filter(|&(position, score)| {
             score > threshold && self.documents[position].as_ref().is_some_and(&filter)
         });
-        let hits = rank::best(candidates, limit)
+        let hits = ranking::best(candidates, limit)
             .into_iter()
             .filter_map(|position| self.documents[position].as_ref())
             .collect();

@@ -9,7 +9,6 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::Model;
-use crate::rank;
 
 /// Small servers refuse larger batches.
 const BATCH_SIZE: usize = 32;
@@ -85,7 +84,7 @@ impl Model<'_> {
         }
         Ok(vectors
             .iter()
-            .map(|vector| rank::cosine_similarity(vector, query))
+            .map(|vector| sandboxctl_ranking::cosine_similarity(vector, query))
             .collect())
     }
 

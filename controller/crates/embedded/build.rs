@@ -30,7 +30,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 fn build(out: &Path) -> Result<PathBuf, Box<dyn Error>> {
     for source in ["archive", "proto", "sandboxd", "Cargo.lock", "Cargo.toml"] {
-        println!("cargo::rerun-if-changed=../{source}");
+        println!("cargo::rerun-if-changed=../../../{source}");
     }
     let target = env::var("TARGET")?;
     let profile = if env::var("PROFILE")? == "release" {

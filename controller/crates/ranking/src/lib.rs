@@ -1,6 +1,6 @@
 //! Ranks texts by their relevance to a query, without any I/O.
 //!
-//! [`KeywordIndex`] scores texts with BM25, and `cosine_similarity` scores them by their embeddings. [`blend`] combines the two
+//! [`KeywordIndex`] scores texts with BM25, and [`cosine_similarity`] scores them by their embeddings. [`blend`] combines the two
 //! scores, and [`best`] picks the highest.
 
 mod keywords;
@@ -12,7 +12,7 @@ pub use self::keywords::KeywordIndex;
 const SEMANTIC_WEIGHT: f32 = 0.8;
 
 /// Returns the cosine similarity of two unit vectors, which is their dot product.
-pub(crate) fn cosine_similarity(left: &[f32], right: &[f32]) -> f32 {
+pub fn cosine_similarity(left: &[f32], right: &[f32]) -> f32 {
     // Independent sums let the compiler use SIMD instructions.
     const LANES: usize = 8;
     let (left_chunks, left_rest) = left.as_chunks::<LANES>();
