@@ -230,7 +230,7 @@ impl Draft {
 
     fn install(mut self, path: &Path) -> io::Result<Committed> {
         // Renaming would bypass a file's own permissions, so they are checked first.
-        match rustix::fs::accessat(CWD, path, Access::WRITE_OK, AtFlags::EACCESS) {
+        match rustix::fs::access(path, Access::WRITE_OK) {
             Err(Errno::NOENT) => {
                 fs::create_dir_all(path.parent().unwrap_or(path))?;
                 self.file.sync_data()?;

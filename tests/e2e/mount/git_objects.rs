@@ -138,7 +138,8 @@ fn a_deleted_branch_and_an_interrupted_fetch_withhold_nothing() {
     let project = Project::new(Target::Local, &TRACKED);
     project.on_host(
         r"echo made-up-token >.env; git checkout -qb other; echo fixture >test.key; git add test.key
-          git commit -qm fixture; git checkout -q -; git branch -qD other; git gc -q
+          git commit -qm fixture; git checkout -q --detach HEAD~; git merge -q --no-ff -m 'Merged PR 12' other
+          git checkout -q main; git branch -qD other; git gc -q
           printf 'tree %040d\nauthor A <a@example.com> 1 +0000\ncommitter A <a@example.com> 1 +0000\n\nlost\n' 1 |
             git hash-object -w -t commit --stdin",
     );
@@ -223,6 +224,19 @@ fn a_copy_leaves_out_the_stash_that_a_bare_repository_holds_for_its_worktree() {
         format!("export GIT_DIR=.bare; git rev-parse -q --verify main >/dev/null; {SEARCH}");
     assert_eq!(project.on_host(&search), "1\n");
     assert_eq!(copy(project, &[]).sh(&search), "0\n");
+}
+
+#[test]
+fn a_mount_withholds_the_stash_of_a_bare_repository_whose_worktree_is_gone() {
+    let project = Project::new(Target::Local, &TRACKED);
+    project.on_host(
+        "git clone -q --bare . store; git -C store worktree add -q ../tree
+         (cd tree; echo made-up-token >.env; git stash -qa); rm -r tree",
+    );
+    let search =
+        format!("export GIT_DIR=store; git rev-parse -q --verify main >/dev/null; {SEARCH}");
+    assert_eq!(project.on_host(&search), "1\n");
+    assert_eq!(project.mount(&[]).sandbox.sh(&search), "0\n");
 }
 
 #[test]

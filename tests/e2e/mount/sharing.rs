@@ -25,10 +25,8 @@ fn is_shared_safely(target: Target, owner: Option<&str>) {
                 .success()
         );
     }
-    let (owner, config) = (
-        fs::metadata(&directory).unwrap().uid(),
-        fs::read(directory.join(".git/config")).unwrap(),
-    );
+    let owner = fs::metadata(&directory).unwrap().uid();
+    let config = fs::read(directory.join(".git/config")).unwrap();
     let sandbox = target.sandbox_in(
         rig,
         &[

@@ -211,7 +211,8 @@ fn report_withheld<'a>(paths: impl Iterator<Item = &'a Path>) {
     if has_pack {
         display::notice(
             "The withheld pack file contains a copy of a credential file, so git in the sandbox cannot read the \
-             history in that pack. Use --copy, or drop any stash of the file and run `git gc --prune=now`.",
+             history in that pack. Use --copy, or drop any stash of the file and run \
+             `git reflog expire --expire-unreachable=now --all && git gc --prune=now`.",
         );
     }
 }

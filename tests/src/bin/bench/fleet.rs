@@ -16,7 +16,8 @@ pub(crate) fn measure() {
 }
 
 fn pool() {
-    let (rig, image) = (Rig::default(), image("debian"));
+    let rig = Rig::default();
+    let image = image("debian");
     rig.configure(&format!(
         "profile.default.sandbox = {{ image = '{image}', pool = 2 }}"
     ));

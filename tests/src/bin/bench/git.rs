@@ -9,7 +9,8 @@ use crate::{compare, direct, report_memory, size, sources};
 
 pub(crate) fn measure() {
     crate::figures::heading("Git");
-    let (gitea, rig) = (Gitea::shared(), Rig::default());
+    let gitea = Gitea::shared();
+    let rig = Rig::default();
     let ((repo, address), work) = (gitea.repository(&rig, "large"), rig.root.join("work"));
     build(&rig, &work);
     git(&rig, &work, &["push", &address, "trunk"]);
@@ -17,7 +18,8 @@ pub(crate) fn measure() {
     assert!(megabytes >= 200, "the repository has only {megabytes} MB");
     gitea.configure(&rig);
     let sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all"]);
-    let (rig, input) = (&sandbox.rig, json!({"repo": repo, "path": "app"}));
+    let rig = &sandbox.rig;
+    let input = json!({"repo": repo, "path": "app"});
     // Each side starts with nothing waiting to be written, and deletes its clone afterwards.
     let settled = |command: &mut Command| (nix::unistd::sync(), direct(command)).1;
     let plain = || {

@@ -10,7 +10,8 @@ const AT_ONCE: usize = 30;
 
 pub(crate) fn measure() {
     heading("Kubernetes");
-    let (rig, image) = (Rig::default(), image("debian"));
+    let rig = Rig::default();
+    let image = image("debian");
     rig.configure(&format!(
         "profile.default = {{ network = 'cluster', sandbox = {{ backend = 'kubernetes', image = '{image}' }} }}"
     ));
@@ -92,7 +93,8 @@ pub(crate) fn measure() {
                 .count() as u64,
         ]
     };
-    let (before, mut ids) = (usage(), Vec::new());
+    let before = usage();
+    let mut ids = Vec::new();
     let mut start_all = || {
         ids = thread::scope(|scope| {
             let all = Vec::from_iter(
@@ -112,7 +114,8 @@ pub(crate) fn measure() {
         format!("{memory:.0} KiB"),
     );
     report("Its descriptors for each", format!("{descriptors:.1}"));
-    let (api, busy) = (Api::connect(&rig), || host::processor_time(controller));
+    let api = Api::connect(&rig);
+    let busy = || host::processor_time(controller);
     let before = busy();
     (0..100)
         .flat_map(|_| &ids)

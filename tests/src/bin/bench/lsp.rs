@@ -54,7 +54,8 @@ impl Direct {
 
 pub(crate) fn measure() {
     crate::figures::heading("Language servers");
-    let (rig, tools) = (Rig::default(), host::prefix_of("pyright-langserver"));
+    let rig = Rig::default();
+    let tools = host::prefix_of("pyright-langserver");
     let names =
         Vec::from_iter((0..FILES).map(|index| format!("part{}/module{index}.py", index % 100)));
     let modules = names.iter().map(|name| {
@@ -72,10 +73,8 @@ pub(crate) fn measure() {
         rig,
         &["--lsp", "python", "--copy", project.to_str().unwrap()],
     );
-    let (api, input) = (
-        Api::connect(&sandbox.rig),
-        json!({"operation": "definition", "path": "user.py", "line": 2, "character": 1}),
-    );
+    let api = Api::connect(&sandbox.rig);
+    let input = json!({"operation": "definition", "path": "user.py", "line": 2, "character": 1});
     let ours = || {
         timed(|| {
             assert!(

@@ -21,10 +21,8 @@ pub(crate) fn measure() {
         .unwrap();
         let _ = (0..BYTES / piece.len()).try_for_each(|_| stream.write_all(piece.as_bytes()));
     });
-    let (rig, url) = (
-        Rig::default(),
-        format!("http://files.example.com:{}", server.port()),
-    );
+    let rig = Rig::default();
+    let url = format!("http://files.example.com:{}", server.port());
     rig.run_with_input(
         &["secret", "set", "KEY"],
         b"made-up-key-of-a-usual-length-0123",

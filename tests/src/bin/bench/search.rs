@@ -28,7 +28,8 @@ pub(crate) fn measure() {
         corpus.display()
     ));
     let sandbox = Target::Local.sandbox_in(rig, &[]);
-    let (api, megabytes) = (Api::connect(&sandbox.rig), size(&corpus) / 1_000_000);
+    let api = Api::connect(&sandbox.rig);
+    let megabytes = size(&corpus) / 1_000_000;
     let greps = ["fn main", r"impl<.*> Drop for \w+", "unsafe"]
         .map(|pattern| ("grep", pattern, vec!["--line-number", pattern]));
     for (tool, pattern, options) in

@@ -1,6 +1,6 @@
 //! Recognises copies of credential files by their content.
 
-use std::{collections::HashSet, fs::Metadata, path::Path};
+use std::{collections::HashSet, fs::Metadata, os::unix::fs::MetadataExt, path::Path};
 
 use sha2::{Digest, Sha256};
 
@@ -16,6 +16,8 @@ pub(super) const MAX_COMPARED_BYTES: u64 = 1 << 20;
 pub(super) struct Fingerprints {
     sizes: HashSet<u64>,
     hashes: HashSet<[u8; 32]>,
+    /// The inode number, size and change time of each file that has been hashed, so that it is not read again.
+    versions: HashSet<(u64, u64, i64, i64)>,
 }
 
 impl Fingerprints {
@@ -23,11 +25,21 @@ impl Fingerprints {
         self.sizes.is_empty()
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.versions.len()
+    }
+
     /// Adds the file that `path` leads to, if that is a readable file below `root`.
     pub(super) fn add(&mut self, root: &Root, path: &Path) {
         if let Some(target) = root.relative(&ResolvedPath::of(&root.path.join(path)).end)
             && let Ok(metadata) = root.metadata(&target)
             && metadata.len() >= MIN_BYTES
+            && self.versions.insert((
+                metadata.ino(),
+                metadata.len(),
+                metadata.ctime(),
+                metadata.ctime_nsec(),
+            ))
             && let Some(hash) = hash(root, &target)
         {
             self.sizes.insert(metadata.len());

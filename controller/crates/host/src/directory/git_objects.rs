@@ -7,7 +7,7 @@
 //! Every function here blocks, and must be called from a blocking thread of the runtime.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
+    collections::{BTreeSet, HashSet},
     path::{Path, PathBuf},
 };
 
@@ -26,6 +26,8 @@ use super::{
 
 /// A shorter line, such as `DEBUG=1`, is too common to say where a blob came from.
 const MIN_DISTINCTIVE_LINE_BYTES: usize = 12;
+/// How much of a file's start is compared line by line.
+const MAX_RESEMBLANCE_BYTES: usize = 8192;
 /// How much larger than the largest credential file an earlier version of one is assumed to be, at most.
 const MAX_SHRINKAGE_BYTES: u64 = 4096;
 
@@ -41,8 +43,28 @@ pub struct CredentialBlobs {
     searched: StoreListing,
 }
 
-/// The content of each withheld file, by its path in the working tree.
-type Credentials = BTreeMap<PathBuf, Vec<u8>>;
+/// What is needed to recognise the withheld files of a working tree, without holding their content in memory.
+#[derive(Default)]
+struct Credentials {
+    /// The paths in the working tree.
+    paths: HashSet<PathBuf>,
+    /// The names that the files would have as blobs, also with the line endings that `core.autocrlf` gives them.
+    blobs: BTreeSet<ObjectName>,
+    lines: HashSet<Vec<u8>>,
+    largest_size: u64,
+}
+
+impl Credentials {
+    /// Whether at least half the distinctive lines of a blob are in a withheld file.
+    fn resemble(&self, blob: &[u8]) -> bool {
+        let lines = distinctive_lines(blob);
+        let known = lines
+            .iter()
+            .filter(|line| self.lines.contains(**line))
+            .count();
+        known > 0 && known * 2 >= lines.len()
+    }
+}
 
 impl CredentialBlobs {
     pub fn new(tree: &Path) -> Self {
@@ -102,12 +124,24 @@ impl CredentialBlobs {
         root: &Root,
         paths: impl IntoIterator<Item = &'a PathBuf>,
     ) -> Credentials {
-        let mut credentials = Credentials::new();
+        let hash = self.hash_function();
+        let mut credentials = Credentials::default();
         for path in paths {
-            if let Ok(path_in_tree) = root.path.join(path).strip_prefix(&self.tree) {
-                let content = root.read(path, MAX_COMPARED_BYTES).unwrap_or_default();
-                credentials.insert(path_in_tree.to_owned(), content);
+            let absolute = root.path.join(path);
+            let Ok(path_in_tree) = absolute.strip_prefix(&self.tree) else {
+                continue;
+            };
+            let content = root.read(path, MAX_COMPARED_BYTES).unwrap_or_default();
+            credentials.paths.insert(path_in_tree.to_owned());
+            credentials.blobs.insert(hash(&content));
+            if let Ok(text) = str::from_utf8(&content) {
+                credentials
+                    .blobs
+                    .insert(hash(text.replace("\r\n", "\n").as_bytes()));
             }
+            let lines = distinctive_lines(&content).into_iter().map(Vec::from);
+            credentials.lines.extend(lines);
+            credentials.largest_size = credentials.largest_size.max(content.len() as u64);
         }
         credentials
     }
@@ -117,7 +151,7 @@ impl CredentialBlobs {
         let mut searched = self.searched.clone();
         let new_objects =
             searched.list_new(&self.objects_dir(), repository::hash_bytes(&git.git_dir));
-        let mut candidates = self.current_versions(credentials);
+        let mut candidates = credentials.blobs.clone();
         candidates.extend(self.other_versions(new_objects, credentials, shared)?);
 
         // An empty file holds no secret.
@@ -138,19 +172,6 @@ impl CredentialBlobs {
         Ok(())
     }
 
-    /// The names that the files would have as blobs, also with the line endings that `core.autocrlf` gives them.
-    fn current_versions(&self, credentials: &Credentials) -> BTreeSet<ObjectName> {
-        let hash = self.hash_function();
-        let mut blobs = BTreeSet::new();
-        for content in credentials.values() {
-            blobs.insert(hash(content));
-            if let Ok(text) = str::from_utf8(content) {
-                blobs.insert(hash(text.replace("\r\n", "\n").as_bytes()));
-            }
-        }
-        blobs
-    }
-
     /// Finds credentials by the name that a commit outside the history gives them. A blob that was only staged has no name,
     /// and is found by its resemblance to a withheld file.
     fn other_versions(
@@ -160,34 +181,27 @@ impl CredentialBlobs {
         shared: &[PathBuf],
     ) -> Result<Vec<ObjectName>> {
         let git = self.git();
-        let largest_credential = credentials.values().map(Vec::len).max();
+        let max_size = credentials.largest_size + MAX_SHRINKAGE_BYTES;
         let mut commits = BTreeSet::from_iter(new_objects.packed_commits);
         let mut small_blobs = Vec::new();
         for object in git.describe(&new_objects.loose)? {
-            let is_small = largest_credential
-                .is_some_and(|largest| object.size <= largest as u64 + MAX_SHRINKAGE_BYTES);
             match object.kind.as_str() {
                 "commit" => {
                     commits.insert(object.name);
                 }
-                "blob" if is_small => small_blobs.push(object.name),
+                "blob" if object.size <= max_size && !credentials.lines.is_empty() => {
+                    small_blobs.push(object.name)
+                }
                 _ => {}
             }
         }
-        let credential_lines: Vec<_> = credentials
-            .values()
-            .map(|content| distinctive_lines(content))
-            .collect();
-        let mut blobs = git.filter_blobs(&small_blobs, |content| {
-            let lines = distinctive_lines(content);
-            credential_lines.iter().any(|other| resemble(&lines, other))
-        })?;
+        let mut blobs = git.filter_blobs(&small_blobs, |blob| credentials.resemble(blob))?;
 
         let mut commits = Vec::from_iter(git.commits_outside_history(commits)?);
-        if !credentials.is_empty() {
+        if !credentials.paths.is_empty() {
             // A deleted branch may hold test keys that were once pushed, so only the paths of withheld files count here.
             for file in git.committed_files(&commits)? {
-                if credentials.contains_key(&file.path) {
+                if credentials.paths.contains(&file.path) {
                     blobs.push(file.blob);
                 }
             }
@@ -270,18 +284,12 @@ fn blob_name<Hash: Digest>(content: &[u8]) -> ObjectName {
     )
 }
 
-/// The lines that could hold a secret. Comments and the markers around a key are left out.
-fn distinctive_lines(content: &[u8]) -> HashSet<&[u8]> {
-    content
+/// The lines at the start of a file that could hold a secret. Comments and the markers around a key are left out.
+fn distinctive_lines(content: &[u8]) -> Vec<&[u8]> {
+    content[..content.len().min(MAX_RESEMBLANCE_BYTES)]
         .split(|byte| *byte == b'\n')
         .map(<[u8]>::trim_ascii)
         .filter(|line| line.len() >= MIN_DISTINCTIVE_LINE_BYTES)
         .filter(|line| !line.starts_with(b"#") && !line.starts_with(b"-----"))
         .collect()
-}
-
-/// Whether at least half the lines of the shorter file are in the other one too.
-fn resemble(first: &HashSet<&[u8]>, second: &HashSet<&[u8]>) -> bool {
-    let common = first.intersection(second).count();
-    common > 0 && common * 2 >= first.len().min(second.len())
 }

@@ -24,6 +24,9 @@ use crate::git::Git;
 
 const TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_GIT_MEMORY: u64 = 4 << 30;
+const COMPARISONS_PER_RUN: usize = 1000;
+/// Enough to skip the 100 loose objects that one fetch can leave. Past this, the repository counts as broken.
+const MAX_FAILED_RUNS: usize = 256;
 
 /// The refs that can lead to untracked files, as prefixes. What only they reach is not part of the history.
 pub const PRIVATE_REFS: [&str; 2] = ["refs/stash", "refs/sandboxd"];
@@ -110,9 +113,9 @@ impl GitReader {
             commits,
             [
                 "rev-list",
+                "--ignore-missing",
                 "--stdin",
                 "--no-walk",
-                "--ignore-missing",
                 "--merges",
                 "--format=%H %P%x00%s",
             ],
@@ -121,7 +124,7 @@ impl GitReader {
         for (names, subject) in merges.lines().filter_map(|line| line.split_once('\0')) {
             let names: Vec<&str> = names.split(' ').collect();
             if let [stash, head, other_parents @ ..] = &names[..]
-                && !subject.starts_with("Merge ")
+                && (subject.starts_with("WIP on ") || subject.starts_with("On "))
             {
                 for commit in other_parents.iter().chain([stash]) {
                     comparisons.push(format!("{commit} {head}"));
@@ -138,23 +141,26 @@ impl GitReader {
 
     /// Each comparison is a commit, optionally followed by the commit to compare it with.
     fn compare(&self, comparisons: &[String], filter: &str) -> Result<Vec<StoredFile>> {
-        if comparisons.is_empty() {
-            return Ok(Vec::new());
+        let mut files = Vec::new();
+        let mut batches = Vec::from_iter(comparisons.chunks(COMPARISONS_PER_RUN));
+        let mut failed_runs = 0;
+        while let Some(batch) = batches.pop() {
+            let compare = self
+                .git(["diff-tree", "--stdin", "--root", "-r", "-z"])
+                .args(["--no-commit-id", "--no-renames", filter]);
+            match block_on(compare.attempt(one_per_line(batch)))?.checked() {
+                Ok(output) => files.extend(parse_changes(&output)),
+                Err(failure) if failed_runs == MAX_FAILED_RUNS => return Err(failure),
+                // An interrupted fetch leaves commits without their trees, and git stops at the first of them. The batch is
+                // halved until each of those is alone, and is skipped.
+                Err(_) => {
+                    failed_runs += 1;
+                    if batch.len() > 1 {
+                        batches.extend(batch.chunks(batch.len().div_ceil(2)));
+                    }
+                }
+            }
         }
-        let compare = self
-            .git(["diff-tree", "--stdin", "--root", "-r", "-z"])
-            .args(["--no-commit-id", "--no-renames", filter]);
-        let output = block_on(compare.attempt(one_per_line(comparisons)))?;
-        if output.succeeded {
-            return Ok(parse_changes(&output.checked()?));
-        }
-        // An interrupted fetch leaves commits without their trees, and git stops at the first of them.
-        if comparisons.len() == 1 {
-            return Ok(Vec::new());
-        }
-        let (first_half, second_half) = comparisons.split_at(comparisons.len() / 2);
-        let mut files = self.compare(first_half, filter)?;
-        files.extend(self.compare(second_half, filter)?);
         Ok(files)
     }
 

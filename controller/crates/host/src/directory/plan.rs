@@ -67,6 +67,8 @@ pub struct Plan {
     pub withheld: BTreeMap<PathBuf, Cover>,
     /// The top directories of submodules and nested repositories.
     pub work_trees: BTreeSet<PathBuf>,
+    /// The bare repositories, except those that are checked in, such as test fixtures.
+    bare_repositories: BTreeSet<PathBuf>,
     /// The withheld files that are credentials, each with the symbolic links that give it a credential's name.
     pub credentials: BTreeMap<PathBuf, Vec<PathBuf>>,
     /// The files with a credential's name, and the git objects with its content, that are shared because git tracks them.
@@ -109,10 +111,15 @@ impl Plan {
         shared: &[PathBuf],
         repositories: &mut BTreeMap<PathBuf, CredentialBlobs>,
     ) -> Result<()> {
-        for tree in &self.work_trees {
-            let blobs = repositories
-                .entry(tree.clone())
-                .or_insert_with(|| CredentialBlobs::new(&root.path.join(tree)));
+        for path in self.work_trees.union(&self.bare_repositories) {
+            let absolute = root.path.join(path);
+            let blobs = repositories.entry(path.clone()).or_insert_with(|| {
+                if self.work_trees.contains(path) {
+                    CredentialBlobs::new(&absolute)
+                } else {
+                    CredentialBlobs::of_bare_repository(&absolute, &root.path)
+                }
+            });
             if !blobs.objects_dir().starts_with(&root.path) {
                 continue;
             }
@@ -244,7 +251,12 @@ impl<'a> Planner<'a> {
                 self.add_nested_settings(tree);
                 self.add_repository(absolute.parent().unwrap_or(&absolute));
             }
-            Kind::BareRepository => self.add_git_dir(&absolute, &absolute),
+            Kind::BareRepository => {
+                self.add_git_dir(&absolute, &absolute);
+                if !self.tracked.contains(&absolute.join(names::GIT_HEAD)) {
+                    self.plan.bare_repositories.insert(item.path.clone());
+                }
+            }
             Kind::GitConfig => self.sanitize(&absolute, git_config::without_private_settings),
             Kind::GitLog => self.sanitize(&absolute, git_config::without_url_passwords),
             Kind::Socket if !self.is_bound(&item.path) => {}

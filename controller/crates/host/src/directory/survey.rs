@@ -30,6 +30,8 @@ const PACKAGE_DIRS: [&str; 2] = ["node_modules", "site-packages"];
 const FEW_EVENT_BYTES: u64 = 2048;
 /// Past this many files, reading git's index is quicker than looking up the size of each file.
 const MANY_FILES: usize = 1000;
+/// Bounds the memory that a sandbox can take by rewriting a credential file.
+const MAX_OLD_FINGERPRINTS: usize = 10_000;
 /// The large parts of a git directory, which hold no configuration.
 const GIT_DATA_DIRS: [&str; 4] = ["lfs", "objects", "refs", "rr-cache"];
 
@@ -224,6 +226,9 @@ impl Survey {
     }
 
     fn fingerprint_credentials(&mut self) {
+        if self.credentials.len() > self.found.len() + MAX_OLD_FINGERPRINTS {
+            self.credentials = Fingerprints::default();
+        }
         for (path, kind) in &self.found {
             if *kind == Kind::Credential {
                 self.credentials.add(&self.root, path);

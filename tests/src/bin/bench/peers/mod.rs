@@ -49,13 +49,11 @@ pub(crate) fn measure() {
     rustls::crypto::ring::default_provider()
         .install_default()
         .unwrap();
-    let (runtime, rig) = (
-        tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()
-            .unwrap(),
-        Rig::default(),
-    );
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
+    let rig = Rig::default();
     // With these, each script is parsed, and all output is searched.
     rig.configure("profile.default.permissions = { mode = 'allow_all', deny = ['bash(sudo *)'] }");
     rig.run_with_input(
@@ -141,10 +139,8 @@ pub(crate) fn measure() {
     );
     let judge = |row: usize, who: usize, goal: &str, is_met: fn(f64, f64) -> bool| {
         let (what, times) = &rows[row];
-        let (floor, peer) = (
-            times[who].p50 / times[0].p50,
-            times[who].p50 / times[3].p50.min(times[4].p50),
-        );
+        let floor = times[who].p50 / times[0].p50;
+        let peer = times[who].p50 / times[3].p50.min(times[4].p50);
         println!(
             "| {what} | {} | {floor:.2}× | {peer:.2}× | {} |",
             NAMES[who],

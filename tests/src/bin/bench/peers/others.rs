@@ -99,10 +99,8 @@ impl SweRex {
             .kill_on_drop(true)
             .spawn()
             .unwrap();
-        let (client, url) = (
-            reqwest::Client::builder().no_proxy().build().unwrap(),
-            format!("http://127.0.0.1:{port}"),
-        );
+        let client = reqwest::Client::builder().no_proxy().build().unwrap();
+        let url = format!("http://127.0.0.1:{port}");
         while client.get(&url).send().await.is_err() {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
@@ -254,7 +252,8 @@ impl Codex {
 
     async fn execute(&mut self, script: &str, mut count: usize) -> usize {
         for _ in 0..count {
-            let (cwd, env) = (self.url(""), BTreeMap::from_iter(self.place.env.clone()));
+            let cwd = self.url("");
+            let env = BTreeMap::from_iter(self.place.env.clone());
             let id = self.last_id.to_string();
             self.send(
                 "process/start",

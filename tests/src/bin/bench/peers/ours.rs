@@ -122,10 +122,8 @@ impl Runner for Controller {
     }
 
     async fn output(&mut self, text: &str) -> usize {
-        let (sandbox, arguments_json) = (
-            self.sandbox.clone(),
-            serde_json::json!({"command": text}).to_string(),
-        );
+        let sandbox = self.sandbox.clone();
+        let arguments_json = serde_json::json!({"command": text}).to_string();
         let request = CallRequest {
             sandbox,
             tool: "bash".into(),
@@ -182,10 +180,8 @@ pub(super) struct Daemon {
 impl Daemon {
     pub(super) async fn start(rig: &Rig, Place { directory, env }: Place) -> Self {
         rig.run(&["daemon", "export", "."]).ok();
-        let (socket, mut command) = (
-            rig.root.join("daemon.sock"),
-            Command::new(rig.root.join("sandboxd")),
-        );
+        let socket = rig.root.join("daemon.sock");
+        let mut command = Command::new(rig.root.join("sandboxd"));
         command
             .args(["--keep-home", "--listen"])
             .arg(&socket)
