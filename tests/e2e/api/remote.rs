@@ -88,7 +88,7 @@ fn a_token_is_stored_hashed_and_ends_with_its_streams_and_its_offspring() {
             && !kept.contains(&token[5..])
             && !kept.contains(caller[5..].trim())
     );
-    let actors = served.rig.run(&["log", "--json"]).json();
+    let actors = served.rig.run(&["log", "--json", "box"]).json();
     assert!(
         actors[0]["actor"]
             .as_str()

@@ -383,7 +383,9 @@ fn a_lease_lasts_while_it_is_renewed_and_a_ttl_does_not() {
             .stderr
             .contains("Histories deleted: 2")
     );
-    assert_eq!(rig.run(&["log", "--json"]).json(), json!([]));
+    let log = rig.run(&["log", "--json"]).json();
+    assert_eq!(log.as_array().unwrap().len(), 1, "{log}");
+    assert_eq!(log[0]["tool"], "prune");
 }
 
 #[test]

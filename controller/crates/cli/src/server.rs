@@ -7,13 +7,13 @@ use sandboxctl_core::{
     catalog::CatalogBuilder,
     controller,
     controller::Controller,
+    service::Service,
     telemetry::{Collector, Telemetry},
 };
 use sandboxctl_host::home::Home;
 use sandboxctl_sandbox::Backends;
 use sandboxctl_server::{
-    api,
-    api::Port,
+    api::{Listener, Port},
     client::{Client, Target},
 };
 use sandboxd_proto::{Failure, Reason, Result, controller::StopRequest};
@@ -54,7 +54,9 @@ pub(crate) async fn serve(
     if !options.auto {
         controller.fill_pools()?;
     }
-    api::serve(controller, port, options.auto).await
+    let service = Service::new(controller.clone());
+    let listen = Listener::bind(service, controller.home.socket(), port);
+    controller.serve(listen, options.auto).await
 }
 
 fn init_logging(options: &Serve) {

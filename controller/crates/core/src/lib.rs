@@ -4,8 +4,8 @@
 //! The controller gives each sandbox a [`catalog`] of tools, and runs every tool call on one path.
 //!
 //! A front end opens a controller, wraps it in a [`service::Service`], and does everything else through that. Each method
-//! of the service takes a principal and checks its role, so no front end can skip that. Tool calls, commands, file transfers
-//! and a sandbox's lifecycle are written to the history by the core, never by a front end.
+//! of the service takes a principal and checks its role, so no front end can skip that. The core also writes the history,
+//! and decides when a controller stops.
 //! [`tokens`] turn a bearer token into a principal, and [`telemetry`] derives logs, metrics and traces from the history.
 
 pub mod approvals;

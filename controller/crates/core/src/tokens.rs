@@ -17,7 +17,7 @@ use sandboxctl_host::{
 use sandboxctl_sandbox::Sandbox;
 use sandboxd_proto::{
     Reason, Result,
-    controller::{CreateTokenRequest, CreateTokenResponse, Token},
+    controller::{CreateTokenRequest, Token},
 };
 use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
@@ -97,13 +97,15 @@ impl Tokens {
         }
     }
 
+    /// Returns the new token and its secret.
+    ///
     /// `sandbox` is the one that the request names. The new token expires no later than the principal's own.
     pub(crate) fn create(
         &self,
         principal: &Principal,
         request: CreateTokenRequest,
         sandbox: Option<&Sandbox>,
-    ) -> Result<CreateTokenResponse> {
+    ) -> Result<(Token, String)> {
         let role: Role = parse_choice("role", &request.role)?;
         if role != Role::Caller {
             principal.require_role(Role::Operator, "make tokens for others than callers")?;
@@ -143,10 +145,7 @@ impl Tokens {
         };
         self.store.add_token(&row)?;
         insert_grant(&mut grants, row)?;
-        Ok(CreateTokenResponse {
-            token: Some(token),
-            secret,
-        })
+        Ok((token, secret))
     }
 
     /// Oldest first.
@@ -157,7 +156,8 @@ impl Tokens {
         tokens
     }
 
-    pub(crate) fn revoke(&self, principal: &Principal, id_or_name: &str) -> Result<()> {
+    /// Returns the token that was revoked.
+    pub(crate) fn revoke(&self, principal: &Principal, id_or_name: &str) -> Result<Token> {
         let mut tokens =
             self.matching(|grant| grant.is_visible_to(principal) && !grant.has_expired());
         // An ID wins over a name. Whoever creates tokens chooses their names, and must not be able to shadow an ID.
@@ -174,7 +174,7 @@ impl Tokens {
                 .hint(hint)),
             [token] => {
                 self.remove_where(|grant| grant.token.id == token.id)?;
-                self.store.sync()
+                Ok(token.clone())
             }
             _ => Err(Reason::AmbiguousMatch
                 .because(format!("several tokens are named {id_or_name}"))

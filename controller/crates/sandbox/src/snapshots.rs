@@ -293,7 +293,8 @@ impl Snapshots {
         })
     }
 
-    pub async fn remove(&self, principal: &Principal, query: &str) -> Result<()> {
+    /// Returns the description of the snapshot that was removed.
+    pub async fn remove(&self, principal: &Principal, query: &str) -> Result<controller::Snapshot> {
         let snapshot = self.find(principal, query)?;
         // Without its backend, only a part of the snapshot could be deleted.
         self.host.backends.factory(&snapshot.facts.backend)?;
@@ -303,7 +304,7 @@ impl Snapshots {
         snapshot.is_removed.store(true, Ordering::Release);
         self.delete(&snapshot).await?;
         lock(&self.listed).retain(|other| !Arc::ptr_eq(other, &snapshot));
-        Ok(())
+        Ok(snapshot.facts.clone())
     }
 
     /// Deletes a snapshot when there is no caller to report a failure to.

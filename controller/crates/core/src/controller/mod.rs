@@ -3,12 +3,14 @@
 //! What is public here starts and stops a controller. A front end does all else through a [`Service`](crate::service::Service).
 
 mod agent;
+mod audit;
 mod call_origin;
 mod calls;
 mod catalogs;
 mod create;
 mod recovery;
 mod reload;
+mod serving;
 
 use std::{
     collections::HashMap,
@@ -17,12 +19,11 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::join_all;
 use sandboxctl_host::{
     home::Home,
     principal::Principal,
     secrets::{EphemeralSecret, Vault},
-    store::{RETENTION, Store},
+    store::Store,
     time::now_ms,
 };
 use sandboxctl_sandbox::{Backends, InUse, Sandboxes};
@@ -30,12 +31,12 @@ use sandboxctl_tools::{
     corpus::Corpora, declared::DeclaredToolRegistry, git::GitStore, settings::ToolChecks,
 };
 use sandboxd_proto::{Failure, Reason, Result};
-use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::Instrument;
 
 use self::agent::Teams;
-pub(crate) use self::call_origin::CallOrigin;
+pub use self::serving::FrontEnd;
+pub(crate) use self::{audit::Change, call_origin::CallOrigin};
 use crate::{
     approvals::Approvals,
     catalog::{CatalogBuilder, ToolSession},
@@ -43,16 +44,12 @@ use crate::{
     tokens::Tokens,
 };
 
-/// How long a controller that is stopping waits for the calls that run.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
-const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
-
 pub struct Controller {
     pub home: Home,
     /// Cancelled to make the controller stop.
-    pub stopping: CancellationToken,
+    pub(crate) stopping: CancellationToken,
     /// Cancelled to make the controller stop without waiting for the calls that run.
-    pub skip_drain: CancellationToken,
+    skip_drain: CancellationToken,
     pub(crate) store: Arc<Store>,
     pub(crate) vault: Arc<Vault>,
     pub(crate) tokens: Tokens,
@@ -130,41 +127,6 @@ impl Controller {
     /// Starts filling the pools of warm sandboxes, in the background.
     pub fn fill_pools(&self) -> Result<()> {
         self.sandboxes.fill_pools()
-    }
-
-    pub fn has_sandboxes(&self) -> bool {
-        !self.sandboxes.is_empty()
-    }
-
-    /// Deletes the records that are past their retention. A server does this periodically.
-    pub async fn prune_expired_records(self: &Arc<Self>) -> Result<()> {
-        self.prune_records(&Principal::controller(), RETENTION)
-            .await?;
-        Ok(())
-    }
-
-    /// Waits for the calls that run, then removes the ephemeral sandboxes and the pools. The other sandboxes keep running,
-    /// for the next controller.
-    pub async fn close(&self) {
-        let remove_ephemeral = async {
-            let drain = self.skip_drain.run_until_cancelled(self.drain());
-            let _ = timeout(DRAIN_TIMEOUT, drain).await;
-            let sandboxes = self.sandboxes.list(&Principal::controller());
-            let ephemeral = sandboxes
-                .iter()
-                .filter(|sandbox| sandbox.spec.machine.ephemeral);
-            join_all(ephemeral.map(|sandbox| self.sandboxes.discard(sandbox))).await;
-        };
-        let close_pools = timeout(DRAIN_TIMEOUT, self.sandboxes.close_pools());
-        let _ = tokio::join!(remove_ephemeral, close_pools);
-        self.telemetry.flush().await;
-    }
-
-    /// Waits until the only work left is calls that wait for approval.
-    async fn drain(&self) {
-        while self.sandboxes.count_work() > self.approvals.list(&Principal::controller()).len() {
-            sleep(DRAIN_POLL_INTERVAL).await;
-        }
     }
 
     /// Finds a sandbox that the principal can see, and marks it as in use. For a caller, an empty name means its own.

@@ -3,10 +3,12 @@
 use futures_util::TryStreamExt;
 use sandboxctl_host::{principal::Principal, store::Store};
 use sandboxd_proto::{Failure, Result, controller::*, transport::CHUNK};
+use serde_json::json;
 use tokio::fs::File;
 use tokio_util::io::ReaderStream;
 
 use super::{Operation, ResponseStream, Service, stream::spawn_stream};
+use crate::controller::Change;
 
 impl Service {
     pub fn list_artifacts(
@@ -76,6 +78,13 @@ impl Service {
         let controller = self.authorize(principal, Operation::RemoveArtifact)?;
         let artifact = find(&controller.store, principal, &request.artifact)?;
         controller.store.remove_artifact(&artifact)?;
+        let change = Change {
+            command: "artifact_rm",
+            team: Some(&artifact.team),
+            summary: &artifact.name,
+            arguments: json!({"id": artifact.id, "name": artifact.name, "sandbox": artifact.sandbox}),
+        };
+        controller.record_change(principal, change);
         Ok(RemoveArtifactResponse {})
     }
 }

@@ -75,13 +75,25 @@ impl Service {
                 processes.write_input(input).await?;
             }
             Some(Action::Signal(signal)) => {
+                let summary = format!("{} to {}", signal.signal, signal.process_id);
+                let arguments = json!({"process_id": signal.process_id, "signal": signal.signal});
+                let entry = sandbox
+                    .recorder
+                    .command(principal, "signal", &summary, &arguments)?;
                 await_daemon(&sandbox, DAEMON_TIMEOUT, processes.signal(signal)).await?;
+                controller.store.conclude(entry, Ok("sent"));
             }
             Some(Action::Resize(size)) => {
                 await_daemon(&sandbox, DAEMON_TIMEOUT, processes.resize(size)).await?;
             }
             Some(Action::Kill(kill)) => {
+                let arguments = json!({"process_id": kill.process_id});
+                let entry =
+                    sandbox
+                        .recorder
+                        .command(principal, "kill", &kill.process_id, &arguments)?;
                 await_daemon(&sandbox, DAEMON_TIMEOUT, processes.kill(kill)).await?;
+                controller.store.conclude(entry, Ok("killed"));
             }
             None => return Err(Reason::InvalidInput.because("no action is given")),
         }

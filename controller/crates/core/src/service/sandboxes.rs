@@ -5,12 +5,13 @@ use std::{future::pending, sync::Arc};
 use futures_util::StreamExt;
 use sandboxctl_config::parse_choice;
 use sandboxctl_host::principal::{Principal, Role};
-use sandboxctl_sandbox::{CreateOutcome, parse_hosts};
+use sandboxctl_sandbox::{CreateOutcome, Sandbox, parse_hosts};
 use sandboxd_proto::{
     Result,
     controller::{create_response::Event, *},
     daemon::MarkRequest,
 };
+use serde_json::json;
 use tracing::debug_span;
 
 use super::{
@@ -158,7 +159,7 @@ impl Service {
         for name in request.sandboxes {
             match controller.sandboxes.find(principal, &name) {
                 Ok(sandbox) if !sandbox.removed.is_cancelled() => {
-                    if let Err(failure) = controller.sandboxes.renew(&sandbox) {
+                    if let Err(failure) = renew_lease(controller, principal, &sandbox) {
                         response.refused.insert(name, failure.message);
                     }
                 }
@@ -191,6 +192,23 @@ impl Service {
         run_to_completion(async move { sandbox.set_paused(&principal, false).await }).await?;
         Ok(ResumeResponse {})
     }
+}
+
+/// Records only a renewal that revives the sandbox. The others are heartbeats, which would flood the history.
+fn renew_lease(
+    controller: &Controller,
+    principal: &Principal,
+    sandbox: &Arc<Sandbox>,
+) -> Result<()> {
+    if !sandbox.lease_has_ended() {
+        return controller.sandboxes.renew(sandbox);
+    }
+    let entry = sandbox
+        .recorder
+        .command(principal, "renew", &sandbox.name, &json!({}))?;
+    controller.sandboxes.renew(sandbox)?;
+    controller.store.conclude(entry, Ok("revived"));
+    Ok(())
 }
 
 /// Creates or finds the sandbox and tells the client. A new sandbox is then removed if the client goes without keeping it.

@@ -2,8 +2,10 @@
 
 use sandboxctl_host::principal::Principal;
 use sandboxd_proto::{Result, controller::*};
+use serde_json::json;
 
 use super::{Operation, Service};
+use crate::controller::Change;
 
 impl Service {
     pub fn set_secret(
@@ -14,6 +16,7 @@ impl Service {
         let controller = self.authorize(principal, Operation::SetSecret)?;
         let secrets = controller.vault.for_team(principal.own_team())?;
         secrets.set(&request.name, request.value.into())?;
+        controller.record_change(principal, change("secret_set", principal, &request.name));
         Ok(SetSecretResponse {})
     }
 
@@ -35,6 +38,16 @@ impl Service {
         let controller = self.authorize(principal, Operation::RemoveSecret)?;
         let secrets = controller.vault.for_team(principal.own_team())?;
         secrets.remove(&request.name)?;
+        controller.record_change(principal, change("secret_rm", principal, &request.name));
         Ok(RemoveSecretResponse {})
+    }
+}
+
+fn change<'a>(command: &'static str, principal: &'a Principal, name: &'a str) -> Change<'a> {
+    Change {
+        command,
+        team: Some(principal.own_team()),
+        summary: name,
+        arguments: json!({"name": name}),
     }
 }

@@ -3,9 +3,10 @@
 use futures_util::future::join_all;
 use sandboxctl_host::principal::Principal;
 use sandboxd_proto::{Result, controller::*};
+use serde_json::json;
 
 use super::{Operation, Service};
-use crate::controller::run_to_completion;
+use crate::controller::{Change, run_to_completion};
 
 impl Service {
     pub async fn create_snapshot(
@@ -39,12 +40,23 @@ impl Service {
         principal: &Principal,
         request: RemoveSnapshotRequest,
     ) -> Result<RemoveSnapshotResponse> {
-        let controller = self.authorize(principal, Operation::RemoveSnapshot)?;
-        let snapshots = controller.sandboxes.snapshots.clone();
+        let controller = self
+            .authorize(principal, Operation::RemoveSnapshot)?
+            .clone();
         let principal = principal.clone();
-        let remove = async move { snapshots.remove(&principal, &request.snapshot).await };
-        run_to_completion(remove).await?;
-        Ok(RemoveSnapshotResponse {})
+        run_to_completion(async move {
+            let snapshots = &controller.sandboxes.snapshots;
+            let snapshot = snapshots.remove(&principal, &request.snapshot).await?;
+            let change = Change {
+                command: "snapshot_rm",
+                team: Some(&snapshot.team),
+                summary: &snapshot.name,
+                arguments: json!({"id": snapshot.id, "name": snapshot.name}),
+            };
+            controller.record_change(&principal, change);
+            Ok(RemoveSnapshotResponse {})
+        })
+        .await
     }
 
     pub async fn fork(&self, principal: &Principal, request: ForkRequest) -> Result<ForkResponse> {

@@ -7,10 +7,11 @@ use sandboxd_proto::{
     Result,
     controller::{PruneRequest, PruneResponse, StatusResponse, StopRequest, StopResponse},
 };
+use serde_json::json;
 
 use super::{Operation, Service};
 use crate::{
-    controller::{Controller, run_to_completion},
+    controller::{Change, Controller, run_to_completion},
     telemetry::Gauges,
 };
 
@@ -43,10 +44,7 @@ impl Service {
     pub fn stop(&self, principal: &Principal, request: StopRequest) -> Result<StopResponse> {
         let controller = self.authorize(principal, Operation::Stop)?;
         principal.require_host_owner("stop the controller")?;
-        if request.now {
-            controller.skip_drain.cancel();
-        }
-        controller.stopping.cancel();
+        controller.request_stop(principal, request.now);
         Ok(StopResponse {})
     }
 
@@ -64,6 +62,13 @@ impl Service {
         run_to_completion(async move {
             let sandboxes = controller.sandboxes.prune(&principal).await?;
             let histories = controller.prune_records(&principal, older_than).await?;
+            let change = Change {
+                command: "prune",
+                team: principal.team.as_deref(),
+                summary: &format!("sandboxes: {}, histories: {histories}", sandboxes.len()),
+                arguments: json!({"older_than_ms": request.older_than_ms}),
+            };
+            controller.record_change(&principal, change);
             Ok(PruneResponse {
                 sandboxes,
                 histories: histories as u64,

@@ -43,12 +43,15 @@ impl Telemetry {
             trace_id = entry.trace.map(|parent| hex::encode(parent.trace)),
             "call ended",
         );
-        self.metrics.count(
-            &entry.team,
-            tool,
-            entry.status.name(),
-            duration.saturating_sub(entry.waited),
-        );
+        // An orchestrator can read its team's metrics, but must not learn of administrative entries.
+        if !entry.is_administrative() {
+            self.metrics.count(
+                &entry.team,
+                tool,
+                entry.status.name(),
+                duration.saturating_sub(entry.waited),
+            );
+        }
         if let Some(exporter) = &self.exporter {
             exporter.add(entry, tool, duration);
         }

@@ -6,7 +6,7 @@ use prost::Message;
 use rusqlite::{Connection, OptionalExtension, params};
 use sandboxd_proto::{Failure, Result, controller::ToolResult};
 
-use super::{Entry, Status, Store};
+use super::{Entry, Status, Store, sandboxes::insert_placeholder};
 use crate::{lock, time::now_ms};
 
 const MAX_BACKLOG_ENTRIES: usize = 10_000;
@@ -175,6 +175,9 @@ fn is_foreign_key_violation(error: &rusqlite::Error) -> bool {
 
 /// Inserts an entry, or updates the columns that can change while its call runs.
 fn upsert(database: &Connection, revision: i64, entry: &Entry) -> rusqlite::Result<()> {
+    if entry.is_administrative() {
+        insert_placeholder(database)?;
+    }
     let upsert = "
         INSERT INTO calls (
             id, revision, sandbox, tool, summary, status, decision, decided_by, started_ms, ended_ms, outcome,

@@ -22,6 +22,11 @@ use crate::{
 const MAX_LINE_BYTES: usize = 200;
 const MAX_KEY_BYTES: usize = 256;
 
+/// The `sandbox` of an administrative entry, such as a change to a secret. Only operators see such an entry.
+pub const NO_SANDBOX: &str = "";
+/// The `team` of an administrative entry that concerns every team. Only an operator of every team sees such an entry.
+pub const NO_TEAM: &str = "";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
     Pending,
@@ -74,7 +79,7 @@ impl Key {
     }
 }
 
-/// Creates the history entries of one sandbox. An entry redacts all text that it is given.
+/// Creates the history entries of one sandbox, or of [`NO_SANDBOX`]. An entry redacts all text that it is given.
 #[derive(Clone)]
 pub struct Recorder {
     pub sandbox: String,
@@ -192,6 +197,10 @@ pub(super) struct Ending {
 }
 
 impl Entry {
+    pub fn is_administrative(&self) -> bool {
+        self.sandbox == NO_SANDBOX
+    }
+
     pub fn summary(&self) -> &str {
         &self.summary
     }

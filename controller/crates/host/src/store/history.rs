@@ -28,6 +28,8 @@ const COLUMNS: &str = "id, sandbox, tool, summary, status, decision, decided_by,
 pub enum Scope {
     All,
     Team(String),
+    /// The calls of a team, without its administrative entries.
+    SandboxesOfTeam(String),
     Sandbox(String),
     /// The calls of a sandbox that its model may see.
     Model(String),
@@ -36,12 +38,11 @@ pub enum Scope {
 impl Scope {
     /// All the calls that `principal` may see.
     pub fn of(principal: &Principal) -> Self {
-        if principal.role == Role::Caller {
-            return Self::Model(principal.sandbox.clone().unwrap_or_default());
-        }
-        match &principal.team {
-            Some(team) => Self::Team(team.clone()),
-            None => Self::All,
+        match (principal.role, &principal.team) {
+            (Role::Caller, _) => Self::Model(principal.sandbox.clone().unwrap_or_default()),
+            (Role::Orchestrator, _) => Self::SandboxesOfTeam(principal.own_team().into()),
+            (Role::Operator, Some(team)) => Self::Team(team.clone()),
+            (Role::Operator, None) => Self::All,
         }
     }
 
@@ -50,6 +51,7 @@ impl Scope {
         match self {
             Self::All => ("?2 IS NULL", None),
             Self::Team(team) => ("team = ?2", Some(team)),
+            Self::SandboxesOfTeam(team) => ("team = ?2 AND sandbox != ''", Some(team)),
             Self::Sandbox(id) => ("sandbox = ?2", Some(id)),
             Self::Model(id) => ("sandbox = ?2 AND NOT by_host", Some(id)),
         }

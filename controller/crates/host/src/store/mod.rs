@@ -27,7 +27,7 @@ use tokio::sync::watch;
 
 pub use self::{
     artifacts::Draft,
-    entry::{Entry, Key, Recorder, Status},
+    entry::{Entry, Key, NO_SANDBOX, NO_TEAM, Recorder, Status},
     history::{Body, Scope},
     memories::{Directions, MemoryRow, MemoryScope, Relation},
     sandboxes::{Notes, Phase, SandboxRow},
@@ -36,7 +36,7 @@ pub use self::{
 };
 use crate::{lock, time::now_ms};
 
-/// How long the history of a removed sandbox is kept.
+/// How long the history of a removed sandbox is kept, and how long an administrative entry is.
 pub const RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// Large writes leave this much of the disk free, or a twentieth of a small disk.
@@ -104,12 +104,18 @@ impl Store {
     }
 
     /// Deletes the sandboxes that were removed by `until_ms`, with their calls and output, and returns how many. Also
-    /// deletes the embeddings that have not been used for [`RETENTION`].
+    /// deletes the embeddings that have not been used for [`RETENTION`], and the administrative entries of that age.
+    /// `until_ms` does not apply to those entries, so that no operator can erase the record of a change.
     pub fn prune(&self, until_ms: i64, team: Option<&str>) -> Result<usize> {
         const EXPIRED: &str = "FROM sandboxes WHERE removed_ms <= ?1 AND team = coalesce(?2, team)";
         let select = format!("SELECT id FROM calls WHERE sandbox IN (SELECT id {EXPIRED})");
         let call_ids: Vec<String> = self.query_all(&select, (until_ms, team), |row| row.get(0))?;
-        self.delete_unused_embeddings(now_ms() - RETENTION.as_millis() as i64)?;
+        let retained_since_ms = now_ms() - RETENTION.as_millis() as i64;
+        self.delete_unused_embeddings(retained_since_ms)?;
+        self.execute(
+            "DELETE FROM calls WHERE sandbox = ? AND ended_ms < ?",
+            (NO_SANDBOX, retained_since_ms),
+        )?;
         for id in call_ids {
             // Most calls have no file.
             let _ = fs::remove_file(self.output_path(&id));
@@ -253,6 +259,30 @@ mod tests {
             .map(|(_, entry)| entry.sandbox)
             .collect();
         assert_eq!(left, ["kept"]);
+    }
+
+    #[test]
+    fn an_administrative_entry_is_pruned_only_after_the_retention_period() {
+        let state = tempfile::tempdir().unwrap();
+        let store = open(state.path()).unwrap();
+        let recorder = Recorder {
+            sandbox: NO_SANDBOX.into(),
+            team: "a".into(),
+            secrets: Vault::new(state.path(), false).for_team("a").unwrap(),
+        };
+        for command in ["old", "recent"] {
+            let entry = recorder.call(&Principal::owner(), command, "{}").unwrap();
+            store.conclude(entry, Ok("done"));
+        }
+        let backdate = "UPDATE calls SET ended_ms = 0 WHERE tool = 'old'";
+        store.execute(backdate, []).unwrap();
+
+        assert_eq!(store.prune(now_ms(), None), Ok(0));
+
+        let left = store.history(&Scope::All, 0).unwrap();
+        let commands: Vec<_> = left.iter().map(|(_, entry)| entry.tool.as_str()).collect();
+        assert_eq!(commands, ["recent"]);
+        assert!(store.sandboxes().unwrap().is_empty());
     }
 
     #[test]

@@ -1,9 +1,9 @@
 //! The `sandboxes` table. A removed sandbox keeps its row until its history is pruned.
 
-use rusqlite::{Row, params};
+use rusqlite::{Connection, Row, params};
 use sandboxd_proto::{Reason, Result};
 
-use super::{Key, Store};
+use super::{Key, NO_SANDBOX, NO_TEAM, Store};
 use crate::time::now_ms;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -182,6 +182,17 @@ impl Store {
         let select = format!("SELECT {} FROM sandboxes WHERE id = ?", notes.column());
         self.query_one(&select, [id], |row| row.get(0))
     }
+}
+
+/// Inserts the row of [`NO_SANDBOX`] unless it exists, because the schema requires every entry to refer to a sandbox.
+///
+/// The row counts as removed and has no team, so no lookup finds it. It has no removal time, so it is never pruned.
+pub(super) fn insert_placeholder(database: &Connection) -> rusqlite::Result<()> {
+    let insert =
+        "INSERT OR IGNORE INTO sandboxes (id, name, team, phase, spec, labels, life, created_ms)
+                  VALUES (?, '', ?, 'removed', '{}', '{}', '{}', 0)";
+    database.execute(insert, [NO_SANDBOX, NO_TEAM])?;
+    Ok(())
 }
 
 fn read_sandbox(row: &Row<'_>) -> rusqlite::Result<SandboxRow> {

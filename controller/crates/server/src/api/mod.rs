@@ -9,4 +9,4 @@ mod handlers;
 mod server;
 mod tcp;
 
-pub use self::{server::serve, tcp::Port};
+pub use self::{server::Listener, tcp::Port};

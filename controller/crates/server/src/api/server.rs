@@ -1,4 +1,4 @@
-//! Accepts connections on the private socket, and perhaps on a TCP port, until the controller stops.
+//! Accepts connections on the private socket, and perhaps on a TCP port.
 
 use std::{
     env, fs,
@@ -12,12 +12,11 @@ use std::{
     time::Duration,
 };
 
-use sandboxctl_core::{controller::Controller, service::Service};
-use sandboxctl_host::principal::Principal;
+use sandboxctl_core::{controller::FrontEnd, service::Service};
+use sandboxctl_host::{home::Socket, principal::Principal};
 use sandboxd_proto::{Failure, Result, unauthenticated::UnauthenticatedConnections};
 use tokio::{
-    net::{TcpStream, UnixStream},
-    signal::unix::{Signal, SignalKind, signal},
+    net::{TcpStream, UnixListener, UnixStream},
     time::{self, Instant},
 };
 use tokio_rustls::TlsAcceptor;
@@ -28,117 +27,96 @@ use super::{
     tcp::{BoundPort, Port},
 };
 
-/// How long a controller that started by itself stays with no sandbox and no client.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
-const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
 /// Accepting fails when the process is out of file descriptors, which passes.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 
-/// Serves until the controller is stopped or signalled, or with `exit_when_idle` until it has had nothing to do.
-pub async fn serve(
-    controller: Arc<Controller>,
-    port: Option<Port>,
-    exit_when_idle: bool,
-) -> Result<()> {
-    let socket = controller.home.socket();
-    let listen_failure =
-        |error| Failure::io(format_args!("listen on {}", socket.0.display()), error);
-    let mut signals = StopSignals::register().map_err(listen_failure)?;
-    let port = match port {
-        Some(port) => Some(port.bind().await?),
-        None => None,
-    };
-    let url = port.as_ref().map(|port| port.url.clone());
-    let server = Server::new(Api {
-        service: Service::new(controller.clone()),
-        url: url.clone(),
-    })?;
-    let listener = socket.listen().map_err(listen_failure)?;
-    tracing::info!(url, "listening on {}", socket.0.display());
-    let _ = notify_systemd("READY=1");
+/// The gRPC server, as the front end of a controller.
+pub struct Listener {
+    server: Arc<Server>,
+    socket: Socket,
+    /// `None` once the server has stopped listening.
+    bound: Option<BoundSockets>,
+    unauthenticated: UnauthenticatedConnections,
+    last_accepted: Instant,
+}
 
-    let mut unauthenticated = UnauthenticatedConnections::default();
-    let mut last_busy = Instant::now();
-    let mut idle_check = time::interval(IDLE_CHECK_INTERVAL);
-    let mut prune = time::interval(PRUNE_INTERVAL);
-    loop {
+struct BoundSockets {
+    private: UnixListener,
+    port: Option<BoundPort>,
+}
+
+impl Listener {
+    pub async fn bind(service: Service, socket: Socket, port: Option<Port>) -> Result<Self> {
+        let port = match port {
+            Some(port) => Some(port.bind().await?),
+            None => None,
+        };
+        let url = port.as_ref().map(|port| port.url.clone());
+        let server = Server::new(Api {
+            service,
+            url: url.clone(),
+        })?;
+        let private = socket.listen().map_err(|error| {
+            Failure::io(format_args!("listen on {}", socket.0.display()), error)
+        })?;
+        tracing::info!(url, "listening on {}", socket.0.display());
+        let _ = notify_systemd("READY=1");
+        Ok(Self {
+            server,
+            socket,
+            bound: Some(BoundSockets { private, port }),
+            unauthenticated: UnauthenticatedConnections::default(),
+            last_accepted: Instant::now(),
+        })
+    }
+}
+
+impl FrontEnd for Listener {
+    async fn accept(&mut self) {
+        let Some(bound) = &self.bound else {
+            return pending().await;
+        };
+        let server = self.server.clone();
         tokio::select! {
-            accepted = listener.accept() => match accepted {
+            accepted = bound.private.accept() => match accepted {
                 Ok((stream, _)) if is_own_user_or_root(&stream) => {
-                    last_busy = Instant::now();
-                    tokio::spawn(server.clone().serve(stream, Peer::Known(Principal::owner())));
+                    self.last_accepted = Instant::now();
+                    tokio::spawn(server.serve(stream, Peer::Known(Principal::owner())));
                 }
                 Ok(_) => {}
                 Err(_) => time::sleep(ACCEPT_RETRY_DELAY).await,
             },
-            accepted = accept_tcp(port.as_ref()) => match accepted {
-                Ok((stream, tls)) => unauthenticated.admit(|standing| {
-                    serve_tcp(server.clone(), stream, tls, Peer::Remote(standing))
+            accepted = accept_tcp(bound.port.as_ref()) => match accepted {
+                Ok((stream, tls)) => self.unauthenticated.admit(|standing| {
+                    serve_tcp(server, stream, tls, Peer::Remote(standing))
                 }),
                 Err(_) => time::sleep(ACCEPT_RETRY_DELAY).await,
             },
-            _ = idle_check.tick() => {
-                if !server.connections.is_empty() || controller.has_sandboxes() {
-                    last_busy = Instant::now();
-                }
-                let is_idle = last_busy.elapsed() >= IDLE_TIMEOUT;
-                if !socket.0.exists() || (exit_when_idle && is_idle) {
-                    break;
-                }
-            }
-            _ = prune.tick() => {
-                tokio::spawn(prune_in_background(controller.clone()));
-            }
-            () = controller.stopping.cancelled() => break,
-            () = signals.next() => break,
         }
     }
 
-    let _ = fs::remove_file(&socket.0);
-    let _ = notify_systemd("STOPPING=1");
-    drop(listener);
-    drop(port);
-    shut_down(&controller, &server, &mut signals).await;
-    Ok(())
-}
-
-/// Lets the calls that run finish, unless another signal comes, and then closes the connections.
-async fn shut_down(controller: &Controller, server: &Server, signals: &mut StopSignals) {
-    controller.stopping.cancel();
-    tracing::info!("stopping");
-    let skip_drain_on_signal = async {
-        signals.next().await;
-        controller.skip_drain.cancel();
-        pending().await
-    };
-    tokio::select! {
-        () = controller.close() => {}
-        never = skip_drain_on_signal => never,
-    }
-    server.closing.cancel();
-    server.connections.close();
-    server.connections.wait().await;
-}
-
-struct StopSignals {
-    terminate: Signal,
-    interrupt: Signal,
-}
-
-impl StopSignals {
-    fn register() -> io::Result<Self> {
-        Ok(Self {
-            terminate: signal(SignalKind::terminate())?,
-            interrupt: signal(SignalKind::interrupt())?,
-        })
-    }
-
-    async fn next(&mut self) {
-        tokio::select! {
-            _ = self.terminate.recv() => {}
-            _ = self.interrupt.recv() => {}
+    fn last_client_seen(&self) -> Instant {
+        if self.server.connections.is_empty() {
+            self.last_accepted
+        } else {
+            Instant::now()
         }
+    }
+
+    fn is_reachable(&self) -> bool {
+        self.socket.0.exists()
+    }
+
+    fn stop_listening(&mut self) {
+        let _ = fs::remove_file(&self.socket.0);
+        let _ = notify_systemd("STOPPING=1");
+        self.bound = None;
+    }
+
+    async fn close_connections(self) {
+        self.server.closing.cancel();
+        self.server.connections.close();
+        self.server.connections.wait().await;
     }
 }
 
@@ -158,12 +136,6 @@ async fn serve_tcp(server: Arc<Server>, stream: TcpStream, tls: Option<TlsAccept
     };
     if let Ok(stream) = tls.accept(stream).await {
         server.serve(stream, peer).await;
-    }
-}
-
-async fn prune_in_background(controller: Arc<Controller>) {
-    if let Err(failure) = controller.prune_expired_records().await {
-        tracing::error!("{failure}");
     }
 }
 
