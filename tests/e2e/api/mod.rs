@@ -2,6 +2,7 @@
 
 mod access;
 mod audit;
+mod logging;
 mod narrowing;
 mod once;
 mod reload;

@@ -22,6 +22,7 @@ mod history;
 mod image_check;
 mod images;
 mod input;
+mod logging;
 mod mcp;
 mod project;
 mod pull;

@@ -19,11 +19,10 @@ use sandboxctl_server::{
 use sandboxd_proto::{Failure, Reason, Result, controller::StopRequest};
 use serde_json::json;
 use tokio::time::{self, Instant};
-use tracing_subscriber::{layer::SubscriberExt, util::SubscriberInitExt};
 
 use crate::{
     args::{OutputOptions, Serve},
-    display,
+    display, logging,
 };
 
 /// How long a controller that is shutting down may keep the state directory locked.
@@ -37,7 +36,7 @@ pub(crate) async fn serve(
     catalog: CatalogBuilder,
     backends: &Backends,
 ) -> Result<()> {
-    init_logging(&options);
+    logging::init(&options)?;
     let tls = options.tls_cert.clone().zip(options.tls_key.clone());
     let port = match &options.listen {
         Some(address) => Some(Port::new(address, tls).await?),
@@ -57,28 +56,6 @@ pub(crate) async fn serve(
     let service = Service::new(controller.clone());
     let listen = Listener::bind(service, controller.home.socket(), port);
     controller.serve(listen, options.auto).await
-}
-
-fn init_logging(options: &Serve) {
-    let level = if options.auto {
-        tracing::Level::WARN
-    } else {
-        tracing::Level::INFO
-    };
-    // Log only our own crates: libraries log what clients send them.
-    let filter = tracing_subscriber::filter::Targets::new().with_target("sandboxctl", level);
-    let subscriber = tracing_subscriber::fmt()
-        // Internal errors are reported with `eprintln!`, which panics when the error is a full disk.
-        .log_internal_errors(false)
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .with_max_level(level);
-    if options.log_format == "json" {
-        let subscriber = subscriber.json().flatten_event(true);
-        subscriber.finish().with(filter).init();
-    } else {
-        subscriber.finish().with(filter).init();
-    }
 }
 
 /// Each sandbox takes a few file descriptors, and its daemon three for each command.

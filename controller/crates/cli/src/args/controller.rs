@@ -5,6 +5,7 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 use clap::{Args, Subcommand};
 
 use super::{OutputOptions, parse_nonzero_duration};
+use crate::logging::LOG_LEVELS;
 
 #[derive(Args)]
 #[command(next_help_heading = "Controller")]
@@ -37,6 +38,9 @@ pub(crate) struct Serve {
     /// Format of the log on standard error
     #[arg(long, default_value = "text", value_parser = ["text", "json"])]
     pub log_format: String,
+    /// Detail of the log. `debug` adds the duration of each step of a call [default: info] [env: SANDBOXCTL_LOG_LEVEL]
+    #[arg(long, value_name = "LEVEL", value_parser = LOG_LEVELS)]
+    pub log_level: Option<String>,
     /// Export traces to this collector, using OTLP over HTTP [env: OTEL_EXPORTER_OTLP_ENDPOINT]
     #[arg(long, value_name = "URL")]
     pub otlp: Option<String>,

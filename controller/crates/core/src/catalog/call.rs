@@ -130,7 +130,7 @@ impl<'a> Call<'a> {
         // A panic in a tool fails this one call, which is still recorded.
         let steps = self
             .authorize_and_run(&tool, output)
-            .instrument(debug_span!("tool", name = tool.name()));
+            .instrument(debug_span!("tool", tool = tool.name()));
         match AssertUnwindSafe(steps).catch_unwind().await {
             Ok(outcome) => outcome,
             Err(_panic) => Err(Reason::Internal.because("the controller hit a bug in this call")),

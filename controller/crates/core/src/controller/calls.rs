@@ -100,10 +100,10 @@ impl Controller {
         disconnected: impl Future<Output = ()>,
     ) -> ToolResult {
         let id = entry.id.clone();
+        // The name of the tool is still any text that the caller sent, so it waits for the span `tool`.
         let span = debug_span!(
             "call",
             sandbox = entry.sandbox,
-            tool = entry.tool,
             call_id = id,
             parent_call_id = entry.parent
         );

@@ -16,15 +16,16 @@ use tokio::time::{self, Instant};
 
 use super::Client;
 
-/// The only variables that an auto-started controller inherits: where its files are, and what Docker's credential
-/// helpers and ssh need. None of them holds a secret.
-const INHERITED_VARIABLES: [&str; 12] = [
+/// The only variables that an auto-started controller inherits: where its files are, its log level, and what Docker's
+/// credential helpers and ssh need. None of them holds a secret.
+const INHERITED_VARIABLES: [&str; 13] = [
     "DBUS_SESSION_BUS_ADDRESS",
     "GNUPGHOME",
     "HOME",
     "KUBECONFIG",
     "PASSWORD_STORE_DIR",
     "PATH",
+    "SANDBOXCTL_LOG_LEVEL",
     "SANDBOXD_BINARY",
     "SSH_AUTH_SOCK",
     "USER",
