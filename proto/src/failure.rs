@@ -169,6 +169,11 @@ impl Failure {
         }
     }
 
+    /// The failure of work whose caller has disconnected.
+    pub fn caller_gone() -> Self {
+        Reason::Cancelled.because("the caller has gone")
+    }
+
     /// Converts an operating system error. `action` completes "cannot ...".
     pub fn io(action: impl fmt::Display, error: impl Into<io::Error>) -> Self {
         use io::ErrorKind as Kind;

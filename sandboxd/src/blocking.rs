@@ -65,7 +65,7 @@ impl<T> Replies<T> {
 
     pub(crate) fn check_cancelled(&self) -> Result<()> {
         if self.0.is_closed() {
-            Err(Reason::Cancelled.because("the caller has gone"))
+            Err(Failure::caller_gone())
         } else {
             Ok(())
         }

@@ -59,7 +59,7 @@ pub(super) fn receive(
     // The shallow boundary is read only when a repository is opened.
     check_out(&open(&target.staging)?, checkout, &lfs_objects)?;
     if is_cancelled() {
-        return Err(Reason::Cancelled.because("the caller has gone"));
+        return Err(Failure::caller_gone());
     }
     target.finish()?;
     mark::note_arrival_at(&path, context);

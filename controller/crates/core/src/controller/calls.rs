@@ -9,11 +9,11 @@ use sandboxctl_host::{
 };
 use sandboxctl_sandbox::InUse;
 use sandboxctl_tools::tool::Via;
-use sandboxd_proto::{Reason, Result, controller::ToolResult};
+use sandboxd_proto::{Failure, Reason, Result, controller::ToolResult};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, debug_span};
 
-use super::{CallOrigin, Controller, caller_gone};
+use super::{CallOrigin, Controller};
 use crate::catalog::{Caller, MAX_ARGUMENTS};
 
 impl Controller {
@@ -73,7 +73,7 @@ impl Controller {
         tokio::select! {
             biased;
             result = self.store.await_result(call_id) => result,
-            () = disconnected => Err(caller_gone()),
+            () = disconnected => Err(Failure::caller_gone()),
             never = self.report_approvals(call_id, &*origin.caller) => match never {},
         }
     }

@@ -17,7 +17,7 @@ use sandboxd_proto::{Failure, Reason, Result, controller::CreateRequest};
 use serde_json::json;
 use tracing::{Instrument, debug_span, field};
 
-use super::{Controller, caller_gone};
+use super::Controller;
 
 /// How many of the things that a clone could not fetch are reported.
 const MAX_MISSING_REPORTED: usize = 50;
@@ -69,7 +69,7 @@ impl Controller {
             cloned = self.clone_repository(sandbox, origin, progress).instrument(span) => {
                 cloned.map_err(|failure| sandbox.recorder.secrets.redactor().failure(failure))
             }
-            () = cancelled() => Err(caller_gone()),
+            () = cancelled() => Err(Failure::caller_gone()),
         };
         self.store
             .conclude(entry, cloned.as_ref().map(|()| "cloned"));

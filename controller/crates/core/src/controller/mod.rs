@@ -182,10 +182,6 @@ pub fn take_lock(home: &Home) -> Result<File> {
     }
 }
 
-pub(crate) fn caller_gone() -> Failure {
-    Reason::Cancelled.because("the caller has gone")
-}
-
 pub(crate) fn parse_user_token(token: Option<&str>) -> Result<Option<Arc<EphemeralSecret>>> {
     token.map(EphemeralSecret::new).transpose()
 }

@@ -11,7 +11,6 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Streaming};
 
 use super::stream::{Responder, ResponseStream, spawn_stream};
-use crate::controller::caller_gone;
 
 /// How long a sandbox may take over one message, or over putting an upload in place.
 const STALL_TIMEOUT: Duration = Duration::from_secs(300);
@@ -78,7 +77,11 @@ where
                 // The daemon has stopped reading, and its answer says why.
                 break;
             }
-            next = rest.next().await.transpose().map_err(|_| caller_gone())?;
+            next = rest
+                .next()
+                .await
+                .transpose()
+                .map_err(|_| Failure::caller_gone())?;
         }
         Ok::<_, Failure>(())
     };

@@ -1,12 +1,10 @@
 //! Response streams, and the tasks that fill them.
 
 use sandboxctl_host::progress::ProgressReporter;
-use sandboxd_proto::{Result, controller::Progress};
+use sandboxd_proto::{Failure, Result, controller::Progress};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tracing::Instrument;
-
-use crate::controller::caller_gone;
 
 /// How many responses may wait for a slow client.
 const CAPACITY: usize = 6;
@@ -28,7 +26,10 @@ impl<T> Clone for Responder<T> {
 
 impl<T: Send + 'static> Responder<T> {
     pub(super) async fn send(&self, response: T) -> Result<()> {
-        self.0.send(Ok(response)).await.map_err(|_| caller_gone())
+        self.0
+            .send(Ok(response))
+            .await
+            .map_err(|_| Failure::caller_gone())
     }
 
     /// Completes when the client has gone.
@@ -41,7 +42,7 @@ impl<T: Send + 'static> Responder<T> {
         tokio::select! {
             biased;
             outcome = work => outcome,
-            () = self.closed() => Err(caller_gone()),
+            () = self.closed() => Err(Failure::caller_gone()),
         }
     }
 

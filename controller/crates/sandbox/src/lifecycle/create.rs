@@ -410,7 +410,7 @@ async fn unless_cancelled<T>(
 ) -> Result<T> {
     tokio::select! {
         outcome = work => outcome,
-        () = cancelled => Err(Reason::Cancelled.because("the caller has gone")),
+        () = cancelled => Err(Failure::caller_gone()),
     }
 }
 
