@@ -27,7 +27,7 @@ impl Telemetry {
         }
     }
 
-    /// Logs, counts and traces an entry that has ended.
+    /// Logs, counts and traces an entry that has ended. An administrative entry is only logged.
     pub(crate) fn record(&self, entry: &Entry) {
         let tool = tool_label(entry);
         let duration = entry.began.elapsed();
@@ -43,15 +43,16 @@ impl Telemetry {
             trace_id = entry.trace.map(|parent| hex::encode(parent.trace)),
             "call ended",
         );
-        // An orchestrator can read its team's metrics, but must not learn of administrative entries.
-        if !entry.is_administrative() {
-            self.metrics.count(
-                &entry.team,
-                tool,
-                entry.status.name(),
-                duration.saturating_sub(entry.waited),
-            );
+        // Administrative entries are for operators only, and an orchestrator can read its team's metrics.
+        if entry.is_administrative() {
+            return;
         }
+        self.metrics.count(
+            &entry.team,
+            tool,
+            entry.status.name(),
+            duration.saturating_sub(entry.waited),
+        );
         if let Some(exporter) = &self.exporter {
             exporter.add(entry, tool, duration);
         }
