@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use sandboxctl_config::{HostPattern, Mode};
-use sandboxd_proto::controller::{CreateRequest, Lifetimes};
+use sandboxctl_config::{HostPattern, Mode, Origins, SandboxSettings, Size, parse_choice};
+use sandboxd_proto::{
+    Result,
+    controller::{CreateRequest, Lifetimes},
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{Spec, fixed_settings::FixedSettings};
@@ -94,6 +97,59 @@ impl Overrides {
             ttl_ms: lifetimes.ttl_ms,
             idle_ms: lifetimes.idle_ms,
         }
+    }
+
+    /// Replaces keys of a profile's `sandbox` table, and returns whether there were any. Errors about such a key no
+    /// longer point at the configuration.
+    pub(crate) fn replace_sandbox_keys(
+        &self,
+        settings: &mut SandboxSettings,
+        origins: &mut Origins,
+    ) -> Result<bool> {
+        let mut replaced = Vec::new();
+        if let Some(name) = &self.backend {
+            settings.backend = Some(parse_choice("backend", name)?);
+            replaced.push("backend");
+        } else if self.image.is_some() {
+            // An image asks for a container, even if the profile's backend takes none.
+            settings.backend = Some(settings.backend_for_images());
+            replaced.push("backend");
+        }
+        if self.image.is_some() {
+            settings.image = self.image.clone();
+            // The image brings its own programs.
+            settings.host_paths.clear();
+            settings.toolchains.clear();
+            replaced.push("image");
+        }
+        if self.read_only_root {
+            settings.read_only_root = true;
+            replaced.push("read_only_root");
+        }
+        if self.working_directory.is_some() {
+            settings.working_directory = self.working_directory.clone();
+            replaced.push("working_directory");
+        }
+        if self.user.is_some() {
+            settings.user = self.user.clone();
+            replaced.push("user");
+        }
+        if let Some(bytes) = self.memory {
+            settings.memory = Some(Size(bytes));
+            replaced.push("memory");
+        }
+        if self.cpus.is_some() {
+            settings.cpus = self.cpus;
+            replaced.push("cpus");
+        }
+        if self.pids.is_some() {
+            settings.pids = self.pids;
+            replaced.push("pids");
+        }
+        for key in &replaced {
+            origins.forget(key);
+        }
+        Ok(!replaced.is_empty())
     }
 
     /// The request that lays these options over `profile`. No request can carry `allow_rules`.

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use sandboxctl_config::{
-    BackendName, DurationSetting, HostPattern, Mode, Options, Origins, Permissions, Profile,
-    SandboxSettings, Size, parse_choice,
+    BackendName, DurationSetting, HostPattern, Mode, Options, Permissions, Profile,
+    SandboxSettings, parse_choice,
 };
 use sandboxctl_host::{
     net::Net,
@@ -69,16 +69,8 @@ impl SandboxRequest {
         // No `..`, so that a new option cannot be ignored silently.
         let CreateRequest {
             profile: profile_name,
-            backend,
-            image,
             pull,
-            read_only_root,
-            working_directory,
-            user,
             env,
-            memory,
-            cpus,
-            pids,
             mount,
             share,
             repo,
@@ -91,6 +83,15 @@ impl SandboxRequest {
             ephemeral,
             trial,
             host_env,
+            // `overrides` applies these.
+            backend: _,
+            image: _,
+            read_only_root: _,
+            working_directory: _,
+            user: _,
+            memory: _,
+            cpus: _,
+            pids: _,
             // `Sandboxes::create` handles these.
             name: _,
             labels: _,
@@ -115,17 +116,7 @@ impl SandboxRequest {
         let mut settings = profile.sandbox.unwrap_or_default();
         let profile_limits_memory = settings.memory.is_some();
         let profile_limits_cpus = settings.cpus.is_some();
-        let machine_options = MachineOptions {
-            backend,
-            image,
-            read_only_root,
-            working_directory,
-            user,
-            memory,
-            cpus,
-            pids,
-        };
-        let overrides_settings = machine_options.apply(&mut settings, &mut origins)?;
+        let overrides_settings = overrides.replace_sandbox_keys(&mut settings, &mut origins)?;
         let needs_sandbox = overrides_settings
             || pull
             || mount.is_some()
@@ -321,78 +312,6 @@ fn setting_refused_by_daemon(failure: &Failure) -> Option<&'static str> {
         Detail::MissingShell => Some("shell"),
         Detail::UnusableDirectory => Some("working_directory"),
         _ => None,
-    }
-}
-
-/// The options of a request that each replace a key of the profile's `sandbox` table.
-struct MachineOptions {
-    backend: Option<String>,
-    image: Option<String>,
-    read_only_root: bool,
-    working_directory: Option<String>,
-    user: Option<String>,
-    memory: Option<u64>,
-    cpus: Option<f64>,
-    pids: Option<u64>,
-}
-
-impl MachineOptions {
-    /// Returns whether any key was replaced. Errors about such a key no longer point at the configuration.
-    fn apply(self, settings: &mut SandboxSettings, origins: &mut Origins) -> Result<bool> {
-        let Self {
-            backend,
-            image,
-            read_only_root,
-            working_directory,
-            user,
-            memory,
-            cpus,
-            pids,
-        } = self;
-        let mut replaced = Vec::new();
-        if let Some(name) = backend {
-            settings.backend = Some(parse_choice("backend", &name)?);
-            replaced.push("backend");
-        } else if image.is_some() {
-            // An image asks for a container, even if the profile's backend takes none.
-            settings.backend = Some(settings.backend_for_images());
-            replaced.push("backend");
-        }
-        if image.is_some() {
-            settings.image = image;
-            // The image brings its own programs.
-            settings.host_paths.clear();
-            settings.toolchains.clear();
-            replaced.push("image");
-        }
-        if read_only_root {
-            settings.read_only_root = true;
-            replaced.push("read_only_root");
-        }
-        if working_directory.is_some() {
-            settings.working_directory = working_directory;
-            replaced.push("working_directory");
-        }
-        if user.is_some() {
-            settings.user = user;
-            replaced.push("user");
-        }
-        if let Some(bytes) = memory {
-            settings.memory = Some(Size(bytes));
-            replaced.push("memory");
-        }
-        if cpus.is_some() {
-            settings.cpus = cpus;
-            replaced.push("cpus");
-        }
-        if pids.is_some() {
-            settings.pids = pids;
-            replaced.push("pids");
-        }
-        for key in &replaced {
-            origins.forget(key);
-        }
-        Ok(!replaced.is_empty())
     }
 }
 
