@@ -7,7 +7,7 @@ use sandboxctl_host::{net, net::Guard, secrets::Secrets};
 use sandboxctl_policy::{Decision, Effect, Intent, Permit, Subject};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::tool::{
-    Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, ToolServices, plan_is_input,
+    Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, plan_is_input,
 };
 use sandboxd_proto::{
     Failure, Reason, Result,
@@ -93,8 +93,8 @@ impl Tool for GenerateImage {
         }
     }
 
-    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
-        check_api_key(&spec.tools.options.image_generation, &services.secrets)
+    fn check_setup(&self, spec: &Spec, secrets: &Secrets) -> Result<()> {
+        check_api_key(&spec.tools.options.image_generation, secrets)
     }
 
     fn intent(&self, input: &ImageInput, spec: &Spec) -> Result<Intent> {
@@ -249,8 +249,8 @@ impl Tool for GenerateVideo {
         }
     }
 
-    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
-        check_api_key(&spec.tools.options.video_generation, &services.secrets)
+    fn check_setup(&self, spec: &Spec, secrets: &Secrets) -> Result<()> {
+        check_api_key(&spec.tools.options.video_generation, secrets)
     }
 
     fn intent(&self, input: &VideoInput, _: &Spec) -> Result<Intent> {

@@ -4,14 +4,12 @@ use std::path::PathBuf;
 
 use bytes::Bytes;
 use sandboxctl_config as config;
+use sandboxctl_host::secrets::Secrets;
 use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::{
     corpus::Skill,
-    tool::{
-        Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, ToolServices, names,
-        plan_is_input,
-    },
+    tool::{Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, names, plan_is_input},
 };
 use sandboxd_proto::{
     Reason, Result,
@@ -64,7 +62,7 @@ impl Tool for LoadSkill {
         text
     }
 
-    fn check_setup(&self, spec: &Spec, _: &ToolServices) -> Result<()> {
+    fn check_setup(&self, spec: &Spec, _: &Secrets) -> Result<()> {
         Skill::check_all(skill_paths(spec))
     }
 

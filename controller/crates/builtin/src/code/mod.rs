@@ -80,7 +80,7 @@ impl Tool for RunCode {
         output: &mut Output,
     ) -> Result<ToolOutcome> {
         let Input { code, timeout_ms } = permit.into_plan();
-        let (visible_tools, _) = context.toolbox.visible_tools(context).await;
+        let (visible_tools, _) = context.visible_tools().await;
         let mut tools = Vec::new();
         for tool in &visible_tools {
             if tool.is_bound && tool.exposure.is_in_code() {

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
+use sandboxctl_host::secrets::Secrets;
 use sandboxctl_policy::{Decision, Effect, Intent, Permit, Policy, Subject};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::{
     git::{RepoName, deliver::Delivery, origin::Origin},
-    tool::{Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, ToolServices, next},
+    tool::{Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, next},
 };
 use sandboxd_proto::{
     Reason, Result,
@@ -39,8 +40,8 @@ impl Tool for GitClone {
         }
     }
 
-    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
-        super::check_credentials(spec, &services.secrets)
+    fn check_setup(&self, spec: &Spec, secrets: &Secrets) -> Result<()> {
+        super::check_credentials(spec, secrets)
     }
 
     fn intent(&self, input: &Input, spec: &Spec) -> Result<Intent> {

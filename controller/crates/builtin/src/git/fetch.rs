@@ -1,10 +1,11 @@
 //! `git_fetch`.
 
+use sandboxctl_host::secrets::Secrets;
 use sandboxctl_policy::{Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::{
     git::deliver::Delivery,
-    tool::{Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, ToolServices},
+    tool::{Context, Output, Safety, Tool, ToolMetadata, ToolOutcome},
 };
 use sandboxd_proto::Result;
 use serde_json::json;
@@ -36,8 +37,8 @@ impl Tool for GitFetch {
         }
     }
 
-    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
-        super::check_credentials(spec, &services.secrets)
+    fn check_setup(&self, spec: &Spec, secrets: &Secrets) -> Result<()> {
+        super::check_credentials(spec, secrets)
     }
 
     fn intent(&self, input: &Input, spec: &Spec) -> Result<Intent> {

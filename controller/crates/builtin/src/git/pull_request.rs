@@ -1,5 +1,6 @@
 //! `open_pull_request`.
 
+use sandboxctl_host::secrets::Secrets;
 use sandboxctl_policy::{Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::{
@@ -7,7 +8,7 @@ use sandboxctl_tools::{
         Forge, RefName, RepoName,
         pulls::{ForgeApi, NewPullRequest, PullRequest},
     },
-    tool::{Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, ToolServices},
+    tool::{Context, Output, Safety, Tool, ToolMetadata, ToolOutcome},
 };
 use sandboxd_proto::{Reason, Result};
 use schemars::JsonSchema;
@@ -68,8 +69,8 @@ impl Tool for OpenPullRequest {
         ToolMetadata::new("open_pull_request", description, Safety::Publish)
     }
 
-    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
-        super::check_credentials(spec, &services.secrets)
+    fn check_setup(&self, spec: &Spec, secrets: &Secrets) -> Result<()> {
+        super::check_credentials(spec, secrets)
     }
 
     fn intent(&self, input: &Input, spec: &Spec) -> Result<Intent> {

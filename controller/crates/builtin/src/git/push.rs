@@ -1,13 +1,11 @@
 //! `git_push`.
 
+use sandboxctl_host::secrets::Secrets;
 use sandboxctl_policy::{Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::{
     git::{RefName, RepoName, deliver::find_remote, push::Push},
-    tool::{
-        Context, DEFAULT_STEP_TIMEOUT, Output, Safety, Tool, ToolMetadata, ToolOutcome,
-        ToolServices, count,
-    },
+    tool::{Context, DEFAULT_STEP_TIMEOUT, Output, Safety, Tool, ToolMetadata, ToolOutcome, count},
 };
 use sandboxd_proto::{
     Result,
@@ -55,8 +53,8 @@ impl Tool for GitPush {
         }
     }
 
-    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
-        super::check_credentials(spec, &services.secrets)
+    fn check_setup(&self, spec: &Spec, secrets: &Secrets) -> Result<()> {
+        super::check_credentials(spec, secrets)
     }
 
     fn intent(&self, input: &Input, spec: &Spec) -> Result<Intent> {

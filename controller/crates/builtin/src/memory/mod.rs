@@ -32,7 +32,7 @@ async fn open_memory(context: &Context) -> Memory {
         team: context.sandbox.team().into(),
         name: json!([name, options.memory_scope]).to_string(),
     };
-    context.corpora.memory(scope, context.store.clone()).await
+    context.corpora().memory(scope, context.store.clone()).await
 }
 
 /// Finds a memory or an entity by ID or by name.

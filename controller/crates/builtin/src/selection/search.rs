@@ -76,17 +76,14 @@ impl Tool for SearchTools {
             offset,
         } = permit.into_plan();
         let query = query.filter(|query| !query.trim().is_empty());
-        let (tools, mut warnings) = context.toolbox.visible_tools(context).await;
+        let (tools, mut warnings) = context.visible_tools().await;
         for name in &names {
             if find_tool(&tools, name).is_none() {
                 return Err(unknown_tool(name, &tools, &warnings));
             }
         }
         if let Some(query) = &query {
-            let found = context
-                .toolbox
-                .search(query, limit.min(MAX_BOUND), context)
-                .await?;
+            let found = context.search_tools(query, limit.min(MAX_BOUND)).await?;
             names.retain(|name| !found.names.contains(name));
             names.extend(found.names);
             if let Some(warning) = found.warning {

@@ -1,10 +1,11 @@
 //! `web_search`.
 
 use sandboxctl_config::{Engine, HostPattern, SearchSettings};
+use sandboxctl_host::secrets::Secrets;
 use sandboxctl_policy::{Effect, Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxctl_tools::tool::{
-    Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, ToolServices, count, untrusted,
+    Context, Output, Safety, Tool, ToolMetadata, ToolOutcome, count, untrusted,
 };
 use sandboxd_proto::{Failure, Reason, Result};
 use schemars::JsonSchema;
@@ -105,10 +106,10 @@ impl Tool for WebSearch {
         }
     }
 
-    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
+    fn check_setup(&self, spec: &Spec, secrets: &Secrets) -> Result<()> {
         let settings = search_settings(spec)?;
         if let Some(key) = &settings.of(settings.first()).key {
-            services.secrets.get(&key.secret)?;
+            secrets.get(&key.secret)?;
         }
         Ok(())
     }

@@ -36,7 +36,7 @@ impl CatalogBuilder {
         let mut providers = Vec::new();
         for addition in self.added {
             match addition {
-                Addition::Tool(tool) => fixed.push(AnyTool::shared(tool)),
+                Addition::Tool(tool) => fixed.push(AnyTool::custom(tool)),
                 Addition::Provider(provider) => providers.push(provider),
             }
         }

@@ -72,7 +72,7 @@ impl Catalog {
         let mut taken: HashSet<&str> = self.fixed.iter().map(AnyTool::name).collect();
         for custom in &provided.tools {
             let name = &custom.declaration.name;
-            let tool = AnyTool::shared(custom.clone());
+            let tool = AnyTool::custom(custom.clone());
             if !self.spec.tools.options.code_mode
                 && self.exposure(&tool) == ToolExposure::CodeModeOnly
             {

@@ -125,6 +125,8 @@ impl Controller {
             progress: origin.progress.clone(),
             toolbox: Arc::new(CallToolbox(self.clone(), origin.nested(call_id))),
             git: self.git.clone(),
+            secrets: services.secrets.clone(),
+            store: services.store.clone(),
             services,
         }
     }

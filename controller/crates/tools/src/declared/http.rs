@@ -216,14 +216,14 @@ impl Action for Http {
         // If the network settings are wrong, nothing is sent.
         context.net().map_err(ActionError::harmless)?;
         self.authenticator
-            .require_user_token(context)
+            .require_user_token(&context.services)
             .map_err(ActionError::harmless)?;
         let mut has_acted = false;
         let mut rejected_token = None;
         let answer = loop {
             let credential = self
                 .authenticator
-                .credential(context, rejected_token.as_ref())
+                .credential(&context.services, rejected_token.as_ref())
                 .await
                 .map_err(ActionError::harmless)?;
             let response = match self.send(input, &credential, context, &mut has_acted).await {

@@ -13,23 +13,36 @@
 
 use std::{sync::Arc, time::Duration};
 
+use sandboxctl_host::secrets::Secrets;
 use sandboxctl_policy::{Answer, Intent, PendingPlan, Permit, Ruling, Verdict};
 use sandboxctl_sandbox::Spec;
 use sandboxd_proto::{Failure, Result, controller::Question};
 
-use super::{Context, Declaration, Output, Tool, ToolMetadata, ToolOutcome, ToolServices};
+use super::{
+    Context, CustomTool, Declaration, Output, Tool, ToolMetadata, ToolOutcome, ToolServices,
+};
 
 /// A [`Tool`] of any type.
 #[derive(Clone)]
-pub struct AnyTool(Arc<dyn ErasedTool>);
+pub struct AnyTool {
+    tool: Arc<dyn ErasedTool>,
+    /// The same tool, if it is a custom one.
+    custom: Option<Arc<CustomTool>>,
+}
 
 impl AnyTool {
     pub fn new(tool: impl Tool) -> Self {
-        Self(Arc::new(tool))
+        Self {
+            tool: Arc::new(tool),
+            custom: None,
+        }
     }
 
-    pub fn shared(tool: Arc<impl Tool>) -> Self {
-        Self(tool)
+    pub fn custom(tool: Arc<CustomTool>) -> Self {
+        Self {
+            tool: tool.clone(),
+            custom: Some(tool),
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -37,20 +50,23 @@ impl AnyTool {
     }
 
     pub fn metadata(&self) -> ToolMetadata<'_> {
-        self.0.metadata()
+        self.tool.metadata()
     }
 
     pub fn declaration(&self, spec: &Spec) -> Arc<Declaration> {
-        self.0.declaration(spec)
+        self.tool.declaration(spec)
     }
 
     pub fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
-        self.0.check_setup(spec, services)
+        match &self.custom {
+            Some(custom) => custom.action.check_setup(services),
+            None => self.tool.check_setup(spec, &services.secrets),
+        }
     }
 
     /// Parses and validates the arguments, and says what the call would do. Has no effects.
     pub fn parse(&self, arguments: &str, spec: &Spec) -> Result<(Box<dyn ParsedCall>, Intent)> {
-        self.0.clone().parse(arguments, spec)
+        self.tool.clone().parse(arguments, spec)
     }
 
     /// Like [`parse`](Self::parse), for a call that will not be made.
@@ -106,7 +122,7 @@ trait ErasedTool: Send + Sync {
 
     fn declaration(&self, spec: &Spec) -> Arc<Declaration>;
 
-    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()>;
+    fn check_setup(&self, spec: &Spec, secrets: &Secrets) -> Result<()>;
 
     fn parse(
         self: Arc<Self>,
@@ -136,8 +152,8 @@ impl<T: Tool> ErasedTool for T {
         Tool::declaration(self, spec)
     }
 
-    fn check_setup(&self, spec: &Spec, services: &ToolServices) -> Result<()> {
-        Tool::check_setup(self, spec, services)
+    fn check_setup(&self, spec: &Spec, secrets: &Secrets) -> Result<()> {
+        Tool::check_setup(self, spec, secrets)
     }
 
     fn parse(

@@ -1,23 +1,28 @@
 //! What a tool may use during a call.
 
-use std::{ops::Deref, path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc};
 
 use futures_util::future::BoxFuture;
 use sandboxctl_config::ToolExposure;
-use sandboxctl_host::{net::Guard, progress::ProgressReporter};
+use sandboxctl_host::{
+    net::{Guard, Net},
+    progress::ProgressReporter,
+    secrets::Secrets,
+    store::Store,
+};
 use sandboxctl_policy::{Decision, Effect, Intent, Policy, SandboxPaths, Subject};
 use sandboxctl_sandbox::{Daemon, Sandbox, Spec};
 use sandboxd_proto::{
     Failure, Reason, Result, controller::ToolResult, daemon::StatRequest, host_files::Protection,
 };
 
-use super::{AgentCoordinator, CodeModeHost, Declaration, PageReader, ToolServices};
+use super::{AgentCoordinator, CodeModeHost, Declaration, ModelClient, PageReader, ToolServices};
 use crate::{
-    corpus::KnowledgeResults,
+    corpus::{Corpora, KnowledgeResults},
     git::{GitHost, GitStore},
 };
 
-/// The context of one call. It dereferences to its `services`, so a tool writes `context.secrets` or `context.net()`.
+/// All that a tool may use during one call.
 pub struct Context {
     pub call_id: String,
     pub sandbox: Arc<Sandbox>,
@@ -29,15 +34,12 @@ pub struct Context {
     pub progress: ProgressReporter,
     pub toolbox: Arc<dyn Toolbox>,
     pub git: Arc<GitStore>,
+    /// The secrets of the sandbox's team.
+    pub secrets: Arc<Secrets>,
+    pub store: Arc<Store>,
+    /// For the core and the providers, which also work outside a call. A tool has no need of it.
+    #[doc(hidden)]
     pub services: ToolServices,
-}
-
-impl Deref for Context {
-    type Target = ToolServices;
-
-    fn deref(&self) -> &ToolServices {
-        &self.services
-    }
 }
 
 /// Who makes a call.
@@ -56,9 +58,10 @@ pub trait Toolbox: AgentCoordinator {
     /// The current policy. An approval or a reload may change it during a call.
     fn policy(&self) -> Arc<Policy>;
 
-    /// The tools that a model may know of, and the reasons why some may be missing.
+    /// See [`Context::visible_tools`].
     async fn visible_tools(&self, services: &ToolServices) -> (Vec<VisibleTool>, Vec<Failure>);
 
+    /// See [`Context::search_tools`].
     async fn search(
         &self,
         query: &str,
@@ -102,6 +105,29 @@ impl Context {
         })
     }
 
+    /// The guarded HTTP client.
+    pub fn net(&self) -> Result<Arc<Net>> {
+        self.services.net()
+    }
+
+    pub fn model_client(&self) -> Result<ModelClient> {
+        self.services.model_client()
+    }
+
+    pub fn corpora(&self) -> &Arc<Corpora> {
+        &self.services.corpora
+    }
+
+    /// The tools that a model may know of, and the reasons why some may be missing.
+    pub async fn visible_tools(&self) -> (Vec<VisibleTool>, Vec<Failure>) {
+        self.toolbox.visible_tools(&self.services).await
+    }
+
+    /// Ranks the visible tools by how well they match `query`.
+    pub async fn search_tools(&self, query: &str, max: usize) -> Result<SearchResult> {
+        self.toolbox.search(query, max, &self.services).await
+    }
+
     pub async fn daemon(&self) -> Result<Daemon> {
         self.sandbox.daemon().await
     }
@@ -125,7 +151,7 @@ impl Context {
         let client = self.model_client()?;
         let endpoint = self.spec.tools.options.embeddings.as_ref();
         let embeddings = endpoint.map(|endpoint| (client.model(endpoint), &*self.store));
-        self.corpora.search(roots, query, max, embeddings).await
+        self.corpora().search(roots, query, max, embeddings).await
     }
 
     /// Fails if `text`, which is about to leave the host, contains a secret.

@@ -52,7 +52,7 @@ pub struct CallLimits {
 
 /// Where an action runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Location {
+pub(crate) enum Location {
     /// An outside service. Its output is untrusted, and its input must hold no secret.
     Remote,
     Sandbox,
@@ -60,8 +60,9 @@ pub enum Location {
     InProcess,
 }
 
+/// What differs between the types of [`CustomTool`], which adds validation, limits and retries.
 #[tonic::async_trait]
-pub trait Action: Send + Sync {
+pub(crate) trait Action: Send + Sync {
     fn location(&self) -> Location;
 
     fn needs_sandbox(&self) -> bool {
@@ -73,7 +74,7 @@ pub trait Action: Send + Sync {
         Ok(None)
     }
 
-    /// See [`Tool::check_setup`].
+    /// Like [`Tool::check_setup`]. A declared tool may need more than the caller's secrets, such as those of its owner.
     fn check_setup(&self, _services: &ToolServices) -> Result<()> {
         Ok(())
     }
@@ -83,7 +84,7 @@ pub trait Action: Send + Sync {
 }
 
 #[derive(Default)]
-pub struct ActionOutput {
+pub(crate) struct ActionOutput {
     pub value: Value,
     /// What the model reads. By default, the value.
     pub text: Option<String>,
@@ -108,7 +109,7 @@ pub(super) fn value_to_text(value: &Value) -> String {
     }
 }
 
-pub struct ActionError {
+pub(crate) struct ActionError {
     pub failure: Failure,
     /// The attempt certainly had no effect, so it is safe to retry.
     pub is_harmless: bool,
@@ -166,10 +167,6 @@ impl Tool for CustomTool {
 
     fn declaration(&self, _: &Spec) -> Arc<Declaration> {
         self.declaration.clone()
-    }
-
-    fn check_setup(&self, _: &Spec, services: &ToolServices) -> Result<()> {
-        self.action.check_setup(services)
     }
 
     fn parse(&self, arguments: &str) -> Result<Value> {

@@ -1,4 +1,5 @@
-//! The [`Tool`] trait, which built-in and custom tools both implement.
+//! The [`Tool`] trait, which built-in and custom tools both implement. A tool reaches everything else through its
+//! [`Context`].
 //!
 //! A call goes through a tool's methods in this order:
 //!
@@ -29,6 +30,7 @@ mod untrusted;
 
 use std::{sync::Arc, time::Duration};
 
+use sandboxctl_host::secrets::Secrets;
 use sandboxctl_policy::{Intent, Permit};
 use sandboxctl_sandbox::Spec;
 use sandboxd_proto::{
@@ -39,13 +41,14 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+pub(crate) use self::custom::{Action, ActionError, ActionOutput, Location};
 pub use self::{
     any_tool::{AnyTool, HeldCall, ParsedCall, PermittedCall, PreparedCall},
     built_ins::{BuiltIns, CallToolInput, Page, PageReader, names},
     cell_host::{CellProcess, CodeModeHost, CommandHost},
     context::{Context, SearchResult, Toolbox, Via, VisibleTool},
     coordinator::{AGENT_TIMEOUT, AgentCoordinator, AgentReport, SubagentRequest},
-    custom::{Action, ActionError, ActionOutput, CallLimits, CustomTool, Location, MAX_ANSWER},
+    custom::{CallLimits, CustomTool, MAX_ANSWER},
     definition::ToolDefinition,
     dynamic::{CachedProvider, DynamicToolProvider},
     function::FunctionTool,
@@ -84,7 +87,7 @@ pub trait Tool: Send + Sync + 'static {
     }
 
     /// Fails if the operator must set something up, such as a secret, before any call can work. Listings show the failure.
-    fn check_setup(&self, _spec: &Spec, _services: &ToolServices) -> Result<()> {
+    fn check_setup(&self, _spec: &Spec, _secrets: &Secrets) -> Result<()> {
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! The part of a [`Context`](super::Context) that also exists without a call, as when tools are listed.
+//! What the core and the providers need to list tools, with or without a call. A tool gets a [`Context`](super::Context).
 
 use std::sync::Arc;
 

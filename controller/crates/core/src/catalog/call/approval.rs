@@ -100,7 +100,7 @@ impl Call<'_> {
     fn can_resume_after_restart(&self) -> bool {
         self.context.via == Via::Model
             && self.request.tool_session.is_stored()
-            && self.context.user_token.is_none()
+            && self.context.services.user_token.is_none()
             && self.entry.arguments() == self.request.arguments
     }
 }

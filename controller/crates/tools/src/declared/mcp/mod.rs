@@ -364,13 +364,13 @@ impl Action for ServerTool {
         let session = self.session.upgrade().ok_or_else(changed)?;
         // Wrong network settings fail the call even if a connection is still open.
         context.net()?;
-        let mut result = session.call(&self.name, input, context).await;
+        let mut result = session.call(&self.name, input, &context.services).await;
         // An access token can be revoked before it expires, so retry once with a new one.
         if let Err(error) = &result
             && error.failure.reason == Reason::Unauthorized
             && session.state.lock().await.reject_token()
         {
-            result = session.call(&self.name, input, context).await;
+            result = session.call(&self.name, input, &context.services).await;
         }
         convert_result(result?)
     }
