@@ -12,6 +12,7 @@ mod build;
 mod file;
 mod function;
 mod http;
+#[cfg_attr(not(feature = "mcp"), path = "mcp/disabled.rs")]
 mod mcp;
 mod oauth;
 mod request;
