@@ -122,7 +122,7 @@ pub(crate) struct ActionError {
 }
 
 impl ActionError {
-    pub fn harmless(failure: Failure) -> Self {
+    pub(crate) fn harmless(failure: Failure) -> Self {
         Self {
             is_harmless: true,
             ..failure.into()
