@@ -189,6 +189,7 @@ impl Authenticator {
         Ok(())
     }
 
+    #[cfg(feature = "mcp")]
     pub(super) fn is_in_query(&self) -> bool {
         self.parts
             .iter()
