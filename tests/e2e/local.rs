@@ -1,7 +1,7 @@
 //! Behaviour that is specific to the `local` backend.
 
 use std::{
-    env, fs,
+    fs,
     os::unix::fs::{PermissionsExt, symlink},
     path::Path,
 };

@@ -157,11 +157,9 @@ fn a_directory_that_was_swapped_for_a_link_is_not_mounted_again() {
 
 fn follows_a_directory_that_is_replaced(target: Target, owner: Option<&str>) -> (Sandbox, PathBuf) {
     let rig = target.rig();
-    let (directory, fresh, aside) = (
-        rig.directory(&[("old", "")]),
-        rig.directory(&[("new", "")]),
-        rig.root.join("aside"),
-    );
+    let directory = rig.directory(&[("old", "")]);
+    let fresh = rig.directory(&[("new", "")]);
+    let aside = rig.root.join("aside");
     if let Some(owner) = owner {
         assert!(
             rig.program("chown")

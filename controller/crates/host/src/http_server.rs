@@ -2,14 +2,17 @@
 //!
 //! Nothing here is generic, so that hyper's code is compiled once, in this fully optimised crate.
 
-use std::{convert::Infallible, pin::pin, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, join},
+};
 use http::{Request, Response};
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
-    server::conn::auto,
+    server::{conn::auto, graceful::GracefulShutdown},
 };
 use sandboxd_proto::transport::{self, ByteStream};
 use tokio_util::sync::CancellationToken;
@@ -42,13 +45,14 @@ pub fn serve(
         .max_concurrent_streams(MAX_STREAMS)
         .max_pending_accept_reset_streams(4096);
     let service = service_fn(move |request| handler(request).map(Ok::<_, Infallible>));
+    let connection = builder.serve_connection(TokioIo::new(stream), service);
+    let graceful = GracefulShutdown::new();
+    // A connection's error is ignored: however it ends, the client's next step is the same.
+    let mut serving = graceful.watch(connection.into_owned()).map(drop).boxed();
     Box::pin(async move {
-        let mut serving = pin!(builder.serve_connection(TokioIo::new(stream), service));
-        // A connection's error is ignored: however it ends, the client's next step is the same.
-        let outcome = closing.run_until_cancelled(serving.as_mut()).await;
-        if outcome.is_none() {
-            serving.as_mut().graceful_shutdown();
-            let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, serving).await;
+        if closing.run_until_cancelled(&mut serving).await.is_none() {
+            let shutdown = join(graceful.shutdown(), serving);
+            let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, shutdown).await;
         }
     })
 }

@@ -60,11 +60,9 @@ pub(crate) fn turns(
     rounds: usize,
     mut take: impl FnMut(usize) -> Duration,
 ) -> Vec<Times> {
-    let (mut all, mut order, mut random) = (
-        vec![Vec::new(); count],
-        Vec::from_iter(0..count),
-        sandboxd_fuzz::Random(1),
-    );
+    let mut all = vec![Vec::new(); count];
+    let mut order = Vec::from_iter(0..count);
+    let mut random = sandboxd_fuzz::Random(1);
     for _ in 0..rounds + rounds / 10 {
         for last in 1..count {
             order.swap(last, random.below(last as u64 + 1) as usize);

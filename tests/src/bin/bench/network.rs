@@ -34,7 +34,8 @@ pub(crate) fn measure() {
         url.trim_start_matches("http://")
     ));
     let sandbox = Target::Local.sandbox_in(rig, &["--mode", "allow_all"]);
-    let (rig, api) = (&sandbox.rig, Api::connect(&sandbox.rig));
+    let rig = &sandbox.rig;
+    let api = Api::connect(rig);
     let download = |target: &str| {
         format!("[ $(curl -sf -o /dev/null -w '%{{size_download}}' {target}) = {BYTES} ]")
     };

@@ -23,7 +23,8 @@ const REST: Duration = Duration::from_secs(20);
 pub(crate) fn measure() {
     heading("Starting, and at rest");
     let sandbox = Target::Local.sandbox();
-    let (rig, api) = (&sandbox.rig, Api::connect(&sandbox.rig));
+    let rig = &sandbox.rig;
+    let api = Api::connect(rig);
     let first_result = || {
         let mut id = String::new();
         let took = timed(|| {
