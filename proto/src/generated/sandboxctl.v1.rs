@@ -4367,7 +4367,7 @@ pub struct HistoryEntry {
     /// The call's ID.
     #[prost(string, tag = "1")]
     pub call_id: ::prost::alloc::string::String,
-    /// The sandbox's ID.
+    /// The sandbox's ID. Empty for an administrative entry, such as `secret_set`, which only operators see.
     #[prost(string, tag = "2")]
     pub sandbox: ::prost::alloc::string::String,
     /// The name of the tool, or of the operator's command, such as `create` or `exec`.
@@ -4404,7 +4404,7 @@ pub struct HistoryEntry {
     /// Who made the call: a role with an optional token ID, `sandbox`, or `controller`.
     #[prost(string, tag = "13")]
     pub actor: ::prost::alloc::string::String,
-    /// The team that owns the sandbox.
+    /// The team that the entry belongs to. Empty for an administrative entry that concerns every team.
     #[prost(string, tag = "14")]
     pub team: ::prost::alloc::string::String,
     /// The ID of the call that made this call, such as a `run_code` cell.
