@@ -13,6 +13,14 @@ fn diagnostics(sandbox: &Sandbox, path: &str) -> Value {
     sandbox.call("lsp", json!({"operation": "diagnostics", "path": path}))
 }
 
+/// Offline, a recent rust-analyzer cannot load the standard library's own dependencies, and a note after each answer says so.
+fn without_sysroot_note(text: &str) -> String {
+    let lines = text.split_inclusive('\n');
+    lines
+        .take_while(|line| !line.contains("for sysroot"))
+        .collect()
+}
+
 /// Runs an operation on a symbol, and returns the file and line of each result.
 #[track_caller]
 fn places(
@@ -24,7 +32,8 @@ fn places(
         "lsp",
         json!({"operation": operation, "path": path, "line": line, "query": name}),
     );
-    text.lines()
+    without_sysroot_note(&text)
+        .lines()
         .map(|line| Vec::from_iter(line.split(':').take(2)).join(":"))
         .collect()
 }

@@ -3,7 +3,7 @@
 use sandboxd_tests::{Rig, Sandbox, Target, host, image};
 use serde_json::json;
 
-use super::{diagnostics, places};
+use super::{diagnostics, places, without_sysroot_note};
 
 /// `library` defines `double` on line 2 and the interface `Shape` on line 3, which line 4 implements. On line 3, `user`
 /// calls `double` after two emoji, with text in place of a number. `other` calls it on line 2.
@@ -167,7 +167,7 @@ fn works(project: &Project, start: fn(&str, &str) -> Sandbox) {
     );
     let source = project.library.1.lines().nth(1).unwrap();
     assert_eq!(
-        text,
+        without_sysroot_note(&text),
         format!(
             "{library}:2:{}: {source}\n",
             source.find("double").unwrap() + 1
