@@ -228,6 +228,17 @@ impl Failure {
 
 impl std::error::Error for Failure {}
 
+impl From<crate::controller::ToolError> for Failure {
+    fn from(error: crate::controller::ToolError) -> Self {
+        Self {
+            reason: Reason::from_name(&error.reason).unwrap_or(Reason::Internal),
+            message: error.message,
+            hint: error.hint,
+            detail: None,
+        }
+    }
+}
+
 /// A status travels in HTTP/2 headers, where a long one would break the stream.
 const MAX_WIRE_TEXT: usize = 2000;
 

@@ -1,6 +1,6 @@
 //! What the library gives back.
 
-use sandboxd_proto::{Failure, Reason, controller::ToolResult};
+use sandboxd_proto::{Failure, controller::ToolResult};
 use serde_json::Value;
 
 /// The outcome of a call.
@@ -23,12 +23,7 @@ pub struct ToolOutput {
 
 impl ToolOutput {
     pub(super) fn new(result: ToolResult) -> Self {
-        let error = result.error.map(|error| Failure {
-            reason: Reason::from_name(&error.reason).unwrap_or(Reason::Internal),
-            message: error.message,
-            hint: error.hint,
-            detail: None,
-        });
+        let error = result.error.map(Failure::from);
         let images = result
             .images
             .into_iter()

@@ -230,7 +230,7 @@ impl Draft {
 
     fn install(mut self, path: &Path) -> io::Result<Committed> {
         // Renaming would bypass a file's own permissions, so they are checked first.
-        match rustix::fs::access(path, Access::WRITE_OK) {
+        match require_writable(path) {
             Err(Errno::NOENT) => {
                 fs::create_dir_all(path.parent().unwrap_or(path))?;
                 self.file.sync_data()?;
@@ -240,7 +240,7 @@ impl Draft {
                     split_links: 0,
                 });
             }
-            access => access?,
+            outcome => outcome?,
         }
         let metadata = fs::metadata(path)?;
         match self.replace_atomically(path, &metadata) {
@@ -265,8 +265,7 @@ impl Draft {
 
     /// Copies the draft into the file at `path`. Space is allocated first, so that a full disk does not leave half of each content.
     fn overwrite(&mut self, path: &Path) -> io::Result<()> {
-        let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let mut old = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+        let mut old = open_for_writing(path)?;
         let length = self.file.metadata()?.len();
         let allocated = rustix::fs::fallocate(&old, FallocateFlags::KEEP_SIZE, 0, length);
         if let Err(error) = allocated.map_err(io::Error::from)
@@ -279,6 +278,25 @@ impl Draft {
         old.set_len(length)?;
         old.sync_data()
     }
+}
+
+/// `access` is preferred because a mount's guard does not intercept it. But it goes by the real user, and a root daemon may
+/// make its file calls as another.
+fn require_writable(path: &Path) -> Result<(), Errno> {
+    if rustix::process::getuid().is_root() {
+        match open_for_writing(path) {
+            // A running program cannot be written to, but can be replaced.
+            Ok(_) | Err(Errno::TXTBSY) => Ok(()),
+            Err(errno) => Err(errno),
+        }
+    } else {
+        rustix::fs::access(path, Access::WRITE_OK)
+    }
+}
+
+fn open_for_writing(path: &Path) -> Result<File, Errno> {
+    let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    rustix::fs::open(path, flags, Mode::empty()).map(File::from)
 }
 
 /// Whether the disk is full or failing, so a write in place could stop halfway.

@@ -5,8 +5,7 @@ use sandboxctl_server::client::Client;
 use sandboxd_proto::{
     Failure, INIT_STATUS_VARIABLE, Reason, Result,
     controller::{
-        CallRequest, CreateRequest, ListToolsRequest, ToolError, ToolResult, View,
-        call_response::Event,
+        CallRequest, CreateRequest, ListToolsRequest, ToolResult, View, call_response::Event,
     },
 };
 use serde_json::{Value, json};
@@ -385,21 +384,12 @@ impl Checker<'_> {
         while let Some(message) = events.message().await? {
             if let Some(Event::Result(mut result)) = message.event {
                 return match result.error.take() {
-                    Some(error) => Err(to_failure(error)),
+                    Some(error) => Err(Failure::from(error)),
                     None => Ok(result),
                 };
             }
         }
         Err(Reason::Unavailable.because("the controller stopped"))
-    }
-}
-
-fn to_failure(error: ToolError) -> Failure {
-    Failure {
-        reason: Reason::from_name(&error.reason).unwrap_or(Reason::Internal),
-        message: error.message,
-        hint: error.hint,
-        detail: None,
     }
 }
 

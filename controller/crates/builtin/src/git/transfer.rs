@@ -24,7 +24,7 @@ const MAX_LISTED: usize = 50;
 pub(crate) struct Input {
     /// The repository, as OWNER/NAME.
     repo: String,
-    /// A branch, tag, commit or other ref, such as refs/pull/7/head. Defaults to the default branch plus all others.
+    /// A branch, tag, commit or other ref, such as refs/pull/7/head. Defaults to all branches.
     #[serde(rename = "ref")]
     reference: Option<String>,
     /// The clone's directory. Defaults to the repository's name.

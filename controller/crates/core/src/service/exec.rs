@@ -80,8 +80,12 @@ impl Service {
                 let entry = sandbox
                     .recorder
                     .command(principal, "signal", &summary, &arguments)?;
-                await_daemon(&sandbox, DAEMON_TIMEOUT, processes.signal(signal)).await?;
-                controller.store.conclude(entry, Ok("sent"));
+                let outcome =
+                    await_daemon(&sandbox, DAEMON_TIMEOUT, processes.signal(signal)).await;
+                controller
+                    .store
+                    .conclude(entry, outcome.as_ref().map(|_| "sent"));
+                outcome?;
             }
             Some(Action::Resize(size)) => {
                 await_daemon(&sandbox, DAEMON_TIMEOUT, processes.resize(size)).await?;
@@ -92,8 +96,11 @@ impl Service {
                     sandbox
                         .recorder
                         .command(principal, "kill", &kill.process_id, &arguments)?;
-                await_daemon(&sandbox, DAEMON_TIMEOUT, processes.kill(kill)).await?;
-                controller.store.conclude(entry, Ok("killed"));
+                let outcome = await_daemon(&sandbox, DAEMON_TIMEOUT, processes.kill(kill)).await;
+                controller
+                    .store
+                    .conclude(entry, outcome.as_ref().map(|_| "killed"));
+                outcome?;
             }
             None => return Err(Reason::InvalidInput.because("no action is given")),
         }

@@ -37,7 +37,7 @@ pub struct Context {
     /// The secrets of the sandbox's team.
     pub secrets: Arc<Secrets>,
     pub store: Arc<Store>,
-    /// For the core and the providers, which also work outside a call. A tool has no need of it.
+    /// For the core and the providers, which also work outside a call. A built-in tool has no need of it.
     #[doc(hidden)]
     pub services: ToolServices,
 }

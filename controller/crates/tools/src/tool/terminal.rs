@@ -10,6 +10,7 @@ const MAX_HELD: usize = 64 * 1024;
 /// An escape sequence that runs longer than this is abandoned, and what follows is text.
 const MAX_SEQUENCE: usize = 4096;
 
+const BELL: u8 = 0x07;
 const BACKSPACE: u8 = 0x08;
 const ESCAPE: u8 = 0x1b;
 
@@ -98,8 +99,10 @@ impl TerminalText {
             self.state = State::Ground;
             return false;
         }
-        // `Anywhere` means that the state does not change.
-        if next != State::Anywhere {
+        if in_string && byte == BELL {
+            self.state = State::Ground;
+        } else if next != State::Anywhere {
+            // `Anywhere` would mean that the state does not change.
             self.state = next;
         }
         true
@@ -159,6 +162,7 @@ mod tests {
                 "link x",
             ),
             (b"\x1b]never ended\nnext", "\nnext"),
+            (b"\x1b_x\x07text", "text"),
             ("\x1b]0;é\x07a\x1bPqé\x1b\\b\x1b[3é".as_bytes(), "abé"),
             (b"1%\x1b[3\r2%", "2%"),
             (b"a\xff\0\xfeb", "a\u{fffd}\0\u{fffd}b"),
