@@ -1,6 +1,6 @@
 //! Serves HTTP/1 and HTTP/2 on one connection.
 //!
-//! Nothing here is generic, so that hyper's code is compiled once, in this fully optimised crate.
+//! Nothing here is generic, so that hyper's code is compiled once, and not for each kind of stream.
 
 use std::{convert::Infallible, time::Duration};
 

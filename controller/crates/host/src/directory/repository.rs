@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     ffi::OsString,
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
@@ -70,8 +71,21 @@ impl TrackedFiles {
         false
     }
 
+    /// Removes the tracked files from the `names` in `directory`, which is relative to the working tree `tree`.
+    pub(super) fn remove_from(&mut self, names: &mut Vec<OsString>, tree: &Path, directory: &Path) {
+        let prefix = directory.join("");
+        let prefix = prefix.as_os_str().as_bytes();
+        let paths = self.of(tree);
+        let paths = &paths[paths.partition_point(|path| path.as_bytes() < prefix)..];
+        let paths = &paths[..paths.partition_point(|path| path.as_bytes().starts_with(prefix))];
+        names.retain(|name| {
+            let compare = |path: &OsString| path.as_bytes()[prefix.len()..].cmp(name.as_bytes());
+            paths.binary_search_by(compare).is_err()
+        });
+    }
+
     /// The sorted paths that a working tree tracks, relative to its top.
-    pub(super) fn of(&mut self, tree: &Path) -> &[OsString] {
+    fn of(&mut self, tree: &Path) -> &[OsString] {
         self.by_tree.entry(tree.to_owned()).or_insert_with(|| {
             let mut paths: Vec<OsString> = tracked(tree)
                 .into_iter()

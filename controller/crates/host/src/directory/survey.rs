@@ -275,12 +275,7 @@ impl Survey {
             if let Some(tree) = nested_tree.as_deref().or(enclosing_tree)
                 && let Ok(directory) = self.root.path.join(directory).strip_prefix(tree)
             {
-                let tracked = tracked.of(tree);
-                names.retain(|name| {
-                    tracked
-                        .binary_search(&directory.join(name).into_os_string())
-                        .is_err()
-                });
+                tracked.remove_from(names, tree, directory);
             }
         }
     }
