@@ -24,7 +24,10 @@ fn a_profile_shapes_every_command_and_options_override_it(target: Target) {
         "[The profile's init ended with status 1]\n/tmp\n"
     );
     let init_status = "echo ${SANDBOXD_INIT_STATUS-unset}";
-    assert_eq!(sandbox.bash(init_status), "unset\n");
+    assert_eq!(
+        sandbox.call("bash", json!({"command": init_status}))["text"],
+        "unset\n"
+    );
     assert_eq!(
         sandbox.call("bash", json!({"command": init_status, "cwd": "/tmp"}))["text"],
         "[The profile's init ended with status 1]\n1\n"
